@@ -1,0 +1,6 @@
+"""`python -m woulda`."""
+
+from woulda.experiments.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Learners and planners. They know a problem only through its briefing."""

@@ -1,0 +1,79 @@
+"""The one way that numba kernels are made, so that their disk cache is safe."""
+
+import hashlib
+import inspect
+import logging
+import types
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import platformdirs
+from numba.core import config, event
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_digests: dict[Callable[..., Any], str] = {}
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on its first call, and cache the machine code on disk.
+
+    numba notices edits to a kernel's own file only. Here the cache folder is named after that file and the files of
+    every kernel that it imports, so import kernels by name, and keep their constants beside them. Division is
+    unchecked, which lets loops vectorise. With no writable cache folder the kernel is compiled in each process.
+    """
+    source = inspect.getfile(function)
+    imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
+    digest = hashlib.sha256("".join([_file_digest(source), *sorted(imported)]).encode()).hexdigest()[:16]
+    compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
+    chosen = config.CACHE_DIR
+    config.CACHE_DIR = str(Path(chosen or platformdirs.user_cache_dir("woulda"), digest))
+    try:
+        compiled.enable_caching()
+    except RuntimeError:
+        logging.getLogger("woulda").debug("No writable folder to cache %s in", function.__name__)
+    finally:
+        config.CACHE_DIR = chosen
+    _digests[compiled] = digest
+    return cast(Function, compiled)
+
+
+@cache
+def specialise(template: Function, **callees: Callable[..., Any]) -> Function:
+    """A kernel made from the plain function `template`, with some of the global names that it calls replaced.
+
+    Passing kernels as arguments, or closing over them, would do the same but defeats the disk cache.
+    """
+    function = types.FunctionType(template.__code__, template.__globals__ | callees, template.__name__)
+    names = "".join(f"{callee.__module__}.{callee.__qualname__}" for callee in callees.values())
+    function.__qualname__ += "_" + hashlib.sha256(names.encode()).hexdigest()[:8]
+    return cast(Function, kernel(function))
+
+
+def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:
+    return [value for value in function.__globals__.values() if numba.extending.is_jitted(value) and value in _digests]
+
+
+@cache
+def _file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    """Explains the pause, once, when a kernel is not in the cache."""
+
+    announced = False
+
+    def on_start(self, compiling: Any) -> None:
+        if not self.announced and compiling.data["dispatcher"] in _digests:
+            self.announced = True
+            logging.getLogger("woulda").info("Compiling kernels. This happens once; later runs start at once.")
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Announcer())

@@ -1,0 +1,1 @@
+"""Running and judging agents: experiments, results, off-policy evaluation, plots and the command line."""

@@ -1,0 +1,42 @@
+"""The `woulda` command. Each module in `commands/` is one sub-command: its function `command`, named after the file."""
+
+import importlib
+import io
+import logging
+import pkgutil
+import sys
+
+import typer
+
+from woulda.errors import WouldaError
+from woulda.experiments import commands
+
+
+def build() -> typer.Typer:
+    """The application, with every sub-command."""
+    app = typer.Typer(
+        help="Causal bandits and causal reinforcement learning on one structural causal model.",
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+    app.callback()(lambda: None)
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run one command. A user's error ends it with status 2 and no traceback."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    logger = logging.getLogger("woulda")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    try:
+        build()(arguments, prog_name="woulda")
+    except (WouldaError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,61 @@
+"""Reading users' text and TOML files, with every failure turned into a `WouldaError`."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from woulda.errors import WouldaError, suggest
+
+MAX_FILE_BYTES = 200_000_000
+
+
+class Schema(BaseModel):
+    """The keys of one table in a file. Unknown keys are refused."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
+
+
+SchemaT = TypeVar("SchemaT", bound=Schema)
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, with or without a byte-order mark."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise WouldaError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB. Check the path.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise WouldaError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise WouldaError(f"{path} is not UTF-8 text (byte {error.start}). Save it again as UTF-8.") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The contents of a TOML file."""
+    try:
+        return tomllib.loads(read_text(path))
+    except ValueError as error:
+        raise WouldaError(f"{path} is not valid TOML: {error}. Put text and expressions in double quotes.") from error
+    except RecursionError as error:
+        raise WouldaError(f"{path} nests lists or tables too deeply. Flatten them.") from error
+
+
+def validate(schema: type[SchemaT], data: Mapping[str, Any], place: str) -> SchemaT:
+    """Check one table against its schema, reporting every wrong key. `place` names the table for the user."""
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        faults: dict[object, str] = {}
+        for fault in error.errors():
+            key = fault["loc"][0] if fault["loc"] else ""
+            if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1:
+                faults[key] = f"unknown key {key!r}. {suggest(key, schema.model_fields)}"
+            elif fault["type"] == "missing" and len(fault["loc"]) == 1:
+                faults[key] = f"the key {key!r} is missing. Add it."
+            else:
+                where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
+                faults.setdefault(key, f"{where}: {fault['msg']}, not {fault['input']!r:.60}.")
+        raise WouldaError(f"{place}: " + " Also, ".join(faults.values())) from error

@@ -1,0 +1,1 @@
+"""Structural causal models: equations, noise, interventions, queries and graphs."""
