@@ -1,0 +1,1 @@
+"""Causal diagrams, and what can be read from them without a model."""
