@@ -1,0 +1,1 @@
+"""Tables of past decisions: reading them, naming their columns, and collecting them from a problem."""

@@ -1,0 +1,126 @@
+"""Finding a table's columns by name, and checking their cells. Every refusal names the row and the column."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError, listing, suggest
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def find(table: pl.DataFrame, name: str) -> str | None:
+    """The column called `name`, or the only one that differs from it by letter case alone."""
+    if name in table.columns:
+        return name
+    alike = [column for column in table.columns if column.casefold() == name.casefold()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def named(table: pl.DataFrame, name: str, role: str) -> pl.Series:
+    """The column that the user named for a role, with every cell filled."""
+    column = find(table, name)
+    if column is None:
+        raise WouldaError(f"The log has no column {name!r} for the {role}. {suggest(name, table.columns)}")
+    return filled(table[column])
+
+
+def require_variables(table: pl.DataFrame, variables: Iterable[str], owner: str) -> None:
+    """Refuse a table that lacks a variable. Leaving the variable out would quietly make it a hidden confounder."""
+    if missing := [name for name in variables if name not in table.columns]:
+        alike = [
+            f" {column!r} differs from {name!r} by letter case." for name in missing if (column := find(table, name))
+        ]
+        raise WouldaError(
+            f"{listing(missing)} of the {owner} {'has' if len(missing) == 1 else 'have'} no column in the log, whose "
+            f"columns are {listing(table.columns)}.{''.join(alike)} Rename or add the columns; a variable that was not "
+            "recorded must be declared hidden."
+        )
+
+
+def refuse_cells(column: pl.Series, wrong: pl.Series, cause: str) -> None:
+    """Raise for the first cell that is `wrong`. Rows count from 1, below the header."""
+    if wrong.any():
+        rows = wrong.arg_true()
+        cell = column[rows[0]]
+        others = f" ({len(rows) - 1:,} more rows are like it.)" if len(rows) > 1 else ""
+        shown = "is empty" if cell is None else f"holds {cell!r:.60}"
+        raise WouldaError(f"In row {rows[0] + 1} of the data, column {column.name!r} {shown}. {cause}{others}")
+
+
+def filled(column: pl.Series) -> pl.Series:
+    """The column, if no cell is empty, NaN or infinite."""
+    remedy = "Fill it in, or delete the row."
+    if column.has_nulls():
+        refuse_cells(column, column.is_null(), remedy)
+    if column.dtype.is_float() and not np.isfinite(column.sum()):
+        refuse_cells(column, ~column.is_finite(), f"That is not a finite number. {remedy}")
+    return column
+
+
+def numbers(column: pl.Series) -> pl.Series:
+    """The column as numbers."""
+    if column.dtype.is_integer() or column.dtype.is_float():
+        return column
+    text = column if column.dtype == pl.Boolean or column.dtype.is_nested() else column.cast(pl.String)
+    if column.dtype.is_nested():
+        raise WouldaError(f"Column {column.name!r} holds arrays. Give one number a row.")
+    converted = text.cast(pl.Float64, strict=False)
+    wrong = converted.is_null() & column.is_not_null()
+    if text.dtype == pl.String:  # blame the cell that is no number under either decimal mark, if there is one
+        hopeless = wrong & text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).is_null()
+        grouped = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+        wrong = hopeless if hopeless.any() else wrong if wrong.any() else grouped
+    remedy = "Write plain numbers such as 1234.5, with one kind of decimal mark, no thousands separators and no units."
+    refuse_cells(column, wrong, remedy)
+    return converted
+
+
+def flags(column: pl.Series) -> pl.Series:
+    """The column as truth values."""
+    if column.dtype == pl.Boolean:
+        return column
+    if column.dtype.is_numeric():
+        converted = column.cast(pl.Float64).replace_strict({0.0: False, 1.0: True}, default=None)
+    else:
+        converted = column.cast(pl.String).str.to_lowercase().replace_strict(_TRUTH, default=None)
+    refuse_cells(column, converted.is_null(), "Write 1 or 0, or true or false.")
+    return converted
+
+
+def encode(column: pl.Series) -> tuple[pl.Series, Array]:
+    """A column's distinct values in sorted order, and each row's index into them.
+
+    >>> values, codes = encode(pl.Series(["b", "a", "b"]))
+    >>> values.to_list(), codes.tolist()
+    (['a', 'b'], [1, 0, 1])
+    """
+    if column.dtype.is_nested():
+        raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
+    if column.dtype.is_integer():
+        whole = column.to_numpy()
+        least, most = int(whole.min()), int(whole.max())
+        if least >= 0 and most <= 4 * len(whole):  # counting beats hashing
+            whole = whole.astype(np.intp, copy=False)
+            present = np.zeros(most + 1, dtype=bool)
+            present[whole] = True
+            values = pl.Series(column.name, np.flatnonzero(present)).cast(column.dtype)
+            return values, whole if present.all() else (np.cumsum(present) - 1)[whole]
+    if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+        values = column.unique().cast(pl.String).sort()
+        return values, column.cast(pl.Enum(values)).to_physical().to_numpy().astype(np.intp)
+    values = column.unique().sort()
+    return values, values.search_sorted(column).to_numpy().astype(np.intp)
+
+
+def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
+    """How many distinct rows some columns have, and each row's index among them."""
+    count, codes = 1, np.zeros(rows, dtype=np.intp)
+    for column in columns:
+        values, own = encode(column)
+        if count > 1:
+            values, own = encode(pl.Series(codes * len(values) + own))
+        count, codes = len(values), own
+    return count, codes

@@ -1,0 +1,221 @@
+"""`Log`: a table of past decisions, and the roles of its columns."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs import columns
+from woulda.envs.logs.tables import read_table, write_table
+from woulda.errors import WouldaError, listing
+
+_SINGLE_ROLES = ("action", "reward", "propensity", "episode", "step", "terminated", "intent", "imposed")
+
+
+def next_column(name: str) -> str:
+    """The column that holds what a context column showed after the step."""
+    return f"next_{name}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Log:
+    """Past decisions, one row a step. Bandit data is the case with no `episode`: each row is then an episode.
+
+    `table` is a path (CSV, gzipped CSV, Parquet), a pandas or polars table, or a dict of columns, and is kept as a
+    polars table with each episode's rows together. The other arguments name its columns, in any letter case:
+
+    - `context`: what was seen before acting. A column `next_NAME` holds what `NAME` showed after the step.
+    - `propensity`: the probability that the logging policy gave to the action that it took.
+    - `episode`, and `step` if the rows are not in order of time.
+    - `terminated`: whether the step ended the episode. An episode whose last step did not was cut off, which is
+      not an ending. With no such column, every episode is taken to have ended.
+    - `imposed`: true where a policy or an experiment set the action, false where it came naturally. A natural
+      action is evidence about hidden causes. With no such column, actions are imposed if they have a propensity.
+    - `intent`: the action that would have come naturally. `feedback`: what was revealed after acting.
+
+    >>> rows = {"episode": [1, 1, 2], "arm": ["a", "b", "a"], "reward": [1, 2, 5], "terminated": [0, 1, 1]}
+    >>> log = Log(rows, action="arm", reward="reward", episode="episode", terminated="terminated")
+    >>> log.episodes, len(log), log.returns(discount=0.5).tolist()
+    (2, 3, [2.0, 5.0])
+    """
+
+    table: Any
+    _: dataclasses.KW_ONLY
+    action: str
+    reward: str
+    context: Sequence[str] = ()
+    propensity: str | None = None
+    episode: str | None = None
+    step: str | None = None
+    terminated: str | None = None
+    intent: str | None = None
+    imposed: str | None = None
+    feedback: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for role in ("context", "feedback"):
+            names = getattr(self, role)
+            object.__setattr__(self, role, (names,) if isinstance(names, str) else tuple(dict.fromkeys(names)))
+        object.__setattr__(self, "table", self._in_episodes(self._checked(self._renamed(read_table(self.table)))))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __repr__(self) -> str:
+        roles = ", ".join(f"{role}={name!r}" for role, name in self.roles.items() if name)
+        return f"<Log of {len(self):,} steps in {self.episodes:,} episodes: {roles}>"
+
+    @property
+    def roles(self) -> dict[str, Any]:
+        """The keywords that name the columns: `Log(path, **log.roles)` reads a saved log again."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+
+    @property
+    def episodes(self) -> int:
+        """How many episodes there are."""
+        return len(self.starts) if self.episode else len(self)
+
+    @cached_property
+    def starts(self) -> Array:
+        """The row at which each episode starts."""
+        if self.episode is None:
+            return np.arange(len(self))
+        episode = self.table[self.episode]
+        return np.flatnonzero(episode.ne_missing(episode.shift()).to_numpy())
+
+    @cached_property
+    def lengths(self) -> Array:
+        """The number of steps in each episode."""
+        return np.diff(self.starts, append=len(self))
+
+    @cached_property
+    def steps(self) -> Array:
+        """Each row's step within its episode, from 0."""
+        return np.arange(len(self)) - np.repeat(self.starts, self.lengths)
+
+    @cached_property
+    def rewards(self) -> Array:
+        """Each row's reward."""
+        return np.asarray(self.table[self.reward].to_numpy(), dtype=float)
+
+    @cached_property
+    def ended(self) -> Array:
+        """Whether each row ended its episode for good."""
+        if self.terminated:
+            return np.asarray(self.table[self.terminated].to_numpy())
+        return np.append(self.steps[1:] == 0, True)
+
+    @cached_property
+    def natural(self) -> Array:
+        """Whether each row's action came naturally, and so is evidence about its hidden causes."""
+        return ~self.table[self.imposed].to_numpy() if self.imposed else np.full(len(self), self.propensity is None)
+
+    def returns(self, discount: float = 1.0) -> Array:
+        """Each episode's discounted sum of rewards."""
+        return np.add.reduceat(self.rewards * discount**self.steps, self.starts)
+
+    def replace(self, **changes: Any) -> "Log":
+        """A log with another table, or other roles."""
+        return dataclasses.replace(self, **changes)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the table as CSV, gzipped CSV or Parquet, by the suffix."""
+        write_table(self.table, path)
+
+    @staticmethod
+    def pool(*logs: "Log") -> "Log":
+        """One log from several, observational or experimental. The column `source` numbers them.
+
+        Each row keeps its own propensity and whether it was imposed. Other columns are kept if every log has them.
+        """
+        if len({(log.action, log.reward, frozenset(log.context), log.episode is None) for log in logs}) != 1:
+            raise WouldaError(f"To be pooled, logs need the same action, reward and context. Got {listing(logs)}.")
+        first = logs[0]
+        known = all(log.propensity or log.natural.all() for log in logs) and any(log.propensity for log in logs)
+        tables, episodes = [], 0
+        for source, log in enumerate(logs):
+            added = {"source": pl.lit(source), "imposed": pl.Series(~log.natural)}
+            if known:
+                added["propensity"] = pl.col(log.propensity) if log.propensity else pl.lit(None, pl.Float64)
+            if first.episode:
+                added["episode"] = pl.Series(episodes + np.repeat(np.arange(log.episodes), log.lengths))
+                added["terminated"] = pl.Series(log.ended)
+            if clash := [name for name in added if name in (log.action, log.reward, *log.context, *log.feedback)]:
+                raise WouldaError(f"A pooled log uses the column names {listing(clash)} itself. Rename yours.")
+            tables.append(log.table.with_columns(**added))
+            episodes += log.episodes
+        shared = [name for name in tables[0].columns if all(name in table for table in tables)]
+        return first.replace(
+            table=pl.concat([table.select(shared) for table in tables], how="vertical_relaxed"),
+            **{role: role if role in added else None for role in ("imposed", "propensity", "episode", "terminated")},
+            step=None,
+            intent=first.intent if first.intent in shared else None,
+            feedback=[name for name in first.feedback if name in shared],
+        )
+
+    def _renamed(self, table: pl.DataFrame) -> pl.DataFrame:
+        """The table with its columns spelled as the roles spell them."""
+        uses = [(role, name) for role in _SINGLE_ROLES if (name := getattr(self, role)) is not None]
+        uses += [("context", name) for name in self.context]
+        if table.is_empty():
+            raise WouldaError("The log has no rows. Check the file, or the filter that made it.")
+        claimed: dict[str, tuple[str, str]] = {}
+        for role, name in uses + [("feedback", name) for name in self.feedback]:
+            column = columns.find(table, name) or columns.named(table, name, role).name
+            other, spelling = claimed.setdefault(column, (role, name))
+            if spelling != name or (
+                other in ("action", "reward", "propensity") and role not in (other, "feedback", "terminated")
+            ):
+                raise WouldaError(f"Column {column!r} is named as both the {other} and the {role}. Name another one.")
+        for name in map(next_column, self.context):
+            claimed.setdefault(columns.find(table, name) or name, ("context", name))
+        return table.rename({column: name for column, (_, name) in claimed.items()}, strict=False)
+
+    def _checked(self, table: pl.DataFrame) -> pl.DataFrame:
+        for name in filter(None, (self.action, self.episode, self.intent, *self.context)):
+            columns.filled(table[name])
+        for name in filter(None, (self.terminated, self.imposed)):
+            table = table.with_columns(columns.flags(columns.filled(table[name])))
+        table = table.with_columns(columns.filled(columns.numbers(table[self.reward])))
+        if self.propensity:
+            given = columns.numbers(table[self.propensity])
+            needed = given
+            if self.imposed and given.has_nulls():  # nobody knows the probability of a natural action
+                needed = given.zip_with(table[self.imposed], given.fill_null(1))
+            columns.filled(needed)
+            if not (needed.min() > 0 and needed.max() <= 1):  # type: ignore[operator]
+                cause = "The probability of an action that was taken is above 0 and at most 1. Correct the cell."
+                columns.refuse_cells(needed, (needed <= 0) | (needed > 1), cause)
+            table = table.with_columns(given)
+        return table
+
+    def _in_episodes(self, table: pl.DataFrame) -> pl.DataFrame:
+        """The table with each episode's rows together and in order, and the episodes in order of first appearance."""
+        if self.episode is None:
+            if self.terminated or self.step:
+                raise WouldaError("A log with steps or endings needs a column that tells its episodes apart. Name it.")
+            return table
+        episode, order = pl.col(self.episode), pl.int_range(len(table), eager=True)
+        if self.step:
+            step = columns.filled(table[self.step])
+            if step.dtype == pl.String:  # dates and times sort as text only if they start with the year
+                step = step if step.str.contains(r"^\d{4}-\d\d-\d\d").all() else columns.numbers(step)
+                table = table.with_columns(step)
+            repeated = ~table.select(pl.struct(self.episode, self.step).is_first_distinct()).to_series()
+            columns.refuse_cells(step, repeated, "Its episode has that step already. Give each episode its own name.")
+        if self.step or not table[self.episode].is_sorted():
+            keys = pl.DataFrame({"row": order, "episode": table[self.episode], "step": step if self.step else order})
+            order = keys.sort(pl.col("row").min().over("episode"), "step")["row"]
+        ordered = table[order]
+        if self.terminated:
+            early = ordered.select(pl.col(self.terminated) & episode.eq_missing(episode.shift(-1))).to_series()
+            if early.any():
+                cause = "That ends the episode, but more of its rows follow. Give each episode its own name."
+                columns.refuse_cells(table[self.terminated], early[order.arg_sort()], cause)
+        return ordered
