@@ -1,0 +1,1 @@
+"""Figures. `style` holds what all of them share."""
