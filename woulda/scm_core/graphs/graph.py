@@ -51,7 +51,7 @@ class Graph:
         """Read edges (`->`, `<-`, `<->`, or chains of them) and lone names, parted by `;` or new lines.
 
         >>> Graph.parse("X <- Z -> Y; prev(Y) -> X")
-        Graph.parse('Z -> X; Z -> Y; prev(Y) -> X')
+        Graph.parse('Z -> Y; Z -> X; prev(Y) -> X')
         """
         return cls(*read_edges(text))
 
