@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from itertools import combinations
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, listing
+from woulda.scm_core.graphs import conversion, identification, intervention_sets, separation
+from woulda.scm_core.graphs.formula import Formula
+from woulda.scm_core.graphs.intervention_sets import MOST_SETS
 from woulda.scm_core.graphs.notation import read_edges, written
-from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.graphs.walks import Neighbours, causal_order, reach
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from woulda.scm_core.graphs.drawing import Drawing
 
 Names = str | Iterable[str]
 
@@ -41,10 +51,11 @@ class Graph:
                 raise WouldaError(f"The edge {a} <-> {b} joins a variable to itself. Remove it.")
         self._directed = frozenset(arrows)
         self._bidirected = frozenset(map(frozenset, arcs))
-        self._nodes = _causal_order(list(names), self._directed)
-        self._parents = _neighbours(self._nodes, self._directed)
-        self._children = _neighbours(self._nodes, [(b, a) for a, b in self._directed])
-        self._spouses = _neighbours(self._nodes, {*arcs, *((b, a) for a, b in arcs)})
+        self._nodes = causal_order(list(names), self._directed)
+        self._place = {node: place for place, node in enumerate(self._nodes)}
+        self._parents = Neighbours(self._nodes, self._directed)
+        self._children = Neighbours(self._nodes, [(b, a) for a, b in self._directed])
+        self._spouses = Neighbours(self._nodes, {*arcs, *((b, a) for a, b in arcs)})
 
     @classmethod
     def parse(cls, text: str) -> Graph:
@@ -72,15 +83,15 @@ class Graph:
 
     def parents(self, name: str) -> tuple[str, ...]:
         """The direct causes of a variable, in causal order."""
-        return self._parents[self._known(name)]
+        return self._parents[name]
 
     def children(self, name: str) -> tuple[str, ...]:
         """The direct effects of a variable, in causal order."""
-        return self._children[self._known(name)]
+        return self._children[name]
 
     def spouses(self, name: str) -> tuple[str, ...]:
         """The variables that share a hidden cause with this one, in causal order."""
-        return self._spouses[self._known(name)]
+        return self._spouses[name]
 
     def ancestors(self, names: Names) -> frozenset[str]:
         """The given variables and all their causes."""
@@ -90,11 +101,33 @@ class Graph:
         """The given variables and all their effects."""
         return frozenset(reach(self._set(names), self._children.__getitem__))
 
+    def in_order(self, names: Names) -> tuple[str, ...]:
+        """The given variables in causal order."""
+        return tuple(sorted(self._set(names), key=self._place.__getitem__))
+
     def with_edges(self, edges: Names) -> Graph:
         """This graph and more edges between its nodes, written as for `parse`, in one text or a list of texts."""
         names, directed, bidirected = read_edges(edges if isinstance(edges, str) else "\n".join(edges))
         self._set(names)
         return Graph(self._nodes, [*self._directed, *directed], [*self._bidirected, *bidirected])
+
+    def cut(self, into: Names = (), out_of: Names = ()) -> Graph:
+        """This graph without the edges into some variables, as after setting them, or without those out of some.
+
+        >>> Graph.parse("Z -> X -> Y; X <-> Y").cut(into="X")
+        Graph.parse('X -> Y; Z')
+        """
+        heads, tails = self._set(into), self._set(out_of)
+        directed = [(a, b) for a, b in self._directed if a not in tails and b not in heads]
+        return Graph(self._nodes, directed, filter(heads.isdisjoint, self._bidirected))
+
+    def subgraph(self, keep: Names) -> Graph:
+        """The kept variables and the edges between them. Paths through the rest are lost, unlike in `project`."""
+        kept = self._set(keep)
+        if len(kept) == len(self._nodes):
+            return self
+        directed, bidirected = filter(kept.issuperset, self._directed), filter(kept.issuperset, self._bidirected)
+        return Graph(self.in_order(kept), directed, bidirected)
 
     def project(self, keep: Names) -> Graph:
         """The graph of the kept variables, when the rest are hidden. Verma and Pearl (1990).
@@ -112,15 +145,120 @@ class Graph:
         forks = [(node, node) for node in self._nodes if node not in kept and kept.issuperset(self._parents[node])]
         sides = {(frozenset(shows_in[a]), frozenset(shows_in[b])) for a, b in [*forks, *self._bidirected]}
         bidirected = {(a, b) for left, right in sides for a in left for b in right if a != b}
-        return Graph([node for node in self._nodes if node in kept], directed, bidirected)
+        return Graph(self.in_order(kept), directed, bidirected)
 
-    def _known(self, name: str) -> str:
-        if name not in self._parents:
-            raise WouldaError(f"The graph has no variable {name!r}. {suggest(name, self._nodes)}")
-        return name
+    def d_separated(self, a: Names, b: Names, given: Names = ()) -> bool:
+        """Whether the graph implies that `a` and `b` are independent, given some variables. Pearl (2009), 1.2.3.
+
+        >>> collider = Graph.parse("A -> C <- B")
+        >>> collider.d_separated("A", "B"), collider.d_separated("A", "B", given="C")
+        (True, False)
+        """
+        return separation.d_separated(self, *self._roles(a, b, given))
+
+    def backdoor(self, treatment: Names, outcome: Names, among: Names | None = None) -> frozenset[str] | None:
+        """A minimal set to adjust for, taken from `among`, or None if there is none. Pearl (2009), 3.3.1.
+
+        >>> Graph.parse("X <- Z -> Y; X -> Y").backdoor("X", "Y")
+        frozenset({'Z'})
+        """
+        return separation.backdoor(self, *self._roles(treatment, outcome), self._or_all(among))
+
+    def is_backdoor(self, treatment: Names, outcome: Names, adjust: Names) -> bool:
+        """Whether a set meets the back-door criterion."""
+        return separation.is_backdoor(self, *self._roles(treatment, outcome, adjust))
+
+    def frontdoor(self, treatment: Names, outcome: Names, among: Names | None = None) -> frozenset[str] | None:
+        """A minimal front-door set, taken from `among`, or None if there is none. Pearl (2009), 3.3.2.
+
+        >>> Graph.parse("X -> K -> Y; X <-> Y").frontdoor("X", "Y")
+        frozenset({'K'})
+        """
+        return separation.frontdoor(self, *self._roles(treatment, outcome), self._or_all(among))
+
+    def is_frontdoor(self, treatment: Names, outcome: Names, mediators: Names) -> bool:
+        """Whether a set meets the front-door criterion."""
+        return separation.is_frontdoor(self, *self._roles(treatment, outcome, mediators))
+
+    def identify(self, outcome: Names, do: Names, given: Names = ()) -> Formula:
+        """P(outcome | do(...), given) as a formula over observations, or an error that says why none exists.
+
+        The method is complete. Shpitser and Pearl (2006), "Identification of Conditional Interventional Distributions".
+
+        >>> Graph.parse("X -> K -> Y; X <-> Y").identify("Y", do="X")
+        P(Y | do(X)) = sum_{K} P(K | X) sum_{X'} P(Y | X', K) P(X')
+        """
+        if not self._set(outcome := _listed(outcome)):
+            raise WouldaError("An effect needs an outcome. Name at least one variable.")
+        return identification.identify(self, *self._roles(outcome, do, given))
+
+    def minimal_intervention_sets(
+        self, reward: str, manipulable: Names | None = None, limit: int = MOST_SETS
+    ) -> set[frozenset[str]]:
+        """The sets in which every variable still affects the reward when all are set. Lee and Bareinboim (2018).
+
+        >>> sorted(map(sorted, Graph.parse("Z -> X -> Y").minimal_intervention_sets("Y")))
+        [[], ['X'], ['Z']]
+        """
+        return intervention_sets.minimal_intervention_sets(self, reward, self._or_all(manipulable), limit)
+
+    def pomis(self, reward: str, manipulable: Names | None = None, limit: int = MOST_SETS) -> set[frozenset[str]]:
+        """The minimal sets that hold the best intervention in some model with this graph. Lee and Bareinboim (2018).
+
+        >>> sorted(map(sorted, Graph.parse("Z -> X -> Y; X <-> Y").pomis("Y")))
+        [['X'], ['Z']]
+        """
+        return intervention_sets.pomis(self, reward, self._or_all(manipulable), limit)
+
+    def to_networkx(self) -> Any:
+        """A `networkx.DiGraph`, in which each `<->` is one more node, with `hidden=True` and two children."""
+        return conversion.to_networkx(self)
+
+    @classmethod
+    def from_networkx(cls, digraph: Any) -> Graph:
+        """The graph of a `networkx.DiGraph`, with its nodes that have `hidden=True` projected out.
+
+        >>> Graph.from_networkx(Graph.parse("X -> Y; X <-> Y").to_networkx())
+        Graph.parse('X -> Y; X <-> Y')
+        """
+        nodes, edges, observed = conversion.from_networkx(digraph)
+        return cls(nodes, edges).project(observed)
+
+    def plot(self, ax: Axes | None = None, highlight: Names = ()) -> Axes:
+        """Draw with matplotlib: causes to the left, and hidden common causes as dashed arcs."""
+        return self._drawing(highlight).plot(ax)
+
+    def draw(self, path: str | Path, highlight: Names = ()) -> None:
+        """Write the picture to a .png, .svg or .pdf file."""
+        self._drawing(highlight).save(path)
+
+    def _repr_svg_(self) -> str | None:
+        from woulda.scm_core.graphs.drawing import drawable
+
+        return self._drawing(()).svg() if drawable(self) else None
+
+    _repr_html_ = _repr_svg_
+
+    def _drawing(self, highlight: Names) -> Drawing:
+        from woulda.scm_core.graphs.drawing import Drawing
+
+        return Drawing(self, self._set(highlight))
 
     def _set(self, names: Names) -> frozenset[str]:
-        return frozenset(map(self._known, [names] if isinstance(names, str) else names))
+        listed = _listed(names)
+        for name in listed:
+            self._parents[name]  # refuses an unknown name
+        return frozenset(listed)
+
+    def _or_all(self, names: Names | None) -> frozenset[str]:
+        return frozenset(self._nodes) if names is None else self._set(names)
+
+    def _roles(self, *roles: Names) -> Any:
+        sets = [self._set(names) for names in roles]
+        for first, second in combinations(sets, 2):
+            if shared := first & second:
+                raise WouldaError(f"{listing(sorted(shared))} cannot have two roles in one question. Name it once.")
+        return sets
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph):
@@ -135,9 +273,8 @@ class Graph:
         return Graph, (self._nodes, sorted(self._directed), sorted(map(sorted, self._bidirected)))
 
     def __str__(self) -> str:
-        place = {node: i for i, node in enumerate(self._nodes)}
         edges = [(a, "->", b) for a in self._nodes for b in self._children[a]]
-        edges += [(a, "<->", b) for a in self._nodes for b in self._spouses[a] if place[a] < place[b]]
+        edges += [(a, "<->", b) for a in self._nodes for b in self._spouses[a] if self._place[a] < self._place[b]]
         lone = [v for v in self._nodes if not (self._parents[v] or self._children[v] or self._spouses[v])]
         return "; ".join([*(f"{written(a)} {arrow} {written(b)}" for a, arrow, b in edges), *map(written, lone)])
 
@@ -152,46 +289,5 @@ def _pair(edge: Iterable[str]) -> tuple[str, str]:
     return ends[0], ends[1]
 
 
-def _neighbours(nodes: Iterable[str], edges: Iterable[tuple[str, str]]) -> dict[str, tuple[str, ...]]:
-    """For each node, the tails of the edges that point at it, in the order of `nodes`."""
-    heads: dict[str, list[str]] = {node: [] for node in nodes}
-    tails: dict[str, list[str]] = {node: [] for node in heads}
-    for tail, head in edges:
-        heads[tail].append(head)
-    for tail in heads:
-        for head in heads[tail]:
-            tails[head].append(tail)
-    return {node: tuple(found) for node, found in tails.items()}
-
-
-def _causal_order(names: list[str], edges: frozenset[tuple[str, str]]) -> tuple[str, ...]:
-    """Kahn's sort, always taking the earliest name that is ready."""
-    place = {name: i for i, name in enumerate(names)}
-    parents = _neighbours(names, edges)
-    children = _neighbours(names, [(b, a) for a, b in edges])
-    waiting = {name: len(parents[name]) for name in names}
-    ready = [place[name] for name in names if not waiting[name]]
-    order = []
-    while ready:
-        order.append(names[heapq.heappop(ready)])
-        for child in children[order[-1]]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                heapq.heappush(ready, place[child])
-    if len(order) < len(names):
-        stuck = {name: [p for p in parents[name] if waiting[p]] for name in names if waiting[name]}
-        raise WouldaError(
-            f"The graph has a cycle: {' -> '.join(_cycle(stuck))}. "
-            "Remove one of these edges, or write prev(V) for an effect that takes a step."
-        )
-    return tuple(order)
-
-
-def _cycle(parents: Mapping[str, list[str]]) -> list[str]:
-    """A cycle among nodes that all have a parent."""
-    path: dict[str, int] = {}
-    node = next(iter(parents))
-    while node not in path:
-        path[node] = len(path)
-        node = parents[node][0]
-    return [node, *reversed(list(path)[path[node] :])]
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

@@ -1,0 +1,109 @@
+"""d-separation, and the back-door and front-door criteria that rest on it."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from typing import TYPE_CHECKING
+
+from woulda.scm_core.graphs.walks import reach
+
+if TYPE_CHECKING:
+    from woulda.scm_core.graphs.graph import Graph
+
+Nodes = frozenset[str]
+
+
+def d_separated(graph: Graph, a: Nodes, b: Nodes, given: Nodes) -> bool:
+    """Whether `given` blocks every path from `a` to `b`, in linear time."""
+    return b.isdisjoint(_touched(graph, a, given, graph.ancestors(a | b | given)))
+
+
+def is_backdoor(graph: Graph, treatment: Nodes, outcome: Nodes, adjust: Nodes) -> bool:
+    """No adjusted variable is an effect of the treatment, and together they block every path into it."""
+    unaffected = adjust.isdisjoint(graph.descendants(treatment))
+    return unaffected and d_separated(graph.cut(out_of=treatment), treatment, outcome, adjust)
+
+
+def backdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
+    """A minimal back-door set. If any set will do, the allowed ancestors will, and two walks trim them."""
+    cut = graph.cut(out_of=treatment)
+    ancestors = cut.ancestors(treatment | outcome)
+    allowed = (among & ancestors) - graph.descendants(treatment) - outcome
+    near_outcome = _touched(cut, outcome, allowed, ancestors)
+    if not treatment.isdisjoint(near_outcome):
+        return None
+    adjust = allowed & near_outcome
+    return adjust & _touched(cut, treatment, adjust, ancestors)
+
+
+def is_frontdoor(graph: Graph, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> bool:
+    """The mediators carry the whole effect, and neither half of the way is confounded."""
+    return (
+        treatment.isdisjoint(_upstream(graph, outcome, mediators))
+        and d_separated(graph.cut(out_of=treatment), treatment, mediators, frozenset())
+        and d_separated(graph.cut(out_of=mediators), mediators, outcome, treatment)
+    )
+
+
+def frontdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
+    """A minimal front-door set."""
+    cut = graph.cut(out_of=treatment)
+    confounded = _connected(cut, treatment, frozenset())
+    found = _frontdoor_within(graph, treatment, outcome, among - confounded - outcome)
+    for node in graph.nodes:
+        if found and node in found:
+            smaller = _frontdoor_within(graph, treatment, outcome, found - {node})
+            found = found if smaller is None else smaller
+    return found
+
+
+def _frontdoor_within(graph: Graph, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> Nodes | None:
+    """Drop mediators with an open back door to the outcome until none has one; keep those next to the outcome."""
+    while True:
+        upstream = _upstream(graph, outcome, mediators)
+        if not treatment.isdisjoint(upstream):
+            return None
+        exposed = mediators & _connected(graph.cut(out_of=mediators), outcome, treatment)
+        if not exposed:
+            return mediators & upstream
+        mediators -= exposed
+
+
+def _upstream(graph: Graph, start: Nodes, stops: Nodes) -> set[str]:
+    """What leads to `start` along arrows without passing through `stops`."""
+    return reach(start, lambda node: () if node in stops else graph.parents(node))
+
+
+def _connected(graph: Graph, start: Nodes, given: Nodes) -> set[str]:
+    """Everything that is d-connected to `start`: the Bayes ball of Shachter (1998)."""
+
+    def onward(arrival: tuple[str, bool]) -> list[tuple[str, bool]]:
+        node, by_arrowhead = arrival
+        steps = [] if node in given else [(child, True) for child in graph.children(node)]
+        if by_arrowhead == (node in given):
+            steps += [(parent, False) for parent in graph.parents(node)]
+            steps += [(spouse, True) for spouse in graph.spouses(node)]
+        return steps
+
+    return {node for node, _ in reach([(node, False) for node in start], onward)}
+
+
+def _touched(graph: Graph, start: Nodes, blocking: Set[str], ancestors: Nodes) -> set[str]:
+    """What `start` reaches in the moral graph of an ancestral set, up to and including the blocking nodes."""
+    touched = set(start)
+    frontier = list(start)
+    married: set[str] = set()  # nodes whose parents, hidden ones too, have been joined
+    while frontier:
+        node = frontier.pop()
+        families = [node, *graph.children(node)]
+        while families:
+            child = families.pop()
+            if child in ancestors and child not in married:
+                married.add(child)
+                families += graph.spouses(child)
+                for member in (child, *graph.parents(child)):
+                    if member not in touched:
+                        touched.add(member)
+                        if member not in blocking:
+                            frontier.append(member)
+    return touched
