@@ -34,7 +34,8 @@ def test_text_has_chains_comments_and_any_line_ending():
 
 
 @pytest.mark.parametrize(
-    "text", ["a ->", "-> a", "a -- b", "a => b", "a --> b", "a -> b, c -> d", "a - > b", '"a', "a<->a"]
+    "text",
+    ["a ->", "-> a", "a -- b", "a o-> b", "a o-o b", "a => b", "a --> b", "a -> b, c -> d", "a - > b", '"a', "a<->a"],
 )
 def test_unclear_text_is_refused(text):
     with pytest.raises(WouldaError):
@@ -42,7 +43,7 @@ def test_unclear_text_is_refused(text):
 
 
 @many
-@given(st.lists(st.text(max_size=5) | st.text('-<>;"# \\a', max_size=4), min_size=4, max_size=4, unique=True))
+@given(st.lists(st.text(max_size=5) | st.text('-<>;"# \\o', max_size=4), min_size=4, max_size=4, unique=True))
 def test_any_names_survive_text_pickle_and_networkx(names):
     graph = Graph(names, [names[:2]], [names[1:3]])
     assert Graph.parse(str(graph)) == pickle.loads(pickle.dumps(graph)) == Graph.from_networkx(graph.to_networkx())

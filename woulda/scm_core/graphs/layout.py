@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 FONT_SIZE = 12
 RADIUS = 15  # a node is a line segment, thickened by this much
 _LAYER_GAP = 52
-_NODE_ROOM, _EDGE_ROOM = 56, 16
+_NODE_ROOM, _EDGE_ROOM = 60, 16
 _SWEEPS = 12
-_BENDS = (0.3, -0.3, 0.45, -0.45, 0.18, -0.18, 0.65, -0.65, 0.9, -0.9, 1.3, -1.3)
+_BENDS = [side * bend for bend in (0.3, 0.42, 0.2, 0.55, 0.1, 0.7, 0.9, 1.3) for side in (1, -1)]
 
 Slot = str | tuple[str, str, int]  # a node, or the place where an edge crosses a layer
 
@@ -157,7 +157,7 @@ def _arc(layout: Layout, ends: tuple[str, str]) -> Array:
     def cost(rank: int) -> float:
         on_nodes = (_clearance(layout, others, curves[rank]) < 7).sum()
         on_edges = (np.abs(curves[rank][:, None] - drawn) < 7).any(axis=1).sum()
-        return float(20 * on_nodes + on_edges + rank)
+        return float((50 * on_nodes + on_edges) * abs(curves[rank][20] - curves[rank][19]) / 3 + rank)
 
     return curves[min(range(len(curves)), key=cost)]
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from woulda.errors import WouldaError
 
 _ARROWS = {"->": "->", "→": "->", "<-": "<-", "←": "<-", "<->": "<->", "↔": "<->"}
-_BARE = r'(?:[^-<>;,"#=\r\n→←↔]|-(?![->]))+'
+_BARE = r'(?:(?! o-[>o])[^-<>;,"#=\r\n→←↔]|-(?![->]))+'
 _TOKEN = re.compile(
-    rf'(?P<arrow><->|->|<-|[→←↔])|(?P<end>[;\r\n]|#.*)|(?P<quoted>"(?:[^"\\]|\\.)*")|(?P<bare>{_BARE}+)|(?P<stray>.)'
+    r"(?P<undetermined>--(?!>)| o-[>o])|(?P<arrow><->|->|<-|[→←↔])|(?P<end>[;\r\n]|#.*)"
+    rf'|(?P<quoted>"(?:[^"\\]|\\.)*")|(?P<bare>{_BARE}+)|(?P<stray>.)'
 )
+_FAULTS = {"end": "an arrow leads to no name", "undetermined": "this edge's direction is undetermined"}
 _HOW = "Write edges as `a -> b; b <-> c`, and put a name with punctuation in double quotes."
 
 Edge = tuple[str, str]
@@ -57,7 +59,7 @@ def _chains(text: str) -> Iterator[tuple[list[str], list[str]]]:
             names, arrows, start = [], [], token.end()
         else:
             place = text[start : token.end()].strip()[-60:]
-            cause = "an arrow leads to no name" if kind == "end" else f"{word[:60]!r} is out of place"
+            cause = _FAULTS.get(str(kind), f"{word[:60]!r} is out of place")
             raise WouldaError(f"Cannot read the graph at {place!r}: {cause}. {_HOW}")
 
 

@@ -24,6 +24,17 @@ def is_backdoor(graph: Graph, treatment: Nodes, outcome: Nodes, adjust: Nodes) -
     return unaffected and d_separated(graph.cut(out_of=treatment), treatment, outcome, adjust)
 
 
+def is_adjustment(graph: Graph, treatment: str, outcome: str, adjust: Nodes) -> bool:
+    """Whether adjusting gives the effect in every model: the back-door criterion, made complete.
+
+    Shpitser, VanderWeele and Robins (2010), "On the Validity of Covariate Adjustment for Estimating Causal Effects".
+    """
+    on_the_way = graph.descendants(graph.children(treatment)) & graph.ancestors(outcome)
+    first_steps = {(treatment, node) for node in on_the_way}
+    cut = type(graph)(graph.nodes, graph.directed - first_steps, graph.bidirected)
+    return adjust.isdisjoint(graph.descendants(on_the_way)) and cut.d_separated(treatment, outcome, adjust)
+
+
 def backdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
     """A minimal back-door set. If any set will do, the allowed ancestors will, and two walks trim them."""
     cut = graph.cut(out_of=treatment)

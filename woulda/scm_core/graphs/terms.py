@@ -52,28 +52,62 @@ def free(product: Iterable[Term]) -> frozenset[str]:
 
 
 def summed(over: Sequence[str], product: Iterable[Term]) -> Product:
-    """Sum a product over variables given in causal order, dropping what sums to 1 and keeping each sum small."""
-    terms = dict(enumerate(product))
-    uses: dict[str, set[int]] = defaultdict(set)
-    for place, term in terms.items():
-        for name in term.free:
-            uses[name].add(place)
-    left: dict[str, int] = {}
-    for rank, name in reversed(list(enumerate(over))):
+    """Sum a product over variables given in causal order, as simply as possible and in sums as small as possible."""
+    over, terms = _marginalised(over, list(product))
+    over, terms = _marginalised(over, _chained(terms))
+    rank = {name: i for i, name in enumerate(over)}
+    uses = _uses(terms)
+    result: list[Term] = []
+    placed: set[int] = set()
+    for place, term in enumerate(terms):
+        if place not in placed:
+            names = reach(rank.keys() & term.free, lambda name: rank.keys() & free(terms[i] for i in uses[name]))
+            places = {place}.union(*(uses[name] for name in names))
+            placed |= places
+            group = tuple(terms[i] for i in sorted(places))
+            result += [Sum(sorted(names, key=rank.__getitem__), group)] if names else group
+    return tuple(result)
+
+
+def _marginalised(over: Sequence[str], product: list[Term]) -> tuple[list[str], list[Term]]:
+    """Sum out each variable that only its own distribution mentions; return the variables and terms that are left."""
+    terms, uses = dict(enumerate(product)), _uses(product)
+    left = []
+    for name in reversed(over):
         place = min(uses[name])
         term = terms[place]
-        if len(uses[name]) == 1 and not isinstance(term, Sum) and term.of == (name,):
+        if len(uses[name]) > 1 or isinstance(term, Sum) or name not in term.of:
+            left.append(name)
+        elif term.of == (name,):
             for other in terms.pop(place).free:
                 uses[other].remove(place)
+        elif isinstance(term, Probability):
+            terms[place] = Probability([other for other in term.of if other != name], term.given)
         else:
-            left[name] = rank
-    result: list[Term] = []
-    for place in list(terms):
-        if place in terms:
-            names = reach(terms[place].free & left.keys(), lambda v: free(terms[i] for i in uses[v]) & left.keys())
-            group = tuple(terms.pop(i) for i in sorted({place}.union(*(uses[name] for name in names))))
-            result += [Sum(sorted(names, key=left.__getitem__), group)] if names else group
-    return tuple(result)
+            left.append(name)
+    return left[::-1], list(terms.values())
+
+
+def _chained(product: list[Term]) -> list[Term]:
+    """The chain rule: P(a | c) P(b | a, c) is P(a, b | c)."""
+    terms = dict(enumerate(product))
+    open_ends: dict[frozenset[str], tuple[int, Probability]] = {}
+    for place, term in enumerate(product):
+        if isinstance(term, Probability):
+            if earlier := open_ends.pop(frozenset(term.given), None):
+                del terms[earlier[0]]
+                terms[place] = term = Probability(earlier[1].of + term.of, earlier[1].given)
+            open_ends[term.free] = place, term
+    return list(terms.values())
+
+
+def _uses(product: list[Term]) -> dict[str, set[int]]:
+    """For each variable, the places of the terms that mention it."""
+    uses: dict[str, set[int]] = defaultdict(set)
+    for place, term in enumerate(product):
+        for name in term.free:
+            uses[name].add(place)
+    return uses
 
 
 def normalised(of: Sequence[str], product: Product) -> Term:

@@ -1,0 +1,49 @@
+"""`woulda discover`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    data: Annotated[Path, typer.Argument(help="A CSV or Parquet table, one column a variable.")],
+    method: Annotated[str, typer.Option(help="pc, fci, ges, lingam or anm.")] = "pc",
+    column: Annotated[list[str] | None, typer.Option(help="Use this column; repeat it. By default, all.")] = None,
+    alpha: Annotated[float, typer.Option(help="The level of the independence tests.")] = 0.01,
+    test: Annotated[
+        str | None, typer.Option(help="chisq, fisherz or kci. By default, chosen from the columns.")
+    ] = None,
+    truth: Annotated[str | None, typer.Option(help="A model, or edges such as 'a -> b', to compare with.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Picks the rows for kernel tests.")] = 0,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw to a .png, .svg or .pdf file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Learn a causal graph from a table. Directions that the data cannot settle stay open."""
+    from woulda.experiments.discovery import discover
+    from woulda.experiments.discovery.learned import MEANINGS
+    from woulda.scm_core.graphs.graph import Graph
+
+    true_graph = None if truth is None else Graph.parse(truth)
+    learned = discover(data, method, columns=column, alpha=alpha, test=test, seed=seed)
+    if true_graph is not None and column:
+        true_graph = true_graph.project(learned.nodes)
+    distances = None if true_graph is None else learned.compare(true_graph)
+    if out:
+        learned.draw(out)
+    if as_json:
+        edges = [edge._asdict() for edge in learned.edges]
+        print(json.dumps({"nodes": learned.nodes, "edges": edges, "notes": learned.notes, "distances": distances}))
+        return
+    print(*learned.edges or ["No edges were found."], "", sep="\n")
+    for kind in sorted({edge.kind for edge in learned.edges} & MEANINGS.keys()):
+        print(f"{kind} means that {MEANINGS[kind]}.")
+    print(*learned.notes, sep="\n")
+    if distances:
+        print(
+            "\nSHD {shd}: {missing} missing, {extra} extra, {wrong} wrong, {undetermined} undetermined."
+            "\nSID {sid}: that many of the {effects} effects of one variable on another come out wrong or unknown.".format(
+                **distances
+            )
+        )

@@ -1,0 +1,154 @@
+"""What discovery returns: a graph in which some directions may be unknown."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+from itertools import combinations, permutations
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from woulda.errors import WouldaError, listing
+from woulda.scm_core.graphs.graph import Graph
+from woulda.scm_core.graphs.notation import written
+from woulda.scm_core.graphs.separation import is_adjustment
+from woulda.scm_core.graphs.walks import reach
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from woulda.scm_core.graphs.drawing import Drawing
+
+MEANINGS = {
+    "--": "one causes the other, and the data do not say which",
+    "o-o": "either causes the other, or a hidden cause links them",
+    "o->": "the left causes the right, or a hidden cause links them",
+    "<->": "a hidden cause links them",
+}
+_DETERMINED = ("->", "<->")
+
+
+class Edge(NamedTuple):
+    """`kind` is "->", or one of `MEANINGS`."""
+
+    left: str
+    kind: str
+    right: str
+
+    def __str__(self) -> str:
+        return f"{written(self.left)} {self.kind} {written(self.right)}"
+
+
+@dataclass(frozen=True, repr=False)
+class LearnedGraph:
+    """The edges that a method found, and the assumptions (`notes`) that they rest on.
+
+    >>> learned = LearnedGraph(("X", "Y", "Z"), (Edge("X", "->", "Y"), Edge("Y", "--", "Z")))
+    >>> learned.compare("X -> Y -> Z")
+    {'shd': 1, 'missing': 0, 'extra': 0, 'wrong': 0, 'undetermined': 1, 'sid': 2, 'effects': 6}
+    """
+
+    nodes: tuple[str, ...]
+    edges: tuple[Edge, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def undetermined(self) -> tuple[Edge, ...]:
+        """The edges whose direction or nature the data leave open."""
+        return tuple(edge for edge in self.edges if edge.kind not in _DETERMINED)
+
+    def guess(self, seed: int = 0) -> Graph:
+        """One graph that fits, with each undetermined edge settled at random. Only `edges` is what the data say.
+
+        New colliders are avoided wherever possible, by taking sinks away in turn (Dor and Tarsi, 1992).
+        """
+        causes = {
+            node: {e.left for e in self.edges if e.right == node and e.kind in ("->", "o->")} for node in self.nodes
+        }
+        joined = {frozenset((edge.left, edge.right)): edge.kind for edge in self.edges}
+        left = random.Random(seed).sample(self.nodes, len(self.nodes))
+
+        def harm(sink: str) -> tuple[bool, int]:
+            near = [other for other in left if frozenset((sink, other)) in joined]
+            free = {other for other in near if joined[frozenset((sink, other))] in ("--", "o-o")}
+            colliders = sum(
+                not free.isdisjoint(pair) and frozenset(pair) not in joined for pair in combinations(near, 2)
+            )
+            return any(sink in causes[other] for other in near), colliders
+
+        order: list[str] = []
+        while left:
+            order.insert(0, min(left, key=harm))
+            left.remove(order[0])
+        directed = [sorted(pair, key=order.index) for pair, kind in joined.items() if kind != "<->"]
+        return Graph(self.nodes, directed, [pair for pair, kind in joined.items() if kind == "<->"])
+
+    def compare(self, truth: Graph | str) -> dict[str, int]:
+        """Distances to the true graph.
+
+        `shd` counts the pairs whose edge is `missing`, `extra`, `wrong` or `undetermined`. `sid` counts the ordered
+        pairs, out of `effects`, for which adjusting for the learned parents gives a wrong effect, or none: Peters and
+        Bühlmann (2015), extended to undetermined edges as by Henckel, Würtzen and Weichwald (2024).
+        """
+        truth = Graph.parse(truth) if isinstance(truth, str) else truth
+        if odd := sorted(set(truth.nodes) ^ set(self.nodes)):
+            raise WouldaError(
+                f"{listing(odd)} must be both a column and a variable of the true graph. Choose the columns, "
+                "or hide a variable of the graph with graph.project(keep)."
+            )
+        verdicts = [_verdict(edge, truth) for edge in self.edges]
+        true_pairs = {*map(frozenset, truth.directed), *truth.bidirected}
+        counts = {"missing": len(true_pairs - {frozenset((edge.left, edge.right)) for edge in self.edges})}
+        counts |= {verdict: verdicts.count(verdict) for verdict in ("extra", "wrong", "undetermined")}
+        sid = sum(self._wrong_effects(cause, truth) for cause in self.nodes)
+        return {"shd": sum(counts.values()), **counts, "sid": sid, "effects": len(list(permutations(self.nodes, 2)))}
+
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Draw with matplotlib. An undetermined end of an edge is bare, or a circle."""
+        return self._drawing().plot(ax)
+
+    def draw(self, path: str | Path) -> None:
+        """Write the picture to a .png, .svg or .pdf file."""
+        self._drawing().save(path)
+
+    def _repr_svg_(self) -> str:
+        return self._drawing().svg()
+
+    _repr_html_ = _repr_svg_
+
+    def __repr__(self) -> str:
+        return "; ".join(map(str, self.edges)) or "no edges"
+
+    def _drawing(self) -> Drawing:
+        from woulda.scm_core.graphs.drawing import Drawing
+
+        tips = {(edge.left, edge.right): edge.kind[0] + edge.kind[-1] for edge in self.edges}
+        return Drawing(self.guess(), tips={(b, a): ends[::-1] for (a, b), ends in tips.items()} | tips)
+
+    def _wrong_effects(self, cause: str, truth: Graph) -> int:
+        steps = [edge for edge in self.edges if edge.kind != "<->"]
+        steps += [Edge(right, kind, left) for left, kind, right in steps if kind in ("--", "o-o")]
+
+        def onward(node: str) -> list[str]:
+            return [step.right for step in steps if step.left == node and step.right != cause]
+
+        unknown = reach([step.right for step in steps if step.left == cause and step.kind != "->"], onward)
+        parents = frozenset(e.left for e in self.edges if e.right == cause and e.kind in ("->", "o->"))
+        adjusted = set(self.nodes) - unknown - parents - {cause}
+        biased = [name for name in adjusted if not is_adjustment(truth, cause, name, parents)]
+        return len(unknown | (parents & truth.descendants(cause))) + len(biased)
+
+
+def _verdict(edge: Edge, truth: Graph) -> str:
+    forward, backward = (edge.left, edge.right) in truth.directed, (edge.right, edge.left) in truth.directed
+    confounded = frozenset((edge.left, edge.right)) in truth.bidirected
+    if not (forward or backward or confounded):
+        return "extra"
+    fits = {
+        "->": forward,
+        "<->": not (forward or backward),
+        "--": forward or backward,
+        "o->": not backward,
+        "o-o": True,
+    }
+    return "wrong" if not fits[edge.kind] else "right" if edge.kind in _DETERMINED else "undetermined"

@@ -1,0 +1,86 @@
+"""A table as the discovery methods need it: numbers, in columns sorted by name, so that file order cannot matter."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs import columns as cells
+from woulda.envs.logs.tables import read_table
+from woulda.errors import WouldaError, listing
+
+MOST_COLUMNS = 100
+_MOST_LEVELS = 10  # a column of numbers with more distinct values is continuous
+_MOST_LABELS = 50
+_LEAST_ROWS = 20
+_LEAVE_OUT = "Leave it out by naming the columns to use."
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The chosen columns of a table."""
+
+    names: tuple[str, ...]
+    columns: tuple[pl.Series, ...]
+
+    @classmethod
+    def read(cls, data: Any, chosen: Sequence[str] | None) -> "Sample":
+        """Read and check the columns; no row is dropped."""
+        table = read_table(data)
+        chosen = [chosen] if isinstance(chosen, str) else chosen or table.columns
+        found = {column.name: column for column in (cells.named(table, name, "search") for name in chosen)}
+        if not 2 <= len(found) <= MOST_COLUMNS:
+            raise WouldaError(
+                f"Discovery takes 2 to {MOST_COLUMNS} columns, not {len(found)}. Name the columns to use."
+            )
+        if table.height < (least := _LEAST_ROWS + len(found)):
+            raise WouldaError(f"Discovery on {len(found)} columns needs at least {least} rows, not {table.height}.")
+        names = tuple(sorted(found))
+        return cls(names, tuple(_checked(found[name]) for name in names))
+
+    @property
+    def discrete(self) -> bool:
+        """Whether every column holds labels or a few numbers."""
+        return all(not column.dtype.is_numeric() or column.n_unique() <= _MOST_LEVELS for column in self.columns)
+
+    def codes(self) -> Array:
+        """Each value's index among its column's values."""
+        for column in self.columns:
+            if column.n_unique() > _MOST_LABELS:
+                raise WouldaError(f"Column {column.name!r} has over {_MOST_LABELS} values to count. Put it into bins.")
+        return np.column_stack([cells.encode(column)[1] for column in self.columns])
+
+    def standardised(self) -> Array:
+        """Numbers with mean 0 and variance 1, so that units cannot matter."""
+        for column in self.columns:
+            if not column.dtype.is_numeric() and column.n_unique() > 2:
+                raise WouldaError(
+                    f"Column {column.name!r} holds labels such as {column[0]!r}, but this search needs numbers. "
+                    "Put the continuous columns into bins, or leave the column out by naming the others."
+                )
+        numbers = [c.cast(pl.Float64).to_numpy() if c.dtype.is_numeric() else cells.encode(c)[1] for c in self.columns]
+        matrix = np.column_stack(numbers).astype(float)
+        matrix = (matrix - matrix.mean(axis=0)) / matrix.std(axis=0)
+        spreads, directions = np.linalg.eigh(matrix.T @ matrix / len(matrix))
+        if spreads[0] < 1e-10:
+            tied = [name for name, weight in zip(self.names, directions[:, 0], strict=True) if abs(weight) > 1e-4]
+            raise WouldaError(f"One of {listing(tied)} is a linear function of the rest, without noise. {_LEAVE_OUT}")
+        return np.asarray(matrix)
+
+
+def _checked(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested():
+        raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
+    distinct = column.n_unique()
+    if distinct == 1:
+        raise WouldaError(f"Column {column.name!r} never varies, so it says nothing about causes. {_LEAVE_OUT}")
+    if column.dtype == pl.String and distinct > _MOST_LEVELS:
+        numeric = column.str.contains(r"^[+-]?[\d.,]+([eE][+-]?\d+)?$")
+        if numeric.sum() > len(column) / 2:
+            return cells.numbers(column)  # names the stray cell that made the column text
+    if not column.dtype.is_numeric() and distinct > _MOST_LABELS:
+        raise WouldaError(f"Column {column.name!r} has {distinct:,} labels, like a name or a date. {_LEAVE_OUT}")
+    return column
