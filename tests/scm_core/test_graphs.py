@@ -147,3 +147,5 @@ def test_enumerations_that_explode_are_refused():
         Graph((), edges).minimal_intervention_sets("Y")
     with pytest.raises(WouldaError, match="more than 1,000 POMISs"):
         Graph((), edges, edges).pomis("Y", limit=1000)
+    with pytest.raises(WouldaError, match="more than 1,000 POMISs"):
+        Graph((), edges, [(f"X{i}", "X49") for i in range(49)] + edges[-1:]).pomis("Y", limit=1000)

@@ -41,9 +41,5 @@ def command(
         print(f"{kind} means that {MEANINGS[kind]}.")
     print(*learned.notes, sep="\n")
     if distances:
-        print(
-            "\nSHD {shd}: {missing} missing, {extra} extra, {wrong} wrong, {undetermined} undetermined."
-            "\nSID {sid}: that many of the {effects} effects of one variable on another come out wrong or unknown.".format(
-                **distances
-            )
-        )
+        print("\nSHD {shd}: {missing} missing, {extra} extra, {wrong} wrong, {undetermined} open.".format(**distances))
+        print("SID {sid}: of {effects} pairwise effects, that many come out wrong or unknown.".format(**distances))

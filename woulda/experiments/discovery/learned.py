@@ -45,7 +45,7 @@ class LearnedGraph:
 
     >>> learned = LearnedGraph(("X", "Y", "Z"), (Edge("X", "->", "Y"), Edge("Y", "--", "Z")))
     >>> learned.compare("X -> Y -> Z")
-    {'shd': 1, 'missing': 0, 'extra': 0, 'wrong': 0, 'undetermined': 1, 'sid': 2, 'effects': 6}
+    {'shd': 1, 'missing': 0, 'extra': 0, 'wrong': 0, 'undetermined': 1, 'sid': 3, 'effects': 6}
     """
 
     nodes: tuple[str, ...]

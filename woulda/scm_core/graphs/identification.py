@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from woulda.scm_core.graphs.graph import Graph
 
 Nodes = frozenset[str]
+MOST_LINKED = 200
 
 
 class NotIdentifiable(WouldaError):
@@ -61,50 +62,66 @@ def _effect(graph: Graph, outcome: Nodes, do: Nodes) -> tuple[str, Product]:
 def _by_districts(graph: Graph, outcome: Nodes, do: Nodes) -> Product:
     """The effect is a product over the districts of what still leads to the outcome, and each is identified alone."""
     active = _closure(outcome, graph.parents, frozenset(graph.nodes) - do)
-    factors: list[Term] = []
-    done: set[str] = set()
     everything = frozenset(graph.nodes)
-    observed: dict[str, Term] = {}
+    plans: list[list[Nodes]] = []
+    done: set[str] = set()
     for name in graph.in_order(active):
         if name not in done:
             district = _closure([name], graph.spouses, active)
             done |= district
-            whole = graph.in_order(_closure(district, graph.spouses, everything))
-            if name not in observed:
-                observed |= _observed_kernels(graph, whole)
-            factors += _district_factor(graph, district, {node: observed[node] for node in whole})
+            plans.append(_narrowings(graph, _closure(district, graph.spouses, everything), district))
+    observed = {whole: _observed_kernels(graph, whole) for whole in {plan[0] for plan in plans}}
+    factors = [term for plan in plans for term in _district_factor(graph, plan, observed[plan[0]])]
     product = summed(graph.in_order(active - outcome), factors)
     idle = graph.in_order(free(product) - outcome - do)  # any of their values gives the same answer, so average
     return (Sum(idle, (Probability(idle), *product)),) if idle else product
 
 
-def _observed_kernels(graph: Graph, district: tuple[str, ...]) -> dict[str, Term]:
+def _narrowings(graph: Graph, whole: Nodes, target: Nodes) -> list[Nodes]:
+    """From a district of the graph down to the target, by taking its ancestors and then its district, in turn."""
+    plan = [whole]
+    while (ancestors := _closure(target, graph.parents, plan[-1])) != target:
+        if ancestors == plan[-1]:
+            raise _hedge(graph, ancestors, target)
+        plan += [ancestors, _closure(target, graph.spouses, ancestors)]
+        if len(plan) > MOST_LINKED:
+            raise _too_linked(whole)
+    return [*plan, target]
+
+
+def _observed_kernels(graph: Graph, district: Nodes) -> dict[str, Term]:
     """P(v | everything earlier) for each member, keeping only the conditions that the graph says can matter."""
+    if len(district) > MOST_LINKED:
+        raise _too_linked(district)
     kernels: dict[str, Term] = {}
-    for name in district:
+    for name in graph.in_order(district):
         linked = _closure([name], graph.spouses, kernels.keys())
         blanket = linked.union(*map(graph.parents, linked)) - {name}
         kernels[name] = Probability([name], graph.in_order(blanket))
     return kernels
 
 
-def _district_factor(graph: Graph, target: Nodes, kernels: dict[str, Term]) -> Product:
-    """The distribution of `target` when all else is set, from that of a larger district, one kernel a member."""
+def _district_factor(graph: Graph, plan: list[Nodes], kernels: dict[str, Term]) -> Product:
+    """The distribution of a plan's target when all else is set, from that of its first district, a kernel a member."""
 
     def marginal(keep: Set[str]) -> Product:
         return summed([name for name in kernels if name not in keep], kernels.values())
 
-    while (ancestors := _closure(target, graph.parents, kernels.keys())) != target:
-        if len(ancestors) == len(kernels):
-            raise _hedge(graph, ancestors, target)
+    for ancestors, district in zip(plan[1::2], plan[2::2], strict=False):
         order = graph.in_order(ancestors)
-        district = _closure(target, graph.spouses, ancestors)
         kernels = {
             name: normalised([name], marginal(set(order[: place + 1])))
             for place, name in enumerate(order)
             if name in district
         }
-    return marginal(target)
+    return marginal(plan[-1])
+
+
+def _too_linked(district: Nodes) -> WouldaError:
+    return WouldaError(
+        f"Neither door is open, and hidden causes link {len(district):,} variables into one district; formulas are "
+        f"written for at most {MOST_LINKED}. Hide variables that you do not need with graph.project(keep)."
+    )
 
 
 def _closure(start: Iterable[str], neighbours: Callable[[str], Iterable[str]], within: Set[str]) -> Nodes:

@@ -45,6 +45,8 @@ def pomis(graph: Graph, reward: str, manipulable: frozenset[str], limit: int) ->
     """Each POMIS is the border of one territory. Shrink the largest, never dropping what an earlier branch dropped."""
     graph = _relevant(graph, reward, manipulable)
     parents = _masks(graph, graph.parents)
+    if 2 ** len({*graph.parents(reward)} & {*graph.spouses(reward)}) > limit:  # each of these may be set or left free
+        raise _too_many(f"has more than {limit:,} POMISs", reward)
     spread = _masks(graph, lambda node: graph.children(node) + graph.spouses(node))
     top = 1 << (len(graph.nodes) - 1)
     territory, border = _territory(2 * top - 1, top, parents, spread)

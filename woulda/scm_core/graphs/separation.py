@@ -69,15 +69,10 @@ def frontdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> N
 
 
 def _frontdoor_within(graph: Graph, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> Nodes | None:
-    """Drop mediators with an open back door to the outcome until none has one; keep those next to the outcome."""
-    while True:
-        upstream = _upstream(graph, outcome, mediators)
-        if not treatment.isdisjoint(upstream):
-            return None
-        exposed = mediators & _connected(graph.cut(out_of=mediators), outcome, treatment)
-        if not exposed:
-            return mediators & upstream
-        mediators -= exposed
+    """Drop the mediators with an open back door to the outcome, and of the rest keep those next to the outcome."""
+    mediators -= _connected(graph, outcome, treatment, mediators)
+    upstream = _upstream(graph, outcome, mediators)
+    return mediators & upstream if treatment.isdisjoint(upstream) else None
 
 
 def _upstream(graph: Graph, start: Nodes, stops: Nodes) -> set[str]:
@@ -85,18 +80,28 @@ def _upstream(graph: Graph, start: Nodes, stops: Nodes) -> set[str]:
     return reach(start, lambda node: () if node in stops else graph.parents(node))
 
 
-def _connected(graph: Graph, start: Nodes, given: Nodes) -> set[str]:
-    """Everything that is d-connected to `start`: the Bayes ball of Shachter (1998)."""
+def _connected(graph: Graph, start: Nodes, given: Nodes, shielded: Nodes = frozenset()) -> set[str]:
+    """Everything that is d-connected to `start`: the Bayes ball of Shachter (1998).
+
+    The arrows out of a `shielded` node count as cut until the ball reaches that node by another way.
+    """
+    reached: set[str] = set()
+    waiting: set[str] = set()
 
     def onward(arrival: tuple[str, bool]) -> list[tuple[str, bool]]:
         node, by_arrowhead = arrival
+        reached.add(node)
         steps = [] if node in given else [(child, True) for child in graph.children(node)]
+        if node in waiting:
+            steps.append((node, False))
         if by_arrowhead == (node in given):
-            steps += [(parent, False) for parent in graph.parents(node)]
+            waiting.update(shielded.intersection(graph.parents(node)))
+            steps += [(parent, False) for parent in graph.parents(node) if parent in reached or parent not in shielded]
             steps += [(spouse, True) for spouse in graph.spouses(node)]
         return steps
 
-    return {node for node, _ in reach([(node, False) for node in start], onward)}
+    reach([(node, False) for node in start], onward)
+    return reached
 
 
 def _touched(graph: Graph, start: Nodes, blocking: Set[str], ancestors: Nodes) -> set[str]:
