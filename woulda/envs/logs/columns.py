@@ -124,3 +124,22 @@ def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
             values, own = encode(pl.Series(codes * len(values) + own))
         count, codes = len(values), own
     return count, codes
+
+
+def to_array(column: pl.Series) -> Array:
+    """A column as models hold their values: whole numbers, floats or labels."""
+    if column.dtype == pl.Boolean:
+        return np.asarray(column.cast(pl.Int64).to_numpy())
+    if column.dtype.is_nested() or column.dtype.is_integer() or column.dtype.is_float():
+        return np.asarray(column.to_numpy())
+    if column.dtype.is_numeric():
+        return np.asarray(column.cast(pl.Float64).to_numpy())
+    values, codes = encode(column)
+    return np.array(values.cast(pl.String).to_list(), dtype=str)[codes]
+
+
+def examples(codes: Array, count: int) -> Array:
+    """For each of `count` codes, a row that has it."""
+    rows = np.zeros(count, dtype=np.intp)
+    rows[codes] = np.arange(len(codes))
+    return rows

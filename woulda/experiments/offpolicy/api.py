@@ -1,0 +1,261 @@
+"""`evaluate`: from a log and a policy to every estimate that applies."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs import columns
+from woulda.envs.logs.log import Log
+from woulda.errors import WouldaError, listing, suggest
+from woulda.experiments.offpolicy import weighting
+from woulda.experiments.offpolicy.confounded import bounds, instruments
+from woulda.experiments.offpolicy.confounded.proximal import proximal
+from woulda.experiments.offpolicy.confounded.sensitivity import sensitivity as sensitivity_rows
+from woulda.experiments.offpolicy.decisions import Decisions, bin_edges, binned
+from woulda.experiments.offpolicy.estimate import Estimate
+from woulda.experiments.offpolicy.evaluation import Evaluation
+from woulda.experiments.offpolicy.fitted_q import fitted_q
+from woulda.experiments.offpolicy.identified import by_formula, identify
+from woulda.experiments.offpolicy.policy import Target
+from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, Trial
+from woulda.scm_core.graphs.formula import Formula
+from woulda.scm_core.graphs.graph import Graph
+
+Estimator = Callable[[Trial], Estimate]
+
+_WEIGHTED: dict[str, Estimator] = {"naive": weighting.naive, "ipw": weighting.ipw, "snipw": weighting.snipw}
+_ONE_STEP = _WEIGHTED | {"regression": weighting.regression, "doubly-robust": weighting.doubly_robust}
+_MANY_STEPS = _WEIGHTED | {"per-decision": weighting.per_decision, "fitted-q": fitted_q}
+_USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
+_NEED_SUPPORT = (*_USE_WEIGHTS, "naive", "regression", "fitted-q")
+_BEST_FIRST = (
+    "identified",
+    "proximal",
+    "iv-linear",
+    "doubly-robust",
+    "per-decision",
+    "fitted-q",
+    "cf-pe",
+    "snipw",
+    "ipw",
+    "regression",
+)
+
+
+def evaluate(
+    log: Any,
+    policy: Any,
+    *,
+    discount: float = 1.0,
+    estimators: Sequence[str] | None = None,
+    group: str | None = None,
+    bins: int | Sequence[float] | None = None,
+    cap: float | None = None,
+    reward_range: tuple[float, float] | None = None,
+    graph: Graph | str | None = None,
+    sensitivity: bool | Sequence[float] = False,
+    instrument: str | None = None,
+    proxy: str | None = None,
+    seed: int = 0,
+    **roles: Any,
+) -> Evaluation:
+    """Estimate what `policy` would have earned, and whether that beats the policy that made the log.
+
+    `log` is a `Log`, or a path or table with the keywords that name its columns. `policy` is "uniform",
+    "always:VALUE", a column of actions, an expression over the columns or a file that holds one, a dict of
+    probabilities, or a vectorised function whose parameters name columns. Columns that it reads join the context.
+
+    - `estimators` picks some by name. `group` names a column, such as a user, whose rows are not independent.
+    - `bins` cuts a many-valued action into that many ranges, or at those edges. `cap` limits the weights.
+    - `graph` chooses what to adjust for, or another formula, and refuses an effect that is not identified.
+    - Against hidden confounding: `reward_range` for the bounds, `sensitivity` (True, or a list of odds ratios), an
+      `instrument` column, and a `proxy` column with a second reading of the hidden state.
+
+    Dudík, Erhan, Langford and Li (2014), "Doubly Robust Policy Evaluation and Optimization".
+
+    >>> rows = {"arm": list("ababa"), "reward": [1, 0, 0, 1, 1], "prob": [0.5, 0.5, 0.25, 0.75, 0.8]}
+    >>> ipw = evaluate(rows, "always:a", action="arm", reward="reward", propensity="prob")["ipw"]
+    >>> ipw.value, round(ipw.ess, 2), ipw.reliable
+    (0.65, 2.44, False)
+    """
+    _check(discount, cap, reward_range, seed)
+    log = _as_log(log, roles)
+    target, notes = Target.parse(policy, log), list[str]()
+    for role, name in {"group": group, "instrument": instrument, "proxy": proxy}.items():
+        if name is not None:
+            columns.named(log.table, name, role)
+    if reward_range:
+        reward = log.table[log.reward]
+        columns.refuse_cells(reward, ~reward.is_between(*reward_range), f"That is outside the range {reward_range}.")
+    context, formula = list(dict.fromkeys([*log.context, *target.columns])), None
+    for name in target.columns:
+        if name in log.table and name not in log.context:
+            columns.filled(log.table[name])
+    log = _comparable(log, notes)
+    if graph is not None:
+        graph = Graph.parse(graph) if isinstance(graph, str) else graph
+        found = identify(graph, log, context)
+        context, formula = (context, found) if isinstance(found, Formula) else (found, None)
+        notes.append(f"By the graph, {formula or 'it is enough to adjust for ' + (listing(context) or 'nothing')}.")
+        log = log.replace(context=context, feedback=[name for name in log.feedback if name not in context])
+    elif log.intent and not log.natural.any() and log.intent not in context:
+        context.append(log.intent)
+    log, edges = _with_bins(log, bins)
+    data = Decisions(log, context)
+    asked, unlogged = target.table(data, edges)
+    trial = Trial(data, asked, discount, _groups(log, group), cap, reward_range, seed)
+
+    usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
+    if formula and graph:
+        usual = {"naive": weighting.naive, "identified": lambda trial: by_formula(trial, graph, formula)}
+    usual |= _by_other_columns(data, context, instrument, proxy)
+    bounding = {"manski": bounds.manski} | ({"bellman": bounds.bellman} if data.sequential else {})
+    problem = _lack_of_support(trial, unlogged)
+    names = [*usual, *(bounding if problem or not log.propensity else ())] if estimators is None else estimators
+    known = {"logged": weighting.logged} | usual | bounding
+    rows = []
+    for name in dict.fromkeys(["logged", *([names] if isinstance(names, str) else names)]):
+        if name not in known:
+            raise WouldaError(f"There is no estimator {name!r} for this log. {suggest(name, known)}")
+        refused = problem and name in _NEED_SUPPORT
+        rows.append(Estimate(name, assumption="none", note=problem) if refused else _vetted(trial, known[name](trial)))
+    if sensitivity and not problem:
+        rows += [_vetted(trial, row) for row in sensitivity_rows(trial, None if sensitivity is True else sensitivity)]
+    return Evaluation(rows, _BEST_FIRST, notes + _remarks(trial))
+
+
+def _check(discount: float, cap: float | None, reward_range: tuple[float, float] | None, seed: int) -> None:
+    if not 0 <= discount <= 1:
+        raise WouldaError(f"The discount must be from 0 to 1, not {discount}.")
+    if cap is not None and not cap > 0:
+        raise WouldaError(f"The cap on weights must be above 0, not {cap}.")
+    if reward_range and not (len(reward_range) == 2 and -math.inf < reward_range[0] <= reward_range[1] < math.inf):
+        raise WouldaError(f"The reward range must be two finite numbers, the least first, not {reward_range}.")
+    if seed < 0:
+        raise WouldaError(f"The seed must be 0 or more, not {seed}.")
+
+
+def _as_log(log: Any, roles: dict[str, Any]) -> Log:
+    known = [name for name in Log.__dataclass_fields__ if name != "table"]
+    for name in roles:
+        if name not in known:
+            raise WouldaError(f"{name!r} is neither an option nor a column's role. {suggest(name, known)}")
+    if isinstance(log, Log):
+        return log.replace(**roles) if roles else log
+    if "action" not in roles or "reward" not in roles:
+        raise WouldaError("Name the log's columns: action=..., reward=..., and any propensity and context.")
+    return Log(log, **roles)
+
+
+def _comparable(log: Log, notes: list[str]) -> Log:
+    """A pooled log's experimental episodes alone, since mixing in natural actions would confound them."""
+    if not log.imposed or not log.natural.any():
+        return log
+    imposed = ~np.logical_or.reduceat(log.natural, log.starts)
+    if not imposed.any():
+        return log.replace(propensity=None) if log.propensity and log.table[log.propensity].has_nulls() else log
+    notes.append(
+        f"Only the {imposed.sum():,} experimental episodes are used. The other {(~imposed).sum():,} have natural "
+        "actions, which may be confounded; to use all, do not name the `imposed` and propensity columns."
+    )
+    return log.replace(table=log.table.filter(np.repeat(imposed, log.lengths)))
+
+
+def _with_bins(log: Log, bins: int | Sequence[float] | None) -> tuple[Log, Array | None]:
+    if bins is None:
+        return log, None
+    if log.propensity:
+        raise WouldaError("The logged propensities are of single actions, not of bins. Leave them out, or the bins.")
+    edges = bin_edges(log.table[log.action], bins)
+    return log.replace(table=log.table.with_columns(binned(log.table[log.action], edges))), edges
+
+
+def _groups(log: Log, group: str | None) -> Array | None:
+    """Each episode's group."""
+    if group is None:
+        return None
+    column = columns.named(log.table, group, "group")
+    codes = columns.encode(column)[1]
+    if log.episode is None:
+        return codes
+    changed = pl.Series(codes != np.repeat(codes[log.starts], log.lengths))
+    columns.refuse_cells(column, changed, "Its episode began in another group. Keep each episode in one group.")
+    return np.asarray(codes[log.starts])
+
+
+def _by_other_columns(
+    data: Decisions, context: Sequence[str], instrument: str | None, proxy: str | None
+) -> dict[str, Estimator]:
+    log, found = data.log, dict[str, Estimator]()
+
+    def apart(name: str, role: str) -> pl.Series:
+        column = columns.named(log.table, name, role)
+        if column.name in (log.action, log.reward, *context):
+            raise WouldaError(f"The {role} {name!r} is also the action, reward or context. Name another column.")
+        return column
+
+    if instrument is not None:
+        if data.sequential:
+            raise WouldaError("An instrument works on one-step episodes only. Use sensitivity, or a proxy.")
+        nudge = apart(instrument, "instrument")
+        found["iv-linear"] = lambda trial: instruments.linear(trial, nudge)
+        found["balke-pearl"] = lambda trial: instruments.balke_pearl(trial, nudge)
+    if proxy is not None:
+        reading = apart(proxy, "proxy")
+        found["proximal"] = lambda trial: proximal(trial, reading)
+    return found
+
+
+def _lack_of_support(trial: Trial, unlogged: list[Any]) -> str:
+    """Why weighting and regression have nothing to go on, if that is so."""
+    actions = trial.data.actions
+    if trial.share_lost(trial.asked) > MOST_UNSUPPORTED:
+        return f"Unsupported: the log never takes the action {listing(unlogged)}. {suggest(unlogged[0], actions)}"
+    # Logged propensities excuse an action that is missing by chance, unless the weights show that it is not.
+    excused = trial.data.log.propensity and (trial.mean_ratio is None or trial.mean_ratio > 1)
+    if not excused and (share := trial.share_lost(trial.seen)) > MOST_UNSUPPORTED:
+        return f"Unsupported: in {share:.0%} of the rows, the policy takes an action never logged in that context."
+    return ""
+
+
+def _vetted(trial: Trial, row: Estimate) -> Estimate:
+    """A weighted estimate, with what its weights give away."""
+    if row.estimator not in (*_USE_WEIGHTS, "regression") and (row.odds_ratio is None or trial.data.sequential):
+        return row
+    if share := trial.share_lost(trial.supported):
+        steps = len(trial.data.log) / trial.data.log.episodes
+        row = row.widened(share * steps**2 * float(np.ptp(trial.reward_range)))
+        row = row.noted(f"At {share:.2%} of the decisions the policy is unsupported; the interval allows for that.")
+    if row.estimator == "regression":
+        return row
+    if trial.cap is not None and row.odds_ratio is None:
+        row = row.noted(
+            f"{(trial.uncapped > trial.cap).sum():,} of {len(trial.ratios):,} rows were capped at {trial.cap:g}."
+        )
+    if trial.mean_ratio is not None:
+        cause = "the propensities are wrong" + (
+            ", or the log never tries part of the policy" if trial.mean_ratio < 1 else ""
+        )
+        row = row.doubted(f"Unreliable: the weights average {trial.mean_ratio:.3g}, not 1, so {cause}.")
+    return row
+
+
+def _remarks(trial: Trial) -> list[str]:
+    data, log = trial.data, trial.data.log
+    seen = listing(data.contexts.columns)
+    said = [
+        f"The log has {len(log):,} rows, {data.shape[1]:,} actions and {f'the context {seen}' if seen else 'no context'}."
+    ]
+    if not log.propensity:
+        said.append(f"Propensities are estimated, by {data.learner.description}.")
+    if data.sequential and not log.terminated:
+        said.append("No column says which episodes ended, so all did. If some were only cut off, name `terminated`.")
+    if data.sequential and len(data.cut_off):
+        said.append(
+            f"{len(data.cut_off):,} episodes were cut off. Weighting values the logged steps; fitted-q goes on."
+        )
+    return said

@@ -1,0 +1,145 @@
+"""The marginal sensitivity model: a hidden cause changes the odds of an action by at most a factor Λ. Tan (2006).
+
+The worst case gives the most weight that Λ allows to the lowest 1/(1+Λ) of the outcomes, and the least to the rest.
+For one step these are the sharp bounds of Dorn and Guo (2023); for several, with a confounder drawn afresh at each
+step, the robust fitted Q evaluation of Bruns-Smith and Zhou (2023).
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+from woulda.experiments.offpolicy.estimate import Estimate, Scored
+from woulda.experiments.offpolicy.fitted_q import Chain
+from woulda.experiments.offpolicy.trial import Trial
+
+ODDS_RATIOS = (1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 10.0)
+LARGEST_SEARCHED = 1000.0
+
+
+class Ranking:
+    """Outcomes sorted within strata, each with a mass, so that any quantile of every stratum is a quick look-up."""
+
+    def __init__(self, outcomes: Array, stratum: Array, mass: Array) -> None:
+        order = np.argsort(outcomes)
+        strata = int(stratum.max()) + 1
+        self.order = order[np.argsort(stratum[order].astype(np.min_scalar_type(strata)), kind="stable")]
+        self.outcomes, self.stratum, self.mass = outcomes, stratum, mass
+        self.cumulative = np.cumsum(mass[self.order])
+        self.totals, sizes = np.bincount(stratum, mass), np.bincount(stratum)
+        self.last = np.cumsum(sizes) - 1
+        self.first, self.before = self.last + 1 - sizes, np.cumsum(self.totals) - self.totals
+
+    def quantile(self, level: float) -> Array:
+        """For each row, that quantile of its stratum."""
+        place = np.clip(np.searchsorted(self.cumulative, self.before + level * self.totals), self.first, self.last)
+        return np.asarray(self.outcomes[self.order[place]][self.stratum])
+
+    def share_below(self, level: float) -> Array:
+        """How much of each row lies in that lowest part of its stratum: 1, 0, or a fraction at the edge."""
+        through = np.empty(len(self.mass))
+        through[self.order] = self.cumulative
+        room = (self.before + level * self.totals)[self.stratum] - (through - self.mass)
+        return np.asarray(np.clip(room / np.where(self.mass > 0, self.mass, 1), 0, 1))
+
+
+class _OneStep:
+    """The doubly robust estimate, less the most that tilting each stratum's residuals can take from it."""
+
+    def __init__(self, trial: Trial) -> None:
+        data, means = trial.data, trial.data.learner.means(trial.data.rewards)
+        self.trial, self.compare = trial, trial.compare
+        self.residuals = data.rewards - means.take(data.pair)
+        self.centre = np.einsum("ca,ca->c", means, trial.target)[data.cell] + trial.ratios * self.residuals
+        self.mass = trial.ratios * (1 - data.propensity)
+        self.ranking = Ranking(self.residuals, data.pair if data.tabular else data.action, self.mass)
+
+    def _loss(self, odds: float, sign: int) -> Array:
+        gap = sign * (self.residuals - self.ranking.quantile((odds if sign > 0 else 1) / (1 + odds)))
+        return np.asarray(np.maximum(gap * (odds - 1), gap * (1 / odds - 1)))
+
+    def value(self, odds: float, sign: int) -> float:
+        return float(self.centre.mean() + sign * (self.mass @ self._loss(odds, sign)) / len(self.mass))
+
+    def row(self, odds: float, assumption: str) -> Estimate:
+        trial, sides = self.trial, []
+        for sign in (-1, 1):
+            shift = sign * self._loss(odds, sign)
+            side = Scored.mean(self.centre + self.mass * shift)
+            if not trial.data.log.propensity:
+                side = Scored(side.value, side.scores - trial.data.learner.explained(trial.ratios * shift))
+            sides.append(side)
+        return self.compare.bounds("sensitivity", sides[0], sides[1], trial.ratios, assumption)
+
+
+class _ManySteps:
+    """Policy iteration for an adversary who reweights each state and action's transitions."""
+
+    def __init__(self, trial: Trial) -> None:
+        if not trial.data.tabular:
+            raise WouldaError("Sensitivity over several steps needs states that repeat. Round the context's numbers.")
+        self.chain = chain = Chain(trial)
+        self.compare, self.data = chain.compare, trial.data
+        self.nominal, self.visits = chain.solve(chain.shares)
+        self.logged = chain.frequencies.take(trial.data.pair)
+
+    def _worst(self, odds: float, sign: int) -> Scored:
+        chain, data, values = self.chain, self.data, self.nominal
+        for _ in range(100):
+            ranking = Ranking(-sign * chain.outcomes(values), data.pair, chain.usable)
+            stretch = 1 / odds + (odds - 1 / odds) * ranking.share_below(1 / (1 + odds))
+            tilt, before = self.logged + (1 - self.logged) * stretch, values
+            values, visits = chain.solve(chain.shares * tilt)
+            if np.allclose(values, before, rtol=1e-9, atol=1e-9 * np.abs(values).max()):
+                break
+        outcomes, edge = chain.outcomes(values), -sign * ranking.quantile(1 / (1 + odds))
+        errors = chain.shares * chain.centred(edge + tilt * (outcomes - edge))
+        # A row also raises its own action's propensity, which leaves the adversary less room there.
+        effect = chain.shares * (outcomes - edge) * (1 - stretch)
+        by_action, sizes = data.learner.totals(effect), np.maximum(chain.counts.sum(axis=1), 1)
+        moved = by_action - (by_action * chain.frequencies).sum(axis=1, keepdims=True)
+        errors += (moved / sizes[:, None]).take(data.pair) * chain.usable
+        return chain.scored(values, visits[data.cell] * errors)
+
+    def value(self, odds: float, sign: int) -> float:
+        return self._worst(odds, sign).value
+
+    def row(self, odds: float, assumption: str) -> Estimate:
+        weights = self.data.by_episode(self.visits[self.data.cell] * self.chain.shares)
+        sides = self._worst(odds, -1), self._worst(odds, 1)
+        row = self.compare.bounds("sensitivity", *sides, weights, f"{assumption}, afresh at each step")
+        return self.chain.checked(row, self.visits)
+
+
+def sensitivity(trial: Trial, odds_ratios: Sequence[float] | None = None) -> list[Estimate]:
+    """Bounds at each Λ. By default, at a range of them and at the `tipping-point`: the least Λ at which the bounds
+    no longer say whether the policy beats the logged one.
+    """
+    if not all(1 <= odds <= 1e9 for odds in odds_ratios or ()):
+        raise WouldaError(f"An odds ratio is from 1 (no confounding) to 1e9. Correct {list(odds_ratios or ())}.")
+    model = _ManySteps(trial) if trial.data.sequential else _OneStep(trial)
+
+    def row(odds: float) -> Estimate:
+        found = model.row(odds, "a hidden cause changes an action's odds by at most the odds ratio")
+        return dataclasses.replace(found, odds_ratio=float(odds))
+
+    rows = [row(odds) for odds in odds_ratios or ODDS_RATIOS]
+    if odds_ratios or rows[0].bound_low is None:
+        return rows
+    from scipy.optimize import brentq
+
+    logged = model.compare.logged.value
+    against = -1 if rows[0].bound_low > logged else 1
+
+    def margin(log_odds: float) -> float:
+        return against * (logged - model.value(math.exp(log_odds), against))
+
+    if margin(math.log(LARGEST_SEARCHED)) > 0:
+        note = f"The conclusion stands at every odds ratio up to {LARGEST_SEARCHED:g}."
+        return [*rows, Estimate("tipping-point", reliable=rows[0].reliable, assumption=rows[0].assumption, note=note)]
+    tipping = math.exp(brentq(margin, 0, math.log(LARGEST_SEARCHED), xtol=1e-6)) if margin(0) > 0 else 1.0
+    return [*rows, dataclasses.replace(row(tipping), estimator="tipping-point")]

@@ -1,0 +1,179 @@
+"""A log as the integer codes and small tables that every estimator works from."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs import columns
+from woulda.envs.logs.log import Log, next_column
+from woulda.errors import WouldaError
+from woulda.experiments.offpolicy.learners import MAX_TABLE_ENTRIES, Additive, CellMeans
+
+STEP = "t"
+ENDED, UNSEEN = -1, -2  # in place of a next state
+_FEW_CELLS = 16
+
+
+class Decisions:
+    """Each row's `action` (an index into `actions`) and `cell` (a row of `contexts`, the distinct contexts).
+
+    In a sequential log the cell is the state, and `after` is the next one. Where every episode ends and several end
+    at the longest length, that length is taken for a `horizon`, and the step `t` is part of the state.
+    """
+
+    def __init__(self, log: Log, context: Sequence[str]) -> None:
+        self.log, self.rewards = log, log.rewards
+        self.sequential = log.episode is not None and not (log.episodes == len(log) and log.ended.all())
+        self.actions, self.action = columns.encode(log.table[log.action])
+        if len(self.actions) > max(100, len(log) / 3):
+            raise WouldaError(
+                f"The action {log.action!r} has {len(self.actions):,} values in {len(log):,} rows, so few are ever "
+                "repeated. Cut it into ranges with bins (--bins 5)."
+            )
+        self.horizon = _horizon(log) if self.sequential else 1
+        states = self._states(context)
+        rows, repeats = max(states.height, len(log)), _repeats(states)
+        count, codes = columns.encode_rows(states, rows) if repeats else (rows, np.arange(rows))
+        if count * len(self.actions) > MAX_TABLE_ENTRIES:
+            raise WouldaError(
+                f"{count:,} contexts times {len(self.actions):,} actions is above the limit of {MAX_TABLE_ENTRIES:,}. "
+                "Round the context's numbers, or bin the action."
+            )
+        self.shape, self._codes, self.cell = (count, len(self.actions)), codes, codes[: len(log)]
+        self.contexts = states[columns.examples(codes, count)] if repeats and states.width else states
+        self.pair = self.cell * len(self.actions) + self.action if count > 1 else self.action
+
+    @cached_property
+    def counts(self) -> Array:
+        """How many rows have each context and action."""
+        return np.bincount(self.pair, minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
+
+    @cached_property
+    def sizes(self) -> Array:
+        """How many rows have each context."""
+        return np.bincount(self.cell, minlength=self.shape[0]) if self.shape[0] > 1 else np.array([len(self.log)])
+
+    @cached_property
+    def tabular(self) -> bool:
+        """Whether contexts repeat often enough to be estimated one by one."""
+        if self.shape[0] <= _FEW_CELLS:
+            return True
+        if self.sequential:
+            return self.shape[0] <= len(self.log) / 5
+        return bool(self.sizes[self.sizes < 5 * self.shape[1]].sum() <= 0.02 * len(self.log))
+
+    @cached_property
+    def learner(self) -> CellMeans:
+        """The model of rewards and of the logging policy."""
+        coded = self.cell, self.action, self.pair, self.counts
+        if self.tabular:
+            return CellMeans(*coded)
+        for column in self.contexts.select(pl.col(pl.String)):
+            text = column.unique()
+            if text.str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)?$").mean() > 0.9:  # type: ignore[operator]
+                columns.numbers(self.log.table[column.name])  # numbers with a stray cell must not pass for labels
+        return Additive(*coded, self.contexts)
+
+    @cached_property
+    def propensity(self) -> Array:
+        """The probability of each row's action: as logged, or else estimated from the context."""
+        if self.log.propensity:
+            return np.asarray(self.log.table[self.log.propensity].to_numpy(), dtype=float)
+        return self.learner.propensities.take(self.pair)
+
+    @cached_property
+    def cut_off(self) -> Array:
+        """The last rows of the episodes that stopped without ending."""
+        last = self.log.starts + self.log.lengths - 1
+        return np.asarray(last[~self.log.ended[last]])
+
+    @cached_property
+    def after(self) -> Array:
+        """Each row's next state: ENDED after an ending, UNSEEN where the log stops and does not show it."""
+        after = np.where(self.log.ended, ENDED, np.roll(self.cell, -1))
+        shown = self._codes[len(self.log) :]
+        after[self.cut_off] = shown if len(shown) else UNSEEN if self.contexts.width else 0
+        return after
+
+    def by_episode(self, terms: Array) -> Array:
+        """The sum of the rows' terms in each episode."""
+        return np.add.reduceat(terms, self.log.starts) if self.sequential else terms
+
+    def running_product(self, factors: Array) -> Array:
+        """For each row, the product of the factors of its episode so far."""
+        if not self.sequential:
+            return factors
+        if self.log.lengths.max() > self.log.episodes:  # loop over whichever are fewer: episodes or steps
+            return np.concatenate([np.cumprod(part) for part in np.split(factors, self.log.starts[1:])])
+        products, rows, left = np.array(factors, dtype=float), self.log.starts, self.log.lengths
+        for step in range(1, int(left.max())):
+            rows, left = rows[left > step] + 1, left[left > step]
+            products[rows] *= products[rows - 1]
+        return products
+
+    @cached_property
+    def episode(self) -> Array:
+        """Each row's episode, from 0."""
+        return np.repeat(np.arange(self.log.episodes), self.log.lengths)
+
+    def _states(self, context: Sequence[str]) -> pl.DataFrame:
+        """The context of every row, then what followed each episode that was cut off, if the log shows that."""
+        log, names = self.log, [name for name in context if name in self.log.table]
+        timed = (STEP in context and STEP not in names) or (self.sequential and self.horizon)
+        steps = [pl.Series("(step)" if STEP in names else STEP, log.steps)] if timed else []
+        states = pl.DataFrame([*log.table.select(names), *steps])
+        if not (self.sequential and len(self.cut_off) and all(next_column(name) in log.table for name in names)):
+            return states
+        following = [columns.named(log.table, next_column(name), "next context").alias(name) for name in names]
+        following += [step + 1 for step in steps]
+        return pl.concat([states, pl.DataFrame([column[self.cut_off] for column in following])], how="vertical_relaxed")
+
+
+def _repeats(states: pl.DataFrame) -> bool:
+    """Whether contexts repeat enough to be worth numbering, to judge from a sample."""
+    sample = states.gather_every(1 + states.height // 20_000)
+    return not any(column.n_unique() > max(0.95 * len(column), 1000) for column in sample)
+
+
+def _horizon(log: Log) -> int | None:
+    longest = int(log.lengths.max())
+    reached = int((log.lengths == longest).sum())
+    return (
+        longest
+        if log.ended.sum() == log.episodes and reached >= min(log.episodes, max(5, 0.01 * log.episodes))
+        else None
+    )
+
+
+def bin_edges(action: pl.Series, bins: int | Sequence[float]) -> Array:
+    """The edges of `bins` ranges that hold equally many rows, or the given edges if they hold every row."""
+    values = columns.numbers(action).to_numpy().astype(float)
+    if isinstance(bins, int):
+        if not 2 <= bins <= 1000:
+            raise WouldaError(f"Cannot cut the action into {bins} bins. Ask for 2 to 1000.")
+        edges = np.unique(np.quantile(values, np.linspace(0, 1, bins + 1), method="higher"))
+        return edges if len(edges) > 1 else np.repeat(edges, 2)
+    edges = np.asarray(bins, dtype=float)
+    if len(edges) < 2 or not (np.diff(edges) > 0).all():
+        raise WouldaError(f"The bins' edges {list(bins)} must rise. Give two or more, from the least to the greatest.")
+    outside = pl.Series((values < edges[0]) | (values > edges[-1]))
+    columns.refuse_cells(action, outside, f"That is outside the bins, {edges[0]:g} to {edges[-1]:g}. Widen them.")
+    return edges
+
+
+def binned(values: pl.Series, edges: Array) -> pl.Series:
+    """The label of each number's range. A number outside all the ranges is its own label.
+
+    >>> binned(pl.Series([2, 4, 9, 12]), np.array([2.0, 4.0, 9.0])).to_list()
+    ['[2, 4)', '[4, 9]', '[4, 9]', '12']
+    """
+    number = values.cast(pl.Float64, strict=False).to_numpy()
+    digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(set(edges)))
+    shown = [f"{float(f'{edge:.{digits}g}'):.15g}" for edge in edges]
+    labels = [f"[{low}, {high}{']' if high == shown[-1] else ')'}" for low, high in pairwise(shown)]
+    inside = pl.Series(values.name, labels).gather(np.searchsorted(edges[1:-1], number, side="right"))
+    return inside.zip_with(pl.Series((number >= edges[0]) & (number <= edges[-1])), values.cast(pl.String))

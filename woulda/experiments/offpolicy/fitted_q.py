@@ -1,0 +1,187 @@
+"""Fitted Q evaluation, solved for its fixed point at once. Le, Voloshin and Yue (2019).
+
+Its error comes from the influence function of Hao and others (2021): each temporal-difference error, weighted by how
+often the policy would visit its state and action.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.linalg import bicgstab, splu
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+from woulda.experiments.offpolicy.decisions import UNSEEN
+from woulda.experiments.offpolicy.estimate import Comparison, Estimate, Scored, divide
+from woulda.experiments.offpolicy.learners import Additive
+from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
+
+MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"
+MAX_COEFFICIENTS = 4_000
+_MOST_FACTORISED = 2_000
+
+
+class Endless(WouldaError):
+    """The fitted process never ends and is not discounted."""
+
+    def __init__(self) -> None:
+        super().__init__("The policy may never end an episode, so its total reward has no limit. Give a discount.")
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The logged transitions between finitely many states. A row whose next state is unseen counts for nothing."""
+
+    trial: Trial
+
+    @cached_property
+    def usable(self) -> Array:
+        """1 for each row that is a whole transition, else 0."""
+        return np.asarray(self.trial.data.after != UNSEEN, dtype=float)
+
+    @cached_property
+    def counts(self) -> Array:
+        """The transitions from each state by each action."""
+        return self.trial.data.learner.totals(self.usable)
+
+    @cached_property
+    def frequencies(self) -> Array:
+        """The logging policy."""
+        return divide(self.counts, self.counts.sum(axis=1, keepdims=True))
+
+    @cached_property
+    def start(self) -> Array:
+        """The distribution of the first state."""
+        data = self.trial.data
+        return np.bincount(data.cell[data.log.starts], minlength=data.shape[0]) / data.log.episodes
+
+    @cached_property
+    def lost(self) -> Array:
+        """In each state, the probability of an action with no logged transition."""
+        return self.trial.lost(np.where(self.counts > 0, self.trial.asked, 0.0))
+
+    @cached_property
+    def shares(self) -> Array:
+        """Each row's probability under the policy, given its state. Where the log is silent, it acts as the logger."""
+        policy = np.where(self.counts > 0, self.trial.asked, 0.0) + self.lost[:, None] * self.frequencies
+        return np.asarray(divide(policy, self.counts).take(self.trial.data.pair) * self.usable)
+
+    @cached_property
+    def compare(self) -> Comparison:
+        """Pairs estimates with the logging policy's value, which is fitted too if episodes were cut off."""
+        data = self.trial.data
+        if not len(data.cut_off):
+            return self.trial.compare
+        shares = divide(self.usable, self.counts.sum(axis=1)[data.cell])
+        values, visits = self.solve(shares)
+        errors = self.outcomes(values) - values[data.cell]
+        return Comparison(self.scored(values, visits[data.cell] * shares * errors), self.trial.groups)
+
+    def moves(self, weights: Array, origin: Array, origins: int) -> sparse.csr_array:
+        """The rows' weights, summed by `origin` and next state."""
+        data = self.trial.data
+        on = np.flatnonzero((data.after >= 0) & (weights != 0))
+        return sparse.csr_array((weights[on], (origin[on], data.after[on])), shape=(origins, data.shape[0]))
+
+    def solve(self, shares: Array) -> tuple[Array, Array]:
+        """Each state's value and discounted number of visits, when rows follow their states with these shares."""
+        data, states = self.trial.data, self.trial.data.shape[0]
+        system = sparse.eye_array(states) - self.trial.discount * (1 - 1e-13) * self.moves(shares, data.cell, states)
+        rewards = np.bincount(data.cell, shares * data.rewards, states)
+        solved = None
+        if states > _MOST_FACTORISED:  # factors fill in, so try iterating first
+            tries = [bicgstab(a, b, rtol=1e-10, maxiter=1000) for a, b in ((system, rewards), (system.T, self.start))]
+            solved = None if any(failed for _, failed in tries) else [solution for solution, _ in tries]
+        if solved is None:
+            factors = splu(system.tocsc())
+            solved = [factors.solve(rewards), factors.solve(self.start, trans="T")]
+        if solved[1].sum() > 1e8:
+            raise Endless
+        return solved[0], np.maximum(solved[1], 0)
+
+    def outcomes(self, values: Array) -> Array:
+        """Each row's reward plus the discounted value of its next state."""
+        data = self.trial.data
+        return np.asarray(data.rewards + self.trial.discount * np.append(values, [0.0, 0.0])[data.after])
+
+    def centred(self, outcomes: Array) -> Array:
+        """Outcomes less the mean for their state and action."""
+        data = self.trial.data
+        return outcomes - divide(data.learner.totals(outcomes * self.usable), self.counts).take(data.pair)
+
+    def scored(self, values: Array, errors: Array) -> Scored:
+        """The value of the first state, given each row's weighted error."""
+        data = self.trial.data
+        first = values[data.cell[data.log.starts]]
+        return Scored(float(first.mean()), first + data.log.episodes * data.by_episode(errors))
+
+    def checked(self, row: Estimate, visits: Array) -> Estimate:
+        """The row, allowing for the chance that the policy goes where the log has no transition."""
+        share, data = min(float(visits @ self.lost), 1.0), self.trial.data
+        if share > MOST_UNSUPPORTED:
+            note = f"Unsupported: with probability about {share:.0%} the policy takes a step that was never logged."
+            return Estimate(row.estimator, odds_ratio=row.odds_ratio, assumption=row.assumption, note=note)
+        steps = float(visits.sum())
+        row = row.widened(share * steps * float(np.ptp(self.trial.reward_range)))
+        if unseen := int((data.after == UNSEEN).sum()):
+            row = row.noted(f"The last steps of {unseen:,} cut-off episodes show no next state (next_NAME columns).")
+        return (
+            row.noted(f"It uses {int(self.usable.sum()):,} of {len(data.log):,} transitions.")
+            if len(data.cut_off)
+            else row
+        )
+
+
+def fitted_q(trial: Trial) -> Estimate:
+    """The policy's value under Q(state, action) fitted to the logged transitions. A cut-off is not an ending."""
+    try:
+        return _tabular(Chain(trial)) if trial.data.tabular else _linear(trial)
+    except Endless as error:
+        return Estimate("fitted-q", assumption=MARKOV, note=str(error))
+
+
+def _tabular(chain: Chain) -> Estimate:
+    values, visits = chain.solve(chain.shares)
+    weights = visits[chain.trial.data.cell] * chain.shares
+    found = chain.scored(values, weights * chain.centred(chain.outcomes(values)))
+    return chain.checked(chain.compare.point("fitted-q", found, chain.trial.data.by_episode(weights), MARKOV), visits)
+
+
+def _linear(trial: Trial) -> Estimate:
+    data = trial.data
+    found, weights = _least_squares(trial, trial.target)
+    compare = trial.compare
+    if len(data.cut_off):
+        compare = Comparison(_least_squares(trial, data.learner.propensities)[0], trial.groups)
+    return compare.point("fitted-q", found, data.by_episode(weights), f"{MARKOV}, and Q is additive in it")
+
+
+def _least_squares(trial: Trial, policy: Array) -> tuple[Scored, Array]:
+    """With a linear model, the fixed point is that of LSTD-Q. Lagoudakis and Parr (2003)."""
+    data, learner = trial.data, trial.data.learner
+    assert isinstance(learner, Additive)
+    actions, width = data.shape[1], learner.features.shape[1]
+    if actions * width > MAX_COEFFICIENTS:
+        raise WouldaError(f"Fitted Q would need {actions * width:,} coefficients. Name fewer context columns.")
+    if len(data.cut_off) == data.log.episodes and trial.discount == 1:
+        raise Endless
+    usable, onward = data.after != UNSEEN, trial.discount * (data.after >= 0)
+    system, rewards = np.zeros((actions, width, actions, width)), np.zeros((actions, width))
+    for action in range(actions):
+        rows = np.flatnonzero(usable & (data.action == action))
+        here, there = learner.features[data.cell[rows]], learner.features[data.after[rows]]
+        for following, chance in enumerate(policy[data.after[rows]].T * onward[rows]):
+            system[action, :, following] = -(here.T * chance) @ there
+        system[action, :, action] += here.T @ here + np.diag(learner.ridge)
+        rewards[action] = data.rewards[rows] @ here
+    first, square = data.cell[data.log.starts], system.reshape(rewards.size, -1)
+    start = policy[first].T @ learner.features[first]
+    q, visits = (
+        learner.features @ np.linalg.solve(matrix, right.ravel()).reshape(rewards.shape).T
+        for matrix, right in ((square, rewards), (square.T, start))
+    )
+    values, weights = (q * policy).sum(axis=1), visits.take(data.pair) * usable
+    errors = data.rewards + onward * values[data.after] - q.take(data.pair)
+    return Scored(float(values[first].mean()), values[first] + data.by_episode(weights * errors)), weights

@@ -1,0 +1,87 @@
+"""Using a causal graph to choose how the policy's value is estimated, or to refuse."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs import columns
+from woulda.envs.logs.log import Log
+from woulda.errors import WouldaError, listing
+from woulda.experiments.offpolicy.estimate import Estimate, Tallies, divide, effective_size
+from woulda.experiments.offpolicy.trial import Trial
+from woulda.scm_core.graphs.formula import Formula
+from woulda.scm_core.graphs.graph import Graph
+from woulda.scm_core.graphs.identification import NotIdentifiable
+
+TO_BOUNDS = "For bounds that hold under any confounding, run `woulda evaluate` without the graph."
+
+
+def identify(graph: Graph, log: Log, seen: Sequence[str]) -> list[str] | Formula:
+    """The columns to adjust for, which include the `seen` ones, or where no set will do, another formula."""
+    columns.require_variables(log.table, graph.nodes, "graph")
+    if absent := [name for name in (log.action, log.reward, *seen) if name not in graph.nodes]:
+        raise WouldaError(f"The graph leaves out {listing(absent)}. Add them, with their edges.")
+    later = graph.descendants(log.action)
+    if effects := [name for name in seen if name in later]:
+        raise WouldaError(f"In the graph, the action affects {listing(effects)}. Take them out of the context.")
+    if log.episodes < len(log):
+        if hidden := graph.spouses(log.action):
+            raise WouldaError(f"The action shares a hidden cause with {listing(hidden)}, step after step. {TO_BOUNDS}")
+        return list(dict.fromkeys([*seen, *graph.parents(log.action)]))
+    # If any set that holds `seen` blocks the back doors, these ancestors do. Van der Zander and others (2014).
+    ancestors = graph.ancestors([log.action, log.reward, *seen]) - later - {log.reward}
+    adjust = [name for name in graph.nodes if name in ancestors]
+    if graph.is_backdoor(log.action, log.reward, adjust):
+        for name in [name for name in adjust if name not in seen]:
+            if graph.is_backdoor(log.action, log.reward, fewer := [other for other in adjust if other != name]):
+                adjust = fewer
+        return adjust
+    try:
+        return graph.identify(log.reward, do=log.action, given=seen)
+    except NotIdentifiable as error:
+        raise WouldaError(f"{error} {TO_BOUNDS}") from error
+
+
+def by_formula(trial: Trial, graph: Graph, formula: Formula) -> Estimate:
+    """The formula, on the log's frequencies.
+
+    It is linear in the reward's distribution, so each reward is split between the two ends of the range. That keeps
+    every mean, and lets a continuous reward be counted.
+    """
+    data, log = trial.data, trial.data.log
+    assumption = f"the graph ({formula.method})"
+    names = [name for name in graph.nodes if name in graph.ancestors([log.reward, log.action, *formula.given])]
+    names.remove(log.reward)
+    coded = pl.DataFrame({name: columns.encode(columns.filled(log.table[name]))[1] for name in names})
+    count, kind = columns.encode_rows(coded, len(log))
+    if count > max(100, len(log) / 5):
+        note = f"Unsupported: {listing(names)} take {count:,} combinations of values. Round them, so that rows repeat."
+        return Estimate("identified", assumption=assumption, note=note)
+    example = columns.examples(kind, count)
+    kinds = pl.concat([coded[example].with_columns(pl.lit(end).alias(log.reward)) for end in (0, 1)])
+    least, most = trial.reward_range
+    keys = [*formula.do, *formula.given]
+    cells = coded[columns.examples(data.cell, data.shape[0])].select(formula.given)
+    wanted = pl.DataFrame({log.action: np.tile(np.arange(data.shape[1]), data.shape[0])}).with_columns(
+        *(column.gather(np.repeat(np.arange(data.shape[0]), data.shape[1])) for column in cells)
+    )
+    effects = formula.table(kinds).with_row_index("(row)").filter(pl.col(log.reward) == 1)
+    place = wanted.join(effects, on=keys, how="left", maintain_order="left")["(row)"].to_numpy()
+
+    def means(counts: Array, totals: Array) -> tuple[Array, Array]:
+        high = np.clip((totals - least * counts) / (most - least or 1), 0, counts)
+        chance = formula.table(kinds, np.append(counts - high, high))["probability"].to_numpy()[place]
+        share = np.bincount(data.cell[example], counts, data.shape[0])[:, None] * trial.asked / counts.sum()
+        return least + (most - least) * np.nan_to_num(chance), np.where(np.isnan(chance), 0, share.ravel())
+
+    def value(counts: Array, totals: Array) -> float:
+        mean, share = means(counts, totals)
+        return float(divide(mean @ share, share.sum()))
+
+    if means(np.bincount(kind), np.bincount(kind, data.rewards))[1].sum() < 1 - 1e-9:
+        note = "Unsupported: the formula needs combinations of values that were never logged."
+        return Estimate("identified", assumption=assumption, note=note)
+    tallies = Tallies(value, kind, data.rewards, data.episode)
+    return trial.compare.bootstrapped("identified", tallies, effective_size(trial.ratios), assumption, trial.seed)

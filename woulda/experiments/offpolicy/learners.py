@@ -1,0 +1,204 @@
+"""The models of reward and of the logging policy that estimators lean on: cell means, or additive regressions."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs import columns
+from woulda.errors import WouldaError
+from woulda.experiments.offpolicy.estimate import divide
+
+FOLDS = 5
+MAX_TABLE_ENTRIES = 400_000_000
+MAX_FEATURES = 1_000
+_FEW_VALUES = 10
+_RIDGE = 0.1
+
+
+class CellMeans:
+    """Averages within each (context, action) cell: exact in the limit, and usable while the cells are well filled.
+
+    Tables have the shape (contexts, actions). `pair` is each row's index into a flattened table.
+    """
+
+    description = "cell averages"
+
+    def __init__(self, cell: Array, action: Array, pair: Array, counts: Array) -> None:
+        self.cell, self.action, self.pair, self.counts = cell, action, pair, counts
+
+    def totals(self, terms: Array) -> Array:
+        """The sum of the rows' terms in each cell."""
+        return np.bincount(self.pair, terms, self.counts.size).reshape(self.counts.shape)
+
+    @cached_property
+    def propensities(self) -> Array:
+        """The logging policy."""
+        return divide(self.counts, self.counts.sum(axis=1, keepdims=True))
+
+    def explained(self, terms: Array) -> Array:
+        """The part of inverse-weighted terms that estimating the propensities takes out of their mean's error."""
+        totals = self.totals(terms)
+        by_context = divide(totals.sum(axis=1, keepdims=True), self.counts.sum(axis=1, keepdims=True))
+        return (divide(totals, self.counts) - by_context).take(self.pair)
+
+    def means(self, rewards: Array) -> Array:
+        """The expected reward."""
+        return _cell_means(self.totals(rewards), self.counts)
+
+    def implied_weights(self, target: Array) -> Array:
+        """The weight that the regression estimate of `target` gives to a row's reward."""
+        return divide(target, self.propensities)
+
+    def cross_fitted(self, rewards: Array, fold: Array, target: Array) -> tuple[Array, Array]:
+        """For each row, the expected reward of its action and of the target policy, learnt from the other folds."""
+        slot, shape = self.pair * FOLDS + fold, (*self.counts.shape, FOLDS)
+        totals, counts = (np.bincount(slot, part, np.prod(shape)).reshape(shape) for part in (rewards, None))
+        means = _cell_means(*(part.sum(axis=2, keepdims=True) - part for part in (totals, counts)))
+        followed = np.broadcast_to((means * target[..., None]).sum(axis=1, keepdims=True), shape)
+        return means.take(slot), followed.take(slot)
+
+
+def _cell_means(totals: Array, counts: Array) -> Array:
+    """An empty cell takes its action's mean, or else the mean of all."""
+    overall = divide(totals.sum(axis=(0, 1)), counts.sum(axis=(0, 1)))
+    return divide(totals, counts, divide(totals.sum(axis=0), counts.sum(axis=0), overall))
+
+
+class Additive(CellMeans):
+    """For sparse or continuous contexts: a ridge regression for each action, and a multinomial logit of the actions.
+
+    Both add one term for each context column, with no interactions among the columns.
+    """
+
+    description = "additive regressions"
+
+    def __init__(self, cell: Array, action: Array, pair: Array, counts: Array, contexts: pl.DataFrame) -> None:
+        super().__init__(cell, action, pair, counts)
+        self.sizes = counts.sum(axis=1)
+        self.features = _features(contexts, self.sizes)
+        self.ridge = np.full(self.features.shape[1], _RIDGE)
+        self.ridge[0] = 1e-9  # the intercept is not shrunk
+
+    @cached_property
+    def propensities(self) -> Array:
+        """The logging policy, by Newton's method with step halving."""
+        theta = np.zeros((self.counts.shape[1], self.features.shape[1]))
+        theta[:, 0] = np.log(self.counts.sum(axis=0))
+        counts = np.ascontiguousarray(self.counts.T, dtype=float)
+
+        def fit(theta: Array) -> tuple[Array, float]:
+            logits = theta @ self.features.T
+            logits -= logits.max(axis=0)
+            odds = np.exp(logits)
+            total = odds.sum(axis=0)
+            loss = self.sizes @ np.log(total) - np.vdot(counts, logits) + (self.ridge * theta**2).sum() / 2
+            return odds / total, float(loss)
+
+        chances, loss = fit(theta)
+        for _ in range(50):
+            slope = (counts - self.sizes * chances) @ self.features - self.ridge * theta
+            step = self._solve(chances, slope, 0.05)
+            if np.vdot(step, slope) < 1e-3:  # in units of squared standard errors
+                break
+            while (trial := fit(theta + step))[1] > loss + 1e-9 * abs(loss):
+                step = step / 2
+            theta, (chances, loss) = theta + step, trial
+        return np.ascontiguousarray(chances.T)
+
+    def _solve(self, chances: Array, right: Array, tolerance: float) -> Array:
+        """The logit's inverse Hessian times `right` (actions, features), by conjugate gradients."""
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        expected = self.sizes * chances
+        scale = expected.sum(axis=1, keepdims=True) + self.ridge
+
+        def curve(flat: Array) -> Array:
+            theta = flat.reshape(right.shape)
+            moved = theta @ self.features.T
+            moved -= np.einsum("ac,ac->c", moved, chances)
+            moved *= expected
+            return np.ravel(moved @ self.features + self.ridge * theta)
+
+        shape = right.size, right.size
+        scaled = LinearOperator(shape, lambda flat: flat / scale.ravel(), dtype=float)
+        solution, _ = cg(
+            LinearOperator(shape, curve, dtype=float), right.ravel(), rtol=tolerance, maxiter=100, M=scaled
+        )
+        return np.asarray(solution).reshape(right.shape)
+
+    def explained(self, terms: Array) -> Array:
+        """The projection of the terms on the logit's score. Robins, Rotnitzky and Zhao (1994)."""
+        totals, chances = self.totals(terms).T, np.ascontiguousarray(self.propensities.T)
+        moved = self._solve(chances, (totals - chances * totals.sum(axis=0)) @ self.features, 0.01) @ self.features.T
+        return np.asarray((moved - (moved * chances).sum(axis=0)).T.take(self.pair))
+
+    def means(self, rewards: Array) -> Array:
+        """The expected reward."""
+        return self._smooth(self.totals(rewards))
+
+    def implied_weights(self, target: Array) -> Array:
+        """The weight that the regression estimate of `target` gives to a row's reward."""
+        return self._smooth(self.sizes[:, None] * target)
+
+    def _smooth(self, totals: Array) -> Array:
+        theta = np.linalg.solve(self._grams, (totals.T @ self.features)[..., None])[..., 0]
+        return np.asarray(self.features @ theta.T)
+
+    @cached_property
+    def _grams(self) -> Array:
+        blocks = self._blocks(self.action, self.counts.shape[1])
+        return np.stack([block.T @ block for _, block in blocks]) + np.diag(self.ridge)
+
+    def _blocks(self, key: Array, count: int) -> Iterator[tuple[Array, Array]]:
+        """The rows with each value of `key`, and their features."""
+        order = np.argsort(key.astype(np.min_scalar_type(count)), kind="stable")
+        for rows in np.split(order, np.cumsum(np.bincount(key, minlength=count))[:-1]):
+            yield rows, self.features.take(self.cell[rows], axis=0)
+
+    def cross_fitted(self, rewards: Array, fold: Array, target: Array) -> tuple[Array, Array]:
+        """For each row, the expected reward of its action and of the target policy, learnt from the other folds."""
+        actions, width, middle = self.counts.shape[1], self.features.shape[1], rewards.mean()
+        if actions * FOLDS * width**2 > MAX_TABLE_ENTRIES:
+            raise WouldaError(f"{actions:,} actions with {width} features are too many to fit. Name fewer contexts.")
+        blocks = self._blocks(self.action * FOLDS + fold, actions * FOLDS)
+        parts = [np.column_stack([x.T @ x, x.T @ (rewards[rows] - middle)]) for rows, x in blocks]
+        moments = np.reshape(parts, (actions, FOLDS, width, width + 1))
+        others = moments.sum(axis=1, keepdims=True) - moments
+        theta = np.linalg.solve(others[..., :-1] + np.diag(self.ridge), others[..., -1:])[..., 0]
+        taken, followed = np.empty(len(rewards)), np.empty(len(rewards))
+        for held_out, (rows, block) in enumerate(self._blocks(fold, FOLDS)):
+            means = block @ theta[:, held_out].T + middle
+            taken[rows] = means.take(np.arange(len(rows)) * actions + self.action[rows])
+            followed[rows] = np.einsum("ra,ra->r", means, target.take(self.cell[rows], axis=0))
+        return taken, followed
+
+
+def _features(contexts: pl.DataFrame, sizes: Array) -> Array:
+    """An intercept, then uncorrelated combinations of each label's indicator and each number's linear spline."""
+    terms: list[Array] = []
+    for column in contexts:
+        if column.dtype.is_numeric() and (column.head(500).n_unique() > _FEW_VALUES or column.n_unique() > _FEW_VALUES):
+            number = column.to_numpy().astype(float)
+            knots = np.unique(np.quantile(number[:: 1 + len(number) // 5000], [0.25, 0.5, 0.75]))
+            terms += [number, *(np.maximum(number - knot, 0) for knot in knots)]
+            continue
+        values, codes = columns.encode(column)
+        width = len(terms) + len(values)
+        if width > MAX_FEATURES or width * len(column) > MAX_TABLE_ENTRIES:
+            raise WouldaError(
+                f"The context column {column.name!r} has {len(values):,} labels, which is too many to fit. If it "
+                "identifies people or places, name it as the group instead."
+            )
+        terms += [codes == code for code in range(1, len(values))]
+    raw, share = np.array(terms, dtype=float).reshape(-1, len(sizes)), sizes / sizes.sum()
+    raw -= (raw @ share)[:, None]
+    covariance = (raw * share) @ raw.T
+    scale = divide(np.ones(len(raw)), np.sqrt(np.diag(covariance)))
+    variances, axes = np.linalg.eigh(covariance * np.outer(scale, scale))
+    kept = variances > 1e-9
+    features = np.ones((len(sizes), 1 + kept.sum()))
+    features[:, 1:] = raw.T @ (scale[:, None] * axes[:, kept] / np.sqrt(variances[kept]))
+    return features

@@ -1,0 +1,111 @@
+"""A policy set against a log: its importance weights, and how much of it the log supports."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.experiments.offpolicy.decisions import Decisions
+from woulda.experiments.offpolicy.estimate import Comparison, Scored
+
+LOGGED = "the logged propensities are right"
+UNCONFOUNDED = "no confounder outside the context"
+MOST_UNSUPPORTED = 0.05
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`asked` is the policy's probability of each logged action in each context. Its rows sum to less than 1 where
+    the policy takes actions that were never logged. `groups` numbers each episode's cluster.
+    """
+
+    data: Decisions
+    asked: Array
+    discount: float = 1.0
+    groups: Array | None = None
+    cap: float | None = None
+    given_range: tuple[float, float] | None = None
+    seed: int = 0
+
+    @cached_property
+    def reward_range(self) -> tuple[float, float]:
+        """The least and the most that one step can pay: as given, or else as logged."""
+        return self.given_range or (float(self.data.rewards.min()), float(self.data.rewards.max()))
+
+    @cached_property
+    def discounts(self) -> Array:
+        """The discount on each row's reward."""
+        return np.asarray(self.discount ** np.arange(self.data.log.lengths.max()))[self.data.log.steps]
+
+    @cached_property
+    def compare(self) -> Comparison:
+        """Pairs estimates with the logged returns."""
+        data = self.data
+        returns = data.by_episode(self.discounts * data.rewards) if data.sequential else data.rewards
+        return Comparison(Scored.mean(returns), self.groups)
+
+    @property
+    def assumption(self) -> str:
+        """What importance weighting rests on."""
+        return LOGGED if self.data.log.propensity else UNCONFOUNDED
+
+    @cached_property
+    def seen(self) -> Array:
+        """The part of the policy whose actions the log shows in their contexts."""
+        if self.data.tabular:
+            return np.where(self.data.counts > 0, self.asked, 0.0)
+        if self.data.log.propensity:
+            return self.asked
+        return np.where(self.data.learner.propensities > 1 / len(self.data.log), self.asked, 0.0)
+
+    @cached_property
+    def supported(self) -> Array:
+        """The part of the policy that weighting can reach. Logged propensities vouch for rare actions too."""
+        return self.asked if self.data.log.propensity else self.seen
+
+    def lost(self, part: Array) -> Array:
+        """In each context, the probability that the policy leaves `part`."""
+        lost = 1 - part @ np.ones(part.shape[1])
+        return np.where(lost > 1e-9, lost, 0.0)
+
+    def share_lost(self, part: Array) -> float:
+        """The share of the logged decisions at which the policy leaves `part`."""
+        return float(self.data.sizes @ self.lost(part)) / len(self.data.log)
+
+    def mended(self, part: Array) -> Array:
+        """A whole policy: `part`, and the logging policy wherever that is short, so that nothing is valued at 0."""
+        lost = self.lost(part)
+        return part + lost[:, None] * self.data.learner.propensities if lost.any() else part
+
+    @cached_property
+    def target(self) -> Array:
+        """The policy that the weights stand for."""
+        return self.mended(self.supported)
+
+    @cached_property
+    def ratios(self) -> Array:
+        """Each row's probability under the policy, over its probability under the logging policy."""
+        ratios = self.target.take(self.data.pair)
+        ratios /= self.data.propensity
+        return ratios
+
+    @cached_property
+    def uncapped(self) -> Array:
+        """Each row's importance weight: the product of its episode's ratios so far."""
+        return self.data.running_product(self.ratios)
+
+    @cached_property
+    def weights(self) -> Array:
+        """The importance weights, capped if that was asked for."""
+        return self.uncapped if self.cap is None else np.minimum(self.uncapped, self.cap)
+
+    @cached_property
+    def mean_ratio(self) -> float | None:
+        """The mean ratio if it is clearly not 1, as it would be with full support and right propensities."""
+        rows, mean = len(self.ratios), float(self.ratios.mean())
+        if self.groups is None:
+            squares = float(self.ratios @ self.ratios) - rows * mean**2
+        else:
+            squares = float(np.square(np.bincount(self.groups, self.data.by_episode(self.ratios - mean))).sum())
+        return mean if abs(mean - 1) > max(0.02, 4 * max(squares, 0) ** 0.5 / rows) else None

@@ -1,0 +1,101 @@
+"""Estimators that weight or regress the logged rewards. On a bandit log, an episode is one row."""
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.experiments.offpolicy.estimate import Estimate, Scored
+from woulda.experiments.offpolicy.learners import FOLDS
+from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
+
+
+def logged(trial: Trial) -> Estimate:
+    """What the logging policy earned."""
+    return trial.compare.point("logged", trial.compare.logged, None, "none")
+
+
+def naive(trial: Trial) -> Estimate:
+    """The mean return of the episodes that happened to follow the policy, with no weighting."""
+    followed = _at_end(trial, trial.data.running_product(trial.asked.take(trial.data.pair)))
+    found = _weighted_mean(trial.compare.logged.scores, followed)
+    return trial.compare.point("naive", found, followed, "actions were chosen uniformly at random")
+
+
+def ipw(trial: Trial) -> Estimate:
+    """Inverse propensity weighting of whole returns. Horvitz and Thompson (1952)."""
+    weights = _at_end(trial, trial.weights)
+    return _weighted(trial, "ipw", Scored.mean(weights * trial.compare.logged.scores), weights)
+
+
+def snipw(trial: Trial) -> Estimate:
+    """Weighting that divides by the sum of the weights, and so stays in the rewards' range. Hájek (1971)."""
+    weights = _at_end(trial, trial.weights)
+    return _weighted(trial, "snipw", _weighted_mean(trial.compare.logged.scores, weights), weights)
+
+
+def per_decision(trial: Trial) -> Estimate:
+    """Each reward weighted by the decisions up to it only. Precup, Sutton and Singh (2000)."""
+    data = trial.data
+    terms = trial.weights * trial.discounts * data.rewards
+    found = Scored.mean(data.by_episode(terms))
+    if not data.log.propensity:  # a step's propensity bears on its own term and on all later ones
+        later = np.cumsum(terms[::-1])[::-1]
+        to_go = later - np.append(later[data.log.starts[1:]], 0)[data.episode]
+        found = Scored(found.value, found.scores - data.by_episode(data.learner.explained(to_go)))
+    return trial.compare.point("per-decision", found, _at_end(trial, trial.weights), trial.assumption)
+
+
+def regression(trial: Trial) -> Estimate:
+    """The policy's mean reward under a fitted model of the reward: the direct method."""
+    data = trial.data
+    part = trial.seen if data.tabular else trial.asked
+    assumption = UNCONFOUNDED if data.tabular else f"{UNCONFOUNDED}, and rewards are additive in it"
+    share = trial.share_lost(part)
+    if share > MOST_UNSUPPORTED:
+        note = f"Unsupported: {share:.0%} of the policy's actions were never logged in their context."
+        return Estimate("regression", assumption=assumption, note=note)
+    target, means = trial.mended(part), data.learner.means(data.rewards)
+    followed, implied = np.einsum("ca,ca->c", means, target), data.learner.implied_weights(target)
+    weights = implied.take(data.pair)
+    scores = weights * data.rewards
+    scores += (followed[:, None] - implied * means).take(data.pair)
+    found = Scored(float(data.sizes @ followed) / len(data.log), scores)
+    extra = max(share - trial.share_lost(trial.supported), 0) if data.tabular else 0
+    return trial.compare.point("regression", found, weights, assumption).widened(extra * np.ptp(trial.reward_range))
+
+
+def doubly_robust(trial: Trial) -> Estimate:
+    """A reward model, corrected by weighting its errors. The model is learnt on other folds, split by group.
+
+    Dudík, Langford and Li (2011); cross-fitting as in Chernozhukov and others (2018).
+    """
+    data, rng = trial.data, np.random.default_rng(trial.seed)
+    if trial.groups is None:
+        fold = rng.integers(FOLDS, size=len(data.log), dtype=np.uint32)
+    else:
+        fold = (rng.permutation(int(trial.groups.max()) + 1) % FOLDS)[trial.groups]
+    taken, followed = data.learner.cross_fitted(data.rewards, fold, trial.target)
+    followed += trial.weights * np.subtract(data.rewards, taken, out=taken)
+    return trial.compare.point("doubly-robust", Scored.mean(followed), trial.weights, trial.assumption)
+
+
+def _at_end(trial: Trial, running: Array) -> Array:
+    log = trial.data.log
+    return running[log.starts + log.lengths - 1] if trial.data.sequential else running
+
+
+def _weighted_mean(values: Array, weights: Array) -> Scored:
+    total = float(weights.sum()) or 1.0
+    value = float(weights @ values) / total
+    scores = values - value
+    scores *= weights
+    scores *= len(values) / total
+    return Scored(value, scores)
+
+
+def _weighted(trial: Trial, name: str, found: Scored, weights: Array) -> Estimate:
+    """Estimated propensities absorb chance imbalance, so the interval would be too wide if it ignored them."""
+    data = trial.data
+    if not data.log.propensity:
+        terms = found.scores[data.episode] if data.sequential else found.scores
+        found = Scored(found.value, found.scores - data.by_episode(data.learner.explained(terms)))
+    return trial.compare.point(name, found, weights, trial.assumption)
