@@ -8,6 +8,7 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
 
+_SPARSEST = 4
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -99,15 +100,9 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
     """
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
-    if column.dtype.is_integer():
-        whole = column.to_numpy()
-        least, most = int(whole.min()), int(whole.max())
-        if least >= 0 and most <= 4 * len(whole):  # counting beats hashing
-            whole = whole.astype(np.intp, copy=False)
-            present = np.zeros(most + 1, dtype=bool)
-            present[whole] = True
-            values = pl.Series(column.name, np.flatnonzero(present)).cast(column.dtype)
-            return values, whole if present.all() else (np.cumsum(present) - 1)[whole]
+    if size := _code_size(column):
+        used, codes = _without_gaps(column.to_numpy().astype(np.intp, copy=False), size)
+        return pl.Series(column.name, used).cast(column.dtype), codes
     if column.dtype in (pl.String, pl.Categorical, pl.Enum):
         values = column.unique().cast(pl.String).sort()
         return values, column.cast(pl.Enum(values)).to_physical().to_numpy().astype(np.intp)
@@ -119,11 +114,38 @@ def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
     """How many distinct rows some columns have, and each row's index among them."""
     count, codes = 1, np.zeros(rows, dtype=np.intp)
     for column in columns:
-        values, own = encode(column)
-        if count > 1:
-            values, own = encode(pl.Series(codes * len(values) + own))
-        count, codes = len(values), own
-    return count, codes
+        if size := _code_size(column):
+            own = column.to_numpy().astype(np.intp, copy=False)
+        else:
+            values, own = encode(column)
+            size = len(values)
+        codes *= size
+        codes += own
+        count *= size
+        if count > _SPARSEST * rows:
+            values, codes = encode(pl.Series(codes))
+            count, codes = len(values), codes.copy()
+    if count == 1:
+        return 1, codes
+    used, codes = _without_gaps(codes, count)
+    return len(used), codes
+
+
+def _code_size(column: pl.Series) -> int:
+    """One more than the largest value, if the values are small whole numbers that can serve as codes; else 0."""
+    if not column.dtype.is_integer():
+        return 0
+    largest = int(column.to_numpy().astype(np.int64, copy=False).view(np.uint64).max())  # a negative looks huge
+    return largest + 1 if largest < _SPARSEST * len(column) else 0
+
+
+def _without_gaps(codes: Array, size: int) -> tuple[Array, Array]:
+    """The codes that occur, and each row's index among them. Marking them is much faster than hashing."""
+    present = np.zeros(size, dtype=bool)
+    present[codes[:4096]] = True
+    if not present.all():
+        present[codes] = True
+    return np.flatnonzero(present), codes if present.all() else (np.cumsum(present) - 1)[codes]
 
 
 def to_array(column: pl.Series) -> Array:

@@ -246,10 +246,8 @@ def _vetted(trial: Trial, row: Estimate) -> Estimate:
 
 def _remarks(trial: Trial) -> list[str]:
     data, log = trial.data, trial.data.log
-    seen = listing(data.contexts.columns)
-    said = [
-        f"The log has {len(log):,} rows, {data.shape[1]:,} actions and {f'the context {seen}' if seen else 'no context'}."
-    ]
+    seen = f"the context {listing(data.contexts.columns)}" if data.contexts.width else "no context"
+    said = [f"The log has {len(log):,} rows, {data.shape[1]:,} actions and {seen}."]
     if not log.propensity:
         said.append(f"Propensities are estimated, by {data.learner.description}.")
     if data.sequential and not log.terminated:

@@ -55,7 +55,7 @@ class Decisions:
     @cached_property
     def sizes(self) -> Array:
         """How many rows have each context."""
-        return np.bincount(self.cell, minlength=self.shape[0]) if self.shape[0] > 1 else np.array([len(self.log)])
+        return self.counts.sum(axis=1) if self.shape[0] <= _FEW_CELLS else np.bincount(self.cell, None, self.shape[0])
 
     @cached_property
     def tabular(self) -> bool:
@@ -76,7 +76,7 @@ class Decisions:
             text = column.unique()
             if text.str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)?$").mean() > 0.9:  # type: ignore[operator]
                 columns.numbers(self.log.table[column.name])  # numbers with a stray cell must not pass for labels
-        return Additive(*coded, self.contexts)
+        return Additive(*coded, self.contexts, self.sizes)
 
     @cached_property
     def propensity(self) -> Array:
@@ -101,7 +101,7 @@ class Decisions:
 
     def by_episode(self, terms: Array) -> Array:
         """The sum of the rows' terms in each episode."""
-        return np.add.reduceat(terms, self.log.starts) if self.sequential else terms
+        return np.bincount(self.episode, terms) if self.sequential else terms
 
     def running_product(self, factors: Array) -> Array:
         """For each row, the product of the factors of its episode so far."""
@@ -135,7 +135,7 @@ class Decisions:
 
 def _repeats(states: pl.DataFrame) -> bool:
     """Whether contexts repeat enough to be worth numbering, to judge from a sample."""
-    sample = states.gather_every(1 + states.height // 20_000)
+    sample = states[:: 1 + states.height // 5_000]
     return not any(column.n_unique() > max(0.95 * len(column), 1000) for column in sample)
 
 

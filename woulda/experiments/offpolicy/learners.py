@@ -75,9 +75,11 @@ class Additive(CellMeans):
 
     description = "additive regressions"
 
-    def __init__(self, cell: Array, action: Array, pair: Array, counts: Array, contexts: pl.DataFrame) -> None:
+    def __init__(
+        self, cell: Array, action: Array, pair: Array, counts: Array, contexts: pl.DataFrame, sizes: Array
+    ) -> None:
         super().__init__(cell, action, pair, counts)
-        self.sizes = counts.sum(axis=1)
+        self.sizes = sizes
         self.features = _features(contexts, self.sizes)
         self.ridge = np.full(self.features.shape[1], _RIDGE)
         self.ridge[0] = 1e-9  # the intercept is not shrunk
@@ -86,8 +88,8 @@ class Additive(CellMeans):
     def propensities(self) -> Array:
         """The logging policy, by Newton's method with step halving."""
         theta = np.zeros((self.counts.shape[1], self.features.shape[1]))
-        theta[:, 0] = np.log(self.counts.sum(axis=0))
         counts = np.ascontiguousarray(self.counts.T, dtype=float)
+        theta[:, 0] = np.log(counts.sum(axis=1))
 
         def fit(theta: Array) -> tuple[Array, float]:
             logits = theta @ self.features.T
@@ -101,11 +103,12 @@ class Additive(CellMeans):
         for _ in range(50):
             slope = (counts - self.sizes * chances) @ self.features - self.ridge * theta
             step = self._solve(chances, slope, 0.05)
-            if np.vdot(step, slope) < 1e-3:  # in units of squared standard errors
-                break
+            last = np.vdot(step, slope) < 1  # the step is within one standard error, and the next would be far less
             while (trial := fit(theta + step))[1] > loss + 1e-9 * abs(loss):
                 step = step / 2
             theta, (chances, loss) = theta + step, trial
+            if last:
+                break
         return np.ascontiguousarray(chances.T)
 
     def _solve(self, chances: Array, right: Array, tolerance: float) -> Array:
@@ -132,7 +135,7 @@ class Additive(CellMeans):
     def explained(self, terms: Array) -> Array:
         """The projection of the terms on the logit's score. Robins, Rotnitzky and Zhao (1994)."""
         totals, chances = self.totals(terms).T, np.ascontiguousarray(self.propensities.T)
-        moved = self._solve(chances, (totals - chances * totals.sum(axis=0)) @ self.features, 0.01) @ self.features.T
+        moved = self._solve(chances, (totals - chances * totals.sum(axis=0)) @ self.features, 0.05) @ self.features.T
         return np.asarray((moved - (moved * chances).sum(axis=0)).T.take(self.pair))
 
     def means(self, rewards: Array) -> Array:
@@ -178,27 +181,35 @@ class Additive(CellMeans):
 
 def _features(contexts: pl.DataFrame, sizes: Array) -> Array:
     """An intercept, then uncorrelated combinations of each label's indicator and each number's linear spline."""
-    terms: list[Array] = []
-    for column in contexts:
-        if column.dtype.is_numeric() and (column.head(500).n_unique() > _FEW_VALUES or column.n_unique() > _FEW_VALUES):
-            number = column.to_numpy().astype(float)
-            knots = np.unique(np.quantile(number[:: 1 + len(number) // 5000], [0.25, 0.5, 0.75]))
-            terms += [number, *(np.maximum(number - knot, 0) for knot in knots)]
-            continue
-        values, codes = columns.encode(column)
-        width = len(terms) + len(values)
-        if width > MAX_FEATURES or width * len(column) > MAX_TABLE_ENTRIES:
-            raise WouldaError(
-                f"The context column {column.name!r} has {len(values):,} labels, which is too many to fit. If it "
-                "identifies people or places, name it as the group instead."
-            )
-        terms += [codes == code for code in range(1, len(values))]
-    raw, share = np.array(terms, dtype=float).reshape(-1, len(sizes)), sizes / sizes.sum()
-    raw -= (raw @ share)[:, None]
-    covariance = (raw * share) @ raw.T
-    scale = divide(np.ones(len(raw)), np.sqrt(np.diag(covariance)))
+    coded = [_knots(column) or columns.encode(column) for column in contexts]
+    ends = np.cumsum([1, *(len(marks) for marks, _ in coded)])
+    if ends[-1] > MAX_FEATURES or ends[-1] * len(sizes) > MAX_TABLE_ENTRIES:
+        widest = contexts.columns[np.diff(ends).argmax()]
+        raise WouldaError(
+            f"The context needs {ends[-1]:,} features, {np.diff(ends).max():,} of them for {widest!r}, which is too "
+            "many to fit. If that column identifies people or places, name it as the group instead."
+        )
+    raw = np.empty((ends[-1], len(sizes)))
+    raw[0] = 1
+    for (marks, values), terms in zip(coded, np.split(raw, ends)[1:], strict=False):
+        if isinstance(marks, pl.Series):
+            np.equal(values, np.arange(len(marks))[:, None], out=terms)
+        else:
+            np.maximum(values, marks[:, None], out=terms)
+    moments = (raw if (sizes == 1).all() else raw * sizes) @ raw.T / sizes.sum()
+    covariance = moments[1:, 1:] - np.outer(moments[0, 1:], moments[0, 1:])
+    scale = divide(np.ones(len(covariance)), np.sqrt(np.maximum(np.diag(covariance) - 1e-12 * np.diag(moments)[1:], 0)))
     variances, axes = np.linalg.eigh(covariance * np.outer(scale, scale))
-    kept = variances > 1e-9
-    features = np.ones((len(sizes), 1 + kept.sum()))
-    features[:, 1:] = raw.T @ (scale[:, None] * axes[:, kept] / np.sqrt(variances[kept]))
-    return features
+    mixing = scale[:, None] * axes[:, variances > 1e-9] / np.sqrt(variances[variances > 1e-9])
+    return np.asarray(raw.T @ np.block([[1, -moments[0, 1:] @ mixing], [np.zeros((len(mixing), 1)), mixing]]))
+
+
+def _knots(column: pl.Series) -> tuple[Array, Array] | None:
+    """For a number with many values: where its spline bends, at the quartiles, and the number, less its median."""
+    if not column.dtype.is_numeric() or (
+        column.head(500).n_unique() <= _FEW_VALUES and column.n_unique() <= _FEW_VALUES
+    ):
+        return None
+    number = column.cast(pl.Float64).to_numpy()
+    quartiles = np.quantile(number[:: 1 + len(number) // 5000], [0.25, 0.5, 0.75])
+    return np.append(-np.inf, np.unique(quartiles - quartiles[1])), number - quartiles[1]

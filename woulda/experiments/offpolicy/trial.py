@@ -67,7 +67,8 @@ class Trial:
     def lost(self, part: Array) -> Array:
         """In each context, the probability that the policy leaves `part`."""
         lost = 1 - part @ np.ones(part.shape[1])
-        return np.where(lost > 1e-9, lost, 0.0)
+        lost *= lost > 1e-9
+        return np.asarray(lost)
 
     def share_lost(self, part: Array) -> float:
         """The share of the logged decisions at which the policy leaves `part`."""

@@ -25,12 +25,17 @@ class Ranking:
     """Outcomes sorted within strata, each with a mass, so that any quantile of every stratum is a quick look-up."""
 
     def __init__(self, outcomes: Array, stratum: Array, mass: Array) -> None:
-        order = np.argsort(outcomes)
-        strata = int(stratum.max()) + 1
-        self.order = order[np.argsort(stratum[order].astype(np.min_scalar_type(strata)), kind="stable")]
+        sizes = np.bincount(stratum)
+        narrow = stratum.astype(np.min_scalar_type(len(sizes)))
+        if len(sizes) < len(stratum) / 1000:  # sorting each stratum apart stays in the cache
+            parts = np.split(np.argsort(narrow, kind="stable"), np.cumsum(sizes)[:-1])
+            self.order = np.concatenate([rows[np.argsort(outcomes[rows])] for rows in parts])
+        else:
+            order = np.argsort(outcomes)
+            self.order = order[np.argsort(narrow[order], kind="stable")]
         self.outcomes, self.stratum, self.mass = outcomes, stratum, mass
         self.cumulative = np.cumsum(mass[self.order])
-        self.totals, sizes = np.bincount(stratum, mass), np.bincount(stratum)
+        self.totals = np.bincount(stratum, mass)
         self.last = np.cumsum(sizes) - 1
         self.first, self.before = self.last + 1 - sizes, np.cumsum(self.totals) - self.totals
 
@@ -58,17 +63,18 @@ class _OneStep:
         self.mass = trial.ratios * (1 - data.propensity)
         self.ranking = Ranking(self.residuals, data.pair if data.tabular else data.action, self.mass)
 
-    def _loss(self, odds: float, sign: int) -> Array:
-        gap = sign * (self.residuals - self.ranking.quantile((odds if sign > 0 else 1) / (1 + odds)))
-        return np.asarray(np.maximum(gap * (odds - 1), gap * (1 / odds - 1)))
+    def _shift(self, odds: float, sign: int) -> Array:
+        """How far each row's tilt moves the estimate, up for `sign` 1 and down for -1, for each unit of its mass."""
+        gap = self.residuals - self.ranking.quantile((odds if sign > 0 else 1) / (1 + odds))
+        return np.asarray((np.maximum if sign > 0 else np.minimum)(gap * (odds - 1), gap * (1 / odds - 1)))
 
     def value(self, odds: float, sign: int) -> float:
-        return float(self.centre.mean() + sign * (self.mass @ self._loss(odds, sign)) / len(self.mass))
+        return float(self.centre.mean() + self.mass @ self._shift(odds, sign) / len(self.mass))
 
     def row(self, odds: float, assumption: str) -> Estimate:
         trial, sides = self.trial, []
         for sign in (-1, 1):
-            shift = sign * self._loss(odds, sign)
+            shift = self._shift(odds, sign)
             side = Scored.mean(self.centre + self.mass * shift)
             if not trial.data.log.propensity:
                 side = Scored(side.value, side.scores - trial.data.learner.explained(trial.ratios * shift))
