@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _digests: dict[Callable[..., Any], str] = {}
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, **options: bool) -> Function:
     """Compile `function` on its first call, and cache the machine code on disk.
 
     numba notices edits to a kernel's own file only. Here the cache folder is named after that file and the files of
@@ -28,17 +28,28 @@ def kernel(function: Function) -> Function:
     source = inspect.getfile(function)
     imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
     digest = hashlib.sha256("".join([_file_digest(source), *sorted(imported)]).encode()).hexdigest()[:16]
-    compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
     chosen = config.CACHE_DIR
     config.CACHE_DIR = str(Path(chosen or platformdirs.user_cache_dir("woulda"), digest))
     try:
-        compiled.enable_caching()
+        if not options.get("forceinline"):
+            compiled.enable_caching()
     except RuntimeError:
         logging.getLogger("woulda").debug("No writable folder to cache %s in", function.__name__)
     finally:
         config.CACHE_DIR = chosen
     _digests[compiled] = digest
     return cast(Function, compiled)
+
+
+def inplace_kernel(function: Function) -> Function:
+    """A kernel that allocates nothing. It skips reference counting, so it compiles sooner and is cheaper to call."""
+    return kernel(function, _nrt=False)
+
+
+def inline_kernel(function: Function) -> Function:
+    """A small piece of other kernels, merged into them so that their loops vectorise. Python cannot call it."""
+    return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True)
 
 
 @cache
@@ -50,7 +61,7 @@ def specialise(template: Function, **callees: Callable[..., Any]) -> Function:
     function = types.FunctionType(template.__code__, template.__globals__ | callees, template.__name__)
     names = "".join(f"{callee.__module__}.{callee.__qualname__}" for callee in callees.values())
     function.__qualname__ += "_" + hashlib.sha256(names.encode()).hexdigest()[:8]
-    return cast(Function, kernel(function))
+    return cast(Function, inplace_kernel(function))
 
 
 def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:

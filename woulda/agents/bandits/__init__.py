@@ -1,0 +1,1 @@
+"""Agents that treat every step as a bandit round."""

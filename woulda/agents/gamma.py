@@ -1,0 +1,100 @@
+"""Gamma draws in bulk, from which Beta and Dirichlet draws follow. They are where posterior sampling spends its time.
+
+The method is Marsaglia and Tsang's (2000). A first pass makes the first attempt for every draw without a branch, so it
+vectorises; a second finishes the few that its quick test left undecided, starting from that same attempt.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.scm_core.philox import ATANH, SINE, logarithm, philox, polynomial, uniform, unit
+
+_ATANH, _SINE = tuple(map(np.float32, ATANH[-4:])), tuple(map(np.float32, SINE[-6:]))
+_ONE, _TWO, _THIRD, _HALF_PI = map(np.float32, (1, 2, 1 / 3, math.pi / 2))
+_BOOST = -1  # the attempt whose noise scales a shape below 1
+
+
+class GammaPairs(NamedTuple):
+    """Room for `elements` pairs of draws in each run. `shapes` and `draws` are `[side, element * runs + run]`."""
+
+    shapes: Array
+    draws: Array
+    run: Array
+    element: Array
+
+    @classmethod
+    def of(cls, runs: Array, elements: int) -> "GammaPairs":
+        """Room for the runs with these numbers."""
+        shapes, draws = (np.ones((2, elements * len(runs)), np.float32) for _ in range(2))
+        return cls(shapes, draws, np.tile(runs, elements), np.repeat(np.arange(elements, dtype=np.int32), len(runs)))
+
+
+@inline_kernel
+def _attempt(key: Any, run: Any, clock: Any, element: Any, attempt: Any) -> tuple[Any, Any, Any, Any]:
+    """Two normal and two uniform draws, in single precision, from one block of the generator."""
+    w, x, y, z = philox(key, run, clock, element, attempt + 1)
+    radius = np.sqrt(-_TWO * logarithm(unit(w, np.uint64(2**31)), np.float32, _ATANH))
+    angle = np.float32(np.int32(x)) * np.float32(math.pi / 2**32)  # half of an angle on the circle
+    other = _HALF_PI - abs(angle)
+    sine, cosine = angle * polynomial(_SINE, angle * angle), other * polynomial(_SINE, other * other)
+    u, v = np.float32(np.int32(y >> np.uint64(8))), np.float32(np.int32(z >> np.uint64(8)))
+    scale = np.float32(2.0**-24)
+    return radius * _TWO * sine * cosine, radius * (_ONE - _TWO * sine * sine), u * scale, v * scale
+
+
+@inline_kernel
+def _quick(shape: Any, x: Any, u: Any) -> Any:
+    """The proposal if it is surely accepted, or else -1.
+
+    The log of its chance of acceptance is at least -3 d y^4 / (4 min(1, 1 + y)), a far tighter squeeze than the paper's.
+    """
+    d = shape - _THIRD
+    y = x / np.sqrt(np.float32(9) * d)
+    root = _ONE + y
+    sure = (np.float32(0.75) * d * (y * y) * (y * y) < (_ONE - u) * min(_ONE, root)) & (shape >= _ONE)
+    return d * root * root * root if sure else -_ONE
+
+
+@inplace_kernel
+def _finish(shape: float, side: int, key: Any, run: Any, clock: Any, element: Any) -> float:
+    if shape <= 0:
+        return 0.0
+    d = shape + (shape < 1) - 1 / 3
+    for attempt in range(2**30):
+        first, second, u, v = _attempt(key, run, clock, element, attempt)
+        x, chance = (float(second), float(v)) if side else (float(first), float(u))
+        root = 1 + x / math.sqrt(9 * d)
+        if root > 0 and math.log(chance + 2.0**-25) < x * x / 2 + d * (1 - root**3 + 3 * math.log(root)):
+            break
+    boost = uniform(key, run, clock, element, _BOOST - side) ** (1 / shape) if shape < 1 else 1.0
+    return max(d * root**3 * boost, 1e-37)
+
+
+@inplace_kernel
+def draw_gammas(pairs: GammaPairs, key: Any, clock: int) -> None:
+    """Fill `pairs.draws` with Gamma draws of `pairs.shapes`. A shape of 0 gives 0."""
+    shapes, draws, run, element = pairs
+    shape_a, shape_b, draw_a, draw_b = shapes[0], shapes[1], draws[0], draws[1]
+    for lane in range(len(run)):
+        x, y, u, v = _attempt(key, run[lane], clock, element[lane], 0)
+        draw_a[lane], draw_b[lane] = _quick(shape_a[lane], x, u), _quick(shape_b[lane], y, v)
+    for lane in range(len(run)):
+        if min(draw_a[lane], draw_b[lane]) < 0:
+            for side in range(2):
+                if draws[side, lane] < 0:
+                    draws[side, lane] = _finish(float(shapes[side, lane]), side, key, run[lane], clock, element[lane])
+
+
+@inplace_kernel
+def draw_betas(pairs: GammaPairs, key: Any, clock: int, out: Array) -> None:
+    """Fill `out[element, run]` with Beta draws, whose two parameters are `pairs.shapes`."""
+    draw_gammas(pairs, key, clock)
+    elements, runs = out.shape
+    for element in range(elements):
+        row, wins, losses = out[element], pairs.draws[0][element * runs :], pairs.draws[1][element * runs :]
+        for run in range(runs):
+            row[run] = wins[run] / (wins[run] + losses[run])

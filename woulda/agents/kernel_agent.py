@@ -1,0 +1,123 @@
+"""Agents whose choosing and learning are kernels. On a tabulated problem, a whole experiment is then one loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from woulda.agents.protocol import Dice, require_finite
+from woulda.arrays import Array
+from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.envs.briefing import Briefing
+from woulda.envs.step import Step, feedback_codes
+from woulda.scm_core.philox import uniform
+
+TIE_BREAK = -1  # The element of a run's noise that `pick_best` uses. An agent's own elements count up from 0.
+
+
+class Turn(NamedTuple):
+    """What an agent's kernels read and write, with one item for each run.
+
+    `choose(state, turn)` reads `context` and `t`, and writes `action`. `learn(state, turn)` also reads the rest.
+    """
+
+    context: Array  # obs * intents + intent
+    t: Array
+    action: Array
+    reward: Array
+    next_context: Array  # within the same episode
+    ended: Array  # 0, or 1 if terminated, or 2 if truncated
+    feedback: Array  # [variable, run]: positions of the finite feedback, if the agent asked for it
+    scores: Array  # [arm, run], for `pick_best`
+    top: Array  # scratch space
+    ties: Array  # scratch space
+    key: Any  # With `run` and `clock`, the address of the agent's noise.
+    run: Array
+    clock: Array  # one item: how many steps came before this one
+
+
+class KernelAgent:
+    """An `Agent` made of a tuple of arrays, two kernels that work on it, and `guess(context, t)` for `recommend`.
+
+    `guess` is plain NumPy, and scores every arm in every run.
+    """
+
+    def __init__(
+        self,
+        briefing: Briefing,
+        dice: Dice,
+        state: Any,
+        choose: Callable[[Any, Turn], None],
+        learn: Callable[[Any, Turn], None],
+        guess: Callable[[Array, Array], Array],
+    ) -> None:
+        require_finite(briefing)
+        self.dice, self.state, self.choose, self.learn, self.guess = dice, state, choose, learn, guess
+        self._intents, runs = briefing.intents, briefing.runs
+        self._listed = {name: values for name, values in briefing.feedback.items() if values is not None}
+        context, t, action, next_context, ended, ties = (np.zeros(runs, np.int32) for _ in range(6))
+        feedback, scores = np.zeros((len(self._listed), runs), np.int32), np.zeros((len(briefing.arms), runs))
+        self.turn = Turn(
+            *(context, t, action, np.zeros(runs), next_context, ended, feedback, scores, np.zeros(runs), ties),
+            *(dice.key, dice.runs, np.zeros(1, np.int64)),
+        )
+
+    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """Each run's action."""
+        self.turn.context[:], self.turn.t[:] = self._context(obs, intent), t
+        self.choose(self.state, self.turn)
+        return self.turn.action.copy()
+
+    def update(self, step: Step) -> None:
+        """Learn from one step of each run."""
+        turn = self.turn
+        turn.context[:], turn.t[:] = self._context(step.obs, step.intent), step.t
+        turn.action[:], turn.reward[:] = step.action, step.reward
+        turn.next_context[:], turn.ended[:] = (
+            self._context(step.next_obs, step.next_intent),
+            step.terminated + 2 * step.truncated,
+        )
+        if self._listed:
+            turn.feedback[:] = feedback_codes(step.feedback, self._listed, len(turn.run))
+        self.learn(self.state, turn)
+        turn.clock[0] += 1
+
+    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """Each run's best guess."""
+        return self.dice.best(self.guess(self._context(obs, intent), t))
+
+    def _context(self, obs: Array, intent: Array | None) -> Array:
+        return obs if intent is None else obs * self._intents + intent
+
+
+@inline_kernel
+def roll(turn: Turn, row: int, element: int) -> float:
+    """A uniform draw of one run. Within a step, each `element` gives another."""
+    return uniform(turn.key, turn.run[row], turn.clock[0], element, 0)  # type: ignore[no-any-return]
+
+
+@inplace_kernel
+def pick_best(turn: Turn) -> None:
+    """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
+    scores, top, ties, action = turn.scores, turn.top, turn.ties, turn.action
+    arms, runs = scores.shape
+    for run in range(runs):
+        top[run], ties[run], action[run] = -np.inf, 0, 0
+    for arm in range(arms):
+        row = scores[arm]
+        for run in range(runs):
+            score, best = row[run], top[run]
+            ties[run] = np.int32(0 if score > best else ties[run]) + np.int32(score >= best)
+            action[run] = np.int32(arm) if score > best else action[run]
+            top[run] = score if score > best else best
+    for run in range(runs):
+        if ties[run] > 1:
+            skip = int(roll(turn, run, TIE_BREAK) * ties[run])
+            while skip:
+                action[run] += 1
+                skip -= scores[action[run], run] == top[run]
+
+
+@inplace_kernel
+def ignore(state: Any, turn: Turn) -> None:
+    """The `learn` of an agent that does not."""

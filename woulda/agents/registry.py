@@ -1,0 +1,192 @@
+"""Agents by name. A new built-in agent is one file in this package, with a function marked `@agent`."""
+
+import functools
+import importlib
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import cloudpickle
+from pydantic import ConfigDict, create_model
+
+import woulda.agents
+from woulda.agents.protocol import Agent, Dice
+from woulda.agents.single_run import OnePerRun
+from woulda.envs.briefing import Briefing
+from woulda.errors import WouldaError, suggest
+from woulda.files import Schema, validate
+from woulda.fingerprint import fingerprint
+
+Factory = TypeVar("Factory", bound=Callable[..., Any])
+
+
+class Access(Schema):
+    """The options of every agent: what it conditions on, what else it is given, and which arms it considers."""
+
+    observe: bool = True
+    intent: bool | None = False  # None: where the problem reveals it
+    feedback: bool = False
+    logs: bool = False  # those that the study grants
+    model: bool | None = False  # None: if the study grants one
+    arms: Literal["all", "mis", "pomis", "all-at-once"] = "all"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """How to build an agent, what it is given by default, and the most runs worth playing at once."""
+
+    factory: Callable[..., Any]
+    access: Mapping[str, Any]
+    batch: int
+    batched: bool = True
+
+
+_BUILT_IN: dict[str, Entry] = {}
+
+
+def agent(name: str, batch: int = 512, **access: Any) -> Callable[[Factory], Factory]:
+    """Register `factory(briefing, dice, **parameters)`, with its defaults for `Access`.
+
+    Its annotations validate the parameters, and its docstring describes it to users. Every module here is imported to
+    look up a name, so import heavy libraries inside functions.
+    """
+
+    def register(factory: Factory) -> Factory:
+        _BUILT_IN[name] = Entry(factory, access, batch)
+        return factory
+
+    return register
+
+
+@functools.cache
+def built_in() -> Mapping[str, Entry]:
+    """Every built-in agent. Modules that start with `_` are left for others to import."""
+    for module in pkgutil.walk_packages(woulda.agents.__path__, "woulda.agents."):
+        if "._" not in module.name:
+            importlib.import_module(module.name)
+    return dict(sorted(_BUILT_IN.items()))
+
+
+@dataclass(frozen=True, eq=False)
+class AgentSpec:
+    """An agent with its options, ready to be built for any problem."""
+
+    name: str
+    label: str
+    entry: Entry
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.access, self.parameters  # noqa: B018
+
+    @classmethod
+    def parse(cls, form: Any, folder: Path | None = None) -> "AgentSpec":
+        """Read a name, `"module:Class"` (looked for in `folder` and the working folder), a class, or a table of one
+        of those as `name`, an optional `label`, and options.
+        """
+        if isinstance(form, AgentSpec):
+            return form
+        options = dict(form) if isinstance(form, Mapping) else {"name": form}
+        source, label = options.pop("name", None), options.pop("label", None)
+        if isinstance(source, str) and ":" not in source:
+            if source not in built_in():
+                raise WouldaError(f"Unknown agent {source!r}. {suggest(source, built_in())}")
+            name, entry = source, built_in()[source]
+        else:
+            kind = _import_class(source, folder) if isinstance(source, str) else source
+            if not isinstance(kind, type) or not hasattr(kind, "act"):
+                raise WouldaError(
+                    f"{form!r:.80} is not an agent. Give a name, 'module:Class', a class with an `act` method (not an "
+                    "instance), or a table with one of those as `name`."
+                )
+            batched = bool(getattr(kind, "batched", False))
+            name = source if isinstance(source, str) else kind.__name__
+            entry = Entry(
+                kind, {"intent": None, "feedback": True, "logs": True, "model": None}, 64 * 8**batched, batched
+            )
+        described = ", ".join(key if value is True else f"{key}={value}" for key, value in options.items())
+        return cls(name, str(label or name.rpartition(":")[2] + f" ({described})" * bool(options)), entry, options)
+
+    def with_options(self, /, **changes: Any) -> "AgentSpec":
+        """The same agent and label, with other options."""
+        return replace(self, options=self.options | changes)
+
+    @property
+    def batch(self) -> int:
+        """The most runs worth playing at once."""
+        return self.entry.batch
+
+    @functools.cached_property
+    def access(self) -> Access:
+        """The options that every agent has."""
+        given = {key: value for key, value in self.options.items() if key in Access.model_fields}
+        return validate(Access, {**self.entry.access, **given}, f"Agent {self.label!r}")
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Any]:
+        """Its own options."""
+        given = {key: value for key, value in self.options.items() if key not in Access.model_fields}
+        schema = _schema(self.entry.factory) if given or self.name not in _BUILT_IN else None
+        if schema is None:
+            return {}
+        for key in given:
+            if key not in schema.model_fields and schema.model_config["extra"] == "forbid":
+                known = [*schema.model_fields, *Access.model_fields, "label"]
+                raise WouldaError(f"Agent {self.label!r} has no option {key!r}. {suggest(key, known)}")
+        return {key: value for key, value in validate(schema, given, f"Agent {self.label!r}") if key in given}
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of its options and, for a user's class, its code."""
+        return fingerprint([self.entry.factory, sorted(self.options.items())])
+
+    def build(self, briefing: Briefing, dice: Dice) -> Agent:
+        """The agent, for one batch of runs."""
+        factory = self.entry.factory if self.entry.batched else functools.partial(OnePerRun, self.entry.factory)
+        built: Agent = factory(briefing, dice, **self.parameters)
+        return built
+
+
+@functools.lru_cache(maxsize=256)
+def _schema(factory: Callable[..., Any]) -> type[Schema]:
+    """The parameters after `briefing` and `dice`. Only a built-in agent's annotations are enforced."""
+    trusted = factory.__module__.startswith("woulda.")
+    parameters = list(inspect.signature(factory, eval_str=trusted).parameters.values())
+    if len(parameters) < 2 and all(each.kind != each.VAR_POSITIONAL for each in parameters):
+        raise WouldaError(f"{factory.__name__} must start with `def __init__(self, briefing, rng)`.")
+    fields: dict[str, Any] = {
+        each.name: (each.annotation if trusted else Any, ... if each.default is each.empty else each.default)
+        for each in parameters[2:]
+        if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+    open_ended = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    config = ConfigDict(extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
+    schema: type[Schema] = create_model("Parameters", __config__=config, **fields)
+    return schema
+
+
+def _import_class(reference: str, folder: Path | None) -> object:
+    module_name, _, class_name = reference.rpartition(":")
+    module_name = module_name.removesuffix(".py")
+    folders = [str(place.resolve()) for place in (folder, Path.cwd()) if place]
+    sys.path[:0] = folders
+    importlib.invalidate_caches()
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        raise WouldaError(
+            f"Cannot import the agent {reference!r}: {error!r}. Check that {module_name}.py is in {folders[0]} and runs."
+        ) from error
+    finally:
+        del sys.path[: len(folders)]
+    for loaded in list(sys.modules.values()):  # Workers may not have the user's files, so their code travels along.
+        if str(Path(getattr(loaded, "__file__", None) or "/").parent) in folders or loaded is module:
+            cloudpickle.register_pickle_by_value(loaded)
+    if not hasattr(module, class_name):
+        classes = [name for name, value in vars(module).items() if isinstance(value, type)]
+        raise WouldaError(f"{module_name} has no class {class_name!r}. {suggest(class_name, classes)}")
+    return getattr(module, class_name)

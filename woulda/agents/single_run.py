@@ -1,0 +1,60 @@
+"""A user's agent for one run, as a batched agent."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from woulda.agents.protocol import Dice
+from woulda.arrays import Array
+from woulda.envs.briefing import Briefing, Logs, Records
+from woulda.envs.rollout import take
+from woulda.envs.step import Step
+
+
+class OnePerRun:
+    """One instance of `kind(briefing, rng, **parameters)` for each run, called with plain Python values."""
+
+    def __init__(self, kind: Callable[..., Any], briefing: Briefing, dice: Dice, **parameters: Any) -> None:
+        self.agents = [
+            kind(_briefing_of(briefing, row), dice.generator(row), **parameters) for row in range(briefing.runs)
+        ]
+        self._acts = [each.act for each in self.agents]
+        self._updates = [each.update for each in self.agents if hasattr(each, "update")]
+        if hasattr(self.agents[0], "recommend"):
+            self.recommend = self._recommend
+
+    def act(self, obs: Array, intent: Array | None, t: Array) -> list[Any]:
+        """Each instance's action."""
+        return [act(*seen) for act, *seen in zip(self._acts, _rows(obs), _rows(intent), strict=False)]
+
+    def update(self, step: Step) -> None:
+        """Hand each instance its own row of the step."""
+        names = list(step.feedback)
+        revealed = zip(*map(_rows, step.feedback.values()), strict=True) if names else itertools.repeat(())
+        feedback = (dict(zip(names, row, strict=True)) for row in revealed) if names else iter(dict, None)
+        columns = (feedback if column is step.feedback else _rows(column) for column in step)
+        for update, row in zip(self._updates, zip(*columns, strict=False), strict=False):
+            update(tuple.__new__(Step, row))
+
+    def _recommend(self, obs: Array, intent: Array | None, t: Array) -> list[Any]:
+        return [each.recommend(*seen) for each, *seen in zip(self.agents, _rows(obs), _rows(intent), strict=False)]
+
+
+def _rows(column: Array | None) -> Any:
+    if column is None:
+        return itertools.repeat(None)
+    return column.tolist() if column.ndim == 1 else [row.copy() for row in column]
+
+
+def _briefing_of(briefing: Briefing, row: int) -> Briefing:
+    def own(records: Records) -> Records:
+        rows = np.arange(*np.searchsorted(records.run, [row, row + 1]))
+        return Records(1, 0 * rows, records.weight[rows], take(records.steps, rows))
+
+    logs = briefing.logs and Logs(
+        own(briefing.logs.observational), own(briefing.logs.experimental), briefing.logs.expected
+    )
+    return replace(briefing, runs=1, logs=logs)

@@ -1,0 +1,60 @@
+"""The two yardsticks that learn nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, roll
+from woulda.agents.protocol import Agent, Dice, require
+from woulda.agents.registry import agent
+from woulda.arrays import Array
+from woulda.compiled import inplace_kernel
+from woulda.envs.briefing import Briefing
+from woulda.envs.step import Step
+
+
+class Rule:
+    """An agent that follows `rule(obs, intent, t)`."""
+
+    def __init__(self, rule: Callable[[Array, Array | None, Array], Any]) -> None:
+        self.act = self.recommend = rule
+
+    def update(self, step: Step) -> None:
+        """Nothing is learned."""
+
+
+@agent("random", observe=False)
+def random(briefing: Briefing, dice: Dice) -> Any:
+    """Choose uniformly at random."""
+    if briefing.arms.bounds is None:
+        return KernelAgent(briefing, dice, (), _choose_any, ignore, lambda context, t: dice.uniform(len(briefing.arms)))
+    low, high = briefing.arms.bounds
+    return Rule(lambda obs, intent, t: low + (high - low) * dice.uniform(len(low)))
+
+
+@agent("natural", observe=False, intent=None)
+def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
+    """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
+    arms = briefing.arms
+    require(briefing.intent or arms.optional, "its intent, which this problem or its options hide. Use 'random'")
+    if arms.bounds is not None:
+        nothing = np.tile(arms.bounds[0], (briefing.runs, 1))
+        return Rule(lambda obs, intent, t: nothing if intent is None else intent)
+    require(not arms.optional or not arms[0], "the arm that sets nothing. Use arms = 'all'")
+    intents, every = briefing.intents, np.arange(len(arms))
+    return KernelAgent(
+        briefing, dice, (intents,), _follow, ignore, lambda context, t: every == context[:, None] % intents
+    )
+
+
+@inplace_kernel
+def _choose_any(state: tuple[()], turn: Turn) -> None:
+    for run in range(len(turn.action)):
+        turn.action[run] = roll(turn, run, 0) * len(turn.scores)
+
+
+@inplace_kernel
+def _follow(state: tuple[int], turn: Turn) -> None:
+    for run in range(len(turn.action)):
+        turn.action[run] = np.uint32(turn.context[run]) % np.uint32(state[0])

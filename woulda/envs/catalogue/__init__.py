@@ -1,0 +1,63 @@
+"""The catalogue: every file in a sub-folder is a problem, named after the file.
+
+A `.toml` file is a model file. A `.py` file, for a model whose very shape has parameters, has a docstring and a function
+`build(**parameters)` that returns the `Problem`. Files that start with `_` are not problems.
+"""
+
+import importlib
+import numbers
+import os
+import tomllib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from woulda.errors import WouldaError, suggest
+
+KINDS: dict[type, type] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
+
+
+@cache
+def files() -> dict[str, Path]:
+    """Each problem's file, by name."""
+    paths = sorted(path for path in Path(__file__).parent.glob("*/[!_]*") if path.suffix in (".toml", ".py"))
+    return {path.stem.replace("_", "-"): path for path in paths if not path.parent.name.startswith("_")}
+
+
+def names() -> list[str]:
+    """The names of all problems."""
+    return list(files())
+
+
+def gymnasium_id(name: str) -> str:
+    """A problem's id, such as `woulda/GreedyCasino-v0`."""
+    return f"woulda/{name.title().replace('-', '')}-v0"
+
+
+def description(name: str) -> str:
+    """What a problem is, in a paragraph."""
+    path = files()[name]
+    if path.suffix == ".py":
+        return (importlib.import_module(builder(path).__module__).__doc__ or "").strip()
+    return str(tomllib.loads(path.read_text(encoding="utf-8"))["description"]).strip()
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The file of a catalogue name, or else a user's own path, which is never Python."""
+    if isinstance(source, str) and source in files():
+        return files()[source]
+    path = Path(source)
+    if path.suffix == ".py":
+        raise WouldaError(f"{path} is Python, and loading a model never runs code. Import it, and pass its Problem.")
+    if not path.suffix and not path.is_file():
+        raise WouldaError(
+            f"{str(source)!r} is neither a file nor a problem in the catalogue. {suggest(source, files())}"
+        )
+    return path
+
+
+def builder(path: Path) -> Callable[..., Any]:
+    """The `build` function of a catalogue file."""
+    build: Callable[..., Any] = importlib.import_module(f"{__name__}.{path.parent.name}.{path.stem}").build
+    return build

@@ -1,0 +1,127 @@
+"""A problem's model with the agent in it. The simulator, the optima and replay all read this one system."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.envs.arms import Arms
+from woulda.envs.roles import Roles
+from woulda.errors import WouldaError, suggest
+from woulda.scm_core.binding import read_constant
+from woulda.scm_core.finite.elimination import refuse_reachable_faults
+from woulda.scm_core.finite.network import Network
+from woulda.scm_core.language.expression import Expr, constant, lookup, previous, variable
+from woulda.scm_core.model import SCM
+from woulda.scm_core.system import PROBE_ROWS, System
+
+ARM = "@arm"
+PHASE = "@phase"
+
+
+def following(name: str) -> str:
+    """The copy of V that becomes `prev(V)`: its positions are in the values of `prev(V)`."""
+    return f"{name}@next"
+
+
+class PlayedModel:
+    """One step of a problem, as a `system` and as a `network` of tables, and likewise its `start`.
+
+    The action is the input `ARM`, which each target's equation reads. With `action`, the target's own equation lives
+    on, with its noise, as the variable `intent`. A drifting problem has the input `PHASE`, which moves on every
+    `period` episodes. `after` holds what the action can affect; all else is computed before it.
+    """
+
+    def __init__(self, scm: SCM, roles: Roles) -> None:
+        steps = roles.horizon or roles.time_limit
+        self.period, self.phases, schedule = _schedule(scm, roles.drift)
+        inputs = {PHASE: np.arange(self.phases)} if schedule else {}
+        natural = scm.bind(schedule) if schedule else scm.system
+        probe = natural.probe({**scm.probe, PHASE: np.zeros(PROBE_ROWS, int)}, lenient=True) if schedule else scm.probe
+        values = (scm.tabulate(natural, probe, inputs, steps) if steps or schedule else scm.network).values
+        self.arms = _arms(roles, values, probe)
+        self.intent = None if roles.action is None else f"{roles.action}@intent"
+
+        equations = {**natural.equations, **_settings(self.arms, natural)}
+        declared = {name: listed for name, listed in natural.declared.items() if name not in roles.targets}
+        declared |= self.arms.values
+        if roles.action and self.intent:
+            equations = {self.intent: natural.equations[roles.action], **equations}
+            declared |= {self.intent: values[roles.action]} if len(self.arms) else {}
+        if len(self.arms):
+            inputs[ARM] = np.arange(len(self.arms))
+        examples = np.arange(PROBE_ROWS) % len(self.arms) if self.arms.bounds is None else _spread(self.arms.bounds)
+        copies = {following(name): variable(name) for name in scm.carried}
+        self.probe = System(equations | copies, declared).probe({**probe, ARM: examples}, lenient=scm.sequential)
+
+        # Continuous actions can take a carried variable beyond its natural values, so those are found afresh.
+        inputs |= {name: values[name] for name in ["t"] if name in values and name not in equations}
+        if not len(self.arms) and scm.carried:
+            values = scm.tabulate(System(equations, declared), self.probe, inputs, steps).values
+        carried = {name: values[previous(name)] for name in scm.carried if previous(name) in values}
+        inputs |= {previous(name): listed for name, listed in carried.items()}
+        ranges = {following(name): listed for name, listed in carried.items()}
+        self.system = System(equations | copies, declared | ranges)
+        self.network = Network(self.system, inputs, self.probe)
+        self.start = System(scm.start.equations | copies, {**scm.start.declared, **ranges})
+        self.start_network = Network(self.start, {}, self.start.probe({}, lenient=True))
+        self.after = self.system.descendants([ARM])
+        if not scm.sequential:
+            refuse_reachable_faults(self.network)
+
+
+def _arms(roles: Roles, values: Mapping[str, Array], probe: Mapping[str, Array]) -> Arms:
+    for name in roles.targets:
+        if probe[name].ndim > 1:
+            raise WouldaError(f"{name} is a list, but an agent sets single values. Give each item its own variable.")
+        if name not in roles.bounds and (roles.bounds or name not in values):
+            raise WouldaError(
+                f"the values that an agent may give {name} are unknown. List every target's under [values], or give "
+                f"every target bounds = {{ {name} = [low, high] }}."
+            )
+    if roles.bounds:
+        return Arms.continuous({name: roles.bounds[name] for name in roles.targets}, optional=roles.action is None)
+    if roles.action and len(values[roles.action]) < 2:
+        raise WouldaError(f"{roles.action} has only one value. List all that an agent may choose under [values].")
+    return Arms.finite({name: values[name] for name in roles.targets}, roles.action is None, roles.max_targets)
+
+
+def _settings(arms: Arms, natural: System) -> dict[str, Expr]:
+    """Each target's equation under the agent's action."""
+    arm, settings = variable(ARM), {}
+    for place, name in enumerate(arms.targets):
+        if len(arms):
+            chosen = arms.table[:, place]
+            is_set, value = lookup(chosen >= 0, arm), lookup(arms.values[name][chosen], arm)
+        else:
+            is_set = Expr(">", (Expr("index", (arm, constant(place))), constant(0)))
+            value = Expr("index", (arm, constant(place + len(arms.targets) * arms.optional)))
+        own = natural.equations[name]
+        if name in natural.declared and arms.optional:
+            own = Expr("listed", (own,), natural.declared[name])
+        settings[name] = Expr("if", (is_set, value, own)) if arms.optional else value
+    return settings
+
+
+def _spread(bounds: Array) -> Array:
+    return np.linspace(bounds[0], bounds[1], PROBE_ROWS + 2)[1:-1]
+
+
+def _schedule(scm: SCM, drift: Mapping[str, Any]) -> tuple[int, int, dict[str, Expr]]:
+    """The length and number of a drifting problem's phases, and its constants as look-ups by phase."""
+    if not drift:
+        return 1, 1, {}
+    changing = {name: phases for name, phases in drift.items() if name != "every"}
+    lengths = {len(phases) if isinstance(phases, list | tuple) else 0 for phases in changing.values()}
+    if type(drift.get("every")) is not int or not 0 < drift["every"] < 2**31 or len(lengths) != 1 or 0 in lengths:
+        raise WouldaError(
+            "write drift = { every = EPISODES, CONSTANT = [first, second, ...] }, with lists of one length."
+        )
+    for name in changing:
+        if name not in scm.constants:
+            raise WouldaError(f"drift names {name!r}, which is not a constant. {suggest(name, scm.constants)}")
+    schedule = {
+        name: Expr("index", (read_constant(name, phases), variable(PHASE))) for name, phases in changing.items()
+    }
+    return drift["every"], lengths.pop(), schedule

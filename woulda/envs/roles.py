@@ -1,0 +1,88 @@
+"""The `[problem]` table: the roles that make a model a decision problem."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from woulda.errors import WouldaError, suggest
+from woulda.files import Schema
+from woulda.scm_core.language.expression import current, previous
+from woulda.scm_core.model import SCM
+
+MAX_EPISODE_STEPS = 1_000_000
+
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+Steps = Annotated[int, Field(ge=1, le=MAX_EPISODE_STEPS)]
+
+
+class Roles(Schema):
+    """The keys of `[problem]`, which `docs/problems.md` describes."""
+
+    action: str | None = None
+    intervene: Names = ()
+    max_targets: Annotated[int, Field(ge=1)] | None = None
+    bounds: dict[str, tuple[float, float]] = {}
+    costs: dict[str, Annotated[float, Field(gt=0)]] = {}
+    reward: str
+    observe: Names = ()
+    feedback: Names | None = None
+    intent: bool = True
+    assume_edges: str | tuple[str | tuple[str, str], ...] = ()
+    graph: str | None = None
+    objective: Literal["cumulative", "simple"] = "cumulative"
+    horizon: Steps | None = None
+    time_limit: Steps | None = None
+    terminal: str | None = None
+    success: str | None = None
+    discount: Annotated[float, Field(gt=0, le=1)] = 1.0
+    drift: dict[str, Any] = {}
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """The variables that an agent may set."""
+        return self.intervene if self.action is None else (self.action,)
+
+    def check(self, scm: SCM) -> None:
+        """Refuse roles that do not fit the model."""
+        if (self.action is None) == (not self.intervene):
+            raise WouldaError('give exactly one of action = "X" and intervene = ["X", "Z"].')
+        if self.horizon and self.time_limit:
+            raise WouldaError("give horizon, which ends the task, or time_limit, which only cuts it short; not both.")
+        if scm.sequential and not (self.horizon or self.time_limit or self.terminal):
+            raise WouldaError("the model reads prev() or t, so its episodes need an end. Add horizon or time_limit.")
+        readable = [*scm.observed, "t", *(previous(name) for name in scm.carried if name in scm.observed)]
+        everything = [*scm.equations, *scm.noise]
+        _require(scm, "action" if self.action else "intervene", self.targets, list(scm.observed))
+        _require(scm, "observe", self.observe, readable)
+        _require(scm, "feedback", self.feedback or (), list(scm.observed))
+        _require(scm, "bounds", tuple(self.bounds), list(self.targets))
+        _require(scm, "costs", tuple(self.costs), list(self.targets))
+        for key in ("reward", "terminal", "success"):
+            if name := getattr(self, key):
+                _require(scm, key, (name,), everything)
+                if scm.probe[name].ndim > 1 or scm.probe[name].dtype.kind == "U":
+                    raise WouldaError(
+                        f"{key} must be one number, but {name} is not. Try {key} = \"{name} == 'label'\"."
+                    )
+        if self.reward in self.targets:
+            raise WouldaError(f"{self.reward} is the reward, so an agent may not set it. Name another variable.")
+        affected = scm.system.descendants(self.targets)
+        if late := next((name for name in self.observe if name in affected), None):
+            raise WouldaError(
+                f"{late} is not known before the action, which affects it. Observe prev({late}), or move it to feedback."
+            )
+
+
+def _require(scm: SCM, key: str, names: tuple[str, ...], allowed: list[str]) -> None:
+    for place, name in enumerate(names):
+        if name in names[:place]:
+            raise WouldaError(f"{key} lists {name} twice. Remove one.")
+        if name in allowed:
+            continue
+        if key not in ("bounds", "costs") and (current(name) in scm.noise or current(name) in scm.hidden):
+            raise WouldaError(f"{key} names {name}, which is hidden from agents. Make it an ordinary equation.")
+        if key == "observe" and current(name) in scm.equations:
+            raise WouldaError(
+                f"{name} has no value at the first step. Give {current(name)} an equation under [initial]."
+            )
+        raise WouldaError(f"{key} cannot be {name!r}. {suggest(name, allowed)}")

@@ -1,0 +1,28 @@
+"""The batch simulator: many independent runs of one problem, in lockstep."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.envs.problem import Problem
+from woulda.envs.simulator.base import Options, Scenario, Simulator
+from woulda.envs.simulator.evaluated import EvaluatedSimulator
+from woulda.envs.simulator.tabulated import TabulatedSimulator
+
+__all__ = ["Scenario", "Simulator", "simulate"]
+
+
+def simulate(problem: Problem, runs: Sequence[int] | Array, seed: int, **options: Any) -> Simulator:
+    """A simulator of the runs with these numbers, ready for their first action. `Options` lists the keywords.
+
+    It runs on tables where everything that it needs has one, and otherwise on the evaluator. Both give the same draws.
+
+    >>> casino = simulate(Problem.load("inevitable-regret"), range(4), seed=0, intent=True)
+    >>> casino.step(1 - casino.intent).reward.tolist()
+    [1.0, 1.0, 1.0, 1.0]
+    """
+    chosen = Options(**options)
+    kind = TabulatedSimulator if TabulatedSimulator.suits(problem, chosen) else EvaluatedSimulator
+    return kind(problem, np.asarray(runs), seed, chosen)

@@ -1,0 +1,53 @@
+"""What an agent is told about a step."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.scm_core.language.labels import positions
+
+
+class Step(NamedTuple):
+    """One step of one run or, for a batched agent, of many, with an array in each field.
+
+    `intent` and `next_intent` are None for a blind agent. When an episode ends, `next_obs` is its last observation, not
+    the first of the next one. `feedback` maps the variables that were revealed after the action to their values.
+    """
+
+    obs: Any
+    intent: Any
+    action: Any
+    reward: Any
+    feedback: Mapping[str, Any]
+    next_obs: Any
+    next_intent: Any
+    terminated: Any
+    truncated: Any
+    t: Any
+
+
+class Coded(Mapping[str, Array]):
+    """Finite variables kept as positions, one row of `codes` each, and turned into values when asked for."""
+
+    def __init__(self, listed: Mapping[str, Array], codes: Array) -> None:
+        self.listed, self.codes = listed, codes
+        self._rows: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        self._rows = self._rows or {each: row for row, each in enumerate(self.listed)}
+        return np.asarray(self.listed[name][self.codes[self._rows[name]]])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.listed)
+
+    def __len__(self) -> int:
+        return len(self.listed)
+
+
+def feedback_codes(feedback: Mapping[str, Array], listed: Mapping[str, Array], rows: int) -> Array:
+    """The positions of the finite feedback in `listed`, as int32 `[variable, row]`."""
+    if isinstance(feedback, Coded) and list(feedback) == list(listed):
+        return feedback.codes
+    return np.array([positions(values, feedback[name]) for name, values in listed.items()], np.int32).reshape(-1, rows)

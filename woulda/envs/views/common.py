@@ -1,0 +1,117 @@
+"""What every Gymnasium view of a problem shares: its spaces, its seeding and its rendering."""
+
+import os
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from woulda.arrays import Array
+from woulda.envs import catalogue
+from woulda.envs.observations import unbounded_box
+from woulda.envs.problem import Problem
+from woulda.envs.simulator import Simulator, simulate
+from woulda.errors import WouldaError, suggest
+from woulda.scm_core.noise import resolve_seed
+
+Source = Problem | str | os.PathLike[str]
+
+
+class View:
+    """`copies` runs of a problem, for a learner that expects Gymnasium's conventions.
+
+    With `intent`, an index becomes `obs * arms + intent`, and a vector gains the intent, one-hot if it is finite.
+    """
+
+    simulator: Simulator
+
+    def __init__(
+        self,
+        path: Source | None,
+        copies: int,
+        intent: bool,
+        render_mode: str | None,
+        parameters: dict[str, Any],
+        time_limit: int | None = None,
+    ) -> None:
+        self.problem = problem = _problem(path, parameters)
+        if intent and not problem.reveals_intent:
+            raise WouldaError(f"{problem.name!r} has no intent that an agent may see. Remove intent=True.")
+        self.render_modes = ["ansi", *["rgb_array"] * bool(problem.hooks.picture)]
+        if render_mode not in (None, *self.render_modes):
+            # Stable-Baselines3 asks for pictures, and tries again without them only after a TypeError.
+            raise _RenderModeError(
+                f"{problem.name!r} cannot render {render_mode!r}. {suggest(render_mode, self.render_modes)}"
+            )
+        self.copies, self.intent, self.render_mode = copies, intent, render_mode
+        self.shows_natural = problem.roles.intent
+        self.intents = len(problem.arms) if intent else 1
+        self.count = problem.observations.count * self.intents  # of indices, or 0 for vectors
+        self.action_space = problem.arms.space()
+        self.observation_space: spaces.Space[Any] = spaces.Discrete(self.count or 1)
+        if not self.count:
+            seen = problem.observations
+            self.observation_space = unbounded_box((seen.count or seen.width) + intent * (len(problem.arms) or 1))
+        played = problem.played
+        drawn = [name for name in (*played.system.inputs, *played.system.equations) if name not in played.after]
+        self._drawn = tuple(name for name in drawn if "@" not in name) if render_mode else ()
+        self._options = {"record": self._drawn, "time_limit": time_limit}
+        self.seeded = False
+
+    def seed(self, seed: int | Sequence[int | None] | None) -> None:
+        """Start afresh. Copy i of `seed` has the luck that one environment would have with `seed + i`."""
+        if isinstance(seed, Sequence | np.ndarray):
+            if len(seed) != self.copies:
+                raise WouldaError(
+                    f"There are {self.copies} copies but {len(seed)} seeds. Give one seed, or one for each."
+                )
+            seeds = [resolve_seed(each) for each in seed]
+            key, runs = seeds[0] >> 32, np.array([each % 2**32 for each in seeds])
+        else:
+            key, first = divmod(resolve_seed(seed), 2**32)
+            runs = first + np.arange(self.copies)
+        if self.seeded and key == self.simulator.seed:
+            self.simulator.reset(runs)
+        else:
+            self.simulator, self.seeded = simulate(self.problem, runs, key, **self._options), True
+
+    def encode(self, obs: Array, natural: Array) -> Array:
+        """A batch of observations, as the space has them."""
+        if self.count:
+            return (obs * self.intents + natural if self.intent else obs).astype(np.int64)
+        parts = [obs if obs.ndim > 1 else np.arange(self.problem.observations.count) == obs[:, None]]
+        if self.intent:
+            parts.append(natural if natural.ndim > 1 else np.arange(self.intents) == natural[:, None])
+        return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def frames(self) -> list[Any]:
+        """A picture or a text for each copy, as it is before its next action."""
+        hooks, seen = self.problem.hooks, self.problem.roles.observe
+        values = {name: self.simulator.peek(name) for name in self._drawn}
+        rows = [{name: column[copy] for name, column in values.items()} for copy in range(self.copies)]
+        draw = hooks.picture if self.render_mode == "rgb_array" else hooks.text
+        if draw:
+            return [draw(row) for row in rows]
+        return [
+            ", ".join(f"{name} = {row[name]}" for name in seen if name in row) or "(nothing is observed)"
+            for row in rows
+        ]
+
+
+class _RenderModeError(WouldaError, TypeError):
+    pass
+
+
+def _problem(path: Source | None, parameters: dict[str, Any]) -> Problem:
+    if path is None:
+        raise WouldaError("Say which model to play: pass path='model.toml', a catalogue name or a Problem.")
+    if isinstance(path, Problem):
+        return path.with_parameters(**parameters) if parameters else path
+    return _from_catalogue(path) if path in catalogue.files() and not parameters else Problem.load(path, **parameters)
+
+
+@lru_cache(maxsize=8)
+def _from_catalogue(name: str) -> Problem:
+    return Problem.load(name)

@@ -1,0 +1,16 @@
+"""The Gymnasium ids. Their entry points are strings, so registering them loads nothing."""
+
+import gymnasium
+
+from woulda.envs import catalogue
+
+
+def register() -> None:
+    """Register `woulda/Model-v0`, which takes a `path`, and an id for each problem in the catalogue."""
+    for name in ("model", *catalogue.names()):
+        gymnasium.register(
+            catalogue.gymnasium_id(name),
+            entry_point="woulda.envs.views.single:ModelEnv",
+            vector_entry_point="woulda.envs.views.vector:ModelVectorEnv",
+            kwargs={} if name == "model" else {"path": name},
+        )

@@ -1,0 +1,124 @@
+"""A batch of runs under way: the simulator, as its player sees it, with every step scored."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from woulda.agents.kernel_agent import KernelAgent
+from woulda.arrays import Array
+from woulda.compiled import specialise
+from woulda.envs.simulator import simulate
+from woulda.envs.simulator.tabulated import TabulatedSimulator
+from woulda.envs.step import Step
+from woulda.errors import WouldaError
+from woulda.experiments.play import tally as row
+from woulda.experiments.play.setting import Player, Setting
+from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, play_checkpoints
+
+CHECKPOINTS = 100
+_RECENT = 10  # checkpoints, over which `episode_return` is averaged
+_WORK_PER_CALL = 5_000_000  # arms scored by one kernel call, so that progress shows and Ctrl-C is heard
+
+
+def checkpoints(steps: int) -> Array:
+    """The step counts at which curves are kept."""
+    count = min(steps, CHECKPOINTS)
+    return np.arange(1, count + 1) * steps // count
+
+
+class Match:
+    """Some runs of one setting. `record` names variables for `simulator.recorded`."""
+
+    def __init__(
+        self, setting: Setting, runs: range, progress: Callable[[int], None] | None = None, record: tuple[str, ...] = ()
+    ) -> None:
+        problem = setting.problem
+        self.setting, self.truth, self.progress = setting, problem.truth, progress or (lambda done: None)
+        self.player = Player.of(setting, runs)
+        self.simulator = simulate(
+            problem,
+            runs,
+            setting.seed,
+            intent=setting.intent,
+            feedback=setting.agent.access.feedback,
+            record=tuple(dict.fromkeys([*record, *self.truth.record])),
+            situation=self.truth.situation,
+        )
+        self.ends, self.clock, self._reached = checkpoints(setting.steps), 0, 0
+        gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, "CW")
+        edge = np.empty(0) if self.truth.edge is None else np.require(self.truth.edge, float, "CW")
+        totals, history = np.zeros((row.WEIGHT + 1, len(runs))), np.empty((len(self.ends), row.KEPT, len(runs)))
+        totals[row.WEIGHT] = 1
+        self.tally = Tally(totals, history, gaps, edge, float(problem.discount * problem.sequential))
+
+    def seen(self) -> tuple[Array, Array | None, Array]:
+        """The arguments of the agent's `act`."""
+        return self.player.shown(self.simulator.obs), self.simulator.intent, self.simulator.t
+
+    def step(self, actions: object) -> Step:
+        """Play and score the agent's actions, and return what it may know of the step."""
+        player, simulator, totals = self.player, self.simulator, self.tally.totals
+        try:
+            arms = player.arms(actions)
+        except WouldaError as error:
+            raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
+        if len(self.tally.edge):
+            add_regret(self.tally, simulator.situation, arms)
+        step = simulator.step_checked(arms)
+        if self.truth.regret:
+            totals[[row.REGRET, row.EDGE]] += self.truth.regret(simulator.recorded, arms)
+        add_reward(self.tally, step.reward, (step.terminated | step.truncated).astype(np.int32))
+        self.clock += 1
+        if self._reached < len(self.ends) and self.clock == self.ends[self._reached]:
+            self.tally.history[self._reached] = totals[: row.KEPT]
+            self._report(self._reached + 1)
+        if player.menu is not None:
+            step = step._replace(action=np.array(actions))
+        return step if player.observes else step._replace(obs=player.shown(step.obs), next_obs=player.shown(step.obs))
+
+    def finish(self) -> None:
+        """Play all the steps: in one kernel where both the problem and the agent are kernels."""
+        agent, simulator = self.player.agent, self.simulator
+        if isinstance(agent, KernelAgent) and isinstance(simulator, TabulatedSimulator) and not self.truth.regret:
+            self._finish_in_kernel(agent, simulator)
+            return
+        for _ in range(self.setting.steps):
+            agent.update(self.step(agent.act(*self.seen())))
+
+    def curves(self) -> dict[str, Array]:
+        """Each metric that has a value at every checkpoint, as `[run, checkpoint]`."""
+        history = self.tally.history.transpose(1, 2, 0)
+        curves = {"reward": history[row.REWARD] / self.ends}
+        if self.truth.gaps is not None or self.truth.regret:
+            curves["counterfactual_regret"] = history[row.REGRET].copy()
+            curves["interventional_regret"] = history[row.REGRET] - history[row.EDGE]
+        if self.setting.problem.sequential:
+            curves["episode_return"] = _recent_return(history[row.RETURNS], history[row.EPISODES], history[row.RETURN])
+        return curves
+
+    def _finish_in_kernel(self, agent: KernelAgent, simulator: TabulatedSimulator) -> None:
+        player, briefing = self.player, self.player.briefing
+        menu = np.empty(0, np.int32) if player.menu is None else player.menu
+        wiring = Wiring(briefing.intents * player.observes, int(briefing.intent), menu, simulator.feedback_slots.start)
+        loop = specialise(play_checkpoints, choose=agent.choose, learn=agent.learn)
+        together = max(1, _WORK_PER_CALL // (agent.turn.scores.size * int(self.ends[0])))
+        for first in range(0, len(self.ends), together):
+            ends = self.ends[first : first + together]
+            if status := loop(simulator.world, wiring, agent.state, agent.turn, self.tally, ends, first):
+                raise simulator.error(status)
+            self._report(first + len(ends))
+
+    def _report(self, reached: int) -> None:
+        done = self.ends[reached - 1] - (self.ends[self._reached - 1] if self._reached else 0)
+        self.progress(int(done) * self.simulator.size)
+        self._reached = reached
+
+
+def _recent_return(returns: Array, episodes: Array, running: Array) -> Array:
+    """The mean return of the episodes that ended lately; failing that, of all; failing that, of the one under way."""
+
+    def lately(totals: Array) -> Array:
+        return np.concatenate([totals[:, :_RECENT], totals[:, _RECENT:] - totals[:, :-_RECENT]], axis=1)
+
+    overall = np.where(episodes > 0, returns / np.maximum(episodes, 1), running)
+    return np.where(lately(episodes) > 0, lately(returns) / np.maximum(lately(episodes), 1), overall)

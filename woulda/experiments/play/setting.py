@@ -1,0 +1,115 @@
+"""What is played, and what of it the agent is given."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from woulda.agents.arm_sets import considered_arms
+from woulda.agents.protocol import Agent, Dice, require
+from woulda.agents.registry import AgentSpec
+from woulda.arrays import Array
+from woulda.envs.briefing import Briefing, Logs, LogSizes, Records
+from woulda.envs.granted_logs import grant_logs
+from woulda.envs.observations import Observations
+from woulda.envs.problem import Problem
+from woulda.envs.rollout import take
+from woulda.errors import WouldaError
+from woulda.scm_core.noise import noise_key
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An agent on a problem for `steps`, with the `logs` and `model` that the study grants."""
+
+    problem: Problem
+    agent: AgentSpec
+    steps: int
+    seed: int = 0
+    logs: LogSizes = field(default_factory=LogSizes)
+    model: Problem | None = None
+
+    @property
+    def intent(self) -> bool:
+        """Whether the agent sees its intent."""
+        wanted = self.agent.access.intent
+        return self.problem.reveals_intent if wanted is None else wanted
+
+    @property
+    def has_logs(self) -> bool:
+        """Whether logs are both granted and wanted."""
+        return self.agent.access.logs and self.logs.observational + self.logs.experimental > 0
+
+
+@dataclass(frozen=True)
+class Player:
+    """An agent, built for a batch of runs. Its action k is the problem's arm `menu[k]`, if there is a menu."""
+
+    agent: Agent
+    briefing: Briefing
+    menu: Array | None
+    observes: bool
+
+    @classmethod
+    def of(cls, setting: Setting, runs: range) -> "Player":
+        """Brief and build the agent, or say why it does not suit the problem."""
+        try:
+            briefing, menu = _brief(setting, runs)
+            agent = setting.agent.build(briefing, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
+        except WouldaError as error:
+            raise WouldaError(
+                f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
+            ) from None
+        return cls(agent, briefing, menu, setting.agent.access.observe)
+
+    def shown(self, obs: Array) -> Array:
+        """The observation as the agent gets it."""
+        return obs if self.observes else np.zeros(len(obs), np.int32)
+
+    def arms(self, actions: object) -> Array:
+        """The agent's actions, checked, as the problem numbers them."""
+        checked = self.briefing.arms.check(actions, self.briefing.runs)
+        return checked if self.menu is None else self.menu[checked]
+
+    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """The agent's best guess, as the problem numbers it."""
+        seen = intent if self.briefing.intent else None
+        return self.arms(self.agent.recommend(self.shown(obs), seen, t))  # type: ignore[attr-defined]
+
+
+def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
+    problem, access = setting.problem, setting.agent.access
+    hidden = "hides it" if problem.arms.optional is False else "has none, since its arms are interventions"
+    require(
+        problem.reveals_intent or not setting.intent,
+        f"to see the action that it was about to take, but the problem {hidden}. Use a blind agent, such as 'thompson'",
+    )
+    briefing = Briefing.of(problem, len(runs), setting.steps, setting.intent)
+    menu = None if access.arms == "all" else considered_arms(briefing, access.arms).astype(np.int32)
+    logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
+    if logs and (menu is not None or not access.observe):
+        narrowed = (_narrow(each, menu, access.observe) for each in (logs.observational, logs.experimental))
+        logs = Logs(*narrowed, expected=logs.expected)  # type: ignore[misc]
+    offered = access.model or (access.model is None and problem.hooks.model is not None)
+    model = None if access.model is False else setting.model or (problem.granted_model if offered else None)
+    if model is not None:
+        fits = model.arms.space() == problem.arms.space() and model.observations.space() == problem.observations.space()
+        require(fits, f"a model with the problem's actions and observations, but {model.name!r} has others")
+    return replace(
+        briefing,
+        arms=briefing.arms if menu is None else briefing.arms.subset(menu),
+        observations=briefing.observations if access.observe else Observations(),
+        feedback=briefing.feedback if access.feedback else {},
+        logs=logs,
+        model=model,
+    ), menu
+
+
+def _narrow(records: Records, menu: Array | None, observe: bool) -> Records:
+    """Logs in the agent's terms: without the arms that it does not consider, or the observations that it ignores."""
+    rows = np.arange(len(records.run)) if menu is None else np.flatnonzero(np.isin(records.steps.action, menu))
+    steps = take(records.steps, rows)
+    if menu is not None:
+        steps = steps._replace(action=np.searchsorted(menu, steps.action).astype(np.int32))
+    if not observe:
+        steps = steps._replace(obs=np.zeros(len(rows), np.int32), next_obs=np.zeros(len(rows), np.int32))
+    return Records(records.runs, records.run[rows], records.weight[rows], steps)

@@ -1,0 +1,104 @@
+"""The running totals of a batch of runs, and the kernel that plays a whole experiment without returning to Python."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from woulda.agents.kernel_agent import Turn, ignore
+from woulda.arrays import Array
+from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION, advance
+from woulda.scm_core.finite.program import AMOUNT, STEP
+
+REWARD, REGRET, EDGE, RETURNS, EPISODES, RETURN, WEIGHT = range(7)
+KEPT = RETURN + 1  # how many of those rows each checkpoint keeps
+
+choose = learn = ignore  # `specialise` puts an agent's kernels in their place.
+
+
+class Tally(NamedTuple):
+    """`totals[row, run]` now, and `history[checkpoint, row, run]`. The regret tables are a `Truth`'s, or empty."""
+
+    totals: Array
+    history: Array
+    gaps: Array
+    edge: Array
+    discount: float  # 0 for a bandit, whose returns are its rewards
+
+
+class Wiring(NamedTuple):
+    """How the simulator's slots become an agent's context, and its actions become arms."""
+
+    obs_stride: int
+    intent_stride: int
+    menu: Array  # empty if they already are
+    feedback: int  # the first slot
+
+
+@inplace_kernel
+def add_regret(tally: Tally, situation: Array, action: Array) -> None:
+    """Count the regret of the actions about to be played."""
+    regret, edge = tally.totals[REGRET], tally.totals[EDGE]
+    for run in range(len(action) if len(tally.edge) else 0):
+        regret[run] += tally.gaps[np.uint32(situation[run]), np.uint32(action[run])]
+        edge[run] += tally.edge[np.uint32(situation[run])]
+
+
+@inplace_kernel
+def add_reward(tally: Tally, reward: Array, ended: Array) -> None:
+    """Count the rewards of a step, and the discounted return of each episode that it ends."""
+    totals = tally.totals
+    earned, returns, episodes, running, weight = (
+        totals[REWARD],
+        totals[RETURNS],
+        totals[EPISODES],
+        totals[RETURN],
+        totals[WEIGHT],
+    )
+    for run in range(len(reward)):
+        earned[run] += reward[run]
+    for run in range(len(reward) if tally.discount else 0):
+        so_far, over = running[run] + weight[run] * reward[run], ended[run] != 0
+        returns[run] += so_far * over
+        episodes[run] += over
+        running[run], weight[run] = so_far * (1 - over), 1.0 if over else weight[run] * tally.discount
+
+
+@inline_kernel
+def _copy(source: Array, out: Array) -> None:
+    for run in range(len(out)):
+        out[run] = source[run]
+
+
+@inline_kernel
+def _context(wiring: Wiring, obs: Array, intent: Array, out: Array) -> None:
+    for run in range(len(out)):
+        out[run] = obs[run] * np.int32(wiring.obs_stride) + intent[run] * np.int32(wiring.intent_stride)
+
+
+def play_checkpoints(world: Any, wiring: Wiring, agent: Any, turn: Turn, tally: Tally, ends: Array, first: int) -> int:
+    """Play until each of the step counts in `ends`, the checkpoints from `first` on. Returns 0, or a fault."""
+    program, layout, state, spare, reals = world
+    for checkpoint in range(len(ends)):
+        while turn.clock[0] < ends[checkpoint]:
+            _context(wiring, state[OBS], state[INTENT], turn.context)
+            _copy(state[STEP], turn.t)
+            choose(agent, turn)
+            _copy(turn.action, state[ACTION])
+            for run in range(len(turn.action) if len(wiring.menu) else 0):
+                state[ACTION, run] = wiring.menu[turn.action[run]]
+            add_regret(tally, state[SITUATION], state[ACTION])
+            status = advance(program, layout, state, spare, reals, np.bool_(True))
+            if status:
+                return status
+            _copy(reals[AMOUNT], turn.reward)
+            _copy(state[ENDED], turn.ended)
+            _context(wiring, state[LAST_OBS], state[LAST_INTENT], turn.next_context)
+            for variable in range(len(turn.feedback)):
+                _copy(state[wiring.feedback + variable], turn.feedback[variable])
+            add_reward(tally, turn.reward, turn.ended)
+            learn(agent, turn)
+            turn.clock[0] += 1
+        for row in range(KEPT):
+            _copy(tally.totals[row], tally.history[first + checkpoint, row])
+    return 0

@@ -1,0 +1,205 @@
+"""A system's finite variables as tables, each over its own parents, filled in by the ordinary evaluator."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+from woulda.scm_core.language.evaluator import Evaluator
+from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, variable
+from woulda.scm_core.language.labels import check_labels, is_text, positions
+from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
+
+SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller tables.
+MAX_CELLS = 2**22  # of one table
+MAX_TOTAL_CELLS = 2**26
+MAX_VALUES = 2**15  # that are inferred for one variable
+
+Kind = Literal["input", "table", "bernoulli", "categorical", "gumbel_max", "opaque"]
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A finite variable, or a part of one's equation. Its state is a position in `values`.
+
+    - A `table` node is a function: `table[parents]` is its position, or `-1 - i` where it commits `faults[i]`.
+    - A draw (`bernoulli`, `categorical`, `gumbel_max`) reads the noise at `site`; `table[parents]` holds the
+      probability of each position.
+    - An `input` is given from outside. An `opaque` node depends on something that has no table.
+    """
+
+    kind: Kind
+    values: Array
+    parents: tuple[str, ...] = ()
+    table: Array = field(default_factory=lambda: np.empty(0))
+    site: str = ""
+    faults: tuple[str, ...] = ()
+
+
+class Network:
+    """The finite part of a system, as `nodes` in causal order.
+
+    Each draw is a node of its own, so that every other node is a function of its parents. `inputs` lists the values of
+    the finite inputs, and `probe` holds example rows of every variable (see `System.probe`).
+
+    >>> from woulda import SCM
+    >>> node = SCM(equations={"A": "bernoulli(0.25)", "B": "3 * A"}).network.nodes["B"]
+    >>> node.parents, node.values[node.table].tolist()
+    (('A',), [0, 3])
+    """
+
+    def __init__(self, system: System, inputs: Mapping[str, Array], probe: Mapping[str, Array]) -> None:
+        self.nodes = {name: Node("input", values) for name, values in inputs.items()}
+        self.values = dict(inputs)  # of the system's own finite names, without the parts
+        self._probe, self._room = probe, MAX_TOTAL_CELLS
+        self._owner = ""
+        for name, expr in system.equations.items():
+            with blame(name):
+                self._add_variable(name, expr, system.declared.get(name))
+        del self._probe
+
+    def ancestors(self, names: Iterable[str]) -> list[str]:
+        """The nodes needed to compute `names`, themselves included, in causal order."""
+        needed = set(names)
+        for name in reversed(self.nodes):
+            if name in needed:
+                needed.update(self.nodes[name].parents)
+        return [name for name in self.nodes if name in needed]
+
+    def covers(self, names: Iterable[str]) -> bool:
+        """Whether `names` can be computed from tables alone."""
+        wanted = list(names)
+        finite = all(name in self.nodes for name in wanted)
+        return finite and all(self.nodes[name].kind != "opaque" for name in self.ancestors(wanted))
+
+    def sizes(self, names: Iterable[str]) -> tuple[int, ...]:
+        """How many values each node has."""
+        return tuple(len(self.nodes[name].values) for name in names)
+
+    def _add_variable(self, name: str, expr: Expr, declared: Array | None) -> None:
+        self._owner, self._draws = name, dict[str, Expr | None]()
+        reduced = self._reduce(expr) if self._probe[name].ndim == 1 else None
+        node = self._tabulate(reduced, declared) if reduced else None
+        if node is None and declared is not None:
+            node = Node("opaque", declared)
+        if node is None:
+            return
+        part = node.parents[0] if len(node.parents) == 1 else ""
+        if part.startswith(f"{name}#") and np.array_equal(node.table, np.arange(len(node.values))):
+            node = replace(self.nodes.pop(part), values=node.values)  # The equation is just this part.
+        self.nodes[name], self.values[name] = node, node.values
+
+    def _reduce(self, expr: Expr) -> Expr | None:
+        """`expr` as a function of few enough finite nodes, or None if it is not finite."""
+        if expr.op in ("constant", "name"):
+            return expr if expr.op == "constant" or expr.value in self.nodes else None
+        if expr.op in DISTRIBUTIONS:
+            if expr.value.name not in self._draws:  # `a < draw < b` holds one draw twice.
+                self._draws[expr.value.name] = self._add_draw(expr) if expr.op in DISCRETE else None
+            return self._draws[expr.value.name]
+        check_labels(expr, self.values)
+        args = [arg for arg in map(self._reduce, expr.args) if arg]
+        reduced = self._narrowed(expr, args) if len(args) == len(expr.args) else None
+        if reduced is None and expr.op == "listed":
+            return self._add_part(Node("opaque", expr.value))
+        if reduced is None and expr.op in (*COMPARISONS, "not") and not self._shape(expr):
+            return self._add_part(Node("opaque", np.arange(2)))
+        return reduced
+
+    def _narrowed(self, expr: Expr, args: list[Expr]) -> Expr | None:
+        """`expr` over its reduced arguments, which become tables of their own if together they are too wide."""
+        whole = expr.over(*args)
+        if self._cells(whole) <= SPLIT_CELLS:
+            return whole
+        if len(args) > 2 and expr.op in ("+", "*", "^", "&", "|", "and", "or", "min", "max"):
+            if self._shape(expr):
+                return None
+            left: Expr | None = args[0]
+            for right in args[1:]:
+                left = self._split(expr.over(left, right), [False, False]) if left else None
+            return left
+        return self._split(whole, [bool(self._shape(arg)) for arg in expr.args])
+
+    def _split(self, expr: Expr, is_list: list[bool]) -> Expr | None:
+        if self._cells(expr) <= SPLIT_CELLS:
+            return expr
+        parts = [arg if listed else self._as_node(arg) for arg, listed in zip(expr.args, is_list, strict=True)]
+        split = expr.over(*parts)
+        narrowest = min(expr, split, key=self._cells)
+        return narrowest if self._cells(narrowest) <= MAX_CELLS else None
+
+    def _as_node(self, expr: Expr) -> Expr:
+        node = self._tabulate(expr, None) if expr.args and expr.names else None
+        if node is None:
+            return expr
+        part = self._add_part(replace(node, table=np.maximum(node.table, 0), faults=()))
+        return self._guarded(part, node.parents, np.maximum(-node.table, 0), node.faults)
+
+    def _add_draw(self, draw: Expr) -> Expr | None:
+        shape = self._shape(draw.args[0])
+        if draw.value.shape or len(shape) != (draw.op != "bernoulli"):
+            return None
+        values = np.arange(shape[0] if shape else 2)
+        p = self._reduce(draw.args[0])
+        evaluator = self._grid(p, len(values)) if p else None
+        if p is None or evaluator is None:
+            return self._add_part(Node("opaque", values))
+        table = evaluator.parameters(draw.over(p))
+        table = np.stack([1 - table, table], axis=-1) if draw.op == "bernoulli" else table
+        sizes = self.sizes(p.names)
+        table = np.broadcast_to(table, (evaluator.rows, len(values))).reshape(*sizes, len(values))
+        part = self._add_part(Node(draw.op, values, p.names, table, draw.value.name))  # type: ignore[arg-type]
+        return self._guarded(part, p.names, evaluator.faulty.reshape(sizes), tuple(evaluator.faults))
+
+    def _guarded(self, part: Expr, parents: tuple[str, ...], faulty: Array, faults: tuple[str, ...]) -> Expr:
+        """A part's faults count only in the branch that reads it, so they travel up to the variable's own table."""
+        if not faults:
+            return part
+        return Expr("guard", (part, self._add_part(Node("table", np.arange(len(faults) + 1), parents, faulty))), faults)
+
+    def _add_part(self, node: Node) -> Expr:
+        name = f"{self._owner}#{len(self.nodes)}"
+        self.nodes[name] = node
+        return variable(name)
+
+    def _tabulate(self, expr: Expr, values: Array | None) -> Node | None:
+        evaluator = self._grid(expr, 1)
+        if evaluator is None:
+            return None
+        try:
+            result = evaluator.result(expr, values)
+        except WouldaError:
+            if any(
+                part.op == "python" for part in expr.walk()
+            ):  # It need not work on combinations of parents that never occur.
+                return None
+            raise
+        if values is None:
+            sound = result[evaluator.faulty == 0] if (evaluator.faulty == 0).any() else np.zeros(1, result.dtype)
+            values, first = np.unique(sound, return_index=True)
+            if len(values) > MAX_VALUES:
+                return None
+            values = values[np.argsort(first)] if is_text(values) else values
+        table = np.where(evaluator.faulty, -evaluator.faulty, positions(values, result)).astype(np.int32)
+        return Node("table", values, expr.names, table.reshape(self.sizes(expr.names)), faults=tuple(evaluator.faults))
+
+    def _grid(self, expr: Expr, width: int) -> Evaluator | None:
+        """An evaluator whose rows are all combinations of the nodes that `expr` reads, if there is room."""
+        rows = self._cells(expr)
+        if rows * width > min(MAX_CELLS, self._room) or len(expr.names) > 30:
+            return None
+        self._room -= rows * width
+        grid = np.indices(self.sizes(expr.names)).reshape(len(expr.names), rows)
+        values = {name: self.nodes[name].values[column] for name, column in zip(expr.names, grid, strict=True)}
+        return Evaluator(values, rows, lenient=True)
+
+    def _cells(self, expr: Expr) -> int:
+        return math.prod(self.sizes(expr.names))
+
+    def _shape(self, expr: Expr) -> tuple[int, ...]:
+        with np.errstate(all="ignore"):
+            return Evaluator(self._probe, PROBE_ROWS, probe_noise, lenient=True).evaluate(expr, None).shape[1:]

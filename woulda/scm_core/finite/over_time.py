@@ -1,0 +1,53 @@
+"""The tables of a sequential model, whose `prev(V)` takes every value that V can reach."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+from woulda.scm_core.finite.network import Network
+from woulda.scm_core.language.expression import previous
+from woulda.scm_core.language.labels import is_text, positions
+from woulda.scm_core.system import System
+
+MAX_ROUNDS = 200
+MAX_CARRIED_VALUES = 2000  # that are inferred; a variable may list more
+
+
+def tabulate_over_time(
+    system: System,
+    probe: Mapping[str, Array],
+    first: Mapping[str, Array],
+    given: Mapping[str, Array],
+    steps: int | None,
+) -> Network:
+    """Start from the `first` values of the carried variables, and add those that a step gives until none is new.
+
+    With a limit of `steps`, that many rounds are enough. A variable whose values keep growing is not finite.
+    `given` lists the values of the other inputs.
+    """
+    carried, rounds = dict(first), 0
+    while True:
+        network = Network(system, {**given, **{previous(name): values for name, values in carried.items()}}, probe)
+        rounds += 1
+        if steps is not None and rounds > steps and all(name in network.values for name in carried):
+            return network
+        grown = {}
+        for name, known in carried.items():
+            if name in network.values:
+                values = _union(name, known, network.values[name])
+                if len(values) == len(known) or (len(values) <= MAX_CARRIED_VALUES and rounds < MAX_ROUNDS):
+                    grown[name] = values
+        if all(name in grown and len(grown[name]) == len(carried[name]) for name in carried):
+            return network
+        carried = grown
+
+
+def _union(name: str, known: Array, found: Array) -> Array:
+    if is_text(known) != is_text(found):
+        raise WouldaError(f"{name} is a label at one step and a number at another. List its labels under [values].")
+    new = found[positions(known, found) < 0]
+    if not len(new):
+        return known
+    return np.concatenate([known, new]) if is_text(known) else np.union1d(known, new)

@@ -1,0 +1,293 @@
+"""The meaning of an expression, on a batch of rows at once.
+
+Every array has the batch on its first axis, of length 1 where all rows agree. Both branches of a condition are
+computed, so `live` marks the rows in which a part counts: only there can it be at fault.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError, listing
+from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, Function
+from woulda.scm_core.language.labels import is_text, positions
+from woulda.scm_core.noise import Noise
+
+SUM_TOLERANCE = 1e-5
+
+_ELEMENTWISE: dict[str, Callable[..., Array]] = {
+    "+": np.add, "*": np.multiply, "/": np.true_divide, "//": np.floor_divide, "%": np.mod, "**": np.float_power,
+    "^": np.bitwise_xor, "&": np.bitwise_and, "|": np.bitwise_or, "min": np.minimum, "max": np.maximum,
+    "==": np.equal, "!=": np.not_equal, "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal,
+    "neg": np.negative, "not": np.logical_not, "abs": np.abs, "exp": np.exp, "log": np.log, "sqrt": np.sqrt,
+    "sin": np.sin, "cos": np.cos, "tanh": np.tanh, "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
+}  # fmt: skip
+_PARTIAL = ("/", "//", "%", "**", "log", "sqrt")
+
+Live = Array | None
+
+
+class Evaluator:
+    """Evaluates expressions on `rows` rows of `values`.
+
+    A fault (a bad index, a probability outside [0, 1], NaN) raises a `WouldaError`. With `lenient`, it is recorded
+    instead: `faulty[row]` is 0, or 1 plus the position of the row's first fault in `faults`.
+
+    >>> from woulda.scm_core.language.parser import parse
+    >>> Evaluator({"x": np.array([0, 4])}, 2).result(parse("1 / x if x else -1")).tolist()
+    [-1.0, 0.25]
+    """
+
+    def __init__(self, values: Mapping[str, Array], rows: int, noise: Noise | None = None, lenient: bool = False):
+        self.values, self.rows, self.noise, self.lenient = values, rows, noise, lenient
+        self.faults: list[str] = []
+        self.faulty = np.zeros(rows if lenient else 0, np.int32)
+        self._names: tuple[str, ...] = ()
+
+    def result(self, expr: Expr, allowed: Array | None = None) -> Array:
+        """A whole equation's value in every row: finite, and among `allowed` if the variable lists its values."""
+        self._names = expr.names
+        with np.errstate(all="ignore"):
+            value = self.evaluate(expr, None)
+            if value.dtype.kind == "f":
+                self._require(np.isfinite(value), None, "the result is {}. Keep it finite", value)
+            elif value.ndim == 1 and not is_text(value):
+                value = _number(value)
+            if allowed is not None:
+                value = self._conform(value, allowed, None)
+        return value if len(value) == self.rows else np.repeat(value, self.rows, axis=0)
+
+    def parameters(self, draw: Expr) -> Array:
+        """The checked probabilities of a discrete draw: p for `bernoulli`, or else one for each outcome."""
+        self._names = draw.names
+        with np.errstate(all="ignore"):
+            return self._probabilities(draw, None)
+
+    def evaluate(self, expr: Expr, live: Live) -> Array:
+        """The value of one part of an equation."""
+        op = expr.op
+        if op == "constant":
+            return np.asarray(expr.value)
+        if op == "name":
+            return self.values[expr.value]
+        if op in DISTRIBUTIONS:
+            return self._draw(expr, live)
+        if op in ("if", "and", "or"):
+            return self._choose(expr, live)
+        args = [self.evaluate(arg, live) for arg in expr.args]
+        if op == "list":
+            return _stack(args)
+        if op == "index":
+            return self._index(args[0], args[1:], live)
+        if op == "python":
+            return self._call(expr.value, args)
+        if op == "position":
+            return self._position(args[0], expr.value, live)
+        if op == "listed":
+            return self._conform(args[0], expr.value, live)
+        if op == "guard":
+            for number, message in enumerate(expr.value, start=1):
+                self._fault(args[1] == number, live, lambda row, message=message: message)  # type: ignore[misc]
+            return args[0]
+        if op in ("min", "max") and len(args) == 1 and args[0].ndim > 1:
+            return np.asarray(getattr(_number(args[0]).reshape(len(args[0]), -1), op)(axis=1))
+        if len(args) > 2 and op != "clip":
+            return functools.reduce(lambda left, right: self._apply(op, [left, right], live), args)
+        return args[0] if op in ("min", "max") and len(args) == 1 else self._apply(op, args, live)
+
+    def _apply(self, op: str, args: list[Array], live: Live) -> Array:
+        if op in COMPARISONS and (is_text(args[0]) or is_text(args[1])):
+            if is_text(args[0]) != is_text(args[1]):
+                raise WouldaError("a label is compared with a number. Compare it with a label, in quotes.")
+            if op not in ("==", "!="):
+                raise WouldaError(f"{op} needs labels that have an order. List the variable's labels under [values].")
+            return _ELEMENTWISE[op](*_aligned(args))
+        args = _aligned([_number(arg) for arg in args])
+        whole = args[0].dtype.kind == args[-1].dtype.kind == "i"
+        if op in ("^", "&", "|") and not whole:
+            remedy = "For a power, write **" if op == "^" else "Put each comparison in brackets, or use `and` and `or`"
+            raise WouldaError(f"{op} works on the bits of whole numbers, but gets a fraction. {remedy}.")
+        value = _ELEMENTWISE[op](*args)
+        if op in _PARTIAL:
+            call = f"{op}({{}})" if len(args) == 1 else f"{{}} {op} {{}}"
+            defined = args[1] != 0 if op in ("//", "%") else np.isfinite(value)
+            self._require(defined, live, f"{call} has no finite value. Guard it with `a if c else b`", *args)
+        if op == "**" and whole and (args[1] >= 0).all() and (np.abs(value) < 2**53).all():
+            return value.astype(np.int64)
+        if op in ("*", "+") and whole and np.abs(_ELEMENTWISE[op](args[0].astype(float), args[1])).max() >= 2**63:
+            return _ELEMENTWISE[op](args[0].astype(float), args[1])  # Whole numbers would wrap around.
+        return value
+
+    def _choose(self, expr: Expr, live: Live) -> Array:
+        """`b if a else c`, `a and b` and `a or b`, as in Python."""
+
+        def branch(part: Expr, taken: Array) -> Array:
+            rows = taken if taken.ndim == 1 else taken.reshape(len(taken), -1).any(axis=1)
+            return self.evaluate(part, rows if live is None else rows & live)
+
+        value = self.evaluate(expr.args[0], live)
+        if expr.op == "if":
+            test = _number(value) != 0
+            return _where(test, branch(expr.args[1], test), branch(expr.args[2], ~test))
+        for operand in expr.args[1:]:
+            undecided = (_number(value) != 0) == (expr.op == "and")
+            value = _where(undecided, branch(operand, undecided), value)
+        return value
+
+    def _index(self, table: Array, indices: list[Array], live: Live) -> Array:
+        if len(indices) >= table.ndim:
+            raise WouldaError(f"{len(indices)} indices go into a table that has {table.ndim - 1} levels. Remove some.")
+        safe = []
+        for size, index in zip(table.shape[1:], _aligned([_number(index) for index in indices]), strict=False):
+            inside = (index >= 0) & (index < size)
+            if index.dtype.kind == "f":
+                inside &= index == np.floor(index)
+            message = f"the index {{}} is outside its table. Use a whole number from 0 to {size - 1}"
+            fine = self._require(inside, live, message, index)
+            safe.append((index if fine else np.where(inside, index, 0)).astype(np.intp, copy=False))
+        batch = np.arange(len(table)).reshape(-1, *[1] * (safe[0].ndim - 1))
+        return np.asarray(table[(batch, *safe)] if len(table) > 1 else table[0][tuple(safe)])
+
+    def _position(self, value: Array, allowed: Array, live: Live) -> Array:
+        found = positions(allowed, value)
+        choices = listing(allowed.tolist()).replace("{", "{{").replace("}", "}}")
+        self._require(found >= 0, live, f"{{}} is not among the values {choices}. Add it under [values]", value)
+        return np.maximum(found, 0)
+
+    def _conform(self, value: Array, allowed: Array, live: Live) -> Array:
+        """A result as one of the variable's listed values. For a labelled variable, a number is a position."""
+        if value.ndim > 1:
+            raise WouldaError("the result is a list, but the variable has listed values. Index it, or draw from it.")
+        if is_text(allowed) and not is_text(value):
+            return self._index(allowed[None], [value], live)
+        return np.asarray(allowed[self._position(value, allowed, live)])
+
+    def _call(self, function: Function, args: list[Array]) -> Array:
+        parents = (np.broadcast_to(arg, (self.rows, *arg.shape[1:])) for arg in args)  # Read-only, too.
+        try:
+            returned = function.code(**dict(zip(function.parameters, parents, strict=True)), **function.constants)
+            value = np.asarray(returned)
+        except Exception as error:
+            raise WouldaError(
+                f"the function raised {error!r}. It gets each parent as a read-only array, one item for each row."
+            ) from error
+        if value.dtype.kind == "O":
+            value = np.array(value.tolist())
+        if value.dtype.kind not in "biufU" or (value.ndim and len(value) != self.rows):
+            raise WouldaError(f"the function returned {returned!r:.60}. Return an array with one item for each row.")
+        return value if value.ndim else value[None]
+
+    def _probabilities(self, draw: Expr, live: Live) -> Array:
+        p = _number(self.evaluate(draw.args[0], live)).astype(float, copy=False)
+        inside = (p >= -1e-12) & (p <= 1 + 1e-12)
+        self._require(inside, live, f"{draw.op} gets the probability {{}}. Keep it within [0, 1]", p)
+        p = np.where(inside, p, 0).clip(0, 1)
+        if draw.op == "bernoulli":
+            return p
+        if p.ndim < 2:
+            raise WouldaError(f"{draw.op} needs a list of probabilities, such as {draw.op}([0.2, 0.8]).")
+        total = np.cumsum(p, axis=-1)[..., -1:]  # Unlike sum, its rounding does not depend on the batch.
+        message = f"the probabilities of {draw.op} sum to {{}}. Make them sum to 1"
+        self._require(np.abs(total - 1) <= SUM_TOLERANCE, live, message, total)
+        return np.where(total > 0, p / total, 1 / p.shape[-1])
+
+    def _draw(self, draw: Expr, live: Live) -> Array:
+        if self.noise is None:
+            raise WouldaError(f"{draw.op}() draws at random, which is not allowed here.")
+        site, shape = draw.value
+        if draw.op in DISCRETE:
+            p = self._probabilities(draw, live)
+            if draw.op == "bernoulli":
+                p, u = _aligned([p, self.noise(site, "uniform", shape or p.shape[1:])])
+                return u < p
+            if draw.op == "gumbel_max":
+                p, g = _aligned([p, self.noise(site, "gumbel", (*(shape or p.shape[1:-1]), p.shape[-1]))])
+                return np.asarray((np.log(p) + g).argmax(axis=-1))
+            cuts, u = _aligned([cut_points(p), self.noise(site, "uniform", shape or p.shape[1:-1])[..., None]])
+            if cuts.size == cuts.shape[-1]:
+                return np.searchsorted(cuts.ravel(), u[..., 0], side="right")
+            return np.asarray((u >= cuts).sum(axis=-1))
+        a, b = _aligned([_number(self.evaluate(arg, live)) for arg in draw.args])
+        shape = shape or (np.broadcast_shapes(a.shape, b.shape)[1:] if a.ndim > 1 else ())
+        if draw.op == "uniform":
+            self._require(a <= b, live, "uniform({}, {}) has its ends the wrong way round. Swap them", a, b)
+            low, width, u = _aligned([a, b - a, self.noise(site, "uniform", shape)])
+            return np.asarray(low + width * u)
+        self._require(b >= 0, live, "normal gets the standard deviation {}. Keep it at 0 or more", b)
+        mean, sd, z = _aligned([a, b, self.noise(site, "normal", shape)])
+        return np.asarray(mean + sd * z)
+
+    def _require(self, fine: Array, live: Live, message: str, *shown: Array) -> bool:
+        """Whether `fine` holds everywhere. Where a live row breaks it, `message` is filled in from `shown`."""
+        if fine.all():
+            return True
+
+        def describe(row: int) -> str:
+            broken, *items = (each[row % len(each)] for each in np.broadcast_arrays(~fine, *shown))
+            cause, _, remedy = message.format(*(_show(item[broken].flat[0]) for item in items)).rpartition(". ")
+            parents = {name: self.values[name] for name in self._names[:8] if "#" not in name and "@" not in name}
+            case = ", ".join(f"{name}={_show(at[row % len(at)])}" for name, at in parents.items() if at.ndim == 1)
+            return f"{cause}{f' when {case}' if case else ''}. {remedy}."
+
+        self._fault(~fine.reshape(len(fine), -1).all(axis=1), live, describe)
+        return False
+
+    def _fault(self, broken: Array, live: Live, describe: Callable[[int], str]) -> None:
+        rows = broken if live is None else broken & live
+        if rows.any():
+            self.faults.append(describe(int(rows.argmax())))
+            if not self.lenient:
+                raise WouldaError(self.faults[-1])
+            self.faulty[rows & (self.faulty == 0)] = len(self.faults)
+
+
+def cut_points(probabilities: Array) -> Array:
+    """Where a uniform draw passes from one outcome to the next. An outcome of probability 0 is never reached."""
+    cumulative = np.cumsum(probabilities, axis=-1)
+    return np.asarray(cumulative[..., :-1] / cumulative[..., -1:])
+
+
+def _show(item: np.generic) -> str:
+    return f"{item:.10g}" if isinstance(item, np.floating) else repr(item.item())
+
+
+def _number(value: Array) -> Array:
+    if is_text(value):
+        raise WouldaError(
+            f"the label {value.flat[0].item()!r} is used as a number. Compare it with ==, or list the variable's "
+            "labels under [values] and index a table with it."
+        )
+    return value.astype(float if value.dtype.kind == "f" else np.int64, copy=False)
+
+
+def _aligned(arrays: list[Array]) -> list[Array]:
+    """Arrays that broadcast against each other, with the batch still first."""
+    levels = max(array.ndim for array in arrays)
+    if levels == 1:
+        return arrays
+    padded = [array.reshape(len(array), *[1] * (levels - array.ndim), *array.shape[1:]) for array in arrays]
+    try:
+        np.broadcast_shapes(*(array.shape for array in padded))
+    except ValueError:
+        shapes = " and ".join(str(list(array.shape[1:])) for array in arrays)
+        raise WouldaError(f"lists of the shapes {shapes} do not fit together. Give them the same length.") from None
+    return padded
+
+
+def _one_kind(arrays: list[Array]) -> list[Array]:
+    if len({is_text(array) for array in arrays}) > 1:
+        raise WouldaError("numbers and labels are mixed in one list or condition. Use one kind.")
+    return arrays
+
+
+def _where(test: Array, then: Array, otherwise: Array) -> Array:
+    return np.where(*_aligned([test, *_one_kind([then, otherwise])]))
+
+
+def _stack(items: list[Array]) -> Array:
+    if len({item.shape[1:] for item in items}) > 1 or items[0].ndim > 30:
+        raise WouldaError("the rows of a list differ in length, or nest too deeply. Make it a rectangular table.")
+    return np.stack(np.broadcast_arrays(*_one_kind(items)), axis=1)

@@ -1,0 +1,119 @@
+"""The tree that every equation becomes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from woulda.errors import WouldaError
+
+DISCRETE = ("bernoulli", "categorical", "gumbel_max")
+DISTRIBUTIONS = (*DISCRETE, "uniform", "normal")
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+
+
+class Site(NamedTuple):
+    """The address of one call of a distribution, and the shape that it asks for."""
+
+    name: str
+    shape: tuple[int, ...] = ()
+
+
+class Function(NamedTuple):
+    """A Python equation: its parameters that take variables, in the order of the node's `args`, and its constants."""
+
+    code: Callable[..., Any]
+    parameters: tuple[str, ...]
+    constants: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Expr:
+    """An operation on `args`.
+
+    `op` is an operator or function of the language, or one of these:
+
+    | op | args | value |
+    |---|---|---|
+    | constant | | an array whose first axis, the batch, has length 1 |
+    | name | | a variable, `prev(V)` or `t` |
+    | list | the items | |
+    | index | the table, then its indices | |
+    | if | test, then, otherwise | |
+    | position | a labelled expression | its labels, in order |
+    | listed | a variable's whole equation | its values, which the result must be among |
+    | python | the parents | a `Function` |
+    | guard | a value, and 0 or the number of a fault | the faults' messages |
+    | a distribution | its parameters | a `Site` |
+    """
+
+    op: str
+    args: tuple["Expr", ...] = ()
+    value: Any = None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The variables that it reads, in order of first use."""
+        if self.op == "name":
+            return (self.value,)
+        return tuple(dict.fromkeys(name for arg in self.args for name in arg.names))
+
+    def walk(self) -> Iterator["Expr"]:
+        """Itself and every part of it."""
+        yield self
+        for arg in self.args:
+            yield from arg.walk()
+
+    def over(self, *args: "Expr") -> "Expr":
+        """The same operation on other arguments."""
+        return Expr(self.op, args, self.value)
+
+    def rewrite(self, rule: Callable[["Expr"], "Expr"]) -> "Expr":
+        """Apply `rule` to every part, from the leaves up."""
+        return rule(self.over(*(arg.rewrite(rule) for arg in self.args)) if self.args else self)
+
+    def substitute(self, replacements: Mapping[str, "Expr"]) -> "Expr":
+        """Put expressions in the place of names. Draws keep their sites, and so their noise."""
+        if not any(name in replacements for name in self.names):
+            return self
+        return self.rewrite(lambda part: replacements.get(part.value, part) if part.op == "name" else part)
+
+
+def variable(name: str) -> Expr:
+    """The value of a variable."""
+    return Expr("name", value=name)
+
+
+def lookup(table: Any, *indices: Expr) -> Expr:
+    """`table[i][j]...`, for a constant table."""
+    return Expr("index", (constant(table), *indices))
+
+
+def constant(value: Any) -> Expr:
+    """A number, a label, or a rectangular table of either."""
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise WouldaError("its rows differ in length, or nest too deeply. Make it a rectangular table.") from None
+    if array.dtype.kind not in "biufU" or (array.dtype.kind in "uf" and not (np.abs(array) < np.inf).all()):
+        raise WouldaError(f"{value!r:.60} is not made of finite numbers or labels. Remove any NaN or huge number.")
+    if array.dtype.kind == "U" and not all(isinstance(item, str) for item in np.array(value, dtype=object).ravel()):
+        raise WouldaError(f"{value!r:.60} mixes numbers and labels. Use one kind.")
+    if array.size == 0 or array.ndim > 30:
+        raise WouldaError("a table needs at least one item, and at most 30 levels of nesting.")
+    kind = {"U": array.dtype, "f": np.dtype(float)}.get(array.dtype.kind, np.dtype(np.int64))
+    table = array.astype(kind, copy=False)[None]
+    table.flags.writeable = False
+    return Expr("constant", value=table)
+
+
+def previous(name: str) -> str:
+    """The name under which a variable is read one step later."""
+    return f"prev({name})"
+
+
+def current(name: str) -> str:
+    """V for `prev(V)`, and any other name as it is."""
+    return name[5:-1] if name.startswith("prev(") else name

@@ -1,0 +1,160 @@
+"""From text or a Python function to an `Expr`. Text is checked against a white list, and never run."""
+
+import ast
+import inspect
+import itertools
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from woulda.errors import WouldaError, suggest
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, Site, constant, previous, variable
+
+MAX_LENGTH = 200_000
+MAX_DEPTH = 100
+MAX_DRAW_SIZE = 1_000_000
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "+", ast.Sub: "+", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**",
+    ast.BitXor: "^", ast.BitAnd: "&", ast.BitOr: "|", ast.And: "and", ast.Or: "or", ast.Not: "not", ast.USub: "neg",
+    ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
+}  # fmt: skip
+_SIGNATURES = {
+    **dict.fromkeys(["abs", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid"], ("x",)),
+    "clip": ("x", "low", "high"),
+    "bernoulli": ("p",),
+    "categorical": ("ps",),
+    "gumbel_max": ("ps",),
+    "uniform": ("a", "b"),
+    "normal": ("mean", "sd"),
+}
+_STRING_OR_QUOTED_NAME = re.compile(r"""("[^"]*"|'[^']*')|`([^`]+)`""")
+
+
+def parse(text: str, owner: str = "") -> Expr:
+    """The tree of an expression. Its draws get the sites `owner#0`, `owner#1`, and so on.
+
+    A name that is not an identifier goes between backticks.
+
+    >>> parse("bernoulli(0.2 + 0.6 * `is old`) ^ prev(Z)", "X").names
+    ('is old', 'prev(Z)')
+    """
+    if len(text) > MAX_LENGTH:
+        raise WouldaError(f"the expression is over {MAX_LENGTH:,} characters long. Move its tables to [constants].")
+    quoted: dict[str, str] = {}
+
+    def placeholder(match: re.Match[str]) -> str:
+        quoted[f"_quoted_{match.start()}"] = match[2]
+        return match[1] or f" _quoted_{match.start()} "
+
+    source = _STRING_OR_QUOTED_NAME.sub(placeholder, text).replace("\n", " ").replace("\r", " ").strip()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source, mode="eval")
+        return _Reader(owner, quoted).read(tree.body, 0)
+    except (SyntaxError, ValueError) as error:
+        cause = getattr(error, "msg", error)
+        raise WouldaError(f"cannot read {text!r:.80}: {cause}. Write it as a Python expression.") from None
+    except (RecursionError, MemoryError):
+        raise WouldaError("the expression nests too deeply. Split it into several variables.") from None
+
+
+def from_function(code: Callable[..., Any], constants: Mapping[str, Any]) -> Expr:
+    """The tree of a Python equation. Its parameters name parents or constants; `prev_V` stands for `prev(V)`."""
+    try:
+        parameters = inspect.signature(code).parameters.values()
+    except ValueError:
+        raise WouldaError(f"{code!r} does not name its parameters. Wrap it in a lambda that does.") from None
+    if any(each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) for each in parameters):
+        raise WouldaError("the function must name each parent as a parameter. Remove *args, **kwargs and /.")
+    parents = tuple(each.name for each in parameters if each.default is each.empty and each.name not in constants)
+    fixed = {each.name: constants[each.name] for each in parameters if each.name in constants}
+    names = (previous(name[5:]) if name.startswith("prev_") else name for name in parents)
+    return Expr("python", tuple(map(variable, names)), Function(code, parents, fixed))
+
+
+class _Reader:
+    def __init__(self, owner: str, quoted: Mapping[str, str]) -> None:
+        self.owner, self.quoted, self.calls = owner, quoted, itertools.count()
+
+    def read(self, node: ast.expr, depth: int) -> Expr:
+        if depth > MAX_DEPTH:
+            raise WouldaError(f"the expression nests over {MAX_DEPTH} levels deep. Split it into several variables.")
+
+        def parts(*nodes: ast.expr) -> tuple[Expr, ...]:
+            return tuple(self.read(part, depth + 1) for part in nodes)
+
+        match node:
+            case ast.Constant(value=int() | float() | str() as value):
+                return constant(value)
+            case ast.Name(id=name):
+                return variable(self.quoted.get(name, name))
+            case ast.UnaryOp(op=ast.UAdd(), operand=operand):
+                return parts(operand)[0]
+            case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+                return constant(-number)
+            case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
+                return Expr(_OPERATORS[type(op)], parts(operand))
+            case ast.BinOp(op=op) if type(op) in _OPERATORS:
+                return Expr(_OPERATORS[type(op)], parts(*_chain(node)))
+            case ast.BoolOp(op=op, values=operands):
+                return Expr(_OPERATORS[type(op)], parts(*operands))
+            case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
+                return _comparison([_OPERATORS[type(op)] for op in ops], parts(left, *rest))
+            case ast.IfExp(test=test, body=body, orelse=otherwise):
+                return Expr("if", parts(test, body, otherwise))
+            case ast.List(elts=items) | ast.Tuple(elts=items) if items:
+                return Expr("list", parts(*items))
+            case ast.Subscript(value=table, slice=index):
+                base, *indices = parts(table, *(index.elts if isinstance(index, ast.Tuple) else [index]))
+                return Expr("index", (*(base.args if base.op == "index" else [base]), *indices))
+            case ast.Call(func=ast.Name(id="prev"), args=[ast.Name(id=name)], keywords=[]):
+                return variable(previous(self.quoted.get(name, name)))
+            case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, *_] as args, keywords=[]):
+                return Expr(name, parts(*(args[0].elts if len(args) == 1 and isinstance(args[0], ast.List) else args)))
+            case ast.Call(func=ast.Name(id=name)) if name in _SIGNATURES:
+                args, shape = _arguments(name, node)
+                site = Site(f"{self.owner}#{next(self.calls)}", shape) if name in DISTRIBUTIONS else None
+                return Expr(name, parts(*args), site)
+            case ast.Call(func=ast.Name(id=name)) if name not in ("prev", "min", "max"):
+                raise WouldaError(f"unknown function {name!r}. {suggest(name, [*DISTRIBUTIONS, *_SIGNATURES])}")
+        raise WouldaError(
+            f"{ast.unparse(node)!r:.80} is not part of the expression language. Use numbers, names, arithmetic, "
+            "comparisons, `a if c else b`, lists, indexing, prev(V) and the built-in functions."
+        )
+
+
+def _chain(node: ast.BinOp) -> list[ast.expr]:
+    """The operands of `a + b - c + ...` side by side, so that a long sum does not count as deep."""
+    operands: list[ast.expr] = []
+    left: ast.expr = node
+    while isinstance(left, ast.BinOp) and _OPERATORS.get(type(left.op)) == _OPERATORS[type(node.op)]:
+        operands.append(ast.UnaryOp(ast.USub(), left.right) if isinstance(left.op, ast.Sub) else left.right)
+        left = left.left
+    return [left, *reversed(operands)]
+
+
+def _comparison(ops: list[str], operands: tuple[Expr, ...]) -> Expr:
+    """`a < b < c` as `a < b and b < c`."""
+    if any(part.op == "and" for middle in operands[1:-1] for part in middle.walk()):
+        raise WouldaError("the middle of a chained comparison holds further conditions. Give it a variable of its own.")
+    links = tuple(Expr(op, pair) for op, pair in zip(ops, itertools.pairwise(operands), strict=True))
+    return links[0] if len(links) == 1 else Expr("and", links)
+
+
+def _arguments(name: str, call: ast.Call) -> tuple[list[ast.expr], tuple[int, ...]]:
+    """A call's arguments in the order of its signature, and its `shape=`."""
+    signature = _SIGNATURES[name]
+    named = {keyword.arg: keyword.value for keyword in call.keywords}
+    sizes = named.pop("shape", None) if name in DISTRIBUTIONS else None
+    if len(call.args) > len(signature) or set(named) != set(signature[len(call.args) :]):
+        raise WouldaError(f"{ast.unparse(call)!r:.80} has the wrong arguments. Write {name}({', '.join(signature)}).")
+    shape: list[int] = []
+    room = MAX_DRAW_SIZE
+    for size in sizes.elts if isinstance(sizes, ast.List | ast.Tuple) else [sizes] if sizes else []:
+        if not (isinstance(size, ast.Constant) and type(size.value) is int and 0 < size.value <= room) or shape[7:]:
+            raise WouldaError(f"shape must list up to 8 whole numbers, whose product is at most {MAX_DRAW_SIZE:,}.")
+        shape.append(size.value)
+        room //= size.value
+    return [*call.args, *(named[parameter] for parameter in signature[len(call.args) :])], tuple(shape)

@@ -1,0 +1,239 @@
+"""The structural causal model."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError, suggest
+from woulda.scm_core.binding import Equation, bind, check_name, read_constant, read_values
+from woulda.scm_core.finite.elimination import refuse_reachable_faults
+from woulda.scm_core.finite.network import Network
+from woulda.scm_core.finite.over_time import tabulate_over_time
+from woulda.scm_core.graphs.graph import Graph
+from woulda.scm_core.language.expression import Expr, current, previous
+from woulda.scm_core.language.labels import is_text, position
+from woulda.scm_core.system import PROBE_ROWS, System
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_TABLES = ("equations", "noise", "constants", "values", "initial")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class SCM:
+    """A structural causal model (Pearl, 2009, chapter 7): independent noise, and one equation for each variable.
+
+    An equation is an expression, or a vectorised function whose parameters name its parents. `values` lists some
+    variables' values or labels, `hidden` names unobserved ones, and `initial` gives `prev(V)` at the first step of a
+    sequential model. A model never changes: `do` returns another.
+
+    >>> casino = SCM(
+    ...     noise={"drunk": "bernoulli(0.5)"},
+    ...     equations={"X": "drunk", "Y": "bernoulli(0.15 if X == drunk else 0.45)"},
+    ... )
+    >>> casino.do(X=1).sample(3, seed=0)["X"].to_list()
+    [1, 1, 1]
+    """
+
+    equations: Mapping[str, Equation]
+    noise: Mapping[str, Equation] = field(default_factory=dict)
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    values: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    hidden: Collection[str] = ()
+    initial: Mapping[str, Equation] = field(default_factory=dict)
+    name: str = "model"
+
+    def __post_init__(self) -> None:
+        for table in _TABLES:
+            given = getattr(self, table)
+            if not isinstance(given, Mapping):
+                raise WouldaError(f"{table} must be a dict from names, not {given!r:.60}.")
+            private = copy.deepcopy(dict(given)) if table in ("constants", "values") else dict(given)
+            object.__setattr__(self, table, MappingProxyType(private))
+        object.__setattr__(self, "hidden", (self.hidden,) if isinstance(self.hidden, str) else tuple(self.hidden))
+        self._check_names()
+        if self.sequential:
+            self.probe  # noqa: B018
+        else:
+            refuse_reachable_faults(self.network)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], /, **constants: Any) -> SCM:
+        """Read a model file. Keywords replace its constants."""
+        from woulda.scm_core.modelfile import read_model
+
+        return read_model(path, constants)[0]
+
+    def do(self, /, **interventions: Equation) -> SCM:
+        """The model in which some variables are set: to a value, or to an expression for a soft intervention."""
+        equations, values = dict(self.equations), dict(self.values)
+        for name, setting in interventions.items():
+            if name not in self.system.equations:
+                raise WouldaError(f"Cannot set {name!r}: no such variable. {suggest(name, self.system.equations)}")
+            known = self.network.values.get(name)
+            if known is not None:
+                values[name] = known.tolist()
+            equations[name] = setting if known is None else self._setting(name, known, setting)
+        noise = {name: law for name, law in self.noise.items() if name not in interventions}
+        hidden = (*self.hidden, *(name for name in self.noise if name in interventions))
+        return dataclasses.replace(self, equations=equations, noise=noise, values=values, hidden=hidden)
+
+    def with_constants(self, /, **changes: Any) -> SCM:
+        """The same model with other constants."""
+        for name in changes:
+            if name not in self.constants:
+                raise WouldaError(f"{self.name!r} has no constant {name!r}. {suggest(name, self.constants)}")
+        return dataclasses.replace(self, constants={**self.constants, **changes}) if changes else self
+
+    def sample(self, n: int, seed: int | None = None, *, hidden: bool = False) -> pl.DataFrame:
+        """`n` independent rows of the observed variables; with `hidden`, of the noise and hidden ones too."""
+        from woulda.scm_core.sampling import sample
+
+        return sample(self, n, seed, (*self.noise, *self.equations) if hidden else self.observed)
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The causal diagram of the observed variables. Shared noise, or a hidden common cause, is a bidirected edge."""
+        inputs = [name for name in self.system.inputs if name != "t"]
+        equations = self.system.equations
+        edges = [
+            (parent, name)
+            for name in equations
+            for parent in equations[name].names
+            if parent != "t" or "t" in equations
+        ]
+        observed = set(self.observed)
+        return Graph([*inputs, *equations], edges).project(n for n in (*inputs, *equations) if current(n) in observed)
+
+    @cached_property
+    def observed(self) -> tuple[str, ...]:
+        """The variables that are neither noise nor hidden."""
+        hidden = set(self.hidden)
+        return tuple(name for name in self.equations if name not in hidden)
+
+    @property
+    def sequential(self) -> bool:
+        """Whether its equations read `prev(V)` or `t`."""
+        return bool(self.initial or self.system.inputs)
+
+    @cached_property
+    def system(self) -> System:
+        """The equations of one step, ready to run."""
+        return self.bind({})
+
+    def bind(self, replaced: Mapping[str, Expr]) -> System:
+        """The equations of one step, with expressions in the place of some constants."""
+        inputs = {"t", *(previous(name) for name in self.carried)}
+        return bind({**self.noise, **self.equations}, {**self._constants, **replaced}, self._declared, inputs)
+
+    @cached_property
+    def start(self) -> System:
+        """The equations of `initial`, ready to run."""
+        try:
+            return bind(self.initial, self._constants, self._declared, site_prefix="initial ")
+        except WouldaError as error:
+            raise WouldaError(f"[initial]: {error}") from error.__cause__
+
+    @cached_property
+    def carried(self) -> tuple[str, ...]:
+        """The variables V for which `prev(V)` exists."""
+        return tuple(name for name in self.initial if name in self.equations or name in self.noise)
+
+    @cached_property
+    def probe(self) -> Mapping[str, Array]:
+        """A few example rows of every variable and input, which show its shape and kind."""
+        first = self.start.probe({}, lenient=True)
+        inputs = {previous(name): first[name] for name in self.carried}
+        return self.system.probe({**inputs, "t": np.zeros(PROBE_ROWS, int)}, lenient=self.sequential)
+
+    @cached_property
+    def network(self) -> Network:
+        """The finite variables, as tables."""
+        return self.tabulate(self.system, self.probe, {}, None)
+
+    @cached_property
+    def start_network(self) -> Network:
+        """The finite variables of `initial`, as tables."""
+        network = Network(self.start, {}, self.start.probe({}, lenient=True))
+        refuse_reachable_faults(network)
+        return network
+
+    def tabulate(
+        self, system: System, probe: Mapping[str, Array], inputs: Mapping[str, Array], steps: int | None
+    ) -> Network:
+        """The tables of `system`, a variant of this model's step, for episodes of at most `steps`."""
+        if steps and "t" not in system.equations:
+            inputs = {**inputs, "t": np.arange(steps)}
+        first = {name: self.start_network.values[name] for name in self.carried if name in self.start_network.values}
+        return tabulate_over_time(system, probe, first, inputs, steps)
+
+    def __repr__(self) -> str:
+        return f"<SCM {self.name!r}: {len(self.equations)} equations, {len(self.noise)} noise variables>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return functools.partial(SCM, **fields | {table: dict(fields[table]) for table in _TABLES}), ()
+
+    @cached_property
+    def _constants(self) -> dict[str, Expr]:
+        return {name: read_constant(name, value) for name, value in self.constants.items()}
+
+    @cached_property
+    def _declared(self) -> dict[str, Array]:
+        return {name: read_values(name, listed) for name, listed in self.values.items()}
+
+    def _check_names(self) -> None:
+        if not self.equations:
+            raise WouldaError(
+                'A model needs at least one equation. Add one under [equations], such as X = "bernoulli(0.5)".'
+            )
+        owners: dict[str, str] = {}
+        for table in ("constants", "noise", "equations"):
+            for name in getattr(self, table):
+                check_name(name, f"[{table}]")
+                if owners.setdefault(name, table) != table:
+                    raise WouldaError(f"{name!r} is under both [{owners[name]}] and [{table}]. Rename one of them.")
+        for name in self.initial:
+            check_name(name, "[initial]")
+            if name in self.constants:
+                raise WouldaError(f"{name!r} is under both [constants] and [initial]. Rename one of them.")
+        _require_known("hidden", self.hidden, {**self.equations, **self.noise})
+        _require_known("[values]", self.values, {**self.equations, **self.noise, **self.initial})
+        for name in self.noise:
+            if parents := self.system.equations[name].names:
+                raise WouldaError(
+                    f"The noise {name} reads {parents[0]}, but noise is independent. Move it to [equations]."
+                )
+
+    def _setting(self, name: str, known: Array, setting: Equation) -> Equation:
+        """The equation that sets a finite variable. Text is one of its labels, or else an expression."""
+        if isinstance(setting, str):
+            plain = (
+                setting.replace(" ", "").isalnum() and " if " not in setting and setting not in self.system.equations
+            )
+            if not is_text(known) or not (plain or setting in known):
+                return setting
+        elif callable(setting):
+            return setting
+        try:
+            return repr(known[position(name, known, setting)].item())
+        except WouldaError as error:
+            raise WouldaError(f"Cannot set {name}: {error} To allow more, list them under [values].") from None
+
+
+def _require_known(place: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise WouldaError(f"{place} names {name!r}, which is not a variable. {suggest(name, known)}")

@@ -1,0 +1,127 @@
+"""Equations in causal order: the form in which a model is simulated, tabulated and transformed."""
+
+import graphlib
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+from woulda.scm_core.language.evaluator import Evaluator
+from woulda.scm_core.language.expression import Expr
+from woulda.scm_core.noise import Law, Noise
+
+PROBE_ROWS = 32
+
+
+class System:
+    """One `Expr` for each variable, and the values of those that list them.
+
+    A name that is read but has no equation, such as `prev(V)` or `t`, is an *input*. Names that the package makes up
+    hold `@` or `#`, which users' names cannot.
+    """
+
+    def __init__(self, equations: Mapping[str, Expr], declared: Mapping[str, Array]) -> None:
+        self.equations = {name: equations[name] for name in _causal_order(equations)}
+        self.declared = declared
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names that must be given from outside."""
+        read = (name for expr in self.equations.values() for name in expr.names)
+        return tuple(dict.fromkeys(name for name in read if name not in self.equations))
+
+    def ancestors(self, names: Iterable[str]) -> list[str]:
+        """The variables needed to compute `names`, themselves included, in causal order."""
+        needed = set(names)
+        for name in reversed(self.equations):
+            if name in needed:
+                needed.update(self.equations[name].names)
+        return [name for name in self.equations if name in needed]
+
+    def descendants(self, names: Iterable[str]) -> set[str]:
+        """`names`, and the variables that they can affect."""
+        reached = set(names)
+        for name, expr in self.equations.items():
+            if not reached.isdisjoint(expr.names):
+                reached.add(name)
+        return reached
+
+    def run(self, values: dict[str, Array], rows: int, noise: Noise, names: Iterable[str] | None = None) -> None:
+        """Compute `names` (by default every variable) in the order given, into `values`, which holds the inputs."""
+        evaluator = Evaluator(values, rows, noise)
+        name = ""
+        try:
+            for name in self.equations if names is None else names:
+                values[name] = evaluator.result(self.equations[name], self.declared.get(name))
+        except WouldaError:
+            with blame(name):
+                raise
+
+    def probe(self, inputs: Mapping[str, Array], lenient: bool = False) -> dict[str, Array]:
+        """A few possible rows of every variable. They show shapes and kinds, and the commonest faults.
+
+        Be `lenient` where the inputs may be ones that never occur.
+        """
+        values = dict(inputs)
+        evaluator = Evaluator(values, PROBE_ROWS, probe_noise, lenient)
+        for name, expr in self.equations.items():
+            with blame(name):
+                value = evaluator.result(expr, self.declared.get(name))
+                if expr.op == "python":
+                    _require_pure(expr, values, self.declared.get(name), value)
+                values[name] = np.where(np.isfinite(value), value, 0) if value.dtype.kind == "f" else value
+        return values
+
+
+@contextmanager
+def blame(name: str) -> Iterator[None]:
+    """Name the equation in any error raised inside."""
+    try:
+        yield
+    except WouldaError as error:
+        raise fault_in(name, str(error)) from error.__cause__
+
+
+def fault_in(name: str, message: str) -> WouldaError:
+    """The error for a fault in one equation. A made-up name is cut back to the user's."""
+    return WouldaError(f"In the equation of {name.split('#')[0].split('@')[0] or name}: {message}")
+
+
+def probe_noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
+    """Noise for `System.probe`: possible values of each law, the same on every call."""
+    draws = np.random.default_rng(zlib.crc32(site.encode())).random((PROBE_ROWS, *shape))
+    return draws if law == "uniform" else 4 * draws - 2
+
+
+def _require_pure(expr: Expr, values: Mapping[str, Array], allowed: Array | None, whole: Array) -> None:
+    """Refuse a function that draws its own noise or mixes rows: tabulating it would freeze one outcome."""
+    tail = {name: values[name][1:] for name in expr.names}
+    again = Evaluator(tail, PROBE_ROWS - 1, lenient=True).result(expr, allowed)
+    close = whole.dtype.kind == "f" and again.shape == whole[1:].shape and np.allclose(again, whole[1:], equal_nan=True)
+    if not close and not np.array_equal(again, whole[1:]):
+        raise WouldaError(
+            "the function gives different results for the same parents. Take randomness from a noise variable, as a "
+            "parameter, and compute each row from that row alone."
+        )
+
+
+def _causal_order(equations: Mapping[str, Expr]) -> list[str]:
+    """Parents before children, and otherwise as written."""
+    placed: set[str] = set()
+    for name, expr in equations.items():
+        if any(parent in equations and parent not in placed for parent in expr.names):
+            break
+        placed.add(name)
+    else:
+        return list(equations)
+    try:
+        order = graphlib.TopologicalSorter({name: expr.names for name, expr in equations.items()}).static_order()
+        return [name for name in order if name in equations]
+    except graphlib.CycleError as error:
+        raise WouldaError(
+            f"The equations form a cycle: {' -> '.join(error.args[1][:30])}. Remove one of these dependences, or use "
+            "prev() for an effect that takes a step."
+        ) from None
