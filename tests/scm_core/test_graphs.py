@@ -3,8 +3,10 @@
 import pickle
 import random
 from itertools import chain, combinations, pairwise
+from xml.etree import ElementTree
 
 import networkx
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,6 +14,7 @@ from random_graphs import graphs, random_graph, split
 
 from woulda.errors import WouldaError
 from woulda.scm_core.graphs.graph import Graph
+from woulda.scm_core.graphs.layout import lay_out
 
 many = settings(max_examples=150)
 
@@ -149,3 +152,31 @@ def test_enumerations_that_explode_are_refused():
         Graph((), edges, edges).pomis("Y", limit=1000)
     with pytest.raises(WouldaError, match="more than 1,000 POMISs"):
         Graph((), edges, [(f"X{i}", "X49") for i in range(49)] + edges[-1:]).pomis("Y", limit=1000)
+
+
+@given(graphs(most=12))
+def test_nodes_do_not_overlap_and_arrows_point_right(graph):
+    layout = lay_out(graph)
+    assert all(abs(a - b) > 40 for a, b in combinations(layout.centres.values(), 2))
+    assert all(layout.centres[a].real < layout.centres[b].real for a, b in graph.directed)
+    assert layout.arrows.keys() == graph.directed and set(map(frozenset, layout.arcs)) == graph.bidirected
+    assert all(np.isfinite(curve).all() for curve in (layout.arrows | layout.arcs).values())
+
+
+def test_names_stay_text_in_pictures(tmp_path):
+    names = ["<script>&", r"$\nonsense{$", "prev(s)"]
+    graph = Graph(names, [names[:2]], [names[1:]])
+    svg = ElementTree.fromstring(graph._repr_html_())
+    assert ["".join(text.itertext()) for text in svg.findall("{*}text")] == names
+    assert len(svg.findall("*[@stroke-dasharray]")) == 1
+    assert [text.get_text() for text in graph.plot(highlight="prev(s)").texts] == names
+    graph.draw(tmp_path / "graph.pdf")
+    assert (tmp_path / "graph.pdf").read_bytes().startswith(b"%PDF")
+    with pytest.raises(WouldaError, match="Did you mean '.png'"):
+        graph.draw(tmp_path / "graph.pgn")
+
+
+def test_a_huge_graph_shows_as_text():
+    assert chain_of(400)._repr_svg_() is None
+    with pytest.raises(WouldaError, match="at most 300"):
+        chain_of(400).plot()

@@ -15,6 +15,7 @@ from random_graphs import random_graph, split
 from woulda.errors import WouldaError
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import NotIdentifiable
+from woulda.scm_core.model import SCM
 
 FRONT_DOOR = Graph.parse("X -> K -> Y; X <-> Y")
 NAPKIN = Graph.parse("W -> Z -> X -> Y; W <-> X; W <-> Y")
@@ -108,6 +109,19 @@ def test_the_front_door_sees_past_a_hidden_confounder():
     rows, at = front_door_rows(), {"X": 1, "Y": 1}
     assert FRONT_DOOR.identify("Y", do="X").probability(rows, at, weight="p") == pytest.approx(0.7)
     assert FRONT_DOOR.identify("Y", do=(), given="X").probability(rows, at, weight="p") == pytest.approx(0.79)
+
+
+def test_a_model_gives_only_its_observed_distribution():
+    equations = {
+        "X": "bernoulli(0.2 + 0.6 * U)",
+        "K": "bernoulli(0.1 + 0.8 * X)",
+        "Y": "bernoulli(0.1 + 0.5 * K + 0.3 * U)",
+    }
+    scm = SCM(noise={"U": "bernoulli(0.5)"}, equations=equations)
+    assert scm.graph.identify("Y", do="X").mean(scm, {"X": 1}) == pytest.approx(0.7)
+    assert Graph.parse("X -> Y").identify("Y", do="X").mean(scm, {"X": 1}) == pytest.approx(0.79)
+    with pytest.raises(WouldaError, match="'U', which is not observed"):
+        Graph.parse("X <- U -> Y; X -> Y").identify("Y", do="X").table(scm)
 
 
 def test_every_kind_of_table_gives_the_same_answer():

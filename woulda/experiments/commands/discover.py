@@ -15,6 +15,7 @@ def command(
     test: Annotated[
         str | None, typer.Option(help="chisq, fisherz or kci. By default, chosen from the columns.")
     ] = None,
+    depth: Annotated[int, typer.Option(help="The most columns that a test holds fixed.")] = 4,
     truth: Annotated[str | None, typer.Option(help="A model, or edges such as 'a -> b', to compare with.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Picks the rows for kernel tests.")] = 0,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw to a .png, .svg or .pdf file.")] = None,
@@ -23,10 +24,13 @@ def command(
     """Learn a causal graph from a table. Directions that the data cannot settle stay open."""
     from woulda.experiments.discovery import discover
     from woulda.experiments.discovery.learned import MEANINGS
+    from woulda.experiments.sources import open_model
     from woulda.scm_core.graphs.graph import Graph
 
-    true_graph = None if truth is None else Graph.parse(truth)
-    learned = discover(data, method, columns=column, alpha=alpha, test=test, seed=seed)
+    true_graph = None
+    if truth is not None:
+        true_graph = Graph.parse(truth) if "->" in truth or "<-" in truth else open_model(truth, {})[0].graph
+    learned = discover(data, method, columns=column, alpha=alpha, test=test, depth=depth, seed=seed)
     if true_graph is not None and column:
         true_graph = true_graph.project(learned.nodes)
     distances = None if true_graph is None else learned.compare(true_graph)

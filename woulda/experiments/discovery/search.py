@@ -43,13 +43,15 @@ def discover(
     columns: Sequence[str] | None = None,
     alpha: float = 0.01,
     test: str | None = None,
+    depth: int = 4,
     seed: int = 0,
 ) -> LearnedGraph:
     """Learn a graph from a table of observations (a path, a pandas or polars table, or a dict of columns).
 
     `method` is "pc" or "fci" (Spirtes, Glymour and Scheines, 2000), "ges" (Chickering, 2002), "lingam" (Shimizu et al.,
     2011) or "anm" (Hoyer et al., 2009). `test` is "chisq", "fisherz" or "kci", chosen from the columns by default, and
-    `alpha` is its level. `seed` picks the rows for kernel tests. Needs the `discover` extra.
+    `alpha` is its level. A test holds at most `depth` columns fixed. `seed` picks the rows for kernel tests.
+    Needs the `discover` extra.
 
     >>> a, b, noise = np.random.default_rng(0).normal(size=(3, 1000))
     >>> discover({"A": a, "B": b, "C": a + b + noise})
@@ -59,6 +61,8 @@ def discover(
         raise WouldaError(f"There is no discovery method {method!r}. {suggest(method, _METHODS)}")
     if not 0 < alpha < 1:
         raise WouldaError(f"alpha is the level of a test, so it must lie between 0 and 1, unlike {alpha}.")
+    if min(depth, seed) < 0:
+        raise WouldaError(f"depth and seed must be 0 or more, unlike {min(depth, seed)}.")
     sample = Sample.read(data, columns)
     if method in ("lingam", "anm") and sample.discrete:
         raise WouldaError(f"{method} needs continuous columns, and these have few values. Use pc, fci or ges.")
@@ -66,7 +70,8 @@ def discover(
     test = test or ("chisq" if sample.discrete else "kci" if method == "anm" else "fisherz")
     if test not in allowed:
         raise WouldaError(f"{method} cannot use the test {test!r}. {suggest(test, allowed)}")
-    search = _Search(sample.names, sample.codes() if test == "chisq" else sample.standardised(), test, alpha, seed)
+    rows = sample.codes() if test == "chisq" else sample.standardised()
+    search = _Search(sample.names, rows, test, alpha, depth, seed)
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):  # FCI prints as it goes
         marks = _METHODS[method](search)
     return LearnedGraph(sample.names, _edges(sample.names, _without_cycles(marks)), tuple(dict.fromkeys(search.notes)))
@@ -78,6 +83,7 @@ class _Search:
     rows: Array
     test: str
     alpha: float
+    depth: int
     seed: int
     notes: list[str] = field(default_factory=list)
 
@@ -85,7 +91,8 @@ class _Search:
         """Colliders that contradict each other are left undetermined, not settled by the order of the columns."""
         self.notes += [_NO_CONFOUNDERS, _TESTS[self.test]]
         pc = _library("search.ConstraintBased.PC").pc
-        marks = pc(self._tested_rows(), self.alpha, self.test, uc_priority=1, show_progress=False).G.graph
+        found = pc(self._tested_rows(), self.alpha, self.test, uc_priority=1, max_k=self.depth, show_progress=False)
+        marks = self._noting_depth(found.G.graph)
         clashes = (marks == _HEAD) & (marks.T == _HEAD)
         if clashes.any():
             self.notes.append("Some tests contradict each other, which hints at a hidden cause or too few rows.")
@@ -94,7 +101,8 @@ class _Search:
     def fci(self) -> Array:
         self.notes += ["Allows hidden causes. An arrow may stand for an indirect effect.", _TESTS[self.test]]
         fci = _library("search.ConstraintBased.FCI").fci
-        return np.asarray(fci(self._tested_rows(), self.test, self.alpha, show_progress=False)[0].graph)
+        found, _ = fci(self._tested_rows(), self.test, self.alpha, self.depth, show_progress=False)
+        return self._noting_depth(found.graph)
 
     def ges(self) -> Array:
         counts = self.test == "chisq"
@@ -126,6 +134,13 @@ class _Search:
             forward, backward = (p > self.alpha for p in model.cause_or_effect(rows[:, [i]], rows[:, [j]]))
             if forward != backward:
                 marks[(j, i) if forward else (i, j)] = _HEAD
+        return marks
+
+    def _noting_depth(self, marks: Array) -> Array:
+        if (marks != 0).sum(axis=1).max() > self.depth + 1:
+            self.notes.append(
+                f"Tests held at most {self.depth} columns fixed; a greater depth might remove more edges."
+            )
         return marks
 
     def _tested_rows(self) -> Array:

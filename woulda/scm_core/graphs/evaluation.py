@@ -6,32 +6,22 @@ spreads to the answer, which is then refused: no value is ever made up for it.
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
-from woulda.scm_core.graphs.observations import Rows, require_small
-from woulda.scm_core.graphs.terms import Probability, Sum, Term
+from woulda.scm_core.finite.elimination import Factor, contract
+from woulda.scm_core.graphs.observations import Model, Rows, require_small
+from woulda.scm_core.graphs.terms import Probability, Product, Sum, Term, free
+from woulda.scm_core.model import SCM
 
 if TYPE_CHECKING:
     from woulda.scm_core.graphs.formula import Formula
-
-
-class _Factor(NamedTuple):
-    names: tuple[str, ...]
-    table: Array
-
-    def along(self, names: tuple[str, ...]) -> Array:
-        """The table with one axis for each of `names`, of length 1 where it does not depend on the variable."""
-        table = self.table.transpose([self.names.index(name) for name in names if name in self.names])
-        return np.expand_dims(table, [axis for axis, name in enumerate(names) if name not in self.names])
 
 
 class Effect:
@@ -39,13 +29,11 @@ class Effect:
 
     def __init__(self, formula: Formula, data: Any, weight: Any) -> None:
         self._formula = formula
-        self._observed = Rows(data, weight)
+        self._observed = Model(data, weight) if isinstance(data, SCM) else Rows(data, weight)
         self._factor = cache(self._evaluate)
         self._gaps: list[dict[str, Any]] = []
         self._names = formula.do + formula.given + formula.outcome
-        shape = self._shape(self._names)
-        factor = self._multiply([self._factor(term) for term in formula.product])
-        self._table = np.broadcast_to(factor.along(self._names), shape)
+        self._table = self._contract(formula.product, self._names)
 
     def table(self) -> pl.DataFrame:
         places = np.unravel_index(np.arange(self._table.size), self._table.shape)
@@ -87,52 +75,30 @@ class Effect:
         require_small(sizes)
         return tuple(sizes.values())
 
-    def _evaluate(self, term: Term) -> _Factor:
-        if isinstance(term, Sum):
-            return self._eliminate(term.over, [self._factor(inner) for inner in term.body])
+    def _evaluate(self, term: Term) -> Factor:
         if isinstance(term, Probability):
             names = term.given + term.of
             self._shape(names)
             table = self._observed.joint(names)
         else:
-            names, table = self._multiply([self._factor(inner) for inner in term.body])
+            names = tuple(sorted(term.free))
+            table = self._contract(term.body, names)
+        if isinstance(term, Sum):
+            return names, table
         total = table.sum(axis=tuple(map(names.index, term.of)), keepdims=True)
         if isinstance(term, Probability) and term.given:
             for gap in np.argwhere(total == 0)[:100]:
                 self._gaps.append({v: self._observed.values(v)[at] for v, at in zip(term.given, gap, strict=False)})
         with np.errstate(invalid="ignore"):
-            return _Factor(names, table / total)
+            return names, table / total
 
-    def _multiply(self, factors: list[_Factor]) -> _Factor:
-        names = tuple(dict.fromkeys(name for factor in factors for name in factor.names))
-        self._shape(names)
-        product = np.ones([1] * len(names))
-        for factor in factors:
-            table = factor.along(names)
-            product = np.where((product == 0) | (table == 0), 0.0, product * table)
-        return _Factor(names, product)
-
-    def _eliminate(self, over: tuple[str, ...], factors: list[_Factor]) -> _Factor:
-        """Sum out one variable at a time, always the one that needs the smallest table."""
-        pool = dict(enumerate(factors))
-        uses: dict[str, set[int]] = defaultdict(set)
-        for key, factor in pool.items():
-            for name in factor.names:
-                uses[name].add(key)
-
-        def cells(name: str) -> int:
-            names = {other for key in uses[name] for other in pool[key].names}
-            return math.prod(len(self._observed.values(other)) for other in names)
-
-        cost = {name: cells(name) for name in over}
-        while cost:
-            name = min(cost, key=cost.__getitem__)
-            del cost[name]
-            keys = uses.pop(name)
-            names, table = self._multiply([pool.pop(key) for key in sorted(keys)])
-            rest = tuple(other for other in names if other != name)
-            pool[min(keys)] = _Factor(rest, table.sum(axis=names.index(name)))
-            for other in rest:
-                uses[other] = uses[other] - keys | {min(keys)}
-            cost |= {other: cells(other) for other in rest if other in cost}
-        return self._multiply(list(pool.values()))
+    def _contract(self, product: Product, keep: tuple[str, ...]) -> Array:
+        """Sum a product down to `keep`. A result is determined if it is the same with every NaN at 0 and at 1."""
+        factors = [self._factor(term) for term in product]
+        sizes = {name: len(self._observed.values(name)) for name in free(product).union(keep)}
+        shape = self._shape(keep)
+        low, high = (
+            contract([(names, np.nan_to_num(table, nan=fill)) for names, table in factors], keep, sizes)
+            for fill in (0.0, 1.0)
+        )
+        return np.broadcast_to(np.where(low == high, low, np.nan), shape)

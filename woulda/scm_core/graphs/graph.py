@@ -162,7 +162,8 @@ class Graph:
         >>> Graph.parse("X <- Z -> Y; X -> Y").backdoor("X", "Y")
         frozenset({'Z'})
         """
-        return separation.backdoor(self, *self._roles(treatment, outcome), self._or_all(among))
+        causes, effects = self._roles(treatment, outcome)
+        return separation.backdoor(self, causes, effects, self._or_all(among))
 
     def is_backdoor(self, treatment: Names, outcome: Names, adjust: Names) -> bool:
         """Whether a set meets the back-door criterion."""
@@ -174,7 +175,8 @@ class Graph:
         >>> Graph.parse("X -> K -> Y; X <-> Y").frontdoor("X", "Y")
         frozenset({'K'})
         """
-        return separation.frontdoor(self, *self._roles(treatment, outcome), self._or_all(among))
+        causes, effects = self._roles(treatment, outcome)
+        return separation.frontdoor(self, causes, effects, self._or_all(among))
 
     def is_frontdoor(self, treatment: Names, outcome: Names, mediators: Names) -> bool:
         """Whether a set meets the front-door criterion."""
@@ -209,6 +211,13 @@ class Graph:
         [['X'], ['Z']]
         """
         return intervention_sets.pomis(self, reward, self._or_all(manipulable), limit)
+
+    def statements(self) -> list[str]:
+        """Each edge, and each variable that has none, as `parse` reads it."""
+        edges = [(a, "->", b) for a in self._nodes for b in self._children[a]]
+        edges += [(a, "<->", b) for a in self._nodes for b in self._spouses[a] if self._place[a] < self._place[b]]
+        lone = [v for v in self._nodes if not (self._parents[v] or self._children[v] or self._spouses[v])]
+        return [*(f"{written(a)} {arrow} {written(b)}" for a, arrow, b in edges), *map(written, lone)]
 
     def to_networkx(self) -> Any:
         """A `networkx.DiGraph`, in which each `<->` is one more node, with `hidden=True` and two children."""
@@ -253,7 +262,7 @@ class Graph:
     def _or_all(self, names: Names | None) -> frozenset[str]:
         return frozenset(self._nodes) if names is None else self._set(names)
 
-    def _roles(self, *roles: Names) -> Any:
+    def _roles(self, *roles: Names) -> list[frozenset[str]]:
         sets = [self._set(names) for names in roles]
         for first, second in combinations(sets, 2):
             if shared := first & second:
@@ -273,10 +282,7 @@ class Graph:
         return Graph, (self._nodes, sorted(self._directed), sorted(map(sorted, self._bidirected)))
 
     def __str__(self) -> str:
-        edges = [(a, "->", b) for a in self._nodes for b in self._children[a]]
-        edges += [(a, "<->", b) for a in self._nodes for b in self._spouses[a] if self._place[a] < self._place[b]]
-        lone = [v for v in self._nodes if not (self._parents[v] or self._children[v] or self._spouses[v])]
-        return "; ".join([*(f"{written(a)} {arrow} {written(b)}" for a, arrow, b in edges), *map(written, lone)])
+        return "; ".join(self.statements())
 
     def __repr__(self) -> str:
         return f"Graph.parse({str(self)!r})"

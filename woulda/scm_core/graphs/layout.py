@@ -69,8 +69,8 @@ def lay_out(graph: Graph) -> Layout:
     layout = Layout({node: points[node] for node in graph.nodes}, widths, {}, {})
     for ends, route in routes.items():
         layout.arrows[ends] = _trimmed(layout, ends, _spline(np.array([points[slot] for slot in route])))
-    for ends in sorted(map(graph.in_order, graph.bidirected)):
-        layout.arcs[ends[0], ends[1]] = _arc(layout, (ends[0], ends[1]))
+    for a, b in sorted(map(graph.in_order, graph.bidirected)):
+        layout.arcs[a, b] = _arc(layout, (a, b))
     return layout
 
 

@@ -2,13 +2,15 @@
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
+from woulda.scm_core.finite.elimination import joint
+from woulda.scm_core.model import SCM
 
 MOST_CELLS = 20_000_000
 
@@ -21,6 +23,29 @@ def require_small(sizes: dict[str, int]) -> None:
             f"The formula needs a table of more than {MOST_CELLS:,} cells over {listing(sizes)}; {widest!r} has "
             f"{sizes[widest]:,} values. Formulas are evaluated by counting, so put many-valued columns into bins."
         )
+
+
+class Model:
+    """The exact distribution of a finite model's observed variables."""
+
+    def __init__(self, scm: SCM, weight: Any) -> None:
+        if weight is not None or scm.sequential:
+            raise WouldaError("A formula takes a model of one step, with no weight. Otherwise, pass a table of rows.")
+        self._scm, self._observed = scm, set(scm.observed)
+
+    def values(self, name: str) -> list[Any]:
+        """The values of a variable, in the order of its axis."""
+        if name not in self._observed:
+            raise WouldaError(f"The formula needs {name!r}, which is not observed. {suggest(name, self._scm.observed)}")
+        if name not in self._scm.network.values:
+            raise WouldaError(f"{name!r} is not finite, and formulas are evaluated by counting. Put it into bins.")
+        return list(self._scm.network.values[name].tolist())
+
+    def joint(self, names: tuple[str, ...]) -> Array:
+        """The probability of each combination of values, one axis a variable."""
+        if not self._scm.network.covers(names):
+            raise WouldaError(f"{listing(names)} depend on something continuous. Pass rows instead: scm.sample(n).")
+        return joint(self._scm.network, names)
 
 
 class Rows:
@@ -69,7 +94,7 @@ class Rows:
         empty = (column.fill_nan(None) if column.dtype.is_float() else column).is_null()
         if empty.any():
             raise WouldaError(f"{place} is empty in row {empty.arg_true()[0] + 1}. Fill the cell or drop the row.")
-        return column
+        return cast(pl.Series, column)
 
     def _weights(self, weight: Any) -> Array:
         column = self._column(weight) if isinstance(weight, str) else self._checked("The weight", weight)

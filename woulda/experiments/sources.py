@@ -1,0 +1,26 @@
+"""What a command's MODEL argument names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from woulda.envs import catalogue
+from woulda.envs.problem import Problem
+from woulda.envs.roles import Roles
+from woulda.files import read_toml
+from woulda.scm_core.model import SCM
+
+
+def open_model(source: str, parameters: Mapping[str, Any]) -> tuple[SCM, Problem | None]:
+    """The model in a file or the catalogue, and its problem if it, or `parameters`, names roles."""
+    path = catalogue.locate(source)
+    if path.suffix.lower() == ".toml":
+        file = read_toml(path)
+        is_problem = "problem" in file or any(
+            key in Roles.model_fields and key not in file.get("constants", ()) for key in parameters
+        )
+    else:
+        is_problem = path.suffix == ".py" or "reward" in parameters
+    if not is_problem:
+        return SCM.load(path, **parameters), None
+    problem = Problem.load(source, **parameters)
+    return problem.scm, problem
