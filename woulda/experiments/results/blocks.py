@@ -1,0 +1,124 @@
+"""Blocks: the scores of consecutive runs of one cell.
+
+A block keeps each run's final values, but only the sums of the curves, so its size does not grow with the steps.
+The sums follow one fixed binary tree over the runs' numbers. Floating-point addition is not associative, and this is
+what makes a curve the same to the last bit however the runs were cut into blocks.
+"""
+
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from woulda.arrays import Array
+
+if TYPE_CHECKING:
+    from woulda.experiments.play import Scores
+
+
+@dataclass(frozen=True)
+class Block:
+    """`finals` maps a metric to one value a run; `sums` maps it to the sum of its curves, and of their squares."""
+
+    runs: range
+    checkpoints: Array
+    finals: dict[str, Array]
+    sums: dict[str, Array]
+
+    @classmethod
+    def of(cls, scores: "Scores", runs: range) -> "Block":
+        """Sum the curves of some runs."""
+        sums = {name: np.array([_tree_sum(rows), _tree_sum(rows * rows)]) for name, rows in scores.curves.items()}
+        return cls(runs, np.asarray(scores.checkpoints), dict(scores.finals), sums)
+
+    def curve(self, metric: str) -> tuple[Array, Array]:
+        """The mean and its standard error at each checkpoint."""
+        runs = len(self.runs)
+        mean, mean_square = self.sums[metric] / runs
+        return mean, np.sqrt(np.maximum(mean_square - mean * mean, 0) / (runs - 1 or np.nan))
+
+    def to_parquet(self) -> bytes:
+        """A table with a row for each metric. The lists of a metric without a curve are empty."""
+        import polars as pl
+
+        sums = [self.sums.get(name, np.empty((2, 0))) for name in self.finals]
+        columns = {
+            "final": list(self.finals.values()),
+            "step": [self.checkpoints] * len(sums),
+            "sum": [rows[0] for rows in sums],
+            "sum_of_squares": [rows[1] for rows in sums],
+        }
+        lists = {name: [pl.Series(row) for row in rows] for name, rows in columns.items()}
+        file = io.BytesIO()
+        pl.DataFrame({"metric": list(self.finals), **lists}).write_parquet(file, compression="lz4", statistics=False)
+        return file.getvalue()
+
+    @classmethod
+    def read(cls, path: Path, runs: range) -> "Block":
+        """The block that `to_parquet` wrote."""
+        import polars as pl
+
+        table = pl.read_parquet(path.read_bytes())
+        metrics, finals, totals, squares = (table[name] for name in ("metric", "final", "sum", "sum_of_squares"))
+        return cls(
+            runs,
+            table["step"][0].to_numpy(),
+            {name: values.to_numpy().reshape(len(runs)) for name, values in zip(metrics, finals, strict=True)},
+            {
+                name: np.array([total.to_numpy(), square.to_numpy()])
+                for name, total, square in zip(metrics, totals, squares, strict=True)
+                if len(total)
+            },
+        )
+
+
+def _tree_sum(rows: Array) -> Array:
+    while len(rows) > 1:
+        pairs = rows[:-1:2] + rows[1::2]
+        rows = np.concatenate([pairs, rows[-1:]]) if len(rows) % 2 else pairs
+    return np.asarray(rows[0], dtype=float)
+
+
+def pooled(blocks: list[Block]) -> Block:
+    """One block from consecutive ones, cut where the tree cuts: at the run whose number ends in the most zero bits."""
+    if len(blocks) == 1:
+        return blocks[0]
+    cut = max(range(1, len(blocks)), key=lambda index: blocks[index].runs.start & -blocks[index].runs.start)
+    left, right = pooled(blocks[:cut]), pooled(blocks[cut:])
+    return Block(
+        range(left.runs.start, right.runs.stop),
+        left.checkpoints,
+        {name: np.concatenate([values, right.finals[name]]) for name, values in left.finals.items()},
+        {name: sums + right.sums[name] for name, sums in left.sums.items()},
+    )
+
+
+def chain(finished: Iterable[range], runs: int) -> list[range]:
+    """Of the finished blocks, those that serve the first `runs` runs, in order and without overlap.
+
+    >>> chain([range(8, 10), range(0, 8), range(8, 12), range(12, 20)], runs=16)
+    [range(0, 8), range(8, 12)]
+    """
+    chosen: list[range] = []
+    for block in sorted(finished, key=lambda block: (block.start, -block.stop)):
+        if block.start >= (chosen[-1].stop if chosen else 0) and block.stop <= runs:
+            chosen.append(block)
+    return chosen
+
+
+def missing(finished: Iterable[range], runs: int, size: int) -> Iterator[range]:
+    """The blocks still to be played. They end at multiples of `size`.
+
+    >>> list(missing([range(0, 3)], runs=10, size=4))
+    [range(3, 4), range(4, 8), range(8, 10)]
+    """
+    start = 0
+    for block in [*chain(finished, runs), range(runs, runs)]:
+        while start < block.start:
+            stop = min(block.start, (start // size + 1) * size)
+            yield range(start, stop)
+            start = stop
+        start = block.stop

@@ -1,0 +1,122 @@
+"""A cell: one agent on one problem, at one point of a sweep."""
+
+import functools
+import importlib.metadata
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from woulda.errors import WouldaError, suggest
+from woulda.experiments.results.manifest import Recipe, StoredCell
+
+if TYPE_CHECKING:
+    from woulda.experiments.play import Setting
+
+_HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return", "reward")
+
+
+@dataclass(eq=False)
+class Cell:
+    """`sweep` holds the swept values that all of a problem's agents share, and `varied` those of this agent alone."""
+
+    problem: str
+    agent: str
+    sweep: dict[str, Any]
+    varied: dict[str, Any]
+    runs: int
+    steps: int
+    metric: str | None = None  # the experiment's choice of a headline
+    objective: str = "cumulative"
+    setting: "Setting | None" = None  # None in results that were loaded from a folder
+    sources: tuple[Any, Any] = (None, False)  # the tables that load the problem and the granted model
+
+    @property
+    def contest(self) -> str:
+        """The problem and the sweep's point. Agents in one contest meet the same noise."""
+        return titled(self.problem, self.sweep)
+
+    @property
+    def entrant(self) -> str:
+        """The agent and its swept options."""
+        return titled(self.agent, self.varied)
+
+    def headline(self, metrics: Collection[str]) -> str:
+        """Of the metrics measured, the one that plots, ranks and tunes by default."""
+        if self.metric is not None:
+            if self.metric not in metrics:
+                raise WouldaError(f"{self.contest!r} has no metric {self.metric!r}. {suggest(self.metric, metrics)}")
+            return self.metric
+        preferred = ("simple_regret", *_HEADLINES) if self.objective == "simple" else _HEADLINES
+        return next(name for name in (*preferred, *metrics) if name in metrics)
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        """All that decides the scores. It is worked out only for a folder or a report."""
+        setting = self.setting
+        assert setting is not None
+        return Recipe(
+            problem=plain(self.sources[0]),
+            problem_hash=setting.problem.fingerprint,
+            agent=plain({"name": setting.agent.name, **setting.agent.options}),
+            agent_hash=setting.agent.fingerprint,
+            model=plain(self.sources[1]),
+            model_hash=setting.model.fingerprint if setting.model else None,
+            logs=dict(setting.logs),
+            steps=setting.steps,
+            seed=setting.seed,
+            woulda=version("woulda"),
+        )
+
+    def stored(self) -> StoredCell:
+        """The cell as a manifest holds it."""
+        names = {name: plain(getattr(self, name)) for name in StoredCell.model_fields if name != "recipe"}
+        return StoredCell(**names, recipe=self.recipe)
+
+    @classmethod
+    def restore(cls, stored: StoredCell) -> "Cell":
+        """The cell that a manifest describes."""
+        cell = cls(**stored.model_dump(exclude={"recipe"}))
+        cell.recipe = stored.recipe
+        return cell
+
+
+def titled(name: str, values: Mapping[str, Any]) -> str:
+    """A name with the values that tell it from its siblings.
+
+    >>> titled("parallel", {"problem.m": 10})
+    'parallel (m=10)'
+    """
+    shown = ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())
+    return f"{name} ({shown})" if shown else name
+
+
+def sign(metric: str) -> int:
+    """-1 for a regret, which is to be small, and 1 for every other metric."""
+    return -1 if "regret" in metric else 1
+
+
+def plain(value: Any) -> Any:
+    """A value as JSON holds it. Arrays become lists; classes, problems and other objects become their names."""
+
+    def described(thing: Any) -> Any:
+        if hasattr(thing, "tolist") and not isinstance(thing, type):
+            return thing.tolist()
+        if hasattr(thing, "__qualname__"):
+            return f"{thing.__module__}:{thing.__qualname__}"
+        if isinstance(thing, range):
+            return list(thing)
+        if hasattr(thing, "model_dump"):
+            return thing.model_dump()
+        return str(thing if hasattr(thing, "__fspath__") else getattr(thing, "name", thing))
+
+    return json.loads(json.dumps(value, default=described), parse_constant=str)
+
+
+@functools.cache
+def version(package: str) -> str:
+    """The installed version of a package, or an empty text."""
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return ""

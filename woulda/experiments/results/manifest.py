@@ -1,0 +1,128 @@
+"""The layout of `manifest.json`, which says what a folder of results holds and how it was made."""
+
+import hashlib
+import json
+from typing import Any
+
+from pydantic import Field
+
+from woulda.files import Schema
+
+FORMAT = 1
+
+
+class Recipe(Schema):
+    """What a cell's scores depend on. The forms are for reading; the hashes decide whether two cells are the same."""
+
+    problem: dict[str, Any] | None
+    problem_hash: str
+    agent: dict[str, Any]
+    agent_hash: str
+    model: dict[str, Any] | bool | None
+    model_hash: str | None
+    logs: dict[str, Any]
+    steps: int
+    seed: int
+    woulda: str
+
+    def identity(self) -> dict[str, Any]:
+        """The parts that must not change, under the names that a message gives them."""
+        return {
+            "problem's model": self.problem_hash,
+            "agent's code or options": self.agent_hash,
+            "granted model": self.model_hash,
+            "logs": {kind: size for kind, size in self.logs.items() if size},
+            "steps": self.steps,
+            "seed": self.seed,
+            "version of woulda": self.woulda,
+        }
+
+    def key(self) -> str:
+        """The name under which the cell's blocks are filed."""
+        parts = json.dumps(list(self.identity().values()), sort_keys=True)
+        return hashlib.sha256(parts.encode()).hexdigest()[:20]
+
+
+class StoredCell(Schema):
+    """One agent on one problem. See `Cell`."""
+
+    problem: str
+    agent: str
+    sweep: dict[str, Any]
+    varied: dict[str, Any]
+    runs: int
+    steps: int
+    metric: str | None
+    objective: str
+    recipe: Recipe
+
+
+class ProblemFacts(Schema):
+    """What a report tells of a problem without loading its model. An unavailable optimum is None."""
+
+    name: str
+    graph: str
+    optima: dict[str, float | None]
+    optimum_kind: str
+    random_value: float | None
+
+
+class Mishap(Schema):
+    """A pair that was left out, or that raised an exception."""
+
+    problem: str
+    agent: str
+    reason: str
+    traceback: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.agent!r} on {self.problem!r}" if self.problem else repr(self.agent)
+
+
+class Choice(Schema):
+    """What tuning tried for one cell, and what it chose."""
+
+    problem: str
+    agent: str
+    chosen: dict[str, Any]
+    metric: str
+    seed: int
+    runs_each: int
+    candidates: list[dict[str, Any]]
+    means: list[float]
+
+
+class Published(Schema):
+    """A value from a paper, to be shown beside the measured one."""
+
+    agent: str
+    value: float
+    source: str
+    problem: str | None = None  # None: every problem
+    metric: str | None = None  # None: the headline
+    sweep: dict[str, Any] = Field(default_factory=dict)
+    steps: int | None = None
+
+
+class Notes(Schema):
+    """What is known of an experiment besides its scores."""
+
+    name: str = "experiment"
+    description: str = ""
+    experiments: list[dict[str, Any]] = Field(default_factory=list)  # as declared, one for each that added cells
+    published: list[Published] = Field(default_factory=list)
+    tuning: list[Choice] = Field(default_factory=list)
+    skipped: list[Mishap] = Field(default_factory=list)
+    failures: list[Mishap] = Field(default_factory=list)
+
+
+class Manifest(Schema):
+    """The whole file."""
+
+    format: int
+    notes: Notes
+    cells: list[StoredCell]
+    problems: dict[str, ProblemFacts]  # by hash
+    versions: dict[str, str]
+    seconds: float = 0.0  # wall-clock time of all the commands that finished

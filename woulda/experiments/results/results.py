@@ -1,0 +1,316 @@
+"""`Results`: the tables, statistics and figures of an experiment, each built when it is asked for."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from woulda.errors import WouldaError, listing, suggest
+from woulda.experiments.results import statistics
+from woulda.experiments.results.blocks import Block, missing
+from woulda.experiments.results.cell import Cell, sign
+from woulda.experiments.results.manifest import Manifest, Notes, Published
+from woulda.experiments.results.store import Folder, Store, write_whole
+
+if TYPE_CHECKING:
+    import polars as pl
+    from matplotlib.figure import Figure
+
+_log = logging.getLogger("woulda")
+
+
+class Results:
+    """What `woulda.run` measured. Tables are polars frames, and each swept parameter is a column of them.
+
+    Where a method takes a `metric`, the default is each problem's headline: the experiment's `metric`, or else the
+    regret that suits the problem's objective, or else its return. Intervals are at 95%.
+
+    >>> import woulda
+    >>> results = woulda.run("greedy-casino", ["thompson", "natural"], runs=20, steps=100)
+    >>> results.summary().columns
+    ['problem', 'agent', 'metric', 'mean', 'stderr', 'runs', 'steps']
+    >>> results.ranking()["agent"].to_list()
+    ['thompson', 'natural']
+    """
+
+    def __init__(self, cells: list[Cell], store: Store, notes: Callable[[], Notes], failed: Collection[Cell]) -> None:
+        self._planned, self._store, self._notes = cells, store, notes
+        self.cells = [cell for cell in cells if cell not in failed]
+
+    @classmethod
+    def of_manifest(cls, manifest: Manifest, folder: Folder) -> "Results":
+        """All that a folder holds."""
+        cells = [Cell.restore(stored) for stored in manifest.cells]
+        names = {(mishap.problem, mishap.agent) for mishap in manifest.notes.failures}
+        results = cls(cells, folder, lambda: manifest.notes, {c for c in cells if (c.contest, c.entrant) in names})
+        results.manifest = manifest
+        return results
+
+    @functools.cached_property
+    def notes(self) -> Notes:
+        """The pairs that were `skipped`, the `failures` with their tracebacks, and the choices made by `tuning`."""
+        return self._notes()
+
+    @functools.cached_property
+    def manifest(self) -> Manifest:
+        """The resolved experiment, its hashes and the libraries' versions."""
+        from woulda.experiments.results.ledger import describe
+
+        return describe(self._planned, self.notes)
+
+    def scores(self, cells: list[Cell] | None = None) -> Iterator[tuple[Cell, Block]]:
+        """Each cell with its scores. They are read one at a time, so that a large grid needs little memory."""
+        for cell in self.cells if cells is None else cells:
+            if block := self._store.scores(cell):
+                yield cell, block
+
+    def contests(self, cells: list[Cell] | None = None) -> dict[str, list[Cell]]:
+        """The cells of each problem, at each point of the sweep."""
+        grouped: dict[str, list[Cell]] = {}
+        for cell in self.cells if cells is None else cells:
+            grouped.setdefault(cell.contest, []).append(cell)
+        return grouped
+
+    @functools.cached_property
+    def means(self) -> dict[Cell, tuple[int, dict[str, tuple[float, float]]]]:
+        """For each cell, its finished runs and each metric's mean and standard error."""
+        return {
+            cell: (len(block.runs), {m: (float(x.mean()), statistics.stderr(x)) for m, x in block.finals.items()})
+            for cell, block in self.scores()
+        }
+
+    def summary(self) -> "pl.DataFrame":
+        """One row for each problem, agent and metric: the mean over runs, and its standard error."""
+        return self._frame(
+            [
+                (cell, {"metric": metric, "mean": mean, "stderr": error, "runs": runs, "steps": cell.steps})
+                for cell, (runs, metrics) in self.means.items()
+                for metric, (mean, error) in metrics.items()
+            ],
+            ["metric", "mean", "stderr", "runs", "steps"],
+        )
+
+    def mean(self, agent: str, metric: str | None = None, problem: str | None = None) -> float:
+        """One number of the summary."""
+        cell = self._cell(agent, problem)
+        metrics = self.means[cell][1]
+        return metrics[self.metric_of(cell, metric, metrics) or ""][0]
+
+    def per_run(self) -> "pl.DataFrame":
+        """One row for each problem, agent, metric and run: its final `value`."""
+        return self._stacked(
+            (cell, {"metric": metric, "run": np.arange(len(values)), "value": values})
+            for cell, block in self.scores()
+            for metric, values in block.finals.items()
+        )
+
+    def curves(self) -> "pl.DataFrame":
+        """One row for each problem, agent, metric and `step`, at up to 100 steps: the mean and its standard error."""
+        return self._stacked(
+            (cell, {"metric": metric, "step": block.checkpoints, "mean": mean, "stderr": error})
+            for cell, block in self.scores()
+            for metric in block.sums
+            for mean, error in [block.curve(metric)]
+        )
+
+    def table(self, metric: str | None = None, cells: list[Cell] | None = None) -> "pl.DataFrame":
+        """A table to read or print: one row a cell, with mean ± standard error, and any published value beside it."""
+        from woulda.experiments.results.tables import frame, plus_minus
+
+        rows = []
+        for cell in self.cells if cells is None else cells:
+            runs, metrics = self.means.get(cell, (0, {}))
+            if runs and (headline := self.metric_of(cell, metric, metrics)):
+                row: dict[str, Any] = {"problem": cell.contest, "agent": cell.entrant}
+                row[headline] = plus_minus(*metrics[headline])
+                for entry in self.published(cell):
+                    name = entry.metric or cell.headline(metrics)
+                    if name in metrics:
+                        column = "published" if name == headline else f"published {name}"
+                        row |= {name: plus_minus(*metrics[name]), column: entry.value}
+                rows.append(row | {name: plus_minus(*metrics[name]) for name in _ALSO_SHOWN if name in metrics})
+        first = ["problem", "agent", *dict.fromkeys(list(row)[2] for row in rows)]
+        return frame(rows, first + ["published"] * any("published" in row for row in rows))
+
+    def published(self, cell: Cell) -> list[Published]:
+        """The values that papers give for a cell."""
+        swept = cell.sweep | cell.varied
+        return [
+            entry
+            for entry in self.notes.published
+            if entry.agent == cell.agent
+            and entry.problem in (None, cell.problem)
+            and entry.sweep.get("steps", entry.steps) in (None, cell.steps)
+            and all(swept.get(key) == value for key, value in entry.sweep.items())
+        ]
+
+    def spread(self, metric: str | None = None) -> "pl.DataFrame":
+        """How runs differ: the interquartile mean with its interval, the standard deviation, and quantiles."""
+        return self._frame(
+            [
+                (cell, {"metric": name, **statistics.spread(block.finals[name])})
+                for cell, block in self.scores()
+                if (name := self.metric_of(cell, metric, block.finals))
+            ]
+        )
+
+    def compare(self, baseline: str, metric: str | None = None) -> "pl.DataFrame":
+        """Each agent against a baseline, run by run on the same noise.
+
+        `difference` is the agent's mean minus the baseline's, and `improvement` is the probability that one run of
+        the agent is the better of the pair. Each has an interval.
+        """
+        self._matching(baseline, None)
+        rows = []
+        for cells in self.contests().values():
+            scores = dict(self.scores(cells))
+            base = self._one([cell for cell in scores if baseline in (cell.agent, cell.entrant)], "entrant")
+            name = base and self.metric_of(base, metric, scores[base].finals)
+            for cell, block in scores.items():
+                if base and name and cell is not base and name in block.finals:
+                    paired = statistics.paired(block.finals[name], scores[base].finals[name], sign(name))
+                    rows.append((cell, {"baseline": base.entrant, "metric": name, **paired}))
+        return self._frame(rows)
+
+    def ranking(self, metric: str | None = None) -> "pl.DataFrame":
+        """Agents from best to worst, by the share of rivals that each `beats` on a problem, averaged over problems."""
+        from woulda.experiments.results.tables import frame
+
+        def scores(cells: list[Cell]) -> dict[str, Any]:
+            finals = {cell: block.finals for cell, block in self.scores(cells)}
+            name = self.shared_metric(list(finals), metric)
+            return {cell.entrant: sign(name) * values[name] for cell, values in finals.items() if name in values}
+
+        shares = statistics.win_shares(map(scores, self.contests().values()))
+        rows = [{"agent": name, **share.columns("beats"), "problems": n} for name, (share, n) in shares.items()]
+        return frame(sorted(rows, key=lambda row: -row["beats"]), ["agent", "beats", "beats_low", "beats_high"])
+
+    def plot(self, metric: str | None = None, problem: str | None = None, against: str | None = None) -> "Figure":
+        """A figure with a panel for each problem: curves, or final values `against` a swept parameter.
+
+        A sweep is plotted against its first parameter; `against="step"` asks for its curves. Bands are 95% intervals.
+        """
+        from woulda.experiments.plots.races import plot
+
+        return plot(self, self._matching(None, problem), metric, against)
+
+    def trace(self, agent: str, run: int = 0, problem: str | None = None) -> "pl.DataFrame":
+        """One run played again, with a row for each step. Hidden variables are included."""
+        from woulda.experiments.play import trace
+        from woulda.experiments.runner.grid import rebuild
+
+        cell = self._cell(agent, problem)
+        if not isinstance(run, int | np.integer) or not 0 <= run < cell.runs:
+            raise WouldaError(f"There is no run {run!r}. The runs are numbered from 0 to {cell.runs - 1}.")
+        return trace(cell.setting or rebuild(cell), int(run))
+
+    def export(self, path: str | os.PathLike[str], table: "pl.DataFrame | None" = None) -> None:
+        """Write a table as .csv, .md or .tex. By default CSV gets `summary()`, and the others `table()`."""
+        from woulda.experiments.results.tables import export
+
+        if table is None:
+            table = self.summary() if Path(path).suffix.lower() == ".csv" else self.table()
+        export(table, Path(path))
+
+    def report(self, path: str | os.PathLike[str], metric: str | None = None) -> None:
+        """Write one self-contained HTML page."""
+        from woulda.experiments.report.page import page
+
+        write_whole(Path(path), page(self, metric).encode())
+
+    def metric_of(self, cell: Cell, asked: str | None, measured: Collection[str]) -> str | None:
+        """The metric asked for, or the cell's headline. None if only other cells have it."""
+        if asked is None and (cell.metric is None or cell.metric in measured):
+            return cell.headline(measured)
+        asked = asked or cell.metric
+        if asked not in measured and asked not in self._metrics:
+            raise WouldaError(f"These results have no metric {asked!r}. {suggest(asked, self._metrics)}")
+        return asked if asked in measured else None
+
+    def shared_metric(self, cells: list[Cell], asked: str | None) -> str:
+        """One metric for several cells: the one asked for, or the headline of those that all of them have."""
+        measured = [self.means[cell][1] for cell in cells if cell in self.means]
+        common = [name for name in self._metrics if all(name in metrics for metrics in measured)]
+        return (self.metric_of(cells[0], asked, common) or asked or cells[0].metric or "") if measured else ""
+
+    def __repr__(self) -> str:
+        from woulda.experiments.results.tables import to_terminal
+
+        return to_terminal(self.table())
+
+    def _repr_html_(self) -> str:
+        from woulda.experiments.report.page import notebook_view
+
+        return notebook_view(self)
+
+    @functools.cached_property
+    def _metrics(self) -> list[str]:
+        return list(dict.fromkeys(name for _, metrics in self.means.values() for name in metrics))
+
+    def _matching(self, agent: str | None, problem: str | None) -> list[Cell]:
+        cells = [cell for cell in self.cells if self._store.finished(cell)]
+        for kind, given, title in (("problem", problem, "contest"), ("agent", agent, "entrant")):
+            known = dict.fromkeys(getattr(cell, kind) for cell in cells)
+            cells = [cell for cell in cells if given in (None, getattr(cell, kind), getattr(cell, title))]
+            if not cells:
+                raise WouldaError(f"These results have no {kind} {given!r}. {suggest(given, known)}")
+        return cells
+
+    def _cell(self, agent: str, problem: str | None) -> Cell:
+        cells = self._matching(agent, problem)
+        self._one(cells, "contest")
+        self._one(cells, "entrant")
+        return cells[0]
+
+    @staticmethod
+    def _one(cells: list[Cell], title: str) -> Cell | None:
+        names = dict.fromkeys(getattr(cell, title) for cell in cells)
+        if len(names) > 1:
+            keyword = "problem" if title == "contest" else "agent"
+            raise WouldaError(f"Several results match. Name the {keyword} as one of {listing(names)}.")
+        return cells[0] if cells else None
+
+    def _frame(self, rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] = ()) -> "pl.DataFrame":
+        from woulda.experiments.results.tables import frame
+
+        named = [{"problem": c.problem, "agent": c.agent, **row, **c.sweep, **c.varied} for c, row in rows]
+        return frame(named, ["problem", "agent", *(columns or (rows[0][1] if rows else ()))])
+
+    def _stacked(self, pieces: Iterator[tuple[Cell, dict[str, Any]]]) -> "pl.DataFrame":
+        """Pieces that hold a metric's name and some arrays of one length, one below another."""
+        import polars as pl
+
+        cells, arrays = [], []
+        for cell, piece in pieces:
+            cells.append((cell, {"metric": piece.pop("metric")}))
+            arrays.append(pl.DataFrame(piece).fill_nan(None))
+        if not arrays:
+            return self._frame([], ["metric"])
+        names = self._frame(cells)[np.repeat(np.arange(len(cells)), [len(piece) for piece in arrays])]
+        return names[:, :3].hstack(pl.concat(arrays, how="vertical_relaxed")).hstack(names.get_columns()[3:])
+
+
+_ALSO_SHOWN = ("reward", "final_return", "success_rate")
+
+
+def load(folder: str | os.PathLike[str]) -> Results:
+    """Reopen the results that `woulda.run(..., out=folder)` or `woulda run --out` kept. It runs none of their code.
+
+    >>> import tempfile, woulda
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     results = woulda.run("greedy-casino", ["random"], runs=4, steps=10, out=folder)
+    ...     woulda.load(folder).summary().equals(results.summary())
+    True
+    """
+    store = Folder(Path(folder))
+    manifest = store.manifest()
+    if manifest is None:
+        raise WouldaError(f"{folder} has no manifest.json. Give the --out folder of a race between agents.")
+    results = Results.of_manifest(manifest, store)
+    if unfinished := sum(any(missing(store.finished(cell), cell.runs, cell.runs)) for cell in results.cells):
+        _log.warning(f"{unfinished} cells in {folder} are unfinished, and show only the runs that they have so far.")
+    return results

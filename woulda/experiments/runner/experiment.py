@@ -1,0 +1,125 @@
+"""The keys of an experiment file, which are also the keywords of `woulda.run`. See docs/experiments.md."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from woulda.envs.briefing import LogSizes
+from woulda.errors import WouldaError
+from woulda.experiments.results.manifest import Published
+from woulda.files import Schema, validate
+
+MAX_RUNS = 10_000_000
+MAX_STEPS = 2_000_000_000
+MAX_SEED = 2**63 - 1
+_STEPS = 1000
+_NoTruthValue = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+
+
+class Part(Schema):
+    """One race: every agent on every problem, at every point of the sweep."""
+
+    problem: Any = None
+    problems: list[Any] = Field(default_factory=list)
+    agents: list[Any] = Field(min_length=1)
+    logs: Any = None
+    model: Any = None
+    runs: Annotated[int, Field(ge=1, le=MAX_RUNS), _NoTruthValue] = 100
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS), _NoTruthValue] = _STEPS
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED), _NoTruthValue] = 0
+    metric: str | None = None
+    sweep: dict[str, Any] = Field(default_factory=dict)
+    tune: dict[str, Any] = Field(default_factory=dict)
+    description: str = ""
+    source: str | None = None
+    published: list[Any] = Field(default_factory=list)
+    parts: list[dict[str, Any]] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A checked experiment. Paths and users' agents are looked up in `folder`; `place` names it in messages."""
+
+    parts: list[Part]
+    published: list[Published]
+    declared: dict[str, Any]
+    name: str
+    description: str
+    place: str
+    folder: Path | None = None
+    lenient: bool = False  # leave out an agent that suits no problem, or lacks its extra, instead of refusing
+
+    @classmethod
+    def parse(
+        cls,
+        table: Mapping[str, Any],
+        name: str = "experiment",
+        place: str = "woulda.run",
+        folder: Path | None = None,
+        lenient: bool = False,
+        **overrides: int | None,
+    ) -> "Experiment":
+        """Check a file's table. Each of its `parts` inherits the top-level keys; `overrides` beat both."""
+        given = {key: value for key, value in overrides.items() if value is not None}
+        shared = {key: value for key, value in table.items() if key != "parts"}
+        own_keys = table.get("parts") or [{}]
+        if not isinstance(own_keys, list) or not all(isinstance(own, dict) for own in own_keys):
+            raise WouldaError(f"{place}: 'parts' must be a list of tables. Open each one with [[parts]].")
+        parts, published, declared = [], [], []
+        for number, own in enumerate(own_keys, 1):
+            where = f"{place}, part {number}" if own else place
+            keys = _inherit(shared, own)
+            part = validate(Part, _override(keys, given), where)
+            if part.parts:
+                raise WouldaError(f"{where}: a part cannot have parts. Move them to the top level.")
+            parts.append(part)
+            declared.append(
+                {key: value for key, value in _override(keys, given).items() if key not in ("published", "source")}
+            )
+            published += _published(keys.get("published", []), keys, where)
+        whole = {"parts": declared} if table.get("parts") else declared[0]
+        return cls(parts, published, whole, name, str(table.get("description", "")), place, folder, lenient)
+
+
+def _inherit(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    if "problem" in own or "problems" in own:
+        shared = {key: value for key, value in shared.items() if key not in ("problem", "problems")}
+    return shared | own
+
+
+def _override(keys: dict[str, Any], given: dict[str, int]) -> dict[str, Any]:
+    if "steps" in given and isinstance(keys.get("sweep"), dict):
+        keys = keys | {"sweep": {key: values for key, values in keys["sweep"].items() if key != "steps"}}
+    return keys | given
+
+
+def _published(entries: Any, keys: Mapping[str, Any], place: str) -> list[Published]:
+    """A published value holds for the file's own number of steps, so it remembers that number."""
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise WouldaError(f"{place}: 'published' must be a list of tables. Open each one with [[published]].")
+    defaults = {"steps": keys.get("steps", _STEPS)} | ({"source": keys["source"]} if "source" in keys else {})
+    return [validate(Published, defaults | entry, f"{place}, published") for entry in entries]
+
+
+def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
+    """The `logs` key, with a sweep's changes."""
+    if not isinstance(logs, Mapping | LogSizes | None):
+        raise WouldaError(f"{place}: logs must be a table such as {{ observational = 200 }}, not {logs!r}.")
+    return validate(LogSizes, {**dict(logs or {}), **changes}, f"{place}, logs")
+
+
+def axes(table: Mapping[str, Any], place: str) -> dict[str, list[Any]]:
+    """The lists of a `sweep` or `tune` table by dotted name, whether or not the file quoted the dots."""
+    flat: dict[str, list[Any]] = {}
+    for key, values in table.items():
+        if isinstance(values, Mapping):
+            flat |= {f"{key}.{inner}": listed for inner, listed in axes(values, place).items()}
+            continue
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple | range) or not values:
+            raise WouldaError(f"{place}: {key!r} needs a list of values, such as [1, 2, 4], not {values!r:.60}.")
+        flat[key] = list(values)
+    return flat

@@ -1,0 +1,248 @@
+"""Spreading an experiment into cells, and finding the pairs that do not suit each other before anything runs."""
+
+import itertools
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from woulda.agents.registry import AgentSpec
+from woulda.envs import catalogue
+from woulda.envs.problem import Problem
+from woulda.errors import WouldaError, suggest
+from woulda.experiments.play import Setting, check
+from woulda.experiments.results.cell import Cell, titled
+from woulda.experiments.results.manifest import Mishap
+from woulda.experiments.runner.experiment import MAX_STEPS, Experiment, Part, axes, log_sizes
+
+MAX_CELLS = 100_000
+
+_log = logging.getLogger("woulda")
+
+
+@dataclass
+class Tuning:
+    """The options from which a cell's agent may choose, and how many runs it may spend on choosing."""
+
+    candidates: list[dict[str, Any]]
+    budget: int
+
+
+@dataclass
+class Grid:
+    """The cells to play, those of them that are to be tuned first, and the pairs that were left out."""
+
+    cells: list[Cell] = field(default_factory=list)
+    tuned: dict[Cell, Tuning] = field(default_factory=dict)
+    skipped: list[Mishap] = field(default_factory=list)
+
+
+def spread(experiment: Experiment) -> Grid:
+    """Every cell of an experiment, checked."""
+    grid = Grid()
+    for part in experiment.parts:
+        _add_part(grid, part, experiment)
+    _refuse_ambiguous_names(grid.cells, experiment.place)
+    if grid.skipped:
+        _announce_skipped(grid, experiment)
+    return grid
+
+
+def _add_part(grid: Grid, part: Part, experiment: Experiment) -> None:
+    place = experiment.place
+    forms = _problem_forms(part, place)
+    agents, missing = _agents(part, experiment)
+    grid.skipped += missing
+    labels = [agent.label for agent in agents] + [mishap.agent for mishap in missing]
+    sweep = _by_owner(axes(part.sweep, f"{place}, sweep"), [*labels, "problem", "logs"], f"{place}, sweep")
+    budget, tune = _tuning(part, labels, place)
+    shared = {**sweep.get("problem", {}), **sweep.get("logs", {}), **sweep.get("", {})}
+    size = len(forms) * _count(shared) * sum(_count(sweep.get(a, {})) * _count(tune.get(a, {})) for a in labels)
+    if len(grid.cells) + size > MAX_CELLS:
+        raise WouldaError(f"{place}: the grid has {size:,} cells, and the limit is {MAX_CELLS:,}. Sweep fewer values.")
+
+    entrants = [(agent, varied) for agent in agents for varied in _points(sweep.get(agent.label, {}))]
+    for form, swept in itertools.product(forms, _points(sweep.get("problem", {}))):
+        problem, source = load_problem(form, _options(swept), experiment.folder)
+        model, model_source = _granted_model(part.model, problem, experiment.folder)
+        label = _problem_label(form, forms, problem)
+        for sizes in _points({**sweep.get("logs", {}), **sweep.get("", {})}):
+            steps = _steps(sizes.get("steps", part.steps), place)
+            logs = log_sizes(part.logs, _options({key: n for key, n in sizes.items() if key != "steps"}), place)
+            for agent, varied in entrants:
+                spec = agent.with_options(**_options(varied)) if varied else agent
+                cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
+                cell.setting = Setting(problem, spec, steps, part.seed, logs, model)
+                cell.sources = (source, model_source)
+                candidates = [_options(point) for point in _points(tune[agent.label])] if agent.label in tune else []
+                _admit(grid, cell, cell.setting, Tuning(candidates, budget))
+
+
+def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
+    specs = [setting.agent.with_options(**options) for options in tuning.candidates]
+    try:
+        for spec in specs or [setting.agent]:
+            check(Setting(setting.problem, spec, setting.steps, setting.seed, setting.logs, setting.model))
+    except WouldaError as error:
+        grid.skipped.append(Mishap(problem=cell.contest, agent=cell.entrant, reason=str(error)))
+        return
+    except (Exception, SystemExit):
+        pass  # The agent's own code failed. Playing it reports that, at the cost of this cell alone.
+    grid.cells.append(cell)
+    if specs:
+        grid.tuned[cell] = tuning
+
+
+def _announce_skipped(grid: Grid, experiment: Experiment) -> None:
+    """An agent that suits none of the problems is a mistake. One that suits only some is a grid with gaps."""
+    playing = {cell.entrant for cell in grid.cells}
+    hopeless = {mishap.reason: None for mishap in grid.skipped if mishap.agent not in playing}
+    if hopeless and not (experiment.lenient and playing):
+        raise WouldaError("\n".join(list(hopeless)[:5]))
+    for line in dict.fromkeys(f"Left out {mishap.title}: {mishap.reason}" for mishap in grid.skipped):
+        _log.warning(line)
+
+
+def _refuse_ambiguous_names(cells: list[Cell], place: str) -> None:
+    seen: set[tuple[str, str]] = set()
+    problems: dict[str, Problem] = {}
+    for cell in cells:
+        assert cell.setting is not None
+        problem = cell.setting.problem
+        first = problems.setdefault(cell.contest, problem)
+        if first is not problem and first.fingerprint != problem.fingerprint:
+            raise WouldaError(f"{place}: two different problems are called {cell.contest!r}. Give one a label.")
+        if (cell.contest, cell.entrant) in seen:
+            raise WouldaError(
+                f"{place}: {cell.entrant!r} plays {cell.contest!r} twice. Remove one, or tell them apart with a label, "
+                'as in { name = "thompson", intent = true, label = "thompson with intent" }.'
+            )
+        seen.add((cell.contest, cell.entrant))
+
+
+def _problem_forms(part: Part, place: str) -> list[Any]:
+    forms = [*part.problems]
+    if part.problem is not None:
+        forms += part.problem if isinstance(part.problem, list | tuple) else [part.problem]
+    if not forms:
+        raise WouldaError(f"{place}: the key 'problem' is missing. Give a model file or a name from `woulda list`.")
+    return forms
+
+
+def load_problem(form: Any, changes: Mapping[str, Any], folder: Path | None) -> tuple[Problem, dict[str, Any] | None]:
+    """A problem in any of its forms, and the table that would load it again (None for an object)."""
+    table = {**form, **changes} if isinstance(form, Mapping) else {"name": form, **changes}
+    table.pop("label", None)
+    if "gym" in table:
+        return _gymnasium_problem(table), table
+    name = table.pop("name", None)
+    if isinstance(name, Problem):
+        return name.with_parameters(**table) if table else name, None
+    if not isinstance(name, str | os.PathLike):
+        raise WouldaError(
+            f'{form!r:.80} is not a problem. Give a path, a catalogue name, or {{ name = "parallel", m = 10 }}.'
+        )
+    path = (folder or Path()) / name
+    source = str(path.resolve()) if name not in catalogue.files() and (path.suffix or path.is_file()) else str(name)
+    return Problem.load(source, **table), {"name": source, **table}
+
+
+def _gymnasium_problem(table: dict[str, Any]) -> Any:
+    from woulda.envs.external import ExternalProblem
+
+    return ExternalProblem(table["gym"], {key: value for key, value in table.items() if key != "gym"})
+
+
+def _granted_model(form: Any, problem: Problem, folder: Path | None) -> tuple[Problem | None, Any]:
+    if form is None or form is False:
+        return None, False
+    if form is True:
+        return problem.granted_model, True
+    return load_problem(form, {}, folder)
+
+
+def _problem_label(form: Any, forms: list[Any], problem: Problem) -> str:
+    """Its label, or else its name, with its parameters where only those tell it from another."""
+    if not isinstance(form, Mapping):
+        return problem.name
+    if "label" in form:
+        return str(form["label"])
+    key = "gym" if "gym" in form else "name"
+    names = [other.get(key) if isinstance(other, Mapping) else other for other in forms]
+    parameters = {name: value for name, value in form.items() if name != key}
+    return titled(problem.name, parameters) if names.count(form[key]) > 1 else problem.name
+
+
+def _agents(part: Part, experiment: Experiment) -> tuple[list[AgentSpec], list[Mishap]]:
+    agents, missing = [], []
+    for form in part.agents:
+        try:
+            agents.append(AgentSpec.parse(form, experiment.folder))
+        except WouldaError as error:
+            if not (experiment.lenient and isinstance(error.__cause__, ImportError)):
+                raise
+            label = form.get("label", form["name"]) if isinstance(form, Mapping) else form
+            missing.append(Mishap(problem="", agent=label, reason=str(error)))
+    return agents, missing
+
+
+def _tuning(part: Part, labels: list[str], place: str) -> tuple[int, dict[str, dict[str, list[Any]]]]:
+    lists = dict(part.tune)
+    budget = lists.pop("budget", 200)
+    tune = _by_owner(axes(lists, f"{place}, tune"), labels, f"{place}, tune", whole=())
+    most = max(map(_count, tune.values()), default=1)
+    if not isinstance(budget, int) or budget < most:
+        raise WouldaError(f"{place}, tune: a budget of {budget!r} runs cannot try {most} candidates. Raise it.")
+    if both := set(axes(lists, place)) & set(axes(part.sweep, place)):
+        raise WouldaError(f"{place}: {min(both)!r} is both swept and tuned. Keep one of the two.")
+    return budget, tune
+
+
+def _by_owner(
+    lists: dict[str, list[Any]], owners: list[str], place: str, whole: tuple[str, ...] = ("steps",)
+) -> dict[str, dict[str, list[Any]]]:
+    """Group dotted names by what comes before the last dot."""
+    grouped: dict[str, dict[str, list[Any]]] = {}
+    for key, values in lists.items():
+        owner = key.rpartition(".")[0]
+        if owner not in owners and key not in whole:
+            raise WouldaError(f"{place}: {key!r} must read OWNER.PARAMETER. For the owner: {suggest(owner, owners)}")
+        grouped.setdefault(owner, {})[key] = values
+    return grouped
+
+
+def _steps(steps: Any, place: str) -> int:
+    if not isinstance(steps, int) or not 1 <= steps <= MAX_STEPS:
+        raise WouldaError(f"{place}, sweep: steps must be whole numbers from 1 to {MAX_STEPS:,}, not {steps!r}.")
+    return steps
+
+
+def _count(lists: Mapping[str, list[Any]]) -> int:
+    return math.prod(map(len, lists.values()))
+
+
+def _points(lists: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
+
+
+def _options(point: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.rpartition(".")[2]: value for key, value in point.items()}
+
+
+def rebuild(cell: Cell) -> Setting:
+    """The setting of a cell that was loaded from a folder. A folder's word is never enough to import a user's code."""
+    recipe = cell.recipe
+    if recipe.problem is None or recipe.model is None or "gym" in recipe.problem or ":" in recipe.agent["name"]:
+        raise WouldaError(
+            f"{cell.entrant!r} on {cell.contest!r} was made from your own code, which a folder does not hold. "
+            "Call woulda.run again with the same `out`: it computes nothing twice, and its results can be traced."
+        )
+    problem, _ = load_problem(recipe.problem, {}, None)
+    if problem.fingerprint != recipe.problem_hash:
+        raise WouldaError(f"{recipe.problem['name']} has changed since these results were made. Restore it.")
+    model, _ = _granted_model(recipe.model, problem, None)
+    logs = log_sizes(recipe.logs, {}, "the manifest")
+    return Setting(problem, AgentSpec.parse(recipe.agent), recipe.steps, recipe.seed, logs, model)
