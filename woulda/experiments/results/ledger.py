@@ -5,6 +5,7 @@ import platform
 import sys
 from pathlib import Path
 
+from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
 from woulda.experiments.results.cell import Cell, version
@@ -34,7 +35,7 @@ def _facts(problem: Problem) -> ProblemFacts:
 
     return ProblemFacts(
         name=problem.name,
-        graph=str(problem.scm.graph) if isinstance(problem, Problem) else "",
+        graph="" if isinstance(problem, ExternalProblem) else str(problem.scm.graph),
         optima={name: number(getattr(problem.optimum, name)) for name in _OPTIMA},
         optimum_kind=problem.optimum.kind,
         random_value=number(problem.random_value),

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue
+from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.play import Setting, check
@@ -137,7 +139,7 @@ def load_problem(form: Any, changes: Mapping[str, Any], folder: Path | None) -> 
     table = {**form, **changes} if isinstance(form, Mapping) else {"name": form, **changes}
     table.pop("label", None)
     if "gym" in table:
-        return _gymnasium_problem(table), table
+        return ExternalProblem(table["gym"], **{key: value for key, value in table.items() if key != "gym"}), table
     name = table.pop("name", None)
     if isinstance(name, Problem):
         return name.with_parameters(**table) if table else name, None
@@ -145,15 +147,11 @@ def load_problem(form: Any, changes: Mapping[str, Any], folder: Path | None) -> 
         raise WouldaError(
             f'{form!r:.80} is not a problem. Give a path, a catalogue name, or {{ name = "parallel", m = 10 }}.'
         )
+    if isinstance(name, str) and re.fullmatch(r"[\w.:/-]+-v\d+", name) and not ((folder or Path()) / name).is_file():
+        return load_problem({"gym": name, **table}, {}, folder)
     path = (folder or Path()) / name
     source = str(path.resolve()) if name not in catalogue.files() and (path.suffix or path.is_file()) else str(name)
     return Problem.load(source, **table), {"name": source, **table}
-
-
-def _gymnasium_problem(table: dict[str, Any]) -> Any:
-    from woulda.envs.external import ExternalProblem
-
-    return ExternalProblem(table["gym"], {key: value for key, value in table.items() if key != "gym"})
 
 
 def _granted_model(form: Any, problem: Problem, folder: Path | None) -> tuple[Problem | None, Any]:
