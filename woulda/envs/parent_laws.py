@@ -1,0 +1,106 @@
+"""P(the reward's parents | arm): what some causal bandit agents are told, and nothing about the reward itself."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.envs.played import ARM
+from woulda.envs.problem import Problem
+from woulda.errors import WouldaError, listing
+from woulda.scm_core.finite.elimination import joint
+from woulda.scm_core.finite.network import Network
+
+MAX_TABLE_VALUES = 4096  # of all the parents together, for their law to be one table
+MAX_CELLS = 20_000_000
+_GROUP_VALUES = 32  # of a group of parents, where it is not: few groups to multiply, and tables that stay in cache
+
+
+@dataclass(frozen=True, eq=False)
+class ParentLaws:
+    """The law of the reward's parents under each arm, as a mixture in which `groups` of them are independent.
+
+    P(parents | arm) is the sum over components of `weights[component, arm]` times the product over groups of
+    `factors[component, group, value, arm]`. A group's value is the mixed-radix index of its members, the first most
+    significant. Few parents are one group in one component, so their law is a plain table.
+
+    >>> laws = parent_laws(Problem.load("benign"))
+    >>> list(laws.groups[0]), laws.factors[0, 0, :, 0].tolist()
+    (['Z'], [0.9995, 0.0005])
+    """
+
+    groups: tuple[Mapping[str, Array], ...]
+    weights: Array
+    factors: Array
+
+
+def parent_laws(problem: Problem, menu: Array | None = None) -> ParentLaws:
+    """The laws of the parents in the briefed graph, for the arms on the `menu`, or for all."""
+    key = "parent laws", None if menu is None else menu.tobytes()
+    if key not in problem.derived:
+        if menu is None:
+            problem.derived[key] = _mixture(problem.played.network, _parents(problem))
+        else:
+            whole = parent_laws(problem)
+            weights, factors = (np.ascontiguousarray(each[..., menu]) for each in (whole.weights, whole.factors))
+            problem.derived[key] = replace(whole, weights=weights, factors=factors)
+    laws: ParentLaws = problem.derived[key]
+    return laws
+
+
+def _parents(problem: Problem) -> tuple[str, ...]:
+    reward, network = problem.roles.reward, problem.played.network
+    if problem.sequential or not len(problem.arms) or reward not in problem.graph.nodes:
+        raise WouldaError("It needs a bandit with finite arms and a reward that is in the graph. Use another agent.")
+    parents = problem.graph.parents(reward)
+    if not network.covers(parents):
+        raise WouldaError(f"It needs the parents of {reward}, and all their causes, to be finite. Use 'thompson'.")
+    if unseen := [name for name in parents if name not in problem.feedback]:
+        raise WouldaError(f"It needs to see the parents of {reward}. List {listing(unseen)} under feedback.")
+    if reward in problem.played.system.ancestors(parents):
+        raise WouldaError(f"The briefed graph gives {reward} a parent that {reward} really causes. Correct the graph.")
+    return parents
+
+
+def _mixture(network: Network, parents: tuple[str, ...]) -> ParentLaws:
+    """Condition on the causes that groups share. A parent that is itself such a cause is fixed by the component."""
+    small = math.prod(network.sizes(parents)) <= MAX_TABLE_VALUES
+    groups = [list(parents)] if small else _pack(network, parents)
+    shared = _shared_causes(network, groups)
+    fixed = [[name] for name in parents if name in shared]
+    groups = [[name for name in group if name not in shared] for group in groups]
+    sizes, (arms,) = network.sizes(shared), network.sizes([ARM])
+    width = max(math.prod(network.sizes(group)) for group in groups + fixed)
+    if math.prod(sizes) * len(groups + fixed) * width * arms > MAX_CELLS:
+        raise WouldaError(f"The law of the reward's parents needs over {MAX_CELLS:,} numbers. Use 'thompson'.")
+
+    factors = np.zeros((math.prod(sizes), len(groups + fixed), width, arms))
+    for place, group in enumerate(groups):
+        table = joint(network, [*shared, *group, ARM]).reshape(len(factors), -1, arms)
+        total = table.sum(axis=1, keepdims=True)
+        factors[:, place, : table.shape[1]] = table / np.where(total > 0, total, 1)
+    for place, (name,) in enumerate(fixed, len(groups)):
+        factors[np.arange(len(factors)), place, np.indices(sizes)[shared.index(name)].ravel()] = 1
+    weights = joint(network, [*shared, ARM]).reshape(-1, arms)
+    listed = tuple({name: network.values[name] for name in group} for group in groups + fixed)
+    return ParentLaws(listed, np.ascontiguousarray(weights / weights.sum(axis=0)), factors)
+
+
+def _pack(network: Network, parents: tuple[str, ...]) -> list[list[str]]:
+    groups = [[parents[0]]]
+    for name in parents[1:]:
+        if math.prod(network.sizes([*groups[-1], name])) > _GROUP_VALUES:
+            groups.append([])
+        groups[-1].append(name)
+    return groups
+
+
+def _shared_causes(network: Network, groups: list[list[str]]) -> list[str]:
+    """The last of the nodes that several groups descend from. Given them and the arm, the groups are independent."""
+    reached = Counter(name for group in groups for name in network.ancestors(group))
+    read = {parent for name, count in reached.items() if count == 1 for parent in network.nodes[name].parents}
+    members = {name for group in groups for name in group}
+    return [name for name, count in reached.items() if count > 1 and name != ARM and name in read | members]
