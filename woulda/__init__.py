@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from woulda.envs.problem import Hooks as Hooks
     from woulda.envs.problem import Problem as Problem
     from woulda.envs.step import Step as Step
+    from woulda.experiments.discovery.search import discover as discover
     from woulda.experiments.results.results import Results as Results
     from woulda.experiments.results.results import load as load
     from woulda.experiments.runner.api import run as run
@@ -32,6 +33,7 @@ _HOMES = {
     "Results": "experiments.results.results",
     "SCM": "scm_core.model",
     "Step": "envs.step",
+    "discover": "experiments.discovery.search",
     "load": "experiments.results.results",
     "run": "experiments.runner.api",
 }

@@ -5,7 +5,7 @@ import inspect
 import logging
 import types
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -62,6 +62,20 @@ def specialise(template: Function, **callees: Callable[..., Any]) -> Function:
     names = "".join(f"{callee.__module__}.{callee.__qualname__}" for callee in callees.values())
     function.__qualname__ += "_" + hashlib.sha256(names.encode()).hexdigest()[:8]
     return cast(Function, inplace_kernel(function))
+
+
+class BoundKernel(partial[Any]):
+    """A kernel with all its arguments. Calling it skips numba's dispatch, which takes microseconds on named tuples."""
+
+    compiled: Any
+
+    def __new__(cls, compiled: Any, *arguments: Any) -> "BoundKernel":
+        bound = super().__new__(cls, compiled.compile(tuple(map(numba.typeof, arguments))), *arguments)
+        bound.compiled = compiled
+        return bound
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundKernel, (self.compiled, *self.args)
 
 
 def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Gamma draws in bulk, from which Beta and Dirichlet draws follow. They are where posterior sampling spends its time.
 
 The method is Marsaglia and Tsang's (2000). A first pass makes the first attempt for every draw without a branch, so it
-vectorises; a second finishes the few that its quick test left undecided, starting from that same attempt.
+vectorises. The few that its quick test leaves undecided are gathered, and finished from that same attempt on.
 """
 
 import math
@@ -25,12 +25,16 @@ class GammaPairs(NamedTuple):
     draws: Array
     run: Array
     element: Array
+    pending: Array  # scratch space: the side, lane, run and element of each unfinished draw
+    retried: Array  # scratch space: its shape, and its result
 
     @classmethod
     def of(cls, runs: Array, elements: int) -> "GammaPairs":
         """Room for the runs with these numbers."""
-        shapes, draws = (np.ones((2, elements * len(runs)), np.float32) for _ in range(2))
-        return cls(shapes, draws, np.tile(runs, elements), np.repeat(np.arange(elements, dtype=np.int32), len(runs)))
+        lanes = elements * len(runs)
+        shapes, draws = np.ones((2, lanes), np.float32), np.ones((2, lanes), np.float32)
+        run, element = np.tile(runs, elements), np.arange(elements, dtype=np.int32).repeat(len(runs))
+        return cls(shapes, draws, run, element, np.empty((4, 2 * lanes), np.int32), np.empty((2, 2 * lanes)))
 
 
 @inline_kernel
@@ -50,7 +54,7 @@ def _attempt(key: Any, run: Any, clock: Any, element: Any, attempt: Any) -> tupl
 def _quick(shape: Any, x: Any, u: Any) -> Any:
     """The proposal if it is surely accepted, or else -1.
 
-    The log of its chance of acceptance is at least -3 d y^4 / (4 min(1, 1 + y)), a far tighter squeeze than the paper's.
+    The log of its chance of acceptance is at least -3 d y^4 / (4 min(1, 1 + y)): a tighter squeeze than the paper's.
     """
     d = shape - _THIRD
     y = x / np.sqrt(np.float32(9) * d)
@@ -59,34 +63,54 @@ def _quick(shape: Any, x: Any, u: Any) -> Any:
     return d * root * root * root if sure else -_ONE
 
 
-@inplace_kernel
-def _finish(shape: float, side: int, key: Any, run: Any, clock: Any, element: Any) -> float:
-    if shape <= 0:
-        return 0.0
+@inline_kernel
+def _full(shape: float, x: float, u: float) -> float:
+    """The proposal if the full test accepts it, or else -1. A shape below 1 is raised by 1."""
     d = shape + (shape < 1) - 1 / 3
-    for attempt in range(2**30):
-        first, second, u, v = _attempt(key, run, clock, element, attempt)
-        x, chance = (float(second), float(v)) if side else (float(first), float(u))
-        root = 1 + x / math.sqrt(9 * d)
-        if root > 0 and math.log(chance + 2.0**-25) < x * x / 2 + d * (1 - root**3 + 3 * math.log(root)):
-            break
-    boost = uniform(key, run, clock, element, _BOOST - side) ** (1 / shape) if shape < 1 else 1.0
-    return max(d * root**3 * boost, 1e-37)
+    root = 1 + x / math.sqrt(9 * d)
+    chance = x * x / 2 + d * (1 - root * root * root + 3 * logarithm(abs(root), np.float64, ATANH))
+    accepted = (logarithm(u + 2.0**-25, np.float32, _ATANH) < chance) & (root > 0)
+    return d * root * root * root if accepted else -1.0
+
+
+@inline_kernel
+def _finish(pairs: GammaPairs, key: Any, clock: int, count: int) -> None:
+    """Make one attempt after another for the first `count` pending draws, until each is accepted."""
+    side, lane, run, element = pairs.pending[0], pairs.pending[1], pairs.pending[2], pairs.pending[3]
+    shape, result, attempt = pairs.retried[0], pairs.retried[1], 0
+    while count:
+        for at in range(count):
+            run[at], element[at] = pairs.run[lane[at]], pairs.element[lane[at]]
+            shape[at] = pairs.shapes[side[at], lane[at]]
+        for at in range(count):
+            x, y, u, v = _attempt(key, run[at], clock, element[at], attempt)
+            result[at] = _full(shape[at], np.float64(y if side[at] else x), np.float64(v if side[at] else u))
+        refused = 0
+        for at in range(count):
+            if shape[at] < 1 and result[at] >= 0:
+                boost = uniform(key, run[at], clock, element[at], _BOOST - side[at]) ** (1 / shape[at])
+                result[at] = max(result[at] * boost, 1e-37) if shape[at] > 0 else 0.0
+            pairs.draws[side[at], lane[at]] = result[at]
+            side[refused], lane[refused] = side[at], lane[at]
+            refused += result[at] < 0
+        count, attempt = refused, attempt + 1
 
 
 @inplace_kernel
 def draw_gammas(pairs: GammaPairs, key: Any, clock: int) -> None:
     """Fill `pairs.draws` with Gamma draws of `pairs.shapes`. A shape of 0 gives 0."""
-    shapes, draws, run, element = pairs
+    shapes, draws, run, element, pending, _ = pairs
     shape_a, shape_b, draw_a, draw_b = shapes[0], shapes[1], draws[0], draws[1]
     for lane in range(len(run)):
         x, y, u, v = _attempt(key, run[lane], clock, element[lane], 0)
         draw_a[lane], draw_b[lane] = _quick(shape_a[lane], x, u), _quick(shape_b[lane], y, v)
+    count = 0
     for lane in range(len(run)):
         if min(draw_a[lane], draw_b[lane]) < 0:
             for side in range(2):
-                if draws[side, lane] < 0:
-                    draws[side, lane] = _finish(float(shapes[side, lane]), side, key, run[lane], clock, element[lane])
+                pending[0, count], pending[1, count] = side, lane
+                count += draws[side, lane] < 0
+    _finish(pairs, key, clock, count)
 
 
 @inplace_kernel

@@ -89,6 +89,11 @@ class Arms:
         """Some of the finite arms, numbered afresh."""
         return replace(self, table=self.table[kept])
 
+    def cost(self, actions: Array, costs: Mapping[str, float]) -> Array:
+        """What each checked action costs: the sum over the targets that it sets, at 1 where `costs` is silent."""
+        is_set = self.table[actions] >= 0 if len(self) else (actions[:, : len(self.targets)] > 0) | (not self.optional)
+        return np.asarray((is_set * [costs.get(name, 1.0) for name in self.targets]).sum(axis=1))
+
     def space(self) -> spaces.Space[Any]:
         """The Gymnasium space."""
         return spaces.Discrete(len(self)) if self.bounds is None else spaces.Box(*self.bounds.astype(np.float32))

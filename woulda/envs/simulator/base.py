@@ -94,6 +94,11 @@ class Simulator(ABC):
         return self.natural if self.options.intent else None
 
     @property
+    def ended(self) -> Array:
+        """How the last step left each run's episode: 0, `TERMINATED` or `TRUNCATED`."""
+        return np.array(self.state[ENDED])
+
+    @property
     def situation(self) -> Array:
         """The mixed-radix index of `Options.situation` in each run."""
         return np.array(self.state[SITUATION])

@@ -1,11 +1,13 @@
 """The simulator of problems whose every equation has a table: one kernel call a step."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.compiled import BoundKernel
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import episodes as slot
@@ -53,6 +55,11 @@ class TabulatedSimulator(Simulator):
             )
         return bool(problem.derived[key])
 
+    @cached_property
+    def advance(self) -> BoundKernel:
+        """Plays the actions in the slot `ACTION`, and returns 0 or a status for `error`."""
+        return BoundKernel(advance, *self.world, True)
+
     @property
     def obs(self) -> Array:
         return np.array(self.state[slot.OBS])
@@ -71,7 +78,7 @@ class TabulatedSimulator(Simulator):
     def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
         state = self.state
         state[slot.ACTION] = actions
-        if status := advance(*self.world, True):
+        if status := self.advance():
             raise self.error(status)
         feedback = Coded(self._shown, state[self.feedback_slots].copy())
         return self.reals[AMOUNT].copy(), feedback, state[slot.LAST_OBS].copy(), state[slot.LAST_INTENT].copy()

@@ -7,17 +7,7 @@ import gymnasium
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.envs.simulator.episodes import (
-    ACTION,
-    ENDED,
-    INTENT,
-    LAST_INTENT,
-    LAST_OBS,
-    OBS,
-    TERMINATED,
-    TRUNCATED,
-    advance,
-)
+from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, TERMINATED, TRUNCATED
 from woulda.envs.simulator.tabulated import TabulatedSimulator
 from woulda.envs.views.common import Source, View
 from woulda.scm_core.finite.program import AMOUNT
@@ -37,7 +27,7 @@ class ModelEnv(gymnasium.Env[Any, Any]):
     (0, 1.0, True, False)
     """
 
-    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}  # noqa: RUF012
+    metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}
 
     def __init__(
         self, path: Source | None = None, intent: bool = False, render_mode: str | None = None, **parameters: Any
@@ -79,8 +69,7 @@ class ModelEnv(gymnasium.Env[Any, Any]):
             return self._step_as_batch(action)
         state = simulator.state  # Reading its slots directly spares a dozen small arrays.
         state[ACTION, 0] = action
-        program, layout, _, spare, reals = simulator.world
-        if status := advance(program, layout, state, spare, reals, True):
+        if status := simulator.advance():
             raise simulator.error(status)
         item = state.item
         self._ended = ended = item(ENDED)
@@ -89,7 +78,7 @@ class ModelEnv(gymnasium.Env[Any, Any]):
         if self._has_feedback:
             info["feedback"] = simulator.feedback_of_first()
         obs = item(LAST_OBS) * self._intents + natural * self._intent
-        return obs, reals.item(AMOUNT), ended == TERMINATED, ended == TRUNCATED, info
+        return obs, simulator.reals.item(AMOUNT), ended == TERMINATED, ended == TRUNCATED, info
 
     def render(self) -> Any:
         """The run as it stands before its next action."""

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from woulda.arrays import Array
-from woulda.envs.simulator.episodes import ENDED, TERMINATED, TRUNCATED
+from woulda.envs.simulator.episodes import TERMINATED, TRUNCATED
 from woulda.envs.views.common import Source, View
 from woulda.errors import WouldaError, suggest
 
@@ -72,7 +72,7 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
             )
         simulator = view.simulator
         reward, feedback, last_obs, last_natural = simulator.play(view.problem.arms.check(actions, self.num_envs))
-        outcome = simulator.state[ENDED].copy()
+        outcome = simulator.ended
         ended, last = outcome != 0, view.encode(last_obs, last_natural)
         if self._mode is AutoresetMode.SAME_STEP:
             natural = simulator.natural

@@ -27,18 +27,22 @@ def checkpoints(steps: int) -> Array:
 
 
 class Match:
-    """Some runs of one setting. `record` names variables for `simulator.recorded`."""
+    """Some runs of one setting. `record` names variables for `simulator.recorded`.
+
+    An agent that declares `copies` plays that many episodes of each run side by side, and all their steps count: with
+    `steps` in all, the last round counts only for the first few copies.
+    """
 
     def __init__(
         self, setting: Setting, runs: range, progress: Callable[[int], None] | None = None, record: tuple[str, ...] = ()
     ) -> None:
         problem = setting.problem
         self.setting, self.truth, self.progress = setting, problem.truth, progress or (lambda done: None)
-        self.player = Player.of(setting, runs)
+        self.runs, self.player = runs, Player.of(setting, runs)
         self.simulator = simulate(
             problem,
-            runs,
-            setting.seed,
+            seed=setting.seed,
+            **self.player.lanes(runs),
             intent=setting.intent,
             feedback=setting.agent.access.feedback,
             record=tuple(dict.fromkeys([*record, *self.truth.record])),
@@ -47,9 +51,16 @@ class Match:
         self.ends, self.clock, self._reached = checkpoints(setting.steps), 0, 0
         gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, "CW")
         edge = np.empty(0) if self.truth.edge is None else np.require(self.truth.edge, float, "CW")
-        totals, history = np.zeros((row.WEIGHT + 1, len(runs))), np.empty((len(self.ends), row.KEPT, len(runs)))
+        totals = np.zeros((row.WEIGHT + 1, self.simulator.size))
         totals[row.WEIGHT] = 1
+        kept = row.RETURN if problem.sequential else row.COST if problem.roles.costs else row.EDGE
+        history = np.empty((kept + 1, len(self.ends), len(runs)))
         self.tally = Tally(totals, history, gaps, edge, float(problem.discount * problem.sequential))
+
+    @property
+    def finished(self) -> bool:
+        """Whether all its steps have been played."""
+        return self.clock >= self.setting.steps
 
     def seen(self) -> tuple[Array, Array | None, Array]:
         """The arguments of the agent's `act`."""
@@ -62,16 +73,19 @@ class Match:
             arms = player.arms(actions)
         except WouldaError as error:
             raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
+        self.clock += player.copies
+        due = self._reached < len(self.ends) and self.clock >= self.ends[self._reached]
+        before = totals.copy() if due else totals
         if len(self.tally.edge):
-            add_regret(self.tally, simulator.situation, arms)
+            add_regret(self.tally.totals, self.tally.gaps, self.tally.edge, simulator.situation, arms)
         step = simulator.step_checked(arms)
         if self.truth.regret:
             totals[[row.REGRET, row.EDGE]] += self.truth.regret(simulator.recorded, arms)
-        add_reward(self.tally, step.reward, (step.terminated | step.truncated).astype(np.int32))
-        self.clock += 1
-        if self._reached < len(self.ends) and self.clock == self.ends[self._reached]:
-            self.tally.history[self._reached] = totals[: row.KEPT]
-            self._report(self._reached + 1)
+        if costs := self.setting.problem.roles.costs:
+            totals[row.COST] += self.setting.problem.arms.cost(arms, costs)
+        add_reward(totals, self.tally.discount, step.reward, simulator.ended)
+        if due:
+            self._keep(before)
         if player.menu is not None:
             step = step._replace(action=np.array(actions))
         return step if player.observes else step._replace(obs=player.shown(step.obs), next_obs=player.shown(step.obs))
@@ -79,22 +93,33 @@ class Match:
     def finish(self) -> None:
         """Play all the steps: in one kernel where both the problem and the agent are kernels."""
         agent, simulator = self.player.agent, self.simulator
-        if isinstance(agent, KernelAgent) and isinstance(simulator, TabulatedSimulator) and not self.truth.regret:
+        from_tables = not (self.truth.regret or self.setting.problem.roles.costs)
+        if isinstance(agent, KernelAgent) and isinstance(simulator, TabulatedSimulator) and from_tables:
             self._finish_in_kernel(agent, simulator)
-            return
-        for _ in range(self.setting.steps):
+        else:
+            self.finish_by_steps()
+
+    def finish_by_steps(self) -> None:
+        """Play all the steps through `step`."""
+        agent = self.player.agent
+        if hasattr(agent, "drive"):
+            agent.drive(self.seen, self.step, lambda: self.finished)
+        while not self.finished:
             agent.update(self.step(agent.act(*self.seen())))
 
     def curves(self) -> dict[str, Array]:
         """Each metric that has a value at every checkpoint, as `[run, checkpoint]`."""
-        history = self.tally.history.transpose(1, 2, 0)
-        curves = {"reward": history[row.REWARD] / self.ends}
+        history = self.tally.history
+        curves = {"reward": history[row.REWARD] / self.ends[:, None]}
         if self.truth.gaps is not None or self.truth.regret:
-            curves["counterfactual_regret"] = history[row.REGRET].copy()
+            curves["counterfactual_regret"] = history[row.REGRET]
             curves["interventional_regret"] = history[row.REGRET] - history[row.EDGE]
+        if self.setting.problem.roles.costs:
+            curves["cost"] = history[row.COST]
         if self.setting.problem.sequential:
-            curves["episode_return"] = _recent_return(history[row.RETURNS], history[row.EPISODES], history[row.RETURN])
-        return curves
+            running = history[row.RETURN] / self.player.copies
+            curves["episode_return"] = _recent_return(history[row.RETURNS], history[row.EPISODES], running)
+        return {name: curve.T for name, curve in curves.items()}
 
     def _finish_in_kernel(self, agent: KernelAgent, simulator: TabulatedSimulator) -> None:
         player, briefing = self.player, self.player.briefing
@@ -108,9 +133,19 @@ class Match:
                 raise simulator.error(status)
             self._report(first + len(ends))
 
+    def _keep(self, before: Array) -> None:
+        """Fill the checkpoints that fall in the round just played, each with the copies that came before it."""
+        copies, history = self.player.copies, self.tally.history
+        reached = int(np.searchsorted(self.ends, self.clock, side="right"))
+        old, new = (totals[: len(history)].reshape(len(history), -1, copies) for totals in (before, self.tally.totals))
+        for checkpoint in range(self._reached, reached):
+            counted = np.arange(copies) < self.ends[checkpoint] - (self.clock - copies)
+            history[:, checkpoint] = np.where(counted, new, old).sum(axis=2)
+        self._report(reached)
+
     def _report(self, reached: int) -> None:
         done = self.ends[reached - 1] - (self.ends[self._reached - 1] if self._reached else 0)
-        self.progress(int(done) * self.simulator.size)
+        self.progress(int(done) * len(self.runs))
         self._reached = reached
 
 
@@ -118,7 +153,7 @@ def _recent_return(returns: Array, episodes: Array, running: Array) -> Array:
     """The mean return of the episodes that ended lately; failing that, of all; failing that, of the one under way."""
 
     def lately(totals: Array) -> Array:
-        return np.concatenate([totals[:, :_RECENT], totals[:, _RECENT:] - totals[:, :-_RECENT]], axis=1)
+        return np.concatenate([totals[:_RECENT], totals[_RECENT:] - totals[:-_RECENT]])
 
     overall = np.where(episodes > 0, returns / np.maximum(episodes, 1), running)
     return np.where(lately(episodes) > 0, lately(returns) / np.maximum(lately(episodes), 1), overall)

@@ -1,6 +1,7 @@
 """What is played, and what of it the agent is given."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -48,6 +49,7 @@ class Player:
     briefing: Briefing
     menu: Array | None
     observes: bool
+    copies: int
 
     @classmethod
     def of(cls, setting: Setting, runs: range) -> "Player":
@@ -59,7 +61,14 @@ class Player:
             raise WouldaError(
                 f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
             ) from None
-        return cls(agent, briefing, menu, setting.agent.access.observe)
+        if getattr(agent, "copies", 1) > 1 and setting.problem.roles.drift:
+            raise WouldaError(f"{setting.problem.name!r} drifts, so {setting.agent.label!r} must play one copy of it.")
+        return cls(agent, briefing, menu, setting.agent.access.observe, getattr(agent, "copies", 1))
+
+    def lanes(self, runs: range) -> dict[str, Any]:
+        """The simulator's runs and first episodes. The copies of a run share out its episodes."""
+        episodes = np.tile(np.arange(self.copies) * (2**31 // self.copies), len(runs))
+        return {"runs": np.repeat(runs, self.copies), "episode": episodes}
 
     def shown(self, obs: Array) -> Array:
         """The observation as the agent gets it."""
@@ -67,7 +76,7 @@ class Player:
 
     def arms(self, actions: object) -> Array:
         """The agent's actions, checked, as the problem numbers them."""
-        checked = self.briefing.arms.check(actions, self.briefing.runs)
+        checked = self.briefing.arms.check(actions, self.briefing.runs * self.copies)
         return checked if self.menu is None else self.menu[checked]
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:

@@ -10,14 +10,16 @@ from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION, advance
 from woulda.scm_core.finite.program import AMOUNT, STEP
 
-REWARD, REGRET, EDGE, RETURNS, EPISODES, RETURN, WEIGHT = range(7)
-KEPT = RETURN + 1  # how many of those rows each checkpoint keeps
+REWARD, REGRET, EDGE, COST, RETURNS, EPISODES, RETURN, WEIGHT = range(8)
 
 choose = learn = ignore  # `specialise` puts an agent's kernels in their place.
 
 
 class Tally(NamedTuple):
-    """`totals[row, run]` now, and `history[checkpoint, row, run]`. The regret tables are a `Truth`'s, or empty."""
+    """`totals[row, run]` now, and `history[row, checkpoint, run]` for the first rows.
+
+    The regret tables are a `Truth`'s, or empty.
+    """
 
     totals: Array
     history: Array
@@ -36,32 +38,26 @@ class Wiring(NamedTuple):
 
 
 @inplace_kernel
-def add_regret(tally: Tally, situation: Array, action: Array) -> None:
+def add_regret(totals: Array, gaps: Array, edges: Array, situation: Array, action: Array) -> None:
     """Count the regret of the actions about to be played."""
-    regret, edge = tally.totals[REGRET], tally.totals[EDGE]
-    for run in range(len(action) if len(tally.edge) else 0):
-        regret[run] += tally.gaps[np.uint32(situation[run]), np.uint32(action[run])]
-        edge[run] += tally.edge[np.uint32(situation[run])]
+    regret, edge = totals[REGRET], totals[EDGE]
+    for run in range(len(action) if len(edges) else 0):
+        regret[run] += gaps[np.uint32(situation[run]), np.uint32(action[run])]
+        edge[run] += edges[np.uint32(situation[run])]
 
 
 @inplace_kernel
-def add_reward(tally: Tally, reward: Array, ended: Array) -> None:
+def add_reward(totals: Array, discount: float, reward: Array, ended: Array) -> None:
     """Count the rewards of a step, and the discounted return of each episode that it ends."""
-    totals = tally.totals
-    earned, returns, episodes, running, weight = (
-        totals[REWARD],
-        totals[RETURNS],
-        totals[EPISODES],
-        totals[RETURN],
-        totals[WEIGHT],
-    )
+    earned, returns, episodes = totals[REWARD], totals[RETURNS], totals[EPISODES]
+    running, weight = totals[RETURN], totals[WEIGHT]
     for run in range(len(reward)):
         earned[run] += reward[run]
-    for run in range(len(reward) if tally.discount else 0):
+    for run in range(len(reward) if discount else 0):
         so_far, over = running[run] + weight[run] * reward[run], ended[run] != 0
         returns[run] += so_far * over
         episodes[run] += over
-        running[run], weight[run] = so_far * (1 - over), 1.0 if over else weight[run] * tally.discount
+        running[run], weight[run] = so_far * (1 - over), 1.0 if over else weight[run] * discount
 
 
 @inline_kernel
@@ -87,7 +83,7 @@ def play_checkpoints(world: Any, wiring: Wiring, agent: Any, turn: Turn, tally: 
             _copy(turn.action, state[ACTION])
             for run in range(len(turn.action) if len(wiring.menu) else 0):
                 state[ACTION, run] = wiring.menu[turn.action[run]]
-            add_regret(tally, state[SITUATION], state[ACTION])
+            add_regret(tally.totals, tally.gaps, tally.edge, state[SITUATION], state[ACTION])
             status = advance(program, layout, state, spare, reals, np.bool_(True))
             if status:
                 return status
@@ -96,9 +92,9 @@ def play_checkpoints(world: Any, wiring: Wiring, agent: Any, turn: Turn, tally: 
             _context(wiring, state[LAST_OBS], state[LAST_INTENT], turn.next_context)
             for variable in range(len(turn.feedback)):
                 _copy(state[wiring.feedback + variable], turn.feedback[variable])
-            add_reward(tally, turn.reward, turn.ended)
+            add_reward(tally.totals, tally.discount, turn.reward, turn.ended)
             learn(agent, turn)
             turn.clock[0] += 1
-        for row in range(KEPT):
-            _copy(tally.totals[row], tally.history[first + checkpoint, row])
+        for row in range(len(tally.history)):
+            _copy(tally.totals[row], tally.history[row, first + checkpoint])
     return 0
