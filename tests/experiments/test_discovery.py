@@ -64,6 +64,7 @@ def test_fci_finds_a_hidden_cause_and_pc_does_not_take_sides():
     assert str(discover(table, "pc")) == "A -> B; B -- C; D -> C"
 
 
+@pytest.mark.filterwarnings("ignore:numpy.core")
 def test_distances_equal_gadjids():
     gadjid = pytest.importorskip("gadjid")
     from causallearn.graph.Dag import Dag
@@ -137,3 +138,13 @@ def test_the_command_prints_compares_and_draws(cli, tmp_path):
     assert (tmp_path / "g.svg").read_text().startswith("<svg")
     assert "X -> Y" in cli("discover", tmp_path / "rows.csv").out
     assert "'W' must be both" in cli("discover", tmp_path / "rows.csv", "--truth", "Z -> X -> Y").err
+
+
+def test_the_study_ranks_the_true_graph_above_none_and_counts_lost_arms():
+    from woulda.experiments.studies.learned_graph import study
+
+    summary = study(runs=2, steps=1000)["summary"]
+    true, none = summary.filter(graph="true"), summary.filter(graph="none")
+    assert (true["regret"] < none["regret"]).all() and true["keeps_best"].min() == 1
+    assert true["arms"].to_list() == [4, 12] and none["arms"].to_list() == [243, 243]
+    assert summary.filter(rows=100)["keeps_best"].mean() < 0.5

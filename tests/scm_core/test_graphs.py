@@ -172,7 +172,7 @@ def test_names_stay_text_in_pictures(tmp_path):
     assert [text.get_text() for text in graph.plot(highlight="prev(s)").texts] == names
     graph.draw(tmp_path / "graph.pdf")
     assert (tmp_path / "graph.pdf").read_bytes().startswith(b"%PDF")
-    with pytest.raises(WouldaError, match="Did you mean '.png'"):
+    with pytest.raises(WouldaError, match=r"Did you mean '\.png'"):
         graph.draw(tmp_path / "graph.pgn")
 
 

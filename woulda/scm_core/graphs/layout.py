@@ -65,7 +65,8 @@ def lay_out(graph: Graph) -> Layout:
     for column in columns:
         width = max((widths[slot] for slot in column if isinstance(slot, str)), default=0.0)
         points |= {slot: complex(edge + width / 2, heights[slot]) for slot in column}
-        edge += width + _LAYER_GAP
+        drop = max((abs(heights[slot] - heights[other]) for slot in column for other in after[slot]), default=0.0)
+        edge += width + max(_LAYER_GAP, 0.6 * drop)  # a steep edge would run through its node's neighbours
     layout = Layout({node: points[node] for node in graph.nodes}, widths, {}, {})
     for ends, route in routes.items():
         layout.arrows[ends] = _trimmed(layout, ends, _spline(np.array([points[slot] for slot in route])))
