@@ -120,8 +120,8 @@ def test_every_form_of_a_policy_gives_the_same_value(tmp_path):
     ("options", "message"),
     [
         ({"policy": "__import__('os').getcwd()"}, "In the policy"),
-        ({"policy": "reward > 0"}, "only after acting"),
-        ({"policy": "unifrom"}, "no column 'unifrom'"),
+        ({"policy": "reward > 0"}, "'reward' is known before acting"),
+        ({"policy": "unifrom"}, "nothing called 'unifrom'"),
         ({"policy": "normal(0, 1)"}, "cannot be listed"),
         ({"policy": {"a": 0.7, "b": 0.7}}, "sum to 1"),
         ({"estimators": ["iwp"]}, "Did you mean 'ipw'"),

@@ -44,7 +44,8 @@ def manski_bounds(
 
 def _surely(mean: Array, span: Array, rate: Array) -> Array:
     """A lower confidence limit on a mean of draws from [0, span]: the better of Hoeffding's and Chernoff's."""
-    return np.maximum(mean - np.sqrt(rate * span * np.minimum(span / 2, 2 * np.maximum(mean, 0))), 0)
+    radius = np.sqrt(rate * span * np.clip(2 * mean, 0, span / 2))
+    return np.asarray(np.maximum(mean - radius, 0))
 
 
 def outcome_range(

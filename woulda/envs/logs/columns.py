@@ -1,6 +1,6 @@
 """Finding a table's columns by name, and checking their cells. Every refusal names the row and the column."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import polars as pl
@@ -12,17 +12,17 @@ _SPARSEST = 4
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
-def find(table: pl.DataFrame, name: str) -> str | None:
-    """The column called `name`, or the only one that differs from it by letter case alone."""
-    if name in table.columns:
+def find(names: Collection[str], name: str) -> str | None:
+    """`name` if it is among the names, or else the only one that differs from it by letter case alone."""
+    if name in names:
         return name
-    alike = [column for column in table.columns if column.casefold() == name.casefold()]
+    alike = [other for other in names if other.casefold() == name.casefold()]
     return alike[0] if len(alike) == 1 else None
 
 
 def named(table: pl.DataFrame, name: str, role: str) -> pl.Series:
     """The column that the user named for a role, with every cell filled."""
-    column = find(table, name)
+    column = find(table.columns, name)
     if column is None:
         raise WouldaError(f"The log has no column {name!r} for the {role}. {suggest(name, table.columns)}")
     return filled(table[column])
@@ -32,7 +32,9 @@ def require_variables(table: pl.DataFrame, variables: Iterable[str], owner: str)
     """Refuse a table that lacks a variable. Leaving the variable out would quietly make it a hidden confounder."""
     if missing := [name for name in variables if name not in table.columns]:
         alike = [
-            f" {column!r} differs from {name!r} by letter case." for name in missing if (column := find(table, name))
+            f" {column!r} differs from {name!r} by letter case."
+            for name in missing
+            if (column := find(table.columns, name))
         ]
         raise WouldaError(
             f"{listing(missing)} of the {owner} {'has' if len(missing) == 1 else 'have'} no column in the log, whose "
@@ -56,7 +58,7 @@ def filled(column: pl.Series) -> pl.Series:
     remedy = "Fill it in, or delete the row."
     if column.has_nulls():
         refuse_cells(column, column.is_null(), remedy)
-    if column.dtype.is_float() and not np.isfinite(column.sum()):
+    if column.dtype.is_float() and not np.isfinite(float(column.sum())):
         refuse_cells(column, ~column.is_finite(), f"That is not a finite number. {remedy}")
     return column
 

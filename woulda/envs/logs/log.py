@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,9 @@ from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.envs.logs.tables import read_table, write_table
 from woulda.errors import WouldaError, listing
+
+if TYPE_CHECKING:
+    from woulda.envs.problem import Problem
 
 _SINGLE_ROLES = ("action", "reward", "propensity", "episode", "step", "terminated", "intent", "imposed")
 
@@ -97,7 +100,7 @@ class Log:
     @cached_property
     def steps(self) -> Array:
         """Each row's step within its episode, from 0."""
-        return np.arange(len(self)) - np.repeat(self.starts, self.lengths)
+        return np.asarray(np.arange(len(self)) - np.repeat(self.starts, self.lengths))
 
     @cached_property
     def rewards(self) -> Array:
@@ -127,6 +130,16 @@ class Log:
     def save(self, path: str | PathLike[str]) -> None:
         """Write the table as CSV, gzipped CSV or Parquet, by the suffix."""
         write_table(self.table, path)
+
+    def to_minari(self, dataset_id: str, problem: "Problem | None" = None) -> Any:
+        """Store a sequential log as a Minari data set, and return that. It needs the `minari` extra.
+
+        With `problem`, observations and actions are numbered as in its Gymnasium environment, and otherwise by the
+        sorted values in the log.
+        """
+        from woulda.envs.logs.to_minari import to_minari
+
+        return to_minari(self, dataset_id, problem)
 
     @staticmethod
     def pool(*logs: "Log") -> "Log":
@@ -167,14 +180,14 @@ class Log:
             raise WouldaError("The log has no rows. Check the file, or the filter that made it.")
         claimed: dict[str, tuple[str, str]] = {}
         for role, name in uses + [("feedback", name) for name in self.feedback]:
-            column = columns.find(table, name) or columns.named(table, name, role).name
+            column = columns.find(table.columns, name) or columns.named(table, name, role).name
             other, spelling = claimed.setdefault(column, (role, name))
             if spelling != name or (
                 other in ("action", "reward", "propensity") and role not in (other, "feedback", "terminated")
             ):
                 raise WouldaError(f"Column {column!r} is named as both the {other} and the {role}. Name another one.")
         for name in map(next_column, self.context):
-            claimed.setdefault(columns.find(table, name) or name, ("context", name))
+            claimed.setdefault(columns.find(table.columns, name) or name, ("context", name))
         return table.rename({column: name for column, (_, name) in claimed.items()}, strict=False)
 
     def _checked(self, table: pl.DataFrame) -> pl.DataFrame:

@@ -59,7 +59,7 @@ def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
     guarded = table.with_columns(text.str.replace(f"^({_FORMULA})", "'$1"))
     guarded.columns = [re.sub(f"^({_FORMULA})", r"'\1", name) for name in table.columns]
     with gzip.open(path, "wb", compresslevel=4) if path.suffix.lower() == ".gz" else path.open("wb") as file:
-        guarded.write_csv(file)  # type: ignore[call-overload]
+        guarded.write_csv(file)  # type: ignore[arg-type]
 
 
 def _column(name: str, values: Any) -> pl.Series:

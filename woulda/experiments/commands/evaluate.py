@@ -34,6 +34,7 @@ def command(
     episode: Episode = None,
     step: Step = None,
     terminated: Terminated = None,
+    intent: Annotated[str | None, column("The action that would have come naturally.")] = None,
     imposed: Annotated[str | None, column("In a pooled log, whether the action was experimental.")] = None,
     discount: Discount = 1.0,
     group: Annotated[str | None, column("Clusters intervals and folds, such as by user.")] = None,
@@ -61,7 +62,7 @@ def command(
     from woulda.experiments.offpolicy.confounded.causation import causation_bounds
     from woulda.experiments.results import tables
 
-    steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed}
+    steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
     read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)  # type: ignore[arg-type]
     if causation:
         if not policy.startswith("always:"):

@@ -9,21 +9,20 @@ import polars as pl
 
 from woulda.arrays import Array
 from woulda.envs.logs import columns
-from woulda.envs.logs.log import Log
+from woulda.envs.logs.log import Log, next_column
+from woulda.envs.logs.policy import GivenPolicy
 from woulda.errors import WouldaError, listing, suggest
 from woulda.experiments.offpolicy import weighting
 from woulda.experiments.offpolicy.confounded import bounds, instruments
 from woulda.experiments.offpolicy.confounded.proximal import proximal
 from woulda.experiments.offpolicy.confounded.sensitivity import sensitivity as sensitivity_rows
-from woulda.experiments.offpolicy.decisions import Decisions, bin_edges, binned
+from woulda.experiments.offpolicy.decisions import STEP, Decisions, bin_edges, binned
 from woulda.experiments.offpolicy.estimate import Estimate
 from woulda.experiments.offpolicy.evaluation import Evaluation
 from woulda.experiments.offpolicy.fitted_q import fitted_q
-from woulda.experiments.offpolicy.identified import by_formula, identify
-from woulda.experiments.offpolicy.policy import Target
+from woulda.experiments.offpolicy.identified import as_graph, by_formula, identify
 from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, Trial
 from woulda.scm_core.graphs.formula import Formula
-from woulda.scm_core.graphs.graph import Graph
 
 Estimator = Callable[[Trial], Estimate]
 
@@ -56,7 +55,7 @@ def evaluate(
     bins: int | Sequence[float] | None = None,
     cap: float | None = None,
     reward_range: tuple[float, float] | None = None,
-    graph: Graph | str | None = None,
+    graph: Any = None,
     sensitivity: bool | Sequence[float] = False,
     instrument: str | None = None,
     proxy: str | None = None,
@@ -84,20 +83,20 @@ def evaluate(
     """
     _check(discount, cap, reward_range, seed)
     log = _as_log(log, roles)
-    target, notes = Target.parse(policy, log), list[str]()
+    target, notes = GivenPolicy.parse(policy, _known_before(log)), list[str]()
     for role, name in {"group": group, "instrument": instrument, "proxy": proxy}.items():
         if name is not None:
             columns.named(log.table, name, role)
     if reward_range:
         reward = log.table[log.reward]
         columns.refuse_cells(reward, ~reward.is_between(*reward_range), f"That is outside the range {reward_range}.")
-    context, formula = list(dict.fromkeys([*log.context, *target.columns])), None
-    for name in target.columns:
+    context, formula = list(dict.fromkeys([*log.context, *target.needs])), None
+    for name in target.needs:
         if name in log.table and name not in log.context:
             columns.filled(log.table[name])
     log = _comparable(log, notes)
     if graph is not None:
-        graph = Graph.parse(graph) if isinstance(graph, str) else graph
+        graph = as_graph(graph)
         found = identify(graph, log, context)
         context, formula = (context, found) if isinstance(found, Formula) else (found, None)
         notes.append(f"By the graph, {formula or 'it is enough to adjust for ' + (listing(context) or 'nothing')}.")
@@ -106,7 +105,7 @@ def evaluate(
         context.append(log.intent)
     log, edges = _with_bins(log, bins)
     data = Decisions(log, context)
-    asked, unlogged = target.table(data, edges)
+    asked, unlogged = _chances(target, data, edges)
     trial = Trial(data, asked, discount, _groups(log, group), cap, reward_range, seed)
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
@@ -149,6 +148,21 @@ def _as_log(log: Any, roles: dict[str, Any]) -> Log:
     if "action" not in roles or "reward" not in roles:
         raise WouldaError("Name the log's columns: action=..., reward=..., and any propensity and context.")
     return Log(log, **roles)
+
+
+def _known_before(log: Log) -> list[str]:
+    """The columns that a policy may read."""
+    later = {log.action, log.reward, log.propensity, log.terminated, *log.feedback, *map(next_column, log.context)}
+    known = [name for name in log.table.columns if name not in later or name in log.context]
+    return known + [STEP] * bool(log.episode and STEP not in log.table)
+
+
+def _chances(policy: GivenPolicy, data: Decisions, edges: Array | None) -> tuple[Array, list[Any]]:
+    values = {name: columns.to_array(data.contexts[name]) for name in policy.needs}
+    policy.check_labels(values)
+    return policy.table(
+        values, data.shape[0], data.actions, lambda chosen: chosen if edges is None else binned(chosen, edges)
+    )
 
 
 def _comparable(log: Log, notes: list[str]) -> Log:

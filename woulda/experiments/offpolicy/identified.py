@@ -1,6 +1,9 @@
 """Using a causal graph to choose how the policy's value is estimated, or to refuse."""
 
 from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -8,14 +11,28 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.envs.logs.log import Log
+from woulda.envs.logs.policy import names_a_file
 from woulda.errors import WouldaError, listing
 from woulda.experiments.offpolicy.estimate import Estimate, Tallies, divide, effective_size
 from woulda.experiments.offpolicy.trial import Trial
+from woulda.files import read_text
 from woulda.scm_core.graphs.formula import Formula
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import NotIdentifiable
+from woulda.scm_core.model import SCM
 
 TO_BOUNDS = "For bounds that hold under any confounding, run `woulda evaluate` without the graph."
+
+
+def as_graph(source: Any) -> Graph:
+    """A graph from its text, a text file, a model file, or anything that has one."""
+    if isinstance(source, PathLike) or (isinstance(source, str) and names_a_file(source)):
+        path = Path(source)
+        source = SCM.load(path) if path.suffix.lower() in (".toml", ".bif") else read_text(path)
+    graph = Graph.parse(source) if isinstance(source, str) else getattr(source, "graph", source)
+    if not isinstance(graph, Graph):
+        raise WouldaError(f"{source!r:.60} is not a graph. Write one as text, such as 'z -> x; z -> y; x -> y'.")
+    return graph
 
 
 def identify(graph: Graph, log: Log, seen: Sequence[str]) -> list[str] | Formula:

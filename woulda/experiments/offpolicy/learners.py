@@ -153,7 +153,7 @@ class Additive(CellMeans):
     @cached_property
     def _grams(self) -> Array:
         blocks = self._blocks(self.action, self.counts.shape[1])
-        return np.stack([block.T @ block for _, block in blocks]) + np.diag(self.ridge)
+        return np.stack([block.T @ block + np.diag(self.ridge) for _, block in blocks])
 
     def _blocks(self, key: Array, count: int) -> Iterator[tuple[Array, Array]]:
         """The rows with each value of `key`, and their features."""

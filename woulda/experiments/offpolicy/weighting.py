@@ -70,7 +70,7 @@ def doubly_robust(trial: Trial) -> Estimate:
     """
     data, rng = trial.data, np.random.default_rng(trial.seed)
     if trial.groups is None:
-        fold = rng.integers(FOLDS, size=len(data.log), dtype=np.uint32)
+        fold: Array = rng.integers(FOLDS, size=len(data.log), dtype=np.uint32)
     else:
         fold = (rng.permutation(int(trial.groups.max()) + 1) % FOLDS)[trial.groups]
     taken, followed = data.learner.cross_fitted(data.rewards, fold, trial.target)

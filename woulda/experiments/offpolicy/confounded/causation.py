@@ -7,8 +7,8 @@ import polars as pl
 
 from woulda.envs.logs import columns
 from woulda.envs.logs.log import Log
+from woulda.envs.logs.policy import positions
 from woulda.errors import WouldaError, listing, suggest
-from woulda.experiments.offpolicy.policy import positions
 
 _MEANINGS = {
     "PN": "took the action and was rewarded, but would not have been without it",
@@ -50,6 +50,7 @@ def causation_bounds(log: Log, action: Any) -> pl.DataFrame:
                 f"to {most[acted]:.3g}). Pool only logs of one population."
             )
         least[acted] = most[acted] = np.clip(rate, least[acted], most[acted])
+    found: dict[str, tuple[Any, ...]]
     if not natural.any():
         found = {
             "PN": (None, None),

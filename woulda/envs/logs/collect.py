@@ -1,0 +1,98 @@
+"""`collect`: a log of a policy playing a problem."""
+
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs.acting import INTENT, playable, written
+from woulda.envs.logs.log import Log, next_column
+from woulda.envs.problem import Problem
+from woulda.envs.rollout import Episodes, rollout
+from woulda.errors import WouldaError, suggest
+from woulda.scm_core.noise import resolve_seed
+
+MAX_STEPS = 200_000_000
+_BATCH_STEPS = 500_000
+
+
+def collect(
+    problem: Problem | str | PathLike[str],
+    policy: Any = "natural",
+    episodes: int = 1000,
+    *,
+    seed: int | None = None,
+    intent: bool = False,
+    record: Sequence[str] = (),
+) -> Log:
+    """Play a policy in a problem, and log what an agent would have seen, under the model's own names.
+
+    `policy` is "natural" (the action's own equation, which gives observational data with no propensities), or any
+    form that `evaluate` takes. It may read the observation, `t` and `intent`. With `intent`, the log also holds the
+    action that would have come naturally. `record` adds more of the model's observed variables.
+
+    >>> log = collect("greedy-casino", "1 - intent", episodes=3, seed=0)
+    >>> log.table.columns
+    ['intent', 'X', 'Y', 'propensity']
+    """
+    problem = problem if isinstance(problem, Problem) else Problem.load(problem)
+    record, steps = [record] if isinstance(record, str) else record, problem.horizon or problem.time_limit or 10
+    if not isinstance(episodes, int | np.integer) or not 1 <= episodes <= MAX_STEPS // min(steps, 100):
+        raise WouldaError(f"Cannot log {episodes!r} episodes. Ask for 1 to {MAX_STEPS // min(steps, 100):,}.")
+    if intent and not problem.reveals_intent:
+        raise WouldaError(f"{problem.name!r} does not reveal the intent, so it cannot be logged.")
+    for name in record:
+        if name not in problem.scm.observed:
+            raise WouldaError(f"{name!r} is not an observed variable. {suggest(name, problem.scm.observed)}")
+    played, sees = playable(policy, problem.arms, problem.observations, problem.reveals_intent)
+    options = {"stream": "collected", "intent": intent or sees, "record": tuple(record)}
+    seed, batch = resolve_seed(seed), max(_BATCH_STEPS // steps, 1000)
+    tables = []
+    for first in range(0, episodes, batch):
+        found = rollout(problem, played, np.arange(first, min(first + batch, episodes)), seed, **options)
+        table, roles = _tabled(problem, found, first, natural=played == "natural")
+        tables.append(table)
+    return Log(pl.concat(tables, rechunk=True), **roles)
+
+
+def _tabled(problem: Problem, found: Episodes, first: int, natural: bool) -> tuple[pl.DataFrame, dict[str, Any]]:
+    steps, arms, reward = found.steps, problem.arms, problem.roles.reward
+    cells: dict[str, Array | pl.Series] = {}
+    roles: dict[str, Any] = {"reward": reward, "context": problem.roles.observe}
+
+    def add(role: str, name: str, values: Array | pl.Series) -> None:
+        """A column of the log's own, under a name that the model does not use."""
+        while name in problem.scm.system.equations:
+            name += "_"
+        cells[name], roles[role] = values, name
+
+    if problem.sequential:
+        add("episode", "episode", first + found.episode)
+        cells["t"] = steps.t
+    cells |= {name: _exact(problem, name, values) for name, values in problem.observations.decode(steps.obs).items()}
+    if steps.intent is not None:
+        add("intent", INTENT, written(arms, steps.intent))
+    if problem.roles.action:
+        cells[problem.roles.action], roles["action"] = written(arms, steps.action), problem.roles.action
+    else:
+        add("action", "arm", written(arms, steps.action))
+    revealed = {name: values for name, values in {**steps.feedback, **found.recorded}.items() if name not in cells}
+    cells |= {reward: _exact(problem, reward, steps.reward)} | revealed
+    roles["feedback"] = [name for name in revealed if name != reward]
+    if not natural and len(arms):
+        add("propensity", "propensity", found.propensity)
+    elif not natural:  # a density is not a probability
+        add("imposed", "imposed", np.ones(len(steps.t), bool))
+    if problem.sequential:
+        add("terminated", "terminated", steps.terminated)
+        following = problem.observations.decode(steps.next_obs)
+        cells |= {next_column(name): _exact(problem, name, values) for name, values in following.items()}
+    return pl.DataFrame(cells), roles
+
+
+def _exact(problem: Problem, name: str, values: Array) -> Array:
+    """Whole numbers as such, though rewards and observation vectors travel as floats."""
+    return values.astype(np.int64) if problem.played.probe[name].dtype.kind in "biu" else values
