@@ -110,8 +110,8 @@ def legend(figure: matplotlib.figure.Figure) -> None:
     if not named:
         return
     width, height = figure.get_size_inches()
-    longest = max(len(line) for label in named for line in label.splitlines() or [""])
-    columns = max(1, min(len(named), int(width / (0.6 + 0.075 * longest))))
+    inches = [0.6 + 0.07 * max(map(len, label.splitlines() or [""])) for label in named]
+    columns = len(named) if sum(inches) < width else max(1, int(width / max(inches)))
     figure.legend(named.values(), named, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
     figure.set_size_inches(width, height + 0.1 + 0.2 * math.ceil(len(named) / columns))
 

@@ -41,19 +41,20 @@ class Block:
         return mean, np.sqrt(np.maximum(mean_square - mean * mean, 0) / (runs - 1 or np.nan))
 
     def to_parquet(self) -> bytes:
-        """A table with a row for each metric. The lists of a metric without a curve are empty."""
+        """A table of fixed-size lists, with a row for each metric."""
         import polars as pl
 
-        sums = [self.sums.get(name, np.empty((2, 0))) for name in self.finals]
+        sums = np.array([self.sums.get(name, np.zeros((2, len(self.checkpoints)))) for name in self.finals])
         columns = {
-            "final": list(self.finals.values()),
-            "step": [self.checkpoints] * len(sums),
-            "sum": [rows[0] for rows in sums],
-            "sum_of_squares": [rows[1] for rows in sums],
+            "metric": list(self.finals),
+            "final": np.array(list(self.finals.values()), float),
+            "has_curve": [name in self.sums for name in self.finals],
+            "step": np.tile(self.checkpoints, (len(sums), 1)),
+            "sum": sums[:, 0],
+            "sum_of_squares": sums[:, 1],
         }
-        lists = {name: [pl.Series(row) for row in rows] for name, rows in columns.items()}
         file = io.BytesIO()
-        pl.DataFrame({"metric": list(self.finals), **lists}).write_parquet(file, compression="lz4", statistics=False)
+        pl.DataFrame(columns).write_parquet(file, compression="lz4", statistics=False)
         return file.getvalue()
 
     @classmethod
@@ -62,17 +63,10 @@ class Block:
         import polars as pl
 
         table = pl.read_parquet(path.read_bytes())
-        metrics, finals, totals, squares = (table[name] for name in ("metric", "final", "sum", "sum_of_squares"))
-        return cls(
-            runs,
-            table["step"][0].to_numpy(),
-            {name: values.to_numpy().reshape(len(runs)) for name, values in zip(metrics, finals, strict=True)},
-            {
-                name: np.array([total.to_numpy(), square.to_numpy()])
-                for name, total, square in zip(metrics, totals, squares, strict=True)
-                if len(total)
-            },
-        )
+        metrics, finals = table["metric"].to_list(), table["final"].to_numpy().reshape(len(table), len(runs))
+        sums = np.stack([table["sum"].to_numpy(), table["sum_of_squares"].to_numpy()], axis=1)
+        curved = {name: sums[row] for row, name in enumerate(metrics) if table["has_curve"][row]}
+        return cls(runs, table["step"].to_numpy()[0], dict(zip(metrics, finals, strict=True)), curved)
 
 
 def _tree_sum(rows: Array) -> Array:

@@ -18,6 +18,7 @@ from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.manifest import FORMAT, Manifest
 from woulda.files import read_text, validate
 
+_NUMBERS_IN_MEMORY = 1_000_000
 _BLOCK_NAME = re.compile(r"([0-9a-f]{20})-(\d+)-(\d+)\.parquet")
 
 
@@ -49,10 +50,11 @@ class Store:
 
 
 class Folder(Store):
-    """Blocks as Parquet files, beside their manifest. They are read when they are needed, and not kept."""
+    """Blocks as Parquet files, beside their manifest. Only the first few megabytes stay in memory too."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        super().__init__()
+        self.path, self._room = path, _NUMBERS_IN_MEMORY
         self._ranges: dict[str, list[range]] = defaultdict(list)
         for file in (path / "blocks").glob("*.parquet"):
             if name := _BLOCK_NAME.fullmatch(file.name):
@@ -64,10 +66,15 @@ class Folder(Store):
     def put(self, cell: Cell, block: Block) -> None:
         write_whole(self._file(cell, block.runs), block.to_parquet())
         self.finished(cell).append(block.runs)
+        self._room -= (len(block.runs) + 2 * len(block.checkpoints)) * len(block.finals)
+        if self._room > 0:
+            super().put(cell, block)
 
     def get(self, cell: Cell, runs: range) -> Block:
         from polars.exceptions import PanicException, PolarsError
 
+        if runs in self._blocks.get(cell, ()):
+            return super().get(cell, runs)
         file = self._file(cell, runs)
         try:
             return Block.read(file, runs)

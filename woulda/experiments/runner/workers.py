@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from woulda.envs.external import ExternalProblem
 from woulda.errors import WouldaError, import_extra
 from woulda.experiments.play import Setting, play
 from woulda.experiments.results.blocks import Block, missing
@@ -126,7 +127,7 @@ class _Job:
         """The blocks still to play, of a size that is a power of two. Few cells are cut finer, to keep workers busy."""
         pieces = 1 if workers == 1 or len(self.cells) >= _ENOUGH_CELLS_A_WORKER * workers else 2 * workers
         for index, cell in enumerate(self.cells):
-            size = min(self.settings[index].agent.batch, 1 << (-(-cell.runs // pieces) - 1).bit_length())
+            size = min(_largest_block(self.settings[index]), 1 << (-(-cell.runs // pieces) - 1).bit_length())
             for runs in list(missing(self.store.finished(cell), cell.runs, size)):
                 if index not in self.failures:
                     yield _Task(index, runs)
@@ -151,11 +152,17 @@ class _Job:
         if isinstance(outcome, Failure):
             self.failures.setdefault(task.cell, outcome)
         else:
-            cell = self.cells[task.cell]
-            self.store.put(cell, outcome)
+            self.store.put(self.cells[task.cell], outcome)
 
     def _steps(self, task: _Task) -> int:
         return len(task.runs) * self.cells[task.cell].steps
+
+
+def _largest_block(setting: Setting) -> int:
+    """A power of two. Short batched runs are so fast that writing each batch would be a tenth of the work."""
+    if isinstance(setting.problem, ExternalProblem):
+        return min(setting.agent.batch, 16)
+    return setting.agent.batch * (4 if setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
 
 
 def _cores() -> int:

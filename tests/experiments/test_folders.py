@@ -1,0 +1,140 @@
+import errno
+import os
+from pathlib import Path
+
+import pytest
+from racing import MODEL, Broken, Switcher, casino  # noqa: F401
+
+import woulda
+from woulda import WouldaError
+from woulda.experiments.results.store import locked
+from woulda.experiments.runner import workers
+
+pytestmark = pytest.mark.usefixtures("casino")
+
+
+@pytest.fixture
+def played(monkeypatch):
+    """The agent and the runs of each block that is played."""
+    calls, play = [], workers.play
+
+    def counted(setting, runs, progress):
+        calls.append((setting.agent.label, runs))
+        return play(setting, runs, progress)
+
+    monkeypatch.setattr(workers, "play", counted)
+    return calls
+
+
+def race(agents="thompson", problem="casino.toml", **changes):
+    return woulda.run(problem, agents, **{"runs": 6, "steps": 20, "out": "out"} | changes)
+
+
+def test_only_what_is_new_is_computed(played):
+    race()
+    played.clear()
+    grown = race(["random", "thompson"], runs=8)
+    assert played == [("random", range(8)), ("thompson", range(6, 8))]
+    assert grown.summary().equals(race(["random", "thompson"], runs=8, out=None).summary())
+    assert woulda.load("out").summary().equals(grown.summary())
+
+
+def test_asking_for_less_loses_nothing():
+    whole = race(["thompson", "random"])
+    summary = Path("out/summary.csv").read_text()
+    assert race(runs=3).summary().equals(race(runs=3, out=None).summary())
+    assert Path("out/summary.csv").read_text() == summary
+    assert woulda.load("out").per_run().equals(whole.per_run())
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"seed": 1}, "seed"),
+        ({"seed": 1, "agents": "random"}, "seed"),
+        ({"steps": 21}, "steps"),
+        ({"logs": {"observational": 5}}, "logs"),
+        ({"agents": {"name": "thompson", "intent": True, "label": "thompson"}}, "agent's code or options"),
+        ({"problem": {"name": "casino.toml", "bonus": 0.2}, "agents": "random"}, "problem's model"),
+        ({"problem": "greedy-casino"}, "shares no problem"),
+    ],
+)
+def test_a_different_experiment_is_refused_unless_it_is_to_replace(changes, cause):
+    race()
+    before = {path: path.read_bytes() for path in Path("out").glob("[!.]*.*")}
+    with pytest.raises(WouldaError, match=cause):
+        race(**changes)
+    assert before == {path: path.read_bytes() for path in before}
+    race(**changes, replace=True)
+    assert woulda.load("out").summary().equals(race(**changes, out=None).summary())
+
+
+def test_an_edited_model_is_never_mixed_with_old_results():
+    race()
+    Path("casino.toml").write_text(MODEL.replace("0.15", "0.16"))
+    with pytest.raises(WouldaError, match="model changed"):
+        race(runs=12)
+    with pytest.raises(WouldaError, match="has changed since"):
+        woulda.load("out").trace("thompson")
+
+
+def test_a_mended_agent_takes_the_place_of_its_failure(played):
+    race(["thompson", {"name": Broken, "label": "mine"}])
+    played.clear()
+    race(["thompson", {"name": Switcher, "label": "mine"}])
+    assert played == [("mine", range(6))]
+    assert woulda.load("out").notes.failures == []
+
+
+def test_loaded_results_trace_built_in_agents_and_import_no_others():
+    results = race(["thompson", "racing:Switcher"])
+    assert woulda.load("out").trace("thompson", 3).equals(results.trace("thompson", 3))
+    with pytest.raises(WouldaError, match="your own code"):
+        woulda.load("out").trace("Switcher")
+
+
+def test_a_second_writer_is_turned_away():
+    with locked(Path("out")), pytest.raises(WouldaError, match="Another command"):
+        race()
+    race()
+
+
+def test_someone_elses_summary_is_not_overwritten():
+    Path("summary.csv").write_text("mine")
+    with pytest.raises(WouldaError, match="other results"):
+        race(out=".")
+    assert Path("summary.csv").read_text() == "mine"
+
+
+def test_a_full_disk_is_a_clear_error_and_spares_finished_blocks(monkeypatch):
+    def sync(descriptor):
+        if list(Path("out/blocks").glob("*.parquet")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as full:
+        full.setattr(os, "fsync", sync)
+        with pytest.raises(WouldaError, match="No space left"):
+            race(["thompson", "random"])
+    assert woulda.load("out").summary().equals(race(out=None).summary())
+    assert len(list(Path("out/blocks").iterdir())) == 1
+    assert race(["thompson", "random"]).summary().equals(race(["thompson", "random"], out=None).summary())
+
+
+def test_damaged_and_newer_files_are_named():
+    race()
+    next(Path("out/blocks").iterdir()).write_bytes(b"PAR1 and no more")
+    with pytest.raises(WouldaError, match=r"\.parquet is damaged"):
+        woulda.load("out").summary()
+    Path("out/manifest.json").write_text('{"format": 2}')
+    with pytest.raises(WouldaError, match="Upgrade"):
+        woulda.load("out")
+
+
+def test_results_of_format_1_always_open():
+    """The folder was written by version 0.1.0. Never write it again: add another for a new format."""
+    folder = Path(__file__).parent / "format-1"
+    results = woulda.load(folder)
+    results.export("summary.csv")
+    assert Path("summary.csv").read_text() == (folder / "summary.csv").read_text()
+    assert results.curves().filter(agent="natural", metric="counterfactual_regret")["mean"][-1] == pytest.approx(3)
+    results.report("report.html")
