@@ -81,6 +81,14 @@ def numbers(column: pl.Series) -> pl.Series:
     return converted
 
 
+def refuse_stray_text(column: pl.Series) -> None:
+    """Refuse a column of many numbers in which a few cells are not, which would otherwise pass for labels."""
+    if column.dtype == pl.String:
+        numeric = column.unique().str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)*$")
+        if numeric.sum() > max(10, 0.8 * len(numeric)):
+            numbers(column)
+
+
 def flags(column: pl.Series) -> pl.Series:
     """The column as truth values."""
     if column.dtype == pl.Boolean:

@@ -13,7 +13,7 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.envs.logs.tables import read_table, write_table
-from woulda.errors import WouldaError, listing
+from woulda.errors import WouldaError, listing, suggest
 
 if TYPE_CHECKING:
     from woulda.envs.problem import Problem
@@ -67,6 +67,19 @@ class Log:
             object.__setattr__(self, role, (names,) if isinstance(names, str) else tuple(dict.fromkeys(names)))
         object.__setattr__(self, "table", self._in_episodes(self._checked(self._renamed(read_table(self.table)))))
 
+    @classmethod
+    def of(cls, source: Any, **roles: Any) -> "Log":
+        """A log, perhaps with other roles, or a new one from a table and its roles."""
+        known = [field.name for field in dataclasses.fields(cls)[1:]]
+        for name in roles:
+            if name not in known:
+                raise WouldaError(f"{name!r} is neither an option nor a column's role. {suggest(name, known)}")
+        if isinstance(source, Log):
+            return source.replace(**roles) if roles else source
+        if "action" not in roles or "reward" not in roles:
+            raise WouldaError("A log needs both an action and a reward. Name their columns.")
+        return cls(source, **roles)
+
     def __len__(self) -> int:
         return len(self.table)
 
@@ -118,6 +131,13 @@ class Log:
     def natural(self) -> Array:
         """Whether each row's action came naturally, and so is evidence about its hidden causes."""
         return ~self.table[self.imposed].to_numpy() if self.imposed else np.full(len(self), self.propensity is None)
+
+    @cached_property
+    def horizon(self) -> int | None:
+        """The length at which episodes evidently must end: none was cut off, and several share the longest length."""
+        longest = int(self.lengths.max())
+        common = (self.lengths == longest).sum() >= min(self.episodes, max(5, 0.01 * self.episodes))
+        return longest if common and self.ended.sum() == self.episodes else None
 
     def returns(self, discount: float = 1.0) -> Array:
         """Each episode's discounted sum of rewards."""

@@ -16,6 +16,10 @@ def column(meaning: str) -> Any:
 LogFile = Annotated[Path, typer.Argument(help="A CSV, gzipped CSV or Parquet file, one row a decision.")]
 Action = Annotated[str, column("The action taken.")]
 Reward = Annotated[str, column("The reward that followed.")]
+Propensity = Annotated[str | None, column("The logging policy's probability of the action, if it was recorded.")]
+Context = Annotated[list[str] | None, column("Seen before acting. Repeat it for each column.")]
+Imposed = Annotated[str | None, column("In a pooled log, whether the action was experimental.")]
+Bins = Annotated[str | None, typer.Option(help="Cut the action into this many ranges, or at edges: 0,10,20.")]
 Episode = Annotated[str | None, column("The episode, in a sequential log.")]
 Step = Annotated[str | None, column("Orders each episode's rows, if they are not in order.")]
 Terminated = Annotated[str | None, column("Whether the step ended its episode, as a cut-off does not.")]
@@ -29,18 +33,16 @@ def command(
     policy: Annotated[
         str, typer.Option(help="uniform, always:VALUE, a column, an expression, or a file that holds one.")
     ],
-    propensity: Annotated[str | None, column("The logged probability of the action. Default: estimated.")] = None,
-    context: Annotated[list[str] | None, column("Seen before acting. Repeat it for each column.")] = None,
+    propensity: Propensity = None,
+    context: Context = None,
     episode: Episode = None,
     step: Step = None,
     terminated: Terminated = None,
     intent: Annotated[str | None, column("The action that would have come naturally.")] = None,
-    imposed: Annotated[str | None, column("In a pooled log, whether the action was experimental.")] = None,
+    imposed: Imposed = None,
     discount: Discount = 1.0,
     group: Annotated[str | None, column("Clusters intervals and folds, such as by user.")] = None,
-    bins: Annotated[
-        str | None, typer.Option(help="Cut the action into this many ranges, or at edges: 0,10,20.")
-    ] = None,
+    bins: Bins = None,
     cap: Annotated[float | None, typer.Option(help="The largest weight allowed.")] = None,
     estimator: Annotated[list[str] | None, typer.Option(help="Only this estimator. Repeat it for more.")] = None,
     graph: Annotated[str | None, typer.Option(help="A causal graph, as text, a text file or a model.")] = None,
@@ -76,7 +78,7 @@ def command(
         discount=discount,
         estimators=estimator,
         group=group,
-        bins=None if bins is None else _bins(bins),
+        bins=read_bins(bins),
         cap=cap,
         reward_range=reward_range,
         graph=graph,
@@ -94,7 +96,10 @@ def command(
         style.save(found.plot(), plot)
 
 
-def _bins(text: str) -> int | list[float]:
+def read_bins(text: str | None) -> int | list[float] | None:
+    """The value of `--bins`: a count, or edges."""
+    if text is None:
+        return None
     try:
         return [float(edge) for edge in text.split(",")] if "," in text else int(text)
     except ValueError:

@@ -82,7 +82,7 @@ def evaluate(
     (0.65, 2.44, False)
     """
     _check(discount, cap, reward_range, seed)
-    log = _as_log(log, roles)
+    log = Log.of(log, **roles)
     target, notes = GivenPolicy.parse(policy, _known_before(log)), list[str]()
     for role, name in {"group": group, "instrument": instrument, "proxy": proxy}.items():
         if name is not None:
@@ -136,18 +136,6 @@ def _check(discount: float, cap: float | None, reward_range: tuple[float, float]
         raise WouldaError(f"The reward range must be two finite numbers, the least first, not {reward_range}.")
     if seed < 0:
         raise WouldaError(f"The seed must be 0 or more, not {seed}.")
-
-
-def _as_log(log: Any, roles: dict[str, Any]) -> Log:
-    known = [name for name in Log.__dataclass_fields__ if name != "table"]
-    for name in roles:
-        if name not in known:
-            raise WouldaError(f"{name!r} is neither an option nor a column's role. {suggest(name, known)}")
-    if isinstance(log, Log):
-        return log.replace(**roles) if roles else log
-    if "action" not in roles or "reward" not in roles:
-        raise WouldaError("Name the log's columns: action=..., reward=..., and any propensity and context.")
-    return Log(log, **roles)
 
 
 def _known_before(log: Log) -> list[str]:

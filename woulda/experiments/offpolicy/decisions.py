@@ -21,8 +21,8 @@ _FEW_CELLS = 16
 class Decisions:
     """Each row's `action` (an index into `actions`) and `cell` (a row of `contexts`, the distinct contexts).
 
-    In a sequential log the cell is the state, and `after` is the next one. Where every episode ends and several end
-    at the longest length, that length is taken for a `horizon`, and the step `t` is part of the state.
+    In a sequential log the cell is the state, and `after` is the next one. Where the log has a `horizon`, the step
+    `t` is part of the state.
     """
 
     def __init__(self, log: Log, context: Sequence[str]) -> None:
@@ -34,7 +34,10 @@ class Decisions:
                 f"The action {log.action!r} has {len(self.actions):,} values in {len(log):,} rows, so few are ever "
                 "repeated. Cut it into ranges with bins (--bins 5)."
             )
-        self.horizon = _horizon(log) if self.sequential else 1
+        self.horizon = log.horizon if self.sequential else 1
+        for name in context:
+            if name in log.table:
+                columns.refuse_stray_text(log.table[name])
         states = self._states(context)
         rows, repeats = max(states.height, len(log)), _repeats(states)
         count, codes = columns.encode_rows(states, rows) if repeats else (rows, np.arange(rows))
@@ -72,10 +75,6 @@ class Decisions:
         coded = self.cell, self.action, self.pair, self.counts
         if self.tabular:
             return CellMeans(*coded)
-        for column in self.contexts.select(pl.col(pl.String)):
-            text = column.unique()
-            if text.str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)?$").mean() > 0.9:  # type: ignore[operator]
-                columns.numbers(self.log.table[column.name])  # numbers with a stray cell must not pass for labels
         return Additive(*coded, self.contexts, self.sizes)
 
     @cached_property
@@ -137,16 +136,6 @@ def _repeats(states: pl.DataFrame) -> bool:
     """Whether contexts repeat enough to be worth numbering, to judge from a sample."""
     sample = states[:: 1 + states.height // 5_000]
     return not any(column.n_unique() > max(0.95 * len(column), 1000) for column in sample)
-
-
-def _horizon(log: Log) -> int | None:
-    longest = int(log.lengths.max())
-    reached = int((log.lengths == longest).sum())
-    return (
-        longest
-        if log.ended.sum() == log.episodes and reached >= min(log.episodes, max(5, 0.01 * log.episodes))
-        else None
-    )
 
 
 def bin_edges(action: pl.Series, bins: int | Sequence[float]) -> Array:

@@ -1,0 +1,61 @@
+"""`woulda fit`: from a table and a causal graph to a model file."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from woulda.experiments.commands.evaluate import (
+    Bins,
+    Context,
+    Discount,
+    Episode,
+    Imposed,
+    LogFile,
+    Propensity,
+    Step,
+    Terminated,
+    column,
+    read_bins,
+)
+
+
+def command(
+    data: LogFile,
+    graph: Annotated[str, typer.Option(help="Edges such as 'segment -> price; price -> margin', or a file of them.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.")],
+    action: Annotated[str | None, column("The action. With the reward, it makes the model a decision problem.")] = None,
+    reward: Annotated[str | None, column("The reward.")] = None,
+    context: Context = None,
+    propensity: Propensity = None,
+    imposed: Imposed = None,
+    episode: Episode = None,
+    step: Step = None,
+    terminated: Terminated = None,
+    discount: Discount = 1.0,
+    kind: Annotated[str, typer.Option(help="auto, tables, linear or neural.")] = "auto",
+    bins: Bins = None,
+    coupling: Annotated[
+        str, typer.Option(help="For tables' counterfactuals: categorical or gumbel_max.")
+    ] = "categorical",
+    seed: Annotated[int, typer.Option(min=0, help="Seed of a neural fit.")] = 0,
+) -> None:
+    """Fit a model to a table and a causal graph, and save it as a model file."""
+    from woulda.experiments.fitting.api import fit
+
+    named = {"action": action, "reward": reward, "context": context, "propensity": propensity, "imposed": imposed}
+    named |= {"episode": episode, "step": step, "terminated": terminated}
+    roles = {role: name for role, name in named.items() if name}
+    fitted = fit(
+        data,
+        graph,
+        kind=kind,
+        bins=read_bins(bins),
+        coupling=coupling,
+        discount=discount,
+        name=out.stem,
+        seed=seed,
+        **roles,
+    )
+    fitted.save(out)
+    typer.echo(f"Wrote {out}. To see it: woulda show {out}", err=True)

@@ -1,0 +1,1 @@
+"""From a table and a causal graph to a model."""
