@@ -7,6 +7,10 @@ from woulda.envs.truth.base import Optimum, Truth
 
 def find_truth(problem: Problem) -> Truth:
     """The best references that the model allows."""
-    if not problem.sequential and problem.observations.count and len(problem.arms):
+    if problem.sequential:
+        from woulda.envs.truth.sequential import sequential_truth
+
+        return sequential_truth(problem)
+    if problem.observations.count and len(problem.arms):
         return bandit_truth(problem)
     return Truth(Optimum(note="The observations or actions are not finite."))

@@ -7,6 +7,8 @@ from typing import TypeAlias
 
 from woulda.arrays import Array
 
+MAX_TEST_STEPS = 1000  # of an episode that has no limit, when a recommended policy is judged
+
 Recommend: TypeAlias = Callable[[Array, Array, Array], Array]
 """`recommend(obs, intent, t)` gives each run's best guess. A blind agent's ignores the intent."""
 
@@ -33,7 +35,8 @@ class Truth:
     """A problem's optima and, where they are known, the regret of every action.
 
     With tables, `gaps[situation, arm]` is V* - Q*, where the situation indexes the finite variables in `situation`.
-    `edge[situation]` is what a step adds to the gap between the two optima: interventional regret subtracts it.
+    `edge[situation]`, or `edge[situation, arm]`, is what a step adds to the gap between the two optima: interventional
+    regret subtracts it.
     Without tables, `regret(values, actions)` gives both for each run, from the variables in `record`.
     `judge(recommend, runs, steps)` gives the metrics of what agents recommend after `steps`.
     """

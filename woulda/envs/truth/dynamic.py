@@ -1,0 +1,135 @@
+"""Dynamic programming (Puterman, 1994, "Markov Decision Processes"), for the truth and for planning agents alike."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from woulda.arrays import Array
+
+_ALMOST_ONE = 1 - 1e-9
+_DIRECT_STATES = 2000  # Past this, factorising a well-connected chain takes far longer than iterating.
+
+
+class MDP(NamedTuple):
+    """A decision process in which each state leads by chance to a *situation*, where the action is chosen.
+
+    A situation is what is seen, such as a state and an intent. `arrive[state, situation]` is its probability,
+    `reward[situation, action]` the mean reward, and `moves[situation * actions + action, state]` the probability of going
+    on to a state. What a row of `moves` lacks of 1 ends the episode. Both matrices are sparse.
+    """
+
+    reward: Array
+    moves: Any
+    arrive: Any
+    discount: float
+
+    @classmethod
+    def of(cls, reward: Array, transitions: Array, discount: float = 1.0) -> "MDP":
+        """An ordinary MDP, from `reward[state, action]` and `transitions[state, action, next state]`.
+
+        >>> wait_or_leave = MDP.of(np.array([[1.0, 3.0]]), np.array([[[1.0], [0.0]]]), discount=0.75)
+        >>> solve(wait_or_leave).tolist()
+        [[4.0, 3.0]]
+        """
+        moves = sparse.csr_array(transitions.reshape(reward.size, -1))
+        return cls(reward, moves, sparse.eye_array(len(reward), format="csr"), discount)
+
+
+def back_up(mdp: MDP, values: Array) -> Array:
+    """Q[situation, action], if the next states are worth `values`."""
+    return np.asarray(mdp.reward + mdp.discount * (mdp.moves @ values).reshape(mdp.reward.shape))
+
+
+def state_values(mdp: MDP, q: Array, policy: Array | None = None) -> Array:
+    """The worth of each state to a policy of probabilities `[situation, action]`, or else to the greedy one."""
+    if policy is None:
+        return np.asarray(mdp.arrive @ functools.reduce(np.maximum, q.T))  # `max` is slow along a short axis.
+    return np.asarray(mdp.arrive @ np.einsum("sa,sa->s", policy, np.where(policy > 0, q, 0)))
+
+
+def plan(
+    mdp: MDP, steps: int, stages: int, policy: Array | None = None, adjust: Callable[[int, Array], Array] | None = None
+) -> Array:
+    """Backward induction over `steps`: Q[t, situation, action] for the first `stages` of them.
+
+    It is that of the best policy, or of `policy[t, situation, action]`, whose last stage holds from then on.
+    `adjust(t, q)` replaces each stage's Q, to add a bonus or apply a bound.
+    """
+    values, kept = np.zeros(mdp.moves.shape[1]), np.empty((stages, *mdp.reward.shape))
+    for t in reversed(range(steps)):
+        q = back_up(mdp, values) if adjust is None else adjust(t, back_up(mdp, values))
+        if t < stages:
+            kept[t] = q
+        values = state_values(mdp, q, None if policy is None else policy[min(t, len(policy) - 1)])
+    return kept
+
+
+def follow(mdp: MDP, steps: int, actions: Array) -> Array:
+    """The values `[state, policy]` over `steps` of many policies at once, given as `actions[t, situation, policy]`."""
+    values, count = np.zeros((mdp.moves.shape[1], actions.shape[2])), actions.shape[2]
+    rows = np.arange(0, mdp.reward.size, mdp.reward.shape[1])[:, None] + actions
+    rewards, cells = mdp.reward.ravel()[rows], rows * count + np.arange(count)
+    for t in np.minimum(np.arange(steps), len(actions) - 1)[::-1]:
+        values = mdp.arrive @ (rewards[t] + mdp.discount * (mdp.moves @ values).ravel()[cells[t]])
+    return values
+
+
+def evaluate(mdp: MDP, policy: Array) -> Array:
+    """Q[situation, action] of a policy of probabilities, with no horizon.
+
+    Without a discount, a policy that can go on for ever is worth 0 from then on if it earns nothing there, plus or minus
+    infinity if it only gains or only loses, and otherwise NaN.
+    """
+    situation, action = np.nonzero(policy)
+    entries = policy[situation, action], (situation, situation * policy.shape[1] + action)
+    taken = mdp.arrive @ sparse.csr_array(entries, shape=(len(policy), policy.size))
+    chain, reward = mdp.discount * (taken @ mdp.moves), taken @ mdp.reward.ravel()
+    values, ends = _endless(chain, reward) if mdp.discount == 1 else (np.zeros(len(reward)), np.ones(len(reward), bool))
+    if ends.any():
+        values[ends] += _sum_over_visits(chain if ends.all() else chain[ends][:, ends], reward[ends])
+    return back_up(mdp, values)
+
+
+def solve(mdp: MDP) -> Array:
+    """Q[situation, action] of the best policy with no horizon, by policy iteration.
+
+    Without a discount, the search uses one just under 1, which ranks policies that never end as well.
+    """
+    search, (situations, actions) = mdp._replace(discount=min(mdp.discount, _ALMOST_ONE)), mdp.reward.shape
+    every, scale = np.arange(situations), np.abs(mdp.reward).max()
+    choice, tried = evaluate(search, np.full(mdp.reward.shape, 1 / actions)).argmax(axis=1), set()
+    while (key := hash(choice.tobytes())) not in tried:
+        tried.add(key)
+        q = evaluate(search, np.eye(actions)[choice])
+        better = q.max(axis=1) - q[every, choice] > 1e-12 * (np.abs(q[every, choice]) + scale)
+        choice = np.where(better, q.argmax(axis=1), choice)
+    return q if search.discount == mdp.discount else evaluate(mdp, np.eye(actions)[choice])
+
+
+def _endless(chain: Any, reward: Array) -> tuple[Array, Array]:
+    """What each state gets from loops that are never left, and which states are outside all such loops."""
+    from scipy.sparse import csgraph
+
+    _, part = csgraph.connected_components(chain, connection="strong")
+    source, target = chain.nonzero()
+    leaky = np.concatenate([source[part[source] != part[target]], np.flatnonzero(chain.sum(axis=1) < 1 - 1e-12)])
+    ends, values = np.isin(part, part[leaky]), np.zeros(len(reward))
+    for sign in (1, -1):
+        if len(paying := np.flatnonzero(~ends & (sign * reward > 0))):
+            reaches = np.isfinite(csgraph.dijkstra(chain.T, indices=paying, min_only=True))
+            values[reaches] = np.where(values[reaches] == 0, sign * np.inf, np.nan)
+    return values, ends
+
+
+def _sum_over_visits(chain: Any, reward: Array) -> Array:
+    from scipy.sparse import linalg
+
+    system = sparse.eye_array(len(reward)) - chain
+    if len(reward) > _DIRECT_STATES:
+        values = linalg.bicgstab(system, reward, rtol=1e-14, maxiter=500)[0]
+        if np.abs(system @ values - reward).max() <= 1e-13 * np.abs(values).max():
+            return np.asarray(values)
+    return np.asarray(linalg.spsolve(system.tocsc(), reward))
