@@ -2,7 +2,7 @@
 
 from woulda.envs.problem import Problem
 from woulda.envs.truth.bandit import bandit_truth
-from woulda.envs.truth.base import Optimum, Truth
+from woulda.envs.truth.base import Truth
 
 
 def find_truth(problem: Problem) -> Truth:
@@ -13,4 +13,6 @@ def find_truth(problem: Problem) -> Truth:
         return sequential_truth(problem)
     if problem.observations.count and len(problem.arms):
         return bandit_truth(problem)
-    return Truth(Optimum(note="The observations or actions are not finite."))
+    from woulda.envs.truth.continuous import continuous_truth
+
+    return continuous_truth(problem)

@@ -1,0 +1,1 @@
+"""Learners and planners for sequential problems with finite observations."""

@@ -1,0 +1,155 @@
+"""An agent that acts greedily on a plan, and the ways of making one from experience."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import sparse
+
+from woulda.agents.bounds import bellman_bounds
+from woulda.agents.protocol import Dice
+from woulda.agents.tabular._experience import Experience
+from woulda.agents.tabular.stages import count_stages, planning_depth
+from woulda.arrays import Array
+from woulda.envs.briefing import Briefing, Records
+from woulda.envs.step import Step
+from woulda.envs.truth.dynamic import MDP, plan
+
+_LEAST_WAIT = 5  # steps between plans, where there is no horizon
+
+
+class Planner:
+    """Follows `explore(experience)`, a table Q[stage, run and context, arm], and recommends by `expected_values`.
+
+    It plans again whenever its steps have grown by the share `patience`, in whole horizons. That is the same moment in
+    every run, and makes the number of plans grow only with the logarithm of the steps. With no `patience`, it never learns.
+    """
+
+    def __init__(
+        self,
+        briefing: Briefing,
+        dice: Dice,
+        explore: Callable[[Experience], Array],
+        patience: float | None,
+        trusted: list[Records],
+    ) -> None:
+        self.stages = count_stages(briefing)
+        self.briefing, self.dice, self.explore, self.patience = briefing, dice, explore, patience
+        self.experience, self.clock, self.due = Experience(briefing), 0, 0
+        for records in trusted:
+            self.experience.add(records)
+        self._recent: list[Step] = []
+        self._plan: Array | None = None
+        self._guess: Array | None = None
+
+    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """The best action of the plan, with ties broken at random."""
+        if self._plan is None or (self.patience is not None and self.clock >= self.due):
+            self._plan, episode = self.explore(self._caught_up()), self.briefing.horizon or _LEAST_WAIT
+            self.due = self.clock + episode * max(1, int(self.clock * (self.patience or 0)) // episode)
+        q = self._look_up(self._plan, obs, intent, t)
+        return np.asarray(np.where(q >= q.max(axis=1, keepdims=True), self.dice.uniform(q.shape[1]), -1).argmax(axis=1))
+
+    def update(self, step: Step) -> None:
+        """Keep the step for the next plan."""
+        if self.patience is not None:
+            self._recent.append(step)
+            self.clock, self._guess = self.clock + 1, None
+
+    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """The best action in the estimated model."""
+        if self._guess is None:
+            self._guess = expected_values(self._caught_up())
+        return self.dice.best(self._look_up(self._guess, obs, intent, t))
+
+    def _caught_up(self) -> Experience:
+        if self._recent:
+            self.experience.add_steps(self._recent)
+            self._recent = []
+        return self.experience
+
+    def _look_up(self, q: Array, obs: Array, intent: Array | None, t: Array) -> Array:
+        briefing = self.briefing
+        row = np.arange(briefing.runs) * briefing.contexts + (
+            obs if intent is None else obs * briefing.intents + intent
+        )
+        return np.asarray(q[np.minimum(t, self.stages - 1), row])
+
+
+def expected_values(experience: Experience) -> Array:
+    """Q in the estimated model, where an action that was never tried is as bad as can be."""
+    floor = _extreme(experience.briefing, -experience.reward_range()[0])
+    return _plan(experience, experience.model(), lambda t, q: np.where(experience.evidence(t) > 0, q, -floor(t)))
+
+
+def optimistic_values(experience: Experience, c: float, bound: Array | None = None) -> Array:
+    """Q in the estimated model with a bonus for rare steps, cut off at what is possible and at `bound`."""
+    briefing, (low, high) = experience.briefing, experience.reward_range()
+    steps = experience.plays.reshape(briefing.runs, -1).sum(axis=1).repeat(briefing.contexts)[:, None]
+    width, ceiling, last = (
+        c * (high - low) * np.sqrt(np.log(2 + steps)),
+        _extreme(briefing, high),
+        count_stages(briefing) - 1,
+    )
+    early, final = (
+        np.where(n > 0, width / np.sqrt(np.maximum(n, 1e-300)), np.inf) for n in map(experience.evidence, (0, last))
+    )
+
+    def adjust(t: int, q: Array) -> Array:
+        q = np.minimum(q + (final if t == last else early), ceiling(t))
+        return q if bound is None else np.minimum(q, bound[min(t, last)])
+
+    return _plan(experience, experience.model(doubt=1.0), adjust)
+
+
+def sampled_values(experience: Experience, generators: list[np.random.Generator]) -> Array:
+    """Q in a model drawn from each run's posterior."""
+    briefing, moves, (low, high) = experience.briefing, experience.moves, experience.reward_range()
+    cells, states = experience.plays.size // briefing.runs, briefing.observations.count
+    ended = np.maximum(experience.followed.ravel() - moves.sum(axis=1), 0)
+    weights, (luck, ending, novelty, place) = moves.copy(), np.empty((4, len(ended)))
+    for run, generator in enumerate(generators):
+        own, entries = slice(run * cells, (run + 1) * cells), slice(*moves.indptr[[run * cells, (run + 1) * cells]])
+        weights.data[entries], ending[own] = map(generator.standard_gamma, (moves.data[entries], ended[own]))
+        luck[own], novelty[own] = generator.standard_normal(cells), generator.standard_exponential(cells)
+        place[own] = run * states + generator.integers(states, size=cells)
+    weights = weights + sparse.csr_array((novelty, place.astype(np.int64), np.arange(len(place) + 1)), moves.shape)
+    weights.data /= (weights.sum(axis=1) + ending).repeat(np.diff(weights.indptr))
+    count = experience.plays + 1
+    mean = (experience.totals + (low + high) / 2) / count
+    spread = np.sqrt(np.maximum(experience.squares + (low**2 + high**2) / 2 - count * mean**2, 0))
+    reward = mean + luck.reshape(count.shape) * spread / count
+    return _plan(experience, experience.model(doubt=1.0)._replace(reward=reward, moves=weights))
+
+
+def causal_ceiling(briefing: Briefing, natural: Records, confidence: float | None) -> Array:
+    """The upper causal Bellman bound that each run's natural logs put on Q[stage, run and observation, arm]."""
+    logged, states, stages = Experience(briefing), briefing.observations.count, count_stages(briefing)
+    # A horizon's last step has no next state, which the bound would take for an ending.
+    usable = natural.steps.t + 1 != briefing.horizon if stages > 1 else 1
+    logged.add(Records(natural.runs, natural.run, natural.weight * usable, natural.steps))
+    ceiling, arms = np.empty((stages, *logged.plays.shape)), len(briefing.arms)
+    options = {"discount": briefing.discount, "horizon": planning_depth(briefing), "confidence": confidence}
+    for first in range(0, len(logged.plays), states):
+        own = slice(first, first + states)
+        moves = logged.moves[own.start * arms : own.stop * arms, own]
+        _, high = bellman_bounds(logged.plays[own], logged.totals[own], moves, briefing.reward_range, **options)  # type: ignore[arg-type]
+        ceiling[:, own] = high[:stages]
+    return ceiling
+
+
+def _plan(experience: Experience, mdp: MDP, adjust: Callable[[int, Array], Array] | None = None) -> Array:
+    """A fixed number of sweeps, not a test of convergence, so that a run does not depend on its batch."""
+    return plan(mdp, planning_depth(experience.briefing), count_stages(experience.briefing), adjust=adjust)
+
+
+def _extreme(briefing: Briefing, reward: Array) -> Callable[[int], Array]:
+    """The most that can be earned from step t on, if no step pays over `reward` and an episode may end at any."""
+    depth, discount, gain = planning_depth(briefing), briefing.discount, np.maximum(reward, 0)
+
+    def most(t: int) -> Array:
+        later = depth - t - 1
+        return np.asarray(
+            reward + gain * (later if discount == 1 else discount * (1 - discount**later) / (1 - discount))
+        )
+
+    return most

@@ -1,0 +1,80 @@
+"""Agents that estimate a model and plan in it. They take the dynamics to be the same at every step."""
+
+import functools
+import math
+from typing import Annotated
+
+from pydantic import Field
+
+from woulda.agents.protocol import Agent, Dice, require
+from woulda.agents.registry import agent
+from woulda.agents.tabular.stages import count_stages
+from woulda.envs.briefing import Briefing, Records
+
+Bonus = Annotated[float, Field(ge=0)]
+Patience = Annotated[float, Field(ge=0, le=1)]
+
+
+@agent("ucbvi")
+def ucbvi(briefing: Briefing, dice: Dice, c: Bonus = 0.5, patience: Patience = 0.05) -> Agent:
+    """Value iteration with a bonus for what was rarely tried (Azar, Osband and Munos, 2017).
+
+    After n visits the bonus is `c` times the range of rewards times sqrt(log(steps) / n). The paper's also grows with
+    the horizon, which its proof needs and which makes it explore far longer. It plans again whenever its steps have
+    grown by the share `patience`; 0 is once every horizon.
+    """
+    from woulda.agents.tabular._planner import Planner, optimistic_values
+
+    return Planner(briefing, dice, functools.partial(optimistic_values, c=c), patience, _as_played(briefing))
+
+
+@agent("posterior-sampling")
+def posterior_sampling(briefing: Briefing, dice: Dice, patience: Patience = 0.05) -> Agent:
+    """Follow the best policy of a model drawn from the posterior (Osband, Russo and Van Roy, 2013).
+
+    Mean rewards are normal, and transitions Dirichlet. The prior is worth one step, which pays the middle of the range
+    and leads to a state picked afresh in each draw; that keeps the tables sparse. `patience` is as in `ucbvi`.
+    """
+    from woulda.agents.tabular._planner import Planner, sampled_values
+
+    explore = functools.partial(sampled_values, generators=[dice.generator(row) for row in range(briefing.runs)])
+    return Planner(briefing, dice, explore, patience, _as_played(briefing))
+
+
+@agent("naive-planning", logs=True)
+def naive_planning(briefing: Briefing, dice: Dice) -> Agent:
+    """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
+    from woulda.agents.tabular._planner import Planner, expected_values
+
+    require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
+    return Planner(briefing, dice, expected_values, None, _as_played(briefing))
+
+
+@agent("causal-ucbvi", logs=True)
+def causal_ucbvi(
+    briefing: Briefing,
+    dice: Dice,
+    c: Bonus = 0.5,
+    patience: Patience = 0.05,
+    confidence: Annotated[float, Field(gt=0, lt=1)] = 0.95,
+) -> Agent:
+    """`ucbvi`, never more hopeful than confounded logs allow (Zhang and Bareinboim, 2019).
+
+    Q is cut off at its upper causal Bellman bound, which holds with probability `confidence` if confounders are drawn
+    afresh at each step. With its intent, an agent needs no bound: it can count natural steps as its own.
+    """
+    from woulda.agents.tabular._planner import Planner, causal_ceiling, optimistic_values
+
+    count_stages(briefing)
+    if briefing.logs is None or briefing.intent:
+        return ucbvi(briefing, dice, c, patience)
+    require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")
+    bound = causal_ceiling(briefing, briefing.logs.observational, confidence)
+    explore = functools.partial(optimistic_values, c=c, bound=bound)
+    return Planner(briefing, dice, explore, patience, [briefing.logs.experimental])
+
+
+def _as_played(briefing: Briefing) -> list[Records]:
+    """The logs that an agent counts as its own steps. Experiments hide the intent, so only a blind agent can."""
+    logs = briefing.logs
+    return [] if logs is None else [logs.observational, logs.experimental][: 2 - briefing.intent]
