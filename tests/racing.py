@@ -35,6 +35,7 @@ class Switcher:
 
 class Broken(Switcher):
     def update(self, step):
+        print("about to slip")
         raise KeyError("a slip of mine")
 
 

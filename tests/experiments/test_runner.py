@@ -113,7 +113,7 @@ def test_pairs_that_do_not_suit_are_listed_and_an_agent_that_suits_nothing_is_re
         ("seed = -1", "seed"),
         ("logs = { observation = 3 }", "Did you mean 'observational'"),
         ("logs = 200", "must be a table"),
-        ("metric = 'regret'", "no metric 'regret'"),
+        ("metric = 'simple regret'", "Did you mean 'simple_regret'"),
         ("sweep = { 'problm.bonus' = [1] }", "Did you mean 'problem'"),
         ("sweep = { 'problem.bonsu' = [1] }", "Did you mean 'bonus'"),
         ("sweep = { 'problem.bonus' = 0.1 }", "needs a list"),

@@ -1,5 +1,7 @@
 """`woulda run`: a bundled study, or an experiment file."""
 
+import contextlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -61,7 +63,8 @@ def race(experiment: "Experiment", workers: "Workers", out: Path | None, replace
     from woulda.experiments.runner.api import conduct
 
     try:
-        return conduct(experiment, workers, out, replace)
+        with contextlib.redirect_stdout(sys.stderr):  # what an agent prints must not spoil --json
+            return conduct(experiment, workers, out, replace)
     except KeyboardInterrupt:
         kept = f"Finished blocks are in {out}: the same command goes on from there." if out else "Nothing was kept."
         typer.echo(f"Stopped. {kept}", err=True)

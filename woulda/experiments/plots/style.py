@@ -110,7 +110,7 @@ def legend(figure: matplotlib.figure.Figure) -> None:
     if not named:
         return
     width, height = figure.get_size_inches()
-    inches = [0.6 + 0.07 * max(map(len, label.splitlines() or [""])) for label in named]
+    inches = [0.6 + 0.065 * max(map(len, label.splitlines() or [""])) for label in named]
     columns = len(named) if sum(inches) < width else max(1, int(width / max(inches)))
     figure.legend(named.values(), named, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
     figure.set_size_inches(width, height + 0.1 + 0.2 * math.ceil(len(named) / columns))

@@ -13,6 +13,15 @@ from woulda.experiments.results.manifest import Recipe, StoredCell
 if TYPE_CHECKING:
     from woulda.experiments.play import Setting
 
+METRICS = (
+    "reward",
+    "counterfactual_regret",
+    "interventional_regret",
+    "simple_regret",
+    "episode_return",
+    "final_return",
+    "success_rate",
+)
 _HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return", "reward")
 
 

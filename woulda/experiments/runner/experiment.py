@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
 from woulda.envs.briefing import LogSizes
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, suggest
+from woulda.experiments.results.cell import METRICS
 from woulda.experiments.results.manifest import Published
 from woulda.files import Schema, validate
 
@@ -75,6 +77,8 @@ class Experiment:
             part = validate(Part, _override(keys, given), where)
             if part.parts:
                 raise WouldaError(f"{where}: a part cannot have parts. Move them to the top level.")
+            if part.metric is not None and part.metric not in METRICS and get_close_matches(part.metric, METRICS):
+                raise WouldaError(f"{where}: there is no metric {part.metric!r}. {suggest(part.metric, METRICS)}")
             parts.append(part)
             declared.append(
                 {key: value for key, value in _override(keys, given).items() if key not in ("published", "source")}

@@ -1,7 +1,9 @@
 """Playing blocks: in this process, in local processes, or on a Dask cluster. Only this process ever writes results."""
 
+import contextlib
 import functools
 import itertools
+import sys
 import threading
 import time
 import traceback
@@ -82,7 +84,7 @@ class _Job:
         import joblib
         from joblib.externals.loky import BrokenProcessPool
 
-        count = _cores() if jobs == -1 else jobs
+        count = _cores() if jobs == -1 else min(jobs, 4 * _cores())
         calls = (joblib.delayed(_play_packed)(*packed) for packed in self._packed(count))
         try:
             self._collect(joblib.Parallel(count, batch_size=1, return_as="generator_unordered")(calls))
@@ -187,7 +189,8 @@ def _play_packed(setting: bytes, task: _Task, wanted: str) -> tuple[_Task, Block
         unpacked = _unpack(setting, threading.get_ident())
     except Exception as error:
         return task, Failure(f"A worker cannot load it ({error}). Install what it imports.", traceback.format_exc())
-    return task, _attempt(unpacked, task.runs)
+    with contextlib.redirect_stdout(sys.stderr):  # what an agent prints must not spoil --json
+        return task, _attempt(unpacked, task.runs)
 
 
 @functools.lru_cache(maxsize=8)

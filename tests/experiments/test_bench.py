@@ -1,0 +1,37 @@
+import json
+
+import pytest
+from racing import casino  # noqa: F401
+
+from woulda.experiments.runner.api import conduct
+from woulda.experiments.runner.grid import spread
+from woulda.experiments.runner.workers import Workers
+from woulda.experiments.suite import scoring
+
+
+def test_the_seed_redraws_half_of_the_problems():
+    def hashes(seed):
+        cells = spread(scoring.suite({"name": "random"}, 1, seed)).cells
+        assert all(cell.setting.problem.optimum.kind == "exact" for cell in cells)
+        return {cell.problem: cell.setting.problem.fingerprint for cell in cells}
+
+    first, second = hashes(0), hashes(1)
+    assert [first[name] == second[name] for name in first] == [True, True, False, False] * 6
+
+
+def test_random_play_scores_0_and_the_optimum_1(monkeypatch):
+    part = {"description": "intent", "problems": [{"name": "greedy-casino"}], "agents": ["natural"]}
+    monkeypatch.setattr(scoring, "read_toml", lambda path: {"agents": ["random"], "parts": [part]})
+    experiment = scoring.suite({"name": "racing:Switcher"}, 8, 0)
+    scores = scoring.scores(conduct(experiment, Workers()), experiment).filter(capability="overall")
+    assert scores["score"].to_list() == [pytest.approx(0), pytest.approx(-1, abs=0.1), pytest.approx(1)]
+
+
+def test_an_agent_is_scored_only_where_it_played_every_problem(cli, casino, monkeypatch):  # noqa: F811
+    table = scoring.read_toml(scoring.Path(scoring.__file__).with_name("suite-1.toml"))
+    table["parts"] = [part | {"steps": 10, "agents": [], "problems": part["problems"][:1]} for part in table["parts"]]
+    monkeypatch.setattr(scoring, "read_toml", lambda path: table | {"agents": ["random"]})
+    done = cli("bench", "racing:Switcher", "--runs", 2, "--json", "--out", "out")
+    scored = [row["capability"] for row in json.loads(done.out) if row["agent"] == "Switcher" and row["score"]]
+    assert (done.status, scored) == (1, ["intent", "logs", "sequential"])
+    assert (casino / "out" / "scores.csv").exists()

@@ -1,0 +1,1 @@
+"""The fixed suite of `woulda bench`, and its scores."""
