@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -21,14 +21,18 @@ from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.finite.over_time import tabulate_over_time
 from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.language.expression import Expr, current, previous
+from woulda.scm_core.language.expression import Expr, constant, current, previous
 from woulda.scm_core.language.labels import is_text, position
 from woulda.scm_core.system import PROBE_ROWS, System
 
 if TYPE_CHECKING:
     import polars as pl
 
-_TABLES = ("equations", "noise", "constants", "values", "initial")
+    from woulda.scm_core.queries.answer import Answer
+
+TABLES = ("constants", "values", "noise", "initial", "equations", "interventions")
+AS_WRITTEN, UNKNOWN = "as written", "unknown"
+_COUPLINGS = {"gumbel-max": "gumbel_max", "inverse-cdf": "categorical"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -37,7 +41,10 @@ class SCM:
 
     An equation is an expression, or a vectorised function whose parameters name its parents. `values` lists some
     variables' values or labels, `hidden` names unobserved ones, and `initial` gives `prev(V)` at the first step of a
-    sequential model. A model never changes: `do` returns another.
+    sequential model. A model never changes: `do` and `abduct` return another.
+
+    `evidence` holds in the model as written, and `interventions` are made after it; `abduct` and `do` fill them in.
+    `coupling` says how a categorical draw behaves across worlds: "as written", "gumbel-max", "inverse-cdf" or "unknown".
 
     >>> casino = SCM(
     ...     noise={"drunk": "bernoulli(0.5)"},
@@ -54,38 +61,94 @@ class SCM:
     hidden: Collection[str] = ()
     initial: Mapping[str, Equation] = field(default_factory=dict)
     name: str = "model"
+    description: str = ""
+    coupling: str = AS_WRITTEN
+    evidence: Collection[str] = ()
+    interventions: Mapping[str, Equation] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for table in _TABLES:
+        for table in TABLES:
             given = getattr(self, table)
             if not isinstance(given, Mapping):
                 raise WouldaError(f"{table} must be a dict from names, not {given!r:.60}.")
             private = copy.deepcopy(dict(given)) if table in ("constants", "values") else dict(given)
             object.__setattr__(self, table, MappingProxyType(private))
-        object.__setattr__(self, "hidden", (self.hidden,) if isinstance(self.hidden, str) else tuple(self.hidden))
+        for key, listed in (("hidden", self.hidden), ("evidence", self.evidence)):
+            object.__setattr__(self, key, (listed,) if isinstance(listed, str) else tuple(listed))
+        if self.coupling not in (known := (*_COUPLINGS, AS_WRITTEN, UNKNOWN)):
+            raise WouldaError(f"There is no coupling {self.coupling!r:.60}. {suggest(self.coupling, known)}")
         self._check_names()
-        if self.sequential:
+        if self.evidence or self.interventions:
+            from woulda.scm_core.queries.asking import check_evidence
+
+            check_evidence(self)
+        elif self.sequential:
             self.probe  # noqa: B018
         else:
             refuse_reachable_faults(self.network)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], /, **constants: Any) -> SCM:
-        """Read a model file. Keywords replace its constants."""
+        """Read a `.toml` or `.bif` file, or a textbook model by name. Keywords replace its constants or `coupling`."""
         from woulda.scm_core.modelfile import read_model
 
         return read_model(path, constants)[0]
 
+    @classmethod
+    def from_network(cls, network: Network, **fields: Any) -> SCM:
+        """A model whose reader has checked it and has its tables. Its equations are parsed only when they are needed."""
+        scm = object.__new__(cls)
+        tables = {table: MappingProxyType(fields.get(table, {})) for table in TABLES}
+        vars(scm).update(fields | tables, network=network, sequential=False)
+        return scm
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.toml` file that `load` reads back as the same model, with the same samples for each seed."""
+        from woulda.scm_core.files.writing import write_model
+
+        write_model(self, path)
+
+    def query(self, text: str, *, samples: int = 100_000, seed: int | None = 0) -> Answer:
+        """A probability, distribution, mean or variance on any rung of the ladder: exact, or else from `samples` draws.
+
+        >>> eyes = SCM.load("eye-disease")
+        >>> print(eyes.query("P(B=0 | do(T=0))"))
+        0.01 (exact, by variable elimination)
+        >>> eyes.query("P(B[T=0]=0 | T=1, B=1)").value
+        1.0
+        """
+        from woulda.scm_core.queries.asking import ask
+
+        return ask(self, text, samples, seed)
+
+    def abduct(self, evidence: str | Mapping[str, Any]) -> SCM:
+        """The model whose noise is conditioned on `evidence`. A `do` on it is a counterfactual (Pearl, 2009, 7.1.7).
+
+        >>> SCM.load("eye-disease").abduct("T=1, B=1").do(T=0).sample(2, seed=0)["B"].to_list()
+        [0, 0]
+        """
+        from woulda.scm_core.queries.asking import abduct
+
+        return abduct(self, evidence)
+
+    def unroll(self, steps: int) -> SCM:
+        """A sequential model as an ordinary one, in which `V_k` is V at `t = k`, and `V_init` its `initial` value.
+
+        >>> walk = SCM(initial={"S": "0"}, equations={"S": "prev(S) + bernoulli(0.5)"})
+        >>> walk.unroll(3).query("E[S_2 | S_0=1]").value
+        2.0
+        """
+        from woulda.scm_core.unrolling import unroll
+
+        return unroll(self, steps)
+
     def do(self, /, **interventions: Equation) -> SCM:
         """The model in which some variables are set: to a value, or to an expression for a soft intervention."""
-        equations, values = dict(self.equations), dict(self.values)
-        for name, setting in interventions.items():
-            if name not in self.system.equations:
-                raise WouldaError(f"Cannot set {name!r}: no such variable. {suggest(name, self.system.equations)}")
-            known = self.network.values.get(name)
-            if known is not None:
-                values[name] = known.tolist()
-            equations[name] = setting if known is None else self._setting(name, known, setting)
+        settings = {name: self.setting(name, to) for name, to in interventions.items()}
+        if self.evidence:
+            return dataclasses.replace(self, interventions={**self.interventions, **settings})
+        equations, known = {**self.equations, **settings}, self.network.values
+        values = {**self.values, **{name: known[name].tolist() for name in settings if name in known}}
         noise = {name: law for name, law in self.noise.items() if name not in interventions}
         hidden = (*self.hidden, *(name for name in self.noise if name in interventions))
         return dataclasses.replace(self, equations=equations, noise=noise, values=values, hidden=hidden)
@@ -106,6 +169,8 @@ class SCM:
     @cached_property
     def graph(self) -> Graph:
         """The causal diagram of the observed variables. Shared noise, or a hidden common cause, is a bidirected edge."""
+        if self.interventions:
+            return dataclasses.replace(self, evidence=(), interventions={}).do(**self.interventions).graph
         inputs = [name for name in self.system.inputs if name != "t"]
         equations = self.system.equations
         edges = [
@@ -123,10 +188,26 @@ class SCM:
         hidden = set(self.hidden)
         return tuple(name for name in self.equations if name not in hidden)
 
-    @property
+    @cached_property
     def sequential(self) -> bool:
         """Whether its equations read `prev(V)` or `t`."""
         return bool(self.initial or self.system.inputs)
+
+    def require_one_step(self, verb: str) -> None:
+        """Refuse a sequential model."""
+        if self.sequential:
+            raise WouldaError(
+                f"{self.name!r} is sequential, so each variable has a value at every step. {verb} scm.unroll(steps), "
+                "in which V_0, V_1... stand for V; on the command line, add --steps."
+            )
+
+    def require_coupling(self) -> None:
+        """Refuse a model that cannot say what a draw would have given in another world."""
+        if self.coupling == UNKNOWN:
+            raise WouldaError(
+                f"{self.name!r} is a Bayesian network, whose tables do not settle this counterfactual. Name a coupling: "
+                'load it with coupling="gumbel-max" or coupling="inverse-cdf" (--set coupling=gumbel-max).'
+            )
 
     @cached_property
     def system(self) -> System:
@@ -136,13 +217,14 @@ class SCM:
     def bind(self, replaced: Mapping[str, Expr]) -> System:
         """The equations of one step, with expressions in the place of some constants."""
         inputs = {"t", *(previous(name) for name in self.carried)}
-        return bind({**self.noise, **self.equations}, {**self._constants, **replaced}, self._declared, inputs)
+        constants = {**self.constant_expressions, **replaced}
+        return self._coupled(bind({**self.noise, **self.equations}, constants, self._declared, inputs))
 
     @cached_property
     def start(self) -> System:
         """The equations of `initial`, ready to run."""
         try:
-            return bind(self.initial, self._constants, self._declared, site_prefix="initial ")
+            return self._coupled(bind(self.initial, self.constant_expressions, self._declared, site_prefix="initial "))
         except WouldaError as error:
             raise WouldaError(f"[initial]: {error}") from error.__cause__
 
@@ -156,7 +238,9 @@ class SCM:
         """A few example rows of every variable and input, which show its shape and kind."""
         first = self.start.probe({}, lenient=True)
         inputs = {previous(name): first[name] for name in self.carried}
-        return self.system.probe({**inputs, "t": np.zeros(PROBE_ROWS, int)}, lenient=self.sequential)
+        return self.system.probe(
+            {**inputs, "t": np.zeros(PROBE_ROWS, int)}, lenient=self.sequential or bool(self.evidence)
+        )
 
     @cached_property
     def network(self) -> Network:
@@ -182,17 +266,31 @@ class SCM:
     def __repr__(self) -> str:
         return f"<SCM {self.name!r}: {len(self.equations)} equations, {len(self.noise)} noise variables>"
 
+    def _repr_html_(self) -> str:
+        from woulda.scm_core.files.html import model_html
+
+        return model_html(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        return functools.partial(SCM, **fields | {table: dict(fields[table]) for table in _TABLES}), ()
+        return functools.partial(SCM, **fields | {table: dict(fields[table]) for table in TABLES}), ()
 
     @cached_property
-    def _constants(self) -> dict[str, Expr]:
+    def constant_expressions(self) -> dict[str, Expr]:
+        """The constants, ready to stand in an expression."""
         return {name: read_constant(name, value) for name, value in self.constants.items()}
 
     @cached_property
     def _declared(self) -> dict[str, Array]:
         return {name: read_values(name, listed) for name, listed in self.values.items()}
+
+    def _coupled(self, system: System) -> System:
+        def rule(part: Expr) -> Expr:
+            return Expr(_COUPLINGS[self.coupling], part.args, part.value) if part.op in _COUPLINGS.values() else part
+
+        if self.coupling not in _COUPLINGS:
+            return system
+        return System({name: expr.rewrite(rule) for name, expr in system.equations.items()}, system.declared)
 
     def _check_names(self) -> None:
         if not self.equations:
@@ -217,20 +315,29 @@ class SCM:
                     f"The noise {name} reads {parents[0]}, but noise is independent. Move it to [equations]."
                 )
 
-    def _setting(self, name: str, known: Array, setting: Equation) -> Equation:
-        """The equation that sets a finite variable. Text is one of its labels, or else an expression."""
-        if isinstance(setting, str):
-            plain = (
-                setting.replace(" ", "").isalnum() and " if " not in setting and setting not in self.system.equations
-            )
-            if not is_text(known) or not (plain or setting in known):
-                return setting
-        elif callable(setting):
-            return setting
+    def setting(self, name: str, to: Any) -> Equation:
+        """The equation that sets a variable. Text is one of its labels, or else an expression."""
+        if name not in self.system.equations:
+            raise WouldaError(f"Cannot set {name!r}: no such variable. {suggest(name, self.system.equations)}")
+        known = self.network.values.get(name)
+        if isinstance(to, str):
+            named = to in self.system.equations or to in self.constants
+            plain = to.replace(" ", "").isalnum() and " if " not in to and not named
+            if known is None or not is_text(known) or not (plain or to in known):
+                return to
+        elif callable(to):
+            return cast(Equation, to)
         try:
-            return repr(known[position(name, known, setting)].item())
+            if known is None:
+                value = constant(to).value[0]
+                return repr(
+                    (value * 1.0 if self.probe[name].dtype.kind == "f" and not is_text(value) else value).tolist()
+                )
+            return repr(known[position(name, known, to)].item())
         except WouldaError as error:
-            raise WouldaError(f"Cannot set {name}: {error} To allow more, list them under [values].") from None
+            raise WouldaError(
+                f"Cannot set {name}: {error}" + " To allow more, list them under [values]." * (known is not None)
+            ) from None
 
 
 def _require_known(place: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Model files."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Any
 
 from woulda.errors import WouldaError, suggest
 from woulda.files import Schema, read_toml, validate
-from woulda.scm_core.model import SCM
+from woulda.scm_core import textbook
+from woulda.scm_core.files.bif import read_bif
+from woulda.scm_core.model import AS_WRITTEN, SCM
 
 FORMAT = 1
 
@@ -16,37 +19,64 @@ class _ModelFile(Schema):
     format: int = FORMAT
     name: str | None = None
     description: str = ""
+    coupling: str = AS_WRITTEN
     hidden: list[str] = []
+    evidence: list[str] = []
     constants: dict[str, Any] = {}
     values: dict[str, list[Any]] = {}
     noise: dict[str, Any] = {}
     equations: dict[str, Any]
     initial: dict[str, Any] = {}
+    interventions: dict[str, Any] = {}
     problem: dict[str, Any] = {}
 
 
 def read_model(
     source: str | os.PathLike[str], parameters: Mapping[str, Any], roles: tuple[str, ...] = ()
 ) -> tuple[SCM, dict[str, Any]]:
-    """The model in a file, and its `[problem]` table. `parameters` replace constants, or may be among `roles`."""
-    path = Path(source)
+    """The model in a file, and its `[problem]` table. `parameters` replace constants or the coupling, or are `roles`."""
+    path = _locate(source)
+    if path.suffix.lower() == ".bif":
+        scm = read_bif(path)
+        changes = _changes(path, scm.constants, parameters, roles)
+        return dataclasses.replace(scm, **changes) if changes else scm, {}
     data = read_toml(path)
     if data.get("format", FORMAT) != FORMAT:
         raise WouldaError(f"{path} has format {data['format']!r}, but this woulda reads format {FORMAT}. Upgrade it.")
     file = validate(_ModelFile, data, str(path))
-    for name in parameters:
-        if name not in file.constants and name not in roles:
-            raise WouldaError(f"{path.name} has no constant {name!r}. {suggest(name, file.constants)}")
+    fields = {key: value for key, value in file if key not in ("format", "problem")}
+    fields |= {"name": path.stem if file.name is None else file.name} | _changes(
+        path, file.constants, parameters, roles
+    )
     try:
-        scm = SCM(
-            name=file.name or path.stem,
-            hidden=file.hidden,
-            constants={name: parameters.get(name, value) for name, value in file.constants.items()},
-            values=file.values,
-            noise=file.noise,
-            equations=file.equations,
-            initial=file.initial,
-        )
+        return SCM(**fields), file.problem
     except WouldaError as error:
         raise WouldaError(f"{path}: {error}") from None
-    return scm, file.problem
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    path = Path(source)
+    if path.suffix or not isinstance(source, str):
+        return path
+    known = textbook.files()
+    if source not in known and not path.is_file():
+        raise WouldaError(
+            f"{source!r} is neither a file nor a textbook model. {suggest(source, known)} For a problem in the "
+            "catalogue, use Problem.load(name).scm."
+        )
+    return known.get(source, path)
+
+
+def _changes(
+    path: Path, constants: Mapping[str, Any], parameters: Mapping[str, Any], roles: tuple[str, ...]
+) -> dict[str, Any]:
+    """The fields of the model that `parameters` replace."""
+    changes: dict[str, Any] = {}
+    for name, value in parameters.items():
+        if name in constants:
+            changes.setdefault("constants", dict(constants))[name] = value
+        elif name == "coupling":
+            changes[name] = value
+        elif name not in roles:
+            raise WouldaError(f"{path.name} has no constant {name!r}. {suggest(name, constants)}")
+    return changes

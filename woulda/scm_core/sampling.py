@@ -12,6 +12,9 @@ from woulda.scm_core.finite.program import EPISODE, Assembler, execute
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import AddressedNoise, resolve_seed
+from woulda.scm_core.queries.sampled import posterior_rows
+from woulda.scm_core.queries.text import Question, quoted
+from woulda.scm_core.queries.twin import Twin
 
 MAX_SAMPLED_CELLS = 2_000_000_000
 _CHUNK = 4096  # rows, so that the work stays in the processor's cache
@@ -19,11 +22,14 @@ _CHUNK = 4096  # rows, so that the work stays in the processor's cache
 
 def sample(scm: SCM, n: int, seed: int | None, names: Sequence[str]) -> pl.DataFrame:
     """A table of `n` rows. Labelled variables are `Enum` columns."""
-    if scm.sequential:
-        raise WouldaError(f"{scm.name!r} is sequential, so its rows are not independent. Sample scm.unroll(steps).")
+    scm.require_one_step("Sample")
     most = MAX_SAMPLED_CELLS // max(1, sum(scm.probe[name][0].size for name in names))
     if not isinstance(n, numbers.Integral) or not 0 < n <= most:
         raise WouldaError(f"The number of rows must be a whole number from 1 to {most:,}, not {n!r}.")
+    if scm.evidence:
+        twin = Twin(scm, Question("rows", [quoted(name) for name in names], [], []))
+        drawn = zip(names, posterior_rows(twin, n, resolve_seed(seed)), strict=True)
+        return pl.DataFrame([column(name, rows, scm.network.values.get(name)) for name, rows in drawn])
     draw = tabulated_rows if scm.network.covers(names) else evaluated_rows
     chunks = list(draw(scm, n, resolve_seed(seed), names))
     columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}

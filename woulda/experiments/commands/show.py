@@ -43,8 +43,11 @@ def command(
 
 
 def _model_facts(scm: SCM) -> dict[str, Any]:
-    tables = {table: dict(getattr(scm, table)) for table in ("constants", "values", "noise", "initial", "equations")}
-    return {"name": scm.name, **tables, "hidden": list(scm.hidden), "graph": scm.graph.statements()}
+    from woulda.scm_core.model import TABLES
+
+    tables = {table: dict(getattr(scm, table)) for table in TABLES}
+    lists = {"evidence": list(scm.evidence), "hidden": list(scm.hidden), "graph": scm.graph.statements()}
+    return {"name": scm.name, "description": scm.description.splitlines(), **tables, **lists}
 
 
 def _problem_facts(problem: Problem) -> dict[str, Any]:

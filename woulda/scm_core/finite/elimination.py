@@ -13,6 +13,7 @@ from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.system import fault_in
 
 MAX_FACTOR_CELLS = 2**26
+MAX_TOTAL_CELLS = 2**29  # of all the tables of one elimination
 
 Factor = tuple[tuple[str, ...], Array]
 
@@ -32,16 +33,44 @@ def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()
     """
     extra = list(weights)
     needed = network.ancestors([*names, *(name for scope, _ in extra for name in scope)])
-    factors = [_factor(name, network.nodes[name]) for name in needed]
+    factors = [factor_of(name, network.nodes[name]) for name in needed]
     return contract([*factors, *extra], names, dict(zip(needed, network.sizes(needed), strict=True)))
 
 
-def contract(factors: Sequence[Factor], keep: Sequence[str], sizes: Mapping[str, int]) -> Array:
-    """Multiply factors and sum out all but `keep`, always taking next the variable whose table is smallest."""
-    pool = dict(enumerate(factors))
-    for number, (members, scope) in enumerate(_plan([scope for scope, _ in factors], keep, sizes), len(factors)):
-        pool[number] = scope, _product([pool.pop(member) for member in members], scope)
-    return _product(list(pool.values()), keep)
+def contract(factors: Sequence[Factor], keep: Sequence[str], sizes: Mapping[str, int], rescale: bool = False) -> Array:
+    """Multiply factors and sum out all but `keep`. With `rescale`, only proportions are kept, and nothing underflows."""
+    return Elimination(factors, keep, sizes, rescale).result
+
+
+class Elimination:
+    """Bucket elimination (Dechter, 1999). If it is told to `remember` its buckets, it can draw from their product."""
+
+    def __init__(
+        self,
+        factors: Sequence[Factor],
+        keep: Sequence[str],
+        sizes: Mapping[str, int],
+        rescale: bool = False,
+        remember: bool = False,
+    ) -> None:
+        pool = dict(enumerate(factors))
+        self._buckets: list[tuple[str, tuple[str, ...], Array]] = []
+        steps = plan([scope for scope, _ in factors], keep, sizes, MAX_FACTOR_CELLS if remember else MAX_TOTAL_CELLS)
+        for number, (members, scope) in enumerate(steps, len(factors)):
+            name = next(each for each in pool[members[0]][0] if each not in scope)
+            bucket = _product([pool.pop(member) for member in members], (name, *scope), rescale)
+            pool[number] = scope, bucket.sum(axis=0)
+            if remember:
+                self._buckets.append((name, scope, bucket))
+        self.result = _product(list(pool.values()), keep, rescale)
+
+    def draw(self, rows: int, rng: np.random.Generator) -> dict[str, Array]:
+        """Joint draws of every variable's position, from the last one eliminated back to the first."""
+        states: dict[str, Array] = {}
+        for name, scope, bucket in reversed(self._buckets):
+            sums = np.cumsum(bucket, axis=0)[(slice(None), *(states[each] for each in scope))].reshape(len(bucket), -1)
+            states[name] = (rng.random(rows) * sums[-1] >= sums[:-1]).sum(axis=0)
+        return states
 
 
 def refuse_reachable_faults(network: Network) -> None:
@@ -59,64 +88,76 @@ def refuse_reachable_faults(network: Network) -> None:
                 raise fault_in(name, node.faults[-1 - reached[0]])
 
 
-def _factor(name: str, node: Node) -> Factor:
+def factor_of(name: str, node: Node) -> Factor:
+    """A node's table of probabilities, given its parents."""
     if node.kind == "input":
         return (name,), np.ones(len(node.values))
     if node.kind != "table":
         return (*node.parents, name), node.table
-    _require_room(node.table.size * len(node.values))
+    require_room(node.table.size * len(node.values))
     return (*node.parents, name), (node.table[..., None] == np.arange(len(node.values))).astype(float)
 
 
-def _plan(
-    scopes: list[tuple[str, ...]], keep: Sequence[str], sizes: Mapping[str, int]
+def plan(
+    scopes: list[tuple[str, ...]], keep: Sequence[str], sizes: Mapping[str, int], room: int = MAX_TOTAL_CELLS
 ) -> list[tuple[list[int], tuple[str, ...]]]:
-    """For each elimination, the numbers of the factors that it multiplies, and the scope of the one that it makes."""
-    holders: defaultdict[str, set[int]] = defaultdict(set)
+    """For each elimination, the numbers of the factors that it multiplies, and the scope of the one that it makes.
+
+    The variable whose table is smallest goes next. All tables together may have `room` cells.
+    """
+    holders, neighbours = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
     for number, scope in enumerate(scopes):
         for name in scope:
             holders[name].add(number)
-
-    def neighbours(name: str) -> tuple[str, ...]:
-        return tuple(sorted({other for number in holders[name] for other in scopes[number]} - {name}))
-
-    def cost(name: str) -> int:
-        return math.prod(sizes[other] for other in neighbours(name))
-
-    _require_room(math.prod(sizes[name] for name in keep))
-    costs = {name: cost(name) for name in holders if name not in keep}
-    queue = sorted((cells, name) for name, cells in costs.items())
-    plan = []
+            neighbours[name].update(scope)
+    require_room(math.prod(sizes[name] for name in keep))
+    bits = {name: round(2**20 * math.log2(sizes[name])) for name in holders}  # Whole numbers add up in any order.
+    costs = {name: sum(bits[other] for other in neighbours[name]) - bits[name] for name in holders.keys() - set(keep)}
+    queue = sorted((cost, name) for name, cost in costs.items())
+    steps: list[tuple[list[int], tuple[str, ...]]] = []
     while queue:
-        cells, name = heapq.heappop(queue)
-        if costs.get(name) != cells:
+        cost, name = heapq.heappop(queue)
+        if costs.get(name) != cost:
             continue
-        _require_room(cells * sizes[name])
-        scope, members = neighbours(name), holders.pop(name)
         del costs[name]
-        plan.append((sorted(members), scope))
-        scopes.append(scope)
-        for other in scope:
-            holders[other] = holders[other] - members | {len(scopes) - 1}
-        for other in scope:
+        around, members = neighbours.pop(name) - {name}, holders.pop(name)
+        cells = math.prod(sizes[other] for other in around) * sizes[name]
+        room -= cells
+        require_room(cells if room >= 0 else math.inf)
+        for other in around:
+            holders[other] -= members
+            holders[other].add(len(scopes) + len(steps))
             if other in costs:
-                costs[other] = cost(other)
+                costs[other] += sum(bits[new] for new in around - neighbours[other]) - bits[name]
                 heapq.heappush(queue, (costs[other], other))
-    return plan
+            neighbours[other] |= around
+            neighbours[other].remove(name)
+        steps.append((sorted(members), tuple(sorted(around))))
+    return steps
 
 
-def _product(factors: list[Factor], scope: Sequence[str]) -> Array:
-    """The product of factors, summed down to `scope`."""
-    axes = list(dict.fromkeys([*scope, *(name for names, _ in factors for name in names)]))
-    total = np.ones([1] * len(axes))
-    for names, table in sorted(factors, key=lambda factor: factor[1].size):
-        order = sorted(range(len(names)), key=lambda axis: axes.index(names[axis]))
-        total = total * table.transpose(order).reshape([table.shape[names.index(a)] if a in names else 1 for a in axes])
-    return np.asarray(total.sum(axis=tuple(range(len(scope), len(axes)))))
+_plan = plan
 
 
-def _require_room(cells: int) -> None:
+def align(factor: Factor, axes: Sequence[str]) -> Array:
+    """A factor's table with one axis for each of `axes`, of length 1 where it does not depend on it."""
+    scope, table = factor
+    order = sorted(range(len(scope)), key=lambda axis: axes.index(scope[axis]))
+    return table.transpose(order).reshape([table.shape[scope.index(name)] if name in scope else 1 for name in axes])
+
+
+def require_room(cells: float) -> None:
+    """Refuse a table that is too large, before it is made."""
     if cells > MAX_FACTOR_CELLS:
         raise TooWideError(
             f"An exact answer needs a table of over {MAX_FACTOR_CELLS:,} cells. Ask about fewer variables."
         )
+
+
+def _product(factors: list[Factor], axes: Sequence[str], rescale: bool) -> Array:
+    total = np.ones([1] * len(axes))
+    for number, factor in enumerate(sorted(factors, key=lambda factor: factor[1].size), 1):
+        total = total * align(factor, axes)
+        if rescale and (number == len(factors) or number % 4 == 0) and (top := total.max()) and not 1e-20 < top < 1e20:
+            total = total / top
+    return np.asarray(total)

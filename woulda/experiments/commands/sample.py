@@ -1,0 +1,43 @@
+"""`woulda sample`."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from woulda.experiments.commands import Model, Set, parse_assignments
+
+
+def command(
+    model: Model,
+    rows: Annotated[int, typer.Option("--rows", "-n", help="How many rows.")] = 1000,
+    do: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable to a value or an expression.")
+    ] = None,
+    given: Annotated[str | None, typer.Option(help='Evidence such as "X=1, Y=0", which holds before any --do.')] = None,
+    assignments: Set = None,
+    steps: Annotated[int | None, typer.Option(help="Unroll a sequential model: V becomes V_0, V_1...")] = None,
+    hidden: Annotated[bool, typer.Option("--hidden", help="Add the noise and the hidden variables.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same rows.")] = 0,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A .csv, .csv.gz or .parquet file.")] = None,
+) -> None:
+    """Draw rows from a model. Without --out, they are printed as CSV."""
+    from woulda.envs.logs.tables import write_table
+    from woulda.experiments.sources import open_model
+    from woulda.scm_core.queries.text import read_settings
+
+    scm, _ = open_model(model, parse_assignments(assignments))
+    scm = scm if steps is None else scm.unroll(steps)
+    scm = scm.abduct(given) if given else scm
+    table = (scm.do(**read_settings(do)) if do else scm).sample(rows, seed, hidden=hidden)
+    if out:
+        write_table(table, out)
+        typer.echo(f"Wrote {rows:,} rows to {out}.", err=True)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        write_table(table, path := Path(folder, "rows.csv"))
+        with path.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)

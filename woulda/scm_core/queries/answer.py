@@ -1,0 +1,73 @@
+"""What a query returns."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A query's `value`, its standard error, which is 0.0 where it is exact, and the `method` that found it.
+
+    The value of a whole distribution is a dict from each outcome to its probability, with tuples for several
+    variables. Its `stderr` is the largest of any outcome.
+
+    >>> print(Answer(0.25, 0.0, "variable elimination"))
+    0.25 (exact, by variable elimination)
+    """
+
+    value: Any
+    stderr: float
+    method: str
+
+    def __float__(self) -> float:
+        if isinstance(self.value, dict):
+            raise WouldaError("This answer is a whole distribution. Pick one outcome from its .value.")
+        return float(self.value)
+
+    def __str__(self) -> str:
+        how = f"standard error {self.stderr:.2g}, by {self.method}" if self.stderr else f"exact, by {self.method}"
+        if not isinstance(self.value, dict):
+            return f"{self.value:.6g} ({how})"
+        outcomes = [outcome_text(outcome) for outcome in self.value]
+        width = max(map(len, outcomes))
+        rows = (
+            f"{outcome:<{width}}  {chance:.6g}" for outcome, chance in zip(outcomes, self.value.values(), strict=True)
+        )
+        return "\n".join([*rows, f"({how})"])
+
+
+def outcome_text(outcome: object) -> str:
+    """One key of a distribution, as it is printed."""
+    return ", ".join(map(str, outcome)) if isinstance(outcome, tuple) else str(outcome)
+
+
+def distribution(values: Sequence[list[Any]], chances: Array) -> Any:
+    """A table with one axis for each list of values, as the value of an answer."""
+    if not values:
+        return tidy(float(chances))
+    outcomes = values[0] if len(values) == 1 else itertools.product(*values)
+    return dict(zip(outcomes, map(tidy, chances.ravel().tolist()), strict=True))
+
+
+def tidy(value: float) -> float:
+    """A result without the last digit's rounding error, so that 0.15 is not 0.15000000000000002."""
+    return float(f"{value:.15g}")
+
+
+def moment(kind: str, values: Array, chances: Array) -> float:
+    """The mean ("E") or variance ("Var") of a finite distribution."""
+    mean = float(chances @ values)
+    return mean if kind == "E" else float(chances @ (values - mean) ** 2)
+
+
+def impossible() -> WouldaError:
+    """The error for evidence that the model rules out."""
+    return WouldaError(
+        "The evidence has probability zero in this model, so nothing follows from it. Check its values, or use "
+        "do(...) to force a value that would not occur by itself."
+    )

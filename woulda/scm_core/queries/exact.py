@@ -1,0 +1,120 @@
+"""Exact answers for finite models, by variable elimination on all the worlds of a question at once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+from woulda.scm_core.finite.elimination import Factor, TooWideError, align, contract, factor_of, require_room
+from woulda.scm_core.finite.network import Network
+from woulda.scm_core.language.labels import positions
+from woulda.scm_core.queries.answer import Answer, distribution, impossible, moment, tidy
+from woulda.scm_core.queries.posterior import intervals, matches
+from woulda.scm_core.queries.twin import Twin
+from woulda.scm_core.system import fault_in
+
+METHOD = "variable elimination"
+MAX_OUTCOMES = 1_000_000
+
+
+def eliminate(twin: Twin) -> Answer | None:
+    """The exact answer, unless the question is not finite, or too wide, or crosses worlds through Gumbel-max noise."""
+    network = twin.network
+    if not network.covers([*twin.asked, *twin.observed]):
+        return None
+    try:
+        _refuse_faults(twin)
+        if twin.kind != "P":
+            terms = (moment(twin.kind, network.values[name], _posterior(twin, [name])) for name in twin.targets)
+            return Answer(tidy(math.fsum(terms)), 0.0, METHOD)
+        require_few_outcomes(math.prod(network.sizes(twin.targets)))
+        table = _posterior(twin, twin.asked)
+    except TooWideError:
+        return None
+    if twin.event:
+        table = np.minimum(table[..., network.values[twin.event] != 0].sum(axis=-1), 1)
+    domains = [network.values[name] for name in twin.targets]
+    for axis, known in enumerate(twin.domains):  # A variable that is set still lists its other values.
+        if known is not None and len(known) > len(domains[axis]):
+            spread = positions(known, domains[axis])[:, None] == np.arange(len(known))
+            table, domains[axis] = np.moveaxis(np.tensordot(table, spread, (axis, 0)), -1, axis), known
+    return Answer(distribution([values.tolist() for values in domains], table), 0.0, METHOD)
+
+
+def require_few_outcomes(count: int) -> None:
+    """Refuse a distribution too large to list."""
+    if count > MAX_OUTCOMES:
+        raise WouldaError(
+            f"The distribution has over {MAX_OUTCOMES:,} outcomes. Ask about fewer variables, or an event."
+        )
+
+
+def conditioned(twin: Twin, names: Sequence[str], evidence: Iterable[str]) -> tuple[list[Factor], dict[str, int]]:
+    """Factors whose product is the chance of `names` and the evidence, and the nodes that are fixed and cut out."""
+    network = twin.network
+    masks = {name: matches(network.values[name], twin.observed[name]) for name in evidence}
+    needed = network.ancestors([*names, *masks])
+    fixed = {name: 0 for name in needed if len(network.nodes[name].values) == 1}
+    fixed |= {name: int(mask.argmax()) for name, mask in masks.items() if mask.sum() == 1}
+    fixed = {name: at for name, at in fixed.items() if name not in names}
+    factors = [*_factors(network, needed), *(((name,), mask.astype(float)) for name, mask in masks.items())]
+    return [
+        (tuple(name for name in scope if name not in fixed), table[tuple(fixed.get(n, slice(None)) for n in scope)])
+        for scope, table in factors
+    ], fixed
+
+
+def sizes_in(factors: Iterable[Factor]) -> dict[str, int]:
+    """How many values each variable of some factors has."""
+    return {name: size for scope, table in factors for name, size in zip(scope, np.shape(table), strict=True)}
+
+
+def _posterior(twin: Twin, names: Sequence[str], evidence: Collection[str] | None = None) -> Array:
+    factors, _ = conditioned(twin, names, twin.observed if evidence is None else evidence)
+    table = contract(factors, names, sizes_in(factors), rescale=True)
+    if not table.any():
+        raise impossible()
+    return np.asarray(table / table.sum())
+
+
+def _factors(network: Network, names: Iterable[str]) -> Iterable[Factor]:
+    copies = defaultdict(list)
+    for name in names:
+        node = network.nodes[name]
+        copies[node.site or (name,)].append(name)
+    return (
+        _coupled(network, each) if each[1:] else factor_of(each[0], network.nodes[each[0]]) for each in copies.values()
+    )
+
+
+def _coupled(network: Network, copies: list[str]) -> Factor:
+    """The joint table of one draw in several worlds: the length that their outcomes' intervals have in common.
+
+    Between two outcomes, Gumbel-max noise is a threshold too, so it gives the same table.
+    """
+    nodes = [network.nodes[name] for name in copies]
+    if nodes[0].kind == "gumbel_max" and len(nodes[0].values) > 2:
+        raise TooWideError("Gumbel-max noise cannot be cut into a few cases.")
+    scopes = [(*node.parents, name) for name, node in zip(copies, nodes, strict=True)]
+    axes = tuple(dict.fromkeys(name for scope in scopes for name in scope))
+    require_room(math.prod(max(size, 2) for size in network.sizes(axes)))
+    low, high = np.zeros(()), np.ones(())
+    for scope, node in zip(scopes, nodes, strict=True):
+        start, end = (align((scope, ends), axes) for ends in intervals(node.kind, node.table))
+        low, high = np.maximum(low, start), np.minimum(high, end)
+    overlap = high - low
+    return axes, np.where(overlap > 1e-15 * high, overlap, 0)  # Cuts that differ only by rounding are one cut.
+
+
+def _refuse_faults(twin: Twin) -> None:
+    """An intervention can reach a bad index or probability that the model alone never does."""
+    network = twin.network
+    for name in network.ancestors([*twin.asked, *twin.observed]):
+        node = network.nodes[name]
+        if node.faults and (twin.assumed or name not in twin.scm.network.nodes):
+            reached = node.table[(node.table < 0) & (_posterior(twin, node.parents, twin.assumed) > 0)]
+            if reached.size:
+                raise fault_in(name, node.faults[-1 - reached[0]])

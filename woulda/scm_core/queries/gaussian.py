@@ -1,0 +1,172 @@
+"""Closed forms for linear-Gaussian models, in which every variable is a linear form in standard normal noise."""
+
+import math
+from collections import defaultdict
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.scm_core.language.evaluator import Evaluator
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, variable
+from woulda.scm_core.queries.answer import Answer, impossible, tidy
+from woulda.scm_core.queries.twin import Twin
+
+METHOD = "linear-Gaussian closed form"
+MAX_CELLS = 2**25  # of the matrix from noise to evidence
+
+Form = dict[str, float]  # The weights of variables and of sites. That of "" is the intercept.
+
+
+class NotLinearError(Exception):
+    """The question has no linear-Gaussian closed form."""
+
+
+class Gaussian:
+    """A question's linear system, given its evidence. The noise is its prior, moved onto the evidence's plane."""
+
+    def __init__(self, twin: Twin) -> None:
+        self._constants: dict[str, Array] = {}
+        self._forms: dict[str, Form] = {}
+        for name, expr in twin.system.equations.items():
+            if name == twin.event:
+                continue
+            if (value := self._constant(expr, twin.system.declared.get(name))) is not None:
+                self._constants[name], expr = value, variable(name)
+            elif name in twin.system.declared:
+                raise NotLinearError
+            self._forms[name] = self.form(expr)
+        self.sites = sorted({site for sites in twin.sites.values() for site in sites})
+        if len(twin.observed) * len(twin.system.equations) > MAX_CELLS:
+            raise NotLinearError
+        means, loadings = self._in_noise([{name: 1.0} for name in twin.observed])
+        seen = np.array(list(twin.observed.values()), float)
+        scale = np.linalg.norm(loadings, axis=1)
+        scale[scale == 0] = 1
+        left, singular, right = np.linalg.svd(loadings / scale[:, None], full_matrices=False)
+        rank = int((singular > 1e-11).sum())
+        self.known = right[:rank]  # the directions of the noise that the evidence fixes
+        self.centre = (left[:, :rank].T @ ((seen - means) / scale) / singular[:rank]) @ self.known
+        room = 1e-12 + 1e-8 * (np.abs(seen) + np.abs(means) + np.abs(loadings) @ np.abs(self.centre))
+        if (np.abs(means + loadings @ self.centre - seen) > room).any():
+            raise impossible()
+
+    def posterior(self, forms: list[Form]) -> tuple[Array, Array]:
+        """The mean of each form, and its weights on the noise that is still free."""
+        means, loadings = self._in_noise(forms)
+        free = loadings - loadings @ self.known.T @ self.known
+        free[np.linalg.norm(free, axis=1) <= 1e-12 * np.linalg.norm(loadings, axis=1)] = 0
+        return means + loadings @ self.centre, free
+
+    def form(self, expr: Expr) -> Form:
+        """An expression as a linear form in its parents and its draws."""
+        op = expr.op
+        if (value := self._constant(expr)) is not None:
+            if value.ndim > 1 or value.dtype.kind == "U":
+                raise NotLinearError
+            return {"": float(value[0])}
+        if op == "name":
+            return {expr.value: 1.0}
+        if op == "if":
+            return self.form(expr.args[1 if self._number(expr.args[0]) else 2])
+        if op in ("+", "neg"):
+            return _combine([(1.0 if op == "+" else -1.0, self.form(arg)) for arg in expr.args])
+        if op == "normal" and not expr.value.shape and (sd := self._number(expr.args[1])) >= 0:
+            return _combine([(1.0, self.form(expr.args[0])), (sd, {expr.value.name: 1.0})])
+        if op == "/" and (divisor := math.prod(map(self._number, expr.args[1:]))):
+            return _combine([(1 / divisor, self.form(expr.args[0]))])
+        if op == "*":
+            *factors, last = sorted(map(self.form, expr.args), key=lambda form: bool(form.keys() - {""}))
+            return _combine([(math.prod(map(_intercept, factors)), last)])
+        raise NotLinearError
+
+    def _constant(self, expr: Expr, allowed: Array | None = None) -> Array | None:
+        if expr.op == "constant" and allowed is None:
+            return np.asarray(expr.value)
+        if any(name not in self._constants for name in expr.names) or any(p.op in DISTRIBUTIONS for p in expr.walk()):
+            return None
+        evaluator = Evaluator(self._constants, 1, lenient=True)
+        value = evaluator.result(expr, allowed)
+        if evaluator.faults:
+            raise NotLinearError  # Sampling reports it.
+        return value
+
+    def _number(self, expr: Expr) -> float:
+        return _intercept(self.form(expr))
+
+    def _in_noise(self, forms: list[Form]) -> tuple[Array, Array]:
+        """Replace variables by their own forms, from the last to the first, until only noise is left."""
+        weights: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(forms)))
+        for row, form in enumerate(forms):
+            for name, weight in form.items():
+                weights[name][row] = weight
+        for name in reversed(self._forms):
+            if name in weights:
+                carried = weights.pop(name)
+                for parent, weight in self._forms[name].items():
+                    weights[parent] += weight * carried
+        loadings = np.array([weights[site] for site in self.sites]).reshape(len(self.sites), len(forms)).T
+        if not (np.isfinite(np.square(loadings).sum()) and np.isfinite(weights[""]).all()):
+            raise NotLinearError
+        return weights[""], loadings
+
+
+def closed_form(twin: Twin) -> Answer | None:
+    """A mean, a variance, or the chance of an interval, if the question is linear and Gaussian."""
+    try:
+        with np.errstate(all="ignore"):
+            if twin.kind == "P" and twin.targets:
+                return None
+            gaussian = Gaussian(twin)
+            if twin.event:
+                return Answer(_chance(gaussian, twin.system.equations[twin.event]), 0.0, METHOD)
+            means, free = gaussian.posterior([dict.fromkeys(twin.targets, 1.0)])
+            return Answer(tidy(means[0] if twin.kind == "E" else free[0] @ free[0]), 0.0, METHOD)
+    except NotLinearError:
+        return None
+
+
+def _chance(gaussian: Gaussian, event: Expr) -> float:
+    """The probability of some inequalities that all bound one direction of the noise."""
+    tests = _inequalities(event)
+    gaps = [
+        _combine([(1.0, gaussian.form(t.args[t.op[0] == "<"])), (-1.0, gaussian.form(t.args[t.op[0] == ">"]))])
+        for t in tests
+    ]
+    low, high, direction = -math.inf, math.inf, None
+    for test, mean, free in zip(tests, *gaussian.posterior(gaps), strict=True):
+        sd = float(np.linalg.norm(free))
+        if not sd:
+            if not (mean >= -1e-9 if test.op[1:] else mean > 1e-9):
+                return 0.0
+            continue
+        direction = free / sd if direction is None else direction
+        if np.allclose(free / sd, direction, rtol=0, atol=1e-10):
+            low = max(low, -mean / sd)
+        elif np.allclose(free / sd, -direction, rtol=0, atol=1e-10):
+            high = min(high, mean / sd)
+        else:
+            raise NotLinearError
+    low, high = (low, high) if low > -high else (-high, -low)  # Upper tails keep their digits.
+    return max(0.0, (math.erfc(low / math.sqrt(2)) - math.erfc(high / math.sqrt(2))) / 2)
+
+
+def _inequalities(event: Expr) -> list[Expr]:
+    if event.op == "and":
+        return [test for part in event.args for test in _inequalities(part)]
+    if event.op not in ("<", "<=", ">", ">="):
+        raise NotLinearError
+    return [event]
+
+
+def _intercept(form: Form) -> float:
+    if form.keys() - {""}:
+        raise NotLinearError
+    return form.get("", 0.0)
+
+
+def _combine(terms: list[tuple[float, Form]]) -> Form:
+    total: Form = {}
+    for factor, form in terms:
+        for name, weight in form.items() if factor else ():
+            total[name] = total.get(name, 0.0) + factor * weight
+    return total

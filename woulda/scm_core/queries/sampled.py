@@ -1,0 +1,139 @@
+"""Answers and samples from weighted draws, with an honest standard error."""
+
+import contextlib
+import math
+from typing import Any
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.errors import WouldaError
+from woulda.scm_core.language.labels import positions
+from woulda.scm_core.queries.abduction import Abduction, BatchNoise, Draws, not_invertible
+from woulda.scm_core.queries.answer import Answer, distribution
+from woulda.scm_core.queries.exact import require_few_outcomes
+from woulda.scm_core.queries.gaussian import Gaussian, NotLinearError
+from woulda.scm_core.queries.posterior import matches
+from woulda.scm_core.queries.twin import Twin
+
+MIN_EFFECTIVE = 100  # Fewer effective samples give no trustworthy standard error.
+MAX_ATTEMPTS = 30  # times the number of samples asked for
+_BATCH_CELLS = 2**23
+_PATIENCE_CELLS = 2**28  # Attempts past the number asked for stop at this many values.
+
+
+def estimate(twin: Twin, samples: int, seed: int) -> Answer:
+    """Self-normalised importance sampling (Owen, 2013, chapter 9). It is exact where the evidence fixes the noise."""
+    abduction = Abduction(twin)
+    values, weights = _collect(abduction, samples, samples / 20, seed)
+    effective = _effective(weights)
+    certain = abduction.is_certain() and all(matches(column, column[0]).all() for column in values.values())
+    if certain:
+        values, weights = {name: column[:1] for name, column in values.items()}, np.ones(1)
+    else:
+        _require_enough(effective, samples)
+    if twin.kind == "P":
+        value, stderr = _chances(twin, values, weights, certain)
+    else:
+        terms = np.sum([values[name] for name in twin.targets], axis=0, dtype=float)
+        if twin.kind == "Var":
+            terms = (terms - weights @ terms) ** 2
+        value = float(weights @ terms)
+        stderr = float(np.linalg.norm(weights * (terms - value)))
+        if (terms == terms[0]).all():  # Something rare may differ. Its size is unknown, and taken to be 1.
+            value, stderr = float(terms[0]), 1.5 / effective
+    if not math.isfinite(stderr):
+        raise WouldaError("The query's values are too large to average. Rescale them.")
+    if certain:
+        return Answer(value, 0.0, "inverting the noise" if abduction.solved else "evaluating the equations")
+    method = "weighted sampling" if weights.min() < weights.max() else "sampling"
+    return Answer(value, stderr, f"{method}, {effective:,.0f} effective samples")
+
+
+def posterior_rows(twin: Twin, n: int, seed: int) -> list[Array]:
+    """`n` rows of each target. Where draws differ in weight they are resampled, so a row can occur twice."""
+    with contextlib.suppress(NotLinearError), np.errstate(all="ignore"):
+        gaussian, noise = Gaussian(twin), BatchNoise(seed, 0, n)
+        means, free = gaussian.posterior([{name: 1.0} for name in twin.targets])
+        draws = np.array([noise(site, "normal", ()) for site in gaussian.sites]).reshape(-1, n)
+        columns = zip(twin.targets, means[:, None] + free @ draws, strict=True)
+        return [np.full(n, twin.observed.get(name, rows), twin.probe[name].dtype) for name, rows in columns]
+    wanted = max(n, 20 * MIN_EFFECTIVE)
+    values, weights = _collect(Abduction(twin), wanted, wanted, seed)
+    rows = np.arange(n)
+    if len(weights) < n or weights.min() < weights.max():
+        _require_enough(_effective(weights), wanted)
+        rng = np.random.default_rng(seed)
+        rows = rng.permutation(np.searchsorted(np.cumsum(weights)[:-1], (rows + rng.random()) / n))
+    return [values[name][rows] for name in twin.targets]
+
+
+def _collect(abduction: Abduction, samples: int, effective: float, seed: int) -> tuple[dict[str, Array], Array]:
+    """At least `samples` attempts, and more while they are worth fewer than `effective` equal ones."""
+    twin = abduction.twin
+    width = sum(example[0].size for example in twin.scm.probe.values())
+    rows = max(1, min(samples, 2**15, _BATCH_CELLS // width))
+    most = max(samples, min(MAX_ATTEMPTS * max(samples, 100_000), _PATIENCE_CELLS // width))
+    batches: list[Draws] = []
+    attempts, weights = 0, np.empty(0)
+    while attempts < samples or (attempts < most and _effective(weights) < max(effective, 2 * MIN_EFFECTIVE) - 0.5):
+        goal = min(max(samples, 2 * attempts), most)
+        while attempts < goal:
+            batches.append(abduction.draw(seed, len(batches), min(rows, goal - attempts)))
+            attempts += min(rows, goal - attempts)
+        weights = _weights(batches)
+    if not len(weights):
+        continuous = [name for name in abduction.checked if twin.probe[name].dtype.kind == "f"]
+        raise (
+            not_invertible(continuous)
+            if continuous
+            else WouldaError(
+                f"None of {attempts:,} samples agrees with the evidence: it has probability zero, or too little to sample. "
+                "Check its values, or widen its ranges."
+            )
+        )
+    kept = weights > 0
+    columns = {name: np.concatenate([b.values[name] for b in batches if b.values])[kept] for name in twin.asked}
+    return columns, weights[kept]
+
+
+def _weights(batches: list[Draws]) -> Array:
+    log_weight = np.concatenate([batch.log_weight for batch in batches])
+    densities = np.concatenate([batch.densities for batch in batches])
+    if not len(log_weight):
+        return log_weight
+    log_weight[densities > densities.min()] = -np.inf
+    weights = np.exp(log_weight - log_weight.max())
+    return np.asarray(weights / weights.sum())
+
+
+def _effective(weights: Array) -> float:
+    return float(1 / (weights @ weights)) if len(weights) else 0.0
+
+
+def _require_enough(effective: float, samples: int) -> None:
+    if effective < MIN_EFFECTIVE:
+        raise WouldaError(
+            f"The evidence is so unlikely that the draws are worth only {effective:.0f} samples, too few to trust. "
+            f"Give less evidence, or ask for more samples than {samples:,}."
+        )
+
+
+def _chances(twin: Twin, values: dict[str, Array], weights: Array, certain: bool) -> tuple[Any, float]:
+    domains, cell = [], np.zeros(len(weights), np.int64)
+    for name, known in zip(twin.targets, twin.domains, strict=True):
+        known = twin.network.values.get(name) if known is None else known
+        if known is None and values[name].dtype.kind == "f" and not certain:
+            raise WouldaError(
+                "A continuous variable has no table of probabilities. Ask for E[Y], Var[Y] or an event such as P(Y > 0)."
+            )
+        domains.append(np.unique(values[name]) if known is None else known)
+        require_few_outcomes(math.prod(map(len, domains)))
+        cell = cell * len(domains[-1]) + positions(domains[-1], values[name])
+    happens = values[twin.event] != 0 if twin.event else np.ones(len(weights), bool)
+    shape, squares = [len(domain) for domain in domains], weights**2
+    chances, inside = (np.bincount(cell, each * happens, math.prod(shape)) for each in (weights, squares))
+    chances = np.minimum(chances, 1)
+    # Two more successes and failures keep the error honest near 0 and 1 (Agresti and Coull, 1998).
+    variance = inside * (1 - chances) ** 2 + (squares.sum() - inside) * chances**2 + 2 * squares.sum() ** 2
+    return distribution([d.tolist() for d in domains], chances.reshape(shape)), float(np.sqrt(variance.max()))
