@@ -1,4 +1,7 @@
-"""Which arms an agent considers, judged from its briefed graph alone."""
+"""Which arms an agent considers, judged from its briefed graph alone.
+
+Lee and Bareinboim (2018), "Structural Causal Bandits: Where to Intervene?".
+"""
 
 import numpy as np
 
@@ -7,23 +10,33 @@ from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 
 
-def considered_arms(briefing: Briefing, choice: str) -> Array:
-    """The numbers of the arms that set a minimal set ("mis"), a possibly optimal one ("pomis"), or every target.
+def considered_sets(briefing: Briefing, choice: str) -> set[frozenset[str]]:
+    """The sets of targets that are minimal ("mis") or possibly optimal ("pomis"), or all targets ("all-at-once")."""
+    targets, graph = briefing.arms.targets, briefing.graph
+    if choice == "all-at-once":
+        return {frozenset(targets)}
+    _require_reward(briefing, choice)
+    return (graph.pomis if choice == "pomis" else graph.minimal_intervention_sets)(briefing.reward, targets)
 
-    Lee and Bareinboim (2018), "Structural Causal Bandits: Where to Intervene?".
-    """
+
+def considered_arms(briefing: Briefing, choice: str) -> Array:
+    """The numbers of the finite arms that set a minimal set, a possibly optimal one, or as many targets as they may."""
     arms, graph = briefing.arms, briefing.graph
     require(arms.optional and len(arms), f"finite arms from `intervene` for arms = {choice!r}. Use arms = 'all'")
-    sets = [frozenset(arms.targets[target] for target in np.flatnonzero(row >= 0)) for row in arms.table]
+    masks, set_of_arm = np.unique(arms.table >= 0, axis=0, return_inverse=True)
+    sets = [frozenset(arms.targets[target] for target in np.flatnonzero(mask)) for mask in masks]
     largest = max(map(len, sets))
     if choice == "all-at-once":
-        return np.flatnonzero([len(each) == largest for each in sets])
-    require(
-        briefing.horizon == 1 and briefing.reward in graph.nodes, f"a bandit with an observed reward for {choice!r}"
-    )
-    if choice == "pomis" and largest == len(arms.targets) and not briefing.observations.shapes:
-        kept = graph.pomis(briefing.reward, arms.targets)
+        kept = {each for each in sets if len(each) == largest}
+    elif largest == len(arms.targets) and not briefing.observations.shapes:
+        kept = considered_sets(briefing, choice)
     else:
         # An observation, or a cap on the size of a set, can make any minimal set the best.
-        kept = {each for each in set(sets) if each <= graph.cut(into=each).ancestors(briefing.reward)}
-    return np.flatnonzero([each in kept for each in sets])
+        _require_reward(briefing, choice)
+        kept = {each for each in sets if each <= graph.cut(into=each).ancestors(briefing.reward)}
+    return np.flatnonzero(np.array([each in kept for each in sets])[set_of_arm.ravel()])
+
+
+def _require_reward(briefing: Briefing, choice: str) -> None:
+    in_graph = briefing.horizon == 1 and briefing.reward in briefing.graph.nodes
+    require(in_graph, f"a bandit with an observed reward for {choice!r}. Consider all arms")

@@ -11,7 +11,7 @@ from woulda.agents.kernel_agent import KernelAgent, Turn
 from woulda.agents.protocol import Dice, require_finite
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
-from woulda.envs.briefing import Briefing
+from woulda.envs.briefing import Briefing, Records
 
 PLAYS, TOTAL, SQUARES = range(3)
 
@@ -43,19 +43,23 @@ class Counts(NamedTuple):
         lows, highs = np.full(runs, low if bounded else np.inf), np.full(runs, high if bounded else -np.inf)
         logs = briefing.logs
         for records in [] if logs is None else [logs.observational, logs.experimental][: 2 - briefing.intent]:
-            steps = records.steps
-            cell = (steps.obs.astype(int) * briefing.intents + steps.action * briefing.intent) * arms + steps.action
-            for moment in range(3):
-                cells[..., moment] += records.total(cell, cells[0, ..., 0].size, steps.reward**moment).reshape(
-                    runs, -1, arms
-                )
-            np.minimum.at(lows, records.run, steps.reward)
-            np.maximum.at(highs, records.run, steps.reward)
+            by_intent, arm = cells.reshape(runs, -1, briefing.intents, arms, 3), np.arange(arms)
+            by_intent[:, :, arm * briefing.intent, arm] += logged_cells(briefing, records)
+            np.minimum.at(lows, records.run, records.steps.reward)
+            np.maximum.at(highs, records.run, records.steps.reward)
         return cls(cells, lows, highs, bounded, float(forgetting))
 
     def at(self, context: Array) -> Array:
         """The cells of each run's context, as `[run, arm, statistic]`."""
         return np.asarray(self.cells[np.arange(len(context)), context])
+
+
+def logged_cells(briefing: Briefing, records: Records) -> Array:
+    """The statistics of some logs, as `[run, observation, arm, statistic]`."""
+    steps, shape = records.steps, (briefing.observations.count, len(briefing.arms))
+    cell = steps.obs.astype(int) * shape[1] + steps.action
+    moments = [records.total(cell, math.prod(shape), steps.reward**moment) for moment in range(3)]
+    return np.stack(moments, axis=-1).reshape(briefing.runs, *shape, 3)
 
 
 def mean_rewards(cells: Array, unplayed: float = np.nan) -> Array:
@@ -95,7 +99,7 @@ class CountingAgent(KernelAgent):
 
 @inline_kernel
 def here(turn: Turn, run: int, arm: int) -> tuple[Any, Any, Any]:
-    """The index `[run, context, arm]` of an arm in a run's present context. Unsigned, it spares a check for negatives."""
+    """An arm's index `[run, context, arm]` in a run's present context. Unsigned, it spares a check for negatives."""
     return np.uint64(run), np.uint32(turn.context[run]), np.uint64(arm)
 
 

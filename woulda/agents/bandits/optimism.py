@@ -19,12 +19,16 @@ Weight = Annotated[float, Field(ge=0)]
 
 
 @agent("ucb")
-def ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
-    """Play the best mean plus `c` sqrt(log t / n), in units of the reward's range (Auer, Cesa-Bianchi and Fischer, 2002).
+def ucb(
+    briefing: Briefing, dice: Dice, c: Weight = 1.0, anytime: bool = True, forgetting: Forgetting = 1.0
+) -> CountingAgent:
+    """Play the best mean plus `c` sqrt(log t / n), in units of the reward's range (Auer et al., 2002).
 
-    Their UCB1 has c = sqrt(2).
+    Their UCB1 has c = sqrt(2). Unless `anytime`, t is the length of the run.
     """
-    return CountingAgent(briefing, dice, (Counts.of(briefing, forgetting), c, np.zeros(briefing.runs)), _choose_ucb)
+    logs = np.full(briefing.runs, math.log(briefing.steps))
+    state = Counts.of(briefing, forgetting), c, anytime, logs, np.zeros(briefing.runs)
+    return CountingAgent(briefing, dice, state, _choose_ucb)
 
 
 @agent("kl-ucb")
@@ -55,11 +59,12 @@ def _log_plays(counts: Counts, turn: Turn, out: Array) -> None:
 
 
 @inplace_kernel
-def _choose_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
-    counts, c, width = state
-    _log_plays(counts, turn, width)
+def _choose_ucb(state: tuple[Counts, float, bool, Array, Array], turn: Turn) -> None:
+    counts, c, anytime, logs, width = state
+    if anytime:
+        _log_plays(counts, turn, logs)
     for run in range(len(width)):
-        width[run] = c * (counts.high[run] - counts.low[run]) * math.sqrt(width[run])
+        width[run] = c * (counts.high[run] - counts.low[run]) * math.sqrt(logs[run])
     for arm in range(len(turn.scores)):
         scores, plays = turn.scores[arm], turn.top
         for run in range(len(width)):

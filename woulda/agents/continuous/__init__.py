@@ -1,0 +1,1 @@
+"""Bandit agents for continuous observations or actions."""

@@ -1,0 +1,107 @@
+"""Contextual bandits whose mean reward is linear in what they observe, with one ridge regression for each arm."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from woulda.agents.protocol import Dice, require
+from woulda.agents.registry import agent
+from woulda.arrays import Array
+from woulda.envs.briefing import Briefing, Records
+from woulda.envs.step import Step
+from woulda.scm_core.language.labels import is_text
+
+MAX_NUMBERS = 1_000_000  # arms times features squared
+
+Width = Annotated[float, Field(ge=0)]
+Ridge = Annotated[float, Field(gt=0)]
+
+
+@agent("linucb", batch=128)
+def linucb(
+    briefing: Briefing, dice: Dice, alpha: Width = 1.0, ridge: Ridge = 1.0, intercept: bool = True
+) -> "LinearAgent":
+    """Play the best linear prediction plus `alpha` standard deviations (Li, Chu, Langford and Schapire, 2010).
+
+    The defaults suit features and rewards of about size 1.
+    """
+    return LinearAgent(briefing, dice, lambda: alpha, ridge, intercept)
+
+
+@agent("linear-thompson", batch=128)
+def linear_thompson(
+    briefing: Briefing, dice: Dice, sd: Width = 1.0, ridge: Ridge = 1.0, intercept: bool = True
+) -> "LinearAgent":
+    """Play the best draw from Gaussian posteriors over linear rewards with noise `sd` (Agrawal and Goyal, 2013).
+
+    The defaults suit features and rewards of about size 1.
+    """
+    return LinearAgent(briefing, dice, lambda: sd * dice.normal(len(briefing.arms)), ridge, intercept)
+
+
+class LinearAgent:
+    """It scores each arm `deviations()` standard deviations above its prediction.
+
+    Numbers are features as they are. A label, and the intent, is one feature for each of its values.
+    """
+
+    def __init__(
+        self, briefing: Briefing, dice: Dice, deviations: Callable[[], Array | float], ridge: float, intercept: bool
+    ) -> None:
+        require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
+        self.briefing, self.dice, self.deviations, self.intercept = briefing, dice, deviations, intercept
+        seen, arms = briefing.observations, len(briefing.arms)
+        labels = sum(len(values) - 1 for values in seen.values.values() if is_text(values))
+        width = intercept + seen.width + labels + arms * briefing.intent
+        require(width, "something to observe, or intercept = true")
+        require(arms * width**2 <= MAX_NUMBERS, f"arms times features squared of at most {MAX_NUMBERS:,}. Observe less")
+        gram = np.tile(ridge * np.eye(width), (briefing.runs, arms, 1, 1))
+        self.moments = np.zeros((briefing.runs, arms, width))
+        if logs := briefing.logs:  # A natural action shows its intent. Experiments do not.
+            for records in [logs.observational, logs.experimental][: 2 - briefing.intent]:
+                self._read(records, gram)
+        self.covariance = np.linalg.inv(gram)
+
+    def scores(self, obs: Array, intent: Array | None, deviations: Array | float) -> Array:
+        """Each arm's prediction plus some standard deviations, as `[run, arm]`."""
+        features = self._features(obs, intent)
+        lever = np.einsum("raij,rj->rai", self.covariance, features)
+        variance = np.maximum(np.einsum("rai,ri->ra", lever, features), 0)
+        return np.asarray(np.einsum("rai,rai->ra", lever, self.moments) + deviations * np.sqrt(variance))
+
+    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """Each run's action."""
+        return self.dice.best(self.scores(obs, intent, self.deviations()))
+
+    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """Each run's best prediction."""
+        return self.dice.best(self.scores(obs, intent, 0.0))
+
+    def update(self, step: Step) -> None:
+        """Add one row to the played arm's regression, by Sherman and Morrison's formula."""
+        played, features = (np.arange(len(step.action)), step.action), self._features(step.obs, step.intent)
+        covariance = self.covariance[played]
+        lever = np.einsum("rij,rj->ri", covariance, features)
+        lever /= np.sqrt(1 + np.einsum("ri,ri->r", lever, features))[:, None]
+        self.covariance[played] = covariance - lever[:, :, None] * lever[:, None, :]
+        self.moments[played] += step.reward[:, None] * features
+
+    def _read(self, records: Records, gram: Array) -> None:
+        steps = records.steps
+        if len(records.run):
+            features = self._features(steps.obs, steps.action if self.briefing.intent else None)
+            weighted = records.weight[:, None] * features
+            np.add.at(self.moments, (records.run, steps.action), steps.reward[:, None] * weighted)
+            for row in range(features.shape[1]):
+                np.add.at(gram[:, :, row], (records.run, steps.action), features[:, row, None] * weighted)
+
+    def _features(self, obs: Array, intent: Array | None) -> Array:
+        seen, rows = self.briefing.observations, len(obs)
+        columns = [np.ones((rows, int(self.intercept)))]
+        for name, value in seen.decode(obs).items():
+            columns.append(value[:, None] == seen.values[name] if is_text(value) else value.reshape(rows, -1))
+        if intent is not None:
+            columns.append(intent[:, None] == np.arange(len(self.briefing.arms)))
+        return np.concatenate(columns, axis=1, dtype=float)

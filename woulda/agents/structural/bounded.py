@@ -1,0 +1,69 @@
+"""kl-UCB within the causal bounds that confounded logs put on each arm."""
+
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+from pydantic import Field
+
+from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, logged_cells, mean_rewards
+from woulda.agents.bandits.optimism import Weight, kl_ucb, score_kl_ucb
+from woulda.agents.bounds import manski_bounds
+from woulda.agents.kernel_agent import Turn, pick_best
+from woulda.agents.protocol import Dice, require
+from woulda.agents.registry import agent
+from woulda.arrays import Array
+from woulda.compiled import inplace_kernel
+from woulda.envs.briefing import Briefing
+
+
+class _Capped(NamedTuple):
+    counts: Counts
+    optimism: Any
+    cap: Array  # [run, observation, arm], as a share of the reward's range; -inf where the arm is ruled out
+
+
+@agent("b-kl-ucb", logs=True)
+def b_kl_ucb(
+    briefing: Briefing,
+    dice: Dice,
+    c: Weight = 3.0,
+    confidence: Annotated[float, Field(gt=0, lt=1)] | None = None,
+    forgetting: Forgetting = 1.0,
+) -> CountingAgent:
+    """kl-UCB, capped by the causal bounds of observational logs, without the arms they rule out (Zhang and Bareinboim, 2017).
+
+    A wrong cap can cost regret at every step, so the bounds of sampled logs are widened until all hold with
+    `confidence`, by default 1 - 1/steps. Experimental logs count as plays.
+    """
+    require(not briefing.intent, "to be blind, as its bounds are. Remove intent = true, or use 'causal-thompson'")
+    logs, (least, most) = briefing.logs, briefing.reward_range
+    require(logs and len(logs.observational.run), "logs. Grant logs = { observational = 1000 }, or use 'kl-ucb'")
+    assert logs
+    plain = kl_ucb(replace(briefing, logs=None), dice, c, forgetting)
+    plain.counts.cells[:] = logged_cells(briefing, logs.experimental)
+    seen = logged_cells(briefing, logs.observational)
+    risk = (1 - confidence if confidence else 1 / briefing.steps) / briefing.contexts
+    low, high = manski_bounds(
+        seen[..., PLAYS], seen[..., TOTAL], briefing.reward_range, None if logs.expected else 1 - min(risk, 0.5)
+    )
+    possible = high >= low.max(axis=2, keepdims=True) - 1e-12 * (most - least)
+    cap = np.where(possible, (high - least) / max(most - least, 1e-300), -np.inf)
+
+    def guess(context: Array, t: Array) -> Array:
+        now = np.arange(len(context)), context
+        return np.where(possible[now], mean_rewards(plain.counts.at(context), least).clip(low[now], high[now]), -np.inf)
+
+    return CountingAgent(briefing, dice, _Capped(plain.counts, plain.state, cap), _choose, guess=guess)
+
+
+@inplace_kernel
+def _choose(state: _Capped, turn: Turn) -> None:
+    """As in kl-UCB, each arm that is still possible is played once first."""
+    score_kl_ucb(state.optimism, turn)
+    arms, runs = turn.scores.shape
+    for arm in range(arms):
+        for run in range(runs):
+            score, cap = turn.scores[arm, run], state.cap[run, np.uint32(turn.context[run]), arm]
+            turn.scores[arm, run] = min(score, cap) if score < np.inf or cap == -np.inf else score
+    pick_best(turn)

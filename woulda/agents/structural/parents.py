@@ -1,0 +1,228 @@
+"""Learners that keep their statistics for each value of the reward's parents, so that one round informs every arm."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, Forgetting, count, mean_rewards
+from woulda.agents.bandits.optimism import Weight, ucb
+from woulda.agents.bandits.thompson import thompson
+from woulda.agents.kernel_agent import Turn, ignore, pick_best
+from woulda.agents.protocol import Dice, require
+from woulda.agents.registry import agent
+from woulda.arrays import Array
+from woulda.compiled import inline_kernel, inplace_kernel, specialise
+from woulda.envs.arms import Arms
+from woulda.envs.briefing import Briefing, Records
+from woulda.envs.observations import index_of
+from woulda.envs.parent_laws import MAX_TABLE_VALUES, ParentLaws
+
+score = ignore  # `specialise` puts a learner's `choose` in its place.
+
+
+def told_laws(briefing: Briefing, guarded: bool = False) -> ParentLaws:
+    """The briefed laws of the reward's parents. Unless the agent is `guarded`, the parents must screen off the arm."""
+    require(briefing.parents, "the law of the reward's parents under each arm. Remove parents = false")
+    require(briefing.feedback, "to see the reward's parents. Remove feedback = false")
+    require(briefing.contexts == 1, "to be blind, as the laws that it is told are. Remove observe and intent = true")
+    require(
+        guarded or not briefing.graph.spouses(briefing.reward),
+        f"{briefing.reward} to share no hidden cause with another variable. Use 'thompson' or 'auto'",
+    )
+    assert briefing.parents
+    return briefing.parents
+
+
+def feedback_digits(briefing: Briefing, laws: ParentLaws) -> Array:
+    """For each parent in order: its group, its row of `Turn.feedback`, and its number of values."""
+    rows = [name for name, values in briefing.feedback.items() if values is not None]
+    digits = [(g, rows.index(name), len(group[name])) for g, group in enumerate(laws.groups) for name in group]
+    return np.array(digits, np.int32).reshape(-1, 3)
+
+
+@inline_kernel
+def read_groups(digits: Array, turn: Turn, out: Array) -> None:
+    """Set `out[group, run]` to the value that each group of parents just took."""
+    out[:] = 0
+    for parent in range(len(digits)):
+        value, seen, size = out[digits[parent, 0]], turn.feedback[digits[parent, 1]], digits[parent, 2]
+        for run in range(len(value)):
+            value[run] = value[run] * size + seen[run]
+
+
+class _Pooled(NamedTuple):
+    """An ordinary learner, with its own `turn`, whose arms are the values of the parents."""
+
+    counts: Counts
+    learner: Any
+    turn: Turn
+    chances: Array  # [value, arm]
+    digits: Array
+    values: Array  # [1, run]: the learner's actions
+    ties: Array  # [arm, run]: so small that it only makes a run keep to one of several equal arms
+    headroom: float  # how far above the highest reward a value scores before it is first seen
+
+    @classmethod
+    def of(
+        cls, briefing: Briefing, laws: ParentLaws, build: Callable[[Briefing], CountingAgent], headroom: float = 0.0
+    ) -> tuple["_Pooled", CountingAgent]:
+        few = f"the reward's parents to have at most {MAX_TABLE_VALUES:,} joint values. Use 'importance-bandit'"
+        require(laws.factors.shape[:2] == (1, 1), few)
+        chances, logs = laws.factors[0, 0], briefing.logs
+
+        def by_value(records: Records) -> Records:
+            values = index_of(laws.groups[0], records.steps.feedback, len(records.run))
+            return replace(records, steps=records.steps._replace(action=values))
+
+        if logs:
+            logs = replace(logs, observational=by_value(logs.observational), experimental=by_value(logs.experimental))
+        inner = build(replace(briefing, arms=Arms.finite({"parents": np.arange(len(chances))}, False), logs=logs))
+        digits, values = feedback_digits(briefing, laws), inner.turn.action[None]
+        width = briefing.reward_range[1] - briefing.reward_range[0]
+        ties = np.ascontiguousarray(inner.dice.uniform(len(briefing.arms)).T) * (1e-12 * width if width < np.inf else 0)
+        return cls(inner.counts, inner.state, inner.turn, chances, digits, values, ties, headroom), inner
+
+    def means(self, context: Array, t: Array) -> Array:
+        """Each arm's mean, where a value that was never seen pays the run's average."""
+        cells = self.counts.at(context)
+        means = np.where(cells[..., PLAYS] > 0, mean_rewards(cells), mean_rewards(cells.sum(axis=1), 0.0)[:, None])
+        return np.asarray((means[..., None] * self.chances).sum(axis=1))
+
+
+_through_parents = functools.partial(agent, observe=False, feedback=True, parents=True)
+
+
+@_through_parents("c-thompson")
+def c_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
+    """Thompson sampling over the values of the reward's parents, whose law under each arm it is told (Lu et al., 2020).
+
+    It assumes that an arm reaches the reward only through those parents.
+    """
+    state, inner = _Pooled.of(briefing, told_laws(briefing), lambda values: thompson(values, dice, forgetting))
+    return CountingAgent(briefing, dice, state, specialise(_choose, score=inner.choose), _learn, state.means)
+
+
+@_through_parents("c-ucb")
+def c_ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+    """UCB over the values of the reward's parents, whose law under each arm it is told (Lu et al., 2020).
+
+    It assumes that an arm reaches the reward only through those parents. The bonus is `c` sqrt(log(steps) / n), and
+    the paper has c = 2.
+    """
+    return _c_ucb(briefing, dice, told_laws(briefing), c, forgetting)
+
+
+def _c_ucb(briefing: Briefing, dice: Dice, laws: ParentLaws, c: float, forgetting: float) -> CountingAgent:
+    width = briefing.reward_range[1] - briefing.reward_range[0]
+    require(math.isfinite(width), "rewards with a known range. Use 'c-thompson'")
+    build = functools.partial(ucb, dice=dice, c=c, anytime=False, forgetting=forgetting)
+    state, inner = _Pooled.of(briefing, laws, build, _first_bonus(briefing, c) - width)
+    return CountingAgent(briefing, dice, state, specialise(_choose, score=inner.choose), _learn, state.means)
+
+
+def _first_bonus(briefing: Briefing, c: float) -> float:
+    return c * (briefing.reward_range[1] - briefing.reward_range[0]) * math.sqrt(math.log(briefing.steps))
+
+
+def _choose(state: _Pooled, turn: Turn) -> None:
+    inner = state.turn
+    inner.clock[0] = turn.clock[0]
+    score(state.learner, inner)
+    for arm in range(len(turn.scores)):
+        for run in range(len(turn.action)):
+            turn.scores[arm, run] = state.ties[arm, run]
+    for value in range(len(state.chances)):
+        scores = inner.scores[value]
+        for run in range(len(scores)):
+            scores[run] = scores[run] if scores[run] < np.inf else state.counts.high[run] + state.headroom
+        for arm in range(len(turn.scores)):
+            total, chance = turn.scores[arm], state.chances[value, arm]
+            for run in range(len(scores) if chance > 0 else 0):
+                total[run] += chance * scores[run]
+    pick_best(turn)
+
+
+@inplace_kernel
+def _learn(state: _Pooled, turn: Turn) -> None:
+    read_groups(state.digits, turn, state.values)
+    for run in range(len(turn.reward)):
+        state.turn.reward[run] = turn.reward[run]
+    count(state.counts, state.turn)
+
+
+class _Guarded(NamedTuple):
+    """`c-ucb` and `ucb` side by side, and for each run whether the first is still `trusted`."""
+
+    counts: Counts
+    plain: Any
+    turn: Turn
+    pooled: _Pooled
+    trusted: Array
+    slack: Array  # scratch space
+    bonus: float  # after one play
+    opening: int  # steps
+
+
+causal = plain = ignore  # the `choose` of each
+
+
+@_through_parents("hac-ucb")
+def hac_ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+    """`c-ucb`, until an arm's own rewards contradict it, and `ucb` from then on (Bilodeau, Wang and Roy, 2022).
+
+    It first plays every arm about sqrt(steps) / arms times. The test is that of the authors' code.
+    """
+    pooling = _c_ucb(briefing, dice, told_laws(briefing, guarded=True), c, forgetting)
+    alone = ucb(briefing, dice, c=c, anytime=False, forgetting=forgetting)
+    arms, trusted = len(briefing.arms), np.ones(briefing.runs, bool)
+    opening = arms * round(math.sqrt(briefing.steps) / arms + 1)
+    slack = np.zeros((len(pooling.state.chances) + 1, briefing.runs))
+    state = _Guarded(
+        alone.counts, alone.state, alone.turn, pooling.state, trusted, slack, _first_bonus(briefing, c), opening
+    )
+
+    def guess(context: Array, t: Array) -> Array:
+        return np.where(trusted[:, None], pooling.guess(context, t), alone.guess(context, t))
+
+    choose = specialise(_choose_guarded, causal=pooling.choose, plain=alone.choose)
+    return CountingAgent(briefing, dice, state, choose, _learn_both, guess)
+
+
+@inline_kernel
+def _test(state: _Guarded, turn: Turn) -> None:
+    """Stop trusting the parents where an arm's two bounds differ by more than twice their bonuses allow."""
+    pooled, bonuses, slack = state.pooled, state.slack, state.slack[-1]
+    for value in range(len(pooled.chances)):
+        for run in range(len(slack)):
+            bonuses[value, run] = state.bonus / math.sqrt(max(pooled.counts.cells[run, 0, value, PLAYS], 1.0))
+    for arm in range(len(turn.scores)):
+        slack[:] = 0
+        for value in range(len(pooled.chances)):
+            for run in range(len(slack)):
+                slack[run] += pooled.chances[value, arm] * bonuses[value, run]
+        for run in range(len(slack)):
+            excess = state.turn.scores[arm, run] - turn.scores[arm, run]
+            own = state.bonus / math.sqrt(state.counts.cells[run, 0, arm, PLAYS])
+            state.trusted[run] &= -2 * slack[run] <= excess <= 2 * own
+
+
+def _choose_guarded(state: _Guarded, turn: Turn) -> None:
+    if turn.clock[0] < state.opening:
+        turn.action[:] = turn.clock[0] % len(turn.scores)
+        return
+    state.turn.clock[0] = turn.clock[0]
+    plain(state.plain, state.turn)
+    causal(state.pooled, turn)
+    _test(state, turn)
+    for run in range(len(turn.action)):
+        turn.action[run] = turn.action[run] if state.trusted[run] else state.turn.action[run]
+
+
+@inplace_kernel
+def _learn_both(state: _Guarded, turn: Turn) -> None:
+    count(state.counts, turn)
+    _learn(state.pooled, turn)
