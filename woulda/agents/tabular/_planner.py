@@ -1,5 +1,6 @@
 """An agent that acts greedily on a plan, and the ways of making one from experience."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -128,12 +129,18 @@ def causal_ceiling(briefing: Briefing, natural: Records, confidence: float | Non
     usable = natural.steps.t + 1 != briefing.horizon if stages > 1 else 1
     logged.add(Records(natural.runs, natural.run, natural.weight * usable, natural.steps))
     ceiling, arms = np.empty((stages, *logged.plays.shape)), len(briefing.arms)
-    options = {"discount": briefing.discount, "horizon": planning_depth(briefing), "confidence": confidence}
+    bounds = functools.partial(
+        bellman_bounds,
+        reward_range=briefing.reward_range,
+        discount=briefing.discount,
+        horizon=planning_depth(briefing),
+        can_end=briefing.can_end,
+        confidence=confidence,
+    )
     for first in range(0, len(logged.plays), states):
         own = slice(first, first + states)
         moves = logged.moves[own.start * arms : own.stop * arms, own]
-        _, high = bellman_bounds(logged.plays[own], logged.totals[own], moves, briefing.reward_range, **options)  # type: ignore[arg-type]
-        ceiling[:, own] = high[:stages]
+        ceiling[:, own] = bounds(logged.plays[own], logged.totals[own], moves)[1][:stages]
     return ceiling
 
 

@@ -38,6 +38,11 @@ class MDP(NamedTuple):
         return cls(reward, moves, sparse.eye_array(len(reward), format="csr"), discount)
 
 
+def mix(weights: Any, moves: Any) -> Any:
+    """The `moves` of new situations, each of which is old ones in the proportions `weights[new, old]`."""
+    return sparse.kron(weights, sparse.eye_array(moves.shape[0] // weights.shape[1]), format="csr") @ moves
+
+
 def back_up(mdp: MDP, values: Array) -> Array:
     """Q[situation, action], if the next states are worth `values`."""
     return np.asarray(mdp.reward + mdp.discount * (mdp.moves @ values).reshape(mdp.reward.shape))

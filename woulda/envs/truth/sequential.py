@@ -1,7 +1,9 @@
 """The truth of a finite sequential problem, by dynamic programming on its tables."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +11,12 @@ import numpy as np
 from scipy import sparse
 
 from woulda.arrays import Array
-from woulda.envs.played import PHASE
 from woulda.envs.problem import Problem
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.base import MAX_TEST_STEPS, Optimum, Recommend, Truth
+from woulda.envs.truth.beliefs import best_with_memory
 from woulda.envs.truth.propagation import NoTablesError, distinct, mixed_radix
-from woulda.envs.truth.tables import Situations, tables_of
+from woulda.envs.truth.tables import Situations, tables_of, tables_with_recall
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE
 
@@ -36,14 +38,11 @@ def sequential_truth(problem: Problem) -> Truth:
     if not np.isfinite(best).all():
         return Truth(Optimum(note="Returns have no bound, since episodes need not end. Add a discount or a horizon."))
     optimum = Optimum(value(problem, "natural"), float(best[0]), float(best[1]), "exact")
-    if not (_attainable(problem, tables.blind, blind) and _attainable(problem, tables.aware, aware)):
-        optimum = replace(
-            optimum,
-            kind="upper bound",
-            note="Part of the state stays hidden. The optima and regret are those of an agent that sees it; "
-            "the observational value is exact.",
-        )
     truth = Truth(optimum, value(problem, "uniform"), judge=_judge(problem))
+    if not (_attainable(tables.blind, blind) and _attainable(tables.aware, aware)):
+        truth = replace(truth, optimum=_despite_hidden_state(problem, optimum))
+        if not np.allclose([truth.optimum.interventional, truth.optimum.counterfactual], best, rtol=1e-10, atol=0):
+            return truth  # Regret would depend on the whole history, which no table holds.
     return _with_regret(truth, problem, blind, aware) if np.isfinite([blind.sum(), aware.sum()]).all() else truth
 
 
@@ -113,15 +112,24 @@ def _q(problem: Problem, situations: Situations, policy: Array | None = None) ->
     return dynamic.plan(mdp, horizon, stages, policy)
 
 
-def _attainable(problem: Problem, situations: Situations, q: Array) -> bool:
+def _despite_hidden_state(problem: Problem, seeing: Optimum) -> Optimum:
+    """The optima of agents with memory if there are few enough beliefs, or else those of `seeing` the state, as bounds."""
+    if problem.horizon:
+        with contextlib.suppress(NoTablesError):
+            tables = tables_with_recall(problem)
+            blind, aware = (
+                best_with_memory(each.mdp, tables.start, each.looks, problem.horizon)
+                for each in (tables.blind, tables.aware)
+            )
+            note = "Part of the state stays hidden. The optima are those of agents that remember their episode."
+            return replace(seeing, interventional=blind, counterfactual=aware, note=note)
+    note = "Part of the state stays hidden. The optima and regret are those of an agent that sees it."
+    return replace(seeing, kind="upper bound", note=f"{note} The observational value is exact.")
+
+
+def _attainable(situations: Situations, q: Array) -> bool:
     """Whether some action is best in all the situations that look alike, so that seeing the state would not help."""
-    looks = (
-        situations.obs,
-        situations.intent,
-        _clock(problem, situations),
-        situations.codes.get(PHASE, np.zeros(1, int)),
-    )
-    first, look = distinct(looks)
+    first, look = distinct([situations.looks])
     if len(first) == len(look):
         return True
     order = np.argsort(look)
@@ -155,7 +163,7 @@ def _with_regret(truth: Truth, problem: Problem, blind: Array, aware: Array) -> 
     return replace(truth, situation=situation, gaps=gaps.reshape(-1, shape[2]), edge=edge.reshape(-1, shape[2]))
 
 
-def _judge(problem: Problem) -> Any:
+def _judge(problem: Problem) -> Callable[[Recommend, int, int], dict[str, Array]] | None:
     """The exact return of what each run recommends, where asking and adding up cost less than simulating.
 
     With neither a horizon nor a discount, a policy that loops would have no finite value, so episodes are cut short.
@@ -163,7 +171,7 @@ def _judge(problem: Problem) -> Any:
     situations, discount = tables_of(problem).aware, problem.discount
     fading = math.ceil(math.log(1e-12) / math.log(discount)) if discount < 1 else 0
     steps = problem.horizon or fading or problem.time_limit or MAX_TEST_STEPS
-    first, question = distinct([situations.obs, situations.intent, _clock(problem, situations)])
+    first, question = distinct([situations.looks])
     sweep = max(situations.mdp.moves.nnz + situations.mdp.reward.size, 100)
     if (
         problem.played.phases > 1

@@ -1,5 +1,6 @@
 """A finite problem as sparse transition tables, over the states that some policy can reach."""
 
+import copy
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from scipy import sparse
 from woulda.arrays import Array
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
-from woulda.envs.truth.dynamic import MDP
+from woulda.envs.truth.dynamic import MDP, mix
 from woulda.envs.truth.means import mean_network
 from woulda.envs.truth.propagation import (
     NoTablesError,
@@ -22,6 +23,7 @@ from woulda.envs.truth.propagation import (
     require_room,
 )
 from woulda.errors import WouldaError
+from woulda.scm_core.finite.network import Node
 from woulda.scm_core.language.expression import current
 
 MAX_STATES = 1_000_000
@@ -29,12 +31,16 @@ MAX_DEPTH = 2000  # steps that it takes to reach a state
 
 
 class Situations(NamedTuple):
-    """The rows of an `mdp`: each one's `state`, `obs` and `intent`, and its `codes`, the positions of its variables."""
+    """The rows of an `mdp`: each one's `state`, `obs` and `intent`, and its `codes`, the positions of its variables.
+
+    Rows with equal `looks` differ only in what is hidden.
+    """
 
     mdp: MDP
     state: Array
     obs: Array
     intent: Array
+    looks: Array
     codes: dict[str, Array]
 
 
@@ -70,18 +76,30 @@ def tables_of(problem: Problem) -> Tables:
     return found
 
 
+def tables_with_recall(problem: Problem) -> Tables:
+    """Tables whose states also hold, and show, the last reward and feedback: they too are clues to a hidden state."""
+    return _Explorer(problem, (problem.roles.reward, *problem.feedback)).tables()
+
+
 class _Explorer:
     """A breadth-first search. A step is taken in two halves, joined by *worlds*: the variables that both halves read.
 
     Noise that only the intent reads stays out of the second half, where most of the work is.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, recalled: tuple[str, ...] = ()) -> None:
         if not (len(problem.arms) and problem.observations.count):
             raise NoTablesError("Its observations or actions are continuous, or too many.")
         self.problem, self.arms, roles = problem, len(problem.arms), problem.roles
         self.network, self.reward = mean_network(problem.played, roles.reward)
-        self.shown = [*roles.observe, *filter(None, [problem.played.intent])]
+        if not self.network.covers(recalled):
+            raise NoTablesError("Its reward or feedback is continuous.")
+        self.recall = {f"{name}@last": name for name in recalled}
+        inputs = {last: Node("input", self.network.values[name]) for last, name in self.recall.items()}
+        self.network = copy.copy(self.network)
+        self.network.nodes = self.network.nodes | inputs
+        self.observed = [*roles.observe, *self.recall]
+        self.shown = [*self.observed, *filter(None, [problem.played.intent])]
         self.results = [self.reward, *filter(None, [roles.terminal])]
         self.successors: dict[str, str] = {}
         self.names = self._state_names()
@@ -119,9 +137,9 @@ class _Explorer:
         seen = _joined(before)
         seen = seen._replace(origin=number[seen.origin])
         return Tables(
-            {name: self.network.values[name][code] for name, code in self._decode(np.flatnonzero(found)).items()},
+            {name: self.network.nodes[name].values[code] for name, code in self._decode(np.flatnonzero(found)).items()},
             np.bincount(number[first], chance, count) / chance.sum(),
-            self._situations(seen, list(self.problem.roles.observe), reward, moves),
+            self._situations(seen, self.observed, reward, moves),
             self._situations(seen, self.shown, reward, moves),
         )
 
@@ -136,15 +154,17 @@ class _Explorer:
             successors = {name: following(current(name)) for name in inputs if name != current(name)}
             if not played.start_network.covers([*successors.values(), *{"require"} & set(played.start.equations)]):
                 raise NoTablesError("Its first state depends on something continuous.")
-            if successors == self.successors:
+            if successors | self.recall == self.successors:
                 return inputs
-            self.successors = successors
+            self.successors = successors | self.recall
 
     def _start(self) -> tuple[Array, Array]:
         """The codes of the first states, and their weights. Each phase of a drifting problem counts equally."""
         network, phases = self.problem.played.start_network, self.problem.played.phases
         required = ["require"] * ("require" in network.nodes)
-        drawn = push(network, {}, phases, [*self.successors.values(), *required])
+        carried = [source for name, source in self.successors.items() if name not in self.recall]
+        drawn = push(network, {}, phases, [*carried, *required])
+        drawn.codes.update(dict.fromkeys(self.recall.values(), 0 * drawn.origin))
         if required:
             drawn = drawn.take(network.values["require"][drawn.codes["require"]] != 0)
             if not len(drawn.origin):
@@ -187,16 +207,16 @@ class _Explorer:
         chance, count = np.bincount(row, seen.chance), len(first)
         belief = sparse.csr_array((seen.chance / chance[row], (row, seen.codes["@world"])), (count, len(reward)))
         require_room(int(np.diff(moves.indptr[:: self.arms])[belief.indices].sum()) // 4)
-        mixed = sparse.kron(belief, sparse.eye_array(self.arms), format="csr") @ moves
         arrive = sparse.csr_array((chance, (seen.origin[first], np.arange(count))), (moves.shape[1], count))
         codes = {name: seen.codes[name][first] for name in (*self.names, *shown)}
         obs = mixed_radix(self.network, self.problem.roles.observe, codes, count)
         intent = codes.get(self.problem.played.intent or "", 0 * obs)
-        mdp = MDP(belief @ reward, mixed, arrive, self.problem.discount)
-        return Situations(mdp, seen.origin[first], obs.astype(np.int32), intent.astype(np.int32), codes)
+        mdp = MDP(belief @ reward, mix(belief, moves), arrive, self.problem.discount)
+        _, looks = distinct([obs, *(codes[name] for name in (*shown, *{"t", PHASE} & set(self.names)))])
+        return Situations(mdp, seen.origin[first], obs.astype(np.int32), intent.astype(np.int32), looks, codes)
 
     def _encode(self, outcomes: Outcomes, clock: Any, phase: Any) -> Array:
-        codes = {"t": clock, PHASE: phase} | {name: outcomes.codes[copy] for name, copy in self.successors.items()}
+        codes = {"t": clock, PHASE: phase} | {name: outcomes.codes[source] for name, source in self.successors.items()}
         return mixed_radix(self.network, self.names, codes, len(outcomes.origin))
 
     def _decode(self, states: Array) -> dict[str, Array]:

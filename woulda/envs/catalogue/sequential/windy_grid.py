@@ -30,7 +30,7 @@ _TILE = 32  # pixels
 
 
 def build(
-    map: str = MAP,  # noqa: A002
+    map: str = MAP,
     winds: Sequence[float] = (0.0, 0.7, 0.0, 0.0, 0.3),
     lava: float = 1.0,
     strength: float = 1.0,
@@ -42,7 +42,7 @@ def build(
     With probability `strength`, the natural move is a random one of those that are safe in the present wind.
     """
     grid = _read_map(map)
-    if np.shape(winds) != (5,):
+    if not isinstance(winds, list | tuple | np.ndarray) or len(winds) != len(_WINDS):
         raise WouldaError(f"winds lists five chances, of east, south, west, north and calm, not {winds!r:.60}.")
     tiles, lands = grid.ravel(), _landings(grid)
     safe = tiles[lands] != "L"

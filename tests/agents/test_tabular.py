@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pytest import approx
+
+from woulda import SCM, Problem, WouldaError
+from woulda.agents.registry import AgentSpec
+from woulda.agents.tabular._planner import causal_ceiling
+from woulda.envs.briefing import Briefing, LogSizes
+from woulda.envs.granted_logs import grant_logs
+from woulda.envs.truth import dynamic
+from woulda.experiments.play import Setting, play
+from woulda.experiments.play.match import Match
+
+LEARNERS = ["q-learning", "ucbvi", "posterior-sampling"]
+MEDICAL = Problem.load("medical")
+
+
+def setting(problem, agent, steps, logs=0, **options):
+    return Setting(problem, AgentSpec.parse({"name": agent, **options}), steps, logs=LogSizes(observational=logs))
+
+
+def scores(*arguments, runs=range(8), **options):
+    return play(setting(*arguments, **options), runs).finals
+
+
+@pytest.mark.parametrize("agent", LEARNERS)
+def test_only_intent_passes_the_best_blind_policy(agent):
+    blind, aware = (scores(MEDICAL, agent, 1500, intent=intent)["final_return"] for intent in (False, True))
+    assert blind.max() <= MEDICAL.optimum.interventional + 1e-9
+    assert aware == approx(MEDICAL.optimum.counterfactual)
+
+
+@pytest.mark.parametrize("agent", LEARNERS)
+def test_under_a_horizon_the_best_action_depends_on_the_step(agent):
+    """Saving pays 3 a step later, so it is right at every step but the last, in the very same states."""
+    scm = SCM(initial={"X": "bernoulli(0.5)"}, equations={"X": "bernoulli(0.5)", "Y": "3 * prev(X) + 1 - X"})
+    problem = Problem(scm, action="X", reward="Y", observe="prev(X)", horizon=3)
+    assert scores(problem, agent, 3000)["final_return"] == approx(8.5)
+
+
+@pytest.mark.parametrize("agent", LEARNERS)
+def test_a_time_limit_is_not_an_ending(agent):
+    """Staying is worth 10 and leaving 5, though the limit cuts every episode at its first step."""
+    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "5 if X else 1"})
+    problem = Problem(scm, action="X", reward="Y", terminal="X", time_limit=1, discount=0.9)
+    assert scores(problem, agent, 1500)["final_return"] == approx(10)
+
+
+@pytest.mark.parametrize("agent", LEARNERS)
+def test_unbounded_rewards_and_bandits(agent):
+    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "normal(100 + 3 * X, 1)"})
+    options = {"initial": 200} if agent == "q-learning" else {}
+    assert not scores(Problem(scm, action="X", reward="Y"), agent, 300, **options)["simple_regret"].any()
+
+
+def test_q_learning_matches_a_plain_loop():
+    match = Match(setting(Problem.load("medical", time_limit=7), "q-learning", 200, intent=True), range(1))
+    agent, q, visits = match.player.agent, np.zeros((2, 2, 2)), np.zeros((2, 2, 2))
+    for _ in range(200):
+        step = match.step(agent.act(*match.seen()))
+        agent.update(step)
+        cell = step.obs[0], step.intent[0], step.action[0]
+        visits[cell] += 1
+        target = step.reward[0] + 0.9 * q[step.next_obs[0], step.next_intent[0]].max()
+        q[cell] += 11 / (10 + visits[cell]) * (target - q[cell])
+    assert agent.state.q.ravel() == approx(q.ravel())
+
+
+@pytest.mark.parametrize("agent", [*LEARNERS, "naive-planning", "causal-ucbvi"])
+def test_a_run_is_the_same_alone_as_in_a_batch(agent):
+    problem = Problem.load("windy-grid", map="S.L\n..G", discount=0.7, success=None)
+    alone, together = (scores(problem, agent, 200, 5, runs=runs) for runs in (range(2, 3), range(4)))
+    assert {name: values[0] for name, values in alone.items()} == {name: values[2] for name, values in together.items()}
+
+
+def test_naive_planning_is_misled_by_confounding_alone():
+    confounded, clean = (Problem.load("treatment-regime", strength=strength, points=100) for strength in (3, 0))
+    misled, sound = (scores(each, "naive-planning", 2, 100_000, runs=range(1)) for each in (confounded, clean))
+    assert (misled["final_return"][0], sound["final_return"][0]) == approx((0.47508, 0.48130), abs=1e-5)
+
+
+def test_with_its_intent_an_agent_counts_natural_steps_as_its_own():
+    fresh, seeded = (scores(MEDICAL, "causal-ucbvi", 500, logs, intent=True) for logs in (0, 20))
+    assert seeded["counterfactual_regret"].mean() < fresh["counterfactual_regret"].mean() / 2
+
+
+def test_bounds_that_bind_cut_regret():
+    problem = Problem.load("inventory", discount=0.7)
+    plain, clipped = (scores(problem, agent, 1000, 100)["counterfactual_regret"] for agent in ("ucbvi", "causal-ucbvi"))
+    assert (clipped < plain).all()
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10**6), st.sampled_from([{"horizon": 4}, {"time_limit": 10, "discount": 0.7}]), st.booleans())
+def test_the_causal_ceiling_holds_on_random_models(seed, roles, ends):
+    rng = np.random.default_rng(seed)
+    lean, pay, go = rng.random((3, 2)).round(), rng.beta(0.3, 0.3, (3, 2, 2)), rng.dirichlet([0.3] * 3, (3, 2, 2))
+    scm = SCM(
+        constants={"lean": lean, "pay": pay, "go": go, "cost": rng.random()},
+        noise={"U": "bernoulli(0.3)"},
+        initial={"S": "categorical([0.4, 0.3, 0.3])"},
+        equations={
+            "X": "bernoulli(lean[prev(S)][U])",
+            "Y": "bernoulli(pay[prev(S)][U][X]) - cost",
+            "S": "categorical(go[prev(S)][U][X])",
+            "E": "bernoulli(0.5 * U * X)",
+        },
+    )
+    problem = Problem(scm, action="X", reward="Y", observe="prev(S)", terminal="E" if ends else None, **roles)
+    natural, mdp = (
+        grant_logs(problem, LogSizes(observational=1000), range(1), 0).observational,
+        problem.tables.blind.mdp,
+    )
+    truth = dynamic.plan(mdp, 4, 4) if problem.horizon else dynamic.solve(mdp)
+    assert (causal_ceiling(Briefing.of(problem, 1, 1), natural, 0.95) >= truth - 1e-9).all()
+
+
+@pytest.mark.parametrize(
+    ("problem", "agent", "options", "message"),
+    [
+        (MEDICAL, "naive-planning", {}, "logs to plan on"),
+        (Problem.load("windy-cartpole"), "ucbvi", {}, "finite observations"),
+        (Problem.load("windy-cartpole"), "q-learning", {}, "finite observations"),
+        (MEDICAL, "q-learning", {"rate": 0}, "rate"),
+    ],
+)
+def test_unsuitable_settings_are_named(problem, agent, options, message):
+    with pytest.raises(WouldaError, match=message):
+        scores(problem, agent, 10, **options)
