@@ -1,0 +1,190 @@
+"""How `auto` chooses and learns. docs/auto.md describes the method."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_run
+from woulda.agents.auto.logs import ceilings, count_logs
+from woulda.agents.auto.plan import Credit, Plan
+from woulda.agents.bandits.counts import PLAYS, credit
+from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
+from woulda.agents.protocol import Dice, require, require_finite
+from woulda.agents.registry import agent
+from woulda.arrays import Array
+from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.envs.briefing import Briefing
+
+EARNING, TESTING = 0.2, 2.0  # How much a round that is left counts towards optimism, for cumulative and simple regret.
+SKEW = 0.8  # How far the index bends towards the middle of a known range: 0 is Gaussian, and 1 is Wilson's interval.
+
+
+class State(NamedTuple):
+    """All that the kernels work on. Arms are numbered by their place in `menu`."""
+
+    beliefs: Beliefs
+    credit: Credit
+    menu: Array
+    situation: Array  # [context]
+    intent: Array  # [context]
+    ceiling: Array  # [run, situation, arm]
+    rounds: Array  # [run, situation, intent]: how often it came up in play
+    watched: Array  # [run, arm]: how many plays of the first family informed it
+    present: Array  # [run, arm, moment]: scratch space for the posteriors in each run's context
+    leader: Array  # [run]: scratch space
+    steps: int
+    bounded: bool
+    watches: bool  # whether arm 0 sets nothing, and informs others
+
+
+@agent("auto", intent=None, logs=True, feedback=True)
+def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
+    """Use the graph, the intent, logs, feedback and the horizon, on any finite bandit, with nothing to tune.
+
+    It plays only possibly optimal arms, credits each round to every arm of which the graph makes it a fair sample, and
+    fuses logs with its own plays. It serves cumulative or simple regret, as the problem asks. It trusts the briefed
+    graph, and that the problem does not drift.
+
+    >>> import woulda
+    >>> woulda.run("pomis-2", ["auto"], runs=20).mean("auto", "counterfactual_regret") < 12
+    True
+    """
+    require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
+    require_finite(briefing)
+    plan, runs = Plan.of(briefing), briefing.runs
+    beliefs = Beliefs.of(briefing, plan)
+    if briefing.logs:
+        count_logs(beliefs, briefing, plan, briefing.logs)
+    for run in range(runs):
+        revise_run(beliefs, run)
+    obs, intent = np.divmod(np.arange(briefing.contexts, dtype=np.int32), briefing.intents)
+    state = State(
+        *(beliefs, plan.credit, plan.menu, plan.situation[obs], intent % plan.intents, ceilings(briefing, plan)),
+        rounds=np.zeros_like(beliefs.visits),
+        watched=np.zeros((runs, len(plan.menu))),
+        present=np.zeros((runs, len(plan.menu), 3)),
+        leader=np.zeros(runs, np.int32),
+        steps=briefing.steps,
+        bounded=bool(np.isfinite(briefing.reward_range).all()),
+        watches=bool(not briefing.arms[plan.menu[0]] and plan.credit.informed_starts[1] > 1),
+    )
+
+    def guess(context: Array, t: Array) -> Array:
+        _recall(state, context.astype(np.int32))
+        scores = np.full((runs, len(briefing.arms)), -np.inf)
+        ceiling = state.ceiling[np.arange(runs), state.situation[context]]
+        scores[:, plan.menu] = np.fmin(state.present[..., MEAN], ceiling)
+        return scores
+
+    choose = _test if briefing.objective == "simple" else _earn
+    return KernelAgent(replace(briefing, arms=briefing.arms.subset(plan.menu)), dice, state, choose, _learn, guess)
+
+
+@inplace_kernel
+def _recall(state: State, context: Array) -> None:
+    for run in range(len(context)):
+        believe(state.beliefs, run, state.situation[context[run]], state.intent[context[run]], state.present[run])
+
+
+@inline_kernel
+def _index(posterior: Array, left: float, low: float, high: float, bounded: bool) -> float:
+    """The mean plus z standard deviations, where z^2 = 2 log(1 + left / samples).
+
+    That is the shape of the Gittins index for a finite horizon: an arm is worth trying only while enough rounds are
+    left to profit from it. Within a known range, the deviation is taken nearer to the index than to the mean, as in
+    Wilson's interval. Otherwise z is widened as in Student's, since a few samples may understate the noise.
+    """
+    mean, variance, noise = float(posterior[MEAN]), float(posterior[VARIANCE]), float(posterior[NOISE])
+    reach = 2 * math.log(1 + left * variance / noise) * variance
+    if not bounded:
+        return mean + math.sqrt(noise * math.expm1(reach / noise))
+    pull = SKEW * reach / max(reach + (mean - low) * (high - mean), 1e-300)
+    shift = pull * ((low + high) / 2 - mean)
+    return mean + shift + math.sqrt(shift * shift + reach * (1 - pull))
+
+
+@inplace_kernel
+def _score(state: State, turn: Turn, eagerness: float) -> None:
+    """Set `turn.scores` to each arm's index. A context expects the share of the coming rounds that it has had so far."""
+    beliefs, clock = state.beliefs, turn.clock[0]
+    ahead = eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
+    for run in range(len(turn.action)):
+        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
+        left, low, high = ahead * (state.rounds[run, situation, intent] + 1), beliefs.low[run], beliefs.high[run]
+        for arm in range(len(state.menu)):
+            index = _index(state.present[run, arm], left, low, high, state.bounded)
+            untried = not state.bounded and beliefs.cells[run, situation, intent, arm, PLAYS] == 0
+            turn.scores[arm, run] = np.inf if untried else min(index, state.ceiling[run, situation, arm])
+
+
+@inplace_kernel
+def _earn(state: State, turn: Turn) -> None:
+    """For cumulative regret: play the highest index."""
+    _recall(state, turn.context)
+    _score(state, turn, EARNING)
+    pick_best(turn)
+    for run in range(len(turn.action)):
+        turn.action[run] = state.menu[turn.action[run]]
+
+
+@inline_kernel
+def _watching_pays(watched: Array, scores: Array, wanted: int, bar: float) -> bool:
+    """Whether a round that sets nothing informs more than one of the arms whose index reaches the bar, on average.
+
+    No arm counts for more than the wanted one does, or else a rare arm would wait on common ones.
+    """
+    informed = 0.0
+    for arm in range(len(watched)):
+        informed += min(watched[arm], watched[wanted]) * (scores[arm] >= bar or arm == wanted)
+    return bool(informed > watched[0] or watched[0] == 0)
+
+
+@inplace_kernel
+def _test(state: State, turn: Turn) -> None:
+    """For simple regret: learn about the less certain of the best mean and the highest other index."""
+    _recall(state, turn.context)
+    for run in range(len(turn.action)):
+        for arm in range(len(state.menu)):
+            turn.scores[arm, run] = state.present[run, arm, MEAN]
+    pick_best(turn)
+    _score(state, turn, TESTING)
+    for run in range(len(turn.action)):
+        state.leader[run], turn.scores[turn.action[run], run] = turn.action[run], -np.inf
+    pick_best(turn)
+    for run in range(len(turn.action)):
+        leader, rival, present, scores = state.leader[run], turn.action[run], state.present[run], turn.scores[:, run]
+        wanted = leader if present[leader, VARIANCE] > present[rival, VARIANCE] and scores[rival] < np.inf else rival
+        bar = min(present[leader, MEAN], scores[rival])
+        watch = state.watches and _watching_pays(state.watched[run], scores, wanted, bar)
+        turn.action[run] = state.menu[0 if watch else wanted]
+
+
+@inline_kernel
+def _agreeing(links: Credit, family: int, turn: Turn, run: int) -> int:
+    """The arm of a family that would have set its variables to the values that they took."""
+    code = 0
+    for place in range(links.member_starts[family], links.member_starts[family + 1]):
+        target = links.members[place]
+        value = links.table[turn.action[run], target]
+        code = code * links.sizes[target] + (value if value >= 0 else turn.feedback[links.feedback_row[target], run])
+    return links.first[family] + code  # type: ignore[no-any-return]
+
+
+@inplace_kernel
+def _learn(state: State, turn: Turn) -> None:
+    beliefs, links = state.beliefs, state.credit
+    for run in range(len(turn.action)):
+        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
+        family, reward = links.family[turn.action[run]], turn.reward[run]
+        state.rounds[run, situation, intent] += 1
+        beliefs.visits[run, situation, intent] += 1
+        for link in range(links.informed_starts[family], links.informed_starts[family + 1]):
+            arm = _agreeing(links, links.informed[link], turn, run)
+            credit(beliefs.cells[run, situation, intent, arm], reward)
+            state.watched[run, arm] += family == 0
+            revise(beliefs, run, np.int64(situation), arm)
+        if not beliefs.low[run] <= reward <= beliefs.high[run]:
+            beliefs.low[run], beliefs.high[run] = min(beliefs.low[run], reward), max(beliefs.high[run], reward)
+            revise_run(beliefs, run)
