@@ -90,6 +90,13 @@ def test_the_linear_instrument_estimate_covers_the_truth(continuous):
     assert 0.89 < np.mean(hits) < 1
 
 
+def test_the_linear_estimate_uses_the_prices_behind_the_bins():
+    z, u = np.random.default_rng(0).normal(size=(2, 5000))
+    rows = {"z": z, "a": z + u, "r": 3 * u - 2 * (z + u)}
+    row = evaluate(rows, "always:1", bins=[-9, 0.9, 1.1, 9], instrument="z", **ROLES)["iv-linear"]
+    assert -2.3 < row.low < -2 < row.high < -1.7
+
+
 def test_the_proximal_formula_is_exact_on_exact_frequencies():
     def reads(u, value):
         return 0.8 if value == u else 0.2

@@ -81,6 +81,11 @@ def test_fitted_q_values_the_steps_after_a_cut_off(jitter):
     assert np.mean(hits) > 0.86
 
 
+def test_episodes_too_long_to_weight_are_not_valued_at_zero():
+    found = evaluate(walk(0, 100, steps=200).replace(propensity="p"), "bernoulli(0.9)")
+    assert (found["ipw"].value, found["snipw"].reliable, found.best.estimator) == (None, False, "fitted-q")
+
+
 def test_the_iterative_solver_agrees_with_the_direct_one(monkeypatch):
     direct = evaluate(walk(0), "t % 2")["fitted-q"]
     monkeypatch.setattr(fitted_q, "_MOST_FACTORISED", 0)

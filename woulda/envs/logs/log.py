@@ -18,6 +18,7 @@ from woulda.errors import WouldaError, listing, suggest
 if TYPE_CHECKING:
     from woulda.envs.problem import Problem
 
+LARGEST = 1e50  # of a reward or a weight, so that the squares of their products stay finite
 _SINGLE_ROLES = ("action", "reward", "propensity", "episode", "step", "terminated", "intent", "imposed")
 
 
@@ -215,16 +216,19 @@ class Log:
             columns.filled(table[name])
         for name in filter(None, (self.terminated, self.imposed)):
             table = table.with_columns(columns.flags(columns.filled(table[name])))
-        table = table.with_columns(columns.filled(columns.numbers(table[self.reward])))
+        reward = columns.filled(columns.numbers(table[self.reward]))
+        if reward.dtype.is_float() and not -LARGEST < reward.min() <= reward.max() < LARGEST:  # type: ignore[operator]
+            columns.refuse_cells(reward, reward.abs() >= LARGEST, f"The limit is {LARGEST:g}. Use a larger unit.")
+        table = table.with_columns(reward)
         if self.propensity:
             given = columns.numbers(table[self.propensity])
             needed = given
             if self.imposed and given.has_nulls():  # nobody knows the probability of a natural action
                 needed = given.zip_with(table[self.imposed], given.fill_null(1))
             columns.filled(needed)
-            if not (needed.min() > 0 and needed.max() <= 1):  # type: ignore[operator]
+            if not (needed.min() > 1 / LARGEST and needed.max() <= 1):  # type: ignore[operator]
                 cause = "The probability of an action that was taken is above 0 and at most 1. Correct the cell."
-                columns.refuse_cells(needed, (needed <= 0) | (needed > 1), cause)
+                columns.refuse_cells(needed, (needed <= 1 / LARGEST) | (needed > 1), cause)
             table = table.with_columns(given)
         return table
 

@@ -49,7 +49,7 @@ class GivenPolicy:
             raise WouldaError(f"Cannot use {policy!r:.60} as a policy. {_FORMS}")
         if not callable(policy):
             named = policy == "uniform" or columns.find(known, str(policy))
-            is_file = isinstance(policy, PathLike) or (not named and names_a_file(policy))
+            is_file = isinstance(policy, PathLike) or (not named and (policy.endswith(".txt") or names_a_file(policy)))
             policy = (read_text(Path(policy)) if is_file else policy).strip()
             if policy == "uniform":
                 return cls()

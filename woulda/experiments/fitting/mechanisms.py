@@ -20,7 +20,7 @@ from woulda.scm_core.finite.network import MAX_CELLS
 
 @dataclass
 class Fitter:
-    """Fits equations, and gathers the `constants` that they read and their tables' `gaps`. `taken` holds the names in use."""
+    """Fits equations, and gathers their `constants` and their tables' `gaps`. `taken` holds the names in use."""
 
     kind: str
     coupling: str

@@ -12,7 +12,7 @@ from woulda.envs.logs import columns
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.logs.policy import GivenPolicy
 from woulda.errors import WouldaError, listing, suggest
-from woulda.experiments.offpolicy import weighting
+from woulda.experiments.offpolicy import vetting, weighting
 from woulda.experiments.offpolicy.confounded import bounds, instruments
 from woulda.experiments.offpolicy.confounded.proximal import proximal
 from woulda.experiments.offpolicy.confounded.sensitivity import sensitivity as sensitivity_rows
@@ -21,7 +21,7 @@ from woulda.experiments.offpolicy.estimate import Estimate
 from woulda.experiments.offpolicy.evaluation import Evaluation
 from woulda.experiments.offpolicy.fitted_q import fitted_q
 from woulda.experiments.offpolicy.identified import as_graph, by_formula, identify
-from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, Trial
+from woulda.experiments.offpolicy.trial import Trial
 from woulda.scm_core.graphs.formula import Formula
 
 Estimator = Callable[[Trial], Estimate]
@@ -29,20 +29,8 @@ Estimator = Callable[[Trial], Estimate]
 _WEIGHTED: dict[str, Estimator] = {"naive": weighting.naive, "ipw": weighting.ipw, "snipw": weighting.snipw}
 _ONE_STEP = _WEIGHTED | {"regression": weighting.regression, "doubly-robust": weighting.doubly_robust}
 _MANY_STEPS = _WEIGHTED | {"per-decision": weighting.per_decision, "fitted-q": fitted_q}
-_USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
-_NEED_SUPPORT = (*_USE_WEIGHTS, "naive", "regression", "fitted-q")
-_BEST_FIRST = (
-    "identified",
-    "proximal",
-    "iv-linear",
-    "doubly-robust",
-    "per-decision",
-    "fitted-q",
-    "cf-pe",
-    "snipw",
-    "ipw",
-    "regression",
-)
+# The headline's choice. Those that the user asked for by giving a graph, a proxy or an instrument come first.
+_BEST_FIRST = ("identified", "proximal", "iv-linear", "doubly-robust", "per-decision", "fitted-q", "snipw", "ipw")
 
 
 def evaluate(
@@ -103,28 +91,32 @@ def evaluate(
         log = log.replace(context=context, feedback=[name for name in log.feedback if name not in context])
     elif log.intent and not log.natural.any() and log.intent not in context:
         context.append(log.intent)
-    log, edges = _with_bins(log, bins)
-    data = Decisions(log, context)
+    coarse, edges = _with_bins(log, bins)
+    data = Decisions(coarse, context)
     asked, unlogged = _chances(target, data, edges)
     trial = Trial(data, asked, discount, _groups(log, group), cap, reward_range, seed)
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
     if formula and graph:
         usual = {"naive": weighting.naive, "identified": lambda trial: by_formula(trial, graph, formula)}
-    usual |= _by_other_columns(data, context, instrument, proxy)
+    usual |= _by_other_columns(log, context, instrument, proxy)
     bounding = {"manski": bounds.manski} | ({"bellman": bounds.bellman} if data.sequential else {})
-    problem = _lack_of_support(trial, unlogged)
+    problem = vetting.lack_of_support(trial, unlogged)
     names = [*usual, *(bounding if problem or not log.propensity else ())] if estimators is None else estimators
     known = {"logged": weighting.logged} | usual | bounding
     rows = []
     for name in dict.fromkeys(["logged", *([names] if isinstance(names, str) else names)]):
         if name not in known:
             raise WouldaError(f"There is no estimator {name!r} for this log. {suggest(name, known)}")
-        refused = problem and name in _NEED_SUPPORT
-        rows.append(Estimate(name, assumption="none", note=problem) if refused else _vetted(trial, known[name](trial)))
+        refused = problem and name in vetting.NEED_SUPPORT
+        rows.append(
+            Estimate(name, assumption="none", note=problem) if refused else vetting.vetted(trial, known[name](trial))
+        )
     if sensitivity and not problem:
-        rows += [_vetted(trial, row) for row in sensitivity_rows(trial, None if sensitivity is True else sensitivity)]
-    return Evaluation(rows, _BEST_FIRST, notes + _remarks(trial))
+        rows += [
+            vetting.vetted(trial, row) for row in sensitivity_rows(trial, None if sensitivity is True else sensitivity)
+        ]
+    return Evaluation(rows, (*_BEST_FIRST, "regression", "cf-pe"), notes + vetting.remarks(trial))
 
 
 def _check(discount: float, cap: float | None, reward_range: tuple[float, float] | None, seed: int) -> None:
@@ -190,9 +182,9 @@ def _groups(log: Log, group: str | None) -> Array | None:
 
 
 def _by_other_columns(
-    data: Decisions, context: Sequence[str], instrument: str | None, proxy: str | None
+    log: Log, context: Sequence[str], instrument: str | None, proxy: str | None
 ) -> dict[str, Estimator]:
-    log, found = data.log, dict[str, Estimator]()
+    found: dict[str, Estimator] = {}
 
     def apart(name: str, role: str) -> pl.Series:
         column = columns.named(log.table, name, role)
@@ -201,61 +193,12 @@ def _by_other_columns(
         return column
 
     if instrument is not None:
-        if data.sequential:
+        if log.episodes < len(log) or not log.ended.all():
             raise WouldaError("An instrument works on one-step episodes only. Use sensitivity, or a proxy.")
         nudge = apart(instrument, "instrument")
-        found["iv-linear"] = lambda trial: instruments.linear(trial, nudge)
+        found["iv-linear"] = lambda trial: instruments.linear(trial, nudge, log.table[log.action])
         found["balke-pearl"] = lambda trial: instruments.balke_pearl(trial, nudge)
     if proxy is not None:
         reading = apart(proxy, "proxy")
         found["proximal"] = lambda trial: proximal(trial, reading)
     return found
-
-
-def _lack_of_support(trial: Trial, unlogged: list[Any]) -> str:
-    """Why weighting and regression have nothing to go on, if that is so."""
-    actions = trial.data.actions
-    if trial.share_lost(trial.asked) > MOST_UNSUPPORTED:
-        return f"Unsupported: the log never takes the action {listing(unlogged)}. {suggest(unlogged[0], actions)}"
-    # Logged propensities excuse an action that is missing by chance, unless the weights show that it is not.
-    excused = trial.data.log.propensity and (trial.mean_ratio is None or trial.mean_ratio > 1)
-    if not excused and (share := trial.share_lost(trial.seen)) > MOST_UNSUPPORTED:
-        return f"Unsupported: in {share:.0%} of the rows, the policy takes an action never logged in that context."
-    return ""
-
-
-def _vetted(trial: Trial, row: Estimate) -> Estimate:
-    """A weighted estimate, with what its weights give away."""
-    if row.estimator not in (*_USE_WEIGHTS, "regression") and (row.odds_ratio is None or trial.data.sequential):
-        return row
-    if share := trial.share_lost(trial.supported):
-        steps = len(trial.data.log) / trial.data.log.episodes
-        row = row.widened(share * steps**2 * float(np.ptp(trial.reward_range)))
-        row = row.noted(f"At {share:.2%} of the decisions the policy is unsupported; the interval allows for that.")
-    if row.estimator == "regression":
-        return row
-    if trial.cap is not None and row.odds_ratio is None:
-        row = row.noted(
-            f"{(trial.uncapped > trial.cap).sum():,} of {len(trial.ratios):,} rows were capped at {trial.cap:g}."
-        )
-    if trial.mean_ratio is not None:
-        cause = "the propensities are wrong" + (
-            ", or the log never tries part of the policy" if trial.mean_ratio < 1 else ""
-        )
-        row = row.doubted(f"Unreliable: the weights average {trial.mean_ratio:.3g}, not 1, so {cause}.")
-    return row
-
-
-def _remarks(trial: Trial) -> list[str]:
-    data, log = trial.data, trial.data.log
-    seen = f"the context {listing(data.contexts.columns)}" if data.contexts.width else "no context"
-    said = [f"The log has {len(log):,} rows, {data.shape[1]:,} actions and {seen}."]
-    if not log.propensity:
-        said.append(f"Propensities are estimated, by {data.learner.description}.")
-    if data.sequential and not log.terminated:
-        said.append("No column says which episodes ended, so all did. If some were only cut off, name `terminated`.")
-    if data.sequential and len(data.cut_off):
-        said.append(
-            f"{len(data.cut_off):,} episodes were cut off. Weighting values the logged steps; fitted-q goes on."
-        )
-    return said

@@ -9,7 +9,7 @@ import polars as pl
 
 from woulda.arrays import Array
 from woulda.envs.logs import columns
-from woulda.envs.logs.log import Log, next_column
+from woulda.envs.logs.log import LARGEST, Log, next_column
 from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.learners import MAX_TABLE_ENTRIES, Additive, CellMeans
 
@@ -106,13 +106,19 @@ class Decisions:
         """For each row, the product of the factors of its episode so far."""
         if not self.sequential:
             return factors
-        if self.log.lengths.max() > self.log.episodes:  # loop over whichever are fewer: episodes or steps
-            return np.concatenate([np.cumprod(part) for part in np.split(factors, self.log.starts[1:])])
-        products, rows, left = np.array(factors, dtype=float), self.log.starts, self.log.lengths
-        for step in range(1, int(left.max())):
-            rows, left = rows[left > step] + 1, left[left > step]
-            products[rows] *= products[rows - 1]
-        return products
+        with np.errstate(divide="ignore"):
+            logs, rows, left = np.log(factors), self.log.starts, self.log.lengths
+        if left.max() > len(rows):  # loop over whichever are fewer: episodes or steps
+            logs = np.concatenate([np.cumsum(part) for part in np.split(logs, rows[1:])])
+        else:
+            for step in range(1, int(left.max())):
+                rows, left = rows[left > step] + 1, left[left > step]
+                logs[rows] += logs[rows - 1]
+        return np.asarray(np.exp(np.minimum(logs, np.log(LARGEST))))
+
+    def at_end(self, running: Array) -> Array:
+        """The value in each episode's last row."""
+        return running[self.log.starts + self.log.lengths - 1] if self.sequential else running
 
     @cached_property
     def episode(self) -> Array:

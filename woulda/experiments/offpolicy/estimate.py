@@ -100,7 +100,7 @@ class Comparison:
         paired = max(squares - 2 * products + self._logged_squares, 0.0)
         scale = len(errors) / max(len(errors) - 1, 1) / len(found.scores) ** 2
         estimate = self._row(name, found.value, math.sqrt(squares * scale), math.sqrt(paired * scale), ess, weights)
-        if estimate.reliable and squares <= 1e-20 * self._logged_squares > 0:
+        if estimate.reliable and squares <= 1e-20 * self._logged_squares + 1e-28 * len(errors) * found.value**2:
             estimate = estimate.doubted("Every row that it rests on has the same reward, so its error is unknown.")
         return dataclasses.replace(estimate, assumption=assumption)
 

@@ -1,5 +1,6 @@
 """A policy set against a log: its importance weights, and how much of it the log supports."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -104,9 +105,19 @@ class Trial:
     @cached_property
     def mean_ratio(self) -> float | None:
         """The mean ratio if it is clearly not 1, as it would be with full support and right propensities."""
-        rows, mean = len(self.ratios), float(self.ratios.mean())
+        return self._mean_unless_one(self.ratios, self.data.by_episode)
+
+    @cached_property
+    def mean_weight(self) -> float | None:
+        """Likewise the mean weight of whole episodes, which falls short where the heavy ones are too rare to show."""
+        if not self.data.sequential:
+            return self.mean_ratio
+        return self._mean_unless_one(self.data.at_end(self.uncapped), lambda terms: terms)
+
+    def _mean_unless_one(self, terms: Array, by_episode: Callable[[Array], Array]) -> float | None:
+        mean = float(terms.mean())
         if self.groups is None:
-            squares = float(self.ratios @ self.ratios) - rows * mean**2
+            squares = float(terms @ terms) - len(terms) * mean**2
         else:
-            squares = float(np.square(np.bincount(self.groups, self.data.by_episode(self.ratios - mean))).sum())
-        return mean if abs(mean - 1) > max(0.02, 4 * max(squares, 0) ** 0.5 / rows) else None
+            squares = float(np.square(np.bincount(self.groups, by_episode(terms - mean))).sum())
+        return mean if abs(mean - 1) > max(0.02, 4 * max(squares, 0) ** 0.5 / len(terms)) else None

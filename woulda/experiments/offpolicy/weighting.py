@@ -15,20 +15,20 @@ def logged(trial: Trial) -> Estimate:
 
 def naive(trial: Trial) -> Estimate:
     """The mean return of the episodes that happened to follow the policy, with no weighting."""
-    followed = _at_end(trial, trial.data.running_product(trial.asked.take(trial.data.pair)))
+    followed = trial.data.at_end(trial.data.running_product(trial.asked.take(trial.data.pair)))
     found = _weighted_mean(trial.compare.logged.scores, followed)
     return trial.compare.point("naive", found, followed, "actions were chosen uniformly at random")
 
 
 def ipw(trial: Trial) -> Estimate:
     """Inverse propensity weighting of whole returns. Horvitz and Thompson (1952)."""
-    weights = _at_end(trial, trial.weights)
+    weights = trial.data.at_end(trial.weights)
     return _weighted(trial, "ipw", Scored.mean(weights * trial.compare.logged.scores), weights)
 
 
 def snipw(trial: Trial) -> Estimate:
     """Weighting that divides by the sum of the weights, and so stays in the rewards' range. Hájek (1971)."""
-    weights = _at_end(trial, trial.weights)
+    weights = trial.data.at_end(trial.weights)
     return _weighted(trial, "snipw", _weighted_mean(trial.compare.logged.scores, weights), weights)
 
 
@@ -41,7 +41,7 @@ def per_decision(trial: Trial) -> Estimate:
         later = np.cumsum(terms[::-1])[::-1]
         to_go = later - np.append(later[data.log.starts[1:]], 0)[data.episode]
         found = Scored(found.value, found.scores - data.by_episode(data.learner.explained(to_go)))
-    return trial.compare.point("per-decision", found, _at_end(trial, trial.weights), trial.assumption)
+    return trial.compare.point("per-decision", found, trial.data.at_end(trial.weights), trial.assumption)
 
 
 def regression(trial: Trial) -> Estimate:
@@ -76,11 +76,6 @@ def doubly_robust(trial: Trial) -> Estimate:
     taken, followed = data.learner.cross_fitted(data.rewards, fold, trial.target)
     followed += trial.weights * np.subtract(data.rewards, taken, out=taken)
     return trial.compare.point("doubly-robust", Scored.mean(followed), trial.weights, trial.assumption)
-
-
-def _at_end(trial: Trial, running: Array) -> Array:
-    log = trial.data.log
-    return running[log.starts + log.lengths - 1] if trial.data.sequential else running
 
 
 def _weighted_mean(values: Array, weights: Array) -> Scored:

@@ -32,54 +32,45 @@ class Case(NamedTuple):
     options: dict[str, Any]
 
 
-def _cases(sway: float) -> dict[str, Case]:
-    shared: dict[str, Any] = {"constants": {"sway": sway}, "noise": {"U": "bernoulli(0.5)"}}
-    coins = {"C": "bernoulli(0.5)", "Z": "bernoulli(0.5)"}
-    bandit = {
-        "X": "bernoulli(sigmoid(sway * (2 * U - 1) + 2 * C + 2 * Z - 2))",
-        "Y": "bernoulli(0.1 + 0.1 * X + 0.3 * C + 0.4 * U)",
-    }
-    chain = {
-        "X": "bernoulli(sigmoid(sway * (2 * U - 1) + prev(S) - 0.5))",
-        "S": "bernoulli(0.2 + 0.3 * X + 0.3 * U)",
-        "Y": "bernoulli(0.1 + 0.4 * prev(S) + 0.4 * U)",
-    }
-    veiled = {
+def _case(name: str, sway: float) -> Case:
+    def problem(equations: dict[str, str], model: dict[str, Any], **roles: Any) -> Problem:
+        return Problem(SCM(equations=equations, constants={"sway": sway}, **model), action="X", reward="Y", **roles)
+
+    coin = "bernoulli(0.5)"
+    odds = {"sensitivity": [math.exp(2 * sway)]}  # the coin's two sides differ by this much, so the bounds are valid
+    if name == "bandit":
+        equations = {
+            "C": coin,
+            "Z": coin,
+            "X": "bernoulli(sigmoid(sway * (2 * U - 1) + 2 * C + 2 * Z - 2))",
+            "Y": "bernoulli(0.1 + 0.1 * X + 0.3 * C + 0.4 * U)",
+        }
+        bandit = problem(equations, {"noise": {"U": coin}}, observe="C", feedback="Z")
+        return Case(bandit, "always:1", odds | {"instrument": "Z"})
+    if name == "MDP":
+        equations = {
+            "X": "bernoulli(sigmoid(sway * (2 * U - 1) + prev(S) - 0.5))",
+            "S": "bernoulli(0.2 + 0.3 * X + 0.3 * U)",
+            "Y": "bernoulli(0.1 + 0.4 * prev(S) + 0.4 * U)",
+        }
+        chain = problem(equations, {"noise": {"U": coin}, "initial": {"S": coin}}, observe="prev(S)", horizon=3)
+        return Case(chain, "always:1", odds)
+    equations = {
         "C": "prev(H) ^ bernoulli(0.2)",
         "W": "prev(H) ^ bernoulli(0.2)",
         "X": "bernoulli(sigmoid(sway * (2 * prev(H) - 1)))",
         "Y": "X == prev(H)",
         "H": "bernoulli([[0.1, 0.4], [0.7, 0.9]][prev(H)][X])",
     }
-    roles: dict[str, Any] = {"action": "X", "reward": "Y"}
-    first = {"initial": {"S": "bernoulli(0.5)"}}
-    odds = {"sensitivity": [math.exp(2 * sway)]}  # the coin's two sides differ by this much, so the bounds are valid
-    return {
-        "bandit": Case(
-            Problem(SCM(equations=coins | bandit, **shared), observe="C", feedback="Z", **roles),
-            "always:1",
-            {"instrument": "Z"} | odds,
-        ),
-        "MDP": Case(
-            Problem(SCM(equations=chain, **shared | first), observe="prev(S)", horizon=3, **roles), "always:1", odds
-        ),
-        "POMDP": Case(
-            Problem(
-                SCM(equations=veiled, constants={"sway": sway}, hidden="H", initial={"H": "bernoulli(0.5)"}),
-                observe="C",
-                feedback="W",
-                horizon=3,
-                **roles,
-            ),
-            "C",
-            {"proxy": "W", "estimators": ["naive", "ipw", "snipw", "per-decision", "proximal", "manski"]},
-        ),
-    }
+    veiled = problem(equations, {"hidden": "H", "initial": {"H": coin}}, observe="C", feedback="W", horizon=3)
+    return Case(
+        veiled, "C", {"proxy": "W", "estimators": ["naive", "ipw", "snipw", "per-decision", "proximal", "manski"]}
+    )
 
 
 def _scores(case: Case, runs: int, episodes: int, seed: int) -> Iterator[dict[str, Any]]:
-    """The truth comes from playing the policy, for a thousand times as many episodes as a log has, up to a limit."""
-    truth = float(collect(case.problem, case.policy, min(1000 * episodes, 10**6), seed=seed).returns().mean())
+    """The truth comes from playing the policy, for 250 times as many episodes as a log has, up to a limit."""
+    truth = float(collect(case.problem, case.policy, min(250 * episodes, 10**6), seed=seed).returns().mean())
     found: dict[str, list[Estimate]] = defaultdict(list)
     for run in range(runs):
         log = collect(case.problem, "natural", episodes, seed=(seed + 1) * 10**9 + run)
@@ -103,11 +94,11 @@ def study(runs: int = 200, steps: int = 2000, seed: int = 0) -> Findings:
     """One row for each problem, sway and estimator. Coverage counts only the logs that gave an interval."""
     rows = [
         {"problem": name, "sway": sway} | row
+        for name in ("bandit", "MDP", "POMDP")
         for sway in SWAYS
-        for name, case in _cases(sway).items()
-        for row in _scores(case, runs, steps, seed)
+        for row in _scores(_case(name, sway), runs, steps, seed)
     ]
-    table = pl.DataFrame(rows, infer_schema_length=None).sort("problem", maintain_order=True)
+    table = pl.DataFrame(rows, infer_schema_length=None)
     figure, axes = style.panels(6)
     for place, (name, part) in enumerate(table.partition_by("problem", as_dict=True).items()):
         for (estimator,), line in part.partition_by("estimator", as_dict=True).items():

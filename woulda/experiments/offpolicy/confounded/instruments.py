@@ -21,14 +21,19 @@ _MOST_LEVELS = 50
 _WEAK = 10.0  # the first-stage F below which an instrument is weak: Staiger and Stock (1997)
 
 
-def linear(trial: Trial, instrument: pl.Series) -> Estimate:
-    """Two-stage least squares: the logged mean, plus the action's effect times the policy's change in the action."""
+def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -> Estimate:
+    """Two-stage least squares: the logged mean, plus the action's effect times the policy's change in the action.
+
+    The effect is fitted to the action's own numbers. A bin that the policy picks counts as the mean logged in it.
+    """
     data, assumption = trial.data, f"{VALID}, and the action has one linear effect for everyone"
-    if data.shape[1] > 2 and not data.actions.dtype.is_numeric():
+    numeric = action_before_bins.dtype.is_numeric()
+    if data.shape[1] > 2 and not numeric:
         return Estimate("iv-linear", assumption=assumption, note="It needs an action with numbers or just two values.")
     if trial.share_lost(trial.asked):
         return Estimate("iv-linear", assumption=assumption, note="Unsupported: the policy's action was never logged.")
-    dose = data.actions.to_numpy().astype(float) if data.actions.dtype.is_numeric() else np.arange(data.shape[1])
+    taken = action_before_bins.cast(pl.Float64).to_numpy() if numeric else data.action.astype(float)
+    dose = np.bincount(data.action, taken) / np.bincount(data.action)
     if instrument.dtype.is_numeric():
         levels = [instrument.to_numpy().astype(float)]
     else:
@@ -36,7 +41,7 @@ def linear(trial: Trial, instrument: pl.Series) -> Estimate:
         if len(values) > _MOST_LEVELS:
             return Estimate("iv-linear", assumption=assumption, note=f"The instrument has over {_MOST_LEVELS} labels.")
         levels = [(codes == code).astype(float) for code in range(len(values))]
-    action, reward, *nudges = (_given_context(trial, part) for part in (dose[data.action], data.rewards, *levels))
+    action, reward, *nudges = (_given_context(trial, part) for part in (taken, data.rewards, *levels))
     design = np.column_stack(nudges)
     coefficients, _, rank, _ = np.linalg.lstsq(design, action, rcond=1e-9)
     swayed = design @ coefficients
@@ -45,7 +50,7 @@ def linear(trial: Trial, instrument: pl.Series) -> Estimate:
         return Estimate("iv-linear", assumption=assumption, note="The instrument does not move the action at all.")
     effect = float(swayed @ reward) / strength
     error = swayed * (reward - effect * action) * len(reward) / strength
-    change = (trial.asked @ dose)[data.cell] - dose[data.action]
+    change = (trial.asked @ dose)[data.cell] - taken
     moved = data.rewards + effect * change
     row = trial.compare.point("iv-linear", Scored(float(moved.mean()), moved + change.mean() * error), None, assumption)
     f_statistic = strength / rank / max(noise, 1e-300)
@@ -71,7 +76,7 @@ def balke_pearl(trial: Trial, instrument: pl.Series) -> Estimate:
     data, name = trial.data, "balke-pearl"
     (levels, level), (payoffs, payoff) = columns.encode(instrument), columns.encode(pl.Series(data.rewards))
     shape = data.shape[0], len(levels), data.shape[1], len(payoffs)
-    if np.log(float(np.prod(shape[:3], dtype=float))) + shape[2] * np.log(shape[3]) > np.log(MAX_UNKNOWNS):
+    if len(levels) > _MOST_LEVELS or np.log(shape[:3]).sum() + shape[2] * np.log(shape[3]) > np.log(MAX_UNKNOWNS):
         return Estimate(
             name, assumption=VALID, note="They need a few values each of the instrument, action and reward."
         )
