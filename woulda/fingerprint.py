@@ -47,8 +47,8 @@ def _parts(value: Any, seen: dict[int, object], names: tuple[str, ...] = ()) -> 
     elif id(value) in seen:
         yield "again"
     else:
-        if not isinstance(value, list) or any(isinstance(item, list | dict) and item is value for item in value):
-            seen[id(value)] = value
+        seen = seen if isinstance(value, type | types.FunctionType) else dict(seen)  # Equal data hashes alike.
+        seen[id(value)] = value
         if isinstance(value, types.FunctionType) and not _is_installed(value.__module__):
             used = _global_names(value.__code__)
             for name in used:

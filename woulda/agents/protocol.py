@@ -28,8 +28,8 @@ class Agent(Protocol):
     ...     def __init__(self, briefing, dice): ...
     ...     def act(self, obs, intent, t): return 1 - intent
     ...     def update(self, step): ...
-    >>> woulda.run("inevitable-regret", [Contrarians], runs=5, steps=10).per_run()["reward"].to_list()
-    [1.0, 1.0, 1.0, 1.0, 1.0]
+    >>> woulda.run("inevitable-regret", [Contrarians], runs=5, steps=10).summary().select("metric", "mean").row(0)
+    ('reward', 1.0)
     """
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Any:
@@ -60,7 +60,7 @@ class Dice:
         return np.random.default_rng([int(self.key) % 2**64, int(self.runs[row])])
 
     def best(self, scores: Array) -> Array:
-        """Each run's highest-scoring arm. Ties go by a random order that is fixed for the run, so asking uses no draw."""
+        """Each run's highest-scoring arm. Ties go by a random order, fixed for the run, so asking uses no draw."""
         order = AddressedNoise(int(self.key), "ties", self._first)("", "uniform", scores.shape[1:])
         return np.asarray(np.where(scores >= scores.max(axis=1, keepdims=True), order, -1).argmax(axis=1))
 

@@ -1,5 +1,6 @@
 """Agents by name. A new built-in agent is one file in this package, with a function marked `@agent`."""
 
+import copy
 import functools
 import importlib
 import inspect
@@ -32,6 +33,7 @@ class Access(Schema):
     feedback: bool = False
     logs: bool = False  # those that the study grants
     model: bool | None = False  # None: if the study grants one
+    parents: bool = False  # the law of the reward's parents under each arm
     arms: Literal["all", "mis", "pomis", "all-at-once"] = "all"
 
 
@@ -81,7 +83,7 @@ class AgentSpec:
     options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.access, self.parameters  # noqa: B018
+        self.access  # noqa: B018
 
     @classmethod
     def parse(cls, form: Any, folder: Path | None = None) -> "AgentSpec":
@@ -122,22 +124,25 @@ class AgentSpec:
 
     @functools.cached_property
     def access(self) -> Access:
-        """The options that every agent has."""
-        given = {key: value for key, value in self.options.items() if key in Access.model_fields}
+        """The options that every agent has, but for any whose name the agent takes for its own."""
+        given = {key: value for key, value in self.options.items() if key not in self.parameters}
         return validate(Access, {**self.entry.access, **given}, f"Agent {self.label!r}")
 
     @functools.cached_property
     def parameters(self) -> dict[str, Any]:
         """Its own options."""
-        given = {key: value for key, value in self.options.items() if key not in Access.model_fields}
-        schema = _schema(self.entry.factory) if given or self.name not in _BUILT_IN else None
-        if schema is None:
+        if self.name in _BUILT_IN and self.options.keys() <= Access.model_fields.keys():
             return {}
+        schema = _schema(self.entry.factory)
+        own, shared = schema.model_fields, Access.model_fields
+        given = {key: value for key, value in self.options.items() if key in own or key not in shared}
         for key in given:
-            if key not in schema.model_fields and schema.model_config["extra"] == "forbid":
-                known = [*schema.model_fields, *Access.model_fields, "label"]
-                raise WouldaError(f"Agent {self.label!r} has no option {key!r}. {suggest(key, known)}")
-        return {key: value for key, value in validate(schema, given, f"Agent {self.label!r}") if key in given}
+            if key not in own and schema.model_config["extra"] == "forbid":
+                raise WouldaError(
+                    f"Agent {self.label!r} has no option {key!r}. {suggest(key, [*own, *shared, 'label'])}"
+                )
+        checked = validate(schema, given, f"Agent {self.label!r}")
+        return {key: value for key, value in checked if key in given}
 
     @property
     def fingerprint(self) -> str:
@@ -147,7 +152,7 @@ class AgentSpec:
     def build(self, briefing: Briefing, dice: Dice) -> Agent:
         """The agent, for one batch of runs."""
         factory = self.entry.factory if self.entry.batched else functools.partial(OnePerRun, self.entry.factory)
-        built: Agent = factory(briefing, dice, **self.parameters)
+        built: Agent = factory(briefing, dice, **copy.deepcopy(self.parameters))
         return built
 
 
@@ -183,7 +188,7 @@ def _import_class(reference: str, folder: Path | None) -> object:
         ) from error
     finally:
         del sys.path[: len(folders)]
-    for loaded in list(sys.modules.values()):  # Workers may not have the user's files, so their code travels along.
+    for loaded in list(sys.modules.values()):  # Workers may lack the user's files, so their code travels along.
         if str(Path(getattr(loaded, "__file__", None) or "/").parent) in folders or loaded is module:
             cloudpickle.register_pickle_by_value(loaded)
     if not hasattr(module, class_name):

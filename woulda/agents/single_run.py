@@ -1,5 +1,6 @@
 """A user's agent for one run, as a batched agent."""
 
+import copy
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +20,8 @@ class OnePerRun:
 
     def __init__(self, kind: Callable[..., Any], briefing: Briefing, dice: Dice, **parameters: Any) -> None:
         self.agents = [
-            kind(_briefing_of(briefing, row), dice.generator(row), **parameters) for row in range(briefing.runs)
+            kind(_briefing_of(briefing, row), dice.generator(row), **copy.deepcopy(parameters))
+            for row in range(briefing.runs)
         ]
         self._acts = [each.act for each in self.agents]
         self._updates = [each.update for each in self.agents if hasattr(each, "update")]

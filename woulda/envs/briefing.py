@@ -1,6 +1,6 @@
 """All that an agent is told before it starts. It is plain data: nothing in it leads back to the problem."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from pydantic import Field
 from woulda.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations
+from woulda.envs.parent_laws import ParentLaws
 from woulda.envs.problem import Problem
 from woulda.envs.step import Step
 from woulda.files import Schema
@@ -27,7 +28,7 @@ class LogSizes(Schema):
 
 @dataclass(frozen=True, eq=False)
 class Records:
-    """Logged steps of a batch of `runs`, as flat arrays in order of run. A row of `weight` w stands for w equal rows.
+    """Logged steps of a batch of `runs`, as flat arrays in order of run. A row counts `weight` times.
 
     Sequential logs keep their episodes whole and in order. Intents are not logged, but a natural action is one.
     """
@@ -58,7 +59,8 @@ class Briefing:
 
     `runs` is the size of its batch and `steps` the length of each run. `intent` says whether it will see its intent.
     `graph` may have more edges than the true one. `feedback` maps what is revealed after each action to its values, or
-    to None if continuous. `logs` and `model` are None unless the study grants them and the agent asks for them.
+    to None if continuous. `logs` and `model` are None unless the study grants them and the agent asks for them, and
+    `parents` unless the agent is one that assumes them known.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -77,11 +79,14 @@ class Briefing:
     feedback: Mapping[str, Array | None]
     horizon: int | None
     time_limit: int | None
+    can_end: bool  # whether an episode may terminate before its horizon
     discount: float
     objective: str
     costs: Mapping[str, float]
+    features: Callable[[int], Callable[[Array, Array, Array], Array]] | None = None
     logs: Logs | None = None
     model: Problem | None = None
+    parents: ParentLaws | None = None
 
     @classmethod
     def of(cls, problem: Problem, runs: int, steps: int, intent: bool = False) -> "Briefing":
@@ -101,9 +106,11 @@ class Briefing:
             {name: values.get(name) for name in problem.feedback},
             problem.horizon,
             problem.time_limit,
+            roles.terminal is not None or problem.simulator is not None,
             problem.discount,
             problem.objective,
             dict(roles.costs),
+            problem.hooks.features,
         )
 
     @property
@@ -123,5 +130,5 @@ class Briefing:
 
     @property
     def contexts(self) -> int:
-        """How many pairs of observation and intent there are, or 0 if not finite. A pair is `obs * intents + intent`."""
+        """The number of contexts, `obs * intents + intent`, or 0 if they are not finite."""
         return self.observations.count * self.intents

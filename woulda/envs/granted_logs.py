@@ -51,8 +51,8 @@ def _records(
         # Numbers that keep every logged episode in a drifting problem's first phase.
         number = np.arange(drawn) * (problem.played.period * problem.played.phases)
         log = rollout(problem, policy, np.repeat(runs, drawn), seed, stream=stream, episode=np.tile(number, len(runs)))
-        rows = slice(None if episodes else 0)
-        return Records(len(runs), log.episode[rows] // drawn, np.ones(len(log.episode))[rows], take(log.steps, rows))
+        rows = np.arange(len(log.episode) if episodes else 0)
+        return Records(len(runs), log.episode[rows] // drawn, np.ones(len(rows)), take(log.steps, rows))
     steps, chance = outcomes
     if expected or not episodes:
         counts = np.tile(episodes * chance, (len(runs), 1))
@@ -60,7 +60,7 @@ def _records(
         key = int(noise_key(seed, stream)) % 2**64
         counts = np.array([np.random.default_rng([key, run]).multinomial(episodes, chance) for run in runs], float)
     run, outcome = np.nonzero(counts)
-    return Records(len(runs), run, counts[run, outcome], take(steps, outcome))
+    return Records(len(runs), run.copy(), counts[run, outcome], take(steps, outcome))
 
 
 def _outcomes(problem: Problem, policy: str) -> tuple[Step, Array] | None:

@@ -23,21 +23,34 @@ from woulda.scm_core.model import SCM
 from woulda.scm_core.modelfile import read_model
 
 if TYPE_CHECKING:
+    from woulda.envs.simulator import Simulator
     from woulda.envs.truth.base import Optimum, Truth
+    from woulda.envs.truth.tables import Tables
 
 _ROLES = tuple(Roles.model_fields)
 
 
 @dataclasses.dataclass(frozen=True)
 class Hooks:
-    """What a problem that is built in Python may bring besides its model."""
+    """What a problem that is built in Python may bring besides its model. All are optional.
 
-    text: Callable[[Mapping[str, Array]], str] | None = None  # draws one run, from its variables before the action
-    picture: Callable[[Mapping[str, Array]], Array] | None = None  # the same, as RGB bytes
-    expert: Callable[..., Array] | None = None  # a planner that sees the whole state
-    posterior: Callable[..., Any] | None = None  # the noise behind logged episodes
-    features: Callable[..., Any] | None = None  # what a policy remembers of an episode
-    model: Callable[[], Problem] | None = None  # builds the model that a study grants, if not the true one
+    - `text(variables)` and `picture(variables)` draw one run before its action, as a string or as RGB bytes.
+    - `expert(first)(now)` gives each row's action probabilities, from `prev(V)`, keyed V, at the first step and now.
+    - `posterior(history, noise)` gives a `Scenario` behind each logged episode.
+    - `features(rows)(obs, last_action, t)` gives a policy's input. It remembers each row's episode until `t` is 0.
+    - `model()` builds the model that studies grant, where that is not the true one.
+
+    >>> from woulda import SCM
+    >>> coin = SCM(equations={"X": "bernoulli(0.5)", "Y": "X"})
+    >>> problem = Problem(coin, action="X", reward="Y", hooks=Hooks(text=lambda variables: "Heads or tails?"))
+    """
+
+    text: Callable[[Mapping[str, Array]], str] | None = None
+    picture: Callable[[Mapping[str, Array]], Array] | None = None
+    expert: Callable[[Mapping[str, Array]], Callable[[Mapping[str, Array]], Array]] | None = None
+    posterior: Callable[..., Any] | None = None
+    features: Callable[[int], Callable[[Array, Array, Array], Array]] | None = None
+    model: Callable[[], Problem] | None = None
 
 
 class Problem:
@@ -50,10 +63,14 @@ class Problem:
     (0.3, 0.45)
     """
 
+    simulator: Callable[..., Simulator] | None = None  # of a problem that steps itself, with no model
+
     def __init__(self, scm: SCM, /, *, hooks: Hooks | None = None, **roles: Any) -> None:
         place = f"[problem] of {scm.name!r}"
         self.roles = validate(Roles, roles, place)
         try:
+            if scm.evidence:
+                raise WouldaError("the model holds evidence, which cannot be simulated. Use the model without it.")
             self.scm, self.roles = _name_expressions(scm, self.roles)
             self.roles.check(self.scm)
             self.played = PlayedModel(self.scm, self.roles)
@@ -79,10 +96,16 @@ class Problem:
         if path.suffix == ".py":
             return _built(catalogue.builder(path), parameters)
         scm, roles = read_model(path, parameters, _ROLES)
-        changes = {key: value for key, value in parameters.items() if key not in scm.constants}
+        changes = {key: value for key, value in parameters.items() if key in _ROLES and key not in scm.constants}
         if not roles and not changes:
             raise WouldaError(f"{path} has no [problem] table. Add one that names the action and the reward.")
         return cls(scm, **_replace_roles(roles, changes))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as a model file. Hooks are Python, so they are left out."""
+        from woulda.scm_core.files.writing import write_model
+
+        write_model(self.scm, path, self.roles.model_dump(mode="json", exclude_defaults=True))
 
     def with_parameters(self, /, **changes: Any) -> Problem:
         """The same problem with other constants or roles."""
@@ -111,6 +134,19 @@ class Problem:
     def random_value(self) -> float:
         """The value of choosing uniformly at random."""
         return self.truth.random_value
+
+    @property
+    def tables(self) -> Tables:
+        """The transition and reward tables of a finite problem."""
+        from woulda.envs.truth.tables import tables_of
+
+        return tables_of(self)
+
+    def value(self, policy: Any) -> float:
+        """The exact value of a policy on a finite problem. `woulda.envs.truth.sequential.value` lists its forms."""
+        from woulda.envs.truth.sequential import value
+
+        return value(self, policy)
 
     @property
     def feedback(self) -> tuple[str, ...]:

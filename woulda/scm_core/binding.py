@@ -41,7 +41,7 @@ def bind(
             equations[name] = simplify(expr.substitute(constants), declared)
     listed = {name: declared[name] for name in sources if name in declared}
     if listed:
-        equations |= {name: _by_position(equations[name], values) for name, values in listed.items()}
+        equations |= {name: by_position(equations[name], values) for name, values in listed.items()}
     return System(equations, listed)
 
 
@@ -105,10 +105,10 @@ def _unknown(name: str, sources: Collection[str], constants: Collection[str]) ->
     return f"unknown name {current(name)!r}. {suggest(current(name), [*sources, *constants])} A label goes in quotes."
 
 
-def _by_position(expr: Expr, values: Array) -> Expr:
+def by_position(expr: Expr, values: Array) -> Expr:
     """Let a draw that gives a variable its value choose among the listed values, if it has as many outcomes."""
     if expr.op == "if":
-        return expr.over(expr.args[0], *(_by_position(branch, values) for branch in expr.args[1:]))
+        return expr.over(expr.args[0], *(by_position(branch, values) for branch in expr.args[1:]))
     if expr.op not in DISCRETE or (expr.op == "bernoulli" and set(values.tolist()) == {0, 1}):
         return expr
     outcomes = 2 if expr.op == "bernoulli" else _width(expr.args[0])

@@ -24,5 +24,7 @@ def simulate(problem: Problem, runs: Sequence[int] | Array, seed: int, **options
     [1.0, 1.0, 1.0, 1.0]
     """
     chosen = Options(**options)
+    if problem.simulator:
+        return problem.simulator(np.asarray(runs), seed, chosen)
     kind = TabulatedSimulator if TabulatedSimulator.suits(problem, chosen) else EvaluatedSimulator
     return kind(problem, np.asarray(runs), seed, chosen)

@@ -124,7 +124,7 @@ class Simulator(ABC):
 
     @abstractmethod
     def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
-        """Play checked actions. Returns the reward, the feedback, and the observation and natural action that follow."""
+        """Play checked actions. Returns the reward, the feedback, and the next observation and natural action."""
 
     @abstractmethod
     def _prepare(self) -> None:

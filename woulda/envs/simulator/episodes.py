@@ -89,7 +89,7 @@ def _gather(state: Array, slot: int, wanted: int, slots: int, spare: Array) -> i
 
 @inline_kernel
 def _start(program: Program, layout: Layout, state: Array, spare: Array, reals: Array) -> int:
-    """Draw `prev(V)` for the fresh runs, again where `require` fails. The attempt takes the step's place in the address."""
+    """Draw `prev(V)` for the fresh runs, again where `require` fails. The attempt is the address's step."""
     count = _gather(state, FRESH, 1, LANE + 1, spare)
     for attempt in range(MAX_ATTEMPTS):
         if count == 0:

@@ -6,24 +6,20 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
-from woulda.arrays import Array
 from woulda.envs import catalogue
-from woulda.envs.observations import unbounded_box
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import Simulator, simulate
+from woulda.envs.views.encoding import Encoding
 from woulda.errors import WouldaError, suggest
+from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import resolve_seed
 
 Source = Problem | str | os.PathLike[str]
 
 
 class View:
-    """`copies` runs of a problem, for a learner that expects Gymnasium's conventions.
-
-    With `intent`, an index becomes `obs * arms + intent`, and a vector gains the intent, one-hot if it is finite.
-    """
+    """`copies` runs of a problem, for a learner that expects Gymnasium's conventions."""
 
     simulator: Simulator
 
@@ -47,17 +43,11 @@ class View:
             )
         self.copies, self.intent, self.render_mode = copies, intent, render_mode
         self.shows_natural = problem.roles.intent
-        self.intents = len(problem.arms) if intent else 1
-        self.count = problem.observations.count * self.intents  # of indices, or 0 for vectors
-        self.action_space = problem.arms.space()
-        self.observation_space: spaces.Space[Any] = spaces.Discrete(self.count or 1)
-        if not self.count:
-            seen = problem.observations
-            self.observation_space = unbounded_box((seen.count or seen.width) + intent * (len(problem.arms) or 1))
-        played = problem.played
-        drawn = [name for name in (*played.system.inputs, *played.system.equations) if name not in played.after]
-        self._drawn = tuple(name for name in drawn if "@" not in name) if render_mode else ()
-        self._options = {"record": self._drawn, "time_limit": time_limit}
+        self.encode = Encoding(problem.observations, problem.arms, intent)
+        self.observation_space, self.action_space = self.encode.space(), problem.arms.space()
+        self._drawn = drawn_variables(problem) if render_mode else ()
+        recorded = (*self._drawn, *problem.scm.carried) if render_mode else ()
+        self._options = {"record": recorded, "time_limit": time_limit}
         self.seeded = False
 
     def seed(self, seed: int | Sequence[int | None] | None) -> None:
@@ -77,20 +67,16 @@ class View:
         else:
             self.simulator, self.seeded = simulate(self.problem, runs, key, **self._options), True
 
-    def encode(self, obs: Array, natural: Array) -> Array:
-        """A batch of observations, as the space has them."""
-        if self.count:
-            return (obs * self.intents + natural if self.intent else obs).astype(np.int64)
-        parts = [obs if obs.ndim > 1 else np.arange(self.problem.observations.count) == obs[:, None]]
-        if self.intent:
-            parts.append(natural if natural.ndim > 1 else np.arange(self.intents) == natural[:, None])
-        return np.concatenate(parts, axis=1, dtype=np.float32)
-
-    def frames(self) -> list[Any]:
-        """A picture or a text for each copy, as it is before its next action."""
+    def frames(self, ended: Any = False) -> list[Any]:
+        """A picture or a text for each copy: as it is before its next action or, if `ended`, as its episode left it."""
         hooks, seen = self.problem.hooks, self.problem.roles.observe
         values = {name: self.simulator.peek(name) for name in self._drawn}
-        rows = [{name: column[copy] for name, column in values.items()} for copy in range(self.copies)]
+        last = {}
+        if np.any(ended):
+            last = dict(self.simulator.recorded)
+            last |= {previous(name): last[name] for name in self.problem.scm.carried}
+        sources = [last if over else values for over in np.broadcast_to(ended, self.copies)]
+        rows = [{name: source[name][copy] for name in values} for copy, source in enumerate(sources)]
         draw = hooks.picture if self.render_mode == "rgb_array" else hooks.text
         if draw:
             return [draw(row) for row in rows]
@@ -98,6 +84,13 @@ class View:
             ", ".join(f"{name} = {row[name]}" for name in seen if name in row) or "(nothing is observed)"
             for row in rows
         ]
+
+
+def drawn_variables(problem: Problem) -> tuple[str, ...]:
+    """What the hooks that draw a problem are given: every variable that is known before the action."""
+    played = problem.played
+    names = dict.fromkeys([*map(previous, problem.scm.carried), *played.system.inputs, *played.system.equations])
+    return tuple(name for name in names if name not in played.after and "@" not in name)
 
 
 class _RenderModeError(WouldaError, TypeError):

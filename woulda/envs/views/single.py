@@ -39,7 +39,7 @@ class ModelEnv(gymnasium.Env[Any, Any]):
             view.action_space,
             render_mode,
         )
-        self._arms, self._intents, self._intent = len(view.problem.arms), view.intents, int(intent)
+        self._arms, self._intents, self._intent = len(view.problem.arms), view.encode.intents, int(intent)
         self._shows_natural, self._has_feedback = view.shows_natural, bool(view.problem.feedback)
         self._tabulated: TabulatedSimulator | None = None
         self._ended = False  # The simulator then stands at the start of the next episode already.
@@ -81,8 +81,8 @@ class ModelEnv(gymnasium.Env[Any, Any]):
         return obs, simulator.reals.item(AMOUNT), ended == TERMINATED, ended == TRUNCATED, info
 
     def render(self) -> Any:
-        """The run as it stands before its next action."""
-        return self._view.frames()[0] if self.render_mode else None
+        """The run as it stands now."""
+        return self._view.frames(self._ended)[0] if self.render_mode else None
 
     def _step_as_batch(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         view = self._view

@@ -91,8 +91,8 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
         return obs, reward, outcome == TERMINATED, outcome == TRUNCATED, info
 
     def render(self) -> Any:
-        """Each copy as it stands before its next action."""
-        return tuple(self._view.frames()) if self.render_mode else None
+        """Each copy as it stands now."""
+        return tuple(self._view.frames(self._waiting)) if self.render_mode else None
 
     def _info(
         self, natural: Array, feedback: Mapping[str, Array], where: Array, fed: Array | None = None

@@ -10,6 +10,7 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.envs.granted_logs import logged_rows
 from woulda.envs.simulator import simulate
+from woulda.envs.truth.base import MAX_TEST_STEPS
 from woulda.errors import WouldaError
 from woulda.experiments.play.match import Match, checkpoints
 from woulda.experiments.play.setting import Player, Setting
@@ -17,8 +18,8 @@ from woulda.experiments.play.setting import Player, Setting
 MAX_STEPS = 2**31 - 1
 TEST_EPISODES = 100  # at least, in each run
 _TEST_EPISODES_OF_A_COPY = 16
-_MAX_TEST_STEPS = 1000  # of an episode that has no limit
 _BATCH_NUMBERS = 10_000_000  # in the tables and logs of one batch
+_BATCH_ENVIRONMENTS = 16  # where each run is a Gymnasium environment
 _BATCH_LANES = 2048  # runs times arms, so that a step's scratch space stays in the processor's cache
 
 
@@ -56,8 +57,10 @@ def play(setting: Setting, runs: range, progress: Callable[[int], None] | None =
 
 def _batch_size(setting: Setting) -> int:
     problem = setting.problem
+    if problem.simulator:
+        return min(setting.agent.batch, _BATCH_ENVIRONMENTS)
     arms = max(len(problem.arms), 1)
-    numbers = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3
+    numbers = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * (problem.horizon or 1)
     numbers += logged_rows(problem, setting.logs) if setting.has_logs else 0
     in_cache = (
         max(64, _BATCH_LANES // arms) if problem.played.network.covers([problem.roles.reward]) else setting.agent.batch
@@ -88,7 +91,7 @@ def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
         intent=setting.intent,
         feedback=False,
         record=(success,) if success else (),
-        time_limit=None if problem.horizon or problem.time_limit else _MAX_TEST_STEPS,
+        time_limit=None if problem.horizon or problem.time_limit else MAX_TEST_STEPS,
     )
     wanted = max(math.ceil(TEST_EPISODES / player.copies), _TEST_EPISODES_OF_A_COPY)
     returns, successes, episodes = np.zeros((3, simulator.size))

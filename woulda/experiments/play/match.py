@@ -50,7 +50,7 @@ class Match:
         )
         self.ends, self.clock, self._reached = checkpoints(setting.steps), 0, 0
         gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, "CW")
-        edge = np.empty(0) if self.truth.edge is None else np.require(self.truth.edge, float, "CW")
+        edge = gaps if self.truth.edge is None else np.require(self.truth.edge.reshape(len(gaps), -1), float, "CW")
         totals = np.zeros((row.WEIGHT + 1, self.simulator.size))
         totals[row.WEIGHT] = 1
         kept = row.RETURN if problem.sequential else row.COST if problem.roles.costs else row.EDGE

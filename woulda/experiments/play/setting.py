@@ -12,6 +12,7 @@ from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Logs, LogSizes, Records
 from woulda.envs.granted_logs import grant_logs
 from woulda.envs.observations import Observations
+from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import take
 from woulda.errors import WouldaError
@@ -94,6 +95,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     )
     briefing = Briefing.of(problem, len(runs), setting.steps, setting.intent)
     menu = None if access.arms == "all" else considered_arms(briefing, access.arms).astype(np.int32)
+    require(not (setting.has_logs and problem.simulator), "logs, which a Gymnasium environment cannot give")
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and (menu is not None or not access.observe):
         narrowed = (_narrow(each, menu, access.observe) for each in (logs.observational, logs.experimental))
@@ -108,8 +110,10 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         arms=briefing.arms if menu is None else briefing.arms.subset(menu),
         observations=briefing.observations if access.observe else Observations(),
         feedback=briefing.feedback if access.feedback else {},
+        features=briefing.features if access.observe else None,
         logs=logs,
         model=model,
+        parents=parent_laws(problem, menu) if access.parents else None,
     ), menu
 
 

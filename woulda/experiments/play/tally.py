@@ -40,10 +40,10 @@ class Wiring(NamedTuple):
 @inplace_kernel
 def add_regret(totals: Array, gaps: Array, edges: Array, situation: Array, action: Array) -> None:
     """Count the regret of the actions about to be played."""
-    regret, edge = totals[REGRET], totals[EDGE]
+    regret, edge, by_arm = totals[REGRET], totals[EDGE], edges.shape[1] > 1
     for run in range(len(action) if len(edges) else 0):
         regret[run] += gaps[np.uint32(situation[run]), np.uint32(action[run])]
-        edge[run] += edges[np.uint32(situation[run])]
+        edge[run] += edges[np.uint32(situation[run]), np.uint32(action[run] * by_arm)]
 
 
 @inplace_kernel

@@ -13,7 +13,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
-from woulda.scm_core.binding import Equation, _by_position, simplify
+from woulda.scm_core.binding import Equation, by_position, simplify
 from woulda.scm_core.language.expression import COMPARISONS, Expr, constant, variable
 from woulda.scm_core.language.labels import is_text, position
 from woulda.scm_core.language.parser import from_function, parse
@@ -98,7 +98,7 @@ class Worlds:
         else:
             expr = self._parse(str(to), outer, f"{name}@set to {''.join(str(to).split())}")
         if expr.op != "constant":
-            expr = expr if known is None else _by_position(expr, known)
+            expr = expr if known is None else by_position(expr, known)
             return self._known.setdefault((name, to if callable(to) else "".join(str(to).split()), expr.names), expr)
         example = self.scm.probe[name]
         value = expr.value[0] if known is None else known[position(name, known, expr.value[0].tolist())]

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN = .venv/bin
+
+.PHONY: run test bench docs
+
+run: .venv/.core
+	$(BIN)/woulda run mabuc-2015 --out results/mabuc-2015
+
+# A fresh kernel cache, so that every kernel is compiled from the source as it stands.
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && NUMBA_CACHE_DIR=$$cache $(BIN)/pytest -q -n 2 --dist loadfile
+
+bench: .venv-bench/.peers
+	.venv-bench/bin/python benchmarks/run.py --seed $(or $(SEED),0) $(TOPICS)
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+.venv/.core: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+# torch comes first, at a release that has a CPU build, or pip would fetch several GB of CUDA.
+.venv/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@
+
+.venv-bench/.peers: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install -q torch==2.13.0
+	.venv-bench/bin/pip install -q -e ".[deep,gp]" -r benchmarks/requirements.txt
+	touch $@

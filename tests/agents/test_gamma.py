@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from woulda.agents.gamma import GammaPairs, draw_betas, draw_gammas
+
+KEY = np.int64(11)
+
+
+@pytest.mark.parametrize("shape", [0.3, 1, 1.5, 4, 100, 1e6])
+def test_gamma_draws_follow_their_law_into_the_tails(shape):
+    pairs = GammaPairs.of(np.arange(1000, dtype=np.int32), 500)
+    pairs.shapes[:] = shape
+    draw_gammas(pairs, KEY, 0)
+    chance = stats.gamma.cdf(pairs.draws.ravel().astype(float), shape)
+    assert stats.kstest(chance, "uniform").pvalue > 0.001
+    for tail in (chance < 2e-4, chance > 1 - 2e-4):
+        assert 145 < tail.sum() < 255
+    assert abs(np.corrcoef(pairs.draws)[0, 1]) < 0.006
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(1, 1), (1, 30), (0.5, 2), (4000, 6000)])
+def test_beta_draws_follow_their_law(wins, losses):
+    pairs, draws = GammaPairs.of(np.arange(1000, dtype=np.int32), 200), np.empty((200, 1000))
+    pairs.shapes[:] = [[wins], [losses]]
+    draw_betas(pairs, KEY, 1, draws)
+    assert stats.kstest(draws.ravel(), stats.beta(wins, losses).cdf).pvalue > 0.001
+
+
+def test_no_wins_at_all_is_a_point_mass_at_zero():
+    pairs, draws = GammaPairs.of(np.arange(50, dtype=np.int32), 1), np.empty((1, 50))
+    pairs.shapes[:] = [[0], [100]]
+    draw_betas(pairs, KEY, 1, draws)
+    assert not draws.any()

@@ -1,0 +1,139 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from random_equations import sequential_problems
+
+from woulda import SCM, Problem, WouldaError
+from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Scenario, simulate
+from woulda.envs.simulator.base import Options
+from woulda.envs.simulator.evaluated import EvaluatedSimulator
+from woulda.envs.simulator.tabulated import TabulatedSimulator
+
+ENGINES = pytest.mark.parametrize("engine", [TabulatedSimulator, EvaluatedSimulator])
+PROBLEMS = sequential_problems().map(lambda parts: Problem(SCM(**parts[0]), **parts[1]))
+
+
+def history(simulator, steps=12):
+    """Every field of every step, one row for each run, under actions that depend on the run's number alone."""
+    rows = []
+    for clock in range(steps):
+        step = simulator.step((simulator.state[0] * 7 + clock) % len(simulator.problem.arms))
+        rows += [*step[:4], *step[5:], *step.feedback.values(), *simulator.recorded.values(), simulator.situation]
+    return np.array([row for row in rows if row is not None]).T.tolist()
+
+
+def counter(**roles):
+    scm = SCM(
+        initial={"n": "0"}, equations={"seen": "10 * prev(n)", "X": "bernoulli(0.5)", "n": "prev(n) + 1", "Y": "t"}
+    )
+    return Problem(scm, action="X", reward="Y", **roles)
+
+
+@given(PROBLEMS, st.integers(0, 99))
+def test_both_simulators_give_the_same_steps(problem, seed):
+    options = Options(intent=problem.reveals_intent, record=("V0", "prev(S)", "done"), situation=("t", "prev(S)"))
+    assert TabulatedSimulator.suits(problem, options)
+    fast, plain = (kind(problem, np.arange(40), seed, options) for kind in (TabulatedSimulator, EvaluatedSimulator))
+    assert history(fast) == history(plain)
+
+
+@given(PROBLEMS, st.integers(0, 99))
+def test_both_simulators_read_the_same_given_noise(problem, seed):
+    rng, played = np.random.default_rng(seed), problem.played
+    nodes = [node for network in (played.network, played.start_network) for node in network.nodes.values() if node.site]
+    noise = {n.site: rng.random((20, 2, *[len(n.values)] * (n.kind == "gumbel_max"))) for n in nodes}
+    for draws in noise.values():
+        draws[rng.random(draws.shape) < 0.3] = np.nan
+    options = Options(scenario=Scenario(noise, {"S": rng.integers(0, 3, 20)}))
+    fast, plain = (kind(problem, np.arange(20), seed, options) for kind in (TabulatedSimulator, EvaluatedSimulator))
+    assert history(fast) == history(plain)
+
+
+@ENGINES
+@given(problem=PROBLEMS)
+def test_a_run_is_the_same_alone_as_in_a_batch(engine, problem):
+    assert history(engine(problem, np.array([17]), 0, Options())) == [
+        history(engine(problem, np.arange(30), 0, Options()))[17]
+    ]
+
+
+def test_given_noise_decides_the_outcome():
+    casino = Problem.load("greedy-casino")
+    noise = {"drunk#0": np.zeros((2, 1)), "blinking#0": np.ones((2, 1)), "Y#0": np.array([[0.3], [0.5]])}
+    step = simulate(casino, range(2), 0, intent=True, scenario=Scenario(noise)).step([0, 0])
+    assert (step.intent.tolist(), step.reward.tolist()) == ([1, 1], [1, 0])  # Drunk only, arm 0 pays 0.4.
+
+
+def test_natural_play_draws_the_rows_of_the_model_itself():
+    casino = Problem.load("greedy-casino")
+    log = rollout(casino, "natural", [0] * 500, seed=4, episode=np.arange(500))
+    rows = casino.scm.sample(500, seed=4)
+    assert (log.steps.action.tolist(), log.steps.reward.tolist()) == (rows["X"].to_list(), rows["Y"].to_list())
+
+
+@ENGINES
+@pytest.mark.parametrize(("limit", "terminated", "truncated"), [("horizon", 1, 0), ("time_limit", 0, 1)])
+def test_a_horizon_terminates_and_a_time_limit_truncates(engine, limit, terminated, truncated):
+    simulator = engine(counter(**{limit: 2}, observe=["prev(n)"]), np.arange(1), 0, Options())
+    steps = [simulator.step([0]) for _ in range(3)]
+    seen = [
+        (step.t[0], step.obs[0], step.next_obs[0], step.reward[0], step.terminated[0], step.truncated[0])
+        for step in steps
+    ]
+    assert seen == [(0, 0, 1, 0, 0, 0), (1, 1, 2, 1, terminated, truncated), (0, 0, 1, 0, 0, 0)]
+
+
+@ENGINES
+def test_a_truncated_episode_shows_the_observation_that_would_have_come(engine):
+    problem = counter(time_limit=1, observe=["seen"])
+    step = engine(problem, np.arange(1), 0, Options()).step([0])
+    assert problem.observations.decode(step.next_obs)["seen"].tolist() == [10]
+
+
+@ENGINES
+def test_require_conditions_the_start(engine):
+    initial = {"S": "categorical([0.5, 0.25, 0.25])", "require": "S > 0"}
+    scm = SCM(initial=initial, equations={"X": "bernoulli(0.5)", "S": "prev(S)"})
+    simulator = engine(Problem(scm, action="X", reward="S", horizon=2), np.arange(4000), 0, Options())
+    assert np.bincount(simulator.peek("prev(S)")) / 4000 == pytest.approx([0, 0.5, 0.5], abs=0.03)
+
+
+@ENGINES
+def test_a_start_that_is_never_allowed_is_an_error(engine):
+    scm = SCM(initial={"S": "0", "require": "S > 0"}, equations={"X": "bernoulli(0.5)", "S": "prev(S)"})
+    with pytest.raises(WouldaError, match="`require` was false"):
+        engine(Problem(scm, action="X", reward="S", horizon=2), np.arange(1), 0, Options())
+
+
+@ENGINES
+def test_a_fault_met_on_the_way_names_its_equation(engine):
+    scm = SCM(initial={"n": "0"}, values={"n": [0, 1, 2]}, equations={"X": "bernoulli(0.5)", "n": "prev(n) + X"})
+    simulator = engine(Problem(scm, action="X", reward="n", horizon=5), np.arange(3), 0, Options())
+    with pytest.raises(WouldaError, match="In the equation of n: 3 is not among the values"):
+        for _ in range(3):
+            simulator.step([1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    "actions", [[2], [-1], [0.5], [float("nan")], ["left"], [None], [0, 1], [[0], [0, 1]], [2**32]]
+)
+def test_an_invalid_action_is_refused(actions):
+    with pytest.raises(WouldaError, match=r"Invalid action .* from 0 to 1"):
+        simulate(Problem.load("greedy-casino"), range(1), 0).step(actions)
+
+
+def test_continuous_interventions_set_only_the_switched_targets():
+    scm = SCM(equations={"X": "1.5", "Z": "2 * X", "Y": "X + 10 * Z"})
+    problem = Problem(scm, intervene=["X", "Z"], bounds={"X": [0, 5], "Z": [0, 5]}, reward="Y")
+    actions = [[-1, -1, 4, 4], [1, -1, 4, 4], [-1, 1, 4, 4], [1, 1, 0.5, 0.25]]
+    assert simulate(problem, range(4), 0).step(actions).reward.tolist() == [31.5, 84, 41.5, 3]
+
+
+@ENGINES
+def test_drifting_constants_change_on_schedule(engine):
+    scm = SCM(constants={"gain": 0}, equations={"X": "bernoulli(0.5)", "Y": "gain"})
+    problem = Problem(scm, action="X", reward="Y", drift={"every": 2, "gain": [5, 6, 7]})
+    simulator = engine(problem, np.arange(1), 0, Options())
+    assert [simulator.step([0]).reward[0] for _ in range(7)] == [5, 5, 6, 6, 7, 7, 5]

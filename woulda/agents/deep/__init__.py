@@ -1,0 +1,1 @@
+"""The Stable-Baselines3 bridge. It needs the `deep` extra."""

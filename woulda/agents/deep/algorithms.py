@@ -1,0 +1,84 @@
+"""Stable-Baselines3's algorithms as agents (Raffin et al., 2021), and its kind of vector environment."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import Field
+
+from woulda.agents.protocol import Dice, require
+from woulda.agents.registry import agent
+from woulda.envs.briefing import Briefing
+from woulda.envs.views.common import Source, View
+from woulda.errors import import_extra
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
+
+Copies = Annotated[int, Field(ge=1, le=4096)]
+
+
+@agent("ppo", batch=1)
+def ppo(briefing: Briefing, dice: Dice, n_envs: Copies = 8, **options: Any) -> Any:
+    """Proximal policy optimisation (Schulman et al., 2017), from Stable-Baselines3, which gets any further options.
+
+    Its rollouts default to a twentieth of the run, up to the library's 2,048 steps, so that short runs learn too.
+    """
+    rollout = 64 * min(max(briefing.steps // 20 // 64, 1), 32)
+    return _learner("ppo", briefing, dice, n_envs, {"n_steps": max(rollout // n_envs, 2)} | options)
+
+
+@agent("a2c", batch=1)
+def a2c(briefing: Briefing, dice: Dice, n_envs: Copies = 8, **options: Any) -> Any:
+    """Advantage actor-critic (Mnih et al., 2016), from Stable-Baselines3, which gets any further options."""
+    return _learner("a2c", briefing, dice, n_envs, options)
+
+
+@agent("dqn", batch=1)
+def dqn(briefing: Briefing, dice: Dice, n_envs: Copies = 1, **options: Any) -> Any:
+    """Deep Q-learning (Mnih et al., 2015), from Stable-Baselines3, which gets any further options.
+
+    The library's defaults are for Atari. Here the learning rate is 0.001, and the target follows 100 times in a run.
+    """
+    require(len(briefing.arms), "a finite set of actions. Use 'sac' or 'ppo'")
+    defaults = {"learning_rate": 1e-3, "target_update_interval": min(max(briefing.steps // 100, 20), 10_000)}
+    return _learner("dqn", briefing, dice, n_envs, _buffer(briefing, n_envs) | defaults | options)
+
+
+@agent("sac", batch=1)
+def sac(briefing: Briefing, dice: Dice, n_envs: Copies = 1, **options: Any) -> Any:
+    """Soft actor-critic (Haarnoja et al., 2018), from Stable-Baselines3, which gets any further options."""
+    require(not len(briefing.arms), "continuous actions. Use 'dqn' or 'ppo'")
+    return _learner("sac", briefing, dice, n_envs, _buffer(briefing, n_envs) | options)
+
+
+def sb3_env(
+    problem: Source,
+    n_envs: int = 8,
+    *,
+    intent: bool = False,
+    seed: int | None = None,
+    render_mode: str | None = None,
+    **parameters: Any,
+) -> "VecEnv":
+    """Copies of a problem as a native Stable-Baselines3 `VecEnv`. Further keywords are the problem's parameters.
+
+    >>> sb3_env("greedy-casino", n_envs=4, intent=True, seed=0).reset().shape
+    (4,)
+    """
+    import_extra("stable_baselines3", "deep", "A Stable-Baselines3 environment")
+    from woulda.agents.deep._vec_env import ProblemVecEnv
+
+    return ProblemVecEnv(View(problem, n_envs, intent, render_mode, parameters), seed)
+
+
+def _buffer(briefing: Briefing, copies: int) -> dict[str, Any]:
+    return {"buffer_size": min(briefing.steps + copies, 1_000_000)}
+
+
+def _learner(algorithm: str, briefing: Briefing, dice: Dice, copies: int, options: dict[str, Any]) -> Any:
+    import_extra("stable_baselines3", "deep", f"The agent {algorithm!r}")
+    from woulda.agents.deep._learner import DeepLearner
+
+    require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
+    load, save, learn = options.pop("load", None), options.pop("save", None), options.pop("learn", True)
+    gamma = briefing.discount if briefing.discount < 1 or briefing.horizon else 0.99
+    return DeepLearner(algorithm, briefing, dice, copies, {"gamma": gamma} | options, load, save, learn)
