@@ -1,0 +1,187 @@
+"""Push boxes onto targets in a room that is mostly hidden. Studies grant a model whose levels are often unsolvable.
+Buesing et al. (2018), "Woulda, Coulda, Shoulda: Counterfactually-Guided Policy Search", at a size for one processor.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.envs.catalogue.sequential import _sokoban_kernels as rules
+from woulda.envs.catalogue.sequential._sokoban_kernels import AGENT, BOX, TARGET, UNKNOWN, WALL, Levels
+from woulda.envs.problem import Hooks, Problem
+from woulda.envs.replay.history import History
+from woulda.envs.simulator import Scenario
+from woulda.errors import WouldaError
+from woulda.scm_core.model import SCM
+from woulda.scm_core.noise import Noise
+from woulda.scm_core.queries.posterior import intervals
+
+_MOST_STATES = 2**25  # that the filter searches
+_MOST_EXPERT_STATES = 2**16
+_LOOKS = {
+    0: (" ", "#F4F1EA"), WALL: ("#", "#44403C"), BOX: ("$", "#E69F00"), TARGET: (".", "#56B4E9"),
+    BOX + TARGET: ("*", "#009E73"), AGENT: ("@", "#D55E00"), AGENT + TARGET: ("+", "#CC79A7"), UNKNOWN: ("?", "#BDBDBD"),
+}  # fmt: skip
+_PIXELS = 12  # across a tile
+
+
+def build(
+    size: int = 7,
+    boxes: int = 1,
+    masking: float = 0.9,
+    horizon: int = 20,
+    walls: float = 0.25,
+    solvable: bool = True,
+    fitted_walls: float = 0.207,
+    reveal: bool = False,
+) -> Problem:
+    """The agent sees the 3 by 3 block around it, and each other tile with probability 1 - `masking`, afresh each step.
+
+    An inner cell is a wall with probability `walls`. With `solvable`, a level is kept only if its shortest solution takes
+    from 3 moves to 60% of the horizon. The granted model keeps every level, and its wall rate is `fitted_walls`.
+    `reveal` adds the true room to the feedback, which makes an oracle of any agent that replays.
+    """
+    cells = (size - 2) ** 2
+    if not (5 <= size <= 32 and 1 <= boxes <= cells // 4 and 5 <= horizon <= 400):
+        raise WouldaError(
+            "po-sokoban needs a size from 5 to 32, a box to at most 4 cells, and a horizon from 5 to 400."
+        )
+    if not (0 <= masking <= 1 and 0 <= walls < 1 and 0 <= fitted_walls < 1):
+        raise WouldaError("masking is a probability, and walls and fitted_walls are probabilities below 1.")
+    if solvable and cells ** (boxes + 1) > _MOST_STATES:
+        raise WouldaError(f"{boxes} boxes in a room of size {size} are too many to solve. Set solvable = false.")
+    game = _Game(Levels(size, boxes, float(walls), horizon * 3 // 5 * solvable), masking)
+    mask = f"bernoulli(masking, shape=[{size}, {size}])"
+    scm = SCM(
+        name="po-sokoban",
+        constants={"masking": masking},
+        noise={"mask": mask},
+        values={"move": ["up", "down", "left", "right"]},
+        hidden=["room", "direction"],
+        initial={"ticket": "uniform(0, 1)", "room": game.level, "mask": mask, "view": game.view},
+        equations={
+            "move": "categorical([0.25, 0.25, 0.25, 0.25])",
+            "direction": "[0, 1, 2, 3][move]",
+            "room": game.room,
+            "view": game.view,
+            "reward": game.reward,
+            "solved": "reward > 1",
+            **({"true_room": "prev(room)"} if reveal else {}),
+        },
+    )
+    mistaken = functools.partial(build, size, boxes, masking, horizon, fitted_walls, False, fitted_walls, reveal)
+    hooks = Hooks(
+        text=_text,
+        picture=_picture,
+        expert=game.expert if cells ** (boxes + 1) <= _MOST_EXPERT_STATES else None,
+        posterior=game.posterior,
+        features=game.features,
+        model=mistaken,
+    )
+    roles = {"action": "move", "reward": "reward", "terminal": "solved", "success": "solved", "horizon": horizon}
+    return Problem(scm, hooks=hooks, observe="prev(view)", feedback=["true_room"] * reveal, **roles)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Game:
+    """The equations and the hooks, for one distribution of levels."""
+
+    levels: Levels
+    masking: float
+
+    def level(self, ticket: Array) -> Array:
+        none = np.zeros((len(ticket), 0), np.int32)
+        views, lengths = np.zeros((len(ticket), 0, self.levels.size**2), np.int8), np.zeros(len(ticket), int)
+        rooms, failed, _ = rules.draw_rooms(
+            self.levels, np.array(ticket), self._border(len(ticket)), views, none, none.astype(float), lengths
+        )
+        if failed >= 0:
+            raise WouldaError("hardly any level is solvable. Use fewer walls or boxes, or a longer horizon")
+        return self._square(rooms)
+
+    def room(self, prev_room: Array, direction: Array) -> Array:
+        return self._square(rules.moved(_flat(prev_room), np.array(direction), self.levels.size))
+
+    def view(self, room: Array, mask: Array) -> Array:
+        near = self._square(rules.in_sight(_flat(room), self.levels.size))
+        return np.where(mask > near, np.int8(UNKNOWN), room)
+
+    def reward(self, prev_room: Array, room: Array) -> Array:
+        return rules.payments(_flat(prev_room), _flat(room))
+
+    def expert(self, first: Mapping[str, Array]) -> Callable[[Mapping[str, Array]], Array]:
+        size, boxes = self.levels.size, self.levels.boxes
+        distances = rules.solutions(_flat(first["room"]), size, boxes)
+        return lambda now: rules.best_moves(_flat(now["room"]), size, boxes, distances)
+
+    def features(self, rows: int) -> Callable[[Array, Array, Array], Array]:
+        memory, size = np.full((rows, self.levels.size**2), UNKNOWN, np.int8), self.levels.size
+        return lambda obs, move, t: rules.recall(memory, _flat(obs), move.astype(np.int32), t.astype(np.int32), size)
+
+    def posterior(self, history: History, noise: Noise) -> Scenario:
+        """The level, given the views, moves and rewards; and the masks, given which tiles showed."""
+        count, steps, at = len(history), int(history.lengths.max()), (history.episode, history.t)
+        views, shown = self._views(history)
+        moves, rewards = np.zeros((count, steps), np.int32), np.zeros((count, steps))
+        moves[at], rewards[at] = history.action, history.seen["reward"]
+        seen = self._border(count)
+        if "true_room" in history.seen and history.lengths.all():
+            seen = _flat(history.seen["true_room"][history.starts])
+        tickets = np.array(noise("ticket", "uniform", ()))
+        rooms, failed, step = rules.draw_rooms(self.levels, tickets, seen, views, moves, rewards, history.lengths)
+        if failed >= 0:
+            raise history.impossible(failed, step)
+        later, masks = views[:, 1:][shown[:, 1:]], np.full(views[:, 1:].shape, np.nan)
+        fresh = noise("mask", "uniform", masks.shape[1:])[shown[:, 1:]] if steps else later
+        low, high = intervals("bernoulli", np.array([1 - self.masking, self.masking]))
+        drawn = np.where(later == UNKNOWN, low[1] + (high[1] - low[1]) * fresh, low[0] + (high[0] - low[0]) * fresh)
+        masks[shown[:, 1:]] = np.where(rules.in_sight(later, self.levels.size), fresh, drawn)
+        start = {"room": self._square(rooms), "view": self._square(views[:, 0])}
+        return Scenario({"mask#0": self._square(masks)} if steps else {}, start)
+
+    def _views(self, history: History) -> tuple[Array, Array]:
+        """Each episode's views in order, and which of them were logged."""
+        views = np.full((len(history), history.lengths.max() + 1, self.levels.size**2), UNKNOWN, np.int8)
+        shown = np.zeros(views.shape[:2], bool)
+        places = [(history.episode, history.t), (np.arange(len(history)), history.lengths)]
+        for at, seen in zip(places, (history.seen, history.last), strict=True):
+            if "prev(view)" in seen and len(at[0]):
+                views[at], shown[at] = _flat(seen["prev(view)"]), True
+        inside = self._border(1)[0] == UNKNOWN
+        agents = (views & AGENT > 0) & (views < UNKNOWN)
+        wrong = shown & ((agents.sum(axis=2) != 1) | (agents > inside).any(axis=2))
+        if wrong.any():
+            raise history.impossible(*np.argwhere(wrong)[0], "a view shows one agent, inside the walls")
+        return views, shown
+
+    def _border(self, rows: int) -> Array:
+        tiles = np.full((rows, self.levels.size, self.levels.size), WALL, np.int8)
+        tiles[:, 1:-1, 1:-1] = UNKNOWN
+        return tiles.reshape(rows, -1)
+
+    def _square(self, flat: Array) -> Array:
+        return flat.reshape(*flat.shape[:-1], self.levels.size, self.levels.size)
+
+
+def _flat(rooms: Array) -> Array:
+    """A writable copy, in the one type for which the kernels are compiled."""
+    return np.array(rooms, np.int8, order="C").reshape(len(rooms), -1)
+
+
+def _text(values: Mapping[str, Array]) -> str:
+    """The room, if it is given, and beside it what the agent sees."""
+    lines = zip(
+        *(values[name].astype(int).tolist() for name in ("prev(room)", "prev(view)") if name in values), strict=True
+    )
+    return "\n".join("  ".join("".join(_LOOKS[tile][0] for tile in row) for row in line) for line in lines)
+
+
+def _picture(values: Mapping[str, Array]) -> Array:
+    """The room, with the tiles that the agent cannot see faded."""
+    palette = np.zeros((UNKNOWN + 1, 3))
+    palette[list(_LOOKS)] = [list(bytes.fromhex(colour[1:])) for _, colour in _LOOKS.values()]
+    colours = 0.55 * palette[values["prev(room)"]] + 0.45 * palette[values["prev(view)"]]
+    return np.asarray(colours.repeat(_PIXELS, axis=0).repeat(_PIXELS, axis=1), np.uint8)

@@ -1,0 +1,65 @@
+"""From what was seen to the luck behind it, and from that luck to new episodes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.envs.problem import Problem
+from woulda.envs.replay import finite, weighted
+from woulda.envs.replay.history import History
+from woulda.envs.rollout import Episodes, Policy, rollout
+from woulda.envs.simulator import Scenario
+from woulda.scm_core.noise import AddressedNoise
+
+STREAM = "model"
+
+
+def abduct(problem: Problem, history: History, runs: Any, seed: int, episode: Any = 0) -> Scenario:
+    """One draw from the posterior of each episode's start and noise, by the problem's own hook if it has one.
+
+    A draw depends only on its episode, the seed, and its numbers in `runs` and `episode`. Noise that the evidence does
+    not bear on is left out, so the simulator draws it from the prior.
+
+    >>> casino = Problem.load("inevitable-regret")
+    >>> lost = History.of(casino, rollout(casino, "natural", range(3), seed=0).steps, natural=True)
+    >>> luck = abduct(casino, lost, range(3), seed=1)
+    >>> again(casino, luck, lambda obs, intent, t: 1 - lost.action, range(3), seed=1).returns(1).tolist()
+    [1.0, 1.0, 1.0]
+    """
+    address = np.zeros((3, len(history)), np.int32)
+    address[0], address[1] = runs, episode
+    if problem.hooks.posterior:
+        scenario: Scenario = problem.hooks.posterior(history, AddressedNoise(seed, "posterior", address))
+        return scenario
+    return (finite if finite.suits(problem, history) else weighted).posterior(problem, history, address, seed)  # type: ignore[no-any-return]
+
+
+def again(problem: Problem, scenario: Scenario, policy: Policy | str, runs: Any, seed: int, **options: Any) -> Episodes:
+    """Play each scenario under a policy. Lanes that share their numbers also share the noise that was left out."""
+    return rollout(problem, policy, runs, seed, stream=STREAM, scenario=scenario, **options)
+
+
+def repeated(scenario: Scenario, times: int) -> Scenario:
+    """Each scenario several times, side by side."""
+
+    def spread(arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {name: np.repeat(values, times, axis=0) for name, values in arrays.items()}
+
+    return Scenario(spread(scenario.noise), spread(scenario.start))
+
+
+def as_logged(history: History) -> Policy:
+    """The policy that does again what was done. It needs the intent.
+
+    An imposed action is repeated. A natural one is whatever comes naturally now, and so is any action past the log's end.
+    """
+
+    def act(obs: Array, intent: Array | None, t: Array) -> Array:
+        assert intent is not None
+        rows = history.starts + np.minimum(t, history.lengths - 1)
+        imposed = (t < history.lengths) & ~history.natural[rows]
+        return np.where(imposed if intent.ndim == 1 else imposed[:, None], history.action[rows], intent)
+
+    return act

@@ -1,0 +1,227 @@
+"""`replay`: what would have happened in logged episodes, had other actions been taken."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.logs.acting import numbered, playable, written
+from woulda.envs.problem import Problem
+from woulda.envs.replay.history import CUT_OFF, History
+from woulda.envs.replay.logged import as_log, history_of
+from woulda.envs.replay.scenarios import abduct, again, as_logged
+from woulda.envs.rollout import Episodes, Policy, take
+from woulda.envs.simulator import Scenario
+from woulda.errors import WouldaError, suggest
+from woulda.experiments.results.statistics import stderr
+from woulda.scm_core.noise import resolve_seed
+
+if TYPE_CHECKING:
+    from woulda.experiments.plots.style import Figure
+
+MAX_REPLAYS = 100_000_000
+_BATCH_NUMBERS = 2**20  # in the variables of one batch, over all its steps
+
+
+def replay(
+    problem: Problem | str | PathLike[str],
+    log: Any,
+    policy: Any = "logged",
+    *,
+    at: Mapping[int, Any] | None = None,
+    episode: Any = None,
+    draws: int = 1,
+    observations: int | None = None,
+    seed: int | None = None,
+) -> "Replay":
+    """Draw the luck behind each logged episode from its posterior, and play `policy` on that same luck.
+
+    The mean return is counterfactual policy evaluation: Buesing et al. (2018), "Woulda, Coulda, Shoulda". It needs no
+    propensities and no overlap, and is unbiased if the model is right, even where the log is confounded.
+
+    `log` is a `Log`, or a table or file with the model's names. `policy` is any form that `collect` takes, or "logged":
+    imposed actions are repeated, and natural ones come naturally again. `at={t: action}` overrides it at some steps.
+    `episode` picks one episode, and each is replayed `draws` times. `observations` uses only so many of each episode's;
+    0 ignores the log, which is model-based evaluation.
+
+    >>> lost = {"X": [0, 1], "Y": [0, 0]}
+    >>> replay("inevitable-regret", lost, "1 - intent", seed=0).returns.tolist()
+    [[1.0], [1.0]]
+    """
+    problem = problem if isinstance(problem, Problem) else Problem.load(problem)
+    history = log if isinstance(log, History) else history_of(problem, as_log(problem, log))
+    numbers = np.arange(len(history))
+    if episode is not None:
+        numbers = np.array([_place(history, episode)])
+        history = history.take(numbers)
+    if not isinstance(draws, int | np.integer) or not 1 <= draws <= MAX_REPLAYS // len(history):
+        raise WouldaError(f"draws must be a whole number from 1 to {MAX_REPLAYS // len(history):,}, not {draws!r}.")
+    if observations is not None and (not isinstance(observations, int | np.integer) or observations < 0):
+        raise WouldaError(f"observations must be a whole number, 0 or more, not {observations!r}.")
+    logged = isinstance(policy, str) and policy == "logged"
+    played = None if logged else playable(policy, problem.arms, problem.observations, problem.reveals_intent)[0]
+    found = Replay(
+        problem, history, numbers, played, _overrides(problem, at or {}), draws, observations, resolve_seed(seed)
+    )
+    found.returns  # noqa: B018  # Any fault shows now.
+    return found
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Replay:
+    """Logged episodes beside their counterfactuals. `policy` is None for the logged one."""
+
+    problem: Problem
+    history: History
+    numbers: Array  # each episode's place in the whole log, which addresses its noise
+    policy: Policy | str | None
+    at: Mapping[int, Array]
+    draws: int
+    observations: int | None
+    seed: int
+
+    @cached_property
+    def factual(self) -> Array:
+        """Each episode's logged return."""
+        return self.history.returns(self.problem)
+
+    @cached_property
+    def returns(self) -> Array:
+        """The counterfactual returns, as `[episode, draw]`."""
+        problem, lanes = self.problem, np.arange(len(self.history) * self.draws)
+        width = sum(example[0].size for example in problem.played.probe.values())
+        size = max(256, _BATCH_NUMBERS * 8 // width // (problem.horizon or int(self.history.lengths.max())))
+        parts = [self._play(lanes[first : first + size]) for first in range(0, len(lanes), size)]
+        return np.concatenate([part.returns(problem.discount) for part in parts]).reshape(-1, self.draws)
+
+    @property
+    def value(self) -> float:
+        """The mean counterfactual return."""
+        return float(self.returns.mean())
+
+    @property
+    def stderr(self) -> float:
+        """The standard error of `value`: over the episodes, or over the draws if there is only one episode."""
+        return stderr(self.returns.mean(axis=1) if len(self.returns) > 1 else self.returns[0])
+
+    def table(self) -> pl.DataFrame:
+        """For each episode: its return, the mean counterfactual one, and the shares of draws that do better and worse."""
+        gain = np.round(self.returns - self.factual[:, None], 9)
+        means = {"counterfactual": self.returns, "better": gain > 0, "worse": gain < 0}
+        known = {"episode": self.history.names.tolist(), "factual": self.factual}
+        return pl.DataFrame(known | {name: each.mean(axis=1) for name, each in means.items()})
+
+    def steps(self, episode: Any = None) -> pl.DataFrame:
+        """One episode (by default the first) step by step: as it happened, where `draw` is null, and in each draw."""
+        problem, place = self.problem, 0 if episode is None else _place(self.history, episode)
+        fact = self.history.take(np.array([place]))
+        shown = [name for name in fact.seen if name not in (problem.roles.reward, problem.roles.action, "t")]
+        shown.sort(key=lambda name: name not in problem.roles.observe)
+        found = self._play(place * self.draws + np.arange(self.draws), record=tuple(shown))
+
+        def table(draw: Any, t: Array, values: Mapping[str, Array], action: Array, reward: Array) -> pl.DataFrame:
+            cells = {
+                name: values[name].astype(problem.played.probe[name].dtype.kind.replace("i", "i8").replace("f", "f8"))
+                for name in shown
+            }
+            chosen = {problem.roles.action or "arm": written(problem.arms, action)}
+            return pl.DataFrame(
+                {"t": t.astype(int), **cells, **chosen, problem.roles.reward: reward.astype(float)}
+            ).insert_column(0, draw)
+
+        name = "draw"
+        while name in problem.scm.system.equations:
+            name += "_"
+        factual = table(
+            pl.Series(name, [None] * len(fact.t), pl.Int64),
+            fact.t,
+            fact.seen,
+            fact.action,
+            fact.seen[problem.roles.reward],
+        )
+        steps = found.steps
+        return pl.concat(
+            [factual, table(pl.Series(name, found.episode), steps.t, found.recorded, steps.action, steps.reward)]
+        )
+
+    def plot(self, episode: Any = None) -> "Figure":
+        """One episode beside its counterfactuals: what was seen, done and earned at each step."""
+        from woulda.experiments.plots.replays import plot_replay
+
+        name = self.history.names[0] if episode is None else episode
+        return plot_replay(self.problem, self.steps(episode), f"{self.problem.name}, episode {name}")
+
+    def __repr__(self) -> str:
+        episodes = f"{len(self.history):,} episode{'s' * (len(self.history) > 1)}"
+        return (
+            f"<Replay of {episodes}: {self.factual.mean():.4g} logged, {self.value:.4g} +/- {self.stderr:.2g} replayed>"
+        )
+
+    def _play(self, lanes: Array, record: tuple[str, ...] = ()) -> Episodes:
+        problem, (places, runs) = self.problem, np.divmod(lanes, self.draws)
+        history, episode = self.history.take(places), self.numbers[places]
+        scenario = Scenario()
+        if self.observations != 0:
+            evidence = history if self.observations is None else history.head(problem, self.observations - 1)
+            scenario = abduct(problem, evidence, runs, self.seed, episode)
+        policy = as_logged(history) if self.policy is None else self.policy
+        options = {"episode": episode, "intent": True, "feedback": False, "record": record}
+        found = again(problem, scenario, self._overridden(policy), runs, self.seed, **options)
+        if self.policy is not None or not (history.ending == CUT_OFF).any():
+            return found
+        # An episode that was cut off is compared over the same steps.
+        rows = (history.ending != CUT_OFF)[found.episode] | (found.steps.t < history.lengths[found.episode])
+        recorded = {name: values[rows] for name, values in found.recorded.items()}
+        return replace(found, episode=found.episode[rows], steps=take(found.steps, rows), recorded=recorded)
+
+    def _overridden(self, policy: Policy | str) -> Policy | str:
+        """The policy with the actions in `at`. A user's own sees the intent only if the problem reveals it."""
+        arms, sees = self.problem.arms, self.policy is None or self.problem.reveals_intent
+        if isinstance(policy, str) and not self.at:
+            return policy
+        if policy == "uniform" and not len(arms):
+            raise WouldaError("A uniform policy over continuous actions cannot be overridden. Give an expression.")
+
+        def act(obs: Array, intent: Array | None, t: Array) -> Any:
+            if isinstance(policy, str):
+                chosen = intent if policy == "natural" else np.full((len(t), len(arms)), 1 / len(arms))
+            else:
+                chosen = policy(obs, intent if sees else None, t)
+            for step, action in self.at.items():
+                chosen = np.array(chosen, None if len(arms) else float)
+                chosen[t == step] = np.arange(len(arms)) == action if len(arms) and chosen.ndim == 2 else action[0]
+            return chosen
+
+        return act
+
+
+def _overrides(problem: Problem, at: Mapping[int, Any]) -> dict[int, Array]:
+    limit = problem.horizon or problem.time_limit or 2**31
+    if not isinstance(at, Mapping) or any(not isinstance(t, int | np.integer) or not 0 <= t < limit for t in at):
+        raise WouldaError(
+            f"Give the actions to change by their steps, which run from 0 to {limit - 1}, not {at!r:.60}."
+        )
+    actions = {}
+    for t, action in at.items():
+        try:
+            actions[t] = problem.arms.check(numbered(problem.arms, pl.Series([action])), 1)
+        except (WouldaError, ValueError, TypeError):
+            known = (
+                suggest(action, written(problem.arms, np.arange(len(problem.arms))))
+                if len(problem.arms)
+                else "Keep within its bounds."
+            )
+            raise WouldaError(f"{action!r:.60}, at step {t}, is not an action of {problem.name!r}. {known}") from None
+    return actions
+
+
+def _place(history: History, episode: Any) -> int:
+    found = np.flatnonzero(history.names.astype(str) == str(episode))
+    if not len(found):
+        raise WouldaError(f"The log has no episode {episode!r}. {suggest(episode, history.names[:1000].tolist())}")
+    return int(found[0])
