@@ -107,7 +107,7 @@ def _index(posterior: Array, left: float, low: float, high: float, bounded: bool
 
 @inplace_kernel
 def _score(state: State, turn: Turn, eagerness: float) -> None:
-    """Set `turn.scores` to each arm's index. A context expects the share of the coming rounds that it has had so far."""
+    """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
     beliefs, clock = state.beliefs, turn.clock[0]
     ahead = eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
     for run in range(len(turn.action)):

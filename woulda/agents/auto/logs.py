@@ -56,7 +56,7 @@ def _counts(briefing: Briefing, plan: Plan, records: Records) -> Array:
 def _matches(
     briefing: Briefing, plan: Plan, records: Records, whole: bool = True
 ) -> Iterator[tuple[int, slice, Array]]:
-    """Each kept family, its arms, and which of them each round agrees with. If `whole`, those that every round shows."""
+    """Each kept family, its arms, and the cell that each round agrees with. If `whole`, only those always seen."""
     credit, steps = plan.credit, records.steps
     if not len(records.run):
         return
