@@ -12,7 +12,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.compiled import kernel
-from woulda.scm_core.finite.elimination import TooWideError, _plan, contract
+from woulda.scm_core.finite.elimination import TooWideError, contract, plan
 from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.finite.program import STEP, Assembler, execute
 from woulda.scm_core.system import System
@@ -95,8 +95,8 @@ class Stage:
 
     def _eliminate(self, factors: list[Factor]) -> Factor:
         ends, pool = (*self.incoming, *self.outgoing), dict(enumerate(factors))
-        plan = _plan([factor.scope for factor in factors], ends, self._sizes)
-        for number, (members, scope) in enumerate(plan, len(factors)):
+        order = plan([factor.scope for factor in factors], ends, self._sizes)
+        for number, (members, scope) in enumerate(order, len(factors)):
             merged = [pool.pop(member) for member in members]
             name = next(each for each in merged[0].scope if each not in scope)
             self._buckets[name] = bucket = self._product(merged, (*scope, name))
