@@ -33,5 +33,5 @@ def test_an_agent_is_scored_only_where_it_played_every_problem(cli, casino, monk
     monkeypatch.setattr(scoring, "read_toml", lambda path: table | {"agents": ["random"]})
     done = cli("bench", "racing:Switcher", "--runs", 2, "--json", "--out", "out")
     scored = [row["capability"] for row in json.loads(done.out) if row["agent"] == "Switcher" and row["score"]]
-    assert (done.status, scored) == (1, ["intent", "logs", "sequential"])
+    assert (done.status, scored) == (1, ["intent", "sequential"])
     assert (casino / "out" / "scores.csv").exists()

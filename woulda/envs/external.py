@@ -1,8 +1,8 @@
 """An ordinary Gymnasium environment as a problem. It has no model, so no optima, regret, intent or logs."""
 
+import hashlib
 import math
 import weakref
-import zlib
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -15,11 +15,12 @@ from woulda.arrays import Array
 from woulda.envs.arms import MAX_ARMS, Arms
 from woulda.envs.observations import MAX_INDEXED, Observations
 from woulda.envs.problem import Problem
-from woulda.envs.simulator.base import Options
-from woulda.envs.step import Step
+from woulda.envs.simulator.base import Options, Simulator
+from woulda.envs.simulator.episodes import ENDED, FIRST_CARRIED, FRESH, TERMINATED, TRUNCATED
 from woulda.envs.truth.base import Optimum, Truth
 from woulda.errors import WouldaError
 from woulda.fingerprint import fingerprint
+from woulda.scm_core.finite.program import EPISODE, RUN, STEP
 from woulda.scm_core.model import SCM
 
 # Names for the three things that any environment has. These equations are never played.
@@ -57,11 +58,11 @@ class ExternalProblem(Problem):
 
     @cached_property
     def fingerprint(self) -> str:
-        code = self.spec.entry_point
+        code: Any = self.spec.entry_point
         code = gymnasium.envs.registration.load_env_creator(code) if isinstance(code, str) else code
         return fingerprint([self.spec.id, code, sorted(self.spec.kwargs.items()), self.time_limit, self.discount])
 
-    def simulator(self, runs: Array, seed: int, options: Options) -> Any:
+    def simulator(self, runs: Array, seed: int, options: Options) -> Simulator:
         """What `simulate` gives for this problem."""
         if options.stream not in ("world", "test") or options.scenario:
             raise WouldaError(f"{self.name!r} is a Gymnasium environment, so it has no logs or replay.")
@@ -117,39 +118,52 @@ def _choices(space: spaces.Space[Any]) -> list[int]:
     return [size for part in parts for size in part] if all(parts) else []
 
 
-class _Copies:
-    """One environment for each run, stepped like a `Simulator`. Each episode has its own seed, so runs stay paired."""
+class _Copies(Simulator):
+    """One environment for each run. Each episode has its own seed, so runs stay paired across agents."""
 
-    intent = None
+    problem: ExternalProblem
 
     def __init__(self, problem: ExternalProblem, runs: Array, seed: int, options: Options) -> None:
-        self.problem, self.options, self.size = problem, options, len(runs)
         self._envs = [gymnasium.make(problem.spec, disable_env_checker=True) for _ in runs]
         for env in self._envs:
             weakref.finalize(self, env.close)
-        stream = zlib.crc32(options.stream.encode())
-        self._seeds = [np.random.default_rng([seed, stream, run]) for run in runs.tolist()]
-        self.obs = self._stacked([self._reset(row) for row in range(self.size)])
-        self.t = np.zeros(self.size, np.int32)
-        self.recorded: Mapping[str, Array] = {}
+        self._codes: list[Any] = [None] * len(runs)
+        self._recorded: dict[str, Array] = {}
+        self.state = np.zeros((FIRST_CARRIED, len(runs)), np.int32)
+        super().__init__(problem, runs, seed, options)
 
-    def step_checked(self, actions: Array) -> Step:
-        """Play one valid action in each run, and start afresh where the episode ends."""
-        problem, obs, t = self.problem, self.obs, self.t
-        outcomes = [env.step(problem.done.decode(action)) for env, action in zip(self._envs, actions, strict=True)]
-        next_obs = self._stacked([outcome[0] for outcome in outcomes])
-        reward, terminated, truncated = (np.array([outcome[part] for outcome in outcomes]) for part in (1, 2, 3))
-        terminated = terminated.astype(bool)
-        truncated = (truncated.astype(bool) | (t + 1 == self.options.time_limit)) & ~terminated
-        self.obs, self.t = next_obs.copy(), np.where(terminated | truncated, 0, t + 1).astype(np.int32)
-        for row in np.flatnonzero(self.t == 0).tolist():
-            self.obs[row] = problem.seen.encode(self._reset(row))
-        self.recorded = {"obs": obs, "action": actions, "reward": reward.astype(float)}
-        return Step(obs, None, actions, self.recorded["reward"], {}, next_obs, None, terminated, truncated, t)
+    @property
+    def obs(self) -> Array:
+        return np.array(self._codes, np.int32 if self.problem.seen.sizes else float)
 
-    def _reset(self, row: int) -> Any:
-        return self._envs[row].reset(seed=int(self._seeds[row].integers(2**31)))[0]
+    @property
+    def natural(self) -> Array:
+        return np.zeros(self.size, np.int32)  # There is none, and no agent is shown it.
 
-    def _stacked(self, points: list[Any]) -> Array:
-        seen = self.problem.seen
-        return np.array([seen.encode(point) for point in points], np.int32 if seen.sizes else float)
+    @property
+    def recorded(self) -> Mapping[str, Array]:
+        return self._recorded
+
+    def peek(self, name: str) -> Array:
+        return self.obs
+
+    def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
+        self._recorded = {"obs": self.obs, "action": actions, "reward": np.empty(self.size)}
+        self.state[STEP] += 1
+        for row, env in enumerate(self._envs):
+            point, reward, terminated, truncated, _ = env.step(self.problem.done.decode(actions[row]))
+            self._codes[row], self._recorded["reward"][row] = self.problem.seen.encode(point), reward
+            truncated = truncated or self.state[STEP, row] == self.options.time_limit
+            self.state[ENDED, row] = TERMINATED if terminated else TRUNCATED if truncated else 0
+        next_obs = self.obs
+        self.restart(self.state[ENDED] != 0, skip=1)
+        return self._recorded["reward"].copy(), {}, next_obs, self.natural
+
+    def _prepare(self) -> None:
+        for row in np.flatnonzero(self.state[FRESH]):
+            address = f"{self.seed} {self.options.stream} {self.state[RUN, row]} {self.state[EPISODE, row]}"
+            seed = int.from_bytes(hashlib.blake2b(address.encode(), digest_size=4).digest())
+            self._codes[row] = self.problem.seen.encode(self._envs[row].reset(seed=seed)[0])
+
+    def _carry(self, values: Mapping[str, Array]) -> None:
+        raise WouldaError(f"{self.problem.name!r} is a Gymnasium environment, whose state cannot be set.")

@@ -9,7 +9,6 @@ The colours are those of Okabe and Ito (2008), "Color Universal Design", without
 """
 
 import io
-import itertools
 import math
 import textwrap
 from pathlib import Path
@@ -84,7 +83,7 @@ def panels(count: int = 1, columns: int = 3, size: tuple[float, float] | None = 
         axes.spines[["top", "right"]].set_visible(False)
         axes.spines[["left", "bottom"]].set_color(GREY)
         axes.tick_params(labelsize=8, color=GREY, length=3)
-        axes.locator_params(nbins=5)
+        axes.locator_params(nbins=7 if count == 1 else 5)
         axes.grid(axis="y", color="#E8E8E8", linewidth=0.6)
         axes.set_axisbelow(True)
         axes.xaxis.label.set_fontsize(9)
@@ -102,7 +101,7 @@ def band(
 
 def legend(figure: matplotlib.figure.Figure) -> None:
     """One legend below all panels. The figure grows to make room for it."""
-    artists = itertools.chain.from_iterable([*axes.lines, *axes.collections, *axes.containers] for axes in figure.axes)
+    artists: list[Any] = [one for axes in figure.axes for one in (*axes.lines, *axes.collections, *axes.containers)]
     named = {str(artist.get_label()): artist for artist in artists}
     named = {
         label: artist for label, artist in named.items() if not label.startswith(("_child", "_nolegend", "_container"))

@@ -131,9 +131,8 @@ def _without_none(value: Any) -> Any:
 
 def _graph(edges: str) -> str:
     graph = Graph.parse(edges) if edges else None
-    if graph is None or len(graph.nodes) > _MOST_NODES_DRAWN:
-        return ""
-    return _embedded(graph._repr_svg_().encode(), "image/svg+xml")
+    drawing = graph._repr_svg_() if graph is not None and len(graph.nodes) <= _MOST_NODES_DRAWN else None
+    return _embedded(drawing.encode(), "image/svg+xml") if drawing else ""
 
 
 def _figure(figure: Figure) -> str:

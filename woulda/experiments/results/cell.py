@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from woulda.errors import WouldaError, suggest
-from woulda.experiments.results.manifest import Recipe, StoredCell
+from woulda.experiments.results.manifest import Place, Recipe, StoredCell
 
 if TYPE_CHECKING:
     from woulda.experiments.play import Setting
@@ -26,17 +26,9 @@ _HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return"
 
 
 @dataclass(eq=False)
-class Cell:
-    """`sweep` holds the swept values that all of a problem's agents share, and `varied` those of this agent alone."""
+class Cell(Place):
+    """A place in a grid, and what is played there."""
 
-    problem: str
-    agent: str
-    sweep: dict[str, Any]
-    varied: dict[str, Any]
-    runs: int
-    steps: int
-    metric: str | None = None  # the experiment's choice of a headline
-    objective: str = "cumulative"
     setting: "Setting | None" = None  # None in results that were loaded from a folder
     sources: tuple[Any, Any] = (None, False)  # the tables that load the problem and the granted model
 
@@ -79,13 +71,12 @@ class Cell:
 
     def stored(self) -> StoredCell:
         """The cell as a manifest holds it."""
-        names = {name: plain(getattr(self, name)) for name in StoredCell.model_fields if name != "recipe"}
-        return StoredCell(**names, recipe=self.recipe)
+        return StoredCell(**plain(self.place()), recipe=self.recipe)
 
     @classmethod
     def restore(cls, stored: StoredCell) -> "Cell":
         """The cell that a manifest describes."""
-        cell = cls(**stored.model_dump(exclude={"recipe"}))
+        cell = cls(**stored.place())
         cell.recipe = stored.recipe
         return cell
 

@@ -5,7 +5,6 @@ import platform
 import sys
 from pathlib import Path
 
-from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
 from woulda.experiments.results.cell import Cell, version
@@ -35,7 +34,7 @@ def _facts(problem: Problem) -> ProblemFacts:
 
     return ProblemFacts(
         name=problem.name,
-        graph="" if isinstance(problem, ExternalProblem) else str(problem.scm.graph),
+        graph="" if problem.simulator else str(problem.scm.graph),
         optima={name: number(getattr(problem.optimum, name)) for name in _OPTIMA},
         optimum_kind=problem.optimum.kind,
         random_value=number(problem.random_value),

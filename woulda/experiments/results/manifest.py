@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import dataclass, fields
 from typing import Any
 
 from pydantic import Field
@@ -43,8 +44,12 @@ class Recipe(Schema):
         return hashlib.sha256(parts.encode()).hexdigest()[:20]
 
 
-class StoredCell(Schema):
-    """One agent on one problem. See `Cell`."""
+@dataclass(eq=False)
+class Place:
+    """Where a cell lies in its grid, and its size.
+
+    `sweep` holds the swept values that all of a problem's agents share, and `varied` those of this agent alone.
+    """
 
     problem: str
     agent: str
@@ -52,8 +57,18 @@ class StoredCell(Schema):
     varied: dict[str, Any]
     runs: int
     steps: int
-    metric: str | None
+    metric: str | None  # the experiment's choice of a headline
     objective: str
+
+    def place(self) -> dict[str, Any]:
+        """These fields alone, by name."""
+        return {field.name: getattr(self, field.name) for field in fields(Place)}
+
+
+@dataclass(eq=False)
+class StoredCell(Place):
+    """A cell, as far as a file can hold one."""
+
     recipe: Recipe
 
 

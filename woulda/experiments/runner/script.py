@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,15 @@ from woulda.files import read_text, validate
 
 def run_script(name: str, out: Path | None, replace: bool, jobs: int | None, **sizes: int | None) -> studies.Findings:
     """Call a script's `study` with the sizes that were given and that it takes, and keep its findings in `out`."""
-    study = importlib.import_module(f"{studies.__name__}.{studies.files()[name].stem}").study
+    module = importlib.import_module(f"{studies.__name__}.{studies.files()[name].stem}")
+    study: Callable[..., studies.Findings] = module.study
     defaults = {key: parameter.default for key, parameter in inspect.signature(study).parameters.items()}
     given = {key: value for key, value in sizes.items() if value is not None}
     validate(Part, {"agents": [name], **given}, name)
     settings: dict[str, Any] = {key: given.get(key, defaults[key]) for key in sizes if key in defaults}
     workers = {"jobs": jobs} if "jobs" in defaults and jobs is not None else {}
-    findings: studies.Findings
     if out is None:
-        findings = study(**settings, **workers)
-        return findings
+        return study(**settings, **workers)
     record = json.dumps({"study": name, **settings, "woulda": version("woulda")})
     with locked(out):
         refuse_strangers(out, "study.json")

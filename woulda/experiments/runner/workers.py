@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from woulda.envs.external import ExternalProblem
 from woulda.errors import WouldaError, import_extra
 from woulda.experiments.play import Setting, play
 from woulda.experiments.results.blocks import Block, missing
@@ -106,7 +105,8 @@ class _Job:
     def _gather(self, client: Any, running: Any) -> Iterator[tuple[_Task, Block | Failure]]:
         """Keep a few blocks waiting for each thread. The scheduler moves a dead worker's blocks to another."""
         threads = max(1, sum(client.nthreads().values()))
-        packed, tasks = self._packed(threads), {}
+        packed = self._packed(threads)
+        tasks: dict[Any, _Task] = {}
         while True:
             for arguments in itertools.islice(packed, max(256, 4 * threads) - len(tasks)):
                 future = client.submit(_play_packed, *arguments, pure=False)
@@ -162,7 +162,7 @@ class _Job:
 
 def _largest_block(setting: Setting) -> int:
     """A power of two. Short batched runs are so fast that writing each batch would be a tenth of the work."""
-    if isinstance(setting.problem, ExternalProblem):
+    if setting.problem.simulator:
         return min(setting.agent.batch, 16)
     return setting.agent.batch * (4 if setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
 
