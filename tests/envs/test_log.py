@@ -90,6 +90,11 @@ def test_pooled_logs_keep_their_episodes_apart_and_remember_what_was_imposed(tmp
         assert log.table["propensity"].to_list() == [None] * 3 + [0.5] * 3
 
 
+def test_a_label_that_first_appears_late_gets_its_own_code():
+    values, codes = columns.encode(pl.Series(["b"] * 20_000 + ["a"]))
+    assert (values.to_list(), codes[0], codes[-1]) == (["a", "b"], 1, 0)
+
+
 @given(
     st.lists(
         st.tuples(st.integers(-2, 9), st.sampled_from("abc"), st.sampled_from([0.5, 1.5]), st.booleans()), min_size=1

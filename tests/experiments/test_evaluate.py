@@ -5,10 +5,12 @@ import pandas as pd
 import polars as pl
 import pytest
 from pytest import approx
+from scipy import stats
 
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.api import evaluate
+from woulda.experiments.offpolicy.estimate import student
 
 ROWS = {"arm": list("ababa"), "reward": [1, 0, 0, 1, 1], "prob": [0.5, 0.5, 0.25, 0.75, 0.8]}
 ROLES = {"action": "arm", "reward": "reward", "propensity": "prob"}
@@ -95,6 +97,15 @@ def test_intervals_cover_about_95_percent_of_the_time(continuous, propensity):
         rows = [found[name] for name in POINTS]
         hits.append([(r.low < 0.6 < r.high, r.difference_low < 0.6 - logged_value < r.difference_high) for r in rows])
     assert np.mean(hits, axis=0) == approx(0.95, abs=0.045)
+
+
+def test_long_logs_get_the_textbook_standard_errors():
+    rows = shop(0, 40_000).with_columns(pl.col("reward") + 1e6)
+    weights, rewards = (rows["arm"] / rows["prob"]).to_numpy(), rows["reward"].to_numpy()
+    found = evaluate(rows, "always:1", **ROLES)
+    assert found["ipw"].difference_stderr == approx(stats.sem((weights - 1) * rewards))
+    assert found["snipw"].stderr == approx(stats.sem(weights / weights.mean() * (rewards - found["snipw"].value)))
+    assert [student(df) for df in (7, 30, 1e6)] == approx(stats.t.ppf(0.975, [7, 30, 1e6]), abs=1e-3)
 
 
 def test_groups_widen_the_interval_of_repeated_rows_to_that_of_the_originals():

@@ -114,8 +114,12 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
         used, codes = _without_gaps(column.to_numpy().astype(np.intp, copy=False), size)
         return pl.Series(column.name, used).cast(column.dtype), codes
     if column.dtype in (pl.String, pl.Categorical, pl.Enum):
-        values = column.unique().cast(pl.String).sort()
-        return values, column.cast(pl.Enum(values)).to_physical().to_numpy().astype(np.intp)
+        for sample in (column.head(10_000), column):  # the first rows nearly always show every label
+            values = sample.unique().cast(pl.String).sort()
+            coded = column.cast(pl.Enum(values), strict=False)
+            if not coded.has_nulls():
+                break
+        return values, coded.to_physical().to_numpy().astype(np.intp)
     values = column.unique().sort()
     return values, values.search_sorted(column).to_numpy().astype(np.intp)
 

@@ -1,14 +1,12 @@
 """One row of an evaluation, and the one way that its intervals are made."""
 
 import dataclasses
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
-from scipy import sparse, special
 
 from woulda.arrays import Array
 
@@ -17,6 +15,7 @@ FEWEST_EFFECTIVE_ROWS = 30
 FEWEST_EFFECTIVE_GROUPS = 8
 _RESAMPLES = 200
 _BLOCKS = 400
+_CACHED_ROWS = 16_384
 
 
 @dataclass(frozen=True)
@@ -61,26 +60,57 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Terms:
+    """An array that is computed a slice at a time. On long logs, allocating it whole costs more than its arithmetic."""
+
+    size: int
+    formula: Callable[[slice], Array]
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.formula(rows)
+
+
+def slices(size: int) -> Iterator[slice]:
+    """Pieces of an array that fit the processor's cache."""
+    return (slice(start, start + _CACHED_ROWS) for start in range(0, size, _CACHED_ROWS))
+
+
+@dataclass(frozen=True)
 class Scored:
     """A value and its influence terms, one an episode: the value's error is, to first order, that of their mean."""
 
     value: float
-    scores: Array
+    scores: Array | Terms
 
     @classmethod
-    def mean(cls, scores: Array) -> "Scored":
+    def mean(cls, scores: Array | Terms) -> "Scored":
         """A plain mean, whose terms are its own influence."""
-        return cls(float(scores.mean()), scores)
+        return cls(sum(float(scores[rows].sum()) for rows in slices(len(scores))) / len(scores), scores)
 
 
-def effective_size(weights: Array) -> float:
+def student(degrees: float) -> float:
+    """Half the width of Student's interval, by Fisher's expansion: within 0.001 from 7 degrees of freedom up.
+
+    >>> round(student(7), 2)
+    2.36
+    """
+    z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+    terms = (z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384
+    return z + sum(term / degrees**power for power, term in enumerate(terms, start=1))
+
+
+def effective_size(weights: Array | Terms) -> float:
     """How many equally weighted rows would give the same variance. Kish (1965), "Survey Sampling".
 
     >>> effective_size(np.array([2.0, 0.0, 2.0]))
     2.0
     """
-    squares = float(weights @ weights)
-    return float(weights.sum()) ** 2 / squares if squares else 0.0
+    parts = (weights[rows] for rows in slices(len(weights)))
+    total, squares = np.sum([(part.sum(), part @ part) for part in parts], axis=0).tolist()
+    return total**2 / squares if squares else 0.0
 
 
 @dataclass(frozen=True)
@@ -90,21 +120,20 @@ class Comparison:
     logged: Scored
     groups: Array | None = None
 
-    def point(self, name: str, found: Scored, weights: Array | None, assumption: str) -> Estimate:
+    def point(self, name: str, found: Scored, weights: Array | Terms | None, assumption: str) -> Estimate:
         """A point estimate whose episodes count by `weights` (None: equally). The interval is Student's."""
         ess = float(len(found.scores)) if weights is None else effective_size(weights)
         if not ess:
             return Estimate(name, ess=0.0, assumption=assumption, note="Unsupported: no logged row follows the policy.")
-        errors = self._centred(found.scores)
-        squares, products = float(errors @ errors), float(errors @ self._logged_errors)
-        paired = max(squares - 2 * products + self._logged_squares, 0.0)
-        scale = len(errors) / max(len(errors) - 1, 1) / len(found.scores) ** 2
-        estimate = self._row(name, found.value, math.sqrt(squares * scale), math.sqrt(paired * scale), ess, weights)
-        if estimate.reliable and squares <= 1e-20 * self._logged_squares + 1e-28 * len(errors) * found.value**2:
+        stderr, paired = self._errors(found.scores)
+        estimate = self._row(name, found.value, stderr, paired, ess, weights)
+        if estimate.reliable and stderr <= 1e-10 * paired + 1e-14 * abs(found.value):
             estimate = estimate.doubted("Every row that it rests on has the same reward, so its error is unknown.")
         return dataclasses.replace(estimate, assumption=assumption)
 
-    def bounds(self, name: str, lower: Scored, upper: Scored, weights: Array | None, assumption: str) -> Estimate:
+    def bounds(
+        self, name: str, lower: Scored, upper: Scored, weights: Array | Terms | None, assumption: str
+    ) -> Estimate:
         """Bounds on the value, each widened by its own sampling error."""
         least, most = (self.point(name, side, weights, assumption) for side in (lower, upper))
         row = Estimate(name, ess=least.ess, bound_low=lower.value, bound_high=upper.value, assumption=assumption)
@@ -125,6 +154,8 @@ class Comparison:
 
         Episodes are dealt into at most 400 blocks, so the cost of resampling does not grow with the log.
         """
+        from scipy import sparse
+
         rng, episodes = np.random.default_rng(seed), len(self.logged.scores)
         units = np.arange(episodes) if self.groups is None else self.groups
         blocks = min(_BLOCKS, int(units.max()) + 1)
@@ -133,19 +164,19 @@ class Comparison:
         counts, totals = (sparse.csr_array((part, where)) for part in (np.ones(len(tallies.kind)), tallies.rewards))
         draws = rng.multinomial(blocks, np.full(blocks, 1 / blocks), _RESAMPLES).astype(float)
         value, *values = (tallies.statistic(counts @ draw, totals @ draw) for draw in (np.ones(blocks), *draws))
-        logged = draws @ np.bincount(block, self.logged.scores) / (draws @ np.bincount(block))
+        logged = draws @ np.bincount(block, self.logged.scores[:]) / (draws @ np.bincount(block))
         stderr, paired = float(np.std(values, ddof=1)), float(np.std(values - logged, ddof=1))
         return dataclasses.replace(self._row(name, value, stderr, paired, ess, None), assumption=assumption)
 
     def _row(
-        self, name: str, value: float, stderr: float, paired: float, ess: float, weights: Array | None
+        self, name: str, value: float, stderr: float, paired: float, ess: float, weights: Array | Terms | None
     ) -> Estimate:
         gain = value - self.logged.value
         doubt, size = self._doubt(ess, weights)
         row = Estimate(name, value, stderr, ess=ess, difference=gain, difference_stderr=paired)
         if doubt:
             return row.doubted(doubt)
-        t = float(special.stdtrit(size - 1, (1 + CONFIDENCE) / 2))
+        t = student(size - 1)
         return dataclasses.replace(
             row,
             low=value - t * stderr,
@@ -155,28 +186,33 @@ class Comparison:
             reliable=True,
         )
 
-    def _doubt(self, ess: float, weights: Array | None) -> tuple[str, float]:
+    def _doubt(self, ess: float, weights: Array | Terms | None) -> tuple[str, float]:
         """Why there is too little data for an interval, if so, and the effective number of independent units."""
         if ess < FEWEST_EFFECTIVE_ROWS:
             return f"Unreliable: it rests on {ess:.1f} effective rows, and needs {FEWEST_EFFECTIVE_ROWS}.", ess
         if self.groups is None:
             return "", ess
-        size = effective_size(np.bincount(self.groups, weights).astype(float))
+        size = effective_size(np.bincount(self.groups, None if weights is None else weights[:]).astype(float))
         if size < FEWEST_EFFECTIVE_GROUPS:
             return f"Unreliable: it rests on {size:.1f} effective groups, and needs {FEWEST_EFFECTIVE_GROUPS}.", size
         return "", size
 
-    def _centred(self, scores: Array) -> Array:
-        errors = scores - scores.mean()
-        return errors if self.groups is None else np.bincount(self.groups, errors)
-
-    @cached_property
-    def _logged_errors(self) -> Array:
-        return self._centred(self.logged.scores)
-
-    @cached_property
-    def _logged_squares(self) -> float:
-        return float(self._logged_errors @ self._logged_errors)
+    def _errors(self, scores: Array | Terms) -> tuple[float, float]:
+        """The standard errors of the scores' mean, and of its difference from the logged policy's."""
+        episodes, logged, middle = len(scores), self.logged.scores, self.logged.value
+        if self.groups is not None:
+            whole = scores[:]
+            scores, logged = (np.bincount(self.groups, part - part.mean()) for part in (whole, logged[:]))
+            middle = 0.0
+        sums, pivot, units = np.zeros((2, 2)), scores[:_CACHED_ROWS].mean(), len(scores)
+        for rows in slices(units):
+            own = scores[rows] - pivot  # near the mean, so that the squares below do not cancel
+            paired = own - logged[rows]
+            paired += middle
+            sums += (own.sum(), paired.sum()), (own @ own, paired @ paired)
+        squares = np.maximum(sums[1] - sums[0] ** 2 / units, 0)
+        stderr, paired_stderr = (np.sqrt(squares * units / max(units - 1, 1)) / episodes).tolist()
+        return stderr, paired_stderr
 
 
 @dataclass(frozen=True)

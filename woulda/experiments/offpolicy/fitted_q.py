@@ -6,10 +6,9 @@ often the policy would visit its state and action.
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
-from scipy import sparse
-from scipy.sparse.linalg import bicgstab, splu
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError
@@ -79,16 +78,21 @@ class Chain:
         errors = self.outcomes(values) - values[data.cell]
         return Comparison(self.scored(values, visits[data.cell] * shares * errors), self.trial.groups)
 
-    def moves(self, weights: Array, origin: Array, origins: int) -> sparse.csr_array:
-        """The rows' weights, summed by `origin` and next state."""
+    def moves(self, weights: Array, origin: Array, origins: int) -> Any:
+        """The rows' weights, summed by `origin` and next state, as a sparse matrix."""
+        from scipy import sparse
+
         data = self.trial.data
         on = np.flatnonzero((data.after >= 0) & (weights != 0))
         return sparse.csr_array((weights[on], (origin[on], data.after[on])), shape=(origins, data.shape[0]))
 
     def solve(self, shares: Array) -> tuple[Array, Array]:
         """Each state's value and discounted number of visits, when rows follow their states with these shares."""
+        from scipy.sparse import eye_array
+        from scipy.sparse.linalg import bicgstab, splu
+
         data, states = self.trial.data, self.trial.data.shape[0]
-        system = sparse.eye_array(states) - self.trial.discount * (1 - 1e-13) * self.moves(shares, data.cell, states)
+        system = eye_array(states) - self.trial.discount * (1 - 1e-13) * self.moves(shares, data.cell, states)
         rewards = np.bincount(data.cell, shares * data.rewards, states)
         solved = None
         if states > _MOST_FACTORISED:  # factors fill in, so try iterating first

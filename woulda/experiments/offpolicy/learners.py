@@ -9,13 +9,15 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.errors import WouldaError
-from woulda.experiments.offpolicy.estimate import divide
+from woulda.experiments.offpolicy.estimate import Terms, divide
 
 FOLDS = 5
 MAX_TABLE_ENTRIES = 400_000_000
 MAX_FEATURES = 1_000
 _FEW_VALUES = 10
 _RIDGE = 0.1
+
+Predictions = tuple[Array | Terms, Array | Terms]
 
 
 class CellMeans:
@@ -52,13 +54,16 @@ class CellMeans:
         """The weight that the regression estimate of `target` gives to a row's reward."""
         return divide(target, self.propensities)
 
-    def cross_fitted(self, rewards: Array, fold: Array, target: Array) -> tuple[Array, Array]:
+    def cross_fitted(self, rewards: Array, fold: Array, target: Array) -> Predictions:
         """For each row, the expected reward of its action and of the target policy, learnt from the other folds."""
-        slot, shape = self.pair * FOLDS + fold, (*self.counts.shape, FOLDS)
+        slot, shape = self.pair * FOLDS, (*self.counts.shape, FOLDS)
+        slot += fold
         totals, counts = (np.bincount(slot, part, np.prod(shape)).reshape(shape) for part in (rewards, None))
         means = _cell_means(*(part.sum(axis=2, keepdims=True) - part for part in (totals, counts)))
-        followed = np.broadcast_to((means * target[..., None]).sum(axis=1, keepdims=True), shape)
-        return means.take(slot), followed.take(slot)
+        followed = np.repeat((means * target[..., None]).sum(axis=1), shape[1], axis=0)
+        return Terms(len(slot), lambda rows: means.take(slot[rows])), Terms(
+            len(slot), lambda rows: followed.take(slot[rows])
+        )
 
 
 def _cell_means(totals: Array, counts: Array) -> Array:
@@ -161,7 +166,7 @@ class Additive(CellMeans):
         for rows in np.split(order, np.cumsum(np.bincount(key, minlength=count))[:-1]):
             yield rows, self.features.take(self.cell[rows], axis=0)
 
-    def cross_fitted(self, rewards: Array, fold: Array, target: Array) -> tuple[Array, Array]:
+    def cross_fitted(self, rewards: Array, fold: Array, target: Array) -> Predictions:
         """For each row, the expected reward of its action and of the target policy, learnt from the other folds."""
         actions, width, middle = self.counts.shape[1], self.features.shape[1], rewards.mean()
         if actions * FOLDS * width**2 > MAX_TABLE_ENTRIES:

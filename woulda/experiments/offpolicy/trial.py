@@ -40,11 +40,15 @@ class Trial:
         return np.asarray(self.discount ** np.arange(self.data.log.lengths.max()))[self.data.log.steps]
 
     @cached_property
+    def returns(self) -> Array:
+        """Each episode's discounted return."""
+        data = self.data
+        return data.by_episode(self.discounts * data.rewards) if data.sequential else data.rewards
+
+    @cached_property
     def compare(self) -> Comparison:
         """Pairs estimates with the logged returns."""
-        data = self.data
-        returns = data.by_episode(self.discounts * data.rewards) if data.sequential else data.rewards
-        return Comparison(Scored.mean(returns), self.groups)
+        return Comparison(Scored.mean(self.returns), self.groups)
 
     @property
     def assumption(self) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.experiments.offpolicy.estimate import Estimate, Scored
+from woulda.experiments.offpolicy.estimate import Estimate, Scored, Terms, slices
 from woulda.experiments.offpolicy.learners import FOLDS
 from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
 
@@ -15,21 +15,24 @@ def logged(trial: Trial) -> Estimate:
 
 def naive(trial: Trial) -> Estimate:
     """The mean return of the episodes that happened to follow the policy, with no weighting."""
-    followed = trial.data.at_end(trial.data.running_product(trial.asked.take(trial.data.pair)))
-    found = _weighted_mean(trial.compare.logged.scores, followed)
+    data = trial.data
+    agreement = Terms(len(data.log), lambda rows: trial.asked.take(data.pair[rows]))
+    followed = data.at_end(data.running_product(agreement[:])) if data.sequential else agreement
+    found = _weighted_mean(trial.returns, followed)
     return trial.compare.point("naive", found, followed, "actions were chosen uniformly at random")
 
 
 def ipw(trial: Trial) -> Estimate:
     """Inverse propensity weighting of whole returns. Horvitz and Thompson (1952)."""
-    weights = trial.data.at_end(trial.weights)
-    return _weighted(trial, "ipw", Scored.mean(weights * trial.compare.logged.scores), weights)
+    weights, returns = trial.data.at_end(trial.weights), trial.returns
+    scores = Terms(len(weights), lambda rows: weights[rows] * returns[rows])
+    return _weighted(trial, "ipw", Scored(float(weights @ returns) / len(weights), scores), weights)
 
 
 def snipw(trial: Trial) -> Estimate:
     """Weighting that divides by the sum of the weights, and so stays in the rewards' range. Hájek (1971)."""
     weights = trial.data.at_end(trial.weights)
-    return _weighted(trial, "snipw", _weighted_mean(trial.compare.logged.scores, weights), weights)
+    return _weighted(trial, "snipw", _weighted_mean(trial.returns, weights), weights)
 
 
 def per_decision(trial: Trial) -> Estimate:
@@ -40,7 +43,7 @@ def per_decision(trial: Trial) -> Estimate:
     if not data.log.propensity:  # a step's propensity bears on its own term and on all later ones
         later = np.cumsum(terms[::-1])[::-1]
         to_go = later - np.append(later[data.log.starts[1:]], 0)[data.episode]
-        found = Scored(found.value, found.scores - data.by_episode(data.learner.explained(to_go)))
+        found = Scored(found.value, found.scores[:] - data.by_episode(data.learner.explained(to_go)))
     return trial.compare.point("per-decision", found, trial.data.at_end(trial.weights), trial.assumption)
 
 
@@ -55,9 +58,8 @@ def regression(trial: Trial) -> Estimate:
         return Estimate("regression", assumption=assumption, note=note)
     target, means = trial.mended(part), data.learner.means(data.rewards)
     followed, implied = np.einsum("ca,ca->c", means, target), data.learner.implied_weights(target)
-    weights = implied.take(data.pair)
-    scores = weights * data.rewards
-    scores += (followed[:, None] - implied * means).take(data.pair)
+    weights, offsets = implied.take(data.pair), followed[:, None] - implied * means
+    scores = Terms(len(weights), lambda rows: weights[rows] * data.rewards[rows] + offsets.take(data.pair[rows]))
     found = Scored(float(data.sizes @ followed) / len(data.log), scores)
     extra = max(share - trial.share_lost(trial.supported), 0) if data.tabular else 0
     return trial.compare.point("regression", found, weights, assumption).widened(extra * np.ptp(trial.reward_range))
@@ -70,27 +72,25 @@ def doubly_robust(trial: Trial) -> Estimate:
     """
     data, rng = trial.data, np.random.default_rng(trial.seed)
     if trial.groups is None:
-        fold: Array = rng.integers(FOLDS, size=len(data.log), dtype=np.uint32)
+        fold: Array = rng.integers(FOLDS, size=len(data.log), dtype=np.uint16)
     else:
         fold = (rng.permutation(int(trial.groups.max()) + 1) % FOLDS)[trial.groups]
     taken, followed = data.learner.cross_fitted(data.rewards, fold, trial.target)
-    followed += trial.weights * np.subtract(data.rewards, taken, out=taken)
-    return trial.compare.point("doubly-robust", Scored.mean(followed), trial.weights, trial.assumption)
+    scores = Terms(len(fold), lambda rows: followed[rows] + trial.weights[rows] * (data.rewards[rows] - taken[rows]))
+    return trial.compare.point("doubly-robust", Scored.mean(scores), trial.weights, trial.assumption)
 
 
-def _weighted_mean(values: Array, weights: Array) -> Scored:
-    total = float(weights.sum()) or 1.0
-    value = float(weights @ values) / total
-    scores = values - value
-    scores *= weights
-    scores *= len(values) / total
-    return Scored(value, scores)
+def _weighted_mean(values: Array, weights: Array | Terms) -> Scored:
+    typical = Scored.mean(weights).value or 1.0
+    value = sum(float(weights[rows] @ values[rows]) for rows in slices(len(values))) / len(values) / typical
+    return Scored(value, Terms(len(values), lambda rows: (values[rows] - value) * weights[rows] * (1 / typical)))
 
 
 def _weighted(trial: Trial, name: str, found: Scored, weights: Array) -> Estimate:
     """Estimated propensities absorb chance imbalance, so the interval would be too wide if it ignored them."""
     data = trial.data
     if not data.log.propensity:
-        terms = found.scores[data.episode] if data.sequential else found.scores
-        found = Scored(found.value, found.scores - data.by_episode(data.learner.explained(terms)))
+        scores = found.scores[:]
+        terms = scores[data.episode] if data.sequential else scores
+        found = Scored(found.value, scores - data.by_episode(data.learner.explained(terms)))
     return trial.compare.point(name, found, weights, trial.assumption)

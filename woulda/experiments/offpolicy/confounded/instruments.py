@@ -7,7 +7,6 @@ import itertools
 
 import numpy as np
 import polars as pl
-from scipy import sparse, special
 
 from woulda.arrays import Array
 from woulda.envs.logs import columns
@@ -73,6 +72,8 @@ def balke_pearl(trial: Trial, instrument: pl.Series) -> Estimate:
 
     The interval lets every logged frequency move within its own simultaneous confidence limits.
     """
+    from scipy import special
+
     data, name = trial.data, "balke-pearl"
     (levels, level), (payoffs, payoff) = columns.encode(instrument), columns.encode(pl.Series(data.rewards))
     shape = data.shape[0], len(levels), data.shape[1], len(payoffs)
@@ -110,6 +111,7 @@ def _programme(least: Array, most: Array, worth: Array, payoffs: Array) -> tuple
     A response type lists the reward of every action. The unknowns are P(action, type | context, instrument), and the
     instrument may not change the types' distribution.
     """
+    from scipy import sparse
     from scipy.optimize import LinearConstraint, milp
 
     contexts, levels, actions, _ = least.shape

@@ -77,7 +77,7 @@ class _OneStep:
             shift = self._shift(odds, sign)
             side = Scored.mean(self.centre + self.mass * shift)
             if not trial.data.log.propensity:
-                side = Scored(side.value, side.scores - trial.data.learner.explained(trial.ratios * shift))
+                side = Scored(side.value, side.scores[:] - trial.data.learner.explained(trial.ratios * shift))
             sides.append(side)
         return self.compare.bounds("sensitivity", sides[0], sides[1], trial.ratios, assumption)
 
