@@ -1,0 +1,1 @@
+"""Agents that learn from what would have happened in their own episodes."""

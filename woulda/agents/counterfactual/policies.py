@@ -1,0 +1,50 @@
+"""The policies that a search improves. Each reads a batch of episodes, gives chances, and fits weighted actions."""
+
+from collections.abc import Callable
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from woulda.agents.tabular.stages import count_stages
+from woulda.arrays import Array
+from woulda.envs.briefing import Briefing
+
+Reader: TypeAlias = Callable[[Array, Array | None, Array, Array], Array]
+"""`read(obs, intent, last_action, t)` gives a policy's input. It is called once a step, so it may remember."""
+
+_PRIOR = 0.01  # the weight that every action keeps, so that none is ruled out
+
+
+class Learner(Protocol):
+    """A stochastic policy."""
+
+    def reader(self, rows: int) -> Reader:
+        """What turns the steps of these rows into inputs."""
+
+    def chances(self, inputs: Array) -> Array:
+        """Each action's probability, as `[row, action]`."""
+
+    def fit(self, inputs: Array, actions: Array, weights: Array, progress: float) -> None:
+        """Make the weighted actions likelier. `progress` runs from 0 to 1 over the search."""
+
+
+class Table:
+    """Chances for each step, observation and intent: weighted counts, of which each fit forgets the share `rate`."""
+
+    def __init__(self, briefing: Briefing, rate: float) -> None:
+        self.briefing, self.rate, self.stages = briefing, rate, count_stages(briefing)
+        self.counts = np.zeros((self.stages * briefing.contexts, len(briefing.arms)))
+
+    def reader(self, rows: int) -> Reader:
+        intents, contexts = self.briefing.intents, self.briefing.contexts
+        return lambda obs, intent, action, t: (
+            t % self.stages * contexts + obs * intents + (0 if intent is None else intent)
+        )
+
+    def chances(self, inputs: Array) -> Array:
+        counts = self.counts[inputs] + _PRIOR
+        return np.asarray(counts / counts.sum(axis=1, keepdims=True))
+
+    def fit(self, inputs: Array, actions: Array, weights: Array, progress: float) -> None:
+        self.counts[inputs] *= 1 - self.rate
+        np.add.at(self.counts, (inputs, actions), weights)
