@@ -19,6 +19,14 @@ def test_the_seed_redraws_half_of_the_problems():
     assert [first[name] == second[name] for name in first] == [True, True, False, False] * 6
 
 
+def test_version_1_plays_the_problems_that_it_always_did():
+    """If a catalogue model or the random generator changes, the suite needs a new version."""
+    cells = spread(scoring.suite({"name": "random"}, 1, 0)).cells
+    problems = [cell.setting.problem for cell in cells if cell.agent == "random"]
+    room = sum(problem.optimum.counterfactual - problem.random_value for problem in problems)
+    assert room == pytest.approx(10.918108, abs=1e-5)
+
+
 def test_random_play_scores_0_and_the_optimum_1(monkeypatch):
     part = {"description": "intent", "problems": [{"name": "greedy-casino"}], "agents": ["natural"]}
     monkeypatch.setattr(scoring, "read_toml", lambda path: {"agents": ["random"], "parts": [part]})

@@ -46,6 +46,7 @@ class ExternalProblem(Problem):
         roles = {"action": "action", "reward": "reward", "observe": ["obs"], "intent": False, "discount": discount}
         super().__init__(SCM(equations=_OUTLINE, name=self.spec.id), hooks=None, **roles)
         self.horizon, self.time_limit, self.sequential = None, self.spec.max_episode_steps, True
+        self.played.intent = None
         self.arms, self.observations = self.done.arms(), self.seen.observations()
 
     @cached_property

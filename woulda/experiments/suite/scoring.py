@@ -59,11 +59,11 @@ def scores(results: Results, experiment: Experiment) -> pl.DataFrame:
 
 
 def scoreboard(table: pl.DataFrame) -> pl.DataFrame:
-    """The scores to read: a row for each agent, the best on average first."""
+    """The scores to read: a row for each agent, by overall score."""
     rows: dict[str, dict[str, Any]] = {}
     for row in table.iter_rows(named=True):
         error = "" if row["stderr"] is None else f" ± {row['stderr']:.2f}"
         shown = "-" if row["score"] is None else f"{row['score']:z.2f}{error}"
         rows.setdefault(row["agent"], {"agent": row["agent"]})[row["capability"]] = shown
-    order = table.group_by("agent", maintain_order=True).agg(pl.mean("score")).sort(-pl.col("score"), nulls_last=True)
+    order = table.filter(capability="overall").sort("score", descending=True, nulls_last=True, maintain_order=True)
     return tables.frame([rows[agent] for agent in order["agent"]])
