@@ -256,7 +256,7 @@ def test_large_chains_are_solved_by_iteration_with_the_same_result(monkeypatch):
 
 
 def test_icu_sepsis():
-    """Choudhary, Gupta and Thomas (2024). Importing the package would import the old gym, so only its tables are read."""
+    """Choudhary, Gupta and Thomas (2024). Only its tables are read: the package imports the old gym."""
     spec = importlib.util.find_spec("icu_sepsis") or pytest.skip("icu-sepsis is not installed")
     with np.load(Path(spec.origin).parent / "envs" / "assets" / "dynamics.npz") as data:
         moves, start, expert = data["tx_mat"], data["d_0"], data["expert_policy"]

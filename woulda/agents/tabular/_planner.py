@@ -21,8 +21,8 @@ _LEAST_WAIT = 5  # steps between plans, where there is no horizon
 class Planner:
     """Follows `explore(experience)`, a table Q[stage, run and context, arm], and recommends by `expected_values`.
 
-    It plans again whenever its steps have grown by the share `patience`, in whole horizons. That is the same moment in
-    every run, and makes the number of plans grow only with the logarithm of the steps. With no `patience`, it never learns.
+    It plans again whenever its steps have grown by the share `patience`, in whole horizons. That is the same moment
+    in every run, and the plans grow only with the logarithm of the steps. With no `patience`, it never learns.
     """
 
     def __init__(

@@ -35,9 +35,9 @@ def q_learning(
     rate: Annotated[float, Field(gt=0, le=1)] | None = None,
     initial: float = 0.0,
 ) -> KernelAgent:
-    """Epsilon-greedy Q-learning (Watkins and Dayan, 1992), from `initial` values, with a table for each step of a horizon.
+    """Epsilon-greedy Q-learning (Watkins and Dayan, 1992), with a table for each step of a horizon.
 
-    By default the `rate` of the nth visit is (H + 1) / (H + n), as in Jin, Allen-Zhu, Bubeck and Jordan (2018), where H
+    Q starts at `initial`. By default the `rate` of the nth visit is (H + 1) / (H + n), as in Jin et al. (2018), where H
     is the horizon or 1 / (1 - discount). With `intent = true` it is the learner of Zhang and Bareinboim (2016).
     """
     require(

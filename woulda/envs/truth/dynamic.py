@@ -17,8 +17,8 @@ class MDP(NamedTuple):
     """A decision process in which each state leads by chance to a *situation*, where the action is chosen.
 
     A situation is what is seen, such as a state and an intent. `arrive[state, situation]` is its probability,
-    `reward[situation, action]` the mean reward, and `moves[situation * actions + action, state]` the probability of going
-    on to a state. What a row of `moves` lacks of 1 ends the episode. Both matrices are sparse.
+    `reward[situation, action]` the mean reward, and `moves[situation * actions + action, state]` the probability of
+    going on to a state. What a row of `moves` lacks of 1 ends the episode. Both matrices are sparse.
     """
 
     reward: Array
@@ -85,8 +85,8 @@ def follow(mdp: MDP, steps: int, actions: Array) -> Array:
 def evaluate(mdp: MDP, policy: Array) -> Array:
     """Q[situation, action] of a policy of probabilities, with no horizon.
 
-    Without a discount, a policy that can go on for ever is worth 0 from then on if it earns nothing there, plus or minus
-    infinity if it only gains or only loses, and otherwise NaN.
+    Without a discount, a policy that can go on for ever is worth 0 from then on if it earns nothing there, plus or
+    minus infinity if it only gains or only loses, and otherwise NaN.
     """
     situation, action = np.nonzero(policy)
     entries = policy[situation, action], (situation, situation * policy.shape[1] + action)

@@ -113,7 +113,7 @@ def _q(problem: Problem, situations: Situations, policy: Array | None = None) ->
 
 
 def _despite_hidden_state(problem: Problem, seeing: Optimum) -> Optimum:
-    """The optima of agents with memory if there are few enough beliefs, or else those of `seeing` the state, as bounds."""
+    """The optima of agents with memory if beliefs are few enough, or else those of `seeing` the state, as bounds."""
     if problem.horizon:
         with contextlib.suppress(NoTablesError):
             tables = tables_with_recall(problem)
@@ -139,7 +139,7 @@ def _attainable(situations: Situations, q: Array) -> bool:
 
 
 def _with_regret(truth: Truth, problem: Problem, blind: Array, aware: Array) -> Truth:
-    """Add the regret tables, if there is room. A step's edge is the fall in the gap between the optima that it causes."""
+    """Add the regret tables, if there is room. A step's edge is how much it narrows the gap between the optima."""
     tables, network, stages = tables_of(problem), problem.played.network, len(aware)
     situations, mdp = tables.aware, tables.aware.mdp
     names = list(tables.states)

@@ -46,10 +46,10 @@ class Situations(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Tables:
-    """`states` holds the values of all that one step hands to the next, and `start` each state's chance of coming first.
+    """`states` holds the values of all that one step hands to the next, and `start` the chance of each state.
 
-    The situations of `blind` are pairs of a state and an observation, so its tables are those of an experiment. Those of
-    `aware` add the intent.
+    The situations of `blind` are pairs of a state and an observation, so its tables are those of an experiment. Those
+    of `aware` add the intent.
 
     >>> from woulda import Problem
     >>> tables = tables_of(Problem.load("medical"))

@@ -8,7 +8,7 @@ from woulda.scm_core.model import SCM
 
 
 def build(strength: float = 3.0, low: float = -1.0, points: int = 1000) -> Problem:
-    """The condition U is uniform on `points` midpoints of (`low`, 1), and adds `strength * U` to the log-odds of treating.
+    """U is uniform on `points` midpoints of (`low`, 1), and adds `strength * U` to the log-odds of treating.
 
     With `low = 0`, as in Causal-Gymnasium, U cannot change the outcome and nothing is confounded.
     """
