@@ -72,4 +72,6 @@ def jobs(seed):
         yield Job(f"{agent}, 8 arms, 1,000 x 1,000", experiment(problem, agent, 1000), own, 1)
     peer = {"NumPy thompson": scaled(lambda: numpy_thompson(means[:8], 250), 4)}
     yield Job("kl-ucb, 8 arms, 1,000 x 1,000", experiment(problem, "kl-ucb", 1000), peer, 1)
-    yield Job("thompson, 1,000 x 1,000,000 steps", experiment(casino, aware, 1000, 10**6), limit=60, repeats=0)
+    yield Job(
+        "thompson at length, 1,000 x 1,000,000 steps", experiment(casino, aware, 1000, 10**6), limit=60, repeats=0
+    )

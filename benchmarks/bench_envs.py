@@ -4,7 +4,7 @@ import gymnasium
 import gymnax
 import jax
 import numpy as np
-from causalrl import MABUCEnv, SequentialDTREnv, StructuralCausalBanditEnv
+from causalrl import DTREnv, MABUCEnv
 from harness import Job, scaled
 from stable_baselines3.common.vec_env import DummyVecEnv
 
@@ -55,7 +55,9 @@ def jobs(seed):
     yield Job(
         "gymnasium.make, casino, 20,000 steps", single(casino, actions), {"causalrl": single(MABUCEnv(), actions)}
     )
-    peer = {"causalrl": scaled(single(StructuralCausalBanditEnv(), actions[:1000]), 20)}
+    peer = {
+        "causalrl": scaled(single(gymnasium.make("causalrl:causalrl/StructuralCausalBandit-v0"), actions[:1000]), 20)
+    }
     yield Job(
         "gymnasium.make, structural bandit, 20,000 steps", single(gymnasium.make("woulda/Pomis3-v0"), actions), peer
     )
@@ -72,7 +74,7 @@ def jobs(seed):
     poles = batched(gymnasium.make_vec("woulda/WindyCartpole-v0", 1024), rows[:200])
     peer = {"Gymnasium's vector CartPole": batched(gymnasium.make_vec("CartPole-v1", 1024), rows[:200])}
     yield Job("make_vec, windy cart-pole, 1,024 x 200 steps", poles, peer)
-    peer = {"DummyVecEnv of causalrl": batched(DummyVecEnv([SequentialDTREnv] * 64), rows[:, :64])}
+    peer = {"DummyVecEnv of causalrl": batched(DummyVecEnv([DTREnv] * 64), rows[:, :64])}
     yield Job(
         "sb3_env, treatment regime, 64 x 1,000 steps",
         batched(woulda.sb3_env("treatment-regime", 64), rows[:, :64]),

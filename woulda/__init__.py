@@ -25,10 +25,16 @@ if TYPE_CHECKING:
     from woulda.experiments.offpolicy.api import evaluate as evaluate
     from woulda.experiments.offpolicy.confounded.causation import causation_bounds as causation_bounds
     from woulda.experiments.play.train import train as train
+    from woulda.experiments.plots.animation import animate as animate
+    from woulda.experiments.plots.charts import chart as chart
+    from woulda.experiments.plots.confounding import plot_confounding as plot_confounding
+    from woulda.experiments.plots.ladder import plot_ladder as plot_ladder
     from woulda.experiments.replay import replay as replay
     from woulda.experiments.results.results import Results as Results
     from woulda.experiments.results.results import load as load
     from woulda.experiments.runner.api import run as run
+    from woulda.experiments.teaching.answers import check_answer as check_answer
+    from woulda.experiments.teaching.console import play as play
     from woulda.scm_core.graphs.graph import Graph as Graph
     from woulda.scm_core.model import SCM as SCM
     from woulda.scm_core.queries.answer import Answer as Answer
@@ -44,14 +50,20 @@ _HOMES = {
     "Results": "experiments.results.results",
     "SCM": "scm_core.model",
     "Step": "envs.step",
+    "animate": "experiments.plots.animation",
     "bellman_bounds": "agents.bounds",
     "causation_bounds": "experiments.offpolicy.confounded.causation",
+    "chart": "experiments.plots.charts",
+    "check_answer": "experiments.teaching.answers",
     "collect": "envs.logs.collect",
     "discover": "experiments.discovery.search",
     "evaluate": "experiments.offpolicy.api",
     "fit": "experiments.fitting.api",
     "load": "experiments.results.results",
     "manski_bounds": "agents.bounds",
+    "play": "experiments.teaching.console",
+    "plot_confounding": "experiments.plots.confounding",
+    "plot_ladder": "experiments.plots.ladder",
     "replay": "experiments.replay",
     "run": "experiments.runner.api",
     "sb3_env": "agents.deep.algorithms",

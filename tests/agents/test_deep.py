@@ -28,7 +28,8 @@ def test_ppo_passes_the_best_blind_policy_on_medical_only_with_intent():
 def test_sac_finds_a_continuous_dose():
     scm = SCM(equations={"dose": "uniform(0, 4)", "Y": "-(dose - 3) ** 2"})
     problem = Problem(scm, action="dose", reward="Y", bounds={"dose": [0, 4]})
-    trained, zero = woulda.train(problem, {"name": "sac", "batch_size": 32, **QUICK}, steps=350), np.zeros(1, int)
+    sac = {"name": "sac", "batch_size": 64, "learning_rate": 0.01, "policy_kwargs": {"net_arch": [32, 32]}}
+    trained, zero = woulda.train(problem, sac, steps=500), np.zeros(1, int)
     assert trained.recommend(zero, None, zero).item() == pytest.approx(3, abs=0.5)
 
 

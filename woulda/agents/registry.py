@@ -184,11 +184,13 @@ def _import_class(reference: str, folder: Path | None) -> object:
         module = importlib.import_module(module_name)
     except Exception as error:
         raise WouldaError(
-            f"Cannot import the agent {reference!r}: {error!r}. Check that {module_name}.py is in {folders[0]} and runs."
+            f"Cannot import the agent {reference!r}: {error!r}. "
+            f"Check that {module_name}.py is in {folders[0]}, and runs."
         ) from error
     finally:
         del sys.path[: len(folders)]
-    for loaded in list(sys.modules.values()):  # Workers may lack the user's files, so their code travels along.
+    # Workers may lack the user's files, so their code travels along.
+    for loaded in list(sys.modules.values()):
         if str(Path(getattr(loaded, "__file__", None) or "/").parent) in folders or loaded is module:
             cloudpickle.register_pickle_by_value(loaded)
     if not hasattr(module, class_name):

@@ -46,7 +46,7 @@ class Records:
 
 @dataclass(frozen=True, eq=False)
 class Logs:
-    """Episodes in which the natural action was taken, and episodes in which actions were imposed uniformly at random."""
+    """Episodes that took the natural action, and episodes whose actions were imposed uniformly at random."""
 
     observational: Records
     experimental: Records

@@ -35,6 +35,7 @@ class Hooks:
     """What a problem that is built in Python may bring besides its model. All are optional.
 
     - `text(variables)` and `picture(variables)` draw one run before its action, as a string or as RGB bytes.
+      `woulda play` gives `text` only the observed variables.
     - `expert(first)(now)` gives each row's action probabilities, from `prev(V)`, keyed V, at the first step and now.
     - `posterior(history, noise)` gives a `Scenario` behind each logged episode.
     - `features(rows)(obs, last_action, t)` gives a policy's input. It remembers each row's episode until `t` is 0.
@@ -175,6 +176,11 @@ class Problem:
     def fingerprint(self) -> str:
         """A hash that changes when the model, its roles or its hooks do."""
         return fingerprint([self.scm, self.roles.model_dump(exclude_defaults=True), self.hooks])
+
+    def _repr_html_(self) -> str:
+        from woulda.envs.html import problem_html
+
+        return problem_html(self)
 
     def __repr__(self) -> str:
         arms = f"{len(self.arms)} arms" if len(self.arms) else "continuous actions"

@@ -88,6 +88,8 @@ class Drawing:
             parts.append(f'<text x="{at.real:.1f}" y="{at.imag:.1f}" dy=".35em" fill="{_INK}">{text}</text>')
         return "".join([*parts, "</svg>"])
 
+    _repr_svg_ = _repr_html_ = svg
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw on the axes, scaled to fit them, or on a new figure of the natural size."""
         from matplotlib.patches import Polygon

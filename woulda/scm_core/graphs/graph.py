@@ -237,9 +237,12 @@ class Graph:
         """Draw with matplotlib: causes to the left, and hidden common causes as dashed arcs."""
         return self._drawing(highlight).plot(ax)
 
-    def draw(self, path: str | Path, highlight: Names = ()) -> None:
-        """Write the picture to a .png, .svg or .pdf file."""
-        self._drawing(highlight).save(path)
+    def draw(self, path: str | Path | None = None, highlight: Names = ()) -> Drawing:
+        """The picture, which shows itself in a notebook. A path to a .png, .svg or .pdf file saves it too."""
+        drawing = self._drawing(highlight)
+        if path is not None:
+            drawing.save(path)
+        return drawing
 
     def _repr_svg_(self) -> str | None:
         from woulda.scm_core.graphs.drawing import drawable
