@@ -30,10 +30,17 @@ def ours(rows, policy, estimator, **options):
 def from_a_file(rng):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "log.csv")
-        pl.DataFrame(bandit(rng, 10_000_000)).write_csv(path)
+        numbered = pl.DataFrame(bandit(rng, 10_000_000))
         reading = {"polars.read_csv alone": lambda: pl.read_csv(path)}
         work = ours(path, "uniform", "ipw", propensity="prob")
-        yield Job("IPW with its interval, from a CSV file of 10M rows", work, reading, target=0.5, repeats=2)
+        for kind, table in {
+            "numbered": numbered,
+            "named": numbered.with_columns(action=pl.format("arm {}", "action")),
+        }.items():
+            table.write_csv(path)
+            yield Job(
+                f"IPW with its interval, from a CSV file of 10M rows, {kind} actions", work, reading, 0.5, repeats=2
+            )
 
 
 def beside_obp(rng, count=200_000):

@@ -40,6 +40,17 @@ def test_a_logged_intent_lets_a_counterfactual_policy_be_evaluated():
     assert found.best.low < 0.45 < found.best.high
 
 
+def test_with_a_model_a_confounded_log_is_replayed(cli, tmp_path):
+    collect("greedy-casino", "natural", 5000, seed=0).save(tmp_path / "log.csv")
+    flags = "--action", "X", "--reward", "Y", "--model", "greedy-casino", "--policy", "1 - intent", "--json"
+    rows = {row["estimator"]: row for row in json.loads(cli("evaluate", tmp_path / "log.csv", *flags).out)}
+    assert rows["cf-pe"]["low"] < 0.45 < rows["cf-pe"]["high"]
+    assert rows["ipw"]["value"] is None
+    found = evaluate(collect(WALK, "natural", 2000, seed=0), "always:1", model=WALK)
+    assert (found.best.estimator, found.best.value) == ("cf-pe", approx(0.8 * (0.8 + 0.64 + 0.512), abs=0.05))
+    assert "no column for the model's 'S'" in found.best.note
+
+
 def test_a_log_does_not_depend_on_its_batches(monkeypatch):
     whole = collect(WALK, "bernoulli(0.3 + 0.1 * t)", 2500, seed=1)
     monkeypatch.setattr(collecting, "_BATCH_STEPS", 1)

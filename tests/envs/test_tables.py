@@ -40,6 +40,10 @@ def test_a_file_as_a_spreadsheet_saves_it_reads_like_a_clean_one(tmp_path, style
     assert (table.columns, table.rows()) == (["arm", "reward", "prob"], ROWS)
 
 
+def test_a_header_that_leaves_columns_unnamed_is_not_taken_for_a_title(tmp_path):
+    assert read_table(saved(tmp_path, "a,r,,\nx,1,k,l\ny,2,k,l\nz,3,k,l\n"))["r"].to_list() == [1, 2, 3]
+
+
 def test_a_skipped_title_is_reported(tmp_path, caplog):
     read_table(saved(tmp_path, SAVED["title"]))
     assert "Sales" in caplog.text

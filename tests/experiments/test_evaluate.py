@@ -186,6 +186,13 @@ def test_the_command_reads_a_spreadsheet_and_says_what_the_bounds_assume(cli, tm
     assert cli("evaluate", tmp_path / "none.csv", *asked).status == 2
 
 
+def test_the_command_flags_an_arm_that_the_file_never_shows(cli, tmp_path):
+    pl.DataFrame(ROWS).write_csv(tmp_path / "log.csv")
+    for arm, value in {"a": 0.65, "c": None}.items():
+        rows = json.loads(cli("evaluate", tmp_path / "log.csv", *FLAGS, "--policy", f"always:{arm}", "--json").out)
+        assert {row["estimator"]: row["value"] for row in rows}["ipw"] == approx(value)
+
+
 def front_door(seed, rows=20_000):
     rng = np.random.default_rng(seed)
     u, coins = rng.random(rows) < 0.5, rng.random((3, rows))

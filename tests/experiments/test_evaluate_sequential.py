@@ -3,9 +3,11 @@ import itertools
 import numpy as np
 import polars as pl
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pytest import approx
 
-from woulda.envs.logs.log import Log
+from woulda import SCM, Log, Problem, collect
 from woulda.experiments.offpolicy import fitted_q
 from woulda.experiments.offpolicy.api import evaluate
 
@@ -99,6 +101,26 @@ def test_under_confounding_the_estimates_miss_and_the_bounds_hold(ends, discount
     assert found["fitted-q"].low > truth
     for name in ("manski", "bellman", "sensitivity"):
         assert found[name].low <= found[name].bound_low < truth < found[name].bound_high <= found[name].high
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([{"horizon": 3}, {"time_limit": 3}]))
+@settings(max_examples=12)
+def test_bounds_contain_the_truth_on_random_problems_that_can_end_early(seed, length):
+    rng = np.random.default_rng(seed)
+    tables = {"logger": rng.uniform(0.1, 0.9, (2, 2)), "moves": rng.random((2, 2, 2)), "pays": rng.random((2, 2, 2))}
+    equations = {
+        "A": "bernoulli(logger[prev(S)][U])",
+        "S": "bernoulli(moves[prev(S)][U][A])",
+        "R": "3 * bernoulli(pays[prev(S)][U][A]) - 1",
+        "E": "bernoulli(0.3 * U * A)",
+    }
+    scm = SCM(constants=tables, noise={"U": "bernoulli(0.5)"}, equations=equations, initial={"S": "bernoulli(0.5)"})
+    problem = Problem(scm, action="A", reward="R", observe="prev(S)", terminal="E", **length)
+    endless = problem if problem.horizon else problem.with_parameters(time_limit=25)
+    truth = collect(endless, "prev(S)", 5000, seed=0).returns(0.7).mean()
+    found = evaluate(collect(problem, "natural", 2000, seed=0), "prev(S)", discount=0.7, sensitivity=[9])
+    for name in ("manski", "bellman", "sensitivity"):
+        assert found[name].low < truth < found[name].high
 
 
 def exact_log(outcomes, scale, **roles):

@@ -139,6 +139,10 @@ def test_prev_columns_are_derived_and_the_first_step_has_its_own_equation():
     assert np.bincount(rollout(problem, "natural", range(10), 0).episode).tolist() == [3] * 10
 
 
+def save_as_windows_does(path, text):
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+
+
 def test_from_a_spreadsheet_to_a_model_file_to_a_race(cli, tmp_path):
     rng = np.random.default_rng(0)
     segment, price = rng.choice(["1,5 mg", "[2, 4)"], 4000), rng.uniform(0, 9, 4000)
@@ -147,10 +151,13 @@ def test_from_a_spreadsheet_to_a_model_file_to_a_race(cli, tmp_path):
     graph = "segment -> unit price -> margin; segment -> margin"
     flags = "--action", "unit price", "--reward", "margin", "--context", "segment", "--bins", "0,3,6,9"
     assert cli("fit", tmp_path / "sales.csv", "--graph", graph, *flags, "-o", tmp_path / "shop.toml").status == 0
+    save_as_windows_does(tmp_path / "shop.toml", (tmp_path / "shop.toml").read_text(encoding="utf-8"))
     problem = Problem.load(tmp_path / "shop.toml")
     assert problem.scm.values["segment"] == ["1,5 mg", "[2, 4)"]
     assert problem.optimum.interventional == approx(7.5, abs=0.1)
     policy = f"always:{problem.scm.values['unit price'][1]}"
-    (tmp_path / "race.toml").write_text(f'problem = "shop.toml"\nagents = [{{ name = "fixed", policy = "{policy}" }}]')
+    save_as_windows_does(
+        tmp_path / "race.toml", f'problem = "shop.toml"\nagents = [{{ name = "fixed", policy = "{policy}" }}]'
+    )
     rows = json.loads(cli("run", tmp_path / "race.toml", "--runs", 20, "--steps", 100, "--jobs", 1, "--json").out)
     assert {row["metric"]: row["mean"] for row in rows}["reward"] == approx(4.5, abs=0.15)

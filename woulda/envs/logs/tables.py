@@ -163,6 +163,8 @@ def _layout(sample: str, path: Path) -> tuple[str, int, dict[str, bool]]:
     filled = [sum(map(bool, row)) for _, row in rows]
     usual = max(statistics.median_high(filled), min(2, max(filled)))
     first = next(index for index, (_, row) in enumerate(rows) if filled[index] + (not row[0]) >= usual)
+    if first and filled[first - 1] > 1 and any(re.fullmatch(r"[+-]?[\d.,]+", cell) for cell in rows[first][1]):
+        first -= 1  # that row is data, under a header that leaves some columns unnamed
     if first:
         titles = listing(" ".join(row).strip()[:60] for _, row in rows[:first])
         logging.getLogger("woulda").warning("%s: skipped the text above the header: %s", path, titles)

@@ -23,7 +23,6 @@ Bins = Annotated[str | None, typer.Option(help="Cut the action into this many ra
 Episode = Annotated[str | None, column("The episode, in a sequential log.")]
 Step = Annotated[str | None, column("Orders each episode's rows, if they are not in order.")]
 Terminated = Annotated[str | None, column("Whether the step ended its episode, as a cut-off does not.")]
-Discount = Annotated[float, typer.Option(help="The discount on later rewards.")]
 
 
 def command(
@@ -40,12 +39,13 @@ def command(
     terminated: Terminated = None,
     intent: Annotated[str | None, column("The action that would have come naturally.")] = None,
     imposed: Imposed = None,
-    discount: Discount = 1.0,
+    discount: Annotated[float | None, typer.Option(help="On later rewards. Default: the model's, or 1.")] = None,
     group: Annotated[str | None, column("Clusters intervals and folds, such as by user.")] = None,
     bins: Bins = None,
     cap: Annotated[float | None, typer.Option(help="The largest weight allowed.")] = None,
     estimator: Annotated[list[str] | None, typer.Option(help="Only this estimator. Repeat it for more.")] = None,
     graph: Annotated[str | None, typer.Option(help="A causal graph, as text, a text file or a model.")] = None,
+    model: Annotated[str | None, typer.Option(help="A problem in which to replay the log.")] = None,
     reward_range: Annotated[tuple[float, float] | None, typer.Option(help="For bounds. Default: as logged.")] = None,
     sensitivity: Annotated[bool, typer.Option("--sensitivity", help="Bounds as hidden confounding grows.")] = False,
     odds_ratio: Annotated[list[float] | None, typer.Option(help="Sensitivity at this odds ratio only.")] = None,
@@ -82,6 +82,7 @@ def command(
         cap=cap,
         reward_range=reward_range,
         graph=graph,
+        model=model,
         sensitivity=odds_ratio or sensitivity,
         instrument=instrument,
         proxy=proxy,

@@ -8,7 +8,6 @@ import typer
 from woulda.experiments.commands.evaluate import (
     Bins,
     Context,
-    Discount,
     Episode,
     Imposed,
     LogFile,
@@ -32,7 +31,7 @@ def command(
     episode: Episode = None,
     step: Step = None,
     terminated: Terminated = None,
-    discount: Discount = 1.0,
+    discount: Annotated[float, typer.Option(help="The discount on later rewards.")] = 1.0,
     kind: Annotated[str, typer.Option(help="auto, tables, linear or neural.")] = "auto",
     bins: Bins = None,
     coupling: Annotated[

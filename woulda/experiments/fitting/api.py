@@ -64,8 +64,9 @@ def fit(
     if log is not None:
         log, graph = _usable(_with_bins(log, bins), graph)
     table = read_table(data) if log is None else _completed(log, graph)
-    reads = inputs(graph, log and log.action)
-    fitter = Fitter(kind, coupling, log and log.action, seed, {*graph.nodes, *map(current, graph.nodes), STEP})
+    action = None if log is None else log.action
+    reads = inputs(graph, action)
+    fitter = Fitter(kind, coupling, action, seed, {*graph.nodes, *map(current, graph.nodes), STEP})
     model = _Model(fitter, table, log, graph)
     scm = model.build(reads, name)
     if log is not None:
@@ -111,11 +112,12 @@ def _usable(log: Log, graph: Graph) -> tuple[Log, Graph]:
 
 def _completed(log: Log, graph: Graph) -> pl.DataFrame:
     """The table, with the columns that a sequential log implies: the step, the ending, and V from the next prev(V)."""
+    table: pl.DataFrame = log.table
     if log.episode is None:
-        return log.table
+        return table
     implied = {STEP: pl.Series(log.steps), "terminated": pl.Series(log.ended)}
     implied |= {name: log.table[after] for name in graph.nodes if (after := next_column(previous(name))) in log.table}
-    return log.table.with_columns(**{name: column for name, column in implied.items() if name not in log.table})
+    return table.with_columns(**{name: column for name, column in implied.items() if name not in log.table})
 
 
 def _roles(log: Log, graph: Graph, variables: Mapping[str, Variable]) -> dict[str, Any]:

@@ -29,21 +29,24 @@ Estimator = Callable[[Trial], Estimate]
 _WEIGHTED: dict[str, Estimator] = {"naive": weighting.naive, "ipw": weighting.ipw, "snipw": weighting.snipw}
 _ONE_STEP = _WEIGHTED | {"regression": weighting.regression, "doubly-robust": weighting.doubly_robust}
 _MANY_STEPS = _WEIGHTED | {"per-decision": weighting.per_decision, "fitted-q": fitted_q}
-# The headline's choice. Those that the user asked for by giving a graph, a proxy or an instrument come first.
-_BEST_FIRST = ("identified", "proximal", "iv-linear", "doubly-robust", "per-decision", "fitted-q", "snipw", "ipw")
+# The headline's choice. A graph, model, proxy or instrument is preferred to estimated propensities, not logged ones.
+_ASKED_FOR = ("identified", "cf-pe", "proximal", "iv-linear")
+_BY_WEIGHTS = ("doubly-robust", "per-decision")
+_FALLBACKS = ("fitted-q", "snipw", "ipw", "regression")
 
 
 def evaluate(
     log: Any,
     policy: Any,
     *,
-    discount: float = 1.0,
+    discount: float | None = None,
     estimators: Sequence[str] | None = None,
     group: str | None = None,
     bins: int | Sequence[float] | None = None,
     cap: float | None = None,
     reward_range: tuple[float, float] | None = None,
     graph: Any = None,
+    model: Any = None,
     sensitivity: bool | Sequence[float] = False,
     instrument: str | None = None,
     proxy: str | None = None,
@@ -59,6 +62,7 @@ def evaluate(
     - `estimators` picks some by name. `group` names a column, such as a user, whose rows are not independent.
     - `bins` cuts a many-valued action into that many ranges, or at those edges. `cap` limits the weights.
     - `graph` chooses what to adjust for, or another formula, and refuses an effect that is not identified.
+    - `model`, a problem, adds counterfactual policy evaluation, and gives the `discount` (otherwise 1) by default.
     - Against hidden confounding: `reward_range` for the bounds, `sensitivity` (True, or a list of odds ratios), an
       `instrument` column, and a `proxy` column with a second reading of the hidden state.
 
@@ -71,18 +75,15 @@ def evaluate(
     """
     _check(discount, cap, reward_range, seed)
     log = Log.of(log, **roles)
+    if model is not None:
+        from woulda.experiments.offpolicy import replayed
+
+        model, log, policy = replayed.with_model(model, log, policy, discount)
+        discount = model.discount
     target, notes = GivenPolicy.parse(policy, _known_before(log)), list[str]()
-    for role, name in {"group": group, "instrument": instrument, "proxy": proxy}.items():
-        if name is not None:
-            columns.named(log.table, name, role)
-    if reward_range:
-        reward = log.table[log.reward]
-        columns.refuse_cells(reward, ~reward.is_between(*reward_range), f"That is outside the range {reward_range}.")
-    context, formula = list(dict.fromkeys([*log.context, *target.needs])), None
-    for name in target.needs:
-        if name in log.table and name not in log.context:
-            columns.filled(log.table[name])
+    _check_cells(log, target, reward_range, group=group, instrument=instrument, proxy=proxy)
     log = _comparable(log, notes)
+    context, formula = list(dict.fromkeys([*log.context, *target.needs])), None
     if graph is not None:
         graph = as_graph(graph)
         found = identify(graph, log, context)
@@ -94,33 +95,53 @@ def evaluate(
     coarse, edges = _with_bins(log, bins)
     data = Decisions(coarse, context)
     asked, unlogged = _chances(target, data, edges)
-    trial = Trial(data, asked, discount, _groups(log, group), cap, reward_range, seed)
+    trial = Trial(data, asked, 1.0 if discount is None else discount, _groups(log, group), cap, reward_range, seed)
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
     if formula and graph:
         usual = {"naive": weighting.naive, "identified": lambda trial: by_formula(trial, graph, formula)}
     usual |= _by_other_columns(log, context, instrument, proxy)
-    bounding = {"manski": bounds.manski} | ({"bellman": bounds.bellman} if data.sequential else {})
-    problem = vetting.lack_of_support(trial, unlogged)
-    names = [*usual, *(bounding if problem or not log.propensity else ())] if estimators is None else estimators
-    known = {"logged": weighting.logged} | usual | bounding
-    rows = []
+    if model is not None:
+        usual["cf-pe"] = lambda trial: replayed.counterfactual(trial, model, log, policy)
+    unsupported = vetting.lack_of_support(trial, unlogged)
+    rows = _estimates(trial, usual, estimators, unsupported)
+    if sensitivity and not unsupported:
+        odds_ratios = None if sensitivity is True else sensitivity
+        rows += [vetting.vetted(trial, row) for row in sensitivity_rows(trial, odds_ratios)]
+    preferred = (*_BY_WEIGHTS, *_ASKED_FOR) if log.propensity else (*_ASKED_FOR, *_BY_WEIGHTS)
+    return Evaluation(rows, (*preferred, *_FALLBACKS), notes + vetting.remarks(trial))
+
+
+def _estimates(
+    trial: Trial, usual: dict[str, Estimator], names: Sequence[str] | None, unsupported: str
+) -> list[Estimate]:
+    """The named rows. By default they are the usual ones, and the bounds too unless logged propensities suffice."""
+    bounding = {"manski": bounds.manski} | ({"bellman": bounds.bellman} if trial.data.sequential else {})
+    if names is None:
+        names = [*usual, *(bounding if unsupported or not trial.data.log.propensity else ())]
+    known, rows = {"logged": weighting.logged} | usual | bounding, []
     for name in dict.fromkeys(["logged", *([names] if isinstance(names, str) else names)]):
         if name not in known:
             raise WouldaError(f"There is no estimator {name!r} for this log. {suggest(name, known)}")
-        refused = problem and name in vetting.NEED_SUPPORT
-        rows.append(
-            Estimate(name, assumption="none", note=problem) if refused else vetting.vetted(trial, known[name](trial))
-        )
-    if sensitivity and not problem:
-        rows += [
-            vetting.vetted(trial, row) for row in sensitivity_rows(trial, None if sensitivity is True else sensitivity)
-        ]
-    return Evaluation(rows, (*_BEST_FIRST, "regression", "cf-pe"), notes + vetting.remarks(trial))
+        if unsupported and name in vetting.NEED_SUPPORT:
+            rows.append(Estimate(name, assumption="none", note=unsupported))
+        else:
+            rows.append(vetting.vetted(trial, known[name](trial)))
+    return rows
 
 
-def _check(discount: float, cap: float | None, reward_range: tuple[float, float] | None, seed: int) -> None:
-    if not 0 <= discount <= 1:
+def _check_cells(log: Log, policy: GivenPolicy, reward_range: tuple[float, float] | None, **roles: str | None) -> None:
+    """Check the columns that are not among the log's roles, before any row is set aside."""
+    for role, name in [*roles.items(), *(("policy", name) for name in policy.needs if name in log.table)]:
+        if name is not None:
+            columns.named(log.table, name, role)
+    if reward_range:
+        reward = log.table[log.reward]
+        columns.refuse_cells(reward, ~reward.is_between(*reward_range), f"That is outside the range {reward_range}.")
+
+
+def _check(discount: float | None, cap: float | None, reward_range: tuple[float, float] | None, seed: int) -> None:
+    if discount is not None and not 0 <= discount <= 1:
         raise WouldaError(f"The discount must be from 0 to 1, not {discount}.")
     if cap is not None and not cap > 0:
         raise WouldaError(f"The cap on weights must be above 0, not {cap}.")
