@@ -44,7 +44,7 @@ class SCM:
     sequential model. A model never changes: `do` and `abduct` return another.
 
     `evidence` holds in the model as written, and `interventions` are made after it; `abduct` and `do` fill them in.
-    `coupling` says how a categorical draw behaves across worlds: "as written", "gumbel-max", "inverse-cdf" or "unknown".
+    `coupling` ties a categorical draw across worlds: "as written", "gumbel-max", "inverse-cdf" or "unknown".
 
     >>> casino = SCM(
     ...     noise={"drunk": "bernoulli(0.5)"},
@@ -96,7 +96,7 @@ class SCM:
 
     @classmethod
     def from_network(cls, network: Network, **fields: Any) -> SCM:
-        """A model whose reader has checked it and has its tables. Its equations are parsed only when they are needed."""
+        """A model whose reader has checked it and has its tables. Its equations are parsed when first needed."""
         scm = object.__new__(cls)
         tables = {table: MappingProxyType(fields.get(table, {})) for table in TABLES}
         vars(scm).update(fields | tables, network=network, sequential=False)
@@ -147,7 +147,7 @@ class SCM:
         settings = {name: self.setting(name, to) for name, to in interventions.items()}
         if self.evidence:
             return dataclasses.replace(self, interventions={**self.interventions, **settings})
-        equations, known = {**self.equations, **settings}, self.network.values
+        equations, known = {**self.equations, **settings}, self.choices
         values = {**self.values, **{name: known[name].tolist() for name in settings if name in known}}
         noise = {name: law for name, law in self.noise.items() if name not in interventions}
         hidden = (*self.hidden, *(name for name in self.noise if name in interventions))
@@ -168,7 +168,7 @@ class SCM:
 
     @cached_property
     def graph(self) -> Graph:
-        """The causal diagram of the observed variables. Shared noise, or a hidden common cause, is a bidirected edge."""
+        """The causal diagram of the observed variables. Shared noise or a hidden cause is a bidirected edge."""
         if self.interventions:
             return dataclasses.replace(self, evidence=(), interventions={}).do(**self.interventions).graph
         inputs = [name for name in self.system.inputs if name != "t"]
@@ -205,8 +205,8 @@ class SCM:
         """Refuse a model that cannot say what a draw would have given in another world."""
         if self.coupling == UNKNOWN:
             raise WouldaError(
-                f"{self.name!r} is a Bayesian network, whose tables do not settle this counterfactual. Name a coupling: "
-                'load it with coupling="gumbel-max" or coupling="inverse-cdf" (--set coupling=gumbel-max).'
+                f"{self.name!r} is a Bayesian network, whose tables do not settle this counterfactual. Name a "
+                'coupling: load it with coupling="gumbel-max" or coupling="inverse-cdf" (--set coupling=gumbel-max).'
             )
 
     @cached_property
@@ -246,6 +246,12 @@ class SCM:
     def network(self) -> Network:
         """The finite variables, as tables."""
         return self.tabulate(self.system, self.probe, {}, None)
+
+    @cached_property
+    def choices(self) -> Mapping[str, Array]:
+        """What each finite variable can be set to. A single fraction, as after `do(X=0.5)`, is left free."""
+        found = self.network.values.items()
+        return {name: each for name, each in found if len(each) > 1 or each.dtype.kind != "f" or name in self.values}
 
     @cached_property
     def start_network(self) -> Network:
@@ -319,7 +325,7 @@ class SCM:
         """The equation that sets a variable. Text is one of its labels, or else an expression."""
         if name not in self.system.equations:
             raise WouldaError(f"Cannot set {name!r}: no such variable. {suggest(name, self.system.equations)}")
-        known = self.network.values.get(name)
+        known = self.choices.get(name)
         if isinstance(to, str):
             named = to in self.system.equations or to in self.constants
             plain = to.replace(" ", "").isalnum() and " if " not in to and not named

@@ -34,7 +34,7 @@ class _ModelFile(Schema):
 def read_model(
     source: str | os.PathLike[str], parameters: Mapping[str, Any], roles: tuple[str, ...] = ()
 ) -> tuple[SCM, dict[str, Any]]:
-    """The model in a file, and its `[problem]` table. `parameters` replace constants or the coupling, or are `roles`."""
+    """A file's model and `[problem]` table. `parameters` replace constants or the coupling, or are `roles`."""
     path = _locate(source)
     if path.suffix.lower() == ".bif":
         scm = read_bif(path)

@@ -49,7 +49,7 @@ def unroll(scm: SCM, steps: int) -> SCM:
         noise=noise,
         equations=equations,
         hidden=hidden,
-        evidence=[f"require_{FIRST} != 0"] if "require" in scm.initial else [],
+        evidence=[f"abs(require_{FIRST}) > 0"] if "require" in scm.initial else [],
         coupling=scm.coupling,
     )
 

@@ -20,9 +20,10 @@ def command(
     """Ask a model for a probability, a distribution, a mean or a variance."""
     from woulda.experiments.sources import open_model
     from woulda.scm_core.queries.answer import outcome_text
+    from woulda.scm_core.queries.asking import ask
 
     scm, _ = open_model(model, parse_assignments(assignments))
-    answer = (scm if steps is None else scm.unroll(steps)).query(query, samples=samples, seed=seed)
+    answer = ask(scm if steps is None else scm.unroll(steps), query, samples, seed, once=True)
     value = answer.value
     if isinstance(value, dict):
         value = {outcome_text(outcome): chance for outcome, chance in value.items()}

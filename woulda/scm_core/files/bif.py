@@ -21,10 +21,8 @@ from woulda.scm_core.system import System
 
 MAX_PARENTS = 20
 
-_REMARK = re.compile(
-    r'("[^"\n]*+")|(?<![^\s;{}])(?://[^\n]*+|/\*.*?(?:\*/|\Z))|(?<=[;{])\s*+property\s(?:"[^"\n]*+"|[^;])*+;?',
-    re.DOTALL,
-)
+_COMMENT = re.compile(r'("[^"\n]*+")|(?<![^\s;{}])(?://[^\n]*+|/\*.*?(?:\*/|\Z))', re.DOTALL)
+_PROPERTY = re.compile(r'()(?<=[;{])\s*+property\s++(?![,}])(?:"[^"\n]*+"|[^;])*+;?')
 _BLOCK = re.compile(r"\s*+(network|variable|probability)\b([^{}]*+)\{((?:[^{}]++|\{[^{}]*+\})*+)\}[\s;]*+")
 _STATES = re.compile(r"\s*+type\s++discrete\s*+\[\s*+(\d{1,9})\s*+\]\s*+\{([^{}]*+)\}[\s;]*+")
 _ITEM = re.compile(r'"([^"]*+)"|([^\s,]++)')
@@ -76,8 +74,8 @@ def _read_blocks(text: str) -> tuple[dict[str, list[str]], dict[str, tuple[list[
 
 
 def _blocks(text: str) -> Iterator[tuple[str, ...]]:
-    if "//" in text or "/*" in text or "property" in text:
-        text = _REMARK.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    for remark in [_COMMENT] * ("//" in text or "/*" in text) + [_PROPERTY] * ("property" in text):
+        text = remark.sub(lambda match: match[1] or "\n" * match[0].count("\n") or " ", text)
     text, at = text.rstrip(), 0
     while at < len(text):
         block = _BLOCK.match(text, at)
@@ -122,7 +120,7 @@ def _read_table(name: str, parents: list[str], body: str, states: dict[str, list
     listed = [rows.pop(case, default) for case in cases]
     if rows:
         raise WouldaError(
-            f"The table of {name} has the row {next(iter(rows))!r:.80}, which does not fit its states or its parents'. Check it."
+            f"The table of {name} has the row {next(iter(rows))!r:.80}, which fits no case. Check its labels."
         )
     for case, row in zip(cases, listed, strict=True):
         if row is None or len(row) != width:

@@ -38,7 +38,7 @@ def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()
 
 
 def contract(factors: Sequence[Factor], keep: Sequence[str], sizes: Mapping[str, int], rescale: bool = False) -> Array:
-    """Multiply factors and sum out all but `keep`. With `rescale`, only proportions are kept, and nothing underflows."""
+    """Multiply factors and sum out all but `keep`. With `rescale`, only proportions are kept: nothing underflows."""
     return Elimination(factors, keep, sizes, rescale).result
 
 

@@ -12,6 +12,7 @@ from woulda.scm_core.noise import resolve_seed
 from woulda.scm_core.queries.answer import Answer
 from woulda.scm_core.queries.exact import eliminate
 from woulda.scm_core.queries.gaussian import closed_form
+from woulda.scm_core.queries.plain import answer_plainly
 from woulda.scm_core.queries.sampled import estimate
 from woulda.scm_core.queries.text import Question, quoted, read_question
 from woulda.scm_core.queries.twin import Twin
@@ -19,12 +20,17 @@ from woulda.scm_core.queries.twin import Twin
 MAX_SAMPLES = 100_000_000
 
 
-def ask(scm: SCM, text: str, samples: int, seed: int | None) -> Answer:
-    """Answer exactly where that is possible, and otherwise from `samples` weighted draws."""
+def ask(scm: SCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:
+    """Answer exactly where that is possible, and otherwise from `samples` weighted draws.
+
+    A process that asks only `once` is not repaid for loading a kernel.
+    """
     scm.require_one_step("Query")
     if not isinstance(samples, int | numbers.Integral) or not 0 < samples <= MAX_SAMPLES:
         raise WouldaError(f"samples must be a whole number from 1 to {MAX_SAMPLES:,}, not {samples!r}.")
     question = read_question(text)
+    if not (once or scm.evidence) and (answer := answer_plainly(scm.network, question)):
+        return answer
     twin = Twin(scm, question)
     return eliminate(twin) or closed_form(twin) or estimate(twin, int(samples), resolve_seed(seed))
 

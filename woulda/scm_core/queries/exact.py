@@ -44,6 +44,15 @@ def eliminate(twin: Twin) -> Answer | None:
     return Answer(distribution([values.tolist() for values in domains], table), 0.0, METHOD)
 
 
+def tabulated(network: Network) -> dict[str, None]:
+    """The nodes that tables alone decide, in causal order."""
+    found: dict[str, None] = {}
+    for name, node in network.nodes.items():
+        if node.kind != "opaque" and all(parent in found for parent in node.parents):
+            found[name] = None
+    return found
+
+
 def require_few_outcomes(count: int) -> None:
     """Refuse a distribution too large to list."""
     if count > MAX_OUTCOMES:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -30,7 +31,7 @@ class Gaussian:
         for name, expr in twin.system.equations.items():
             if name == twin.event:
                 continue
-            if (value := self._constant(expr, twin.system.declared.get(name))) is not None:
+            if (value := _constant(expr, self._constants, twin.system.declared.get(name))) is not None:
                 self._constants[name], expr = value, variable(name)
             elif name in twin.system.declared:
                 raise NotLinearError
@@ -58,40 +59,8 @@ class Gaussian:
         return means + loadings @ self.centre, free
 
     def form(self, expr: Expr) -> Form:
-        """An expression as a linear form in its parents and its draws."""
-        op = expr.op
-        if (value := self._constant(expr)) is not None:
-            if value.ndim > 1 or value.dtype.kind == "U":
-                raise NotLinearError
-            return {"": float(value[0])}
-        if op == "name":
-            return {expr.value: 1.0}
-        if op == "if":
-            return self.form(expr.args[1 if self._number(expr.args[0]) else 2])
-        if op in ("+", "neg"):
-            return _combine([(1.0 if op == "+" else -1.0, self.form(arg)) for arg in expr.args])
-        if op == "normal" and not expr.value.shape and (sd := self._number(expr.args[1])) >= 0:
-            return _combine([(1.0, self.form(expr.args[0])), (sd, {expr.value.name: 1.0})])
-        if op == "/" and (divisor := math.prod(map(self._number, expr.args[1:]))):
-            return _combine([(1 / divisor, self.form(expr.args[0]))])
-        if op == "*":
-            *factors, last = sorted(map(self.form, expr.args), key=lambda form: bool(form.keys() - {""}))
-            return _combine([(math.prod(map(_intercept, factors)), last)])
-        raise NotLinearError
-
-    def _constant(self, expr: Expr, allowed: Array | None = None) -> Array | None:
-        if expr.op == "constant" and allowed is None:
-            return np.asarray(expr.value)
-        if any(name not in self._constants for name in expr.names) or any(p.op in DISTRIBUTIONS for p in expr.walk()):
-            return None
-        evaluator = Evaluator(self._constants, 1, lenient=True)
-        value = evaluator.result(expr, allowed)
-        if evaluator.faults:
-            raise NotLinearError  # Sampling reports it.
-        return value
-
-    def _number(self, expr: Expr) -> float:
-        return _intercept(self.form(expr))
+        """An expression's linear form, in which variables that hold a constant count as numbers."""
+        return linear_form(expr, self._constants)
 
     def _in_noise(self, forms: list[Form]) -> tuple[Array, Array]:
         """Replace variables by their own forms, from the last to the first, until only noise is left."""
@@ -123,6 +92,50 @@ def closed_form(twin: Twin) -> Answer | None:
             return Answer(tidy(means[0] if twin.kind == "E" else free[0] @ free[0]), 0.0, METHOD)
     except NotLinearError:
         return None
+
+
+def linear_form(expr: Expr, constants: Mapping[str, Array]) -> Form:
+    """An expression as a linear form in its parents and its normal draws.
+
+    >>> from woulda.scm_core.language.parser import parse
+    >>> linear_form(parse("normal(4 * C, 2) - 1", "E"), {})
+    {'C': 4.0, 'E#0': 2.0, '': -1.0}
+    """
+
+    def form(part: Expr) -> Form:
+        return linear_form(part, constants)
+
+    op, args = expr.op, expr.args
+    if (value := _constant(expr, constants)) is not None:
+        if value.ndim > 1 or value.dtype.kind == "U":
+            raise NotLinearError
+        return {"": float(value[0])}
+    if op == "name":
+        return {expr.value: 1.0}
+    if op == "if":
+        return form(args[1 if _intercept(form(args[0])) else 2])
+    if op in ("+", "neg"):
+        return _combine([(1.0 if op == "+" else -1.0, form(arg)) for arg in args])
+    if op == "normal" and not expr.value.shape and (sd := _intercept(form(args[1]))) >= 0:
+        return _combine([(1.0, form(args[0])), (sd, {expr.value.name: 1.0})])
+    if op == "/" and (divisor := math.prod(_intercept(form(arg)) for arg in args[1:])):
+        return _combine([(1 / divisor, form(args[0]))])
+    if op == "*":
+        *factors, last = sorted(map(form, args), key=lambda each: bool(each.keys() - {""}))
+        return _combine([(math.prod(map(_intercept, factors)), last)])
+    raise NotLinearError
+
+
+def _constant(expr: Expr, constants: Mapping[str, Array], allowed: Array | None = None) -> Array | None:
+    if expr.op == "constant" and allowed is None:
+        return np.asarray(expr.value)
+    if any(name not in constants for name in expr.names) or any(p.op in DISTRIBUTIONS for p in expr.walk()):
+        return None
+    evaluator = Evaluator(constants, 1, lenient=True)
+    value = evaluator.result(expr, allowed)
+    if evaluator.faults:
+        raise NotLinearError  # Sampling reports it.
+    return value
 
 
 def _chance(gaussian: Gaussian, event: Expr) -> float:

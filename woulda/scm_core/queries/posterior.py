@@ -74,7 +74,7 @@ def routes(expr: Expr) -> list[int]:
         named = inspect.signature(expr.value.code.abduct).parameters
         return [place for place, name in enumerate(expr.value.parameters) if name not in named][:1]
     if expr.op in ("+", "*", "/", "^", "python") or (expr.op in ("min", "max") and len(expr.args) > 1):
-        return sorted(reversed(range(len(expr.args))), key=lambda place: expr.args[place].op not in DISTRIBUTIONS)
+        return sorted(range(len(expr.args)), key=lambda place: (expr.args[place].op not in DISTRIBUTIONS, -place))
     if expr.op == "**":
         power = expr.args[1]
         return [0] if power.op == "constant" and power.value.ndim == 1 and power.value[0] % 2 == 1 else []
@@ -102,8 +102,8 @@ def invert(
     substitute its equation into `expr` first.
 
     >>> from woulda.scm_core.language.parser import parse
-    >>> found = invert(parse("x + 2 * normal(0, 1)", "Y"), np.array([7.0]), {"x": np.array([1])}, lambda *_: np.zeros(1))
-    >>> found.noise["Y#0"].tolist()
+    >>> equation, parents = parse("x + 2 * normal(0, 1)", "Y"), {"x": np.array([1])}
+    >>> invert(equation, np.array([7.0]), parents, lambda *_: np.zeros(1)).noise["Y#0"].tolist()
     [3.0]
     """
     if sites is None:

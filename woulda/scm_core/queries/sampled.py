@@ -9,10 +9,11 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import positions
-from woulda.scm_core.queries.abduction import Abduction, BatchNoise, Draws, not_invertible
+from woulda.scm_core.queries.abduction import Abduction, BatchNoise, Draws
 from woulda.scm_core.queries.answer import Answer, distribution
 from woulda.scm_core.queries.exact import require_few_outcomes
 from woulda.scm_core.queries.gaussian import Gaussian, NotLinearError
+from woulda.scm_core.queries.peeling import not_invertible
 from woulda.scm_core.queries.posterior import matches
 from woulda.scm_core.queries.twin import Twin
 
@@ -45,7 +46,7 @@ def estimate(twin: Twin, samples: int, seed: int) -> Answer:
     if not math.isfinite(stderr):
         raise WouldaError("The query's values are too large to average. Rescale them.")
     if certain:
-        return Answer(value, 0.0, "inverting the noise" if abduction.solved else "evaluating the equations")
+        return Answer(value, 0.0, "inverting the noise" if abduction.peeling.solved else "evaluating the equations")
     method = "weighted sampling" if weights.min() < weights.max() else "sampling"
     return Answer(value, stderr, f"{method}, {effective:,.0f} effective samples")
 
@@ -83,14 +84,12 @@ def _collect(abduction: Abduction, samples: int, effective: float, seed: int) ->
             attempts += min(rows, goal - attempts)
         weights = _weights(batches)
     if not len(weights):
-        continuous = [name for name in abduction.checked if twin.probe[name].dtype.kind == "f"]
-        raise (
-            not_invertible(continuous)
-            if continuous
-            else WouldaError(
-                f"None of {attempts:,} samples agrees with the evidence: it has probability zero, or too little to sample. "
-                "Check its values, or widen its ranges."
-            )
+        continuous = [name for name in abduction.peeling.checked if twin.probe[name].dtype.kind == "f"]
+        if continuous:
+            raise not_invertible(continuous)
+        raise WouldaError(
+            f"None of {attempts:,} samples agrees with the evidence: it has probability zero, or too little to sample. "
+            "Check its values, or widen its ranges."
         )
     kept = weights > 0
     columns = {name: np.concatenate([b.values[name] for b in batches if b.values])[kept] for name in twin.asked}
@@ -125,7 +124,7 @@ def _chances(twin: Twin, values: dict[str, Array], weights: Array, certain: bool
         known = twin.network.values.get(name) if known is None else known
         if known is None and values[name].dtype.kind == "f" and not certain:
             raise WouldaError(
-                "A continuous variable has no table of probabilities. Ask for E[Y], Var[Y] or an event such as P(Y > 0)."
+                "A continuous variable has no table of probabilities. Ask for E[Y], Var[Y] or an event: P(Y > 0)."
             )
         domains.append(np.unique(values[name]) if known is None else known)
         require_few_outcomes(math.prod(map(len, domains)))

@@ -1,6 +1,6 @@
 """A query's worlds as one system: the twin network of Balke and Pearl (1994), for any number of worlds.
 
-A variable is copied only into the worlds that can change it, and its copies keep their draws' sites, and so their noise.
+A variable is copied only into the worlds that can change it. Its copies keep their draws' sites, and so their noise.
 """
 
 import keyword
@@ -137,10 +137,10 @@ class Worlds:
             elif name and piece[-1] == "[" and ASSIGNMENT.match(text, at):
                 end = closing(text, at - 1)
                 piece, at = self._refer(name, self.world(world, read_settings(split(text[at:end], ",")))), end + 1
-            if name in self.values and is_text(self.values[name]) and (bare := _BARE_LABEL.match(text, at)):
-                if bare[1] in self.values[name] or not self._exists(bare[1]):
-                    sign = text[at : bare.start(1)].strip()
-                    piece, at = f"{piece} {'==' if sign == '=' else sign} {bare[1]!r}", bare.end()
+            bare = name in self.values and is_text(self.values[name]) and _BARE_LABEL.match(text, at)
+            if bare and (bare[1] in self.values[name] or not self._exists(bare[1])):
+                sign = text[at : bare.start(1)].strip()
+                piece, at = f"{piece} {'==' if sign == '=' else sign} {bare[1]!r}", bare.end()
             pieces.append(piece)
         return "".join([*pieces, text[at:]])
 

@@ -1,0 +1,74 @@
+"""Rows of a finite and of a linear-Gaussian model, as a table, beside plain NumPy and causalrl."""
+
+import numpy as np
+import torch
+from bench_queries import NETWORKS
+from causalrl.scm.graph import CausalGraph
+from causalrl.scm.mechanisms import FunctionalMechanism, LinearGaussianMechanism
+from causalrl.scm.scm import StructuralCausalModel
+from harness import Job
+
+from woulda import SCM
+
+ROWS = 100_000
+
+
+def finite_job(name, scm, seed):
+    """Both peers return positions: one gather of cut points, and one comparison, for each cut."""
+    nodes = scm.network.nodes
+    cuts = {v: np.cumsum(node.table, -1).reshape(-1, len(node.values)).T[:-1].copy() for v, node in nodes.items()}
+    rng = np.random.default_rng(seed)
+
+    def draw(variable, columns, noise, tables, outcome):
+        row = 0
+        for parent in nodes[variable].parents:
+            row = row * len(nodes[parent].values) + columns[parent]
+        for cut in tables:
+            outcome += noise >= cut.take(row if nodes[variable].parents else outcome[:1] * 0)
+        return outcome
+
+    def with_numpy():
+        columns = {}
+        for v in nodes:
+            columns[v] = draw(v, columns, rng.random(ROWS), cuts[v], np.zeros(ROWS, np.intp))
+
+    def mechanism(v):
+        tables = torch.tensor(cuts[v], dtype=torch.float32)
+        return FunctionalMechanism(
+            list(nodes[v].parents), lambda given, u: draw(v, given, u, tables, torch.zeros(len(u), dtype=torch.long))
+        )
+
+    graph = CausalGraph([(parent, v) for v in nodes for parent in nodes[v].parents], nodes=list(nodes))
+    noise = {v: torch.distributions.Uniform(0.0, 1.0) for v in nodes}
+    peer = StructuralCausalModel(graph, {v: mechanism(v) for v in nodes}, noise)
+    peers = {"numpy": with_numpy, "causalrl": lambda: peer.see(ROWS, seed=seed)}
+    return Job(f"{ROWS:,} rows of {name}", lambda: scm.sample(ROWS, seed), peers, repeats=5)
+
+
+def linear_job(seed, size=20):
+    rng = np.random.default_rng(seed)
+    weights = {f"V{i}": {f"V{j}": round(rng.uniform(-1, 1), 3) for j in rng.permutation(i)[:2]} for i in range(size)}
+    terms = {v: [f"{weight} * {parent}" for parent, weight in row.items()] for v, row in weights.items()}
+    scm = SCM(equations={v: " + ".join([*parts, "normal(0, 1)"]) for v, parts in terms.items()})
+
+    def with_numpy():
+        columns = {}
+        for v, row in weights.items():
+            columns[v] = rng.standard_normal(ROWS)
+            for parent, weight in row.items():
+                columns[v] += weight * columns[parent]
+
+    graph = CausalGraph([(parent, v) for v, row in weights.items() for parent in row], nodes=list(weights))
+    mechanisms = {v: LinearGaussianMechanism(list(row), row) for v, row in weights.items()}
+    peer = StructuralCausalModel(graph, mechanisms, {v: torch.distributions.Normal(0.0, 1.0) for v in weights})
+    peers = {"numpy": with_numpy, "causalrl (float32)": lambda: peer.see(ROWS, seed=seed)}
+    return Job(f"{ROWS:,} rows of {size} linear-Gaussian variables", lambda: scm.sample(ROWS, seed), peers, repeats=5)
+
+
+def jobs(seed):
+    torch.set_num_threads(1)
+    if NETWORKS.is_dir():
+        alarm = SCM.load(NETWORKS / "alarm.bif")
+        yield finite_job("alarm", alarm, seed)
+        yield finite_job("hepar2", SCM.load(NETWORKS / "hepar2.bif"), seed)
+    yield linear_job(seed)

@@ -1,0 +1,117 @@
+"""The short way for the commonest question: one world, finite variables, and nothing but `NAME` and `NAME=VALUE`.
+
+It reads no expression and copies no equation. Whatever it cannot answer, errors included, it leaves to the general way.
+"""
+
+import math
+import weakref
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.scm_core.finite.elimination import factor_of
+from woulda.scm_core.finite.network import Network
+from woulda.scm_core.queries.answer import Answer, distribution, impossible, moment, tidy
+from woulda.scm_core.queries.exact import METHOD, tabulated
+from woulda.scm_core.queries.text import Question
+
+MAX_NODES = 8192
+MAX_CELLS = 2**22  # of all of a network's tables
+_FEW_CELLS = 4096  # A joint table of this size is summed directly, so a small model compiles nothing.
+_ALL = slice(None)
+
+_packed: "weakref.WeakKeyDictionary[Network, _Packed]" = weakref.WeakKeyDictionary()
+
+
+class _Packed:
+    """The nodes that tables alone decide, numbered in causal order."""
+
+    def __init__(self, network: Network) -> None:
+        nodes = {name: network.nodes[name] for name in tabulated(network)}
+        cells = sum(node.table.size * (len(node.values) if node.kind == "table" else 1) for node in nodes.values())
+        nodes = nodes if len(nodes) <= MAX_NODES and cells <= MAX_CELLS else {}
+        numbers = {name: number for number, name in enumerate(nodes)}
+        self.numbers = {name: number for name, number in numbers.items() if name.isidentifier()}
+        self.values = [node.values.tolist() for node in nodes.values()]
+        self.spellings: dict[int, dict[str, int]] = {}
+        self.has_faults = any(node.faults for node in nodes.values())
+        self.small = len(nodes) < 30 and math.prod(map(len, self.values)) <= _FEW_CELLS
+        factors = [factor_of(name, node) for name, node in nodes.items()]
+        self.factors = [([numbers[name] for name in scope], table) for scope, table in factors]
+        links = np.cumsum([0, *(len(scope) for scope, _ in factors)])
+        offsets = np.cumsum([0, *(table.size for _, table in factors)])
+        self.nodes = np.column_stack([list(map(len, self.values)), links[:-1], links[1:], offsets[:-1]])
+        self.scopes = np.array([number for scope, _ in self.factors for number in scope], np.int64)
+        self.tables = np.concatenate([np.empty(0), *(table.ravel() for _, table in factors)])
+
+    def read(self, items: list[str]) -> dict[int, int | None]:
+        """The position that each item gives its node, or None for a bare name. Anything else is a `KeyError`."""
+        found: dict[int, int | None] = {}
+        for item in items:
+            name, equals, value = item.partition("=")
+            number = self.numbers[name.rstrip()]
+            if number in found:
+                raise KeyError(name)
+            if number not in self.spellings:
+                self.spellings[number] = _spellings(self.values[number])
+            found[number] = self.spellings[number][value.lstrip()] if equals else None
+        return found
+
+    def weights(self, targets: list[int], known: dict[int, int | None], cut: list[int]) -> Array | None:
+        """A table in proportion to the distribution of `targets`."""
+        if self.small:
+            operands: list[object] = []
+            needed = {*targets, *known}
+            for number in reversed(range(len(self.factors))):
+                if number in needed and number not in cut:
+                    scope, table = self.factors[number]
+                    needed.update(scope)
+                    operands += table[tuple([known.get(v, _ALL) for v in scope])], [v for v in scope if v not in known]
+            table = np.einsum(*operands, targets)  # type: ignore[call-overload]
+            return table if table.sum() > 1e-200 else None
+        from woulda.scm_core.finite.marginal import FREE, marginal
+
+        state, is_cut = np.full(len(self.values), FREE), np.zeros(len(self.values), bool)
+        for number, at in known.items():
+            state[number], is_cut[number] = at, number in cut
+        table = np.zeros([len(self.values[number]) for number in targets])
+        done = marginal(self.nodes, self.scopes, self.tables, state, is_cut, np.array(targets), table.ravel())
+        return table if done else None
+
+
+def answer_plainly(network: Network, question: Question) -> Answer | None:
+    """The exact answer, if the question is plain."""
+    packed = _packed.get(network) or _packed.setdefault(network, _Packed(network))
+    try:
+        targets, settings = packed.read(question.targets), packed.read(question.settings)
+        known = packed.read([*question.settings, *question.conditions])
+    except KeyError:
+        return None
+    if None in known.values() or not known.keys().isdisjoint(targets) or (settings and packed.has_faults):
+        return None
+    values = [packed.values[number] for number, at in targets.items() if at is None]
+    if question.kind != "P" and (not values or isinstance(values[0][0], str)):
+        return None
+    if math.prod([len(packed.values[number]) for number in targets]) > _FEW_CELLS or len(targets) > 12:
+        return None
+    table = packed.weights(list(targets), known, list(settings))
+    if table is None:
+        return None
+    if not (total := table.sum()):
+        raise impossible()
+    chances = table[tuple([_ALL if at is None else at for at in targets.values()])] / total
+    if question.kind == "P":
+        return Answer(distribution(values, chances), 0.0, METHOD)
+    return Answer(tidy(moment(question.kind, np.array(values[0]), chances)), 0.0, METHOD)
+
+
+def _spellings(values: list[object]) -> dict[str, int]:
+    """The plain ways to write each value. Fractions have none, since they match to within rounding."""
+    spellings = {}
+    for at, value in enumerate(values):
+        if isinstance(value, str):
+            quotable = f'"{value}"' if '"' not in value and "\\" not in value else repr(value)
+            spellings |= dict.fromkeys([repr(value), quotable, *[value] * value.replace("_", "").isalnum()], at)
+        elif isinstance(value, int):
+            spellings[str(value)] = at
+    return spellings
