@@ -17,7 +17,8 @@ from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 
-EARNING, TESTING = 0.2, 2.0  # How much a round that is left counts towards optimism, for cumulative and simple regret.
+EARNING, TESTING = 0.2, 1.0  # How much a round that is left counts towards optimism, for cumulative and simple regret.
+WIDENING = 0.2  # of the index of an arm with few samples, where the reward's range is known; otherwise 1
 SKEW = 0.8  # How far the index bends towards the middle of a known range: 0 is Gaussian, and 1 is Wilson's interval.
 
 
@@ -59,9 +60,16 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
         count_logs(beliefs, briefing, plan, briefing.logs)
     for run in range(runs):
         revise_run(beliefs, run)
-    obs, intent = np.divmod(np.arange(briefing.contexts, dtype=np.int32), briefing.intents)
+    obs, intent = np.divmod(np.arange(briefing.contexts), briefing.intents)
     state = State(
-        *(beliefs, plan.credit, plan.menu, plan.situation[obs], intent % plan.intents, ceilings(briefing, plan)),
+        *(
+            beliefs,
+            plan.credit,
+            plan.menu,
+            plan.situation[obs].astype(int),
+            intent % plan.intents,
+            ceilings(briefing, plan),
+        ),
         rounds=np.zeros_like(beliefs.visits),
         watched=np.zeros((runs, len(plan.menu))),
         present=np.zeros((runs, len(plan.menu), 3)),
@@ -93,13 +101,14 @@ def _index(posterior: Array, left: float, low: float, high: float, bounded: bool
     """The mean plus z standard deviations, where z^2 = 2 log(1 + left / samples).
 
     That is the shape of the Gittins index for a finite horizon: an arm is worth trying only while enough rounds are
-    left to profit from it. Within a known range, the deviation is taken nearer to the index than to the mean, as in
-    Wilson's interval. Otherwise z is widened as in Student's, since a few samples may understate the noise.
+    left to profit from it. With few samples z is widened, as in Student's interval, or else one unlucky start could
+    bury the best arm. Within a known range, the deviation is taken near the index, as in Wilson's interval.
     """
     mean, variance, noise = float(posterior[MEAN]), float(posterior[VARIANCE]), float(posterior[NOISE])
     reach = 2 * math.log(1 + left * variance / noise) * variance
+    reach *= 1 + (WIDENING if bounded else 1.0) * reach / noise
     if not bounded:
-        return mean + math.sqrt(noise * math.expm1(reach / noise))
+        return mean + math.sqrt(reach)
     pull = SKEW * reach / max(reach + (mean - low) * (high - mean), 1e-300)
     shift = pull * ((low + high) / 2 - mean)
     return mean + shift + math.sqrt(shift * shift + reach * (1 - pull))
@@ -184,7 +193,7 @@ def _learn(state: State, turn: Turn) -> None:
             arm = _agreeing(links, links.informed[link], turn, run)
             credit(beliefs.cells[run, situation, intent, arm], reward)
             state.watched[run, arm] += family == 0
-            revise(beliefs, run, np.int64(situation), arm)
+            revise(beliefs, run, situation, arm)
         if not beliefs.low[run] <= reward <= beliefs.high[run]:
             beliefs.low[run], beliefs.high[run] = min(beliefs.low[run], reward), max(beliefs.high[run], reward)
             revise_run(beliefs, run)

@@ -85,7 +85,7 @@ def _fuse(apart: Array, visits: Array, experiment: Array, low: float, high: floa
         gain = share * apart[intent, VARIANCE] / doubt
         apart[intent, MEAN] = min(max(apart[intent, MEAN] + gain * (measured - expected), low), high)
         apart[intent, VARIANCE] *= 1 - gain * share
-    return ((measured - expected) ** 2 / doubt + math.log(doubt * 12 / (high - low) ** 2)) / 2
+    return float((measured - expected) ** 2 / doubt + math.log(doubt * 12 / (high - low) ** 2)) / 2
 
 
 @inplace_kernel

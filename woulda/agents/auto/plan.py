@@ -133,7 +133,7 @@ def _credit(briefing: Briefing, graph: Graph | None, context: tuple[str, ...], m
     sizes = [len(arms.values[name]) for name in arms.targets]
     rows = [shown.index(name) if name in shown else -1 for name in arms.targets]
     parts = arms.table, family, *_flat(informed), *_flat([each.tolist() for each in members]), first, sizes, rows
-    return Credit(*(np.require(part, np.int32, "CW") for part in parts))
+    return Credit(*(np.array(part, np.int32, order="C") for part in parts))
 
 
 @functools.lru_cache(maxsize=8)  # Every batch of runs asks again.

@@ -16,7 +16,7 @@ from woulda.experiments.results.statistics import stderr
 from woulda.experiments.runner.api import run
 from woulda.experiments.studies import Findings
 
-RANDOM_PROBLEMS = 20
+HELD_OUT = range(100, 120)  # seeds of random problems
 
 POMIS = {"name": "thompson", "arms": "pomis", "label": "thompson on POMIS"}
 INFORMED = {"name": "thompson", "intent": True, "logs": True, "label": "thompson with intent and logs"}
@@ -80,7 +80,7 @@ def regrets(problem: Problem, agents: list[Any], runs: int, steps: int, seed: in
 
 def _rows(race: Race, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
     family = race.problem == "random-bandit"
-    variants = [{"seed": number} for number in range(min(RANDOM_PROBLEMS, runs))] if family else [{}]
+    variants = [{"seed": number} for number in HELD_OUT[:runs]] if family else [{}]
     played = []
     for number, variant in enumerate(variants):
         problem = Problem.load(race.problem, **race.parameters, **variant)

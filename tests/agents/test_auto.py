@@ -1,0 +1,174 @@
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import woulda
+from woulda import SCM, Problem, WouldaError
+from woulda.agents.auto.beliefs import BORROWED_PLAYS, MEAN, VARIANCE, Beliefs, revise_run
+from woulda.agents.auto.logs import ceilings, count_logs
+from woulda.agents.auto.plan import Plan, informs
+from woulda.agents.bandits.counts import PLAYS, TOTAL
+from woulda.agents.registry import AgentSpec
+from woulda.envs.briefing import Briefing, Logs, LogSizes, Records
+from woulda.envs.rollout import take
+from woulda.experiments.play import Setting, play
+from woulda.experiments.play.match import Match
+from woulda.experiments.play.setting import Player
+
+BOTH_LOGS = {"observational": 40_000, "experimental": 40_000}
+
+
+def setting(problem, steps=100, agent="auto", **logs):
+    problem = Problem.load(problem) if isinstance(problem, str) else problem
+    return Setting(problem, AgentSpec.parse(agent), steps, 0, LogSizes(**logs))
+
+
+def regret(problem, steps, runs, agent="auto", **logs):
+    played = setting(problem, steps, agent, **logs)
+    return play(played, range(runs)).finals[
+        "simple_regret" if played.problem.objective == "simple" else "counterfactual_regret"
+    ]
+
+
+def plan_of(problem):
+    return Plan.of(Player.of(setting(problem), range(1)).briefing)
+
+
+def arms_bandit(reward, arms=3):
+    equations = {"X": f"categorical({[1 / arms] * arms})", "Y": reward}
+    return Problem(SCM(equations=equations), action="X", reward="Y")
+
+
+@given(seed=st.integers(0, 10**6), density=st.sampled_from([0.3, 0.6, 1.0]))
+def test_a_round_informs_an_arm_only_if_it_is_a_fair_sample_of_it(seed, density):
+    problem = Problem.load("random-bandit", size=3, density=density, seed=seed)
+    families = {frozenset(problem.arms[arm]) for arm in range(len(problem.arms))}
+    for played, other in product(families, families):
+        if played != other and informs(problem.graph, "Y", played, other):
+            doing = [f"do({name}=1)" for name in sorted(played)] + [f"{name}=1" for name in sorted(other - played)]
+            seen, wanted = (", ".join(each) for each in (doing, [f"do({name}=1)" for name in sorted(other)]))
+            means = [problem.scm.query(f"E[Y | {each}]" if each else "E[Y]").value for each in (seen, wanted)]
+            assert means[0] == pytest.approx(means[1])
+
+
+@pytest.mark.parametrize("shape", ["intervene", "action"])
+@given(seed=st.integers(0, 10**6), confounding=st.sampled_from([0.0, 1.0]), intent=st.booleans())
+def test_what_is_taken_from_logs_is_true_of_the_arms(shape, seed, confounding, intent):
+    problem = Problem.load("random-bandit", shape=shape, size=4, confounding=confounding, seed=seed, intent=intent)
+    played = setting(problem, observational=10**9, experimental=10**9, expected=True)
+    briefing = Player.of(played, range(1)).briefing
+    plan = Plan.of(briefing)
+    beliefs = Beliefs.of(briefing, plan)
+    count_logs(beliefs, briefing, plan, briefing.logs)
+    for obs in range(problem.observations.count):
+        seen = [f"{name}={value}" for name, value in problem.observations.decode(obs).items()]
+        for place, arm in enumerate(plan.menu):
+            given_ = ", ".join([*seen, *(f"do({name}={value})" for name, value in problem.arms[arm].items())])
+            mean = problem.scm.query(f"E[Y | {given_}]" if given_ else "E[Y]").value
+            counts = beliefs.experiments if plan.intents > 1 else beliefs.cells[:, :, 0]
+            cell = counts[0, plan.situation[obs], place]
+            assert ceilings(briefing, plan)[0, plan.situation[obs], place] >= mean - 1e-9
+            if plan.situations == problem.observations.count or plan.intents == 1:
+                assert cell[TOTAL] / cell[PLAYS] == pytest.approx(mean)
+
+
+@pytest.mark.parametrize("name", ["parallel", "pomis-3", "random-bandit"])
+def test_rounds_count_the_same_in_play_as_in_logs(name):
+    problem = Problem.load(name, **({"size": 5, "seed": 4} if name == "random-bandit" else {}))
+    match = Match(setting(problem, 60), range(1))
+    agent, briefing = match.player.agent, match.player.briefing
+    plan, counted = Plan.of(briefing), 0
+    for _ in range(60):
+        step = match.step(agent.act(*match.seen()))
+        agent.update(step)
+        beliefs, one = Beliefs.of(briefing, plan), Records(1, np.zeros(1, int), np.ones(1), step)
+        count_logs(beliefs, briefing, plan, Logs(Records(1, one.run[:0], one.weight[:0], take(step, slice(0))), one))
+        counted += beliefs.cells
+    assert (counted == agent.state.beliefs.cells).all()
+    assert counted[..., PLAYS].sum() >= 60 + 50 * (name == "parallel")
+
+
+def test_watching_informs_only_unconfounded_causes_that_the_feedback_shows():
+    def informed(problem):
+        return np.diff(plan_of(problem).credit.informed_starts)[0]
+
+    assert informed(Problem.load("parallel", n=5)) == 6
+    assert informed(Problem.load("parallel", n=5, feedback=["X1", "X2"])) == 3
+    assert informed(Problem.load("parallel-xor")) == 1
+    assert informed(Problem.load("parallel-confounded", n=5)) == 2  # itself, and Z
+
+
+def test_it_conditions_only_on_what_can_matter():
+    equations = {"A": "bernoulli(0.5)", "B": "bernoulli(0.5)", "X": "A ^ B", "Y": "bernoulli(0.2 + 0.5 * (X == B))"}
+    problem = Problem(SCM(equations=equations), action="X", reward="Y", observe=["A", "B"])
+    assert (plan_of(problem).intents, plan_of(problem).situation.tolist()) == (1, [0, 1, 0, 1])
+    blinkered = plan_of(problem.with_parameters(observe=["A"]))
+    assert (blinkered.intents, blinkered.situations) == (2, 2)
+    assert len(plan_of("pomis-3").menu) == 16
+
+
+def test_fusion_is_gaussian_conditioning_on_the_experiment():
+    briefing = Briefing.of(Problem.load("greedier-casino"), 1, 100, intent=True)
+    beliefs = Beliefs.of(briefing, Plan.of(briefing))
+    plays, wins, shares = np.array([0, 2, 30, 900.0]), np.array([0, 1, 20, 200.0]), np.array([0.1, 0.2, 0.3, 0.4])
+    beliefs.cells[0, 0, :, 0], beliefs.visits[0, 0] = np.transpose([plays, wins, wins]), 1e12 * shares
+    beliefs.experiments[0, 0, 0] = 1e12, 0.45e12, 0.45e12
+    revise_run(beliefs, 0)
+    lent = np.minimum(plays, BORROWED_PLAYS)
+    mean = (wins + 0.45 * lent + 1) / (plays + lent + 2)
+    prior = np.diag(mean * (1 - mean) / (plays + lent + 3))
+    gain = prior @ shares / (shares @ prior @ shares)
+    assert beliefs.apart[0, 0, :, 0, MEAN] == pytest.approx(mean + gain * (0.45 - shares @ mean))
+    assert beliefs.apart[0, 0, :, 0, VARIANCE] == pytest.approx(np.diag(prior - np.outer(gain, shares @ prior)))
+
+
+def test_it_beats_the_published_figures():
+    assert regret("pomis-2", 1000, 1000).mean() < 0.75 * 15.9
+    assert regret("pomis-3", 10_000, 100).mean() < 0.75 * 94.5
+    assert regret("greedier-casino", 3000, 1000, **BOTH_LOGS).mean() < 30
+    assert regret(Problem.load("parallel", m=10), 400, 500).mean() < 0.0364 / 2
+    assert regret(Problem.load("parallel", m=48), 400, 500).mean() < 0.168 / 2
+
+
+def test_it_is_not_fooled_by_confounding():
+    assert regret("parallel-xor", 1000, 100).mean() < 0.003
+    assert regret(Problem.load("misleading-logs", gap=0.1, intent=False), 3000, 100, observational=5000).mean() < 30
+    assert regret(Problem.load("misleading-logs", gap=0.3, intent=False), 3000, 100, observational=5000).mean() < 1
+
+
+def test_an_intent_that_tells_nothing_costs_little():
+    assert regret("no-confounding", 1000, 1000).mean() < 1.1 * 11.89
+    assert regret("sometimes-switch", 1000, 1000).mean() < 1.1 * 6.39
+
+
+@pytest.mark.parametrize("reward", ["normal(0.3 * X, 1)", "X + 3 * categorical([0.3, 0.3, 0.4])"])
+def test_the_scale_of_rewards_does_not_matter(reward):
+    plain, scaled = (regret(arms_bandit(each), 500, 40) for each in (reward, f"1000 * ({reward}) - 7000"))
+    assert scaled.mean() == pytest.approx(1000 * plain.mean(), rel=0.02)
+    assert plain.mean() < 45
+
+
+def test_it_copes_with_little_to_go_on():
+    hidden = SCM(equations={"X": "bernoulli(0.5)", "Y": "bernoulli(0.2 + 0.6 * X)"}, hidden=["Y"])
+    assert regret(Problem(hidden, intervene=["X"], reward="Y"), 300, 20, observational=50).mean() < 15
+    assert not regret(arms_bandit("2 + 0 * X"), 20, 3, experimental=5).any()
+    assert regret("greedier-casino", 3000, 40, observational=3, experimental=3).mean() < 84
+    for arms in "mis", "pomis", "all-at-once":
+        ours, plain = ({"name": name, "arms": arms} for name in ("auto", "thompson"))
+        assert regret("pomis-1", 300, 20, ours, experimental=50).mean() < regret("pomis-1", 300, 20, plain).mean()
+
+
+def test_a_run_is_the_same_in_any_batch():
+    played = setting("greedier-casino", 200, observational=100, experimental=100)
+    assert play(played, range(3, 4)).finals["reward"][0] == play(played, range(6)).finals["reward"][3]
+
+
+@pytest.mark.parametrize(
+    ("problem", "remedy"), [("random-mdp", "q-learning"), ("cbo-toy", "'bo'"), ("contextual", "linucb")]
+)
+def test_it_refuses_what_is_not_a_finite_bandit(problem, remedy):
+    with pytest.raises(WouldaError, match=remedy):
+        woulda.run(problem, ["auto"], runs=1, steps=10)

@@ -1,0 +1,119 @@
+"""Each causal bandit agent where its assumption holds and where it is false, beside agents that do without it
+
+Regret is simple or cumulative, as the problem asks. Where the false assumption is a graph, agents are briefed with it.
+"""
+
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from woulda.envs.problem import Problem
+from woulda.experiments.plots import style
+from woulda.experiments.results.statistics import stderr
+from woulda.experiments.studies import Findings
+from woulda.experiments.studies.auto import INTENT, POMIS, regrets
+
+_PHASES = 50  # of a world that changes after the first
+
+
+class Case(NamedTuple):
+    """An assumption, a problem where it `holds` and one where it `fails`, and agents that make it or do `without`."""
+
+    assumption: str
+    holds: Problem
+    fails: Problem
+    agents: list[Any]
+    without: list[Any]
+    logs: dict[str, int] | None = None
+    most_runs: int | None = None
+
+
+def cases(steps: int) -> list[Case]:
+    """The assumptions, with problems for runs of this length."""
+    load = Problem.load
+    then, now = [[[0.1, 0.6]] * 2] * 2, [[[0.95, 0.7]] * 2] * 2  # payouts that ignore what drives the intent
+    changed = {"every": max(1, steps // _PHASES), "payout": [then, *[now] * _PHASES]}
+    unlinked = [f"X{number} -> Y" for number in range(1, 22)]
+    screened, trials = {"graph": "A -> Z -> Y"}, min(20, max(1, steps // 40))
+    return [
+        Case(
+            "the graph shows every hidden cause",
+            *(load("pomis-2"), load("pomis-2", graph="Z -> X -> Y")),
+            *([POMIS, "auto"], ["thompson"]),
+        ),
+        Case(
+            "seeing a cause is as good as setting it",
+            *(load("parallel", n=21), load("parallel-xor", graph="; ".join(unlinked), assume_edges=[])),
+            *(["parallel-bandit", "auto"], ["successive-rejects"]),
+        ),
+        Case(
+            "arms act only through the reward's parents",
+            *(load("benign"), load("not-benign", **screened)),
+            *(["c-ucb", "c-thompson", "hac-ucb"], ["thompson", "auto"]),
+        ),
+        Case(
+            "the same, for simple regret",
+            *(load("benign", objective="simple"), load("not-benign", objective="simple", **screened)),
+            *(["importance-bandit"], ["successive-rejects", "auto"]),
+        ),
+        Case(
+            "logged actions were not confounded",
+            *(load("no-confounding", graph="X -> Y"), load("misleading-logs", graph="X -> Y")),
+            *([{"name": "thompson", "logs": True, "label": "thompson with logs"}, "auto"], ["b-kl-ucb"]),
+            {"observational": 5000},
+        ),
+        Case(
+            "logs come from the world being played",
+            *(load("no-confounding", payout=now), load("no-confounding", drift=changed)),
+            *(["causal-thompson", "data-fusion", "b-kl-ucb", "auto"], [INTENT]),
+            {"observational": 5000, "experimental": 5000},
+        ),
+        Case(
+            "the world stays the same",
+            *(load("greedy-casino"), load("drifting-casino")),
+            *(
+                ["causal-thompson", "auto"],
+                [INTENT | {"forgetting": 0.99, "label": "thompson with intent, forgetting"}],
+            ),
+        ),
+        Case(
+            "the graph shows every cause",
+            *(load("cbo-toy"), load("cbo-toy", graph="Z <- X -> Y")),
+            *([{"name": "cbo", "trials": trials, "label": "cbo"}], [{"name": "bo", "trials": trials, "label": "bo"}]),
+            most_runs=10,  # Gaussian processes are slow.
+        ),
+    ]
+
+
+def study(runs: int = 200, steps: int = 3000, seed: int = 0) -> Findings:
+    """Each agent's regret on both problems of each case."""
+    summary = pl.DataFrame([row for case in cases(steps) for row in _rows(case, runs, steps, seed)])
+    return {"summary": summary, "regret": _figure(summary)}
+
+
+def _rows(case: Case, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
+    agents, runs = case.agents + case.without, min(runs, case.most_runs or runs)
+    holds, fails = (regrets(problem, agents, runs, steps, seed, case.logs) for problem in (case.holds, case.fails))
+    return [
+        {
+            **{"assumption": case.assumption, "agent": agent, "assumes": place < len(case.agents)},
+            **{"holds": holds[agent].mean(), "holds_stderr": stderr(holds[agent])},
+            **{"fails": fails[agent].mean(), "fails_stderr": stderr(fails[agent])},
+        }
+        for place, agent in enumerate(holds)
+    ]
+
+
+def _figure(summary: pl.DataFrame) -> style.Figure:
+    parts = summary.partition_by("assumption")
+    figure, panels = style.panels(len(parts), columns=2, size=(5.0, 2.0))
+    for axes, rows in zip(panels, parts, strict=True):
+        for shift, column, label in (-0.2, "holds", "where it holds"), (0.2, "fails", "where it is false"):
+            places = [place + shift for place in range(len(rows))]
+            axes.barh(places, rows[column], 0.4, color=style.colour(label), label=label)
+        axes.set(yticks=range(len(rows)), yticklabels=rows["agent"], xlabel="regret", xlim=(0, None))
+        axes.set_title(rows["assumption"][0], fontsize=10)
+        axes.invert_yaxis()
+        axes.grid(visible=False)
+    style.legend(figure)
+    return figure
