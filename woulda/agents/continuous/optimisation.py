@@ -1,8 +1,8 @@
 """Bayesian optimisation of continuous interventions, with and without the causal graph."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -16,14 +16,16 @@ from woulda.envs.step import Step
 from woulda.errors import import_extra
 from woulda.scm_core.language.labels import is_text
 
+if TYPE_CHECKING:
+    from woulda.agents.continuous._surface import Surface
+
 MAX_SETS = 64
-_CANDIDATES = 256  # for each variable of a set
 _MOST_OBSERVED = 150  # rows behind a prior, as in the paper
 
 Trials = Annotated[int, Field(ge=1, le=500)]
 
 
-@agent("cbo", batch=16, observe=False, feedback=True, logs=True)
+@agent("cbo", batch=4, observe=False, feedback=True, logs=True)
 def cbo(
     briefing: Briefing,
     dice: Dice,
@@ -40,7 +42,7 @@ def cbo(
     return Optimiser(briefing, dice, trials, sets, prior)
 
 
-@agent("bo", batch=16, observe=False)
+@agent("bo", batch=32, observe=False)
 def bo(briefing: Briefing, dice: Dice, trials: Trials = 40) -> "Optimiser":
     """Bayesian optimisation by expected improvement (Jones, Schonlau and Welch, 1998): `cbo` without the graph.
 
@@ -50,32 +52,8 @@ def bo(briefing: Briefing, dice: Dice, trials: Trials = 40) -> "Optimiser":
     return Optimiser(briefing, dice, trials, "all-at-once", False)
 
 
-@dataclass
-class _Surface:
-    """One run's belief about one set: candidate `actions`, at `points` of the unit box, and the trials made of them."""
-
-    names: tuple[str, ...]
-    actions: Array
-    points: Array
-    prior: tuple[Array, Array] | None = None  # a mean and a standard deviation for each candidate
-    tried: list[int] = field(default_factory=list)
-    results: list[float] = field(default_factory=list)
-    belief: tuple[Array, Array] | None = None
-
-    def believe(self, level: float, scale: float, noise: float) -> tuple[Array, Array]:
-        """Each candidate's mean and standard deviation. With no causal prior, the mean starts at `level`."""
-        from woulda.agents.continuous._process import posterior
-
-        if self.belief is None or not self.tried:
-            start, doubt = self.prior or (np.full(len(self.points), level), np.zeros(len(self.points)))
-            surprises = (np.array(self.results) - start[self.tried]) / scale
-            mean, sd = posterior(self.points, doubt / scale, self.tried, surprises, noise / scale**2)
-            self.belief = start + scale * mean, scale * sd
-        return self.belief
-
-
 class Optimiser:
-    """An agent that plays trials of equal length, with one `_Surface` for each run and set."""
+    """An agent that plays trials of equal length, with a `_Search` for each run."""
 
     def __init__(self, briefing: Briefing, dice: Dice, trials: int, sets: str, prior: bool) -> None:
         import_extra("sklearn", "gp", "Bayesian optimisation")
@@ -85,115 +63,107 @@ class Optimiser:
         chosen = considered_sets(briefing, sets if arms.optional else "all-at-once")
         require(len(chosen) <= MAX_SETS, f"at most {MAX_SETS} sets, not {len(chosen):,}. Use sets = 'all-at-once'")
         in_order = sorted(tuple(name for name in arms.targets if name in each) for each in chosen)
-        self.briefing, self.length = briefing, math.ceil(briefing.steps / trials)
-        generators = map(dice.generator, range(briefing.runs))
-        self.surfaces = [[self._candidates(names, rng) for names in in_order] for rng in generators]
-        self.nothing = self._candidates((), dice.generator(0)).actions.repeat(briefing.runs, axis=0)
-        self.adjustments = {names: self._adjustment(names) for names in in_order} if prior else {}
+        adjustments = {names: _adjustment(briefing, names) if prior else None for names in in_order}
+        self.searches = [_Search(briefing, adjustments, dice.generator(run)) for run in range(briefing.runs)]
+        self.length, self.steps = math.ceil(briefing.steps / trials), list[Step]()
         logs = briefing.logs.observational if briefing.logs and prior else None
-        self.logged = logs if logs and len(logs.run) else None
-        self.watching = prior and arms.optional and not self.logged
-        self.actions, self.playing = self.nothing.copy(), dict[int, tuple[_Surface, int]]()
-        self.steps: list[Step] = []  # of the trial under way
-        self.rewards = np.empty((briefing.runs, 0, 2))  # the mean and variance of each trial
+        self.watching = prior and arms.optional and not (logs and len(logs.run))
+        for run, search in enumerate(self.searches):
+            if logs and len(logs.run):
+                rows = logs.run == run
+                search.observe({n: each[rows] for n, each in logs.steps.feedback.items()}, logs.steps.reward[rows])
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's intervention in the trial under way."""
-        if self.logged:
-            for run in range(self.briefing.runs):
-                rows = np.flatnonzero(self.logged.run == run)[:_MOST_OBSERVED]
-                seen = {name: values[rows] for name, values in self.logged.steps.feedback.items()}
-                self._set_priors(run, seen, self.logged.steps.reward[rows])
-            self.logged = None
-        if not self.steps and not self.watching:
-            for run in range(self.briefing.runs):
-                surface, candidate = self.playing[run] = self._most_promising(run)
-                self.actions[run] = surface.actions[candidate]
-        return self.actions.copy()
+        if self.steps:
+            return np.asarray(self.steps[0].action)
+        return np.array([search.nothing if self.watching else search.propose() for search in self.searches])
 
     def update(self, step: Step) -> None:
         """Record a step, and learn from the trial once it is whole."""
         self.steps.append(step)
-        if len(self.steps) < self.length:
-            return
-        rewards = np.stack([each.reward for each in self.steps], axis=1)
-        moments = np.stack([rewards.mean(axis=1), rewards.var(axis=1)], axis=1)
-        self.rewards = np.concatenate([self.rewards, moments[:, None]], axis=1)
-        for run, (surface, candidate) in self.playing.items():
-            surface.tried.append(candidate)
-            surface.results.append(moments[run, 0])
-            surface.belief = None
-        for run in range(self.briefing.runs if self.watching else 0):
-            first = self.steps[:_MOST_OBSERVED]
-            seen = {name: np.array([each.feedback[name][run] for each in first]) for name in step.feedback}
-            self._set_priors(run, seen, rewards[run, :_MOST_OBSERVED])
-        self.steps, self.watching = [], False
+        if len(self.steps) == self.length:
+            rewards = np.stack([each.reward for each in self.steps], axis=1)
+            seen = {name: np.stack([each.feedback[name] for each in self.steps], axis=1) for name in step.feedback}
+            for run, search in enumerate(self.searches):
+                learn = search.observe if self.watching else search.learn
+                learn({name: rows[run] for name, rows in seen.items()}, rewards[run])
+            self.steps, self.watching = [], False
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """The intervention with the best posterior mean, among those that each run has tried."""
-        return np.array([self._incumbent(run)[1] for run in range(self.briefing.runs)])
+        return np.array([search.incumbent()[1] for search in self.searches])
 
-    def _beliefs(self, run: int) -> list[tuple[Array, Array]]:
-        """The scale is that of single rewards. Trials of one step cannot show their noise, so a share is assumed."""
-        means, variances = self.rewards[run].T if self.rewards.size else np.array([[0.0], [1.0]])
-        scale = math.sqrt(means.var() + variances.mean()) or 1.0
-        noise = np.median(variances) / (self.length - 1) if self.length > 1 else scale**2 / 4
-        return [surface.believe(means.mean(), scale, noise) for surface in self.surfaces[run]]
 
-    def _incumbent(self, run: int) -> tuple[float, Array]:
-        pairs = zip(self.surfaces[run], self._beliefs(run), strict=True)
-        tried = [(mean[point], surface.actions[point]) for surface, (mean, _) in pairs for point in surface.tried]
-        return max(tried, key=lambda pair: pair[0], default=(-math.inf, self.nothing[0]))
+def _adjustment(briefing: Briefing, names: tuple[str, ...]) -> list[str] | None:
+    """A back-door set among the numbers that the agent sees, if it sees the set's own variables too."""
+    seen = {name for name, values in briefing.feedback.items() if values is None or not is_text(values)}
+    if not names or briefing.reward not in briefing.graph.nodes or not seen.issuperset(names):
+        return None
+    found = briefing.graph.backdoor(names, briefing.reward, seen - {*names, briefing.reward})
+    return None if found is None else sorted(found)
 
-    def _most_promising(self, run: int) -> tuple[_Surface, int]:
+
+class _Search:
+    """One run: a surface for each set, and the mean and variance of the rewards of each trial."""
+
+    def __init__(
+        self, briefing: Briefing, adjustments: Mapping[tuple[str, ...], list[str] | None], rng: np.random.Generator
+    ) -> None:
+        from woulda.agents.continuous._surface import Surface
+
+        self.adjustments, self.moments = adjustments, list[tuple[float, float]]()
+        self.surfaces = [Surface(briefing.arms, names, rng) for names in adjustments]
+        self.nothing = Surface(briefing.arms, (), rng).actions[0]
+        self.playing: tuple[Surface, int] = self.surfaces[0], 0
+        costs = {name: briefing.costs.get(name, 1.0) for name in briefing.arms.targets}
+        # Setting nothing is free, but uses up a trial, so it counts as the cheapest variable.
+        self.costs = [sum(costs[name] for name in names) or min(costs.values()) for names in adjustments]
+
+    def observe(self, seen: Mapping[str, Array], rewards: Array) -> None:
+        """Take the priors from rows in which nothing was set."""
+        rows = min(len(rewards), _MOST_OBSERVED)
+
+        def columns(names: Sequence[str]) -> Array:
+            return np.column_stack([np.empty((rows, 0)), *(seen[name][:rows].reshape(rows, -1) for name in names)])
+
+        self.moments.append((rewards.mean(), rewards.var()))
+        for surface in self.surfaces:
+            if not surface.names:
+                surface.record(0, rewards)
+            elif (adjustment := self.adjustments[surface.names]) is not None and rewards[:rows].std() > 0:
+                surface.observe(columns(surface.names), columns(adjustment), rewards[:rows])
+
+    def propose(self) -> Array:
+        """The action with the highest expected improvement for its cost."""
         from scipy.stats import norm
 
-        beliefs, best = self._beliefs(run), self._incumbent(run)[0]
+        beliefs, best = self._beliefs(), self.incumbent()[0]
         best = best if best > -math.inf else max(mean.max() for mean, _ in beliefs)
         offers = []
-        for surface, (mean, sd) in zip(self.surfaces[run], beliefs, strict=True):
-            lead = (mean - best) / sd
-            gain = sd * (lead * norm.cdf(lead) + norm.pdf(lead))
-            costs = [self.briefing.costs.get(name, 1.0) for name in self.briefing.arms.targets]
-            # Setting nothing is free, but uses up a trial, so it counts as the cheapest variable.
-            cost = sum(self.briefing.costs.get(name, 1.0) for name in surface.names) or min(costs)
+        for surface, cost, (mean, sd) in zip(self.surfaces, self.costs, beliefs, strict=True):
+            lead = (mean - best) / np.maximum(sd, 1e-300)
+            gain = (mean - best) * norm.cdf(lead) + sd * norm.pdf(lead.clip(-40, 40))
             offers.append((gain.max() / cost, surface, int(gain.argmax())))
-        return max(offers, key=lambda offer: offer[0])[1:]
+        surface, candidate = self.playing = max(offers, key=lambda offer: offer[0])[1:]
+        return np.asarray(surface.actions[candidate])
 
-    def _candidates(self, names: tuple[str, ...], rng: np.random.Generator) -> _Surface:
-        """Random settings, some of them on the edges of the box."""
-        arms = self.briefing.arms
-        assert arms.bounds is not None
-        (low, high), places = arms.bounds, np.array([arms.targets.index(name) for name in names], int)
-        points = rng.uniform(-0.1, 1.1, (max(_CANDIDATES * len(names), 1), len(names))).clip(0, 1)
-        actions, columns = np.tile(low, (len(points), 1)), places + len(arms.targets) * arms.optional
-        actions[:, places] = 1
-        actions[:, columns] = low[columns] + points * (high - low)[columns]
-        return _Surface(names, actions, points if names else np.zeros((1, 1)))
+    def learn(self, seen: Mapping[str, Array], rewards: Array) -> None:
+        """Record the trial proposed last. It also informs each larger set whose effect adjustment identifies."""
+        played, candidate = self.playing
+        played.record(candidate, rewards)
+        self.moments.append((rewards.mean(), rewards.var()))
+        for surface in self.surfaces:
+            if set(played.names) < set(surface.names) and self.adjustments[surface.names] is not None:
+                surface.overhear(np.column_stack([seen[name] for name in surface.names]), rewards)
 
-    def _adjustment(self, names: tuple[str, ...]) -> list[str] | None:
-        """A back-door set among the numbers that the agent sees, if it sees the set's own variables too."""
-        briefing = self.briefing
-        seen = {name for name, values in briefing.feedback.items() if values is None or not is_text(values)}
-        if briefing.reward not in briefing.graph.nodes or not seen.issuperset(names):
-            return None
-        found = briefing.graph.backdoor(names, briefing.reward, seen - {*names, briefing.reward}) if names else set()
-        return None if found is None else sorted(found)
+    def incumbent(self) -> tuple[float, Array]:
+        """The best posterior mean among the actions tried, and that action."""
+        pairs = zip(self.surfaces, self._beliefs(), strict=True)
+        tried = [(mean[point], surface.actions[point]) for surface, (mean, _) in pairs for point in surface.tried]
+        return max(tried, key=lambda pair: pair[0], default=(-math.inf, self.nothing))
 
-    def _set_priors(self, run: int, seen: dict[str, Array], rewards: Array) -> None:
-        from woulda.agents.continuous._process import adjusted_effect
-
-        def columns(names: tuple[str, ...] | list[str]) -> Array:
-            return np.column_stack([np.empty((len(rewards), 0)), *(seen[n].reshape(len(rewards), -1) for n in names)])
-
-        arms, scale = self.briefing.arms, rewards.std()
-        for surface in self.surfaces[run]:
-            adjustment = self.adjustments[surface.names]
-            if not surface.names:
-                surface.tried.append(0)
-                surface.results.append(rewards.mean())
-            elif adjustment is not None and scale > 0:
-                places = [arms.targets.index(name) - len(arms.targets) for name in surface.names]
-                settings = surface.actions[:, places]
-                mean, sd = adjusted_effect(columns(surface.names), columns(adjustment), rewards / scale, settings)
-                surface.prior = mean * scale, sd * scale
+    def _beliefs(self) -> list[tuple[Array, Array]]:
+        means, variances = np.array(self.moments or [(0.0, 1.0)]).T
+        scale = math.sqrt(means.var() + variances.mean()) or 1.0
+        return [surface.believe(means.mean(), scale) for surface in self.surfaces]
