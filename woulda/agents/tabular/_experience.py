@@ -1,6 +1,7 @@
 """What a planner knows: counts of steps, and the model that they estimate."""
 
 import math
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -43,7 +44,7 @@ class Experience:
 
     def add_steps(self, steps: list[Step]) -> None:
         """Count steps that every run has played."""
-        fields = {
+        fields: dict[str, Any] = {
             name: np.stack([getattr(step, name) for step in steps], axis=1).ravel()
             for name in Step._fields
             if isinstance(getattr(steps[0], name), np.ndarray)

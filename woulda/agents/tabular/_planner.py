@@ -13,7 +13,7 @@ from woulda.agents.tabular.stages import count_stages, planning_depth
 from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Records
 from woulda.envs.step import Step
-from woulda.envs.truth.dynamic import MDP, plan
+from woulda.envs.truth.dynamic import MDP, Adjust, plan
 
 _LEAST_WAIT = 5  # steps between plans, where there is no horizon
 
@@ -79,27 +79,25 @@ class Planner:
 def expected_values(experience: Experience) -> Array:
     """Q in the estimated model, where an action that was never tried is as bad as can be."""
     floor = _extreme(experience.briefing, -experience.reward_range()[0])
-    return _plan(experience, experience.model(), lambda t, q: np.where(experience.evidence(t) > 0, q, -floor(t)))
+    return _plan(experience, experience.model(), lambda t, q, _: np.where(experience.evidence(t) > 0, q, -floor(t)))
 
 
 def optimistic_values(experience: Experience, c: float, bound: Array | None = None) -> Array:
-    """Q in the estimated model with a bonus for rare steps, cut off at what is possible and at `bound`."""
-    briefing, (low, high) = experience.briefing, experience.reward_range()
+    """Q in the estimated model plus a Bernstein bonus, cut off at what is possible and at `bound`."""
+    briefing, mdp, (low, high) = experience.briefing, experience.model(doubt=1.0), experience.reward_range()
+    ceiling, last = _extreme(briefing, high), count_stages(briefing) - 1
     steps = experience.plays.reshape(briefing.runs, -1).sum(axis=1).repeat(briefing.contexts)[:, None]
-    width, ceiling, last = (
-        c * (high - low) * np.sqrt(np.log(2 + steps)),
-        _extreme(briefing, high),
-        count_stages(briefing) - 1,
-    )
-    early, final = (
-        np.where(n > 0, width / np.sqrt(np.maximum(n, 1e-300)), np.inf) for n in map(experience.evidence, (0, last))
-    )
+    weight, noise = c * np.log(2 + steps), experience.squares / np.maximum(experience.plays, 1) - mdp.reward**2
 
-    def adjust(t: int, q: Array) -> Array:
-        q = np.minimum(q + (final if t == last else early), ceiling(t))
-        return q if bound is None else np.minimum(q, bound[min(t, last)])
+    def adjust(t: int, q: Array, values: Array) -> Array:
+        later = mdp.discount**2 * (mdp.moves @ values**2).reshape(q.shape) - (q - mdp.reward) ** 2
+        evidence = experience.evidence(t)
+        rate = weight / np.maximum(evidence, 1)
+        hope = q + np.sqrt(np.maximum(noise + later, 0) * rate) + (high - low) * rate
+        most = ceiling(t) if bound is None else np.minimum(ceiling(t), bound[min(t, last)])
+        return np.where(evidence > 0, np.minimum(hope, most), most)
 
-    return _plan(experience, experience.model(doubt=1.0), adjust)
+    return _plan(experience, mdp, adjust)
 
 
 def sampled_values(experience: Experience, generators: list[np.random.Generator]) -> Array:
@@ -144,7 +142,7 @@ def causal_ceiling(briefing: Briefing, natural: Records, confidence: float | Non
     return ceiling
 
 
-def _plan(experience: Experience, mdp: MDP, adjust: Callable[[int, Array], Array] | None = None) -> Array:
+def _plan(experience: Experience, mdp: MDP, adjust: Adjust | None = None) -> Array:
     """A fixed number of sweeps, not a test of convergence, so that a run does not depend on its batch."""
     return plan(mdp, planning_depth(experience.briefing), count_stages(experience.briefing), adjust=adjust)
 

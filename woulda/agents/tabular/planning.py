@@ -19,9 +19,9 @@ Patience = Annotated[float, Field(ge=0, le=1)]
 def ucbvi(briefing: Briefing, dice: Dice, c: Bonus = 0.5, patience: Patience = 0.05) -> Agent:
     """Value iteration with a bonus for what was rarely tried (Azar, Osband and Munos, 2017).
 
-    After n visits the bonus is `c` times the range of rewards times sqrt(log(steps) / n). The paper's also grows with
-    the horizon, which its proof needs and which makes it explore far longer. It plans again whenever its steps have
-    grown by the share `patience`; 0 is once every horizon.
+    With r = `c` * log(steps) / visits, the bonus is sqrt(r * variance of the outcome) + r * range of rewards. The
+    paper's second term also grows with the horizon, which its proof needs and which makes it explore far longer. It
+    plans again whenever its steps have grown by the share `patience`; 0 is once every horizon.
     """
     from woulda.agents.tabular._planner import Planner, optimistic_values
 

@@ -37,7 +37,7 @@ def build(
 ) -> Problem:
     """`map` has a line for each row: `S` start, `G` goal, `L` lava, `#` wall, `.` floor.
 
-    Moves are east, south, west, north and stay, and `winds` gives the chance of a wind towards each, or of calm. A head
+    `winds` gives the chances of a wind towards the east, south, west and north, and of calm. A head
     wind cancels a move, and any other carries the walker one cell further. A step costs 0.1, and lava a further `lava`.
     With probability `strength`, the natural move is a random one of those that are safe in the present wind.
     """
@@ -59,7 +59,7 @@ def build(
             "is_lava": tiles == "L",
             "is_goal": tiles == "G",
         },
-        values={"cell": list(range(grid.size))},
+        values={"cell": list(range(grid.size)), "move": ["east", "south", "west", "north", "stay"]},
         noise={"wind": "categorical(winds)"},
         initial={"cell": "categorical(starts)"},
         equations={
@@ -102,7 +102,8 @@ def _landings(grid: Array) -> Array:
 def _text(grid: Array, variables: Mapping[str, Array]) -> str:
     shown = grid.copy()
     shown.flat[variables["prev(cell)"]] = "@"
-    return "\n".join([*("".join(row) for row in shown), f"wind (hidden): {_WINDS[variables['wind']]}"])
+    wind = [f"wind (hidden): {_WINDS[variables['wind']]}"] if "wind" in variables else []
+    return "\n".join([*("".join(row) for row in shown), *wind])
 
 
 def _picture(grid: Array, variables: Mapping[str, Array]) -> Array:
