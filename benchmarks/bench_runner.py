@@ -3,7 +3,7 @@
 import tempfile
 import time
 
-from harness import Job, Seconds, scaled, timed
+from harness import Job, Seconds, best_time, scaled
 
 import woulda
 from woulda.agents.registry import AgentSpec
@@ -64,7 +64,7 @@ def jobs(seed):
     def race(runs, workers):
         return woulda.run(casino, "thompson", runs, 10_000, seed, workers, progress=False)
 
-    runs = int(31 * 1024 / timed(lambda: race(1024, 1)))
+    runs = int(31 * 1024 / best_time(lambda: race(1024, 1), 1))
     yield Job(
         "a job of 30 s on two workers, wall clock, their start included",
         lambda: wall_clock(lambda: race(runs, 2)),

@@ -73,6 +73,16 @@ def test_comparisons_are_paired():
     assert results.spread().filter(agent="Switcher").select("iqm", "sd", "max").row(0) == pytest.approx((0, 0, 0))
 
 
+def test_an_agent_without_a_recommendation_is_ranked_on_what_all_have():
+    results = woulda.run({"name": "casino.toml", "objective": "simple"}, ["thompson", Switcher], runs=4, steps=10)
+    assert results.compare("thompson")["metric"].to_list() == [REGRET]
+    assert results.spread("simple_regret")["agent"].to_list() == ["thompson"]
+    assert len(results.plot("simple_regret").legends[0].texts) == 1
+    results.report("report.html", "simple_regret")
+    with pytest.raises(WouldaError, match="'Switcher' has no metric 'simple_regret'"):
+        results.mean("Switcher", "simple_regret")
+
+
 def test_tuning_spends_one_budget_on_another_seed():
     agents = [{"name": Switcher, "label": "mine"}, {"name": Switcher, "label": "rival"}]
     tune = {"budget": 12, "mine.rate": [0.2, 0.9, 0.5], "rival": {"rate": [0.0, 0.1]}}

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.plots import style
-from woulda.experiments.results.cell import Cell, sign, titled
+from woulda.experiments.results.cell import Cell, grouped, sign, titled
 from woulda.experiments.results.statistics import critical_value
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def plot(results: "Results", cells: list[Cell], metric: str | None = None, again
     swept = dict.fromkeys(key for cell in cells for key in cell.sweep | cell.varied)
     if against not in (None, "step", *swept):
         raise WouldaError(f"Cannot plot against {against!r}. {suggest(against, ['step', *swept])}")
-    layout = arrange([cell for cell in cells if cell in results.means], against)
+    layout = arrange(cells, against)
     figure = draw(results, dict(list(layout.items())[:MAX_PANELS]), metric)
     if len(layout) > MAX_PANELS:
         figure.suptitle(f"The first {MAX_PANELS} of {len(layout)} panels", fontsize=9)
@@ -34,11 +34,8 @@ def plot(results: "Results", cells: list[Cell], metric: str | None = None, again
 
 def arrange(cells: list[Cell], against: str | None = None) -> dict[tuple[str, str], Lines]:
     """The lines of each panel, by the panel's title and what its horizontal axis shows."""
-    by_problem: dict[str, list[Cell]] = {}
-    for cell in cells:
-        by_problem.setdefault(cell.problem, []).append(cell)
     layout: dict[tuple[str, str], Lines] = {}
-    for problem, own in by_problem.items():
+    for problem, own in grouped(cells, "problem").items():
         swept = [key for cell in own for key in cell.sweep] + [key for cell in own for key in cell.varied]
         for axis in _axes(own, swept) if against is None else [against if against in swept else "step"]:
             for cell in own:
@@ -64,7 +61,7 @@ def draw(results: "Results", layout: dict[tuple[str, str], Lines], metric: str |
     figure, panels = style.panels(len(layout))
     for axes, ((title, axis), lines) in zip(panels, layout.items(), strict=True):
         name = results.shared_metric([cell for cells in lines.values() for cell in cells], metric)
-        lines = {label: cells for label, cells in lines.items() if name in results.means[cells[0]][1]}
+        lines = {label: cells for label, cells in lines.items() if name in results.means[cells[0]].metrics}
         note = f"\nthe best {MAX_LINES} of {len(lines)} lines" if len(lines) > MAX_LINES else ""
         lines = _best(results, lines, name)
         if axis == "step":
@@ -78,7 +75,9 @@ def draw(results: "Results", layout: dict[tuple[str, str], Lines], metric: str |
 
 
 def _best(results: "Results", lines: Lines, metric: str) -> Lines:
-    means = {label: np.mean([results.means[cell][1][metric][0] for cell in cells]) for label, cells in lines.items()}
+    means = {
+        label: np.mean([results.means[cell].metrics[metric][0] for cell in cells]) for label, cells in lines.items()
+    }
     kept = sorted(lines, key=means.__getitem__, reverse=sign(metric) > 0)[:MAX_LINES]
     return {label: cells for label, cells in lines.items() if label in kept}
 
@@ -121,5 +120,5 @@ def _sweep(axes: Axes, results: "Results", lines: Lines, metric: str, axis: str)
 
 def _finals(results: "Results", cells: list[Cell], metric: str) -> tuple[Any, Any]:
     """Each cell's mean, and half the width of its interval."""
-    mean, error = np.array([results.means[cell][1][metric] for cell in cells]).T
-    return mean, error * [critical_value(results.means[cell][0]) for cell in cells]
+    mean, error = np.array([results.means[cell].metrics[metric] for cell in cells]).T
+    return mean, error * [critical_value(results.means[cell].runs) for cell in cells]

@@ -11,9 +11,10 @@ import polars as pl
 import tomli_w
 from matplotlib.figure import Figure
 
+from woulda.arrays import Array
 from woulda.experiments.plots import races, style
 from woulda.experiments.results import statistics, tables
-from woulda.experiments.results.cell import Cell, sign, titled
+from woulda.experiments.results.cell import Cell, grouped, sign, titled
 from woulda.experiments.results.manifest import ProblemFacts
 from woulda.scm_core.graphs.graph import Graph
 
@@ -28,9 +29,7 @@ _MOST_NOTEBOOK_ROWS = 60
 
 def page(results: "Results", metric: str | None = None) -> str:
     """The whole report."""
-    by_problem: dict[str, list[Cell]] = {}
-    for cell in results.means:
-        by_problem.setdefault(cell.problem, []).append(cell)
+    by_problem = grouped(results.means, "problem")
     each = min(_FIGURES_A_PROBLEM, max(1, MAX_FIGURES // max(1, len(by_problem))))
     sections = [
         _section(results, cells, metric, figures=each if index < MAX_FIGURES else 0)
@@ -63,7 +62,7 @@ def notebook_view(results: "Results") -> str:
 
 
 def _section(results: "Results", cells: list[Cell], metric: str | None, figures: int) -> dict[str, Any]:
-    contests = results.contests(cells)
+    contests = grouped(cells, "contest")
     facts = {name: results.manifest.problems[own[0].recipe.problem_hash] for name, own in contests.items()}
     first = next(iter(facts.values()))
     layout = races.arrange(cells)
@@ -78,10 +77,10 @@ def _section(results: "Results", cells: list[Cell], metric: str | None, figures:
         "optima": _tidy(tables.frame(optima)),
         "figures": [_figure(races.draw(results, {key: layout[key]}, metric)) for key in list(layout)[:figures]],
         "undrawn": max(0, len(layout) - figures),
-        "sizes": list(dict.fromkeys(f"{results.means[cell][0]:,} runs of {cell.steps:,} steps" for cell in cells)),
+        "sizes": list(dict.fromkeys(f"{results.means[cell].runs:,} runs of {cell.steps:,} steps" for cell in cells)),
         "table": _tidy(results.table(metric, cells)),
         "sources": list(dict.fromkeys(entry.source for cell in cells for entry in results.published(cell))),
-        "details": _tidy(tables.frame([row for own in contests.values() for row in _details(results, own, metric)])),
+        "details": _tidy(tables.frame([row for one in results.contests(metric, cells) for row in _details(*one)])),
     }
 
 
@@ -89,19 +88,24 @@ def _optima(facts: ProblemFacts) -> dict[str, Any]:
     return {"random policy": facts.random_value, **facts.optima, "these are": facts.optimum_kind}
 
 
-def _details(results: "Results", cells: list[Cell], metric: str | None) -> Iterator[dict[str, Any]]:
-    """The spread over runs, and each agent against the first. The first is fixed before the results are known."""
-    name = results.shared_metric(cells, metric)
-    finals = {cell: block.finals[name] for cell, block in results.scores(cells) if name in block.finals}
+def _details(metric: str, finals: dict[Cell, Array]) -> Iterator[dict[str, Any]]:
+    """The spread over runs, and each agent against the first, which was fixed before the results were known."""
+    baseline = next(iter(finals), None)
     for cell, values in finals.items():
-        spread, baseline = statistics.spread(values), next(iter(finals))
-        row = {"problem": cell.contest, "agent": cell.entrant, "interquartile mean": _interval(spread, "iqm")}
-        if cell is not baseline:
-            paired = statistics.paired(values, finals[baseline], sign(name))
-            row["minus the first agent"] = _interval(paired, "difference")
-            row["P(better than it)"] = _interval(paired, "improvement")
-        blanks = dict.fromkeys(("minus the first agent", "P(better than it)"))
-        yield row | blanks | row | {"sd": spread["sd"], "1%": spread["p01"], "99%": spread["p99"]}
+        spread = statistics.spread(values)
+        paired = (
+            statistics.paired(values, finals[baseline], sign(metric)) if baseline and cell is not baseline else None
+        )
+        yield {
+            "problem": cell.contest,
+            "agent": cell.entrant,
+            "interquartile mean": _interval(spread, "iqm"),
+            "minus the first agent": paired and _interval(paired, "difference"),
+            "P(better than it)": paired and _interval(paired, "improvement"),
+            "sd": spread["sd"],
+            "1%": spread["p01"],
+            "99%": spread["p99"],
+        }
 
 
 def _interval(row: dict[str, Any], name: str) -> str:

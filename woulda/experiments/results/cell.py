@@ -3,11 +3,10 @@
 import functools
 import importlib.metadata
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from woulda.errors import WouldaError, suggest
 from woulda.experiments.results.manifest import Place, Recipe, StoredCell
 
 if TYPE_CHECKING:
@@ -22,7 +21,7 @@ METRICS = (
     "final_return",
     "success_rate",
 )
-_HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return", "reward")
+_HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return")
 
 
 @dataclass(eq=False)
@@ -43,13 +42,9 @@ class Cell(Place):
         return titled(self.agent, self.varied)
 
     def headline(self, metrics: Collection[str]) -> str:
-        """Of the metrics measured, the one that plots, ranks and tunes by default."""
-        if self.metric is not None:
-            if self.metric not in metrics:
-                raise WouldaError(f"{self.contest!r} has no metric {self.metric!r}. {suggest(self.metric, metrics)}")
-            return self.metric
+        """The metric that plots, ranks and tunes by default: the experiment's, or the best of those measured."""
         preferred = ("simple_regret", *_HEADLINES) if self.objective == "simple" else _HEADLINES
-        return next(name for name in (*preferred, *metrics) if name in metrics)
+        return self.metric or next((name for name in preferred if name in metrics), "reward")
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -79,6 +74,14 @@ class Cell(Place):
         cell = cls(**stored.place())
         cell.recipe = stored.recipe
         return cell
+
+
+def grouped(cells: Iterable[Cell], by: str) -> dict[str, list[Cell]]:
+    """Cells by one of their names: "problem", "contest", "agent" or "entrant"."""
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(getattr(cell, by), []).append(cell)
+    return groups
 
 
 def titled(name: str, values: Mapping[str, Any]) -> str:

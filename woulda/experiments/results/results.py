@@ -1,18 +1,20 @@
 """`Results`: the tables, statistics and figures of an experiment, each built when it is asked for."""
 
 import functools
+import itertools
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from woulda.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
 from woulda.experiments.results import statistics
 from woulda.experiments.results.blocks import Block, missing
-from woulda.experiments.results.cell import Cell, sign
+from woulda.experiments.results.cell import Cell, grouped, sign
 from woulda.experiments.results.manifest import Manifest, Notes, Published
 from woulda.experiments.results.store import Folder, Store, write_whole
 
@@ -20,7 +22,21 @@ if TYPE_CHECKING:
     import polars as pl
     from matplotlib.figure import Figure
 
+_ALSO_SHOWN = ("reward", "final_return", "success_rate")
+
 _log = logging.getLogger("woulda")
+
+
+class Means(NamedTuple):
+    """How many runs a cell has finished, and each metric's mean and standard error over them."""
+
+    runs: int
+    metrics: dict[str, tuple[float, float]]
+
+    @classmethod
+    def of(cls, block: Block) -> "Means":
+        metrics = {name: (float(values.mean()), statistics.stderr(values)) for name, values in block.finals.items()}
+        return cls(len(block.runs), metrics)
 
 
 class Results:
@@ -68,20 +84,16 @@ class Results:
             if block := self._store.scores(cell):
                 yield cell, block
 
-    def contests(self, cells: list[Cell] | None = None) -> dict[str, list[Cell]]:
-        """The cells of each problem, at each point of the sweep."""
-        grouped: dict[str, list[Cell]] = {}
-        for cell in self.cells if cells is None else cells:
-            grouped.setdefault(cell.contest, []).append(cell)
-        return grouped
-
     @functools.cached_property
-    def means(self) -> dict[Cell, tuple[int, dict[str, tuple[float, float]]]]:
-        """For each cell, its finished runs and each metric's mean and standard error."""
-        return {
-            cell: (len(block.runs), {m: (float(x.mean()), statistics.stderr(x)) for m, x in block.finals.items()})
-            for cell, block in self.scores()
-        }
+    def means(self) -> dict[Cell, Means]:
+        """The means of each cell that has any runs."""
+        return {cell: Means.of(block) for cell, block in self.scores()}
+
+    def contests(self, metric: str | None, cells: list[Cell] | None = None) -> Iterator[tuple[str, dict[Cell, Array]]]:
+        """For each problem, at each point of the sweep: one metric, and its value in each run of each agent."""
+        for rivals in grouped(cells or self.means, "contest").values():
+            name = self.shared_metric(rivals, metric)
+            yield name, {cell: block.finals[name] for cell, block in self.scores(rivals) if name in block.finals}
 
     def summary(self) -> "pl.DataFrame":
         """One row for each problem, agent and metric: the mean over runs, and its standard error."""
@@ -97,8 +109,10 @@ class Results:
     def mean(self, agent: str, metric: str | None = None, problem: str | None = None) -> float:
         """One number of the summary."""
         cell = self._cell(agent, problem)
-        metrics = self.means[cell][1]
-        return metrics[self.metric_of(cell, metric, metrics) or ""][0]
+        name, metrics = self.shared_metric([cell], metric), self.means[cell].metrics
+        if name not in metrics:
+            raise WouldaError(f"{agent!r} has no metric {name!r} on {cell.contest!r}. {suggest(name, metrics)}")
+        return metrics[name][0]
 
     def per_run(self) -> "pl.DataFrame":
         """One row for each problem, agent, metric and run: its final `value`."""
@@ -122,9 +136,9 @@ class Results:
         from woulda.experiments.results.tables import frame, plus_minus
 
         rows = []
-        for cell in self.cells if cells is None else cells:
-            runs, metrics = self.means.get(cell, (0, {}))
-            if runs and (headline := self.metric_of(cell, metric, metrics)):
+        for cell in cells or self.means:
+            headline, metrics = self.shared_metric([cell], metric), self.means[cell].metrics
+            if headline in metrics:
                 row: dict[str, Any] = {"problem": cell.contest, "agent": cell.entrant}
                 row[headline] = plus_minus(*metrics[headline])
                 for entry in self.published(cell):
@@ -152,9 +166,9 @@ class Results:
         """How runs differ: the interquartile mean with its interval, the standard deviation, and quantiles."""
         return self._frame(
             [
-                (cell, {"metric": name, **statistics.spread(block.finals[name])})
-                for cell, block in self.scores()
-                if (name := self.metric_of(cell, metric, block.finals))
+                (cell, {"metric": name, **statistics.spread(values)})
+                for name, finals in self.contests(metric)
+                for cell, values in finals.items()
             ]
         )
 
@@ -164,15 +178,14 @@ class Results:
         `difference` is the agent's mean minus the baseline's, and `improvement` is the probability that one run of
         the agent is the better of the pair. Each has an interval.
         """
-        self._matching(baseline, None)
+        bases = self._matching(baseline, None)
+        if len(names := grouped(bases, "entrant")) > 1:
+            raise WouldaError(f"Several results match. Name the baseline as one of {listing(names)}.")
         rows = []
-        for cells in self.contests().values():
-            scores = dict(self.scores(cells))
-            base = self._one([cell for cell in scores if baseline in (cell.agent, cell.entrant)], "entrant")
-            name = base and self.metric_of(base, metric, scores[base].finals)
-            for cell, block in scores.items():
-                if base and name and cell is not base and name in block.finals:
-                    paired = statistics.paired(block.finals[name], scores[base].finals[name], sign(name))
+        for name, finals in self.contests(metric):
+            for base, (cell, values) in itertools.product(finals.keys() & bases, finals.items()):
+                if cell is not base:
+                    paired = statistics.paired(values, finals[base], sign(name))
                     rows.append((cell, {"baseline": base.entrant, "metric": name, **paired}))
         return self._frame(rows)
 
@@ -180,12 +193,10 @@ class Results:
         """Agents from best to worst, by the share of rivals that each `beats` on a problem, averaged over problems."""
         from woulda.experiments.results.tables import frame
 
-        def scores(cells: list[Cell]) -> dict[str, Any]:
-            finals = {cell: block.finals for cell, block in self.scores(cells)}
-            name = self.shared_metric(list(finals), metric)
-            return {cell.entrant: sign(name) * values[name] for cell, values in finals.items() if name in values}
-
-        shares = statistics.win_shares(map(scores, self.contests().values()))
+        shares = statistics.win_shares(
+            {cell.entrant: sign(name) * values for cell, values in finals.items()}
+            for name, finals in self.contests(metric)
+        )
         rows = [{"agent": name, **share.columns("beats"), "problems": n} for name, (share, n) in shares.items()]
         return frame(sorted(rows, key=lambda row: -row["beats"]), ["agent", "beats", "beats_low", "beats_high"])
 
@@ -222,20 +233,13 @@ class Results:
 
         write_whole(Path(path), page(self, metric).encode())
 
-    def metric_of(self, cell: Cell, asked: str | None, measured: Collection[str]) -> str | None:
-        """The metric asked for, or the cell's headline. None if only other cells have it."""
-        if asked is None and (cell.metric is None or cell.metric in measured):
-            return cell.headline(measured)
-        asked = asked or cell.metric
-        if asked not in measured and asked not in self._metrics:
-            raise WouldaError(f"These results have no metric {asked!r}. {suggest(asked, self._metrics)}")
-        return asked if asked in measured else None
-
     def shared_metric(self, cells: list[Cell], asked: str | None) -> str:
-        """One metric for several cells: the one asked for, or the headline of those that all of them have."""
-        measured = [self.means[cell][1] for cell in cells if cell in self.means]
-        common = [name for name in self._metrics if all(name in metrics for metrics in measured)]
-        return (self.metric_of(cells[0], asked, common) or asked or cells[0].metric or "") if measured else ""
+        """The metric asked for, which some of these cells may lack, or else the headline of those that all have."""
+        common = [name for name in self._metrics if all(name in self.means[cell].metrics for cell in cells)]
+        name = asked or cells[0].headline(common)
+        if name not in self._metrics:
+            raise WouldaError(f"These results have no metric {name!r}. {suggest(name, self._metrics)}")
+        return name
 
     def __repr__(self) -> str:
         from woulda.experiments.results.tables import to_terminal
@@ -252,9 +256,9 @@ class Results:
         return list(dict.fromkeys(name for _, metrics in self.means.values() for name in metrics))
 
     def _matching(self, agent: str | None, problem: str | None) -> list[Cell]:
-        cells = [cell for cell in self.cells if self._store.finished(cell)]
+        cells = list(self.means)
         for kind, given, title in (("problem", problem, "contest"), ("agent", agent, "entrant")):
-            known = dict.fromkeys(getattr(cell, kind) for cell in cells)
+            known = grouped(cells, kind)
             cells = [cell for cell in cells if given in (None, getattr(cell, kind), getattr(cell, title))]
             if not cells:
                 raise WouldaError(f"These results have no {kind} {given!r}. {suggest(given, known)}")
@@ -262,17 +266,10 @@ class Results:
 
     def _cell(self, agent: str, problem: str | None) -> Cell:
         cells = self._matching(agent, problem)
-        self._one(cells, "contest")
-        self._one(cells, "entrant")
+        for keyword, title in (("problem", "contest"), ("agent", "entrant")):
+            if len(names := grouped(cells, title)) > 1:
+                raise WouldaError(f"Several results match. Name the {keyword} as one of {listing(names)}.")
         return cells[0]
-
-    @staticmethod
-    def _one(cells: list[Cell], title: str) -> Cell | None:
-        names = dict.fromkeys(getattr(cell, title) for cell in cells)
-        if len(names) > 1:
-            keyword = "problem" if title == "contest" else "agent"
-            raise WouldaError(f"Several results match. Name the {keyword} as one of {listing(names)}.")
-        return cells[0] if cells else None
 
     def _frame(self, rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] = ()) -> "pl.DataFrame":
         from woulda.experiments.results.tables import frame
@@ -292,9 +289,6 @@ class Results:
             return self._frame([], ["metric"])
         names = self._frame(cells)[np.repeat(np.arange(len(cells)), [len(piece) for piece in arrays])]
         return names[:, :3].hstack(pl.concat(arrays, how="vertical_relaxed")).hstack(names.get_columns()[3:])
-
-
-_ALSO_SHOWN = ("reward", "final_return", "success_rate")
 
 
 def load(folder: str | os.PathLike[str]) -> Results:

@@ -5,7 +5,7 @@ import logging
 
 import numpy as np
 
-from woulda.errors import listing
+from woulda.errors import WouldaError, listing, suggest
 from woulda.experiments.results.cell import Cell, plain, sign
 from woulda.experiments.results.manifest import Choice
 from woulda.experiments.results.store import Store
@@ -45,6 +45,8 @@ def _trial(cell: Cell, options: dict[str, object], runs: int) -> Cell:
 def _choose(cell: Cell, tried: list[Cell], store: Store) -> Choice:
     finals = [block.finals for block in map(store.scores, tried) if block]
     metric = cell.headline(finals[0])
+    if metric not in finals[0]:
+        raise WouldaError(f"{cell.entrant!r} has no metric {metric!r} to be tuned by. {suggest(metric, finals[0])}")
     means = np.array([scores[metric].mean() for scores in finals])
     best = tried[int(np.argmax(sign(metric) * means))]
     assert cell.setting is not None and best.setting is not None
