@@ -20,6 +20,7 @@ METRICS = (
     "episode_return",
     "final_return",
     "success_rate",
+    "cost",
 )
 _HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return")
 
@@ -95,8 +96,8 @@ def titled(name: str, values: Mapping[str, Any]) -> str:
 
 
 def sign(metric: str) -> int:
-    """-1 for a regret, which is to be small, and 1 for every other metric."""
-    return -1 if "regret" in metric else 1
+    """-1 for a regret or a cost, which is to be small, and 1 for every other metric."""
+    return -1 if "regret" in metric or metric == "cost" else 1
 
 
 def plain(value: Any) -> Any:
