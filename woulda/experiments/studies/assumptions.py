@@ -78,7 +78,7 @@ def cases(steps: int) -> list[Case]:
         ),
         Case(
             "the graph shows every cause",
-            *(load("cbo-toy"), load("cbo-toy", graph="Z <- X -> Y")),
+            *(load("cbo-toy"), load("cbo-toy", graph="Z <- X -> Y -> reward")),
             *([{"name": "cbo", "trials": trials, "label": "cbo"}], [{"name": "bo", "trials": trials, "label": "bo"}]),
             most_runs=10,  # Gaussian processes are slow.
         ),
