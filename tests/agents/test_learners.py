@@ -1,11 +1,10 @@
-import numba
 import numpy as np
 import pytest
 from scipy import optimize, special, stats
 
 import woulda
 from woulda import SCM, Briefing, Problem, Step, WouldaError
-from woulda.agents.bandits.optimism import kl_bound
+from woulda.agents.bandits.optimism import kl_bounds
 from woulda.agents.protocol import Dice
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import LogSizes
@@ -114,7 +113,7 @@ def test_estimates_can_be_read_without_changing_later_choices(epsilon):
 
 
 def test_the_kl_bound_is_the_root_of_its_equation():
-    bound = numba.njit(lambda mean, budget: kl_bound(mean, budget))
+    bound = np.empty(1)
     for mean in (0, 1e-4, 0.02, 0.3, 0.5, 0.9, 0.999, 1):
         for budget in (1e-7, 1e-4, 0.01, 0.3, 2, 15):
 
@@ -122,7 +121,8 @@ def test_the_kl_bound_is_the_root_of_its_equation():
                 return special.rel_entr(mean, u) + special.rel_entr(1 - mean, 1 - u) - budget
 
             root = 1 if excess(1 - 1e-13) < 0 else optimize.brentq(excess, mean, 1 - 1e-13, xtol=1e-14)
-            assert bound(float(mean), float(budget)) == pytest.approx(root, abs=1e-5)
+            kl_bounds(np.array([mean], float), np.array([budget], float), bound)
+            assert bound[0] == pytest.approx(root, abs=1e-5)
 
 
 def test_natural_and_random_earn_their_exact_values():

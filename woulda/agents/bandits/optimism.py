@@ -39,7 +39,7 @@ def kl_ucb(briefing: Briefing, dice: Dice, c: Weight = 3.0, forgetting: Forgetti
     """
     counts = Counts.of(briefing, forgetting)
     require(counts.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
-    return CountingAgent(briefing, dice, (counts, c, np.zeros(briefing.runs)), _choose_kl_ucb)
+    return CountingAgent(briefing, dice, (counts, c, np.zeros((3, briefing.runs))), _choose_kl_ucb)
 
 
 @inline_kernel
@@ -76,21 +76,26 @@ def _choose_ucb(state: tuple[Counts, float, bool, Array, Array], turn: Turn) -> 
     pick_best(turn)
 
 
-@inline_kernel
-def kl_bound(mean: float, budget: float) -> float:
-    """The highest u with KL(mean, u) <= budget, for Bernoulli laws.
+@inplace_kernel
+def kl_bounds(means: Array, budgets: Array, out: Array) -> None:
+    """Set `out` to the highest u with KL(mean, u) <= budget, for Bernoulli laws. Both inputs are overwritten.
 
     Newton's method runs on y = -log(1 - u), in which the divergence is convex and nearly straight, from an upper bound.
-    A fixed number of steps lets it vectorise.
+    Each of its fixed steps is a loop of its own, so that it vectorises and the processor overlaps the items.
     """
-    p, budget = min(max(mean, 1e-12), 1 - 1e-12), max(budget, 1e-12)
-    level = budget - p * _log(p) - (1 - p) * _log(1 - p)  # Solve (1 - p) y - p log u = level.
-    u = p + math.sqrt(2 * budget) * min(0.5, math.sqrt(p + budget / 2) + math.sqrt(budget / 2))
-    y = min(level / (1 - p), -_log(max(1 - u, 1e-300)), 30.0)
+    levels, ys = budgets, out  # Solve (1 - p) y - p log u = level.
+    for i in range(len(out)):
+        p, budget = min(max(means[i], 1e-12), 1 - 1e-12), max(budgets[i], 1e-12)
+        means[i], levels[i] = p, budget - p * _log(p) - (1 - p) * _log(1 - p)
+        out[i] = p + math.sqrt(2 * budget) * min(0.5, math.sqrt(p + budget / 2) + math.sqrt(budget / 2))
+    for i in range(len(out)):
+        ys[i] = min(levels[i] / (1 - means[i]), -_log(max(1 - out[i], 1e-300)), 30.0)
     for _ in range(4):
-        u = 1 - _exp_of_minus(y)
-        y = min(y - ((1 - p) * y - p * _log(u) - level) * u / max(u - p, 1e-15), y)
-    return 1 - _exp_of_minus(y)
+        for i in range(len(out)):
+            p, y, u = means[i], ys[i], 1 - _exp_of_minus(ys[i])
+            ys[i] = min(y - ((1 - p) * y - p * _log(u) - levels[i]) * u / max(u - p, 1e-15), y)
+    for i in range(len(out)):
+        out[i] = 1 - _exp_of_minus(ys[i])
 
 
 @inline_kernel
@@ -106,7 +111,8 @@ def _exp_of_minus(y: float) -> float:
 @inplace_kernel
 def score_kl_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
     """Set `turn.scores` to each arm's bound, as a share of the reward's range."""
-    counts, c, budget = state
+    counts, c, scratch = state
+    budget, means, each = scratch[0], scratch[1], scratch[2]
     low, width = counts.low[0], max(counts.high[0] - counts.low[0], 1e-300)
     _log_plays(counts, turn, budget)
     for run in range(len(budget)):
@@ -115,10 +121,12 @@ def score_kl_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
         scores, plays = turn.scores[arm], turn.top
         for run in range(len(budget)):
             cell = counts.cells[here(turn, run, arm)]
-            plays[run], scores[run] = cell[PLAYS], cell[TOTAL]
+            plays[run], means[run] = cell[PLAYS], cell[TOTAL]
         for run in range(len(budget)):
-            bound = kl_bound((scores[run] / plays[run] - low) / width, budget[run] / plays[run])
-            scores[run] = bound if plays[run] > 0 else np.inf
+            means[run], each[run] = (means[run] / plays[run] - low) / width, budget[run] / plays[run]
+        kl_bounds(means, each, scores)
+        for run in range(len(budget)):
+            scores[run] = scores[run] if plays[run] > 0 else np.inf
 
 
 @inplace_kernel

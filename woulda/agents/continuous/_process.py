@@ -14,7 +14,7 @@ from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel, WhiteK
 from woulda.arrays import Array
 
 LENGTH = 0.2  # the first guess at the length scale, in the unit box
-_MISFIT = 0.1  # and at the variance that a causal prior misses, as a share of the rewards'
+_TREND = 1.0  # and where a causal prior holds the detail, and misses the trend beyond the range observed
 
 
 class _OfSettings(RBF):  # type: ignore[misc]
@@ -41,17 +41,15 @@ class _Listed(Kernel):  # type: ignore[misc]
         return False
 
 
-def posterior(
-    points: Array, doubt: Array | None, tried: Array, surprises: Array, noise: Array
-) -> tuple[Array, Array]:
+def posterior(points: Array, doubt: Array | None, tried: Array, surprises: Array, noise: Array) -> tuple[Array, Array]:
     """The mean and standard deviation of a process at `points` in the unit box.
 
     Its kernel is an RBF, plus `doubt`, the covariance of a causal prior. `surprises` are the values seen at the points
     `tried`, with variances `noise`.
     """
     rows = np.column_stack([points, np.arange(len(points))])
-    height = ConstantKernel(1.0 if doubt is None else _MISFIT, (0.001, 1000.0))
-    kernel = height * _OfSettings(np.full(points.shape[1], LENGTH), (0.01, 10.0))
+    lengths = np.full(points.shape[1], LENGTH if doubt is None else _TREND)
+    kernel = ConstantKernel(1.0, (0.001, 1000.0)) * _OfSettings(lengths, (0.01, 10.0))
     if doubt is not None:
         kernel += _Listed(lambda first, second: doubt[first, second])
     process = GaussianProcessRegressor(kernel, alpha=noise + 1e-6, optimizer=_most_probable)

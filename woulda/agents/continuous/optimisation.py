@@ -17,9 +17,9 @@ from woulda.errors import import_extra
 from woulda.scm_core.language.labels import is_text
 
 if TYPE_CHECKING:
-    from woulda.agents.continuous._surface import Surface
+    pass
 
-MAX_SETS = 64
+MAX_SETS = 32
 _MOST_OBSERVED = 150  # rows behind a prior, as in the paper
 
 Trials = Annotated[int, Field(ge=1, le=500)]

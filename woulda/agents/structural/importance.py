@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -28,8 +28,7 @@ class _Weighting(NamedTuple):
     weights: Array
     factors: Array
     digits: Array
-    limit: float
-    beyond: float  # the ratio that takes the place of one past the limit
+    limit: float  # of a ratio
     values: Array  # [group, run]; it and the rest are scratch space
     chances: Array
     product: Array
@@ -40,13 +39,13 @@ def importance_bandit(
     briefing: Briefing,
     dice: Dice,
     watch: Annotated[float, Field(gt=0, lt=1)] | None = None,
-    truncate: Literal["no", "clip", "drop"] = "no",
+    clip: bool = False,
 ) -> KernelAgent:
     """Draw arms from one law, and reweigh each round to every arm (Lattimore, Lattimore and Reid, 2016, Algorithm 2).
 
     It serves simple regret, and is told the law of the reward's parents under each arm. `watch` fixes the share of
-    rounds that set nothing; the other shares minimise the worst variance. `truncate` clips or drops the ratios past
-    the paper's threshold, which can hide a rare arm for good.
+    rounds that set nothing; the other shares minimise the worst variance. `clip` caps the ratios at the paper's
+    threshold, which biases the estimates of rare arms downwards.
     """
     laws, arms = told_laws(briefing), len(briefing.arms)
     require(arms <= MAX_ARMS, f"at most {MAX_ARMS:,} arms. Pass arms = 'pomis', or use 'c-thompson'")
@@ -56,7 +55,7 @@ def importance_bandit(
     limit = math.sqrt(hardness * briefing.steps / math.log(2 * briefing.steps * arms))
     state = _Weighting(
         *(np.zeros((briefing.runs, arms)), shares, np.cumsum(shares)[:-1], laws.weights, _scaled(laws)),
-        *(feedback_digits(briefing, laws), math.inf if truncate == "no" else limit, limit * (truncate == "clip")),
+        *(feedback_digits(briefing, laws), limit if clip else math.inf),
         *(np.zeros((len(laws.groups), briefing.runs), np.int32), np.zeros(arms), np.zeros(arms)),
     )
     # Estimates that differ only by rounding are ties.
@@ -150,5 +149,4 @@ def _reweigh(state: _Weighting, turn: Turn) -> None:
         for arm in range(arms):
             mixed += state.shares[arm] * chances[arm]
         for arm in range(arms):
-            ratio = chances[arm] / mixed
-            totals[arm] += turn.reward[run] * (ratio if ratio <= state.limit else state.beyond)
+            totals[arm] += turn.reward[run] * min(chances[arm] / mixed, state.limit)

@@ -1,0 +1,77 @@
+import math
+
+import numpy as np
+import pytest
+from bandit_checks import scores
+
+from woulda import SCM, Problem
+
+
+def judged(problem, action):
+    return problem.truth.judge(lambda obs, intent, t: np.array([action]), 1, 1)["simple_regret"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "natural", "best", "action", "value"),
+    [
+        ("cbo-toy", -0.7202, -2.1718, [1, -1, -1.1219, 0], -1.4638),
+        ("cbo-synthetic", 2.306, -3.483, [-1, 1, 1, 0, 3.343, -1.318], -0.638),
+        ("cbo-healthcare", 5.8059, 5.1553, [-1, 1, 0, 1], 5.3443),
+    ],
+)
+def test_the_minima_found_by_quadrature(name, natural, best, action, value):
+    problem = Problem.load(name)
+    optimum = problem.optimum
+    assert optimum.kind == "estimate"
+    assert -optimum.observational == pytest.approx(natural, abs=3.5 * optimum.stderr)
+    assert -optimum.interventional == pytest.approx(best, abs=0.005)
+    assert judged(problem, action) == pytest.approx(value - best, abs=0.005)
+
+
+def threshold(reward, **equations):
+    scm = SCM(equations={"F": "uniform(0, 1)", "X": "bernoulli(0.5)", "Y": reward, **equations})
+    return Problem(scm, action="X", reward="Y", observe=["F"])
+
+
+@pytest.mark.parametrize(
+    "reward", ["normal(F if X else 0.5, 3)", "bernoulli(F if X else 0.5)", "N < (F if X else 0.5)"]
+)
+def test_regret_comes_from_the_mean_in_each_context(reward):
+    """The best policy earns 5/8, and chance 1/2."""
+    problem = threshold(reward, N="uniform(0, 1)")
+    assert problem.optimum.kind == "estimate"
+    assert problem.optimum.counterfactual == pytest.approx(5 / 8, abs=0.003)
+
+    class Knowing:
+        def __init__(self, briefing, rng): ...
+        def act(self, obs, intent):
+            return int(obs[0] > 0.5)
+
+        def update(self, step): ...
+
+    assert scores(problem, Knowing, 3, 30).max() == 0
+    assert scores(problem, "random", 200, 50).mean() == pytest.approx(50 / 8, rel=0.05)
+
+
+def test_a_noisy_sign_of_a_hidden_cause_gives_an_upper_bound():
+    scm = SCM(
+        noise={"U": "normal(0, 1)"}, equations={"F": "normal(U, 1)", "X": "bernoulli(0.5)", "Y": "normal(X * U, 1)"}
+    )
+    optimum = Problem(scm, action="X", reward="Y", observe=["F"]).optimum
+    assert (optimum.kind, "sees U" in optimum.note) == ("upper bound", True)
+    assert optimum.interventional == pytest.approx(1 / math.sqrt(2 * math.pi), abs=3.5 * optimum.stderr)
+
+
+def test_a_continuous_action_follows_the_context_and_the_phase():
+    equations = {"F": "uniform(0, 1)", "X": "0.5", "Y": "normal(height - (X - F) ** 2, 1)"}
+    scm, drift = SCM(constants={"height": 0.0}, equations=equations), {"every": 5, "height": [1.0, 3.0]}
+    problem = Problem(scm, action="X", reward="Y", observe=["F"], bounds={"X": [0, 1]}, drift=drift)
+    assert problem.optimum.interventional == pytest.approx(2, abs=0.001)
+    assert scores(problem, "natural", 60, 10).mean() == pytest.approx(10 / 12, rel=0.12)
+
+
+def test_intent_that_shows_a_confounder_separates_the_optima():
+    scm = SCM(noise={"U": "uniform(-1, 1)"}, equations={"X": "U", "Y": "normal(-((X + U) ** 2), 1)"})
+    optimum = Problem(scm, action="X", reward="Y", bounds={"X": [-1, 1]}).optimum
+    values = optimum.observational, optimum.interventional, optimum.counterfactual
+    assert values == pytest.approx((-4 / 3, -1 / 3, 0), abs=0.02)
