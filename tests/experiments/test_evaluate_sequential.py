@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from woulda import SCM, Log, Problem, collect
-from woulda.experiments.offpolicy import fitted_q
 from woulda.experiments.offpolicy.api import evaluate
+from woulda.experiments.offpolicy.estimators import fitted_q
 
 ROLES = {"action": "a", "reward": "r", "episode": "e", "terminated": "done"}
 

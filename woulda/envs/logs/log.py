@@ -144,6 +144,11 @@ class Log:
         """Each episode's discounted sum of rewards."""
         return np.add.reduceat(self.rewards * discount**self.steps, self.starts)
 
+    def experiment(self) -> "Log | None":
+        """The episodes in which every action was imposed, if there are any."""
+        imposed = ~np.logical_or.reduceat(self.natural, self.starts)
+        return self.replace(table=self.table.filter(np.repeat(imposed, self.lengths))) if imposed.any() else None
+
     def replace(self, **changes: Any) -> "Log":
         """A log with another table, or other roles."""
         return dataclasses.replace(self, **changes)

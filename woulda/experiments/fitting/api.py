@@ -18,7 +18,7 @@ from woulda.experiments.fitting.mechanisms import Fitter
 from woulda.experiments.fitting.structure import inputs
 from woulda.experiments.fitting.variables import MAX_LABELS, Variable, quoted
 from woulda.experiments.offpolicy.decisions import STEP, bin_edges
-from woulda.experiments.offpolicy.identified import as_graph
+from woulda.experiments.offpolicy.estimators.identified import as_graph
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.model import SCM
@@ -91,23 +91,21 @@ def _usable(log: Log, graph: Graph) -> tuple[Log, Graph]:
     needed = [log.action, log.reward, *(name for name in log.context if name != STEP)]
     if absent := [name for name in needed if name not in graph.nodes]:
         raise WouldaError(f"The graph leaves out {listing(absent)}. Add them, with their edges.")
-    imposed = ~np.logical_or.reduceat(log.natural, log.starts)
-    if not graph.spouses(log.action) or not imposed.any():
+    tried = log.experiment() if graph.spouses(log.action) else None
+    if tried is None:
         return log, graph
     if log.propensity:
-        causes = log.table.filter(~log.natural).select(log.action, log.propensity, *graph.parents(log.action))
+        causes = tried.table.select(log.action, log.propensity, *graph.parents(log.action))
         if causes.n_unique() > causes.drop(log.propensity).n_unique():
             raise WouldaError(
                 "The propensities vary with something besides the action's parents in the graph, so the actions may "
                 "still be confounded. Add an edge from everything that the logging policy looked at."
             )
     logging.getLogger("woulda").warning(
-        "Hidden causes sway natural actions, so only the %d imposed episodes are fitted.", imposed.sum()
+        "Hidden causes sway natural actions, so only the %d imposed episodes are fitted.", tried.episodes
     )
     arcs = [arc for arc in graph.bidirected if log.action not in arc]
-    return log.replace(table=log.table.filter(np.repeat(imposed, log.lengths))), Graph(
-        graph.nodes, graph.directed, arcs
-    )
+    return tried, Graph(graph.nodes, graph.directed, arcs)
 
 
 def _completed(log: Log, graph: Graph) -> pl.DataFrame:

@@ -14,7 +14,7 @@ from woulda.experiments.fitting.network import neural
 from woulda.experiments.fitting.regression import MAX_LOGIT_OUTCOMES, Terms, gaussian, independent, logits
 from woulda.experiments.fitting.variables import Variable, quoted
 from woulda.experiments.offpolicy.estimate import divide
-from woulda.experiments.offpolicy.learners import MAX_FEATURES, MAX_TABLE_ENTRIES
+from woulda.experiments.offpolicy.estimators.learners import MAX_FEATURES, MAX_TABLE_ENTRIES
 from woulda.scm_core.finite.network import MAX_CELLS
 
 

@@ -12,15 +12,16 @@ from woulda.envs.logs import columns
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.logs.policy import GivenPolicy
 from woulda.errors import WouldaError, listing, suggest
-from woulda.experiments.offpolicy import vetting, weighting
+from woulda.experiments.offpolicy import vetting
 from woulda.experiments.offpolicy.confounded import bounds, instruments
 from woulda.experiments.offpolicy.confounded.proximal import proximal
 from woulda.experiments.offpolicy.confounded.sensitivity import sensitivity as sensitivity_rows
 from woulda.experiments.offpolicy.decisions import STEP, Decisions, bin_edges, binned
 from woulda.experiments.offpolicy.estimate import Estimate
+from woulda.experiments.offpolicy.estimators import weighting
+from woulda.experiments.offpolicy.estimators.fitted_q import fitted_q
+from woulda.experiments.offpolicy.estimators.identified import as_graph, by_formula, identify
 from woulda.experiments.offpolicy.evaluation import Evaluation
-from woulda.experiments.offpolicy.fitted_q import fitted_q
-from woulda.experiments.offpolicy.identified import as_graph, by_formula, identify
 from woulda.experiments.offpolicy.trial import Trial
 from woulda.scm_core.graphs.formula import Formula
 
@@ -76,7 +77,7 @@ def evaluate(
     _check(discount, cap, reward_range, seed)
     log = Log.of(log, **roles)
     if model is not None:
-        from woulda.experiments.offpolicy import replayed
+        from woulda.experiments.offpolicy.estimators import replayed
 
         model, log, policy = replayed.with_model(model, log, policy, discount)
         discount = model.discount
@@ -170,14 +171,14 @@ def _comparable(log: Log, notes: list[str]) -> Log:
     """A pooled log's experimental episodes alone, since mixing in natural actions would confound them."""
     if not log.imposed or not log.natural.any():
         return log
-    imposed = ~np.logical_or.reduceat(log.natural, log.starts)
-    if not imposed.any():
+    tried = log.experiment()
+    if tried is None:
         return log.replace(propensity=None) if log.propensity and log.table[log.propensity].has_nulls() else log
     notes.append(
-        f"Only the {imposed.sum():,} experimental episodes are used. The other {(~imposed).sum():,} have natural "
+        f"Only the {tried.episodes:,} experimental episodes of {log.episodes:,} are used. The others have natural "
         "actions, which may be confounded; to use all, do not name the `imposed` and propensity columns."
     )
-    return log.replace(table=log.table.filter(np.repeat(imposed, log.lengths)))
+    return tried
 
 
 def _with_bins(log: Log, bins: int | Sequence[float] | None) -> tuple[Log, Array | None]:

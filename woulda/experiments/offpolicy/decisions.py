@@ -11,7 +11,7 @@ from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.envs.logs.log import LARGEST, Log, next_column
 from woulda.errors import WouldaError
-from woulda.experiments.offpolicy.learners import MAX_TABLE_ENTRIES, Additive, CellMeans
+from woulda.experiments.offpolicy.estimators.learners import MAX_TABLE_ENTRIES, Additive, CellMeans
 
 STEP = "t"
 ENDED, UNSEEN = -1, -2  # in place of a next state

@@ -8,7 +8,7 @@ import numpy as np
 from woulda.agents.bounds import bellman_bounds, manski_bounds, outcome_range
 from woulda.arrays import Array
 from woulda.experiments.offpolicy.estimate import CONFIDENCE, Estimate, Scored
-from woulda.experiments.offpolicy.fitted_q import Chain
+from woulda.experiments.offpolicy.estimators.fitted_q import Chain
 from woulda.experiments.offpolicy.trial import Trial
 
 

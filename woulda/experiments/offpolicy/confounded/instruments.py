@@ -11,7 +11,7 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.experiments.offpolicy.estimate import CONFIDENCE, Estimate, Scored, divide
-from woulda.experiments.offpolicy.learners import Additive
+from woulda.experiments.offpolicy.estimators.learners import Additive
 from woulda.experiments.offpolicy.trial import Trial
 
 VALID = "the instrument is valid"

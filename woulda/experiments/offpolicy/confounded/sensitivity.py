@@ -14,7 +14,7 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.estimate import Estimate, Scored
-from woulda.experiments.offpolicy.fitted_q import Chain
+from woulda.experiments.offpolicy.estimators.fitted_q import Chain
 from woulda.experiments.offpolicy.trial import Trial
 
 ODDS_RATIOS = (1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 10.0)

@@ -14,7 +14,7 @@ from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.decisions import UNSEEN
 from woulda.experiments.offpolicy.estimate import Comparison, Estimate, Scored, divide
-from woulda.experiments.offpolicy.learners import Additive
+from woulda.experiments.offpolicy.estimators.learners import Additive
 from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
 
 MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"

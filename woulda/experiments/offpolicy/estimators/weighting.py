@@ -4,7 +4,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.experiments.offpolicy.estimate import Estimate, Scored, Terms, slices
-from woulda.experiments.offpolicy.learners import FOLDS
+from woulda.experiments.offpolicy.estimators.learners import FOLDS
 from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
 
 

@@ -1,0 +1,1 @@
+"""The point estimators, and the models that they lean on."""
