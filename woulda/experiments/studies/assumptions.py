@@ -80,7 +80,7 @@ def cases(steps: int) -> list[Case]:
             "the graph shows every cause",
             *(load("cbo-toy"), load("cbo-toy", graph="Z <- X -> Y -> reward")),
             *([{"name": "cbo", "trials": trials, "label": "cbo"}], [{"name": "bo", "trials": trials, "label": "bo"}]),
-            most_runs=10,  # Gaussian processes are slow.
+            most_runs=4,  # Gaussian processes are slow.
         ),
     ]
 
