@@ -40,6 +40,10 @@ def test_linear_gaussian_answers_equal_the_matrix_formula(seed):
         assert (answer.value, answer.stderr) == (pytest.approx(expected, abs=1e-9), 0)
 
 
+def test_a_continuous_variable_can_be_set_again():
+    assert PAIR.do(C=2).do(C=3).query("E[E]").value == PAIR.do(C=2).query("E[E | do(C=3)]").value == 12
+
+
 def test_redundant_linear_evidence_must_agree():
     scm = SCM(equations={"A": "normal(0, 1)", "B": "2 * A", "Y": "B + normal(0, 1)"})
     assert scm.query("E[Y | A=1, B=2]").value == 2
@@ -90,7 +94,13 @@ def test_weights_are_the_likelihood(equation, seen, likelihood):
 
 def test_shared_noise_is_solved_in_an_order_that_works():
     scm = SCM(noise={"U": "normal(0, 1)"}, equations={"X": "U + normal(0, 1)", "Y": "tanh(X) + U"})
-    assert scm.query("E[Y[X=0] | X=1, Y=2]", samples=1000).value == pytest.approx(2 - math.tanh(1))
+    answer = scm.query("E[Y[X=0] | X=1, Y=2]", samples=1000)
+    assert (answer.value, answer.stderr) == (pytest.approx(2 - math.tanh(1)), 0)
+
+
+def test_of_two_observations_of_one_draw_the_solvable_one_is_solved():
+    scm = SCM(noise={"U": "normal(0, 1)"}, equations={"A": "U + U**2", "B": "exp(U)", "C": "U * U"})
+    assert scm.query("E[U | A=0, B=1, C=0]", samples=100).value == 0
 
 
 @pytest.mark.parametrize("equation", ["U**2", "U if X > 0 else U**2", lambda X, U: X**2 + U**2])

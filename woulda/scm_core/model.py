@@ -279,7 +279,8 @@ class SCM:
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        return functools.partial(SCM, **fields | {table: dict(fields[table]) for table in TABLES}), ()
+        fields.update({table: dict(fields[table]) for table in TABLES})
+        return functools.partial(SCM, **fields), ()
 
     @cached_property
     def constant_expressions(self) -> dict[str, Expr]:

@@ -4,7 +4,7 @@ import inspect
 import numbers
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def _renamed(source: Equation, names: Mapping[str, str], step: int | None) -> Eq
         return quoted(names[name]) if name in names and not match["other"] else match[0]
 
     if callable(source):
-        return _renamed_function(source, names, step)
+        return cast(Equation, _renamed_function(source, names, step))
     return _READ.sub(rename, source) if isinstance(source, str) else source
 
 

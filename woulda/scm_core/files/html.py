@@ -21,13 +21,13 @@ def model_html(scm: SCM) -> str:
     ]
     shown = rows[:_MOST_ROWS] + [("", "", f"and {len(rows) - _MOST_ROWS:,} more")] * (len(rows) > _MOST_ROWS)
     table = "".join(
-        f'<tr><td style="text-align:right">{escape(name)}</td><td>{sign}</td>'
+        f'<tr><td style="text-align:right">{escape(name)}</td><td style="padding:0 .5em">{sign}</td>'
         f'<td style="text-align:left"><code>{escape(_text(source))}</code></td></tr>'
         for name, sign, source in shown
     )
     return (
         f"<div><p><strong>{escape(scm.name)}</strong> {escape(scm.description)}</p>"
-        '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:flex-start">'
+        '<div style="display:flex;flex-wrap:wrap;gap:2em;margin:.6em 0;align-items:flex-start">'
         f"<table>{table}</table><div>{scm.graph._repr_svg_() or ''}</div></div></div>"
     )
 

@@ -68,7 +68,8 @@ class Elimination:
         """Joint draws of every variable's position, from the last one eliminated back to the first."""
         states: dict[str, Array] = {}
         for name, scope, bucket in reversed(self._buckets):
-            sums = np.cumsum(bucket, axis=0)[(slice(None), *(states[each] for each in scope))].reshape(len(bucket), -1)
+            given = tuple(states[each] for each in scope)
+            sums = np.array([part[given] for part in np.cumsum(bucket, axis=0)]).reshape(len(bucket), -1)
             states[name] = (rng.random(rows) * sums[-1] >= sums[:-1]).sum(axis=0)
         return states
 
@@ -134,9 +135,6 @@ def plan(
             neighbours[other].remove(name)
         steps.append((sorted(members), tuple(sorted(around))))
     return steps
-
-
-_plan = plan
 
 
 def align(factor: Factor, axes: Sequence[str]) -> Array:

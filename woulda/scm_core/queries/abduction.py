@@ -11,7 +11,6 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.scm_core.finite.elimination import Elimination, TooWideError
-from woulda.scm_core.language.expression import DISCRETE
 from woulda.scm_core.noise import Law, noise_key
 from woulda.scm_core.queries.answer import impossible
 from woulda.scm_core.queries.exact import conditioned, sizes_in, tabulated
@@ -19,6 +18,8 @@ from woulda.scm_core.queries.peeling import Peeling, occurrences
 from woulda.scm_core.queries.posterior import matches, noise_given
 from woulda.scm_core.queries.twin import Twin
 from woulda.scm_core.queries.worlds import origin
+
+_PASSES = 4  # over the model, since a draw that is solved for may be read earlier in the causal order
 
 
 @dataclass
@@ -72,22 +73,16 @@ class Abduction:
 
     def is_certain(self) -> bool:
         """Whether the evidence leaves no doubt about anything that is asked."""
-        twin = self.twin
-        certain = set(twin.observed)
-
-        def spread() -> None:
+        twin, certain = self.twin, set(self.twin.observed)
+        solved = {name: (occurrences(expr).keys(), sites) for name, expr, sites in self.peeling.solved}
+        for _ in range(_PASSES):
             for name, equation in twin.system.equations.items():
-                if certain.issuperset(equation.names) and certain.issuperset(twin.sites[name]):
+                if name in solved and name not in twin.network.values:
+                    reads, sites = solved[name]
+                    if len(unknown := reads - certain) == 1 and unknown <= sites:
+                        certain |= unknown
+                elif certain.issuperset(equation.names) and certain.issuperset(twin.sites[name]):
                     certain.add(name)
-
-        spread()
-        for _, expr, sites in self.peeling.solved:
-            if not certain.issuperset(expr.names) and len(self.peeling.solved) < 100:  # It takes a pass over the model.
-                spread()
-            unknown = occurrences(expr).keys() - certain
-            if len(unknown) == 1 and unknown <= sites and not any(part.op in DISCRETE for part in expr.walk()):
-                certain |= unknown
-        spread()
         return certain.issuperset(twin.asked)
 
     def _eliminate(self) -> None:

@@ -38,7 +38,7 @@ def eliminate(twin: Twin) -> Answer | None:
         table = np.minimum(table[..., network.values[twin.event] != 0].sum(axis=-1), 1)
     domains = [network.values[name] for name in twin.targets]
     for axis, known in enumerate(twin.domains):  # A variable that is set still lists its other values.
-        if known is not None and len(known) > len(domains[axis]):
+        if known is not None and len(known) > len(domains[axis]) and positions(known, domains[axis]).min() >= 0:
             spread = positions(known, domains[axis])[:, None] == np.arange(len(known))
             table, domains[axis] = np.moveaxis(np.tensordot(table, spread, (axis, 0)), -1, axis), known
     return Answer(distribution([values.tolist() for values in domains], table), 0.0, METHOD)

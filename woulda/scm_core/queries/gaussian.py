@@ -13,7 +13,7 @@ from woulda.scm_core.queries.answer import Answer, impossible, tidy
 from woulda.scm_core.queries.twin import Twin
 
 METHOD = "linear-Gaussian closed form"
-MAX_CELLS = 2**25  # of the matrix from noise to evidence
+MAX_CELLS = 2**24  # of the matrix from noise to evidence
 
 Form = dict[str, float]  # The weights of variables and of sites. That of "" is the intercept.
 
@@ -37,8 +37,6 @@ class Gaussian:
                 raise NotLinearError
             self._forms[name] = self.form(expr)
         self.sites = sorted({site for sites in twin.sites.values() for site in sites})
-        if len(twin.observed) * len(twin.system.equations) > MAX_CELLS:
-            raise NotLinearError
         means, loadings = self._in_noise([{name: 1.0} for name in twin.observed])
         seen = np.array(list(twin.observed.values()), float)
         scale = np.linalg.norm(loadings, axis=1)
@@ -64,6 +62,8 @@ class Gaussian:
 
     def _in_noise(self, forms: list[Form]) -> tuple[Array, Array]:
         """Replace variables by their own forms, from the last to the first, until only noise is left."""
+        if len(forms) * len(self._forms) > MAX_CELLS:
+            raise NotLinearError
         weights: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(forms)))
         for row, form in enumerate(forms):
             for name, weight in form.items():

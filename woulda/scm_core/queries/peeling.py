@@ -16,6 +16,7 @@ from woulda.scm_core.queries.worlds import origin
 from woulda.scm_core.system import System, blame
 
 MAX_DEPTH = 60  # of operations and variables, between an observed value and the draw that explains it
+_MOST_TRIED_ALONE = 100
 
 
 class KeptNoise(Noise, Protocol):
@@ -88,11 +89,11 @@ class Peeling:
         """The evidence to meet by rejection: what is finite, or could not be solved even alone."""
         if finite := [name for name in stuck if name in self._finite]:
             return finite
-        reads, self._reads = self._reads, Counter()
-        hopeless = []
-        for name in stuck:
-            sites: set[str] = set()
-            self._isolate(self._equation(name), False, sites, MAX_DEPTH if len(stuck) < 100 else MAX_DEPTH // 10)
+        reads, hopeless = self._reads, []
+        for name in stuck[:_MOST_TRIED_ALONE]:
+            self._reads, sites = Counter(), set[str]()
+            self._count([name], 1)
+            self._isolate(self._equation(name), False, sites, MAX_DEPTH)
             hopeless += [] if sites else [name]
         self._reads = reads
         return hopeless or stuck[: (len(stuck) + 1) // 2]

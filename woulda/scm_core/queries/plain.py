@@ -107,7 +107,7 @@ def answer_plainly(network: Network, question: Question) -> Answer | None:
 
 def _spellings(values: list[object]) -> dict[str, int]:
     """The plain ways to write each value. Fractions have none, since they match to within rounding."""
-    spellings = {}
+    spellings: dict[str, int] = {}
     for at, value in enumerate(values):
         if isinstance(value, str):
             quotable = f'"{value}"' if '"' not in value and "\\" not in value else repr(value)

@@ -60,7 +60,7 @@ def noise_given(kind: str, probabilities: Array, outcome: Array, prior: Array) -
 def matches(found: Array, observed: Any) -> Array:
     """Where values equal an observed one. Fractions may be off by rounding."""
     if "f" in (found.dtype.kind, np.asarray(observed).dtype.kind) and not is_text(found):
-        return np.isclose(found, observed, rtol=1e-9, atol=1e-12)
+        return np.asarray(np.isclose(found, observed, rtol=1e-9, atol=1e-12))
     return np.asarray(found == observed)
 
 

@@ -23,6 +23,7 @@ _BATCH_CELLS = 2**23
 _PATIENCE_CELLS = 2**28  # Attempts past the number asked for stop at this many values.
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def estimate(twin: Twin, samples: int, seed: int) -> Answer:
     """Self-normalised importance sampling (Owen, 2013, chapter 9). It is exact where the evidence fixes the noise."""
     abduction = Abduction(twin)
@@ -32,7 +33,7 @@ def estimate(twin: Twin, samples: int, seed: int) -> Answer:
     if certain:
         values, weights = {name: column[:1] for name, column in values.items()}, np.ones(1)
     else:
-        _require_enough(effective, samples)
+        _require_enough(effective, MIN_EFFECTIVE, f"more samples than {samples:,}")
     if twin.kind == "P":
         value, stderr = _chances(twin, values, weights, certain)
     else:
@@ -63,7 +64,7 @@ def posterior_rows(twin: Twin, n: int, seed: int) -> list[Array]:
     values, weights = _collect(Abduction(twin), wanted, wanted, seed)
     rows = np.arange(n)
     if len(weights) < n or weights.min() < weights.max():
-        _require_enough(_effective(weights), wanted)
+        _require_enough(_effective(weights), max(MIN_EFFECTIVE, n / 10), "fewer rows")
         rng = np.random.default_rng(seed)
         rows = rng.permutation(np.searchsorted(np.cumsum(weights)[:-1], (rows + rng.random()) / n))
     return [values[name][rows] for name in twin.targets]
@@ -110,18 +111,18 @@ def _effective(weights: Array) -> float:
     return float(1 / (weights @ weights)) if len(weights) else 0.0
 
 
-def _require_enough(effective: float, samples: int) -> None:
-    if effective < MIN_EFFECTIVE:
+def _require_enough(effective: float, least: float, remedy: str) -> None:
+    if effective < least:
         raise WouldaError(
             f"The evidence is so unlikely that the draws are worth only {effective:.0f} samples, too few to trust. "
-            f"Give less evidence, or ask for more samples than {samples:,}."
+            f"Give less evidence, or ask for {remedy}."
         )
 
 
 def _chances(twin: Twin, values: dict[str, Array], weights: Array, certain: bool) -> tuple[Any, float]:
     domains, cell = [], np.zeros(len(weights), np.int64)
     for name, known in zip(twin.targets, twin.domains, strict=True):
-        known = twin.network.values.get(name) if known is None else known
+        known = twin.network.values.get(name) if known is None or positions(known, values[name]).min() < 0 else known
         if known is None and values[name].dtype.kind == "f" and not certain:
             raise WouldaError(
                 "A continuous variable has no table of probabilities. Ask for E[Y], Var[Y] or an event: P(Y > 0)."

@@ -10,6 +10,7 @@ from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import COMPARISONS, DISTRIBUTIONS, Expr, constant
+from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 from woulda.scm_core.queries.text import Question, read_conditions, read_settings
 from woulda.scm_core.queries.worlds import World, Worlds, origin
@@ -124,10 +125,9 @@ class Twin:
                 found[name] = known or copies[name][0].substitute(copies[name][1])
                 wanted += found[name].names
         own = {name: found[name] for name in (*copies, *self._added) if name in found}
-        values = self.scm.network.values
-        self._own = System(
-            own, {name: values[origin(name)] for name in own if name in copies and origin(name) in values}
-        )
+        labels = {name: values for name, values in self.scm.network.values.items() if is_text(values)}
+        listed = {**labels, **base.declared}  # A copy keeps even those labels that it cannot reach.
+        self._own = System(own, {n: listed[origin(n)] for n in own if n in copies and origin(n) in listed})
         shared = {name: expr for name, expr in base.equations.items() if name in found}
         self.system = System(shared | self._own.equations, {**base.declared, **self._own.declared})
         self.probe = self._own.probe(self.scm.probe, lenient=True)

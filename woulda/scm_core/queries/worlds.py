@@ -39,7 +39,7 @@ class Worlds:
     """Reads a query's expressions into expressions over the model's variables and their copies."""
 
     def __init__(self, scm: SCM) -> None:
-        self.scm, self.values = scm, scm.network.values
+        self.scm, self.values = scm, scm.choices
         self.copies: dict[str, tuple[Expr, dict[str, Expr]]] = {}  # an equation, and what stands for its parents
         self.factual = World({})
         self._worlds = {frozenset[tuple[str, Expr]](): self.factual}
@@ -98,7 +98,7 @@ class Worlds:
         else:
             expr = self._parse(str(to), outer, f"{name}@set to {''.join(str(to).split())}")
         if expr.op != "constant":
-            expr = expr if known is None else by_position(expr, known)
+            expr = expr if known is None else Expr("listed", (by_position(expr, known),), known)
             return self._known.setdefault((name, to if callable(to) else "".join(str(to).split()), expr.names), expr)
         example = self.scm.probe[name]
         value = expr.value[0] if known is None else known[position(name, known, expr.value[0].tolist())]
