@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from woulda.experiments.plots.style import Figure
 
 MAX_REPLAYS = 100_000_000
-_BATCH_NUMBERS = 2**20  # in the variables of one batch, over all its steps
+_BATCH_NUMBERS = 2**23  # in the variables of one batch, over all its steps
 
 
 def replay(
@@ -95,7 +95,10 @@ class Replay:
         """The counterfactual returns, as `[episode, draw]`."""
         problem, lanes = self.problem, np.arange(len(self.history) * self.draws)
         width = sum(example[0].size for example in problem.played.probe.values())
-        size = max(256, _BATCH_NUMBERS * 8 // width // (problem.horizon or int(self.history.lengths.max())))
+        width += sum(
+            2 * len(node.values) for node in problem.played.network.nodes.values() if node.kind == "gumbel_max"
+        )
+        size = max(256, _BATCH_NUMBERS // width // (problem.horizon or int(self.history.lengths.max())))
         parts = [self._play(lanes[first : first + size]) for first in range(0, len(lanes), size)]
         return np.concatenate([part.returns(problem.discount) for part in parts]).reshape(-1, self.draws)
 

@@ -14,10 +14,11 @@ from woulda.envs.briefing import Briefing
 from woulda.envs.views.encoding import Encoding
 
 _MOMENTUM, _SMOOTHING = 0.9, 0.999
+_MINIBATCH = 512  # steps
 
 
 class Network:
-    """One hidden layer, on the problem's features if it has any. Each fit is a step of Adam, at a rate that falls to 0."""
+    """One hidden layer, on the problem's features if it has any. Each fit is one pass of Adam, at a rate that falls to 0."""
 
     def __init__(self, briefing: Briefing, rate: float, hidden: int, rng: np.random.Generator) -> None:
         self.briefing, self.rate, self.hidden, self.rng, self.fits = briefing, rate, hidden, rng, 0
@@ -25,18 +26,27 @@ class Network:
 
     def reader(self, rows: int) -> Reader:
         briefing, encode = self.briefing, Encoding(self.briefing.observations, self.briefing.arms, self.briefing.intent)
-        if briefing.features is None or briefing.intent:
+        if briefing.features is None:
             return lambda obs, intent, action, t: self._vectors(encode(obs, intent))
-        features = briefing.features(rows)
-        return lambda obs, intent, action, t: features(obs, action, t)
+        features, one_hot = briefing.features(rows), np.eye(briefing.intents, dtype=np.float32)
+
+        def read(obs: Array, intent: Array | None, action: Array, t: Array) -> Array:
+            remembered = features(obs, action, t)
+            return remembered if intent is None else np.hstack([remembered, one_hot[intent]])
+
+        return read
 
     def chances(self, inputs: Array) -> Array:
         with _one_thread(), torch.no_grad():
             return np.asarray(self._scores(inputs).softmax(dim=1).numpy(), float)
 
     def fit(self, inputs: Array, actions: Array, weights: Array, progress: float) -> None:
+        for rows in np.array_split(self.rng.permutation(len(inputs)), 1 + len(inputs) // _MINIBATCH):
+            self._descend(inputs[rows], actions[rows], weights[rows], self.rate * (1 - progress))
+
+    def _descend(self, inputs: Array, actions: Array, weights: Array, rate: float) -> None:
         self.fits += 1
-        rate = self.rate * (1 - progress) * np.sqrt(1 - _SMOOTHING**self.fits) / (1 - _MOMENTUM**self.fits)
+        rate *= np.sqrt(1 - _SMOOTHING**self.fits) / (1 - _MOMENTUM**self.fits)
         with _one_thread():
             losses = functional.cross_entropy(self._scores(inputs), torch.from_numpy(actions), reduction="none")
             slopes = torch.autograd.grad(losses @ torch.from_numpy(weights).float(), self.layers)

@@ -28,8 +28,8 @@ from woulda.scm_core.language.expression import previous
 Count = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 
-_NEGLIGIBLE = 0.01  # of a scenario's weight
-_UPDATES = 400  # that the default number of scenarios aims at
+_NEGLIGIBLE = 0.02  # of a scenario's weight
+_ROUNDS = 50  # that the default number of scenarios leaves room for
 
 
 class Search:
@@ -68,7 +68,7 @@ class Search:
         require(self.length, "episodes that surely end. Give the problem a horizon or a time limit")
         self.rng, self.seed = dice.generator(0), int(dice.key)
         self.run = int(dice.runs[0])
-        self.copies = scenarios or min(64, max(briefing.steps // self.length // _UPDATES * 4, 4))
+        self.copies = scenarios or min(max(briefing.steps // self.length // _ROUNDS, 4), 256)
         self.rollouts, self.weights, self.temperature, self.fading = rollouts, weights, temperature, fading
         self.policy = self._learner(
             policy or ("table" if briefing.contexts and not briefing.features else "network"), hidden, rate
@@ -83,6 +83,8 @@ class Search:
         return self._playing.action
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        if len(t) != len(self._judged.action):
+            self._judged = _Reading(self.policy, len(t))
         self._judged.action = self.policy.chances(self._judged(obs, intent, t)).argmax(axis=1)
         return self._judged.action
 
@@ -98,7 +100,7 @@ class Search:
         import_extra("torch", "deep", "A policy network")
         from woulda.agents.counterfactual._network import Network
 
-        return Network(self.briefing, rate or 0.006, hidden, self.rng)
+        return Network(self.briefing, rate or 0.004, hidden, self.rng)
 
     def _drawn(self, chances: Array) -> Array:
         return np.asarray((self.rng.random((len(chances), 1)) >= cut_points(chances)).sum(axis=1))
@@ -177,4 +179,4 @@ class FromPrior(Search):
 
 
 for _name, _search in {"cf-gps": Search, "gps-like": FromFirstObservation, "mb-ps": FromPrior}.items():
-    agent(_name, batch=1, intent=None, feedback=True, model=True)(_search)
+    agent(_name, batch=1, feedback=True, model=True)(_search)

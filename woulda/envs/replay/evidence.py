@@ -35,10 +35,11 @@ class Evidence:
         self.active = np.ones(len(self.t), bool)
         self.active[self._last] = False
         self.codes: dict[str, Array] = {}
-        self._add_seen()
+        self._add_observations()
+        self._deduce(inputs=True)
+        self._add_outcomes()
         self._add_choices()
         self._add_clocks(episode)
-        self._deduce(inputs=True)
         self._carry()
         self._deduce(inputs=False)
 
@@ -58,10 +59,11 @@ class Evidence:
             link, value = links[found.argmin()], values[found.argmin() :][:1].tolist()[0]
             raise self.history.impossible(self.owner[link], self.t[link], f"{name} is never {value!r:.60}")
 
-    def _add_seen(self) -> None:
+    def _add_observations(self) -> None:
         history = self.history
         for name, values in history.seen.items():
-            self._add(name, self._steps, values)
+            if name in self.problem.roles.observe:
+                self._add(name, self._steps, values)
         going_on = history.ending == CUT_OFF
         for name, values in history.last.items():
             if name != current(name):
@@ -69,6 +71,12 @@ class Evidence:
             elif name != "t":  # An episode that has ended draws nothing more.
                 self._add(name, self._last[going_on], values[going_on])
                 self.active[self._last] = going_on
+
+    def _add_outcomes(self) -> None:
+        history = self.history
+        for name, values in history.seen.items():
+            if name not in self.problem.roles.observe:
+                self._add(name, self._steps, values)
         if _ENDED in self.network.nodes:
             self._column(_ENDED)[self._steps] = 0
             at_horizon = history.lengths == self.problem.horizon
@@ -79,9 +87,8 @@ class Evidence:
         history, intent = self.history, self.problem.played.intent
         self._column(ARM)[self._last] = 0
         self.codes[ARM][self._steps] = history.action
-        if intent and (history.intent is not None or history.natural.any()):
-            seen = -1 if history.intent is None else history.intent
-            self._column(intent)[self._steps] = np.where(history.natural, history.action, seen)
+        if intent and history.shows_intent:
+            self._column(intent)[self._steps] = history.intents
 
     def _add_clocks(self, episode: Array) -> None:
         played = self.problem.played
@@ -92,7 +99,10 @@ class Evidence:
             self.codes[PHASE] = (episode // played.period % played.phases)[self.owner]
 
     def _deduce(self, inputs: bool) -> None:
-        """A known one-to-one function of one node makes that node known. An input is made so only with `inputs`."""
+        """A known one-to-one function of one node makes that node known.
+
+        Only observations may reach back to the `inputs`, or an impossible outcome would be blamed on the step before it.
+        """
         for name, node in reversed(self.network.nodes.items()):
             if name in self.codes and node.kind == "table" and len(node.parents) == 1:
                 sound = np.flatnonzero(node.table >= 0)

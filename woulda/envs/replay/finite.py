@@ -34,7 +34,7 @@ class _Group(NamedTuple):
 def suits(problem: Problem, history: History) -> bool:
     """Whether tables cover the state and all that was seen."""
     played, carried = problem.played, problem.scm.carried
-    used = played.intent if history.intent is not None or history.natural.any() else None
+    used = played.intent if history.shows_intent else None
     names = [ARM, used, problem.roles.terminal, *history.seen, *map(following, carried), *map(previous, carried)]
     first = [*map(following, carried), *{"require"} & set(problem.scm.initial)]
     return played.network.covers(filter(None, names)) and played.start_network.covers(first)

@@ -69,6 +69,16 @@ class History:
         """Each row's step within its episode."""
         return np.asarray(np.arange(len(self.episode)) - self.starts[self.episode])
 
+    @cached_property
+    def intents(self) -> Array:
+        """Each row's intent among finite arms, where it was seen or acted on, and otherwise -1."""
+        return np.where(self.natural, self.action, -1 if self.intent is None else self.intent)
+
+    @property
+    def shows_intent(self) -> bool:
+        """Whether any row says what its intent was."""
+        return self.intent is not None or bool(self.natural.any())
+
     def take(self, episodes: Array) -> "History":
         """Some of the episodes, in any order and with any repeats."""
         lengths = self.lengths[episodes]
@@ -79,8 +89,8 @@ class History:
     def head(self, problem: Problem, steps: int) -> "History":
         """What was known after the first `steps` of each episode. With 0, that is its first observation."""
         cut = self.lengths > steps
-        last = {}
-        for name in problem.roles.observe if self.last or cut.all() else ():
+        last, observed = {}, [name for name in self.seen if name in problem.roles.observe]
+        for name in observed if self.last or cut.all() else ():
             last[name] = self.seen[name][self.starts + steps * cut]
             if not cut.all():
                 last[name][~cut] = self.last[name][~cut]

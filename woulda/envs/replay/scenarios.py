@@ -33,7 +33,8 @@ def abduct(problem: Problem, history: History, runs: Any, seed: int, episode: An
     if problem.hooks.posterior:
         scenario: Scenario = problem.hooks.posterior(history, AddressedNoise(seed, "posterior", address))
         return scenario
-    return (finite if finite.suits(problem, history) else weighted).posterior(problem, history, address, seed)  # type: ignore[no-any-return]
+    posterior = finite.posterior if finite.suits(problem, history) else weighted.posterior
+    return posterior(problem, history, address, seed)
 
 
 def again(problem: Problem, scenario: Scenario, policy: Policy | str, runs: Any, seed: int, **options: Any) -> Episodes:

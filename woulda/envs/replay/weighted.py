@@ -5,7 +5,6 @@ it is one path of a particle filter (Gordon, Salmond and Smith, 1993), with more
 """
 
 from collections.abc import Collection, Mapping
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -18,9 +17,8 @@ from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, current, previous, variable
 from woulda.scm_core.noise import AddressedNoise, Law
-from woulda.scm_core.queries.abduction import Abduction
-from woulda.scm_core.queries.posterior import invert
-from woulda.scm_core.system import System, blame
+from woulda.scm_core.queries.peeling import Peeling
+from woulda.scm_core.system import System
 
 PARTICLES = (256, 8192, 262_144)
 MIN_EFFECTIVE = 16
@@ -39,28 +37,6 @@ class _Draws:
         if site not in self.drawn:
             self.drawn[site] = self.source(site, law, (self.particles, *shape)).reshape(self.rows, *shape)
         return self.drawn[site]
-
-
-class _Plan(Abduction):
-    def __init__(self, system: System, known: Collection[str], finite: Collection[str]) -> None:
-        evidence = [name for name in system.equations if name in known]
-        whole = System({**dict.fromkeys(system.inputs, constant(0)), **system.equations}, system.declared)
-        network = SimpleNamespace(values=finite)
-        self.twin = SimpleNamespace(
-            system=whole, observed={*known, *system.inputs}, sites=whole.equations, network=network
-        )  # type: ignore[assignment]
-        self.solved, self.checked, self._taken = [], [], set()
-        self._peel(evidence)
-
-    def weigh(self, values: dict[str, Array], noise: _Draws) -> tuple[Array, Array]:
-        log_weight, densities = np.zeros(noise.rows), np.zeros(noise.rows, int)
-        for name, expr, sites in [*self.solved, *((name, self._equation(name), set[str]()) for name in self.checked)]:
-            self._compute(expr.names, values, noise)  # type: ignore[arg-type]
-            with blame(name):
-                found = invert(expr, values[name], values, noise, sites)
-            noise.drawn |= found.noise
-            log_weight, densities = log_weight + found.log_weight, densities + found.is_density
-        return log_weight, densities
 
 
 def posterior(problem: Problem, history: History, address: Array, seed: int) -> Scenario:
@@ -95,8 +71,7 @@ def _is_exact(problem: Problem, history: History) -> bool:
         return False
     carried = problem.scm.carried if history.last or problem.horizon == 1 else ()
     seen = [*history.seen, *carried]
-    used = history.intent is not None or history.natural.any()
-    asked = [*seen, *filter(None, [problem.roles.terminal, used and problem.played.intent])]
+    asked = [*seen, *filter(None, [problem.roles.terminal, history.shows_intent and problem.played.intent])]
     plan, equations = _plan(problem, False, tuple(seen)), problem.played.system.equations
     reached, sites = set(asked), set()
     for name in reversed(equations):
@@ -113,12 +88,14 @@ def _system(problem: Problem, start: bool) -> System:
     return System({**system.equations, _ENDED: truth}, system.declared)
 
 
-def _plan(problem: Problem, start: bool, known: tuple[str, ...]) -> _Plan:
+def _plan(problem: Problem, start: bool, known: tuple[str, ...]) -> Peeling:
     key = ("inversion", start, frozenset(known))
     if key not in problem.derived:
         network = problem.played.start_network if start else problem.played.network
-        problem.derived[key] = _Plan(_system(problem, start), known, {*network.values, _ENDED})
-    plan: _Plan = problem.derived[key]
+        system = _system(problem, start)
+        evidence = [name for name in system.equations if name in known]
+        problem.derived[key] = Peeling(system, {*known, *system.inputs}, evidence, {*network.values, _ENDED})
+    plan: Peeling = problem.derived[key]
     return plan
 
 
@@ -136,7 +113,7 @@ class _Filter:
         self._first = {name: values.copy() for name, values in self._state.items()}
         fresh = any(name == current(name) != "t" for name in history.last)
         for t in range(history.lengths.max() + fresh):
-            going = np.flatnonzero(history.lengths > t)
+            going = np.flatnonzero((history.lengths > t) & (self.failed < 0))
             kinds = self._kinds(going, t)
             for kind in np.unique(kinds):
                 self._step(going[kinds == kind], t)

@@ -112,12 +112,13 @@ def _state(size: int, agent: int, boxes: Array) -> int:
 
 
 @inplace_kernel
-def _find(room: Array, flag: int, cells: Array) -> None:
+def _find(room: Array, flag: int, cells: Array) -> int:
     count = 0
     for cell in range(len(room)):
         if room[cell] & flag:
             cells[count] = cell
             count += 1
+    return count
 
 
 @inplace_kernel
@@ -185,7 +186,10 @@ def solutions(rooms: Array, size: int, boxes: int) -> Array:
     """For each room, the moves left from every state of its agent and boxes."""
     distances, queue, cells = _workspace(size, boxes, len(rooms))
     for row in range(len(rooms)):
-        _solve(rooms[row], size, UNSOLVED - 1, distances[row], queue, cells)
+        if row and (rooms[row] == rooms[row - 1]).all():  # A search plays each level several times.
+            distances[row] = distances[row - 1]
+        else:
+            _solve(rooms[row], size, UNSOLVED - 1, distances[row], queue, cells)
     return distances
 
 
@@ -289,12 +293,31 @@ def draw_rooms(
     return rooms, -1, 0
 
 
-@inplace_kernel
+@kernel
+def _has_dead_box(room: Array, size: int) -> bool:
+    """Whether some box could not reach a target even if it were alone. That saves most searches."""
+    alive, stack = np.zeros(len(room), np.bool_), np.empty(4 * len(room), np.int32)
+    count = _find(room, TARGET, stack)
+    while count:
+        count -= 1
+        cell = stack[count]
+        for move in range(0 if alive[cell] else 4):
+            step = stride(size, move)
+            if not room[cell + step] & WALL and not room[cell + 2 * step] & WALL:
+                stack[count] = cell + step
+                count += 1
+        alive[cell] = True
+    for cell in range(len(room)):  # noqa: SIM110  # numba has no `any` of a generator
+        if room[cell] & BOX and not alive[cell]:
+            return True
+    return False
+
+
+@kernel
 def _passes(room: Array, levels: Levels, distances: Array, queue: Array, cells: Array) -> bool:
     size = levels.size
-    for cell in range(len(room)):  # A box in a corner saves the search.
-        if room[cell] == BOX and (room[cell - 1] | room[cell + 1]) & (room[cell - size] | room[cell + size]) & WALL:
-            return False
+    if _has_dead_box(room, size):
+        return False
     reached = _solve(room, size, levels.longest, distances, queue, cells)
     moves = _moves_left(room, size, distances, cells)
     for each in range(reached):

@@ -122,7 +122,7 @@ class _Game:
         return lambda obs, move, t: rules.recall(memory, _flat(obs), move.astype(np.int32), t.astype(np.int32), size)
 
     def posterior(self, history: History, noise: Noise) -> Scenario:
-        """The level, given the views, moves and rewards; and the masks, given which tiles showed."""
+        """The level, given the views, moves and rewards; the masks, given which tiles showed; and the intents."""
         count, steps, at = len(history), int(history.lengths.max()), (history.episode, history.t)
         views, shown = self._views(history)
         moves, rewards = np.zeros((count, steps), np.int32), np.zeros((count, steps))
@@ -134,13 +134,21 @@ class _Game:
         rooms, failed, step = rules.draw_rooms(self.levels, tickets, seen, views, moves, rewards, history.lengths)
         if failed >= 0:
             raise history.impossible(failed, step)
-        later, masks = views[:, 1:][shown[:, 1:]], np.full(views[:, 1:].shape, np.nan)
-        fresh = noise("mask", "uniform", masks.shape[1:])[shown[:, 1:]] if steps else later
-        low, high = intervals("bernoulli", np.array([1 - self.masking, self.masking]))
-        drawn = np.where(later == UNKNOWN, low[1] + (high[1] - low[1]) * fresh, low[0] + (high[0] - low[0]) * fresh)
-        masks[shown[:, 1:]] = np.where(rules.in_sight(later, self.levels.size), fresh, drawn)
         start = {"room": self._square(rooms), "view": self._square(views[:, 0])}
-        return Scenario({"mask#0": self._square(masks)} if steps else {}, start)
+        if not steps:
+            return Scenario(start=start)
+        later, hidden = shown[:, 1:], views[:, 1:] == UNKNOWN
+        masks, (low, high) = (
+            noise("mask", "uniform", hidden.shape[1:]),
+            intervals("bernoulli", np.array([1 - self.masking, self.masking])),
+        )
+        told = later[..., None].repeat(hidden.shape[2], axis=2)
+        told[later] = ~rules.in_sight(views[:, 1:][later], self.levels.size)
+        masks = np.where(told, low[1 * hidden] + (high - low)[1 * hidden] * masks, masks)
+        intents = np.full(moves.shape, -1)
+        intents[at] = history.intents
+        urges = np.where(intents >= 0, (intents + noise("move", "uniform", (steps,))) / 4, np.nan)
+        return Scenario({"mask#0": self._square(masks), "move#0": urges}, start)
 
     def _views(self, history: History) -> tuple[Array, Array]:
         """Each episode's views in order, and which of them were logged."""

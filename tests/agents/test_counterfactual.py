@@ -1,0 +1,140 @@
+import gc
+import types
+
+import numpy as np
+import pytest
+
+import woulda
+from woulda import SCM, Problem, WouldaError
+from woulda.agents.registry import AgentSpec
+from woulda.envs.simulator import Simulator
+from woulda.experiments.play import Setting, check, play
+from woulda.experiments.play.match import Match
+from woulda.experiments.studies.cfgps_2018 import wrong_demand
+from woulda.scm_core.noise import noise_key
+
+REPLAYING, WEIGHTING = ({"name": "counterfactual-regret", "model": model} for model in (True, False))
+
+
+def scores(problem, agent, steps, runs=range(32), **options):
+    return play(Setting(problem, AgentSpec.parse(agent), steps, **options), runs)
+
+
+@pytest.mark.parametrize(("name", "horizon"), [("greedy-casino", 1), ("medical", 3)])
+def test_regret_is_sublinear_with_either_source_and_far_less_with_replay(name, horizon):
+    problem = Problem.load(name, horizon=horizon)
+    weighting = scores(problem, WEIGHTING, 1000 * horizon).curves["counterfactual_regret"].mean(axis=0)
+    replaying = scores(problem, REPLAYING, 100 * horizon).curves["counterfactual_regret"].mean(axis=0)
+    for regret in (weighting, replaying):
+        assert regret[-1] < 10**0.85 * regret[9]
+    assert replaying[-1] < weighting[9] / 2
+
+
+def test_regret_matching_finds_a_reward_that_only_a_detour_reaches():
+    """The detour looks bad while the policy at its end is still random, so that state must be learned unvisited."""
+    equations = {"X": "bernoulli(0.5)", "S": "prev(S) and X", "Y": "S if t == 2 else 0.3 * (t == 0 and not X)"}
+    problem = Problem(
+        SCM(initial={"S": "1"}, equations=equations), action="X", reward="Y", observe="prev(S)", horizon=3
+    )
+    for agent, steps in ((REPLAYING, 150), (WEIGHTING, 1500)):
+        assert scores(problem, agent | {"intent": False}, steps, range(8)).finals["final_return"].min() == 1
+
+
+@pytest.mark.parametrize("agent", [REPLAYING, WEIGHTING])
+def test_a_run_is_the_same_alone_as_in_a_batch_where_episodes_end_apart(agent):
+    problem = Problem.load("medical", horizon=4, terminal="Y")
+    together, alone = (scores(problem, agent, 40, runs).curves["reward"] for runs in (range(6), range(4, 5)))
+    assert np.array_equal(together[4], alone[0])
+
+
+@pytest.mark.parametrize(("name", "roles"), [("greedy-casino", {}), ("medical", {"horizon": 3}), ("inventory", {})])
+def test_planning_in_a_right_model_has_no_regret(name, roles):
+    found = scores(Problem.load(name, **roles), "model-planning", 30, range(4))
+    np.testing.assert_allclose(found.finals["counterfactual_regret"], 0, atol=1e-9)
+
+
+def test_real_episodes_repair_a_wrong_noise_prior():
+    results, best = (
+        wrong_demand(runs=2, steps=2000, seed=0),
+        Problem.load("inventory", horizon=5).optimum.interventional,
+    )
+    assert results.mean("cf-gps", "final_return") > 0.95 * best
+    assert results.mean("mb-ps", "final_return") < 0.5 * best
+
+
+def test_a_network_learns_sokoban_better_from_replay_than_from_the_prior():
+    pytest.importorskip("torch")
+    problem = Problem.load("po-sokoban", size=6, horizon=10)
+    guided, unguided = (
+        scores(problem, {"name": name, "scenarios": 256, "hidden": 32, "rate": 0.01}, 30_000, range(1)).finals[
+            "success_rate"
+        ][0]
+        for name in ("cf-gps", "mb-ps")
+    )
+    assert guided > max(unguided + 0.1, 0.5)
+
+
+def reachable(root):
+    """Every object that can be reached from `root`, other than through modules and classes."""
+    seen, queue = {}, [root]
+    while queue:
+        item = queue.pop()
+        if id(item) not in seen and not isinstance(item, types.ModuleType | type):
+            seen[id(item)] = item
+            if isinstance(item, types.FunctionType):
+                queue += [item.__closure__, item.__defaults__]
+            elif isinstance(item, np.ndarray):
+                queue.append(item.base)
+            elif type(item).__module__.split(".")[0] not in ("numba", "torch"):
+                queue += gc.get_referents(item)
+    return list(seen.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "agent"), [("po-sokoban", "cf-gps"), ("sepsis", "cf-gps"), ("greedy-casino", REPLAYING)]
+)
+def test_no_agent_can_reach_the_real_noise_seed_or_level(name, agent):
+    if name == "po-sokoban":
+        pytest.importorskip("torch")
+    problem, seed = Problem.load(name), 987_654_321_012
+    match = Match(
+        Setting(problem, AgentSpec.parse(agent), 200, seed), range(1), record=("prev(room)",) * (name == "po-sokoban")
+    )
+    match.finish()
+    found = reachable(match.player.agent)
+    assert any(item is problem.granted_model.played.network for item in found)
+    assert not any(isinstance(item, Simulator | Match | Setting) for item in found)
+    sites = [node.site for node in problem.played.network.nodes.values()] + ["mask#0", "initial ticket#0"]
+    secrets = [seed, *(int(noise_key(seed, "world", site)) for site in sites)]
+    arrays = [item for item in found if isinstance(item, np.ndarray) and item.dtype.kind in "iuf"]
+    assert not any(type(item) in (int, np.int64) and item in secrets for item in found)
+    assert not any(np.isin(array, secrets).any() for array in arrays if array.dtype == np.int64)
+    assert not any(np.may_share_memory(array, match.simulator.state) for array in arrays)
+    if name == "po-sokoban":
+        assert not any(item is problem for item in found)
+        room = match.simulator.peek("prev(room)")[match.simulator.t.argmin()].ravel()
+        flat = [array.reshape(-1, 49) for array in arrays if array.size % 49 == 0]
+        assert not any((rooms == room).all(axis=1).any() for rooms in flat)
+
+
+def test_a_replayed_scenario_is_not_the_real_luck():
+    """With the same seed on both sides, noise that the log says nothing about must still be drawn afresh."""
+    scm = SCM(noise={"U": "bernoulli(0.5)"}, equations={"X": "bernoulli(0.5)", "Y": "U * X"})
+    problem = Problem(scm, action="X", reward="Y")
+    real = woulda.collect(problem, "always:1", 2000, seed=0).rewards
+    guessed = woulda.replay(problem, woulda.collect(problem, "always:0", 2000, seed=0), "always:1", seed=0).returns
+    assert (guessed[:, 0] == real).mean() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "agent", "message"),
+    [
+        ("medical", "counterfactual-regret", "a horizon"),
+        ("po-sokoban", "counterfactual-regret", "finite observations"),
+        ("greedy-casino", {"name": "cf-gps", "model": False}, "a model"),
+        ("medical", {"name": "cf-gps", "observe": False}, "observations of its model"),
+    ],
+)
+def test_unsuitable_problems_are_refused(name, agent, message):
+    with pytest.raises(WouldaError, match=message):
+        check(Setting(Problem.load(name), AgentSpec.parse(agent), 100))

@@ -1,0 +1,166 @@
+"""Off-policy estimates that are all too hopeful, and the patients to review (Oberst and Sontag, 2019)
+
+Each data set logs a physician who sees everything. An MDP is counted from what the log shows, a policy is planned in
+it, and that policy is valued on the same data. The counterfactuals take the counted MDP to be a Gumbel-max model, so they
+are as wrong as it is. Their use is `patients`: those of the first data set whose death the policy is said to avert
+or to cause.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from woulda.arrays import Array
+from woulda.envs.problem import Problem
+from woulda.envs.replay.history import History
+from woulda.envs.rollout import Episodes, rollout
+from woulda.envs.truth import dynamic
+from woulda.experiments.plots import style
+from woulda.experiments.replay import Replay, replay
+from woulda.experiments.studies import Findings
+from woulda.scm_core.model import SCM
+
+DRAWS = 5
+PUBLISHED = {  # the mean and the 95% range over 100 data sets, from the authors' notebooks
+    "diabetes and glucose": {
+        "observed": (0.310, 0.269, 0.351),
+        "weighted importance sampling": (0.607, -0.422, 0.990),
+        "the same, on held-out episodes": (0.315, -0.924, 0.988),
+        "model-based": (0.813, 0.570, 0.963),
+        "true": (-0.274, -0.585, 0.055),
+    },
+    "nothing": {
+        "observed": (0.310, 0.269, 0.351),
+        "weighted importance sampling": (0.580, -0.234, 0.924),
+        "the same, on held-out episodes": (-0.037, -0.938, 0.799),
+        "model-based": (0.578, 0.374, 0.727),
+        "true": (-0.193, -0.405, 0.000),
+    },
+}
+_OUTCOMES = np.array(["died", "still in care", "discharged"])
+
+
+def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
+    """`runs` data sets, each of `steps` episodes."""
+    rows, replays = [], []
+    for hidden, hide in zip(PUBLISHED, (["diabetes", "glucose"], []), strict=True):
+        problem = Problem.load("sepsis", hide=hide)
+        for run in range(runs):
+            logged, held_out = (rollout(problem, "natural", range(steps), seed, episode=2 * run + k) for k in (0, 1))
+            counted = _Counted.of(problem, logged)
+            values = {
+                "observed": logged.returns(1).mean(),
+                "weighted importance sampling": counted.weighted(logged),
+                "the same, on held-out episodes": counted.weighted(held_out),
+                "model-based": counted.value(),
+            }
+            if hide:
+                found = counted.replayed(logged, seed + run)
+                replays, values["counterfactual"] = replays or [found], found.value
+            values["true"] = problem.value(counted.policy)
+            rows += [{"hidden": hidden, "estimate": name, "value": value} for name, value in values.items()]
+    estimates, patients = pl.DataFrame(rows).drop_nans(), _patients(replays[0])
+    changes = patients.group_by("outcome", "predicted").len("patients").sort("outcome", "predicted")
+    patients = patients.filter((pl.col("outcome") == "died") | (pl.col("predicted") == "died"))
+    return {"summary": _summary(estimates), "changes": changes, "patients": patients, "estimates": _figure(estimates)}
+
+
+@dataclass(frozen=True)
+class _Counted:
+    """An MDP over the observations that were logged, then death and discharge. An untried action leads to death."""
+
+    problem: Problem
+    state: Array  # of each observation
+    start: Array
+    transitions: Array
+    behaviour: Array  # `[obs, action]`
+    policy: Array  # `[obs]`
+
+    @classmethod
+    def of(cls, problem: Problem, logged: Episodes) -> "_Counted":
+        steps = logged.steps
+        seen = np.union1d(steps.obs, steps.next_obs[steps.reward == 0])
+        state = np.zeros(problem.observations.count, int)
+        state[seen] = np.arange(len(seen))
+        counts = np.zeros((len(seen) + 2, len(problem.arms), len(seen) + 2))
+        np.add.at(counts, (state[steps.obs], steps.action, _arrivals(state, logged)), 1)
+        tried = counts.sum(axis=2)
+        counts[..., -2] += tried == 0
+        transitions = counts / np.maximum(tried, 1)[..., None]
+        behaviour, policy = np.zeros((len(state), len(problem.arms))), np.zeros(len(state), int)
+        behaviour[seen] = (tried / np.maximum(tried.sum(axis=1, keepdims=True), 1))[:-2]
+        policy[seen] = dynamic.solve(_mdp(transitions, 0.99)).round(9).argmax(axis=1)
+        start = np.bincount(state[steps.obs[steps.t == 0]], minlength=len(counts))
+        return cls(problem, state, start / start.sum(), transitions, behaviour, policy)
+
+    @property
+    def actions(self) -> Array:
+        """The policy, by state."""
+        actions = np.zeros(len(self.start), int)
+        np.maximum.at(actions, self.state, self.policy)
+        return actions
+
+    def weighted(self, episodes: Episodes) -> float:
+        obs, action = episodes.steps.obs, episodes.steps.action
+        chance = self.behaviour[obs, action]
+        ratios = np.where((self.policy[obs] == action) & (chance > 0), 1 / np.maximum(chance, 1e-12), 0)
+        weights = np.multiply.reduceat(ratios, np.flatnonzero(episodes.steps.t == 0))
+        return float(weights @ episodes.returns(1) / weights.sum()) if weights.any() else np.nan
+
+    def value(self) -> float:
+        values = dynamic.follow(_mdp(self.transitions, 1), self.problem.horizon or 0, self.actions[None, :-2, None])
+        return float(self.start[:-2] @ values[:, 0])
+
+    def replayed(self, logged: Episodes, seed: int) -> Replay:
+        states, arms, _ = self.transitions.shape
+        scm = SCM(
+            name="counted sepsis",
+            constants={"first": self.start, "chances": self.transitions, "paid": [0] * (states - 2) + [-1, 1]},
+            values={"treatment": list(range(arms))},
+            initial={"S": "categorical(first)"},
+            equations={"treatment": "0", "S": "gumbel_max(chances[prev(S)][treatment])", "outcome": "paid[S]"},
+        )
+        roles = {"action": "treatment", "reward": "outcome", "observe": "prev(S)", "terminal": "outcome"}
+        model, actions = Problem(scm, horizon=self.problem.horizon, **roles), self.actions
+        steps = logged.steps._replace(obs=self.state[logged.steps.obs], next_obs=_arrivals(self.state, logged))
+        return replay(model, History.of(model, steps), lambda obs, intent, t: actions[obs], draws=DRAWS, seed=seed)
+
+
+def _arrivals(state: Array, logged: Episodes) -> Array:
+    steps = logged.steps
+    return np.where(steps.reward == 0, state[steps.next_obs], state.max() + 1 + (steps.reward > 0))
+
+
+def _mdp(transitions: Array, discount: float) -> dynamic.MDP:
+    return dynamic.MDP.of(transitions[:-2, :, -1] - transitions[:-2, :, -2], transitions[:-2, :, :-2], discount)
+
+
+def _patients(found: Replay) -> pl.DataFrame:
+    """Those whose likeliest counterfactual outcome is not the one that they had."""
+    shares = (found.returns[..., None] == [-1, 0, 1]).mean(axis=1)
+    outcome, predicted = _OUTCOMES[found.factual.astype(int) + 1], _OUTCOMES[shares.argmax(axis=1)]
+    columns = {"episode": found.history.names, "outcome": outcome, "predicted": predicted, "share": shares.max(axis=1)}
+    return (
+        pl.DataFrame(columns)
+        .filter(outcome != predicted)
+        .sort("outcome", "share", descending=[False, True], maintain_order=True)
+    )
+
+
+def _summary(estimates: pl.DataFrame) -> pl.DataFrame:
+    value, names = pl.col("value"), ["hidden", "estimate", "published", "published_low", "published_high"]
+    published = [(hidden, name, *row) for hidden, rows in PUBLISHED.items() for name, row in rows.items()]
+    ours = {"mean": value.mean(), "low": value.quantile(0.025, "linear"), "high": value.quantile(0.975, "linear")}
+    table = estimates.group_by("hidden", "estimate", maintain_order=True).agg(**ours)
+    return table.join(pl.DataFrame(published, names, orient="row"), names[:2], "left", maintain_order="left")
+
+
+def _figure(estimates: pl.DataFrame) -> style.Figure:
+    figure, panels = style.panels(2, size=(4.8, 2.6))
+    for axes, table in zip(panels, estimates.partition_by("hidden"), strict=True):
+        parts = table.partition_by("estimate")[::-1]
+        labels, look = [part["estimate"][0] for part in parts], {"whis": (2.5, 97.5), "showfliers": False}
+        axes.boxplot([part["value"] for part in parts], orientation="horizontal", tick_labels=labels, **look)  # type: ignore[arg-type]
+        axes.set(title=f"{table['hidden'][0]} hidden", xlabel="value over data sets", xlim=(-1.05, 1.05))
+    return figure
