@@ -75,6 +75,12 @@ def test_a_run_is_the_same_alone_as_in_a_batch(agent):
     assert {name: values[0] for name, values in alone.items()} == {name: values[2] for name, values in together.items()}
 
 
+def test_a_stale_hope_is_not_followed_until_the_next_plan():
+    """With a patience of 1, a plan stands for as long as the run so far. One arm always pays 1, and the other 0."""
+    problem = Problem(SCM(equations={"X": "bernoulli(0.5)", "Y": "X"}), action="X", reward="Y")
+    assert scores(problem, "ucbvi", 4000, patience=1, c=1)["counterfactual_regret"].max() <= 20
+
+
 def test_naive_planning_is_misled_by_confounding_alone():
     confounded, clean = (Problem.load("treatment-regime", strength=strength, points=100) for strength in (3, 0))
     misled, sound = (scores(each, "naive-planning", 2, 100_000, runs=range(1)) for each in (confounded, clean))

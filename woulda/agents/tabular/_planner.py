@@ -23,6 +23,8 @@ class Planner:
 
     It plans again whenever its steps have grown by the share `patience`, in whole horizons. That is the same moment
     in every run, and the plans grow only with the logarithm of the steps. With no `patience`, it never learns.
+    A plan can stand for long, so a hope in it is followed only until the action's plays have doubled, which is when
+    Jaksch, Ortner and Auer (2010) would plan again. From then on, the best expected action takes its place.
     """
 
     def __init__(
@@ -39,16 +41,20 @@ class Planner:
         for records in trusted:
             self.experience.add(records)
         self._recent: list[Step] = []
-        self._plan: Array | None = None
         self._guess: Array | None = None
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """The best action of the plan, with ties broken at random."""
-        if self._plan is None or (self.patience is not None and self.clock >= self.due):
-            self._plan, episode = self.explore(self._caught_up()), self.briefing.horizon or _LEAST_WAIT
-            self.due = self.clock + episode * max(1, int(self.clock * (self.patience or 0)) // episode)
-        q = self._look_up(self._plan, obs, intent, t)
-        return np.asarray(np.where(q >= q.max(axis=1, keepdims=True), self.dice.uniform(q.shape[1]), -1).argmax(axis=1))
+        if self.clock >= self.due:
+            self._plan()
+        stage, row = self._place(obs, intent, t)
+        luck = self.dice.uniform(len(self.briefing.arms))
+        hoped, expected = (
+            np.where(q >= q.max(axis=1, keepdims=True), luck, -1).argmax(axis=1)
+            for q in (self._hoped[stage, row], self._expected[stage, row])
+        )
+        self._allowance[row, hoped] -= 1
+        return np.where(self._allowance[row, hoped] >= 0, hoped, expected)
 
     def update(self, step: Step) -> None:
         """Keep the step for the next plan."""
@@ -58,22 +64,26 @@ class Planner:
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """The best action in the estimated model."""
-        if self._guess is None:
-            self._guess = expected_values(self._caught_up())
-        return self.dice.best(self._look_up(self._guess, obs, intent, t))
+        return self.dice.best(self._estimate()[self._place(obs, intent, t)])
 
-    def _caught_up(self) -> Experience:
+    def _plan(self) -> None:
+        episode = self.briefing.horizon or _LEAST_WAIT
+        self._expected = self._estimate()
+        self._hoped, self._allowance = self.explore(self.experience), np.maximum(self.experience.plays, episode)
+        self.due = self.clock + episode * max(1, int(self.clock * (self.patience or 0)) // episode)
+
+    def _estimate(self) -> Array:
+        """`expected_values`, after counting the recent steps."""
         if self._recent:
             self.experience.add_steps(self._recent)
             self._recent = []
-        return self.experience
+        if self._guess is None:
+            self._guess = expected_values(self.experience)
+        return self._guess
 
-    def _look_up(self, q: Array, obs: Array, intent: Array | None, t: Array) -> Array:
-        briefing = self.briefing
-        row = np.arange(briefing.runs) * briefing.contexts + (
-            obs if intent is None else obs * briefing.intents + intent
-        )
-        return np.asarray(q[np.minimum(t, self.stages - 1), row])
+    def _place(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array]:
+        context = obs if intent is None else obs * self.briefing.intents + intent
+        return np.minimum(t, self.stages - 1), np.arange(self.briefing.runs) * self.briefing.contexts + context
 
 
 def expected_values(experience: Experience) -> Array:
