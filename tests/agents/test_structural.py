@@ -89,6 +89,14 @@ def test_clipped_weights_see_through_a_common_cause():
     assert scores(Problem.load("parallel-xor"), agent, 1000, 85, "simple_regret").mean() < 0.001
 
 
+def test_importance_weights_ignore_a_shift_of_the_reward():
+    def regret(shift):
+        scm = SCM(equations={"X": "bernoulli(0.5)", "Y": f"{shift} + bernoulli(0.4 + 0.2 * X)"})
+        return scores(Problem(scm, intervene=["X"], reward="Y"), "importance-bandit", 50, 50, "simple_regret")
+
+    assert regret(100) == pytest.approx(regret(0))
+
+
 def test_the_best_shares_reach_the_known_hardness():
     """With m rare arms, each takes 1 / (m + 2) of the rounds."""
     problem = Problem.load("parallel", n=8, m=3)

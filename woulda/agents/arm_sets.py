@@ -22,7 +22,8 @@ def considered_sets(briefing: Briefing, choice: str) -> set[frozenset[str]]:
 def considered_arms(briefing: Briefing, choice: str) -> Array:
     """The numbers of the finite arms that set a minimal set, a possibly optimal one, or as many targets as they may."""
     arms, graph = briefing.arms, briefing.graph
-    require(arms.optional and len(arms), f"finite arms from `intervene` for arms = {choice!r}. Use arms = 'all'")
+    require(len(arms), f"finite arms for arms = {choice!r}. Remove it, or give 'cbo' sets = {choice!r}")
+    require(arms.optional, f"arms from `intervene` for arms = {choice!r}. Use arms = 'all'")
     masks, set_of_arm = np.unique(arms.table >= 0, axis=0, return_inverse=True)
     sets = [frozenset(arms.targets[target] for target in np.flatnonzero(mask)) for mask in masks]
     largest = max(map(len, sets))

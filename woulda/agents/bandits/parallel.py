@@ -23,7 +23,7 @@ class _State(NamedTuple):
 
 @agent("parallel-bandit", feedback=True)
 def parallel_bandit(briefing: Briefing, dice: Dice) -> CountingAgent:
-    """Observe for half the steps, then play the arms that rarely occurred (Lattimore, Lattimore and Reid, 2016, Algorithm 1).
+    """Observe for half the steps, then play the arms that rarely occurred (Lattimore et al., 2016, Algorithm 1).
 
     It serves simple regret, and assumes that seeing a variable's value is as good as setting it.
     """

@@ -29,7 +29,7 @@ class BetaBeliefs(NamedTuple):
 
     @classmethod
     def of(cls, briefing: Briefing, dice: Dice, forgetting: float) -> "BetaBeliefs":
-        """Uniform priors. Expected counts take the prior's place, as in the causal bandit papers: their zeros are true."""
+        """Uniform priors. Expected counts take the prior's place, as in the papers: their zeros are true."""
         counts = Counts.of(briefing, forgetting)
         exact = briefing.logs is not None and briefing.logs.expected and forgetting == 1
         prior = np.where(exact & (counts.cells[0, ..., PLAYS] > 0), 0.0, 1.0)
@@ -56,7 +56,7 @@ def thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> Co
 
 @agent("causal-thompson", intent=True, logs=True)
 def causal_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
-    """Thompson sampling for each intent, seeded and weighted by observational logs (Bareinboim, Forney and Pearl, 2015).
+    """Thompson sampling for each intent, seeded and weighted by observational logs (Bareinboim et al., 2015).
 
     The logs say what following an intent pays. The draws on whichever side looks worse, the intended arm or the rest,
     shrink by the difference. With no logs it is `thompson` with intent.

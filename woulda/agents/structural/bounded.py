@@ -31,7 +31,7 @@ def b_kl_ucb(
     confidence: Annotated[float, Field(gt=0, lt=1)] | None = None,
     forgetting: Forgetting = 1.0,
 ) -> CountingAgent:
-    """kl-UCB, capped by the causal bounds of observational logs, without the arms they rule out (Zhang and Bareinboim, 2017).
+    """kl-UCB within the causal bounds that observational logs put on each arm (Zhang and Bareinboim, 2017).
 
     A wrong cap can cost regret at every step, so the bounds of sampled logs are widened until all hold with
     `confidence`, by default 1 - 1/steps. Experimental logs count as plays.

@@ -30,7 +30,7 @@ class _Fusion(NamedTuple):
 
 @agent("data-fusion", intent=True, logs=True)
 def data_fusion(briefing: Briefing, dice: Dice, seeded: bool = False, forgetting: Forgetting = 1.0) -> CountingAgent:
-    """Thompson sampling for each intent, weighted by estimates from logs and experiments (Forney, Pearl and Bareinboim, 2017).
+    """Thompson sampling for each intent, weighted by estimates from logs and experiments (Forney et al., 2017).
 
     An arm's experimental mean is an average over intents, so what it pays under the others gives its value under this
     one. `seeded` also starts the posterior of each intended arm from the logs, which the authors' code does not.

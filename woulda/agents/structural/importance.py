@@ -28,6 +28,7 @@ class _Weighting(NamedTuple):
     weights: Array
     factors: Array
     digits: Array
+    low: float  # the least reward, from which all are measured
     limit: float  # of a ratio
     values: Array  # [group, run]; it and the rest are scratch space
     chances: Array
@@ -47,7 +48,8 @@ def importance_bandit(
     rounds that set nothing; the other shares minimise the worst variance. `clip` caps the ratios at the paper's
     threshold, which biases the estimates of rare arms downwards.
     """
-    laws, arms = told_laws(briefing), len(briefing.arms)
+    laws, arms, low = told_laws(briefing), len(briefing.arms), briefing.reward_range[0]
+    require(math.isfinite(low), "rewards with a known range. Use 'c-thompson'")
     require(arms <= MAX_ARMS, f"at most {MAX_ARMS:,} arms. Pass arms = 'pomis', or use 'c-thompson'")
     require(briefing.logs is None, "to have drawn each arm itself, so it cannot use logs. Remove logs = true")
     require(watch is None or (arms > 1 and not briefing.arms[0]), "an arm that sets nothing for `watch`. Remove it")
@@ -55,7 +57,7 @@ def importance_bandit(
     limit = math.sqrt(hardness * briefing.steps / math.log(2 * briefing.steps * arms))
     state = _Weighting(
         *(np.zeros((briefing.runs, arms)), shares, np.cumsum(shares)[:-1], laws.weights, _scaled(laws)),
-        *(feedback_digits(briefing, laws), limit if clip else math.inf),
+        *(feedback_digits(briefing, laws), low, limit if clip else math.inf),
         *(np.zeros((len(laws.groups), briefing.runs), np.int32), np.zeros(arms), np.zeros(arms)),
     )
     # Estimates that differ only by rounding are ties.
@@ -133,7 +135,8 @@ def _reweigh(state: _Weighting, turn: Turn) -> None:
     read_groups(state.digits, turn, state.values)
     chances, product, arms = state.chances, state.product, len(state.chances)
     for run in range(len(turn.action)):
-        if turn.reward[run] == 0:
+        reward = turn.reward[run] - state.low
+        if reward == 0:
             continue
         chances[:] = 0
         for component in range(len(state.weights)):
@@ -149,4 +152,4 @@ def _reweigh(state: _Weighting, turn: Turn) -> None:
         for arm in range(arms):
             mixed += state.shares[arm] * chances[arm]
         for arm in range(arms):
-            totals[arm] += turn.reward[run] * min(chances[arm] / mixed, state.limit)
+            totals[arm] += reward * min(chances[arm] / mixed, state.limit)

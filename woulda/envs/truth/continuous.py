@@ -10,6 +10,7 @@ from woulda.arrays import Array
 from woulda.envs.observations import index_of
 from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem
+from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Simulator, simulate
 from woulda.envs.truth.base import Optimum, Recommend, Truth
 from woulda.envs.truth.means import mean_system
@@ -64,8 +65,9 @@ def continuous_truth(problem: Problem) -> Truth:
         *[f"The best policy also sees {', '.join(hidden)}, which agents cannot."] * bool(hidden),
         *["The regret of each step would take too long, so there is only simple regret."] * (not affordable),
     ]
-    optima = (float(values.mean()) for values in (natural, best[blind], best[aware]))
-    optimum = Optimum(*optima, kind="upper bound" if hidden else "estimate", stderr=stderr, note=" ".join(notes))  # type: ignore[misc]
+    kind = "upper bound" if hidden else "estimate"
+    optima = float(natural.mean()), float(best[blind].mean()), float(best[aware].mean())
+    optimum = Optimum(*optima, kind=kind, stderr=stderr, note=" ".join(notes))
     return Truth(optimum, float(uniform.mean()), record=record, regret=regret if affordable else None, judge=judge)
 
 
@@ -74,8 +76,6 @@ def _situations(problem: Problem, rows: int, episode: Array | int, record: tuple
 
 
 def _rewards(problem: Problem, policy: str) -> Array:
-    from woulda.envs.rollout import rollout
-
     episode = np.arange(_ROWS) % problem.played.phases * problem.played.period
     return np.asarray(
         rollout(problem, policy, range(_ROWS), 0, stream="truth", episode=episode, feedback=False).steps.reward

@@ -1,6 +1,6 @@
-"""Causal Bayesian optimisation: what the graph saves in the cost of experiments (Aglietti, Lu, Paleyes and González, 2020)
+"""Causal Bayesian optimisation: what the graph saves in the cost of experiments (Aglietti et al., 2020)
 
-Each of 40 trials holds one intervention for a 40th of the steps, and costs 1 for each variable that it sets. The paper's
+Each of 40 trials holds one intervention, and costs 1 for each variable that it sets. The paper's
 trials are all but free of noise; these are means of 100 draws. `cost_to_reach` is the median cost after which a run's
 recommendation stays within 0.05 of the optimum, and infinite if most runs end further off.
 """

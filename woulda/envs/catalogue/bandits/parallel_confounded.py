@@ -1,4 +1,4 @@
-"""The parallel bandit with a common cause Z of its variables, which may be set too; `m` of the `n` never occur unless set.
+"""The parallel bandit with a common cause Z of its `n` variables, which may be set too; `m` never occur unless set.
 Lattimore, Lattimore and Reid (2016), "Causal Bandits: Learning Good Interventions via Causal Inference".
 """
 
