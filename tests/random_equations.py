@@ -41,3 +41,43 @@ def sequential_problems(draw):
     roles |= draw(st.sampled_from([{"action": "X"}, {"intervene": ["X", "S"]}]))
     roles |= draw(st.sampled_from([{"horizon": 3}, {"time_limit": 3}]))
     return {"equations": equations, "initial": initial, "values": {"X": [0, 1, 2]}}, roles
+
+
+_MIXED_FORMS = [
+    "normal({a} / 2, 1 + abs({b}))",
+    "uniform(-1, 2 + {a} ** 2) - min({a}, {b}, 0.5) * max([{b}, 0])",
+    "tanh({a}) + sin({b}) * cos({a}) + sigmoid({b}) + exp(-abs({a}))",
+    "log({a}) if {a} > 0.1 else sqrt(1 - min({a}, 0))",
+    "clip({a}, -1, 1) // 0.3 + {b} % 2 + 2 ** clip({b}, -2, 2)",
+    "({a} > 0) ^ ({b} <= 0.5) | ({a} != {b}) & (not {a} >= 1)",
+    "{a} > 0 and normal({b}, 1) or 0.25",
+    "bernoulli(sigmoid({a})) + [[0.5, 1.5], [2, 3]][{a} > 0][{b} < 0] * {b}",
+    "categorical([0.5 * sigmoid({a}), 0, 1 - 0.5 * sigmoid({a})])",
+    "gumbel_max([0.5 * sigmoid({a}), 0, 0.5 - 0.5 * sigmoid({a}), 0.5]) * 0.5",
+    "[{a}, {b}, 3][bernoulli(0.5) + ({a} > {b})]",
+    "max(normal([{a}, {b}], 1) * [1, 2]) + F[1] + F[bernoulli(0.5)]",
+    "[1, 2, 4][mood] * {a} + (mood == 'calm') + (mood > 'calm')",
+]
+
+
+@st.composite
+def mixed_problems(draw):
+    """The same, for models with continuous, labelled and array-valued variables, and any shape of action."""
+
+    def equation(*parents):
+        a, b = (draw(st.sampled_from(["prev(S)", "t", "F[0]", *parents])) for _ in range(2))
+        return draw(st.sampled_from(_MIXED_FORMS)).format(a=a, b=b)
+
+    equations = {"F": "normal(0, 1, shape=[2])", "mood": "'sad' if F[0] < -0.5 else ['calm', 'glad'][F[1] > 0]"}
+    equations |= {"V0": equation(), "V1": equation("V0")}
+    continuous = draw(st.booleans())
+    equations["X"] = "tanh(V1)" if continuous else "categorical([0.2, 0.3, 0.5]) if V1 > 0.5 else 5"
+    equations |= {"S": f"tanh({equation('X', 'V0')}) + normal(0, 0.1)", "Y": equation("X", "S", "V1")}
+    equations["done"] = draw(st.sampled_from(["S > 0.95", "max(S - 0.95, 0)"]))
+    initial = draw(st.sampled_from([{"S": "0"}, {"S": "normal(0, 1)", "require": "S > 0"}]))
+    roles = {"reward": "Y", "terminal": "done", "feedback": ["S", "X"], "bounds": {"X": [-1, 1]} if continuous else {}}
+    roles["observe"] = draw(st.sampled_from([[], ["mood"], ["prev(S)", "mood", "F", "V0"]]))
+    roles |= draw(st.sampled_from([{"action": "X"}, {"intervene": ["X"]}]))
+    roles |= draw(st.sampled_from([{"horizon": 3}, {"time_limit": 3}, {}]))
+    values = {"mood": ["sad", "calm", "glad"]} | ({} if continuous else {"X": [5, -1, 2]})
+    return {"equations": equations, "initial": initial, "values": values}, roles

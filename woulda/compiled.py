@@ -7,15 +7,17 @@ import types
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numba
+import numpy as np
 import platformdirs
 from numba.core import config, event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _digests: dict[Callable[..., Any], str] = {}
+_entry_points: dict[object, Callable[..., Any]] = {}
 
 
 def kernel(function: Function, **options: bool) -> Function:
@@ -28,7 +30,10 @@ def kernel(function: Function, **options: bool) -> Function:
     source = inspect.getfile(function)
     imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
     digest = hashlib.sha256("".join([_file_digest(source), *sorted(imported)]).encode()).hexdigest()[:16]
-    compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
+    compiled = numba.njit(error_model="numpy", nogil=True, **options)(function)
+    # numba would compile a kernel again for each constant that another kernel passes to it.
+    resolve = compiled.get_call_template
+    compiled.get_call_template = lambda given, named: resolve(tuple(map(numba.types.unliteral, given)), named)
     chosen = config.CACHE_DIR
     config.CACHE_DIR = str(Path(chosen or platformdirs.user_cache_dir("woulda"), digest))
     try:
@@ -49,7 +54,7 @@ def inplace_kernel(function: Function) -> Function:
 
 def inline_kernel(function: Function) -> Function:
     """A small piece of other kernels, merged into them so that their loops vectorise. Python cannot call it."""
-    return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True)
+    return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 @cache
@@ -64,18 +69,49 @@ def specialise(template: Function, **callees: Callable[..., Any]) -> Function:
     return cast(Function, inplace_kernel(function))
 
 
-class BoundKernel(partial[Any]):
-    """A kernel with all its arguments. Calling it skips numba's dispatch, which takes microseconds on named tuples."""
+class Call(NamedTuple):
+    """A kernel, and example arguments. As an argument of a `BoundKernel`, it is a pointer to that machine code.
+
+    A kernel that calls another by name compiles it again. Through a pointer, each is compiled once.
+    """
 
     compiled: Any
+    arguments: tuple[Any, ...]
+
+
+class BoundKernel(partial[Any]):
+    """A kernel with its arguments. Calling it skips numba's dispatch, which takes microseconds on named tuples."""
+
+    recipe: tuple[Any, ...]
 
     def __new__(cls, compiled: Any, *arguments: Any) -> "BoundKernel":
-        bound = super().__new__(cls, compiled.compile(tuple(map(numba.typeof, arguments))), *arguments)
-        bound.compiled = compiled
+        key = _outline((compiled, *arguments))
+        if key not in _entry_points:
+            _entry_points[key] = compiled.compile(tuple(map(_type_of, arguments)))
+        values = (each.compiled if isinstance(each, Call) else each for each in arguments)
+        bound = super().__new__(cls, _entry_points[key], *values)
+        bound.recipe = compiled, *arguments
         return bound
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BoundKernel, (self.compiled, *self.args)
+        return BoundKernel, self.recipe
+
+
+def _outline(value: Any) -> object:
+    """What decides a value's numba type, and is far quicker to find."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.num
+    if isinstance(value, tuple):
+        return type(value), *map(_outline, value)
+    return value if callable(value) else type(value)
+
+
+def _type_of(argument: Any) -> Any:
+    if not isinstance(argument, Call):
+        return numba.typeof(argument)
+    given = tuple(map(numba.typeof, argument.arguments))
+    argument.compiled.compile(given)
+    return numba.types.FunctionType(argument.compiled.overloads[given].signature)
 
 
 def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:

@@ -178,3 +178,7 @@ def test_a_saved_problem_loads_as_it_was(name, tmp_path):
 def test_a_model_with_evidence_is_refused():
     with pytest.raises(WouldaError, match="holds evidence"):
         Problem(Problem.load("greedy-casino").scm.abduct({"Y": 1}), action="X", reward="Y")
+
+
+def test_a_briefed_graph_keeps_the_causes_of_a_reward_expression():
+    assert Problem.load("cbo-toy", graph="X -> Y").graph.directed == {("X", "Y"), ("Y", "reward")}

@@ -1,17 +1,17 @@
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_equations import sequential_problems
+from random_equations import mixed_problems, sequential_problems
 
 from woulda import SCM, Problem, WouldaError
-from woulda.envs.rollout import rollout
+from woulda.envs.rollout import decide
 from woulda.envs.simulator import Scenario, simulate
 from woulda.envs.simulator.base import Options
+from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.evaluated import EvaluatedSimulator
-from woulda.envs.simulator.tabulated import TabulatedSimulator
 
-ENGINES = pytest.mark.parametrize("engine", [TabulatedSimulator, EvaluatedSimulator])
+ENGINES = pytest.mark.parametrize("engine", [CompiledSimulator, EvaluatedSimulator])
 PROBLEMS = sequential_problems().map(lambda parts: Problem(SCM(**parts[0]), **parts[1]))
 
 
@@ -34,9 +34,45 @@ def counter(**roles):
 @given(PROBLEMS, st.integers(0, 99))
 def test_both_simulators_give_the_same_steps(problem, seed):
     options = Options(intent=problem.reveals_intent, record=("V0", "prev(S)", "done"), situation=("t", "prev(S)"))
-    assert TabulatedSimulator.suits(problem, options)
-    fast, plain = (kind(problem, np.arange(40), seed, options) for kind in (TabulatedSimulator, EvaluatedSimulator))
+    fast, plain = (kind(problem, np.arange(40), seed, options) for kind in (CompiledSimulator, EvaluatedSimulator))
     assert history(fast) == history(plain)
+
+
+@settings(max_examples=150)
+@given(mixed_problems(), st.integers(0, 99))
+def test_the_kernels_arithmetic_is_the_evaluators(parts, seed):
+    def outcome(kind):
+        simulator, rows = kind(problem, np.arange(30), seed, options), []
+        for _ in range(7):
+            step = simulator.step(decide(simulator, "uniform")[0])
+            fields = [*step[:4], *step[5:], *step.feedback.values(), *simulator.recorded.values()]
+            rows += [field.astype(float).ravel() for field in fields if field is not None]
+        return np.concatenate(rows)
+
+    problem = Problem(SCM(**parts[0]), **parts[1])
+    options = Options(intent=problem.reveals_intent, record=("V0", "V1", "prev(S)", "t"))
+    assert outcome(CompiledSimulator) == pytest.approx(outcome(EvaluatedSimulator), rel=1e-9, abs=1e-9)
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("log(prev(S)) > 0", r"log\(-.*\) has no finite value"),
+        ("bernoulli(prev(S) / 9)", "gets the probability -"),
+        ("categorical([0.5, 0.5 + (prev(S) < 0)])", "sum to 2|probability 1.5"),
+        ("[1, 2][-(prev(S) < 0)] * prev(S)", "index -1 is outside"),
+        ("normal(0, prev(S))", "standard deviation -"),
+    ],
+)
+def test_a_fault_in_arithmetic_is_met_where_it_happens(engine, text, message):
+    scm = SCM(
+        initial={"S": "uniform(1, 2)"}, equations={"X": "bernoulli(0.5)", "S": "prev(S) - 2", "Y": f"0 * X + ({text})"}
+    )
+    simulator = engine(Problem(scm, action="X", reward="Y", horizon=5), np.arange(3), 0, Options())
+    simulator.step([0, 1, 0])
+    with pytest.raises(WouldaError, match=f"In the equation of Y: .*({message})"):
+        simulator.step([0, 1, 0])
 
 
 @given(PROBLEMS, st.integers(0, 99))
@@ -47,7 +83,7 @@ def test_both_simulators_read_the_same_given_noise(problem, seed):
     for draws in noise.values():
         draws[rng.random(draws.shape) < 0.3] = np.nan
     options = Options(scenario=Scenario(noise, {"S": rng.integers(0, 3, 20)}))
-    fast, plain = (kind(problem, np.arange(20), seed, options) for kind in (TabulatedSimulator, EvaluatedSimulator))
+    fast, plain = (kind(problem, np.arange(20), seed, options) for kind in (CompiledSimulator, EvaluatedSimulator))
     assert history(fast) == history(plain)
 
 
@@ -64,13 +100,6 @@ def test_given_noise_decides_the_outcome():
     noise = {"drunk#0": np.zeros((2, 1)), "blinking#0": np.ones((2, 1)), "Y#0": np.array([[0.3], [0.5]])}
     step = simulate(casino, range(2), 0, intent=True, scenario=Scenario(noise)).step([0, 0])
     assert (step.intent.tolist(), step.reward.tolist()) == ([1, 1], [1, 0])  # Drunk only, arm 0 pays 0.4.
-
-
-def test_natural_play_draws_the_rows_of_the_model_itself():
-    casino = Problem.load("greedy-casino")
-    log = rollout(casino, "natural", [0] * 500, seed=4, episode=np.arange(500))
-    rows = casino.scm.sample(500, seed=4)
-    assert (log.steps.action.tolist(), log.steps.reward.tolist()) == (rows["X"].to_list(), rows["Y"].to_list())
 
 
 @ENGINES

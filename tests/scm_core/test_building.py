@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from random_equations import finite_equations
 
 from woulda import SCM, WouldaError
-from woulda.scm_core.noise import AddressedNoise
+from woulda.scm_core.sampling import RowNoise
 
 MODELS = finite_equations().map(lambda equations: SCM(equations=equations))
 SEEDS = st.integers(0, 2**64)
 
 
 def by_evaluator(scm, rows, seed):
-    values, address = {}, np.array([[0] * rows, range(rows), [0] * rows], np.int32)
-    scm.system.run(values, rows, AddressedNoise(seed, "world", address))
+    values = {}
+    scm.system.run(values, rows, RowNoise(seed, 0, rows))
     return {name: values[name].tolist() for name in scm.observed}
 
 
@@ -123,6 +123,7 @@ def test_a_model_cannot_be_changed_but_can_be_copied():
         ({"equations": {"A": "p"}, "constants": {"p": float("nan")}}, "In the constant p"),
         ({"equations": {"A": "3"}, "values": {"A": [0, 1]}}, "3 is not among the values 0, 1"),
         ({"equations": {"A": "0", "B": "A == 'hgih'"}, "values": {"A": ["low", "high"]}}, "Did you mean 'high'"),
+        ({"equations": {"A": "'b'"}, "values": {"A": ["a", "c"]}}, "'b' is not among the values"),
         ({"equations": {"A": "prev(A)"}}, r"under \[initial\]"),
         ({"equations": {}}, "at least one equation"),
     ],

@@ -96,7 +96,7 @@ def roll(turn: Turn, row: int, element: int) -> float:
     return uniform(turn.key, turn.run[row], turn.clock[0], element, 0)  # type: ignore[no-any-return]
 
 
-@inplace_kernel
+@inline_kernel
 def pick_best(turn: Turn) -> None:
     """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
     scores, top, ties, action = turn.scores, turn.top, turn.ties, turn.action

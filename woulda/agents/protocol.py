@@ -18,7 +18,8 @@ class Agent(Protocol):
     item for each run, and `t` is the step within the episode. It may also have `recommend(obs, intent, t)`: its best
     guess, without exploring or learning.
 
-    Three attributes are optional. `copies = n` plays n episodes of each run side by side, as rows next to each other.
+    Four attributes are optional. `model_steps` counts the steps that it has simulated in a granted model.
+    `copies = n` plays n episodes of each run side by side, as rows next to each other.
     `remembers = True` says that `recommend` keeps a memory, so it is judged on whole episodes. `drive(seen, step,
     finished)` takes the loop over, for a library that calls the environment itself.
 

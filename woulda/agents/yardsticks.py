@@ -39,8 +39,7 @@ def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
     arms = briefing.arms
     require(briefing.intent or arms.optional, "its intent, which this problem or its options hide. Use 'random'")
     if arms.bounds is not None:
-        nothing = np.tile(arms.bounds[0], (briefing.runs, 1))
-        return Rule(lambda obs, intent, t: nothing if intent is None else intent)
+        return Rule(lambda obs, intent, t: arms.natural(None, len(t)) if intent is None else intent)
     require(not arms.optional or not arms[0], "the arm that sets nothing. Use arms = 'all'")
     intents, every = briefing.intents, np.arange(len(arms))
     return KernelAgent(

@@ -89,6 +89,11 @@ class Arms:
         """Some of the finite arms, numbered afresh."""
         return replace(self, table=self.table[kept])
 
+    def natural(self, intent: Array | None, rows: int) -> Array:
+        """The continuous action that follows an intent, or with none, sets nothing."""
+        assert self.bounds is not None
+        return np.tile(self.bounds[0], (rows, 1)) if intent is None else intent[:, None].clip(*self.bounds)
+
     def cost(self, actions: Array, costs: Mapping[str, float]) -> Array:
         """What each checked action costs: the sum over the targets that it sets, at 1 where `costs` is silent."""
         is_set = self.table[actions] >= 0 if len(self) else (actions[:, : len(self.targets)] > 0) | (not self.optional)

@@ -20,7 +20,7 @@ from woulda.envs.simulator.episodes import ENDED, FIRST_CARRIED, FRESH, TERMINAT
 from woulda.envs.truth.base import Optimum, Truth
 from woulda.errors import WouldaError
 from woulda.fingerprint import fingerprint
-from woulda.scm_core.finite.program import EPISODE, RUN, STEP
+from woulda.scm_core.kernels.program import EPISODE, RUN, STEP
 from woulda.scm_core.model import SCM
 
 # Names for the three things that any environment has. These equations are never played.

@@ -227,7 +227,13 @@ def _name_expressions(scm: SCM, roles: Roles) -> tuple[SCM, Roles]:
 
 
 def _briefed_graph(scm: SCM, roles: Roles) -> Graph:
-    graph = scm.graph if roles.graph is None else Graph(scm.graph.nodes).with_edges(roles.graph)
+    graph = scm.graph
+    if roles.graph is not None:
+        graph = Graph(graph.nodes).with_edges(roles.graph)
+        if roles.reward.rstrip("_") == "reward" and roles.reward not in Graph.parse(roles.graph).nodes:
+            # A reward that was written as an expression is in nobody's graph, so it keeps the causes that it names.
+            causes = [(parent, roles.reward) for parent in scm.graph.parents(roles.reward)]
+            graph = Graph(graph.nodes, [*graph.directed, *causes], graph.bidirected)
     assumed = [roles.assume_edges] if isinstance(roles.assume_edges, str) else roles.assume_edges
     edges = [edge if isinstance(edge, str) else " -> ".join(edge) for edge in assumed]
     return graph.with_edges(edges) if edges else graph

@@ -12,7 +12,7 @@ from woulda.envs.roles import MAX_EPISODE_STEPS
 from woulda.envs.simulator import Simulator, simulate
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
-from woulda.scm_core.finite.program import STEP
+from woulda.scm_core.kernels.program import STEP
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE, cut_points
 from woulda.scm_core.noise import AddressedNoise
 

@@ -111,7 +111,7 @@ def credit(cell: Array, reward: float) -> None:
     cell[SQUARES] += reward * reward
 
 
-@inplace_kernel
+@inline_kernel
 def count(counts: Counts, turn: Turn) -> None:
     """Count the step just played."""
     cells, reward, low, high = counts.cells, turn.reward, counts.low, counts.high

@@ -14,7 +14,8 @@ from woulda.arrays import Array
 from woulda.compiled import kernel
 from woulda.scm_core.finite.elimination import TooWideError, contract, plan
 from woulda.scm_core.finite.network import Network, Node
-from woulda.scm_core.finite.program import STEP, Assembler, execute
+from woulda.scm_core.kernels.assembler import Assembler
+from woulda.scm_core.kernels.program import STEP, execute
 from woulda.scm_core.system import System
 
 MAX_CELLS = 2**24
@@ -67,7 +68,7 @@ class Stage:
         state[: STEP + 1] = address
         for slot, codes in inputs.items():
             state[slot] = codes
-        execute(assembler.program(seed, "posterior"), 0, state, np.empty((3, rows)), state[STEP], rows)
+        execute(assembler.program(seed, "posterior"), 0, state, np.empty((3, rows)), state[STEP], rows, None)
         return {name: (state[assembler.slots[f"{name}@row"]], state[assembler.slots[name]]) for name in draws}
 
     def _factor(self, name: str) -> Factor | None:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.envs.played import following
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.episodes import ENDED, FRESH, LANE, MAX_ATTEMPTS, SITUATION, TERMINATED, TRUNCATED, Layout
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
-from woulda.scm_core.finite.program import EPISODE, RUN, STEP
+from woulda.scm_core.kernels.program import EPISODE, RUN, STEP
 
 
 @dataclass(frozen=True)
@@ -135,19 +136,20 @@ class Simulator(ABC):
         """Set `prev(V)`."""
 
 
-def needed(problem: Problem, options: Options) -> list[str]:
-    """The variables whose values a simulation must give."""
-    roles = problem.roles
-    names = [roles.reward, roles.terminal, problem.played.intent, *roles.observe, *options.situation, *options.record]
-    return [name for name in (*names, *(problem.feedback if options.feedback else ())) if name]
+def stages_of(problem: Problem, options: Options) -> tuple[list[str], list[str]]:
+    """The variables that a simulation must compute before the action, and after it."""
+    roles, played, copies = problem.roles, problem.played, set(map(following, problem.scm.carried))
+    names = [roles.reward, roles.terminal, played.intent, *roles.observe, *options.situation, *options.record, *copies]
+    needed = played.system.ancestors(name for name in (*names, *problem.feedback * options.feedback) if name)
+    late = played.after | copies
+    return [name for name in needed if name not in late], [name for name in needed if name in late]
 
 
-def layout_of(problem: Problem, options: Options, stages: tuple[int, int, int] = (0, 0, 0)) -> Layout:
-    """The sizes that the kernels need."""
+def layout_of(problem: Problem, options: Options, program: tuple[int, ...] = (0,) * 5) -> Layout:
+    """The sizes that the kernels need. `program` gives those that come from a program."""
     limit = min((limit for limit in (problem.time_limit, options.time_limit) if limit), default=0)
     played = problem.played
-    sizes = len(problem.scm.carried), len(problem.arms), problem.horizon or 0, limit, played.period, played.phases
-    return Layout(*stages, *sizes)
+    return Layout(*program, max(len(problem.arms), 1), problem.horizon or 0, limit, played.period, played.phases)
 
 
 def no_start() -> WouldaError:

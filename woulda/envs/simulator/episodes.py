@@ -1,10 +1,10 @@
 """The course of an episode, as kernels. The first slots of `state[slot, run]` are the same for every problem."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
-from woulda.scm_core.finite.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute
+from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute
 
 (
     LANE,  # the run's place in the batch
@@ -29,10 +29,11 @@ INVALID_ACTION, NO_START = -1, -2
 class Layout(NamedTuple):
     """Where a program's stages start, and a problem's sizes. A horizon or time limit of 0 is none."""
 
-    before: int
     after: int
     start: int
-    carried: int
+    carried: int  # slots, from `FIRST_CARRIED`
+    carried_registers: int  # from 0
+    seen_registers: int  # which follow those, and are followed by as many for what was seen last
     arms: int
     horizon: int
     time_limit: int
@@ -76,72 +77,113 @@ def set_clocks(layout: Layout, state: Array, count: int) -> None:
 
 
 @inline_kernel
-def _gather(state: Array, slot: int, wanted: int, slots: int, spare: Array) -> int:
-    """Copy the first slots of the runs in which `slot` is `wanted` to the front of `spare`."""
-    count = 0
-    for run in range(state.shape[1]):
-        if state[slot, run] == wanted:
-            for each in range(slots):
-                spare[each, count] = state[each, run]
-            count += 1
-    return count
+def _move(source: Any, row: int, first: int, count: int, target: Any, place: int, shift: int) -> None:
+    """Copy some of one run's slots or registers to another array, `shift` further on."""
+    if source is not None:
+        for each in range(first, first + count):
+            target[each + shift, place] = source[each, row]
 
 
 @inline_kernel
-def _start(program: Program, layout: Layout, state: Array, spare: Array, reals: Array) -> int:
+def _keep_seen(layout: Layout, registers: Any, ended: Array) -> None:
+    if registers is not None:
+        for each in range(layout.carried_registers, layout.carried_registers + layout.seen_registers):
+            _unless_ended(registers[each], ended, registers[each + layout.seen_registers])
+
+
+@inline_kernel
+def _unless_ended(seen: Array, ended: Array, last: Array) -> None:
+    for run in range(len(ended)):
+        before, now = last[run], seen[run]
+        last[run] = before if ended[run] else now
+
+
+@inline_kernel
+def _start(
+    program: Program, layout: Layout, reals: Array, state: Array, registers: Any, spare: Array, spare_registers: Any
+) -> int:
     """Draw `prev(V)` for the fresh runs, again where `require` fails. The attempt is the address's step."""
-    count = _gather(state, FRESH, 1, LANE + 1, spare)
+    count = 0
+    for run in range(state.shape[1]):
+        if state[FRESH, run]:
+            _move(state, run, 0, LANE + 1, spare, count, 0)
+            count += 1
     for attempt in range(MAX_ATTEMPTS):
         if count == 0:
             return 0
         for row in range(count):
             spare[STEP, row] = attempt
-        status = execute(program, layout.start, spare, reals, spare[LANE], count)
+        status = execute(program, layout.start, spare, reals, spare[LANE], count, spare_registers)
         if status:
             return status
         refused = 0
         for row in range(count):
             if spare[ALLOWED, row]:
-                for slot in range(FIRST_CARRIED, FIRST_CARRIED + layout.carried):
-                    state[slot, spare[LANE, row]] = spare[slot, row]
+                _move(spare, row, FIRST_CARRIED, layout.carried, state, spare[LANE, row], 0)
+                _move(spare_registers, row, 0, layout.carried_registers, registers, spare[LANE, row], 0)
             else:
-                for slot in range(LANE + 1):
-                    spare[slot, refused] = spare[slot, row]
+                _move(spare, row, 0, LANE + 1, spare, refused, 0)
                 refused += 1
         count = refused
     return NO_START
 
 
+@inline_kernel
+def _look_beyond(
+    program: Program, layout: Layout, reals: Array, state: Array, registers: Any, spare: Array, spare_registers: Any
+) -> int:
+    """Work out what the truncated runs would have seen next."""
+    count, first, width = 0, layout.carried_registers, layout.seen_registers
+    for run in range(state.shape[1]):
+        if state[ENDED, run] == TRUNCATED:
+            _move(state, run, 0, FIRST_CARRIED + layout.carried, spare, count, 0)
+            _move(registers, run, 0, first, spare_registers, count, 0)
+            count += 1
+    set_clocks(layout, spare, count)
+    status = execute(program, 0, spare, reals, spare[LANE], count, spare_registers)
+    for row in range(count):
+        _move(spare, row, OBS, 2, state, spare[LANE, row], LAST_OBS - OBS)
+        _move(spare_registers, row, first, width, registers, spare[LANE, row], width)
+    return status
+
+
 @inplace_kernel
-def advance(program: Program, layout: Layout, state: Array, spare: Array, reals: Array, act: bool) -> int:
+def advance(
+    program: Program,
+    layout: Layout,
+    reals: Array,
+    state: Array,
+    registers: Any,
+    spare: Any,
+    spare_registers: Any,
+    act: bool,
+) -> int:
     """If `act`, play `ACTION`. Then start the `FRESH` runs, and compute all that comes before the next action.
 
-    Returns 0, or what went wrong.
+    Work on a few of the runs is done in the spare arrays, which a bandit does without. Returns 0, or what went wrong.
     """
-    runs, action, ended = state.shape[1], state[ACTION], state[ENDED]
+    runs, action, ended, status = state.shape[1], state[ACTION], state[ENDED], 0
     if act:
         invalid = False
         for run in range(runs):
             invalid |= (action[run] < 0) | (action[run] >= layout.arms)
-        status = INVALID_ACTION if invalid else execute(program, layout.after, state, reals, state[LANE], runs)
+        status = (
+            INVALID_ACTION if invalid else execute(program, layout.after, state, reals, state[LANE], runs, registers)
+        )
         if status:
             return status
-        if close_step(state, layout.horizon, layout.time_limit):
-            count = _gather(state, ENDED, TRUNCATED, FIRST_CARRIED + layout.carried, spare)
-            set_clocks(layout, spare, count)
-            status = execute(program, layout.before, spare, reals, spare[LANE], count)
-            if status:
-                return status
-            for row in range(count):
-                run = spare[LANE, row]
-                state[LAST_OBS, run], state[LAST_INTENT, run] = spare[OBS, row], spare[INTENT, row]
+        truncated = close_step(state, layout.horizon, layout.time_limit)
+        if spare is not None and truncated:
+            status = _look_beyond(program, layout, reals, state, registers, spare, spare_registers)
         next_episodes(state)
-    status = _start(program, layout, state, spare, reals) if layout.carried else 0
+    if spare is not None and not status and layout.carried + layout.carried_registers:
+        status = _start(program, layout, reals, state, registers, spare, spare_registers)
     if status:
         return status
     set_clocks(layout, state, runs)
-    status = execute(program, layout.before, state, reals, state[LANE], runs)
-    for last, seen in ((state[LAST_OBS], state[OBS]), (state[LAST_INTENT], state[INTENT])):
-        for run in range(runs if layout.horizon != 1 else 0):
-            last[run] = last[run] if ended[run] else seen[run]
+    status = execute(program, 0, state, reals, state[LANE], runs, registers)
+    if layout.horizon != 1:
+        _unless_ended(state[OBS], ended, state[LAST_OBS])
+        _unless_ended(state[INTENT], ended, state[LAST_INTENT])
+        _keep_seen(layout, registers, ended)
     return status

@@ -9,9 +9,9 @@ from woulda.envs.observations import index_of
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import episodes as slot
-from woulda.envs.simulator.base import Options, Simulator, layout_of, needed, no_start
+from woulda.envs.simulator.base import Options, Simulator, layout_of, no_start, stages_of
 from woulda.envs.simulator.episodes import close_step, next_episodes, set_clocks
-from woulda.scm_core.finite.program import STEP
+from woulda.scm_core.kernels.program import STEP
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise
@@ -21,10 +21,7 @@ class EvaluatedSimulator(Simulator):
     """See `Simulator`."""
 
     def __init__(self, problem: Problem, runs: Array, seed: int, options: Options) -> None:
-        played = problem.played
-        names = played.system.ancestors([*needed(problem, options), *map(following, problem.scm.carried)])
-        late = played.after | set(map(following, problem.scm.carried))
-        self._before, self._after = [n for n in names if n not in late], [n for n in names if n in late]
+        self._before, self._after = stages_of(problem, options)
         self._layout = layout_of(problem, options)
         self._carried: dict[str, Array] = {}
         self._values: dict[str, Array] = {}
@@ -111,11 +108,11 @@ class EvaluatedSimulator(Simulator):
             natural = positions(arms.values[arms.targets[0]], values[intent]) if intent else np.zeros(rows)
             natural = natural.astype(np.int32)
         else:
-            natural = values[intent][:, None].clip(*arms.bounds) if intent else np.tile(arms.bounds[0], (rows, 1))
+            natural = arms.natural(values[intent] if intent else None, rows)
         return self.problem.observations.encode(values, rows), natural
 
     def _noise(self, state: Array) -> AddressedNoise:
         given = self.options.scenario.noise if self.options.scenario else {}
         if state is not self.state:
-            given = {site: noise[state[slot.LANE]] for site, noise in given.items()}
+            given = {site: noise[state[slot.LANE], : state[STEP].max() + 1] for site, noise in given.items()}
         return AddressedNoise(self.seed, self.options.stream, state[: STEP + 1], given)

@@ -10,6 +10,8 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.envs.granted_logs import logged_rows
 from woulda.envs.simulator import simulate
+from woulda.envs.simulator.base import Options
+from woulda.envs.simulator.compiled import assemble
 from woulda.envs.truth.base import MAX_TEST_STEPS
 from woulda.errors import WouldaError
 from woulda.experiments.play.match import Match, checkpoints
@@ -52,6 +54,8 @@ def play(setting: Setting, runs: range, progress: Callable[[int], None] | None =
             curves[name][rows], finals[name][rows] = curve, curve[:, -1]
         for name, values in _judge(match).items():
             finals[name][rows] = values
+        if hasattr(match.player.agent, "model_steps"):
+            finals["model_steps"][rows] = match.player.agent.model_steps
     return Scores(checkpoints(setting.steps), dict(finals), dict(curves))
 
 
@@ -62,9 +66,7 @@ def _batch_size(setting: Setting) -> int:
     arms = max(len(problem.arms), 1)
     numbers = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * (problem.horizon or 1)
     numbers += logged_rows(problem, setting.logs) if setting.has_logs else 0
-    in_cache = (
-        max(64, _BATCH_LANES // arms) if problem.played.network.covers([problem.roles.reward]) else setting.agent.batch
-    )
+    in_cache = max(64, _BATCH_LANES // arms) if assemble(problem, Options(feedback=False)) else setting.agent.batch
     return max(1, min(setting.agent.batch, in_cache, _BATCH_NUMBERS // numbers))
 
 

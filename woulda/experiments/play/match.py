@@ -6,9 +6,10 @@ import numpy as np
 
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.arrays import Array
-from woulda.compiled import specialise
+from woulda.compiled import BoundKernel, Call
 from woulda.envs.simulator import simulate
-from woulda.envs.simulator.tabulated import TabulatedSimulator
+from woulda.envs.simulator.compiled import CompiledSimulator
+from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play import tally as row
@@ -55,7 +56,7 @@ class Match:
         totals[row.WEIGHT] = 1
         kept = row.RETURN if problem.sequential else row.COST if problem.roles.costs else row.EDGE
         history = np.empty((kept + 1, len(self.ends), len(runs)))
-        self.tally = Tally(totals, history, gaps, edge, float(problem.discount * problem.sequential))
+        self.tally = Tally(totals, history, self.ends, gaps, edge, float(problem.discount * problem.sequential))
 
     @property
     def finished(self) -> bool:
@@ -94,7 +95,7 @@ class Match:
         """Play all the steps: in one kernel where both the problem and the agent are kernels."""
         agent, simulator = self.player.agent, self.simulator
         from_tables = not (self.truth.regret or self.setting.problem.roles.costs)
-        if isinstance(agent, KernelAgent) and isinstance(simulator, TabulatedSimulator) and from_tables:
+        if isinstance(agent, KernelAgent) and isinstance(simulator, CompiledSimulator) and from_tables:
             self._finish_in_kernel(agent, simulator)
         else:
             self.finish_by_steps()
@@ -121,17 +122,21 @@ class Match:
             curves["episode_return"] = _recent_return(history[row.RETURNS], history[row.EPISODES], running)
         return {name: curve.T for name, curve in curves.items()}
 
-    def _finish_in_kernel(self, agent: KernelAgent, simulator: TabulatedSimulator) -> None:
+    def _finish_in_kernel(self, agent: KernelAgent, simulator: CompiledSimulator) -> None:
         player, briefing = self.player, self.player.briefing
         menu = np.empty(0, np.int32) if player.menu is None else player.menu
-        wiring = Wiring(briefing.intents * player.observes, int(briefing.intent), menu, simulator.feedback_slots.start)
-        loop = specialise(play_checkpoints, choose=agent.choose, learn=agent.learn)
+        wiring = Wiring(
+            briefing.intents * player.observes, int(briefing.intent), menu, simulator.assembly.feedback_slots.start
+        )
+        world, own, span = simulator.world, (agent.state, agent.turn), np.zeros(2, int)
+        calls = Call(advance, (*world, True)), world, Call(agent.choose, own), Call(agent.learn, own)
+        loop = BoundKernel(play_checkpoints, *calls, *own, wiring, self.tally, span)
         together = max(1, _WORK_PER_CALL // (agent.turn.scores.size * int(self.ends[0])))
-        for first in range(0, len(self.ends), together):
-            ends = self.ends[first : first + together]
-            if status := loop(simulator.world, wiring, agent.state, agent.turn, self.tally, ends, first):
+        while self._reached < len(self.ends):
+            span[:] = self._reached, min(self._reached + together, len(self.ends))
+            if status := loop():
                 raise simulator.error(status)
-            self._report(first + len(ends))
+            self._report(int(span[1]))
 
     def _keep(self, before: Array) -> None:
         """Fill the checkpoints that fall in the round just played, each with the copies that came before it."""

@@ -4,15 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from woulda.agents.kernel_agent import Turn, ignore
+from woulda.agents.kernel_agent import Turn
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
-from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION, advance
-from woulda.scm_core.finite.program import AMOUNT, STEP
+from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
+from woulda.scm_core.kernels.program import PAID, STEP
 
 REWARD, REGRET, EDGE, COST, RETURNS, EPISODES, RETURN, WEIGHT = range(8)
-
-choose = learn = ignore  # `specialise` puts an agent's kernels in their place.
 
 
 class Tally(NamedTuple):
@@ -23,6 +21,7 @@ class Tally(NamedTuple):
 
     totals: Array
     history: Array
+    ends: Array  # the step count of each checkpoint
     gaps: Array
     edge: Array
     discount: float  # 0 for a bandit, whose returns are its rewards
@@ -72,11 +71,14 @@ def _context(wiring: Wiring, obs: Array, intent: Array, out: Array) -> None:
         out[run] = obs[run] * np.int32(wiring.obs_stride) + intent[run] * np.int32(wiring.intent_stride)
 
 
-def play_checkpoints(world: Any, wiring: Wiring, agent: Any, turn: Turn, tally: Tally, ends: Array, first: int) -> int:
-    """Play until each of the step counts in `ends`, the checkpoints from `first` on. Returns 0, or a fault."""
-    program, layout, state, spare, reals = world
-    for checkpoint in range(len(ends)):
-        while turn.clock[0] < ends[checkpoint]:
+@inplace_kernel
+def play_checkpoints(
+    advance: Any, world: Any, choose: Any, learn: Any, agent: Any, turn: Turn, wiring: Wiring, tally: Tally, span: Array
+) -> int:
+    """Play up to each of the checkpoints in `range(*span)`. Returns 0, or a fault."""
+    program, layout, reals, state, registers, spare, spare_registers = world
+    for checkpoint in range(span[0], span[1]):
+        while turn.clock[0] < tally.ends[checkpoint]:
             _context(wiring, state[OBS], state[INTENT], turn.context)
             _copy(state[STEP], turn.t)
             choose(agent, turn)
@@ -84,10 +86,10 @@ def play_checkpoints(world: Any, wiring: Wiring, agent: Any, turn: Turn, tally: 
             for run in range(len(turn.action) if len(wiring.menu) else 0):
                 state[ACTION, run] = wiring.menu[turn.action[run]]
             add_regret(tally.totals, tally.gaps, tally.edge, state[SITUATION], state[ACTION])
-            status = advance(program, layout, state, spare, reals, np.bool_(True))
+            status = advance(program, layout, reals, state, registers, spare, spare_registers, np.bool_(True))
             if status:
                 return status
-            _copy(reals[AMOUNT], turn.reward)
+            _copy(reals[PAID], turn.reward)
             _copy(state[ENDED], turn.ended)
             _context(wiring, state[LAST_OBS], state[LAST_INTENT], turn.next_context)
             for variable in range(len(turn.feedback)):
@@ -96,5 +98,5 @@ def play_checkpoints(world: Any, wiring: Wiring, agent: Any, turn: Turn, tally: 
             learn(agent, turn)
             turn.clock[0] += 1
         for row in range(len(tally.history)):
-            _copy(tally.totals[row], tally.history[row, first + checkpoint])
+            _copy(tally.totals[row], tally.history[row, checkpoint])
     return 0

@@ -1,1 +1,1 @@
-"""Finite equations as tables: building them, running them in a kernel, and summing over them."""
+"""Finite equations as tables: building them, and summing over them."""

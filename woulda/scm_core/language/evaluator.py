@@ -227,7 +227,9 @@ class Evaluator:
 
         def describe(row: int) -> str:
             broken, *items = (each[row % len(each)] for each in np.broadcast_arrays(~fine, *shown))
-            cause, _, remedy = message.format(*(_show(item[broken].flat[0]) for item in items)).rpartition(". ")
+            cause, _, remedy = message.format(*(_show(np.asarray(item)[broken].flat[0]) for item in items)).rpartition(
+                ". "
+            )
             parents = {name: self.values[name] for name in self._names[:8] if "#" not in name and "@" not in name}
             case = ", ".join(f"{name}={_show(at[row % len(at)])}" for name, at in parents.items() if at.ndim == 1)
             return f"{cause}{f' when {case}' if case else ''}. {remedy}."
