@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from bandit_checks import assert_matches, scores
 from scipy import optimize, special, stats
 
 import woulda
@@ -8,7 +9,6 @@ from woulda.agents.bandits.optimism import kl_bounds
 from woulda.agents.protocol import Dice
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import LogSizes
-from woulda.experiments.play import Setting, play
 
 LEARNERS = ["epsilon-greedy", "ucb", "kl-ucb", "thompson", "exp3", "successive-rejects"]
 PAPER_LOGS = LogSizes(observational=200, expected=True)
@@ -17,15 +17,6 @@ PAPER_LOGS = LogSizes(observational=200, expected=True)
 def bandit(means, reward="bernoulli(means[X])"):
     scm = SCM(constants={"means": means}, values={"X": list(range(len(means)))}, equations={"X": "0", "Y": reward})
     return Problem(scm, action="X", reward="Y")
-
-
-def scores(problem, agent, runs, steps, metric="counterfactual_regret", **setting):
-    return play(Setting(problem, AgentSpec.parse(agent), steps, **setting), range(runs)).finals[metric]
-
-
-def assert_matches(measured, published, published_error):
-    error = np.hypot(measured.std(ddof=1) / np.sqrt(len(measured)), published_error)
-    assert measured.mean() == pytest.approx(published, abs=3.5 * error + 0.005)
 
 
 def built(agent, problem, runs=1):

@@ -21,6 +21,7 @@ METRICS = (
     "final_return",
     "success_rate",
     "cost",
+    "model_steps",
 )
 _HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return")
 
