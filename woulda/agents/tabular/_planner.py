@@ -54,7 +54,7 @@ class Planner:
             for q in (self._hoped[stage, row], self._expected[stage, row])
         )
         self._allowance[row, hoped] -= 1
-        return np.where(self._allowance[row, hoped] >= 0, hoped, expected)
+        return np.asarray(np.where(self._allowance[row, hoped] >= 0, hoped, expected))
 
     def update(self, step: Step) -> None:
         """Keep the step for the next plan."""

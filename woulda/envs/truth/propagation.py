@@ -15,6 +15,7 @@ from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.system import fault_in
 
 MAX_TRANSITIONS = 5_000_000
+_USUAL_WIDTH = 5  # variables in a row; a wider row counts as several transitions
 
 
 class NoTablesError(WouldaError):
@@ -102,7 +103,7 @@ def distinct(columns: Iterable[Array]) -> tuple[Array, Array]:
 def require_room(transitions: int) -> None:
     """Give up before making tables that are too large."""
     if transitions > MAX_TRANSITIONS:
-        raise NoTablesError(f"Its tables would have over {MAX_TRANSITIONS:,} transitions.")
+        raise NoTablesError(f"Its tables would take the room of over {MAX_TRANSITIONS:,} transitions.")
 
 
 def _look_up(name: str, node: Node, cell: Array) -> Array:
@@ -117,7 +118,7 @@ def _draw(name: str, node: Node, cell: Array, outcomes: Outcomes) -> Outcomes:
     cells, codes = np.nonzero(table > 0)
     widths = np.bincount(cells, minlength=len(table))
     splits = widths[cell]
-    require_room(int(splits.sum()))
+    require_room(int(splits.sum() * max(len(outcomes.codes) / _USUAL_WIDTH, 1)))
     rows = np.repeat(np.arange(len(cell)), splits)
     entry = np.arange(len(rows)) + (np.cumsum(widths)[cell] - np.cumsum(splits))[rows]
     origin, chance, known = outcomes.take(rows)

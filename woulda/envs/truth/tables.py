@@ -220,7 +220,8 @@ class _Explorer:
         return mixed_radix(self.network, self.names, codes, len(outcomes.origin))
 
     def _decode(self, states: Array) -> dict[str, Array]:
-        return dict(zip(self.names, np.unravel_index(states, self.shape), strict=True)) if self.names else {}
+        codes = np.unravel_index(states, self.shape) if self.names else ()
+        return {name: code.astype(np.int32) for name, code in zip(self.names, codes, strict=True)}
 
 
 def _joined(parts: list[Outcomes]) -> Outcomes:
