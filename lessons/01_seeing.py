@@ -32,7 +32,6 @@ def _(woulda):
     seaside = woulda.SCM.load("ice-cream")
     busy_days, quiet_days = (seaside.query(f"P(thefts=1 | ice_cream={x})").value for x in (1, 0))
     all_days = seaside.query("P(thefts=1)").value
-    stalls_closed = seaside.query("P(thefts=1 | do(ice_cream=0))").value
     woulda.chart(
         ["stalls quiet", "all days", "stalls busy"],
         {"thefts": [quiet_days, all_days, busy_days]},
@@ -209,7 +208,8 @@ def _(mo):
     operation = mo.ui.radio(
         ["Open surgery", "Keyhole surgery"],
         value=None,
-        label="**Predict.** You have a stone of unknown size. On these figures, which operation is likelier to cure you?",
+        label="**Predict.** You have a stone of unknown size. On these figures, which operation is likelier to "
+        "cure you?",
     )
     operation
     return (operation,)
@@ -221,7 +221,8 @@ def _(operation, woulda):
         operation.value,
         "Open surgery",
         hint="Your stone is either small or large, and choosing an operation will not change which.",
-        why="It is better whichever stone you have. It looks worse overall only because surgeons gave it the hard cases.",
+        why="It is better whichever stone you have. It looks worse overall only because surgeons gave it the hard "
+        "cases.",
     )
 
 
@@ -277,7 +278,8 @@ def _(mo):
 def _(large, mo):
     adjusted = mo.ui.text(
         value="",
-        label=f"**Exercise 2.** Of all patients, {large:.0%} have large stones. What share would open surgery cure, if all had it?",
+        label=f"**Exercise 2.** Of all patients, {large:.0%} have large stones. What share would open surgery cure, "
+        "if all had it?",
     )
     adjusted
     return (adjusted,)

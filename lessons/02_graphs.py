@@ -134,7 +134,7 @@ def _(mo):
     slip = mo.ui.radio(
         ["Yes", "No"],
         value=None,
-        label="**Exercise 1.** You know the season, and that the path is slippery. Does the sprinkler tell you about rain?",
+        label="**Exercise 1.** You know the season, and that it is slippery. Does the sprinkler tell you about rain?",
     )
     slip
     return (slip,)
@@ -278,7 +278,8 @@ def _(broken, woulda):
     woulda.check_answer(
         broken.value,
         _spoilers[0],
-        hint="Each of the two hops must be free of hidden confounding. Which addition opens a back door on one of them?",
+        hint="Each of the two hops must be free of hidden confounding. Which addition opens a back door on one of "
+        "them?",
         why="A hidden cause of both smoking and tar confounds the first hop. No formula can then recover the effect.",
     )
 
@@ -290,7 +291,8 @@ def _(mo):
 
     - Holding a variable fixed shuts chains and forks, and opens colliders.
     - Shut every back-door path, and leave the effects of the action alone.
-    - An effect can sometimes be found despite a hidden confounder, and `graph.identify` says when. Its answer is only as good as the graph.
+    - An effect can sometimes be found despite a hidden confounder, and `graph.identify` says when. Its answer is
+      only as good as the graph.
 
     Further reading: Pearl (2009), *Causality*, sections 1.2 and 3.3.
     """)

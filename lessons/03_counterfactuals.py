@@ -57,7 +57,8 @@ def _(blind_if_not, eyes, guess, woulda):
     woulda.check_answer(
         guess.value,
         eyes.query("P(B[T=0]=1 | T=1, B=1)").value,
-        hint=f"{blind_if_not:.0%} is the answer for a new patient. Put T = 1 and B = 1 into the equation: what must N be?",
+        hint=f"{blind_if_not:.0%} is the answer for a new patient. Put T = 1 and B = 1 into the equation: what must "
+        "N be?",
         why="He must have the rare condition, and with it an untreated patient keeps his sight.",
     )
 
@@ -82,15 +83,16 @@ def _(eyes):
     goes_blind = left_alone.query("P(B=1)").value  # prediction
 
     in_one_line = eyes.query("P(B[T=0]=1 | T=1, B=1)").value  # B[T=0] is B in the world where T is set to 0
-    return goes_blind, this_patient
+    return goes_blind, in_one_line, this_patient
 
 
 @app.cell(hide_code=True)
-def _(eyes, goes_blind, mo, this_patient):
+def _(eyes, goes_blind, in_one_line, mo, this_patient):
     mo.md(f"""
     Abduction raises the chance of the rare condition from {eyes.query("P(N=1)").value:.0%} to
-    {this_patient.query("P(N=1)").value:.0%}. His chance of blindness without treatment is then {goes_blind:.0%}.
-    The decision was right, *and* it cost him his sight. Both are true, because they answer different questions.
+    {this_patient.query("P(N=1)").value:.0%}. His chance of blindness without treatment is then {goes_blind:.0%},
+    and the one-line query agrees: {in_one_line:.0%}. The decision was right, *and* it cost him his sight. Both are
+    true, because they answer different questions.
 
     ## Two worlds that no experiment can tell apart
 
@@ -148,7 +150,7 @@ def _(mo, pill_world):
         [
             "A trial a thousand times as large",
             "Knowing that the pill never harms anyone",
-            "Adding records from outside the trial",
+            "A second trial, with new people",
         ],
         value=None,
         label=f"**Exercise 1.** The last bar runs from {credit[0]:.2f} to {credit[1]:.2f}. What would pin it down?",
@@ -162,9 +164,10 @@ def _(credit, settle, woulda):
     woulda.check_answer(
         settle.value,
         "Knowing that the pill never harms anyone",
-        hint="Data of any kind show only the first two bars here. Did those move?",
-        why=f"That is the left end of the slider, so the answer would be {credit[0]:.2f}. It is an assumption about the "
-        "mechanism. Data alone give only the bounds.",
+        hint="Trials show only the first two bars. Did those move?",
+        why=f"That is the left end of the slider, so the answer would be {credit[0]:.2f}. It is an assumption about "
+        "the "
+        "mechanism. Trials alone give only the bounds.",
     )
 
 
@@ -230,7 +233,7 @@ def _(correction, insurer, mo, woulda):
     prices = insurer(correction.value)
     _cars = [2, 3, 4]
     _figure = woulda.chart(
-        [f"a driver in group 1 with a car of {_car}" for _car in _cars],
+        [f"in group 1, with flashy = {_car}" for _car in _cars],
         {
             _label: [prices.query(f"E[{_price} | group=1, flashy={_car}]").value for _car in _cars]
             for _label, _price in {"pays": "price", "would have paid in group 0": "price[group=0]"}.items()

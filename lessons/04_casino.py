@@ -81,19 +81,13 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(evening, html, mo, pulls, woulda):
+def _(evening, mo, pulls, woulda):
     _typed = [_key for _key in pulls.value if _key in "01"][:evening]
     game = woulda.play("greedy-casino", evening, seed=0, choices=_typed)
-    _story = " ".join("💰" if _move.reward else "·" for _move in game.moves)
+    _story = " ".join("●" if _move.reward else "○" for _move in game.moves)
     _next = "The evening is over." if game.over else f"**Your gut says {game.gut}.**"
-    mo.vstack(
-        [
-            mo.md(f"{_next} You have won {game.score:.0f} of {len(_typed)} pulls. {_story}"),
-            mo.Html(
-                f'<pre style="font-size:12px;overflow:auto">{html.escape(game.report())}</pre>' if game.over else ""
-            ),
-        ]
-    )
+    mo.md(f"{_next} You have won {game.score:.0f} of {len(_typed)} pulls.\n\n{_story}")
+    return (game,)
 
 
 @app.cell(hide_code=True)
@@ -135,7 +129,8 @@ def _(best, guess, woulda):
         "Yes, by going against the gut feeling",
         hint=f"Half of the inspector's gamblers were sent where they wanted to go, and won {best.observational:.0%}. "
         "What must the other half have won?",
-        why=f"They win {best.counterfactual:.0%}. The trial is an average of those who obeyed their gut and those who did not.",
+        why=f"They win {best.counterfactual:.0%}. The trial is an average of those who obeyed their gut and those "
+        "who did not.",
     )
 
 
@@ -153,6 +148,19 @@ def _(mo):
 @app.cell
 def _(casino):
     casino
+
+
+@app.cell(hide_code=True)
+def _(game, html, mo):
+    _report = f'<pre style="font-size:12px;overflow:auto">{html.escape(game.report())}</pre>'
+    mo.Html(f"<details><summary>Your own evening, with the hidden causes revealed</summary>{_report}</details>")
+
+
+@app.cell(hide_code=True)
+def _(mo):
+    mo.md("""
+    Here is the ladder of lessons 1 and 3, for each machine.
+    """)
 
 
 @app.cell
@@ -193,7 +201,8 @@ def _(casino, mo, runs, steps, strength, woulda):
         progress=False,
     )
     _optima = (
-        f"Obeying the gut pays {rigged.optimum.observational:.3f}, the best machine {rigged.optimum.interventional:.3f}, "
+        f"Obeying the gut pays {rigged.optimum.observational:.3f}, the best machine "
+        f"{rigged.optimum.interventional:.3f}, "
         f"and the best use of the gut {rigged.optimum.counterfactual:.3f}."
     )
     mo.vstack([rigged.graph, race.plot(), mo.md(_optima)], align="center")
@@ -236,7 +245,8 @@ def _(my_casino, my_model, np, woulda):
         _low < _high and bool(np.allclose(_values, [_low, (_low + _high) / 2, _high])),
         True,
         hint=f"{_summary} Both equations must read `tired`. A choice is written `a if condition else b`.",
-        why="With `X = tired` and `Y = bernoulli(stingy if X == tired else generous)`, the trial sees only the average.",
+        why="With `X = tired` and `Y = bernoulli(stingy if X == tired else generous)`, the trial sees only the "
+        "average.",
     )
     casino_feedback
 
@@ -283,7 +293,8 @@ def _(MyAgent, best, casino, mo, steps, woulda):
     agent_feedback = woulda.check_answer(
         _won > (best.interventional + best.counterfactual) / 2,
         True,
-        hint=f"It wins {_won:.0%} of its pulls, and {best.counterfactual:.0%} is possible. Should a pull that obeyed the "
+        hint=f"It wins {_won:.0%} of its pulls, and {best.counterfactual:.0%} is possible. Should a pull that "
+        "obeyed the "
         "gut go in the same notebook as one that did not?",
         why="One notebook for each gut feeling is enough: `return self.notebooks[intent]`.",
     )

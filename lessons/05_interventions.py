@@ -52,7 +52,8 @@ def _(features, guess, woulda):
     woulda.check_answer(
         guess.value,
         "Force nothing, and watch",
-        hint="Nothing confounds the features, so seeing one on is as good as forcing it on. How many arms does one visit test?",
+        hint="Nothing confounds the features, so seeing one on is as good as forcing it on. How many arms does one "
+        "visit test?",
         why=f"Each visit shows the state of all {features} features, so it is a free trial of {features} arms at once.",
     )
 
@@ -183,8 +184,10 @@ def _(mo):
 
     The graph cannot say which arm is best, but it can rule arms out, in two steps:
 
-    1. Never set a variable that has no effect once the others are set. With the dose forced, the pump is idle. What is left are the **minimal** sets.
-    2. Keep only the sets that are best in *some* model with this graph. These are the **possibly optimal minimal intervention sets**, or POMIS. With no hidden confounders there is just one: the parents of the reward.
+    1. Never set a variable that has no effect once the others are set. With the dose forced, the pump is idle. What
+       is left are the **minimal** sets.
+    2. Keep only the sets that are best in *some* model with this graph. These are the **possibly optimal minimal
+       intervention sets**, or POMIS. With no hidden confounders there is just one: the parents of the reward.
     """)
 
 
@@ -225,8 +228,8 @@ def _(arm_counts, factory, mo):
     ## What it is worth
 
     Here is a larger system. Each of its variables but the reward `Y` can be set to 0, set to 1 or left alone, which
-    makes {len(factory.arms)} arms. Of those, {arm_counts["minimal"]} are minimal, and {arm_counts["pomis"]} are
-    possibly optimal. The same learner plays with each list.
+    makes {len(factory.arms)} arms. Of those, {arm_counts["minimal"]} are minimal (`mis`), and {arm_counts["pomis"]}
+    are possibly optimal (`pomis`). The same learner plays with each list.
     """)
 
 

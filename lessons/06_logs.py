@@ -62,7 +62,8 @@ def _(mo):
     Suppose first that the till also logs who is keen. The *naive* estimate is the mean over those who got a coupon,
     and they are not typical. There are two repairs, and a way to combine them:
 
-    - **Inverse propensity weighting** (`ipw`). A customer who had one chance in five of a coupon, and got it, stands for five.
+    - **Inverse propensity weighting** (`ipw`). A customer who had one chance in ten of a coupon, and got it, stands
+      for ten.
     - **Regression.** Learn what each kind of customer does with a coupon, and average over all customers.
     - **Doubly robust.** Regression, corrected by weighting its errors. It is right if either of the two is.
     """)
@@ -94,7 +95,8 @@ def _(mo, open_shop):
     dull = open_shop.scm.query("P(coupon=1 | keen=0)").value
     weight = mo.ui.text(
         value="",
-        label=f"**Exercise 1.** A customer who is not keen gets a coupon with chance {dull:.2g}. What weight does `ipw` give him?",
+        label=f"**Exercise 1.** A customer who is not keen gets a coupon with chance {dull:.2g}. What weight does "
+        "`ipw` give him?",
     )
     weight
     return dull, weight
@@ -135,7 +137,8 @@ def _(guess, woulda):
     woulda.check_answer(
         guess.value,
         "They agree, and are wrong",
-        hint="Each repair works by comparing customers of the same kind. What is left when the log shows only one kind?",
+        hint="Each repair works by comparing customers of the same kind. What is left when the log shows only one "
+        "kind?",
         why="They all fall back to the naive mean, each with a narrow interval. Their agreement proves nothing.",
     )
 
@@ -197,7 +200,8 @@ def _(doubts, treated, treated_and_bought, truth, upper, woulda):
         doubts["manski"].bound_high,
         within=0.015,
         hint="Count those who got a coupon and bought. Then suppose that everyone who got none would have bought.",
-        why=f"That is {treated_and_bought:.2f} + {1 - treated:.2f}. The lowest is {doubts['manski'].bound_low:.2f}. These "
+        why=f"That is {treated_and_bought:.2f} + {1 - treated:.2f}. The lowest is {doubts['manski'].bound_low:.2f}. "
+        "These "
         f"are Manski's bounds, and the truth, {truth:.2f}, lies between them whatever the assistants were up to.",
     )
 
@@ -260,7 +264,8 @@ def _(doubts, dull, open_shop, tipping, woulda):
         doubts["tipping-point"].odds_ratio,
         within=0.26,
         hint="Find where the lowest value meets today's sales.",
-        why=f"That is the tipping point. In this shop keenness really changes the odds {real_odds:.0f}-fold, so doubt was wise.",
+        why=f"That is the tipping point. In this shop keenness really changes the odds {real_odds:.0f}-fold, so "
+        "doubt was wise.",
     )
 
 

@@ -50,19 +50,27 @@ def _(woulda):
 
 @app.cell(hide_code=True)
 def _(foundry, np):
-    cells = np.arange(15)
-    _routes = {
-        "over the top": [0, 0, 0, 0, 0, 3, 0, 0, 0, 3, 0, 0, 0, 0, 3],
-        "round the bottom": [1, 0, 0, 0, 0, 1, 0, 0, 0, 3, 0, 0, 0, 0, 3],
+    routes = {  # the move in each cell, counted row by row; east in any other
+        "over the top": {},
+        "round the bottom": {0: "south", 5: "south", 9: "north", 14: "north"},
     }
-    routes = {_name: np.array(_moves) for _name, _moves in _routes.items()}
-    _winds = np.linspace(0, 0.8, 9)
-    _worlds = [foundry(float(_wind)) for _wind in _winds]
+
+    def numbered(route, world):
+        """A route as an array of actions. Each model numbers the cells and moves that it knows in its own way."""
+        cells = world.observations.values["prev(cell)"]
+        return np.array([world.arms.index(move=route.get(cell, "east")) for cell in cells])
+
+    def following(route, world):
+        """A route as a policy."""
+        actions = numbered(route, world)
+        return lambda obs, intent, t: actions[obs]
+
+    winds = np.linspace(0, 0.8, 9)
+    _worlds = [foundry(float(_wind)) for _wind in winds]
     route_values = {
-        "wind": _winds,
-        **{_name: [_world.value(_route) for _world in _worlds] for _name, _route in routes.items()},
+        _name: [_world.value(numbered(_route, _world)) for _world in _worlds] for _name, _route in routes.items()
     }
-    return cells, route_values, routes
+    return following, numbered, route_values, routes, winds
 
 
 @app.cell(hide_code=True)
@@ -73,13 +81,23 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(foundry, mo, route_values, routes, wind, woulda):
+def _(
+    following,
+    foundry,
+    mo,
+    numbered,
+    route_values,
+    routes,
+    wind,
+    winds,
+    woulda,
+):
     _world = foundry(round(wind.value, 2))
-    _best = max(routes, key=lambda _name: _world.value(routes[_name]))
-    _film = woulda.animate(_world, lambda obs, intent, t: routes[_best][obs], seed=0, steps=30)
+    _best = max(routes, key=lambda _name: _world.value(numbered(routes[_name], _world)))
+    _film = woulda.animate(_world, following(routes[_best], _world), seed=0, steps=30)
     _figure = woulda.chart(
-        route_values["wind"],
-        {_name: route_values[_name] for _name in routes},
+        winds,
+        route_values,
         mark=wind.value,
         xlabel="chance of a gust",
         ylabel="expected return",
@@ -121,9 +139,9 @@ def _(mo, real, woulda):
 
 
 @app.cell(hide_code=True)
-def _(log, real):
+def _(log):
     falls = int((log.table["reward"] < -1).sum())
-    _east = log.table["move"] == real.arms[0]["move"]
+    _east = log.table["move"] == "east"
     east_on_top = int((_east & (log.table["prev(cell)"] < 3)).sum())
     return east_on_top, falls
 
@@ -172,22 +190,20 @@ def _(learner, log, training_steps, woulda):
 
 
 @app.cell(hide_code=True)
-def _(cells, guess, np, real, robot, simulator, woulda):
+def _(following, guess, np, numbered, real, robot, simulator, woulda):
     _known = simulator.observations.values["prev(cell)"]
     _chosen = robot.recommend(np.arange(len(_known)), None, np.zeros(len(_known), int))
-    policy = np.zeros(len(cells), int)
-    policy[_known] = _chosen  # The simulator numbers only the cells that its log shows.
-    promised, delivered = simulator.value(_chosen), real.value(policy)
-    fall_rate = (
-        woulda.collect(real, lambda obs, intent, t: policy[obs], 2000, seed=0).table["reward"].lt(-1).sum() / 2000
-    )
+    learned = {_cell: simulator.arms[_arm]["move"] for _cell, _arm in zip(_known, _chosen, strict=True)}
+    promised, delivered = simulator.value(_chosen), real.value(numbered(learned, real))
+    fall_rate = woulda.collect(real, following(learned, real), 2000, seed=0).table["reward"].lt(-1).sum() / 2000
     woulda.check_answer(
         guess.value,
         "It walks into the lava" if fall_rate > 0.5 else "It crosses safely, as the workers did",
         hint="Workers went east along the top only when it was calm. Does the robot know when it is calm?",
-        why=f"It falls in {fall_rate:.0%} of its walks. In the log, going east was a *sign* of calm. For the robot it is not.",
+        why=f"It falls in {fall_rate:.0%} of its walks. In the log, going east was a *sign* of calm. For the robot "
+        "it is not.",
     )
-    return delivered, policy, promised
+    return delivered, learned, promised
 
 
 @app.cell(hide_code=True)
@@ -198,8 +214,8 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(luck, policy, real, woulda):
-    woulda.animate(real, lambda obs, intent, t: policy[obs], seed=luck.value, steps=30)
+def _(following, learned, luck, real, woulda):
+    woulda.animate(real, following(learned, real), seed=luck.value, steps=30)
 
 
 @app.cell(hide_code=True)
@@ -226,7 +242,8 @@ def _(blame, simulator, woulda):
     woulda.check_answer(
         blame.value,
         "Log moves that were chosen by a die",
-        hint=f"The best possible return in the simulator is {simulator.optimum.interventional:.2f}, so the learner has done "
+        hint=f"The best possible return in the simulator is {simulator.optimum.interventional:.2f}, so the learner "
+        "has done "
         "its job. And would a million more workers ever fall?",
         why="The simulator learned P(cell | move), and the robot needs P(cell | do(move)). A die cannot feel the wind.",
     )
@@ -250,13 +267,16 @@ def _(mo):
 
 
 @app.cell(hide_code=True)
-def _(arrows, care, mo, real, routes, walks, woulda):
+def _(arrows, care, mo, numbered, real, routes, walks, woulda):
     _workers = real.with_parameters(strength=float(care.value), time_limit=40)
     _fitted = woulda.fit(woulda.collect(_workers, "natural", 4 * walks, seed=0, record=["cell"]), arrows, kind="tables")
-    believed = [_fitted.value(_route[_fitted.observations.values["prev(cell)"]]) for _route in routes.values()]
+    believed = [_fitted.value(numbered(_route, _fitted)) for _route in routes.values()]
     _figure = woulda.chart(
         list(routes),
-        {"the simulator's promise": believed, "the truth": [real.value(_route) for _route in routes.values()]},
+        {
+            "the simulator's promise": believed,
+            "the truth": [real.value(numbered(_route, real)) for _route in routes.values()],
+        },
         ylabel="expected return",
         ylim=(-3.4, 0),
     )
@@ -271,7 +291,8 @@ def _(mo, real):
     gusts = real.scm.constants["winds"][1]
     chance = mo.ui.text(
         value="",
-        label=f"**Exercise 2.** A gust comes with chance {gusts:g}. Going east from the start, what is the chance of reaching the door?",
+        label=f"**Exercise 2.** A gust comes with chance {gusts:g}. Going east from the start, what is the chance "
+        "of reaching the door?",
     )
     chance
     return chance, gusts
@@ -283,7 +304,8 @@ def _(chance, gusts, woulda):
         chance.value,
         (1 - gusts) ** 3,
         within=0.006,
-        hint="The route passes above three cells of lava. It must be calm on each of the three steps that lead onto them.",
+        hint="The route passes above three cells of lava. It must be calm on each of the three steps that lead "
+        "onto them.",
         why=f"That is {1 - gusts:.1f} × {1 - gusts:.1f} × {1 - gusts:.1f}. By the workers' log, it was certain.",
     )
 
@@ -294,8 +316,10 @@ def _(mo):
     ## What to keep
 
     - Hidden noise leaves an MDP ordinary. It becomes confounded when whoever made the log could sense that noise.
-    - A model learned from such a log copies the expert's luck without the expert's senses. The better the expert, the worse the lie.
-    - A stronger learner does not help: it finds the flaw sooner. Experiments help, and so do bounds like those of lesson 6.
+    - A model learned from such a log copies the expert's luck without the expert's senses. The better the expert,
+      the worse the lie.
+    - A stronger learner does not help: it finds the flaw sooner. Experiments help, and so do bounds like those of
+      lesson 6.
 
     Walk the floor yourself with `woulda play windy-grid`. The grid follows Li, Zhang and Bareinboim (2025),
     "Automatic Reward Shaping from Confounded Offline Data".

@@ -89,7 +89,8 @@ def _(guess, woulda):
         guess.value,
         "A day when bread was left over",
         hint="On which day do the books show how many customers came?",
-        why="She has then counted every customer, and another tray would have gone stale. Selling out gives only a lower limit.",
+        why="She has then counted every customer, and another tray would have gone stale. Selling out gives only a "
+        "lower limit.",
     )
 
 
@@ -189,8 +190,10 @@ def _(bakery, books, limit, town, woulda):
         limit.value,
         "Believing that no week is ever busy",
         hint="Abduction is Bayes' rule. What does evidence do to a belief of exactly zero?",
-        why=f"He would put every sell-out down to chance. He then values four trays at {_dogma:.0f}, where a small doubt "
-        f"gives {_doubt:.0f}, and the truth is {town.value(town.arms.index(trays=4)):.0f}. Replay also needs the right equations.",
+        why=f"He would put every sell-out down to chance. He then values four trays at {_dogma:.0f}, where a small "
+        "doubt "
+        f"gives {_doubt:.0f}, and the truth is {town.value(town.arms.index(trays=4)):.0f}. Replay also needs the "
+        "right equations.",
     )
 
 
@@ -257,7 +260,8 @@ def _(mo):
     ## What to keep
 
     - Replay infers the luck behind a real episode, and plays other actions on it.
-    - It takes the luck from the world and only the mechanism from the model, so it survives a wrong idea of the luck.
+    - It takes the luck from the world and only the mechanism from the model, so it survives a wrong idea of the
+      luck.
     - It does not survive a wrong mechanism, or a model that rules out what really happens.
 
     Further reading: Buesing et al. (2018), "Woulda, Coulda, Shoulda: Counterfactually-Guided Policy Search".

@@ -58,7 +58,8 @@ def _(mo):
     The **PC algorithm** runs lesson 2 backwards. It starts with every pair of variables joined, and then:
 
     1. It removes an edge if the two are independent, with some others held fixed.
-    2. It looks for colliders. If two independent variables both touch a third, and holding that one fixed would link them, both arrows point into it.
+    2. It looks for colliders. If two independent variables both touch a third, and holding that one fixed would
+       link them, both arrows point into it.
     3. It directs any edge that would otherwise make a new collider or a cycle.
     """)
 
@@ -219,7 +220,8 @@ def _(errors, farm, inputs, np, survivor, woulda):
         survivor.value,
         list(inputs)[np.argmin(_after)],
         hint="A scarecrow replaces the equation for `birds`. Which forecast never relied on that equation?",
-        why=f"Its error is still {_after[0]:.2f}, while that of the forecast from everything has grown to {_after[2]:.2f}.",
+        why=f"Its error is still {_after[0]:.2f}, while that of the forecast from everything has grown to "
+        f"{_after[2]:.2f}.",
     )
 
 
@@ -289,7 +291,8 @@ def _(mo):
     ## What to keep
 
     - Independences in a table reveal much of a graph, but seldom all of it. Experiments settle the rest.
-    - Effects can be the best predictors, until someone intervenes. Causes keep working unless the target's own equation changes.
+    - Effects can be the best predictors, until someone intervenes. Causes keep working unless the target's own
+      equation changes.
     - To decide is to intervene. That is why an agent needs more than a good fit.
 
     Further reading: Spirtes, Glymour and Scheines (2000), *Causation, Prediction, and Search*; Peters, Janzing and

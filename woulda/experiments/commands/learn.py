@@ -33,7 +33,7 @@ def command(
 
 
 def _export(originals: list[Path], folder: Path, kind: str, replace: bool) -> None:
-    """A reader's own copy is exported in place of the original. An earlier export may hold their work, so it is kept."""
+    """Export the reader's own copies where they have any. An earlier export may hold their work, so it is kept."""
     from woulda.experiments.results.store import write_whole
     from woulda.experiments.teaching.exports import FORMATS, export
 

@@ -65,8 +65,8 @@ def animate(
 ) -> Animation:
     """One episode of at most `steps`, hidden causes included. Two policies with one seed meet the same luck.
 
-    `policy` is any form that `collect` takes, or an agent from `train`, which plays its best guess. Frames are the
-    problem's own pictures or text if it has any, and otherwise its variables over time.
+    `policy` is any form that `collect` takes. Frames are the problem's own pictures or text if it has any, and
+    otherwise its variables over time.
 
     >>> animate("windy-grid", seed=0, steps=3)
     <Animation: 4 frames, return -0.3>
@@ -76,10 +76,7 @@ def animate(
         raise WouldaError(f"An episode of {problem.name!r} is a single step. Animate a sequential problem.")
     if not isinstance(steps, int | np.integer) or not 1 <= steps <= MAX_STEPS:
         raise WouldaError(f"steps must be a whole number from 1 to {MAX_STEPS}, not {steps!r:.60}.")
-    if hasattr(policy, "recommend"):
-        played, sees = policy.recommend, problem.reveals_intent
-    else:
-        played, sees = playable(policy, problem.arms, problem.observations, problem.reveals_intent)
+    played, sees = playable(policy, problem.arms, problem.observations, problem.reveals_intent)
     names = tuple(dict.fromkeys(["t", *map(previous, problem.scm.carried), *problem.scm.noise, *problem.scm.equations]))
     episode = rollout(problem, played, [0], resolve_seed(seed), intent=sees, record=names, time_limit=steps)
     scores = np.cumsum(episode.steps.reward * problem.discount**episode.steps.t)

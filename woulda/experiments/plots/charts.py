@@ -30,6 +30,7 @@ def chart(
     if mark is not None:
         axes.axvline(mark, color=style.GREY, linewidth=1)
     axes.set(**{key: style.plain(value) if isinstance(value, str) else value for key, value in settings.items()})
+    axes.title.set_fontsize(10)
     if len(series) > 1:
         style.legend(figure)
     return figure

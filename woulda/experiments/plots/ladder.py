@@ -53,7 +53,7 @@ def plot_ladder(
     The panels show E[Y | X=x], E[Y | do(X=x)] and E[Y[X=x] | X=x']. A problem brings its own action and reward. An
     outcome that has labels is written with one, as in "lung=yes".
 
-    >>> [round(bar.get_height(), 2) for bar in plot_ladder("greedy-casino").axes[2].patches]
+    >>> [round(float(bar.get_height()), 2) for bar in plot_ladder("greedy-casino").axes[2].patches]
     [0.15, 0.45, 0.45, 0.15]
     """
     effect = effect_of(model, action, outcome)

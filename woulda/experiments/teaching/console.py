@@ -3,6 +3,8 @@
 import os
 import re
 import secrets
+import signal
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,8 +30,8 @@ def play(
     """Play a finite problem by hand, and then see the optima, other play on the same luck, and the hidden causes.
 
     A round is one choice in a bandit (20 by default), and one episode in a sequential problem (1 by default). With
-    `choices`, those are played as if typed, and nothing is asked or printed. The casinos are those of Bareinboim, Forney
-    and Pearl (2015), "Bandits with Unobserved Confounders".
+    `choices`, those are played as if typed, and nothing is asked or printed. The casinos are those of Bareinboim,
+    Forney and Pearl (2015), "Bandits with Unobserved Confounders".
 
     >>> game = play("inevitable-regret", seed=0, choices=["gut"] * 3)
     >>> game.score, game.same_luck()["the best policy"]
@@ -101,6 +103,8 @@ def _how(game: Game) -> str:
 
 def _converse(game: Game) -> None:
     """Ask until the game is over or the player leaves. A notebook that has no keyboard raises NotImplementedError."""
+    if sys.platform != "win32":
+        signal.siginterrupt(signal.SIGINT, True)  # Once polars is imported, Ctrl-C would not break into `input`.
     problem = game.problem
     length = f"{game.rounds} round{'s' * (game.rounds > 1)}"
     if problem.sequential and (limit := problem.horizon or problem.time_limit):

@@ -19,8 +19,8 @@ FORMATS = ("html", "ipynb")
 
 _WIDGET = re.compile(r"<marimo-(?!ui-element)[\w-]++ ([^<>]*+)></marimo-[\w-]++>")
 _ATTRIBUTE = re.compile(r"data-([\w-]++)='([^']*+)'")
-_HOW = """*This is a [marimo](https://marimo.io) lesson, exported for Jupyter. It needs woulda with its `lessons` extra. To
-move a slider or give an answer, change `value=` in its cell, and run that cell and those below it.*"""
+_HOW = """*This is a [marimo](https://marimo.io) lesson, exported for Jupyter. It needs woulda with its `lessons`
+extra. To move a slider or give an answer, change `value=` in its cell, and run that cell and those below it.*"""
 _SET_UP = "from woulda.experiments.teaching.exports import show_widgets_in_jupyter\n\nshow_widgets_in_jupyter()"
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -32,7 +32,7 @@ section {{ margin: 1em 0; overflow-x: auto }} img {{ max-width: 100% }} h2 {{ ma
 pre {{ background: #F5F6F8; padding: .7em; font-size: .85em; line-height: 1.35; overflow-x: auto }}
 </style></head><body>
 {sections}
-<footer><small>This page shows each slider at its first position. To move them, run <code>woulda learn</code>.</small></footer>
+<footer><small>To move the sliders and check your answers, run <code>woulda learn</code>.</small></footer>
 </body></html>
 """
 
@@ -89,8 +89,14 @@ def show_widgets_in_jupyter() -> None:
 
 
 def _written_out(attributes: str) -> str:
+    """One of marimo's custom elements as plain HTML. Figures come as such elements too."""
     data = {key: json.loads(html.unescape(value)) for key, value in _ATTRIBUTE.findall(attributes)}
+    if "mime" in data:
+        figure = json.loads(data["data"]).get("image/png", "")
+        return f'<img src="{html.escape(figure)}" alt="A chart" style="width:36em;max-width:100%">'
     value = data.get("initial-value")
+    if steps := data.get("steps"):
+        value, data["start"], data["stop"] = steps[value or 0], steps[0], steps[-1]
     chosen = value if isinstance(value, list) else [] if value in (None, "") else [value]
     if "options" in data:
         marks = (f"{'☑' if option in chosen else '☐'} {html.escape(str(option))}" for option in data["options"])

@@ -36,7 +36,7 @@ class Move(NamedTuple):
 class Game:
     """Some rounds of a finite problem: single choices in a bandit, and whole episodes in a sequential problem.
 
-    `woulda.play` returns one. `table()` has its steps, `same_luck()` what other play would have won, and `report()` both.
+    `table()` has its steps, `same_luck()` what other play would have won, and `report()` all that the player is told.
     """
 
     def __init__(self, problem: Problem, rounds: int | None, seed: int) -> None:

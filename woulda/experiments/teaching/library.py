@@ -70,7 +70,7 @@ def marimo(*arguments: object) -> list[str]:
 
 
 def serve(notebook: Path, port: int | None, browser: bool) -> int:
-    """Open a notebook in marimo's editor, for this computer only, until the reader stops it. Returns marimo's status."""
+    """Open a notebook in marimo's editor, for this computer only, until it is stopped. Returns its status."""
     options = [*["--headless"] * (not browser), *["--port", port] * (port is not None)]
     settings = "--skip-update-check", "--no-sandbox", "--config", "runtime.auto_instantiate=true"
     with subprocess.Popen(marimo("edit", notebook.resolve(), *options, *settings)) as server:
