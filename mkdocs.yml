@@ -1,0 +1,77 @@
+site_name: woulda
+site_description: Causal bandits and causal reinforcement learning on one structural causal model
+use_directory_urls: false  # so that site/index.html opens without a server
+exclude_docs: tools/
+hooks: [docs/tools/generate.py]
+watch: [woulda]
+
+theme:
+  name: readthedocs
+  highlightjs: false  # it would come from the network
+  navigation_depth: 2
+extra_css: [manual.css]
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - md_in_html
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: "#" }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/tools/doctests.py]
+            docstring_style: null
+            filters: ["!^_", "^__init__$"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            line_length: 100
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+
+nav:
+  - Quick start: index.md
+  - Model a world:
+      - Write a model: models.md
+      - Ask it questions: queries.md
+      - Graphs: graphs.md
+      - Make it a problem: problems.md
+      - Sequential problems: sequential.md
+  - Run experiments:
+      - Experiments: experiments.md
+      - Results: results.md
+      - More cores, and clusters: cluster.md
+  - Choose an agent:
+      - The agent auto: auto.md
+      - Bandit agents: bandits.md
+      - Learning from counterfactuals: policy-search.md
+      - Add your own: add-an-agent.md
+      - Gymnasium and Stable-Baselines3: gymnasium.md
+  - Use logged data:
+      - Evaluate a policy: evaluate.md
+      - Replay an episode: replay.md
+      - Fit a model: fit.md
+      - Learn a graph: discovery.md
+  - Teach:
+      - Lessons, play and pictures: teaching.md
+  - Look up:
+      - Catalogue of problems: catalogue.md
+      - Catalogue of agents: agents.md
+      - Reproductions: reproductions.md
+      - Performance: performance.md
+      - Limits: limits.md
+      - From other libraries: migrating.md
+      - Architecture: architecture.md
+      - API: api.md
