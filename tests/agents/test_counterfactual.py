@@ -66,7 +66,7 @@ def test_a_network_learns_sokoban_better_from_replay_than_from_the_prior():
     pytest.importorskip("torch")
     problem = Problem.load("po-sokoban", size=6, horizon=10)
     guided, unguided = (
-        scores(problem, {"name": name, "scenarios": 256, "hidden": 32, "rate": 0.01}, 30_000, range(1)).finals[
+        scores(problem, {"name": name, "episodes": 256, "hidden": 32, "rate": 0.01}, 30_000, range(1)).finals[
             "success_rate"
         ][0]
         for name in ("cf-gps", "mb-ps")

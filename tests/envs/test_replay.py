@@ -72,6 +72,7 @@ def test_replaying_the_logged_actions_reproduces_every_observation(seed, draw, s
     [
         ("sepsis", {"hide": ["diabetes", "glucose"], "coupling": "gumbel_max"}),
         ("pomis-1", {}),
+        ("contextual", {}),
         ("drifting-casino", {}),
         ("windy-cartpole", {"time_limit": 15}),
     ],
@@ -241,6 +242,11 @@ def test_a_log_must_fit_its_model():
         replay("medical", table.drop("episode"))
     with pytest.raises(WouldaError, match="has 3 steps"):
         replay(Problem.load("medical", horizon=2), table)
+
+
+def test_an_action_against_its_logged_intent_was_imposed():
+    found = replay("inevitable-regret", {"intent": [0], "X": [1], "Y": [1]}, "natural", seed=0)
+    assert found.steps()["X"].to_list() == [1, 0]
 
 
 def test_the_command_answers_what_if(cli, tmp_path):

@@ -10,10 +10,10 @@ import numpy as np
 import polars as pl
 
 from woulda.arrays import Array
-from woulda.envs.logs.acting import numbered, playable, written
+from woulda.envs.logs.acting import arm_values, numbered, playable, written
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import CUT_OFF, History
-from woulda.envs.replay.logged import as_log, history_of
+from woulda.envs.replay.logged import as_log, history_of, spare_name
 from woulda.envs.replay.scenarios import abduct, again, as_logged
 from woulda.envs.rollout import Episodes, Policy, take
 from woulda.envs.simulator import Scenario
@@ -65,9 +65,8 @@ def replay(
         raise WouldaError(f"observations must be a whole number, 0 or more, not {observations!r}.")
     logged = isinstance(policy, str) and policy == "logged"
     played = None if logged else playable(policy, problem.arms, problem.observations, problem.reveals_intent)[0]
-    found = Replay(
-        problem, history, numbers, played, _overrides(problem, at or {}), draws, observations, resolve_seed(seed)
-    )
+    actions = _overrides(problem, at or {})
+    found = Replay(problem, history, numbers, played, actions, draws, observations, resolve_seed(seed))
     found.returns  # noqa: B018  # Any fault shows now.
     return found
 
@@ -94,12 +93,11 @@ class Replay:
     def returns(self) -> Array:
         """The counterfactual returns, as `[episode, draw]`."""
         problem, lanes = self.problem, np.arange(len(self.history) * self.draws)
-        width = sum(example[0].size for example in problem.played.probe.values())
-        width += sum(
-            2 * len(node.values) for node in problem.played.network.nodes.values() if node.kind == "gumbel_max"
-        )
-        size = max(256, _BATCH_NUMBERS // width // (problem.horizon or int(self.history.lengths.max())))
-        parts = [self._play(lanes[first : first + size]) for first in range(0, len(lanes), size)]
+        gumbels = (node for node in problem.played.network.nodes.values() if node.kind == "gumbel_max")
+        width = sum(2 * len(node.values) for node in gumbels) + sum(v[0].size for v in problem.played.probe.values())
+        steps = problem.horizon or problem.time_limit or int(self.history.lengths.max())
+        size = max(256, _BATCH_NUMBERS // width // steps)
+        parts = (self._play(lanes[first : first + size]) for first in range(0, len(lanes), size))
         return np.concatenate([part.returns(problem.discount) for part in parts]).reshape(-1, self.draws)
 
     @property
@@ -113,7 +111,7 @@ class Replay:
         return stderr(self.returns.mean(axis=1) if len(self.returns) > 1 else self.returns[0])
 
     def table(self) -> pl.DataFrame:
-        """For each episode: its return, the mean counterfactual one, and the shares of draws that do better and worse."""
+        """Each episode's return, its mean counterfactual one, and the shares of draws that do better and worse."""
         gain = np.round(self.returns - self.factual[:, None], 9)
         means = {"counterfactual": self.returns, "better": gain > 0, "worse": gain < 0}
         known = {"episode": self.history.names.tolist(), "factual": self.factual}
@@ -122,35 +120,22 @@ class Replay:
     def steps(self, episode: Any = None) -> pl.DataFrame:
         """One episode (by default the first) step by step: as it happened, where `draw` is null, and in each draw."""
         problem, place = self.problem, 0 if episode is None else _place(self.history, episode)
-        fact = self.history.take(np.array([place]))
-        shown = [name for name in fact.seen if name not in (problem.roles.reward, problem.roles.action, "t")]
-        shown.sort(key=lambda name: name not in problem.roles.observe)
+        fact, roles = self.history.take(np.array([place])), problem.roles
+        shown = [name for name in fact.seen if name not in (roles.reward, roles.action, "t")]
+        shown.sort(key=lambda name: name not in roles.observe)
         found = self._play(place * self.draws + np.arange(self.draws), record=tuple(shown))
 
-        def table(draw: Any, t: Array, values: Mapping[str, Array], action: Array, reward: Array) -> pl.DataFrame:
-            cells = {
-                name: values[name].astype(problem.played.probe[name].dtype.kind.replace("i", "i8").replace("f", "f8"))
-                for name in shown
-            }
-            chosen = {problem.roles.action or "arm": written(problem.arms, action)}
-            return pl.DataFrame(
-                {"t": t.astype(int), **cells, **chosen, problem.roles.reward: reward.astype(float)}
-            ).insert_column(0, draw)
+        def both(logged: Array, replayed: Array) -> Array:
+            return np.concatenate([logged if logged.dtype.kind == "U" else logged.astype(replayed.dtype), replayed])
 
-        name = "draw"
-        while name in problem.scm.system.equations:
-            name += "_"
-        factual = table(
-            pl.Series(name, [None] * len(fact.t), pl.Int64),
-            fact.t,
-            fact.seen,
-            fact.action,
-            fact.seen[problem.roles.reward],
-        )
-        steps = found.steps
-        return pl.concat(
-            [factual, table(pl.Series(name, found.episode), steps.t, found.recorded, steps.action, steps.reward)]
-        )
+        cells = {
+            spare_name(problem, "draw"): pl.Series(both(np.full(len(fact.t), -1), found.episode)).replace(-1, None),
+            "t": both(fact.t, found.steps.t),
+            **{name: both(fact.seen[name], found.recorded[name]) for name in shown},
+            roles.action or spare_name(problem, "arm"): written(problem.arms, both(fact.action, found.steps.action)),
+            roles.reward: both(fact.seen[roles.reward], found.steps.reward),
+        }
+        return pl.DataFrame(cells)
 
     def plot(self, episode: Any = None) -> "Figure":
         """One episode beside its counterfactuals: what was seen, done and earned at each step."""
@@ -167,7 +152,8 @@ class Replay:
 
     def _play(self, lanes: Array, record: tuple[str, ...] = ()) -> Episodes:
         problem, (places, runs) = self.problem, np.divmod(lanes, self.draws)
-        history, episode = self.history.take(places), self.numbers[places]
+        whole = self.draws == 1 and len(lanes) == len(self.history)
+        history, episode = self.history if whole else self.history.take(places), self.numbers[places]
         scenario = Scenario()
         if self.observations != 0:
             evidence = history if self.observations is None else history.head(problem, self.observations - 1)
@@ -214,11 +200,7 @@ def _overrides(problem: Problem, at: Mapping[int, Any]) -> dict[int, Array]:
         try:
             actions[t] = problem.arms.check(numbered(problem.arms, pl.Series([action])), 1)
         except (WouldaError, ValueError, TypeError):
-            known = (
-                suggest(action, written(problem.arms, np.arange(len(problem.arms))))
-                if len(problem.arms)
-                else "Keep within its bounds."
-            )
+            known = suggest(action, arm_values(problem.arms)) if len(problem.arms) else "Keep within its bounds."
             raise WouldaError(f"{action!r:.60}, at step {t}, is not an action of {problem.name!r}. {known}") from None
     return actions
 

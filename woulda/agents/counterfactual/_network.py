@@ -18,7 +18,7 @@ _MINIBATCH = 512  # steps
 
 
 class Network:
-    """One hidden layer, on the problem's features if it has any. Each fit is one pass of Adam, at a rate that falls to 0."""
+    """One hidden layer, on the problem's features if it has any. A fit is one pass of Adam, at a falling rate."""
 
     def __init__(self, briefing: Briefing, rate: float, hidden: int, rng: np.random.Generator) -> None:
         self.briefing, self.rate, self.hidden, self.rng, self.fits = briefing, rate, hidden, rng, 0

@@ -113,7 +113,7 @@ class _Replaying(_Matching):
         self.model, (_, horizon, _, arms) = require_model(briefing), self.regrets.shape
         require(
             horizon**2 * arms <= MAX_REPLAYED_STEPS,
-            f"a squared horizon times arms of at most {MAX_REPLAYED_STEPS:,} to replay. Pass model = false, or use 'cf-gps'",
+            f"a squared horizon times arms of at most {MAX_REPLAYED_STEPS:,}. Pass model = false, or use 'cf-gps'",
         )
 
     def learn(self, runs: Array, steps: Step) -> None:

@@ -5,7 +5,7 @@ in how much of each real episode their scenarios are conditioned on.
 """
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -29,16 +29,24 @@ Count = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 
 _NEGLIGIBLE = 0.02  # of a scenario's weight
-_ROUNDS = 50  # that the default number of scenarios leaves room for
+_ROUNDS = 50  # that the default number of episodes leaves room for
+
+
+class _Visit(NamedTuple):
+    """One step of the lanes whose episodes have not ended."""
+
+    inputs: Array
+    actions: Array
+    lanes: Array
 
 
 class Search:
     """Counterfactually-guided policy search: improve a policy in the granted model, on the luck of its real episodes.
 
-    After every `scenarios` real episodes, each one's noise is drawn from its posterior and played `rollouts` times by a
+    After every few real `episodes`, each gives `draws` scenarios from its posterior, each played `rollouts` times by a
     planner: the policy, mixed with the problem's expert if it has one, whose share falls as exp(-`fading` * progress).
-    The policy is then fitted to the rollouts. With `weights = "scenario"` they count by exp(return / `temperature`) times
-    policy / planner, normalised within each scenario; with "batch", by the first factor, normalised over all.
+    The policy is then fitted to the rollouts. With `weights = "scenario"` they count by exp(return / `temperature`)
+    times policy / planner, normalised within each scenario; with "batch", by the first factor, normalised over all.
 
     `policy` is a "table", or a "network" of `hidden` units, which needs the deep extra and is the default where
     observations are not finite. `rate` is its step size. Buesing et al. (2018).
@@ -50,7 +58,8 @@ class Search:
         self,
         briefing: Briefing,
         dice: Dice,
-        scenarios: Count | None = None,
+        episodes: Count | None = None,
+        draws: Annotated[int, Field(ge=1, le=64)] = 1,
         rollouts: Annotated[int, Field(ge=2, le=256)] = 4,
         weights: Literal["scenario", "batch"] = "scenario",
         temperature: Positive = 1.0,
@@ -68,13 +77,13 @@ class Search:
         require(self.length, "episodes that surely end. Give the problem a horizon or a time limit")
         self.rng, self.seed = dice.generator(0), int(dice.key)
         self.run = int(dice.runs[0])
-        self.copies = scenarios or min(max(briefing.steps // self.length // _ROUNDS, 4), 256)
+        self.copies = episodes or min(max(briefing.steps // self.length // _ROUNDS, 4), 256)
         self.rollouts, self.weights, self.temperature, self.fading = rollouts, weights, temperature, fading
         self.policy = self._learner(
             policy or ("table" if briefing.contexts and not briefing.features else "network"), hidden, rate
         )
-        self.remembers = briefing.features is not None
-        self.real_steps = self.model_steps = self._lanes = 0
+        self.draws, self.remembers = draws, briefing.features is not None
+        self.real_steps = self.model_steps = self._episodes = 0
         self._playing, self._judged = _Reading(self.policy, self.copies), _Reading(self.policy, self.copies)
         self._diary = Diary()
 
@@ -92,7 +101,8 @@ class Search:
         self.real_steps += self.copies
         self._diary.write(step)
         if len(self._diary.ended) >= self.copies:
-            self._improve(History.of(self.model, self._diary.read()))
+            history = History.of(self.model, self._diary.read())
+            self._improve(history.take(np.repeat(np.arange(len(history)), self.draws)))
 
     def _learner(self, kind: str, hidden: int, rate: float | None) -> Learner:
         if kind == "table":
@@ -107,20 +117,19 @@ class Search:
 
     def _improve(self, history: History) -> None:
         progress = min(self.real_steps / self.briefing.steps, 1)
-        inputs, actions, lanes, returns, log_ratios = self._plan(
-            self._simulator(history), math.exp(-self.fading * progress)
-        )
+        visits, returns, log_ratios = self._plan(self._simulator(history), math.exp(-self.fading * progress))
         scores = returns / self.temperature
         scores = (scores + log_ratios).reshape(-1, self.rollouts) if self.weights == "scenario" else scores[None]
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        weights = (weights / weights.sum(axis=1, keepdims=True) * len(history) / len(weights)).ravel()[lanes]
-        kept = weights > _NEGLIGIBLE
-        self.policy.fit(inputs[kept], actions[kept], weights[kept], progress)
+        weights = (weights / weights.sum(axis=1, keepdims=True) * len(history) / len(weights)).ravel()
+        kept = [[each[weights[visit.lanes] > _NEGLIGIBLE] for each in visit] for visit in visits]
+        inputs, actions, lanes = map(np.concatenate, zip(*kept, strict=True))
+        self.policy.fit(inputs, actions, weights[lanes], progress)
 
     def _simulator(self, history: History) -> Simulator:
         """The model, about to play each scenario `rollouts` times."""
-        model, numbers = self.model, self._lanes + np.arange(len(history))
-        self._lanes += len(history)
+        model, numbers = self.model, self._episodes + np.arange(len(history))
+        self._episodes += len(history)
         scenario = None
         if self.observations != 0:
             evidence = history if self.observations is None else history.head(model, self.observations - 1)
@@ -130,8 +139,8 @@ class Search:
         episodes = np.repeat(numbers, self.rollouts)
         return simulate(model, np.full(len(episodes), self.run), self.seed, stream=STREAM, episode=episodes, **options)
 
-    def _plan(self, simulator: Simulator, share: float) -> tuple[Array, ...]:
-        """Each step's input, action and lane; and each lane's return, and log of policy / planner."""
+    def _plan(self, simulator: Simulator, share: float) -> tuple[list[_Visit], Array, Array]:
+        """Play the planner. Returns its steps, and each lane's return and log of policy / planner."""
         model, alive = self.model, np.arange(simulator.size)
 
         def state() -> dict[str, Array]:
@@ -146,14 +155,14 @@ class Search:
             reading.action[alive] = actions = self._drawn(planner)
             chosen = np.arange(len(alive)), actions
             log_ratios[alive] += np.log(np.maximum(own[chosen], 1e-30) / planner[chosen])
-            visits.append((inputs, actions, alive))
+            visits.append(_Visit(inputs, actions, alive))
             step = simulator.step_checked(reading.action)
             returns[alive] += step.reward[alive] * model.discount**t
             self.model_steps += len(alive)
             alive = alive[~(step.terminated | step.truncated)[alive]]
             if not len(alive):
                 break
-        return *map(np.concatenate, zip(*visits, strict=True)), returns, log_ratios
+        return visits, returns, log_ratios
 
 
 class _Reading:

@@ -19,7 +19,7 @@ class Evidence:
     """Each episode's links are its start, its steps, and the observation that follows them.
 
     `codes[node][link]` is a position, or -1 where it is unknown. A link is `active` if there is anything to infer in
-    it: the last one is only if it shows more than `prev(V)`. `episode` gives the number of each, for a drifting problem.
+    it: the last one is only if it shows more than `prev(V)`. `episode` numbers them, for a drifting problem.
     """
 
     def __init__(self, problem: Problem, history: History, episode: Array) -> None:
@@ -101,7 +101,7 @@ class Evidence:
     def _deduce(self, inputs: bool) -> None:
         """A known one-to-one function of one node makes that node known.
 
-        Only observations may reach back to the `inputs`, or an impossible outcome would be blamed on the step before it.
+        Only observations may reach back to the `inputs`, or an impossible outcome would be blamed on an earlier step.
         """
         for name, node in reversed(self.network.nodes.items()):
             if name in self.codes and node.kind == "table" and len(node.parents) == 1:
@@ -110,7 +110,7 @@ class Evidence:
                 if wanted and len(set(node.table[sound].tolist())) == len(sound):
                     inverse = np.full(len(node.values) + 1, -1, np.int32)
                     inverse[node.table[sound]] = sound
-                    deduced = np.where(self.t >= 0, inverse[self.codes[name]], -1)
+                    deduced = np.where(self.t >= 0, inverse.take(self.codes[name]), -1)
                     self._fill(node.parents[0], deduced)
 
     def _fill(self, name: str, codes: Array) -> None:

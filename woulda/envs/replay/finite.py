@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.compiled import kernel
+from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.played import ARM, following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.evidence import Evidence
@@ -19,7 +19,7 @@ from woulda.envs.replay.stage import Stage, distinct
 from woulda.envs.simulator import Scenario
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
-from woulda.scm_core.finite.program import EPISODE
+from woulda.scm_core.kernels.program import EPISODE
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import AddressedNoise, noise_key
 from woulda.scm_core.philox import uniform
@@ -29,6 +29,14 @@ from woulda.scm_core.queries.posterior import intervals, noise_given
 class _Group(NamedTuple):
     links: Array
     stage: Stage
+
+
+class _Chain(NamedTuple):
+    """A link's matrix `[handed on, got]` starts at its offset, or -1 if it is impossible. One of width 0 is skipped."""
+
+    tables: Array
+    offsets: Array
+    widths: Array
 
 
 def suits(problem: Problem, history: History) -> bool:
@@ -64,11 +72,11 @@ def posterior(problem: Problem, history: History, address: Array, seed: int) -> 
             column[lanes] = values[previous(name)][drawn[following(name)]]
         steps = int(history.lengths.max()) + 1
         for group in groups:
-            cells = lanes[evidence.owner[group.links]] * steps + evidence.t[group.links]
+            cells = evidence.t[group.links].astype(int) * len(history) + lanes[evidence.owner[group.links]]
             for site, draws in _noise(group, states, where.take(group.links, axis=1), seed):
-                if site not in noise:
-                    noise[site] = np.full((len(history), steps, *draws.shape[1:]), np.nan)
-                noise[site].reshape(-1, *draws.shape[1:])[cells] = draws
+                if site not in noise:  # The simulator reads one step of all episodes at a time.
+                    noise[site] = np.full((*draws.shape[1:], steps, len(history)), np.nan).T
+                noise[site].T.reshape(*draws.shape[1:], -1)[..., cells] = draws.T
     return Scenario(noise, start)
 
 
@@ -83,12 +91,12 @@ def _step_groups(evidence: Evidence) -> Iterator[_Group]:
     """The steps, in groups that have the same nodes known."""
     links, carried = np.flatnonzero(evidence.active & (evidence.t >= 0)), evidence.problem.scm.carried
     going_on = np.append(evidence.active & (evidence.t >= 0), False)[links + 1]
-    codes = {name: column[links] for name, column in evidence.codes.items()}
+    codes = {name: column.take(links) for name, column in evidence.codes.items()}
     gaps = [column < 0 for column in codes.values() if len(links) and column.min() < 0 <= column.max()]
     group, examples = distinct([going_on, *gaps], [2] * (len(gaps) + 1), len(links))
     for number, example in enumerate(examples):
         rows = np.flatnonzero(group == number)
-        known = {name: column[rows] for name, column in codes.items() if column[example] >= 0}
+        known = {name: column.take(rows) for name, column in codes.items() if column[example] >= 0}
         incoming = [previous(name) for name in carried if previous(name) not in known]
         outgoing = [following(name) for name in carried if following(name) not in known and going_on[example]]
         yield _Group(links[rows], Stage(evidence.network, known, len(rows), incoming, outgoing))
@@ -102,10 +110,11 @@ def _hidden_states(evidence: Evidence, groups: list[_Group], where: Array, seed:
         incoming, outgoing, _ = stage.link.table.shape
         offset = np.where(stage.possible, size + stage.link.key.astype(np.int64) * incoming * outgoing, -1)
         offsets[links], widths[links] = offset[stage.case], outgoing
-        tables.append(stage.link.table.transpose(2, 0, 1).ravel())
+        tables.append(stage.link.table.T.ravel())
         size += len(tables[-1])
     states, key = np.zeros(len(offsets), np.int32), noise_key(seed, "posterior", "@state")
-    failed = _filter_and_sample(np.concatenate(tables), offsets, widths, where, key, states)
+    beliefs = np.ones((evidence.t.max() + 3, widths.max()))
+    failed = _filter_and_sample(_Chain(np.concatenate(tables), offsets, widths), where, key, beliefs, states)
     if failed >= 0:
         raise evidence.history.impossible(evidence.owner[failed], max(evidence.t[failed], 0))
     return states
@@ -137,42 +146,56 @@ def _given(node: Node, rows: Array, outcomes: Array, fresh: AddressedNoise) -> A
     return np.asarray(np.minimum(low.take(cells) + (high - low).take(cells) * prior, np.nextafter(high, 0).take(cells)))
 
 
-@kernel
-def _filter_and_sample(tables: Array, offsets: Array, widths: Array, address: Array, key: Any, states: Array) -> int:
-    """Draw each episode's chain of states. Returns the first link that has no probability, or -1.
+@inplace_kernel
+def _filter_and_sample(chain: _Chain, address: Array, key: Any, beliefs: Array, states: Array) -> int:
+    """Draw each episode's states. Returns the first link that has no probability, or -1.
 
-    A link's matrix starts at its offset, and has `widths[link]` columns. One of width 0 is passed over.
+    `beliefs[t + 2]` is scratch space for the chances of the states that step t hands on. Row 0 holds ones.
     """
+    tables, offsets, widths = chain
     run, episode, t = address[0], address[1], address[2]
-    beliefs, weights = np.ones((t.max() + 3, widths.max())), np.empty(widths.max())
     for link in range(len(t)):
         width, depth = widths[link], t[link] + 1
         if width == 0:
             continue
-        if offsets[link] < 0:
+        incoming = widths[link - 1] if depth else 1
+        if offsets[link] < 0 or not _forward(
+            beliefs[depth, :incoming], tables[offsets[link] :], beliefs[depth + 1, :width]
+        ):
             return link
-        before, after, total = beliefs[depth], beliefs[depth + 1], 0.0
-        after[:width] = 0
-        for got in range(widths[link - 1] if depth else 1):
-            for handed in range(width if before[got] > 0 else 0):
-                after[handed] += before[got] * tables[offsets[link] + got * width + handed]
-        for handed in range(width):
-            total += after[handed]
-        if not total > 0:
-            return link
-        for handed in range(width):
-            after[handed] /= total
         if link + 1 < len(t) and widths[link + 1] and t[link + 1] >= 0:
             continue
         for back in range(link, link - depth - 1, -1):
-            if widths[back] == 1:
-                continue
-            total = 0.0
-            for state in range(widths[back]):
-                ahead = 1.0 if back == link else tables[offsets[back + 1] + state * widths[back + 1] + states[back + 1]]
-                total += beliefs[t[back] + 2, state] * ahead
-                weights[state] = total
-            level = uniform(key, run[back], episode[back], t[back], 0) * total
-            while weights[states[back]] < level:
-                states[back] += 1
+            belief = beliefs[t[back] + 2, : widths[back]]
+            if len(belief) > 1:
+                if back < link:
+                    ahead = tables[offsets[back + 1] + states[back + 1] * len(belief) :]
+                    for state in range(len(belief)):
+                        belief[state] *= ahead[state]
+                states[back] = _draw(belief, uniform(key, run[back], episode[back], t[back], 0))
     return -1
+
+
+@inline_kernel
+def _forward(before: Array, matrix: Array, after: Array) -> bool:
+    """Move a belief through one link, and say whether any probability is left."""
+    total = 0.0
+    for handed in range(len(after)):
+        row, chance = matrix[handed * len(before) :], 0.0
+        for got in range(len(before)):
+            chance += before[got] * row[got]
+        after[handed] = chance
+        total += chance
+    for handed in range(len(after)):
+        after[handed] *= 1 / total
+    return total > 0
+
+
+@inline_kernel
+def _draw(weights: Array, level: float) -> int:
+    for state in range(1, len(weights)):
+        weights[state] += weights[state - 1]
+    drawn = 0
+    for state in range(len(weights)):
+        drawn += weights[state] < level * weights[len(weights) - 1]
+    return drawn

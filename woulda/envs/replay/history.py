@@ -20,8 +20,8 @@ class History:
     """Episodes of these `lengths`, as flat arrays with one row a step.
 
     `seen` holds the observation, the reward and any feedback. `last` holds each episode's observation after its final
-    step, where that is known, and `ending` says how it ended. A `natural` action, like a seen `intent`, is evidence about
-    the noise. An imposed one is not. `names` is what messages call the episodes.
+    step, where that is known, and `ending` says how it ended. A `natural` action, like a seen `intent`, is evidence
+    about the noise. An imposed one is not. `names` is what messages call the episodes.
     """
 
     lengths: Array
@@ -105,8 +105,8 @@ class History:
         """The error for an episode to which the model gives no probability."""
         return WouldaError(
             f"The model calls episode {self.names[episode : episode + 1].tolist()[0]!r} impossible at step {step}: "
-            f"{cause or 'no noise gives what was logged up to there'}. Correct the log or the model. An action that was "
-            "imposed, not natural, must be marked so."
+            f"{cause or 'no noise gives what was logged up to there'}. Correct the log or the model. An action that "
+            "was imposed, not natural, must be marked so."
         )
 
     def _rows(self, rows: Array, lengths: Array) -> "History":

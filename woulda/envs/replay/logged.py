@@ -1,9 +1,10 @@
 """A `Log`, read as a history of a problem."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from woulda.arrays import Array
 from woulda.envs.logs import columns
@@ -24,9 +25,7 @@ def as_log(problem: Problem, source: Any) -> Log:
     table, roles = read_table(source), problem.roles
 
     def own(name: str) -> str | None:
-        while name in problem.scm.system.equations:
-            name += "_"
-        return columns.find(table.columns, name)
+        return columns.find(table.columns, spare_name(problem, name))
 
     optional = {role: own(role) for role in ("propensity", "imposed", INTENT)}
     if problem.sequential:
@@ -34,7 +33,7 @@ def as_log(problem: Problem, source: Any) -> Log:
         if optional["episode"] is None:
             raise WouldaError(f"{problem.name!r} is sequential, so its log needs a column named 'episode'. Add one.")
     action = roles.action or own("arm") or "arm"
-    context = [_column_of(name, table.columns) for name in roles.observe if name != "t"]
+    context = list(_observed_columns(problem, table.columns).values())
     taken = {action, roles.reward, *roles.observe, *context}
     feedback = [name for name in problem.scm.observed if name not in taken and columns.find(table.columns, name)]
     return Log(table, action=action, reward=roles.reward, context=context, feedback=feedback, **optional)  # type: ignore[arg-type]
@@ -50,52 +49,50 @@ def history_of(problem: Problem, log: Log) -> History:
             f"Episode {names.tolist()[log.lengths.argmax()]!r} has {log.lengths.max()} steps, but those of "
             f"{problem.name!r} have at most {limit}. Give the problem a longer horizon."
         )
-    offered = [
-        name for name in table.columns if name in log.context or name not in variables or name in problem.roles.observe
-    ]
-    observed = {name: _column_of(name, offered) for name in problem.roles.observe if name != "t"}
+    observed = _observed_columns(problem, table.columns, log.context)
     for name in log.feedback:
         if name not in variables:
             raise WouldaError(f"The log's feedback {name!r} is not in the model. {suggest(name, variables)}")
     others = [name for name in (*log.context, *log.feedback) if name in variables and name not in observed.values()]
     read = {name: name for name in others} | observed | {problem.roles.reward: log.reward}
-    ends = log.starts + log.lengths - 1
-    following = {name: columns.find(table.columns, next_column(column)) for name, column in observed.items()}
-    shown = problem.sequential and all(following.values())
-    return History(
-        log.lengths,
-        numbered(problem.arms, table[log.action]),
-        log.natural & (problem.roles.action is not None),
-        numbered(problem.arms, table[log.intent]) if log.intent else None,
-        {name: _values(problem, name, columns.filled(table[column])) for name, column in read.items()},
-        {
-            name: _values(problem, name, columns.filled(table[column][ends]))
-            for name, column in following.items()
-            if shown
-        },
-        log.ended[ends].astype(int) if log.terminated else np.full(log.episodes, UNKNOWN),
-        names,
-    )
+    ends, last = log.starts + log.lengths - 1, {}
+    following = {name: columns.find(table.columns, next_column(column)) or "" for name, column in observed.items()}
+    if problem.sequential and all(following.values()):
+        last = {name: _values(problem, name, table[column][ends]) for name, column in following.items()}
+    action, natural, intent = numbered(problem.arms, table[log.action]), log.natural & bool(problem.roles.action), None
+    if log.intent:
+        intent = numbered(problem.arms, table[log.intent])
+        natural &= (action == intent).reshape(len(action), -1).all(axis=1)  # Any other action was imposed.
+    seen = {name: _values(problem, name, table[column]) for name, column in read.items()}
+    ending = log.ended[ends].astype(int) if log.terminated else np.full(log.episodes, UNKNOWN)
+    return History(log.lengths, action, natural, intent, seen, last, ending, names)
 
 
-def _column_of(name: str, known: Iterable[str]) -> str:
-    """The column of an observed variable. That of `prev(V)` may also be called `prev_V`, or V."""
-    known, spellings = list(known), [name, f"prev_{current(name)}", current(name)] if name != current(name) else [name]
-    for spelling in spellings:
-        if column := columns.find(known, spelling):
-            return column
-    raise WouldaError(
-        f"The model's agents observe {name}, but the log has no such column among {listing(known)}. Rename one, or "
-        "take the variable out of `observe`."
-    )
+def spare_name(problem: Problem, name: str) -> str:
+    """A name for a column that is not one of the model's variables."""
+    return spare_name(problem, name + "_") if name in problem.scm.system.equations else name
 
 
-def _values(problem: Problem, name: str, column: Any) -> Array:
+def _observed_columns(problem: Problem, names: Sequence[str], context: Sequence[str] = ()) -> dict[str, str]:
+    """The column of each observed variable. That of `prev(V)` may be `prev_V`, or V if it is said to be `context`."""
+    found = {}
+    for name in (name for name in problem.roles.observe if name != "t"):
+        column = columns.find(names, name) or columns.find(names, name.replace("prev(", "prev_").removesuffix(")"))
+        found[name] = column or columns.find(context, current(name)) or ""
+        if not found[name]:
+            raise WouldaError(
+                f"The model's agents observe {name}, but the log has no such column among {listing(names)}. Rename "
+                "one, or take the variable out of `observe`."
+            )
+    return found
+
+
+def _values(problem: Problem, name: str, column: pl.Series) -> Array:
     """A column in the model's own terms: a file does not tell the label "1" from the number."""
-    listed = problem.played.network.values.get(name)
+    listed, column = problem.played.network.values.get(name), columns.filled(column)
     if listed is not None and listed.dtype.kind == "U":
         distinct, codes = columns.encode(column)
-        found = positions(distinct, type(column)(listed))
+        found = positions(distinct, pl.Series(listed))
         if found.min() >= 0:
             return np.asarray(listed[found][codes])
     values, shape = columns.to_array(column), problem.played.probe[name].shape[1:]
@@ -103,6 +100,6 @@ def _values(problem: Problem, name: str, column: Any) -> Array:
         raise WouldaError(
             f"Column {column.name!r} must hold arrays of shape {list(shape)}, as {name} does in the model."
         )
-    if listed is None and values.dtype.kind == "U" != problem.played.probe[name].dtype.kind:
+    if values.dtype.kind == "U" and problem.played.probe[name].dtype.kind != "U":
         return columns.to_array(columns.numbers(column))
     return values

@@ -54,7 +54,7 @@ def repeated(scenario: Scenario, times: int) -> Scenario:
 def as_logged(history: History) -> Policy:
     """The policy that does again what was done. It needs the intent.
 
-    An imposed action is repeated. A natural one is whatever comes naturally now, and so is any action past the log's end.
+    An imposed action is repeated. A natural one, or one past the log's end, is whatever comes naturally now.
     """
 
     def act(obs: Array, intent: Array | None, t: Array) -> Array:

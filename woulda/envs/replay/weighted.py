@@ -15,9 +15,10 @@ from woulda.envs.replay.history import CUT_OFF, UNKNOWN, History
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, current, previous, variable
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Site, constant, current, previous, variable
 from woulda.scm_core.noise import AddressedNoise, Law
 from woulda.scm_core.queries.peeling import Peeling
+from woulda.scm_core.queries.posterior import invert
 from woulda.scm_core.system import System
 
 PARTICLES = (256, 8192, 262_144)
@@ -73,9 +74,10 @@ def _is_exact(problem: Problem, history: History) -> bool:
     seen = [*history.seen, *carried]
     asked = [*seen, *filter(None, [problem.roles.terminal, history.shows_intent and problem.played.intent])]
     plan, equations = _plan(problem, False, tuple(seen)), problem.played.system.equations
+    lists = {name for name in seen if problem.played.probe[name].ndim > 1}
     reached, sites = set(asked), set()
     for name in reversed(equations):
-        if name in reached:
+        if name in reached and name not in lists:
             reached.update(equations[name].names)
             sites |= {part.value.name for part in equations[name].walk() if part.op in DISTRIBUTIONS}
     return len(sites) == len(plan.solved) and sites == {site for *_, own in plan.solved for site in own}
@@ -93,7 +95,8 @@ def _plan(problem: Problem, start: bool, known: tuple[str, ...]) -> Peeling:
     if key not in problem.derived:
         network = problem.played.start_network if start else problem.played.network
         system = _system(problem, start)
-        evidence = [name for name in system.equations if name in known]
+        lists = {name for name, example in problem.played.probe.items() if example.ndim > 1}
+        evidence = [name for name in system.equations if name in known and name not in lists]
         problem.derived[key] = Peeling(system, {*known, *system.inputs}, evidence, {*network.values, _ENDED})
     plan: Peeling = problem.derived[key]
     return plan
@@ -190,7 +193,10 @@ class _Filter:
         draws = _Draws(source, particles)
         values = {previous(name): state[episodes].reshape(-1, *state.shape[2:]) for name, state in self._state.items()}
         values |= {name: np.repeat(column, particles, axis=0) for name, column in known.items()}
-        log_weight, densities = _plan(self.problem, t < 0, tuple(known)).weigh(values, draws)
+        lists = [name for name in known if name in system.equations and known[name].ndim > 1]
+        log_weight = sum(_invert_list(system, name, values, draws) for name in lists)
+        rest, densities = _plan(self.problem, t < 0, tuple(known)).weigh(values, draws)
+        log_weight = rest + log_weight
         evaluator = Evaluator(values, count * particles, draws, lenient=True)
         for name in system.ancestors(map(following, carried)):
             if name not in values:
@@ -203,6 +209,25 @@ class _Filter:
             state = self._state.get(name, moved)
             self._state[name] = state.astype(np.result_type(state, moved), copy=False)
             self._state[name][episodes] = moved
+
+
+def _invert_list(system: System, name: str, values: dict[str, Array], draws: _Draws) -> Array:
+    """Solve an array that is one draw, item by item. Returns each row's log weight."""
+    draw, seen = system.equations[name], values[name]
+    if draw.op not in ("normal", "uniform", "bernoulli") or not set(draw.names) <= set(values):
+        raise WouldaError(
+            f"Replay cannot solve the array {name} for its noise. Make it one draw whose parameters were observed, or "
+            "give the problem a posterior of its own."
+        )
+    evaluator, law = Evaluator(values, draws.rows, draws), "normal" if draw.op == "normal" else "uniform"
+    given = (np.moveaxis(evaluator.result(arg), 0, -1) for arg in draw.args)  # The batch goes last, to broadcast.
+    items = np.moveaxis(seen, 0, -1)
+    parameters = {str(place): np.broadcast_to(each, items.shape).ravel() for place, each in enumerate(given)}
+    prior = np.moveaxis(draws(draw.value.name, law, seen.shape[1:]), 0, -1).ravel()  # type: ignore[arg-type]
+    single = Expr(draw.op, tuple(map(variable, parameters)), Site(draw.value.name))
+    found = invert(single, items.ravel(), parameters, lambda site, law, shape: prior)
+    draws.drawn[draw.value.name] = np.moveaxis(found.noise[draw.value.name].reshape(items.shape), -1, 0)
+    return np.asarray(found.log_weight.reshape(-1, draws.rows).sum(axis=0))
 
 
 def _resampled(log_weight: Array, densities: Array, noise: AddressedNoise) -> tuple[Array, Array]:

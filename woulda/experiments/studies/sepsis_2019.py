@@ -1,9 +1,9 @@
 """Off-policy estimates that are all too hopeful, and the patients to review (Oberst and Sontag, 2019)
 
 Each data set logs a physician who sees everything. An MDP is counted from what the log shows, a policy is planned in
-it, and that policy is valued on the same data. The counterfactuals take the counted MDP to be a Gumbel-max model, so they
-are as wrong as it is. Their use is `patients`: those of the first data set whose death the policy is said to avert
-or to cause.
+it, and that policy is valued on the same data. The counterfactuals take the counted MDP to be a Gumbel-max model, so
+they are as wrong as it is. Their use is `patients`: those of the first data set whose death the policy is said to
+avert or to cause.
 """
 
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from woulda.experiments.replay import Replay, replay
 from woulda.experiments.studies import Findings
 from woulda.scm_core.model import SCM
 
-DRAWS = 5
+DRAWS, REPLAYED = 5, 10  # counterfactuals of each episode, in so many of the data sets
 PUBLISHED = {  # the mean and the 95% range over 100 data sets, from the authors' notebooks
     "diabetes and glucose": {
         "observed": (0.310, 0.269, 0.351),
@@ -55,7 +55,7 @@ def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
                 "the same, on held-out episodes": counted.weighted(held_out),
                 "model-based": counted.value(),
             }
-            if hide:
+            if hide and run < REPLAYED:
                 found = counted.replayed(logged, seed + run)
                 replays, values["counterfactual"] = replays or [found], found.value
             values["true"] = problem.value(counted.policy)

@@ -32,10 +32,10 @@ def stride(size: int, move: int) -> int:
 
 @inplace_kernel
 def _agent(room: Array) -> int:
-    cell = 0
-    while not room[cell] & AGENT:
-        cell += 1
-    return cell
+    for cell in range(len(room)):
+        if room[cell] & AGENT:
+            return cell
+    return len(room) // 2  # in a blank view
 
 
 @inplace_kernel
@@ -142,7 +142,7 @@ def _visit(size: int, agent: int, boxes: Array, moves: int, distances: Array, qu
 
 @inplace_kernel
 def _solve(room: Array, size: int, longest: int, distances: Array, queue: Array, boxes: Array) -> int:
-    """Fill in the moves left from each state, by breadth-first search back from the goal. Returns how many it reached."""
+    """Fill in the moves left from each state, searching breadth first from the goal. Returns how many it reached."""
     _find(room, TARGET, boxes)
     count = done = 0
     for cell in range(len(room)):
@@ -216,6 +216,8 @@ def _propose(levels: Levels, seen: Array, key: Any, attempt: int, room: Array) -
     """Keep the seen tiles, put what is missing on unseen cells, and wall some of the rest."""
     unseen, agents, boxes, targets = 0, 1, levels.boxes, levels.boxes
     for tile in seen:
+        if tile < 0 or tile > UNKNOWN or tile & (tile - 1):  # No level starts with two things on one cell.
+            return False
         unseen += tile == UNKNOWN
         agents, boxes, targets = agents - (tile == AGENT), boxes - (tile == BOX), targets - (tile == TARGET)
     if min(agents, boxes, targets, unseen - agents - boxes - targets) < 0:
@@ -273,7 +275,7 @@ def draw_rooms(
 ) -> tuple[Array, int, int]:
     """One level for each ticket, from the exact posterior given its `seen` tiles and the first `lengths` of its steps.
 
-    A proposal is kept if playing it gives the logged views and rewards, which is how a blocked push shows what is behind
+    A proposal is kept if playing it gives the logged views and rewards, so a blocked push shows what is behind
     the box. Also returns the first row that no level explains, or -1, and the step at which they all failed.
     """
     rooms, played = np.empty_like(seen), np.empty_like(seen[0])

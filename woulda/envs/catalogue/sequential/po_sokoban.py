@@ -23,7 +23,8 @@ _MOST_STATES = 2**25  # that the filter searches
 _MOST_EXPERT_STATES = 2**16
 _LOOKS = {
     0: (" ", "#F4F1EA"), WALL: ("#", "#44403C"), BOX: ("$", "#E69F00"), TARGET: (".", "#56B4E9"),
-    BOX + TARGET: ("*", "#009E73"), AGENT: ("@", "#D55E00"), AGENT + TARGET: ("+", "#CC79A7"), UNKNOWN: ("?", "#BDBDBD"),
+    BOX + TARGET: ("*", "#009E73"), AGENT: ("@", "#D55E00"), AGENT + TARGET: ("+", "#CC79A7"),
+    UNKNOWN: ("?", "#BDBDBD"),
 }  # fmt: skip
 _PIXELS = 12  # across a tile
 
@@ -40,8 +41,8 @@ def build(
 ) -> Problem:
     """The agent sees the 3 by 3 block around it, and each other tile with probability 1 - `masking`, afresh each step.
 
-    An inner cell is a wall with probability `walls`. With `solvable`, a level is kept only if its shortest solution takes
-    from 3 moves to 60% of the horizon. The granted model keeps every level, and its wall rate is `fitted_walls`.
+    An inner cell is a wall with probability `walls`. With `solvable`, a level is kept only if its shortest solution
+    takes from 3 moves to 60% of the horizon. The granted model keeps every level, and its wall rate is `fitted_walls`.
     `reveal` adds the true room to the feedback, which makes an oracle of any agent that replays.
     """
     cells = (size - 2) ** 2
