@@ -24,6 +24,10 @@ SAVED = {
     "empty first row": CLEAN.replace("prob\n", "prob\n\n"),
     "spaces": CLEAN.replace(",", " , "),
     "quotes": "".join(",".join(f'"{cell}"' for cell in line.split(",")) + "\n" for line in CLEAN.splitlines()),
+    "quoted decimal commas": 'arm,reward,prob\nNA,1,"0,5"\nNone,0,"0,5"\nNA,1200,"0,25"\n',
+    "thousands commas": CLEAN.replace("1200", '"1,200.00"'),
+    "thousands points": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200,00"),
+    "thousands spaces": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1\xa0200,00"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
 }
 
@@ -66,6 +70,25 @@ def test_text_that_a_spreadsheet_would_run_is_written_as_text(tmp_path):
 def test_a_late_cell_can_change_the_type_of_a_column(tmp_path, separator, late, value):
     table = read_table(saved(tmp_path, ("a|b\n" + "1|2\n" * 500).replace("|", separator) + f"1{separator}{late}\n"))
     assert (table.height, table["b"][-1]) == (501, value)
+
+
+@pytest.mark.parametrize("late", ["7,007", '7,"007"', "7, 007", "007,7"])
+@pytest.mark.parametrize("scanned", [1, 1 << 17])
+def test_a_late_code_keeps_its_zeros(tmp_path, monkeypatch, late, scanned):
+    monkeypatch.setattr(tables, "_SCANNED_BYTES", scanned)
+    table = read_table(saved(tmp_path, "a,b\n" + "7,7\n" * 300 + late))
+    assert set(table.row(0)) == {7, "7"} and set(table.row(-1)) == {7, "007"}
+
+
+def test_labels_that_look_the_same_are_the_same(tmp_path):
+    assert set(read_table(saved(tmp_path, "a,b\nle café,1\nle\xa0cafe\u0301,2\n"))["a"]) == {"le café"}
+
+
+def test_a_failed_write_spares_the_old_file(tmp_path):
+    path = saved(tmp_path, CLEAN)
+    with pytest.raises(pl.exceptions.PolarsError):
+        write_table(pl.DataFrame({"a": [b"bytes"]}), path)
+    assert (path.read_text(), list(tmp_path.iterdir())) == (CLEAN, [path])
 
 
 def test_a_point_among_decimal_commas_is_not_taken_for_a_decimal_point(tmp_path):

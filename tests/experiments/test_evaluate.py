@@ -35,6 +35,33 @@ def test_the_worked_example_and_its_repetitions(repeats):
     assert found["ipw"].ess == approx(2.437681 * repeats)
 
 
+def test_percentages_and_yes_or_no_are_numbers():
+    typed = {"reward": ["Yes", "no", "no", "yes", "YES"], "prob": ["50%", "50%", "25%", "75 %", "80%"]}
+    assert evaluate(ROWS | typed, "always:a", **ROLES)["ipw"].value == approx(0.65)
+
+
+def test_a_spreadsheets_error_is_no_action():
+    with pytest.raises(WouldaError, match=r"row 2 .* 'arm' holds '#N/A'"):
+        evaluate(ROWS | {"arm": ["a", "#N/A", "a", "b", "a"]}, "uniform", **ROLES)
+
+
+@pytest.mark.parametrize(("arms", "said"), [("a A b b a", "'A', 'a' count as different"), ("1 2 3 n/a 1", "'n/a'")])
+def test_labels_that_may_be_slips_are_pointed_out(caplog, arms, said):
+    evaluate(ROWS | {"arm": arms.split()}, "uniform", **ROLES)
+    assert said in caplog.text
+
+
+def test_a_graph_finds_its_columns_in_any_letter_case():
+    rows, graph = shop(0), "x -> arm -> reward; x -> reward"
+    clean = evaluate(rows, "always:1", action="arm", reward="reward", graph=graph)
+    shouted = evaluate(rows.rename(str.upper), "always:1", action="Arm", reward="REWARD", graph=graph)
+    assert shouted.table().equals(clean.table())
+
+
+def test_the_headline_says_why_there_is_no_estimate():
+    assert "never takes the action 'c'" in evaluate(ROWS, "always:c", **ROLES).headline
+
+
 def test_a_handful_of_rows_has_a_standard_error_but_no_interval():
     found = evaluate(pd.DataFrame(ROWS), "always:a", **ROLES)
     assert found["ipw"].stderr == approx(0.415331, abs=1e-6)

@@ -53,6 +53,7 @@ def test_asking_for_less_loses_nothing():
         ({"seed": 1}, "seed"),
         ({"seed": 1, "agents": "random"}, "seed"),
         ({"steps": 21}, "steps"),
+        ({"steps": 21, "agents": "random"}, "steps"),
         ({"logs": {"observational": 5}}, "logs"),
         ({"agents": {"name": "thompson", "intent": True, "label": "thompson"}}, "agent's code or options"),
         ({"problem": {"name": "casino.toml", "bonus": 0.2}, "agents": "random"}, "problem's model"),
@@ -76,6 +77,24 @@ def test_an_edited_model_is_never_mixed_with_old_results():
         race(runs=12)
     with pytest.raises(WouldaError, match="has changed since"):
         woulda.load("out").trace("thompson")
+
+
+@pytest.mark.parametrize("values", [[0.2], [0.1, 0.2]])
+def test_nor_with_other_points_of_its_sweep(values):
+    race(sweep={"problem.bonus": [0.1, 0.3]})
+    race(sweep={"problem.bonus": [0.3, 0.4]})
+    assert set(woulda.load("out").summary()["problem.bonus"]) == {0.1, 0.3, 0.4}
+    Path("casino.toml").write_text(MODEL.replace("0.15", "0.16"))
+    with pytest.raises(WouldaError, match="changed"):
+        race(sweep={"problem.bonus": values})
+    race(sweep={"problem.bonus": values}, replace=True)
+    assert set(woulda.load("out").summary()["problem.bonus"]) == set(values)
+
+
+def test_another_agent_under_an_old_label_is_never_mixed_into_its_sweep():
+    race({"name": Switcher, "label": "mine"}, sweep={"mine.rate": [0.1]})
+    with pytest.raises(WouldaError, match="'mine' has changed"):
+        race({"name": Broken, "label": "mine"}, sweep={"mine.rate": [0.2]})
 
 
 def test_a_mended_agent_takes_the_place_of_its_failure(played):

@@ -106,6 +106,19 @@ def test_ctrl_c_keeps_finished_blocks(race, cli, monkeypatch):
     assert "goes on from there" in done.err
 
 
+def test_a_scheduler_that_dies_is_a_plain_error(race, cli):
+    distributed = pytest.importorskip("distributed")
+    loopback = {"host": "127.0.0.1", "dashboard_address": None, "processes": False, "silence_logs": False}
+    with distributed.LocalCluster(n_workers=0, protocol="tcp", **loopback) as cluster, ThreadPoolExecutor() as pool:
+        with sys.modules["dask"].config.set({"distributed.comm.timeouts.connect": "1s"}):
+            command = pool.submit(cli, "run", "race.toml", "--cluster", cluster.scheduler_address)
+            while not (cluster.scheduler.tasks or command.done()):
+                time.sleep(0.01)
+            cluster.close()
+            done = command.result(timeout=120)
+    assert done.status == 2 and "scheduler is gone" in done.err and "Traceback" not in done.err
+
+
 def test_a_dask_cluster_that_loses_a_worker(same_as_one_worker, cli, tmp_path_factory):
     """The workers start in another folder, so they see neither the model file nor the agent's."""
     distributed = pytest.importorskip("distributed")

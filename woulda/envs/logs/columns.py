@@ -1,5 +1,7 @@
 """Finding a table's columns by name, and checking their cells. Every refusal names the row and the column."""
 
+import logging
+import unicodedata
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -9,7 +11,10 @@ from woulda.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
 
 _SPARSEST = 4
+_ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+_log = logging.getLogger("woulda")
 
 
 def find(names: Collection[str], name: str) -> str | None:
@@ -28,19 +33,19 @@ def named(table: pl.DataFrame, name: str, role: str) -> pl.Series:
     return filled(table[column])
 
 
-def require_variables(table: pl.DataFrame, variables: Iterable[str], owner: str) -> None:
-    """Refuse a table that lacks a variable. Leaving the variable out would quietly make it a hidden confounder."""
-    if missing := [name for name in variables if name not in table.columns]:
-        alike = [
-            f" {column!r} differs from {name!r} by letter case."
-            for name in missing
-            if (column := find(table.columns, name))
-        ]
+def require_variables(table: pl.DataFrame, variables: Iterable[str], owner: str) -> pl.DataFrame:
+    """The table with a column spelled as each variable is. Leaving one out would quietly make it a confounder."""
+    names = list(variables)
+    spare = [column for column in table.columns if column not in names]
+    missing = {name: find(spare, name) for name in names if name not in table}
+    if None in missing.values() or len(set(missing.values())) < len(missing):
+        alike = "".join(f" {column!r} will do for {name!r}." for name, column in missing.items() if column)
         raise WouldaError(
             f"{listing(missing)} of the {owner} {'has' if len(missing) == 1 else 'have'} no column in the log, whose "
-            f"columns are {listing(table.columns)}.{''.join(alike)} Rename or add the columns; a variable that was not "
+            f"columns are {listing(table.columns)}.{alike} Rename or add the columns; a variable that was not "
             "recorded must be declared hidden."
         )
+    return table.rename({str(column): name for name, column in missing.items()})
 
 
 def refuse_cells(column: pl.Series, wrong: pl.Series, cause: str) -> None:
@@ -64,29 +69,51 @@ def filled(column: pl.Series) -> pl.Series:
 
 
 def numbers(column: pl.Series) -> pl.Series:
-    """The column as numbers."""
+    """The column as numbers. It may be all percentages, or all yes and no."""
     if column.dtype.is_integer() or column.dtype.is_float():
         return column
-    text = column if column.dtype == pl.Boolean or column.dtype.is_nested() else column.cast(pl.String)
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give one number a row.")
+    if column.dtype == pl.Boolean:
+        return column.cast(pl.Float64)
+    text, scale = column.cast(pl.String), 1
+    if text.str.contains("(?i)^(yes|no)$").all():
+        return (text.str.to_lowercase() == "yes").cast(pl.Float64)
+    if text.str.ends_with("%").all():
+        text, scale = text.str.strip_suffix("%").str.strip_chars(), 100
     converted = text.cast(pl.Float64, strict=False)
     wrong = converted.is_null() & column.is_not_null()
-    if text.dtype == pl.String:  # blame the cell that is no number under either decimal mark, if there is one
-        hopeless = wrong & text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).is_null()
-        grouped = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
-        wrong = hopeless if hopeless.any() else wrong if wrong.any() else grouped
+    # Blame the cell that is no number under either decimal mark, if there is one.
+    hopeless = wrong & text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).is_null()
+    ambiguous = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
     remedy = "Write plain numbers such as 1234.5, with one kind of decimal mark, no thousands separators and no units."
-    refuse_cells(column, wrong, remedy)
-    return converted
+    refuse_cells(column, hopeless if hopeless.any() else wrong if wrong.any() else ambiguous, remedy)
+    return converted / scale
 
 
-def refuse_stray_text(column: pl.Series) -> None:
+def vet_text(column: pl.Series) -> None:
     """Refuse a column of many numbers in which a few cells are not, which would otherwise pass for labels."""
     if column.dtype == pl.String:
-        numeric = column.unique().str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)*$")
-        if numeric.sum() > max(10, 0.8 * len(numeric)):
+        labels = column.unique().sort()
+        if labels.str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)*([eE][+-]?\d+)?$").sum() > max(10, 0.8 * len(labels)):
             numbers(column)
+        vet_labels(column, labels)
+
+
+def vet_labels(column: pl.Series, labels: pl.Series) -> None:
+    """Refuse a spreadsheet's error among a column's distinct `labels`, and point out those that may be slips."""
+    if labels.dtype != pl.String:
+        return
+    if labels.is_in(_ERRORS).any():
+        refuse_cells(column, column.is_in(_ERRORS), "That is a spreadsheet's error. Correct the cell.")
+    words = labels.filter(~labels.str.contains(r"^[+-]?\d[\d.,]*$"))
+    if 0 < len(words) < len(labels) / 2:
+        _log.warning(f"Column {column.name!r} is read as labels, since among its numbers it holds {listing(words)}.")
+    alike: dict[str, list[str]] = {}
+    for label in words.head(1000):
+        alike.setdefault(unicodedata.normalize("NFKC", label).casefold().strip(" ."), []).append(label)
+    if twins := next((group for group in alike.values() if len(group) > 1), None):
+        _log.warning(f"In column {column.name!r}, {listing(twins)} count as different labels. Mend any slip.")
 
 
 def flags(column: pl.Series) -> pl.Series:
@@ -160,6 +187,12 @@ def _without_gaps(codes: Array, size: int) -> tuple[Array, Array]:
     if not present.all():
         present[codes] = True
     return np.flatnonzero(present), codes if present.all() else (np.cumsum(present) - 1)[codes]
+
+
+def floats(column: pl.Series) -> Array:
+    """A column of numbers as floats. A file is read in chunks, which are joined and converted in one copy."""
+    chunks = [chunk.to_numpy() for chunk in column.get_chunks()]
+    return np.asarray(chunks[0], dtype=float) if len(chunks) == 1 else np.concatenate(chunks, dtype=float)
 
 
 def to_array(column: pl.Series) -> Array:

@@ -119,7 +119,7 @@ class Log:
     @cached_property
     def rewards(self) -> Array:
         """Each row's reward."""
-        return np.asarray(self.table[self.reward].to_numpy(), dtype=float)
+        return columns.floats(self.table[self.reward])
 
     @cached_property
     def ended(self) -> Array:
@@ -152,6 +152,16 @@ class Log:
     def replace(self, **changes: Any) -> "Log":
         """A log with another table, or other roles."""
         return dataclasses.replace(self, **changes)
+
+    def spelled_as(self, variables: Sequence[str], owner: str) -> "Log":
+        """The log with a column for each of a graph's or a problem's variables, in the letter case that they have."""
+        table = columns.require_variables(self.table, variables, owner)
+        if table.columns == self.table.columns:
+            return self
+        new = dict(zip(self.table.columns, table.columns, strict=True))
+        roles = {role: new.get(getattr(self, role)) for role in _SINGLE_ROLES}
+        lists = {role: [new[name] for name in getattr(self, role)] for role in ("context", "feedback")}
+        return self.replace(table=table, **roles, **lists)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the table as CSV, gzipped CSV or Parquet, by the suffix."""
@@ -246,9 +256,12 @@ class Log:
         episode, order = pl.col(self.episode), pl.int_range(len(table), eager=True)
         if self.step:
             step = columns.filled(table[self.step])
-            if step.dtype == pl.String:  # dates and times sort as text only if they start with the year
-                step = step if step.str.contains(r"^\d{4}-\d\d-\d\d").all() else columns.numbers(step)
-                table = table.with_columns(step)
+            if step.dtype == pl.String and not step.str.contains(r"^\d{4}-\d\d-\d\d").all():
+                dated = step.str.contains(r"^\d+[./-]\w+[./-]\d+")  # dates sort as text only from the year down
+                columns.refuse_cells(
+                    step, dated, "Write dates with the year first, as 2026-01-31, or number the steps."
+                )
+                table = table.with_columns(step := columns.numbers(step))
             repeated = ~table.select(pl.struct(self.episode, self.step).is_first_distinct()).to_series()
             columns.refuse_cells(step, repeated, "Its episode has that step already. Give each episode its own name.")
         if self.step or not table[self.episode].is_sorted():

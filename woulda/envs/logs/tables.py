@@ -13,15 +13,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from woulda.errors import WouldaError, listing
+from woulda.saving import replacing
 
 MAX_UNPACKED_BYTES = 8_000_000_000
 _SAMPLE_BYTES = 2_000_000
 _SAMPLE_ROWS = 200
 _PARQUET = (".parquet", ".pq")
-_FORMULA = r"'*[=+\-@]"  # text that a spreadsheet would run; a leading apostrophe keeps it text
+_WORKBOOKS = (".xlsx", ".xls", ".ods")
+_SCANNED_BYTES = 1 << 17
+_FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"  # text that a spreadsheet would run; a leading apostrophe keeps it text
 
 
 def read_table(source: Any) -> pl.DataFrame:
@@ -49,17 +53,26 @@ def read_table(source: Any) -> pl.DataFrame:
 
 def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
     """Write Parquet or CSV (gzipped for `.gz`), by the suffix. Only Parquet tells the label "1" from the number."""
-    path = Path(path)
-    if path.suffix.lower() in _PARQUET:
-        table.write_parquet(path)
-        return
-    if nested := [name for name, dtype in table.schema.items() if dtype.is_nested()]:
+    suffix = Path(path).suffix.lower()
+    if suffix in _WORKBOOKS:
+        raise WouldaError(f"Cannot write the workbook {path}. Write a .csv file, which any spreadsheet opens.")
+    if suffix not in _PARQUET and (nested := [name for name, dtype in table.schema.items() if dtype.is_nested()]):
         raise WouldaError(f"A CSV file cannot hold the arrays in {listing(nested)}. Write to a .parquet file.")
+    with replacing(Path(path)) as file:
+        if suffix in _PARQUET:
+            table.write_parquet(file)
+        elif suffix == ".gz":
+            with gzip.GzipFile("", "wb", compresslevel=4, fileobj=file) as packed:
+                guarded(table).write_csv(packed)  # type: ignore[call-overload]
+        else:
+            guarded(table).write_csv(file)
+
+
+def guarded(table: pl.DataFrame) -> pl.DataFrame:
+    """The table with an apostrophe before any text that a spreadsheet would take for a formula."""
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
-    guarded = table.with_columns(text.str.replace(f"^({_FORMULA})", "'$1"))
-    guarded.columns = [re.sub(f"^({_FORMULA})", r"'\1", name) for name in table.columns]
-    with gzip.open(path, "wb", compresslevel=4) if path.suffix.lower() == ".gz" else path.open("wb") as file:
-        guarded.write_csv(file)  # type: ignore[arg-type]
+    table = table.with_columns(text.str.replace(f"^({_FORMULA})", "'$1"))
+    return table.rename(lambda name: re.sub(f"^({_FORMULA})", r"'\1", name))
 
 
 def _column(name: str, values: Any) -> pl.Series:
@@ -74,7 +87,7 @@ def _first_line(error: Exception) -> str:
 
 
 def _read_file(path: Path) -> pl.DataFrame:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
+    if path.suffix.lower() in _WORKBOOKS:
         raise WouldaError(f"{path} is a workbook. Save the sheet as CSV (UTF-8).")
     try:
         with path.open("rb") as file:
@@ -132,8 +145,9 @@ def _read_csv(source: Path | bytes, sample: bytes, path: Path) -> pl.DataFrame:
     as_text = dict.fromkeys(header, pl.String)
     head = read(as_text, _SAMPLE_ROWS)
     marks = _decimal_marks(head, separator)
+    types = {column.name: _typed(column, marks.replace(",", "")).dtype for column in head}
     try:
-        table = read({column.name: _typed(column, marks.replace(",", "")).dtype for column in head})
+        table = read(as_text if _may_hold_codes(source, separator) else types)
     except pl.exceptions.ComputeError:
         table = read(as_text)
     table = table.with_columns(_typed(column, marks) for column in table if column.dtype == pl.String)
@@ -142,6 +156,19 @@ def _read_csv(source: Path | bytes, sample: bytes, path: Path) -> pl.DataFrame:
         table = table.filter(pl.any_horizontal(pl.all().is_not_null()))
     _refuse_totals(table, path)
     return table
+
+
+def _may_hold_codes(source: Path | bytes, separator: str) -> bool:
+    """Whether any cell may start like `007`, which a parser of numbers would quietly read as 7."""
+    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
+        piece = b""
+        while more := file.read(_SCANNED_BYTES):
+            piece = piece[-2:] + more
+            chars = np.frombuffer(piece, np.uint8)
+            zeros = (chars[1:-1] == ord("0")) & (chars[2:] - np.uint8(ord("0")) < 10)
+            if (zeros & ((chars[:-2] == ord(separator)) | (chars[:-2] <= ord('"')))).any():  # or a space, a line's end
+                return True
+    return False
 
 
 def _layout(sample: str, path: Path) -> tuple[str, int, dict[str, bool]]:
@@ -187,20 +214,35 @@ def _layout(sample: str, path: Path) -> tuple[str, int, dict[str, bool]]:
 
 
 def _trimmed(text: pl.Series) -> pl.Series:
-    """Text without the spaces around it or the apostrophe that guards a formula, and with blank cells missing."""
-    if not text.unique().str.contains(f"^\\s|\\s$|^$|^'{_FORMULA}").any():
+    """Text without the spaces around it or the apostrophe that guards a formula, and with blank cells missing.
+
+    Accents and no-break spaces get one spelling, so that labels which look the same are the same.
+    """
+    if not text.unique().str.contains(rf"^\s|\s$|^$|^'{_FORMULA}|[\p{{M}}\xa0\u202f]").any():
         return text
+    text = text.str.normalize("NFC").str.replace_all(r"[\xa0\u202f]", " ")
     return text.str.strip_chars().str.replace(f"^'({_FORMULA})", "$1").replace("", None)
 
 
 def _decimal_marks(head: pl.DataFrame, separator: str) -> str:
     """The decimal marks in use. `1.234` may be a thousand, so it takes its meaning from the numbers around it."""
-    if separator == ",":
-        return "."
     cells = pl.concat(column.rename("") for column in head)
     plain = cells.filter(~cells.str.contains(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"))
     seen = "".join(mark for mark in ".," if plain.str.contains(rf"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$").any())
+    if separator == ",":
+        return "," if seen == "," else "."
     return seen or ("," if separator == ";" else ".")
+
+
+def _ungrouped(text: pl.Series) -> pl.Series | None:
+    """Numbers without their thousands separators, if a cell such as `1.234,5` shows which mark is which."""
+    for between, mark in (",.", ".,", " ,", " .", "'."):
+        thousands = rf"^[+-]?[1-9]\d{{0,2}}([{between}]\d{{3}})+"
+        proof, valid = rf"{thousands}[{mark}]\d+$", rf"({thousands}|^[+-]?\d+)([{mark}]\d+)?$"
+        if text.head(_SAMPLE_ROWS).str.contains(valid).all() and text.str.contains(proof).any():
+            plain = text.str.replace_all(between, "", literal=True).str.replace(",", ".", literal=True)
+            return plain.cast(pl.Float64, strict=False) if text.str.contains(valid).all() else None
+    return None
 
 
 def _typed(text: pl.Series, decimal_marks: str) -> pl.Series:
@@ -217,7 +259,10 @@ def _typed(text: pl.Series, decimal_marks: str) -> pl.Series:
         spellings.append(text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False))
     if first.str.contains("^[tTfF]").any():
         spellings = [text.str.to_lowercase().replace_strict({"true": True, "false": False}, default=None)]
-    return next((column for column in spellings if column.null_count() == text.null_count()), text)
+    found = next((column for column in spellings if column.null_count() == text.null_count()), None)
+    if found is None:
+        found = _ungrouped(text)
+    return text if found is None else found
 
 
 def _refuse_totals(table: pl.DataFrame, path: Path) -> None:

@@ -22,7 +22,7 @@ def to_minari(log: Log, dataset_id: str, problem: Problem | None = None) -> Any:
         raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
     last = log.starts + log.lengths - 1
     names = list(problem.roles.observe if problem else log.context)
-    columns.require_variables(log.table, names, "problem")
+    log = log.spelled_as(names, "problem")
     if not all(next_column(name) in log.table or log.ended[last].all() for name in names):
         raise WouldaError("Minari needs the observation after each cut-off episode. Add the next_NAME columns.")
     final = [

@@ -9,6 +9,7 @@ import typer
 from woulda.errors import WouldaError
 
 Model = Annotated[str, typer.Argument(help="A model file, or a name from `woulda list`.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Replace a constant.")]
 
 

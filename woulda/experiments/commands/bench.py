@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from woulda.experiments.commands import parse_assignments
-from woulda.experiments.commands.run import Cluster, Jobs, Json, Out, Replace, finish, race
+from woulda.experiments.commands import Json, parse_assignments
+from woulda.experiments.commands.run import Cluster, Jobs, Out, Replace, finish, race
 
 
 def command(

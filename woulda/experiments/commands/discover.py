@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from woulda.experiments.commands import Json
+
 
 def command(
     data: Annotated[Path, typer.Argument(help="A CSV or Parquet table, one column a variable.")],
@@ -19,7 +21,7 @@ def command(
     truth: Annotated[str | None, typer.Option(help="A model, or edges such as 'a -> b', to compare with.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Picks the rows for kernel tests.")] = 0,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw to a .png, .svg or .pdf file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Learn a causal graph from a table. Directions that the data cannot settle stay open."""
     from woulda.experiments.discovery import discover

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from woulda.errors import WouldaError
+from woulda.experiments.commands import Json
 
 
 def column(meaning: str) -> Any:
@@ -56,17 +57,18 @@ def command(
     ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the result in this PNG, SVG or PDF file.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the folds and of resampling.")] = 0,
-    json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
+    json: Json = False,
 ) -> None:
     """Estimate what another policy would have earned, from a log of past decisions."""
     from woulda.envs.logs.log import Log
     from woulda.experiments.offpolicy.api import evaluate
-    from woulda.experiments.offpolicy.confounded.causation import causation_bounds
     from woulda.experiments.results import tables
 
     steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
     read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)  # type: ignore[arg-type]
     if causation:
+        from woulda.experiments.offpolicy.confounded.causation import causation_bounds
+
         if not policy.startswith("always:"):
             raise WouldaError("--causation asks about one action. Name it: --policy always:VALUE.")
         table = causation_bounds(read, policy.removeprefix("always:").strip())

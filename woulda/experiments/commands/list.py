@@ -2,12 +2,11 @@
 
 import json
 import textwrap
-from typing import Annotated
 
-import typer
+from woulda.experiments.commands import Json
 
 
-def command(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False) -> None:
+def command(as_json: Json = False) -> None:
     """List the problems, textbook models, agents and studies."""
     from woulda.agents.registry import built_in
     from woulda.envs import catalogue

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from woulda.errors import WouldaError, suggest
+from woulda.experiments.commands import Json
 
 if TYPE_CHECKING:
     from woulda.experiments.results.results import Results
@@ -15,11 +16,9 @@ if TYPE_CHECKING:
     from woulda.experiments.runner.workers import Workers
 
 Out = Annotated[Path | None, typer.Option("--out", "-o", help="Keep results in this folder, and resume from it.")]
-Seed = Annotated[int | None, typer.Option(help="Seed of all noise.")]
 Jobs = Annotated[int | None, typer.Option(help="Local processes. Default: one, then every core if the job is long.")]
 Cluster = Annotated[str | None, typer.Option(help="Address of a Dask scheduler to run on.")]
 Replace = Annotated[bool, typer.Option("--replace", help="Drop old results in --out that differ from this experiment.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the table's rows as JSON.")]
 
 
 def command(
@@ -27,7 +26,7 @@ def command(
     out: Out = None,
     runs: Annotated[int | None, typer.Option(help="Runs of each agent on each problem.")] = None,
     steps: Annotated[int | None, typer.Option(help="Steps in each run.")] = None,
-    seed: Seed = None,
+    seed: Annotated[int | None, typer.Option(help="Seed of all noise.")] = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
     replace: Replace = False,
@@ -77,10 +76,11 @@ def finish(results: "Results", out: Path | None) -> None:
         typer.echo("Add --out FOLDER to keep the results and a plot.", err=True)
     else:
         from woulda.experiments.plots import style
+        from woulda.experiments.results.results import load
         from woulda.experiments.results.store import locked
 
         with locked(out):
-            style.save(results.plot(), out / "plot.png")
+            style.save(load(out).plot(), out / "plot.png")
         typer.echo(f"Wrote summary.csv and plot.png in {out}. For a page to share: woulda report {out}", err=True)
     if results.notes.failures:
         raise typer.Exit(1)

@@ -77,10 +77,13 @@ def _checked(column: pl.Series) -> pl.Series:
     distinct = column.n_unique()
     if distinct == 1:
         raise WouldaError(f"Column {column.name!r} never varies, so it says nothing about causes. {_LEAVE_OUT}")
-    if column.dtype == pl.String and distinct > _MOST_LEVELS:
-        numeric = column.str.contains(r"^[+-]?[\d.,]+([eE][+-]?\d+)?$")
-        if numeric.sum() > len(column) / 2:
-            return cells.numbers(column)  # names the stray cell that made the column text
+    if (
+        column.dtype == pl.String
+        and distinct > _MOST_LEVELS
+        and column.str.contains(r"^[+-]?[\d.,]+([eE].?\d+)?$").sum() > len(column) / 2
+    ):
+        return cells.numbers(column)  # names the stray cell that made the column text
+    cells.vet_text(column)
     if not column.dtype.is_numeric() and distinct > _MOST_LABELS:
         raise WouldaError(f"Column {column.name!r} has {distinct:,} labels, like a name or a date. {_LEAVE_OUT}")
     return column

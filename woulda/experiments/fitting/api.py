@@ -62,6 +62,7 @@ def fit(
     if log is None and bins is not None:
         raise WouldaError("Bins apply to the action. Name the action and the reward.")
     if log is not None:
+        log = log.spelled_as([name for name in graph.nodes if columns.find(log.table.columns, name)], "graph")
         log, graph = _usable(_with_bins(log, bins), graph)
     table = read_table(data) if log is None else _completed(log, graph)
     action = None if log is None else log.action
@@ -150,7 +151,7 @@ class _Model:
             raise WouldaError(f"The graph has {loose[0]} but not {current(loose[0])}. Add it, with its causes.")
         if table.is_empty():
             raise WouldaError("The table has no rows. Check the file, or the filter that made it.")
-        columns.require_variables(table, [name for name in graph.nodes if name not in self.lagged], "graph")
+        table = columns.require_variables(table, [name for name in graph.nodes if name not in self.lagged], "graph")
         self.derived = [name for name in self.lagged if name not in table]  # unknown at an episode's first step
         self.variables: dict[str, Variable] = {}
         for name in graph.nodes:

@@ -27,7 +27,7 @@ class Variable:
     @classmethod
     def of(cls, column: pl.Series, most_values: int) -> "Variable":
         """A column is finite if it holds labels, or at most `most_values` numbers."""
-        columns.refuse_stray_text(columns.filled(column))
+        columns.vet_text(columns.filled(column))
         if column.dtype.is_numeric() and column.n_unique() > most_values:
             return cls(column.name, column.cast(pl.Float64).to_numpy())
         values, codes = columns.encode(column)
@@ -72,6 +72,8 @@ class Variable:
         if self.labelled or np.array_equal(self.values, np.arange(self.size)):
             return self.text
         edges = (self.values[1:] + self.values[:-1]) / 2
+        if np.array_equal(np.searchsorted(edges.round(9), self.values), np.arange(self.size)):
+            edges = edges.round(9)  # easier to read, and they still part the values
         return " + ".join(f"({self.text} > {edge!r})" for edge in edges.tolist()) or "0"
 
     def literal(self, place: int) -> str:

@@ -20,10 +20,8 @@ from woulda.experiments.offpolicy.decisions import STEP, Decisions, bin_edges, b
 from woulda.experiments.offpolicy.estimate import Estimate
 from woulda.experiments.offpolicy.estimators import weighting
 from woulda.experiments.offpolicy.estimators.fitted_q import fitted_q
-from woulda.experiments.offpolicy.estimators.identified import as_graph, by_formula, identify
 from woulda.experiments.offpolicy.evaluation import Evaluation
 from woulda.experiments.offpolicy.trial import Trial
-from woulda.scm_core.graphs.formula import Formula
 
 Estimator = Callable[[Trial], Estimate]
 
@@ -76,6 +74,11 @@ def evaluate(
     """
     _check(discount, cap, reward_range, seed)
     log = Log.of(log, **roles)
+    if graph is not None:
+        from woulda.experiments.offpolicy.estimators import identified
+
+        graph = identified.as_graph(graph)
+        log = log.spelled_as(graph.nodes, "graph")
     if model is not None:
         from woulda.experiments.offpolicy.estimators import replayed
 
@@ -86,21 +89,22 @@ def evaluate(
     log = _comparable(log, notes)
     context, formula = list(dict.fromkeys([*log.context, *target.needs])), None
     if graph is not None:
-        graph = as_graph(graph)
-        found = identify(graph, log, context)
-        context, formula = (context, found) if isinstance(found, Formula) else (found, None)
+        found = identified.identify(graph, log, context)
+        context, formula = (found, None) if isinstance(found, list) else (context, found)
         notes.append(f"By the graph, {formula or 'it is enough to adjust for ' + (listing(context) or 'nothing')}.")
         log = log.replace(context=context, feedback=[name for name in log.feedback if name not in context])
     elif log.intent and not log.natural.any() and log.intent not in context:
         context.append(log.intent)
     coarse, edges = _with_bins(log, bins)
     data = Decisions(coarse, context)
+    if edges is not None:
+        notes.append(f"An action stands for its range, chosen within as the logger did: {listing(data.actions)}.")
     asked, unlogged = _chances(target, data, edges)
     trial = Trial(data, asked, 1.0 if discount is None else discount, _groups(log, group), cap, reward_range, seed)
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
     if formula and graph:
-        usual = {"naive": weighting.naive, "identified": lambda trial: by_formula(trial, graph, formula)}
+        usual = {"naive": weighting.naive, "identified": lambda trial: identified.by_formula(trial, graph, formula)}
     usual |= _by_other_columns(log, context, instrument, proxy)
     if model is not None:
         usual["cf-pe"] = lambda trial: replayed.counterfactual(trial, model, log, policy)

@@ -34,10 +34,11 @@ class Decisions:
                 f"The action {log.action!r} has {len(self.actions):,} values in {len(log):,} rows, so few are ever "
                 "repeated. Cut it into ranges with bins (--bins 5)."
             )
+        columns.vet_labels(log.table[log.action], self.actions)
         self.horizon = log.horizon if self.sequential else 1
         for name in context:
             if name in log.table:
-                columns.refuse_stray_text(log.table[name])
+                columns.vet_text(log.table[name])
         states = self._states(context)
         rows, repeats = max(states.height, len(log)), _repeats(states)
         count, codes = columns.encode_rows(states, rows) if repeats else (rows, np.arange(rows))
@@ -81,7 +82,7 @@ class Decisions:
     def propensity(self) -> Array:
         """The probability of each row's action: as logged, or else estimated from the context."""
         if self.log.propensity:
-            return np.asarray(self.log.table[self.log.propensity].to_numpy(), dtype=float)
+            return columns.floats(self.log.table[self.log.propensity])
         return self.learner.propensities.take(self.pair)
 
     @cached_property

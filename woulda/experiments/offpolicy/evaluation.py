@@ -51,7 +51,8 @@ class Evaluation:
         """The answer to "would it do better than the logged policy?", with what the answer rests on."""
         best = self.best
         if best is None or best.difference is None:
-            said = ["The log gives no estimate of this policy's value."]
+            reasons = (row.note for name in self.preferred for row in self._named(name))
+            said = [f"The log gives no estimate of this policy's value. {next(reasons, '')}".strip()]
         elif best.difference_low is None or best.difference_high is None:
             said = [f"The log cannot say whether the policy beats the logged one. {best.note}"]
         else:

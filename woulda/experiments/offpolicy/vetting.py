@@ -61,6 +61,8 @@ def remarks(trial: Trial) -> list[str]:
     said = [f"The log has {len(log):,} rows, {data.shape[1]:,} actions and {seen}."]
     if not log.propensity:
         said.append(f"Propensities are estimated, by {data.learner.description}.")
+        if not data.contexts.width:
+            said.append("If anything swayed the logged actions, name it as context, or the estimates are confounded.")
     if data.sequential and not log.terminated:
         said.append("No column says which episodes ended, so all did. If some were only cut off, name `terminated`.")
     if data.sequential and len(data.cut_off):

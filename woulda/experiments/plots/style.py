@@ -20,6 +20,7 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from woulda.errors import WouldaError, suggest
+from woulda.saving import write_whole
 
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK, GREY = COLOURS = (
     "#0072B2",
@@ -128,6 +129,4 @@ def render(figure: matplotlib.figure.Figure, suffix: str, dpi: int = 200) -> byt
 
 def save(figure: matplotlib.figure.Figure, path: Path) -> None:
     """Write a figure in the format that the path's suffix names."""
-    from woulda.experiments.results.store import write_whole
-
     write_whole(path, render(figure, path.suffix.lower()))

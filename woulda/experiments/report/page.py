@@ -108,9 +108,9 @@ def _details(metric: str, finals: dict[Cell, Array]) -> Iterator[dict[str, Any]]
         }
 
 
-def _interval(row: dict[str, Any], name: str) -> str:
+def _interval(row: dict[str, Any], name: str) -> str | None:
     value, low, high = (tables.number(row[name + suffix]) for suffix in ("", "_low", "_high"))
-    return value if low == "nan" else f"{value} [{low}, {high}]"
+    return None if value == "nan" else value if low == "nan" else f"{value} [{low}, {high}]"
 
 
 def _tidy(table: pl.DataFrame) -> pl.DataFrame:

@@ -97,8 +97,8 @@ def titled(name: str, values: Mapping[str, Any]) -> str:
 
 
 def sign(metric: str) -> int:
-    """-1 for a regret or a cost, which is to be small, and 1 for every other metric."""
-    return -1 if "regret" in metric or metric == "cost" else 1
+    """-1 for a regret or a cost, which is to be small, 0 for a count, which is neither good nor bad, and else 1."""
+    return 0 if metric == "model_steps" else -1 if "regret" in metric or metric == "cost" else 1
 
 
 def plain(value: Any) -> Any:

@@ -3,15 +3,17 @@
 import math
 import platform
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
-from woulda.experiments.results.cell import Cell, version
+from woulda.experiments.results.cell import Cell, grouped, version
 from woulda.experiments.results.manifest import FORMAT, Manifest, Notes, ProblemFacts
 from woulda.experiments.results.store import Folder
 
 _LIBRARIES = ("woulda", "numpy", "numba", "scipy", "gymnasium", "polars")
+_SHARED_BY_RIVALS = ("problem's model", "steps", "seed", "version of woulda")
 _OPTIMA = ("observational", "interventional", "counterfactual")
 
 
@@ -44,7 +46,7 @@ def _facts(problem: Problem) -> ProblemFacts:
 def refuse_strangers(folder: Path, owner: str) -> None:
     """Refuse a folder that holds results, unless it also holds the file `owner`, which accounts for them."""
     if not (folder / owner).exists():
-        for name in ("manifest.json", "study.json", "summary.csv"):
+        for name in ("manifest.json", "study.json", "summary.csv", "plot.png"):
             if (folder / name).exists():
                 raise WouldaError(f"{folder} already holds other results ({name}). Choose another folder.")
 
@@ -84,17 +86,27 @@ def merged(folder: Folder, cells: list[Cell], notes: Notes, replace: bool) -> Ma
 
 def _clashes(old: dict[tuple[str, str], Cell], cells: list[Cell]) -> dict[tuple[str, str], str]:
     """The old cells that cannot stand beside the new ones, with the reason for each."""
-    by_names = {(cell.contest, cell.entrant): cell for cell in cells}
-    by_contest = {cell.contest: cell for cell in cells}
+    by_names, by_contest = {(cell.contest, cell.entrant): cell for cell in cells}, grouped(cells, "contest")
     related = {cell.problem for cell in cells} & {cell.problem for cell in old.values()}
+    doubtful = {kind: _without_match(old.values(), cells, kind) for kind in ("problem", "agent")}
     clashes = {}
     for names, cell in old.items():
-        then = cell.recipe.identity()
-        if rival := by_names.get(names) or by_contest.get(cell.contest):
-            now = rival.recipe.identity()
-            shared = then if names in by_names else ("problem's model", "seed", "version of woulda")
-            if changed := [part for part in shared if then[part] != now[part]]:
-                clashes[names] = f"for {cell.entrant!r} on {cell.contest!r}, the {' and the '.join(changed)} changed"
+        rivals = [by_names[names]] if names in by_names else by_contest.get(cell.contest, [])
+        then, now = cell.recipe.identity(), [rival.recipe.identity() for rival in rivals]
+        parts = then if names in by_names else _SHARED_BY_RIVALS
+        if now and (changed := [part for part in parts if all(then[part] != one[part] for one in now)]):
+            clashes[names] = f"for {cell.entrant!r} on {cell.contest!r}, the {' and the '.join(changed)} changed"
         elif not related:
             clashes[names] = f"it ran {cell.problem!r}, and shares no problem with this one"
+        elif labels := [getattr(cell, kind) for kind in doubtful if getattr(cell, kind) in doubtful[kind]]:
+            clashes[names] = f"{labels[0]!r} has changed, or keeps none of its old parameters to show that it has not"
     return clashes
+
+
+def _without_match(old: Iterable[Cell], new: Iterable[Cell], kind: str) -> set[str]:
+    """The labels of problems or agents that both sides use, though never for the same one.
+
+    A sweep's points have hashes of their own, so only a point that they share can show that the file is unchanged.
+    """
+    then, now = ({(getattr(c, kind), getattr(c.recipe, f"{kind}_hash")) for c in cells} for cells in (old, new))
+    return (dict(then).keys() & dict(now).keys()) - dict(then & now).keys()

@@ -16,7 +16,8 @@ from woulda.experiments.results import statistics
 from woulda.experiments.results.blocks import Block, missing
 from woulda.experiments.results.cell import Cell, grouped, sign
 from woulda.experiments.results.manifest import Manifest, Notes, Published
-from woulda.experiments.results.store import Folder, Store, write_whole
+from woulda.experiments.results.store import Folder, Store
+from woulda.saving import write_whole
 
 if TYPE_CHECKING:
     import polars as pl
@@ -196,6 +197,7 @@ class Results:
         shares = statistics.win_shares(
             {cell.entrant: sign(name) * values for cell, values in finals.items()}
             for name, finals in self.contests(metric)
+            if sign(name)
         )
         rows = [{"agent": name, **share.columns("beats"), "problems": n} for name, (share, n) in shares.items()]
         return frame(sorted(rows, key=lambda row: -row["beats"]), ["agent", "beats", "beats_low", "beats_high"])

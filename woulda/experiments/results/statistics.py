@@ -90,10 +90,10 @@ def spread(values: Array) -> dict[str, Any]:
 
 
 def paired(values: Array, baseline: Array, sign: int) -> dict[str, Any]:
-    """An agent against a baseline, over the runs that both have. `sign` is -1 where less is better."""
+    """An agent against a baseline, over the runs that both have. `sign` is -1 where less is better, 0 if neither."""
     runs = min(len(values), len(baseline))
     difference = values[:runs] - baseline[:runs]
-    improvement = probability_of_improvement(sign * difference)
+    improvement = probability_of_improvement(sign * difference) if sign else Estimate(math.nan, math.nan, math.nan)
     return {**mean(difference).columns("difference"), **improvement.columns("improvement"), "runs": runs}
 
 

@@ -5,11 +5,10 @@ needs no journal: what is there is right, and what is not there is played again.
 """
 
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from woulda.errors import WouldaError
@@ -17,6 +16,7 @@ from woulda.experiments.results.blocks import Block, chain, pooled
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.manifest import FORMAT, Manifest
 from woulda.files import read_text, validate
+from woulda.saving import write_whole
 
 _NUMBERS_IN_MEMORY = 1_000_000
 _BLOCK_NAME = re.compile(r"([0-9a-f]{20})-(\d+)-(\d+)\.parquet")
@@ -120,21 +120,3 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Write a file so that a reader, or a crash, meets either its old content or all of the new."""
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
-        raise WouldaError(
-            f"Cannot write {path}: {error.strerror}. Finished work is safe: mend that, and give the same command again."
-        ) from error

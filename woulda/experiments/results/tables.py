@@ -9,10 +9,10 @@ from typing import Any
 
 import polars as pl
 
+from woulda.envs.logs.tables import guarded
 from woulda.errors import WouldaError, suggest
-from woulda.experiments.results.store import write_whole
+from woulda.saving import write_whole
 
-_FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -118,8 +118,7 @@ def to_json(table: pl.DataFrame) -> str:
 
 def to_csv(table: pl.DataFrame) -> str:
     """Full precision. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    guarded = [series.str.replace(_FORMULA, "'${1}") if series.dtype == pl.String else series for series in table]
-    return pl.DataFrame([series.alias(re.sub(_FORMULA, r"'\1", series.name)) for series in guarded]).write_csv()
+    return guarded(table).write_csv()
 
 
 def to_markdown(table: pl.DataFrame) -> str:

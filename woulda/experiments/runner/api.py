@@ -91,7 +91,7 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
     if [cell.runs for cell in manifest.cells] == [cell.runs for cell in grid.cells]:
         results.export(folder.path / "summary.csv")
     else:
-        _log.warning(f"{folder.path} also holds earlier runs or agents. Its summary.csv and its report cover them all.")
+        _log.warning(f"{folder.path} also holds earlier runs or agents. Its summary, plot and report cover them all.")
         Results.of_manifest(manifest, folder).export(folder.path / "summary.csv")
     _announce(failures, grid)
     return results

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from woulda.envs.briefing import LogSizes
 from woulda.errors import WouldaError, suggest
-from woulda.experiments.results.cell import METRICS
+from woulda.experiments.results.cell import METRICS, sign
 from woulda.experiments.results.manifest import Published
 from woulda.files import Schema, validate
 
@@ -79,6 +79,8 @@ class Experiment:
                 raise WouldaError(f"{where}: a part cannot have parts. Move them to the top level.")
             if part.metric is not None and part.metric not in METRICS and get_close_matches(part.metric, METRICS):
                 raise WouldaError(f"{where}: there is no metric {part.metric!r}. {suggest(part.metric, METRICS)}")
+            if part.metric is not None and not sign(part.metric):
+                raise WouldaError(f"{where}: {part.metric!r} is a count, which cannot rank agents. Choose another.")
             parts.append(part)
             declared.append(
                 {key: value for key, value in _override(keys, given).items() if key not in ("published", "source")}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ from woulda.experiments.runner.progress import Bar
 
 _WORTH_WORKERS = 10.0  # seconds of work left; starting workers takes about two
 _ENOUGH_CELLS_A_WORKER = 16
+_SCHEDULER_GONE = "The cluster's scheduler is gone. Finished blocks are safe: run the experiment again."
 
 
 class Failure(NamedTuple):
@@ -95,12 +97,18 @@ class _Job:
 
     def on_cluster(self, cluster: Any) -> None:
         distributed = import_extra("distributed", "cluster", "Running on a cluster")
-        try:
-            client = distributed.Client(cluster, set_as_default=False)
-        except (OSError, ValueError, TypeError) as error:
-            raise WouldaError(f"No Dask scheduler answers at {cluster!r} ({error}). Check its address.") from error
-        with client:
-            self._collect(self._gather(client, distributed.as_completed(loop=client.loop)))
+        with _silenced("distributed"):  # it logs a traceback for each lost connection, which is reported here instead
+            try:
+                client = distributed.Client(cluster, set_as_default=False)
+            except (OSError, ValueError, TypeError) as error:
+                raise WouldaError(f"No Dask scheduler answers at {cluster!r} ({error}). Check its address.") from error
+            with client:
+                try:
+                    self._collect(self._gather(client, distributed.as_completed(loop=client.loop)))
+                except Exception as error:
+                    if client.status == "running":
+                        raise
+                    raise WouldaError(_SCHEDULER_GONE) from error
 
     def _gather(self, client: Any, running: Any) -> Iterator[tuple[_Task, Block | Failure]]:
         """Keep a few blocks waiting for each thread. The scheduler moves a dead worker's blocks to another."""
@@ -116,13 +124,11 @@ class _Job:
                 return
             future = next(running)
             task = tasks.pop(future)
-            if future.status in ("cancelled", "lost") and client.status != "running":
-                raise WouldaError(
-                    "The cluster's scheduler is gone. Finished blocks are safe: run the experiment again."
-                )
             try:
                 yield future.result()
             except Exception as error:
+                if client.status != "running":
+                    raise
                 yield task, Failure(f"The cluster could not play it: {error!r}", traceback.format_exc())
 
     def _tasks(self, workers: int) -> Iterator[_Task]:
@@ -165,6 +171,17 @@ def _largest_block(setting: Setting) -> int:
     if setting.problem.simulator:
         return min(setting.agent.batch, 16)
     return setting.agent.batch * (4 if setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
+
+
+@contextlib.contextmanager
+def _silenced(library: str) -> Iterator[None]:
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _cores() -> int:

@@ -37,7 +37,6 @@ def as_graph(source: Any) -> Graph:
 
 def identify(graph: Graph, log: Log, seen: Sequence[str]) -> list[str] | Formula:
     """The columns to adjust for, which include the `seen` ones, or where no set will do, another formula."""
-    columns.require_variables(log.table, graph.nodes, "graph")
     if absent := [name for name in (log.action, log.reward, *seen) if name not in graph.nodes]:
         raise WouldaError(f"The graph leaves out {listing(absent)}. Add them, with their edges.")
     later = graph.descendants(log.action)
