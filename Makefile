@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: run test bench docs
+.PHONY: run test bench docs reproductions
 
 run: .venv/.core
 	$(BIN)/woulda run mabuc-2015 --out results/mabuc-2015
@@ -19,6 +19,9 @@ bench: .venv-bench/.peers
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
+
+reproductions: .venv/.dev
+	$(BIN)/python docs/tools/reproduce.py $(STUDIES)
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -7,17 +7,18 @@ import types
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 import platformdirs
-from numba.core import config, event
+from numba.core import cgutils, config, event
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _digests: dict[Callable[..., Any], str] = {}
-_entry_points: dict[object, Callable[..., Any]] = {}
+_machine_codes: dict[object, Any] = {}
 
 
 def kernel(function: Function, **options: bool) -> Function:
@@ -30,7 +31,7 @@ def kernel(function: Function, **options: bool) -> Function:
     source = inspect.getfile(function)
     imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
     digest = hashlib.sha256("".join([_file_digest(source), *sorted(imported)]).encode()).hexdigest()[:16]
-    compiled = numba.njit(error_model="numpy", nogil=True, **options)(function)
+    compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
     # numba would compile a kernel again for each constant that another kernel passes to it.
     resolve = compiled.get_call_template
     compiled.get_call_template = lambda given, named: resolve(tuple(map(numba.types.unliteral, given)), named)
@@ -54,7 +55,7 @@ def inplace_kernel(function: Function) -> Function:
 
 def inline_kernel(function: Function) -> Function:
     """A small piece of other kernels, merged into them so that their loops vectorise. Python cannot call it."""
-    return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True)
 
 
 @cache
@@ -69,49 +70,56 @@ def specialise(template: Function, **callees: Callable[..., Any]) -> Function:
     return cast(Function, inplace_kernel(function))
 
 
-class Call(NamedTuple):
-    """A kernel, and example arguments. As an argument of a `BoundKernel`, it is a pointer to that machine code.
-
-    A kernel that calls another by name compiles it again. Through a pointer, each is compiled once.
-    """
-
-    compiled: Any
-    arguments: tuple[Any, ...]
-
-
 class BoundKernel(partial[Any]):
     """A kernel with its arguments. Calling it skips numba's dispatch, which takes microseconds on named tuples."""
 
-    recipe: tuple[Any, ...]
+    compiled: Any
 
     def __new__(cls, compiled: Any, *arguments: Any) -> "BoundKernel":
-        key = _outline((compiled, *arguments))
-        if key not in _entry_points:
-            _entry_points[key] = compiled.compile(tuple(map(_type_of, arguments)))
-        values = (each.compiled if isinstance(each, Call) else each for each in arguments)
-        bound = super().__new__(cls, _entry_points[key], *values)
-        bound.recipe = compiled, *arguments
+        bound = super().__new__(cls, _machine_code(compiled, arguments).entry_point, *arguments)
+        bound.compiled = compiled
         return bound
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BoundKernel, self.recipe
+        return BoundKernel, (self.compiled, *self.args)
+
+
+def address_of(compiled: Any, *arguments: Any) -> int:
+    """Where a kernel's machine code for arguments like these lies, for `call_at`."""
+    code = _machine_code(compiled, arguments)
+    return int(code.library.get_pointer_to_function(code.fndesc.llvm_func_name))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
+    """In a kernel, call the one at an address with a tuple of arguments, and give the integer that it returns, if any.
+
+    A kernel that calls another by name compiles it again. Through an address, each is compiled once.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result, given = signature.return_type, tuple(signature.args[1])
+        function = builder.inttoptr(values[0], context.call_conv.get_function_type(result, given).as_pointer())
+        passed = cgutils.unpack_tuple(builder, values[1])
+        return context.call_conv.call_function(builder, function, result, given, passed)[1]
+
+    return numba.int64(address, arguments), generate
+
+
+def _machine_code(compiled: Any, arguments: tuple[Any, ...]) -> Any:
+    key = compiled, _outline(arguments)
+    if key not in _machine_codes:
+        given = tuple(map(numba.typeof, arguments))
+        compiled.compile(given)
+        _machine_codes[key] = compiled.overloads[given]
+    return _machine_codes[key]
 
 
 def _outline(value: Any) -> object:
     """What decides a value's numba type, and is far quicker to find."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.ndim, value.flags.num
-    if isinstance(value, tuple):
-        return type(value), *map(_outline, value)
-    return value if callable(value) else type(value)
-
-
-def _type_of(argument: Any) -> Any:
-    if not isinstance(argument, Call):
-        return numba.typeof(argument)
-    given = tuple(map(numba.typeof, argument.arguments))
-    argument.compiled.compile(given)
-    return numba.types.FunctionType(argument.compiled.overloads[given].signature)
+    return (type(value), *map(_outline, value)) if isinstance(value, tuple) else type(value)
 
 
 def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:

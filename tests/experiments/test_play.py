@@ -170,3 +170,11 @@ def test_a_fingerprint_follows_code_and_the_helpers_that_it_calls():
 
     assert fingerprint(agent()) == fingerprint(agent(body="rate()  # a comment"))
     assert len({fingerprint(each) for each in (agent(), agent(rate=0.2), agent(body="-rate()"))}) == 3
+
+
+def test_a_granted_model_must_number_actions_as_the_problem_does():
+    def problem(labels):
+        return Problem(SCM(values={"X": labels}, equations={"X": "0", "Y": "X == 'a'"}), action="X", reward="Y")
+
+    with pytest.raises(WouldaError, match="in the same order"):
+        play(setting(Scripted, problem(["a", "b"]), model=problem(["b", "a"])), range(1))

@@ -53,7 +53,7 @@ class KernelAgent:
     ) -> None:
         require_finite(briefing)
         self.dice, self.state, self.choose, self.learn, self.guess = dice, state, choose, learn, guess
-        self._intents, runs = briefing.intents, briefing.runs
+        self._context, runs = briefing.context, briefing.runs
         self._listed = {name: values for name, values in briefing.feedback.items() if values is not None}
         context, t, action, next_context, ended, ties = (np.zeros(runs, np.int32) for _ in range(6))
         feedback, scores = np.zeros((len(self._listed), runs), np.int32), np.zeros((len(briefing.arms), runs))
@@ -85,9 +85,6 @@ class KernelAgent:
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's best guess."""
         return self.dice.best(self.guess(self._context(obs, intent), t))
-
-    def _context(self, obs: Array, intent: Array | None) -> Array:
-        return obs if intent is None else obs * self._intents + intent
 
 
 @inline_kernel

@@ -132,3 +132,7 @@ class Briefing:
     def contexts(self) -> int:
         """The number of contexts, `obs * intents + intent`, or 0 if they are not finite."""
         return self.observations.count * self.intents
+
+    def context(self, obs: Array, intent: Array | None) -> Array:
+        """Each row's context. A blind agent's ignores any intent that it is handed."""
+        return obs * self.intents + intent if self.intent and intent is not None else obs

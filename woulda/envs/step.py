@@ -14,6 +14,14 @@ class Step(NamedTuple):
 
     `intent` and `next_intent` are None for a blind agent. When an episode ends, `next_obs` is its last observation, not
     the first of the next one. `feedback` maps the variables that were revealed after the action to their values.
+
+    >>> import woulda
+    >>> class Diarist:
+    ...     def __init__(self, briefing, rng): ...
+    ...     def act(self, obs, intent): return 1 - intent
+    ...     def update(self, step): print(step.reward, step.terminated)
+    >>> _ = woulda.train("inevitable-regret", Diarist, steps=1)
+    1.0 True
     """
 
     obs: Any

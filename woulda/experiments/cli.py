@@ -33,10 +33,12 @@ def main(arguments: list[str] | None = None) -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("woulda")
-    logger.handlers = [logging.StreamHandler()]
+    logger.addHandler(handler := logging.StreamHandler())
     logger.setLevel(logging.INFO)
     try:
         build()(arguments, prog_name="woulda")
     except (WouldaError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        logger.removeHandler(handler)

@@ -82,7 +82,7 @@ class Planner:
         return self._guess
 
     def _place(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array]:
-        context = obs if intent is None else obs * self.briefing.intents + intent
+        context = self.briefing.context(obs, intent)
         return np.minimum(t, self.stages - 1), np.arange(self.briefing.runs) * self.briefing.contexts + context
 
 

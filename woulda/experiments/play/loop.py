@@ -1,7 +1,6 @@
 """Playing runs, and judging what the agent has learned from them."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.compiled import assemble
 from woulda.envs.truth.base import MAX_TEST_STEPS
 from woulda.errors import WouldaError
-from woulda.experiments.play.match import Match, checkpoints
+from woulda.experiments.play.match import Match
 from woulda.experiments.play.setting import Player, Setting
 
 MAX_STEPS = 2**31 - 1
@@ -44,19 +43,24 @@ def check(setting: Setting) -> None:
 def play(setting: Setting, runs: range, progress: Callable[[int], None] | None = None) -> Scores:
     """Play these runs. Run k comes out the same in any batch. `progress(n)` hears of each n further steps."""
     size = _batch_size(setting)
-    finals: dict[str, Array] = defaultdict(lambda: np.empty(len(runs)))
-    curves: dict[str, Array] = defaultdict(lambda: np.empty((len(checkpoints(setting.steps)), len(runs))).T)
-    for first in range(0, len(runs), size):
-        rows = slice(first, first + size)
-        match = Match(setting, runs[rows], progress)
-        match.finish()
-        for name, curve in match.curves().items():
-            curves[name][rows], finals[name][rows] = curve, curve[:, -1]
-        for name, values in _judge(match).items():
-            finals[name][rows] = values
-        if hasattr(match.player.agent, "model_steps"):
-            finals["model_steps"][rows] = match.player.agent.model_steps
-    return Scores(checkpoints(setting.steps), dict(finals), dict(curves))
+    batches = [_play_batch(setting, runs[first : first + size], progress) for first in range(0, len(runs), size)]
+    if len(batches) == 1:
+        return batches[0]
+    return Scores(batches[0].checkpoints, _joined([b.finals for b in batches]), _joined([b.curves for b in batches]))
+
+
+def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
+    match = Match(setting, runs, progress)
+    match.finish()
+    curves = match.curves()
+    finals = {name: curve[:, -1].copy() for name, curve in curves.items()} | _judge(match)
+    if hasattr(match.player.agent, "model_steps"):
+        finals["model_steps"] = np.zeros(len(runs)) + match.player.agent.model_steps
+    return Scores(match.ends, finals, curves)
+
+
+def _joined(batches: list[dict[str, Array]]) -> dict[str, Array]:
+    return {name: np.concatenate([batch[name].T for batch in batches], axis=-1).T for name in batches[0]}
 
 
 def _batch_size(setting: Setting) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.arrays import Array
-from woulda.compiled import BoundKernel, Call
+from woulda.compiled import BoundKernel, address_of
 from woulda.envs.simulator import simulate
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import advance
@@ -109,12 +109,12 @@ class Match:
             agent.update(self.step(agent.act(*self.seen())))
 
     def curves(self) -> dict[str, Array]:
-        """Each metric that has a value at every checkpoint, as `[run, checkpoint]`."""
+        """Each metric that has a value at every checkpoint, as `[run, checkpoint]`. It uses up the tally's history."""
         history = self.tally.history
-        curves = {"reward": history[row.REWARD] / self.ends[:, None]}
+        curves = {"reward": np.divide(history[row.REWARD], self.ends[:, None], out=history[row.REWARD])}
         if self.truth.gaps is not None or self.truth.regret:
             curves["counterfactual_regret"] = history[row.REGRET]
-            curves["interventional_regret"] = history[row.REGRET] - history[row.EDGE]
+            curves["interventional_regret"] = np.subtract(history[row.REGRET], history[row.EDGE], out=history[row.EDGE])
         if self.setting.problem.roles.costs:
             curves["cost"] = history[row.COST]
         if self.setting.problem.sequential:
@@ -128,9 +128,9 @@ class Match:
         wiring = Wiring(
             briefing.intents * player.observes, int(briefing.intent), menu, simulator.assembly.feedback_slots.start
         )
-        world, own, span = simulator.world, (agent.state, agent.turn), np.zeros(2, int)
-        calls = Call(advance, (*world, True)), world, Call(agent.choose, own), Call(agent.learn, own)
-        loop = BoundKernel(play_checkpoints, *calls, *own, wiring, self.tally, span)
+        world, own, span = (*simulator.world, True), (agent.state, agent.turn), np.zeros(2, int)
+        kernels = address_of(advance, *world), address_of(agent.choose, *own), address_of(agent.learn, *own)
+        loop = BoundKernel(play_checkpoints, kernels, world, *own, wiring, self.tally, span)
         together = max(1, _WORK_PER_CALL // (agent.turn.scores.size * int(self.ends[0])))
         while self._reached < len(self.ends):
             span[:] = self._reached, min(self._reached + together, len(self.ends))

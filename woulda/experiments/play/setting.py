@@ -16,6 +16,7 @@ from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import take
 from woulda.errors import WouldaError
+from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import noise_key
 
 
@@ -58,13 +59,13 @@ class Player:
         try:
             briefing, menu = _brief(setting, runs)
             agent = setting.agent.build(briefing, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
+            copies = getattr(agent, "copies", 1)
+            require(copies == 1 or not setting.problem.roles.drift, "one episode at a time under drift. Try n_envs = 1")
         except WouldaError as error:
             raise WouldaError(
                 f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
             ) from None
-        if getattr(agent, "copies", 1) > 1 and setting.problem.roles.drift:
-            raise WouldaError(f"{setting.problem.name!r} drifts, so {setting.agent.label!r} must play one copy of it.")
-        return cls(agent, briefing, menu, setting.agent.access.observe, getattr(agent, "copies", 1))
+        return cls(agent, briefing, menu, setting.agent.access.observe, copies)
 
     def lanes(self, runs: range) -> dict[str, Any]:
         """The simulator's runs and first episodes. The copies of a run share out its episodes."""
@@ -103,8 +104,11 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     offered = access.model or (access.model is None and problem.hooks.model is not None)
     model = None if access.model is False else setting.model or (problem.granted_model if offered else None)
     if model is not None:
-        fits = model.arms.space() == problem.arms.space() and model.observations.space() == problem.observations.space()
-        require(fits, f"a model with the problem's actions and observations, but {model.name!r} has others")
+        require(
+            _numbering(model) == _numbering(problem),
+            f"a model with the problem's actions and observations, in the same order, but {model.name!r} has others. "
+            "List their values under [values]",
+        )
     return replace(
         briefing,
         arms=briefing.arms if menu is None else briefing.arms.subset(menu),
@@ -115,6 +119,15 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         model=model,
         parents=parent_laws(problem, menu) if access.parents else None,
     ), menu
+
+
+def _numbering(problem: Problem) -> list[object]:
+    """What a problem's actions and observations stand for."""
+    arms, seen = problem.arms, problem.observations
+    listed = [
+        values.tolist() for values in (*arms.values.values(), *seen.values.values()) if seen.count or is_text(values)
+    ]
+    return [arms.space(), seen.space(), listed]
 
 
 def _narrow(records: Records, menu: Array | None, observe: bool) -> Records:

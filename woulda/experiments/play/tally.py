@@ -6,7 +6,7 @@ import numpy as np
 
 from woulda.agents.kernel_agent import Turn
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.compiled import call_at, inline_kernel, inplace_kernel
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
 from woulda.scm_core.kernels.program import PAID, STEP
 
@@ -73,29 +73,32 @@ def _context(wiring: Wiring, obs: Array, intent: Array, out: Array) -> None:
 
 @inplace_kernel
 def play_checkpoints(
-    advance: Any, world: Any, choose: Any, learn: Any, agent: Any, turn: Turn, wiring: Wiring, tally: Tally, span: Array
+    kernels: tuple[int, int, int], world: Any, agent: Any, turn: Turn, wiring: Wiring, tally: Tally, span: Array
 ) -> int:
-    """Play up to each of the checkpoints in `range(*span)`. Returns 0, or a fault."""
-    program, layout, reals, state, registers, spare, spare_registers = world
+    """Play up to each of the checkpoints in `range(*span)`. Returns 0, or a fault.
+
+    `kernels` holds the addresses of the simulator's `advance`, whose arguments are `world`, `choose` and `learn`.
+    """
+    (advance, choose, learn), reals, state = kernels, world[2], world[3]
     for checkpoint in range(span[0], span[1]):
         while turn.clock[0] < tally.ends[checkpoint]:
             _context(wiring, state[OBS], state[INTENT], turn.context)
             _copy(state[STEP], turn.t)
-            choose(agent, turn)
+            call_at(choose, (agent, turn))
             _copy(turn.action, state[ACTION])
             for run in range(len(turn.action) if len(wiring.menu) else 0):
                 state[ACTION, run] = wiring.menu[turn.action[run]]
             add_regret(tally.totals, tally.gaps, tally.edge, state[SITUATION], state[ACTION])
-            status = advance(program, layout, reals, state, registers, spare, spare_registers, np.bool_(True))
+            status = call_at(advance, world)
             if status:
-                return status
+                return int(status)
             _copy(reals[PAID], turn.reward)
             _copy(state[ENDED], turn.ended)
             _context(wiring, state[LAST_OBS], state[LAST_INTENT], turn.next_context)
             for variable in range(len(turn.feedback)):
                 _copy(state[wiring.feedback + variable], turn.feedback[variable])
             add_reward(tally.totals, tally.discount, turn.reward, turn.ended)
-            learn(agent, turn)
+            call_at(learn, (agent, turn))
             turn.clock[0] += 1
         for row in range(len(tally.history)):
             _copy(tally.totals[row], tally.history[row, checkpoint])
