@@ -189,7 +189,7 @@ def test_labels_need_no_quotes_and_compare_in_their_order():
         ("P(do(Y=1))", "after the bar"),
         ("P(Y=1 | do(dose=low, dose=high))", "set twice"),
         ("P(Y=1 | do(dose=['low', 'high'][Y]))", "cycle"),
-        ("E[Y] - E[Y]", "brackets"),
+        ("E[Y] - E[Y]", "joins several"),
         ("Y=1", "Cannot read"),
         ("P(Y=1 | )", "empty"),
         ("P(__import__('os'))", "unknown function"),

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
+import numbers
 import os
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from woulda.arrays import Array
@@ -18,9 +20,10 @@ from woulda.envs.roles import Roles
 from woulda.errors import WouldaError, suggest
 from woulda.files import validate
 from woulda.fingerprint import fingerprint
+from woulda.scm_core import textbook
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.model import SCM
-from woulda.scm_core.modelfile import read_model
+from woulda.scm_core.modelfile import locate, read_model
 
 if TYPE_CHECKING:
     from woulda.envs.simulator import Simulator
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
     from woulda.envs.truth.tables import Tables
 
 _ROLES = tuple(Roles.model_fields)
+_KINDS: dict[type, type] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,15 +71,18 @@ class Problem:
     simulator: Callable[..., Simulator] | None = None  # of a problem that steps itself, with no model
 
     def __init__(self, scm: SCM, /, *, hooks: Hooks | None = None, **roles: Any) -> None:
+        if not isinstance(scm, SCM):
+            raise WouldaError(f"Problem takes an SCM, not {scm!r:.60}. For a file or a name, use Problem.load.")
         place = f"[problem] of {scm.name!r}"
-        self.roles = validate(Roles, roles, place)
+        written = validate(Roles, roles, place)
+        self._written = scm, written  # before a role that is an expression gets a variable
         try:
             if scm.evidence:
                 raise WouldaError("the model holds evidence, which cannot be simulated. Use the model without it.")
-            self.scm, self.roles = _name_expressions(scm, self.roles)
+            self.scm, self.roles = _name_expressions(scm, written)
             self.roles.check(self.scm)
             self.played = PlayedModel(self.scm, self.roles)
-            self.graph = _briefed_graph(self.scm, self.roles)
+            self.graph = _briefed_graph(self.scm, self.roles, added_reward=self.roles.reward != written.reward)
         except WouldaError as error:
             raise WouldaError(f"{place}: {error}") from error.__cause__
         self.name, self.hooks, self.arms = scm.name, hooks or Hooks(), self.played.arms
@@ -93,20 +100,21 @@ class Problem:
     @classmethod
     def load(cls, source: str | os.PathLike[str], /, **parameters: Any) -> Problem:
         """A problem from a model file, or from the catalogue by name. Keywords replace its constants or roles."""
-        path = catalogue.locate(source)
+        path = model_file(source)
         if path.suffix == ".py":
             return _built(catalogue.builder(path), parameters)
         scm, roles = read_model(path, parameters, _ROLES)
         changes = {key: value for key, value in parameters.items() if key in _ROLES and key not in scm.constants}
         if not roles and not changes:
-            raise WouldaError(f"{path} has no [problem] table. Add one that names the action and the reward.")
+            raise WouldaError(f"{path} has no [problem] table. Name the action and the reward there, or as keywords.")
         return cls(scm, **_replace_roles(roles, changes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as a model file. Hooks are Python, so they are left out."""
         from woulda.scm_core.files.writing import write_model
 
-        write_model(self.scm, path, self.roles.model_dump(mode="json", exclude_defaults=True))
+        scm, roles = self._written
+        write_model(scm, path, roles.model_dump(mode="json", exclude_defaults=True))
 
     def with_parameters(self, /, **changes: Any) -> Problem:
         """The same problem with other constants or roles."""
@@ -115,9 +123,10 @@ class Problem:
         for key in changes:
             if key not in self.scm.constants and key not in _ROLES:
                 raise WouldaError(f"{self.name!r} has no parameter {key!r}. {suggest(key, self.scm.constants)}")
-        scm = self.scm.with_constants(**{key: value for key, value in changes.items() if key in self.scm.constants})
-        roles = {key: value for key, value in changes.items() if key not in self.scm.constants}
-        return Problem(scm, hooks=self.hooks, **_replace_roles(self.roles.model_dump(exclude_defaults=True), roles))
+        scm, roles = self._written
+        scm = scm.with_constants(**{key: value for key, value in changes.items() if key in scm.constants})
+        recast = {key: value for key, value in changes.items() if key not in scm.constants}
+        return Problem(scm, hooks=self.hooks, **_replace_roles(roles.model_dump(exclude_defaults=True), recast))
 
     @cached_property
     def truth(self) -> Truth:
@@ -187,13 +196,18 @@ class Problem:
         return f"<Problem {self.name!r}: {'sequential' if self.sequential else 'bandit'}, {arms}>"
 
 
+def model_file(source: str | os.PathLike[str]) -> Path:
+    """The file of a catalogue problem or a textbook model, or else a user's own path."""
+    return locate(source, catalogue.files() | textbook.files(), "a name in the catalogue")
+
+
 def _built(build: Callable[..., Problem], parameters: dict[str, Any]) -> Problem:
     """Call a catalogue function with the parameters that it names, and apply the rest to what it returns."""
     signature = inspect.signature(build).parameters
     own = {key: value for key, value in parameters.items() if key in signature}
     for key, value in own.items():
         kind = type(signature[key].default)
-        if kind in (bool, int, float, str) and not (type(value) is kind or isinstance(value, catalogue.KINDS[kind])):
+        if kind in _KINDS and not isinstance(value, _KINDS[kind]):
             raise WouldaError(f"The parameter {key} takes values like {signature[key].default!r}, not {value!r:.60}.")
     problem = build(**own)
     for key in parameters:
@@ -226,11 +240,11 @@ def _name_expressions(scm: SCM, roles: Roles) -> tuple[SCM, Roles]:
     return scm, roles
 
 
-def _briefed_graph(scm: SCM, roles: Roles) -> Graph:
+def _briefed_graph(scm: SCM, roles: Roles, added_reward: bool) -> Graph:
     graph = scm.graph
     if roles.graph is not None:
         graph = Graph(graph.nodes).with_edges(roles.graph)
-        if roles.reward.rstrip("_") == "reward" and roles.reward not in Graph.parse(roles.graph).nodes:
+        if added_reward and roles.reward not in Graph.parse(roles.graph).nodes:
             # A reward that was written as an expression is in nobody's graph, so it keeps the causes that it names.
             causes = [(parent, roles.reward) for parent in scm.graph.parents(roles.reward)]
             graph = Graph(graph.nodes, [*graph.directed, *causes], graph.bidirected)

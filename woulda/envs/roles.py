@@ -1,5 +1,6 @@
 """The `[problem]` table: the roles that make a model a decision problem."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -7,6 +8,7 @@ from pydantic import BeforeValidator, Field
 from woulda.errors import WouldaError, suggest
 from woulda.files import Schema
 from woulda.scm_core.language.expression import current, previous
+from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 
 MAX_EPISODE_STEPS = 1_000_000
@@ -23,7 +25,7 @@ class Roles(Schema):
     max_targets: Annotated[int, Field(ge=1)] | None = None
     bounds: dict[str, tuple[float, float]] = {}
     costs: dict[str, Annotated[float, Field(gt=0)]] = {}
-    reward: str
+    reward: Annotated[str, Field(min_length=1)]
     observe: Names = ()
     feedback: Names | None = None
     intent: bool = True
@@ -50,7 +52,7 @@ class Roles(Schema):
             raise WouldaError("give horizon, which ends the task, or time_limit, which only cuts it short; not both.")
         if scm.sequential and not (self.horizon or self.time_limit or self.terminal):
             raise WouldaError("the model reads prev() or t, so its episodes need an end. Add horizon or time_limit.")
-        readable = [*scm.observed, "t", *(previous(name) for name in scm.carried if name in scm.observed)]
+        readable = [*scm.observed, "t", *(previous(name) for name in scm.observed if name in scm.initial)]
         everything = [*scm.equations, *scm.noise]
         _require(scm, "action" if self.action else "intervene", self.targets, list(scm.observed))
         _require(scm, "observe", self.observe, readable)
@@ -60,24 +62,25 @@ class Roles(Schema):
         for key in ("reward", "terminal", "success"):
             if name := getattr(self, key):
                 _require(scm, key, (name,), everything)
-                if scm.probe[name].ndim > 1 or scm.probe[name].dtype.kind == "U":
-                    raise WouldaError(
-                        f"{key} must be one number, but {name} is not. Try {key} = \"{name} == 'label'\"."
-                    )
+                example = scm.probe[name][0]
+                if example.ndim or is_text(example):
+                    remedy = f"{name}[0]" if example.ndim else f"{name} == {example.item()!r}"
+                    raise WouldaError(f'{key} must be one number, but {name} is not. Try {key} = "{remedy}".')
         if self.reward in self.targets:
             raise WouldaError(f"{self.reward} is the reward, so an agent may not set it. Name another variable.")
         affected = scm.system.descendants(self.targets)
         if late := next((name for name in self.observe if name in affected), None):
             raise WouldaError(
-                f"{late} is not known before the action, which affects it. Observe prev({late}), or move it to feedback."
+                f"{late} is not known before the action, which affects it. Observe prev({late}), or make it feedback."
             )
 
 
 def _require(scm: SCM, key: str, names: tuple[str, ...], allowed: list[str]) -> None:
-    for place, name in enumerate(names):
-        if name in names[:place]:
+    known = set(allowed)
+    for name, times in Counter(names).items():
+        if times > 1:
             raise WouldaError(f"{key} lists {name} twice. Remove one.")
-        if name in allowed:
+        if name in known:
             continue
         if key not in ("bounds", "costs") and (current(name) in scm.noise or current(name) in scm.hidden):
             raise WouldaError(f"{key} names {name}, which is hidden from agents. Make it an ordinary equation.")

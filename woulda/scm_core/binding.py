@@ -2,22 +2,21 @@
 
 import numbers
 import unicodedata
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, current, lookup
-from woulda.scm_core.language.labels import order_labels
+from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Equation, Expr, constant, current, lookup
+from woulda.scm_core.language.labels import is_text, order_labels
 from woulda.scm_core.language.parser import from_function, parse
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 
-Equation: TypeAlias = str | float | Callable[..., Any]
-
 MAX_VARIABLES = 100_000
+BEFORE_DO = "_before_do"  # ends the name under which a shifted variable's own equation lives on
 
 
 def bind(
@@ -31,10 +30,12 @@ def bind(
     if len(sources) > MAX_VARIABLES:
         raise WouldaError(f"The model has {len(sources):,} variables, past the limit of {MAX_VARIABLES:,}.")
     fixed = {name: _plain(expr.value[0]) for name, expr in constants.items() if expr.op == "constant"}
-    equations = {}
+    # The equation that lives on takes its noise along, and the shift gets new noise.
+    moved = {name: name + BEFORE_DO for name in sources if name + BEFORE_DO in sources and BEFORE_DO not in name}
+    owners, equations = moved | {new: old for old, new in moved.items()}, {}
     for name, source in sources.items():
         with blame(name):
-            expr = _read(source, site_prefix + name, fixed)
+            expr = read_equation(source, site_prefix + owners.get(name, name), fixed)
             for parent in expr.names:
                 if parent not in sources and parent not in constants and parent not in inputs:
                     raise WouldaError(_unknown(parent, sources, constants))
@@ -52,7 +53,8 @@ def simplify(expr: Expr, declared: Mapping[str, Array]) -> Expr:
         if part.args and part.op not in (*DISTRIBUTIONS, "python") and all(arg.op == "constant" for arg in part.args):
             evaluator = Evaluator({}, 1, lenient=True)
             value = evaluator.result(part)
-            return part if evaluator.faults else constant(value[0])
+            unchosen_labels = part.op == "if" and is_text(value)  # They stay among the variable's values.
+            return part if evaluator.faults or unchosen_labels else constant(value[0])
         return order_labels(part, declared)
 
     return expr.rewrite(rule)
@@ -85,7 +87,8 @@ def read_values(name: str, listed: Sequence[Any] | Array) -> Array:
     return values
 
 
-def _read(source: Equation, owner: str, constants: Mapping[str, Any]) -> Expr:
+def read_equation(source: Equation, owner: str, constants: Mapping[str, Any]) -> Expr:
+    """One equation, whose draws get the sites of `owner`."""
     if isinstance(source, str):
         return parse(source, owner)
     if isinstance(source, numbers.Real | np.bool_):

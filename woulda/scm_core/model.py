@@ -10,19 +10,18 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
-from woulda.scm_core.binding import Equation, bind, check_name, read_constant, read_values
+from woulda.scm_core.binding import bind, check_name, read_constant, read_values
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.finite.over_time import tabulate_over_time
 from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.language.expression import Expr, constant, current, previous
-from woulda.scm_core.language.labels import is_text, position
+from woulda.scm_core.language.expression import Equation, Expr, current, previous
 from woulda.scm_core.system import PROBE_ROWS, System
 
 if TYPE_CHECKING:
@@ -74,7 +73,8 @@ class SCM:
             private = copy.deepcopy(dict(given)) if table in ("constants", "values") else dict(given)
             object.__setattr__(self, table, MappingProxyType(private))
         for key, listed in (("hidden", self.hidden), ("evidence", self.evidence)):
-            object.__setattr__(self, key, (listed,) if isinstance(listed, str) else tuple(listed))
+            items = tuple(listed) if isinstance(listed, Iterable) and not isinstance(listed, str) else (listed,)
+            object.__setattr__(self, key, items)
         if self.coupling not in (known := (*_COUPLINGS, AS_WRITTEN, UNKNOWN)):
             raise WouldaError(f"There is no coupling {self.coupling!r:.60}. {suggest(self.coupling, known)}")
         self._check_names()
@@ -143,15 +143,16 @@ class SCM:
         return unroll(self, steps)
 
     def do(self, /, **interventions: Equation) -> SCM:
-        """The model in which some variables are set: to a value, or to an expression for a soft intervention."""
-        settings = {name: self.setting(name, to) for name, to in interventions.items()}
-        if self.evidence:
-            return dataclasses.replace(self, interventions={**self.interventions, **settings})
-        equations, known = {**self.equations, **settings}, self.choices
-        values = {**self.values, **{name: known[name].tolist() for name in settings if name in known}}
-        noise = {name: law for name, law in self.noise.items() if name not in interventions}
-        hidden = (*self.hidden, *(name for name in self.noise if name in interventions))
-        return dataclasses.replace(self, equations=equations, noise=noise, values=values, hidden=hidden)
+        """The model in which some variables are set: to a value, or to an expression for a soft intervention.
+
+        In its own expression, a variable stands for the value that it would have taken.
+
+        >>> SCM.load("linear-pair").do(C="C + 2").query("E[E]").value
+        8.0
+        """
+        from woulda.scm_core.interventions import intervene
+
+        return intervene(self, interventions)
 
     def with_constants(self, /, **changes: Any) -> SCM:
         """The same model with other constants."""
@@ -321,30 +322,6 @@ class SCM:
                 raise WouldaError(
                     f"The noise {name} reads {parents[0]}, but noise is independent. Move it to [equations]."
                 )
-
-    def setting(self, name: str, to: Any) -> Equation:
-        """The equation that sets a variable. Text is one of its labels, or else an expression."""
-        if name not in self.system.equations:
-            raise WouldaError(f"Cannot set {name!r}: no such variable. {suggest(name, self.system.equations)}")
-        known = self.choices.get(name)
-        if isinstance(to, str):
-            named = to in self.system.equations or to in self.constants
-            plain = to.replace(" ", "").isalnum() and " if " not in to and not named
-            if known is None or not is_text(known) or not (plain or to in known):
-                return to
-        elif callable(to):
-            return cast(Equation, to)
-        try:
-            if known is None:
-                value = constant(to).value[0]
-                return repr(
-                    (value * 1.0 if self.probe[name].dtype.kind == "f" and not is_text(value) else value).tolist()
-                )
-            return repr(known[position(name, known, to)].item())
-        except WouldaError as error:
-            raise WouldaError(
-                f"Cannot set {name}: {error}" + " To allow more, list them under [values]." * (known is not None)
-            ) from None
 
 
 def _require_known(place: str, names: Iterable[str], known: Collection[str]) -> None:

@@ -35,7 +35,8 @@ def read_model(
     source: str | os.PathLike[str], parameters: Mapping[str, Any], roles: tuple[str, ...] = ()
 ) -> tuple[SCM, dict[str, Any]]:
     """A file's model and `[problem]` table. `parameters` replace constants or the coupling, or are `roles`."""
-    path = _locate(source)
+    hint = " For a problem in the catalogue, use Problem.load(name).scm."
+    path = locate(source, textbook.files(), "a textbook model", hint)
     if path.suffix.lower() == ".bif":
         scm = read_bif(path)
         changes = _changes(path, scm.constants, parameters, roles)
@@ -45,26 +46,26 @@ def read_model(
         raise WouldaError(f"{path} has format {data['format']!r}, but this woulda reads format {FORMAT}. Upgrade it.")
     file = validate(_ModelFile, data, str(path))
     fields = {key: value for key, value in file if key not in ("format", "problem")}
-    fields |= {"name": path.stem if file.name is None else file.name} | _changes(
-        path, file.constants, parameters, roles
-    )
+    fields["name"] = path.stem if file.name is None else file.name
+    fields |= _changes(path, file.constants, parameters, roles)
     try:
         return SCM(**fields), file.problem
     except WouldaError as error:
         raise WouldaError(f"{path}: {error}") from None
 
 
-def _locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str], named: Mapping[str, Path], kind: str, hint: str = "") -> Path:
+    """The file of one of the `named` models, or else a user's own path, which is never Python."""
+    if not isinstance(source, str | os.PathLike):
+        raise WouldaError(f"A model is loaded from a path or by name, not from {source!r:.60}.")
+    if source in named:
+        return named[str(source)]
     path = Path(source)
-    if path.suffix or not isinstance(source, str):
-        return path
-    known = textbook.files()
-    if source not in known and not path.is_file():
-        raise WouldaError(
-            f"{source!r} is neither a file nor a textbook model. {suggest(source, known)} For a problem in the "
-            "catalogue, use Problem.load(name).scm."
-        )
-    return known.get(source, path)
+    if path.suffix == ".py":
+        raise WouldaError(f"{path} is Python, and loading a model never runs code. Import it, and pass its Problem.")
+    if not path.suffix and not os.path.isfile(path):  # noqa: PTH113, since Path.is_file raises on a long name
+        raise WouldaError(f"{str(source)!r:.80} is neither a file nor {kind}.{hint} {suggest(source, named)}")
+    return path
 
 
 def _changes(

@@ -16,12 +16,12 @@ from woulda.scm_core.columns import GROUP, fill_finite, fill_linear, fill_normal
 from woulda.scm_core.finite.network import Node
 from woulda.scm_core.language.evaluator import cut_points
 from woulda.scm_core.language.labels import is_text, positions
+from woulda.scm_core.language.spelling import quoted
 from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import Law, noise_key, resolve_seed
-from woulda.scm_core.queries.exact import tabulated
 from woulda.scm_core.queries.gaussian import Form, NotLinearError, linear_form
 from woulda.scm_core.queries.sampled import posterior_rows
-from woulda.scm_core.queries.text import Question, quoted
+from woulda.scm_core.queries.text import Question
 from woulda.scm_core.queries.twin import Twin
 from woulda.scm_core.system import fault_in
 
@@ -90,7 +90,7 @@ class _Plan:
     """How each variable behind `names` is drawn: from tables, as a linear form, or else by the evaluator."""
 
     def __init__(self, scm: SCM, names: Sequence[str]) -> None:
-        self.names, nodes, finite = names, scm.network.nodes, tabulated(scm.network)
+        self.names, nodes, finite = names, scm.network.nodes, scm.network.tabulated()
         self.rest = [] if all(name in finite for name in names) else scm.system.ancestors(names)
         needed = scm.network.ancestors(name for name in self.rest or names if name in finite)
         self.rest = [name for name in self.rest if name not in finite]

@@ -1,6 +1,5 @@
 """Equations in causal order: the form in which a model is simulated, tabulated and transformed."""
 
-import graphlib
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,11 +8,14 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError
+from woulda.scm_core.graphs.walks import causal_order, reach
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.noise import Law, Noise
 
 PROBE_ROWS = 32
+MAX_ROW_ITEMS = 1_000_000  # of all variables together
+QUERY = "the query"  # starts the names of the variables that a query adds
 
 
 class System:
@@ -24,7 +26,8 @@ class System:
     """
 
     def __init__(self, equations: Mapping[str, Expr], declared: Mapping[str, Array]) -> None:
-        self.equations = {name: equations[name] for name in _causal_order(equations)}
+        order = causal_order({name: expr.names for name, expr in equations.items()}, "The equations form")
+        self.equations = {name: equations[name] for name in order}
         self.declared = declared
 
     @property
@@ -35,10 +38,7 @@ class System:
 
     def ancestors(self, names: Iterable[str]) -> list[str]:
         """The variables needed to compute `names`, themselves included, in causal order."""
-        needed = set(names)
-        for name in reversed(self.equations):
-            if name in needed:
-                needed.update(self.equations[name].names)
+        needed = reach(names, lambda name: self.equations[name].names if name in self.equations else ())
         return [name for name in self.equations if name in needed]
 
     def descendants(self, names: Iterable[str]) -> set[str]:
@@ -65,11 +65,13 @@ class System:
 
         Be `lenient` where the inputs may be ones that never occur.
         """
-        values = dict(inputs)
+        values, room = dict(inputs), MAX_ROW_ITEMS
         evaluator = Evaluator(values, PROBE_ROWS, probe_noise, lenient)
         for name, expr in self.equations.items():
             with blame(name):
                 value = evaluator.result(expr, self.declared.get(name))
+                if (room := room - value[0].size) < 0:
+                    raise WouldaError(f"the variables hold over {MAX_ROW_ITEMS:,} items in all. Use shorter lists.")
                 if expr.op == "python":
                     _require_pure(expr, values, self.declared.get(name), value)
                 values[name] = np.where(np.isfinite(value), value, 0) if value.dtype.kind == "f" else value
@@ -87,7 +89,8 @@ def blame(name: str) -> Iterator[None]:
 
 def fault_in(name: str, message: str) -> WouldaError:
     """The error for a fault in one equation. A made-up name is cut back to the user's."""
-    return WouldaError(f"In the equation of {name.split('#')[0].split('@')[0] or name}: {message}")
+    own = name.split("#")[0].split("@")[0] or name
+    return WouldaError(f"In {own if own == QUERY else f'the equation of {own}'}: {message}")
 
 
 def probe_noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
@@ -106,22 +109,3 @@ def _require_pure(expr: Expr, values: Mapping[str, Array], allowed: Array | None
             "the function gives different results for the same parents. Take randomness from a noise variable, as a "
             "parameter, and compute each row from that row alone."
         )
-
-
-def _causal_order(equations: Mapping[str, Expr]) -> list[str]:
-    """Parents before children, and otherwise as written."""
-    placed: set[str] = set()
-    for name, expr in equations.items():
-        if any(parent in equations and parent not in placed for parent in expr.names):
-            break
-        placed.add(name)
-    else:
-        return list(equations)
-    try:
-        order = graphlib.TopologicalSorter({name: expr.names for name, expr in equations.items()}).static_order()
-        return [name for name in order if name in equations]
-    except graphlib.CycleError as error:
-        raise WouldaError(
-            f"The equations form a cycle: {' -> '.join(error.args[1][:30])}. Remove one of these dependences, or use "
-            "prev() for an effect that takes a step."
-        ) from None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import json
 import math
 from pathlib import Path
@@ -57,12 +56,9 @@ def _problem_facts(problem: Problem) -> dict[str, Any]:
 
 
 def _json(value: Any) -> str:
-    def plain(other: Any) -> Any:
-        if callable(other):
-            return f"Python function of ({', '.join(inspect.signature(other).parameters)})"
-        return other.tolist() if hasattr(other, "tolist") else str(other)
+    from woulda.scm_core.language.spelling import shown
 
-    return json.dumps(value, default=plain)
+    return json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else shown(other))
 
 
 def _readable(facts: dict[str, Any]) -> str:

@@ -13,10 +13,10 @@ from woulda.errors import WouldaError, suggest
 from woulda.files import read_text
 from woulda.scm_core.binding import MAX_VARIABLES, check_name
 from woulda.scm_core.finite.network import MAX_CELLS, MAX_TOTAL_CELLS, Network, Node
+from woulda.scm_core.graphs.walks import causal_order
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE
-from woulda.scm_core.language.expression import Expr, variable
+from woulda.scm_core.language.spelling import quoted
 from woulda.scm_core.model import SCM, UNKNOWN
-from woulda.scm_core.queries.text import quoted
 from woulda.scm_core.system import System
 
 MAX_PARENTS = 20
@@ -145,7 +145,7 @@ def _model(title: str, states: dict[str, list[str]], parents: dict[str, list[str
         for name, labels in states.items()
     }
     network = Network(System({}, {}), {}, {})
-    for name in System({name: Expr("list", tuple(map(variable, parents[name]))) for name in states}, {}).equations:
+    for name in causal_order(parents, "The variables form"):
         table = tables[name]
         total = table.cumsum(axis=-1)[..., -1:]
         if not (table.min() >= 0 and np.abs(total - 1).max() <= SUM_TOLERANCE):

@@ -1,9 +1,8 @@
 """A model as a notebook shows it."""
 
-import inspect
 from html import escape
-from typing import Any
 
+from woulda.scm_core.language.spelling import shown
 from woulda.scm_core.model import SCM
 
 _MOST_ROWS, _WIDTH = 40, 200
@@ -19,11 +18,11 @@ def model_html(scm: SCM) -> str:
         *((f"do {name}", "=", source) for name, source in scm.interventions.items()),
         *((name, "=", value.tolist() if hasattr(value, "tolist") else value) for name, value in scm.constants.items()),
     ]
-    shown = rows[:_MOST_ROWS] + [("", "", f"and {len(rows) - _MOST_ROWS:,} more")] * (len(rows) > _MOST_ROWS)
+    first = rows[:_MOST_ROWS] + [("", "", f"and {len(rows) - _MOST_ROWS:,} more")] * (len(rows) > _MOST_ROWS)
     table = "".join(
         f'<tr><td style="text-align:right">{escape(name)}</td><td style="padding:0 .5em">{sign}</td>'
-        f'<td style="text-align:left"><code>{escape(_text(source))}</code></td></tr>'
-        for name, sign, source in shown
+        f'<td style="text-align:left">{code_html(shown(source))}</td></tr>'
+        for name, sign, source in first
     )
     return (
         f"<div><p><strong>{escape(scm.name)}</strong> {escape(scm.description)}</p>"
@@ -32,8 +31,6 @@ def model_html(scm: SCM) -> str:
     )
 
 
-def _text(source: Any) -> str:
-    text = (
-        f"Python function of ({', '.join(inspect.signature(source).parameters)})" if callable(source) else str(source)
-    )
-    return text[:_WIDTH] + " ..." * (len(text) > _WIDTH)
+def code_html(text: str) -> str:
+    """A user's text as code, cut short if it is long."""
+    return f"<code>{escape(text[:_WIDTH])}{' ...' * (len(text) > _WIDTH)}</code>"

@@ -1,9 +1,11 @@
 """Exact sums over a network, by variable elimination."""
 
+import contextlib
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from woulda.scm_core.system import fault_in
 
 MAX_FACTOR_CELLS = 2**26
 MAX_TOTAL_CELLS = 2**29  # of all the tables of one elimination
+_FEW_FAULTS = 8  # Past this many nodes with a fault, one sum for all comes first.
 
 Factor = tuple[tuple[str, ...], Array]
 
@@ -79,14 +82,40 @@ def refuse_reachable_faults(network: Network) -> None:
 
     A fault behind a variable with no table, or too wide to sum over, is left to the simulator to meet.
     """
-    for name, node in network.nodes.items():
-        if node.faults and network.covers([name]):
-            try:
-                reached = node.table[(node.table < 0) & (joint(network, node.parents) > 0)]
-            except TooWideError:
-                continue
-            if reached.size:
-                raise fault_in(name, node.faults[-1 - reached[0]])
+
+    def chances(name: str) -> Array:
+        try:
+            return joint(network, network.nodes[name].parents)
+        except TooWideError:
+            return np.zeros(())
+
+    refuse_faults(network, [name for name, node in network.tabulated().items() if node.faults], chances)
+
+
+def refuse_faults(network: Network, names: Sequence[str], chances: Callable[[str], Array]) -> None:
+    """Raise the first fault of these nodes that `chances(name)`, a table over the node's parents, makes possible."""
+    with contextlib.suppress(TooWideError):
+        if len(names) > _FEW_FAULTS and not _chance_of_any_fault(network, names):
+            return
+    for name in names:
+        node = network.nodes[name]
+        reached = node.table[(node.table < 0) & (chances(name) > 0)]
+        if reached.size:
+            raise fault_in(name, node.faults[-1 - reached[0]])
+
+
+def _chance_of_any_fault(network: Network, names: Sequence[str]) -> float:
+    """One elimination for them all: a flag is handed from node to node, and any fault raises it."""
+    needed = network.ancestors(names)
+    nodes, flag, sizes = {name: network.nodes[name] for name in needed}, "@flag", {"@flag": 1}
+    for name in needed:
+        node, sizes[name] = nodes[name], len(nodes[name].values)
+        if node.faults:
+            raised = np.stack([node.table < 0, np.ones(node.table.shape, bool)])[: sizes[flag]]
+            nodes[name] = replace(node, table=np.maximum(node.table, 0))
+            nodes[f"{name}@flag"] = Node("table", np.arange(2), (flag, *node.parents), raised)
+            flag, sizes[f"{name}@flag"] = f"{name}@flag", 2
+    return float(contract([factor_of(name, node) for name, node in nodes.items()], [flag], sizes, rescale=True)[1])
 
 
 def factor_of(name: str, node: Node) -> Factor:

@@ -9,9 +9,10 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError
+from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, variable
-from woulda.scm_core.language.labels import check_labels, is_text, positions
+from woulda.scm_core.language.labels import check_labels, is_text, positions, written_labels
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 
 SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller tables.
@@ -64,11 +65,16 @@ class Network:
 
     def ancestors(self, names: Iterable[str]) -> list[str]:
         """The nodes needed to compute `names`, themselves included, in causal order."""
-        needed = set(names)
-        for name in reversed(self.nodes):
-            if name in needed:
-                needed.update(self.nodes[name].parents)
+        needed = reach(names, lambda name: self.nodes[name].parents if name in self.nodes else ())
         return [name for name in self.nodes if name in needed]
+
+    def tabulated(self) -> dict[str, Node]:
+        """The nodes that tables alone decide, in causal order."""
+        found: dict[str, Node] = {}
+        for name, node in self.nodes.items():
+            if node.kind != "opaque" and all(parent in found for parent in node.parents):
+                found[name] = node
+        return found
 
     def covers(self, names: Iterable[str]) -> bool:
         """Whether `names` can be computed from tables alone."""
@@ -173,9 +179,7 @@ class Network:
         try:
             result = evaluator.result(expr, values)
         except WouldaError:
-            if any(
-                part.op == "python" for part in expr.walk()
-            ):  # It need not work on combinations of parents that never occur.
+            if any(part.op == "python" for part in expr.walk()):  # It may fail where its parents never are.
                 return None
             raise
         if values is None:
@@ -183,7 +187,10 @@ class Network:
             values, first = np.unique(sound, return_index=True)
             if len(values) > MAX_VALUES:
                 return None
-            values = values[np.argsort(first)] if is_text(values) else values
+            if is_text(values):
+                values = np.array(list(dict.fromkeys([*values[np.argsort(first)].tolist(), *written_labels(expr)])))
+            elif expr.op in (*COMPARISONS, "not"):
+                values = np.arange(2)
         table = np.where(evaluator.faulty, -evaluator.faulty, positions(values, result)).astype(np.int32)
         return Node("table", values, expr.names, table.reshape(self.sizes(expr.names)), faults=tuple(evaluator.faults))
 

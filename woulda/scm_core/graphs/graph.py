@@ -51,7 +51,7 @@ class Graph:
                 raise WouldaError(f"The edge {a} <-> {b} joins a variable to itself. Remove it.")
         self._directed = frozenset(arrows)
         self._bidirected = frozenset(map(frozenset, arcs))
-        self._nodes = causal_order(list(names), self._directed)
+        self._nodes = causal_order(Neighbours(names, self._directed), "The graph has")
         self._place = {node: place for place, node in enumerate(self._nodes)}
         self._parents = Neighbours(self._nodes, self._directed)
         self._children = Neighbours(self._nodes, [(b, a) for a, b in self._directed])

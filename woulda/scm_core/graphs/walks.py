@@ -1,7 +1,8 @@
 """The traversals that the graph algorithms share. None recurses, so depth is no limit."""
 
+import graphlib
 import heapq
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import NoReturn, TypeVar
 
 from woulda.errors import WouldaError, suggest
@@ -42,34 +43,29 @@ def reach(start: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -
     return seen
 
 
-def causal_order(names: list[str], edges: frozenset[tuple[str, str]]) -> tuple[str, ...]:
-    """Kahn's sort, always taking the earliest name that is ready."""
-    place = {name: i for i, name in enumerate(names)}
-    parents = Neighbours(names, edges)
-    children = Neighbours(names, [(b, a) for a, b in edges])
-    waiting = {name: len(parents[name]) for name in names}
-    ready = [place[name] for name in names if not waiting[name]]
-    order = []
-    while ready:
-        order.append(names[heapq.heappop(ready)])
-        for child in children[order[-1]]:
-            waiting[child] -= 1
-            if not waiting[child]:
-                heapq.heappush(ready, place[child])
-    if len(order) < len(names):
-        stuck = {name: [p for p in parents[name] if waiting[p]] for name in names if waiting[name]}
+def causal_order(parents: Mapping[str, Collection[str]], subject: str) -> tuple[str, ...]:
+    """Kahn's sort, always taking the earliest name that is ready. Parents that are not keys do not count.
+
+    `subject` starts the error for a cycle.
+
+    >>> causal_order({"a": ["c"], "b": ["input"], "c": []}, "These form")
+    ('b', 'c', 'a')
+    """
+    names = list(parents)
+    places = {name: place for place, name in enumerate(names)}
+    if all(places.get(parent, -1) < place for place, name in enumerate(names) for parent in parents[name]):
+        return tuple(names)
+    sorter, ready, order = graphlib.TopologicalSorter(parents), list[tuple[int, str]](), []
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
         raise WouldaError(
-            f"The graph has a cycle: {' -> '.join(_cycle(stuck))}. "
-            "Remove one of these edges, or write prev(V) for an effect that takes a step."
-        )
-    return tuple(order)
-
-
-def _cycle(parents: Mapping[str, list[str]]) -> list[str]:
-    """A cycle among nodes that all have a parent."""
-    path: dict[str, int] = {}
-    node = next(iter(parents))
-    while node not in path:
-        path[node] = len(path)
-        node = parents[node][0]
-    return [node, *reversed(list(path)[path[node] :])]
+            f"{subject} a cycle: {' -> '.join(error.args[1][:30])}. Remove one of these dependences, or write prev(V) "
+            "for an effect that takes a step."
+        ) from None
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, (places.get(name, -1), name))
+        order.append(heapq.heappop(ready)[1])
+        sorter.done(order[-1])
+    return tuple(name for name in order if name in places)

@@ -5,17 +5,19 @@ computed, so `live` marks the rows in which a part counts: only there can it be 
 """
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, listing
-from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, Function
+from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, MAX_LIST_ITEMS, Expr, Function
 from woulda.scm_core.language.labels import is_text, positions
 from woulda.scm_core.noise import Noise
 
 SUM_TOLERANCE = 1e-5
+MAX_BATCH_ITEMS = 2**27  # of one list in all rows
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "+": np.add, "*": np.multiply, "/": np.true_divide, "//": np.floor_divide, "%": np.mod, "**": np.float_power,
@@ -58,7 +60,10 @@ class Evaluator:
                 value = _number(value)
             if allowed is not None:
                 value = self._conform(value, allowed, None)
-        return value if len(value) == self.rows else np.repeat(value, self.rows, axis=0)
+        if len(value) == self.rows:
+            return value
+        _require_short((self.rows, *value.shape[1:]))
+        return np.repeat(value, self.rows, axis=0)
 
     def parameters(self, draw: Expr) -> Array:
         """The checked probabilities of a discrete draw: p for `bernoulli`, or else one for each outcome."""
@@ -138,6 +143,8 @@ class Evaluator:
         return value
 
     def _index(self, table: Array, indices: list[Array], live: Live) -> Array:
+        if table.ndim == 1:
+            raise WouldaError("a single value is indexed like a table. Only a query names a world, as in Y[X=1, Z=0].")
         if len(indices) >= table.ndim:
             raise WouldaError(f"{len(indices)} indices go into a table that has {table.ndim - 1} levels. Remove some.")
         safe = []
@@ -148,6 +155,9 @@ class Evaluator:
             message = f"the index {{}} is outside its table. Use a whole number from 0 to {size - 1}"
             fine = self._require(inside, live, message, index)
             safe.append((index if fine else np.where(inside, index, 0)).astype(np.intp, copy=False))
+        if safe[0].ndim > 1 or table.ndim > len(safe) + 1:
+            rows, *picked = np.broadcast_shapes(*(index.shape for index in safe))
+            _require_short((max(rows, len(table)), *picked, *table.shape[len(safe) + 1 :]))
         batch = np.arange(len(table)).reshape(-1, *[1] * (safe[0].ndim - 1))
         return np.asarray(table[(batch, *safe)] if len(table) > 1 else table[0][tuple(safe)])
 
@@ -182,9 +192,10 @@ class Evaluator:
 
     def _probabilities(self, draw: Expr, live: Live) -> Array:
         p = _number(self.evaluate(draw.args[0], live)).astype(float, copy=False)
-        inside = (p >= -1e-12) & (p <= 1 + 1e-12)
-        self._require(inside, live, f"{draw.op} gets the probability {{}}. Keep it within [0, 1]", p)
-        p = np.where(inside, p, 0).clip(0, 1)
+        if not 0 <= p.min(initial=0) <= p.max(initial=1) <= 1:
+            inside = (p >= -1e-12) & (p <= 1 + 1e-12)
+            self._require(inside, live, f"{draw.op} gets the probability {{}}. Keep it within [0, 1]", p)
+            p = np.where(inside, p, 0).clip(0, 1)
         if draw.op == "bernoulli":
             return p
         if p.ndim < 2:
@@ -227,9 +238,8 @@ class Evaluator:
 
         def describe(row: int) -> str:
             broken, *items = (each[row % len(each)] for each in np.broadcast_arrays(~fine, *shown))
-            cause, _, remedy = message.format(*(_show(np.asarray(item)[broken].flat[0]) for item in items)).rpartition(
-                ". "
-            )
+            filled = message.format(*(_show(np.asarray(item)[broken].flat[0]) for item in items))
+            cause, _, remedy = filled.rpartition(". ")
             parents = {name: self.values[name] for name in self._names[:8] if "#" not in name and "@" not in name}
             case = ", ".join(f"{name}={_show(at[row % len(at)])}" for name, at in parents.items() if at.ndim == 1)
             return f"{cause}{f' when {case}' if case else ''}. {remedy}."
@@ -272,11 +282,22 @@ def _aligned(arrays: list[Array]) -> list[Array]:
         return arrays
     padded = [array.reshape(len(array), *[1] * (levels - array.ndim), *array.shape[1:]) for array in arrays]
     try:
-        np.broadcast_shapes(*(array.shape for array in padded))
+        _require_short(np.broadcast_shapes(*(array.shape for array in padded)))
     except ValueError:
         shapes = " and ".join(str(list(array.shape[1:])) for array in arrays)
         raise WouldaError(f"lists of the shapes {shapes} do not fit together. Give them the same length.") from None
     return padded
+
+
+def _require_short(shape: tuple[int, ...]) -> None:
+    """Refuse a batch of lists that is too large, before it is made."""
+    rows, items = shape[0], math.prod(shape[1:])
+    most = min(MAX_LIST_ITEMS, MAX_BATCH_ITEMS // rows) if rows > 1 else MAX_BATCH_ITEMS // 8
+    if items > max(most, 1) or len(shape) > 32:
+        raise WouldaError(
+            f"a list has {items:,} items, past the limit of {most:,} for {rows:,} rows at once, or nests too deeply. "
+            "Index a table before computing with it."
+        )
 
 
 def _one_kind(arrays: list[Array]) -> list[Array]:
@@ -292,4 +313,5 @@ def _where(test: Array, then: Array, otherwise: Array) -> Array:
 def _stack(items: list[Array]) -> Array:
     if len({item.shape[1:] for item in items}) > 1 or items[0].ndim > 30:
         raise WouldaError("the rows of a list differ in length, or nest too deeply. Make it a rectangular table.")
+    _require_short((max(map(len, items)), len(items), *items[0].shape[1:]))
     return np.stack(np.broadcast_arrays(*_one_kind(items)), axis=1)

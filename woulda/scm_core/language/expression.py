@@ -3,15 +3,19 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from woulda.errors import WouldaError
 
+MAX_LIST_ITEMS = 100_000  # of a list that differs from row to row
+
 DISCRETE = ("bernoulli", "categorical", "gumbel_max")
 DISTRIBUTIONS = (*DISCRETE, "uniform", "normal")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+
+Equation: TypeAlias = str | float | Callable[..., Any]  # as a user writes it
 
 
 class Site(NamedTuple):
@@ -103,8 +107,8 @@ def constant(value: Any) -> Expr:
         raise WouldaError(f"{value!r:.60} mixes numbers and labels. Use one kind.")
     if array.size == 0 or array.ndim > 30:
         raise WouldaError("a table needs at least one item, and at most 30 levels of nesting.")
-    kind = {"U": array.dtype, "f": np.dtype(float)}.get(array.dtype.kind, np.dtype(np.int64))
-    table = array.astype(kind, copy=False)[None]
+    whole = array.dtype.kind in "bi" or (array.dtype.kind == "u" and array.max() < 2**63)
+    table = array.astype(np.int64 if whole else str if array.dtype.kind == "U" else float, copy=False)[None]
     table.flags.writeable = False
     return Expr("constant", value=table)
 

@@ -41,6 +41,14 @@ def position(name: str, values: Array, value: object) -> int:
     return int(found)
 
 
+def written_labels(expr: Expr) -> list[str]:
+    """The labels that an expression spells out as its results, whether or not it can reach them."""
+    if expr.op == "constant":
+        return list(expr.value.ravel().tolist()) if is_text(expr.value) else []
+    results = expr.args[1:] if expr.op == "if" else ()
+    return [label for result in results for label in written_labels(result)]
+
+
 def check_labels(expr: Expr, values: Mapping[str, Array]) -> None:
     """Refuse a comparison of a labelled variable with a label that it does not have."""
     if expr.op in COMPARISONS:

@@ -9,11 +9,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from woulda.errors import WouldaError, suggest
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, Site, constant, previous, variable
+from woulda.scm_core.language.expression import (
+    DISTRIBUTIONS,
+    MAX_LIST_ITEMS,
+    Expr,
+    Function,
+    Site,
+    constant,
+    previous,
+    variable,
+)
+from woulda.scm_core.language.spelling import STRING
 
 MAX_LENGTH = 200_000
 MAX_DEPTH = 100
-MAX_DRAW_SIZE = 1_000_000
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "+", ast.Sub: "+", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**",
@@ -29,7 +38,7 @@ _SIGNATURES = {
     "uniform": ("a", "b"),
     "normal": ("mean", "sd"),
 }
-_STRING_OR_QUOTED_NAME = re.compile(r"""("[^"]*"|'[^']*')|`([^`]+)`""")
+_NOT_PLAIN_PYTHON = re.compile(rf"({STRING})|`([^`]+)`|#.*")  # Strings are matched to be left alone.
 
 
 def parse(text: str, owner: str = "") -> Expr:
@@ -46,16 +55,18 @@ def parse(text: str, owner: str = "") -> Expr:
 
     def placeholder(match: re.Match[str]) -> str:
         quoted[f"_quoted_{match.start()}"] = match[2]
-        return match[1] or f" _quoted_{match.start()} "
+        return f" _quoted_{match.start()} " if match[2] else match[1] or ""
 
-    source = _STRING_OR_QUOTED_NAME.sub(placeholder, text).replace("\n", " ").replace("\r", " ").strip()
+    source = _NOT_PLAIN_PYTHON.sub(placeholder, text).replace("\n", " ").replace("\r", " ").strip()
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source, mode="eval")
+        if isinstance(tree.body, ast.Tuple) and not source.startswith("("):
+            raise WouldaError(f"{text!r:.80} has a stray comma. Write a fraction as 0.5, and a list in brackets.")
         return _Reader(owner, quoted).read(tree.body, 0)
     except (SyntaxError, ValueError) as error:
-        cause = getattr(error, "msg", error)
-        raise WouldaError(f"cannot read {text!r:.80}: {cause}. Write it as a Python expression.") from None
+        cause, hint = getattr(error, "msg", error), ", in which == compares" * bool(re.search("[^<>=!]=[^=]", source))
+        raise WouldaError(f"cannot read {text!r:.80}: {cause}. Write it as a Python expression{hint}.") from None
     except (RecursionError, MemoryError):
         raise WouldaError("the expression nests too deeply. Split it into several variables.") from None
 
@@ -137,6 +148,8 @@ def _chain(node: ast.BinOp) -> list[ast.expr]:
 
 def _comparison(ops: list[str], operands: tuple[Expr, ...]) -> Expr:
     """`a < b < c` as `a < b and b < c`."""
+    if any(middle.op in ("&", "|") for middle in operands[1:-1]):
+        raise WouldaError("& and | bind tighter than a comparison. Join comparisons with `and` and `or`.")
     if any(part.op == "and" for middle in operands[1:-1] for part in middle.walk()):
         raise WouldaError("the middle of a chained comparison holds further conditions. Give it a variable of its own.")
     links = tuple(Expr(op, pair) for op, pair in zip(ops, itertools.pairwise(operands), strict=True))
@@ -151,10 +164,10 @@ def _arguments(name: str, call: ast.Call) -> tuple[list[ast.expr], tuple[int, ..
     if len(call.args) > len(signature) or set(named) != set(signature[len(call.args) :]):
         raise WouldaError(f"{ast.unparse(call)!r:.80} has the wrong arguments. Write {name}({', '.join(signature)}).")
     shape: list[int] = []
-    room = MAX_DRAW_SIZE
+    room = MAX_LIST_ITEMS
     for size in sizes.elts if isinstance(sizes, ast.List | ast.Tuple) else [sizes] if sizes else []:
         if not (isinstance(size, ast.Constant) and type(size.value) is int and 0 < size.value <= room) or shape[7:]:
-            raise WouldaError(f"shape must list up to 8 whole numbers, whose product is at most {MAX_DRAW_SIZE:,}.")
+            raise WouldaError(f"shape must list up to 8 whole numbers, whose product is at most {MAX_LIST_ITEMS:,}.")
         shape.append(size.value)
         room //= size.value
     return [*call.args, *(named[parameter] for parameter in signature[len(call.args) :])], tuple(shape)

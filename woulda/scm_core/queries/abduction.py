@@ -13,7 +13,7 @@ from woulda.arrays import Array
 from woulda.scm_core.finite.elimination import Elimination, TooWideError
 from woulda.scm_core.noise import Law, noise_key
 from woulda.scm_core.queries.answer import impossible
-from woulda.scm_core.queries.exact import conditioned, sizes_in, tabulated
+from woulda.scm_core.queries.exact import conditioned, sizes_in
 from woulda.scm_core.queries.peeling import Peeling, occurrences
 from woulda.scm_core.queries.posterior import matches, noise_given
 from woulda.scm_core.queries.twin import Twin
@@ -87,7 +87,7 @@ class Abduction:
 
     def _eliminate(self) -> None:
         twin, network = self.twin, self.twin.network
-        evidence = [name for name in tabulated(network) if name in twin.observed]
+        evidence = [name for name in network.tabulated() if name in twin.observed]
         nodes = network.ancestors(evidence)
         sites = [network.nodes[name].site for name in nodes if network.nodes[name].site]
         if nodes and len(set(sites)) == len(sites):

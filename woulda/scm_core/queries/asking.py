@@ -7,6 +7,7 @@ from typing import Any
 
 from woulda.errors import WouldaError
 from woulda.scm_core.language.expression import constant
+from woulda.scm_core.language.spelling import quoted
 from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import resolve_seed
 from woulda.scm_core.queries.answer import Answer
@@ -14,7 +15,7 @@ from woulda.scm_core.queries.exact import eliminate
 from woulda.scm_core.queries.gaussian import closed_form
 from woulda.scm_core.queries.plain import answer_plainly
 from woulda.scm_core.queries.sampled import estimate
-from woulda.scm_core.queries.text import Question, quoted, read_question
+from woulda.scm_core.queries.text import Question, read_question
 from woulda.scm_core.queries.twin import Twin
 
 MAX_SAMPLES = 100_000_000

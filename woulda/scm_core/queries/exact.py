@@ -8,13 +8,20 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError
-from woulda.scm_core.finite.elimination import Factor, TooWideError, align, contract, factor_of, require_room
+from woulda.scm_core.finite.elimination import (
+    Factor,
+    TooWideError,
+    align,
+    contract,
+    factor_of,
+    refuse_faults,
+    require_room,
+)
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.queries.answer import Answer, distribution, impossible, moment, tidy
 from woulda.scm_core.queries.posterior import intervals, matches
 from woulda.scm_core.queries.twin import Twin
-from woulda.scm_core.system import fault_in
 
 METHOD = "variable elimination"
 MAX_OUTCOMES = 1_000_000
@@ -42,15 +49,6 @@ def eliminate(twin: Twin) -> Answer | None:
             spread = positions(known, domains[axis])[:, None] == np.arange(len(known))
             table, domains[axis] = np.moveaxis(np.tensordot(table, spread, (axis, 0)), -1, axis), known
     return Answer(distribution([values.tolist() for values in domains], table), 0.0, METHOD)
-
-
-def tabulated(network: Network) -> dict[str, None]:
-    """The nodes that tables alone decide, in causal order."""
-    found: dict[str, None] = {}
-    for name, node in network.nodes.items():
-        if node.kind != "opaque" and all(parent in found for parent in node.parents):
-            found[name] = None
-    return found
 
 
 def require_few_outcomes(count: int) -> None:
@@ -119,11 +117,12 @@ def _coupled(network: Network, copies: list[str]) -> Factor:
 
 
 def _refuse_faults(twin: Twin) -> None:
-    """An intervention can reach a bad index or probability that the model alone never does."""
+    """An intervention can reach a fault that the model alone never does, and evidence before it can rule one out."""
     network = twin.network
-    for name in network.ancestors([*twin.asked, *twin.observed]):
-        node = network.nodes[name]
-        if node.faults and (twin.assumed or name not in twin.scm.network.nodes):
-            reached = node.table[(node.table < 0) & (_posterior(twin, node.parents, twin.assumed) > 0)]
-            if reached.size:
-                raise fault_in(name, node.faults[-1 - reached[0]])
+
+    def chances(name: str) -> Array:
+        spoiled = twin.system.descendants([name]).difference(twin.assumed)
+        return _posterior(twin, network.nodes[name].parents, [seen for seen in twin.observed if seen not in spoiled])
+
+    faulty = [name for name in network.ancestors([*twin.asked, *twin.observed]) if network.nodes[name].faults]
+    refuse_faults(network, [name for name in faulty if twin.assumed or name not in twin.scm.network.nodes], chances)

@@ -12,7 +12,7 @@ from woulda.arrays import Array
 from woulda.scm_core.finite.elimination import factor_of
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.queries.answer import Answer, distribution, impossible, moment, tidy
-from woulda.scm_core.queries.exact import METHOD, tabulated
+from woulda.scm_core.queries.exact import METHOD
 from woulda.scm_core.queries.text import Question
 
 MAX_NODES = 8192
@@ -27,7 +27,7 @@ class _Packed:
     """The nodes that tables alone decide, numbered in causal order."""
 
     def __init__(self, network: Network) -> None:
-        nodes = {name: network.nodes[name] for name in tabulated(network)}
+        nodes = network.tabulated()
         cells = sum(node.table.size * (len(node.values) if node.kind == "table" else 1) for node in nodes.values())
         nodes = nodes if len(nodes) <= MAX_NODES and cells <= MAX_CELLS else {}
         numbers = {name: number for number, name in enumerate(nodes)}

@@ -50,11 +50,11 @@ def noise_given(kind: str, probabilities: Array, outcome: Array, prior: Array) -
     if kind != "gumbel_max":
         low, high = (ends[rows, outcome] for ends in intervals(kind, probabilities))
         return np.asarray(np.minimum(low + (high - low) * prior, np.nextafter(high, 0)))
-    with np.errstate(all="ignore"):
-        logits, top = np.log(probabilities), prior[rows, outcome]
-        scores = -np.logaddexp(-logits - prior, -top[:, None])
-        scores[rows, outcome] = top
-        return np.where(probabilities > 0, scores - logits, prior)
+    arrivals = np.exp(-prior)  # A Gumbel draw is the logarithm of a waiting time. All others wait for the first.
+    first = arrivals[rows, outcome]
+    arrivals[rows, outcome] = 0
+    with np.errstate(divide="ignore"):
+        return np.asarray(-np.log(arrivals + probabilities * first[:, None]))
 
 
 def matches(found: Array, observed: Any) -> Array:
@@ -76,8 +76,8 @@ def routes(expr: Expr) -> list[int]:
     if expr.op in ("+", "*", "/", "^", "python") or (expr.op in ("min", "max") and len(expr.args) > 1):
         return sorted(range(len(expr.args)), key=lambda place: (expr.args[place].op not in DISTRIBUTIONS, -place))
     if expr.op == "**":
-        power = expr.args[1]
-        return [0] if power.op == "constant" and power.value.ndim == 1 and power.value[0] % 2 == 1 else []
+        powers = expr.args[1:]
+        return [0] if all(p.op == "constant" and p.value.ndim == 1 and p.value[0] % 2 == 1 for p in powers) else []
     return [1, 2] if expr.op == "if" else [0] if expr.op in (*_INVERSES, "listed", "clip") else []
 
 
@@ -159,7 +159,8 @@ class _Solver:
             return y, 1.0, (self.value(others[0]) != 0) == (place == 1)
         if op == "clip":
             return y, 1.0, (self.value(others[0]) < y) & (y < self.value(others[1]))
-        rest = self.value(expr.over(*others) if len(others) > 1 else others[0])
+        joined = "*" if op in ("/", "**") and place == 0 else op  # a / b / c is a / (b * c), and powers likewise.
+        rest = self.value(Expr(joined, others) if len(others) > 1 else others[0])
         if op in ("min", "max"):
             return y, 1.0, y < rest if op == "min" else y > rest
         if op == "+":
@@ -171,10 +172,7 @@ class _Solver:
         if op == "**":
             root = np.sign(y) * np.abs(y) ** (1 / rest)
             return root, root / (rest * y), True
-        if place == 0:
-            divisor = self.value(Expr("*", others) if len(others) > 1 else others[0])
-            return y * divisor, divisor, True
-        return rest / y, rest / y**2, rest != 0
+        return (y * rest, rest, True) if place == 0 else (rest / y, rest / y**2, rest != 0)
 
     def _undo_function(self, expr: Expr, place: int, y: Array) -> tuple[Array, Any, Any]:
         function, now = expr.value, self.value(expr.args[place])

@@ -74,7 +74,7 @@ def _collect(abduction: Abduction, samples: int, effective: float, seed: int) ->
     """At least `samples` attempts, and more while they are worth fewer than `effective` equal ones."""
     twin = abduction.twin
     width = sum(example[0].size for example in twin.scm.probe.values())
-    rows = max(1, min(samples, 2**15, _BATCH_CELLS // width))
+    rows = max(1, min(2**15, _BATCH_CELLS // width))
     most = max(samples, min(MAX_ATTEMPTS * max(samples, 100_000), _PATIENCE_CELLS // width))
     batches: list[Draws] = []
     attempts, weights = 0, np.empty(0)

@@ -1,21 +1,20 @@
 """Cutting the text of a query into its parts, before any of them is read as an expression."""
 
-import keyword
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from woulda.errors import WouldaError
 from woulda.scm_core.language.parser import MAX_LENGTH
+from woulda.scm_core.language.spelling import NAME, STRING
 
 MAX_NESTING = 30
 
-STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
-NAME = r"`[^`]++`|[^\W\d]\w*+"
 ASSIGNMENT = re.compile(rf"\s*+({NAME})\s*+=(?!=)(.*)", re.DOTALL)
 
 _MARKS = re.compile(rf"""{STRING}|`[^`]++`|[][(),|"'`]""")
 _WHOLE = re.compile(r"(P|E|Var)\s*+(\(.*\)|\[.*\])", re.DOTALL)
+_ANOTHER = re.compile(r"\s*+[-+*/,]")
 _DO = re.compile(r"do\s*+\((.*)\)", re.DOTALL)
 _FORMS = "Write one P(...), E[...] or Var[...], such as P(Y=1 | do(X=0), Z=1) or E[Y[X=1] - Y[X=0]]."
 
@@ -38,6 +37,8 @@ def read_question(text: str) -> Question:
     whole = _WHOLE.fullmatch(text.strip()) if isinstance(text, str) else None
     if not whole:
         raise WouldaError(f"Cannot read the query {text!r:.80}. {_FORMS}")
+    if _ANOTHER.match(whole[2], closing(whole[2], 0) + 1):
+        raise WouldaError(f"{text!r:.80} joins several queries. Ask for each, or for a contrast: E[Y[X=1] - Y[X=0]].")
     asked, *given = split(whole[2][1:-1], "|")
     if len(given) > 1:
         raise WouldaError(f"The query {text!r:.80} has more than one |. Join conditions with commas, or with `or`.")
@@ -95,15 +96,10 @@ def split(text: str, separator: str) -> list[str]:
 
 
 def closing(text: str, opening: int) -> int:
-    """Where the bracket at `opening` closes, in text that `split` has accepted."""
+    """Where the bracket at `opening` closes, or else the end of the text."""
     depth = 0
     for match in _MARKS.finditer(text, opening):
         depth += (match[0] in "([") - (match[0] in ")]")
         if not depth:
             return match.start()
     return len(text)
-
-
-def quoted(name: str) -> str:
-    """A variable's name as an expression spells it."""
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"

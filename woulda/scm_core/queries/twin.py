@@ -14,7 +14,7 @@ from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 from woulda.scm_core.queries.text import Question, read_conditions, read_settings
 from woulda.scm_core.queries.worlds import World, Worlds, origin
-from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
+from woulda.scm_core.system import PROBE_ROWS, QUERY, System, blame, probe_noise
 
 _LOGICAL = (*COMPARISONS, "and", "or", "not")
 
@@ -98,7 +98,7 @@ class Twin:
                 return part
             examples = {name: self.scm.probe[origin(name)] for name in part.names}
             evaluator = Evaluator(examples, PROBE_ROWS, probe_noise, lenient=True)
-            with blame("the query"):
+            with blame(QUERY):
                 kinds = {evaluator.result(arg).dtype.kind for arg in part.args}
             if "f" not in kinds or "U" in kinds or any(each.op == "abs" for each in part.walk()):
                 return part
@@ -111,7 +111,7 @@ class Twin:
     def _name(self, expr: Expr, taken: Iterable[str] = ()) -> str:
         if expr.op == "name" and expr.value not in taken:
             return str(expr.value)
-        name = f"the query@{len(self._added)} "
+        name = f"{QUERY}@{len(self._added)} "
         self._added[name] = expr
         return name
 

@@ -9,17 +9,17 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
-from woulda.scm_core.binding import Equation, by_position, simplify
-from woulda.scm_core.language.expression import COMPARISONS, Expr, constant, variable
+from woulda.scm_core.binding import by_position, simplify
+from woulda.scm_core.interventions import settable, setting
+from woulda.scm_core.language.expression import COMPARISONS, Equation, Expr, constant, variable
 from woulda.scm_core.language.labels import is_text, position
 from woulda.scm_core.language.parser import from_function, parse
+from woulda.scm_core.language.spelling import NAME, STRING
 from woulda.scm_core.model import SCM
-from woulda.scm_core.queries.text import ASSIGNMENT, NAME, STRING, closing, read_settings, split
-from woulda.scm_core.system import System
+from woulda.scm_core.queries.text import ASSIGNMENT, closing, read_settings, split
+from woulda.scm_core.system import QUERY, System
 
 MAX_WORLD_VARIABLES = 2_000_000  # worlds times variables
 
@@ -58,7 +58,7 @@ class Worlds:
 
     def read(self, text: str, world: World) -> Expr:
         """An expression in one world, except where brackets name another."""
-        expr = self._parse(text, world, f"the query@{text}")
+        expr = self._parse(text, world, f"{QUERY}@{text}")
         return expr.substitute(ChainMap(world.changed, self._references))
 
     def values_of(self, text: str) -> Array | None:
@@ -69,10 +69,10 @@ class Worlds:
 
     def _build(self, settings: Mapping[str, Expr]) -> World:
         equations = dict(self.scm.system.equations)
-        for name, setting in settings.items():
-            if name in setting.names:  # do(X=X + 1) shifts the value that X would have taken.
+        for name, to in settings.items():
+            if name in to.names:  # do(X=X + 1) shifts the value that X would have taken.
                 equations[f"{name}@natural"] = equations[name]
-            equations[name] = setting.substitute({name: variable(f"{name}@natural")})
+            equations[name] = to.substitute({name: variable(f"{name}@natural")})
         world = World(settings)
         stand_ins = ChainMap(world.changed, self._references)
         for name, expr in System(equations, {}).equations.items():
@@ -91,7 +91,7 @@ class Worlds:
         return world
 
     def _setting(self, name: str, to: Equation, outer: World) -> Expr:
-        known, to = self.values.get(name), self.scm.setting(name, to)
+        known, to = self.values.get(name), setting(self.scm, name, to)
         if callable(to):
             expr = from_function(to, self.scm.constants)
             self._require_names(expr)
@@ -99,12 +99,10 @@ class Worlds:
             expr = self._parse(str(to), outer, f"{name}@set to {''.join(str(to).split())}")
         if expr.op != "constant":
             expr = expr if known is None else Expr("listed", (by_position(expr, known),), known)
-            return self._known.setdefault((name, to if callable(to) else "".join(str(to).split()), expr.names), expr)
-        example = self.scm.probe[name]
-        value = expr.value[0] if known is None else known[position(name, known, expr.value[0].tolist())]
-        if np.shape(value) != example.shape[1:] or is_text(np.asarray(value)) != is_text(example):
-            raise WouldaError(f"Cannot set {name} to {to!r:.60}. Its values are like {example[0].tolist()!r:.60}.")
-        expr = constant(value * 1.0 if example.dtype.kind == "f" else value)
+            earlier = outer.settings.get(name) if name in expr.names else None  # A shift starts from it.
+            key = name, to if callable(to) else "".join(str(to).split()), expr.names, earlier
+            return self._known.setdefault(key, expr.substitute({name: earlier}) if earlier else expr)
+        expr = constant(settable(self.scm, name, expr.value[0].tolist()))
         return self._known.setdefault((name, expr.value.tobytes()), expr)
 
     def _parse(self, text: str, world: World, owner: str) -> Expr:
@@ -158,7 +156,9 @@ class Worlds:
     def _require_names(self, expr: Expr) -> None:
         for name in expr.names:
             if not self._exists(name):
-                raise WouldaError(f"{name!r} is not a variable. {suggest(name, self.scm.system.equations)}")
+                is_label = any(is_text(known) and name in known for known in self.values.values())
+                remedy = "Put the label in quotes." if is_label else suggest(name, self.scm.system.equations)
+                raise WouldaError(f"{name!r} is not a variable. {remedy}")
 
     def _check_comparison(self, expr: Expr) -> Expr:
         """Refuse a test for a value that the variable never has: it is likelier a slip than a question."""

@@ -1,9 +1,11 @@
 """Small models from the textbooks, which `SCM.load` finds by name. Each is a model file in this folder."""
 
 import tomllib
+from functools import cache
 from pathlib import Path
 
 
+@cache
 def files() -> dict[str, Path]:
     """Each model's file, by name."""
     return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
