@@ -1,6 +1,6 @@
 site_name: woulda
 site_description: Causal bandits and causal reinforcement learning on one structural causal model
-use_directory_urls: false  # so that site/index.html opens without a server
+use_directory_urls: false  # so that site/index.html opens without a server; only its search needs `mkdocs serve`
 exclude_docs: tools/
 hooks: [docs/tools/generate.py]
 watch: [woulda]
@@ -30,7 +30,12 @@ plugins:
           options:
             extensions: [docs/tools/doctests.py]
             docstring_style: null
-            filters: ["!^_", "^__init__$"]
+            filters:
+              - "!^_"
+              - "^__init__$"
+              # What the parts call on each other, and users do not.
+              - "!^(bind|carried|choices|constant_expressions|from_network|network|probe|require_.*|start|start_network|system|tabulate)$"
+              - "!^(contests|fingerprint|means|of_manifest|published|scores|shared_metric|spelled_as|truth)$"
             heading_level: 3
             members_order: source
             merge_init_into_class: true

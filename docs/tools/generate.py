@@ -53,7 +53,7 @@ PARTS = {  # by the longest start of a name's module
     "woulda.experiments.teaching": "Teaching and pictures",
 }
 _SMALL_GRAPH = 12  # variables; a larger graph is folded away
-_LONGEST_DEFAULT = 40  # characters
+_LONGEST_VALUE = 80  # characters
 
 
 def on_page_markdown(markdown: str, **_: Any) -> str:
@@ -91,7 +91,8 @@ def _problem(name: str, problem: woulda.Problem) -> Iterator[str]:
     facts["Roles"] = _settings(roles.model_dump(exclude_defaults=True))
     if path.suffix == ".py":
         build = catalogue.builder(path)
-        facts["Parameters"] = _settings(_defaults(build))
+        numbers = {key: value for key, value in problem.scm.constants.items() if isinstance(value, int | float)}
+        facts["Parameters"] = _settings(_defaults(build) | numbers)
         yield from (_facts(facts), _text(inspect.getdoc(build) or ""))
     else:
         facts["Parameters"] = _settings(tomllib.loads(path.read_text(encoding="utf-8")).get("constants", {}))
@@ -141,7 +142,11 @@ def api() -> Iterator[str]:
     rows = [f"| {title} | {', '.join(f'[`{n}`][woulda.{n}]' for n in names)} |" for title, names in parts.items()]
     yield "\n".join(["| Part | Names |", "|---|---|", *rows])
     for title, names in parts.items():
-        yield from (f"## {title}", *(f"::: woulda.{name}" for name in names))
+        yield f"## {title}"
+        for name in names:
+            yield f"::: woulda.{name}"
+            if fields := getattr(getattr(woulda, name), "_fields", None):  # a named tuple, which shows no signature
+                yield _facts({"Fields": ", ".join(f"`{field}`" for field in fields)})
 
 
 def _defaults(function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:
@@ -150,11 +155,13 @@ def _defaults(function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:
 
 
 def _settings(values: Mapping[str, Any]) -> str:
-    """Each name with its value, or alone where it has none or a long one."""
+    """Each name with its value, unless that is long."""
 
     def setting(name: str, value: Any) -> str:
         shown = repr(list(value) if isinstance(value, tuple) else value)
-        return f"`{name}`" if value is inspect.Parameter.empty or len(shown) > _LONGEST_DEFAULT else f"`{name}={shown}`"
+        if value is inspect.Parameter.empty:
+            return f"`{name}` (required)"
+        return f"`{name}={shown if len(shown) <= _LONGEST_VALUE else '...'}`"
 
     return ", ".join(setting(name, value) for name, value in values.items())
 

@@ -47,7 +47,10 @@ def _race(results: woulda.Results) -> tuple[pl.DataFrame, list[str]]:
     length = " to ".join(f"{count:,}" for count in dict.fromkeys([steps[0], steps[-1]]))
     sources = dict.fromkeys(entry.source for cell in results.cells for entry in results.published(cell))
     notes = [f"Means of {runs} runs of {length} steps.", *(f"Published: {source}." for source in sources)]
-    return results.table(), notes + ["Some agents were left out."] * bool(results.notes.skipped)
+    table = results.table()
+    return table.drop({"reward"} & {*table.columns[3:]}), notes + ["Some agents were left out."] * bool(
+        results.notes.skipped
+    )
 
 
 def _script(printed: bytes) -> tuple[pl.DataFrame, list[str]]:
