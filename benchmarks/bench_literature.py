@@ -41,12 +41,16 @@ def ladder(n=9):
     return woulda.Problem(scm, intervene=list(chain), reward="Y")
 
 
+def exact_means():
+    assert ladder().optimum.kind == "exact"
+
+
 def jobs(seed):
     pomis_study(1)
     steps = RUNS * len(AGENTS) * sum(TASKS.values())
     peer = {"causalrl": lambda: causalrl_for(steps)}
     yield Job(f"pomis-2018, {steps:,} steps", lambda: pomis_study(RUNS), peer, target=100, repeats=0)
-    yield Job("exact means of 19,683 arms", lambda: ladder().optimum, limit=3, repeats=1)
+    yield Job("exact means of 19,683 arms", exact_means, limit=3, repeats=1)
     yield Job("optimum of cbo-synthetic", lambda: woulda.Problem.load("cbo-synthetic").optimum, limit=2, repeats=1)
     laws = parent_laws(woulda.Problem.load("parallel-confounded"))
     yield Job("best shares of 103 arms, 50 parents", lambda: best_shares.__wrapped__(laws), limit=2, repeats=1)
