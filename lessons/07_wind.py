@@ -22,7 +22,7 @@ def _():
 
 @app.cell(hide_code=True)
 def sizes():
-    walks, training_steps = 500, 6000
+    walks, training_steps = 500, 5000
     return training_steps, walks
 
 
@@ -43,7 +43,7 @@ def _(mo):
 @app.cell
 def _(woulda):
     def foundry(wind):
-        return woulda.Problem.load("windy-grid", map="S...G\n.LLL.\n.....", winds=[0, wind, 0, 0, 1 - wind], lava=3.0)
+        return woulda.Problem.load("windy-grid", map="S..G\n.LL.\n....", winds=[0, wind, 0, 0, 1 - wind], lava=3.0)
 
     return (foundry,)
 
@@ -52,7 +52,7 @@ def _(woulda):
 def _(foundry, np):
     routes = {  # the move in each cell, counted row by row; east in any other
         "over the top": {},
-        "round the bottom": {0: "south", 5: "south", 9: "north", 14: "north"},
+        "round the bottom": {0: "south", 4: "south", 7: "north", 11: "north"},
     }
 
     def numbered(route, world):
@@ -142,7 +142,7 @@ def _(mo, real, woulda):
 def _(log):
     falls = int((log.table["reward"] < -1).sum())
     _east = log.table["move"] == "east"
-    east_on_top = int((_east & (log.table["prev(cell)"] < 3)).sum())
+    east_on_top = int((_east & (log.table["prev(cell)"] < 2)).sum())
     return east_on_top, falls
 
 
@@ -174,7 +174,7 @@ def _(mo):
 @app.cell(hide_code=True)
 def _(importlib, mo):
     has_ppo = importlib.util.find_spec("stable_baselines3") is not None
-    learner = {"name": "ppo", "learning_rate": 0.002} if has_ppo else "q-learning"
+    learner = {"name": "ppo", "learning_rate": 0.002, "ent_coef": 0.05} if has_ppo else "q-learning"
     mo.md(
         "" if has_ppo else "*PPO needs woulda's `deep` extra, which is not installed, so Q-learning takes its place.*"
     )
@@ -291,8 +291,8 @@ def _(mo, real):
     gusts = real.scm.constants["winds"][1]
     chance = mo.ui.text(
         value="",
-        label=f"**Exercise 2.** A gust comes with chance {gusts:g}. Going east from the start, what is the chance "
-        "of reaching the door?",
+        label=f"**Exercise 2.** A gust comes with chance {gusts:g}. Going only east, what is the chance of reaching "
+        "the door?",
     )
     chance
     return chance, gusts
@@ -302,11 +302,9 @@ def _(mo, real):
 def _(chance, gusts, woulda):
     woulda.check_answer(
         chance.value,
-        (1 - gusts) ** 3,
-        within=0.006,
-        hint="The route passes above three cells of lava. It must be calm on each of the three steps that lead "
-        "onto them.",
-        why=f"That is {1 - gusts:.1f} × {1 - gusts:.1f} × {1 - gusts:.1f}. By the workers' log, it was certain.",
+        (1 - gusts) ** 2,
+        hint="The route passes above two cells of lava. It must be calm on both of the steps that lead onto them.",
+        why=f"That is {1 - gusts:.1f} × {1 - gusts:.1f}. By the workers' log, it was certain.",
     )
 
 
@@ -318,8 +316,8 @@ def _(mo):
     - Hidden noise leaves an MDP ordinary. It becomes confounded when whoever made the log could sense that noise.
     - A model learned from such a log copies the expert's luck without the expert's senses. The better the expert,
       the worse the lie.
-    - A stronger learner does not help: it finds the flaw sooner. Experiments help, and so do bounds like those of
-      lesson 6.
+    - A stronger learner does not help, since the flaw is in what it learns from. Experiments help, and so do bounds
+      like those of lesson 6.
 
     Walk the floor yourself with `woulda play windy-grid`. The grid follows Li, Zhang and Bareinboim (2025),
     "Automatic Reward Shaping from Confounded Offline Data".

@@ -19,7 +19,7 @@ def _():
 
 @app.cell(hide_code=True)
 def sizes():
-    weeks, runs = 500, 4
+    weeks, runs = 500, 6
     return runs, weeks
 
 
@@ -141,7 +141,7 @@ def _(mo):
 @app.cell(hide_code=True)
 def _(mo):
     belief = mo.ui.slider(
-        0.05, 0.95, 0.05, value=0.1, label="Share of weeks that the consultant believes are busy", show_value=True
+        0, 0.95, 0.05, value=0.1, label="Share of weeks that the consultant believes are busy", show_value=True
     )
     belief
     return (belief,)
@@ -157,7 +157,10 @@ def _(bakery, belief, books, mo, town, woulda):
     }
     _advice = ", ".join(f"{_name}: **{_amounts[_row.index(max(_row))]}**" for _name, _row in estimates.items())
     _figure = woulda.chart([f"{_n} a day" for _n in _amounts], estimates, ylabel="profit in a week", ylim=(-32, 36))
-    mo.vstack([_figure, mo.md(f"The best number of trays, by {_advice}.")], align="center")
+    _graph = woulda.Graph.parse(
+        "customers -> sold -> profit; trays -> sold; trays -> profit" + "; busy -> customers" * (belief.value > 0)
+    )
+    mo.vstack([_graph, _figure, mo.md(f"The best number of trays, by {_advice}.")], align="center")
 
 
 @app.cell(hide_code=True)
@@ -260,8 +263,8 @@ def _(mo):
     ## What to keep
 
     - Replay infers the luck behind a real episode, and plays other actions on it.
-    - It takes the luck from the world and only the mechanism from the model, so it survives a wrong idea of the
-      luck.
+    - It takes the luck from the world and only the mechanism from the model, so a wrong idea of the luck does much
+      less harm.
     - It does not survive a wrong mechanism, or a model that rules out what really happens.
 
     Further reading: Buesing et al. (2018), "Woulda, Coulda, Shoulda: Counterfactually-Guided Policy Search".

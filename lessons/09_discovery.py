@@ -33,7 +33,8 @@ def _(mo):
     its `soil`, `rain` and `fertiliser`, the `crop` that grew there, and the number of `birds` that came to feed on
     it. Can the table alone say what causes what?
 
-    Here is the truth, which the search will not be shown. `normal(0, 1)` is bell-shaped noise.
+    Here is the truth, which the search will not be shown. `normal(0, 1)` is bell-shaped noise, and each number is a
+    difference from the usual.
     """)
 
 
@@ -89,7 +90,7 @@ def _(farm, guess, plots, woulda):
 
 @app.cell(hide_code=True)
 def _(farm, np, woulda):
-    sizes_tried = [25, 50, 100, 200, 400, 800]
+    sizes_tried = [25, 100, 200, 400, 800, 1600]
     _farms = [farm.sample(max(sizes_tried), seed=_seed) for _seed in range(8)]
     mistakes = [
         np.mean([woulda.discover(_table.head(_n)).compare(farm.graph)["shd"] for _table in _farms])
@@ -100,7 +101,7 @@ def _(farm, np, woulda):
 
 @app.cell(hide_code=True)
 def _(mo, sizes_tried):
-    rows = mo.ui.slider(steps=sizes_tried, value=25, label="Rows in the table", show_value=True)
+    rows = mo.ui.slider(steps=sizes_tried, value=200, label="Rows in the table", show_value=True)
     rows
     return (rows,)
 
@@ -112,7 +113,6 @@ def _(farm, mistakes, mo, rows, sizes_tried, woulda):
         sizes_tried,
         {"edges": mistakes},
         mark=rows.value,
-        xscale="log",
         xlabel="rows",
         ylabel="edges wrong or undirected",
         ylim=(0, 4.5),
@@ -207,7 +207,7 @@ def _(mo, usual):
 @app.cell(hide_code=True)
 def _(inputs, mo):
     survivor = mo.ui.radio(
-        list(inputs), value=None, label="**Predict.** The scarecrows keep all birds away. Which forecast is best now?"
+        list(inputs), value=None, label="**Predict.** The birds no longer follow the crop. Which forecast is best now?"
     )
     survivor
     return (survivor,)
@@ -227,7 +227,7 @@ def _(errors, farm, inputs, np, survivor, woulda):
 
 @app.cell(hide_code=True)
 def _(mo):
-    scared = mo.ui.slider(0, 1, 0.1, value=0.5, label="Share of birds scared off", show_value=True)
+    scared = mo.ui.slider(0, 1, 0.1, value=1, label="Share of birds scared off", show_value=True)
     extra = mo.ui.slider(0, 3, 0.5, value=0, label="Extra fertiliser on every plot", show_value=True)
     mo.vstack([scared, extra])
     return extra, scared

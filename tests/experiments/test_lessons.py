@@ -97,7 +97,10 @@ def test_the_solutions_to_the_coding_exercises_are_accepted(tmp_path):
 
 
 def test_every_export_runs_from_top_to_bottom_in_jupyter(tmp_path, cli):
-    """One kernel, emptied between lessons, plays them all: starting it is most of the cost."""
+    """One kernel, emptied between lessons, plays them all: starting it is most of the cost.
+
+    The deep extra is made to look absent, so that lesson 7's other learner is tried too.
+    """
     nbclient = pytest.importorskip("nbclient")
     assert cli("learn", "--export", "ipynb", "--folder", tmp_path).status == 0
     book, files = nbformat.v4.new_notebook(), sorted(tmp_path.glob("*.ipynb"))
@@ -106,7 +109,7 @@ def test_every_export_runs_from_top_to_bottom_in_jupyter(tmp_path, cli):
         exported = nbformat.read(file, 4)
         nbformat.validate(exported)
         sources = ["%reset -f", *(cell.source for cell in exported.cells if cell.cell_type == "code")]
-        book.cells += [nbformat.v4.new_code_cell(text.replace("500, 6000", "500, 512")) for text in sources]
+        book.cells += [nbformat.v4.new_code_cell(text.replace("stable_baselines3", "absent")) for text in sources]
     book.cells.append(nbformat.v4.new_code_cell("woulda.play('greedy-casino')"))  # with no keyboard
     nbclient.NotebookClient(book, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output.data for cell in book.cells for output in cell.outputs if "data" in output]
