@@ -85,10 +85,10 @@ class Assembler:
             operations[number, op.KEY] = noise_key(seed, stream, site)
         arrays = {number: given[site] for number, site in self._sites.items() if given and site in given}
         rows, steps = np.max([(0, 0), *(array.shape[:2] for array in arrays.values())], axis=0)
-        packed = np.full((rows, steps, self._columns), np.nan)
+        packed = np.full((self._columns, steps, rows), np.nan)
         for number, array in arrays.items():
-            columns = array.reshape(*array.shape[:2], -1)
-            packed[:, : array.shape[1], operations[number, op.COLUMN] :][..., : columns.shape[-1]] = columns
+            columns = array.reshape(*array.shape[:2], -1).T
+            packed[operations[number, op.COLUMN] :][: len(columns), : array.shape[1]] = columns
         return Program(operations, self.integers.packed(), self.numbers.packed(), packed)
 
     def culprit(self, status: int) -> str:

@@ -28,7 +28,7 @@ _MOST_SCANNED = 8  # cut points; more are bisected
 
 
 class Program(NamedTuple):
-    """Operations, and the tables that they read. `given[row, step, column]` replaces noise where it is not NaN."""
+    """Operations, and the tables that they read. `given[column, step, row]` replaces noise where it is not NaN."""
 
     operations: Array
     integers: Array
@@ -49,9 +49,9 @@ def _table_rows(links: Array, state: Array, count: int, out: Array) -> None:
 
 @inline_kernel
 def _replace(given: Array, column: int, state: Array, owners: Array, count: int, draws: Array) -> None:
-    for row in range(count if len(given) else 0):
-        if state[STEP, row] < given.shape[1] and not np.isnan(given[owners[row], state[STEP, row], column]):
-            draws[row] = given[owners[row], state[STEP, row], column]
+    for row in range(count if given.shape[1] else 0):
+        if state[STEP, row] < given.shape[1] and not np.isnan(given[column, state[STEP, row], owners[row]]):
+            draws[row] = given[column, state[STEP, row], owners[row]]
 
 
 @inline_kernel
