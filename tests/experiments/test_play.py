@@ -178,3 +178,14 @@ def test_a_granted_model_must_number_actions_as_the_problem_does():
 
     with pytest.raises(WouldaError, match="in the same order"):
         play(setting(Scripted, problem(["a", "b"]), model=problem(["b", "a"])), range(1))
+
+
+def test_an_agent_gets_a_model_and_logs_only_if_the_study_grants_them():
+    class Keeper(Scripted):
+        def __init__(self, briefing, rng):
+            super().__init__(briefing, rng)
+            self.briefing = briefing
+
+    briefing = woulda.train(CASINO, Keeper, steps=1).briefing
+    assert (briefing.model, briefing.logs, briefing.parents) == (None, None, None)
+    assert woulda.train(CASINO, {"name": Keeper, "model": True}, steps=1).briefing.model is CASINO

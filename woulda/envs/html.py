@@ -1,10 +1,7 @@
 """A problem as a notebook shows it."""
 
-from html import escape
-
 from woulda.envs.problem import Problem
-
-_WIDTH = 200
+from woulda.scm_core.files.html import code_html
 
 
 def problem_html(problem: Problem) -> str:
@@ -13,9 +10,7 @@ def problem_html(problem: Problem) -> str:
     texts = {
         key: ", ".join(map(str, value)) if isinstance(value, tuple) else str(value) for key, value in roles.items()
     }
-    listed = "; ".join(
-        f"{key} <code>{escape(text[:_WIDTH])}{' ...' * (len(text) > _WIDTH)}</code>" for key, text in texts.items()
-    )
+    listed = "; ".join(f"{key} {code_html(text)}" for key, text in texts.items())
     arms = f"{len(problem.arms):,} arms" if len(problem.arms) else "continuous actions"
     kind = "A sequential problem" if problem.sequential else "A bandit"
     return f"<div>{problem.scm._repr_html_()}<p>{kind} with {arms}: {listed}.</p></div>"

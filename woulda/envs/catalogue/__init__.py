@@ -5,17 +5,11 @@ function `build(**parameters)` that returns the `Problem`. Files that start with
 """
 
 import importlib
-import numbers
-import os
 import tomllib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
-
-from woulda.errors import WouldaError, suggest
-
-KINDS: dict[type, type] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 
 @cache
@@ -41,20 +35,6 @@ def description(name: str) -> str:
     if path.suffix == ".py":
         return (importlib.import_module(builder(path).__module__).__doc__ or "").strip()
     return str(tomllib.loads(path.read_text(encoding="utf-8"))["description"]).strip()
-
-
-def locate(source: str | os.PathLike[str]) -> Path:
-    """The file of a catalogue name, or else a user's own path, which is never Python."""
-    if isinstance(source, str) and source in files():
-        return files()[source]
-    path = Path(source)
-    if path.suffix == ".py":
-        raise WouldaError(f"{path} is Python, and loading a model never runs code. Import it, and pass its Problem.")
-    if not path.suffix and not path.is_file():
-        raise WouldaError(
-            f"{str(source)!r} is neither a file nor a problem in the catalogue. {suggest(source, files())}"
-        )
-    return path
 
 
 def builder(path: Path) -> Callable[..., Any]:

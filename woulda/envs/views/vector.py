@@ -73,14 +73,17 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
         simulator = view.simulator
         reward, feedback, last_obs, last_natural = simulator.play(view.problem.arms.check(actions, self.num_envs))
         outcome = simulator.ended
-        ended, last = outcome != 0, view.encode(last_obs, last_natural)
+        ended = outcome != 0
         if self._mode is AutoresetMode.SAME_STEP:
             natural = simulator.natural
             obs, info = view.encode(simulator.obs, natural), self._info(natural, feedback, everywhere, ~ended)
             if ended.any():
+                rows = slice(None) if ended.all() else ended
+                last = view.encode(last_obs[rows], last_natural[rows])
                 info |= {"final_obs": _objects(last, ended), "_final_obs": ended, "_final_info": ended.copy()}
                 info["final_info"] = self._info(last_natural, feedback, ended)
         else:
+            last = view.encode(last_obs, last_natural)
             if waiting.any():  # These were to spend the step on their reset, so they go back: their noise is the same.
                 simulator.restart(waiting, skip=-ended.astype(np.int32))
                 last_natural[waiting] = simulator.natural[waiting]
@@ -111,10 +114,9 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
 
 
 def _objects(observations: Array, where: Array) -> Array:
-    """An object array that holds the observations of some copies, and None for the rest."""
-    if observations.ndim == 1 and where.all():
+    """An object array with these observations where a mask holds, and None elsewhere."""
+    if observations.ndim == 1 and len(observations) == len(where):
         return observations.astype(object)
-    objects = np.full(len(where), None)
-    chosen = observations[where]
-    objects[where] = chosen if chosen.ndim == 1 else np.fromiter(chosen, object, len(chosen))
+    objects = np.empty(len(where), object)
+    objects[where] = observations if observations.ndim == 1 else np.fromiter(observations, object, len(observations))
     return objects

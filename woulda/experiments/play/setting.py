@@ -95,7 +95,9 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         f"to see the action that it was about to take, but the problem {hidden}. Use a blind agent, such as 'thompson'",
     )
     briefing = Briefing.of(problem, len(runs), setting.steps, setting.intent)
-    menu = None if access.arms == "all" else considered_arms(briefing, access.arms).astype(np.int32)
+    if access.arms != "all" and ("menu", access.arms) not in problem.derived:
+        problem.derived["menu", access.arms] = considered_arms(briefing, access.arms).astype(np.int32)
+    menu = problem.derived.get(("menu", access.arms))
     require(not (setting.has_logs and problem.simulator), "logs, which a Gymnasium environment cannot give")
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and (menu is not None or not access.observe):

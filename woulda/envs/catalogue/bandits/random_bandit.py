@@ -1,5 +1,6 @@
 """A random confounded bandit, the same for a given `seed`: `size` variables of `values` values each, and a reward Y.
-`density` is the chance of each edge, and `confounding` the weight of hidden causes in the variables that have them.
+Each variable's law is a random table over its parents, mixed, by the weight `confounding`, with one that also reads its
+hidden causes. `density` is the chance of each edge, with at most 3 random parents, 10 variables and 8 values.
 With `shape = "intervene"` an arm sets any of the variables. With `shape = "action"` it sets the middle one, X, which
 has an intent: X's parents are observed before acting, and the other variables afterwards.
 """
