@@ -118,7 +118,8 @@ def test_every_export_runs_from_top_to_bottom_in_jupyter(tmp_path, cli):
     assert not re.search("<marimo-(?!ui-element)", markup)
 
 
-def test_a_page_holds_the_readers_own_copy_and_needs_no_network(tmp_path, cli):
+def test_a_page_holds_the_readers_own_copy_and_needs_no_network(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
     copy = library.find("3").copy_into(tmp_path)
     copy.write_bytes(copy.read_bytes().replace(b"A doctor", "A Zürich doctor".encode()))
     assert cli("learn", "counterfactuals", "--export", "html", "--folder", tmp_path).status == 0

@@ -34,8 +34,8 @@ def command(
 
 def _export(originals: list[Path], folder: Path, kind: str, replace: bool) -> None:
     """Export the reader's own copies where they have any. An earlier export may hold their work, so it is kept."""
-    from woulda.experiments.results.store import write_whole
     from woulda.experiments.teaching.exports import FORMATS, export
+    from woulda.saving import write_whole
 
     targets = [folder / f"{original.stem}.{kind}" for original in originals]
     if kind in FORMATS and not replace and (taken := next(filter(Path.exists, targets), None)):

@@ -18,8 +18,8 @@ from woulda.envs.problem import Problem
 from woulda.envs.rollout import Episodes, rollout
 from woulda.errors import WouldaError
 from woulda.experiments.plots import style
-from woulda.experiments.results.store import write_whole
 from woulda.experiments.results.tables import number
+from woulda.saving import write_whole
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import resolve_seed
 

@@ -81,7 +81,8 @@ def effect_of(model: SCM | Problem | str | os.PathLike[str], action: str | None,
         scm, problem = open_model(os.fspath(model), {})
         model = problem or scm
     if isinstance(model, Problem):
-        model, action, outcome = model.scm, action or model.roles.action, outcome or model.roles.reward
+        action, outcome = action or model.roles.action, outcome or model.roles.reward
+        model = model.scm
     model.require_one_step("Draw")
     if action is None or outcome is None:
         raise WouldaError(f"Name the action and the outcome in {model.name!r}, as in plot_ladder(model, 'X', 'Y').")

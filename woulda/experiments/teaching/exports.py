@@ -7,6 +7,7 @@ written out as its label and its value.
 import ast
 import html
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -29,7 +30,7 @@ _PAGE = """<!doctype html>
 body {{ font: 17px/1.55 system-ui, sans-serif; color: #222; max-width: 50em; margin: 2em auto; padding: 0 1em }}
 section {{ margin: 1em 0; overflow-x: auto }} img {{ max-width: 100% }} h2 {{ margin: 1.2em 0 .3em }}
 .paragraph {{ display: block; margin: .6em 0 }} code {{ font-size: .88em }} td, th {{ padding: .1em .6em }}
-pre {{ background: #F5F6F8; padding: .7em; font-size: .85em; line-height: 1.35; overflow-x: auto }}
+pre {{ background: #F5F6F8; padding: .7em; font-size: .85em; line-height: 1.35; white-space: pre-wrap }}
 </style></head><body>
 {sections}
 <footer><small>To move the sliders and check your answers, run <code>woulda learn</code>.</small></footer>
@@ -42,9 +43,8 @@ def export(notebook: Path, kind: str) -> str:
     if kind not in FORMATS:
         raise WouldaError(f"A lesson cannot be exported as {kind!r:.60}. {suggest(kind, FORMATS)}")
     nbformat = import_extra("nbformat", "lessons", "Exporting a lesson")
-    done = subprocess.run(
-        marimo("export", "ipynb", notebook.resolve(), "--no-sandbox"), capture_output=True, check=False
-    )
+    command = marimo("export", "ipynb", notebook.resolve(), "--no-sandbox")
+    done = subprocess.run(command, capture_output=True, check=False, env=os.environ | {"PYTHONIOENCODING": "utf-8"})
     if done.returncode:
         raise WouldaError(f"marimo cannot read {notebook}: {done.stderr.decode(errors='replace').strip()[-500:]}")
     book = nbformat.reads(done.stdout.decode(), 4)
