@@ -16,7 +16,7 @@ from pathlib import Path
 
 import atheris
 
-PARSERS = ["language", "files", "queries", "graphs", "binding", "model", "modelfile"]
+PARSERS = ["language", "files", "queries", "graphs", "binding", "model", "interventions"]
 with atheris.instrument_imports(include=[f"woulda.scm_core.{name}" for name in PARSERS] + ["woulda.envs.roles"]):
     import woulda
     from woulda import SCM, Graph, Problem, WouldaError

@@ -119,3 +119,22 @@ def test_one_rare_fault_is_found_among_many_that_cannot_occur():
         SCM(equations=copies | {"X20": "[0, 1][X19 + bernoulli(1e-30)]"})
     with pytest.raises(WouldaError, match="equation of X1: the index"):
         SCM(equations=copies | {"X1": "[0, 1][2 * A - X0]"}).query("P(X30=1 | do(X0=0))")
+
+
+def test_a_name_keeps_the_spelling_that_a_keyboard_gives():
+    micro = "\N{MICRO SIGN}"
+    model = SCM(constants={micro: 2}, equations={"x²": f"{micro} ** 2", "größe": "x² + 1"})
+    assert model.query(f"E[größe + {micro} | do(x²=4)]").value == 7
+    with pytest.raises(WouldaError, match="accent as a character of its own"):
+        SCM(equations={"e\N{COMBINING ACUTE ACCENT}": "1"})
+
+
+def test_the_command_line_sets_an_odd_name_to_an_odd_label(cli, tmp_path):
+    SCM(values={"the dose": ["1,5 mg", "a=b"]}, equations={"the dose": "bernoulli(0.5)"}).save(tmp_path / "m.toml")
+    assert cli("sample", tmp_path / "m.toml", "-n", 1, "--do", "the dose=a=b").out == "the dose\na=b\n"
+
+
+def test_a_drawing_that_cannot_be_written_is_an_error(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(WouldaError, match="Cannot write"):
+        TRIAL.graph.draw(tmp_path / "file" / "graph.svg")

@@ -21,9 +21,9 @@ from woulda.errors import WouldaError, suggest
 from woulda.files import validate
 from woulda.fingerprint import fingerprint
 from woulda.scm_core import textbook
+from woulda.scm_core.files.reading import locate, read_model
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.model import SCM
-from woulda.scm_core.modelfile import locate, read_model
 
 if TYPE_CHECKING:
     from woulda.envs.simulator import Simulator

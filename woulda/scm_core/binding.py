@@ -63,8 +63,10 @@ def simplify(expr: Expr, declared: Mapping[str, Array]) -> Expr:
 def check_name(name: object, place: str) -> None:
     """Refuse a name that an expression could not refer to."""
     usable = isinstance(name, str) and name.strip() and name.isprintable() and current(name) == name
-    if not usable or any(mark in str(name) for mark in "@#`") or unicodedata.normalize("NFKC", str(name)) != name:
+    if not usable or any(mark in str(name) for mark in "@#`"):
         raise WouldaError(f"{place}: {name!r} cannot be a name. Use letters, digits and underscores.")
+    if not unicodedata.is_normalized("NFC", str(name)):
+        raise WouldaError(f"{place}: {name!a} has an accent as a character of its own. Type the name again.")
 
 
 def read_constant(name: str, value: object) -> Expr:
@@ -121,7 +123,7 @@ def by_position(expr: Expr, values: Array) -> Expr:
 def _width(probabilities: Expr) -> int | None:
     """The length of a list of probabilities, where the expression alone shows it."""
     if not probabilities.names:
-        return Evaluator({}, PROBE_ROWS, probe_noise, lenient=True).result(probabilities).shape[-1]
+        return int(Evaluator({}, PROBE_ROWS, probe_noise, lenient=True).result(probabilities).shape[-1])
     if probabilities.op in ("index", "if"):
         return _width(probabilities.args[probabilities.op == "if"])
     if probabilities.op == "list":

@@ -71,8 +71,8 @@ def settable(scm: SCM, name: str, value: Any) -> Array:
 
 def _is_label(scm: SCM, name: str, text: str) -> bool:
     """Plain words that name nothing in the model are meant as a label, even a mistyped one."""
-    known = scm.choices.get(name)
-    if known is None or not is_text(known):
+    known = scm.choices[name] if name in scm.choices else scm.probe[name]
+    if not is_text(known):
         return False
     named = text in scm.system.equations or text in scm.constants
     return text in known or (text.replace(" ", "").isalnum() and " if " not in text and not named)

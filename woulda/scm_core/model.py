@@ -90,7 +90,7 @@ class SCM:
     @classmethod
     def load(cls, path: str | os.PathLike[str], /, **constants: Any) -> SCM:
         """Read a `.toml` or `.bif` file, or a textbook model by name. Keywords replace its constants or `coupling`."""
-        from woulda.scm_core.modelfile import read_model
+        from woulda.scm_core.files.reading import read_model
 
         return read_model(path, constants)[0]
 

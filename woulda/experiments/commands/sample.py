@@ -1,13 +1,13 @@
 """`woulda sample`."""
 
-import shutil
+import re
 import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from woulda.errors import WouldaError
 from woulda.experiments.commands import Model, Set, parse_assignments
 
 
@@ -25,19 +25,20 @@ def command(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="A .csv, .csv.gz or .parquet file.")] = None,
 ) -> None:
     """Draw rows from a model. Without --out, they are printed as CSV."""
-    from woulda.envs.logs.tables import write_table
+    from woulda.envs.logs.tables import guarded, write_table
     from woulda.experiments.sources import open_model
     from woulda.scm_core.queries.text import read_settings
 
     scm, _ = open_model(model, parse_assignments(assignments))
     scm = scm if steps is None else scm.unroll(steps)
     scm = scm.abduct(given) if given else scm
-    table = (scm.do(**read_settings(do)) if do else scm).sample(rows, seed, hidden=hidden)
+    # The shell has already set each name apart, so an odd one needs no backticks.
+    settings = read_settings(re.sub(r"^\s*([^`=]+?)\s*=", r"`\1`=", each) for each in do or ())
+    table = (scm.do(**settings) if settings else scm).sample(rows, seed, hidden=hidden)
     if out:
         write_table(table, out)
         typer.echo(f"Wrote {rows:,} rows to {out}.", err=True)
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        write_table(table, path := Path(folder, "rows.csv"))
-        with path.open("rb") as file:
-            shutil.copyfileobj(file, sys.stdout.buffer)
+    elif any(dtype.is_nested() for dtype in table.dtypes):
+        raise WouldaError("CSV cannot hold this model's lists. Write them with --out rows.parquet.")
+    else:
+        guarded(table).write_csv(sys.stdout.buffer)

@@ -1,1 +1,1 @@
-"""Formats other than reading a model file: BIF, writing, and the notebook view."""
+"""Models as files: reading TOML and BIF, writing TOML, and the notebook view."""

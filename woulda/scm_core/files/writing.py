@@ -1,8 +1,6 @@
 """Writing a model file that loads as the same model."""
 
 import os
-import secrets
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +9,9 @@ import numpy as np
 import tomli_w
 
 from woulda.errors import WouldaError
+from woulda.saving import write_whole
+from woulda.scm_core.files.reading import FORMAT
 from woulda.scm_core.model import AS_WRITTEN, SCM, TABLES
-from woulda.scm_core.modelfile import FORMAT
 
 
 def write_model(scm: SCM, path: str | os.PathLike[str], problem: Mapping[str, Any] | None = None) -> None:
@@ -31,16 +30,10 @@ def write_model(scm: SCM, path: str | os.PathLike[str], problem: Mapping[str, An
         "problem": problem,
     }
     text = tomli_w.dumps({key: _plain(key, value) for key, value in contents.items() if value or key == "name"})
-    target = path.resolve()
-    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        draft.write_bytes(text.encode())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except (OSError, UnicodeError) as error:
-        draft.unlink(missing_ok=True)
-        raise WouldaError(f"Cannot write {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
+        write_whole(path, text.encode())
+    except UnicodeError as error:
+        raise WouldaError(f"Cannot write {path}: some of its text is not Unicode ({error}). Retype it.") from error
 
 
 def _plain(name: str, value: Any) -> Any:

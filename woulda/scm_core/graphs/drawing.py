@@ -11,6 +11,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
+from woulda.saving import replacing, write_whole
 from woulda.scm_core.graphs.layout import FONT_SIZE, RADIUS, lay_out
 
 if TYPE_CHECKING:
@@ -115,13 +116,14 @@ class Drawing:
         """Write a PNG, SVG or PDF file."""
         path = Path(path)
         if path.suffix.lower() == ".svg":
-            path.write_text(self.svg(), encoding="utf-8")
+            write_whole(path, self.svg().encode())
         elif path.suffix.lower() in (".png", ".pdf"):
             from matplotlib.figure import Figure
 
             figure = Figure(figsize=self._inches())
             self.plot(figure.add_axes((0, 0, 1, 1)))
-            figure.savefig(path, dpi=min(160, 6000 / max(self._inches())))
+            with replacing(path) as file:
+                figure.savefig(file, format=path.suffix[1:].lower(), dpi=min(160, 6000 / max(self._inches())))
         else:
             raise WouldaError(f"Cannot draw to {path.name!r}. {suggest(path.suffix, ['.png', '.svg', '.pdf'])}")
 

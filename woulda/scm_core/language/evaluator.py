@@ -130,7 +130,7 @@ class Evaluator:
         """`b if a else c`, `a and b` and `a or b`, as in Python."""
 
         def branch(part: Expr, taken: Array) -> Array:
-            rows = taken if taken.ndim == 1 else taken.reshape(len(taken), -1).any(axis=1)
+            rows = taken if taken.ndim == 1 else _any_in_row(taken)
             return self.evaluate(part, rows if live is None else rows & live)
 
         value = self.evaluate(expr.args[0], live)
@@ -203,7 +203,7 @@ class Evaluator:
         total = np.cumsum(p, axis=-1)[..., -1:]  # Unlike sum, its rounding does not depend on the batch.
         message = f"the probabilities of {draw.op} sum to {{}}. Make them sum to 1"
         self._require(np.abs(total - 1) <= SUM_TOLERANCE, live, message, total)
-        return np.where(total > 0, p / total, 1 / p.shape[-1])
+        return np.asarray(np.where(total > 0, p / total, 1 / p.shape[-1]))
 
     def _draw(self, draw: Expr, live: Live) -> Array:
         if self.noise is None:
@@ -244,7 +244,7 @@ class Evaluator:
             case = ", ".join(f"{name}={_show(at[row % len(at)])}" for name, at in parents.items() if at.ndim == 1)
             return f"{cause}{f' when {case}' if case else ''}. {remedy}."
 
-        self._fault(~fine.reshape(len(fine), -1).all(axis=1), live, describe)
+        self._fault(_any_in_row(~fine), live, describe)
         return False
 
     def _fault(self, broken: Array, live: Live, describe: Callable[[int], str]) -> None:
@@ -260,6 +260,10 @@ def cut_points(probabilities: Array) -> Array:
     """Where a uniform draw passes from one outcome to the next. An outcome of probability 0 is never reached."""
     cumulative = np.cumsum(probabilities, axis=-1)
     return np.asarray(cumulative[..., :-1] / cumulative[..., -1:])
+
+
+def _any_in_row(flags: Array) -> Array:
+    return np.asarray(flags.reshape(len(flags), -1).any(axis=1))
 
 
 def _show(item: np.generic) -> str:

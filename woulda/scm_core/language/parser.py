@@ -4,6 +4,7 @@ import ast
 import inspect
 import itertools
 import re
+import unicodedata
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from woulda.scm_core.language.expression import (
     previous,
     variable,
 )
-from woulda.scm_core.language.spelling import STRING
+from woulda.scm_core.language.spelling import NAME, STRING
 
 MAX_LENGTH = 200_000
 MAX_DEPTH = 100
@@ -38,7 +39,7 @@ _SIGNATURES = {
     "uniform": ("a", "b"),
     "normal": ("mean", "sd"),
 }
-_NOT_PLAIN_PYTHON = re.compile(rf"({STRING})|`([^`]+)`|#.*")  # Strings are matched to be left alone.
+_TOKEN = re.compile(rf"{STRING}|(?P<comment>#.*)|(?P<name>{NAME})")
 
 
 def parse(text: str, owner: str = "") -> Expr:
@@ -54,10 +55,14 @@ def parse(text: str, owner: str = "") -> Expr:
     quoted: dict[str, str] = {}
 
     def placeholder(match: re.Match[str]) -> str:
-        quoted[f"_quoted_{match.start()}"] = match[2]
-        return f" _quoted_{match.start()} " if match[2] else match[1] or ""
+        """Hide from Python the names that it cannot read, or would respell."""
+        name = match["name"] or ""
+        if not name.startswith("`") and unicodedata.is_normalized("NFKC", name):
+            return "" if match["comment"] else match[0]
+        quoted[f"_quoted_{match.start()}"] = name.strip("`")
+        return f" _quoted_{match.start()} "
 
-    source = _NOT_PLAIN_PYTHON.sub(placeholder, text).replace("\n", " ").replace("\r", " ").strip()
+    source = _TOKEN.sub(placeholder, text).replace("\n", " ").replace("\r", " ").strip()
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source, mode="eval")
@@ -129,6 +134,7 @@ class _Reader:
                 site = Site(f"{self.owner}#{next(self.calls)}", shape) if name in DISTRIBUTIONS else None
                 return Expr(name, parts(*args), site)
             case ast.Call(func=ast.Name(id=name)) if name not in ("prev", "min", "max"):
+                name = self.quoted.get(name, name)
                 raise WouldaError(f"unknown function {name!r}. {suggest(name, [*DISTRIBUTIONS, *_SIGNATURES])}")
         raise WouldaError(
             f"{ast.unparse(node)!r:.80} is not part of the expression language. Use numbers, names, arithmetic, "

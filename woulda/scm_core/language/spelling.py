@@ -20,7 +20,7 @@ _READ = re.compile(
 
 def quoted(name: str) -> str:
     """A variable's name as an expression spells it."""
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"
+    return name if name.isidentifier() and name.isascii() and not keyword.iskeyword(name) else f"`{name}`"
 
 
 def shown(source: Equation) -> str:

@@ -1,4 +1,4 @@
-"""Model files."""
+"""Finding and reading a model file."""
 
 import dataclasses
 import os
