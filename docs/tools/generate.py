@@ -110,7 +110,8 @@ def agents() -> Iterator[str]:
     """A table of the families, and an entry for each built-in agent."""
     families: dict[str, list[str]] = {title: [] for title in FAMILIES.values()}
     for name, entry in built_in().items():
-        families[FAMILIES[entry.factory.__module__.split(".")[2]]].append(name)
+        home = entry.factory.__module__.split(".")[2]
+        families.setdefault(FAMILIES.get(home, "Others"), []).append(name)
     rows = [f"| {title} | {', '.join(map(_link, names))} |" for title, names in families.items()]
     yield "\n".join(["| Family | Agents |", "|---|---|", *rows])
     for title, names in families.items():
