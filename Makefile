@@ -20,7 +20,8 @@ bench: .venv-bench/.peers
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict
 
-reproductions: .venv/.dev
+reproductions: .venv/.dev run
+	$(BIN)/python -c "import woulda; woulda.load('results/mabuc-2015').plot(problem='greedy-casino').savefig('docs/greedy-casino.png', dpi=130)"
 	$(BIN)/python docs/tools/reproduce.py $(STUDIES)
 
 .venv/.core: pyproject.toml

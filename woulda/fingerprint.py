@@ -50,9 +50,9 @@ def _parts(value: Any, seen: dict[int, object], names: tuple[str, ...] = ()) -> 
         seen = seen if isinstance(value, type | types.FunctionType) else dict(seen)  # Equal data hashes alike.
         seen[id(value)] = value
         if isinstance(value, types.FunctionType) and not _is_installed(value.__module__):
-            used = _global_names(value.__code__)
-            for name in used:
-                yield from _parts(value.__globals__.get(name), seen, used)
+            mentioned = _global_names(value.__code__)
+            for name in mentioned:
+                yield from _parts(value.__globals__.get(name), seen, mentioned)
         yield from _parts(_contents(value), seen)
 
 

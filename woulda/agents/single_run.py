@@ -45,7 +45,7 @@ class OnePerRun:
         return [each.recommend(*seen) for each, *seen in zip(self.agents, _rows(obs), _rows(intent), strict=False)]
 
 
-def _rows(column: Array | None) -> Any:
+def _rows(column: Any) -> Any:
     if column is None:
         return itertools.repeat(None)
     return column.tolist() if column.ndim == 1 else [row.copy() for row in column]

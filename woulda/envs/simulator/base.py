@@ -77,12 +77,10 @@ class Simulator(ABC):
     def step_checked(self, checked: Array) -> Step:
         """`step`, for actions that `Arms.check` has passed."""
         obs, intent, t = self.obs, self.intent, self.t
-        reward, feedback, next_obs, next_intent = self.play(checked)
+        reward, feedback, next_obs, next_natural = self.play(checked)
+        seen = next_obs, next_natural if self.options.intent else None
         ended = self.state[ENDED]
-        next_intent = next_intent if self.options.intent else None
-        return Step(
-            obs, intent, checked, reward, feedback, next_obs, next_intent, ended == TERMINATED, ended == TRUNCATED, t
-        )
+        return Step(obs, intent, checked, reward, feedback, *seen, ended == TERMINATED, ended == TRUNCATED, t)
 
     @property
     def t(self) -> Array:
@@ -149,7 +147,9 @@ def layout_of(problem: Problem, options: Options, program: tuple[int, ...] = (0,
     """The sizes that the kernels need. `program` gives those that come from a program."""
     limit = min((limit for limit in (problem.time_limit, options.time_limit) if limit), default=0)
     played = problem.played
-    return Layout(*program, max(len(problem.arms), 1), problem.horizon or 0, limit, played.period, played.phases)
+    return Layout._make(
+        [*program, max(len(problem.arms), 1), problem.horizon or 0, limit, played.period, played.phases]
+    )
 
 
 def no_start() -> WouldaError:

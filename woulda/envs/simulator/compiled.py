@@ -48,11 +48,11 @@ class CompiledSimulator(Simulator):
         )
         self.state, self.reals = np.zeros((assembly.assembler.size, len(runs)), np.int32), np.zeros((3, len(runs)))
         self.registers: Any = assembly.calculator.blank(len(runs))
-        program = assembly.assembler.program(seed, options.stream, options.scenario and options.scenario.noise)
+        program = assembly.assembler.program(seed, options.stream, options.scenario.noise if options.scenario else {})
         spare = (
             (np.zeros_like(self.state), assembly.calculator.blank(len(runs))) if problem.sequential else (None, None)
         )
-        self.world = program, assembly.layout(options), self.reals, self.state, self.registers, *spare
+        self.world: Any = program, assembly.layout(options), self.reals, self.state, self.registers, *spare
         super().__init__(problem, runs, seed, options)
 
     @cached_property
@@ -134,7 +134,7 @@ class CompiledSimulator(Simulator):
 
     def _numbers(self, name: str, registers: Array) -> Array:
         """A variable that is not finite, as whole numbers if that is what its equation gives."""
-        values = np.moveaxis(self.registers[registers], -1, 0).copy()
+        values: Array = np.moveaxis(self.registers[registers], -1, 0).copy()
         whole = self.problem.played.probe[name].dtype.kind in "biu" and (np.abs(values) % 1 == 0).all()
         return values.astype(np.int64) if whole and np.abs(values).max() < 2**53 else values
 

@@ -19,7 +19,8 @@ def best_with_memory(mdp: MDP, start: Array, looks: Array, horizon: int) -> floa
     Histories that lead to the same belief are merged, which two random projections of it detect.
     """
     directions = np.random.default_rng(0).random((len(looks), 2)) @ [1, 1j]
-    branches, levels, room = sparse.csr_array(start[None]), [], MAX_BELIEF_ENTRIES
+    branches, room = sparse.csr_array(start[None]), MAX_BELIEF_ENTRIES
+    levels: list[tuple[Any, ...]] = []
     while branches.nnz and len(levels) < horizon:
         room = _spend(room, branches, mdp.arrive.indptr)
         met = (branches @ mdp.arrive).tocoo()

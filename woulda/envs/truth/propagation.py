@@ -46,7 +46,7 @@ def push(network: Network, given: Mapping[str, Array], rows: int, wanted: Sequen
     last_use = {parent: place for place, name in enumerate(order) for parent in network.nodes[name].parents}
     last_use |= dict.fromkeys(wanted, len(order))
     known = {name: code for name, code in given.items() if name in last_use}
-    outcomes, random = Outcomes(np.arange(rows), np.ones(rows), known), set()
+    outcomes, random = Outcomes(np.arange(rows), np.ones(rows), known), set[str]()
     for place, name in enumerate(order):
         node = network.nodes[name]
         cell = mixed_radix(network, node.parents, outcomes.codes, len(outcomes.origin))

@@ -50,8 +50,10 @@ class Match:
             situation=self.truth.situation,
         )
         self.ends, self.clock, self._reached = checkpoints(setting.steps), 0, 0
-        gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, "CW")
-        edge = gaps if self.truth.edge is None else np.require(self.truth.edge.reshape(len(gaps), -1), float, "CW")
+        gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, ["C", "W"])
+        edge = (
+            gaps if self.truth.edge is None else np.require(self.truth.edge.reshape(len(gaps), -1), float, ["C", "W"])
+        )
         totals = np.zeros((row.WEIGHT + 1, self.simulator.size))
         totals[row.WEIGHT] = 1
         kept = row.RETURN if problem.sequential else row.COST if problem.roles.costs else row.EDGE

@@ -101,8 +101,10 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     require(not (setting.has_logs and problem.simulator), "logs, which a Gymnasium environment cannot give")
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and (menu is not None or not access.observe):
-        narrowed = (_narrow(each, menu, access.observe) for each in (logs.observational, logs.experimental))
-        logs = Logs(*narrowed, expected=logs.expected)  # type: ignore[misc]
+        observational, experimental = (
+            _narrow(each, menu, access.observe) for each in (logs.observational, logs.experimental)
+        )
+        logs = Logs(observational, experimental, logs.expected)
     offered = access.model or (access.model is None and problem.hooks.model is not None)
     model = None if access.model is False else setting.model or (problem.granted_model if offered else None)
     if model is not None:

@@ -164,7 +164,7 @@ class Calculator:
             "clip": lambda: apply(op.LEAST, apply(op.MOST, first, values[1]), last),
             "sigmoid": lambda: apply(op.DIVIDE, one, apply(op.ADD, one, apply(op.EXP, self._combine("neg", values)))),
         }
-        return derived[name]()  # type: ignore[no-untyped-call]
+        return derived[name]()
 
     def _index(self, table: Expr, indices: list[Array]) -> Array:
         """One look-up in a constant table, and otherwise a chain of conditions."""
@@ -293,7 +293,7 @@ class Calculator:
 
     def _numbers(self, values: Any) -> Array:
         array = np.asarray(values)
-        return np.vectorize(self._code)(array) if is_text(array) else array.astype(float)  # type: ignore[no-any-return]
+        return np.vectorize(self._code)(array) if is_text(array) else array.astype(float)
 
     def _code(self, label: str) -> float:
         return float(self._labels.setdefault(label, len(self._labels)))
