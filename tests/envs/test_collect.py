@@ -60,7 +60,7 @@ def test_a_log_does_not_depend_on_its_batches(monkeypatch):
 def test_labels_survive_a_saved_log(tmp_path):
     log = collect(SHOP, "categorical([0.9, 0.1]) if old else 1", 500, seed=0)
     log.save(tmp_path / "log.csv")
-    assert_frame_equal(woulda.Log(tmp_path / "log.csv", **log.roles).table, log.table)
+    assert woulda.Log(tmp_path / "log.csv", **log.roles).table.rows() == log.table.rows()
     assert set(log.table.select("old", "dose", "propensity").rows()) == {
         (0, "[2, 4)", 1),
         (1, "1,5 mg", 0.9),

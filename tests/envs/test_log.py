@@ -105,3 +105,14 @@ def test_codes_number_the_distinct_rows_in_order(rows):
     distinct = sorted(set(rows))
     assert count == len(distinct)
     np.testing.assert_array_equal(codes, [distinct.index(row) for row in rows])
+
+
+def test_logs_whose_labels_are_in_other_orders_can_be_pooled():
+    tables = ({"arm": pl.Series(["a", "b"], dtype=pl.Enum(list(order))), "r": [0, 1]} for order in ("ab", "ba"))
+    assert Log.pool(*(Log(table, action="arm", reward="r") for table in tables)).table["arm"].to_list() == list("abab")
+
+
+def test_a_date_that_would_sort_wrongly_is_refused():
+    rows = {"id": [1, 1], "day": ["31.01.2026", "01.02.2026"], "arm": [0, 1], "r": [0, 1]}
+    with pytest.raises(WouldaError, match="year first"):
+        Log(rows, action="arm", reward="r", episode="id", step="day")

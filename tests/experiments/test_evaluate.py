@@ -58,6 +58,20 @@ def test_a_graph_finds_its_columns_in_any_letter_case():
     assert shouted.table().equals(clean.table())
 
 
+def test_options_take_numpy_values_and_single_numbers():
+    rows, roles = shop(0, continuous=True), {"action": "x", "reward": "reward", "context": None}
+    plain = evaluate(rows, "uniform", bins=3, sensitivity=[2], **roles).table()
+    for sensitivity in (2, np.array([2])):
+        assert evaluate(rows, "uniform", bins=np.int64(3), sensitivity=sensitivity, **roles).table().equals(plain)
+    with pytest.raises(WouldaError, match="seed"):
+        evaluate(rows, "uniform", seed=None, **roles)
+
+
+def test_the_logged_policy_differs_from_itself_by_exactly_0():
+    best = evaluate(shop(0).with_columns(advice="arm"), "advice", action="arm", reward="reward").best
+    assert (best.difference_low, best.difference_high) == (0, 0)
+
+
 def test_the_headline_says_why_there_is_no_estimate():
     assert "never takes the action 'c'" in evaluate(ROWS, "always:c", **ROLES).headline
 
@@ -165,7 +179,7 @@ def test_every_form_of_a_policy_gives_the_same_value(tmp_path):
         ({"estimators": ["iwp"]}, "Did you mean 'ipw'"),
         ({"reward_range": (0, 0.5)}, "row 1 .* outside the range"),
         ({"discount": 2}, "discount"),
-        ({"sensitivity": [0.5]}, "odds ratio"),
+        ({"sensitivity": [0.5]}, "odds_ratios"),
         ({"bins": 2}, "not of bins"),
         ({"propensty": "prob"}, "Did you mean 'propensity'"),
     ],

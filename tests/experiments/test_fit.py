@@ -56,6 +56,14 @@ def test_an_experiment_lifts_the_confounding_of_the_action():
     assert (problem.optimum.interventional, problem.reveals_intent) == (approx(0.3, abs=0.02), False)
 
 
+def test_a_model_fitted_to_a_collected_log_numbers_labels_as_its_source_does():
+    equations = {"S": "categorical([0.5, 0.5])", "X": "'up'", "Y": "bernoulli(0.2 + 0.5 * (X == 'down'))"}
+    scm = SCM(equations=equations, values={"S": ["wet", "dry"], "X": ["up", "down"]})
+    log = collect(Problem(scm, action="X", reward="Y", observe=["S"]), "uniform", 200, seed=0)
+    fitted = fit(Log.pool(log, log), "S -> Y; X -> Y")
+    assert (list(fitted.arms.values["X"]), list(fitted.observations.values["S"])) == (["up", "down"], ["wet", "dry"])
+
+
 def test_a_variable_with_no_column_does_not_become_hidden():
     with pytest.raises(WouldaError, match="'Z', 'W' of the graph have no column"):
         fit({"z": [0, 1], "X": [0, 1], "Y": [0, 1]}, "Z -> X -> Y; Z -> W -> Y; Z -> Y")

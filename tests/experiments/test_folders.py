@@ -97,6 +97,21 @@ def test_another_agent_under_an_old_label_is_never_mixed_into_its_sweep():
         race({"name": Broken, "label": "mine"}, sweep={"mine.rate": [0.2]})
 
 
+def test_a_cell_outside_a_sweep_is_not_drawn_across_it():
+    race(sweep={"problem.bonus": [0.1, 0.3]})
+    race()
+    curves, sweep = woulda.load("out").plot().axes
+    assert (curves.get_xlabel(), sweep.get_xlabel(), len(set(sweep.lines[0].get_ydata()))) == ("step", "bonus", 2)
+
+
+def test_a_headline_is_refused_at_once_or_shown_where_it_was_measured(played):
+    for metric, cause in {"speed": "no metric", "model_steps": "is a count"}.items():
+        with pytest.raises(WouldaError, match=cause):
+            race(metric=metric)
+    assert not played
+    assert race(metric="final_return").table().columns[2] == "counterfactual_regret"
+
+
 def test_a_mended_agent_takes_the_place_of_its_failure(played):
     race(["thompson", {"name": Broken, "label": "mine"}])
     played.clear()

@@ -109,13 +109,17 @@ def test_ctrl_c_keeps_finished_blocks(race, cli, monkeypatch):
 def test_a_scheduler_that_dies_is_a_plain_error(race, cli):
     distributed = pytest.importorskip("distributed")
     loopback = {"host": "127.0.0.1", "dashboard_address": None, "processes": False, "silence_logs": False}
-    with distributed.LocalCluster(n_workers=0, protocol="tcp", **loopback) as cluster, ThreadPoolExecutor() as pool:
-        with sys.modules["dask"].config.set({"distributed.comm.timeouts.connect": "1s"}):
-            command = pool.submit(cli, "run", "race.toml", "--cluster", cluster.scheduler_address)
-            while not (cluster.scheduler.tasks or command.done()):
-                time.sleep(0.01)
-            cluster.close()
-            done = command.result(timeout=120)
+    hasty = sys.modules["dask"].config.set({"distributed.comm.timeouts.connect": "1s"})
+    with (
+        hasty,
+        distributed.LocalCluster(n_workers=0, protocol="tcp", **loopback) as cluster,
+        ThreadPoolExecutor() as pool,
+    ):
+        command = pool.submit(cli, "run", "race.toml", "--cluster", cluster.scheduler_address)
+        while not (cluster.scheduler.tasks or command.done()):
+            time.sleep(0.01)
+        cluster.close()
+        done = command.result(timeout=120)
     assert done.status == 2 and "scheduler is gone" in done.err and "Traceback" not in done.err
 
 

@@ -13,6 +13,8 @@ from woulda.envs.logs.log import Log, next_column
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import Episodes, rollout
 from woulda.errors import WouldaError, suggest
+from woulda.scm_core.language.expression import current
+from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import resolve_seed
 
 MAX_STEPS = 200_000_000
@@ -90,7 +92,15 @@ def _tabled(problem: Problem, found: Episodes, first: int, natural: bool) -> tup
         add("terminated", "terminated", steps.terminated)
         following = problem.observations.decode(steps.next_obs)
         cells |= {next_column(name): _exact(problem, name, values) for name, values in following.items()}
-    return pl.DataFrame(cells), roles
+    table, labels = pl.DataFrame(cells), _labels(problem)
+    return table.cast({name: labels[name] for name in labels if table.schema.get(name) == pl.String}), roles
+
+
+def _labels(problem: Problem) -> dict[str, pl.Enum]:
+    """The order of the actions' and observations' labels, which a model that is fitted to the log then keeps."""
+    known = {**problem.observations.values, **problem.arms.values}
+    labels = {name: pl.Enum(values.tolist()) for name, values in known.items() if is_text(values)}
+    return {column: order for name, order in labels.items() for column in (name, current(name), next_column(name))}
 
 
 def _exact(problem: Problem, name: str, values: Array) -> Array:

@@ -129,7 +129,7 @@ def flags(column: pl.Series) -> pl.Series:
 
 
 def encode(column: pl.Series) -> tuple[pl.Series, Array]:
-    """A column's distinct values in sorted order, and each row's index into them.
+    """A column's distinct values, sorted or in an Enum's order, and each row's index into them.
 
     >>> values, codes = encode(pl.Series(["b", "a", "b"]))
     >>> values.to_list(), codes.tolist()
@@ -142,7 +142,7 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
         return pl.Series(column.name, used).cast(column.dtype), codes
     if column.dtype in (pl.String, pl.Categorical, pl.Enum):
         for sample in (column.head(10_000), column):  # the first rows nearly always show every label
-            values = sample.unique().cast(pl.String).sort()
+            values = sample.unique().sort().cast(pl.String)
             coded = column.cast(pl.Enum(values), strict=False)
             if not coded.has_nulls():
                 break

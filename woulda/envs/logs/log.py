@@ -64,7 +64,7 @@ class Log:
 
     def __post_init__(self) -> None:
         for role in ("context", "feedback"):
-            names = getattr(self, role)
+            names = () if getattr(self, role) is None else getattr(self, role)
             object.__setattr__(self, role, (names,) if isinstance(names, str) else tuple(dict.fromkeys(names)))
         object.__setattr__(self, "table", self._in_episodes(self._checked(self._renamed(read_table(self.table)))))
 
@@ -200,6 +200,8 @@ class Log:
             tables.append(log.table.with_columns(**added))
             episodes += log.episodes
         shared = [name for name in tables[0].columns if all(name in table for table in tables)]
+        unlike = [name for name in shared if len({table[name].dtype for table in tables}) > 1]
+        tables = [table.cast({name: pl.String for name in unlike if table[name].dtype == pl.Enum}) for table in tables]
         return first.replace(
             table=pl.concat([table.select(shared) for table in tables], how="vertical_relaxed"),
             **{role: role if role in added else None for role in ("imposed", "propensity", "episode", "terminated")},

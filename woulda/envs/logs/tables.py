@@ -182,8 +182,8 @@ def _layout(sample: str, path: Path) -> tuple[str, int, dict[str, bool]]:
         )
         return [(line, row) for line, row in rows if any(row)]
 
-    splits = {separator: split(separator) for separator in "\t;,"}
-    separator = max(splits, key=lambda mark: sum(len(row) > 1 for _, row in splits[mark]) or 0.5 * (mark == ","))
+    splits = {separator: split(separator) for separator in [mark for mark in "\t;," if mark in sample] or ","}
+    separator = max(splits, key=lambda mark: sum(len(row) > 1 for _, row in splits[mark]))
     rows = splits[separator]
     if not rows:
         raise WouldaError(f"{path} is empty. It needs a header that names the columns, then the rows.")

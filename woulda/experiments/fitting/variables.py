@@ -18,7 +18,7 @@ MAX_LABELS = 2_000
 
 @dataclass(frozen=True)
 class Variable:
-    """Each row's value in `data`; or if the variable is finite, its position among the sorted `values`."""
+    """Each row's value in `data`; or if the variable is finite, its position among the `values`."""
 
     name: str
     data: Array

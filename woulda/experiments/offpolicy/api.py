@@ -1,11 +1,11 @@
 """`evaluate`: from a log and a policy to every estimate that applies."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import polars as pl
+from pydantic import Field
 
 from woulda.arrays import Array
 from woulda.envs.logs import columns
@@ -22,6 +22,7 @@ from woulda.experiments.offpolicy.estimators import weighting
 from woulda.experiments.offpolicy.estimators.fitted_q import fitted_q
 from woulda.experiments.offpolicy.evaluation import Evaluation
 from woulda.experiments.offpolicy.trial import Trial
+from woulda.files import Schema, validate
 
 Estimator = Callable[[Trial], Estimate]
 
@@ -32,6 +33,16 @@ _MANY_STEPS = _WEIGHTED | {"per-decision": weighting.per_decision, "fitted-q": f
 _ASKED_FOR = ("identified", "cf-pe", "proximal", "iv-linear")
 _BY_WEIGHTS = ("doubly-robust", "per-decision")
 _FALLBACKS = ("fitted-q", "snipw", "ipw", "regression")
+
+
+class _Options(Schema):
+    """The numbers that `evaluate` takes."""
+
+    discount: Annotated[float, Field(ge=0, le=1)] | None
+    cap: Annotated[float, Field(gt=0)] | None
+    reward_range: tuple[float, float] | None
+    odds_ratios: list[Annotated[float, Field(ge=1, le=1e9)]]
+    seed: Annotated[int, Field(ge=0)]
 
 
 def evaluate(
@@ -72,7 +83,10 @@ def evaluate(
     >>> ipw.value, round(ipw.ess, 2), ipw.reliable
     (0.65, 2.44, False)
     """
-    _check(discount, cap, reward_range, seed)
+    odds_ratios = [] if isinstance(sensitivity, bool | None) else np.ravel(sensitivity).tolist()
+    numbers = {"discount": discount, "cap": cap, "reward_range": reward_range, "odds_ratios": odds_ratios, "seed": seed}
+    options = validate(_Options, numbers, "evaluate")
+    discount, cap, reward_range, seed = options.discount, options.cap, options.reward_range, options.seed
     log = Log.of(log, **roles)
     if graph is not None:
         from woulda.experiments.offpolicy.estimators import identified
@@ -110,9 +124,8 @@ def evaluate(
         usual["cf-pe"] = lambda trial: replayed.counterfactual(trial, model, log, policy)
     unsupported = vetting.lack_of_support(trial, unlogged)
     rows = _estimates(trial, usual, estimators, unsupported)
-    if sensitivity and not unsupported:
-        odds_ratios = None if sensitivity is True else sensitivity
-        rows += [vetting.vetted(trial, row) for row in sensitivity_rows(trial, odds_ratios)]
+    if (odds_ratios or sensitivity is True) and not unsupported:
+        rows += [vetting.vetted(trial, row) for row in sensitivity_rows(trial, options.odds_ratios)]
     preferred = (*_BY_WEIGHTS, *_ASKED_FOR) if log.propensity else (*_ASKED_FOR, *_BY_WEIGHTS)
     return Evaluation(rows, (*preferred, *_FALLBACKS), notes + vetting.remarks(trial))
 
@@ -141,19 +154,10 @@ def _check_cells(log: Log, policy: GivenPolicy, reward_range: tuple[float, float
         if name is not None:
             columns.named(log.table, name, role)
     if reward_range:
+        if reward_range[0] > reward_range[1]:
+            raise WouldaError(f"The reward range must have the least first, unlike {reward_range}.")
         reward = log.table[log.reward]
         columns.refuse_cells(reward, ~reward.is_between(*reward_range), f"That is outside the range {reward_range}.")
-
-
-def _check(discount: float | None, cap: float | None, reward_range: tuple[float, float] | None, seed: int) -> None:
-    if discount is not None and not 0 <= discount <= 1:
-        raise WouldaError(f"The discount must be from 0 to 1, not {discount}.")
-    if cap is not None and not cap > 0:
-        raise WouldaError(f"The cap on weights must be above 0, not {cap}.")
-    if reward_range and not (len(reward_range) == 2 and -math.inf < reward_range[0] <= reward_range[1] < math.inf):
-        raise WouldaError(f"The reward range must be two finite numbers, the least first, not {reward_range}.")
-    if seed < 0:
-        raise WouldaError(f"The seed must be 0 or more, not {seed}.")
 
 
 def _known_before(log: Log) -> list[str]:

@@ -1,6 +1,6 @@
 """A log as the integer codes and small tables that every estimator works from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import pairwise
 
@@ -148,9 +148,9 @@ def _repeats(states: pl.DataFrame) -> bool:
 def bin_edges(action: pl.Series, bins: int | Sequence[float]) -> Array:
     """The edges of `bins` ranges that hold equally many rows, or the given edges if they hold every row."""
     values = columns.numbers(action).to_numpy().astype(float)
-    if isinstance(bins, int):
-        if not 2 <= bins <= 1000:
-            raise WouldaError(f"Cannot cut the action into {bins} bins. Ask for 2 to 1000.")
+    if not isinstance(bins, Iterable) or isinstance(bins, str):
+        if not isinstance(bins, int | np.integer) or not 2 <= bins <= 1000:
+            raise WouldaError(f"Cannot cut the action into {bins!r} bins. Ask for 2 to 1000.")
         edges = np.unique(np.quantile(values, np.linspace(0, 1, bins + 1), method="higher"))
         return edges if len(edges) > 1 else np.repeat(edges, 2)
     edges = np.asarray(bins, dtype=float)

@@ -172,6 +172,8 @@ class Comparison:
         self, name: str, value: float, stderr: float, paired: float, ess: float, weights: Array | Terms | None
     ) -> Estimate:
         gain = value - self.logged.value
+        if max(abs(gain), paired) < 1e-13 * (abs(value) + stderr):  # the logged policy itself, but for rounding
+            gain = paired = 0.0
         doubt, size = self._doubt(ess, weights)
         row = Estimate(name, value, stderr, ess=ess, difference=gain, difference_stderr=paired)
         if doubt:

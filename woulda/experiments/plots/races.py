@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.plots import style
-from woulda.experiments.results.cell import Cell, grouped, sign, titled
+from woulda.experiments.results.cell import Cell, sign, titled
 from woulda.experiments.results.statistics import critical_value
 
 if TYPE_CHECKING:
@@ -35,8 +35,11 @@ def plot(results: "Results", cells: list[Cell], metric: str | None = None, again
 def arrange(cells: list[Cell], against: str | None = None) -> dict[tuple[str, str], Lines]:
     """The lines of each panel, by the panel's title and what its horizontal axis shows."""
     layout: dict[tuple[str, str], Lines] = {}
-    for problem, own in grouped(cells, "problem").items():
-        swept = [key for cell in own for key in cell.sweep] + [key for cell in own for key in cell.varied]
+    families: dict[tuple[str, ...], list[Cell]] = {}  # a cell outside a problem's sweep has no place on its axis
+    for cell in cells:
+        families.setdefault((cell.problem, *cell.sweep), []).append(cell)
+    for (problem, *shared), own in families.items():
+        swept = shared + [key for cell in own for key in cell.varied]
         for axis in _axes(own, swept) if against is None else [against if against in swept else "step"]:
             for cell in own:
                 if not cell.varied or axis in (*cell.sweep, *cell.varied, "step"):

@@ -44,9 +44,9 @@ class Cell(Place):
         return titled(self.agent, self.varied)
 
     def headline(self, metrics: Collection[str]) -> str:
-        """The metric that plots, ranks and tunes by default: the experiment's, or the best of those measured."""
+        """The metric that plots and ranks by default: the experiment's if it was measured, or the best that was."""
         preferred = ("simple_regret", *_HEADLINES) if self.objective == "simple" else _HEADLINES
-        return self.metric or next((name for name in preferred if name in metrics), "reward")
+        return next((name for name in (self.metric, *preferred) if name and name in metrics), "reward")
 
     @functools.cached_property
     def recipe(self) -> Recipe:

@@ -238,7 +238,8 @@ class Results:
     def shared_metric(self, cells: list[Cell], asked: str | None) -> str:
         """The metric asked for, which some of these cells may lack, or else the headline of those that all have."""
         common = [name for name in self._metrics if all(name in self.means[cell].metrics for cell in cells)]
-        name = asked or cells[0].headline(common)
+        chosen = [name for cell in cells for name in self.means[cell].metrics if name == cell.metric]
+        name = asked or cells[0].headline(common + chosen)
         if name not in self._metrics:
             raise WouldaError(f"These results have no metric {name!r}. {suggest(name, self._metrics)}")
         return name

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,7 +76,7 @@ class Experiment:
             part = validate(Part, _override(keys, given), where)
             if part.parts:
                 raise WouldaError(f"{where}: a part cannot have parts. Move them to the top level.")
-            if part.metric is not None and part.metric not in METRICS and get_close_matches(part.metric, METRICS):
+            if part.metric is not None and part.metric not in METRICS:
                 raise WouldaError(f"{where}: there is no metric {part.metric!r}. {suggest(part.metric, METRICS)}")
             if part.metric is not None and not sign(part.metric):
                 raise WouldaError(f"{where}: {part.metric!r} is a count, which cannot rank agents. Choose another.")

@@ -18,7 +18,7 @@ from woulda.errors import WouldaError, suggest
 from woulda.experiments.play import Setting, check
 from woulda.experiments.results.cell import Cell, titled
 from woulda.experiments.results.manifest import Mishap
-from woulda.experiments.runner.experiment import MAX_STEPS, Experiment, Part, axes, log_sizes
+from woulda.experiments.runner.experiment import MAX_RUNS, MAX_STEPS, Experiment, Part, axes, log_sizes
 
 MAX_CELLS = 100_000
 
@@ -194,6 +194,8 @@ def _tuning(part: Part, labels: list[str], place: str) -> tuple[int, dict[str, d
     most = max(map(_count, tune.values()), default=1)
     if not isinstance(budget, int) or budget < most:
         raise WouldaError(f"{place}, tune: a budget of {budget!r} runs cannot try {most} candidates. Raise it.")
+    if budget > MAX_RUNS:
+        raise WouldaError(f"{place}, tune: the budget is {budget:,} runs, and the limit is {MAX_RUNS:,}. Lower it.")
     if both := set(axes(lists, place)) & set(axes(part.sweep, place)):
         raise WouldaError(f"{place}: {min(both)!r} is both swept and tuned. Keep one of the two.")
     return budget, tune

@@ -44,7 +44,7 @@ def _trial(cell: Cell, options: dict[str, object], runs: int) -> Cell:
 
 def _choose(cell: Cell, tried: list[Cell], store: Store) -> Choice:
     finals = [block.finals for block in map(store.scores, tried) if block]
-    metric = cell.headline(finals[0])
+    metric = cell.metric or cell.headline(finals[0])
     if metric not in finals[0]:
         raise WouldaError(f"{cell.entrant!r} has no metric {metric!r} to be tuned by. {suggest(metric, finals[0])}")
     means = np.array([scores[metric].mean() for scores in finals])

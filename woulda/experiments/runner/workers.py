@@ -11,13 +11,14 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from woulda.errors import WouldaError, import_extra
 from woulda.experiments.play import Setting, play
 from woulda.experiments.results.blocks import Block, missing
 from woulda.experiments.results.cell import Cell, version
-from woulda.experiments.results.store import Store
+from woulda.experiments.results.store import Folder, Store
 from woulda.experiments.runner.progress import Bar
 
 _WORTH_WORKERS = 10.0  # seconds of work left; starting workers takes about two
@@ -46,7 +47,7 @@ class Workers:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        if self.jobs is not None and (not isinstance(self.jobs, int) or (self.jobs < 1 and self.jobs != -1)):
+        if self.jobs is not None and (not isinstance(self.jobs, Integral) or (self.jobs < 1 and self.jobs != -1)):
             raise WouldaError(f"jobs is {self.jobs!r}. Give a number of processes, or -1 for one on each core.")
 
     def fill(self, store: Store, cells: list[Cell], title: str = "Running") -> dict[Cell, Failure]:
@@ -58,7 +59,7 @@ class Workers:
             elif self.jobs in (1, None):
                 job.here(may_hand_over=self.jobs is None)
             else:
-                job.in_processes(self.jobs or -1)
+                job.in_processes(int(self.jobs or -1))
         finally:
             job.bar.close()
         return {cells[index]: failure for index, failure in sorted(job.failures.items())}
@@ -97,7 +98,8 @@ class _Job:
 
     def on_cluster(self, cluster: Any) -> None:
         distributed = import_extra("distributed", "cluster", "Running on a cluster")
-        with _silenced("distributed"):  # it logs a traceback for each lost connection, which is reported here instead
+        # Dask logs a traceback for each lost connection, which is reported here instead.
+        with _silenced("distributed"), _silenced("distributed.client"):
             try:
                 client = distributed.Client(cluster, set_as_default=False)
             except (OSError, ValueError, TypeError) as error:
@@ -134,8 +136,9 @@ class _Job:
     def _tasks(self, workers: int) -> Iterator[_Task]:
         """The blocks still to play, of a size that is a power of two. Few cells are cut finer, to keep workers busy."""
         pieces = 1 if workers == 1 or len(self.cells) >= _ENOUGH_CELLS_A_WORKER * workers else 2 * workers
+        leaves = workers > 1 or isinstance(self.store, Folder)
         for index, cell in enumerate(self.cells):
-            size = min(_largest_block(self.settings[index]), 1 << (-(-cell.runs // pieces) - 1).bit_length())
+            size = min(_largest_block(self.settings[index], leaves), 1 << (-(-cell.runs // pieces) - 1).bit_length())
             for runs in list(missing(self.store.finished(cell), cell.runs, size)):
                 if index not in self.failures:
                     yield _Task(index, runs)
@@ -166,11 +169,11 @@ class _Job:
         return len(task.runs) * self.cells[task.cell].steps
 
 
-def _largest_block(setting: Setting) -> int:
-    """A power of two. Short batched runs are so fast that writing each batch would be a tenth of the work."""
+def _largest_block(setting: Setting, leaves: bool) -> int:
+    """A power of two. Short batched runs are so fast that if each batch `leaves` memory, that adds a tenth."""
     if setting.problem.simulator:
         return min(setting.agent.batch, 16)
-    return setting.agent.batch * (4 if setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
+    return setting.agent.batch * (4 if leaves and setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
 
 
 @contextlib.contextmanager

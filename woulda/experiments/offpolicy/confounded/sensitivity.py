@@ -125,8 +125,6 @@ def sensitivity(trial: Trial, odds_ratios: Sequence[float] | None = None) -> lis
     """Bounds at each Λ. By default, at a range of them and at the `tipping-point`: the least Λ at which the bounds
     no longer say whether the policy beats the logged one.
     """
-    if not all(1 <= odds <= 1e9 for odds in odds_ratios or ()):
-        raise WouldaError(f"An odds ratio is from 1 (no confounding) to 1e9. Correct {list(odds_ratios or ())}.")
     model = _ManySteps(trial) if trial.data.sequential else _OneStep(trial)
 
     def row(odds: float) -> Estimate:
