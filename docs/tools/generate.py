@@ -181,7 +181,7 @@ def _link(name: str) -> str:
     return f"[`{name}`](#{name})"
 
 
-def _picture(graph: woulda.Graph, reward: str | None = None) -> str:
+def _picture(graph: woulda.Graph, reward: str = "") -> str:
     svg = graph.draw(highlight={reward} & {*graph.nodes}).svg()
     if len(graph.nodes) <= _SMALL_GRAPH:
         return f"<p>{svg}</p>"
