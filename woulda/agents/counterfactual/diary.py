@@ -19,8 +19,9 @@ class Diary:
     def write(self, step: Step) -> None:
         """Add a step for every row."""
         rows, needed = np.arange(len(step.t)), step.t.max() + 1
-        fields = {place: values for place, values in enumerate(step) if isinstance(values, np.ndarray)}
-        for key, values in (*fields.items(), *step.feedback.items()):
+        fields: dict[_Key, Array] = {at: field for at, field in enumerate(step) if isinstance(field, np.ndarray)}
+        fields.update(step.feedback.items())
+        for key, values in fields.items():
             page = self._pages.setdefault(key, values[:, None].copy()) if needed == 1 else self._pages[key]
             if page.shape[1] < needed or not np.can_cast(values.dtype, page.dtype):
                 page = self._pages[key] = np.concatenate([page, page], axis=1, dtype=np.result_type(page, values))

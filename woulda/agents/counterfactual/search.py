@@ -169,7 +169,8 @@ class _Reading:
     """A policy's inputs for some rows, whose last `action` is kept here."""
 
     def __init__(self, policy: Learner, rows: int) -> None:
-        self.read, self.action = policy.reader(rows), np.zeros(rows, np.int32)
+        self.read = policy.reader(rows)
+        self.action: Array = np.zeros(rows, np.int32)
 
     def __call__(self, obs: Array, intent: Array | None, t: Array) -> Array:
         return self.read(obs, intent, self.action, t)

@@ -36,7 +36,7 @@ def as_log(problem: Problem, source: Any) -> Log:
     context = list(_observed_columns(problem, table.columns).values())
     taken = {action, roles.reward, *roles.observe, *context}
     feedback = [name for name in problem.scm.observed if name not in taken and columns.find(table.columns, name)]
-    return Log(table, action=action, reward=roles.reward, context=context, feedback=feedback, **optional)  # type: ignore[arg-type]
+    return Log(table, action=action, reward=roles.reward, context=context, feedback=feedback, **optional)
 
 
 def history_of(problem: Problem, log: Log) -> History:

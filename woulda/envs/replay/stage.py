@@ -87,7 +87,9 @@ class Stage:
         self._require_room(scope, len(first))
         hidden_first = node.table.transpose(sorted(range(len(axes)), key=lambda axis: axes[axis] in self.codes))
         places = [self.codes[axis][first] for axis in axes if axis in self.codes]
-        table = hidden_first[(..., *places)] if places else hidden_first[..., None]
+        table = (
+            hidden_first[(*[slice(None)] * (len(axes) - len(places)), *places)] if places else hidden_first[..., None]
+        )
         if not node.site and name in self.codes:
             table = table == self.codes[name][first]
         elif not node.site:

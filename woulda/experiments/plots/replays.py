@@ -42,5 +42,5 @@ def _draw_column(axes: Axes, steps: pl.DataFrame, name: str) -> None:
     count = draws.max() + 1
     for draw, shift in enumerate(np.linspace(-1, 1, count + 2)[1:-1] * _JITTER * discrete):
         look = {"color": style.VERMILION, "alpha": max(1 / count**0.5, 0.25), "linewidth": 1, "markersize": 3}
-        axes.plot(t[draws == draw], values[draws == draw] + shift, "o-", label="counterfactual", **look)  # type: ignore[arg-type]
+        axes.plot(t[draws == draw], values[draws == draw] + shift, "o-", label="counterfactual", **look)
     axes.plot(t[draws < 0], values[draws < 0], "s-", color=style.BLACK, linewidth=1.6, markersize=3.5, label="factual")

@@ -54,7 +54,8 @@ def wrong_demand(runs: int, steps: int, seed: int) -> Results:
     problem = Problem.load("inventory", horizon=5)
     scm = dataclasses.replace(problem.scm, noise={"demand": "bernoulli(0.3)"})
     model = Problem(scm, **problem.roles.model_dump(exclude_defaults=True))
-    return run(problem, [*SEARCHES, "model-planning"], runs, steps, seed, model=model, progress=False)
+    planning = {"name": "model-planning", "intent": False, "label": "model-planning"}
+    return run(problem, [*SEARCHES, planning], runs, steps, seed, model=model, progress=False)
 
 
 def _table(races: list[Results], metric: str) -> pl.DataFrame:

@@ -7,6 +7,7 @@ avert or to cause.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -43,7 +44,7 @@ _OUTCOMES = np.array(["died", "still in care", "discharged"])
 
 def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
     """`runs` data sets, each of `steps` episodes."""
-    rows, replays = [], []
+    rows, replays = [], list[Replay]()
     for hidden, hide in zip(PUBLISHED, (["diabetes", "glucose"], []), strict=True):
         problem = Problem.load("sepsis", hide=hide)
         for run in range(runs):
@@ -121,7 +122,12 @@ class _Counted:
             initial={"S": "categorical(first)"},
             equations={"treatment": "0", "S": "gumbel_max(chances[prev(S)][treatment])", "outcome": "paid[S]"},
         )
-        roles = {"action": "treatment", "reward": "outcome", "observe": "prev(S)", "terminal": "outcome"}
+        roles: dict[str, Any] = {
+            "action": "treatment",
+            "reward": "outcome",
+            "observe": "prev(S)",
+            "terminal": "outcome",
+        }
         model, actions = Problem(scm, horizon=self.problem.horizon, **roles), self.actions
         steps = logged.steps._replace(obs=self.state[logged.steps.obs], next_obs=_arrivals(self.state, logged))
         return replay(model, History.of(model, steps), lambda obs, intent, t: actions[obs], draws=DRAWS, seed=seed)
@@ -129,7 +135,7 @@ class _Counted:
 
 def _arrivals(state: Array, logged: Episodes) -> Array:
     steps = logged.steps
-    return np.where(steps.reward == 0, state[steps.next_obs], state.max() + 1 + (steps.reward > 0))
+    return np.asarray(np.where(steps.reward == 0, state[steps.next_obs], state.max() + 1 + (steps.reward > 0)))
 
 
 def _mdp(transitions: Array, discount: float) -> dynamic.MDP:

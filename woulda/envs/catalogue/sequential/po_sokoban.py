@@ -163,7 +163,8 @@ class _Game:
         agents = (views & AGENT > 0) & (views < UNKNOWN)
         wrong = shown & ((agents.sum(axis=2) != 1) | (agents > inside).any(axis=2))
         if wrong.any():
-            raise history.impossible(*np.argwhere(wrong)[0], "a view shows one agent, inside the walls")
+            episode, step = np.argwhere(wrong)[0]
+            raise history.impossible(episode, step, "a view shows one agent, inside the walls")
         return views, shown
 
     def _border(self, rows: int) -> Array:
