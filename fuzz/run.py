@@ -5,6 +5,7 @@
 It starts from the bundled models and studies, prints one input for each kind of fault, and fails if there is any.
 """
 
+import contextlib
 import os
 import re
 import sys
@@ -100,12 +101,14 @@ TARGETS = {
 
 def main(name: str, seconds: str = "40") -> None:
     target, seeds = TARGETS[name]
-    deadline, faults, tried = time.process_time() + float(seconds), set(), 0
     folder = tempfile.TemporaryDirectory()
     os.chdir(folder.name)
     Path("corpus").mkdir()
     for number, seed in enumerate(seeds):
         saved(seed, f"corpus/{number}")
+        with contextlib.suppress(WouldaError):
+            target(seed)  # What it imports on first use is not counted as slow.
+    deadline, faults, tried = time.process_time() + float(seconds), set(), 0
     words = {word for seed in seeds for word in re.findall(r"[\w.]+|\[+|\S", seed)} | {"1e308", "nan", "9" * 19, "[]"}
     saved("".join('"' + "".join(f"\\x{byte:02x}" for byte in word.encode()) + '"\n' for word in words), "words")
     warnings.simplefilter("error", RuntimeWarning)

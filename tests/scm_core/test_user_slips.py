@@ -138,3 +138,23 @@ def test_a_drawing_that_cannot_be_written_is_an_error(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(WouldaError, match="Cannot write"):
         TRIAL.graph.draw(tmp_path / "file" / "graph.svg")
+
+
+def test_a_table_of_constants_is_not_a_variable():
+    with pytest.raises(WouldaError, match=r"table of constants.*'recovery'"):
+        SCM.load("simpson").query("P(cured)")
+
+
+def test_a_chain_with_very_many_arms_has_an_exact_optimum():
+    noise = {f"U{i}": "bernoulli(0.4)" for i in range(10)}
+    chain = {f"X{i}": f"bernoulli(0.1) ^ U{i} ^ U{i + 1} ^ {f'X{i - 1}' if i else 0}" for i in range(9)}
+    model = SCM(noise=noise, equations={**chain, "Y": "bernoulli(0.1) ^ X8 ^ U9 ^ X0"})
+    optimum = Problem(model, intervene=list(chain), reward="Y").optimum
+    assert optimum.kind == "exact"
+    assert optimum.observational == pytest.approx(model.query("E[Y]").value)
+
+
+def test_a_fault_upstream_of_weighed_evidence_is_reported():
+    model = SCM(equations={"A": "normal(0, 1)", "B": "sqrt(A + 3)", "C": "normal(1 if B > 1 else 0, 1)"})
+    with pytest.raises(WouldaError, match="equation of B"):
+        model.query("E[A | C=1]", samples=20_000)

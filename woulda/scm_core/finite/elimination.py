@@ -17,8 +17,10 @@ from woulda.scm_core.system import fault_in
 MAX_FACTOR_CELLS = 2**26
 MAX_TOTAL_CELLS = 2**29  # of all the tables of one elimination
 _FEW_FAULTS = 8  # Past this many nodes with a fault, one sum for all comes first.
+_FEW_KEPT = 64  # cells of a result, past which a second order of elimination is tried
 
 Factor = tuple[tuple[str, ...], Array]
+Steps = list[tuple[list[int], tuple[str, ...]]]
 
 
 class TooWideError(WouldaError):
@@ -130,21 +132,36 @@ def factor_of(name: str, node: Node) -> Factor:
 
 def plan(
     scopes: list[tuple[str, ...]], keep: Sequence[str], sizes: Mapping[str, int], room: int = MAX_TOTAL_CELLS
-) -> list[tuple[list[int], tuple[str, ...]]]:
+) -> Steps:
     """For each elimination, the numbers of the factors that it multiplies, and the scope of the one that it makes.
 
-    The variable whose table is smallest goes next. All tables together may have `room` cells.
+    All tables together may have `room` cells. A large kept axis, such as a bandit's arms, makes its neighbours look
+    dear, so the order that overlooks it is tried too.
     """
+    kept = math.prod(sizes[name] for name in keep)
+    require_room(kept)
+    orders = [_greedy(scopes, keep, sizes, room, overlooked) for overlooked in [(), keep][: 1 + (kept > _FEW_KEPT)]]
+    cells, steps = min(orders, key=lambda order: order[0])
+    if cells == math.inf:
+        require_room(cells)
+    return steps
+
+
+def _greedy(
+    scopes: list[tuple[str, ...]], keep: Sequence[str], sizes: Mapping[str, int], room: int, overlooked: Sequence[str]
+) -> tuple[float, Steps]:
+    """Eliminate the variable whose table is smallest next. Also returns all tables' cells, infinite if too many."""
     holders, neighbours = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
     for number, scope in enumerate(scopes):
         for name in scope:
             holders[name].add(number)
             neighbours[name].update(scope)
-    require_room(math.prod(sizes[name] for name in keep))
     bits = {name: round(2**20 * math.log2(sizes[name])) for name in holders}  # Whole numbers add up in any order.
+    bits |= dict.fromkeys(overlooked, 0)
     costs = {name: sum(bits[other] for other in neighbours[name]) - bits[name] for name in holders.keys() - set(keep)}
     queue = sorted((cost, name) for name, cost in costs.items())
-    steps: list[tuple[list[int], tuple[str, ...]]] = []
+    steps: Steps = []
+    total = 0
     while queue:
         cost, name = heapq.heappop(queue)
         if costs.get(name) != cost:
@@ -152,8 +169,9 @@ def plan(
         del costs[name]
         around, members = neighbours.pop(name) - {name}, holders.pop(name)
         cells = math.prod(sizes[other] for other in around) * sizes[name]
-        room -= cells
-        require_room(cells if room >= 0 else math.inf)
+        total += cells
+        if cells > MAX_FACTOR_CELLS or total > room:
+            return math.inf, []
         for other in around:
             holders[other] -= members
             holders[other].add(len(scopes) + len(steps))
@@ -163,7 +181,7 @@ def plan(
             neighbours[other] |= around
             neighbours[other].remove(name)
         steps.append((sorted(members), tuple(sorted(around))))
-    return steps
+    return total, steps
 
 
 def align(factor: Factor, axes: Sequence[str]) -> Array:

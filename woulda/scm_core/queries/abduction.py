@@ -61,6 +61,8 @@ class Abduction:
         exact = set(self._nodes)
         evidence = [name for name in twin.system.equations if name in twin.observed and name not in exact]
         self.peeling = Peeling(twin.system, twin.observed, evidence, twin.network.values, taken)
+        solved = {site for _, _, sites in self.peeling.solved for site in sites}
+        self._unsettled = twin.system.descendants([*twin.observed, *(n for n in twin.sites if twin.sites[n] & solved)])
 
     def draw(self, seed: int, batch: int, rows: int) -> Draws:
         """One batch of `rows` attempts."""
@@ -69,7 +71,8 @@ class Abduction:
         values = {name: np.full(rows, value) for name, value in twin.observed.items()}
         log_weight, densities = self.peeling.weigh(values, noise, strict=True)
         kept = np.flatnonzero(np.isfinite(log_weight))
-        return Draws(self._replay(noise, kept) if len(kept) else {}, log_weight[kept], densities[kept])
+        settled = {} if self.peeling.met_fault else {n: values[n][kept] for n in values if n not in self._unsettled}
+        return Draws(self._replay(noise, kept, settled) if len(kept) else {}, log_weight[kept], densities[kept])
 
     def is_certain(self) -> bool:
         """Whether the evidence leaves no doubt about anything that is asked."""
@@ -114,16 +117,20 @@ class Abduction:
                 )
                 noise.drawn[node.site] = noise_given(node.kind, chances, states[name], prior)
 
-    def _replay(self, noise: BatchNoise, kept: Array) -> dict[str, Array]:
-        """Run every world on the kept rows. Where a copy repeats an observed fraction, rounding is taken out."""
-        twin, values = self.twin, dict[str, Array]()
+    def _replay(self, noise: BatchNoise, kept: Array, values: dict[str, Array]) -> dict[str, Array]:
+        """Run every world on the kept rows, except for the `values` that solving the noise cannot have changed.
+
+        Where a copy repeats an observed fraction, rounding is taken out.
+        """
+        twin = self.twin
         fractions = {origin(name): value for name, value in twin.observed.items() if twin.probe[name].dtype.kind == "f"}
 
         def kept_noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
             return noise(site, law, shape)[kept] if len(kept) < noise.rows else noise(site, law, shape)
 
         for name in twin.system.equations:
-            twin.system.run(values, len(kept), kept_noise, [name])
+            if name not in values:
+                twin.system.run(values, len(kept), kept_noise, [name])
             if name in twin.observed and values[name].dtype.kind == "f":
                 values[name] = np.full(len(kept), float(twin.observed[name]))
             elif origin(name) in fractions and origin(name) in twin.scm.probe and values[name].dtype.kind == "f":

@@ -45,6 +45,7 @@ class Peeling:
         self.system, self._known, self._finite, self._taken = system, known, finite, taken
         self.solved: list[tuple[str, Expr, set[str]]] = []
         self.checked: list[str] = []
+        self.met_fault = False  # in some row of a variable that `weigh` has computed
         self._reads = Counter[str]()
         self._peel(list(evidence))
 
@@ -148,6 +149,7 @@ class Peeling:
                 queue += [name, *missing]
             else:
                 values[name] = evaluator.result(system.equations[name], system.declared.get(name))
+        self.met_fault |= bool(evaluator.faults)
 
 
 def occurrences(expr: Expr) -> Counter[str]:

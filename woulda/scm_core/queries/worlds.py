@@ -58,6 +58,8 @@ class Worlds:
 
     def read(self, text: str, world: World) -> Expr:
         """An expression in one world, except where brackets name another."""
+        if text in self.scm.constants and self.scm.constant_expressions[text].value.ndim > 1:
+            raise WouldaError(f"{text!r} is a table of constants, not a variable. {suggest(text, self.scm.observed)}")
         expr = self._parse(text, world, f"{QUERY}@{text}")
         return expr.substitute(ChainMap(world.changed, self._references))
 
