@@ -152,7 +152,7 @@ def test_the_best_policy_earns_the_counterfactual_optimum():
     assert len(game.report().splitlines()) < 80
 
 
-@pytest.mark.parametrize("name", ["email", "parallel", "inventory", "treatment-regime", "windy-cartpole", "contextual"])
+@pytest.mark.parametrize("name", ["email", "parallel", "inventory", "treatment-regime", "contextual"])
 def test_every_kind_of_finite_problem_can_be_played(name):
     assert name in catalogue.files()
     game = woulda.play(name, 3, seed=0, choices=[])

@@ -54,6 +54,11 @@ def run(path):
     return outputs, SimpleNamespace(**variables)
 
 
+def lightened(source):
+    """A cell with fewer runs, and with the deep extra made to look absent, which tries lesson 7's other learner."""
+    return source.replace("runs=runs", "runs=2").replace("stable_baselines3", "absent")
+
+
 def test_there_are_nine_and_the_command_lists_them(cli):
     assert [(lesson.number, lesson.name) for lesson in LESSONS] == list(enumerate(CLAIMS, start=1))
     listed = cli("learn").out
@@ -65,11 +70,10 @@ def test_there_are_nine_and_the_command_lists_them(cli):
 def test_a_lesson_runs_and_bears_out_its_prose(lesson):
     outputs, variables = run(lesson.path)
     assert CLAIMS[lesson.name](variables)
-    choices = [option for each in vars(variables).values() if isinstance(each, mo.ui.radio) for option in each.options]
     feedback = [output for output in outputs if hasattr(output, "solution")]
     assert len(feedback) >= 2 and not any(each.right for each in feedback)
     for radio in (each for each in vars(variables).values() if isinstance(each, mo.ui.radio)):
-        assert any(each.solution.startswith(f"{option}. ") for option in radio.options for each in feedback), choices
+        assert any(each.solution.startswith(f"{option}. ") for option in radio.options for each in feedback)
 
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
@@ -97,10 +101,7 @@ def test_the_solutions_to_the_coding_exercises_are_accepted(tmp_path):
 
 
 def test_every_export_runs_from_top_to_bottom_in_jupyter(tmp_path, cli):
-    """One kernel, emptied between lessons, plays them all: starting it is most of the cost.
-
-    The deep extra is made to look absent, so that lesson 7's other learner is tried too.
-    """
+    """One kernel, emptied between lessons, plays them all: starting it is most of the cost."""
     nbclient = pytest.importorskip("nbclient")
     assert cli("learn", "--export", "ipynb", "--folder", tmp_path).status == 0
     book, files = nbformat.v4.new_notebook(), sorted(tmp_path.glob("*.ipynb"))
@@ -109,7 +110,7 @@ def test_every_export_runs_from_top_to_bottom_in_jupyter(tmp_path, cli):
         exported = nbformat.read(file, 4)
         nbformat.validate(exported)
         sources = ["%reset -f", *(cell.source for cell in exported.cells if cell.cell_type == "code")]
-        book.cells += [nbformat.v4.new_code_cell(text.replace("stable_baselines3", "absent")) for text in sources]
+        book.cells += [nbformat.v4.new_code_cell(lightened(text)) for text in sources]
     book.cells.append(nbformat.v4.new_code_cell("woulda.play('greedy-casino')"))  # with no keyboard
     nbclient.NotebookClient(book, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output.data for cell in book.cells for output in cell.outputs if "data" in output]

@@ -90,7 +90,7 @@ def test_an_animation_is_the_simulated_episode_and_saves_as_a_gif(tmp_path, draw
 def test_a_trained_agent_can_be_animated():
     grid = woulda.Problem.load("windy-grid", map="S.G", winds=[0, 0, 0, 0, 1])
     agent = woulda.train(grid, "ucbvi", steps=500)
-    film = woulda.animate(grid, lambda obs, intent, t: agent.recommend(obs, None, t), seed=0)
+    film = woulda.animate(grid, agent.recommend, seed=0)
     assert film.score == pytest.approx(-0.2)
 
 
