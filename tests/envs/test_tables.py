@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from woulda.envs.logs import tables
+from woulda.envs.logs import spreadsheets, tables
 from woulda.envs.logs.tables import read_table, write_table
 from woulda.errors import WouldaError
 
@@ -75,7 +75,7 @@ def test_a_late_cell_can_change_the_type_of_a_column(tmp_path, separator, late, 
 @pytest.mark.parametrize("late", ["7,007", '7,"007"', "7, 007", "007,7"])
 @pytest.mark.parametrize("scanned", [1, 1 << 17])
 def test_a_late_code_keeps_its_zeros(tmp_path, monkeypatch, late, scanned):
-    monkeypatch.setattr(tables, "_SCANNED_BYTES", scanned)
+    monkeypatch.setattr(spreadsheets, "_SCANNED_BYTES", scanned)
     table = read_table(saved(tmp_path, "a,b\n" + "7,7\n" * 300 + late))
     assert set(table.row(0)) == {7, "7"} and set(table.row(-1)) == {7, "007"}
 
@@ -93,6 +93,10 @@ def test_a_failed_write_spares_the_old_file(tmp_path):
 
 def test_a_point_among_decimal_commas_is_not_taken_for_a_decimal_point(tmp_path):
     assert read_table(saved(tmp_path, "a;b\n1.200;0,5\n3;0,5\n"))["a"].to_list() == ["1.200", "3"]
+
+
+def test_a_list_of_numbers_does_not_make_a_thousand_a_decimal(tmp_path):
+    assert read_table(saved(tmp_path, 'a,b\n"3,7","1,200"\n4,950\n')).rows() == [("3,7", "1,200"), ("4", "950")]
 
 
 def test_pandas_tables_and_their_saved_index_are_read(tmp_path):

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from woulda.envs.logs.tables import guarded
+from woulda.envs.logs.spreadsheets import guarded
 from woulda.errors import WouldaError, suggest
 from woulda.saving import write_whole
 
