@@ -1,6 +1,7 @@
 """How many real steps PPO needs on po-sokoban to match cf-gps, with the same input and network
 
-PPO's options are the best of a small search on other seeds. It has no model and no expert, and cf-gps has both.
+PPO's options come from a small search over its learning rate and entropy bonus. It has no model and no
+expert, and cf-gps has both.
 """
 
 from typing import Any

@@ -61,7 +61,7 @@ def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
                 replays, values["counterfactual"] = replays or [found], found.value
             values["true"] = problem.value(counted.policy)
             rows += [{"hidden": hidden, "estimate": name, "value": value} for name, value in values.items()]
-    estimates, patients = pl.DataFrame(rows).drop_nans(), _patients(replays[0])
+    estimates, patients = pl.DataFrame(rows).fill_nan(None), _patients(replays[0])
     changes = patients.group_by("outcome", "predicted").len("patients").sort("outcome", "predicted")
     patients = patients.filter((pl.col("outcome") == "died") | (pl.col("predicted") == "died"))
     return {"summary": _summary(estimates), "changes": changes, "patients": patients, "estimates": _figure(estimates)}
@@ -167,6 +167,8 @@ def _figure(estimates: pl.DataFrame) -> style.Figure:
     for axes, table in zip(panels, estimates.partition_by("hidden"), strict=True):
         parts = table.partition_by("estimate")[::-1]
         labels, look = [part["estimate"][0] for part in parts], {"whis": (2.5, 97.5), "showfliers": False}
-        axes.boxplot([part["value"] for part in parts], orientation="horizontal", tick_labels=labels, **look)  # type: ignore[arg-type]
+        axes.boxplot(
+            [part["value"].drop_nulls() for part in parts], orientation="horizontal", tick_labels=labels, **look
+        )  # type: ignore[arg-type]
         axes.set(title=f"{table['hidden'][0]} hidden", xlabel="value over data sets", xlim=(-1.05, 1.05))
     return figure
