@@ -95,7 +95,7 @@ class Search:
         if len(t) != len(self._judged.action):
             self._judged = _Reading(self.policy, len(t))
         self._judged.action = self.policy.chances(self._judged(obs, intent, t)).argmax(axis=1)
-        return self._judged.action
+        return np.asarray(self._judged.action)
 
     def update(self, step: Step) -> None:
         self.real_steps += self.copies

@@ -6,7 +6,7 @@ combination of the known values that it reads, not one for each row, so a long l
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,10 +86,8 @@ class Stage:
         key, first = distinct([self.codes[axis] for axis in given], self.network.sizes(given), cases)
         self._require_room(scope, len(first))
         hidden_first = node.table.transpose(sorted(range(len(axes)), key=lambda axis: axes[axis] in self.codes))
-        places = [self.codes[axis][first] for axis in axes if axis in self.codes]
-        table = (
-            hidden_first[(*[slice(None)] * (len(axes) - len(places)), *places)] if places else hidden_first[..., None]
-        )
+        places: list[Any] = [self.codes[axis][first] for axis in axes if axis in self.codes]
+        table = hidden_first[(..., *places)] if places else hidden_first[..., None]
         if not node.site and name in self.codes:
             table = table == self.codes[name][first]
         elif not node.site:

@@ -166,9 +166,7 @@ def _figure(estimates: pl.DataFrame) -> style.Figure:
     figure, panels = style.panels(2, size=(4.8, 2.6))
     for axes, table in zip(panels, estimates.partition_by("hidden"), strict=True):
         parts = table.partition_by("estimate")[::-1]
-        labels, look = [part["estimate"][0] for part in parts], {"whis": (2.5, 97.5), "showfliers": False}
-        axes.boxplot(
-            [part["value"].drop_nulls() for part in parts], orientation="horizontal", tick_labels=labels, **look
-        )  # type: ignore[arg-type]
+        labels, values = [part["estimate"][0] for part in parts], [part["value"].drop_nulls() for part in parts]
+        axes.boxplot(values, orientation="horizontal", tick_labels=labels, whis=(2.5, 97.5), showfliers=False)
         axes.set(title=f"{table['hidden'][0]} hidden", xlabel="value over data sets", xlim=(-1.05, 1.05))
     return figure
