@@ -25,7 +25,10 @@ def test_a_slip_in_a_query_is_named(text, message):
         TRIAL.query(text)
 
 
-@pytest.mark.parametrize(("text", "message"), [("0,5", "stray comma"), ("A = 1", "== compares")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("0,5", "stray comma"), ("A = 1", "== compares"), ("max([])", "is empty"), ("[1, 2][()]", "is empty")],
+)
 def test_a_slip_in_an_equation_is_named(text, message):
     with pytest.raises(WouldaError, match=message):
         SCM(equations={"A": "1", "X": text})

@@ -25,7 +25,8 @@ def command(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="A .csv, .csv.gz or .parquet file.")] = None,
 ) -> None:
     """Draw rows from a model. Without --out, they are printed as CSV."""
-    from woulda.envs.logs.tables import guarded, write_table
+    from woulda.envs.logs.spreadsheets import guarded
+    from woulda.envs.logs.tables import write_table
     from woulda.experiments.sources import open_model
     from woulda.scm_core.queries.text import read_settings
 

@@ -99,6 +99,8 @@ class _Reader:
             raise WouldaError(f"the expression nests over {MAX_DEPTH} levels deep. Split it into several variables.")
 
         def parts(*nodes: ast.expr) -> tuple[Expr, ...]:
+            if not nodes:
+                raise WouldaError("a list or an index is empty. Give it at least one item.")
             return tuple(self.read(part, depth + 1) for part in nodes)
 
         match node:
@@ -120,10 +122,10 @@ class _Reader:
                 return _comparison([_OPERATORS[type(op)] for op in ops], parts(left, *rest))
             case ast.IfExp(test=test, body=body, orelse=otherwise):
                 return Expr("if", parts(test, body, otherwise))
-            case ast.List(elts=items) | ast.Tuple(elts=items) if items:
+            case ast.List(elts=items) | ast.Tuple(elts=items):
                 return Expr("list", parts(*items))
             case ast.Subscript(value=table, slice=index):
-                base, *indices = parts(table, *(index.elts if isinstance(index, ast.Tuple) else [index]))
+                base, indices = parts(table)[0], parts(*(index.elts if isinstance(index, ast.Tuple) else [index]))
                 return Expr("index", (*(base.args if base.op == "index" else [base]), *indices))
             case ast.Call(func=ast.Name(id="prev"), args=[ast.Name(id=name)], keywords=[]):
                 return variable(previous(self.quoted.get(name, name)))
