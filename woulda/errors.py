@@ -52,5 +52,5 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise WouldaError(
-            f"{purpose} needs the {extra!r} extra ({error}). In a clone of woulda, run: pip install \".[{extra}]\""
+            f'{purpose} needs the {extra!r} extra ({error}). In a clone of woulda, run: pip install ".[{extra}]"'
         ) from error

@@ -19,7 +19,7 @@ def fingerprint(value: object) -> str:
 
     Code is hashed as compiled, so this works in a notebook, and ignores comments. Installed libraries count by name.
 
-    >>> fingerprint(lambda x: x + 1) == fingerprint(lambda x: x + 1) != fingerprint(lambda x: x + 2)
+    >>> fingerprint({"p": [0.1, 0.9]}) == fingerprint({"p": [0.1, 0.9]}) != fingerprint({"p": [0.9, 0.1]})
     True
     """
     digest = hashlib.sha256()

@@ -257,3 +257,11 @@ def test_the_command_answers_what_if(cli, tmp_path):
     assert plot.stat().st_size > 1000
     assert "0.5" in cli("replay", "inevitable-regret", path, "--at", "0=1").out
     assert cli("replay", "inevitable-regret", path, "--at", "first=1").status == 2
+
+
+def test_a_hidden_state_too_large_for_tables_is_replayed_by_particles():
+    problem = Problem.load("treatment-regime")
+    log = woulda.collect(problem, "natural", 600, seed=0)
+    again_as_logged, treated = replay(problem, log, seed=0), replay(problem, log, "always:1", seed=0)
+    assert again_as_logged.returns[:, 0].tolist() == again_as_logged.factual.tolist()
+    assert treated.value == pytest.approx(problem.value(1), abs=3.5 * treated.stderr)

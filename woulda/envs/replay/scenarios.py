@@ -1,5 +1,6 @@
 """From what was seen to the luck behind it, and from that luck to new episodes."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from woulda.envs.replay import finite, weighted
 from woulda.envs.replay.history import History
 from woulda.envs.rollout import Episodes, Policy, rollout
 from woulda.envs.simulator import Scenario
+from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.noise import AddressedNoise
 
 STREAM = "model"
@@ -33,8 +35,10 @@ def abduct(problem: Problem, history: History, runs: Any, seed: int, episode: An
     if problem.hooks.posterior:
         scenario: Scenario = problem.hooks.posterior(history, AddressedNoise(seed, "posterior", address))
         return scenario
-    posterior = finite.posterior if finite.suits(problem, history) else weighted.posterior
-    return posterior(problem, history, address, seed)
+    if finite.suits(problem, history):
+        with contextlib.suppress(TooWideError):
+            return finite.posterior(problem, history, address, seed)
+    return weighted.posterior(problem, history, address, seed)
 
 
 def again(problem: Problem, scenario: Scenario, policy: Policy | str, runs: Any, seed: int, **options: Any) -> Episodes:

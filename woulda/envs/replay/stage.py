@@ -117,10 +117,7 @@ class Stage:
 
     def _require_room(self, scope: Sequence[str], keys: int) -> None:
         if math.prod(self.network.sizes(scope)) * keys > MAX_CELLS:
-            raise TooWideError(
-                f"The exact posterior of one step needs a table of over {MAX_CELLS:,} cells. Log more of the model's "
-                "variables, or give the problem a posterior of its own."
-            )
+            raise TooWideError(f"The exact posterior of one step needs a table of over {MAX_CELLS:,} cells.")
 
     def _backwards(self) -> Network:
         """The network that draws each hidden node from its bucket, the last one eliminated first."""

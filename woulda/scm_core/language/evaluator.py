@@ -217,9 +217,10 @@ class Evaluator:
             if draw.op == "gumbel_max":
                 p, g = _aligned([p, self.noise(site, "gumbel", (*(shape or p.shape[1:-1]), p.shape[-1]))])
                 return np.asarray((np.log(p) + g).argmax(axis=-1))
-            cuts, u = _aligned([cut_points(p), self.noise(site, "uniform", shape or p.shape[1:-1])[..., None]])
+            cuts, u = cut_points(p), self.noise(site, "uniform", shape or p.shape[1:-1])
             if cuts.size == cuts.shape[-1]:
-                return np.searchsorted(cuts.ravel(), u[..., 0], side="right")
+                return np.searchsorted(cuts.ravel(), u, side="right")
+            cuts, u = _aligned([cuts, u[..., None]])
             return np.asarray((u >= cuts).sum(axis=-1))
         a, b = _aligned([_number(self.evaluate(arg, live)) for arg in draw.args])
         shape = shape or (np.broadcast_shapes(a.shape, b.shape)[1:] if a.ndim > 1 else ())
