@@ -38,7 +38,7 @@ class GammaPairs(NamedTuple):
 
 
 @inline_kernel
-def _attempt(key: Any, run: Any, clock: Any, element: Any, attempt: Any) -> tuple[Any, Any, Any, Any]:
+def normals_and_uniforms(key: Any, run: Any, clock: Any, element: Any, attempt: Any) -> tuple[Any, Any, Any, Any]:
     """Two normal and two uniform draws, in single precision, from one block of the generator."""
     w, x, y, z = philox(key, run, clock, element, attempt + 1)
     radius = np.sqrt(-_TWO * logarithm(unit(w, np.uint64(2**31)), np.float32, _ATANH))
@@ -83,7 +83,7 @@ def _finish(pairs: GammaPairs, key: Any, clock: int, count: int) -> None:
             run[at], element[at] = pairs.run[lane[at]], pairs.element[lane[at]]
             shape[at] = pairs.shapes[side[at], lane[at]]
         for at in range(count):
-            x, y, u, v = _attempt(key, run[at], clock, element[at], attempt)
+            x, y, u, v = normals_and_uniforms(key, run[at], clock, element[at], attempt)
             result[at] = _full(shape[at], np.float64(y if side[at] else x), np.float64(v if side[at] else u))
         refused = 0
         for at in range(count):
@@ -102,7 +102,7 @@ def draw_gammas(pairs: GammaPairs, key: Any, clock: int) -> None:
     shapes, draws, run, element, pending, _ = pairs
     shape_a, shape_b, draw_a, draw_b = shapes[0], shapes[1], draws[0], draws[1]
     for lane in range(len(run)):
-        x, y, u, v = _attempt(key, run[lane], clock, element[lane], 0)
+        x, y, u, v = normals_and_uniforms(key, run[lane], clock, element[lane], 0)
         draw_a[lane], draw_b[lane] = _quick(shape_a[lane], x, u), _quick(shape_b[lane], y, v)
     count = 0
     for lane in range(len(run)):

@@ -27,8 +27,7 @@ def epsilon_greedy(briefing: Briefing, dice: Dice, epsilon: Share = 0.1, forgett
 def exp3(briefing: Briefing, dice: Dice, gamma: Share | None = None, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Exponential weights on importance-weighted rewards (Auer, Cesa-Bianchi, Freund and Schapire, 2002).
 
-    `gamma`, the share of uniform choices, defaults to the paper's value for the length of the run. It is a little
-    slower than Thompson sampling, because each run's update is one exponential, which does not vectorise.
+    `gamma`, the share of uniform choices, defaults to the paper's value for the length of the run.
     """
     counts, arms = Counts.of(briefing, forgetting), len(briefing.arms)
     require(counts.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")

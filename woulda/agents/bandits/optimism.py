@@ -33,10 +33,7 @@ def ucb(
 
 @agent("kl-ucb")
 def kl_ucb(briefing: Briefing, dice: Dice, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
-    """Play the arm with the highest u for which n KL(mean, u) <= log t + `c` log log t (Garivier and Cappé, 2011).
-
-    It is slower than Thompson sampling, because each u is the root of an equation in logarithms.
-    """
+    """Play the arm with the highest u for which n KL(mean, u) <= log t + `c` log log t (Garivier and Cappé, 2011)."""
     counts = Counts.of(briefing, forgetting)
     require(counts.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
     return CountingAgent(briefing, dice, (counts, c, np.zeros((3, briefing.runs))), _choose_kl_ucb)

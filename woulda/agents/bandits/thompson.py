@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, CountingAgent, Counts, Forgetting, here, mean_rewards
-from woulda.agents.gamma import GammaPairs, draw_betas
+from woulda.agents.gamma import GammaPairs, draw_betas, normals_and_uniforms
 from woulda.agents.kernel_agent import Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
 from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
-from woulda.scm_core.philox import normal
 
 
 class BetaBeliefs(NamedTuple):
@@ -49,7 +48,8 @@ def thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> Co
     pseudo-observation as wide as the reward's range, so the scale of rewards does not matter.
     """
     if not briefing.binary_reward:
-        return CountingAgent(briefing, dice, (Counts.of(briefing, forgetting),), _choose_gaussian)
+        state = Counts.of(briefing, forgetting), np.empty((3, briefing.runs))
+        return CountingAgent(briefing, dice, state, _choose_gaussian)
     beliefs = BetaBeliefs.of(briefing, dice, forgetting)
     return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
 
@@ -100,15 +100,20 @@ def _choose_beta(beliefs: BetaBeliefs, turn: Turn) -> None:
 
 
 @inplace_kernel
-def _choose_gaussian(state: tuple[Counts], turn: Turn) -> None:
-    counts, key, clock, numbers = state[0], turn.key, turn.clock[0], turn.run
-    for arm in range(len(turn.scores)):
-        scores = turn.scores[arm]
-        for run in range(len(scores)):
-            scores[run] = normal(key, numbers[run], clock, arm, 0)
-        for run in range(len(scores)):
-            cell, reach = counts.cells[here(turn, run, arm)], (counts.high[run] - counts.low[run]) / 2
-            mean = cell[TOTAL] / cell[PLAYS]
-            spread = math.sqrt(max(cell[SQUARES] - mean * cell[TOTAL], 0) + reach * reach) / cell[PLAYS]
-            scores[run] = mean + spread * scores[run] if cell[PLAYS] > 1e-100 else np.inf
+def _choose_gaussian(state: tuple[Counts, Array], turn: Turn) -> None:
+    (counts, scratch), (arms, runs), numbers = state, turn.scores.shape, turn.run
+    plays, total, squares, key, clock = scratch[0], scratch[1], scratch[2], turn.key, turn.clock[0]
+    for arm in range(arms):
+        scores, spare, low, high = turn.scores[arm], turn.top, counts.low, counts.high
+        for run in range(0 if arm % 2 else runs):  # One block of the generator serves two arms.
+            scores[run], spare[run], _, _ = normals_and_uniforms(key, numbers[run], clock, arm, 0)
+        for run in range(runs if arm % 2 else 0):
+            scores[run] = spare[run]
+        for run in range(runs):
+            cell = counts.cells[here(turn, run, arm)]
+            plays[run], total[run], squares[run] = cell[PLAYS], cell[TOTAL], cell[SQUARES]
+        for run in range(runs):
+            share, reach = 1 / plays[run], (high[run] - low[run]) / 2
+            spread = math.sqrt(max(squares[run] - total[run] * total[run] * share, 0.0) + reach * reach)
+            scores[run] = (total[run] + spread * scores[run]) * share if plays[run] > 1e-100 else np.inf
     pick_best(turn)
