@@ -8,7 +8,7 @@ from woulda.agents.registry import built_in
 from woulda.envs import catalogue
 
 # For each agent, the first of these that it suits.
-PROBLEMS = ["greedier-casino", "pomis-2", "medical", "cbo-toy", "parallel-xor"]
+PROBLEMS = ["greedier-casino", "pomis-2", "medical", "cbo-toy", "parallel-xor", "email"]
 SLOW = {"a2c", "dqn", "ppo", "sac", "bo", "cbo", "cf-gps", "gps-like", "mb-ps"}
 
 
