@@ -189,3 +189,42 @@ def test_an_agent_gets_a_model_and_logs_only_if_the_study_grants_them():
     briefing = woulda.train(CASINO, Keeper, steps=1).briefing
     assert (briefing.model, briefing.logs, briefing.parents) == (None, None, None)
     assert woulda.train(CASINO, {"name": Keeper, "model": True}, steps=1).briefing.model is CASINO
+
+
+class Spy:
+    """Keeps what it is shown of a stream of distinct numbers, in play, in its logs and in its final test."""
+
+    def __init__(self, briefing, rng):
+        self.logs, self.played, self.tested = briefing.logs, set(), set()
+        Spy.last = self
+
+    def act(self, obs, intent):
+        self.played.add(obs[0])
+        return 0
+
+    def recommend(self, obs, intent):
+        self.tested.add(obs[0])
+        return 0
+
+
+def test_logs_and_final_tests_have_luck_of_their_own_and_show_no_intent():
+    scm = SCM(equations={"Z": "uniform(0, 1)", "X": "bernoulli(Z)", "Y": "X"})
+    problem = Problem(scm, action="X", reward="Y", observe=["Z"], horizon=2)
+    play(setting({"name": Spy, "intent": False}, problem, 20, logs=LogSizes(observational=5, experimental=5)), range(1))
+    spy = Spy.last
+    logged = [records.steps for records in (spy.logs.observational, spy.logs.experimental)]
+    streams = [spy.played, spy.tested, *(set(steps.obs[:, 0]) for steps in logged)]
+    assert len(set().union(*streams)) == sum(map(len, streams)) == 20 + 200 + 10 + 10
+    assert [steps.intent for steps in logged] == [None, None]
+
+
+def test_a_blind_agents_best_guess_is_judged_blind():
+    intents = set()
+
+    class Guesser(Scripted):
+        def recommend(self, obs, intent):
+            intents.add(intent)
+            return 0
+
+    play(setting({"name": Guesser, "intent": False}, steps=1), range(1))
+    assert intents == {None}
