@@ -52,7 +52,7 @@ class CompiledSimulator(Simulator):
         spare = (
             (np.zeros_like(self.state), assembly.calculator.blank(len(runs))) if problem.sequential else (None, None)
         )
-        self.world: Any = program, assembly.layout(options), self.reals, self.state, self.registers, *spare
+        self.world = program, assembly.layout(options), self.reals, self.state, self.registers, spare[0], spare[1]
         super().__init__(problem, runs, seed, options)
 
     @cached_property
