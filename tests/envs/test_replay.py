@@ -135,8 +135,8 @@ def test_a_draw_is_the_same_alone_as_in_any_batch(monkeypatch):
     monkeypatch.setattr(stage, "MAX_CELLS", 200)
     assert np.array_equal(replay(problem, log, "uniform", draws=3, seed=2).returns, whole)
     monkeypatch.setattr(stage, "MAX_CELLS", 2)
-    with pytest.raises(WouldaError, match="Log more of the model's variables"):
-        replay(problem, log)
+    by_particles = replay(problem, log, seed=2)
+    assert by_particles.returns[:, 0] == pytest.approx(by_particles.factual)
 
 
 def test_a_long_episode_with_many_observations_does_not_underflow():
