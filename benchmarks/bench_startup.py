@@ -1,26 +1,8 @@
 """Whole commands in new processes, with a warm kernel cache and a cold one."""
 
-import os
 import re
-import subprocess
-import sys
-import tempfile
 
-from harness import Job, Seconds
-
-
-def process(*arguments, cold=False):
-    """CPU seconds of one Python process, in an empty folder."""
-
-    def work():
-        with tempfile.TemporaryDirectory() as folder:
-            environment = os.environ | ({"NUMBA_CACHE_DIR": folder} if cold else {})
-            before = os.times()
-            subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
-            after = os.times()
-        return Seconds(after.children_user + after.children_system - before.children_user - before.children_system)
-
-    return work
+from harness import Job, Seconds, process
 
 
 def command(line, **options):

@@ -1,44 +1,102 @@
-"""Time woulda beside its peers: `python benchmarks/run.py [--seed N] [--only TEXT] [TOPIC ...]`."""
+"""Time woulda beside its peers, and print the rows worst first."""
 
 import argparse
+import cProfile
 import importlib
 import math
 import os
+import pstats
+import re
 import tracemalloc
 from pathlib import Path
+from typing import NamedTuple
 
-from harness import best_time
+from harness import Growth, Seconds, best_time
 
-HEADER = "| job | woulda | fastest peer | ratio | target | peak MB |\n|---|--:|---|--:|---|--:|"
+GROWTH_SLACK = 1.5  # timings differ by this much between repeats, and as arrays outgrow the processor's cache
+SMALL_MEGABYTES = 10  # below this, growth of memory says nothing
+
+
+class Row(NamedTuple):
+    margin: float  # how far the job is above its target; below 1 is a miss
+    text: str
+    why: str = ""
 
 
 def duration(seconds):
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
+def resident_peak():
+    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1e3
+
+
 def peak_megabytes(work):
-    """The most memory that Python and NumPy allocate during one call."""
+    """The most memory that one call adds: what Python and NumPy allocate, or the rise in resident memory if more."""
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+    before = resident_peak()
+    work()
+    resident = resident_peak() - before
     tracemalloc.start()
     work()
-    peak = tracemalloc.get_traced_memory()[1]
+    traced = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
-    return peak / 1e6
+    return max(resident, traced)
+
+
+def cost(work, repeats):
+    """Seconds and peak megabytes. A job that is timed only once has no figure for memory, unless it is a process."""
+    seconds = best_time(work, repeats)
+    if isinstance(seconds, Seconds) and seconds.megabytes:
+        return seconds, seconds.megabytes
+    return seconds, peak_megabytes(work) if repeats else None
+
+
+def row(margin, name, seconds, against, ratio, target, megabytes, why=""):
+    missed = " **missed**" if margin < 1 else ""
+    memory = "" if megabytes is None else f"{megabytes:.0f}"
+    name = name.replace("|", "\\|")
+    text = f"| {name} | {duration(seconds)} | {against} | {ratio} | {target}{missed} | {memory} |"
+    return Row(margin, text, f"| {name} | {why or '**Not explained.**'} |" if margin < 1 else "")
 
 
 def measure(job):
-    """How far the job is above its target (below 1 is a miss), and its row of the table."""
-    ours = best_time(job.ours, job.repeats)
-    memory = f"{peak_megabytes(job.ours):.0f}" if job.repeats else ""
+    ours, megabytes = cost(job.ours, job.repeats)
     peer = ratio = target = ""
     margin = math.inf
     if job.peers:
         seconds, name = min((best_time(work, job.repeats), name) for name, work in job.peers.items())
-        peer, ratio, target = f"{name}, {duration(seconds)}", f"{seconds / ours:.3g}x", f"{job.target:.3g}x"
+        peer, ratio, target = f"{name}, {duration(seconds)}", f"{seconds / ours:,.3g}x", f"{job.target:.3g}x"
+        ratio = f"{seconds / ours:,.0f}x" if "e+" in ratio else ratio
         margin = seconds / ours / job.target
     elif job.limit:
         margin, target = job.limit / ours, duration(job.limit)
-    missed = " **missed**" if margin < 1 else ""
-    return margin, f"| {job.name} | {duration(ours)} | {peer} | {ratio} | {target}{missed} | {memory} |"
+    return row(margin, job.name, ours, peer, ratio, target, megabytes, job.why)
+
+
+def measure_growth(job):
+    (small, little), (large, much) = cost(job.build(1), 1), cost(job.build(10), 1)
+    allowed = job.needed * GROWTH_SLACK
+    margin = allowed / max(large / small, much / max(little, SMALL_MEGABYTES))
+    against = f"a tenth: {duration(small)}, {little:.0f} MB"
+    return row(margin, f"growth: {job.name}", large, against, f"{large / small:.3g}x the time", f"{allowed:g}x", much)
+
+
+def profile(job):
+    work = job.build(10) if isinstance(job, Growth) else job.ours
+    work()
+    with cProfile.Profile() as profiler:
+        work()
+    print(job.name)
+    pstats.Stats(profiler).strip_dirs().sort_stats("tottime").print_stats(15)
+
+
+def table(rows):
+    rows = sorted(rows)
+    causes = [row.why for row in rows if row.why]
+    lines = ["| job | woulda | against | ratio | target | peak MB |", "|---|--:|---|--:|---|--:|"]
+    lines += [row.text for row in rows]
+    return "\n".join(["| missed | why |", "|---|---|", *causes, "", *lines] if causes else lines) + "\n"
 
 
 def main():
@@ -47,16 +105,26 @@ def main():
     parser.add_argument("topics", nargs="*", default=topics, help=", ".join(topics))
     parser.add_argument("--seed", type=int, default=0, help="draws the inputs")
     parser.add_argument("--only", default="", help="jobs whose name holds this text")
+    parser.add_argument("--profile", action="store_true", help="show where our time goes, instead of timing")
+    parser.add_argument("--page", type=Path, help="a Markdown page, whose table is replaced by this run's")
     options = parser.parse_args()
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"):
         os.environ[variable] = "1"
     rows = []
     for topic in options.topics:
         for job in importlib.import_module(f"bench_{topic}").jobs(options.seed):
-            if options.only in job.name:
-                rows.append(measure(job))
-                print(rows[-1][1], flush=True)
-    print("\nWorst first:\n", HEADER, *(row for _, row in sorted(rows)), sep="\n")
+            if options.only not in job.name:
+                continue
+            if options.profile:
+                profile(job)
+            else:
+                rows.append(measure_growth(job) if isinstance(job, Growth) else measure(job))
+                print(rows[-1].text, flush=True)
+    if rows:
+        print("\nWorst first:\n", table(rows), sep="\n")
+    if options.page:
+        heading = "## The table\n"
+        options.page.write_text(options.page.read_text().partition(heading)[0] + heading + "\n" + table(rows))
 
 
 if __name__ == "__main__":
