@@ -13,6 +13,7 @@ from woulda.envs.replay.history import History
 from woulda.envs.replay.logged import history_of
 from woulda.envs.replay.scenarios import abduct, again, as_logged
 from woulda.envs.rollout import rollout
+from woulda.scm_core.finite.distinct import distinct
 
 
 def random_pomdp(seed, draw="categorical", observe=("prev(S)",), **roles):
@@ -212,7 +213,7 @@ def test_a_log_that_was_cut_off_is_compared_over_its_own_steps():
 
 def test_distinct_numbers_rows_as_a_dictionary_would():
     columns = np.random.default_rng(0).integers(2, size=(80, 50)).repeat(3, axis=1)
-    numbers, first = stage.distinct(list(columns), [2] * 80, 150)
+    numbers, first = distinct(list(columns), [2] * 80, 150)
     for one, other in itertools.combinations(range(0, 150, 2), 2):
         assert (numbers[one] == numbers[other]) == (columns[:, one] == columns[:, other]).all()
     assert np.array_equal(numbers[first], np.arange(len(first)))

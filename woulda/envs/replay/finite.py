@@ -15,8 +15,9 @@ from woulda.envs.played import ARM, following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.evidence import Evidence
 from woulda.envs.replay.history import History
-from woulda.envs.replay.stage import Stage, distinct
+from woulda.envs.replay.stage import Stage
 from woulda.envs.simulator import Scenario
+from woulda.scm_core.finite.distinct import distinct
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
 from woulda.scm_core.kernels.program import EPISODE
