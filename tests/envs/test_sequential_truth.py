@@ -14,8 +14,9 @@ from woulda import SCM, Problem, WouldaError
 from woulda.envs.simulator import simulate
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.dynamic import MDP
-from woulda.envs.truth.propagation import distinct, push
+from woulda.envs.truth.propagation import push
 from woulda.scm_core.finite.elimination import joint
+from woulda.scm_core.finite.rows import distinct
 
 seeds = st.integers(0, 10**6)
 

@@ -7,7 +7,8 @@ from scipy import sparse
 
 from woulda.arrays import Array
 from woulda.envs.truth.dynamic import MDP, mix
-from woulda.envs.truth.propagation import NoTablesError, distinct
+from woulda.envs.truth.propagation import NoTablesError
+from woulda.scm_core.finite.rows import distinct
 
 MAX_BELIEF_ENTRIES = 1_000_000
 _LEAST_STEP = 1000  # entries that take about as long as a step's own overhead

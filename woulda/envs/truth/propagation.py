@@ -4,7 +4,7 @@ A draw splits rows. Once a variable is no longer needed it is dropped, and the r
 work follows the outcomes that can occur, and never the joint of all noise.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network, Node
+from woulda.scm_core.finite.rows import distinct
 from woulda.scm_core.system import fault_in
 
 MAX_TRANSITIONS = 5_000_000
@@ -86,18 +87,6 @@ def mixed_radix(network: Network, names: Sequence[str], codes: Mapping[str, Arra
     for name, size in zip(names, network.sizes(names), strict=True):
         index = index * size + codes[name]
     return index
-
-
-def distinct(columns: Iterable[Array]) -> tuple[Array, Array]:
-    """For columns of counting numbers: one row of each distinct combination, in order, and each row's combination."""
-    key, size = np.zeros(1, np.int64), 1
-    for column in columns:
-        width = int(column.max(initial=0)) + 1
-        if size * width >= 2**62:
-            key, size = np.unique(key, return_inverse=True)[1], len(key)
-        key, size = key * width + column, size * width
-    _, first, group = np.unique(key, return_index=True, return_inverse=True)
-    return first, group
 
 
 def require_room(transitions: int) -> None:

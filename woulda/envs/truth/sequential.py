@@ -15,9 +15,10 @@ from woulda.envs.problem import Problem
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.base import MAX_TEST_STEPS, Optimum, Recommend, Truth
 from woulda.envs.truth.beliefs import best_with_memory
-from woulda.envs.truth.propagation import NoTablesError, distinct, mixed_radix
+from woulda.envs.truth.propagation import NoTablesError, mixed_radix
 from woulda.envs.truth.tables import Situations, tables_of, tables_with_recall
 from woulda.errors import WouldaError
+from woulda.scm_core.finite.rows import distinct
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE
 
 MAX_BACKUPS = 2 * 10**9  # the horizon times the transitions

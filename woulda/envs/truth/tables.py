@@ -13,17 +13,10 @@ from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
 from woulda.envs.truth.dynamic import MDP, mix
 from woulda.envs.truth.means import mean_network
-from woulda.envs.truth.propagation import (
-    NoTablesError,
-    Outcomes,
-    distinct,
-    mixed_radix,
-    needed_nodes,
-    push,
-    require_room,
-)
+from woulda.envs.truth.propagation import NoTablesError, Outcomes, mixed_radix, needed_nodes, push, require_room
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Node
+from woulda.scm_core.finite.rows import distinct
 from woulda.scm_core.language.expression import current
 
 MAX_STATES = 1_000_000
