@@ -3,6 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import io
+import pickle
+import random
 import sys
 import sysconfig
 import types
@@ -12,6 +15,7 @@ from typing import Any
 import numpy as np
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def fingerprint(value: object) -> str:
@@ -82,9 +86,33 @@ def _contents(value: Any) -> tuple[object, ...]:
         return (value.__wrapped__,)
     if hasattr(value, "fingerprint"):
         return (value.fingerprint,)
-    if _is_installed(type(value).__module__):
-        return type(value), getattr(value, "__name__", None)
-    return type(value), getattr(value, "__dict__", None)
+    if _is_installed(type(value).__module__) or not hasattr(value, "__dict__"):
+        return type(value), _State(value).parts
+    return type(value), vars(value)
+
+
+class _State(pickle.Pickler):
+    """What a library's object holds, such as a SciPy distribution's parameters. A lock or a file holds nothing."""
+
+    def __init__(self, value: object) -> None:
+        super().__init__(file := io.BytesIO(), protocol=4)
+        self.parts: list[object] = []
+        try:
+            self.dump(value)
+            self.parts.append(file.getvalue())
+        except Exception:
+            self.parts = [getattr(value, "__name__", None)]
+
+    def persistent_id(self, part: Any) -> object:
+        """Stand in for what cannot be pickled, or would pickle otherwise in another process."""
+        if isinstance(part, type | types.FunctionType):
+            self.parts += [] if _is_installed(part.__module__) else [part]
+            return part.__qualname__
+        if isinstance(part, set | frozenset):
+            return sorted(map(repr, part))
+        if hasattr(type(part), "data_ptr"):  # a tensor
+            return part.tolist()
+        return "generator" if isinstance(part, _GENERATORS) else None
 
 
 def _global_names(code: types.CodeType) -> tuple[str, ...]:

@@ -2,8 +2,11 @@ import errno
 import os
 from pathlib import Path
 
+import numpy as np
+import polars as pl
 import pytest
 from racing import MODEL, Broken, Switcher, casino  # noqa: F401
+from scipy import stats
 
 import woulda
 from woulda import WouldaError
@@ -68,6 +71,25 @@ def test_a_different_experiment_is_refused_unless_it_is_to_replace(changes, caus
     assert before == {path: path.read_bytes() for path in before}
     race(**changes, replace=True)
     assert woulda.load("out").summary().equals(race(**changes, out=None).summary())
+
+
+@pytest.mark.parametrize(
+    "holding", [lambda k: stats.norm(k), lambda k: pl.DataFrame({"k": [k]}), lambda k: np.vectorize(lambda x: x + k)]
+)
+def test_a_library_s_object_that_an_equation_uses_is_part_of_the_model(holding, played):
+    def problem(held):
+        def paid(X):
+            return X * (held is not None)
+
+        scm = woulda.SCM(equations={"X": "bernoulli(0.5)", "Y": paid})
+        return woulda.Problem(scm, action="X", reward="Y")
+
+    race(problem=problem(holding(1)))
+    np.random.seed(1)  # noqa: NPY002  A SciPy distribution holds the global generator.
+    race(problem=problem(holding(1)))
+    assert len(played) == 1
+    with pytest.raises(WouldaError, match="problem's model"):
+        race(problem=problem(holding(2)))
 
 
 def test_an_edited_model_is_never_mixed_with_old_results():
