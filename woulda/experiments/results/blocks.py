@@ -65,7 +65,9 @@ class Block:
         table = pl.read_parquet(path.read_bytes())
         metrics, finals = table["metric"].to_list(), table["final"].to_numpy().reshape(len(table), len(runs))
         sums = np.stack([table["sum"].to_numpy(), table["sum_of_squares"].to_numpy()], axis=1)
-        curved = {name: sums[row] for row, name in enumerate(metrics) if table["has_curve"][row]}
+        curved = {
+            name: own for name, own, kept in zip(metrics, sums, table["has_curve"].to_list(), strict=True) if kept
+        }
         return cls(runs, table["step"].to_numpy()[0], dict(zip(metrics, finals, strict=True)), curved)
 
 

@@ -72,12 +72,12 @@ def merged(folder: Folder, cells: list[Cell], notes: Notes, replace: bool) -> Ma
         if names not in clashes and (names not in asked or cell.runs > asked[names].runs)
     }
     if others:
+        earlier = others.keys() - asked
         notes = notes.model_copy(
             update={
                 "experiments": [one for one in old.notes.experiments if one not in notes.experiments]
                 + notes.experiments,
-                "tuning": [one for one in old.notes.tuning if (one.problem, one.agent) in others.keys() - asked]
-                + notes.tuning,
+                "tuning": [one for one in old.notes.tuning if (one.problem, one.agent) in earlier] + notes.tuning,
             }
         )
     manifest = describe(list((asked | others).values()), notes, old.problems)

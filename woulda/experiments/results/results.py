@@ -287,11 +287,12 @@ class Results:
         cells, arrays = [], []
         for cell, piece in pieces:
             cells.append((cell, {"metric": piece.pop("metric")}))
-            arrays.append(pl.DataFrame(piece).fill_nan(None))
+            arrays.append(piece)
         if not arrays:
             return self._frame([], ["metric"])
-        names = self._frame(cells)[np.repeat(np.arange(len(cells)), [len(piece) for piece in arrays])]
-        return names[:, :3].hstack(pl.concat(arrays, how="vertical_relaxed")).hstack(names.get_columns()[3:])
+        numbers = [pl.Series(key, np.concatenate([one[key] for one in arrays]), nan_to_null=True) for key in arrays[0]]
+        names = self._frame(cells)[np.repeat(np.arange(len(cells)), [len(one[numbers[0].name]) for one in arrays])]
+        return names[:, :3].hstack(numbers).hstack(names.get_columns()[3:])
 
 
 def load(folder: str | os.PathLike[str]) -> Results:

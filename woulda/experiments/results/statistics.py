@@ -108,9 +108,9 @@ def win_shares(contests: Iterable[Mapping[str, Array]]) -> dict[str, tuple[Estim
     for contest in contests:
         if len(contest) < 2:
             continue
-        means = np.array([_resampled_means(scores) for scores in contest.values()])
-        for agent, own in zip(contest, means, strict=True):
-            share = (np.sign(own - means).sum(axis=0) / (len(contest) - 1) + 1) / 2
+        resamples = np.array([_resampled_means(scores) for scores in contest.values()]).T
+        beaten = np.array([_beaten(means) for means in resamples]).T
+        for agent, share in zip(contest, beaten / (len(contest) - 1), strict=True):
             totals[agent] = totals.get(agent, 0) + share
             counts[agent] = counts.get(agent, 0) + 1
     shares = {agent: total / counts[agent] for agent, total in totals.items()}
@@ -118,6 +118,12 @@ def win_shares(contests: Iterable[Mapping[str, Array]]) -> dict[str, tuple[Estim
         agent: (Estimate(float(share[0]), *np.quantile(share[1:], [0.025, 0.975]).tolist()), counts[agent])
         for agent, share in shares.items()
     }
+
+
+def _beaten(means: Array) -> Array:
+    """How many of the others each one exceeds, with a tie counting half."""
+    ordered = np.sort(means)
+    return (ordered.searchsorted(means, "left") + ordered.searchsorted(means, "right") - 1) / 2
 
 
 def _resampled_means(scores: Array) -> Array:

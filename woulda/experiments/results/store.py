@@ -18,7 +18,7 @@ from woulda.experiments.results.manifest import FORMAT, Manifest
 from woulda.files import read_text, validate
 from woulda.saving import write_whole
 
-_NUMBERS_IN_MEMORY = 1_000_000
+_NUMBERS_IN_MEMORY = 2_000_000
 _BLOCK_NAME = re.compile(r"([0-9a-f]{20})-(\d+)-(\d+)\.parquet")
 
 
@@ -66,9 +66,13 @@ class Folder(Store):
     def put(self, cell: Cell, block: Block) -> None:
         write_whole(self._file(cell, block.runs), block.to_parquet())
         self.finished(cell).append(block.runs)
+        self._remember(cell, block)
+
+    def _remember(self, cell: Cell, block: Block) -> Block:
         self._room -= (len(block.runs) + 2 * len(block.checkpoints)) * len(block.finals)
         if self._room > 0:
             super().put(cell, block)
+        return block
 
     def get(self, cell: Cell, runs: range) -> Block:
         from polars.exceptions import PanicException, PolarsError
@@ -77,7 +81,7 @@ class Folder(Store):
             return super().get(cell, runs)
         file = self._file(cell, runs)
         try:
-            return Block.read(file, runs)
+            return self._remember(cell, Block.read(file, runs))
         except (OSError, ValueError, IndexError, PolarsError, PanicException) as error:
             raise WouldaError(f"{file} is damaged ({error}). Delete it, and run the experiment again.") from error
 
