@@ -1,5 +1,7 @@
 """The `woulda` command. Each module in `commands/` is one sub-command: its function `command`, named after the file."""
 
+import atexit
+import gc
 import importlib
 import io
 import logging
@@ -29,6 +31,7 @@ def build() -> typer.Typer:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run one command. A user's error ends it with status 2 and no traceback."""
+    atexit.register(gc.freeze)  # Collecting numba's objects on the way out would take a quarter of a short command.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

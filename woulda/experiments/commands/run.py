@@ -1,6 +1,8 @@
 """`woulda run`: a bundled study, or an experiment file."""
 
+import atexit
 import contextlib
+import gc
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -61,6 +63,7 @@ def race(experiment: "Experiment", workers: "Workers", out: Path | None, replace
     """Play an experiment for a command, which Ctrl-C ends without a traceback."""
     from woulda.experiments.runner.api import conduct
 
+    atexit.unregister(gc.freeze)  # A user's agent may leave a file open, which only the last collection writes out.
     try:
         with contextlib.redirect_stdout(sys.stderr):  # what an agent prints must not spoil --json
             return conduct(experiment, workers, out, replace)
