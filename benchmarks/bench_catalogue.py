@@ -1,6 +1,7 @@
-"""Every problem and every agent, small and large. There is no peer for most: these rows show what is slow."""
+"""Every problem through each interface, and every agent. The other topics race the typical ones against peers."""
 
 import gymnasium
+import numpy as np
 from harness import Job
 
 import woulda
@@ -9,21 +10,54 @@ from woulda.envs import catalogue
 
 # For each agent, the first of these that it suits.
 PROBLEMS = ["greedier-casino", "pomis-2", "medical", "cbo-toy", "parallel-xor", "email"]
-SLOW = {"a2c", "dqn", "ppo", "sac", "bo", "cbo", "cf-gps", "gps-like", "mb-ps"}
+SIZES = [(1, 1000), (200, 1000)]  # runs and steps
+SLOW = dict.fromkeys(["a2c", "dqn", "ppo", "sac", "cf-gps", "gps-like", "mb-ps"], ((1, 200), (2, 400)))
+SLOW |= dict.fromkeys(["bo", "cbo"], ((1, 20), (4, 40)))
 
 
-def stepping(name, copies, steps, seed):
-    envs = gymnasium.make_vec(catalogue.gymnasium_id(name), copies)
-    envs.reset(seed=seed), envs.action_space.seed(seed)
-    actions = [envs.action_space.sample() for _ in range(steps)]
-    return lambda: [envs.step(row) and None for row in actions]
+def drawn(space, seed, steps):
+    space.seed(seed)
+    return [space.sample() for _ in range(steps)]
+
+
+def alone(name, steps, seed):
+    env = gymnasium.make(catalogue.gymnasium_id(name))
+    actions = drawn(env.action_space, seed, steps)
+
+    def work():
+        env.reset(seed=seed)
+        for action in actions:
+            if any(env.step(action)[2:4]):
+                env.reset()
+
+    return work
+
+
+def together(envs, rows):
+    def work():
+        envs.reset()
+        for row in rows:
+            envs.step(row)
+
+    return work
+
+
+def problem_jobs(name, seed):
+    yield Job(f"{name}: load and optima", lambda: woulda.Problem.load(name).optimum, repeats=1)
+    yield Job(f"{name}: gymnasium.make, 1,000 steps", alone(name, 1000, seed), repeats=1)
+    envs = gymnasium.make_vec(catalogue.gymnasium_id(name), 1024)
+    rows = drawn(envs.action_space, seed, 100)
+    yield Job(f"{name}: make_vec, 1,024 x 100 steps", together(envs, rows), repeats=1)
+    envs = woulda.sb3_env(name, 64)
+    rows = np.array(drawn(envs.action_space, seed, 6400))
+    yield Job(f"{name}: sb3_env, 64 x 100 steps", together(envs, np.split(rows, 100)), repeats=1)
 
 
 def racing(agent, runs, steps, seed):
     form = {"name": agent, **({"policy": "uniform"} if agent == "fixed" else {})}
+    granted = {"logs": {"observational": 100, "experimental": 100}, "model": True, "progress": False}
     for name in PROBLEMS:
         problem = woulda.Problem.load(name)
-        granted = {"logs": {"observational": 100, "experimental": 100}, "model": True, "progress": False}
         try:
             woulda.run(problem, [form], runs=1, steps=steps, **granted)
         except woulda.WouldaError:
@@ -34,10 +68,8 @@ def racing(agent, runs, steps, seed):
 
 def jobs(seed):
     for name in catalogue.names():
-        yield Job(f"{name}: load and optima", lambda name=name: woulda.Problem.load(name).optimum, repeats=1)
-        for copies in (1, 1024):
-            yield Job(f"{name}: {copies:,} x 100 steps", stepping(name, copies, 100, seed), repeats=1)
+        yield from problem_jobs(name, seed)
     for agent in built_in():
-        for runs, steps in [(1, 20 if agent in ("bo", "cbo") else 200)] if agent in SLOW else [(1, 1000), (200, 1000)]:
+        for runs, steps in SLOW.get(agent, SIZES):
             name, work = racing(agent, runs, steps, seed)
             yield Job(f"{agent} on {name}: {runs} x {steps:,} steps", work, repeats=1)

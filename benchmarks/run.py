@@ -7,6 +7,7 @@ import math
 import os
 import pstats
 import re
+import sys
 import tracemalloc
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +20,9 @@ SMALL_MEGABYTES = 10  # below this, growth of memory says nothing
 
 class Row(NamedTuple):
     margin: float  # how far the job is above its target; below 1 is a miss
-    text: str
-    why: str = ""
+    seconds: float
+    cells: list[str]
+    why: str
 
 
 def duration(seconds):
@@ -56,8 +58,11 @@ def row(margin, name, seconds, against, ratio, target, megabytes, why=""):
     missed = " **missed**" if margin < 1 else ""
     memory = "" if megabytes is None else f"{megabytes:.0f}"
     name = name.replace("|", "\\|")
-    text = f"| {name} | {duration(seconds)} | {against} | {ratio} | {target}{missed} | {memory} |"
-    return Row(margin, text, f"| {name} | {why or '**Not explained.**'} |" if margin < 1 else "")
+    return Row(margin, seconds, [name, duration(seconds), against, ratio, target + missed, memory], why)
+
+
+def line(cells):
+    return f"| {' | '.join(cells)} |"
 
 
 def measure(job):
@@ -91,12 +96,18 @@ def profile(job):
     pstats.Stats(profiler).strip_dirs().sort_stats("tottime").print_stats(15)
 
 
-def table(rows):
-    rows = sorted(rows)
-    causes = [row.why for row in rows if row.why]
-    lines = ["| job | woulda | against | ratio | target | peak MB |", "|---|--:|---|--:|---|--:|"]
-    lines += [row.text for row in rows]
-    return "\n".join(["| missed | why |", "|---|---|", *causes, "", *lines] if causes else lines) + "\n"
+def tables(rows):
+    """What is missed and why; the rows with a target, worst first; and the rest, slowest first."""
+    rows = sorted(rows, key=lambda row: (row.margin, -row.seconds))
+    missed = [[row.cells[0], row.why or "**Not explained.**"] for row in rows if row.margin < 1]
+    judged = [row.cells for row in rows if row.margin < math.inf]
+    others = [[*row.cells[:2], row.cells[-1]] for row in rows if row.margin == math.inf]
+    parts = {
+        "## Missed\n\n| job | what its profile shows |\n|---|---|": missed,
+        "## Worst first\n\n| job | woulda | against | ratio | target | peak MB |\n|---|--:|---|--:|---|--:|": judged,
+        "## With no peer, slowest first\n\n| job | woulda | peak MB |\n|---|--:|--:|": others,
+    }
+    return "\n".join("\n".join([head, *map(line, body), ""]) for head, body in parts.items() if body)
 
 
 def main():
@@ -106,7 +117,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="draws the inputs")
     parser.add_argument("--only", default="", help="jobs whose name holds this text")
     parser.add_argument("--profile", action="store_true", help="show where our time goes, instead of timing")
-    parser.add_argument("--page", type=Path, help="a Markdown page, whose table is replaced by this run's")
+    parser.add_argument("--page", type=Path, help="a Markdown page, whose sections are replaced by this run's tables")
     options = parser.parse_args()
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"):
         os.environ[variable] = "1"
@@ -119,12 +130,10 @@ def main():
                 profile(job)
             else:
                 rows.append(measure_growth(job) if isinstance(job, Growth) else measure(job))
-                print(rows[-1].text, flush=True)
-    if rows:
-        print("\nWorst first:\n", table(rows), sep="\n")
+                print(line(rows[-1].cells), file=sys.stderr, flush=True)
+    print(f"\n{tables(rows)}")
     if options.page:
-        heading = "## The table\n"
-        options.page.write_text(options.page.read_text().partition(heading)[0] + heading + "\n" + table(rows))
+        options.page.write_text(options.page.read_text().partition("\n## ")[0] + "\n" + tables(rows))
 
 
 if __name__ == "__main__":
