@@ -1,3 +1,5 @@
+import tempfile
+
 import numpy as np
 import pytest
 
@@ -38,6 +40,14 @@ def test_a_seed_repeats_a_run_and_leaves_the_global_generator_alone():
     first, again, other = (finals("medical", {"name": "a2c", **QUICK}, 203, seed) for seed in (1, 1, 2))
     assert first == again != other
     assert (np.random.get_state()[1] == before).all()  # noqa: NPY002
+
+
+@pytest.mark.parametrize("verbose", [0, 1])
+def test_learning_leaves_no_folder_behind(verbose, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    finals("greedy-casino", {"name": "ppo", "verbose": verbose}, 130)
+    assert not list(tmp_path.glob("SB3*"))
+    assert ("total_timesteps" in capsys.readouterr().out) == verbose
 
 
 def test_a_trained_policy_is_saved_loaded_and_evaluated(tmp_path):

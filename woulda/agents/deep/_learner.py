@@ -3,6 +3,7 @@
 import inspect
 import os
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import stable_baselines3
 import torch
+from stable_baselines3.common.logger import HumanOutputFormat, Logger
 
 from woulda.agents.deep._vec_env import MatchVecEnv
 from woulda.agents.protocol import Dice
@@ -59,6 +61,8 @@ class DeepLearner:
                 )
             except (AssertionError, TypeError, ValueError) as error:
                 raise WouldaError(f"Stable-Baselines3 refuses its options: {error}") from error
+        if not settings.get("tensorboard_log"):  # The library's own logger would leave a folder behind, even if silent.
+            self.model.set_logger(Logger(None, [HumanOutputFormat(sys.stdout)] if self.model.verbose else []))
         if load:
             self._load(load)
 
