@@ -113,6 +113,25 @@ def test_the_posterior_matches_rejection_from_the_simulator():
             assert abs((found == total).mean() - (otherwise[alike] == total).mean()) < 0.025
 
 
+@pytest.mark.parametrize("sight", [{}, {"feedback": ["H"]}, {"feedback": ["L"]}, {"observe": ["O"]}])
+def test_lasting_copied_and_reversed_state_is_replayed_without_bias(sight):
+    """L lasts, K is the H before, A and B swap, and O gives the last H away in the reverse order."""
+    initial = {"L": "categorical([0.2, 0.3, 0.5])", "H": "L", "K": "L", "A": "bernoulli(0.2)", "B": "bernoulli(0.7)"}
+    equations = {"L": "prev(L)", "K": "prev(H)", "A": "prev(B)", "B": "prev(A)", "O": "2 - prev(H)"}
+    equations |= {
+        "X": "bernoulli(0.1 + 0.2 * L + 0.4 * A)",
+        "H": "(prev(H) + X * bernoulli(0.3 + 0.1 * (L + prev(L)))) % 3",
+        "Y": "bernoulli(0.1 + 0.4 * (X == B) + 0.4 * (H == prev(K)))",
+    }
+    problem = Problem(SCM(initial=initial, equations=equations), action="X", reward="Y", time_limit=3, **sight)
+    log, runs = woulda.collect(problem, "natural", 20_000, seed=0), range(100_000)
+    reproduces(problem, history_of(problem, log))
+    truth = rollout(problem, lambda obs, intent, t: 1 - intent, runs, 1, intent=True).returns(1).mean()
+    for observations in (None, 1, 2):
+        found = replay(problem, log, "1 - intent", observations=observations, seed=1)
+        assert found.value == pytest.approx(truth, abs=4 * found.stderr)
+
+
 def test_a_natural_action_is_evidence_and_an_imposed_one_is_not():
     log = woulda.collect("greedy-casino", "natural", 100_000, seed=0)
     mislabelled = log.replace(table=log.table.with_columns(imposed=True), imposed="imposed")
@@ -167,17 +186,33 @@ def test_an_impossible_episode_is_named_with_its_step():
         replay(Problem(lasting, action="X", reward="Y", horizon=3), {"episode": [7] * 3, "X": [0] * 3, "Y": [1, 1, 0]})
 
 
-def test_invertible_equations_give_the_one_counterfactual():
+def test_invertible_equations_give_the_one_counterfactual(monkeypatch):
+    monkeypatch.setattr(weighted, "PARTICLES", ())
     equations = {"X": "bernoulli(0.5)", "S": "0.5 * prev(S) + X + U", "Y": "2 * S"}
     scm = SCM(noise={"U": "normal(0, 1)"}, initial={"S": "normal(0, 1)"}, equations=equations)
     problem = Problem(scm, action="X", reward="Y", observe="prev(S)", horizon=3)
     log = woulda.collect(problem, "always:0", 20, seed=0)
-    assert weighted._is_exact(problem, history_of(problem, log))
     found = replay(problem, log, at={0: 1}, draws=2, seed=0)
     np.testing.assert_allclose(found.returns - found.factual[:, None], 2 * (1 + 0.5 + 0.25))
     broken = log.replace(table=log.table.with_columns(pl.col("Y") + ((pl.col("t") == 1) & (pl.col("episode") == 4))))
     with pytest.raises(WouldaError, match="episode 4 impossible at step 1"):
         replay(problem, broken)
+
+
+def test_natural_actions_need_no_particles_where_the_state_is_observed(monkeypatch):
+    monkeypatch.setattr(weighted, "PARTICLES", ())
+    equations = {"X": "bernoulli(sigmoid(prev(S)))", "S": "prev(S) + X + normal(0, 1)", "Y": "X * normal(S, 1)"}
+    scm = SCM(initial={"S": "normal(0, 1)"}, equations=equations)
+    problem = Problem(scm, action="X", reward="Y", observe="prev(S)", horizon=4)
+    reproduces(problem, history_of(problem, woulda.collect(problem, "natural", 100, seed=0)))
+
+
+def test_a_value_at_the_floor_of_its_equation_is_possible_and_is_evidence():
+    """A reading of 0 says that U is negative, and a Y of 0 makes it normal with variance 1/2 besides."""
+    equations = {"O": "max(0, U)", "X": "bernoulli(0.5)", "Y": "(1 + X) * U + normal(0, 1)"}
+    problem = Problem(SCM(noise={"U": "normal(0, 1)"}, equations=equations), action="X", reward="Y", observe="O")
+    found = replay(problem, {"O": [0.0], "X": [0], "Y": [0.0], "imposed": [True]}, "always:1", draws=3000, seed=0)
+    assert found.value == pytest.approx(-np.sqrt(1 / np.pi), abs=4 * found.stderr)
 
 
 def test_hidden_continuous_state_has_its_gaussian_posterior():
@@ -260,9 +295,10 @@ def test_the_command_answers_what_if(cli, tmp_path):
     assert cli("replay", "inevitable-regret", path, "--at", "first=1").status == 2
 
 
-def test_a_hidden_state_too_large_for_tables_is_replayed_by_particles():
+def test_a_lasting_hidden_variable_with_many_values_is_replayed_exactly(monkeypatch):
+    monkeypatch.delattr(weighted, "posterior")
     problem = Problem.load("treatment-regime")
-    log = woulda.collect(problem, "natural", 600, seed=0)
+    log = woulda.collect(problem, "natural", 20_000, seed=0)
     again_as_logged, treated = replay(problem, log, seed=0), replay(problem, log, "always:1", seed=0)
     assert again_as_logged.returns[:, 0].tolist() == again_as_logged.factual.tolist()
     assert treated.value == pytest.approx(problem.value(1), abs=3.5 * treated.stderr)

@@ -96,7 +96,7 @@ class Replay:
         gumbels = (node for node in problem.played.network.nodes.values() if node.kind == "gumbel_max")
         width = sum(2 * len(node.values) for node in gumbels) + sum(v[0].size for v in problem.played.probe.values())
         steps = problem.horizon or problem.time_limit or int(self.history.lengths.max())
-        size = max(256, _BATCH_NUMBERS // width // steps)
+        size = max(_BATCH_NUMBERS // width // steps, min(_BATCH_NUMBERS // steps, 256), 1)
         parts = (self._play(lanes[first : first + size]) for first in range(0, len(lanes), size))
         return np.concatenate([part.returns(problem.discount) for part in parts]).reshape(-1, self.draws)
 

@@ -1,6 +1,7 @@
-"""A history as positions in a problem's tables, laid out as one chain of links for each episode."""
+"""A history as links: each episode's start, its steps, and the observation that follows them."""
 
-import copy
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,130 +9,91 @@ from woulda.arrays import Array
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import CUT_OFF, UNKNOWN, History
-from woulda.scm_core.finite.network import Network, Node
+from woulda.scm_core.kernels.program import EPISODE, RUN
 from woulda.scm_core.language.expression import current, previous
-from woulda.scm_core.language.labels import positions
 
-_ENDED, _ALLOWED = "@ended", "@allowed"
+FLAG = "@flag"  # whether `terminal`, or at the start `require`, is other than 0
 
 
-class Evidence:
-    """Each episode's links are its start, its steps, and the observation that follows them.
+class Links(NamedTuple):
+    """Links that have the same variables known. The start is at t = -1. If they go on, a later link reads the state."""
 
-    `codes[node][link]` is a position, or -1 where it is unknown. A link is `active` if there is anything to infer in
-    it: the last one is only if it shows more than `prev(V)`. `episode` numbers them, for a drifting problem.
+    episode: Array
+    t: Array
+    known: Mapping[str, Array]
+    go_on: bool
+
+    def take(self, rows: Array) -> "Links":
+        """Some of the links."""
+        known = {name: values[rows] for name, values in self.known.items()}
+        return Links(self.episode[rows], self.t[rows], known, self.go_on)
+
+    def address(self, episodes: Array) -> Array:
+        """Each link's address, from that of each episode."""
+        return np.stack(
+            [episodes[RUN].take(self.episode), episodes[EPISODE].take(self.episode), self.t], dtype=np.int32
+        )
+
+
+def links_of(problem: Problem, history: History, address: Array) -> list[Links]:
+    """The starts, and then every kind of step. The action and the intent are known as arms.
+
+    The state is known as `following(V)` in one link exactly if it is known as `prev(V)` in the next. That is so if the
+    history has seen either.
     """
-
-    def __init__(self, problem: Problem, history: History, episode: Array) -> None:
-        self.problem, self.history = problem, history
-        self.network = _with_truth(problem.played.network, problem.roles.terminal, _ENDED)
-        required = "require" if "require" in problem.scm.initial else None
-        self.start_network = _with_truth(problem.played.start_network, required, _ALLOWED)
-        self.owner = np.repeat(np.arange(len(history), dtype=np.int32), history.lengths + 2)
-        self.first = history.starts + 2 * np.arange(len(history))
-        self.t = (np.arange(len(self.owner)) - self.first[self.owner] - 1).astype(np.int32)
-        self._last = self.first + history.lengths + 1
-        self._steps = self.first[history.episode] + history.t + 1
-        self.active = np.ones(len(self.t), bool)
-        self.active[self._last] = False
-        self.codes: dict[str, Array] = {}
-        self._add_observations()
-        self._deduce(inputs=True)
-        self._add_outcomes()
-        self._add_choices()
-        self._add_clocks(episode)
-        self._carry()
-        self._deduce(inputs=False)
-
-    def at_start(self) -> dict[str, Array]:
-        """What is known in each episode's first link, which belongs to `start_network`."""
-        known = {name: self.codes[name][self.first] for name in map(following, self.problem.scm.carried)}
-        return known | ({_ALLOWED: np.ones(len(self.first), np.int32)} if _ALLOWED in self.start_network.nodes else {})
-
-    def _column(self, name: str) -> Array:
-        if name not in self.codes:
-            self.codes[name] = np.full(len(self.t), -1, np.int32)
-        return self.codes[name]
-
-    def _add(self, name: str, links: Array, values: Array) -> None:
-        found = self._column(name)[links] = positions(self.network.values[name], values)
-        if len(found) and found.min() < 0:
-            link, value = links[found.argmin()], values[found.argmin() :][:1].tolist()[0]
-            raise self.history.impossible(self.owner[link], self.t[link], f"{name} is never {value!r:.60}")
-
-    def _add_observations(self) -> None:
-        history = self.history
-        for name, values in history.seen.items():
-            if name in self.problem.roles.observe:
-                self._add(name, self._steps, values)
-        going_on = history.ending == CUT_OFF
-        for name, values in history.last.items():
-            if name != current(name):
-                self._add(name, self._last, values)
-            elif name != "t":  # An episode that has ended draws nothing more.
-                self._add(name, self._last[going_on], values[going_on])
-                self.active[self._last] = going_on
-
-    def _add_outcomes(self) -> None:
-        history = self.history
-        for name, values in history.seen.items():
-            if name not in self.problem.roles.observe:
-                self._add(name, self._steps, values)
-        if _ENDED in self.network.nodes:
-            self._column(_ENDED)[self._steps] = 0
-            at_horizon = history.lengths == self.problem.horizon
-            ending = np.where(at_horizon | (history.lengths == 0), UNKNOWN, history.ending)
-            self.codes[_ENDED][self._last - 1] = ending
-
-    def _add_choices(self) -> None:
-        history, intent = self.history, self.problem.played.intent
-        self._column(ARM)[self._last] = 0
-        self.codes[ARM][self._steps] = history.action
-        if intent and history.shows_intent:
-            self._column(intent)[self._steps] = history.intents
-
-    def _add_clocks(self, episode: Array) -> None:
-        played = self.problem.played
-        read = {parent for node in self.network.nodes.values() for parent in node.parents}
-        if "t" in read and self.network.nodes["t"].kind == "input":
-            self.codes["t"] = self.t.clip(0, len(self.network.values["t"]) - 1)
-        if PHASE in read:
-            self.codes[PHASE] = (episode // played.period % played.phases)[self.owner]
-
-    def _deduce(self, inputs: bool) -> None:
-        """A known one-to-one function of one node makes that node known.
-
-        Only observations may reach back to the `inputs`, or an impossible outcome would be blamed on an earlier step.
-        """
-        for name, node in reversed(self.network.nodes.items()):
-            if name in self.codes and node.kind == "table" and len(node.parents) == 1:
-                sound = np.flatnonzero(node.table >= 0)
-                wanted = inputs or self.network.nodes[node.parents[0]].kind != "input"
-                if wanted and len(set(node.table[sound].tolist())) == len(sound):
-                    inverse = np.full(len(node.values) + 1, -1, np.int32)
-                    inverse[node.table[sound]] = sound
-                    deduced = np.where(self.t >= 0, inverse.take(self.codes[name]), -1)
-                    self._fill(node.parents[0], deduced)
-
-    def _fill(self, name: str, codes: Array) -> None:
-        column = self._column(name)
-        np.copyto(column, codes, where=column < 0)
-
-    def _carry(self) -> None:
-        """What one link hands on is what the next one gets."""
-        for name in self.problem.scm.carried:
-            if name in self.codes:
-                handed = np.append(np.maximum(self.network.nodes[following(name)].table, -1), -1)[self.codes[name]]
-                handed[self._last] = -1
-                self._fill(previous(name), np.roll(handed, 1))
-            self.codes[following(name)] = np.roll(self._column(previous(name)), -1)
+    count, played = len(history), problem.played
+    first = _handed_on(problem, history.seen, history.starts) if len(history.t) else _handed_on(problem, history.last)
+    found = [Links(np.arange(count), np.full(count, -1), first | {FLAG: np.ones(count, np.int32)}, True)]
+    inputs, limit = played.system.inputs, problem.horizon or problem.time_limit
+    for links in _steps(problem, history):
+        known = {name: values for name, values in links.known.items() if name != "t" or "t" in played.system.equations}
+        if "t" in inputs:
+            known["t"] = np.minimum(links.t, limit - 1) if limit else links.t
+        if PHASE in inputs:
+            known[PHASE] = (address[EPISODE] // played.period % played.phases)[links.episode]
+        found.append(links._replace(known=known))
+    return found
 
 
-def _with_truth(network: Network, name: str | None, truth: str) -> Network:
-    """The network with a further node, which says whether a variable is other than 0."""
-    if name is None:
-        return network
-    extended = copy.copy(network)
-    table = (network.values[name] != 0).astype(np.int32)
-    extended.nodes = {**network.nodes, truth: Node("table", np.arange(2), (name,), table)}
-    return extended
+def endings(problem: Problem, history: History) -> Array:
+    """How each episode ended. At the horizon, an end says nothing."""
+    return np.where(history.lengths == problem.horizon, UNKNOWN, history.ending)
+
+
+def _steps(problem: Problem, history: History) -> Iterator[Links]:
+    seen, ending, ends = history.seen, endings(problem, history), history.starts + history.lengths - 1
+    passed = [name for name in problem.scm.carried if following(name) in seen and previous(name) not in seen]
+    plain = [name for name in seen if name not in map(following, problem.scm.carried)]
+    fresh = any(name == current(name) != "t" for name in history.last)
+    for rows in _alike(history, ending, first_apart=bool(passed)):
+        episode, t = history.episode[rows], history.t[rows]
+        last = rows[0] == ends[episode[0]]
+        ended = ending[episode[0]] if last else CUT_OFF
+        go_on = bool(not last or (fresh and ended == CUT_OFF))
+        known = {name: seen[name].take(rows, axis=0) for name in plain} | {ARM: history.action[rows]}
+        known |= {previous(name): seen[following(name)][rows - 1] for name in passed if t[0]}
+        known |= {following(name): seen[following(name)][rows] for name in passed if go_on}
+        known |= _handed_on(problem, history.last, episode) if last else _handed_on(problem, seen, rows + 1)
+        if problem.played.intent and (history.intent is not None or history.natural[rows[0]]):
+            known[problem.played.intent] = known[ARM] if history.intent is None else history.intent[rows]
+        if problem.roles.terminal and ended != UNKNOWN:
+            known[FLAG] = np.full(len(rows), ended, np.int32)
+        yield Links(episode, t, known, go_on)
+    if fresh and len(episode := np.flatnonzero(ending == CUT_OFF)):  # An episode that has ended draws nothing more.
+        known = {previous(name): seen[following(name)][ends[episode]] for name in passed if len(history.t)}
+        known |= {name: values[episode] for name, values in history.last.items()}
+        yield Links(episode, history.lengths[episode], known, False)
+
+
+def _alike(history: History, ending: Array, first_apart: bool) -> list[Array]:
+    """The rows of each kind of step: natural or not, first or not, and last with each ending."""
+    kinds, played = history.natural.astype(np.int8), history.lengths > 0
+    kinds[history.starts[played]] += 2 * first_apart
+    kinds[(history.starts + history.lengths - 1)[played]] += 4 * (1 + ending[played] - UNKNOWN)
+    return [np.flatnonzero(kinds == kind) for kind in np.flatnonzero(np.bincount(kinds))]
+
+
+def _handed_on(problem: Problem, seen: Mapping[str, Array], rows: Array | None = None) -> dict[str, Array]:
+    """What the link before these observations must have handed on."""
+    shown = {following(name): seen[previous(name)] for name in problem.scm.carried if previous(name) in seen}
+    return shown if rows is None else {name: values.take(rows, axis=0) for name, values in shown.items()}

@@ -1,49 +1,35 @@
-"""The exact posterior of a finite problem: forward filtering and backward sampling (Carter and Kohn, 1994).
+"""The exact posterior of a finite problem.
 
 The hidden state that each step hands on is drawn first. Given those, the steps are independent: each draws its other
 hidden nodes, and then the noise that gives each draw its outcome.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.compiled import inplace_kernel
 from woulda.envs.played import ARM, following
 from woulda.envs.problem import Problem
-from woulda.envs.replay.evidence import Evidence
-from woulda.envs.replay.history import History
-from woulda.envs.replay.stage import Stage
+from woulda.envs.replay.chain import Chain, draw_states
+from woulda.envs.replay.evidence import Links, endings, links_of
+from woulda.envs.replay.history import CUT_OFF, History
+from woulda.envs.replay.stage import Stage, Tables
 from woulda.envs.simulator import Scenario
-from woulda.scm_core.finite.distinct import distinct
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
-from woulda.scm_core.kernels.program import EPISODE
-from woulda.scm_core.language.expression import previous
+from woulda.scm_core.language.expression import current, previous
+from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, noise_key
-from woulda.scm_core.philox import uniform
 from woulda.scm_core.queries.posterior import intervals, noise_given
-
-
-class _Group(NamedTuple):
-    links: Array
-    stage: Stage
-
-
-class _Chain(NamedTuple):
-    """A link's matrix `[handed on, got]` starts at its offset, or -1 if it is impossible. One of width 0 is skipped."""
-
-    tables: Array
-    offsets: Array
-    widths: Array
 
 
 def suits(problem: Problem, history: History) -> bool:
     """Whether tables cover the state and all that was seen."""
     played, carried = problem.played, problem.scm.carried
-    used = played.intent if history.shows_intent else None
+    used = played.intent if history.intent is not None or history.natural.any() else None
     names = [ARM, used, problem.roles.terminal, *history.seen, *map(following, carried), *map(previous, carried)]
     first = [*map(following, carried), *{"require"} & set(problem.scm.initial)]
     return played.network.covers(filter(None, names)) and played.start_network.covers(first)
@@ -51,152 +37,137 @@ def suits(problem: Problem, history: History) -> bool:
 
 def posterior(problem: Problem, history: History, address: Array, seed: int) -> Scenario:
     """One exact draw of each episode's start and noise. `address` holds each episode's run and number."""
-    values = problem.played.network.values
-    start = {name: np.empty(len(history), values[previous(name)].dtype) for name in problem.scm.carried}
+    values, count, steps = problem.played.network.values, len(history), int(history.lengths.max()) + 1
+    start = {name: np.empty(count, values[previous(name)].dtype) for name in problem.scm.carried}
     noise: dict[str, Array] = {}
-    waiting = [np.arange(len(history))]
+    waiting = [np.arange(count)]
     while waiting:
         lanes = waiting.pop()
-        some = history if len(lanes) == len(history) else history.take(lanes)
-        evidence = Evidence(problem, some, address[EPISODE, lanes])
+        some, own = _coded(problem, history if len(lanes) == count else history.take(lanes)), address[:, lanes]
+        kinds = links_of(problem, some, own)
         try:
-            first, groups = _first_group(evidence), list(_step_groups(evidence))
+            stages, hidden = _stages(problem, kinds)
         except TooWideError:
             if len(lanes) == 1:
                 raise
             waiting += np.array_split(lanes, 2)[::-1]  # Fewer episodes make fewer distinct cases.
             continue
-        where = np.stack([*address[: EPISODE + 1, lanes].take(evidence.owner, axis=1), evidence.t])
-        states = _hidden_states(evidence, [first, *groups], where, seed)
-        drawn = evidence.at_start() | _positions(first.stage, first.stage.outgoing, states[first.links])
+        first, *later = _hidden_states(some, kinds, stages, own, seed)
+        drawn = dict(kinds[0].known) | dict(zip(hidden, map(first.get, stages[0].handed), strict=True))
         for name, column in start.items():
             column[lanes] = values[previous(name)][drawn[following(name)]]
-        steps = int(history.lengths.max()) + 1
-        for group in groups:
-            cells = evidence.t[group.links].astype(int) * len(history) + lanes[evidence.owner[group.links]]
-            for site, draws in _noise(group, states, where.take(group.links, axis=1), seed):
-                if site not in noise:  # The simulator reads one step of all episodes at a time.
-                    noise[site] = np.full((*draws.shape[1:], steps, len(history)), np.nan).T
-                noise[site].T.reshape(*draws.shape[1:], -1)[..., cells] = draws.T
+        for links, stage, ends in zip(kinds[1:], stages[1:], later, strict=True):
+            fresh = AddressedNoise(seed, "posterior noise", links.address(own))
+            places = links.t * count + lanes[links.episode]
+            for name, cells in stage.sample(ends, fresh.address, seed).items():
+                node = stage.network.nodes[name]
+                if node.site not in noise:  # The simulator reads one step of all episodes at a time.
+                    shape = node.values.shape if node.kind == "gumbel_max" else ()
+                    noise[node.site] = np.full((*shape, steps, count), np.nan).T
+                _write_noise(node, cells, fresh, places, noise[node.site].T.reshape(-1, steps * count))
     return Scenario(noise, start)
 
 
-def _first_group(evidence: Evidence) -> _Group:
-    known = evidence.at_start()
-    hidden = [name for name, codes in known.items() if codes[0] < 0]
-    known = {name: codes for name, codes in known.items() if name not in hidden}
-    return _Group(evidence.first, Stage(evidence.start_network, known, len(evidence.first), [], hidden))
+def _tables(problem: Problem) -> tuple[Tables, Tables]:
+    """Those of the start, and of a step."""
+    if "replay tables" not in problem.derived:
+        start = Tables(problem.played.start_network, "require" if "require" in problem.scm.initial else None)
+        problem.derived["replay tables"] = start, Tables(problem.played.network, problem.roles.terminal)
+    found: tuple[Tables, Tables] = problem.derived["replay tables"]
+    return found
 
 
-def _step_groups(evidence: Evidence) -> Iterator[_Group]:
-    """The steps, in groups that have the same nodes known."""
-    links, carried = np.flatnonzero(evidence.active & (evidence.t >= 0)), evidence.problem.scm.carried
-    going_on = np.append(evidence.active & (evidence.t >= 0), False)[links + 1]
-    codes = {name: column.take(links) for name, column in evidence.codes.items()}
-    gaps = [column < 0 for column in codes.values() if len(links) and column.min() < 0 <= column.max()]
-    group, examples = distinct([going_on, *gaps], [2] * (len(gaps) + 1), len(links))
-    for number, example in enumerate(examples):
-        rows = np.flatnonzero(group == number)
-        known = {name: column.take(rows) for name, column in codes.items() if column[example] >= 0}
-        incoming = [previous(name) for name in carried if previous(name) not in known]
-        outgoing = [following(name) for name in carried if following(name) not in known and going_on[example]]
-        yield _Group(links[rows], Stage(evidence.network, known, len(rows), incoming, outgoing))
+def _coded(problem: Problem, history: History) -> History:
+    """The history as positions in the tables, with all the state that it gives away.
+
+    Only observations may reach back to `prev(V)`, or an impossible outcome would be blamed on an earlier step.
+    """
+    tables, ended = _tables(problem)[1], endings(problem, history) != CUT_OFF
+
+    def coded(name: str, values: Array, episode: Array, t: Array, unread: Array | bool = False) -> Array:
+        found = positions(tables.network.values[name], values)
+        if found.min(initial=0) < 0 and len(wrong := np.flatnonzero(np.where(unread, 0, found) < 0)):
+            cause = f"{name} is never {values[wrong[:1]].tolist()[0]!r:.60}"
+            raise history.impossible(episode[wrong[0]], t[wrong[0]], cause)
+        return found.astype(np.int32)
+
+    seen = {name: coded(name, values, history.episode, history.t) for name, values in history.seen.items()}
+    seen |= tables.deduce({name: seen[name] for name in problem.roles.observe if name in seen}, inputs=True)
+    seen = tables.deduce(seen | {ARM: history.action}, inputs=False)
+    for name in problem.scm.carried:
+        node = tables.network.nodes[following(name)]
+        if node.parents[0] in seen and previous(name) not in seen:
+            seen[following(name)] = np.maximum(node.table, 0).take(seen[node.parents[0]])
+    shown = {
+        name: coded(name, values, np.arange(len(history)), history.lengths, ended & (name == current(name)))
+        for name, values in history.last.items()
+        if name != "t"
+    }
+    last = {name: np.where(ended, -1, codes) for name, codes in tables.deduce(shown, inputs=True).items()} | shown
+    return replace(history, seen=seen, last=last)
 
 
-def _hidden_states(evidence: Evidence, groups: list[_Group], where: Array, seed: int) -> Array:
-    """The index of the hidden state that each link hands on."""
-    offsets, widths = np.zeros((2, len(evidence.t)), np.int64)
-    tables, size = [], 0
-    for links, stage in groups:
-        incoming, outgoing, _ = stage.link.table.shape
-        offset = np.where(stage.possible, size + stage.link.key.astype(np.int64) * incoming * outgoing, -1)
-        offsets[links], widths[links] = offset[stage.case], outgoing
-        tables.append(stage.link.table.T.ravel())
-        size += len(tables[-1])
-    states, key = np.zeros(len(offsets), np.int32), noise_key(seed, "posterior", "@state")
-    beliefs = np.ones((evidence.t.max() + 3, widths.max()))
-    failed = _filter_and_sample(_Chain(np.concatenate(tables), offsets, widths), where, key, beliefs, states)
-    if failed >= 0:
-        raise evidence.history.impossible(evidence.owner[failed], max(evidence.t[failed], 0))
-    return states
+def _stages(problem: Problem, kinds: Sequence[Links]) -> tuple[list[Stage], list[str]]:
+    """The stage of each kind of link, and the hidden state that the start hands on."""
+    (start, step), (starts, *steps) = _tables(problem), kinds
+    unknown = [name for name in problem.scm.carried if following(name) not in starts.known]
+    lasting = [name for name in unknown if step.originals.get(following(name)) == previous(name)]
+    moving = [name for name in problem.scm.carried if name not in lasting]
+    hidden = [following(name) for name in (*lasting, *moving) if name in unknown]
+    stages = [Stage(start, starts.known, len(starts.t), [], [], hidden)]
+    for links in steps:
+        known = {name: codes for name, codes in links.known.items() if name in step.network.nodes and codes[0] >= 0}
+        incoming = [name for name in map(previous, moving) if name not in known]
+        outgoing = [name for name in map(following, moving) if name not in known and links.go_on]
+        stages.append(Stage(step, known, len(links.t), list(map(previous, lasting)), incoming, outgoing))
+    return stages, hidden
 
 
-def _positions(stage: Stage, names: Any, states: Array) -> dict[str, Array]:
-    return dict(zip(names, np.unravel_index(states, stage.network.sizes(names)), strict=True)) if names else {}
+def _hidden_states(
+    history: History, kinds: Sequence[Links], stages: Sequence[Stage], address: Array, seed: int
+) -> list[Mapping[str, Array]]:
+    """For each kind of link, the positions of the hidden nodes that it got and hands on."""
+    if not any(stage.handed for stage in stages) and all(stage.possible.all() for stage in stages):
+        return [{} for _ in stages]
+    first = np.append(0, np.cumsum(history.lengths + 2))
+    places = [first[links.episode] + links.t + 1 for links in kinds]
+    numbers, offsets, size = np.zeros(first[-1], np.int8), np.zeros(first[-1], np.int64), 0
+    for number, (at, stage) in enumerate(zip(places, stages, strict=True), 1):
+        _, table, key = stage.link
+        offset = np.where(stage.possible, size + key.astype(np.int64) * table[..., 0].size, -1)
+        numbers[at], offsets[at], size = number, offset.take(stage.case), size + table.size
+    shapes = np.array([(0, 0, 0), *(stage.link.table.shape[:3] for stage in stages)])
+    tables = np.concatenate([np.moveaxis(stage.link.table, -1, 0).ravel() for stage in stages])
+    chain = Chain(first, numbers, offsets, shapes, tables)
+    states, failed = draw_states(chain, np.ascontiguousarray(address), noise_key(seed, "posterior", "@state"))
+    if failed < len(states):
+        episode = int(np.searchsorted(first, failed, "right")) - 1
+        raise history.impossible(episode, max(failed - first[episode] - 1, 0))
+    return [
+        _positions(stage, stage.got, states[at - 1]) | _positions(stage, stage.handed, states[at])
+        for at, stage in zip(places, stages, strict=True)
+    ]
 
 
-def _noise(group: _Group, states: Array, address: Array, seed: int) -> Iterator[tuple[str, Array]]:
-    links, stage = group
-    ends = _positions(stage, stage.incoming, states[links - 1]) | _positions(stage, stage.outgoing, states[links])
-    fresh = AddressedNoise(seed, "posterior noise", address)
-    for name, (rows, outcomes) in stage.sample(ends, address, seed).items():
-        node = stage.network.nodes[name]
-        yield node.site, _given(node, rows, outcomes, fresh)
+def _positions(stage: Stage, names: Sequence[str], states: Array) -> dict[str, Array]:
+    grid = np.indices(stage.network.sizes(names), np.int32)
+    return {name: codes.take(states) for name, codes in zip(names, grid, strict=True)}
 
 
-def _given(node: Node, rows: Array, outcomes: Array, fresh: AddressedNoise) -> Array:
-    """The noise of a draw, given each row's place in its table and its outcome."""
-    table = node.table.reshape(-1, len(node.values))
-    if node.kind == "gumbel_max":
-        return noise_given(node.kind, table[rows], outcomes, fresh(node.site, "gumbel", table.shape[1:]))
-    prior = fresh(node.site, "uniform", ())
-    if len(rows) < len(table):
-        return noise_given(node.kind, table[rows], outcomes, prior)
-    low, high = intervals(node.kind, table)  # once for each cell, not for each row
-    cells = rows * table.shape[1] + outcomes
-    return np.asarray(np.minimum(low.take(cells) + (high - low).take(cells) * prior, np.nextafter(high, 0).take(cells)))
+def _write_noise(node: Node, cells: Array, fresh: AddressedNoise, places: Array, out: Array) -> None:
+    """Put at `out[:, places]` the noise of a draw that fell on these cells of its table."""
+    table, outcomes = node.table.reshape(-1, len(node.values)), len(node.values)
+    gumbel = node.kind == "gumbel_max"
+    prior = fresh(node.site, "gumbel", (outcomes,)) if gumbel else fresh(node.site, "uniform", ())
+    if gumbel or len(cells) < len(table):
+        rows = cells // outcomes
+        out[:, places] = noise_given(node.kind, table.take(rows, axis=0), cells - rows * outcomes, prior).T
+    else:  # once for each cell, not for each row
+        low, high = (ends.ravel() for ends in intervals(node.kind, table))
+        _place_within(low, high, np.nextafter(high, 0), cells, prior, places, out[0])
 
 
 @inplace_kernel
-def _filter_and_sample(chain: _Chain, address: Array, key: Any, beliefs: Array, states: Array) -> int:
-    """Draw each episode's states. Returns the first link that has no probability, or -1.
-
-    `beliefs[t + 2]` is scratch space for the chances of the states that step t hands on. Row 0 holds ones.
-    """
-    tables, offsets, widths = chain
-    run, episode, t = address[0], address[1], address[2]
-    for link in range(len(t)):
-        width, depth = widths[link], t[link] + 1
-        if width == 0:
-            continue
-        incoming = widths[link - 1] if depth else 1
-        if offsets[link] < 0 or not _forward(
-            beliefs[depth, :incoming], tables[offsets[link] :], beliefs[depth + 1, :width]
-        ):
-            return link
-        if link + 1 < len(t) and widths[link + 1] and t[link + 1] >= 0:
-            continue
-        for back in range(link, link - depth - 1, -1):
-            belief = beliefs[t[back] + 2, : widths[back]]
-            if len(belief) > 1:
-                if back < link:
-                    ahead = tables[offsets[back + 1] + states[back + 1] * len(belief) :]
-                    for state in range(len(belief)):
-                        belief[state] *= ahead[state]
-                states[back] = _draw(belief, uniform(key, run[back], episode[back], t[back], 0))
-    return -1
-
-
-@inline_kernel
-def _forward(before: Array, matrix: Array, after: Array) -> bool:
-    """Move a belief through one link, and say whether any probability is left."""
-    total = 0.0
-    for handed in range(len(after)):
-        row, chance = matrix[handed * len(before) :], 0.0
-        for got in range(len(before)):
-            chance += before[got] * row[got]
-        after[handed] = chance
-        total += chance
-    for handed in range(len(after)):
-        after[handed] *= 1 / total
-    return total > 0
-
-
-@inline_kernel
-def _draw(weights: Array, level: float) -> int:
-    for state in range(1, len(weights)):
-        weights[state] += weights[state - 1]
-    drawn = 0
-    for state in range(len(weights)):
-        drawn += weights[state] < level * weights[len(weights) - 1]
-    return drawn
+def _place_within(low: Array, high: Array, top: Array, cells: Array, prior: Array, places: Array, out: Array) -> None:
+    for row, cell in enumerate(cells):
+        out[places[row]] = min(low[cell] + (high[cell] - low[cell]) * prior[row], top[cell])

@@ -74,11 +74,6 @@ class History:
         """Each row's intent among finite arms, where it was seen or acted on, and otherwise -1."""
         return np.where(self.natural, self.action, -1 if self.intent is None else self.intent)
 
-    @property
-    def shows_intent(self) -> bool:
-        """Whether any row says what its intent was."""
-        return self.intent is not None or bool(self.natural.any())
-
     def take(self, episodes: Array) -> "History":
         """Some of the episodes, in any order and with any repeats."""
         lengths = self.lengths[episodes]

@@ -4,15 +4,19 @@ It is bucket elimination (Dechter, 1999) with the evidence as a batch axis. A fa
 combination of the known values that it reads, not one for each row, so a long log costs little more than its draws.
 """
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.envs.replay.evidence import FLAG
 from woulda.scm_core.finite.distinct import distinct
-from woulda.scm_core.finite.elimination import TooWideError, contract, plan
+from woulda.scm_core.finite.elimination import TooWideError, align, plan
 from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.kernels.assembler import Assembler
 from woulda.scm_core.kernels.program import STEP, execute
@@ -30,46 +34,98 @@ class Factor(NamedTuple):
     key: Array
 
 
+class Tables:
+    """A `network` in which no node reads a mere copy of another, so that a copy costs no table of its own.
+
+    Its node `FLAG` says whether the variable `flag` is other than 0, or is 1 if there is none.
+    """
+
+    def __init__(self, network: Network, flag: str | None) -> None:
+        truth = (network.values[flag] != 0).astype(np.int32) if flag else np.array(1, np.int32)
+        self.network = copy.copy(network)
+        self.network.nodes = nodes = {**network.nodes, FLAG: Node("table", np.arange(2), (flag,) * bool(flag), truth)}
+        self.originals: dict[str, str] = {}
+        self._inverses: dict[str, Array] = {}
+        for name, node in nodes.items():
+            nodes[name] = node = self._reading_originals(node)
+            if node.kind == "table" and len(node.parents) == 1:
+                sound = np.flatnonzero(node.table >= 0)
+                if np.array_equal(node.table, np.arange(len(node.values))):
+                    self.originals[name] = node.parents[0]
+                if len(np.unique(node.table[sound])) == len(sound):
+                    self._inverses[name] = np.zeros(len(node.values), np.int32)
+                    self._inverses[name][node.table[sound]] = sound
+
+    def deduce(self, known: Mapping[str, Array], inputs: bool) -> dict[str, Array]:
+        """A known one-to-one function of one node makes that node known, if it is no input or `inputs` is set."""
+        codes, nodes = dict(known), self.network.nodes
+        for name, inverse in reversed(self._inverses.items()):
+            (parent,) = nodes[name].parents
+            if name in codes and parent not in codes and (inputs or nodes[parent].kind != "input"):
+                codes[parent] = codes[name] if name in self.originals else inverse.take(codes[name])
+        return codes
+
+    def _reading_originals(self, node: Node) -> Node:
+        read = [self.originals.get(parent, parent) for parent in node.parents]
+        parents = tuple(dict.fromkeys(read))
+        if len(parents) == len(read):
+            return replace(node, parents=parents)
+        grid = np.indices(self.network.sizes(parents), sparse=True)
+        return replace(node, parents=parents, table=node.table[tuple(grid[parents.index(name)] for name in read)])
+
+
 class Stage:
     """Rows of a network in which the nodes in `known` are at these positions.
 
-    The rows fall into distinct cases: `case[row]`. With all else summed out, `link.table[incoming, outgoing, key]` is
-    proportional to the probability of a case's evidence and of the hidden state that it hands on, given the one that
-    it got. A case that is not `possible` has no probability under any hidden state.
+    The hidden state has a `lasting` part, which a step hands on as it got it, and parts that come in and go out. The
+    rows fall into distinct cases: `case[row]`. With all else summed out, `link.table[lasting, incoming, outgoing, key]`
+    is proportional to the probability of a case's evidence and of the state that it hands on, given the one that it
+    got. A case that is not `possible` has no probability under any hidden state.
     """
 
     def __init__(
-        self, network: Network, known: Mapping[str, Array], rows: int, incoming: Sequence[str], outgoing: Sequence[str]
+        self,
+        tables: Tables,
+        known: Mapping[str, Array],
+        rows: int,
+        lasting: Sequence[str],
+        incoming: Sequence[str],
+        outgoing: Sequence[str],
     ) -> None:
-        self.network, self.incoming, self.outgoing = network, incoming, outgoing
+        self.network = network = tables.network
         self.case, first = distinct(list(known.values()), network.sizes(known), rows)
-        self.codes = {name: codes[first] for name, codes in known.items()}
+        self.codes = tables.deduce({name: codes.take(first) for name, codes in known.items()}, inputs=False)
         self.possible = np.ones(len(first), bool)
-        self._needed = network.ancestors([*known, *incoming, *outgoing])
-        self._sizes = dict(zip(self._needed, network.sizes(self._needed), strict=True))
+        self.got, self.handed = [*lasting, *incoming], list(lasting)
+        for name in outgoing:
+            original = tables.originals.get(name, name)
+            self.handed.append(name if original in (*self.codes, *self.got, *self.handed) else original)
+        self._ends = (*self.got, *self.handed[len(lasting) :])
+        self._needed = network.ancestors([*known, *self._ends])
         self._buckets: dict[str, Factor] = {}
-        self.link = self._eliminate([factor for name in self._needed if (factor := self._factor(name))])
+        _, table, key = self._eliminate([factor for name in self._needed if (factor := self._factor(name))])
+        shape = [math.prod(network.sizes(names)) for names in (lasting, incoming, outgoing)]
+        self.link = Factor(self._ends, table.reshape(*shape, -1), key)
 
-    def sample(self, ends: Mapping[str, Array], address: Array, seed: int) -> dict[str, tuple[Array, Array]]:
-        """For each draw that the evidence bears on, each row's place in its table and its outcome.
+    def sample(self, ends: Mapping[str, Array], address: Array, seed: int) -> dict[str, Array]:
+        """For each draw that the evidence bears on, each row's cell in its table: its parents, and then its outcome.
 
-        `ends` holds the positions of the incoming and outgoing nodes, and `address` each row's run, episode and step.
+        `ends` holds the positions of the nodes `got` and `handed`, and `address` each row's run, episode and step.
         """
         network, assembler = self._backwards(), Assembler({})
         inputs = {assembler.slot(name): codes for name, codes in {_CASE: self.case, **ends}.items()}
-        draws = {name: node for name in self._needed if (node := self.network.nodes[name]).site}
-        read = [*draws, *(parent for node in draws.values() for parent in node.parents)]
+        draws = {name: (*node.parents, name) for name in self._needed if (node := self.network.nodes[name]).site}
         with np.errstate(invalid="ignore"):  # A bucket's rows of zeros are never reached.
-            assembler.compute(network, network.ancestors(read))
-        for name, node in draws.items():
-            assembler.index({parent: self._sizes[parent] for parent in node.parents}, f"{name}@row")
+            assembler.compute(network, network.ancestors(axis for axes in draws.values() for axis in axes))
+        for name, axes in draws.items():
+            assembler.index(dict(zip(axes, network.sizes(axes), strict=True)), f"{name}@cell")
         assembler.end_stage()
         state, rows = np.empty((assembler.size, len(self.case)), np.int32), len(self.case)
         state[: STEP + 1] = address
         for slot, codes in inputs.items():
             state[slot] = codes
         execute(assembler.program(seed, "posterior"), 0, state, np.empty((3, rows)), state[STEP], rows, None)
-        return {name: (state[assembler.slots[f"{name}@row"]], state[assembler.slots[name]]) for name in draws}
+        return {name: state[assembler.slots[f"{name}@cell"]] for name in draws}
 
     def _factor(self, name: str) -> Factor | None:
         """A node's table, cut down to the evidence. A function of known nodes becomes known itself."""
@@ -77,8 +133,8 @@ class Stage:
         if node.kind == "input":
             return None if name in self.codes else Factor((name,), np.ones((len(node.values), 1)), np.zeros(cases, int))
         axes = (*node.parents, name) if node.site else node.parents
-        if name not in self.outgoing and all(axis in self.codes for axis in axes):
-            found = np.broadcast_to(node.table[tuple(self.codes[axis] for axis in axes)], cases)
+        if name not in self._ends and all(axis in self.codes for axis in axes):
+            found = node.table[tuple(self.codes[axis] for axis in axes)] if axes else np.full(cases, node.table)
             self.possible &= found > 0 if node.site else found == self.codes.setdefault(name, np.maximum(found, 0))
             return None
         given = [axis for axis in (*node.parents, name) if axis in self.codes]
@@ -95,8 +151,8 @@ class Stage:
         return Factor(scope, np.ascontiguousarray(table, float), key)
 
     def _eliminate(self, factors: list[Factor]) -> Factor:
-        ends, pool = (*self.incoming, *self.outgoing), dict(enumerate(factors))
-        order = plan([factor.scope for factor in factors], ends, self._sizes)
+        pool, scopes = dict(enumerate(factors)), tuple(factor.scope for factor in factors)
+        order = _order(scopes, self._ends, tuple(self._needed), self.network.sizes(self._needed))
         for number, (members, scope) in enumerate(order, len(factors)):
             merged = [pool.pop(member) for member in members]
             name = next(each for each in merged[0].scope if each not in scope)
@@ -105,15 +161,14 @@ class Stage:
             largest = message.reshape(-1, message.shape[-1]).max(axis=0)
             self.possible &= largest[bucket.key] > 0
             pool[number] = Factor(scope, message / np.where(largest > 0, largest, 1), bucket.key)
-        _, table, key = self._product([factor for factor in pool.values() if factor.scope], ends)
-        return Factor(ends, table.reshape(math.prod(self.network.sizes(self.incoming)), -1, table.shape[-1]), key)
+        return self._product([factor for factor in pool.values() if factor.scope], self._ends)
 
     def _product(self, factors: list[Factor], scope: tuple[str, ...]) -> Factor:
         counts = [factor.table.shape[-1] for factor in factors]
         key, first = distinct([factor.key for factor in factors], counts, len(self.possible))
         self._require_room(scope, len(first))
-        parts = [((*factor.scope, _KEY), factor.table.take(factor.key[first], axis=-1)) for factor in factors]
-        return Factor(scope, contract(parts, (*scope, _KEY), self._sizes | {_KEY: 1}), key)
+        parts = [align(((*own, _KEY), table.take(at[first], axis=-1)), (*scope, _KEY)) for own, table, at in factors]
+        return Factor(scope, reduce(np.multiply, sorted(parts, key=np.size) or [np.ones(1)]), key)
 
     def _require_room(self, scope: Sequence[str], keys: int) -> None:
         if math.prod(self.network.sizes(scope)) * keys > MAX_CELLS:
@@ -122,7 +177,7 @@ class Stage:
     def _backwards(self) -> Network:
         """The network that draws each hidden node from its bucket, the last one eliminated first."""
         nodes = self.network.nodes
-        inputs = {name: nodes[name].values for name in (*self.incoming, *self.outgoing)}
+        inputs = {name: nodes[name].values for name in self._ends}
         network = Network(System({}, {}), {_CASE: self.possible, **inputs}, {})
         network.nodes |= {name: Node("table", nodes[name].values, (_CASE,), at) for name, at in self.codes.items()}
         for name, (scope, table, key) in reversed(self._buckets.items()):
@@ -130,3 +185,9 @@ class Stage:
             parents = (name + _KEY, *scope[:-1])
             network.nodes[name] = Node("categorical", nodes[name].values, parents, np.moveaxis(table, -1, 0), name)
         return network
+
+
+@lru_cache(maxsize=256)
+def _order(scopes: tuple[Any, ...], keep: tuple[str, ...], names: tuple[str, ...], sizes: tuple[int, ...]) -> Any:
+    """An agent replays the same kinds of step in every round."""
+    return plan(list(scopes), keep, dict(zip(names, sizes, strict=True)))

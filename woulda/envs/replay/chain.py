@@ -1,0 +1,98 @@
+"""Forward filtering and backward sampling of the hidden state (Carter and Kohn, 1994), as a kernel."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.scm_core.philox import uniform
+
+_TINY = 1e-20  # A belief is scaled up once its sum is below this.
+
+
+class Chain(NamedTuple):
+    """The links of episode e run from `first[e]` to `first[e + 1]`, or to one of kind 0.
+
+    A link's table `[lasting, got, handed on]` starts at its offset, which is -1 if it is impossible, and has the shape
+    of its kind. The state that it hands on is an index over its first and last axes.
+    """
+
+    first: Array
+    kinds: Array
+    offsets: Array
+    shapes: Array
+    tables: Array
+
+
+def draw_states(chain: Chain, address: Array, key: Any) -> tuple[Array, int]:
+    """The state that each link hands on, and the first link that has no probability, or else the number of links."""
+    order = np.argsort(np.add.reduceat(chain.offsets, chain.first[:-1]))  # Alike episodes share their filtering.
+    longest, width = np.diff(chain.first).max(), (chain.shapes[:, 0] * chain.shapes[:, 2]).max()
+    states, held = np.zeros(len(chain.kinds), np.int32), np.empty(longest, np.int64)
+    return states, _draw_states(chain, order, address, key, np.ones((longest + 3, width)), held, states)
+
+
+@inplace_kernel
+def _draw_states(chain: Chain, order: Array, address: Array, key: Any, beliefs: Array, held: Array, out: Array) -> int:
+    """`beliefs[depth + 1]` follows the link at that depth, whose offset is `held`. The last two hold running sums."""
+    first, kinds, offsets, shapes, tables = chain
+    failed, valid, sums, final = len(kinds), 0, beliefs[-1], beliefs[-2]
+    for episode in order:
+        start, depth, stale = first[episode], 0, False
+        while start + depth < first[episode + 1] and kinds[start + depth]:
+            offset, shape = offsets[start + depth], shapes[kinds[start + depth]]
+            if depth >= valid or held[depth] != offset:
+                held[depth], valid, stale = offset, depth, True
+                if offset < 0 or not _forward(beliefs[depth], tables[offset:], shape, beliefs[depth + 1]):
+                    failed = min(failed, start + depth)
+                    break
+                valid += 1
+            depth += 1
+        if start + depth >= failed:
+            continue
+        run, number, link = address[0, episode], address[1, episode], start + depth - 1
+        width = shapes[kinds[link], 0] * shapes[kinds[link], 2]
+        if stale or valid != depth:
+            valid, total = depth, 0.0
+            for state in range(width):
+                total += beliefs[depth, state]
+                final[state] = total
+        out[link] = _bisect(final, width, uniform(key, run, number, depth, 0) * final[width - 1])
+        block, handed = divmod(out[link], shapes[kinds[link], 2])
+        for back in range(depth - 1, 0, -1):
+            _, incoming, outgoing = shapes[kinds[start + back]]
+            column, total = tables[offsets[start + back] + block * incoming * outgoing + handed :], 0.0
+            for got in range(incoming):
+                total += beliefs[back, block * incoming + got] * column[got * outgoing]
+                sums[got] = total
+            level, handed = uniform(key, run, number, back, 0) * total, 0
+            for got in range(incoming):
+                handed += sums[got] < level
+            out[start + back - 1] = block * incoming + handed
+    return failed
+
+
+@inline_kernel
+def _forward(before: Array, table: Array, shape: Array, after: Array) -> bool:
+    """Move a belief through one link, and say whether any probability is left."""
+    blocks, incoming, outgoing, total = np.uint32(shape[0]), np.uint32(shape[1]), np.uint32(shape[2]), 0.0
+    for block in range(blocks):
+        for handed in range(outgoing):
+            chance = 0.0
+            for got in range(block * incoming, (block + np.uint32(1)) * incoming):
+                chance += before[got] * table[got * outgoing + handed]
+            after[block * outgoing + handed] = chance
+            total += chance
+    for state in range(blocks * outgoing if total < _TINY or total > 1 else 0):
+        after[state] *= 1 / total
+    return total > 0
+
+
+@inline_kernel
+def _bisect(sums: Array, count: int, level: float) -> int:
+    low, high = 0, count - 1
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if sums[middle] < level else (low, middle)
+    return low
