@@ -3,6 +3,7 @@
 import difflib
 import importlib
 from collections.abc import Iterable
+from numbers import Integral
 from types import ModuleType
 
 _MOST_LISTED = 12
@@ -44,6 +45,19 @@ def suggest(given: object, known: Iterable[object]) -> str:
     nearest = difflib.get_close_matches(str(given).lower()[:200], folded, n=1)
     hint = f"Did you mean {folded[nearest[0]]!r}? " if nearest else ""
     return f"{hint}Choose from {listing(choices)}."
+
+
+def printable(text: object) -> str:
+    """A user's text on one line, with nothing in it that a terminal would obey."""
+    return "".join(char if char.isprintable() else " " for char in str(text))
+
+
+def whole(name: str, value: object, most: int | None = None, least: int = 1) -> int:
+    """`value`, which a user gave as `name`, if it is a whole number in this range."""
+    if isinstance(value, int | Integral) and least <= int(value) and (most is None or int(value) <= most):
+        return int(value)
+    allowed = f", {least} or more" if most is None else f" from {least} to {most:,}"
+    raise WouldaError(f"{name} must be a whole number{allowed}, not {value!r:.60}.")
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from woulda.errors import printable
 from woulda.experiments.commands import Model, Set, parse_assignments
 
 if TYPE_CHECKING:
@@ -86,4 +87,4 @@ def _optima(optimum: dict[str, Any]) -> list[str]:
 def _cut(line: str) -> str:
     """One line of bounded length, with nothing in it that a terminal would obey."""
     shown = " ".join(line.split()) if "\n" in line else line.rstrip()
-    return "".join(c if c.isprintable() else " " for c in shown[:_WIDTH]) + " ..." * (len(shown) > _WIDTH)
+    return printable(shown[:_WIDTH]) + " ..." * (len(shown) > _WIDTH)

@@ -16,7 +16,7 @@ from woulda.arrays import Array
 from woulda.envs.logs.acting import playable, written
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import Episodes, rollout
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, whole
 from woulda.experiments.plots import style
 from woulda.experiments.results.tables import number
 from woulda.saving import write_whole
@@ -74,8 +74,7 @@ def animate(
     problem = problem if isinstance(problem, Problem) else Problem.load(problem)
     if not problem.sequential:
         raise WouldaError(f"An episode of {problem.name!r} is a single step. Animate a sequential problem.")
-    if not isinstance(steps, int | np.integer) or not 1 <= steps <= MAX_STEPS:
-        raise WouldaError(f"steps must be a whole number from 1 to {MAX_STEPS}, not {steps!r:.60}.")
+    steps = whole("steps", steps, MAX_STEPS)
     played, sees = playable(policy, problem.arms, problem.observations, problem.reveals_intent)
     names = tuple(dict.fromkeys(["t", *map(previous, problem.scm.carried), *problem.scm.noise, *problem.scm.equations]))
     episode = rollout(problem, played, [0], resolve_seed(seed), intent=sees, record=names, time_limit=steps)

@@ -19,7 +19,7 @@ import matplotlib.figure
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, printable, suggest
 from woulda.saving import write_whole
 
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK, GREY = COLOURS = (
@@ -69,8 +69,7 @@ def plain(text: object, width: int = 60) -> str:
     >>> print(plain("$x_1$"))
     \\$x_1\\$
     """
-    printable = "".join(char if char.isprintable() else " " for char in str(text))
-    return textwrap.fill(printable, width, max_lines=3, placeholder=" ...").replace("$", r"\$")
+    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ...").replace("$", r"\$")
 
 
 def panels(count: int = 1, columns: int = 3, size: tuple[float, float] | None = None) -> tuple[Figure, list[Axes]]:

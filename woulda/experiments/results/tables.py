@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from woulda.envs.logs.spreadsheets import guarded
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, printable, suggest
 from woulda.saving import write_whole
 
 _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
@@ -69,8 +69,7 @@ def texts(table: pl.DataFrame) -> list[list[str]]:
     """The header and the rows, each cell as one line of printable text."""
 
     def text(value: Any) -> str:
-        shown = "" if value is None else number(value) if isinstance(value, float) else str(value)
-        return "".join(char if char.isprintable() else " " for char in shown)
+        return "" if value is None else number(value) if isinstance(value, float) else printable(value)
 
     return [[text(value) for value in row] for row in [table.columns, *table.iter_rows()]]
 

@@ -14,7 +14,7 @@ from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue
 from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
 from woulda.experiments.results.cell import Cell, titled
 from woulda.experiments.results.manifest import Mishap
@@ -72,7 +72,7 @@ def _add_part(grid: Grid, part: Part, experiment: Experiment) -> None:
         model, model_source = _granted_model(part.model, problem, experiment.folder)
         label = _problem_label(form, forms, problem)
         for sizes in _points({**sweep.get("logs", {}), **sweep.get("", {})}):
-            steps = _steps(sizes.get("steps", part.steps), place)
+            steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), MAX_STEPS)
             logs = log_sizes(part.logs, _options({key: n for key, n in sizes.items() if key != "steps"}), place)
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
@@ -212,12 +212,6 @@ def _by_owner(
             raise WouldaError(f"{place}: {key!r} must read OWNER.PARAMETER. For the owner: {suggest(owner, owners)}")
         grouped.setdefault(owner, {})[key] = values
     return grouped
-
-
-def _steps(steps: Any, place: str) -> int:
-    if not isinstance(steps, int) or not 1 <= steps <= MAX_STEPS:
-        raise WouldaError(f"{place}, sweep: steps must be whole numbers from 1 to {MAX_STEPS:,}, not {steps!r}.")
-    return steps
 
 
 def _count(lists: Mapping[str, list[Any]]) -> int:

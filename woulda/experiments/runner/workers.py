@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 import sys
 import threading
 import time
@@ -14,16 +13,16 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
 
-from woulda.errors import WouldaError, import_extra
+from woulda.errors import WouldaError
 from woulda.experiments.play import Setting, play
 from woulda.experiments.results.blocks import Block, missing
 from woulda.experiments.results.cell import Cell, version
 from woulda.experiments.results.store import Folder, Store
+from woulda.experiments.runner import cluster
 from woulda.experiments.runner.progress import Bar
 
 _WORTH_WORKERS = 10.0  # seconds of work left; starting workers takes about two
 _ENOUGH_CELLS_A_WORKER = 16
-_SCHEDULER_GONE = "The cluster's scheduler is gone. Finished blocks are safe: run the experiment again."
 
 
 class Failure(NamedTuple):
@@ -96,42 +95,12 @@ class _Job:
                 "run the experiment again with fewer jobs."
             ) from error
 
-    def on_cluster(self, cluster: Any) -> None:
-        distributed = import_extra("distributed", "cluster", "Running on a cluster")
-        # Dask logs a traceback for each lost connection, which is reported here instead.
-        with _silenced("distributed"), _silenced("distributed.client"):
-            try:
-                client = distributed.Client(cluster, set_as_default=False)
-            except (OSError, ValueError, TypeError) as error:
-                raise WouldaError(f"No Dask scheduler answers at {cluster!r} ({error}). Check its address.") from error
-            with client:
-                try:
-                    self._collect(self._gather(client, distributed.as_completed(loop=client.loop)))
-                except Exception as error:
-                    if client.status == "running":
-                        raise
-                    raise WouldaError(_SCHEDULER_GONE) from error
+    def on_cluster(self, address: Any) -> None:
+        def lost(arguments: tuple[Any, ...], error: Exception) -> tuple[_Task, Failure]:
+            return arguments[1], Failure(f"The cluster could not play it: {error!r}", traceback.format_exc())
 
-    def _gather(self, client: Any, running: Any) -> Iterator[tuple[_Task, Block | Failure]]:
-        """Keep a few blocks waiting for each thread. The scheduler moves a dead worker's blocks to another."""
-        threads = max(1, sum(client.nthreads().values()))
-        packed = self._packed(threads)
-        tasks: dict[Any, _Task] = {}
-        while True:
-            for arguments in itertools.islice(packed, max(256, 4 * threads) - len(tasks)):
-                future = client.submit(_play_packed, *arguments, pure=False)
-                tasks[future] = arguments[1]
-                running.add(future)
-            if not tasks:
-                return
-            future = next(running)
-            task = tasks.pop(future)
-            try:
-                yield future.result()
-            except Exception as error:
-                if client.status != "running":
-                    raise
-                yield task, Failure(f"The cluster could not play it: {error!r}", traceback.format_exc())
+        with cluster.connected(address) as client:
+            self._collect(cluster.outcomes(client, _play_packed, self._packed(cluster.threads(client)), lost))
 
     def _tasks(self, workers: int) -> Iterator[_Task]:
         """The blocks still to play, of a size that is a power of two. Few cells are cut finer, to keep workers busy."""
@@ -174,17 +143,6 @@ def _largest_block(setting: Setting, leaves: bool) -> int:
     if setting.problem.simulator:
         return min(setting.agent.batch, 16)
     return setting.agent.batch * (4 if leaves and setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
-
-
-@contextlib.contextmanager
-def _silenced(library: str) -> Iterator[None]:
-    logger = logging.getLogger(library)
-    level = logger.level
-    logger.setLevel(logging.CRITICAL + 1)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
 
 
 def _cores() -> int:

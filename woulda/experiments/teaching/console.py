@@ -9,9 +9,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from woulda.envs.problem import Problem
-from woulda.errors import WouldaError, listing, suggest
+from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.experiments.results.tables import number
-from woulda.experiments.teaching.debrief import printable
 from woulda.experiments.teaching.game import Game, assignments
 from woulda.scm_core.noise import resolve_seed
 
@@ -124,8 +123,9 @@ def _converse(game: Game) -> None:
 def _ask(game: Game) -> int | None:
     """The next action, or None to stop. A slip costs no turn."""
     step = f", step {game.t + 1}" if game.problem.sequential else ""
-    lines = [f"\nRound {game.finished_rounds + 1} of {game.rounds}{step}", *filter(None, [game.scene])]
-    print(printable("\n".join(lines)))
+    print(f"\nRound {game.finished_rounds + 1} of {game.rounds}{step}")
+    for line in game.scene.splitlines():
+        print(printable(line))
     gut = "" if game.gut is None else f"Your gut says {game.labels[game.gut]}. "
     while True:
         text = input(printable(f"{gut}Your choice: ")).strip()

@@ -3,7 +3,7 @@
 import math
 import textwrap
 
-from woulda.errors import listing
+from woulda.errors import listing, printable
 from woulda.experiments.results.tables import frame, number, to_terminal
 from woulda.experiments.teaching.game import Game
 
@@ -17,11 +17,6 @@ def debrief(game: Game) -> str:
         return "You made no choice, so there is nothing to score."
     again = f"The seed {game.seed} brings the same luck again."
     return "\n\n".join([_optima(game), _same_luck(game), _steps(game), _causes(game), again])
-
-
-def printable(text: str) -> str:
-    """Text with nothing in it that a terminal would obey."""
-    return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
 
 
 def _paragraph(text: str) -> str:

@@ -12,7 +12,7 @@ from woulda.envs.logs.acting import arm_values
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import Simulator, simulate
 from woulda.envs.truth.base import MAX_TEST_STEPS
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, whole
 from woulda.experiments.results.tables import frame
 
 MAX_ROUNDS = 10_000
@@ -42,9 +42,8 @@ class Game:
     def __init__(self, problem: Problem, rounds: int | None, seed: int) -> None:
         if not len(problem.arms):
             raise WouldaError(f"{problem.name!r} has continuous actions. Play a problem with a finite set of them.")
-        self.rounds = (1 if problem.sequential else _BANDIT_ROUNDS) if rounds is None else rounds
-        if not isinstance(self.rounds, int | np.integer) or not 1 <= self.rounds <= MAX_ROUNDS:
-            raise WouldaError(f"rounds must be a whole number from 1 to {MAX_ROUNDS:,}, not {rounds!r:.60}.")
+        usual = 1 if problem.sequential else _BANDIT_ROUNDS
+        self.rounds = whole("rounds", usual if rounds is None else rounds, MAX_ROUNDS)
         self.problem, self.seed, self.moves, self.finished_rounds = problem, seed, list[Move](), 0
         self.labels = [str(value) for value in arm_values(problem.arms)]
         self.hidden = _hidden_causes(problem)
