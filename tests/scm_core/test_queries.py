@@ -98,7 +98,9 @@ def test_the_kernel_agrees_with_plain_elimination(seed):
         first, second, *rest = rng.sample(list(sizes), 7)
         event, forced, *seen = (f"{name}={rng.randrange(sizes[name])}" for name in rest)
         text = f"P({first}, {event}, {second} | do({forced}), {', '.join(seen)})"
-        assert scm.query(text).value == close(ask(scm, text, 1, 0, once=True).value)
+        ranges = text.replace(event, event.replace("=", "<=")).replace(seen[0], seen[0].replace("=", " >= "))
+        for each in (text, ranges):
+            assert scm.query(each).value == close(ask(scm, each, 1, 0, once=True).value)
 
 
 @pytest.mark.parametrize(
@@ -172,7 +174,7 @@ def test_fractions_match_to_within_rounding():
 
 
 def test_labels_need_no_quotes_and_compare_in_their_order():
-    for condition in ["dose=high", "dose == 'high'", 'dose="high"', "dose > low", "not dose=low"]:
+    for condition in ["dose=high", "dose == 'high'", 'dose="high"', "dose > low", "dose != low", "not dose=low"]:
         assert exactly(DOSE, f"P(Y=1 | {condition})") == 0.5
     assert exactly(DOSE, "E[Y[dose=high] - Y[dose='low']]") == close(0.4)
 
@@ -184,6 +186,7 @@ def test_labels_need_no_quotes_and_compare_in_their_order():
         ("P(Y=1 | do(dose=hgih))", "Did you mean 'high'"),
         ("P(Y=1 | dos=high)", "Did you mean 'dose'"),
         ("P(Y=1 | do(Y=7))", "7 is not a value of Y"),
+        ("P(Y=1 | do(dose != low))", "Write NAME=VALUE"),
         ("P(Y=1 | dose)", "gives no value"),
         ("E[dose]", "needs numbers"),
         ("P(do(Y=1))", "after the bar"),

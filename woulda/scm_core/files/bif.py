@@ -1,12 +1,16 @@
 """Bayesian networks in the Interchange Format (Cozman, 1998), as bnlearn, pgmpy and pyAgrum write it."""
 
+import bisect
+import contextlib
 import itertools
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from pydantic_core import SchemaValidator, ValidationError, core_schema
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
@@ -23,9 +27,11 @@ MAX_PARENTS = 20
 
 _COMMENT = re.compile(r'("[^"\n]*+")|(?<![^\s;{}])(?://[^\n]*+|/\*.*?(?:\*/|\Z))', re.DOTALL)
 _PROPERTY = re.compile(r'()(?<=[;{])\s*+property\s++(?![,}])(?:"[^"\n]*+"|[^;])*+;?')
-_BLOCK = re.compile(r"\s*+(network|variable|probability)\b([^{}]*+)\{((?:[^{}]++|\{[^{}]*+\})*+)\}[\s;]*+")
-_STATES = re.compile(r"\s*+type\s++discrete\s*+\[\s*+(\d{1,9})\s*+\]\s*+\{([^{}]*+)\}[\s;]*+")
+_BLOCK = re.compile(r"\s*+(network|variable|probability)\b([^{}]*+)\{([^}]*+)\}[\s;]*+(\}?)[\s;]*+")
+_STATES = re.compile(r"\s*+type\s++discrete\s*+\[\s*+(\d{1,9})\s*+\]\s*+\{(.*)", re.DOTALL)
+_ROW = re.compile(r"(\([^;]*\)|[^\s;]++)([^;]*+)[\s;]*+")
 _ITEM = re.compile(r'"([^"]*+)"|([^\s,]++)')
+_FLOATS = SchemaValidator(core_schema.list_schema(core_schema.float_schema(), fail_fast=True))  # `float` is slower.
 
 
 def read_bif(path: Path) -> SCM:
@@ -65,7 +71,7 @@ def _read_blocks(text: str) -> tuple[dict[str, list[str]], dict[str, tuple[list[
             blocks[name] = parents, body
     if not 0 < len(states) <= MAX_VARIABLES:
         raise WouldaError(f"It declares {len(states):,} variables. A network needs from 1 to {MAX_VARIABLES:,}.")
-    for name in [*blocks, *(parent for parents, _ in blocks.values() for parent in parents), *states]:
+    for name in [*blocks, *[parent for parents, _ in blocks.values() for parent in parents], *states]:
         if name not in states:
             raise WouldaError(f"A probability block names {name!r:.60}, which is not declared. {suggest(name, states)}")
         if name not in blocks:
@@ -79,60 +85,94 @@ def _blocks(text: str) -> Iterator[tuple[str, ...]]:
     text, at = text.rstrip(), 0
     while at < len(text):
         block = _BLOCK.match(text, at)
-        if not block:
+        if not block or block[3].count("{") != len(block[4]):  # Only the list of states has braces of its own.
             line = text.count("\n", 0, len(text) - len(text[at:].lstrip())) + 1
             raise WouldaError(
                 f"Cannot read line {line}, {text[at : at + 200].strip()!r:.50}. BIF is a list of network, variable and "
                 "probability blocks, each closed by a brace."
             )
         at = block.end()
-        yield block.groups()
+        yield block.group(1, 2, 3)
 
 
 def _items(text: str, count: int = 0) -> list[str]:
     """Names, apart by commas or else by spaces. A `count` of 1 tells one name with spaces from several."""
     if '"' not in text and ("," in text or count == 1):
-        return [item.strip() for item in text.split(",") if item.strip()]
+        return list(filter(None, map(str.strip, text.split(","))))
     return [within or bare for within, bare in _ITEM.findall(text)]
 
 
 def _read_table(name: str, parents: list[str], body: str, states: dict[str, list[str]], room: int) -> Array:
-    """The probabilities, with one axis for each parent and then the variable's own. Rows go by their labels."""
-    sizes, width = [len(states[parent]) for parent in parents[: MAX_PARENTS + 1]], len(states[name])
-    if len(parents) > MAX_PARENTS or math.prod(sizes) * width > room or len(set(parents)) < len(parents):
+    """The probabilities, a row for each case of the parents. Rows go by their labels, in whatever order they stand."""
+    labels, width = [states[parent] for parent in parents[: MAX_PARENTS + 1]], len(states[name])
+    count = math.prod(map(len, labels))
+    if len(parents) > MAX_PARENTS or count * width > room or len(set(parents)) < len(parents):
         raise WouldaError(
             f"{name} repeats a parent, or is past the limits of {MAX_PARENTS} parents and {room:,} cells."
         )
-    rows: dict[tuple[str, ...] | str, list[str]] = {}
-    for statement in filter(None, map(str.strip, body.split(";"))):
-        if statement[0] == "(":
-            labels, _, numbers = statement[1:].rpartition(")")
-            key: tuple[str, ...] | str = tuple(_items(labels, len(parents)))
-        else:
-            key, numbers = [*statement.split(None, 1), ""][:2]
+    found = _ROW.findall(body)
+    if len(found) == 1 and found[0][0] == "table" and len(words := _words(found[0][1])) == count * width:
+        return _numbers(name, words).reshape(width, count).T  # Its own state changes slowest.
+    cases = list(map(", ".join, itertools.product(*labels)))
+    listed = _in_order(name, found, cases, len(parents))
+    words = _words(" ; ".join([*listed, ""]))
+    if words[width :: width + 1] != [";"] * count or len(words) != count * (width + 1):
+        case = next(case for case, row in zip(cases, listed, strict=True) if len(_words(row)) != width)
+        raise WouldaError(f"The table of {name} needs {width} probabilities for ({case}). List them.")
+    del words[width :: width + 1]
+    return _numbers(name, words).reshape(count, width)
+
+
+def _in_order(name: str, found: list[tuple[str, str]], cases: list[str], parents: int) -> list[str]:
+    """The text of each case's numbers."""
+    rows = dict(found)
+    with contextlib.suppress(KeyError):  # Most files list every case once, and spell it as `cases` does.
+        if len(found) == len(cases):
+            return [rows.pop(f"({case})") for case in cases]
+    rows = {}
+    for key, numbers in found:
+        key = f"({', '.join(_items(key[1:-1], parents))})" if key[0] == "(" else key
         if key in rows:
-            raise WouldaError(f"The table of {name} lists {key!r:.80} twice. Remove one.")
-        rows[key] = numbers.replace(",", " ").split()
-    if list(rows) == ["table"] and len(rows["table"]) == math.prod(sizes) * width:  # Its own state changes slowest.
-        return _probabilities(name, rows["table"]).reshape(width, -1).T.reshape(*sizes, width)
-    default = rows.pop("default", None)
-    cases = list(itertools.product(*(states[parent] for parent in parents)))
-    listed = [rows.pop(case, default) for case in cases]
+            raise WouldaError(f"The table of {name} lists {key:.80} twice. Remove one.")
+        rows[key] = numbers
+    default = rows.pop("default", "")
+    listed = [rows.pop(f"({case})", default) for case in cases]
     if rows:
         raise WouldaError(
             f"The table of {name} has the row {next(iter(rows))!r:.80}, which fits no case. Check its labels."
         )
-    for case, row in zip(cases, listed, strict=True):
-        if row is None or len(row) != width:
-            raise WouldaError(f"The table of {name} needs {width} probabilities for ({', '.join(case)}). List them.")
-    return _probabilities(name, listed).reshape(*sizes, width)
+    return listed
 
 
-def _probabilities(name: str, numbers: object) -> Array:
+def _words(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _numbers(name: str, words: list[str]) -> Array:
     try:
-        return np.array(numbers, float)
-    except ValueError as error:
-        raise WouldaError(f"In the table of {name}: {error!s:.100}. Write numbers such as 0.25.") from None
+        return np.fromiter(_FLOATS.validate_python(words), float, len(words))
+    except ValidationError as error:
+        word = error.errors()[0]["input"]
+        raise WouldaError(f"The table of {name} holds {word!r:.60}. Write numbers such as 0.25.") from None
+
+
+def _normalised(tables: dict[str, Array]) -> dict[str, Array]:
+    """Each table with its rows checked, and scaled to sum to 1. All tables of one width are handled together."""
+    scaled = {}
+    for width in sorted({table.shape[1] for table in tables.values()}):
+        alike = {name: table for name, table in tables.items() if table.shape[1] == width}
+        rows = np.concatenate(list(alike.values()))
+        ends = list(itertools.accumulate(map(len, alike.values()), initial=0))
+        with np.errstate(all="ignore"):
+            total = rows.cumsum(axis=1)[:, -1:]
+        sound = (rows >= 0) & (np.abs(total - 1) <= SUM_TOLERANCE)
+        if not sound.all():
+            at = sound.argmin() // width
+            name, row = list(alike)[bisect.bisect(ends, at) - 1], rows[at].tolist()
+            raise WouldaError(f"The table of {name} has the row {row!r:.80}. Make it non-negative, and sum to 1.")
+        rows /= total
+        scaled |= {name: rows[start:end] for name, start, end in zip(alike, ends, ends[1:], strict=False)}
+    return scaled
 
 
 def _model(title: str, states: dict[str, list[str]], parents: dict[str, list[str]], tables: dict[str, Array]) -> SCM:
@@ -140,30 +180,21 @@ def _model(title: str, states: dict[str, list[str]], parents: dict[str, list[str
     prefix = "p_"
     while any(name.startswith(prefix) for name in states):
         prefix = f"p{prefix}"
-    values = {
-        name: list(range(len(labels))) if all(label == str(at) for at, label in enumerate(labels)) else labels
-        for name, labels in states.items()
-    }
+    scaled, index = _normalised(tables), {name: f"[{quoted(name)}]" for name in states}
+    values: dict[str, list[Any]] = {}
+    constants, equations, nodes = {}, {}, {}
+    for name, labels in states.items():
+        numbered = labels[0] == "0" and labels == list(map(str, range(len(labels))))
+        values[name] = list(range(len(labels))) if numbered else labels
+        shape = [len(states[each]) for each in (*parents[name], name)]
+        constants[prefix + name] = tables[name].reshape(shape)
+        constants[prefix + name].setflags(write=False)
+        equations[name] = f"categorical({quoted(prefix + name)}{''.join(map(index.__getitem__, parents[name]))})"
+        table = scaled[name].reshape(shape)
+        nodes[name] = Node("categorical", np.array(values[name]), tuple(parents[name]), table, f"{name}#0")
     network = Network(System({}, {}), {}, {})
-    for name in causal_order(parents, "The variables form"):
-        table = tables[name]
-        total = table.cumsum(axis=-1)[..., -1:]
-        if not (table.min() >= 0 and np.abs(total - 1).max() <= SUM_TOLERANCE):
-            row = table[~((table >= 0) & (np.abs(total - 1) <= SUM_TOLERANCE)).all(axis=-1)][0].tolist()
-            raise WouldaError(f"The table of {name} has the row {row!r:.80}. Make it non-negative, and sum to 1.")
-        table.flags.writeable = False
-        network.values[name] = np.array(values[name])
-        network.nodes[name] = Node(
-            "categorical", network.values[name], tuple(parents[name]), table / total, f"{name}#0"
-        )
+    network.nodes = {name: nodes[name] for name in causal_order(parents, "The variables form")}
+    network.values = {name: node.values for name, node in network.nodes.items()}
     return SCM.from_network(
-        network,
-        name=title,
-        constants={prefix + name: tables[name] for name in states},
-        values=values,
-        equations={
-            name: f"categorical({quoted(prefix + name)}{''.join(f'[{quoted(parent)}]' for parent in parents[name])})"
-            for name in states
-        },
-        coupling=UNKNOWN,
+        network, name=title, constants=constants, values=values, equations=equations, coupling=UNKNOWN
     )

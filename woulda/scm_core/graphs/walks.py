@@ -55,17 +55,26 @@ def causal_order(parents: Mapping[str, Collection[str]], subject: str) -> tuple[
     places = {name: place for place, name in enumerate(names)}
     if all(places.get(parent, -1) < place for place, name in enumerate(names) for parent in parents[name]):
         return tuple(names)
-    sorter, ready, order = graphlib.TopologicalSorter(parents), list[tuple[int, str]](), []
+    waiting = [0] * len(names)
+    children: list[list[int]] = [[] for _ in names]
+    for place, name in enumerate(names):
+        for parent in parents[name]:
+            if parent in places:
+                waiting[place] += 1
+                children[places[parent]].append(place)
+    ready, order = [place for place, count in enumerate(waiting) if not count], []
+    while ready:
+        place = heapq.heappop(ready)
+        order.append(names[place])
+        for child in children[place]:
+            waiting[child] -= 1
+            if not waiting[child]:
+                heapq.heappush(ready, child)
     try:
-        sorter.prepare()
+        graphlib.TopologicalSorter(parents if len(order) < len(names) else {}).prepare()
     except graphlib.CycleError as error:
         raise WouldaError(
             f"{subject} a cycle: {' -> '.join(error.args[1][:30])}. Remove one of these dependences, or write prev(V) "
             "for an effect that takes a step."
         ) from None
-    while sorter.is_active():
-        for name in sorter.get_ready():
-            heapq.heappush(ready, (places.get(name, -1), name))
-        order.append(heapq.heappop(ready)[1])
-        sorter.done(order[-1])
-    return tuple(name for name in order if name in places)
+    return tuple(order)

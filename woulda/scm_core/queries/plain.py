@@ -1,9 +1,12 @@
-"""The short way for the commonest question: one world, finite variables, and nothing but `NAME` and `NAME=VALUE`.
+"""The short way for the commonest question: one world, and finite variables, each alone or compared with one of its values.
 
 It reads no expression and copies no equation. Whatever it cannot answer, errors included, it leaves to the general way.
 """
 
+import itertools
 import math
+import operator
+import re
 import weakref
 
 import numpy as np
@@ -13,12 +16,16 @@ from woulda.scm_core.finite.elimination import factor_of
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.queries.answer import Answer, distribution, impossible, moment, tidy
 from woulda.scm_core.queries.exact import METHOD
-from woulda.scm_core.queries.text import Question
+from woulda.scm_core.queries.text import ASSIGNMENT, Question
 
 MAX_NODES = 8192
 MAX_CELLS = 2**22  # of all of a network's tables
 _FEW_CELLS = 4096  # A joint table of this size is summed directly, so a small model compiles nothing.
 _ALL = slice(None)
+_ITEM = re.compile(r"(\w++)\s*+(?:([<>=!]?=|[<>])\s*+(.+))?")
+_TESTS = {"!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+Choice = int | list[bool] | None  # one position, some positions, or a variable as a whole
 
 _packed: "weakref.WeakKeyDictionary[Network, _Packed]" = weakref.WeakKeyDictionary()
 
@@ -36,28 +43,36 @@ class _Packed:
         self.spellings: dict[int, dict[str, int]] = {}
         self.has_faults = any(node.faults for node in nodes.values())
         self.small = len(nodes) < 30 and math.prod(map(len, self.values)) <= _FEW_CELLS
-        factors = [factor_of(name, node) for name, node in nodes.items()]
-        self.factors = [([numbers[name] for name in scope], table) for scope, table in factors]
-        links = np.cumsum([0, *(len(scope) for scope, _ in factors)])
-        offsets = np.cumsum([0, *(table.size for _, table in factors)])
-        self.nodes = np.column_stack([list(map(len, self.values)), links[:-1], links[1:], offsets[:-1]])
-        self.scopes = np.array([number for scope, _ in self.factors for number in scope], np.int64)
-        self.tables = np.concatenate([np.empty(0), *(table.ravel() for _, table in factors)])
+        self.factors = [([numbers[n] for n in scope], table) for scope, table in map(factor_of, nodes, nodes.values())]
+        if not self.small:
+            links = [0, *itertools.accumulate(len(scope) for scope, _ in self.factors)]
+            offsets = [0, *itertools.accumulate(table.size for _, table in self.factors)]
+            self.nodes = np.array([list(map(len, self.values)), links[:-1], links[1:], offsets[:-1]]).T.copy()
+            self.scopes = np.array([number for scope, _ in self.factors for number in scope], np.int64)
+            self.tables = np.concatenate([table.ravel() for _, table in self.factors])
 
-    def read(self, items: list[str]) -> dict[int, int | None]:
-        """The position that each item gives its node, or None for a bare name. Anything else is a `KeyError`."""
-        found: dict[int, int | None] = {}
+    def read(self, items: list[str]) -> dict[int, Choice]:
+        """What each item says of its node. Anything that is not plain is a `KeyError`."""
+        found: dict[int, Choice] = {}
         for item in items:
-            name, equals, value = item.partition("=")
-            number = self.numbers[name.rstrip()]
-            if number in found:
-                raise KeyError(name)
-            if number not in self.spellings:
-                self.spellings[number] = _spellings(self.values[number])
-            found[number] = self.spellings[number][value.lstrip()] if equals else None
+            match = _ITEM.fullmatch(item)
+            if not match or (number := self.numbers[match[1]]) in found:
+                raise KeyError(item)
+            found[number] = self._choice(number, match[2], match[3]) if match[2] else None
         return found
 
-    def weights(self, targets: list[int], known: dict[int, int | None], cut: list[int]) -> Array | None:
+    def _choice(self, number: int, sign: str, text: str) -> Choice:
+        values = self.values[number]
+        if number not in self.spellings:
+            self.spellings[number] = _spellings(values)
+        at = self.spellings[number][text]
+        if sign in ("=", "=="):
+            return at
+        if sign != "!=" and isinstance(values[at], str):  # Only labels that are listed have an order.
+            raise KeyError(sign)
+        return [_TESTS[sign](value, values[at]) for value in values]
+
+    def weights(self, targets: list[int], known: dict[int, int], cut: list[int]) -> Array | None:
         """A table in proportion to the distribution of `targets`."""
         if self.small:
             operands: list[object] = []
@@ -84,22 +99,32 @@ def answer_plainly(network: Network, question: Question) -> Answer | None:
     packed = _packed.get(network) or _packed.setdefault(network, _Packed(network))
     try:
         targets, settings = packed.read(question.targets), packed.read(question.settings)
-        known = packed.read([*question.settings, *question.conditions])
+        given = packed.read([*question.settings, *question.conditions])
     except KeyError:
         return None
-    if None in known.values() or not known.keys().isdisjoint(targets) or (settings and packed.has_faults):
+    known = {number: at for number, at in given.items() if isinstance(at, int)}
+    ranges = {number: at for number, at in given.items() if isinstance(at, list)}  # Each is an axis, and then summed.
+    if None in given.values() or not given.keys().isdisjoint(targets) or (settings and packed.has_faults):
+        return None
+    if not all(map(ASSIGNMENT.fullmatch, question.settings)):
         return None
     values = [packed.values[number] for number, at in targets.items() if at is None]
     if question.kind != "P" and (not values or isinstance(values[0][0], str)):
         return None
-    if math.prod([len(packed.values[number]) for number in targets]) > _FEW_CELLS or len(targets) > 12:
+    axes = [*targets, *ranges]
+    if math.prod([len(packed.values[number]) for number in axes]) > _FEW_CELLS or len(axes) > 12:
         return None
-    table = packed.weights(list(targets), known, list(settings))
+    table = packed.weights(axes, known, list(settings))
     if table is None:
         return None
+    for allowed in reversed(ranges.values()):
+        table = table @ allowed
     if not (total := table.sum()):
         raise impossible()
-    chances = table[tuple([_ALL if at is None else at for at in targets.values()])] / total
+    for axis, at in reversed(list(enumerate(targets.values()))):
+        if at is not None:
+            table = table.take(at, axis) if isinstance(at, int) else table.compress(at, axis).sum(axis)
+    chances = table / total
     if question.kind == "P":
         return Answer(distribution(values, chances), 0.0, METHOD)
     return Answer(tidy(moment(question.kind, np.array(values[0]), chances)), 0.0, METHOD)
