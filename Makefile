@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: run test bench docs reproductions
+.PHONY: run test bench installs docs reproductions
 
 run: .venv/.core
 	$(BIN)/woulda run mabuc-2015 --out results/mabuc-2015
@@ -16,6 +16,10 @@ test: .venv/.dev
 
 bench: .venv-bench/.peers
 	.venv-bench/bin/python benchmarks/run.py --seed $(or $(SEED),0) $(TOPICS)
+
+installs: .venv/.dev
+	$(BIN)/pip install -q uv
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python tests/installs.py $(PYTHONS)
 
 docs: .venv/.dev
 	$(BIN)/mkdocs build --strict

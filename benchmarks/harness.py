@@ -43,6 +43,7 @@ class Growth:
     name: str
     build: Callable[[int], Work]
     needed: float = 10  # how many times more work the larger job holds
+    why: str = ""
 
 
 class Seconds(float):

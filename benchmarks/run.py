@@ -84,7 +84,8 @@ def measure_growth(job):
     allowed = job.needed * GROWTH_SLACK
     margin = allowed / max(large / small, much / max(little, SMALL_MEGABYTES))
     against = f"a tenth: {duration(small)}, {little:.0f} MB"
-    return row(margin, f"growth: {job.name}", large, against, f"{large / small:.3g}x the time", f"{allowed:g}x", much)
+    ratio = f"{large / small:.3g}x the time"
+    return row(margin, f"growth: {job.name}", large, against, ratio, f"{allowed:g}x", much, job.why)
 
 
 def profile(job):
