@@ -1,5 +1,6 @@
 """Equations in causal order: the form in which a model is simulated, tabulated and transformed."""
 
+import functools
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -95,8 +96,15 @@ def fault_in(name: str, message: str) -> WouldaError:
 
 def probe_noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
     """Noise for `System.probe`: possible values of each law, the same on every call."""
-    draws = np.random.default_rng(zlib.crc32(site.encode())).random((PROBE_ROWS, *shape))
+    draws = (_probe_draws if shape else _single_probe_draws)(site, shape)
     return draws if law == "uniform" else 4 * draws - 2
+
+
+def _probe_draws(site: str, shape: tuple[int, ...]) -> Array:
+    return np.random.default_rng(zlib.crc32(site.encode())).random((PROBE_ROWS, *shape))
+
+
+_single_probe_draws = functools.lru_cache(maxsize=1024)(_probe_draws)
 
 
 def _require_pure(expr: Expr, values: Mapping[str, Array], allowed: Array | None, whole: Array) -> None:

@@ -28,6 +28,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
 }  # fmt: skip
 _PARTIAL = ("/", "//", "%", "**", "log", "sqrt")
+_NO_FAULTS = np.zeros(0, np.int32)
 
 Live = Array | None
 
@@ -46,24 +47,29 @@ class Evaluator:
     def __init__(self, values: Mapping[str, Array], rows: int, noise: Noise | None = None, lenient: bool = False):
         self.values, self.rows, self.noise, self.lenient = values, rows, noise, lenient
         self.faults: list[str] = []
-        self.faulty = np.zeros(rows if lenient else 0, np.int32)
+        self.faulty = np.zeros(rows, np.int32) if lenient else _NO_FAULTS
         self._names: tuple[str, ...] = ()
 
     def result(self, expr: Expr, allowed: Array | None = None) -> Array:
         """A whole equation's value in every row: finite, and among `allowed` if the variable lists its values."""
-        self._names = expr.names
-        with np.errstate(all="ignore"):
-            value = self.evaluate(expr, None)
-            if value.dtype.kind == "f":
-                self._require(np.isfinite(value), None, "the result is {}. Keep it finite", value)
-            elif value.ndim == 1 and not is_text(value):
-                value = _number(value)
-            if allowed is not None:
+        value = self.unchecked(expr)
+        if value.dtype.kind == "f":
+            self._require(np.isfinite(value), None, "the result is {}. Keep it finite", value)
+        elif value.ndim == 1 and not is_text(value):
+            value = _number(value)
+        if allowed is not None:
+            with np.errstate(all="ignore"):
                 value = self._conform(value, allowed, None)
         if len(value) == self.rows:
             return value
         _require_short((self.rows, *value.shape[1:]))
         return np.repeat(value, self.rows, axis=0)
+
+    @np.errstate(all="ignore")
+    def unchecked(self, expr: Expr) -> Array:
+        """The value as it comes: perhaps not finite, and in one row where all agree."""
+        self._names = expr.names
+        return self.evaluate(expr, None)
 
     def parameters(self, draw: Expr) -> Array:
         """The checked probabilities of a discrete draw: p for `bernoulli`, or else one for each outcome."""
@@ -78,6 +84,8 @@ class Evaluator:
             return np.asarray(expr.value)
         if op == "name":
             return self.values[expr.value]
+        if op == "python":
+            return _call(expr.value, [self.evaluate(arg, live) for arg in expr.args], self.rows)
         if op in DISTRIBUTIONS:
             return self._draw(expr, live)
         if op in ("if", "and", "or"):
@@ -87,8 +95,6 @@ class Evaluator:
             return _stack(args)
         if op == "index":
             return self._index(args[0], args[1:], live)
-        if op == "python":
-            return self._call(expr.value, args)
         if op == "position":
             return self._position(args[0], expr.value, live)
         if op == "listed":
@@ -175,21 +181,6 @@ class Evaluator:
             return self._index(allowed[None], [value], live)
         return np.asarray(allowed[self._position(value, allowed, live)])
 
-    def _call(self, function: Function, args: list[Array]) -> Array:
-        parents = (np.broadcast_to(arg, (self.rows, *arg.shape[1:])) for arg in args)  # Read-only, too.
-        try:
-            returned = function.code(**dict(zip(function.parameters, parents, strict=True)), **function.constants)
-            value = np.asarray(returned)
-        except Exception as error:
-            raise WouldaError(
-                f"the function raised {error!r}. It gets each parent as a read-only array, one item for each row."
-            ) from error
-        if value.dtype.kind == "O":
-            value = np.array(value.tolist())
-        if value.dtype.kind not in "biufU" or (value.ndim and len(value) != self.rows):
-            raise WouldaError(f"the function returned {returned!r:.60}. Return an array with one item for each row.")
-        return value if value.ndim else value[None]
-
     def _probabilities(self, draw: Expr, live: Live) -> Array:
         p = _number(self.evaluate(draw.args[0], live)).astype(float, copy=False)
         if not 0 <= p.min(initial=0) <= p.max(initial=1) <= 1:
@@ -234,7 +225,7 @@ class Evaluator:
 
     def _require(self, fine: Array, live: Live, message: str, *shown: Array) -> bool:
         """Whether `fine` holds everywhere. Where a live row breaks it, `message` is filled in from `shown`."""
-        if fine.all():
+        if np.count_nonzero(fine) == fine.size:
             return True
 
         def describe(row: int) -> str:
@@ -255,6 +246,26 @@ class Evaluator:
             if not self.lenient:
                 raise WouldaError(self.faults[-1])
             self.faulty[rows & (self.faulty == 0)] = len(self.faults)
+
+
+def _call(function: Function, args: list[Array], rows: int) -> Array:
+    """What a Python equation gives for these parents."""
+    parents = {}
+    for name, arg in zip(function.parameters, args, strict=True):
+        parents[name] = arg.view() if len(arg) == rows else np.broadcast_to(arg, (rows, *arg.shape[1:]))
+        parents[name].setflags(False)
+    try:
+        returned = function.code(**parents, **function.constants)
+        value = np.asarray(returned)
+    except Exception as error:
+        raise WouldaError(
+            f"the function raised {error!r}. It gets each parent as a read-only array, one item for each row."
+        ) from error
+    if value.dtype.kind == "O":
+        value = np.array(value.tolist())
+    if value.dtype.kind not in "biufU" or (value.ndim and len(value) != rows):
+        raise WouldaError(f"the function returned {returned!r:.60}. Return an array with one item for each row.")
+    return value if value.ndim else value[None]
 
 
 def cut_points(probabilities: Array) -> Array:

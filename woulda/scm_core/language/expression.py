@@ -1,8 +1,6 @@
 """The tree that every equation becomes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,9 +31,8 @@ class Function(NamedTuple):
     constants: Mapping[str, Any]
 
 
-@dataclass(frozen=True, eq=False)
 class Expr:
-    """An operation on `args`.
+    """An operation on `args`, which never changes. It reads the variables `names`, in order of first use.
 
     `op` is an operator or function of the language, or one of these:
 
@@ -53,22 +50,27 @@ class Expr:
     | a distribution | its parameters | a `Site` |
     """
 
-    op: str
-    args: tuple["Expr", ...] = ()
-    value: Any = None
+    __slots__ = ("args", "names", "op", "value")
 
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        """The variables that it reads, in order of first use."""
-        if self.op == "name":
-            return (self.value,)
-        return tuple(dict.fromkeys(name for arg in self.args for name in arg.names))
+    def __init__(self, op: str, args: tuple["Expr", ...] = (), value: Any = None) -> None:
+        self.op, self.args, self.value = op, args, value
+        self.names: tuple[str, ...]
+        if len(args) > 1:
+            self.names = tuple({name: None for arg in args for name in arg.names})
+        else:
+            self.names = args[0].names if args else (value,) if op == "name" else ()
+
+    @property
+    def sites(self) -> frozenset[str]:
+        """The sites of its draws."""
+        return frozenset(part.value.name for part in self.walk() if part.op in DISTRIBUTIONS)
 
     def walk(self) -> Iterator["Expr"]:
         """Itself and every part of it."""
-        yield self
-        for arg in self.args:
-            yield from arg.walk()
+        waiting = [self]
+        while waiting:
+            yield (part := waiting.pop())
+            waiting += part.args[::-1]
 
     def over(self, *args: "Expr") -> "Expr":
         """The same operation on other arguments."""
@@ -76,7 +78,8 @@ class Expr:
 
     def rewrite(self, rule: Callable[["Expr"], "Expr"]) -> "Expr":
         """Apply `rule` to every part, from the leaves up."""
-        return rule(self.over(*(arg.rewrite(rule) for arg in self.args)) if self.args else self)
+        args = tuple([arg.rewrite(rule) for arg in self.args])
+        return rule(self if args == self.args else self.over(*args))
 
     def substitute(self, replacements: Mapping[str, "Expr"]) -> "Expr":
         """Put expressions in the place of names. Draws keep their sites, and so their noise."""

@@ -23,6 +23,8 @@ def positions(values: Array, found: object) -> Array:
     items = np.asarray(found)
     if is_text(items) != is_text(values) or items.dtype.kind == "O":
         return np.full(items.shape, -1)
+    if values.dtype.kind == items.dtype.kind == "i" and np.array_equal(values, np.arange(len(values))):
+        return np.where((items >= 0) & (items < len(values)), items, np.intp(-1))
     order = np.argsort(values)
     if "f" not in (values.dtype.kind, items.dtype.kind):
         nearest = order[np.searchsorted(values[order][:-1], items)]

@@ -1,6 +1,7 @@
 """From text or a Python function to an `Expr`. Text is checked against a white list, and never run."""
 
 import ast
+import functools
 import inspect
 import itertools
 import re
@@ -24,6 +25,7 @@ from woulda.scm_core.language.spelling import NAME, STRING
 
 MAX_LENGTH = 200_000
 MAX_DEPTH = 100
+_MOST_REMEMBERED = 500  # characters
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "+", ast.Sub: "+", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**",
@@ -52,6 +54,10 @@ def parse(text: str, owner: str = "") -> Expr:
     """
     if len(text) > MAX_LENGTH:
         raise WouldaError(f"the expression is over {MAX_LENGTH:,} characters long. Move its tables to [constants].")
+    return (_parse_once if len(text) <= _MOST_REMEMBERED else _parse)(text, owner)
+
+
+def _parse(text: str, owner: str) -> Expr:
     quoted: dict[str, str] = {}
 
     def placeholder(match: re.Match[str]) -> str:
@@ -74,6 +80,9 @@ def parse(text: str, owner: str = "") -> Expr:
         raise WouldaError(f"cannot read {text!r:.80}: {cause}. Write it as a Python expression{hint}.") from None
     except (RecursionError, MemoryError):
         raise WouldaError("the expression nests too deeply. Split it into several variables.") from None
+
+
+_parse_once = functools.lru_cache(maxsize=1024)(_parse)  # Each `do` and each point of a sweep reads a model again.
 
 
 def from_function(code: Callable[..., Any], constants: Mapping[str, Any]) -> Expr:
