@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import logging
-import types
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from numba.extending import intrinsic
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _digests: dict[Callable[..., Any], str] = {}
-_machine_codes: dict[object, Any] = {}
+_overloads: dict[object, Any] = {}
 
 
 def kernel(function: Function, **options: bool) -> Function:
@@ -58,25 +57,13 @@ def inline_kernel(function: Function) -> Function:
     return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True)
 
 
-@cache
-def specialise(template: Function, **callees: Callable[..., Any]) -> Function:
-    """A kernel made from the plain function `template`, with some of the global names that it calls replaced.
-
-    Passing kernels as arguments, or closing over them, would do the same but defeats the disk cache.
-    """
-    function = types.FunctionType(template.__code__, template.__globals__ | callees, template.__name__)
-    names = "".join(f"{callee.__module__}.{callee.__qualname__}" for callee in callees.values())
-    function.__qualname__ += "_" + hashlib.sha256(names.encode()).hexdigest()[:8]
-    return cast(Function, inplace_kernel(function))
-
-
 class BoundKernel(partial[Any]):
     """A kernel with its arguments. Calling it skips numba's dispatch, which takes microseconds on named tuples."""
 
     compiled: Any
 
     def __new__(cls, compiled: Any, *arguments: Any) -> "BoundKernel":
-        bound = super().__new__(cls, _machine_code(compiled, arguments).entry_point, *arguments)
+        bound = super().__new__(cls, machine_code(compiled, *arguments), *arguments)
         bound.compiled = compiled
         return bound
 
@@ -84,9 +71,14 @@ class BoundKernel(partial[Any]):
         return BoundKernel, (self.compiled, *self.args)
 
 
+def machine_code(compiled: Any, *arguments: Any) -> Any:
+    """A kernel for arguments of just these types, which it does not check."""
+    return _overload(compiled, arguments).entry_point
+
+
 def address_of(compiled: Any, *arguments: Any) -> int:
     """Where a kernel's machine code for arguments like these lies, for `call_at`."""
-    code = _machine_code(compiled, arguments)
+    code = _overload(compiled, arguments)
     return int(code.library.get_pointer_to_function(code.fndesc.llvm_func_name))
 
 
@@ -106,13 +98,13 @@ def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
     return numba.int64(address, arguments), generate
 
 
-def _machine_code(compiled: Any, arguments: tuple[Any, ...]) -> Any:
+def _overload(compiled: Any, arguments: tuple[Any, ...]) -> Any:
     key = compiled, _outline(arguments)
-    if key not in _machine_codes:
+    if key not in _overloads:
         given = tuple(map(numba.typeof, arguments))
         compiled.compile(given)
-        _machine_codes[key] = compiled.overloads[given]
-    return _machine_codes[key]
+        _overloads[key] = compiled.overloads[given]
+    return _overloads[key]
 
 
 def _outline(value: Any) -> object:

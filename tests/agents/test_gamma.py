@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from woulda.agents.gamma import GammaPairs, draw_betas, draw_gammas
+from woulda.agents.gamma import GammaPairs, draw_betas
 
 KEY = np.int64(11)
 
@@ -11,7 +11,7 @@ KEY = np.int64(11)
 def test_gamma_draws_follow_their_law_into_the_tails(shape):
     pairs = GammaPairs.of(np.arange(1000, dtype=np.int32), 500)
     pairs.shapes[:] = shape
-    draw_gammas(pairs, KEY, 0)
+    draw_betas(pairs, KEY, 0, np.empty((500, 1000)))
     chance = stats.gamma.cdf(pairs.draws.ravel().astype(float), shape)
     assert stats.kstest(chance, "uniform").pvalue > 0.001
     for tail in (chance < 2e-4, chance > 1 - 2e-4):

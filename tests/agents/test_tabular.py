@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
+from scipy import stats
 
-from woulda import SCM, Problem, WouldaError
+from woulda import SCM, Problem, Step, WouldaError
 from woulda.agents.registry import AgentSpec
-from woulda.agents.tabular._planner import causal_ceiling
+from woulda.agents.tabular._values import action_values, causal_ceiling
 from woulda.envs.briefing import Briefing, LogSizes
 from woulda.envs.granted_logs import grant_logs
 from woulda.envs.truth import dynamic
@@ -68,6 +69,74 @@ def test_q_learning_matches_a_plain_loop():
     assert agent.state.q.ravel() == approx(q.ravel())
 
 
+def dense_plan(steps, briefing, c):
+    """Q[stage, context, arm] by value iteration on dense counts: with a bonus, or at its worst if `c` is None."""
+    states, intents, arms, discount = (
+        briefing.observations.count,
+        briefing.intents,
+        len(briefing.arms),
+        briefing.discount,
+    )
+    plays, paid, squares = np.zeros((3, states * intents, arms))
+    moves, (low, high) = np.zeros((states * intents, arms, states + 1)), briefing.reward_range
+    for step in steps:
+        cell, reward = (briefing.context(step.obs, step.intent)[0], step.action[0]), step.reward[0]
+        plays[cell], paid[cell], squares[cell] = plays[cell] + 1, paid[cell] + reward, squares[cell] + reward**2
+        moves[*cell, states if step.terminated[0] else step.next_obs[0]] += step.t[0] + 1 != briefing.horizon
+    met = plays.sum(axis=1).reshape(states, intents) + (1e-9 if c is None else 1)
+    reward, chances = paid / np.maximum(plays, 1), moves / np.maximum(moves.sum(axis=2, keepdims=True), 1)
+    values, stages = np.zeros(states + 1), []
+    for left in range(briefing.horizon or 66):
+        evidence = plays if briefing.horizon and not left else moves.sum(axis=2)
+        q, later = reward + discount * chances @ values, sum(discount**k for k in range(1, left + 1))
+        extreme = low + min(low, 0) * later if c is None else high + max(high, 0) * later
+        if c is not None:
+            noise = squares / np.maximum(plays, 1) - reward**2
+            noise += discount**2 * (chances @ values**2 - (chances @ values) ** 2)
+            rate = c * np.log(2 + len(steps)) / np.maximum(evidence, 1)
+            q = np.minimum(q + np.sqrt(noise.clip(0) * rate) + (high - low) * rate, extreme)
+        stages.insert(0, np.where(evidence > 0, q, extreme))
+        values[:-1] = np.average(stages[0].max(axis=1).reshape(met.shape), axis=1, weights=met)
+    return np.array(stages[: briefing.horizon or 1]), plays.any(axis=1)
+
+
+@pytest.mark.parametrize("roles", [{"horizon": 4}, {"time_limit": 6, "discount": 0.9}])
+@pytest.mark.parametrize("c", [None, 0.1])
+def test_plans_match_value_iteration_on_dense_counts(roles, c):
+    rng = np.random.default_rng(0)
+    equations = {"X": "bernoulli(0.3)", "Y": "bernoulli(pay[prev(S)][X]) - 0.25", "S": "categorical(go[prev(S)][X])"}
+    scm = SCM(
+        constants={"pay": rng.random((40, 2)), "go": rng.dirichlet([0.1] * 40, (40, 2))},
+        values={"S": list(range(40))},
+        initial={"S": "0"},
+        equations=equations | {"E": "bernoulli(0.1)"},
+    )
+    problem = Problem(scm, action="X", reward="Y", observe="prev(S)", terminal="E", **roles)
+    match, steps = Match(setting(problem, "ucbvi", 900, intent=True, c=c or 0), range(1)), []
+    agent = match.player.agent
+    while not match.finished:
+        steps.append(match.step(agent.act(*match.seen())))
+        agent.update(steps[-1])
+    expected, met = dense_plan(steps, match.player.briefing, c)
+    planned = action_values(agent.state.known, agent.sober if c is None else agent.hopeful, agent.stages)
+    assert planned[:, 0, met] == approx(expected[:, met], abs=1e-6)
+
+
+def test_drawn_models_follow_the_posterior():
+    """Three of four logged moves from the one state ended the episode, and the prior adds one that does not."""
+    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "bernoulli(0.5)", "E": "bernoulli(0.5)"})
+    agent = Match(
+        setting(Problem(scm, action="X", reward="Y", terminal="E", discount=0.9), "posterior-sampling", 9), range(4000)
+    ).player.agent
+    zero = np.zeros(4000, int)
+    for ended in (1, 0, 1, 1):
+        agent.update(Step(zero, None, zero, zero + 1.0, {}, zero, None, zero + ended, zero, zero))
+    drawn = agent.state.known.imagined(agent.turn)
+    prior, ending, going_on = drawn.weight[:, [0, 2, 3]].T
+    assert stats.kstest(ending / (prior + ending + going_on), stats.beta(3, 2).cdf).pvalue > 0.001
+    assert stats.kstest(drawn.counts.cells[:, 0, 0, 1], stats.norm(0.9, 0.45**0.5 / 5).cdf).pvalue > 0.001
+
+
 @pytest.mark.parametrize("agent", [*LEARNERS, "naive-planning", "causal-ucbvi"])
 def test_a_run_is_the_same_alone_as_in_a_batch(agent):
     problem = Problem.load("windy-grid", map="S.L\n..G", discount=0.7, success=None)
@@ -120,7 +189,7 @@ def test_the_causal_ceiling_holds_on_random_models(seed, roles, ends):
         problem.tables.blind.mdp,
     )
     truth = dynamic.plan(mdp, 4, 4) if problem.horizon else dynamic.solve(mdp)
-    assert (causal_ceiling(Briefing.of(problem, 1, 1), natural, 0.95) >= truth - 1e-9).all()
+    assert (causal_ceiling(Briefing.of(problem, 1, 1), natural, 0.95)[:, 0] >= truth - 1e-9).all()
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,22 @@ def outcome_range(
     return reward_range[0] + discount * least, reward_range[1] + discount * most
 
 
+def bellman_step(
+    counts: Array,
+    totals: Array,
+    transitions: Any,
+    values: Array,
+    reward_range: tuple[float, float],
+    discount: float,
+    can_end: bool,
+    confidence: float | None,
+) -> tuple[Array, Array]:
+    """The bounds on Q, if the next states are worth `values`. Sparse `transitions` have a block for each of a batch."""
+    ahead = transitions @ (values.ravel() if hasattr(transitions, "tocsr") else values[..., None])
+    reach = outcome_range(values, reward_range, discount, can_end)
+    return manski_bounds(counts, totals + discount * ahead.reshape(counts.shape), reach, confidence)
+
+
 def bellman_bounds(
     counts: ArrayLike,
     totals: ArrayLike,
@@ -97,8 +113,7 @@ def bellman_bounds(
         confidence = 1 - (1 - confidence) / (states * (horizon or 1))
 
     def back_up(values: Array, side: int) -> tuple[Array, Array]:
-        ahead = totals + discount * (transitions @ values[..., None]).reshape(counts.shape)
-        q = manski_bounds(counts, ahead, outcome_range(values, reward_range, discount, can_end), confidence)[side]
+        q = bellman_step(counts, totals, transitions, values, reward_range, discount, can_end, confidence)[side]
         return q, q.max(axis=-1) if policy is None else (q * policy).sum(axis=-1)
 
     def finite(side: int, steps: int) -> Array:

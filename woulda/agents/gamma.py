@@ -1,4 +1,4 @@
-"""Gamma draws in bulk, from which Beta and Dirichlet draws follow. They are where posterior sampling spends its time.
+"""Gamma draws, from which Beta and Dirichlet draws follow. They are where posterior sampling spends its time.
 
 The method is Marsaglia and Tsang's (2000). A first pass makes the first attempt for every draw without a branch, so it
 vectorises. The few that its quick test leaves undecided are gathered, and finished from that same attempt on.
@@ -97,8 +97,8 @@ def _finish(pairs: GammaPairs, key: Any, clock: int, count: int) -> None:
 
 
 @inplace_kernel
-def draw_gammas(pairs: GammaPairs, key: Any, clock: int) -> None:
-    """Fill `pairs.draws` with Gamma draws of `pairs.shapes`. A shape of 0 gives 0."""
+def draw_betas(pairs: GammaPairs, key: Any, clock: int, out: Array) -> None:
+    """Fill `out[element, run]` with Beta draws, from Gamma draws of `pairs.shapes`. A shape of 0 gives 0."""
     shapes, draws, run, element, pending, _ = pairs
     shape_a, shape_b, draw_a, draw_b = shapes[0], shapes[1], draws[0], draws[1]
     for lane in range(len(run)):
@@ -111,14 +111,15 @@ def draw_gammas(pairs: GammaPairs, key: Any, clock: int) -> None:
                 pending[0, count], pending[1, count] = side, lane
                 count += draws[side, lane] < 0
     _finish(pairs, key, clock, count)
+    for lane in range(len(run)):
+        out.flat[lane] = draw_a[lane] / (draw_a[lane] + draw_b[lane])
 
 
-@inplace_kernel
-def draw_betas(pairs: GammaPairs, key: Any, clock: int, out: Array) -> None:
-    """Fill `out[element, run]` with Beta draws, whose two parameters are `pairs.shapes`."""
-    draw_gammas(pairs, key, clock)
-    elements, runs = out.shape
-    for element in range(elements):
-        row, wins, losses = out[element], pairs.draws[0][element * runs :], pairs.draws[1][element * runs :]
-        for run in range(runs):
-            row[run] = wins[run] / (wins[run] + losses[run])
+@inline_kernel
+def one_gamma(shape: float, key: Any, run: int, clock: int, element: int) -> float:
+    """One Gamma draw, of a shape that is at least 1."""
+    draw, attempt = -1.0, 0
+    while draw < 0:
+        x, _, u, _ = normals_and_uniforms(key, run, clock, element, attempt)
+        draw, attempt = _full(shape, np.float64(x), np.float64(u)), attempt + 1
+    return draw

@@ -1,5 +1,6 @@
 """Agents whose choosing and learning are kernels. On a tabulated problem, a whole experiment is then one loop."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,12 +14,15 @@ from woulda.envs.step import Step, feedback_codes
 from woulda.scm_core.philox import uniform
 
 TIE_BREAK = -1  # The element of a run's noise that `pick_best` uses. An agent's own elements count up from 0.
+ROW, ARM, RUN = range(3)  # of `Turn.lanes`
+FEW_RUNS = 8  # Below this, a loop over runs is too short to vectorise.
 
 
 class Turn(NamedTuple):
     """What an agent's kernels read and write, with one item for each run.
 
     `choose(state, turn)` reads `context` and `t`, and writes `action`. `learn(state, turn)` also reads the rest.
+    A *lane* is one arm of one run, numbered as in `scores.flat`. A loop over lanes is long whichever of them are many.
     """
 
     context: Array  # obs * intents + intent
@@ -29,6 +33,7 @@ class Turn(NamedTuple):
     ended: Array  # 0, or 1 if terminated, or 2 if truncated
     feedback: Array  # [variable, run]: positions of the finite feedback, if the agent asked for it
     scores: Array  # [arm, run], for `pick_best`
+    lanes: Array  # [ROW, lane] is its run's place in the batch, and [RUN, lane] that run's number
     top: Array  # scratch space
     ties: Array  # scratch space
     key: Any  # With `run` and `clock`, the address of the agent's noise.
@@ -39,7 +44,7 @@ class Turn(NamedTuple):
 class KernelAgent:
     """An `Agent` made of a tuple of arrays, two kernels that work on it, and `guess(context, t)` for `recommend`.
 
-    `guess` is plain NumPy, and scores every arm in every run.
+    `guess` is plain NumPy, and scores every arm. Its arguments are `[run]` or `[question, run]`.
     """
 
     def __init__(
@@ -57,19 +62,27 @@ class KernelAgent:
         self._listed = {name: values for name, values in briefing.feedback.items() if values is not None}
         context, t, action, next_context, ended, ties = (np.zeros(runs, np.int32) for _ in range(6))
         feedback, scores = np.zeros((len(self._listed), runs), np.int32), np.zeros((len(briefing.arms), runs))
+        arm, row = np.indices(scores.shape).reshape(2, -1)
+        lanes = np.array([row, arm, dice.runs[row]], np.uint32)
         self.turn = Turn(
-            *(context, t, action, np.zeros(runs), next_context, ended, feedback, scores, np.zeros(runs), ties),
+            *(context, t, action, np.zeros(runs), next_context, ended, feedback, scores, lanes, np.zeros(runs), ties),
             *(dice.key, dice.runs, np.zeros(1, np.int64)),
         )
 
+    def prepare(self) -> int:
+        """Do any work that kernels cannot. Returns how many steps they may then play."""
+        return sys.maxsize
+
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's action."""
+        self.prepare()
         self.turn.context[:], self.turn.t[:] = self._context(obs, intent), t
         self.choose(self.state, self.turn)
         return self.turn.action.copy()
 
     def update(self, step: Step) -> None:
         """Learn from one step of each run."""
+        self.prepare()
         turn = self.turn
         turn.context[:], turn.t[:] = self._context(step.obs, step.intent), step.t
         turn.action[:], turn.reward[:] = step.action, step.reward
@@ -84,7 +97,7 @@ class KernelAgent:
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's best guess."""
-        return self.dice.best(self.guess(self._context(obs, intent), t))
+        return np.broadcast_to(self.dice.best(self.guess(self._context(obs, intent), t)), t.shape)
 
 
 @inline_kernel
@@ -94,13 +107,28 @@ def roll(turn: Turn, row: int, element: int) -> float:
 
 
 @inline_kernel
+def spread(values: Array, turn: Turn) -> None:
+    """Set the score of each arm to its run's value."""
+    scores, row = turn.scores.flat, turn.lanes[ROW]
+    for lane in range(len(row)):
+        scores[lane] = values[row[lane]]
+
+
+@inline_kernel
 def pick_best(turn: Turn) -> None:
     """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
     scores, top, ties, action = turn.scores, turn.top, turn.ties, turn.action
     arms, runs = scores.shape
     for run in range(runs):
         top[run], ties[run], action[run] = -np.inf, 0, 0
-    for arm in range(arms):
+    for run in range(runs if runs < FEW_RUNS else 0):
+        best, equal, first = -np.inf, 0, 0
+        for arm in range(arms):
+            if scores[arm, run] >= best:
+                equal, first = (1, arm) if scores[arm, run] > best else (equal + 1, first)
+                best = scores[arm, run]
+        top[run], ties[run], action[run] = best, equal, first
+    for arm in range(0 if runs < FEW_RUNS else arms):
         row = scores[arm]
         for run in range(runs):
             score, best = row[run], top[run]
@@ -109,10 +137,11 @@ def pick_best(turn: Turn) -> None:
             top[run] = score if score > best else best
     for run in range(runs):
         if ties[run] > 1:
-            skip = int(roll(turn, run, TIE_BREAK) * ties[run])
+            skip, chosen = int(roll(turn, run, TIE_BREAK) * ties[run]), action[run]
             while skip:
-                action[run] += 1
-                skip -= scores[action[run], run] == top[run]
+                chosen += 1
+                skip -= scores[np.uint32(chosen), run] == top[run]
+            action[run] = chosen
 
 
 @inplace_kernel

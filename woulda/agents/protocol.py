@@ -62,8 +62,8 @@ class Dice:
 
     def best(self, scores: Array) -> Array:
         """Each run's highest-scoring arm. Ties go by a random order, fixed for the run, so asking uses no draw."""
-        order = AddressedNoise(int(self.key), "ties", self._first)("", "uniform", scores.shape[1:])
-        return np.asarray(np.where(scores >= scores.max(axis=1, keepdims=True), order, -1).argmax(axis=1))
+        order = AddressedNoise(int(self.key), "ties", self._first)("", "uniform", scores.shape[-1:])
+        return np.asarray(np.where(scores >= scores.max(axis=-1, keepdims=True), order, -1).argmax(axis=-1))
 
     def _draw(self, law: Law, shape: tuple[int, ...]) -> Array:
         self._address[1] += 1

@@ -27,8 +27,12 @@ class Rule:
 @agent("random", observe=False)
 def random(briefing: Briefing, dice: Dice) -> Any:
     """Choose uniformly at random."""
+
+    def guess(context: Array, t: Array) -> Array:
+        return np.moveaxis(dice.uniform(*t.shape[:-1], len(briefing.arms)), 0, -2)
+
     if briefing.arms.bounds is None:
-        return KernelAgent(briefing, dice, (), _choose_any, ignore, lambda context, t: dice.uniform(len(briefing.arms)))
+        return KernelAgent(briefing, dice, (), _choose_any, ignore, guess)
     low, high = briefing.arms.bounds
     return Rule(lambda obs, intent, t: low + (high - low) * dice.uniform(len(low)))
 
@@ -43,7 +47,7 @@ def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
     require(not arms.optional or not arms[0], "the arm that sets nothing. Use arms = 'all'")
     intents, every = briefing.intents, np.arange(len(arms))
     return KernelAgent(
-        briefing, dice, (intents,), _follow, ignore, lambda context, t: every == context[:, None] % intents
+        briefing, dice, (intents,), _follow, ignore, lambda context, t: every == context[..., None] % intents
     )
 
 

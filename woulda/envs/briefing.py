@@ -52,6 +52,10 @@ class Logs:
     experimental: Records
     expected: bool = False  # whether the weights are expected counts, with no sampling error
 
+    def as_played(self, intent: bool) -> list[Records]:
+        """What an agent can count as its own steps. A natural action shows its intent, but an experiment does not."""
+        return [self.observational] if intent else [self.observational, self.experimental]
+
 
 @dataclass(frozen=True, eq=False)
 class Briefing:

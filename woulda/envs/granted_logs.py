@@ -80,7 +80,7 @@ def _enumerate(problem: Problem, policy: str) -> tuple[Step, Array] | None:
     network = played.network
     if problem.sequential or not network.covers([*names, played.intent or ARM]):
         return None
-    if math.prod(network.sizes(names)) > 100 * MAX_OUTCOMES:
+    if max(math.prod(network.sizes(names)), arms**2 * bool(played.intent)) > 100 * MAX_OUTCOMES:
         return None
     weights: list[tuple[tuple[str, ...], Array]] = [((PHASE,), np.eye(played.phases)[0])] * (PHASE in network.nodes)
     if policy == "uniform":

@@ -16,10 +16,12 @@ from woulda.agents.registry import agent
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
+from woulda.scm_core.philox import ATANH, logarithm
 
 EARNING, TESTING = 0.2, 1.0  # How much a round that is left counts towards optimism, for cumulative and simple regret.
 WIDENING = 0.2  # of the index of an arm with few samples, where the reward's range is known; otherwise 1
 SKEW = 0.8  # How far the index bends towards the middle of a known range: 0 is Gaussian, and 1 is Wilson's interval.
+LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
 
 
 class State(NamedTuple):
@@ -33,7 +35,7 @@ class State(NamedTuple):
     ceiling: Array  # [run, situation, arm]
     rounds: Array  # [run, situation, intent]: how often it came up in play
     watched: Array  # [run, arm]: how many plays of the first family informed it
-    present: Array  # [run, arm, moment]: scratch space for the posteriors in each run's context
+    present: Array  # [moment, run, arm]: scratch space for the posteriors in each run's context
     leader: Array  # [run]: scratch space
     steps: int
     bounded: bool
@@ -72,7 +74,7 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
         ),
         rounds=np.zeros_like(beliefs.visits),
         watched=np.zeros((runs, len(plan.menu))),
-        present=np.zeros((runs, len(plan.menu), 3)),
+        present=np.zeros((INDEX + 1, runs, len(plan.menu))),
         leader=np.zeros(runs, np.int32),
         steps=briefing.steps,
         bounded=bool(np.isfinite(briefing.reward_range).all()),
@@ -80,10 +82,11 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
     )
 
     def guess(context: Array, t: Array) -> Array:
-        _recall(state, context.astype(np.int32))
-        scores = np.full((runs, len(briefing.arms)), -np.inf)
+        present = np.empty((3, context.size, len(plan.menu)))
+        _recall(state, context.astype(np.int32).ravel(), present)
+        scores = np.full((*context.shape, len(briefing.arms)), -np.inf)
         ceiling = state.ceiling[np.arange(runs), state.situation[context]]
-        scores[:, plan.menu] = np.fmin(state.present[..., MEAN], ceiling)
+        scores[..., plan.menu] = np.fmin(present[MEAN].reshape(ceiling.shape), ceiling)
         return scores
 
     choose = _test if briefing.objective == "simple" else _earn
@@ -91,21 +94,24 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
 
 
 @inplace_kernel
-def _recall(state: State, context: Array) -> None:
-    for run in range(len(context)):
-        believe(state.beliefs, run, state.situation[context[run]], state.intent[context[run]], state.present[run])
+def _recall(state: State, context: Array, out: Array) -> None:
+    """Fill `out[moment, row, arm]`. The rows go through the runs, once or more."""
+    runs = len(state.leader)
+    for first in range(0, len(context), runs):
+        for run in range(runs):
+            here = context[first + run]
+            believe(state.beliefs, run, state.situation[here], state.intent[here], out, first + run)
 
 
 @inline_kernel
-def _index(posterior: Array, left: float, low: float, high: float, bounded: bool) -> float:
+def _index(mean: float, variance: float, noise: float, left: float, low: float, high: float, bounded: bool) -> float:
     """The mean plus z standard deviations, where z^2 = 2 log(1 + left / samples).
 
     That is the shape of the Gittins index for a finite horizon: an arm is worth trying only while enough rounds are
     left to profit from it. With few samples z is widened, as in Student's interval, or else one unlucky start could
     bury the best arm. Within a known range, the deviation is taken near the index, as in Wilson's interval.
     """
-    mean, variance, noise = float(posterior[MEAN]), float(posterior[VARIANCE]), float(posterior[NOISE])
-    reach = 2 * math.log(1 + left * variance / noise) * variance
+    reach: float = 2 * logarithm(1 + left * variance / noise, np.float64, ATANH) * variance
     reach *= 1 + (WIDENING if bounded else 1.0) * reach / noise
     if not bounded:
         return mean + math.sqrt(reach)
@@ -117,21 +123,29 @@ def _index(posterior: Array, left: float, low: float, high: float, bounded: bool
 @inplace_kernel
 def _score(state: State, turn: Turn, eagerness: float) -> None:
     """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
-    beliefs, clock = state.beliefs, turn.clock[0]
+    beliefs, present, clock, (arms, runs) = state.beliefs, state.present, turn.clock[0], turn.scores.shape
     ahead = eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
-    for run in range(len(turn.action)):
+    for run in range(runs):
+        left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
+        low, high = beliefs.low[run], beliefs.high[run]
+        for arm in range(arms):
+            present[LEFT, run, arm], present[LOW, run, arm], present[HIGH, run, arm] = left, low, high
+    mean, variance, noise, index = present[MEAN].flat, present[VARIANCE].flat, present[NOISE].flat, present[INDEX].flat
+    lefts, lows, highs = present[LEFT].flat, present[LOW].flat, present[HIGH].flat
+    for i in range(runs * arms):  # A loop of its own, so that it vectorises.
+        index[i] = _index(mean[i], variance[i], noise[i], lefts[i], lows[i], highs[i], state.bounded)
+    for run in range(runs):
         situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        left, low, high = ahead * (state.rounds[run, situation, intent] + 1), beliefs.low[run], beliefs.high[run]
-        for arm in range(len(state.menu)):
-            index = _index(state.present[run, arm], left, low, high, state.bounded)
-            untried = not state.bounded and beliefs.cells[run, situation, intent, arm, PLAYS] == 0
-            turn.scores[arm, run] = np.inf if untried else min(index, state.ceiling[run, situation, arm])
+        cells, ceiling = beliefs.cells[run, situation, intent], state.ceiling[run, situation]
+        for arm in range(arms):
+            untried = not state.bounded and cells[arm, PLAYS] == 0
+            turn.scores[arm, run] = np.inf if untried else min(present[INDEX, run, arm], ceiling[arm])
 
 
 @inplace_kernel
 def _earn(state: State, turn: Turn) -> None:
     """For cumulative regret: play the highest index."""
-    _recall(state, turn.context)
+    _recall(state, turn.context, state.present)
     _score(state, turn, EARNING)
     pick_best(turn)
     for run in range(len(turn.action)):
@@ -153,19 +167,19 @@ def _watching_pays(watched: Array, scores: Array, wanted: int, bar: float) -> bo
 @inplace_kernel
 def _test(state: State, turn: Turn) -> None:
     """For simple regret: learn about the less certain of the best mean and the highest other index."""
-    _recall(state, turn.context)
+    _recall(state, turn.context, state.present)
     for run in range(len(turn.action)):
         for arm in range(len(state.menu)):
-            turn.scores[arm, run] = state.present[run, arm, MEAN]
+            turn.scores[arm, run] = state.present[MEAN, run, arm]
     pick_best(turn)
     _score(state, turn, TESTING)
     for run in range(len(turn.action)):
         state.leader[run], turn.scores[turn.action[run], run] = turn.action[run], -np.inf
     pick_best(turn)
     for run in range(len(turn.action)):
-        leader, rival, present, scores = state.leader[run], turn.action[run], state.present[run], turn.scores[:, run]
-        wanted = leader if present[leader, VARIANCE] > present[rival, VARIANCE] and scores[rival] < np.inf else rival
-        bar = min(present[leader, MEAN], scores[rival])
+        leader, rival, present, scores = state.leader[run], turn.action[run], state.present[:, run], turn.scores[:, run]
+        wanted = leader if present[VARIANCE, leader] > present[VARIANCE, rival] and scores[rival] < np.inf else rival
+        bar = min(present[MEAN, leader], scores[rival])
         watch = state.watches and _watching_pays(state.watched[run], scores, wanted, bar)
         turn.action[run] = state.menu[0 if watch else wanted]
 
@@ -191,7 +205,7 @@ def _learn(state: State, turn: Turn) -> None:
         beliefs.visits[run, situation, intent] += 1
         for link in range(links.informed_starts[family], links.informed_starts[family + 1]):
             arm = _agreeing(links, links.informed[link], turn, run)
-            credit(beliefs.cells[run, situation, intent, arm], reward)
+            credit(beliefs.cells[run, situation, intent, arm], reward, 1.0)
             state.watched[run, arm] += family == 0
             revise(beliefs, run, situation, arm)
         if not beliefs.low[run] <= reward <= beliefs.high[run]:

@@ -122,11 +122,11 @@ def revise_run(beliefs: Beliefs, run: int) -> None:
 
 
 @inline_kernel
-def believe(beliefs: Beliefs, run: int, situation: int, intent: int, out: Array) -> None:
-    """Fill `out[arm, moment]`: the two posteriors, averaged by the odds that the intent matters to no arm."""
+def believe(beliefs: Beliefs, run: int, situation: int, intent: int, out: Array, row: int) -> None:
+    """Fill `out[moment, row, arm]`: the two posteriors, averaged by the odds that the intent matters to no arm."""
     apart, pooled, pooling = beliefs.apart[run, situation, intent], beliefs.pooled[run, situation], 0.0
     if beliefs.cells.shape[2] > 1:
         pooling = MOST_POOLING / (1 + math.exp(-beliefs.evidence[run, situation].sum()))
-    for arm in range(len(out)):
+    for arm in range(len(apart)):
         for moment in range(3):
-            out[arm, moment] = (1 - pooling) * apart[arm, moment] + pooling * pooled[arm, moment]
+            out[moment, row, arm] = (1 - pooling) * apart[arm, moment] + pooling * pooled[arm, moment]

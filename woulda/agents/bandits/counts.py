@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from woulda.agents.kernel_agent import KernelAgent, Turn
+from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn
 from woulda.agents.protocol import Dice, require_finite
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
@@ -22,36 +22,40 @@ class Counts(NamedTuple):
     """`cells[run, context, arm]` holds PLAYS, and the TOTAL and SQUARES of their rewards.
 
     `low` and `high` are the reward's range or, where that is unknown, the extremes that each run has seen. Every step
-    multiplies all cells by `forgetting`.
+    multiplies all counts by `forgetting`. So that it need not visit them, they are kept in units of `worth[0]`.
     """
 
     cells: Array
+    rounds: Array  # [run, context]: the plays of all arms
+    present: Array  # [statistic, lane]: the counts in each run's context, after `recall`
     low: Array
     high: Array
     bounded: bool
     forgetting: float
+    worth: Array
 
     @classmethod
-    def of(cls, briefing: Briefing, forgetting: float = 1.0) -> "Counts":
-        """Counts that start from the briefing's logs, if it has any, as if the agent had played those steps itself.
-
-        A natural action shows its intent. Experiments do not, so only a blind agent can count them.
-        """
+    def of(cls, briefing: Briefing, forgetting: float = 1.0, logs: list[Records] | None = None) -> "Counts":
+        """Counts that start from `logs`, or else the briefing's, as if the agent had played those steps itself."""
         require_finite(briefing)
         runs, arms, (low, high) = briefing.runs, len(briefing.arms), briefing.reward_range
-        cells, bounded = np.zeros((runs, briefing.contexts, arms, 3)), math.isfinite(high - low)
+        cells, rounds = np.zeros((runs, briefing.contexts, arms, 3)), np.zeros((runs, briefing.contexts))
+        bounded = math.isfinite(high - low)
         lows, highs = np.full(runs, low if bounded else np.inf), np.full(runs, high if bounded else -np.inf)
-        logs = briefing.logs
-        for records in [] if logs is None else [logs.observational, logs.experimental][: 2 - briefing.intent]:
-            by_intent, arm = cells.reshape(runs, -1, briefing.intents, arms, 3), np.arange(arms)
-            by_intent[:, :, arm * briefing.intent, arm] += logged_cells(briefing, records)
-            np.minimum.at(lows, records.run, records.steps.reward)
-            np.maximum.at(highs, records.run, records.steps.reward)
-        return cls(cells, lows, highs, bounded, float(forgetting))
+        for records in logs or (briefing.logs.as_played(briefing.intent) if briefing.logs else []):
+            run, steps = records.run, records.steps
+            context = briefing.context(steps.obs, steps.action)
+            np.add.at(rounds, (run, context), records.weight)
+            for power in (PLAYS, TOTAL, SQUARES):
+                np.add.at(cells, (run, context, steps.action, power), records.weight * steps.reward**power)
+            np.minimum.at(lows, run, steps.reward)
+            np.maximum.at(highs, run, steps.reward)
+        present = cells[:, 0].T.copy().reshape(3, -1)
+        return cls(cells, rounds, present, lows, highs, bounded, float(forgetting), np.ones(1))
 
     def at(self, context: Array) -> Array:
-        """The cells of each run's context, as `[run, arm, statistic]`."""
-        return np.asarray(self.cells[np.arange(len(context)), context])
+        """The counts in each run's context, as `[..., run, arm, statistic]`."""
+        return np.asarray(self.cells[np.arange(len(self.cells)), context] * self.worth)
 
 
 def logged_cells(briefing: Briefing, records: Records) -> Array:
@@ -86,7 +90,7 @@ class CountingAgent(KernelAgent):
     @property
     def plays(self) -> Array:
         """How often each arm was played, as `[run, context, arm]`."""
-        return self.counts.cells[..., PLAYS].copy()
+        return np.asarray(self.counts.cells[..., PLAYS] * self.counts.worth)
 
     @property
     def means(self) -> Array:
@@ -98,28 +102,42 @@ class CountingAgent(KernelAgent):
 
 
 @inline_kernel
-def here(turn: Turn, run: int, arm: int) -> tuple[Any, Any, Any]:
-    """An arm's index `[run, context, arm]` in a run's present context. Unsigned, it spares a check for negatives."""
-    return np.uint64(run), np.uint32(turn.context[run]), np.uint64(arm)
+def recall(counts: Counts, turn: Turn) -> None:
+    """Fill `counts.present`. With one context and no forgetting, `count` has kept it up to date."""
+    cells, present, worth, row, arm = counts.cells, counts.present, counts.worth[0], turn.lanes[ROW], turn.lanes[ARM]
+    for lane in range(len(row) if cells.shape[1] > 1 or counts.forgetting < 1 else 0):
+        for statistic in range(3):
+            present[statistic, lane] = (
+                cells[row[lane], np.uint32(turn.context[row[lane]]), arm[lane], statistic] * worth
+            )
 
 
 @inline_kernel
-def credit(cell: Array, reward: float) -> None:
-    """Count one play."""
-    cell[PLAYS] += 1
-    cell[TOTAL] += reward
-    cell[SQUARES] += reward * reward
+def credit(cell: Array, reward: float, weight: float) -> None:
+    """Count a play."""
+    cell[PLAYS] += weight
+    cell[TOTAL] += weight * reward
+    cell[SQUARES] += weight * reward * reward
 
 
 @inline_kernel
 def count(counts: Counts, turn: Turn) -> None:
     """Count the step just played."""
-    cells, reward, low, high = counts.cells, turn.reward, counts.low, counts.high
-    if counts.forgetting < 1:
+    cells, reward, low, high, worth = counts.cells, turn.reward, counts.low, counts.high, counts.worth
+    worth[0] *= counts.forgetting
+    if worth[0] < 1e-100:
         for index in range(cells.size):
-            cells.flat[index] *= counts.forgetting
+            cells.flat[index] *= worth[0]
+        for index in range(counts.rounds.size):
+            counts.rounds.flat[index] *= worth[0]
+        worth[0] = 1
+    weight = 1 / worth[0]
     for run in range(len(reward)):
-        credit(counts.cells[here(turn, run, turn.action[run])], reward[run])
+        context, arm = np.uint32(turn.context[run]), np.uint32(turn.action[run])
+        credit(cells[run, context, arm], reward[run], weight)
+        counts.rounds[run, context] += weight
+        for statistic in range(3):
+            counts.present[statistic, np.uint32(arm * len(reward) + run)] = cells[run, context, arm, statistic]
     for run in range(0 if counts.bounded else len(reward)):
         low[run], high[run] = min(low[run], reward[run]), max(high[run], reward[run])
 

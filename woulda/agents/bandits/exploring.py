@@ -1,12 +1,12 @@
 """Learners that explore by mixing in uniform choices."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
-from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, here
+from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, recall
 from woulda.agents.kernel_agent import Turn, pick_best, roll
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
@@ -15,6 +15,14 @@ from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Weights(NamedTuple):
+    counts: Counts
+    gamma: float
+    weights: Array  # [run, context, arm]
+    faded: Array  # [run, context]: the step up to which its weights have been forgotten
+    total: Array  # [run]: of the weights in its context
 
 
 @agent("epsilon-greedy")
@@ -34,7 +42,9 @@ def exp3(briefing: Briefing, dice: Dice, gamma: Share | None = None, forgetting:
     require(briefing.logs is None, "to have chosen each action itself, so it cannot use logs. Remove logs = true")
     if gamma is None:
         gamma = min(1.0, math.sqrt(arms * math.log(arms) * briefing.contexts / ((math.e - 1) * briefing.steps)))
-    state = counts, gamma, np.ones(counts.cells.shape[:3]), np.zeros(briefing.runs)
+    state = _Weights(
+        counts, gamma, np.ones(counts.cells.shape[:3]), np.zeros(counts.rounds.shape), np.zeros(briefing.runs)
+    )
     return CountingAgent(briefing, dice, state, _choose_by_weight, _reweigh)
 
 
@@ -50,39 +60,41 @@ def explore(turn: Turn, epsilon: float) -> None:
 @inplace_kernel
 def _choose_greedily(state: tuple[Counts, float], turn: Turn) -> None:
     counts, epsilon = state
-    for arm in range(len(turn.scores)):
-        scores = turn.scores[arm]
-        for run in range(len(scores)):
-            cell = counts.cells[here(turn, run, arm)]
-            scores[run] = cell[TOTAL] / cell[PLAYS] if cell[PLAYS] > 0 else np.inf
+    recall(counts, turn)
+    scores, plays, total = turn.scores.flat, counts.present[PLAYS], counts.present[TOTAL]
+    for lane in range(len(plays)):
+        mean = total[lane] / plays[lane]
+        scores[lane] = mean if plays[lane] > 0 else np.inf
     pick_best(turn)
     explore(turn, epsilon)
 
 
 @inplace_kernel
-def _choose_by_weight(state: tuple[Counts, float, Array, Array], turn: Turn) -> None:
-    _, gamma, weights, total = state
-    cumulative, luck, action = turn.scores, turn.top, turn.action
-    total[:] = 0
-    for arm in range(len(cumulative)):
-        for run in range(len(total)):
-            total[run] += weights[run, np.uint32(turn.context[run]), arm]
-            cumulative[arm, run] = total[run]
-    for run in range(len(total)):
-        luck[run], action[run] = roll(turn, run, 1) * total[run], 0
-    for arm in range(len(cumulative) - 1):
-        for run in range(len(total)):
-            action[run] += luck[run] >= cumulative[arm, run]
-    explore(turn, gamma)
+def _choose_by_weight(state: _Weights, turn: Turn) -> None:
+    forgetting, clock, luck = state.counts.forgetting, turn.clock[0], turn.top
+    for run in range(len(luck)):
+        luck[run] = roll(turn, run, 1)
+    for run in range(len(luck)):
+        context = np.uint32(turn.context[run])
+        weights, total, below, action = state.weights[run, context], 0.0, 0.0, 0
+        if forgetting < 1:
+            power, state.faded[run, context] = forgetting ** (clock - state.faded[run, context]), clock
+            for arm in range(len(weights)):
+                weights[arm] **= power
+        for arm in range(len(weights)):
+            total += weights[arm]
+        for arm in range(len(weights) - 1):
+            below += weights[arm]
+            action += luck[run] * total >= below
+        turn.action[run], state.total[run] = action, total
+    explore(turn, state.gamma)
 
 
 @inplace_kernel
-def _reweigh(state: tuple[Any, ...], turn: Turn) -> None:
-    counts, gamma, weights, total = state
+def _reweigh(state: _Weights, turn: Turn) -> None:
+    counts, gamma, weights, _, total = state
     count(counts, turn)
     arms, low, width = weights.shape[2], counts.low[0], max(counts.high[0] - counts.low[0], 1e-300)
-    for index in range(weights.size if counts.forgetting < 1 else 0):
-        weights.flat[index] **= counts.forgetting
     for run in range(len(total)):
         own, arm = weights[run, turn.context[run]], turn.action[run]
         chance = (1 - gamma) * own[arm] / total[run] + gamma / arms

@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, here
-from woulda.agents.kernel_agent import Turn, pick_best
+from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, recall
+from woulda.agents.kernel_agent import Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
@@ -26,17 +26,20 @@ def ucb(
 
     Their UCB1 has c = sqrt(2). Unless `anytime`, t is the length of the run.
     """
-    logs = np.full(briefing.runs, math.log(briefing.steps))
-    state = Counts.of(briefing, forgetting), c, anytime, logs, np.zeros(briefing.runs)
+    state = Counts.of(briefing, forgetting), c, -1.0 if anytime else math.log(briefing.steps)
     return CountingAgent(briefing, dice, state, _choose_ucb)
 
 
 @agent("kl-ucb")
 def kl_ucb(briefing: Briefing, dice: Dice, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm with the highest u for which n KL(mean, u) <= log t + `c` log log t (Garivier and Cappé, 2011)."""
-    counts = Counts.of(briefing, forgetting)
+    return CountingAgent(briefing, dice, kl_state(Counts.of(briefing, forgetting), c), _choose_kl_ucb)
+
+
+def kl_state(counts: Counts, c: float) -> tuple[Counts, float, Array]:
+    """What `score_kl_ucb` works on."""
     require(counts.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
-    return CountingAgent(briefing, dice, (counts, c, np.zeros((3, briefing.runs))), _choose_kl_ucb)
+    return counts, c, np.zeros(counts.present.shape)
 
 
 @inline_kernel
@@ -44,32 +47,33 @@ def _log(x: float) -> float:
     return logarithm(x, np.float64, ATANH)  # type: ignore[no-any-return]
 
 
-@inplace_kernel
-def _log_plays(counts: Counts, turn: Turn, out: Array) -> None:
+@inline_kernel
+def _log_rounds(counts: Counts, turn: Turn, out: Array) -> None:
     """log t, where t counts the plays in each run's context."""
-    out[:] = 0
-    for arm in range(len(turn.scores)):
-        for run in range(len(out)):
-            out[run] += counts.cells[here(turn, run, arm)][PLAYS]
+    for run in range(len(out)):
+        out[run] = counts.rounds[run, np.uint32(turn.context[run])] * counts.worth[0]
     for run in range(len(out)):
         out[run] = _log(max(out[run], 1.0))
 
 
-@inplace_kernel
-def _choose_ucb(state: tuple[Counts, float, bool, Array, Array], turn: Turn) -> None:
-    counts, c, anytime, logs, width = state
-    if anytime:
-        _log_plays(counts, turn, logs)
+@inline_kernel
+def score_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
+    """Set `turn.scores` to each arm's bound. The state holds `c`, and log t if that is fixed, or else -1."""
+    (counts, c, fixed), width = state, turn.top
+    recall(counts, turn)
+    _log_rounds(counts, turn, width)
     for run in range(len(width)):
-        width[run] = c * (counts.high[run] - counts.low[run]) * math.sqrt(logs[run])
-    for arm in range(len(turn.scores)):
-        scores, plays = turn.scores[arm], turn.top
-        for run in range(len(width)):
-            cell = counts.cells[here(turn, run, arm)]
-            plays[run], scores[run] = cell[PLAYS], cell[TOTAL]
-        for run in range(len(width)):
-            bound = (scores[run] + width[run] * math.sqrt(plays[run])) / plays[run]
-            scores[run] = bound if plays[run] > 0 else np.inf
+        width[run] = c * (counts.high[run] - counts.low[run]) * math.sqrt(width[run] if fixed < 0 else fixed)
+    spread(width, turn)
+    scores, plays, total = turn.scores.flat, counts.present[PLAYS], counts.present[TOTAL]
+    for lane in range(len(plays)):
+        bound = (total[lane] + scores[lane] * math.sqrt(plays[lane])) / plays[lane]
+        scores[lane] = bound if plays[lane] > 0 else np.inf
+
+
+@inplace_kernel
+def _choose_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
+    score_ucb(state, turn)
     pick_best(turn)
 
 
@@ -108,22 +112,19 @@ def _exp_of_minus(y: float) -> float:
 @inplace_kernel
 def score_kl_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
     """Set `turn.scores` to each arm's bound, as a share of the reward's range."""
-    counts, c, scratch = state
-    budget, means, each = scratch[0], scratch[1], scratch[2]
+    (counts, c, scratch), budget, scores = state, turn.top, turn.scores.flat
+    means, each, bounds, plays, total = scratch[0], scratch[1], scratch[2], counts.present[PLAYS], counts.present[TOTAL]
     low, width = counts.low[0], max(counts.high[0] - counts.low[0], 1e-300)
-    _log_plays(counts, turn, budget)
+    recall(counts, turn)
+    _log_rounds(counts, turn, budget)
     for run in range(len(budget)):
         budget[run] = budget[run] + c * _log(max(budget[run], 1.0)) if budget[run] > 1 else 1.0
-    for arm in range(len(turn.scores)):
-        scores, plays = turn.scores[arm], turn.top
-        for run in range(len(budget)):
-            cell = counts.cells[here(turn, run, arm)]
-            plays[run], means[run] = cell[PLAYS], cell[TOTAL]
-        for run in range(len(budget)):
-            means[run], each[run] = (means[run] / plays[run] - low) / width, budget[run] / plays[run]
-        kl_bounds(means, each, scores)
-        for run in range(len(budget)):
-            scores[run] = scores[run] if plays[run] > 0 else np.inf
+    spread(budget, turn)
+    for lane in range(len(plays)):
+        means[lane], each[lane] = (total[lane] / plays[lane] - low) / width, scores[lane] / plays[lane]
+    kl_bounds(means, each, bounds)
+    for lane in range(len(plays)):
+        scores[lane] = bounds[lane] if plays[lane] > 0 else np.inf
 
 
 @inplace_kernel

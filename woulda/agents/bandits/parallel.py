@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, credit, here
-from woulda.agents.kernel_agent import Turn, pick_best
+from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, credit
+from woulda.agents.kernel_agent import ARM, ROW, Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
@@ -48,9 +48,9 @@ def _choose(state: _State, turn: Turn) -> None:
     if turn.clock[0] < state.watch:
         turn.action[:] = 0
         return
-    for arm in range(len(turn.scores)):
-        for run in range(len(turn.action)):
-            turn.scores[arm, run] = state.owed[run, np.uint32(turn.context[run]), arm] if arm else 0.5
+    scores, row, arm = turn.scores.flat, turn.lanes[ROW], turn.lanes[ARM]
+    for lane in range(len(row)):
+        scores[lane] = state.owed[row[lane], np.uint32(turn.context[row[lane]]), arm[lane]] if arm[lane] else 0.5
     pick_best(turn)
 
 
@@ -79,15 +79,16 @@ def _plan(cells: Array, watch: int, owed: Array) -> None:
 def _learn(state: _State, turn: Turn) -> None:
     for run in range(len(turn.action)):
         context, arm, reward = turn.context[run], turn.action[run], turn.reward[run]
+        cells = state.counts.cells[run, context]
         state.clock[run, context] += 1
         if arm:
             state.owed[run, context, arm] -= 1
-            credit(state.counts.cells[here(turn, run, arm)], reward)
+            credit(cells[arm], reward, 1.0)
         elif state.clock[run, context] <= state.watch:
-            credit(state.counts.cells[here(turn, run, 0)], reward)
+            credit(cells[0], reward, 1.0)
             for variable in range(len(state.matching)):
                 seen = turn.feedback[variable, run]
                 if seen < state.matching.shape[1] and state.matching[variable, seen] >= 0:
-                    credit(state.counts.cells[here(turn, run, state.matching[variable, seen])], reward)
+                    credit(cells[np.uint32(state.matching[variable, seen])], reward, 1.0)
             if state.clock[run, context] == state.watch:
-                _plan(state.counts.cells[run, context], state.watch, state.owed[run, context])
+                _plan(cells, state.watch, state.owed[run, context])

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, here, mean_rewards
+from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, mean_rewards
 from woulda.agents.kernel_agent import Turn, roll
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
@@ -41,20 +41,19 @@ def successive_rejects(briefing: Briefing, dice: Dice) -> CountingAgent:
     state = _Tournament(counts, quota, order, np.full(shape, arms), np.zeros(shape, np.int64))
 
     def survivors(context: Array, t: Array) -> Array:
-        runs = np.arange(len(context))
-        still_in = order[runs, context].argsort(axis=1) < state.left[runs, context, None]
+        runs = np.arange(briefing.runs)
+        still_in = order[runs, context].argsort(axis=-1) < state.left[runs, context, None]
         return np.where(still_in, mean_rewards(counts.at(context), -1e300), -np.inf)
 
     return CountingAgent(briefing, dice, state, _choose, guess=survivors)
 
 
 @inline_kernel
-def _worst(counts: Counts, turn: Turn, run: int, order: Array, left: int) -> int:
+def _worst(cells: Array, turn: Turn, run: int, order: Array, left: int) -> int:
     """The place in `order` of the lowest mean, with ties broken at random."""
     lowest, ties = np.inf, 0
     for place in range(left):
-        cell = counts.cells[here(turn, run, order[place])]
-        mean = turn.scores[place, run] = cell[TOTAL] / cell[PLAYS]
+        mean = turn.scores[place, run] = cells[order[place], TOTAL] / cells[order[place], PLAYS]
         lowest, ties = min(lowest, mean), (0 if mean < lowest else ties) + (mean <= lowest)
     skip = int(roll(turn, run, left) * ties)
     for place in range(left):
@@ -69,10 +68,11 @@ def _choose(state: _Tournament, turn: Turn) -> None:
     for run in range(len(turn.action)):
         context = turn.context[run]
         order, left, place = state.order[run, context], state.left[run, context], state.next[run, context]
-        while left > 1 and state.counts.cells[here(turn, run, order[place])][PLAYS] >= state.quota[left]:
+        cells = state.counts.cells[run, context]
+        while left > 1 and cells[order[place], PLAYS] >= state.quota[left]:
             place += 1
             if place == left:
-                worst = _worst(state.counts, turn, run, order, left)
+                worst = _worst(cells, turn, run, order, left)
                 left, place = left - 1, 0
                 order[worst], order[left] = order[left], order[worst]
         turn.action[run], state.left[run, context], state.next[run, context] = order[place], left, place

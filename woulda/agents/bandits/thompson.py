@@ -5,38 +5,39 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, CountingAgent, Counts, Forgetting, here, mean_rewards
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, CountingAgent, Counts, Forgetting, mean_rewards, recall
 from woulda.agents.gamma import GammaPairs, draw_betas, normals_and_uniforms
-from woulda.agents.kernel_agent import Turn, pick_best
+from woulda.agents.kernel_agent import ARM, ROW, RUN, Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
+from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 
 
 class BetaBeliefs(NamedTuple):
-    """Beta posteriors over rewards of 0 and 1: the counts, and `prior[context, arm]` more wins and losses.
+    """Beta posteriors over rewards of 0 and 1: the counts, and a prior of one more win and loss.
 
-    `natural[run, context]` is the logged mean reward of following the intent, or NaN. Without it, there are no weights.
+    Expected counts take the prior's place, as in the papers: their zeros are true. `exact[context, arm]` says where.
+    `natural[run, context]` is the logged mean reward of following the intent, or NaN. Either may be empty.
     """
 
     counts: Counts
-    prior: Array
-    pairs: GammaPairs
+    exact: Array
     natural: Array
+    prior: Array  # [lane], in its run's context
+    pairs: GammaPairs
 
     @classmethod
-    def of(cls, briefing: Briefing, dice: Dice, forgetting: float) -> "BetaBeliefs":
-        """Uniform priors. Expected counts take the prior's place, as in the papers: their zeros are true."""
-        counts = Counts.of(briefing, forgetting)
-        exact = briefing.logs is not None and briefing.logs.expected and forgetting == 1
-        prior = np.where(exact & (counts.cells[0, ..., PLAYS] > 0), 0.0, 1.0)
-        return cls(counts, prior, GammaPairs.of(dice.runs, len(briefing.arms)), np.empty((0, 0)))
+    def of(cls, counts: Counts, dice: Dice, expected: bool = False) -> "BetaBeliefs":
+        """The beliefs that follow from some counts, which may be `expected` ones."""
+        exact = counts.cells[0, : None if expected and counts.forgetting == 1 else 0, :, PLAYS] > 0
+        pairs = GammaPairs.of(dice.runs, counts.cells.shape[2])
+        return cls(counts, exact, np.empty((0, 0)), np.ones(len(pairs.run)), pairs)
 
     def means(self, context: Array, t: Array) -> Array:
         """The posterior mean of each arm in each run's context."""
-        cells, prior = self.counts.at(context), self.prior[context]
+        cells, prior = self.counts.at(context), ~self.exact[context] if len(self.exact) else 1
         return np.asarray((cells[..., TOTAL] + prior) / (cells[..., PLAYS] + 2 * prior))
 
 
@@ -47,10 +48,11 @@ def thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> Co
     Rewards of 0 and 1 have Beta posteriors. Others have Gaussian ones, with each arm's own variance and one
     pseudo-observation as wide as the reward's range, so the scale of rewards does not matter.
     """
+    counts = Counts.of(briefing, forgetting)
     if not briefing.binary_reward:
-        state = Counts.of(briefing, forgetting), np.empty((3, briefing.runs))
+        state = counts, np.empty((2, (len(briefing.arms) + 1) // 2 * briefing.runs))
         return CountingAgent(briefing, dice, state, _choose_gaussian)
-    beliefs = BetaBeliefs.of(briefing, dice, forgetting)
+    beliefs = BetaBeliefs.of(counts, dice, bool(briefing.logs and briefing.logs.expected))
     return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
 
 
@@ -63,7 +65,7 @@ def causal_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0
     """
     require(briefing.intent, "its intent. Remove intent = false, or use 'thompson'")
     require(briefing.binary_reward, "rewards of 0 and 1. Use 'thompson' with intent = true and logs = true")
-    beliefs = BetaBeliefs.of(briefing, dice, forgetting)
+    beliefs = thompson(briefing, dice, forgetting).state
     if briefing.logs:
         contexts = np.arange(briefing.contexts)
         followed = beliefs.counts.cells[:, contexts, contexts % briefing.intents]
@@ -71,21 +73,24 @@ def causal_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0
     return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
 
 
-@inplace_kernel
-def sample_beliefs(beliefs: BetaBeliefs, turn: Turn) -> None:
-    """Set `turn.scores` to one draw from each arm's posterior."""
-    arms, runs = turn.scores.shape
-    for arm in range(arms):
-        wins, losses = beliefs.pairs.shapes[0][arm * runs :], beliefs.pairs.shapes[1][arm * runs :]
-        for run in range(runs):
-            cell, prior = beliefs.counts.cells[here(turn, run, arm)], beliefs.prior[np.uint32(turn.context[run]), arm]
-            wins[run], losses[run] = cell[TOTAL] + prior, cell[PLAYS] - cell[TOTAL] + prior
-    draw_betas(beliefs.pairs, turn.key, turn.clock[0], turn.scores)
+@inline_kernel
+def recall_beliefs(beliefs: BetaBeliefs, turn: Turn) -> None:
+    """Set `pairs.shapes` to each arm's posterior, for `draw_betas`."""
+    recall(beliefs.counts, turn)
+    prior, row, arm = beliefs.prior, turn.lanes[ROW], turn.lanes[ARM]
+    for lane in range(len(prior) if len(beliefs.exact) else 0):
+        prior[lane] = not beliefs.exact[np.uint32(turn.context[row[lane]]), arm[lane]]
+    plays, total = beliefs.counts.present[PLAYS], beliefs.counts.present[TOTAL]
+    wins, losses = beliefs.pairs.shapes[0], beliefs.pairs.shapes[1]
+    for lane in range(len(prior)):
+        wins[lane], losses[lane] = total[lane] + prior[lane], plays[lane] - total[lane] + prior[lane]
 
 
 @inplace_kernel
 def _choose_beta(beliefs: BetaBeliefs, turn: Turn) -> None:
-    sample_beliefs(beliefs, turn)
+    """The loop weighs the draws of `causal-thompson`. In a kernel of its own, all the rest would be compiled twice."""
+    recall_beliefs(beliefs, turn)
+    draw_betas(beliefs.pairs, turn.key, turn.clock[0], turn.scores)
     arms, runs = turn.scores.shape
     wins, losses = beliefs.pairs.shapes[0], beliefs.pairs.shapes[1]
     for run in range(len(beliefs.natural)):
@@ -99,21 +104,31 @@ def _choose_beta(beliefs: BetaBeliefs, turn: Turn) -> None:
     pick_best(turn)
 
 
+@inline_kernel
+def score_gaussian(state: tuple[Counts, Array], turn: Turn) -> None:
+    """Set `turn.scores` to a draw from each arm's posterior. One block of the generator serves two arms."""
+    (counts, normals), key, clock, reach = state, turn.key, turn.clock[0], turn.top
+    first, second, number, arm = normals[0], normals[1], turn.lanes[RUN], turn.lanes[ARM]
+    for lane in range(len(first)):
+        first[lane], second[lane], _, _ = normals_and_uniforms(key, number[lane], clock, arm[lane], 0)
+    for run in range(len(reach)):
+        reach[run] = (counts.high[run] - counts.low[run]) / 2
+    spread(reach, turn)
+    recall(counts, turn)
+    scores, plays, total, squares = (
+        turn.scores.flat,
+        counts.present[PLAYS],
+        counts.present[TOTAL],
+        counts.present[SQUARES],
+    )
+    for lane in range(len(plays)):
+        share = 1 / plays[lane]
+        deviation = math.sqrt(max(squares[lane] - total[lane] * total[lane] * share, 0.0) + scores[lane] * scores[lane])
+        draw = (total[lane] + deviation * normals.flat[lane]) * share
+        scores[lane] = draw if plays[lane] > 1e-100 else np.inf
+
+
 @inplace_kernel
 def _choose_gaussian(state: tuple[Counts, Array], turn: Turn) -> None:
-    (counts, scratch), (arms, runs), numbers = state, turn.scores.shape, turn.run
-    plays, total, squares, key, clock = scratch[0], scratch[1], scratch[2], turn.key, turn.clock[0]
-    for arm in range(arms):
-        scores, spare, low, high = turn.scores[arm], turn.top, counts.low, counts.high
-        for run in range(0 if arm % 2 else runs):  # One block of the generator serves two arms.
-            scores[run], spare[run], _, _ = normals_and_uniforms(key, numbers[run], clock, arm, 0)
-        for run in range(runs if arm % 2 else 0):
-            scores[run] = spare[run]
-        for run in range(runs):
-            cell = counts.cells[here(turn, run, arm)]
-            plays[run], total[run], squares[run] = cell[PLAYS], cell[TOTAL], cell[SQUARES]
-        for run in range(runs):
-            share, reach = 1 / plays[run], (high[run] - low[run]) / 2
-            spread = math.sqrt(max(squares[run] - total[run] * total[run] * share, 0.0) + reach * reach)
-            scores[run] = (total[run] + spread * scores[run]) * share if plays[run] > 1e-100 else np.inf
+    score_gaussian(state, turn)
     pick_best(turn)

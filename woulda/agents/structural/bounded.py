@@ -1,15 +1,14 @@
 """kl-UCB within the causal bounds that confounded logs put on each arm."""
 
-from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, logged_cells, mean_rewards
-from woulda.agents.bandits.optimism import Weight, kl_ucb, score_kl_ucb
+from woulda.agents.bandits.optimism import Weight, kl_state, score_kl_ucb
 from woulda.agents.bounds import manski_bounds
-from woulda.agents.kernel_agent import Turn, pick_best
+from woulda.agents.kernel_agent import ARM, ROW, Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
@@ -40,8 +39,8 @@ def b_kl_ucb(
     logs, (least, most) = briefing.logs, briefing.reward_range
     require(logs and len(logs.observational.run), "logs. Grant logs = { observational = 1000 }, or use 'kl-ucb'")
     assert logs
-    plain = kl_ucb(replace(briefing, logs=None), dice, c, forgetting)
-    plain.counts.cells[:] = logged_cells(briefing, logs.experimental)
+    counts = Counts.of(briefing, forgetting, [logs.experimental])
+    optimism = kl_state(counts, c)
     seen = logged_cells(briefing, logs.observational)
     risk = (1 - confidence if confidence else 1 / briefing.steps) / briefing.contexts
     low, high = manski_bounds(
@@ -51,19 +50,18 @@ def b_kl_ucb(
     cap = np.where(possible, (high - least) / max(most - least, 1e-300), -np.inf)
 
     def guess(context: Array, t: Array) -> Array:
-        now = np.arange(len(context)), context
-        return np.where(possible[now], mean_rewards(plain.counts.at(context), least).clip(low[now], high[now]), -np.inf)
+        now = np.arange(briefing.runs), context
+        return np.where(possible[now], mean_rewards(counts.at(context), least).clip(low[now], high[now]), -np.inf)
 
-    return CountingAgent(briefing, dice, _Capped(plain.counts, plain.state, cap), _choose, guess=guess)
+    return CountingAgent(briefing, dice, _Capped(counts, optimism, cap), _choose, guess=guess)
 
 
 @inplace_kernel
 def _choose(state: _Capped, turn: Turn) -> None:
     """As in kl-UCB, each arm that is still possible is played once first."""
     score_kl_ucb(state.optimism, turn)
-    arms, runs = turn.scores.shape
-    for arm in range(arms):
-        for run in range(runs):
-            score, cap = turn.scores[arm, run], state.cap[run, np.uint32(turn.context[run]), arm]
-            turn.scores[arm, run] = min(score, cap) if score < np.inf or cap == -np.inf else score
+    scores, row, arm = turn.scores.flat, turn.lanes[ROW], turn.lanes[ARM]
+    for lane in range(len(row)):
+        score, cap = scores[lane], state.cap[row[lane], np.uint32(turn.context[row[lane]]), arm[lane]]
+        scores[lane] = min(score, cap) if score < np.inf or cap == -np.inf else score
     pick_best(turn)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, logged_cells, mean_rewards
-from woulda.agents.bandits.thompson import BetaBeliefs, sample_beliefs
+from woulda.agents.bandits.thompson import BetaBeliefs, recall_beliefs
+from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
@@ -43,8 +44,7 @@ def data_fusion(briefing: Briefing, dice: Dice, seeded: bool = False, forgetting
         "both kinds of logs. Grant logs = { observational = 1000, experimental = 1000 }, or use 'causal-thompson'",
     )
     assert logs
-    beliefs = BetaBeliefs.of(briefing if seeded else replace(briefing, logs=None), dice, forgetting)
-    beliefs.prior[:] = 1
+    beliefs = BetaBeliefs.of(Counts.of(briefing if seeded else replace(briefing, logs=None), forgetting), dice)
     natural, imposed = (logged_cells(briefing, records) for records in (logs.observational, logs.experimental))
     share = natural[..., PLAYS] / np.maximum(natural[..., PLAYS].sum(axis=2, keepdims=True), 1e-300)
     parts = np.zeros((4, len(briefing.arms)))
@@ -53,10 +53,11 @@ def data_fusion(briefing: Briefing, dice: Dice, seeded: bool = False, forgetting
 
 
 @inline_kernel
-def _posterior(cell: Array) -> tuple[float, float]:
+def _posterior(counts: Counts, run: int, context: int, arm: int) -> tuple[float, float]:
     """The mean and variance of a Beta posterior from a uniform prior."""
-    mean = (cell[TOTAL] + 1) / (cell[PLAYS] + 2)
-    return mean, mean * (1 - mean) / (cell[PLAYS] + 3)
+    cell, worth = counts.cells[np.uint32(run), np.uint32(context), np.uint32(arm)], counts.worth[0]
+    mean = (cell[TOTAL] * worth + 1) / (cell[PLAYS] * worth + 2)
+    return mean, mean * (1 - mean) / (cell[PLAYS] * worth + 3)
 
 
 @inline_kernel
@@ -66,7 +67,7 @@ def _split(state: _Fusion, run: int, obs: int, intent: int) -> None:
     for arm in range(arms):
         parts[REST, arm], parts[REST_VARIANCE, arm] = state.tried[run, obs, arm], 0
         for other in range(arms):
-            mean, variance = _posterior(state.counts.cells[run, obs * arms + other, arm])
+            mean, variance = _posterior(state.counts, run, obs * arms + other, arm)
             if other == arm and state.share[run, obs, arm] > 0:
                 mean = state.observed[run, obs, arm]
             if other == intent:
@@ -93,14 +94,15 @@ def _across_arms(parts: Array, arm: int) -> tuple[float, float]:
 
 @inplace_kernel
 def _choose(state: _Fusion, turn: Turn) -> None:
-    sample_beliefs(state.beliefs, turn)
+    recall_beliefs(state.beliefs, turn)
+    draw_betas(state.beliefs.pairs, turn.key, turn.clock[0], turn.scores)
     parts, (arms, runs) = state.parts, turn.scores.shape
     for run in range(runs):
         obs, intent = divmod(turn.context[run], arms)
         _split(state, run, obs, intent)
         for arm in range(arms):
             fallback = parts[VALUE, arm], parts[VARIANCE, arm]
-            own = _posterior(state.counts.cells[run, turn.context[run], arm])
+            own = _posterior(state.counts, run, turn.context[run], arm)
             by_intent = parts[REST, arm] / state.share[run, obs, intent], parts[REST_VARIANCE, arm] / (arms - 1)
             by_intent = by_intent if 0 <= by_intent[0] <= 1 else fallback
             by_arm = fallback if arm == intent else _across_arms(parts, arm)

@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, Forgetting, count, mean_rewards
-from woulda.agents.bandits.optimism import Weight, ucb
-from woulda.agents.bandits.thompson import thompson
-from woulda.agents.kernel_agent import Turn, ignore, pick_best
+from woulda.agents.bandits.optimism import Weight, score_ucb, ucb
+from woulda.agents.bandits.thompson import recall_beliefs, score_gaussian, thompson
+from woulda.agents.gamma import draw_betas
+from woulda.agents.kernel_agent import FEW_RUNS, ROW, Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel, specialise
+from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.arms import Arms
 from woulda.envs.briefing import Briefing, Records
 from woulda.envs.observations import index_of
 from woulda.envs.parent_laws import MAX_TABLE_VALUES, ParentLaws
-
-score = ignore  # `specialise` puts a learner's `choose` in its place.
 
 
 def told_laws(briefing: Briefing, guarded: bool = False) -> ParentLaws:
@@ -69,7 +68,7 @@ class _Pooled(NamedTuple):
     @classmethod
     def of(
         cls, briefing: Briefing, laws: ParentLaws, build: Callable[[Briefing], CountingAgent], headroom: float = 0.0
-    ) -> tuple["_Pooled", CountingAgent]:
+    ) -> "_Pooled":
         few = f"the reward's parents to have at most {MAX_TABLE_VALUES:,} joint values. Use 'importance-bandit'"
         require(laws.factors.shape[:2] == (1, 1), few)
         chances, logs = laws.factors[0, 0], briefing.logs
@@ -84,13 +83,15 @@ class _Pooled(NamedTuple):
         digits, values = feedback_digits(briefing, laws), inner.turn.action[None]
         width = briefing.reward_range[1] - briefing.reward_range[0]
         ties = np.ascontiguousarray(inner.dice.uniform(len(briefing.arms)).T) * (1e-12 * width if width < np.inf else 0)
-        return cls(inner.counts, inner.state, inner.turn, chances, digits, values, ties, headroom), inner
+        return cls(inner.counts, inner.state, inner.turn, chances, digits, values, ties, headroom)
 
     def means(self, context: Array, t: Array) -> Array:
         """Each arm's mean, where a value that was never seen pays the run's average."""
-        cells = self.counts.at(context)
+        cells = self.counts.cells[:, 0]
         means = np.where(cells[..., PLAYS] > 0, mean_rewards(cells), mean_rewards(cells.sum(axis=1), 0.0)[:, None])
-        return np.asarray((means[..., None] * self.chances).sum(axis=1))
+        mixed = np.zeros(self.ties.shape)
+        _mix(self.chances, means.T.copy(), mixed)
+        return mixed.T
 
 
 _through_parents = functools.partial(agent, observe=False, feedback=True, parents=True)
@@ -102,8 +103,9 @@ def c_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> 
 
     It assumes that an arm reaches the reward only through those parents.
     """
-    state, inner = _Pooled.of(briefing, told_laws(briefing), lambda values: thompson(values, dice, forgetting))
-    return CountingAgent(briefing, dice, state, specialise(_choose, score=inner.choose), _learn, state.means)
+    state = _Pooled.of(briefing, told_laws(briefing), lambda values: thompson(values, dice, forgetting))
+    choose = _choose_beta if briefing.binary_reward else _choose_gaussian
+    return CountingAgent(briefing, dice, state, choose, _learn, state.means)
 
 
 @_through_parents("c-ucb")
@@ -120,30 +122,59 @@ def _c_ucb(briefing: Briefing, dice: Dice, laws: ParentLaws, c: float, forgettin
     width = briefing.reward_range[1] - briefing.reward_range[0]
     require(math.isfinite(width), "rewards with a known range. Use 'c-thompson'")
     build = functools.partial(ucb, dice=dice, c=c, anytime=False, forgetting=forgetting)
-    state, inner = _Pooled.of(briefing, laws, build, _first_bonus(briefing, c) - width)
-    return CountingAgent(briefing, dice, state, specialise(_choose, score=inner.choose), _learn, state.means)
+    state = _Pooled.of(briefing, laws, build, _first_bonus(briefing, c) - width)
+    return CountingAgent(briefing, dice, state, _choose_ucb, _learn, state.means)
 
 
 def _first_bonus(briefing: Briefing, c: float) -> float:
     return c * (briefing.reward_range[1] - briefing.reward_range[0]) * math.sqrt(math.log(briefing.steps))
 
 
-def _choose(state: _Pooled, turn: Turn) -> None:
-    inner = state.turn
-    inner.clock[0] = turn.clock[0]
-    score(state.learner, inner)
-    for arm in range(len(turn.scores)):
-        for run in range(len(turn.action)):
-            turn.scores[arm, run] = state.ties[arm, run]
-    for value in range(len(state.chances)):
-        scores = inner.scores[value]
-        for run in range(len(scores)):
-            scores[run] = scores[run] if scores[run] < np.inf else state.counts.high[run] + state.headroom
-        for arm in range(len(turn.scores)):
-            total, chance = turn.scores[arm], state.chances[value, arm]
-            for run in range(len(scores) if chance > 0 else 0):
-                total[run] += chance * scores[run]
+@inplace_kernel
+def _mix(chances: Array, by_value: Array, out: Array) -> None:
+    """Add to `out[arm, run]` the mean of `by_value[value, run]` under each arm, in the same order for any batch."""
+    (values, arms), runs = chances.shape, out.shape[1]
+    for value in range(values):
+        chance, worth = chances[value], by_value[value]
+        for run in range(runs if runs < FEW_RUNS else 0):
+            each = worth[run]
+            for arm in range(arms):
+                out[arm, run] += chance[arm] * each if chance[arm] > 0 else 0.0
+        for arm in range(0 if runs < FEW_RUNS else arms):
+            total, share = out[arm], chance[arm]
+            for run in range(runs if share > 0 else 0):
+                total[run] += share * worth[run]
+
+
+@inline_kernel
+def _pick_best_mixture(state: _Pooled, turn: Turn) -> None:
+    scores, row = state.turn.scores.flat, state.turn.lanes[ROW]
+    for lane in range(len(row)):
+        scores[lane] = scores[lane] if scores[lane] < np.inf else state.counts.high[row[lane]] + state.headroom
+    for lane in range(turn.scores.size):
+        turn.scores.flat[lane] = state.ties.flat[lane]
+    _mix(state.chances, state.turn.scores, turn.scores)
     pick_best(turn)
+
+
+@inplace_kernel
+def _choose_beta(state: _Pooled, turn: Turn) -> None:
+    recall_beliefs(state.learner, state.turn)
+    draw_betas(state.learner.pairs, turn.key, turn.clock[0], state.turn.scores)
+    _pick_best_mixture(state, turn)
+
+
+@inplace_kernel
+def _choose_gaussian(state: _Pooled, turn: Turn) -> None:
+    state.turn.clock[0] = turn.clock[0]
+    score_gaussian(state.learner, state.turn)
+    _pick_best_mixture(state, turn)
+
+
+@inplace_kernel
+def _choose_ucb(state: _Pooled, turn: Turn) -> None:
+    score_ucb(state.learner, state.turn)
+    _pick_best_mixture(state, turn)
 
 
 @inplace_kernel
@@ -162,12 +193,9 @@ class _Guarded(NamedTuple):
     turn: Turn
     pooled: _Pooled
     trusted: Array
-    slack: Array  # scratch space
+    slack: Array  # [arm, run]: scratch space
     bonus: float  # after one play
     opening: int  # steps
-
-
-causal = plain = ignore  # the `choose` of each
 
 
 @_through_parents("hac-ucb")
@@ -180,7 +208,7 @@ def hac_ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgett
     alone = ucb(briefing, dice, c=c, anytime=False, forgetting=forgetting)
     arms, trusted = len(briefing.arms), np.ones(briefing.runs, bool)
     opening = arms * round(math.sqrt(briefing.steps) / arms + 1)
-    slack = np.zeros((len(pooling.state.chances) + 1, briefing.runs))
+    slack = np.zeros((arms, briefing.runs))
     state = _Guarded(
         alone.counts, alone.state, alone.turn, pooling.state, trusted, slack, _first_bonus(briefing, c), opening
     )
@@ -188,35 +216,32 @@ def hac_ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgett
     def guess(context: Array, t: Array) -> Array:
         return np.where(trusted[:, None], pooling.guess(context, t), alone.guess(context, t))
 
-    choose = specialise(_choose_guarded, causal=pooling.choose, plain=alone.choose)
-    return CountingAgent(briefing, dice, state, choose, _learn_both, guess)
+    return CountingAgent(briefing, dice, state, _choose_guarded, _learn_both, guess)
 
 
 @inline_kernel
 def _test(state: _Guarded, turn: Turn) -> None:
     """Stop trusting the parents where an arm's two bounds differ by more than twice their bonuses allow."""
-    pooled, bonuses, slack = state.pooled, state.slack, state.slack[-1]
-    for value in range(len(pooled.chances)):
-        for run in range(len(slack)):
-            bonuses[value, run] = state.bonus / math.sqrt(max(pooled.counts.cells[run, 0, value, PLAYS], 1.0))
-    for arm in range(len(turn.scores)):
-        slack[:] = 0
-        for value in range(len(pooled.chances)):
-            for run in range(len(slack)):
-                slack[run] += pooled.chances[value, arm] * bonuses[value, run]
-        for run in range(len(slack)):
-            excess = state.turn.scores[arm, run] - turn.scores[arm, run]
-            own = state.bonus / math.sqrt(state.counts.cells[run, 0, arm, PLAYS])
-            state.trusted[run] &= -2 * slack[run] <= excess <= 2 * own
+    pooled, bonuses, slack, row = state.pooled, state.pooled.turn.scores, state.slack.flat, turn.lanes[ROW]
+    for lane in range(bonuses.size):
+        bonuses.flat[lane] = state.bonus / math.sqrt(max(pooled.counts.present[PLAYS, lane], 1.0))
+    state.slack[:] = 0
+    _mix(pooled.chances, bonuses, state.slack)
+    for lane in range(len(row)):
+        excess = state.turn.scores.flat[lane] - turn.scores.flat[lane]
+        if not -2 * slack[lane] <= excess <= 2 * (state.bonus / math.sqrt(state.counts.present[PLAYS, lane])):
+            state.trusted[row[lane]] = False
 
 
+@inplace_kernel
 def _choose_guarded(state: _Guarded, turn: Turn) -> None:
     if turn.clock[0] < state.opening:
         turn.action[:] = turn.clock[0] % len(turn.scores)
         return
     state.turn.clock[0] = turn.clock[0]
-    plain(state.plain, state.turn)
-    causal(state.pooled, turn)
+    score_ucb(state.plain, state.turn)
+    pick_best(state.turn)
+    _choose_ucb(state.pooled, turn)
     _test(state, turn)
     for run in range(len(turn.action)):
         turn.action[run] = turn.action[run] if state.trusted[run] else state.turn.action[run]

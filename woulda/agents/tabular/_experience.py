@@ -1,72 +1,121 @@
-"""What a planner knows: counts of steps, and the model that they estimate."""
+"""What a planner knows: the rewards of each context and arm, and where their steps led."""
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, Counts, count
+from woulda.agents.gamma import normals_and_uniforms, one_gamma
+from woulda.agents.kernel_agent import Turn
 from woulda.arrays import Array
+from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing, Records
-from woulda.envs.step import Step
-from woulda.envs.truth.dynamic import MDP
 
 
-class Experience:
-    """The steps of a batch of runs, as one large process in which no run leads to another.
+class Experience(NamedTuple):
+    """`Counts`, and for each cell (a context and an arm) a linked list of moves. Few of all possible moves ever happen.
 
-    `plays`, `totals` and `squares` count steps and their rewards by `[run and context, arm]`. `followed` leaves out the
-    last step of a horizon, which says nothing of what would have come next, and `moves` counts where the others led.
-    `low` and `high` are each run's range of rewards: the problem's, or else what the run has seen.
+    `target`, `weight` and `link` are `[run, move]`. A cell's list starts with the empty move of the same number, and
+    ends at a link of 0. The last step of a horizon is no move, since it says nothing of what would have come next.
     """
 
-    def __init__(self, briefing: Briefing) -> None:
-        self.briefing, shape = briefing, (briefing.runs * briefing.contexts, len(briefing.arms))
-        self.plays, self.totals, self.squares, self.followed = np.zeros((4, *shape))
-        self.moves = sparse.csr_array((self.plays.size, briefing.runs * briefing.observations.count))
-        low, high = briefing.reward_range
-        self.low, self.high = (np.full(briefing.runs, end if math.isfinite(end) else -end) for end in (low, high))
+    counts: Counts
+    target: Array  # the next observation, or `states` for an ending
+    weight: Array  # how often
+    link: Array
+    used: Array  # [run]: how many moves it has
+    states: int
+    intents: int
+    horizon: int
 
-    def add(self, records: Records) -> None:
-        """Count steps. One with no intent was natural, so its action is its intent."""
-        briefing, steps, run = self.briefing, records.steps, records.run.astype(np.int64)
-        intent = (steps.action if steps.intent is None else steps.intent) * briefing.intent
-        cell = (steps.obs.astype(np.int64) * briefing.intents + intent) * len(briefing.arms) + steps.action
-        cells, followed = self.plays.size // briefing.runs, steps.t + 1 != (briefing.horizon or 0)
-        amounts = np.ones(len(run)), steps.reward, steps.reward**2, followed
-        for sums, amount in zip((self.plays, self.totals, self.squares, self.followed), amounts, strict=True):
-            sums += records.total(cell, cells, amount).reshape(sums.shape)
-        on = ~steps.terminated
-        ends = (run * cells + cell)[on], (run * briefing.observations.count + steps.next_obs)[on]
-        self.moves = self.moves + sparse.csr_array((records.weight[on], ends), self.moves.shape)
-        np.minimum.at(self.low, run, steps.reward)
-        np.maximum.at(self.high, run, steps.reward)
+    @classmethod
+    def of(cls, briefing: Briefing, logs: list[Records]) -> "Experience":
+        """The experience of having played these logs. Their actions count as intents."""
+        runs, cells, states = briefing.runs, briefing.contexts * len(briefing.arms), briefing.observations.count
+        moves = (np.zeros((runs, cells), kind) for kind in (np.int32, float, np.int32))
+        sizes = states, briefing.intents, briefing.horizon or 0
+        known = cls._make([Counts.of(briefing, logs=logs), *moves, np.full(runs, cells), *sizes])
+        for records in logs:
+            steps = records.steps
+            cell = briefing.context(steps.obs, steps.action).astype(int) * len(briefing.arms) + steps.action
+            rows = np.array([records.run, cell, steps.t, np.where(steps.terminated, states, steps.next_obs)], int)
+            known = known.with_room(min(np.bincount(records.run).max(initial=0), cells * (states + 1)))
+            _add_moves(known, rows, np.array(records.weight, float))
+        return known
 
-    def add_steps(self, steps: list[Step]) -> None:
-        """Count steps that every run has played."""
-        fields: dict[str, Any] = {
-            name: np.stack([getattr(step, name) for step in steps], axis=1).ravel()
-            for name in Step._fields
-            if isinstance(getattr(steps[0], name), np.ndarray)
-        }
-        run = np.repeat(np.arange(self.briefing.runs), len(steps))
-        self.add(Records(self.briefing.runs, run, np.ones(len(run)), steps[0]._replace(**fields)))
+    @property
+    def room(self) -> int:
+        """How many more moves every run can hold."""
+        return int(self.link.shape[1] - self.used.max())
 
-    def reward_range(self) -> tuple[Array, Array]:
-        """The least and greatest reward, as `[run and context, 1]`; 0 and 1 until two rewards have differed."""
-        low = np.where(np.isfinite(self.low), self.low, 0)
-        high = np.where(self.high > low, self.high, low + 1)
-        return low.repeat(self.briefing.contexts)[:, None], high.repeat(self.briefing.contexts)[:, None]
+    def with_room(self, moves: int) -> "Experience":
+        """The same experience, able to hold at least so many more moves."""
+        if self.room >= moves:
+            return self
+        extra = (0, 0), (0, moves + self.link.shape[1] // 2)
+        return self._replace(**{name: np.pad(getattr(self, name), extra) for name in ("target", "weight", "link")})
 
-    def evidence(self, t: int) -> Array:
-        """How many steps bear on each Q at step `t`."""
-        return np.asarray(self.plays if t + 1 == self.briefing.horizon else self.followed)
+    def imagined(self, turn: Turn) -> "Experience":
+        """A model drawn from each run's posterior, as if it had been experienced."""
+        counts = self.counts._replace(cells=np.ones_like(self.counts.cells), rounds=self.counts.rounds + 1)
+        drawn = self._replace(counts=counts, weight=np.empty_like(self.weight))
+        _imagine(self, turn, counts.cells, drawn.weight)
+        return drawn
 
-    def model(self, doubt: float = 1e-9) -> MDP:
-        """The frequencies as probabilities. Every intent counts as seen a further `doubt` times."""
-        met = (self.plays.sum(axis=1) + doubt).reshape(-1, self.briefing.intents)
-        chances, starts = met / met.sum(axis=1, keepdims=True), np.arange(0, met.size + 1, met.shape[1])
-        arrive = sparse.csr_array((chances.ravel(), np.arange(met.size), starts))
-        moves = self.moves.copy()
-        moves.data /= self.followed.ravel().repeat(np.diff(moves.indptr))
-        return MDP(self.totals / np.maximum(self.plays, 1e-300), moves, arrive, self.briefing.discount)
+
+@inline_kernel
+def reward_range(counts: Counts, run: int) -> tuple[float, float]:
+    """The least and greatest reward; 0 and 1 until two rewards have differed."""
+    low = counts.low[run] if counts.low[run] < np.inf else 0.0
+    return low, counts.high[run] if counts.high[run] > low else low + 1
+
+
+@inline_kernel
+def _add_move(known: Experience, run: int, cell: int, t: int, target: int, weight: float) -> None:
+    if t + 1 == known.horizon:
+        return
+    move = known.link[run, cell]
+    while move and known.target[run, move] != target:
+        move = known.link[run, move]
+    if not move:
+        move, known.used[run] = known.used[run], known.used[run] + 1
+        known.target[run, move], known.link[run, move], known.link[run, cell] = target, known.link[run, cell], move
+    known.weight[run, move] += weight
+
+
+@inplace_kernel
+def _add_moves(known: Experience, rows: Array, weight: Array) -> None:
+    for row in range(len(weight)):
+        _add_move(known, rows[0, row], rows[1, row], rows[2, row], rows[3, row], weight[row])
+
+
+@inline_kernel
+def remember(known: Experience, turn: Turn) -> None:
+    """Count the step just played. There must be room for a move."""
+    count(known.counts, turn)
+    for run in range(len(turn.action)):
+        target = known.states if turn.ended[run] == 1 else turn.next_context[run] // known.intents
+        _add_move(
+            known, run, turn.context[run] * len(turn.scores) + turn.action[run], np.int64(turn.t[run]), target, 1.0
+        )
+
+
+@inplace_kernel
+def _imagine(known: Experience, turn: Turn, cells: Array, weight: Array) -> None:
+    """Draw each cell's reward, as its TOTAL, and each move's weight. A cell's empty move stands for the prior."""
+    (runs, contexts, arms, _), key, clock = cells.shape, turn.key, turn.clock[0]
+    for run in range(runs):
+        (low, high), number = reward_range(known.counts, run), turn.run[run]
+        seen, drawn, target, own = known.counts.cells[run].flat, cells[run].flat, known.target[run], weight[run]
+        for cell in range(contexts * arms):
+            luck, _, novelty, place = normals_and_uniforms(key, number, clock, cell, 0)
+            plays = seen[3 * cell + PLAYS] + 1
+            mean = (seen[3 * cell + TOTAL] + (low + high) / 2) / plays
+            spread = math.sqrt(max(seen[3 * cell + SQUARES] + (low**2 + high**2) / 2 - plays * mean**2, 0.0))
+            drawn[3 * cell + TOTAL], own[cell] = mean + luck * spread / plays, novelty
+            target[cell] = np.float64(place) * known.states
+        for cell in range(contexts * arms):
+            own[cell] = -math.log(own[cell] + 2.0**-25)
+        for move in range(contexts * arms, known.used[run]):
+            own[move] = one_gamma(known.weight[run, move], key, number, clock, move)

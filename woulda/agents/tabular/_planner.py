@@ -1,28 +1,36 @@
-"""An agent that acts greedily on a plan, and the ways of making one from experience."""
+"""An agent that acts greedily on a plan."""
 
-import functools
-from collections.abc import Callable
+import math
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from woulda.agents.bounds import bellman_bounds
+from woulda.agents.bandits.counts import PLAYS
+from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, ignore, pick_best
 from woulda.agents.protocol import Dice
-from woulda.agents.tabular._experience import Experience
+from woulda.agents.tabular._experience import Experience, remember
+from woulda.agents.tabular._values import Outlook, action_values
 from woulda.agents.tabular.stages import count_stages, planning_depth
 from woulda.arrays import Array
+from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing, Records
-from woulda.envs.step import Step
-from woulda.envs.truth.dynamic import MDP, Adjust, plan
 
 _LEAST_WAIT = 5  # steps between plans, where there is no horizon
+_LEAST_ROOM = 256  # moves, so that the kernels are seldom stopped to make more
 
 
-class Planner:
-    """Follows `explore(experience)`, a table Q[stage, run and context, arm], and recommends by `expected_values`.
+class _Plan(NamedTuple):
+    known: Experience
+    hoped: Array  # Q[stage, run, context, arm]
+    expected: Array
+    allowance: Array  # [run, context, arm]: for how many more plays a hope is followed
+
+
+class Planner(KernelAgent):
+    """Follows a plan with a bonus of weight `c`, under any `ceiling`, or else one for a model that it draws.
 
     It plans again whenever its steps have grown by the share `patience`, in whole horizons. That is the same moment
-    in every run, and the plans grow only with the logarithm of the steps. With no `patience`, it never learns.
+    in every run, and the plans grow only with the logarithm of the steps. With no `patience`, it only exploits.
     A plan can stand for long, so a hope in it is followed only until the action's plays have doubled, which is when
     Jaksch, Ortner and Auer (2010) would plan again. From then on, the best expected action takes its place.
     """
@@ -31,140 +39,61 @@ class Planner:
         self,
         briefing: Briefing,
         dice: Dice,
-        explore: Callable[[Experience], Array],
         patience: float | None,
-        trusted: list[Records],
+        c: float | None = None,
+        ceiling: Array | None = None,
+        logs: list[Records] | None = None,
     ) -> None:
-        self.stages = count_stages(briefing)
-        self.briefing, self.dice, self.explore, self.patience = briefing, dice, explore, patience
-        self.experience, self.clock, self.due = Experience(briefing), 0, 0
-        for records in trusted:
-            self.experience.add(records)
-        self._recent: list[Step] = []
-        self._guess: Array | None = None
+        self.stages, self.episode, self.patience = count_stages(briefing), briefing.horizon or _LEAST_WAIT, patience
+        self.sober = Outlook(planning_depth(briefing), float(briefing.discount))
+        ceiling = self.sober.ceiling if ceiling is None else ceiling
+        self.hopeful = None if c is None else self.sober._replace(hopeful=True, c=float(c), ceiling=ceiling)
+        known = Experience.of(briefing, logs or (briefing.logs.as_played(briefing.intent) if briefing.logs else []))
+        self.due, self._estimated = 0.0, (-1, np.empty((0, 0, 0, 0)))
+        unplanned = _Plan(known, self._estimated[1], self._estimated[1], np.empty((0, 0, 0)))
+        super().__init__(briefing, dice, unplanned, _choose, ignore if patience is None else _learn, self._guess)
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """The best action of the plan, with ties broken at random."""
-        if self.clock >= self.due:
-            self._plan()
-        stage, row = self._place(obs, intent, t)
-        luck = self.dice.uniform(len(self.briefing.arms))
-        hoped, expected = (
-            np.where(q >= q.max(axis=1, keepdims=True), luck, -1).argmax(axis=1)
-            for q in (self._hoped[stage, row], self._expected[stage, row])
-        )
-        self._allowance[row, hoped] -= 1
-        return np.asarray(np.where(self._allowance[row, hoped] >= 0, hoped, expected))
-
-    def update(self, step: Step) -> None:
-        """Keep the step for the next plan."""
-        if self.patience is not None:
-            self._recent.append(step)
-            self.clock, self._guess = self.clock + 1, None
-
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """The best action in the estimated model."""
-        return self.dice.best(self._estimate()[self._place(obs, intent, t)])
-
-    def _plan(self) -> None:
-        episode = self.briefing.horizon or _LEAST_WAIT
-        self._expected = self._estimate()
-        self._hoped, self._allowance = self.explore(self.experience), np.maximum(self.experience.plays, episode)
-        self.due = self.clock + episode * max(1, int(self.clock * (self.patience or 0)) // episode)
+    def prepare(self) -> int:
+        """Plan if that is due, and make room for what the next steps will show."""
+        clock, known = int(self.turn.clock[0]), self.state.known.with_room(_LEAST_ROOM)
+        if clock >= self.due:
+            hoped = expected = self._estimate()
+            if self.hopeful:
+                hoped = action_values(known, self.hopeful, self.stages)
+            elif self.patience is not None:
+                hoped = action_values(known.imagined(self.turn), self.sober, self.stages)
+            self.state = _Plan(known, hoped, expected, np.maximum(known.counts.cells[..., PLAYS], self.episode))
+            wait = math.inf if self.patience is None else max(1, int(clock * self.patience) // self.episode)
+            self.due = clock + self.episode * wait
+        self.state = self.state._replace(known=known)
+        return int(min(self.due - clock, known.room))
 
     def _estimate(self) -> Array:
-        """`expected_values`, after counting the recent steps."""
-        if self._recent:
-            self.experience.add_steps(self._recent)
-            self._recent = []
-        if self._guess is None:
-            self._guess = expected_values(self.experience)
-        return self._guess
+        if self._estimated[0] != (clock := self.turn.clock[0]):
+            self._estimated = clock, action_values(self.state.known, self.sober, self.stages)
+        return self._estimated[1]
 
-    def _place(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array]:
-        context = self.briefing.context(obs, intent)
-        return np.minimum(t, self.stages - 1), np.arange(self.briefing.runs) * self.briefing.contexts + context
+    def _guess(self, context: Array, t: Array) -> Array:
+        return np.asarray(self._estimate()[np.minimum(t, self.stages - 1), np.arange(len(self.turn.run)), context])
 
 
-def expected_values(experience: Experience) -> Array:
-    """Q in the estimated model, where an action that was never tried is as bad as can be."""
-    floor = _extreme(experience.briefing, -experience.reward_range()[0])
-    return _plan(experience, experience.model(), lambda t, q, _: np.where(experience.evidence(t) > 0, q, -floor(t)))
+@inplace_kernel
+def _choose(plan: _Plan, turn: Turn) -> None:
+    scores, row, arm, last = turn.scores.flat, turn.lanes[ROW], turn.lanes[ARM], len(plan.hoped) - 1
+    for lane in range(len(row)):
+        scores[lane] = plan.hoped[min(turn.t[row[lane]], last), row[lane], turn.context[row[lane]], arm[lane]]
+    pick_best(turn)
+    spent = False
+    for run in range(len(turn.action)):
+        stage, context = min(turn.t[run], last), turn.context[run]
+        plan.allowance[run, context, turn.action[run]] -= 1
+        if plan.allowance[run, context, turn.action[run]] < 0:
+            for each in range(len(turn.scores)):
+                turn.scores[each, run], spent = plan.expected[stage, run, context, each], True
+    if spent:
+        pick_best(turn)
 
 
-def optimistic_values(experience: Experience, c: float, bound: Array | None = None) -> Array:
-    """Q in the estimated model plus a Bernstein bonus, cut off at what is possible and at `bound`."""
-    briefing, mdp, (low, high) = experience.briefing, experience.model(doubt=1.0), experience.reward_range()
-    ceiling, last = _extreme(briefing, high), count_stages(briefing) - 1
-    steps = experience.plays.reshape(briefing.runs, -1).sum(axis=1).repeat(briefing.contexts)[:, None]
-    weight, noise = c * np.log(2 + steps), experience.squares / np.maximum(experience.plays, 1) - mdp.reward**2
-
-    def adjust(t: int, q: Array, values: Array) -> Array:
-        later = mdp.discount**2 * (mdp.moves @ values**2).reshape(q.shape) - (q - mdp.reward) ** 2
-        evidence = experience.evidence(t)
-        rate = weight / np.maximum(evidence, 1)
-        hope = q + np.sqrt(np.maximum(noise + later, 0) * rate) + (high - low) * rate
-        most = ceiling(t) if bound is None else np.minimum(ceiling(t), bound[min(t, last)])
-        return np.where(evidence > 0, np.minimum(hope, most), most)
-
-    return _plan(experience, mdp, adjust)
-
-
-def sampled_values(experience: Experience, generators: list[np.random.Generator]) -> Array:
-    """Q in a model drawn from each run's posterior."""
-    briefing, moves, (low, high) = experience.briefing, experience.moves, experience.reward_range()
-    cells, states = experience.plays.size // briefing.runs, briefing.observations.count
-    ended = np.maximum(experience.followed.ravel() - moves.sum(axis=1), 0)
-    weights, (luck, ending, novelty, place) = moves.copy(), np.empty((4, len(ended)))
-    for run, generator in enumerate(generators):
-        own, entries = slice(run * cells, (run + 1) * cells), slice(*moves.indptr[[run * cells, (run + 1) * cells]])
-        weights.data[entries], ending[own] = map(generator.standard_gamma, (moves.data[entries], ended[own]))
-        luck[own], novelty[own] = generator.standard_normal(cells), generator.standard_exponential(cells)
-        place[own] = run * states + generator.integers(states, size=cells)
-    weights = weights + sparse.csr_array((novelty, place.astype(np.int64), np.arange(len(place) + 1)), moves.shape)
-    weights.data /= (weights.sum(axis=1) + ending).repeat(np.diff(weights.indptr))
-    count = experience.plays + 1
-    mean = (experience.totals + (low + high) / 2) / count
-    spread = np.sqrt(np.maximum(experience.squares + (low**2 + high**2) / 2 - count * mean**2, 0))
-    reward = mean + luck.reshape(count.shape) * spread / count
-    return _plan(experience, experience.model(doubt=1.0)._replace(reward=reward, moves=weights))
-
-
-def causal_ceiling(briefing: Briefing, natural: Records, confidence: float | None) -> Array:
-    """The upper causal Bellman bound that each run's natural logs put on Q[stage, run and observation, arm]."""
-    logged, states, stages = Experience(briefing), briefing.observations.count, count_stages(briefing)
-    # A horizon's last step has no next state, which the bound would take for an ending.
-    usable = natural.steps.t + 1 != briefing.horizon if stages > 1 else 1
-    logged.add(Records(natural.runs, natural.run, natural.weight * usable, natural.steps))
-    ceiling, arms = np.empty((stages, *logged.plays.shape)), len(briefing.arms)
-    bounds = functools.partial(
-        bellman_bounds,
-        reward_range=briefing.reward_range,
-        discount=briefing.discount,
-        horizon=planning_depth(briefing),
-        can_end=briefing.can_end,
-        confidence=confidence,
-    )
-    for first in range(0, len(logged.plays), states):
-        own = slice(first, first + states)
-        moves = logged.moves[own.start * arms : own.stop * arms, own]
-        ceiling[:, own] = bounds(logged.plays[own], logged.totals[own], moves)[1][:stages]
-    return ceiling
-
-
-def _plan(experience: Experience, mdp: MDP, adjust: Adjust | None = None) -> Array:
-    """A fixed number of sweeps, not a test of convergence, so that a run does not depend on its batch."""
-    return plan(mdp, planning_depth(experience.briefing), count_stages(experience.briefing), adjust=adjust)
-
-
-def _extreme(briefing: Briefing, reward: Array) -> Callable[[int], Array]:
-    """The most that can be earned from step t on, if no step pays over `reward` and an episode may end at any."""
-    depth, discount, gain = planning_depth(briefing), briefing.discount, np.maximum(reward, 0)
-
-    def most(t: int) -> Array:
-        later = depth - t - 1
-        return np.asarray(
-            reward + gain * (later if discount == 1 else discount * (1 - discount**later) / (1 - discount))
-        )
-
-    return most
+@inplace_kernel
+def _learn(plan: _Plan, turn: Turn) -> None:
+    remember(plan.known, turn)

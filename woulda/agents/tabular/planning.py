@@ -1,6 +1,5 @@
 """Agents that estimate a model and plan in it. They take the dynamics to be the same at every step."""
 
-import functools
 import math
 from typing import Annotated
 
@@ -9,7 +8,7 @@ from pydantic import Field
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.tabular.stages import count_stages
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
 
 Bonus = Annotated[float, Field(ge=0)]
 Patience = Annotated[float, Field(ge=0, le=1)]
@@ -23,9 +22,9 @@ def ucbvi(briefing: Briefing, dice: Dice, c: Bonus = 0.5, patience: Patience = 0
     paper's second term also grows with the horizon, which its proof needs and which makes it explore far longer. It
     plans again whenever its steps have grown by the share `patience`; 0 is once every horizon.
     """
-    from woulda.agents.tabular._planner import Planner, optimistic_values
+    from woulda.agents.tabular._planner import Planner
 
-    return Planner(briefing, dice, functools.partial(optimistic_values, c=c), patience, _as_played(briefing))
+    return Planner(briefing, dice, patience, c)
 
 
 @agent("posterior-sampling")
@@ -35,19 +34,18 @@ def posterior_sampling(briefing: Briefing, dice: Dice, patience: Patience = 0.05
     Mean rewards are normal, and transitions Dirichlet. The prior is worth one step, which pays the middle of the range
     and leads to a state picked afresh in each draw; that keeps the tables sparse. `patience` is as in `ucbvi`.
     """
-    from woulda.agents.tabular._planner import Planner, sampled_values
+    from woulda.agents.tabular._planner import Planner
 
-    explore = functools.partial(sampled_values, generators=[dice.generator(row) for row in range(briefing.runs)])
-    return Planner(briefing, dice, explore, patience, _as_played(briefing))
+    return Planner(briefing, dice, patience)
 
 
 @agent("naive-planning", logs=True)
 def naive_planning(briefing: Briefing, dice: Dice) -> Agent:
     """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
-    from woulda.agents.tabular._planner import Planner, expected_values
+    from woulda.agents.tabular._planner import Planner
 
     require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
-    return Planner(briefing, dice, expected_values, None, _as_played(briefing))
+    return Planner(briefing, dice, None)
 
 
 @agent("causal-ucbvi", logs=True)
@@ -63,18 +61,12 @@ def causal_ucbvi(
     Q is cut off at its upper causal Bellman bound, which holds with probability `confidence` if confounders are drawn
     afresh at each step. With its intent, an agent needs no bound: it can count natural steps as its own.
     """
-    from woulda.agents.tabular._planner import Planner, causal_ceiling, optimistic_values
+    from woulda.agents.tabular._planner import Planner
+    from woulda.agents.tabular._values import causal_ceiling
 
     count_stages(briefing)
     if briefing.logs is None or briefing.intent:
         return ucbvi(briefing, dice, c, patience)
     require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")
-    bound = causal_ceiling(briefing, briefing.logs.observational, confidence)
-    explore = functools.partial(optimistic_values, c=c, bound=bound)
-    return Planner(briefing, dice, explore, patience, [briefing.logs.experimental])
-
-
-def _as_played(briefing: Briefing) -> list[Records]:
-    """The logs that an agent counts as its own steps. Experiments hide the intent, so only a blind agent can."""
-    logs = briefing.logs
-    return [] if logs is None else [logs.observational, logs.experimental][: 2 - briefing.intent]
+    ceiling = causal_ceiling(briefing, briefing.logs.observational, confidence)
+    return Planner(briefing, dice, patience, c, ceiling, [briefing.logs.experimental])

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from woulda.agents.bandits.exploring import Share, explore
-from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
+from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.tabular.stages import count_stages
@@ -53,10 +53,11 @@ def q_learning(
 
 @inplace_kernel
 def _choose(table: _Table, turn: Turn) -> None:
-    q, scores = table.q, turn.scores
-    for arm in range(len(scores)):
-        for run in range(len(q)):
-            scores[arm, run] = q[run, np.uint64(turn.t[run] * table.stride + turn.context[run]), arm]
+    scores, row, arm, place = turn.scores.flat, turn.lanes[ROW], turn.lanes[ARM], turn.ties
+    for run in range(len(place)):
+        place[run] = turn.t[run] * table.stride + turn.context[run]
+    for lane in range(len(row)):
+        scores[lane] = table.q[row[lane], np.uint32(place[row[lane]]), arm[lane]]
     pick_best(turn)
     explore(turn, table.epsilon)
 

@@ -1,12 +1,13 @@
 """A batch of runs under way: the simulator, as its player sees it, with every step scored."""
 
+import time
 from collections.abc import Callable
 
 import numpy as np
 
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.arrays import Array
-from woulda.compiled import BoundKernel, address_of
+from woulda.compiled import address_of, machine_code
 from woulda.envs.simulator import simulate
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import advance
@@ -14,11 +15,12 @@ from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play import tally as row
 from woulda.experiments.play.setting import Player, Setting
-from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, play_checkpoints
+from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, play_steps
 
 CHECKPOINTS = 100
 _RECENT = 10  # checkpoints, over which `episode_return` is averaged
-_WORK_PER_CALL = 5_000_000  # arms scored by one kernel call, so that progress shows and Ctrl-C is heard
+_FIRST_CALL = 20_000  # arms scored by the first kernel call
+_SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
 
 
 def checkpoints(steps: int) -> Array:
@@ -49,7 +51,7 @@ class Match:
             record=tuple(dict.fromkeys([*record, *self.truth.record])),
             situation=self.truth.situation,
         )
-        self.ends, self.clock, self._reached = checkpoints(setting.steps), 0, 0
+        self.ends, self.clock, self._reached, self._reported = checkpoints(setting.steps), 0, 0, 0
         gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, ["C", "W"])
         edge = (
             gaps if self.truth.edge is None else np.require(self.truth.edge.reshape(len(gaps), -1), float, ["C", "W"])
@@ -130,15 +132,17 @@ class Match:
         wiring = Wiring(
             briefing.intents * player.observes, int(briefing.intent), menu, simulator.assembly.feedback_slots.start
         )
-        world, own, span = (*simulator.world, True), (agent.state, agent.turn), np.zeros(2, int)
+        world, own = (*simulator.world, True), (agent.state, agent.turn)
         kernels = address_of(advance, *world), address_of(agent.choose, *own), address_of(agent.learn, *own)
-        loop = BoundKernel(play_checkpoints, kernels, world, *own, wiring, self.tally, span)
-        together = max(1, _WORK_PER_CALL // (agent.turn.scores.size * int(self.ends[0])))
-        while self._reached < len(self.ends):
-            span[:] = self._reached, min(self._reached + together, len(self.ends))
-            if status := loop():
+        loop = machine_code(play_steps, kernels, world, *own, wiring, self.tally, 0)
+        together = 1 + _FIRST_CALL // agent.turn.scores.size
+        while not self.finished:
+            steps, started = min(together, agent.prepare(), self.setting.steps - self.clock), time.perf_counter()
+            if status := loop(kernels, world, agent.state, agent.turn, wiring, self.tally, steps):
                 raise simulator.error(status)
-            self._report(int(span[1]))
+            together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
+            self.clock += steps
+            self._report()
 
     def _keep(self, before: Array) -> None:
         """Fill the checkpoints that fall in the round just played, each with the copies that came before it."""
@@ -148,12 +152,13 @@ class Match:
         for checkpoint in range(self._reached, reached):
             counted = np.arange(copies) < self.ends[checkpoint] - (self.clock - copies)
             history[:, checkpoint] = np.where(counted, new, old).sum(axis=2)
-        self._report(reached)
-
-    def _report(self, reached: int) -> None:
-        done = self.ends[reached - 1] - (self.ends[self._reached - 1] if self._reached else 0)
-        self.progress(int(done) * len(self.runs))
         self._reached = reached
+        self._report()
+
+    def _report(self) -> None:
+        played = min(self.clock, self.setting.steps)
+        self.progress((played - self._reported) * len(self.runs))
+        self._reported = played
 
 
 def _recent_return(returns: Array, episodes: Array, running: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from woulda.agents.arm_sets import considered_arms
+from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import AgentSpec
 from woulda.arrays import Array
@@ -18,6 +19,8 @@ from woulda.envs.rollout import take
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import noise_key
+
+_SCORED_TOGETHER = 2048  # questions times arms, for each run
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,18 @@ class Player:
         return checked if self.menu is None else self.menu[checked]
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """The agent's best guess, as the problem numbers it."""
-        seen = intent if self.briefing.intent else None
-        return self.arms(self.agent.recommend(self.shown(obs), seen, t))  # type: ignore[attr-defined]
+        """The agent's best guess, as the problem numbers it. Columns `[question, 1]` get `[question, run]`."""
+        if t.ndim == 1:
+            seen = intent if self.briefing.intent else None
+            return self.arms(self.agent.recommend(self.shown(obs), seen, t))  # type: ignore[attr-defined]
+        assert intent is not None
+        columns = np.array([obs * self.observes, intent, t], np.int32)
+        questions = np.broadcast_to(columns, (3, len(t), self.briefing.runs * self.copies))
+        if not isinstance(self.agent, KernelAgent):
+            return np.array([self.recommend(*map(np.array, question)) for question in questions.swapaxes(0, 1)])
+        size = max(1, _SCORED_TOGETHER // len(self.briefing.arms))
+        answers = np.concatenate([self.agent.recommend(*questions[:, at : at + size]) for at in range(0, len(t), size)])
+        return answers if self.menu is None else self.menu[answers]
 
 
 def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:

@@ -72,34 +72,38 @@ def _context(wiring: Wiring, obs: Array, intent: Array, out: Array) -> None:
 
 
 @inplace_kernel
-def play_checkpoints(
-    kernels: tuple[int, int, int], world: Any, agent: Any, turn: Turn, wiring: Wiring, tally: Tally, span: Array
+def play_steps(
+    kernels: tuple[int, int, int], world: Any, agent: Any, turn: Turn, wiring: Wiring, tally: Tally, steps: int
 ) -> int:
-    """Play up to each of the checkpoints in `range(*span)`. Returns 0, or a fault.
+    """Play some steps, and fill the checkpoints that they reach. Returns 0, or a fault.
 
     `kernels` holds the addresses of the simulator's `advance`, whose arguments are `world`, `choose` and `learn`.
     """
     (advance, choose, learn), reals, state = kernels, world[2], world[3]
-    for checkpoint in range(span[0], span[1]):
-        while turn.clock[0] < tally.ends[checkpoint]:
-            _context(wiring, state[OBS], state[INTENT], turn.context)
-            _copy(state[STEP], turn.t)
-            call_at(choose, (agent, turn))
-            _copy(turn.action, state[ACTION])
-            for run in range(len(turn.action) if len(wiring.menu) else 0):
-                state[ACTION, run] = wiring.menu[turn.action[run]]
-            add_regret(tally.totals, tally.gaps, tally.edge, state[SITUATION], state[ACTION])
-            status = call_at(advance, world)
-            if status:
-                return int(status)
-            _copy(reals[PAID], turn.reward)
-            _copy(state[ENDED], turn.ended)
-            _context(wiring, state[LAST_OBS], state[LAST_INTENT], turn.next_context)
-            for variable in range(len(turn.feedback)):
-                _copy(state[wiring.feedback + variable], turn.feedback[variable])
-            add_reward(tally.totals, tally.discount, turn.reward, turn.ended)
-            call_at(learn, (agent, turn))
-            turn.clock[0] += 1
-        for row in range(len(tally.history)):
-            _copy(tally.totals[row], tally.history[row, checkpoint])
+    checkpoint = 0
+    while tally.ends[checkpoint] <= turn.clock[0]:
+        checkpoint += 1
+    for _ in range(steps):
+        _context(wiring, state[OBS], state[INTENT], turn.context)
+        _copy(state[STEP], turn.t)
+        call_at(choose, (agent, turn))
+        _copy(turn.action, state[ACTION])
+        for run in range(len(turn.action) if len(wiring.menu) else 0):
+            state[ACTION, run] = wiring.menu[turn.action[run]]
+        add_regret(tally.totals, tally.gaps, tally.edge, state[SITUATION], state[ACTION])
+        status = call_at(advance, world)
+        if status:
+            return int(status)
+        _copy(reals[PAID], turn.reward)
+        _copy(state[ENDED], turn.ended)
+        _context(wiring, state[LAST_OBS], state[LAST_INTENT], turn.next_context)
+        for variable in range(len(turn.feedback)):
+            _copy(state[wiring.feedback + variable], turn.feedback[variable])
+        add_reward(tally.totals, tally.discount, turn.reward, turn.ended)
+        call_at(learn, (agent, turn))
+        turn.clock[0] += 1
+        if turn.clock[0] == tally.ends[checkpoint]:
+            for row in range(len(tally.history)):
+                _copy(tally.totals[row], tally.history[row, checkpoint])
+            checkpoint += 1
     return 0
