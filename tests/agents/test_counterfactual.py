@@ -30,6 +30,16 @@ def test_regret_is_sublinear_with_either_source_and_far_less_with_replay(name, h
     assert replaying[-1] < weighting[9] / 2
 
 
+def test_outcome_sampling_weighs_an_episode_as_worked_by_hand():
+    """The first episode plays at random, so its two steps were reached with chances of 1/2 and 1/4."""
+    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "1 + t"})
+    problem = Problem(scm, action="X", reward="Y", horizon=2, discount=0.5, intent=False)
+    match = Match(Setting(problem, AgentSpec.parse(WEIGHTING), 2), range(1))
+    match.finish()
+    values = np.array([(1 + 0.5 * 2) * 2, 2 * 4])
+    np.testing.assert_allclose(np.sort(match.player.agent.state.regrets[0, :, 0]), values[:, None] * [-0.5, 0.5])
+
+
 def test_regret_matching_finds_a_reward_that_only_a_detour_reaches():
     """The detour looks bad while the policy at its end is still random, so that state must be learned unvisited."""
     equations = {"X": "bernoulli(0.5)", "S": "prev(S) and X", "Y": "S if t == 2 else 0.3 * (t == 0 and not X)"}

@@ -153,9 +153,10 @@ def test_a_draw_is_the_same_alone_as_in_any_batch(monkeypatch):
     whole = replay(problem, log, "uniform", draws=3, seed=2).returns
     assert np.array_equal(replay(problem, log, "uniform", episode=17, draws=3, seed=2).returns[0], whole[17])
     monkeypatch.setattr(stage, "MAX_CELLS", 200)
+    problem = random_pomdp(0, horizon=5)  # It has kept no tables.
     assert np.array_equal(replay(problem, log, "uniform", draws=3, seed=2).returns, whole)
     monkeypatch.setattr(stage, "MAX_CELLS", 2)
-    by_particles = replay(problem, log, seed=2)
+    by_particles = replay(random_pomdp(0, horizon=5), log, seed=2)
     assert by_particles.returns[:, 0] == pytest.approx(by_particles.factual)
 
 

@@ -17,7 +17,7 @@ from woulda.envs.replay.logged import as_log, history_of, spare_name
 from woulda.envs.replay.scenarios import abduct, again, as_logged
 from woulda.envs.rollout import Episodes, Policy, take
 from woulda.envs.simulator import Scenario
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.results.statistics import stderr
 from woulda.scm_core.noise import resolve_seed
 
@@ -59,10 +59,8 @@ def replay(
     if episode is not None:
         numbers = np.array([_place(history, episode)])
         history = history.take(numbers)
-    if not isinstance(draws, int | np.integer) or not 1 <= draws <= MAX_REPLAYS // len(history):
-        raise WouldaError(f"draws must be a whole number from 1 to {MAX_REPLAYS // len(history):,}, not {draws!r}.")
-    if observations is not None and (not isinstance(observations, int | np.integer) or observations < 0):
-        raise WouldaError(f"observations must be a whole number, 0 or more, not {observations!r}.")
+    draws = whole("draws", draws, MAX_REPLAYS // len(history))
+    observations = None if observations is None else whole("observations", observations, least=0)
     logged = isinstance(policy, str) and policy == "logged"
     played = None if logged else playable(policy, problem.arms, problem.observations, problem.reveals_intent)[0]
     actions = _overrides(problem, at or {})
@@ -152,8 +150,8 @@ class Replay:
 
     def _play(self, lanes: Array, record: tuple[str, ...] = ()) -> Episodes:
         problem, (places, runs) = self.problem, np.divmod(lanes, self.draws)
-        whole = self.draws == 1 and len(lanes) == len(self.history)
-        history, episode = self.history if whole else self.history.take(places), self.numbers[places]
+        entire = self.draws == 1 and len(lanes) == len(self.history)
+        history, episode = self.history if entire else self.history.take(places), self.numbers[places]
         scenario = Scenario()
         if self.observations != 0:
             evidence = history if self.observations is None else history.head(problem, self.observations - 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -15,9 +15,6 @@ from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import import_extra
 from woulda.scm_core.language.labels import is_text
-
-if TYPE_CHECKING:
-    pass
 
 MAX_SETS = 32
 _MOST_OBSERVED = 150  # rows behind a prior, as in the paper
@@ -136,14 +133,14 @@ class _Search:
 
     def propose(self) -> Array:
         """The action with the highest expected improvement for its cost."""
-        from scipy.stats import norm
+        from scipy.special import ndtr
 
         beliefs, best = self._beliefs(), self.incumbent()[0]
         best = best if best > -math.inf else max(mean.max() for mean, _ in beliefs)
         offers = []
         for surface, cost, (mean, sd) in zip(self.surfaces, self.costs, beliefs, strict=True):
             lead = (mean - best) / np.maximum(sd, 1e-300)
-            gain = (mean - best) * norm.cdf(lead) + sd * norm.pdf(lead.clip(-40, 40))
+            gain = (mean - best) * ndtr(lead) + sd * (np.exp(-(lead.clip(-40, 40) ** 2) / 2) / math.sqrt(2 * math.pi))
             offers.append((gain.max() / cost, surface, int(gain.argmax())))
         surface, candidate = self.playing = max(offers, key=lambda offer: offer[0])[1:]
         return np.asarray(surface.actions[candidate])

@@ -27,4 +27,4 @@ def model_planning(briefing: Briefing, dice: Dice) -> Rule:
     for t in range(stages):
         rows = situations.codes["t"] == t if "t" in tables.states else slice(None)
         best[t, context[rows]] = q[t, rows].argmax(axis=1)
-    return Rule(lambda obs, intent, t: best[t % stages, obs if intent is None else obs * briefing.intents + intent])
+    return Rule(lambda obs, intent, t: best[t % stages, briefing.context(obs, intent)])

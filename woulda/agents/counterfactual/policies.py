@@ -36,10 +36,8 @@ class Table:
         self.counts = np.zeros((self.stages * briefing.contexts, len(briefing.arms)))
 
     def reader(self, rows: int) -> Reader:
-        intents, contexts = self.briefing.intents, self.briefing.contexts
-        return lambda obs, intent, action, t: (
-            t % self.stages * contexts + obs * intents + (0 if intent is None else intent)
-        )
+        briefing = self.briefing
+        return lambda obs, intent, action, t: t % self.stages * briefing.contexts + briefing.context(obs, intent)
 
     def chances(self, inputs: Array) -> Array:
         counts = self.counts[inputs] + _PRIOR

@@ -29,6 +29,7 @@ Count = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 
 _NEGLIGIBLE = 0.02  # of a scenario's weight
+_SCENARIOS, _MOST_DRAWS = 10_000, 16  # The default number of draws gives about so many in a run.
 _ROUNDS = 50  # that the default number of episodes leaves room for
 
 
@@ -59,7 +60,7 @@ class Search:
         briefing: Briefing,
         dice: Dice,
         episodes: Count | None = None,
-        draws: Annotated[int, Field(ge=1, le=64)] = 1,
+        draws: Annotated[int, Field(ge=1, le=64)] | None = None,
         rollouts: Annotated[int, Field(ge=2, le=256)] = 4,
         weights: Literal["scenario", "batch"] = "scenario",
         temperature: Positive = 1.0,
@@ -68,11 +69,8 @@ class Search:
         hidden: Count = 128,
         rate: Annotated[float, Field(gt=0, le=1)] | None = None,
     ) -> None:
-        self.briefing, self.model, self.length = (
-            briefing,
-            require_model(briefing),
-            briefing.horizon or briefing.time_limit or 0,
-        )
+        self.briefing, self.model = briefing, require_model(briefing)
+        self.length = briefing.horizon or briefing.time_limit or 0
         require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac'")
         require(self.length, "episodes that surely end. Give the problem a horizon or a time limit")
         self.rng, self.seed = dice.generator(0), int(dice.key)
@@ -82,7 +80,8 @@ class Search:
         self.policy = self._learner(
             policy or ("table" if briefing.contexts and not briefing.features else "network"), hidden, rate
         )
-        self.draws, self.remembers = draws, briefing.features is not None
+        self.draws = draws or min(max(round(_SCENARIOS * self.length / briefing.steps), 1), _MOST_DRAWS)
+        self.remembers = briefing.features is not None
         self.real_steps = self.model_steps = self._episodes = 0
         self._playing, self._judged = _Reading(self.policy, self.copies), _Reading(self.policy, self.copies)
         self._diary = Diary()

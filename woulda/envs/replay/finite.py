@@ -6,6 +6,7 @@ hidden nodes, and then the noise that gives each draw its outcome.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from woulda.envs.problem import Problem
 from woulda.envs.replay.chain import Chain, draw_states
 from woulda.envs.replay.evidence import Links, endings, links_of
 from woulda.envs.replay.history import CUT_OFF, History
-from woulda.envs.replay.stage import Stage, Tables
+from woulda.envs.replay.stage import Stage, State, Tables
 from woulda.envs.simulator import Scenario
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
@@ -24,6 +25,12 @@ from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, noise_key
 from woulda.scm_core.queries.posterior import intervals, noise_given
+
+
+class _Group(NamedTuple):
+    links: Links
+    stage: Stage
+    case: Array
 
 
 def suits(problem: Problem, history: History) -> bool:
@@ -44,22 +51,21 @@ def posterior(problem: Problem, history: History, address: Array, seed: int) -> 
     while waiting:
         lanes = waiting.pop()
         some, own = _coded(problem, history if len(lanes) == count else history.take(lanes)), address[:, lanes]
-        kinds = links_of(problem, some, own)
         try:
-            stages, hidden = _stages(problem, kinds)
+            groups, hidden = _groups(problem, links_of(problem, some, own))
         except TooWideError:
             if len(lanes) == 1:
                 raise
             waiting += np.array_split(lanes, 2)[::-1]  # Fewer episodes make fewer distinct cases.
             continue
-        first, *later = _hidden_states(some, kinds, stages, own, seed)
-        drawn = dict(kinds[0].known) | dict(zip(hidden, map(first.get, stages[0].handed), strict=True))
+        first, *later = _hidden_states(some, groups, own, seed)
+        drawn = {**groups[0].links.known, **dict(zip(hidden, first.values(), strict=True))}
         for name, column in start.items():
             column[lanes] = values[previous(name)][drawn[following(name)]]
-        for links, stage, ends in zip(kinds[1:], stages[1:], later, strict=True):
+        for (links, stage, case), ends in zip(groups[1:], later, strict=True):
             fresh = AddressedNoise(seed, "posterior noise", links.address(own))
             places = links.t * count + lanes[links.episode]
-            for name, cells in stage.sample(ends, fresh.address, seed).items():
+            for name, cells in stage.sample(case, ends, fresh.address, seed).items():
                 node = stage.network.nodes[name]
                 if node.site not in noise:  # The simulator reads one step of all episodes at a time.
                     shape = node.values.shape if node.kind == "gumbel_max" else ()
@@ -107,35 +113,35 @@ def _coded(problem: Problem, history: History) -> History:
     return replace(history, seen=seen, last=last)
 
 
-def _stages(problem: Problem, kinds: Sequence[Links]) -> tuple[list[Stage], list[str]]:
-    """The stage of each kind of link, and the hidden state that the start hands on."""
+def _groups(problem: Problem, kinds: Sequence[Links]) -> tuple[list[_Group], tuple[str, ...]]:
+    """Each kind of link with its stage, and the hidden state that the start hands on."""
     (start, step), (starts, *steps) = _tables(problem), kinds
     unknown = [name for name in problem.scm.carried if following(name) not in starts.known]
     lasting = [name for name in unknown if step.originals.get(following(name)) == previous(name)]
     moving = [name for name in problem.scm.carried if name not in lasting]
-    hidden = [following(name) for name in (*lasting, *moving) if name in unknown]
-    stages = [Stage(start, starts.known, len(starts.t), [], [], hidden)]
+    hidden = tuple(following(name) for name in (*lasting, *moving) if name in unknown)
+    groups = [_Group(starts, *start.stage(starts.known, len(starts.t), State((), (), hidden)))]
     for links in steps:
         known = {name: codes for name, codes in links.known.items() if name in step.network.nodes and codes[0] >= 0}
-        incoming = [name for name in map(previous, moving) if name not in known]
-        outgoing = [name for name in map(following, moving) if name not in known and links.go_on]
-        stages.append(Stage(step, known, len(links.t), list(map(previous, lasting)), incoming, outgoing))
-    return stages, hidden
+        incoming = tuple(name for name in map(previous, moving) if name not in known)
+        outgoing = tuple(name for name in map(following, moving) if name not in known and links.go_on)
+        state = State(tuple(map(previous, lasting)), incoming, outgoing)
+        groups.append(_Group(links, *step.stage(known, len(links.t), state)))
+    return groups, hidden
 
 
-def _hidden_states(
-    history: History, kinds: Sequence[Links], stages: Sequence[Stage], address: Array, seed: int
-) -> list[Mapping[str, Array]]:
+def _hidden_states(history: History, groups: Sequence[_Group], address: Array, seed: int) -> list[Mapping[str, Array]]:
     """For each kind of link, the positions of the hidden nodes that it got and hands on."""
-    if not any(stage.handed for stage in stages) and all(stage.possible.all() for stage in stages):
+    stages = [group.stage for group in groups]
+    if all(not stage.handed and stage.possible.take(case).all() for _, stage, case in groups):
         return [{} for _ in stages]
     first = np.append(0, np.cumsum(history.lengths + 2))
-    places = [first[links.episode] + links.t + 1 for links in kinds]
+    places = [first[links.episode] + links.t + 1 for links, *_ in groups]
     numbers, offsets, size = np.zeros(first[-1], np.int8), np.zeros(first[-1], np.int64), 0
-    for number, (at, stage) in enumerate(zip(places, stages, strict=True), 1):
+    for number, (at, (_, stage, case)) in enumerate(zip(places, groups, strict=True), 1):
         _, table, key = stage.link
         offset = np.where(stage.possible, size + key.astype(np.int64) * table[..., 0].size, -1)
-        numbers[at], offsets[at], size = number, offset.take(stage.case), size + table.size
+        numbers[at], offsets[at], size = number, offset.take(case), size + table.size
     shapes = np.array([(0, 0, 0), *(stage.link.table.shape[:3] for stage in stages)])
     tables = np.concatenate([np.moveaxis(stage.link.table, -1, 0).ravel() for stage in stages])
     chain = Chain(first, numbers, offsets, shapes, tables)

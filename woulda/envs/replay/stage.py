@@ -4,11 +4,12 @@ It is bucket elimination (Dechter, 1999) with the evidence as a batch axis. A fa
 combination of the known values that it reads, not one for each row, so a long log costs little more than its draws.
 """
 
+import contextlib
 import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from woulda.scm_core.kernels.program import STEP, execute
 from woulda.scm_core.system import System
 
 MAX_CELLS = 2**24
+_FEW_CASES = 2**14  # times hidden states
 _KEY, _CASE = "@key", "@case"
 
 
@@ -34,6 +36,14 @@ class Factor(NamedTuple):
     key: Array
 
 
+class State(NamedTuple):
+    """The hidden state of a step: the nodes that it hands on as it got them, and the others that come in and go out."""
+
+    lasting: tuple[str, ...]
+    incoming: tuple[str, ...]
+    outgoing: tuple[str, ...]
+
+
 class Tables:
     """A `network` in which no node reads a mere copy of another, so that a copy costs no table of its own.
 
@@ -43,7 +53,9 @@ class Tables:
     def __init__(self, network: Network, flag: str | None) -> None:
         truth = (network.values[flag] != 0).astype(np.int32) if flag else np.array(1, np.int32)
         self.network = copy.copy(network)
-        self.network.nodes = nodes = {**network.nodes, FLAG: Node("table", np.arange(2), (flag,) * bool(flag), truth)}
+        flagged = Node("table", np.arange(2), (flag,) if flag else (), truth)
+        self.network.nodes = nodes = {**network.nodes, FLAG: flagged}
+        self._stages: dict[object, Stage | None] = {}
         self.originals: dict[str, str] = {}
         self._inverses: dict[str, Array] = {}
         for name, node in nodes.items():
@@ -65,6 +77,20 @@ class Tables:
                 codes[parent] = codes[name] if name in self.originals else inverse.take(codes[name])
         return codes
 
+    def stage(self, known: Mapping[str, Array], rows: int, state: State) -> tuple["Stage", Array]:
+        """A stage that covers these rows, and each row's case in it. One with few cases holds all, and is kept."""
+        sizes, key = self.network.sizes(known), (*known, state)
+        if key not in self._stages:
+            self._stages[key] = None
+            if math.prod(sizes + self.network.sizes(sum(state, ()))) <= _FEW_CASES:
+                every = np.indices(sizes).reshape(len(sizes), -1)
+                with contextlib.suppress(TooWideError):
+                    self._stages[key] = Stage(self, dict(zip(known, every, strict=True)), state)
+        if stage := self._stages[key]:
+            return stage, np.asarray(np.ravel_multi_index(tuple(known.values()), sizes))
+        case, first = distinct(list(known.values()), sizes, rows)
+        return Stage(self, {name: codes.take(first) for name, codes in known.items()}, state), case
+
     def _reading_originals(self, node: Node) -> Node:
         read = [self.originals.get(parent, parent) for parent in node.parents]
         parents = tuple(dict.fromkeys(read))
@@ -75,57 +101,39 @@ class Tables:
 
 
 class Stage:
-    """Rows of a network in which the nodes in `known` are at these positions.
+    """Cases of a network in which the nodes in `known`, of which there is at least one, are at these positions.
 
-    The hidden state has a `lasting` part, which a step hands on as it got it, and parts that come in and go out. The
-    rows fall into distinct cases: `case[row]`. With all else summed out, `link.table[lasting, incoming, outgoing, key]`
-    is proportional to the probability of a case's evidence and of the state that it hands on, given the one that it
-    got. A case that is not `possible` has no probability under any hidden state.
+    With all else summed out, `link.table[lasting, incoming, outgoing, key]` is proportional to the probability of a
+    case's evidence and of the state that it hands on, given the one that it got. A case that is not `possible` has no
+    probability under any hidden state.
     """
 
-    def __init__(
-        self,
-        tables: Tables,
-        known: Mapping[str, Array],
-        rows: int,
-        lasting: Sequence[str],
-        incoming: Sequence[str],
-        outgoing: Sequence[str],
-    ) -> None:
-        self.network = network = tables.network
-        self.case, first = distinct(list(known.values()), network.sizes(known), rows)
-        self.codes = tables.deduce({name: codes.take(first) for name, codes in known.items()}, inputs=False)
-        self.possible = np.ones(len(first), bool)
-        self.got, self.handed = [*lasting, *incoming], list(lasting)
-        for name in outgoing:
+    def __init__(self, tables: Tables, known: Mapping[str, Array], state: State) -> None:
+        self.network, self.codes = tables.network, tables.deduce(known, inputs=False)
+        self.possible = np.ones(len(next(iter(known.values()))), bool)
+        self.got, self.handed = [*state.lasting, *state.incoming], list(state.lasting)
+        for name in state.outgoing:
             original = tables.originals.get(name, name)
             self.handed.append(name if original in (*self.codes, *self.got, *self.handed) else original)
-        self._ends = (*self.got, *self.handed[len(lasting) :])
-        self._needed = network.ancestors([*known, *self._ends])
+        self._ends = (*self.got, *self.handed[len(state.lasting) :])
+        self._needed = self.network.ancestors([*known, *self._ends])
+        self._draws = {name: (*node.parents, name) for name in self._needed if (node := self.network.nodes[name]).site}
         self._buckets: dict[str, Factor] = {}
         _, table, key = self._eliminate([factor for name in self._needed if (factor := self._factor(name))])
-        shape = [math.prod(network.sizes(names)) for names in (lasting, incoming, outgoing)]
-        self.link = Factor(self._ends, table.reshape(*shape, -1), key)
+        self.link = Factor(self._ends, table.reshape(*(math.prod(self.network.sizes(part)) for part in state), -1), key)
 
-    def sample(self, ends: Mapping[str, Array], address: Array, seed: int) -> dict[str, Array]:
+    def sample(self, case: Array, ends: Mapping[str, Array], address: Array, seed: int) -> dict[str, Array]:
         """For each draw that the evidence bears on, each row's cell in its table: its parents, and then its outcome.
 
         `ends` holds the positions of the nodes `got` and `handed`, and `address` each row's run, episode and step.
         """
-        network, assembler = self._backwards(), Assembler({})
-        inputs = {assembler.slot(name): codes for name, codes in {_CASE: self.case, **ends}.items()}
-        draws = {name: (*node.parents, name) for name in self._needed if (node := self.network.nodes[name]).site}
-        with np.errstate(invalid="ignore"):  # A bucket's rows of zeros are never reached.
-            assembler.compute(network, network.ancestors(axis for axes in draws.values() for axis in axes))
-        for name, axes in draws.items():
-            assembler.index(dict(zip(axes, network.sizes(axes), strict=True)), f"{name}@cell")
-        assembler.end_stage()
-        state, rows = np.empty((assembler.size, len(self.case)), np.int32), len(self.case)
+        assembler, rows = self._assembler, len(case)
+        state = np.empty((assembler.size, rows), np.int32)
         state[: STEP + 1] = address
-        for slot, codes in inputs.items():
-            state[slot] = codes
+        for name, codes in {_CASE: case, **ends}.items():
+            state[assembler.slots[name]] = codes
         execute(assembler.program(seed, "posterior"), 0, state, np.empty((3, rows)), state[STEP], rows, None)
-        return {name: state[assembler.slots[f"{name}@cell"]] for name in draws}
+        return {name: state[assembler.slots[f"{name}@cell"]] for name in self._draws}
 
     def _factor(self, name: str) -> Factor | None:
         """A node's table, cut down to the evidence. A function of known nodes becomes known itself."""
@@ -151,8 +159,8 @@ class Stage:
         return Factor(scope, np.ascontiguousarray(table, float), key)
 
     def _eliminate(self, factors: list[Factor]) -> Factor:
-        pool, scopes = dict(enumerate(factors)), tuple(factor.scope for factor in factors)
-        order = _order(scopes, self._ends, tuple(self._needed), self.network.sizes(self._needed))
+        pool, sizes = dict(enumerate(factors)), dict(zip(self._needed, self.network.sizes(self._needed), strict=True))
+        order = plan([factor.scope for factor in factors], self._ends, sizes)
         for number, (members, scope) in enumerate(order, len(factors)):
             merged = [pool.pop(member) for member in members]
             name = next(each for each in merged[0].scope if each not in scope)
@@ -174,8 +182,9 @@ class Stage:
         if math.prod(self.network.sizes(scope)) * keys > MAX_CELLS:
             raise TooWideError(f"The exact posterior of one step needs a table of over {MAX_CELLS:,} cells.")
 
-    def _backwards(self) -> Network:
-        """The network that draws each hidden node from its bucket, the last one eliminated first."""
+    @cached_property
+    def _assembler(self) -> Assembler:
+        """The program that draws each hidden node from its bucket, the last one eliminated first."""
         nodes = self.network.nodes
         inputs = {name: nodes[name].values for name in self._ends}
         network = Network(System({}, {}), {_CASE: self.possible, **inputs}, {})
@@ -184,10 +193,12 @@ class Stage:
             network.nodes[name + _KEY] = Node("table", np.arange(table.shape[-1]), (_CASE,), key)
             parents = (name + _KEY, *scope[:-1])
             network.nodes[name] = Node("categorical", nodes[name].values, parents, np.moveaxis(table, -1, 0), name)
-        return network
-
-
-@lru_cache(maxsize=256)
-def _order(scopes: tuple[Any, ...], keep: tuple[str, ...], names: tuple[str, ...], sizes: tuple[int, ...]) -> Any:
-    """An agent replays the same kinds of step in every round."""
-    return plan(list(scopes), keep, dict(zip(names, sizes, strict=True)))
+        assembler = Assembler({})
+        for name in (_CASE, *self._ends):
+            assembler.slot(name)
+        with np.errstate(invalid="ignore"):  # A bucket's rows of zeros are never reached.
+            assembler.compute(network, network.ancestors(axis for axes in self._draws.values() for axis in axes))
+        for name, axes in self._draws.items():
+            assembler.index(dict(zip(axes, network.sizes(axes), strict=True)), f"{name}@cell")
+        assembler.end_stage()
+        return assembler
