@@ -92,6 +92,12 @@ def test_weights_are_the_likelihood(equation, seen, likelihood):
     assert agrees(scm.query(f"E[X | Y={seen}]", samples=40_000), weights @ GRID / weights.sum())
 
 
+def test_a_censored_value_does_not_fix_its_noise():
+    scm = SCM(noise={"U": "normal(0, 1)"}, equations={"X": "normal(0, 1)", "Y": "max(0, X + U)"})
+    assert scm.query("E[Y[X=1e-9] | X=0, Y=0]", samples=1000).stderr > 0
+    assert scm.query("E[Y[X=1] | X=0, Y=2]", samples=1000).stderr == 0
+
+
 def test_shared_noise_is_solved_in_an_order_that_works():
     scm = SCM(noise={"U": "normal(0, 1)"}, equations={"X": "U + normal(0, 1)", "Y": "tanh(X) + U"})
     answer = scm.query("E[Y[X=0] | X=1, Y=2]", samples=1000)

@@ -11,7 +11,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.scm_core.finite.elimination import Elimination, TooWideError
-from woulda.scm_core.noise import Law, noise_key
+from woulda.scm_core.noise import Law, Noise, noise_key
 from woulda.scm_core.queries.answer import impossible
 from woulda.scm_core.queries.exact import conditioned, sizes_in
 from woulda.scm_core.queries.peeling import Peeling, occurrences
@@ -62,7 +62,11 @@ class Abduction:
         evidence = [name for name in twin.system.equations if name in twin.observed and name not in exact]
         self.peeling = Peeling(twin.system, twin.observed, evidence, twin.network.values, taken)
         solved = {site for _, _, sites in self.peeling.solved for site in sites}
-        self._unsettled = twin.system.descendants([*twin.observed, *(n for n in twin.sites if twin.sites[n] & solved)])
+        moved: set[str] = set()  # by solving the noise
+        for name, equation in twin.system.equations.items():
+            if name not in twin.observed and (twin.sites[name] & solved or not moved.isdisjoint(equation.names)):
+                moved.add(name)
+        self._unsettled = moved.union(twin.observed)
 
     def draw(self, seed: int, batch: int, rows: int) -> Draws:
         """One batch of `rows` attempts."""
@@ -71,8 +75,12 @@ class Abduction:
         values = {name: np.full(rows, value) for name, value in twin.observed.items()}
         log_weight, densities = self.peeling.weigh(values, noise, strict=True)
         kept = np.flatnonzero(np.isfinite(log_weight))
-        settled = {} if self.peeling.met_fault else {n: values[n][kept] for n in values if n not in self._unsettled}
-        return Draws(self._replay(noise, kept, settled) if len(kept) else {}, log_weight[kept], densities[kept])
+        if not len(kept):
+            return Draws({}, log_weight[:0], densities[:0])
+        at = kept if len(kept) < rows else slice(None)
+        settled = {} if self.peeling.met_fault else {n: values[n][at] for n in values if n not in self._unsettled}
+        values = self._replay(lambda site, law, shape: noise(site, law, shape)[at], len(kept), settled)
+        return Draws(values, log_weight[at], densities[at])
 
     def is_certain(self) -> bool:
         """Whether the evidence leaves no doubt about anything that is asked."""
@@ -80,7 +88,7 @@ class Abduction:
         solved = {name: (occurrences(expr).keys(), sites) for name, expr, sites in self.peeling.solved}
         for _ in range(_PASSES):
             for name, equation in twin.system.equations.items():
-                if name in solved and name not in twin.network.values:
+                if name in solved and name not in twin.network.values and name not in self.peeling.unsolved:
                     reads, sites = solved[name]
                     if len(unknown := reads - certain) == 1 and unknown <= sites:
                         certain |= unknown
@@ -117,22 +125,18 @@ class Abduction:
                 )
                 noise.drawn[node.site] = noise_given(node.kind, chances, states[name], prior)
 
-    def _replay(self, noise: BatchNoise, kept: Array, values: dict[str, Array]) -> dict[str, Array]:
+    def _replay(self, noise: Noise, rows: int, values: dict[str, Array]) -> dict[str, Array]:
         """Run every world on the kept rows, except for the `values` that solving the noise cannot have changed.
 
         Where a copy repeats an observed fraction, rounding is taken out.
         """
         twin = self.twin
         fractions = {origin(name): value for name, value in twin.observed.items() if twin.probe[name].dtype.kind == "f"}
-
-        def kept_noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
-            return noise(site, law, shape)[kept] if len(kept) < noise.rows else noise(site, law, shape)
-
         for name in twin.system.equations:
             if name not in values:
-                twin.system.run(values, len(kept), kept_noise, [name])
+                twin.system.run(values, rows, noise, [name])
             if name in twin.observed and values[name].dtype.kind == "f":
-                values[name] = np.full(len(kept), float(twin.observed[name]))
+                values[name] = np.full(rows, float(twin.observed[name]))
             elif origin(name) in fractions and origin(name) in twin.scm.probe and values[name].dtype.kind == "f":
                 seen = fractions[origin(name)]
                 values[name] = np.where(matches(values[name], seen), seen, values[name])

@@ -1,11 +1,10 @@
 """From the text of a query to its answer, by the best method that applies."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, whole
 from woulda.scm_core.language.expression import constant
 from woulda.scm_core.language.spelling import quoted
 from woulda.scm_core.model import SCM
@@ -27,13 +26,12 @@ def ask(scm: SCM, text: str, samples: int, seed: int | None, once: bool = False)
     A process that asks only `once` is not repaid for loading a kernel.
     """
     scm.require_one_step("Query")
-    if not isinstance(samples, int | numbers.Integral) or not 0 < samples <= MAX_SAMPLES:
-        raise WouldaError(f"samples must be a whole number from 1 to {MAX_SAMPLES:,}, not {samples!r}.")
+    samples = whole("samples", samples, MAX_SAMPLES)
     question = read_question(text)
     if not (once or scm.evidence) and (answer := answer_plainly(scm.network, question)):
         return answer
     twin = Twin(scm, question)
-    return eliminate(twin) or closed_form(twin) or estimate(twin, int(samples), resolve_seed(seed))
+    return eliminate(twin) or closed_form(twin) or estimate(twin, samples, resolve_seed(seed))
 
 
 def abduct(scm: SCM, evidence: str | Mapping[str, Any]) -> SCM:

@@ -1,6 +1,7 @@
 """Closed forms for linear-Gaussian models, in which every variable is a linear form in standard normal noise."""
 
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, variable
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr
+from woulda.scm_core.model import SCM
 from woulda.scm_core.queries.answer import Answer, impossible, tidy
 from woulda.scm_core.queries.twin import Twin
 
@@ -16,6 +18,8 @@ METHOD = "linear-Gaussian closed form"
 MAX_CELLS = 2**24  # of the matrix from noise to evidence
 
 Form = dict[str, float]  # The weights of variables and of sites. That of "" is the intercept.
+
+_read: "weakref.WeakKeyDictionary[SCM, dict[str, Form | Array]]" = weakref.WeakKeyDictionary()
 
 
 class NotLinearError(Exception):
@@ -26,45 +30,51 @@ class Gaussian:
     """A question's linear system, given its evidence. The noise is its prior, moved onto the evidence's plane."""
 
     def __init__(self, twin: Twin) -> None:
-        self._constants: dict[str, Array] = {}
-        self._forms: dict[str, Form] = {}
+        self._observed, self._constants, self._forms = twin.observed, dict[str, Array](), dict[str, Form]()
+        kept = _read.setdefault(twin.scm, {})  # The model's own equations are read once.
         for name, expr in twin.system.equations.items():
-            if name == twin.event:
-                continue
-            if (value := _constant(expr, self._constants, twin.system.declared.get(name))) is not None:
-                self._constants[name], expr = value, variable(name)
-            elif name in twin.system.declared:
-                raise NotLinearError
-            self._forms[name] = self.form(expr)
+            if name != twin.event:
+                read = kept if name in twin.scm.system.equations else {}
+                if name not in read:
+                    read[name] = self._equation(expr, twin.system.declared.get(name))
+                if not isinstance(found := read[name], dict):
+                    self._constants[name], found = found, self.form(Expr("constant", value=found))
+                self._forms[name] = found
         self.sites = sorted({site for sites in twin.sites.values() for site in sites})
-        means, loadings = self._in_noise([{name: 1.0} for name in twin.observed])
-        seen = np.array(list(twin.observed.values()), float)
-        scale = np.linalg.norm(loadings, axis=1)
-        scale[scale == 0] = 1
-        left, singular, right = np.linalg.svd(loadings / scale[:, None], full_matrices=False)
-        rank = int((singular > 1e-11).sum())
-        self.known = right[:rank]  # the directions of the noise that the evidence fixes
-        self.centre = (left[:, :rank].T @ ((seen - means) / scale) / singular[:rank]) @ self.known
-        room = 1e-12 + 1e-8 * (np.abs(seen) + np.abs(means) + np.abs(loadings) @ np.abs(self.centre))
-        if (np.abs(means + loadings @ self.centre - seen) > room).any():
-            raise impossible()
 
     def posterior(self, forms: list[Form]) -> tuple[Array, Array]:
         """The mean of each form, and its weights on the noise that is still free."""
-        means, loadings = self._in_noise(forms)
-        free = loadings - loadings @ self.known.T @ self.known
-        free[np.linalg.norm(free, axis=1) <= 1e-12 * np.linalg.norm(loadings, axis=1)] = 0
-        return means + loadings @ self.centre, free
+        seen, count = np.array(list(self._observed.values()), float), len(self._observed)
+        means, loadings = self._in_noise([*({name: 1.0} for name in self._observed), *forms])
+        lengths = np.linalg.norm(loadings, axis=1)
+        shown, gap, scale = loadings[:count], seen - means[:count], np.where(lengths > 0, lengths, 1)[:count]
+        left, singular, right = np.linalg.svd(shown / scale[:, None], full_matrices=False)
+        rank = np.count_nonzero(singular > 1e-11)
+        fixed = right[:rank]  # the directions of the noise that the evidence fixes
+        centre = (left[:, :rank].T @ (gap / scale) / singular[:rank]) @ fixed
+        room = 1e-12 + 1e-8 * (np.abs(seen) + np.abs(means[:count]) + np.abs(shown) @ np.abs(centre))
+        if (np.abs(shown @ centre - gap) > room).any():
+            raise impossible()
+        free = loadings[count:] - loadings[count:] @ fixed.T @ fixed
+        free[np.linalg.norm(free, axis=1) <= 1e-12 * lengths[count:]] = 0
+        return means[count:] + loadings[count:] @ centre, free
 
     def form(self, expr: Expr) -> Form:
         """An expression's linear form, in which variables that hold a constant count as numbers."""
         return linear_form(expr, self._constants)
 
+    def _equation(self, expr: Expr, listed: Array | None) -> Form | Array:
+        """A variable's form, or its value if that is constant."""
+        value = _constant(expr, self._constants, listed)
+        if value is None and listed is not None:
+            raise NotLinearError
+        return self.form(expr) if value is None else value
+
     def _in_noise(self, forms: list[Form]) -> tuple[Array, Array]:
         """Replace variables by their own forms, from the last to the first, until only noise is left."""
         if len(forms) * len(self._forms) > MAX_CELLS:
             raise NotLinearError
-        weights: defaultdict[str, Array] = defaultdict(lambda: np.zeros(len(forms)))
+        weights: defaultdict[str, Array] = defaultdict(np.zeros(len(forms)).copy)
         for row, form in enumerate(forms):
             for name, weight in form.items():
                 weights[name][row] = weight

@@ -46,6 +46,7 @@ class Peeling:
         self.solved: list[tuple[str, Expr, set[str]]] = []
         self.checked: list[str] = []
         self.met_fault = False  # in some row of a variable that `weigh` has computed
+        self.unsolved: set[str] = set()  # those of `solved` that `weigh` could only check, in some row
         self._reads = Counter[str]()
         self._peel(list(evidence))
 
@@ -59,8 +60,13 @@ class Peeling:
             self._compute(expr.names, values, noise)
             with blame(name):
                 found = invert(expr, values[name], values, noise, sites)
-            if strict and sites and found.unsolved.any() and not np.isfinite(found.log_weight[found.unsolved]).any():
-                _require_atoms(name, Evaluator(values, noise.rows, noise, lenient=True).result(expr)[found.unsolved])
+            if strict and sites and found.unsolved.any():
+                if np.isfinite(found.log_weight[found.unsolved]).any():
+                    self.unsolved.add(name)
+                else:
+                    _require_atoms(
+                        name, Evaluator(values, noise.rows, noise, lenient=True).result(expr)[found.unsolved]
+                    )
             noise.drawn |= found.noise
             log_weight, densities = log_weight + found.log_weight, densities + found.is_density
         return log_weight, densities

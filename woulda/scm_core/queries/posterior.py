@@ -12,7 +12,7 @@ from woulda.arrays import Array
 from woulda.scm_core.language.evaluator import Evaluator, cut_points
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, variable
 from woulda.scm_core.language.labels import is_text, positions
-from woulda.scm_core.noise import Noise
+from woulda.scm_core.noise import Law, Noise
 
 # The inverse of each one-to-one function, and that inverse's slope.
 _INVERSES: dict[str, Callable[[Array], tuple[Array, Any]]] = {
@@ -131,17 +131,25 @@ class _Solver:
 
     def solve(self, expr: Expr, target: Array, live: Array) -> Array:
         """Make `expr` equal `target` in the `live` rows. Returns those in which some draw could do so."""
-        if expr.op in DISTRIBUTIONS and expr.value.name in self.sites and self.value(expr).ndim == 1:
+        if expr.op in DISTRIBUTIONS and expr.value.name in self.sites and self._is_single(expr):
             return (self._discrete if expr.op in DISCRETE else self._continuous)(expr, target, live)
         solved = np.zeros(self.rows, bool)
         for place in routes(expr):
             holds = any(part.op in DISTRIBUTIONS and part.value.name in self.sites for part in expr.args[place].walk())
-            if holds and (live & ~solved).any() and self.value(expr.args[place]).ndim == 1:
+            if holds and (live & ~solved).any() and self._is_single(expr.args[place]):
                 inner, slope, possible = self._undo(expr, place, target)
                 rows = self.solve(expr.args[place], inner, live & ~solved & possible)
                 self.found.log_weight += np.where(rows & self.found.is_density, np.log(np.abs(slope)), 0)
                 solved |= rows
         return solved
+
+    def _is_single(self, expr: Expr) -> bool:
+        """Whether its value is not a list, which one row shows."""
+        first = {name: self.values[name][:1] for name in expr.names}
+        return (
+            Evaluator(first, 1, lambda site, law, shape: np.zeros((1, *shape)), lenient=True).evaluate(expr, None).ndim
+            == 1
+        )
 
     def _undo(self, expr: Expr, place: int, y: Array) -> tuple[Array, Any, Any]:
         """The argument that gives `y`, its slope in `y`, and the rows in which that argument decides the result."""
@@ -203,29 +211,32 @@ class _Solver:
         return inner, 1 / slope, (slope != 0) & linear[np.isfinite(base)].all()
 
     def _continuous(self, draw: Expr, target: Array, live: Array) -> Array:
-        a, b = (self.value(arg) for arg in draw.args)
+        a, b = (arg.value * 1.0 if arg.op == "constant" else self.value(arg) for arg in draw.args)
         scale = b if draw.op == "normal" else b - a
         standard, rows = (target - a) / scale, live & (scale > 0)
         if draw.op == "normal":
             density = -0.5 * (standard**2 + math.log(2 * math.pi))
         else:
             density = np.where(np.abs(standard - 0.5) <= 0.5 + 1e-12, 0, -np.inf)
-        prior = self.prior(draw.value.name, "normal" if draw.op == "normal" else "uniform", ())
         self.found.is_density |= rows
-        return self._keep(draw, rows, standard, prior, density - np.log(scale))
+        return self._keep(draw, rows, standard, "normal" if draw.op == "normal" else "uniform", density - np.log(scale))
 
     def _discrete(self, draw: Expr, target: Array, live: Array) -> Array:
         p = Evaluator(self.values, self.rows, self.prior, lenient=True).parameters(draw)
         p = np.stack([1 - p, p], axis=-1) if draw.op == "bernoulli" else p
         p = np.broadcast_to(p, (self.rows, p.shape[-1]))
         found = positions(np.arange(p.shape[-1]), target)
-        law = ("gumbel", p.shape[-1:]) if draw.op == "gumbel_max" else ("uniform", ())
-        prior = self.prior(draw.value.name, *law)  # type: ignore[arg-type]
+        law: Law = "gumbel" if draw.op == "gumbel_max" else "uniform"
+        prior = self.prior(draw.value.name, law, p.shape[-1:] if law == "gumbel" else ())
         chance = np.where(found >= 0, p[np.arange(self.rows), found], 0)
-        return self._keep(draw, live, noise_given(draw.op, p, found, prior), prior, np.log(chance))
+        return self._keep(draw, live, noise_given(draw.op, p, found, prior), law, np.log(chance))
 
-    def _keep(self, draw: Expr, rows: Array, solution: Array, prior: Array, log_weight: Array) -> Array:
-        possible = (rows & np.isfinite(log_weight)).reshape(-1, *[1] * (prior.ndim - 1))
-        self.found.noise[draw.value.name] = np.where(possible, solution, self.found.noise.get(draw.value.name, prior))
-        self.found.log_weight += np.where(rows, log_weight, 0)
+    def _keep(self, draw: Expr, rows: Array, solution: Array, law: Law, log_weight: Array) -> Array:
+        site, possible = draw.value.name, rows & np.isfinite(log_weight)
+        if not possible.all():
+            earlier = self.found.noise[site] if site in self.found.noise else self.prior(site, law, solution.shape[1:])
+            solution = np.where(possible.reshape(-1, *[1] * (solution.ndim - 1)), solution, earlier)
+            log_weight = np.where(rows, log_weight, 0)
+        self.found.noise[site] = solution
+        self.found.log_weight += log_weight
         return rows

@@ -19,6 +19,7 @@ from woulda.scm_core.queries.twin import Twin
 
 MIN_EFFECTIVE = 100  # Fewer effective samples give no trustworthy standard error.
 MAX_ATTEMPTS = 30  # times the number of samples asked for
+_TRIAL_ROWS = 256
 _BATCH_CELLS = 2**23
 _PATIENCE_CELLS = 2**28  # Attempts past the number asked for stop at this many values.
 
@@ -27,13 +28,14 @@ _PATIENCE_CELLS = 2**28  # Attempts past the number asked for stop at this many 
 def estimate(twin: Twin, samples: int, seed: int) -> Answer:
     """Self-normalised importance sampling (Owen, 2013, chapter 9). It is exact where the evidence fixes the noise."""
     abduction = Abduction(twin)
-    values, weights = _collect(abduction, samples, samples / 20, seed)
-    effective = _effective(weights)
-    certain = abduction.is_certain() and all(matches(column, column[0]).all() for column in values.values())
+    if certain := abduction.is_certain():  # A few rows show whether the noise can really be solved for.
+        values, weights = _collect(abduction, min(samples, _TRIAL_ROWS), 0, seed)
+        certain = abduction.is_certain() and all(matches(column, column[0]).all() for column in values.values())
     if certain:
-        values, weights = {name: column[:1] for name, column in values.items()}, np.ones(1)
+        values, weights, effective = {name: column[:1] for name, column in values.items()}, np.ones(1), 1.0
     else:
-        _require_enough(effective, MIN_EFFECTIVE, f"more samples than {samples:,}")
+        values, weights = _collect(abduction, samples, samples / 20, seed)
+        _require_enough(effective := _effective(weights), MIN_EFFECTIVE, f"more samples than {samples:,}")
     if twin.kind == "P":
         value, stderr = _chances(twin, values, weights, certain)
     else:

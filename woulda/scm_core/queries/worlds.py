@@ -3,6 +3,7 @@
 A variable is copied only into the worlds that can change it. Its copies keep their draws' sites, and so their noise.
 """
 
+import json
 import keyword
 import re
 from collections import ChainMap
@@ -24,6 +25,7 @@ from woulda.scm_core.system import QUERY, System
 MAX_WORLD_VARIABLES = 2_000_000  # worlds times variables
 
 _TOKEN = re.compile(rf"{STRING}|\d[\w.]*+|(?P<name>{NAME})(?P<opens>\s*+[(\[])?|[<>=!]=|[=()]")
+_PLAIN = re.compile(rf"\s*+({NAME})\s*+(?:==\s*+(-?(?:0|[1-9][0-9]{{0,15}})(?:\.[0-9]++)?))?")
 _BARE_LABEL = re.compile(r"\s*+(?:[<>=!]=?)\s*+([\w.]++)(?!\s*[(\[])")
 
 
@@ -110,6 +112,9 @@ class Worlds:
     def _parse(self, text: str, world: World, owner: str) -> Expr:
         """The tree of an expression whose plain names are still the model's own."""
         python = self._as_python(text, world)
+        if (plain := _PLAIN.fullmatch(python)) and self._is_variable(name := plain[1].strip("`")):  # Most parts are.
+            compared = plain[2] and Expr("==", (variable(name), constant(json.loads(plain[2]))))
+            return self._check_comparison(compared) if compared else variable(name)
         try:
             expr = parse(python, owner)
         except WouldaError as error:
@@ -153,7 +158,10 @@ class Worlds:
         return f" `{reference}` "
 
     def _exists(self, name: str) -> bool:
-        return name in self.scm.system.equations or name in self.scm.constants or name in self._references
+        return self._is_variable(name) or name in self.scm.constants
+
+    def _is_variable(self, name: str) -> bool:
+        return name in self.scm.system.equations or name in self._references
 
     def _require_names(self, expr: Expr) -> None:
         for name in expr.names:
