@@ -64,7 +64,7 @@ class Abduction:
         solved = {site for _, _, sites in self.peeling.solved for site in sites}
         moved: set[str] = set()  # by solving the noise
         for name, equation in twin.system.equations.items():
-            if name not in twin.observed and (twin.sites[name] & solved or not moved.isdisjoint(equation.names)):
+            if name not in twin.observed and (equation.sites & solved or not moved.isdisjoint(equation.names)):
                 moved.add(name)
         self._unsettled = moved.union(twin.observed)
 
@@ -92,7 +92,7 @@ class Abduction:
                     reads, sites = solved[name]
                     if len(unknown := reads - certain) == 1 and unknown <= sites:
                         certain |= unknown
-                elif certain.issuperset(equation.names) and certain.issuperset(twin.sites[name]):
+                elif certain.issuperset(equation.names) and certain.issuperset(equation.sites):
                     certain.add(name)
         return certain.issuperset(twin.asked)
 

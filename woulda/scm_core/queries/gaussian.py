@@ -9,7 +9,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr
+from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.model import SCM
 from woulda.scm_core.queries.answer import Answer, impossible, tidy
 from woulda.scm_core.queries.twin import Twin
@@ -40,7 +40,7 @@ class Gaussian:
                 if not isinstance(found := read[name], dict):
                     self._constants[name], found = found, self.form(Expr("constant", value=found))
                 self._forms[name] = found
-        self.sites = sorted({site for sites in twin.sites.values() for site in sites})
+        self.sites = sorted(twin.sites)
 
     def posterior(self, forms: list[Form]) -> tuple[Array, Array]:
         """The mean of each form, and its weights on the noise that is still free."""
@@ -139,7 +139,7 @@ def linear_form(expr: Expr, constants: Mapping[str, Array]) -> Form:
 def _constant(expr: Expr, constants: Mapping[str, Array], allowed: Array | None = None) -> Array | None:
     if expr.op == "constant" and allowed is None:
         return np.asarray(expr.value)
-    if any(name not in constants for name in expr.names) or any(p.op in DISTRIBUTIONS for p in expr.walk()):
+    if expr.sites or any(name not in constants for name in expr.names):
         return None
     evaluator = Evaluator(constants, 1, lenient=True)
     value = evaluator.result(expr, allowed)

@@ -135,7 +135,7 @@ class _Solver:
             return (self._discrete if expr.op in DISCRETE else self._continuous)(expr, target, live)
         solved = np.zeros(self.rows, bool)
         for place in routes(expr):
-            holds = any(part.op in DISTRIBUTIONS and part.value.name in self.sites for part in expr.args[place].walk())
+            holds = not expr.args[place].sites.isdisjoint(self.sites)
             if holds and (live & ~solved).any() and self._is_single(expr.args[place]):
                 inner, slope, possible = self._undo(expr, place, target)
                 rows = self.solve(expr.args[place], inner, live & ~solved & possible)

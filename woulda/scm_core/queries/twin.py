@@ -9,9 +9,9 @@ from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import COMPARISONS, DISTRIBUTIONS, Expr, constant
+from woulda.scm_core.language.expression import COMPARISONS, Expr, constant
 from woulda.scm_core.language.labels import is_text
-from woulda.scm_core.model import SCM
+from woulda.scm_core.model import SCM, UNKNOWN
 from woulda.scm_core.queries.text import Question, read_conditions, read_settings
 from woulda.scm_core.queries.worlds import World, Worlds, origin
 from woulda.scm_core.system import PROBE_ROWS, QUERY, System, blame, probe_noise
@@ -56,12 +56,9 @@ class Twin:
         return added
 
     @cached_property
-    def sites(self) -> dict[str, set[str]]:
-        """The sites of each variable's draws."""
-        return {
-            name: {part.value.name for part in expr.walk() if part.op in DISTRIBUTIONS}
-            for name, expr in self.system.equations.items()
-        }
+    def sites(self) -> Counter[str]:
+        """The site of each draw, and in how many worlds it acts."""
+        return Counter(site for expr in self.system.equations.values() for site in expr.sites)
 
     def _observe(self, outer: World, settings: list[str], conditions: list[str]) -> World:
         world = self._worlds.world(outer, read_settings(settings))
@@ -144,7 +141,5 @@ class Twin:
                 raise WouldaError(
                     f"{self.kind}[...] needs numbers, but gets labels. Ask for their distribution: P(...)."
                 )
-        if self.scm.coupling == "unknown":
-            uses = Counter(site for sites in self.sites.values() for site in sites)
-            if any(count > 1 and "@" not in site for site, count in uses.items()):
-                self.scm.require_coupling()
+        if self.scm.coupling == UNKNOWN and any(count > 1 and "@" not in site for site, count in self.sites.items()):
+            self.scm.require_coupling()
