@@ -14,12 +14,12 @@ def optimum(make, kind="exact", expected=None):
     def work():
         found = make().optimum
         assert found.kind == kind, found.note
-        assert expected is None or np.isclose(found.interventional, expected)
+        assert expected is None or np.isclose(found.interventional, expected, atol=4 * found.stderr)
 
     return work
 
 
-def contexts(rng, count, arms=4):
+def contexts(rng, count, reward="bernoulli({})", kind="exact", arms=4):
     """Two features of a context pick a row of a table of payoffs, and a hidden coin scales it and sways the intent."""
     side = round(count**0.5)
     shares, payoff = rng.dirichlet(np.ones(side)), rng.random((side, side, arms))
@@ -27,12 +27,12 @@ def contexts(rng, count, arms=4):
         "A": "categorical(shares)",
         "B": "categorical(shares)",
         "X": f"categorical({rng.dirichlet(np.ones(arms), 2).tolist()}[U])",
-        "Y": "bernoulli(payoff[A][B][X] * (0.5 + 0.5 * U))",
+        "Y": reward.format("payoff[A][B][X] * (0.5 + 0.5 * U)"),
     }
     fields = {"constants": {"shares": shares, "payoff": payoff}, "noise": {"U": "bernoulli(0.5)"}}
     best = 0.75 * shares @ payoff.max(axis=2) @ shares
     return optimum(
-        lambda: Problem(SCM(equations=equations, **fields), action="X", reward="Y", observe=["A", "B"]), expected=best
+        lambda: Problem(SCM(equations=equations, **fields), action="X", reward="Y", observe=["A", "B"]), kind, best
     )
 
 
@@ -91,9 +91,15 @@ def jobs(seed):
     rng = np.random.default_rng(seed)
     for name in ("contextual", "cbo-toy", "cbo-synthetic", "cbo-healthcare"):
         yield Job(f"optima of {name}", lambda name=name: woulda.Problem.load(name).optimum, limit=0.5, repeats=2)
-    yield Growth("optima, 1,000 and 10,000 contexts", lambda times: contexts(rng, 1000 * times))
-    yield Growth("optima, 100,000 and 1,000,000 contexts", lambda times: contexts(rng, 100_000 * times))
-    yield Growth("optima, 1,000 and 10,000 arms", lambda times: arms(rng, 1000 * times))
+    yield Job(
+        "optima of 1,000,000 contexts, past the tables", contexts(rng, 10**6, kind="upper bound"), limit=2, repeats=1
+    )
+    yield Growth("optima, 10,000 and 100,000 contexts", lambda times: contexts(rng, 10_000 * times))
+    yield Growth(
+        "optima, 10,000 and 100,000 contexts, normal rewards",
+        lambda times: contexts(rng, 10_000 * times, "normal({}, 1)"),
+    )
+    yield Growth("optima, 3,000 and 30,000 arms", lambda times: arms(rng, 3000 * times))
     yield Growth("optima, 10,000 and 100,000 states", lambda times: states(rng, 10_000 * times, horizon=10))
     yield Growth(
         "optima, 1,000 and 10,000 states with no horizon",

@@ -53,6 +53,37 @@ def test_regret_comes_from_the_mean_in_each_context(reward):
     assert scores(problem, "random", 200, 50).mean() == pytest.approx(50 / 8, rel=0.05)
 
 
+def many_contexts(reward, side=150):
+    payoff = np.random.default_rng(0).random((side, side, 2))
+    equations = dict.fromkeys("AB", "categorical(even)") | {"X": "bernoulli(0.25)", "Y": reward}
+    scm = SCM(constants={"even": np.full(side, 1 / side), "payoff": payoff}, equations=equations)
+    return Problem(scm, action="X", reward="Y", observe=["A", "B"]), payoff
+
+
+def test_a_table_of_many_different_means_is_exact():
+    problem, payoff = many_contexts("normal(payoff[A][B][X], 1)")
+    assert problem.optimum.kind == "exact"
+    assert problem.optimum.observational == pytest.approx((payoff @ [0.75, 0.25]).mean(), abs=1e-12)
+    assert problem.optimum.counterfactual == pytest.approx(payoff.max(axis=2).mean(), abs=1e-12)
+    follow = problem.truth.judge(lambda obs, intent, t: intent, 1, 1)["simple_regret"]
+    assert follow == pytest.approx(problem.optimum.counterfactual - problem.optimum.observational)
+
+
+def test_luck_does_not_inflate_the_optimum_of_many_contexts():
+    """Each arm has noise of its own and the same mean, so a few rows of a context would favour one of them."""
+    problem, _ = many_contexts("(normal(0, 1) if X else normal(0, 1)) > 0")
+    assert problem.optimum.kind == "estimate"
+    assert problem.optimum.counterfactual == pytest.approx(0.5, abs=0.005)
+    assert scores(problem, "random", 2, 5).max() < 0.01
+
+
+def test_the_optima_of_20000_arms_are_exact():
+    constants = {"habit": np.full(20_000, 1 / 20_000), "payoff": np.linspace(0, 0.8, 20_000)}
+    scm = SCM(constants=constants, equations={"X": "categorical(habit)", "Y": "bernoulli(payoff[X])"})
+    optimum = Problem(scm, action="X", reward="Y").optimum
+    assert (optimum.observational, optimum.interventional, optimum.stderr) == pytest.approx((0.4, 0.8, 0))
+
+
 def test_a_noisy_sign_of_a_hidden_cause_gives_an_upper_bound():
     scm = SCM(
         noise={"U": "normal(0, 1)"}, equations={"F": "normal(U, 1)", "X": "bernoulli(0.5)", "Y": "normal(X * U, 1)"}

@@ -266,3 +266,20 @@ def test_icu_sepsis():
     values = [dynamic.state_values(mdp, dynamic.evaluate(mdp, policy), policy) for policy in (uniform, expert)]
     values.append(dynamic.state_values(mdp, dynamic.solve(mdp)))
     assert np.array(values) @ start == approx([0.780071, 0.781845, 0.875142], abs=1e-6)
+
+
+def test_a_label_may_first_occur_after_the_first_step():
+    def weather(label):
+        equations = {"w": "'high' if bernoulli(0.5) else 'low'", "X": "bernoulli(0.5)", "Y": f"prev(w) == '{label}'"}
+        return Problem(SCM(initial={"w": "'none'"}, equations=equations), action="X", reward="Y", horizon=3)
+
+    assert weather("high").optimum.observational == pytest.approx(1)
+    with pytest.raises(WouldaError, match="'hihg' is not a value"):
+        weather("hihg")
+
+
+def test_optima_outlast_the_room_for_regret(monkeypatch):
+    expected = Problem.load("medical", horizon=20, time_limit=None).optimum
+    monkeypatch.setattr("woulda.envs.truth.sequential.MAX_VALUES", 20)
+    problem = Problem.load("medical", horizon=20, time_limit=None)
+    assert (problem.optimum, problem.truth.gaps) == (expected, None)

@@ -11,8 +11,8 @@ def find_truth(problem: Problem) -> Truth:
         from woulda.envs.truth.sequential import sequential_truth
 
         return sequential_truth(problem)
-    if problem.observations.count and len(problem.arms):
-        return bandit_truth(problem)
+    if problem.observations.count and len(problem.arms) and (truth := bandit_truth(problem)):
+        return truth
     from woulda.envs.truth.continuous import continuous_truth
 
     return continuous_truth(problem)

@@ -10,7 +10,10 @@ from woulda.arrays import Array
 MAX_TEST_STEPS = 1000  # of an episode that has no limit, when a recommended policy is judged
 
 Recommend: TypeAlias = Callable[[Array, Array, Array], Array]
-"""`recommend(obs, intent, t)` gives each run's best guess. A blind agent's ignores the intent."""
+"""`recommend(obs, intent, t)` gives each run's best guess. A blind agent's ignores the intent.
+
+Finite observations may be columns `[question, 1]`, which give actions `[question, run]`.
+"""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""The truth of a bandit whose observations or actions are continuous: mean rewards from the equations, and a search."""
+"""The truth of a bandit that is continuous, or too large for tables: mean rewards from the equations, and a search."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from statistics import NormalDist
@@ -10,15 +11,15 @@ from woulda.arrays import Array
 from woulda.envs.observations import index_of
 from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem
-from woulda.envs.rollout import rollout
+from woulda.envs.rollout import decide
 from woulda.envs.simulator import Simulator, simulate
 from woulda.envs.truth.base import Optimum, Recommend, Truth
 from woulda.envs.truth.means import mean_system
-from woulda.scm_core.language.expression import DISTRIBUTIONS
 from woulda.scm_core.noise import Law
 from woulda.scm_core.system import System
 
-_ROWS = 100_000  # of situations, over which values are averaged
+MAX_EVALUATIONS = 2_000_000  # of the reward, to find the best action in one situation
+_ROWS, _BLOCK_ROWS = 100_000, 4096  # of situations, over which values are averaged, and how many at once
 _BUDGET = 10_000_000  # evaluations of the reward, for the optima
 _STEP_BUDGET = 20_000  # evaluations, for the regret of one step
 _JUDGED = 256  # situations, for simple regret
@@ -33,23 +34,32 @@ def continuous_truth(problem: Problem) -> Truth:
     aware = _Oracle(problem, [*problem.roles.observe, played.intent]) if played.intent else blind
     aware = blind if aware.given == blind.given else aware
     record = tuple(dict.fromkeys([*blind.given, *aware.given]))
+    work = max(blind.work, aware.work)
+    if work > MAX_EVALUATIONS:
+        return Truth(Optimum(note=f"Finding one best action takes over {MAX_EVALUATIONS:,} evaluations of the reward."))
 
-    rows = int(np.clip(_BUDGET // max(blind.work, aware.work), _JUDGED, _ROWS))
-    sample = _situations(problem, rows, np.arange(rows) % played.phases * played.period, record)
-    seen = {name: sample.peek(name) for name in record}
-    best = {oracle: oracle.best(seen, rows, precise=True) for oracle in {blind, aware}}
-    natural, uniform = (_rewards(problem, policy) for policy in ("natural", "uniform"))
+    rows = int(np.clip(_BUDGET // work, _JUDGED, _ROWS))
+    best, (natural, uniform) = {oracle: np.empty(rows) for oracle in (blind, aware)}, np.empty((2, _ROWS))
+    for start in range(0, _ROWS, _BLOCK_ROWS):
+        runs = np.arange(start, min(start + _BLOCK_ROWS, _ROWS))
+        block, judged = _situations(problem, runs, runs % played.phases * played.period, record), runs[runs < rows]
+        for oracle in best if len(judged) else ():
+            seen = {name: block.peek(name)[: len(judged)] for name in record}
+            best[oracle][judged] = oracle.best(seen, len(judged), precise=True)
+        natural[runs] = block.step(block.natural).reward
+        block.restart(True, skip=-1)
+        uniform[runs] = block.step(decide(block, "uniform")[0]).reward
     errors = [math.hypot(values.std() / math.sqrt(rows), oracle.error) for oracle, values in best.items()]
     stderr = max(*errors, float(natural.std()) / math.sqrt(len(natural)))
 
     def regret(values: Mapping[str, Array], actions: Array) -> tuple[Array, Array]:
-        top = aware.best(values, len(actions))
+        top, chosen = aware.best_and_chosen(values, actions)
         edge = np.zeros(len(actions)) if aware is blind else top - blind.best(values, len(actions))
-        return np.maximum(top - aware.means(values, actions[:, None])[:, 0], 0), edge
+        return np.maximum(top - chosen, 0), edge
 
     def judge(recommend: Recommend, runs: int, steps: int) -> dict[str, Array]:
         count = _JUDGED if problem.roles.observe or played.intent else 1
-        test = _situations(problem, count, steps - 1, record)
+        test = _situations(problem, np.arange(count), steps - 1, record)
         values, zeros = {name: test.peek(name) for name in record}, np.zeros(runs, np.int32)
         pairs = zip(test.obs[:, None], test.natural[:, None], strict=True)
         actions = np.stack([recommend(obs.repeat(runs, 0), intent.repeat(runs, 0), zeros) for obs, intent in pairs])
@@ -57,10 +67,10 @@ def continuous_truth(problem: Problem) -> Truth:
         gaps = aware.best(values, count, precise)[:, None] - aware.means(values, actions, precise)
         return {"simple_regret": np.ascontiguousarray(np.maximum(gaps, 0).T).mean(axis=1)}
 
-    affordable = max(blind.work, aware.work) <= _STEP_BUDGET
+    affordable = work <= _STEP_BUDGET
     hidden = list(dict.fromkeys([*blind.hidden, *aware.hidden]))
     notes = [
-        "Simulated, since observations or actions are continuous.",
+        "Simulated, since observations or actions are continuous, or too many for tables.",
         *["The best action comes from a search, which can miss a narrow peak."] * (not len(problem.arms)),
         *[f"The best policy also sees {', '.join(hidden)}, which agents cannot."] * bool(hidden),
         *["The regret of each step would take too long, so there is only simple regret."] * (not affordable),
@@ -71,15 +81,8 @@ def continuous_truth(problem: Problem) -> Truth:
     return Truth(optimum, float(uniform.mean()), record=record, regret=regret if affordable else None, judge=judge)
 
 
-def _situations(problem: Problem, rows: int, episode: Array | int, record: tuple[str, ...]) -> Simulator:
-    return simulate(problem, range(rows), 0, stream="truth", episode=episode, feedback=False, record=record)
-
-
-def _rewards(problem: Problem, policy: str) -> Array:
-    episode = np.arange(_ROWS) % problem.played.phases * problem.played.period
-    return np.asarray(
-        rollout(problem, policy, range(_ROWS), 0, stream="truth", episode=episode, feedback=False).steps.reward
-    )
+def _situations(problem: Problem, runs: Array, episode: Array | int, record: tuple[str, ...]) -> Simulator:
+    return simulate(problem, runs, 0, stream="truth", episode=episode, feedback=False, record=record)
 
 
 class _Oracle:
@@ -96,7 +99,7 @@ class _Oracle:
         evident = set(whole.ancestors(seen))
         for name in whole.ancestors(seen):  # What is a function of the seen, or a constant, is as good as seen.
             expr = whole.equations[name]
-            if set(expr.names) <= set(seen) and not any(part.op in DISTRIBUTIONS for part in expr.walk()):
+            if set(expr.names) <= set(seen) and not expr.sites:
                 seen.append(name)
         rest = {name: expr for name, expr in whole.equations.items() if name not in evident or name == reward}
         if rest[reward].op == "bernoulli":
@@ -110,7 +113,7 @@ class _Oracle:
         listed = played.network.values
         few = math.prod(len(listed.get(name, range(10**6))) for name in self.given) <= 16
         self.listed = {name: listed[name] for name in self.given} if few else None
-        noisy = any(part.op in DISTRIBUTIONS for expr in self.system.equations.values() for part in expr.walk())
+        noisy = any(expr.sites for expr in self.system.equations.values())
         self.draws, self.precise_draws = (1, 1) if not noisy else (512, 32_768) if few else (128, 128)
         tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
         self.work = 1 if few else tried * self.draws  # to find the best action in one situation
@@ -118,9 +121,12 @@ class _Oracle:
         self._known: dict[tuple[int, bool], float] = {}
         self._actions: dict[int, Array] = {}
         self._noise: dict[tuple[str, int], Array] = {}
+        self._last = b"", (np.empty(0), np.empty(0))
 
     def best(self, values: Mapping[str, Array], rows: int, precise: bool = False) -> Array:
         """The highest mean reward in each row. Where situations are few, each is worked out once."""
+        if self.listed is None and self.draws == 1 and len(self.arms):
+            return np.asarray(self._of_every_arm(values, rows).max(axis=1))
         if self.listed is None:
             return self._worth(values, self._argmax(values, rows), precise)
         kinds, first, place = np.unique(index_of(self.listed, values, rows), return_index=True, return_inverse=True)
@@ -132,6 +138,16 @@ class _Oracle:
                 self._known[kind, precise] = float(self._worth(one, self._actions[kind], precise)[0])
         return np.asarray(np.array([self._known[kind, precise] for kind in kinds.tolist()])[place])
 
+    def best_and_chosen(self, values: Mapping[str, Array], actions: Array) -> tuple[Array, Array]:
+        """`best`, and the mean reward of each row's action. A trial repeats its actions, so the last are kept."""
+        rows = len(actions)
+        if self.listed is None and len(self.arms):
+            means = self._of_every_arm(values, rows)
+            return means.max(axis=1), means[np.arange(rows), actions]
+        if self.given or actions.tobytes() != self._last[0]:
+            self._last = actions.tobytes(), (self.best(values, rows), self.means(values, actions[:, None])[:, 0])
+        return self._last[1]
+
     def means(self, values: Mapping[str, Array], actions: Array, precise: bool = False) -> Array:
         """The mean reward of `actions[row, option]`, each in its row's situation."""
         (rows, options), draws = actions.shape[:2], self.precise_draws if precise else self.draws
@@ -140,6 +156,9 @@ class _Oracle:
         parts = (slice(start, start + size) for start in range(0, len(flat), size))
         means = [self._outcomes(values, row[part], flat[part], draws).mean(axis=1) for part in parts]
         return np.concatenate(means).reshape(rows, options)
+
+    def _of_every_arm(self, values: Mapping[str, Array], rows: int) -> Array:
+        return self.means(values, np.arange(len(self.arms))[None].repeat(rows, axis=0))
 
     def _worth(self, values: Mapping[str, Array], actions: Array, precise: bool) -> Array:
         if precise:
@@ -161,8 +180,7 @@ class _Oracle:
     def _argmax(self, values: Mapping[str, Array], rows: int) -> Array:
         """Try every finite arm; or climb from several starts by steps of all sizes, the same for every row."""
         if self.arms.bounds is None:
-            every = np.broadcast_to(np.arange(len(self.arms)), (rows, len(self.arms)))
-            return np.asarray(self.means(values, every).argmax(axis=1))
+            return np.asarray(self._of_every_arm(values, rows).argmax(axis=1))
         (low, high), rng = self.arms.bounds, np.random.default_rng(0)
         at = np.tile(rng.uniform(low, high, (_STARTS, len(low))), (rows, 1))
         top, each = np.full(len(at), -np.inf), np.arange(len(at))
@@ -180,10 +198,13 @@ class _Oracle:
 
 def _hypercube(site: str, law: Law, draws: int, shape: tuple[int, ...]) -> Array:
     """Evenly spread quantiles of a law, in an order of the site's own for each element."""
+    tiled = np.broadcast_to(_quantiles(law, draws).reshape(draws, *[1] * len(shape)), (draws, *shape))
+    return np.random.default_rng(list(site.encode())).permuted(tiled, axis=0)
+
+
+@functools.cache
+def _quantiles(law: Law, draws: int) -> Array:
     levels = (np.arange(draws) + 0.5) / draws
     if law == "normal":
-        levels = np.array([NormalDist().inv_cdf(level) for level in levels.tolist()])
-    elif law == "gumbel":
-        levels = -np.log(-np.log(levels))
-    tiled = np.broadcast_to(levels.reshape(draws, *[1] * len(shape)), (draws, *shape))
-    return np.random.default_rng(list(site.encode())).permuted(tiled, axis=0)
+        return np.array(list(map(NormalDist().inv_cdf, levels.tolist())))
+    return -np.log(-np.log(levels)) if law == "gumbel" else levels

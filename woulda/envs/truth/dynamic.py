@@ -1,16 +1,12 @@
-"""Dynamic programming (Puterman, 1994, "Markov Decision Processes"), for the truth and for planning agents alike."""
+"""Dynamic programming (Puterman, 1994, "Markov Decision Processes") on sparse tables."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from woulda.arrays import Array
-
-Adjust: TypeAlias = Callable[[int, Array, Array], Array]
-"""`adjust(t, q, next values)` replaces a stage's Q, to add a bonus or apply a bound."""
 
 _ALMOST_ONE = 1 - 1e-9
 _DIRECT_STATES = 2000  # Past this, factorising a well-connected chain takes far longer than iterating.
@@ -58,14 +54,14 @@ def state_values(mdp: MDP, q: Array, policy: Array | None = None) -> Array:
     return np.asarray(mdp.arrive @ np.einsum("sa,sa->s", policy, np.where(policy > 0, q, 0)))
 
 
-def plan(mdp: MDP, steps: int, stages: int, policy: Array | None = None, adjust: Adjust | None = None) -> Array:
+def plan(mdp: MDP, steps: int, stages: int, policy: Array | None = None) -> Array:
     """Backward induction over `steps`: Q[t, situation, action] for the first `stages` of them.
 
     It is that of the best policy, or of `policy[t, situation, action]`, whose last stage holds from then on.
     """
     values, kept = np.zeros(mdp.moves.shape[1]), np.empty((stages, *mdp.reward.shape))
     for t in reversed(range(steps)):
-        q = back_up(mdp, values) if adjust is None else adjust(t, back_up(mdp, values), values)
+        q = back_up(mdp, values)
         if t < stages:
             kept[t] = q
         values = state_values(mdp, q, None if policy is None else policy[min(t, len(policy) - 1)])

@@ -1,7 +1,7 @@
 """Exact means of continuous rewards: noise that only adds to a reward is replaced by its mean."""
 
 from woulda.envs.played import PlayedModel
-from woulda.scm_core.finite.network import Network
+from woulda.scm_core.finite.network import MAX_CELLS, Network
 from woulda.scm_core.language.expression import Expr, constant, variable
 from woulda.scm_core.system import System
 
@@ -16,7 +16,7 @@ def mean_network(played: PlayedModel, reward: str) -> tuple[Network, str]:
         return network, reward
     system = mean_system(played.system, reward, set(network.values))
     inputs = {name: node.values for name, node in network.nodes.items() if node.kind == "input"}
-    return Network(system, inputs, system.probe(played.probe, lenient=True)), f"{reward}@mean"
+    return Network(system, inputs, system.probe(played.probe, lenient=True), MAX_CELLS), f"{reward}@mean"
 
 
 def mean_system(system: System, reward: str, known: set[str]) -> System:

@@ -32,7 +32,8 @@ def sequential_truth(problem: Problem) -> Truth:
     """Optima, regret tables and a judge; or, for a problem with no tables, the reason."""
     try:
         tables = tables_of(problem)
-        blind, aware = (_q(problem, each) for each in (tables.blind, tables.aware))
+        whole = _stages(problem) == 1 or _stages(problem) * tables.aware.mdp.reward.size <= MAX_VALUES
+        blind, aware = (_q(problem, each, _stages(problem) if whole else 1) for each in (tables.blind, tables.aware))
     except NoTablesError as error:
         return Truth(Optimum(note=str(error)))
     best = [tables.start @ dynamic.state_values(s.mdp, q[0]) for s, q in ((tables.blind, blind), (tables.aware, aware))]
@@ -40,11 +41,13 @@ def sequential_truth(problem: Problem) -> Truth:
         return Truth(Optimum(note="Returns have no bound, since episodes need not end. Add a discount or a horizon."))
     optimum = Optimum(value(problem, "natural"), float(best[0]), float(best[1]), "exact")
     truth = Truth(optimum, value(problem, "uniform"), judge=_judge(problem))
-    if not (_attainable(tables.blind, blind) and _attainable(tables.aware, aware)):
+    if not (_attainable(tables.blind, blind, whole) and _attainable(tables.aware, aware, whole)):
         truth = replace(truth, optimum=_despite_hidden_state(problem, optimum))
         if not np.allclose([truth.optimum.interventional, truth.optimum.counterfactual], best, rtol=1e-10, atol=0):
             return truth  # Regret would depend on the whole history, which no table holds.
-    return _with_regret(truth, problem, blind, aware) if np.isfinite([blind.sum(), aware.sum()]).all() else truth
+    return (
+        _with_regret(truth, problem, blind, aware) if whole and np.isfinite([blind.sum(), aware.sum()]).all() else truth
+    )
 
 
 def value(problem: Problem, policy: Any) -> float:
@@ -62,13 +65,15 @@ def value(problem: Problem, policy: Any) -> float:
     if callable(policy):
         rows = len(situations.obs)
         intent, clock = situations.intent if problem.played.intent else None, _clock(problem, situations)
+        if _stages(problem) > 1 and _stages(problem) * situations.mdp.reward.size > MAX_VALUES:
+            raise NoTablesError(f"The horizon of {problem.name!r} is too long to ask a policy about every step.")
         answers = (policy(situations.obs, intent, clock + t) for t in range(_stages(problem)))
         chances = np.array([_chances(problem, answer, rows) for answer in answers])
     elif natural:
         chances = _chances(problem, situations.intent, len(situations.intent))[None]
     else:
         chances = _chances(problem, policy, problem.observations.count)[None, situations.obs]
-    q = _q(problem, situations, chances)
+    q = _q(problem, situations, 1, chances)
     first = tables.start > 0
     return float(tables.start[first] @ dynamic.state_values(situations.mdp, q[0], chances[0])[first])
 
@@ -103,12 +108,12 @@ def _stages(problem: Problem) -> int:
     return 1 if _timed(problem) else problem.horizon or 1
 
 
-def _q(problem: Problem, situations: Situations, policy: Array | None = None) -> Array:
-    """Q[stage, situation, action] of a policy, or of the best."""
-    mdp, horizon, stages = situations.mdp, problem.horizon, _stages(problem)
+def _q(problem: Problem, situations: Situations, stages: int, policy: Array | None = None) -> Array:
+    """Q[stage, situation, action] of a policy, or of the best, for the first `stages`."""
+    mdp, horizon = situations.mdp, problem.horizon
     if horizon is None:
         return (dynamic.solve(mdp) if policy is None else dynamic.evaluate(mdp, policy[0]))[None]
-    if horizon * max(mdp.moves.nnz, _LEAST_SWEEP) > MAX_BACKUPS or stages * mdp.reward.size > MAX_VALUES:
+    if horizon * max(mdp.moves.nnz, _LEAST_SWEEP) > MAX_BACKUPS:
         raise NoTablesError(f"The horizon of {problem.name!r} is too long for exact values. Use a time limit instead.")
     return dynamic.plan(mdp, horizon, stages, policy)
 
@@ -128,11 +133,14 @@ def _despite_hidden_state(problem: Problem, seeing: Optimum) -> Optimum:
     return replace(seeing, kind="upper bound", note=f"{note} The observational value is exact.")
 
 
-def _attainable(situations: Situations, q: Array) -> bool:
-    """Whether some action is best in all the situations that look alike, so that seeing the state would not help."""
+def _attainable(situations: Situations, q: Array, whole: bool) -> bool:
+    """Whether some action is best in all situations that look alike, so that seeing the state would not help.
+
+    Only a `whole` table, with every stage, can show that.
+    """
     first, look = distinct([situations.looks])
-    if len(first) == len(look):
-        return True
+    if len(first) == len(look) or not whole:
+        return len(first) == len(look)
     order = np.argsort(look)
     worse = ~np.isclose(q, q.max(axis=2, keepdims=True), rtol=1e-12, atol=1e-12 * np.abs(situations.mdp.reward).max())
     somewhere = np.logical_or.reduceat(worse[:, order], np.searchsorted(look[order], np.arange(len(first))), axis=1)
@@ -157,8 +165,8 @@ def _with_regret(truth: Truth, problem: Problem, blind: Array, aware: Array) -> 
     ]
     later = lead if problem.horizon is None or _timed(problem) else [*lead[1:], 0 * lead[0]]
     gaps, edge, rows = np.zeros(shape), np.zeros(shape), mixed_radix(network, names, situations.codes, len(mdp.reward))
-    gaps[:, rows] = aware.max(axis=2, keepdims=True) - aware
     for t in range(stages):
+        gaps[t, rows] = functools.reduce(np.maximum, aware[t].T)[:, None] - aware[t]
         edge[t, rows] = lead[t][situations.state, None] + mdp.reward - dynamic.back_up(mdp, later[t])
     situation = (*["t"] * (stages > 1), *names)
     return replace(truth, situation=situation, gaps=gaps.reshape(-1, shape[2]), edge=edge.reshape(-1, shape[2]))
@@ -186,20 +194,19 @@ def _judge(problem: Problem) -> Callable[[Recommend, int, int], dict[str, Array]
 def _final_return(
     problem: Problem, first: Array, question: Array, depth: int, recommend: Recommend, runs: int, steps: int
 ) -> dict[str, Array]:
-    tables, zeros = tables_of(problem), np.zeros(runs, np.int32)
+    tables = tables_of(problem)
     situations = tables.aware
-    asked = np.stack([situations.obs, situations.intent, _clock(problem, situations)], axis=1)[first].tolist()
-    answers = np.array(
-        [
-            [recommend(zeros + obs, zeros + intent, zeros + clock + t) for obs, intent, clock in asked]
-            for t in range(_stages(problem))
-        ]
+    obs, intent, clock = (
+        each[first, None] for each in (situations.obs, situations.intent, _clock(problem, situations))
     )
-    policies, which = np.unique(answers, axis=2, return_inverse=True)
+    answers = np.array([recommend(obs, intent, clock + t) for t in range(_stages(problem))])
+    seen: dict[bytes, int] = {}
+    kept, which = distinct([np.array([seen.setdefault(answers[..., run].tobytes(), run) for run in range(runs)])])
+    policies = answers[..., kept]
     size = max(_JUDGED_TOGETHER, 2**16 // situations.mdp.reward.size)
     start = sparse.csr_array(tables.start[None])  # It adds up each run in the same order, in any batch.
     returns = [
         start @ dynamic.follow(situations.mdp, depth, policies[:, question, at : at + size])
         for at in range(0, policies.shape[2], size)
     ]
-    return {"final_return": np.concatenate(returns, axis=1)[0, which.ravel()]}
+    return {"final_return": np.concatenate(returns, axis=1)[0, which]}

@@ -17,6 +17,7 @@ from woulda.scm_core.system import fault_in
 MAX_FACTOR_CELLS = 2**26
 MAX_TOTAL_CELLS = 2**29  # of all the tables of one elimination
 _FEW_FAULTS = 8  # Past this many nodes with a fault, one sum for all comes first.
+_FEW_CELLS = 2**16  # of a function's table of zeros and ones
 _FEW_KEPT = 64  # cells of a result, past which a second order of elimination is tried
 
 Factor = tuple[tuple[str, ...], Array]
@@ -38,8 +39,34 @@ def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()
     """
     extra = list(weights)
     needed = network.ancestors([*names, *(name for scope, _ in extra for name in scope)])
-    factors = [factor_of(name, network.nodes[name]) for name in needed]
-    return contract([*factors, *extra], names, dict(zip(needed, network.sizes(needed), strict=True)))
+    sizes, factors = dict(zip(needed, network.sizes(needed), strict=True)), []
+    for name in reversed(
+        needed
+    ):  # A function with many values is put into the tables that read it, if that is smaller.
+        node = network.nodes[name]
+        cells = node.table.size * len(node.values)
+        if node.kind == "table" and cells > _FEW_CELLS and name not in names:
+            scopes = [{*scope, *node.parents} - {name} for scope, _ in extra + factors if name in scope]
+            if all(math.prod(map(sizes.__getitem__, scope)) <= min(cells, MAX_FACTOR_CELLS) for scope in scopes):
+                extra, factors = ([_composed(factor, name, node) for factor in each] for each in (extra, factors))
+                continue
+        factors.append(factor_of(name, node))
+    return contract([*factors[::-1], *extra], names, sizes)
+
+
+def _composed(factor: Factor, name: str, node: Node) -> Factor:
+    """A factor that reads a function's parents in its place. It is 0 where the function is at fault."""
+    scope, table = factor
+    if name not in scope:
+        return factor
+    axes = tuple(dict.fromkeys([*(each for each in scope if each != name), *node.parents]))
+    at = {
+        each: align(((each,), np.arange(size)), axes)
+        for each, size in zip(scope, table.shape, strict=True)
+        if each != name
+    }
+    at[name] = align((node.parents, node.table), axes)
+    return axes, table[tuple(np.maximum(at[each], 0) for each in scope)] * (at[name] >= 0)
 
 
 def contract(factors: Sequence[Factor], keep: Sequence[str], sizes: Mapping[str, int], rescale: bool = False) -> Array:

@@ -45,7 +45,8 @@ class Network:
     """The finite part of a system, as `nodes` in causal order.
 
     Each draw is a node of its own, so that every other node is a function of its parents. `inputs` lists the values of
-    the finite inputs, and `probe` holds example rows of every variable (see `System.probe`).
+    the finite inputs, and `probe` holds example rows of every variable (see `System.probe`). While the inputs are
+    still `growing`, a label that is not among a variable's values is no fault.
 
     >>> from woulda import SCM
     >>> node = SCM(equations={"A": "bernoulli(0.25)", "B": "3 * A"}).network.nodes["B"]
@@ -53,11 +54,18 @@ class Network:
     (('A',), [0, 3])
     """
 
-    def __init__(self, system: System, inputs: Mapping[str, Array], probe: Mapping[str, Array]) -> None:
+    def __init__(
+        self,
+        system: System,
+        inputs: Mapping[str, Array],
+        probe: Mapping[str, Array],
+        most_values: int = MAX_VALUES,
+        growing: bool = False,
+    ) -> None:
         self.nodes = {name: Node("input", values) for name, values in inputs.items()}
         self.values = dict(inputs)  # of the system's own finite names, without the parts
-        self._probe, self._room = probe, MAX_TOTAL_CELLS
-        self._owner = ""
+        self._probe, self._room, self._most_values = probe, MAX_TOTAL_CELLS, most_values
+        self._owner, self._growing = "", growing
         for name, expr in system.equations.items():
             with blame(name):
                 self._add_variable(name, expr, system.declared.get(name))
@@ -107,7 +115,8 @@ class Network:
             if expr.value.name not in self._draws:  # `a < draw < b` holds one draw twice.
                 self._draws[expr.value.name] = self._add_draw(expr) if expr.op in DISCRETE else None
             return self._draws[expr.value.name]
-        check_labels(expr, self.values)
+        if not self._growing:
+            check_labels(expr, self.values)
         args = [arg for arg in map(self._reduce, expr.args) if arg]
         reduced = self._narrowed(expr, args) if len(args) == len(expr.args) else None
         if reduced is None and expr.op == "listed":
@@ -185,7 +194,7 @@ class Network:
         if values is None:
             sound = result[evaluator.faulty == 0] if (evaluator.faulty == 0).any() else np.zeros(1, result.dtype)
             values, first = np.unique(sound, return_index=True)
-            if len(values) > MAX_VALUES:
+            if len(values) > self._most_values:
                 return None
             if is_text(values):
                 values = np.array(list(dict.fromkeys([*values[np.argsort(first)].tolist(), *written_labels(expr)])))

@@ -1,5 +1,6 @@
 """The tables of a sequential model, whose `prev(V)` takes every value that V can reach."""
 
+import itertools
 from collections.abc import Mapping
 
 import numpy as np
@@ -27,21 +28,26 @@ def tabulate_over_time(
     With a limit of `steps`, that many rounds are enough. A variable whose values keep growing is not finite.
     `given` lists the values of the other inputs.
     """
-    carried, rounds = dict(first), 0
-    while True:
-        network = Network(system, {**given, **{previous(name): values for name, values in carried.items()}}, probe)
-        rounds += 1
-        if steps is not None and rounds > steps and all(name in network.values for name in carried):
-            return network
+
+    def inputs() -> dict[str, Array]:
+        return {**given, **{previous(name): values for name, values in carried.items()}}
+
+    carried = dict(first)
+    feeding = System({name: system.equations[name] for name in system.ancestors(first)}, system.declared)
+    for rounds in itertools.count(1):
+        found = Network(feeding, inputs(), probe, growing=True).values
+        if steps is not None and rounds > steps and all(name in found for name in carried):
+            break
         grown = {}
         for name, known in carried.items():
-            if name in network.values:
-                values = _union(name, known, network.values[name])
+            if name in found:
+                values = _union(name, known, found[name])
                 if len(values) == len(known) or (len(values) <= MAX_CARRIED_VALUES and rounds < MAX_ROUNDS):
                     grown[name] = values
         if all(name in grown and len(grown[name]) == len(carried[name]) for name in carried):
-            return network
+            break
         carried = grown
+    return Network(system, inputs(), probe)
 
 
 def _union(name: str, known: Array, found: Array) -> Array:
