@@ -22,6 +22,7 @@ woulda collect medical -n 50 -o episodes.csv && woulda replay medical episodes.c
 python -c "import gymnasium as g; e = g.make_vec('woulda:woulda/WindyCartpole-v0', 2); e.reset(); e.step([0, 1])"
 python -c "import importlib.util as u; assert not u.find_spec('torch')"
 """
+TORCH = f'"{sys.executable}" -m pip --python venv install -q --no-compile torch==2.13.0 && '  # it has a CPU build
 RACE = "python -c \"import woulda; print(woulda.run('{}', '{}', runs=1, steps={}))\""
 EXTRAS = {
     "cluster": """python -c "import distributed, woulda
@@ -62,8 +63,7 @@ def main(pythons):
             *((f"git, on {python}", python, f'{pip} "git+{ROOT.as_uri()}"', CORE) for python in pythons),
         ]
         for extra, use in EXTRAS.items():
-            torch = f"{pip} torch==2.13.0 && " * (extra == "deep")  # a release that has a CPU build
-            cases.append((f"the extra {extra}", here, f'{torch}{pip} "{wheel}[{extra}]"', use))
+            cases.append((f"the extra {extra}", here, f'{TORCH * (extra == "deep")}{pip} "{wheel}[{extra}]"', use))
         return all([works(*case, cache=folder) for case in cases])  # noqa: C419  Every case is tried.
 
 
