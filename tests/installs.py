@@ -32,16 +32,18 @@ with distributed.LocalCluster(n_workers=1, host='127.0.0.1', dashboard_address=N
     "discover": "woulda sample ice-cream -n 500 -o rows.csv && woulda discover rows.csv",
     "gp": RACE.format("cbo-toy", "bo", 8),
     "lessons": "woulda learn 9 --export html && woulda learn 9 --export ipynb",
-    "minari": "MINARI_DATASETS_PATH=. woulda collect treatment-regime -n 5 --minari woulda/regime-v0",
+    "minari": "MINARI_DATASETS_PATH=$PWD woulda collect treatment-regime -n 5 --minari woulda/regime-v0",
 }
 
 
 def works(title, python, install, use, cache):
     with tempfile.TemporaryDirectory() as folder:
-        script = f'"{python}" -m venv --without-pip venv\n. venv/bin/activate\n{install}\n{use}'.replace(" && ", "\n")
+        script = f'"{python}" -m venv --without-pip venv\n. venv/bin/activate\nset -x\n{install}\n{use}'.replace(
+            " && ", "\n"
+        )
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
         environment |= {"NUMBA_CACHE_DIR": cache}
-        done = subprocess.run(["sh", "-exc", script], cwd=folder, env=environment, capture_output=True, text=True)
+        done = subprocess.run(["sh", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
     print(f"FAILED {title}\n{done.stderr[-2000:]}" if done.returncode else f"ok     {title}", flush=True)
     return not done.returncode
 
@@ -64,6 +66,9 @@ def main(pythons):
         ]
         for extra, use in EXTRAS.items():
             cases.append((f"the extra {extra}", here, f'{TORCH * (extra == "deep")}{pip} "{wheel}[{extra}]"', use))
+        extras = " ".join(f"--extra {extra}" for extra in EXTRAS)
+        install = f'{TORCH}{pip} {oldest} {extras} && {pip} --no-deps "{wheel}"'
+        cases.append(("the oldest of every extra but torch", here, install, "\n".join(EXTRAS.values())))
         return all([works(*case, cache=folder) for case in cases])  # noqa: C419  Every case is tried.
 
 
