@@ -115,7 +115,9 @@ def confounded(rng, count):
     yield Job(f"manski, {size}", ours(rows, "always:1", "manski"), peer)
 
     graph = CausalGraph([("action", "mediator"), ("mediator", "reward")], [("action", "reward")])
-    peer = {"causalrl, with no interval": lambda: estimate_effect(graph, ["action"], ["reward"], rows, do={"action": 1})}
+    peer = {
+        "causalrl, with no interval": lambda: estimate_effect(graph, ["action"], ["reward"], rows, do={"action": 1})
+    }
     work = ours(rows, "always:1", "identified", graph="action -> mediator -> reward; action <-> reward")
     yield Job(f"front door, {size}", work, peer)
 

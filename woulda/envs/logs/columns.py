@@ -128,6 +128,11 @@ def flags(column: pl.Series) -> pl.Series:
     return converted
 
 
+def has_few_values(column: pl.Series, most: int) -> bool:
+    """Whether it has at most so many distinct values. The first rows usually show that a measurement has more."""
+    return column.head(10 * most + 100).n_unique() <= most and column.n_unique() <= most
+
+
 def encode(column: pl.Series) -> tuple[pl.Series, Array]:
     """A column's distinct values, sorted or in an Enum's order, and each row's index into them.
 

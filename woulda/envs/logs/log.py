@@ -112,6 +112,11 @@ class Log:
         return np.diff(self.starts, append=len(self))
 
     @cached_property
+    def ends(self) -> Array:
+        """The last row of each episode."""
+        return np.asarray(self.starts + self.lengths - 1)
+
+    @cached_property
     def steps(self) -> Array:
         """Each row's step within its episode, from 0."""
         return np.asarray(np.arange(len(self)) - np.repeat(self.starts, self.lengths))

@@ -20,7 +20,7 @@ def to_minari(log: Log, dataset_id: str, problem: Problem | None = None) -> Any:
     minari = import_extra("minari", "minari", "Exporting to Minari")
     if log.episode is None:
         raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
-    last = log.starts + log.lengths - 1
+    last = log.ends
     names = list(problem.roles.observe if problem else log.context)
     log = log.spelled_as(names, "problem")
     if not all(next_column(name) in log.table or log.ended[last].all() for name in names):

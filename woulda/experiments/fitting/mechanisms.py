@@ -13,8 +13,9 @@ from woulda.experiments.fitting.gaps import Gap
 from woulda.experiments.fitting.network import neural
 from woulda.experiments.fitting.regression import MAX_LOGIT_OUTCOMES, Terms, gaussian, independent, logits
 from woulda.experiments.fitting.variables import Variable, quoted
+from woulda.experiments.offpolicy.decisions import MAX_TABLE_ENTRIES
 from woulda.experiments.offpolicy.estimate import divide
-from woulda.experiments.offpolicy.estimators.learners import MAX_FEATURES, MAX_TABLE_ENTRIES
+from woulda.experiments.offpolicy.estimators.features import MAX_FEATURES
 from woulda.scm_core.finite.network import MAX_CELLS
 
 

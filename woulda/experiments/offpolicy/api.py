@@ -21,7 +21,7 @@ from woulda.experiments.offpolicy.estimate import Estimate
 from woulda.experiments.offpolicy.estimators import weighting
 from woulda.experiments.offpolicy.estimators.fitted_q import fitted_q
 from woulda.experiments.offpolicy.evaluation import Evaluation
-from woulda.experiments.offpolicy.trial import Trial
+from woulda.experiments.offpolicy.trial import Part, Trial
 from woulda.files import Schema, validate
 
 Estimator = Callable[[Trial], Estimate]
@@ -167,12 +167,12 @@ def _known_before(log: Log) -> list[str]:
     return known + [STEP] * bool(log.episode and STEP not in log.table)
 
 
-def _chances(policy: GivenPolicy, data: Decisions, edges: Array | None) -> tuple[Array, list[Any]]:
+def _chances(policy: GivenPolicy, data: Decisions, edges: Array | None) -> tuple[Part, list[Any]]:
     values = {name: columns.to_array(data.contexts[name]) for name in policy.needs}
     policy.check_labels(values)
-    return policy.table(
-        values, data.shape[0], data.actions, lambda chosen: chosen if edges is None else binned(chosen, edges)
-    )
+    rows = data.shape[0] if policy.needs else 1
+    table, unlogged = policy.table(values, rows, data.actions, lambda one: one if edges is None else binned(one, edges))
+    return Part(data, np.broadcast_to(np.asfortranarray(table), data.shape)), unlogged
 
 
 def _comparable(log: Log, notes: list[str]) -> Log:

@@ -11,9 +11,9 @@ from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.envs.logs.log import LARGEST, Log, next_column
 from woulda.errors import WouldaError
-from woulda.experiments.offpolicy.estimators.learners import MAX_TABLE_ENTRIES, Additive, CellMeans
 
 STEP = "t"
+MAX_TABLE_ENTRIES = 400_000_000
 ENDED, UNSEEN = -1, -2  # in place of a next state
 _FEW_CELLS = 16
 
@@ -22,7 +22,8 @@ class Decisions:
     """Each row's `action` (an index into `actions`) and `cell` (a row of `contexts`, the distinct contexts).
 
     In a sequential log the cell is the state, and `after` is the next one. Where the log has a `horizon`, the step
-    `t` is part of the state.
+    `t` is part of the state. Tables have the `shape` (contexts, actions), and lie in memory one action after another,
+    since sums over a short last axis are slow. `pair` is each row's place in that order.
     """
 
     def __init__(self, log: Log, context: Sequence[str]) -> None:
@@ -49,12 +50,20 @@ class Decisions:
             )
         self.shape, self._codes, self.cell = (count, len(self.actions)), codes, codes[: len(log)]
         self.contexts = states[columns.examples(codes, count)] if repeats and states.width else states
-        self.pair = self.cell * len(self.actions) + self.action if count > 1 else self.action
+        self.pair = self.action * count + self.cell if count > 1 else self.action
 
     @cached_property
     def counts(self) -> Array:
         """How many rows have each context and action."""
-        return np.bincount(self.pair, minlength=self.shape[0] * self.shape[1]).reshape(self.shape)
+        return self.totals(None)
+
+    def totals(self, terms: Array | None) -> Array:
+        """The table of the sums of the rows' terms."""
+        return np.bincount(self.pair, terms, self.shape[0] * self.shape[1]).reshape(self.shape, order="F")
+
+    def at(self, table: Array) -> Array:
+        """Each row's entry in a table, which may be one row that is broadcast to every context."""
+        return np.asarray(table.ravel("F").take(self.pair) if table.strides[0] else table[0].take(self.action))
 
     @cached_property
     def sizes(self) -> Array:
@@ -68,28 +77,12 @@ class Decisions:
             return True
         if self.sequential:
             return self.shape[0] <= len(self.log) / 5
-        return bool(self.sizes[self.sizes < 5 * self.shape[1]].sum() <= 0.02 * len(self.log))
-
-    @cached_property
-    def learner(self) -> CellMeans:
-        """The model of rewards and of the logging policy."""
-        coded = self.cell, self.action, self.pair, self.counts
-        if self.tabular:
-            return CellMeans(*coded)
-        return Additive(*coded, self.contexts, self.sizes)
-
-    @cached_property
-    def propensity(self) -> Array:
-        """The probability of each row's action: as logged, or else estimated from the context."""
-        if self.log.propensity:
-            return columns.floats(self.log.table[self.log.propensity])
-        return self.learner.propensities.take(self.pair)
+        return bool(self.sizes @ (self.sizes < 5 * self.shape[1]) <= 0.02 * len(self.log))
 
     @cached_property
     def cut_off(self) -> Array:
         """The last rows of the episodes that stopped without ending."""
-        last = self.log.starts + self.log.lengths - 1
-        return np.asarray(last[~self.log.ended[last]])
+        return np.asarray(self.log.ends[~self.log.ended[self.log.ends]])
 
     @cached_property
     def after(self) -> Array:
@@ -119,7 +112,7 @@ class Decisions:
 
     def at_end(self, running: Array) -> Array:
         """The value in each episode's last row."""
-        return running[self.log.starts + self.log.lengths - 1] if self.sequential else running
+        return running[self.log.ends] if self.sequential else running
 
     @cached_property
     def episode(self) -> Array:

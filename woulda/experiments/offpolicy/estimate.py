@@ -73,9 +73,9 @@ class Terms:
         return self.formula(rows)
 
 
-def slices(size: int) -> Iterator[slice]:
+def slices(size: int, step: int = _CACHED_ROWS) -> Iterator[slice]:
     """Pieces of an array that fit the processor's cache."""
-    return (slice(start, start + _CACHED_ROWS) for start in range(0, size, _CACHED_ROWS))
+    return (slice(start, start + step) for start in range(0, size, step))
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.envs.logs import columns
 from woulda.experiments.offpolicy.decisions import Decisions
 from woulda.experiments.offpolicy.estimate import Comparison, Scored
+from woulda.experiments.offpolicy.estimators.learners import Additive, CellMeans
 
 LOGGED = "the logged propensities are right"
 UNCONFOUNDED = "no confounder outside the context"
@@ -16,18 +18,50 @@ MOST_UNSUPPORTED = 0.05
 
 
 @dataclass(frozen=True)
-class Trial:
-    """`asked` is the policy's probability of each logged action in each context. Its rows sum to less than 1 where
-    the policy takes actions that were never logged. `groups` numbers each episode's cluster.
-    """
+class Part:
+    """A policy's `chances` of each logged action in each context. They sum to less than 1 where it does otherwise."""
 
     data: Decisions
-    asked: Array
+    chances: Array
+
+    def where(self, kept: Array) -> "Part":
+        """The part of it that lies in some cells."""
+        return self if kept.all() else Part(self.data, self.chances * kept)
+
+    @cached_property
+    def lost(self) -> Array:
+        """In each context, the probability that the policy leaves this part."""
+        lost = 1 - (self.chances if self.chances.strides[0] else self.chances[:1]).sum(axis=1)
+        return np.broadcast_to(lost * (lost > 1e-9), len(self.chances))
+
+    @cached_property
+    def share_lost(self) -> float:
+        """The share of the logged decisions at which it does."""
+        return float(self.data.sizes @ self.lost) / len(self.data.log) if self.lost.any() else 0.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`asked` is the policy, as far as it takes logged actions. `groups` numbers each episode's cluster."""
+
+    data: Decisions
+    asked: Part
     discount: float = 1.0
     groups: Array | None = None
     cap: float | None = None
     given_range: tuple[float, float] | None = None
     seed: int = 0
+
+    @cached_property
+    def learner(self) -> CellMeans:
+        """The model of rewards and of the logging policy."""
+        return (CellMeans if self.data.tabular else Additive)(self.data)
+
+    @cached_property
+    def propensity(self) -> Array:
+        """The probability of each row's action: as logged, or else estimated from the context."""
+        log = self.data.log
+        return columns.floats(log.table[log.propensity]) if log.propensity else self.data.at(self.learner.propensities)
 
     @cached_property
     def reward_range(self) -> tuple[float, float]:
@@ -56,33 +90,22 @@ class Trial:
         return LOGGED if self.data.log.propensity else UNCONFOUNDED
 
     @cached_property
-    def seen(self) -> Array:
+    def seen(self) -> Part:
         """The part of the policy whose actions the log shows in their contexts."""
         if self.data.tabular:
-            return np.where(self.data.counts > 0, self.asked, 0.0)
+            return self.asked.where(self.data.counts > 0)
         if self.data.log.propensity:
             return self.asked
-        return np.where(self.data.learner.propensities > 1 / len(self.data.log), self.asked, 0.0)
+        return self.asked.where(self.learner.propensities > 1 / len(self.data.log))
 
-    @cached_property
-    def supported(self) -> Array:
+    @property
+    def supported(self) -> Part:
         """The part of the policy that weighting can reach. Logged propensities vouch for rare actions too."""
         return self.asked if self.data.log.propensity else self.seen
 
-    def lost(self, part: Array) -> Array:
-        """In each context, the probability that the policy leaves `part`."""
-        lost = 1 - part @ np.ones(part.shape[1])
-        lost *= lost > 1e-9
-        return np.asarray(lost)
-
-    def share_lost(self, part: Array) -> float:
-        """The share of the logged decisions at which the policy leaves `part`."""
-        return float(self.data.sizes @ self.lost(part)) / len(self.data.log)
-
-    def mended(self, part: Array) -> Array:
+    def mended(self, part: Part) -> Array:
         """A whole policy: `part`, and the logging policy wherever that is short, so that nothing is valued at 0."""
-        lost = self.lost(part)
-        return part + lost[:, None] * self.data.learner.propensities if lost.any() else part
+        return part.chances + part.lost[:, None] * self.learner.propensities if part.share_lost else part.chances
 
     @cached_property
     def target(self) -> Array:
@@ -92,8 +115,8 @@ class Trial:
     @cached_property
     def ratios(self) -> Array:
         """Each row's probability under the policy, over its probability under the logging policy."""
-        ratios = self.target.take(self.data.pair)
-        ratios /= self.data.propensity
+        ratios = self.data.at(self.target)
+        ratios /= self.propensity
         return ratios
 
     @cached_property

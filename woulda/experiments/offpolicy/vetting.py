@@ -16,11 +16,11 @@ _LEAST_WEIGHT = 0.05
 def lack_of_support(trial: Trial, unlogged: list[Any]) -> str:
     """Why weighting and regression have nothing to go on, if that is so."""
     actions = trial.data.actions
-    if trial.share_lost(trial.asked) > MOST_UNSUPPORTED:
+    if trial.asked.share_lost > MOST_UNSUPPORTED:
         return f"Unsupported: the log never takes the action {listing(unlogged)}. {suggest(unlogged[0], actions)}"
     # Logged propensities excuse an action that is missing by chance, unless the weights show that it is not.
     excused = trial.data.log.propensity and (trial.mean_ratio is None or trial.mean_ratio > 1)
-    if not excused and (share := trial.share_lost(trial.seen)) > MOST_UNSUPPORTED:
+    if not excused and (share := trial.seen.share_lost) > MOST_UNSUPPORTED:
         return f"Unsupported: in {share:.0%} of the rows, the policy takes an action never logged in that context."
     return ""
 
@@ -29,7 +29,7 @@ def vetted(trial: Trial, row: Estimate) -> Estimate:
     """A weighted estimate, with what its weights give away."""
     if row.estimator not in (*USE_WEIGHTS, "regression") and (row.odds_ratio is None or trial.data.sequential):
         return row
-    if share := trial.share_lost(trial.supported):
+    if share := trial.supported.share_lost:
         steps = len(trial.data.log) / trial.data.log.episodes
         row = row.widened(share * steps**2 * float(np.ptp(trial.reward_range)))
         row = row.noted(f"At {share:.2%} of the decisions the policy is unsupported; the interval allows for that.")
@@ -60,7 +60,7 @@ def remarks(trial: Trial) -> list[str]:
     seen = f"the context {listing(data.contexts.columns)}" if data.contexts.width else "no context"
     said = [f"The log has {len(log):,} rows, {data.shape[1]:,} actions and {seen}."]
     if not log.propensity:
-        said.append(f"Propensities are estimated, by {data.learner.description}.")
+        said.append(f"Propensities are estimated, by {trial.learner.description}.")
         if not data.contexts.width:
             said.append("If anything swayed the logged actions, name it as context, or the estimates are confounded.")
     if data.sequential and not log.terminated:

@@ -24,7 +24,7 @@ def manski(trial: Trial) -> Estimate:
     Manski (1990); for several steps, Robins (1989). Confounders may last, and the context need not be the whole state.
     """
     data, discount = trial.data, trial.discount
-    agreement = trial.asked.take(data.pair)
+    agreement = data.at(trial.asked.chances)
     assumption = range_assumed(trial)
     if not data.sequential:
         sides = [Scored.mean(agreement * (data.rewards - end) + end) for end in trial.reward_range]
@@ -70,15 +70,15 @@ def bellman(trial: Trial) -> Estimate:
 def _with_unlogged(chain: Chain) -> tuple[Array, Array, Array]:
     """Counts, reward totals and the policy, with one more action that stands for all that were never logged."""
     trial = chain.trial
-    totals = trial.data.learner.totals(trial.data.rewards * chain.usable)
+    totals = trial.data.totals(trial.data.rewards * chain.usable)
     counts, totals = (np.pad(table, ((0, 0), (0, 1))) for table in (chain.counts, totals))
-    return counts, totals, np.column_stack([trial.asked, trial.lost(trial.asked)])
+    return counts, totals, np.column_stack([trial.asked.chances, trial.asked.lost])
 
 
 def _discounted(chain: Chain) -> Callable[[float | None], list[Array]]:
     trial, data = chain.trial, chain.trial.data
     counts, totals, policy = _with_unlogged(chain)
-    moves = chain.moves(chain.usable, data.pair + data.cell, counts.size)
+    moves = chain.moves(chain.usable, data.cell * counts.shape[1] + data.action, counts.size)
 
     def solve(confidence: float | None) -> list[Array]:
         settings = {"discount": trial.discount, "policy": policy, "can_end": data.log.ended.any()}
@@ -92,7 +92,7 @@ def _finite(chain: Chain) -> Callable[[float | None], list[Array]]:
     """The step is part of the state, so a step that strays can only land among the next step's states."""
     trial, data = chain.trial, chain.trial.data
     counts, totals, policy = _with_unlogged(chain)
-    moves = chain.moves(chain.usable, data.pair + data.cell, counts.size)
+    moves = chain.moves(chain.usable, data.cell * counts.shape[1] + data.action, counts.size)
     step = np.empty(data.shape[0], dtype=int)
     step[data.cell] = data.log.steps
     stages = np.split(np.argsort(step, kind="stable"), np.cumsum(np.bincount(step))[:-1])

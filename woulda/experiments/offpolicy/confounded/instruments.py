@@ -11,7 +11,6 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.experiments.offpolicy.estimate import CONFIDENCE, Estimate, Scored, divide
-from woulda.experiments.offpolicy.estimators.learners import Additive
 from woulda.experiments.offpolicy.trial import Trial
 
 VALID = "the instrument is valid"
@@ -29,7 +28,7 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
     numeric = action_before_bins.dtype.is_numeric()
     if data.shape[1] > 2 and not numeric:
         return Estimate("iv-linear", assumption=assumption, note="It needs an action with numbers or just two values.")
-    if trial.share_lost(trial.asked):
+    if trial.asked.share_lost:
         return Estimate("iv-linear", assumption=assumption, note="Unsupported: the policy's action was never logged.")
     taken = action_before_bins.cast(pl.Float64).to_numpy() if numeric else data.action.astype(float)
     dose = np.bincount(data.action, taken) / np.bincount(data.action)
@@ -40,7 +39,7 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
         if len(values) > _MOST_LEVELS:
             return Estimate("iv-linear", assumption=assumption, note=f"The instrument has over {_MOST_LEVELS} labels.")
         levels = [(codes == code).astype(float) for code in range(len(values))]
-    action, reward, *nudges = (_given_context(trial, part) for part in (taken, data.rewards, *levels))
+    action, reward, *nudges = (part - trial.learner.expected(part) for part in (taken, data.rewards, *levels))
     design = np.column_stack(nudges)
     coefficients, _, rank, _ = np.linalg.lstsq(design, action, rcond=1e-9)
     swayed = design @ coefficients
@@ -49,22 +48,12 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
         return Estimate("iv-linear", assumption=assumption, note="The instrument does not move the action at all.")
     effect = float(swayed @ reward) / strength
     error = swayed * (reward - effect * action) * len(reward) / strength
-    change = (trial.asked @ dose)[data.cell] - taken
+    change = (trial.asked.chances @ dose)[data.cell] - taken
     moved = data.rewards + effect * change
     row = trial.compare.point("iv-linear", Scored(float(moved.mean()), moved + change.mean() * error), None, assumption)
     f_statistic = strength / rank / max(noise, 1e-300)
     row = row.noted(f"One unit of the action adds {effect:.4g} to the reward; the first-stage F is {f_statistic:.3g}.")
     return row.doubted("Unreliable: the instrument is weak.") if f_statistic < _WEAK else row
-
-
-def _given_context(trial: Trial, values: Array) -> Array:
-    """Values less what the context predicts."""
-    data = trial.data
-    totals = np.bincount(data.cell, values, data.shape[0])
-    if isinstance(data.learner, Additive):  # its features are orthonormal
-        features = data.learner.features
-        return np.asarray(values - (features @ (totals @ features) / len(values))[data.cell])
-    return np.asarray(values - divide(totals, data.sizes)[data.cell])
 
 
 def balke_pearl(trial: Trial, instrument: pl.Series) -> Estimate:
@@ -81,12 +70,12 @@ def balke_pearl(trial: Trial, instrument: pl.Series) -> Estimate:
         return Estimate(
             name, assumption=VALID, note="They need a few values each of the instrument, action and reward."
         )
-    if trial.share_lost(trial.asked):
+    if trial.asked.share_lost:
         return Estimate(name, assumption=VALID, note="Unsupported: the policy's action was never logged.")
     kind = np.ravel_multi_index((data.cell, level, data.action, payoff), shape)
     counts = np.bincount(kind, minlength=np.prod(shape)).reshape(shape)
     sizes = counts.sum(axis=(2, 3), keepdims=True)
-    worth = trial.asked * data.sizes[:, None] / len(data.log)
+    worth = trial.asked.chances * data.sizes[:, None] / len(data.log)
     exact = _programme(divide(counts, sizes), divide(counts, sizes, 1.0), worth, payoffs.to_numpy())
     # With groups, a cell's rows count only as many as the groups that they come from.
     shrink = (

@@ -27,7 +27,7 @@ def proximal(trial: Trial, proxy: pl.Series) -> Estimate:
     if not data.contexts.width or max(len(proxies), data.shape[0] // int(log.lengths.max())) > MAX_READINGS:
         note = f"It needs a context and a proxy with at most {MAX_READINGS} values each."
         return Estimate("proximal", assumption=ASSUMPTION, note=note)
-    if trial.share_lost(trial.asked):
+    if trial.asked.share_lost:
         return Estimate("proximal", assumption=ASSUMPTION, note="Unsupported: the policy's action was never logged.")
     earlier = np.roll(data.cell, 1)
     earlier[log.starts] = first
@@ -36,7 +36,7 @@ def proximal(trial: Trial, proxy: pl.Series) -> Estimate:
         {"step": log.steps, "action": data.action, "earlier": earlier, "cell": data.cell, "after": after}
     )
     count, kind = columns.encode_rows(rows, len(log))
-    solver = Recursion(trial.asked, *rows[columns.examples(kind, count)].to_numpy().T)
+    solver = Recursion(trial.asked.chances, *rows[columns.examples(kind, count)].to_numpy().T)
     weights, condition = solver.weights(np.bincount(kind).astype(float))
     if not np.isfinite(condition):
         note = "Unsupported: at some step, an action's readings are too few to tell the hidden states apart."

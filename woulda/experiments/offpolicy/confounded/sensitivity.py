@@ -56,11 +56,11 @@ class _OneStep:
     """The doubly robust estimate, less the most that tilting each stratum's residuals can take from it."""
 
     def __init__(self, trial: Trial) -> None:
-        data, means = trial.data, trial.data.learner.means(trial.data.rewards)
+        data, means = trial.data, trial.learner.means
         self.trial, self.compare = trial, trial.compare
-        self.residuals = data.rewards - means.take(data.pair)
+        self.residuals = data.rewards - data.at(means)
         self.centre = np.einsum("ca,ca->c", means, trial.target)[data.cell] + trial.ratios * self.residuals
-        self.mass = trial.ratios * (1 - data.propensity)
+        self.mass = trial.ratios * (1 - trial.propensity)
         self.ranking = Ranking(self.residuals, data.pair if data.tabular else data.action, self.mass)
 
     def _shift(self, odds: float, sign: int) -> Array:
@@ -77,7 +77,7 @@ class _OneStep:
             shift = self._shift(odds, sign)
             side = Scored.mean(self.centre + self.mass * shift)
             if not trial.data.log.propensity:
-                side = Scored(side.value, side.scores[:] - trial.data.learner.explained(trial.ratios * shift))
+                side = Scored(side.value, side.scores[:] - trial.learner.explained(trial.ratios * shift))
             sides.append(side)
         return self.compare.bounds("sensitivity", sides[0], sides[1], trial.ratios, assumption)
 
@@ -91,7 +91,7 @@ class _ManySteps:
         self.chain = chain = Chain(trial)
         self.compare, self.data = chain.compare, trial.data
         self.nominal, self.visits = chain.solve(chain.shares)
-        self.logged = chain.frequencies.take(trial.data.pair)
+        self.logged = trial.data.at(chain.frequencies)
 
     def _worst(self, odds: float, sign: int) -> Scored:
         chain, data, values = self.chain, self.data, self.nominal
@@ -106,9 +106,9 @@ class _ManySteps:
         errors = chain.shares * chain.centred(edge + tilt * (outcomes - edge))
         # A row also raises its own action's propensity, which leaves the adversary less room there.
         effect = chain.shares * (outcomes - edge) * (1 - stretch)
-        by_action, sizes = data.learner.totals(effect), np.maximum(chain.counts.sum(axis=1), 1)
+        by_action, sizes = data.totals(effect), np.maximum(chain.counts.sum(axis=1), 1)
         moved = by_action - (by_action * chain.frequencies).sum(axis=1, keepdims=True)
-        errors += (moved / sizes[:, None]).take(data.pair) * chain.usable
+        errors += data.at(moved / sizes[:, None]) * chain.usable
         return chain.scored(values, visits[data.cell] * errors)
 
     def value(self, odds: float, sign: int) -> float:

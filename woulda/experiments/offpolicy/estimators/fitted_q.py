@@ -9,13 +9,15 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from woulda.arrays import Array
+from woulda.envs.logs import columns
 from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.decisions import UNSEEN
 from woulda.experiments.offpolicy.estimate import Comparison, Estimate, Scored, divide
 from woulda.experiments.offpolicy.estimators.learners import Additive
-from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
+from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Part, Trial
 
 MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"
 MAX_COEFFICIENTS = 4_000
@@ -43,7 +45,7 @@ class Chain:
     @cached_property
     def counts(self) -> Array:
         """The transitions from each state by each action."""
-        return self.trial.data.learner.totals(self.usable)
+        return self.trial.data.totals(self.usable)
 
     @cached_property
     def frequencies(self) -> Array:
@@ -57,15 +59,22 @@ class Chain:
         return np.bincount(data.cell[data.log.starts], minlength=data.shape[0]) / data.log.episodes
 
     @cached_property
-    def lost(self) -> Array:
-        """In each state, the probability of an action with no logged transition."""
-        return self.trial.lost(np.where(self.counts > 0, self.trial.asked, 0.0))
+    def seen(self) -> Part:
+        """The part of the policy that has logged transitions."""
+        return self.trial.asked.where(self.counts > 0)
 
     @cached_property
     def shares(self) -> Array:
         """Each row's probability under the policy, given its state. Where the log is silent, it acts as the logger."""
-        policy = np.where(self.counts > 0, self.trial.asked, 0.0) + self.lost[:, None] * self.frequencies
-        return np.asarray(divide(policy, self.counts).take(self.trial.data.pair) * self.usable)
+        policy = self.seen.chances + self.seen.lost[:, None] * self.frequencies
+        return np.asarray(self.trial.data.at(divide(policy, self.counts)) * self.usable)
+
+    @cached_property
+    def _transitions(self) -> tuple[Array, Array]:
+        """Each row's number among the distinct states, actions and next states, and a row for each number."""
+        data = self.trial.data
+        count, kind = columns.encode_rows([pl.Series(data.pair), pl.Series(data.after - UNSEEN)], len(data.log))
+        return kind, columns.examples(kind, count)
 
     @cached_property
     def compare(self) -> Comparison:
@@ -82,9 +91,10 @@ class Chain:
         """The rows' weights, summed by `origin` and next state, as a sparse matrix."""
         from scipy import sparse
 
-        data = self.trial.data
-        on = np.flatnonzero((data.after >= 0) & (weights != 0))
-        return sparse.csr_array((weights[on], (origin[on], data.after[on])), shape=(origins, data.shape[0]))
+        data, (kind, rows) = self.trial.data, self._transitions
+        totals = np.bincount(kind, weights)
+        on = (data.after[rows] >= 0) & (totals != 0)
+        return sparse.csr_array((totals[on], (origin[rows[on]], data.after[rows[on]])), shape=(origins, data.shape[0]))
 
     def solve(self, shares: Array) -> tuple[Array, Array]:
         """Each state's value and discounted number of visits, when rows follow their states with these shares."""
@@ -113,7 +123,7 @@ class Chain:
     def centred(self, outcomes: Array) -> Array:
         """Outcomes less the mean for their state and action."""
         data = self.trial.data
-        return outcomes - divide(data.learner.totals(outcomes * self.usable), self.counts).take(data.pair)
+        return outcomes - data.at(divide(data.totals(outcomes * self.usable), self.counts))
 
     def scored(self, values: Array, errors: Array) -> Scored:
         """The value of the first state, given each row's weighted error."""
@@ -123,7 +133,7 @@ class Chain:
 
     def checked(self, row: Estimate, visits: Array) -> Estimate:
         """The row, allowing for the chance that the policy goes where the log has no transition."""
-        share, data = min(float(visits @ self.lost), 1.0), self.trial.data
+        share, data = min(float(visits @ self.seen.lost), 1.0), self.trial.data
         if share > MOST_UNSUPPORTED:
             note = f"Unsupported: with probability about {share:.0%} the policy takes a step that was never logged."
             return Estimate(row.estimator, odds_ratio=row.odds_ratio, assumption=row.assumption, note=note)
@@ -158,34 +168,36 @@ def _linear(trial: Trial) -> Estimate:
     found, weights = _least_squares(trial, trial.target)
     compare = trial.compare
     if len(data.cut_off):
-        compare = Comparison(_least_squares(trial, data.learner.propensities)[0], trial.groups)
+        compare = Comparison(_least_squares(trial, trial.learner.propensities)[0], trial.groups)
     return compare.point("fitted-q", found, data.by_episode(weights), f"{MARKOV}, and Q is additive in it")
 
 
 def _least_squares(trial: Trial, policy: Array) -> tuple[Scored, Array]:
     """With a linear model, the fixed point is that of LSTD-Q. Lagoudakis and Parr (2003)."""
-    data, learner = trial.data, trial.data.learner
-    assert isinstance(learner, Additive)
-    actions, width = data.shape[1], learner.features.shape[1]
+    assert isinstance(trial.learner, Additive)
+    data, features = trial.data, trial.learner.features
+    mixing, actions, width = features.mixing, data.shape[1], len(features.mixing)
     if actions * width > MAX_COEFFICIENTS:
         raise WouldaError(f"Fitted Q would need {actions * width:,} coefficients. Name fewer context columns.")
     if len(data.cut_off) == data.log.episodes and trial.discount == 1:
         raise Endless
     usable, onward = data.after != UNSEEN, trial.discount * (data.after >= 0)
     system, rewards = np.zeros((actions, width, actions, width)), np.zeros((actions, width))
-    for action in range(actions):
-        rows = np.flatnonzero(usable & (data.action == action))
-        here, there = learner.features[data.cell[rows]], learner.features[data.after[rows]]
+    for action, rows, raw in features.by_action(np.flatnonzero(usable)):
+        here, there = mixing @ raw, mixing @ features.raw(data.after[rows])
         for following, chance in enumerate(policy[data.after[rows]].T * onward[rows]):
-            system[action, :, following] = -(here.T * chance) @ there
-        system[action, :, action] += here.T @ here + np.diag(learner.ridge)
-        rewards[action] = data.rewards[rows] @ here
-    first, square = data.cell[data.log.starts], system.reshape(rewards.size, -1)
-    start = policy[first].T @ learner.features[first]
+            system[action, :, following] -= (here * chance) @ there.T
+        system[action, :, action] += here @ here.T
+        rewards[action] += here @ data.rewards[rows]
+    first, square = (
+        data.cell[data.log.starts],
+        system.reshape(rewards.size, -1) + np.diag(np.tile(features.ridge, actions)),
+    )
+    start = features.project(policy * np.bincount(first, minlength=len(policy))[:, None])
     q, visits = (
-        learner.features @ np.linalg.solve(matrix, right.ravel()).reshape(rewards.shape).T
+        features.predict(np.linalg.solve(matrix, right.ravel()).reshape(rewards.shape))
         for matrix, right in ((square, rewards), (square.T, start))
     )
-    values, weights = (q * policy).sum(axis=1), visits.take(data.pair) * usable
-    errors = data.rewards + onward * values[data.after] - q.take(data.pair)
+    values, weights = (q * policy).sum(axis=1), data.at(visits) * usable
+    errors = data.rewards + onward * values[data.after] - data.at(q)
     return Scored(float(values[first].mean()), values[first] + data.by_episode(weights * errors)), weights

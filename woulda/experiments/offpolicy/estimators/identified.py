@@ -89,7 +89,7 @@ def by_formula(trial: Trial, graph: Graph, formula: Formula) -> Estimate:
     def means(counts: Array, totals: Array) -> tuple[Array, Array]:
         high = np.clip((totals - least * counts) / (most - least or 1), 0, counts)
         chance = formula.table(kinds, np.append(counts - high, high))["probability"].to_numpy()[place]
-        share = np.bincount(data.cell[example], counts, data.shape[0])[:, None] * trial.asked / counts.sum()
+        share = np.bincount(data.cell[example], counts, data.shape[0])[:, None] * trial.asked.chances / counts.sum()
         return least + (most - least) * np.nan_to_num(chance), np.where(np.isnan(chance), 0, share.ravel())
 
     def value(counts: Array, totals: Array) -> float:

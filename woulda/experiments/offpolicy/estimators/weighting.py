@@ -3,7 +3,7 @@
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.experiments.offpolicy.estimate import Estimate, Scored, Terms, slices
+from woulda.experiments.offpolicy.estimate import Estimate, Scored, Terms
 from woulda.experiments.offpolicy.estimators.learners import FOLDS
 from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
 
@@ -16,8 +16,7 @@ def logged(trial: Trial) -> Estimate:
 def naive(trial: Trial) -> Estimate:
     """The mean return of the episodes that happened to follow the policy, with no weighting."""
     data = trial.data
-    agreement = Terms(len(data.log), lambda rows: trial.asked.take(data.pair[rows]))
-    followed = data.at_end(data.running_product(agreement[:])) if data.sequential else agreement
+    followed = data.at_end(data.running_product(data.at(trial.asked.chances)))
     found = _weighted_mean(trial.returns, followed)
     return trial.compare.point("naive", found, followed, "actions were chosen uniformly at random")
 
@@ -43,7 +42,7 @@ def per_decision(trial: Trial) -> Estimate:
     if not data.log.propensity:  # a step's propensity bears on its own term and on all later ones
         later = np.cumsum(terms[::-1])[::-1]
         to_go = later - np.append(later[data.log.starts[1:]], 0)[data.episode]
-        found = Scored(found.value, found.scores[:] - data.by_episode(data.learner.explained(to_go)))
+        found = Scored(found.value, found.scores[:] - data.by_episode(trial.learner.explained(to_go)))
     return trial.compare.point("per-decision", found, trial.data.at_end(trial.weights), trial.assumption)
 
 
@@ -52,16 +51,18 @@ def regression(trial: Trial) -> Estimate:
     data = trial.data
     part = trial.seen if data.tabular else trial.asked
     assumption = UNCONFOUNDED if data.tabular else f"{UNCONFOUNDED}, and rewards are additive in it"
-    share = trial.share_lost(part)
+    share = part.share_lost
     if share > MOST_UNSUPPORTED:
         note = f"Unsupported: {share:.0%} of the policy's actions were never logged in their context."
         return Estimate("regression", assumption=assumption, note=note)
-    target, means = trial.mended(part), data.learner.means(data.rewards)
-    followed, implied = np.einsum("ca,ca->c", means, target), data.learner.implied_weights(target)
-    weights, offsets = implied.take(data.pair), followed[:, None] - implied * means
-    scores = Terms(len(weights), lambda rows: weights[rows] * data.rewards[rows] + offsets.take(data.pair[rows]))
+    target, means = trial.mended(part), trial.learner.means
+    followed, weights = np.einsum("ca,ca->c", means, target), trial.learner.implied_weights(target)
+    fitted = data.at(means)
+    scores = Terms(
+        len(weights), lambda rows: followed[data.cell[rows]] + weights[rows] * (data.rewards[rows] - fitted[rows])
+    )
     found = Scored(float(data.sizes @ followed) / len(data.log), scores)
-    extra = max(share - trial.share_lost(trial.supported), 0) if data.tabular else 0
+    extra = max(share - trial.supported.share_lost, 0) if data.tabular else 0
     return trial.compare.point("regression", found, weights, assumption).widened(extra * np.ptp(trial.reward_range))
 
 
@@ -72,17 +73,17 @@ def doubly_robust(trial: Trial) -> Estimate:
     """
     data, rng = trial.data, np.random.default_rng(trial.seed)
     if trial.groups is None:
-        fold: Array = rng.integers(FOLDS, size=len(data.log), dtype=np.uint16)
+        fold: Array = rng.integers(FOLDS, size=len(data.log), dtype=np.uint16).astype(np.intp)
     else:
         fold = (rng.permutation(int(trial.groups.max()) + 1) % FOLDS)[trial.groups]
-    taken, followed = data.learner.cross_fitted(data.rewards, fold, trial.target)
+    taken, followed = trial.learner.cross_fitted(fold, trial.target)
     scores = Terms(len(fold), lambda rows: followed[rows] + trial.weights[rows] * (data.rewards[rows] - taken[rows]))
     return trial.compare.point("doubly-robust", Scored.mean(scores), trial.weights, trial.assumption)
 
 
-def _weighted_mean(values: Array, weights: Array | Terms) -> Scored:
-    typical = Scored.mean(weights).value or 1.0
-    value = sum(float(weights[rows] @ values[rows]) for rows in slices(len(values))) / len(values) / typical
+def _weighted_mean(values: Array, weights: Array) -> Scored:
+    typical = float(weights.mean()) or 1.0
+    value = float(weights @ values) / len(values) / typical
     return Scored(value, Terms(len(values), lambda rows: (values[rows] - value) * weights[rows] * (1 / typical)))
 
 
@@ -92,5 +93,5 @@ def _weighted(trial: Trial, name: str, found: Scored, weights: Array) -> Estimat
     if not data.log.propensity:
         scores = found.scores[:]
         terms = scores[data.episode] if data.sequential else scores
-        found = Scored(found.value, scores - data.by_episode(data.learner.explained(terms)))
+        found = Scored(found.value, scores - data.by_episode(trial.learner.explained(terms)))
     return trial.compare.point(name, found, weights, trial.assumption)
