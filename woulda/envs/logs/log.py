@@ -119,7 +119,9 @@ class Log:
     @cached_property
     def steps(self) -> Array:
         """Each row's step within its episode, from 0."""
-        return np.asarray(np.arange(len(self)) - np.repeat(self.starts, self.lengths))
+        rises = np.ones(len(self), np.int64)
+        rises[self.starts] = 1 - np.append(1, self.lengths[:-1])
+        return np.cumsum(rises, out=rises)
 
     @cached_property
     def rewards(self) -> Array:
@@ -131,7 +133,9 @@ class Log:
         """Whether each row ended its episode for good."""
         if self.terminated:
             return np.asarray(self.table[self.terminated].to_numpy())
-        return np.append(self.steps[1:] == 0, True)
+        ended = np.zeros(len(self), bool)
+        ended[self.ends] = True
+        return ended
 
     @cached_property
     def natural(self) -> Array:
@@ -260,7 +264,7 @@ class Log:
             if self.terminated or self.step:
                 raise WouldaError("A log with steps or endings needs a column that tells its episodes apart. Name it.")
             return table
-        episode, order = pl.col(self.episode), pl.int_range(len(table), eager=True)
+        episode, step = table[self.episode], None
         if self.step:
             step = columns.filled(table[self.step])
             if step.dtype == pl.String and not step.str.contains(r"^\d{4}-\d\d-\d\d").all():
@@ -271,13 +275,13 @@ class Log:
                 table = table.with_columns(step := columns.numbers(step))
             repeated = ~table.select(pl.struct(self.episode, self.step).is_first_distinct()).to_series()
             columns.refuse_cells(step, repeated, "Its episode has that step already. Give each episode its own name.")
-        if self.step or not table[self.episode].is_sorted():
-            keys = pl.DataFrame({"row": order, "episode": table[self.episode], "step": step if self.step else order})
+        ordered, order = table, None
+        if step is not None or not episode.is_sorted():
+            rows = pl.int_range(len(table), eager=True)
+            keys = pl.DataFrame({"row": rows, "episode": episode, "step": rows if step is None else step})
             order = keys.sort(pl.col("row").min().over("episode"), "step")["row"]
-        ordered = table[order]
-        if self.terminated:
-            early = ordered.select(pl.col(self.terminated) & episode.eq_missing(episode.shift(-1))).to_series()
-            if early.any():
-                cause = "That ends the episode, but more of its rows follow. Give each episode its own name."
-                columns.refuse_cells(table[self.terminated], early[order.arg_sort()], cause)
+            ordered, episode = table[order], episode[order]
+        if self.terminated and (early := ordered[self.terminated] & episode.eq_missing(episode.shift(-1))).any():
+            cause = "That ends the episode, but more of its rows follow. Give each episode its own name."
+            columns.refuse_cells(table[self.terminated], early if order is None else early[order.arg_sort()], cause)
         return ordered

@@ -75,7 +75,7 @@ class Decisions:
         """Whether contexts repeat often enough to be estimated one by one."""
         if self.shape[0] <= _FEW_CELLS:
             return True
-        if self.sequential:
+        if self.sequential or self.shape[0] == len(self.log):
             return self.shape[0] <= len(self.log) / 5
         return bool(self.sizes @ (self.sizes < 5 * self.shape[1]) <= 0.02 * len(self.log))
 
@@ -87,14 +87,15 @@ class Decisions:
     @cached_property
     def after(self) -> Array:
         """Each row's next state: ENDED after an ending, UNSEEN where the log stops and does not show it."""
-        after = np.where(self.log.ended, ENDED, np.roll(self.cell, -1))
+        after = np.roll(self.cell, -1)
+        after[self.log.ends] = ENDED
         shown = self._codes[len(self.log) :]
         after[self.cut_off] = shown if len(shown) else UNSEEN if self.contexts.width else 0
         return after
 
     def by_episode(self, terms: Array) -> Array:
         """The sum of the rows' terms in each episode."""
-        return np.bincount(self.episode, terms) if self.sequential else terms
+        return np.add.reduceat(terms, self.log.starts) if self.sequential else terms
 
     def running_product(self, factors: Array) -> Array:
         """For each row, the product of the factors of its episode so far."""

@@ -77,7 +77,7 @@ class Trial:
     def returns(self) -> Array:
         """Each episode's discounted return."""
         data = self.data
-        return data.by_episode(self.discounts * data.rewards) if data.sequential else data.rewards
+        return data.by_episode(self.discounts * data.rewards if data.sequential and self.discount < 1 else data.rewards)
 
     @cached_property
     def compare(self) -> Comparison:

@@ -1,7 +1,7 @@
 """Bounds on a policy's value that hold however strong the confounding is."""
 
 import dataclasses
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -55,58 +55,46 @@ def _onward(trial: Trial) -> tuple[float, float]:
 
 def bellman(trial: Trial) -> Estimate:
     """Causal Bellman bounds: tighter than Manski's over many steps, as a policy that strays lands in some state."""
-    data, chain = trial.data, Chain(trial)
+    data = trial.data
     assumption = f"{range_assumed(trial)}; the log shows every state, and confounders last one step"
     if not data.tabular or (not data.horizon and trial.discount == 1):
         reason = "a horizon or a discount below 1" if data.tabular else "states that repeat"
         return Estimate("bellman", assumption=assumption, note=f"These bounds need {reason}.")
-    solve = _finite(chain) if data.horizon else _discounted(chain)
-    first = data.cell[data.log.starts]
-    exact, wide = ([Scored.mean(values[first]) for values in solve(level)] for level in (None, CONFIDENCE))
+    chain = Chain(trial)
+    # One more action stands for all that were never logged.
+    counts, totals = (np.pad(table, ((0, 0), (0, 1))) for table in (chain.counts, chain.totals(chain.rewards)))
+    policy = np.column_stack([trial.asked.chances, trial.asked.lost])
+    moves = chain.moves(1.0, chain.cell * counts.shape[1] + chain.action, counts.size)
+    solve = _finite if data.horizon else _discounted
+    exact, wide = (
+        [Scored.mean(values[chain.first]) for values in solve(trial, counts, totals, moves, policy, confidence)]
+        for confidence in (None, CONFIDENCE)
+    )
     row = chain.compare.bounds("bellman", wide[0], wide[1], None, assumption)
     return dataclasses.replace(row, bound_low=exact[0].value, bound_high=exact[1].value)
 
 
-def _with_unlogged(chain: Chain) -> tuple[Array, Array, Array]:
-    """Counts, reward totals and the policy, with one more action that stands for all that were never logged."""
-    trial = chain.trial
-    totals = trial.data.totals(trial.data.rewards * chain.usable)
-    counts, totals = (np.pad(table, ((0, 0), (0, 1))) for table in (chain.counts, totals))
-    return counts, totals, np.column_stack([trial.asked.chances, trial.asked.lost])
+def _discounted(
+    trial: Trial, counts: Array, totals: Array, moves: Any, policy: Array, confidence: float | None
+) -> Array:
+    settings: Any = {"discount": trial.discount, "policy": policy, "can_end": trial.data.log.ended.any()}
+    sides = bellman_bounds(counts, totals, moves, trial.reward_range, confidence=confidence, **settings)
+    return np.asarray((np.array(sides) * policy).sum(axis=2))
 
 
-def _discounted(chain: Chain) -> Callable[[float | None], list[Array]]:
-    trial, data = chain.trial, chain.trial.data
-    counts, totals, policy = _with_unlogged(chain)
-    moves = chain.moves(chain.usable, data.cell * counts.shape[1] + data.action, counts.size)
-
-    def solve(confidence: float | None) -> list[Array]:
-        settings = {"discount": trial.discount, "policy": policy, "can_end": data.log.ended.any()}
-        sides = bellman_bounds(counts, totals, moves, trial.reward_range, confidence=confidence, **settings)  # type: ignore[arg-type]
-        return [(q * policy).sum(axis=1) for q in sides]
-
-    return solve
-
-
-def _finite(chain: Chain) -> Callable[[float | None], list[Array]]:
+def _finite(trial: Trial, counts: Array, totals: Array, moves: Any, policy: Array, confidence: float | None) -> Array:
     """The step is part of the state, so a step that strays can only land among the next step's states."""
-    trial, data = chain.trial, chain.trial.data
-    counts, totals, policy = _with_unlogged(chain)
-    moves = chain.moves(chain.usable, data.cell * counts.shape[1] + data.action, counts.size)
-    step = np.empty(data.shape[0], dtype=int)
-    step[data.cell] = data.log.steps
+    step = np.empty(len(counts), dtype=int)
+    step[trial.data.cell] = trial.data.log.steps
     stages = np.split(np.argsort(step, kind="stable"), np.cumsum(np.bincount(step))[:-1])
-    can_end = bool(data.log.lengths.min() < len(stages))
-
-    def solve(confidence: float | None, side: int) -> Array:
-        values, ahead = np.zeros(len(step)), np.zeros(1)
-        level = confidence and 1 - (1 - confidence) / len(step)
-        for states in reversed(stages):
-            pairs = (states[:, None] * counts.shape[1] + np.arange(counts.shape[1])).ravel()
-            outcomes = totals[states] + trial.discount * (moves[pairs] @ values).reshape(len(states), -1)
-            reach = outcome_range(ahead, trial.reward_range, trial.discount, can_end)
+    can_end, level = bool(trial.data.log.lengths.min() < len(stages)), confidence and 1 - (1 - confidence) / len(step)
+    values, ahead = np.zeros((2, len(step))), np.zeros((2, 1))
+    for states in reversed(stages):
+        onward = moves[(states[:, None] * counts.shape[1] + np.arange(counts.shape[1])).ravel()]
+        for side in (0, 1):
+            outcomes = totals[states] + trial.discount * (onward @ values[side]).reshape(len(states), -1)
+            reach = outcome_range(ahead[side], trial.reward_range, trial.discount, can_end)
             q = manski_bounds(counts[states], outcomes, reach, level)[side]
-            values[states] = ahead = (q * policy[states]).sum(axis=1)
-        return values
-
-    return lambda confidence: [solve(confidence, side) for side in (0, 1)]
+            values[side, states] = (q * policy[states]).sum(axis=1)
+        ahead = values[:, states]
+    return values

@@ -44,7 +44,10 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
     coefficients, _, rank, _ = np.linalg.lstsq(design, action, rcond=1e-9)
     swayed = design @ coefficients
     strength, noise = float(swayed @ swayed), float(np.mean((action - swayed) ** 2))
-    if strength <= 1e-12 * float(action @ action) or np.abs(design).max() <= 1e-9 * np.abs(levels).max():
+    if (
+        strength <= 1e-12 * float(action @ action)
+        or np.abs(design).max() <= 1e-5 * np.ptp(levels) + 1e-9 * np.abs(levels).max()
+    ):
         return Estimate("iv-linear", assumption=assumption, note="The instrument does not move the action at all.")
     effect = float(swayed @ reward) / strength
     error = swayed * (reward - effect * action) * len(reward) / strength

@@ -13,7 +13,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError
-from woulda.experiments.offpolicy.estimate import Estimate, Scored
+from woulda.experiments.offpolicy.estimate import Estimate, Scored, divide
 from woulda.experiments.offpolicy.estimators.fitted_q import Chain
 from woulda.experiments.offpolicy.trial import Trial
 
@@ -88,35 +88,37 @@ class _ManySteps:
     def __init__(self, trial: Trial) -> None:
         if not trial.data.tabular:
             raise WouldaError("Sensitivity over several steps needs states that repeat. Round the context's numbers.")
-        self.chain = chain = Chain(trial)
-        self.compare, self.data = chain.compare, trial.data
+        self.chain = chain = Chain(trial, by_reward=True)
+        self.compare, self.logged = chain.compare, chain.frequencies[chain.cell, chain.action]
         self.nominal, self.visits = chain.solve(chain.shares)
-        self.logged = trial.data.at(chain.frequencies)
 
-    def _worst(self, odds: float, sign: int) -> Scored:
-        chain, data, values = self.chain, self.data, self.nominal
+    def _worst(self, odds: float, sign: int) -> tuple[Array, Array, Array, Array]:
+        """The states' values and visits, and for each transition, its stretch and its stratum's edge."""
+        chain, values = self.chain, self.nominal
         for _ in range(100):
-            ranking = Ranking(-sign * chain.outcomes(values), data.pair, chain.usable)
-            stretch = 1 / odds + (odds - 1 / odds) * ranking.share_below(1 / (1 + odds))
-            tilt, before = self.logged + (1 - self.logged) * stretch, values
-            values, visits = chain.solve(chain.shares * tilt)
+            ranking = Ranking(-sign * chain.outcomes(values), chain.pair, chain.sizes)
+            stretch, before = 1 / odds + (odds - 1 / odds) * ranking.share_below(1 / (1 + odds)), values
+            values, visits = chain.solve(chain.shares * (self.logged + (1 - self.logged) * stretch))
             if np.allclose(values, before, rtol=1e-9, atol=1e-9 * np.abs(values).max()):
                 break
-        outcomes, edge = chain.outcomes(values), -sign * ranking.quantile(1 / (1 + odds))
-        errors = chain.shares * chain.centred(edge + tilt * (outcomes - edge))
+        return values, visits, stretch, -sign * ranking.quantile(1 / (1 + odds))
+
+    def _scored(self, odds: float, sign: int) -> Scored:
+        chain, (values, visits, stretch, edge) = self.chain, self._worst(odds, sign)
+        beyond = chain.outcomes(values) - edge
+        errors = chain.shares * chain.centred(edge + (self.logged + (1 - self.logged) * stretch) * beyond)
         # A row also raises its own action's propensity, which leaves the adversary less room there.
-        effect = chain.shares * (outcomes - edge) * (1 - stretch)
-        by_action, sizes = data.totals(effect), np.maximum(chain.counts.sum(axis=1), 1)
+        by_action = chain.totals(chain.shares * beyond * (1 - stretch))
         moved = by_action - (by_action * chain.frequencies).sum(axis=1, keepdims=True)
-        errors += data.at(moved / sizes[:, None]) * chain.usable
-        return chain.scored(values, visits[data.cell] * errors)
+        errors += divide(moved, chain.counts.sum(axis=1, keepdims=True))[chain.cell, chain.action]
+        return chain.scored(values, visits[chain.cell] * (chain.sizes > 0), errors)
 
     def value(self, odds: float, sign: int) -> float:
-        return self._worst(odds, sign).value
+        return float(self.chain.start @ self._worst(odds, sign)[0])
 
     def row(self, odds: float, assumption: str) -> Estimate:
-        weights = self.data.by_episode(self.visits[self.data.cell] * self.chain.shares)
-        sides = self._worst(odds, -1), self._worst(odds, 1)
+        weights = self.chain.by_episode(self.visits[self.chain.cell] * self.chain.shares)
+        sides = self._scored(odds, -1), self._scored(odds, 1)
         row = self.compare.bounds("sensitivity", *sides, weights, f"{assumption}, afresh at each step")
         return self.chain.checked(row, self.visits)
 

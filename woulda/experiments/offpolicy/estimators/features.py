@@ -1,6 +1,7 @@
 """Contexts as the features of an additive regression: an indicator for each label, a linear spline for each number."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -8,6 +9,7 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.errors import WouldaError
+from woulda.experiments.offpolicy.decisions import MAX_TABLE_ENTRIES, Decisions
 from woulda.experiments.offpolicy.estimate import divide, slices
 
 MAX_FEATURES = 1_000
@@ -20,26 +22,26 @@ _RIDGE = 0.1
 class Features:
     """An intercept, and features that are uncorrelated in the log and have mean 0 and variance 1.
 
-    They are `mixing @ raw`. Only coefficients and sums are ever mixed. The raw features are made for a block of
-    contexts at a time, in the shape (raw features, contexts), which is as fast as reading them back from memory.
+    They are `mixing @ raw`, in the shape (features, contexts). Raw features exist only for a block of contexts at a
+    time, and the `table` of mixed ones is in single precision, which they lose nothing by.
     `grams` and `paid` are the normal equations of each action's ridge regression of the reward less its mean.
     """
 
-    def __init__(self, contexts: pl.DataFrame, cell: Array, action: Array, rewards: Array) -> None:
-        self.cell, self.action, self.rewards, self.middle = cell, action, rewards, rewards.mean()
-        self._coded = [_knots(column) or columns.encode(column) for column in contexts]
+    def __init__(self, data: Decisions) -> None:
+        self.data, self.middle = data, data.rewards.mean()
+        self._coded = [_knots(column) or columns.encode(column) for column in data.contexts]
         self._ends = np.cumsum([1, *(len(marks) for marks, _ in self._coded)]).tolist()
-        self._count, self._actions, width = contexts.height, int(action.max()) + 1, self._ends[-1]
-        if width > MAX_FEATURES or self._actions * width**2 > MAX_MOMENTS:
+        (count, actions), width = data.shape, self._ends[-1]
+        if width > MAX_FEATURES or actions * width**2 > MAX_MOMENTS or width * count > MAX_TABLE_ENTRIES:
             widths = np.diff(self._ends)
             raise WouldaError(
                 f"The context needs {width:,} features, {widths.max():,} of them for "
-                f"{contexts.columns[widths.argmax()]!r}, which is too many to fit for {self._actions:,} actions. If "
+                f"{data.contexts.columns[widths.argmax()]!r}, which is too many to fit to this log. If "
                 "that column identifies people or places, name it as the group instead."
             )
         self._step = max(_BLOCK_ENTRIES // width, 1000)
-        grams, paid = self.sums(np.arange(len(cell)))
-        self.mixing = _whitening(grams.sum(axis=0) / len(cell))
+        grams, paid = self.sums()
+        self.mixing = _whitening(grams.sum(axis=0) / len(data.log))
         self.ridge = np.append(1e-9, np.full(len(self.mixing) - 1, _RIDGE))  # the intercept is not shrunk
         self.grams, self.paid = self.mixing @ grams @ self.mixing.T + np.diag(self.ridge), paid @ self.mixing.T
 
@@ -52,38 +54,49 @@ class Features:
             if isinstance(marks, pl.Series):
                 np.equal(values, np.arange(len(marks))[:, None], out=raw[start : start + len(marks)])
             else:
-                np.maximum(values, marks[:, None], out=raw[start : start + len(marks)])
+                middle = marks[len(marks) // 2]  # taken off, or the squares of a timestamp would swamp its variance
+                np.maximum(values - middle, marks[:, None] - middle, out=raw[start : start + len(marks)])
         return raw
 
-    def blocks(self) -> Iterator[tuple[slice, Array]]:
-        """Every context, a slice at a time, with its raw features."""
-        return ((cells, self.raw(cells)) for cells in slices(self._count, self._step))
+    @cached_property
+    def table(self) -> Array:
+        """The features of every context."""
+        table = np.empty((len(self.mixing), self.data.shape[0]), np.float32)
+        for cells in self.blocks():
+            table[:, cells] = self.mixing @ self.raw(cells)
+        return table
 
-    def by_action(self, rows: Array) -> Iterator[tuple[int, Array, Array]]:
-        """Some rows, in blocks that share an action: the action, the block's rows, and their raw features."""
-        actions = self.action[rows]
-        ordered = rows[np.argsort(actions.astype(np.min_scalar_type(self._actions)), kind="stable")]
-        for action, alike in enumerate(np.split(ordered, np.cumsum(np.bincount(actions))[:-1])):
+    def blocks(self) -> Iterator[slice]:
+        """The contexts, a block at a time."""
+        return slices(self.data.shape[0], self._step)
+
+    def by_action(self, chosen: Array | None) -> Iterator[tuple[int, Array, Array]]:
+        """The chosen rows or all, in blocks that share an action: the action, the rows, and their raw features."""
+        actions = self.data.action.astype(np.min_scalar_type(self.data.shape[1]))
+        actions = actions if chosen is None else actions[chosen]
+        order = np.argsort(actions, kind="stable")
+        for alike in np.split(order, np.flatnonzero(np.diff(actions[order])) + 1):
             for part in slices(len(alike), self._step):
-                yield action, alike[part], self.raw(self.cell[alike[part]])
+                rows = alike[part] if chosen is None else chosen[alike[part]]
+                yield int(actions[alike[0]]), rows, self.raw(self.data.cell[rows])
 
-    def sums(self, rows: Array) -> tuple[Array, Array]:
-        """For each action, the raw features' products with each other and with the reward, summed over some rows."""
-        sums = np.zeros((self._actions, self._ends[-1] + 1, self._ends[-1]))
-        for action, block, raw in self.by_action(rows):
-            sums[action] += np.vstack([raw, self.rewards[block] - self.middle]) @ raw.T
+    def sums(self, chosen: Array | None = None) -> tuple[Array, Array]:
+        """For each action, the raw features' products with each other and with the reward, summed over those rows."""
+        sums = np.zeros((self.data.shape[1], self._ends[-1] + 1, self._ends[-1]))
+        for action, block, raw in self.by_action(chosen):
+            sums[action] += np.vstack([raw, self.data.rewards[block] - self.middle]) @ raw.T
         return sums[:, :-1], sums[:, -1]
 
     def predict(self, theta: Array) -> Array:
         """For each context, the features times each row of `theta`."""
-        weights, table = theta @ self.mixing, np.empty((len(theta), self._count))
-        for cells, raw in self.blocks():
-            table[:, cells] = weights @ raw
+        table = np.empty((len(theta), self.data.shape[0]))
+        for cells in self.blocks():
+            table[:, cells] = theta @ self.table[:, cells].astype(float)
         return table.T
 
     def project(self, table: Array) -> Array:
         """For each column of a table with a row for each context, its sum of products with each feature."""
-        return np.asarray(sum(table[cells].T @ raw.T for cells, raw in self.blocks()) @ self.mixing.T)
+        return np.asarray(sum(table[cells].T @ self.table[:, cells].astype(float).T for cells in self.blocks()))
 
 
 def _whitening(moments: Array) -> Array:
@@ -97,9 +110,10 @@ def _whitening(moments: Array) -> Array:
 
 
 def _knots(column: pl.Series) -> tuple[Array, Array] | None:
-    """For a number with many values: where its spline bends, at the quartiles, and the number, less its median."""
+    """For a number with many values: where its spline bends, at the quartiles, and the number."""
     if not column.dtype.is_numeric() or columns.has_few_values(column, _FEW_VALUES):
         return None
     number = columns.floats(column)
-    quartiles = np.quantile(number[:: 1 + len(number) // 5000], [0.25, 0.5, 0.75])
-    return np.append(-np.inf, np.unique(quartiles - quartiles[1])), number - quartiles[1]
+    sample = np.sort(number[:: 1 + len(number) // 5000])
+    quartiles = sample[np.arange(1, 4) * len(sample) // 4]
+    return np.append(-np.inf, np.unique(quartiles)), number

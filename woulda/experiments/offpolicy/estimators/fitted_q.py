@@ -4,7 +4,6 @@ Its error comes from the influence function of Hao and others (2021): each tempo
 often the policy would visit its state and action.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +16,7 @@ from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.decisions import UNSEEN
 from woulda.experiments.offpolicy.estimate import Comparison, Estimate, Scored, divide
 from woulda.experiments.offpolicy.estimators.learners import Additive
-from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Part, Trial
+from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
 
 MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"
 MAX_COEFFICIENTS = 4_000
@@ -31,79 +30,67 @@ class Endless(WouldaError):
         super().__init__("The policy may never end an episode, so its total reward has no limit. Give a discount.")
 
 
-@dataclass(frozen=True)
 class Chain:
-    """The logged transitions between finitely many states. A row whose next state is unseen counts for nothing."""
+    """The logged transitions between finitely many states, with alike rows taken together.
 
-    trial: Trial
+    `kind` numbers each row's transition. Other arrays have an entry for each kind, such as `rewards`, their mean, and
+    `sizes`, their number; a row whose next state is unseen counts for nothing. With `by_reward`, rows are alike only
+    if they pay the same.
+    """
 
-    @cached_property
-    def usable(self) -> Array:
-        """1 for each row that is a whole transition, else 0."""
-        return np.asarray(self.trial.data.after != UNSEEN, dtype=float)
+    def __init__(self, trial: Trial, by_reward: bool = False) -> None:
+        self.trial, data = trial, trial.data
+        keys = [data.pair, data.after - UNSEEN, *[data.rewards] * by_reward]
+        count, self.kind = columns.encode_rows(map(pl.Series, keys), len(data.log))
+        rows, sizes = columns.examples(self.kind, count), np.bincount(self.kind)
+        self.cell, self.action, self.pair, self.after = (
+            each[rows] for each in (data.cell, data.action, data.pair, data.after)
+        )
+        self.rewards = data.rewards[rows] if by_reward else np.bincount(self.kind, data.rewards) / sizes
+        self.sizes = sizes * (self.after != UNSEEN)
+        self.counts = self.totals(1.0)
+        self.frequencies = divide(self.counts, self.counts.sum(axis=1, keepdims=True))
+        self.first = data.cell[data.log.starts]
+        self.start = np.bincount(self.first, minlength=data.shape[0]) / len(self.first)
+        self.seen = trial.asked.where(self.counts > 0)
+        # Where the log is silent, the policy acts as the logger.
+        self.shares = self._shares(self.seen.chances + self.seen.lost[:, None] * self.frequencies)
 
-    @cached_property
-    def counts(self) -> Array:
-        """The transitions from each state by each action."""
-        return self.trial.data.totals(self.usable)
+    def totals(self, terms: Array | float) -> Array:
+        """The sum over the rows of each state and action."""
+        shape = self.trial.data.shape
+        return np.bincount(self.pair, terms * self.sizes, shape[0] * shape[1]).reshape(shape, order="F")
 
-    @cached_property
-    def frequencies(self) -> Array:
-        """The logging policy."""
-        return divide(self.counts, self.counts.sum(axis=1, keepdims=True))
-
-    @cached_property
-    def start(self) -> Array:
-        """The distribution of the first state."""
-        data = self.trial.data
-        return np.bincount(data.cell[data.log.starts], minlength=data.shape[0]) / data.log.episodes
-
-    @cached_property
-    def seen(self) -> Part:
-        """The part of the policy that has logged transitions."""
-        return self.trial.asked.where(self.counts > 0)
-
-    @cached_property
-    def shares(self) -> Array:
-        """Each row's probability under the policy, given its state. Where the log is silent, it acts as the logger."""
-        policy = self.seen.chances + self.seen.lost[:, None] * self.frequencies
-        return np.asarray(self.trial.data.at(divide(policy, self.counts)) * self.usable)
-
-    @cached_property
-    def _transitions(self) -> tuple[Array, Array]:
-        """Each row's number among the distinct states, actions and next states, and a row for each number."""
-        data = self.trial.data
-        count, kind = columns.encode_rows([pl.Series(data.pair), pl.Series(data.after - UNSEEN)], len(data.log))
-        return kind, columns.examples(kind, count)
+    def _shares(self, policy: Array) -> Array:
+        """A row's probability under a policy, given its state."""
+        return np.asarray(divide(policy, self.counts)[self.cell, self.action] * (self.sizes > 0))
 
     @cached_property
     def compare(self) -> Comparison:
         """Pairs estimates with the logging policy's value, which is fitted too if episodes were cut off."""
-        data = self.trial.data
-        if not len(data.cut_off):
+        if not len(self.trial.data.cut_off):
             return self.trial.compare
-        shares = divide(self.usable, self.counts.sum(axis=1)[data.cell])
+        shares = self._shares(self.frequencies)
         values, visits = self.solve(shares)
-        errors = self.outcomes(values) - values[data.cell]
-        return Comparison(self.scored(values, visits[data.cell] * shares * errors), self.trial.groups)
+        errors = self.outcomes(values) - values[self.cell]
+        return Comparison(self.scored(values, visits[self.cell] * shares, errors), self.trial.groups)
 
-    def moves(self, weights: Array, origin: Array, origins: int) -> Any:
+    def moves(self, weights: Array | float, origin: Array, origins: int) -> Any:
         """The rows' weights, summed by `origin` and next state, as a sparse matrix."""
         from scipy import sparse
 
-        data, (kind, rows) = self.trial.data, self._transitions
-        totals = np.bincount(kind, weights)
-        on = (data.after[rows] >= 0) & (totals != 0)
-        return sparse.csr_array((totals[on], (origin[rows[on]], data.after[rows[on]])), shape=(origins, data.shape[0]))
+        totals = weights * self.sizes
+        on = np.flatnonzero((self.after >= 0) & (totals != 0))
+        return sparse.csr_array((totals[on], (origin[on], self.after[on])), shape=(origins, len(self.counts)))
 
     def solve(self, shares: Array) -> tuple[Array, Array]:
         """Each state's value and discounted number of visits, when rows follow their states with these shares."""
         from scipy.sparse import eye_array
         from scipy.sparse.linalg import bicgstab, splu
 
-        data, states = self.trial.data, self.trial.data.shape[0]
-        system = eye_array(states) - self.trial.discount * (1 - 1e-13) * self.moves(shares, data.cell, states)
-        rewards = np.bincount(data.cell, shares * data.rewards, states)
+        states = len(self.counts)
+        system = eye_array(states) - self.trial.discount * (1 - 1e-13) * self.moves(shares, self.cell, states)
+        rewards = self.totals(shares * self.rewards).sum(axis=1)
         solved = None
         if states > _MOST_FACTORISED:  # factors fill in, so try iterating first
             tries = [bicgstab(a, b, rtol=1e-10, maxiter=1000) for a, b in ((system, rewards), (system.T, self.start))]
@@ -116,20 +103,24 @@ class Chain:
         return solved[0], np.maximum(solved[1], 0)
 
     def outcomes(self, values: Array) -> Array:
-        """Each row's reward plus the discounted value of its next state."""
-        data = self.trial.data
-        return np.asarray(data.rewards + self.trial.discount * np.append(values, [0.0, 0.0])[data.after])
+        """The reward plus the discounted value of the next state."""
+        return np.asarray(self.rewards + self.trial.discount * np.append(values, [0.0, 0.0])[self.after])
 
     def centred(self, outcomes: Array) -> Array:
         """Outcomes less the mean for their state and action."""
-        data = self.trial.data
-        return outcomes - data.at(divide(data.totals(outcomes * self.usable), self.counts))
+        return np.asarray(outcomes - divide(self.totals(outcomes), self.counts)[self.cell, self.action])
 
-    def scored(self, values: Array, errors: Array) -> Scored:
-        """The value of the first state, given each row's weighted error."""
-        data = self.trial.data
-        first = values[data.cell[data.log.starts]]
-        return Scored(float(first.mean()), first + data.log.episodes * data.by_episode(errors))
+    def scored(self, values: Array, weights: Array, errors: Array) -> Scored:
+        """The value of the first state, given each kind's weight and its error at its mean reward."""
+        data, first = self.trial.data, values[self.first]
+        terms = (errors - self.rewards).take(self.kind)
+        terms += data.rewards
+        terms *= weights.take(self.kind)
+        return Scored(float(first.mean()), first + len(first) * data.by_episode(terms))
+
+    def by_episode(self, weights: Array) -> Array:
+        """The sum of each episode's weights."""
+        return self.trial.data.by_episode(weights.take(self.kind))
 
     def checked(self, row: Estimate, visits: Array) -> Estimate:
         """The row, allowing for the chance that the policy goes where the log has no transition."""
@@ -139,12 +130,10 @@ class Chain:
             return Estimate(row.estimator, odds_ratio=row.odds_ratio, assumption=row.assumption, note=note)
         steps = float(visits.sum())
         row = row.widened(share * steps * float(np.ptp(self.trial.reward_range)))
-        if unseen := int((data.after == UNSEEN).sum()):
+        if unseen := len(data.log) - self.sizes.sum():
             row = row.noted(f"The last steps of {unseen:,} cut-off episodes show no next state (next_NAME columns).")
         return (
-            row.noted(f"It uses {int(self.usable.sum()):,} of {len(data.log):,} transitions.")
-            if len(data.cut_off)
-            else row
+            row.noted(f"It uses {self.sizes.sum():,} of {len(data.log):,} transitions.") if len(data.cut_off) else row
         )
 
 
@@ -158,9 +147,9 @@ def fitted_q(trial: Trial) -> Estimate:
 
 def _tabular(chain: Chain) -> Estimate:
     values, visits = chain.solve(chain.shares)
-    weights = visits[chain.trial.data.cell] * chain.shares
-    found = chain.scored(values, weights * chain.centred(chain.outcomes(values)))
-    return chain.checked(chain.compare.point("fitted-q", found, chain.trial.data.by_episode(weights), MARKOV), visits)
+    weights = visits[chain.cell] * chain.shares
+    found = chain.scored(values, weights, chain.centred(chain.outcomes(values)))
+    return chain.checked(chain.compare.point("fitted-q", found, chain.by_episode(weights), MARKOV), visits)
 
 
 def _linear(trial: Trial) -> Estimate:

@@ -76,16 +76,16 @@ class Additive(CellMeans):
     @cached_property
     def features(self) -> Features:
         """What both are linear in."""
-        return Features(self.data.contexts, self.data.cell, self.data.action, self.data.rewards)
+        return Features(self.data)
 
     @cached_property
     def _logit(self) -> Logit:
-        return Logit(self.features, self.data.sizes)
+        return Logit(self.features)
 
     @cached_property
     def propensities(self) -> Array:
         """The logging policy."""
-        return self._logit.chances.T
+        return self._logit.chances.astype(float).T
 
     @cached_property
     def means(self) -> Array:
@@ -105,7 +105,8 @@ class Additive(CellMeans):
         scores = data.totals(terms)
         scores -= chances * scores.sum(axis=1, keepdims=True)
         moved = self.features.predict(self._logit.solve(self.features.project(scores)))
-        return np.asarray(data.at(moved) - np.einsum("ca,ca->c", moved, chances)[data.cell])
+        moved -= np.einsum("ca,ca->c", moved, chances)[:, None]
+        return data.at(moved)
 
     def implied_weights(self, target: Array) -> Array:
         """The weight that the regression estimate of `target` gives to each row's reward."""
