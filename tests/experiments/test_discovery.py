@@ -12,6 +12,7 @@ from random_graphs import random_graph
 from woulda.errors import WouldaError
 from woulda.experiments.discovery import LearnedGraph, discover
 from woulda.experiments.discovery.learned import Edge
+from woulda.experiments.discovery.statistics import Correlations, Counts
 from woulda.scm_core.graphs.graph import Graph
 
 pytest.importorskip("causallearn")
@@ -148,3 +149,23 @@ def test_the_study_ranks_the_true_graph_above_none_and_counts_lost_arms():
     assert (true["regret"] < none["regret"]).all() and true["keeps_best"].min() == 1
     assert true["arms"].to_list() == [4, 12] and none["arms"].to_list() == [243, 243]
     assert summary.filter(rows=100)["keeps_best"].mean() < 0.5
+
+
+@pytest.mark.parametrize(("rows", "values"), [(2000, 3), (60, 6)])
+def test_the_tests_and_the_score_agree_with_causal_learns(rows, values):
+    from causallearn.score.LocalScoreFunction import local_score_BDeu
+    from causallearn.utils.cit import CIT
+
+    numbers = np.random.default_rng(0).normal(size=(rows, 6)) @ (np.eye(6) + 0.05)
+    numbers = (numbers - numbers.mean(axis=0)) / numbers.std(axis=0)
+    codes = numbers.argsort(axis=0).argsort(axis=0) * values // rows
+    counts = Counts(codes)
+    for given in ([], [2], [2, 3], [2, 3, 4, 5]):
+        assert counts.p_value(0, 1, given) == pytest.approx(CIT(codes, "chisq")(0, 1, given))
+        assert Correlations(numbers).p_value(0, 1, given) == pytest.approx(CIT(numbers, "fisherz")(0, 1, given))
+        gain = local_score_BDeu(codes, 0, given) - local_score_BDeu(codes, 0, [])
+        assert counts.bdeu(0, given) - counts.bdeu(0, []) == pytest.approx(gain)
+
+
+def test_ges_finds_the_edge_between_two_discrete_columns():
+    assert str(discover(coins(), "ges", columns=["Z", "W"])) == "W -- Z"

@@ -130,7 +130,7 @@ def flags(column: pl.Series) -> pl.Series:
 
 def has_few_values(column: pl.Series, most: int) -> bool:
     """Whether it has at most so many distinct values. The first rows usually show that a measurement has more."""
-    return column.head(10 * most + 100).n_unique() <= most and column.n_unique() <= most
+    return 0 < _code_size(column) <= most or all(part.n_unique() <= most for part in (column.head(10 * most), column))
 
 
 def encode(column: pl.Series) -> tuple[pl.Series, Array]:
@@ -196,6 +196,7 @@ def _without_gaps(codes: Array, size: int) -> tuple[Array, Array]:
 
 def floats(column: pl.Series) -> Array:
     """A column of numbers as floats. A file is read in chunks, which are joined and converted in one copy."""
+    column = column.cast(pl.Float64) if column.dtype in (pl.Decimal, pl.Int128) else column
     chunks = [chunk.to_numpy() for chunk in column.get_chunks()]
     return np.asarray(chunks[0], dtype=float) if len(chunks) == 1 else np.concatenate(chunks, dtype=float)
 

@@ -31,7 +31,7 @@ def read_table(source: Any) -> pl.DataFrame:
     if isinstance(source, str | PathLike):
         return _read_file(Path(source))
     if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return source.lazy().collect()
+        return source.clone() if isinstance(source, pl.DataFrame) else source.collect()
     if not hasattr(source, "items"):
         raise WouldaError(
             f"Cannot read a table from a {type(source).__name__}. Give a path, or a pandas or polars table."

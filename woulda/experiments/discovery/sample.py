@@ -44,7 +44,9 @@ class Sample:
     @property
     def discrete(self) -> bool:
         """Whether every column holds labels or a few numbers."""
-        return all(not column.dtype.is_numeric() or column.n_unique() <= _MOST_LEVELS for column in self.columns)
+        return all(
+            not column.dtype.is_numeric() or cells.has_few_values(column, _MOST_LEVELS) for column in self.columns
+        )
 
     def codes(self) -> Array:
         """Each value's index among its column's values."""
@@ -61,8 +63,8 @@ class Sample:
                     f"Column {column.name!r} holds labels such as {column[0]!r}, but this search needs numbers. "
                     "Put the continuous columns into bins, or leave the column out by naming the others."
                 )
-        numbers = [c.cast(pl.Float64).to_numpy() if c.dtype.is_numeric() else cells.encode(c)[1] for c in self.columns]
-        matrix = np.column_stack(numbers).astype(float)
+        numbers = [cells.floats(c) if c.dtype.is_numeric() else cells.encode(c)[1] for c in self.columns]
+        matrix = np.array(numbers, dtype=float).T
         matrix = (matrix - matrix.mean(axis=0)) / matrix.std(axis=0)
         spreads, directions = np.linalg.eigh(matrix.T @ matrix / len(matrix))
         if spreads[0] < 1e-10:
@@ -74,9 +76,11 @@ class Sample:
 def _checked(column: pl.Series) -> pl.Series:
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
-    distinct = column.n_unique()
-    if distinct == 1:
+    if cells.has_few_values(column, 1):
         raise WouldaError(f"Column {column.name!r} never varies, so it says nothing about causes. {_LEAVE_OUT}")
+    if column.dtype.is_numeric():
+        return column
+    distinct = column.n_unique()
     if (
         column.dtype == pl.String
         and distinct > _MOST_LEVELS
@@ -84,6 +88,6 @@ def _checked(column: pl.Series) -> pl.Series:
     ):
         return cells.numbers(column)  # names the stray cell that made the column text
     cells.vet_text(column)
-    if not column.dtype.is_numeric() and distinct > _MOST_LABELS:
+    if distinct > _MOST_LABELS:
         raise WouldaError(f"Column {column.name!r} has {distinct:,} labels, like a name or a date. {_LEAVE_OUT}")
     return column

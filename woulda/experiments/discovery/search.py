@@ -6,9 +6,11 @@ Methods exchange causal-learn's matrix of marks: `marks[i, j]` is the mark at i'
 import contextlib
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import combinations
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from woulda.arrays import Array
 from woulda.errors import WouldaError, import_extra, listing, suggest
 from woulda.experiments.discovery.learned import Edge, LearnedGraph
 from woulda.experiments.discovery.sample import Sample
+from woulda.experiments.discovery.statistics import Correlations, Counts
 
 _TAIL, _HEAD, _CIRCLE = -1, 1, 2
 _KINDS = {
@@ -91,7 +94,7 @@ class _Search:
         """Colliders that contradict each other are left undetermined, not settled by the order of the columns."""
         self.notes += [_NO_CONFOUNDERS, _TESTS[self.test]]
         pc = _library("search.ConstraintBased.PC").pc
-        found = pc(self._tested_rows(), self.alpha, self.test, uc_priority=1, max_k=self.depth, show_progress=False)
+        found = pc(self._tested_rows(), self.alpha, self._test(), uc_priority=1, max_k=self.depth, show_progress=False)
         marks = self._noting_depth(found.G.graph)
         clashes = (marks == _HEAD) & (marks.T == _HEAD)
         if clashes.any():
@@ -101,13 +104,17 @@ class _Search:
     def fci(self) -> Array:
         self.notes += ["Allows hidden causes. An arrow may stand for an indirect effect.", _TESTS[self.test]]
         fci = _library("search.ConstraintBased.FCI").fci
-        found, _ = fci(self._tested_rows(), self.test, self.alpha, self.depth, show_progress=False)
+        found, _ = fci(self._tested_rows(), self._test(), self.alpha, self.depth, show_progress=False)
         return self._noting_depth(found.graph)
 
     def ges(self) -> Array:
         counts = self.test == "chisq"
         self.notes += [_NO_CONFOUNDERS, _TESTS["chisq"] if counts else "Equations are taken to be linear."]
         ges = _library("search.ScoreBased.GES").ges
+        if counts:  # it takes scores only by name, and its own BDeu is slow, and undefined on two columns
+            bdeu = Counts(self.rows).bdeu
+            scores = {"local_score_BDeu": lambda rows, child, parents, _: bdeu(child, parents)}
+            ges = FunctionType(ges.__code__, ges.__globals__ | scores, argdefs=ges.__defaults__)
         return np.asarray(ges(self.rows, "local_score_BDeu" if counts else "local_score_BIC")["G"].graph)
 
     def lingam(self) -> Array:
@@ -135,6 +142,26 @@ class _Search:
             if forward != backward:
                 marks[(j, i) if forward else (i, j)] = _HEAD
         return marks
+
+    def _test(self) -> str:
+        """The name under which causal-learn finds the test."""
+        if self.test == "kci":
+            return "kci"
+        tests, name, kind = (
+            _library("utils.cit"),
+            f"woulda-{self.test}",
+            Counts if self.test == "chisq" else Correlations,
+        )
+
+        class Test(tests.CIT_Base):  # type: ignore[name-defined,misc]
+            def __init__(self, rows: Array) -> None:
+                self.method, self.p_value = name, cache(kind(rows).p_value)
+
+            def __call__(self, x: int, y: int, given: Iterable[int] = ()) -> float:
+                return self.p_value(min(x, y), max(x, y), tuple(sorted(set(given))))
+
+        tests.register_ci_test(name, Test)
+        return name
 
     def _noting_depth(self, marks: Array) -> Array:
         if (marks != 0).sum(axis=1).max() > self.depth + 1:
