@@ -7,8 +7,10 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from woulda.arrays import Array
+from woulda.envs.logs import columns
 
 CONFIDENCE = 0.95
 FEWEST_EFFECTIVE_ROWS = 30
@@ -102,14 +104,13 @@ def student(degrees: float) -> float:
     return z + sum(term / degrees**power for power, term in enumerate(terms, start=1))
 
 
-def effective_size(weights: Array | Terms) -> float:
+def effective_size(weights: Array) -> float:
     """How many equally weighted rows would give the same variance. Kish (1965), "Survey Sampling".
 
     >>> effective_size(np.array([2.0, 0.0, 2.0]))
     2.0
     """
-    parts = (weights[rows] for rows in slices(len(weights)))
-    total, squares = np.sum([(part.sum(), part @ part) for part in parts], axis=0).tolist()
+    total, squares = float(weights.sum()), float(weights @ weights)
     return total**2 / squares if squares else 0.0
 
 
@@ -120,7 +121,7 @@ class Comparison:
     logged: Scored
     groups: Array | None = None
 
-    def point(self, name: str, found: Scored, weights: Array | Terms | None, assumption: str) -> Estimate:
+    def point(self, name: str, found: Scored, weights: Array | None, assumption: str) -> Estimate:
         """A point estimate whose episodes count by `weights` (None: equally). The interval is Student's."""
         ess = float(len(found.scores)) if weights is None else effective_size(weights)
         if not ess:
@@ -131,9 +132,7 @@ class Comparison:
             estimate = estimate.doubted("Every row that it rests on has the same reward, so its error is unknown.")
         return dataclasses.replace(estimate, assumption=assumption)
 
-    def bounds(
-        self, name: str, lower: Scored, upper: Scored, weights: Array | Terms | None, assumption: str
-    ) -> Estimate:
+    def bounds(self, name: str, lower: Scored, upper: Scored, weights: Array | None, assumption: str) -> Estimate:
         """Bounds on the value, each widened by its own sampling error."""
         least, most = (self.point(name, side, weights, assumption) for side in (lower, upper))
         row = Estimate(name, ess=least.ess, bound_low=lower.value, bound_high=upper.value, assumption=assumption)
@@ -160,16 +159,20 @@ class Comparison:
         units = np.arange(episodes) if self.groups is None else self.groups
         blocks = min(_BLOCKS, int(units.max()) + 1)
         block = (rng.permutation(int(units.max()) + 1) % blocks)[units]
-        where = tallies.kind, block[tallies.episode]
-        counts, totals = (sparse.csr_array((part, where)) for part in (np.ones(len(tallies.kind)), tallies.rewards))
+        pairs, pair = columns.encode(pl.Series(tallies.kind * blocks + block[tallies.episode]))
+        where = np.divmod(pairs.to_numpy(), blocks)
+        counts, totals = (sparse.csr_array((np.bincount(pair, part), where)) for part in (None, tallies.rewards))
         draws = rng.multinomial(blocks, np.full(blocks, 1 / blocks), _RESAMPLES).astype(float)
-        value, *values = (tallies.statistic(counts @ draw, totals @ draw) for draw in (np.ones(blocks), *draws))
+        samples = np.vstack([np.ones(blocks), draws])
+        batches = (samples[batch] for batch in slices(1 + _RESAMPLES, tallies.batch))
+        found = np.concatenate([tallies.statistic(batch @ counts.T, batch @ totals.T) for batch in batches])
+        value, values = float(found[0]), found[1:]
         logged = draws @ np.bincount(block, self.logged.scores[:]) / (draws @ np.bincount(block))
         stderr, paired = float(np.std(values, ddof=1)), float(np.std(values - logged, ddof=1))
         return dataclasses.replace(self._row(name, value, stderr, paired, ess, None), assumption=assumption)
 
     def _row(
-        self, name: str, value: float, stderr: float, paired: float, ess: float, weights: Array | Terms | None
+        self, name: str, value: float, stderr: float, paired: float, ess: float, weights: Array | None
     ) -> Estimate:
         gain = value - self.logged.value
         if max(abs(gain), paired) < 1e-13 * (abs(value) + stderr):  # the logged policy itself, but for rounding
@@ -188,13 +191,13 @@ class Comparison:
             reliable=True,
         )
 
-    def _doubt(self, ess: float, weights: Array | Terms | None) -> tuple[str, float]:
+    def _doubt(self, ess: float, weights: Array | None) -> tuple[str, float]:
         """Why there is too little data for an interval, if so, and the effective number of independent units."""
         if ess < FEWEST_EFFECTIVE_ROWS:
             return f"Unreliable: it rests on {ess:.1f} effective rows, and needs {FEWEST_EFFECTIVE_ROWS}.", ess
         if self.groups is None:
             return "", ess
-        size = effective_size(np.bincount(self.groups, None if weights is None else weights[:]).astype(float))
+        size = effective_size(np.bincount(self.groups, weights).astype(float))
         if size < FEWEST_EFFECTIVE_GROUPS:
             return f"Unreliable: it rests on {size:.1f} effective groups, and needs {FEWEST_EFFECTIVE_GROUPS}.", size
         return "", size
@@ -219,12 +222,16 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Tallies:
-    """A `statistic` of how many rows there are of each kind and of their total rewards, and each row's part in it."""
+    """A `statistic` of how many rows there are of each kind and of their total rewards, and each row's part in it.
 
-    statistic: Callable[[Array, Array], float]
+    It takes up to `batch` resamples at once, along the first axis.
+    """
+
+    statistic: Callable[[Array, Array], Array]
     kind: Array
     rewards: Array
     episode: Array
+    batch: int = 1
 
 
 def divide(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:

@@ -42,8 +42,8 @@ def proximal(trial: Trial, proxy: pl.Series) -> Estimate:
         note = "Unsupported: at some step, an action's readings are too few to tell the hidden states apart."
         return Estimate("proximal", assumption=ASSUMPTION, note=note)
 
-    def value(counts: Array, totals: Array) -> float:
-        return float(solver.weights(counts)[0] @ (totals * trial.discount**solver.step))
+    def value(counts: Array, totals: Array) -> Array:
+        return np.asarray((totals * trial.discount**solver.step) @ solver.weights(counts[0])[0])
 
     ess = effective_size(data.by_episode(weights[kind]))
     row = trial.compare.bootstrapped(

@@ -1,5 +1,7 @@
 """Using a causal graph to choose how the policy's value is estimated, or to refuse."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -19,9 +21,12 @@ from woulda.files import read_text
 from woulda.scm_core.graphs.formula import Formula
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import NotIdentifiable
+from woulda.scm_core.graphs.terms import Normalised, Probability, Product, Sum, Term
 from woulda.scm_core.model import SCM
 
 TO_BOUNDS = "For bounds that hold under any confounding, run `woulda evaluate` without the graph."
+_DRAW = "(draw)"
+_CELLS_AT_ONCE = 200_000
 
 
 def as_graph(source: Any) -> Graph:
@@ -77,27 +82,42 @@ def by_formula(trial: Trial, graph: Graph, formula: Formula) -> Estimate:
         return Estimate("identified", assumption=assumption, note=note)
     example = columns.examples(kind, count)
     kinds = pl.concat([coded[example].with_columns(pl.lit(end).alias(log.reward)) for end in (0, 1)])
+    sizes = {name: kinds[name].n_unique() for name in kinds.columns}
+    contexts = coded[columns.examples(data.cell, data.shape[0])]
+    stacked = dataclasses.replace(formula, given=(_DRAW, *formula.given), product=_in_each_draw(formula.product))
     least, most = trial.reward_range
-    keys = [*formula.do, *formula.given]
-    cells = coded[columns.examples(data.cell, data.shape[0])].select(formula.given)
-    wanted = pl.DataFrame({log.action: np.tile(np.arange(data.shape[1]), data.shape[0])}).with_columns(
-        *(column.gather(np.repeat(np.arange(data.shape[0]), data.shape[1])) for column in cells)
-    )
-    effects = formula.table(kinds).with_row_index("(row)").filter(pl.col(log.reward) == 1)
-    place = wanted.join(effects, on=keys, how="left", maintain_order="left")["(row)"].to_numpy()
 
     def means(counts: Array, totals: Array) -> tuple[Array, Array]:
-        high = np.clip((totals - least * counts) / (most - least or 1), 0, counts)
-        chance = formula.table(kinds, np.append(counts - high, high))["probability"].to_numpy()[place]
-        share = np.bincount(data.cell[example], counts, data.shape[0])[:, None] * trial.asked.chances / counts.sum()
-        return least + (most - least) * np.nan_to_num(chance), np.where(np.isnan(chance), 0, share.ravel())
+        """For each draw, context and action: the mean reward, and its share of the policy if it is determined."""
+        draws, high = len(counts), np.clip((totals - least * counts) / (most - least or 1), 0, counts)
+        rows = pl.DataFrame({_DRAW: np.arange(draws)}).join(kinds, how="cross", maintain_order="left_right")
+        effects = stacked.table(rows, np.hstack([counts - high, high]).ravel())["probability"].to_numpy()[1::2]
+        place = np.ravel_multi_index(
+            [contexts[name] for name in formula.given], [sizes[name] for name in formula.given]
+        )
+        chance = effects.reshape(data.shape[1], draws, -1)[..., np.atleast_1d(place)].transpose(1, 2, 0)
+        reached = np.array([np.bincount(data.cell[example], draw / draw.sum()) for draw in counts])
+        share = np.where(np.isnan(chance), 0, reached[..., None] * trial.asked.chances)
+        return least + (most - least) * np.nan_to_num(chance), share
 
-    def value(counts: Array, totals: Array) -> float:
+    def values(counts: Array, totals: Array) -> Array:
         mean, share = means(counts, totals)
-        return float(divide(mean @ share, share.sum()))
+        return divide((mean * share).sum(axis=(1, 2)), share.sum(axis=(1, 2)))
 
-    if means(np.bincount(kind), np.bincount(kind, data.rewards))[1].sum() < 1 - 1e-9:
+    if means(np.bincount(kind)[None], np.bincount(kind, data.rewards)[None])[1].sum() < 1 - 1e-9:
         note = "Unsupported: the formula needs combinations of values that were never logged."
         return Estimate("identified", assumption=assumption, note=note)
-    tallies = Tallies(value, kind, data.rewards, data.episode)
+    tallies = Tallies(values, kind, data.rewards, data.episode, max(_CELLS_AT_ONCE // math.prod(sizes.values()), 1))
     return trial.compare.bootstrapped("identified", tallies, effective_size(trial.ratios), assumption, trial.seed)
+
+
+def _in_each_draw(product: Product) -> Product:
+    """The formula with every probability conditioned on the draw, so that one evaluation serves many resamples."""
+
+    def within(term: Term) -> Term:
+        if isinstance(term, Probability):
+            return Probability(term.of, (_DRAW, *term.given))
+        body = _in_each_draw(term.body)
+        return Sum(term.over, body) if isinstance(term, Sum) else Normalised(term.of, body)
+
+    return tuple(map(within, product))
