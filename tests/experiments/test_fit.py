@@ -169,3 +169,16 @@ def test_from_a_spreadsheet_to_a_model_file_to_a_race(cli, tmp_path):
     )
     rows = json.loads(cli("run", tmp_path / "race.toml", "--runs", 20, "--steps", 100, "--jobs", 1, "--json").out)
     assert {row["metric"]: row["mean"] for row in rows}["reward"] == approx(4.5, abs=0.15)
+
+
+def test_the_order_of_labels_which_csv_loses_changes_no_answer(tmp_path):
+    rng, labels = np.random.default_rng(0), ["low", "medium", "high"]
+    x = rng.integers(0, 2, 5000)
+    y = np.array(labels)[np.searchsorted([0.3, 0.7], 0.8 * rng.random(5000) + 0.2 * x)]
+    table = pl.DataFrame({"x": x, "y": pl.Series(y, dtype=pl.Enum(labels))})
+    table.write_csv(tmp_path / "rows.csv")
+    question = "P(y[x=1]='high' | x=0, y='low')"
+    for kind in ("auto", "linear"):
+        kept, lost = (fit(rows, "x -> y", kind=kind).query(question) for rows in (table, tmp_path / "rows.csv"))
+        assert kept.value == pytest.approx(lost.value, abs=5 * kept.stderr + 1e-9)
+    assert fit(table, "x -> y", coupling="categorical").query(question).value == 0

@@ -34,9 +34,7 @@ def command(
     discount: Annotated[float, typer.Option(help="The discount on later rewards.")] = 1.0,
     kind: Annotated[str, typer.Option(help="auto, tables, linear or neural.")] = "auto",
     bins: Bins = None,
-    coupling: Annotated[
-        str, typer.Option(help="For tables' counterfactuals: categorical or gumbel_max.")
-    ] = "categorical",
+    coupling: Annotated[str, typer.Option(help="For counterfactuals: auto, categorical or gumbel_max.")] = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Seed of a neural fit.")] = 0,
 ) -> None:
     """Fit a model to a table and a causal graph, and save it as a model file."""

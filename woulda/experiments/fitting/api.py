@@ -24,6 +24,7 @@ from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.model import SCM
 
 _MOST_VALUES = {"auto": 20, "tables": 20, "linear": 2, "neural": 20}
+_COUPLINGS = ("auto", "categorical", "gumbel_max")
 _MOST_ACTIONS = 100
 
 
@@ -33,7 +34,7 @@ def fit(
     *,
     kind: str = "auto",
     bins: int | Sequence[float] | None = None,
-    coupling: str = "categorical",
+    coupling: str = "auto",
     discount: float = 1.0,
     name: str = "fitted",
     seed: int = 0,
@@ -47,14 +48,15 @@ def fit(
 
     `kind` is "tables", "linear" (Gaussian or logistic), "neural" (additive noise), or "auto": tables where the rows
     can fill them, and otherwise linear. `bins` cuts a many-valued action into ranges, each played as its median.
-    `coupling` ("categorical" or "gumbel_max") decides the tables' counterfactuals, which no data can.
+    `coupling` decides the tables' counterfactuals, which no data can: "categorical" follows the order of the values,
+    "gumbel_max" ignores it, and "auto" is the first for numbers and the second for three or more labels.
     Tian and Pearl (2002), "A General Identification Condition for Causal Effects".
 
     >>> rows = {"price": [5, 5, 9, 9], "profit": [5, 5, 9, 0]}
     >>> fit(rows, "price -> profit", action="price", reward="profit").optimum.interventional
     5.0
     """
-    for option, given, known in (("kind", kind, _MOST_VALUES), ("coupling", coupling, ("categorical", "gumbel_max"))):
+    for option, given, known in (("kind", kind, _MOST_VALUES), ("coupling", coupling, _COUPLINGS)):
         if given not in known:
             raise WouldaError(f"There is no {option} {given!r}. {suggest(given, known)}")
     graph = as_graph(graph)
@@ -162,7 +164,7 @@ class _Model:
     def _read(self, table: pl.DataFrame, name: str) -> None:
         """A variable and its `prev`, which share their values."""
         column, most = table[name], _MOST_VALUES[self.fitter.kind]
-        most = _MOST_ACTIONS if name == self.fitter.action and column.n_unique() <= len(column) / 10 else most
+        most = max(most, min(_MOST_ACTIONS, len(column) // 10)) if name == self.fitter.action else most
         most = MAX_LABELS if self.fitter.kind == "tables" and column.dtype.is_integer() else most
         logged = previous(name) in self.lagged and previous(name) in table
         if logged:
@@ -199,7 +201,7 @@ class _Model:
     def _equation(self, name: str, parents: list[Variable]) -> str:
         """A variable that reads a `prev` which the log lacks at the first step gets another equation for that step."""
 
-        def fitted(steps: Steps, rows: Array, among: list[Variable]) -> str:
+        def fitted(steps: Steps, rows: Array | slice, among: list[Variable]) -> str:
             known = len(self.fitter.gaps)
             text = self.fitter.equation(self.variables[name][rows], [parent[rows] for parent in among])
             self.fitter.gaps[known:] = [gap._replace(steps=steps) for gap in self.fitter.gaps[known:]]
@@ -212,7 +214,7 @@ class _Model:
             rows = log.steps + 1 < log.horizon  # the last step ends whatever happens
         known = [parent for parent in parents if parent.name not in self.derived]
         if log is None or len(known) == len(parents):
-            return fitted("all", rows, parents)
+            return fitted("all", slice(None) if rows.all() else rows, parents)
         later, first = fitted("later", rows & (log.steps > 0), parents), fitted("first", rows & (log.steps == 0), known)
         return f"({later}) if prev({self.started}) else ({first})"
 

@@ -60,7 +60,7 @@ class Fitter:
         return neural(child.data, terms, self.seed) if self.kind == "neural" else gaussian(child, terms)
 
     def _constant(self, name: str, table: Array, parents: Sequence[Variable]) -> str:
-        rounded = np.vectorize(lambda number: float(f"{number:.9g}"))(table)
+        rounded = np.reshape([float(f"{number:.9g}") for number in table.ravel().tolist()], table.shape)
         if not parents:
             return repr(rounded[0].tolist())
         name = self.fresh(name)
@@ -79,7 +79,9 @@ class Fitter:
                 len(counts), -1
             )
             table = divide(joint, counts[:, None], joint.sum(axis=0) / len(cell))
-            return f"{self.coupling}({self._constant(f'{child.name}_table', table, parents)})"
+            unordered = child.labelled and child.size > 2  # their order is only that of the alphabet, or of a table
+            coupling = self.coupling if self.coupling != "auto" else "gumbel_max" if unordered else "categorical"
+            return f"{coupling}({self._constant(f'{child.name}_table', table, parents)})"
         means = divide(np.bincount(cell, child.data, len(counts)), counts, child.data.mean())
         squares = np.bincount(cell, (child.data - means[cell]) ** 2, len(counts))
         pooled = squares.sum() / max(len(cell) - np.count_nonzero(counts), 1)

@@ -16,11 +16,13 @@ Terms = dict[str, Array]  # an expression, and its value in each row
 
 def standardised(terms: Terms, rows: int) -> tuple[Array, Callable[[Array], Array]]:
     """A column of ones and the terms at mean 0 and spread 1, and the map from their weights to the terms' own."""
-    design = np.column_stack([np.ones(rows), *terms.values()])
-    middle, spread = design.mean(axis=0)[1:], design.std(axis=0)[1:]
+    design = np.stack([np.broadcast_to(1.0, rows), *terms.values()])
+    middle = design[1:].mean(axis=1)
+    design[1:] -= middle[:, None]
+    spread = np.sqrt(np.einsum("tr,tr->t", design[1:], design[1:]) / rows)
     spread[spread <= 1e-12 * np.abs(middle)] = np.inf  # a constant term gets no weight
-    design[:, 1:] = (design[:, 1:] - middle) / spread
-    return design, lambda weights: np.append(weights[0] - weights[1:] / spread @ middle, weights[1:] / spread)
+    design[1:] *= 1 / spread[:, None]
+    return design.T, lambda weights: np.append(weights[0] - weights[1:] / spread @ middle, weights[1:] / spread)
 
 
 def independent(terms: Terms) -> int:
@@ -50,7 +52,8 @@ def gaussian(child: Variable, terms: Terms) -> str:
     weights, _, rank, _ = np.linalg.lstsq(design.T @ design, design.T @ child.data, rcond=1e-12)
     if len(design) <= rank:
         raise WouldaError(f"{len(design)} rows are too few to fit {child.name!r} to its parents. Add rows.")
-    errors = child.data - design @ weights
+    errors = design @ weights
+    errors -= child.data
     return f"normal({affine(restore(weights), list(terms))}, {math.sqrt(errors @ errors / (len(errors) - rank)):.9g})"
 
 
@@ -59,12 +62,15 @@ def logits(child: Variable, terms: Terms) -> str:
     if child.size > MAX_LOGIT_OUTCOMES:
         raise WouldaError(f"{child.name!r} has over {MAX_LOGIT_OUTCOMES} values, too many to regress. Merge some.")
     design, restore = standardised(terms, len(child.data))
-    text = ""
-    for place in range(child.size - 1, 0, -1):
-        rows = child.data <= place
+    order = np.arange(child.size)
+    if child.labelled:  # the commonest last, so that the fit does not depend on how labels happen to be sorted
+        order = np.argsort(-np.bincount(child.data, minlength=child.size), kind="stable")
+    text, rows = "", np.ones(len(child.data), bool)
+    for place in order[:0:-1]:
         weights = restore(_logistic(design[rows], child.data[rows] == place))
         text += f"{child.literal(place)} if bernoulli(sigmoid({affine(weights, list(terms))})) else "
-    return text + child.literal(0)
+        rows &= child.data != place
+    return text + child.literal(order[0])
 
 
 def _logistic(design: Array, hits: Array) -> Array:

@@ -28,8 +28,8 @@ class Variable:
     def of(cls, column: pl.Series, most_values: int) -> "Variable":
         """A column is finite if it holds labels, or at most `most_values` numbers."""
         columns.vet_text(columns.filled(column))
-        if column.dtype.is_numeric() and column.n_unique() > most_values:
-            return cls(column.name, column.cast(pl.Float64).to_numpy())
+        if column.dtype.is_numeric() and not columns.has_few_values(column, most_values):
+            return cls(column.name, columns.floats(column))
         values, codes = columns.encode(column)
         if len(values) > MAX_LABELS:
             raise WouldaError(
