@@ -133,6 +133,8 @@ def test_pairs_that_do_not_suit_are_listed_and_an_agent_that_suits_nothing_is_re
         ("tune = { budget = 1, 'thompson.intent' = [true, false] }", "budget"),
         ("problems = [3]", "not a problem"),
         ("parts = 3", "[[parts]]"),
+        pytest.param("[[parts]]\n" * 10_001, "10,001 parts", id="too many parts"),
+        pytest.param(f"[[parts]]\nsweep.steps = {list(range(1, 1001))}\n" * 101, "101,000 cells", id="parts add up"),
     ],
 )
 def test_a_wrong_file_is_refused_with_its_remedy(cli, casino, lines, message):  # noqa: F811
@@ -158,3 +160,8 @@ def test_parts_inherit_and_paths_follow_the_file(cli, casino, monkeypatch):  # n
     assert {(row["agent"], row["runs"], row["steps"]) for row in rows} == {("natural", 100, 10), ("random", 3, 10)}
     assert "3.21" in cli("run", casino / "race.toml").out
     assert "3.21" not in cli("run", casino / "race.toml", "--steps", 20).out
+
+
+def test_a_vast_range_is_refused_without_being_listed():
+    with pytest.raises(woulda.WouldaError, match="1,000,000,000,000 cells"):
+        woulda.run("greedy-casino", "ucb", sweep={"ucb.c": range(10**12)})

@@ -1,6 +1,6 @@
 """The keys of an experiment file, which are also the keywords of `woulda.run`. See docs/experiments.md."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,8 +16,11 @@ from woulda.files import Schema, validate
 MAX_RUNS = 10_000_000
 MAX_STEPS = 2_000_000_000
 MAX_SEED = 2**63 - 1
+MAX_PARTS = 10_000
 _STEPS = 1000
 _NoTruthValue = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+
+Axes = dict[str, Sequence[Any]]
 
 
 class Part(Schema):
@@ -69,6 +72,8 @@ class Experiment:
         own_keys = table.get("parts") or [{}]
         if not isinstance(own_keys, list) or not all(isinstance(own, dict) for own in own_keys):
             raise WouldaError(f"{place}: 'parts' must be a list of tables. Open each one with [[parts]].")
+        if len(own_keys) > MAX_PARTS:
+            raise WouldaError(f"{place}: it has {len(own_keys):,} parts, and the limit is {MAX_PARTS:,}. Use a sweep.")
         parts, published, declared = [], [], []
         for number, own in enumerate(own_keys, 1):
             where = f"{place}, part {number}" if own else place
@@ -116,9 +121,9 @@ def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
     return validate(LogSizes, {**dict(logs or {}), **changes}, f"{place}, logs")
 
 
-def axes(table: Mapping[str, Any], place: str) -> dict[str, list[Any]]:
+def axes(table: Mapping[str, Any], place: str) -> Axes:
     """The lists of a `sweep` or `tune` table by dotted name, whether or not the file quoted the dots."""
-    flat: dict[str, list[Any]] = {}
+    flat: Axes = {}
     for key, values in table.items():
         if isinstance(values, Mapping):
             flat |= {f"{key}.{inner}": listed for inner, listed in axes(values, place).items()}
@@ -126,5 +131,5 @@ def axes(table: Mapping[str, Any], place: str) -> dict[str, list[Any]]:
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple | range) or not values:
             raise WouldaError(f"{place}: {key!r} needs a list of values, such as [1, 2, 4], not {values!r:.60}.")
-        flat[key] = list(values)
+        flat[key] = values
     return flat

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,7 @@ from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
 from woulda.experiments.results.cell import Cell, titled
 from woulda.experiments.results.manifest import Mishap
-from woulda.experiments.runner.experiment import MAX_RUNS, MAX_STEPS, Experiment, Part, axes, log_sizes
+from woulda.experiments.runner.experiment import MAX_RUNS, MAX_STEPS, Axes, Experiment, Part, axes, log_sizes
 
 MAX_CELLS = 100_000
 
@@ -42,36 +43,43 @@ class Grid:
     skipped: list[Mishap] = field(default_factory=list)
 
 
+class _Race:
+    """One part of an experiment, read far enough to know its `size` in cells before any problem is loaded."""
+
+    def __init__(self, part: Part, experiment: Experiment) -> None:
+        place = experiment.place
+        self.part, self.forms = part, _problem_forms(part, place)
+        self.agents, self.missing = _agents(part, experiment)
+        labels = [agent.label for agent in self.agents] + [mishap.agent for mishap in self.missing]
+        self.sweep = _by_owner(axes(part.sweep, f"{place}, sweep"), [*labels, "problem", "logs"], f"{place}, sweep")
+        self.budget, self.tune = _tuning(part, labels, place)
+        shared = math.prod(_count(self.sweep[owner]) for owner in ("problem", "logs", ""))
+        self.size = len(self.forms) * shared * sum(_count(self.sweep[a]) * _count(self.tune[a]) for a in labels)
+
+
 def spread(experiment: Experiment) -> Grid:
     """Every cell of an experiment, checked."""
-    grid = Grid()
-    for part in experiment.parts:
-        _add_part(grid, part, experiment)
-    _refuse_ambiguous_names(grid.cells, experiment.place)
+    place, grid = experiment.place, Grid()
+    races = [_Race(part, experiment) for part in experiment.parts]
+    if (size := sum(race.size for race in races)) > MAX_CELLS:
+        raise WouldaError(f"{place}: the grid has {size:,} cells, and the limit is {MAX_CELLS:,}. Sweep fewer values.")
+    for race in races:
+        _add_cells(grid, race, experiment)
+    _refuse_ambiguous_names(grid.cells, place)
     if grid.skipped:
         _announce_skipped(grid, experiment)
     return grid
 
 
-def _add_part(grid: Grid, part: Part, experiment: Experiment) -> None:
-    place = experiment.place
-    forms = _problem_forms(part, place)
-    agents, missing = _agents(part, experiment)
-    grid.skipped += missing
-    labels = [agent.label for agent in agents] + [mishap.agent for mishap in missing]
-    sweep = _by_owner(axes(part.sweep, f"{place}, sweep"), [*labels, "problem", "logs"], f"{place}, sweep")
-    budget, tune = _tuning(part, labels, place)
-    shared = {**sweep.get("problem", {}), **sweep.get("logs", {}), **sweep.get("", {})}
-    size = len(forms) * _count(shared) * sum(_count(sweep.get(a, {})) * _count(tune.get(a, {})) for a in labels)
-    if len(grid.cells) + size > MAX_CELLS:
-        raise WouldaError(f"{place}: the grid has {size:,} cells, and the limit is {MAX_CELLS:,}. Sweep fewer values.")
-
-    entrants = [(agent, varied) for agent in agents for varied in _points(sweep.get(agent.label, {}))]
-    for form, swept in itertools.product(forms, _points(sweep.get("problem", {}))):
+def _add_cells(grid: Grid, race: _Race, experiment: Experiment) -> None:
+    place, part, sweep = experiment.place, race.part, race.sweep
+    grid.skipped += race.missing
+    entrants = [(agent, varied) for agent in race.agents for varied in _points(sweep[agent.label])]
+    for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, source = load_problem(form, _options(swept), experiment.folder)
         model, model_source = _granted_model(part.model, problem, experiment.folder)
-        label = _problem_label(form, forms, problem)
-        for sizes in _points({**sweep.get("logs", {}), **sweep.get("", {})}):
+        label = _problem_label(form, race.forms, problem)
+        for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), MAX_STEPS)
             logs = log_sizes(part.logs, _options({key: n for key, n in sizes.items() if key != "steps"}), place)
             for agent, varied in entrants:
@@ -79,8 +87,8 @@ def _add_part(grid: Grid, part: Part, experiment: Experiment) -> None:
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
                 cell.setting = Setting(problem, spec, steps, part.seed, logs, model)
                 cell.sources = (source, model_source)
-                candidates = [_options(point) for point in _points(tune[agent.label])] if agent.label in tune else []
-                _admit(grid, cell, cell.setting, Tuning(candidates, budget))
+                candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
+                _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
 
 
 def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
@@ -187,10 +195,10 @@ def _agents(part: Part, experiment: Experiment) -> tuple[list[AgentSpec], list[M
     return agents, missing
 
 
-def _tuning(part: Part, labels: list[str], place: str) -> tuple[int, dict[str, dict[str, list[Any]]]]:
+def _tuning(part: Part, labels: list[str], place: str) -> tuple[int, dict[str, Axes]]:
     lists = dict(part.tune)
     budget = lists.pop("budget", 200)
-    tune = _by_owner(axes(lists, f"{place}, tune"), labels, f"{place}, tune", whole=())
+    tune = _by_owner(axes(lists, f"{place}, tune"), labels, f"{place}, tune", bare=())
     most = max(map(_count, tune.values()), default=1)
     if not isinstance(budget, int) or budget < most:
         raise WouldaError(f"{place}, tune: a budget of {budget!r} runs cannot try {most} candidates. Raise it.")
@@ -201,24 +209,22 @@ def _tuning(part: Part, labels: list[str], place: str) -> tuple[int, dict[str, d
     return budget, tune
 
 
-def _by_owner(
-    lists: dict[str, list[Any]], owners: list[str], place: str, whole: tuple[str, ...] = ("steps",)
-) -> dict[str, dict[str, list[Any]]]:
+def _by_owner(lists: Axes, owners: list[str], place: str, bare: tuple[str, ...] = ("steps",)) -> dict[str, Axes]:
     """Group dotted names by what comes before the last dot."""
-    grouped: dict[str, dict[str, list[Any]]] = {}
+    grouped: dict[str, Axes] = defaultdict(dict)
     for key, values in lists.items():
         owner = key.rpartition(".")[0]
-        if owner not in owners and key not in whole:
+        if owner not in owners and key not in bare:
             raise WouldaError(f"{place}: {key!r} must read OWNER.PARAMETER. For the owner: {suggest(owner, owners)}")
-        grouped.setdefault(owner, {})[key] = values
+        grouped[owner][key] = values
     return grouped
 
 
-def _count(lists: Mapping[str, list[Any]]) -> int:
+def _count(lists: Axes) -> int:
     return math.prod(map(len, lists.values()))
 
 
-def _points(lists: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+def _points(lists: Axes) -> Iterator[dict[str, Any]]:
     return (dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values()))
 
 
