@@ -1,40 +1,103 @@
-"""Whole bandit experiments through `woulda.run`, metrics included, beside NumPy across runs and causalrl."""
+"""Whole bandit experiments through `woulda.run`, metrics included, beside NumPy across runs, causalrl and MABWiser."""
+
+import math
+from functools import partial
 
 import numpy as np
 from causalrl.agents.bandits import CausalThompsonSampling
 from causalrl.envs.suite.mabuc import MABUCEnv
-from harness import Job, scaled
+from harness import Growth, Job, scaled
+from mabwiser.mab import MAB, LearningPolicy
 
 import woulda
 
 STEPS = 1000
+MABWISER = {
+    "thompson": LearningPolicy.ThompsonSampling(),
+    "ucb": LearningPolicy.UCB1(alpha=0.5**0.5),
+    "epsilon-greedy": LearningPolicy.EpsilonGreedy(epsilon=0.1),
+}
 
 
-def bandit(means, reward="bernoulli(means[X])"):
-    values = {"X": list(range(len(means)))}
-    scm = woulda.SCM(constants={"means": means.tolist()}, values=values, equations={"X": "0", "Y": reward})
-    return woulda.Problem(scm, action="X", reward="Y")
+def bandit(means, reward="bernoulli(means[S][X])"):
+    """`means[context, arm]`, with equally likely contexts."""
+    contexts, arms = means.shape
+    scm = woulda.SCM(
+        constants={"means": means, "shares": np.full(contexts, 1 / contexts)},
+        values={"X": list(range(arms))},
+        equations={"S": "categorical(shares)" if contexts > 1 else "0", "X": "0", "Y": reward},
+    )
+    return woulda.Problem(scm, action="X", reward="Y", observe=["S"] * (contexts > 1))
 
 
-def numpy_thompson(means, runs):
-    rng, rows, regret = np.random.default_rng(0), np.arange(runs), np.zeros(runs)
-    wins, losses, gaps = np.ones((runs, len(means))), np.ones((runs, len(means))), means.max() - means
+def kl_bound(mean, budget):
+    """Four steps of Newton's method from Pinsker's bound."""
+    mean = mean.clip(1e-9, 1 - 1e-6)
+    level = budget - mean * np.log(mean) - (1 - mean) * np.log1p(-mean)
+    bound = np.minimum(mean + np.sqrt(budget / 2), 1 - 1e-9)
+    for _ in range(4):
+        bound -= (
+            (-mean * np.log(bound) - (1 - mean) * np.log1p(-bound) - level).clip(0)
+            * bound
+            * (1 - bound)
+            / (bound - mean)
+        )
+    return bound
+
+
+def epsilon_greedy(rng, plays, wins, t):
+    luck = rng.random(len(plays))
+    return np.where(luck < 0.1, (luck * 10 * plays.shape[1]).astype(int), (wins / plays).argmax(axis=1))
+
+
+# Each arm starts with one made-up win, which spares these a test for untried arms. They break no ties.
+RULES = {
+    "thompson": lambda rng, plays, wins, t: rng.beta(wins, plays + 1 - wins).argmax(axis=1),
+    "gaussian": lambda rng, plays, wins, t: (wins / plays + rng.standard_normal(plays.shape) / np.sqrt(plays)).argmax(
+        1
+    ),
+    "ucb": lambda rng, plays, wins, t: (wins / plays + np.sqrt(math.log(t) / plays)).argmax(axis=1),
+    "kl-ucb": lambda rng, plays, wins, t: kl_bound(wins / plays, math.log(t) / plays).argmax(axis=1),
+    "epsilon-greedy": epsilon_greedy,
+}
+
+
+def numpy_counting(rule, means, runs):
+    (contexts, arms), rng, regret = means.shape, np.random.default_rng(0), np.zeros(runs)
+    plays, wins = np.ones((2, runs * contexts, arms))
+    gaps, first, choose = (means.max(axis=1, keepdims=True) - means).ravel(), np.arange(runs) * contexts, RULES[rule]
+    for t in range(2, STEPS + 2):
+        context = rng.integers(contexts, size=runs) if contexts > 1 else 0
+        row = first + context
+        arm = choose(rng, *((plays[row], wins[row]) if contexts > 1 else (plays, wins)), t)
+        cell, mean = row * arms + arm, means.ravel()[context * arms + arm]
+        plays.ravel()[cell] += 1
+        wins.ravel()[cell] += mean + rng.standard_normal(runs) if rule == "gaussian" else rng.random(runs) < mean
+        regret += gaps[context * arms + arm]
+
+
+def numpy_exp3(means, runs):
+    (means,), rng, rows, regret = means, np.random.default_rng(0), np.arange(runs), np.zeros(runs)
+    arms, weights, gaps = len(means), np.ones((runs, len(means))), means.max() - means
+    gamma = min(1, math.sqrt(arms * math.log(arms) / ((math.e - 1) * STEPS)))
     for _ in range(STEPS):
-        arm = rng.beta(wins, losses).argmax(axis=1)
-        paid = rng.random(runs) < means[arm]
-        wins[rows, arm] += paid
-        losses[rows, arm] += ~paid
+        below, luck = weights.cumsum(axis=1), rng.random((3, runs))
+        arm = (below > (luck[0] * below[:, -1])[:, None]).argmax(axis=1)
+        arm = np.where(luck[1] < gamma, (luck[1] / gamma * arms).astype(int), arm)
+        own = weights[rows, arm]
+        weights[rows, arm] = own * np.exp(
+            gamma * (luck[2] < means[arm]) / ((1 - gamma) * arms * own / below[:, -1] + gamma)
+        )
         regret += gaps[arm]
 
 
-def numpy_gaussian_thompson(means, runs):
-    rng, rows, regret = np.random.default_rng(0), np.arange(runs), np.zeros(runs)
-    plays, totals, gaps = np.ones((runs, len(means))), np.zeros((runs, len(means))), means.max() - means
-    for _ in range(STEPS):
-        arm = (totals / plays + rng.standard_normal(plays.shape) / np.sqrt(plays)).argmax(axis=1)
-        plays[rows, arm] += 1
-        totals[rows, arm] += means[arm] + rng.standard_normal(runs)
-        regret += gaps[arm]
+def mabwiser(agent, means, steps):
+    (means,), rng = means, np.random.default_rng(0)
+    learner = MAB(list(range(len(means))), MABWISER[agent])
+    learner.fit([0], [0])
+    for _ in range(steps):
+        arm = learner.predict()
+        learner.partial_fit([arm], [int(rng.random() < means[arm])])
 
 
 def causalrl_casino(runs):
@@ -46,32 +109,54 @@ def causalrl_casino(runs):
             agent.update(obs, action, env.step(action)[1])
 
 
-def experiment(problem, agent, runs, steps=STEPS):
-    return lambda: woulda.run(problem, [agent], runs=runs, steps=steps, progress=False)
+def experiment(problem, agent, runs, steps=STEPS, **options):
+    return lambda: woulda.run(problem, [agent], runs=runs, steps=steps, progress=False, **options)
+
+
+def race(agent, means, runs, target=2, why=""):
+    """NumPy is timed on about 4,000 arms in all, where it is fastest, and MABWiser on a tenth of one run."""
+    contexts, arms = means.shape
+    timed = min(runs, max(1, 4000 // arms))
+    reference = numpy_exp3 if agent == "exp3" else partial(numpy_counting, agent)
+    peers = {"NumPy": scaled(lambda: reference(means, timed), runs / timed)}
+    if agent in MABWISER and (runs, contexts) == (1, 1) and arms < 100:
+        peers["MABWiser"] = scaled(lambda: mabwiser(agent, means, STEPS // 10), 10)
+    name = f"{agent}, {arms:,} arms{f' in {contexts:,} contexts' * (contexts > 1)}, {runs:,} x 1,000 steps"
+    if agent == "gaussian":
+        return Job(f"thompson, {name}", experiment(bandit(means, "normal(means[S][X], 1)"), "thompson", runs), peers)
+    return Job(
+        name, experiment(bandit(means), agent, runs), peers, target, repeats=3 if runs * arms < 50_000 else 1, why=why
+    )
 
 
 def jobs(seed):
-    rng = np.random.default_rng(seed)
-    for arms in (2, 8, 32):
-        means = rng.uniform(0.2, 0.8, arms)
-        for runs in (1, 8, 1000, 10_000):
-            timed = min(runs, 2000 if arms == 2 else 250)
-            peer = scaled(lambda means=means, timed=timed: numpy_thompson(means, timed), runs / timed)
-            name = f"thompson, {arms} arms, {runs:,} x 1,000 steps"
-            yield Job(name, experiment(bandit(means), "thompson", runs), {"NumPy": peer}, 5 if runs > 1 else 2)
-    for runs in (1, 1000):
-        gaussian = experiment(bandit(means[:8], "normal(means[X], 1)"), "thompson", runs)
-        peer = {"NumPy": lambda runs=runs: numpy_gaussian_thompson(means[:8], runs)}
-        yield Job(f"thompson, 8 Gaussian arms, {runs:,} x 1,000 steps", gaussian, peer)
+    def means(arms, contexts=1):
+        return np.random.default_rng([seed, arms]).uniform(0.2, 0.8, (contexts, arms))
+
+    for arms, runs in (2, 8), (2, 1000), (2, 10_000), (8, 1000), (32, 8), (32, 1000), (32, 10_000):
+        yield race("thompson", means(arms), runs, 5)
+    for agent in "thompson", "gaussian", "ucb", "kl-ucb", "epsilon-greedy", "exp3":
+        for arms, runs in [(8, 1), (10_000, 1), *[(8, 1000)] * (agent != "thompson")]:
+            yield race(agent, means(arms), runs)
+    for agent in "thompson", "ucb":
+        yield race(agent, means(4, 1000), 1000)
     casino, aware = woulda.Problem.load("greedy-casino"), {"name": "thompson", "intent": True}
     peer = {"causalrl": scaled(lambda: causalrl_casino(10), 100)}
     yield Job("thompson with intent, greedy casino, 1,000 x 1,000", experiment(casino, aware, 1000), peer, 200)
-    problem = bandit(means[:8])
-    for agent in ("random", "natural", "epsilon-greedy", "ucb", "exp3", "successive-rejects"):
+    causal = experiment(casino, "causal-thompson", 1000, logs={"observational": 200})
+    yield Job("causal-thompson with logs, greedy casino, 1,000 x 1,000", causal, peer, 200)
+    problem = bandit(means(8))
+    for agent in "random", "natural", "successive-rejects", "auto":
         own = {"our thompson": experiment(problem, "thompson", 1000)}
         yield Job(f"{agent}, 8 arms, 1,000 x 1,000", experiment(problem, agent, 1000), own, 1)
-    peer = {"NumPy thompson": scaled(lambda: numpy_thompson(means[:8], 250), 4)}
-    yield Job("kl-ucb, 8 arms, 1,000 x 1,000", experiment(problem, "kl-ucb", 1000), peer, 1)
-    yield Job(
-        "thompson at length, 1,000 x 1,000,000 steps", experiment(casino, aware, 1000, 10**6), limit=60, repeats=0
-    )
+
+    forgetful = {"name": "thompson", "forgetting": 0.999}
+    yield Growth("thompson, runs from 1,000", lambda k: experiment(casino, aware, 1000 * k))
+    yield Growth("thompson, 1,000 runs, steps from 5,000", lambda k: experiment(casino, aware, 1000, 5000 * k))
+    for agent in "thompson", "auto":
+        yield Growth(f"{agent}, arms from 1,000", lambda k, a=agent: experiment(bandit(means(1000 * k)), a, 10))
+    for name, agent in ("forgetful thompson", forgetful), ("auto", "auto"):
+        yield Growth(
+            f"{name}, contexts and steps from 3,000",
+            lambda k, agent=agent: experiment(bandit(means(2, 3000 * k)), agent, 20, 3000 * k),
+        )

@@ -1,15 +1,17 @@
-"""Sequential problems: sepsis beside ICU-Sepsis, Q-learning beside NumPy, and the time to an exact optimum."""
+"""Sequential problems: sepsis beside ICU-Sepsis, tabular learners beside NumPy, and the time to an exact optimum."""
 
+import functools
 import subprocess
 import sys
 
 import gymnasium
 import icu_sepsis  # noqa: F401
 import numpy as np
-from harness import Job, Seconds, scaled
+from harness import Growth, Job, Seconds, scaled
 
 import woulda
 
+HORIZON = 10
 OPTIMUM = """
 import time, tracemalloc
 from woulda import Problem
@@ -66,6 +68,55 @@ def numpy_q_learning(constants, runs, steps, seed):
     assert 8 < q.reshape(-1, 2).max(axis=1).mean() < 8.3
 
 
+def random_mdp(states, seed):
+    """Each of four actions leads to one of three states. Returns the problem, its mean rewards and those states."""
+    rng = np.random.default_rng(seed)
+    pay, go = rng.random((states, 4)), rng.integers(states, size=(states, 4, 3))
+    scm = woulda.SCM(
+        constants={"pay": pay, "go": go},
+        values={"S": list(range(states)), "X": list(range(4))},
+        initial={"S": "0"},
+        equations={"X": "0", "Y": "bernoulli(pay[prev(S)][X])", "S": "go[prev(S)][X][categorical([0.4, 0.3, 0.3])]"},
+    )
+    return woulda.Problem(scm, action="X", reward="Y", observe="prev(S)", horizon=HORIZON), pay, go
+
+
+def numpy_planning(agent, pay, go, runs, steps):
+    """UCBVI or posterior sampling on dense counts, which plans at the same steps. It keeps no regret or curves."""
+    (states, arms), rng, rows, due = pay.shape, np.random.default_rng(0), np.arange(runs), 0
+    moves, (plays, paid) = np.zeros((runs, states * arms, states)), np.zeros((2, runs, states * arms))
+    for step in range(steps):
+        if step >= due:
+            due, values, plan = step + HORIZON * max(1, step // 20 // HORIZON), np.zeros((runs, states, 1)), []
+            reward, rate = paid / np.maximum(plays, 1), 0.5 * np.log(2 + step) / np.maximum(plays, 1e-9)
+            weights = moves.copy()
+            if agent == "posterior-sampling":
+                reward, seen = rng.beta(paid + 1, plays - paid + 1), moves > 0
+                weights[seen] = rng.standard_gamma(moves[seen])
+                weights[rows[:, None], np.arange(states * arms), rng.integers(states, size=plays.shape)] += 1
+            weights /= np.maximum(weights.sum(axis=2, keepdims=True), 1e-9)
+            for left in range(1, HORIZON + 1):
+                q = reward + (ahead := (weights @ values)[..., 0])
+                if agent == "ucbvi":
+                    noise = reward * (1 - reward) + (weights @ values**2)[..., 0] - ahead**2
+                    q = np.minimum(q + np.sqrt(noise.clip(0) * rate) + rate, left)
+                plan.insert(0, q.reshape(runs, states, arms))
+                values = functools.reduce(np.maximum, plan[0].T).T[..., None]
+        if step % HORIZON == 0:
+            state = np.zeros(runs, int)
+        luck = rng.random((2 + arms, runs))
+        action = (plan[step % HORIZON][rows, state] + 1e-12 * luck[2:].T).argmax(axis=1)
+        cell = state * arms + action
+        plays[rows, cell] += 1
+        paid[rows, cell] += luck[0] < pay[state, action]
+        state = go[state, action, (luck[1] >= 0.4).astype(int) + (luck[1] >= 0.7)]
+        moves[rows, cell, state] += 1
+
+
+def experiment(problem, agent, runs, steps, **options):
+    return lambda: woulda.run(problem, [agent], runs=runs, steps=steps, progress=False, **options)
+
+
 def fresh_optimum():
     """CPU time of a whole new process, imports included. Memory is checked in another, since tracing slows it."""
     outputs = [subprocess.check_output([sys.executable, "-c", OPTIMUM.format(traced=each)]) for each in (False, True)]
@@ -91,8 +142,24 @@ def jobs(seed):
     medical, learner = woulda.Problem.load("medical"), {"name": "q-learning", "intent": True}
     yield Job(
         "Q-learning on medical, 1,000 runs of 5,000 steps",
-        lambda: woulda.run(medical, [learner], runs=1000, steps=5000, seed=seed, jobs=1, progress=False),
+        experiment(medical, learner, 1000, 5000, seed=seed),
         {"NumPy across runs": lambda: numpy_q_learning(medical.scm.constants, 1000, 5000, seed)},
         target=3,
     )
     yield Job("sepsis's optimum, in a new process and under 500 MB", fresh_optimum, limit=2, repeats=0)
+    for states, runs in (10, 1), (10, 200), (300, 10):
+        problem, pay, go = random_mdp(states, seed)
+        for agent in "ucbvi", "posterior-sampling":
+            peer = {"NumPy across runs": functools.partial(numpy_planning, agent, pay, go, runs, 2000)}
+            name = f"{agent}, {states} states, {runs} x 2,000 steps"
+            yield Job(name, experiment(problem, agent, runs, 2000), peer, repeats=1)
+    for agent in "q-learning", "posterior-sampling":
+        yield Growth(
+            f"{agent}, states and steps from 500",
+            lambda k, agent=agent: experiment(random_mdp(500 * k, seed)[0], agent, 10, 5000 * k),
+        )
+    yield Growth("ucbvi, steps from 10,000", lambda k: experiment(medical, "ucbvi", 100, 10_000 * k))
+    yield Growth(
+        "causal-ucbvi, logged episodes from 500",
+        lambda k: experiment(medical, "causal-ucbvi", 4, 100, logs={"observational": 500 * k}),
+    )

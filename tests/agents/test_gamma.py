@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from woulda.agents.gamma import GammaPairs, draw_betas
+from woulda.agents.gamma import GammaPairs, draw_betas, draw_gammas
+from woulda.compiled import inplace_kernel
 
 KEY = np.int64(11)
 
@@ -17,6 +18,18 @@ def test_gamma_draws_follow_their_law_into_the_tails(shape):
     for tail in (chance < 2e-4, chance > 1 - 2e-4):
         assert 145 < tail.sum() < 255
     assert abs(np.corrcoef(pairs.draws)[0, 1]) < 0.006
+
+
+@inplace_kernel
+def draw_for_one_run(shapes, out):
+    draw_gammas(shapes, 0, KEY, 0, 0, out)
+
+
+@pytest.mark.parametrize("shape", [1.0, 2.0, 1000.0])
+def test_the_gamma_draws_of_one_run_follow_their_law(shape):
+    draws = np.empty(200_000)
+    draw_for_one_run(np.full(len(draws), shape), draws)
+    assert stats.kstest(draws, stats.gamma(shape).cdf).pvalue > 0.001
 
 
 @pytest.mark.parametrize(("wins", "losses"), [(1, 1), (1, 30), (0.5, 2), (4000, 6000)])

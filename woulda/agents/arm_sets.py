@@ -34,7 +34,12 @@ def considered_arms(briefing: Briefing, choice: str) -> Array:
     else:
         # An observation, or a cap on the size of a set, can make any minimal set the best.
         _require_reward(briefing, choice)
-        kept = {each for each in sets if each <= graph.cut(into=each).ancestors(briefing.reward)}
+        causes = graph.ancestors(briefing.reward)
+        kept = {
+            each
+            for each in sets
+            if each <= (graph.cut(into=each).ancestors(briefing.reward) if len(each) > 1 else causes)
+        }
     return np.flatnonzero(np.array([each in kept for each in sets])[set_of_arm.ravel()])
 
 

@@ -116,10 +116,13 @@ def draw_betas(pairs: GammaPairs, key: Any, clock: int, out: Array) -> None:
 
 
 @inline_kernel
-def one_gamma(shape: float, key: Any, run: int, clock: int, element: int) -> float:
-    """One Gamma draw, of a shape that is at least 1."""
-    draw, attempt = -1.0, 0
-    while draw < 0:
-        x, _, u, _ = normals_and_uniforms(key, run, clock, element, attempt)
-        draw, attempt = _full(shape, np.float64(x), np.float64(u)), attempt + 1
-    return draw
+def draw_gammas(shapes: Array, first: int, key: Any, run: int, clock: int, out: Array) -> None:
+    """Gamma draws of one run, whose elements count up from `first`. The shapes are at least 1."""
+    for at in range(len(out)):
+        x, _, u, _ = normals_and_uniforms(key, run, clock, first + at, 0)
+        out[at] = _quick(np.float32(shapes[at]), x, u)
+    for at in range(len(out)):
+        attempt = 0
+        while out[at] < 0:
+            x, _, u, _ = normals_and_uniforms(key, run, clock, first + at, attempt)
+            out[at], attempt = _full(shapes[at], np.float64(x), np.float64(u)), attempt + 1

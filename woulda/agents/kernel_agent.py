@@ -11,7 +11,7 @@ from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step, feedback_codes
-from woulda.scm_core.philox import uniform
+from woulda.scm_core.philox import philox, uniform
 
 TIE_BREAK = -1  # The element of a run's noise that `pick_best` uses. An agent's own elements count up from 0.
 ROW, ARM, RUN = range(3)  # of `Turn.lanes`
@@ -36,6 +36,7 @@ class Turn(NamedTuple):
     lanes: Array  # [ROW, lane] is its run's place in the batch, and [RUN, lane] that run's number
     top: Array  # scratch space
     ties: Array  # scratch space
+    words: Array  # [4, run]: the noise that `explore` has drawn for four steps
     key: Any  # With `run` and `clock`, the address of the agent's noise.
     run: Array
     clock: Array  # one item: how many steps came before this one
@@ -66,7 +67,7 @@ class KernelAgent:
         lanes = np.array([row, arm, dice.runs[row]], np.uint32)
         self.turn = Turn(
             *(context, t, action, np.zeros(runs), next_context, ended, feedback, scores, lanes, np.zeros(runs), ties),
-            *(dice.key, dice.runs, np.zeros(1, np.int64)),
+            *(np.zeros((4, runs), np.uint32), dice.key, dice.runs, np.zeros(1, np.int64)),
         )
 
     def prepare(self) -> int:
@@ -115,6 +116,18 @@ def spread(values: Array, turn: Turn) -> None:
 
 
 @inline_kernel
+def look_up(table: Array, first: Array, turn: Turn) -> None:
+    """Set each run's scores to a row of a table, which starts at `table.flat[first[run]]`."""
+    flat, scores, (arms, runs) = table.flat, turn.scores, turn.scores.shape
+    for run in range(runs if runs < FEW_RUNS else 0):
+        for arm in range(arms):
+            scores[arm, run] = flat[first[run] + arm]
+    for arm in range(0 if runs < FEW_RUNS else arms):
+        for run in range(runs):
+            scores[arm, run] = flat[first[run] + arm]
+
+
+@inline_kernel
 def pick_best(turn: Turn) -> None:
     """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
     scores, top, ties, action = turn.scores, turn.top, turn.ties, turn.action
@@ -142,6 +155,20 @@ def pick_best(turn: Turn) -> None:
                 chosen += 1
                 skip -= scores[np.uint32(chosen), run] == top[run]
             action[run] = chosen
+
+
+@inline_kernel
+def explore(turn: Turn, epsilon: float) -> None:
+    """With chance `epsilon`, replace each run's action by a uniform one. One block of noise serves four steps."""
+    clock, words, action, key, number = turn.clock[0], turn.words, turn.action, turn.key, turn.run
+    first, second, third, fourth = words[0], words[1], words[2], words[3]
+    for run in range(len(action) if clock % 4 == 0 or not words[0, 0] else 0):
+        first[run], second[run], third[run], fourth[run] = philox(key, number[run], clock // 4, 0, 0)
+    luck, arms = words[clock % 4], len(turn.scores)
+    scale = arms / epsilon / 2**32
+    for run in range(len(action)):
+        arm = (luck[run] + 0.5) * scale
+        action[run] = np.int32(arm) if arm < arms else action[run]
 
 
 @inplace_kernel

@@ -51,8 +51,8 @@ def _records(
         # Numbers that keep every logged episode in a drifting problem's first phase.
         number = np.arange(drawn) * (problem.played.period * problem.played.phases)
         log = rollout(problem, policy, np.repeat(runs, drawn), seed, stream=stream, episode=np.tile(number, len(runs)))
-        rows = np.arange(len(log.episode) if episodes else 0)
-        return Records(len(runs), log.episode[rows] // drawn, np.ones(len(rows)), take(log.steps, rows))
+        rows = slice(None if episodes else 0)
+        return Records(len(runs), log.episode[rows] // drawn, np.ones(len(log.episode))[rows], take(log.steps, rows))
     steps, chance = outcomes
     if expected or not episodes:
         counts = np.tile(episodes * chance, (len(runs), 1))

@@ -44,10 +44,12 @@ class Counts(NamedTuple):
         lows, highs = np.full(runs, low if bounded else np.inf), np.full(runs, high if bounded else -np.inf)
         for records in logs or (briefing.logs.as_played(briefing.intent) if briefing.logs else []):
             run, steps = records.run, records.steps
-            context = briefing.context(steps.obs, steps.action)
-            np.add.at(rounds, (run, context), records.weight)
+            place = run.astype(int) * briefing.contexts + briefing.context(steps.obs, steps.action)
+            np.add.at(rounds.ravel(), place, records.weight)
             for power in (PLAYS, TOTAL, SQUARES):
-                np.add.at(cells, (run, context, steps.action, power), records.weight * steps.reward**power)
+                np.add.at(
+                    cells.ravel()[power:], (place * arms + steps.action) * 3, records.weight * steps.reward**power
+                )
             np.minimum.at(lows, run, steps.reward)
             np.maximum.at(highs, run, steps.reward)
         present = cells[:, 0].T.copy().reshape(3, -1)

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, recall
-from woulda.agents.kernel_agent import Turn, pick_best, roll
+from woulda.agents.kernel_agent import Turn, explore, pick_best, roll
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
@@ -46,15 +46,6 @@ def exp3(briefing: Briefing, dice: Dice, gamma: Share | None = None, forgetting:
         counts, gamma, np.ones(counts.cells.shape[:3]), np.zeros(counts.rounds.shape), np.zeros(briefing.runs)
     )
     return CountingAgent(briefing, dice, state, _choose_by_weight, _reweigh)
-
-
-@inplace_kernel
-def explore(turn: Turn, epsilon: float) -> None:
-    """With chance `epsilon`, replace each run's action by a uniform one."""
-    arms, action = len(turn.scores), turn.action
-    for run in range(len(action)):
-        luck = roll(turn, run, 0)
-        action[run] = np.int32(min(luck / epsilon * arms, arms - 1)) if luck < epsilon else action[run]
 
 
 @inplace_kernel

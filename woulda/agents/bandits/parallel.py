@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, credit
-from woulda.agents.kernel_agent import ARM, ROW, Turn, pick_best
+from woulda.agents.kernel_agent import Turn, look_up, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
@@ -48,9 +48,11 @@ def _choose(state: _State, turn: Turn) -> None:
     if turn.clock[0] < state.watch:
         turn.action[:] = 0
         return
-    scores, row, arm = turn.scores.flat, turn.lanes[ROW], turn.lanes[ARM]
-    for lane in range(len(row)):
-        scores[lane] = state.owed[row[lane], np.uint32(turn.context[row[lane]]), arm[lane]] if arm[lane] else 0.5
+    _, contexts, arms = state.owed.shape
+    for run in range(len(turn.action)):
+        turn.action[run] = (run * contexts + turn.context[run]) * arms
+    look_up(state.owed, turn.action, turn)
+    turn.scores[0, :] = 0.5
     pick_best(turn)
 
 

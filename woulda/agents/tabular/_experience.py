@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, Counts, count
-from woulda.agents.gamma import normals_and_uniforms, one_gamma
+from woulda.agents.gamma import draw_gammas, normals_and_uniforms
 from woulda.agents.kernel_agent import Turn
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing, Records
+from woulda.scm_core.philox import ATANH, logarithm
 
 
 class Experience(NamedTuple):
@@ -25,6 +26,7 @@ class Experience(NamedTuple):
     weight: Array  # how often
     link: Array
     used: Array  # [run]: how many moves it has
+    values: Array  # [2, target]: scratch space for plans
     states: int
     intents: int
     horizon: int
@@ -34,8 +36,8 @@ class Experience(NamedTuple):
         """The experience of having played these logs. Their actions count as intents."""
         runs, cells, states = briefing.runs, briefing.contexts * len(briefing.arms), briefing.observations.count
         moves = (np.zeros((runs, cells), kind) for kind in (np.int32, float, np.int32))
-        sizes = states, briefing.intents, briefing.horizon or 0
-        known = cls._make([Counts.of(briefing, logs=logs), *moves, np.full(runs, cells), *sizes])
+        sizes = np.full(runs, cells), np.empty((2, states + 1)), states, briefing.intents, briefing.horizon or 0
+        known = cls._make([Counts.of(briefing, logs=logs), *moves, *sizes])
         for records in logs:
             steps = records.steps
             cell = briefing.context(steps.obs, steps.action).astype(int) * len(briefing.arms) + steps.action
@@ -60,7 +62,7 @@ class Experience(NamedTuple):
         """A model drawn from each run's posterior, as if it had been experienced."""
         counts = self.counts._replace(cells=np.ones_like(self.counts.cells), rounds=self.counts.rounds + 1)
         drawn = self._replace(counts=counts, weight=np.empty_like(self.weight))
-        _imagine(self, turn, counts.cells, drawn.weight)
+        _imagine(self, turn, counts.cells, drawn.weight, np.empty(counts.cells[0].size // 3))
         return drawn
 
 
@@ -102,20 +104,19 @@ def remember(known: Experience, turn: Turn) -> None:
 
 
 @inplace_kernel
-def _imagine(known: Experience, turn: Turn, cells: Array, weight: Array) -> None:
+def _imagine(known: Experience, turn: Turn, cells: Array, weight: Array, luck: Array) -> None:
     """Draw each cell's reward, as its TOTAL, and each move's weight. A cell's empty move stands for the prior."""
-    (runs, contexts, arms, _), key, clock = cells.shape, turn.key, turn.clock[0]
-    for run in range(runs):
-        (low, high), number = reward_range(known.counts, run), turn.run[run]
+    key, clock, first = turn.key, turn.clock[0], len(luck)
+    for run in range(len(cells)):
+        (low, high), number, used = reward_range(known.counts, run), turn.run[run], known.used[run]
         seen, drawn, target, own = known.counts.cells[run].flat, cells[run].flat, known.target[run], weight[run]
-        for cell in range(contexts * arms):
-            luck, _, novelty, place = normals_and_uniforms(key, number, clock, cell, 0)
+        for cell in range(first):
+            luck[cell], _, novelty, place = normals_and_uniforms(key, number, clock, cell, 0)
+            own[cell] = -logarithm(novelty + 2.0**-25, np.float64, ATANH)
+            target[cell] = np.int32(np.float64(place) * known.states)
+        for cell in range(first):
             plays = seen[3 * cell + PLAYS] + 1
             mean = (seen[3 * cell + TOTAL] + (low + high) / 2) / plays
             spread = math.sqrt(max(seen[3 * cell + SQUARES] + (low**2 + high**2) / 2 - plays * mean**2, 0.0))
-            drawn[3 * cell + TOTAL], own[cell] = mean + luck * spread / plays, novelty
-            target[cell] = np.float64(place) * known.states
-        for cell in range(contexts * arms):
-            own[cell] = -math.log(own[cell] + 2.0**-25)
-        for move in range(contexts * arms, known.used[run]):
-            own[move] = one_gamma(known.weight[run, move], key, number, clock, move)
+            drawn[3 * cell + TOTAL] = mean + luck[cell] * spread / plays
+        draw_gammas(known.weight[run, first:used], first, key, number, clock, own[first:used])

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS
-from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, ignore, pick_best
+from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
 from woulda.agents.protocol import Dice
 from woulda.agents.tabular._experience import Experience, remember
-from woulda.agents.tabular._values import Outlook, action_values
+from woulda.agents.tabular._values import Outlook, action_values, plan_runs
 from woulda.agents.tabular.stages import count_stages, planning_depth
 from woulda.arrays import Array
 from woulda.compiled import inplace_kernel
@@ -21,9 +21,12 @@ _LEAST_ROOM = 256  # moves, so that the kernels are seldom stopped to make more
 
 class _Plan(NamedTuple):
     known: Experience
+    sober: Outlook
     hoped: Array  # Q[stage, run, context, arm]
-    expected: Array
+    expected: Array  # the same, in the runs that have needed it since the plan was made
+    needed: Array  # [run]
     allowance: Array  # [run, context, arm]: for how many more plays a hope is followed
+    first: Array  # [run]: scratch space
 
 
 class Planner(KernelAgent):
@@ -49,47 +52,45 @@ class Planner(KernelAgent):
         ceiling = self.sober.ceiling if ceiling is None else ceiling
         self.hopeful = None if c is None else self.sober._replace(hopeful=True, c=float(c), ceiling=ceiling)
         known = Experience.of(briefing, logs or (briefing.logs.as_played(briefing.intent) if briefing.logs else []))
-        self.due, self._estimated = 0.0, (-1, np.empty((0, 0, 0, 0)))
-        unplanned = _Plan(known, self._estimated[1], self._estimated[1], np.empty((0, 0, 0)))
-        super().__init__(briefing, dice, unplanned, _choose, ignore if patience is None else _learn, self._guess)
+        shape, self.due, self._estimated = known.counts.cells.shape[:3], 0.0, (-1, np.empty(0))
+        hoped, expected = np.zeros((2, self.stages, *shape))
+        state = _Plan(
+            known, self.sober, hoped, expected, np.zeros(shape[0], bool), np.zeros(shape), np.zeros(shape[0], int)
+        )
+        super().__init__(briefing, dice, state, _choose, ignore if patience is None else _learn, self._guess)
 
     def prepare(self) -> int:
         """Plan if that is due, and make room for what the next steps will show."""
         clock, known = int(self.turn.clock[0]), self.state.known.with_room(_LEAST_ROOM)
+        self.state = plan = self.state._replace(known=known)
         if clock >= self.due:
-            hoped = expected = self._estimate()
-            if self.hopeful:
-                hoped = action_values(known, self.hopeful, self.stages)
-            elif self.patience is not None:
-                hoped = action_values(known.imagined(self.turn), self.sober, self.stages)
-            self.state = _Plan(known, hoped, expected, np.maximum(known.counts.cells[..., PLAYS], self.episode))
+            model = known if self.hopeful or self.patience is None else known.imagined(self.turn)
+            plan_runs(model, self.hopeful or self.sober, 0, len(plan.needed), plan.hoped)
+            np.maximum(known.counts.cells[..., PLAYS], self.episode, out=plan.allowance)
             wait = math.inf if self.patience is None else max(1, int(clock * self.patience) // self.episode)
-            self.due = clock + self.episode * wait
-        self.state = self.state._replace(known=known)
+            self.due, plan.needed[:] = clock + self.episode * wait, False
         return int(min(self.due - clock, known.room))
 
-    def _estimate(self) -> Array:
+    def _guess(self, context: Array, t: Array) -> Array:
         if self._estimated[0] != (clock := self.turn.clock[0]):
             self._estimated = clock, action_values(self.state.known, self.sober, self.stages)
-        return self._estimated[1]
-
-    def _guess(self, context: Array, t: Array) -> Array:
-        return np.asarray(self._estimate()[np.minimum(t, self.stages - 1), np.arange(len(self.turn.run)), context])
+        return np.asarray(self._estimated[1][np.minimum(t, self.stages - 1), np.arange(len(self.turn.run)), context])
 
 
 @inplace_kernel
 def _choose(plan: _Plan, turn: Turn) -> None:
-    scores, row, arm, last = turn.scores.flat, turn.lanes[ROW], turn.lanes[ARM], len(plan.hoped) - 1
-    for lane in range(len(row)):
-        scores[lane] = plan.hoped[min(turn.t[row[lane]], last), row[lane], turn.context[row[lane]], arm[lane]]
+    (stages, runs, contexts, arms), first, spent = plan.hoped.shape, plan.first, False
+    for run in range(runs):
+        first[run] = ((min(turn.t[run], stages - 1) * runs + run) * contexts + turn.context[run]) * arms
+    look_up(plan.hoped, first, turn)
     pick_best(turn)
-    spent = False
-    for run in range(len(turn.action)):
-        stage, context = min(turn.t[run], last), turn.context[run]
-        plan.allowance[run, context, turn.action[run]] -= 1
-        if plan.allowance[run, context, turn.action[run]] < 0:
-            for each in range(len(turn.scores)):
-                turn.scores[each, run], spent = plan.expected[stage, run, context, each], True
+    for run in range(runs):
+        plan.allowance[run, turn.context[run], turn.action[run]] -= 1
+        if plan.allowance[run, turn.context[run], turn.action[run]] < 0:
+            plan_runs(plan.known, plan.sober, run, run + (not plan.needed[run]), plan.expected)
+            plan.needed[run] = True
+            for arm in range(arms):
+                turn.scores[arm, run], spent = plan.expected.flat[first[run] + arm], True
     if spent:
         pick_best(turn)
 

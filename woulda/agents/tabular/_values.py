@@ -27,7 +27,7 @@ class Outlook(NamedTuple):
 def action_values(known: Experience, outlook: Outlook, stages: int) -> Array:
     """Q[stage, run, context, arm]. It is left at 0 in a context that never came up, where all arms are alike."""
     q = np.zeros((stages, *known.counts.cells.shape[:3]))
-    _plan(known, outlook, np.empty((2, known.states + 1)), q)
+    plan_runs(known, outlook, 0, q.shape[1], q)
     return q
 
 
@@ -44,10 +44,10 @@ def _look_ahead(known: Experience, run: int, cell: int, values: Array) -> tuple[
 
 
 @inplace_kernel
-def _plan(known: Experience, outlook: Outlook, scratch: Array, q: Array) -> None:
+def plan_runs(known: Experience, outlook: Outlook, first: int, last: int, q: Array) -> None:
     """Backward induction, with a Bernstein bonus if hopeful. Hope also counts every intent as seen once more."""
-    (stages, runs, _, arms), (depth, discount, hopeful, c, ceiling) = q.shape, outlook
-    for run in range(runs):
+    (stages, _, _, arms), (depth, discount, hopeful, c, ceiling), scratch = q.shape, outlook, known.values
+    for run in range(first, last):
         (low, high), cells, rounds = reward_range(known.counts, run), known.counts.cells[run], known.counts.rounds[run]
         caution, doubt, later = c * math.log(2 + rounds.sum()), 1.0 if hopeful else 1e-9, 0.0
         scratch[:] = 0

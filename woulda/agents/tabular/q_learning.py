@@ -5,13 +5,13 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from woulda.agents.bandits.exploring import Share, explore
-from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, pick_best
+from woulda.agents.bandits.exploring import Share
+from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.tabular.stages import count_stages
 from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
+from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 
 _UNDISCOUNTED_REACH = 20.0
@@ -20,6 +20,8 @@ _UNDISCOUNTED_REACH = 20.0
 class _Table(NamedTuple):
     q: Array  # [run, stage * contexts + context, arm]
     visits: Array
+    first: Array  # [run]: where its context starts in `q.flat`
+    following: Array  # and its next context
     stride: int  # from one stage to the next, or 0 where there is only one
     discount: float
     epsilon: float
@@ -27,7 +29,7 @@ class _Table(NamedTuple):
     reach: float
 
 
-@agent("q-learning")
+@agent("q-learning", batch=1024)
 def q_learning(
     briefing: Briefing,
     dice: Dice,
@@ -47,32 +49,44 @@ def q_learning(
     shape, stride = (briefing.runs, stages * briefing.contexts, len(briefing.arms)), briefing.contexts * (stages > 1)
     reach = briefing.horizon or (1 / (1 - discount) if discount < 1 else _UNDISCOUNTED_REACH)
     settings = map(float, (discount, epsilon, rate or 0, reach))
-    table = _Table(np.full(shape, float(initial)), np.zeros(shape), stride, *settings)
+    table = _Table(
+        np.full(shape, float(initial)), np.zeros(shape), *np.zeros((2, len(runs)), np.int32), stride, *settings
+    )
     return KernelAgent(briefing, dice, table, _choose, _learn, lambda context, t: table.q[runs, t * stride + context])
+
+
+@inline_kernel
+def _locate(table: _Table, t: Array, context: Array, ahead: int, out: Array) -> None:
+    _, size, arms = table.q.shape
+    for run in range(len(out)):
+        out[run] = (run * size + (t[run] + ahead) * table.stride + context[run]) * arms
 
 
 @inplace_kernel
 def _choose(table: _Table, turn: Turn) -> None:
-    scores, row, arm, place = turn.scores.flat, turn.lanes[ROW], turn.lanes[ARM], turn.ties
-    for run in range(len(place)):
-        place[run] = turn.t[run] * table.stride + turn.context[run]
-    for lane in range(len(row)):
-        scores[lane] = table.q[row[lane], np.uint32(place[row[lane]]), arm[lane]]
+    _locate(table, turn.t, turn.context, 0, table.first)
+    look_up(table.q, table.first, turn)
     pick_best(turn)
     explore(turn, table.epsilon)
 
 
 @inplace_kernel
 def _learn(table: _Table, turn: Turn) -> None:
-    q, visits = table.q, table.visits
-    for run in range(len(q)):
-        stage, target = turn.t[run] * table.stride, turn.reward[run]
-        if turn.ended[run] != 1:  # A time limit is not an ending, so it bootstraps too.
-            following = np.uint64(stage + table.stride + turn.next_context[run])
-            best = q[run, following, 0]
-            for arm in range(1, q.shape[2]):
-                best = max(best, q[run, following, arm])
-            target += table.discount * best
-        cell = run, np.uint64(stage + turn.context[run]), np.uint32(turn.action[run])
+    """Each part is a loop of its own, with few enough arrays to stay in the processor's registers."""
+    q, visits, ahead, ended, arms = table.q.flat, table.visits.flat, turn.top, turn.ended, table.q.shape[2]
+    first, following = table.first, table.following
+    _locate(table, turn.t, turn.context, 0, first)
+    _locate(table, turn.t, turn.next_context, 1, following)
+    for run in range(len(first)):
+        best = 0.0
+        if ended[run] != 1:  # A time limit is not an ending, so it bootstraps too.
+            place = following[run]
+            best = max(q[place], q[place + arms - 1])
+            for arm in range(1, arms - 1):
+                best = max(best, q[place + arm])
+        ahead[run] = best
+    for run in range(len(first)):
+        cell = first[run] + turn.action[run]
         visits[cell] += 1
-        q[cell] += (table.rate or (table.reach + 1) / (table.reach + visits[cell])) * (target - q[cell])
+        rate = table.rate or (table.reach + 1) / (table.reach + visits[cell])
+        q[cell] += rate * (turn.reward[run] + table.discount * ahead[run] - q[cell])

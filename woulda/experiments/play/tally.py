@@ -39,10 +39,11 @@ class Wiring(NamedTuple):
 @inplace_kernel
 def add_regret(totals: Array, gaps: Array, edges: Array, situation: Array, action: Array) -> None:
     """Count the regret of the actions about to be played."""
-    regret, edge, by_arm = totals[REGRET], totals[EDGE], edges.shape[1] > 1
+    regret, edge, arms, by_arm = totals[REGRET], totals[EDGE], gaps.shape[1], edges.shape[1] > 1
     for run in range(len(action) if len(edges) else 0):
-        regret[run] += gaps[np.uint32(situation[run]), np.uint32(action[run])]
-        edge[run] += edges[np.uint32(situation[run]), np.uint32(action[run] * by_arm)]
+        cell = situation[run] * arms + action[run]
+        regret[run] += gaps.flat[cell]
+        edge[run] += edges.flat[cell if by_arm else situation[run]]
 
 
 @inplace_kernel
