@@ -12,8 +12,7 @@ from woulda.errors import import_extra
 from woulda.experiments.runner.api import run
 from woulda.experiments.studies import Findings
 
-MULTIPLES = (2, 5)
-FRUGAL = {"name": "cf-gps", "episodes": 50, "draws": 5, "label": "cf-gps, 5 draws"}
+SEARCH_SHARES, PPO_MULTIPLES = (0.1, 0.2, 1), (1, 2, 5)  # of `steps`
 
 
 def tuned_ppo(steps: int) -> dict[str, Any]:
@@ -29,8 +28,8 @@ def tuned_ppo(steps: int) -> dict[str, Any]:
 
 
 def study(runs: int = 3, steps: int = 200_000, seed: int = 0, jobs: int | None = None) -> Findings:
-    """The solve rate of cf-gps after `steps`, or a fifth of them used five times; and of PPO after some multiples."""
-    races: list[tuple[Any, int]] = [(FRUGAL, max(steps // 5, 1)), ("cf-gps", steps)]
-    races += [(tuned_ppo(steps * multiple), steps * multiple) for multiple in MULTIPLES]
+    """The solve rate of cf-gps, with its defaults, after some shares of `steps`, and of PPO after some multiples."""
+    races: list[tuple[Any, int]] = [("cf-gps", max(round(steps * share), 1)) for share in SEARCH_SHARES]
+    races += [(tuned_ppo(steps * multiple), steps * multiple) for multiple in PPO_MULTIPLES]
     summary = pl.concat([run("po-sokoban", [agent], runs, length, seed, jobs).summary() for agent, length in races])
     return {"summary": summary.filter(metric="success_rate")}

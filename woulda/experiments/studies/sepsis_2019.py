@@ -4,6 +4,9 @@ Each data set logs a physician who sees everything. An MDP is counted from what 
 it, and that policy is valued on the same data. The counterfactuals take the counted MDP to be a Gumbel-max model, so
 they are as wrong as it is. Their use is `patients`: those of the first data set whose death the policy is said to
 avert or to cause.
+
+The authors' notebooks count an ending as a move to the living state that looks the same without glucose, and add one
+death or discharge for each distinct final state. The rows "as published" do so too.
 """
 
 from dataclasses import dataclass
@@ -39,24 +42,28 @@ PUBLISHED = {  # the mean and the 95% range over 100 data sets, from the authors
         "true": (-0.193, -0.405, 0.000),
     },
 }
+PUBLISHED["diabetes and glucose, as published"] = PUBLISHED["diabetes and glucose"]
 _OUTCOMES = np.array(["died", "still in care", "discharged"])
 
 
 def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
     """`runs` data sets, each of `steps` episodes."""
     rows, replays = [], list[Replay]()
-    for hidden, hide in zip(PUBLISHED, (["diabetes", "glucose"], []), strict=True):
-        problem = Problem.load("sepsis", hide=hide)
+    for hidden in PUBLISHED:
+        problem = Problem.load("sepsis", hide=[] if hidden == "nothing" else ["diabetes", "glucose"])
         for run in range(runs):
-            logged, held_out = (rollout(problem, "natural", range(steps), seed, episode=2 * run + k) for k in (0, 1))
-            counted = _Counted.of(problem, logged)
+            logged, held_out = (
+                rollout(problem, "natural", range(steps), seed, episode=2 * run + k, record=("glucose",))
+                for k in (0, 1)
+            )
+            counted = _Counted.of(problem, logged, as_published="published" in hidden)
             values = {
                 "observed": logged.returns(1).mean(),
                 "weighted importance sampling": counted.weighted(logged),
                 "the same, on held-out episodes": counted.weighted(held_out),
                 "model-based": counted.value(),
             }
-            if hide and run < REPLAYED:
+            if hidden == "diabetes and glucose" and run < REPLAYED:
                 found = counted.replayed(logged, seed + run)
                 replays, values["counterfactual"] = replays or [found], found.value
             values["true"] = problem.value(counted.policy)
@@ -75,25 +82,27 @@ class _Counted:
     state: Array  # of each observation
     start: Array
     transitions: Array
-    behaviour: Array  # `[obs, action]`
     policy: Array  # `[obs]`
 
     @classmethod
-    def of(cls, problem: Problem, logged: Episodes) -> "_Counted":
+    def of(cls, problem: Problem, logged: Episodes, as_published: bool) -> "_Counted":
         steps = logged.steps
-        seen = np.union1d(steps.obs, steps.next_obs[steps.reward == 0])
+        seen = np.union1d(steps.obs, steps.next_obs[(steps.reward == 0) | as_published])
         state = np.zeros(problem.observations.count, int)
         state[seen] = np.arange(len(seen))
         counts = np.zeros((len(seen) + 2, len(problem.arms), len(seen) + 2))
-        np.add.at(counts, (state[steps.obs], steps.action, _arrivals(state, logged)), 1)
+        arrivals, alike = _arrivals(state, logged), state[steps.next_obs]
+        np.add.at(counts, (state[steps.obs], steps.action, alike if as_published else arrivals), 1)
+        if as_published:
+            finals = np.unique(np.stack([alike, arrivals, logged.recorded["glucose"]])[:, steps.reward != 0], axis=1)
+            np.add.at(counts.swapaxes(1, 2), (finals[0], finals[1]), 1)
         tried = counts.sum(axis=2)
         counts[..., -2] += tried == 0
         transitions = counts / np.maximum(tried, 1)[..., None]
-        behaviour, policy = np.zeros((len(state), len(problem.arms))), np.zeros(len(state), int)
-        behaviour[seen] = (tried / np.maximum(tried.sum(axis=1, keepdims=True), 1))[:-2]
+        policy = np.zeros(len(state), int)
         policy[seen] = dynamic.solve(_mdp(transitions, 0.99)).round(9).argmax(axis=1)
         start = np.bincount(state[steps.obs[steps.t == 0]], minlength=len(counts))
-        return cls(problem, state, start / start.sum(), transitions, behaviour, policy)
+        return cls(problem, state, start / start.sum(), transitions, policy)
 
     @property
     def actions(self) -> Array:
@@ -103,9 +112,9 @@ class _Counted:
         return actions
 
     def weighted(self, episodes: Episodes) -> float:
-        obs, action = episodes.steps.obs, episodes.steps.action
-        chance = self.behaviour[obs, action]
-        ratios = np.where((self.policy[obs] == action) & (chance > 0), 1 / np.maximum(chance, 1e-12), 0)
+        """Weighted importance sampling, with the physician's chances counted from the same episodes."""
+        obs, agrees = episodes.steps.obs, self.policy[episodes.steps.obs] == episodes.steps.action
+        ratios = agrees * np.bincount(obs)[obs] / np.maximum(np.bincount(obs, agrees)[obs], 1)
         weights = np.multiply.reduceat(ratios, np.flatnonzero(episodes.steps.t == 0))
         return float(weights @ episodes.returns(1) / weights.sum()) if weights.any() else np.nan
 
@@ -163,10 +172,10 @@ def _summary(estimates: pl.DataFrame) -> pl.DataFrame:
 
 
 def _figure(estimates: pl.DataFrame) -> style.Figure:
-    figure, panels = style.panels(2, size=(4.8, 2.6))
+    figure, panels = style.panels(len(PUBLISHED), size=(4.8, 2.6))
     for axes, table in zip(panels, estimates.partition_by("hidden"), strict=True):
         parts = table.partition_by("estimate")[::-1]
         labels, values = [part["estimate"][0] for part in parts], [part["value"].drop_nulls() for part in parts]
         axes.boxplot(values, orientation="horizontal", tick_labels=labels, whis=(2.5, 97.5), showfliers=False)
-        axes.set(title=f"{table['hidden'][0]} hidden", xlabel="value over data sets", xlim=(-1.05, 1.05))
+        axes.set(title=f"hidden: {table['hidden'][0]}", xlabel="value over data sets", xlim=(-1.05, 1.05))
     return figure
