@@ -23,6 +23,19 @@ def test_linucb_is_finite_on_thin_data():
     assert agent.scores(np.array(x), None, 1.0).ravel() == pytest.approx([1.746204, 2.236068], abs=1e-6)
 
 
+def test_linucb_scores_as_ridge_regression_on_all_its_rows_would():
+    rng, zero = np.random.default_rng(0), np.zeros(1, int)
+    briefing = Briefing.of(Problem.load("contextual"), 1, 40)
+    agent = AgentSpec.parse({"name": "linucb", "ridge": 2}).build(briefing, Dice(np.int64(0), zero))
+    rows, arms, rewards = np.insert(rng.normal(size=(40, 3)), 0, 1, 1), rng.integers(4, size=40), rng.normal(size=40)
+    for row, arm, reward in zip(rows[:, None, 1:], arms[:, None], rewards[:, None], strict=True):
+        agent.update(Step(row, None, arm, reward, {}, row, None, zero + 1, zero, zero))
+    for arm, score in enumerate(agent.scores(rows[:1, 1:], None, 1.5)[0]):
+        own = rows[arms == arm]
+        lever = np.linalg.solve(own.T @ own + 2 * np.eye(4), rows[0])
+        assert score == pytest.approx(lever @ own.T @ rewards[arms == arm] + 1.5 * np.sqrt(lever @ rows[0]))
+
+
 @pytest.mark.parametrize("agent", ["linucb", "linear-thompson"])
 def test_linear_agents_learn_from_features_labels_intent_and_logs(agent):
     contextual = Problem.load("contextual")

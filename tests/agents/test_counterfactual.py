@@ -6,6 +6,7 @@ import pytest
 
 import woulda
 from woulda import SCM, Problem, WouldaError
+from woulda.agents.counterfactual import regret
 from woulda.agents.registry import AgentSpec
 from woulda.envs.simulator import Simulator
 from woulda.experiments.play import Setting, check, play
@@ -25,8 +26,8 @@ def test_regret_is_sublinear_with_either_source_and_far_less_with_replay(name, h
     problem = Problem.load(name, horizon=horizon)
     weighting = scores(problem, WEIGHTING, 1000 * horizon).curves["counterfactual_regret"].mean(axis=0)
     replaying = scores(problem, REPLAYING, 100 * horizon).curves["counterfactual_regret"].mean(axis=0)
-    for regret in (weighting, replaying):
-        assert regret[-1] < 10**0.85 * regret[9]
+    for curve in (weighting, replaying):
+        assert curve[-1] < 10**0.85 * curve[9]
     assert replaying[-1] < weighting[9] / 2
 
 
@@ -51,7 +52,8 @@ def test_regret_matching_finds_a_reward_that_only_a_detour_reaches():
 
 
 @pytest.mark.parametrize("agent", [REPLAYING, WEIGHTING])
-def test_a_run_is_the_same_alone_as_in_a_batch_where_episodes_end_apart(agent):
+def test_a_run_is_the_same_alone_as_in_a_batch_where_episodes_end_apart(agent, monkeypatch):
+    monkeypatch.setattr(regret, "_BATCH_STEPS", 100)
     problem = Problem.load("medical", horizon=4, terminal="Y")
     together, alone = (scores(problem, agent, 40, runs).curves["reward"] for runs in (range(6), range(4, 5)))
     assert np.array_equal(together[4], alone[0])
@@ -142,6 +144,7 @@ def test_a_replayed_scenario_is_not_the_real_luck():
         ("medical", "counterfactual-regret", "a horizon"),
         ("po-sokoban", "counterfactual-regret", "finite observations"),
         ("greedy-casino", {"name": "cf-gps", "model": False}, "a model"),
+        ("medical", {"name": "cf-gps", "episodes": 4096, "draws": 64}, "at most 100,000"),
         ("medical", {"name": "cf-gps", "observe": False}, "observations of its model"),
     ],
 )

@@ -62,7 +62,11 @@ def test_a_trained_policy_is_saved_loaded_and_evaluated(tmp_path):
 
 @pytest.mark.parametrize(
     ("agent", "message"),
-    [({"name": "ppo", "learning_rat": 1}, "Did you mean 'learning_rate'"), ("sac", "continuous actions")],
+    [
+        ({"name": "ppo", "learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ("sac", "continuous actions"),
+        ({"name": "ppo", "n_steps": 10**15}, "refuses its options"),
+    ],
 )
 def test_bad_options_are_refused(agent, message):
     with pytest.raises(WouldaError, match=message):

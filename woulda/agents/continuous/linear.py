@@ -9,6 +9,7 @@ from pydantic import Field
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
+from woulda.compiled import inline_kernel, kernel
 from woulda.envs.briefing import Briefing, Records
 from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text
@@ -57,19 +58,18 @@ class LinearAgent:
         width = intercept + seen.width + labels + arms * briefing.intent
         require(width, "something to observe, or intercept = true")
         require(arms * width**2 <= MAX_NUMBERS, f"arms times features squared of at most {MAX_NUMBERS:,}. Observe less")
-        gram = np.tile(ridge * np.eye(width), (briefing.runs, arms, 1, 1))
+        self.covariance = np.tile(np.eye(width) / ridge, (briefing.runs, arms, 1, 1))
         self.moments = np.zeros((briefing.runs, arms, width))
         if logs := briefing.logs:  # A natural action shows its intent. Experiments do not.
+            gram = self.covariance * ridge**2
             for records in [logs.observational, logs.experimental][: 2 - briefing.intent]:
                 self._read(records, gram)
-        self.covariance = np.linalg.inv(gram)
+            self.covariance = np.linalg.inv(gram)
 
     def scores(self, obs: Array, intent: Array | None, deviations: Array | float) -> Array:
         """Each arm's prediction plus some standard deviations, as `[run, arm]`."""
-        features = self._features(obs, intent)
-        lever = np.einsum("raij,rj->rai", self.covariance, features)
-        variance = np.maximum(np.einsum("rai,ri->ra", lever, features), 0)
-        return np.asarray(np.einsum("rai,rai->ra", lever, self.moments) + deviations * np.sqrt(variance))
+        mean, sd = _predict(self.covariance, self.moments, self._features(obs, intent))
+        return np.asarray(mean + deviations * sd)
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's action."""
@@ -80,13 +80,8 @@ class LinearAgent:
         return self.dice.best(self.scores(obs, intent, 0.0))
 
     def update(self, step: Step) -> None:
-        """Add one row to the played arm's regression, by Sherman and Morrison's formula."""
-        played, features = (np.arange(len(step.action)), step.action), self._features(step.obs, step.intent)
-        covariance = self.covariance[played]
-        lever = np.einsum("rij,rj->ri", covariance, features)
-        lever /= np.sqrt(1 + np.einsum("ri,ri->r", lever, features))[:, None]
-        self.covariance[played] = covariance - lever[:, :, None] * lever[:, None, :]
-        self.moments[played] += step.reward[:, None] * features
+        """Add one row to the played arm's regression."""
+        _add_rows(self.covariance, self.moments, self._features(step.obs, step.intent), step.action, step.reward)
 
     def _read(self, records: Records, gram: Array) -> None:
         steps = records.steps
@@ -104,4 +99,42 @@ class LinearAgent:
             columns.append(value[:, None] == seen.values[name] if is_text(value) else value.reshape(rows, -1))
         if intent is not None:
             columns.append(intent[:, None] == np.arange(len(self.briefing.arms)))
-        return np.concatenate(columns, axis=1, dtype=float)
+        return np.ascontiguousarray(np.concatenate(columns, axis=1, dtype=float))
+
+
+@inline_kernel
+def _leverage(covariance: Array, features: Array, lever: Array) -> float:
+    """Set `lever` to a symmetric matrix times the features, and return the variance of their prediction."""
+    for j in range(len(lever)):
+        lever[j] = 0
+    for i in range(len(lever)):
+        for j in range(len(lever)):
+            lever[j] += covariance[i, j] * features[i]
+    variance = 0.0
+    for j in range(len(lever)):
+        variance += lever[j] * features[j]
+    return max(variance, 0.0)
+
+
+@kernel
+def _predict(covariance: Array, moments: Array, features: Array) -> tuple[Array, Array]:
+    runs, arms, width = moments.shape
+    mean, sd, lever = np.zeros((runs, arms)), np.zeros((runs, arms)), np.zeros(width)
+    for run in range(runs):
+        for arm in range(arms):
+            sd[run, arm] = np.sqrt(_leverage(covariance[run, arm], features[run], lever))
+            for j in range(width):
+                mean[run, arm] += lever[j] * moments[run, arm, j]
+    return mean, sd
+
+
+@kernel
+def _add_rows(covariance: Array, moments: Array, features: Array, action: Array, reward: Array) -> None:
+    """Sherman and Morrison's formula."""
+    lever = np.zeros(features.shape[1])
+    for run, arm in enumerate(action):
+        share = 1 / (1 + _leverage(covariance[run, arm], features[run], lever))
+        for i in range(len(lever)):
+            moments[run, arm, i] += reward[run] * features[run, i]
+            for j in range(len(lever)):
+                covariance[run, arm, i, j] -= lever[i] * lever[j] * share

@@ -3,15 +3,17 @@
 import numpy as np
 
 from woulda.agents.counterfactual.granted import require_model
+from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.tabular.stages import count_stages
-from woulda.agents.yardsticks import Rule
+from woulda.arrays import Array
+from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 
 
 @agent("model-planning", intent=None, model=True)
-def model_planning(briefing: Briefing, dice: Dice) -> Rule:
+def model_planning(briefing: Briefing, dice: Dice) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
     from woulda.envs.truth import dynamic
     from woulda.envs.truth.tables import tables_of
@@ -27,4 +29,12 @@ def model_planning(briefing: Briefing, dice: Dice) -> Rule:
     for t in range(stages):
         rows = situations.codes["t"] == t if "t" in tables.states else slice(None)
         best[t, context[rows]] = q[t, rows].argmax(axis=1)
-    return Rule(lambda obs, intent, t: best[t % stages, briefing.context(obs, intent)])
+    arms = np.arange(len(briefing.arms))
+    return KernelAgent(briefing, dice, (best,), _follow, ignore, lambda at, t: best[t % stages, at, None] == arms)
+
+
+@inplace_kernel
+def _follow(state: tuple[Array], turn: Turn) -> None:
+    (best,) = state
+    for run in range(len(turn.action)):
+        turn.action[run] = best[min(turn.t[run], len(best) - 1), turn.context[run]]

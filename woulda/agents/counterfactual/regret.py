@@ -18,6 +18,7 @@ from woulda.envs.step import Step
 from woulda.scm_core.language.evaluator import cut_points
 
 MAX_REPLAYED_STEPS = 100_000  # for one episode
+_BATCH_STEPS = 2**20
 
 
 @agent("counterfactual-regret", intent=None, feedback=True, model=None)
@@ -56,8 +57,9 @@ class _Replaying:
         self.briefing, self.dice, self.regrets, self.diary = briefing, dice, regrets, Diary()
         self.runs, self.episodes = np.arange(briefing.runs), np.zeros(briefing.runs, np.int32)
         self.model, (_, horizon, _, arms) = require_model(briefing), self.regrets.shape
+        self.cost = horizon**2 * arms
         require(
-            horizon**2 * arms <= MAX_REPLAYED_STEPS,
+            self.cost <= MAX_REPLAYED_STEPS,
             f"a squared horizon times arms of at most {MAX_REPLAYED_STEPS:,}. Pass model = false, or use 'cf-gps'",
         )
 
@@ -72,13 +74,14 @@ class _Replaying:
         self.diary.write(step)
         if self.diary.ended:
             ended = np.array(self.diary.ended)
-            self._learn(ended, self.diary.read())
+            history = replace(History.of(self.model, self.diary.read()), names=self.episodes[ended])
+            for part in np.array_split(np.arange(len(ended)), 1 + len(ended) * self.cost // _BATCH_STEPS):
+                self._learn(ended[part], history if len(part) == len(ended) else history.take(part))
             self.episodes[ended] += 1
 
-    def _learn(self, runs: Array, steps: Step) -> None:
+    def _learn(self, runs: Array, history: History) -> None:
         _, horizon, _, arms = self.regrets.shape
         numbers, episodes, seed = self.dice.runs[runs], self.episodes[runs], int(self.dice.key)
-        history = replace(History.of(self.model, steps), names=episodes)
         luck = repeated(abduct(self.model, history, numbers, seed, episodes), horizon * arms)
         owner, fork, action = np.indices((len(runs), horizon, arms)).reshape(3, -1)
 

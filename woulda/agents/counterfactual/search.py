@@ -28,6 +28,7 @@ from woulda.scm_core.language.expression import previous
 Count = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 
+MAX_ROLLOUTS = 100_000  # in one round
 _NEGLIGIBLE = 0.02  # of a scenario's weight
 _SCENARIOS, _MOST_DRAWS = 10_000, 16  # The default number of draws gives about so many in a run.
 _ROUNDS = 50  # that the default number of episodes leaves room for
@@ -80,7 +81,9 @@ class Search:
         self.policy = self._learner(
             policy or ("table" if briefing.contexts and not briefing.features else "network"), hidden, rate
         )
-        self.draws = draws or min(max(round(_SCENARIOS * self.length / briefing.steps), 1), _MOST_DRAWS)
+        room = MAX_ROLLOUTS // (self.copies * rollouts)
+        self.draws = draws or max(min(round(_SCENARIOS * self.length / briefing.steps), _MOST_DRAWS, room), 1)
+        require(self.draws <= room, f"episodes times draws times rollouts of at most {MAX_ROLLOUTS:,}. Lower one")
         self.remembers = briefing.features is not None
         self.real_steps = self.model_steps = self._episodes = 0
         self._playing, self._judged = _Reading(self.policy, self.copies), _Reading(self.policy, self.copies)

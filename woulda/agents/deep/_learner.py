@@ -59,7 +59,7 @@ class DeepLearner:
                 self.model = kind(
                     **{"policy": "MlpPolicy", "device": "cpu", **settings}, env=self._env, seed=self._seed
                 )
-            except (AssertionError, TypeError, ValueError) as error:
+            except (AssertionError, MemoryError, TypeError, ValueError) as error:
                 raise WouldaError(f"Stable-Baselines3 refuses its options: {error}") from error
         if not settings.get("tensorboard_log"):  # The library's own logger would leave a folder behind, even if silent.
             self.model.set_logger(Logger(None, [HumanOutputFormat(sys.stdout)] if self.model.verbose else []))

@@ -21,13 +21,13 @@ from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
 from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Site, constant, previous, variable
+from woulda.scm_core.language.expression import Expr, Site, constant, previous, variable
 from woulda.scm_core.noise import AddressedNoise, Law
 from woulda.scm_core.queries.peeling import Peeling
 from woulda.scm_core.queries.posterior import invert
 from woulda.scm_core.system import System
 
-PARTICLES = (256, 8192, 262_144)
+PARTICLES = (256, 1024, 4096, 32_768, 262_144)
 MIN_EFFECTIVE = 16
 _BATCH_ROWS = 2**15  # particles in one step, which then fit the processor's cache
 _KEPT_ROWS = 2**22  # particles in all steps of a batch
@@ -85,7 +85,7 @@ def _plan(problem: Problem, links: Links) -> _Plan:
         peeling, readers = Peeling(system, {*known, *system.inputs}, evidence, finite), Counter[str]()
         for name in evidence:
             read = reach([name], lambda each: (p for p in equations[each].names if p in equations and p not in known))
-            readers.update({p.value.name for each in read for p in equations[each].walk() if p.op in DISTRIBUTIONS})
+            readers.update({site for each in read for site in equations[each].sites})
         solved = {site for *_, sites in peeling.solved for site in sites}
         exact = len(readers) == len(peeling.solved) and solved == set(readers)
         problem.derived[key] = _Plan(peeling, lists, [site for site in readers if readers[site] > 1] if exact else None)
