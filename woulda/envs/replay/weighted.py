@@ -183,7 +183,7 @@ class _Filling:
         if particles > 1:
             return _Weighed(values, draws, *_resampled(log_weight + of_lists, densities, draws))
         failed = ~np.isfinite(log_weight + of_lists)
-        for site in plan.shared or ():  # Where a shared draw was left unsolved, the other equations must weigh it.
+        for site in draws.priors.keys() & (plan.shared or ()):  # Left unsolved, such a draw must be weighed.
             failed |= (draws.drawn[site] == draws.priors[site]).reshape(len(failed), -1).all(axis=1)
         return _Weighed(values, draws, np.arange(len(failed))[:, None], failed)
 
