@@ -5,10 +5,27 @@ import gymnax
 import jax
 import numpy as np
 from causalrl import DTREnv, MABUCEnv
-from harness import Job, scaled
+from harness import Growth, Job, scaled
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import woulda
+from woulda import SCM, Problem
+
+POLES = (
+    "Half of a step is the kernel, a fifth of which draws the wind that the peer lacks. The rest is Gymnasium's "
+    "`info`, above all the `final_obs` objects, which the peer does not give."
+)
+PENDULUM = SCM(  # Gymnasium's, with its constants worked out
+    initial={"angle": "uniform(-3.14159, 3.14159)", "speed": "uniform(-1, 1)"},
+    equations={
+        "x": "cos(prev(angle))",
+        "y": "sin(prev(angle))",
+        "torque": "uniform(-2, 2)",
+        "speed": "clip(prev(speed) + 0.05 * (15 * y + 3 * torque), -8, 8)",
+        "angle": "prev(angle) + 0.05 * speed",
+        "gain": "-((prev(angle) + 3.14159) % 6.28318 - 3.14159) ** 2 - 0.1 * prev(speed) ** 2 - 0.001 * torque ** 2",
+    },
+)
 
 
 def single(env, actions):
@@ -68,12 +85,28 @@ def jobs(seed):
         peer,
     )
 
+    roles = {"action": "torque", "bounds": {"torque": [-2, 2]}, "reward": "gain", "observe": ["x", "y", "prev(speed)"]}
+    torques = list(rng.uniform(-2, 2, (2000, 1)).astype(np.float32))
+    yield Job(
+        "gymnasium.make, a pendulum with continuous actions, 2,000 steps",
+        single(gymnasium.make("woulda/Model-v0", path=Problem(PENDULUM, time_limit=200, **roles)), torques),
+        {"Gymnasium's Pendulum": single(gymnasium.make("Pendulum-v1"), torques)},
+    )
+    yield Job(
+        "gymnasium.make, po-sokoban, 2,000 steps",
+        single(gymnasium.make("woulda/PoSokoban-v0"), rng.integers(4, size=2000).tolist()),
+    )
+
     rows = rng.integers(2, size=(1000, 1024))
     casinos = gymnasium.make_vec("woulda/GreedyCasino-v0", 1024, intent=True)
     yield Job("make_vec, casino, 1,024 x 1,000 steps", batched(casinos, rows), {"gymnax": gymnax_bandit(rows)}, 3)
-    poles = batched(gymnasium.make_vec("woulda/WindyCartpole-v0", 1024), rows[:200])
-    peer = {"Gymnasium's vector CartPole": batched(gymnasium.make_vec("CartPole-v1", 1024), rows[:200])}
-    yield Job("make_vec, windy cart-pole, 1,024 x 200 steps", poles, peer)
+    for copies, why in ((1, ""), (1024, POLES)):
+        ours, peer = (
+            batched(gymnasium.make_vec(name, copies), rows[:200, :copies])
+            for name in ("woulda/WindyCartpole-v0", "CartPole-v1")
+        )
+        name = f"make_vec, windy cart-pole, {copies:,} x 200 steps"
+        yield Job(name, ours, {"Gymnasium's vector CartPole": peer}, repeats=5, why=why)
     peer = {"DummyVecEnv of causalrl": batched(DummyVecEnv([DTREnv] * 64), rows[:, :64])}
     yield Job(
         "sb3_env, treatment regime, 64 x 1,000 steps",
@@ -81,3 +114,23 @@ def jobs(seed):
         peer,
         10,
     )
+    yield Job("Problem.load, greedy casino", lambda: Problem.load("greedy-casino"))
+
+    def copies(factor):
+        actions = rng.integers(2, size=(100, 1024 * factor))
+        return batched(gymnasium.make_vec("woulda/WindyCartpole-v0", 1024 * factor), actions)
+
+    def played(build):
+        return lambda factor: lambda: single(gymnasium.make("woulda/Model-v0", path=build(factor)), [0, 1] * 50)()
+
+    def arms(factor):
+        scm = SCM(values={"X": list(range(1000 * factor))}, equations={"X": "0", "Y": "bernoulli(1 / (1 + X))"})
+        return Problem(scm, action="X", reward="Y")
+
+    def horizon(factor):
+        equations = {"X": "bernoulli(0.5)", "S": "prev(S) + X", "Y": "S - 0.1 * t"}
+        return Problem(SCM(initial={"S": "0"}, equations=equations), action="X", reward="Y", horizon=300 * factor)
+
+    yield Growth("make_vec, windy cart-pole, 10,240 copies", copies)
+    yield Growth("build and play 10,000 arms", played(arms))
+    yield Growth("build and play a horizon of 3,000", played(horizon))

@@ -1,4 +1,4 @@
-"""Rows of a finite and of a linear-Gaussian model, as a table, beside plain NumPy and causalrl."""
+"""Rows of a finite and of a linear-Gaussian model, as a table, beside plain NumPy, causalrl and pgmpy."""
 
 import numpy as np
 import torch
@@ -6,7 +6,9 @@ from bench_queries import NETWORKS
 from causalrl.scm.graph import CausalGraph
 from causalrl.scm.mechanisms import FunctionalMechanism, LinearGaussianMechanism
 from causalrl.scm.scm import StructuralCausalModel
-from harness import Job
+from harness import Growth, Job
+from pgmpy.factors.continuous import LinearGaussianCPD
+from pgmpy.models import LinearGaussianBayesianNetwork
 
 from woulda import SCM
 
@@ -61,8 +63,19 @@ def linear_job(seed, size=20):
     graph = CausalGraph([(parent, v) for v, row in weights.items() for parent in row], nodes=list(weights))
     mechanisms = {v: LinearGaussianMechanism(list(row), row) for v, row in weights.items()}
     peer = StructuralCausalModel(graph, mechanisms, {v: torch.distributions.Normal(0.0, 1.0) for v in weights})
-    peers = {"numpy": with_numpy, "causalrl (float32)": lambda: peer.see(ROWS, seed=seed)}
-    return Job(f"{ROWS:,} rows of {size} linear-Gaussian variables", lambda: scm.sample(ROWS, seed), peers, repeats=5)
+    network = LinearGaussianBayesianNetwork([(parent, v) for v, row in weights.items() for parent in row])
+    network.add_cpds(*(LinearGaussianCPD(v, [0, *row.values()], 1, list(row)) for v, row in weights.items()))
+    peers = {
+        "numpy": with_numpy,
+        "causalrl (float32)": lambda: peer.see(ROWS, seed=seed),
+        "pgmpy": lambda: network.simulate(ROWS, seed=seed),
+    }
+    why = (
+        "The peer works in single precision. Normal draws take 55% of our time, writing 16 MB of doubles 20%, and the "
+        "equations 20%."
+    )
+    name = f"{ROWS:,} rows of {size} linear-Gaussian variables"
+    return Job(name, lambda: scm.sample(ROWS, seed), peers, repeats=5, why=why)
 
 
 def jobs(seed):
@@ -72,3 +85,5 @@ def jobs(seed):
         yield finite_job("alarm", alarm, seed)
         yield finite_job("hepar2", SCM.load(NETWORKS / "hepar2.bif"), seed)
     yield linear_job(seed)
+    pair = SCM(equations={"X": "bernoulli(0.5)", "Y": "normal(X, 1)"})
+    yield Growth("sample 10,000,000 rows", lambda factor: lambda: pair.sample(1_000_000 * factor, seed))

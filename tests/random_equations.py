@@ -1,5 +1,6 @@
 """Hypothesis strategies for finite models that use every kind of draw."""
 
+import numpy as np
 from hypothesis import strategies as st
 
 _FORMS = [
@@ -57,24 +58,35 @@ _MIXED_FORMS = [
     "[{a}, {b}, 3][bernoulli(0.5) + ({a} > {b})]",
     "max(normal([{a}, {b}], 1) * [1, 2]) + F[1] + F[bernoulli(0.5)]",
     "[1, 2, 4][mood] * {a} + (mood == 'calm') + (mood > 'calm')",
+    "-{a} * 2 - 0.5 * -{b} - (3 - {a}) + -(2 * {b}) * {a}",
+    "max(normal({a}, 1, shape=[3000]) + {b}) - 3",
+    "max([0.5, 1.5][F > {a}]) + min(categorical([0.5, 0.5], shape=[2]))",
+]
+_FUNCTIONS = [
+    lambda V0, prev_S, t: np.sin(V0) + prev_S * t,
+    lambda F, mood: np.where(mood == "sad", F.sum(axis=1), 0.25),
+    lambda V0: (V0 > 0).astype(np.int8),
 ]
 
 
 @st.composite
 def mixed_problems(draw):
-    """The same, for models with continuous, labelled and array-valued variables, and any shape of action."""
+    """The same, for continuous, labelled and array-valued variables, Python equations, and any shape of action."""
 
     def equation(*parents):
         a, b = (draw(st.sampled_from(["prev(S)", "t", "F[0]", *parents])) for _ in range(2))
         return draw(st.sampled_from(_MIXED_FORMS)).format(a=a, b=b)
 
     equations = {"F": "normal(0, 1, shape=[2])", "mood": "'sad' if F[0] < -0.5 else ['calm', 'glad'][F[1] > 0]"}
-    equations |= {"V0": equation(), "V1": equation("V0")}
+    equations |= {"V0": equation(), "V1": draw(st.sampled_from([equation("V0"), *_FUNCTIONS]))}
     continuous = draw(st.booleans())
     equations["X"] = "tanh(V1)" if continuous else "categorical([0.2, 0.3, 0.5]) if V1 > 0.5 else 5"
     equations |= {"S": f"tanh({equation('X', 'V0')}) + normal(0, 0.1)", "Y": equation("X", "S", "V1")}
     equations["done"] = draw(st.sampled_from(["S > 0.95", "max(S - 0.95, 0)"]))
-    initial = draw(st.sampled_from([{"S": "0"}, {"S": "normal(0, 1)", "require": "S > 0"}]))
+    if draw(st.booleans()):
+        equations["X"] = (lambda V1: np.tanh(V1)) if continuous else lambda V1: np.where(V1 > 0.5, 2, -1)
+    starts = [{"S": "0"}, {"S": "normal(0, 1)", "require": "S > 0"}, {"U": "uniform(0, 1)", "S": lambda U: U**2}]
+    initial = draw(st.sampled_from(starts))
     roles = {"reward": "Y", "terminal": "done", "feedback": ["S", "X"], "bounds": {"X": [-1, 1]} if continuous else {}}
     roles["observe"] = draw(st.sampled_from([[], ["mood"], ["prev(S)", "mood", "F", "V0"]]))
     roles |= draw(st.sampled_from([{"action": "X"}, {"intervene": ["X"]}]))

@@ -23,13 +23,14 @@ _overloads: dict[object, Any] = {}
 def kernel(function: Function, **options: bool) -> Function:
     """Compile `function` on its first call, and cache the machine code on disk.
 
-    numba notices edits to a kernel's own file only. Here the cache folder is named after that file and the files of
-    every kernel that it imports, so import kernels by name, and keep their constants beside them. Division is
+    numba notices edits to a kernel's own file only. Here the cache folder is named after that file, this one and the
+    files of every kernel that it imports, so import kernels by name, and keep their constants beside them. Division is
     unchecked, which lets loops vectorise. With no writable cache folder the kernel is compiled in each process.
     """
     source = inspect.getfile(function)
     imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
-    digest = hashlib.sha256("".join([_file_digest(source), *sorted(imported)]).encode()).hexdigest()[:16]
+    parts = _file_digest(__file__), _file_digest(source), *sorted(imported)
+    digest = hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
     compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
     # numba would compile a kernel again for each constant that another kernel passes to it.
     resolve = compiled.get_call_template
@@ -93,7 +94,10 @@ def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
         result, given = signature.return_type, tuple(signature.args[1])
         function = builder.inttoptr(values[0], context.call_conv.get_function_type(result, given).as_pointer())
         passed = cgutils.unpack_tuple(builder, values[1])
-        return context.call_conv.call_function(builder, function, result, given, passed)[1]
+        status, value = context.call_conv.call_function(builder, function, result, given, passed)
+        with cgutils.if_unlikely(builder, status.is_error):
+            context.call_conv.return_status_propagate(builder, status)
+        return value
 
     return numba.int64(address, arguments), generate
 

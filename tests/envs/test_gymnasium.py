@@ -1,6 +1,7 @@
 """The conformance suite. A problem joins it by being in the catalogue."""
 
 import copy
+import pickle
 
 import gymnasium
 import numpy as np
@@ -96,11 +97,30 @@ def test_an_invalid_action_is_refused(action):
         env.step(action)
 
 
-def test_a_copy_of_an_environment_goes_on_by_itself():
-    env = gymnasium.make("woulda/Medical-v0")
+@pytest.mark.parametrize("name", ["Medical", "PoSokoban"])
+def test_a_copy_of_an_environment_goes_on_by_itself(name):
+    env = gymnasium.make(f"woulda/{name}-v0")
     env.reset(seed=0), env.step(0)
-    twin = copy.deepcopy(env)
-    assert [twin.step(1) for _ in range(9)] == [env.step(1) for _ in range(9)]
+    twins = [copy.deepcopy(env), pickle.loads(pickle.dumps(env))]
+    steps = [env.step(1) for _ in range(30)]
+    del env
+    for twin in twins:
+        np.testing.assert_equal([twin.step(1) for _ in range(30)], steps)
+
+
+@pytest.mark.parametrize("name", ["WindyCartpole", "Parallel", "CboToy"])
+def test_nothing_that_a_step_returns_changes_later(name):
+    envs = gymnasium.make_vec(f"woulda/{name}-v0", 3, max_episode_steps=2)
+    results = [envs.reset(seed=0), *(envs.step(envs.action_space.sample()) for _ in range(2))]
+    kept = pickle.dumps(results)
+    envs.step(envs.action_space.sample())
+    assert pickle.dumps(results) == kept
+
+
+@pytest.mark.parametrize(("name", "copies"), [("Medical", 0), ("Medical", 10**9), ("PoSokoban", 10**7)])
+def test_too_many_copies_are_refused(name, copies):
+    with pytest.raises(WouldaError, match="copies"):
+        gymnasium.make_vec(f"woulda/{name}-v0", copies)
 
 
 def test_an_ended_episode_is_drawn_as_it_ended():
@@ -109,3 +129,20 @@ def test_an_ended_episode_is_drawn_as_it_ended():
     env = gymnasium.make("woulda/Model-v0", path=problem, render_mode="ansi")
     frames = [(act(), env.render())[1] for act in (env.reset, lambda: env.step(0), lambda: env.step(0), env.reset)]
     assert frames == [f"prev(n) = {n}" for n in (0, 1, 2, 0)]
+
+
+def test_nothing_is_stepped_or_drawn_before_a_reset():
+    env = gymnasium.make("woulda/WindyGrid-v0", render_mode="ansi")
+    for early in (env.render, lambda: env.step(0)):
+        with pytest.raises(gymnasium.error.ResetNeeded):
+            early()
+
+
+@pytest.mark.parametrize("action", [[2.5], [np.nan], np.array([0.0, 0.0]), np.array(["0"]), None])
+def test_a_continuous_action_stays_within_its_bounds(action):
+    problem = Problem(SCM(equations={"X": "normal(5, 0.1)", "Y": "X"}), action="X", reward="Y", bounds={"X": [0, 2]})
+    env = gymnasium.make("woulda/Model-v0", path=problem)
+    assert env.reset(seed=0)[1]["natural_action"].tolist() == [2]
+    assert [env.step(each)[1] for each in (np.float32([0.5]), [1], 2 + 1e-7)] == [0.5, 1, 2]
+    with pytest.raises(WouldaError, match="Invalid action"):
+        env.step(action)

@@ -182,3 +182,8 @@ def test_a_model_with_evidence_is_refused():
 
 def test_a_briefed_graph_keeps_the_causes_of_a_reward_expression():
     assert Problem.load("cbo-toy", graph="X -> Y").graph.directed == {("X", "Y"), ("Y", "reward")}
+
+
+def test_a_catalogue_name_loads_as_a_model_too():
+    assert SCM.load("greedy-casino").query("E[Y | do(X=1)]").value == pytest.approx(0.3)
+    assert len(SCM.load("parallel", n=3).equations) == 4

@@ -1,15 +1,16 @@
 import numpy as np
 import pytest
+from evaluated_simulator import EvaluatedSimulator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_equations import mixed_problems, sequential_problems
 
+import woulda
 from woulda import SCM, Problem, WouldaError
 from woulda.envs.rollout import decide
 from woulda.envs.simulator import Scenario, simulate
 from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
-from woulda.envs.simulator.evaluated import EvaluatedSimulator
 
 ENGINES = pytest.mark.parametrize("engine", [CompiledSimulator, EvaluatedSimulator])
 PROBLEMS = sequential_problems().map(lambda parts: Problem(SCM(**parts[0]), **parts[1]))
@@ -166,3 +167,70 @@ def test_drifting_constants_change_on_schedule(engine):
     problem = Problem(scm, action="X", reward="Y", drift={"every": 2, "gain": [5, 6, 7]})
     simulator = engine(problem, np.arange(1), 0, Options())
     assert [simulator.step([0]).reward[0] for _ in range(7)] == [5, 5, 6, 6, 7, 7, 5]
+
+
+def faltering(error):
+    """A problem whose function fails once the clock has gone far."""
+
+    def reward(X, S):
+        if S.max() > 5:
+            raise error
+        return X + S
+
+    equations = {"X": "bernoulli(0.5)", "S": "prev(S) + uniform(0.9, 1)", "Y": reward}
+    return Problem(SCM(initial={"S": "0"}, equations=equations), action="X", reward="Y", horizon=20)
+
+
+@pytest.mark.parametrize(
+    ("error", "met", "message"),
+    [(KeyError("lost"), WouldaError, "equation of Y: the function raised KeyError"), (KeyboardInterrupt, None, None)],
+)
+def test_an_exception_in_a_python_equation_passes_through_the_kernels(error, met, message):
+    with pytest.raises(met or error, match=message):
+        woulda.train(faltering(error), "thompson", steps=50)
+    with pytest.raises(met or error, match=message):
+        history(simulate(faltering(error), range(3), 0))
+
+
+@pytest.mark.parametrize(
+    ("late", "message"),
+    [
+        (lambda S: S * np.nan, "the result is nan when S="),
+        (lambda S: np.stack([S, S], axis=1), "others are numbers of shape"),
+        (lambda S: np.full(len(S), "text"), "others are numbers of shape"),
+    ],
+)
+def test_a_python_equation_that_goes_wrong_later_is_named(late, message):
+    equations = {"X": "bernoulli(0.5)", "S": "prev(S) + uniform(1, 2)", "Y": lambda S: late(S) if S.min() > 3 else S}
+    problem = Problem(SCM(initial={"S": "0"}, equations=equations), action="X", reward="Y", horizon=9)
+    with pytest.raises(WouldaError, match=f"equation of Y: .*{message}"):
+        history(simulate(problem, range(3), 0))
+
+
+def test_arrays_and_labels_from_python_last_between_steps_in_their_own_types():
+    def grid(prev_grid, U):
+        assert prev_grid.dtype == np.int8
+        return np.roll(prev_grid, 1, axis=1) + (U > 0.5)[:, None, None]
+
+    equations = {"U": "uniform(0, 1)", "X": "bernoulli(0.5)", "grid": grid, "Y": "X + high"}
+    equations |= {"word": lambda U: np.where(U > 0.5, "high", "low"), "high": lambda prev_word: prev_word == "high"}
+    initial = {"draws": "normal(0, 3, shape=[70, 90])", "grid": lambda draws: draws.astype(np.int8), "word": "'none'"}
+    problem = Problem(SCM(initial=initial, equations=equations), action="X", reward="Y", time_limit=2)
+    options = Options(record=("grid", "prev(word)"))
+    fast, plain = (kind(problem, np.arange(40), 0, options) for kind in (CompiledSimulator, EvaluatedSimulator))
+    for _ in range(5):
+        assert fast.step([1] * 40).reward.tolist() == plain.step([1] * 40).reward.tolist()
+        assert all(np.array_equal(fast.recorded[name], plain.recorded[name]) for name in options.record)
+
+
+@pytest.mark.parametrize(
+    ("equations", "message"),
+    [
+        ({"S": "prev(S) + normal(0, 1, shape=[3])"}, "S is like 0 under .initial., but like"),
+        ({"S": "prev(S)", "U": "normal(0, 1)", "L": lambda U: np.where(U > 0, "a", "b")}, "labels are unknown"),
+    ],
+)
+def test_what_a_row_of_numbers_cannot_hold_is_refused(equations, message):
+    scm = SCM(initial={"S": "0"}, equations={"X": "bernoulli(0.5)", "Y": "X", **equations})
+    with pytest.raises(WouldaError, match=message):
+        Problem(scm, action="X", reward="Y", horizon=2, observe=list(equations)[-1])

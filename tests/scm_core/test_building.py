@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from random_equations import finite_equations
 
 from woulda import SCM, WouldaError
-from woulda.scm_core.sampling import RowNoise
+from woulda.scm_core.columns import RowNoise
 
 MODELS = finite_equations().map(lambda equations: SCM(equations=equations))
 SEEDS = st.integers(0, 2**64)

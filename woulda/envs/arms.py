@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -92,7 +93,8 @@ class Arms:
     def natural(self, intent: Array | None, rows: int) -> Array:
         """The continuous action that follows an intent, or with none, sets nothing."""
         assert self.bounds is not None
-        return np.tile(self.bounds[0], (rows, 1)) if intent is None else intent[:, None].clip(*self.bounds)
+        low, high = self.bounds[:1], self.bounds[1:]
+        return low.repeat(rows, axis=0) if intent is None else np.minimum(np.maximum(intent[:, None], low), high)
 
     def cost(self, actions: Array, costs: Mapping[str, float]) -> Array:
         """What each checked action costs: the sum over the targets that it sets, at 1 where `costs` is silent."""
@@ -110,16 +112,37 @@ class Arms:
         except ValueError:
             given = np.asarray(None)
         if self.bounds is None:
-            if given.shape == (runs,) and given.dtype.kind in "biu" and 0 <= given.min() <= given.max() < len(self):
+            whole = given.shape == (runs,) and given.dtype.kind in "biu"
+            if whole and 0 <= given.item(given.argmin()) <= given.item(given.argmax()) < len(self.table):
                 return given.astype(np.int32)
-            wanted = f"a whole number from 0 to {len(self) - 1}"
-            if given.shape == (runs,) and given.dtype.kind in "biu":
-                actions = given[(given < 0) | (given >= len(self))][0].item()
+        elif given.size == runs * self.bounds.shape[1] and given.dtype.kind in "biuf":
+            vectors = given.reshape(runs, -1).astype(float)
+            if runs == 1 and all(
+                low <= x <= high for x, (low, high) in zip(vectors[0].tolist(), self._limits, strict=True)
+            ):
+                return vectors  # For one row, Python is quicker than NumPy.
+            clipped = np.minimum(np.maximum(vectors, self.bounds[0]), self.bounds[1])
+            if np.count_nonzero(np.abs(clipped - vectors) <= self._slack) == given.size:
+                return np.asarray(clipped)
+        raise self.invalid(given if given.shape == (runs,) and given.dtype.kind in "biu" else actions, runs)
+
+    def invalid(self, actions: Any, runs: int) -> WouldaError:
+        """The error for actions that `check` refuses."""
+        if self.bounds is not None:
+            wanted = f"a vector from {self.bounds[0].tolist()} to {self.bounds[1].tolist()}"
         else:
-            low, high = self.bounds
-            if given.size == runs * len(low) and given.dtype.kind in "biuf":
-                vectors, slack = given.reshape(runs, -1), 1e-6 * np.abs(self.bounds).max(axis=0)  # for float32
-                if ((vectors >= low - slack) & (vectors <= high + slack)).all():
-                    return np.asarray(vectors.clip(low, high))
-            wanted = f"a vector from {low.tolist()} to {high.tolist()}"
-        raise WouldaError(f"Invalid action {actions!r:.60}. Give {wanted}{f' for each of {runs} runs' * (runs > 1)}.")
+            wanted = f"a whole number from 0 to {len(self) - 1}"
+            if isinstance(actions, np.ndarray) and actions.shape == (runs,) and actions.dtype.kind in "iu":
+                actions = actions[(actions < 0) | (actions >= len(self))].item(0)
+        return WouldaError(f"Invalid action {actions!r:.60}. Give {wanted}{f' for each of {runs} runs' * (runs > 1)}.")
+
+    @cached_property
+    def _limits(self) -> list[list[float]]:
+        assert self.bounds is not None
+        return list(self.bounds.T.tolist())
+
+    @cached_property
+    def _slack(self) -> Array:
+        """How far past its bounds rounding to single precision can take an action."""
+        assert self.bounds is not None
+        return np.asarray(1e-6 * np.abs(self.bounds).max(axis=0))

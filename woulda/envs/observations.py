@@ -36,7 +36,7 @@ class Observations:
         count = math.prod(len(self.values.get(name, ())) for name in self.shapes)
         return count if count <= MAX_INDEXED else 0
 
-    @property
+    @cached_property
     def width(self) -> int:
         """The length of the vector."""
         return sum(math.prod(shape) for shape in self.shapes.values())

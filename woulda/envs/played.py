@@ -13,6 +13,7 @@ from woulda.scm_core.binding import read_constant
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.language.expression import Expr, constant, lookup, previous, variable
+from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 from woulda.scm_core.system import PROBE_ROWS, System
 
@@ -65,10 +66,26 @@ class PlayedModel:
         self.system = System(equations | copies, declared | ranges)
         self.network = Network(self.system, inputs, self.probe)
         self.start = System(scm.start.equations | copies, {**scm.start.declared, **ranges})
-        self.start_network = Network(self.start, {}, self.start.probe({}, lenient=True))
+        self.start_probe = self.start.probe({}, lenient=True)
+        self.start_network = Network(self.start, {}, self.start_probe)
         self.after = self.system.descendants([ARM])
+        _require_numbers(scm, roles, self.probe, self.network.values)
         if not scm.sequential:
             refuse_reachable_faults(self.network)
+
+
+def _require_numbers(scm: SCM, roles: Roles, probe: Mapping[str, Array], values: Mapping[str, Array]) -> None:
+    """Refuse a variable that a fixed row of numbers cannot carry to the next step, or show to an agent."""
+    for name in scm.carried:
+        first, later = probe[previous(name)][0], probe[name][0]
+        if first.shape != later.shape or is_text(first) != is_text(later):
+            raise WouldaError(
+                f"{name} is like {first.tolist()!r:.40} under [initial], but like {later.tolist()!r:.40} later. "
+                "Give both one shape and kind."
+            )
+    for name in roles.observe:
+        if is_text(probe[name]) and name not in values:
+            raise WouldaError(f"{name} is observed, but its labels are unknown. List them under [values].")
 
 
 def _arms(roles: Roles, values: Mapping[str, Array], probe: Mapping[str, Array]) -> Arms:

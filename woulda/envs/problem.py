@@ -98,8 +98,10 @@ class Problem:
         self._rebuild: tuple[Callable[..., Problem], dict[str, Any]] | None = None
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], /, **parameters: Any) -> Problem:
+    def load(cls, source: Problem | str | os.PathLike[str], /, **parameters: Any) -> Problem:
         """A problem from a model file, or from the catalogue by name. Keywords replace its constants or roles."""
+        if isinstance(source, Problem):
+            return source.with_parameters(**parameters) if parameters else source
         path = model_file(source)
         if path.suffix == ".py":
             return _built(catalogue.builder(path), parameters)
@@ -153,7 +155,14 @@ class Problem:
         return tables_of(self)
 
     def value(self, policy: Any) -> float:
-        """The exact value of a policy on a finite problem. `woulda.envs.truth.sequential.value` lists its forms."""
+        """The exact expected discounted return of a policy on a finite problem.
+
+        A policy is `"natural"`, `"uniform"`, one action, an array of actions `[obs]` or of probabilities
+        `[obs, action]`, or a function of arrays `(obs, intent, t)` that gives either.
+
+        >>> round(Problem.load("inventory").value(lambda obs, intent, t: 1 - intent), 6)
+        9.0
+        """
         from woulda.envs.truth.sequential import value
 
         return value(self, policy)
@@ -185,6 +194,10 @@ class Problem:
     def fingerprint(self) -> str:
         """A hash that changes when the model, its roles or its hooks do."""
         return fingerprint([self.scm, self.roles.model_dump(exclude_defaults=True), self.hooks])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Problem:
+        """It never changes, and Gymnasium copies an environment's keywords several times."""
+        return self
 
     def _repr_html_(self) -> str:
         from woulda.envs.html import problem_html

@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
+from woulda.scm_core import named_models
 from woulda.scm_core.binding import bind, check_name, read_constant, read_values
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
@@ -89,9 +90,14 @@ class SCM:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], /, **constants: Any) -> SCM:
-        """Read a `.toml` or `.bif` file, or a textbook model by name. Keywords replace its constants or `coupling`."""
+        """Read a `.toml` or `.bif` file, or a textbook or catalogue model by name.
+
+        Keywords replace its constants or `coupling`.
+        """
         from woulda.scm_core.files.reading import read_model
 
+        if isinstance(path, str) and path in named_models:
+            return cast(SCM, named_models[path](**constants))
         return read_model(path, constants)[0]
 
     @classmethod

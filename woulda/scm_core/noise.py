@@ -33,13 +33,15 @@ class Noise(Protocol):
 class AddressedNoise:
     """The noise of a batch of rows, whose `address` holds their run, episode and step as three int32 arrays.
 
-    `given[site][row, step]` takes the place of a draw, except where it is NaN or `step` is past its end.
+    `given[site][row, step]` takes the place of a draw, except where it is NaN or `step` is past its end. `owners` gives
+    each row's place there, if it is not its own.
     """
 
     seed: int
     stream: str
     address: Array
     given: Mapping[str, Array] = field(default_factory=dict)
+    owners: Array | None = None
 
     def __call__(self, site: str, law: Law, shape: tuple[int, ...]) -> Array:
         from woulda.scm_core import philox  # Exact queries never draw, and start sooner without numba.
@@ -50,7 +52,7 @@ class AddressedNoise:
         draws = draws.T.reshape(len(run), *shape)
         if site in self.given:
             rows = np.flatnonzero(step < self.given[site].shape[1])
-            given = self.given[site][rows, step[rows]]
+            given = self.given[site][rows if self.owners is None else self.owners[rows], step[rows]]
             draws[rows] = np.where(np.isnan(given), draws[rows], given)
         return draws
 

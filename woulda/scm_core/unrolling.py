@@ -1,11 +1,10 @@
 """A sequential model written out step by step, as an ordinary one."""
 
-import numbers
 from typing import Any
 
 import numpy as np
 
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, whole
 from woulda.scm_core.binding import MAX_VARIABLES
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import is_text
@@ -17,14 +16,12 @@ FIRST = "init"
 
 def unroll(scm: SCM, steps: int) -> SCM:
     """The model whose variable `V_k` is V at `t = k`. Those of `initial` end in `_init`, and `require` is evidence."""
-    most = (MAX_VARIABLES - len(scm.initial)) // len(scm.system.equations)
-    if not isinstance(steps, numbers.Integral) or not 0 < steps <= most:
-        raise WouldaError(f"The number of steps must be a whole number from 1 to {most:,}, not {steps!r}.")
+    steps = whole("The number of steps", steps, (MAX_VARIABLES - len(scm.initial)) // len(scm.system.equations))
     if scm.evidence:
         raise WouldaError(f"{scm.name!r} holds evidence. Unroll the model first, and then call abduct.")
     names = {name: f"{name}_{FIRST}" for name in scm.initial}
     equations = {names[name]: renamed(source, names) for name, source in scm.initial.items()}
-    noise, listed = {}, _listed_values(scm, steps)
+    noise, listed = dict[str, Any](), _listed_values(scm, steps)
     hidden = [names[name] for name in scm.initial if name not in scm.observed]
     values = {names[name]: listed[name] for name in scm.initial if name in listed}
     for step in range(steps):

@@ -8,16 +8,13 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.base import Options, Scenario, Simulator
-from woulda.envs.simulator.compiled import CompiledSimulator, assemble
-from woulda.envs.simulator.evaluated import EvaluatedSimulator
+from woulda.envs.simulator.compiled import CompiledSimulator
 
 __all__ = ["Scenario", "Simulator", "simulate"]
 
 
 def simulate(problem: Problem, runs: Sequence[int] | Array, seed: int, **options: Any) -> Simulator:
     """A simulator of the runs with these numbers, ready for their first action. `Options` lists the keywords.
-
-    It runs as a kernel unless an equation needs Python or large arrays, and then on the evaluator, with the same draws.
 
     >>> casino = simulate(Problem.load("inevitable-regret"), range(4), seed=0, intent=True)
     >>> casino.step(1 - casino.intent).reward.tolist()
@@ -26,5 +23,4 @@ def simulate(problem: Problem, runs: Sequence[int] | Array, seed: int, **options
     chosen = Options(**options)
     if problem.simulator:
         return problem.simulator(np.asarray(runs), seed, chosen)
-    kind = CompiledSimulator if assemble(problem, chosen) else EvaluatedSimulator
-    return kind(problem, np.asarray(runs), seed, chosen)
+    return CompiledSimulator(problem, np.asarray(runs), seed, chosen)

@@ -8,9 +8,11 @@ from woulda.arrays import Array
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import episodes as slot
-from woulda.envs.simulator.base import Options, layout_of, stages_of
+from woulda.envs.simulator.base import Options
 from woulda.scm_core.kernels.assembler import Assembler
-from woulda.scm_core.kernels.calculator import Calculator, NoKernelError
+from woulda.scm_core.kernels.calculator import Calculator
+from woulda.scm_core.kernels.frame import Place
+from woulda.scm_core.kernels.registers import Registers
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import is_text
 
@@ -20,90 +22,109 @@ _SLOTS = {
 }  # fmt: skip
 
 
+def assemble(problem: Problem, options: Options) -> "Assembly":
+    """A problem's program, made once."""
+    key = ("program", options.feedback, options.record, options.situation)
+    assembly: Assembly = problem.derived.get(key) or problem.derived.setdefault(key, Assembly(problem, options))
+    return assembly
+
+
 class Assembly:
-    """Where everything is kept, and the program. Making one raises `NoKernelError` if only the evaluator will do.
+    """Where everything is kept, and the program.
 
     The slots go on with the finite `prev(V)`, then copies of the finite feedback and record. The registers start with
-    the other `prev(V)`, then `seen` (a vector observation, and a continuous intent), `last_seen` and `action`.
+    the other `prev(V)`, then `width` from `seen` on (a vector observation, and a continuous intent), and as many for
+    what was seen last.
     """
 
     def __init__(self, problem: Problem, options: Options) -> None:
-        played = problem.played
+        played, probe = problem.played, problem.played.probe
         self._problem, self._values = problem, played.network.values
         shown = problem.feedback if options.feedback else ()
-        finite = [[name for name in names if name in self._values] for names in (shown, options.record)]
-        carried = [previous(name) for name in problem.scm.carried]
-        own = [*(name for name in carried if name in self._values)]
-        self.feedback_slots = slice(slot.FIRST_CARRIED + len(own), slot.FIRST_CARRIED + len(own) + len(finite[0]))
-        self.record_slots = slice(self.feedback_slots.stop, self.feedback_slots.stop + len(finite[1]))
-        own += [f"@copy {place}" for place in range(len(finite[0]) + len(finite[1]))]
-        slots = _SLOTS | {name: at for at, name in enumerate(own, slot.FIRST_CARRIED)}
+        finite = [name for name in dict.fromkeys([*shown, *options.record]) if name in self._values]
+        carried = {previous(name): name for name in problem.scm.carried}
+        own = [name for name in carried if name in self._values]
+        first_copy = slot.FIRST_CARRIED + len(own)
+        self.feedback_slots = slice(first_copy, first_copy + sum(name in self._values for name in shown))
+        slots = _SLOTS | {name: at for at, name in enumerate(own + [f"@copy {n}" for n in finite], slot.FIRST_CARRIED)}
         slots |= {} if "t" in played.system.equations else {"t": slot.CLOCK}
         slots |= {played.intent: slot.INTENT} if played.intent and len(problem.arms) else {}
-        self.assembler = Assembler(slots, self.record_slots.stop)
-        self.calculator = calculator = Calculator(self.assembler)
+        self.assembler = Assembler(slots, first_copy + len(finite))
+        self.registers = registers = Registers(self.assembler)
+        self.calculator = Calculator(registers)
 
-        def reserve(name: str) -> Array:
-            if is_text(played.probe[name]):
-                raise NoKernelError
-            return calculator.reserve(played.probe[name].shape[1:])
-
-        self._carried = {name: reserve(name) for name in carried if name not in self._values}
-        carried_registers = calculator.size
+        self._carried = {
+            name: registers.place(np.concatenate([probe[name], probe[now]]))
+            for name, now in carried.items()
+            if name not in self._values
+        }
+        carried_registers = registers.size
         self._vector = () if problem.observations.count else problem.roles.observe
         self._vector += (played.intent,) if played.intent and not len(problem.arms) else ()
-        width = (sum(math.prod(played.probe[name].shape[1:]) for name in self._vector),)
-        self.seen, self.last_seen = calculator.reserve(width), calculator.reserve(width)
-        inputs = self._carried | {name: reserve(name) for name in (ARM, "t") if name not in self._values}
-        self.action = inputs.get(ARM)
-        self.copies = {name: reserve(name) for name in (*shown, *options.record) if name not in self._values}
+        width = sum(math.prod(probe[name].shape[1:]) for name in self._vector)
+        self.seen, self.width = carried_registers, width
+        registers.reserve((2 * width,))
+        inputs = self._carried | {name: registers.place(probe[name]) for name in (ARM, "t") if name not in self._values}
+        self.copies = {  # as they were in the step just played
+            name: Place(slots[f"@copy {name}"], self._values[name])
+            if name in self._values
+            else registers.place(probe[name])
+            for name in dict.fromkeys([*shown, *options.record])
+        }
 
         before, after = stages_of(problem, options)
-        calculator.use(played.system, played.network, played.probe, inputs)
+        self.calculator.use(played.system, played.network, probe, inputs)
+        self.places = self.calculator.places
         self._before(before, options)
         starts = [self.assembler.end_stage()]
-        self._after(after, [*finite[0], *finite[1]])
+        self._after(after)
         starts.append(self.assembler.end_stage())
-        self.registers = calculator.registers
         self._start()
-        self.sizes = *starts, len(carried) - len(self._carried), carried_registers, width[0]
+        registers.finish()
+        self._sizes = *starts, len(own), carried_registers, width
 
-    def layout(self, options: Options) -> slot.Layout:
-        """The sizes that the kernels need."""
-        return layout_of(self._problem, options, self.sizes)
+    def layout(self, options: Options, execute: int = 0) -> slot.Layout:
+        """The sizes that the kernels need, and the address of `execute`."""
+        problem, played = self._problem, self._problem.played
+        limit = min((limit for limit in (problem.time_limit, options.time_limit) if limit), default=0)
+        ends = problem.horizon or 0, limit
+        return slot.Layout._make(
+            [execute, *self._sizes, max(len(problem.arms), 1), *ends, played.period, played.phases]
+        )
 
     def _before(self, names: list[str], options: Options) -> None:
         system = self._problem.played.system
-        timed = "t" in (*system.inputs, *options.record, *self._problem.feedback, *self._vector)
+        timed = "t" in (*system.inputs, *self.copies, *self._vector)
         if timed and "t" not in self._values and "t" not in system.equations:
-            self.calculator.use_slot("@clock", "t")
+            self.registers.copy(self.registers.load(slot.CLOCK), self.places["t"].first, "t")
         self.calculator.compute(names)
         self._show("@obs", self.seen)
         if options.situation:
             self._index(options.situation, "@situation")
 
-    def _after(self, names: list[str], copied: list[str]) -> None:
+    def _after(self, names: list[str]) -> None:
         problem, calculator = self._problem, self.calculator
         reward = problem.roles.reward
         calculator.compute(names)
         if reward in self._values:
             self.assembler.pay(reward, self._values[reward])
         else:
-            calculator.pay(reward)
+            self.registers.pay(calculator.read(reward))
         self._flag(problem.roles.terminal, self._values, "@ended", 0)
-        for place, name in enumerate(copied):
-            self._index((name,), f"@copy {place}")
-        for name, registers in self.copies.items():
-            calculator.copy(calculator.read(name), registers, name)
+        for name, place in self.copies.items():
+            if name in self._values:
+                self._index((name,), f"@copy {name}")
+            else:
+                self.registers.copy(calculator.read(name), place.first, name)
         self._carry()
-        self._show("@last obs", self.last_seen)
+        self._show("@last obs", self.seen + self.width)
         if problem.played.intent in self._values:
             self._index((problem.played.intent,), "@last intent")
 
     def _start(self) -> None:
         played = self._problem.played
         required = "require" if "require" in played.start.equations else None
-        self.calculator.use(played.start, played.start_network, played.start.probe({}, lenient=True), {})
+        self.calculator.use(played.start, played.start_network, played.start_probe, {})
         self.calculator.compute(played.start.ancestors([*map(following, self._problem.scm.carried), "require"]))
         self._flag(required, played.start_network.values, "@allowed", 1)
         self._carry()
@@ -111,21 +132,24 @@ class Assembly:
 
     def _carry(self) -> None:
         for name in self._problem.scm.carried:
-            if previous(name) in self._carried:
-                self.calculator.copy(self.calculator.read(following(name)), self._carried[previous(name)], name)
+            if place := self._carried.get(previous(name)):
+                self.registers.copy(self.calculator.read(following(name)), place.first, name)
             else:
                 self.assembler.index({following(name): 0}, previous(name))
+        self.registers.forget()
 
-    def _show(self, index: str, vector: Array) -> None:
-        observed = self._problem.roles.observe
+    def _show(self, index: str, first: int) -> None:
+        observed, probe = self._problem.roles.observe, self._problem.played.probe
         if observed and self._problem.observations.count:
             self._index(observed, index)
         parts = [
-            self.calculator.load(name) if is_text(self._problem.played.probe[name]) else self.calculator.read(name)
+            self.registers.load(self.places[name].first) if is_text(probe[name]) else self.calculator.read(name)
             for name in self._vector
         ]
+        if (arms := self._problem.arms).bounds is not None and not arms.optional:  # The intent becomes an action.
+            parts[-1] = self.calculator.combine("clip", [parts[-1], *self.registers.constant(arms.bounds)])
         if parts:
-            self.calculator.copy(np.concatenate([part.ravel() for part in parts]), vector, self._vector[0])
+            self.registers.copy(np.concatenate([part.ravel() for part in parts]), first, self._vector[0])
 
     def _flag(self, name: str | None, values: dict[str, Array], out: str, default: int) -> None:
         """Set a slot to whether a variable is true."""
@@ -134,7 +158,18 @@ class Assembly:
         elif name in values:
             self.assembler.translate({name: len(values[name])}, (values[name] != 0).astype(int), out)
         else:
-            self.calculator.store(self.calculator.is_true(name), out)
+            self.registers.store(
+                self.calculator.combine("!=", [self.calculator.read(name), self.registers.constant(0)]), out
+            )
 
     def _index(self, names: tuple[str, ...], out: str) -> None:
         self.assembler.index({name: len(self._values[name]) for name in names}, out)
+
+
+def stages_of(problem: Problem, options: Options) -> tuple[list[str], list[str]]:
+    """The variables that a simulation must compute before the action, and after it."""
+    roles, played, copies = problem.roles, problem.played, set(map(following, problem.scm.carried))
+    names = [roles.reward, roles.terminal, played.intent, *roles.observe, *options.situation, *options.record, *copies]
+    needed = played.system.ancestors(name for name in (*names, *problem.feedback * options.feedback) if name)
+    late = played.after | copies
+    return [name for name in needed if name not in late], [name for name in needed if name in late]

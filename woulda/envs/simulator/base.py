@@ -1,4 +1,4 @@
-"""What both simulators share."""
+"""What a simulator offers, whether it runs a model or a Gymnasium environment."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.envs.played import following
 from woulda.envs.problem import Problem
-from woulda.envs.simulator.episodes import ENDED, FRESH, LANE, MAX_ATTEMPTS, SITUATION, TERMINATED, TRUNCATED, Layout
+from woulda.envs.simulator.episodes import ENDED, FRESH, LANE, SITUATION, TERMINATED, TRUNCATED
 from woulda.envs.step import Step
-from woulda.errors import WouldaError
 from woulda.scm_core.kernels.program import EPISODE, RUN, STEP
 
 
@@ -132,26 +130,3 @@ class Simulator(ABC):
     @abstractmethod
     def _carry(self, values: Mapping[str, Array]) -> None:
         """Set `prev(V)`."""
-
-
-def stages_of(problem: Problem, options: Options) -> tuple[list[str], list[str]]:
-    """The variables that a simulation must compute before the action, and after it."""
-    roles, played, copies = problem.roles, problem.played, set(map(following, problem.scm.carried))
-    names = [roles.reward, roles.terminal, played.intent, *roles.observe, *options.situation, *options.record, *copies]
-    needed = played.system.ancestors(name for name in (*names, *problem.feedback * options.feedback) if name)
-    late = played.after | copies
-    return [name for name in needed if name not in late], [name for name in needed if name in late]
-
-
-def layout_of(problem: Problem, options: Options, program: tuple[int, ...] = (0,) * 5) -> Layout:
-    """The sizes that the kernels need. `program` gives those that come from a program."""
-    limit = min((limit for limit in (problem.time_limit, options.time_limit) if limit), default=0)
-    played = problem.played
-    return Layout._make(
-        [*program, max(len(problem.arms), 1), problem.horizon or 0, limit, played.period, played.phases]
-    )
-
-
-def no_start() -> WouldaError:
-    """The error for a `require` that is never met."""
-    return WouldaError(f"[initial]: `require` was false in {MAX_ATTEMPTS:,} draws in a row. Make it easier to meet.")

@@ -1,59 +1,63 @@
-"""The simulator of problems that are written as expressions or tables: one kernel call a step."""
+"""The simulator of every problem that has a model: one kernel call a step."""
 
+import operator
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.compiled import BoundKernel
+from woulda.compiled import BoundKernel, address_of
+from woulda.envs.played import ARM
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import episodes as slot
-from woulda.envs.simulator.assembly import Assembly
-from woulda.envs.simulator.base import Options, Simulator, no_start
+from woulda.envs.simulator.assembly import assemble
+from woulda.envs.simulator.base import Options, Simulator
 from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Coded
 from woulda.errors import WouldaError
-from woulda.scm_core.kernels.calculator import NoKernelError
-from woulda.scm_core.kernels.program import PAID, STEP
+from woulda.scm_core.kernels.frame import aligned
+from woulda.scm_core.kernels.program import PAID, STEP, execute
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import position, positions
-from woulda.scm_core.noise import AddressedNoise
+from woulda.scm_core.noise import AddressedNoise, Noise
 
+__all__ = ["CompiledSimulator", "assemble"]
 
-def assemble(problem: Problem, options: Options) -> Assembly | None:
-    """A problem's program, or None if it needs the evaluator."""
-    key = ("program", options.feedback, options.record, options.situation)
-    if key not in problem.derived:
-        try:
-            problem.derived[key] = Assembly(problem, options)
-        except NoKernelError:
-            problem.derived[key] = None
-    assembly: Assembly | None = problem.derived[key]
-    return assembly
+NOW, LAST = range(2)
+Shown = tuple[Array, Array]  # each run's observation and natural action
 
 
 class CompiledSimulator(Simulator):
-    """See `Simulator`. `world` holds the arguments of the kernel `advance`, for loops that call it themselves."""
+    """See `Simulator`."""
 
     def __init__(self, problem: Problem, runs: Array, seed: int, options: Options) -> None:
-        assembly = assemble(problem, options)
-        assert assembly is not None
-        self.assembly, self._values = assembly, problem.played.network.values
+        self.assembly = assembly = assemble(problem, options)
+        values, given = problem.played.network.values, options.scenario.noise if options.scenario else {}
         self._feedback = problem.feedback if options.feedback else ()
-        self._shown, self._kept = (
-            {name: self._values[name] for name in names if name in self._values}
-            for names in (self._feedback, options.record)
-        )
-        self.state, self.reals = np.zeros((assembly.assembler.size, len(runs)), np.int32), np.zeros((3, len(runs)))
-        self.registers: Any = assembly.calculator.blank(len(runs))
-        program = assembly.assembler.program(seed, options.stream, options.scenario.noise if options.scenario else {})
-        spare = (
-            (np.zeros_like(self.state), assembly.calculator.blank(len(runs))) if problem.sequential else (None, None)
-        )
-        self.world = program, assembly.layout(options), self.reals, self.state, self.registers, spare[0], spare[1]
+        finite = all(name in values for name in self._feedback)
+        self._coded = {name: values[name] for name in self._feedback} if finite else {}
+        noise = partial(_noise, seed, options.stream, given)
+        self._frame = assembly.registers.frame(len(runs), noise)
+        self._spare = assembly.registers.frame(len(runs), noise) if problem.sequential else None
+        self.state, self.registers, self.reals = self._frame.state, self._frame.registers, aligned(3, len(runs))
+        self._program = assembly.assembler.program(seed, options.stream, given)
         super().__init__(problem, runs, seed, options)
+
+    @cached_property
+    def world(self) -> tuple[Any, ...]:
+        """The arguments of the kernel `advance`, for loops that call it themselves."""
+        program, state, reals, registers = self._program, self.state, self.reals, self.registers
+        layout = self.assembly.layout(
+            self.options, address_of(execute, program, 0, state, reals, state[0], 0, registers)
+        )
+        spare = (self._spare.state, self._spare.registers) if self._spare else (None, None)
+        return program, layout, reals, state, registers, *spare
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A kernel's address means nothing in another process, and a copy of a view would not follow the steps."""
+        return {name: value for name, value in vars(self).items() if name not in ("world", "advance", "shown")}
 
     @cached_property
     def advance(self) -> BoundKernel:
@@ -62,92 +66,100 @@ class CompiledSimulator(Simulator):
 
     @property
     def obs(self) -> Array:
-        return self._obs(slot.OBS, self.assembly.seen)
+        return self.shown[NOW][0].copy()
 
     @property
     def natural(self) -> Array:
-        return self._natural(slot.INTENT, self.assembly.seen)
+        return self.shown[NOW][1].copy()
 
     @property
     def recorded(self) -> Mapping[str, Array]:
-        return self._copies(self.options.record, self._kept, self.assembly.record_slots)
+        return {name: self._frame.read(self.assembly.copies[name]) for name in self.options.record}
 
     def peek(self, name: str) -> Array:
-        if name in self._values:
-            return np.asarray(self._values[name][self.state[self.assembly.assembler.slots[name]]])
-        return self._numbers(name, self.assembly.registers[name])
+        return self._frame.read(self.assembly.places[name])
 
     def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
-        assembly = self.assembly
-        if assembly.action is None:
+        reward, (obs, natural) = self.act(actions), self.shown[LAST]
+        if self._coded:
+            return (
+                reward,
+                Coded(self._coded, self.state[self.assembly.feedback_slots].copy()),
+                obs.copy(),
+                natural.copy(),
+            )
+        return reward, self.feedback(), obs.copy(), natural.copy()
+
+    def act(self, actions: Array) -> Array:
+        """Play checked actions, and return the rewards."""
+        if actions.ndim == 1:
             self.state[slot.ACTION] = actions
         else:
-            self.registers[assembly.action] = actions.T
+            first = self.assembly.places[ARM].first
+            self.registers[first : first + actions.shape[1]] = actions.T
         if status := self.advance():
             raise self.error(status)
-        feedback = self._copies(self._feedback, self._shown, assembly.feedback_slots)
-        last = self._obs(slot.LAST_OBS, assembly.last_seen), self._natural(slot.LAST_INTENT, assembly.last_seen)
-        return self.reals[PAID].copy(), feedback, *last
+        return np.array(self.reals[PAID])
+
+    @cached_property
+    def shown(self) -> tuple[Shown, Shown]:
+        """What is shown `NOW`, and after the `LAST` step in the same episode. These are views, which steps change."""
+        return self._shown(slot.OBS, slot.INTENT, 0), self._shown(slot.LAST_OBS, slot.LAST_INTENT, self.assembly.width)
+
+    def feedback(self) -> dict[str, Array]:
+        """The variables that the last step revealed."""
+        if self._coded:
+            codes = self.state[self.assembly.feedback_slots].astype(np.intp)
+            return dict(zip(self._coded, map(operator.getitem, self._coded.values(), codes), strict=True))
+        return {name: self._frame.read(self.assembly.copies[name]) for name in self._feedback}
 
     def feedback_of_first(self) -> dict[str, Any]:
-        """The first run's feedback, as plain values, where it is all finite."""
-        codes = self.state[self.assembly.feedback_slots, 0].tolist()
-        return dict(zip(self._shown, map(np.ndarray.item, self._shown.values(), codes), strict=True))
+        """The first run's feedback, with single values as plain Python ones."""
+        if self._coded:
+            codes = self.state[self.assembly.feedback_slots, 0].tolist()
+            return dict(zip(self._coded, map(np.ndarray.item, self._coded.values(), codes), strict=True))
+        return {name: first_row(column) for name, column in self.feedback().items()}
 
     def error(self, status: int) -> WouldaError:
-        """What a non-zero result of `advance` means. The evaluator, given the same parents, says it best."""
+        """What a non-zero result of `advance` means."""
         if status == slot.NO_START:
-            return no_start()
-        system = self.problem.played.system
-        try:
-            if status == slot.INVALID_ACTION:
-                self.problem.arms.check(self.state[slot.ACTION], self.size)
-            name = self.assembly.assembler.culprit(status)
-            if name in system.equations and status >> 16 < self.world[1].start:
-                noise = AddressedNoise(self.seed, self.options.stream, self.state[: STEP + 1])
-                system.run(
-                    {parent: self.peek(parent) for parent in system.equations[name].names}, self.size, noise, [name]
-                )
-        except WouldaError as error:
-            return error
-        return self.assembly.assembler.error(status)
+            return WouldaError(
+                f"[initial]: `require` was false in {slot.MAX_ATTEMPTS:,} draws in a row. Make it easier to meet."
+            )
+        if status == slot.INVALID_ACTION:
+            return self.problem.arms.invalid(self.state[slot.ACTION], self.size)
+        frame = self._spare if self._spare and status >> 16 >= self.world[1].start else self._frame
+        return self.assembly.calculator.error(status, frame, self.size)
 
-    def _obs(self, index: int, vector: Array) -> Array:
-        observations = self.problem.observations
-        if observations.count:
-            return np.array(self.state[index])
-        return np.array(self.registers[vector[0] : vector[0] + observations.width].T, order="C")
-
-    def _natural(self, index: int, vector: Array) -> Array:
-        arms = self.problem.arms
+    def _shown(self, obs: int, intent: int, shift: int) -> Shown:
+        observations, arms, first = self.problem.observations, self.problem.arms, self.assembly.seen + shift
+        seen = self.state[obs] if observations.count else self.registers[first : first + observations.width].T
         if arms.bounds is None:
-            return np.array(self.state[index])
-        return arms.natural(None if arms.optional else self.registers[vector[-1]], self.size)
-
-    def _copies(self, names: tuple[str, ...], finite: Mapping[str, Array], slots: slice) -> Mapping[str, Array]:
-        coded = Coded(finite, self.state[slots].copy())
-        if len(finite) == len(names):
-            return coded
-        return {
-            name: coded[name] if name in finite else self._numbers(name, self.assembly.copies[name]) for name in names
-        }
-
-    def _numbers(self, name: str, registers: Array) -> Array:
-        """A variable that is not finite, as whole numbers if that is what its equation gives."""
-        values: Array = np.moveaxis(self.registers[registers], -1, 0).copy()
-        whole = self.problem.played.probe[name].dtype.kind in "biu" and (np.abs(values) % 1 == 0).all()
-        return values.astype(np.int64) if whole and np.abs(values).max() < 2**53 else values
+            return seen, self.state[intent]
+        if arms.optional:
+            return seen, arms.natural(None, self.size)
+        return seen, self.registers[first + self.assembly.width - 1, :, None]
 
     def _prepare(self) -> None:
-        if status := advance(*self.world, False):
+        if status := advance(*self.world, False):  # type: ignore[call-arg]
             raise self.error(status)
 
     def _carry(self, values: Mapping[str, Array]) -> None:
-        for name, given in ((previous(name), given) for name, given in values.items()):
-            if name not in self._values:
-                self.registers[self.assembly.registers[name]] = np.moveaxis(given, 0, -1)
+        for name, given in values.items():
+            place = self.assembly.places[previous(name)]
+            if place.values is None:
+                place.write(self.registers, self.size, np.asarray(given))
                 continue
-            found = positions(self._values[name], given)
+            found = positions(place.values, given)
             if found.min() < 0:
-                position(name, self._values[name], given[found.argmin()].item())
-            self.state[self.assembly.assembler.slots[name]] = found
+                position(previous(name), place.values, given[found.argmin()].item())
+            self.state[place.first] = found
+
+
+def first_row(column: Array) -> Any:
+    """The first row of a column, as a plain Python value if it is a single one."""
+    return column.item(0) if column.ndim == 1 else column[0]
+
+
+def _noise(seed: int, stream: str, given: Mapping[str, Array], state: Array) -> Noise:
+    return AddressedNoise(seed, stream, state[: STEP + 1], given, state[slot.LANE])

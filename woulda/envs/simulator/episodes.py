@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
-from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute
+from woulda.compiled import call_at, inline_kernel, inplace_kernel
+from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute  # noqa: F401, for the cache's name
 
 (
     LANE,  # the run's place in the batch
@@ -29,6 +29,7 @@ INVALID_ACTION, NO_START = -1, -2
 class Layout(NamedTuple):
     """Where a program's stages start, and a problem's sizes. A horizon or time limit of 0 is none."""
 
+    execute: int  # the address of that kernel, which a call by name would compile again
     after: int
     start: int
     carried: int  # slots, from `FIRST_CARRIED`
@@ -77,6 +78,11 @@ def set_clocks(layout: Layout, state: Array, count: int) -> None:
 
 
 @inline_kernel
+def _run(program: Program, layout: Layout, stage: int, state: Array, reals: Array, count: int, registers: Any) -> int:
+    return int(call_at(layout.execute, (program, stage, state, reals, state[LANE], count, registers)))
+
+
+@inline_kernel
 def _move(source: Any, row: int, first: int, count: int, target: Any, place: int, shift: int) -> None:
     """Copy some of one run's slots or registers to another array, `shift` further on."""
     if source is not None:
@@ -113,7 +119,7 @@ def _start(
             return 0
         for row in range(count):
             spare[STEP, row] = attempt
-        status = execute(program, layout.start, spare, reals, spare[LANE], count, spare_registers)
+        status = _run(program, layout, layout.start, spare, reals, count, spare_registers)
         if status:
             return status
         refused = 0
@@ -140,7 +146,7 @@ def _look_beyond(
             _move(registers, run, 0, first, spare_registers, count, 0)
             count += 1
     set_clocks(layout, spare, count)
-    status = execute(program, 0, spare, reals, spare[LANE], count, spare_registers)
+    status = _run(program, layout, 0, spare, reals, count, spare_registers)
     for row in range(count):
         _move(spare, row, OBS, 2, state, spare[LANE, row], LAST_OBS - OBS)
         _move(spare_registers, row, first, width, registers, spare[LANE, row], width)
@@ -167,9 +173,7 @@ def advance(
         invalid = False
         for run in range(runs):
             invalid |= (action[run] < 0) | (action[run] >= layout.arms)
-        status = (
-            INVALID_ACTION if invalid else execute(program, layout.after, state, reals, state[LANE], runs, registers)
-        )
+        status = INVALID_ACTION if invalid else _run(program, layout, layout.after, state, reals, runs, registers)
         if status:
             return status
         truncated = close_step(state, layout.horizon, layout.time_limit)
@@ -181,7 +185,7 @@ def advance(
     if status:
         return status
     set_clocks(layout, state, runs)
-    status = execute(program, 0, state, reals, state[LANE], runs, registers)
+    status = _run(program, layout, 0, state, reals, runs, registers)
     if layout.horizon != 1:
         _unless_ended(state[OBS], ended, state[LAST_OBS])
         _unless_ended(state[INTENT], ended, state[LAST_INTENT])

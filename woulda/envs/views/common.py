@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from woulda.envs import catalogue
 from woulda.envs.problem import Problem
-from woulda.envs.simulator import Simulator, simulate
+from woulda.envs.simulator.base import Options
+from woulda.envs.simulator.compiled import CompiledSimulator, assemble
 from woulda.envs.views.encoding import Encoding
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import resolve_seed
+
+MAX_COPIES = 10_000_000
 
 Source = Problem | str | os.PathLike[str]
 
@@ -21,7 +25,7 @@ Source = Problem | str | os.PathLike[str]
 class View:
     """`copies` runs of a problem, for a learner that expects Gymnasium's conventions."""
 
-    simulator: Simulator
+    simulator: CompiledSimulator
 
     def __init__(
         self,
@@ -33,6 +37,9 @@ class View:
         time_limit: int | None = None,
     ) -> None:
         self.problem = problem = _problem(path, parameters)
+        if problem.simulator:
+            raise WouldaError(f"{problem.name!r} is a Gymnasium environment already. Pass its id to Gymnasium.")
+        assemble(problem, Options()).registers.require_room(whole("The number of copies", copies, MAX_COPIES))
         if intent and not problem.reveals_intent:
             raise WouldaError(f"{problem.name!r} has no intent that an agent may see. Remove intent=True.")
         self.render_modes = ["ansi", *["rgb_array"] * bool(problem.hooks.picture)]
@@ -47,7 +54,7 @@ class View:
         self.observation_space, self.action_space = self.encode.space(), problem.arms.space()
         self._drawn = drawn_variables(problem) if render_mode else ()
         recorded = (*self._drawn, *problem.scm.carried) if render_mode else ()
-        self._options = {"record": recorded, "time_limit": time_limit}
+        self._options = Options(record=recorded, time_limit=time_limit)
         self.seeded = False
 
     def seed(self, seed: int | Sequence[int | None] | None) -> None:
@@ -65,10 +72,12 @@ class View:
         if self.seeded and key == self.simulator.seed:
             self.simulator.reset(runs)
         else:
-            self.simulator, self.seeded = simulate(self.problem, runs, key, **self._options), True
+            self.simulator, self.seeded = CompiledSimulator(self.problem, runs, key, self._options), True
 
     def frames(self, ended: Any = False) -> list[Any]:
         """A picture or a text for each copy: as it is before its next action or, if `ended`, as its episode left it."""
+        if not self.seeded:
+            raise gymnasium.error.ResetNeeded("Call reset before render.")
         hooks, seen = self.problem.hooks, self.problem.roles.observe
         values = {name: self.simulator.peek(name) for name in self._drawn}
         last = {}
@@ -100,9 +109,9 @@ class _RenderModeError(WouldaError, TypeError):
 def _problem(path: Source | None, parameters: dict[str, Any]) -> Problem:
     if path is None:
         raise WouldaError("Say which model to play: pass path='model.toml', a catalogue name or a Problem.")
-    if isinstance(path, Problem):
-        return path.with_parameters(**parameters) if parameters else path
-    return _from_catalogue(path) if path in catalogue.files() and not parameters else Problem.load(path, **parameters)
+    if isinstance(path, str) and path in catalogue.files() and not parameters:
+        return _from_catalogue(path)
+    return Problem.load(path, **parameters)
 
 
 @lru_cache(maxsize=8)

@@ -30,7 +30,9 @@ class Encoding:
         """A batch of observations, as the space has them."""
         if self._indices:
             return (obs * self.intents + intent if self.intent and intent is not None else obs).astype(np.int64)
+        if not self.intent:
+            return obs.astype(np.float32)
         parts = [obs if obs.ndim > 1 else np.arange(self.observations.count) == obs[:, None]]
-        if self.intent and intent is not None:
+        if intent is not None:
             parts.append(intent if intent.ndim > 1 else np.arange(self.intents) == intent[:, None])
         return np.concatenate(parts, axis=1, dtype=np.float32)

@@ -1,8 +1,12 @@
-"""The Gymnasium ids. Their entry points are strings, so registering them loads nothing."""
+"""The catalogue's Gymnasium ids, and its names for `SCM.load`. Registering them loads nothing."""
+
+import functools
+from typing import Any
 
 import gymnasium
 
 from woulda.envs import catalogue
+from woulda.scm_core import named_models
 
 
 def register() -> None:
@@ -13,4 +17,13 @@ def register() -> None:
             entry_point="woulda.envs.views.single:ModelEnv",
             vector_entry_point="woulda.envs.views.vector:ModelVectorEnv",
             kwargs={} if name == "model" else {"path": name},
+            order_enforce=False,  # The environment checks that itself, and each wrapper adds to every step.
+            disable_env_checker=True,
         )
+    named_models.update({name: functools.partial(_model, name) for name in catalogue.names()})
+
+
+def _model(name: str, /, **parameters: Any) -> Any:
+    from woulda.envs.problem import Problem
+
+    return Problem.load(name, **parameters).scm

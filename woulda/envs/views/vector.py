@@ -9,7 +9,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from woulda.arrays import Array
-from woulda.envs.simulator.episodes import TERMINATED, TRUNCATED
+from woulda.envs.simulator.compiled import LAST, NOW
+from woulda.envs.simulator.episodes import ENDED, TERMINATED, TRUNCATED
 from woulda.envs.views.common import Source, View
 from woulda.errors import WouldaError, suggest
 
@@ -40,6 +41,7 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
             raise WouldaError(f"Unknown autoreset_mode {autoreset_mode!r}. {suggest(autoreset_mode, modes)}")
         self._view = view = View(path, num_envs, intent, render_mode, parameters, max_episode_steps)
         self._mode, self._waiting = AutoresetMode(autoreset_mode), np.zeros(num_envs, bool)
+        self._everywhere, self._masks = np.ones(num_envs, bool), [f"_{name}" for name in view.problem.feedback]
         self.num_envs, self.render_mode = num_envs, render_mode
         self.metadata = {"autoreset_mode": self._mode, "render_modes": view.render_modes, "render_fps": 4}
         self.single_observation_space, self.single_action_space = view.observation_space, view.action_space
@@ -57,66 +59,62 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
         else:
             view.simulator.restart(chosen & ~self._waiting, skip=1)
         self._waiting &= ~chosen
-        natural = view.simulator.natural
-        obs = view.encode(view.simulator.obs, natural)
+        seen, natural = view.simulator.shown[NOW]
+        obs = view.encode(seen, natural)
         if self._waiting.any():
             obs[self._waiting] = self._last[self._waiting]
-        return obs, self._info(natural, {}, chosen)
+        return obs, self._info(natural, chosen, {}, chosen)
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
         """Play one action in each copy."""
-        view, waiting, everywhere = self._view, self._waiting, np.ones(self.num_envs, bool)
+        view, waiting = self._view, self._waiting
         if not view.seeded or (self._mode is AutoresetMode.DISABLED and waiting.any()):
             raise gymnasium.error.ResetNeeded(
                 "Call reset before step, and after an episode ends if autoreset is disabled."
             )
         simulator = view.simulator
-        reward, feedback, last_obs, last_natural = simulator.play(view.problem.arms.check(actions, self.num_envs))
-        outcome = simulator.ended
-        ended = outcome != 0
+        reward = simulator.act(view.problem.arms.check(actions, self.num_envs))
+        outcome, feedback = simulator.state[ENDED], simulator.feedback()
+        terminated, truncated = outcome == TERMINATED, outcome == TRUNCATED
+        ended, (last, last_natural) = terminated | truncated, simulator.shown[LAST]
         if self._mode is AutoresetMode.SAME_STEP:
-            natural = simulator.natural
-            obs, info = view.encode(simulator.obs, natural), self._info(natural, feedback, everywhere, ~ended)
-            if ended.any():
-                rows = slice(None) if ended.all() else ended
-                last = view.encode(last_obs[rows], last_natural[rows])
-                info |= {"final_obs": _objects(last, ended), "_final_obs": ended, "_final_info": ended.copy()}
-                info["final_info"] = self._info(last_natural, feedback, ended)
-        else:
-            last = view.encode(last_obs, last_natural)
-            if waiting.any():  # These were to spend the step on their reset, so they go back: their noise is the same.
-                simulator.restart(waiting, skip=-ended.astype(np.int32))
-                last_natural[waiting] = simulator.natural[waiting]
-                last[waiting] = view.encode(simulator.obs, last_natural)[waiting]
-                reward[waiting] = outcome[waiting] = 0
-            obs, info = last, self._info(last_natural, feedback, everywhere, ~waiting)
-            self._waiting, self._last = outcome != 0, last.copy()
-        return obs, reward, outcome == TERMINATED, outcome == TRUNCATED, info
+            seen, natural = simulator.shown[NOW]
+            rows = ended.nonzero()[0]
+            going_on = feedback if len(rows) < len(ended) else {}
+            obs, info = view.encode(seen, natural), self._info(natural, self._everywhere, going_on, ~ended)
+            if len(rows):
+                info["final_obs"], info["_final_obs"] = self._final_obs(last, last_natural, rows), ended.copy()
+                info["final_info"], info["_final_info"] = self._info(last_natural, ended, feedback, ended.copy()), ended
+            return obs, reward, terminated, truncated, info
+        obs, natural, played = view.encode(last, last_natural), last_natural.copy(), ~waiting
+        if np.count_nonzero(
+            waiting
+        ):  # These were to spend the step on their reset, so they go back: their noise is the same.
+            simulator.restart(waiting, skip=-ended.astype(np.int32))
+            seen, first = simulator.shown[NOW]
+            obs[waiting], natural[waiting], reward[waiting] = view.encode(seen, first)[waiting], first[waiting], 0
+        self._waiting, self._last = ended & played, obs.copy()
+        info = self._info(natural, self._everywhere, feedback if np.count_nonzero(played) else {}, played)
+        return obs, reward, terminated & played, truncated & played, info
 
     def render(self) -> Any:
         """Each copy as it stands now."""
         return tuple(self._view.frames(self._waiting)) if self.render_mode else None
 
-    def _info(
-        self, natural: Array, feedback: Mapping[str, Array], where: Array, fed: Array | None = None
-    ) -> dict[str, Any]:
-        """Gymnasium's layout: each key has a mask `_key`. `fed` is the feedback's, if it differs."""
+    def _info(self, natural: Array, where: Array, feedback: Mapping[str, Array], fed: Array) -> dict[str, Any]:
+        """Gymnasium's layout: each key has a mask `_key`. `where` is the natural action's, and `fed` the feedback's."""
         info: dict[str, Any] = {}
         if self._view.shows_natural:
-            info = {
-                "natural_action": natural.astype(np.int64 if natural.ndim == 1 else float),
-                "_natural_action": where.copy(),
-            }
-        fed = (where if fed is None else fed).copy()
-        if feedback and fed.any():
-            info |= {"feedback": {f"_{name}": fed for name in feedback} | dict(feedback), "_feedback": fed}
+            info["natural_action"] = natural.astype(np.int64 if natural.ndim == 1 else float)
+            info["_natural_action"] = where.copy()
+        if feedback:
+            info["feedback"], info["_feedback"] = {**dict.fromkeys(self._masks, fed), **feedback}, fed
         return info
 
-
-def _objects(observations: Array, where: Array) -> Array:
-    """An object array with these observations where a mask holds, and None elsewhere."""
-    if observations.ndim == 1 and len(observations) == len(where):
-        return observations.astype(object)
-    objects = np.empty(len(where), object)
-    objects[where] = observations if observations.ndim == 1 else np.fromiter(observations, object, len(observations))
-    return objects
+    def _final_obs(self, seen: Array, natural: Array, rows: Array) -> Array:
+        """An object array with the observations of some rows, and None elsewhere."""
+        if seen.ndim == natural.ndim == 1 and len(rows) == self.num_envs:
+            return self._view.encode(seen, natural).astype(object)
+        last, objects = self._view.encode(seen[rows], natural[rows]), np.empty(self.num_envs, object)
+        objects[rows] = last if last.ndim == 1 else np.fromiter(last, object, len(last))
+        return objects

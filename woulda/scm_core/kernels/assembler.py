@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +13,17 @@ from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.kernels import program as op
 from woulda.scm_core.kernels.program import FIRST_FREE_SLOT, Program
 from woulda.scm_core.language.evaluator import cut_points
-from woulda.scm_core.noise import noise_key
+from woulda.scm_core.noise import Law, noise_key
 from woulda.scm_core.system import fault_in
+
+
+class Draw(NamedTuple):
+    """The noise of one operation, whose elements have these `columns` in `Program.given`."""
+
+    operation: int
+    site: str
+    law: Law
+    columns: range
 
 
 class Assembler:
@@ -22,9 +33,8 @@ class Assembler:
         self.slots, self.size = dict(slots), first_free
         self.operations: list[list[int]] = []
         self.integers, self.numbers = _Pool(np.int32), _Pool(float)
-        self._sites: dict[int, str] = {}
+        self.draws: list[Draw] = []
         self._faults: dict[int, tuple[str, tuple[str, ...]]] = {}
-        self._columns = 0
 
     def slot(self, name: str) -> int:
         """The slot of a name, made on first use."""
@@ -64,10 +74,21 @@ class Assembler:
         """Add one operation."""
         self.operations.append([kind, out, a, b, c, offset, 0, 0])
 
-    def read_noise(self, site: str, elements: int) -> None:
+    def read_noise(self, site: str, law: Law, elements: int) -> None:
         """Let the last operation draw at a site."""
-        self._sites[len(self.operations) - 1], self.operations[-1][op.COLUMN] = site, self._columns
-        self._columns += elements
+        self.operations[-1][op.COLUMN] = first = self.columns
+        self.draws.append(Draw(len(self.operations) - 1, site, law, range(first, first + elements)))
+
+    @property
+    def columns(self) -> int:
+        """How many elements all draws have."""
+        return self.draws[-1].columns.stop if self.draws else 0
+
+    def rewind(self, count: int) -> None:
+        """Keep the first `count` operations."""
+        del self.operations[count:]
+        while self.draws and self.draws[-1].operation >= count:
+            self.draws.pop()
 
     def blame(self, name: str, faults: tuple[str, ...]) -> None:
         """Say whose the last operation's faults are."""
@@ -78,18 +99,24 @@ class Assembler:
         self.emit(op.STOP, 0)
         return len(self.operations)
 
+    @cached_property
+    def packed(self) -> Program:
+        """The finished program, with no noise yet."""
+        operations = np.array(self.operations, np.int64)
+        return Program(operations, self.integers.packed(), self.numbers.packed(), np.empty((0, 0, 0)))
+
     def program(self, seed: int, stream: str, given: Mapping[str, Array] | None = None) -> Program:
         """The program, drawing from one stream. `given[site][row, step]` replaces that site's noise."""
-        operations = np.array(self.operations, np.int64)
-        for number, site in self._sites.items():
-            operations[number, op.KEY] = noise_key(seed, stream, site)
-        arrays = {number: given[site] for number, site in self._sites.items() if given and site in given}
-        rows, steps = np.max([(0, 0), *(array.shape[:2] for array in arrays.values())], axis=0)
-        packed = np.full((self._columns, steps, rows), np.nan)
-        for number, array in arrays.items():
+        operations = self.packed.operations.copy()
+        for draw in self.draws:
+            operations[draw.operation, op.KEY] = noise_key(seed, stream, draw.site)
+        arrays = {draw.columns.start: given[draw.site] for draw in self.draws if given and draw.site in given}
+        rows, steps = (max((array.shape[axis] for array in arrays.values()), default=0) for axis in (0, 1))
+        noise = np.full((self.columns, steps, rows), np.nan)
+        for first, array in arrays.items():
             columns = array.reshape(*array.shape[:2], -1).T
-            packed[operations[number, op.COLUMN] :][: len(columns), : array.shape[1]] = columns
-        return Program(operations, self.integers.packed(), self.numbers.packed(), packed)
+            noise[first:][: len(columns), : array.shape[1]] = columns
+        return self.packed._replace(operations=operations, given=noise)
 
     def culprit(self, status: int) -> str:
         """The variable behind a non-zero result of `execute`."""
@@ -112,7 +139,10 @@ class Assembler:
         else:
             kind, numbers = op.CATEGORICAL, cut_points(node.table)
         self._on_tables(kind, name, parents, self.numbers.add(numbers), numbers.shape[-1])
-        self.read_noise(node.site, numbers.shape[-1] if kind == op.GUMBEL_MAX else 1)
+        if kind == op.GUMBEL_MAX:
+            self.read_noise(node.site, "gumbel", numbers.shape[-1])
+        else:
+            self.read_noise(node.site, "uniform", 1)
 
     def _on_tables(self, kind: int, out: str, parents: Mapping[str, int], offset: int, width: int) -> None:
         sizes = list(parents.values())
@@ -133,6 +163,5 @@ class _Pool:
         return self._length - array.size
 
     def packed(self) -> Array:
-        if len(self._parts) > 1:
-            self._parts = [np.concatenate(self._parts)]
+        self._parts = [np.concatenate(self._parts)]
         return self._parts[0]

@@ -12,7 +12,9 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
-from woulda.scm_core.philox import gumbel, normal, uniform
+from woulda.scm_core.kernels.callback import call_python
+from woulda.scm_core.kernels.functions import exponential, sine, tanh
+from woulda.scm_core.philox import ATANH, gumbel, logarithm, normal, uniform
 
 RUN, EPISODE, STEP, ROW = range(4)  # Slots: each row's address, and scratch space for its row in a table.
 FIRST_FREE_SLOT = 4
@@ -21,9 +23,10 @@ DRAW, BEST, PAID = range(3)  # Rows of `reals`: two of scratch space, and the ou
 # The columns of an operation. One on tables has its parents' slots and strides at A, B of them, and C outcomes.
 KIND, OUT, A, B, C, OFFSET, COLUMN, KEY = range(8)
 STOP, INDEX, TABLE, AMOUNT, BERNOULLI, CATEGORICAL, GUMBEL_MAX = range(7)
-ADD, MULTIPLY, DIVIDE, LESS, AT_MOST, EQUAL, LEAST, MOST, WHERE, ABSOLUTE, FLOOR, SQRT = range(7, 19)
-FLOOR_DIVIDE, MODULO, POWER, XOR, AND, OR, EXP, LOG, SIN, COS, TANH = range(19, 30)
-LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, UNIFORM, NORMAL, GUMBEL = range(30, 39)
+# Those on registers read up to three, and have their own numbers at OFFSET. `ADD` is `weight * a + b`.
+ADD, MULTIPLY, DIVIDE, WHERE, BETWEEN, LESS, AT_MOST, EQUAL, LEAST, MOST, ABSOLUTE, SQRT = range(7, 19)
+SIN, COS, EXP, TANH, LOG, FLOOR_DIVIDE, MODULO, POWER, XOR, AND, OR = range(19, 30)
+LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, CALL, UNIFORM, NORMAL, GUMBEL = range(30, 40)
 _MOST_SCANNED = 8  # cut points; more are bisected
 
 
@@ -48,10 +51,29 @@ def _table_rows(links: Array, state: Array, count: int, out: Array) -> None:
 
 
 @inline_kernel
-def _replace(given: Array, column: int, state: Array, owners: Array, count: int, draws: Array) -> None:
-    for row in range(count if given.shape[1] else 0):
-        if state[STEP, row] < given.shape[1] and not np.isnan(given[column, state[STEP, row], owners[row]]):
-            draws[row] = given[column, state[STEP, row], owners[row]]
+def _draw(
+    law: int, operation: Array, element: int, given: Array, state: Array, owners: Array, count: int, out: Array
+) -> None:
+    """One element of an operation's noise."""
+    key, column = operation[KEY], operation[COLUMN] + element
+    run, episode, step = state[RUN], state[EPISODE], state[STEP]
+    if len(owners) == 0:
+        for row in range(count):
+            out[row] = given[column, 0, row]
+        return
+    if law == UNIFORM:
+        for row in range(count):
+            out[row] = uniform(key, run[row], episode[row], step[row], element)
+    elif law == NORMAL:
+        for row in range(count):
+            out[row] = normal(key, run[row], episode[row], step[row], element)
+    else:
+        for row in range(count):
+            out[row] = gumbel(key, run[row], episode[row], step[row], element)
+    last = given.shape[1] - 1
+    for row in range(count if last >= 0 else 0):
+        drawn, told = out[row], given[np.uint64(column), np.uint32(min(step[row], last)), np.uint32(owners[row])]
+        out[row] = drawn if np.isnan(told) | (step[row] > last) else told
 
 
 @inline_kernel
@@ -59,10 +81,11 @@ def _invert(cuts: Array, width: int, rows: Array, draws: Array, count: int, out:
     """Count the cut points that each draw has reached."""
     if width <= _MOST_SCANNED:
         for row in range(count):
-            out[row] = 0
-        for cut in range(width):
+            out[row] = draws[row] >= cuts[np.uint32(rows[row] * width)] if width % 2 else 0
+        for cut in range(width % 2, width, 2):
             for row in range(count):
-                out[row] += draws[row] >= cuts[np.uint32(rows[row] * width + cut)]
+                at, draw = np.uint32(rows[row] * width + cut), draws[row]
+                out[row] += np.int32(draw >= cuts[at]) + np.int32(draw >= cuts[at + np.uint32(1)])
         return
     for row in range(count):
         low, high = 0, width
@@ -97,10 +120,36 @@ def _slow_function(kind: int, a: float, b: float) -> float:
 
 
 @inline_kernel
-def _arithmetic(kind: int, a: Array, b: Array, c: Array, count: int, out: Array) -> None:
-    if kind == ADD:
+def _elementary(kind: int, a: Array, count: int, out: Array) -> None:
+    """By polynomials, and then by the library where those are out of their range."""
+    low, high, strays = -350.0, 350.0, False
+    if kind <= COS:
+        low, high = -1e6, 1e6
         for row in range(count):
-            out[row] = a[row] + b[row]
+            out[row] = sine(a[row], kind - SIN)
+    elif kind == EXP:
+        for row in range(count):
+            out[row] = exponential(a[row], 0.0)
+    elif kind == TANH:
+        for row in range(count):
+            out[row] = tanh(a[row])
+    else:
+        low, high = 1e-300, 1e300
+        for row in range(count):
+            out[row] = logarithm(a[row], np.float64, ATANH)
+    for row in range(count):
+        strays |= not (low <= a[row]) & (a[row] <= high)
+    for row in range(count if strays else 0):
+        if not low <= a[row] <= high:
+            out[row] = _slow_function(kind, a[row], 0.0)
+
+
+@inline_kernel
+def _arithmetic(kind: int, numbers: Array, a: Array, b: Array, c: Array, count: int, out: Array) -> None:
+    if kind == ADD:
+        weight = numbers[0]
+        for row in range(count):
+            out[row] = weight * a[row] + b[row]
     elif kind == MULTIPLY:
         for row in range(count):
             out[row] = a[row] * b[row]
@@ -111,6 +160,11 @@ def _arithmetic(kind: int, a: Array, b: Array, c: Array, count: int, out: Array)
         for row in range(count):
             then, otherwise = b[row], c[row]
             out[row] = _unless_faulty(then if a[row] != 0 else otherwise, a[row], 0.0)
+    elif kind == BETWEEN:
+        low, high, fractions = numbers[0], numbers[1], numbers[2] != 0
+        for row in range(count):
+            x = a[row]
+            out[row] = x if (low <= x) & (x <= high) & (fractions | (x == np.floor(x))) else np.nan
     elif kind <= MOST:
         for row in range(count):
             x, y = a[row], b[row]
@@ -118,7 +172,7 @@ def _arithmetic(kind: int, a: Array, b: Array, c: Array, count: int, out: Array)
             out[row] = _unless_faulty(np.float64(test) if kind <= EQUAL else x if test == (kind == LEAST) else y, x, y)
     elif kind <= SQRT:
         for row in range(count):
-            out[row] = abs(a[row]) if kind == ABSOLUTE else np.floor(a[row]) if kind == FLOOR else np.sqrt(a[row])
+            out[row] = abs(a[row]) if kind == ABSOLUTE else np.sqrt(a[row])
     else:
         for row in range(count):
             out[row] = _slow_function(kind, a[row], b[row])
@@ -130,19 +184,22 @@ def _calculate(
 ) -> int:
     """Run operations on registers. Returns the number of the first that is not one, or minus 1 minus a faulty one's."""
     operations, _, numbers, given = program
-    run, episode, step = state[RUN], state[EPISODE], state[STEP]
     for number in range(start, len(operations)):
         operation = operations[number]
-        kind, table, size, key = operation[KIND], numbers[operation[OFFSET] :], operation[C], operation[KEY]
+        kind, table, size = operation[KIND], numbers[np.uint64(operation[OFFSET]) :], operation[C]
         if kind < ADD:
             break
-        out, a, sound = registers[operation[OUT]], registers[operation[A]], True
-        if kind < LOOK_UP:
-            _arithmetic(kind, a, registers[operation[B]], registers[operation[C]], count, out)
+        out, a, sound = registers[np.uint64(operation[OUT])], registers[np.uint64(operation[A])], True
+        if SIN <= kind <= LOG:
+            _elementary(kind, a, count, out)
+        elif kind < LOOK_UP:
+            _arithmetic(kind, table, a, registers[np.uint64(operation[B])], registers[np.uint64(size)], count, out)
         elif kind == CHECK:
-            for row in range(count):
-                out[row] = a[row]
-                sound &= abs(a[row]) < np.inf
+            for element in range(size):
+                out, a = registers[operation[OUT] + element], registers[operation[A] + element]
+                for row in range(count):
+                    out[row] = a[row]
+                    sound &= abs(a[row]) < np.inf
         elif kind == LOOK_UP:
             for row in range(count):
                 out[row] = table[np.uint32(a[row])] if a[row] >= 0 else np.nan
@@ -153,8 +210,9 @@ def _calculate(
                 for row in range(count):
                     out[row] = place if abs(a[row] - table[place]) <= 1e-12 + 1e-9 * abs(table[place]) else out[row]
         elif kind == LOAD:
+            slot = state[operation[B]]
             for row in range(count):
-                out[row] = table[np.uint32(state[operation[B], row])] if size else state[operation[B], row]
+                out[row] = table[np.uint32(slot[row])] if size else slot[row]
         elif kind == STORE:
             slot = state[operation[B]]
             for row in range(count):
@@ -163,16 +221,11 @@ def _calculate(
         elif kind == PAY:
             for row in range(count):
                 paid[row] = a[row]
+        elif kind == CALL:
+            call_python(np.int64(registers[-1, 0]), size, count)
         else:
             for element in range(size):
-                out = registers[operation[OUT] + element]
-                for row in range(count if kind == UNIFORM else 0):
-                    out[row] = uniform(key, run[row], episode[row], step[row], element)
-                for row in range(count if kind == NORMAL else 0):
-                    out[row] = normal(key, run[row], episode[row], step[row], element)
-                for row in range(count if kind == GUMBEL else 0):
-                    out[row] = gumbel(key, run[row], episode[row], step[row], element)
-                _replace(given, operation[COLUMN] + element, state, owners, count, out)
+                _draw(kind, operation, element, given, state, owners, count, registers[operation[OUT] + element])
         if not sound:
             return -1 - number
     return number
@@ -184,11 +237,10 @@ def execute(
 ) -> int:
     """Run one stage on the first `count` rows. `owners` gives each one's row in `given`. Returns 0, or a fault.
 
-    With no `registers`, the code for arithmetic is not even compiled.
+    With no `owners`, all noise is in `given[:, 0]`. With no `registers`, the code for arithmetic is not even compiled.
     """
     operations, integers, numbers, given = program
-    run, episode, step, rows = state[RUN], state[EPISODE], state[STEP], state[ROW]
-    draws, best, paid = reals[DRAW], reals[BEST], reals[PAID]
+    rows, draws, best, paid = state[ROW], reals[DRAW], reals[BEST], reals[PAID]
     number = start
     while True:
         if registers is not None:
@@ -196,7 +248,7 @@ def execute(
             if number < 0:
                 return (-1 - number) << 16 | 1
         operation = operations[number]
-        kind, offset, width, key = operation[KIND], operation[OFFSET], operation[C], operation[KEY]
+        kind, offset, width = operation[KIND], operation[OFFSET], operation[C]
         if kind == STOP:
             return 0
         out, table, cuts = state[operation[OUT]], integers[offset:], numbers[offset:]
@@ -213,18 +265,18 @@ def execute(
                 paid[row] = cuts[np.uint32(rows[row])]
         elif kind == GUMBEL_MAX:
             for outcome in range(width):
-                for row in range(count):
-                    draws[row] = gumbel(key, run[row], episode[row], step[row], outcome)
-                _replace(given, operation[COLUMN] + outcome, state, owners, count, draws)
+                _draw(GUMBEL, operation, outcome, given, state, owners, count, draws)
                 for row in range(count):
                     score = cuts[np.uint32(rows[row] * width + outcome)] + draws[row]
                     if outcome == 0 or score > best[row]:
                         best[row], out[row] = score, outcome
         elif kind != INDEX:
-            for row in range(count):
-                draws[row] = uniform(key, run[row], episode[row], step[row], 0)
-            _replace(given, operation[COLUMN], state, owners, count, draws)
-            if kind == BERNOULLI:
+            _draw(UNIFORM, operation, 0, given, state, owners, count, draws)
+            if kind == BERNOULLI and len(links) == 0:  # With no table to look in, the loop vectorises.
+                chance = cuts[0]
+                for row in range(count):
+                    out[row] = draws[row] < chance
+            elif kind == BERNOULLI:
                 for row in range(count):
                     out[row] = draws[row] < cuts[np.uint32(rows[row])]
             else:

@@ -253,7 +253,7 @@ def _call(function: Function, args: list[Array], rows: int) -> Array:
     parents = {}
     for name, arg in zip(function.parameters, args, strict=True):
         parents[name] = arg.view() if len(arg) == rows else np.broadcast_to(arg, (rows, *arg.shape[1:]))
-        parents[name].setflags(False)
+        parents[name].setflags(write=False)
     try:
         returned = function.code(**parents, **function.constants)
         value = np.asarray(returned)

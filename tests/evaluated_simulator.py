@@ -1,4 +1,4 @@
-"""The simulator of any problem: the evaluator, across the batch."""
+"""The simulator's oracle: the evaluator, across the batch."""
 
 from collections.abc import Mapping
 
@@ -9,8 +9,10 @@ from woulda.envs.observations import index_of
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import episodes as slot
-from woulda.envs.simulator.base import Options, Simulator, layout_of, no_start, stages_of
+from woulda.envs.simulator.assembly import assemble, stages_of
+from woulda.envs.simulator.base import Options, Simulator
 from woulda.envs.simulator.episodes import close_step, next_episodes, set_clocks
+from woulda.errors import WouldaError
 from woulda.scm_core.kernels.program import STEP
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import positions
@@ -22,7 +24,7 @@ class EvaluatedSimulator(Simulator):
 
     def __init__(self, problem: Problem, runs: Array, seed: int, options: Options) -> None:
         self._before, self._after = stages_of(problem, options)
-        self._layout = layout_of(problem, options)
+        self._layout = assemble(problem, options).layout(options)
         self._carried: dict[str, Array] = {}
         self._values: dict[str, Array] = {}
         self._recorded: dict[str, Array] = {}
@@ -93,7 +95,7 @@ class EvaluatedSimulator(Simulator):
                 self._carried[previous(name)] = merged = old.astype(np.result_type(old, first))
                 merged[waiting[allowed]] = first[allowed]
             waiting = waiting[~allowed]
-        raise no_start()
+        raise WouldaError("`require` was false")
 
     def _compute_before(self, state: Array, carried: Mapping[str, Array]) -> dict[str, Array]:
         set_clocks(self._layout, state, state.shape[1])
@@ -113,6 +115,4 @@ class EvaluatedSimulator(Simulator):
 
     def _noise(self, state: Array) -> AddressedNoise:
         given = self.options.scenario.noise if self.options.scenario else {}
-        if state is not self.state:
-            given = {site: noise[state[slot.LANE], : state[STEP].max() + 1] for site, noise in given.items()}
-        return AddressedNoise(self.seed, self.options.stream, state[: STEP + 1], given)
+        return AddressedNoise(self.seed, self.options.stream, state[: STEP + 1], given, state[slot.LANE])
