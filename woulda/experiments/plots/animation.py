@@ -71,7 +71,7 @@ def animate(
     >>> animate("windy-grid", seed=0, steps=3)
     <Animation: 4 frames, return -0.3>
     """
-    problem = problem if isinstance(problem, Problem) else Problem.load(problem)
+    problem = Problem.load(problem)
     if not problem.sequential:
         raise WouldaError(f"An episode of {problem.name!r} is a single step. Animate a sequential problem.")
     steps = whole("steps", steps, MAX_STEPS)

@@ -40,7 +40,7 @@ def plot_confounding(
     >>> figure.axes[0].lines[1].get_ydata().round(2).tolist()
     [0.3, 0.15]
     """
-    problem = problem if isinstance(problem, Problem) else Problem.load(problem)
+    problem = Problem.load(problem)
     if problem.roles.action is None or not len(problem.arms):
         raise WouldaError(f"{problem.name!r} has no finite natural action to confound. Give a problem with `action`.")
     if parameter == STRENGTH and STRENGTH not in problem.scm.constants:

@@ -36,7 +36,7 @@ def play(
     >>> game.score, game.same_luck()["the best policy"]
     (0.0, 3.0)
     """
-    loaded = problem if isinstance(problem, Problem) else Problem.load(problem)
+    loaded = Problem.load(problem)
     game = Game(loaded, rounds, secrets.randbelow(100_000) if seed is None else resolve_seed(seed))
     if choices is None:
         _converse(game)
