@@ -96,7 +96,7 @@ def test_arms_that_set_subsets_and_continuous_actions_are_logged():
         ({"policy": "drunk"}, "nothing called 'drunk'"),
         ({"policy": "always:7"}, "action '7', which is none"),
         ({"record": ["drunk"]}, "not an observed variable"),
-        ({"episodes": 0}, "Cannot log 0"),
+        ({"episodes": 0}, "episodes must be a whole number from 1"),
     ],
 )
 def test_a_wrong_request_is_refused(options, message):

@@ -5,12 +5,15 @@ import pandas as pd
 import polars as pl
 import pytest
 from pytest import approx
-from scipy import stats
+from scipy import special, stats
 
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.api import evaluate
+from woulda.experiments.offpolicy.decisions import Decisions
 from woulda.experiments.offpolicy.estimate import student
+from woulda.experiments.offpolicy.estimators import features
+from woulda.experiments.offpolicy.estimators.learners import Additive
 
 ROWS = {"arm": list("ababa"), "reward": [1, 0, 0, 1, 1], "prob": [0.5, 0.5, 0.25, 0.75, 0.8]}
 ROLES = {"action": "arm", "reward": "reward", "propensity": "prob"}
@@ -266,3 +269,49 @@ def test_a_seeded_bootstrap_ignores_the_global_generator():
         np.random.random(seed)  # noqa: NPY002
         found.append(evaluate(log, "always:1", graph="X -> K -> Y; X <-> Y", seed=seed)["identified"])
     assert found[0] == found[1] != found[2]
+
+
+@pytest.mark.parametrize(("sway", "unit"), [(0.5, 1.0), (2.0, 1e40)])
+def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
+    monkeypatch.setattr(features, "_BLOCK_BYTES", 0)
+    rng, n = np.random.default_rng(0), 3500
+    x, shops = rng.normal(size=n).round(3), rng.integers(0, 3, n)
+    arm = (np.outer([0, sway, -sway, 0], x) + np.array([[0], [0], [0], [-4]]) + rng.gumbel(size=(4, n))).argmax(axis=0)
+    rewards = unit * rng.normal(arm * x + shops + 5)
+    rows = {"x": 1e9 + 1e3 * x, "shop": shops, "arm": arm, "reward": rewards}
+    data = Decisions(Log(rows, action="arm", reward="reward"), ["x", "shop"])
+    learner, taken = Additive(data), np.eye(4)[arm]
+    design, ridge = learner.features[:, data.cell].T.astype(float), np.diag(learner.ridge)
+    assert design.T @ design / n == approx(np.eye(7), abs=1e-5)
+    assert design @ (design.T @ np.column_stack([x, shops]) / n) == approx(np.column_stack([x, shops]), abs=1e-4)
+
+    def regressed(rows):
+        fits = ((design[own], rewards[own] - rewards.mean()) for own in (taken.T > 0) & rows)
+        return np.column_stack([design @ np.linalg.solve(a.T @ a + ridge, a.T @ b) + rewards.mean() for a, b in fits])
+
+    assert learner.means[data.cell] == approx(regressed(True))
+    fold = rng.integers(0, 5, n)
+    held_out = np.choose(fold[:, None], [regressed(fold != each) for each in range(5)])
+    found = learner.cross_fitted(fold, np.full(data.shape, 0.25))
+    assert np.array(found) == approx(np.array([held_out[np.arange(n), arm], held_out.mean(axis=1)]))
+
+    theta = np.zeros((4, 7))
+    for _ in range(30):
+        chances = special.softmax(design @ theta.T, axis=1)
+        spread = chances[:, :, None] * (np.eye(4) - chances[:, None])
+        hessian = np.einsum("rab,rf,rg->afbg", spread, design, design, optimize=True).reshape(28, 28)
+        hessian += np.kron(np.eye(4), ridge)
+        scores = ((taken - chances)[:, :, None] * design[:, None]).reshape(n, 28)
+        step = np.linalg.solve(hessian, scores.sum(axis=0) - (theta @ ridge).ravel()).reshape(4, 7)
+        theta += step / max(1, np.abs(step).max())
+    assert learner.propensities[data.cell] == approx(chances, abs=0.002)
+    terms = (arm == 0) * rewards / chances[:, 0]
+    explained = scores @ np.linalg.solve(hessian, terms @ scores)
+    assert np.std(terms - learner.explained(terms)) == approx(np.std(terms - explained), rel=0.02)
+
+
+def test_a_row_far_out_whose_action_the_logit_rules_out_leaves_the_estimates_finite():
+    rows = shop(0, 100_000, continuous=True)
+    rows[0, "x"], rows[0, "arm"] = 2000.0, 0
+    found = evaluate(rows, "uniform", action="arm", reward="reward", context="x")
+    assert np.isfinite([found[name].value for name in POINTS]).all()

@@ -12,7 +12,7 @@ from woulda.envs.logs.acting import INTENT, playable, written
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import Episodes, rollout
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.language.expression import current
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import resolve_seed
@@ -42,8 +42,7 @@ def collect(
     """
     problem = problem if isinstance(problem, Problem) else Problem.load(problem)
     record, steps = [record] if isinstance(record, str) else record, problem.horizon or problem.time_limit or 10
-    if not isinstance(episodes, int | np.integer) or not 1 <= episodes <= MAX_STEPS // min(steps, 100):
-        raise WouldaError(f"Cannot log {episodes!r} episodes. Ask for 1 to {MAX_STEPS // min(steps, 100):,}.")
+    whole("episodes", episodes, MAX_STEPS // min(steps, 100))
     if intent and not problem.reveals_intent:
         raise WouldaError(f"{problem.name!r} does not reveal the intent, so it cannot be logged.")
     for name in record:

@@ -3,6 +3,7 @@
 import logging
 import unicodedata
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -92,7 +93,9 @@ def numbers(column: pl.Series) -> pl.Series:
 
 
 def vet_text(column: pl.Series) -> None:
-    """Refuse a column of many numbers in which a few cells are not, which would otherwise pass for labels."""
+    """Refuse arrays, and a column of many numbers in which a few cells are not, which would pass for labels."""
+    if column.dtype.is_nested():
+        raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
     if column.dtype == pl.String:
         labels = column.unique().sort()
         if labels.str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)*([eE][+-]?\d+)?$").sum() > max(10, 0.8 * len(labels)):
@@ -143,7 +146,7 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
     if size := _code_size(column):
-        used, codes = _without_gaps(column.to_numpy().astype(np.intp, copy=False), size)
+        used, codes = _without_gaps(_joined(column, np.intp), size)
         return pl.Series(column.name, used).cast(column.dtype), codes
     if column.dtype in (pl.String, pl.Categorical, pl.Enum):
         for sample in (column.head(10_000), column):  # the first rows nearly always show every label
@@ -151,7 +154,7 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
             coded = column.cast(pl.Enum(values), strict=False)
             if not coded.has_nulls():
                 break
-        return values, coded.to_physical().to_numpy().astype(np.intp)
+        return values, _joined(coded.to_physical(), np.intp)
     values = column.unique().sort()
     return values, values.search_sorted(column).to_numpy().astype(np.intp)
 
@@ -161,7 +164,7 @@ def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
     count, codes = 1, np.zeros(rows, dtype=np.intp)
     for column in columns:
         if size := _code_size(column):
-            own = column.to_numpy().astype(np.intp, copy=False)
+            own = _joined(column, np.intp)
         else:
             values, own = encode(column)
             size = len(values)
@@ -179,10 +182,8 @@ def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
 
 def _code_size(column: pl.Series) -> int:
     """One more than the largest value, if the values are small whole numbers that can serve as codes; else 0."""
-    if not column.dtype.is_integer():
-        return 0
-    largest = int(column.to_numpy().astype(np.int64, copy=False).view(np.uint64).max())  # a negative looks huge
-    return largest + 1 if largest < _SPARSEST * len(column) else 0
+    least, most = (column.min(), column.max()) if column.dtype.is_integer() else (-1, -1)
+    return most + 1 if 0 <= least <= most < _SPARSEST * len(column) else 0  # type: ignore[operator,return-value]
 
 
 def _without_gaps(codes: Array, size: int) -> tuple[Array, Array]:
@@ -195,10 +196,15 @@ def _without_gaps(codes: Array, size: int) -> tuple[Array, Array]:
 
 
 def floats(column: pl.Series) -> Array:
-    """A column of numbers as floats. A file is read in chunks, which are joined and converted in one copy."""
+    """A column of numbers as floats."""
+    return _joined(column, float)
+
+
+def _joined(column: pl.Series, dtype: Any) -> Array:
+    """A file is read in chunks, which are joined and converted in one copy."""
     column = column.cast(pl.Float64) if column.dtype in (pl.Decimal, pl.Int128) else column
     chunks = [chunk.to_numpy() for chunk in column.get_chunks()]
-    return np.asarray(chunks[0], dtype=float) if len(chunks) == 1 else np.concatenate(chunks, dtype=float)
+    return np.asarray(chunks[0], dtype) if len(chunks) == 1 else np.concatenate(chunks, dtype=dtype, casting="unsafe")
 
 
 def to_array(column: pl.Series) -> Array:
@@ -208,7 +214,7 @@ def to_array(column: pl.Series) -> Array:
     if column.dtype.is_nested() or column.dtype.is_integer() or column.dtype.is_float():
         return np.asarray(column.to_numpy())
     if column.dtype.is_numeric():
-        return np.asarray(column.cast(pl.Float64).to_numpy())
+        return floats(column)
     values, codes = encode(column)
     return np.array(values.cast(pl.String).to_list(), dtype=str)[codes]
 

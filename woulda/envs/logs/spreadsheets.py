@@ -69,14 +69,12 @@ def read_csv(source: Path | bytes, sample: bytes, path: Path) -> pl.DataFrame:
 
 def _may_hold_codes(source: Path | bytes, separator: str) -> bool:
     """Whether any cell may start like `007`, which a parser of numbers would quietly read as 7."""
-    with source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file:
-        piece = b""
-        while more := file.read(_SCANNED_BYTES):
-            piece = piece[-2:] + more
-            chars = np.frombuffer(piece, np.uint8)
-            zeros = (chars[1:-1] == ord("0")) & (chars[2:] - np.uint8(ord("0")) < 10)
-            if (zeros & ((chars[:-2] == ord(separator)) | (chars[:-2] <= ord('"')))).any():  # or a space, a line's end
-                return True
+    text = np.memmap(source, mode="r").view(np.ndarray) if isinstance(source, Path) else np.frombuffer(source, np.uint8)
+    for start in range(0, len(text), _SCANNED_BYTES):
+        chars = text[start : start + _SCANNED_BYTES + 2]
+        zeros = (chars[1:-1] == ord("0")) & (chars[2:] - np.uint8(ord("0")) < 10)
+        if (zeros & ((chars[:-2] == ord(separator)) | (chars[:-2] <= ord('"')))).any():  # or a space, a line's end
+            return True
     return False
 
 

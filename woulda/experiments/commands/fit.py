@@ -1,39 +1,30 @@
 """`woulda fit`: from a table and a causal graph to a model file."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from woulda.experiments.commands.evaluate import (
-    Bins,
-    Context,
-    Episode,
-    Imposed,
-    LogFile,
-    Propensity,
-    Step,
-    Terminated,
-    column,
-    read_bins,
-)
+from woulda.experiments.commands import evaluate as logs
 
 
 def command(
-    data: LogFile,
+    data: logs.LogFile,
     graph: Annotated[str, typer.Option(help="Edges such as 'segment -> price; price -> margin', or a file of them.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.")],
-    action: Annotated[str | None, column("The action. With the reward, it makes the model a decision problem.")] = None,
-    reward: Annotated[str | None, column("The reward.")] = None,
-    context: Context = None,
-    propensity: Propensity = None,
-    imposed: Imposed = None,
-    episode: Episode = None,
-    step: Step = None,
-    terminated: Terminated = None,
+    action: Annotated[
+        str | None, logs.column("The action. With the reward, it makes the model a decision problem.")
+    ] = None,
+    reward: Annotated[str | None, logs.column("The reward.")] = None,
+    context: logs.Context = None,
+    propensity: logs.Propensity = None,
+    imposed: logs.Imposed = None,
+    episode: logs.Episode = None,
+    step: logs.Step = None,
+    terminated: logs.Terminated = None,
     discount: Annotated[float, typer.Option(help="The discount on later rewards.")] = 1.0,
     kind: Annotated[str, typer.Option(help="auto, tables, linear or neural.")] = "auto",
-    bins: Bins = None,
+    bins: logs.Bins = None,
     coupling: Annotated[str, typer.Option(help="For counterfactuals: auto, categorical or gumbel_max.")] = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Seed of a neural fit.")] = 0,
 ) -> None:
@@ -43,16 +34,12 @@ def command(
     named = {"action": action, "reward": reward, "context": context, "propensity": propensity, "imposed": imposed}
     named |= {"episode": episode, "step": step, "terminated": terminated}
     roles = {role: name for role, name in named.items() if name}
-    fitted = fit(
-        data,
-        graph,
-        kind=kind,
-        bins=read_bins(bins),
-        coupling=coupling,
-        discount=discount,
-        name=out.stem,
-        seed=seed,
-        **roles,
-    )
-    fitted.save(out)
+    settings: Any = {
+        "kind": kind,
+        "bins": logs.read_bins(bins),
+        "coupling": coupling,
+        "discount": discount,
+        "seed": seed,
+    }
+    fit(data, graph, name=out.stem, **settings, **roles).save(out)
     typer.echo(f"Wrote {out}. To see it: woulda show {out}", err=True)

@@ -51,7 +51,7 @@ class Sample:
     def codes(self) -> Array:
         """Each value's index among its column's values."""
         for column in self.columns:
-            if column.n_unique() > _MOST_LABELS:
+            if not cells.has_few_values(column, _MOST_LABELS):
                 raise WouldaError(f"Column {column.name!r} has over {_MOST_LABELS} values to count. Put it into bins.")
         return np.column_stack([cells.encode(column)[1] for column in self.columns])
 
@@ -74,20 +74,9 @@ class Sample:
 
 
 def _checked(column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested():
-        raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
+    cells.vet_text(column)
     if cells.has_few_values(column, 1):
         raise WouldaError(f"Column {column.name!r} never varies, so it says nothing about causes. {_LEAVE_OUT}")
-    if column.dtype.is_numeric():
-        return column
-    distinct = column.n_unique()
-    if (
-        column.dtype == pl.String
-        and distinct > _MOST_LEVELS
-        and column.str.contains(r"^[+-]?[\d.,]+([eE].?\d+)?$").sum() > len(column) / 2
-    ):
-        return cells.numbers(column)  # names the stray cell that made the column text
-    cells.vet_text(column)
-    if distinct > _MOST_LABELS:
+    if not column.dtype.is_numeric() and (distinct := column.n_unique()) > _MOST_LABELS:
         raise WouldaError(f"Column {column.name!r} has {distinct:,} labels, like a name or a date. {_LEAVE_OUT}")
     return column

@@ -6,7 +6,7 @@ Methods exchange causal-learn's matrix of marks: `marks[i, j]` is the mark at i'
 import contextlib
 import io
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.errors import WouldaError, import_extra, listing, suggest
+from woulda.errors import WouldaError, import_extra, listing, suggest, whole
 from woulda.experiments.discovery.learned import Edge, LearnedGraph
 from woulda.experiments.discovery.sample import Sample
 from woulda.experiments.discovery.statistics import Correlations, Counts
 
+_METHODS = ("pc", "fci", "ges", "lingam", "anm")
 _TAIL, _HEAD, _CIRCLE = -1, 1, 2
 _KINDS = {
     (_TAIL, _HEAD): "->",
@@ -64,8 +65,7 @@ def discover(
         raise WouldaError(f"There is no discovery method {method!r}. {suggest(method, _METHODS)}")
     if not 0 < alpha < 1:
         raise WouldaError(f"alpha is the level of a test, so it must lie between 0 and 1, unlike {alpha}.")
-    if min(depth, seed) < 0:
-        raise WouldaError(f"depth and seed must be 0 or more, unlike {min(depth, seed)}.")
+    depth, seed = whole("depth", depth, least=0), whole("seed", seed, least=0)
     sample = Sample.read(data, columns)
     if method in ("lingam", "anm") and sample.discrete:
         raise WouldaError(f"{method} needs continuous columns, and these have few values. Use pc, fci or ges.")
@@ -76,7 +76,7 @@ def discover(
     rows = sample.codes() if test == "chisq" else sample.standardised()
     search = _Search(sample.names, rows, test, alpha, depth, seed)
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):  # FCI prints as it goes
-        marks = _METHODS[method](search)
+        marks = getattr(search, method)()
     return LearnedGraph(sample.names, _edges(sample.names, _without_cycles(marks)), tuple(dict.fromkeys(search.notes)))
 
 
@@ -184,11 +184,6 @@ class _Search:
             f"Kernel tests used {_KERNEL_ROWS} of the {len(self.rows):,} rows, drawn with seed {self.seed}."
         )
         return np.random.default_rng(self.seed).choice(self.rows, _KERNEL_ROWS, replace=False)
-
-
-_METHODS: dict[str, Callable[[_Search], Array]] = {
-    name: getattr(_Search, name) for name in ("pc", "fci", "ges", "lingam", "anm")
-}
 
 
 def _library(module: str) -> Any:

@@ -10,7 +10,7 @@ import polars as pl
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.envs.logs.log import LARGEST, Log, next_column
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, whole
 
 STEP = "t"
 MAX_TABLE_ENTRIES = 400_000_000
@@ -141,11 +141,9 @@ def _repeats(states: pl.DataFrame) -> bool:
 
 def bin_edges(action: pl.Series, bins: int | Sequence[float]) -> Array:
     """The edges of `bins` ranges that hold equally many rows, or the given edges if they hold every row."""
-    values = columns.numbers(action).to_numpy().astype(float)
+    values = columns.floats(columns.numbers(action))
     if not isinstance(bins, Iterable) or isinstance(bins, str):
-        if not isinstance(bins, int | np.integer) or not 2 <= bins <= 1000:
-            raise WouldaError(f"Cannot cut the action into {bins!r} bins. Ask for 2 to 1000.")
-        edges = np.unique(np.quantile(values, np.linspace(0, 1, bins + 1), method="higher"))
+        edges = np.unique(np.quantile(values, np.linspace(0, 1, whole("bins", bins, 1000, 2) + 1), method="higher"))
         return edges if len(edges) > 1 else np.repeat(edges, 2)
     edges = np.asarray(bins, dtype=float)
     if len(edges) < 2 or not (np.diff(edges) > 0).all():

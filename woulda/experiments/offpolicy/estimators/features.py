@@ -1,8 +1,5 @@
 """Contexts as the features of an additive regression: an indicator for each label, a linear spline for each number."""
 
-from collections.abc import Iterator
-from functools import cached_property
-
 import numpy as np
 import polars as pl
 
@@ -15,92 +12,44 @@ from woulda.experiments.offpolicy.estimate import divide, slices
 MAX_FEATURES = 1_000
 MAX_MOMENTS = 40_000_000
 _FEW_VALUES = 10
-_BLOCK_ENTRIES = 50_000  # a block of features stays in the processor's cache while it is used
-_RIDGE = 0.1
+_BLOCK_BYTES = 400_000
 
 
-class Features:
-    """An intercept, and features that are uncorrelated in the log and have mean 0 and variance 1.
+def block_length(table: Array) -> int:
+    """How many of a table's columns stay in the processor's cache while they are worked on."""
+    return max(_BLOCK_BYTES // (8 * len(table)), 1000)
 
-    They are `mixing @ raw`, in the shape (features, contexts). Raw features exist only for a block of contexts at a
-    time, and the `table` of mixed ones is in single precision, which they lose nothing by.
-    `grams` and `paid` are the normal equations of each action's ridge regression of the reward less its mean.
+
+def features(data: Decisions) -> Array:
+    """An intercept, and uncorrelated combinations of the terms with mean 0 and variance 1: (features, contexts).
+
+    The table is in single precision, which halves its memory and the time to read it. Its sums are taken in double.
     """
-
-    def __init__(self, data: Decisions) -> None:
-        self.data, self.middle = data, data.rewards.mean()
-        self._coded = [_knots(column) or columns.encode(column) for column in data.contexts]
-        self._ends = np.cumsum([1, *(len(marks) for marks, _ in self._coded)]).tolist()
-        (count, actions), width = data.shape, self._ends[-1]
-        if width > MAX_FEATURES or actions * width**2 > MAX_MOMENTS or width * count > MAX_TABLE_ENTRIES:
-            widths = np.diff(self._ends)
-            raise WouldaError(
-                f"The context needs {width:,} features, {widths.max():,} of them for "
-                f"{data.contexts.columns[widths.argmax()]!r}, which is too many to fit to this log. If "
-                "that column identifies people or places, name it as the group instead."
-            )
-        self._step = max(_BLOCK_ENTRIES // width, 1000)
-        grams, paid = self.sums()
-        self.mixing = _whitening(grams.sum(axis=0) / len(data.log))
-        self.ridge = np.append(1e-9, np.full(len(self.mixing) - 1, _RIDGE))  # the intercept is not shrunk
-        self.grams, self.paid = self.mixing @ grams @ self.mixing.T + np.diag(self.ridge), paid @ self.mixing.T
-
-    def raw(self, cells: Array | slice) -> Array:
-        """The raw features of some contexts."""
-        picked = [values[cells] for _, values in self._coded]
-        raw = np.empty((self._ends[-1], len(picked[0])))
-        raw[0] = 1
-        for (marks, _), values, start in zip(self._coded, picked, self._ends, strict=False):
-            if isinstance(marks, pl.Series):
-                np.equal(values, np.arange(len(marks))[:, None], out=raw[start : start + len(marks)])
-            else:
-                middle = marks[len(marks) // 2]  # taken off, or the squares of a timestamp would swamp its variance
-                np.maximum(values - middle, marks[:, None] - middle, out=raw[start : start + len(marks)])
-        return raw
-
-    @cached_property
-    def table(self) -> Array:
-        """The features of every context."""
-        table = np.empty((len(self.mixing), self.data.shape[0]), np.float32)
-        for cells in self.blocks():
-            table[:, cells] = self.mixing @ self.raw(cells)
-        return table
-
-    def blocks(self) -> Iterator[slice]:
-        """The contexts, a block at a time."""
-        return slices(self.data.shape[0], self._step)
-
-    def by_action(self, chosen: Array | None) -> Iterator[tuple[int, Array, Array]]:
-        """The chosen rows or all, in blocks that share an action: the action, the rows, and their raw features."""
-        actions = self.data.action.astype(np.min_scalar_type(self.data.shape[1]))
-        actions = actions if chosen is None else actions[chosen]
-        order = np.argsort(actions, kind="stable")
-        for alike in np.split(order, np.flatnonzero(np.diff(actions[order])) + 1):
-            for part in slices(len(alike), self._step):
-                rows = alike[part] if chosen is None else chosen[alike[part]]
-                yield int(actions[alike[0]]), rows, self.raw(self.data.cell[rows])
-
-    def sums(self, chosen: Array | None = None) -> tuple[Array, Array]:
-        """For each action, the raw features' products with each other and with the reward, summed over those rows."""
-        sums = np.zeros((self.data.shape[1], self._ends[-1] + 1, self._ends[-1]))
-        for action, block, raw in self.by_action(chosen):
-            sums[action] += np.vstack([raw, self.data.rewards[block] - self.middle]) @ raw.T
-        return sums[:, :-1], sums[:, -1]
-
-    def predict(self, theta: Array) -> Array:
-        """For each context, the features times each row of `theta`."""
-        table = np.empty((len(theta), self.data.shape[0]))
-        for cells in self.blocks():
-            table[:, cells] = theta @ self.table[:, cells].astype(float)
-        return table.T
-
-    def project(self, table: Array) -> Array:
-        """For each column of a table with a row for each context, its sum of products with each feature."""
-        return np.asarray(sum(table[cells].T @ self.table[:, cells].astype(float).T for cells in self.blocks()))
+    coded = [_knots(column) or columns.encode(column) for column in data.contexts]
+    ends, (count, actions) = np.cumsum([1, *(len(marks) for marks, _ in coded)]), data.shape
+    if ends[-1] > MAX_FEATURES or actions * ends[-1] ** 2 > MAX_MOMENTS or ends[-1] * count > MAX_TABLE_ENTRIES:
+        widest = data.contexts.columns[np.diff(ends).argmax()]
+        raise WouldaError(
+            f"The context needs {ends[-1]:,} features, {np.diff(ends).max():,} of them for {widest!r}, which is too "
+            "many to fit. If that column identifies people or places, name it as the group instead."
+        )
+    table = np.empty((ends[-1], count), np.float32)
+    table[0] = 1
+    for (marks, values), terms in zip(coded, np.split(table, ends)[1:], strict=False):
+        if isinstance(marks, pl.Series):
+            np.equal(values, np.arange(len(marks))[:, None], out=terms)
+        else:
+            np.maximum(values, marks[:, None], out=terms)
+    blocks = list(slices(count, block_length(table)))
+    moments = sum((raw := table[:, cells].astype(float)) @ (raw * data.sizes[cells]).T for cells in blocks)
+    mixing = _whitening(moments / len(data.log))
+    for cells in blocks:
+        table[: len(mixing), cells] = mixing @ table[:, cells].astype(float)
+    return table[: len(mixing)]
 
 
 def _whitening(moments: Array) -> Array:
-    """The mixing of raw features with these second moments. It drops what the others determine."""
+    """The combinations of terms with these second moments. It drops what the others determine."""
     means = moments[0, 1:]
     covariance = moments[1:, 1:] - np.outer(means, means)
     scale = divide(np.ones(len(means)), np.sqrt(np.maximum(np.diag(covariance) - 1e-12 * np.diag(moments)[1:], 0)))
@@ -110,10 +59,11 @@ def _whitening(moments: Array) -> Array:
 
 
 def _knots(column: pl.Series) -> tuple[Array, Array] | None:
-    """For a number with many values: where its spline bends, at the quartiles, and the number."""
+    """For a number with many values: where its spline bends, at the quartiles, and the number, both rescaled."""
     if not column.dtype.is_numeric() or columns.has_few_values(column, _FEW_VALUES):
         return None
     number = columns.floats(column)
     sample = np.sort(number[:: 1 + len(number) // 5000])
-    quartiles = sample[np.arange(1, 4) * len(sample) // 4]
-    return np.append(-np.inf, np.unique(quartiles)), number
+    quartiles, unit = sample[np.arange(1, 4) * len(sample) // 4], 1 / np.ptp(number)
+    scaled = np.multiply(number - quartiles[1], unit, out=np.empty(len(number), np.float32))
+    return np.append(-np.inf, np.unique(quartiles - quartiles[1]) * unit).astype(np.float32), scaled

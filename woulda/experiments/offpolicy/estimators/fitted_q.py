@@ -164,27 +164,25 @@ def _linear(trial: Trial) -> Estimate:
 def _least_squares(trial: Trial, policy: Array) -> tuple[Scored, Array]:
     """With a linear model, the fixed point is that of LSTD-Q. Lagoudakis and Parr (2003)."""
     assert isinstance(trial.learner, Additive)
-    data, features = trial.data, trial.learner.features
-    mixing, actions, width = features.mixing, data.shape[1], len(features.mixing)
+    data, learner = trial.data, trial.learner
+    actions, width = data.shape[1], len(learner.features)
     if actions * width > MAX_COEFFICIENTS:
         raise WouldaError(f"Fitted Q would need {actions * width:,} coefficients. Name fewer context columns.")
     if len(data.cut_off) == data.log.episodes and trial.discount == 1:
         raise Endless
     usable, onward = data.after != UNSEEN, trial.discount * (data.after >= 0)
     system, rewards = np.zeros((actions, width, actions, width)), np.zeros((actions, width))
-    for action, rows, raw in features.by_action(np.flatnonzero(usable)):
-        here, there = mixing @ raw, mixing @ features.raw(data.after[rows])
+    for action, rows, here in learner.by_action(np.flatnonzero(usable)):
+        there = learner.features.take(data.after[rows], axis=1).astype(float)
         for following, chance in enumerate(policy[data.after[rows]].T * onward[rows]):
             system[action, :, following] -= (here * chance) @ there.T
         system[action, :, action] += here @ here.T
         rewards[action] += here @ data.rewards[rows]
-    first, square = (
-        data.cell[data.log.starts],
-        system.reshape(rewards.size, -1) + np.diag(np.tile(features.ridge, actions)),
-    )
-    start = features.project(policy * np.bincount(first, minlength=len(policy))[:, None])
+    first, square = data.cell[data.log.starts], system.reshape(rewards.size, -1)
+    square += np.diag(np.tile(learner.ridge, actions))
+    start = learner.project(policy * np.bincount(first, minlength=len(policy))[:, None])
     q, visits = (
-        features.predict(np.linalg.solve(matrix, right.ravel()).reshape(rewards.shape))
+        learner.predict(np.linalg.solve(matrix, right.ravel()).reshape(rewards.shape))
         for matrix, right in ((square, rewards), (square.T, start))
     )
     values, weights = (q * policy).sum(axis=1), data.at(visits) * usable

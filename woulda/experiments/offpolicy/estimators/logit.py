@@ -4,32 +4,30 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.experiments.offpolicy.estimate import slices
-from woulda.experiments.offpolicy.estimators.features import Features
+from woulda.experiments.offpolicy.estimators.features import block_length
 
-_TOLERANCE = 0.05
-_BLOCK_ENTRIES = 150_000
 _LEAST_CHANCE = 1e-25  # the action of a row far out may be less likely than a float can say, and is divided by
 
 
 class Logit:
     """Fitted by Newton's method with step halving. `chances` has the shape (actions, contexts).
 
-    Passes over the contexts are in single precision, whose rounding is far below the error at which the fit stops.
+    Contexts have `sizes` rows each, and `grams` are the actions' own Gram matrices with the `ridge` added. Passes over
+    the contexts are in single precision, whose rounding is far below the error at which the fit stops.
     """
 
-    def __init__(self, features: Features) -> None:
-        self.features, self.sizes, self.ridge = features, features.data.sizes.astype(np.float32), features.ridge
-        self.observed, self.inverses = features.grams[:, 0], np.linalg.inv(features.grams)
-        self.chances = np.empty((len(self.observed), len(self.sizes)), np.float32)
-        blocks = slices(len(self.sizes), max(_BLOCK_ENTRIES // sum(self.observed.shape), 1000))
-        self._blocks = [(features.table[:, at], self.sizes[at], self.chances[:, at]) for at in blocks]
+    def __init__(self, features: Array, sizes: Array, grams: Array, ridge: Array) -> None:
+        self.observed, self.inverses, self.ridge = grams[:, 0], np.linalg.inv(grams), ridge
+        self.chances = np.empty((len(grams), len(sizes)), np.float32)
+        blocks = slices(len(sizes), 3 * min(map(block_length, (features, self.chances))))
+        self._blocks = [(features[:, at], sizes[at].astype(np.float32), self.chances[:, at]) for at in blocks]
         # Start from the actions' frequencies, where Newton's step is the mean of each action's features.
         taken, theta = self.observed[:, :1], np.zeros_like(self.observed)
         theta[:, :1] = np.log(taken / taken.sum())
-        loss, step, last = -np.vdot(theta, self.observed), self.observed / (taken + self.ridge), False
+        loss, step, last = -np.vdot(theta, self.observed), self.observed / (taken + ridge), False
         step[:, 0] = 0
         for _ in range(50):
-            while (reached := self._move_to(theta + step))[0] > loss + 1e-6 * len(features.data.log):
+            while (reached := self._move_to(theta + step))[0] > loss + 1e-5 * taken.sum():
                 step /= 2
             if last:
                 break
@@ -53,32 +51,24 @@ class Logit:
             slope -= (chances * sizes) @ features.T
         return float(loss), slope
 
-    def _curve(self, direction: Array) -> Array:
-        """The Hessian times a direction."""
-        weights, total = direction.astype(np.float32), self.ridge * direction
-        for features, sizes, chances in self._blocks:
-            moved = weights @ features
-            moved -= np.einsum("ac,ac->c", moved, chances)
-            moved *= chances
-            moved *= sizes
-            total += moved @ features.T
-        return np.asarray(total)
-
     def solve(self, right: Array) -> Array:
         """The inverse Hessian times `right`, by conjugate gradients.
 
         Each action's own Gram matrix is close to its block of the Hessian, so with those a few steps are enough.
         """
-        solution, direction = np.zeros_like(right), np.zeros_like(right)
-        left, sizes = right, list[float]()
-        for _ in range(100):
-            scaled = np.einsum("afg,ag->af", self.inverses, left)
-            sizes.append(float(np.vdot(left, scaled)))
-            if sizes[-1] <= _TOLERANCE**2 * sizes[0]:
-                break
-            direction = scaled + direction * (sizes[-1] / sizes[-2] if len(sizes) > 1 else 0)
-            unit = np.abs(direction).max()  # rewards may be of any size
-            curved = self._curve(direction / unit) * unit
-            length = sizes[-1] / np.vdot(direction, curved)
-            solution, left = solution + length * direction, left - length * curved
-        return solution
+        from scipy.sparse.linalg import LinearOperator, cg
+
+        def curve(flat: Array) -> Array:
+            weights, total = flat.reshape(right.shape).astype(np.float32), self.ridge * flat.reshape(right.shape)
+            for features, sizes, chances in self._blocks:
+                moved = weights @ features
+                moved -= np.einsum("ac,ac->c", moved, chances)
+                moved *= chances
+                moved *= sizes
+                total += moved @ features.T
+            return np.ravel(total)
+
+        shape, unit = (right.size, right.size), np.abs(right).max() or 1.0  # rewards may be of any size
+        scaled = LinearOperator(shape, lambda flat: self.inverses @ flat.reshape(*right.shape, 1), dtype=float)
+        found, _ = cg(LinearOperator(shape, curve, dtype=float), right.ravel() / unit, rtol=0.05, maxiter=100, M=scaled)
+        return np.asarray(unit * found.reshape(right.shape))
