@@ -1,5 +1,7 @@
 """Collecting a log, fitting a model to one and learning its graph, from Python and as whole commands."""
 
+import contextlib
+import functools
 import itertools
 import tempfile
 from pathlib import Path
@@ -19,6 +21,12 @@ from pgmpy.models import DiscreteBayesianNetwork, LinearGaussianBayesianNetwork
 
 from woulda import Problem, collect, discover, fit
 
+SEARCH = "The search is causal-learn's own, and takes nearly all the time."
+TESTS = (
+    "On few columns, causal-learn's graph and the checks of the table outweigh the tests. MIIC runs far fewer tests."
+)
+WHY = {"pc": TESTS, "fci": TESTS, "ges": SEARCH, "lingam": SEARCH}
+
 
 def network(rng, rows, columns, kind):
     """A table drawn from a random graph with up to two parents a variable, and the graph's edges."""
@@ -37,6 +45,11 @@ def network(rng, rows, columns, kind):
 
 def written(edges):
     return "; ".join(f"{cause} -> {effect}" for cause, effect in edges)
+
+
+def quietly(search, *arguments, **options):
+    with contextlib.redirect_stdout(None):
+        return search(*arguments, **options)
 
 
 def learner(frame):
@@ -72,7 +85,8 @@ def fitting(rng, rows):
         "pgmpy": lambda: DiscreteBayesianNetwork(edges).fit(frame),
         "causalrl": lambda: causalrl.fit_scm(table, graph=causalrl.CausalGraph(edges)),
     }
-    yield Job(f"fit 20 tables, {rows:,} rows", lambda: fit(table, written(edges)), peers, repeats=2)
+    why = "Two thirds of the time goes on parsing, checking and tabulating the new model, whatever the rows."
+    yield Job(f"fit 20 tables, {rows:,} rows", lambda: fit(table, written(edges)), peers, repeats=2, why=why)
 
     numbers, arrows = network(rng, rows, 20, "continuous")
     peers = {
@@ -94,7 +108,7 @@ def discovering(rng, rows, columns):
         matrix, frame = np.column_stack(list(table.values())), pd.DataFrame(table)
         peers = {
             "pc": {"causal-learn": lambda m=matrix, t=test: pc(m, 0.01, t, max_k=4, show_progress=False)},
-            "fci": {"causal-learn": lambda m=matrix, t=test: fci(m, t, 0.01, 4, show_progress=False)},
+            "fci": {"causal-learn": lambda m=matrix, t=test: quietly(fci, m, t, 0.01, 4, show_progress=False)},
             "ges": {"causal-learn": lambda m=matrix, s=score: ges(m, f"local_score_{s}")},
         }
         if kind == "discrete":
@@ -102,11 +116,17 @@ def discovering(rng, rows, columns):
         else:
             peers["lingam"] = {"causal-learn": lambda m=matrix: DirectLiNGAM().fit(m)}
         for method, beside in peers.items():
-            yield Job(f"discover {method}, {kind}, {size}", lambda t=table, m=method: discover(t, m), beside, repeats=1)
+            yield Job(
+                f"discover {method}, {kind}, {size}",
+                lambda t=table, m=method: discover(t, m),
+                beside,
+                repeats=1,
+                why=WHY[method],
+            )
 
 
 def commands(rng):
-    pgmpy = {"import pgmpy": process("-c", "import pgmpy.models, pgmpy.inference")}
+    pgmpy = {"import pgmpy": functools.cache(process("-c", "import pgmpy.models, pgmpy.inference"))}
     with tempfile.TemporaryDirectory() as folder:
         for rows in (2_000, 1_000_000):
             path = Path(folder, f"{rows}.csv")
@@ -144,6 +164,6 @@ def jobs(seed):
     rng = np.random.default_rng(seed)
     yield from collecting(seed)
     yield from itertools.chain(fitting(rng, 2_000), fitting(rng, 100_000))
-    yield from itertools.chain(discovering(rng, 1_000, 5), discovering(rng, 20_000, 12))
+    yield from itertools.chain(discovering(rng, 1_000, 5), discovering(rng, 10_000, 10))
     yield from growth(rng, seed)
     yield from commands(rng)

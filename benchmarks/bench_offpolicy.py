@@ -3,6 +3,7 @@
 Open Bandit Pipeline pins old versions of its dependencies: install it with `pip install --no-deps obp`.
 """
 
+import dataclasses
 import importlib.util
 import tempfile
 from pathlib import Path
@@ -27,6 +28,18 @@ SMALL, LARGE = 2_000, 200_000
 METHODS = {"ipw": "ipw", "regression": "plugin", "doubly-robust": "dml"}  # ours, and causalrl's name
 
 
+CHECKS = "About a millisecond goes on making a table, checking its cells and parsing the policy, whatever its size."
+WHY = {  # by the start of a large job's name
+    "ipw, estimated": "The peer fits 4 coefficients, and its interval ignores that. We make 13 spline features (25%) and "
+    "their sums by action (20%), fit the logit (25%) and correct the interval for it (15%).",
+    "regression, estimated": "The peer fits 4 coefficients, and checks no support. We make 13 spline features (25%), "
+    "regress on them (40%), and fit a logit to find where the log does not support the policy (25%).",
+    "manski": "The peer takes one masked mean. Half of our time goes on three paired intervals, and a third on checks.",
+    "fitted-q": "The peer takes arrays that are shaped by step. Finding a long table's episodes, states and transitions "
+    "takes two thirds of our time, and each row's part in the interval most of the rest.",
+}
+
+
 def bandit(rng, rows, actions=ACTIONS):
     chances = rng.dirichlet(np.full(actions, 5)).round(4)
     action = rng.choice(actions, rows, p=chances / chances.sum())
@@ -35,7 +48,8 @@ def bandit(rng, rows, actions=ACTIONS):
 
 def observed(rng, x, actions=2):
     """A log whose actions and rewards both rise with the contexts `x`, and the names of those."""
-    action = rng.binomial(actions - 1, 1 / (1 + np.exp(-x.mean(axis=0))))
+    logits = np.outer(np.linspace(0, 1, actions), x.mean(axis=0))
+    action = (logits + rng.gumbel(size=logits.shape)).argmax(axis=0)
     context = {f"x{i}": column for i, column in enumerate(x)}
     return {"action": action, "reward": rng.normal(action + x.sum(axis=0))} | context, list(context)
 
@@ -119,7 +133,7 @@ def confounded(rng, count):
         "causalrl, with no interval": lambda: estimate_effect(graph, ["action"], ["reward"], rows, do={"action": 1})
     }
     work = ours(rows, "always:1", "identified", graph="action -> mediator -> reward; action <-> reward")
-    yield Job(f"front door, {size}", work, peer)
+    yield Job(f"front door, {size}", work, peer, why="Two thirds of the time is the interval's 200 resamples.")
 
     designs = [np.column_stack([np.ones(count), column]) for column in (action, nudge)]
     peer = {"statsmodels": lambda: IV2SLS(rows["reward"], *designs).fit().conf_int()}
@@ -193,6 +207,8 @@ def jobs(seed):
     topics = [one_step, confounded, sequential, *[beside_obp] * bool(importlib.util.find_spec("obp"))]
     for topic in topics:
         for count in (SMALL, LARGE):
-            yield from topic(rng, count)
+            for job in topic(rng, count):
+                why = next((why for start, why in WHY.items() if job.name.startswith(start)), "")
+                yield dataclasses.replace(job, why=job.why or (CHECKS if count == SMALL else why))
     yield from growth(rng)
     yield from from_a_file(rng)

@@ -10,7 +10,7 @@ import pytest
 from random_graphs import random_graph
 
 from woulda.errors import WouldaError
-from woulda.experiments.discovery import LearnedGraph, discover
+from woulda.experiments.discovery import LearnedGraph, discover, search, statistics
 from woulda.experiments.discovery.learned import Edge
 from woulda.experiments.discovery.statistics import Correlations, Counts
 from woulda.scm_core.graphs.graph import Graph
@@ -169,3 +169,10 @@ def test_the_tests_and_the_score_agree_with_causal_learns(rows, values):
 
 def test_ges_finds_the_edge_between_two_discrete_columns():
     assert str(discover(coins(), "ges", columns=["Z", "W"])) == "W -- Z"
+
+
+@pytest.mark.parametrize(("module", "limit"), [(search, "MAX_TESTS"), (statistics, "MAX_CELLS")])
+def test_a_search_past_a_limit_is_refused(monkeypatch, module, limit):
+    monkeypatch.setattr(module, limit, 7)
+    with pytest.raises(WouldaError, match=r"over 7 .*ower the depth"):
+        discover(coins())

@@ -12,7 +12,7 @@ from woulda.errors import WouldaError
 from woulda.experiments.offpolicy.api import evaluate
 from woulda.experiments.offpolicy.decisions import Decisions
 from woulda.experiments.offpolicy.estimate import student
-from woulda.experiments.offpolicy.estimators import features
+from woulda.experiments.offpolicy.estimators import features, identified
 from woulda.experiments.offpolicy.estimators.learners import Additive
 
 ROWS = {"arm": list("ababa"), "reward": [1, 0, 0, 1, 1], "prob": [0.5, 0.5, 0.25, 0.75, 0.8]}
@@ -315,3 +315,19 @@ def test_a_row_far_out_whose_action_the_logit_rules_out_leaves_the_estimates_fin
     rows[0, "x"], rows[0, "arm"] = 2000.0, 0
     found = evaluate(rows, "uniform", action="arm", reward="reward", context="x")
     assert np.isfinite([found[name].value for name in POINTS]).all()
+
+
+@pytest.mark.parametrize("limit", ["MAX_FEATURES", "MAX_MOMENTS", "MAX_TABLE_ENTRIES"])
+def test_too_many_features_are_refused(monkeypatch, limit):
+    monkeypatch.setattr(features, limit, 4)
+    with pytest.raises(WouldaError, match="5 features, 4 of them for 'x'"):
+        evaluate(shop(0, continuous=True), "uniform", context="x", **ROLES)
+
+
+@pytest.mark.parametrize("context", [(), "U"])
+def test_a_formula_gives_the_same_on_many_resamples_at_once_as_on_each(monkeypatch, context):
+    graph = "X -> K -> Y; X <-> Y" + "; X <- U -> Y" * bool(context)
+    together = evaluate(front_door(0, 500), "uniform", graph=graph, context=context)["identified"]
+    monkeypatch.setattr(identified, "_CELLS_AT_ONCE", 1)
+    apart = evaluate(front_door(0, 500), "uniform", graph=graph, context=context)["identified"]
+    assert (together.value, together.stderr) == approx((apart.value, apart.stderr))

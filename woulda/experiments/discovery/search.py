@@ -21,6 +21,7 @@ from woulda.experiments.discovery.learned import Edge, LearnedGraph
 from woulda.experiments.discovery.sample import Sample
 from woulda.experiments.discovery.statistics import Correlations, Counts
 
+MAX_TESTS = 2_000_000
 _METHODS = ("pc", "fci", "ges", "lingam", "anm")
 _TAIL, _HEAD, _CIRCLE = -1, 1, 2
 _KINDS = {
@@ -158,6 +159,11 @@ class _Search:
                 self.method, self.p_value = name, cache(kind(rows).p_value)
 
             def __call__(self, x: int, y: int, given: Iterable[int] = ()) -> float:
+                if self.p_value.cache_info().misses > MAX_TESTS:
+                    raise WouldaError(
+                        f"The search needs over {MAX_TESTS:,} tests, as so many columns stay linked. Lower the depth, "
+                        "or name fewer columns."
+                    )
                 return self.p_value(min(x, y), max(x, y), tuple(sorted(set(given))))
 
         tests.register_ci_test(name, Test)

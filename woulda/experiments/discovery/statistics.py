@@ -11,7 +11,7 @@ from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.errors import WouldaError
 
-MAX_CELLS = 50_000_000
+MAX_CELLS = 10_000_000
 
 
 class Counts:

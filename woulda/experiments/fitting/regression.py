@@ -76,10 +76,12 @@ def logits(child: Variable, terms: Terms) -> str:
 def _logistic(design: Array, hits: Array) -> Array:
     """Newton's method, with a light ridge that keeps the weights finite where the outcomes are separable."""
     weights, ridge = np.zeros(design.shape[1]), 0.01
+    weights[0] = math.log((hits.sum() + 0.5) / ((~hits).sum() + 0.5))
     for _ in range(100):
         chance = special.expit(design @ weights)
         slope = design.T @ (hits - chance) - ridge * weights
-        step = np.linalg.solve((design.T * (chance * (1 - chance))) @ design + ridge * np.eye(len(weights)), slope)
+        scaled = design * np.sqrt(chance * (1 - chance))[:, None]
+        step = np.linalg.solve(scaled.T @ scaled + ridge * np.eye(len(weights)), slope)
         weights += step / max(1, np.abs(step).max() / (2 + np.abs(weights).max()))
         if step @ slope < 1e-6:
             break

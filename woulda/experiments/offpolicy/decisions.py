@@ -135,7 +135,7 @@ class Decisions:
 
 def _repeats(states: pl.DataFrame) -> bool:
     """Whether contexts repeat enough to be worth numbering, to judge from a sample."""
-    sample = states[:: 1 + states.height // 5_000]
+    sample = states[np.arange(0, states.height, 1 + states.height // 5_000)] if states.height > 1000 else ()
     return not any(column.n_unique() > max(0.95 * len(column), 1000) for column in sample)
 
 

@@ -41,7 +41,8 @@ def features(data: Decisions) -> Array:
         else:
             np.maximum(values, marks[:, None], out=terms)
     blocks = list(slices(count, block_length(table)))
-    moments = sum((raw := table[:, cells].astype(float)) @ (raw * data.sizes[cells]).T for cells in blocks)
+    sizes = data.sizes.astype(float)
+    moments = sum((raw := table[:, cells].astype(float)) @ (raw * sizes[cells]).T for cells in blocks)
     mixing = _whitening(moments / len(data.log))
     for cells in blocks:
         table[: len(mixing), cells] = mixing @ table[:, cells].astype(float)

@@ -88,7 +88,7 @@ class Additive(CellMeans):
     @cached_property
     def propensities(self) -> Array:
         """The logging policy."""
-        return self._logit.chances.astype(float).T
+        return self._logit.chances.T
 
     @cached_property
     def means(self) -> Array:
@@ -102,11 +102,7 @@ class Additive(CellMeans):
 
     def explained(self, terms: Array) -> Array:
         """The projection of the terms on the logit's score. Robins, Rotnitzky and Zhao (1994)."""
-        scores = self.data.totals(terms)
-        scores -= self.propensities * scores.sum(axis=1, keepdims=True)
-        moved = self.predict(self._logit.solve(self.project(scores)))
-        moved -= np.einsum("ca,ca->c", moved, self.propensities)[:, None]
-        return self.data.at(moved)
+        return self.data.at(self._logit.explained(self.data.totals(terms).T).T)
 
     def implied_weights(self, target: Array) -> Array:
         """The weight that the regression estimate of `target` gives to each row's reward."""

@@ -1,5 +1,7 @@
 """The logging policy as a multinomial logit of the features."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from woulda.arrays import Array
@@ -20,7 +22,7 @@ class Logit:
         self.observed, self.inverses, self.ridge = grams[:, 0], np.linalg.inv(grams), ridge
         self.chances = np.empty((len(grams), len(sizes)), np.float32)
         blocks = slices(len(sizes), 3 * min(map(block_length, (features, self.chances))))
-        self._blocks = [(features[:, at], sizes[at].astype(np.float32), self.chances[:, at]) for at in blocks]
+        self._blocks = [(at, features[:, at], sizes[at].astype(np.float32), self.chances[:, at]) for at in blocks]
         # Start from the actions' frequencies, where Newton's step is the mean of each action's features.
         taken, theta = self.observed[:, :1], np.zeros_like(self.observed)
         theta[:, :1] = np.log(taken / taken.sum())
@@ -32,14 +34,14 @@ class Logit:
             if last:
                 break
             theta, (loss, slope) = theta + step, reached
-            step = self.solve(slope)
+            step = self._solve(slope)
             last = np.vdot(step, slope) < 1  # the step is within one standard error, and the next would be far less
 
     def _move_to(self, theta: Array) -> tuple[float, Array]:
         """Set the chances by these coefficients, and return the loss and its downhill slope."""
         loss = (self.ridge * theta**2).sum() / 2 - np.vdot(theta, self.observed)
         weights, slope = theta.astype(np.float32), self.observed - self.ridge * theta
-        for features, sizes, chances in self._blocks:
+        for _, features, sizes, chances in self._blocks:
             odds = weights @ features
             top = odds.max(axis=0)
             odds -= top
@@ -51,7 +53,22 @@ class Logit:
             slope -= (chances * sizes) @ features.T
         return float(loss), slope
 
-    def solve(self, right: Array) -> Array:
+    def explained(self, totals: Array) -> Array:
+        """What a row of each action and context adds to the projection on the score of terms with these totals."""
+        unit, right = max(totals.max(), -totals.min()) or 1.0, np.zeros_like(self.observed)  # terms may be of any size
+        for cells, features, _, chances in self._blocks:
+            own = (totals[:, cells] / unit).astype(np.float32)
+            right += (own - chances * own.sum(axis=0)) @ features.T
+        return np.multiply(np.hstack(list(self._changes(self._solve(right)))), unit, dtype=float)
+
+    def _changes(self, direction: Array) -> Iterator[Array]:
+        """For each block, how fast the logarithms of the chances change as the coefficients move that way."""
+        for _, features, _, chances in self._blocks:
+            moved = direction.astype(np.float32) @ features
+            moved -= np.einsum("ac,ac->c", moved, chances)
+            yield moved
+
+    def _solve(self, right: Array) -> Array:
         """The inverse Hessian times `right`, by conjugate gradients.
 
         Each action's own Gram matrix is close to its block of the Hessian, so with those a few steps are enough.
@@ -59,16 +76,12 @@ class Logit:
         from scipy.sparse.linalg import LinearOperator, cg
 
         def curve(flat: Array) -> Array:
-            weights, total = flat.reshape(right.shape).astype(np.float32), self.ridge * flat.reshape(right.shape)
-            for features, sizes, chances in self._blocks:
-                moved = weights @ features
-                moved -= np.einsum("ac,ac->c", moved, chances)
-                moved *= chances
-                moved *= sizes
-                total += moved @ features.T
-            return np.ravel(total)
+            direction = flat.reshape(right.shape)
+            blocks = zip(self._changes(direction), self._blocks, strict=True)
+            parts = ((moved * chances * sizes) @ features.T for moved, (_, features, sizes, chances) in blocks)
+            return np.ravel(sum(parts, self.ridge * direction))
 
-        shape, unit = (right.size, right.size), np.abs(right).max() or 1.0  # rewards may be of any size
+        shape = right.size, right.size
         scaled = LinearOperator(shape, lambda flat: self.inverses @ flat.reshape(*right.shape, 1), dtype=float)
-        found, _ = cg(LinearOperator(shape, curve, dtype=float), right.ravel() / unit, rtol=0.05, maxiter=100, M=scaled)
-        return np.asarray(unit * found.reshape(right.shape))
+        found, _ = cg(LinearOperator(shape, curve, dtype=float), right.ravel(), rtol=0.05, maxiter=100, M=scaled)
+        return np.asarray(found).reshape(right.shape)
