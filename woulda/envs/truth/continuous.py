@@ -15,6 +15,7 @@ from woulda.envs.rollout import decide
 from woulda.envs.simulator import Simulator, simulate
 from woulda.envs.truth.base import Optimum, Recommend, Truth
 from woulda.envs.truth.means import mean_system
+from woulda.scm_core.finite.network import MEAN
 from woulda.scm_core.noise import Law
 from woulda.scm_core.system import System
 
@@ -105,7 +106,7 @@ class _Oracle:
         if rest[reward].op == "bernoulli":
             rest[reward] = rest[reward].args[0]
         declared = {name: values for name, values in whole.declared.items() if name != reward}
-        system, self.mean = mean_system(System(rest, declared), reward, {*evident, *seen}), f"{reward}@mean"
+        system, self.mean = mean_system(System(rest, declared), reward, {*evident, *seen}), reward + MEAN
         self.system = System({name: system.equations[name] for name in system.ancestors([self.mean])}, declared)
         self.given = tuple(sorted(set(self.system.inputs) - {ARM}))
         self.hidden = [name for name in self.given if name not in seen]

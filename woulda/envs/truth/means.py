@@ -1,7 +1,7 @@
 """Exact means of continuous rewards: noise that only adds to a reward is replaced by its mean."""
 
 from woulda.envs.played import PlayedModel
-from woulda.scm_core.finite.network import MAX_CELLS, Network
+from woulda.scm_core.finite.network import MEAN, Network
 from woulda.scm_core.language.expression import Expr, constant, variable
 from woulda.scm_core.system import System
 
@@ -16,7 +16,7 @@ def mean_network(played: PlayedModel, reward: str) -> tuple[Network, str]:
         return network, reward
     system = mean_system(played.system, reward, set(network.values))
     inputs = {name: node.values for name, node in network.nodes.items() if node.kind == "input"}
-    return Network(system, inputs, system.probe(played.probe, lenient=True), MAX_CELLS), f"{reward}@mean"
+    return Network(system, inputs, system.probe(played.probe, lenient=True)), reward + MEAN
 
 
 def mean_system(system: System, reward: str, known: set[str]) -> System:
@@ -30,7 +30,7 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
     def mean(expr: Expr) -> Expr:
         args = expr.args
         if expr.op == "name":
-            return variable(f"{expr.value}@mean") if expr.value in averaged else expr
+            return variable(expr.value + MEAN) if expr.value in averaged else expr
         if expr.op in ("normal", "uniform") and expr.value.shape:
             return expr
         if expr.op == "normal":
@@ -45,5 +45,5 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
             return expr.over(args[0], mean(args[1]), mean(args[2]))
         return expr
 
-    means = {f"{name}@mean": mean(system.equations[name]) for name in unknown}
+    means = {name + MEAN: mean(system.equations[name]) for name in unknown}
     return System(system.equations | means, system.declared)

@@ -109,7 +109,7 @@ class _Explorer:
         """Explore every state, and number them in order of their codes."""
         first, chance = self._start()
         found = np.zeros(math.prod(self.shape), bool)
-        fresh, worlds, size = np.unique(first), 0, 0
+        fresh, worlds, size = first[distinct([first])[0]], 0, 0
         before: list[Outcomes] = []
         after: list[Outcomes] = []
         while len(fresh) and len(before) != self.problem.horizon:
@@ -119,8 +119,9 @@ class _Explorer:
             after.append(outcomes._replace(origin=outcomes.origin + worlds * self.arms))
             worlds, size = worlds + int(seen.codes["@world"].max()) + 1, size + len(outcomes.origin)
             require_room(size)
-            reached = np.unique(outcomes.codes["@next"])
-            fresh = reached[(reached >= 0) & ~found[reached]]
+            reached = outcomes.codes["@next"]
+            reached = reached[(reached >= 0) & ~found[reached]]
+            fresh = reached[distinct([reached])[0]]
 
         number, outcomes, count = np.cumsum(found) - 1, _joined(after), int(found.sum())
         paid = outcomes.chance * self.network.values[self.reward][outcomes.codes["@reward"]]

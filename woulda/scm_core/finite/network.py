@@ -19,6 +19,7 @@ SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller ta
 MAX_CELLS = 2**22  # of one table
 MAX_TOTAL_CELLS = 2**26
 MAX_VALUES = 2**15  # that are inferred for one variable
+MEAN = "@mean"  # ends the name of a variable that is only averaged, so that its values may be many, and repeat
 
 Kind = Literal["input", "table", "bernoulli", "categorical", "gumbel_max", "opaque"]
 
@@ -55,16 +56,11 @@ class Network:
     """
 
     def __init__(
-        self,
-        system: System,
-        inputs: Mapping[str, Array],
-        probe: Mapping[str, Array],
-        most_values: int = MAX_VALUES,
-        growing: bool = False,
+        self, system: System, inputs: Mapping[str, Array], probe: Mapping[str, Array], growing: bool = False
     ) -> None:
         self.nodes = {name: Node("input", values) for name, values in inputs.items()}
         self.values = dict(inputs)  # of the system's own finite names, without the parts
-        self._probe, self._room, self._most_values = probe, MAX_TOTAL_CELLS, most_values
+        self._probe, self._room = probe, MAX_TOTAL_CELLS
         self._owner, self._growing = "", growing
         for name, expr in system.equations.items():
             with blame(name):
@@ -97,7 +93,7 @@ class Network:
     def _add_variable(self, name: str, expr: Expr, declared: Array | None) -> None:
         self._owner, self._draws = name, dict[str, Expr | None]()
         reduced = self._reduce(expr) if self._probe[name].ndim == 1 else None
-        node = self._tabulate(reduced, declared) if reduced else None
+        node = self._tabulate(reduced, declared, name.endswith(MEAN)) if reduced else None
         if node is None and declared is not None:
             node = Node("opaque", declared)
         if node is None:
@@ -181,7 +177,7 @@ class Network:
         self.nodes[name] = node
         return variable(name)
 
-    def _tabulate(self, expr: Expr, values: Array | None) -> Node | None:
+    def _tabulate(self, expr: Expr, values: Array | None, is_mean: bool = False) -> Node | None:
         evaluator = self._grid(expr, 1)
         if evaluator is None:
             return None
@@ -191,16 +187,20 @@ class Network:
             if any(part.op == "python" for part in expr.walk()):  # It may fail where its parents never are.
                 return None
             raise
+        found = None
         if values is None:
-            sound = result[evaluator.faulty == 0] if (evaluator.faulty == 0).any() else np.zeros(1, result.dtype)
-            values, first = np.unique(sound, return_index=True)
-            if len(values) > self._most_values:
-                return None
-            if is_text(values):
-                values = np.array(list(dict.fromkeys([*values[np.argsort(first)].tolist(), *written_labels(expr)])))
+            sound = result[evaluator.faulty == 0] if evaluator.faults else result
+            values = np.unique(sound) if len(sound) else np.zeros(1, result.dtype)
+            if len(values) > MAX_VALUES:
+                if not is_mean:
+                    return None
+                values, found = np.where(evaluator.faulty, 0, result), np.arange(len(result))
+            elif is_text(values):
+                values = np.array(list(dict.fromkeys([*sound.tolist(), *written_labels(expr)])) or values)
             elif expr.op in (*COMPARISONS, "not"):
                 values = np.arange(2)
-        table = np.where(evaluator.faulty, -evaluator.faulty, positions(values, result)).astype(np.int32)
+        found = positions(values, result) if found is None else found
+        table = np.where(evaluator.faulty, -evaluator.faulty, found).astype(np.int32)
         return Node("table", values, expr.names, table.reshape(self.sizes(expr.names)), faults=tuple(evaluator.faults))
 
     def _grid(self, expr: Expr, width: int) -> Evaluator | None:
