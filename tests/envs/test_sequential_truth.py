@@ -16,7 +16,7 @@ from woulda.envs.truth import dynamic
 from woulda.envs.truth.dynamic import MDP
 from woulda.envs.truth.propagation import push
 from woulda.scm_core.finite.elimination import joint
-from woulda.scm_core.finite.rows import distinct
+from woulda.scm_core.finite.rows import grouped
 
 seeds = st.integers(0, 10**6)
 
@@ -89,7 +89,7 @@ def test_pushing_agrees_with_elimination(seed):
 def test_distinct_rows_do_not_overflow():
     columns = np.full((5, 3), 2**20 - 1)
     columns[0, 1] = 0
-    assert distinct(columns)[1].tolist() == [1, 0, 1]
+    assert grouped(columns)[1].tolist() == [1, 0, 1]
 
 
 def test_the_joint_of_all_noise_is_never_enumerated():

@@ -180,3 +180,9 @@ def test_a_huge_graph_shows_as_text():
     assert chain_of(400)._repr_svg_() is None
     with pytest.raises(WouldaError, match="at most 300"):
         chain_of(400).plot()
+
+
+def test_a_hidden_cause_of_thousands_is_refused():
+    names = [f"V{i}" for i in range(3000)]
+    with pytest.raises(WouldaError, match="confound over"):
+        Graph((), [("U", name) for name in names]).project(names)

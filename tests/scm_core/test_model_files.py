@@ -125,6 +125,14 @@ def test_a_broken_network_names_its_fault(tmp_path, old, new, message):
         load(tmp_path, BIF.replace(old, new))
 
 
+def test_huge_tables_are_refused_before_they_are_filled(tmp_path):
+    blocks = [f"variable v{i} {{ type discrete [2] {{a, b}}; }}" for i in range(60)]
+    causes = ", ".join(f"v{i}" for i in range(20))
+    blocks += [f"probability (v{i} | {causes * (i >= 20)}) {{ default 0.5, 0.5; }}" for i in range(60)]
+    with pytest.raises(WouldaError, match="past the limit of 67,108,864"):
+        load(tmp_path, "\n".join(blocks))
+
+
 def test_a_counterfactual_on_a_network_needs_a_coupling(tmp_path):
     question, scm = "P(C[A=no]='<5' | A=yes, D=yes, C='<5')", load(tmp_path, BIF)
     for uncoupled in (scm, scm.do(D="yes"), saved(scm, tmp_path)):

@@ -224,6 +224,8 @@ def test_a_chain_of_5000_variables():
     scm = SCM(equations={"X1": "bernoulli(0.5)", **links})
     assert exactly(scm, "P(X200=1 | X1=1)") == pytest.approx(0.508973, abs=1e-6)
     assert exactly(scm, "P(X5000[X4990=1]=1 | X1=1)") == close((1 + 0.98**10) / 2)
+    with pytest.raises(WouldaError, match="worlds hold over"):
+        scm.query(f"E[{' + '.join(f'X5000[X{i}=1]' for i in range(1, 500))}]")
     flips = ", ".join(f"X{i}={i // 2 % 2}" for i in range(2, 1002, 2))  # Their probability underflows a float.
     assert exactly(scm, f"P(X1=1 | {flips})") == exactly(scm, f"P(X1 > 0 | {flips})") == close(0.99)
 

@@ -8,7 +8,7 @@ from scipy import sparse
 from woulda.arrays import Array
 from woulda.envs.truth.dynamic import MDP, mix
 from woulda.envs.truth.propagation import NoTablesError
-from woulda.scm_core.finite.rows import distinct
+from woulda.scm_core.finite.rows import grouped
 
 MAX_BELIEF_ENTRIES = 1_000_000
 _LEAST_STEP = 1000  # entries that take about as long as a step's own overhead
@@ -25,7 +25,7 @@ def best_with_memory(mdp: MDP, start: Array, looks: Array, horizon: int) -> floa
     while branches.nnz and len(levels) < horizon:
         room = _spend(room, branches, mdp.arrive.indptr)
         met = (branches @ mdp.arrive).tocoo()
-        first, history = distinct([met.row, looks[met.col]])
+        first, history = grouped([met.row, looks[met.col]])
         chance = np.bincount(history, met.data)
         beliefs = sparse.csr_array((met.data / chance[history], (history, met.col)), (len(first), len(looks)))
         _, kept, same = np.unique((beliefs @ directions).round(13), return_index=True, return_inverse=True)

@@ -12,7 +12,7 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network, Node
-from woulda.scm_core.finite.rows import distinct
+from woulda.scm_core.finite.rows import grouped, keys_of
 from woulda.scm_core.system import fault_in
 
 MAX_TRANSITIONS = 5_000_000
@@ -61,7 +61,7 @@ def push(network: Network, given: Mapping[str, Array], rows: int, wanted: Sequen
         for parent in spent:
             del outcomes.codes[parent]
         if not random.isdisjoint(spent):
-            first, group = distinct([outcomes.origin, *(code for n, code in outcomes.codes.items() if n in random)])
+            first, group = grouped([outcomes.origin, *(code for n, code in outcomes.codes.items() if n in random)])
             outcomes = outcomes.take(first)._replace(chance=np.bincount(group, outcomes.chance))
     return outcomes
 
@@ -83,10 +83,7 @@ def needed_nodes(network: Network, wanted: Sequence[str], given: Collection[str]
 
 def mixed_radix(network: Network, names: Sequence[str], codes: Mapping[str, Array], rows: int) -> Array:
     """One index for the positions of several nodes, the first most significant."""
-    index = np.zeros(rows, np.int64)
-    for name, size in zip(names, network.sizes(names), strict=True):
-        index = index * size + codes[name]
-    return index
+    return keys_of([codes[name] for name in names], network.sizes(names), rows)[0]
 
 
 def require_room(transitions: int) -> None:

@@ -18,7 +18,7 @@ from woulda.envs.truth.beliefs import best_with_memory
 from woulda.envs.truth.propagation import NoTablesError, mixed_radix
 from woulda.envs.truth.tables import Situations, tables_of, tables_with_recall
 from woulda.errors import WouldaError
-from woulda.scm_core.finite.rows import distinct
+from woulda.scm_core.finite.rows import grouped
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE
 
 MAX_BACKUPS = 2 * 10**9  # the horizon times the transitions
@@ -138,7 +138,7 @@ def _attainable(situations: Situations, q: Array, whole: bool) -> bool:
 
     Only a `whole` table, with every stage, can show that.
     """
-    first, look = distinct([situations.looks])
+    first, look = grouped([situations.looks])
     if len(first) == len(look) or not whole:
         return len(first) == len(look)
     order = np.argsort(look)
@@ -155,7 +155,7 @@ def _with_regret(truth: Truth, problem: Problem, blind: Array, aware: Array) -> 
     names += [
         name
         for name, code in situations.codes.items()
-        if name not in names and len(distinct([situations.state, code])[0]) > len(tables.start)
+        if name not in names and len(grouped([situations.state, code])[0]) > len(tables.start)
     ]
     shape = stages, math.prod(network.sizes(names)), len(problem.arms)
     if math.prod(shape) > MAX_VALUES or (stages > 1 and "t" in problem.played.system.equations):
@@ -180,7 +180,7 @@ def _judge(problem: Problem) -> Callable[[Recommend, int, int], dict[str, Array]
     situations, discount = tables_of(problem).aware, problem.discount
     fading = math.ceil(math.log(1e-12) / math.log(discount)) if discount < 1 else 0
     steps = problem.horizon or fading or problem.time_limit or MAX_TEST_STEPS
-    first, question = distinct([situations.looks])
+    first, question = grouped([situations.looks])
     sweep = max(situations.mdp.moves.nnz + situations.mdp.reward.size, 100)
     if (
         problem.played.phases > 1
@@ -201,7 +201,7 @@ def _final_return(
     )
     answers = np.array([recommend(obs, intent, clock + t) for t in range(_stages(problem))])
     seen: dict[bytes, int] = {}
-    kept, which = distinct([np.array([seen.setdefault(answers[..., run].tobytes(), run) for run in range(runs)])])
+    kept, which = grouped([np.array([seen.setdefault(answers[..., run].tobytes(), run) for run in range(runs)])])
     policies = answers[..., kept]
     size = max(_JUDGED_TOGETHER, 2**16 // situations.mdp.reward.size)
     start = sparse.csr_array(tables.start[None])  # It adds up each run in the same order, in any batch.

@@ -16,7 +16,7 @@ from woulda.envs.truth.means import mean_network
 from woulda.envs.truth.propagation import NoTablesError, Outcomes, mixed_radix, needed_nodes, push, require_room
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Node
-from woulda.scm_core.finite.rows import distinct
+from woulda.scm_core.finite.rows import grouped
 from woulda.scm_core.language.expression import current
 
 MAX_STATES = 1_000_000
@@ -109,7 +109,7 @@ class _Explorer:
         """Explore every state, and number them in order of their codes."""
         first, chance = self._start()
         found = np.zeros(math.prod(self.shape), bool)
-        fresh, worlds, size = first[distinct([first])[0]], 0, 0
+        fresh, worlds, size = first[grouped([first])[0]], 0, 0
         before: list[Outcomes] = []
         after: list[Outcomes] = []
         while len(fresh) and len(before) != self.problem.horizon:
@@ -121,7 +121,7 @@ class _Explorer:
             require_room(size)
             reached = outcomes.codes["@next"]
             reached = reached[(reached >= 0) & ~found[reached]]
-            fresh = reached[distinct([reached])[0]]
+            fresh = reached[grouped([reached])[0]]
 
         number, outcomes, count = np.cumsum(found) - 1, _joined(after), int(found.sum())
         paid = outcomes.chance * self.network.values[self.reward][outcomes.codes["@reward"]]
@@ -172,7 +172,7 @@ class _Explorer:
             raise NoTablesError(f"Some of its states take over {MAX_DEPTH:,} steps to reach.")
         try:
             seen = push(network, self._decode(states), len(states), [*self.shown, *self.shared])
-            first, world = distinct([seen.origin, *(seen.codes[name] for name in self.shared)])
+            first, world = grouped([seen.origin, *(seen.codes[name] for name in self.shared)])
             require_room(rows := len(first) * self.arms)
             given = {name: seen.codes[name][first].repeat(self.arms) for name in self.shared}
             kept = [name for name in self.names if name not in self.successors]
@@ -197,7 +197,7 @@ class _Explorer:
 
     def _situations(self, seen: Outcomes, shown: list[str], reward: Array, moves: Any) -> Situations:
         """Average the worlds over what `shown` does not tell apart."""
-        first, row = distinct([seen.origin, *(seen.codes[name] for name in shown)])
+        first, row = grouped([seen.origin, *(seen.codes[name] for name in shown)])
         chance, count = np.bincount(row, seen.chance), len(first)
         belief = sparse.csr_array((seen.chance / chance[row], (row, seen.codes["@world"])), (count, len(reward)))
         require_room(int(np.diff(moves.indptr[:: self.arms])[belief.indices].sum()) // 4)
@@ -206,7 +206,7 @@ class _Explorer:
         obs = mixed_radix(self.network, self.problem.roles.observe, codes, count)
         intent = codes.get(self.problem.played.intent or "", 0 * obs)
         mdp = MDP(belief @ reward, mix(belief, moves), arrive, self.problem.discount)
-        _, looks = distinct([obs, *(codes[name] for name in (*shown, *{"t", PHASE} & set(self.names)))])
+        _, looks = grouped([obs, *(codes[name] for name in (*shown, *{"t", PHASE} & set(self.names)))])
         return Situations(mdp, seen.origin[first], obs.astype(np.int32), intent.astype(np.int32), looks, codes)
 
     def _encode(self, outcomes: Outcomes, clock: Any, phase: Any) -> Array:

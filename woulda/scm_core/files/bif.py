@@ -42,11 +42,10 @@ def read_bif(path: Path) -> SCM:
     text = read_text(path)
     try:
         states, blocks = _read_blocks(text)
-        tables, room = {}, MAX_TOTAL_CELLS
-        for name, (parents, body) in blocks.items():
-            tables[name] = _read_table(name, parents, body, states, min(room, MAX_CELLS))
-            room -= tables[name].size
-        return _model(path.stem, states, {name: blocks[name][0] for name in states}, tables)
+        parents = {name: blocks[name][0] for name in states}
+        _require_room(states, parents)
+        tables = {name: _read_table(name, *block, states) for name, block in blocks.items()}
+        return _model(path.stem, states, parents, tables)
     except WouldaError as error:
         raise WouldaError(f"{path}: {error}") from None
 
@@ -102,14 +101,24 @@ def _items(text: str, count: int = 0) -> list[str]:
     return [within or bare for within, bare in _ITEM.findall(text)]
 
 
-def _read_table(name: str, parents: list[str], body: str, states: dict[str, list[str]], room: int) -> Array:
+def _require_room(states: dict[str, list[str]], parents: dict[str, list[str]]) -> None:
+    """A `default` row lets a short file describe huge tables, so their sizes are checked before any is filled."""
+    total = 0
+    for name, causes in parents.items():
+        cells = math.prod([len(states[each]) for each in (name, *causes[:MAX_PARENTS])])
+        if len(causes) > MAX_PARENTS or cells > MAX_CELLS or len(set(causes)) < len(causes):
+            raise WouldaError(
+                f"{name} repeats a parent, or is past the limits of {MAX_PARENTS} parents and {MAX_CELLS:,} cells."
+            )
+        total += cells
+    if total > MAX_TOTAL_CELLS:
+        raise WouldaError(f"Its tables have {total:,} cells, past the limit of {MAX_TOTAL_CELLS:,}. Use fewer parents.")
+
+
+def _read_table(name: str, parents: list[str], body: str, states: dict[str, list[str]]) -> Array:
     """The probabilities, a row for each case of the parents. Rows go by their labels, in whatever order they stand."""
-    labels, width = [states[parent] for parent in parents[: MAX_PARENTS + 1]], len(states[name])
+    labels, width = [states[parent] for parent in parents], len(states[name])
     count = math.prod(map(len, labels))
-    if len(parents) > MAX_PARENTS or count * width > room or len(set(parents)) < len(parents):
-        raise WouldaError(
-            f"{name} repeats a parent, or is past the limits of {MAX_PARENTS} parents and {room:,} cells."
-        )
     found = _ROW.findall(body)
     if len(found) == 1 and found[0][0] == "table" and len(words := _words(found[0][1])) == count * width:
         return _numbers(name, words).reshape(width, count).T  # Its own state changes slowest.

@@ -35,8 +35,7 @@ def read_model(
     source: str | os.PathLike[str], parameters: Mapping[str, Any], roles: tuple[str, ...] = ()
 ) -> tuple[SCM, dict[str, Any]]:
     """A file's model and `[problem]` table. `parameters` replace constants or the coupling, or are `roles`."""
-    hint = " For a problem in the catalogue, use Problem.load(name).scm."
-    path = locate(source, textbook.files(), "a textbook model", hint)
+    path = locate(source, textbook.files(), "a model's name")
     if path.suffix.lower() == ".bif":
         scm = read_bif(path)
         changes = _changes(path, scm.constants, parameters, roles)
@@ -54,7 +53,7 @@ def read_model(
         raise WouldaError(f"{path}: {error}") from None
 
 
-def locate(source: str | os.PathLike[str], named: Mapping[str, Path], kind: str, hint: str = "") -> Path:
+def locate(source: str | os.PathLike[str], named: Mapping[str, Path], kind: str) -> Path:
     """The file of one of the `named` models, or else a user's own path, which is never Python."""
     if not isinstance(source, str | os.PathLike):
         raise WouldaError(f"A model is loaded from a path or by name, not from {source!r:.60}.")
@@ -64,7 +63,7 @@ def locate(source: str | os.PathLike[str], named: Mapping[str, Path], kind: str,
     if path.suffix == ".py":
         raise WouldaError(f"{path} is Python, and loading a model never runs code. Import it, and pass its Problem.")
     if not path.suffix and not os.path.isfile(path):  # noqa: PTH113, since Path.is_file raises on a long name
-        raise WouldaError(f"{str(source)!r:.80} is neither a file nor {kind}.{hint} {suggest(source, named)}")
+        raise WouldaError(f"{str(source)!r:.80} is neither a file nor {kind}. {suggest(source, named)}")
     return path
 
 

@@ -1,4 +1,4 @@
-"""Numbering the distinct rows of a table of positions."""
+"""Numbering distinct rows in order of appearance, by hashing: faster than `rows.grouped`, but it needs a kernel."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.compiled import kernel
+from woulda.scm_core.finite.rows import keys_of
 
 
 def distinct(columns: Sequence[Array], sizes: Sequence[int], rows: int) -> tuple[Array, Array]:
@@ -14,14 +15,8 @@ def distinct(columns: Sequence[Array], sizes: Sequence[int], rows: int) -> tuple
     >>> [found.tolist() for found in distinct([np.array([1, 0, 1]), np.array([2, 2, 2])], [2, 3], 3)]
     [[0, 1, 0], [0, 1]]
     """
-    index, count = np.zeros(rows, np.int64), 1
-    for column, size in zip(columns, sizes, strict=True):
-        if count * size >= 2**63:
-            index, count = _numbered(index, rows)[0].astype(np.int64), rows
-        index *= size
-        index += column
-        count *= size
-    return _numbered(index, min(count, rows))
+    keys, size = keys_of(columns, sizes, rows)
+    return _numbered(keys, min(size, rows))
 
 
 @kernel

@@ -10,6 +10,7 @@ FREE = -1
 _MOST_CELLS = 2**23  # of one table
 _MOST_TOTAL_CELLS = 2**28
 _MOST_NEIGHBOURS = 23
+_MOST_STEPS = 8192  # The order takes room for every pair of variables.
 
 
 @inplace_kernel
@@ -102,6 +103,8 @@ def marginal(nodes: Array, scopes: Array, tables: Array, state: Array, cut: Arra
                 needed[scopes[link]] = True
             if state[v] == FREE and local[v] == 0:
                 local[v], steps = steps, steps + 1
+    if steps > _MOST_STEPS:
+        return False
     # Variables below `steps` are summed out. The one at `steps` has a single value, and its bucket is the answer.
     width = steps + 1 + len(targets)
     size, degree, stride = np.zeros(width, np.int64), np.zeros(width, np.int64), np.zeros(width, np.int64)

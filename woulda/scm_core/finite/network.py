@@ -93,7 +93,10 @@ class Network:
     def _add_variable(self, name: str, expr: Expr, declared: Array | None) -> None:
         self._owner, self._draws = name, dict[str, Expr | None]()
         reduced = self._reduce(expr) if self._probe[name].ndim == 1 else None
-        node = self._tabulate(reduced, declared, name.endswith(MEAN)) if reduced else None
+        if reduced and reduced.op == "name" and expr.op in DISCRETE and declared is None:  # It is just its draw.
+            node: Node | None = self.nodes.pop(reduced.value)
+        else:
+            node = self._tabulate(reduced, declared, name.endswith(MEAN)) if reduced else None
         if node is None and declared is not None:
             node = Node("opaque", declared)
         if node is None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, printable, suggest
 from woulda.saving import replacing, write_whole
 from woulda.scm_core.graphs.layout import FONT_SIZE, RADIUS, lay_out
 
@@ -53,9 +53,7 @@ class Drawing:
             )
         layout = lay_out(graph)
         marked = set(highlight)
-        self._labels = {
-            centre: "".join(c if c.isprintable() else " " for c in v) for v, centre in layout.centres.items()
-        }
+        self._labels = {centre: printable(name) for name, centre in layout.centres.items()}
         self._shapes: list[_Shape] = []
         for ends, curve in layout.arrows.items():
             self._add_edge(curve, (tips or {}).get(ends, "->"), _INK, dashed=False)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from woulda.errors import WouldaError, listing
-from woulda.scm_core.graphs import conversion, identification, intervention_sets, separation
+from woulda.scm_core.graphs import identification, intervention_sets, separation
 from woulda.scm_core.graphs.formula import Formula
 from woulda.scm_core.graphs.intervention_sets import MOST_SETS
 from woulda.scm_core.graphs.notation import read_edges, written
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from woulda.scm_core.graphs.drawing import Drawing
 
 Names = str | Iterable[str]
+MOST_CONFOUNDED = 1_000_000
 
 
 class Graph:
@@ -144,7 +145,14 @@ class Graph:
         directed = {(a, end) for a, b in self._directed if a in kept for end in shows_in[b]}
         forks = [(node, node) for node in self._nodes if node not in kept and kept.issuperset(self._parents[node])]
         sides = {(frozenset(shows_in[a]), frozenset(shows_in[b])) for a, b in [*forks, *self._bidirected]}
-        bidirected = {(a, b) for left, right in sides for a in left for b in right if a != b}
+        bidirected: set[tuple[str, str]] = set()  # Most are in it both ways round.
+        for left, right in sides:
+            if max(len(bidirected), len(left) * len(right)) > 2 * MOST_CONFOUNDED:
+                raise WouldaError(
+                    f"Hidden causes confound over {MOST_CONFOUNDED:,} pairs of variables. Keep the causes that many "
+                    "share in the graph: in a model, list them under [equations]."
+                )
+            bidirected.update((a, b) for a in left for b in right if a != b)
         return Graph(self.in_order(kept), directed, bidirected)
 
     def d_separated(self, a: Names, b: Names, given: Names = ()) -> bool:
@@ -221,7 +229,18 @@ class Graph:
 
     def to_networkx(self) -> Any:
         """A `networkx.DiGraph`, in which each `<->` is one more node, with `hidden=True` and two children."""
-        return conversion.to_networkx(self)
+        import networkx
+
+        digraph = networkx.DiGraph()
+        digraph.add_nodes_from(self._nodes, hidden=False)
+        digraph.add_edges_from(sorted(self._directed))
+        for a, b in sorted(map(self.in_order, self._bidirected)):
+            cause = f"U({a}, {b})"
+            while cause in digraph:
+                cause += "'"
+            digraph.add_node(cause, hidden=True)
+            digraph.add_edges_from([(cause, a), (cause, b)])
+        return digraph
 
     @classmethod
     def from_networkx(cls, digraph: Any) -> Graph:
@@ -230,8 +249,14 @@ class Graph:
         >>> Graph.from_networkx(Graph.parse("X -> Y; X <-> Y").to_networkx())
         Graph.parse('X -> Y; X <-> Y')
         """
-        nodes, edges, observed = conversion.from_networkx(digraph)
-        return cls(nodes, edges).project(observed)
+        if not (hasattr(digraph, "is_directed") and digraph.is_directed()):
+            raise WouldaError(
+                f"A causal graph needs directed edges. Pass a networkx.DiGraph, not a {type(digraph).__name__}."
+            )
+        if len(set(map(str, digraph))) < len(digraph):
+            raise WouldaError("Two nodes have the same name when written as text, as 1 and '1' do. Rename one.")
+        whole = cls(map(str, digraph), [(str(a), str(b)) for a, b in digraph.edges()])
+        return whole.project(str(node) for node, hidden in digraph.nodes(data="hidden") if not hidden)
 
     def plot(self, ax: Axes | None = None, highlight: Names = ()) -> Axes:
         """Draw with matplotlib: causes to the left, and hidden common causes as dashed arcs."""

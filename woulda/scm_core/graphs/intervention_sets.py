@@ -94,8 +94,8 @@ def _relevant(graph: Graph, reward: str, manipulable: frozenset[str]) -> Graph:
 
 
 def _masks(graph: Graph, neighbours: Callable[[str], tuple[str, ...]]) -> list[int]:
-    bit = {node: 1 << place for place, node in enumerate(graph.nodes)}
-    return [sum({bit[other] for other in neighbours(node)}) for node in graph.nodes]
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    return [sum({1 << places[other] for other in neighbours(node)}) for node in graph.nodes]
 
 
 def _names(nodes: tuple[str, ...], mask: int) -> Iterator[str]:

@@ -14,7 +14,7 @@ from woulda.scm_core.finite.elimination import Elimination, TooWideError
 from woulda.scm_core.noise import Law, Noise, noise_key
 from woulda.scm_core.queries.answer import impossible
 from woulda.scm_core.queries.exact import conditioned, sizes_in
-from woulda.scm_core.queries.peeling import Peeling, occurrences
+from woulda.scm_core.queries.peeling import Peeling
 from woulda.scm_core.queries.posterior import matches, noise_given
 from woulda.scm_core.queries.twin import Twin
 from woulda.scm_core.queries.worlds import origin
@@ -85,7 +85,7 @@ class Abduction:
     def is_certain(self) -> bool:
         """Whether the evidence leaves no doubt about anything that is asked."""
         twin, certain = self.twin, set(self.twin.observed)
-        solved = {name: (occurrences(expr).keys(), sites) for name, expr, sites in self.peeling.solved}
+        solved = {name: (expr.sites.union(expr.names), sites) for name, expr, sites in self.peeling.solved}
         for _ in range(_PASSES):
             for name, equation in twin.system.equations.items():
                 if name in solved and name not in twin.network.values and name not in self.peeling.unsolved:

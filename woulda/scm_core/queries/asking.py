@@ -17,7 +17,7 @@ from woulda.scm_core.queries.sampled import estimate
 from woulda.scm_core.queries.text import Question, read_question
 from woulda.scm_core.queries.twin import Twin
 
-MAX_SAMPLES = 100_000_000
+MAX_SAMPLES = 20_000_000
 
 
 def ask(scm: SCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:

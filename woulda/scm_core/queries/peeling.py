@@ -109,9 +109,9 @@ class Peeling:
         """Count in, or out, what these variables read, back to other observed ones."""
         queue = list(names)
         while queue:
-            for read, times in occurrences(self.system.equations[queue.pop()]).items():
+            for read in _occurrences(self.system.equations[queue.pop()]):
                 before = self._reads[read]
-                self._reads[read] += change * times
+                self._reads[read] += change
                 if not (before and self._reads[read]) and read in self.system.equations and read not in self._known:
                     queue.append(read)
 
@@ -158,14 +158,14 @@ class Peeling:
         self.met_fault |= bool(evaluator.faults)
 
 
-def occurrences(expr: Expr) -> Counter[str]:
-    """How often each variable and site is read. Only one branch of a condition is read in any row."""
+def _occurrences(expr: Expr) -> list[str]:
+    """Each variable and site, as often as it is read. Only one branch of a condition is read in any row."""
     if expr.op == "if":
-        test, then, otherwise = map(occurrences, expr.args)
-        return test + (then | otherwise)
-    found = Counter([expr.value] if expr.op == "name" else [expr.value.name] if expr.op in DISTRIBUTIONS else [])
+        test, then, otherwise = map(_occurrences, expr.args)
+        return [*test, *(Counter(then) | Counter(otherwise)).elements()]
+    found = [expr.value] if expr.op == "name" else [expr.value.name] if expr.op in DISTRIBUTIONS else []
     for arg in expr.args:
-        found.update(occurrences(arg))
+        found += _occurrences(arg)
     return found
 
 

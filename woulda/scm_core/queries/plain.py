@@ -1,4 +1,4 @@
-"""The short way for the commonest question: one world, and finite variables, each alone or compared with one of its values.
+"""The short way for the commonest question: finite variables in one world, alone or compared with a value.
 
 It reads no expression and copies no equation. Whatever it cannot answer, errors included, it leaves to the general way.
 """
@@ -18,7 +18,6 @@ from woulda.scm_core.queries.answer import Answer, distribution, impossible, mom
 from woulda.scm_core.queries.exact import METHOD
 from woulda.scm_core.queries.text import ASSIGNMENT, Question
 
-MAX_NODES = 8192
 MAX_CELLS = 2**22  # of all of a network's tables
 _FEW_CELLS = 4096  # A joint table of this size is summed directly, so a small model compiles nothing.
 _ALL = slice(None)
@@ -36,7 +35,7 @@ class _Packed:
     def __init__(self, network: Network) -> None:
         nodes = network.tabulated()
         cells = sum(node.table.size * (len(node.values) if node.kind == "table" else 1) for node in nodes.values())
-        nodes = nodes if len(nodes) <= MAX_NODES and cells <= MAX_CELLS else {}
+        nodes = nodes if cells <= MAX_CELLS else {}
         numbers = {name: number for number, name in enumerate(nodes)}
         self.numbers = {name: number for name, number in numbers.items() if name.isidentifier()}
         self.values = [node.values.tolist() for node in nodes.values()]

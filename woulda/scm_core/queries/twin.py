@@ -32,7 +32,7 @@ class Twin:
         self.targets: list[str] = []
         self.domains: list[Array | None] = []  # each target's values in the model, where it is a finite variable
         self.observed: dict[str, Any] = {}
-        self._worlds, self._added = Worlds(scm), dict[str, Expr]()
+        self._worlds, self._added = Worlds(scm, " ".join([*question.targets, *question.conditions])), dict[str, Expr]()
         for evidence in scm.evidence:
             self._observe(self._worlds.factual, *read_conditions(evidence))
         self.assumed = list(self.observed)

@@ -25,6 +25,7 @@ from woulda.scm_core.system import QUERY, System
 MAX_WORLD_VARIABLES = 2_000_000  # worlds times variables
 
 _TOKEN = re.compile(rf"{STRING}|\d[\w.]*+|(?P<name>{NAME})(?P<opens>\s*+[(\[])?|[<>=!]=|[=()]")
+_WORLD = re.compile(rf"\[\s*+(?:{NAME})\s*+=(?!=)[^][]*+")
 _PLAIN = re.compile(rf"\s*+({NAME})\s*+(?:==\s*+(-?(?:0|[1-9][0-9]{{0,15}})(?:\.[0-9]++)?))?")
 _BARE_LABEL = re.compile(r"\s*+(?:[<>=!]=?)\s*+([\w.]++)(?!\s*[(\[])")
 
@@ -40,8 +41,9 @@ class World:
 class Worlds:
     """Reads a query's expressions into expressions over the model's variables and their copies."""
 
-    def __init__(self, scm: SCM) -> None:
+    def __init__(self, scm: SCM, text: str) -> None:
         self.scm, self.values = scm, scm.choices
+        self._require_room(len(set(_WORLD.findall(text))))  # before any is built
         self.copies: dict[str, tuple[Expr, dict[str, Expr]]] = {}  # an equation, and what stands for its parents
         self.factual = World({})
         self._worlds = {frozenset[tuple[str, Expr]](): self.factual}
@@ -53,8 +55,7 @@ class Worlds:
         merged = {**outer.settings, **{name: self._setting(name, to, outer) for name, to in settings.items()}}
         key = frozenset(merged.items())
         if key not in self._worlds:
-            if len(self._worlds) * len(self.scm.system.equations) > MAX_WORLD_VARIABLES:
-                raise WouldaError(f"The query's worlds hold over {MAX_WORLD_VARIABLES:,} variables. Ask about fewer.")
+            self._require_room(len(self._worlds))
             self._worlds[key] = self._build(merged)
         return self._worlds[key]
 
@@ -70,6 +71,10 @@ class Worlds:
         match = re.fullmatch(rf"({NAME})(\s*\[.*\])?", text, re.DOTALL)
         whole = match and (not match[2] or closing(text, match.end(1)) == len(text) - 1)
         return self.values.get(match[1].strip("`")) if match and whole else None
+
+    def _require_room(self, worlds: int) -> None:
+        if worlds * len(self.scm.system.equations) > MAX_WORLD_VARIABLES:
+            raise WouldaError(f"The query's worlds hold over {MAX_WORLD_VARIABLES:,} variables. Ask about fewer.")
 
     def _build(self, settings: Mapping[str, Expr]) -> World:
         equations = dict(self.scm.system.equations)
