@@ -58,7 +58,7 @@ class LinearAgent:
         width = intercept + seen.width + labels + arms * briefing.intent
         require(width, "something to observe, or intercept = true")
         require(arms * width**2 <= MAX_NUMBERS, f"arms times features squared of at most {MAX_NUMBERS:,}. Observe less")
-        self.covariance = np.tile(np.eye(width) / ridge, (briefing.runs, arms, 1, 1))
+        self.covariance: Array = np.tile(np.eye(width) / ridge, (briefing.runs, arms, 1, 1))
         self.moments = np.zeros((briefing.runs, arms, width))
         if logs := briefing.logs:  # A natural action shows its intent. Experiments do not.
             gram = self.covariance * ridge**2

@@ -27,7 +27,8 @@ class Chain(NamedTuple):
 
 def draw_states(chain: Chain, address: Array, key: Any) -> tuple[Array, int]:
     """The state that each link hands on, and the first link that has no probability, or else the number of links."""
-    order = np.argsort(np.add.reduceat(chain.offsets, chain.first[:-1]))  # Alike episodes share their filtering.
+    hashes = np.add.reduceat(chain.offsets * chain.offsets * chain.offsets, chain.first[:-1])
+    order = np.argsort(hashes)  # Alike episodes are then neighbours, and share their filtering.
     longest, width = np.diff(chain.first).max(), (chain.shapes[:, 0] * chain.shapes[:, 2]).max()
     states, held = np.zeros(len(chain.kinds), np.int32), np.empty(longest, np.int64)
     return states, _draw_states(chain, order, address, key, np.ones((longest + 3, width)), held, states)
