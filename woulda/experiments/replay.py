@@ -53,7 +53,7 @@ def replay(
     >>> replay("inevitable-regret", lost, "1 - intent", seed=0).returns.tolist()
     [[1.0], [1.0]]
     """
-    problem = problem if isinstance(problem, Problem) else Problem.load(problem)
+    problem = Problem.load(problem)
     history = log if isinstance(log, History) else history_of(problem, as_log(problem, log))
     numbers = np.arange(len(history))
     if episode is not None:
