@@ -49,11 +49,9 @@ class CompiledSimulator(Simulator):
     def world(self) -> tuple[Any, ...]:
         """The arguments of the kernel `advance`, for loops that call it themselves."""
         program, state, reals, registers = self._program, self.state, self.reals, self.registers
-        layout = self.assembly.layout(
-            self.options, address_of(execute, program, 0, state, reals, state[0], 0, registers)
-        )
+        address = address_of(execute, program, 0, state, reals, state[0], 0, registers)
         spare = (self._spare.state, self._spare.registers) if self._spare else (None, None)
-        return program, layout, reals, state, registers, *spare
+        return program, self.assembly.layout(self.options, address), reals, state, registers, *spare
 
     def __getstate__(self) -> dict[str, Any]:
         """A kernel's address means nothing in another process, and a copy of a view would not follow the steps."""
@@ -81,14 +79,8 @@ class CompiledSimulator(Simulator):
 
     def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
         reward, (obs, natural) = self.act(actions), self.shown[LAST]
-        if self._coded:
-            return (
-                reward,
-                Coded(self._coded, self.state[self.assembly.feedback_slots].copy()),
-                obs.copy(),
-                natural.copy(),
-            )
-        return reward, self.feedback(), obs.copy(), natural.copy()
+        codes = self.state[self.assembly.feedback_slots]
+        return reward, Coded(self._coded, codes.copy()) if self._coded else self.feedback(), obs.copy(), natural.copy()
 
     def act(self, actions: Array) -> Array:
         """Play checked actions, and return the rewards."""
@@ -118,7 +110,7 @@ class CompiledSimulator(Simulator):
         if self._coded:
             codes = self.state[self.assembly.feedback_slots, 0].tolist()
             return dict(zip(self._coded, map(np.ndarray.item, self._coded.values(), codes), strict=True))
-        return {name: first_row(column) for name, column in self.feedback().items()}
+        return {name: rows.item() if rows.ndim == 1 else rows[0] for name, rows in self.feedback().items()}
 
     def error(self, status: int) -> WouldaError:
         """What a non-zero result of `advance` means."""
@@ -154,11 +146,6 @@ class CompiledSimulator(Simulator):
             if found.min() < 0:
                 position(previous(name), place.values, given[found.argmin()].item())
             self.state[place.first] = found
-
-
-def first_row(column: Array) -> Any:
-    """The first row of a column, as a plain Python value if it is a single one."""
-    return column.item(0) if column.ndim == 1 else column[0]
 
 
 def _noise(seed: int, stream: str, given: Mapping[str, Array], state: Array) -> Noise:

@@ -61,9 +61,8 @@ class ModelEnv(gymnasium.Env[Any, Any]):
             if status := simulator.advance():
                 raise simulator.error(status)
         else:
-            simulator.act(
-                simulator.problem.arms.check(action if isinstance(action, np.ndarray) and action.ndim else [action], 1)
-            )
+            batch = action if isinstance(action, np.ndarray) and action.ndim else [action]
+            simulator.act(simulator.problem.arms.check(batch, 1))
         self._ended = ended = simulator.state.item(ENDED)
         obs, info = self._show(simulator, LAST)
         if self._has_feedback:

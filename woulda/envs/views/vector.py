@@ -87,14 +87,12 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
                 info["final_info"], info["_final_info"] = self._info(last_natural, ended, feedback, ended.copy()), ended
             return obs, reward, terminated, truncated, info
         obs, natural, played = view.encode(last, last_natural), last_natural.copy(), ~waiting
-        if np.count_nonzero(
-            waiting
-        ):  # These were to spend the step on their reset, so they go back: their noise is the same.
+        if waiting.any():  # These were to spend the step on their reset, so they go back: their noise is the same.
             simulator.restart(waiting, skip=-ended.astype(np.int32))
             seen, first = simulator.shown[NOW]
             obs[waiting], natural[waiting], reward[waiting] = view.encode(seen, first)[waiting], first[waiting], 0
         self._waiting, self._last = ended & played, obs.copy()
-        info = self._info(natural, self._everywhere, feedback if np.count_nonzero(played) else {}, played)
+        info = self._info(natural, self._everywhere, feedback if played.any() else {}, played)
         return obs, reward, terminated & played, truncated & played, info
 
     def render(self) -> Any:
