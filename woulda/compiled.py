@@ -20,7 +20,7 @@ _digests: dict[Callable[..., Any], str] = {}
 _overloads: dict[object, Any] = {}
 
 
-def kernel(function: Function, **options: bool) -> Function:
+def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` on its first call, and cache the machine code on disk.
 
     numba notices edits to a kernel's own file only. Here the cache folder is named after that file, this one and the
@@ -56,6 +56,11 @@ def inplace_kernel(function: Function) -> Function:
 def inline_kernel(function: Function) -> Function:
     """A small piece of other kernels, merged into them so that their loops vectorise. Python cannot call it."""
     return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True)
+
+
+def pasted_kernel(function: Function) -> Function:
+    """A large piece of one other kernel. It is pasted in before either is compiled, and so is optimised only once."""
+    return kernel(function, _nrt=False, forceinline=True, no_cpython_wrapper=True, inline="always")
 
 
 class BoundKernel(partial[Any]):

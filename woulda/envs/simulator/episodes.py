@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 from woulda.arrays import Array
-from woulda.compiled import call_at, inline_kernel, inplace_kernel
-from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute  # noqa: F401, for the cache's name
+from woulda.compiled import call_at, inline_kernel, inplace_kernel, pasted_kernel
+
+# Importing `execute` names the cache of these kernels after its file too.
+from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute  # noqa: F401
 
 (
     LANE,  # the run's place in the batch
@@ -104,7 +106,7 @@ def _unless_ended(seen: Array, ended: Array, last: Array) -> None:
         last[run] = before if ended[run] else now
 
 
-@inline_kernel
+@pasted_kernel
 def _start(
     program: Program, layout: Layout, reals: Array, state: Array, registers: Any, spare: Array, spare_registers: Any
 ) -> int:
@@ -134,7 +136,7 @@ def _start(
     return NO_START
 
 
-@inline_kernel
+@pasted_kernel
 def _look_beyond(
     program: Program, layout: Layout, reals: Array, state: Array, registers: Any, spare: Array, spare_registers: Any
 ) -> int:

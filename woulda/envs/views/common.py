@@ -10,8 +10,9 @@ import numpy as np
 
 from woulda.envs import catalogue
 from woulda.envs.problem import Problem
+from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
-from woulda.envs.simulator.compiled import CompiledSimulator, assemble
+from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.views.encoding import Encoding
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.language.expression import previous

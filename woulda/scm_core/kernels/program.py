@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.compiled import inline_kernel, inplace_kernel, pasted_kernel
 from woulda.scm_core.kernels.callback import call_python
 from woulda.scm_core.kernels.functions import exponential, sine, tanh
 from woulda.scm_core.philox import ATANH, gumbel, logarithm, normal, uniform
@@ -27,7 +27,6 @@ STOP, INDEX, TABLE, AMOUNT, BERNOULLI, CATEGORICAL, GUMBEL_MAX = range(7)
 ADD, MULTIPLY, DIVIDE, WHERE, BETWEEN, LESS, AT_MOST, EQUAL, LEAST, MOST, ABSOLUTE, SQRT = range(7, 19)
 SIN, COS, EXP, TANH, LOG, FLOOR_DIVIDE, MODULO, POWER, XOR, AND, OR = range(19, 30)
 LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, CALL, UNIFORM, NORMAL, GUMBEL = range(30, 40)
-_MOST_SCANNED = 8  # cut points; more are bisected
 
 
 class Program(NamedTuple):
@@ -78,21 +77,20 @@ def _draw(
 
 @inline_kernel
 def _invert(cuts: Array, width: int, rows: Array, draws: Array, count: int, out: Array) -> None:
-    """Count the cut points that each draw has reached."""
-    if width <= _MOST_SCANNED:
-        for row in range(count):
-            out[row] = draws[row] >= cuts[np.uint32(rows[row] * width)] if width % 2 else 0
-        for cut in range(width % 2, width, 2):
-            for row in range(count):
-                at, draw = np.uint32(rows[row] * width + cut), draws[row]
-                out[row] += np.int32(draw >= cuts[at]) + np.int32(draw >= cuts[at + np.uint32(1)])
-        return
+    """Count the cut points that each draw has reached. All rows bisect together, so that nothing branches."""
     for row in range(count):
-        low, high = 0, width
-        while low < high:
-            middle = (low + high) >> 1
-            low, high = (middle + 1, high) if draws[row] >= cuts[rows[row] * width + middle] else (low, middle)
-        out[row] = low
+        out[row] = 0
+    left = width
+    while left > 2:
+        half = np.int32(left // 2)
+        for row in range(count):
+            out[row] += half * (draws[row] >= cuts[np.uint32(rows[row] * width + out[row] + half - 1)])
+        left -= half
+    for row in range(count if left == 1 else 0):
+        out[row] = draws[row] >= cuts[np.uint32(rows[row])]
+    for row in range(count if left == 2 else 0):
+        at, draw = np.uint32(rows[row] * width + out[row]), draws[row]
+        out[row] += np.int32(draw >= cuts[at]) + np.int32(draw >= cuts[at + np.uint32(1)])
 
 
 @inline_kernel
@@ -178,7 +176,7 @@ def _arithmetic(kind: int, numbers: Array, a: Array, b: Array, c: Array, count: 
             out[row] = _slow_function(kind, a[row], b[row])
 
 
-@inline_kernel
+@pasted_kernel
 def _calculate(
     program: Program, start: int, state: Array, paid: Array, owners: Array, count: int, registers: Array
 ) -> int:
@@ -222,7 +220,8 @@ def _calculate(
             for row in range(count):
                 paid[row] = a[row]
         elif kind == CALL:
-            call_python(np.int64(registers[-1, 0]), size, count)
+            if count:
+                call_python(np.int64(registers[-1, 0]), size, count)
         else:
             for element in range(size):
                 _draw(kind, operation, element, given, state, owners, count, registers[operation[OUT] + element])
