@@ -23,7 +23,7 @@ SAME_LIBRARY = (
     "Both sides run the same library, whose networks take about 90% of the time. Only the rest is the environment's."
 )
 SCORING = (
-    "Exact regret takes 70%: the evaluator works out each arm's mean from the model at every step, where the reference "
+    "Exact regret takes 70-80%: the evaluator works out each mean from the model at every step, where the reference "
     "has one matrix product. The agent takes 15%."
 )
 

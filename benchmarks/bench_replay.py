@@ -101,7 +101,7 @@ def replay_jobs(seed):
         "steps in a replayed episode", lambda n: replaying(Problem.load("medical", horizon=200 * n), 200, seed)
     )
     yield Growth(
-        "steps in a particle filter", lambda n: replaying(wandering(True, horizon=10 * n), 20, seed), why=LONG_FILTER
+        "steps in a particle filter", lambda n: replaying(wandering(True, horizon=20 * n), 20, seed), why=LONG_FILTER
     )
     yield Growth("hidden values in a replay", hidden_values)
 
