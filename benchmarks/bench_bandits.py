@@ -155,6 +155,10 @@ def jobs(seed):
     yield Growth("thompson, 1,000 runs, steps from 5,000", lambda k: experiment(casino, aware, 1000, 5000 * k))
     for agent in "thompson", "auto":
         yield Growth(f"{agent}, arms from 1,000", lambda k, a=agent: experiment(bandit(means(1000 * k)), a, 10))
+    yield Growth(
+        "successive-rejects, arms from 2,000 and steps from 10,000",
+        lambda k: experiment(bandit(means(2000 * k)), "successive-rejects", 10, 10_000 * k),
+    )
     for name, agent in ("forgetful thompson", forgetful), ("auto", "auto"):
         yield Growth(
             f"{name}, contexts and steps from 3,000",

@@ -1,10 +1,13 @@
-"""Structural bandits: a whole study beside causalrl's rate, and the exact means of many arms."""
+"""Structural bandits: a study beside causalrl's rate, agents beside NumPy across runs, and the means of many arms."""
 
+import math
 import time
+from functools import partial
 
+import numpy as np
 from causalrl.agents.scbandit import BruteForceInterventionTS
 from causalrl.envs.suite.scbandit import make_confounded_chain_env
-from harness import Job, Seconds
+from harness import Growth, Job, Seconds
 
 import woulda
 from woulda.agents.structural.importance import best_shares
@@ -14,12 +17,17 @@ AGENTS = [
     {"name": name, "arms": arms} for name in ("thompson", "kl-ucb") for arms in ("pomis", "mis", "all", "all-at-once")
 ]
 TASKS = {"pomis-1": 1000, "pomis-2": 1000, "pomis-3": 10_000}
-RUNS = 300
+RUNS = 64  # of the paper's 300
 
 
-def pomis_study(runs):
+def pomis_study():
+    """Timed once, after a few steps that load its kernels."""
+    for task in TASKS:
+        woulda.run(task, AGENTS, runs=1, steps=10, progress=False)
+    start = time.process_time()
     for task, steps in TASKS.items():
-        woulda.run(task, AGENTS, runs=runs, steps=min(steps, 10 if runs == 1 else steps), progress=False)
+        woulda.run(task, AGENTS, runs=RUNS, steps=steps, progress=False)
+    return Seconds(time.process_time() - start)
 
 
 def causalrl_for(steps, timed=3000):
@@ -45,11 +53,55 @@ def exact_means():
     assert ladder().optimum.kind == "exact"
 
 
+def through_parents(chances, pay):
+    """Each arm draws the reward's one parent from its row of `chances`."""
+    scm = woulda.SCM(
+        constants={"chances": chances, "pay": pay},
+        values={"X": list(range(len(chances)))},
+        equations={"X": "0", "Z": "categorical(chances[X])", "Y": "bernoulli(pay[Z])"},
+    )
+    return woulda.Problem(scm, action="X", reward="Y", feedback=["Z"])
+
+
+def numpy_through_parents(agent, chances, pay, runs):
+    rng, rows, regret, cuts = np.random.default_rng(0), np.arange(runs), np.zeros(runs), chances.cumsum(axis=1)[:, :-1]
+    (plays, wins), gaps = np.ones((2, runs, len(pay))), (chances @ pay).max() - chances @ pay
+    for _ in range(1000):
+        scores = (
+            wins / plays + np.sqrt(math.log(1000) / plays) if agent == "c-ucb" else rng.beta(wins, plays + 1 - wins)
+        )
+        arm, luck = (scores @ chances.T).argmax(axis=1), rng.random((2, runs))
+        value = (luck[0][:, None] >= cuts[arm]).sum(axis=1)
+        plays[rows, value] += 1
+        wins[rows, value] += luck[1] < pay[value]
+        regret += gaps[arm]
+
+
+def experiment(problem, agent, runs, **options):
+    return lambda: woulda.run(problem, [agent], runs=runs, steps=1000, progress=False, **options)
+
+
 def jobs(seed):
-    pomis_study(1)
+    rng = np.random.default_rng(seed)
+    chances, pay = rng.dirichlet(np.ones(8), 16), rng.random(8)
+    for agent in "c-ucb", "c-thompson":
+        for runs in 1, 1000:
+            peer = {"NumPy": partial(numpy_through_parents, agent, chances, pay, runs)}
+            name = f"{agent}, 16 arms and 8 values of a parent, {runs:,} x 1,000 steps"
+            yield Job(name, experiment(through_parents(chances, pay), agent, runs), peer)
+    for agent in "parallel-bandit", "auto":
+        yield Growth(
+            f"{agent}, causes from 20", lambda k, a=agent: experiment(woulda.Problem.load("parallel", n=20 * k), a, 20)
+        )
+    yield Growth(
+        "data-fusion, logged rounds from 100,000",
+        lambda k: experiment(
+            "greedier-casino", "data-fusion", 100, logs={"observational": 10**5 * k, "experimental": 10**5 * k}
+        ),
+    )
     steps = RUNS * len(AGENTS) * sum(TASKS.values())
     peer = {"causalrl": lambda: causalrl_for(steps)}
-    yield Job(f"pomis-2018, {steps:,} steps", lambda: pomis_study(RUNS), peer, target=100, repeats=0)
+    yield Job(f"pomis-2018, {steps:,} steps", pomis_study, peer, target=100, repeats=0)
     yield Job("exact means of 19,683 arms", exact_means, limit=3, repeats=1)
     yield Job("optimum of cbo-synthetic", lambda: woulda.Problem.load("cbo-synthetic").optimum, limit=2, repeats=1)
     laws = parent_laws(woulda.Problem.load("parallel-confounded"))

@@ -9,6 +9,8 @@ from woulda.agents.bandits.optimism import kl_bounds
 from woulda.agents.protocol import Dice
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import LogSizes
+from woulda.experiments.play import Setting
+from woulda.experiments.play.match import Match
 
 LEARNERS = ["epsilon-greedy", "ucb", "kl-ucb", "thompson", "exp3", "successive-rejects"]
 PAPER_LOGS = LogSizes(observational=200, expected=True)
@@ -85,6 +87,11 @@ def test_the_scale_of_gaussian_rewards_does_not_matter(agent):
     assert small.mean() < 0.6 * 400 * 0.5
 
 
+def test_a_run_of_many_arms_breaks_ties_as_it_does_in_a_batch():
+    problem = bandit(np.linspace(0, 1, 300).tolist())
+    assert (scores(problem, "ucb", 3, 700) == scores(problem, "ucb", 20, 700)[:3]).all()
+
+
 def test_ties_are_broken_evenly():
     greedy, zeros = built({"name": "epsilon-greedy", "epsilon": 0}, bandit([0.1, 0.5, 0.9]), 3000), np.zeros(3000, int)
     for choices in (greedy.act(zeros, None, zeros), greedy.recommend(zeros, None, zeros)):
@@ -103,6 +110,51 @@ def test_estimates_can_be_read_without_changing_later_choices(epsilon):
         teach(read, 1, 0), teach(unread, 1, 0)
 
 
+@pytest.mark.parametrize("forgetting", [0.1, 0.95])
+def test_forgetting_multiplies_every_count_at_every_step(forgetting):
+    learner = {"name": "ucb", "intent": True, "forgetting": forgetting}
+    match, plays = (
+        Match(Setting(Problem.load("greedy-casino"), AgentSpec.parse(learner), 250), range(1)),
+        np.zeros((2, 2)),
+    )
+    agent, totals = match.player.agent, plays.copy()
+    while not match.finished:
+        step = match.step(agent.act(*match.seen()))
+        own, paid = plays[step.intent[0]], totals[step.intent[0]]
+        if own.all():
+            assert agent.turn.scores[:, 0] == pytest.approx(paid / own + np.sqrt(np.log(max(own.sum(), 1)) / own))
+        agent.update(step)
+        plays, totals = plays * forgetting, totals * forgetting
+        plays[step.intent, step.action] += 1
+        totals[step.intent, step.action] += step.reward
+    assert agent.plays[0] == pytest.approx(plays)
+
+
+def test_exp3_weighs_a_reward_by_the_chance_that_its_arm_had():
+    agent, logs, zero = (
+        built({"name": "exp3", "gamma": 0.3, "forgetting": 0.8}, bandit([0.5] * 3)),
+        np.zeros(3),
+        np.zeros(1, int),
+    )
+    for _ in range(30):
+        arm, logs = agent.act(zero, None, zero)[0], 0.8 * logs
+        teach(agent, arm, 1)
+        logs[arm] += 0.1 / (0.7 * special.softmax(logs)[arm] + 0.1)
+    assert np.log(agent.state.weights[0, 0]) == pytest.approx(logs)
+
+
+def test_exploration_is_uniform_and_fresh_at_every_step():
+    agent, zero = built({"name": "epsilon-greedy", "epsilon": 0.3}, bandit([0.5] * 3), 20_000), np.zeros(20_000, int)
+
+    def after(arm, reward):
+        agent.update(Step(zero, None, zero + arm, zero + reward, {}, zero, None, zero + 1, zero, zero))
+        return agent.act(zero, None, zero)
+
+    choices = np.array([after(*lesson) for lesson in [(1, 0), (2, 0), *[(0, 1)] * 8]][2:])
+    assert np.bincount(choices.ravel()) / choices.size == pytest.approx([0.8, 0.1, 0.1], abs=0.004)
+    assert np.abs(np.corrcoef(choices) - np.eye(8)).max() < 0.03
+
+
 def test_the_kl_bound_is_the_root_of_its_equation():
     bound = np.empty(1)
     for mean in (0, 1e-4, 0.02, 0.3, 0.5, 0.9, 0.999, 1):
@@ -112,7 +164,7 @@ def test_the_kl_bound_is_the_root_of_its_equation():
                 return special.rel_entr(mean, u) + special.rel_entr(1 - mean, 1 - u) - budget
 
             root = 1 if excess(1 - 1e-13) < 0 else optimize.brentq(excess, mean, 1 - 1e-13, xtol=1e-14)
-            kl_bounds(np.array([mean], float), np.array([budget], float), bound)
+            kl_bounds(np.array([mean], float), np.array([budget], float), np.empty(1), bound)
             assert bound[0] == pytest.approx(root, abs=1e-5)
 
 

@@ -10,7 +10,8 @@ from woulda import SCM, Problem, WouldaError
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import LogSizes
 from woulda.envs.simulator import Simulator
-from woulda.experiments.play import Setting, play, trace
+from woulda.experiments.play import Setting, match, play, trace
+from woulda.experiments.play.match import Match
 from woulda.fingerprint import fingerprint
 
 CASINO = Problem.load("greedy-casino")
@@ -228,3 +229,57 @@ def test_a_blind_agents_best_guess_is_judged_blind():
 
     play(setting({"name": Guesser, "intent": False}, steps=1), range(1))
     assert intents == {None}
+
+
+@pytest.mark.parametrize(
+    ("problem", "agent"),
+    [
+        ("greedier-casino", {"name": "thompson", "intent": True}),
+        ("greedier-casino", {"name": "successive-rejects", "intent": True}),
+        ("greedier-casino", "auto"),
+        ("greedier-casino", "natural"),
+        ("pomis-2", {"name": "ucb", "arms": "pomis"}),
+        ("medical", {"name": "ucbvi", "intent": True}),
+    ],
+)
+def test_many_questions_at_once_get_the_answers_of_one_at_a_time(problem, agent):
+    played = Match(setting(agent, Problem.load(problem), 60), range(5))
+    played.finish()
+    briefing = played.player.briefing
+    obs, intent = np.divmod(np.arange(briefing.contexts).repeat(600)[:, None], briefing.intents)
+    answers, zeros = played.player.recommend(obs, intent, 0 * obs), np.zeros(5, int)
+    for question in range(0, len(obs), 299):
+        assert (
+            answers[question] == played.player.recommend(obs[question] + zeros, intent[question] + zeros, zeros)
+        ).all()
+
+
+def test_final_tests_side_by_side_are_those_played_in_turn():
+    class Wrapped:
+        batched, act = True, None
+
+        def __init__(self, briefing, dice):
+            inner = AgentSpec.parse("q-learning").build(briefing, dice)
+            self.act, self.update, self.recommend = inner.act, inner.update, inner.recommend
+
+    sepsis = Problem.load("sepsis")
+    abreast, in_turn = (
+        play(setting(agent, sepsis, 100), range(2)).finals
+        for agent in ("q-learning", {"name": Wrapped, "intent": False})
+    )
+    for metric in "final_return", "success_rate":
+        assert abreast[metric] == pytest.approx(in_turn[metric])
+
+
+def test_a_kernel_call_may_end_between_checkpoints_so_that_an_interrupt_is_heard(monkeypatch):
+    chosen, heard = setting("thompson", steps=2000), []
+    whole = play(chosen, range(3))
+    monkeypatch.setattr(match, "_FIRST_CALL", 0)
+    monkeypatch.setattr(match, "_SECONDS_PER_CALL", 0)
+    assert (play(chosen, range(3), heard.append).curves["reward"] == whole.curves["reward"]).all()
+    assert heard == [3] * 2000
+
+
+def test_logs_past_the_limit_are_refused():
+    with pytest.raises(WouldaError, match="Ask for fewer episodes"):
+        play(setting("naive-planning", Problem.load("medical"), logs=LogSizes(observational=10**6)), range(1))

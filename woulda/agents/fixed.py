@@ -12,7 +12,7 @@ from woulda.envs.briefing import Briefing
 from woulda.scm_core.language.evaluator import cut_points
 
 
-@agent("fixed", intent=None)
+@agent("fixed", tabular=False, intent=None)
 def fixed(briefing: Briefing, dice: Dice, policy: Any) -> Any:
     """Play a given policy, learning nothing: `always:VALUE`, or an expression over the observation, `t` or `intent`."""
     from woulda.envs.logs.acting import playable

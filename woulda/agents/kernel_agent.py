@@ -2,13 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from woulda.agents.protocol import Dice, require_finite
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step, feedback_codes
 from woulda.scm_core.philox import philox, uniform
@@ -110,9 +111,14 @@ def roll(turn: Turn, row: int, element: int) -> float:
 @inline_kernel
 def spread(values: Array, turn: Turn) -> None:
     """Set the score of each arm to its run's value."""
-    scores, row = turn.scores.flat, turn.lanes[ROW]
-    for lane in range(len(row)):
-        scores[lane] = values[row[lane]]
+    scores, (arms, runs) = turn.scores, turn.scores.shape
+    for run in range(runs if runs < FEW_RUNS else 0):
+        value = values[run]
+        for arm in range(arms):
+            scores[arm, run] = value
+    for arm in range(0 if runs < FEW_RUNS else arms):
+        for run in range(runs):
+            scores[arm, run] = values[run]
 
 
 @inline_kernel
@@ -127,6 +133,15 @@ def look_up(table: Array, first: Array, turn: Turn) -> None:
             scores[arm, run] = flat[first[run] + arm]
 
 
+@partial(kernel, _nrt=False, fastmath={"nnan", "nsz"})  # type: ignore[arg-type]
+def _highest(scores: Array, run: int) -> float:
+    """A running maximum vectorises only where the compiler may ignore NaN."""
+    best = -np.inf
+    for arm in range(len(scores)):
+        best = scores[arm, run] if scores[arm, run] > best else best
+    return best
+
+
 @inline_kernel
 def pick_best(turn: Turn) -> None:
     """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
@@ -135,11 +150,9 @@ def pick_best(turn: Turn) -> None:
     for run in range(runs):
         top[run], ties[run], action[run] = -np.inf, 0, 0
     for run in range(runs if runs < FEW_RUNS else 0):
-        best, equal, first = -np.inf, 0, 0
+        best, equal, first = _highest(scores, run), 0, arms - 1
         for arm in range(arms):
-            if scores[arm, run] >= best:
-                equal, first = (1, arm) if scores[arm, run] > best else (equal + 1, first)
-                best = scores[arm, run]
+            equal, first = equal + (scores[arm, run] == best), min(first, arm if scores[arm, run] == best else arms)
         top[run], ties[run], action[run] = best, equal, first
     for arm in range(0 if runs < FEW_RUNS else arms):
         row = scores[arm]

@@ -5,10 +5,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.scm_core.noise import AddressedNoise, Law
+from woulda.scm_core.philox import uniform
+
+MAX_CELLS = 10**8  # pairs of context and arm. Counts take memory only as they are used.
+MAX_DENSE_CELLS = 2 * 10**7  # for an agent that fills in several numbers for each
 
 
 class Agent(Protocol):
@@ -45,8 +50,7 @@ class Dice:
 
     def __init__(self, key: np.int64, runs: Array) -> None:
         self.key, self.runs = key, runs.astype(np.int32)
-        self._first = np.stack([self.runs, 0 * self.runs, 0 * self.runs])
-        self._address = self._first.copy()
+        self._address = np.stack([self.runs, 0 * self.runs, 0 * self.runs])
 
     def uniform(self, *shape: int) -> Array:
         """Fresh uniform draws from (0, 1), of shape `(runs, *shape)`."""
@@ -61,13 +65,29 @@ class Dice:
         return np.random.default_rng([int(self.key) % 2**64, int(self.runs[row])])
 
     def best(self, scores: Array) -> Array:
-        """Each run's highest-scoring arm. Ties go by a random order, fixed for the run, so asking uses no draw."""
-        order = AddressedNoise(int(self.key), "ties", self._first)("", "uniform", scores.shape[-1:])
-        return np.asarray(np.where(scores >= scores.max(axis=-1, keepdims=True), order, -1).argmax(axis=-1))
+        """The best arms of `scores[..., run, arm]`. Ties go by a random order of the run's, so it uses no draw."""
+        questions = np.require(scores, float, ["C", "W"]).reshape(-1, *scores.shape[-2:])
+        chosen = np.empty(questions.shape[:2], np.int64)
+        _choose_best(questions, self.key, self.runs, np.empty(scores.shape[-1]), chosen)
+        return chosen.reshape(scores.shape[:-1])
 
     def _draw(self, law: Law, shape: tuple[int, ...]) -> Array:
         self._address[1] += 1
         return AddressedNoise(int(self.key), "dice", self._address)("", law, shape)
+
+
+@inplace_kernel
+def _choose_best(scores: Array, key: Any, runs: Array, order: Array, out: Array) -> None:
+    for run in range(scores.shape[1]):
+        for arm in range(len(order)):
+            order[arm] = uniform(key, runs[run], -1, arm, 0)  # No step has this number.
+        for question in range(len(scores)):
+            top, rank, best = -np.inf, 0.0, 0
+            for arm in range(len(order)):
+                score = scores[question, run, arm]
+                if (score > top) | (score == top) & (order[arm] > rank):
+                    top, rank, best = score, order[arm], arm
+            out[question, run] = best
 
 
 def require(condition: object, need: str) -> None:
@@ -76,9 +96,10 @@ def require(condition: object, need: str) -> None:
         raise WouldaError(f"It needs {need}.")
 
 
-def require_finite(briefing: Briefing) -> None:
+def require_finite(briefing: Briefing, most: int = MAX_CELLS) -> None:
     """Refuse a problem that a table cannot hold."""
     require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
     require(briefing.contexts, "finite observations. Pass observe = false to ignore them, or use 'linucb' or 'ppo'")
     cells = briefing.contexts * len(briefing.arms)
-    require(cells <= 10**8, f"at most 100,000,000 pairs of context and arm, not {cells:,}. Observe less")
+    remedy = "Pass intent = false, or observe less" if briefing.intent else "Observe less"
+    require(cells <= most, f"at most {most:,} pairs of context and arm, not {cells:,}. " + remedy)

@@ -45,12 +45,13 @@ class Entry:
     access: Mapping[str, Any]
     batch: int
     batched: bool = True
+    tabular: bool = True  # whether each run may keep a table of every context and arm
 
 
 _BUILT_IN: dict[str, Entry] = {}
 
 
-def agent(name: str, batch: int = 512, **access: Any) -> Callable[[Factory], Factory]:
+def agent(name: str, batch: int = 512, tabular: bool = True, **access: Any) -> Callable[[Factory], Factory]:
     """Register `factory(briefing, dice, **parameters)`, with its defaults for `Access`.
 
     Its annotations validate the parameters, and its docstring describes it to users. Every module here is imported to
@@ -58,7 +59,7 @@ def agent(name: str, batch: int = 512, **access: Any) -> Callable[[Factory], Fac
     """
 
     def register(factory: Factory) -> Factory:
-        _BUILT_IN[name] = Entry(factory, access, batch)
+        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular)
         return factory
 
     return register

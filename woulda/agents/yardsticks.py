@@ -24,7 +24,7 @@ class Rule:
         """Nothing is learned."""
 
 
-@agent("random", observe=False)
+@agent("random", tabular=False, observe=False)
 def random(briefing: Briefing, dice: Dice) -> Any:
     """Choose uniformly at random."""
 
@@ -37,7 +37,7 @@ def random(briefing: Briefing, dice: Dice) -> Any:
     return Rule(lambda obs, intent, t: low + (high - low) * dice.uniform(len(low)))
 
 
-@agent("natural", observe=False, intent=None)
+@agent("natural", tabular=False, observe=False, intent=None)
 def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
     """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
     arms = briefing.arms

@@ -16,21 +16,33 @@ from woulda.scm_core.noise import noise_key
 
 MAX_OUTCOMES = 100_000  # of one step of a bandit, for its logs to be kept as counts
 MAX_LOGGED_EPISODES = 2_000_000  # of one run, where logs are not counts
+MAX_LOGGED_NUMBERS = 200_000_000  # in those episodes
 
 
 def grant_logs(problem: Problem, sizes: LogSizes, runs: range, seed: int) -> Logs:
     """Each run's logs. They do not depend on the batch."""
-    kinds = ("observational", "natural", sizes.observational), ("experimental", "uniform", sizes.experimental)
-    observational, experimental = (_records(problem, *kind, sizes.expected, runs, seed) for kind in kinds)
+    if logged_numbers(problem, sizes) > MAX_LOGGED_NUMBERS:
+        raise WouldaError(
+            f"Each run's logs of {problem.name!r} would hold about {logged_numbers(problem, sizes):,} numbers, and the "
+            f"limit is {MAX_LOGGED_NUMBERS:,}. Ask for fewer episodes."
+        )
+    observational, experimental = (_records(problem, *kind, sizes.expected, runs, seed) for kind in _kinds(sizes))
     return Logs(observational, experimental, sizes.expected)
 
 
-def logged_rows(problem: Problem, sizes: LogSizes) -> int:
-    """About how many numbers the logs of one run hold."""
-    outcomes = _outcomes(problem, "uniform")
-    episodes = sizes.observational + sizes.experimental
-    steps = 2 * len(outcomes[1]) if outcomes else episodes * min(problem.horizon or problem.time_limit or 100, 1000)
+def logged_numbers(problem: Problem, sizes: LogSizes) -> int:
+    """About how many numbers the logs of one run hold. An episode that can end early counts as at most 100 steps."""
+    longest = problem.horizon or problem.time_limit or 100
+    length, steps = min(longest, 100) if problem.roles.terminal else longest, 0
+    for _, policy, episodes in _kinds(sizes):
+        outcomes = _outcomes(problem, policy)
+        steps += len(outcomes[1]) if outcomes else episodes * length
     return steps * (8 + len(problem.feedback) + 2 * problem.observations.width)
+
+
+def _kinds(sizes: LogSizes) -> list[tuple[str, str, int]]:
+    """The stream, the policy and the number of episodes of each kind of log."""
+    return [("observational", "natural", sizes.observational), ("experimental", "uniform", sizes.experimental)]
 
 
 def _records(
@@ -51,7 +63,7 @@ def _records(
         # Numbers that keep every logged episode in a drifting problem's first phase.
         number = np.arange(drawn) * (problem.played.period * problem.played.phases)
         log = rollout(problem, policy, np.repeat(runs, drawn), seed, stream=stream, episode=np.tile(number, len(runs)))
-        rows = slice(None if episodes else 0)
+        rows = slice(None) if episodes else np.arange(0)
         return Records(len(runs), log.episode[rows] // drawn, np.ones(len(log.episode))[rows], take(log.steps, rows))
     steps, chance = outcomes
     if expected or not episodes:

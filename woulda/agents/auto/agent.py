@@ -11,7 +11,7 @@ from woulda.agents.auto.logs import ceilings, count_logs
 from woulda.agents.auto.plan import Credit, Plan
 from woulda.agents.bandits.counts import PLAYS, credit
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
-from woulda.agents.protocol import Dice, require, require_finite
+from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require, require_finite
 from woulda.agents.registry import agent
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
@@ -57,6 +57,10 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
     require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
     require_finite(briefing)
     plan, runs = Plan.of(briefing), briefing.runs
+    cells = plan.situations * plan.intents * len(plan.menu)
+    require(
+        cells <= MAX_DENSE_CELLS, f"at most {MAX_DENSE_CELLS:,} pairs of context and arm, not {cells:,}. Observe less"
+    )
     beliefs = Beliefs.of(briefing, plan)
     if briefing.logs:
         count_logs(beliefs, briefing, plan, briefing.logs)

@@ -88,7 +88,7 @@ def _fuse(apart: Array, visits: Array, experiment: Array, low: float, high: floa
     return float((measured - expected) ** 2 / doubt + math.log(doubt * 12 / (high - low) ** 2)) / 2
 
 
-@inplace_kernel
+@inline_kernel
 def revise(beliefs: Beliefs, run: int, situation: int, arm: int) -> None:
     """Work out an arm's posteriors again.
 

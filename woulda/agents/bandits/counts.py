@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn
-from woulda.agents.protocol import Dice, require_finite
+from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing, Records
@@ -57,11 +57,14 @@ class Counts(NamedTuple):
 
     def at(self, context: Array) -> Array:
         """The counts in each run's context, as `[..., run, arm, statistic]`."""
-        return np.asarray(self.cells[np.arange(len(self.cells)), context] * self.worth)
+        runs, contexts, arms, _ = self.cells.shape
+        cells = self.cells.reshape(-1, arms, 3).take(np.arange(runs) * contexts + context, axis=0)
+        return cells if self.forgetting == 1 else np.asarray(cells * self.worth)
 
 
 def logged_cells(briefing: Briefing, records: Records) -> Array:
     """The statistics of some logs, as `[run, observation, arm, statistic]`."""
+    require_finite(briefing, MAX_DENSE_CELLS)
     steps, shape = records.steps, (briefing.observations.count, len(briefing.arms))
     cell = steps.obs.astype(int) * shape[1] + steps.action
     moments = [records.total(cell, math.prod(shape), steps.reward**moment) for moment in range(3)]
@@ -71,7 +74,7 @@ def logged_cells(briefing: Briefing, records: Records) -> Array:
 def mean_rewards(cells: Array, unplayed: float = np.nan) -> Array:
     """The mean reward of each cell."""
     plays = cells[..., PLAYS]
-    return np.asarray(np.divide(cells[..., TOTAL], plays, out=np.full(plays.shape, unplayed), where=plays > 0))
+    return np.where(plays > 0, cells[..., TOTAL] / np.where(plays > 0, plays, 1), unplayed)
 
 
 class CountingAgent(KernelAgent):
@@ -106,12 +109,17 @@ class CountingAgent(KernelAgent):
 @inline_kernel
 def recall(counts: Counts, turn: Turn) -> None:
     """Fill `counts.present`. With one context and no forgetting, `count` has kept it up to date."""
-    cells, present, worth, row, arm = counts.cells, counts.present, counts.worth[0], turn.lanes[ROW], turn.lanes[ARM]
-    for lane in range(len(row) if cells.shape[1] > 1 or counts.forgetting < 1 else 0):
-        for statistic in range(3):
-            present[statistic, lane] = (
-                cells[row[lane], np.uint32(turn.context[row[lane]]), arm[lane], statistic] * worth
-            )
+    cells, (_, contexts, arms, _), worth, context = counts.cells.flat, counts.cells.shape, counts.worth[0], turn.context
+    plays, total, squares, runs = counts.present[PLAYS], counts.present[TOTAL], counts.present[SQUARES], len(context)
+    row, arm, first = turn.lanes[ROW], turn.lanes[ARM], turn.ties
+    if contexts == 1 and counts.forgetting == 1:
+        return
+    for run in range(runs):
+        first[run] = (run * contexts + context[run]) * arms
+    for lane in range(len(row)):
+        cell = 3 * (first[row[lane]] + np.int64(arm[lane]))
+        plays[lane], total[lane] = cells[cell + PLAYS] * worth, cells[cell + TOTAL] * worth
+        squares[lane] = cells[cell + SQUARES] * worth
 
 
 @inline_kernel
@@ -133,13 +141,18 @@ def count(counts: Counts, turn: Turn) -> None:
         for index in range(counts.rounds.size):
             counts.rounds.flat[index] *= worth[0]
         worth[0] = 1
-    weight = 1 / worth[0]
-    for run in range(len(reward)):
-        context, arm = np.uint32(turn.context[run]), np.uint32(turn.action[run])
-        credit(cells[run, context, arm], reward[run], weight)
-        counts.rounds[run, context] += weight
+    weight, (runs, contexts, arms, _), flat, rounds = 1 / worth[0], cells.shape, cells.flat, counts.rounds.flat
+    for run in range(runs):
+        place, paid = run * contexts + turn.context[run], reward[run]
+        cell = 3 * (place * arms + turn.action[run])
+        rounds[place] += weight
+        flat[cell + PLAYS] += weight
+        flat[cell + TOTAL] += weight * paid
+        flat[cell + SQUARES] += weight * paid * paid
+    for run in range(runs if contexts == 1 else 0):
+        cell, lane = 3 * (run * arms + turn.action[run]), np.uint64(turn.action[run] * runs + run)
         for statistic in range(3):
-            counts.present[statistic, np.uint32(arm * len(reward) + run)] = cells[run, context, arm, statistic]
+            counts.present[statistic, lane] = flat[cell + statistic]
     for run in range(0 if counts.bounded else len(reward)):
         low[run], high[run] = min(low[run], reward[run]), max(high[run], reward[run])
 

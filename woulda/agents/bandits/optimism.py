@@ -15,6 +15,7 @@ from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.scm_core.philox import ATANH, logarithm
 
+_ATANH = ATANH[-6:]  # for logarithms to ten places
 Weight = Annotated[float, Field(ge=0)]
 
 
@@ -39,12 +40,12 @@ def kl_ucb(briefing: Briefing, dice: Dice, c: Weight = 3.0, forgetting: Forgetti
 def kl_state(counts: Counts, c: float) -> tuple[Counts, float, Array]:
     """What `score_kl_ucb` works on."""
     require(counts.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
-    return counts, c, np.zeros(counts.present.shape)
+    return counts, c, np.zeros((4, counts.present.shape[1]))
 
 
 @inline_kernel
 def _log(x: float) -> float:
-    return logarithm(x, np.float64, ATANH)  # type: ignore[no-any-return]
+    return logarithm(x, np.float64, _ATANH)  # type: ignore[no-any-return]
 
 
 @inline_kernel
@@ -78,8 +79,8 @@ def _choose_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
 
 
 @inplace_kernel
-def kl_bounds(means: Array, budgets: Array, out: Array) -> None:
-    """Set `out` to the highest u with KL(mean, u) <= budget, for Bernoulli laws. Both inputs are overwritten.
+def kl_bounds(means: Array, budgets: Array, spare: Array, out: Array) -> None:
+    """Set `out` to the highest u with KL(mean, u) <= budget, for Bernoulli laws. All four are overwritten.
 
     Newton's method runs on y = -log(1 - u), in which the divergence is convex and nearly straight, from an upper bound.
     Each of its fixed steps is a loop of its own, so that it vectorises and the processor overlaps the items.
@@ -93,7 +94,9 @@ def kl_bounds(means: Array, budgets: Array, out: Array) -> None:
         ys[i] = min(levels[i] / (1 - means[i]), -_log(max(1 - out[i], 1e-300)), 30.0)
     for _ in range(4):
         for i in range(len(out)):
-            p, y, u = means[i], ys[i], 1 - _exp_of_minus(ys[i])
+            spare[i] = 1 - _exp_of_minus(ys[i])
+        for i in range(len(out)):
+            p, y, u = means[i], ys[i], spare[i]
             ys[i] = min(y - ((1 - p) * y - p * _log(u) - levels[i]) * u / max(u - p, 1e-15), y)
     for i in range(len(out)):
         out[i] = 1 - _exp_of_minus(ys[i])
@@ -122,7 +125,7 @@ def score_kl_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
     spread(budget, turn)
     for lane in range(len(plays)):
         means[lane], each[lane] = (total[lane] / plays[lane] - low) / width, scores[lane] / plays[lane]
-    kl_bounds(means, each, bounds)
+    kl_bounds(means, each, scratch[3], bounds)
     for lane in range(len(plays)):
         scores[lane] = bounds[lane] if plays[lane] > 0 else np.inf
 

@@ -21,6 +21,7 @@ class _Tournament(NamedTuple):
     order: Array
     left: Array
     next: Array
+    luck: Array  # [arm]: scratch space
 
 
 @agent("successive-rejects")
@@ -38,7 +39,7 @@ def successive_rejects(briefing: Briefing, dice: Dice) -> CountingAgent:
     quota = np.ceil((budget - arms) / ((0.5 + (1 / left[2:]).sum()) * left))
     shape = counts.cells.shape[:2]
     order = np.repeat(dice.uniform(arms).argsort(axis=1)[:, None], shape[1], axis=1)
-    state = _Tournament(counts, quota, order, np.full(shape, arms), np.zeros(shape, np.int64))
+    state = _Tournament(counts, quota, order, np.full(shape, arms), np.zeros(shape, np.int64), np.zeros(arms))
 
     def survivors(context: Array, t: Array) -> Array:
         runs = np.arange(briefing.runs)
@@ -49,30 +50,32 @@ def successive_rejects(briefing: Briefing, dice: Dice) -> CountingAgent:
 
 
 @inline_kernel
-def _worst(cells: Array, turn: Turn, run: int, order: Array, left: int) -> int:
-    """The place in `order` of the lowest mean, with ties broken at random."""
-    lowest, ties = np.inf, 0
-    for place in range(left):
-        mean = turn.scores[place, run] = cells[order[place], TOTAL] / cells[order[place], PLAYS]
-        lowest, ties = min(lowest, mean), (0 if mean < lowest else ties) + (mean <= lowest)
-    skip = int(roll(turn, run, left) * ties)
-    for place in range(left):
-        skip -= turn.scores[place, run] == lowest
-        if skip < 0:
-            break
-    return place
+def _rank(cells: Array, order: Array, luck: Array, turn: Turn, run: int) -> float:
+    """Put arms in order of falling mean, and ties at random, by Shell's sort. Returns the fewest plays of any."""
+    means, fewest, gap = turn.scores[:, run], np.inf, len(order)
+    for arm in order:
+        means[arm], luck[arm] = cells[arm, TOTAL] / cells[arm, PLAYS], roll(turn, run, arm)
+        fewest = min(fewest, cells[arm, PLAYS])
+    while gap > 1:
+        gap = gap // 3 + 1 if gap > 2 else 1
+        for start in range(gap, len(order)):
+            arm, place = order[start], start
+            while place >= gap and (means[order[place - gap]], luck[order[place - gap]]) < (means[arm], luck[arm]):
+                order[place], place = order[place - gap], place - gap
+            order[place] = arm
+    return fewest
 
 
 @inplace_kernel
 def _choose(state: _Tournament, turn: Turn) -> None:
+    """At the end of a phase, the worst arms drop out until the rest are owed more plays."""
     for run in range(len(turn.action)):
         context = turn.context[run]
         order, left, place = state.order[run, context], state.left[run, context], state.next[run, context]
         cells = state.counts.cells[run, context]
         while left > 1 and cells[order[place], PLAYS] >= state.quota[left]:
             place += 1
-            if place == left:
-                worst = _worst(cells, turn, run, order, left)
+            fewest = _rank(cells, order[:left], state.luck, turn, run) if place == left else -1.0
+            while left > 1 and fewest >= state.quota[left]:
                 left, place = left - 1, 0
-                order[worst], order[left] = order[left], order[worst]
         turn.action[run], state.left[run, context], state.next[run, context] = order[place], left, place

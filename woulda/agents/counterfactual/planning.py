@@ -12,7 +12,7 @@ from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 
 
-@agent("model-planning", intent=None, model=True)
+@agent("model-planning", tabular=False, intent=None, model=True)
 def model_planning(briefing: Briefing, dice: Dice) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
     from woulda.envs.truth import dynamic

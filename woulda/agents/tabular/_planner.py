@@ -7,7 +7,7 @@ import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
-from woulda.agents.protocol import Dice
+from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
 from woulda.agents.tabular._experience import Experience, remember
 from woulda.agents.tabular._values import Outlook, action_values, plan_runs
 from woulda.agents.tabular.stages import count_stages, planning_depth
@@ -47,6 +47,7 @@ class Planner(KernelAgent):
         ceiling: Array | None = None,
         logs: list[Records] | None = None,
     ) -> None:
+        require_finite(briefing, MAX_DENSE_CELLS)
         self.stages, self.episode, self.patience = count_stages(briefing), briefing.horizon or _LEAST_WAIT, patience
         self.sober = Outlook(planning_depth(briefing), float(briefing.discount))
         ceiling = self.sober.ceiling if ceiling is None else ceiling

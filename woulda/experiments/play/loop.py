@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from woulda.agents.kernel_agent import KernelAgent
 from woulda.arrays import Array
-from woulda.envs.granted_logs import logged_rows
+from woulda.envs.granted_logs import logged_numbers
 from woulda.envs.simulator import simulate
+from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
-from woulda.envs.simulator.compiled import assemble
 from woulda.envs.truth.base import MAX_TEST_STEPS
 from woulda.errors import WouldaError
 from woulda.experiments.play.match import Match
@@ -21,7 +22,9 @@ TEST_EPISODES = 100  # at least, in each run
 _TEST_EPISODES_OF_A_COPY = 16
 _BATCH_NUMBERS = 10_000_000  # in the tables and logs of one batch
 _BATCH_ENVIRONMENTS = 16  # where each run is a Gymnasium environment
-_BATCH_LANES = 2048  # runs times arms, so that a step's scratch space stays in the processor's cache
+_CACHED_LANES = 2048  # runs times arms, so that a step's scratch space stays in the processor's cache
+_MOST_LANES = 2**18  # where that would leave under 64 runs
+_CACHED_NUMBERS = 2**19  # in the tables of a batch, unless that leaves under 32 runs
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,13 @@ def _batch_size(setting: Setting) -> int:
     if problem.simulator:
         return min(setting.agent.batch, _BATCH_ENVIRONMENTS)
     arms = max(len(problem.arms), 1)
-    numbers = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * (problem.horizon or 1)
-    numbers += logged_rows(problem, setting.logs) if setting.has_logs else 0
-    in_cache = max(64, _BATCH_LANES // arms) if assemble(problem, Options(feedback=False)) else setting.agent.batch
-    return max(1, min(setting.agent.batch, in_cache, _BATCH_NUMBERS // numbers))
+    tables = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * (problem.horizon or 1)
+    tables = tables if setting.agent.entry.tabular else 1
+    logs = logged_numbers(problem, setting.logs) if setting.has_logs else 0
+    limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs), _MOST_LANES // arms]
+    if not assemble(problem, Options(feedback=False)).registers.calls:  # A call to Python is best shared widely.
+        limits += [max(64, _CACHED_LANES // arms), max(32, _CACHED_NUMBERS // tables)]
+    return max(1, min(limits))
 
 
 def _judge(match: Match) -> dict[str, Array]:
@@ -88,23 +94,33 @@ def _judge(match: Match) -> dict[str, Array]:
 
 
 def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
-    problem, success = setting.problem, setting.problem.roles.success
+    """An agent that answers many questions at once plays all its episodes side by side, and others in turn."""
+    problem, success, lanes = setting.problem, setting.problem.roles.success, player.lanes(runs)
+    wanted = max(math.ceil(TEST_EPISODES / player.copies), _TEST_EPISODES_OF_A_COPY)
+    abreast = wanted if isinstance(player.agent, KernelAgent) and not problem.simulator else 1
     simulator = simulate(
         problem,
-        seed=setting.seed,
-        **player.lanes(runs),
+        np.tile(lanes["runs"], abreast),
+        setting.seed,
+        episode=(np.arange(abreast)[:, None] + lanes["episode"]).ravel(),
         stream="test",
         intent=setting.intent,
         feedback=False,
         record=(success,) if success else (),
         time_limit=None if problem.horizon or problem.time_limit else MAX_TEST_STEPS,
     )
-    wanted = max(math.ceil(TEST_EPISODES / player.copies), _TEST_EPISODES_OF_A_COPY)
+
+    def recommend(obs: Array, intent: Array | None, t: Array) -> Array:
+        if abreast == 1:
+            return player.recommend(obs, intent, t)
+        return player.recommend(*np.reshape([obs, 0 * t if intent is None else intent, t], (3, abreast, -1))).ravel()
+
     returns, successes, episodes = np.zeros((3, simulator.size))
-    while (counting := episodes < wanted).any():
-        step = simulator.step_checked(player.recommend(simulator.obs, simulator.intent, simulator.t))
+    while (counting := episodes * abreast < wanted).any():
+        step = simulator.step_checked(recommend(simulator.obs, simulator.intent, simulator.t))
         ended = counting & (step.terminated | step.truncated)
         returns += counting * step.reward * problem.discount**step.t
         successes += ended & (simulator.recorded[success] != 0 if success else False)
         episodes += ended
-    return {"final_return": returns / wanted} | ({"success_rate": successes / wanted} if success else {})
+    totals = {"final_return": returns} | ({"success_rate": successes} if success else {})
+    return {name: total.reshape(abreast, -1).cumsum(axis=0)[-1] / wanted for name, total in totals.items()}

@@ -85,7 +85,7 @@ class Player:
         return checked if self.menu is None else self.menu[checked]
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """The agent's best guess, as the problem numbers it. Columns `[question, 1]` get `[question, run]`."""
+        """The agent's best guess, as the problem numbers it. Each argument may have a first axis of questions."""
         if t.ndim == 1:
             seen = intent if self.briefing.intent else None
             return self.arms(self.agent.recommend(self.shown(obs), seen, t))  # type: ignore[attr-defined]
