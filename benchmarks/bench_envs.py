@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import woulda
 from woulda import SCM, Problem
 
+ONE_STEP = "The one call of the kernel takes 1 microsecond, and the rest is Python: the action, the arrays and `info`."
 POLES = (
     "Half of a step is the kernel, a fifth of which draws the wind that the peer lacks. The rest is Gymnasium's "
     "`info`, above all the `final_obs` objects, which the peer does not give."
@@ -83,6 +84,7 @@ def jobs(seed):
         "gymnasium.make, windy cart-pole, 2,000 steps",
         single(gymnasium.make("woulda/WindyCartpole-v0"), actions[:2000]),
         peer,
+        why=ONE_STEP,
     )
 
     roles = {"action": "torque", "bounds": {"torque": [-2, 2]}, "reward": "gain", "observe": ["x", "y", "prev(speed)"]}
@@ -91,6 +93,7 @@ def jobs(seed):
         "gymnasium.make, a pendulum with continuous actions, 2,000 steps",
         single(gymnasium.make("woulda/Model-v0", path=Problem(PENDULUM, time_limit=200, **roles)), torques),
         {"Gymnasium's Pendulum": single(gymnasium.make("Pendulum-v1"), torques)},
+        why=ONE_STEP,
     )
     yield Job(
         "gymnasium.make, po-sokoban, 2,000 steps",

@@ -70,10 +70,7 @@ def linear_job(seed, size=20):
         "causalrl (float32)": lambda: peer.see(ROWS, seed=seed),
         "pgmpy": lambda: network.simulate(ROWS, seed=seed),
     }
-    why = (
-        "The peer works in single precision. Normal draws take 55% of our time, writing 16 MB of doubles 20%, and the "
-        "equations 20%."
-    )
+    why = "The peer works in single precision. Normal draws take 55% of our time, and the equations 20%."
     name = f"{ROWS:,} rows of {size} linear-Gaussian variables"
     return Job(name, lambda: scm.sample(ROWS, seed), peers, repeats=5, why=why)
 

@@ -16,7 +16,7 @@ from woulda.scm_core.noise import Law, noise_key
 from woulda.scm_core.philox import ATANH, GUMBEL, NORMAL, SINE, UNIFORM, logarithm, philox, polynomial, unit
 
 GROUP = 1024  # rows, which share their blocks
-_LANES = GROUP // 4
+_LANES, _MIDDLE = GROUP // 4, np.uint64(2**31)
 _LAWS = {"uniform": UNIFORM, "normal": NORMAL, "gumbel": GUMBEL}
 _ATANH, _SINE = ATANH[-7:], SINE[-8:]  # Good to 1e-11, which no sample can tell from exact.
 
@@ -31,7 +31,8 @@ class RowNoise:
 
     def __call__(self, site: str, law: Law, shape: tuple[int, ...]) -> Array:
         draws = np.empty((math.prod(shape), self.rows))
-        fill(np.array(columns(self.seed, site, law, len(draws))), self.first, self.rows, np.empty(GROUP), draws)
+        keys = np.array(columns(self.seed, site, law, len(draws)))
+        fill(keys, self.first, self.rows, np.empty(GROUP), np.empty((0, 0)), draws)
         return draws.T.reshape(self.rows, *shape)
 
 
@@ -50,11 +51,12 @@ def _uniform(key: Any, first: int, element: int, count: int, out: Array) -> None
 
 @inline_kernel
 def _normal(key: Any, first: int, element: int, count: int, out: Array) -> None:
-    """Both halves of Box and Muller's (1958) pair."""
+    """Both halves of Box and Muller's (1958) pair, from two words. That reaches 6.7 standard deviations."""
     left, right, pairs = out, out[GROUP // 2 :], min(count, GROUP // 2)
-    for lane in range(pairs):  # Short loops let the processor overlap more of their turns than one long one.
-        w, x, y, z = philox(key, first // 2 + lane, element, 0, 1)
-        left[lane], right[lane] = unit(w, x), unit(y, z)
+    for lane in range(min(count, _LANES)):  # Short loops let the processor overlap more of their turns than a long one.
+        w, x, y, z = philox(key, first // 4 + lane, element, 0, 1)
+        out[lane], out[_LANES + lane] = unit(w, _MIDDLE), unit(x, _MIDDLE)
+        out[2 * _LANES + lane], out[3 * _LANES + lane] = unit(y, _MIDDLE), unit(z, _MIDDLE)
     for lane in range(pairs):
         left[lane] = math.sqrt(-2 * logarithm(left[lane], np.float64, _ATANH))
     for lane in range(pairs):
@@ -65,18 +67,23 @@ def _normal(key: Any, first: int, element: int, count: int, out: Array) -> None:
 
 
 @inplace_kernel
-def fill(columns: Array, first: int, rows: int, scratch: Array, out: Array) -> None:
-    """Set `out[column]` to the draws of the rows from `first` on. `scratch` has room for a group."""
+def fill(columns: Array, first: int, rows: int, scratch: Array, table: Array, out: Array) -> None:
+    """Set `out[column]` to the draws of the rows from `first` on. `scratch` has room for a group.
+
+    Normal draws are worked out in those rows of `table`, the sample to be, as far as it goes. The wait for that memory
+    then passes while the generator works, and not when the rows are written.
+    """
     for column in range(len(columns)):
         law, key, element = columns[column, 0], columns[column, 1], columns[column, 2]
         for start in range(0, rows, GROUP):
             target, count = out[column, start:], min(rows - start, GROUP)
-            group = target if count == GROUP else scratch
+            direct = count == GROUP and (law != NORMAL or column >= len(table))
+            group = target if direct else table[column, first + start :] if count == GROUP else scratch
             if law == NORMAL:
                 _normal(key, first + start, element, count, group)
             else:
                 _uniform(key, first + start, element, count, group)
             for row in range(count if law == GUMBEL else 0):
                 group[row] = -logarithm(-logarithm(group[row], np.float64, ATANH), np.float64, ATANH)
-            for row in range(count % GROUP):
-                target[row] = scratch[row]
+            for row in range(0 if direct else count):
+                target[row] = group[row]

@@ -101,10 +101,11 @@ class _Sampler:
         arguments = program, 0, frame.state, aligned(3, block, float, np.empty), np.empty(0, np.int32)
         for first in range(0, n, block):
             count = min(block, n - first)
-            fill(keys, first, count, scratch, noise)
+            fill(keys, first, count, scratch, reals, noise)
             if status := execute(*arguments, count, frame.registers):
                 raise self.calculator.error(status, frame, count) if self.calculator else assembler.error(status)
-            states[:, first : first + count] = frame.state[FIRST_FREE_SLOT : FIRST_FREE_SLOT + self.slots, :count]
+            if self.slots:
+                states[:, first : first + count] = frame.state[FIRST_FREE_SLOT : FIRST_FREE_SLOT + self.slots, :count]
             if self.reals:
                 reals[:, first : first + count] = frame.registers[: self.reals, :count]
 
