@@ -20,7 +20,7 @@ ROWS, STEPS, SIZE = 100_000, 1000, 8
 SAMPLING = {  # by the number of Python functions
     0: "The peer works in single precision. The equations take 55% of our time, normal draws 30%, and the table 15%.",
     1: "As for 8 expressions, and the function's own NumPy, in double precision, takes a fifth.",
-    SIZE: "The functions' own NumPy, in double precision, takes two thirds of our time. The peer's is in single.",
+    SIZE: "The functions' own NumPy, in double precision, takes 60% of our time. The peer's is in single.",
 }
 SAME_FUNCTIONS = "The peer runs the same NumPy as the functions do, and we add about 7 microseconds to each call."
 
@@ -95,7 +95,7 @@ def sampling_jobs(model, form, python, seed):
         f"{form}: sample 1 row, 200 times",
         lambda: [scm.sample(1, seed + call) for call in range(200)],
         {"causalrl": lambda: [peer.see(1, seed=seed + call) for call in range(200)]},
-        why="Calling the functions takes about 40% of the time, making the table a third, and setting up the rest.",
+        why="Calling the functions takes about 40% of the time, and making the table as much.",
     )
 
 

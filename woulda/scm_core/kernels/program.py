@@ -85,7 +85,7 @@ def _invert(cuts: Array, width: int, rows: Array, draws: Array, count: int, out:
         half = np.int32(left // 2)
         for row in range(count):
             out[row] += half * (draws[row] >= cuts[np.uint32(rows[row] * width + out[row] + half - 1)])
-        left -= half
+        left -= left // 2
     for row in range(count if left == 1 else 0):
         out[row] = draws[row] >= cuts[np.uint32(rows[row])]
     for row in range(count if left == 2 else 0):
