@@ -23,8 +23,6 @@ from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import position, positions
 from woulda.scm_core.noise import AddressedNoise, Noise
 
-__all__ = ["CompiledSimulator", "assemble"]
-
 NOW, LAST = range(2)
 Shown = tuple[Array, Array]  # each run's observation and natural action
 
