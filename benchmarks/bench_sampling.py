@@ -44,7 +44,11 @@ def finite_job(name, scm, seed):
     noise = {v: torch.distributions.Uniform(0.0, 1.0) for v in nodes}
     peer = StructuralCausalModel(graph, {v: mechanism(v) for v in nodes}, noise)
     peers = {"numpy": with_numpy, "causalrl": lambda: peer.see(ROWS, seed=seed)}
-    return Job(f"{ROWS:,} rows of {name}", lambda: scm.sample(ROWS, seed), peers, repeats=5)
+    why = (
+        "Look-ups take a third of our time, uniform draws 30%, and columns of labels 25%. The peer returns bare "
+        "positions, and its own time nearly halves when the allocator has pages to reuse."
+    )
+    return Job(f"{ROWS:,} rows of {name}", lambda: scm.sample(ROWS, seed), peers, repeats=5, why=why)
 
 
 def linear_job(seed, size=20):
@@ -82,5 +86,6 @@ def jobs(seed):
         yield finite_job("alarm", alarm, seed)
         yield finite_job("hepar2", SCM.load(NETWORKS / "hepar2.bif"), seed)
     yield linear_job(seed)
-    pair = SCM(equations={"X": "bernoulli(0.5)", "Y": "normal(X, 1)"})
-    yield Growth("sample 10,000,000 rows", lambda factor: lambda: pair.sample(1_000_000 * factor, seed))
+    chain = SCM(equations={"V0": "bernoulli(0.5)", **{f"V{i}": f"normal(V{i - 1}, 1)" for i in range(1, 20)}})
+    # Both sizes are past the 32 MB up to which the allocator reuses pages, so both pay for fresh ones.
+    yield Growth("sample 2,500,000 rows of 20", lambda factor: lambda: chain.sample(250_000 * factor, seed))
