@@ -7,7 +7,7 @@ from scipy import stats
 
 from woulda import SCM, Problem, Step, WouldaError
 from woulda.agents.registry import AgentSpec
-from woulda.agents.tabular._values import action_values, causal_ceiling
+from woulda.agents.tabular.values import action_values, causal_ceiling
 from woulda.envs.briefing import Briefing, LogSizes
 from woulda.envs.granted_logs import grant_logs
 from woulda.envs.truth import dynamic

@@ -60,8 +60,7 @@ class KernelAgent:
     ) -> None:
         require_finite(briefing)
         self.dice, self.state, self.choose, self.learn, self.guess = dice, state, choose, learn, guess
-        self._context, runs = briefing.context, briefing.runs
-        self._listed = {name: values for name, values in briefing.feedback.items() if values is not None}
+        self._context, self._listed, runs = briefing.context, briefing.finite_feedback, briefing.runs
         context, t, action, next_context, ended, ties = (np.zeros(runs, np.int32) for _ in range(6))
         feedback, scores = np.zeros((len(self._listed), runs), np.int32), np.zeros((len(briefing.arms), runs))
         arm, row = np.indices(scores.shape).reshape(2, -1)
@@ -133,7 +132,7 @@ def look_up(table: Array, first: Array, turn: Turn) -> None:
             scores[arm, run] = flat[first[run] + arm]
 
 
-@partial(kernel, _nrt=False, fastmath={"nnan", "nsz"})  # type: ignore[arg-type]
+@partial(kernel, _nrt=False, fastmath={"nnan", "nsz"})
 def _highest(scores: Array, run: int) -> float:
     """A running maximum vectorises only where the compiler may ignore NaN."""
     best = -np.inf

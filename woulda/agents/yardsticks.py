@@ -1,4 +1,4 @@
-"""The two yardsticks that learn nothing."""
+"""Agents that learn nothing: two yardsticks, and a policy that the user wrote."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ from woulda.arrays import Array
 from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
+from woulda.scm_core.language.evaluator import cut_points
 
 
 class Rule:
@@ -49,6 +50,24 @@ def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
     return KernelAgent(
         briefing, dice, (intents,), _follow, ignore, lambda context, t: every == context[..., None] % intents
     )
+
+
+@agent("fixed", tabular=False, intent=None)
+def fixed(briefing: Briefing, dice: Dice, policy: Any) -> Any:
+    """Play a given policy, learning nothing: `always:VALUE`, or an expression over the observation, `t` or `intent`."""
+    from woulda.envs.logs.acting import playable
+
+    played, _ = playable(policy, briefing.arms, briefing.observations, briefing.intent)
+    if isinstance(played, str):
+        return (natural if played == "natural" else random)(briefing, dice)
+
+    def act(obs: Array, intent: Array | None, t: Array) -> Array:
+        chosen = np.asarray(played(obs, intent, t))
+        if chosen.shape != (len(t), len(briefing.arms)):
+            return chosen
+        return np.asarray((dice.uniform(1) >= cut_points(chosen)).sum(axis=1))
+
+    return Rule(act)
 
 
 @inplace_kernel

@@ -52,10 +52,6 @@ class Logs:
     experimental: Records
     expected: bool = False  # whether the weights are expected counts, with no sampling error
 
-    def as_played(self, intent: bool) -> list[Records]:
-        """What an agent can count as its own steps. A natural action shows its intent, but an experiment does not."""
-        return [self.observational] if intent else [self.observational, self.experimental]
-
 
 @dataclass(frozen=True, eq=False)
 class Briefing:
@@ -136,6 +132,16 @@ class Briefing:
     def contexts(self) -> int:
         """The number of contexts, `obs * intents + intent`, or 0 if they are not finite."""
         return self.observations.count * self.intents
+
+    @property
+    def finite_feedback(self) -> dict[str, Array]:
+        """The feedback that has values, in the order of `Turn.feedback`."""
+        return {name: values for name, values in self.feedback.items() if values is not None}
+
+    @property
+    def own_logs(self) -> list[Records]:
+        """The logs that count as its own steps. A natural action shows its intent, but an experiment does not."""
+        return [self.logs.observational, self.logs.experimental][: 2 - self.intent] if self.logs else []
 
     def context(self, obs: Array, intent: Array | None) -> Array:
         """Each row's context. A blind agent's ignores any intent that it is handed."""

@@ -209,7 +209,7 @@ def _learn(state: State, turn: Turn) -> None:
         beliefs.visits[run, situation, intent] += 1
         for link in range(links.informed_starts[family], links.informed_starts[family + 1]):
             arm = _agreeing(links, links.informed[link], turn, run)
-            credit(beliefs.cells[run, situation, intent, arm], reward, 1.0)
+            credit(beliefs.cells[run, situation, intent, arm], reward)
             state.watched[run, arm] += family == 0
             revise(beliefs, run, situation, arm)
         if not beliefs.low[run] <= reward <= beliefs.high[run]:

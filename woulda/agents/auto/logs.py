@@ -60,8 +60,7 @@ def _matches(
     credit, steps = plan.credit, records.steps
     if not len(records.run):
         return
-    listed = {name: values for name, values in briefing.feedback.items() if values is not None}
-    feedback = feedback_codes(steps.feedback, listed, len(records.run))
+    feedback = feedback_codes(steps.feedback, briefing.finite_feedback, len(records.run))
     for family in np.flatnonzero(credit.first >= 0).tolist():
         code, size, known = plan.situation[steps.obs].astype(int), 1, True
         for target in credit.members[credit.member_starts[family] : credit.member_starts[family + 1]]:

@@ -127,7 +127,7 @@ def _credit(briefing: Briefing, graph: Graph | None, context: tuple[str, ...], m
     kept, places = np.unique(family[menu], return_index=True)
     first = np.full(len(names), -1)
     first[kept] = places
-    shown = [name for name, values in briefing.feedback.items() if values is not None]
+    shown = list(briefing.finite_feedback)
     played = range(len(names)) if briefing.logs else kept.tolist()
     informed = _informed(graph, briefing.reward, context, frozenset(shown), names, tuple(played), tuple(kept.tolist()))
     sizes = [len(arms.values[name]) for name in arms.targets]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Counts(NamedTuple):
         cells, rounds = np.zeros((runs, briefing.contexts, arms, 3)), np.zeros((runs, briefing.contexts))
         bounded = math.isfinite(high - low)
         lows, highs = np.full(runs, low if bounded else np.inf), np.full(runs, high if bounded else -np.inf)
-        for records in logs or (briefing.logs.as_played(briefing.intent) if briefing.logs else []):
+        for records in logs or briefing.own_logs:
             run, steps = records.run, records.steps
             place = run.astype(int) * briefing.contexts + briefing.context(steps.obs, steps.action)
             np.add.at(rounds.ravel(), place, records.weight)
@@ -65,10 +66,7 @@ class Counts(NamedTuple):
 def logged_cells(briefing: Briefing, records: Records) -> Array:
     """The statistics of some logs, as `[run, observation, arm, statistic]`."""
     require_finite(briefing, MAX_DENSE_CELLS)
-    steps, shape = records.steps, (briefing.observations.count, len(briefing.arms))
-    cell = steps.obs.astype(int) * shape[1] + steps.action
-    moments = [records.total(cell, math.prod(shape), steps.reward**moment) for moment in range(3)]
-    return np.stack(moments, axis=-1).reshape(briefing.runs, *shape, 3)
+    return Counts.of(replace(briefing, intent=False), logs=[records]).cells
 
 
 def mean_rewards(cells: Array, unplayed: float = np.nan) -> Array:
@@ -123,11 +121,11 @@ def recall(counts: Counts, turn: Turn) -> None:
 
 
 @inline_kernel
-def credit(cell: Array, reward: float, weight: float) -> None:
-    """Count a play."""
-    cell[PLAYS] += weight
-    cell[TOTAL] += weight * reward
-    cell[SQUARES] += weight * reward * reward
+def credit(cell: Array, reward: float) -> None:
+    """Count one play, for a learner that keeps its own books."""
+    cell[PLAYS] += 1
+    cell[TOTAL] += reward
+    cell[SQUARES] += reward * reward
 
 
 @inline_kernel

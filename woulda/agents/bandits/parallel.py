@@ -27,7 +27,7 @@ def parallel_bandit(briefing: Briefing, dice: Dice) -> CountingAgent:
 
     It serves simple regret, and assumes that seeing a variable's value is as good as setting it.
     """
-    arms, finite = briefing.arms, [name for name, values in briefing.feedback.items() if values is not None]
+    arms, finite = briefing.arms, list(briefing.finite_feedback)
     single = arms.optional and len(arms) > 1 and not arms[0] and (arms.table >= 0).sum(axis=1).max() == 1
     require(single, "arms that each set one variable, or none. Use intervene with max_targets = 1")
     require(set(arms.targets) <= set(finite), "to see every target after each round. List them under feedback")
@@ -85,12 +85,12 @@ def _learn(state: _State, turn: Turn) -> None:
         state.clock[run, context] += 1
         if arm:
             state.owed[run, context, arm] -= 1
-            credit(cells[arm], reward, 1.0)
+            credit(cells[arm], reward)
         elif state.clock[run, context] <= state.watch:
-            credit(cells[0], reward, 1.0)
+            credit(cells[0], reward)
             for variable in range(len(state.matching)):
                 seen = turn.feedback[variable, run]
                 if seen < state.matching.shape[1] and state.matching[variable, seen] >= 0:
-                    credit(cells[np.uint32(state.matching[variable, seen])], reward, 1.0)
+                    credit(cells[np.uint32(state.matching[variable, seen])], reward)
             if state.clock[run, context] == state.watch:
                 _plan(cells, state.watch, state.owed[run, context])

@@ -38,7 +38,7 @@ def told_laws(briefing: Briefing, guarded: bool = False) -> ParentLaws:
 
 def feedback_digits(briefing: Briefing, laws: ParentLaws) -> Array:
     """For each parent in order: its group, its row of `Turn.feedback`, and its number of values."""
-    rows = [name for name, values in briefing.feedback.items() if values is not None]
+    rows = list(briefing.finite_feedback)
     digits = [(g, rows.index(name), len(group[name])) for g, group in enumerate(laws.groups) for name in group]
     return np.array(digits, np.int32).reshape(-1, 3)
 

@@ -7,7 +7,8 @@ from pydantic import Field
 
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import agent
-from woulda.agents.tabular.stages import count_stages
+from woulda.agents.tabular.planner import Planner
+from woulda.agents.tabular.values import causal_ceiling
 from woulda.envs.briefing import Briefing
 
 Bonus = Annotated[float, Field(ge=0)]
@@ -22,8 +23,6 @@ def ucbvi(briefing: Briefing, dice: Dice, c: Bonus = 0.5, patience: Patience = 0
     paper's second term also grows with the horizon, which its proof needs and which makes it explore far longer. It
     plans again whenever its steps have grown by the share `patience`; 0 is once every horizon.
     """
-    from woulda.agents.tabular._planner import Planner
-
     return Planner(briefing, dice, patience, c)
 
 
@@ -34,16 +33,12 @@ def posterior_sampling(briefing: Briefing, dice: Dice, patience: Patience = 0.05
     Mean rewards are normal, and transitions Dirichlet. The prior is worth one step, which pays the middle of the range
     and leads to a state picked afresh in each draw; that keeps the tables sparse. `patience` is as in `ucbvi`.
     """
-    from woulda.agents.tabular._planner import Planner
-
     return Planner(briefing, dice, patience)
 
 
 @agent("naive-planning", logs=True)
 def naive_planning(briefing: Briefing, dice: Dice) -> Agent:
     """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
-    from woulda.agents.tabular._planner import Planner
-
     require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
     return Planner(briefing, dice, None)
 
@@ -61,10 +56,6 @@ def causal_ucbvi(
     Q is cut off at its upper causal Bellman bound, which holds with probability `confidence` if confounders are drawn
     afresh at each step. With its intent, an agent needs no bound: it can count natural steps as its own.
     """
-    from woulda.agents.tabular._planner import Planner
-    from woulda.agents.tabular._values import causal_ceiling
-
-    count_stages(briefing)
     if briefing.logs is None or briefing.intent:
         return ucbvi(briefing, dice, c, patience)
     require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")

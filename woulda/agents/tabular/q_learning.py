@@ -48,10 +48,13 @@ def q_learning(
     stages, discount, runs = count_stages(briefing), briefing.discount, np.arange(briefing.runs)
     shape, stride = (briefing.runs, stages * briefing.contexts, len(briefing.arms)), briefing.contexts * (stages > 1)
     reach = briefing.horizon or (1 / (1 - discount) if discount < 1 else _UNDISCOUNTED_REACH)
-    settings = map(float, (discount, epsilon, rate or 0, reach))
-    table = _Table(
-        np.full(shape, float(initial)), np.zeros(shape), *np.zeros((2, len(runs)), np.int32), stride, *settings
+    arrays = (
+        np.full(shape, float(initial)),
+        np.zeros(shape),
+        np.zeros_like(runs, np.int32),
+        np.zeros_like(runs, np.int32),
     )
+    table = _Table(*arrays, stride, *map(float, (discount, epsilon, rate or 0, reach)))
     return KernelAgent(briefing, dice, table, _choose, _learn, lambda context, t: table.q[runs, t * stride + context])
 
 

@@ -31,8 +31,8 @@ def train(
     >>> train("inevitable-regret", "causal-thompson", steps=100).means[0].tolist()
     [[0.0, 1.0], [1.0, 0.0]]
     """
-    loaded = problem if isinstance(problem, Problem) else Problem.load(problem)
-    setting = Setting(loaded, AgentSpec.parse(agent), steps, resolve_seed(seed), validate(LogSizes, logs or {}, "logs"))
+    sizes = validate(LogSizes, logs or {}, "logs")
+    setting = Setting(Problem.load(problem), AgentSpec.parse(agent), steps, resolve_seed(seed), sizes)
     check(setting)
     match = Match(setting, range(run, run + 1))
     match.finish()

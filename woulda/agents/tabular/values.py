@@ -7,7 +7,7 @@ import numpy as np
 
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, logged_cells
 from woulda.agents.bounds import bellman_step
-from woulda.agents.tabular._experience import Experience, reward_range
+from woulda.agents.tabular.experience import Experience, reward_range
 from woulda.agents.tabular.stages import count_stages, planning_depth
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel

@@ -56,7 +56,8 @@ class Experience(NamedTuple):
         if self.room >= moves:
             return self
         extra = (0, 0), (0, moves + self.link.shape[1] // 2)
-        return self._replace(**{name: np.pad(getattr(self, name), extra) for name in ("target", "weight", "link")})
+        target, weight, link = (np.pad(each, extra) for each in (self.target, self.weight, self.link))
+        return self._replace(target=target, weight=weight, link=link)
 
     def imagined(self, turn: Turn) -> "Experience":
         """A model drawn from each run's posterior, as if it had been experienced."""
@@ -98,9 +99,8 @@ def remember(known: Experience, turn: Turn) -> None:
     count(known.counts, turn)
     for run in range(len(turn.action)):
         target = known.states if turn.ended[run] == 1 else turn.next_context[run] // known.intents
-        _add_move(
-            known, run, turn.context[run] * len(turn.scores) + turn.action[run], np.int64(turn.t[run]), target, 1.0
-        )
+        cell = turn.context[run] * len(turn.scores) + turn.action[run]
+        _add_move(known, run, cell, turn.t[run], target, 1.0)
 
 
 @inplace_kernel

@@ -8,9 +8,9 @@ import numpy as np
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
-from woulda.agents.tabular._experience import Experience, remember
-from woulda.agents.tabular._values import Outlook, action_values, plan_runs
+from woulda.agents.tabular.experience import Experience, remember
 from woulda.agents.tabular.stages import count_stages, planning_depth
+from woulda.agents.tabular.values import Outlook, action_values, plan_runs
 from woulda.arrays import Array
 from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing, Records
@@ -52,7 +52,7 @@ class Planner(KernelAgent):
         self.sober = Outlook(planning_depth(briefing), float(briefing.discount))
         ceiling = self.sober.ceiling if ceiling is None else ceiling
         self.hopeful = None if c is None else self.sober._replace(hopeful=True, c=float(c), ceiling=ceiling)
-        known = Experience.of(briefing, logs or (briefing.logs.as_played(briefing.intent) if briefing.logs else []))
+        known = Experience.of(briefing, logs or briefing.own_logs)
         shape, self.due, self._estimated = known.counts.cells.shape[:3], 0.0, (-1, np.empty(0))
         hoped, expected = np.zeros((2, self.stages, *shape))
         state = _Plan(
