@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import logging
 import tempfile
 from pathlib import Path
 
@@ -98,7 +99,8 @@ def fitting(rng, rows):
     x = rng.normal(size=rows // 10)
     curve, graph = {"x": x, "y": rng.normal(np.sin(2 * x), 0.3)}, causalrl.CausalGraph([("x", "y")])
     peer = {"causalrl": lambda: causalrl.fit_scm(curve, graph=graph, families={"y": causalrl.NeuralFit()})}
-    yield Job(f"fit a network, {len(x):,} rows", lambda: fit(curve, "x -> y", kind="neural"), peer, repeats=1)
+    why = "It is all L-BFGS steps, which go on until the held-out error stops falling. The peer takes a fixed 200."
+    yield Job(f"fit a network, {len(x):,} rows", lambda: fit(curve, "x -> y", kind="neural"), peer, repeats=1, why=why)
 
 
 def discovering(rng, rows, columns):
@@ -140,7 +142,10 @@ def commands(rng):
                 "collect": ("greedy-casino", "-n", rows, "-o", "log.csv"),
             }
             for name, line in lines.items():
-                yield Job(f"woulda {name}, {rows:,} rows", process("-m", "woulda", name, *line), pgmpy, repeats=0)
+                why = "Importing causal-learn takes most of the time." * (name == "discover")
+                yield Job(
+                    f"woulda {name}, {rows:,} rows", process("-m", "woulda", name, *line), pgmpy, repeats=1, why=why
+                )
 
 
 def growth(rng, seed):
@@ -157,11 +162,13 @@ def growth(rng, seed):
     yield Growth("fit, rows (to 1M)", lambda n: fitted(100_000 * n, 10, "continuous"))
     yield Growth("fit, columns (to 1,000)", lambda n: fitted(2000, 100 * n, "discrete"))
     yield Growth("discover, rows (to 1M)", lambda n: found(100_000 * n, 8))
-    yield Growth("discover, columns (to 50)", lambda n: found(2000, 5 * n), needed=100)
+    why = "PC tests each edge against every set of up to four neighbours, and the larger graph has larger hubs."
+    yield Growth("discover, columns (to 50)", lambda n: found(2000, 5 * n), needed=100, why=why)
 
 
 def jobs(seed):
     rng = np.random.default_rng(seed)
+    logging.getLogger("woulda").setLevel(logging.ERROR)  # random tables leave some cells empty
     yield from collecting(seed)
     yield from itertools.chain(fitting(rng, 2_000), fitting(rng, 100_000))
     yield from itertools.chain(discovering(rng, 1_000, 5), discovering(rng, 10_000, 10))

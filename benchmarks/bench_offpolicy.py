@@ -30,13 +30,14 @@ METHODS = {"ipw": "ipw", "regression": "plugin", "doubly-robust": "dml"}  # ours
 
 CHECKS = "About a millisecond goes on making a table, checking its cells and parsing the policy, whatever its size."
 WHY = {  # by the start of a large job's name
-    "ipw, estimated": "The peer fits 4 coefficients, and its interval ignores that. We make 13 spline features (25%) and "
-    "their sums by action (20%), fit the logit (25%) and correct the interval for it (15%).",
+    "ipw, estimated": "The peer fits 4 coefficients, and its interval ignores that. We make 13 spline features (25%) "
+    "and their sums by action (20%), fit the logit (25%) and correct the interval for it (15%).",
     "regression, estimated": "The peer fits 4 coefficients, and checks no support. We make 13 spline features (25%), "
     "regress on them (40%), and fit a logit to find where the log does not support the policy (25%).",
+    "iv-linear": "It is some thirty passes over the rows, a third of them to take out the context.",
     "manski": "The peer takes one masked mean. Half of our time goes on three paired intervals, and a third on checks.",
-    "fitted-q": "The peer takes arrays that are shaped by step. Finding a long table's episodes, states and transitions "
-    "takes two thirds of our time, and each row's part in the interval most of the rest.",
+    "fitted-q": "The peer takes arrays that are shaped by step. Finding a long table's episodes, states and "
+    "transitions takes two thirds of our time, and each row's part in the interval most of the rest.",
 }
 
 
@@ -72,9 +73,10 @@ def from_a_file(rng):
         numbered = pl.DataFrame(bandit(rng, 10_000_000))
         reading = {"polars.read_csv alone": lambda: pl.read_csv(path)}
         work = ours(path, "uniform", "ipw", propensity="prob")
+        why = "Beyond reading: copying columns into NumPy, a scan for codes such as `007`, and coding any labels."
         for kind, action in {"numbered": pl.col("action"), "named": pl.format("arm {}", "action")}.items():
             numbered.with_columns(action=action).write_csv(path)
-            yield Job(f"ipw from a CSV file of 10M rows, {kind} actions", work, reading, 0.5, repeats=2)
+            yield Job(f"ipw from a CSV file of 10M rows, {kind} actions", work, reading, 0.5, repeats=2, why=why)
 
 
 def beside_obp(rng, count):
@@ -198,7 +200,8 @@ def growth(rng):
     yield Growth("every estimator, actions (to 50)", lambda n: continuous(actions=5 * n))
     yield Growth("every estimator, continuous contexts (to 30)", lambda n: continuous(columns=3 * n), needed=100)
     yield Growth("every estimator, distinct contexts (to 10,000)", lambda n: labelled(50_000 * n, 1000 * n))
-    yield Growth("every estimator, labels beside a number (to 300)", lambda n: labelled(50_000, 30 * n, 1))
+    why = "Labels are dense features, so the sums of their products take time that grows with their number squared."
+    yield Growth("every estimator, labels beside a number (to 300)", lambda n: labelled(50_000, 30 * n, 1), why=why)
     yield Growth("every estimator, steps in an episode (to 1,000)", lambda n: long(100 * n))
 
 

@@ -142,3 +142,12 @@ def test_the_causation_bounds_are_the_extremes_over_all_response_types(seed, exp
     asked = [helped * a / (seen[3] @ people), helped * (1 - a) / (seen[0] @ people), helped / people.sum()]
     solved = [[sign * linprog(sign * cost, A_eq=rules, b_eq=rules @ people).fun for sign in (1, -1)] for cost in asked]
     assert causation_bounds(log, 1).select("low", "high").to_numpy() == approx(np.array(solved), abs=1e-7)
+
+
+@pytest.mark.parametrize("values", [4, 1000])
+def test_an_instrument_that_the_context_fixes_gives_no_estimate(values):
+    rng = np.random.default_rng(0)
+    x = rng.integers(values, size=2000)
+    rows = {"x": x, "z": 0.3 * x + 7, "a": rng.random(2000) < x / values, "r": rng.random(2000)}
+    found = evaluate(rows, "always:1", context="x", instrument="z", **ROLES)["iv-linear"]
+    assert (found.value, found.note) == (None, "The instrument does not move the action at all.")

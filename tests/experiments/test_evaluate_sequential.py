@@ -89,9 +89,9 @@ def test_episodes_too_long_to_weight_are_not_valued_at_zero():
 
 
 def test_the_iterative_solver_agrees_with_the_direct_one(monkeypatch):
-    direct = evaluate(walk(0), "t % 2")["fitted-q"]
+    direct = evaluate(walk(0, ends=False), "s", discount=0.8)["fitted-q"]
     monkeypatch.setattr(fitted_q, "_MOST_FACTORISED", 0)
-    iterated = evaluate(walk(0), "t % 2")["fitted-q"]
+    iterated = evaluate(walk(0, ends=False), "s", discount=0.8)["fitted-q"]
     assert (iterated.value, iterated.stderr) == approx((direct.value, direct.stderr))
 
 

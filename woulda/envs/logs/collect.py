@@ -56,7 +56,7 @@ def collect(
         found = rollout(problem, played, np.arange(first, min(first + batch, episodes)), seed, **options)
         table, roles = _tabled(problem, found, first, natural=played == "natural")
         tables.append(table)
-    return Log(pl.concat(tables, rechunk=True), **roles)
+    return Log(pl.concat(tables, rechunk=False), **roles)
 
 
 def _tabled(problem: Problem, found: Episodes, first: int, natural: bool) -> tuple[pl.DataFrame, dict[str, Any]]:

@@ -98,6 +98,11 @@ class Log:
         """How many episodes there are."""
         return len(self.starts) if self.episode else len(self)
 
+    @property
+    def sequential(self) -> bool:
+        """Whether any row is less than a whole episode."""
+        return self.episode is not None and not (self.episodes == len(self) and self.ended.all())
+
     @cached_property
     def starts(self) -> Array:
         """The row at which each episode starts."""

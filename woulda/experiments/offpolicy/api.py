@@ -223,7 +223,7 @@ def _by_other_columns(
         return column
 
     if instrument is not None:
-        if log.episodes < len(log) or not log.ended.all():
+        if log.sequential:
             raise WouldaError("An instrument works on one-step episodes only. Use sensitivity, or a proxy.")
         nudge = apart(instrument, "instrument")
         found["iv-linear"] = lambda trial: instruments.linear(trial, nudge, log.table[log.action])

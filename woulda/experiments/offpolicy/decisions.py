@@ -22,13 +22,15 @@ class Decisions:
     """Each row's `action` (an index into `actions`) and `cell` (a row of `contexts`, the distinct contexts).
 
     In a sequential log the cell is the state, and `after` is the next one. Where the log has a `horizon`, the step
-    `t` is part of the state. Tables have the `shape` (contexts, actions), and lie in memory one action after another,
-    since sums over a short last axis are slow. `pair` is each row's place in that order.
+    `t` is part of the state, and states are numbered in order of time.
+
+    Tables have the `shape` (contexts, actions), and lie in memory one action after another, since sums over a short
+    last axis are slow. `pair` is each row's place in that order.
     """
 
     def __init__(self, log: Log, context: Sequence[str]) -> None:
         self.log, self.rewards = log, log.rewards
-        self.sequential = log.episode is not None and not (log.episodes == len(log) and log.ended.all())
+        self.sequential = log.sequential
         self.actions, self.action = columns.encode(log.table[log.action])
         if len(self.actions) > max(100, len(log) / 3):
             raise WouldaError(
@@ -42,7 +44,7 @@ class Decisions:
                 columns.vet_text(log.table[name])
         states = self._states(context)
         rows, repeats = max(states.height, len(log)), _repeats(states)
-        count, codes = columns.encode_rows(states, rows) if repeats else (rows, np.arange(rows))
+        count, codes = columns.encode_rows(reversed(states.get_columns()), rows) if repeats else (rows, np.arange(rows))
         if count * len(self.actions) > MAX_TABLE_ENTRIES:
             raise WouldaError(
                 f"{count:,} contexts times {len(self.actions):,} actions is above the limit of {MAX_TABLE_ENTRIES:,}. "

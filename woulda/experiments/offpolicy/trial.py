@@ -9,7 +9,7 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.envs.logs import columns
 from woulda.experiments.offpolicy.decisions import Decisions
-from woulda.experiments.offpolicy.estimate import Comparison, Scored
+from woulda.experiments.offpolicy.estimate import Comparison, Scored, Terms, slices
 from woulda.experiments.offpolicy.estimators.learners import Additive, CellMeans
 
 LOGGED = "the logged propensities are right"
@@ -58,10 +58,13 @@ class Trial:
         return (CellMeans if self.data.tabular else Additive)(self.data)
 
     @cached_property
-    def propensity(self) -> Array:
+    def propensity(self) -> Array | Terms:
         """The probability of each row's action: as logged, or else estimated from the context."""
         log = self.data.log
-        return columns.floats(log.table[log.propensity]) if log.propensity else self.data.at(self.learner.propensities)
+        if not log.propensity:
+            return self.data.at(self.learner.propensities)
+        logged = log.table[log.propensity]
+        return Terms(len(log), lambda rows: columns.floats(logged[rows]))
 
     @cached_property
     def reward_range(self) -> tuple[float, float]:
@@ -116,7 +119,8 @@ class Trial:
     def ratios(self) -> Array:
         """Each row's probability under the policy, over its probability under the logging policy."""
         ratios = self.data.at(self.target)
-        ratios /= self.propensity
+        for rows in slices(len(ratios), 250_000):
+            ratios[rows] /= self.propensity[rows]
         return ratios
 
     @cached_property

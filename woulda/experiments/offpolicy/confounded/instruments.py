@@ -30,31 +30,29 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
         return Estimate("iv-linear", assumption=assumption, note="It needs an action with numbers or just two values.")
     if trial.asked.share_lost:
         return Estimate("iv-linear", assumption=assumption, note="Unsupported: the policy's action was never logged.")
-    taken = action_before_bins.cast(pl.Float64).to_numpy() if numeric else data.action.astype(float)
+    taken = columns.floats(action_before_bins) if numeric else data.action.astype(float)
     dose = np.bincount(data.action, taken) / np.bincount(data.action)
     if instrument.dtype.is_numeric():
-        levels = [instrument.to_numpy().astype(float)]
+        levels = [columns.floats(instrument)]
     else:
         values, codes = columns.encode(instrument)
         if len(values) > _MOST_LEVELS:
             return Estimate("iv-linear", assumption=assumption, note=f"The instrument has over {_MOST_LEVELS} labels.")
         levels = [(codes == code).astype(float) for code in range(len(values))]
-    action, reward, *nudges = (part - trial.learner.expected(part) for part in (taken, data.rewards, *levels))
-    design = np.column_stack(nudges)
-    coefficients, _, rank, _ = np.linalg.lstsq(design, action, rcond=1e-9)
-    swayed = design @ coefficients
-    strength, noise = float(swayed @ swayed), float(np.mean((action - swayed) ** 2))
-    if (
-        strength <= 1e-12 * float(action @ action)
-        or np.abs(design).max() <= 1e-5 * np.ptp(levels) + 1e-9 * np.abs(levels).max()
-    ):
+    action, reward = (part - trial.learner.expected(part) for part in (taken, data.rewards))
+    nudges = np.array([level - trial.learner.expected(level) for level in levels])
+    gram, rounding = nudges @ nudges.T, max(1e-10 * np.ptp(level) ** 2 + (1e-9 * level[0]) ** 2 for level in levels)
+    coefficients, _, rank, _ = np.linalg.lstsq(gram, nudges @ action, rcond=1e-11)
+    swayed = np.dot(coefficients, nudges)
+    strength, spread = float(swayed @ swayed), float(action @ action)
+    if strength <= 1e-12 * spread or gram.max() <= rounding * len(action):
         return Estimate("iv-linear", assumption=assumption, note="The instrument does not move the action at all.")
     effect = float(swayed @ reward) / strength
-    error = swayed * (reward - effect * action) * len(reward) / strength
+    error = swayed * (reward - effect * action) * (len(reward) / strength)
     change = (trial.asked.chances @ dose)[data.cell] - taken
     moved = data.rewards + effect * change
     row = trial.compare.point("iv-linear", Scored(float(moved.mean()), moved + change.mean() * error), None, assumption)
-    f_statistic = strength / rank / max(noise, 1e-300)
+    f_statistic = strength / rank / max((spread - strength) / len(action), 1e-300)
     row = row.noted(f"One unit of the action adds {effect:.4g} to the reward; the first-stage F is {f_statistic:.3g}.")
     return row.doubted("Unreliable: the instrument is weak.") if f_statistic < _WEAK else row
 

@@ -60,7 +60,7 @@ class _OneStep:
         self.trial, self.compare = trial, trial.compare
         self.residuals = data.rewards - data.at(means)
         self.centre = np.einsum("ca,ca->c", means, trial.target)[data.cell] + trial.ratios * self.residuals
-        self.mass = trial.ratios * (1 - trial.propensity)
+        self.mass = trial.ratios * (1 - trial.propensity[:])
         self.ranking = Ranking(self.residuals, data.pair if data.tabular else data.action, self.mass)
 
     def _shift(self, odds: float, sign: int) -> Array:

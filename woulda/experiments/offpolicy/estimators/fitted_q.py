@@ -20,7 +20,7 @@ from woulda.experiments.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, T
 
 MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"
 MAX_COEFFICIENTS = 4_000
-_MOST_FACTORISED = 200  # states, or with a horizon, states a step
+_MOST_FACTORISED = 200
 
 
 class Endless(WouldaError):
@@ -91,12 +91,12 @@ class Chain:
         states = len(self.counts)
         system = eye_array(states) - self.trial.discount * (1 - 1e-13) * self.moves(shares, self.cell, states)
         rewards = self.totals(shares * self.rewards).sum(axis=1)
-        solved = None
-        if states > _MOST_FACTORISED * (self.trial.data.horizon or 1):  # factors fill in, so try iterating first
+        solved, triangular = None, bool(self.trial.data.horizon)
+        if states > _MOST_FACTORISED and not triangular:  # factors fill in, so try iterating first
             tries = [bicgstab(a, b, rtol=1e-10, maxiter=1000) for a, b in ((system, rewards), (system.T, self.start))]
             solved = None if any(failed for _, failed in tries) else [solution for solution, _ in tries]
         if solved is None:
-            factors = splu(system.tocsc())
+            factors = splu(system.tocsc(), "NATURAL" if triangular else "COLAMD")
             solved = [factors.solve(rewards), factors.solve(self.start, trans="T")]
         if solved[1].sum() > 1e8:
             raise Endless

@@ -39,7 +39,7 @@ class CellMeans:
     def expected(self, values: Array) -> Array:
         """What the context alone predicts of each row's value."""
         data = self.data
-        return np.asarray(divide(np.bincount(data.cell, values, data.shape[0]), data.sizes)[data.cell])
+        return np.asarray(divide(data.totals(values).sum(axis=1), data.sizes).take(data.cell))
 
     def explained(self, terms: Array) -> Array:
         """The part of inverse-weighted terms that estimating the propensities takes out of their mean's error."""
