@@ -40,7 +40,7 @@ def collect(
     >>> log.table.columns
     ['intent', 'X', 'Y', 'propensity']
     """
-    problem = problem if isinstance(problem, Problem) else Problem.load(problem)
+    problem = Problem.load(problem)
     record, steps = [record] if isinstance(record, str) else record, problem.horizon or problem.time_limit or 10
     whole("episodes", episodes, MAX_STEPS // min(steps, 100))
     if intent and not problem.reveals_intent:

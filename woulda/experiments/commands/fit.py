@@ -33,7 +33,7 @@ def command(
 
     named = {"action": action, "reward": reward, "context": context, "propensity": propensity, "imposed": imposed}
     named |= {"episode": episode, "step": step, "terminated": terminated}
-    roles = {role: name for role, name in named.items() if name}
+    roles: Any = {role: name for role, name in named.items() if name}
     settings: Any = {
         "kind": kind,
         "bins": logs.read_bins(bins),

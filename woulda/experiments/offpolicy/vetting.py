@@ -32,7 +32,9 @@ def vetted(trial: Trial, row: Estimate) -> Estimate:
     if share := trial.supported.share_lost:
         steps = len(trial.data.log) / trial.data.log.episodes
         row = row.widened(share * steps**2 * float(np.ptp(trial.reward_range)))
-        row = row.noted(f"At {share:.2%} of the decisions the policy is unsupported; the interval allows for that.")
+        row = row.noted(
+            f"At {100 * share:.2g}% of the decisions the policy is unsupported; the interval allows for that."
+        )
     if row.estimator == "regression":
         return row
     if trial.cap is not None and row.odds_ratio is None:

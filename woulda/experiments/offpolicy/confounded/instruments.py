@@ -41,11 +41,12 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
         levels = [(codes == code).astype(float) for code in range(len(values))]
     action, reward = (part - trial.learner.expected(part) for part in (taken, data.rewards))
     nudges = np.array([level - trial.learner.expected(level) for level in levels])
-    gram, rounding = nudges @ nudges.T, max(1e-10 * np.ptp(level) ** 2 + (1e-9 * level[0]) ** 2 for level in levels)
+    gram = nudges @ nudges.T
+    rounding = max(1e-5 * np.ptp(level) + 1e-9 * abs(level[0]) for level in levels)  # left by a context that fixes it
     coefficients, _, rank, _ = np.linalg.lstsq(gram, nudges @ action, rcond=1e-11)
     swayed = np.dot(coefficients, nudges)
     strength, spread = float(swayed @ swayed), float(action @ action)
-    if strength <= 1e-12 * spread or gram.max() <= rounding * len(action):
+    if strength <= 1e-12 * spread or gram.max() <= rounding**2 * len(action):
         return Estimate("iv-linear", assumption=assumption, note="The instrument does not move the action at all.")
     effect = float(swayed @ reward) / strength
     error = swayed * (reward - effect * action) * (len(reward) / strength)

@@ -43,14 +43,14 @@ def features(data: Decisions) -> Array:
     blocks = list(slices(count, block_length(table)))
     sizes = data.sizes.astype(float)
     moments = sum((raw := table[:, cells].astype(float)) @ (raw * sizes[cells]).T for cells in blocks)
-    mixing = _whitening(moments / len(data.log))
+    mixing = _whitening(np.divide(moments, len(data.log)))
     for cells in blocks:
         table[: len(mixing), cells] = mixing @ table[:, cells].astype(float)
     return table[: len(mixing)]
 
 
 def _whitening(moments: Array) -> Array:
-    """The combinations of terms with these second moments. It drops what the others determine."""
+    """How to combine terms that have these second moments. A term that the others determine is dropped."""
     means = moments[0, 1:]
     covariance = moments[1:, 1:] - np.outer(means, means)
     scale = divide(np.ones(len(means)), np.sqrt(np.maximum(np.diag(covariance) - 1e-12 * np.diag(moments)[1:], 0)))

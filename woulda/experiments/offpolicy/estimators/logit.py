@@ -8,7 +8,7 @@ from woulda.arrays import Array
 from woulda.experiments.offpolicy.estimate import slices
 from woulda.experiments.offpolicy.estimators.features import block_length
 
-_LEAST_CHANCE = 1e-25  # the action of a row far out may be less likely than a float can say, and is divided by
+_LEAST_LOGIT = -40.0  # a chance of 0 could not be divided by, and arithmetic on tiny floats is slow
 
 
 class Logit:
@@ -26,7 +26,7 @@ class Logit:
         # Start from the actions' frequencies, where Newton's step is the mean of each action's features.
         taken, theta = self.observed[:, :1], np.zeros_like(self.observed)
         theta[:, :1] = np.log(taken / taken.sum())
-        loss, step, last = -np.vdot(theta, self.observed), self.observed / (taken + ridge), False
+        loss, step, last = -float(np.vdot(theta, self.observed)), self.observed / (taken + ridge), False
         step[:, 0] = 0
         for _ in range(50):
             while (reached := self._move_to(theta + step))[0] > loss + 1e-5 * taken.sum():
@@ -35,7 +35,7 @@ class Logit:
                 break
             theta, (loss, slope) = theta + step, reached
             step = self._solve(slope)
-            last = np.vdot(step, slope) < 1  # the step is within one standard error, and the next would be far less
+            last = float(np.vdot(step, slope)) < 1  # within one standard error, and the next step would be far less
 
     def _move_to(self, theta: Array) -> tuple[float, Array]:
         """Set the chances by these coefficients, and return the loss and its downhill slope."""
@@ -45,8 +45,7 @@ class Logit:
             odds = weights @ features
             top = odds.max(axis=0)
             odds -= top
-            np.exp(odds, out=odds)
-            odds += _LEAST_CHANCE
+            np.exp(odds.clip(_LEAST_LOGIT, 0, out=odds), out=odds)
             total = odds.sum(axis=0)
             np.divide(odds, total, out=chances)
             loss += sizes @ (top + np.log(total))
@@ -54,12 +53,12 @@ class Logit:
         return float(loss), slope
 
     def explained(self, totals: Array) -> Array:
-        """What a row of each action and context adds to the projection on the score of terms with these totals."""
+        """The projection on the score of terms with these totals, at a row of each action and context."""
         unit, right = max(totals.max(), -totals.min()) or 1.0, np.zeros_like(self.observed)  # terms may be of any size
         for cells, features, _, chances in self._blocks:
             own = (totals[:, cells] / unit).astype(np.float32)
             right += (own - chances * own.sum(axis=0)) @ features.T
-        return np.multiply(np.hstack(list(self._changes(self._solve(right)))), unit, dtype=float)
+        return np.asarray(np.hstack(list(self._changes(self._solve(right))), dtype=float) * unit)
 
     def _changes(self, direction: Array) -> Iterator[Array]:
         """For each block, how fast the logarithms of the chances change as the coefficients move that way."""

@@ -19,7 +19,7 @@ def with_model(source: Any, log: Log, policy: Any, discount: float | None) -> tu
 
     A natural action is its own intent, and `uniform` covers the model's actions, logged or not.
     """
-    problem = source if isinstance(source, Problem) else Problem.load(source)
+    problem = Problem.load(source)
     if discount is not None and discount != problem.discount:
         problem = problem.with_parameters(discount=discount)
     if problem.reveals_intent and log.natural.all() and not log.intent and INTENT not in log.table:
