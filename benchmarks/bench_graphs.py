@@ -6,7 +6,7 @@ from itertools import combinations, pairwise
 import networkx
 from causalrl.identification import id_algorithm, intervention_sets
 from causalrl.scm.graph import CausalGraph
-from harness import Job
+from harness import Growth, Job
 
 from woulda.errors import WouldaError
 from woulda.scm_core.graphs.graph import Graph
@@ -16,7 +16,7 @@ def random_graph(rng, size, arcs):
     """Two children a node, so every node is an ancestor of the last, which is confounded."""
     names = [f"V{i}" for i in range(size)]
     directed = [(a, b) for i, a in enumerate(names) for b in rng.sample(names[i + 1 :], min(2, size - i - 1))]
-    bidirected = [(rng.choice(names[:-1]), names[-1]), *rng.sample(list(combinations(names, 2)), arcs - 1)]
+    bidirected = [(rng.choice(names[:-1]), names[-1]), *(rng.sample(names, 2) for _ in range(arcs - 1))]
     return Graph(names, directed, bidirected)
 
 
@@ -89,3 +89,19 @@ def jobs(seed):
         {"causalrl": lambda: intervention_sets.pomis(other, "V4999")},
     )
     yield Job("minimal intervention sets, chain of 5,000", lambda: chain.minimal_intervention_sets("V4999"), limit=1)
+
+    def asking(question, size, arcs):
+        def build(times):
+            graph = random_graph(rng, size * times, arcs * times)
+            return lambda: question(graph, graph.nodes[-1])
+
+        return build
+
+    def dense(times):
+        edges = rng.sample(list(combinations([f"V{i}" for i in range(1000)], 2)), 10_000 * times)
+        return lambda: Graph((), edges).d_separated("V1", "V999", given=["V500"])
+
+    yield Growth("a graph's edges, built and asked", dense)
+    yield Growth("a graph's variables, parsed", asking(lambda graph, _: Graph.parse(str(graph)), 1000, 10))
+    yield Growth("a graph's variables, identified", asking(identifiable, 1000, 2))
+    yield Growth("a graph's variables, drawn", asking(lambda graph, _: graph.draw().svg(), 10, 2))

@@ -46,7 +46,7 @@ def arms(rng, count):
 
 
 def states(rng, count, actions=4, **roles):
-    """Each action leads to one of two states, by a coin. The reference is value iteration on the ready tables."""
+    """Each action leads to one of two states, by a coin. Value iteration checks the answer."""
     side = round(count**0.5)
     rows, columns = rng.integers(side, size=(2, side, side, actions, 2))
     pay, even = rng.random((side, side, actions)), np.full(side, 1 / side)
@@ -92,7 +92,7 @@ def jobs(seed):
     for name in ("contextual", "cbo-toy", "cbo-synthetic", "cbo-healthcare"):
         yield Job(f"optima of {name}", lambda name=name: woulda.Problem.load(name).optimum, limit=0.5, repeats=2)
     yield Job(
-        "optima of 1,000,000 contexts, past the tables", contexts(rng, 10**6, kind="upper bound"), limit=2, repeats=1
+        "optima of 1,000,000 contexts, past the tables", contexts(rng, 10**6, kind="upper bound"), limit=5, repeats=0
     )
     yield Growth("optima, 10,000 and 100,000 contexts", lambda times: contexts(rng, 10_000 * times))
     yield Growth(

@@ -5,6 +5,10 @@ import pytest
 from bandit_checks import scores
 
 from woulda import SCM, Problem
+from woulda.envs.played import ARM
+from woulda.envs.truth.averaging import Averager, hypercube
+from woulda.scm_core.binding import read_equation
+from woulda.scm_core.system import System
 
 
 def judged(problem, action):
@@ -51,6 +55,26 @@ def test_regret_comes_from_the_mean_in_each_context(reward):
 
     assert scores(problem, Knowing, 3, 30).max() == 0
     assert scores(problem, "random", 200, 50).mean() == pytest.approx(50 / 8, rel=0.05)
+
+
+@pytest.mark.parametrize(("rows", "options", "draws"), [(1, 7, 1), (1500, 3, 1), (3, 7, 128), (2, 2, 2048)])
+@pytest.mark.parametrize("bend", ["sin(M * F[1])", lambda M, F: np.sin(M * F[:, 1])])
+def test_compiled_means_equal_the_evaluator(rows, options, draws, bend):
+    equations = {
+        "D": f"categorical([0.5, 0.5] if `{ARM}` else [0.25, 0.75])",
+        "M": f"normal([1, 2, 3][`{ARM}`] * (D == 'b') + (L == 'up'), 1) + max(uniform(0, 1, shape=[2]))",
+        "Y": bend,
+    }
+    system = System({name: read_equation(each, name, {}) for name, each in equations.items()}, {"D": np.array([*"ab"])})
+    rng = np.random.default_rng(0)
+    values = {"F": rng.normal(size=(rows + 32, 2)), "L": rng.choice(["up", "down"], rows + 32)}
+    probe = {name: column[:32] for name, column in values.items()} | {ARM: np.zeros(32, int)}
+    actions = rng.integers(3, size=(rows, options))
+    batch = {name: column[:rows].repeat(options * draws, axis=0) for name, column in values.items()}
+    batch[ARM] = actions.repeat(draws)
+    system.run(batch, len(batch[ARM]), lambda *site: np.concatenate([hypercube(*site, draws)] * actions.size))
+    expected = batch["Y"].reshape(rows, options, draws).mean(axis=2)
+    assert Averager(system, "Y", probe).means(values, actions, draws) == pytest.approx(expected, abs=1e-12)
 
 
 def many_contexts(reward, side=150):

@@ -1,9 +1,7 @@
 """The truth of a bandit that is continuous, or too large for tables: mean rewards from the equations, and a search."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
-from statistics import NormalDist
 
 import numpy as np
 
@@ -13,10 +11,10 @@ from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import decide
 from woulda.envs.simulator import Simulator, simulate
+from woulda.envs.truth.averaging import Averager
 from woulda.envs.truth.base import Optimum, Recommend, Truth
 from woulda.envs.truth.means import mean_system
 from woulda.scm_core.finite.network import MEAN
-from woulda.scm_core.noise import Law
 from woulda.scm_core.system import System
 
 MAX_EVALUATIONS = 2_000_000  # of the reward, to find the best action in one situation
@@ -24,7 +22,6 @@ _ROWS, _BLOCK_ROWS = 100_000, 4096  # of situations, over which values are avera
 _BUDGET = 10_000_000  # evaluations of the reward, for the optima
 _STEP_BUDGET = 20_000  # evaluations, for the regret of one step
 _JUDGED = 256  # situations, for simple regret
-_CHUNK = 32_768  # evaluations at once
 _STARTS, _ROUNDS, _PROPOSALS = 6, 24, 16  # of the search for a continuous action
 
 
@@ -106,23 +103,22 @@ class _Oracle:
         if rest[reward].op == "bernoulli":
             rest[reward] = rest[reward].args[0]
         declared = {name: values for name, values in whole.declared.items() if name != reward}
-        system, self.mean = mean_system(System(rest, declared), reward, {*evident, *seen}), reward + MEAN
-        self.system = System({name: system.equations[name] for name in system.ancestors([self.mean])}, declared)
-        self.given = tuple(sorted(set(self.system.inputs) - {ARM}))
+        system = mean_system(System(rest, declared), reward, {*evident, *seen})
+        system = System({name: system.equations[name] for name in system.ancestors([reward + MEAN])}, declared)
+        self.given = tuple(sorted(set(system.inputs) - {ARM}))
+        self._averager = Averager(system, reward + MEAN, played.probe)
         self.hidden = [name for name in self.given if name not in seen]
 
         listed = played.network.values
         few = math.prod(len(listed.get(name, range(10**6))) for name in self.given) <= 16
         self.listed = {name: listed[name] for name in self.given} if few else None
-        noisy = any(expr.sites for expr in self.system.equations.values())
+        noisy = any(expr.sites for expr in system.equations.values())
         self.draws, self.precise_draws = (1, 1) if not noisy else (512, 32_768) if few else (128, 128)
         tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
         self.work = 1 if few else tried * self.draws  # to find the best action in one situation
         self.error = 0.0  # of a precise mean at a best action
         self._known: dict[tuple[int, bool], float] = {}
         self._actions: dict[int, Array] = {}
-        self._noise: dict[tuple[str, int], Array] = {}
-        self._last = b"", (np.empty(0), np.empty(0))
 
     def best(self, values: Mapping[str, Array], rows: int, precise: bool = False) -> Array:
         """The highest mean reward in each row. Where situations are few, each is worked out once."""
@@ -140,43 +136,29 @@ class _Oracle:
         return np.asarray(np.array([self._known[kind, precise] for kind in kinds.tolist()])[place])
 
     def best_and_chosen(self, values: Mapping[str, Array], actions: Array) -> tuple[Array, Array]:
-        """`best`, and the mean reward of each row's action. A trial repeats its actions, so the last are kept."""
+        """`best`, and the mean reward of each row's action."""
         rows = len(actions)
         if self.listed is None and len(self.arms):
             means = self._of_every_arm(values, rows)
             return means.max(axis=1), means[np.arange(rows), actions]
-        if self.given or actions.tobytes() != self._last[0]:
-            self._last = actions.tobytes(), (self.best(values, rows), self.means(values, actions[:, None])[:, 0])
-        return self._last[1]
+        if self.given or self.draws == 1:
+            return self.best(values, rows), self.means(values, actions[:, None])[:, 0]
+        keys = np.ascontiguousarray(actions).reshape(rows, -1).view(f"V{actions[:1].nbytes}").ravel()
+        _, first, place = np.unique(keys, return_index=True, return_inverse=True)  # A trial repeats its action.
+        return self.best(values, rows), self.means(values, actions[first, None])[place, 0]
 
     def means(self, values: Mapping[str, Array], actions: Array, precise: bool = False) -> Array:
         """The mean reward of `actions[row, option]`, each in its row's situation."""
-        (rows, options), draws = actions.shape[:2], self.precise_draws if precise else self.draws
-        flat, row = actions.reshape(rows * options, *actions.shape[2:]), np.repeat(np.arange(rows), options)
-        size = max(1, _CHUNK // draws)
-        parts = (slice(start, start + size) for start in range(0, len(flat), size))
-        means = [self._outcomes(values, row[part], flat[part], draws).mean(axis=1) for part in parts]
-        return np.concatenate(means).reshape(rows, options)
+        return self._averager.means(values, actions, self.precise_draws if precise else self.draws)
 
     def _of_every_arm(self, values: Mapping[str, Array], rows: int) -> Array:
-        return self.means(values, np.arange(len(self.arms))[None].repeat(rows, axis=0))
+        return self.means(values, np.broadcast_to(np.arange(len(self.arms)), (rows, len(self.arms))))
 
     def _worth(self, values: Mapping[str, Array], actions: Array, precise: bool) -> Array:
         if precise:
-            spread = self._outcomes(values, np.zeros(1, int), actions[:1], self.precise_draws).std()
+            spread = self._averager.means(values, actions[:1, None], self.precise_draws, spread=True)[0, 0]
             self.error = max(self.error, float(spread) / math.sqrt(self.precise_draws))
         return self.means(values, actions[:, None], precise)[:, 0]
-
-    def _outcomes(self, values: Mapping[str, Array], row: Array, actions: Array, draws: int) -> Array:
-        def noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
-            if (site, draws) not in self._noise:
-                self._noise[site, draws] = _hypercube(site, law, draws, shape)
-            return np.tile(self._noise[site, draws], (len(row), *[1] * len(shape)))
-
-        batch = {name: values[name][row].repeat(draws, axis=0) for name in self.given}
-        batch[ARM] = actions.repeat(draws, axis=0)
-        self.system.run(batch, len(row) * draws, noise)
-        return batch[self.mean].reshape(len(row), draws).astype(float)
 
     def _argmax(self, values: Mapping[str, Array], rows: int) -> Array:
         """Try every finite arm; or climb from several starts by steps of all sizes, the same for every row."""
@@ -195,17 +177,3 @@ class _Oracle:
             better = means[each, pick] > top
             at[better], top[better] = tried[each, pick][better], means[each, pick][better]
         return np.asarray(at.reshape(rows, _STARTS, -1)[np.arange(rows), top.reshape(rows, -1).argmax(axis=1)])
-
-
-def _hypercube(site: str, law: Law, draws: int, shape: tuple[int, ...]) -> Array:
-    """Evenly spread quantiles of a law, in an order of the site's own for each element."""
-    tiled = np.broadcast_to(_quantiles(law, draws).reshape(draws, *[1] * len(shape)), (draws, *shape))
-    return np.random.default_rng(list(site.encode())).permuted(tiled, axis=0)
-
-
-@functools.cache
-def _quantiles(law: Law, draws: int) -> Array:
-    levels = (np.arange(draws) + 0.5) / draws
-    if law == "normal":
-        return np.array(list(map(NormalDist().inv_cdf, levels.tolist())))
-    return -np.log(-np.log(levels)) if law == "gumbel" else levels
