@@ -283,3 +283,9 @@ def test_a_kernel_call_may_end_between_checkpoints_so_that_an_interrupt_is_heard
 def test_logs_past_the_limit_are_refused():
     with pytest.raises(WouldaError, match="Ask for fewer episodes"):
         play(setting("naive-planning", Problem.load("medical"), logs=LogSizes(observational=10**6)), range(1))
+
+
+def test_regret_from_the_equations_is_the_same_scored_in_bulk_as_step_by_step():
+    chosen = setting("linucb", Problem.load("contextual"), 100)
+    curve = play(chosen, range(90)).curves["counterfactual_regret"][7]
+    assert np.cumsum(trace(chosen, 7)["regret"].to_numpy()) == pytest.approx(curve)

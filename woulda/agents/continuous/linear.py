@@ -1,6 +1,7 @@
 """Contextual bandits whose mean reward is linear in what they observe, with one ridge regression for each arm."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -9,7 +10,7 @@ from pydantic import Field
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, kernel
+from woulda.compiled import kernel
 from woulda.envs.briefing import Briefing, Records
 from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text
@@ -59,16 +60,18 @@ class LinearAgent:
         require(width, "something to observe, or intercept = true")
         require(arms * width**2 <= MAX_NUMBERS, f"arms times features squared of at most {MAX_NUMBERS:,}. Observe less")
         self.covariance: Array = np.tile(np.eye(width) / ridge, (briefing.runs, arms, 1, 1))
-        self.moments = np.zeros((briefing.runs, arms, width))
-        if logs := briefing.logs:  # A natural action shows its intent. Experiments do not.
-            gram = self.covariance * ridge**2
-            for records in [logs.observational, logs.experimental][: 2 - briefing.intent]:
-                self._read(records, gram)
+        self.slopes = np.zeros((briefing.runs, arms, width))
+        self._plain = not (seen.count or briefing.intent or any(map(is_text, seen.values.values())))
+        if briefing.logs:
+            gram, moments = self.covariance * ridge**2, np.zeros_like(self.slopes)
+            for records in briefing.own_logs:
+                self._read(records, gram, moments)
             self.covariance = np.linalg.inv(gram)
+            self.slopes = np.linalg.solve(gram, moments[..., None])[..., 0].copy()
 
     def scores(self, obs: Array, intent: Array | None, deviations: Array | float) -> Array:
         """Each arm's prediction plus some standard deviations, as `[run, arm]`."""
-        mean, sd = _predict(self.covariance, self.moments, self._features(obs, intent))
+        mean, sd = _predict(self.covariance, self.slopes, self._features(obs, intent))
         return np.asarray(mean + deviations * sd)
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
@@ -81,19 +84,23 @@ class LinearAgent:
 
     def update(self, step: Step) -> None:
         """Add one row to the played arm's regression."""
-        _add_rows(self.covariance, self.moments, self._features(step.obs, step.intent), step.action, step.reward)
+        _add_rows(self.covariance, self.slopes, self._features(step.obs, step.intent), step.action, step.reward)
 
-    def _read(self, records: Records, gram: Array) -> None:
+    def _read(self, records: Records, gram: Array, moments: Array) -> None:
         steps = records.steps
         if len(records.run):
             features = self._features(steps.obs, steps.action if self.briefing.intent else None)
             weighted = records.weight[:, None] * features
-            np.add.at(self.moments, (records.run, steps.action), steps.reward[:, None] * weighted)
+            np.add.at(moments, (records.run, steps.action), steps.reward[:, None] * weighted)
             for row in range(features.shape[1]):
                 np.add.at(gram[:, :, row], (records.run, steps.action), features[:, row, None] * weighted)
 
     def _features(self, obs: Array, intent: Array | None) -> Array:
         seen, rows = self.briefing.observations, len(obs)
+        if self._plain:
+            features = np.ones((rows, self.slopes.shape[2]))
+            features[:, int(self.intercept) :] = obs
+            return features
         columns = [np.ones((rows, int(self.intercept)))]
         for name, value in seen.decode(obs).items():
             columns.append(value[:, None] == seen.values[name] if is_text(value) else value.reshape(rows, -1))
@@ -102,39 +109,37 @@ class LinearAgent:
         return np.ascontiguousarray(np.concatenate(columns, axis=1, dtype=float))
 
 
-@inline_kernel
-def _leverage(covariance: Array, features: Array, lever: Array) -> float:
-    """Set `lever` to a symmetric matrix times the features, and return the variance of their prediction."""
-    for j in range(len(lever)):
-        lever[j] = 0
-    for i in range(len(lever)):
-        for j in range(len(lever)):
-            lever[j] += covariance[i, j] * features[i]
-    variance = 0.0
-    for j in range(len(lever)):
-        variance += lever[j] * features[j]
-    return max(variance, 0.0)
-
-
-@kernel
-def _predict(covariance: Array, moments: Array, features: Array) -> tuple[Array, Array]:
-    runs, arms, width = moments.shape
-    mean, sd, lever = np.zeros((runs, arms)), np.zeros((runs, arms)), np.zeros(width)
+@partial(kernel, fastmath={"reassoc"})  # so that its sums vectorise; their order is the same in any batch
+def _predict(covariance: Array, slopes: Array, features: Array) -> tuple[Array, Array]:
+    runs, arms, width = slopes.shape
+    mean, sd, pairs, flat = np.zeros((runs, arms)), np.zeros((runs, arms)), np.empty(width * width), covariance.flat
     for run in range(runs):
-        for arm in range(arms):
-            sd[run, arm] = np.sqrt(_leverage(covariance[run, arm], features[run], lever))
+        for i in range(width):
             for j in range(width):
-                mean[run, arm] += lever[j] * moments[run, arm, j]
+                pairs[np.uint64(i * width + j)] = features[run, i] * features[run, j]
+        for arm in range(arms):
+            first, variance, total = (run * arms + arm) * len(pairs), 0.0, 0.0
+            for pair in range(len(pairs)):
+                variance += flat[first + pair] * pairs[pair]
+            for i in range(width):
+                total += slopes[run, arm, i] * features[run, i]
+            mean[run, arm], sd[run, arm] = total, np.sqrt(max(variance, 0.0))
     return mean, sd
 
 
 @kernel
-def _add_rows(covariance: Array, moments: Array, features: Array, action: Array, reward: Array) -> None:
-    """Sherman and Morrison's formula."""
+def _add_rows(covariance: Array, slopes: Array, features: Array, action: Array, reward: Array) -> None:
+    """Recursive least squares, by Sherman and Morrison's formula."""
     lever = np.zeros(features.shape[1])
     for run, arm in enumerate(action):
-        share = 1 / (1 + _leverage(covariance[run, arm], features[run], lever))
+        own, seen, variance, surprise = covariance[run, arm], features[run], 0.0, float(reward[run])
         for i in range(len(lever)):
-            moments[run, arm, i] += reward[run] * features[run, i]
+            total = 0.0
             for j in range(len(lever)):
-                covariance[run, arm, i, j] -= lever[i] * lever[j] * share
+                total += own[i, j] * seen[j]
+            lever[i], variance, surprise = total, variance + total * seen[i], surprise - slopes[run, arm, i] * seen[i]
+        share = 1 / (1 + max(variance, 0.0))
+        for i in range(len(lever)):
+            slopes[run, arm, i] += lever[i] * share * surprise
+            for j in range(len(lever)):
+                own[i, j] -= lever[i] * lever[j] * share

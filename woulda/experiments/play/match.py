@@ -1,7 +1,8 @@
 """A batch of runs under way: the simulator, as its player sees it, with every step scored."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward,
 
 CHECKPOINTS = 100
 _RECENT = 10  # checkpoints, over which `episode_return` is averaged
+_SCORED_TOGETHER = 4096  # steps of all runs, where regret comes from the equations and each call is costly
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
 
@@ -27,6 +29,16 @@ def checkpoints(steps: int) -> Array:
     """The step counts at which curves are kept."""
     count = min(steps, CHECKPOINTS)
     return np.arange(1, count + 1) * steps // count
+
+
+class _Round(NamedTuple):
+    """A step that has been played but not yet scored."""
+
+    arms: Array
+    situation: Array
+    recorded: Mapping[str, Array]
+    reward: Array
+    ended: Array
 
 
 class Match:
@@ -52,6 +64,8 @@ class Match:
             situation=self.truth.situation,
         )
         self.ends, self.clock, self._reached, self._reported = checkpoints(setting.steps), 0, 0, 0
+        self._unscored: list[_Round] = []
+        self._patience = _SCORED_TOGETHER // self.simulator.size if self.truth.record else 0
         gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, ["C", "W"])
         edge = (
             gaps if self.truth.edge is None else np.require(self.truth.edge.reshape(len(gaps), -1), float, ["C", "W"])
@@ -73,24 +87,17 @@ class Match:
 
     def step(self, actions: object) -> Step:
         """Play and score the agent's actions, and return what it may know of the step."""
-        player, simulator, totals = self.player, self.simulator, self.tally.totals
+        player, simulator = self.player, self.simulator
         try:
             arms = player.arms(actions)
         except WouldaError as error:
             raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
         self.clock += player.copies
-        due = self._reached < len(self.ends) and self.clock >= self.ends[self._reached]
-        before = totals.copy() if due else totals
-        if len(self.tally.edge):
-            add_regret(self.tally.totals, self.tally.gaps, self.tally.edge, simulator.situation, arms)
-        step = simulator.step_checked(arms)
-        if self.truth.regret:
-            totals[[row.REGRET, row.EDGE]] += self.truth.regret(simulator.recorded, arms)
-        if costs := self.setting.problem.roles.costs:
-            totals[row.COST] += self.setting.problem.arms.cost(arms, costs)
-        add_reward(totals, self.tally.discount, step.reward, simulator.ended)
-        if due:
-            self._keep(before)
+        situation, step = simulator.situation, simulator.step_checked(arms.copy())
+        recorded = simulator.recorded if self.truth.record else {}
+        self._unscored.append(_Round(arms, situation, recorded, step.reward.copy(), simulator.ended))
+        if len(self._unscored) >= self._patience or self.finished:
+            self._score()
         if player.menu is not None:
             step = step._replace(action=np.array(actions))
         return step if player.observes else step._replace(obs=player.shown(step.obs), next_obs=player.shown(step.obs))
@@ -144,13 +151,33 @@ class Match:
             self.clock += steps
             self._report()
 
-    def _keep(self, before: Array) -> None:
-        """Fill the checkpoints that fall in the round just played, each with the copies that came before it."""
+    def _score(self) -> None:
+        """Add the unscored rounds to the tally."""
+        rounds, self._unscored, tally, problem = self._unscored, [], self.tally, self.setting.problem
+        if self.truth.regret:
+            recorded = {name: np.concatenate([each.recorded[name] for each in rounds]) for name in self.truth.record}
+            regrets = np.array(self.truth.regret(recorded, np.concatenate([each.arms for each in rounds])))
+        for number, (arms, situation, _, reward, ended) in enumerate(rounds):
+            clock = self.clock - (len(rounds) - 1 - number) * self.player.copies
+            due = self._reached < len(self.ends) and clock >= self.ends[self._reached]
+            before = tally.totals.copy() if due else tally.totals
+            if len(tally.edge):
+                add_regret(tally.totals, tally.gaps, tally.edge, situation, arms)
+            if self.truth.regret:
+                tally.totals[row.REGRET : row.EDGE + 1] += regrets[:, number * len(arms) : (number + 1) * len(arms)]
+            if problem.roles.costs:
+                tally.totals[row.COST] += problem.arms.cost(arms, problem.roles.costs)
+            add_reward(tally.totals, tally.discount, reward, ended)
+            if due:
+                self._keep(before, clock)
+
+    def _keep(self, before: Array, clock: int) -> None:
+        """Fill the checkpoints that fall in the round up to `clock`, each with the copies that came before it."""
         copies, history = self.player.copies, self.tally.history
-        reached = int(np.searchsorted(self.ends, self.clock, side="right"))
+        reached = int(np.searchsorted(self.ends, clock, side="right"))
         old, new = (totals[: len(history)].reshape(len(history), -1, copies) for totals in (before, self.tally.totals))
         for checkpoint in range(self._reached, reached):
-            counted = np.arange(copies) < self.ends[checkpoint] - (self.clock - copies)
+            counted = np.arange(copies) < self.ends[checkpoint] - (clock - copies)
             history[:, checkpoint] = np.where(counted, new, old).sum(axis=2)
         self._reached = reached
         self._report()

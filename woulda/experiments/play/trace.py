@@ -20,7 +20,7 @@ class _TracedMatch(Match):
     def __init__(self, setting: Setting, run: int, names: dict[str, str]) -> None:
         super().__init__(setting, range(run, run + 1), record=tuple(names))
         self.names, self.rows = names, list[dict[str, Array]]()
-        self._episode = np.arange(self.player.copies)
+        self._episode, self._patience = np.arange(self.player.copies), 0
 
     def step(self, actions: object) -> Step:
         regret, row = self.tally.totals[REGRET].copy(), {"step": self.clock + np.arange(self.player.copies)}
