@@ -2,6 +2,7 @@
 
 import argparse
 import cProfile
+import gc
 import importlib
 import math
 import os
@@ -127,6 +128,7 @@ def main():
         for job in importlib.import_module(f"bench_{topic}").jobs(options.seed):
             if options.only not in job.name:
                 continue
+            gc.freeze()  # One sweep over the objects of torch and jax would cost more than many a job.
             if options.profile:
                 profile(job)
             else:
