@@ -136,3 +136,11 @@ def test_the_fixed_agent_plays_the_same_policies():
     agents = [{"name": "fixed", "policy": policy} for policy in policies]
     summary = woulda.run(SHOP, agents, runs=20, steps=200, seed=0, jobs=1).summary()
     assert summary.filter(metric="reward")["mean"].to_list() == approx(list(policies.values()), abs=0.03)
+
+
+def test_a_log_drifts_as_a_run_does_and_replays_in_its_own_phases():
+    scm = woulda.SCM(constants={"p": 0.0}, noise={"U": "normal(0, 1)"}, equations={"X": "U > 0", "Y": "p * X + U"})
+    problem = woulda.Problem(scm, action="X", reward="Y", drift={"every": 2, "p": [-1.0, 5.0]})
+    treated, untreated = (collect(problem, f"always:{x}", 6, seed=0) for x in (1, 0))
+    assert (treated.table["Y"] - untreated.table["Y"]).to_list() == approx([-1, -1, 5, 5, -1, -1])
+    assert woulda.replay(problem, treated, "always:0").value == approx(untreated.table["Y"].mean())

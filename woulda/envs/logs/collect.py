@@ -53,7 +53,9 @@ def collect(
     seed, batch = resolve_seed(seed), max(_BATCH_STEPS // steps, 1000)
     tables = []
     for first in range(0, episodes, batch):
-        found = rollout(problem, played, np.arange(first, min(first + batch, episodes)), seed, **options)
+        numbers = np.arange(first, min(first + batch, episodes))
+        drifted = numbers if problem.played.phases > 1 else 0  # A log drifts as one run does.
+        found = rollout(problem, played, numbers, seed, episode=drifted, **options)
         table, roles = _tabled(problem, found, first, natural=played == "natural")
         tables.append(table)
     return Log(pl.concat(tables, rechunk=False), **roles)
