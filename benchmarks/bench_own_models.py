@@ -1,7 +1,5 @@
 """A user's own continuous model, written as expressions and as Python functions, through every interface."""
 
-import gc
-
 import gymnasium
 import numpy as np
 import torch
@@ -142,8 +140,6 @@ def jobs(seed):
         repeats=5,
         why="As for sampling alone, and 30% goes on checking the new model and writing its program.",
     )
-
-    gc.freeze()  # Otherwise the larger job pays for one sweep of all the peers' libraries.
 
     def variables(factor):
         large = Model(seed, 100 * factor)

@@ -85,6 +85,15 @@ def test_kernels_work_with_nowhere_to_cache_them(tmp_path):
     assert python("import doubling; print(doubling.double(21))", PYTHONPATH=str(tmp_path), **nowhere) == "42\n"
 
 
+def test_the_kernel_cache_outlives_a_class_that_it_names(tmp_path):
+    (tmp_path / "first.py").write_text("from woulda.compiled import kernel\n@kernel\ndef first(pair): return pair[0]")
+    for module, hits in [("old", 0), ("new", 0), ("new", 1)]:
+        (tmp_path / f"{module}.py").write_text("import typing\nclass Pair(typing.NamedTuple):\n a: int\n b: int")
+        script = f"from first import first; from {module} import Pair; print(first(Pair(7, 8)), len(first._cache_hits))"
+        assert python(script, PYTHONPATH=str(tmp_path), NUMBA_CACHE_DIR=str(tmp_path)) == f"7 {hits}\n"
+        (tmp_path / f"{module}.py").unlink()
+
+
 def test_a_cached_kernel_notices_a_change_in_another_file(tmp_path):
     header = "from woulda.compiled import kernel\n"
     (tmp_path / "outer.py").write_text(f"{header}from inner import base\n@kernel\ndef more(): return base() + 1")

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import logging
+import pickle
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import platformdirs
-from numba.core import cgutils, config, event
+from numba.core import caching, cgutils, config, event
 from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,12 +41,38 @@ def kernel(function: Function, **options: Any) -> Function:
     try:
         if not options.get("forceinline"):
             compiled.enable_caching()
+            compiled._cache._cache_file = _Indexes(compiled._cache._cache_file)
     except RuntimeError:
         logging.getLogger("woulda").debug("No writable folder to cache %s in", function.__name__)
     finally:
         config.CACHE_DIR = chosen
     _digests[compiled] = digest
     return cast(Function, compiled)
+
+
+class _Indexes:
+    """An index of the cache for each signature, in place of numba's one for all of them.
+
+    Workers that fill a shared index at once can file one's code under another's signature, and one entry that names a
+    class which is gone, such as a user's, makes all of it unreadable.
+    """
+
+    def __init__(self, shared: Any) -> None:
+        self.shared = shared
+
+    def load(self, key: object) -> Any:
+        try:
+            return self._index(key).load(key)
+        except (ImportError, AttributeError, EOFError, pickle.UnpicklingError):
+            return None
+
+    def save(self, key: object, code: object) -> None:
+        self._index(key).flush()
+        self._index(key).save(key, code)
+
+    def _index(self, key: object) -> Any:
+        name = f"{self.shared._index_name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"
+        return caching.IndexDataCacheFile(self.shared._cache_path, name, self.shared._source_stamp)
 
 
 def inplace_kernel(function: Function) -> Function:

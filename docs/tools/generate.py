@@ -24,7 +24,6 @@ FAMILIES = {  # by the module or folder of `woulda.agents` that holds them
     "tabular": "Tabular learners",
     "counterfactual": "Learning from counterfactuals",
     "deep": "Deep learners",
-    "fixed": "Yardsticks",
     "yardsticks": "Yardsticks",
 }
 GIVEN = {
