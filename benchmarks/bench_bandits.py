@@ -17,6 +17,15 @@ MABWISER = {
     "ucb": LearningPolicy.UCB1(alpha=0.5**0.5),
     "epsilon-greedy": LearningPolicy.EpsilonGreedy(epsilon=0.1),
 }
+MANY_ARMS = (
+    "Both sides divide once or twice for each arm, in vector code. Here most arms are untried and tie, and picking one "
+    "at random takes about half of our time, where the peer takes the first."
+)
+MANY_CONTEXTS = (
+    "Over a third goes on each run's simple regret in every context, which the peer does not work out. Most of the "
+    "rest is the draw of the context and reading its counts from memory."
+)
+AUTO = "Revising the played arm's posteriors takes half, and the index, with a logarithm and a root for each arm, 40%."
 
 
 def bandit(means, reward="bernoulli(means[S][X])"):
@@ -137,9 +146,9 @@ def jobs(seed):
         yield race("thompson", means(arms), runs, 5)
     for agent in "thompson", "gaussian", "ucb", "kl-ucb", "epsilon-greedy", "exp3":
         for arms, runs in [(8, 1), (10_000, 1), *[(8, 1000)] * (agent != "thompson")]:
-            yield race(agent, means(arms), runs)
+            yield race(agent, means(arms), runs, why=MANY_ARMS if arms > 8 else "")
     for agent in "thompson", "ucb":
-        yield race(agent, means(4, 1000), 1000)
+        yield race(agent, means(4, 1000), 1000, why=MANY_CONTEXTS)
     casino, aware = woulda.Problem.load("greedy-casino"), {"name": "thompson", "intent": True}
     peer = {"causalrl": scaled(lambda: causalrl_casino(10), 100)}
     yield Job("thompson with intent, greedy casino, 1,000 x 1,000", experiment(casino, aware, 1000), peer, 200)
@@ -148,7 +157,13 @@ def jobs(seed):
     problem = bandit(means(8))
     for agent in "random", "natural", "successive-rejects", "auto":
         own = {"our thompson": experiment(problem, "thompson", 1000)}
-        yield Job(f"{agent}, 8 arms, 1,000 x 1,000", experiment(problem, agent, 1000), own, 1)
+        yield Job(
+            f"{agent}, 8 arms, 1,000 x 1,000",
+            experiment(problem, agent, 1000),
+            own,
+            1,
+            why=AUTO if agent == "auto" else "",
+        )
 
     forgetful = {"name": "thompson", "forgetting": 0.999}
     yield Growth("thompson, runs from 1,000", lambda k: experiment(casino, aware, 1000 * k))

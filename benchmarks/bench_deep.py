@@ -23,8 +23,8 @@ SAME_LIBRARY = (
     "Both sides run the same library, whose networks take about 90% of the time. Only the rest is the environment's."
 )
 SCORING = (
-    "Exact regret takes 70-80%: the evaluator works out each mean from the model at every step, where the reference "
-    "has one matrix product. The agent takes 15%."
+    "Observations that are vectors take a Python call at each step. The agent has 25-35% of the time, the general "
+    "simulator 20-30%, and exact regret and simple regret, which the reference reads off one matrix product, 30-40%."
 )
 
 
