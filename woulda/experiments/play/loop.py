@@ -113,7 +113,8 @@ def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
     def recommend(obs: Array, intent: Array | None, t: Array) -> Array:
         if abreast == 1:
             return player.recommend(obs, intent, t)
-        return player.recommend(*np.reshape([obs, 0 * t if intent is None else intent, t], (3, abreast, -1))).ravel()
+        seen = player.shown(obs), 0 * t if intent is None else intent, t
+        return player.recommend(*np.reshape(seen, (3, abreast, -1))).ravel()
 
     returns, successes, episodes = np.zeros((3, simulator.size))
     while (counting := episodes * abreast < wanted).any():
