@@ -8,7 +8,6 @@ It starts from the bundled models and studies, prints one input for each kind of
 import contextlib
 import os
 import re
-import resource
 import sys
 import tempfile
 import time
@@ -25,9 +24,11 @@ with atheris.instrument_imports(include=[f"woulda.scm_core.{name}" for name in P
     from woulda.experiments.runner.experiment import Experiment
     from woulda.experiments.runner.grid import spread
     from woulda.files import read_toml
+    from woulda.scm_core.queries import sampled
     from woulda.scm_core.queries.asking import ask
 
-SLOW_SECONDS, MOST_MEGABYTES = 3, 1000
+SLOW_SECONDS = 3
+sampled.MAX_ATTEMPTS = 1  # Instrumented code leaks memory with every batch, which impossible evidence would exhaust.
 PACKAGE = Path(woulda.__file__).parent
 MODEL_FILES = [*PACKAGE.glob("envs/catalogue/*/*.toml"), *PACKAGE.glob("scm_core/textbook/*.toml")]
 EQUATIONS = {"Z": "normal(0, 1)", "X": "bernoulli(0.5)", "D": "categorical([0.2, 0.8])", "Y": "bernoulli(p[D][X])"}
@@ -125,9 +126,6 @@ def main(name: str, seconds: str = "40") -> None:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame[0]]
             fault = f"{type(error).__name__} at {frames[-1].filename}:{frames[-1].lineno}"
         fault = "slow" if time.process_time() - start > SLOW_SECONDS else fault
-        fault = fault or (
-            "memory" if resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > 1000 * MOST_MEGABYTES else None
-        )
         if fault and fault not in faults:
             faults.add(fault)
             print(f"{fault}\n  {text!r}", flush=True)
@@ -137,7 +135,7 @@ def main(name: str, seconds: str = "40") -> None:
             folder.cleanup()
             os._exit(bool(faults))  # libFuzzer has no other way out that counts CPU time.
 
-    atheris.Setup([sys.argv[0], "corpus", "-dict=words", "-max_len=2000", "-verbosity=0"], attempt)
+    atheris.Setup([sys.argv[0], "corpus", "-dict=words", "-max_len=2000", "-timeout=30", "-verbosity=0"], attempt)
     atheris.Fuzz()
 
 

@@ -167,7 +167,7 @@ def _numbers(name: str, words: list[str]) -> Array:
 
 def _normalised(tables: dict[str, Array]) -> dict[str, Array]:
     """Each table with its rows checked, and scaled to sum to 1. All tables of one width are handled together."""
-    scaled = {}
+    scaled: dict[str, Array] = {}
     for width in sorted({table.shape[1] for table in tables.values()}):
         alike = {name: table for name, table in tables.items() if table.shape[1] == width}
         rows = np.concatenate(list(alike.values()))

@@ -39,7 +39,7 @@ def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()
     """
     extra = list(weights)
     needed = network.ancestors([*names, *(name for scope, _ in extra for name in scope)])
-    sizes, factors = dict(zip(needed, network.sizes(needed), strict=True)), []
+    sizes, factors = dict(zip(needed, network.sizes(needed), strict=True)), list[Factor]()
     for name in reversed(
         needed
     ):  # A function with many values is put into the tables that read it, if that is smaller.

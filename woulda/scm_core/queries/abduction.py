@@ -76,7 +76,7 @@ class Abduction:
         log_weight, densities = self.peeling.weigh(values, noise, strict=True)
         kept = np.flatnonzero(np.isfinite(log_weight))
         if not len(kept):
-            return Draws({}, log_weight[:0], densities[:0])
+            return Draws({}, log_weight[kept], densities[kept])
         at = kept if len(kept) < rows else slice(None)
         settled = {} if self.peeling.met_fault else {n: values[n][at] for n in values if n not in self._unsettled}
         values = self._replay(lambda site, law, shape: noise(site, law, shape)[at], len(kept), settled)
