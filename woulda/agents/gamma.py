@@ -5,12 +5,13 @@ vectorises. The few that its quick test leaves undecided are gathered, and finis
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.scm_core.philox import ATANH, SINE, logarithm, philox, polynomial, uniform, unit
 
 _ATANH, _SINE = tuple(map(np.float32, ATANH[-4:])), tuple(map(np.float32, SINE[-6:]))
@@ -73,7 +74,7 @@ def _full(shape: float, x: float, u: float) -> float:
     return d * root * root * root if accepted else -1.0
 
 
-@inline_kernel
+@partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.
 def _finish(pairs: GammaPairs, key: Any, clock: int, count: int) -> None:
     """Make one attempt after another for the first `count` pending draws, until each is accepted."""
     side, lane, run, element = pairs.pending[0], pairs.pending[1], pairs.pending[2], pairs.pending[3]

@@ -132,7 +132,7 @@ def look_up(table: Array, first: Array, turn: Turn) -> None:
             scores[arm, run] = flat[first[run] + arm]
 
 
-@partial(kernel, _nrt=False, fastmath={"nnan", "nsz"})
+@partial(kernel, _nrt=False, no_cpython_wrapper=True, fastmath={"nnan", "nsz"})
 def _highest(scores: Array, run: int) -> float:
     """A running maximum vectorises only where the compiler may ignore NaN."""
     best = -np.inf

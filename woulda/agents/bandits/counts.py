@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from pydantic import Field
 from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing, Records
 
 PLAYS, TOTAL, SQUARES = range(3)
@@ -128,7 +129,7 @@ def credit(cell: Array, reward: float) -> None:
     cell[SQUARES] += reward * reward
 
 
-@inline_kernel
+@partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.
 def count(counts: Counts, turn: Turn) -> None:
     """Count the step just played."""
     cells, reward, low, high, worth = counts.cells, turn.reward, counts.low, counts.high, counts.worth

@@ -1,6 +1,7 @@
 """Thompson sampling, plain and causal."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from woulda.agents.kernel_agent import ARM, ROW, RUN, Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing
 
 
@@ -73,7 +74,7 @@ def causal_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0
     return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
 
 
-@inline_kernel
+@partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.
 def recall_beliefs(beliefs: BetaBeliefs, turn: Turn) -> None:
     """Set `pairs.shapes` to each arm's posterior, for `draw_betas`."""
     recall(beliefs.counts, turn)

@@ -60,7 +60,7 @@ class LinearAgent:
         require(width, "something to observe, or intercept = true")
         require(arms * width**2 <= MAX_NUMBERS, f"arms times features squared of at most {MAX_NUMBERS:,}. Observe less")
         self.covariance: Array = np.tile(np.eye(width) / ridge, (briefing.runs, arms, 1, 1))
-        self.slopes = np.zeros((briefing.runs, arms, width))
+        self.slopes: Array = np.zeros((briefing.runs, arms, width))
         self._plain = not (seen.count or briefing.intent or any(map(is_text, seen.values.values())))
         if briefing.logs:
             gram, moments = self.covariance * ridge**2, np.zeros_like(self.slopes)
