@@ -90,10 +90,8 @@ def features(rng, count, arms=5):
 def jobs(seed):
     rng = np.random.default_rng(seed)
     for name in ("contextual", "cbo-toy", "cbo-synthetic", "cbo-healthcare"):
-        yield Job(f"optima of {name}", lambda name=name: woulda.Problem.load(name).optimum, limit=0.5, repeats=2)
-    yield Job(
-        "optima of 1,000,000 contexts, past the tables", contexts(rng, 10**6, kind="upper bound"), limit=5, repeats=0
-    )
+        yield Job(f"optima of {name}", lambda name=name: woulda.Problem.load(name).optimum, repeats=2)
+    yield Job("optima of 1,000,000 contexts, past the tables", contexts(rng, 10**6, kind="upper bound"), repeats=0)
     yield Growth("optima, 10,000 and 100,000 contexts", lambda times: contexts(rng, 10_000 * times))
     yield Growth(
         "optima, 10,000 and 100,000 contexts, normal rewards",

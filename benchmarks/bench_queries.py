@@ -31,10 +31,10 @@ WHY_BUILDING = (
     "handed its tables, and checks nothing."
 )
 WHY_SMALL = "Half is reading the query and building its worlds in Python, and the rest is NumPy calls on a few cells."
-WHY_SOLVING = "Half is NumPy calls on a few rows to solve each equation, and a quarter the replay of both worlds."
+WHY_SOLVING = "A quarter each goes to reading the query, solving the equations and replaying both worlds, in Python."
 WHY_SAMPLING = (
     "A third is NumPy's normal draws and half the evaluator's array passes, which do the peer's work and check it for "
-    "faults. On few variables with findings, half goes to solving each finding's equation for its noise."
+    "faults. On few variables with findings, a third goes to solving each finding's equation for its noise."
 )
 WHY_CUBIC = (
     "Nine tenths is the SVD of a dense matrix from noise to findings, which copes with redundant ones but is cubic."
