@@ -144,3 +144,14 @@ def test_a_log_drifts_as_a_run_does_and_replays_in_its_own_phases():
     treated, untreated = (collect(problem, f"always:{x}", 6, seed=0) for x in (1, 0))
     assert (treated.table["Y"] - untreated.table["Y"]).to_list() == approx([-1, -1, 5, 5, -1, -1])
     assert woulda.replay(problem, treated, "always:0").value == approx(untreated.table["Y"].mean())
+
+
+@pytest.mark.parametrize("unlogged", ["T", "x", "y"])
+def test_a_column_never_stands_for_another_variable_that_differs_by_case(unlogged):
+    equations = {unlogged: "bernoulli(0.9)", "X": "bernoulli(0.5)", "Y": f"X * {unlogged}"}
+    problem = woulda.Problem(woulda.SCM(equations=equations), action="X", reward="Y", horizon=2)
+    log = collect(problem, "always:0", 2000, seed=0)
+    assert evaluate(log, "always:1", model=problem)["cf-pe"].value == approx(1.8, abs=0.05)
+    assert woulda.replay(problem, log.table, "always:1").value == approx(1.8, abs=0.05)
+    with pytest.raises(woulda.WouldaError, match="nothing called 'T'"):
+        collect(problem, "1 if T else 0")

@@ -2,7 +2,7 @@
 
 import logging
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Container, Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,11 @@ def find(names: Collection[str], name: str) -> str | None:
     return alike[0] if len(alike) == 1 else None
 
 
+def of_variable(names: Collection[str], name: str, variables: Container[str] = ()) -> str | None:
+    """`find`, but what is spelled as another of the `variables`, or as the clock `t`, stands for that alone."""
+    return find([other for other in names if other == name or not (other == "t" or other in variables)], name)
+
+
 def named(table: pl.DataFrame, name: str, role: str) -> pl.Series:
     """The column that the user named for a role, with every cell filled."""
     column = find(table.columns, name)
@@ -37,8 +42,7 @@ def named(table: pl.DataFrame, name: str, role: str) -> pl.Series:
 def require_variables(table: pl.DataFrame, variables: Iterable[str], owner: str) -> pl.DataFrame:
     """The table with a column spelled as each variable is. Leaving one out would quietly make it a confounder."""
     names = list(variables)
-    spare = [column for column in table.columns if column not in names]
-    missing = {name: find(spare, name) for name in names if name not in table}
+    missing = {name: of_variable(table.columns, name, names) for name in names if name not in table}
     if None in missing.values() or len(set(missing.values())) < len(missing):
         alike = "".join(f" {column!r} will do for {name!r}." for name, column in missing.items() if column)
         raise WouldaError(

@@ -131,7 +131,7 @@ def names_a_file(text: str) -> bool:
 
 
 def _resolve(name: str, known: Sequence[str]) -> str:
-    found = columns.find(known, name) or (name.startswith("prev(") and columns.find(known, f"prev_{name[5:-1]}"))
+    found = columns.of_variable(known, name) or (name.startswith("prev(") and columns.find(known, f"prev_{name[5:-1]}"))
     if not found:
         raise WouldaError(f"nothing called {name!r} is known before acting. {suggest(name, known)}")
     return found

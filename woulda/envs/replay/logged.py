@@ -25,7 +25,7 @@ def as_log(problem: Problem, source: Any) -> Log:
     table, roles = read_table(source), problem.roles
 
     def own(name: str) -> str | None:
-        return columns.find(table.columns, spare_name(problem, name))
+        return column_of(problem, table.columns, spare_name(problem, name))
 
     optional = {role: own(role) for role in ("propensity", "imposed", INTENT)}
     if problem.sequential:
@@ -35,7 +35,7 @@ def as_log(problem: Problem, source: Any) -> Log:
     action = roles.action or own("arm") or "arm"
     context = list(_observed_columns(problem, table.columns).values())
     taken = {action, roles.reward, *roles.observe, *context}
-    feedback = [name for name in problem.scm.observed if name not in taken and columns.find(table.columns, name)]
+    feedback = [name for name in problem.scm.observed if name not in taken and column_of(problem, table.columns, name)]
     return Log(table, action=action, reward=roles.reward, context=context, feedback=feedback, **optional)
 
 
@@ -68,6 +68,11 @@ def history_of(problem: Problem, log: Log) -> History:
     return History(log.lengths, action, natural, intent, seen, last, ending, names)
 
 
+def column_of(problem: Problem, names: Sequence[str], name: str) -> str | None:
+    """The column that holds `name`, which is never one that is spelled as another of the model's variables."""
+    return columns.of_variable(names, name, problem.scm.system.equations)
+
+
 def spare_name(problem: Problem, name: str) -> str:
     """A name for a column that is not one of the model's variables."""
     return spare_name(problem, name + "_") if name in problem.scm.system.equations else name
@@ -77,7 +82,9 @@ def _observed_columns(problem: Problem, names: Sequence[str], context: Sequence[
     """The column of each observed variable. That of `prev(V)` may be `prev_V`, or V if it is said to be `context`."""
     found = {}
     for name in (name for name in problem.roles.observe if name != "t"):
-        column = columns.find(names, name) or columns.find(names, name.replace("prev(", "prev_").removesuffix(")"))
+        column = column_of(problem, names, name) or columns.find(
+            names, name.replace("prev(", "prev_").removesuffix(")")
+        )
         found[name] = column or columns.find(context, current(name)) or ""
         if not found[name]:
             raise WouldaError(

@@ -64,7 +64,7 @@ def fit(
     if log is None and bins is not None:
         raise WouldaError("Bins apply to the action. Name the action and the reward.")
     if log is not None:
-        log = log.spelled_as([name for name in graph.nodes if columns.find(log.table.columns, name)], "graph")
+        log = log.spelled_as([name for name in graph.nodes if columns.of_variable(log.table.columns, name)], "graph")
         log, graph = _usable(_with_bins(log, bins), graph)
     table = read_table(data) if log is None else _completed(log, graph)
     action = None if log is None else log.action

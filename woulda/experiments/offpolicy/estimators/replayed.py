@@ -4,10 +4,10 @@ from typing import Any
 
 import polars as pl
 
-from woulda.envs.logs import columns
 from woulda.envs.logs.acting import INTENT, arm_values
 from woulda.envs.logs.log import Log
 from woulda.envs.problem import Problem
+from woulda.envs.replay.logged import column_of
 from woulda.errors import listing
 from woulda.experiments.offpolicy.estimate import Estimate, Scored
 from woulda.experiments.offpolicy.trial import Trial
@@ -35,7 +35,7 @@ def counterfactual(trial: Trial, problem: Problem, log: Log, policy: Any) -> Est
     others = [name for name in problem.scm.observed if name not in named]
     used = {log.action, log.reward, *log.context}
     free = [column for column in log.table.columns if column not in used]
-    shown = [name for name in others if columns.find(free, name)]
+    shown = [name for name in others if column_of(problem, free, name)]
     returns = replay(problem, log.replace(feedback=[*log.feedback, *shown]), policy, seed=trial.seed).returns[:, 0]
     row = trial.compare.point("cf-pe", Scored.mean(returns), None, "the model is right")
     unseen = [name for name in others if name not in shown]
