@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from causalrl.agents.bandits import CausalThompsonSampling
 from causalrl.envs.suite.mabuc import MABUCEnv
-from harness import Growth, Job, scaled
+from harness import Growth, Job, process, scaled
 from mabwiser.mab import MAB, LearningPolicy
 
 import woulda
@@ -19,7 +19,7 @@ MABWISER = {
 }
 MANY_ARMS = (
     "Both sides divide once or twice for each arm, in vector code. Here most arms are untried and tie, and picking one "
-    "at random takes about half of our time, where the peer takes the first."
+    "at random takes us a second pass over them, where the peer takes the first."
 )
 MANY_CONTEXTS = (
     "Over a third goes on each run's simple regret in every context, which the peer does not work out. Most of the "
@@ -164,6 +164,9 @@ def jobs(seed):
             1,
             why=AUTO if agent == "auto" else "",
         )
+
+    long = "import woulda; woulda.run('greedy-casino', [{'name': 'thompson', 'intent': True}], 1000, 10**6)"
+    yield Job("thompson, 1,000 x 1,000,000 steps, in a new process", process("-c", long), limit=60, repeats=0)
 
     forgetful = {"name": "thompson", "forgetting": 0.999}
     yield Growth("thompson, runs from 1,000", lambda k: experiment(casino, aware, 1000 * k))
