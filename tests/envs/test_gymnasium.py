@@ -146,3 +146,11 @@ def test_a_continuous_action_stays_within_its_bounds(action):
     assert [env.step(each)[1] for each in (np.float32([0.5]), [1], 2 + 1e-7)] == [0.5, 1, 2]
     with pytest.raises(WouldaError, match="Invalid action"):
         env.step(action)
+
+
+@pytest.mark.parametrize("name", ["contextual", "cbo-toy", "pomis-2", "medical", "windy-cartpole"])
+def test_an_environment_is_pickled_with_what_its_problem_has_worked_out(name):
+    problem = Problem.load(name)
+    woulda.run(problem, "random", runs=1, steps=2)
+    env = gymnasium.make("woulda/Model-v0", path=problem)
+    np.testing.assert_equal(pickle.loads(pickle.dumps(env)).reset(seed=0), env.reset(seed=0))

@@ -118,3 +118,9 @@ def test_the_sample_command(cli):
     printed = cli("sample", "coin-bet", "-n", 2, "--given", "bet=heads, win=0", "--do", "bet=tails", "--hidden")
     assert printed.out.splitlines() == ["coin,bet,win", "tails,tails,1", "tails,tails,1"]
     assert cli("sample", "greedy-casino", "--do", "X=7").status == 2
+
+
+def test_a_variable_may_hold_no_numbers():
+    equations = {"A": lambda U: np.zeros((len(U), 0)), "B": lambda A: A.sum(axis=1) + 1}
+    scm = SCM(noise={"U": "normal(0, 1)"}, equations=equations, hidden=["A"])
+    assert scm.sample(2)["B"].to_list() == [1, 1]

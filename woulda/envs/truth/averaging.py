@@ -42,7 +42,7 @@ class Averager:
         self._calculator.compute(listed)
         registers.assembler.end_stage()
         registers.finish()
-        self._hypercube = functools.cache(hypercube)
+        self._cubes: dict[tuple[str, int], Array] = {}
 
     def means(self, values: Mapping[str, Array], actions: Array, draws: int, spread: bool = False) -> Array:
         """The mean for `actions[row, option]` in its row's situation, or with `spread`, the standard deviation.
@@ -55,7 +55,9 @@ class Averager:
         wide = min(options, room // tall)
 
         def noise(site: str, law: Law, shape: tuple[int, ...], cases: int = tall * wide) -> Array:
-            return np.tile(self._hypercube(site, law, shape, draws), (cases, *[1] * len(shape)))
+            if (site, draws) not in self._cubes:
+                self._cubes[site, draws] = hypercube(site, law, shape, draws)
+            return np.tile(self._cubes[site, draws].reshape(draws, *shape), (cases, *[1] * len(shape)))
 
         block = tall * wide * draws
         frame = self._registers.frame(block, lambda state: functools.partial(noise, cases=state.shape[1] // draws))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +22,7 @@ MAX_EVALUATIONS = 2_000_000  # of the reward, to find the best action in one sit
 _ROWS, _BLOCK_ROWS = 100_000, 4096  # of situations, over which values are averaged, and how many at once
 _BUDGET = 10_000_000  # evaluations of the reward, for the optima
 _STEP_BUDGET = 20_000  # evaluations, for the regret of one step
+_NUMBERS = 50  # A larger model counts as one evaluation for each so many of its numbers.
 _JUDGED = 256  # situations, for simple regret
 _STARTS, _ROUNDS, _PROPOSALS = 6, 24, 16  # of the search for a continuous action
 
@@ -50,21 +52,6 @@ def continuous_truth(problem: Problem) -> Truth:
     errors = [math.hypot(values.std() / math.sqrt(rows), oracle.error) for oracle, values in best.items()]
     stderr = max(*errors, float(natural.std()) / math.sqrt(len(natural)))
 
-    def regret(values: Mapping[str, Array], actions: Array) -> tuple[Array, Array]:
-        top, chosen = aware.best_and_chosen(values, actions)
-        edge = np.zeros(len(actions)) if aware is blind else top - blind.best(values, len(actions))
-        return np.maximum(top - chosen, 0), edge
-
-    def judge(recommend: Recommend, runs: int, steps: int) -> dict[str, Array]:
-        count = _JUDGED if problem.roles.observe or played.intent else 1
-        test = _situations(problem, np.arange(count), steps - 1, record)
-        values, zeros = {name: test.peek(name) for name in record}, np.zeros(runs, np.int32)
-        pairs = zip(test.obs[:, None], test.natural[:, None], strict=True)
-        actions = np.stack([recommend(obs.repeat(runs, 0), intent.repeat(runs, 0), zeros) for obs, intent in pairs])
-        precise = count == 1
-        gaps = aware.best(values, count, precise)[:, None] - aware.means(values, actions, precise)
-        return {"simple_regret": np.ascontiguousarray(np.maximum(gaps, 0).T).mean(axis=1)}
-
     affordable = work <= _STEP_BUDGET
     hidden = list(dict.fromkeys([*blind.hidden, *aware.hidden]))
     notes = [
@@ -76,7 +63,27 @@ def continuous_truth(problem: Problem) -> Truth:
     kind = "upper bound" if hidden else "estimate"
     optima = float(natural.mean()), float(best[blind].mean()), float(best[aware].mean())
     optimum = Optimum(*optima, kind=kind, stderr=stderr, note=" ".join(notes))
-    return Truth(optimum, float(uniform.mean()), record=record, regret=regret if affordable else None, judge=judge)
+    regret, judge = partial(_regret, blind, aware) if affordable else None, partial(_judge, problem, aware, record)
+    return Truth(optimum, float(uniform.mean()), record=record, regret=regret, judge=judge)
+
+
+def _regret(blind: "_Oracle", aware: "_Oracle", values: Mapping[str, Array], actions: Array) -> tuple[Array, Array]:
+    top, chosen = aware.best_and_chosen(values, actions)
+    edge = np.zeros(len(actions)) if aware is blind else top - blind.best(values, len(actions))
+    return np.maximum(top - chosen, 0), edge
+
+
+def _judge(
+    problem: Problem, aware: "_Oracle", record: tuple[str, ...], recommend: Recommend, runs: int, steps: int
+) -> dict[str, Array]:
+    count = _JUDGED if problem.roles.observe or problem.played.intent else 1
+    test = _situations(problem, np.arange(count), steps - 1, record)
+    values, zeros = {name: test.peek(name) for name in record}, np.zeros(runs, np.int32)
+    pairs = zip(test.obs[:, None], test.natural[:, None], strict=True)
+    actions = np.stack([recommend(obs.repeat(runs, 0), intent.repeat(runs, 0), zeros) for obs, intent in pairs])
+    precise = count == 1
+    gaps = aware.best(values, count, precise)[:, None] - aware.means(values, actions, precise)
+    return {"simple_regret": np.ascontiguousarray(np.maximum(gaps, 0).T).mean(axis=1)}
 
 
 def _situations(problem: Problem, runs: Array, episode: Array | int, record: tuple[str, ...]) -> Simulator:
@@ -115,7 +122,8 @@ class _Oracle:
         noisy = any(expr.sites for expr in system.equations.values())
         self.draws, self.precise_draws = (1, 1) if not noisy else (512, 32_768) if few else (128, 128)
         tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
-        self.work = 1 if few else tried * self.draws  # to find the best action in one situation
+        numbers = sum(played.probe[name][0].size for name in system.equations if name in played.probe)
+        self.work = 1 if few else tried * self.draws * max(1, numbers // _NUMBERS)  # to find one best action
         self.error = 0.0  # of a precise mean at a best action
         self._known: dict[tuple[int, bool], float] = {}
         self._actions: dict[int, Array] = {}

@@ -4,6 +4,7 @@ A value is an integer array of its own shape, which names one register for each 
 temporary: it is written once, and `finish` gives it a register, which is used again after its last reader.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -105,7 +106,7 @@ class Registers:
         """Copy a variable, which must be finite, to the registers from `first`."""
         flat = source.ravel()
         starts = [0, *(1 + np.flatnonzero((flat[1:] != flat[:-1] + 1) | (flat[:-1] < 0))).tolist()]
-        for start, stop in zip(starts, [*starts[1:], len(flat)], strict=True):
+        for start, stop in itertools.pairwise([*starts, len(flat)] if len(flat) else []):
             self._emit(op.CHECK, first + start, flat.item(start), c=stop - start)
             self.assembler.blame(name, (_FAULT,))
 
