@@ -15,7 +15,7 @@ test: .venv/.dev
 	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && NUMBA_CACHE_DIR=$$cache $(BIN)/pytest -q -n 2 --dist loadfile
 
 bench: .venv-bench/.peers
-	.venv-bench/bin/python benchmarks/run.py --seed $(or $(SEED),0) $(TOPICS)
+	.venv-bench/bin/python benchmarks/run.py --seed $(or $(SEED),0) $(if $(PAGE),--page $(PAGE)) $(TOPICS)
 
 installs: .venv/.dev
 	$(BIN)/pip install -q uv
