@@ -22,6 +22,8 @@ assert tracemalloc.get_traced_memory()[1] < 500e6
 print(time.process_time())
 """
 
+PLANNING = "Over half is value iteration: each plan visits every state, and more steps bring more plans."
+
 
 def step_alone(env, actions, seed):
     def work():
@@ -152,11 +154,12 @@ def jobs(seed):
         for agent in "ucbvi", "posterior-sampling":
             peer = {"NumPy across runs": functools.partial(numpy_planning, agent, pay, go, runs, 2000)}
             name = f"{agent}, {states} states, {runs} x 2,000 steps"
-            yield Job(name, experiment(problem, agent, runs, 2000), peer, repeats=1)
+            yield Job(name, experiment(problem, agent, runs, 2000), peer, repeats=1, why=PLANNING)
     for agent in "q-learning", "posterior-sampling":
         yield Growth(
             f"{agent}, states and steps from 500",
             lambda k, agent=agent: experiment(random_mdp(500 * k, seed)[0], agent, 10, 5000 * k),
+            why=PLANNING,
         )
     yield Growth("ucbvi, steps from 10,000", lambda k: experiment(medical, "ucbvi", 100, 10_000 * k))
     yield Growth(

@@ -36,6 +36,7 @@ WHY = {  # by the start of a large job's name
     "regress on them (40%), and fit a logit to find where the log does not support the policy (25%).",
     "iv-linear": "It is some thirty passes over the rows, a third of them to take out the context.",
     "manski": "The peer takes one masked mean. Half of our time goes on three paired intervals, and a third on checks.",
+    "sensitivity": "A third is the sort of the rewards, which the peer needs too. The rest gives the intervals.",
     "fitted-q": "The peer takes arrays that are shaped by step. Finding a long table's episodes, states and "
     "transitions takes two thirds of our time, and each row's part in the interval most of the rest.",
 }

@@ -36,6 +36,7 @@ WHY_SAMPLING = (
     "A third is NumPy's normal draws and half the evaluator's array passes, which do the peer's work and check it for "
     "faults. On few variables with findings, a third goes to solving each finding's equation for its noise."
 )
+WHY_PAIRS = "The kernel that orders an elimination keeps a table of all pairs of variables, up to 8,192 of them."
 WHY_CUBIC = (
     "Nine tenths is the SVD of a dense matrix from noise to findings, which copes with redundant ones but is cubic."
 )
@@ -382,7 +383,7 @@ def growth(rng):
         return lambda: SCM.load(path).query(f"P(V0 | V{300 * times - 1}=s0)")
 
     coins, walk = chain("bernoulli([0.1, 0.8][{}])"), chain("normal(0.9 * {}, 1)")
-    yield Growth("variables of a BIF file, loaded and asked", loading)
+    yield Growth("variables of a BIF file, loaded and asked", loading, why=WHY_PAIRS)
     yield asking("variables, counterfactual", coins, lambda times: f"P(V{200 * times}[V0=1]=1 | V{200 * times}=0)")
     yield asking("findings, finite", coins, lambda times: f"P(V1=1 | {every_other(200 * times)})")
     yield asking("findings, linear-Gaussian", walk, lambda times: f"E[V1 | {every_other(200 * times)}]", why=WHY_CUBIC)
@@ -391,6 +392,7 @@ def growth(rng):
         "worlds",
         lambda _: additive(weighted_sums(rng, 20)),
         lambda times: f"E[{' + '.join(f'V19[V0={k}]' for k in range(20 * times))}]",
+        why="Each world is copied, tried and read in Python. In a process of its own that is linear, up to 2,000.",
     )
     yield asking("samples", lambda _: additive(weighted_sums(rng, 10), "tanh"), lambda _: "E[V8 | V9=1]")
     yield asking(

@@ -37,6 +37,10 @@ def jobs(seed):
     with tempfile.TemporaryDirectory() as folder:
         woulda.run("greedy-casino", ["thompson", "ucb"], 1000, 1000, seed, out=folder, progress=False)
         woulda.collect("medical", episodes=1000, seed=seed).save(log := Path(folder, "log.csv"))
-        for line in ("list", "learn", "show pomis-3", "show sepsis", f"report {folder}", f"replay medical {log}"):
+        for line in ("list", "learn", "play", "show pomis-3", "show sepsis", f"report {folder}"):
             yield Job(f"woulda {line.replace(folder, 'DIR')}", command(line), limit=3, repeats=1)
+        why = "Of 10,000,000 replayed steps, abduction takes 45% and the rollouts 40%."
+        yield Job(
+            "woulda replay, 1,000 episodes x 100 draws", command(f"replay medical {log}"), limit=3, repeats=1, why=why
+        )
     yield Job("woulda bench --quick", command(f"bench thompson --quick --seed {seed} --jobs 1"), limit=60, repeats=0)

@@ -78,7 +78,7 @@ def process(*arguments, cold=False):
             environment = os.environ | ({"NUMBA_CACHE_DIR": folder} if cold else {})
             environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its byte code
             line = [sys.executable, "-c", METER, sys.executable, *map(str, arguments)]
-            done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+            done = subprocess.run(line, cwd=folder, env=environment, input="", capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         seconds, kilobytes = done.stdout.split()
         measured = Seconds(seconds)

@@ -10,6 +10,7 @@ import pstats
 import re
 import sys
 import tracemalloc
+from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -101,7 +102,11 @@ def profile(job):
 def tables(rows):
     """What is missed and why; the rows with a target, worst first; and the rest, slowest first."""
     rows = sorted(rows, key=lambda row: (row.margin, -row.seconds))
-    missed = [[row.cells[0], row.why or "**Not explained.**"] for row in rows if row.margin < 1]
+    causes = defaultdict(list)
+    for row in rows:
+        if row.margin < 1:
+            causes[row.why or "**Not explained.**"].append(row.cells[0])
+    missed = [["<br>".join(names), why] for why, names in causes.items()]
     judged = [row.cells for row in rows if row.margin < math.inf]
     others = [[*row.cells[:2], row.cells[-1]] for row in rows if row.margin == math.inf]
     parts = {
