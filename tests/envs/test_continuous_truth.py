@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from bandit_checks import scores
 
-from woulda import SCM, Problem
+from woulda import SCM, Problem, run
 from woulda.envs.played import ARM
 from woulda.envs.truth.averaging import Averager, hypercube
 from woulda.scm_core.binding import read_equation
@@ -130,3 +130,11 @@ def test_intent_that_shows_a_confounder_separates_the_optima():
     optimum = Problem(scm, action="X", reward="Y", bounds={"X": [-1, 1]}).optimum
     values = optimum.observational, optimum.interventional, optimum.counterfactual
     assert values == pytest.approx((-4 / 3, -1 / 3, 0), abs=0.02)
+
+
+def test_regret_against_the_blind_optimum_is_less_by_what_the_intent_is_worth():
+    equations = {"W": "normal(0, 1)", "X": "U", "Y": "normal((X != U) + W, 1)"}
+    problem = Problem(SCM(noise={"U": "bernoulli(0.5)"}, equations=equations), action="X", reward="Y", observe=["W"])
+    results = run(problem, "natural", runs=2, steps=10)
+    assert results.mean("natural", "counterfactual_regret") == pytest.approx(10)
+    assert results.mean("natural", "interventional_regret") == pytest.approx(5)

@@ -45,3 +45,8 @@ def test_resampling_ignores_the_global_generator():
     statistics._weights.cache_clear()
     np.random.random()  # noqa: NPY002
     assert statistics.win_shares([contest]) == first
+
+
+def test_agents_that_tie_beat_half_of_each_other():
+    shares = statistics.win_shares([{"a": np.ones(4), "b": np.ones(4), "c": np.zeros(4)}])
+    assert {agent: share.value for agent, (share, _) in shares.items()} == {"a": 0.75, "b": 0.75, "c": 0}
