@@ -8,6 +8,7 @@ from causalrl.agents.bandits import CausalThompsonSampling
 from causalrl.envs.suite.mabuc import MABUCEnv
 from harness import Growth, Job, process, scaled
 from mabwiser.mab import MAB, LearningPolicy
+from work import experiment
 
 import woulda
 
@@ -116,10 +117,6 @@ def causalrl_casino(runs):
             obs, _ = env.reset()
             action = agent.act(obs)
             agent.update(obs, action, env.step(action)[1])
-
-
-def experiment(problem, agent, runs, steps=STEPS, **options):
-    return lambda: woulda.run(problem, [agent], runs=runs, steps=steps, progress=False, **options)
 
 
 def race(agent, means, runs, target=2, why=""):

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 from harness import Job
+from work import batched, single
 
 import woulda
 from woulda.agents.registry import built_in
@@ -20,37 +21,16 @@ def drawn(space, seed, steps):
     return [space.sample() for _ in range(steps)]
 
 
-def alone(name, steps, seed):
-    env = gymnasium.make(catalogue.gymnasium_id(name))
-    actions = drawn(env.action_space, seed, steps)
-
-    def work():
-        env.reset(seed=seed)
-        for action in actions:
-            if any(env.step(action)[2:4]):
-                env.reset()
-
-    return work
-
-
-def together(envs, rows):
-    def work():
-        envs.reset()
-        for row in rows:
-            envs.step(row)
-
-    return work
-
-
 def problem_jobs(name, seed):
     yield Job(f"{name}: load and optima", lambda: woulda.Problem.load(name).optimum, repeats=1)
-    yield Job(f"{name}: gymnasium.make, 1,000 steps", alone(name, 1000, seed), repeats=1)
+    env = gymnasium.make(catalogue.gymnasium_id(name))
+    yield Job(f"{name}: gymnasium.make, 1,000 steps", single(env, drawn(env.action_space, seed, 1000), seed), repeats=1)
     envs = gymnasium.make_vec(catalogue.gymnasium_id(name), 1024)
     rows = drawn(envs.action_space, seed, 100)
-    yield Job(f"{name}: make_vec, 1,024 x 100 steps", together(envs, rows), repeats=1)
+    yield Job(f"{name}: make_vec, 1,024 x 100 steps", batched(envs, rows), repeats=1)
     envs = woulda.sb3_env(name, 64)
     rows = np.array(drawn(envs.action_space, seed, 6400))
-    yield Job(f"{name}: sb3_env, 64 x 100 steps", together(envs, np.split(rows, 100)), repeats=1)
+    yield Job(f"{name}: sb3_env, 64 x 100 steps", batched(envs, np.split(rows, 100)), repeats=1)
 
 
 def racing(agent, runs, steps, seed):

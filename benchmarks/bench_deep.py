@@ -8,8 +8,8 @@ from harness import Growth, Job, scaled
 from mabwiser.mab import MAB, LearningPolicy
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
+from work import experiment
 
-import woulda
 from woulda import SCM, Problem
 
 STEPS, TRIALS, TRIAL_STEPS = 500, 40, 10
@@ -26,10 +26,6 @@ SCORING = (
     "Observations that are vectors take a Python call at each step. The agent has 25-35% of the time, the general "
     "simulator 20-30%, and exact regret and simple regret, which the reference reads off one matrix product, 30-40%."
 )
-
-
-def experiment(problem, agent, runs, steps, seed):
-    return lambda: woulda.run(problem, [agent], runs=runs, steps=steps, seed=seed, jobs=1, progress=False)
 
 
 def linear_bandit(slopes):

@@ -7,6 +7,7 @@ import numpy as np
 from causalrl import DTREnv, MABUCEnv
 from harness import Growth, Job, scaled
 from stable_baselines3.common.vec_env import DummyVecEnv
+from work import batched, single
 
 import woulda
 from woulda import SCM, Problem
@@ -27,26 +28,6 @@ PENDULUM = SCM(  # Gymnasium's, with its constants worked out
         "gain": "-((prev(angle) + 3.14159) % 6.28318 - 3.14159) ** 2 - 0.1 * prev(speed) ** 2 - 0.001 * torque ** 2",
     },
 )
-
-
-def single(env, actions):
-    def work():
-        env.reset(seed=0)
-        for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
-
-    return work
-
-
-def batched(envs, actions):
-    def work():
-        envs.reset()
-        for row in actions:
-            envs.step(row)
-
-    return work
 
 
 def gymnax_bandit(actions):

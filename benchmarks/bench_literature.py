@@ -8,6 +8,7 @@ import numpy as np
 from causalrl.agents.scbandit import BruteForceInterventionTS
 from causalrl.envs.suite.scbandit import make_confounded_chain_env
 from harness import Growth, Job, Seconds
+from work import experiment
 
 import woulda
 from woulda.agents.structural.importance import best_shares
@@ -75,10 +76,6 @@ def numpy_through_parents(agent, chances, pay, runs):
         plays[rows, value] += 1
         wins[rows, value] += luck[1] < pay[value]
         regret += gaps[arm]
-
-
-def experiment(problem, agent, runs, **options):
-    return lambda: woulda.run(problem, [agent], runs=runs, steps=1000, progress=False, **options)
 
 
 def jobs(seed):

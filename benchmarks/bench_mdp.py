@@ -8,6 +8,7 @@ import gymnasium
 import icu_sepsis  # noqa: F401
 import numpy as np
 from harness import Growth, Job, Seconds, scaled
+from work import batched, experiment, single
 
 import woulda
 
@@ -23,26 +24,6 @@ print(time.process_time())
 """
 
 PLANNING = "Over half is value iteration: each plan visits every state, and more steps bring more plans."
-
-
-def step_alone(env, actions, seed):
-    def work():
-        env.reset(seed=seed)
-        for action in actions:
-            _, _, terminated, truncated, _ = env.step(action)
-            if terminated or truncated:
-                env.reset()
-
-    return work
-
-
-def step_together(envs, actions, seed):
-    def work():
-        envs.reset(seed=seed)
-        for row in actions:
-            envs.step(row)
-
-    return work
 
 
 def numpy_q_learning(constants, runs, steps, seed):
@@ -115,10 +96,6 @@ def numpy_planning(agent, pay, go, runs, steps):
         moves[rows, cell, state] += 1
 
 
-def experiment(problem, agent, runs, steps, **options):
-    return lambda: woulda.run(problem, [agent], runs=runs, steps=steps, progress=False, **options)
-
-
 def fresh_optimum():
     """CPU time of a whole new process, imports included. Memory is checked in another, since tracing slows it."""
     outputs = [subprocess.check_output([sys.executable, "-c", OPTIMUM.format(traced=each)]) for each in (False, True)]
@@ -128,16 +105,16 @@ def fresh_optimum():
 def jobs(seed):
     rng = np.random.default_rng(seed)
     steps, copies, rounds = 20_000, 1024, 500
-    icu = step_alone(gymnasium.make("Sepsis/ICU-Sepsis-v2"), rng.integers(25, size=steps).tolist(), seed)
+    icu = single(gymnasium.make("Sepsis/ICU-Sepsis-v2"), rng.integers(25, size=steps).tolist(), seed)
     yield Job(
         "sepsis, one environment, 20,000 steps",
-        step_alone(gymnasium.make("woulda:woulda/Sepsis-v0"), rng.integers(8, size=steps).tolist(), seed),
+        single(gymnasium.make("woulda:woulda/Sepsis-v0"), rng.integers(8, size=steps).tolist(), seed),
         {"ICU-Sepsis": icu},
     )
     envs = gymnasium.make_vec("woulda:woulda/Sepsis-v0", num_envs=copies)
     yield Job(
         "sepsis, make_vec, 1,024 copies of 500 steps",
-        step_together(envs, rng.integers(8, size=(rounds, copies)), seed),
+        batched(envs, rng.integers(8, size=(rounds, copies)), seed=seed),
         {"ICU-Sepsis": scaled(icu, copies * rounds / steps)},
         target=60,
     )

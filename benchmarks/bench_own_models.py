@@ -3,13 +3,13 @@
 import gymnasium
 import numpy as np
 import torch
-from bench_envs import batched, single
 from causalrl.envs.suite.scbandit import StructuralCausalBanditEnv
 from causalrl.scm.graph import CausalGraph
 from causalrl.scm.mechanisms import FunctionalMechanism
 from causalrl.scm.scm import StructuralCausalModel
 from harness import Growth, Job, scaled
 from stable_baselines3.common.vec_env import DummyVecEnv
+from work import batched, single
 
 import woulda
 from woulda import SCM, Problem

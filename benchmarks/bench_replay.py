@@ -2,6 +2,7 @@
 
 import numpy as np
 from harness import Growth, Job, scaled
+from work import experiment
 
 import woulda
 from woulda import SCM, Problem
@@ -39,10 +40,6 @@ def replay_job(label, problem, episodes, seed, draws=1, why=""):
     name = f"{episodes:,} episodes" if draws == 1 else f"1 episode, {draws:,} times,"
     forward = {"simulating forward": lambda: rollout(problem, "natural", range(episodes * draws), seed).returns(1)}
     return Job(f"replay {name} of {label}", replaying(problem, episodes, seed, draws), forward, 1 / 5, why=why)
-
-
-def experiment(problem, agent, runs, steps, seed):
-    return lambda: woulda.run(problem, [agent], runs=runs, steps=steps, seed=seed, jobs=1, progress=False)
 
 
 def numpy_regret_matching(runs, steps, replays):
