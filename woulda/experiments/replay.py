@@ -10,10 +10,10 @@ import numpy as np
 import polars as pl
 
 from woulda.arrays import Array
-from woulda.envs.logs.acting import arm_values, numbered, playable, written
+from woulda.envs.logs.acting import arm_values, numbered, playable, spare_name, written
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import CUT_OFF, History
-from woulda.envs.replay.logged import as_log, history_of, spare_name
+from woulda.envs.replay.logged import as_log, history_of
 from woulda.envs.replay.scenarios import abduct, again, as_logged
 from woulda.envs.rollout import Episodes, Policy, take
 from woulda.envs.simulator import Scenario

@@ -11,6 +11,7 @@ from woulda.envs.arms import Arms
 from woulda.envs.logs import columns
 from woulda.envs.logs.policy import GivenPolicy, is_batched, positions
 from woulda.envs.observations import Observations
+from woulda.envs.problem import Problem
 from woulda.envs.rollout import Policy
 from woulda.errors import WouldaError, listing, suggest
 
@@ -88,3 +89,8 @@ def _amounts(policy: GivenPolicy, values: dict[str, Array], rows: int) -> Array:
     if more or amounts.has_nulls():
         raise WouldaError("The action is continuous, so the policy must be `uniform` or give a number, with no draws.")
     return np.broadcast_to(amounts.to_numpy(), rows)[:, None]
+
+
+def spare_name(problem: Problem, name: str) -> str:
+    """A name for a column that is not one of the model's variables."""
+    return spare_name(problem, name + "_") if name in problem.scm.system.equations else name

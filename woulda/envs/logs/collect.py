@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from woulda.arrays import Array
-from woulda.envs.logs.acting import INTENT, playable, written
+from woulda.envs.logs.acting import INTENT, playable, spare_name, written
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import Episodes, rollout
@@ -68,8 +68,7 @@ def _tabled(problem: Problem, found: Episodes, first: int, natural: bool) -> tup
 
     def add(role: str, name: str, values: Array | pl.Series) -> None:
         """A column of the log's own, under a name that the model does not use."""
-        while name in problem.scm.system.equations:
-            name += "_"
+        name = spare_name(problem, name)
         cells[name], roles[role] = values, name
 
     if problem.sequential:

@@ -8,7 +8,7 @@ import polars as pl
 
 from woulda.arrays import Array
 from woulda.envs.logs import columns
-from woulda.envs.logs.acting import INTENT, numbered
+from woulda.envs.logs.acting import INTENT, numbered, spare_name
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.logs.policy import positions
 from woulda.envs.logs.tables import read_table
@@ -55,7 +55,7 @@ def history_of(problem: Problem, log: Log) -> History:
             raise WouldaError(f"The log's feedback {name!r} is not in the model. {suggest(name, variables)}")
     others = [name for name in (*log.context, *log.feedback) if name in variables and name not in observed.values()]
     read = {name: name for name in others} | observed | {problem.roles.reward: log.reward}
-    ends, last = log.starts + log.lengths - 1, {}
+    ends, last = log.ends, {}
     following = {name: columns.find(table.columns, next_column(column)) or "" for name, column in observed.items()}
     if problem.sequential and all(following.values()):
         last = {name: _values(problem, name, table[column][ends]) for name, column in following.items()}
@@ -71,11 +71,6 @@ def history_of(problem: Problem, log: Log) -> History:
 def column_of(problem: Problem, names: Sequence[str], name: str) -> str | None:
     """The column that holds `name`, which is never one that is spelled as another of the model's variables."""
     return columns.of_variable(names, name, problem.scm.system.equations)
-
-
-def spare_name(problem: Problem, name: str) -> str:
-    """A name for a column that is not one of the model's variables."""
-    return spare_name(problem, name + "_") if name in problem.scm.system.equations else name
 
 
 def _observed_columns(problem: Problem, names: Sequence[str], context: Sequence[str] = ()) -> dict[str, str]:
