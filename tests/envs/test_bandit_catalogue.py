@@ -45,7 +45,7 @@ def test_arm_sets_of_the_structural_tasks(name, counts, best, values):
     pomis, mis, at_once = (
         considered_arms(Briefing.of(problem, 1, 1), each) for each in ("pomis", "mis", "all-at-once")
     )
-    means = problem.optimum.interventional - problem.truth.gaps.ravel()
+    means = problem.optimum.interventional - problem.truth.table.gap.ravel()
     assert [len(pomis), len(mis), len(at_once), len(problem.arms)] == counts
     assert [problem.arms[arm] for arm in pomis if means[arm] > means.max() - 1e-9] == best
     assert (means[0], means.max(), means[at_once].max()) == pytest.approx(values, abs=1e-6)

@@ -6,7 +6,7 @@ from bandit_checks import scores
 
 from woulda import SCM, Problem, run
 from woulda.envs.played import ARM
-from woulda.envs.truth.averaging import Averager, hypercube
+from woulda.envs.truth.averaging import Averager, shifted_hypercube
 from woulda.scm_core.binding import read_equation
 from woulda.scm_core.system import System
 
@@ -72,9 +72,20 @@ def test_compiled_means_equal_the_evaluator(rows, options, draws, bend):
     actions = rng.integers(3, size=(rows, options))
     batch = {name: column[:rows].repeat(options * draws, axis=0) for name, column in values.items()}
     batch[ARM] = actions.repeat(draws)
-    system.run(batch, len(batch[ARM]), lambda *site: np.concatenate([hypercube(*site, draws)] * actions.size))
-    expected = batch["Y"].reshape(rows, options, draws).mean(axis=2)
-    assert Averager(system, "Y", probe).means(values, actions, draws) == pytest.approx(expected, abs=1e-12)
+
+    def shifts(site, law, shape):
+        return np.random.default_rng(list(site.encode())).random((rows, *shape))
+
+    def noise(site, law, shape):
+        cube = shifted_hypercube(site, law, draws, shifts(site, law, (math.prod(shape),)))
+        return cube.repeat(options, axis=0).reshape(-1, *shape)
+
+    expected = 0
+    for label, chance in (("a", np.where(actions, 0.5, 0.25)), ("b", np.where(actions, 0.5, 0.75))):
+        given = batch | {"D": np.full(len(batch[ARM]), label)}
+        system.run(given, len(batch[ARM]), noise, ["M", "Y"])
+        expected += chance * given["Y"].reshape(rows, options, draws).mean(axis=2)
+    assert Averager(system, "Y", probe).means(values, actions, draws, shifts) == pytest.approx(expected, abs=1e-12)
 
 
 def many_contexts(reward, side=150):
@@ -98,7 +109,7 @@ def test_luck_does_not_inflate_the_optimum_of_many_contexts():
     problem, _ = many_contexts("(normal(0, 1) if X else normal(0, 1)) > 0")
     assert problem.optimum.kind == "estimate"
     assert problem.optimum.counterfactual == pytest.approx(0.5, abs=0.005)
-    assert scores(problem, "random", 2, 5).max() < 0.01
+    assert abs(scores(problem, "random", 20, 50).mean()) < 0.05
 
 
 def test_the_optima_of_20000_arms_are_exact():

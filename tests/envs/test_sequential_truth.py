@@ -115,14 +115,14 @@ def test_regret_adds_up_to_the_distance_from_each_optimum(timed, ending):
     simulator = simulate(problem, range(40_000), 0, situation=truth.situation)
     alive, totals = np.ones(simulator.size, bool), np.zeros((2, simulator.size))
     while alive.any():
-        totals += alive * np.array([truth.gaps[simulator.situation, 1], truth.edge[simulator.situation, 1]])
+        totals += alive * np.array([truth.table.gap[simulator.situation, 1], truth.table.edge[simulator.situation, 1]])
         alive &= ~simulator.step(np.ones(simulator.size, int)).terminated
-    assert truth.gaps.min() >= 0
+    assert truth.table.gap.min() >= 0
     for regret, optimum in ((totals[0], best.counterfactual), (totals[0] - totals[1], best.interventional)):
         assert regret.mean() == approx(optimum - problem.value(1), abs=4 * regret.std() / 200)
 
 
-@pytest.mark.parametrize("roles", [{"horizon": 3}, {"discount": 0.8, "time_limit": 5}, {}])
+@pytest.mark.parametrize("roles", [{"horizon": 3}, {"discount": 0.8, "time_limit": 150}, {}])
 def test_the_judge_gives_each_runs_exact_value(roles):
     problem, _ = random_model(0, **roles)
     plans = np.random.default_rng(0).integers(2, size=(6, 3, 3, 2))
@@ -282,4 +282,4 @@ def test_optima_outlast_the_room_for_regret(monkeypatch):
     expected = Problem.load("medical", horizon=20, time_limit=None).optimum
     monkeypatch.setattr("woulda.envs.truth.sequential.MAX_VALUES", 20)
     problem = Problem.load("medical", horizon=20, time_limit=None)
-    assert (problem.optimum, problem.truth.gaps) == (expected, None)
+    assert (problem.optimum, problem.truth.table) == (expected, None)

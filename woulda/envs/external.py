@@ -17,7 +17,7 @@ from woulda.envs.observations import MAX_INDEXED, Observations
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.base import Options, Simulator
 from woulda.envs.simulator.episodes import ENDED, FIRST_CARRIED, FRESH, TERMINATED, TRUNCATED
-from woulda.envs.truth.base import Optimum, Truth
+from woulda.envs.truth.base import Truth
 from woulda.errors import WouldaError
 from woulda.fingerprint import fingerprint
 from woulda.scm_core.kernels.program import EPISODE, RUN, STEP
@@ -51,7 +51,7 @@ class ExternalProblem(Problem):
 
     @cached_property
     def truth(self) -> Truth:
-        return Truth(Optimum(note="a Gymnasium environment has no model"))
+        return Truth.unavailable("A Gymnasium environment has no model.")
 
     @cached_property
     def granted_model(self) -> Problem:

@@ -2,28 +2,43 @@
 
 import functools
 import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from woulda.arrays import Array
 from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem
-from woulda.envs.truth.base import Optimum, Recommend, Truth
+from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
 from woulda.envs.truth.means import mean_network
 from woulda.scm_core.finite.elimination import MAX_FACTOR_CELLS, TooWideError, joint
 from woulda.scm_core.graphs.walks import reach
 
 _ESTIMATE_BUDGET = 20_000_000  # simulated steps, over all arms
-_ESTIMATE_ROWS = (2_000, 400_000)  # for each arm
+_LEAST_ROWS, _BLOCK_ROWS = 2_000, 100_000  # for each arm
 _ROWS_IN_EACH = 200  # situation, on average
+_PRECISION = 0.005  # the standard error that is enough, as a share of what the best policy gains over chance
 _JUDGED_CELLS = 2**20  # situations times runs, at once
 
 
-def bandit_truth(problem: Problem) -> Truth | None:
-    """Exact by elimination where the model allows it, or else from paired simulations, if situations are few.
+class _Means(NamedTuple):
+    """Sums over a bandit's situations, which are `[phase, obs, intent]`, or estimates of them.
 
-    With few rows in each, the best arm's mean would only be the luckiest.
+    The intent's axis has length 1 where it tells nothing of the reward, except in `chance`.
     """
+
+    chance: Array  # P(obs, intent | phase)
+    payoff: Array  # P(situation | phase) E[Y | situation, do(arm)]
+    aware: Array  # the same for the best arm
+    blind: Array  # that of the best arm for each `[phase, obs]`
+    stderr: float = 0.0  # of the optima
+    error: Array | None = None  # of each arm's regret
+
+
+def bandit_truth(problem: Problem) -> Truth | None:
+    """Exact by elimination where the model allows it, or else from paired simulations, if situations are few."""
     played, arms = problem.played, len(problem.arms)
     seen = (*[PHASE] * (played.phases > 1), *problem.roles.observe, *filter(None, [played.intent]))
     situation = seen[:-1] if played.intent and not _is_confounded(problem, played.intent) else seen
@@ -31,28 +46,31 @@ def bandit_truth(problem: Problem) -> Truth | None:
     shape = played.phases, problem.observations.count, intents if situation == seen else 1, arms
     if math.prod(shape) > MAX_FACTOR_CELLS:
         return None
-    exact = _eliminate(problem, seen, situation)
-    rows = int(np.clip(_ESTIMATE_BUDGET // arms // played.phases, *_ESTIMATE_ROWS))
-    if not exact and rows < _ROWS_IN_EACH * shape[1] * shape[2]:
+    found = _eliminate(problem, seen, situation, shape) or _estimate(problem, seen, intents, shape)
+    if found is None:
         return None
-    chance, payoff, stderr = (*exact, 0.0) if exact else _estimate(problem, seen, intents, shape, rows)
-    chance = chance.reshape(*shape[:2], intents)  # P(obs, intent | phase)
-    payoff = payoff.reshape(shape)  # P(situation | phase) E[Y | situation, do(arm)]
 
+    share = _shares(found.chance, shape)
+    gaps, spread = (found.aware[..., None] - found.payoff) / share, (*found.chance.shape, arms)
+    natural = np.einsum("poi,poii->p", found.chance, np.broadcast_to(found.payoff / share, spread)[..., :intents])
+    blind, aware = found.blind.sum(axis=1), found.aware.sum(axis=(1, 2))
+    edge = np.repeat(aware - blind, shape[1] * shape[2])[:, None]
+    judged = {"simple_regret": np.broadcast_to(gaps, spread)}
+    optimum = Optimum(float(natural.mean()), float(blind.mean()), float(aware.mean()), "exact")
+    table = Regret(gaps.reshape(-1, arms), edge)
+    if found.error is not None:
+        optimum = replace(optimum, kind="estimate", stderr=found.stderr, note="Simulated: tables do not cover it.")
+        table = table._replace(error=found.error.reshape(-1, arms))
+        judged["simple_regret_error"] = np.broadcast_to(found.error, spread)
+    judge = functools.partial(_simple_regret, found.chance, judged, played.period)
+    random_value, edge_error = float(found.payoff.mean(axis=(0, 3)).sum()), found.stderr if shape[2] > 1 else 0.0
+    return Truth(optimum, random_value, situation, table, edge_error=edge_error, judge=judge)
+
+
+def _shares(chance: Array, shape: tuple[int, ...]) -> Array:
+    """Each situation's probability, or 1 where it has none, to divide by."""
     share = chance.reshape(*shape[:3], -1).sum(axis=3, keepdims=True)
-    means = payoff / np.where(share > 0, share, 1)
-    gaps, spread = means.max(axis=3, keepdims=True) - means, (*chance.shape, arms)
-    natural = np.einsum("poi,poii->p", chance, np.broadcast_to(means, spread)[..., :intents])
-    blind, aware = payoff.sum(axis=2).max(axis=2).sum(axis=1), payoff.max(axis=3).sum(axis=(1, 2))
-    kind, note = ("exact", "") if exact else ("estimate", "Simulated: tables do not cover it.")
-    return Truth(
-        Optimum(float(natural.mean()), float(blind.mean()), float(aware.mean()), kind, stderr, note),
-        float(payoff.mean(axis=(0, 3)).sum()),
-        situation,
-        gaps.reshape(-1, arms),
-        np.repeat(aware - blind, shape[1] * shape[2]),
-        judge=functools.partial(_simple_regret, chance, np.broadcast_to(gaps, spread), played.period),
-    )
+    return np.where(share > 0, share, 1)
 
 
 def _is_confounded(problem: Problem, intent: str) -> bool:
@@ -62,42 +80,94 @@ def _is_confounded(problem: Problem, intent: str) -> bool:
     return not causes.isdisjoint(system.ancestors([problem.roles.reward, *shown]))
 
 
-def _eliminate(problem: Problem, seen: tuple[str, ...], situation: tuple[str, ...]) -> tuple[Array, Array] | None:
-    network, mean = mean_network(problem.played, problem.roles.reward)
+def _eliminate(
+    problem: Problem, seen: tuple[str, ...], situation: tuple[str, ...], shape: tuple[int, ...]
+) -> _Means | None:
+    network, mean = mean_network(problem)
     if not network.covers([*seen, mean]):
         return None
     try:
-        return joint(network, seen), joint(network, [*situation, ARM], [((mean,), network.values[mean])])
+        chance = joint(network, seen).reshape(*shape[:2], -1)
+        payoff = joint(network, [*situation, ARM], [((mean,), network.values[mean])]).reshape(shape)
     except TooWideError:
         return None
+    return _Means(chance, payoff, payoff.max(axis=3), payoff.sum(axis=2).max(axis=2))
 
 
-def _estimate(
-    problem: Problem, seen: tuple[str, ...], intents: int, shape: tuple[int, ...], rows: int
-) -> tuple[Array, Array, float]:
+def _estimate(problem: Problem, seen: tuple[str, ...], intents: int, shape: tuple[int, ...]) -> _Means | None:
+    """Every arm is played on the same noise, in two halves, until the optima are precise or the budget is spent."""
     from woulda.envs.simulator import simulate
 
     played, (phases, observations, told, arms) = problem.played, shape
-    runs, episode = np.tile(np.arange(rows), phases), np.repeat(np.arange(phases) * played.period, rows)
-    simulator = simulate(problem, runs, 0, stream="truth", episode=episode, feedback=False, situation=seen)
-    chance = np.bincount(simulator.situation, minlength=phases * observations * intents) / rows
-    where, payoff, spread = simulator.situation // (intents // told), np.empty((math.prod(shape[:3]), arms)), 0.0
-    for arm in range(arms):
-        reward = simulator.step(np.full(len(runs), arm)).reward
-        payoff[:, arm], spread = np.bincount(where, reward, len(payoff)) / rows, max(spread, float(reward.std()))
-        simulator.restart(True, skip=-1)
-    return chance, payoff, spread / math.sqrt(len(runs))
+    most = max(_ESTIMATE_BUDGET // arms // phases, _LEAST_ROWS)
+    if most < _ROWS_IN_EACH * observations * told:
+        return None
+    size = min(_BLOCK_ROWS, most // 2)
+    episode = np.repeat(np.arange(phases) * played.period, size)
+    counts, halves, squares = np.zeros(phases * observations * intents), np.zeros((2, *shape)), np.zeros(shape)
+    offset = math.nan  # Rewards are summed about it, so that a large mean does not swamp their variance.
+    for rows in range(2 * size, most + 1, 2 * size):
+        for half, first in zip(halves, (rows - 2 * size, rows - size), strict=True):
+            runs = np.tile(np.arange(first, first + size), phases)
+            simulator = simulate(problem, runs, 0, stream="truth", episode=episode, feedback=False, situation=seen)
+            counts += np.bincount(simulator.situation, minlength=len(counts))
+            where = simulator.situation // (intents // told)
+            for arm in range(arms):
+                reward = simulator.step(np.full(len(runs), arm)).reward
+                offset = float(reward.mean()) if math.isnan(offset) else offset
+                half[..., arm] += np.bincount(where, reward - offset, math.prod(shape[:3])).reshape(shape[:3])
+                squares[..., arm] += np.bincount(where, (reward - offset) ** 2, math.prod(shape[:3])).reshape(shape[:3])
+                simulator.restart(True, skip=-1)
+        found = _of_sums(counts.reshape(phases, observations, intents), halves, squares, offset, rows)
+        gain = (found.aware.sum() - found.payoff.sum() / arms) / phases
+        if found.stderr < _PRECISION * gain:
+            break
+    return found
+
+
+def _of_sums(counts: Array, halves: Array, squares: Array, offset: float, rows: int) -> _Means:
+    """The estimates from `rows` steps of each arm in each phase: their sums less `offset`, and the sum of squares."""
+    phases, shape, chance = len(counts), squares.shape, counts / rows
+    share = chance.reshape(*shape[:3], -1).sum(axis=3, keepdims=True)
+    first, second = halves / (rows / 2)
+    payoff, squares = (first + second) / 2, squares / rows
+    aware, aware_bias = cross_fit(first, second)
+    blind, blind_bias = cross_fit(first.sum(axis=2), second.sum(axis=2))
+
+    def stderr(policy: Array) -> float:
+        """That of the mean reward of a policy, given as the probability of each arm in each situation."""
+        mean, mean_square = ((policy * each).sum(axis=(1, 2, 3)) for each in (payoff, squares))
+        return math.sqrt(max((mean_square - mean**2).mean(), 0) / rows / phases)
+
+    arms, divisor = np.arange(shape[3]), _shares(chance, shape)
+    is_best = arms == payoff.argmax(axis=3)[..., None]
+    is_best_blind = arms == payoff.sum(axis=2, keepdims=True).argmax(axis=3)[..., None]
+    natural = np.eye(*shape[2:]) if shape[2] == chance.shape[2] else chance[:, :, None] / divisor
+    optima = (
+        stderr(natural),
+        stderr(is_best_blind) + blind_bias.sum() / phases,
+        stderr(is_best) + aware_bias.sum() / phases,
+    )
+
+    # Errors in different situations are independent, so each counts as that of a mean over all the rows.
+    variance = np.maximum(squares / divisor - (payoff / divisor) ** 2, 0)
+    noise = np.sqrt((variance + (variance * is_best).sum(axis=3, keepdims=True)) / rows)
+    error = np.where(is_best, 0, noise) + aware_bias[..., None] / divisor
+    shift = offset * share
+    return _Means(chance, payoff + shift, aware + shift[..., 0], blind + shift.sum(axis=(2, 3)), max(optima), error)
 
 
 def _simple_regret(
-    chance: Array, gaps: Array, period: int, recommend: Recommend, runs: int, steps: int
+    chance: Array, tables: Mapping[str, Array], period: int, recommend: Recommend, runs: int, steps: int
 ) -> dict[str, Array]:
-    """The mean gap of what each run recommends, over observations and intents, in the phase of its last step."""
+    """Each table's mean at what each run recommends, over observations and intents, in the phase of its last step."""
     phase = (steps - 1) // period % len(chance)
     obs, intent = np.argwhere(chance[phase] > 0).astype(np.int32).T[..., None]
-    regret, size = np.zeros(runs), max(1, _JUDGED_CELLS // runs)
+    totals, size = {name: np.zeros(runs) for name in tables}, max(1, _JUDGED_CELLS // runs)
     for seen, meant in ((obs[at : at + size], intent[at : at + size]) for at in range(0, len(obs), size)):
-        lost = chance[phase, seen, meant] * gaps[phase, seen, meant, recommend(seen, meant, 0 * seen)]
-        lost[0] += regret
-        regret = lost.cumsum(axis=0)[-1]  # It adds up each run in the same order, in any batch.
-    return {"simple_regret": regret}
+        actions = recommend(seen, meant, 0 * seen)
+        for name, table in tables.items():
+            parts = chance[phase, seen, meant] * table[phase, seen, meant, actions]
+            parts[0] += totals[name]
+            totals[name] = parts.cumsum(axis=0)[-1]  # It adds up each run in the same order, in any batch.
+    return totals

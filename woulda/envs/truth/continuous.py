@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,17 +14,23 @@ from woulda.envs.problem import Problem
 from woulda.envs.rollout import decide
 from woulda.envs.simulator import Simulator, simulate
 from woulda.envs.truth.averaging import Averager
-from woulda.envs.truth.base import Optimum, Recommend, Truth
+from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
 from woulda.envs.truth.means import mean_system
+from woulda.envs.truth.thresholds import thresholds_as_coins
 from woulda.scm_core.finite.network import MEAN
+from woulda.scm_core.kernels.program import STEP
+from woulda.scm_core.noise import AddressedNoise, Noise
 from woulda.scm_core.system import System
 
 MAX_EVALUATIONS = 2_000_000  # of the reward, to find the best action in one situation
+MAX_STEP_EVALUATIONS = 40_000  # for the regret of one step
 _ROWS, _BLOCK_ROWS = 100_000, 4096  # of situations, over which values are averaged, and how many at once
 _BUDGET = 10_000_000  # evaluations of the reward, for the optima
-_STEP_BUDGET = 20_000  # evaluations, for the regret of one step
 _NUMBERS = 50  # A larger model counts as one evaluation for each so many of its numbers.
 _JUDGED = 256  # situations, for simple regret
+_FEW = 16  # situations, for the best action in each to be found once
+_LEAST_DRAWS, _MOST_DRAWS = 64, 8192  # of the noise, in each of the two samples that compare actions
+_PILOT_ROWS = 2**15
 _STARTS, _ROUNDS, _PROPOSALS = 6, 24, 16  # of the search for a continuous action
 
 
@@ -36,58 +43,77 @@ def continuous_truth(problem: Problem) -> Truth:
     record = tuple(dict.fromkeys([*blind.given, *aware.given]))
     work = max(blind.work, aware.work)
     if work > MAX_EVALUATIONS:
-        return Truth(Optimum(note=f"Finding one best action takes over {MAX_EVALUATIONS:,} evaluations of the reward."))
+        return Truth.unavailable(f"Finding one best action takes over {MAX_EVALUATIONS:,} evaluations of the reward.")
 
     rows = int(np.clip(_BUDGET // work, _JUDGED, _ROWS))
-    best, (natural, uniform) = {oracle: np.empty(rows) for oracle in (blind, aware)}, np.empty((2, _ROWS))
+    best = {oracle: np.empty((2, rows)) for oracle in (blind, aware)}  # each row's value, and its error
+    natural, uniform = np.empty((2, _ROWS))
     for start in range(0, _ROWS, _BLOCK_ROWS):
         runs = np.arange(start, min(start + _BLOCK_ROWS, _ROWS))
-        block, judged = _situations(problem, runs, runs % played.phases * played.period, record), runs[runs < rows]
-        for oracle in best if len(judged) else ():
-            seen = {name: block.peek(name)[: len(judged)] for name in record}
-            best[oracle][judged] = oracle.best(seen, len(judged), precise=True)
-        natural[runs] = block.step(block.natural).reward
-        block.restart(True, skip=-1)
-        uniform[runs] = block.step(decide(block, "uniform")[0]).reward
-    errors = [math.hypot(values.std() / math.sqrt(rows), oracle.error) for oracle, values in best.items()]
-    stderr = max(*errors, float(natural.std()) / math.sqrt(len(natural)))
+        block, values = _situations(problem, runs, record)
+        actions = np.stack([block.natural, decide(block, "uniform")[0]], axis=1)
+        natural[runs], uniform[runs] = aware.rough_means(values, actions, _noise_of(block)).T
+        if start < rows:
+            block, values = _situations(problem, runs[runs < rows], record)
+            for oracle, found in best.items():
+                valued = oracle.value(values, block.natural[:, None][:, :0], _noise_of(block))
+                found[:, runs[runs < rows]] = valued.best, valued.error
+    errors = [_stderr(values) + float(error.mean()) for values, error in best.values()]
 
-    affordable = work <= _STEP_BUDGET
     hidden = list(dict.fromkeys([*blind.hidden, *aware.hidden]))
-    notes = [
-        "Simulated, since observations or actions are continuous, or too many for tables.",
-        *["The best action comes from a search, which can miss a narrow peak."] * (not len(problem.arms)),
-        *[f"The best policy also sees {', '.join(hidden)}, which agents cannot."] * bool(hidden),
-        *["The regret of each step would take too long, so there is only simple regret."] * (not affordable),
-    ]
-    kind = "upper bound" if hidden else "estimate"
-    optima = float(natural.mean()), float(best[blind].mean()), float(best[aware].mean())
-    optimum = Optimum(*optima, kind=kind, stderr=stderr, note=" ".join(notes))
-    regret, judge = partial(_regret, blind, aware) if affordable else None, partial(_judge, problem, aware, record)
-    return Truth(optimum, float(uniform.mean()), record=record, regret=regret, judge=judge)
+    notes = ["Simulated, since observations or actions are continuous, or too many for tables."]
+    if not len(problem.arms):
+        notes.append("The best action comes from a search, which can miss a narrow peak.")
+    if hidden:
+        notes.append(f"The best policy also sees {', '.join(hidden)}, which agents cannot.")
+    optima = float(natural.mean()), float(best[blind][0].mean()), float(best[aware][0].mean())
+    optimum = Optimum(*optima, "upper bound" if hidden else "estimate", max(*errors, _stderr(natural)), " ".join(notes))
+    truth = partial(Truth, optimum, float(uniform.mean()), record=record, judge=partial(_judge, problem, aware, record))
+    if work > MAX_STEP_EVALUATIONS:
+        return truth(no_regret=f"That of one step takes over {MAX_STEP_EVALUATIONS:,} evaluations of the reward.")
+    edge_error = 0.0 if aware is blind else float(best[blind][1].mean())
+    return truth(regret=partial(_regret, blind, aware), edge_error=edge_error)
 
 
-def _regret(blind: "_Oracle", aware: "_Oracle", values: Mapping[str, Array], actions: Array) -> tuple[Array, Array]:
-    top, chosen = aware.best_and_chosen(values, actions)
-    edge = np.zeros(len(actions)) if aware is blind else top - blind.best(values, len(actions))
-    return np.maximum(top - chosen, 0), edge
+def _stderr(values: Array) -> float:
+    return float(values.std()) / math.sqrt(len(values))
+
+
+def _regret(blind: "_Oracle", aware: "_Oracle", values: Mapping[str, Array], actions: Array, noise: Noise) -> Regret:
+    valued = aware.value(values, actions[:, None], noise)
+    blind_best = valued.best if aware is blind else blind.value(values, actions[:, None][:, :0], noise).best
+    return Regret(valued.gaps[:, 0], valued.best - blind_best, None if aware.exact else valued.error)
 
 
 def _judge(
     problem: Problem, aware: "_Oracle", record: tuple[str, ...], recommend: Recommend, runs: int, steps: int
 ) -> dict[str, Array]:
-    count = _JUDGED if problem.roles.observe or problem.played.intent else 1
-    test = _situations(problem, np.arange(count), steps - 1, record)
-    values, zeros = {name: test.peek(name) for name in record}, np.zeros(runs, np.int32)
-    pairs = zip(test.obs[:, None], test.natural[:, None], strict=True)
+    """All runs are judged in the same situations and on the same noise, so their error does not average out."""
+    test, values = _situations(problem, np.arange(_JUDGED), record, steps - 1)
+    asked, zeros = _JUDGED if problem.roles.observe or problem.played.intent else 1, np.zeros(runs, np.int32)
+    pairs = zip(test.obs[:asked, None], test.natural[:asked, None], strict=True)
     actions = np.stack([recommend(obs.repeat(runs, 0), intent.repeat(runs, 0), zeros) for obs, intent in pairs])
-    precise = count == 1
-    gaps = aware.best(values, count, precise)[:, None] - aware.means(values, actions, precise)
-    return {"simple_regret": np.ascontiguousarray(np.maximum(gaps, 0).T).mean(axis=1)}
+    valued = aware.value(values, actions.repeat(_JUDGED // asked, axis=0), _noise_of(test), precise=True)
+    gaps = np.ascontiguousarray(valued.gaps.T)
+    error = gaps.std(axis=1) / math.sqrt(_JUDGED) + valued.error.mean()
+    return {"simple_regret": gaps.mean(axis=1), "simple_regret_error": error}
 
 
-def _situations(problem: Problem, runs: Array, episode: Array | int, record: tuple[str, ...]) -> Simulator:
-    return simulate(problem, runs, 0, stream="truth", episode=episode, feedback=False, record=record)
+def _situations(
+    problem: Problem, runs: Array, record: tuple[str, ...], episode: int | None = None
+) -> tuple[Simulator, dict[str, Array]]:
+    """A simulator before its action, in one episode or else in each phase by turns, and the values that it records."""
+    episodes = runs % problem.played.phases * problem.played.period if episode is None else episode
+    simulator = simulate(problem, runs, 0, stream="truth", episode=episodes, feedback=False, record=record)
+    return simulator, {name: simulator.peek(name) for name in record}
+
+
+class _Valued(NamedTuple):
+    """For each row, the `best` mean reward, the `error` of that which does not average out, and its actions' `gaps`."""
+
+    best: Array
+    error: Array
+    gaps: Array
 
 
 class _Oracle:
@@ -95,7 +121,7 @@ class _Oracle:
 
     `given` holds those of the `seen` variables that the reward reads, and the `hidden` causes that it shares with any
     of them. All other noise is then independent of what is seen, so it is averaged out: exactly where it only adds to
-    the reward, and otherwise over one fixed Latin hypercube, the same for every action.
+    the reward, meets a threshold or has few outcomes, and otherwise over two samples, for `cross_fit`.
     """
 
     def __init__(self, problem: Problem, seen: Sequence[str]) -> None:
@@ -106,72 +132,90 @@ class _Oracle:
             expr = whole.equations[name]
             if set(expr.names) <= set(seen) and not expr.sites:
                 seen.append(name)
-        rest = {name: expr for name, expr in whole.equations.items() if name not in evident or name == reward}
-        if rest[reward].op == "bernoulli":
-            rest[reward] = rest[reward].args[0]
+        rest = {name: whole.equations[name] for name in whole.ancestors([reward]) if name not in evident - {reward}}
         declared = {name: values for name, values in whole.declared.items() if name != reward}
-        system = mean_system(System(rest, declared), reward, {*evident, *seen})
+        system = thresholds_as_coins(System(rest, declared), [reward], played.probe)
+        system = mean_system(system, reward, {*evident, *seen})
         system = System({name: system.equations[name] for name in system.ancestors([reward + MEAN])}, declared)
         self.given = tuple(sorted(set(system.inputs) - {ARM}))
-        self._averager = Averager(system, reward + MEAN, played.probe)
         self.hidden = [name for name in self.given if name not in seen]
+        self._averager = Averager(system, reward + MEAN, played.probe)
+        self.exact = self._averager.exact
 
         listed = played.network.values
-        few = math.prod(len(listed.get(name, range(10**6))) for name in self.given) <= 16
-        self.listed = {name: listed[name] for name in self.given} if few else None
-        noisy = any(expr.sites for expr in system.equations.values())
-        self.draws, self.precise_draws = (1, 1) if not noisy else (512, 32_768) if few else (128, 128)
-        tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
+        few = all(name in listed for name in self.given) and math.prod(len(listed[n]) for n in self.given) <= _FEW
+        self._listed = {name: listed[name] for name in self.given} if few else None
+        self._found: dict[int, tuple[Array, float]] = {}
         numbers = sum(played.probe[name][0].size for name in system.equations if name in played.probe)
-        self.work = 1 if few else tried * self.draws * max(1, numbers // _NUMBERS)  # to find one best action
-        self.error = 0.0  # of a precise mean at a best action
-        self._known: dict[tuple[int, bool], float] = {}
-        self._actions: dict[int, Array] = {}
+        cost = self._averager.combinations * max(1, numbers // _NUMBERS) * (1 if self.exact else 2)  # of one draw
+        tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
+        wanted = 1 if self.exact else self._draws_wanted(problem)
+        self._rough_draws = max(1, wanted // _LEAST_DRAWS)
+        if self.exact:
+            self._search_draws = self._draws = 1
+        elif few:  # A step only values actions, which takes fewer draws than choosing among them.
+            self._search_draws, self._draws = max(wanted, 2 * MAX_EVALUATIONS // tried // cost), wanted // 8
+            self._search_draws = min(self._search_draws, 32 * _MOST_DRAWS)
+        else:
+            affordable = max(_LEAST_DRAWS // self._averager.combinations, MAX_STEP_EVALUATIONS // tried // cost)
+            self._search_draws = self._draws = min(wanted, affordable)
+        self.work = cost * self._draws * (2 if few else tried)  # to value the best action in one situation
 
-    def best(self, values: Mapping[str, Array], rows: int, precise: bool = False) -> Array:
-        """The highest mean reward in each row. Where situations are few, each is worked out once."""
-        if self.listed is None and self.draws == 1 and len(self.arms):
-            return np.asarray(self._of_every_arm(values, rows).max(axis=1))
-        if self.listed is None:
-            return self._worth(values, self._argmax(values, rows), precise)
-        kinds, first, place = np.unique(index_of(self.listed, values, rows), return_index=True, return_inverse=True)
+    def rough_means(self, values: Mapping[str, Array], actions: Array, noise: Noise) -> Array:
+        """Unbiased means of `actions[row, option]`, to be averaged over many rows."""
+        return self._averager.means(values, actions, self._rough_draws, _sample(noise, 0))
+
+    def value(self, values: Mapping[str, Array], actions: Array, noise: Noise, precise: bool = False) -> _Valued:
+        """The best action and `actions[row, option]`, valued on the same noise."""
+        rows, draws = len(actions), max(self._draws, _LEAST_DRAWS) if precise and not self.exact else self._draws
+        samples = [_sample(noise, half) for half in range(1 if self.exact else 2)]
+        if self._listed is None and len(self.arms):
+            means = [self._of_every_arm(values, rows, draws, sample) for sample in samples]
+            best, error = cross_fit(means[0], means[-1])
+            return _Valued(best, error, best[:, None] - np.take_along_axis((means[0] + means[-1]) / 2, actions, axis=1))
+        if self._listed is None:
+            favourites = np.stack([self._argmax(values, rows, sample) for sample in samples], axis=1)
+        else:
+            favourites, error = self._found_once(values, index_of(self._listed, values, rows))
+        both = np.concatenate([favourites, actions], axis=1)
+        means = [self._averager.means(values, both, draws, sample) for sample in samples]
+        best = (means[0][:, len(samples) - 1] + means[-1][:, 0]) / 2  # each favourite, on the other's sample
+        if self._listed is None:
+            error = cross_fit(means[0][:, : len(samples)], means[-1][:, : len(samples)])[1]
+        gaps = best[:, None] - (means[0] + means[-1])[:, len(samples) :] / 2
+        return _Valued(best, error, np.maximum(gaps, 0) if self.exact else gaps)  # An agent may beat the search.
+
+    def _draws_wanted(self, problem: Problem) -> int:
+        """Enough to meet a rare outcome several times. Its chance is about one over the noise's kurtosis."""
+        pilot, values = _situations(problem, np.arange(_PILOT_ROWS) + _ROWS, self.given)
+        actions = decide(pilot, "uniform")[0][:, None]
+        first, second = (self._averager.means(values, actions, 1, _sample(_noise_of(pilot), half)) for half in (0, 1))
+        squares = (first - second) ** 2
+        kurtosis = np.mean((squares / squares.mean()) ** 2) if squares.any() else math.inf
+        return int(np.clip(8 * kurtosis, _LEAST_DRAWS, _MOST_DRAWS))
+
+    def _found_once(self, values: Mapping[str, Array], situations: Array) -> tuple[Array, Array]:
+        """Each row's favourite action of each of two large samples, and the error of their value."""
+        kinds, first, place = np.unique(situations, return_index=True, return_inverse=True)
         for kind, row in zip(kinds.tolist(), first.tolist(), strict=True):
-            if (kind, precise) not in self._known:
+            if kind not in self._found:
                 one = {name: values[name][row : row + 1] for name in self.given}
-                if kind not in self._actions:
-                    self._actions[kind] = self._argmax(one, 1)
-                self._known[kind, precise] = float(self._worth(one, self._actions[kind], precise)[0])
-        return np.asarray(np.array([self._known[kind, precise] for kind in kinds.tolist()])[place])
+                noise = AddressedNoise(0, "search", np.full((3, 1), kind, np.int32))
+                samples = [_sample(noise, half) for half in range(1 if self.exact else 2)]
+                favourites = np.stack([self._argmax(one, 1, sample) for sample in samples], axis=1)
+                means = [self._averager.means(one, favourites, self._search_draws, sample) for sample in samples]
+                self._found[kind] = favourites[0], float(cross_fit(means[0], means[-1])[1][0])
+        favourites, errors = (np.array(each) for each in zip(*map(self._found.get, kinds.tolist()), strict=True))
+        return favourites[place], errors[place]
 
-    def best_and_chosen(self, values: Mapping[str, Array], actions: Array) -> tuple[Array, Array]:
-        """`best`, and the mean reward of each row's action."""
-        rows = len(actions)
-        if self.listed is None and len(self.arms):
-            means = self._of_every_arm(values, rows)
-            return means.max(axis=1), means[np.arange(rows), actions]
-        if self.given or self.draws == 1:
-            return self.best(values, rows), self.means(values, actions[:, None])[:, 0]
-        keys = np.ascontiguousarray(actions).reshape(rows, -1).view(f"V{actions[:1].nbytes}").ravel()
-        _, first, place = np.unique(keys, return_index=True, return_inverse=True)  # A trial repeats its action.
-        return self.best(values, rows), self.means(values, actions[first, None])[place, 0]
+    def _of_every_arm(self, values: Mapping[str, Array], rows: int, draws: int, sample: Noise) -> Array:
+        arms = np.broadcast_to(np.arange(len(self.arms)), (rows, len(self.arms)))
+        return self._averager.means(values, arms, draws, sample)
 
-    def means(self, values: Mapping[str, Array], actions: Array, precise: bool = False) -> Array:
-        """The mean reward of `actions[row, option]`, each in its row's situation."""
-        return self._averager.means(values, actions, self.precise_draws if precise else self.draws)
-
-    def _of_every_arm(self, values: Mapping[str, Array], rows: int) -> Array:
-        return self.means(values, np.broadcast_to(np.arange(len(self.arms)), (rows, len(self.arms))))
-
-    def _worth(self, values: Mapping[str, Array], actions: Array, precise: bool) -> Array:
-        if precise:
-            spread = self._averager.means(values, actions[:1, None], self.precise_draws, spread=True)[0, 0]
-            self.error = max(self.error, float(spread) / math.sqrt(self.precise_draws))
-        return self.means(values, actions[:, None], precise)[:, 0]
-
-    def _argmax(self, values: Mapping[str, Array], rows: int) -> Array:
+    def _argmax(self, values: Mapping[str, Array], rows: int, sample: Noise) -> Array:
         """Try every finite arm; or climb from several starts by steps of all sizes, the same for every row."""
         if self.arms.bounds is None:
-            return np.asarray(self._of_every_arm(values, rows).argmax(axis=1))
+            return np.asarray(self._of_every_arm(values, rows, self._search_draws, sample).argmax(axis=1))
         (low, high), rng = self.arms.bounds, np.random.default_rng(0)
         at = np.tile(rng.uniform(low, high, (_STARTS, len(low))), (rows, 1))
         top, each = np.full(len(at), -np.inf), np.arange(len(at))
@@ -180,8 +224,19 @@ class _Oracle:
             length = np.where(np.arange(_PROPOSALS) % 2, longest, 0.7)[:, None] * (high - low)
             moves = rng.normal(size=shape) * length * (rng.random(shape) < max(0.4, 1 / len(low)))
             tried = (at[:, None] + np.tile(moves, (rows, 1, 1))).clip(low, high)
-            means = self.means(values, tried.reshape(rows, -1, len(low))).reshape(len(at), -1)
+            means = self._averager.means(values, tried.reshape(rows, -1, len(low)), self._search_draws, sample)
+            means = means.reshape(len(at), -1)
             pick = means.argmax(axis=1)
             better = means[each, pick] > top
             at[better], top[better] = tried[each, pick][better], means[each, pick][better]
         return np.asarray(at.reshape(rows, _STARTS, -1)[np.arange(rows), top.reshape(rows, -1).argmax(axis=1)])
+
+
+def _noise_of(simulator: Simulator) -> Noise:
+    """Noise at the addresses of a simulator's present step."""
+    return AddressedNoise(simulator.seed, simulator.options.stream, simulator.state[: STEP + 1])
+
+
+def _sample(noise: Noise, half: int) -> Noise:
+    """The shifts of one of two independent samples, which the world's own draws do not share."""
+    return lambda site, law, shape: noise(f"{site}@sample {half}", law, shape)

@@ -13,7 +13,7 @@ from scipy import sparse
 from woulda.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.truth import dynamic
-from woulda.envs.truth.base import MAX_TEST_STEPS, Optimum, Recommend, Truth
+from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, scored_steps
 from woulda.envs.truth.beliefs import best_with_memory
 from woulda.envs.truth.propagation import NoTablesError, mixed_radix
 from woulda.envs.truth.tables import Situations, tables_of, tables_with_recall
@@ -26,6 +26,7 @@ MAX_VALUES = 2**23  # in one table of Q or of regret
 _LEAST_SWEEP = 100_000  # transitions that take about as long as a sweep's own overhead
 _MAX_QUESTIONS, _MAX_JUDGED_BACKUPS = 4000, 3_000_000  # for one run; past either, simulating is cheaper
 _JUDGED_TOGETHER = 32
+_TOO_MANY_VALUES = f"Its table would have over {MAX_VALUES:,} values, one for each step, situation and action."
 
 
 def sequential_truth(problem: Problem) -> Truth:
@@ -35,19 +36,21 @@ def sequential_truth(problem: Problem) -> Truth:
         whole = _stages(problem) == 1 or _stages(problem) * tables.aware.mdp.reward.size <= MAX_VALUES
         blind, aware = (_q(problem, each, _stages(problem) if whole else 1) for each in (tables.blind, tables.aware))
     except NoTablesError as error:
-        return Truth(Optimum(note=str(error)))
+        return Truth.unavailable(str(error))
     best = [tables.start @ dynamic.state_values(s.mdp, q[0]) for s, q in ((tables.blind, blind), (tables.aware, aware))]
     if not np.isfinite(best).all():
-        return Truth(Optimum(note="Returns have no bound, since episodes need not end. Add a discount or a horizon."))
+        return Truth.unavailable("Returns have no bound, since episodes need not end. Add a discount or a horizon.")
     optimum = Optimum(value(problem, "natural"), float(best[0]), float(best[1]), "exact")
     truth = Truth(optimum, value(problem, "uniform"), judge=_judge(problem))
     if not (_attainable(tables.blind, blind, whole) and _attainable(tables.aware, aware, whole)):
         truth = replace(truth, optimum=_despite_hidden_state(problem, optimum))
         if not np.allclose([truth.optimum.interventional, truth.optimum.counterfactual], best, rtol=1e-10, atol=0):
-            return truth  # Regret would depend on the whole history, which no table holds.
-    return (
-        _with_regret(truth, problem, blind, aware) if whole and np.isfinite([blind.sum(), aware.sum()]).all() else truth
-    )
+            return replace(truth, no_regret="Part of the state stays hidden, so it depends on the whole history.")
+    if not whole:
+        return replace(truth, no_regret=_TOO_MANY_VALUES)
+    if not np.isfinite([blind.sum(), aware.sum()]).all():
+        return replace(truth, no_regret="Some actions lose without bound. Add a discount or a horizon.")
+    return _with_regret(truth, problem, blind, aware)
 
 
 def value(problem: Problem, policy: Any) -> float:
@@ -158,8 +161,10 @@ def _with_regret(truth: Truth, problem: Problem, blind: Array, aware: Array) -> 
         if name not in names and len(grouped([situations.state, code])[0]) > len(tables.start)
     ]
     shape = stages, math.prod(network.sizes(names)), len(problem.arms)
-    if math.prod(shape) > MAX_VALUES or (stages > 1 and "t" in problem.played.system.equations):
-        return truth
+    if math.prod(shape) > MAX_VALUES:
+        return replace(truth, no_regret=_TOO_MANY_VALUES)
+    if stages > 1 and "t" in problem.played.system.equations:
+        return replace(truth, no_regret="A variable is called t, which hides the step's number. Rename it.")
     lead = [
         dynamic.state_values(mdp, aware[t]) - dynamic.state_values(tables.blind.mdp, blind[t]) for t in range(stages)
     ]
@@ -169,17 +174,17 @@ def _with_regret(truth: Truth, problem: Problem, blind: Array, aware: Array) -> 
         gaps[t, rows] = functools.reduce(np.maximum, aware[t].T)[:, None] - aware[t]
         edge[t, rows] = lead[t][situations.state, None] + mdp.reward - dynamic.back_up(mdp, later[t])
     situation = (*["t"] * (stages > 1), *names)
-    return replace(truth, situation=situation, gaps=gaps.reshape(-1, shape[2]), edge=edge.reshape(-1, shape[2]))
+    truth = replace(truth, situation=situation, table=Regret(gaps.reshape(-1, shape[2]), edge.reshape(-1, shape[2])))
+    if not problem.roles.terminal:
+        return truth
+    future = np.zeros(shape)
+    future[:, rows] = aware - mdp.reward
+    return replace(truth, future=future.reshape(-1, shape[2]))
 
 
 def _judge(problem: Problem) -> Callable[[Recommend, int, int], dict[str, Array]] | None:
-    """The exact return of what each run recommends, where asking and adding up cost less than simulating.
-
-    With neither a horizon nor a discount, a policy that loops would have no finite value, so episodes are cut short.
-    """
-    situations, discount = tables_of(problem).aware, problem.discount
-    fading = math.ceil(math.log(1e-12) / math.log(discount)) if discount < 1 else 0
-    steps = problem.horizon or fading or problem.time_limit or MAX_TEST_STEPS
+    """The exact return of what each run recommends, where asking and adding up cost less than simulating."""
+    situations, steps = tables_of(problem).aware, scored_steps(problem)
     first, question = grouped([situations.looks])
     sweep = max(situations.mdp.moves.nnz + situations.mdp.reward.size, 100)
     if (
@@ -199,7 +204,9 @@ def _final_return(
     obs, intent, clock = (
         each[first, None] for each in (situations.obs, situations.intent, _clock(problem, situations))
     )
-    answers = np.array([recommend(obs, intent, clock + t) for t in range(_stages(problem))])
+    stages = _stages(problem)
+    clocks = np.concatenate([clock + t for t in range(stages)])
+    answers = recommend(np.tile(obs, (stages, 1)), np.tile(intent, (stages, 1)), clocks).reshape(stages, len(first), -1)
     seen: dict[bytes, int] = {}
     kept, which = grouped([np.array([seen.setdefault(answers[..., run].tobytes(), run) for run in range(runs)])])
     policies = answers[..., kept]

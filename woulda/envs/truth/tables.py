@@ -84,7 +84,7 @@ class _Explorer:
         if not (len(problem.arms) and problem.observations.count):
             raise NoTablesError("Its observations or actions are continuous, or too many.")
         self.problem, self.arms, roles = problem, len(problem.arms), problem.roles
-        self.network, self.reward = mean_network(problem.played, roles.reward)
+        self.network, self.reward = mean_network(problem)
         if not self.network.covers(recalled):
             raise NoTablesError("Its reward or feedback is continuous.")
         self.recall = {f"{name}@last": name for name in recalled}
