@@ -13,7 +13,6 @@ from .experiments.discovery.search import discover as discover
 from .experiments.fitting.api import fit as fit
 from .experiments.offpolicy.api import evaluate as evaluate
 from .experiments.offpolicy.confounded.causation import causation_bounds as causation_bounds
-from .experiments.play.train import train as train
 from .experiments.plots.animation import animate as animate
 from .experiments.plots.charts import chart as chart
 from .experiments.plots.confounding import plot_confounding as plot_confounding
@@ -22,6 +21,7 @@ from .experiments.replay import replay as replay
 from .experiments.results.results import Results as Results
 from .experiments.results.results import load as load
 from .experiments.runner.api import run as run
+from .experiments.runner.train import train as train
 from .experiments.teaching.answers import check_answer as check_answer
 from .experiments.teaching.console import play as play
 from .scm_core.graphs.graph import Graph as Graph

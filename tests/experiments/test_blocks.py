@@ -1,10 +1,9 @@
-from types import SimpleNamespace
-
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from woulda.experiments.play import Scores
 from woulda.experiments.results.blocks import Block, chain, missing, pooled
 
 CURVES = np.random.default_rng(0).normal(5, 2, size=(200, 7))
@@ -13,7 +12,7 @@ CURVES = np.random.default_rng(0).normal(5, 2, size=(200, 7))
 def block(runs):
     rows = CURVES[runs.start : runs.stop]
     finals = {"regret": rows[:, -1], "no curve": rows[:, 0]}
-    return Block.of(SimpleNamespace(checkpoints=np.arange(1, 8), finals=finals, curves={"regret": rows}), runs)
+    return Block.of(Scores(np.arange(1, 8), finals, {"regret": rows}, {}, {}), runs)
 
 
 @given(runs=st.integers(2, 200), power=st.integers(0, 8))

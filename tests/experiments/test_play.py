@@ -136,7 +136,7 @@ def test_nothing_that_an_agent_is_given_leads_to_the_model_the_simulator_or_the_
             seen.add(id(item))
             assert not isinstance(item, Problem | SCM | Simulator)
             assert not (isinstance(item, int) and item == seed)
-            assert not (isinstance(item, np.ndarray) and item.base is not None and item.base.size > item.size)
+            assert not (isinstance(item, np.ndarray) and getattr(item.base, "size", 0) > item.size)
             given.extend(gc.get_referents(item))
 
 
@@ -189,7 +189,7 @@ def test_an_agent_gets_a_model_and_logs_only_if_the_study_grants_them():
 
     briefing = woulda.train(CASINO, Keeper, steps=1).briefing
     assert (briefing.model, briefing.logs, briefing.parents) == (None, None, None)
-    assert woulda.train(CASINO, {"name": Keeper, "model": True}, steps=1).briefing.model is CASINO
+    assert woulda.train(CASINO, {"name": Keeper, "model": True}, steps=1).briefing.model.optimum == CASINO.optimum
 
 
 class Spy:

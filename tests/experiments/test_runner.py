@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("casino")
 
 def test_tables_agree_with_playing_all_runs_at_once():
     results = woulda.run("casino.toml", "thompson", runs=2100, steps=20, seed=3)
-    setting = Setting(woulda.Problem.load("casino.toml"), AgentSpec.parse("thompson"), 20, 3)
+    setting = Setting(woulda.Problem.load("casino.toml"), AgentSpec.parse("thompson"), 20, results.cells[0].seed)
     scores = play(setting, range(2100))
     summary, curves, per_run = (
         table().filter(metric=REGRET) for table in (results.summary, results.curves, results.per_run)

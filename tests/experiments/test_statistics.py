@@ -31,22 +31,26 @@ def test_improvement_and_its_reverse_sum_to_one(gains):
     assert 0 <= forward.low <= forward.value <= forward.high <= 1
 
 
+def win_shares(scores):
+    return statistics.win_shares([statistics.Contest(scores, [0] * len(scores), 0)])
+
+
 def test_a_ranking_is_sure_of_wide_gaps_and_unsure_of_ties():
     noise = np.random.default_rng(0).normal(size=(3, 3000))
     noise -= noise.mean(axis=1, keepdims=True)
-    shares = statistics.win_shares([{"best": noise[0] + 1, "twin": noise[1] + 1e-6, "other twin": noise[2]}])
+    shares = win_shares({"best": noise[0] + 1, "twin": noise[1] + 1e-6, "other twin": noise[2]})
     assert shares["best"] == ((1, 1, 1), 1)
     assert shares["twin"][0] == (0.5, 0, 0.5)
 
 
 def test_resampling_ignores_the_global_generator():
     contest = dict(zip("abcdef", np.random.default_rng(0).normal(size=(6, 30)), strict=True))
-    first = statistics.win_shares([contest])
+    first = win_shares(contest)
     statistics._weights.cache_clear()
     np.random.random()  # noqa: NPY002
-    assert statistics.win_shares([contest]) == first
+    assert win_shares(contest) == first
 
 
 def test_agents_that_tie_beat_half_of_each_other():
-    shares = statistics.win_shares([{"a": np.ones(4), "b": np.ones(4), "c": np.zeros(4)}])
+    shares = win_shares({"a": np.ones(4), "b": np.ones(4), "c": np.zeros(4)})
     assert {agent: share.value for agent, (share, _) in shares.items()} == {"a": 0.75, "b": 0.75, "c": 0}

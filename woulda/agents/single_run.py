@@ -1,6 +1,7 @@
 """A user's agent for one run, as a batched agent."""
 
 import copy
+import inspect
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from woulda.agents.isolation import copier
 from woulda.agents.protocol import Dice
 from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Logs, Records
@@ -16,21 +18,24 @@ from woulda.envs.step import Step
 
 
 class OnePerRun:
-    """One instance of `kind(briefing, rng, **parameters)` for each run, called with plain Python values."""
+    """One instance of `kind(briefing, rng, **parameters)` for each run, called with plain Python values.
+
+    Each has a briefing of its own. An `act` or `recommend` that has a parameter `t` gets the step within the episode.
+    """
 
     def __init__(self, kind: Callable[..., Any], briefing: Briefing, dice: Dice, **parameters: Any) -> None:
+        copied = copier(briefing)
         self.agents = [
-            kind(_briefing_of(briefing, row), dice.generator(row), **copy.deepcopy(parameters))
+            kind(_briefing_of(copied(), row), dice.generator(row), **copy.deepcopy(parameters))
             for row in range(briefing.runs)
         ]
-        self._acts = [each.act for each in self.agents]
+        first = self.agents[0]
+        self.act = _asking([each.act for each in self.agents])
         self._updates = [each.update for each in self.agents if hasattr(each, "update")]
-        if hasattr(self.agents[0], "recommend"):
-            self.recommend = self._recommend
-
-    def act(self, obs: Array, intent: Array | None, t: Array) -> list[Any]:
-        """Each instance's action."""
-        return [act(*seen) for act, *seen in zip(self._acts, _rows(obs), _rows(intent), strict=False)]
+        if hasattr(first, "recommend"):
+            self.recommend = _asking([each.recommend for each in self.agents])
+        if hasattr(first, "remembers"):
+            self.remembers = first.remembers
 
     def update(self, step: Step) -> None:
         """Hand each instance its own row of the step."""
@@ -41,8 +46,23 @@ class OnePerRun:
         for update, row in zip(self._updates, zip(*columns, strict=False), strict=False):
             update(tuple.__new__(Step, row))
 
-    def _recommend(self, obs: Array, intent: Array | None, t: Array) -> list[Any]:
-        return [each.recommend(*seen) for each, *seen in zip(self.agents, _rows(obs), _rows(intent), strict=False)]
+
+def takes_t(method: Callable[..., Any]) -> bool:
+    """Whether a user's `act` or `recommend` asks for the step within the episode."""
+    return "t" in list(inspect.signature(method).parameters)[2:]
+
+
+def _asking(methods: list[Callable[..., Any]]) -> Callable[[Array, Array | None, Array], list[Any]]:
+    """One batched method from that of each instance."""
+
+    def ask(obs: Array, intent: Array | None, t: Array) -> list[Any]:
+        return [method(*seen) for method, *seen in zip(methods, _rows(obs), _rows(intent), strict=False)]
+
+    def ask_with_t(obs: Array, intent: Array | None, t: Array) -> list[Any]:
+        rows = zip(methods, _rows(obs), _rows(intent), t.tolist(), strict=False)
+        return [method(seen, meant, t=step) for method, seen, meant, step in rows]
+
+    return ask_with_t if takes_t(methods[0]) else ask
 
 
 def _rows(column: Any) -> Any:

@@ -1,6 +1,5 @@
 """Agents that learn nothing: two yardsticks, and a policy that the user wrote."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,18 +10,39 @@ from woulda.agents.registry import agent
 from woulda.arrays import Array
 from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
+from woulda.envs.rollout import Policy
 from woulda.envs.step import Step
 from woulda.scm_core.language.evaluator import cut_points
 
 
 class Rule:
-    """An agent that follows `rule(obs, intent, t)`."""
+    """An agent that follows a policy. It can be asked several questions at once, each with a row for every run."""
 
-    def __init__(self, rule: Callable[[Array, Array | None, Array], Any]) -> None:
-        self.act = self.recommend = rule
+    def __init__(self, policy: Policy, briefing: Briefing, dice: Dice) -> None:
+        self.policy, self.arms, self.dice = policy, len(briefing.arms), dice
+        self.has_drawn = False  # whether the policy has ever left an action to chance
+
+    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """Each row's action."""
+        chosen = np.asarray(self.policy(obs, intent, t))
+        if chosen.shape != (len(t), self.arms):
+            return chosen
+        self.has_drawn = self.has_drawn or int(np.count_nonzero(chosen)) > len(chosen)
+        return np.asarray((_uniform(self.dice, len(t), 1) >= cut_points(chosen)).sum(axis=1))
+
+    recommend = act
 
     def update(self, step: Step) -> None:
         """Nothing is learned."""
+
+
+class _Random(KernelAgent):
+    remembers = True  # Its recommendations are no fixed table.
+
+
+def _uniform(dice: Dice, rows: int, width: int) -> Array:
+    """Draws for some questions, one after another, each with a row for every run."""
+    return dice.uniform(rows // len(dice.runs), width).swapaxes(0, 1).reshape(rows, width)
 
 
 @agent("random", tabular=False, observe=False)
@@ -33,9 +53,9 @@ def random(briefing: Briefing, dice: Dice) -> Any:
         return np.moveaxis(dice.uniform(*t.shape[:-1], len(briefing.arms)), 0, -2)
 
     if briefing.arms.bounds is None:
-        return KernelAgent(briefing, dice, (), _choose_any, ignore, guess)
+        return _Random(briefing, dice, (), _choose_any, ignore, guess)
     low, high = briefing.arms.bounds
-    return Rule(lambda obs, intent, t: low + (high - low) * dice.uniform(len(low)))
+    return Rule(lambda obs, intent, t: low + (high - low) * _uniform(dice, len(t), len(low)), briefing, dice)
 
 
 @agent("natural", tabular=False, observe=False, intent=None)
@@ -44,7 +64,7 @@ def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
     arms = briefing.arms
     require(briefing.intent or arms.optional, "its intent, which this problem or its options hide. Use 'random'")
     if arms.bounds is not None:
-        return Rule(lambda obs, intent, t: arms.natural(None, len(t)) if intent is None else intent)
+        return Rule(lambda obs, intent, t: arms.natural(None, len(t)) if intent is None else intent, briefing, dice)
     require(not arms.optional or not arms[0], "the arm that sets nothing. Use arms = 'all'")
     intents, every = briefing.intents, np.arange(len(arms))
     return KernelAgent(
@@ -60,14 +80,7 @@ def fixed(briefing: Briefing, dice: Dice, policy: Any) -> Any:
     played, _ = playable(policy, briefing.arms, briefing.observations, briefing.intent)
     if isinstance(played, str):
         return (natural if played == "natural" else random)(briefing, dice)
-
-    def act(obs: Array, intent: Array | None, t: Array) -> Array:
-        chosen = np.asarray(played(obs, intent, t))
-        if chosen.shape != (len(t), len(briefing.arms)):
-            return chosen
-        return np.asarray((dice.uniform(1) >= cut_points(chosen)).sum(axis=1))
-
-    return Rule(act)
+    return Rule(played, briefing, dice)
 
 
 @inplace_kernel

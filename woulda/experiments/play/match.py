@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,15 @@ from woulda.envs.simulator import simulate
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Step
+from woulda.envs.truth.base import MAX_TEST_STEPS
 from woulda.errors import WouldaError
 from woulda.experiments.play import tally as row
 from woulda.experiments.play.setting import Player, Setting
-from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, play_steps
+from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, cut_off, play_steps, start_tally
+from woulda.scm_core.kernels.program import STEP
+from woulda.scm_core.noise import AddressedNoise
 
 CHECKPOINTS = 100
-_RECENT = 10  # checkpoints, over which `episode_return` is averaged
 _SCORED_TOGETHER = 4096  # steps of all runs, where regret comes from the equations and each call is costly
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
@@ -36,6 +39,7 @@ class _Round(NamedTuple):
 
     arms: Array
     situation: Array
+    address: Array  # each row's run, episode and step
     recorded: Mapping[str, Array]
     reward: Array
     ended: Array
@@ -65,16 +69,8 @@ class Match:
         )
         self.ends, self.clock, self._reached, self._reported = checkpoints(setting.steps), 0, 0, 0
         self._unscored: list[_Round] = []
-        self._patience = _SCORED_TOGETHER // self.simulator.size if self.truth.record else 0
-        gaps = np.empty((0, 0)) if self.truth.gaps is None else np.require(self.truth.gaps, float, ["C", "W"])
-        edge = (
-            gaps if self.truth.edge is None else np.require(self.truth.edge.reshape(len(gaps), -1), float, ["C", "W"])
-        )
-        totals = np.zeros((row.WEIGHT + 1, self.simulator.size))
-        totals[row.WEIGHT] = 1
-        kept = row.RETURN if problem.sequential else row.COST if problem.roles.costs else row.EDGE
-        history = np.empty((kept + 1, len(self.ends), len(runs)))
-        self.tally = Tally(totals, history, self.ends, gaps, edge, float(problem.discount * problem.sequential))
+        self._patience = _SCORED_TOGETHER // self.simulator.size if self.truth.regret else 0
+        self.tally = start_tally(problem, self.ends, len(runs), self.player.copies)
 
     @property
     def finished(self) -> bool:
@@ -93,9 +89,10 @@ class Match:
         except WouldaError as error:
             raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
         self.clock += player.copies
-        situation, step = simulator.situation, simulator.step_checked(arms.copy())
+        situation, address = simulator.situation, simulator.state[: STEP + 1].copy()
+        step = simulator.step_checked(arms.copy())
         recorded = simulator.recorded if self.truth.record else {}
-        self._unscored.append(_Round(arms, situation, recorded, step.reward.copy(), simulator.ended))
+        self._unscored.append(_Round(arms, situation, address, recorded, step.reward.copy(), simulator.ended))
         if len(self._unscored) >= self._patience or self.finished:
             self._score()
         if player.menu is not None:
@@ -116,22 +113,40 @@ class Match:
         agent = self.player.agent
         if hasattr(agent, "drive"):
             agent.drive(self.seen, self.step, lambda: self.finished)
+        update = getattr(agent, "update", lambda step: None)
         while not self.finished:
-            agent.update(self.step(agent.act(*self.seen())))
+            update(self.step(agent.act(*self.seen())))
 
     def curves(self) -> dict[str, Array]:
-        """Each metric that has a value at every checkpoint, as `[run, checkpoint]`. It uses up the tally's history."""
-        history = self.tally.history
+        """Each metric at each checkpoint, as `[run, checkpoint]`, and as `METRIC_error` the error of an estimated one.
+
+        One of episodes is NaN until an episode has ended. This uses up the tally.
+        """
+        history, truth, problem = self.tally.history, self.truth, self.setting.problem
         curves = {"reward": np.divide(history[row.REWARD], self.ends[:, None], out=history[row.REWARD])}
-        if self.truth.gaps is not None or self.truth.regret:
+        if not truth.no_regret:
             curves["counterfactual_regret"] = history[row.REGRET]
             curves["interventional_regret"] = np.subtract(history[row.REGRET], history[row.EDGE], out=history[row.EDGE])
-        if self.setting.problem.roles.costs:
+        if not truth.no_regret and not problem.sequential and truth.optimum.kind != "exact":
+            curves["counterfactual_regret_error"] = history[row.ERROR]
+            curves["interventional_regret_error"] = history[row.ERROR] + truth.edge_error * self.ends[:, None]
+        if problem.roles.costs:
             curves["cost"] = history[row.COST]
-        if self.setting.problem.sequential:
-            running = history[row.RETURN] / self.player.copies
-            curves["episode_return"] = _recent_return(history[row.RETURNS], history[row.EPISODES], running)
+        if problem.sequential:
+            self._count_last_episodes()
+            curves["episode_return"] = history[row.RECENT_RETURN] / self.player.copies
+        if truth.future is not None:
+            curves["episode_regret"] = history[row.EPISODE_REGRET] / self.player.copies
         return {name: curve.T for name, curve in curves.items()}
+
+    def _count_last_episodes(self) -> None:
+        """The episode under way is left out, unless it has stalled. With no other, it stands in for their regret."""
+        totals, history, problem = self.tally.totals, self.tally.history, self.setting.problem
+        if not (problem.horizon or problem.time_limit):
+            cut_off(totals, self.simulator.t >= MAX_TEST_STEPS)
+        history[row.RECENT_RETURN, -1] = totals[row.RECENT_RETURN].reshape(-1, self.player.copies).sum(axis=1)
+        cut_off(totals, totals[row.EPISODES] == 0)
+        history[row.EPISODE_REGRET, -1] = totals[row.EPISODE_REGRET].reshape(-1, self.player.copies).sum(axis=1)
 
     def _finish_in_kernel(self, agent: KernelAgent, simulator: CompiledSimulator) -> None:
         player, briefing = self.player, self.player.briefing
@@ -156,20 +171,30 @@ class Match:
         rounds, self._unscored, tally, problem = self._unscored, [], self.tally, self.setting.problem
         if self.truth.regret:
             recorded = {name: np.concatenate([each.recorded[name] for each in rounds]) for name in self.truth.record}
-            regrets = np.array(self.truth.regret(recorded, np.concatenate([each.arms for each in rounds])))
-        for number, (arms, situation, _, reward, ended) in enumerate(rounds):
+            noise = AddressedNoise(self.setting.seed, "regret", np.concatenate([one.address for one in rounds], axis=1))
+            found = self.truth.regret(recorded, np.concatenate([each.arms for each in rounds]), noise)
+            regrets = np.array([each for each in found if each is not None])
+        for number, (arms, situation, address, _, reward, ended) in enumerate(rounds):
             clock = self.clock - (len(rounds) - 1 - number) * self.player.copies
             due = self._reached < len(self.ends) and clock >= self.ends[self._reached]
             before = tally.totals.copy() if due else tally.totals
-            if len(tally.edge):
-                add_regret(tally.totals, tally.gaps, tally.edge, situation, arms)
+            if len(tally.gaps):
+                self._add_regret(tally, situation, arms, address[STEP])
             if self.truth.regret:
-                tally.totals[row.REGRET : row.EDGE + 1] += regrets[:, number * len(arms) : (number + 1) * len(arms)]
+                own = regrets[:, number * len(arms) : (number + 1) * len(arms)]
+                tally.totals[row.REGRET : row.REGRET + len(own)] += own
             if problem.roles.costs:
                 tally.totals[row.COST] += problem.arms.cost(arms, problem.roles.costs)
             add_reward(tally.totals, tally.discount, reward, ended)
             if due:
                 self._keep(before, clock)
+
+    @cached_property
+    def _add_regret(self) -> Callable[[Tally, Array, Array, Array], None]:
+        """The kernel, without the check of a tuple's types that would take longer than its work."""
+        column = self.simulator.situation
+        kernel: Callable[..., None] = machine_code(add_regret, self.tally, column, column, column)
+        return kernel
 
     def _keep(self, before: Array, clock: int) -> None:
         """Fill the checkpoints that fall in the round up to `clock`, each with the copies that came before it."""
@@ -186,13 +211,3 @@ class Match:
         played = min(self.clock, self.setting.steps)
         self.progress((played - self._reported) * len(self.runs))
         self._reported = played
-
-
-def _recent_return(returns: Array, episodes: Array, running: Array) -> Array:
-    """The mean return of the episodes that ended lately; failing that, of all; failing that, of the one under way."""
-
-    def lately(totals: Array) -> Array:
-        return np.concatenate([totals[:_RECENT], totals[_RECENT:] - totals[:-_RECENT]])
-
-    overall = np.where(episodes > 0, returns / np.maximum(episodes, 1), running)
-    return np.where(lately(episodes) > 0, lately(returns) / np.maximum(lately(episodes), 1), overall)

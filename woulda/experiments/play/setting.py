@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from woulda.agents.arm_sets import considered_arms
+from woulda.agents.isolation import copier
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import AgentSpec
+from woulda.agents.yardsticks import Rule
 from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Logs, LogSizes, Records
 from woulda.envs.granted_logs import grant_logs
@@ -41,6 +43,11 @@ class Setting:
         return self.problem.reveals_intent if wanted is None else wanted
 
     @property
+    def own_agent(self) -> bool:
+        """Whether the agent is a user's."""
+        return not self.agent.entry.factory.__module__.startswith("woulda.agents.")
+
+    @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
         return self.agent.access.logs and self.logs.observational + self.logs.experimental > 0
@@ -61,7 +68,8 @@ class Player:
         """Brief and build the agent, or say why it does not suit the problem."""
         try:
             briefing, menu = _brief(setting, runs)
-            agent = setting.agent.build(briefing, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
+            given = copier(briefing)() if setting.own_agent and setting.agent.entry.batched else briefing
+            agent = setting.agent.build(given, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
             copies = getattr(agent, "copies", 1)
             require(copies == 1 or not setting.problem.roles.drift, "one episode at a time under drift. Try n_envs = 1")
         except WouldaError as error:
@@ -90,12 +98,20 @@ class Player:
             seen = intent if self.briefing.intent else None
             return self.arms(self.agent.recommend(self.shown(obs), seen, t))  # type: ignore[attr-defined]
         assert intent is not None
-        columns = np.array([obs * self.observes, intent, t], np.int32)
-        questions = np.broadcast_to(columns, (3, len(t), self.briefing.runs * self.copies))
-        if not isinstance(self.agent, KernelAgent):
-            return np.array([self.recommend(*map(np.array, question)) for question in questions.swapaxes(0, 1)])
-        size = max(1, _SCORED_TOGETHER // len(self.briefing.arms))
-        answers = np.concatenate([self.agent.recommend(*questions[:, at : at + size]) for at in range(0, len(t), size)])
+        shape = len(t), self.briefing.runs * self.copies
+        obs = obs if self.observes else np.zeros(shape, np.int32)
+        obs, intent, t = (np.broadcast_to(each, shape + each.shape[2:]) for each in (obs, intent, t))
+        if isinstance(self.agent, Rule):
+            obs, intent, t = (each.reshape(-1, *each.shape[2:]) for each in (obs, intent, t))
+            answers = self.agent.recommend(obs, intent if self.briefing.intent else None, t)
+            answers = self.briefing.arms.check(answers, len(t))
+            answers = answers.reshape(shape + answers.shape[1:])
+        elif isinstance(self.agent, KernelAgent):
+            size, questions = max(1, _SCORED_TOGETHER // len(self.briefing.arms)), np.array([obs, intent, t], np.int32)
+            parts = [self.agent.recommend(*questions[:, at : at + size]) for at in range(0, len(t), size)]
+            answers = np.concatenate(parts)
+        else:
+            return np.array([self.recommend(*map(np.array, asked)) for asked in zip(obs, intent, t, strict=True)])
         return answers if self.menu is None else self.menu[answers]
 
 

@@ -7,16 +7,32 @@ import numpy as np
 from woulda.agents.kernel_agent import Turn
 from woulda.arrays import Array
 from woulda.compiled import call_at, inline_kernel, inplace_kernel
+from woulda.envs.problem import Problem
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
 from woulda.scm_core.kernels.program import PAID, STEP
 
-REWARD, REGRET, EDGE, COST, RETURNS, EPISODES, RETURN, WEIGHT = range(8)
+(
+    REWARD,
+    REGRET,
+    EDGE,
+    ERROR,  # of the regret
+    COST,
+    RECENT_RETURN,  # of the episodes that have ended, or NaN
+    EPISODE_REGRET,  # likewise
+    EPISODES,
+    WEIGHT,  # From here on, rows describe the episode under way. This is the discount so far.
+    RETURN,
+    LOST,  # its discounted regret
+    AT_STAKE,  # what it would also lose by being cut off now
+    ROWS,
+) = range(13)
+_RECENT = 10  # `RECENT_RETURN` rests on about the last of so many parts of the episodes.
 
 
 class Tally(NamedTuple):
     """`totals[row, run]` now, and `history[row, checkpoint, run]` for the first rows.
 
-    The regret tables are a `Truth`'s, or empty.
+    The tables are a `Truth`'s, or empty.
     """
 
     totals: Array
@@ -24,7 +40,28 @@ class Tally(NamedTuple):
     ends: Array  # the step count of each checkpoint
     gaps: Array
     edge: Array
+    error: Array
+    future: Array
     discount: float  # 0 for a bandit, whose returns are its rewards
+    time_limit: int  # or 0
+
+
+def start_tally(problem: Problem, ends: Array, runs: int, copies: int) -> Tally:
+    """The tally before the first step, with a history of only the rows that the problem needs."""
+    truth = problem.truth
+    found = (*(truth.table or [None] * 3), truth.future)
+    tables = [np.empty((0, 0)) if each is None else np.require(each, float, ["C", "W"]) for each in found]
+    gaps, edge, error, future = tables
+    totals = np.zeros((ROWS, runs * copies))
+    totals[WEIGHT], totals[RECENT_RETURN], totals[EPISODE_REGRET] = 1, np.nan, np.nan
+    if problem.sequential:
+        last = EPISODE_REGRET
+    elif problem.roles.costs:
+        last = COST
+    else:
+        last = EDGE if truth.optimum.kind == "exact" else ERROR
+    history, discount = np.empty((last + 1, len(ends), runs)), float(problem.discount) if problem.sequential else 0.0
+    return Tally(totals, history, ends, gaps, edge, error, future, discount, problem.time_limit or 0)
 
 
 class Wiring(NamedTuple):
@@ -37,27 +74,67 @@ class Wiring(NamedTuple):
 
 
 @inplace_kernel
-def add_regret(totals: Array, gaps: Array, edges: Array, situation: Array, action: Array) -> None:
+def add_regret(tally: Tally, situation: Array, action: Array, t: Array) -> None:
     """Count the regret of the actions about to be played."""
-    regret, edge, arms, by_arm = totals[REGRET], totals[EDGE], gaps.shape[1], edges.shape[1] > 1
-    for run in range(len(action) if len(edges) else 0):
-        cell = situation[run] * arms + action[run]
-        regret[run] += gaps.flat[cell]
-        edge[run] += edges.flat[cell if by_arm else situation[run]]
+    totals, gaps, edges, arms = tally.totals, tally.gaps, tally.edge, tally.gaps.shape[1]
+    if len(gaps):
+        regret, edge, by_arm = totals[REGRET], totals[EDGE], edges.shape[1] > 1
+        for run in range(len(action)):
+            cell = situation[run] * arms + action[run]
+            regret[run] += gaps.flat[cell]
+            edge[run] += edges.flat[cell if by_arm else situation[run]]
+    if len(tally.error):
+        for run in range(len(action)):
+            totals[ERROR, run] += tally.error[situation[run], action[run]]
+    if len(tally.future):
+        weight, lost, at_stake = totals[WEIGHT], totals[LOST], totals[AT_STAKE]
+        for run in range(len(action)):
+            cell = situation[run] * arms + action[run]
+            at_stake[run] = weight[run] * tally.future.flat[cell]
+            lost[run] += weight[run] * gaps.flat[cell]
+            if t[run] + 1 == tally.time_limit:
+                lost[run] += at_stake[run]
 
 
 @inplace_kernel
 def add_reward(totals: Array, discount: float, reward: Array, ended: Array) -> None:
-    """Count the rewards of a step, and the discounted return of each episode that it ends."""
-    earned, returns, episodes = totals[REWARD], totals[RETURNS], totals[EPISODES]
-    running, weight = totals[RETURN], totals[WEIGHT]
+    """Count the rewards of a step, and each episode that it ends."""
+    earned, running, weight = totals[REWARD], totals[RETURN], totals[WEIGHT]
     for run in range(len(reward)):
         earned[run] += reward[run]
-    for run in range(len(reward) if discount else 0):
-        so_far, over = running[run] + weight[run] * reward[run], ended[run] != 0
-        returns[run] += so_far * over
-        episodes[run] += over
-        running[run], weight[run] = so_far * (1 - over), 1.0 if over else weight[run] * discount
+    if discount:
+        for run in range(len(reward)):
+            running[run] += weight[run] * reward[run]
+            weight[run] *= discount
+        for run in range(len(reward)):
+            if ended[run]:
+                close_episode(totals, run)
+
+
+@inline_kernel
+def close_episode(totals: Array, run: int) -> None:
+    """Add a run's episode to its averages.
+
+    Their weights depend only on the number of episodes. A window of steps would favour the short ones.
+    """
+    totals[EPISODES, run] += 1
+    count = totals[EPISODES, run]
+    if count == 1:
+        totals[RECENT_RETURN, run], totals[EPISODE_REGRET, run] = totals[RETURN, run], totals[LOST, run]
+    else:
+        rate = _RECENT / (count + _RECENT - 1)
+        totals[RECENT_RETURN, run] += rate * (totals[RETURN, run] - totals[RECENT_RETURN, run])
+        totals[EPISODE_REGRET, run] += (totals[LOST, run] - totals[EPISODE_REGRET, run]) / count
+    totals[WEIGHT, run], totals[RETURN, run], totals[LOST, run], totals[AT_STAKE, run] = 1, 0, 0, 0
+
+
+@inplace_kernel
+def cut_off(totals: Array, which: Array) -> None:
+    """End the episodes under way in some runs, with only what they have earned."""
+    for run in range(len(which)):
+        if which[run]:
+            totals[LOST, run] += totals[AT_STAKE, run]
+            close_episode(totals, run)
 
 
 @inline_kernel
@@ -89,9 +166,10 @@ def play_steps(
         _copy(state[STEP], turn.t)
         call_at(choose, (agent, turn))
         _copy(turn.action, state[ACTION])
-        for run in range(len(turn.action) if len(wiring.menu) else 0):
-            state[ACTION, run] = wiring.menu[turn.action[run]]
-        add_regret(tally.totals, tally.gaps, tally.edge, state[SITUATION], state[ACTION])
+        if len(wiring.menu):
+            for run in range(len(turn.action)):
+                state[ACTION, run] = wiring.menu[turn.action[run]]
+        add_regret(tally, state[SITUATION], state[ACTION], state[STEP])
         status = call_at(advance, world)
         if status:
             return int(status)

@@ -29,7 +29,7 @@ class _TracedMatch(Match):
             row |= {"episode": self._episode, "t": step.t.copy()}
             self._episode = self._episode + self.player.copies * (step.terminated | step.truncated)
         row |= {"action": self.player.arms(actions), "reward": step.reward.copy()}
-        if len(self.tally.edge) or self.truth.regret:
+        if not self.truth.no_regret:
             row["regret"] = self.tally.totals[REGRET] - regret
         self.rows.append(row | {shown: self.simulator.recorded[name] for name, shown in self.names.items()})
         return step

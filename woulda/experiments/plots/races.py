@@ -91,7 +91,8 @@ def _curves(axes: Axes, results: "Results", lines: Lines, metric: str) -> None:
             if metric in block.sums:
                 mean, error = block.curve(metric)
                 half = critical_value(len(block.runs)) * error
-                style.band(axes, label, block.checkpoints, mean, mean - half, mean + half, marker=len(mean) == 1)
+                alone = np.count_nonzero(~np.isnan(mean)) == 1
+                style.band(axes, label, block.checkpoints, mean, mean - half, mean + half, marker=alone)
             else:
                 (final,), (margin,) = _finals(results, [cell], metric)
                 axes.errorbar(cell.steps, final, margin, color=style.colour(label))

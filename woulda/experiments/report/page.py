@@ -58,7 +58,9 @@ def notebook_view(results: "Results") -> str:
     """The table and the plot, as a notebook shows them."""
     table = results.table()
     picture = _embedded(style.render(results.plot(), ".png", dpi=100), "image/png")
-    return _template("notebook.html").render(rows=table.head(_MOST_NOTEBOOK_ROWS), total=len(table), picture=picture)
+    return _template("notebook.html").render(
+        rows=table.head(_MOST_NOTEBOOK_ROWS), total=len(table), picture=picture, absences=results.absences()
+    )
 
 
 def _section(results: "Results", cells: list[Cell], metric: str | None, figures: int) -> dict[str, Any]:
@@ -79,8 +81,11 @@ def _section(results: "Results", cells: list[Cell], metric: str | None, figures:
         "undrawn": max(0, len(layout) - figures),
         "sizes": list(dict.fromkeys(f"{results.means[cell].runs:,} runs of {cell.steps:,} steps" for cell in cells)),
         "table": _tidy(results.table(metric, cells)),
+        "absences": results.absences(cells),
         "sources": list(dict.fromkeys(entry.source for cell in cells for entry in results.published(cell))),
-        "details": _tidy(tables.frame([row for one in results.contests(metric, cells) for row in _details(*one)])),
+        "details": _tidy(
+            tables.frame([row for one in results.contests(metric, cells) for row in _details(results, *one)])
+        ),
     }
 
 
@@ -88,14 +93,15 @@ def _optima(facts: ProblemFacts) -> dict[str, Any]:
     return {"random policy": facts.random_value, **facts.optima, "these are": facts.optimum_kind}
 
 
-def _details(metric: str, finals: dict[Cell, Array]) -> Iterator[dict[str, Any]]:
+def _details(results: "Results", metric: str, finals: dict[Cell, Array]) -> Iterator[dict[str, Any]]:
     """The spread over runs, and each agent against the first, which was fixed before the results were known."""
     baseline = next(iter(finals), None)
     for cell, values in finals.items():
         spread = statistics.spread(values)
-        paired = (
-            statistics.paired(values, finals[baseline], sign(metric)) if baseline and cell is not baseline else None
-        )
+        paired = None
+        if baseline and cell is not baseline:
+            error = results.shared_error(metric, cell, baseline)
+            paired = statistics.paired(values, finals[baseline], sign(metric), error)
         yield {
             "problem": cell.contest,
             "agent": cell.entrant,

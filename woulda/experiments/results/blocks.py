@@ -18,27 +18,41 @@ from woulda.arrays import Array
 if TYPE_CHECKING:
     from woulda.experiments.play import Scores
 
+_ABSENT = "absent:"  # starts the keys of a file's metadata that hold reasons
+
 
 @dataclass(frozen=True)
 class Block:
-    """`finals` maps a metric to one value a run; `sums` maps it to the sum of its curves, and of their squares."""
+    """`finals` maps a metric to one value a run; `sums` maps it to the sum of its curves, and of their squares.
+
+    `errors` sums, over runs, the standard error that estimated means leave in a metric at each checkpoint. `absent`
+    says why a metric is missing.
+    """
 
     runs: range
     checkpoints: Array
     finals: dict[str, Array]
     sums: dict[str, Array]
+    errors: dict[str, Array]
+    absent: dict[str, str]
 
     @classmethod
     def of(cls, scores: "Scores", runs: range) -> "Block":
         """Sum the curves of some runs."""
         sums = {name: np.array([_tree_sum(rows), _tree_sum(rows * rows)]) for name, rows in scores.curves.items()}
-        return cls(runs, np.asarray(scores.checkpoints), dict(scores.finals), sums)
+        errors = {name: _tree_sum(rows) for name, rows in scores.errors.items()}
+        return cls(runs, np.asarray(scores.checkpoints), dict(scores.finals), sums, errors, scores.absent)
 
     def curve(self, metric: str) -> tuple[Array, Array]:
         """The mean and its standard error at each checkpoint."""
         runs = len(self.runs)
         mean, mean_square = self.sums[metric] / runs
-        return mean, np.sqrt(np.maximum(mean_square - mean * mean, 0) / (runs - 1 or np.nan))
+        variance = np.maximum(mean_square - mean * mean, 0) / (runs - 1 or np.nan)
+        return mean, np.sqrt(variance + self.shared_error(metric) ** 2)
+
+    def shared_error(self, metric: str) -> Array:
+        """The standard error at each checkpoint that all runs share, so that more of them would not lessen it."""
+        return self.errors.get(metric, np.zeros(len(self.checkpoints))) / len(self.runs)
 
     def to_parquet(self) -> bytes:
         """A table of fixed-size lists, with a row for each metric."""
@@ -53,8 +67,10 @@ class Block:
             "sum": sums[:, 0],
             "sum_of_squares": sums[:, 1],
         }
-        file = io.BytesIO()
-        pl.DataFrame(columns).write_parquet(file, compression="lz4", statistics=False)
+        if self.errors:
+            columns["sum_of_errors"] = np.array([self.errors.get(name, 0 * self.checkpoints) for name in self.finals])
+        file, notes = io.BytesIO(), {f"{_ABSENT}{name}": reason for name, reason in self.absent.items()}
+        pl.DataFrame(columns).write_parquet(file, compression="lz4", statistics=False, metadata=notes)
         return file.getvalue()
 
     @classmethod
@@ -62,13 +78,18 @@ class Block:
         """The block that `to_parquet` wrote."""
         import polars as pl
 
-        table = pl.read_parquet(path.read_bytes())
+        content = path.read_bytes()
+        table, notes = pl.read_parquet(content), pl.read_parquet_metadata(content)
         metrics, finals = table["metric"].to_list(), table["final"].to_numpy().reshape(len(table), len(runs))
         sums = np.stack([table["sum"].to_numpy(), table["sum_of_squares"].to_numpy()], axis=1)
         curved = {
             name: own for name, own, kept in zip(metrics, sums, table["has_curve"].to_list(), strict=True) if kept
         }
-        return cls(runs, table["step"].to_numpy()[0], dict(zip(metrics, finals, strict=True)), curved)
+        errors = {}
+        if "sum_of_errors" in table.columns:
+            errors = dict(zip(metrics, table["sum_of_errors"].to_numpy(), strict=True))
+        absent = {key.removeprefix(_ABSENT): reason for key, reason in notes.items() if key.startswith(_ABSENT)}
+        return cls(runs, table["step"].to_numpy()[0], dict(zip(metrics, finals, strict=True)), curved, errors, absent)
 
 
 def _tree_sum(rows: Array) -> Array:
@@ -84,11 +105,18 @@ def pooled(blocks: list[Block]) -> Block:
         return blocks[0]
     cut = max(range(1, len(blocks)), key=lambda index: blocks[index].runs.start & -blocks[index].runs.start)
     left, right = pooled(blocks[:cut]), pooled(blocks[cut:])
+    absent, none = left.absent | right.absent, np.zeros(len(left.checkpoints))
     return Block(
         range(left.runs.start, right.runs.stop),
         left.checkpoints,
-        {name: np.concatenate([values, right.finals[name]]) for name, values in left.finals.items()},
-        {name: sums + right.sums[name] for name, sums in left.sums.items()},
+        {
+            name: np.concatenate([values, right.finals[name]])
+            for name, values in left.finals.items()
+            if name not in absent
+        },
+        {name: sums + right.sums[name] for name, sums in left.sums.items() if name not in absent},
+        {name: left.errors.get(name, none) + right.errors.get(name, none) for name in left.errors | right.errors},
+        absent,
     )
 
 

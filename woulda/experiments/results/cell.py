@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from woulda.errors import suggest
 from woulda.experiments.results.manifest import Place, Recipe, StoredCell
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ METRICS = (
     "reward",
     "counterfactual_regret",
     "interventional_regret",
+    "episode_regret",
     "simple_regret",
     "episode_return",
     "final_return",
@@ -23,7 +25,16 @@ METRICS = (
     "cost",
     "model_steps",
 )
-_HEADLINES = ("counterfactual_regret", "interventional_regret", "episode_return")
+_HEADLINES = ("episode_regret", "counterfactual_regret", "interventional_regret", "episode_return", "reward")
+_WHERE_MEASURED = {
+    "episode_regret": "Only a problem whose episodes can end early has it.",
+    "simple_regret": "Only a bandit has it, for an agent with a method recommend.",
+    "episode_return": "Only a sequential problem has it.",
+    "final_return": "Only a sequential problem has it, for an agent with a method recommend.",
+    "success_rate": "Only a sequential problem with the key success has it, for an agent with a method recommend.",
+    "cost": "Only a problem with the key costs has it.",
+    "model_steps": "Only an agent that simulates a granted model has it.",
+}
 
 
 @dataclass(eq=False)
@@ -43,10 +54,20 @@ class Cell(Place):
         """The agent and its swept options."""
         return titled(self.agent, self.varied)
 
+    @property
+    def seed(self) -> int:
+        """The seed of its problem's noise."""
+        return self.setting.seed if self.setting else self.recipe.seed
+
     def headline(self, metrics: Collection[str]) -> str:
         """The metric that plots and ranks by default: the experiment's if it was measured, or the best that was."""
-        preferred = ("simple_regret", *_HEADLINES) if self.objective == "simple" else _HEADLINES
-        return next((name for name in (self.metric, *preferred) if name and name in metrics), "reward")
+        return next((name for name in self.headlines if name in metrics), "reward")
+
+    @property
+    def headlines(self) -> list[str]:
+        """The metrics that could be the headline, the most fitting first."""
+        preferred = ["simple_regret", *_HEADLINES] if self.objective == "simple" else list(_HEADLINES)
+        return [self.metric, *preferred] if self.metric else preferred
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -94,6 +115,13 @@ def titled(name: str, values: Mapping[str, Any]) -> str:
     """
     shown = ", ".join(f"{key.rpartition('.')[2]}={value}" for key, value in values.items())
     return f"{name} ({shown})" if shown else name
+
+
+def why_absent(metric: str, reasons: Mapping[str, str]) -> str:
+    """Why a cell lacks a metric, given the reasons that were kept with its runs."""
+    if metric not in METRICS:
+        return suggest(metric, METRICS)
+    return reasons.get(metric) or _WHERE_MEASURED.get(metric, "The problem's optimum.note says why.")
 
 
 def sign(metric: str) -> int:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import math
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -11,10 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.errors import WouldaError, listing, suggest
+from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.experiments.results import statistics
 from woulda.experiments.results.blocks import Block, missing
-from woulda.experiments.results.cell import Cell, grouped, sign
+from woulda.experiments.results.cell import Cell, grouped, sign, why_absent
 from woulda.experiments.results.manifest import Manifest, Notes, Published
 from woulda.experiments.results.store import Folder, Store
 from woulda.saving import write_whole
@@ -29,15 +30,24 @@ _log = logging.getLogger("woulda")
 
 
 class Means(NamedTuple):
-    """How many runs a cell has finished, and each metric's mean and standard error over them."""
+    """How many runs a cell has finished, and each metric's mean and standard error.
+
+    That includes the `shared_errors`, which estimated means leave in all runs alike. `absent` is a block's.
+    """
 
     runs: int
     metrics: dict[str, tuple[float, float]]
+    shared_errors: dict[str, float]
+    absent: dict[str, str]
 
     @classmethod
     def of(cls, block: Block) -> "Means":
-        metrics = {name: (float(values.mean()), statistics.stderr(values)) for name, values in block.finals.items()}
-        return cls(len(block.runs), metrics)
+        shared = {name: float(block.shared_error(name)[-1]) for name in block.finals}
+        metrics = {
+            name: (float(values.mean()), math.hypot(statistics.stderr(values), shared[name]))
+            for name, values in block.finals.items()
+        }
+        return cls(len(block.runs), metrics, shared, block.absent)
 
 
 class Results:
@@ -101,7 +111,7 @@ class Results:
         return self._frame(
             [
                 (cell, {"metric": metric, "mean": mean, "stderr": error, "runs": runs, "steps": cell.steps})
-                for cell, (runs, metrics) in self.means.items()
+                for cell, (runs, metrics, *_) in self.means.items()
                 for metric, (mean, error) in metrics.items()
             ],
             ["metric", "mean", "stderr", "runs", "steps"],
@@ -112,7 +122,8 @@ class Results:
         cell = self._cell(agent, problem)
         name, metrics = self.shared_metric([cell], metric), self.means[cell].metrics
         if name not in metrics:
-            raise WouldaError(f"{agent!r} has no metric {name!r} on {cell.contest!r}. {suggest(name, metrics)}")
+            reason = why_absent(name, self.means[cell].absent)
+            raise WouldaError(f"{agent!r} has no metric {name!r} on {cell.contest!r}. {reason}")
         return metrics[name][0]
 
     def per_run(self) -> "pl.DataFrame":
@@ -124,13 +135,17 @@ class Results:
         )
 
     def curves(self) -> "pl.DataFrame":
-        """One row for each problem, agent, metric and `step`, at up to 100 steps: the mean and its standard error."""
-        return self._stacked(
-            (cell, {"metric": metric, "step": block.checkpoints, "mean": mean, "stderr": error})
-            for cell, block in self.scores()
-            for metric in block.sums
-            for mean, error in [block.curve(metric)]
-        )
+        """One row for each problem, agent, metric and `step`, at up to 100 steps: the mean and its standard error.
+
+        A curve over episodes starts once every run has finished one.
+        """
+
+        def piece(block: Block, metric: str) -> dict[str, Any]:
+            mean, error = block.curve(metric)
+            known = ~np.isnan(mean)
+            return {"metric": metric, "step": block.checkpoints[known], "mean": mean[known], "stderr": error[known]}
+
+        return self._stacked((cell, piece(block, metric)) for cell, block in self.scores() for metric in block.sums)
 
     def table(self, metric: str | None = None, cells: list[Cell] | None = None) -> "pl.DataFrame":
         """A table to read or print: one row a cell, with mean ± standard error, and any published value beside it."""
@@ -186,7 +201,7 @@ class Results:
         for name, finals in self.contests(metric):
             for base, (cell, values) in itertools.product(finals.keys() & bases, finals.items()):
                 if cell is not base:
-                    paired = statistics.paired(values, finals[base], sign(name))
+                    paired = statistics.paired(values, finals[base], sign(name), self.shared_error(name, cell, base))
                     rows.append((cell, {"baseline": base.entrant, "metric": name, **paired}))
         return self._frame(rows)
 
@@ -195,9 +210,13 @@ class Results:
         from woulda.experiments.results.tables import frame
 
         shares = statistics.win_shares(
-            {cell.entrant: sign(name) * values for cell, values in finals.items()}
+            statistics.Contest(
+                {cell.entrant: sign(name) * values for cell, values in finals.items()},
+                [self.shared_error(name, cell) for cell in finals],
+                next(iter(finals)).seed,
+            )
             for name, finals in self.contests(metric)
-            if sign(name)
+            if sign(name) and len(finals) > 1
         )
         rows = [{"agent": name, **share.columns("beats"), "problems": n} for name, (share, n) in shares.items()]
         return frame(sorted(rows, key=lambda row: -row["beats"]), ["agent", "beats", "beats_low", "beats_high"])
@@ -219,7 +238,14 @@ class Results:
         cell = self._cell(agent, problem)
         if not isinstance(run, int | np.integer) or not 0 <= run < cell.runs:
             raise WouldaError(f"There is no run {run!r}. The runs are numbered from 0 to {cell.runs - 1}.")
-        return trace(cell.setting or rebuild(cell), int(run))
+        steps = trace(cell.setting or rebuild(cell), int(run))
+        kept = next(self.scores([cell]))[1].finals["reward"]
+        if run < len(kept) and not math.isclose(steps["reward"].to_numpy().mean(), kept[run], abs_tol=1e-9):
+            raise WouldaError(
+                f"Run {run} of {cell.entrant!r} does not come out as it did. Its code or woulda has changed since, or "
+                "it draws from another generator than the one it is given. Run the experiment again."
+            )
+        return steps
 
     def export(self, path: str | os.PathLike[str], table: "pl.DataFrame | None" = None) -> None:
         """Write a table as .csv, .md or .tex. By default CSV gets `summary()`, and the others `table()`."""
@@ -241,13 +267,36 @@ class Results:
         chosen = [name for cell in cells for name in self.means[cell].metrics if name == cell.metric]
         name = asked or cells[0].headline(common + chosen)
         if name not in self._metrics:
-            raise WouldaError(f"These results have no metric {name!r}. {suggest(name, self._metrics)}")
+            reason = why_absent(name, self.means[cells[0]].absent)
+            raise WouldaError(f"These results have no metric {name!r}. {reason} They have {listing(self._metrics)}.")
         return name
+
+    def shared_error(self, metric: str, *cells: Cell) -> float:
+        """The standard error that estimated means leave in one cell's metric, or in the difference between two."""
+        return math.hypot(*(self.means[cell].shared_errors[metric] for cell in cells))
+
+    def absences(self, cells: list[Cell] | None = None) -> list[str]:
+        """A sentence for each reason why `table` lacks a metric that it would show."""
+        lacking: dict[tuple[str, str], list[Cell]] = {}
+        for cell in cells or self.means:
+            means = self.means[cell]
+            preferred = cell.headlines[: cell.headlines.index(cell.headline(means.metrics))]
+            missed = [name for name in preferred if name in means.absent or name == cell.metric]
+            missed += [name for name in _ALSO_SHOWN if name in means.absent]
+            first_of_each: dict[str, str] = {}
+            for name in missed:
+                first_of_each.setdefault(why_absent(name, means.absent), name)
+            for reason, name in first_of_each.items():
+                lacking.setdefault((name, reason), []).append(cell)
+        return [
+            f"No {name} for {listing(grouped(own, 'agent'))} on {listing(grouped(own, 'problem'))}. {reason}"
+            for (name, reason), own in lacking.items()
+        ]
 
     def __repr__(self) -> str:
         from woulda.experiments.results.tables import to_terminal
 
-        return to_terminal(self.table())
+        return "\n".join([to_terminal(self.table()), *map(printable, self.absences())])
 
     def _repr_html_(self) -> str:
         from woulda.experiments.report.page import notebook_view
@@ -256,7 +305,7 @@ class Results:
 
     @functools.cached_property
     def _metrics(self) -> list[str]:
-        return list(dict.fromkeys(name for _, metrics in self.means.values() for name in metrics))
+        return list(dict.fromkeys(name for means in self.means.values() for name in means.metrics))
 
     def _matching(self, agent: str | None, problem: str | None) -> list[Cell]:
         cells = list(self.means)

@@ -52,9 +52,9 @@ def stderr(values: Array) -> float:
     return deviation(values) / math.sqrt(len(values))
 
 
-def mean(values: Array) -> Estimate:
-    """The mean, with Student's interval."""
-    return _around(float(values.mean()), critical_value(len(values)) * stderr(values))
+def mean(values: Array, shared_error: float = 0.0) -> Estimate:
+    """The mean, with Student's interval. `shared_error` is a standard error that is common to all the values."""
+    return _around(float(values.mean()), critical_value(len(values)) * math.hypot(stderr(values), shared_error))
 
 
 def interquartile_mean(values: Array) -> Estimate:
@@ -89,35 +89,50 @@ def spread(values: Array) -> dict[str, Any]:
     return {**interquartile_mean(values).columns("iqm"), "sd": deviation(values), **quantiles}
 
 
-def paired(values: Array, baseline: Array, sign: int) -> dict[str, Any]:
+def paired(values: Array, baseline: Array, sign: int, shared_error: float = 0.0) -> dict[str, Any]:
     """An agent against a baseline, over the runs that both have. `sign` is -1 where less is better, 0 if neither."""
     runs = min(len(values), len(baseline))
     difference = values[:runs] - baseline[:runs]
     improvement = probability_of_improvement(sign * difference) if sign else Estimate(math.nan, math.nan, math.nan)
-    return {**mean(difference).columns("difference"), **improvement.columns("improvement"), "runs": runs}
+    return {**mean(difference, shared_error).columns("difference"), **improvement.columns("improvement"), "runs": runs}
 
 
-def win_shares(contests: Iterable[Mapping[str, Array]]) -> dict[str, tuple[Estimate, int]]:
+class Contest(NamedTuple):
+    """Each agent's `scores`, where higher is better, the standard `errors` that its runs share, and their `seed`."""
+
+    scores: Mapping[str, Array]
+    errors: list[float]
+    seed: int
+
+
+def win_shares(contests: Iterable[Contest]) -> dict[str, tuple[Estimate, int]]:
     """For each agent, the share of its rivals whose mean it beats, averaged over its contests, and their number.
 
-    A contest maps agents to scores, where higher is better. The interval is a percentile bootstrap over runs, with
-    one resampling for all agents and contests, as they share their noise.
+    The interval is a percentile bootstrap over runs, with one resampling for all that share a seed. One run cannot be
+    resampled, so the problems that have only one are resampled instead, and a lone one gives no interval.
     """
-    totals: dict[str, Array] = {}
+    sums: dict[str, Array] = {}
     counts: dict[str, int] = {}
-    for contest in contests:
-        if len(contest) < 2:
-            continue
-        resamples = np.array([_resampled_means(scores) for scores in contest.values()]).T
-        beaten = np.array([_beaten(means) for means in resamples]).T
-        for agent, share in zip(contest, beaten / (len(contest) - 1), strict=True):
-            totals[agent] = totals.get(agent, 0) + share
+    single: dict[int, list[dict[str, float]]] = {}
+    for scores, errors, seed in contests:
+        luck = np.random.default_rng(seed).normal(size=(_RESAMPLES + 1, len(errors)))
+        luck[0] = 0
+        resamples = np.array([_resampled_means(values, seed) for values in scores.values()]).T + luck * errors
+        shares = np.array([_beaten(means) for means in resamples]).T / (len(scores) - 1)
+        for agent, share in zip(scores, shares, strict=True):
+            sums[agent] = sums.get(agent, 0) + share
             counts[agent] = counts.get(agent, 0) + 1
-    shares = {agent: total / counts[agent] for agent, total in totals.items()}
-    return {
-        agent: (Estimate(float(share[0]), *np.quantile(share[1:], [0.025, 0.975]).tolist()), counts[agent])
-        for agent, share in shares.items()
-    }
+        if all(len(values) == 1 for values in scores.values()):
+            single.setdefault(seed, []).append(dict(zip(scores, shares[:, 0], strict=True)))
+    found = {}
+    for agent, total in sums.items():
+        own = [[each[agent] for each in group if agent in each] for group in single.values()]
+        if lone := [sum(shares) for shares in own if shares]:
+            total = total + (_resampled_means(np.array(lone), 0) - np.mean(lone)) * len(lone)
+        share = total / counts[agent]
+        low, high = np.quantile(share[1:], [0.025, 0.975]).tolist() if len(lone) != 1 else (math.nan, math.nan)
+        found[agent] = Estimate(float(share[0]), low, high), counts[agent]
+    return found
 
 
 def _beaten(means: Array) -> Array:
@@ -126,17 +141,17 @@ def _beaten(means: Array) -> Array:
     return (ordered.searchsorted(means, "left") + ordered.searchsorted(means, "right") - 1) / 2
 
 
-def _resampled_means(scores: Array) -> Array:
+def _resampled_means(scores: Array, seed: int) -> Array:
     """The mean itself, then that of each resample. Past a thousand runs, groups of runs are resampled."""
     starts = np.linspace(0, len(scores), min(len(scores), _RESAMPLED_GROUPS) + 1).astype(int)
-    weights = _weights(len(starts) - 1)
+    weights = _weights(len(starts) - 1, seed)
     means: Array = weights @ np.add.reduceat(scores, starts[:-1]) / (weights @ np.diff(starts))
     return means
 
 
 @functools.lru_cache(maxsize=4)
-def _weights(count: int) -> Array:
-    draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), size=_RESAMPLES)
+def _weights(count: int, seed: int) -> Array:
+    draws = np.random.default_rng([seed, count]).multinomial(count, np.full(count, 1 / count), size=_RESAMPLES)
     return np.vstack([np.ones(count), draws])
 
 

@@ -1,6 +1,7 @@
 """Spreading an experiment into cells, and finding the pairs that do not suit each other before anything runs."""
 
 import itertools
+import json
 import logging
 import math
 import os
@@ -17,9 +18,10 @@ from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
-from woulda.experiments.results.cell import Cell, titled
+from woulda.experiments.results.cell import Cell, plain, titled
 from woulda.experiments.results.manifest import Mishap
 from woulda.experiments.runner.experiment import MAX_RUNS, MAX_STEPS, Axes, Experiment, Part, axes, log_sizes
+from woulda.scm_core.noise import noise_key
 
 MAX_CELLS = 100_000
 
@@ -78,14 +80,14 @@ def _add_cells(grid: Grid, race: _Race, experiment: Experiment) -> None:
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, source = load_problem(form, _options(swept), experiment.folder)
         model, model_source = _granted_model(part.model, problem, experiment.folder)
-        label = _problem_label(form, race.forms, problem)
+        label, seed = _problem_label(form, race.forms, problem), _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), MAX_STEPS)
             logs = log_sizes(part.logs, _options({key: n for key, n in sizes.items() if key != "steps"}), place)
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
-                cell.setting = Setting(problem, spec, steps, part.seed, logs, model)
+                cell.setting = Setting(problem, spec, steps, seed, logs, model)
                 cell.sources = (source, model_source)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
@@ -180,6 +182,14 @@ def _problem_label(form: Any, forms: list[Any], problem: Problem) -> str:
     names = [other.get(key) if isinstance(other, Mapping) else other for other in forms]
     parameters = {name: value for name, value in form.items() if name != key}
     return titled(problem.name, parameters) if names.count(form[key]) > 1 else problem.name
+
+
+def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: Problem) -> int:
+    """The seed of one problem's noise, from its label and parameters, so that it is the same in any company."""
+    table = {**(form if isinstance(form, Mapping) else {}), **_options(swept)}
+    parameters = {key: value for key, value in table.items() if key not in ("name", "gym", "label")}
+    names = json.dumps([table.get("label", problem.name), plain(parameters)], sort_keys=True, default=str)
+    return int(noise_key(seed, "problem", names)) % 2**53  # which any reader of JSON keeps whole
 
 
 def _agents(part: Part, experiment: Experiment) -> tuple[list[AgentSpec], list[Mishap]]:

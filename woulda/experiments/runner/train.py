@@ -1,40 +1,31 @@
 """One trained agent, to look at or to keep."""
 
-import os
-from collections.abc import Mapping
 from typing import Any
 
-from woulda.agents.registry import AgentSpec
 from woulda.agents.single_run import OnePerRun
-from woulda.envs.briefing import LogSizes
-from woulda.envs.problem import Problem
-from woulda.experiments.play.loop import check
+from woulda.errors import WouldaError
 from woulda.experiments.play.match import Match
-from woulda.experiments.play.setting import Setting
-from woulda.files import validate
+from woulda.experiments.runner.experiment import MAX_RUNS, Experiment
+from woulda.experiments.runner.grid import spread
 from woulda.scm_core.noise import resolve_seed
 
 
 def train(
-    problem: Problem | str | os.PathLike[str],
-    agent: Any,
-    steps: int,
-    *,
-    seed: int = 0,
-    run: int = 0,
-    logs: Mapping[str, Any] | None = None,
+    problem: Any, agent: Any, steps: int, *, seed: int = 0, run: int = 0, logs: Any = None, model: Any = None
 ) -> Any:
-    """The agent as it stands at the end of one run of `woulda.run`, which takes the same arguments.
+    """The agent as it stands at the end of the run numbered `run`, of `woulda.run` with the same other arguments.
 
     Count-based agents show their `means` and `plays`, and deep ones have their `model` and `save(path)`.
 
     >>> train("inevitable-regret", "causal-thompson", steps=100).means[0].tolist()
     [[0.0, 1.0], [1.0, 0.0]]
     """
-    sizes = validate(LogSizes, logs or {}, "logs")
-    setting = Setting(Problem.load(problem), AgentSpec.parse(agent), steps, resolve_seed(seed), sizes)
-    check(setting)
-    match = Match(setting, range(run, run + 1))
+    if run not in range(MAX_RUNS):
+        raise WouldaError(f"woulda.train: run is {run!r}. Give a whole number from 0 to {MAX_RUNS - 1:,}.")
+    table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
+    (cell,) = spread(Experiment.parse(table | {"logs": logs, "model": model}, place="woulda.train")).cells
+    assert cell.setting is not None
+    match = Match(cell.setting, range(int(run), int(run) + 1))
     match.finish()
     trained = match.player.agent
     return trained.agents[0] if isinstance(trained, OnePerRun) else trained

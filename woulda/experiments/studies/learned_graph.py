@@ -49,7 +49,8 @@ class _Race:
     def __init__(self, problem: Problem, runs: int, steps: int, seed: int) -> None:
         self.problem, self.runs, self.steps, self.seed = problem, runs, steps, seed
         self.arms = [frozenset(problem.arms[arm]) for arm in range(len(problem.arms))]
-        gaps = np.ravel(problem.truth.gaps)  # type: ignore[arg-type]
+        assert problem.truth.table is not None
+        gaps = problem.truth.table.gap.ravel()
         self.best = {arm for arm, gap in zip(self.arms, gaps, strict=True) if gap < 1e-9}
         self._regret: dict[frozenset[frozenset[str]], Array] = {}
 

@@ -11,7 +11,7 @@ from woulda.arrays import Array
 from woulda.envs.logs.acting import arm_values
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import Simulator, simulate
-from woulda.envs.truth.base import MAX_TEST_STEPS
+from woulda.envs.truth.base import episode_limit
 from woulda.errors import WouldaError, whole
 from woulda.experiments.results.tables import frame
 
@@ -111,8 +111,8 @@ class Game:
             return {"you": 0.0}
         natural = "following your gut" if self.problem.roles.action else "setting nothing"
         scores = {"you": self.score, natural: self._score_of(lambda simulator: simulator.natural)}
-        if (gaps := self.problem.truth.gaps) is not None:
-            scores["the best policy"] = self._score_of(lambda simulator: gaps[simulator.situation].argmin(axis=1))
+        if (table := self.problem.truth.table) is not None:
+            scores["the best policy"] = self._score_of(lambda simulator: table.gap[simulator.situation].argmin(axis=1))
         for arm in self._compared():
             scores[f"always {self.labels[arm]}"] = self._score_of(_always(arm))
         return scores
@@ -141,9 +141,7 @@ class Game:
         """A round that the player left unfinished counts for as many steps as they played."""
         problem, episodes = self.problem, np.arange(self.moves[-1].episode + 1)
         simulator, score = self._again(episodes, problem.truth.situation), 0.0
-        steps = np.where(
-            episodes < self.finished_rounds, problem.horizon or problem.time_limit or MAX_TEST_STEPS, self.t
-        )
+        steps = np.where(episodes < self.finished_rounds, episode_limit(problem), self.t)
         alive = steps > 0
         for t in range(steps.max()):
             step = simulator.step(policy(simulator))
