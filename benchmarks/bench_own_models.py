@@ -20,6 +20,7 @@ SAMPLING = {  # by the number of Python functions
     1: "As for 8 expressions, and the function's own NumPy, in double precision, takes a fifth.",
     SIZE: "The functions' own NumPy, in double precision, takes 60% of our time. The peer's is in single.",
 }
+ONE_ROW = "The peer works on plain numbers. Most of our step is Python: the action, the arrays and `info`."
 SAME_FUNCTIONS = "The peer runs the same NumPy as the functions do, and we add about 7 microseconds to each call."
 
 
@@ -104,12 +105,20 @@ def playing_jobs(model, form, python, seed):
     yield Job(
         f"{form}: gymnasium.make, 1,000 steps",
         single(gymnasium.make("woulda/Model-v0", path=problem), one),
-        {"causalrl": scaled(single(model.causalrl_env(), one[:100]), 10)},
+        {
+            "causalrl": scaled(single(model.causalrl_env(), one[:100]), 10),
+            "NumPy, with no interface": lambda: [model.numpy(rng, None, float(action)) for action in one],
+        },
+        why=why or ONE_ROW,
     )
     yield Job(
         f"{form}: sb3_env, 16 x 1,000 steps",
         batched(woulda.sb3_env(problem, 16), few),
-        {"DummyVecEnv of causalrl": scaled(batched(DummyVecEnv([model.causalrl_env] * 16), few[:10]), 100)},
+        {
+            "DummyVecEnv of causalrl": scaled(batched(DummyVecEnv([model.causalrl_env] * 16), few[:10]), 100),
+            "NumPy, with no interface": lambda: [model.numpy(rng, 16, row * 1.0) for row in few],
+        },
+        why=why,
     )
     yield Job(
         f"{form}: make_vec, 1,024 x 200 steps",

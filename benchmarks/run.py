@@ -128,6 +128,7 @@ def main():
     options = parser.parse_args()
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "POLARS_MAX_THREADS"):
         os.environ[variable] = "1"
+    os.environ |= {"PJRT_NPROC": "1", "XLA_FLAGS": "--xla_cpu_multi_thread_eigen=false"}  # JAX's threads
     rows = []
     for topic in options.topics:
         for job in importlib.import_module(f"bench_{topic}").jobs(options.seed):
