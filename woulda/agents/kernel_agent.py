@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require_finite
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel, kernel
@@ -43,10 +44,11 @@ class Turn(NamedTuple):
     clock: Array  # one item: how many steps came before this one
 
 
-class KernelAgent:
+class KernelAgent(CheckedAgent):
     """An `Agent` made of a tuple of arrays, two kernels that work on it, and `guess(context, t)` for `recommend`.
 
-    `guess` is plain NumPy, and scores every arm. Its arguments are `[run]` or `[question, run]`.
+    `guess` is plain NumPy, and scores every arm. Its arguments are `[question, run]`. `candidates` is the number
+    of arms that the kernels score, where that is not all of them.
     """
 
     def __init__(
@@ -57,12 +59,15 @@ class KernelAgent:
         choose: Callable[[Any, Turn], None],
         learn: Callable[[Any, Turn], None],
         guess: Callable[[Array, Array], Array],
+        candidates: int | None = None,
     ) -> None:
         require_finite(briefing)
+        super().__init__(briefing)
         self.dice, self.state, self.choose, self.learn, self.guess = dice, state, choose, learn, guess
         self._context, self._listed, runs = briefing.context, briefing.finite_feedback, briefing.runs
         context, t, action, next_context, ended, ties = (np.zeros(runs, np.int32) for _ in range(6))
-        feedback, scores = np.zeros((len(self._listed), runs), np.int32), np.zeros((len(briefing.arms), runs))
+        feedback = np.zeros((len(self._listed), runs), np.int32)
+        scores = np.zeros((candidates or len(briefing.arms), runs))
         arm, row = np.indices(scores.shape).reshape(2, -1)
         lanes = np.array([row, arm, dice.runs[row]], np.uint32)
         self.turn = Turn(
@@ -74,15 +79,13 @@ class KernelAgent:
         """Do any work that kernels cannot. Returns how many steps they may then play."""
         return sys.maxsize
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """Each run's action."""
+    def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         self.prepare()
         self.turn.context[:], self.turn.t[:] = self._context(obs, intent), t
         self.choose(self.state, self.turn)
         return self.turn.action.copy()
 
-    def update(self, step: Step) -> None:
-        """Learn from one step of each run."""
+    def update_checked(self, step: Step) -> None:
         self.prepare()
         turn = self.turn
         turn.context[:], turn.t[:] = self._context(step.obs, step.intent), step.t
@@ -96,8 +99,7 @@ class KernelAgent:
         self.learn(self.state, turn)
         turn.clock[0] += 1
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """Each run's best guess."""
+    def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         return np.broadcast_to(self.dice.best(self.guess(self._context(obs, intent), t)), t.shape)
 
 

@@ -1,7 +1,6 @@
 """How `auto` chooses and learns. docs/auto.md describes the method."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -94,7 +93,7 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
         return scores
 
     choose = _test if briefing.objective == "simple" else _earn
-    return KernelAgent(replace(briefing, arms=briefing.arms.subset(plan.menu)), dice, state, choose, _learn, guess)
+    return KernelAgent(briefing, dice, state, choose, _learn, guess, len(plan.menu))
 
 
 @inplace_kernel

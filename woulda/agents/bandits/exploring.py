@@ -23,6 +23,7 @@ class _Weights(NamedTuple):
     weights: Array  # [run, context, arm]
     faded: Array  # [run, context]: the step up to which its weights have been forgotten
     total: Array  # [run]: of the weights in its context
+    summed: Array  # [2, run]: the context and the step at which that total was taken
 
 
 @agent("epsilon-greedy")
@@ -42,8 +43,9 @@ def exp3(briefing: Briefing, dice: Dice, gamma: Share | None = None, forgetting:
     require(briefing.logs is None, "to have chosen each action itself, so it cannot use logs. Remove logs = true")
     if gamma is None:
         gamma = min(1.0, math.sqrt(arms * math.log(arms) * briefing.contexts / ((math.e - 1) * briefing.steps)))
+    weights, faded = np.ones(counts.cells.shape[:3]), np.zeros(counts.rounds.shape)
     state = _Weights(
-        counts, gamma, np.ones(counts.cells.shape[:3]), np.zeros(counts.rounds.shape), np.zeros(briefing.runs)
+        counts, gamma, weights, faded, np.full(briefing.runs, float(arms)), np.zeros((2, briefing.runs), int)
     )
     return CountingAgent(briefing, dice, state, _choose_by_weight, _reweigh)
 
@@ -78,16 +80,21 @@ def _choose_by_weight(state: _Weights, turn: Turn) -> None:
             below += weights[arm]
             action += luck[run] * total >= below
         turn.action[run], state.total[run] = action, total
+        state.summed[0, run], state.summed[1, run] = context, clock
     explore(turn, state.gamma)
 
 
 @inplace_kernel
 def _reweigh(state: _Weights, turn: Turn) -> None:
-    counts, gamma, weights, _, total = state
+    counts, gamma, weights, _, total, summed = state
     count(counts, turn)
     arms, low, width = weights.shape[2], counts.low[0], max(counts.high[0] - counts.low[0], 1e-300)
     for run in range(len(total)):
         own, arm = weights[run, turn.context[run]], turn.action[run]
+        if summed[0, run] != turn.context[run] or summed[1, run] != turn.clock[0]:  # It was not asked to act here.
+            total[run] = 0
+            for weight in own:
+                total[run] += weight
         chance = (1 - gamma) * own[arm] / total[run] + gamma / arms
         own[arm] *= math.exp(gamma * (turn.reward[run] - low) / (width * arms * chance))
         for other in range(arms if total[run] > 1e100 else 0):

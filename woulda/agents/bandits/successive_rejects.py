@@ -38,7 +38,7 @@ def successive_rejects(briefing: Briefing, dice: Dice) -> CountingAgent:
     left = np.maximum(np.arange(arms + 1), 1)
     quota = np.ceil((budget - arms) / ((0.5 + (1 / left[2:]).sum()) * left))
     shape = counts.cells.shape[:2]
-    order = np.repeat(dice.uniform(arms).argsort(axis=1)[:, None], shape[1], axis=1)
+    order = np.repeat(dice.uniform(arms).argsort(axis=1, kind="stable")[:, None], shape[1], axis=1)
     state = _Tournament(counts, quota, order, np.full(shape, arms), np.zeros(shape, np.int64), np.zeros(arms))
 
     def survivors(context: Array, t: Array) -> Array:

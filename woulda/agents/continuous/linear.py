@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
@@ -43,7 +44,7 @@ def linear_thompson(
     return LinearAgent(briefing, dice, lambda: sd * dice.normal(len(briefing.arms)), ridge, intercept)
 
 
-class LinearAgent:
+class LinearAgent(CheckedAgent):
     """It scores each arm `deviations()` standard deviations above its prediction.
 
     Numbers are features as they are. A label, and the intent, is one feature for each of its values.
@@ -53,7 +54,8 @@ class LinearAgent:
         self, briefing: Briefing, dice: Dice, deviations: Callable[[], Array | float], ridge: float, intercept: bool
     ) -> None:
         require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
-        self.briefing, self.dice, self.deviations, self.intercept = briefing, dice, deviations, intercept
+        super().__init__(briefing)
+        self.dice, self.deviations, self.intercept = dice, deviations, intercept
         seen, arms = briefing.observations, len(briefing.arms)
         labels = sum(len(values) - 1 for values in seen.values.values() if is_text(values))
         width = intercept + seen.width + labels + arms * briefing.intent
@@ -74,15 +76,15 @@ class LinearAgent:
         mean, sd = _predict(self.covariance, self.slopes, self._features(obs, intent))
         return np.asarray(mean + deviations * sd)
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """Each run's action."""
+    def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         return self.dice.best(self.scores(obs, intent, self.deviations()))
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's best prediction."""
-        return self.dice.best(self.scores(obs, intent, 0.0))
+        scores = [self.scores(obs[row], None if intent is None else intent[row], 0.0) for row in range(len(t))]
+        return self.dice.best(np.array(scores))
 
-    def update(self, step: Step) -> None:
+    def update_checked(self, step: Step) -> None:
         """Add one row to the played arm's regression."""
         _add_rows(self.covariance, self.slopes, self._features(step.obs, step.intent), step.action, step.reward)
 

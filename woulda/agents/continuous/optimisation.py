@@ -8,12 +8,13 @@ import numpy as np
 from pydantic import Field
 
 from woulda.agents.arm_sets import considered_sets
+from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
-from woulda.errors import import_extra
+from woulda.errors import WouldaError, import_extra
 from woulda.scm_core.language.labels import is_text
 
 MAX_SETS = 32
@@ -49,11 +50,12 @@ def bo(briefing: Briefing, dice: Dice, trials: Trials = 40) -> "Optimiser":
     return Optimiser(briefing, dice, trials, "all-at-once", False)
 
 
-class Optimiser:
+class Optimiser(CheckedAgent):
     """An agent that plays trials of equal length, with a `_Search` for each run."""
 
     def __init__(self, briefing: Briefing, dice: Dice, trials: int, sets: str, prior: bool) -> None:
         import_extra("sklearn", "gp", "Bayesian optimisation")
+        super().__init__(briefing)
         arms = briefing.arms
         require(arms.bounds is not None, "continuous actions. Give every target bounds, or use 'thompson'")
         require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'sac'")
@@ -63,6 +65,7 @@ class Optimiser:
         adjustments = {names: _adjustment(briefing, names) if prior else None for names in in_order}
         self.searches = [_Search(briefing, adjustments, dice.generator(run)) for run in range(briefing.runs)]
         self.length, self.steps = math.ceil(briefing.steps / trials), list[Step]()
+        self.trial: Array | None = None  # each run's intervention in the trial under way
         logs = briefing.logs.observational if briefing.logs and prior else None
         self.watching = prior and arms.optional and not (logs and len(logs.run))
         for run, search in enumerate(self.searches):
@@ -70,14 +73,17 @@ class Optimiser:
                 rows = logs.run == run
                 search.observe({n: each[rows] for n, each in logs.steps.feedback.items()}, logs.steps.reward[rows])
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """Each run's intervention in the trial under way."""
-        if self.steps:
-            return np.asarray(self.steps[0].action)
-        return np.array([search.nothing if self.watching else search.propose() for search in self.searches])
+    def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        if self.trial is None:
+            self.trial = np.array([search.nothing if self.watching else search.propose() for search in self.searches])
+        return self.trial.copy()
 
-    def update(self, step: Step) -> None:
+    def update_checked(self, step: Step) -> None:
         """Record a step, and learn from the trial once it is whole."""
+        if not self._continues_trial(step.action):
+            raise WouldaError(
+                "Bayesian optimisation learns only from its own trials. Play the action that `act` gives."
+            )
         self.steps.append(step)
         if len(self.steps) == self.length:
             rewards = np.stack([each.reward for each in self.steps], axis=1)
@@ -85,11 +91,15 @@ class Optimiser:
             for run, search in enumerate(self.searches):
                 learn = search.observe if self.watching else search.learn
                 learn({name: rows[run] for name, rows in seen.items()}, rewards[run])
-            self.steps, self.watching = [], False
+            self.steps, self.trial, self.watching = [], None, False
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """The intervention with the best posterior mean, among those that each run has tried."""
-        return np.array([search.incumbent()[1] for search in self.searches])
+        return np.tile([search.incumbent()[1] for search in self.searches], (len(t), 1, 1))
+
+    def _continues_trial(self, action: Array) -> bool:
+        """Whether these are the actions that it chose, to single precision."""
+        return self.trial is not None and bool((np.abs(action - self.trial) <= 1e-6 * np.abs(self.trial)).all())
 
 
 def _adjustment(briefing: Briefing, names: tuple[str, ...]) -> list[str] | None:

@@ -23,6 +23,7 @@ class _Table(NamedTuple):
     first: Array  # [run]: where its context starts in `q.flat`
     following: Array  # and its next context
     stride: int  # from one stage to the next, or 0 where there is only one
+    horizon: int  # or 0
     discount: float
     epsilon: float
     rate: float  # 0 for a rate that falls with the visits
@@ -54,7 +55,7 @@ def q_learning(
         np.zeros_like(runs, np.int32),
         np.zeros_like(runs, np.int32),
     )
-    table = _Table(*arrays, stride, *map(float, (discount, epsilon, rate or 0, reach)))
+    table = _Table(*arrays, stride, briefing.horizon or 0, *map(float, (discount, epsilon, rate or 0, reach)))
     return KernelAgent(briefing, dice, table, _choose, _learn, lambda context, t: table.q[runs, t * stride + context])
 
 
@@ -82,7 +83,7 @@ def _learn(table: _Table, turn: Turn) -> None:
     _locate(table, turn.t, turn.next_context, 1, following)
     for run in range(len(first)):
         best = 0.0
-        if ended[run] != 1:  # A time limit is not an ending, so it bootstraps too.
+        if ended[run] != 1 and turn.t[run] + 1 != table.horizon:  # A time limit is no ending, so it bootstraps too.
             place = following[run]
             best = max(q[place], q[place + arms - 1])
             for arm in range(1, arms - 1):

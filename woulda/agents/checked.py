@@ -1,0 +1,172 @@
+"""The checks on what a built-in agent is handed. Its kernels index their tables with it, and test nothing."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.envs.briefing import Briefing
+from woulda.envs.step import Step
+from woulda.errors import WouldaError
+from woulda.scm_core.language.labels import is_text, positions
+
+_ROUNDING = 1e-6  # how far past its range single precision can take a reward, as a share of that range
+_ENDLESS = 2**31  # steps, which no episode reaches
+
+Shape = tuple[int, ...]
+
+
+class CheckedAgent(ABC):
+    """An `Agent` that refuses what its problem could not have given, before any of its state changes.
+
+    Each argument has one item for each run. An agent of one run also takes single values, and its `recommend` any
+    number of questions. A blind agent ignores the intent, whatever it is.
+    """
+
+    def __init__(self, briefing: Briefing) -> None:
+        self.briefing = briefing
+
+    def act(self, obs: Any, intent: Any, t: Any) -> Array:
+        """Each run's action."""
+        return self.act_checked(*self._situation(obs, intent, t, (self.briefing.runs,)))
+
+    def update(self, step: Step) -> None:
+        """Learn from one step of each run."""
+        if not isinstance(step, Step):
+            raise WouldaError(f"update takes a woulda.Step, not {step!r:.60}. Build one from what happened.")
+        briefing, shape = self.briefing, (self.briefing.runs,)
+        obs, intent, t = self._situation(step.obs, step.intent, step.t, shape)
+        action = briefing.arms.check([step.action] if np.isscalar(step.action) else step.action, briefing.runs)
+        reward, feedback = self._reward(step.reward, shape), self._feedback(step.feedback, shape)
+        terminated = _indices("terminated", step.terminated, shape, 2) == 1
+        truncated = (_indices("truncated", step.truncated, shape, 2) == 1) & ~terminated
+        if terminated.all():  # Nothing follows, so anything may stand for it.
+            following = obs, intent
+        else:
+            following = (
+                self._obs("next_obs", step.next_obs, shape),
+                self._intent("next_intent", step.next_intent, shape),
+            )
+        self.update_checked(Step(obs, intent, action, reward, feedback, *following, terminated, truncated, t))
+
+    def recommend(self, obs: Any, intent: Any, t: Any) -> Array:
+        """Each run's best guess. The arguments may have a first axis of questions."""
+        runs, shape = self.briefing.runs, _array("t", t).shape
+        if not shape or 0 in shape or (runs > 1 and shape[-1] != runs):
+            shape = (runs,)
+        seen, intended, steps = self._situation(obs, intent, t, shape)
+        answers = self.recommend_checked(
+            seen.reshape(-1, runs, *seen.shape[len(shape) :]),
+            None if intended is None else intended.reshape(-1, runs),
+            steps.reshape(-1, runs),
+        )
+        return answers.reshape(*shape, *answers.shape[2:])
+
+    def drive(self, seen: Callable[[], Any], step: Callable[[Any], Step], finished: Callable[[], bool]) -> None:
+        """Play an experiment, whose steps come from the simulator and need no check."""
+        while not finished():
+            self.update_checked(step(self.act_checked(*seen())))
+
+    @abstractmethod
+    def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """`act`, for valid arguments."""
+
+    @abstractmethod
+    def update_checked(self, step: Step) -> None:
+        """`update`, for a valid step."""
+
+    @abstractmethod
+    def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """`recommend`, for valid arguments whose first axes are `[question, run]`."""
+
+    def _situation(self, obs: Any, intent: Any, t: Any, shape: Shape) -> tuple[Array, Array | None, Array]:
+        steps = _indices("t", t, shape, self.briefing.horizon or _ENDLESS)
+        return self._obs("obs", obs, shape), self._intent("intent", intent, shape), steps
+
+    def _obs(self, name: str, given: Any, shape: Shape) -> Array:
+        observations = self.briefing.observations
+        if observations.count:
+            return _indices(name, given, shape, observations.count)
+        vectors, column = _reals(name, given, (*shape, observations.width)), 0
+        for variable, own in observations.shapes.items():
+            values = observations.values.get(variable)
+            if values is not None and is_text(values):
+                places = vectors[..., column]
+                wrong = ~np.isin(places, np.arange(len(values)))
+                _refuse(name, places, wrong, f"{variable} as a whole number from 0 to {len(values) - 1}")
+            column += math.prod(own)
+        return vectors
+
+    def _intent(self, name: str, given: Any, shape: Shape) -> Array | None:
+        if not self.briefing.intent or not len(self.briefing.arms):
+            return None
+        return _indices(name, given, shape, len(self.briefing.arms))
+
+    def _reward(self, given: Any, shape: Shape) -> Array:
+        reward, (low, high) = _reals("reward", given, shape), self.briefing.reward_range
+        if self.briefing.binary_reward:
+            _refuse("reward", reward, (reward != 0) & (reward != 1), "0 or 1, as the problem does")
+        possible = np.clip(reward, low, high)
+        wrong = np.abs(possible - reward) > _ROUNDING * ((high - low) or abs(low))
+        _refuse("reward", reward, wrong, f"a number from {low} to {high}, as the problem does")
+        return np.asarray(possible)
+
+    def _feedback(self, given: Any, shape: Shape) -> dict[str, Array]:
+        checked = {}
+        for variable, values in self.briefing.feedback.items():
+            if not isinstance(given, Mapping) or variable not in given:
+                raise WouldaError(f"The feedback lacks {variable}. Give each of {list(self.briefing.feedback)!r:.200}.")
+            name = f"feedback[{variable!r}]"
+            found = _array(name, given[variable])
+            if values is None:
+                found = _shaped(name, found, (*shape, *found.shape[1:]))  # Its own shape is not briefed.
+                checked[variable] = found if is_text(found) else _reals(name, found, found.shape)
+            else:
+                found = _shaped(name, found, shape)
+                places = positions(values, found)
+                _refuse(name, found, places < 0, f"one of {values.tolist()!r:.200}")
+                checked[variable] = values[places]
+        return checked
+
+
+def _array(name: str, given: Any) -> Array:
+    try:
+        return np.asarray(given)
+    except ValueError:
+        raise WouldaError(f"The rows of {name} differ in length. Give an array with one row for each run.") from None
+
+
+def _shaped(name: str, given: Any, shape: Shape) -> Array:
+    """The array, which may leave out the axis of runs where there is only one."""
+    array = _array(name, given)
+    if shape[0] == 1 and array.shape == shape[1:]:
+        array = array[None]
+    if array.shape != shape:
+        raise WouldaError(f"Invalid {name} {given!r:.60}. Give an array of shape {shape}, with a row for each run.")
+    return array
+
+
+def _indices(name: str, given: Any, shape: Shape, count: int) -> Array:
+    array = _shaped(name, given, shape)
+    wanted = f"a whole number from 0 to {count - 1}" if count > 1 else "0, the only one that this agent knows"
+    if array.dtype.kind not in "biu":
+        raise WouldaError(f"Invalid {name} {given!r:.60}. Give {wanted}.")
+    if int(array.min()) < 0 or int(array.max()) >= count:
+        _refuse(name, array, (array < 0) | (array >= np.int64(count)), wanted)
+    return array.astype(np.int32, copy=False)
+
+
+def _reals(name: str, given: Any, shape: Shape) -> Array:
+    array = _shaped(name, given, shape)
+    if array.dtype.kind not in "biuf":
+        raise WouldaError(f"Invalid {name} {given!r:.60}. Give finite numbers.")
+    _refuse(name, array, ~np.isfinite(array), "finite numbers")
+    return array.astype(float)
+
+
+def _refuse(name: str, array: Array, wrong: Array, wanted: str) -> None:
+    if wrong.any():
+        raise WouldaError(f"Invalid {name} {array[wrong].item(0)!r:.60}. Give {wanted}.")
