@@ -13,6 +13,7 @@ from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations
 from woulda.envs.parent_laws import ParentLaws
 from woulda.envs.problem import Problem
+from woulda.envs.state import state_variables
 from woulda.envs.step import Step
 from woulda.files import Schema
 from woulda.scm_core.graphs.graph import Graph
@@ -87,6 +88,7 @@ class Briefing:
     logs: Logs | None = None
     model: Problem | None = None
     parents: ParentLaws | None = None
+    state: tuple[str, ...] = ()  # what a step takes from earlier ones: `t`, `prev(V)`, or `prev(?)` if V is hidden
 
     @classmethod
     def of(cls, problem: Problem, runs: int, steps: int, intent: bool = False) -> "Briefing":
@@ -111,6 +113,7 @@ class Briefing:
             problem.objective,
             dict(roles.costs),
             problem.hooks.features,
+            state=state_variables(problem),
         )
 
     @property
