@@ -1,8 +1,8 @@
 """What a trained agent does with input that its problem could not have given."""
 
-import pickle
 from functools import cache
 
+import cloudpickle
 import numpy as np
 import pytest
 
@@ -145,9 +145,12 @@ def test_bayesian_optimisation_refuses_an_action_that_it_did_not_choose():
     agent.update(step._replace(action=step.action.astype(np.float32)))
 
 
-def test_a_kept_agent_still_checks_and_learns():
-    agent = pickle.loads(pickle.dumps(trained("thompson")))
-    agent.update(valid_step(agent))
+@pytest.mark.parametrize("name", ["thompson", "linucb"])
+def test_a_kept_agent_still_checks_and_learns(name):
+    original = trained(name)
+    agent = cloudpickle.loads(cloudpickle.dumps(original))
+    for each in agent, original:
+        each.update(valid_step(each))
+    assert state(agent) == state(original)
     with pytest.raises(WouldaError, match="action 2"):
         agent.update(valid_step(agent)._replace(action=[2]))
-    assert agent.plays.sum() == 7

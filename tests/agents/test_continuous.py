@@ -18,22 +18,31 @@ def test_linucb_is_finite_on_thin_data():
         np.zeros(1, int),
         [[1, 2]],
     )
-    agent = AgentSpec.parse({"name": "linucb", "intercept": False}).build(briefing, Dice(np.int64(0), zero))
+    agent = AgentSpec.parse({"name": "linucb", "alpha": 1, "intercept": False}).build(briefing, Dice(np.int64(0), zero))
     agent.update(Step(np.array(x), None, zero, zero + 1, {}, x, None, zero + 1, zero, zero))
     assert agent.scores(np.array(x), None, 1.0).ravel() == pytest.approx([1.746204, 2.236068], abs=1e-6)
 
 
-def test_linucb_scores_as_ridge_regression_on_all_its_rows_would():
-    rng, zero = np.random.default_rng(0), np.zeros(1, int)
-    briefing = Briefing.of(Problem.load("contextual"), 1, 40)
-    agent = AgentSpec.parse({"name": "linucb", "ridge": 2}).build(briefing, Dice(np.int64(0), zero))
-    rows, arms, rewards = np.insert(rng.normal(size=(40, 3)), 0, 1, 1), rng.integers(4, size=40), rng.normal(size=40)
-    for row, arm, reward in zip(rows[:, None, 1:], arms[:, None], rewards[:, None], strict=True):
-        agent.update(Step(row, None, arm, reward, {}, row, None, zero + 1, zero, zero))
-    for arm, score in enumerate(agent.scores(rows[:1, 1:], None, 1.5)[0]):
-        own = rows[arms == arm]
-        lever = np.linalg.solve(own.T @ own + 2 * np.eye(4), rows[0])
-        assert score == pytest.approx(lever @ own.T @ rewards[arms == arm] + 1.5 * np.sqrt(lever @ rows[0]))
+@pytest.mark.parametrize("alpha", [None, 0.7])
+@pytest.mark.parametrize("logged", [0, 25])
+def test_linucb_scores_as_ridge_regression_on_all_its_rows_would(alpha, logged):
+    rng, options = np.random.default_rng(0), {"name": "linucb", "alpha": alpha, "ridge": 2, "logs": True}
+    briefing = woulda.train("contextual", options, 1, logs={"experimental": logged}).briefing
+    agent = AgentSpec.parse(options).build(briefing, Dice(np.int64(0), np.zeros(1, int)))
+    seen, arms, rewards = rng.normal(size=(40, 3)), rng.integers(4, size=40), rng.normal(5, 1, 40)
+    for obs, arm, reward in zip(seen, arms, rewards, strict=True):
+        agent.update(Step(obs, None, arm, reward, {}, obs, None, True, False, 0))
+    if logged:
+        steps = briefing.logs.experimental.steps
+        seen, arms, rewards = map(np.concatenate, [(steps.obs, seen), (steps.action, arms), (steps.reward, rewards)])
+    rows, paid = np.insert(seen, 0, 1, 1), rewards - rewards[0]
+    for arm, score in enumerate(agent.scores(seen[:1], None, 1.5)[0]):
+        own, earned = rows[arms == arm], paid[arms == arm]
+        inverse = np.linalg.inv(own.T @ own + 2 * np.eye(4))
+        residuals = earned @ earned - earned @ own @ inverse @ own.T @ earned
+        noise = alpha or np.sqrt((residuals + (np.ptp(paid) / 2) ** 2) / len(own))
+        mean = paid.mean() + rows[0] @ inverse @ own.T @ (earned - paid.mean())
+        assert score == pytest.approx(mean + 1.5 * noise * np.sqrt(rows[0] @ inverse @ rows[0]))
 
 
 @pytest.mark.parametrize("agent", ["linucb", "linear-thompson"])

@@ -87,6 +87,32 @@ def test_the_scale_of_gaussian_rewards_does_not_matter(agent):
     assert small.mean() < 0.6 * 400 * 0.5
 
 
+def test_thompson_draws_graded_rewards_from_a_beta_law_with_their_variance():
+    rewards, zero = np.array([0, 1, 1, 1, 1, 2, 2, 1, 1, 1]), np.zeros(4000, int)
+    agent = built("thompson", bandit([0, 1], "means[X] + bernoulli(0.5)"), 4000)
+    for reward in rewards:
+        agent.update(Step(zero, None, zero, zero + reward, {}, zero, None, zero + 1, zero, zero))
+    agent.act(zero, None, zero)
+    padded = np.append(rewards / 2, [0, 1])
+    size = len(padded) * padded.mean() * (1 - padded.mean()) / padded.var()
+    law = stats.beta(size * padded.mean(), size * (1 - padded.mean()))
+    assert stats.kstest(agent.turn.scores[0], law.cdf).pvalue > 0.001
+
+
+def test_with_no_known_range_the_bound_of_ucb_follows_each_arm_s_deviation():
+    agent, paid = (
+        built("ucb", bandit([0, 1], "normal(means[X], 1)")),
+        np.random.default_rng(0).normal(50, [1, 3], (9, 2)),
+    )
+    for row in paid:
+        teach(agent, 0, row[0]), teach(agent, 1, row[1])
+    agent.act(0, None, 0)
+    deviation = np.sqrt(paid.var(axis=0) + (np.ptp(paid) / 2) ** 2 / 9)
+    assert paid[0, 0] + agent.turn.scores[:, 0] == pytest.approx(
+        paid.mean(axis=0) + 2 * deviation * (np.log(18) / 9) ** 0.5
+    )
+
+
 def test_a_run_of_many_arms_breaks_ties_as_it_does_in_a_batch():
     problem = bandit(np.linspace(0, 1, 300).tolist())
     assert (scores(problem, "ucb", 3, 700) == scores(problem, "ucb", 20, 700)[:3]).all()

@@ -110,9 +110,9 @@ def roll(turn: Turn, row: int, element: int) -> float:
 
 
 @inline_kernel
-def spread(values: Array, turn: Turn) -> None:
-    """Set the score of each arm to its run's value."""
-    scores, (arms, runs) = turn.scores, turn.scores.shape
+def spread(values: Array, scores: Array) -> None:
+    """Set each arm's item of `scores[arm, run]` to its run's value."""
+    arms, runs = scores.shape
     for run in range(runs if runs < FEW_RUNS else 0):
         value = values[run]
         for arm in range(arms):

@@ -28,6 +28,8 @@ class Agent(Protocol):
     `remembers = True` says that `recommend` keeps a memory, so it is judged on whole episodes. `drive(seen, step,
     finished)` takes the loop over, for a library that calls the environment itself.
 
+    The built-in learners that `train` returns refuse a value or a shape that their problem could not have given.
+
     >>> import woulda
     >>> class Contrarians:
     ...     batched = True

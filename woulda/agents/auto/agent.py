@@ -8,10 +8,11 @@ import numpy as np
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_run
 from woulda.agents.auto.logs import ceilings, count_logs
 from woulda.agents.auto.plan import Credit, Plan
-from woulda.agents.bandits.counts import PLAYS, credit
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require, require_finite
 from woulda.agents.registry import agent
+from woulda.agents.rewards import is_constant, measure, undersampled
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
@@ -36,8 +37,8 @@ class State(NamedTuple):
     watched: Array  # [run, arm]: how many plays of the first family informed it
     present: Array  # [moment, run, arm]: scratch space for the posteriors in each run's context
     leader: Array  # [run]: scratch space
+    width: Array  # [run]: of the range on which its posteriors rest
     steps: int
-    bounded: bool
     watches: bool  # whether arm 0 sets nothing, and informs others
 
 
@@ -79,8 +80,8 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
         watched=np.zeros((runs, len(plan.menu))),
         present=np.zeros((INDEX + 1, runs, len(plan.menu))),
         leader=np.zeros(runs, np.int32),
+        width=beliefs.scale.high - beliefs.scale.low,
         steps=briefing.steps,
-        bounded=bool(np.isfinite(briefing.reward_range).all()),
         watches=bool(not briefing.arms[plan.menu[0]] and plan.credit.informed_starts[1] > 1),
     )
 
@@ -123,26 +124,41 @@ def _index(mean: float, variance: float, noise: float, left: float, low: float, 
     return mean + shift + math.sqrt(shift * shift + reach * (1 - pull))
 
 
+@inline_kernel
+def _play_undersampled(state: State, turn: Turn) -> None:
+    """Give an infinite score to each arm that the whole run owes a play. What it may find is worth most early on."""
+    arms, runs = turn.scores.shape
+    for run in range(runs):
+        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
+        rounds = (state.rounds[run, situation, intent] + 1) * max(state.steps / (turn.clock[0] + 1), 1.0)
+        cells = state.beliefs.cells[run, situation, intent]
+        for arm in range(arms):
+            plays = cells[arm, PLAYS]
+            constant = is_constant(plays, cells[arm, TOTAL], cells[arm, SQUARES])
+            if plays == 0 or undersampled(plays, rounds / arms, constant):
+                turn.scores[arm, run] = np.inf
+
+
 @inplace_kernel
 def _score(state: State, turn: Turn, eagerness: float) -> None:
     """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
     beliefs, present, clock, (arms, runs) = state.beliefs, state.present, turn.clock[0], turn.scores.shape
-    ahead = eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
+    scale, ahead = beliefs.scale, eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
     for run in range(runs):
         left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
-        low, high = beliefs.low[run], beliefs.high[run]
+        low, high = scale.low[run], scale.high[run]
         for arm in range(arms):
             present[LEFT, run, arm], present[LOW, run, arm], present[HIGH, run, arm] = left, low, high
     mean, variance, noise, index = present[MEAN].flat, present[VARIANCE].flat, present[NOISE].flat, present[INDEX].flat
     lefts, lows, highs = present[LEFT].flat, present[LOW].flat, present[HIGH].flat
     for i in range(runs * arms):  # A loop of its own, so that it vectorises.
-        index[i] = _index(mean[i], variance[i], noise[i], lefts[i], lows[i], highs[i], state.bounded)
+        index[i] = _index(mean[i], variance[i], noise[i], lefts[i], lows[i], highs[i], scale.bounded)
     for run in range(runs):
-        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        cells, ceiling = beliefs.cells[run, situation, intent], state.ceiling[run, situation]
+        ceiling = state.ceiling[run, state.situation[turn.context[run]]]
         for arm in range(arms):
-            untried = not state.bounded and cells[arm, PLAYS] == 0
-            turn.scores[arm, run] = np.inf if untried else min(present[INDEX, run, arm], ceiling[arm])
+            turn.scores[arm, run] = min(present[INDEX, run, arm], ceiling[arm])
+    if not scale.bounded:
+        _play_undersampled(state, turn)
 
 
 @inplace_kernel
@@ -200,10 +216,11 @@ def _agreeing(links: Credit, family: int, turn: Turn, run: int) -> int:
 
 @inplace_kernel
 def _learn(state: State, turn: Turn) -> None:
-    beliefs, links = state.beliefs, state.credit
+    beliefs, links, scale = state.beliefs, state.credit, state.beliefs.scale
+    measure(scale, turn.reward, turn.top)
     for run in range(len(turn.action)):
         situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        family, reward = links.family[turn.action[run]], turn.reward[run]
+        family, reward = links.family[turn.action[run]], turn.top[run]
         state.rounds[run, situation, intent] += 1
         beliefs.visits[run, situation, intent] += 1
         for link in range(links.informed_starts[family], links.informed_starts[family + 1]):
@@ -211,6 +228,6 @@ def _learn(state: State, turn: Turn) -> None:
             credit(beliefs.cells[run, situation, intent, arm], reward)
             state.watched[run, arm] += family == 0
             revise(beliefs, run, situation, arm)
-        if not beliefs.low[run] <= reward <= beliefs.high[run]:
-            beliefs.low[run], beliefs.high[run] = min(beliefs.low[run], reward), max(beliefs.high[run], reward)
+        if scale.high[run] - scale.low[run] > state.width[run]:
+            state.width[run] = scale.high[run] - scale.low[run]
             revise_run(beliefs, run)

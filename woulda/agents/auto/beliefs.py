@@ -7,6 +7,7 @@ import numpy as np
 
 from woulda.agents.auto.plan import Plan
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
+from woulda.agents.rewards import Scale
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
@@ -23,8 +24,7 @@ class Beliefs(NamedTuple):
     cells: Array  # [run, situation, intent, arm, statistic]
     experiments: Array  # [run, situation, arm, statistic]: logged rounds whose intent is unknown
     visits: Array  # [run, situation, intent]: how often it came up, in play or in logs
-    low: Array  # [run]: the reward's range or, where that is unknown, the extremes seen
-    high: Array
+    scale: Scale
     apart: Array  # [run, situation, intent, arm, moment]: the posterior if the intent matters
     pooled: Array  # [run, situation, arm, moment]: the posterior if it does not
     evidence: Array  # [run, situation, arm]: the log Bayes factor for the latter
@@ -32,10 +32,10 @@ class Beliefs(NamedTuple):
     @classmethod
     def of(cls, briefing: Briefing, plan: Plan) -> "Beliefs":
         """Empty counts. Call `revise_run` before reading the posteriors."""
-        runs, (low, high) = briefing.runs, briefing.reward_range
-        low, high = (low, high) if math.isfinite(high - low) else (np.inf, -np.inf)
+        runs, logs = briefing.runs, briefing.logs
+        scale = Scale.of(briefing, [logs.observational, logs.experimental] if logs else [])
         cell, arm = (runs, plan.situations, plan.intents, len(plan.menu)), (runs, plan.situations, len(plan.menu))
-        counts = np.zeros((*cell, 3)), np.zeros((*arm, 3)), np.zeros(cell[:3]), np.full(runs, low), np.full(runs, high)
+        counts = np.zeros((*cell, 3)), np.zeros((*arm, 3)), np.zeros(cell[:3]), scale
         return cls(*counts, np.zeros((*cell, 3)), np.zeros((*arm, 3)), np.zeros(arm))
 
 
@@ -96,7 +96,7 @@ def revise(beliefs: Beliefs, run: int, situation: int, arm: int) -> None:
     never written off on borrowed evidence alone.
     """
     cells, apart = beliefs.cells[run, situation, :, arm], beliefs.apart[run, situation, :, arm]
-    experiment, low, high = beliefs.experiments[run, situation, arm], beliefs.low[run], beliefs.high[run]
+    experiment, low, high = beliefs.experiments[run, situation, arm], beliefs.scale.low[run], beliefs.scale.high[run]
     for intent in range(len(cells)):
         plays, total, squares = cells[intent, PLAYS], cells[intent, TOTAL], cells[intent, SQUARES]
         if experiment[PLAYS] > 0:

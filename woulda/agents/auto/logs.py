@@ -8,6 +8,7 @@ from woulda.agents.auto.beliefs import Beliefs
 from woulda.agents.auto.plan import Plan
 from woulda.agents.bandits.counts import PLAYS, TOTAL
 from woulda.agents.bounds import manski_bounds
+from woulda.agents.rewards import Scale
 from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Logs, Records
 from woulda.envs.step import feedback_codes
@@ -15,41 +16,43 @@ from woulda.envs.step import feedback_codes
 
 def count_logs(beliefs: Beliefs, briefing: Briefing, plan: Plan, logs: Logs) -> None:
     """Add the logs to the counts. A natural action is its own intent, while an experiment's intent is unknown."""
-    natural, imposed = (_counts(briefing, plan, records) for records in (logs.observational, logs.experimental))
+    natural, imposed = (
+        _counts(briefing, plan, beliefs.scale, records) for records in (logs.observational, logs.experimental)
+    )
     if plan.intents > 1:
         arms = np.arange(plan.intents)
         beliefs.cells[:, :, arms, arms], beliefs.experiments[:] = natural, imposed
         beliefs.visits[:] = natural[..., PLAYS]
     else:
         beliefs.cells[:, :, 0] = imposed if plan.confounded else imposed + natural
-    for records in logs.observational, logs.experimental:
-        np.minimum.at(beliefs.low, records.run, records.steps.reward)
-        np.maximum.at(beliefs.high, records.run, records.steps.reward)
 
 
 def ceilings(briefing: Briefing, plan: Plan) -> Array:
-    """The most that each arm can pay, by `[run, situation, arm]`, however confounded the observational logs are.
+    """The most that each arm can pay, as measured, by `[run, situation, arm]`, however confounded the logs are.
 
     All hold together but for a chance of 1 in `steps`, so that a wrong one adds little to the expected regret.
     """
     most = np.full((briefing.runs, plan.situations, len(plan.menu)), np.inf)
-    if briefing.logs is None or plan.intents > 1 or not np.isfinite(briefing.reward_range).all():
+    scale = Scale.of(briefing)
+    if briefing.logs is None or plan.intents > 1 or not scale.bounded:
         return most
+    paid = scale.measured(briefing.logs.observational)
     families = list(_matches(briefing, plan, briefing.logs.observational))
     confidence = 1 - 1 / (max(briefing.steps, 100) * plan.situations * max(len(families), 1))
     for _, arms, cell in families:
-        counts = _total(briefing.logs.observational, plan, arms, cell, True)
-        most[..., arms] = manski_bounds(counts[..., PLAYS], counts[..., TOTAL], briefing.reward_range, confidence)[1]
+        counts = _total(briefing.logs.observational, paid, plan, arms, cell, True)
+        most[..., arms] = manski_bounds(counts[..., PLAYS], counts[..., TOTAL], (0, 1), confidence)[1]
     return most
 
 
-def _counts(briefing: Briefing, plan: Plan, records: Records) -> Array:
+def _counts(briefing: Briefing, plan: Plan, scale: Scale, records: Records) -> Array:
     """The plays, total and squares of the rounds that inform each arm, by `[run, situation, arm]`."""
     credit, counts = plan.credit, np.zeros((records.runs, plan.situations, len(plan.menu), 3))
     source = np.repeat(np.arange(len(credit.first)), np.diff(credit.informed_starts))
+    paid = scale.measured(records)
     for family, arms, cell in _matches(briefing, plan, records, whole=False):
         fair = np.isin(credit.family[records.steps.action], source[credit.informed == family])
-        counts[:, :, arms] = _total(records, plan, arms, cell, fair)
+        counts[:, :, arms] = _total(records, paid, plan, arms, cell, fair)
     return counts
 
 
@@ -72,7 +75,7 @@ def _matches(
             yield family, slice(credit.first[family], credit.first[family] + size), code
 
 
-def _total(records: Records, plan: Plan, arms: slice, cell: Array, fair: Array | bool) -> Array:
+def _total(records: Records, paid: Array, plan: Plan, arms: slice, cell: Array, fair: Array | bool) -> Array:
     cells = plan.situations * (arms.stop - arms.start)
-    sums = [records.total(cell, cells, fair * records.steps.reward**power) for power in range(3)]
+    sums = [records.total(cell, cells, fair * paid**power) for power in range(3)]
     return np.stack(sums, axis=-1).reshape(records.runs, plan.situations, -1, 3)

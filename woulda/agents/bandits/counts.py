@@ -1,6 +1,5 @@
 """What count-based learners remember: the plays and rewards of each arm, in each context of each run."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,8 +8,9 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn
+from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, spread
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
+from woulda.agents.rewards import Scale, measure
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing, Records
@@ -21,41 +21,40 @@ Forgetting = Annotated[float, Field(gt=0, le=1)]
 
 
 class Counts(NamedTuple):
-    """`cells[run, context, arm]` holds PLAYS, and the TOTAL and SQUARES of their rewards.
+    """`cells[run, context, arm]` holds PLAYS, and the TOTAL and SQUARES of their rewards, as `scale` measures them.
 
-    `low` and `high` are the reward's range or, where that is unknown, the extremes that each run has seen. Every step
-    multiplies all counts by `forgetting`. So that it need not visit them, they are kept in units of `worth[0]`.
+    Every step multiplies all counts by `forgetting`. So that it need not visit them, they are kept in units of
+    `worth[0]`.
     """
 
     cells: Array
     rounds: Array  # [run, context]: the plays of all arms
     present: Array  # [statistic, lane]: the counts in each run's context, after `recall`
-    low: Array
-    high: Array
-    bounded: bool
+    scale: Scale
     forgetting: float
     worth: Array
 
     @classmethod
-    def of(cls, briefing: Briefing, forgetting: float = 1.0, logs: list[Records] | None = None) -> "Counts":
-        """Counts that start from `logs`, or else the briefing's, as if the agent had played those steps itself."""
+    def of(
+        cls, briefing: Briefing, forgetting: float = 1.0, logs: list[Records] | None = None, stages: int = 1
+    ) -> "Counts":
+        """Counts that start from `logs`, or else the briefing's, as if the agent had played those steps itself.
+
+        With several `stages`, each step of an episode has contexts of its own, numbered after those of the step before.
+        """
         require_finite(briefing)
-        runs, arms, (low, high) = briefing.runs, len(briefing.arms), briefing.reward_range
-        cells, rounds = np.zeros((runs, briefing.contexts, arms, 3)), np.zeros((runs, briefing.contexts))
-        bounded = math.isfinite(high - low)
-        lows, highs = np.full(runs, low if bounded else np.inf), np.full(runs, high if bounded else -np.inf)
-        for records in logs or briefing.own_logs:
-            run, steps = records.run, records.steps
-            place = run.astype(int) * briefing.contexts + briefing.context(steps.obs, steps.action)
+        runs, contexts, arms = briefing.runs, stages * briefing.contexts, len(briefing.arms)
+        cells, rounds, logs = np.zeros((runs, contexts, arms, 3)), np.zeros((runs, contexts)), logs or briefing.own_logs
+        scale = Scale.of(briefing, logs)
+        for records in logs:
+            steps, paid = records.steps, scale.measured(records)
+            stage = records.run.astype(int) * stages + np.minimum(steps.t, stages - 1)
+            place = stage * briefing.contexts + briefing.context(steps.obs, steps.action)
             np.add.at(rounds.ravel(), place, records.weight)
             for power in (PLAYS, TOTAL, SQUARES):
-                np.add.at(
-                    cells.ravel()[power:], (place * arms + steps.action) * 3, records.weight * steps.reward**power
-                )
-            np.minimum.at(lows, run, steps.reward)
-            np.maximum.at(highs, run, steps.reward)
+                np.add.at(cells.ravel()[power:], (place * arms + steps.action) * 3, records.weight * paid**power)
         present = cells[:, 0].T.copy().reshape(3, -1)
-        return cls(cells, rounds, present, lows, highs, bounded, float(forgetting), np.ones(1))
+        return cls(cells, rounds, present, scale, float(forgetting), np.ones(1))
 
     def at(self, context: Array) -> Array:
         """The counts in each run's context, as `[..., run, arm, statistic]`."""
@@ -71,7 +70,7 @@ def logged_cells(briefing: Briefing, records: Records) -> Array:
 
 
 def mean_rewards(cells: Array, unplayed: float = np.nan) -> Array:
-    """The mean reward of each cell."""
+    """The mean of each cell's measured rewards."""
     plays = cells[..., PLAYS]
     return np.where(plays > 0, cells[..., TOTAL] / np.where(plays > 0, plays, 1), unplayed)
 
@@ -99,7 +98,8 @@ class CountingAgent(KernelAgent):
     @property
     def means(self) -> Array:
         """Each arm's mean reward, as `[run, context, arm]`; NaN before its first play."""
-        return mean_rewards(self.counts.cells)
+        scale = self.counts.scale
+        return np.asarray(scale.origin[:, None, None] + scale.unit * mean_rewards(self.counts.cells))
 
     def _best_mean(self, context: Array, t: Array) -> Array:
         return mean_rewards(self.counts.at(context), -np.inf)
@@ -122,8 +122,20 @@ def recall(counts: Counts, turn: Turn) -> None:
 
 
 @inline_kernel
+def even_shares(counts: Counts, turn: Turn, out: Array) -> None:
+    """Set `out[arm, run]` to each arm's share of the rounds in its run's context, for `undersampled`.
+
+    Logs count as plays of their own arms, but earn the others none.
+    """
+    own, clock, part = turn.top, float(turn.clock[0]), 1 / len(out)
+    for run in range(len(own)):
+        own[run] = min(counts.rounds[run, np.uint32(turn.context[run])] * counts.worth[0], clock) * part
+    spread(own, out)
+
+
+@inline_kernel
 def credit(cell: Array, reward: float) -> None:
-    """Count one play, for a learner that keeps its own books."""
+    """Count one play with its measured reward, for a learner that keeps its own books."""
     cell[PLAYS] += 1
     cell[TOTAL] += reward
     cell[SQUARES] += reward * reward
@@ -131,8 +143,9 @@ def credit(cell: Array, reward: float) -> None:
 
 @partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.
 def count(counts: Counts, turn: Turn) -> None:
-    """Count the step just played."""
-    cells, reward, low, high, worth = counts.cells, turn.reward, counts.low, counts.high, counts.worth
+    """Count the step just played. It leaves the measured rewards in `turn.top`."""
+    cells, reward, worth = counts.cells, turn.top, counts.worth
+    measure(counts.scale, turn.reward, reward)
     worth[0] *= counts.forgetting
     if worth[0] < 1e-100:
         for index in range(cells.size):
@@ -152,8 +165,6 @@ def count(counts: Counts, turn: Turn) -> None:
         cell, lane = 3 * (run * arms + turn.action[run]), np.uint64(turn.action[run] * runs + run)
         for statistic in range(3):
             counts.present[statistic, lane] = flat[cell + statistic]
-    for run in range(0 if counts.bounded else len(reward)):
-        low[run], high[run] = min(low[run], reward[run]), max(high[run], reward[run])
 
 
 @inplace_kernel

@@ -13,6 +13,7 @@ from woulda.agents.registry import agent
 from woulda.arrays import Array
 from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
+from woulda.envs.step import Step
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -23,7 +24,14 @@ class _Weights(NamedTuple):
     weights: Array  # [run, context, arm]
     faded: Array  # [run, context]: the step up to which its weights have been forgotten
     total: Array  # [run]: of the weights in its context
-    summed: Array  # [2, run]: the context and the step at which that total was taken
+
+
+class _Exp3(CountingAgent):
+    def update_checked(self, step: Step) -> None:
+        """Learning reads the total weight that choosing leaves behind, but a user's step may follow no choice."""
+        own = self.state.weights[np.arange(self.briefing.runs), self.briefing.context(step.obs, step.intent)]
+        self.state.total[:] = own.cumsum(axis=1)[:, -1]  # in the kernel's order
+        super().update_checked(step)
 
 
 @agent("epsilon-greedy")
@@ -39,15 +47,14 @@ def exp3(briefing: Briefing, dice: Dice, gamma: Share | None = None, forgetting:
     `gamma`, the share of uniform choices, defaults to the paper's value for the length of the run.
     """
     counts, arms = Counts.of(briefing, forgetting), len(briefing.arms)
-    require(counts.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
+    require(counts.scale.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
     require(briefing.logs is None, "to have chosen each action itself, so it cannot use logs. Remove logs = true")
     if gamma is None:
         gamma = min(1.0, math.sqrt(arms * math.log(arms) * briefing.contexts / ((math.e - 1) * briefing.steps)))
-    weights, faded = np.ones(counts.cells.shape[:3]), np.zeros(counts.rounds.shape)
     state = _Weights(
-        counts, gamma, weights, faded, np.full(briefing.runs, float(arms)), np.zeros((2, briefing.runs), int)
+        counts, gamma, np.ones(counts.cells.shape[:3]), np.zeros(counts.rounds.shape), np.zeros(briefing.runs)
     )
-    return CountingAgent(briefing, dice, state, _choose_by_weight, _reweigh)
+    return _Exp3(briefing, dice, state, _choose_by_weight, _reweigh)
 
 
 @inplace_kernel
@@ -80,22 +87,17 @@ def _choose_by_weight(state: _Weights, turn: Turn) -> None:
             below += weights[arm]
             action += luck[run] * total >= below
         turn.action[run], state.total[run] = action, total
-        state.summed[0, run], state.summed[1, run] = context, clock
     explore(turn, state.gamma)
 
 
 @inplace_kernel
 def _reweigh(state: _Weights, turn: Turn) -> None:
-    counts, gamma, weights, _, total, summed = state
+    counts, gamma, weights, _, total = state
     count(counts, turn)
-    arms, low, width = weights.shape[2], counts.low[0], max(counts.high[0] - counts.low[0], 1e-300)
+    arms, paid = weights.shape[2], turn.top
     for run in range(len(total)):
         own, arm = weights[run, turn.context[run]], turn.action[run]
-        if summed[0, run] != turn.context[run] or summed[1, run] != turn.clock[0]:  # It was not asked to act here.
-            total[run] = 0
-            for weight in own:
-                total[run] += weight
         chance = (1 - gamma) * own[arm] / total[run] + gamma / arms
-        own[arm] *= math.exp(gamma * (turn.reward[run] - low) / (width * arms * chance))
+        own[arm] *= math.exp(gamma * paid[run] / (arms * chance))
         for other in range(arms if total[run] > 1e100 else 0):
             own[other] = max(own[other] * 1e-100, 1e-200)

@@ -6,10 +6,20 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, recall
+from woulda.agents.bandits.counts import (
+    PLAYS,
+    SQUARES,
+    TOTAL,
+    CountingAgent,
+    Counts,
+    Forgetting,
+    even_shares,
+    recall,
+)
 from woulda.agents.kernel_agent import Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
+from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
@@ -25,10 +35,14 @@ def ucb(
 ) -> CountingAgent:
     """Play the best mean plus `c` sqrt(log t / n), in units of the reward's range (Auer et al., 2002).
 
-    Their UCB1 has c = sqrt(2). Unless `anytime`, t is the length of the run.
+    Their UCB1 has c = sqrt(2). Unless `anytime`, t is the length of the run. Where the range is unknown, twice the
+    arm's standard deviation takes its place, and unless c is 0, each arm is played at least sqrt(t / arms) times.
     """
-    state = Counts.of(briefing, forgetting), c, -1.0 if anytime else math.log(briefing.steps)
-    return CountingAgent(briefing, dice, state, _choose_ucb)
+    counts, fixed = Counts.of(briefing, forgetting), -1.0 if anytime else math.log(briefing.steps)
+    if counts.scale.bounded:
+        return CountingAgent(briefing, dice, (counts, c, fixed), _choose_ucb)
+    scratch = np.empty((len(briefing.arms), briefing.runs))
+    return CountingAgent(briefing, dice, (counts, c, fixed, scratch), _choose_by_deviation)
 
 
 @agent("kl-ucb")
@@ -39,7 +53,7 @@ def kl_ucb(briefing: Briefing, dice: Dice, c: Weight = 3.0, forgetting: Forgetti
 
 def kl_state(counts: Counts, c: float) -> tuple[Counts, float, Array]:
     """What `score_kl_ucb` works on."""
-    require(counts.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
+    require(counts.scale.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
     return counts, c, np.zeros((4, counts.present.shape[1]))
 
 
@@ -64,8 +78,8 @@ def score_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
     recall(counts, turn)
     _log_rounds(counts, turn, width)
     for run in range(len(width)):
-        width[run] = c * (counts.high[run] - counts.low[run]) * math.sqrt(width[run] if fixed < 0 else fixed)
-    spread(width, turn)
+        width[run] = c * math.sqrt(width[run] if fixed < 0 else fixed)
+    spread(width, turn.scores)
     scores, plays, total = turn.scores.flat, counts.present[PLAYS], counts.present[TOTAL]
     for lane in range(len(plays)):
         bound = (total[lane] + scores[lane] * math.sqrt(plays[lane])) / plays[lane]
@@ -75,6 +89,33 @@ def score_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
 @inplace_kernel
 def _choose_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
     score_ucb(state, turn)
+    pick_best(turn)
+
+
+@inplace_kernel
+def _choose_by_deviation(state: tuple[Counts, float, float, Array], turn: Turn) -> None:
+    """The range of the rewards seen counts as one more observation. As the whole width, it would grow too fast."""
+    (counts, c, fixed, scratch), width = state, turn.top
+    recall(counts, turn)
+    _log_rounds(counts, turn, width)
+    for run in range(len(width)):
+        width[run] = 2 * c * math.sqrt(width[run] if fixed < 0 else fixed)
+    spread(width, turn.scores)
+    for run in range(len(width)):
+        width[run] = (counts.scale.high[run] - counts.scale.low[run]) / 2
+    spread(width, scratch)
+    scores, reach = turn.scores.flat, scratch.flat
+    plays, total, squares = counts.present[PLAYS], counts.present[TOTAL], counts.present[SQUARES]
+    for lane in range(len(plays)):
+        share = 1 / plays[lane]
+        deviation = deviation_of_total(share, total[lane], squares[lane], reach[lane])
+        bound = (total[lane] + scores[lane] * deviation) * share
+        scores[lane] = bound if plays[lane] > 1e-100 else np.inf
+    if c > 0:
+        even_shares(counts, turn, scratch)
+        for lane in range(len(plays)):
+            owed = undersampled(plays[lane], scratch.flat[lane], is_constant(plays[lane], total[lane], squares[lane]))
+            scores[lane] = np.inf if owed else scores[lane]
     pick_best(turn)
 
 
@@ -117,14 +158,13 @@ def score_kl_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
     """Set `turn.scores` to each arm's bound, as a share of the reward's range."""
     (counts, c, scratch), budget, scores = state, turn.top, turn.scores.flat
     means, each, bounds, plays, total = scratch[0], scratch[1], scratch[2], counts.present[PLAYS], counts.present[TOTAL]
-    low, width = counts.low[0], max(counts.high[0] - counts.low[0], 1e-300)
     recall(counts, turn)
     _log_rounds(counts, turn, budget)
     for run in range(len(budget)):
         budget[run] = budget[run] + c * _log(max(budget[run], 1.0)) if budget[run] > 1 else 1.0
-    spread(budget, turn)
+    spread(budget, turn.scores)
     for lane in range(len(plays)):
-        means[lane], each[lane] = (total[lane] / plays[lane] - low) / width, scores[lane] / plays[lane]
+        means[lane], each[lane] = total[lane] / plays[lane], scores[lane] / plays[lane]
     kl_bounds(means, each, scratch[3], bounds)
     for lane in range(len(plays)):
         scores[lane] = bounds[lane] if plays[lane] > 0 else np.inf

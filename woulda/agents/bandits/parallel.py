@@ -8,6 +8,7 @@ from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, credit
 from woulda.agents.kernel_agent import Turn, look_up, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
+from woulda.agents.rewards import measure
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
@@ -79,8 +80,9 @@ def _plan(cells: Array, watch: int, owed: Array) -> None:
 
 @inplace_kernel
 def _learn(state: _State, turn: Turn) -> None:
+    measure(state.counts.scale, turn.reward, turn.top)
     for run in range(len(turn.action)):
-        context, arm, reward = turn.context[run], turn.action[run], turn.reward[run]
+        context, arm, reward = turn.context[run], turn.action[run], turn.top[run]
         cells = state.counts.cells[run, context]
         state.clock[run, context] += 1
         if arm:

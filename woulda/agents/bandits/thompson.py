@@ -6,18 +6,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, CountingAgent, Counts, Forgetting, mean_rewards, recall
+from woulda.agents.bandits.counts import (
+    PLAYS,
+    SQUARES,
+    TOTAL,
+    CountingAgent,
+    Counts,
+    Forgetting,
+    even_shares,
+    mean_rewards,
+    recall,
+)
 from woulda.agents.gamma import GammaPairs, draw_betas, normals_and_uniforms
 from woulda.agents.kernel_agent import ARM, ROW, RUN, Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
+from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing
 
 
 class BetaBeliefs(NamedTuple):
-    """Beta posteriors over rewards of 0 and 1: the counts, and a prior of one more win and loss.
+    """Beta posteriors over a known range, measured from 0 to 1: the counts, and a prior of one more win and loss.
 
     Expected counts take the prior's place, as in the papers: their zeros are true. `exact[context, arm]` says where.
     `natural[run, context]` is the logged mean reward of following the intent, or NaN. Either may be empty.
@@ -28,13 +39,14 @@ class BetaBeliefs(NamedTuple):
     natural: Array
     prior: Array  # [lane], in its run's context
     pairs: GammaPairs
+    graded: bool  # whether a reward may lie between the ends of its range
 
     @classmethod
-    def of(cls, counts: Counts, dice: Dice, expected: bool = False) -> "BetaBeliefs":
+    def of(cls, counts: Counts, dice: Dice, expected: bool = False, graded: bool = False) -> "BetaBeliefs":
         """The beliefs that follow from some counts, which may be `expected` ones."""
         exact = counts.cells[0, : None if expected and counts.forgetting == 1 else 0, :, PLAYS] > 0
         pairs = GammaPairs.of(dice.runs, counts.cells.shape[2])
-        return cls(counts, exact, np.empty((0, 0)), np.ones(len(pairs.run)), pairs)
+        return cls(counts, exact, np.empty((0, 0)), np.ones(len(pairs.run)), pairs, graded)
 
     def means(self, context: Array, t: Array) -> Array:
         """The posterior mean of each arm in each run's context."""
@@ -42,18 +54,26 @@ class BetaBeliefs(NamedTuple):
         return np.asarray((cells[..., TOTAL] + prior) / (cells[..., PLAYS] + 2 * prior))
 
 
+class GaussianBeliefs(NamedTuple):
+    """Counts of rewards whose range is unknown, and scratch space."""
+
+    counts: Counts
+    normals: Array  # [2, half of the lanes]
+    shares: Array  # [arm, run]
+
+
 @agent("thompson")
 def thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm whose draw from its posterior is best (Thompson, 1933).
 
-    Rewards of 0 and 1 have Beta posteriors. Others have Gaussian ones, with each arm's own variance and one
-    pseudo-observation as wide as the reward's range, so the scale of rewards does not matter.
+    Rewards with a known range have Beta posteriors over it, narrowed to each arm's own variance. Others have Gaussian
+    ones, with one pseudo-observation as wide as the rewards seen, and each arm is played at least sqrt(t / arms) times.
     """
-    counts = Counts.of(briefing, forgetting)
-    if not briefing.binary_reward:
-        state = counts, np.empty((2, (len(briefing.arms) + 1) // 2 * briefing.runs))
+    counts, arms, runs = Counts.of(briefing, forgetting), len(briefing.arms), briefing.runs
+    if not counts.scale.bounded:
+        state = GaussianBeliefs(counts, np.empty((2, (arms + 1) // 2 * runs)), np.empty((arms, runs)))
         return CountingAgent(briefing, dice, state, _choose_gaussian)
-    beliefs = BetaBeliefs.of(counts, dice, bool(briefing.logs and briefing.logs.expected))
+    beliefs = BetaBeliefs.of(counts, dice, bool(briefing.logs and briefing.logs.expected), not briefing.binary_reward)
     return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
 
 
@@ -74,6 +94,13 @@ def causal_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0
     return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
 
 
+@inline_kernel
+def _concentration(plays: float, total: float, squares: float) -> float:
+    """The variance of wins and losses with this mean, over that of the rewards. It is 1 if they are wins and losses."""
+    mean, square = (total + 1) / (plays + 2), (squares + 1) / (plays + 2)
+    return (mean - mean * mean) / max(square - mean * mean, 0.25 / (plays + 2))
+
+
 @partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.
 def recall_beliefs(beliefs: BetaBeliefs, turn: Turn) -> None:
     """Set `pairs.shapes` to each arm's posterior, for `draw_betas`."""
@@ -85,6 +112,11 @@ def recall_beliefs(beliefs: BetaBeliefs, turn: Turn) -> None:
     wins, losses = beliefs.pairs.shapes[0], beliefs.pairs.shapes[1]
     for lane in range(len(prior)):
         wins[lane], losses[lane] = total[lane] + prior[lane], plays[lane] - total[lane] + prior[lane]
+    if beliefs.graded:
+        squares = beliefs.counts.present[SQUARES]
+        for lane in range(len(prior)):
+            factor = _concentration(plays[lane], total[lane], squares[lane])
+            wins[lane], losses[lane] = wins[lane] * factor, losses[lane] * factor
 
 
 @inplace_kernel
@@ -106,15 +138,16 @@ def _choose_beta(beliefs: BetaBeliefs, turn: Turn) -> None:
 
 
 @inline_kernel
-def score_gaussian(state: tuple[Counts, Array], turn: Turn) -> None:
+def score_gaussian(state: GaussianBeliefs, turn: Turn) -> None:
     """Set `turn.scores` to a draw from each arm's posterior. One block of the generator serves two arms."""
-    (counts, normals), key, clock, reach = state, turn.key, turn.clock[0], turn.top
+    (counts, normals, shares), key, clock, reach = state, turn.key, turn.clock[0], turn.top
     first, second, number, arm = normals[0], normals[1], turn.lanes[RUN], turn.lanes[ARM]
     for lane in range(len(first)):
         first[lane], second[lane], _, _ = normals_and_uniforms(key, number[lane], clock, arm[lane], 0)
     for run in range(len(reach)):
-        reach[run] = (counts.high[run] - counts.low[run]) / 2
-    spread(reach, turn)
+        reach[run] = (counts.scale.high[run] - counts.scale.low[run]) / 2
+    spread(reach, turn.scores)
+    even_shares(counts, turn, shares)
     recall(counts, turn)
     scores, plays, total, squares = (
         turn.scores.flat,
@@ -124,12 +157,13 @@ def score_gaussian(state: tuple[Counts, Array], turn: Turn) -> None:
     )
     for lane in range(len(plays)):
         share = 1 / plays[lane]
-        deviation = math.sqrt(max(squares[lane] - total[lane] * total[lane] * share, 0.0) + scores[lane] * scores[lane])
+        deviation = deviation_of_total(share, total[lane], squares[lane], scores[lane])
         draw = (total[lane] + deviation * normals.flat[lane]) * share
-        scores[lane] = draw if plays[lane] > 1e-100 else np.inf
+        owed = undersampled(plays[lane], shares.flat[lane], is_constant(plays[lane], total[lane], squares[lane]))
+        scores[lane] = np.inf if owed | (plays[lane] <= 1e-100) else draw
 
 
 @inplace_kernel
-def _choose_gaussian(state: tuple[Counts, Array], turn: Turn) -> None:
+def _choose_gaussian(state: GaussianBeliefs, turn: Turn) -> None:
     score_gaussian(state, turn)
     pick_best(turn)

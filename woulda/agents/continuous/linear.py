@@ -1,17 +1,20 @@
 """Contextual bandits whose mean reward is linear in what they observe, with one ridge regression for each arm."""
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
+from woulda.agents.rewards import Scale, is_constant, measure, undersampled
 from woulda.arrays import Array
-from woulda.compiled import kernel
+from woulda.compiled import BoundKernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing, Records
 from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text
@@ -24,60 +27,101 @@ Ridge = Annotated[float, Field(gt=0)]
 
 @agent("linucb", batch=128)
 def linucb(
-    briefing: Briefing, dice: Dice, alpha: Width = 1.0, ridge: Ridge = 1.0, intercept: bool = True
+    briefing: Briefing, dice: Dice, alpha: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
-    """Play the best linear prediction plus `alpha` standard deviations (Li, Chu, Langford and Schapire, 2010).
+    """Play the best linear prediction plus `alpha` times its error for noise 1 (Li, Chu, Langford and Schapire, 2010).
 
-    The defaults suit features and rewards of about size 1.
+    By default `alpha` is twice the noise that each arm's regression has shown. `ridge` is the weight, in rounds, of the
+    belief that features of size 1 do not matter.
     """
-    return LinearAgent(briefing, dice, lambda: alpha, ridge, intercept)
+    return LinearAgent(briefing, dice, lambda: 2.0 if alpha is None else 1.0, alpha, ridge, intercept)
 
 
 @agent("linear-thompson", batch=128)
 def linear_thompson(
-    briefing: Briefing, dice: Dice, sd: Width = 1.0, ridge: Ridge = 1.0, intercept: bool = True
+    briefing: Briefing, dice: Dice, sd: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
     """Play the best draw from Gaussian posteriors over linear rewards with noise `sd` (Agrawal and Goyal, 2013).
 
-    The defaults suit features and rewards of about size 1.
+    By default `sd` is the noise that each arm's regression has shown. `ridge` is as in `linucb`.
     """
-    return LinearAgent(briefing, dice, lambda: sd * dice.normal(len(briefing.arms)), ridge, intercept)
+    return LinearAgent(briefing, dice, lambda: dice.normal(len(briefing.arms)), sd, ridge, intercept)
+
+
+class _Regressions(NamedTuple):
+    """One for each run and arm, on measured rewards. With no intercept, they keep their own zero."""
+
+    covariance: Array  # [run, arm, feature, feature], for noise 1
+    slopes: Array  # [run, arm, feature]
+    cells: Array  # [run, arm, statistic], as in `Counts`
+    residuals: Array  # [run, arm]: their sum of squares, with the ridge's penalty
+    rounds: Array  # one item: how many it has played
+    scale: Scale
+    ridge: float
+    intercept: bool
+    learns_noise: bool
+    noise: float  # its standard deviation, unless that is learned
 
 
 class LinearAgent(CheckedAgent):
-    """It scores each arm `deviations()` standard deviations above its prediction.
+    """It scores each arm `deviations()` standard deviations above its prediction, for a `noise` given or estimated.
 
-    Numbers are features as they are. A label, and the intent, is one feature for each of its values.
+    Numbers are features as they are. A label, and the intent, is one feature for each of its values. Intercepts shrink
+    towards the run's mean reward. Unless the noise is 0, an arm is also played wherever it is undersampled.
     """
 
     def __init__(
-        self, briefing: Briefing, dice: Dice, deviations: Callable[[], Array | float], ridge: float, intercept: bool
+        self,
+        briefing: Briefing,
+        dice: Dice,
+        deviations: Callable[[], Array | float],
+        noise: float | None,
+        ridge: float,
+        intercept: bool,
     ) -> None:
         require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
         super().__init__(briefing)
         self.dice, self.deviations, self.intercept = dice, deviations, intercept
-        seen, arms = briefing.observations, len(briefing.arms)
+        seen, runs, arms = briefing.observations, briefing.runs, len(briefing.arms)
         labels = sum(len(values) - 1 for values in seen.values.values() if is_text(values))
-        width = intercept + seen.width + labels + arms * briefing.intent
+        self.width = width = intercept + seen.width + labels + arms * briefing.intent
         require(width, "something to observe, or intercept = true")
         require(arms * width**2 <= MAX_NUMBERS, f"arms times features squared of at most {MAX_NUMBERS:,}. Observe less")
-        self.covariance: Array = np.tile(np.eye(width) / ridge, (briefing.runs, arms, 1, 1))
-        self.slopes: Array = np.zeros((briefing.runs, arms, width))
         self._plain = not (seen.count or briefing.intent or any(map(is_text, seen.values.values())))
+        scale = Scale.of(briefing, briefing.own_logs)
+        self.state = _Regressions(
+            covariance=np.tile(np.eye(width) / ridge, (runs, arms, 1, 1)),
+            slopes=np.zeros((runs, arms, width)),
+            cells=np.zeros((runs, arms, 3)),
+            residuals=np.zeros((runs, arms)),
+            rounds=np.zeros(1),
+            scale=scale,
+            ridge=float(ridge),
+            intercept=intercept,
+            learns_noise=noise is None,
+            noise=(noise or 0.0) / scale.unit,
+        )
         if briefing.logs:
-            gram, moments = self.covariance * ridge**2, np.zeros_like(self.slopes)
-            for records in briefing.own_logs:
-                self._read(records, gram, moments)
-            self.covariance = np.linalg.inv(gram)
-            self.slopes = np.linalg.solve(gram, moments[..., None])[..., 0].copy()
+            self._fit(briefing.own_logs)
+        # The kernels' arguments and results stay in place, so that calling them is quick.
+        self._rows, self._played, self._paid = np.zeros((runs, width)), np.zeros(runs, int), np.zeros(runs)
+        self._deviations, self._scores = np.zeros((runs, arms)), np.zeros((runs, arms))
+        scoring = _score, self.state, self._rows, self._deviations, self._scores
+        self._predict, self._explore = BoundKernel(*scoring, False), BoundKernel(*scoring, noise != 0)
+        self._learn = BoundKernel(
+            _add_rows, self.state, self._rows, self._played, self._paid, np.zeros(runs), np.zeros(width)
+        )
 
     def scores(self, obs: Array, intent: Array | None, deviations: Array | float) -> Array:
-        """Each arm's prediction plus some standard deviations, as `[run, arm]`."""
-        mean, sd = _predict(self.covariance, self.slopes, self._features(obs, intent))
-        return np.asarray(mean + deviations * sd)
+        """Each arm's prediction plus some standard deviations, as `[run, arm]` and as rewards are measured."""
+        self._rows[:], self._deviations[:] = self._features(obs, intent), deviations
+        self._predict()
+        return np.array(self._scores)
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        return self.dice.best(self.scores(obs, intent, self.deviations()))
+        self._rows[:], self._deviations[:] = self._features(obs, intent), self.deviations()
+        self._explore()
+        return self.dice.best(self._scores)
 
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's best prediction."""
@@ -86,21 +130,34 @@ class LinearAgent(CheckedAgent):
 
     def update_checked(self, step: Step) -> None:
         """Add one row to the played arm's regression."""
-        _add_rows(self.covariance, self.slopes, self._features(step.obs, step.intent), step.action, step.reward)
+        self._rows[:] = self._features(step.obs, step.intent)
+        self._played[:], self._paid[:] = step.action, step.reward
+        self._learn()
 
-    def _read(self, records: Records, gram: Array, moments: Array) -> None:
-        steps = records.steps
-        if len(records.run):
-            features = self._features(steps.obs, steps.action if self.briefing.intent else None)
-            weighted = records.weight[:, None] * features
-            np.add.at(moments, (records.run, steps.action), steps.reward[:, None] * weighted)
-            for row in range(features.shape[1]):
-                np.add.at(gram[:, :, row], (records.run, steps.action), features[:, row, None] * weighted)
+    def _fit(self, logs: list[Records]) -> None:
+        """Start every regression from the logs."""
+        state = self.state
+        gram, moments = state.covariance * state.ridge**2, np.zeros_like(state.slopes)
+        for records in logs:
+            if len(records.run):
+                steps, paid = records.steps, state.scale.measured(records)
+                cell, target = (records.run, steps.action), paid if self.intercept else steps.reward / state.scale.unit
+                features = self._features(steps.obs, steps.action if self.briefing.intent else None)
+                weighted = records.weight[:, None] * features
+                np.add.at(moments, cell, target[:, None] * weighted)
+                np.add.at(state.residuals, cell, records.weight * target**2)
+                for power in (PLAYS, TOTAL, SQUARES):
+                    np.add.at(state.cells[..., power], cell, records.weight * paid**power)
+                for row in range(self.width):
+                    np.add.at(gram[:, :, row], cell, features[:, row, None] * weighted)
+        state.covariance[:] = np.linalg.inv(gram)
+        state.slopes[:] = np.linalg.solve(gram, moments[..., None])[..., 0]
+        state.residuals[:] = np.maximum(state.residuals - (state.slopes * moments).sum(axis=2), 0)
 
     def _features(self, obs: Array, intent: Array | None) -> Array:
         seen, rows = self.briefing.observations, len(obs)
         if self._plain:
-            features = np.ones((rows, self.slopes.shape[2]))
+            features = np.ones((rows, self.width))
             features[:, int(self.intercept) :] = obs
             return features
         columns = [np.ones((rows, int(self.intercept)))]
@@ -112,35 +169,53 @@ class LinearAgent(CheckedAgent):
 
 
 @partial(kernel, fastmath={"reassoc"})  # so that its sums vectorise; their order is the same in any batch
-def _predict(covariance: Array, slopes: Array, features: Array) -> tuple[Array, Array]:
-    runs, arms, width = slopes.shape
-    mean, sd, pairs, flat = np.zeros((runs, arms)), np.zeros((runs, arms)), np.empty(width * width), covariance.flat
+def _score(state: _Regressions, features: Array, deviations: Array, out: Array, forcing: bool) -> None:
+    """Fill `out[run, arm]`. If `forcing`, an arm scores infinity where it is undersampled.
+
+    A prediction is worth as many plays as would give its variance. That is about its arm's plays over the features.
+    """
+    (runs, arms, width), flat, cells, scale = state.slopes.shape, state.covariance.flat, state.cells, state.scale
+    pairs, share = np.empty(width * width), state.rounds[0] / (arms * width * width)
     for run in range(runs):
         for i in range(width):
             for j in range(width):
                 pairs[np.uint64(i * width + j)] = features[run, i] * features[run, j]
+        plays = paid = 0.0
         for arm in range(arms):
-            first, variance, total = (run * arms + arm) * len(pairs), 0.0, 0.0
+            plays, paid = plays + cells[run, arm, PLAYS], paid + cells[run, arm, TOTAL]
+        pull = state.ridge * paid / plays if state.intercept and plays > 0 else 0.0
+        reach = max(scale.high[run] - scale.low[run], 0.0) / 2
+        for arm in range(arms):
+            first, variance, total, cell = (run * arms + arm) * len(pairs), 0.0, 0.0, cells[run, arm]
             for pair in range(len(pairs)):
                 variance += flat[first + pair] * pairs[pair]
             for i in range(width):
-                total += slopes[run, arm, i] * features[run, i]
-            mean[run, arm], sd[run, arm] = total, np.sqrt(max(variance, 0.0))
-    return mean, sd
+                total += (state.slopes[run, arm, i] + pull * flat[first + i]) * features[run, i]
+            noise = state.noise**2
+            if state.learns_noise:
+                noise = (state.residuals[run, arm] + reach * reach) / max(cell[PLAYS], 1.0)
+            constant = is_constant(cell[PLAYS], cell[TOTAL], cell[SQUARES])
+            owed = forcing and undersampled(1 / variance, share, constant)
+            out[run, arm] = np.inf if owed else total + deviations[run, arm] * math.sqrt(max(variance, 0.0) * noise)
 
 
-@kernel
-def _add_rows(covariance: Array, slopes: Array, features: Array, action: Array, reward: Array) -> None:
+@inplace_kernel
+def _add_rows(state: _Regressions, features: Array, action: Array, reward: Array, paid: Array, lever: Array) -> None:
     """Recursive least squares, by Sherman and Morrison's formula."""
-    lever = np.zeros(features.shape[1])
+    slopes = state.slopes
+    state.rounds[0] += 1
+    measure(state.scale, reward, paid)
     for run, arm in enumerate(action):
-        own, seen, variance, surprise = covariance[run, arm], features[run], 0.0, float(reward[run])
+        own, seen, variance = state.covariance[run, arm], features[run], 0.0
+        credit(state.cells[run, arm], paid[run])
+        surprise = paid[run] if state.intercept else reward[run] / state.scale.unit
         for i in range(len(lever)):
             total = 0.0
             for j in range(len(lever)):
                 total += own[i, j] * seen[j]
             lever[i], variance, surprise = total, variance + total * seen[i], surprise - slopes[run, arm, i] * seen[i]
         share = 1 / (1 + max(variance, 0.0))
+        state.residuals[run, arm] += surprise * surprise * share
         for i in range(len(lever)):
             slopes[run, arm, i] += lever[i] * share * surprise
             for j in range(len(lever)):

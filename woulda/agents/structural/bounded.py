@@ -36,22 +36,20 @@ def b_kl_ucb(
     `confidence`, by default 1 - 1/steps. Experimental logs count as plays.
     """
     require(not briefing.intent, "to be blind, as its bounds are. Remove intent = true, or use 'causal-thompson'")
-    logs, (least, most) = briefing.logs, briefing.reward_range
+    logs = briefing.logs
     require(logs and len(logs.observational.run), "logs. Grant logs = { observational = 1000 }, or use 'kl-ucb'")
     assert logs
     counts = Counts.of(briefing, forgetting, [logs.experimental])
     optimism = kl_state(counts, c)
     seen = logged_cells(briefing, logs.observational)
     risk = (1 - confidence if confidence else 1 / briefing.steps) / briefing.contexts
-    low, high = manski_bounds(
-        seen[..., PLAYS], seen[..., TOTAL], briefing.reward_range, None if logs.expected else 1 - min(risk, 0.5)
-    )
-    possible = high >= low.max(axis=2, keepdims=True) - 1e-12 * (most - least)
-    cap = np.where(possible, (high - least) / max(most - least, 1e-300), -np.inf)
+    low, high = manski_bounds(seen[..., PLAYS], seen[..., TOTAL], (0, 1), None if logs.expected else 1 - min(risk, 0.5))
+    possible = high >= low.max(axis=2, keepdims=True) - 1e-12
+    cap = np.where(possible, high, -np.inf)
 
     def guess(context: Array, t: Array) -> Array:
         now = np.arange(briefing.runs), context
-        return np.where(possible[now], mean_rewards(counts.at(context), least).clip(low[now], high[now]), -np.inf)
+        return np.where(possible[now], mean_rewards(counts.at(context), 0.0).clip(low[now], high[now]), -np.inf)
 
     return CountingAgent(briefing, dice, _Capped(counts, optimism, cap), _choose, guess=guess)
 

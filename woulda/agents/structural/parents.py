@@ -63,11 +63,11 @@ class _Pooled(NamedTuple):
     digits: Array
     values: Array  # [1, run]: the learner's actions
     ties: Array  # [arm, run]: so small that it only makes a run keep to one of several equal arms
-    headroom: float  # how far above the highest reward a value scores before it is first seen
+    unseen: float  # within a known range, the score of a value before it is first seen
 
     @classmethod
     def of(
-        cls, briefing: Briefing, laws: ParentLaws, build: Callable[[Briefing], CountingAgent], headroom: float = 0.0
+        cls, briefing: Briefing, laws: ParentLaws, build: Callable[[Briefing], CountingAgent], unseen: float = 1.0
     ) -> "_Pooled":
         few = f"the reward's parents to have at most {MAX_TABLE_VALUES:,} joint values. Use 'importance-bandit'"
         require(laws.factors.shape[:2] == (1, 1), few)
@@ -81,9 +81,9 @@ class _Pooled(NamedTuple):
             logs = replace(logs, observational=by_value(logs.observational), experimental=by_value(logs.experimental))
         inner = build(replace(briefing, arms=Arms.finite({"parents": np.arange(len(chances))}, False), logs=logs))
         digits, values = feedback_digits(briefing, laws), inner.turn.action[None]
-        width = briefing.reward_range[1] - briefing.reward_range[0]
-        ties = np.ascontiguousarray(inner.dice.uniform(len(briefing.arms)).T) * (1e-12 * width if width < np.inf else 0)
-        return cls(inner.counts, inner.state, inner.turn, chances, digits, values, ties, headroom)
+        nudge = 1e-12 if inner.counts.scale.bounded else 0.0
+        ties = nudge * np.ascontiguousarray(inner.dice.uniform(len(briefing.arms)).T)
+        return cls(inner.counts, inner.state, inner.turn, chances, digits, values, ties, unseen)
 
     def means(self, context: Array, t: Array) -> Array:
         """Each arm's mean, where a value that was never seen pays the run's average."""
@@ -104,7 +104,7 @@ def c_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> 
     It assumes that an arm reaches the reward only through those parents.
     """
     state = _Pooled.of(briefing, told_laws(briefing), lambda values: thompson(values, dice, forgetting))
-    choose = _choose_beta if briefing.binary_reward else _choose_gaussian
+    choose = _choose_beta if state.counts.scale.bounded else _choose_gaussian
     return CountingAgent(briefing, dice, state, choose, _learn, state.means)
 
 
@@ -119,15 +119,14 @@ def c_ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgettin
 
 
 def _c_ucb(briefing: Briefing, dice: Dice, laws: ParentLaws, c: float, forgetting: float) -> CountingAgent:
-    width = briefing.reward_range[1] - briefing.reward_range[0]
-    require(math.isfinite(width), "rewards with a known range. Use 'c-thompson'")
+    require(np.isfinite(briefing.reward_range).all(), "rewards with a known range. Use 'c-thompson'")
     build = functools.partial(ucb, dice=dice, c=c, anytime=False, forgetting=forgetting)
-    state = _Pooled.of(briefing, laws, build, _first_bonus(briefing, c) - width)
+    state = _Pooled.of(briefing, laws, build, _first_bonus(briefing, c))
     return CountingAgent(briefing, dice, state, _choose_ucb, _learn, state.means)
 
 
 def _first_bonus(briefing: Briefing, c: float) -> float:
-    return c * (briefing.reward_range[1] - briefing.reward_range[0]) * math.sqrt(math.log(briefing.steps))
+    return c * math.sqrt(math.log(briefing.steps))
 
 
 @inplace_kernel
@@ -148,9 +147,6 @@ def _mix(chances: Array, by_value: Array, out: Array) -> None:
 
 @inline_kernel
 def _pick_best_mixture(state: _Pooled, turn: Turn) -> None:
-    scores, row = state.turn.scores.flat, state.turn.lanes[ROW]
-    for lane in range(len(row)):
-        scores[lane] = scores[lane] if scores[lane] < np.inf else state.counts.high[row[lane]] + state.headroom
     for lane in range(turn.scores.size):
         turn.scores.flat[lane] = state.ties.flat[lane]
     _mix(state.chances, state.turn.scores, turn.scores)
@@ -166,14 +162,25 @@ def _choose_beta(state: _Pooled, turn: Turn) -> None:
 
 @inplace_kernel
 def _choose_gaussian(state: _Pooled, turn: Turn) -> None:
+    """An undersampled value counts as more than any reward seen. The margin grows, to outweigh any mixture."""
     state.turn.clock[0] = turn.clock[0]
     score_gaussian(state.learner, state.turn)
+    scores, row, scale, hope = state.turn.scores.flat, state.turn.lanes[ROW], state.counts.scale, turn.top
+    margin = math.log1p(turn.clock[0] / len(state.chances)) / 4
+    for run in range(len(hope)):
+        low, high = scale.low[run], scale.high[run]
+        hope[run] = high + margin * (high - low) if low <= high else 0.0
+    for lane in range(len(row)):
+        scores[lane] = scores[lane] if scores[lane] < np.inf else hope[row[lane]]
     _pick_best_mixture(state, turn)
 
 
 @inplace_kernel
 def _choose_ucb(state: _Pooled, turn: Turn) -> None:
     score_ucb(state.learner, state.turn)
+    scores = state.turn.scores.flat
+    for lane in range(state.turn.scores.size):
+        scores[lane] = scores[lane] if scores[lane] < np.inf else state.unseen
     _pick_best_mixture(state, turn)
 
 

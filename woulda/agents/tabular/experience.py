@@ -8,6 +8,8 @@ import numpy as np
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, Counts, count
 from woulda.agents.gamma import draw_gammas, normals_and_uniforms
 from woulda.agents.kernel_agent import Turn
+from woulda.agents.rewards import Scale
+from woulda.agents.tabular.stages import model_stages
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing, Records
@@ -19,6 +21,7 @@ class Experience(NamedTuple):
 
     `target`, `weight` and `link` are `[run, move]`. A cell's list starts with the empty move of the same number, and
     ends at a link of 0. The last step of a horizon is no move, since it says nothing of what would have come next.
+    Where the model has several `stages`, each has contexts of its own, as in `Counts.of`.
     """
 
     counts: Counts
@@ -30,17 +33,22 @@ class Experience(NamedTuple):
     states: int
     intents: int
     horizon: int
+    stages: int
+    can_end: bool
 
     @classmethod
     def of(cls, briefing: Briefing, logs: list[Records]) -> "Experience":
         """The experience of having played these logs. Their actions count as intents."""
-        runs, cells, states = briefing.runs, briefing.contexts * len(briefing.arms), briefing.observations.count
+        runs, arms, states = briefing.runs, len(briefing.arms), briefing.observations.count
+        stages = model_stages(briefing)
+        cells = stages * briefing.contexts * arms
         moves = (np.zeros((runs, cells), kind) for kind in (np.int32, float, np.int32))
-        sizes = np.full(runs, cells), np.empty((2, states + 1)), states, briefing.intents, briefing.horizon or 0
-        known = cls._make([Counts.of(briefing, logs=logs), *moves, *sizes])
+        sizes = np.full(runs, cells), np.empty((2, states + 1)), states, briefing.intents, briefing.horizon or 0, stages
+        known = cls._make([Counts.of(briefing, logs=logs, stages=stages), *moves, *sizes, briefing.can_end])
         for records in logs:
             steps = records.steps
-            cell = briefing.context(steps.obs, steps.action).astype(int) * len(briefing.arms) + steps.action
+            first = np.minimum(steps.t, stages - 1).astype(int) * briefing.contexts
+            cell = (first + briefing.context(steps.obs, steps.action)) * arms + steps.action
             rows = np.array([records.run, cell, steps.t, np.where(steps.terminated, states, steps.next_obs)], int)
             known = known.with_room(min(np.bincount(records.run).max(initial=0), cells * (states + 1)))
             _add_moves(known, rows, np.array(records.weight, float))
@@ -68,10 +76,17 @@ class Experience(NamedTuple):
 
 
 @inline_kernel
-def reward_range(counts: Counts, run: int) -> tuple[float, float]:
-    """The least and greatest reward; 0 and 1 until two rewards have differed."""
-    low = counts.low[run] if counts.low[run] < np.inf else 0.0
-    return low, counts.high[run] if counts.high[run] > low else low + 1
+def reward_range(scale: Scale, run: int) -> tuple[float, float]:
+    """The least and greatest measured reward. Until two have differed, the range is as wide as the first is large."""
+    if scale.high[run] > scale.low[run]:
+        return scale.low[run], scale.high[run]
+    return 0.0, abs(scale.origin[run]) or 1.0
+
+
+@inline_kernel
+def first_context(known: Experience, t: int) -> int:
+    """Where the contexts of a step start."""
+    return min(t, known.stages - 1) * known.states * known.intents
 
 
 @inline_kernel
@@ -95,7 +110,9 @@ def _add_moves(known: Experience, rows: Array, weight: Array) -> None:
 
 @inline_kernel
 def remember(known: Experience, turn: Turn) -> None:
-    """Count the step just played. There must be room for a move."""
+    """Count the step just played. There must be room for a move. It renumbers `turn.context` by stage."""
+    for run in range(len(turn.action)):
+        turn.context[run] += first_context(known, turn.t[run])
     count(known.counts, turn)
     for run in range(len(turn.action)):
         target = known.states if turn.ended[run] == 1 else turn.next_context[run] // known.intents
@@ -105,10 +122,15 @@ def remember(known: Experience, turn: Turn) -> None:
 
 @inplace_kernel
 def _imagine(known: Experience, turn: Turn, cells: Array, weight: Array, luck: Array) -> None:
-    """Draw each cell's reward, as its TOTAL, and each move's weight. A cell's empty move stands for the prior."""
+    """Draw each cell's reward, as its TOTAL, and each move's weight. A cell's empty move stands for the prior.
+
+    Within a known range, n rewards leave room for an unseen prize with a chance of about log(t) / n. A normal's upper
+    tail is too light for that, with as few draws as there are plans, so it is stretched once a cell has been tried.
+    """
     key, clock, first = turn.key, turn.clock[0], len(luck)
+    stretch = (math.log(2 + clock) / 12) ** 2 if known.counts.scale.bounded else 0.0
     for run in range(len(cells)):
-        (low, high), number, used = reward_range(known.counts, run), turn.run[run], known.used[run]
+        (low, high), number, used = reward_range(known.counts.scale, run), turn.run[run], known.used[run]
         seen, drawn, target, own = known.counts.cells[run].flat, cells[run].flat, known.target[run], weight[run]
         for cell in range(first):
             luck[cell], _, novelty, place = normals_and_uniforms(key, number, clock, cell, 0)
@@ -117,6 +139,8 @@ def _imagine(known: Experience, turn: Turn, cells: Array, weight: Array, luck: A
         for cell in range(first):
             plays = seen[3 * cell + PLAYS] + 1
             mean = (seen[3 * cell + TOTAL] + (low + high) / 2) / plays
-            spread = math.sqrt(max(seen[3 * cell + SQUARES] + (low**2 + high**2) / 2 - plays * mean**2, 0.0))
-            drawn[3 * cell + TOTAL] = mean + luck[cell] * spread / plays
+            spread = max(seen[3 * cell + SQUARES] + (low**2 + high**2) / 2 - plays * mean**2, 0.0)
+            if luck[cell] > 1 and plays > 1:
+                spread += stretch * (luck[cell] ** 2 - 1) * (high - mean) ** 2
+            drawn[3 * cell + TOTAL] = mean + luck[cell] * math.sqrt(spread) / plays
         draw_gammas(known.weight[run, first:used], first, key, number, clock, own[first:used])

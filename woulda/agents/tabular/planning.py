@@ -1,4 +1,4 @@
-"""Agents that estimate a model and plan in it. They take the dynamics to be the same at every step."""
+"""Agents that estimate a model and plan in it. They pool the steps of an episode, unless the model reads `t`."""
 
 import math
 from typing import Annotated
@@ -10,6 +10,7 @@ from woulda.agents.registry import agent
 from woulda.agents.tabular.planner import Planner
 from woulda.agents.tabular.values import causal_ceiling
 from woulda.envs.briefing import Briefing
+from woulda.envs.state import HIDDEN
 
 Bonus = Annotated[float, Field(ge=0)]
 Patience = Annotated[float, Field(ge=0, le=1)]
@@ -59,5 +60,12 @@ def causal_ucbvi(
     if briefing.logs is None or briefing.intent:
         return ucbvi(briefing, dice, c, patience)
     require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")
+    unseen = ", ".join(name for name in briefing.state if name != "t" and name not in briefing.observations.shapes)
+    unseen = unseen.replace(HIDDEN, "a hidden variable")
+    require(
+        not unseen,
+        f"to observe all that lasts from step to step, or its bounds may be false, but it does not see {unseen:.200}. "
+        "Observe that, or use 'ucbvi'",
+    )
     ceiling = causal_ceiling(briefing, briefing.logs.observational, confidence)
     return Planner(briefing, dice, patience, c, ceiling, [briefing.logs.experimental])

@@ -1,5 +1,6 @@
 """Model-free learning of action values."""
 
+import math
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 
 _UNDISCOUNTED_REACH = 20.0
+_FIRST_REWARDS = 20
 
 
 class _Table(NamedTuple):
@@ -22,7 +24,9 @@ class _Table(NamedTuple):
     visits: Array
     first: Array  # [run]: where its context starts in `q.flat`
     following: Array  # and its next context
-    stride: int  # from one stage to the next, or 0 where there is only one
+    origin: Array  # [run]: what is taken from each reward
+    adopts_origin: bool  # whether that is the best of the run's first rewards
+    stages: int
     horizon: int  # or 0
     discount: float
     epsilon: float
@@ -36,34 +40,52 @@ def q_learning(
     dice: Dice,
     epsilon: Share = 0.1,
     rate: Annotated[float, Field(gt=0, le=1)] | None = None,
-    initial: float = 0.0,
+    initial: float | None = None,
 ) -> KernelAgent:
     """Epsilon-greedy Q-learning (Watkins and Dayan, 1992), with a table for each step of a horizon.
 
-    Q starts at `initial`. By default the `rate` of the nth visit is (H + 1) / (H + n), as in Jin et al. (2018), where H
-    is the horizon or 1 / (1 - discount). With `intent = true` it is the learner of Zhang and Bareinboim (2016).
+    By default the `rate` of the nth visit is (H + 1) / (H + n), as in Jin et al. (2018), where H is the horizon or
+    1 / (1 - discount). With `intent = true` it is the learner of Zhang and Bareinboim (2016).
+
+    Q starts at `initial`. By default it starts at 0 where episodes can end early. Otherwise it starts as if each step
+    paid the point of the reward's range that is nearest to 0 or, with no known range, the best of the first rewards.
     """
     require(
         briefing.logs is None, "to take each step itself, so it cannot use logs. Remove logs = true, or use 'ucbvi'"
     )
     stages, discount, runs = count_stages(briefing), briefing.discount, np.arange(briefing.runs)
-    shape, stride = (briefing.runs, stages * briefing.contexts, len(briefing.arms)), briefing.contexts * (stages > 1)
+    shape = briefing.runs, stages * briefing.contexts, len(briefing.arms)
     reach = briefing.horizon or (1 / (1 - discount) if discount < 1 else _UNDISCOUNTED_REACH)
-    arrays = (
-        np.full(shape, float(initial)),
-        np.zeros(shape),
-        np.zeros_like(runs, np.int32),
-        np.zeros_like(runs, np.int32),
+    (low, high), origin = briefing.reward_range, 0.0
+    if initial is None and not briefing.can_end:
+        origin = min(max(low, 0.0), high) if math.isfinite(high - low) else -math.inf
+    table = _Table(
+        q=np.full(shape, float(initial or 0)),
+        visits=np.zeros(shape),
+        first=np.zeros_like(runs, np.int32),
+        following=np.zeros_like(runs, np.int32),
+        origin=np.full(len(runs), origin),
+        adopts_origin=math.isinf(origin),
+        stages=stages,
+        horizon=briefing.horizon or 0,
+        discount=float(discount),
+        epsilon=float(epsilon),
+        rate=float(rate or 0),
+        reach=float(reach),
     )
-    table = _Table(*arrays, stride, briefing.horizon or 0, *map(float, (discount, epsilon, rate or 0, reach)))
-    return KernelAgent(briefing, dice, table, _choose, _learn, lambda context, t: table.q[runs, t * stride + context])
+
+    def guess(context: Array, t: Array) -> Array:
+        return np.asarray(table.q[runs, np.minimum(t, stages - 1) * briefing.contexts + context])
+
+    return KernelAgent(briefing, dice, table, _choose, _learn, guess)
 
 
 @inline_kernel
 def _locate(table: _Table, t: Array, context: Array, ahead: int, out: Array) -> None:
-    _, size, arms = table.q.shape
+    (_, size, arms), last = table.q.shape, np.int32(table.stages - 1)
+    contexts = size // table.stages
     for run in range(len(out)):
-        out[run] = (run * size + (t[run] + ahead) * table.stride + context[run]) * arms
+        out[run] = (run * size + min(t[run] + ahead, last) * contexts + context[run]) * arms
 
 
 @inplace_kernel
@@ -79,6 +101,9 @@ def _learn(table: _Table, turn: Turn) -> None:
     """Each part is a loop of its own, with few enough arrays to stay in the processor's registers."""
     q, visits, ahead, ended, arms = table.q.flat, table.visits.flat, turn.top, turn.ended, table.q.shape[2]
     first, following = table.first, table.following
+    if table.adopts_origin and turn.clock[0] < _FIRST_REWARDS:
+        for run in range(len(first)):
+            table.origin[run] = max(table.origin[run], turn.reward[run])
     _locate(table, turn.t, turn.context, 0, first)
     _locate(table, turn.t, turn.next_context, 1, following)
     for run in range(len(first)):
@@ -93,4 +118,4 @@ def _learn(table: _Table, turn: Turn) -> None:
         cell = first[run] + turn.action[run]
         visits[cell] += 1
         rate = table.rate or (table.reach + 1) / (table.reach + visits[cell])
-        q[cell] += rate * (turn.reward[run] + table.discount * ahead[run] - q[cell])
+        q[cell] += rate * (turn.reward[run] - table.origin[run] + table.discount * ahead[run] - q[cell])

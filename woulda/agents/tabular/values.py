@@ -1,14 +1,19 @@
-"""Value iteration in the model that a planner's experience estimates, and the ceiling that logs put on it."""
+"""Value iteration in the model that a planner's experience estimates, and the ceiling that logs put on it.
+
+Values are in the units of the reward's `Scale`. They count from its origin too, unless episodes can end early: only
+then does the level of rewards bear on what is best.
+"""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, logged_cells
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.bounds import bellman_step
-from woulda.agents.tabular.experience import Experience, reward_range
-from woulda.agents.tabular.stages import count_stages, planning_depth
+from woulda.agents.rewards import Scale
+from woulda.agents.tabular.experience import Experience, first_context, reward_range
+from woulda.agents.tabular.stages import count_stages, model_stages, planning_depth
 from woulda.arrays import Array
 from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing, Records
@@ -26,13 +31,13 @@ class Outlook(NamedTuple):
 
 def action_values(known: Experience, outlook: Outlook, stages: int) -> Array:
     """Q[stage, run, context, arm]. It is left at 0 in a context that never came up, where all arms are alike."""
-    q = np.zeros((stages, *known.counts.cells.shape[:3]))
+    q = np.zeros((stages, len(known.used), known.states * known.intents, known.counts.cells.shape[2]))
     plan_runs(known, outlook, 0, q.shape[1], q)
     return q
 
 
 @inline_kernel
-def _look_ahead(known: Experience, run: int, cell: int, values: Array) -> tuple[float, float, float]:
+def look_ahead(known: Experience, run: int, cell: int, values: Array) -> tuple[float, float, float]:
     """How many moves a cell has made, and the sums of the values that they led to, and of their squares."""
     moves, total, squares, move = 0.0, 0.0, 0.0, np.uint32(cell)
     while True:
@@ -46,28 +51,31 @@ def _look_ahead(known: Experience, run: int, cell: int, values: Array) -> tuple[
 @inplace_kernel
 def plan_runs(known: Experience, outlook: Outlook, first: int, last: int, q: Array) -> None:
     """Backward induction, with a Bernstein bonus if hopeful. Hope also counts every intent as seen once more."""
-    (stages, _, _, arms), (depth, discount, hopeful, c, ceiling), scratch = q.shape, outlook, known.values
+    (stages, _, _, arms), (depth, discount, hopeful, c, ceiling) = q.shape, outlook
+    scale, scratch = known.counts.scale, known.values
     for run in range(first, last):
-        (low, high), cells, rounds = reward_range(known.counts, run), known.counts.cells[run], known.counts.rounds[run]
+        (low, high), cells, rounds = reward_range(scale, run), known.counts.cells[run], known.counts.rounds[run]
+        level = scale.origin[run] / scale.unit if known.can_end else 0.0
+        least, most = level + low, level + high
         caution, doubt, later = c * math.log(2 + rounds.sum()), 1.0 if hopeful else 1e-9, 0.0
         scratch[:] = 0
         for t in range(depth - 1, -1, -1):
-            values, ahead = scratch[t % 2], scratch[1 - t % 2]
-            extreme = (
-                high + max(high, 0.0) * later if hopeful else low + min(low, 0.0) * later
-            )  # It may end at any step.
+            values, ahead, start = scratch[t % 2], scratch[1 - t % 2], first_context(known, t)
+            # It may end at any step.
+            extreme = most + max(most, 0.0) * later if hopeful else least + min(least, 0.0) * later
             for state in range(known.states):
                 worth = met = 0.0
                 for context in range(state * known.intents, (state + 1) * known.intents):
-                    alike = rounds[context] == 0 and not len(ceiling)
+                    place = np.uint32(start + context)
+                    alike = rounds[place] == 0 and not len(ceiling)
                     best = extreme if alike else -np.inf
                     for arm in range(0 if alike else arms):
-                        cell, value = cells[np.uint32(context), arm], extreme
-                        moves, total, squares = _look_ahead(known, run, context * arms + arm, ahead)
+                        cell, value = cells[place, arm], extreme
+                        moves, total, squares = look_ahead(known, run, place * arms + arm, ahead)
                         evidence = cell[PLAYS] if t + 1 == known.horizon else moves
                         if evidence > 0:
                             reward, share = cell[TOTAL] / cell[PLAYS], 1 / evidence
-                            value = reward + discount * total * share
+                            value = level + reward + discount * total * share
                         if evidence > 0 and hopeful:
                             noise = cell[SQUARES] / max(cell[PLAYS], 1.0) - reward**2
                             noise += discount**2 * (squares * share - (total * share) ** 2)
@@ -78,7 +86,7 @@ def plan_runs(known: Experience, outlook: Outlook, first: int, last: int, q: Arr
                         if t < stages:
                             q[t, run, context, arm] = value
                         best = max(best, value)
-                    worth, met = worth + (rounds[context] + doubt) * best, met + rounds[context] + doubt
+                    worth, met = worth + (rounds[place] + doubt) * best, met + rounds[place] + doubt
                 values[state] = worth / met
             later = discount * (1 + later)
 
@@ -87,16 +95,36 @@ def causal_ceiling(briefing: Briefing, natural: Records, confidence: float) -> A
     """The upper causal Bellman bound that each run's natural logs put on Q[stage, run, observation, arm]."""
     from scipy import sparse
 
-    steps, stages, depth, states = natural.steps, count_stages(briefing), planning_depth(briefing), briefing.contexts
-    # A horizon's last step has no next state, which the bound would take for an ending.
-    weight = natural.weight * (steps.t + 1 != briefing.horizon if stages > 1 else 1)
-    logged, first = logged_cells(briefing, Records(natural.runs, natural.run, weight, steps)), natural.run * states
-    counts, totals = logged[..., PLAYS].copy(), logged[..., TOTAL].copy()
-    ends = (first + steps.obs) * len(briefing.arms) + steps.action, first + steps.next_obs
-    moves = sparse.csr_array((weight * ~steps.terminated, ends), (counts.size, natural.runs * states))
-    terms = briefing.reward_range, briefing.discount, briefing.can_end, 1 - (1 - confidence) / (states * depth)
-    ceiling, values = np.empty((stages, *counts.shape)), np.zeros((natural.runs, states))
-    for t in reversed(range(depth)):
-        ceiling[min(t, stages - 1)] = q = bellman_step(counts, totals, moves, values, *terms)[1]
-        values = q.max(axis=-1)
+    steps, stages, depth, scale = natural.steps, count_stages(briefing), planning_depth(briefing), Scale.of(briefing)
+    shape = runs, states, arms = natural.runs, briefing.contexts, len(briefing.arms)
+    level = scale.origin[0] / scale.unit if briefing.can_end else 0.0
+    paid, first = level + scale.measured(natural), natural.run.astype(int) * states
+    cell, target = (first + steps.obs) * arms + steps.action, first + steps.next_obs
+    reach = level, level + (briefing.reward_range[1] - briefing.reward_range[0]) / scale.unit
+    terms = reach, briefing.discount, briefing.can_end, 1 - (1 - confidence) / (states * depth)
+    ceiling, values = np.empty((stages, *shape)), np.zeros((runs, states))
+    for span, rows in reversed(_evidence(briefing, steps.t)):
+        weight = natural.weight[rows]
+        counts = np.bincount(cell[rows], weight, math.prod(shape)).reshape(shape)
+        totals = np.bincount(cell[rows], weight * paid[rows], math.prod(shape)).reshape(shape)
+        going_on = weight * ~steps.terminated[rows]
+        moves = sparse.csr_array((going_on, (cell[rows], target[rows])), (counts.size, runs * states))
+        for t in reversed(span):
+            ceiling[min(t, stages - 1)] = q = bellman_step(counts, totals, moves, values, *terms)[1]
+            values = q.max(axis=-1)
     return ceiling
+
+
+def _evidence(briefing: Briefing, logged: Array) -> list[tuple[range, Array]]:
+    """The steps of a plan, in spans, each with the rows of a log that bear on it. `logged` holds each row's step.
+
+    A horizon's last step shows a reward but no move, so it bears only on a step after which nothing counts.
+    """
+    stages, depth, every = model_stages(briefing), planning_depth(briefing), np.arange(len(logged))
+    if stages > 1:
+        order = np.argsort(logged, kind="stable")
+        *early, last = np.split(order, np.searchsorted(logged[order], np.arange(1, stages)))
+        return [*((range(t, t + 1), rows) for t, rows in enumerate(early)), (range(stages - 1, depth), last)]
+    if briefing.horizon:
+        return [(range(depth - 1), every[logged < depth - 1]), (range(depth - 1, depth), every)]
+    return [(range(depth), every)]
