@@ -108,6 +108,11 @@ def test_means_are_shown_as_rewards_are_paid():
         assert woulda.train(bandit(reward, 2), "thompson", 50).means.ravel() - 1e9 == approx([0, 3], abs=0.01)
 
 
+def test_thompson_recommends_the_best_mean_however_wide_the_range():
+    problem = bandit("[1, 1.5, 1000 * bernoulli(1e-9)][X]", 3)
+    assert woulda.run(problem, ["thompson"], runs=20, steps=300).mean("thompson", "simple_regret") == 0
+
+
 def regrets(problem, agents, runs, steps):
     """Each agent's regret in the last tenth of the steps, as a share of what random play loses."""
     curves = woulda.run(problem, [*agents, "random"], runs=runs, steps=steps).curves()

@@ -101,8 +101,8 @@ def test_steps_that_matter_and_have_no_limit_are_refused(agent):
 
 def test_the_last_step_s_logs_bound_it_however_the_problem_is_written():
     """Only the last of three steps pays. Logs, which never vary, show that the habit is the worse action."""
-    counted = {"X": "0", "K": "min(prev(K) + 1, 2)", "E": "prev(K) == 2", "Y": "bernoulli(0.15 + 0.1 * X) * E"}
-    timed = {"X": "0", "Y": "bernoulli(0.15 + 0.1 * X) * (t == 2)"}
+    counted = {"X": "0", "K": "min(prev(K) + 1, 2)", "E": "prev(K) == 2", "Y": "bernoulli(0.1 + 0.15 * X) * E"}
+    timed = {"X": "0", "Y": "bernoulli(0.1 + 0.15 * X) * (t == 2)"}
     with_count, with_t = (
         SCM(values={"X": [0, 1]}, initial={"K": "0"}, equations=counted),
         SCM(values={"X": [0, 1]}, equations=timed),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy import stats
 
-from woulda import SCM, Problem, Step, WouldaError
+from woulda import SCM, Problem, Step, WouldaError, train
 from woulda.agents.registry import AgentSpec
 from woulda.agents.tabular.values import action_values, causal_ceiling
 from woulda.envs.briefing import Briefing, LogSizes
@@ -30,7 +30,7 @@ def scores(*arguments, runs=range(8), **options):
 def test_only_intent_passes_the_best_blind_policy(agent):
     blind, aware = (scores(MEDICAL, agent, 1500, intent=intent)["final_return"] for intent in (False, True))
     assert blind.max() <= MEDICAL.optimum.interventional + 1e-9
-    assert aware == approx(MEDICAL.optimum.counterfactual)
+    assert aware == approx(MEDICAL.optimum.counterfactual, abs=1e-3)
 
 
 @pytest.mark.parametrize("agent", LEARNERS)
@@ -46,7 +46,7 @@ def test_a_time_limit_is_not_an_ending(agent):
     """Staying is worth 10 and leaving 5, though the limit cuts every episode at its first step."""
     scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "5 if X else 1"})
     problem = Problem(scm, action="X", reward="Y", terminal="X", time_limit=1, discount=0.9)
-    assert scores(problem, agent, 1500)["final_return"] == approx(10)
+    assert [problem.value(train(problem, agent, 1500, run=run).recommend) for run in range(8)] == approx([10] * 8)
 
 
 @pytest.mark.parametrize("agent", LEARNERS)

@@ -6,16 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from woulda.agents.bandits.counts import (
-    PLAYS,
-    SQUARES,
-    TOTAL,
-    CountingAgent,
-    Counts,
-    Forgetting,
-    even_shares,
-    recall,
-)
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, CountingAgent, Counts, Forgetting, even_shares, recall
 from woulda.agents.kernel_agent import Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent

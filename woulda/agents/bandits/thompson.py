@@ -49,9 +49,16 @@ class BetaBeliefs(NamedTuple):
         return cls(counts, exact, np.empty((0, 0)), np.ones(len(pairs.run)), pairs, graded)
 
     def means(self, context: Array, t: Array) -> Array:
-        """The posterior mean of each arm in each run's context."""
+        """The posterior mean of each arm in each run's context, or the plain mean where rewards have been graded.
+
+        The middle of a wide range can lie far above them all, and would favour the arms that were played least.
+        """
         cells, prior = self.counts.at(context), ~self.exact[context] if len(self.exact) else 1
-        return np.asarray((cells[..., TOTAL] + prior) / (cells[..., PLAYS] + 2 * prior))
+        means = np.asarray((cells[..., TOTAL] + prior) / (cells[..., PLAYS] + 2 * prior))
+        if not self.graded:
+            return means
+        graded = (cells[..., SQUARES] < cells[..., TOTAL]).any(axis=-1, keepdims=True)
+        return np.where(graded, mean_rewards(cells, -np.inf), means)
 
 
 class GaussianBeliefs(NamedTuple):
