@@ -87,6 +87,17 @@ def test_an_agent_that_asks_for_t_gets_it():
     assert [results.mean("Timely", metric) for metric in ("episode_return", "final_return")] == [3, 3]
 
 
+@pytest.mark.parametrize("limit", [10, 3000])
+def test_a_policy_may_depend_on_t_where_the_model_does_not(limit):
+    class Tiring(Tosser):
+        def recommend(self, obs, intent, t):
+            return int(t < 4)
+
+    problem = Problem(SCM(equations={"X": "bernoulli(0.5)", "Y": "X"}), action="X", reward="Y", time_limit=limit)
+    results = run(problem, [Tiring, {"name": "fixed", "policy": "t < 4", "label": "rule"}], runs=2, steps=5)
+    assert [results.mean(agent, "final_return") for agent in ("Tiring", "rule")] == [4, 4]
+
+
 def test_an_agent_whose_clock_would_stand_still_is_not_judged():
     class Clocked(Tosser):
         clock = 0

@@ -18,8 +18,8 @@ from woulda.scm_core.language.evaluator import cut_points
 class Rule:
     """An agent that follows a policy. It can be asked several questions at once, each with a row for every run."""
 
-    def __init__(self, policy: Policy, briefing: Briefing, dice: Dice) -> None:
-        self.policy, self.arms, self.dice = policy, len(briefing.arms), dice
+    def __init__(self, policy: Policy, briefing: Briefing, dice: Dice, reads_t: bool = False) -> None:
+        self.policy, self.arms, self.dice, self.reads_t = policy, len(briefing.arms), dice, reads_t
         self.has_drawn = False  # whether the policy has ever left an action to chance
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
@@ -75,12 +75,14 @@ def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
 @agent("fixed", tabular=False, intent=None)
 def fixed(briefing: Briefing, dice: Dice, policy: Any) -> Any:
     """Play a given policy, learning nothing: `always:VALUE`, or an expression over the observation, `t` or `intent`."""
-    from woulda.envs.logs.acting import playable
+    from woulda.envs.logs.acting import INTENT, playable
+    from woulda.envs.logs.policy import GivenPolicy
 
     played, _ = playable(policy, briefing.arms, briefing.observations, briefing.intent)
     if isinstance(played, str):
         return (natural if played == "natural" else random)(briefing, dice)
-    return Rule(played, briefing, dice)
+    names = list(dict.fromkeys([*briefing.observations.shapes, "t", INTENT]))
+    return Rule(played, briefing, dice, reads_t=played is policy or "t" in GivenPolicy.parse(policy, names).needs)
 
 
 @inplace_kernel

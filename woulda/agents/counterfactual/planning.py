@@ -28,7 +28,7 @@ def model_planning(briefing: Briefing, dice: Dice) -> KernelAgent:
     best = np.zeros((stages, briefing.contexts), np.int32)
     for t in range(stages):
         rows = situations.codes["t"] == t if "t" in tables.states else slice(None)
-        best[t, context[rows]] = q[t, rows].argmax(axis=1)
+        best[t, context[rows]] = q[min(t, len(q) - 1), rows].argmax(axis=1)
     arms = np.arange(len(briefing.arms))
     return KernelAgent(briefing, dice, (best,), _follow, ignore, lambda at, t: best[t % stages, at, None] == arms)
 

@@ -20,6 +20,7 @@ Recommend: TypeAlias = Callable[[Array, Array, Array], Array]
 
 Finite observations may be columns `[question, 1]`, which give actions `[question, run]`.
 """
+Judge: TypeAlias = Callable[[Recommend, int, int], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ class Truth:
     Without a table, `regret(values, actions, noise)` gives that of each row, from the variables in `record`.
     With neither, `no_regret` says why.
     `judge(recommend, runs, steps)` gives the metrics of what agents recommend after `steps`, and as `METRIC_error`
-    the standard error of one that is estimated.
+    the standard error of one that is estimated. It asks about each `t` only where the optimum depends on that, and
+    `judge_by_step` always does.
     """
 
     optimum: Optimum
@@ -73,7 +75,8 @@ class Truth:
     regret: Callable[[Mapping[str, Array], Array, Noise], Regret] | None = None
     no_regret: str = ""
     edge_error: float = 0.0  # the standard error of a step's edge
-    judge: Callable[[Recommend, int, int], dict[str, Array]] | None = None
+    judge: Judge | None = None
+    judge_by_step: Judge | None = None
 
     @classmethod
     def unavailable(cls, reason: str) -> "Truth":

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +12,7 @@ from scipy import sparse
 from woulda.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.truth import dynamic
-from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, scored_steps
+from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth, scored_steps
 from woulda.envs.truth.beliefs import best_with_memory
 from woulda.envs.truth.propagation import NoTablesError, mixed_radix
 from woulda.envs.truth.tables import Situations, tables_of, tables_with_recall
@@ -41,7 +40,7 @@ def sequential_truth(problem: Problem) -> Truth:
     if not np.isfinite(best).all():
         return Truth.unavailable("Returns have no bound, since episodes need not end. Add a discount or a horizon.")
     optimum = Optimum(value(problem, "natural"), float(best[0]), float(best[1]), "exact")
-    truth = Truth(optimum, value(problem, "uniform"), judge=_judge(problem))
+    truth = Truth(optimum, value(problem, "uniform"), judge=_judge(problem), judge_by_step=_judge(problem, True))
     if not (_attainable(tables.blind, blind, whole) and _attainable(tables.aware, aware, whole)):
         truth = replace(truth, optimum=_despite_hidden_state(problem, optimum))
         if not np.allclose([truth.optimum.interventional, truth.optimum.counterfactual], best, rtol=1e-10, atol=0):
@@ -182,29 +181,32 @@ def _with_regret(truth: Truth, problem: Problem, blind: Array, aware: Array) -> 
     return replace(truth, future=future.reshape(-1, shape[2]))
 
 
-def _judge(problem: Problem) -> Callable[[Recommend, int, int], dict[str, Array]] | None:
+def _judge(problem: Problem, by_step: bool = False) -> Judge | None:
     """The exact return of what each run recommends, where asking and adding up cost less than simulating."""
     situations, steps = tables_of(problem).aware, scored_steps(problem)
+    stages = steps if by_step and not _timed(problem) else min(_stages(problem), steps)
     first, question = grouped([situations.looks])
     sweep = max(situations.mdp.moves.nnz + situations.mdp.reward.size, 100)
-    if (
-        problem.played.phases > 1
-        or len(first) * _stages(problem) > _MAX_QUESTIONS
-        or steps * sweep > _MAX_JUDGED_BACKUPS
-    ):
+    if problem.played.phases > 1 or len(first) * stages > _MAX_QUESTIONS or steps * sweep > _MAX_JUDGED_BACKUPS:
         return None
-    return functools.partial(_final_return, problem, first, question, steps)
+    return functools.partial(_final_return, problem, first, question, stages, steps)
 
 
 def _final_return(
-    problem: Problem, first: Array, question: Array, depth: int, recommend: Recommend, runs: int, steps: int
+    problem: Problem,
+    first: Array,
+    question: Array,
+    stages: int,
+    depth: int,
+    recommend: Recommend,
+    runs: int,
+    steps: int,
 ) -> dict[str, Array]:
     tables = tables_of(problem)
     situations = tables.aware
     obs, intent, clock = (
         each[first, None] for each in (situations.obs, situations.intent, _clock(problem, situations))
     )
-    stages = _stages(problem)
     clocks = np.concatenate([clock + t for t in range(stages)])
     answers = recommend(np.tile(obs, (stages, 1)), np.tile(intent, (stages, 1)), clocks).reshape(stages, len(first), -1)
     seen: dict[bytes, int] = {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.agents.kernel_agent import KernelAgent
-from woulda.agents.single_run import OnePerRun
+from woulda.agents.single_run import OnePerRun, takes_t
 from woulda.agents.yardsticks import Rule
 from woulda.arrays import Array
 from woulda.envs.simulator import simulate
@@ -73,7 +73,8 @@ def _of_table(match: Match) -> tuple[Array, Array]:
     state, when the questions come in the opposite order.
     """
     player, size = match.player, match.simulator.size
-    if match.truth.judge is None or getattr(player.agent, "remembers", False):
+    judge = match.truth.judge_by_step if _may_read_t(match) else match.truth.judge
+    if judge is None or getattr(player.agent, "remembers", False):
         return np.zeros(size), np.zeros(size, bool)
     is_table = np.ones(size, bool)
 
@@ -86,10 +87,19 @@ def _of_table(match: Match) -> tuple[Array, Array]:
             is_table[:] = (again == answers).all(axis=0) & steady
         return answers
 
-    exact = match.truth.judge(recommend, size, match.setting.steps)["final_return"]
+    exact = judge(recommend, size, match.setting.steps)["final_return"]
     if isinstance(player.agent, Rule):
         is_table[:] = not player.agent.has_drawn
     return exact, is_table
+
+
+def _may_read_t(match: Match) -> bool:
+    agent = match.player.agent
+    if isinstance(agent, OnePerRun):
+        return takes_t(agent.agents[0].recommend)
+    if isinstance(agent, Rule):
+        return agent.reads_t
+    return match.setting.own_agent or "t" in match.player.briefing.state
 
 
 def _test(match: Match) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from woulda.arrays import Array
 from woulda.envs.granted_logs import logged_numbers
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
+from woulda.envs.state import state_variables
 from woulda.errors import WouldaError
 from woulda.experiments.play.judging import judge
 from woulda.experiments.play.match import Match
@@ -86,7 +87,8 @@ def _batch_size(setting: Setting) -> int:
     if problem.simulator:
         return min(setting.agent.batch, _BATCH_ENVIRONMENTS)
     arms = max(len(problem.arms), 1)
-    tables = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * (problem.horizon or 1)
+    stages = problem.horizon or (problem.time_limit if "t" in state_variables(problem) else None) or 1
+    tables = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * stages
     tables = tables if setting.agent.entry.tabular else 1
     logs = logged_numbers(problem, setting.logs) if setting.has_logs else 0
     limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs), _MOST_LANES // arms]
