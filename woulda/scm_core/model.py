@@ -22,7 +22,8 @@ from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.finite.over_time import tabulate_over_time
 from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.language.expression import Equation, Expr, current, previous
+from woulda.scm_core.graphs.over_time import step_graph
+from woulda.scm_core.language.expression import Equation, Expr, previous
 from woulda.scm_core.system import PROBE_ROWS, System
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class SCM:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], /, **constants: Any) -> SCM:
-        """Read a `.toml` or `.bif` file, or a textbook or catalogue model by name.
+        """Read a `.toml`, `.bif` or `.bif.gz` file, or a textbook or catalogue model by name.
 
         Keywords replace its constants or `coupling`.
         """
@@ -175,19 +176,19 @@ class SCM:
 
     @cached_property
     def graph(self) -> Graph:
-        """The causal diagram of the observed variables. Shared noise or a hidden cause is a bidirected edge."""
+        """The causal diagram of the observed variables. Shared noise or a hidden cause is a bidirected edge.
+
+        A sequential model's is that of any one step, with the links that earlier steps make among the `prev(V)`.
+        """
         if self.interventions:
             return dataclasses.replace(self, evidence=(), interventions={}).do(**self.interventions).graph
-        inputs = [name for name in self.system.inputs if name != "t"]
         equations = self.system.equations
-        edges = [
-            (parent, name)
-            for name in equations
-            for parent in equations[name].names
-            if parent != "t" or "t" in equations
-        ]
-        observed = set(self.observed)
-        return Graph([*inputs, *equations], edges).project(n for n in (*inputs, *equations) if current(n) in observed)
+        step = {
+            name: [parent for parent in expr.names if parent != "t" or "t" in equations]
+            for name, expr in equations.items()
+        }
+        initial = {name: expr.names for name, expr in self.start.equations.items()}
+        return step_graph(step, initial, set(self.observed))
 
     @cached_property
     def observed(self) -> tuple[str, ...]:

@@ -148,10 +148,7 @@ class Graph:
         bidirected: set[tuple[str, str]] = set()  # Most are in it both ways round.
         for left, right in sides:
             if max(len(bidirected), len(left) * len(right)) > 2 * MOST_CONFOUNDED:
-                raise WouldaError(
-                    f"Hidden causes confound over {MOST_CONFOUNDED:,} pairs of variables. Keep the causes that many "
-                    "share in the graph: in a model, list them under [equations]."
-                )
+                raise too_confounded()
             bidirected.update((a, b) for a in left for b in right if a != b)
         return Graph(self.in_order(kept), directed, bidirected)
 
@@ -314,6 +311,14 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"Graph.parse({str(self)!r})"
+
+
+def too_confounded() -> WouldaError:
+    """The error for a graph with more than `MOST_CONFOUNDED` bidirected edges."""
+    return WouldaError(
+        f"Hidden causes or earlier steps confound over {MOST_CONFOUNDED:,} pairs of variables. Keep the causes that "
+        "many share in the graph (in a model, list them under [equations]), or join variables into lists."
+    )
 
 
 def _pair(edge: Iterable[str]) -> tuple[str, str]:
