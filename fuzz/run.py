@@ -42,7 +42,11 @@ QUERIES = [
     "P(Y=1, D | do(X=0), Z > 0)", "E[Y[X=1, D=D[X=0]] - Y[X=0] | D=low]", "Var[2 * Z - 1 | W=1.5, L[0]=1]",
     "P(0 < W < 1 or `D`>='high' | do(X=bernoulli(0.5), Z=Z + 1))", "E[p[D][X] / 2 if Y else exp(Z) | X != Y]",
 ]  # fmt: skip
-GRAPHS = ['X <- Z -> Y; X <-> Y\nprev(Y) -> "a, \\"b" # note']
+GRAPHS = [
+    'X <- Z -> Y; X <-> Y\nprev(Y) -> "a, \\"b" # note\nx_{1} [u] // note',
+    'strict digraph G { edge [dir=both]; a:n -> subgraph s { b, "c" + "d" } [arrowtail=none] 0 [label=<<b>x</b>>] }',
+    'dag { bb="0,1" U [latent,pos="1,2"] U -> {X Y} /* note */ X <-> Z <- Y }',
+]
 NETWORK = """network "n" { property a = b; } // note
 variable a { type discrete [ 2 ] { 0, 1 }; } /* note */
 variable b { type discrete [ 3 ] { <5, "x y", A/B }; }

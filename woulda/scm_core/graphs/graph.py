@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.graphs import identification, intervention_sets, separation
+from woulda.scm_core.graphs.dot import Diagram
 from woulda.scm_core.graphs.formula import Formula
 from woulda.scm_core.graphs.intervention_sets import MOST_SETS
-from woulda.scm_core.graphs.notation import read_edges, written
+from woulda.scm_core.graphs.notation import read_graph, written
 from woulda.scm_core.graphs.walks import Neighbours, causal_order, reach
 
 if TYPE_CHECKING:
@@ -62,10 +63,14 @@ class Graph:
     def parse(cls, text: str) -> Graph:
         """Read edges (`->`, `<-`, `<->`, or chains of them) and lone names, parted by `;` or new lines.
 
+        DOT and dagitty text is read too. Its latent nodes are projected out.
+
         >>> Graph.parse("X <- Z -> Y; prev(Y) -> X")
         Graph.parse('Z -> Y; Z -> X; prev(Y) -> X')
+        >>> Graph.parse("dag { U [latent] U -> {X Y} X -> Y }")
+        Graph.parse('X -> Y; X <-> Y')
         """
-        return cls(*read_edges(text))
+        return _without_latents(read_graph(text))
 
     @property
     def nodes(self) -> tuple[str, ...]:
@@ -108,9 +113,16 @@ class Graph:
 
     def with_edges(self, edges: Names) -> Graph:
         """This graph and more edges between its nodes, written as for `parse`, in one text or a list of texts."""
-        names, directed, bidirected = read_edges(edges if isinstance(edges, str) else "\n".join(edges))
-        self._set(names)
-        return Graph(self._nodes, [*self._directed, *directed], [*self._bidirected, *bidirected])
+        directed, bidirected = [*self._directed], [*self._bidirected]
+        for text in _listed(edges):
+            diagram = read_graph(text)
+            if shown := [name for name in diagram.latent if name in self._place]:
+                raise WouldaError(f"{listing(shown)} cannot be both latent and in the graph. Hide it in the model.")
+            added = _without_latents(diagram)
+            self._set(added.nodes)
+            directed += added.directed
+            bidirected += added.bidirected
+        return Graph(self._nodes, directed, bidirected)
 
     def cut(self, into: Names = (), out_of: Names = ()) -> Graph:
         """This graph without the edges into some variables, as after setting them, or without those out of some.
@@ -319,6 +331,11 @@ def too_confounded() -> WouldaError:
         f"Hidden causes or earlier steps confound over {MOST_CONFOUNDED:,} pairs of variables. Keep the causes that "
         "many share in the graph (in a model, list them under [equations]), or join variables into lists."
     )
+
+
+def _without_latents(diagram: Diagram) -> Graph:
+    whole = Graph(diagram.nodes, diagram.directed, diagram.bidirected)
+    return whole.project(set(diagram.nodes).difference(diagram.latent))
 
 
 def _pair(edge: Iterable[str]) -> tuple[str, str]:

@@ -1,44 +1,65 @@
-"""Graphs as text: `a -> b; b <-> c`."""
+"""Graphs as text: `a -> b; b <-> c`, or DOT or dagitty."""
 
 import json
 import re
 from collections.abc import Iterator
 
 from woulda.errors import WouldaError
+from woulda.scm_core.graphs.dot import COMMENT, QUOTED, Diagram, read_dot
 
 _ARROWS = {"->": "->", "→": "->", "<-": "<-", "←": "<-", "<->": "<->", "↔": "<->"}
-_BARE = r'(?:(?! o-[>o])[^-<>;,"#=\r\n→←↔]|-(?![->]))+'
+_UNDETERMINED = r"--(?!>)| o-[>o]|<-o(?= +[^\s;#<-])|@-|<?-@"
+_SUBSCRIPT = r"(?<=[_^])\{\w*\}"
+_BARE = rf'(?:{_SUBSCRIPT}|(?!{_UNDETERMINED}|//|/\*| ~|~ )[^-<>;,"#={{}}\r\n→←↔]|-(?![->@]))++'
 _TOKEN = re.compile(
-    r"(?P<undetermined>--(?!>)| o-[>o])|(?P<arrow><->|->|<-|[→←↔])|(?P<end>[;\r\n]|#.*)"
-    rf'|(?P<quoted>"(?:[^"\\]|\\.)*")|(?P<bare>{_BARE}+)|(?P<stray>.)'
+    rf"(?P<undetermined>{_UNDETERMINED})|(?P<arrow><->|->|<-|[→←↔])|(?P<comment>{COMMENT})|(?P<end>[;\r\n])"
+    rf"|(?P<quoted>{QUOTED})|(?P<bare>{_BARE})|(?P<stray>.)",
+    re.DOTALL,
 )
 _FAULTS = {"end": "an arrow leads to no name", "undetermined": "this edge's direction is undetermined"}
 _HOW = "Write edges as `a -> b; b <-> c`, and put a name with punctuation in double quotes."
 
-Edge = tuple[str, str]
+_NOT_SYNTAX = re.compile(rf'{QUOTED}|".*|{COMMENT}|/\*.*|{_SUBSCRIPT}', re.DOTALL)
+_HEADER = re.compile(r"\s*+(?:strict\s++)?(?:digraph|graph|dag|pdag|mag|pag)\b\s*+[\w.]*+\s*+\{", re.IGNORECASE)
+_FLAG = r"(?:latent|unobserved|hidden|exposure|outcome|adjusted|selected)\s*+[],;\s]"
+_DOT_SYNTAX = re.compile(rf"[{{}}]|\[\s*+{_FLAG}|\[[^][=]*+=|(?:^|[;\n])[ \t]*+\[", re.IGNORECASE)
+_SHORT_FLAG = re.compile(r"(.*\S) *\[[aelosu]\]")
 
 
-def read_edges(text: str) -> tuple[list[str], list[Edge], list[Edge]]:
-    """The nodes, directed edges and bidirected edges of a text.
+def read_graph(text: str) -> Diagram:
+    """The nodes and edges of a text. One with braces or attributes is DOT or dagitty.
 
-    >>> read_edges("a <- b <-> c; d")
-    (['a', 'b', 'c', 'd'], [('b', 'a')], [('b', 'c')])
+    >>> read_graph("a <- b <-> c; d")
+    Diagram(nodes=['a', 'b', 'c', 'd'], directed=[('b', 'a')], bidirected=[('b', 'c')], latent=[])
     """
-    nodes: list[str] = []
-    directed: list[Edge] = []
-    bidirected: list[Edge] = []
+    if not isinstance(text, str):
+        raise WouldaError(f"A graph is read from text, such as 'a -> b', not from {text!r:.60}.")
+    text = text.removeprefix("\ufeff")
+    syntax = _NOT_SYNTAX.sub(" ", text)
+    if _DOT_SYNTAX.search(syntax):
+        return read_dot(text, has_header=bool(_HEADER.match(syntax)))
+    nodes: dict[str, None] = {}
+    diagram = Diagram([], [], [], [])
     for names, arrows in _chains(text):
-        nodes += names
+        nodes |= dict.fromkeys(names)
         for left, arrow, right in zip(names, arrows, names[1:], strict=False):
-            edges = bidirected if arrow == "<->" else directed
+            edges = diagram.bidirected if arrow == "<->" else diagram.directed
             edges.append((right, left) if arrow == "<-" else (left, right))
-    return list(dict.fromkeys(nodes)), directed, bidirected
+    for name in nodes:
+        if (flagged := _SHORT_FLAG.fullmatch(name)) and flagged[1] in nodes and name in syntax:
+            raise WouldaError(
+                f"Cannot tell whether {name!r:.60} is a name or a mark of dagitty's. Put a name in double quotes, or "
+                "the whole graph in dag { }."
+            )
+    return diagram._replace(nodes=list(nodes))
 
 
 def written(name: str) -> str:
-    """A name as `read_edges` reads it back."""
-    plain = name == name.strip() and name.isprintable() and not name.endswith("-") and re.fullmatch(_BARE, name)
-    return name if plain else json.dumps(name, ensure_ascii=False)
+    """A name as `read_graph` reads it back."""
+    plain = name == name.strip() and name.isprintable() and re.fullmatch(_BARE, name)
+    if plain and not re.search(r"[-~]$|^[o~]-|^~|\[", name):  # These would mean more beside an arrow or another name.
+        return name
+    return json.dumps(name, ensure_ascii=False)
 
 
 def _chains(text: str) -> Iterator[tuple[list[str], list[str]]]:
@@ -48,7 +69,7 @@ def _chains(text: str) -> Iterator[tuple[list[str], list[str]]]:
     for token in _TOKEN.finditer(text + "\n"):
         kind, word = token.lastgroup, token.group().strip()
         wants_name = len(names) == len(arrows)
-        if kind == "bare" and not word:
+        if kind == "comment" or (kind == "bare" and not word):
             continue
         if kind in ("bare", "quoted") and wants_name:
             names.append(_unquoted(word) if kind == "quoted" else word)
