@@ -1,6 +1,7 @@
 """Saving models, and reading BIF."""
 
 import dataclasses
+import gzip
 import itertools
 
 import numpy as np
@@ -10,6 +11,7 @@ from random_equations import finite_equations
 
 from woulda import SCM, Problem, WouldaError
 from woulda.envs.logs.tables import read_table
+from woulda.scm_core.files import bif
 
 ROWS = ["(yes, no) 0.6, 0.4;", "(no, no) 0.1, 0.9;", "(yes, yes) 0.9, 0.1;", "(no, yes) 0.3, 0.7;"]
 BIF = f"""network unknown {{
@@ -97,11 +99,28 @@ def test_rows_go_by_their_labels(tmp_path):
         ),
         BIF.replace("(no, no) 0.1, 0.9", "default 1e-1, 9.0E-1"),
         BIF.replace("0.2, 0.8", "0.2000002, 0.8000008"),
+        BIF.replace("<5, Asy/Patch", '<5,// "small"\n Asy/Patch// large\n').replace("0.2, 0.8", "0.2/*a*/,0.8/*b*/"),
+        BIF.replace("{ type", "{ property source = http://example.org/*.bif; type").replace("( A )", "( A/* | D */)"),
     ],
-    ids=["windows", "spaces", "remarks", "one table", "default row", "rounded"],
+    ids=["windows", "spaces", "remarks", "one table", "default row", "rounded", "touching remarks", "address"],
 )
 def test_dialects_give_the_same_network(tmp_path, text):
     assert load(tmp_path, text).query("P(C)").value == pytest.approx({"<5": 0.354, "Asy/Patch": 0.646})
+
+
+def test_a_gzipped_network_is_read_and_its_unpacked_size_is_limited(tmp_path, monkeypatch, cli):
+    path = tmp_path / "net.BIF.gz"
+    packed = gzip.compress(("\ufeff// a remark\r" + BIF + " " * 5000).encode())
+    path.write_bytes(packed)
+    assert (SCM.load(path).name, SCM.load(path).query("P(C='<5')").value) == ("net", 0.354)
+    assert "0.354" in cli("query", path, "P(C='<5')").out
+    monkeypatch.setattr(bif, "MAX_FILE_BYTES", 4000)
+    with pytest.raises(WouldaError, match="unpacks to more than"):
+        SCM.load(path)
+    for damaged in (packed[:100], packed[:20] + bytes(50) + packed[70:], BIF.encode()):
+        path.write_bytes(damaged)
+        with pytest.raises(WouldaError, match="not a whole gzip file"):
+            SCM.load(path)
 
 
 @pytest.mark.parametrize(

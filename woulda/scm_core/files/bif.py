@@ -2,9 +2,12 @@
 
 import bisect
 import contextlib
+import gzip
+import io
 import itertools
 import math
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ from pydantic_core import SchemaValidator, ValidationError, core_schema
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, suggest
-from woulda.files import read_text
+from woulda.files import MAX_FILE_BYTES, read_text
 from woulda.scm_core.binding import MAX_VARIABLES, check_name
 from woulda.scm_core.finite.network import MAX_CELLS, MAX_TOTAL_CELLS, Network, Node
 from woulda.scm_core.graphs.walks import causal_order
@@ -25,7 +28,8 @@ from woulda.scm_core.system import System
 
 MAX_PARENTS = 20
 
-_COMMENT = re.compile(r'("[^"\n]*+")|(?<![^\s;{}])(?://[^\n]*+|/\*.*?(?:\*/|\Z))', re.DOTALL)
+# Group 1 is kept: a quoted name, or a property, whose text may be an address.
+_COMMENT = re.compile(r'("[^"\n]*+"|\bproperty[ \t][^;{}"\n]{0,1000}+;)|//[^\n]*+|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _PROPERTY = re.compile(r'()(?<=[;{])\s*+property\s++(?![,}])(?:"[^"\n]*+"|[^;])*+;?')
 _BLOCK = re.compile(r"\s*+(network|variable|probability)\b([^{}]*+)\{([^}]*+)\}[\s;]*+(\}?)[\s;]*+")
 _STATES = re.compile(r"\s*+type\s++discrete\s*+\[\s*+(\d{1,9})\s*+\]\s*+\{(.*)", re.DOTALL)
@@ -34,20 +38,45 @@ _ITEM = re.compile(r'"([^"]*+)"|([^\s,]++)')
 _FLOATS = SchemaValidator(core_schema.list_schema(core_schema.float_schema(), fail_fast=True))  # `float` is slower.
 
 
+def is_bif(path: Path) -> bool:
+    """Whether a file is named as a network: `.bif`, or `.bif.gz`."""
+    return path.name.lower().endswith((".bif", ".bif.gz"))
+
+
 def read_bif(path: Path) -> SCM:
     """The network as a model with one `categorical` draw for each variable, and no known coupling.
 
     States are labels, except that 0, 1, 2... in that order are numbers.
     """
-    text = read_text(path)
+    if path.suffix.lower() == ".gz":
+        text, title = _unpacked_text(path), Path(path.stem).stem
+    else:
+        text, title = read_text(path), path.stem
     try:
         states, blocks = _read_blocks(text)
         parents = {name: blocks[name][0] for name in states}
         _require_room(states, parents)
         tables = {name: _read_table(name, *block, states) for name, block in blocks.items()}
-        return _model(path.stem, states, parents, tables)
+        return _model(title, states, parents, tables)
     except WouldaError as error:
         raise WouldaError(f"{path}: {error}") from None
+
+
+def _unpacked_text(path: Path) -> str:
+    try:
+        with gzip.open(path) as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise WouldaError(f"{path} unpacks to more than the limit of {MAX_FILE_BYTES:,} bytes. Check the path.")
+        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise WouldaError(
+            f"{path} is not a whole gzip file ({error}). Fetch it again or, if it is unpacked, end its name with .bif."
+        ) from error
+    except OSError as error:
+        raise WouldaError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise WouldaError(f"{path} does not hold UTF-8 text (byte {error.start}). Save it again as UTF-8.") from error
 
 
 def _read_blocks(text: str) -> tuple[dict[str, list[str]], dict[str, tuple[list[str], str]]]:

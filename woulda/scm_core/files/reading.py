@@ -9,7 +9,7 @@ from typing import Any
 from woulda.errors import WouldaError, suggest
 from woulda.files import Schema, read_toml, validate
 from woulda.scm_core import textbook
-from woulda.scm_core.files.bif import read_bif
+from woulda.scm_core.files.bif import is_bif, read_bif
 from woulda.scm_core.model import AS_WRITTEN, SCM
 
 FORMAT = 1
@@ -36,7 +36,7 @@ def read_model(
 ) -> tuple[SCM, dict[str, Any]]:
     """A file's model and `[problem]` table. `parameters` replace constants or the coupling, or are `roles`."""
     path = locate(source, textbook.files(), "a model's name")
-    if path.suffix.lower() == ".bif":
+    if is_bif(path):
         scm = read_bif(path)
         changes = _changes(path, scm.constants, parameters, roles)
         return dataclasses.replace(scm, **changes) if changes else scm, {}
@@ -51,6 +51,11 @@ def read_model(
         return SCM(**fields), file.problem
     except WouldaError as error:
         raise WouldaError(f"{path}: {error}") from None
+
+
+def is_model_file(path: Path) -> bool:
+    """Whether a file is named as a model, and not as a graph's text."""
+    return path.suffix.lower() == ".toml" or is_bif(path)
 
 
 def locate(source: str | os.PathLike[str], named: Mapping[str, Path], kind: str) -> Path:
