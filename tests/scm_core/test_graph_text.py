@@ -50,6 +50,7 @@ name"
         ("strict digraph { a -> b; a -> b [dir=both] }", "a <-> b"),
         ("digraph { a -> b [style=invis]; {rank=same; a b} }", "a; b"),
         ("digraph { subgraph s {a} subgraph s {b} -> c }", "a -> c; b -> c"),
+        ("digraph { subgraph s {a} edge [dir=both] subgraph s {a -> b} }", "a <-> b"),
         ('digraph { u [observed="no"]; u -> {a b}; a [observed=yes] }', "a <-> b"),
         ("digraph { a; node [latent=true]; u -> a; u -> m; node [latent=false]; m -> b }", "a <-> b"),
         ('digraph { 0 [label=age]; 1 [label="dose"]; 0 -> 1; y [label="the end"]; 1 -> y }', "age -> dose -> y"),

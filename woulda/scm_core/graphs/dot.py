@@ -1,7 +1,8 @@
 """Graphs as Graphviz (DOT) and dagitty write them. One grammar holds both, since dagitty's is a dialect of DOT."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple, NoReturn
@@ -21,6 +22,7 @@ _TOKEN = re.compile(
 _UNDETERMINED = "Settle each edge as `->` or `<->`, in a dag or a digraph."
 _DIRECTIONS = {"->": "forward", "<-": "back", "<->": "both", "--": "none"}
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_KEYWORDS = ("node", "edge", "graph")
 _LATENT = ("latent", "unobserved", "hidden", "l", "u")
 _SELECTED = ("selected", "s")
 
@@ -64,7 +66,7 @@ class _Subgraph:
     """Its nodes, and the attributes that `node [...]` and `edge [...]` give to those that follow."""
 
     members: dict[str, None] = field(default_factory=dict)
-    defaults: dict[str, Attributes] = field(default_factory=lambda: {"node": {}, "edge": {}, "graph": {}})
+    defaults: dict[str, ChainMap[str, str]] = field(default_factory=lambda: {kind: ChainMap() for kind in _KEYWORDS})
     named: dict[str, "_Subgraph"] = field(default_factory=dict)
 
 
@@ -130,7 +132,7 @@ class _Reader:
             if self._accept("="):
                 self._name()
                 return
-            keywords = ["graph"] if self.kind == "dag" else list(within.defaults)  # dagitty has no others
+            keywords = ("graph",) if self.kind == "dag" else _KEYWORDS  # dagitty has no others
             if first.kind == "word" and keyword in keywords and self._at("["):
                 within.defaults[keyword] |= self._attributes()
                 return
@@ -151,9 +153,9 @@ class _Reader:
             for name in ends[0]:
                 self.nodes[name] |= attributes
         for lefts, arrow, rights in zip(ends, arrows, ends[1:], strict=False):
-            self._join(lefts, arrow, rights, within.defaults["edge"], attributes)
+            self._join(lefts, arrow, rights, dict(within.defaults["edge"]), attributes)
 
-    def _nodes(self, name: str, within: _Subgraph, in_edge: bool) -> list[str]:
+    def _nodes(self, name: str, within: _Subgraph, in_edge: bool) -> Collection[str]:
         """A node and those that follow it after commas, without their ports."""
         names = [name]
         while self._at(":") or self._at(","):
@@ -168,20 +170,22 @@ class _Reader:
             within.members[each] = None
         return names
 
-    def _subgraph(self, within: _Subgraph, depth: int) -> list[str]:
+    def _subgraph(self, within: _Subgraph, depth: int) -> Collection[str]:
         """`[subgraph [name]] { statements }`, which gives its nodes."""
         if depth >= MOST_DEPTH:
             self.refuse(f"braces are nested over {MOST_DEPTH} deep. Flatten them.")
-        inner = _Subgraph(defaults={kind: dict(given) for kind, given in within.defaults.items()})
+        inner = _Subgraph(defaults={kind: given.new_child() for kind, given in within.defaults.items()})
         if self._accept("subgraph") and not self._at("{"):
             inner = within.named.setdefault(self._name(), inner)
         self._expect("{")
         self.statements(inner, depth + 1)
         self._expect("}")
         within.members |= inner.members
-        return list(inner.members)
+        return inner.members
 
-    def _join(self, lefts: list[str], arrow: str, rights: list[str], defaults: Attributes, given: Attributes) -> None:
+    def _join(
+        self, lefts: Collection[str], arrow: str, rights: Collection[str], defaults: Attributes, given: Attributes
+    ) -> None:
         self._written += len(lefts) * len(rights)
         if self._written > MOST_EDGES:
             self.refuse(f"it has over {MOST_EDGES:,} edges. Keep a part of the graph.")
