@@ -122,6 +122,7 @@ NUMBERS = np.random.default_rng(0).normal(size=100)
         (NUMBERS**2, {"test": "chisq"}, "into bins"),
         (NUMBERS**2, {"columns": ["A", "C"]}, "no column 'C'"),
         (NUMBERS**2, {"alpha": 5}, "between 0 and 1"),
+        (NUMBERS**2, {"alpha": "0.05"}, "between 0 and 1"),
     ],
 )
 def test_bad_input_is_refused(column, options, message):
@@ -138,6 +139,8 @@ def test_the_command_prints_compares_and_draws(cli, tmp_path):
     assert len(found["edges"]) == 5 and found["distances"]["wrong"] == 0
     assert (tmp_path / "g.svg").read_text().startswith("<svg")
     assert "X -> Y" in cli("discover", tmp_path / "rows.csv").out
+    (tmp_path / "truth.dot").write_text("digraph { Z -> {X W Y}; {X W} -> Y }")
+    assert "0 missing, 0 extra" in cli("discover", tmp_path / "rows.csv", "--truth", tmp_path / "truth.dot").out
     assert "'W' must be both" in cli("discover", tmp_path / "rows.csv", "--truth", "Z -> X -> Y").err
 
 

@@ -1,12 +1,17 @@
 """`woulda discover`."""
 
 import json
+import os
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from woulda.experiments.commands import Json
+
+if TYPE_CHECKING:
+    from woulda.scm_core.graphs.graph import Graph
 
 
 def command(
@@ -18,7 +23,7 @@ def command(
         str | None, typer.Option(help="chisq, fisherz or kci. By default, chosen from the columns.")
     ] = None,
     depth: Annotated[int, typer.Option(help="The most columns that a test holds fixed.")] = 4,
-    truth: Annotated[str | None, typer.Option(help="A model, or edges such as 'a -> b', to compare with.")] = None,
+    truth: Annotated[str | None, typer.Option(help="A model, or a graph's text or file, to compare with.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Picks the rows for kernel tests.")] = 0,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw to a .png, .svg or .pdf file.")] = None,
     as_json: Json = False,
@@ -26,12 +31,8 @@ def command(
     """Learn a causal graph from a table. Directions that the data cannot settle stay open."""
     from woulda.experiments.discovery import discover
     from woulda.experiments.discovery.learned import MEANINGS
-    from woulda.experiments.sources import open_model
-    from woulda.scm_core.graphs.graph import Graph
 
-    true_graph = None
-    if truth is not None:
-        true_graph = Graph.parse(truth) if "->" in truth or "<-" in truth else open_model(truth, {})[0].graph
+    true_graph = None if truth is None else _true_graph(truth)
     learned = discover(data, method, columns=column, alpha=alpha, test=test, depth=depth, seed=seed)
     if true_graph is not None and column:
         true_graph = true_graph.project(learned.nodes)
@@ -49,3 +50,17 @@ def command(
     if distances:
         print("\nSHD {shd}: {missing} missing, {extra} extra, {wrong} wrong, {undetermined} open.".format(**distances))
         print("SID {sid}: of {effects} pairwise effects, that many come out wrong or unknown.".format(**distances))
+
+
+def _true_graph(source: str) -> "Graph":
+    from woulda.experiments.sources import open_model
+    from woulda.files import read_text
+    from woulda.scm_core.files.reading import is_model_file
+    from woulda.scm_core.graphs.graph import Graph
+
+    if os.path.isfile(source):  # noqa: PTH113, since Path.is_file raises on a long text
+        if not is_model_file(Path(source)):
+            return Graph.parse(read_text(Path(source)))
+    elif re.search("->|<-|[→←↔{;]", source):
+        return Graph.parse(source)
+    return open_model(source, {})[0].graph

@@ -1,15 +1,14 @@
-"""The discovery methods of causal-learn behind one function, with undetermined edges kept undetermined.
+"""The discovery methods behind one function, with undetermined edges kept undetermined.
 
 Methods exchange causal-learn's matrix of marks: `marks[i, j]` is the mark at i's end of the edge between i and j.
 """
 
-import contextlib
-import io
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import combinations
+from numbers import Real
 from types import FunctionType
 from typing import Any
 
@@ -17,20 +16,19 @@ import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError, import_extra, listing, suggest, whole
+from woulda.experiments.discovery.fci import CIRCLE, HEAD, TAIL, Fci
 from woulda.experiments.discovery.learned import Edge, LearnedGraph
 from woulda.experiments.discovery.sample import Sample
 from woulda.experiments.discovery.statistics import Correlations, Counts
 
 MAX_TESTS = 2_000_000
 _METHODS = ("pc", "fci", "ges", "lingam", "anm")
-_TAIL, _HEAD, _CIRCLE = -1, 1, 2
 _KINDS = {
-    (_TAIL, _HEAD): "->",
-    (_TAIL, _TAIL): "--",
-    (_HEAD, _HEAD): "<->",
-    (_CIRCLE, _HEAD): "o->",
-    (_CIRCLE, _CIRCLE): "o-o",
-    (_TAIL, _CIRCLE): "o-o",  # arises only from selection, which the search does not model
+    (TAIL, HEAD): "->",
+    (TAIL, TAIL): "--",
+    (HEAD, HEAD): "<->",
+    (CIRCLE, HEAD): "o->",
+    (CIRCLE, CIRCLE): "o-o",
 }
 _TESTS = {
     "chisq": "Columns are treated as categories.",
@@ -64,8 +62,8 @@ def discover(
     """
     if method not in _METHODS:
         raise WouldaError(f"There is no discovery method {method!r}. {suggest(method, _METHODS)}")
-    if not 0 < alpha < 1:
-        raise WouldaError(f"alpha is the level of a test, so it must lie between 0 and 1, unlike {alpha}.")
+    if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
+        raise WouldaError(f"alpha is the level of a test, so it must lie between 0 and 1, unlike {alpha!r:.60}.")
     depth, seed = whole("depth", depth, least=0), whole("seed", seed, least=0)
     sample = Sample.read(data, columns)
     if method in ("lingam", "anm") and sample.discrete:
@@ -75,10 +73,10 @@ def discover(
     if test not in allowed:
         raise WouldaError(f"{method} cannot use the test {test!r}. {suggest(test, allowed)}")
     rows = sample.codes() if test == "chisq" else sample.standardised()
-    search = _Search(sample.names, rows, test, alpha, depth, seed)
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):  # FCI prints as it goes
-        marks = getattr(search, method)()
-    return LearnedGraph(sample.names, _edges(sample.names, _without_cycles(marks)), tuple(dict.fromkeys(search.notes)))
+    search = _Search(sample.names, rows, test, float(alpha), depth, seed)
+    with warnings.catch_warnings(action="ignore"):
+        marks = _without_cycles(getattr(search, method)(), CIRCLE if method == "fci" else TAIL)
+    return LearnedGraph(sample.names, _edges(sample.names, marks), tuple(dict.fromkeys(search.notes)))
 
 
 @dataclass
@@ -96,17 +94,22 @@ class _Search:
         self.notes += [_NO_CONFOUNDERS, _TESTS[self.test]]
         pc = _library("search.ConstraintBased.PC").pc
         found = pc(self._tested_rows(), self.alpha, self._test(), uc_priority=1, max_k=self.depth, show_progress=False)
-        marks = self._noting_depth(found.G.graph)
-        clashes = (marks == _HEAD) & (marks.T == _HEAD)
+        marks = found.G.graph
+        if (marks != 0).sum(axis=1).max() > self.depth + 1:
+            self._note_depth()
+        clashes = (marks == HEAD) & (marks.T == HEAD)
         if clashes.any():
             self.notes.append("Some tests contradict each other, which hints at a hidden cause or too few rows.")
-        return np.where(clashes, _TAIL, marks)
+        return np.where(clashes, TAIL, marks)
 
     def fci(self) -> Array:
         self.notes += ["Allows hidden causes. An arrow may stand for an indirect effect.", _TESTS[self.test]]
-        fci = _library("search.ConstraintBased.FCI").fci
-        found, _ = fci(self._tested_rows(), self._test(), self.alpha, self.depth, show_progress=False)
-        return self._noting_depth(found.graph)
+        p_value = _library("utils.cit").CIT(self._tested_rows(), self._test())
+        search = Fci(len(self.names), lambda x, y, given: p_value(x, y, given) > self.alpha, self.depth)
+        marks = search.run()
+        if search.cut_short:
+            self._note_depth()
+        return marks
 
     def ges(self) -> Array:
         counts = self.test == "chisq"
@@ -131,17 +134,17 @@ class _Search:
             )
             return self.ges()
         self.notes += [_NO_CONFOUNDERS, "Equations are taken to be linear, with noise that is not normal."]
-        return np.asarray(_HEAD * (weights != 0) + _TAIL * (weights.T != 0))
+        return np.asarray(HEAD * (weights != 0) + TAIL * (weights.T != 0))
 
     def anm(self) -> Array:
         """PC, and then a direction for each open edge whose residuals are independent of the cause one way only."""
         marks, rows = self.pc(), self._kernel_rows()
         self.notes.append("Noise is taken to be added to a non-linear function of the cause.")
         model = _library("search.FCMBased.ANM.ANM").ANM()
-        for i, j in np.argwhere(np.triu((marks == _TAIL) & (marks.T == _TAIL))):
+        for i, j in np.argwhere(np.triu((marks == TAIL) & (marks.T == TAIL))):
             forward, backward = (p > self.alpha for p in model.cause_or_effect(rows[:, [i]], rows[:, [j]]))
             if forward != backward:
-                marks[(j, i) if forward else (i, j)] = _HEAD
+                marks[(j, i) if forward else (i, j)] = HEAD
         return marks
 
     def _test(self) -> str:
@@ -169,12 +172,8 @@ class _Search:
         tests.register_ci_test(name, Test)
         return name
 
-    def _noting_depth(self, marks: Array) -> Array:
-        if (marks != 0).sum(axis=1).max() > self.depth + 1:
-            self.notes.append(
-                f"Tests held at most {self.depth} columns fixed; a greater depth might remove more edges."
-            )
-        return marks
+    def _note_depth(self) -> None:
+        self.notes.append(f"Tests held at most {self.depth} columns fixed; a greater depth might remove more edges.")
 
     def _tested_rows(self) -> Array:
         if self.test == "kci" and len(self.names) > _KERNEL_COLUMNS:
@@ -196,14 +195,14 @@ def _library(module: str) -> Any:
     return import_extra(f"causallearn.{module}", "discover", "Learning a graph from data")
 
 
-def _without_cycles(marks: Array) -> Array:
-    """Mistaken tests can direct edges in a circle. At least one is wrong, so none of them is trusted."""
+def _without_cycles(marks: Array, unknown: int) -> Array:
+    """Mistaken tests can direct edges in a circle. At least one is wrong, so all get the `unknown` mark."""
     from scipy.sparse.csgraph import connected_components
 
-    arrows = (marks != _HEAD) & (marks.T == _HEAD)
+    arrows = (marks != HEAD) & (marks.T == HEAD)
     part = connected_components(arrows, connection="strong")[1]
     looped = arrows & (part[:, None] == part)
-    return np.where(looped | looped.T, _CIRCLE if (marks == _CIRCLE).any() else _TAIL, marks)
+    return np.where(looped | looped.T, unknown, marks)
 
 
 def _edges(names: tuple[str, ...], marks: Array) -> tuple[Edge, ...]:
