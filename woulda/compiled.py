@@ -15,6 +15,8 @@ import platformdirs
 from numba.core import caching, cgutils, config, event
 from numba.extending import intrinsic
 
+from woulda.errors import WouldaError
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _digests: dict[Callable[..., Any], str] = {}
@@ -28,6 +30,11 @@ def kernel(function: Function, **options: Any) -> Function:
     files of every kernel that it imports, so import kernels by name, and keep their constants beside them. Division is
     unchecked, which lets loops vectorise. With no writable cache folder the kernel is compiled in each process.
     """
+    if config.DISABLE_JIT:
+        raise WouldaError(
+            "NUMBA_DISABLE_JIT is set, but woulda's kernels call each other by address, so they only run compiled. "
+            "Unset it, or set it to 0."
+        )
     source = inspect.getfile(function)
     imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
     parts = _file_digest(__file__), _file_digest(source), *sorted(imported)
