@@ -1,7 +1,10 @@
 """The conformance suite. A problem joins it by being in the catalogue."""
 
 import copy
+import os
 import pickle
+import subprocess
+import sys
 
 import gymnasium
 import numpy as np
@@ -47,8 +50,7 @@ def test_the_native_vector_environment_equals_a_loop_over_single_ones(name, mode
         assert [each.tolist() for each in ours[:3]] == [each.tolist() for each in theirs[:3]]
         assert ours[3].tolist() == (theirs[3] & ~theirs[2]).tolist()
         assert info.keys() == their_info.keys()
-        if not ours[3].any():  # The loop's own time limit cannot know what would have come next.
-            assert info["natural_action"].tolist() == their_info["natural_action"].tolist()
+        assert info["natural_action"].tolist() == their_info["natural_action"].tolist()
         for last, their_last in zip(info.get("final_obs", ()), their_info.get("final_obs", ()), strict=True):
             assert np.array_equal(last, their_last)
 
@@ -154,3 +156,117 @@ def test_an_environment_is_pickled_with_what_its_problem_has_worked_out(name):
     woulda.run(problem, "random", runs=1, steps=2)
     env = gymnasium.make("woulda/Model-v0", path=problem)
     np.testing.assert_equal(pickle.loads(pickle.dumps(env)).reset(seed=0), env.reset(seed=0))
+
+
+CLOCK = Problem(SCM(equations={"X": "bernoulli(0.5)", "Y": "t"}), action="X", reward="Y", observe=["t"], time_limit=6)
+
+
+def truncated_at(env, action, most=200):
+    env.reset(seed=0)
+    return next((step for step in range(1, most + 1) if np.any(env.step(action)[3])), None)
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords", "limit"),
+    [
+        ("Medical", {}, 100),
+        ("Medical", {"max_episode_steps": 7}, 7),
+        ("Medical", {"max_episode_steps": 150}, 150),
+        ("Medical", {"time_limit": 120}, 120),
+        ("Medical", {"time_limit": 120, "max_episode_steps": 110}, 110),
+        ("Medical", {"horizon": 150}, None),
+        ("Model", {"path": CLOCK}, 6),
+        ("Model", {"path": CLOCK, "max_episode_steps": 9}, 9),
+        ("GreedyCasino", {}, None),
+    ],
+)
+def test_episodes_are_truncated_where_the_spec_says(name, keywords, limit):
+    name = f"woulda/{name}-v0"
+    env, envs = gymnasium.make(name, **keywords), gymnasium.make_vec(name, 2, **keywords)
+    assert env.spec.max_episode_steps == envs.spec.max_episode_steps == limit
+    assert truncated_at(env, 0) == truncated_at(gymnasium.make(env.spec), 0) == limit
+    for each in (envs, gymnasium.make_vec(envs.spec), gymnasium.make_vec(name, 2, "sync", **keywords)):
+        assert truncated_at(each, [0, 0]) == limit
+
+
+def test_a_limit_is_lifted_by_minus_one_and_two_that_disagree_are_refused():
+    assert truncated_at(gymnasium.make("woulda/Medical-v0", max_episode_steps=-1), 0) is None
+    assert truncated_at(gymnasium.make_vec("woulda/Medical-v0", 1, max_episode_steps=-1), [0]) is None
+    with pytest.raises(WouldaError, match="past time_limit=5"):
+        gymnasium.make("woulda/Medical-v0", time_limit=5, max_episode_steps=9)
+    with pytest.raises(WouldaError, match="max_episode_steps must be"):
+        gymnasium.make_vec("woulda/Medical-v0", 1, max_episode_steps=0)
+
+
+def test_the_clock_runs_on_under_a_longer_limit_and_past_a_shorter_one():
+    for limit, last in ((9, 8), (3, 3)):
+        env = gymnasium.make("woulda/Model-v0", path=CLOCK, max_episode_steps=limit)
+        env.reset(seed=0)
+        steps = [env.step(0) for _ in range(limit)]
+        assert ([step[1] for step in steps], steps[-1][0]) == (list(range(limit)), last)
+
+
+def test_the_limit_of_an_environment_around_ours_is_not_ours():
+    kind = type(gymnasium.make("woulda/Medical-v0"))
+    outer = gymnasium.envs.registration.EnvSpec("Outer-v0", lambda: gymnasium.Wrapper(kind("medical")))
+    assert truncated_at(outer.make(max_episode_steps=3).unwrapped, 0) == 100
+
+
+def test_episode_statistics_count_every_bandit_episode():
+    envs = gymnasium.wrappers.vector.RecordEpisodeStatistics(gymnasium.make_vec("woulda/InevitableRegret-v0", 2))
+    info = envs.reset(seed=0)[1]
+    for _ in range(3):
+        info = envs.step(1 - info["natural_action"])[4]
+    assert list(envs.return_queue) == [1] * 6
+
+
+@pytest.mark.parametrize("make", [gymnasium.make, gymnasium.make_vec])
+def test_the_reported_seed_replays_an_unseeded_environment_and_a_given_generator_is_used(make):
+    env, again, other = (make("woulda/WindyCartpole-v0") for _ in range(3))
+    first, second = env.reset()[0], env.reset()[0]
+    np.testing.assert_equal([again.reset(seed=env.np_random_seed)[0], again.reset()[0]], [first, second])
+    assert not np.array_equal(other.reset()[0], first)
+    env.np_random, other.np_random = np.random.default_rng(1), np.random.default_rng(1)
+    np.testing.assert_equal(env.reset()[0], other.reset()[0])
+    env.reset(seed=np.int64(7))
+    assert env.np_random_seed == 7
+
+
+@pytest.mark.parametrize("seed", [[5, 2**32 + 5, 2**33 + 5], [2**64 - 1, 0, 10**40], 2**32 - 2, 2**70 - 1])
+def test_each_copy_has_the_luck_of_its_own_seed(seed):
+    envs, env = gymnasium.make_vec("woulda/WindyCartpole-v0", 3), gymnasium.make("woulda/WindyCartpole-v0")
+    seeds = seed if isinstance(seed, list) else range(seed, seed + 3)
+    together = np.stack([envs.reset(seed=seed)[0], envs.step([0, 0, 0])[0], envs.reset()[0]], axis=1)
+    np.testing.assert_equal(together, [[env.reset(seed=each)[0], env.step(0)[0], env.reset()[0]] for each in seeds])
+    assert len(np.unique(together[:, 0], axis=0)) == 3
+
+
+def test_a_copy_with_no_seed_goes_on_to_its_next_episode():
+    envs, env = gymnasium.make_vec("woulda/WindyCartpole-v0", 2), gymnasium.make("woulda/WindyCartpole-v0")
+    envs.reset(seed=[2**40, 1]), env.reset(seed=2**40)
+    np.testing.assert_equal(envs.reset(seed=[None, 3])[0], [env.reset()[0], env.reset(seed=3)[0]])
+
+
+def test_a_drifting_problem_starts_in_its_first_phase_for_any_seed():
+    scm = SCM(constants={"pay": 0}, equations={"X": "bernoulli(0.5)", "Y": "pay"})
+    problem = Problem(scm, action="X", reward="Y", drift={"every": 2, "pay": [0, 1, 2]})
+    envs = gymnasium.make_vec("woulda/Model-v0", 8, path=problem)
+    envs.reset(seed=[number * 2**32 for number in range(8)])
+    assert [set(envs.step([0] * 8)[1].tolist()) for _ in range(7)] == [{0}, {0}, {1}, {1}, {2}, {2}, {0}]
+
+
+def test_stable_baselines_gets_the_feedback_and_cannot_set_what_would_change_nothing():
+    pytest.importorskip("stable_baselines3")
+    envs, env = woulda.sb3_env("pomis-1", 2, seed=4), gymnasium.make("woulda/Pomis1-v0")
+    envs.reset()
+    for seed, action, info in zip([4, 5], [0, 3], envs.step(np.array([0, 3]))[3], strict=True):
+        env.reset(seed=seed)
+        assert info["feedback"] == env.step(action)[4]["feedback"] != {}
+    with pytest.raises(WouldaError, match=r"sb3_env\(problem, strength="):
+        envs.set_attr("strength", 0)
+
+
+def test_numba_with_its_compiler_off_is_refused_by_name():
+    command = [sys.executable, "-m", "woulda", "sample", "greedy-casino"]
+    ended = subprocess.run(command, env=os.environ | {"NUMBA_DISABLE_JIT": "1"}, capture_output=True, text=True)
+    assert (ended.returncode, "NUMBA_DISABLE_JIT" in ended.stderr, "Traceback" in ended.stderr) == (2, True, False)

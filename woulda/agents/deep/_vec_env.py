@@ -11,6 +11,12 @@ from woulda.arrays import Array
 from woulda.envs.simulator.episodes import TRUNCATED
 from woulda.envs.step import Step
 from woulda.envs.views.common import View
+from woulda.errors import WouldaError
+from woulda.scm_core.noise import resolve_seed
+
+
+class _NoAttributeError(WouldaError, AttributeError):
+    pass
 
 
 class _BatchVecEnv(VecEnv):
@@ -32,10 +38,13 @@ class _BatchVecEnv(VecEnv):
         return [getattr(self, attr_name) for _ in self._get_indices(indices)]
 
     def set_attr(self, attr_name: str, value: Any, indices: Any = None) -> None:
-        setattr(self, attr_name, value)
+        raise _NoAttributeError(
+            f"The copies are rows of one simulator, so setting {attr_name!r} would change nothing. To change a "
+            f"constant, make another environment: sb3_env(problem, {attr_name}=...)."
+        )
 
     def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
-        raise AttributeError(f"The copies are rows of one simulator, so they have no method {method_name!r}.")
+        raise _NoAttributeError(f"The copies are rows of one simulator, so they have no method {method_name!r}.")
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
@@ -47,11 +56,11 @@ class ProblemVecEnv(_BatchVecEnv):
     def __init__(self, view: View, seed: int | None) -> None:
         super().__init__(view.copies, view.observation_space, view.action_space, view.render_mode)
         self.problem, self._view = view.problem, view
-        self._seeds = [None if seed is None else seed + copy for copy in range(view.copies)]
+        self.seed(resolve_seed(seed))
 
     def reset(self) -> Array:
         view = self._view
-        if self._seeds[0] is not None or not view.seeded:
+        if self._seeds[0] is not None:
             view.seed(self._seeds[0])
         else:
             view.simulator.restart(True, skip=1)
@@ -62,9 +71,14 @@ class ProblemVecEnv(_BatchVecEnv):
 
     def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
         view, simulator = self._view, self._view.simulator
-        reward, _, last_obs, last_natural = simulator.play(self.problem.arms.check(self._actions, self.num_envs))
+        actions = self.problem.arms.check(self._actions, self.num_envs)
+        reward, feedback, last_obs, last_natural = simulator.play(actions)
         natural, ended = simulator.natural, simulator.ended
         infos = self._infos(natural)
+        if feedback:
+            columns = [rows.tolist() if rows.ndim == 1 else rows for rows in feedback.values()]
+            for info, values in zip(infos, zip(*columns, strict=True), strict=True):
+                info["feedback"] = dict(zip(feedback, values, strict=True))
         _mark_ends(infos, ended, ended == TRUNCATED, view.encode(last_obs, last_natural))
         return view.encode(simulator.obs, natural), reward.astype(np.float32), ended != 0, infos
 

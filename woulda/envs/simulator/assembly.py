@@ -87,7 +87,7 @@ class Assembly:
         """The sizes that the kernels need, and the address of `execute`."""
         problem, played = self._problem, self._problem.played
         limit = min((limit for limit in (problem.time_limit, options.time_limit) if limit), default=0)
-        ends = problem.horizon or 0, limit
+        ends = problem.horizon or 0, limit, problem.horizon or problem.time_limit or 0
         return slot.Layout._make(
             [execute, *self._sizes, max(len(problem.arms), 1), *ends, played.period, played.phases]
         )

@@ -40,6 +40,7 @@ class Layout(NamedTuple):
     arms: int
     horizon: int
     time_limit: int
+    clock_limit: int  # the problem's own horizon or time limit, which its tables of `t` cover
     period: int
     phases: int
 
@@ -70,8 +71,8 @@ def next_episodes(state: Array) -> None:
 
 @inplace_kernel
 def set_clocks(layout: Layout, state: Array, count: int) -> None:
-    """Set `t`, which stays within a horizon or time limit, and the phase of a drifting problem."""
-    last = max(layout.horizon, layout.time_limit) - 1
+    """Set `t`, which stays within its tables, and the phase of a drifting problem."""
+    last = layout.clock_limit - 1
     clock, step, phase, episode = state[CLOCK], state[STEP], state[DRIFT], state[EPISODE]
     for run in range(count):
         clock[run] = min(step[run], last) if last >= 0 else step[run]

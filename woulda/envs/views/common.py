@@ -1,26 +1,33 @@
 """What every Gymnasium view of a problem shares: its spaces, its seeding and its rendering."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from woulda.arrays import Array
 from woulda.envs import catalogue
 from woulda.envs.problem import Problem
+from woulda.envs.roles import MAX_EPISODE_STEPS
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.views.encoding import Encoding
+from woulda.envs.views.seeding import addresses, consecutive_addresses
 from woulda.errors import WouldaError, suggest, whole
+from woulda.scm_core.files.reading import model_of
+from woulda.scm_core.kernels.program import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import resolve_seed
 
 MAX_COPIES = 10_000_000
+NO_LIMIT = -1  # as `max_episode_steps`
 
-Source = Problem | str | os.PathLike[str]
+Source = Problem | str | os.PathLike[str] | Mapping[str, Any]
 
 
 class View:
@@ -35,11 +42,20 @@ class View:
         intent: bool,
         render_mode: str | None,
         parameters: dict[str, Any],
-        time_limit: int | None = None,
+        max_episode_steps: int | None = None,
     ) -> None:
-        self.problem = problem = _problem(path, parameters)
+        problem = _problem(path, parameters)
         if problem.simulator:
             raise WouldaError(f"{problem.name!r} is a Gymnasium environment already. Pass its id to Gymnasium.")
+        self.time_limit = _time_limit(problem, max_episode_steps)
+        if problem.time_limit and self.time_limit and self.time_limit > problem.time_limit:
+            if "time_limit" in parameters:
+                raise WouldaError(
+                    f"max_episode_steps={max_episode_steps} lets episodes go on past time_limit={problem.time_limit}. "
+                    "Give only one of them, or the same number for both."
+                )
+            problem = problem.with_parameters(time_limit=self.time_limit)
+        self.problem = problem
         assemble(problem, Options()).registers.require_room(whole("The number of copies", copies, MAX_COPIES))
         if intent and not problem.reveals_intent:
             raise WouldaError(f"{problem.name!r} has no intent that an agent may see. Remove intent=True.")
@@ -55,25 +71,30 @@ class View:
         self.observation_space, self.action_space = self.encode.space(), problem.arms.space()
         self._drawn = drawn_variables(problem) if render_mode else ()
         recorded = (*self._drawn, *problem.scm.carried) if render_mode else ()
-        self._options = Options(record=recorded, time_limit=time_limit)
+        self._options = Options(record=recorded, time_limit=self.time_limit)
+        self._cycle = problem.played.period * problem.played.phases
         self.seeded = False
 
-    def seed(self, seed: int | Sequence[int | None] | None) -> None:
-        """Start afresh. Copy i of `seed` has the luck that one environment would have with `seed + i`."""
-        if isinstance(seed, Sequence | np.ndarray):
-            if len(seed) != self.copies:
-                raise WouldaError(
-                    f"There are {self.copies} copies but {len(seed)} seeds. Give one seed, or one for each."
-                )
-            seeds = [resolve_seed(each) for each in seed]
-            key, runs = seeds[0] >> 32, np.array([each % 2**32 for each in seeds])
+    def seed(self, seed: int) -> None:
+        """Start afresh. Copy i has the luck that one environment would have with `seed + i`."""
+        self._start(*consecutive_addresses(resolve_seed(seed), self.copies, self._cycle))
+
+    def seed_each(self, seeds: Sequence[int | None], ended: Array) -> None:
+        """Start each copy afresh with its own seed. One with None starts its next episode, unless it has `ended`."""
+        if len(seeds) != self.copies:
+            raise WouldaError(f"There are {self.copies} copies but {len(seeds)} seeds. Give one seed, or one for each.")
+        runs, episodes = addresses([resolve_seed(seed) for seed in seeds], self._cycle)
+        if self.seeded:
+            going_on, state = np.array([seed is None for seed in seeds]), self.simulator.state
+            runs, episodes = np.where(going_on, state[RUN], runs), np.where(going_on, state[EPISODE] + ~ended, episodes)
+        self._start(runs, episodes)
+
+    def _start(self, runs: Array, episodes: Array) -> None:
+        if self.seeded:
+            self.simulator.reset(runs, episodes)
         else:
-            key, first = divmod(resolve_seed(seed), 2**32)
-            runs = first + np.arange(self.copies)
-        if self.seeded and key == self.simulator.seed:
-            self.simulator.reset(runs)
-        else:
-            self.simulator, self.seeded = CompiledSimulator(self.problem, runs, key, self._options), True
+            self.simulator = CompiledSimulator(self.problem, runs, 0, self._options._replace(episode=episodes))
+            self.seeded = True
 
     def frames(self, ended: Any = False) -> list[Any]:
         """A picture or a text for each copy: as it is before its next action or, if `ended`, as its episode left it."""
@@ -96,6 +117,14 @@ class View:
         ]
 
 
+def fresh_seed(env: gymnasium.Env[Any, Any] | gymnasium.vector.VectorEnv[Any, Any, Any]) -> int:
+    """The seed of an environment that was given none: the one that it reports, or else a draw from its generator."""
+    seed = env.np_random_seed
+    if seed is None or seed < 0:  # A user has set `np_random`.
+        return int(env.np_random.integers(2**63))
+    return seed
+
+
 def drawn_variables(problem: Problem) -> tuple[str, ...]:
     """What the hooks that draw a problem are given: every variable that is known before the action."""
     played = problem.played
@@ -107,9 +136,21 @@ class _RenderModeError(WouldaError, TypeError):
     pass
 
 
+def _time_limit(problem: Problem, max_episode_steps: int | None) -> int | None:
+    """The step at which episodes are truncated, if there is one."""
+    if max_episode_steps is None:
+        return problem.time_limit
+    if max_episode_steps == NO_LIMIT:
+        return MAX_EPISODE_STEPS if problem.time_limit else None
+    return whole("max_episode_steps", max_episode_steps, MAX_EPISODE_STEPS if problem.time_limit else 2**63 - 1)
+
+
 def _problem(path: Source | None, parameters: dict[str, Any]) -> Problem:
     if path is None:
         raise WouldaError("Say which model to play: pass path='model.toml', a catalogue name or a Problem.")
+    if isinstance(path, Mapping):
+        scm, roles = model_of(path, Path("model"), {}, ())
+        return Problem.load(Problem(scm, **roles), **parameters)
     if isinstance(path, str) and path in catalogue.files() and not parameters:
         return _from_catalogue(path)
     return Problem.load(path, **parameters)

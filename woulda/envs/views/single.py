@@ -1,13 +1,16 @@
 """One run as a `gymnasium.Env`."""
 
+import dataclasses
+import inspect
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from woulda.envs.simulator.compiled import LAST, NOW, CompiledSimulator
 from woulda.envs.simulator.episodes import ACTION, ENDED, TERMINATED, TRUNCATED
-from woulda.envs.views.common import Source, View
+from woulda.envs.views.common import Source, View, fresh_seed
 from woulda.scm_core.kernels.program import PAID
 
 _INTEGERS = (int, np.int64, np.int32)
@@ -30,7 +33,9 @@ class ModelEnv(gymnasium.Env[Any, Any]):
     def __init__(
         self, path: Source | None = None, intent: bool = False, render_mode: str | None = None, **parameters: Any
     ) -> None:
-        self._view = view = View(path, 1, intent, render_mode, parameters)
+        self._view = view = View(path, 1, intent, render_mode, parameters, _limit_given_to_make(self))
+        self._spec: EnvSpec | None = None
+        self._generator: np.random.Generator | None = None  # `np_random`, as it was at the last reset
         self.metadata = {**self.metadata, "render_modes": view.render_modes}
         self.observation_space, self.action_space = view.observation_space, view.action_space
         self.render_mode, problem = render_mode, view.problem
@@ -40,15 +45,26 @@ class ModelEnv(gymnasium.Env[Any, Any]):
         self._plain_vector = not problem.observations.count and not intent
         self._ended = False  # The simulator then stands at the start of the next episode already.
 
+    @property
+    def spec(self) -> EnvSpec | None:
+        """How to make it again. It truncates by itself, so it adds the limit that a `TimeLimit` would."""
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = spec and dataclasses.replace(spec, max_episode_steps=self._view.time_limit)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Start an episode: with a seed, the first of that seed, and otherwise the next."""
         view = self._view
-        if seed is not None or not view.seeded:
+        if seed is not None:
             view.seed(seed)
-            super().reset(seed=None if seed is None else int(seed))
+            super().reset(seed=int(seed))
+        elif not view.seeded or self._np_random is not self._generator:
+            view.seed(fresh_seed(self))
         elif not self._ended:
             view.simulator.restart(True, skip=1)
-        self._ended = False
+        self._ended, self._generator = False, self._np_random
         return self._show(view.simulator, NOW)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -84,3 +100,20 @@ class ModelEnv(gymnasium.Env[Any, Any]):
         else:
             obs = self._view.encode(seen, naturals)[0]
         return obs, {"natural_action": natural} if self._shows_natural else {}
+
+
+def _limit_given_to_make(env: ModelEnv) -> int | None:
+    """The `max_episode_steps` of the `gymnasium.make` that is calling an environment's constructor, if one is.
+
+    `make` hands it only to a `TimeLimit` wrapper, which can cut an episode short but cannot prolong it. A problem's own
+    limit differs with its file and keywords, and sizes its tables, so the environment has to read the caller's.
+    """
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame is not None and frame.f_locals.get("self") is env:  # a subclass's constructor too
+        frame = frame.f_back
+    if frame is None or frame.f_code is not gymnasium.make.__code__:
+        return None
+    given, spec = frame.f_locals["max_episode_steps"], frame.f_locals["env_spec"]
+    limit: int | None = spec.max_episode_steps if given is None else given
+    return limit

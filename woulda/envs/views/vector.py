@@ -1,17 +1,19 @@
 """A batch of runs as a `gymnasium.vector.VectorEnv`."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from woulda.arrays import Array
 from woulda.envs.simulator.compiled import LAST, NOW
 from woulda.envs.simulator.episodes import ENDED, TERMINATED, TRUNCATED
-from woulda.envs.views.common import Source, View
+from woulda.envs.views.common import Source, View, fresh_seed
 from woulda.errors import WouldaError, suggest
 
 
@@ -40,6 +42,8 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
         if not isinstance(autoreset_mode, AutoresetMode) and autoreset_mode not in modes:
             raise WouldaError(f"Unknown autoreset_mode {autoreset_mode!r}. {suggest(autoreset_mode, modes)}")
         self._view = view = View(path, num_envs, intent, render_mode, parameters, max_episode_steps)
+        self._spec: EnvSpec | None = None
+        self._generator: np.random.Generator | None = None  # `np_random`, as it was at the last reset
         self._mode, self._waiting = AutoresetMode(autoreset_mode), np.zeros(num_envs, bool)
         self._everywhere, self._masks = np.ones(num_envs, bool), [f"_{name}" for name in view.problem.feedback]
         self.num_envs, self.render_mode = num_envs, render_mode
@@ -48,16 +52,32 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
         self.observation_space = batch_space(view.observation_space, num_envs)
         self.action_space = batch_space(view.action_space, num_envs)
 
+    @property
+    def spec(self) -> EnvSpec | None:
+        """How to make it again, with the step at which it truncates."""
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = spec and dataclasses.replace(spec, max_episode_steps=self._view.time_limit)
+
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         """Start episodes in every copy, or in those of `options["reset_mask"]`."""
         view, chosen = self._view, (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
         if seed is not None and not chosen.all():
             raise WouldaError("A seed restarts every copy, so it cannot go with a partial reset_mask. Leave it out.")
-        if seed is not None or not view.seeded:
+        if isinstance(seed, Sequence | np.ndarray):
+            view.seed_each(list(seed), self._waiting)
+            # `np_random_seed` is then -1, since no one number replays these episodes.
+            self.np_random = np.random.default_rng([int(each) for each in seed if each is not None])
+        elif seed is not None:
             view.seed(seed)
-            super().reset(seed=seed if isinstance(seed, int) else None)
+            super().reset(seed=int(seed))
+        elif not view.seeded or (chosen.all() and self._np_random is not self._generator):
+            view.seed(fresh_seed(self))
         else:
             view.simulator.restart(chosen & ~self._waiting, skip=1)
+        self._generator = self._np_random
         self._waiting &= ~chosen
         seen, natural = view.simulator.shown[NOW]
         obs = view.encode(seen, natural)

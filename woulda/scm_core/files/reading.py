@@ -40,7 +40,13 @@ def read_model(
         scm = read_bif(path)
         changes = _changes(path, scm.constants, parameters, roles)
         return dataclasses.replace(scm, **changes) if changes else scm, {}
-    data = read_toml(path)
+    return model_of(read_toml(path), path, parameters, roles)
+
+
+def model_of(
+    data: Mapping[str, Any], path: Path, parameters: Mapping[str, Any], roles: tuple[str, ...]
+) -> tuple[SCM, dict[str, Any]]:
+    """`read_model`, for the contents of a model file."""
     if data.get("format", FORMAT) != FORMAT:
         raise WouldaError(f"{path} has format {data['format']!r}, but this woulda reads format {FORMAT}. Upgrade it.")
     file = validate(_ModelFile, data, str(path))

@@ -19,6 +19,15 @@ def write_model(scm: SCM, path: str | os.PathLike[str], problem: Mapping[str, An
     path = Path(path)
     if path.suffix.lower() != ".toml":
         raise WouldaError(f"Cannot write {path}: a model is saved as TOML. End the name with .toml.")
+    text = tomli_w.dumps(model_contents(scm, problem))
+    try:
+        write_whole(path, text.encode())
+    except UnicodeError as error:
+        raise WouldaError(f"Cannot write {path}: some of its text is not Unicode ({error}). Retype it.") from error
+
+
+def model_contents(scm: SCM, problem: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What a model's file holds, in the types that TOML and JSON share."""
     contents = {
         "format": FORMAT,
         "name": scm.name,
@@ -29,11 +38,7 @@ def write_model(scm: SCM, path: str | os.PathLike[str], problem: Mapping[str, An
         **{table: getattr(scm, table) for table in TABLES},
         "problem": problem,
     }
-    text = tomli_w.dumps({key: _plain(key, value) for key, value in contents.items() if value or key == "name"})
-    try:
-        write_whole(path, text.encode())
-    except UnicodeError as error:
-        raise WouldaError(f"Cannot write {path}: some of its text is not Unicode ({error}). Retype it.") from error
+    return {key: _plain(key, value) for key, value in contents.items() if value or key == "name"}
 
 
 def _plain(name: str, value: Any) -> Any:
