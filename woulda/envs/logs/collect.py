@@ -58,7 +58,7 @@ def collect(
         found = rollout(problem, played, numbers, seed, episode=drifted, **options)
         table, roles = _tabled(problem, found, first, natural=played == "natural")
         tables.append(table)
-    return Log(pl.concat(tables, rechunk=False), **roles)
+    return Log(pl.concat(tables, rechunk=False), **roles).from_problems(problem)
 
 
 def _tabled(problem: Problem, found: Episodes, first: int, natural: bool) -> tuple[pl.DataFrame, dict[str, Any]]:

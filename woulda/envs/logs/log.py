@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import polars as pl
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 LARGEST = 1e50  # of a reward or a weight, so that the squares of their products stay finite
 _SINGLE_ROLES = ("action", "reward", "propensity", "episode", "step", "terminated", "intent", "imposed")
+_PROBLEMS: "WeakKeyDictionary[Log, tuple[Problem | None, ...]]" = WeakKeyDictionary()  # A problem may not pickle.
 
 
 def next_column(name: str) -> str:
@@ -165,7 +167,18 @@ class Log:
 
     def replace(self, **changes: Any) -> "Log":
         """A log with another table, or other roles."""
-        return dataclasses.replace(self, **changes)
+        log = dataclasses.replace(self, **changes)
+        return log.from_problems(*self.collected_in) if changes.keys().isdisjoint(("action", "context")) else log
+
+    @property
+    def collected_in(self) -> tuple["Problem | None", ...]:
+        """The problem that each pooled part was collected in, or None. Files and pickles do not keep it."""
+        return _PROBLEMS.get(self, (None,))
+
+    def from_problems(self, *problems: "Problem | None") -> "Log":
+        """Set `collected_in`, and return this log."""
+        _PROBLEMS[self] = problems
+        return self
 
     def spelled_as(self, variables: Sequence[str], owner: str) -> "Log":
         """The log with a column for each of a graph's or a problem's variables, in the letter case that they have."""
@@ -184,8 +197,8 @@ class Log:
     def to_minari(self, dataset_id: str, problem: "Problem | None" = None) -> Any:
         """Store a sequential log as a Minari data set, and return that. It needs the `minari` extra.
 
-        With `problem`, observations and actions are numbered as in its Gymnasium environment, and otherwise by the
-        sorted values in the log.
+        Observations and actions are numbered as in the Gymnasium environment of `problem`, which defaults to the one
+        that the log was collected in. With neither, numbers stay as they are, and labels count in their order.
         """
         from woulda.envs.logs.to_minari import to_minari
 
@@ -222,7 +235,7 @@ class Log:
             step=None,
             intent=first.intent if first.intent in shared else None,
             feedback=[name for name in first.feedback if name in shared],
-        )
+        ).from_problems(*(problem for log in logs for problem in log.collected_in))
 
     def _renamed(self, table: pl.DataFrame) -> pl.DataFrame:
         """The table with its columns spelled as the roles spell them."""
