@@ -1,18 +1,36 @@
 """A sequential log as a Minari data set, which offline reinforcement learning libraries read."""
 
+import dataclasses
+import json
+import shutil
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 import polars as pl
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
-from woulda.envs.arms import Arms
+from woulda.arrays import Array
+from woulda.envs import catalogue
 from woulda.envs.logs import columns
 from woulda.envs.logs.acting import numbered
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.observations import Observations
 from woulda.envs.problem import Problem
-from woulda.errors import WouldaError, import_extra
+from woulda.errors import WouldaError, import_extra, listing
+from woulda.scm_core.files.writing import model_contents
+from woulda.scm_core.language.labels import positions
+
+
+class _Points(NamedTuple):
+    """A space, and a point of it for each row."""
+
+    space: spaces.Space[Any]
+    rows: Array
 
 
 def to_minari(log: Log, dataset_id: str, problem: Problem | None = None) -> Any:
@@ -20,47 +38,147 @@ def to_minari(log: Log, dataset_id: str, problem: Problem | None = None) -> Any:
     minari = import_extra("minari", "minari", "Exporting to Minari")
     if log.episode is None:
         raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
-    last = log.ends
+    problem = _origin(log) if problem is None else Problem.load(problem)
     names = list(problem.roles.observe if problem else log.context)
     log = log.spelled_as(names, "problem")
-    if not all(next_column(name) in log.table or log.ended[last].all() for name in names):
-        raise WouldaError("Minari needs the observation after each cut-off episode. Add the next_NAME columns.")
-    final = [
-        log.table[next_column(name) if next_column(name) in log.table else name].alias(name)[last] for name in names
-    ]
-    seen = pl.concat([log.table.select(names), pl.DataFrame(final)], how="vertical_relaxed")
-    values = {column.name: columns.to_array(columns.filled(column)) for column in seen}
-    observations = problem.observations if problem else _observations(values)
-    arms = problem.arms if problem else _arms(log.table[log.action])
-    obs, actions = observations.encode(values, len(log) + log.episodes), numbered(arms, log.table[log.action])
-    obs, actions = obs.astype(observations.space().dtype), actions.astype(arms.space().dtype)
+    seen, action = _seen(log, names), log.table[log.action]
+    count, description = len(log) + log.episodes, repr(log)
+    if problem:
+        _require_known(seen, problem.observations)
+        obs = _Points(problem.observations.space(), problem.observations.encode(_arrays(seen), count))
+        actions = _Points(problem.arms.space(), numbered(problem.arms, action))
+    else:
+        obs, actions = _own_observations(seen, count), _own_actions(action)
+        for column in filter(_holds_labels, (*seen, action)):
+            description += f"\n{column.name} counts from 0 through {_labels(column).tolist()}."
+    obs_rows, action_rows = obs.rows.astype(obs.space.dtype), actions.rows.astype(actions.space.dtype)
     truncated = np.append(log.steps[1:] == 0, True) & ~log.ended
     buffers = [
         minari.data_collector.EpisodeBuffer(
-            observations=obs[np.r_[start : end + 1, len(log) + episode]],
-            actions=actions[start : end + 1],
+            observations=obs_rows[np.r_[start : end + 1, len(log) + episode]],
+            actions=action_rows[start : end + 1],
             rewards=log.rewards[start : end + 1],
             terminations=log.ended[start : end + 1],
             truncations=truncated[start : end + 1],
             infos={},
         )
-        for episode, (start, end) in enumerate(zip(log.starts, last, strict=True))
+        for episode, (start, end) in enumerate(zip(log.starts, log.ends, strict=True))
     ]
+    fields = {"observation_space": obs.space, "action_space": actions.space, "env": problem and _spec(problem)}
+    return _store(minari, dataset_id, buffers, description=description, **fields)
+
+
+def _store(minari: Any, dataset_id: str, buffers: list[Any], **fields: Any) -> Any:
+    """Minari makes the folder before it reads the id, and one half-made folder breaks its list of all data sets."""
     try:
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # one for each optional field left out
-            spaces = {"action_space": arms.space(), "observation_space": observations.space()}
-            return minari.create_dataset_from_buffers(dataset_id, buffers, description=repr(log), **spaces)
+        minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (ValueError, TypeError) as error:
-        raise WouldaError(f"Minari refused {dataset_id!r}: {error}. Use a new id, such as woulda/name-v1.") from error
+        raise WouldaError(f"{dataset_id!r:.80} is no Minari id. Write one such as woulda/name-v0.") from error
+    try:
+        folder = minari.storage.get_dataset_path(dataset_id)
+        if folder.exists():
+            raise WouldaError(f"Minari has {dataset_id!r} already, and never overwrites. Use a new id.")
+        with ExitStack() as undo, warnings.catch_warnings(action="ignore", category=UserWarning):  # of fields left out
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            dataset = minari.create_dataset_from_buffers(dataset_id, buffers, **fields)
+            undo.pop_all()
+    except (OSError, ValueError) as error:
+        raise WouldaError(
+            f"Minari cannot store {dataset_id!r}: {error}. Check the folder that MINARI_DATASETS_PATH names."
+        ) from error
+    return dataset
 
 
-def _observations(values: dict[str, Any]) -> Observations:
-    finite = {name: np.unique(array) for name, array in values.items() if array.dtype.kind != "f" and array.ndim == 1}
-    return Observations({name: array.shape[1:] for name, array in values.items()}, finite)
+def _origin(log: Log) -> Problem | None:
+    """The one problem that all of a log was collected in, if there is one."""
+    first, *others = log.collected_in
+    same = first and all(other is first or (other and other.fingerprint == first.fingerprint) for other in others)
+    return first if same else None
 
 
-def _arms(action: pl.Series) -> Arms:
-    values = columns.to_array(columns.encode(action)[0])
-    if action.dtype.is_float() and len(values) > 100:
-        return Arms.continuous({action.name: (values[0], values[-1])}, optional=False)
-    return Arms.finite({action.name: values}, optional=False)
+def _seen(log: Log, names: Sequence[str]) -> list[pl.Series]:
+    """Each observed column, followed by what it showed after each episode."""
+    seen = []
+    for name in names:
+        after = next_column(name)
+        if after not in log.table and not log.ended[log.ends].all():
+            raise WouldaError(f"Minari needs the observation after each cut-off episode. Add the column {after!r}.")
+        final = log.table[after if after in log.table else name].alias(name)[log.ends]
+        both = pl.concat([log.table[name].to_frame(), final.to_frame()], how="vertical_relaxed")
+        seen.append(columns.filled(both[name]))
+    return seen
+
+
+def _arrays(seen: Sequence[pl.Series]) -> dict[str, Array]:
+    return {column.name: columns.to_array(column) for column in seen}
+
+
+def _require_known(seen: Sequence[pl.Series], observations: Observations) -> None:
+    for column in seen:
+        if (values := observations.values.get(column.name)) is not None:
+            unknown = pl.Series(positions(values, columns.to_array(column)) < 0)
+            columns.refuse_cells(column, unknown, f"The problem's values are {listing(values.tolist())}.")
+
+
+def _own_observations(seen: Sequence[pl.Series], count: int) -> _Points:
+    """With no problem, numbers stay as they are. Labels alone make an index, and beside numbers are positions."""
+    if len(seen) == 1 and seen[0].dtype.is_integer():
+        return _whole_numbers(seen[0].to_numpy())
+    arrays = _arrays(seen)
+    labels = {column.name: _labels(column) for column in seen if _holds_labels(column)}
+    observations = Observations({name: array.shape[1:] for name, array in arrays.items()}, labels)
+    return _Points(observations.space(), observations.encode(arrays, count))
+
+
+def _own_actions(action: pl.Series) -> _Points:
+    values = columns.to_array(action)
+    if _holds_labels(action):
+        labels = _labels(action)
+        return _Points(spaces.Discrete(len(labels)), positions(labels, values))
+    if values.ndim == 1 and np.array_equal(values, np.round(values)):
+        return _whole_numbers(values)
+    vectors = values.reshape(len(values), -1).astype(np.float32)
+    return _Points(spaces.Box(vectors.min(axis=0), vectors.max(axis=0)), vectors)
+
+
+def _whole_numbers(values: Array) -> _Points:
+    start = min(int(values.min()), 0)
+    return _Points(spaces.Discrete(int(values.max()) - start + 1, start=start), values)
+
+
+def _holds_labels(column: pl.Series) -> bool:
+    return not (column.dtype.is_numeric() or column.dtype.is_nested())
+
+
+def _labels(column: pl.Series) -> Array:
+    """In the order of an `Enum`, whether they occur or not, and otherwise sorted."""
+    if isinstance(column.dtype, pl.Enum):
+        return columns.to_array(column.dtype.categories)
+    if column.dtype == pl.Boolean:
+        return columns.to_array(pl.Series([False, True]))
+    return np.unique(columns.to_array(column))
+
+
+def _spec(problem: Problem) -> EnvSpec | None:
+    """How Gymnasium makes the problem, in JSON that needs no other file. A user's Python equations do not fit in it."""
+    if problem.name in catalogue.files():
+        parameters = problem._rebuild[1] if problem._rebuild else {}
+        if _is_json(parameters) and Problem.load(problem.name, **parameters).fingerprint == problem.fingerprint:
+            return _registered(problem.name, {"path": problem.name, **parameters})
+    try:
+        contents = model_contents(problem.scm, problem.roles.model_dump(mode="json", exclude_defaults=True))
+    except WouldaError:
+        return None
+    return _registered("model", {"path": contents})
+
+
+def _registered(name: str, keywords: dict[str, Any]) -> EnvSpec:
+    return dataclasses.replace(gymnasium.spec(catalogue.gymnasium_id(name)), kwargs=keywords)
+
+
+def _is_json(value: Any) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True
