@@ -121,7 +121,7 @@ class _Reader:
 
     def refuse(self, cause: str) -> NoReturn:
         """Raise an error about the line of the present token."""
-        self._refuse_at(self.token.start, cause)
+        raise self._error_at(self.token.start, cause)
 
     def _statement(self, within: _Subgraph, depth: int) -> None:
         first = self.token
@@ -148,7 +148,7 @@ class _Reader:
                 ends.append(self._nodes(self._name(), within, in_edge=True))
         is_subgraph, attributes = self.last.kind == "mark", self._attributes()
         if (arrows or is_subgraph) and not attributes.keys().isdisjoint([*_LATENT, *_SELECTED, "observed"]):
-            self._refuse_at(first.start, "only a node can be latent or selected. Mark it on a line of its own.")
+            raise self._error_at(first.start, "only a node can be latent or selected. Mark it on a line of its own.")
         if not arrows and not is_subgraph:
             for name in ends[0]:
                 self.nodes[name] |= attributes
@@ -244,16 +244,16 @@ class _Reader:
         found = "the text ends" if self.token.kind == "end" else f"{self.token.text!r:.60} stands"
         self.refuse(f"{found} where {wanted} should be. Check the braces, and put a name with punctuation in quotes.")
 
-    def _refuse_at(self, start: int, cause: str) -> NoReturn:
+    def _error_at(self, start: int, cause: str) -> WouldaError:
         line = self.text.count("\n", 0, start) + 1
-        raise WouldaError(f"Cannot read line {line} of the graph: {cause}")
+        return WouldaError(f"Cannot read line {line} of the graph: {cause}")
 
     def _scan(self) -> Iterator[_Token]:
         at = 0
         while found := _TOKEN.match(self.text, at):
             kind, word, at = str(found.lastgroup), found.group(), found.end()
             if kind == "unclosed":
-                self._refuse_at(found.start(), "a comment never ends. Close it with */.")
+                raise self._error_at(found.start(), "a comment never ends. Close it with */.")
             if kind == "quoted":
                 word = re.sub(r'\\(?:(")|\n)|(\\.)', lambda escape: escape[1] or escape[2] or "", word[1:-1])
             elif word == "<":
@@ -270,7 +270,7 @@ class _Reader:
             depth += 1 if bracket.group() == "<" else -1
             if depth == 0:
                 return bracket.end()
-        self._refuse_at(start, "a `<` is never closed. Write edges as `a -> b` or `a <-> b`.")
+        raise self._error_at(start, "a `<` is never closed. Write edges as `a -> b` or `a <-> b`.")
 
 
 def _shown_name(node: str, attributes: Attributes) -> str:
