@@ -1,13 +1,14 @@
 """The graph of one step, beside the model written out over many."""
 
 import random
-from itertools import combinations
+from itertools import combinations, product
 
 import networkx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import woulda
 from woulda import SCM, Graph, Problem, WouldaError
 
 STEPS = 12
@@ -80,7 +81,20 @@ def test_one_step_has_just_the_edges_that_some_step_has(seed):
             for tail, head in ((a, b), (b, a)):
                 if set(dag.successors(tail)) & (causes[head] | {head}):
                     directed.add((shown[tail], shown[head]))
-    assert (scm.graph.directed, scm.graph.bidirected) == (directed, bidirected)
+    assert scm.graph.directed >= directed and scm.graph.bidirected >= bidirected
+    if len(scm.hidden) <= 1:  # A chain of hidden variables also shows what it does several steps later.
+        assert (scm.graph.directed, scm.graph.bidirected) == (directed, bidirected)
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**32))
+def test_a_hidden_cause_of_two_steps_shows_however_far_apart_they_are(seed):
+    scm, now, before, first = random_model(random.Random(seed), with_initial_causes=False)
+    dag = written_out(now, before, first)
+    dag.remove_edges_from([edge for edge in dag.edges if edge[0][0] in scm.observed])
+    for a, b, step in product(scm.observed, scm.observed, range(5, STEPS)):
+        if networkx.ancestors(dag, (a, 4)) & networkx.ancestors(dag, (b, step)):
+            assert {f"prev({a})", b} in scm.graph.bidirected
 
 
 def test_a_lasting_hidden_cause_links_the_two_treatments():
@@ -90,9 +104,16 @@ def test_a_lasting_hidden_cause_links_the_two_treatments():
 
 
 def test_an_earlier_action_acts_through_a_hidden_state():
-    equations = {"X": "bernoulli(0.5)", "H": "X", "Y": "prev(H)", "Z": "prev(X)"}
-    scm = SCM(equations=equations, initial={"X": "0", "H": "0"}, hidden=["H"])
-    assert scm.graph == Graph.parse("prev(X) -> Y; prev(X) -> Z; X")
+    scm = SCM(equations={"X": "bernoulli(0.5)", "H": "X", "Y": "prev(H)"}, initial={"H": "0"}, hidden=["H"])
+    assert scm.graph == Graph.parse("prev(X) -> Y; X")
+
+
+def test_an_action_that_is_confounded_with_a_later_reward_is_not_evaluated_as_if_it_were_not():
+    equations = {"X": "bernoulli(0.1 + 0.8 * U)", "Y": "prev(U)"}
+    scm = SCM(noise={"U": "bernoulli(0.5)"}, initial={"U": "0"}, equations=equations)
+    log = woulda.collect(Problem(scm, action="X", reward="Y", horizon=2), "natural", 100, seed=0)
+    with pytest.raises(WouldaError, match=r"prev\(X\)"):
+        woulda.evaluate(log, "always:1", graph=scm)
 
 
 def test_initial_may_run_against_the_arrows_of_the_step():

@@ -14,28 +14,62 @@ _CAUSE = "@cause"  # a hidden common cause; no variable can have this name
 
 
 def step_graph(step: Parents, initial: Parents, observed: Collection[str]) -> Graph:
-    """The graph of the observed variables, and of the `prev(V)` among them that equations read.
+    """The graph of the observed variables, and of each `prev(V)` that is read or that hidden variables link to them.
 
     It has every edge that the unrolled model has at any step, once all other steps and variables are projected out.
     So what it calls independent is independent at every step.
 
-    >>> step_graph({"U": ["prev(U)"], "X": ["U"], "Y": ["prev(X)"]}, {"U": [], "X": []}, ["X", "Y"])
-    Graph.parse('prev(X) -> Y; prev(X) <-> X')
+    >>> step_graph({"U": [], "X": ["U"], "Y": ["prev(U)"]}, {"U": []}, ["X", "Y"])
+    Graph.parse('prev(X) <-> Y; X')
     """
     inputs = dict.fromkeys(parent for parents in step.values() for parent in parents if parent not in step)
-    kept = [name for name in (*inputs, *step) if current(name) in observed]
-    if not inputs:
-        return Graph(step, _edges(step)).project(kept)
-    start = _selected(initial)
     now = Graph([*inputs, *step], _edges(step))
+    shown = [name for name in step if name in observed]
+    if not inputs:
+        return now.project(shown)
+    start = _selected(initial)
     pairs = _linked_pairs(now, start, frozenset(map(current, inputs)))
-    linked = [(previous(previous(a)), previous(previous(b))) for a, b in pairs]
-    before = [(previous(a), previous(b)) for a, b in now.directed]
-    later = Graph(now.nodes, [*before, *now.directed], linked).project(kept)
-    first = _first_step(now, start, kept)
+    two_steps = Graph(
+        [*inputs, *map(previous, step), *step],
+        [*_earlier(now.directed), *now.directed, *_delayed_effects(now, observed)],
+        _earlier(_earlier(pairs)),
+    )
+    kept = list(dict.fromkeys([*(name for name in inputs if current(name) in observed), *_felt(two_steps, shown)]))
+    kept += shown
+    later, first = two_steps.project(kept), _first_step(now, start, kept)
     if reversed_causes := _on_cycles(first, later):
         first = _first_step(now, _tied(start, map(current, reversed_causes)), kept)
     return Graph(kept, first.directed | later.directed, first.bidirected | later.bidirected)
+
+
+def _earlier(edges: Iterable[Edge]) -> list[Edge]:
+    return [(previous(a), previous(b)) for a, b in edges]
+
+
+def _delayed_effects(now: Graph, observed: Collection[str]) -> list[Edge]:
+    """An edge from each hidden `prev(H)` to all that it reaches through hidden variables, however many steps later.
+
+    Without them, a hidden cause that takes several steps to act would not show.
+    """
+
+    def onward(name: str) -> list[str]:
+        if name in observed:
+            return []
+        return [*now.children(name), *({previous(name)} & inputs)]
+
+    inputs = {name for name in now.nodes if current(name) != name}
+    hidden = [name for name in inputs if current(name) not in observed]
+    return [(name, effect) for name in hidden for effect in reach([name], onward) if effect in observed]
+
+
+def _felt(two_steps: Graph, shown: list[str]) -> list[str]:
+    """The observed `prev(V)` that act on this step through hidden variables, or share a hidden cause with it."""
+    before = [previous(name) for name in shown]
+    hidden_paths = two_steps.cut(out_of=[*before, *shown])
+    causes = hidden_paths.ancestors(shown).difference(shown)
+    linked = [spouse for cause in causes for spouse in two_steps.spouses(cause)]
+    felt = hidden_paths.descendants([*causes, *linked]).union(*map(two_steps.parents, causes))
+    return [name for name in before if name in felt]
 
 
 def _edges(parents: Parents) -> list[Edge]:
@@ -51,8 +85,7 @@ def _selected(initial: Parents) -> Graph:
 
 
 def _first_step(now: Graph, start: Graph, kept: list[str]) -> Graph:
-    before = [(previous(a), previous(b)) for a, b in start.directed]
-    return Graph(now.nodes, [*before, *now.directed]).project(kept)
+    return Graph([*kept, *now.nodes], [*_earlier(start.directed), *now.directed]).project(kept)
 
 
 def _on_cycles(first: Graph, later: Graph) -> set[str]:
