@@ -72,9 +72,10 @@ except woulda.WouldaError as error:
     assert 'pip install ".[deep]"' in error
 
 
-def test_a_plain_install_brings_no_deep_learning_and_caps_nothing():
+def test_a_plain_install_brings_no_deep_learning_and_caps_only_numba():
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert not [each for each in required if re.search("torch|jax|tensorflow|baselines|<|==|~=", each)]
+    assert not [each for each in required if re.search("torch|jax|tensorflow|baselines", each)]
+    assert [each.partition(">")[0] for each in required if re.search("<|==|~=", each)] == ["numba"]
 
 
 def test_kernels_work_with_nowhere_to_cache_them(tmp_path):

@@ -20,7 +20,9 @@ def test_the_default_bandit_never_changes():
 @pytest.mark.parametrize(("name", "shape"), KINDS)
 def test_confounding_and_density_shape_the_graph(name, shape):
     def graph(**parameters):
-        return Problem.load(name, size=4, **shape, **parameters).graph
+        """Without the links that earlier steps make among the `prev` values."""
+        whole = Problem.load(name, size=4, **shape, **parameters).graph
+        return whole.cut(into=[node for node in whole.nodes if node.startswith("prev(")])
 
     assert graph().bidirected and not graph(confounding=0).bidirected
     assert graph().directed == graph(confounding=0).directed
