@@ -1,5 +1,6 @@
 """What every Gymnasium view of a problem shares: its spaces, its seeding and its rendering."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from woulda.arrays import Array
 from woulda.envs import catalogue
@@ -115,6 +117,22 @@ class View:
             ", ".join(f"{name} = {row[name]}" for name in seen if name in row) or "(nothing is observed)"
             for row in rows
         ]
+
+
+class ShowsLimit:
+    """An environment that truncates by itself, and so adds to its spec the limit that a `TimeLimit` wrapper would."""
+
+    _view: View
+    _spec: EnvSpec | None = None
+
+    @property
+    def spec(self) -> EnvSpec | None:
+        """How to make it again."""
+        return self._spec
+
+    @spec.setter
+    def spec(self, spec: EnvSpec | None) -> None:
+        self._spec = spec and dataclasses.replace(spec, max_episode_steps=self._view.time_limit)
 
 
 def fresh_seed(env: gymnasium.Env[Any, Any] | gymnasium.vector.VectorEnv[Any, Any, Any]) -> int:

@@ -1,22 +1,20 @@
 """One run as a `gymnasium.Env`."""
 
-import dataclasses
 import inspect
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from woulda.envs.simulator.compiled import LAST, NOW, CompiledSimulator
 from woulda.envs.simulator.episodes import ACTION, ENDED, TERMINATED, TRUNCATED
-from woulda.envs.views.common import Source, View, fresh_seed
+from woulda.envs.views.common import ShowsLimit, Source, View, fresh_seed
 from woulda.scm_core.kernels.program import PAID
 
 _INTEGERS = (int, np.int64, np.int32)
 
 
-class ModelEnv(gymnasium.Env[Any, Any]):
+class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
     """Any problem as an environment. Further keywords are the problem's parameters.
 
     `info["natural_action"]` is what would be done next if the agent did not choose, and `info["feedback"]` holds the
@@ -34,7 +32,6 @@ class ModelEnv(gymnasium.Env[Any, Any]):
         self, path: Source | None = None, intent: bool = False, render_mode: str | None = None, **parameters: Any
     ) -> None:
         self._view = view = View(path, 1, intent, render_mode, parameters, _limit_given_to_make(self))
-        self._spec: EnvSpec | None = None
         self._generator: np.random.Generator | None = None  # `np_random`, as it was at the last reset
         self.metadata = {**self.metadata, "render_modes": view.render_modes}
         self.observation_space, self.action_space = view.observation_space, view.action_space
@@ -44,15 +41,6 @@ class ModelEnv(gymnasium.Env[Any, Any]):
         self._indexed = bool(problem.observations.count and (self._arms or not intent))
         self._plain_vector = not problem.observations.count and not intent
         self._ended = False  # The simulator then stands at the start of the next episode already.
-
-    @property
-    def spec(self) -> EnvSpec | None:
-        """How to make it again. It truncates by itself, so it adds the limit that a `TimeLimit` would."""
-        return self._spec
-
-    @spec.setter
-    def spec(self, spec: EnvSpec | None) -> None:
-        self._spec = spec and dataclasses.replace(spec, max_episode_steps=self._view.time_limit)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Start an episode: with a seed, the first of that seed, and otherwise the next."""

@@ -1,23 +1,21 @@
 """A batch of runs as a `gymnasium.vector.VectorEnv`."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from woulda.arrays import Array
 from woulda.envs.simulator.compiled import LAST, NOW
 from woulda.envs.simulator.episodes import ENDED, TERMINATED, TRUNCATED
-from woulda.envs.views.common import Source, View, fresh_seed
+from woulda.envs.views.common import ShowsLimit, Source, View, fresh_seed
 from woulda.errors import WouldaError, suggest
 
 
-class ModelVectorEnv(VectorEnv[Any, Any, Any]):
+class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
     """Copies of any problem, stepped together by the batch simulator.
 
     An episode restarts in the `SAME_STEP` by default, since Gymnasium's usual mode wastes half of a bandit's steps.
@@ -42,7 +40,6 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
         if not isinstance(autoreset_mode, AutoresetMode) and autoreset_mode not in modes:
             raise WouldaError(f"Unknown autoreset_mode {autoreset_mode!r}. {suggest(autoreset_mode, modes)}")
         self._view = view = View(path, num_envs, intent, render_mode, parameters, max_episode_steps)
-        self._spec: EnvSpec | None = None
         self._generator: np.random.Generator | None = None  # `np_random`, as it was at the last reset
         self._mode, self._waiting = AutoresetMode(autoreset_mode), np.zeros(num_envs, bool)
         self._everywhere, self._masks = np.ones(num_envs, bool), [f"_{name}" for name in view.problem.feedback]
@@ -51,15 +48,6 @@ class ModelVectorEnv(VectorEnv[Any, Any, Any]):
         self.single_observation_space, self.single_action_space = view.observation_space, view.action_space
         self.observation_space = batch_space(view.observation_space, num_envs)
         self.action_space = batch_space(view.action_space, num_envs)
-
-    @property
-    def spec(self) -> EnvSpec | None:
-        """How to make it again, with the step at which it truncates."""
-        return self._spec
-
-    @spec.setter
-    def spec(self, spec: EnvSpec | None) -> None:
-        self._spec = spec and dataclasses.replace(spec, max_episode_steps=self._view.time_limit)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         """Start episodes in every copy, or in those of `options["reset_mask"]`."""
