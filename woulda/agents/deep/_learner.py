@@ -1,9 +1,11 @@
 """One run of a Stable-Baselines3 algorithm."""
 
 import inspect
+import io
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,8 +25,10 @@ from woulda.envs.step import Step
 from woulda.envs.views.encoding import Encoding
 from woulda.errors import WouldaError, suggest
 from woulda.fingerprint import fingerprint
+from woulda.saving import write_whole
 
 _OURS = ("self", "env", "seed", "_init_setup_model")
+_GLOBAL_GENERATORS = threading.RLock()
 
 
 class DeepLearner:
@@ -96,7 +100,9 @@ class DeepLearner:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the library's own file, which the option `load` and `PPO.load` both read."""
-        self.model.save(path)
+        file, archive = Path(path), io.BytesIO()
+        self.model.save(archive)
+        write_whole(file if file.suffix else file.with_suffix(".zip"), archive.getvalue())
 
     def _load(self, path: str) -> None:
         """Only tensors are read, so unlike the library's `load`, this runs no code from the file."""
@@ -128,13 +134,17 @@ class _Input:
 
 @contextmanager
 def _own_randomness() -> Iterator[None]:
-    """The library seeds and uses the global generators, so put them back. One thread keeps its sums repeatable."""
-    states, threads = (random.getstate(), np.random.get_state()), torch.get_num_threads()  # noqa: NPY002
-    torch.set_num_threads(1)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
-        torch.set_num_threads(threads)
+    """The library seeds and uses the global generators, so threads take turns with them, and put them back.
+
+    One thread of PyTorch's keeps its sums repeatable.
+    """
+    with _GLOBAL_GENERATORS:
+        states, threads = (random.getstate(), np.random.get_state()), torch.get_num_threads()  # noqa: NPY002
+        torch.set_num_threads(1)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])  # noqa: NPY002
+            torch.set_num_threads(threads)
