@@ -7,15 +7,25 @@ import io
 import pickle
 import random
 import sys
-import sysconfig
 import types
+from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+from woulda.user_code import imported_inside, is_installed, mentions
+
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_LOOK_UP_BY_TEXT = ("getattr", "vars", "__dict__", "globals", "eval")
+
+
+class Survey(NamedTuple):
+    """A value's fingerprint, and the user's modules that went into it."""
+
+    fingerprint: str
+    homes: set[str]  # the modules that its functions and classes were defined in
+    modules: dict[str, types.ModuleType]  # those that it holds whole, or imports inside a function
 
 
 def fingerprint(value: object) -> str:
@@ -26,41 +36,118 @@ def fingerprint(value: object) -> str:
     >>> fingerprint({"p": [0.1, 0.9]}) == fingerprint({"p": [0.1, 0.9]}) != fingerprint({"p": [0.9, 0.1]})
     True
     """
-    digest = hashlib.sha256()
-    for part in _parts(value, {}):
+    return survey(value).fingerprint
+
+
+def survey(value: object) -> Survey:
+    """Hash a value, and note the modules that it reaches."""
+    walk, digest = _Walk(), hashlib.sha256()
+    for part in walk.everything(value):
         digest.update(f"{part}\0".encode(errors="replace"))
-    return digest.hexdigest()[:16]
+    return Survey(digest.hexdigest()[:16], walk.homes, walk.modules)
 
 
-def _parts(value: Any, seen: dict[int, object], names: tuple[str, ...] = ()) -> Iterator[object]:
-    """What identifies `value`. Of a module, only the attributes among `names` count."""
-    if value is None or isinstance(value, bool | int | float | str | bytes | range | np.generic):
-        yield repr(value)
-    elif isinstance(value, np.ndarray):
-        yield (value.dtype.str, value.shape, value.tolist() if value.dtype.hasobject else value.tobytes())
-    elif isinstance(value, set | frozenset):
-        yield sorted(map(fingerprint, value))
-    elif isinstance(value, tuple):
-        yield len(value)
-        for item in value:
-            yield from _parts(item, seen)
-    elif isinstance(value, types.ModuleType):
-        yield value.__name__
-        used = [] if _is_installed(value.__name__) else [vars(value)[name] for name in names if name in vars(value)]
-        yield from _parts(tuple(item for item in used if not isinstance(item, types.ModuleType)), seen)
-    elif id(value) in seen:
-        yield "again"
-    else:
-        seen = seen if isinstance(value, type | types.FunctionType) else dict(seen)  # Equal data hashes alike.
-        seen[id(value)] = value
-        if isinstance(value, types.FunctionType) and not _is_installed(value.__module__):
-            mentioned = _global_names(value.__code__)
-            for name in mentioned:
-                yield from _parts(value.__globals__.get(name), seen, mentioned)
-        yield from _parts(_contents(value), seen)
+class _Walk:
+    """Lists what identifies a value. Each of the user's functions, classes and objects is opened once, in turn."""
+
+    def __init__(self) -> None:
+        self.homes: set[str] = set()
+        self.modules: dict[str, types.ModuleType] = {}
+        self._names: set[str] = set()  # Any of these may be looked up in any of the modules.
+        self._met: dict[int, tuple[int, object]] = {}  # by id: a number, and the object, so that the id stays its own
+        self._unopened: deque[object] = deque()
+
+    def everything(self, value: object) -> Iterator[object]:
+        yield from self._parts(value, {})
+        listed: set[tuple[str, str]] = set()
+        while True:
+            while self._unopened:
+                yield from self._open(self._unopened.popleft())
+            attributes = sorted(self._named_attributes() - listed)
+            if not attributes:
+                return
+            listed.update(attributes)
+            for module, name in attributes:
+                yield module, name
+                yield from self._parts(vars(self.modules[module])[name], {})
+
+    def _named_attributes(self) -> set[tuple[str, str]]:
+        """Code that computes names may read any of a module's settings."""
+        computes_names = not self._names.isdisjoint(_LOOK_UP_BY_TEXT)
+        return {
+            (module, name)
+            for module, loaded in self.modules.items()
+            for name, item in vars(loaded).items()
+            if name in self._names or (computes_names and isinstance(item, int | float | str))
+            if not name.startswith("__")
+        }
+
+    def _parts(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
+        if isinstance(value, types.ModuleType):
+            yield value.__name__
+            if not is_installed(value.__name__):
+                self.modules.setdefault(value.__name__, value)
+        elif is_installed(_home(value)):
+            yield from self._data(value, seen)
+        else:
+            if id(value) not in self._met:
+                self._met[id(value)] = len(self._met), value
+                self._unopened.append(value)
+            yield f"own {self._met[id(value)][0]}"
+
+    def _open(self, value: Any) -> Iterator[object]:
+        """One of the user's functions, classes or objects."""
+        self.homes.add(_home(value))
+        if isinstance(value, types.FunctionType):
+            mentioned = mentions(value.__code__)
+            self._names |= mentioned.names
+            yield from self._parts(tuple(map(value.__globals__.get, mentioned.globals)), {})
+            yield from self._parts(tuple(imported_inside(value)), {})
+            if _home(value) != "__main__" and not {"globals", "eval"}.isdisjoint(mentioned.globals):
+                yield from self._parts(sys.modules.get(_home(value)), {})
+        yield from self._parts((type(value), _attributes(value)), {})
+        yield from self._data(value, {})
+
+    def _data(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
+        if isinstance(value, str):
+            self._names.add(value)
+            yield repr(value)
+        elif value is None or isinstance(value, bool | int | float | bytes | range | np.generic):
+            yield repr(value)
+        elif isinstance(value, np.ndarray):
+            yield (value.dtype.str, value.shape, value.tolist() if value.dtype.hasobject else value.tobytes())
+        elif isinstance(value, set | frozenset):
+            yield sorted(map(fingerprint, value))
+        elif isinstance(value, tuple):
+            yield len(value)
+            for item in value:
+                yield from self._parts(item, seen)
+        elif id(value) in seen:
+            yield "again"
+        else:
+            seen = seen if isinstance(value, type | types.FunctionType) else dict(seen)  # Equal data hashes alike.
+            seen[id(value)] = value
+            yield from self._parts(_contents(value), seen)
 
 
-def _contents(value: Any) -> tuple[object, ...]:
+def _home(value: Any) -> str:
+    """The module of a function, of a class, or of an object's class. A decorator cannot disguise a function's."""
+    if isinstance(value, types.FunctionType):
+        return str(value.__globals__.get("__name__"))
+    return value.__module__ if isinstance(value, type) else type(value).__module__
+
+
+def _attributes(value: Any) -> list[tuple[str, object]]:
+    """What is set on a function, a class or an object, without what Python itself keeps or caches there."""
+    return [
+        (name, item)
+        for name, item in sorted(getattr(value, "__dict__", {}).items())
+        if callable(item) or not name.startswith(("__", "_abc"))
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+    ]
+
+
+def _contents(value: Any) -> tuple[object, ...] | None:
     if isinstance(value, list):
         return tuple(value)
     if isinstance(value, Mapping):
@@ -69,26 +156,30 @@ def _contents(value: Any) -> tuple[object, ...]:
         return value.co_code, value.co_consts, value.co_names, value.co_varnames
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
-    if isinstance(value, property | staticmethod | classmethod | types.MethodType):
-        return getattr(value, "fget", None), getattr(value, "__func__", None), getattr(value, "__self__", None)
+    if isinstance(value, functools.cached_property):
+        return (value.func,)
+    if isinstance(value, property):
+        return value.fget, value.fset, value.fdel
+    if isinstance(value, staticmethod | classmethod | types.MethodType):
+        return None, value.__func__, getattr(value, "__self__", None)
+    installed = is_installed(_home(value))
     if isinstance(value, types.FunctionType):
-        cells = tuple(cell.cell_contents for cell in value.__closure__ or ())
-        code = value.__qualname__ if _is_installed(value.__module__) else value.__code__
-        return code, value.__defaults__, value.__kwdefaults__, cells
+        cells = tuple(cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType())
+        return value.__qualname__ if installed else value.__code__, value.__defaults__, value.__kwdefaults__, cells
     if isinstance(value, type):
-        if _is_installed(value.__module__):
-            return value.__module__, value.__qualname__
-        own = vars(value).items()
-        return value.__bases__, *((k, v) for k, v in own if not k.startswith(("__", "_abc")) or callable(v))
+        return (value.__module__, value.__qualname__) if installed else value.__bases__
     if dataclasses.is_dataclass(value):
-        return tuple(getattr(value, field.name) for field in dataclasses.fields(value))
+        return tuple(getattr(value, field.name, None) for field in dataclasses.fields(value))
+    if not installed and hasattr(value, "__dict__"):
+        return ()
     if hasattr(value, "__wrapped__"):
         return (value.__wrapped__,)
     if hasattr(value, "fingerprint"):
         return (value.fingerprint,)
-    if _is_installed(type(value).__module__) or not hasattr(value, "__dict__"):
-        return type(value), _State(value).parts
-    return type(value), vars(value)
+    state = _State(value).parts
+    if state == [None]:  # So a global counts alike before and after a lock or a connection is put into it.
+        return None
+    return type(value), state
 
 
 class _State(pickle.Pickler):
@@ -106,22 +197,10 @@ class _State(pickle.Pickler):
     def persistent_id(self, part: Any) -> object:
         """Stand in for what cannot be pickled, or would pickle otherwise in another process."""
         if isinstance(part, type | types.FunctionType):
-            self.parts += [] if _is_installed(part.__module__) else [part]
+            self.parts += [] if is_installed(part.__module__) else [part]
             return part.__qualname__
         if isinstance(part, set | frozenset):
             return sorted(map(repr, part))
         if hasattr(type(part), "data_ptr"):  # a tensor
             return part.tolist()
         return "generator" if isinstance(part, _GENERATORS) else None
-
-
-def _global_names(code: types.CodeType) -> tuple[str, ...]:
-    inner = (name for item in code.co_consts if isinstance(item, types.CodeType) for name in _global_names(item))
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
-
-
-def _is_installed(module: str | None) -> bool:
-    """Whether a module is part of Python, of a library or of woulda, and not the user's own."""
-    name = (module or "").partition(".")[0]
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name == "woulda" or name in sys.stdlib_module_names or (name != "__main__" and path.startswith(_INSTALLED))

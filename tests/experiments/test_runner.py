@@ -165,3 +165,53 @@ def test_parts_inherit_and_paths_follow_the_file(cli, casino, monkeypatch):  # n
 def test_a_vast_range_is_refused_without_being_listed():
     with pytest.raises(woulda.WouldaError, match="1,000,000,000,000 cells"):
         woulda.run("greedy-casino", "ucb", sweep={"ucb.c": range(10**12)})
+
+
+def agent_with(methods, base=object):
+    space = {"Base": base, "__name__": "notebook"}
+    exec(
+        f"class Mine(Base):\n def __init__(self, briefing, rng): pass\n def act(self, o, i): return i\n {methods}",
+        space,
+    )
+    return space["Mine"]
+
+
+@pytest.mark.parametrize(
+    ("method", "meant"),
+    [
+        *((f"{name}(self, s): pass", "update") for name in ("updte", "Update", "udpate", "updates", "UPDATE")),
+        *((f"{name}(self, step): pass", "update") for name in ("learn", "observe", "on_step", "update_counts")),
+        ("learn(self, last): self.total = last.reward", "update"),
+        ("observe(self, action, reward): pass", "update"),
+        *((f"{name}(self, obs, intent): pass", "recommend") for name in ("recomend", "Recommend", "recommendation")),
+    ],
+)
+def test_a_misspelt_method_is_refused_with_the_nearest_name(method, meant):
+    refusal = f"Mine.{method.partition('(')[0]}. Did you mean {meant!r}"
+    with pytest.raises(WouldaError, match=refusal):
+        woulda.run("casino.toml", agent_with(f"def {method}"))
+    with pytest.raises(WouldaError, match=refusal):
+        woulda.train("casino.toml", agent_with(f"batched = True\n def {method}"), 1)
+
+
+@pytest.mark.parametrize("base", [Switcher, woulda.Agent])
+def test_an_inherited_update_does_not_hide_a_misspelt_one(base):
+    with pytest.raises(WouldaError, match="Did you mean 'update'"):
+        woulda.run("casino.toml", agent_with("def updte(self, step): pass", base))
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        "pass",
+        "def update(self, step): self.learn(step)\n def learn(self, step): pass",
+        "def update(self, step): pass\n def update2(self, step): pass",
+        "def learn(self, step): pass\n update = learn",
+        "def warm_up(self): self.observe(None)\n def observe(self, step): pass",
+        "def fit(self, table): pass\n def observe(self, obs): pass\n def validate(self, step): pass",
+        "def step_size(self, step): pass\n def learning_rate(self, step): pass\n def _updte(self, step): pass",
+        "def updates(self): pass\n def recommended(self): pass\n def record(self, obs, intent): pass",
+    ],
+)
+def test_helpers_are_not_taken_for_slips(methods):
+    assert woulda.run("casino.toml", agent_with(methods), runs=1, steps=10).mean("Mine") == pytest.approx(3)

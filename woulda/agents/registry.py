@@ -2,19 +2,22 @@
 
 import copy
 import functools
+import hashlib
 import importlib
 import inspect
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-import cloudpickle
 from pydantic import ConfigDict, create_model
 
 import woulda.agents
+from woulda.agents.misspelling import refuse_misspelt_methods
 from woulda.agents.protocol import Agent, Dice
 from woulda.agents.single_run import OnePerRun
 from woulda.envs.briefing import Briefing
@@ -49,6 +52,8 @@ class Entry:
 
 
 _BUILT_IN: dict[str, Entry] = {}
+_FILE_OPTIONS = {"policy": ("",), "load": ("", ".zip")}  # of built-in agents, with the suffixes that are tried
+_searched_last: list[str] = []  # the folders that were added to the end of `sys.path`
 
 
 def agent(name: str, batch: int = 512, tabular: bool = True, **access: Any) -> Callable[[Factory], Factory]:
@@ -106,6 +111,7 @@ class AgentSpec:
                     f"{form!r:.80} is not an agent. Give a name, 'module:Class', a class with an `act` method (not an "
                     "instance), or a table with one of those as `name`."
                 )
+            refuse_misspelt_methods(kind)
             batched = bool(getattr(kind, "batched", False))
             name = source if isinstance(source, str) else kind.__name__
             entry = Entry(
@@ -146,9 +152,26 @@ class AgentSpec:
         return {key: value for key, value in checked if key in given}
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of woulda's agents, and not a user's class."""
+        return self.entry.factory.__module__.startswith("woulda.")
+
+    def file_hashes(self) -> list[str]:
+        """A hash of each file that a built-in agent is told to read. A user's class may write to those it is given."""
+        hashes = []
+        for option, suffixes in _FILE_OPTIONS.items():
+            given = self.options.get(option)
+            if self.is_built_in and isinstance(given, str | os.PathLike):
+                for path in (Path(os.fspath(given) + suffix) for suffix in suffixes):
+                    with suppress(OSError, ValueError):  # It is no path, or the agent says why it cannot read it.
+                        if path.is_file():
+                            hashes.append(hashlib.sha256(path.read_bytes()).hexdigest())
+        return hashes
+
+    @property
     def fingerprint(self) -> str:
-        """A hash of its options and, for a user's class, its code."""
-        return fingerprint([self.entry.factory, sorted(self.options.items())])
+        """A hash of its options, and of a built-in agent's files or the code of a user's class."""
+        return fingerprint([self.entry.factory, sorted(self.options.items()), *self.file_hashes()])
 
     def build(self, briefing: Briefing, dice: Dice) -> Agent:
         """The agent, for one batch of runs."""
@@ -190,11 +213,16 @@ def _import_class(reference: str, folder: Path | None) -> object:
         ) from error
     finally:
         del sys.path[: len(folders)]
-    # Workers may lack the user's files, so their code travels along.
-    for loaded in list(sys.modules.values()):
-        if str(Path(getattr(loaded, "__file__", None) or "/").parent) in folders or loaded is module:
-            cloudpickle.register_pickle_by_value(loaded)
+    _search_last(folders)
     if not hasattr(module, class_name):
         classes = [name for name, value in vars(module).items() if isinstance(value, type)]
         raise WouldaError(f"{module_name} has no class {class_name!r}. {suggest(class_name, classes)}")
     return getattr(module, class_name)
+
+
+def _search_last(folders: list[str]) -> None:
+    """Keep the latest agent's folders on the path, for the imports inside its methods, but shadow no library."""
+    while sys.path and sys.path[-1] in _searched_last:
+        _searched_last.remove(sys.path.pop())
+    _searched_last[:] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
+    sys.path.extend(_searched_last)
