@@ -57,6 +57,7 @@ nav:
   - Run experiments:
       - Experiments: experiments.md
       - Results: results.md
+      - Folders of results: folders.md
       - More cores, and clusters: cluster.md
   - Choose an agent:
       - The agent auto: auto.md

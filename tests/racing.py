@@ -1,6 +1,10 @@
 """A model and some agents for the tests of the runner."""
 
+import importlib
+import sys
+import textwrap
 import time
+from pathlib import Path
 
 import pytest
 
@@ -45,3 +49,40 @@ def casino(tmp_path, monkeypatch):
     (tmp_path / "casino.toml").write_text(MODEL)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def write(casino, monkeypatch):
+    """Write a user's file into the working folder, and forget what was imported from there, as a new process would."""
+    monkeypatch.syspath_prepend(casino)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # Python takes an edit within a second for none.
+    packages = set()
+
+    def forget():
+        for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+            del sys.modules[name]
+        importlib.invalidate_caches()
+
+    def write(name, text):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text))
+        if name.endswith(".py"):
+            packages.add(Path(name).parts[0].removesuffix(".py"))
+        forget()
+
+    yield write
+    forget()
+
+
+def agent_source(choice, head="", body=""):
+    """A module whose class `Mine` switches from its intent where the expression `choice` is 1."""
+    return (
+        f"{textwrap.dedent(head)}\n"
+        "class Mine:\n"
+        "    def __init__(self, briefing, rng):\n"
+        "        self.steps, self.rng = 0, rng\n"
+        "    def act(self, obs, intent):\n"
+        "        self.steps += 1\n"
+        f"        return intent ^ int({choice})\n"
+        f"{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+    )

@@ -1,5 +1,6 @@
 """Reading users' text and TOML files, with every failure turned into a `WouldaError`."""
 
+import io
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,14 +22,20 @@ class Schema(BaseModel):
 SchemaT = TypeVar("SchemaT", bound=Schema)
 
 
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, with or without a byte-order mark."""
+def read_bytes(path: Path) -> bytes:
+    """The content of a file."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise WouldaError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB. Check the path.")
-        return path.read_text(encoding="utf-8-sig")
+        return path.read_bytes()
     except OSError as error:
         raise WouldaError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, with or without a byte-order mark."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise WouldaError(f"{path} is not UTF-8 text (byte {error.start}). Save it again as UTF-8.") from error
 

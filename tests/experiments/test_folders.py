@@ -1,10 +1,14 @@
 import errno
+import json
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from racing import MODEL, Broken, Switcher, casino  # noqa: F401
 from scipy import stats
 
@@ -176,14 +180,77 @@ def test_a_full_disk_is_a_clear_error_and_spares_finished_blocks(monkeypatch):
     assert race(["thompson", "random"]).summary().equals(race(["thompson", "random"], out=None).summary())
 
 
-def test_damaged_and_newer_files_are_named():
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=60)
+@given(pattern=st.sampled_from(["blocks/*", "manifest.json"]), place=st.floats(0, 0.999), bit=st.integers(0, 7))
+def test_a_flipped_bit_is_refused_by_the_file_s_name(pattern, place, bit):
+    if not Path("out").exists():
+        race()
+    (file,) = Path("out").glob(pattern)
+    whole = file.read_bytes()
+    damaged = bytearray(whole)
+    damaged[int(place * len(whole))] ^= 1 << bit
+    file.write_bytes(damaged)
+    try:
+        with pytest.raises(WouldaError, match=f"{file.name} is damaged"):
+            woulda.load("out")
+    finally:
+        file.write_bytes(whole)
+
+
+def test_a_damaged_block_is_played_again_and_no_other(played, cli):
+    race(runs=4)
+    right = race(runs=8).per_run()
+    first, second = sorted(Path("out/blocks").iterdir())
+    second.write_bytes(first.read_bytes())
+    done = cli("report", "out")
+    assert done.status == 2 and second.name in done.err
+    played.clear()
+    assert race(runs=8).per_run().equals(right)
+    assert played == [("thompson", range(4, 8))]
+    assert woulda.load("out").per_run().equals(right)
+
+
+def test_a_damaged_manifest_is_written_anew_only_on_request(played):
+    right, file = race().summary(), Path("out/manifest.json")
+    file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
+    assert woulda.load("out").summary().equals(right)
+    file.write_bytes(file.read_bytes().replace(b'"runs": 6', b'"runs": 7'))
+    with pytest.raises(WouldaError, match=r"manifest\.json is damaged.*--replace"):
+        race()
+    race(replace=True)
+    assert woulda.load("out").summary().equals(right) and len(played) == 1
+
+
+def test_a_newer_or_a_stranger_s_manifest_is_left_alone():
+    Path("out").mkdir()
+    for text, remedy in {'{"format": 3}': "Upgrade", '{"format": "web"}': "another folder"}.items():
+        Path("out/manifest.json").write_text(text)
+        with pytest.raises(WouldaError, match=remedy):
+            race(replace=True)
+        assert Path("out/manifest.json").read_text() == text
+
+
+def test_a_folder_of_format_1_grows_into_format_2(played):
+    """Format 1 is format 2 without the checksums and the note of what is unverified."""
     race()
-    next(Path("out/blocks").iterdir()).write_bytes(b"PAR1 and no more")
-    with pytest.raises(WouldaError, match=r"\.parquet is damaged"):
+    (block,) = Path("out/blocks").iterdir()
+    block.rename(block.with_stem(block.stem.rpartition("-")[0]))
+    file = Path("out/manifest.json")
+    manifest = json.loads(file.read_text()) | {"format": 1}
+    del manifest["checksum"], manifest["notes"]["unverified"]
+    file.write_text(json.dumps(manifest))
+    played.clear()
+    race(runs=8)
+    assert played == [("thompson", range(6, 8))] and json.loads(file.read_text())["format"] == 2
+    assert woulda.load("out").per_run().equals(race(runs=8, out=None).per_run())
+
+
+def test_a_block_of_format_1_that_cannot_be_read_is_named():
+    shutil.copytree(Path(__file__).parent / "format-1", "out")
+    block = next(Path("out/blocks").iterdir())
+    block.write_bytes(b"PAR1 and no more")
+    with pytest.raises(WouldaError, match=f"{block.name} is damaged"):
         woulda.load("out").summary()
-    Path("out/manifest.json").write_text('{"format": 2}')
-    with pytest.raises(WouldaError, match="Upgrade"):
-        woulda.load("out")
 
 
 def test_results_of_format_1_always_open():

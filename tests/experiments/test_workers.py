@@ -1,14 +1,19 @@
 """One experiment, played in every way, must give one summary."""
 
+import importlib
+import json
+import os
 import random
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import joblib
 import pytest
-from racing import casino  # noqa: F401
+from racing import agent_source, casino, write  # noqa: F401
 
 import woulda
 from woulda.experiments.runner import workers
@@ -144,3 +149,124 @@ def test_a_dask_cluster_that_loses_a_worker(same_as_one_worker, cli, tmp_path_fa
                 worker.kill()
                 worker.wait()
     same_as_one_worker()
+
+
+def switches(agent, problem="casino.toml", **where):
+    """The share of its steps on which an agent leaves its intent, since each of the others loses 0.3."""
+    results = woulda.run(problem, {"name": agent, "label": "mine"}, runs=4, steps=10, **{"jobs": 2} | where)
+    return round(1 - results.mean("mine", "counterfactual_regret") / 3, 9)
+
+
+def test_workers_play_the_code_as_this_process_holds_it(write, monkeypatch):  # noqa: F811
+    """One test, so that the same workers meet every edit."""
+    write("mine.py", agent_source("SWITCH", "SWITCH = 0"))
+    mine = importlib.import_module("mine")
+    assert switches(mine.Mine) == 0
+    mine.SWITCH = 1
+    assert switches(mine.Mine) == 1
+    mine.SWITCH = 0
+    assert switches(mine.Mine) == 0
+    Path("mine.py").write_text(agent_source("1"))
+    assert switches(mine.Mine) == 0, "edited, but not reloaded"
+    assert switches(importlib.reload(mine).Mine) == 1
+
+    write("kit/__init__.py", "from kit import knobs")
+    write("kit/knobs.py", "import functools, kit\nLEVEL = 0\n@functools.cache\ndef level(): return LEVEL")
+    lazily = "def choose(self):\n    from kit import knobs\n    {}"
+    for statement, expected in {
+        "return knobs.level()": 1,
+        "return getattr(knobs, 'level'.upper())": 1,
+        "knobs.LEVEL = 0; return knobs.level()": 0,
+    }.items():
+        write("kit/agent.py", agent_source("self.choose()", body=lazily.format(statement)))
+        importlib.import_module("kit.knobs").LEVEL = 1
+        assert switches("kit.agent:Mine") == expected, statement
+
+    reading = "import functools, pathlib\n@functools.cache\ndef read(): return pathlib.Path('switch.txt').read_text()"
+    write("mine.py", agent_source("read()", reading))
+    for value in (0, 1):
+        write("switch.txt", str(value))
+        assert switches("mine:Mine") == value
+
+    write("mine.py", agent_source("SWITCH * bool(LOCK)", "import threading\nLOCK, SWITCH = threading.Lock(), 1"))
+    assert switches("mine:Mine") == 1
+    sys.modules["mine"].SWITCH = 0
+    with pytest.raises(woulda.WouldaError, match=r"other code or values.*one job"):
+        switches("mine:Mine")
+
+    write("mine.py", agent_source("os.environ.get('SWITCH', 0)", "import os"))
+    assert switches("mine:Mine") == 0
+    monkeypatch.setenv("SWITCH", "1")
+    with joblib.parallel_config(backend="multiprocessing"):
+        assert switches("mine:Mine") == 1
+
+
+def test_a_package_beside_the_file_is_found_from_inside_a_method(write, cli):  # noqa: F811
+    write("study/race.toml", 'problem = "../casino.toml"\nagents = ["team.agent:Mine"]\nruns = 2\nsteps = 5')
+    write("study/far_rule.py", "SWITCH = 1")
+    write("study/team/agent.py", agent_source("importlib.import_module('far_rule').SWITCH", "import importlib"))
+    try:
+        rows = json.loads(cli("run", "study/race.toml", "--json", "--jobs", 1).out)
+        assert [row["mean"] for row in rows if row["metric"] == "counterfactual_regret"] == [0]
+    finally:
+        for name in ("team", "team.agent", "far_rule"):
+            sys.modules.pop(name, None)
+
+
+def test_threads_leave_stdout_and_a_notebook_s_class_as_they_were(race):
+    notebook, stdout = {"__name__": "notebook", "SWITCH": 0}, sys.stdout
+    exec(agent_source("time.sleep(0.001) or SWITCH", "import time"), notebook)
+    with joblib.parallel_config(backend="threading"):
+        assert switches(notebook["Mine"], jobs=4) == 0
+    assert sys.stdout is stdout
+    notebook["SWITCH"] = 1
+    assert switches(notebook["Mine"], jobs=1) == 1
+
+
+def test_a_dask_client_with_threads_gives_a_deep_agent_s_own_results_and_stays_open():
+    distributed = pytest.importorskip("distributed")
+    pytest.importorskip("stable_baselines3")
+
+    def scores(**where):
+        agent = {"name": "a2c", "learning_rate": 0.05, "policy_kwargs": {"net_arch": [4]}}
+        return woulda.run("greedy-casino", agent, runs=3, steps=200, **where).per_run()
+
+    loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None, "processes": False}
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=3, **loopback) as cluster:
+        with cluster.get_client() as client:
+            assert scores(cluster=client).equals(scores())
+            assert client.status == "running"
+        with pytest.raises(woulda.WouldaError, match="closed"):
+            scores(cluster=client)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_workers_end_with_a_script_that_is_killed(write):  # noqa: F811
+    """No handler hears SIGKILL, so what holds for it holds for SIGTERM."""
+    write("mine.py", agent_source("open(f'{os.getpid()}.busy', 'w').close() or time.sleep(600)", "import os, time"))
+    code = "import woulda; woulda.run('casino.toml', 'mine:Mine', runs=2, jobs=2)"
+    script = subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL)
+
+    def alive(process):
+        try:
+            return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        except OSError:
+            return False
+
+    children, deadline = [], time.monotonic() + 120
+    try:
+        while not any(Path().glob("*.busy")):
+            assert script.poll() is None and time.monotonic() < deadline
+            time.sleep(0.05)
+        lists = Path(f"/proc/{script.pid}/task").glob("*/children")
+        children = [int(child) for file in lists for child in file.read_text().split()]
+        children += [int(file.stem) for file in Path().glob("*.busy")]
+        script.kill()
+        while any(map(alive, children)):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    finally:
+        script.kill()
+        script.wait()
+        for child in filter(alive, children):
+            os.kill(child, signal.SIGKILL)

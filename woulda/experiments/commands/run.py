@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Out = Annotated[Path | None, typer.Option("--out", "-o", help="Keep results in this folder, and resume from it.")]
 Jobs = Annotated[int | None, typer.Option(help="Local processes. Default: one, then every core if the job is long.")]
 Cluster = Annotated[str | None, typer.Option(help="Address of a Dask scheduler to run on.")]
-Replace = Annotated[bool, typer.Option("--replace", help="Drop old results in --out that differ from this experiment.")]
+Replace = Annotated[bool, typer.Option("--replace", help="Drop results in --out that differ, or cannot be verified.")]
 
 
 def command(

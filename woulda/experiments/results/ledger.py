@@ -5,16 +5,20 @@ import platform
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
+from woulda.experiments.results.blocks import missing
 from woulda.experiments.results.cell import Cell, grouped, version
 from woulda.experiments.results.manifest import FORMAT, Manifest, Notes, ProblemFacts
-from woulda.experiments.results.store import Folder
+from woulda.experiments.results.store import DamagedFile, Folder
 
 _LIBRARIES = ("woulda", "numpy", "numba", "scipy", "gymnasium", "polars")
 _SHARED_BY_RIVALS = ("problem's model", "steps", "seed", "version of woulda")
 _OPTIMA = ("observational", "interventional", "counterfactual")
+
+Names = tuple[str, str]  # a cell's contest and entrant
 
 
 def describe(cells: list[Cell], notes: Notes, known: dict[str, ProblemFacts] | None = None) -> Manifest:
@@ -51,55 +55,107 @@ def refuse_strangers(folder: Path, owner: str) -> None:
                 raise WouldaError(f"{folder} already holds other results ({name}). Choose another folder.")
 
 
-def merged(folder: Folder, cells: list[Cell], notes: Notes, replace: bool) -> Manifest:
-    """The folder's manifest once these cells have joined it. A folder only grows, unless `replace` is set."""
-    old = folder.manifest()
-    if old is None:
-        return describe(cells, notes)
-    failed = {(mishap.problem, mishap.agent) for mishap in old.notes.failures}
-    stored = {(cell.contest, cell.entrant): cell for cell in map(Cell.restore, old.cells)}
-    kept = {names: cell for names, cell in stored.items() if folder.finished(cell) and names not in failed}
-    clashes = _clashes(kept, cells)
-    if clashes and not replace:
-        raise WouldaError(
-            f"{folder.path} holds a different experiment: {next(iter(clashes.values()))}. "
-            "Choose another folder, or drop the old results that differ with --replace (replace=True in Python)."
-        )
-    asked = {(cell.contest, cell.entrant): cell for cell in cells}
-    others = {
-        names: cell
-        for names, cell in kept.items()
-        if names not in clashes and (names not in asked or cell.runs > asked[names].runs)
-    }
-    if others:
-        earlier = others.keys() - asked
-        notes = notes.model_copy(
-            update={
-                "experiments": [one for one in old.notes.experiments if one not in notes.experiments]
-                + notes.experiments,
-                "tuning": [one for one in old.notes.tuning if (one.problem, one.agent) in earlier] + notes.tuning,
-            }
-        )
-    manifest = describe(list((asked | others).values()), notes, old.problems)
-    return manifest.model_copy(update={"seconds": old.seconds})
+def refusal(folder: Folder, difference: str) -> WouldaError:
+    """The error for results that a new experiment would contradict."""
+    return WouldaError(
+        f"{folder.path} holds a different experiment: {difference}. "
+        "Choose another folder, or drop the old results that differ with --replace (replace=True in Python)."
+    )
 
 
-def _clashes(old: dict[tuple[str, str], Cell], cells: list[Cell]) -> dict[tuple[str, str], str]:
+class Ledger:
+    """What a folder held when a command began. A folder only grows, unless `replace` is set."""
+
+    def __init__(self, folder: Folder, replace: bool) -> None:
+        self._folder, self._replace = folder, replace
+        try:
+            self._old = folder.read_manifest()
+        except DamagedFile:
+            if not replace:
+                raise
+            self._old = None
+        self.kept: dict[Names, Cell] = {}  # the old cells with finished runs, as far as they are to stay
+        if self._old:
+            failed = {(mishap.problem, mishap.agent) for mishap in self._old.notes.failures}
+            stored = map(Cell.restore, self._old.cells)
+            self.kept = {names(cell): cell for cell in stored if folder.finished(cell) and names(cell) not in failed}
+
+    def admit(self, cells: list[Cell]) -> None:
+        """Refuse new cells whose hashes clash with old ones, or with `replace`, drop those."""
+        clashes = _clashes(self.kept, cells) if cells else {}
+        if clashes and not self._replace:
+            raise refusal(self._folder, next(iter(clashes.values())))
+        if clashes:
+            self._folder.discard_plot()
+        self.kept = {key: cell for key, cell in self.kept.items() if key not in clashes}
+
+    def drop(self, problems: set[str], agents: set[str], spared: list[Cell]) -> None:
+        """Drop the old cells that have lost their blocks, and all but the `spared` of these problems and agents."""
+        safe = set(map(names, spared))
+        self.kept = {
+            key: cell
+            for key, cell in self.kept.items()
+            if self._folder.finished(cell) and (key in safe or not (cell.problem in problems or cell.agent in agents))
+        }
+
+    def earlier_runs(self) -> dict[Names, int]:
+        """How many runs each old cell has finished, up to the first that is missing."""
+        counts = {}
+        for key, cell in self.kept.items():
+            gap = next(missing(self._folder.finished(cell), cell.runs, cell.runs), None)
+            counts[key] = cell.runs if gap is None else gap.start
+        return {key: count for key, count in counts.items() if count}
+
+    def merged(self, cells: list[Cell], notes: Notes) -> Manifest:
+        """The folder's manifest once these cells have joined it."""
+        if self._old is None:
+            return describe(cells, notes)
+        old, asked = self._old, {names(cell): cell for cell in cells}
+        others = {key: cell for key, cell in self.kept.items() if key not in asked or cell.runs > asked[key].runs}
+        if others:
+            earlier = others.keys() - asked
+
+            def carried(entries: list[Any]) -> list[Any]:
+                return [entry for entry in entries if (entry.problem, entry.agent) in earlier]
+
+            experiments = [one for one in old.notes.experiments if one not in notes.experiments]
+            notes = notes.model_copy(
+                update={
+                    "experiments": experiments + notes.experiments,
+                    "tuning": [one for one in carried(old.notes.tuning) if one not in notes.tuning] + notes.tuning,
+                    "unverified": carried(old.notes.unverified) + notes.unverified,
+                }
+            )
+        manifest = describe(list((asked | others).values()), notes, old.problems)
+        return manifest.model_copy(update={"seconds": old.seconds})
+
+
+def names(cell: Cell) -> Names:
+    """What a folder knows a cell by."""
+    return cell.contest, cell.entrant
+
+
+def title(cell: Cell) -> str:
+    """What a message calls a cell."""
+    return f"{cell.entrant!r} on {cell.contest!r}"
+
+
+def _clashes(old: dict[Names, Cell], cells: list[Cell]) -> dict[Names, str]:
     """The old cells that cannot stand beside the new ones, with the reason for each."""
-    by_names, by_contest = {(cell.contest, cell.entrant): cell for cell in cells}, grouped(cells, "contest")
+    by_names, by_contest = {names(cell): cell for cell in cells}, grouped(cells, "contest")
     related = {cell.problem for cell in cells} & {cell.problem for cell in old.values()}
     doubtful = {kind: _without_match(old.values(), cells, kind) for kind in ("problem", "agent")}
     clashes = {}
-    for names, cell in old.items():
-        rivals = [by_names[names]] if names in by_names else by_contest.get(cell.contest, [])
+    for key, cell in old.items():
+        rivals = [by_names[key]] if key in by_names else by_contest.get(cell.contest, [])
         then, now = cell.recipe.identity(), [rival.recipe.identity() for rival in rivals]
-        parts = then if names in by_names else _SHARED_BY_RIVALS
+        parts = then if key in by_names else _SHARED_BY_RIVALS
         if now and (changed := [part for part in parts if all(then[part] != one[part] for one in now)]):
-            clashes[names] = f"for {cell.entrant!r} on {cell.contest!r}, the {' and the '.join(changed)} changed"
+            clashes[key] = f"for {title(cell)}, the {' and the '.join(changed)} changed"
         elif not related:
-            clashes[names] = f"it ran {cell.problem!r}, and shares no problem with this one"
+            clashes[key] = f"it ran {cell.problem!r}, and shares no problem with this one"
         elif labels := [getattr(cell, kind) for kind in doubtful if getattr(cell, kind) in doubtful[kind]]:
-            clashes[names] = f"{labels[0]!r} has changed, or keeps none of its old parameters to show that it has not"
+            clashes[key] = f"{labels[0]!r} has changed, or keeps none of its old parameters to show that it has not"
     return clashes
 
 

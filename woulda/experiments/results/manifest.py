@@ -9,7 +9,7 @@ from pydantic import Field
 
 from woulda.files import Schema
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no checksums and no stretches.
 
 
 class Recipe(Schema):
@@ -83,7 +83,7 @@ class ProblemFacts(Schema):
 
 
 class Mishap(Schema):
-    """A pair that was left out, or that raised an exception."""
+    """A pair that was left out, that raised an exception, or whose runs could not be verified."""
 
     problem: str
     agent: str
@@ -130,10 +130,19 @@ class Notes(Schema):
     tuning: list[Choice] = Field(default_factory=list)
     skipped: list[Mishap] = Field(default_factory=list)
     failures: list[Mishap] = Field(default_factory=list)
+    unverified: list[Mishap] = Field(default_factory=list)
+
+
+class Stretch(Schema):
+    """A few runs of a cell, played on their own, and a hash of their scores. Each has a file beside the manifest."""
+
+    runs: int
+    steps: int
+    digest: str
 
 
 class Manifest(Schema):
-    """The whole file."""
+    """The whole file, but for its checksum."""
 
     format: int
     notes: Notes

@@ -1,25 +1,31 @@
 """Where finished blocks are kept: in memory, or in a folder that survives a crash.
 
-A block's file is named after everything that its scores depend on, and appears only once it is whole. So a folder
-needs no journal: what is there is right, and what is not there is played again.
+A block's file is named after everything that its scores depend on and after its own checksum, and appears only once it
+is whole. So a folder needs no journal: what is not there, or is damaged, is played again.
 """
 
+import hashlib
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from woulda.errors import WouldaError
 from woulda.experiments.results.blocks import Block, chain, pooled
 from woulda.experiments.results.cell import Cell
-from woulda.experiments.results.manifest import FORMAT, Manifest
-from woulda.files import read_text, validate
+from woulda.experiments.results.manifest import FORMAT, Manifest, Stretch
+from woulda.files import Schema, read_bytes, validate
 from woulda.saving import write_whole
 
 _NUMBERS_IN_MEMORY = 2_000_000
-_BLOCK_NAME = re.compile(r"([0-9a-f]{20})-(\d+)-(\d+)\.parquet")
+_BLOCK_NAME = re.compile(r"(?P<key>[0-9a-f]{20})-(?P<start>\d+)-(?P<stop>\d+)(-[0-9a-f]{16})?\.parquet")
+
+
+class DamagedFile(WouldaError):
+    """A file that is not as woulda wrote it."""
 
 
 class Store:
@@ -55,17 +61,22 @@ class Folder(Store):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path, self._room = path, _NUMBERS_IN_MEMORY
-        self._ranges: dict[str, list[range]] = defaultdict(list)
-        for file in (path / "blocks").glob("*.parquet"):
+        self._files: dict[str, dict[range, Path]] = defaultdict(dict)
+        for file in sorted((path / "blocks").glob("*.parquet")):
             if name := _BLOCK_NAME.fullmatch(file.name):
-                self._ranges[name[1]].append(range(int(name[2]), int(name[3])))
+                self._files[name["key"]][range(int(name["start"]), int(name["stop"]))] = file
 
     def finished(self, cell: Cell) -> list[range]:
-        return self._ranges[cell.recipe.key()]
+        return list(self._files[cell.recipe.key()])
 
     def put(self, cell: Cell, block: Block) -> None:
-        write_whole(self._file(cell, block.runs), block.to_parquet())
-        self.finished(cell).append(block.runs)
+        key, content = cell.recipe.key(), block.to_parquet()
+        file = self.path / "blocks" / _block_name(key, block.runs, content)
+        write_whole(file, content)
+        twin = self._files[key].get(block.runs, file)  # The same agent under another label may have played it too.
+        self._files[key][block.runs] = file
+        if twin != file:
+            _delete(twin)
         self._remember(cell, block)
 
     def _remember(self, cell: Cell, block: Block) -> Block:
@@ -79,32 +90,137 @@ class Folder(Store):
 
         if runs in self._blocks.get(cell, ()):
             return super().get(cell, runs)
-        file = self._file(cell, runs)
+        self._refuse_damaged(cell.recipe.key(), runs)
+        file = self._files[cell.recipe.key()][runs]
         try:
             return self._remember(cell, Block.read(file, runs))
         except (OSError, ValueError, IndexError, PolarsError, PanicException) as error:
-            raise WouldaError(f"{file} is damaged ({error}). Delete it, and run the experiment again.") from error
+            raise DamagedFile(f"{file} is damaged ({error}). Delete it, and run the experiment again.") from error
 
-    def _file(self, cell: Cell, runs: range) -> Path:
-        return self.path / "blocks" / f"{cell.recipe.key()}-{runs.start}-{runs.stop}.parquet"
+    def discard(self, cell: Cell) -> None:
+        """Delete a cell's blocks, and then the stretch that vouched for them."""
+        files = self._files.pop(cell.recipe.key(), {})
+        if files:
+            self.discard_summary()
+            self.discard_plot()
+        for file in [*files.values(), self._stretch_file(cell)]:
+            _delete(file)
+        self._blocks.pop(cell, None)
+
+    def discard_damaged(self) -> list[Path]:
+        """Delete each block that fails its checksum, so that it is played again, and return their files."""
+        damaged = [(key, runs) for key, files in self._files.items() for runs in files if self._is_damaged(key, runs)]
+        discarded = [self._files[key].pop(runs) for key, runs in damaged]
+        for file in discarded:
+            _delete(file)
+        return discarded
+
+    def discard_summary(self) -> None:
+        """Delete `summary.csv`, before a change that it would not show if the command were stopped."""
+        _delete(self.path / "summary.csv")
+
+    def discard_plot(self) -> None:
+        """Delete `plot.png`, which only the command line draws again, before results that it shows are dropped."""
+        _delete(self.path / "plot.png")
+
+    def _is_damaged(self, key: str, runs: range) -> bool:
+        file = self._files[key][runs]
+        if file.stem == f"{key}-{runs.start}-{runs.stop}":  # Format 1 has no checksum.
+            return False
+        return file.name != _block_name(key, runs, read_bytes(file))
+
+    def _refuse_damaged(self, key: str, runs: range) -> None:
+        if self._is_damaged(key, runs):
+            raise DamagedFile(
+                f"{self._files[key][runs]} is damaged: it fails its checksum. Run its experiment again with the same "
+                "--out, which plays only these runs again."
+            )
+
+    def stretch(self, cell: Cell) -> Stretch | None:
+        """What a few runs of a cell came to before its first block was played, unless that is lost or damaged."""
+        file = self._stretch_file(cell)
+        table = _read_table(file) if file.exists() else None
+        return validate(Stretch, table, str(file)) if table and _unseal(table) else None
+
+    def save_stretch(self, cell: Cell, stretch: Stretch) -> None:
+        """Keep a cell's stretch."""
+        write_whole(self._stretch_file(cell), _sealed(stretch))
+
+    def _stretch_file(self, cell: Cell) -> Path:
+        return self.path / "stretches" / f"{cell.recipe.key()}.json"
 
     def manifest(self) -> Manifest | None:
-        """The folder's manifest, or None where it has none."""
+        """The folder's manifest, or None where it has none. It is refused if it or one of its blocks is damaged."""
+        manifest = self.read_manifest()
+        for cell in manifest.cells if manifest else ():
+            key = cell.recipe.key()
+            for runs in chain(self._files[key], cell.runs):
+                self._refuse_damaged(key, runs)
+        return manifest
+
+    def read_manifest(self) -> Manifest | None:
+        """The same, with no look at the blocks."""
         file = self.path / "manifest.json"
         if not file.exists():
             return None
-        try:
-            table = json.loads(read_text(file))
-            stored_format = table["format"]
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise WouldaError(f"{file} is not a manifest of results ({error}). Choose another folder.") from error
-        if stored_format != FORMAT:
+        table = _read_table(file) or {}
+        stored_format = table.get("format")
+        if "checksum" not in table and isinstance(stored_format, int) and stored_format != FORMAT:
+            intact = True  # Format 1 has no checksum, and a later one may keep it elsewhere.
+        else:
+            intact = _unseal(table)
+        if not intact and not any(self._files.values()):
+            raise WouldaError(f"{file} is not a manifest of results, or is damaged. Choose another folder.")
+        if not intact:
+            raise DamagedFile(
+                f"{file} is damaged, or was edited. Restore it, or run its experiment again with --replace "
+                "(replace=True in Python), which writes a new one and reuses the finished runs."
+            )
+        if stored_format not in (1, FORMAT):
             raise WouldaError(f"{file} has format {stored_format!r}, and this version reads {FORMAT}. Upgrade woulda.")
         return validate(Manifest, table, str(file))
 
     def save_manifest(self, manifest: Manifest) -> None:
         """Replace the manifest."""
-        write_whole(self.path / "manifest.json", manifest.model_dump_json(indent=1).encode())
+        write_whole(self.path / "manifest.json", _sealed(manifest))
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _block_name(key: str, runs: range, content: bytes) -> str:
+    """The checksum covers the rest of the name, so that no block can pass for another."""
+    stem = f"{key}-{runs.start}-{runs.stop}"
+    return f"{stem}-{_checksum(stem.encode() + content)}.parquet"
+
+
+def _sealed(record: Schema) -> bytes:
+    """JSON with a checksum of its values, which outlasts a change of line endings."""
+    table = json.loads(record.model_dump_json())
+    table["checksum"] = _checksum(json.dumps(table).encode())
+    return json.dumps(table, indent=1, ensure_ascii=False).encode()
+
+
+def _unseal(table: dict[str, Any]) -> bool:
+    """Take the checksum out of a table, and tell whether the rest matches it."""
+    checksum = table.pop("checksum", None)
+    return bool(checksum == _checksum(json.dumps(table).encode()))
+
+
+def _read_table(file: Path) -> dict[str, Any] | None:
+    try:
+        table = json.loads(read_bytes(file))
+    except (ValueError, RecursionError):
+        return None
+    return table if isinstance(table, dict) else None
+
+
+def _delete(file: Path) -> None:
+    try:
+        file.unlink(missing_ok=True)
+    except OSError as error:
+        raise WouldaError(f"Cannot delete {file}: {error.strerror}. Mend that, or choose another folder.") from error
 
 
 @contextmanager

@@ -1,28 +1,28 @@
 """Playing blocks: in this process, in local processes, or on a Dask cluster. Only this process ever writes results."""
 
-import contextlib
-import functools
 import itertools
-import sys
-import threading
 import time
 import traceback
+import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting, play
 from woulda.experiments.results.blocks import Block, missing
-from woulda.experiments.results.cell import Cell, version
+from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.store import Folder, Store
-from woulda.experiments.runner import cluster
+from woulda.experiments.runner import cluster, processes
+from woulda.experiments.runner.parcels import OtherCode, Packer, Parcel, unpack
 from woulda.experiments.runner.progress import Bar
 
 _WORTH_WORKERS = 10.0  # seconds of work left; starting workers takes about two
 _ENOUGH_CELLS_A_WORKER = 16
+
+Progress = Callable[[int], None] | None
 
 
 class Failure(NamedTuple):
@@ -32,9 +32,24 @@ class Failure(NamedTuple):
     traceback: str
 
 
-class _Task(NamedTuple):
-    cell: int
+class Task(NamedTuple):
+    """Some runs of one of a job's settings, and the function that plays them."""
+
+    setting: int
     runs: range
+    function: Callable[[Setting, range, Progress], Any]
+
+
+class Work(Protocol):
+    """What a job is to play, and what becomes of the outcomes."""
+
+    settings: list[Setting]
+
+    def tasks(self, workers: int) -> Iterator[Task]:
+        """Those that are not done yet, setting by setting, cut for so many workers."""
+
+    def keep(self, task: Task, outcome: Any) -> None:
+        """Take what a task's function returned."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,7 @@ class Workers:
     jobs: int | None = 1
     cluster: Any = None
     progress: bool = True
+    experiment: str = field(default_factory=lambda: uuid.uuid4().hex)  # For each, workers import the user's code anew.
 
     def __post_init__(self) -> None:
         if self.jobs is not None and (not isinstance(self.jobs, Integral) or (self.jobs < 1 and self.jobs != -1)):
@@ -51,7 +67,11 @@ class Workers:
 
     def fill(self, store: Store, cells: list[Cell], title: str = "Running") -> dict[Cell, Failure]:
         """Play every block that the store lacks, and return the cells that raised an exception."""
-        job = _Job(store, cells, title, self.progress)
+        return {cells[index]: failure for index, failure in self.do(_Blocks(store, cells), title).items()}
+
+    def do(self, work: Work, title: str) -> dict[int, Failure]:
+        """Play every task, and return the settings that raised an exception."""
+        job = _Job(work, Packer(self.experiment), title, self.progress)
         try:
             if self.cluster is not None:
                 job.on_cluster(self.cluster)
@@ -61,13 +81,32 @@ class Workers:
                 job.in_processes(int(self.jobs or -1))
         finally:
             job.bar.close()
-        return {cells[index]: failure for index, failure in sorted(job.failures.items())}
+        return dict(sorted(job.failures.items()))
+
+
+class _Blocks:
+    """The blocks that a store lacks."""
+
+    def __init__(self, store: Store, cells: list[Cell]) -> None:
+        self.store, self.cells = store, cells
+        self.settings: list[Setting] = [cell.setting for cell in cells if cell.setting]
+
+    def tasks(self, workers: int) -> Iterator[Task]:
+        """Their size is a power of two. Few cells are cut finer, to keep workers busy."""
+        pieces = 1 if workers == 1 or len(self.cells) >= _ENOUGH_CELLS_A_WORKER * workers else 2 * workers
+        leaves = workers > 1 or isinstance(self.store, Folder)
+        for index, cell in enumerate(self.cells):
+            size = min(_largest_block(self.settings[index], leaves), 1 << (-(-cell.runs // pieces) - 1).bit_length())
+            for runs in list(missing(self.store.finished(cell), cell.runs, size)):
+                yield Task(index, runs, _block)
+
+    def keep(self, task: Task, outcome: Block) -> None:
+        self.store.put(self.cells[task.setting], outcome)
 
 
 class _Job:
-    def __init__(self, store: Store, cells: list[Cell], title: str, progress: bool) -> None:
-        self.store, self.cells = store, cells
-        self.settings: list[Setting] = [cell.setting for cell in cells if cell.setting]
+    def __init__(self, work: Work, packer: Packer, title: str, progress: bool) -> None:
+        self.work, self.packer = work, packer
         self.failures: dict[int, Failure] = {}
         self.bar = Bar(sum(map(self._steps, self._tasks(1))), title, progress)
 
@@ -77,65 +116,54 @@ class _Job:
             if may_hand_over and min(paces) * (self.bar.total - self.bar.done) > _WORTH_WORKERS and _cores() > 1:
                 return self.in_processes(-1)
             started = time.perf_counter()
-            self._keep(task, _attempt(self.settings[task.cell], task.runs, self.bar.advance))
+            self._keep(task, _attempt(self.work.settings[task.setting], task, self.bar.advance))
             paces.append((time.perf_counter() - started) / self._steps(task))
         return None
 
     def in_processes(self, jobs: int) -> None:
-        import joblib
-        from joblib.externals.loky import BrokenProcessPool
-
         count = _cores() if jobs == -1 else min(jobs, 4 * _cores())
-        calls = (joblib.delayed(_play_packed)(*packed) for packed in self._packed(count))
-        try:
-            self._collect(joblib.Parallel(count, batch_size=1, return_as="generator_unordered")(calls))
-        except BrokenProcessPool as error:
-            raise WouldaError(
-                "A worker process died, from lack of memory or a crash in an agent. Finished blocks are safe: "
-                "run the experiment again with fewer jobs."
-            ) from error
+        self._send(count, lambda calls: processes.outcomes(count, _play_parcel, calls))
 
     def on_cluster(self, address: Any) -> None:
-        def lost(arguments: tuple[Any, ...], error: Exception) -> tuple[_Task, Failure]:
+        def lost(arguments: tuple[Any, ...], error: Exception) -> tuple[Task, Failure]:
             return arguments[1], Failure(f"The cluster could not play it: {error!r}", traceback.format_exc())
 
         with cluster.connected(address) as client:
-            self._collect(cluster.outcomes(client, _play_packed, self._packed(cluster.threads(client)), lost))
+            self._send(cluster.threads(client), lambda calls: cluster.outcomes(client, _play_parcel, calls, lost))
 
-    def _tasks(self, workers: int) -> Iterator[_Task]:
-        """The blocks still to play, of a size that is a power of two. Few cells are cut finer, to keep workers busy."""
-        pieces = 1 if workers == 1 or len(self.cells) >= _ENOUGH_CELLS_A_WORKER * workers else 2 * workers
-        leaves = workers > 1 or isinstance(self.store, Folder)
-        for index, cell in enumerate(self.cells):
-            size = min(_largest_block(self.settings[index], leaves), 1 << (-(-cell.runs // pieces) - 1).bit_length())
-            for runs in list(missing(self.store.finished(cell), cell.runs, size)):
-                if index not in self.failures:
-                    yield _Task(index, runs)
+    def _send(self, workers: int, outcomes: Callable[[Iterator[Any]], Iterable[tuple[Task, Any]]]) -> None:
+        """Tasks come back unplayed where a worker finds other code than this process has, and then go with its own."""
+        came_back = True
+        while came_back:
+            came_back = False
+            for task, outcome in outcomes(self._parcels(workers)):
+                if isinstance(outcome, OtherCode):
+                    self.packer.enclose(outcome)
+                    came_back = True
+                else:
+                    self._keep(task, outcome)
+                    self.bar.advance(self._steps(task))
 
-    def _packed(self, workers: int) -> Iterator[tuple[bytes, _Task, str]]:
-        import cloudpickle
+    def _tasks(self, workers: int) -> Iterator[Task]:
+        return (task for task in self.work.tasks(workers) if task.setting not in self.failures)
 
-        for index, tasks in itertools.groupby(self._tasks(workers), key=lambda task: task.cell):
+    def _parcels(self, workers: int) -> Iterator[tuple[Parcel, Task]]:
+        for index, tasks in itertools.groupby(self._tasks(workers), key=lambda task: task.setting):
             try:
-                setting = cloudpickle.dumps(self.settings[index])
-            except Exception as error:
-                self.failures[index] = Failure(f"It cannot be sent to a worker ({error}). Run it with one job.", "")
+                parcel = self.packer.pack(self.work.settings[index])
+            except WouldaError as error:
+                self.failures[index] = Failure(str(error), "")
                 continue
-            yield from ((setting, task, version("woulda")) for task in tasks)
+            yield from ((parcel, task) for task in tasks)
 
-    def _collect(self, outcomes: Iterable[tuple[_Task, Block | Failure]]) -> None:
-        for task, outcome in outcomes:
-            self._keep(task, outcome)
-            self.bar.advance(self._steps(task))
-
-    def _keep(self, task: _Task, outcome: Block | Failure) -> None:
+    def _keep(self, task: Task, outcome: Any) -> None:
         if isinstance(outcome, Failure):
-            self.failures.setdefault(task.cell, outcome)
+            self.failures.setdefault(task.setting, outcome)
         else:
-            self.store.put(self.cells[task.cell], outcome)
+            self.work.keep(task, outcome)
 
-    def _steps(self, task: _Task) -> int:
-        return len(task.runs) * self.cells[task.cell].steps
+    def _steps(self, task: Task) -> int:
+        return len(task.runs) * self.work.settings[task.setting].steps
 
 
 def _largest_block(setting: Setting, leaves: bool) -> int:
@@ -151,30 +179,24 @@ def _cores() -> int:
     return int(joblib.cpu_count())
 
 
-def _attempt(setting: Setting, runs: range, progress: Callable[[int], None] | None = None) -> Block | Failure:
+def _block(setting: Setting, runs: range, progress: Progress) -> Block:
+    return Block.of(play(setting, runs, progress), runs)
+
+
+def _attempt(setting: Setting, task: Task, progress: Progress = None) -> Any:
     try:
-        return Block.of(play(setting, runs, progress), runs)
+        return task.function(setting, task.runs, progress)
     except WouldaError as error:
         return Failure(str(error), "")
     except (Exception, SystemExit) as error:
         return Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
 
 
-def _play_packed(setting: bytes, task: _Task, wanted: str) -> tuple[_Task, Block | Failure]:
-    if version("woulda") != wanted:
-        return task, Failure(f"A worker has woulda {version('woulda')}. Install {wanted} on every worker.", "")
+def _play_parcel(parcel: Parcel, task: Task) -> tuple[Task, Any]:
     try:
-        unpacked = _unpack(setting, threading.get_ident())
-    except Exception as error:
+        unpacked = unpack(parcel)
+    except WouldaError as error:
+        return task, Failure(str(error), "")
+    except (Exception, SystemExit) as error:
         return task, Failure(f"A worker cannot load it ({error}). Install what it imports.", traceback.format_exc())
-    with contextlib.redirect_stdout(sys.stderr):  # what an agent prints must not spoil --json
-        return task, _attempt(unpacked, task.runs)
-
-
-@functools.lru_cache(maxsize=8)
-def _unpack(setting: bytes, thread: int) -> Setting:
-    """Each thread keeps its latest settings, and so whatever their problems have worked out."""
-    import cloudpickle
-
-    unpacked: Setting = cloudpickle.loads(setting)
-    return unpacked
+    return task, unpacked if isinstance(unpacked, OtherCode) else _attempt(unpacked, task)
