@@ -5,6 +5,7 @@ import inspect
 import logging
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -74,8 +75,9 @@ class _Indexes:
             return None
 
     def save(self, key: object, code: object) -> None:
-        self._index(key).flush()
-        self._index(key).save(key, code)
+        with suppress(OSError):  # On a full disk, the kernel is compiled again in the next process.
+            self._index(key).flush()
+            self._index(key).save(key, code)
 
     def _index(self, key: object) -> Any:
         name = f"{self.shared._index_name}-{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}"

@@ -80,7 +80,7 @@ def _of_table(match: Match) -> tuple[Array, Array]:
 
     def recommend(obs: Array, intent: Array, t: Array) -> Array:
         answers = player.recommend(obs, intent, t)
-        if match.setting.own_agent and not hasattr(player.agent, "remembers"):
+        if not match.setting.agent.is_built_in and not hasattr(player.agent, "remembers"):
             before = snapshots(player.agent)
             again = player.recommend(obs[::-1], intent[::-1], t[::-1])[::-1]
             steady = [old is not None and old == new for old, new in zip(before, snapshots(player.agent), strict=True)]
@@ -99,7 +99,7 @@ def _may_read_t(match: Match) -> bool:
         return takes_t(agent.agents[0].recommend)
     if isinstance(agent, Rule):
         return agent.reads_t
-    return match.setting.own_agent or "t" in match.player.briefing.state
+    return not match.setting.agent.is_built_in or "t" in match.player.briefing.state
 
 
 def _test(match: Match) -> dict[str, Array]:

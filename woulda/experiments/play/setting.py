@@ -43,11 +43,6 @@ class Setting:
         return self.problem.reveals_intent if wanted is None else wanted
 
     @property
-    def own_agent(self) -> bool:
-        """Whether the agent is a user's."""
-        return not self.agent.entry.factory.__module__.startswith("woulda.agents.")
-
-    @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
         return self.agent.access.logs and self.logs.observational + self.logs.experimental > 0
@@ -68,7 +63,7 @@ class Player:
         """Brief and build the agent, or say why it does not suit the problem."""
         try:
             briefing, menu = _brief(setting, runs)
-            given = copier(briefing)() if setting.own_agent and setting.agent.entry.batched else briefing
+            given = copier(briefing)() if setting.agent.entry.batched and not setting.agent.is_built_in else briefing
             agent = setting.agent.build(given, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
             copies = getattr(agent, "copies", 1)
             require(copies == 1 or not setting.problem.roles.drift, "one episode at a time under drift. Try n_envs = 1")

@@ -5,8 +5,8 @@ import logging
 
 import numpy as np
 
-from woulda.errors import WouldaError, listing, suggest
-from woulda.experiments.results.cell import Cell, plain, sign
+from woulda.errors import WouldaError, listing
+from woulda.experiments.results.cell import Cell, plain, sign, why_absent
 from woulda.experiments.results.manifest import Choice
 from woulda.experiments.results.store import Store
 from woulda.experiments.runner.grid import Grid
@@ -43,11 +43,13 @@ def _trial(cell: Cell, options: dict[str, object], runs: int) -> Cell:
 
 
 def _choose(cell: Cell, tried: list[Cell], store: Store) -> Choice:
-    finals = [block.finals for block in map(store.scores, tried) if block]
-    metric = cell.metric or cell.headline(finals[0])
-    if metric not in finals[0]:
-        raise WouldaError(f"{cell.entrant!r} has no metric {metric!r} to be tuned by. {suggest(metric, finals[0])}")
-    means = np.array([scores[metric].mean() for scores in finals])
+    blocks = [block for block in map(store.scores, tried) if block]
+    metric = cell.metric or cell.headline(set.intersection(*(set(block.finals) for block in blocks)))
+    for block in blocks:
+        if metric not in block.finals:
+            reason = why_absent(metric, block.absent)
+            raise WouldaError(f"{cell.entrant!r} has no metric {metric!r} to be tuned by. {reason}")
+    means = np.array([block.finals[metric].mean() for block in blocks])
     best = tried[int(np.argmax(sign(metric) * means))]
     assert cell.setting is not None and best.setting is not None
     cell.setting = dataclasses.replace(cell.setting, agent=best.setting.agent)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import woulda
 from woulda.errors import WouldaError, import_extra, suggest
+from woulda.saving import write_whole
 
 
 class Lesson(NamedTuple):
@@ -33,10 +34,9 @@ class Lesson(NamedTuple):
 
     def copy_into(self, folder: Path) -> Path:
         """The reader's own copy. One that exists is theirs, and is never written over."""
-        folder.mkdir(parents=True, exist_ok=True)
-        copy, content = folder / self.path.name, self.path.read_bytes()
-        with contextlib.suppress(FileExistsError), copy.open("xb") as file:
-            file.write(content)
+        copy = folder / self.path.name
+        if not copy.exists():
+            write_whole(copy, self.path.read_bytes())
         return copy
 
 
