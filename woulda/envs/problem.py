@@ -82,7 +82,8 @@ class Problem:
             self.scm, self.roles = _name_expressions(scm, written)
             self.roles.check(self.scm)
             self.played = PlayedModel(self.scm, self.roles)
-            self.graph = _briefed_graph(self.scm, self.roles, added_reward=self.roles.reward != written.reward)
+            if self.roles.graph is not None or self.roles.assume_edges:
+                self.graph  # noqa: B018
         except WouldaError as error:
             raise WouldaError(f"{place}: {error}") from error.__cause__
         self.name, self.hooks, self.arms = scm.name, hooks or Hooks(), self.played.arms
@@ -129,6 +130,11 @@ class Problem:
         scm = scm.with_constants(**{key: value for key, value in changes.items() if key in scm.constants})
         recast = {key: value for key, value in changes.items() if key not in scm.constants}
         return Problem(scm, hooks=self.hooks, **_replace_roles(roles.model_dump(exclude_defaults=True), recast))
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The graph that agents are given."""
+        return _briefed_graph(self.scm, self.roles, added_reward=self.roles.reward != self._written[1].reward)
 
     @cached_property
     def truth(self) -> Truth:
