@@ -7,9 +7,11 @@ import io
 import pickle
 import random
 import sys
+import threading
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from woulda.user_code import imported_inside, is_installed, mentions
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _LOOK_UP_BY_TEXT = ("getattr", "vars", "__dict__", "globals", "eval")
+_MODULE_BY_TEXT = ("import_module", "__import__", "modules")
 
 
 class Survey(NamedTuple):
@@ -39,9 +42,13 @@ def fingerprint(value: object) -> str:
     return survey(value).fingerprint
 
 
-def survey(value: object) -> Survey:
-    """Hash a value, and note the modules that it reaches."""
-    walk, digest = _Walk(), hashlib.sha256()
+def survey(value: object, transient: bool = False) -> Survey:
+    """Hash a value, and note the modules that it reaches.
+
+    With `transient`, it also covers what playing may change: what is cached, set for one thread or context, or found
+    only at run time.
+    """
+    walk, digest = _Walk(transient), hashlib.sha256()
     for part in walk.everything(value):
         digest.update(f"{part}\0".encode(errors="replace"))
     return Survey(digest.hexdigest()[:16], walk.homes, walk.modules)
@@ -50,7 +57,8 @@ def survey(value: object) -> Survey:
 class _Walk:
     """Lists what identifies a value. Each of the user's functions, classes and objects is opened once, in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, transient: bool) -> None:
+        self._transient = transient
         self.homes: set[str] = set()
         self.modules: dict[str, types.ModuleType] = {}
         self._names: set[str] = set()  # Any of these may be looked up in any of the modules.
@@ -63,6 +71,11 @@ class _Walk:
         while True:
             while self._unopened:
                 yield from self._open(self._unopened.popleft())
+            if self._transient:
+                for found in self._found_at_run_time():
+                    yield from self._parts(found, {})
+            if self._unopened:
+                continue
             attributes = sorted(self._named_attributes() - listed)
             if not attributes:
                 return
@@ -70,6 +83,20 @@ class _Walk:
             for module, name in attributes:
                 yield module, name
                 yield from self._parts(vars(self.modules[module])[name], {})
+
+    def _found_at_run_time(self) -> list[object]:
+        """The user's modules that code may look up by a name in a string, and subclasses that it may ask for."""
+        found: list[object] = []
+        if not self._names.isdisjoint(_MODULE_BY_TEXT):
+            named = sorted(self._names & sys.modules.keys() - self.modules.keys() - {"__main__"})
+            found += [sys.modules[name] for name in named if not is_installed(name)]
+        if "__subclasses__" in self._names:
+            classes = [each for _, each in self._met.values() if isinstance(each, type)]
+            children: list[type] = [child for each in classes for child in type.__subclasses__(each)]
+            unmet = [child for child in children if id(child) not in self._met]
+            for child in sorted(unmet, key=lambda child: (child.__module__, child.__qualname__)):
+                found += [child] if child.__module__ == "__main__" else [child, sys.modules.get(child.__module__)]
+        return found
 
     def _named_attributes(self) -> set[tuple[str, str]]:
         """Code that computes names may read any of a module's settings."""
@@ -105,7 +132,7 @@ class _Walk:
             yield from self._parts(tuple(imported_inside(value)), {})
             if _home(value) != "__main__" and not {"globals", "eval"}.isdisjoint(mentioned.globals):
                 yield from self._parts(sys.modules.get(_home(value)), {})
-        yield from self._parts((type(value), _attributes(value)), {})
+        yield from self._parts((type(value), _attributes(value, self._transient)), {})
         yield from self._data(value, {})
 
     def _data(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
@@ -122,6 +149,10 @@ class _Walk:
             yield len(value)
             for item in value:
                 yield from self._parts(item, seen)
+        elif self._transient and isinstance(value, ContextVar):
+            yield from self._parts(value.get(None), seen)
+        elif self._transient and type(value) is threading.local:
+            yield from self._parts(vars(value), seen)
         elif id(value) in seen:
             yield "again"
         else:
@@ -137,19 +168,21 @@ def _home(value: Any) -> str:
     return value.__module__ if isinstance(value, type) else type(value).__module__
 
 
-def _attributes(value: Any) -> list[tuple[str, object]]:
-    """What is set on a function, a class or an object, without what Python itself keeps or caches there."""
+def _attributes(value: Any, cached: bool) -> list[tuple[str, object]]:
+    """What is set on a function, a class or an object, without what Python keeps there, and what is `cached` or not."""
     return [
         (name, item)
         for name, item in sorted(getattr(value, "__dict__", {}).items())
         if callable(item) or not name.startswith(("__", "_abc"))
-        if not isinstance(getattr(type(value), name, None), functools.cached_property)
+        if cached or not isinstance(getattr(type(value), name, None), functools.cached_property)
     ]
 
 
 def _contents(value: Any) -> tuple[object, ...] | None:
     if isinstance(value, list):
         return tuple(value)
+    if isinstance(value, defaultdict):
+        return value.default_factory, *value.items()
     if isinstance(value, Mapping):
         return tuple(value.items())
     if isinstance(value, types.CodeType):

@@ -89,7 +89,7 @@ def test_impossible_input_is_refused_by_name_and_changes_nothing(name):
         wrong = step._replace(**{field: value})
         with pytest.raises(WouldaError, match=rf"\b{field}\b"):
             agent.update(wrong)
-        if field in ("obs", "intent", "t"):
+        if field in ("obs", "intent") or (field == "t" and (value is not None or agent.briefing.horizon != 1)):
             for method in agent.act, agent.recommend:
                 with pytest.raises(WouldaError):
                     method(wrong.obs, wrong.intent, wrong.t)
@@ -154,3 +154,8 @@ def test_a_kept_agent_still_checks_and_learns(name):
     assert state(agent) == state(original)
     with pytest.raises(WouldaError, match="action 2"):
         agent.update(valid_step(agent)._replace(action=[2]))
+
+
+def test_a_bandit_agent_needs_no_t():
+    agent = woulda.train("inevitable-regret", "causal-thompson", steps=100)
+    assert (agent.act(0, 1).item(), agent.recommend(0, 0).item()) == (0, 1)

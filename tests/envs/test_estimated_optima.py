@@ -129,3 +129,15 @@ def test_the_error_of_an_estimated_regret_is_stored_with_it(tmp_path):
     assert 0.01 < error < 1
     assert woulda.load(tmp_path).summary().equals(results.summary())
     assert woulda.load(tmp_path).curves().equals(results.curves())
+
+
+@pytest.mark.parametrize(
+    ("context", "rare", "share"), [("uniform(0, 1)", "C < 0.001", 0.001), ("bernoulli(0.0002)", "C", 0.0002)]
+)
+def test_simple_regret_meets_a_rare_context_where_much_is_at_stake(context, rare, share):
+    equations = {"C": context, "X": "bernoulli(0.5)", "Y": f"X * ({rare}) / {share} + tanh(normal(0, 1))"}
+    problem = Problem(SCM(equations=equations), action="X", reward="Y", observe="C")
+    results = woulda.run(problem, {"name": "fixed", "policy": "always:0"}, runs=2, steps=1, progress=False)
+    mean, error = results.summary().filter(metric="simple_regret").select("mean", "stderr").row(0)
+    assert mean == pytest.approx(1, abs=3 * error)
+    assert error < 0.25

@@ -23,6 +23,7 @@ CODE = {
     ),
     "named tuple": ("R.f()", "import typing\nclass K(typing.NamedTuple):\n def f(s): return VALUE\nR = K()", ""),
     "kind of dict": ("R[0]", "class K(dict):\n def __missing__(s, key): return VALUE\nR = K()", ""),
+    "default of a dict": ("R[0]", "import collections\nR = collections.defaultdict(lambda: VALUE)", ""),
     "enum": ("R.f()", "import enum\nclass K(enum.IntEnum):\n A = 1\n def f(s): return VALUE\nR = K.A", ""),
     "function's attribute": ("f.x", "def f(): pass\nf.x = VALUE", ""),
     "computed global": ("globals()['x'.upper()]", "X = VALUE", ""),
@@ -202,3 +203,12 @@ def test_an_agent_that_fails_as_its_cell_grows_keeps_its_finished_runs(write, cl
     monkeypatch.delenv("FAILING")
     assert cli(*command, 5).status == 0
     assert woulda.load("out").per_run().equals(race(["mine:Mine", "random"], runs=5, out=None).per_run())
+
+
+def test_a_replaced_agent_takes_its_stale_relatives_along(write):
+    write("value.txt", "0")
+    write("mine.py", agent_source("read()", READ) + "class Heir(Mine): pass\n")
+    race(["mine:Mine", "mine:Heir", "ucb"])
+    write("value.txt", "1")
+    race(replace=True)
+    assert set(woulda.load("out").summary()["agent"]) == {"Mine", "ucb"}

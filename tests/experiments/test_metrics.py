@@ -1,5 +1,7 @@
 """Each metric means one thing, whatever the problem's size and however the agent is written."""
 
+from collections import deque
+
 import numpy as np
 import pytest
 
@@ -133,6 +135,39 @@ def test_an_agent_is_judged_with_its_memory(batched, declared):
     assert results.mean("Echo", "final_return") == 1
 
 
+@pytest.mark.parametrize("empty", [tuple, list, lambda: deque([0, 0], maxlen=2)])
+def test_a_history_that_update_keeps_is_noticed(empty):
+    class Historian(Tosser):
+        def __init__(self, briefing, rng):
+            self.rng, self.history = rng, empty()
+
+        def update(self, step):
+            self.history += (step.t,)
+            if step.terminated and not isinstance(self.history, deque):
+                self.history = empty()
+
+        def recommend(self, obs, intent, t):
+            return sum(self.history) % 2
+
+    assert "reads self.history" in repr(run(CLOCKWORK, Historian, runs=2, steps=9))
+
+
+def test_what_an_agent_learns_is_not_taken_for_a_memory():
+    class Averager(Tosser):
+        def __init__(self, briefing, rng):
+            self.rng, self.paid, self.steps, self.rewards = rng, np.zeros((3, 2)), 0, []
+
+        def update(self, step):
+            self.paid[step.t, step.action] += step.reward
+            self.steps += 1
+            self.rewards.append(step.reward)
+
+        def recommend(self, obs, intent, t):
+            return np.argmax(self.paid[t] / self.steps - np.mean(self.rewards))
+
+    assert run(CLOCKWORK, Averager, runs=2, steps=150).mean("Averager", "final_return") == 3
+
+
 def test_an_agent_without_a_memory_is_judged_exactly():
     class Contrarian(Tosser):
         def recommend(self, obs, intent):
@@ -170,6 +205,34 @@ def test_an_agent_that_stalls_ranks_below_one_that_arrives(limit, discount):
     assert results.mean("always 0") == pytest.approx(discount**2)
     assert results.mean("always 1") == pytest.approx(0, abs=1e-12)
     assert results.ranking()["agent"][-1] == "always 0"
+
+
+@pytest.mark.parametrize("limit", [{"time_limit": 1000}, {}])
+def test_an_agent_that_stalls_after_one_good_episode_does_not_rank_first(limit):
+    class Retiring(Tosser):
+        retired = False
+
+        def act(self, obs, intent):
+            return int(not self.retired)
+
+        def update(self, step):
+            self.retired |= step.terminated
+
+    results = run(corridor(discount=0.9, **limit), [Retiring, "q-learning"], runs=4)
+    assert results.mean("Retiring") == pytest.approx(0.81 / 2)
+    for metric in ("episode_regret", "episode_return"):
+        assert results.ranking(metric)["agent"][0] == "q-learning"
+
+
+@pytest.mark.parametrize(("reward", "earned"), [("X * (t < 6)", 3.439), ("X * t", 4.707)])
+def test_the_optima_of_a_model_that_reads_t_stop_at_its_time_limit(reward, earned):
+    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": reward})
+    problem = Problem(scm, action="X", reward="Y", time_limit=4, discount=0.9)
+    assert (problem.optimum.interventional, problem.value(1)) == pytest.approx((earned, earned))
+    assert run(problem, always(1), runs=1, steps=4).mean("always 1", "final_return") == pytest.approx(earned)
+    only_seen = SCM(equations={"X": "bernoulli(0.5)", "Y": "X", "odd": "t % 2"})
+    problem = Problem(only_seen, action="X", reward="Y", observe="odd", time_limit=4, discount=0.9)
+    assert problem.optimum.interventional == pytest.approx(10)
 
 
 def test_the_regret_of_an_episode_is_the_optimum_less_its_expected_return():

@@ -270,3 +270,22 @@ def test_workers_end_with_a_script_that_is_killed(write):  # noqa: F811
         script.wait()
         for child in filter(alive, children):
             os.kill(child, signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    ("choice", "head", "setting"),
+    [
+        ("R[0]", "import collections\nR = collections.defaultdict(int)", "mine.R.default_factory = lambda: 1"),
+        ("importlib.import_module('knobs').X", "import importlib", "knobs.X = 1"),
+        ("R.x", "import functools\nclass K:\n x = functools.cached_property(lambda self: 0)\nR = K()", "mine.R.x = 1"),
+        ("K.__subclasses__()[0].x", "class K: pass\nclass Plugin(K): x = 0", "mine.Plugin.x = 1"),
+    ],
+)
+def test_workers_see_a_setting_that_the_code_reaches_by_a_detour(write, monkeypatch, choice, head, setting):  # noqa: F811
+    write("knobs.py", "X = 0")
+    write("mine.py", agent_source(choice, head))
+    monkeypatch.syspath_prepend(Path.cwd())
+    modules = {name: importlib.import_module(name) for name in ("mine", "knobs")}
+    exec(setting, modules)
+    results = woulda.run("casino.toml", modules["mine"].Mine, runs=4, steps=5, jobs=2)
+    assert results.mean("Mine", "counterfactual_regret") == 0

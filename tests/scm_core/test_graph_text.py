@@ -100,6 +100,7 @@ def test_a_text_gives_the_graph_that_it_draws(text, plain):
         ("u [u]; u -> a; u -> b", "a name or a mark"),
         ("[a][b|a]", "line 1"),
         ("y ~ x + z", "out of place"),
+        ("x -> y  y -> z", "parts two edges"),
         ("a -> b /* c", "out of place"),
         pytest.param("{" * 5000, "nested over", id="deep"),
         pytest.param("{NAMES} -> {NAMES}".replace("NAMES", " ".join(map(str, range(1001)))), "edges", id="wide"),

@@ -29,9 +29,9 @@ class CheckedAgent(ABC):
     def __init__(self, briefing: Briefing) -> None:
         self.briefing = briefing
 
-    def act(self, obs: Any, intent: Any, t: Any) -> Array:
+    def act(self, obs: Any, intent: Any, t: Any = None) -> Array:
         """Each run's action."""
-        return self.act_checked(*self._situation(obs, intent, t, (self.briefing.runs,)))
+        return self.act_checked(*self._situation(obs, intent, self._step(t), (self.briefing.runs,)))
 
     def update(self, step: Step) -> None:
         """Learn from one step of each run."""
@@ -52,8 +52,9 @@ class CheckedAgent(ABC):
             )
         self.update_checked(Step(obs, intent, action, reward, feedback, *following, terminated, truncated, t))
 
-    def recommend(self, obs: Any, intent: Any, t: Any) -> Array:
+    def recommend(self, obs: Any, intent: Any, t: Any = None) -> Array:
         """Each run's best guess. The arguments may have a first axis of questions."""
+        t = self._step(t)
         runs, shape = self.briefing.runs, _array("t", t).shape
         if not shape or 0 in shape or (runs > 1 and shape[-1] != runs):
             shape = (runs,)
@@ -81,6 +82,12 @@ class CheckedAgent(ABC):
     @abstractmethod
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """`recommend`, for valid arguments whose first axes are `[question, run]`."""
+
+    def _step(self, t: Any) -> Any:
+        """`t`, which a bandit can do without."""
+        if t is None and self.briefing.horizon != 1:
+            raise WouldaError("The agent needs t, the step within the episode. Pass it after the intent.")
+        return np.zeros(self.briefing.runs, np.int32) if t is None else t
 
     def _situation(self, obs: Any, intent: Any, t: Any, shape: Shape) -> tuple[Array, Array | None, Array]:
         steps = _indices("t", t, shape, self.briefing.horizon or _ENDLESS)

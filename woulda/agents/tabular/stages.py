@@ -22,7 +22,7 @@ def count_stages(briefing: Briefing) -> int:
 def model_stages(briefing: Briefing) -> int:
     """How many steps may differ in their rewards and moves: all, where an unobserved `t` matters, and otherwise one.
 
-    Past a time limit, every step is like the last one before it, as it is for the optima.
+    Past a time limit, every step is taken to be like the last one before it.
     """
     if not _timed(briefing):
         return 1

@@ -35,6 +35,7 @@ class _Means(NamedTuple):
     blind: Array  # that of the best arm for each `[phase, obs]`
     stderr: float = 0.0  # of the optima
     error: Array | None = None  # of each arm's regret
+    rows: int = 0  # from which `chance` was estimated
 
 
 def bandit_truth(problem: Problem) -> Truth | None:
@@ -61,7 +62,8 @@ def bandit_truth(problem: Problem) -> Truth | None:
     if found.error is not None:
         optimum = replace(optimum, kind="estimate", stderr=found.stderr, note="Simulated: tables do not cover it.")
         table = table._replace(error=found.error.reshape(-1, arms))
-        judged["simple_regret_error"] = np.broadcast_to(found.error, spread)
+        judged["error"] = np.broadcast_to(found.error, spread)
+        judged["variance"] = np.broadcast_to(gaps**2 / found.rows, spread)  # from how often each situation was drawn
     judge = functools.partial(_simple_regret, found.chance, judged, played.period)
     random_value, edge_error = float(found.payoff.mean(axis=(0, 3)).sum()), found.stderr if shape[2] > 1 else 0.0
     return Truth(optimum, random_value, situation, table, edge_error=edge_error, judge=judge)
@@ -154,7 +156,9 @@ def _of_sums(counts: Array, halves: Array, squares: Array, offset: float, rows: 
     noise = np.sqrt((variance + (variance * is_best).sum(axis=3, keepdims=True)) / rows)
     error = np.where(is_best, 0, noise) + aware_bias[..., None] / divisor
     shift = offset * share
-    return _Means(chance, payoff + shift, aware + shift[..., 0], blind + shift.sum(axis=(2, 3)), max(optima), error)
+    return _Means(
+        chance, payoff + shift, aware + shift[..., 0], blind + shift.sum(axis=(2, 3)), max(optima), error, rows
+    )
 
 
 def _simple_regret(
@@ -170,4 +174,6 @@ def _simple_regret(
             parts = chance[phase, seen, meant] * table[phase, seen, meant, actions]
             parts[0] += totals[name]
             totals[name] = parts.cumsum(axis=0)[-1]  # It adds up each run in the same order, in any batch.
+    if "error" in totals:
+        totals["simple_regret_error"] = np.hypot(totals.pop("error"), np.sqrt(totals.pop("variance")))
     return totals

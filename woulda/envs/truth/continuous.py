@@ -27,7 +27,9 @@ MAX_STEP_EVALUATIONS = 40_000  # for the regret of one step
 _ROWS, _BLOCK_ROWS = 100_000, 4096  # of situations, over which values are averaged, and how many at once
 _BUDGET = 10_000_000  # evaluations of the reward, for the optima
 _NUMBERS = 50  # A larger model counts as one evaluation for each so many of its numbers.
-_JUDGED = 256  # situations, for simple regret
+_LEAST_ROWS = 256  # of situations, for the optima
+_JUDGED = 1024  # situations, for simple regret
+_PROBED_ARMS = 64  # all of which are valued to find what is at stake in a situation
 _FEW = 16  # situations, for the best action in each to be found once
 _LEAST_DRAWS, _MOST_DRAWS = 64, 8192  # of the noise, in each of the two samples that compare actions
 _PILOT_ROWS = 2**15
@@ -45,19 +47,23 @@ def continuous_truth(problem: Problem) -> Truth:
     if work > MAX_EVALUATIONS:
         return Truth.unavailable(f"Finding one best action takes over {MAX_EVALUATIONS:,} evaluations of the reward.")
 
-    rows = int(np.clip(_BUDGET // work, _JUDGED, _ROWS))
+    rows = int(np.clip(_BUDGET // work, _LEAST_ROWS, _ROWS))
     best = {oracle: np.empty((2, rows)) for oracle in (blind, aware)}  # each row's value, and its error
-    natural, uniform = np.empty((2, _ROWS))
+    stakes, (natural, uniform) = np.empty(rows), np.empty((2, _ROWS))
     for start in range(0, _ROWS, _BLOCK_ROWS):
         runs = np.arange(start, min(start + _BLOCK_ROWS, _ROWS))
         block, values = _situations(problem, runs, record)
         actions = np.stack([block.natural, decide(block, "uniform")[0]], axis=1)
         natural[runs], uniform[runs] = aware.rough_means(values, actions, _noise_of(block)).T
         if start < rows:
-            block, values = _situations(problem, runs[runs < rows], record)
-            for oracle, found in best.items():
-                valued = oracle.value(values, block.natural[:, None][:, :0], _noise_of(block))
-                found[:, runs[runs < rows]] = valued.best, valued.error
+            runs = runs[runs < rows]
+            block, values = _situations(problem, runs, record)
+            if 0 < len(problem.arms) <= _PROBED_ARMS:
+                actions = np.tile(np.arange(len(problem.arms)), (len(runs), 1))
+            for oracle, found in best.items():  # The aware one comes last.
+                valued = oracle.value(values, actions[: len(runs)], _noise_of(block))
+                found[:, runs] = valued.best, valued.error
+                stakes[runs] = np.abs(valued.gaps).max(axis=1)
     errors = [_stderr(values) + float(error.mean()) for values, error in best.values()]
 
     hidden = list(dict.fromkeys([*blind.hidden, *aware.hidden]))
@@ -68,7 +74,8 @@ def continuous_truth(problem: Problem) -> Truth:
         notes.append(f"The best policy also sees {', '.join(hidden)}, which agents cannot.")
     optima = float(natural.mean()), float(best[blind][0].mean()), float(best[aware][0].mean())
     optimum = Optimum(*optima, "upper bound" if hidden else "estimate", max(*errors, _stderr(natural)), " ".join(notes))
-    truth = partial(Truth, optimum, float(uniform.mean()), record=record, judge=partial(_judge, problem, aware, record))
+    judge = partial(_judge, problem, aware, record, stakes)
+    truth = partial(Truth, optimum, float(uniform.mean()), record=record, judge=judge)
     if work > MAX_STEP_EVALUATIONS:
         return truth(no_regret=f"That of one step takes over {MAX_STEP_EVALUATIONS:,} evaluations of the reward.")
     edge_error = 0.0 if aware is blind else float(best[blind][1].mean())
@@ -86,24 +93,47 @@ def _regret(blind: "_Oracle", aware: "_Oracle", values: Mapping[str, Array], act
 
 
 def _judge(
-    problem: Problem, aware: "_Oracle", record: tuple[str, ...], recommend: Recommend, runs: int, steps: int
+    problem: Problem,
+    aware: "_Oracle",
+    record: tuple[str, ...],
+    stakes: Array,
+    recommend: Recommend,
+    runs: int,
+    steps: int,
 ) -> dict[str, Array]:
-    """All runs are judged in the same situations and on the same noise, so their error does not average out."""
-    test, values = _situations(problem, np.arange(_JUDGED), record, steps - 1)
-    asked, zeros = _JUDGED if problem.roles.observe or problem.played.intent else 1, np.zeros(runs, np.int32)
+    """Simple regret in some of the situations behind the optima, in the phase of the last step.
+
+    Half are picked by their `stakes`, the most that an action loses there, so that a rare but costly one is met. All
+    runs are judged in the same ones and on the same noise, so their error does not average out.
+    """
+    played, sees = problem.played, bool(problem.roles.observe or problem.played.intent)
+    pool = np.arange((steps - 1) // played.period % played.phases, max(len(stakes), played.phases), played.phases)
+    pool = pool[np.argsort(stakes[pool % len(stakes)], kind="stable")]  # so that even steps meet every size
+    stakes, count = stakes[pool % len(stakes)], min(_JUDGED, len(pool))
+    chances = np.full(len(pool), 1 / len(pool))
+    if sees and count < len(pool) and stakes.any():
+        chances = (chances + stakes / stakes.sum()) / 2
+    picked = np.searchsorted(np.cumsum(chances), (np.arange(count) + 0.5) / count)
+    weights = 1 / (len(pool) * chances[picked])
+
+    test, values = _situations(problem, pool[picked], record)
+    asked, zeros = count if sees else 1, np.zeros(runs, np.int32)
     pairs = zip(test.obs[:asked, None], test.natural[:asked, None], strict=True)
     actions = np.stack([recommend(obs.repeat(runs, 0), intent.repeat(runs, 0), zeros) for obs, intent in pairs])
-    valued = aware.value(values, actions.repeat(_JUDGED // asked, axis=0), _noise_of(test), precise=True)
+    noise = AddressedNoise(0, "judge", np.tile(np.arange(count, dtype=np.int32), (3, 1)))
+    valued = aware.value(values, actions.repeat(count // asked, axis=0), noise, precise=True)
     gaps = np.ascontiguousarray(valued.gaps.T)
-    error = gaps.std(axis=1) / math.sqrt(_JUDGED) + valued.error.mean()
-    return {"simple_regret": gaps.mean(axis=1), "simple_regret_error": error}
+    weighted = gaps * weights
+    variance = weighted.var(axis=1) / count
+    if sees:  # The pool is a sample too, and a mistake may lie where no situation was picked.
+        variance += (weighted * gaps).mean(axis=1) / len(pool) + (stakes.mean() / count) ** 2
+    error = np.sqrt(variance) + (valued.error * weights).mean()
+    return {"simple_regret": weighted.mean(axis=1), "simple_regret_error": error}
 
 
-def _situations(
-    problem: Problem, runs: Array, record: tuple[str, ...], episode: int | None = None
-) -> tuple[Simulator, dict[str, Array]]:
-    """A simulator before its action, in one episode or else in each phase by turns, and the values that it records."""
-    episodes = runs % problem.played.phases * problem.played.period if episode is None else episode
+def _situations(problem: Problem, runs: Array, record: tuple[str, ...]) -> tuple[Simulator, dict[str, Array]]:
+    """A simulator before its action, in each phase by turns, and the values that it records."""
+    episodes = runs % problem.played.phases * problem.played.period
     simulator = simulate(problem, runs, 0, stream="truth", episode=episodes, feedback=False, record=record)
     return simulator, {name: simulator.peek(name) for name in record}
 

@@ -39,7 +39,8 @@ def sequential_truth(problem: Problem) -> Truth:
     best = [tables.start @ dynamic.state_values(s.mdp, q[0]) for s, q in ((tables.blind, blind), (tables.aware, aware))]
     if not np.isfinite(best).all():
         return Truth.unavailable("Returns have no bound, since episodes need not end. Add a discount or a horizon.")
-    optimum = Optimum(value(problem, "natural"), float(best[0]), float(best[1]), "exact")
+    note = "The model reads t, so values stop at the time limit." if tables.stops_at_time_limit else ""
+    optimum = Optimum(value(problem, "natural"), float(best[0]), float(best[1]), "exact", note=note)
     truth = Truth(optimum, value(problem, "uniform"), judge=_judge(problem), judge_by_step=_judge(problem, True))
     if not (_attainable(tables.blind, blind, whole) and _attainable(tables.aware, aware, whole)):
         truth = replace(truth, optimum=_despite_hidden_state(problem, optimum))

@@ -54,6 +54,7 @@ class Tables:
     start: Array
     blind: Situations
     aware: Situations
+    stops_at_time_limit: bool  # as it must where `t` matters, since later steps would be unlike all that are played
 
 
 def tables_of(problem: Problem) -> Tables:
@@ -97,6 +98,8 @@ class _Explorer:
         self.successors: dict[str, str] = {}
         self.names = self._state_names()
         self.results += self.successors.values()
+        timed = "t" in self.names and "t" in self.network.ancestors([*self.results, *self.shown[len(self.observed) :]])
+        self.ends_by_the_clock = bool(problem.horizon and "t" in self.names) or bool(problem.time_limit and timed)
         self.shape = self.network.sizes(self.names)
         if math.prod(self.shape) > MAX_STATES:
             raise NoTablesError(f"Its state has over {MAX_STATES:,} combinations of values.")
@@ -135,6 +138,7 @@ class _Explorer:
             np.bincount(number[first], chance, count) / chance.sum(),
             self._situations(seen, self.observed, reward, moves),
             self._situations(seen, self.shown, reward, moves),
+            self.ends_by_the_clock and not self.problem.horizon,
         )
 
     def _state_names(self) -> list[str]:
@@ -185,7 +189,7 @@ class _Explorer:
             raise WouldaError(f"{problem.name!r} can fail at step {depth} of an episode. {error}") from None
         clock, last = outcomes.codes.get("t", 0) + 1, (problem.horizon or problem.time_limit or 1) - 1
         following = self._encode(outcomes, np.minimum(clock, last), outcomes.codes.get(PHASE, 0))
-        if problem.horizon and "t" in self.names:
+        if self.ends_by_the_clock:
             following[clock > last] = -1
         if terminal := problem.roles.terminal:
             following[network.values[terminal][outcomes.codes[terminal]] != 0] = -1

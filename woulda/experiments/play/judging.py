@@ -12,7 +12,7 @@ from woulda.arrays import Array
 from woulda.envs.simulator import simulate
 from woulda.envs.truth.base import episode_limit, scored_steps
 from woulda.experiments.play.match import Match
-from woulda.experiments.play.memory import kept_by_update, snapshots
+from woulda.experiments.play.memory import snapshots
 
 TEST_EPISODES = 100  # in each run, if there is time
 _EPISODES_OF_A_COPY = 16
@@ -49,10 +49,11 @@ def _why_not(match: Match) -> str:
         return "The agent has no method recommend."
     if not problem.sequential:
         return "" if match.truth.judge else match.truth.optimum.note
-    if isinstance(agent, OnePerRun) and (kept := kept_by_update(agent.agents[0])):
+    if kept := match.kept_by_update:
         return (
-            f"Its recommend reads self.{kept}, which update sets, and test episodes never call update. "
-            "Give recommend a parameter t, and keep any memory of the episode in recommend itself."
+            f"Its recommend reads self.{kept}, in which update seems to keep a memory of the episode, but test "
+            "episodes never call update. Give recommend a parameter t, and keep that memory in recommend itself. If "
+            "it is something learned, set remembers = False."
         )
     return ""
 

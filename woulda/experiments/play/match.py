@@ -17,12 +17,14 @@ from woulda.envs.step import Step
 from woulda.envs.truth.base import MAX_TEST_STEPS
 from woulda.errors import WouldaError
 from woulda.experiments.play import tally as row
+from woulda.experiments.play.memory import MemoryWatch
 from woulda.experiments.play.setting import Player, Setting
 from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, cut_off, play_steps, start_tally
 from woulda.scm_core.kernels.program import STEP
 from woulda.scm_core.noise import AddressedNoise
 
 CHECKPOINTS = 100
+_STALLED = 10  # times as long as a run's finished episodes were on average
 _SCORED_TOGETHER = 4096  # steps of all runs, where regret comes from the equations and each call is costly
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
@@ -70,12 +72,18 @@ class Match:
         self.ends, self.clock, self._reached, self._reported = checkpoints(setting.steps), 0, 0, 0
         self._unscored: list[_Round] = []
         self._patience = _SCORED_TOGETHER // self.simulator.size if self.truth.regret else 0
+        self._watch = MemoryWatch(self.player.agent) if self._may_hide_a_memory() else None
         self.tally = start_tally(problem, self.ends, len(runs), self.player.copies)
 
     @property
     def finished(self) -> bool:
         """Whether all its steps have been played."""
         return self.clock >= self.setting.steps
+
+    @property
+    def kept_by_update(self) -> str | None:
+        """An attribute in which a user's agent has been seen to keep a memory that `recommend` needs."""
+        return self._watch.memory() if self._watch else None
 
     def seen(self) -> tuple[Array, Array | None, Array]:
         """The arguments of the agent's `act`."""
@@ -113,7 +121,7 @@ class Match:
         agent = self.player.agent
         if hasattr(agent, "drive"):
             agent.drive(self.seen, self.step, lambda: self.finished)
-        update = getattr(agent, "update", lambda step: None)
+        update = getattr(self._watch or agent, "update", lambda step: None)
         while not self.finished:
             update(self.step(agent.act(*self.seen())))
 
@@ -139,11 +147,20 @@ class Match:
             curves["episode_regret"] = history[row.EPISODE_REGRET] / self.player.copies
         return {name: curve.T for name, curve in curves.items()}
 
+    def _may_hide_a_memory(self) -> bool:
+        agent = self.player.agent
+        if self.setting.agent.is_built_in or not self.setting.problem.sequential:
+            return False
+        return hasattr(agent, "update") and hasattr(agent, "recommend") and getattr(agent, "remembers", True)
+
     def _count_last_episodes(self) -> None:
         """The episode under way is left out, unless it has stalled. With no other, it stands in for their regret."""
         totals, history, problem = self.tally.totals, self.tally.history, self.setting.problem
+        age, finished = self.simulator.t, totals[row.EPISODES]
+        stalled = age * finished > _STALLED * (self.clock // self.player.copies - age)
         if not (problem.horizon or problem.time_limit):
-            cut_off(totals, self.simulator.t >= MAX_TEST_STEPS)
+            stalled |= (finished == 0) & (age >= MAX_TEST_STEPS)
+        cut_off(totals, stalled)
         history[row.RECENT_RETURN, -1] = totals[row.RECENT_RETURN].reshape(-1, self.player.copies).sum(axis=1)
         cut_off(totals, totals[row.EPISODES] == 0)
         history[row.EPISODE_REGRET, -1] = totals[row.EPISODE_REGRET].reshape(-1, self.player.copies).sum(axis=1)

@@ -3,7 +3,7 @@
 import math
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -89,13 +89,13 @@ class Ledger:
             self._folder.discard_plot()
         self.kept = {key: cell for key, cell in self.kept.items() if key not in clashes}
 
-    def drop(self, problems: set[str], agents: set[str], spared: list[Cell]) -> None:
-        """Drop the old cells that have lost their blocks, and all but the `spared` of these problems and agents."""
+    def drop(self, doubted: Callable[[Cell], bool], spared: list[Cell]) -> None:
+        """Drop the old cells that have lost their blocks, and all that are `doubted` but the `spared`."""
         safe = set(map(names, spared))
         self.kept = {
             key: cell
             for key, cell in self.kept.items()
-            if self._folder.finished(cell) and (key in safe or not (cell.problem in problems or cell.agent in agents))
+            if self._folder.finished(cell) and (key in safe or not doubted(cell))
         }
 
     def earlier_runs(self) -> dict[Names, int]:
@@ -151,6 +151,8 @@ def _clashes(old: dict[Names, Cell], cells: list[Cell]) -> dict[Names, str]:
         then, now = cell.recipe.identity(), [rival.recipe.identity() for rival in rivals]
         parts = then if key in by_names else _SHARED_BY_RIVALS
         if now and (changed := [part for part in parts if all(then[part] != one[part] for one in now)]):
+            if "version of woulda" in changed:  # Another version may hash and seed the same experiment otherwise.
+                changed = ["version of woulda"]
             clashes[key] = f"for {title(cell)}, the {' and the '.join(changed)} changed"
         elif not related:
             clashes[key] = f"it ran {cell.problem!r}, and shares no problem with this one"

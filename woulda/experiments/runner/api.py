@@ -86,7 +86,7 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
     ready = [cell for cell in grid.cells if cell not in failures]
     ledger.admit(ready)
     verdict = verifying.verify(folder, ready, ledger.kept.values())
-    ledger.drop(*verdict.suspects(), spared=ready)
+    ledger.drop(verdict.doubts, spared=ready)
     failures |= verdict.failures
     earlier = ledger.earlier_runs()
 

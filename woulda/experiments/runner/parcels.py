@@ -24,7 +24,7 @@ from woulda.errors import WouldaError
 from woulda.experiments.play import Setting
 from woulda.experiments.results.cell import version
 from woulda.experiments.runner import foreign
-from woulda.fingerprint import fingerprint, survey
+from woulda.fingerprint import survey
 from woulda.user_code import loaded_modules, pure_python
 
 _CACHED_FUNCTION = type(functools.cache(abs))
@@ -55,7 +55,7 @@ class _Code:
     """Where a setting's foreign parts come from."""
 
     def __init__(self, parts: list[object]) -> None:
-        found, loaded = survey(parts), loaded_modules()  # in this order, since a survey may import some
+        found, loaded = survey(parts, transient=True), loaded_modules()  # in this order, since a survey may import some
         self.parts, self.fingerprint = parts, found.fingerprint
         self.imports = loaded.keys() & {*found.homes, *found.modules}
         self.enclosable = pure_python(loaded)
@@ -194,7 +194,7 @@ def _unpacked(parcel: Parcel, thread: int) -> Setting | OtherCode:
     try:
         setting: Setting = pickle.loads(parcel.content)[1]
         if parcel.expected and parcel.expected not in _imported_fingerprints:
-            if fingerprint(foreign.of_setting(setting)) != parcel.expected:
+            if survey(foreign.of_setting(setting), transient=True).fingerprint != parcel.expected:
                 return OtherCode(parcel.expected, "A worker's import of it gives other code or values.")
             _imported_fingerprints.add(parcel.expected)
     except (Exception, SystemExit) as error:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from woulda.agents.registry import built_in
 from woulda.experiments.play import Scores, Setting, play
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.ledger import refusal, title
@@ -38,11 +39,22 @@ class Verdict:
     unverified: dict[Cell, str] = field(default_factory=dict)  # with the reason
     failures: dict[Cell, Failure] = field(default_factory=dict)
 
-    def suspects(self) -> tuple[set[str], set[str]]:
-        """The problems and the agents that may be behind a change, and that no verified cell clears."""
-        problems = {cell.problem for cell in self.changed if foreign.of_problems(_setting(cell))}
-        agents = {cell.agent for cell in self.changed if _has_foreign_agent(_setting(cell))}
-        return problems - {cell.problem for cell in self.verified}, agents - {cell.agent for cell in self.verified}
+    def doubts(self, old: Cell) -> bool:
+        """Whether a stored cell may share what is behind a change, and no verified cell clears it."""
+        if old.problem not in {cell.problem for cell in self.verified} and any(
+            cell.problem == old.problem and foreign.of_problems(_setting(cell)) for cell in self.changed
+        ):
+            return True
+        if any(cell.recipe.agent_hash == old.recipe.agent_hash for cell in self.verified):
+            return False
+        changed = [cell for cell in self.changed if _has_foreign_agent(_setting(cell))]
+        return any(cell.agent == old.agent or _origin(cell) == _origin(old) for cell in changed)
+
+
+def _origin(cell: Cell) -> str:
+    """Where a user's agent comes from: its module, or else its class. A built-in agent counts by its label."""
+    name = str(cell.recipe.agent["name"])
+    return cell.agent if name in built_in() else name.rpartition(":")[0] or name
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ _NOT_SYNTAX = re.compile(rf'{QUOTED}|".*|{COMMENT}|/\*.*|{_SUBSCRIPT}', re.DOTAL
 _HEADER = re.compile(r"\s*+(?:strict\s++)?(?:digraph|graph|dag|pdag|mag|pag)\b\s*+[\w.]*+\s*+\{", re.IGNORECASE)
 _FLAG = r"(?:latent|unobserved|hidden|exposure|outcome|adjusted|selected)\s*+[],;\s]"
 _DOT_SYNTAX = re.compile(rf"[{{}}]|\[\s*+{_FLAG}|\[[^][=]*+=|(?:^|[;\n])[ \t]*+\[", re.IGNORECASE)
+_TWO_NAMES = re.compile(r"\s\s|\t|^(\S+) \1$")
 _SHORT_FLAG = re.compile(r"(.*\S) *\[[aelosu]\]")
 
 
@@ -65,7 +66,7 @@ def written(name: str) -> str:
 def _chains(text: str) -> Iterator[tuple[list[str], list[str]]]:
     names: list[str] = []
     arrows: list[str] = []
-    start = 0
+    start, was_quoted = 0, False
     for token in _TOKEN.finditer(text + "\n"):
         kind, word = token.lastgroup, token.group().strip()
         wants_name = len(names) == len(arrows)
@@ -73,7 +74,10 @@ def _chains(text: str) -> Iterator[tuple[list[str], list[str]]]:
             continue
         if kind in ("bare", "quoted") and wants_name:
             names.append(_unquoted(word) if kind == "quoted" else word)
+            was_quoted = kind == "quoted"
         elif kind == "arrow" and not wants_name:
+            if arrows and not was_quoted and _TWO_NAMES.search(names[-1]):
+                raise WouldaError(f"Cannot tell whether {names[-1]!r:.60} is one name, or parts two edges. {_HOW}")
             arrows.append(_ARROWS[word])
         elif kind == "end" and not (arrows and wants_name):
             yield names, arrows
