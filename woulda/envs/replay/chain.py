@@ -25,37 +25,43 @@ class Chain(NamedTuple):
     tables: Array
 
 
-def draw_states(chain: Chain, address: Array, key: Any) -> tuple[Array, int]:
-    """The state that each link hands on, and the first link that has no probability, or else the number of links."""
+def draw_states(chain: Chain, address: Array, key: Any) -> tuple[Array, Array]:
+    """The state that each link hands on, and for each episode its first link that has no probability, or else -1."""
     hashes = np.add.reduceat(chain.offsets * chain.offsets * chain.offsets, chain.first[:-1])
-    order = np.argsort(hashes)  # Alike episodes are then neighbours, and share their filtering.
+    order = np.argsort(hashes)  # Alike episodes are then neighbours, and share their filtering. Any order will do.
     longest, width = np.diff(chain.first).max(), (chain.shapes[:, 0] * chain.shapes[:, 2]).max()
-    states, held = np.zeros(len(chain.kinds), np.int32), np.empty(longest, np.int64)
-    return states, _draw_states(chain, order, address, key, np.ones((longest + 3, width)), held, states)
+    states, failed = np.zeros(len(chain.kinds), np.int32), np.full(len(order), -1)
+    _draw_states(chain, order, address, key, np.ones((longest + 3, width)), np.empty(longest, np.int64), states, failed)
+    return states, failed
 
 
 @inplace_kernel
-def _draw_states(chain: Chain, order: Array, address: Array, key: Any, beliefs: Array, held: Array, out: Array) -> int:
-    """`beliefs[depth + 1]` follows the link at that depth, whose offset is `held`. The last two hold running sums."""
+def _draw_states(
+    chain: Chain, order: Array, address: Array, key: Any, beliefs: Array, held: Array, out: Array, failed: Array
+) -> None:
+    """`beliefs[depth + 1]` follows the link at that depth, whose offset is `held`. The first `valid` are up to date.
+
+    The last two rows hold running sums. Those in `final` are of `beliefs[summed]`, or of nothing if `summed` is 0.
+    """
     first, kinds, offsets, shapes, tables = chain
-    failed, valid, sums, final = len(kinds), 0, beliefs[-1], beliefs[-2]
+    valid, summed, sums, final = 0, 0, beliefs[-1], beliefs[-2]
     for episode in order:
-        start, depth, stale = first[episode], 0, False
+        start, depth = first[episode], 0
         while start + depth < first[episode + 1] and kinds[start + depth]:
             offset, shape = offsets[start + depth], shapes[kinds[start + depth]]
             if depth >= valid or held[depth] != offset:
-                held[depth], valid, stale = offset, depth, True
+                held[depth], valid, summed = offset, depth, 0
                 if offset < 0 or not _forward(beliefs[depth], tables[offset:], shape, beliefs[depth + 1]):
-                    failed = min(failed, start + depth)
+                    failed[episode] = depth
                     break
                 valid += 1
             depth += 1
-        if start + depth >= failed:
+        if failed[episode] >= 0:
             continue
         run, number, link = address[0, episode], address[1, episode], start + depth - 1
         width = shapes[kinds[link], 0] * shapes[kinds[link], 2]
-        if stale or valid != depth:
-            valid, total = depth, 0.0
+        if summed != depth:
+            summed, total = depth, 0.0
             for state in range(width):
                 total += beliefs[depth, state]
                 final[state] = total
@@ -71,7 +77,6 @@ def _draw_states(chain: Chain, order: Array, address: Array, key: Any, beliefs: 
             for got in range(incoming):
                 handed += sums[got] < level
             out[start + back - 1] = block * incoming + handed
-    return failed
 
 
 @inline_kernel
@@ -85,8 +90,9 @@ def _forward(before: Array, table: Array, shape: Array, after: Array) -> bool:
                 chance += before[got] * table[got * outgoing + handed]
             after[block * outgoing + handed] = chance
             total += chance
-    for state in range(blocks * outgoing if total < _TINY or total > 1 else 0):
-        after[state] *= 1 / total
+    if total < _TINY or total > 1:
+        for state in range(blocks * outgoing):
+            after[state] *= 1 / total
     return total > 0
 
 

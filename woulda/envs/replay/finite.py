@@ -146,9 +146,8 @@ def _hidden_states(history: History, groups: Sequence[_Group], address: Array, s
     tables = np.concatenate([np.moveaxis(stage.link.table, -1, 0).ravel() for stage in stages])
     chain = Chain(first, numbers, offsets, shapes, tables)
     states, failed = draw_states(chain, np.ascontiguousarray(address), noise_key(seed, "posterior", "@state"))
-    if failed < len(states):
-        episode = int(np.searchsorted(first, failed, "right")) - 1
-        raise history.impossible(episode, max(failed - first[episode] - 1, 0))
+    if len(wrong := np.flatnonzero(failed >= 0)):
+        raise history.impossible(wrong[0], max(failed[wrong[0]] - 1, 0))
     return [
         _positions(stage, stage.got, states[at - 1]) | _positions(stage, stage.handed, states[at])
         for at, stage in zip(places, stages, strict=True)
