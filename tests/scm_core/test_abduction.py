@@ -109,7 +109,7 @@ def test_of_two_observations_of_one_draw_the_solvable_one_is_solved():
     assert scm.query("E[U | A=0, B=1, C=0]", samples=100).value == 0
 
 
-@pytest.mark.parametrize("equation", ["U**2", "U if X > 0 else U**2", lambda X, U: X**2 + U**2])
+@pytest.mark.parametrize("equation", ["U + tanh(U)", "U if X > 0 else U * exp(U)", lambda X, U: X**2 + U**2])
 def test_evidence_that_cannot_be_solved_for_is_refused(equation):
     scm = SCM(noise={"U": "normal(0, 1)"}, equations={"X": "normal(0, 1)", "Y": equation})
     with pytest.raises(WouldaError, match="cannot be solved"):

@@ -46,11 +46,10 @@ def test_evidence_can_rule_out_a_fault():
     assert TRIAL.query("E[Y / X | X=1]").value == 0.6
 
 
-def test_a_power_of_a_power_is_inverted_only_if_both_are_odd():
-    model = SCM(equations={"U": "uniform(0, 3)", "odd": "(U ** 3) ** 3", "even": "(U ** 3) ** 2"})
+def test_a_power_of_a_power_is_inverted_with_all_its_roots():
+    model = SCM(equations={"U": "uniform(-3, 3)", "odd": "(U ** 3) ** 3", "even": "(U ** 3) ** 2"})
     assert model.query("E[U | odd=512]", samples=1000).value == pytest.approx(2)
-    with pytest.raises(WouldaError, match="cannot be solved"):
-        model.query("E[U | even=64]", samples=1000)
+    assert model.query("P(U=-2 | even=64)", samples=10_000).value == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_label_or_truth_value_exists_even_where_it_cannot_occur():

@@ -34,6 +34,10 @@ class Links(NamedTuple):
             [episodes[RUN].take(self.episode), episodes[EPISODE].take(self.episode), self.t], dtype=np.int32
         )
 
+    def places(self, history: History) -> Array:
+        """Each link's place, where an episode takes one for its start, one for each step, and one for what follows."""
+        return np.asarray((history.starts + 2 * np.arange(len(history)))[self.episode] + self.t + 1)
+
 
 def links_of(problem: Problem, history: History, address: Array) -> list[Links]:
     """The starts, and then every kind of step. The action and the intent are known as arms.

@@ -94,7 +94,7 @@ def _coded(problem: Problem, history: History) -> History:
         found = positions(tables.network.values[name], values)
         if found.min(initial=0) < 0 and len(wrong := np.flatnonzero(np.where(unread, 0, found) < 0)):
             cause = f"{name} is never {values[wrong[:1]].tolist()[0]!r:.60}"
-            raise history.impossible(episode[wrong[0]], t[wrong[0]], cause)
+            raise history.impossible(episode[wrong], t[wrong[0]], cause)
         return found.astype(np.int32)
 
     seen = {name: coded(name, values, history.episode, history.t) for name, values in history.seen.items()}
@@ -147,7 +147,7 @@ def _hidden_states(history: History, groups: Sequence[_Group], address: Array, s
     chain = Chain(first, numbers, offsets, shapes, tables)
     states, failed = draw_states(chain, np.ascontiguousarray(address), noise_key(seed, "posterior", "@state"))
     if len(wrong := np.flatnonzero(failed >= 0)):
-        raise history.impossible(wrong[0], max(failed[wrong[0]] - 1, 0))
+        raise history.impossible(wrong, max(failed[wrong[0]] - 1, 0))
     return [
         _positions(stage, stage.got, states[at - 1]) | _positions(stage, stage.handed, states[at])
         for at, stage in zip(places, stages, strict=True)

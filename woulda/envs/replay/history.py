@@ -15,6 +15,12 @@ from woulda.errors import WouldaError
 CUT_OFF, TERMINATED, UNKNOWN = 0, 1, -1
 
 
+class ImpossibleError(WouldaError):
+    """The model gives no probability to some `episodes`, which are listed by name. There may be more."""
+
+    episodes: Array
+
+
 @dataclass(frozen=True, eq=False)
 class History:
     """Episodes of these `lengths`, as flat arrays with one row a step.
@@ -96,13 +102,16 @@ class History:
         """Each episode's discounted return."""
         return np.bincount(self.episode, self.seen[problem.roles.reward] * problem.discount**self.t, len(self))
 
-    def impossible(self, episode: int, step: int, cause: str = "") -> WouldaError:
-        """The error for an episode to which the model gives no probability."""
-        return WouldaError(
-            f"The model calls episode {self.names[episode : episode + 1].tolist()[0]!r} impossible at step {step}: "
-            f"{cause or 'no noise gives what was logged up to there'}. Correct the log or the model. An action that "
-            "was imposed, not natural, must be marked so."
+    def impossible(self, episodes: Any, step: int, cause: str = "") -> ImpossibleError:
+        """The error for episodes to which the model gives no probability. `step` is that of the first."""
+        names = self.names[np.atleast_1d(episodes)]
+        error = ImpossibleError(
+            f"The model calls episode {names[:1].tolist()[0]!r} impossible at step {step}: "
+            f"{cause or 'no noise gives what was logged up to there'}. Correct the log or the model."
+            + (' If its actions were imposed, pass kind="imposed" (--kind imposed).' if self.natural.any() else "")
         )
+        error.episodes = names
+        return error
 
     def _rows(self, rows: Array, lengths: Array) -> "History":
         intent = None if self.intent is None else self.intent[rows]

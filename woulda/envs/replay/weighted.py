@@ -5,6 +5,9 @@ reads, its result is exact. Other noise is drawn by weighting particles, and hid
 Salmond and Smith, 1993), with more particles if too few of them count.
 """
 
+import copy
+import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,37 +19,75 @@ from woulda.arrays import Array
 from woulda.envs.played import following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.evidence import FLAG, Links, links_of
-from woulda.envs.replay.history import History
+from woulda.envs.replay.history import History, ImpossibleError
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
-from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr, Site, constant, previous, variable
 from woulda.scm_core.noise import AddressedNoise, Law
-from woulda.scm_core.queries.peeling import Peeling
-from woulda.scm_core.queries.posterior import invert
-from woulda.scm_core.system import System
+from woulda.scm_core.queries.isolation import Continuous, Scope
+from woulda.scm_core.queries.peeling import Peeling, Unsolved, Weights
+from woulda.scm_core.system import PROBE_ROWS, System
 
 PARTICLES = (256, 1024, 4096, 32_768, 262_144)
 MIN_EFFECTIVE = 16
+_THOROUGH_PARTICLES = 4096  # the most, where every impossible episode is to be found
 _BATCH_ROWS = 2**15  # particles in one step, which then fit the processor's cache
 _KEPT_ROWS = 2**22  # particles in all steps of a batch
-_UNLIKELY = "it is too unlikely to sample, or an equation cannot be solved for a draw of its own"
+_UNLIKELY = "no noise gives what was logged up to there, or too little to sample"
+_CLIPPED = "@clipped"  # ends the name of a continuous intent as the action's bounds leave it
+_ITEM, _SITE = "item", "item#0"
 
 
-def posterior(problem: Problem, history: History, address: Array, seed: int) -> Scenario:
-    """One draw of each episode's start and noise. `address` holds each episode's run and number."""
-    filling, carried = _Filling(problem, history, address, seed), problem.scm.carried
+def posterior(problem: Problem, history: History, address: Array, seed: int, thorough: bool = False) -> Scenario:
+    """One draw of each episode's start and noise. `address` holds each episode's run and number.
+
+    It stops at the first impossible episode, unless it is to be `thorough` and list them all.
+    """
+    filling, carried = _Filling(problem, history, address, seed, thorough), problem.scm.carried
     starts, *kinds = (_as_values(problem, links) for links in links_of(problem, history, address))
+    counts = tuple(count for count in PARTICLES if count <= _THOROUGH_PARTICLES) if thorough else PARTICLES
     if all(name in starts.known for name in carried):
+        filling.start = {name: starts.known[name] for name in carried}
         for links in kinds:
-            exact = _plan(problem, links).shared is not None
-            filling.settle(partial(filling.alone, links), np.arange(len(links.t)), (1,) * exact + PARTICLES, 1)
-        return Scenario(filling.noise, {name: starts.known[name] for name in carried})
-    steps = int(history.lengths.max()) + 2
-    counts = [count for count in PARTICLES if count * steps <= 4 * _KEPT_ROWS] or PARTICLES[:1]
-    filling.settle(partial(filling.filtered, [starts, *kinds]), np.arange(len(history)), counts, steps)
+            tried = counts if _plan(problem, links).shared is None else (1, *counts)
+            filling.settle(partial(filling.alone, links), np.arange(len(links.t)), tried, 1)
+    else:
+        steps = int(history.lengths.max()) + 2
+        counts = tuple(count for count in counts if count * steps <= 4 * _KEPT_ROWS) or counts[:1]
+        filling.settle(partial(filling.filtered, [starts, *kinds]), np.arange(len(history)), counts, steps)
+    if filling.errors:
+        filling.errors[0].episodes = np.concatenate([error.episodes for error in filling.errors])
+        raise filling.errors[0]
     return Scenario(filling.noise, filling.start)
+
+
+def log_chances(
+    problem: Problem, history: History, aspects: Sequence[Callable[[Links], Links]], seed: int
+) -> list[Array]:
+    """Estimates of each link's log probability given the links before it, and of that of some `aspects` of each step.
+
+    The links are laid out by `Links.places`. A density is taken over a width of 1e-6. An aspect that too few particles
+    agree with is NaN.
+    """
+    address, particles, carried = np.indices((3, len(history)), np.int32)[1], PARTICLES[0], problem.scm.carried
+    filling, kinds = _Filling(problem, history, address, seed), links_of(problem, history, address)
+    hidden = not all(following(name) in kinds[0].known for name in carried)
+    found, size = np.zeros((1 + len(aspects), (history.lengths + 2).sum())), _BATCH_ROWS // particles
+    for first in range(0, len(history), size):
+        episodes, state = np.arange(first, min(first + size, len(history))), dict[str, Array]()
+        for links in _in_order(kinds, episodes):
+            places, lanes = links.places(history), links.episode - first
+            for row, aspect in enumerate(aspects, 1):
+                if links.t[0] >= 0:
+                    weighed = filling.weigh(_as_values(problem, aspect(links)), particles, _got(state, lanes))
+                    found[row, places] = np.where(weighed.failed, np.nan, weighed.log_chance)
+            if hidden:
+                weighed = filling.advance(_as_values(problem, links), particles, state, len(episodes), lanes)
+                found[0, places] = weighed.log_chance
+            elif links.t[0] >= 0:
+                found[0, places] = filling.weigh(_as_values(problem, links), particles, {}).log_chance
+    return list(found)
 
 
 def _as_values(problem: Problem, links: Links) -> Links:
@@ -55,17 +96,15 @@ def _as_values(problem: Problem, links: Links) -> Links:
     for name in problem.scm.carried:
         if following(name) in known:
             known.setdefault(name, known.pop(following(name)))
-    if intent and intent in known:
-        if arms.bounds is not None and np.isin(known[intent], arms.bounds).any():
-            raise WouldaError("A natural action lies on its bound, so its equation cannot be solved. Widen the bounds.")
-        known[intent] = arms.values[arms.targets[0]][known[intent]] if arms.bounds is None else known[intent][:, 0]
+    if intent and intent in known and arms.bounds is None:
+        known[intent] = arms.values[arms.targets[0]][known[intent]]
+    elif intent and intent in known:
+        known[intent + _CLIPPED] = known.pop(intent)[:, 0]
     return links._replace(known=known)
 
 
 class _Plan(NamedTuple):
-    """How to weigh one kind of link. If each draw that its evidence reads has an equation to solve it, then `shared`
-    lists those that other equations read too.
-    """
+    """How to weigh one kind of link. If one particle can be enough, `shared` lists the draws that it must fix."""
 
     peeling: Peeling
     lists: list[str]
@@ -73,24 +112,41 @@ class _Plan(NamedTuple):
 
 
 def _plan(problem: Problem, links: Links) -> _Plan:
-    played, known, start = problem.played, links.known, bool(links.t[0] < 0)
-    key = ("inversion", start, frozenset(known))
+    key = ("inversion", bool(links.t[0] < 0), frozenset(links.known))
     if key not in problem.derived:
-        system, flag = (played.start, "require") if start else (played.system, problem.roles.terminal)
-        truth = Expr("!=", (variable(flag), constant(0))) if flag and flag in system.equations else constant(1)
-        system = System({**system.equations, FLAG: truth}, system.declared)
-        equations, finite = system.equations, {*(played.start_network if start else played.network).values, FLAG}
-        lists = [name for name in known if name in equations and known[name].ndim > 1]
-        evidence = [name for name in equations if name in known and name not in lists]
-        peeling, readers = Peeling(system, {*known, *system.inputs}, evidence, finite), Counter[str]()
-        for name in evidence:
-            read = reach([name], lambda each: (p for p in equations[each].names if p in equations and p not in known))
-            readers.update({site for each in read for site in equations[each].sites})
-        solved = {site for *_, sites in peeling.solved for site in sites}
-        exact = len(readers) == len(peeling.solved) and solved == set(readers)
-        problem.derived[key] = _Plan(peeling, lists, [site for site in readers if readers[site] > 1] if exact else None)
+        scope, known = _scope(problem, links), links.known
+        lists = [name for name in known if name in scope.system.equations and known[name].ndim > 1]
+        peeling = Peeling(scope, [name for name in scope.system.equations if name in known and name not in lists])
+        problem.derived[key] = _Plan(peeling, lists, _shared_sites(peeling))
     plan: _Plan = problem.derived[key]
     return plan
+
+
+def _scope(problem: Problem, links: Links) -> Scope:
+    played, bounds, known = problem.played, problem.arms.bounds, set(links.known)
+    if links.t[0] < 0:
+        system, probe, network, flag = played.start, played.start_probe, played.start_network, "require"
+    else:
+        system, probe, network, flag = played.system, played.probe, played.network, problem.roles.terminal or ""
+    truth = Expr("!=", (variable(flag), constant(0))) if flag in system.equations else constant(1)
+    equations, finite = {**system.equations, FLAG: truth}, {*network.values, FLAG}
+    if bounds is not None and (clipped := f"{played.intent}{_CLIPPED}") in known:
+        equations[clipped] = Expr("clip", (variable(str(played.intent)), *map(constant, bounds[:, 0])))
+        if played.intent in finite:
+            finite.add(clipped)
+    return Scope(System(equations, system.declared), probe, known, finite)
+
+
+def _shared_sites(peeling: Peeling) -> list[str] | None:
+    """The draws that several observed values read, if each draw that any reads is the one unknown of some equation."""
+    readers = Counter(site for sites in peeling.sites_read.values() for site in sites)
+    for observation in peeling.observations:
+        is_simple = not isinstance(observation.equation, Continuous) or observation.equation.monotone
+        if observation.sites and (len(observation.sites) > 1 or not is_simple):
+            return None
+    if set(readers) != {site for observation in peeling.observations for site in observation.sites}:
+        return None
+    return [site for site in readers if readers[site] > 1]
 
 
 class _Draws:
@@ -99,36 +155,43 @@ class _Draws:
     def __init__(self, source: AddressedNoise, particles: int) -> None:
         self.source, self.particles, self.rows = source, particles, source.address.shape[1] * particles
         self.drawn: dict[str, Array] = {}
-        self.priors: dict[str, Array] = {}
 
     def __call__(self, site: str, law: Law, shape: tuple[int, ...]) -> Array:
         if site not in self.drawn:
-            prior = self.source(site, law, (self.particles, *shape)).reshape(self.rows, *shape)
-            self.drawn[site] = self.priors[site] = prior
+            self.drawn[site] = self.source(site, law, (self.particles, *shape)).reshape(self.rows, *shape)
         return self.drawn[site]
+
+    def uniform(self, name: str) -> Array:
+        return self.source(f"{name}@choice", "uniform", (self.particles,)).ravel()
 
 
 class _Weighed(NamedTuple):
-    """Resampled particles: the row that each came from, as `[link, particle]`, and the links that had too few."""
+    """Resampled particles: the row that each came from, as `[link, particle]`, and the links that had too few.
+
+    `unsolved` holds, for each link, None or why a variable could not be solved for its noise.
+    """
 
     values: dict[str, Array]
     draws: _Draws
     parents: Array
     failed: Array
+    unsolved: Array
+    log_chance: Array
 
 
 class _Filling:
     """A scenario, as it is filled in. An attempt returns the lanes in which too few particles counted, and an error."""
 
-    def __init__(self, problem: Problem, history: History, address: Array, seed: int) -> None:
-        self.problem, self.history, self.address, self.seed = problem, history, address, seed
+    def __init__(self, problem: Problem, history: History, address: Array, seed: int, thorough: bool = False) -> None:
+        self.problem, self.history, self.address, self.seed, self.thorough = problem, history, address, seed, thorough
         self.noise: dict[str, Array] = {}
         self.start: dict[str, Array] = {}
+        self.errors: list[ImpossibleError] = []
         self._shape = len(history), int(history.lengths.max()) + 1
 
     def settle(
         self,
-        attempt: Callable[[Array, int], tuple[Array, WouldaError]],
+        attempt: Callable[[Array, int], tuple[Array, WouldaError | None]],
         lanes: Array,
         counts: Sequence[int],
         steps: int,
@@ -137,30 +200,30 @@ class _Filling:
         size = max(min(_BATCH_ROWS, _KEPT_ROWS // steps) // counts[0], 1)
         for first in range(0, len(lanes), size):
             failed, error = attempt(lanes[first : first + size], counts[0])
-            if len(failed) and len(counts) == 1:
-                raise error
-            if len(failed):
+            if error and len(counts) > 1:
                 self.settle(attempt, failed, counts[1:], steps)
+            elif self.thorough and isinstance(error, ImpossibleError):
+                self.errors.append(error)
+            elif error:
+                raise error
 
-    def alone(self, kind: Links, rows: Array, particles: int) -> tuple[Array, WouldaError]:
+    def alone(self, kind: Links, rows: Array, particles: int) -> tuple[Array, WouldaError | None]:
         """Attempt some links whose state is known."""
         links = kind.take(rows)
-        found = self._weigh(links, particles, {})
+        found = self.weigh(links, particles, {})
         self._keep(links, found.draws, found.parents[np.arange(len(rows)), self._any(links, particles)])
-        worst, cause = found.failed.argmax(), _UNLIKELY * (_plan(self.problem, links).shared is None)
-        return rows[found.failed], self.history.impossible(links.episode[worst], links.t[worst], cause)
+        failed = found.failed
+        return rows[failed], self._error(links.episode[failed], links.t[failed], found.unsolved[failed])
 
-    def filtered(self, kinds: Sequence[Links], episodes: Array, particles: int) -> tuple[Array, WouldaError]:
+    def filtered(self, kinds: Sequence[Links], episodes: Array, particles: int) -> tuple[Array, WouldaError | None]:
         """Attempt some episodes: filter forwards, and then follow one particle of each back."""
-        state: dict[str, Array] = {}  # `[lane, particle]`
-        failed, kept = np.full(len(episodes), -1), []
+        state: dict[str, Array] = {}
+        failed_at, unsolved, kept = np.full(len(episodes), -1), np.full(len(episodes), None), []
         for links in _in_order(kinds, episodes):
             lanes = np.searchsorted(episodes, links.episode)
-            got = {previous(name): values[lanes].reshape(-1, *values.shape[2:]) for name, values in state.items()}
-            found = self._weigh(links, particles, got)
-            failed[lanes[found.failed & (failed[lanes] < 0)]] = max(links.t[0], 0)
-            for name, values in self._handed_on(links, found).items():
-                state[name] = _written(state.get(name), len(episodes), lanes, values[found.parents])
+            found = self.advance(links, particles, state, len(episodes), lanes)
+            fresh = found.failed & (failed_at[lanes] < 0)
+            failed_at[lanes[fresh]], unsolved[lanes[fresh]] = max(links.t[0], 0), found.unsolved[fresh]
             kept.append((links, lanes, found.draws, found.parents))
             if links.t[0] < 0:
                 first = {name: values.copy() for name, values in state.items()}
@@ -172,23 +235,51 @@ class _Filling:
         for name, values in first.items():
             drawn = values[np.arange(len(episodes)), chosen]
             self.start[name] = _written(self.start.get(name), len(self.history), episodes, drawn)
-        worst = (failed >= 0).argmax()
-        return episodes[failed >= 0], self.history.impossible(episodes[worst], failed[worst], _UNLIKELY)
+        failed = failed_at >= 0
+        return episodes[failed], self._error(episodes[failed], failed_at[failed], unsolved[failed])
 
-    def _weigh(self, links: Links, particles: int, state: Mapping[str, Array]) -> _Weighed:
+    def advance(self, links: Links, particles: int, state: dict[str, Array], count: int, lanes: Array) -> _Weighed:
+        """Move `state[V][lane, particle]`, which has `count` lanes, through one link of some of them."""
+        found = self.weigh(links, particles, _got(state, lanes))
+        for name, values in self._handed_on(links, found).items():
+            state[name] = _written(state.get(name), count, lanes, values[found.parents])
+        return found
+
+    def weigh(self, links: Links, particles: int, state: Mapping[str, Array]) -> _Weighed:
+        """Solve and resample the particles of some links."""
         plan, draws = _plan(self.problem, links), _Draws(self._source(links), particles)
         values = {**state, **{name: np.repeat(column, particles, axis=0) for name, column in links.known.items()}}
-        of_lists = sum(_invert_list(plan.peeling.system, name, values, draws) for name in plan.lists)
-        log_weight, densities = plan.peeling.weigh(values, draws)
+        parts = [_weigh_list(plan.peeling.scope.system, name, values, draws) for name in plan.lists]
+        parts.append(plan.peeling.weigh(values, draws, particles))
+        log_weight, count = functools.reduce(np.add, [part.log_weight for part in parts]), len(links.t)
         if particles > 1:
-            return _Weighed(values, draws, *_resampled(log_weight + of_lists, densities, draws))
-        failed = ~np.isfinite(log_weight + of_lists)
-        for site in draws.priors.keys() & (plan.shared or ()):  # Left unsolved, such a draw must be weighed.
-            failed |= (draws.drawn[site] == draws.priors[site]).reshape(len(failed), -1).all(axis=1)
-        return _Weighed(values, draws, np.arange(len(failed))[:, None], failed)
+            parents, failed, log_chance = _resampled(log_weight, draws)
+            log_chance += math.log(1e-6) * sum(part.densities for part in parts)
+        else:
+            parents, failed, log_chance = np.arange(count)[:, None], ~np.isfinite(log_weight), log_weight
+            for site in plan.shared or ():
+                failed |= ~parts[-1].pinned.get(site, np.zeros(count, bool))
+        unsolved = np.full(count, None)
+        for name, cause, which in reversed([each for part in parts for each in part.unsolved]):
+            unsolved[which] = f"{name.partition('@')[0]} cannot be solved for its noise: {cause}"
+            failed[which], log_chance[which] = True, np.nan
+        return _Weighed(values, draws, parents, failed, unsolved, log_chance)
+
+    def _error(self, episodes: Array, steps: Array, unsolved: Array) -> WouldaError | None:
+        """Why these episodes failed at these steps, if any did."""
+        if not len(episodes):
+            return None
+        at = unsolved.astype(bool).argmax()
+        if not unsolved[at]:
+            return self.history.impossible(episodes, steps[0], _UNLIKELY)
+        return WouldaError(
+            f"At step {steps[at]} of episode {self.history.names[episodes].tolist()[at]!r}, {unsolved[at]}. Add noise "
+            "to that equation, log more of its causes, or give the problem a posterior of its own."
+        )
 
     def _handed_on(self, links: Links, found: _Weighed) -> dict[str, Array]:
-        system, carried = _plan(self.problem, links).peeling.system, self.problem.scm.carried if links.go_on else ()
+        system = _plan(self.problem, links).peeling.scope.system
+        carried = self.problem.scm.carried if links.go_on else ()
         values, evaluator = found.values, Evaluator(found.values, found.draws.rows, found.draws, lenient=True)
         for name in system.ancestors(map(following, carried)):
             if name not in values:
@@ -202,10 +293,18 @@ class _Filling:
         return (self._source(links)("@chosen", "uniform", ()) * particles).astype(int)
 
     def _keep(self, links: Links, draws: _Draws, rows: Array) -> None:
+        """Write the noise of one particle for each link. What an earlier attempt wrote there no longer holds."""
+        for site in self.noise.keys() - draws.drawn.keys():
+            self.noise[site][links.episode, links.t] = np.nan
         for site, drawn in draws.drawn.items():
             if site not in self.noise:
                 self.noise[site] = np.full((*self._shape, *drawn.shape[1:]), np.nan)
             self.noise[site][links.episode, links.t] = drawn[rows]
+
+
+def _got(state: Mapping[str, Array], lanes: Array) -> dict[str, Array]:
+    """`prev(V)` for each particle of some lanes."""
+    return {previous(name): values[lanes].reshape(-1, *values.shape[2:]) for name, values in state.items()}
 
 
 def _in_order(kinds: Sequence[Links], episodes: Array) -> Iterator[Links]:
@@ -227,8 +326,8 @@ def _written(column: Array | None, rows: int, at: Array, values: Array) -> Array
     return column
 
 
-def _invert_list(system: System, name: str, values: dict[str, Array], draws: _Draws) -> Array:
-    """Solve an array that is one draw, item by item. Returns each row's log weight."""
+def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Draws) -> Weights:
+    """Solve an array that is one draw, as if each item were a row of its own."""
     draw, seen = system.equations[name], values[name]
     if draw.op not in ("normal", "uniform", "bernoulli") or not set(draw.names) <= set(values):
         raise WouldaError(
@@ -238,28 +337,41 @@ def _invert_list(system: System, name: str, values: dict[str, Array], draws: _Dr
     evaluator, law = Evaluator(values, draws.rows, draws), "normal" if draw.op == "normal" else "uniform"
     given = (np.moveaxis(evaluator.result(arg), 0, -1) for arg in draw.args)  # The batch goes last, to broadcast.
     items = np.moveaxis(seen, 0, -1)
-    parameters = {str(place): np.broadcast_to(each, items.shape).ravel() for place, each in enumerate(given)}
-    prior = np.moveaxis(draws(draw.value.name, law, seen.shape[1:]), 0, -1).ravel()  # type: ignore[arg-type]
-    single = Expr(draw.op, tuple(map(variable, parameters)), Site(draw.value.name))
-    found = invert(single, items.ravel(), parameters, lambda site, law, shape: prior)
-    draws.drawn[draw.value.name] = np.moveaxis(found.noise[draw.value.name].reshape(items.shape), -1, 0)
-    return np.asarray(found.log_weight.reshape(-1, draws.rows).sum(axis=0))
+    rows = {str(place): np.broadcast_to(each, items.shape).ravel() for place, each in enumerate(given)}
+    single = copy.copy(draws)
+    prior = draws(draw.value.name, law, seen.shape[1:])  # type: ignore[arg-type]
+    single.rows, single.drawn = items.size, {_SITE: np.moveaxis(prior, 0, -1).ravel()}
+    found = _item_peeling(draw.op).weigh({**rows, _ITEM: items.ravel()}, single, draws.particles)
+    draws.drawn[draw.value.name] = np.moveaxis(single.drawn[_SITE].reshape(items.shape), -1, 0)
+    links = draws.rows // draws.particles
+    unsolved = [Unsolved(name, cause, which.reshape(-1, links).sum(axis=0) > 0) for _, cause, which in found.unsolved]
+    log_weight, densities = found.log_weight.reshape(-1, draws.rows), found.densities.reshape(-1, links)
+    return Weights(log_weight.sum(axis=0), densities.sum(axis=0), unsolved=unsolved)
 
 
-def _resampled(log_weight: Array, densities: Array, draws: _Draws) -> tuple[Array, Array]:
-    """Systematic resampling: each new particle's parent, and the links in which too few particles count.
+@functools.cache
+def _item_peeling(op: str) -> Peeling:
+    """For one draw, whose parameters are the inputs "0" and "1"."""
+    probe = {"0": np.zeros(PROBE_ROWS), "1": np.ones(PROBE_ROWS)}
+    parameters = ["0"] if op == "bernoulli" else ["0", "1"]
+    system = System({_ITEM: Expr(op, tuple(map(variable, parameters)), Site(_SITE))}, {})
+    return Peeling(Scope(system, probe, [_ITEM], [_ITEM] if op == "bernoulli" else []), [_ITEM])
 
-    A density counts only beside its like.
+
+def _resampled(log_weight: Array, draws: _Draws) -> tuple[Array, Array, Array]:
+    """Systematic resampling: each new particle's parent, the links in which too few count, and their log mean weights.
+
+    The logarithm of a mean is too low by about half its relative variance, which is added back.
     """
     particles = draws.particles
     log_weight = log_weight.reshape(-1, particles)
-    densities = np.where(np.isfinite(log_weight), densities.reshape(-1, particles), densities.max())
-    log_weight = np.where(densities > densities.min(axis=1, keepdims=True), -np.inf, log_weight)
     top = log_weight.max(axis=1, keepdims=True)
     alive = np.isfinite(top)
     weights = np.exp(np.where(alive, log_weight - np.where(alive, top, 0), 0))
     totals = weights.cumsum(axis=1)
     reached = (totals / totals[:, -1:] * particles + draws.source("@parent", "uniform", (1,))).astype(int)
     children = np.diff(np.minimum(reached, particles), axis=1, prepend=0)
-    effective = alive[:, 0] * totals[:, -1] ** 2 / (weights**2).sum(axis=1)
-    return np.repeat(np.arange(draws.rows), children.ravel()).reshape(-1, particles), effective < MIN_EFFECTIVE
+    effective = totals[:, -1] ** 2 / (weights**2).sum(axis=1)
+    log_mean = top[:, 0] + np.log(totals[:, -1] / particles) + (1 / effective - 1 / particles) / 2
+    parents = np.repeat(np.arange(draws.rows), children.ravel()).reshape(-1, particles)
+    return parents, ~alive[:, 0] | (effective < MIN_EFFECTIVE), log_mean

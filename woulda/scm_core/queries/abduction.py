@@ -1,7 +1,7 @@
 """Weighted draws of the noise, given a question's evidence.
 
 Evidence on finite variables is met exactly, by drawing backwards through an elimination. Each other observed value is
-met by solving for a draw that no remaining evidence depends on. What is left is met by rejection.
+met by solving for draws that no remaining evidence depends on. What is left is met by rejection.
 """
 
 import contextlib
@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import Elimination, TooWideError
 from woulda.scm_core.noise import Law, Noise, noise_key
 from woulda.scm_core.queries.answer import impossible
 from woulda.scm_core.queries.exact import conditioned, sizes_in
-from woulda.scm_core.queries.peeling import Peeling
+from woulda.scm_core.queries.isolation import Continuous, Scope
+from woulda.scm_core.queries.peeling import Peeling, Unsolved
 from woulda.scm_core.queries.posterior import matches, noise_given
 from woulda.scm_core.queries.twin import Twin
 from woulda.scm_core.queries.worlds import origin
@@ -28,7 +30,7 @@ class Draws:
 
     values: dict[str, Array]
     log_weight: Array
-    densities: Array  # How many factors of each weight are densities. Only the rows with the fewest count.
+    densities: int  # How many factors of each weight are densities. Only the batches with the fewest count.
 
 
 class BatchNoise:
@@ -48,6 +50,9 @@ class BatchNoise:
             self.drawn[site] = draw(size=(self.rows, *shape))
         return self.drawn[site]
 
+    def uniform(self, name: str) -> Array:
+        return self.generator(f"{name}@choice").random(self.rows)
+
 
 class Abduction:
     """The plan for meeting a question's evidence."""
@@ -60,8 +65,9 @@ class Abduction:
         taken = {twin.network.nodes[name].site for name in self._nodes}
         exact = set(self._nodes)
         evidence = [name for name in twin.system.equations if name in twin.observed and name not in exact]
-        self.peeling = Peeling(twin.system, twin.observed, evidence, twin.network.values, taken)
-        solved = {site for _, _, sites in self.peeling.solved for site in sites}
+        self.peeling = Peeling(Scope(twin.system, twin.probe, twin.observed, twin.network.values), evidence, taken)
+        self.solved = solved = {site for observation in self.peeling.observations for site in observation.sites}
+        self._pinned = set(solved)  # in every row so far that agrees with the evidence
         moved: set[str] = set()  # by solving the noise
         for name, equation in twin.system.equations.items():
             if name not in twin.observed and (equation.sites & solved or not moved.isdisjoint(equation.names)):
@@ -73,28 +79,34 @@ class Abduction:
         twin, noise = self.twin, BatchNoise(seed, batch, rows)
         self._draw_exactly(noise)
         values = {name: np.full(rows, value) for name, value in twin.observed.items()}
-        log_weight, densities = self.peeling.weigh(values, noise, strict=True)
-        kept = np.flatnonzero(np.isfinite(log_weight))
+        found = self.peeling.weigh(values, noise, rows)
+        if found.unsolved:
+            raise _unsolvable(found.unsolved[0])
+        kept = np.flatnonzero(np.isfinite(found.log_weight))
         if not len(kept):
-            return Draws({}, log_weight[kept], densities[kept])
+            return Draws({}, np.empty(0), int(found.densities[0]))
         at = kept if len(kept) < rows else slice(None)
-        settled = {} if self.peeling.met_fault else {n: values[n][at] for n in values if n not in self._unsettled}
+        self._pinned = {site for site in self._pinned if site in found.pinned and found.pinned[site][at].all()}
+        settled = {} if found.met_fault else {n: values[n][at] for n in values if n not in self._unsettled}
         values = self._replay(lambda site, law, shape: noise(site, law, shape)[at], len(kept), settled)
-        return Draws(values, log_weight[at], densities[at])
+        return Draws(values, found.log_weight[at], int(found.densities[0]))
 
     def is_certain(self) -> bool:
         """Whether the evidence leaves no doubt about anything that is asked."""
         twin, certain = self.twin, set(self.twin.observed)
-        solved = {name: (expr.sites.union(expr.names), sites) for name, expr, sites in self.peeling.solved}
+        solved = {name: each for name, each, *_ in self.peeling.observations if isinstance(each, Continuous)}
         for _ in range(_PASSES):
             for name, equation in twin.system.equations.items():
-                if name in solved and name not in twin.network.values and name not in self.peeling.unsolved:
-                    reads, sites = solved[name]
-                    if len(unknown := reads - certain) == 1 and unknown <= sites:
-                        certain |= unknown
+                if name in solved:
+                    expr = solved[name].expr
+                    unknown = set(expr.names) - certain
+                    if len(unknown) == 1 and unknown <= self._pinned and certain.issuperset(expr.sites):
+                        certain |= unknown.intersection(solved[name].sites)
                 elif certain.issuperset(equation.names) and certain.issuperset(equation.sites):
                     certain.add(name)
-        return certain.issuperset(twin.asked)
+            if certain.issuperset(twin.asked):
+                return True
+        return False
 
     def _eliminate(self) -> None:
         twin, network = self.twin, self.twin.network
@@ -141,3 +153,10 @@ class Abduction:
                 seen = fractions[origin(name)]
                 values[name] = np.where(matches(values[name], seen), seen, values[name])
         return {name: values[name] for name in twin.asked}
+
+
+def _unsolvable(found: Unsolved) -> WouldaError:
+    return WouldaError(
+        f"The evidence on {origin(found.name)} cannot be solved for its noise: {found.cause}. Give a range instead, as "
+        "in 1.9 < Y < 2.1, or give a one-to-one Python equation an `abduct` attribute."
+    )

@@ -1,22 +1,38 @@
-"""Likelihood weighting for several equations at once: which draw explains each observed value, and in what order."""
+"""Likelihood weighting for several equations at once: which draws explain each observed value, and in what order.
 
+Given the evidence before it, a value either has a positive probability, as at the bound of a `clip`, or a density. The
+first kind is met by rejection, since any density counts for nothing beside it. The second is met by solving.
+"""
+
+import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import Protocol
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError
+from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr
-from woulda.scm_core.noise import Noise
-from woulda.scm_core.queries.posterior import invert, routes
-from woulda.scm_core.queries.worlds import origin
-from woulda.scm_core.system import System, blame
+from woulda.scm_core.language.expression import Expr, constant
+from woulda.scm_core.noise import Law, Noise
+from woulda.scm_core.queries.algebra import Point, UnsolvableError
+from woulda.scm_core.queries.isolation import Branch, Continuous, Isolation, Scope, occurrences
+from woulda.scm_core.queries.posterior import matches
+from woulda.scm_core.queries.weighting import Solution, moved, solve_continuous, solve_discrete
+from woulda.scm_core.system import blame
 
-MAX_DEPTH = 60  # of operations and variables, between an observed value and the draw that explains it
-_MOST_TRIED_ALONE = 100
+_NO_INVERSE = "its equation cannot be inverted for every draw that can decide it"
+_INFINITE = "its density at that value is infinite"
+_SHARED = "it can be decided by draws that other observed values need too"
+_EARLIER = "it can be decided by continuous hidden state alone"
+_WIDEST = 16  # times the noise's own spread, in the search for a rare value that has a probability
+_MOST_WIDENED = 32  # hidden variables, the nearest first
+_FEW_SINGLES = 2  # More values than this that no second row shares are taken to be continuous.
 
 
 class KeptNoise(Noise, Protocol):
@@ -25,128 +41,302 @@ class KeptNoise(Noise, Protocol):
     rows: int
     drawn: dict[str, Array]
 
+    def uniform(self, name: str) -> Array:
+        """Uniform draws that belong to no site, and are not kept."""
 
-class Peeling:
-    """Matches each variable of `evidence` with a draw that no evidence before it depends on, where there is one.
 
-    `known` names all whose values will be given: the evidence, and any inputs. Those that are `finite` are solved for a
-    discrete draw. Sites that are `taken` stay as they are. `solved` lists variables, with their equations written out
-    as far as their free sites; those that are only `checked` are met by rejection.
+class Observation(NamedTuple):
+    """An observed variable, with its equation as it is solved. Solving changes the hidden variables in `changes`.
+
+    One that is `tangled` may be solved for draws that earlier evidence reads, where that was met by rejection.
     """
 
-    def __init__(
-        self,
-        system: System,
-        known: Collection[str],
-        evidence: Iterable[str],
-        finite: Collection[str],
-        taken: Collection[str] = (),
-    ) -> None:
-        self.system, self._known, self._finite, self._taken = system, known, finite, taken
-        self.solved: list[tuple[str, Expr, set[str]]] = []
-        self.checked: list[str] = []
-        self.met_fault = False  # in some row of a variable that `weigh` has computed
-        self.unsolved: set[str] = set()  # those of `solved` that `weigh` could only check, in some row
-        self._reads = Counter[str]()
+    name: str
+    equation: Continuous | list[Branch]
+    changes: Collection[str] = ()
+    tangled: bool = False
+
+    @property
+    def sites(self) -> set[str]:
+        """The draws that it is solved for."""
+        if isinstance(self.equation, Continuous):
+            return set(self.equation.sites)
+        return {branch.draw.value.name for branch in self.equation if branch.draw}
+
+
+class Unsolved(NamedTuple):
+    """Why a variable could not be solved for its noise in some `groups` of rows, whose weights are not to be used."""
+
+    name: str
+    cause: str
+    groups: Array
+
+
+@dataclass
+class Weights:
+    """What `Peeling.weigh` found. Rows come in groups, each of which has the same evidence."""
+
+    log_weight: Array
+    densities: Array  # for each group: how many of its weights' factors are densities
+    pinned: dict[str, Array] = field(default_factory=dict)  # by site: the rows in which the evidence fixes it
+    unsolved: list[Unsolved] = field(default_factory=list)
+    met_fault: bool = False  # in some row of a variable that was computed
+
+
+class Peeling:
+    """Orders the variables of `evidence` so that each has draws that no evidence before it depends on, where it can.
+
+    Sites that are `taken` stay as they are. Evidence that is solved for no draw comes last.
+    """
+
+    def __init__(self, scope: Scope, evidence: Iterable[str], taken: Collection[str] = ()) -> None:
+        self.scope, self.taken = scope, taken
+        self._reads = Counter[str](taken)  # by the evidence that is still to be placed
+        self._solved: list[Observation] = []
+        self._checked: list[Observation] = []
         self._peel(list(evidence))
+        self.observations = [*reversed(self._solved), *self._checked]
 
-    def weigh(self, values: dict[str, Array], noise: KeptNoise, strict: bool = False) -> tuple[Array, Array]:
-        """Solve `noise` for the known `values`. Returns each row's log weight, and how many densities are in it.
+    def weigh(self, values: dict[str, Array], noise: KeptNoise, group: int) -> Weights:
+        """Solve `noise` for the known `values`, which are the same in each `group` of neighbouring rows."""
+        weighing = _Weighing(self, values, noise, group)
+        with np.errstate(all="ignore"):
+            weighing.run()
+        return weighing.found
 
-        Where all rows have the same evidence, be `strict`: a density that cannot be worked out is then noticed.
-        """
-        log_weight, densities = np.zeros(noise.rows), np.zeros(noise.rows, int)
-        for name, expr, sites in [*self.solved, *((name, self._equation(name), set[str]()) for name in self.checked)]:
-            self._compute(expr.names, values, noise)
-            with blame(name):
-                found = invert(expr, values[name], values, noise, sites)
-            if strict and sites and found.unsolved.any():
-                if np.isfinite(found.log_weight[found.unsolved]).any():
-                    self.unsolved.add(name)
-                else:
-                    _require_atoms(
-                        name, Evaluator(values, noise.rows, noise, lenient=True).result(expr)[found.unsolved]
-                    )
-            noise.drawn |= found.noise
-            log_weight, densities = log_weight + found.log_weight, densities + found.is_density
-        return log_weight, densities
+    @cached_property
+    def sites_read(self) -> dict[str, set[str]]:
+        """The draws on which each observed variable depends, given the others."""
+        equations, found = self.scope.system.equations, {}
+        for name, *_ in self.observations:
+            read = reach([name], lambda each: filter(self.scope.is_hidden, equations[each].names))
+            found[name] = {site for each in read for site in equations[each].sites}
+        return found
 
     def _peel(self, remaining: list[str]) -> None:
-        """Evidence with a draw of its own is solved last. Without it, other evidence may have one."""
+        """Evidence that its own draws cover is solved last. Without it, other evidence may have such draws."""
         self._count(remaining, 1)
         while remaining:
-            stuck = []
-            for name in reversed(remaining):
-                sites: set[str] = set()
-                expr = self._isolate(self._equation(name), name in self._finite, sites, MAX_DEPTH)
-                if sites:
-                    self.solved.append((name, expr, sites))
-                    self._count([name], -1)
-                else:
-                    stuck.append(name)
+            stuck = [name for name in reversed(remaining) if not self._place(name)][::-1]
             if len(stuck) == len(remaining):
-                dropped = dict.fromkeys(self._least_solvable(stuck))
-                self.checked += dropped
-                self._count(dropped, -1)
-                stuck = [name for name in stuck if name not in dropped]
-            remaining = stuck[::-1]
-        self.solved.reverse()
+                placed = self._place_anyway(stuck)
+                stuck = [name for name in stuck if name not in placed]
+            remaining = stuck
 
-    def _least_solvable(self, stuck: list[str]) -> list[str]:
-        """The evidence to meet by rejection: what is finite, or could not be solved even alone."""
-        if finite := [name for name in stuck if name in self._finite]:
-            return finite
-        reads, hopeless = self._reads, []
-        for name in stuck[:_MOST_TRIED_ALONE]:
-            self._reads, sites = Counter(), set[str]()
+    def _place(self, name: str) -> bool:
+        isolation = Isolation(self.scope, name, self._count([name], -1))
+        blocked = _Positive(self._reads)
+        equation = isolation.discrete(blocked) if self.scope.is_discrete(name) else isolation.continuous(blocked)
+        found = Observation(name, equation)
+        if found.sites and (isinstance(equation, list) or equation.complete):
+            self._solved.append(found._replace(changes=isolation.dependents(found.sites)))
+            return True
+        self._count([name], 1)
+        return False
+
+    def _place_anyway(self, stuck: list[str]) -> set[str]:
+        """Place some of the evidence that is stuck, of the kind that loses least by it."""
+        if discrete := [name for name in stuck if self.scope.is_discrete(name)]:
+            self._checked += [Observation(name, [Branch((), self.scope.equation(name), None)]) for name in discrete]
+            self._count(discrete, -1)
+            return set(discrete)
+        ranks = {}
+        for name in stuck:
+            self._count([name], -1)
+            isolation = self._alone(name)
+            shared, alone = isolation.continuous(_Positive(self._reads)), isolation.continuous(self.taken)
+            ranks[name] = bool(alone.sites), not shared.sites, -len(alone.sites), alone.complete, alone.sure
             self._count([name], 1)
-            self._isolate(self._equation(name), False, sites, MAX_DEPTH)
-            hopeless += [] if sites else [name]
-        self._reads = reads
-        return hopeless or stuck[: (len(stuck) + 1) // 2]
+        lowest = min(ranks.values())
+        worst = [name for name in stuck if ranks[name] == lowest]
+        placed = worst[len(worst) // 2 :]
+        for name in reversed(placed):
+            self._count([name], -1)
+            equation = self._alone(name).continuous(_Positive(self._reads), self.taken)
+            (self._solved if equation.sites else self._checked).append(Observation(name, equation, tangled=True))
+        return set(placed)
 
-    def _count(self, names: Iterable[str], change: int) -> None:
-        """Count in, or out, what these variables read, back to other observed ones."""
-        queue = list(names)
+    def _alone(self, name: str) -> Isolation:
+        return Isolation(self.scope, name, self._count([name], 1, Counter()))
+
+    def _count(self, names: Iterable[str], change: int, reads: Counter[str] | None = None) -> Counter[str]:
+        """Count in, or out, what these variables read, back to other observed ones. Returns what was counted."""
+        queue, counted, reads = list(names), Counter[str](), self._reads if reads is None else reads
         while queue:
-            for read in _occurrences(self.system.equations[queue.pop()]):
-                before = self._reads[read]
-                self._reads[read] += change
-                if not (before and self._reads[read]) and read in self.system.equations and read not in self._known:
+            for read in occurrences(self.scope.system.equations[queue.pop()]):
+                before = reads[read]
+                reads[read] += change
+                counted[read] += 1
+                if not (before and reads[read]) and self.scope.is_hidden(read):
                     queue.append(read)
+        return counted
 
-    def _isolate(self, expr: Expr, discrete: bool, sites: set[str], depth: int) -> Expr:
-        """Add to `sites` the draws that `expr` can be solved for, and write out the variables on the way to them."""
-        if expr.op in DISTRIBUTIONS:
-            site = expr.value.name
-            if (expr.op in DISCRETE) == discrete and self._reads[site] <= 1 and site not in self._taken:
-                sites.add(site)
-            return expr
-        if depth <= 0 or (expr.op == "name" and (self._reads[expr.value] > 1 or expr.value in self._known)):
-            return expr
-        inner: set[str] = set()
-        if expr.op == "name":
-            written = self._isolate(self._equation(expr.value), discrete, inner, depth - 1)
-        else:
-            args = list(expr.args)
-            for place in sorted(routes(expr), key=lambda place: self._has_parents(expr.args[place])):
-                spare = inner and expr.op != "if"  # It is needed only in rows where the first has no effect.
-                args[place] = self._isolate(args[place], discrete, inner, min(depth - 1, 3) if spare else depth - 1)
-            written = expr.over(*args)
-        sites |= inner
-        return written if inner else expr
 
-    def _has_parents(self, expr: Expr) -> bool:
-        return any(name not in self._known and self.system.equations[name].names for name in expr.names)
+class _Positive:
+    """The names that have a count."""
 
-    def _equation(self, name: str) -> Expr:
-        expr, listed = self.system.equations[name], self.system.declared.get(name)
-        return expr if listed is None else Expr("listed", (expr,), listed)
+    def __init__(self, counts: Counter[str]) -> None:
+        self.counts = counts
 
-    def _compute(self, names: Collection[str], values: dict[str, Array], noise: KeptNoise) -> None:
-        """Add `names` to `values`. A fault may lie in a row that the evidence rules out, so none is raised yet."""
-        system, queue = self.system, list(names)
-        evaluator = Evaluator(values, noise.rows, noise, lenient=True)
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.counts[name] > 0
+
+
+class _Weighing:
+    """One pass over the observations, for one batch of rows."""
+
+    def __init__(self, peeling: Peeling, values: dict[str, Array], noise: KeptNoise, group: int) -> None:
+        self.peeling, self.scope, self.values, self.noise, self.group = peeling, peeling.scope, values, noise, group
+        self.found = Weights(np.zeros(noise.rows), np.zeros(noise.rows // group, int))
+        self._given, self._settled = set(values), set(peeling.taken)
+        self._dense: dict[str, Array] = {}  # by variable: the groups in which its value has a density
+
+    def run(self) -> None:
+        observations = self.peeling.observations
+        last_tangled = max((at for at, each in enumerate(observations) if each.tangled and each.sites), default=0)
+        for at, observation in enumerate(observations):
+            name, equation = observation.name, observation.equation
+            if isinstance(equation, list):
+                parts = [part for branch in equation for part in (*branch.tests, branch.expr, branch.draw) if part]
+                point = self._point({read for part in parts for read in part.names} - observation.sites, {})
+                with blame(name):
+                    self._keep(solve_discrete(equation, point, self.values[name], partial(self.noise.uniform, name)))
+            else:
+                self._weigh(observation, equation, check_now=at >= last_tangled)
+            self._settled |= observation.sites
+            for stale in set(self.values) - self._given if observation.tangled else observation.changes:
+                self.values.pop(stale, None)
+        for name, equation, *_ in observations[:last_tangled]:
+            if isinstance(equation, Continuous) and not self._dense[name].all():
+                with blame(name):
+                    self._reject(name, self._point(equation.expr.names, equation.laws), equation)
+
+    def _weigh(self, observation: Observation, equation: Continuous, check_now: bool) -> None:
+        """Decide in which groups the value has a density, and solve for it there."""
+        name, point = observation.name, self._point(equation.expr.names, equation.laws)
+        allowed = self._allowed(observation)
+        with blame(name):
+            self._dense[name] = dense = self._classify(name, equation, point, allowed)
+            self.found.densities += dense
+            if check_now and not dense.all():
+                self._reject(name, point, equation)
+            if not dense.any():
+                return
+            if not dense.all():
+                allowed = {site: free & self._rows(dense) for site, free in allowed.items()}
+            try:
+                uniform = partial(self.noise.uniform, name)
+                solution, infinite = solve_continuous(equation, point, self.values[name], allowed, uniform)
+            except UnsolvableError:
+                self._give_up(name, _NO_INVERSE, dense)
+                return
+        if infinite.any():
+            self._give_up(name, _INFINITE, self._any(infinite & np.isfinite(self.found.log_weight)))
+        if not dense.all():
+            solution.log_weight[self._rows(~dense)] = 0
+        self._keep(solution)
+
+    def _classify(self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array]) -> Array:
+        """The groups in which the value has a density. It gives up on those in which solving would miss some of it."""
+        flat = ~moved(point.slopes(equation.expr, equation.sites), allowed)
+        if equation.sure and not flat.any():
+            return np.ones(len(self.found.densities), bool)
+        alive = np.isfinite(self.found.log_weight)
+        dense = ~self._any(alive & self._is_met(name, equation, point, allowed))
+        if self.group > 1 and dense.any():
+            with contextlib.suppress(WouldaError):  # A Python equation may refuse values that it never gets.
+                dense &= ~self._any(alive & self._is_met(name, *self._widened(equation), allowed))
+            self._check_cover(name, equation, point, allowed, alive & flat & self._rows(dense))
+        return dense
+
+    def _check_cover(
+        self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array], flat: Array
+    ) -> None:
+        """In the rows that are `flat`, no draw can be solved for, so the value must not have a density there."""
+        free = {site for site, rows in allowed.items() if rows.all()}
+        if flat.any():
+            fixed = (free, self.scope.known, self.scope.finite)
+            flat = flat & point.moves(equation.expr, lambda read: any(read in names for names in fixed))
+        if not flat.any():
+            return
+        ranked = np.sort(np.where(flat, point.value(equation.expr), np.nan).reshape(-1, self.group), axis=1)
+        apart = np.pad(~matches(ranked[:, 1:], ranked[:, :-1]), ((0, 0), (1, 1)), constant_values=True)
+        continuous = (apart[:, 1:] & apart[:, :-1] & np.isfinite(ranked)).sum(axis=1) > _FEW_SINGLES
+        if continuous.any():
+            equations, cause = self.scope.system.equations, _NO_INVERSE
+            read = reach(equation.expr.names, lambda each: equations[each].names if self.scope.is_hidden(each) else ())
+            inputs = [each for each in read & self._given if each not in self.scope.known]
+            if len(free) < len(allowed):
+                cause = _SHARED
+            elif any(np.ptp(self.values[each][: self.group]) for each in inputs if self.values[each].dtype.kind == "f"):
+                cause = _EARLIER
+            self._give_up(name, cause, continuous)
+
+    def _give_up(self, name: str, cause: str, groups: Array) -> None:
+        if groups.any():
+            self.found.unsolved.append(Unsolved(name, cause, groups))
+
+    def _is_met(self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array]) -> Array:
+        """The rows that give the observed value with no help from a draw that could be solved for."""
+        met = matches(point.value(equation.expr), self.values[name])
+        return met & ~moved(point.slopes(equation.expr, equation.sites), allowed) if met.any() else met
+
+    def _widened(self, equation: Continuous) -> tuple[Continuous, Point]:
+        """The equation on noise that is spread out, so that its rare pieces come up too."""
+        scale = np.tile(np.geomspace(1, _WIDEST, self.group), len(self.found.densities))
+
+        def noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
+            drawn = self.noise(site, law, shape)
+            if site in self._settled:
+                return drawn
+            return (1 / (1 + (1 / drawn.T - 1) ** scale) if law == "uniform" else drawn.T * scale).T
+
+        def evened(part: Expr) -> Expr:
+            """Lenient evaluation scales probabilities to sum to 1, so all possible outcomes are as likely."""
+            if part.op != "categorical" or part.value.name in self._settled:
+                return part
+            return part.over(Expr(">", (part.args[0], constant(0))))
+
+        system = self.scope.system
+        near = [name for name in equation.expr.names if self.scope.is_hidden(name)]
+        for name in itertools.islice(near, _MOST_WIDENED):
+            near += [read for read in system.equations[name].names if self.scope.is_hidden(read) and read not in near]
+        values = dict(self.values)
+        evaluator, widened = Evaluator(values, self.noise.rows, noise, lenient=True), set(near[:_MOST_WIDENED])
+        for name in [name for name in self.values if name in widened]:  # They were computed in causal order.
+            values[name] = evaluator.result(system.equations[name].rewrite(evened), system.declared.get(name))
+        values |= {site: noise(site, law, ()) for site, law in equation.laws.items()}
+        return equation._replace(expr=equation.expr.rewrite(evened)), Point(values, self.noise.rows, noise)
+
+    def _allowed(self, observation: Observation) -> dict[str, Array]:
+        """For each site, the rows in which no earlier density rests on it."""
+        allowed = {site: np.ones(1, bool) for site in observation.sites}
+        if observation.tangled:
+            for earlier, dense in self._dense.items():
+                for site in self.peeling.sites_read[earlier] & allowed.keys():
+                    allowed[site] = allowed[site] & self._rows(~dense)
+        return allowed
+
+    def _reject(self, name: str, point: Point, equation: Continuous) -> None:
+        missed = ~matches(point.value(equation.expr), self.values[name])
+        self.found.log_weight[missed & self._rows(~self._dense[name])] = -np.inf
+
+    def _keep(self, solution: Solution) -> None:
+        self.noise.drawn |= solution.noise
+        self.found.log_weight += solution.log_weight
+        for site, rows in solution.pinned.items():
+            self.found.pinned[site] = self.found.pinned.get(site, False) | rows
+
+    def _any(self, rows: Array) -> Array:
+        return np.asarray(rows.reshape(-1, self.group).any(axis=1))
+
+    def _rows(self, groups: Array) -> Array:
+        return np.repeat(groups, self.group)
+
+    def _point(self, names: Collection[str], laws: Mapping[str, Law]) -> Point:
+        """Compute `names`. A fault may lie in a row that the evidence rules out, so none is raised yet."""
+        system, values, queue = self.scope.system, self.values, sorted(name for name in names if name not in laws)
+        evaluator = Evaluator(values, self.noise.rows, self.noise, lenient=True)
         while queue:
             name = queue.pop()
             if name in values:
@@ -155,31 +345,6 @@ class Peeling:
                 queue += [name, *missing]
             else:
                 values[name] = evaluator.result(system.equations[name], system.declared.get(name))
-        self.met_fault |= bool(evaluator.faults)
-
-
-def _occurrences(expr: Expr) -> list[str]:
-    """Each variable and site, as often as it is read. Only one branch of a condition is read in any row."""
-    if expr.op == "if":
-        test, then, otherwise = map(_occurrences, expr.args)
-        return [*test, *(Counter(then) | Counter(otherwise)).elements()]
-    found = [expr.value] if expr.op == "name" else [expr.value.name] if expr.op in DISTRIBUTIONS else []
-    for arg in expr.args:
-        found += _occurrences(arg)
-    return found
-
-
-def _require_atoms(name: str, values: Array) -> None:
-    """Rows that could not be solved may be dropped only if they had no density at the observed value either."""
-    _, counts = np.unique(values, return_counts=True)
-    if values.dtype.kind == "f" and (counts == 1).sum() > max(3, len(values) // 20):
-        raise not_invertible([name])
-
-
-def not_invertible(names: Iterable[str]) -> WouldaError:
-    """The error for an exact value of a continuous variable that cannot be traced back to noise."""
-    shown = ", ".join(dict.fromkeys(origin(name) for name in list(names)[:8]))
-    return WouldaError(
-        f"The evidence on {shown} has probability zero, or its equation cannot be solved for a draw of its own. Give a "
-        "range instead, as in 1.9 < Y < 2.1, or give a Python equation an `abduct` attribute."
-    )
+        self.found.met_fault |= bool(evaluator.faults)
+        given = {name: self.noise(name, laws[name], ()) if name in laws else values[name] for name in names}
+        return Point(given, self.noise.rows, self.noise)

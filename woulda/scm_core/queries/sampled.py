@@ -13,7 +13,6 @@ from woulda.scm_core.queries.abduction import Abduction, BatchNoise, Draws
 from woulda.scm_core.queries.answer import Answer, distribution
 from woulda.scm_core.queries.exact import require_few_outcomes
 from woulda.scm_core.queries.gaussian import Gaussian, NotLinearError
-from woulda.scm_core.queries.peeling import not_invertible
 from woulda.scm_core.queries.posterior import matches
 from woulda.scm_core.queries.twin import Twin
 
@@ -49,7 +48,7 @@ def estimate(twin: Twin, samples: int, seed: int) -> Answer:
     if not math.isfinite(stderr):
         raise WouldaError("The query's values are too large to average. Rescale them.")
     if certain:
-        return Answer(value, 0.0, "inverting the noise" if abduction.peeling.solved else "evaluating the equations")
+        return Answer(value, 0.0, "inverting the noise" if abduction.solved else "evaluating the equations")
     method = "weighted sampling" if weights.min() < weights.max() else "sampling"
     return Answer(value, stderr, f"{method}, {effective:,.0f} effective samples")
 
@@ -79,32 +78,30 @@ def _collect(abduction: Abduction, samples: int, effective: float, seed: int) ->
     rows = max(1, min(2**15, _BATCH_CELLS // width))
     most = max(samples, min(MAX_ATTEMPTS * max(samples, 100_000), _PATIENCE_CELLS // width))
     batches: list[Draws] = []
+    counted = batches
     attempts, weights = 0, np.empty(0)
     while attempts < samples or (attempts < most and _effective(weights) < max(effective, 2 * MIN_EFFECTIVE) - 0.5):
         goal = min(max(samples, 2 * attempts), most)
         while attempts < goal:
             batches.append(abduction.draw(seed, len(batches), min(rows, goal - attempts)))
             attempts += min(rows, goal - attempts)
-        weights = _weights(batches)
+        fewest = min(batch.densities for batch in batches)
+        counted = [batch for batch in batches if batch.densities == fewest]
+        weights = _weights(counted)
     if not len(weights):
-        continuous = [name for name in abduction.peeling.checked if twin.probe[name].dtype.kind == "f"]
-        if continuous:
-            raise not_invertible(continuous)
         raise WouldaError(
             f"None of {attempts:,} samples agrees with the evidence: it has probability zero, or too little to sample. "
             "Check its values, or widen its ranges."
         )
     kept = weights > 0
-    columns = {name: np.concatenate([b.values[name] for b in batches if b.values])[kept] for name in twin.asked}
+    columns = {name: np.concatenate([b.values[name] for b in counted if b.values])[kept] for name in twin.asked}
     return columns, weights[kept]
 
 
 def _weights(batches: list[Draws]) -> Array:
     log_weight = np.concatenate([batch.log_weight for batch in batches])
-    densities = np.concatenate([batch.densities for batch in batches])
     if not len(log_weight):
         return log_weight
-    log_weight[densities > densities.min()] = -np.inf
     weights = np.exp(log_weight - log_weight.max())
     return np.asarray(weights / weights.sum())
 

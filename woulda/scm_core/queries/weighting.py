@@ -1,0 +1,152 @@
+"""Likelihood weighting for one observed value: the noise that explains it in each row, and how likely it was."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.scm_core.language.evaluator import Evaluator
+from woulda.scm_core.language.labels import positions
+from woulda.scm_core.noise import Law
+from woulda.scm_core.queries.algebra import Point
+from woulda.scm_core.queries.isolation import Branch, Continuous
+from woulda.scm_core.queries.posterior import matches, noise_given
+
+
+class Solution(NamedTuple):
+    """By site, the noise: solved where the weight is above 0, and otherwise as it was.
+
+    A site is `pinned` in the rows where no other value of it, or for a discrete draw no other outcome, would do.
+    """
+
+    noise: dict[str, Array]
+    log_weight: Array
+    pinned: dict[str, Array]
+
+
+def solve_discrete(branches: Sequence[Branch], point: Point, seen: Array, uniform: Callable[[], Array]) -> Solution:
+    """Sum the chances of a draw's outcomes that give the value `seen`, and choose among them by `uniform`."""
+    found, rows = Solution({}, np.zeros(point.rows), {}), np.arange(point.rows)
+    assert point.noise is not None
+    for branch in branches:
+        taken = functools.reduce(np.logical_and, map(point.value, branch.tests), np.ones(point.rows, bool))
+        if branch.draw is None:
+            found.log_weight[taken & ~matches(point.value(branch.expr), seen)] = -np.inf
+            continue
+        draw, site = branch.draw, branch.draw.value.name
+        p = Evaluator(point.values, point.rows, point.noise, lenient=True).parameters(draw)
+        p = np.stack([1 - p, p], axis=-1) if draw.op == "bernoulli" else p
+        outcomes = np.arange(p.shape[-1])
+        p = np.broadcast_to(p, (point.rows, len(outcomes)))
+        alone = branch.expr.names == (site,) and not branch.expr.sites
+        results = Point({site: outcomes}, len(outcomes)).value(branch.expr) if alone else np.empty(0)
+        if len(np.unique(results)) == len(outcomes):
+            outcome = positions(results, seen)
+            chance = np.where(outcome >= 0, p[rows, outcome], 0)
+        else:
+            fits = [matches(point.at(site, np.full(point.rows, each)).value(branch.expr), seen) for each in outcomes]
+            outcome, chance = _choose(p.T * fits, uniform())
+        law: Law = "gumbel" if draw.op == "gumbel_max" else "uniform"
+        prior = point.noise(site, law, p.shape[-1:] if law == "gumbel" else ())
+        solved, noise = taken & (chance > 0), noise_given(draw.op, p, outcome, prior)
+        found.noise[site] = np.where(solved, noise.T, found.noise.get(site, prior).T).T
+        found.pinned[site] = found.pinned.get(site, False) | (solved & (chance == p[rows, outcome]))
+        found.log_weight[:] += np.where(taken, np.log(chance), 0)
+    return found
+
+
+def solve_continuous(
+    equation: Continuous, point: Point, seen: Array, allowed: Mapping[str, Array], uniform: Callable[[], Array]
+) -> tuple[Solution, Array]:
+    """Estimate the density of the value `seen`. Also returns the rows in which that density is infinite.
+
+    Each site is solved for in the rows where it is `allowed`, with the others as they were drawn. Several sites can
+    reach one point, so each root counts by the balance heuristic (Veach and Guibas, 1995): 1 over the sum, over the
+    sites, of the slope divided by the site's own density. One root is then chosen by its weight.
+    """
+    candidates: list[tuple[str, Array, Array]] = []
+    infinite = np.zeros(point.rows, bool)
+    for site in equation.sites:
+        earlier: list[Array] = []
+        for root in point.roots(equation.expr, site, equation.laws[site], seen):
+            inside = np.isfinite(root) if equation.laws[site] == "normal" else np.abs(root - 0.5) <= 0.5 + 1e-12
+            valid = inside & allowed[site]
+            for other in earlier:
+                valid &= ~(np.abs(root - other) <= 1e-12 + 1e-9 * np.abs(root))
+            if not valid.any():
+                continue
+            root = root if valid.all() else np.where(valid, root, point.values[site])
+            there = point.at(site, root)
+            slopes = there.slopes(equation.expr, equation.sites)
+            if not equation.plain:
+                valid, is_flat = _checked(equation, there, site, seen, slopes[site], valid)
+                infinite |= is_flat & ~moved(slopes, allowed)
+                earlier.append(np.where(valid, root, np.nan))
+            log_weight = -functools.reduce(np.logaddexp, _log_ratios(equation, there, slopes, allowed))
+            candidates.append((site, root, np.where(valid & np.isfinite(log_weight), log_weight, -np.inf)))
+    return _one_of(candidates, point, uniform), infinite
+
+
+def moved(slopes: Mapping[str, Array], allowed: Mapping[str, Array]) -> Array:
+    """The rows in which some site that may be solved for has a slope."""
+    each = [(slope != 0) & allowed[site] for site, slope in slopes.items()]
+    return np.asarray(functools.reduce(np.logical_or, each, np.zeros(1, bool)))
+
+
+def _checked(
+    equation: Continuous, there: Point, site: str, seen: Array, slope: Array, tried: Array
+) -> tuple[Array, Array]:
+    """The rows in which a root lies on its own piece, and those in which the equation turns or levels there.
+
+    A root at the edge of a flat piece is neither: the value then has a probability, not a density.
+    """
+    expr, root, size = equation.expr, there.values[site], np.abs(slope)
+    on_piece = tried & (np.abs(there.value(expr) - seen) <= 1e-6 * size + 1e-13 * np.abs(seen))
+    if on_piece.any() and (equation.monotone or (on_piece & (slope == 0)).any()):
+        step = 1e-12 + 4e-15 * np.where(size > 0, np.abs(seen) / size, 0)
+        for side in (root - step, root + step):
+            on_piece &= there.at(site, side).slopes(expr, [site])[site] != 0
+    return on_piece & (size > 0), on_piece & (size == 0)
+
+
+def _log_ratios(
+    equation: Continuous, there: Point, slopes: Mapping[str, Array], allowed: Mapping[str, Array]
+) -> list[Array]:
+    """The logarithm of each site's slope over its density."""
+    ratios = []
+    for site, slope in slopes.items():
+        ratio = np.log(np.abs(slope))
+        if equation.laws[site] == "normal":
+            ratio = (ratio + 0.5 * math.log(math.tau)) + 0.5 * there.values[site] ** 2
+        ratios.append(ratio if allowed[site].all() else np.where(allowed[site], ratio, -np.inf))
+    return ratios
+
+
+def _one_of(candidates: Sequence[tuple[str, Array, Array]], point: Point, uniform: Callable[[], Array]) -> Solution:
+    """Choose one root in each row. Each candidate is a site, its root and that root's log weight."""
+    if not candidates:
+        return Solution({}, np.full(point.rows, -np.inf), {})
+    if len(candidates) == 1:
+        ((site, root, log_weight),) = candidates
+        solved = np.isfinite(log_weight)
+        return Solution(
+            {site: root if solved.all() else np.where(solved, root, point.values[site])}, log_weight, {site: solved}
+        )
+    log_weights = np.stack([log_weight for *_, log_weight in candidates])
+    top, count = log_weights.max(axis=0), np.isfinite(log_weights).sum(axis=0)
+    chosen, total = _choose(np.exp(log_weights - np.where(count > 0, top, 0)), uniform())
+    found = Solution({}, top + np.log(total), {})
+    for place, (site, root, _) in enumerate(candidates):
+        taken = (chosen == place) & (count > 0)
+        found.noise[site] = np.where(taken, root, found.noise.get(site, point.values[site]))
+        found.pinned[site] = found.pinned.get(site, False) | (taken & (count == 1))
+    return found
+
+
+def _choose(weights: Array, uniform: Array) -> tuple[Array, Array]:
+    """For `weights[option, row]`: each row's option, drawn in proportion to its weight, and the sum of its weights."""
+    sums = np.cumsum(weights, axis=0)
+    return np.minimum((sums <= uniform * sums[-1]).sum(axis=0), len(sums) - 1), sums[-1]
