@@ -6,6 +6,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
 
 import numpy as np
 
@@ -18,9 +20,12 @@ MAX_FACTOR_CELLS = 2**26
 MAX_TOTAL_CELLS = 2**29  # of all the tables of one elimination
 _FEW_FAULTS = 8  # Past this many nodes with a fault, one sum for all comes first.
 _FEW_CELLS = 2**16  # of a function's table of zeros and ones
+_FEW_REMEMBERED = 2**14  # cells of a bucket
 _FEW_KEPT = 64  # cells of a result, past which a second order of elimination is tried
+_NONE_FIXED: Mapping[str, int] = MappingProxyType({})
 
 Factor = tuple[tuple[str, ...], Array]
+LazyFactor = tuple[tuple[str, ...], Array | Callable[[], Array]]  # A large table is made only when it is multiplied.
 Steps = list[tuple[list[int], tuple[str, ...]]]
 
 
@@ -37,9 +42,9 @@ def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()
     >>> joint(SCM(equations={"A": "bernoulli(0.25)", "B": "1 - A"}).network, ["B"]).tolist()
     [0.25, 0.75]
     """
-    extra = list(weights)
+    extra: list[LazyFactor] = list(weights)
     needed = network.ancestors([*names, *(name for scope, _ in extra for name in scope)])
-    sizes, factors = dict(zip(needed, network.sizes(needed), strict=True)), list[Factor]()
+    sizes, factors = dict(zip(needed, network.sizes(needed), strict=True)), list[LazyFactor]()
     for name in reversed(
         needed
     ):  # A function with many values is put into the tables that read it, if that is smaller.
@@ -54,12 +59,12 @@ def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()
     return contract([*factors[::-1], *extra], names, sizes)
 
 
-def _composed(factor: Factor, name: str, node: Node) -> Factor:
+def _composed(factor: LazyFactor, name: str, node: Node) -> LazyFactor:
     """A factor that reads a function's parents in its place. It is 0 where the function is at fault."""
-    scope, table = factor
-    if name not in scope:
+    if name not in factor[0]:
         return factor
-    axes = tuple(dict.fromkeys([*(each for each in scope if each != name), *node.parents]))
+    axes = tuple(dict.fromkeys([*(each for each in factor[0] if each != name), *node.parents]))
+    scope, table = made(factor)
     at = {
         each: align(((each,), np.arange(size)), axes)
         for each, size in zip(scope, table.shape, strict=True)
@@ -69,7 +74,9 @@ def _composed(factor: Factor, name: str, node: Node) -> Factor:
     return axes, table[tuple(np.maximum(at[each], 0) for each in scope)] * (at[name] >= 0)
 
 
-def contract(factors: Sequence[Factor], keep: Sequence[str], sizes: Mapping[str, int], rescale: bool = False) -> Array:
+def contract(
+    factors: Sequence[LazyFactor], keep: Sequence[str], sizes: Mapping[str, int], rescale: bool = False
+) -> Array:
     """Multiply factors and sum out all but `keep`. With `rescale`, only proportions are kept: nothing underflows."""
     return Elimination(factors, keep, sizes, rescale).result
 
@@ -79,27 +86,28 @@ class Elimination:
 
     def __init__(
         self,
-        factors: Sequence[Factor],
+        factors: Sequence[LazyFactor],
         keep: Sequence[str],
         sizes: Mapping[str, int],
         rescale: bool = False,
         remember: bool = False,
     ) -> None:
         pool = dict(enumerate(factors))
-        self._buckets: list[tuple[str, tuple[str, ...], Array]] = []
+        self._buckets: list[LazyFactor] = []  # each with the eliminated variable first
         steps = plan([scope for scope, _ in factors], keep, sizes, MAX_FACTOR_CELLS if remember else MAX_TOTAL_CELLS)
         for number, (members, scope) in enumerate(steps, len(factors)):
             name = next(each for each in pool[members[0]][0] if each not in scope)
-            bucket = _product([pool.pop(member) for member in members], (name, *scope), rescale)
+            product = partial(_product, [pool.pop(member) for member in members], (name, *scope), rescale)
+            bucket = product()
             pool[number] = scope, bucket.sum(axis=0)
-            if remember:
-                self._buckets.append((name, scope, bucket))
+            if remember:  # A large bucket is made again when it is needed.
+                self._buckets.append(((name, *scope), bucket if bucket.size <= _FEW_REMEMBERED else product))
         self.result = _product(list(pool.values()), keep, rescale)
 
     def draw(self, rows: int, rng: np.random.Generator) -> dict[str, Array]:
         """Joint draws of every variable's position, from the last one eliminated back to the first."""
         states: dict[str, Array] = {}
-        for name, scope, bucket in reversed(self._buckets):
+        for (name, *scope), bucket in map(made, reversed(self._buckets)):
             given = tuple(states[each] for each in scope)
             sums = np.array([part[given] for part in np.cumsum(bucket, axis=0)]).reshape(len(bucket), -1)
             states[name] = (rng.random(rows) * sums[-1] >= sums[:-1]).sum(axis=0)
@@ -147,14 +155,32 @@ def _chance_of_any_fault(network: Network, names: Sequence[str]) -> float:
     return float(contract([factor_of(name, node) for name, node in nodes.items()], [flag], sizes, rescale=True)[1])
 
 
-def factor_of(name: str, node: Node) -> Factor:
-    """A node's table of probabilities, given its parents."""
+def factor_of(name: str, node: Node, fixed: Mapping[str, int] = _NONE_FIXED) -> LazyFactor:
+    """A node's table of probabilities given its parents, without the axes of the nodes at `fixed` positions."""
     if node.kind == "input":
-        return (name,), np.ones(len(node.values))
+        return cut(((name,), np.ones(len(node.values))), fixed)
     if node.kind != "table":
-        return (*node.parents, name), node.table
-    require_room(node.table.size * len(node.values))
-    return (*node.parents, name), (node.table[..., None] == np.arange(len(node.values))).astype(float)
+        return cut(((*node.parents, name), node.table), fixed)
+    parents, results = cut((node.parents, node.table), fixed)
+    if name in fixed:
+        return parents, np.asarray(results == fixed[name], float)
+    require_room(results.size * len(node.values))
+    return (*parents, name), lambda: (results[..., None] == np.arange(len(node.values))).astype(float)
+
+
+def cut(factor: Factor, fixed: Mapping[str, int]) -> Factor:
+    """A factor at the `fixed` positions of some of its nodes."""
+    scope, table = factor
+    if fixed.keys().isdisjoint(scope):
+        return factor
+    kept = tuple(name for name in scope if name not in fixed)
+    return kept, np.asarray(table[tuple(fixed.get(name, slice(None)) for name in scope)])
+
+
+def made(factor: LazyFactor) -> Factor:
+    """A factor with its table."""
+    scope, table = factor
+    return scope, table() if callable(table) else table
 
 
 def plan(
@@ -226,9 +252,9 @@ def require_room(cells: float) -> None:
         )
 
 
-def _product(factors: list[Factor], axes: Sequence[str], rescale: bool) -> Array:
+def _product(factors: list[LazyFactor], axes: Sequence[str], rescale: bool) -> Array:
     total = np.ones([1] * len(axes))
-    for number, factor in enumerate(sorted(factors, key=lambda factor: factor[1].size), 1):
+    for number, factor in enumerate(sorted(map(made, factors), key=lambda factor: factor[1].size), 1):
         total = total * align(factor, axes)
         if rescale and (number == len(factors) or number % 4 == 0) and (top := total.max()) and not 1e-20 < top < 1e20:
             total = total / top

@@ -14,7 +14,7 @@ from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import Elimination, TooWideError
 from woulda.scm_core.noise import Law, Noise, noise_key
 from woulda.scm_core.queries.answer import impossible
-from woulda.scm_core.queries.exact import conditioned, sizes_in
+from woulda.scm_core.queries.exact import conditioned
 from woulda.scm_core.queries.isolation import Continuous, Scope
 from woulda.scm_core.queries.peeling import Peeling, Unsolved
 from woulda.scm_core.queries.posterior import matches, noise_given
@@ -114,8 +114,8 @@ class Abduction:
         nodes = network.ancestors(evidence)
         sites = [network.nodes[name].site for name in nodes if network.nodes[name].site]
         if nodes and len(set(sites)) == len(sites):
-            factors, self._fixed = conditioned(twin, [], evidence)
-            self._elimination = Elimination(factors, [], sizes_in(factors), rescale=True, remember=True)
+            factors, sizes, self._fixed = conditioned(twin, [], evidence)
+            self._elimination = Elimination(factors, [], sizes, rescale=True, remember=True)
             if not self._elimination.result:
                 raise impossible()
             self._nodes = nodes

@@ -2,17 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import (
-    Factor,
+    LazyFactor,
     TooWideError,
     align,
     contract,
+    cut,
     factor_of,
     refuse_faults,
     require_room,
@@ -25,6 +27,14 @@ from woulda.scm_core.queries.twin import Twin
 
 METHOD = "variable elimination"
 MAX_OUTCOMES = 1_000_000
+
+
+class Conditioned(NamedTuple):
+    """Factors whose product is a chance, the `sizes` of their nodes, and the nodes that are `fixed` and cut out."""
+
+    factors: list[LazyFactor]
+    sizes: dict[str, int]
+    fixed: dict[str, int]
 
 
 def eliminate(twin: Twin) -> Answer | None:
@@ -59,45 +69,39 @@ def require_few_outcomes(count: int) -> None:
         )
 
 
-def conditioned(twin: Twin, names: Sequence[str], evidence: Iterable[str]) -> tuple[list[Factor], dict[str, int]]:
-    """Factors whose product is the chance of `names` and the evidence, and the nodes that are fixed and cut out."""
+def conditioned(twin: Twin, names: Sequence[str], evidence: Iterable[str]) -> Conditioned:
+    """The chance of `names` and the evidence."""
     network = twin.network
     masks = {name: matches(network.values[name], twin.observed[name]) for name in evidence}
     needed = network.ancestors([*names, *masks])
     fixed = {name: 0 for name in needed if len(network.nodes[name].values) == 1}
     fixed |= {name: int(mask.argmax()) for name, mask in masks.items() if mask.sum() == 1}
     fixed = {name: at for name, at in fixed.items() if name not in names}
-    factors = [*_factors(network, needed), *(((name,), mask.astype(float)) for name, mask in masks.items())]
-    return [
-        (tuple(name for name in scope if name not in fixed), table[tuple(fixed.get(n, slice(None)) for n in scope)])
-        for scope, table in factors
-    ], fixed
-
-
-def sizes_in(factors: Iterable[Factor]) -> dict[str, int]:
-    """How many values each variable of some factors has."""
-    return {name: size for scope, table in factors for name, size in zip(scope, np.shape(table), strict=True)}
+    factors = [
+        *_factors(network, needed, fixed),
+        *(cut(((n,), mask.astype(float)), fixed) for n, mask in masks.items()),
+    ]
+    return Conditioned(factors, dict(zip(needed, network.sizes(needed), strict=True)), fixed)
 
 
 def _posterior(twin: Twin, names: Sequence[str], evidence: Collection[str] | None = None) -> Array:
-    factors, _ = conditioned(twin, names, twin.observed if evidence is None else evidence)
-    table = contract(factors, names, sizes_in(factors), rescale=True)
+    factors, sizes, _ = conditioned(twin, names, twin.observed if evidence is None else evidence)
+    table = contract(factors, names, sizes, rescale=True)
     if not table.any():
         raise impossible()
     return np.asarray(table / table.sum())
 
 
-def _factors(network: Network, names: Iterable[str]) -> Iterable[Factor]:
+def _factors(network: Network, names: Iterable[str], fixed: Mapping[str, int]) -> Iterator[LazyFactor]:
     copies = defaultdict(list)
     for name in names:
         node = network.nodes[name]
         copies[node.site or (name,)].append(name)
-    return (
-        _coupled(network, each) if each[1:] else factor_of(each[0], network.nodes[each[0]]) for each in copies.values()
-    )
+    for first, *others in copies.values():
+        yield _coupled(network, [first, *others], fixed) if others else factor_of(first, network.nodes[first], fixed)
 
 
-def _coupled(network: Network, copies: list[str]) -> Factor:
+def _coupled(network: Network, copies: list[str], fixed: Mapping[str, int]) -> LazyFactor:
     """The joint table of one draw in several worlds: the length that their outcomes' intervals have in common.
 
     Between two outcomes, Gumbel-max noise is a threshold too, so it gives the same table.
@@ -106,14 +110,18 @@ def _coupled(network: Network, copies: list[str]) -> Factor:
     if nodes[0].kind == "gumbel_max" and len(nodes[0].values) > 2:
         raise TooWideError("Gumbel-max noise cannot be cut into a few cases.")
     scopes = [(*node.parents, name) for name, node in zip(copies, nodes, strict=True)]
-    axes = tuple(dict.fromkeys(name for scope in scopes for name in scope))
+    axes = tuple(dict.fromkeys(name for scope in scopes for name in scope if name not in fixed))
     require_room(math.prod(max(size, 2) for size in network.sizes(axes)))
-    low, high = np.zeros(()), np.ones(())
-    for scope, node in zip(scopes, nodes, strict=True):
-        start, end = (align((scope, ends), axes) for ends in intervals(node.kind, node.table))
-        low, high = np.maximum(low, start), np.minimum(high, end)
-    overlap = high - low
-    return axes, np.where(overlap > 1e-15 * high, overlap, 0)  # Cuts that differ only by rounding are one cut.
+
+    def table() -> Array:
+        low, high = np.zeros(()), np.ones(())
+        for scope, node in zip(scopes, nodes, strict=True):
+            start, end = (align(cut((scope, ends), fixed), axes) for ends in intervals(node.kind, node.table))
+            low, high = np.maximum(low, start), np.minimum(high, end)
+        overlap = high - low
+        return np.where(overlap > 1e-15 * high, overlap, 0)  # Cuts that differ only by rounding are one cut.
+
+    return axes, table
 
 
 def _refuse_faults(twin: Twin) -> None:

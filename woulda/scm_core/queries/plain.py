@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.scm_core.finite.elimination import factor_of
+from woulda.scm_core.finite.elimination import factor_of, made
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.queries.answer import Answer, distribution, impossible, moment, tidy
 from woulda.scm_core.queries.exact import METHOD
@@ -42,7 +42,8 @@ class _Packed:
         self.spellings: dict[int, dict[str, int]] = {}
         self.has_faults = any(node.faults for node in nodes.values())
         self.small = len(nodes) < 30 and math.prod(map(len, self.values)) <= _FEW_CELLS
-        self.factors = [([numbers[n] for n in scope], table) for scope, table in map(factor_of, nodes, nodes.values())]
+        factors = (made(factor_of(name, node)) for name, node in nodes.items())
+        self.factors = [([numbers[name] for name in scope], table) for scope, table in factors]
         if not self.small:
             links = [0, *itertools.accumulate(len(scope) for scope, _ in self.factors)]
             offsets = [0, *itertools.accumulate(table.size for _, table in self.factors)]
