@@ -29,9 +29,9 @@ class Ranking:
         narrow = stratum.astype(np.min_scalar_type(len(sizes)))
         if len(sizes) < len(stratum) / 1000:  # sorting each stratum apart stays in the cache
             parts = np.split(np.argsort(narrow, kind="stable"), np.cumsum(sizes)[:-1])
-            self.order = np.concatenate([rows[np.argsort(outcomes[rows])] for rows in parts])
+            self.order = np.concatenate([rows[np.argsort(outcomes[rows], kind="stable")] for rows in parts])
         else:
-            order = np.argsort(outcomes)
+            order = np.argsort(outcomes, kind="stable")
             self.order = order[np.argsort(narrow[order], kind="stable")]
         self.outcomes, self.stratum, self.mass = outcomes, stratum, mass
         self.cumulative = np.cumsum(mass[self.order])
