@@ -8,6 +8,8 @@ import woulda
 from woulda import SCM, Problem, WouldaError
 from woulda.agents.counterfactual import regret
 from woulda.agents.registry import AgentSpec
+from woulda.envs.replay.logged import as_log, history_of
+from woulda.envs.replay.scenarios import abduct_where_possible, again
 from woulda.envs.simulator import Simulator
 from woulda.experiments.play import Setting, check, play
 from woulda.experiments.play.match import Match
@@ -151,3 +153,31 @@ def test_a_replayed_scenario_is_not_the_real_luck():
 def test_unsuitable_problems_are_refused(name, agent, message):
     with pytest.raises(WouldaError, match=message):
         check(Setting(Problem.load(name), AgentSpec.parse(agent), 100))
+
+
+@pytest.mark.parametrize("agent", ["cf-gps", "gps-like", "counterfactual-regret"])
+@pytest.mark.parametrize("luck", ["bernoulli({})", "uniform(0, {})"])
+def test_an_episode_that_the_model_calls_impossible_is_no_end_of_learning(agent, luck):
+    """The model never starts at S = 2, and its rewards are lower than many real ones. In both, action 1 is best."""
+
+    def problem(start, most):
+        equations = {"X": "bernoulli(0.5)", "S": "prev(S)", "Y": f"X + 0.5 * {luck.format(most)}"}
+        scm = SCM(initial={"S": f"categorical({start})"}, equations=equations)
+        return Problem(scm, action="X", reward="Y", observe="prev(S)", horizon=2, intent=False)
+
+    real, model = problem([0.45, 0.45, 0.1], 0.5), problem([0.5, 0.5, 0], 0)
+    results = woulda.run(real, [{"name": agent, "model": True}], runs=2, steps=160, model=model, progress=False)
+    assert results.mean(f"{agent} (model)", "reward") > 0.85
+
+
+def test_an_impossible_episode_gets_the_prior_and_the_others_their_own_posteriors():
+    equations = {"H": "prev(H)", "X": "bernoulli(0.5)", "Y": "H + 4 * X * bernoulli(0.5)"}
+    scm = SCM(initial={"H": "bernoulli(0.3)"}, hidden=["H"], equations=equations)
+    problem = Problem(scm, action="X", reward="Y", horizon=2)
+    rewards, runs = np.tile([[1, 1], [0, 1], [9, 9], [0, 0]], (500, 1)), np.arange(2000)
+    table = {"episode": runs.repeat(2), "X": np.zeros(4000, int), "Y": rewards.ravel()}
+    history = history_of(problem, as_log(problem, table).of_kind("imposed"))
+    luck = abduct_where_possible(problem, history, runs, 0, 0)
+    hidden = again(problem, luck, lambda obs, intent, t: 0 * t, runs, 0).returns(1).reshape(-1, 4).mean(axis=0) / 2
+    assert hidden == pytest.approx([1, 0.3, 0.3, 0], abs=0.07)
+    assert (hidden[0], hidden[3]) == (1, 0)

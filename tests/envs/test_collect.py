@@ -31,7 +31,7 @@ WALK = woulda.Problem(
 
 def test_a_natural_log_is_confounded_and_an_experiment_is_not():
     seen, tried = (collect("greedy-casino", policy, 20_000, seed=0) for policy in ("natural", "uniform"))
-    assert (seen.natural.all(), seen.table.columns, tried.natural.any()) == (True, ["X", "Y"], False)
+    assert (seen.natural.all(), seen.table.columns, tried.natural.any()) == (True, ["X", "Y", "imposed"], False)
     assert [evaluate(log, "always:1")["ipw"].value for log in (seen, tried)] == approx([0.15, 0.3], abs=0.015)
 
 

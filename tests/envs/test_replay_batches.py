@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import polars as pl
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -63,3 +64,15 @@ def test_episodes_replayed_one_at_a_time_follow_the_enumerated_posterior(seed):
     for found in (np.array(alone), together):
         shares = (found[:, None] == np.arange(3)).mean(axis=0)
         assert (np.abs(shares - exact) <= 4 * np.sqrt(exact * (1 - exact) / len(found)) + 1 / len(found)).all()
+
+
+@pytest.mark.parametrize("observe", [[], ["prev(S)"]])
+def test_an_episode_with_bounds_and_several_roots_is_the_same_alone_as_in_its_log(observe):
+    equations = {"X": "bernoulli(0.5)", "S": "max(0.5 * prev(S) + normal(X, 1), 0)", "Y": "min(abs(S + U), V)"}
+    scm = SCM(noise={"U": "normal(0, 1)", "V": "uniform(0, 3)"}, initial={"S": "normal(0, 1)"}, equations=equations)
+    problem = Problem(scm, action="X", reward="Y", observe=observe, horizon=STEPS)
+    log = woulda.collect(problem, "always:0", 6, seed=0)
+    whole = woulda.replay(problem, log, "always:1", draws=3, seed=1).returns
+    for place in range(6):
+        alone = woulda.replay(problem, log, "always:1", episode=place, draws=3, seed=1).returns[0]
+        np.testing.assert_allclose(alone, whole[place], rtol=1e-12)

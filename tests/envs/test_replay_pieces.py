@@ -101,3 +101,13 @@ def test_hidden_state_behind_a_clipped_term_has_its_posterior():
 def test_a_value_that_hidden_state_alone_can_decide_is_refused():
     with pytest.raises(WouldaError, match=r"step 0 of episode 0, Y cannot be solved.*continuous hidden state"):
         woulda.replay(stock("min(H, normal(X, 1))"), {"episode": [0, 0], "X": [0, 0], "Y": [0.2, 0.1]}, seed=0)
+
+
+def test_an_observed_array_is_evidence_on_hidden_state():
+    """Three readings with unit noise, of a standard normal H: its posterior mean is a quarter of their sum."""
+    equations = {"H": "prev(H)", "F": "normal(prev(H), 1, shape=[3])", "X": "bernoulli(0.5)", "Y": "X * H"}
+    scm = SCM(initial={"H": "normal(0, 1)"}, hidden=["H"], equations=equations)
+    problem = Problem(scm, action="X", reward="Y", observe="F", horizon=1)
+    log = woulda.collect(problem, "always:0", 1, seed=0)
+    found = woulda.replay(problem, log, "always:1", observations=1, draws=1000, seed=0)
+    assert found.value == pytest.approx(log.table["F"][0].sum() / 4, abs=4 * found.stderr)

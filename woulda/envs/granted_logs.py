@@ -37,7 +37,11 @@ def logged_numbers(problem: Problem, sizes: LogSizes) -> int:
     for _, policy, episodes in _kinds(sizes):
         outcomes = _outcomes(problem, policy)
         steps += len(outcomes[1]) if outcomes else episodes * length
-    return steps * (8 + len(problem.feedback) + 2 * problem.observations.width)
+    return steps * _step_numbers(problem)
+
+
+def _step_numbers(problem: Problem) -> int:
+    return 8 + len(problem.feedback) + 2 * problem.observations.width
 
 
 def _kinds(sizes: LogSizes) -> list[tuple[str, str, int]]:
@@ -62,7 +66,9 @@ def _records(
         drawn = max(episodes, 1)  # Even an empty log has the right columns.
         # Numbers that keep every logged episode in a drifting problem's first phase.
         number = np.arange(drawn) * (problem.played.period * problem.played.phases)
-        log = rollout(problem, policy, np.repeat(runs, drawn), seed, stream=stream, episode=np.tile(number, len(runs)))
+        lanes, numbers = np.repeat(runs, drawn), np.tile(number, len(runs))
+        most_steps = len(runs) * MAX_LOGGED_NUMBERS // _step_numbers(problem)
+        log = rollout(problem, policy, lanes, seed, most_steps=most_steps, stream=stream, episode=numbers)
         rows = slice(None) if episodes else np.arange(0)
         return Records(len(runs), log.episode[rows] // drawn, np.ones(len(log.episode))[rows], take(log.steps, rows))
     steps, chance = outcomes

@@ -1,7 +1,7 @@
 """`replay`: what would have happened in logged episodes, had other actions been taken."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -13,9 +13,10 @@ from woulda.arrays import Array
 from woulda.envs.logs.acting import arm_values, numbered, playable, spare_name, written
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import CUT_OFF, History
+from woulda.envs.replay.kinds import require_natural
 from woulda.envs.replay.logged import as_log, history_of
 from woulda.envs.replay.scenarios import abduct, again, as_logged
-from woulda.envs.rollout import Episodes, Policy, take
+from woulda.envs.rollout import Episodes, Policy
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.results.statistics import stderr
@@ -33,6 +34,7 @@ def replay(
     log: Any,
     policy: Any = "logged",
     *,
+    kind: str | None = None,
     at: Mapping[int, Any] | None = None,
     episode: Any = None,
     draws: int = 1,
@@ -49,12 +51,19 @@ def replay(
     `episode` picks one episode, and each is replayed `draws` times. `observations` uses only so many of each episode's;
     0 ignores the log, which is model-based evaluation.
 
+    `kind` says that the logged actions were "natural" or "imposed". Where neither it nor the log says so, they are
+    taken as natural, unless the model fits them far better as imposed, which is refused.
+
     >>> lost = {"X": [0, 1], "Y": [0, 0]}
     >>> replay("inevitable-regret", lost, "1 - intent", seed=0).returns.tolist()
     [[1.0], [1.0]]
     """
     problem = Problem.load(problem)
-    history = log if isinstance(log, History) else history_of(problem, as_log(problem, log))
+    stated = True
+    if not isinstance(log, History):
+        log = as_log(problem, log).of_kind(kind)
+        stated = log.states_kind or bool(log.intent)
+    history = entire = log if isinstance(log, History) else history_of(problem, log)
     numbers = np.arange(len(history))
     if episode is not None:
         numbers = np.array([_place(history, episode)])
@@ -62,9 +71,13 @@ def replay(
     draws = whole("draws", draws, MAX_REPLAYS // len(history))
     observations = None if observations is None else whole("observations", observations, least=0)
     logged = isinstance(policy, str) and policy == "logged"
-    played = None if logged else playable(policy, problem.arms, problem.observations, problem.reveals_intent)[0]
-    actions = _overrides(problem, at or {})
-    found = Replay(problem, history, numbers, played, actions, draws, observations, resolve_seed(seed))
+    played, sees = (
+        (None, True) if logged else playable(policy, problem.arms, problem.observations, problem.reveals_intent)
+    )
+    actions, seed = _overrides(problem, at or {}), resolve_seed(seed)
+    if not stated and (logged or observations not in (0, 1)):
+        require_natural(problem, entire, reads_intent=sees or played == "natural")
+    found = Replay(problem, history, numbers, played, actions, draws, observations, seed, stated)
     found.returns  # noqa: B018  # Any fault shows now.
     return found
 
@@ -81,6 +94,17 @@ class Replay:
     draws: int
     observations: int | None
     seed: int
+    stated: bool  # whether the log or the caller said which kind its actions are
+
+    @property
+    def reading(self) -> str:
+        """How the logged actions were read: as natural ones, which are evidence about the noise, or as imposed."""
+        natural = self.history.natural
+        if not natural.any():
+            return "actions imposed"
+        if not natural.all():
+            return "some actions natural, some imposed"
+        return "actions natural" if self.stated else "actions taken as natural"
 
     @cached_property
     def factual(self) -> Array:
@@ -144,9 +168,8 @@ class Replay:
 
     def __repr__(self) -> str:
         episodes = f"{len(self.history):,} episode{'s' * (len(self.history) > 1)}"
-        return (
-            f"<Replay of {episodes}: {self.factual.mean():.4g} logged, {self.value:.4g} +/- {self.stderr:.2g} replayed>"
-        )
+        returns = f"{self.factual.mean():.4g} logged, {self.value:.4g} +/- {self.stderr:.2g} replayed"
+        return f"<Replay of {episodes}, {self.reading}: {returns}>"
 
     def _play(self, lanes: Array, record: tuple[str, ...] = ()) -> Episodes:
         problem, (places, runs) = self.problem, np.divmod(lanes, self.draws)
@@ -156,15 +179,13 @@ class Replay:
         if self.observations != 0:
             evidence = history if self.observations is None else history.head(problem, self.observations - 1)
             scenario = abduct(problem, evidence, runs, self.seed, episode)
-        policy = as_logged(history) if self.policy is None else self.policy
         options = {"episode": episode, "intent": True, "feedback": False, "record": record}
-        found = again(problem, scenario, self._overridden(policy), runs, self.seed, **options)
-        if self.policy is not None or not (history.ending == CUT_OFF).any():
-            return found
-        # An episode that was cut off is compared over the same steps.
-        rows = (history.ending != CUT_OFF)[found.episode] | (found.steps.t < history.lengths[found.episode])
-        recorded = {name: values[rows] for name, values in found.recorded.items()}
-        return replace(found, episode=found.episode[rows], steps=take(found.steps, rows), recorded=recorded)
+        if self.policy is not None:
+            return again(problem, scenario, self._overridden(self.policy), runs, self.seed, **options)
+        if (history.ending == CUT_OFF).any():  # Such an episode is compared over the same steps.
+            options["cut_at"] = np.where(history.ending == CUT_OFF, history.lengths, np.iinfo(np.int64).max)
+        options["policy_of"] = lambda some: self._overridden(as_logged(history.take(some)))
+        return again(problem, scenario, self._overridden(as_logged(history)), runs, self.seed, **options)
 
     def _overridden(self, policy: Policy | str) -> Policy | str:
         """The policy with the actions in `at`. A user's own sees the intent only if the problem reveals it."""

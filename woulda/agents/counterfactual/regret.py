@@ -1,7 +1,5 @@
 """Counterfactual regret minimisation for one agent, with values from replay or from importance weights."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from woulda.agents.counterfactual.diary import Diary
@@ -13,7 +11,7 @@ from woulda.agents.tabular.stages import count_stages
 from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.replay.history import History
-from woulda.envs.replay.scenarios import abduct, again, repeated
+from woulda.envs.replay.scenarios import abduct_where_possible, again, repeated
 from woulda.envs.step import Step
 from woulda.scm_core.language.evaluator import cut_points
 
@@ -74,7 +72,7 @@ class _Replaying:
         self.diary.write(step)
         if self.diary.ended:
             ended = np.array(self.diary.ended)
-            history = replace(History.of(self.model, self.diary.read()), names=self.episodes[ended])
+            history = History.of(self.model, self.diary.read())
             for part in np.array_split(np.arange(len(ended)), 1 + len(ended) * self.cost // _BATCH_STEPS):
                 self._learn(ended[part], history if len(part) == len(ended) else history.take(part))
             self.episodes[ended] += 1
@@ -82,7 +80,7 @@ class _Replaying:
     def _learn(self, runs: Array, history: History) -> None:
         _, horizon, _, arms = self.regrets.shape
         numbers, episodes, seed = self.dice.runs[runs], self.episodes[runs], int(self.dice.key)
-        luck = repeated(abduct(self.model, history, numbers, seed, episodes), horizon * arms)
+        luck = repeated(abduct_where_possible(self.model, history, numbers, seed, episodes), horizon * arms)
         owner, fork, action = np.indices((len(runs), horizon, arms)).reshape(3, -1)
 
         def policy(obs: Array, intent: Array | None, t: Array) -> Array:

@@ -18,7 +18,7 @@ from woulda.agents.registry import agent
 from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.replay.history import History
-from woulda.envs.replay.scenarios import STREAM, abduct, repeated
+from woulda.envs.replay.scenarios import STREAM, abduct_where_possible, repeated
 from woulda.envs.simulator import Simulator, simulate
 from woulda.envs.step import Step
 from woulda.errors import import_extra
@@ -51,7 +51,8 @@ class Search:
     times policy / planner, normalised within each scenario; with "batch", by the first factor, normalised over all.
 
     `policy` is a "table", or a "network" of `hidden` units, which needs the deep extra and is the default where
-    observations are not finite. `rate` is its step size. Buesing et al. (2018).
+    observations are not finite. `rate` is its step size. An episode that the model calls impossible gives scenarios
+    from the prior. Buesing et al. (2018).
     """
 
     observations: int | None = None  # of each real episode, that its scenario is conditioned on
@@ -135,7 +136,7 @@ class Search:
         scenario = None
         if self.observations != 0:
             evidence = history if self.observations is None else history.head(model, self.observations - 1)
-            scenario = repeated(abduct(model, evidence, self.run, self.seed, numbers), self.rollouts)
+            scenario = repeated(abduct_where_possible(model, evidence, self.run, self.seed, numbers), self.rollouts)
         state = tuple(map(previous, model.scm.carried)) if model.hooks.expert else ()
         options = {"intent": self.briefing.intent, "feedback": False, "record": state, "scenario": scenario}
         episodes = np.repeat(numbers, self.rollouts)

@@ -11,13 +11,12 @@ from woulda.arrays import Array
 from woulda.envs.logs.acting import INTENT, playable, spare_name, written
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.problem import Problem
-from woulda.envs.rollout import Episodes, rollout
+from woulda.envs.rollout import MAX_STEPS, Episodes, rollout
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.language.expression import current
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import resolve_seed
 
-MAX_STEPS = 200_000_000
 _BATCH_STEPS = 500_000
 
 
@@ -34,11 +33,12 @@ def collect(
 
     `policy` is "natural" (the action's own equation, which gives observational data with no propensities), or any
     form that `evaluate` takes. It may read the observation, `t` and `intent`. With `intent`, the log also holds the
-    action that would have come naturally. `record` adds more of the model's observed variables.
+    action that would have come naturally. `record` adds more of the model's observed variables. The column
+    `imposed` says which kind the actions are.
 
     >>> log = collect("greedy-casino", "1 - intent", episodes=3, seed=0)
     >>> log.table.columns
-    ['intent', 'X', 'Y', 'propensity']
+    ['intent', 'X', 'Y', 'propensity', 'imposed']
     """
     problem = Problem.load(problem)
     record, steps = [record] if isinstance(record, str) else record, problem.horizon or problem.time_limit or 10
@@ -49,13 +49,14 @@ def collect(
         if name not in problem.scm.observed:
             raise WouldaError(f"{name!r} is not an observed variable. {suggest(name, problem.scm.observed)}")
     played, sees = playable(policy, problem.arms, problem.observations, problem.reveals_intent)
-    options = {"stream": "collected", "intent": intent or sees, "record": tuple(record)}
+    options: dict[str, Any] = {"stream": "collected", "intent": intent or sees, "record": tuple(record)}
     seed, batch = resolve_seed(seed), max(_BATCH_STEPS // steps, 1000)
     tables = []
     for first in range(0, episodes, batch):
         numbers = np.arange(first, min(first + batch, episodes))
         drifted = numbers if problem.played.phases > 1 else 0  # A log drifts as one run does.
-        found = rollout(problem, played, numbers, seed, episode=drifted, **options)
+        share = MAX_STEPS * len(numbers) // episodes
+        found = rollout(problem, played, numbers, seed, most_steps=share, episode=drifted, **options)
         table, roles = _tabled(problem, found, first, natural=played == "natural")
         tables.append(table)
     return Log(pl.concat(tables, rechunk=False), **roles)
@@ -84,10 +85,9 @@ def _tabled(problem: Problem, found: Episodes, first: int, natural: bool) -> tup
     revealed = {name: values for name, values in {**steps.feedback, **found.recorded}.items() if name not in cells}
     cells |= {reward: _exact(problem, reward, steps.reward)} | revealed
     roles["feedback"] = [name for name in revealed if name != reward]
-    if not natural and len(arms):
+    if not natural and len(arms):  # a density is not a probability
         add("propensity", "propensity", found.propensity)
-    elif not natural:  # a density is not a probability
-        add("imposed", "imposed", np.ones(len(steps.t), bool))
+    add("imposed", "imposed", np.full(len(steps.t), not natural))
     if problem.sequential:
         add("terminated", "terminated", steps.terminated)
         following = problem.observations.decode(steps.next_obs)

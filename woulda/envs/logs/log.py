@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from woulda.envs.problem import Problem
 
 LARGEST = 1e50  # of a reward or a weight, so that the squares of their products stay finite
+KINDS = ("natural", "imposed")
 _SINGLE_ROLES = ("action", "reward", "propensity", "episode", "step", "terminated", "intent", "imposed")
 
 
@@ -147,6 +148,11 @@ class Log:
         """Whether each row's action came naturally, and so is evidence about its hidden causes."""
         return ~self.table[self.imposed].to_numpy() if self.imposed else np.full(len(self), self.propensity is None)
 
+    @property
+    def states_kind(self) -> bool:
+        """Whether it says how its actions were chosen. If not, they are taken to be natural."""
+        return bool(self.imposed or self.propensity)
+
     @cached_property
     def horizon(self) -> int | None:
         """The length at which episodes evidently must end: none was cut off, and several share the longest length."""
@@ -166,6 +172,21 @@ class Log:
     def replace(self, **changes: Any) -> "Log":
         """A log with another table, or other roles."""
         return dataclasses.replace(self, **changes)
+
+    def of_kind(self, kind: str | None) -> "Log":
+        """The log with all its actions stated to be "natural" or "imposed". With None, it stays as it is."""
+        if kind is None:
+            return self
+        if kind not in KINDS:
+            raise WouldaError(f"There is no kind of action {kind!r:.60}. {suggest(kind, KINDS)}")
+        if self.imposed:
+            marks = self.table[self.imposed]
+            columns.refuse_cells(marks, marks != (kind == "imposed"), f"That is not {kind}. Leave out the kind.")
+            return self
+        name = "imposed"
+        while columns.find(self.table.columns, name):
+            name += "_"
+        return self.replace(table=self.table.with_columns(pl.lit(kind == "imposed").alias(name)), imposed=name)
 
     def spelled_as(self, variables: Sequence[str], owner: str) -> "Log":
         """The log with a column for each of a graph's or a problem's variables, in the letter case that they have."""
@@ -203,7 +224,9 @@ class Log:
         known = all(log.propensity or log.natural.all() for log in logs) and any(log.propensity for log in logs)
         tables, episodes = [], 0
         for source, log in enumerate(logs):
-            added = {"source": pl.lit(source), "imposed": pl.Series(~log.natural)}
+            added: dict[str, pl.Expr | pl.Series] = {"source": pl.lit(source)}
+            if any(each.states_kind for each in logs):
+                added["imposed"] = pl.Series(~log.natural)
             if known:
                 added["propensity"] = pl.col(log.propensity) if log.propensity else pl.lit(None, pl.Float64)
             if first.episode:

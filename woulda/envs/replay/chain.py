@@ -79,9 +79,39 @@ def _draw_states(
             out[start + back - 1] = block * incoming + handed
 
 
+def link_chances(chain: Chain, asked: Chain) -> Array:
+    """What the table of each link of `asked` sums to, under the belief that the links of `chain` before it leave."""
+    width = (chain.shapes[:, 0] * chain.shapes[:, 2]).max()
+    chances = np.zeros(len(chain.kinds))
+    _link_chances(chain, asked, np.empty((2, max(width, asked.shapes[:, 0].max()))), chances)
+    return chances
+
+
+@inplace_kernel
+def _link_chances(chain: Chain, asked: Chain, beliefs: Array, out: Array) -> None:
+    first, kinds, offsets, shapes, tables = chain
+    belief, after = beliefs[0], beliefs[1]
+    for episode in range(len(first) - 1):
+        belief[:] = 1
+        for link in range(first[episode], first[episode + 1]):
+            if asked.kinds[link] and asked.offsets[link] >= 0:
+                out[link] = _forward(
+                    belief, asked.tables[asked.offsets[link] :], asked.shapes[asked.kinds[link]], after
+                )
+            if not kinds[link] or offsets[link] < 0:
+                break
+            shape = shapes[kinds[link]]
+            if not _forward(belief, tables[offsets[link] :], shape, after):
+                break
+            width = shape[0] * shape[2]
+            total = after[:width].sum()
+            for state in range(width):
+                belief[state] = after[state] / total
+
+
 @inline_kernel
-def _forward(before: Array, table: Array, shape: Array, after: Array) -> bool:
-    """Move a belief through one link, and say whether any probability is left."""
+def _forward(before: Array, table: Array, shape: Array, after: Array) -> float:
+    """Move a belief through one link, and return the probability that is left."""
     blocks, incoming, outgoing, total = np.uint32(shape[0]), np.uint32(shape[1]), np.uint32(shape[2]), 0.0
     for block in range(blocks):
         for handed in range(outgoing):
@@ -93,7 +123,7 @@ def _forward(before: Array, table: Array, shape: Array, after: Array) -> bool:
     if total < _TINY or total > 1:
         for state in range(blocks * outgoing):
             after[state] *= 1 / total
-    return total > 0
+    return total
 
 
 @inline_kernel

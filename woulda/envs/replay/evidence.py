@@ -39,6 +39,24 @@ class Links(NamedTuple):
         return np.asarray((history.starts + 2 * np.arange(len(history)))[self.episode] + self.t + 1)
 
 
+class Chances(NamedTuple):
+    """The log probability of each link, at its place. An estimate is from `particles`, of which a `share` counted."""
+
+    log: Array
+    share: Array
+    particles: Array
+
+    @classmethod
+    def exact(cls, log: Array) -> "Chances":
+        """Probabilities that were not estimated."""
+        return cls(log, np.ones(len(log)), np.full(len(log), np.inf))
+
+    @property
+    def variance(self) -> Array:
+        """The relative variance of each probability."""
+        return (1 / self.share - 1) / self.particles
+
+
 def links_of(problem: Problem, history: History, address: Array) -> list[Links]:
     """The starts, and then every kind of step. The action and the intent are known as arms.
 

@@ -4,7 +4,7 @@ The hidden state that each step hands on is drawn first. Given those, the steps 
 hidden nodes, and then the noise that gives each draw its outcome.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ from woulda.arrays import Array
 from woulda.compiled import inplace_kernel
 from woulda.envs.played import ARM, following
 from woulda.envs.problem import Problem
-from woulda.envs.replay.chain import Chain, draw_states
-from woulda.envs.replay.evidence import Links, endings, links_of
+from woulda.envs.replay.chain import Chain, draw_states, link_chances
+from woulda.envs.replay.evidence import Chances, Links, endings, links_of
 from woulda.envs.replay.history import CUT_OFF, History
 from woulda.envs.replay.stage import Stage, State, Tables
 from woulda.envs.simulator import Scenario
@@ -72,6 +72,25 @@ def posterior(problem: Problem, history: History, address: Array, seed: int) -> 
                     noise[node.site] = np.full((*shape, steps, count), np.nan).T
                 _write_noise(node, cells, fresh, places, noise[node.site].T.reshape(-1, steps * count))
     return Scenario(noise, start)
+
+
+def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
+    """Each link's log probability given the links before it, and likewise that of some `aspects` of each step.
+
+    The links after an impossible one are impossible too.
+    """
+    history = _coded(problem, history)
+    starts, *steps = links_of(problem, history, np.indices((3, len(history)), np.int32)[1])
+    asked = [_groups(problem, [starts, *each])[0] for each in [steps, *(map(aspect, steps) for aspect in aspects)]]
+    places = [links.places(history) for links in (starts, *steps)]
+    chains, found = [_chain(history, groups, places) for groups in asked], []
+    for groups, chain in zip(asked, chains, strict=True):
+        chances, logs = link_chances(chains[0], chain), np.zeros(len(chain.kinds))
+        for at, (_, stage, case) in zip(places, groups, strict=True):
+            with np.errstate(divide="ignore"):
+                logs[at] = np.log(chances[at]) + stage.log_scale[case]
+        found.append(Chances.exact(logs))
+    return found
 
 
 def _tables(problem: Problem) -> tuple[Tables, Tables]:
@@ -135,23 +154,26 @@ def _hidden_states(history: History, groups: Sequence[_Group], address: Array, s
     stages = [group.stage for group in groups]
     if all(not stage.handed and stage.possible.take(case).all() for _, stage, case in groups):
         return [{} for _ in stages]
-    first = np.append(0, np.cumsum(history.lengths + 2))
-    places = [first[links.episode] + links.t + 1 for links, *_ in groups]
-    numbers, offsets, size = np.zeros(first[-1], np.int8), np.zeros(first[-1], np.int64), 0
-    for number, (at, (_, stage, case)) in enumerate(zip(places, groups, strict=True), 1):
-        _, table, key = stage.link
-        offset = np.where(stage.possible, size + key.astype(np.int64) * table[..., 0].size, -1)
-        numbers[at], offsets[at], size = number, offset.take(case), size + table.size
-    shapes = np.array([(0, 0, 0), *(stage.link.table.shape[:3] for stage in stages)])
-    tables = np.concatenate([np.moveaxis(stage.link.table, -1, 0).ravel() for stage in stages])
-    chain = Chain(first, numbers, offsets, shapes, tables)
-    states, failed = draw_states(chain, np.ascontiguousarray(address), noise_key(seed, "posterior", "@state"))
+    places, key = [links.places(history) for links, *_ in groups], noise_key(seed, "posterior", "@state")
+    states, failed = draw_states(_chain(history, groups, places), np.ascontiguousarray(address), key)
     if len(wrong := np.flatnonzero(failed >= 0)):
         raise history.impossible(wrong, max(failed[wrong[0]] - 1, 0))
     return [
         _positions(stage, stage.got, states[at - 1]) | _positions(stage, stage.handed, states[at])
         for at, stage in zip(places, stages, strict=True)
     ]
+
+
+def _chain(history: History, groups: Sequence[_Group], places: Sequence[Array]) -> Chain:
+    first, links = np.append(0, np.cumsum(history.lengths + 2)), [group.stage.link for group in groups]
+    numbers, offsets, size = np.zeros(first[-1], np.int8), np.zeros(first[-1], np.int64), 0
+    for number, (at, (_, stage, case)) in enumerate(zip(places, groups, strict=True), 1):
+        _, table, key = stage.link
+        offset = np.where(stage.possible, size + key.astype(np.int64) * table[..., 0].size, -1)
+        numbers[at], offsets[at], size = number, offset.take(case), size + table.size
+    shapes = np.array([(0, 0, 0), *(link.table.shape[:3] for link in links)])
+    tables = np.concatenate([np.moveaxis(link.table, -1, 0).ravel() for link in links])
+    return Chain(first, numbers, offsets, shapes, tables)
 
 
 def _positions(stage: Stage, names: Sequence[str], states: Array) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,24 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.replay import finite, weighted
-from woulda.envs.replay.history import History
+from woulda.envs.replay.history import History, ImpossibleError
 from woulda.envs.rollout import Episodes, Policy, rollout
-from woulda.envs.simulator import Scenario
+from woulda.envs.simulator import Scenario, simulate
 from woulda.scm_core.finite.elimination import TooWideError
+from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import AddressedNoise
 
 STREAM = "model"
 
 
-def abduct(problem: Problem, history: History, runs: Any, seed: int, episode: Any = 0) -> Scenario:
+def abduct(
+    problem: Problem, history: History, runs: Any, seed: int, episode: Any = 0, thorough: bool = False
+) -> Scenario:
     """One draw from the posterior of each episode's start and noise, by the problem's own hook if it has one.
 
     A draw depends only on its episode, the seed, and its numbers in `runs` and `episode`. Noise that the evidence does
-    not bear on is left out, so the simulator draws it from the prior.
+    not bear on is left out, so the simulator draws it from the prior. An `ImpossibleError` lists more of the
+    impossible episodes if the search is `thorough`.
 
     >>> casino = Problem.load("inevitable-regret")
     >>> lost = History.of(casino, rollout(casino, "natural", range(3), seed=0).steps, natural=True)
@@ -38,7 +43,37 @@ def abduct(problem: Problem, history: History, runs: Any, seed: int, episode: An
     if finite.suits(problem, history):
         with contextlib.suppress(TooWideError):
             return finite.posterior(problem, history, address, seed)
-    return weighted.posterior(problem, history, address, seed)
+    return weighted.posterior(problem, history, address, seed, thorough)
+
+
+def abduct_where_possible(problem: Problem, history: History, runs: Any, seed: int, episode: Any) -> Scenario:
+    """`abduct`, but an episode that the model calls impossible gets a draw from the prior.
+
+    It is for agents, whose model may be wrong about what really happened.
+    """
+    count = len(history)
+    runs, episode = np.broadcast_to(runs, count), np.broadcast_to(episode, count)
+    kept, found = np.arange(count), Scenario()
+    numbered = some = replace(history, names=kept)
+    while len(kept):
+        try:
+            found = abduct(problem, some, runs[kept], seed, episode[kept], thorough=True)
+            break
+        except ImpossibleError as error:
+            kept = np.setdiff1d(kept, error.episodes)
+            some = numbered.take(kept)
+    if len(kept) == count:
+        return found
+    noise = {site: np.full((count, *given.shape[1:]), np.nan) for site, given in found.noise.items()}
+    for site, given in found.noise.items():
+        noise[site][kept] = given
+    state = tuple(map(previous, found.start))
+    prior, start = simulate(problem, runs, seed, stream=STREAM, episode=episode, record=state), {}
+    for name, given in found.start.items():
+        drawn = prior.peek(previous(name))
+        start[name] = drawn.astype(np.result_type(drawn, given))
+        start[name][kept] = given
+    return Scenario(noise, start)
 
 
 def again(problem: Problem, scenario: Scenario, policy: Policy | str, runs: Any, seed: int, **options: Any) -> Episodes:

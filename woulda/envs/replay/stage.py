@@ -119,6 +119,8 @@ class Stage:
         self._needed = self.network.ancestors([*known, *self._ends])
         self._draws = {name: (*node.parents, name) for name in self._needed if (node := self.network.nodes[name]).site}
         self._buckets: dict[str, Factor] = {}
+        self._scales: list[tuple[Array, Array]] = []  # what `link` leaves out: factors, and each case's place in them
+        self._known_draws: list[str] = []
         _, table, key = self._eliminate([factor for name in self._needed if (factor := self._factor(name))])
         self.link = Factor(self._ends, table.reshape(*(math.prod(self.network.sizes(part)) for part in state), -1), key)
 
@@ -135,6 +137,15 @@ class Stage:
         execute(assembler.program(seed, "posterior"), 0, state, np.empty((3, rows)), state[STEP], rows, None)
         return {name: state[assembler.slots[f"{name}@cell"]] for name in self._draws}
 
+    @cached_property
+    def log_scale(self) -> Array:
+        """For each case, the logarithm of the factor that turns its table in `link` into probabilities."""
+        factors = [largest[key] for largest, key in self._scales]
+        for name in self._known_draws:
+            factors.append(self.network.nodes[name].table[tuple(self.codes[axis] for axis in self._draws[name])])
+        with np.errstate(divide="ignore"):
+            return sum(map(np.log, factors), np.zeros(len(self.possible)))
+
     def _factor(self, name: str) -> Factor | None:
         """A node's table, cut down to the evidence. A function of known nodes becomes known itself."""
         node, cases = self.network.nodes[name], len(self.possible)
@@ -143,7 +154,11 @@ class Stage:
         axes = (*node.parents, name) if node.site else node.parents
         if name not in self._ends and all(axis in self.codes for axis in axes):
             found = node.table[tuple(self.codes[axis] for axis in axes)] if axes else np.full(cases, node.table)
-            self.possible &= found > 0 if node.site else found == self.codes.setdefault(name, np.maximum(found, 0))
+            if node.site:
+                self.possible &= found > 0
+                self._known_draws.append(name)
+            else:
+                self.possible &= found == self.codes.setdefault(name, np.maximum(found, 0))
             return None
         given = [axis for axis in (*node.parents, name) if axis in self.codes]
         scope = tuple(axis for axis in (*node.parents, name) if axis not in self.codes)
@@ -168,6 +183,7 @@ class Stage:
             message = bucket.table.sum(axis=-2)
             largest = message.reshape(-1, message.shape[-1]).max(axis=0)
             self.possible &= largest[bucket.key] > 0
+            self._scales.append((largest, bucket.key))
             pool[number] = Factor(scope, message / np.where(largest > 0, largest, 1), bucket.key)
         return self._product([factor for factor in pool.values() if factor.scope], self._ends)
 

@@ -18,12 +18,13 @@ import numpy as np
 from woulda.arrays import Array
 from woulda.envs.played import following
 from woulda.envs.problem import Problem
-from woulda.envs.replay.evidence import FLAG, Links, links_of
+from woulda.envs.replay.evidence import FLAG, Chances, Links, links_of
 from woulda.envs.replay.history import History, ImpossibleError
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr, Site, constant, previous, variable
+from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, Law
 from woulda.scm_core.queries.isolation import Continuous, Scope
 from woulda.scm_core.queries.peeling import Peeling, Unsolved, Weights
@@ -31,7 +32,9 @@ from woulda.scm_core.system import PROBE_ROWS, System
 
 PARTICLES = (256, 1024, 4096, 32_768, 262_144)
 MIN_EFFECTIVE = 16
+WIDTH = 1e-6  # around a continuous value, where its density is compared with probabilities
 _THOROUGH_PARTICLES = 4096  # the most, where every impossible episode is to be found
+_TESTED_PARTICLES = (256, 4096)  # for the probability of a log
 _BATCH_ROWS = 2**15  # particles in one step, which then fit the processor's cache
 _KEPT_ROWS = 2**22  # particles in all steps of a batch
 _UNLIKELY = "no noise gives what was logged up to there, or too little to sample"
@@ -48,7 +51,7 @@ def posterior(problem: Problem, history: History, address: Array, seed: int, tho
     starts, *kinds = (_as_values(problem, links) for links in links_of(problem, history, address))
     counts = tuple(count for count in PARTICLES if count <= _THOROUGH_PARTICLES) if thorough else PARTICLES
     if all(name in starts.known for name in carried):
-        filling.start = {name: starts.known[name] for name in carried}
+        filling.start = {name: _seen_start(problem, history, name, starts.known[name]) for name in carried}
         for links in kinds:
             tried = counts if _plan(problem, links).shared is None else (1, *counts)
             filling.settle(partial(filling.alone, links), np.arange(len(links.t)), tried, 1)
@@ -62,32 +65,49 @@ def posterior(problem: Problem, history: History, address: Array, seed: int, tho
     return Scenario(filling.noise, filling.start)
 
 
-def log_chances(
-    problem: Problem, history: History, aspects: Sequence[Callable[[Links], Links]], seed: int
-) -> list[Array]:
-    """Estimates of each link's log probability given the links before it, and of that of some `aspects` of each step.
+def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
+    """Estimates of each link's probability given the links before it, and likewise of some `aspects` of each step.
 
-    The links are laid out by `Links.places`. A density is taken over a width of 1e-6. An aspect that too few particles
-    agree with is NaN.
+    A density is taken over `WIDTH`.
     """
-    address, particles, carried = np.indices((3, len(history)), np.int32)[1], PARTICLES[0], problem.scm.carried
-    filling, kinds = _Filling(problem, history, address, seed), links_of(problem, history, address)
-    hidden = not all(following(name) in kinds[0].known for name in carried)
-    found, size = np.zeros((1 + len(aspects), (history.lengths + 2).sum())), _BATCH_ROWS // particles
-    for first in range(0, len(history), size):
-        episodes, state = np.arange(first, min(first + size, len(history))), dict[str, Array]()
+    address = np.indices((3, len(history)), np.int32)[1]
+    filling, kinds = _Filling(problem, history, address, 0), links_of(problem, history, address)
+    found = [Chances.exact(np.zeros((history.lengths + 2).sum())) for _ in range(1 + len(aspects))]
+
+    def note(chances: Chances, links: Links, weighed: _Weighed) -> None:
+        for column, values in zip(chances, weighed.chances, strict=True):
+            column[links.places(history)] = values
+
+    def attempt(chances: Chances, kind: Links, rows: Array, particles: int) -> tuple[Array, None]:
+        links = kind.take(rows)
+        note(chances, links, weighed := filling.weigh(_as_values(problem, links), particles, {}))
+        return rows[weighed.failed], None
+
+    if all(following(name) in kinds[0].known for name in problem.scm.carried):
+        for kind in kinds[1:]:
+            for chances, links in zip(found, [kind, *(aspect(kind) for aspect in aspects)], strict=True):
+                filling.settle(partial(attempt, chances, links), np.arange(len(links.t)), _TESTED_PARTICLES, 1)
+        return found
+    particles = _TESTED_PARTICLES[0]
+    for episodes in np.array_split(np.arange(len(history)), math.ceil(len(history) * particles / _BATCH_ROWS)):
+        state: dict[str, Array] = {}
         for links in _in_order(kinds, episodes):
-            places, lanes = links.places(history), links.episode - first
-            for row, aspect in enumerate(aspects, 1):
-                if links.t[0] >= 0:
-                    weighed = filling.weigh(_as_values(problem, aspect(links)), particles, _got(state, lanes))
-                    found[row, places] = np.where(weighed.failed, np.nan, weighed.log_chance)
-            if hidden:
-                weighed = filling.advance(_as_values(problem, links), particles, state, len(episodes), lanes)
-                found[0, places] = weighed.log_chance
-            elif links.t[0] >= 0:
-                found[0, places] = filling.weigh(_as_values(problem, links), particles, {}).log_chance
-    return list(found)
+            lanes = links.episode - episodes[0]
+            if links.t[0] >= 0:
+                for chances, aspect in zip(found[1:], aspects, strict=True):
+                    note(
+                        chances, links, filling.weigh(_as_values(problem, aspect(links)), particles, _got(state, lanes))
+                    )
+            note(found[0], links, filling.advance(_as_values(problem, links), particles, state, len(episodes), lanes))
+    return found
+
+
+def _seen_start(problem: Problem, history: History, name: str, values: Array) -> Array:
+    """The first values of a variable that lasts, if the model has them all."""
+    listed = problem.played.network.values.get(previous(name))
+    if listed is not None and len(wrong := np.flatnonzero(positions(listed, values) < 0)):
+        raise history.impossible(wrong, 0, f"{previous(name)} is never {values[wrong[:1]].tolist()[0]!r:.60}")
+    return values
 
 
 def _as_values(problem: Problem, links: Links) -> Links:
@@ -176,7 +196,7 @@ class _Weighed(NamedTuple):
     parents: Array
     failed: Array
     unsolved: Array
-    log_chance: Array
+    chances: Chances
 
 
 class _Filling:
@@ -200,7 +220,7 @@ class _Filling:
         size = max(min(_BATCH_ROWS, _KEPT_ROWS // steps) // counts[0], 1)
         for first in range(0, len(lanes), size):
             failed, error = attempt(lanes[first : first + size], counts[0])
-            if error and len(counts) > 1:
+            if len(failed) and len(counts) > 1:
                 self.settle(attempt, failed, counts[1:], steps)
             elif self.thorough and isinstance(error, ImpossibleError):
                 self.errors.append(error)
@@ -253,17 +273,20 @@ class _Filling:
         parts.append(plan.peeling.weigh(values, draws, particles))
         log_weight, count = functools.reduce(np.add, [part.log_weight for part in parts]), len(links.t)
         if particles > 1:
-            parents, failed, log_chance = _resampled(log_weight, draws)
-            log_chance += math.log(1e-6) * sum(part.densities for part in parts)
+            parents, log_mean, effective = _resampled(log_weight, draws)
+            failed = effective < MIN_EFFECTIVE
         else:
-            parents, failed, log_chance = np.arange(count)[:, None], ~np.isfinite(log_weight), log_weight
+            parents, log_mean, effective = np.arange(count)[:, None], log_weight, np.ones(count)
+            failed = ~np.isfinite(log_weight)
             for site in plan.shared or ():
                 failed |= ~parts[-1].pinned.get(site, np.zeros(count, bool))
         unsolved = np.full(count, None)
         for name, cause, which in reversed([each for part in parts for each in part.unsolved]):
             unsolved[which] = f"{name.partition('@')[0]} cannot be solved for its noise: {cause}"
-            failed[which], log_chance[which] = True, np.nan
-        return _Weighed(values, draws, parents, failed, unsolved, log_chance)
+            failed[which], log_mean[which] = True, np.nan
+        log_chance = log_mean + math.log(WIDTH) * sum(part.densities for part in parts)
+        chances = Chances(log_chance, effective / particles, np.full(count, particles))
+        return _Weighed(values, draws, parents, failed, unsolved, chances)
 
     def _error(self, episodes: Array, steps: Array, unsolved: Array) -> WouldaError | None:
         """Why these episodes failed at these steps, if any did."""
@@ -359,10 +382,7 @@ def _item_peeling(op: str) -> Peeling:
 
 
 def _resampled(log_weight: Array, draws: _Draws) -> tuple[Array, Array, Array]:
-    """Systematic resampling: each new particle's parent, the links in which too few count, and their log mean weights.
-
-    The logarithm of a mean is too low by about half its relative variance, which is added back.
-    """
+    """Systematic resampling: each new particle's parent, and each link's log mean weight and effective sample size."""
     particles = draws.particles
     log_weight = log_weight.reshape(-1, particles)
     top = log_weight.max(axis=1, keepdims=True)
@@ -371,7 +391,6 @@ def _resampled(log_weight: Array, draws: _Draws) -> tuple[Array, Array, Array]:
     totals = weights.cumsum(axis=1)
     reached = (totals / totals[:, -1:] * particles + draws.source("@parent", "uniform", (1,))).astype(int)
     children = np.diff(np.minimum(reached, particles), axis=1, prepend=0)
-    effective = totals[:, -1] ** 2 / (weights**2).sum(axis=1)
-    log_mean = top[:, 0] + np.log(totals[:, -1] / particles) + (1 / effective - 1 / particles) / 2
+    effective = np.where(alive[:, 0], totals[:, -1] ** 2 / (weights**2).sum(axis=1), 1)
     parents = np.repeat(np.arange(draws.rows), children.ravel()).reshape(-1, particles)
-    return parents, ~alive[:, 0] | (effective < MIN_EFFECTIVE), log_mean
+    return parents, top[:, 0] + np.log(totals[:, -1] / particles), effective

@@ -20,6 +20,7 @@ Reward = Annotated[str, column("The reward that followed.")]
 Propensity = Annotated[str | None, column("The logging policy's probability of the action, if it was recorded.")]
 Context = Annotated[list[str] | None, column("Seen before acting. Repeat it for each column.")]
 Imposed = Annotated[str | None, column("In a pooled log, whether the action was experimental.")]
+Kind = Annotated[str | None, typer.Option(help="natural or imposed: how all the logged actions were chosen.")]
 Bins = Annotated[str | None, typer.Option(help="Cut the action into this many ranges, or at edges: 0,10,20.")]
 Episode = Annotated[str | None, column("The episode, in a sequential log.")]
 Step = Annotated[str | None, column("Orders each episode's rows, if they are not in order.")]
@@ -40,6 +41,7 @@ def command(
     terminated: Terminated = None,
     intent: Annotated[str | None, column("The action that would have come naturally.")] = None,
     imposed: Imposed = None,
+    kind: Kind = None,
     discount: Annotated[float | None, typer.Option(help="On later rewards. Default: the model's, or 1.")] = None,
     group: Annotated[str | None, column("Clusters intervals and folds, such as by user.")] = None,
     bins: Bins = None,
@@ -66,6 +68,7 @@ def command(
 
     steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
     read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)  # type: ignore[arg-type]
+    read = read.of_kind(kind)
     if causation:
         from woulda.experiments.offpolicy.confounded.causation import causation_bounds
 

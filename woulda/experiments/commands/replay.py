@@ -7,6 +7,7 @@ import typer
 
 from woulda.errors import WouldaError
 from woulda.experiments.commands import Model, Set, parse_assignments
+from woulda.experiments.commands.evaluate import Kind
 
 _MOST_SHOWN = 20  # episodes
 
@@ -16,6 +17,7 @@ def command(
     log: Annotated[Path, typer.Argument(help="A log with the model's names, such as `woulda collect` writes.")],
     at: Annotated[list[str] | None, typer.Option(metavar="STEP=ACTION", help="Take this action at this step.")] = None,
     policy: Annotated[str, typer.Option(help="At other steps: logged, natural, or any of evaluate's.")] = "logged",
+    kind: Kind = None,
     episode: Annotated[str | None, typer.Option(help="Only this episode, or row of a bandit's log (from 0).")] = None,
     draws: Annotated[
         int | None, typer.Option(help="Replays of each. Default: up to 1,000, and 100,000 in all.")
@@ -40,11 +42,10 @@ def command(
     read = as_log(problem, log)
     draws = min(max(100_000 // (read.episodes if episode is None else 1), 1), 1000) if draws is None else draws
     actions = {int(step): action for step, action in changes.items()}
-    found = replay(problem, read, policy, at=actions, episode=episode, draws=draws, seed=seed)
+    found = replay(problem, read, policy, kind=kind, at=actions, episode=episode, draws=draws, seed=seed)
     table, replayed = found.table(), tables.plus_minus(found.value, found.stderr)
-    headline = (
-        f"Mean return: {tables.number(found.factual.mean())} as logged, {replayed} replayed ({draws:,} draws each)."
-    )
+    logged = tables.number(found.factual.mean())
+    headline = f"Mean return: {logged} as logged, {replayed} replayed ({draws:,} draws each; {found.reading})."
     if json:
         print(tables.to_json(table))
     elif len(table) > _MOST_SHOWN:

@@ -57,6 +57,7 @@ def evaluate(
     reward_range: tuple[float, float] | None = None,
     graph: Any = None,
     model: Any = None,
+    kind: str | None = None,
     sensitivity: bool | Sequence[float] = False,
     instrument: str | None = None,
     proxy: str | None = None,
@@ -73,6 +74,7 @@ def evaluate(
     - `bins` cuts a many-valued action into that many ranges, or at those edges. `cap` limits the weights.
     - `graph` chooses what to adjust for, or another formula, and refuses an effect that is not identified.
     - `model`, a problem, adds counterfactual policy evaluation, and gives the `discount` (otherwise 1) by default.
+      `kind` says that the logged actions were "natural" or "imposed", as for `replay`.
     - Against hidden confounding: `reward_range` for the bounds, `sensitivity` (True, or a list of odds ratios), an
       `instrument` column, and a `proxy` column with a second reading of the hidden state.
 
@@ -87,7 +89,7 @@ def evaluate(
     numbers = {"discount": discount, "cap": cap, "reward_range": reward_range, "odds_ratios": odds_ratios, "seed": seed}
     options = validate(_Options, numbers, "evaluate")
     discount, cap, reward_range, seed = options.discount, options.cap, options.reward_range, options.seed
-    log = Log.of(log, **roles)
+    log = Log.of(log, **roles).of_kind(kind)
     if graph is not None:
         from woulda.experiments.offpolicy.estimators import identified
 
@@ -96,6 +98,7 @@ def evaluate(
     if model is not None:
         from woulda.experiments.offpolicy.estimators import replayed
 
+        given = log
         model, log, policy = replayed.with_model(model, log, policy, discount)
         discount = model.discount
     target, notes = GivenPolicy.parse(policy, _known_before(log)), list[str]()
@@ -121,7 +124,7 @@ def evaluate(
         usual = {"naive": weighting.naive, "identified": lambda trial: identified.by_formula(trial, graph, formula)}
     usual |= _by_other_columns(log, context, instrument, proxy)
     if model is not None:
-        usual["cf-pe"] = lambda trial: replayed.counterfactual(trial, model, log, policy)
+        usual["cf-pe"] = lambda trial: replayed.counterfactual(trial, model, log, policy, given)
     unsupported = vetting.lack_of_support(trial, unlogged)
     rows = _estimates(trial, usual, estimators, unsupported)
     if (odds_ratios or sensitivity is True) and not unsupported:

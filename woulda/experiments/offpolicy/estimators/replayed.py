@@ -29,14 +29,19 @@ def with_model(source: Any, log: Log, policy: Any, discount: float | None) -> tu
     return problem, log, policy
 
 
-def counterfactual(trial: Trial, problem: Problem, log: Log, policy: Any) -> Estimate:
-    """The mean replayed return. Every column that is one of the model's variables counts as evidence."""
+def counterfactual(trial: Trial, problem: Problem, log: Log, policy: Any, given: Log) -> Estimate:
+    """The mean replayed return. Every column that is one of the model's variables counts as evidence.
+
+    `given` is the log before `with_model`, whose copy of the actions is no logged intent.
+    """
     named = {problem.roles.action, problem.roles.reward, *log.context, *log.feedback}
     others = [name for name in problem.scm.observed if name not in named]
     used = {log.action, log.reward, *log.context}
     free = [column for column in log.table.columns if column not in used]
     shown = [name for name in others if column_of(problem, free, name)]
-    returns = replay(problem, log.replace(feedback=[*log.feedback, *shown]), policy, seed=trial.seed).returns[:, 0]
-    row = trial.compare.point("cf-pe", Scored.mean(returns), None, "the model is right")
+    found = replay(problem, log.replace(feedback=[*log.feedback, *shown], intent=given.intent), policy, seed=trial.seed)
+    row = trial.compare.point("cf-pe", Scored.mean(found.returns[:, 0]), None, "the model is right")
+    if not found.stated and found.history.natural.any():
+        row = row.noted("The log does not say how its actions were chosen, so they are taken as natural.")
     unseen = [name for name in others if name not in shown]
     return row.noted(f"The log has no column for the model's {listing(unseen)}, taken as unseen.") if unseen else row

@@ -1,0 +1,149 @@
+"""The test of a log that does not say whether its actions were natural or imposed.
+
+It is a likelihood ratio of the two readings, in two parts: what followed the actions, and the actions themselves. An
+imposed reading knows no policy, so it takes each action to be as likely as it is frequent.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from woulda.arrays import Array
+from woulda.envs.played import ARM, PHASE
+from woulda.envs.problem import Problem
+from woulda.envs.replay import finite, weighted
+from woulda.envs.replay.evidence import Chances, Links
+from woulda.envs.replay.history import History, ImpossibleError
+from woulda.errors import WouldaError
+from woulda.scm_core.finite.elimination import TooWideError
+from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.language.expression import previous
+
+_DECISIVE = math.log(1e6)  # Under a right model, natural actions reach this log ratio once in a million logs.
+_MOST_OF_A_STEP = 3.0  # so that a few odd rows decide nothing
+# What a wrong model may lose in a step, at no risk: as much as a chance of 0.5 in the place of 0.55, or of 0.66.
+_OUTCOME_SLACK, _ACTION_SLACK = 0.005, 0.05
+_FINITE_STEPS, _WEIGHTED_STEPS, _WEIGHTED_LENGTH = 100_000, 5000, 200  # that are tested
+_REMEDY = 'Say how its actions were chosen: pass kind="imposed" or kind="natural" (--kind on the command line).'
+
+
+class _Gains(NamedTuple):
+    """The log of how much likelier some `steps` are as imposed than as natural.
+
+    Where probabilities are estimated, that of the `outcomes` can be off by about `noise`, their summed variance.
+    """
+
+    outcomes: float
+    actions: float
+    steps: int
+    noise: float
+
+
+def require_natural(problem: Problem, history: History, reads_intent: bool) -> None:
+    """Refuse actions that the model fits far better as imposed, unless the replay would be the same either way.
+
+    It may differ if the action has a hidden cause in common with anything else, or if the policy `reads_intent`.
+    """
+    if not history.natural.any() or len(history.t) * 2 * _MOST_OF_A_STEP < _DECISIVE:
+        return
+    confounded = _is_confounded(problem, history)
+    if not confounded and not reads_intent:
+        return
+    gains = _gains(problem, history)
+    if gains is None:
+        if confounded:
+            raise WouldaError(
+                f"The log does not say whether its actions were natural, and that matters here. {_REMEDY}"
+            )
+        return
+    margin = _DECISIVE + _OUTCOME_SLACK * gains.steps + 2 * gains.noise
+    by_outcomes = gains.outcomes > margin
+    # A wrong prior makes natural actions look odd too, but then what followed them speaks for them.
+    by_actions = gains.actions > _DECISIVE + _ACTION_SLACK * gains.steps and gains.outcomes > -margin
+    if by_outcomes or by_actions:
+        odd = "what followed its actions" if by_outcomes else "how often each action was taken"
+        raise WouldaError(
+            f"The log does not say how its actions were chosen. Judged by {odd}, {problem.name!r} fits it far better "
+            f"if they were imposed, as in a trial, than if they were natural. {_REMEDY}"
+        )
+
+
+def _is_confounded(problem: Problem, history: History) -> bool:
+    """Whether anything but the intent reads one of its unseen causes, or one of those lasts from an earlier step."""
+    equations, given = problem.played.system.equations, {*history.seen, "t", PHASE}
+
+    def unseen_parents(name: str) -> list[str]:
+        return [parent for parent in equations[name].names if parent not in given] if name in equations else []
+
+    causes = reach([str(problem.played.intent)], unseen_parents)
+    others = (expr for name, expr in equations.items() if name not in causes)
+    return not causes <= equations.keys() or any(not causes.isdisjoint(expr.names) for expr in others)
+
+
+def _gains(problem: Problem, history: History) -> _Gains | None:
+    """The gains of a sample of the log, or None if its probability cannot be worked out."""
+    if finite.suits(problem, history):
+        some = _sample(history, _FINITE_STEPS)
+        with contextlib.suppress(TooWideError):
+            while len(some):
+                try:
+                    return _compared(problem, some, partial(finite.log_chances, problem))
+                except ImpossibleError as error:  # It holds a value that the model lacks, whatever its kind.
+                    some = some.take(np.flatnonzero(~np.isin(some.names, error.episodes)))
+            return _Gains(0, 0, 0, 0)
+    if problem.hooks.posterior:
+        return None
+    if history.lengths.max() > _WEIGHTED_LENGTH:
+        history = history.head(problem, _WEIGHTED_LENGTH)
+    return _compared(problem, _sample(history, _WEIGHTED_STEPS), partial(weighted.log_chances, problem))
+
+
+def _sample(history: History, steps: int) -> History:
+    """Episodes from all over the log, with about so many steps."""
+    count = min(math.ceil(steps / history.lengths.mean()), len(history))
+    return history.take(np.sort(np.random.default_rng(0).choice(len(history), count, replace=False)))
+
+
+@np.errstate(invalid="ignore")
+def _compared(
+    problem: Problem,
+    history: History,
+    log_chances: Callable[[History, Sequence[Callable[[Links], Links]]], list[Chances]],
+) -> _Gains:
+    before = {*problem.roles.observe, *map(previous, problem.scm.carried), "t", PHASE, ARM}
+    aspects = [partial(_only, {*before, str(problem.played.intent)}), partial(_only, before)]
+    whole, with_action, without = log_chances(history, aspects)
+    (imposed,) = log_chances(replace(history, natural=np.zeros(len(history.t), bool)), [])
+    # An estimate from few particles is left out, unless it would have had enough if the readings agreed.
+    counted = np.maximum(whole.share, imposed.share * with_action.share) * whole.particles
+    natural = np.where(counted >= weighted.MIN_EFFECTIVE, whole.log, np.nan)
+    counted = with_action.share * with_action.particles
+    action = np.where(counted >= weighted.MIN_EFFECTIVE, with_action.log - without.log, np.nan)
+    first = history.starts + 2 * np.arange(len(history))
+    places = first[history.episode] + history.t + 1  # of the steps among the links
+    actions, outcomes = np.zeros(len(natural)), imposed.log - (natural - action)
+    actions[places] = _log_frequencies(problem, history.action) - action[places]
+    # Once a reading has failed, nothing more of that episode can be compared.
+    failed = np.cumsum(np.append(0, ~np.isfinite(natural + imposed.log)))
+    comparable = failed[:-1] == np.repeat(failed[first], history.lengths + 2)
+    gains = np.nan_to_num(np.clip([outcomes, actions], -_MOST_OF_A_STEP, _MOST_OF_A_STEP))[:, comparable].sum(axis=1)
+    noise = np.minimum(whole.variance, 1 / weighted.MIN_EFFECTIVE)[comparable & ~np.isnan(outcomes)].sum()
+    return _Gains(gains[0], gains[1], int(comparable[places].sum()), noise)
+
+
+def _only(names: set[str], links: Links) -> Links:
+    return links._replace(known={name: links.known[name] for name in links.known if name in names}, go_on=False)
+
+
+def _log_frequencies(problem: Problem, actions: Array) -> Array:
+    """Each action's log frequency, less what fitting adds. Continuous ones get a normal law."""
+    if len(problem.arms):
+        return np.asarray(np.log((np.bincount(actions)[actions] - 0.5) / len(actions)))
+    spread = max(actions.std(), weighted.WIDTH)
+    standard = (actions[:, 0] - actions.mean()) / spread
+    return np.asarray(math.log(weighted.WIDTH / spread) - (standard**2 + math.log(math.tau)) / 2)
