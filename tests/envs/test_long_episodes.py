@@ -87,3 +87,17 @@ def test_a_query_on_a_long_walk_takes_little_memory(steps):
     answer, megabytes = traced(lambda: walk.query(f"E[{last}[S_0=0] | {last}={steps // 2}]", samples=500))
     assert answer.value == pytest.approx(steps / 2 - 0.5, abs=4 * answer.stderr)
     assert megabytes < 100  # The tables of all steps would take 150, or 5,000.
+
+
+@pytest.mark.parametrize(
+    ("step", "evidence"),
+    [
+        ("prev(S)", "S_599=1"),
+        ("prev(S) if normal(0, 1) > 0 else prev(S) if bernoulli(0.5) else prev(S)", "S_599=1"),
+        ("prev(S) - min(prev(S), uniform(-1, 0.001)) * 1e-9", "S_599 > 0.5"),
+    ],
+)
+def test_evidence_reaches_back_through_a_long_chain(step, evidence):
+    scm = SCM(initial={"U": "normal(0, 1)", "S": "bernoulli(U > 0)"}, equations={"S": step}).unroll(600)
+    answer = scm.query(f"E[U_init | {evidence}]", samples=1000)
+    assert answer.value == pytest.approx(np.sqrt(2 / np.pi), abs=4 * answer.stderr)

@@ -136,16 +136,17 @@ class Isolation:
 
     def discrete(self, blocked: Container[str]) -> list[Branch]:
         """The branches of the equation, each with a discrete draw if it has one that its tests do not read."""
-        branches = []
+        branches: list[Branch] = []
         waiting: list[tuple[Expr, tuple[Expr, ...], tuple[Array, ...]]] = [(self.scope.equation(self.name), (), ())]
         while waiting:
             expr, tests, lists = waiting.pop()
+            has_room = len(branches) + len(waiting) + len(lists) < MAX_DEPTH
             if expr.op == "listed":
                 waiting.append((expr.args[0], tests, (expr.value, *lists)))
-            elif expr.op == "if" and len(tests) < MAX_DEPTH:
+            elif expr.op == "if" and has_room:
                 test, then, otherwise = expr.args
                 waiting += [(then, (*tests, test), lists), (otherwise, (*tests, Expr("not", (test,))), lists)]
-            elif expr.op == "name" and self._is_free(expr.value, blocked) and self.reads[expr.value] == 1:
+            elif expr.op == "name" and has_room and self._is_free(expr.value, blocked) and self.reads[expr.value] == 1:
                 waiting.append((self.scope.equation(expr.value), tests, lists))
             else:
                 for listed in lists:

@@ -78,7 +78,7 @@ def _collect(abduction: Abduction, samples: int, effective: float, seed: int) ->
     rows = max(1, min(2**15, _BATCH_CELLS // width))
     most = max(samples, min(MAX_ATTEMPTS * max(samples, 100_000), _PATIENCE_CELLS // width))
     batches: list[Draws] = []
-    counted = batches
+    counted: list[Draws] = []
     attempts, weights = 0, np.empty(0)
     while attempts < samples or (attempts < most and _effective(weights) < max(effective, 2 * MIN_EFFECTIVE) - 0.5):
         goal = min(max(samples, 2 * attempts), most)
