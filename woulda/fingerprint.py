@@ -92,7 +92,9 @@ class _Walk:
             found += [sys.modules[name] for name in named if not is_installed(name)]
         if "__subclasses__" in self._names:
             classes = [each for _, each in self._met.values() if isinstance(each, type)]
-            children: list[type] = [child for each in classes for child in type.__subclasses__(each)]
+            children: list[type] = []
+            for each in classes:
+                children += type.__subclasses__(each)
             unmet = [child for child in children if id(child) not in self._met]
             for child in sorted(unmet, key=lambda child: (child.__module__, child.__qualname__)):
                 found += [child] if child.__module__ == "__main__" else [child, sys.modules.get(child.__module__)]

@@ -138,6 +138,22 @@ def test_a_sequential_fit_plays_like_the_problem_that_made_its_log(roles):
     assert earned(problem, "1 - prev(S)") == approx(earned(truth, "1 - prev(S)"), abs=0.05)
 
 
+def test_a_models_own_graph_is_fitted_unless_a_hidden_cause_lasts():
+    equations = {"A": "bernoulli(0.5)", "S": "bernoulli(0.2 + 0.6 * A)", "R": "prev(S) * prev(A)"}
+    truth = Problem(
+        SCM(equations=equations, initial={"S": 0, "A": 0}),
+        action="A",
+        reward="R",
+        observe=["prev(S)", "prev(A)"],
+        horizon=3,
+    )
+    assert ("prev(A)", "prev(S)") in truth.graph.directed
+    log = collect(truth, "natural", 3000, seed=0)
+    assert fit(log, truth.graph).optimum.interventional == approx(1.6, abs=0.05)
+    with pytest.raises(WouldaError, match="hidden cause that lasts"):
+        fit(log, truth.graph.with_edges("prev(S) <-> R"))
+
+
 def test_prev_columns_are_derived_and_the_first_step_has_its_own_equation():
     truth = walk(horizon=3)
     rows = collect(truth, "natural", 8000, seed=0).table.select("episode", "A", "R", state="prev(S)")

@@ -30,7 +30,9 @@ class Sample:
     def read(cls, data: Any, chosen: Sequence[str] | None) -> "Sample":
         """Read and check the columns; no row is dropped."""
         table = read_table(data)
-        chosen = [chosen] if isinstance(chosen, str) else chosen or table.columns
+        if not chosen:  # `collect` marks even a log that is natural throughout.
+            chosen = [name for name in table.columns if name != "imposed" or table[name].n_unique() > 1]
+        chosen = [chosen] if isinstance(chosen, str) else chosen
         found = {column.name: column for column in (cells.named(table, name, "search") for name in chosen)}
         if not 2 <= len(found) <= MOST_COLUMNS:
             raise WouldaError(

@@ -7,6 +7,7 @@ confounded variable gets a hidden copy, its natural value, and its own district 
 """
 
 from collections.abc import Collection
+from itertools import filterfalse
 
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.graphs.graph import Graph
@@ -16,10 +17,15 @@ from woulda.scm_core.language.expression import current
 
 def inputs(graph: Graph, action: str | None) -> dict[str, dict[str, bool]]:
     """For each variable, in causal order: what its equation reads, and whether it reads the natural value."""
-    if lasting := [
-        name for name in graph.nodes if current(name) != name and (graph.spouses(name) or graph.parents(name))
-    ]:
-        raise WouldaError(f"{listing(lasting)} may only be a cause: write `prev(V) -> W`. Remove its other edges.")
+    # The fitted steps make the links among `prev` values by themselves, and no equation depends on those links.
+    earlier = {name for name in graph.nodes if current(name) != name}
+    directed, bidirected = (filterfalse(earlier.issuperset, edges) for edges in (graph.directed, graph.bidirected))
+    graph = Graph(graph.nodes, directed, bidirected)
+    if lasting := [name for name in graph.in_order(earlier) if graph.spouses(name) or graph.parents(name)]:
+        raise WouldaError(
+            f"{listing(lasting)} may only be a cause, as in `prev(V) -> W`: a fit has no hidden cause that lasts from "
+            "one step to the next. Remove the other edges, or use `woulda evaluate`."
+        )
     for name in [action] if action else graph.nodes:
         if tied := [child for child in graph.children(name) if child in _district(graph, name, graph.nodes)]:
             raise WouldaError(

@@ -94,7 +94,7 @@ def evaluate(
         from woulda.experiments.offpolicy.estimators import identified
 
         graph = identified.as_graph(graph)
-        log = log.spelled_as(graph.nodes, "graph")
+        log = log.spelled_as(identified.logged_variables(graph, log), "graph")
     if model is not None:
         from woulda.experiments.offpolicy.estimators import replayed
 

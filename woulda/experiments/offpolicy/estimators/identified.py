@@ -18,10 +18,12 @@ from woulda.errors import WouldaError, listing
 from woulda.experiments.offpolicy.estimate import Estimate, Tallies, divide, effective_size
 from woulda.experiments.offpolicy.trial import Trial
 from woulda.files import read_text
+from woulda.scm_core.files.reading import is_model_file
 from woulda.scm_core.graphs.formula import Formula
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import NotIdentifiable
 from woulda.scm_core.graphs.terms import Normalised, Probability, Product, Sum, Term
+from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.model import SCM
 
 TO_BOUNDS = "For bounds that hold under any confounding, run `woulda evaluate` without the graph."
@@ -33,11 +35,18 @@ def as_graph(source: Any) -> Graph:
     """A graph from its text, a text file, a model file, or anything that has one."""
     if isinstance(source, PathLike) or (isinstance(source, str) and names_a_file(source)):
         path = Path(source)
-        source = SCM.load(path) if path.suffix.lower() in (".toml", ".bif") else read_text(path)
+        source = SCM.load(path) if is_model_file(path) else read_text(path)
     graph = Graph.parse(source) if isinstance(source, str) else getattr(source, "graph", source)
     if not isinstance(graph, Graph):
         raise WouldaError(f"{source!r:.60} is not a graph. Write one as text, such as 'z -> x; z -> y; x -> y'.")
     return graph
+
+
+def logged_variables(graph: Graph, log: Log) -> list[str]:
+    """The variables that need a column. A sequential log needs an earlier value only if the action depends on it."""
+    if log.episodes == len(log) or log.action not in graph.nodes:
+        return list(graph.nodes)
+    return [name for name in graph.nodes if current(name) == name or name in graph.parents(log.action)]
 
 
 def identify(graph: Graph, log: Log, seen: Sequence[str]) -> list[str] | Formula:
@@ -50,6 +59,9 @@ def identify(graph: Graph, log: Log, seen: Sequence[str]) -> list[str] | Formula
     if log.episodes < len(log):
         if hidden := graph.spouses(log.action):
             raise WouldaError(f"The action shares a hidden cause with {listing(hidden)}, step after step. {TO_BOUNDS}")
+        earlier = previous(log.action)
+        if earlier in graph.nodes and (linked := [name for name in graph.spouses(earlier) if current(name) == name]):
+            raise WouldaError(f"The action, as {earlier}, shares a hidden cause with {listing(linked)}. {TO_BOUNDS}")
         return list(dict.fromkeys([*seen, *graph.parents(log.action)]))
     # If any set that holds `seen` blocks the back doors, these ancestors do. Van der Zander and others (2014).
     ancestors = graph.ancestors([log.action, log.reward, *seen]) - later - {log.reward}
