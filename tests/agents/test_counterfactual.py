@@ -34,13 +34,23 @@ def test_regret_is_sublinear_with_either_source_and_far_less_with_replay(name, h
 
 
 def test_outcome_sampling_weighs_an_episode_as_worked_by_hand():
-    """The first episode plays at random, so its two steps were reached with chances of 1/2 and 1/4."""
-    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "1 + t"})
+    """The first episode only sets the baselines, so the second reaches its two steps with chances of 1/2 and 1/4."""
+    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "normal(t, 1)"})
     problem = Problem(scm, action="X", reward="Y", horizon=2, discount=0.5, intent=False)
-    match = Match(Setting(problem, AgentSpec.parse(WEIGHTING), 2), range(1))
-    match.finish()
+    agent = woulda.train(problem, WEIGHTING, 2)
+    first, second = agent.state.baselines[0, :, 1]
+    for t, reward in enumerate([first - 0.5 * second + 1, second + 2]):
+        agent.update(woulda.Step(0, None, agent.act(0, None, t), reward, {}, 0, None, t == 1, False, t))
     values = np.array([(1 + 0.5 * 2) * 2, 2 * 4])
-    np.testing.assert_allclose(np.sort(match.player.agent.state.regrets[0, :, 0]), values[:, None] * [-0.5, 0.5])
+    np.testing.assert_allclose(np.sort(agent.state.regrets[0, :, 0]), values[:, None] * [-0.5, 0.5])
+
+
+def test_the_level_of_the_rewards_does_not_matter_to_outcome_sampling():
+    def regret(offset):
+        scm = SCM(values={"X": [0, 1, 2]}, equations={"X": "0", "Y": f"{offset} + bernoulli([0.2, 0.3, 0.6][X])"})
+        return woulda.run(Problem(scm, action="X", reward="Y"), WEIGHTING, runs=50).table()[0, 2]
+
+    assert regret(0) == regret(1000)
 
 
 def test_regret_matching_finds_a_reward_that_only_a_detour_reaches():

@@ -1,6 +1,7 @@
 """Regret matching without a model, by outcome sampling (Lanctot et al., 2009).
 
-Each step's value is divided by the chance that the agent's own actions had of reaching it.
+Each step's value is divided by the chance that the agent's own actions had of reaching it. Only its difference from
+earlier episodes' is (Schmid et al., 2019), so the level of the rewards adds no variance.
 """
 
 from typing import NamedTuple
@@ -19,6 +20,7 @@ class _State(NamedTuple):
     episodes: Array
     moves: Array  # [run, t]: the context and the action in the present episode
     trail: Array  # [run, t]: the action's chance under the policy and when played, all chances so far, and the reward
+    baselines: Array  # [run, t]: the number of episodes that reached the step, and their mean value from there on
     discount: float
 
 
@@ -26,7 +28,7 @@ def outcome_sampling(briefing: Briefing, dice: Dice, regrets: Array) -> KernelAg
     """The agent, whose episode n explores with probability n^(-1/3)."""
     runs, steps = np.arange(briefing.runs), regrets.shape[:2]
     moves, trail = np.zeros((*steps, 2), np.int32), np.zeros((*steps, 4))
-    state = _State(regrets, np.zeros(len(runs)), moves, trail, float(briefing.discount))
+    state = _State(regrets, np.zeros(len(runs)), moves, trail, np.zeros((*steps, 2)), float(briefing.discount))
     return KernelAgent(briefing, dice, state, _choose, _learn, lambda context, t: regrets[runs, t, context])
 
 
@@ -56,7 +58,11 @@ def _learn(state: _State, turn: Turn) -> None:
             state.episodes[run] += 1
             for t in range(last, -1, -1):
                 own, played, reached, reward = trail[t]
-                regrets, value = state.regrets[run, t, moves[t, 0]], (reward + ahead) / reached
+                visits, baseline = state.baselines[run, t]
+                value = reward + ahead
+                baseline = baseline if visits else value
+                regrets, surprise = state.regrets[run, t, moves[t, 0]], value - baseline
                 for action in range(len(regrets)):
-                    regrets[action] += value * ((action == moves[t, 1]) - own)
-                ahead = state.discount * own / played * (reward + ahead)
+                    regrets[action] += surprise / reached * ((action == moves[t, 1]) - own)
+                ahead = state.discount * (baseline + own / played * surprise)
+                state.baselines[run, t, 0], state.baselines[run, t, 1] = visits + 1, baseline + surprise / (visits + 1)
