@@ -2,7 +2,7 @@
 
 Where the state is observed, the steps are independent, and where inversion fixes all the noise that one's evidence
 reads, its result is exact. Other noise is drawn by weighting particles, and hidden state by a particle filter (Gordon,
-Salmond and Smith, 1993), with more particles if too few of them count.
+Salmond and Smith, 1993), with more particles if too few of them count. Some particles are drawn wide, for rare causes.
 """
 
 import copy
@@ -20,6 +20,7 @@ from woulda.envs.played import following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.evidence import FLAG, Chances, Links, links_of
 from woulda.envs.replay.history import History, ImpossibleError
+from woulda.envs.replay.particles import Lineage, Resampled, resampled, written
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
@@ -28,6 +29,7 @@ from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, Law
 from woulda.scm_core.queries.isolation import Continuous, Scope
 from woulda.scm_core.queries.peeling import Peeling, Unsolved, Weights
+from woulda.scm_core.queries.widening import Widening
 from woulda.scm_core.system import PROBE_ROWS, System
 
 PARTICLES = (256, 1024, 4096, 32_768, 262_144)
@@ -35,9 +37,14 @@ MIN_EFFECTIVE = 16
 WIDTH = 1e-6  # around a continuous value, where its density is compared with probabilities
 _THOROUGH_PARTICLES = 4096  # the most, where every impossible episode is to be found
 _TESTED_PARTICLES = (256, 4096)  # for the probability of a log
+_WIDE_SHARE = 0.25  # of the particles
 _BATCH_ROWS = 2**15  # particles in one step, which then fit the processor's cache
 _KEPT_ROWS = 2**22  # particles in all steps of a batch
 _UNLIKELY = "no noise gives what was logged up to there, or too little to sample"
+_DEGENERATE = (
+    "too few particles fit the hidden state that lasts up to there. Let that state drift, replay shorter episodes, or "
+    "give the problem a posterior of its own."
+)
 _CLIPPED = "@clipped"  # ends the name of a continuous intent as the action's bounds leave it
 _ITEM, _SITE = "item", "item#0"
 
@@ -57,7 +64,7 @@ def posterior(problem: Problem, history: History, address: Array, seed: int, tho
             filling.settle(partial(filling.alone, links), np.arange(len(links.t)), tried, 1)
     else:
         steps = int(history.lengths.max()) + 2
-        counts = tuple(count for count in counts if count * steps <= 4 * _KEPT_ROWS) or counts[:1]
+        counts = tuple(dict.fromkeys(min(count, max(4 * _KEPT_ROWS // steps, counts[0])) for count in counts))
         filling.settle(partial(filling.filtered, [starts, *kinds]), np.arange(len(history)), counts, steps)
     if filling.errors:
         filling.errors[0].episodes = np.concatenate([error.episodes for error in filling.errors])
@@ -90,15 +97,14 @@ def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[
         return found
     particles = _TESTED_PARTICLES[0]
     for episodes in np.array_split(np.arange(len(history)), math.ceil(len(history) * particles / _BATCH_ROWS)):
-        state: dict[str, Array] = {}
+        lineage = Lineage(len(episodes), particles)
         for links in _in_order(kinds, episodes):
             lanes = links.episode - episodes[0]
             if links.t[0] >= 0:
                 for chances, aspect in zip(found[1:], aspects, strict=True):
-                    note(
-                        chances, links, filling.weigh(_as_values(problem, aspect(links)), particles, _got(state, lanes))
-                    )
-            note(found[0], links, filling.advance(_as_values(problem, links), particles, state, len(episodes), lanes))
+                    some = _as_values(problem, aspect(links))
+                    note(chances, links, filling.weigh(some, particles, *lineage.got(lanes)))
+            note(found[0], links, filling.advance(_as_values(problem, links), lineage, lanes))
     return found
 
 
@@ -127,17 +133,20 @@ class _Plan(NamedTuple):
     """How to weigh one kind of link. If one particle can be enough, `shared` lists the draws that it must fix."""
 
     peeling: Peeling
+    widening: Widening
     lists: list[str]
     shared: list[str] | None
 
 
 def _plan(problem: Problem, links: Links) -> _Plan:
-    key = ("inversion", bool(links.t[0] < 0), frozenset(links.known))
+    key = ("inversion", bool(links.t[0] < 0), links.go_on, frozenset(links.known))
     if key not in problem.derived:
         scope, known = _scope(problem, links), links.known
         lists = [name for name in known if name in scope.system.equations and known[name].ndim > 1]
         peeling = Peeling(scope, [name for name in scope.system.equations if name in known and name not in lists])
-        problem.derived[key] = _Plan(peeling, lists, _shared_sites(peeling))
+        carried = [following(name) for name in problem.scm.carried if links.go_on]
+        widening = Widening(peeling, problem.scm.system, _WIDE_SHARE, carried)
+        problem.derived[key] = _Plan(peeling, widening, lists, _shared_sites(peeling))
     plan: _Plan = problem.derived[key]
     return plan
 
@@ -186,16 +195,16 @@ class _Draws:
 
 
 class _Weighed(NamedTuple):
-    """Resampled particles: the row that each came from, as `[link, particle]`, and the links that had too few.
+    """Resampled particles, and the links that had too few.
 
-    `unsolved` holds, for each link, None or why a variable could not be solved for its noise.
+    `causes` holds, for each link, None or why a variable could not be solved for its noise.
     """
 
     values: dict[str, Array]
     draws: _Draws
-    parents: Array
+    drawn: Resampled
     failed: Array
-    unsolved: Array
+    causes: Array
     chances: Chances
 
 
@@ -231,74 +240,86 @@ class _Filling:
         """Attempt some links whose state is known."""
         links = kind.take(rows)
         found = self.weigh(links, particles, {})
-        self._keep(links, found.draws, found.parents[np.arange(len(rows)), self._any(links, particles)])
+        chosen = self._any(links, found.drawn.weights[0])
+        self._keep(links, found.draws, found.drawn.parents[np.arange(len(rows)), chosen])
         failed = found.failed
-        return rows[failed], self._error(links.episode[failed], links.t[failed], found.unsolved[failed])
+        return rows[failed], self._error(links.episode[failed], links.t[failed], found.causes[failed])
 
     def filtered(self, kinds: Sequence[Links], episodes: Array, particles: int) -> tuple[Array, WouldaError | None]:
         """Attempt some episodes: filter forwards, and then follow one particle of each back."""
-        state: dict[str, Array] = {}
-        failed_at, unsolved, kept = np.full(len(episodes), -1), np.full(len(episodes), None), []
-        for links in _in_order(kinds, episodes):
+        lineage = Lineage(len(episodes), particles)
+        failed_at, causes, kept = np.full(len(episodes), -1), np.full(len(episodes), None), []
+        for step in _in_order(kinds, episodes):
+            links = step.take(np.flatnonzero(failed_at[np.searchsorted(episodes, step.episode)] < 0))
             lanes = np.searchsorted(episodes, links.episode)
-            found = self.advance(links, particles, state, len(episodes), lanes)
-            fresh = found.failed & (failed_at[lanes] < 0)
-            failed_at[lanes[fresh]], unsolved[lanes[fresh]] = max(links.t[0], 0), found.unsolved[fresh]
-            kept.append((links, lanes, found.draws, found.parents))
+            if not len(lanes):
+                continue
+            found = self.advance(links, lineage, lanes)
+            failed = found.failed
+            causes[lanes] = found.causes
+            if not self.thorough:
+                degenerate = ~failed & (lineage.ancestors(lanes) < MIN_EFFECTIVE)
+                failed, causes[lanes[degenerate]] = failed | degenerate, _DEGENERATE
+            failed_at[lanes[failed]] = max(links.t[0], 0)
+            kept.append((links, lanes, found.draws, found.drawn.parents))
             if links.t[0] < 0:
-                first = {name: values.copy() for name, values in state.items()}
-        chosen = self._any(kept[0][0], particles)
+                first = {name: values.copy() for name, values in lineage.state.items()}
+        chosen = self._any(kept[0][0], lineage.weights[0])
         for links, lanes, draws, parents in reversed(kept[1:]):
             rows = parents[np.arange(len(lanes)), chosen[lanes]]
             self._keep(links, draws, rows)
             chosen[lanes] = rows % particles
         for name, values in first.items():
             drawn = values[np.arange(len(episodes)), chosen]
-            self.start[name] = _written(self.start.get(name), len(self.history), episodes, drawn)
+            self.start[name] = written(self.start.get(name), len(self.history), episodes, drawn)
         failed = failed_at >= 0
-        return episodes[failed], self._error(episodes[failed], failed_at[failed], unsolved[failed])
+        return episodes[failed], self._error(episodes[failed], failed_at[failed], causes[failed])
 
-    def advance(self, links: Links, particles: int, state: dict[str, Array], count: int, lanes: Array) -> _Weighed:
-        """Move `state[V][lane, particle]`, which has `count` lanes, through one link of some of them."""
-        found = self.weigh(links, particles, _got(state, lanes))
-        for name, values in self._handed_on(links, found).items():
-            state[name] = _written(state.get(name), count, lanes, values[found.parents])
+    def advance(self, links: Links, lineage: Lineage, lanes: Array) -> _Weighed:
+        """Move some lanes through one link."""
+        found = self.weigh(links, lineage.particles, *lineage.got(lanes))
+        lineage.descend(lanes, found.drawn, self._handed_on(links, found))
         return found
 
-    def weigh(self, links: Links, particles: int, state: Mapping[str, Array]) -> _Weighed:
-        """Solve and resample the particles of some links."""
+    def weigh(self, links: Links, particles: int, state: Mapping[str, Array], weights: Array | None = None) -> _Weighed:
+        """Solve and resample the particles of some links. Those of a filter come with their `state` and `weights`."""
         plan, draws = _plan(self.problem, links), _Draws(self._source(links), particles)
         values = {**state, **{name: np.repeat(column, particles, axis=0) for name, column in links.known.items()}}
+        ratio = plan.widening.apply(values, draws) if particles > 1 else np.ones(draws.rows)
         parts = [_weigh_list(plan.peeling.scope.system, name, values, draws) for name in plan.lists]
         parts.append(plan.peeling.weigh(values, draws, particles))
         log_weight, count = functools.reduce(np.add, [part.log_weight for part in parts]), len(links.t)
         if particles > 1:
-            parents, log_mean, effective = _resampled(log_weight, draws)
-            failed = effective < MIN_EFFECTIVE
+            offsets = draws.source("@parent", "uniform", (1,))
+            drawn = resampled(log_weight.reshape(count, -1), ratio.reshape(count, -1), weights, offsets)
+            failed = drawn.effective < MIN_EFFECTIVE
+            for groups in plan.widening.missed({} if self.thorough else parts[-1].strains, particles).values():
+                failed |= groups
         else:
-            parents, log_mean, effective = np.arange(count)[:, None], log_weight, np.ones(count)
+            drawn = Resampled(np.arange(count)[:, None], np.ones((1, count, 1)), log_weight, np.ones(count))
             failed = ~np.isfinite(log_weight)
             for site in plan.shared or ():
                 failed |= ~parts[-1].pinned.get(site, np.zeros(count, bool))
-        unsolved = np.full(count, None)
+        causes, log_mean = np.full(count, None), drawn.log_mean.copy()
         for name, cause, which in reversed([each for part in parts for each in part.unsolved]):
-            unsolved[which] = f"{name.partition('@')[0]} cannot be solved for its noise: {cause}"
+            causes[which] = (
+                f"{name.partition('@')[0]} cannot be solved for its noise: {cause}. Add noise to that equation, log "
+                "more of its causes, or give the problem a posterior of its own."
+            )
             failed[which], log_mean[which] = True, np.nan
         log_chance = log_mean + math.log(WIDTH) * sum(part.densities for part in parts)
-        chances = Chances(log_chance, effective / particles, np.full(count, particles))
-        return _Weighed(values, draws, parents, failed, unsolved, chances)
+        chances = Chances(log_chance, drawn.effective / particles, np.full(count, particles))
+        return _Weighed(values, draws, drawn, failed, causes, chances)
 
-    def _error(self, episodes: Array, steps: Array, unsolved: Array) -> WouldaError | None:
+    def _error(self, episodes: Array, steps: Array, causes: Array) -> WouldaError | None:
         """Why these episodes failed at these steps, if any did."""
         if not len(episodes):
             return None
-        at = unsolved.astype(bool).argmax()
-        if not unsolved[at]:
+        at = causes.astype(bool).argmax()
+        if not causes[at]:
             return self.history.impossible(episodes, steps[0], _UNLIKELY)
-        return WouldaError(
-            f"At step {steps[at]} of episode {self.history.names[episodes].tolist()[at]!r}, {unsolved[at]}. Add noise "
-            "to that equation, log more of its causes, or give the problem a posterior of its own."
-        )
+        episode = self.history.names[episodes].tolist()[at]
+        return WouldaError(f"At step {steps[at]} of episode {episode!r}, {causes[at]}")
 
     def _handed_on(self, links: Links, found: _Weighed) -> dict[str, Array]:
         system = _plan(self.problem, links).peeling.scope.system
@@ -312,8 +333,10 @@ class _Filling:
     def _source(self, links: Links) -> AddressedNoise:
         return AddressedNoise(self.seed, "posterior", links.address(self.address))
 
-    def _any(self, links: Links, particles: int) -> Array:
-        return (self._source(links)("@chosen", "uniform", ()) * particles).astype(int)
+    def _any(self, links: Links, weights: Array) -> Array:
+        """One particle of each link, by its weight."""
+        totals, uniform = weights.cumsum(axis=1), self._source(links)("@chosen", "uniform", (1,))
+        return np.asarray((totals[:, :-1] <= uniform * totals[:, -1:]).sum(axis=1))
 
     def _keep(self, links: Links, draws: _Draws, rows: Array) -> None:
         """Write the noise of one particle for each link. What an earlier attempt wrote there no longer holds."""
@@ -325,11 +348,6 @@ class _Filling:
             self.noise[site][links.episode, links.t] = drawn[rows]
 
 
-def _got(state: Mapping[str, Array], lanes: Array) -> dict[str, Array]:
-    """`prev(V)` for each particle of some lanes."""
-    return {previous(name): values[lanes].reshape(-1, *values.shape[2:]) for name, values in state.items()}
-
-
 def _in_order(kinds: Sequence[Links], episodes: Array) -> Iterator[Links]:
     """The links of some episodes, step by step. The episodes of each are in order."""
     parts = []
@@ -339,14 +357,6 @@ def _in_order(kinds: Sequence[Links], episodes: Array) -> Iterator[Links]:
         rows = rows[np.argsort(links.t[rows], kind="stable")]
         parts += [links.take(part) for part in np.split(rows, np.flatnonzero(np.diff(links.t[rows])) + 1) if len(part)]
     yield from sorted(parts, key=lambda links: links.t[0])
-
-
-def _written(column: Array | None, rows: int, at: Array, values: Array) -> Array:
-    """A column with these values written in, widened from whole numbers if they need it."""
-    column = np.zeros((rows, *values.shape[1:]), values.dtype) if column is None else column
-    column = column.astype(np.result_type(column, values), copy=False)
-    column[at] = values
-    return column
 
 
 def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Draws) -> Weights:
@@ -379,18 +389,3 @@ def _item_peeling(op: str) -> Peeling:
     parameters = ["0"] if op == "bernoulli" else ["0", "1"]
     system = System({_ITEM: Expr(op, tuple(map(variable, parameters)), Site(_SITE))}, {})
     return Peeling(Scope(system, probe, [_ITEM], [_ITEM] if op == "bernoulli" else []), [_ITEM])
-
-
-def _resampled(log_weight: Array, draws: _Draws) -> tuple[Array, Array, Array]:
-    """Systematic resampling: each new particle's parent, and each link's log mean weight and effective sample size."""
-    particles = draws.particles
-    log_weight = log_weight.reshape(-1, particles)
-    top = log_weight.max(axis=1, keepdims=True)
-    alive = np.isfinite(top)
-    weights = np.exp(np.where(alive, log_weight - np.where(alive, top, 0), 0))
-    totals = weights.cumsum(axis=1)
-    reached = (totals / totals[:, -1:] * particles + draws.source("@parent", "uniform", (1,))).astype(int)
-    children = np.diff(np.minimum(reached, particles), axis=1, prepend=0)
-    effective = np.where(alive[:, 0], totals[:, -1] ** 2 / (weights**2).sum(axis=1), 1)
-    parents = np.repeat(np.arange(draws.rows), children.ravel()).reshape(-1, particles)
-    return parents, top[:, 0] + np.log(totals[:, -1] / particles), effective

@@ -7,14 +7,14 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, variable
 from woulda.scm_core.noise import Law, Noise
+from woulda.scm_core.queries.posterior import Tie, TiedEvaluator
 
 MAX_ROOTS = 64  # of one equation in one draw
 SUPPORT: dict[Law, tuple[float, float]] = {"normal": (-8.0, 8.0), "uniform": (0.0, 1.0)}  # all but 1e-15 of each
@@ -78,13 +78,15 @@ class Point:
     [2.0]
     """
 
-    def __init__(self, values: Mapping[str, Array], rows: int, noise: Noise | None = None) -> None:
-        self.values, self.rows, self.noise = values, rows, noise
+    def __init__(
+        self, values: Mapping[str, Array], rows: int, noise: Noise | None = None, ties: Sequence[Tie] = ()
+    ) -> None:
+        self.values, self.rows, self.noise, self.ties = values, rows, noise, ties
         self._found: dict[Expr, Array] = {}
 
     def at(self, name: str, value: Array) -> "Point":
         """The same rows, with another value of one name."""
-        moved = Point({**self.values, name: value}, self.rows, self.noise)
+        moved = Point({**self.values, name: value}, self.rows, self.noise, self.ties)
         moved._found = {expr: found for expr, found in self._found.items() if name not in expr.names}
         return moved
 
@@ -95,7 +97,7 @@ class Point:
         if expr.op == "name":
             return self.values[expr.value]
         if expr not in self._found:
-            self._found[expr] = Evaluator(self.values, self.rows, self.noise, lenient=True).unchecked(expr)
+            self._found[expr] = TiedEvaluator(self.values, self.rows, self.noise, self.ties).unchecked(expr)
         return self._found[expr]
 
     def slopes(self, expr: Expr, sites: Collection[str]) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """Which draws an observed value is solved for, and its equation written out as far as those draws."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from functools import cached_property, partial
@@ -8,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.errors import WouldaError
 from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable
 from woulda.scm_core.noise import Law
-from woulda.scm_core.queries.algebra import INVERSES, Point, UnsolvableError, abducted_place, smooth_places
+from woulda.scm_core.queries.algebra import INVERSES, SUPPORT, Point, UnsolvableError, abducted_place, smooth_places
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 
 MAX_DEPTH = 60  # of operations and variables, between an observed value and a draw that explains it
@@ -51,7 +53,7 @@ class Continuous(NamedTuple):
 
     It is `sure` if its slope in one of them is expected to be other than 0 in every row, and `complete` if where none
     is, no other draw moves it. It is `monotone` if it has one site, and one root at most. That root needs no checking
-    if it is `plain`.
+    if it is `plain`. Its `unit` is how far a standard draw moves it, if that is under 1.
     """
 
     expr: Expr
@@ -61,6 +63,7 @@ class Continuous(NamedTuple):
     complete: bool = False
     monotone: bool = False
     plain: bool = False
+    unit: float = 1.0
 
 
 class Branch(NamedTuple):
@@ -123,15 +126,15 @@ class Isolation:
             laws = {site: self._laws[site] for site in expr.names if site in self._laws}
             sure = sites == found and any(cover.sure for cover in covers)
             complete = sites == found and any(cover.complete for cover in covers)
-            readers = _readers(expr, sites[0])
+            readers, unit = _readers(expr, sites[0]), self._unit(expr, sites, laws)
             if sure and len(sites) == 1 and readers <= _ONE_TO_ONE:
-                return Continuous(expr, laws, sites, sure, complete, monotone=True, plain=True)
+                return Continuous(expr, laws, sites, sure, complete, monotone=True, plain=True, unit=unit)
             counts = {site: self._count_roots(expr, site, laws) for site in sites}
             if all(counts.values()):
                 one_root = list(counts.values()) == [1]
                 plain = one_root and readers <= {*_ONE_TO_ONE, "python"}
                 monotone = plain or (one_root and occurrences(expr).count(sites[0]) == 1)
-                return Continuous(expr, laws, sites, sure, complete, monotone, plain)
+                return Continuous(expr, laws, sites, sure, complete, monotone, plain, unit)
             self._avoided.update(site for site, count in counts.items() if not count)
 
     def discrete(self, blocked: Container[str]) -> list[Branch]:
@@ -266,6 +269,16 @@ class Isolation:
     def _examples(self, expr: Expr, laws: Mapping[str, Law]) -> Point:
         values = {name: self.scope.probe[name] for name in expr.names if name not in laws}
         return Point(values | {site: probe_noise(site, law, ()) for site, law in laws.items()}, PROBE_ROWS, probe_noise)
+
+    @np.errstate(all="ignore")
+    def _unit(self, expr: Expr, sites: Collection[str], laws: Mapping[str, Law]) -> float:
+        """The steepest slope that examples show, over all that a draw can be. It is 1 if that is more, or 0."""
+        examples, steepest = self._examples(expr, laws), 0.0
+        for site in sites:
+            with contextlib.suppress(WouldaError):  # A Python equation may refuse values that it never gets.
+                slopes = examples.at(site, np.linspace(*SUPPORT[laws[site]], PROBE_ROWS)).slopes(expr, [site])[site]
+                steepest = max(steepest, np.nan_to_num(np.abs(slopes)).max())
+        return min(float(steepest), 1.0) or 1.0
 
     @np.errstate(all="ignore")
     def _count_roots(self, expr: Expr, site: str, laws: Mapping[str, Law]) -> int:

@@ -22,7 +22,7 @@ from woulda.scm_core.language.expression import Expr, constant
 from woulda.scm_core.noise import Law, Noise
 from woulda.scm_core.queries.algebra import Point, UnsolvableError
 from woulda.scm_core.queries.isolation import Branch, Continuous, Isolation, Scope, occurrences
-from woulda.scm_core.queries.posterior import matches
+from woulda.scm_core.queries.posterior import Tie, TiedEvaluator, matches
 from woulda.scm_core.queries.weighting import Solution, moved, solve_continuous, solve_discrete
 from woulda.scm_core.system import blame
 
@@ -32,6 +32,7 @@ _SHARED = "it can be decided by draws that other observed values need too"
 _EARLIER = "it can be decided by continuous hidden state alone"
 _WIDEST = 16  # times the noise's own spread, in the search for a rare value that has a probability
 _MOST_WIDENED = 32  # hidden variables, the nearest first
+_MOST_TIES = 4  # observed values that one variable is compared with
 _FEW_SINGLES = 2  # More values than this that no second row shares are taken to be continuous.
 
 
@@ -80,6 +81,8 @@ class Weights:
     densities: Array  # for each group: how many of its weights' factors are densities
     pinned: dict[str, Array] = field(default_factory=dict)  # by site: the rows in which the evidence fixes it
     unsolved: list[Unsolved] = field(default_factory=list)
+    solved: dict[str, Tie] = field(default_factory=dict)  # by continuous variable
+    strains: dict[str, Array] = field(default_factory=dict)  # likewise: each group's least normal noise that was solved
     met_fault: bool = False  # in some row of a variable that was computed
 
 
@@ -111,6 +114,22 @@ class Peeling:
         for name, *_ in self.observations:
             read = reach([name], lambda each: filter(self.scope.is_hidden, equations[each].names))
             found[name] = {site for each in read for site in equations[each].sites}
+        return found
+
+    def ties(self, name: str, solved: Mapping[str, Tie]) -> list[Tie]:
+        """The values that a variable may repeat, since it reads the noise that was solved for them."""
+        return [solved[each] for each in self._solvers.get(name, ()) if each in solved]
+
+    @cached_property
+    def _solvers(self) -> dict[str, tuple[str, ...]]:
+        """For each site and variable, the nearest continuous values that are solved for noise that it reads."""
+        found: dict[str, tuple[str, ...]] = {}
+        for name, equation, *_ in self.observations:
+            for site in equation.sites if isinstance(equation, Continuous) else ():
+                found[site] = (*found.get(site, ()), name)
+        for name, expr in self.scope.system.equations.items():
+            reads = [*sorted(expr.sites), *filter(self.scope.is_hidden, expr.names)]
+            found[name] = tuple(dict.fromkeys(each for read in reads for each in found.get(read, ())))[:_MOST_TIES]
         return found
 
     def _peel(self, remaining: list[str]) -> None:
@@ -199,6 +218,7 @@ class _Weighing:
             if isinstance(equation, list):
                 parts = [part for branch in equation for part in (*branch.tests, branch.expr, branch.draw) if part]
                 point = self._point({read for part in parts for read in part.names} - observation.sites, {})
+                point.ties = self.peeling.ties(name, self.found.solved)
                 with blame(name):
                     self._keep(solve_discrete(equation, point, self.values[name], partial(self.noise.uniform, name)))
             else:
@@ -235,6 +255,17 @@ class _Weighing:
         if not dense.all():
             solution.log_weight[self._rows(~dense)] = 0
         self._keep(solution)
+        seen = self.values[name] if dense.all() else np.where(self._rows(dense), self.values[name], np.nan)
+        self.found.solved[name] = Tie(seen, equation.unit)
+        if self.group > 1:
+            self._note_strain(name, equation, solution, dense)
+
+    def _note_strain(self, name: str, equation: Continuous, solution: Solution, dense: Array) -> None:
+        strain = np.where(np.isfinite(self.found.log_weight), 0, np.inf)
+        for site, root in solution.noise.items():
+            if equation.laws[site] == "normal":
+                strain += np.abs(root) * (solution.pinned[site] if len(equation.sites) > 1 else 1)
+        self.found.strains[name] = np.where(dense, strain.reshape(-1, self.group).min(axis=1), 0)
 
     def _classify(self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array]) -> Array:
         """The groups in which the value has a density. It gives up on those in which solving would miss some of it."""
@@ -260,7 +291,7 @@ class _Weighing:
         if not flat.any():
             return
         ranked = np.sort(np.where(flat, point.value(equation.expr), np.nan).reshape(-1, self.group), axis=1)
-        apart = np.pad(~matches(ranked[:, 1:], ranked[:, :-1]), ((0, 0), (1, 1)), constant_values=True)
+        apart = np.pad(~matches(ranked[:, 1:], ranked[:, :-1], equation.unit), ((0, 0), (1, 1)), constant_values=True)
         continuous = (apart[:, 1:] & apart[:, :-1] & np.isfinite(ranked)).sum(axis=1) > _FEW_SINGLES
         if continuous.any():
             equations, cause = self.scope.system.equations, _NO_INVERSE
@@ -278,7 +309,7 @@ class _Weighing:
 
     def _is_met(self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array]) -> Array:
         """The rows that give the observed value with no help from a draw that could be solved for."""
-        met = matches(point.value(equation.expr), self.values[name])
+        met = matches(point.value(equation.expr), self.values[name], equation.unit)
         return met & ~moved(point.slopes(equation.expr, equation.sites), allowed) if met.any() else met
 
     def _widened(self, equation: Continuous) -> tuple[Continuous, Point]:
@@ -318,7 +349,7 @@ class _Weighing:
         return allowed
 
     def _reject(self, name: str, point: Point, equation: Continuous) -> None:
-        missed = ~matches(point.value(equation.expr), self.values[name])
+        missed = ~matches(point.value(equation.expr), self.values[name], equation.unit)
         self.found.log_weight[missed & self._rows(~self._dense[name])] = -np.inf
 
     def _keep(self, solution: Solution) -> None:
@@ -336,7 +367,7 @@ class _Weighing:
     def _point(self, names: Collection[str], laws: Mapping[str, Law]) -> Point:
         """Compute `names`. A fault may lie in a row that the evidence rules out, so none is raised yet."""
         system, values, queue = self.scope.system, self.values, sorted(name for name in names if name not in laws)
-        evaluator = Evaluator(values, self.noise.rows, self.noise, lenient=True)
+        evaluator = TiedEvaluator(values, self.noise.rows, self.noise, ())
         while queue:
             name = queue.pop()
             if name in values:
@@ -344,6 +375,7 @@ class _Weighing:
             if missing := [parent for parent in system.equations[name].names if parent not in values]:
                 queue += [name, *missing]
             else:
+                evaluator.ties = self.peeling.ties(name, self.found.solved)
                 values[name] = evaluator.result(system.equations[name], system.declared.get(name))
         self.found.met_fault |= bool(evaluator.faults)
         given = {name: self.noise(name, laws[name], ()) if name in laws else values[name] for name in names}

@@ -1,12 +1,15 @@
 """The noise behind a discrete draw's outcome, and when a value counts as the one observed."""
 
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from woulda.arrays import Array
-from woulda.scm_core.language.evaluator import cut_points
+from woulda.scm_core.language.evaluator import Evaluator, Live, cut_points
+from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.language.labels import is_text
+from woulda.scm_core.noise import Noise
 
 
 def intervals(kind: str, probabilities: Array) -> tuple[Array, Array]:
@@ -41,8 +44,42 @@ def noise_given(kind: str, probabilities: Array, outcome: Array, prior: Array) -
         return np.asarray(-np.log(arrivals + probabilities * first[:, None]))
 
 
-def matches(found: Array, observed: Any) -> Array:
-    """Where values equal an observed one. Fractions may be off by rounding."""
+def rounding(unit: float) -> list[tuple[float, float]]:
+    """Fractions that vary by about `unit` are equal if they are within each of these absolute plus relative errors.
+
+    The second keeps those of a large level apart, such as timestamps.
+    """
+    return [(1e-12 * unit, 1e-9), (1e-7 * unit, 5e-15)]
+
+
+def matches(found: Array, observed: Any, unit: float = 1.0) -> Array:
+    """Where values equal an observed one. Fractions may be off by `rounding`."""
     if "f" in (found.dtype.kind, np.asarray(observed).dtype.kind) and not is_text(found):
-        return np.asarray(np.abs(found - observed) <= 1e-12 + 1e-9 * np.abs(observed))
+        size = np.abs(observed)
+        near, level = (absolute + relative * size for absolute, relative in rounding(unit))
+        return np.asarray(np.abs(found - observed) <= np.minimum(near, level))
     return np.asarray(found == observed)
+
+
+class Tie(NamedTuple):
+    """An observed value that noise was solved for, or NaN in the rows where it was not."""
+
+    seen: Array
+    unit: float
+
+
+class TiedEvaluator(Evaluator):
+    """Takes the rounding of solved noise out of each part that repeats an observed value, so that the two tie."""
+
+    def __init__(
+        self, values: Mapping[str, Array], rows: int, noise: Noise | None, ties: Sequence[Tie], lenient: bool = True
+    ) -> None:
+        super().__init__(values, rows, noise, lenient)
+        self.ties = ties
+
+    def evaluate(self, expr: Expr, live: Live) -> Array:
+        value = super().evaluate(expr, live)
+        if self.ties and expr.args and value.dtype.kind == "f" and value.ndim == 1:
+            for seen, unit in self.ties:
+                value = np.where(matches(value, seen, unit), seen, value)
+        return value

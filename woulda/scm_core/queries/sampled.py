@@ -15,6 +15,7 @@ from woulda.scm_core.queries.exact import require_few_outcomes
 from woulda.scm_core.queries.gaussian import Gaussian, NotLinearError
 from woulda.scm_core.queries.posterior import matches
 from woulda.scm_core.queries.twin import Twin
+from woulda.scm_core.queries.worlds import origin
 
 MIN_EFFECTIVE = 100  # Fewer effective samples give no trustworthy standard error.
 MAX_ATTEMPTS = 30  # times the number of samples asked for
@@ -93,9 +94,23 @@ def _collect(abduction: Abduction, samples: int, effective: float, seed: int) ->
             f"None of {attempts:,} samples agrees with the evidence: it has probability zero, or too little to sample. "
             "Check its values, or widen its ranges."
         )
+    if effective:
+        _require_explained(abduction, counted, attempts)
     kept = weights > 0
     columns = {name: np.concatenate([b.values[name] for b in counted if b.values])[kept] for name in twin.asked}
     return columns, weights[kept]
+
+
+def _require_explained(abduction: Abduction, batches: list[Draws], attempts: int) -> None:
+    strains: dict[str, Array] = {}
+    for batch in batches:
+        strains |= {name: np.minimum(strain, strains.get(name, np.inf)) for name, strain in batch.strains.items()}
+    if abduction.widening and (missed := abduction.widening.missed(strains, attempts)):
+        name = next(iter(missed))
+        raise WouldaError(
+            f"In every sample, the value of {origin(name)} needs noise of {strains[name][0]:.3g} standard deviations "
+            "or more, so its cause may be too rare to sample. Check the value, or give that cause as evidence."
+        )
 
 
 def _weights(batches: list[Draws]) -> Array:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from woulda.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network
@@ -12,6 +14,7 @@ from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import COMPARISONS, Expr, constant
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM, UNKNOWN
+from woulda.scm_core.queries.posterior import rounding
 from woulda.scm_core.queries.text import Question, read_conditions, read_settings
 from woulda.scm_core.queries.worlds import World, Worlds, origin
 from woulda.scm_core.system import PROBE_ROWS, QUERY, System, blame, probe_noise
@@ -100,8 +103,11 @@ class Twin:
             if "f" not in kinds or "U" in kinds or any(each.op == "abs" for each in part.walk()):
                 return part
             gap = Expr("abs", (Expr("+", (part.args[0], Expr("neg", part.args[1:]))),))
-            room = Expr("+", (constant(1e-12), Expr("*", (constant(1e-9), Expr("abs", part.args[1:])))))
-            return Expr("<=" if part.op == "==" else ">", (gap, room))
+            causes = (self.scm.probe[name] for name in self.scm.system.ancestors(map(origin, part.names)))
+            largest = max((np.abs(each).max() for each in causes if each.dtype.kind == "f"), default=0)
+            size, errors = Expr("abs", part.args[1:]), rounding(min(float(largest), 1.0) or 1.0)
+            rooms = (Expr("+", (constant(fixed), Expr("*", (constant(share), size)))) for fixed, share in errors)
+            return Expr("<=" if part.op == "==" else ">", (gap, Expr("min", tuple(rooms))))
 
         return expr.rewrite(rule)
 
