@@ -145,3 +145,55 @@ def test_the_probability_of_an_episode_is_the_sum_over_its_hidden_paths(seed, ki
     assert finite.log_chances(problem, history, [])[0].log.sum() == pytest.approx(math.log(total))
     copies = weighted.log_chances(problem, history.take(np.zeros(50, int)), [])[0].log
     assert copies.sum() / 50 == pytest.approx(math.log(total), abs=0.03)
+
+
+def regime(effect=2.0, flip=0.1):
+    equations = {"X": "bernoulli(0.3 + 0.4 * prev(S))", "S": f"prev(S) ^ bernoulli({flip})"}
+    equations["Y"] = f"clip(normal({effect} * S * X, 1), 0, 2)"
+    scm = SCM(initial={"S": "bernoulli(0.5)"}, hidden=["S"], equations=equations)
+    return Problem(scm, action="X", reward="Y", horizon=6)
+
+
+@pytest.mark.parametrize(
+    ("model", "truth", "episodes"),
+    [
+        (casino(same=0.004, other=0.016), casino(same=0.006, other=0.016), 100_000),
+        (casino(same=0.0001, other=0.0004), casino(same=0.00015, other=0.0004), 1_600_000),
+        (regime(), regime(effect=1.8, flip=0.13), 2000),
+    ],
+)
+def test_a_trial_is_refused_where_the_readings_are_close(model, truth, episodes):
+    assert woulda.replay(model, bare(truth, "natural", episodes), episode=0).reading == "actions taken as natural"
+    with pytest.raises(WouldaError, match=REFUSAL):
+        woulda.replay(model, bare(model, "uniform", episodes), episode=0)
+
+
+def test_a_pooled_part_that_states_no_kind_is_tested_and_can_be_stated(tmp_path):
+    trial = Log(bare("greedy-casino", "uniform", 4000), action="X", reward="Y")
+    natural = woulda.collect("greedy-casino", "natural", 8000, seed=1)
+    Log.pool(trial, natural).save(tmp_path / "log.csv")
+    unmarked = Log(natural.table.drop("imposed"), action="X", reward="Y")
+    for log in (Log.pool(trial, natural), tmp_path / "log.csv", Log.pool(trial, unmarked)):
+        with pytest.raises(WouldaError, match=REFUSAL):
+            woulda.replay("greedy-casino", log, "always:1")
+    found = woulda.replay("greedy-casino", tmp_path / "log.csv", "always:1", kind="imposed", seed=0)
+    assert found.value == pytest.approx(0.30, abs=4 * found.stderr)
+
+
+def test_the_imposed_column_counts_without_being_named(tmp_path):
+    natural, trial = (woulda.collect("greedy-casino", policy, 4000, seed=0) for policy in ("natural", "uniform"))
+    Log.pool(natural, trial).save(path := tmp_path / "log.csv")
+    options = {"action": "X", "reward": "Y", "model": "greedy-casino"}
+    estimated = woulda.evaluate(natural.table.with_columns(p=0.5), "always:1", propensity="p", **options)
+    for row in (woulda.evaluate(path, "always:1", **options)["cf-pe"], estimated.best):
+        assert row.value == pytest.approx(0.30, abs=4 * row.stderr)
+    assert Log(path, action="X", reward="Y").natural.sum() == 4000
+    assert Log(path, action="X", reward="Y", context="imposed").imposed is None
+
+
+def test_a_trial_with_propensities_needs_no_identification():
+    trial, graph = woulda.collect("greedy-casino", "uniform", 4000, seed=0), "X -> Y; X <-> Y"
+    row = woulda.evaluate(trial, "always:1", graph=graph).best
+    assert row.value == pytest.approx(0.30, abs=4 * row.stderr)
+    with pytest.raises(WouldaError, match="bounds"):
+        woulda.evaluate(trial.replace(table=trial.table.with_columns(imposed=False)), "always:1", graph=graph)

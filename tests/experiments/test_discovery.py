@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 from random_graphs import random_graph
 
+import woulda
 from woulda.errors import WouldaError
 from woulda.experiments.discovery import LearnedGraph, discover, search, statistics
 from woulda.experiments.discovery.learned import Edge
@@ -179,3 +180,10 @@ def test_a_search_past_a_limit_is_refused(monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 7)
     with pytest.raises(WouldaError, match=r"over 7 .*ower the depth"):
         discover(coins())
+
+
+@pytest.mark.parametrize("policy", ["natural", "uniform", "bernoulli(0.7)"])
+def test_a_collected_log_and_its_table_are_searched_without_their_own_columns(policy):
+    scm = woulda.SCM(equations={"Z": "bernoulli(0.5)", "X": "bernoulli(0.5)", "Y": "bernoulli(0.1 + 0.4 * (X + Z))"})
+    log = woulda.collect(woulda.Problem(scm, action="X", reward="Y", observe="Z"), policy, 2000, seed=0)
+    assert repr(woulda.discover(log)) == repr(woulda.discover(log.table)) == "X -> Y; Z -> Y"

@@ -13,7 +13,7 @@ from woulda.arrays import Array
 from woulda.envs.logs.acting import arm_values, numbered, playable, spare_name, written
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import CUT_OFF, History
-from woulda.envs.replay.kinds import require_natural
+from woulda.envs.replay.kinds import require_natural, unstated_parts
 from woulda.envs.replay.logged import as_log, history_of
 from woulda.envs.replay.scenarios import abduct, again, as_logged
 from woulda.envs.rollout import Episodes, Policy
@@ -59,10 +59,10 @@ def replay(
     [[1.0], [1.0]]
     """
     problem = Problem.load(problem)
-    stated = True
+    unstated = []
     if not isinstance(log, History):
         log = as_log(problem, log).of_kind(kind)
-        stated = log.states_kind or bool(log.intent)
+        unstated = unstated_parts(log)
     history = entire = log if isinstance(log, History) else history_of(problem, log)
     numbers = np.arange(len(history))
     if episode is not None:
@@ -75,9 +75,10 @@ def replay(
         (None, True) if logged else playable(policy, problem.arms, problem.observations, problem.reveals_intent)
     )
     actions, seed = _overrides(problem, at or {}), resolve_seed(seed)
-    if not stated and (logged or observations not in (0, 1)):
-        require_natural(problem, entire, reads_intent=sees or played == "natural")
-    found = Replay(problem, history, numbers, played, actions, draws, observations, seed, stated)
+    if logged or observations not in (0, 1):
+        for episodes in unstated:
+            require_natural(problem, entire.take(episodes), reads_intent=sees or played == "natural")
+    found = Replay(problem, history, numbers, played, actions, draws, observations, seed, not unstated)
     found.returns  # noqa: B018  # Any fault shows now.
     return found
 

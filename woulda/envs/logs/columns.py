@@ -124,15 +124,15 @@ def vet_labels(column: pl.Series, labels: pl.Series) -> None:
 
 
 def flags(column: pl.Series) -> pl.Series:
-    """The column as truth values."""
+    """The column as truth values. Empty cells stay empty."""
     if column.dtype == pl.Boolean:
         return column
     if column.dtype.is_numeric():
         converted = column.cast(pl.Float64).replace_strict({0.0: False, 1.0: True}, default=None)
     else:
         converted = column.cast(pl.String).str.to_lowercase().replace_strict(_TRUTH, default=None)
-    refuse_cells(column, converted.is_null(), "Write 1 or 0, or true or false.")
-    return converted
+    refuse_cells(column, converted.is_null() & column.is_not_null(), "Write 1 or 0, or true or false.")
+    return converted.cast(pl.Boolean)
 
 
 def has_few_values(column: pl.Series, most: int) -> bool:

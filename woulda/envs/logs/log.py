@@ -1,6 +1,7 @@
 """`Log`: a table of past decisions, and the roles of its columns."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,7 +44,8 @@ class Log:
     - `terminated`: whether the step ended the episode. An episode whose last step did not was cut off, which is
       not an ending. With no such column, every episode is taken to have ended.
     - `imposed`: true where a policy or an experiment set the action, false where it came naturally. A natural
-      action is evidence about hidden causes. With no such column, actions are imposed if they have a propensity.
+      action is evidence about hidden causes. By default it is the column of that name, as `collect` writes it. Where
+      no cell says so, actions are imposed if they have a propensity.
     - `intent`: the action that would have come naturally. `feedback`: what was revealed after acting.
 
     >>> rows = {"episode": [1, 1, 2], "arm": ["a", "b", "a"], "reward": [1, 2, 5], "terminated": [0, 1, 1]}
@@ -69,7 +71,9 @@ class Log:
         for role in ("context", "feedback"):
             names = () if getattr(self, role) is None else getattr(self, role)
             object.__setattr__(self, role, (names,) if isinstance(names, str) else tuple(dict.fromkeys(names)))
-        object.__setattr__(self, "table", self._in_episodes(self._checked(self._renamed(read_table(self.table)))))
+        table = self._renamed(read_table(self.table))
+        object.__setattr__(self, "imposed", self.imposed or self._kind_column(table))
+        object.__setattr__(self, "table", self._in_episodes(self._checked(table)))
 
     @classmethod
     def of(cls, source: Any, **roles: Any) -> "Log":
@@ -148,12 +152,29 @@ class Log:
     @cached_property
     def natural(self) -> Array:
         """Whether each row's action came naturally, and so is evidence about its hidden causes."""
-        return ~self.table[self.imposed].to_numpy() if self.imposed else np.full(len(self), self.propensity is None)
+        if not self.imposed:
+            return np.full(len(self), self.propensity is None)
+        return np.asarray(~self._marks.fill_null(False).to_numpy())
 
     @property
-    def states_kind(self) -> bool:
-        """Whether it says how its actions were chosen. If not, they are taken to be natural."""
-        return bool(self.imposed or self.propensity)
+    def stated(self) -> Array:
+        """Whether each row says how its action was chosen. If not, it is taken to be natural."""
+        if not self.imposed:
+            return np.full(len(self), self.propensity is not None)
+        return np.asarray(self._marks.is_not_null().to_numpy())
+
+    @property
+    def is_trial(self) -> bool:
+        """Whether every action was imposed, with a known propensity."""
+        return bool(self.propensity) and not self.natural.any()
+
+    @property
+    def _marks(self) -> pl.Series:
+        """The `imposed` column, in which a propensity fills an empty cell."""
+        marks: pl.Series = self.table[self.imposed]
+        if self.propensity and marks.has_nulls():
+            return marks.clone().set(marks.is_null() & self.table[self.propensity].is_not_null(), True)
+        return marks
 
     @cached_property
     def horizon(self) -> int | None:
@@ -187,13 +208,19 @@ class Log:
         return self
 
     def of_kind(self, kind: str | None) -> "Log":
-        """The log with all its actions stated to be "natural" or "imposed". With None, it stays as it is."""
+        """The log with its actions stated to be "natural" or "imposed". With None, it stays as it is.
+
+        Where only some rows state their kind, it is that of the others.
+        """
         if kind is None:
             return self
         if kind not in KINDS:
             raise WouldaError(f"There is no kind of action {kind!r:.60}. {suggest(kind, KINDS)}")
+        if self.imposed and not self.stated.all():
+            table = self.table.with_columns(self._marks.fill_null(kind == "imposed"))
+            return self.replace(table=table, propensity=self.propensity if kind == "natural" else None)
         if self.imposed:
-            marks = self.table[self.imposed]
+            marks = self._marks
             columns.refuse_cells(marks, marks != (kind == "imposed"), f"That is not {kind}. Leave out the kind.")
             return self
         name = "imposed"
@@ -229,7 +256,8 @@ class Log:
     def pool(*logs: "Log") -> "Log":
         """One log from several, observational or experimental. The column `source` numbers them.
 
-        Each row keeps its own propensity and whether it was imposed. Other columns are kept if every log has them.
+        Each row keeps its own propensity and whether it was imposed, which is empty if its log does not say. Other
+        columns are kept if every log has them.
         """
         if len({(log.action, log.reward, frozenset(log.context), log.episode is None) for log in logs}) != 1:
             raise WouldaError(f"To be pooled, logs need the same action, reward and context. Got {listing(logs)}.")
@@ -238,8 +266,8 @@ class Log:
         tables, episodes = [], 0
         for source, log in enumerate(logs):
             added: dict[str, pl.Expr | pl.Series] = {"source": pl.lit(source)}
-            if any(each.states_kind for each in logs):
-                added["imposed"] = pl.Series(~log.natural)
+            if any(each.stated.any() for each in logs):
+                added["imposed"] = pl.when(pl.Series(log.stated)).then(pl.Series(~log.natural))
             if known:
                 added["propensity"] = pl.col(log.propensity) if log.propensity else pl.lit(None, pl.Float64)
             if first.episode:
@@ -278,11 +306,17 @@ class Log:
             claimed.setdefault(columns.find(table.columns, name) or name, ("context", name))
         return table.rename({column: name for column, (_, name) in claimed.items()}, strict=False)
 
+    def _kind_column(self, table: pl.DataFrame) -> str | None:
+        """The column `imposed`, if it has no other role. Beside a variable of that name, it ends in `_`."""
+        taken = {*(getattr(self, role) for role in _SINGLE_ROLES), *self.context, *self.feedback}
+        names = [name for name in table.columns if re.fullmatch("(?i)imposed_*", name) and name not in taken]
+        return max(names, key=len, default=None)
+
     def _checked(self, table: pl.DataFrame) -> pl.DataFrame:
-        for name in filter(None, (self.action, self.episode, self.intent, *self.context)):
+        for name in filter(None, (self.action, self.episode, self.intent, self.terminated, *self.context)):
             columns.filled(table[name])
         for name in filter(None, (self.terminated, self.imposed)):
-            table = table.with_columns(columns.flags(columns.filled(table[name])))
+            table = table.with_columns(columns.flags(table[name]))
         reward = columns.filled(columns.numbers(table[self.reward]))
         if reward.dtype.is_float() and not -LARGEST < reward.min() <= reward.max() < LARGEST:  # type: ignore[operator]
             columns.refuse_cells(reward, reward.abs() >= LARGEST, f"The limit is {LARGEST:g}. Use a larger unit.")
@@ -291,7 +325,7 @@ class Log:
             given = columns.numbers(table[self.propensity])
             needed = given
             if self.imposed and given.has_nulls():  # nobody knows the probability of a natural action
-                needed = given.zip_with(table[self.imposed], given.fill_null(1))
+                needed = given.zip_with(table[self.imposed].fill_null(False), given.fill_null(1))
             columns.filled(needed)
             if not (needed.min() > 1 / LARGEST and needed.max() <= 1):  # type: ignore[operator]
                 cause = "The probability of an action that was taken is above 0 and at most 1. Correct the cell."

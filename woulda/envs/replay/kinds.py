@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda.arrays import Array
+from woulda.envs.logs.log import Log
 from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem
 from woulda.envs.replay import finite, weighted
@@ -26,22 +27,36 @@ from woulda.scm_core.language.expression import previous
 
 _DECISIVE = math.log(1e6)  # Under a right model, natural actions reach this log ratio once in a million logs.
 _MOST_OF_A_STEP = 3.0  # so that a few odd rows decide nothing
-# What a wrong model may lose in a step, at no risk: as much as a chance of 0.5 in the place of 0.55, or of 0.66.
-_OUTCOME_SLACK, _ACTION_SLACK = 0.005, 0.05
-_FINITE_STEPS, _WEIGHTED_STEPS, _WEIGHTED_LENGTH = 100_000, 5000, 200  # that are tested
+# What a wrong model may lose at no risk, as a share of how far apart the readings are in each step. That is as much
+# as a chance of 0.5 in the place of 0.55, or of 0.66.
+_OUTCOME_SLACK, _ACTION_SLACK = 0.05, 0.16
+_FINITE_STEPS, _WEIGHTED_STEPS, _WEIGHTED_LENGTH = 100_000, 5000, 200  # that are tested at first
+_MORE_STEPS = (1, 4, 16, 64)  # times as many, while the test is open
 _REMEDY = 'Say how its actions were chosen: pass kind="imposed" or kind="natural" (--kind on the command line).'
 
 
 class _Gains(NamedTuple):
-    """The log of how much likelier some `steps` are as imposed than as natural.
+    """The log of how much likelier some steps are as imposed than as natural, and how much of each part is excused.
 
-    Where probabilities are estimated, that of the `outcomes` can be off by about `noise`, their summed variance.
+    If the log is `whole`, it has no more steps.
     """
 
-    outcomes: float
-    actions: float
-    steps: int
-    noise: float
+    outcomes: float = 0
+    actions: float = 0
+    outcome_slack: float = 0
+    action_slack: float = 0
+    whole: bool = True
+
+
+def unstated_parts(log: Log) -> list[Array]:
+    """The episodes that do not say how their actions were chosen, for each of the logs that were pooled."""
+    if log.intent or log.stated.all():
+        return []
+    episodes = np.flatnonzero(~np.logical_and.reduceat(log.stated, log.starts))
+    if len(log.collected_in) == 1 or "source" not in log.table:
+        return [episodes]
+    sources = log.table["source"].to_numpy()[log.starts[episodes]]
+    return [episodes[sources == source] for source in np.unique(sources)]
 
 
 def require_natural(problem: Problem, history: History, reads_intent: bool) -> None:
@@ -54,23 +69,26 @@ def require_natural(problem: Problem, history: History, reads_intent: bool) -> N
     confounded = _is_confounded(problem, history)
     if not confounded and not reads_intent:
         return
-    gains = _gains(problem, history)
-    if gains is None:
-        if confounded:
+    for times in _MORE_STEPS:
+        gains = _gains(problem, history, times)
+        if gains is None:
+            if confounded:
+                raise WouldaError(
+                    f"The log does not say whether its actions were natural, and that matters here. {_REMEDY}"
+                )
+            return
+        margin = _DECISIVE + gains.outcome_slack
+        by_outcomes = gains.outcomes > margin
+        # A wrong prior makes natural actions look odd too, but then what followed them speaks for them.
+        by_actions = gains.actions > _DECISIVE + gains.action_slack and gains.outcomes > -margin
+        if by_outcomes or by_actions:
+            odd = "what followed its actions" if by_outcomes else "how often each action was taken"
             raise WouldaError(
-                f"The log does not say whether its actions were natural, and that matters here. {_REMEDY}"
+                f"The log does not say how its actions were chosen. Judged by {odd}, {problem.name!r} fits it far "
+                f"better if they were imposed, as in a trial, than if they were natural. {_REMEDY}"
             )
-        return
-    margin = _DECISIVE + _OUTCOME_SLACK * gains.steps + 2 * gains.noise
-    by_outcomes = gains.outcomes > margin
-    # A wrong prior makes natural actions look odd too, but then what followed them speaks for them.
-    by_actions = gains.actions > _DECISIVE + _ACTION_SLACK * gains.steps and gains.outcomes > -margin
-    if by_outcomes or by_actions:
-        odd = "what followed its actions" if by_outcomes else "how often each action was taken"
-        raise WouldaError(
-            f"The log does not say how its actions were chosen. Judged by {odd}, {problem.name!r} fits it far better "
-            f"if they were imposed, as in a trial, than if they were natural. {_REMEDY}"
-        )
+        if gains.whole or not confounded or gains.outcomes < gains.outcome_slack - _DECISIVE:
+            return
 
 
 def _is_confounded(problem: Problem, history: History) -> bool:
@@ -85,28 +103,30 @@ def _is_confounded(problem: Problem, history: History) -> bool:
     return not causes <= equations.keys() or any(not causes.isdisjoint(expr.names) for expr in others)
 
 
-def _gains(problem: Problem, history: History) -> _Gains | None:
+def _gains(problem: Problem, history: History, times: int) -> _Gains | None:
     """The gains of a sample of the log, or None if its probability cannot be worked out."""
     if finite.suits(problem, history):
-        some = _sample(history, _FINITE_STEPS)
+        some = _sample(history, times * _FINITE_STEPS)
+        whole = len(some) == len(history)
         with contextlib.suppress(TooWideError):
             while len(some):
                 try:
-                    return _compared(problem, some, partial(finite.log_chances, problem))
+                    return _compared(problem, some, partial(finite.log_chances, problem))._replace(whole=whole)
                 except ImpossibleError as error:  # It holds a value that the model lacks, whatever its kind.
                     some = some.take(np.flatnonzero(~np.isin(some.names, error.episodes)))
-            return _Gains(0, 0, 0, 0)
+            return _Gains()
     if problem.hooks.posterior:
         return None
     if history.lengths.max() > _WEIGHTED_LENGTH:
         history = history.head(problem, _WEIGHTED_LENGTH)
-    return _compared(problem, _sample(history, _WEIGHTED_STEPS), partial(weighted.log_chances, problem))
+    some = _sample(history, times * _WEIGHTED_STEPS)
+    return _compared(problem, some, partial(weighted.log_chances, problem))._replace(whole=len(some) == len(history))
 
 
 def _sample(history: History, steps: int) -> History:
-    """Episodes from all over the log, with about so many steps."""
+    """Episodes from all over the log, with about so many steps. A larger sample holds a smaller one."""
     count = min(math.ceil(steps / history.lengths.mean()), len(history))
-    return history.take(np.sort(np.random.default_rng(0).choice(len(history), count, replace=False)))
+    return history.take(np.sort(np.random.default_rng(0).permutation(len(history))[:count]))
 
 
 @np.errstate(invalid="ignore")
@@ -131,9 +151,12 @@ def _compared(
     # Once a reading has failed, nothing more of that episode can be compared.
     failed = np.cumsum(np.append(0, ~np.isfinite(natural + imposed.log)))
     comparable = failed[:-1] == np.repeat(failed[first], history.lengths + 2)
-    gains = np.nan_to_num(np.clip([outcomes, actions], -_MOST_OF_A_STEP, _MOST_OF_A_STEP))[:, comparable].sum(axis=1)
-    noise = np.minimum(whole.variance, 1 / weighted.MIN_EFFECTIVE)[comparable & ~np.isnan(outcomes)].sum()
-    return _Gains(gains[0], gains[1], int(comparable[places].sum()), noise)
+    gains = np.nan_to_num(np.clip([outcomes, actions], -_MOST_OF_A_STEP, _MOST_OF_A_STEP))[:, comparable]
+    # The log of an estimate is too low by about half its variance, which harms the reading that has more of it.
+    noise = np.clip(whole.variance - imposed.variance, 0, 1 / weighted.MIN_EFFECTIVE)
+    noise = noise[comparable & ~np.isnan(outcomes)].sum()
+    total, apart = gains.sum(axis=1), np.abs(gains).sum(axis=1)
+    return _Gains(total[0], total[1], _OUTCOME_SLACK * apart[0] + noise, _ACTION_SLACK * apart[1])
 
 
 def _only(names: set[str], links: Links) -> Links:

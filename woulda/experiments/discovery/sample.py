@@ -1,6 +1,6 @@
 """A table as the discovery methods need it: numbers, in columns sorted by name, so that file order cannot matter."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import polars as pl
 
 from woulda.arrays import Array
 from woulda.envs.logs import columns as cells
+from woulda.envs.logs.log import Log
 from woulda.envs.logs.tables import read_table
 from woulda.errors import WouldaError, listing
 
@@ -29,9 +30,8 @@ class Sample:
     @classmethod
     def read(cls, data: Any, chosen: Sequence[str] | None) -> "Sample":
         """Read and check the columns; no row is dropped."""
-        table = read_table(data)
-        if not chosen:  # `collect` marks even a log that is natural throughout.
-            chosen = [name for name in table.columns if name != "imposed" or table[name].n_unique() > 1]
+        table = data.table if isinstance(data, Log) else read_table(data)
+        chosen = chosen or _variables(table, data.roles if isinstance(data, Log) else {})
         chosen = [chosen] if isinstance(chosen, str) else chosen
         found = {column.name: column for column in (cells.named(table, name, "search") for name in chosen)}
         if not 2 <= len(found) <= MOST_COLUMNS:
@@ -73,6 +73,16 @@ class Sample:
             tied = [name for name, weight in zip(self.names, directions[:, 0], strict=True) if abs(weight) > 1e-4]
             raise WouldaError(f"One of {listing(tied)} is a linear function of the rest, without noise. {_LEAVE_OUT}")
         return np.asarray(matrix)
+
+
+def _variables(table: pl.DataFrame, roles: Mapping[str, Any]) -> list[str]:
+    """All columns, or those of a log that vary and are not its own. Whether an action was imposed is a cause of it."""
+    if not roles and "imposed" not in table:
+        return [name for name in table.columns if name != "propensity" or table[name].n_unique() > 1]
+    own = {"propensity", "episode", roles.get("propensity"), roles.get("episode")}
+    if "imposed" in table and table["imposed"].n_unique() > 1:
+        own.add("source")
+    return [name for name in table.columns if name not in own and table[name].n_unique() > 1]
 
 
 def _checked(column: pl.Series) -> pl.Series:

@@ -105,8 +105,10 @@ def evaluate(
     _check_cells(log, target, reward_range, group=group, instrument=instrument, proxy=proxy)
     log = _comparable(log, notes)
     context, formula = list(dict.fromkeys([*log.context, *target.needs])), None
-    if graph is not None:
-        found = identified.identify(graph, log, context)
+    found = None if graph is None else identified.identify(graph, log, context)
+    if graph is not None and found is None:
+        notes.append("The actions were imposed with known propensities, so their hidden causes do not matter.")
+    if found is not None:
         context, formula = (found, None) if isinstance(found, list) else (context, found)
         notes.append(f"By the graph, {formula or 'it is enough to adjust for ' + (listing(context) or 'nothing')}.")
         log = log.replace(context=context, feedback=[name for name in log.feedback if name not in context])
@@ -129,7 +131,7 @@ def evaluate(
     rows = _estimates(trial, usual, estimators, unsupported)
     if (odds_ratios or sensitivity is True) and not unsupported:
         rows += [vetting.vetted(trial, row) for row in sensitivity_rows(trial, options.odds_ratios)]
-    preferred = (*_BY_WEIGHTS, *_ASKED_FOR) if log.propensity else (*_ASKED_FOR, *_BY_WEIGHTS)
+    preferred = (*_BY_WEIGHTS, *_ASKED_FOR) if log.is_trial else (*_ASKED_FOR, *_BY_WEIGHTS)
     return Evaluation(rows, (*preferred, *_FALLBACKS), notes + vetting.remarks(trial))
 
 
@@ -139,7 +141,7 @@ def _estimates(
     """The named rows. By default they are the usual ones, and the bounds too unless logged propensities suffice."""
     bounding = {"manski": bounds.manski} | ({"bellman": bounds.bellman} if trial.data.sequential else {})
     if names is None:
-        names = [*usual, *(bounding if unsupported or not trial.data.log.propensity else ())]
+        names = [*usual, *(bounding if unsupported or not trial.data.log.is_trial else ())]
     known, rows = {"logged": weighting.logged} | usual | bounding, []
     for name in dict.fromkeys(["logged", *([names] if isinstance(names, str) else names)]):
         if name not in known:
@@ -187,7 +189,7 @@ def _comparable(log: Log, notes: list[str]) -> Log:
         return log.replace(propensity=None) if log.propensity and log.table[log.propensity].has_nulls() else log
     notes.append(
         f"Only the {tried.episodes:,} experimental episodes of {log.episodes:,} are used. The others have natural "
-        "actions, which may be confounded; to use all, do not name the `imposed` and propensity columns."
+        "actions, which may be confounded; to use all, drop the `imposed` and propensity columns."
     )
     return tried
 

@@ -49,13 +49,18 @@ def logged_variables(graph: Graph, log: Log) -> list[str]:
     return [name for name in graph.nodes if current(name) == name or name in graph.parents(log.action)]
 
 
-def identify(graph: Graph, log: Log, seen: Sequence[str]) -> list[str] | Formula:
-    """The columns to adjust for, which include the `seen` ones, or where no set will do, another formula."""
+def identify(graph: Graph, log: Log, seen: Sequence[str]) -> list[str] | Formula | None:
+    """The columns to adjust for, which include the `seen` ones, or where no set will do, another formula.
+
+    It is None for a trial whose action has hidden causes in the graph: its propensities are enough.
+    """
     if absent := [name for name in (log.action, log.reward, *seen) if name not in graph.nodes]:
         raise WouldaError(f"The graph leaves out {listing(absent)}. Add them, with their edges.")
     later = graph.descendants(log.action)
     if effects := [name for name in seen if name in later]:
         raise WouldaError(f"In the graph, the action affects {listing(effects)}. Take them out of the context.")
+    if log.is_trial and any(graph.spouses(name) for name in graph.nodes if current(name) == log.action):
+        return None
     if log.episodes < len(log):
         if hidden := graph.spouses(log.action):
             raise WouldaError(f"The action shares a hidden cause with {listing(hidden)}, step after step. {TO_BOUNDS}")
