@@ -43,6 +43,6 @@ reproductions: .venv/.dev run
 .venv-bench/.peers: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q torch==2.13.0
-	.venv-bench/bin/pip install -q -e ".[deep,gp]" -r benchmarks/requirements.txt
+	.venv-bench/bin/pip install -q -e ".[deep]" -r benchmarks/requirements.txt
 	.venv-bench/bin/pip install -q --no-deps dowhy obp  # Their own pins are years old.
 	touch $@

@@ -21,9 +21,9 @@ PARSERS = ["language", "files", "queries", "graphs", "binding", "model", "interv
 with atheris.instrument_imports(include=[f"woulda.scm_core.{name}" for name in PARSERS] + ["woulda.envs.roles"]):
     import woulda
     from woulda import SCM, Graph, Problem, WouldaError
+    from woulda._base.files import read_toml
     from woulda.experiments.runner.experiment import Experiment
     from woulda.experiments.runner.grid import spread
-    from woulda.files import read_toml
     from woulda.scm_core.queries import sampled
     from woulda.scm_core.queries.asking import ask
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.observations import index_of
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem

@@ -1,5 +1,6 @@
 """The product as one piece."""
 
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -51,7 +52,7 @@ def test_every_agent_plays_every_problem_or_is_refused_with_a_reason(agent):
 
 
 def test_importing_and_help_load_nothing_heavy():
-    code = "import sys, woulda.experiments.cli as cli; cli.build(); print(*sys.modules)"
+    code = "import sys, woulda.cli.main as cli; cli.build(); print(*sys.modules)"
     assert {"torch", "numba", "matplotlib", "polars", "scipy", "pydantic"}.isdisjoint(python(code).split())
 
 
@@ -80,14 +81,18 @@ def test_a_plain_install_brings_no_deep_learning_and_caps_only_numba():
 
 def test_kernels_work_with_nowhere_to_cache_them(tmp_path):
     (tmp_path / "file").touch()
-    (tmp_path / "doubling.py").write_text("from woulda.compiled import kernel\n@kernel\ndef double(x): return 2 * x")
+    (tmp_path / "doubling.py").write_text(
+        "from woulda._base.compiled import kernel\n@kernel\ndef double(x): return 2 * x"
+    )
     (tmp_path / "__pycache__").touch()
     nowhere = dict.fromkeys(["NUMBA_CACHE_DIR", "XDG_CACHE_HOME", "HOME"], str(tmp_path / "file"))
     assert python("import doubling; print(doubling.double(21))", PYTHONPATH=str(tmp_path), **nowhere) == "42\n"
 
 
 def test_the_kernel_cache_outlives_a_class_that_it_names(tmp_path):
-    (tmp_path / "first.py").write_text("from woulda.compiled import kernel\n@kernel\ndef first(pair): return pair[0]")
+    (tmp_path / "first.py").write_text(
+        "from woulda._base.compiled import kernel\n@kernel\ndef first(pair): return pair[0]"
+    )
     for module, hits in [("old", 0), ("new", 0), ("new", 1)]:
         (tmp_path / f"{module}.py").write_text("import typing\nclass Pair(typing.NamedTuple):\n a: int\n b: int")
         script = f"from first import first; from {module} import Pair; print(first(Pair(7, 8)), len(first._cache_hits))"
@@ -96,7 +101,7 @@ def test_the_kernel_cache_outlives_a_class_that_it_names(tmp_path):
 
 
 def test_a_cached_kernel_notices_a_change_in_another_file(tmp_path):
-    header = "from woulda.compiled import kernel\n"
+    header = "from woulda._base.compiled import kernel\n"
     (tmp_path / "outer.py").write_text(f"{header}from inner import base\n@kernel\ndef more(): return base() + 1")
     for base in (1, 20):
         (tmp_path / "inner.py").write_text(f"{header}@kernel\ndef base(): return {base}")
@@ -117,3 +122,8 @@ def test_every_public_name_has_a_docstring_with_an_example(name):
 
 def test_public_names_are_few():
     assert len(woulda.__all__) <= 40
+
+
+def test_the_command_line_tells_its_version(cli):
+    ended = cli("--version")
+    assert (ended.status, ended.out) == (0, f"woulda {importlib.metadata.version('woulda')}\n")

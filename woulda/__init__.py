@@ -6,8 +6,8 @@ Gymnasium ids, and a guard on forks.
 
 import lazy_loader
 
+from woulda._base.forking import watch as _watch_forks
 from woulda.envs.views.registration import register as _register
-from woulda.forking import watch as _watch_forks
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 

@@ -1,6 +1,6 @@
 """`python -m woulda`."""
 
-from woulda.experiments.cli import main
+from woulda.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -40,16 +40,11 @@ PARTS = {  # by the longest start of a name's module
     "woulda.agents": "Agents",
     "woulda.experiments": "Experiments",
     "woulda.envs.logs": "Logged data",
-    "woulda.experiments.plots": "Teaching and pictures",
+    "woulda.offline": "Logged data",
+    "woulda.teaching": "Teaching and pictures",
     "woulda.errors": "Errors",
     "woulda.envs.briefing": "Agents",
     "woulda.envs.step": "Agents",
-    "woulda.agents.bounds": "Logged data",
-    "woulda.experiments.discovery": "Logged data",
-    "woulda.experiments.fitting": "Logged data",
-    "woulda.experiments.offpolicy": "Logged data",
-    "woulda.experiments.replay": "Logged data",
-    "woulda.experiments.teaching": "Teaching and pictures",
 }
 _SMALL_GRAPH = 12  # variables; a larger graph is folded away
 _LONGEST_VALUE = 80  # characters

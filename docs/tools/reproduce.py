@@ -19,8 +19,8 @@ from pathlib import Path
 import polars as pl
 
 import woulda
+from woulda._base import printing as tables
 from woulda.experiments import studies
-from woulda.experiments.results import tables
 
 PAGE = Path(__file__).parents[1] / "reproductions.md"
 MEASURED = re.compile(r"(?s)(<!-- measured: (?P<study>[\w-]+) -->\n).*?(?=<!-- end -->)")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from woulda.agents.bounds import bellman_bounds, manski_bounds
+from woulda.offline.bounds import bellman_bounds, manski_bounds
 
 
 def test_an_unlogged_action_may_pay_anything():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.gamma import GammaPairs, draw_betas, draw_gammas
-from woulda.compiled import inplace_kernel
 
 KEY = np.int64(11)
 

@@ -8,7 +8,7 @@ from pytest import approx
 import woulda
 from woulda.envs.logs import collect as collecting
 from woulda.envs.logs.collect import collect
-from woulda.experiments.offpolicy.api import evaluate
+from woulda.offline.offpolicy.api import evaluate
 
 SHOP = woulda.Problem(
     woulda.SCM(

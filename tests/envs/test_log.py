@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from woulda.envs.logs import columns
+from woulda._base import columns
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
 

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from woulda.envs.logs import spreadsheets, tables
-from woulda.envs.logs.tables import read_table, write_table
+from woulda._base import spreadsheets, tables
+from woulda._base.tables import read_table, write_table
 from woulda.errors import WouldaError
 
 CLEAN = "arm,reward,prob\nNA,1,0.5\nNone,0,0.5\nNA,1200,0.25\n"

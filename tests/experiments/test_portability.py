@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from woulda.experiments import commands
-from woulda.experiments.cli import main
+from woulda.cli import commands
+from woulda.cli.main import main
 from woulda.experiments.suite import scoring
 
 MODEL = """

@@ -8,7 +8,7 @@ import pytest
 from racing import casino  # noqa: F401
 
 import woulda
-from woulda.experiments.plots import style
+from woulda._base import style
 
 LABELS = ["<script>alert(1)</script>", r"$x_1$ & $\frac{$", "=1+1", "_a | b"]
 pytestmark = pytest.mark.usefixtures("casino")

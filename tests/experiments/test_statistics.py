@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from woulda.experiments.results import statistics
+from woulda._base import statistics
 
 
 @pytest.mark.parametrize("count", [8, 41, 400])

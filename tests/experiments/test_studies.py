@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 import woulda
+from woulda._base import style
 from woulda.experiments import studies
-from woulda.experiments.plots import style
 
 
 @pytest.mark.parametrize("name", studies.names())

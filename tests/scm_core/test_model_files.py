@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from random_equations import finite_equations
 
 from woulda import SCM, Problem, WouldaError
-from woulda.envs.logs.tables import read_table
+from woulda._base.tables import read_table
 from woulda.scm_core.files import bif
 
 ROWS = ["(yes, no) 0.6, 0.4;", "(no, no) 0.1, 0.9;", "(yes, yes) 0.9, 0.1;", "(no, yes) 0.3, 0.7;"]

@@ -5,8 +5,8 @@ Lee and Bareinboim (2018), "Structural Causal Bandits: Where to Intervene?".
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.protocol import require
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel, kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.scm_core.philox import ATANH, SINE, logarithm, philox, polynomial, uniform, unit
 
 _ATANH, _SINE = tuple(map(np.float32, ATANH[-4:])), tuple(map(np.float32, SINE[-6:]))

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require_finite
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step, feedback_codes
 from woulda.scm_core.philox import philox, uniform

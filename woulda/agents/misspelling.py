@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from types import FunctionType
 
+from woulda._base.user_code import is_installed, mentions
 from woulda.errors import WouldaError
-from woulda.user_code import is_installed, mentions
 
 _LIKENESS = 0.8  # One wrong or swapped letter in "update" leaves 0.83.
 _SAYS_UPDATE = re.compile(r"(^|_)(update|learn|observe|feedback|train|fit|tell)($|_)|^(on_|after_)?step$")

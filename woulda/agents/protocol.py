@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError

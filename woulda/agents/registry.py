@@ -17,13 +17,13 @@ from typing import Any, Literal, TypeVar
 from pydantic import ConfigDict, create_model
 
 import woulda.agents
+from woulda._base.files import Schema, validate
+from woulda._base.fingerprint import fingerprint
 from woulda.agents.misspelling import refuse_misspelt_methods
 from woulda.agents.protocol import Agent, Dice
 from woulda.agents.single_run import OnePerRun
 from woulda.envs.briefing import Briefing
 from woulda.errors import WouldaError, suggest
-from woulda.files import Schema, validate
-from woulda.fingerprint import fingerprint
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 

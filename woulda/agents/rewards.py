@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel
 from woulda.envs.briefing import Briefing, Records
 
 _CONSTANT_ARM_FACTOR = 3.0  # in `undersampled`

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.isolation import copier
 from woulda.agents.protocol import Dice
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Logs, Records
 from woulda.envs.rollout import take
 from woulda.envs.step import Step

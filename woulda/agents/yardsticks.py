@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, roll
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.rollout import Policy
 from woulda.envs.step import Step

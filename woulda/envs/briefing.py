@@ -8,14 +8,14 @@ import numpy as np
 from gymnasium import spaces
 from pydantic import Field
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
+from woulda._base.files import Schema
 from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations
 from woulda.envs.parent_laws import ParentLaws
 from woulda.envs.problem import Problem
 from woulda.envs.state import state_variables
 from woulda.envs.step import Step
-from woulda.files import Schema
 from woulda.scm_core.graphs.graph import Graph
 
 

@@ -11,7 +11,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
+from woulda._base.fingerprint import fingerprint
 from woulda.envs.arms import MAX_ARMS, Arms
 from woulda.envs.observations import MAX_INDEXED, Observations
 from woulda.envs.problem import Problem
@@ -19,7 +20,6 @@ from woulda.envs.simulator.base import Options, Simulator
 from woulda.envs.simulator.episodes import ENDED, FIRST_CARRIED, FRESH, TERMINATED, TRUNCATED
 from woulda.envs.truth.base import Truth
 from woulda.errors import WouldaError
-from woulda.fingerprint import fingerprint
 from woulda.scm_core.kernels.program import EPISODE, RUN, STEP
 from woulda.scm_core.model import SCM
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.played import ARM
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing

@@ -12,14 +12,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
+from woulda._base.files import validate
+from woulda._base.fingerprint import fingerprint
 from woulda.envs import catalogue
 from woulda.envs.observations import Observations
 from woulda.envs.played import PlayedModel
 from woulda.envs.roles import Roles
 from woulda.errors import WouldaError, suggest
-from woulda.files import validate
-from woulda.fingerprint import fingerprint
 from woulda.scm_core import textbook
 from woulda.scm_core.files.reading import locate, read_model
 from woulda.scm_core.graphs.graph import Graph

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from woulda._base.files import Schema
 from woulda.errors import WouldaError, suggest
-from woulda.files import Schema
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.roles import MAX_EPISODE_STEPS
 from woulda.envs.simulator import Scenario, Simulator, simulate

@@ -1,1 +1,1 @@
-"""Running and judging agents: experiments, results, off-policy evaluation, plots and the command line."""
+"""Running and judging agents: the runner, its results and reports, the studies and the suite."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Equation, Expr, constant, current, lookup

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.scm_core.noise import Law, noise_key
 from woulda.scm_core.philox import ATANH, GUMBEL, NORMAL, SINE, UNIFORM, logarithm, philox, polynomial, unit
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, cast
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.binding import BEFORE_DO, read_equation
 from woulda.scm_core.language.expression import Equation, constant

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import named_models
 from woulda.scm_core.binding import bind, check_name, read_constant, read_values

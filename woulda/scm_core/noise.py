@@ -16,7 +16,7 @@ from typing import Literal, Protocol, SupportsIndex
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 
 Law = Literal["uniform", "normal", "gumbel"]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 
 UNIFORM, NORMAL, GUMBEL = range(3)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import whole
 from woulda.scm_core.columns import GROUP, RowNoise, columns, fill
 from woulda.scm_core.kernels.assembler import Assembler

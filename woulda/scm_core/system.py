@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.graphs.walks import causal_order, reach
 from woulda.scm_core.language.evaluator import Evaluator

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_run
 from woulda.agents.auto.logs import ceilings, count_logs
 from woulda.agents.auto.plan import Credit, Plan
@@ -13,8 +15,6 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require, require_finite
 from woulda.agents.registry import agent
 from woulda.agents.rewards import is_constant, measure, undersampled
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.scm_core.philox import ATANH, logarithm
 

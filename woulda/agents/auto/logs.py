@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.auto.beliefs import Beliefs
 from woulda.agents.auto.plan import Plan
 from woulda.agents.bandits.counts import PLAYS, TOTAL
-from woulda.agents.bounds import manski_bounds
 from woulda.agents.rewards import Scale
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Logs, Records
 from woulda.envs.step import feedback_codes
+from woulda.offline.bounds import manski_bounds
 
 
 def count_logs(beliefs: Beliefs, briefing: Briefing, plan: Plan, logs: Logs) -> None:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.arm_sets import considered_arms
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import index_of
 from woulda.scm_core.graphs.graph import Graph

@@ -8,11 +8,11 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, spread
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
 from woulda.agents.rewards import Scale, measure
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing, Records
 
 PLAYS, TOTAL, SQUARES = range(3)

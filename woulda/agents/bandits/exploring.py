@@ -6,12 +6,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, recall
 from woulda.agents.kernel_agent import Turn, explore, pick_best, roll
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 

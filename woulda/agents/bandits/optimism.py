@@ -6,13 +6,13 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, CountingAgent, Counts, Forgetting, even_shares, recall
 from woulda.agents.kernel_agent import Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.scm_core.philox import ATANH, logarithm
 

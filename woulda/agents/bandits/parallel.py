@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, credit
 from woulda.agents.kernel_agent import Turn, look_up, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import measure
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, mean_rewards
 from woulda.agents.kernel_agent import Turn, roll
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 
 

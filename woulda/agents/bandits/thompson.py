@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import (
     PLAYS,
     SQUARES,
@@ -22,8 +24,6 @@ from woulda.agents.kernel_agent import ARM, ROW, RUN, Turn, pick_best, spread
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing
 
 

@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel, Kernel, WhiteKernel
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 
 LENGTH = 0.2  # the first guess at the length scale, in the unit box
 _TREND = 1.0  # and where a causal prior holds the detail, and misses the trend beyond the range observed

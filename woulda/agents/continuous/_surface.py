@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.continuous._process import LENGTH, adjusted_effect, posterior
-from woulda.arrays import Array
 from woulda.envs.arms import Arms
 
 _CANDIDATES = 256  # for each variable

@@ -8,13 +8,13 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import BoundKernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
-from woulda.arrays import Array
-from woulda.compiled import BoundKernel, inplace_kernel, kernel
 from woulda.envs.briefing import Briefing, Records
 from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text

@@ -7,14 +7,14 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
 from woulda.agents.arm_sets import considered_sets
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
-from woulda.errors import WouldaError, import_extra
+from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 
 MAX_SETS = 32
@@ -54,7 +54,6 @@ class Optimiser(CheckedAgent):
     """An agent that plays trials of equal length, with a `_Search` for each run."""
 
     def __init__(self, briefing: Briefing, dice: Dice, trials: int, sets: str, prior: bool) -> None:
-        import_extra("sklearn", "gp", "Bayesian optimisation")
         super().__init__(briefing)
         arms = briefing.arms
         require(arms.bounds is not None, "continuous actions. Give every target bounds, or use 'thompson'")

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from woulda._base.arrays import Array
 from woulda.agents.counterfactual.policies import Reader
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.views.encoding import Encoding
 

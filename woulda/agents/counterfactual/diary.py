@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.step import Step
 
 _Key = int | str  # a field of a step by its place, or a variable of the feedback by its name

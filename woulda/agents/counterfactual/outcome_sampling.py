@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.kernel_agent import KernelAgent, Turn, roll
 from woulda.agents.protocol import Dice
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.counterfactual.granted import require_model
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.tabular.stages import count_stages
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 
 

@@ -5,8 +5,8 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.tabular.stages import count_stages
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 
 Reader: TypeAlias = Callable[[Array, Array | None, Array, Array], Array]

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.counterfactual.diary import Diary
 from woulda.agents.counterfactual.granted import require_model
 from woulda.agents.counterfactual.outcome_sampling import outcome_sampling
 from woulda.agents.protocol import Agent, Dice, require, require_finite
 from woulda.agents.registry import agent
 from woulda.agents.tabular.stages import count_stages
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.replay.history import History
 from woulda.envs.replay.scenarios import abduct_where_possible, again, repeated

@@ -10,12 +10,12 @@ from typing import Annotated, Literal, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
 from woulda.agents.counterfactual.diary import Diary
 from woulda.agents.counterfactual.granted import require_model
 from woulda.agents.counterfactual.policies import Learner, Table
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.replay.history import History
 from woulda.envs.replay.scenarios import STREAM, abduct_where_possible, repeated

@@ -16,16 +16,16 @@ import stable_baselines3
 import torch
 from stable_baselines3.common.logger import HumanOutputFormat, Logger
 
+from woulda._base.arrays import Array
+from woulda._base.fingerprint import fingerprint
+from woulda._base.saving import write_whole
 from woulda.agents.deep._vec_env import MatchVecEnv
 from woulda.agents.protocol import Dice
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import unbounded_box
 from woulda.envs.step import Step
 from woulda.envs.views.encoding import Encoding
 from woulda.errors import WouldaError, suggest
-from woulda.fingerprint import fingerprint
-from woulda.saving import write_whole
 
 _OURS = ("self", "env", "seed", "_init_setup_model")
 _GLOBAL_GENERATORS = threading.RLock()

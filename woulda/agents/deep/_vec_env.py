@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.simulator.episodes import TRUNCATED
 from woulda.envs.step import Step
 from woulda.envs.views.common import View

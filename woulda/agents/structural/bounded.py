@@ -5,15 +5,15 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, logged_cells, mean_rewards
 from woulda.agents.bandits.optimism import Weight, kl_state, score_kl_ucb
-from woulda.agents.bounds import manski_bounds
 from woulda.agents.kernel_agent import ARM, ROW, Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
+from woulda.offline.bounds import manski_bounds
 
 
 class _Capped(NamedTuple):

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, logged_cells, mean_rewards
 from woulda.agents.bandits.thompson import BetaBeliefs, recall_beliefs
 from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing
 
 VALUE, REST, VARIANCE, REST_VARIANCE = range(4)

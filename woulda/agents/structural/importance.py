@@ -7,12 +7,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.kernel_agent import KernelAgent, Turn, roll
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.structural.parents import feedback_digits, read_groups, told_laws
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.parent_laws import ParentLaws
 

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, Forgetting, count, mean_rewards
 from woulda.agents.bandits.optimism import Weight, score_ucb, ucb
 from woulda.agents.bandits.thompson import recall_beliefs, score_gaussian, thompson
@@ -15,8 +17,6 @@ from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import FEW_RUNS, ROW, Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.arms import Arms
 from woulda.envs.briefing import Briefing, Records
 from woulda.envs.observations import index_of

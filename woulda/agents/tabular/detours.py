@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.kernel_agent import Turn
 from woulda.agents.rewards import undersampled
 from woulda.agents.tabular.experience import Experience, first_context
 from woulda.agents.tabular.values import look_ahead
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 
 NOTHING, ONWARD, ARRIVED = range(3)  # what a route says in a context
 _NEARNESS = 0.95  # the discount of a route, so that of two equal goals the nearer comes first

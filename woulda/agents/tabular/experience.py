@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, Counts, count
 from woulda.agents.gamma import draw_gammas, normals_and_uniforms
 from woulda.agents.kernel_agent import Turn
 from woulda.agents.rewards import Scale
 from woulda.agents.tabular.stages import model_stages
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing, Records
 from woulda.scm_core.philox import ATANH, logarithm
 

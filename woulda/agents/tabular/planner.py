@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require, require_finite
@@ -12,8 +14,6 @@ from woulda.agents.tabular.detours import Detours, plan_detours, take_detours
 from woulda.agents.tabular.experience import Experience, first_context, remember
 from woulda.agents.tabular.stages import count_stages, model_stages, planning_depth
 from woulda.agents.tabular.values import Outlook, action_values, plan_runs
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
 from woulda.envs.briefing import Briefing, Records
 
 _LEAST_WAIT = 5  # steps between plans, where there is no horizon

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
-from woulda.agents.bounds import bellman_step
 from woulda.agents.rewards import Scale
 from woulda.agents.tabular.experience import Experience, first_context, reward_range
 from woulda.agents.tabular.stages import count_stages, model_stages, planning_depth
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
 from woulda.envs.briefing import Briefing, Records
+from woulda.offline.bounds import bellman_step
 
 
 class Outlook(NamedTuple):

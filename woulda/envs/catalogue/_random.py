@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 
 MOST_PARENTS = 3  # that are picked at random, so that tables stay small

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base import columns
+from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
-from woulda.envs.logs import columns
 from woulda.envs.logs.policy import GivenPolicy, is_batched, positions
 from woulda.envs.observations import Observations
 from woulda.envs.problem import Problem

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.logs.acting import INTENT, playable, spare_name, written
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.problem import Problem

@@ -12,9 +12,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
-from woulda.envs.logs import columns
-from woulda.envs.logs.tables import read_table, write_table
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda._base.tables import read_table, write_table
 from woulda.errors import WouldaError, listing, suggest
 
 if TYPE_CHECKING:

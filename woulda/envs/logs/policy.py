@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
-from woulda.envs.logs import columns
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda._base.files import read_text
 from woulda.errors import WouldaError, suggest
-from woulda.files import read_text
 from woulda.scm_core.language import labels, parser
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable

@@ -14,9 +14,9 @@ import polars as pl
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from woulda.arrays import Array
+from woulda._base import columns
+from woulda._base.arrays import Array
 from woulda.envs import catalogue
-from woulda.envs.logs import columns
 from woulda.envs.logs.acting import numbered
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.observations import Observations

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.scm_core.philox import uniform
 
 _TINY = 1e-20  # A belief is scaled up once its sum is below this.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.played import ARM, PHASE, following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import CUT_OFF, UNKNOWN, History

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.envs.played import ARM, following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.chain import Chain, draw_states, link_chances

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
-from woulda.envs.logs import columns
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda._base.tables import read_table
 from woulda.envs.logs.acting import INTENT, numbered, spare_name
 from woulda.envs.logs.log import Log, next_column
 from woulda.envs.logs.policy import positions
-from woulda.envs.logs.tables import read_table
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import UNKNOWN, History
 from woulda.errors import WouldaError, listing, suggest

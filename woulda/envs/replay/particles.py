@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import is_text
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.replay import finite, weighted
 from woulda.envs.replay.history import History, ImpossibleError

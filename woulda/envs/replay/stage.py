@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.replay.evidence import FLAG
 from woulda.scm_core.finite.distinct import distinct
 from woulda.scm_core.finite.elimination import TooWideError, align, plan

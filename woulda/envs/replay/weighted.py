@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.played import following
 from woulda.envs.problem import Problem
 from woulda.envs.replay.evidence import FLAG, Chances, Links, links_of

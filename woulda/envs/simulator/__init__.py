@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.base import Options, Scenario, Simulator
 from woulda.envs.simulator.compiled import CompiledSimulator

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.episodes import ENDED, FRESH, LANE, SITUATION, TERMINATED, TRUNCATED
 from woulda.envs.step import Step

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import BoundKernel, address_of
+from woulda._base.arrays import Array
+from woulda._base.compiled import BoundKernel, address_of
 from woulda.envs.played import ARM
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import episodes as slot

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from woulda.arrays import Array
-from woulda.compiled import call_at, inline_kernel, inplace_kernel, pasted_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import call_at, inline_kernel, inplace_kernel, pasted_kernel
 
 # Importing `execute` names the cache of these kernels after its file too.
 from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute  # noqa: F401

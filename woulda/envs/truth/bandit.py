@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem
 from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit

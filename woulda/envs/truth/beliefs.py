@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.truth.dynamic import MDP, mix
 from woulda.envs.truth.propagation import NoTablesError
 from woulda.scm_core.finite.rows import grouped

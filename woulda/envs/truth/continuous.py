@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.observations import index_of
 from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem

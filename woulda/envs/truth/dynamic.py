@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 
 _ALMOST_ONE = 1 - 1e-9
 _DIRECT_STATES = 2000  # Past this, factorising a well-connected chain takes far longer than iterating.

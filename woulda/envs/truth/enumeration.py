@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.truth.thresholds import count_uses, shape_of
 from woulda.scm_core.language.expression import DISCRETE, Expr, Site, constant, variable
 from woulda.scm_core.system import System

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.finite.rows import grouped, keys_of

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth, scored_steps

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, constant
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs import catalogue
 from woulda.envs.problem import Problem
 from woulda.envs.roles import MAX_EPISODE_STEPS

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations, unbounded_box
 

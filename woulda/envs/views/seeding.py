@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.scm_core.noise import noise_key
 
 _RUNS = 2**32

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.simulator.compiled import LAST, NOW
 from woulda.envs.simulator.episodes import ENDED, TERMINATED, TRUNCATED
 from woulda.envs.views.common import ShowsLimit, Source, View, fresh_seed

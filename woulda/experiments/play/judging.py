@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.single_run import OnePerRun, takes_t
 from woulda.agents.yardsticks import Rule
-from woulda.arrays import Array
 from woulda.envs.simulator import simulate
 from woulda.envs.truth.base import episode_limit, scored_steps
 from woulda.experiments.play.match import Match

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.granted_logs import logged_numbers
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options

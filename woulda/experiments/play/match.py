@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import address_of, machine_code
 from woulda.agents.kernel_agent import KernelAgent
-from woulda.arrays import Array
-from woulda.compiled import address_of, machine_code
 from woulda.envs.simulator import simulate
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import advance

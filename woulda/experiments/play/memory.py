@@ -8,9 +8,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from woulda._base.user_code import mentions
 from woulda.agents.single_run import OnePerRun, takes_t
 from woulda.envs.step import Step
-from woulda.user_code import mentions
 
 _WATCHED_STEPS = 100
 _KINDS_OF_MEMORY = (numbers.Integral, np.bool_, tuple, deque, type(None))

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.agents.arm_sets import considered_arms
 from woulda.agents.isolation import copier
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import AgentSpec
 from woulda.agents.yardsticks import Rule
-from woulda.arrays import Array
 from woulda.envs.briefing import Briefing, Logs, LogSizes, Records
 from woulda.envs.granted_logs import grant_logs
 from woulda.envs.observations import Observations

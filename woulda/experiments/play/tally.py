@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from woulda._base.arrays import Array
+from woulda._base.compiled import call_at, inline_kernel, inplace_kernel
 from woulda.agents.kernel_agent import Turn
-from woulda.arrays import Array
-from woulda.compiled import call_at, inline_kernel, inplace_kernel
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
 from woulda.scm_core.kernels.program import PAID, STEP

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.step import Step
 from woulda.experiments.play.match import Match
 from woulda.experiments.play.setting import Setting

@@ -11,9 +11,10 @@ import polars as pl
 import tomli_w
 from matplotlib.figure import Figure
 
-from woulda.arrays import Array
-from woulda.experiments.plots import races, style
-from woulda.experiments.results import statistics, tables
+from woulda._base import printing as tables
+from woulda._base import statistics, style
+from woulda._base.arrays import Array
+from woulda.experiments.results import plots as races
 from woulda.experiments.results.cell import Cell, grouped, sign, titled
 from woulda.experiments.results.manifest import ProblemFacts
 from woulda.scm_core.graphs.graph import Graph

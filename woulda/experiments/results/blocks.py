@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 
 if TYPE_CHECKING:
     from woulda.experiments.play import Scores

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from woulda.files import Schema
+from woulda._base.files import Schema
 
 FORMAT = 2  # Format 1 has no checksums and no stretches.
 

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base import statistics
+from woulda._base.arrays import Array
+from woulda._base.saving import write_whole
 from woulda.errors import WouldaError, listing, printable, suggest
-from woulda.experiments.results import statistics
 from woulda.experiments.results.blocks import Block, missing
 from woulda.experiments.results.cell import Cell, grouped, sign, why_absent
 from woulda.experiments.results.manifest import Manifest, Notes, Published
 from woulda.experiments.results.store import Folder, Store
-from woulda.saving import write_whole
 
 if TYPE_CHECKING:
     import polars as pl
@@ -149,7 +149,7 @@ class Results:
 
     def table(self, metric: str | None = None, cells: list[Cell] | None = None) -> "pl.DataFrame":
         """A table to read or print: one row a cell, with mean ± standard error, and any published value beside it."""
-        from woulda.experiments.results.tables import frame, plus_minus
+        from woulda._base.printing import frame, plus_minus
 
         rows = []
         for cell in cells or self.means:
@@ -207,7 +207,7 @@ class Results:
 
     def ranking(self, metric: str | None = None) -> "pl.DataFrame":
         """Agents from best to worst, by the share of rivals that each `beats` on a problem, averaged over problems."""
-        from woulda.experiments.results.tables import frame
+        from woulda._base.printing import frame
 
         shares = statistics.win_shares(
             statistics.Contest(
@@ -226,7 +226,7 @@ class Results:
 
         A sweep is plotted against its first parameter; `against="step"` asks for its curves. Bands are 95% intervals.
         """
-        from woulda.experiments.plots.races import plot
+        from woulda.experiments.results.plots import plot
 
         return plot(self, self._matching(None, problem), metric, against)
 
@@ -249,7 +249,7 @@ class Results:
 
     def export(self, path: str | os.PathLike[str], table: "pl.DataFrame | None" = None) -> None:
         """Write a table as .csv, .md or .tex. By default CSV gets `summary()`, and the others `table()`."""
-        from woulda.experiments.results.tables import export
+        from woulda._base.printing import export
 
         if table is None:
             table = self.summary() if Path(path).suffix.lower() == ".csv" else self.table()
@@ -294,7 +294,7 @@ class Results:
         ]
 
     def __repr__(self) -> str:
-        from woulda.experiments.results.tables import to_terminal
+        from woulda._base.printing import to_terminal
 
         return "\n".join([to_terminal(self.table()), *map(printable, self.absences())])
 
@@ -324,7 +324,7 @@ class Results:
         return cells[0]
 
     def _frame(self, rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] = ()) -> "pl.DataFrame":
-        from woulda.experiments.results.tables import frame
+        from woulda._base.printing import frame
 
         named = [{"problem": c.problem, "agent": c.agent, **row, **c.sweep, **c.varied} for c, row in rows]
         return frame(named, ["problem", "agent", *(columns or (rows[0][1] if rows else ()))])

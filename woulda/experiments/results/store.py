@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from woulda._base.files import Schema, read_bytes, validate
+from woulda._base.saving import write_whole
 from woulda.errors import WouldaError
 from woulda.experiments.results.blocks import Block, chain, pooled
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.manifest import FORMAT, Manifest, Stretch
-from woulda.files import Schema, read_bytes, validate
-from woulda.saving import write_whole
 
 _NUMBERS_IN_MEMORY = 2_000_000
 _BLOCK_NAME = re.compile(r"(?P<key>[0-9a-f]{20})-(?P<start>\d+)-(?P<stop>\d+)(-[0-9a-f]{16})?\.parquet")

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from woulda._base.files import Schema, validate
 from woulda.envs.briefing import LogSizes
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.results.cell import METRICS, sign
 from woulda.experiments.results.manifest import Published
-from woulda.files import Schema, validate
 
 MAX_RUNS = 10_000_000
 MAX_STEPS = 2_000_000_000

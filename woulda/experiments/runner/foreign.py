@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from woulda._base.fingerprint import survey
 from woulda.agents.registry import AgentSpec
 from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
 from woulda.experiments.play import Setting
-from woulda.fingerprint import survey
 from woulda.scm_core.model import TABLES
 
 _DATA = (str, bytes, int, float, np.generic, np.ndarray, range, os.PathLike, type(None))

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from woulda._base.fingerprint import survey
+from woulda._base.user_code import loaded_modules, pure_python
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting
 from woulda.experiments.results.cell import version
 from woulda.experiments.runner import foreign
-from woulda.fingerprint import survey
-from woulda.user_code import loaded_modules, pure_python
 
 _CACHED_FUNCTION = type(functools.cache(abs))
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
+from woulda._base.fingerprint import fingerprint
 from woulda.errors import WouldaError
-from woulda.fingerprint import fingerprint
 
 T = TypeVar("T")
 

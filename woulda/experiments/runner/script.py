@@ -9,16 +9,16 @@ from typing import Any
 
 import polars as pl
 
+from woulda._base import printing as tables
+from woulda._base import style
+from woulda._base.files import read_text, validate
+from woulda._base.saving import write_whole
 from woulda.errors import WouldaError
 from woulda.experiments import studies
-from woulda.experiments.plots import style
-from woulda.experiments.results import tables
 from woulda.experiments.results.cell import version
 from woulda.experiments.results.ledger import refuse_strangers
 from woulda.experiments.results.store import locked
 from woulda.experiments.runner.experiment import Part
-from woulda.files import read_text, validate
-from woulda.saving import write_whole
 
 
 def run_script(name: str, out: Path | None, replace: bool, jobs: int | None, **sizes: int | None) -> studies.Findings:

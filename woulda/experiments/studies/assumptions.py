@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from woulda._base import style
+from woulda._base.statistics import stderr
 from woulda.envs.problem import Problem
-from woulda.experiments.plots import style
-from woulda.experiments.results.statistics import stderr
 from woulda.experiments.studies import Findings
 from woulda.experiments.studies.auto import INTENT, POMIS, regrets
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base import style
+from woulda._base.arrays import Array
+from woulda._base.statistics import stderr
 from woulda.envs.problem import Problem
-from woulda.experiments.plots import style
-from woulda.experiments.results.statistics import stderr
 from woulda.experiments.runner.api import run
 from woulda.experiments.studies import Findings
 

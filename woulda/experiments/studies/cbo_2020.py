@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from woulda._base import style
+from woulda._base.arrays import Array
+from woulda._base.statistics import stderr
 from woulda.agents.registry import AgentSpec
-from woulda.arrays import Array
 from woulda.envs.briefing import LogSizes
 from woulda.envs.problem import Problem
 from woulda.experiments.play import Setting
 from woulda.experiments.play.match import Match
-from woulda.experiments.plots import style
-from woulda.experiments.results.statistics import stderr
 from woulda.experiments.studies import Findings
 
 MINIMA = {"cbo-toy": -2.1718, "cbo-synthetic": -3.483, "cbo-healthcare": 5.1553}  # by algebra and quadrature

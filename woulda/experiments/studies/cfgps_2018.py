@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from woulda._base import style
+from woulda._base.arrays import Array
+from woulda._base.statistics import stderr
 from woulda.agents.registry import AgentSpec
-from woulda.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.envs.rollout import Policy, rollout
 from woulda.experiments.play import Setting
 from woulda.experiments.play.match import Match
-from woulda.experiments.plots import style
-from woulda.experiments.replay import replay
 from woulda.experiments.results.results import Results
-from woulda.experiments.results.statistics import stderr
 from woulda.experiments.runner.api import run
 from woulda.experiments.studies import Findings
 from woulda.experiments.studies.cfgps_ppo import tuned_ppo
+from woulda.offline.replay import replay
 
 SEARCHES = ("mb-ps", "gps-like", "cf-gps")
 WEIGHTS = ("scenario", "batch")

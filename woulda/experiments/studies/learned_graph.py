@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base import style
+from woulda._base.arrays import Array
+from woulda._base.statistics import stderr
 from woulda.envs.problem import Problem
-from woulda.experiments.discovery import discover
-from woulda.experiments.plots import style
-from woulda.experiments.results.statistics import stderr
 from woulda.experiments.runner.api import run
 from woulda.experiments.studies import Findings
+from woulda.offline.discovery import discover
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.model import SCM
 

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from woulda._base import style
 from woulda.envs.logs.collect import collect
 from woulda.envs.problem import Problem
-from woulda.experiments.offpolicy.api import evaluate
-from woulda.experiments.offpolicy.estimate import Estimate
-from woulda.experiments.plots import style
 from woulda.experiments.studies import Findings
+from woulda.offline.offpolicy.api import evaluate
+from woulda.offline.offpolicy.estimate import Estimate
 from woulda.scm_core.model import SCM
 
 SWAYS = (0.0, 0.25, 0.5, 1.0, 1.5)  # how far the hidden coin moves the log odds of the action, either way

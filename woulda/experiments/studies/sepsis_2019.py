@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base import style
+from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.envs.rollout import Episodes, rollout
 from woulda.envs.truth import dynamic
-from woulda.experiments.plots import style
-from woulda.experiments.replay import Replay, replay
 from woulda.experiments.studies import Findings
+from woulda.offline.replay import Replay, replay
 from woulda.scm_core.model import SCM
 
 DRAWS, REPLAYED = 5, 10  # counterfactuals of each episode, in so many of the data sets

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from woulda._base import printing as tables
+from woulda._base import statistics
+from woulda._base.arrays import Array
+from woulda._base.files import read_toml
 from woulda.agents.registry import AgentSpec
-from woulda.arrays import Array
-from woulda.experiments.results import statistics, tables
 from woulda.experiments.results.results import Results
 from woulda.experiments.runner.experiment import Experiment
-from woulda.files import read_toml
 
 VERSION = 1
 FULL_RUNS, QUICK_RUNS = 256, 16

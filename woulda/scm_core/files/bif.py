@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from pydantic_core import SchemaValidator, ValidationError, core_schema
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
+from woulda._base.files import MAX_FILE_BYTES, read_text
 from woulda.errors import WouldaError, suggest
-from woulda.files import MAX_FILE_BYTES, read_text
 from woulda.scm_core.binding import MAX_VARIABLES, check_name
 from woulda.scm_core.finite.network import MAX_CELLS, MAX_TOTAL_CELLS, Network, Node
 from woulda.scm_core.graphs.walks import causal_order

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from woulda._base.files import Schema, read_toml, validate
 from woulda.errors import WouldaError, suggest
-from woulda.files import Schema, read_toml, validate
 from woulda.scm_core import textbook
 from woulda.scm_core.files.bif import is_bif, read_bif
 from woulda.scm_core.model import AS_WRITTEN, SCM

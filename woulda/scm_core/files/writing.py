@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from woulda._base.saving import write_whole
 from woulda.errors import WouldaError
-from woulda.saving import write_whole
 from woulda.scm_core.files.reading import FORMAT
 from woulda.scm_core.model import AS_WRITTEN, SCM, TABLES
 

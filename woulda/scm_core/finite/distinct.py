@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import kernel
 from woulda.scm_core.finite.rows import keys_of
 
 

@@ -11,7 +11,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.system import fault_in

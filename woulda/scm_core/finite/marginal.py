@@ -3,8 +3,8 @@ would cost more than their sums. `elimination.py` does the same on any factors, 
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel, kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel, kernel
 
 FREE = -1
 _MOST_CELLS = 2**23  # of one table

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.evaluator import Evaluator

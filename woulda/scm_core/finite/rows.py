@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 
 _DENSE = 8  # Up to this many possible keys for each row, marking them in a table is quicker than sorting.
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
+from woulda._base.saving import replacing, write_whole
 from woulda.errors import WouldaError, printable, suggest
-from woulda.saving import replacing, write_whole
 from woulda.scm_core.graphs.layout import FONT_SIZE, RADIUS, lay_out
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.finite.elimination import Factor, contract
 from woulda.scm_core.graphs.observations import Model, Rows, require_small

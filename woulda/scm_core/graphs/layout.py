@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.optimize import isotonic_regression
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 
 if TYPE_CHECKING:
     from woulda.scm_core.graphs.graph import Graph

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 import polars as pl
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.finite.elimination import joint
 from woulda.scm_core.model import SCM

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.kernels import program as op

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from woulda.compiled import inline_kernel
+from woulda._base.compiled import inline_kernel
 
 frames: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
 from woulda.errors import WouldaError
 from woulda.scm_core.kernels.callback import frames
 from woulda.scm_core.language.evaluator import Evaluator

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from woulda.compiled import inline_kernel
+from woulda._base.compiled import inline_kernel
 from woulda.scm_core.philox import SINE, polynomial
 
 _ROUNDER = 1.5 * 2**52  # Added to a number, it rounds it, and leaves that whole number in the low bits.

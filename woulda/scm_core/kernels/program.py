@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inline_kernel, inplace_kernel, pasted_kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel, pasted_kernel
 from woulda.scm_core.kernels.callback import call_python
 from woulda.scm_core.kernels.functions import exponential, sine, tanh
 from woulda.scm_core.philox import ATANH, gumbel, logarithm, normal, uniform

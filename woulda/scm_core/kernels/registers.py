@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.kernels import program as op
 from woulda.scm_core.kernels.assembler import Assembler

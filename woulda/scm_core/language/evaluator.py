@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, MAX_LIST_ITEMS, Expr, Function
 from woulda.scm_core.language.labels import is_text, positions

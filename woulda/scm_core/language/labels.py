@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.expression import COMPARISONS, Expr, current
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import Elimination, TooWideError, cut
 from woulda.scm_core.noise import Law, Noise, noise_key

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.model import SCM

@@ -11,7 +11,7 @@ import weakref
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.scm_core.finite.elimination import factor_of, made
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.queries.answer import Answer, distribution, impossible, moment, tidy

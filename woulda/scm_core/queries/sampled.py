@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.queries.abduction import Abduction, BatchNoise, Draws

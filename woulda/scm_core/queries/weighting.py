@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import Law

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr

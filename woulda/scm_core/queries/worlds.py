@@ -10,7 +10,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.binding import by_position, simplify
 from woulda.scm_core.interventions import settable, setting

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from woulda.arrays import Array
-from woulda.compiled import inplace_kernel, kernel
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel, kernel
 from woulda.scm_core.philox import uniform
 
 WALL, BOX, TARGET, AGENT, UNKNOWN = 1, 2, 4, 8, 16

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.catalogue.sequential import _sokoban_kernels as rules
 from woulda.envs.catalogue.sequential._sokoban_kernels import AGENT, BOX, TARGET, UNKNOWN, WALL, Levels
 from woulda.envs.problem import Hooks, Problem

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.model import SCM

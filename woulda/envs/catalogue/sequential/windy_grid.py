@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from woulda.arrays import Array
+from woulda._base.arrays import Array
 from woulda.envs.problem import Hooks, Problem
 from woulda.errors import WouldaError
 from woulda.scm_core.model import SCM

@@ -1,0 +1,1 @@
+"""What every room needs: files, tables, limits, figures and the kernels' cache."""

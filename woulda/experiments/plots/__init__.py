@@ -1,1 +1,0 @@
-"""Figures. `style` holds what all of them share."""

@@ -1,0 +1,1 @@
+"""Learning from tables: evaluation, replay, fitting, discovery and bounds."""

@@ -1,0 +1,87 @@
+"""A column as a variable of the fitted model, and how an equation refers to it."""
+
+import dataclasses
+import keyword
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda.errors import WouldaError
+from woulda.scm_core.language.expression import current, previous
+from woulda.scm_core.language.labels import is_text
+
+MAX_LABELS = 2_000
+
+
+@dataclass(frozen=True)
+class Variable:
+    """Each row's value in `data`; or if the variable is finite, its position among the `values`."""
+
+    name: str
+    data: Array
+    values: Array | None = None
+
+    @classmethod
+    def of(cls, column: pl.Series, most_values: int) -> "Variable":
+        """A column is finite if it holds labels, or at most `most_values` numbers."""
+        columns.vet_text(columns.filled(column))
+        if column.dtype.is_numeric() and not columns.has_few_values(column, most_values):
+            return cls(column.name, columns.floats(column))
+        values, codes = columns.encode(column)
+        if len(values) > MAX_LABELS:
+            raise WouldaError(
+                f"{column.name!r} has {len(values):,} labels; the limit is {MAX_LABELS:,}. Merge rare ones."
+            )
+        return cls(column.name, codes, columns.to_array(values))
+
+    def renamed(self, name: str) -> "Variable":
+        """The same rows under another name."""
+        return dataclasses.replace(self, name=name)
+
+    def __getitem__(self, rows: Array | slice) -> "Variable":
+        return dataclasses.replace(self, data=self.data[rows])
+
+    @property
+    def size(self) -> int:
+        """How many values it has, or 0 if it is continuous."""
+        return 0 if self.values is None else len(self.values)
+
+    @property
+    def labelled(self) -> bool:
+        """Whether its values are text."""
+        return self.values is not None and is_text(self.values)
+
+    @property
+    def numbers(self) -> Array:
+        """Each row's value, if it is not labelled."""
+        return self.data if self.values is None else self.values.astype(float)[self.data]
+
+    @property
+    def text(self) -> str:
+        """Its value, in an expression."""
+        name = current(self.name)
+        return quoted(name) if name == self.name else previous(quoted(name))
+
+    @property
+    def index(self) -> str:
+        """Its position among its values, in an expression. A label indexes a table by itself."""
+        assert self.values is not None
+        if self.labelled or np.array_equal(self.values, np.arange(self.size)):
+            return self.text
+        edges = (self.values[1:] + self.values[:-1]) / 2
+        if np.array_equal(np.searchsorted(edges.round(9), self.values), np.arange(self.size)):
+            edges = edges.round(9)  # easier to read, and they still part the values
+        return " + ".join(f"({self.text} > {edge!r})" for edge in edges.tolist()) or "0"
+
+    def literal(self, place: int) -> str:
+        """One of its values, in an expression."""
+        assert self.values is not None
+        return repr(self.values[place].item())
+
+
+def quoted(name: str) -> str:
+    """A name as an expression spells it."""
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"`{name}`"

@@ -1,0 +1,169 @@
+"""A log as the integer codes and small tables that every estimator works from."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda.envs.logs.log import LARGEST, Log, next_column
+from woulda.errors import WouldaError, whole
+
+STEP = "t"
+MAX_TABLE_ENTRIES = 400_000_000
+ENDED, UNSEEN = -1, -2  # in place of a next state
+_FEW_CELLS = 16
+
+
+class Decisions:
+    """Each row's `action` (an index into `actions`) and `cell` (a row of `contexts`, the distinct contexts).
+
+    In a sequential log the cell is the state, and `after` is the next one. Where the log has a `horizon`, the step
+    `t` is part of the state, and states are numbered in order of time.
+
+    Tables have the `shape` (contexts, actions), and lie in memory one action after another, since sums over a short
+    last axis are slow. `pair` is each row's place in that order.
+    """
+
+    def __init__(self, log: Log, context: Sequence[str]) -> None:
+        self.log, self.rewards = log, log.rewards
+        self.sequential = log.sequential
+        self.actions, self.action = columns.encode(log.table[log.action])
+        if len(self.actions) > max(100, len(log) / 3):
+            raise WouldaError(
+                f"The action {log.action!r} has {len(self.actions):,} values in {len(log):,} rows, so few are ever "
+                "repeated. Cut it into ranges with bins (--bins 5)."
+            )
+        columns.vet_labels(log.table[log.action], self.actions)
+        self.horizon = log.horizon if self.sequential else 1
+        for name in context:
+            if name in log.table:
+                columns.vet_text(log.table[name])
+        states = self._states(context)
+        rows, repeats = max(states.height, len(log)), _repeats(states)
+        count, codes = columns.encode_rows(reversed(states.get_columns()), rows) if repeats else (rows, np.arange(rows))
+        if count * len(self.actions) > MAX_TABLE_ENTRIES:
+            raise WouldaError(
+                f"{count:,} contexts times {len(self.actions):,} actions is above the limit of {MAX_TABLE_ENTRIES:,}. "
+                "Round the context's numbers, or bin the action."
+            )
+        self.shape, self._codes, self.cell = (count, len(self.actions)), codes, codes[: len(log)]
+        self.contexts = states[columns.examples(codes, count)] if repeats and states.width else states
+        self.pair = self.action * count + self.cell if count > 1 else self.action
+
+    @cached_property
+    def counts(self) -> Array:
+        """How many rows have each context and action."""
+        return self.totals(None)
+
+    def totals(self, terms: Array | None) -> Array:
+        """The table of the sums of the rows' terms."""
+        return np.bincount(self.pair, terms, self.shape[0] * self.shape[1]).reshape(self.shape, order="F")
+
+    def at(self, table: Array) -> Array:
+        """Each row's entry in a table, which may be one row that is broadcast to every context."""
+        return np.asarray(table.ravel("F").take(self.pair) if table.strides[0] else table[0].take(self.action))
+
+    @cached_property
+    def sizes(self) -> Array:
+        """How many rows have each context."""
+        return self.counts.sum(axis=1) if self.shape[0] <= _FEW_CELLS else np.bincount(self.cell, None, self.shape[0])
+
+    @cached_property
+    def tabular(self) -> bool:
+        """Whether contexts repeat often enough to be estimated one by one."""
+        if self.shape[0] <= _FEW_CELLS:
+            return True
+        if self.sequential or self.shape[0] == len(self.log):
+            return self.shape[0] <= len(self.log) / 5
+        return bool(self.sizes @ (self.sizes < 5 * self.shape[1]) <= 0.02 * len(self.log))
+
+    @cached_property
+    def cut_off(self) -> Array:
+        """The last rows of the episodes that stopped without ending."""
+        return np.asarray(self.log.ends[~self.log.ended[self.log.ends]])
+
+    @cached_property
+    def after(self) -> Array:
+        """Each row's next state: ENDED after an ending, UNSEEN where the log stops and does not show it."""
+        after = np.roll(self.cell, -1)
+        after[self.log.ends] = ENDED
+        shown = self._codes[len(self.log) :]
+        after[self.cut_off] = shown if len(shown) else UNSEEN if self.contexts.width else 0
+        return after
+
+    def by_episode(self, terms: Array) -> Array:
+        """The sum of the rows' terms in each episode."""
+        return np.add.reduceat(terms, self.log.starts) if self.sequential else terms
+
+    def running_product(self, factors: Array) -> Array:
+        """For each row, the product of the factors of its episode so far."""
+        if not self.sequential:
+            return factors
+        with np.errstate(divide="ignore"):
+            logs, rows, left = np.log(factors), self.log.starts, self.log.lengths
+        if left.max() > len(rows):  # loop over whichever are fewer: episodes or steps
+            logs = np.concatenate([np.cumsum(part) for part in np.split(logs, rows[1:])])
+        else:
+            for step in range(1, int(left.max())):
+                rows, left = rows[left > step] + 1, left[left > step]
+                logs[rows] += logs[rows - 1]
+        return np.asarray(np.exp(np.minimum(logs, np.log(LARGEST))))
+
+    def at_end(self, running: Array) -> Array:
+        """The value in each episode's last row."""
+        return running[self.log.ends] if self.sequential else running
+
+    @cached_property
+    def episode(self) -> Array:
+        """Each row's episode, from 0."""
+        return np.repeat(np.arange(self.log.episodes), self.log.lengths)
+
+    def _states(self, context: Sequence[str]) -> pl.DataFrame:
+        """The context of every row, then what followed each episode that was cut off, if the log shows that."""
+        log, names = self.log, [name for name in context if name in self.log.table]
+        timed = (STEP in context and STEP not in names) or (self.sequential and self.horizon)
+        steps = [pl.Series("(step)" if STEP in names else STEP, log.steps)] if timed else []
+        states = pl.DataFrame([*log.table.select(names), *steps])
+        if not (self.sequential and len(self.cut_off) and all(next_column(name) in log.table for name in names)):
+            return states
+        following = [columns.named(log.table, next_column(name), "next context").alias(name) for name in names]
+        following += [step + 1 for step in steps]
+        return pl.concat([states, pl.DataFrame([column[self.cut_off] for column in following])], how="vertical_relaxed")
+
+
+def _repeats(states: pl.DataFrame) -> bool:
+    """Whether contexts repeat enough to be worth numbering, to judge from a sample."""
+    sample = states[np.arange(0, states.height, 1 + states.height // 5_000)] if states.height > 1000 else ()
+    return not any(column.n_unique() > max(0.95 * len(column), 1000) for column in sample)
+
+
+def bin_edges(action: pl.Series, bins: int | Sequence[float]) -> Array:
+    """The edges of `bins` ranges that hold equally many rows, or the given edges if they hold every row."""
+    values = columns.floats(columns.numbers(action))
+    if not isinstance(bins, Iterable) or isinstance(bins, str):
+        edges = np.unique(np.quantile(values, np.linspace(0, 1, whole("bins", bins, 1000, 2) + 1), method="higher"))
+        return edges if len(edges) > 1 else np.repeat(edges, 2)
+    edges = np.asarray(bins, dtype=float)
+    if len(edges) < 2 or not (np.diff(edges) > 0).all():
+        raise WouldaError(f"The bins' edges {list(bins)} must rise. Give two or more, from the least to the greatest.")
+    outside = pl.Series((values < edges[0]) | (values > edges[-1]))
+    columns.refuse_cells(action, outside, f"That is outside the bins, {edges[0]:g} to {edges[-1]:g}. Widen them.")
+    return edges
+
+
+def binned(values: pl.Series, edges: Array) -> pl.Series:
+    """The label of each number's range. A number outside all the ranges is its own label.
+
+    >>> binned(pl.Series([2, 4, 9, 12]), np.array([2.0, 4.0, 9.0])).to_list()
+    ['[2, 4)', '[4, 9]', '[4, 9]', '12']
+    """
+    number = values.cast(pl.Float64, strict=False).to_numpy()
+    digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(set(edges)))
+    shown = [f"{float(f'{edge:.{digits}g}'):.15g}" for edge in edges]
+    labels = [f"[{low}, {high}{']' if high == shown[-1] else ')'}" for low, high in pairwise(shown)]
+    inside = pl.Series(values.name, labels).gather(np.searchsorted(edges[1:-1], number, side="right"))
+    return inside.zip_with(pl.Series((number >= edges[0]) & (number <= edges[-1])), values.cast(pl.String))

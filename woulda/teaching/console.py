@@ -1,0 +1,140 @@
+"""`play`: a game's dialogue, through `input` and `print`, which terminals and notebooks both have."""
+
+import os
+import re
+import secrets
+import signal
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from woulda._base.printing import number
+from woulda.envs.problem import Problem
+from woulda.errors import WouldaError, listing, printable, suggest
+from woulda.scm_core.noise import resolve_seed
+from woulda.teaching.game import Game, assignments
+
+_SETTING = re.compile(r"\s*+([^=,]++)=\s*+([^\s,]++)\s*+,?")
+_QUIT, _HELP, _GUT = ("q", "quit", "exit"), ("?", "help"), ("g", "gut")
+_NOTHING = ("nothing", "none", "do()")
+
+
+def play(
+    problem: Problem | str | os.PathLike[str],
+    rounds: int | None = None,
+    *,
+    seed: int | None = None,
+    choices: Iterable[Any] | None = None,
+) -> Game:
+    """Play a finite problem by hand, and then see the optima, other play on the same luck, and the hidden causes.
+
+    A round is one choice in a bandit (20 by default), and one episode in a sequential problem (1 by default). With
+    `choices`, those are played as if typed, and nothing is asked or printed. The casinos are those of Bareinboim,
+    Forney and Pearl (2015), "Bandits with Unobserved Confounders".
+
+    >>> game = play("inevitable-regret", seed=0, choices=["gut"] * 3)
+    >>> game.score, game.same_luck()["the best policy"]
+    (0.0, 3.0)
+    """
+    loaded = Problem.load(problem)
+    game = Game(loaded, rounds, secrets.randbelow(100_000) if seed is None else resolve_seed(seed))
+    if choices is None:
+        _converse(game)
+        print(f"\n{game.report()}")
+    else:
+        for choice in choices:
+            game.choose(read_choice(game, str(choice)))
+    return game
+
+
+def read_choice(game: Game, typed: str) -> int:
+    """The action that a player means: by its value, the start of its label, `gut`, or settings such as `X=1 Z=0`."""
+    text = typed.strip()
+    if game.problem.arms.optional:
+        return 0 if text.lower() in _NOTHING else _read_settings(game, text)
+    if text.lower() in _GUT and game.gut is not None and not _matches(text, game.labels, whole=True):
+        return game.gut
+    return _pick(text, game.labels)
+
+
+def _matches(text: str, labels: list[str], whole: bool = False) -> list[int]:
+    """The labels that are this text; failing that, that are it in another case; failing that, words that start so."""
+    found = [place for place, label in enumerate(labels) if label == text]
+    found = found or [place for place, label in enumerate(labels) if label.lower() == text.lower()]
+    if found or whole or not text[:1].isalpha():
+        return found
+    return [place for place, label in enumerate(labels) if label.lower().startswith(text.lower())]
+
+
+def _pick(text: str, labels: list[str]) -> int:
+    found = _matches(text, labels)
+    if len(found) > 1:
+        raise WouldaError(f"{text!r:.60} could be {listing(labels[place] for place in found)}. Type more of it.")
+    if not found:
+        raise WouldaError(f"{text!r:.60} is not a choice. {suggest(text, labels)}")
+    return found[0]
+
+
+def _read_settings(game: Game, text: str) -> int:
+    arms, settings, start = game.problem.arms, dict[str, Any](), 0
+    inner = text[3:-1] if text.startswith("do(") and text.endswith(")") else text
+    while found := _SETTING.match(inner, start):
+        name = arms.targets[_pick(found[1].strip(), list(arms.targets))]
+        if name in settings:
+            raise WouldaError(f"That sets {name} twice. Give it one value.")
+        values = arms.values[name].tolist()
+        settings[name], start = values[_pick(found[2], [str(value) for value in values])], found.end()
+    if not settings or start < len(inner):
+        raise WouldaError(f"Cannot read {text!r:.60}. {_how(game)}")
+    if len(settings) > (most := game.problem.roles.max_targets or len(settings)):
+        raise WouldaError(f"That sets {len(settings)} variables. Set at most {most}.")
+    return arms.index(**settings)
+
+
+def _how(game: Game) -> str:
+    arms = game.problem.arms
+    if arms.optional:
+        example = game.labels[-1].removeprefix("do(").removesuffix(")")
+        return f"Set some of {listing(arms.targets)} by typing, say, {example:.60}; or type nothing, as a word."
+    follow = ", or g to follow your gut" * game.problem.reveals_intent
+    return f"Choose {arms.targets[0]} by typing one of {listing(game.labels)}{follow}."
+
+
+def _converse(game: Game) -> None:
+    """Ask until the game is over or the player leaves. A notebook that has no keyboard raises NotImplementedError."""
+    if sys.platform != "win32":
+        signal.siginterrupt(signal.SIGINT, True)  # Once polars is imported, Ctrl-C would not break into `input`.
+    problem = game.problem
+    length = f"{game.rounds} round{'s' * (game.rounds > 1)}"
+    if problem.sequential and (limit := problem.horizon or problem.time_limit):
+        length += f" of at most {limit} steps"
+    print(printable(f"{problem.name}: win as much {problem.roles.reward} as you can in {length}."))
+    print(printable(f"{_how(game)} Type q to stop early and see your score."))
+    try:
+        while not game.over and (arm := _ask(game)) is not None:
+            move = game.choose(arm)
+            seen = f" ({assignments(move.feedback)})" if move.feedback else ""
+            ended = " The round is over." if problem.sequential and not game.t else ""
+            print(printable(f"You got {number(move.reward)}{seen}. Your score is {number(game.score)}.{ended}"))
+    except (EOFError, KeyboardInterrupt, NotImplementedError):
+        print("\nStopped.")
+
+
+def _ask(game: Game) -> int | None:
+    """The next action, or None to stop. A slip costs no turn."""
+    step = f", step {game.t + 1}" if game.problem.sequential else ""
+    print(f"\nRound {game.finished_rounds + 1} of {game.rounds}{step}")
+    for line in game.scene.splitlines():
+        print(printable(line))
+    gut = "" if game.gut is None else f"Your gut says {game.labels[game.gut]}. "
+    while True:
+        text = input(printable(f"{gut}Your choice: ")).strip()
+        is_label = _matches(text, game.labels, whole=True)
+        if text.lower() in _QUIT and not is_label:
+            return None
+        try:
+            if is_label or (text and text.lower() not in _HELP):
+                return read_choice(game, text)
+            print(printable(_how(game)))
+        except WouldaError as error:
+            print(printable(str(error)))
