@@ -77,6 +77,7 @@ nav:
       - Catalogue of agents: agents.md
       - Reproductions: reproductions.md
       - Performance: performance.md
+      - Glossary: glossary.md
       - Limits: limits.md
       - From other libraries: migrating.md
       - Architecture: architecture.md

@@ -2,9 +2,15 @@
 
 A page's blocks run top to bottom in an empty folder. One with `title="NAME"` is written to that file, a `python` one
 is executed, and in an `sh` one each line that starts with `woulda ` is run and must succeed.
+
+A comment after an expression or a command states its figures if it starts with a number or a literal, or has one after
+its last colon. Those must be among what is shown, in order, to within one unit of their last digit.
 """
 
+import ast
+import contextlib
 import importlib
+import io
 import re
 import shlex
 import subprocess
@@ -26,6 +32,8 @@ PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r'^( *)```(?P<language>\w*)(?: title="(?P<title>[^"]+)")?.*\n(?P<text>(?s:.*?))^\1```$', re.MULTILINE
 )
+NUMBER = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?:e-?\d+)?")
+FIGURES = re.compile(r"(about )?-?\d|[{(]")
 
 
 def examples(page):
@@ -42,6 +50,29 @@ def examples(page):
             for command in text.replace("\\\n", " ").splitlines():
                 if command.startswith("woulda "):
                     yield "command", line, command
+
+
+def check_figures(line, shown, place):
+    comment = line.partition("  # ")[2]
+    stated = comment if FIGURES.match(comment) else comment.rpartition(": ")[2]
+    if not FIGURES.match(stated):
+        return
+    numbers = map(float, NUMBER.findall(shown))
+    for figure in NUMBER.findall(stated.partition(", where")[0]):
+        unit = 10.0 ** -len(figure.partition(".")[2]) if "." in figure else 1e-9
+        assert any(abs(number - float(figure)) <= unit for number in numbers), f"{place} says {figure}, not {shown}"
+
+
+def run_python(source, page, namespace):
+    lines = source.splitlines()
+    for statement in ast.parse(source).body:
+        if not isinstance(statement, ast.Expr):
+            exec(compile(ast.Module([statement], []), page, "exec"), namespace)
+            continue
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            value = eval(compile(ast.Expression(statement.value), page, "eval"), namespace)
+        shown = printed.getvalue() or repr(value)
+        check_figures(lines[statement.end_lineno - 1], shown, f"{page.name}:{statement.end_lineno}")
 
 
 @pytest.fixture
@@ -63,10 +94,36 @@ def test_the_examples_run(page, script, cli):
         if kind == "file":
             Path(content[0]).write_text(content[1], encoding="utf-8")
         elif kind == "python":
-            exec(compile("\n" * (line - 1) + content, page, "exec"), script)  # a traceback shows the page's line
+            run_python("\n" * (line - 1) + content, page, script)  # a traceback shows the page's line
         else:
             ended = cli(*shlex.split(content, comments=True)[1:])
             assert ended.status == 0, f"{page.name}:{line}: {content}\n{ended.err}"
+            check_figures(content, ended.out, f"{page.name}:{line}")
+
+
+@pytest.mark.parametrize(
+    ("comment", "shown", "right"),
+    [
+        ("seeing: 0.15", "0.1504", True),
+        ("0.15", "0.17", False),
+        ("1, 2", "2 1", False),
+        ("{'a': 12}", "{'a': 8}", False),
+    ],
+)
+def test_a_wrong_figure_is_noticed(comment, shown, right):
+    with contextlib.nullcontext() if right else pytest.raises(AssertionError):
+        check_figures(f"value  # {comment}", shown, "here")
+
+
+def test_the_table_of_sequential_problems_has_their_optima():
+    page = (ROOT / "docs" / "sequential.md").read_text(encoding="utf-8")
+    rows = re.findall(r"(?m)^\| `([\w-]+)` \| (-?[\d.]+) \| (-?[\d.]+) \| (-?[\d.]+) \|", page)
+    assert rows
+    for name, *figures in rows:
+        best = woulda.Problem.load(name).optimum
+        assert [best.observational, best.interventional, best.counterfactual] == pytest.approx(
+            list(map(float, figures)), abs=5e-4
+        )
 
 
 def test_the_manual_builds_with_no_warning_and_lists_everything(tmp_path):
