@@ -1,5 +1,6 @@
 """Discovery: known graphs are found, unknown directions stay unknown, and distances match gadjid's."""
 
+import functools
 import itertools
 import json
 import random
@@ -11,9 +12,10 @@ from random_graphs import random_graph
 
 import woulda
 from woulda.errors import WouldaError
-from woulda.offline.discovery import LearnedGraph, discover, search, statistics
+from woulda.offline.discovery import LearnedGraph, discover, sample, search
+from woulda.offline.discovery.ges import Ges
 from woulda.offline.discovery.learned import Edge
-from woulda.offline.discovery.statistics import Correlations, Counts
+from woulda.offline.discovery.sample import ContingencyTables, Correlations
 from woulda.scm_core.graphs.graph import Graph
 
 pytest.importorskip("causallearn")
@@ -163,7 +165,7 @@ def test_the_tests_and_the_score_agree_with_causal_learns(rows, values):
     numbers = np.random.default_rng(0).normal(size=(rows, 6)) @ (np.eye(6) + 0.05)
     numbers = (numbers - numbers.mean(axis=0)) / numbers.std(axis=0)
     codes = numbers.argsort(axis=0).argsort(axis=0) * values // rows
-    counts = Counts(codes)
+    counts = ContingencyTables(codes)
     for given in ([], [2], [2, 3], [2, 3, 4, 5]):
         assert counts.p_value(0, 1, given) == pytest.approx(CIT(codes, "chisq")(0, 1, given))
         assert Correlations(numbers).p_value(0, 1, given) == pytest.approx(CIT(numbers, "fisherz")(0, 1, given))
@@ -175,9 +177,29 @@ def test_ges_finds_the_edge_between_two_discrete_columns():
     assert str(discover(coins(), "ges", columns=["Z", "W"])) == "W -- Z"
 
 
-@pytest.mark.parametrize(("module", "limit"), [(search, "MAX_TESTS"), (statistics, "MAX_CELLS")])
-def test_a_search_past_a_limit_is_refused(monkeypatch, module, limit):
-    monkeypatch.setattr(module, limit, 7)
+@pytest.mark.filterwarnings("ignore")
+def test_ges_ends_where_causal_learns_does_on_the_same_score():
+    from causallearn.score.LocalScoreFunction import local_score_BIC_from_cov
+    from causallearn.search.ScoreBased.GES import ges
+
+    deletions = 0
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        weights = np.triu(rng.uniform(0.3, 1, (7, 7)) * (rng.random((7, 7)) < 0.5), 1)
+        rows = rng.normal(size=(2000, 7)) @ np.linalg.inv(np.eye(7) - weights)
+        score = functools.partial(local_score_BIC_from_cov, (np.cov(rows.T, ddof=0), len(rows)))
+        theirs = ges(rows, "local_score_BIC")
+        ours = Ges(7, lambda child, parents, score=score: score(child, list(parents), {"lambda_value": 0.5})).run()
+        np.testing.assert_array_equal(ours, theirs["G"].graph)
+        deletions += len(theirs["update2"])
+    assert deletions > 10
+
+
+@pytest.mark.parametrize(
+    ("module", "budget", "size"), [(search, "MAX_OPERATIONS", 7000), (sample, "MAX_TABLE_NUMBERS", 42)]
+)
+def test_a_search_past_a_limit_is_refused(monkeypatch, module, budget, size):
+    monkeypatch.setattr(module, budget, size)
     with pytest.raises(WouldaError, match=r"over 7 .*ower the depth"):
         discover(coins())
 

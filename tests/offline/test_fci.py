@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import woulda
-from woulda.offline.discovery.statistics import Correlations
+from woulda.offline.discovery.sample import Correlations
 
 pytest.importorskip("causallearn")
 

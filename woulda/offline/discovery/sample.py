@@ -1,23 +1,40 @@
-"""A table as the discovery methods need it: numbers, in columns sorted by name, so that file order cannot matter."""
+"""A table as the discovery methods need it, and the tests and the score that they work out on it thousands of times.
 
-from collections.abc import Mapping, Sequence
+Columns are sorted by name, so that their order in a file cannot matter. The tests and the score equal causal-learn's,
+without its overhead for each call.
+"""
+
+import math
+import os
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import polars as pl
+from scipy import special
 
 from woulda._base import columns as cells
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
 from woulda._base.tables import read_table
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
 
-MOST_COLUMNS = 100
-_MOST_LEVELS = 10  # a column of numbers with more distinct values is continuous
-_MOST_LABELS = 50
-_LEAST_ROWS = 20
+_DISCRETE_LEVELS = 10  # a column of numbers with more distinct values is continuous
+_COUNTABLE_LABELS = 50  # with more, a chi-square test has too few rows for each
+_SPARE_ROWS = 20  # beyond one for each column
+_NUMBERS_A_CELL = 6  # of a contingency table, while it is tested
 _LEAVE_OUT = "Leave it out by naming the columns to use."
+
+
+class NamedColumns(Protocol):
+    """A dict of columns, or a pandas table."""
+
+    def items(self) -> Iterable[tuple[Hashable, object]]: ...
+
+
+DataLike: TypeAlias = str | os.PathLike[str] | pl.DataFrame | pl.LazyFrame | NamedColumns | Log
 
 
 @dataclass(frozen=True)
@@ -28,17 +45,17 @@ class Sample:
     columns: tuple[pl.Series, ...]
 
     @classmethod
-    def read(cls, data: Any, chosen: Sequence[str] | None) -> "Sample":
+    def read(cls, data: DataLike, chosen: Sequence[str] | None) -> "Sample":
         """Read and check the columns; no row is dropped."""
         table = data.table if isinstance(data, Log) else read_table(data)
         chosen = chosen or _variables(table, data.roles if isinstance(data, Log) else {})
         chosen = [chosen] if isinstance(chosen, str) else chosen
         found = {column.name: column for column in (cells.named(table, name, "search") for name in chosen)}
-        if not 2 <= len(found) <= MOST_COLUMNS:
-            raise WouldaError(
-                f"Discovery takes 2 to {MOST_COLUMNS} columns, not {len(found)}. Name the columns to use."
-            )
-        if table.height < (least := _LEAST_ROWS + len(found)):
+        widest = round(math.cbrt(MAX_COMBINATIONS))  # The searches go through triples of columns.
+        if not 2 <= len(found) <= widest:
+            raise WouldaError(f"Discovery takes 2 to {widest} columns, not {len(found)}. Name the columns to use.")
+        least = _SPARE_ROWS + len(found)
+        if table.height < least:
             raise WouldaError(f"Discovery on {len(found)} columns needs at least {least} rows, not {table.height}.")
         names = tuple(sorted(found))
         return cls(names, tuple(_checked(found[name]) for name in names))
@@ -47,14 +64,16 @@ class Sample:
     def discrete(self) -> bool:
         """Whether every column holds labels or a few numbers."""
         return all(
-            not column.dtype.is_numeric() or cells.has_few_values(column, _MOST_LEVELS) for column in self.columns
+            not column.dtype.is_numeric() or cells.has_few_values(column, _DISCRETE_LEVELS) for column in self.columns
         )
 
     def codes(self) -> Array:
         """Each value's index among its column's values."""
         for column in self.columns:
-            if not cells.has_few_values(column, _MOST_LABELS):
-                raise WouldaError(f"Column {column.name!r} has over {_MOST_LABELS} values to count. Put it into bins.")
+            if not cells.has_few_values(column, _COUNTABLE_LABELS):
+                raise WouldaError(
+                    f"Column {column.name!r} has over {_COUNTABLE_LABELS} values to count. Put it into bins."
+                )
         return np.column_stack([cells.encode(column)[1] for column in self.columns])
 
     def standardised(self) -> Array:
@@ -89,6 +108,68 @@ def _checked(column: pl.Series) -> pl.Series:
     cells.vet_text(column)
     if cells.has_few_values(column, 1):
         raise WouldaError(f"Column {column.name!r} never varies, so it says nothing about causes. {_LEAVE_OUT}")
-    if not column.dtype.is_numeric() and (distinct := column.n_unique()) > _MOST_LABELS:
-        raise WouldaError(f"Column {column.name!r} has {distinct:,} labels, like a name or a date. {_LEAVE_OUT}")
+    if not column.dtype.is_numeric() and column.n_unique() > _COUNTABLE_LABELS:
+        raise WouldaError(
+            f"Column {column.name!r} has {column.n_unique():,} labels, like a name or a date. {_LEAVE_OUT}"
+        )
     return column
+
+
+class ContingencyTables:
+    """Counts over columns of codes."""
+
+    def __init__(self, rows: Array) -> None:
+        self.codes = np.ascontiguousarray(rows.T, np.int32)
+        self.sizes = (rows.max(axis=0) + 1).tolist()
+
+    def table(self, given: Sequence[int], *of: int) -> Array:
+        """The counts of some columns' values, for each combination of the `given` ones that occurs."""
+        cell = np.zeros(self.codes.shape[1], np.int32)  # of each row
+        count = 1
+        limit = MAX_TABLE_NUMBERS // _NUMBERS_A_CELL
+        for column in (*given, *of):
+            if count > min(len(cell), 100_000) and column not in of[1:]:
+                count, cell = cells.encode_rows([pl.Series(cell)], len(cell))  # Only those that occur stay.
+            cell *= self.sizes[column]
+            cell += self.codes[column]
+            count *= self.sizes[column]
+            if count > limit:
+                raise WouldaError(
+                    f"A test would count over {limit:,} combinations of values. Merge values, or lower the depth."
+                )
+        table = np.bincount(cell, minlength=count).reshape(-1, *(self.sizes[column] for column in of))
+        return np.asarray(table[table.reshape(len(table), -1).any(axis=1)])
+
+    def p_value(self, x: int, y: int, given: Sequence[int]) -> float:
+        """Pearson's chi-square test of independence within each combination. Values absent there add no freedom."""
+        table = self.table(given, x, y)
+        first, second = table.sum(axis=2), table.sum(axis=1)
+        expected = first[:, :, None] * (second / first.sum(axis=1)[:, None])[:, None]
+        freedom = ((first > 0).sum(axis=1) - 1) @ ((second > 0).sum(axis=1) - 1)
+        statistic = ((table - expected) ** 2 / np.maximum(expected, 1e-300)).sum()
+        return float(special.chdtrc(freedom, statistic)) if freedom else 1.0
+
+    def bdeu(self, child: int, parents: Sequence[int]) -> float:
+        """The BDeu score of Heckerman, Geiger and Chickering (1995), with a prior of one row and about one parent."""
+        table = self.table(parents, child)
+        prior = 1 / math.prod(self.sizes[parent] for parent in parents)  # for each combination of the parents
+
+        def log_rising(counts: Array, start: float) -> float:
+            return float((special.gammaln(counts + start) - special.gammaln(start)).sum())
+
+        log_likelihood = log_rising(table, prior / self.sizes[child]) - log_rising(table.sum(axis=1), prior)
+        return log_likelihood - len(parents) * math.log(max(len(self.sizes) - 2, 1))
+
+
+class Correlations:
+    """Correlations among columns of numbers with mean 0 and variance 1."""
+
+    def __init__(self, rows: Array) -> None:
+        self.matrix = rows.T @ rows / len(rows)
+        self.rows = len(rows)
+
+    def p_value(self, x: int, y: int, given: Sequence[int]) -> float:
+        """Fisher's z test of a partial correlation."""
+        chosen = [*given, x, y]
+        shared, own = np.linalg.cholesky(self.matrix.take(chosen, axis=0).take(chosen, axis=1))[-1, -2:].tolist()
+        return math.erfc(math.asinh(abs(shared) / own) * math.sqrt((self.rows - len(given) - 3) / 2))

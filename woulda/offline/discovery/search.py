@@ -1,46 +1,36 @@
-"""The discovery methods behind one function, with undetermined edges kept undetermined.
-
-Methods exchange causal-learn's matrix of marks: `marks[i, j]` is the mark at i's end of the edge between i and j.
-"""
+"""The discovery methods behind one function, with undetermined edges kept undetermined."""
 
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import combinations
 from numbers import Real
-from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OPERATIONS
 from woulda.errors import WouldaError, import_extra, listing, suggest, whole
-from woulda.offline.discovery.fci import CIRCLE, HEAD, TAIL, Fci
-from woulda.offline.discovery.learned import Edge, LearnedGraph
-from woulda.offline.discovery.sample import Sample
-from woulda.offline.discovery.statistics import Correlations, Counts
+from woulda.offline.discovery.fci import Fci
+from woulda.offline.discovery.ges import Ges
+from woulda.offline.discovery.learned import CIRCLE, HEAD, TAIL, LearnedGraph, edges_of
+from woulda.offline.discovery.sample import ContingencyTables, Correlations, DataLike, Sample
 
-MAX_TESTS = 2_000_000
 _METHODS = ("pc", "fci", "ges", "lingam", "anm")
-_KINDS = {
-    (TAIL, HEAD): "->",
-    (TAIL, TAIL): "--",
-    (HEAD, HEAD): "<->",
-    (CIRCLE, HEAD): "o->",
-    (CIRCLE, CIRCLE): "o-o",
-}
 _TESTS = {
     "chisq": "Columns are treated as categories.",
     "fisherz": "Dependence is taken to be linear; test='kci' looks for any kind.",
     "kci": "Kernel tests look for any kind of dependence.",
 }
-_KERNEL_ROWS, _KERNEL_COLUMNS = 500, 12  # kernel methods take time cubic in the rows
+_OPERATIONS_A_TEST = 1000
+_KERNEL_ROWS = 500  # Kernel methods take time cubic in the rows.
+_KERNEL_COLUMNS = 12  # With so few rows, they cannot tell more apart.
 _NO_CONFOUNDERS = "Assumes that no hidden variable affects two columns; fci does not."
 
 
 def discover(
-    data: Any,
+    data: DataLike,
     method: str = "pc",
     *,
     columns: Sequence[str] | None = None,
@@ -49,38 +39,59 @@ def discover(
     depth: int = 4,
     seed: int = 0,
 ) -> LearnedGraph:
-    """Learn a graph from a table of observations (a path, a pandas or polars table, or a dict of columns).
+    """Learn a causal graph from a table of observations. It needs the `discover` extra.
 
-    `method` is "pc" or "fci" (Spirtes, Glymour and Scheines, 2000), "ges" (Chickering, 2002), "lingam" (Shimizu et al.,
-    2011) or "anm" (Hoyer et al., 2009). `test` is "chisq", "fisherz" or "kci", chosen from the columns by default, and
-    `alpha` is its level. A test holds at most `depth` columns fixed. `seed` picks the rows for kernel tests.
-    Needs the `discover` extra.
+    Args:
+        data: A path, a pandas or polars table, a dict of columns, or a `Log`.
+        method: "pc" or "fci" (Spirtes, Glymour and Scheines, 2000), "ges" (Chickering, 2002), "lingam" (Shimizu et
+            al., 2011) or "anm" (Hoyer et al., 2009).
+        columns: The columns to use. By default all, but for those that a log has for itself, such as `episode`.
+        alpha: The level of the independence tests.
+        test: "chisq", "fisherz" or "kci". By default it is chosen from the columns.
+        depth: The most columns that a test holds fixed.
+        seed: Picks the rows for kernel tests.
 
-    >>> a, b, noise = np.random.default_rng(0).normal(size=(3, 1000))
-    >>> discover({"A": a, "B": b, "C": a + b + noise})
-    A -> C; B -> C
+    Returns:
+        The graph, with the directions that the data cannot settle left open: a CPDAG from "pc" and "ges", and a PAG
+        from "fci".
+
+    Examples:
+        >>> a, b, noise = np.random.default_rng(0).normal(size=(3, 1000))
+        >>> discover({"A": a, "B": b, "C": a + b + noise})
+        A -> C; B -> C
     """
     if method not in _METHODS:
         raise WouldaError(f"There is no discovery method {method!r}. {suggest(method, _METHODS)}")
     if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
         raise WouldaError(f"alpha is the level of a test, so it must lie between 0 and 1, unlike {alpha!r:.60}.")
-    depth, seed = whole("depth", depth, least=0), whole("seed", seed, least=0)
+    depth = whole("depth", depth, least=0)
+    seed = whole("seed", seed, least=0)
     sample = Sample.read(data, columns)
     if method in ("lingam", "anm") and sample.discrete:
         raise WouldaError(f"{method} needs continuous columns, and these have few values. Use pc, fci or ges.")
-    allowed = {"ges": ["chisq", "fisherz"], "lingam": ["fisherz"], "anm": ["kci", "fisherz"]}.get(method, list(_TESTS))
-    test = test or ("chisq" if sample.discrete else "kci" if method == "anm" else "fisherz")
-    if test not in allowed:
-        raise WouldaError(f"{method} cannot use the test {test!r}. {suggest(test, allowed)}")
+    test = _chosen_test(test, method, sample)
     rows = sample.codes() if test == "chisq" else sample.standardised()
-    search = _Search(sample.names, rows, test, float(alpha), depth, seed)
+    search = _Discovery(sample.names, rows, test, float(alpha), depth, seed)
     with warnings.catch_warnings(action="ignore"):
         marks = _without_cycles(getattr(search, method)(), CIRCLE if method == "fci" else TAIL)
-    return LearnedGraph(sample.names, _edges(sample.names, marks), tuple(dict.fromkeys(search.notes)))
+    return LearnedGraph(sample.names, edges_of(sample.names, marks), tuple(dict.fromkeys(search.notes)))
+
+
+def _chosen_test(test: str | None, method: str, sample: Sample) -> str:
+    if not test and sample.discrete:
+        return "chisq"
+    if not test:
+        return "kci" if method == "anm" else "fisherz"
+    allowed = {"ges": ["chisq", "fisherz"], "lingam": ["fisherz"], "anm": ["kci", "fisherz"]}.get(method, list(_TESTS))
+    if test not in allowed:
+        raise WouldaError(f"{method} cannot use the test {test!r}. {suggest(test, allowed)}")
+    return test
 
 
 @dataclass
-class _Search:
+class _Discovery:
+    """The methods, on one table. Each returns a matrix of marks, and adds its assumptions to the `notes`."""
+
     names: tuple[str, ...]
     rows: Array
     test: str
@@ -112,14 +123,12 @@ class _Search:
         return marks
 
     def ges(self) -> Array:
-        counts = self.test == "chisq"
-        self.notes += [_NO_CONFOUNDERS, _TESTS["chisq"] if counts else "Equations are taken to be linear."]
-        ges = _library("search.ScoreBased.GES").ges
-        if counts:  # it takes scores only by name, and its own BDeu is slow, and undefined on two columns
-            bdeu = Counts(self.rows).bdeu
-            scores = {"local_score_BDeu": lambda rows, child, parents, _: bdeu(child, parents)}
-            ges = FunctionType(ges.__code__, ges.__globals__ | scores, argdefs=ges.__defaults__)
-        return np.asarray(ges(self.rows, "local_score_BDeu" if counts else "local_score_BIC")["G"].graph)
+        """causal-learn's search takes only its own scores, and its BDeu is slow, and undefined on two columns."""
+        if self.test == "chisq":
+            self.notes += [_NO_CONFOUNDERS, _TESTS["chisq"]]
+            return Ges(len(self.names), ContingencyTables(self.rows).bdeu).run()
+        self.notes += [_NO_CONFOUNDERS, "Equations are taken to be linear."]
+        return np.asarray(_library("search.ScoreBased.GES").ges(self.rows, "local_score_BIC")["G"].graph)
 
     def lingam(self) -> Array:
         """DirectLiNGAM directs every edge, even by chance. That is trusted only if at most one noise looks normal."""
@@ -138,33 +147,36 @@ class _Search:
 
     def anm(self) -> Array:
         """PC, and then a direction for each open edge whose residuals are independent of the cause one way only."""
-        marks, rows = self.pc(), self._kernel_rows()
+        marks = self.pc()
+        rows = self._kernel_rows()
         self.notes.append("Noise is taken to be added to a non-linear function of the cause.")
         model = _library("search.FCMBased.ANM.ANM").ANM()
         for i, j in np.argwhere(np.triu((marks == TAIL) & (marks.T == TAIL))):
             forward, backward = (p > self.alpha for p in model.cause_or_effect(rows[:, [i]], rows[:, [j]]))
-            if forward != backward:
-                marks[(j, i) if forward else (i, j)] = HEAD
+            if forward and not backward:
+                marks[j, i] = HEAD
+            elif backward and not forward:
+                marks[i, j] = HEAD
         return marks
 
     def _test(self) -> str:
         """The name under which causal-learn finds the test."""
         if self.test == "kci":
             return "kci"
-        tests, name, kind = (
-            _library("utils.cit"),
-            f"woulda-{self.test}",
-            Counts if self.test == "chisq" else Correlations,
-        )
+        tests = _library("utils.cit")
+        name = f"woulda-{self.test}"
+        kind = ContingencyTables if self.test == "chisq" else Correlations
+        limit = MAX_OPERATIONS // _OPERATIONS_A_TEST
 
         class Test(tests.CIT_Base):  # type: ignore[name-defined,misc]
             def __init__(self, rows: Array) -> None:
-                self.method, self.p_value = name, cache(kind(rows).p_value)
+                self.method = name
+                self.p_value = cache(kind(rows).p_value)
 
             def __call__(self, x: int, y: int, given: Iterable[int] = ()) -> float:
-                if self.p_value.cache_info().misses > MAX_TESTS:
+                if self.p_value.cache_info().misses > limit:
                     raise WouldaError(
-                        f"The search needs over {MAX_TESTS:,} tests, as so many columns stay linked. Lower the depth, "
+                        f"The search needs over {limit:,} tests, as so many columns stay linked. Lower the depth, "
                         "or name fewer columns."
                     )
                 return self.p_value(min(x, y), max(x, y), tuple(sorted(set(given))))
@@ -176,11 +188,13 @@ class _Search:
         self.notes.append(f"Tests held at most {self.depth} columns fixed; a greater depth might remove more edges.")
 
     def _tested_rows(self) -> Array:
-        if self.test == "kci" and len(self.names) > _KERNEL_COLUMNS:
+        if self.test != "kci":
+            return self.rows
+        if len(self.names) > _KERNEL_COLUMNS:
             raise WouldaError(
                 f"Kernel tests take at most {_KERNEL_COLUMNS} columns. Name fewer, or use test='fisherz'."
             )
-        return self._kernel_rows() if self.test == "kci" else self.rows
+        return self._kernel_rows()
 
     def _kernel_rows(self) -> Array:
         if len(self.rows) <= _KERNEL_ROWS:
@@ -200,15 +214,6 @@ def _without_cycles(marks: Array, unknown: int) -> Array:
     from scipy.sparse.csgraph import connected_components
 
     arrows = (marks != HEAD) & (marks.T == HEAD)
-    part = connected_components(arrows, connection="strong")[1]
+    _, part = connected_components(arrows, connection="strong")
     looped = arrows & (part[:, None] == part)
     return np.where(looped | looped.T, unknown, marks)
-
-
-def _edges(names: tuple[str, ...], marks: Array) -> tuple[Edge, ...]:
-    edges = []
-    for i, j in combinations(range(len(names)), 2):
-        if marks[i, j]:
-            left, right = (i, j) if (marks[i, j], marks[j, i]) in _KINDS else (j, i)
-            edges.append(Edge(names[left], _KINDS[marks[left, right], marks[right, left]], names[right]))
-    return tuple(sorted(edges))
