@@ -2,11 +2,12 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import SupportsFloat
 
-_NUMBER = re.compile(r"([-+]?(?:\d++[.,]?\d*+|[.,]\d++))\s*+(%?)")
+_NUMBER = re.compile(r"(?P<digits>[-+]?(?:\d++[.,]?\d*+|[.,]\d++))\s*+(?P<percent>%?)")
 _LOOKS = {True: ("#009E73", "Right."), False: ("#D55E00", "Not yet."), None: ("#8C8C8C", "Your turn.")}
 
 
@@ -27,40 +28,61 @@ class Feedback:
         )
 
     def __str__(self) -> str:
-        return f"{_LOOKS[self.right][1]} {self.message}"
+        _, verdict = _LOOKS[self.right]
+        return f"{verdict} {self.message}"
 
 
-def check_answer(given: Any, right: Any, *, hint: str, why: str, within: float = 0.005) -> Feedback:
-    """Mark an exercise: `why` follows a right answer and `hint` a wrong one. None and empty text are no answer yet.
+def check_answer(given: object, right: object, *, hint: str, why: str, within: float = 0.005) -> Feedback:
+    """Mark an exercise. In the texts, `backticks` mark code.
 
-    If `right` is a float, the answer may be `within` that of it, and may be typed, as "0.25" or "25%". If it is a set,
-    the order does not matter. In the texts, `backticks` mark code.
+    Args:
+        given: The reader's answer. None, empty text and an empty list are no answer yet.
+        right: The right answer. A float may be typed, as "0.25" or "25%". The order of a set does not matter.
+        hint: What follows a wrong answer.
+        why: What follows a right one, and stands in the folded solution.
+        within: How far an answer may be from a float.
 
-    >>> print(check_answer("25%", 0.25, hint="Count the cases.", why="One case in four."))
-    Right. One case in four.
+    Returns:
+        Feedback that shows itself in a notebook. Its `right` is True, False, or None while there is no answer.
+
+    Examples:
+        >>> print(check_answer("25%", 0.25, hint="Count the cases.", why="One case in four."))
+        Right. One case in four.
     """
-    if isinstance(right, set | frozenset):
-        solution = f"{', '.join(sorted(map(str, right)))}. {why}"
-    elif isinstance(right, float):
-        solution = f"{right:z.3g}. {why}"
-    else:
-        solution = why if isinstance(right, bool) else f"{right}. {why}"
+    solution = _solution(right, why)
     if given is None or (isinstance(given, str | list) and not given):
         return Feedback(None, "Answer above, and it is checked here.", solution)
     if isinstance(right, float):
-        if math.isnan(value := _number(given)):
+        value = _number(given)
+        if math.isnan(value):
             return Feedback(False, "Type a number, such as 0.25 or 25%.", solution)
         agrees = abs(value - right) <= within + 1e-12
+    elif isinstance(right, set | frozenset):
+        agrees = isinstance(given, Iterable) and set(given) == right
     else:
-        agrees = bool((set(given) if isinstance(right, set | frozenset) else given) == right)
+        agrees = bool(given == right)
     return Feedback(agrees, why if agrees else f"Hint: {hint}", solution)
 
 
-def _number(given: Any) -> float:
+def _solution(right: object, why: str) -> str:
+    if isinstance(right, bool):
+        return why
+    if isinstance(right, set | frozenset):
+        return f"{', '.join(sorted(map(str, right)))}. {why}"
+    if isinstance(right, float):
+        return f"{right:z.3g}. {why}"
+    return f"{right}. {why}"
+
+
+def _number(given: object) -> float:
+    """NaN if it is none."""
     if not isinstance(given, str):
-        return float(given)
+        return float(given) if isinstance(given, SupportsFloat) else math.nan
     found = _NUMBER.fullmatch(given.strip().replace("−", "-"))
-    return float(found[1].replace(",", ".")) / (100 if found[2] else 1) if found else math.nan
+    if not found:
+        return math.nan
+    value = float(found["digits"].replace(",", "."))
+    return value / 100 if found["percent"] else value
 
 
 def _marked(text: str) -> str:

@@ -49,7 +49,7 @@ def export(notebook: Path, kind: str) -> str:
         raise WouldaError(f"marimo cannot read {notebook}: {done.stderr.decode(errors='replace').strip()[-500:]}")
     book = nbformat.reads(done.stdout.decode(), 4)
     if kind == "html":
-        return page(book.cells, notebook.stem)
+        return _page(book.cells, notebook.stem)
     for cell in book.cells:
         if "mo.ui." in cell.source:
             cell.metadata.pop("jupyter", None)  # which would fold the code that the reader must edit
@@ -58,11 +58,12 @@ def export(notebook: Path, kind: str) -> str:
     return str(nbformat.writes(book))
 
 
-def page(cells: list[Any], name: str) -> str:
+def _page(cells: list[Any], name: str) -> str:
     """Run a Jupyter notebook's cells from top to bottom, and put what they show on one page."""
     import marimo as mo
 
-    sections, variables = [], {"__name__": "__main__"}
+    sections = []
+    variables = {"__name__": "__main__"}
     for cell in cells:
         if cell.cell_type == "code" and not cell.metadata.get("jupyter", {}).get("source_hidden"):
             sections.append(f"<pre><code>{html.escape(cell.source)}</code></pre>")
@@ -95,15 +96,20 @@ def _written_out(attributes: str) -> str:
         figure = json.loads(data["data"]).get("image/png", "")
         return f'<img src="{html.escape(figure)}" alt="A chart" style="width:36em;max-width:100%">'
     value = data.get("initial-value")
-    if steps := data.get("steps"):
-        value, data["start"], data["stop"] = steps[value or 0], steps[0], steps[-1]
-    chosen = value if isinstance(value, list) else [] if value in (None, "") else [value]
+    steps = data.get("steps")
+    if steps:  # A slider over listed values holds an index.
+        value = steps[value or 0]
+        data |= {"start": steps[0], "stop": steps[-1]}
+    if value in (None, ""):
+        value = []
+    chosen = value if isinstance(value, list) else [value]
     if "options" in data:
         marks = (f"{'☑' if option in chosen else '☐'} {html.escape(str(option))}" for option in data["options"])
         setting = "<br>".join(marks)
     else:
         setting = f"<strong>{html.escape(', '.join(map(str, chosen))) or '________'}</strong>"
-        setting += f" <small>(from {data['start']} to {data['stop']})</small>" if "stop" in data else ""
+        if "stop" in data:
+            setting += f" <small>(from {data['start']} to {data['stop']})</small>"
     return f'<div style="margin:.4em 0">{data.get("label") or ""}<div style="margin-left:1em">{setting}</div></div>'
 
 
@@ -112,6 +118,6 @@ def _last_value(source: str, variables: dict[str, Any]) -> Any:
     tree = ast.parse(source)
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     exec(compile(tree, "<lesson>", "exec"), variables)
-    return (
-        eval(compile(ast.Expression(last.value), "<lesson>", "eval"), variables) if isinstance(last, ast.Expr) else None
-    )
+    if not isinstance(last, ast.Expr):
+        return None
+    return eval(compile(ast.Expression(last.value), "<lesson>", "eval"), variables)

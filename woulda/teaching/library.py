@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-import woulda
 from woulda._base.saving import write_whole
 from woulda.errors import WouldaError, import_extra, suggest
 
@@ -20,12 +19,14 @@ class Lesson(NamedTuple):
     @property
     def number(self) -> int:
         """Its place in the course."""
-        return int(self.path.stem.partition("_")[0])
+        number, _, _ = self.path.stem.partition("_")
+        return int(number)
 
     @property
     def name(self) -> str:
         """One word for it."""
-        return self.path.stem.partition("_")[2]
+        _, _, name = self.path.stem.partition("_")
+        return name
 
     @property
     def title(self) -> str:
@@ -42,7 +43,7 @@ class Lesson(NamedTuple):
 
 def lessons() -> list[Lesson]:
     """All of them, in order: inside an installed package, or beside it in a clone."""
-    package = Path(woulda.__file__).parent
+    package = Path(__file__).parents[1]
     folder = package / "lessons" if (package / "lessons").is_dir() else package.parent / "lessons"
     return [Lesson(path) for path in sorted(folder.glob("[0-9][0-9]_*.py"))]
 
@@ -71,9 +72,12 @@ def marimo(*arguments: object) -> list[str]:
 
 def serve(notebook: Path, port: int | None, browser: bool) -> int:
     """Open a notebook in marimo's editor, for this computer only, until it is stopped. Returns its status."""
-    options = [*["--headless"] * (not browser), *["--port", port] * (port is not None)]
-    settings = "--skip-update-check", "--no-sandbox", "--config", "runtime.auto_instantiate=true"
-    with subprocess.Popen(marimo("edit", notebook.resolve(), *options, *settings)) as server:
+    options = ["--skip-update-check", "--no-sandbox", "--config", "runtime.auto_instantiate=true"]
+    if not browser:
+        options.append("--headless")
+    if port is not None:
+        options += ["--port", str(port)]
+    with subprocess.Popen(marimo("edit", notebook.resolve(), *options)) as server:
         while True:
             with contextlib.suppress(KeyboardInterrupt):  # marimo hears it too, and asks whether to stop
                 return server.wait()
