@@ -9,8 +9,8 @@ from woulda.experiments.results.blocks import Block, chain, missing, pooled
 CURVES = np.random.default_rng(0).normal(5, 2, size=(200, 7))
 
 
-def block(runs):
-    rows = CURVES[runs.start : runs.stop]
+def block(runs, offset=0):
+    rows = CURVES[runs.start : runs.stop] + offset
     finals = {"regret": rows[:, -1], "no curve": rows[:, 0]}
     return Block.of(Scores(np.arange(1, 8), finals, {"regret": rows}, {}, {}), runs)
 
@@ -18,9 +18,15 @@ def block(runs):
 @given(runs=st.integers(2, 200), power=st.integers(0, 8))
 def test_a_curve_is_the_same_to_the_bit_however_its_runs_are_cut(runs, power):
     whole, cut = block(range(runs)), pooled([block(part) for part in missing([], runs, 2**power)])
-    assert_array_equal(cut.sums["regret"], whole.sums["regret"])
+    np.testing.assert_equal(cut.curves["regret"], whole.curves["regret"])
     assert_array_equal(cut.finals["regret"], CURVES[:runs, -1])
     assert_allclose(cut.curve("regret"), [CURVES[:runs].mean(0), CURVES[:runs].std(0, ddof=1) / runs**0.5], 1e-6)
+
+
+@given(runs=st.integers(2, 200), size=st.integers(1, 70))
+def test_a_curve_s_standard_error_survives_a_large_offset(runs, size):
+    _, error = pooled([block(part, offset=1e9) for part in missing([], runs, size)]).curve("regret")
+    assert_allclose(error, CURVES[:runs].std(0, ddof=1) / runs**0.5, atol=1e-6)
 
 
 @given(asks=st.lists(st.tuples(st.integers(1, 60), st.integers(1, 16)), min_size=1, max_size=6))

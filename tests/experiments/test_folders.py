@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from polars.testing import assert_frame_equal
 from racing import MODEL, Broken, Switcher, casino  # noqa: F401
 from scipy import stats
 
@@ -261,3 +262,10 @@ def test_results_of_format_1_always_open():
     assert Path("summary.csv").read_text() == (folder / "summary.csv").read_text()
     assert results.curves().filter(agent="natural", metric="counterfactual_regret")["mean"][-1] == pytest.approx(3)
     results.report("report.html")
+
+
+def test_blocks_that_hold_only_sums_of_squares_always_open():
+    """The folder is of format 2, and `curves.csv` holds its curves as they were read then. Never write it again."""
+    folder = Path(__file__).parent / "format-2"
+    assert "sum_of_squared_deviations" not in pl.read_parquet(folder / "blocks").columns
+    assert_frame_equal(woulda.load(folder).curves(), pl.read_csv(folder / "curves.csv"), abs_tol=1e-7)

@@ -2,15 +2,13 @@
 
 import io
 import json
-import pkgutil
 import shlex
 import sys
 
 import pytest
 
-from woulda.cli import commands
-from woulda.cli.main import main
-from woulda.experiments.suite import scoring
+from woulda.cli.main import COMMANDS, main
+from woulda.experiments import suite
 
 MODEL = """
 name = "казино → Λ"
@@ -52,10 +50,10 @@ LINES = [
 
 def test_every_command_survives_cp1252(tmp_path, monkeypatch):
     pytest.importorskip("causallearn")
-    assert {line.split()[0] for line in LINES} == {module.name for module in pkgutil.iter_modules(commands.__path__)}
+    assert {line.split()[0] for line in LINES} == set(COMMANDS)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
-    monkeypatch.setattr(scoring, "read_toml", lambda path: SUITE)
+    monkeypatch.setattr(suite, "read_toml", lambda path: SUITE)
     (tmp_path / "model.toml").write_text(MODEL, encoding="utf-8")
     (tmp_path / "race.toml").write_text(RACE, encoding="utf-8")
     for line in LINES:

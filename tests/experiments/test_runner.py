@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -17,8 +18,9 @@ pytestmark = pytest.mark.usefixtures("casino")
 
 
 def test_tables_agree_with_playing_all_runs_at_once():
-    results = woulda.run("casino.toml", "thompson", runs=2100, steps=20, seed=3)
-    setting = Setting(woulda.Problem.load("casino.toml"), AgentSpec.parse("thompson"), 20, results.cells[0].seed)
+    results = woulda.run("casino.toml", "thompson", runs=2100, steps=20, seed=3, out="out")
+    (cell,) = json.loads(Path("out/manifest.json").read_text())["cells"]
+    setting = Setting(woulda.Problem.load("casino.toml"), AgentSpec.parse("thompson"), 20, cell["recipe"]["seed"])
     scores = play(setting, range(2100))
     summary, curves, per_run = (
         table().filter(metric=REGRET) for table in (results.summary, results.curves, results.per_run)
@@ -29,6 +31,19 @@ def test_tables_agree_with_playing_all_runs_at_once():
     assert curves["step"].to_list() == list(scores.checkpoints)
     np.testing.assert_allclose(curves["mean"], rows.mean(0))
     np.testing.assert_allclose(curves["stderr"], rows.std(0, ddof=1) / 2100**0.5)
+
+
+def test_a_large_offset_in_the_rewards_leaves_their_standard_errors_as_they_are():
+    def race(offset):
+        scm = woulda.SCM(equations={"X": "bernoulli(0.5)", "Y": f"{offset} + bernoulli(0.2 + 0.4 * X)"})
+        for runs in (21, 50):
+            woulda.run(woulda.Problem(scm, action="X", reward="Y"), "random", runs, steps=20, out=f"out-{offset}")
+        return woulda.load(f"out-{offset}")
+
+    near, far = race(0), race(10**9)
+    errors = [results.curves().filter(metric="reward")["stderr"] for results in (far, near)]
+    np.testing.assert_allclose(*errors, rtol=1e-4)
+    assert far.table()["reward"].item().partition("±")[2] == near.table()["reward"].item().partition("±")[2]
 
 
 def test_a_trace_is_the_run_that_was_scored():
@@ -76,6 +91,7 @@ def test_comparisons_are_paired():
 def test_an_agent_without_a_recommendation_is_ranked_on_what_all_have():
     results = woulda.run({"name": "casino.toml", "objective": "simple"}, ["thompson", Switcher], runs=4, steps=10)
     assert results.compare("thompson")["metric"].to_list() == [REGRET]
+    assert results.headline() == REGRET
     assert results.spread("simple_regret")["agent"].to_list() == ["thompson"]
     assert len(results.plot("simple_regret").legends[0].texts) == 1
     results.report("report.html", "simple_regret")

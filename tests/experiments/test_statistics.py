@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from woulda._base import statistics
+from woulda.experiments.results import statistics
 
 
 @pytest.mark.parametrize("count", [8, 41, 400])
@@ -32,7 +32,7 @@ def test_improvement_and_its_reverse_sum_to_one(gains):
 
 
 def win_shares(scores):
-    return statistics.win_shares([statistics.Contest(scores, [0] * len(scores), 0)])
+    return statistics.win_shares([statistics.ProblemScores(scores, [0] * len(scores), 0)])
 
 
 def test_a_ranking_is_sure_of_wide_gaps_and_unsure_of_ties():
@@ -44,11 +44,11 @@ def test_a_ranking_is_sure_of_wide_gaps_and_unsure_of_ties():
 
 
 def test_resampling_ignores_the_global_generator():
-    contest = dict(zip("abcdef", np.random.default_rng(0).normal(size=(6, 30)), strict=True))
-    first = win_shares(contest)
+    scores = dict(zip("abcdef", np.random.default_rng(0).normal(size=(6, 30)), strict=True))
+    first = win_shares(scores)
     statistics._weights.cache_clear()
     np.random.random()  # noqa: NPY002
-    assert win_shares(contest) == first
+    assert win_shares(scores) == first
 
 
 def test_agents_that_tie_beat_half_of_each_other():

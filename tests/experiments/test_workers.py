@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import os
 import random
 import signal
@@ -16,7 +17,7 @@ import pytest
 from racing import agent_source, casino, write  # noqa: F401
 
 import woulda
-from woulda.experiments.runner import workers
+from woulda.experiments.runner import pools, workers
 
 AGENT = """
 import time
@@ -76,7 +77,7 @@ def test_two_workers(same_as_one_worker, cli, monkeypatch):
 
 def test_the_default_starts_alone_and_calls_workers_only_for_a_long_job(race, cli, monkeypatch):
     calls = []
-    monkeypatch.setattr(workers, "_cores", lambda: 2)
+    monkeypatch.setattr(pools, "cores", lambda: 2)
     in_processes = workers._Job.in_processes
     monkeypatch.setattr(workers._Job, "in_processes", lambda job, jobs: calls.append(in_processes(job, jobs)))
     alone = cli("run", "race.toml", "--json", "--runs", 20)
@@ -149,6 +150,19 @@ def test_a_dask_cluster_that_loses_a_worker(same_as_one_worker, cli, tmp_path_fa
                 worker.kill()
                 worker.wait()
     same_as_one_worker()
+
+
+def test_a_block_that_the_cluster_gives_up_on_is_a_failure_and_no_hang(write):  # noqa: F811
+    distributed = pytest.importorskip("distributed")
+    write("mine.py", agent_source("os._exit(1)", "import os"))
+    loopback = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    impatient = sys.modules["dask"].config.set({"distributed.scheduler.allowed-failures": 0})
+    with (
+        impatient,
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **loopback) as cluster,
+        pytest.raises(woulda.WouldaError, match=r"could not play it.*KilledWorker"),
+    ):
+        woulda.run("casino.toml", "mine:Mine", runs=1, steps=1, cluster=cluster)
 
 
 def switches(agent, problem="casino.toml", **where):

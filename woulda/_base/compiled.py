@@ -38,7 +38,7 @@ def kernel(function: Function, **options: Any) -> Function:
         )
     source = inspect.getfile(function)
     imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
-    parts = _file_digest(__file__), _file_digest(source), *sorted(imported)
+    parts = [_file_digest(__file__), _file_digest(source), *sorted(imported)]
     digest = hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
     compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
     # numba would compile a kernel again for each constant that another kernel passes to it.
@@ -49,7 +49,7 @@ def kernel(function: Function, **options: Any) -> Function:
     try:
         if not options.get("forceinline"):
             compiled.enable_caching()
-            compiled._cache._cache_file = _Indexes(compiled._cache._cache_file)
+            compiled._cache._cache_file = _IndexPerSignature(compiled._cache._cache_file)
     except RuntimeError:
         logging.getLogger("woulda").debug("No writable folder to cache %s in", function.__name__)
     finally:
@@ -58,7 +58,7 @@ def kernel(function: Function, **options: Any) -> Function:
     return cast(Function, compiled)
 
 
-class _Indexes:
+class _IndexPerSignature:
     """An index of the cache for each signature, in place of numba's one for all of them.
 
     Workers that fill a shared index at once can file one's code under another's signature, and one entry that names a
@@ -132,9 +132,12 @@ def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result, given = signature.return_type, tuple(signature.args[1])
-        function = builder.inttoptr(values[0], context.call_conv.get_function_type(result, given).as_pointer())
-        passed = cgutils.unpack_tuple(builder, values[1])
+        pointer, packed = values
+        _, packed_type = signature.args
+        result = signature.return_type
+        given = tuple(packed_type)
+        function = builder.inttoptr(pointer, context.call_conv.get_function_type(result, given).as_pointer())
+        passed = cgutils.unpack_tuple(builder, packed)
         status, value = context.call_conv.call_function(builder, function, result, given, passed)
         with cgutils.if_unlikely(builder, status.is_error):
             context.call_conv.return_status_propagate(builder, status)
@@ -144,7 +147,7 @@ def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
 
 
 def _overload(compiled: Any, arguments: tuple[Any, ...]) -> Any:
-    key = compiled, _outline(arguments)
+    key = compiled, _type_key(arguments)
     if key not in _overloads:
         given = tuple(map(numba.typeof, arguments))
         compiled.compile(given)
@@ -152,11 +155,13 @@ def _overload(compiled: Any, arguments: tuple[Any, ...]) -> Any:
     return _overloads[key]
 
 
-def _outline(value: Any) -> object:
+def _type_key(value: Any) -> object:
     """What decides a value's numba type, and is far quicker to find."""
     if isinstance(value, np.ndarray):
         return value.dtype, value.ndim, value.flags.num
-    return (type(value), *map(_outline, value)) if isinstance(value, tuple) else type(value)
+    if isinstance(value, tuple):
+        return type(value), tuple(map(_type_key, value))
+    return type(value)
 
 
 def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:

@@ -23,12 +23,12 @@ _LOOK_UP_BY_TEXT = ("getattr", "vars", "__dict__", "globals", "eval")
 _MODULE_BY_TEXT = ("import_module", "__import__", "modules")
 
 
-class Survey(NamedTuple):
+class CodeScan(NamedTuple):
     """A value's fingerprint, and the user's modules that went into it."""
 
     fingerprint: str
-    homes: set[str]  # the modules that its functions and classes were defined in
-    modules: dict[str, types.ModuleType]  # those that it holds whole, or imports inside a function
+    defining_modules: set[str]  # of its functions and classes
+    held_modules: dict[str, types.ModuleType]  # those that it refers to as a whole, or imports inside a function
 
 
 def fingerprint(value: object) -> str:
@@ -39,42 +39,48 @@ def fingerprint(value: object) -> str:
     >>> fingerprint({"p": [0.1, 0.9]}) == fingerprint({"p": [0.1, 0.9]}) != fingerprint({"p": [0.9, 0.1]})
     True
     """
-    return survey(value).fingerprint
+    return scan(value).fingerprint
 
 
-def survey(value: object, transient: bool = False) -> Survey:
+def scan(value: object, transient: bool = False) -> CodeScan:
     """Hash a value, and note the modules that it reaches.
 
     With `transient`, it also covers what playing may change: what is cached, set for one thread or context, or found
     only at run time.
     """
-    walk, digest = _Walk(transient), hashlib.sha256()
-    for part in walk.everything(value):
-        digest.update(f"{part}\0".encode(errors="replace"))
-    return Survey(digest.hexdigest()[:16], walk.homes, walk.modules)
+    scanner = _Scanner(transient)
+    digest = hashlib.sha256()
+    for token in scanner.all_tokens(value):
+        digest.update(f"{token}\0".encode(errors="replace"))
+    return CodeScan(digest.hexdigest()[:16], scanner.defining_modules, scanner.held_modules)
 
 
-class _Walk:
-    """Lists what identifies a value. Each of the user's functions, classes and objects is opened once, in turn."""
+class _Scanner:
+    """Lists the tokens that identify a value. Stored results depend on them, and on their order.
+
+    Each of the user's functions, classes and objects gets a number when it is first met, and is expanded once, breadth
+    first. Data and libraries' objects are expanded in place.
+    """
 
     def __init__(self, transient: bool) -> None:
         self._transient = transient
-        self.homes: set[str] = set()
-        self.modules: dict[str, types.ModuleType] = {}
+        self.defining_modules: set[str] = set()
+        self.held_modules: dict[str, types.ModuleType] = {}
         self._names: set[str] = set()  # Any of these may be looked up in any of the modules.
-        self._met: dict[int, tuple[int, object]] = {}  # by id: a number, and the object, so that the id stays its own
-        self._unopened: deque[object] = deque()
+        self._numbers: dict[int, int] = {}  # by id
+        self._met: list[object] = []  # held, so that their ids stay their own
+        self._queue: deque[object] = deque()
 
-    def everything(self, value: object) -> Iterator[object]:
-        yield from self._parts(value, {})
+    def all_tokens(self, value: object) -> Iterator[object]:
+        yield from self._tokens(value, {})
         listed: set[tuple[str, str]] = set()
         while True:
-            while self._unopened:
-                yield from self._open(self._unopened.popleft())
+            while self._queue:
+                yield from self._user_tokens(self._queue.popleft())
             if self._transient:
                 for found in self._found_at_run_time():
-                    yield from self._parts(found, {})
-            if self._unopened:
+                    yield from self._tokens(found, {})
+            if self._queue:
                 continue
             attributes = sorted(self._named_attributes() - listed)
             if not attributes:
@@ -82,22 +88,24 @@ class _Walk:
             listed.update(attributes)
             for module, name in attributes:
                 yield module, name
-                yield from self._parts(vars(self.modules[module])[name], {})
+                yield from self._tokens(vars(self.held_modules[module])[name], {})
 
     def _found_at_run_time(self) -> list[object]:
         """The user's modules that code may look up by a name in a string, and subclasses that it may ask for."""
         found: list[object] = []
         if not self._names.isdisjoint(_MODULE_BY_TEXT):
-            named = sorted(self._names & sys.modules.keys() - self.modules.keys() - {"__main__"})
+            named = sorted(self._names & sys.modules.keys() - self.held_modules.keys() - {"__main__"})
             found += [sys.modules[name] for name in named if not is_installed(name)]
         if "__subclasses__" in self._names:
-            classes = [each for _, each in self._met.values() if isinstance(each, type)]
             children: list[type] = []
-            for each in classes:
-                children += type.__subclasses__(each)
-            unmet = [child for child in children if id(child) not in self._met]
+            for each in self._met:
+                if isinstance(each, type):
+                    children += type.__subclasses__(each)
+            unmet = [child for child in children if id(child) not in self._numbers]
             for child in sorted(unmet, key=lambda child: (child.__module__, child.__qualname__)):
-                found += [child] if child.__module__ == "__main__" else [child, sys.modules.get(child.__module__)]
+                found.append(child)
+                if child.__module__ != "__main__":
+                    found.append(sys.modules.get(child.__module__))
         return found
 
     def _named_attributes(self) -> set[tuple[str, str]]:
@@ -105,39 +113,40 @@ class _Walk:
         computes_names = not self._names.isdisjoint(_LOOK_UP_BY_TEXT)
         return {
             (module, name)
-            for module, loaded in self.modules.items()
+            for module, loaded in self.held_modules.items()
             for name, item in vars(loaded).items()
             if name in self._names or (computes_names and isinstance(item, int | float | str))
             if not name.startswith("__")
         }
 
-    def _parts(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
+    def _tokens(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
         if isinstance(value, types.ModuleType):
             yield value.__name__
             if not is_installed(value.__name__):
-                self.modules.setdefault(value.__name__, value)
-        elif is_installed(_home(value)):
-            yield from self._data(value, seen)
+                self.held_modules.setdefault(value.__name__, value)
+        elif is_installed(_module_of(value)):
+            yield from self._data_tokens(value, seen)
         else:
-            if id(value) not in self._met:
-                self._met[id(value)] = len(self._met), value
-                self._unopened.append(value)
-            yield f"own {self._met[id(value)][0]}"
+            if id(value) not in self._numbers:
+                self._numbers[id(value)] = len(self._met)
+                self._met.append(value)
+                self._queue.append(value)
+            yield f"own {self._numbers[id(value)]}"
 
-    def _open(self, value: Any) -> Iterator[object]:
+    def _user_tokens(self, value: Any) -> Iterator[object]:
         """One of the user's functions, classes or objects."""
-        self.homes.add(_home(value))
+        self.defining_modules.add(_module_of(value))
         if isinstance(value, types.FunctionType):
             mentioned = mentions(value.__code__)
             self._names |= mentioned.names
-            yield from self._parts(tuple(map(value.__globals__.get, mentioned.globals)), {})
-            yield from self._parts(tuple(imported_inside(value)), {})
-            if _home(value) != "__main__" and not {"globals", "eval"}.isdisjoint(mentioned.globals):
-                yield from self._parts(sys.modules.get(_home(value)), {})
-        yield from self._parts((type(value), _attributes(value, self._transient)), {})
-        yield from self._data(value, {})
+            yield from self._tokens(tuple(map(value.__globals__.get, mentioned.globals)), {})
+            yield from self._tokens(tuple(imported_inside(value)), {})
+            if _module_of(value) != "__main__" and not {"globals", "eval"}.isdisjoint(mentioned.globals):
+                yield from self._tokens(sys.modules.get(_module_of(value)), {})
+        yield from self._tokens((type(value), _attributes(value, self._transient)), {})
+        yield from self._data_tokens(value, {})
 
-    def _data(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
+    def _data_tokens(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
         if isinstance(value, str):
             self._names.add(value)
             yield repr(value)
@@ -150,20 +159,21 @@ class _Walk:
         elif isinstance(value, tuple):
             yield len(value)
             for item in value:
-                yield from self._parts(item, seen)
+                yield from self._tokens(item, seen)
         elif self._transient and isinstance(value, ContextVar):
-            yield from self._parts(value.get(None), seen)
+            yield from self._tokens(value.get(None), seen)
         elif self._transient and type(value) is threading.local:
-            yield from self._parts(vars(value), seen)
+            yield from self._tokens(vars(value), seen)
         elif id(value) in seen:
             yield "again"
         else:
-            seen = seen if isinstance(value, type | types.FunctionType) else dict(seen)  # Equal data hashes alike.
+            if not isinstance(value, type | types.FunctionType):
+                seen = dict(seen)  # Data is "again" only inside itself, so that equal data hashes alike.
             seen[id(value)] = value
-            yield from self._parts(_contents(value), seen)
+            yield from self._tokens(_contents(value), seen)
 
 
-def _home(value: Any) -> str:
+def _module_of(value: Any) -> str:
     """The module of a function, of a class, or of an object's class. A decorator cannot disguise a function's."""
     if isinstance(value, types.FunctionType):
         return str(value.__globals__.get("__name__"))
@@ -171,7 +181,7 @@ def _home(value: Any) -> str:
 
 
 def _attributes(value: Any, cached: bool) -> list[tuple[str, object]]:
-    """What is set on a function, a class or an object, without what Python keeps there, and what is `cached` or not."""
+    """What is set on a function, a class or an object, but not by Python. Cached properties count if `cached`."""
     return [
         (name, item)
         for name, item in sorted(getattr(value, "__dict__", {}).items())
@@ -181,6 +191,7 @@ def _attributes(value: Any, cached: bool) -> list[tuple[str, object]]:
 
 
 def _contents(value: Any) -> tuple[object, ...] | None:
+    """The values that stand for a container, a piece of code or an object."""
     if isinstance(value, list):
         return tuple(value)
     if isinstance(value, defaultdict):
@@ -197,7 +208,7 @@ def _contents(value: Any) -> tuple[object, ...] | None:
         return value.fget, value.fset, value.fdel
     if isinstance(value, staticmethod | classmethod | types.MethodType):
         return None, value.__func__, getattr(value, "__self__", None)
-    installed = is_installed(_home(value))
+    installed = is_installed(_module_of(value))
     if isinstance(value, types.FunctionType):
         cells = tuple(cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType())
         return value.__qualname__ if installed else value.__code__, value.__defaults__, value.__kwdefaults__, cells
@@ -211,17 +222,18 @@ def _contents(value: Any) -> tuple[object, ...] | None:
         return (value.__wrapped__,)
     if hasattr(value, "fingerprint"):
         return (value.fingerprint,)
-    state = _State(value).parts
+    state = _StatePickler(value).parts
     if state == [None]:  # So a global counts alike before and after a lock or a connection is put into it.
         return None
     return type(value), state
 
 
-class _State(pickle.Pickler):
+class _StatePickler(pickle.Pickler):
     """What a library's object holds, such as a SciPy distribution's parameters. A lock or a file holds nothing."""
 
     def __init__(self, value: object) -> None:
-        super().__init__(file := io.BytesIO(), protocol=4)
+        file = io.BytesIO()
+        super().__init__(file, protocol=4)
         self.parts: list[object] = []
         try:
             self.dump(value)
@@ -232,7 +244,8 @@ class _State(pickle.Pickler):
     def persistent_id(self, part: Any) -> object:
         """Stand in for what cannot be pickled, or would pickle otherwise in another process."""
         if isinstance(part, type | types.FunctionType):
-            self.parts += [] if is_installed(part.__module__) else [part]
+            if not is_installed(part.__module__):
+                self.parts.append(part)
             return part.__qualname__
         if isinstance(part, set | frozenset):
             return sorted(map(repr, part))

@@ -22,22 +22,29 @@ def watch() -> None:
     """Guard every later fork, and this process if it is a pool's worker that was forked before it imported woulda."""
     if not hasattr(os, "register_at_fork"):
         return
-    os.register_at_fork(before=_look_for_threads, after_in_child=_guard_if_stranded)
-    pools = sys.modules.get("multiprocessing")
-    if pools and "polars" in sys.modules and pools.parent_process() and pools.get_start_method(True) == "fork":
-        imported_here = any(name.startswith("polars") for name in _thread_names(os.getpid()))
-        if not imported_here and _polars_has_threads(os.getppid()):
-            _guard()
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+    if _inherited_polars_from_pool() and _polars_has_threads(os.getppid()):
+        _guard()
 
 
-def _look_for_threads() -> None:
+def _before_fork() -> None:
     global _had_threads
     _had_threads = "polars" in sys.modules and _polars_has_threads(os.getpid())
 
 
-def _guard_if_stranded() -> None:
+def _after_fork() -> None:
     if _had_threads:
         _guard()
+
+
+def _inherited_polars_from_pool() -> bool:
+    """Whether `multiprocessing` forked this process with polars loaded. An import here would have started a thread."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    if multiprocessing is None or "polars" not in sys.modules:
+        return False
+    if not multiprocessing.parent_process() or multiprocessing.get_start_method(allow_none=True) != "fork":
+        return False
+    return not any(name.startswith("polars") for name in _thread_names(os.getpid()))
 
 
 def _polars_has_threads(process: int) -> bool:

@@ -29,10 +29,10 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
 def frame(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> pl.DataFrame:
     """A table from rows that need not share their keys. NaN becomes null, and a column of mixed kinds becomes text."""
     names = dict.fromkeys([*columns, *(name for row in rows for name in row)])
-    return pl.DataFrame([column(name, [row.get(name) for row in rows]) for name in names])
+    return pl.DataFrame([_column(name, [row.get(name) for row in rows]) for name in names])
 
 
-def column(name: str, values: list[Any]) -> pl.Series:
+def _column(name: str, values: list[Any]) -> pl.Series:
     """One column of `frame`."""
     kinds = {type(value) for value in values if value is not None}
     if any(issubclass(kind, float) for kind in kinds) and all(issubclass(kind, int | float) for kind in kinds):
@@ -54,12 +54,12 @@ def number(value: float) -> str:
 def plus_minus(mean: float, error: float | None) -> str:
     """A mean and its standard error, to the error's second digit.
 
-    >>> plus_minus(150.0834, 0.0812), plus_minus(300.0, 1e-15)
-    ('150.083 ± 0.081', '300 ± 0')
+    >>> plus_minus(150.0834, 0.0812), plus_minus(300.0, 1e-15), plus_minus(1e9 + 0.25, 0.12)
+    ('150.083 ± 0.081', '300 ± 0', '1000000000.25 ± 0.12')
     """
     if error is None or not math.isfinite(error) or not math.isfinite(mean):
         return number(mean)
-    if error <= 1e-9 * abs(mean):
+    if error <= min(1e-9 * abs(mean), 1e-6):  # no more than rounding
         return f"{number(mean)} ± 0"
     digits = max(0, 1 - math.floor(math.log10(error)))
     return f"{mean:z.{digits}f} ± {error:.{digits}f}" if digits < 8 else f"{number(mean)} ± {error:.2g}"
@@ -69,7 +69,9 @@ def texts(table: pl.DataFrame) -> list[list[str]]:
     """The header and the rows, each cell as one line of printable text."""
 
     def text(value: Any) -> str:
-        return "" if value is None else number(value) if isinstance(value, float) else printable(value)
+        if value is None:
+            return ""
+        return number(value) if isinstance(value, float) else printable(value)
 
     return [[text(value) for value in row] for row in [table.columns, *table.iter_rows()]]
 
@@ -91,19 +93,24 @@ def to_terminal(table: pl.DataFrame) -> str:
     ucb     1.5
              20
     """
-    rows, right = texts(table), numeric(table)
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    body = [
-        ["", *row[1:]] if index and row[0] == rows[index][0] and not right[0] else row
-        for index, row in enumerate(rows[1:])
-    ]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if flush else cell.ljust(width)
-            for cell, width, flush in zip(row, widths, right, strict=True)
-        ).rstrip()
-        for row in [rows[0], ["-" * width for width in widths], *body]
-    )
+    header, *rows = texts(table)
+    right = numeric(table)
+    widths = [max(map(len, cells)) for cells in zip(header, *rows, strict=True)]
+
+    def line(cells: list[str]) -> str:
+        padded = [
+            cell.rjust(width) if is_number else cell.ljust(width)
+            for cell, width, is_number in zip(cells, widths, right, strict=True)
+        ]
+        return "  ".join(padded).rstrip()
+
+    lines = [line(header), line(["-" * width for width in widths])]
+    above = None
+    for first, *rest in rows:
+        is_repeat = first == above and not right[0]
+        lines.append(line(["" if is_repeat else first, *rest]))
+        above = first
+    return "\n".join(lines)
 
 
 def to_json(table: pl.DataFrame) -> str:
@@ -123,7 +130,7 @@ def to_csv(table: pl.DataFrame) -> str:
 def to_markdown(table: pl.DataFrame) -> str:
     """A pipe table."""
     header, *rows = ([_markdown_text(cell) for cell in row] for row in texts(table))
-    rule = ["--:" if flush else "---" for flush in numeric(table)]
+    rule = ["--:" if is_number else "---" for is_number in numeric(table)]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
 
 
@@ -135,7 +142,7 @@ def _markdown_text(text: str) -> str:
 def to_latex(table: pl.DataFrame) -> str:
     """A `tabular` for the booktabs package."""
     header, *rows = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in texts(table))
-    alignment = "".join("r" if flush else "l" for flush in numeric(table))
+    alignment = "".join("r" if is_number else "l" for is_number in numeric(table))
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])
 

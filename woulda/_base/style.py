@@ -22,20 +22,20 @@ from numpy.typing import ArrayLike
 from woulda._base.saving import write_whole
 from woulda.errors import WouldaError, printable, suggest
 
-BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK, GREY = COLOURS = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#CC79A7",
-    "#56B4E9",
-    "#222222",
-    "#8C8C8C",
-)
+BLUE = "#0072B2"
+VERMILION = "#D55E00"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+PURPLE = "#CC79A7"
+SKY = "#56B4E9"
+BLACK = "#222222"
+GREY = "#8C8C8C"
+COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK, GREY)
 FORMATS = (".png", ".svg", ".pdf")
 
 _DASHES = ("solid", (0, (5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (3, 1, 1, 1, 1, 1)))
 _MARKERS = "osD^vP"
+_UNNAMED = ("_child", "_nolegend", "_container")  # how the labels that matplotlib makes up start
 _places: dict[str, int] = {}
 
 
@@ -102,10 +102,7 @@ def band(
 def legend(figure: matplotlib.figure.Figure) -> None:
     """One legend below all panels. The figure grows to make room for it."""
     artists: list[Any] = [one for axes in figure.axes for one in (*axes.lines, *axes.collections, *axes.containers)]
-    named = {str(artist.get_label()): artist for artist in artists}
-    named = {
-        label: artist for label, artist in named.items() if not label.startswith(("_child", "_nolegend", "_container"))
-    }
+    named = {str(one.get_label()): one for one in artists if not str(one.get_label()).startswith(_UNNAMED)}
     if not named:
         return
     width, height = figure.get_size_inches()

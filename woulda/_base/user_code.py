@@ -19,8 +19,8 @@ _LIBRARIES = frozenset({"woulda", "gymnasium", "stable_baselines3", *sys.stdlib_
 _LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(np.__file__).parents[1])
 
 
-class Import(NamedTuple):
-    """An import statement: `from MODULE import NAMES`, with `level` dots in front of the module."""
+class ImportStatement(NamedTuple):
+    """`from MODULE import NAMES`, with `level` dots in front of the module."""
 
     module: str
     names: tuple[str, ...]
@@ -32,13 +32,15 @@ class Mentions(NamedTuple):
 
     names: frozenset[str]  # of globals and attributes, and its texts, which `getattr` may take for names
     globals: tuple[str, ...]
-    imports: tuple[Import, ...]
+    imports: tuple[ImportStatement, ...]
 
 
 def is_installed(module: str | None) -> bool:
     """Whether a module is part of Python, of a library or of woulda, and not the user's own."""
     package = (module or "").partition(".")[0]
-    return package in _LIBRARIES or (package != "__main__" and _is_in_library(_location(sys.modules.get(package))))
+    if package in _LIBRARIES:
+        return True
+    return package != "__main__" and _is_in_library(_location(sys.modules.get(package)))
 
 
 def loaded_modules() -> dict[str, ModuleType]:
@@ -71,8 +73,8 @@ def mentions(code: CodeType) -> Mentions:
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             loaded.append(instruction.argval)
         elif instruction.opname == "IMPORT_NAME":
-            level, wanted = instructions[index - 2].argval, instructions[index - 1].argval
-            imports.append(Import(instruction.argval, wanted or (), level))
+            level, from_list = instructions[index - 2 : index]  # the two constants that it takes from the stack
+            imports.append(ImportStatement(instruction.argval, from_list.argval or (), level.argval))
     for inner in (mentions(constant) for constant in code.co_consts if isinstance(constant, CodeType)):
         names |= inner.names
         loaded += inner.globals
@@ -86,18 +88,20 @@ def imported_inside(function: FunctionType) -> Iterator[ModuleType]:
         with suppress(Exception, SystemExit):  # The function meets this error itself, if it gets that far.
             relative = "." * statement.level + statement.module
             name = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
-            if _would_be_own(name.partition(".")[0]):
+            if _is_users_package(name.partition(".")[0]):
                 importlib.__import__(name, fromlist=statement.names)
                 while name:
                     yield sys.modules[name]
                     name = name.rpartition(".")[0]
 
 
-def _would_be_own(package: str) -> bool:
+def _is_users_package(package: str) -> bool:
     if package in sys.modules or package in _LIBRARIES:
         return not is_installed(package)
     spec = importlib.util.find_spec(package)
-    return spec is not None and not _is_in_library(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
+    if spec is None:
+        return False
+    return not _is_in_library(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))
 
 
 def _location(module: object) -> str:
@@ -105,8 +109,8 @@ def _location(module: object) -> str:
     if not isinstance(module, ModuleType):
         return ""
     attributes = object.__getattribute__(module, "__dict__")
-    if file := attributes.get("__file__"):
-        return str(file)
+    if attributes.get("__file__"):
+        return str(attributes["__file__"])
     try:
         return str(next(iter(attributes.get("__path__") or ()), ""))
     except KeyError:  # A namespace package asks for its parent, which may have been unloaded.
@@ -116,6 +120,6 @@ def _location(module: object) -> str:
 @functools.cache
 def _is_in_library(location: str) -> bool:
     path = Path(location)
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts) or any(
-        path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS
-    )
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return True
+    return any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS)

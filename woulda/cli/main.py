@@ -1,23 +1,39 @@
-"""The `woulda` command. Each module in `commands/` is one sub-command: its function `command`, named after the file."""
+"""The list of sub-commands, and the entry point that runs one."""
 
 import atexit
 import gc
-import importlib
 import importlib.metadata
 import io
 import logging
-import pkgutil
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from woulda.cli import commands
+from woulda.cli import experiments, logs, models, teaching
 from woulda.errors import WouldaError
 
+COMMANDS: dict[str, Callable[..., None]] = {
+    "bench": experiments.bench_command,
+    "collect": logs.collect_command,
+    "discover": logs.discover_command,
+    "evaluate": logs.evaluate_command,
+    "fit": logs.fit_command,
+    "learn": teaching.learn_command,
+    "list": models.list_command,
+    "play": teaching.play_command,
+    "query": models.query_command,
+    "replay": logs.replay_command,
+    "report": experiments.report_command,
+    "run": experiments.run_command,
+    "sample": models.sample_command,
+    "show": models.show_command,
+}
 
-def _print_version(asked: bool) -> None:
-    if asked:
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
         print(f"woulda {importlib.metadata.version('woulda')}")
         raise typer.Exit
 
@@ -40,8 +56,8 @@ def build() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+    for name, command in COMMANDS.items():
+        app.command(name)(command)
     return app
 
 
@@ -52,7 +68,8 @@ def main(arguments: list[str] | None = None) -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("woulda")
-    logger.addHandler(handler := logging.StreamHandler())
+    handler = logging.StreamHandler()
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
         build()(arguments, prog_name="woulda")

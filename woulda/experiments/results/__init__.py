@@ -1,1 +1,1 @@
-"""What an experiment measured: blocks of scores, the folder that keeps them, statistics and tables."""
+"""What an experiment measured: blocks of scores, the folder that keeps them, and their tables, plots and report."""

@@ -1,15 +1,16 @@
 """Blocks: the scores of consecutive runs of one cell.
 
-A block keeps each run's final values, but only the sums of the curves, so its size does not grow with the steps.
-The sums follow one fixed binary tree over the runs' numbers. Floating-point addition is not associative, and this is
-what makes a curve the same to the last bit however the runs were cut into blocks.
+A block keeps each run's final values, but only the moments of the curves, so its size does not grow with the steps.
+Moments are merged along one fixed binary tree over the runs' numbers. Floating-point addition is not associative, and
+this is what makes a curve the same to the last bit however the runs were cut into blocks.
 """
 
+import functools
 import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,9 +22,47 @@ if TYPE_CHECKING:
 _ABSENT = "absent:"  # starts the keys of a file's metadata that hold reasons
 
 
+class RunMoments(NamedTuple):
+    """Over some runs, at each checkpoint: the sum of their values, and of their squared deviations from their mean.
+
+    Sums of plain squares would lose the variance to rounding where the mean is large.
+    """
+
+    runs: int
+    total: Array
+    squared_deviations: Array
+
+    @classmethod
+    def of(cls, rows: Array) -> "RunMoments":
+        """The moments of one row a run. Neighbours are merged level by level, and an odd one out joins at the end."""
+        level = cls(1, np.asarray(rows, float), np.broadcast_to(0.0, rows.shape))
+        odd_ones = []
+        while len(level.total) > 1:
+            if len(level.total) % 2:
+                odd_ones.append(level._rows(-1))
+            level = level._rows(slice(0, -1, 2)).merged(level._rows(slice(1, None, 2)))
+        return functools.reduce(lambda later, earlier: earlier.merged(later), [*odd_ones, level._rows(0)])
+
+    def merged(self, other: "RunMoments") -> "RunMoments":
+        """The moments of both sets of runs, by the pairwise formula of Chan, Golub and LeVeque (1979)."""
+        runs = self.runs + other.runs
+        # The squared gap between the two means, times n m / (n + m). In place, since short runs spend much time here.
+        squared_deviations = self.total * (other.runs / self.runs)
+        squared_deviations -= other.total
+        squared_deviations *= squared_deviations
+        squared_deviations *= self.runs / (other.runs * runs)
+        if runs > 2:  # A single run has none of its own.
+            squared_deviations += self.squared_deviations
+            squared_deviations += other.squared_deviations
+        return RunMoments(runs, self.total + other.total, squared_deviations)
+
+    def _rows(self, index: int | slice) -> "RunMoments":
+        return RunMoments(self.runs, self.total[index], self.squared_deviations[index])
+
+
 @dataclass(frozen=True)
 class Block:
-    """`finals` maps a metric to one value a run; `sums` maps it to the sum of its curves, and of their squares.
+    """`finals` maps a metric to one value a run, and `curves` to its moments at the `checkpoints`.
 
     `errors` sums, over runs, the standard error that estimated means leave in a metric at each checkpoint. `absent`
     says why a metric is missing.
@@ -32,92 +71,103 @@ class Block:
     runs: range
     checkpoints: Array
     finals: dict[str, Array]
-    sums: dict[str, Array]
+    curves: dict[str, RunMoments]
     errors: dict[str, Array]
     absent: dict[str, str]
 
     @classmethod
     def of(cls, scores: "Scores", runs: range) -> "Block":
-        """Sum the curves of some runs."""
-        sums = {name: np.array([_tree_sum(rows), _tree_sum(rows * rows)]) for name, rows in scores.curves.items()}
-        errors = {name: _tree_sum(rows) for name, rows in scores.errors.items()}
-        return cls(runs, np.asarray(scores.checkpoints), dict(scores.finals), sums, errors, scores.absent)
+        """Reduce the curves of some runs."""
+        curves = {name: RunMoments.of(rows) for name, rows in scores.curves.items()}
+        errors = {name: RunMoments.of(rows).total for name, rows in scores.errors.items()}
+        return cls(runs, np.asarray(scores.checkpoints), dict(scores.finals), curves, errors, scores.absent)
 
     def curve(self, metric: str) -> tuple[Array, Array]:
-        """The mean and its standard error at each checkpoint."""
-        runs = len(self.runs)
-        mean, mean_square = self.sums[metric] / runs
-        variance = np.maximum(mean_square - mean * mean, 0) / (runs - 1 or np.nan)
-        return mean, np.sqrt(variance + self.shared_error(metric) ** 2)
+        """The mean and its standard error at each checkpoint. One run gives no error, which is NaN."""
+        runs, total, squared_deviations = self.curves[metric]
+        if runs == 1:
+            return total, np.full_like(total, np.nan)
+        variance_of_mean = squared_deviations / (runs * (runs - 1))
+        return total / runs, np.sqrt(variance_of_mean + self.shared_error(metric) ** 2)
 
     def shared_error(self, metric: str) -> Array:
         """The standard error at each checkpoint that all runs share, so that more of them would not lessen it."""
-        return self.errors.get(metric, np.zeros(len(self.checkpoints))) / len(self.runs)
+        return self._error_sum(metric) / len(self.runs)
+
+    def joined(self, later: "Block") -> "Block":
+        """This block and the next as one, without the metrics that either lacks."""
+        absent = self.absent | later.absent
+        finals = {
+            name: np.concatenate([own, later.finals[name]]) for name, own in self.finals.items() if name not in absent
+        }
+        curves = {name: own.merged(later.curves[name]) for name, own in self.curves.items() if name not in absent}
+        errors = {name: self._error_sum(name) + later._error_sum(name) for name in self.errors | later.errors}
+        return Block(range(self.runs.start, later.runs.stop), self.checkpoints, finals, curves, errors, absent)
 
     def to_parquet(self) -> bytes:
-        """A table of fixed-size lists, with a row for each metric."""
+        """A table of fixed-size lists, with a row for each metric. docs/folders.md describes its columns."""
         import polars as pl
 
-        sums = np.array([self.sums.get(name, np.zeros((2, len(self.checkpoints)))) for name in self.finals])
+        zeros = np.zeros(len(self.checkpoints))
+        curves = [self.curves.get(name, RunMoments(len(self.runs), zeros, zeros)) for name in self.finals]
+        totals = np.array([moments.total for moments in curves])
+        squared_deviations = np.array([moments.squared_deviations for moments in curves])
         columns = {
             "metric": list(self.finals),
             "final": np.array(list(self.finals.values()), float),
-            "has_curve": [name in self.sums for name in self.finals],
-            "step": np.tile(self.checkpoints, (len(sums), 1)),
-            "sum": sums[:, 0],
-            "sum_of_squares": sums[:, 1],
+            "has_curve": [name in self.curves for name in self.finals],
+            "step": np.tile(self.checkpoints, (len(curves), 1)),
+            "sum": totals,
+            "sum_of_squares": squared_deviations + totals**2 / len(self.runs),
+            "sum_of_squared_deviations": squared_deviations,
         }
         if self.errors:
-            columns["sum_of_errors"] = np.array([self.errors.get(name, 0 * self.checkpoints) for name in self.finals])
-        file, notes = io.BytesIO(), {f"{_ABSENT}{name}": reason for name, reason in self.absent.items()}
-        pl.DataFrame(columns).write_parquet(file, compression="lz4", statistics=False, metadata=notes)
+            columns["sum_of_errors"] = np.array([self._error_sum(name) for name in self.finals])
+        reasons = {f"{_ABSENT}{name}": reason for name, reason in self.absent.items()}
+        file = io.BytesIO()
+        pl.DataFrame(columns).write_parquet(file, compression="lz4", statistics=False, metadata=reasons)
         return file.getvalue()
 
     @classmethod
     def read(cls, path: Path, runs: range) -> "Block":
-        """The block that `to_parquet` wrote."""
+        """The block that `to_parquet` wrote. An older file has no squared deviations, so they come from its squares."""
         import polars as pl
 
         content = path.read_bytes()
-        table, notes = pl.read_parquet(content), pl.read_parquet_metadata(content)
-        metrics, finals = table["metric"].to_list(), table["final"].to_numpy().reshape(len(table), len(runs))
-        sums = np.stack([table["sum"].to_numpy(), table["sum_of_squares"].to_numpy()], axis=1)
-        curved = {
-            name: own for name, own, kept in zip(metrics, sums, table["has_curve"].to_list(), strict=True) if kept
+        table = pl.read_parquet(content)
+        metrics = table["metric"].to_list()
+        finals = dict(zip(metrics, table["final"].to_numpy().reshape(len(table), len(runs)), strict=True))
+        totals = table["sum"].to_numpy()
+        if "sum_of_squared_deviations" in table.columns:
+            squared_deviations = table["sum_of_squared_deviations"].to_numpy()
+        else:
+            squared_deviations = np.maximum(table["sum_of_squares"].to_numpy() - totals**2 / len(runs), 0)
+        curves = {
+            metrics[row]: RunMoments(len(runs), totals[row], squared_deviations[row])
+            for row, has_curve in enumerate(table["has_curve"].to_list())
+            if has_curve
         }
         errors = {}
         if "sum_of_errors" in table.columns:
             errors = dict(zip(metrics, table["sum_of_errors"].to_numpy(), strict=True))
-        absent = {key.removeprefix(_ABSENT): reason for key, reason in notes.items() if key.startswith(_ABSENT)}
-        return cls(runs, table["step"].to_numpy()[0], dict(zip(metrics, finals, strict=True)), curved, errors, absent)
+        metadata = pl.read_parquet_metadata(content)
+        absent = {key.removeprefix(_ABSENT): reason for key, reason in metadata.items() if key.startswith(_ABSENT)}
+        return cls(runs, table["step"].to_numpy()[0], finals, curves, errors, absent)
 
-
-def _tree_sum(rows: Array) -> Array:
-    while len(rows) > 1:
-        pairs = rows[:-1:2] + rows[1::2]
-        rows = np.concatenate([pairs, rows[-1:]]) if len(rows) % 2 else pairs
-    return np.asarray(rows[0], dtype=float)
+    def _error_sum(self, metric: str) -> Array:
+        return self.errors.get(metric, np.zeros(len(self.checkpoints)))
 
 
 def pooled(blocks: list[Block]) -> Block:
     """One block from consecutive ones, cut where the tree cuts: at the run whose number ends in the most zero bits."""
     if len(blocks) == 1:
         return blocks[0]
-    cut = max(range(1, len(blocks)), key=lambda index: blocks[index].runs.start & -blocks[index].runs.start)
-    left, right = pooled(blocks[:cut]), pooled(blocks[cut:])
-    absent, none = left.absent | right.absent, np.zeros(len(left.checkpoints))
-    return Block(
-        range(left.runs.start, right.runs.stop),
-        left.checkpoints,
-        {
-            name: np.concatenate([values, right.finals[name]])
-            for name, values in left.finals.items()
-            if name not in absent
-        },
-        {name: sums + right.sums[name] for name, sums in left.sums.items() if name not in absent},
-        {name: left.errors.get(name, none) + right.errors.get(name, none) for name in left.errors | right.errors},
-        absent,
-    )
+    cut = max(range(1, len(blocks)), key=lambda index: _lowest_set_bit(blocks[index].runs.start))
+    return pooled(blocks[:cut]).joined(pooled(blocks[cut:]))
+
+
+def _lowest_set_bit(number: int) -> int:
+    return number & -number
 
 
 def chain(finished: Iterable[range], runs: int) -> list[range]:
@@ -127,9 +177,11 @@ def chain(finished: Iterable[range], runs: int) -> list[range]:
     [range(0, 8), range(8, 12)]
     """
     chosen: list[range] = []
+    covered = 0
     for block in sorted(finished, key=lambda block: (block.start, -block.stop)):
-        if block.start >= (chosen[-1].stop if chosen else 0) and block.stop <= runs:
+        if block.start >= covered and block.stop <= runs:
             chosen.append(block)
+            covered = block.stop
     return chosen
 
 

@@ -1,4 +1,4 @@
-"""A cell: one agent on one problem, at one point of a sweep."""
+"""A cell: one agent on one problem, at one point of a sweep, and the metrics that it can have."""
 
 import functools
 import importlib.metadata
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from woulda.errors import suggest
-from woulda.experiments.results.manifest import Place, Recipe, StoredCell
+from woulda.experiments.results.manifest import CellPosition, Recipe, StoredCell
 
 if TYPE_CHECKING:
     from woulda.experiments.play import Setting
@@ -38,21 +38,42 @@ _WHERE_MEASURED = {
 
 
 @dataclass(eq=False)
-class Cell(Place):
-    """A place in a grid, and what is played there."""
+class Cell(CellPosition):
+    """A position in a grid, and what is played there."""
 
     setting: "Setting | None" = None  # None in results that were loaded from a folder
     sources: tuple[Any, Any] = (None, False)  # the tables that load the problem and the granted model
 
     @property
-    def contest(self) -> str:
-        """The problem and the sweep's point. Agents in one contest meet the same noise."""
+    def problem_title(self) -> str:
+        """The problem and the sweep's point. Agents that share it meet the same noise."""
         return titled(self.problem, self.sweep)
 
     @property
-    def entrant(self) -> str:
+    def agent_title(self) -> str:
         """The agent and its swept options."""
         return titled(self.agent, self.varied)
+
+    @property
+    def titles(self) -> tuple[str, str]:
+        """The problem's title and the agent's, by which a folder knows the cell."""
+        return self.problem_title, self.agent_title
+
+    @property
+    def title(self) -> str:
+        """What a message calls the cell."""
+        return f"{self.agent_title!r} on {self.problem_title!r}"
+
+    @property
+    def swept(self) -> dict[str, Any]:
+        """All of its swept values: the problem's, and then the agent's."""
+        return self.sweep | self.varied
+
+    @property
+    def live_setting(self) -> "Setting":
+        """The setting of a cell that is being played."""
+        assert self.setting is not None
+        return self.setting
 
     @property
     def seed(self) -> int:
@@ -72,14 +93,14 @@ class Cell(Place):
     @functools.cached_property
     def recipe(self) -> Recipe:
         """All that decides the scores. It is worked out only for a folder or a report."""
-        setting = self.setting
-        assert setting is not None
+        setting = self.live_setting
+        problem_source, model_source = self.sources
         return Recipe(
-            problem=plain(self.sources[0]),
+            problem=jsonable(problem_source),
             problem_hash=setting.problem.fingerprint,
-            agent=plain({"name": setting.agent.name, **setting.agent.options}),
+            agent=jsonable({"name": setting.agent.name, **setting.agent.options}),
             agent_hash=setting.agent.fingerprint,
-            model=plain(self.sources[1]),
+            model=jsonable(model_source),
             model_hash=setting.model.fingerprint if setting.model else None,
             logs=dict(setting.logs),
             steps=setting.steps,
@@ -89,18 +110,18 @@ class Cell(Place):
 
     def stored(self) -> StoredCell:
         """The cell as a manifest holds it."""
-        return StoredCell(**plain(self.place()), recipe=self.recipe)
+        return StoredCell(**jsonable(self.position()), recipe=self.recipe)
 
     @classmethod
     def restore(cls, stored: StoredCell) -> "Cell":
         """The cell that a manifest describes."""
-        cell = cls(**stored.place())
+        cell = cls(**stored.position())
         cell.recipe = stored.recipe
         return cell
 
 
 def grouped(cells: Iterable[Cell], by: str) -> dict[str, list[Cell]]:
-    """Cells by one of their names: "problem", "contest", "agent" or "entrant"."""
+    """Cells by one of their names: "problem", "problem_title", "agent" or "agent_title"."""
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
         groups.setdefault(getattr(cell, by), []).append(cell)
@@ -126,10 +147,12 @@ def why_absent(metric: str, reasons: Mapping[str, str]) -> str:
 
 def sign(metric: str) -> int:
     """-1 for a regret or a cost, which is to be small, 0 for a count, which is neither good nor bad, and else 1."""
-    return 0 if metric == "model_steps" else -1 if "regret" in metric or metric == "cost" else 1
+    if metric == "model_steps":
+        return 0
+    return -1 if "regret" in metric or metric == "cost" else 1
 
 
-def plain(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """A value as JSON holds it. Arrays become lists; classes, problems and other objects become their names."""
 
     def described(thing: Any) -> Any:

@@ -45,7 +45,7 @@ class Recipe(Schema):
 
 
 @dataclass(eq=False)
-class Place:
+class CellPosition:
     """Where a cell lies in its grid, and its size.
 
     `sweep` holds the swept values that all of a problem's agents share, and `varied` those of this agent alone.
@@ -60,13 +60,13 @@ class Place:
     metric: str | None  # the experiment's choice of a headline
     objective: str
 
-    def place(self) -> dict[str, Any]:
+    def position(self) -> dict[str, Any]:
         """These fields alone, by name."""
-        return {field.name: getattr(self, field.name) for field in fields(Place)}
+        return {field.name: getattr(self, field.name) for field in fields(CellPosition)}
 
 
 @dataclass(eq=False)
-class StoredCell(Place):
+class StoredCell(CellPosition):
     """A cell, as far as a file can hold one."""
 
     recipe: Recipe
@@ -82,8 +82,8 @@ class ProblemFacts(Schema):
     random_value: float | None
 
 
-class Mishap(Schema):
-    """A pair that was left out, that raised an exception, or whose runs could not be verified."""
+class CellNote(Schema):
+    """An `agent` on a `problem` that was left out, failed or could not be verified: the `reason`, any `traceback`."""
 
     problem: str
     agent: str
@@ -92,19 +92,20 @@ class Mishap(Schema):
 
     @property
     def title(self) -> str:
+        """What a message calls the pair."""
         return f"{self.agent!r} on {self.problem!r}" if self.problem else repr(self.agent)
 
 
-class Choice(Schema):
-    """What tuning tried for one cell, and what it chose."""
+class TuningChoice(Schema):
+    """The `candidates` that tuning tried for one cell, their `means` in its `metric`, and the options `chosen`."""
 
     problem: str
     agent: str
-    chosen: dict[str, Any]
+    chosen: dict[str, object]
     metric: str
     seed: int
     runs_each: int
-    candidates: list[dict[str, Any]]
+    candidates: list[dict[str, object]]
     means: list[float]
 
 
@@ -116,21 +117,32 @@ class Published(Schema):
     source: str
     problem: str | None = None  # None: every problem
     metric: str | None = None  # None: the headline
-    sweep: dict[str, Any] = Field(default_factory=dict)
+    sweep: dict[str, object] = Field(default_factory=dict)
     steps: int | None = None
 
 
 class Notes(Schema):
-    """What is known of an experiment besides its scores."""
+    """What is known of an experiment besides its scores.
+
+    Attributes:
+        name: What its report is called.
+        description: The line that its file gives.
+        experiments: The keys of each experiment that added cells, as they were declared.
+        published: The values from papers that are shown beside the measured ones.
+        tuning: What tuning tried and chose, for each tuned cell.
+        skipped: The pairs of a problem and an agent that do not suit each other.
+        failures: The cells that raised an exception.
+        unverified: The cells whose stored runs were reused, but could not be checked against the present code.
+    """
 
     name: str = "experiment"
     description: str = ""
-    experiments: list[dict[str, Any]] = Field(default_factory=list)  # as declared, one for each that added cells
+    experiments: list[dict[str, object]] = Field(default_factory=list)
     published: list[Published] = Field(default_factory=list)
-    tuning: list[Choice] = Field(default_factory=list)
-    skipped: list[Mishap] = Field(default_factory=list)
-    failures: list[Mishap] = Field(default_factory=list)
-    unverified: list[Mishap] = Field(default_factory=list)
+    tuning: list[TuningChoice] = Field(default_factory=list)
+    skipped: list[CellNote] = Field(default_factory=list)
+    failures: list[CellNote] = Field(default_factory=list)
+    unverified: list[CellNote] = Field(default_factory=list)
 
 
 class Stretch(Schema):

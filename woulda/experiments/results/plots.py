@@ -1,57 +1,68 @@
 """Figures of a race between agents: curves over steps, or final values against a swept parameter."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from woulda._base import style
+from woulda._base.arrays import Array
 from woulda._base.statistics import critical_value
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.results.cell import Cell, sign, titled
+from woulda.experiments.results.measurements import Measurements
 
-if TYPE_CHECKING:
-    from woulda.experiments.results.results import Results
+_PANELS_IN_A_FIGURE = 12
+_LINES_IN_A_PANEL = 16
+_MARKERS_ON_A_LINE = 25
 
-MAX_PANELS = 12
-MAX_LINES = 16
-
-Lines = dict[str, list[Cell]]
+Lines = dict[str, list[Cell]]  # by label
 
 
-def plot(results: "Results", cells: list[Cell], metric: str | None = None, against: str | None = None) -> Figure:
-    """See `Results.plot`. A figure holds at most `MAX_PANELS` panels of `MAX_LINES` lines, and says when it is cut."""
-    swept = dict.fromkeys(key for cell in cells for key in cell.sweep | cell.varied)
+class Panel(NamedTuple):
+    """A panel's title, and what its horizontal axis shows: "step", or a swept parameter."""
+
+    title: str
+    axis: str
+
+
+def plot(
+    measured: Measurements, metric: str | None = None, problem: str | None = None, against: str | None = None
+) -> Figure:
+    """See `Results.plot`."""
+    cells = measured.matching(None, problem)
+    swept = dict.fromkeys(key for cell in cells for key in cell.swept)
     if against not in (None, "step", *swept):
         raise WouldaError(f"Cannot plot against {against!r}. {suggest(against, ['step', *swept])}")
     layout = arrange(cells, against)
-    figure = draw(results, dict(list(layout.items())[:MAX_PANELS]), metric)
-    if len(layout) > MAX_PANELS:
-        figure.suptitle(f"The first {MAX_PANELS} of {len(layout)} panels", fontsize=9)
+    figure = draw(measured, dict(list(layout.items())[:_PANELS_IN_A_FIGURE]), metric)
+    if len(layout) > _PANELS_IN_A_FIGURE:
+        figure.suptitle(f"The first {_PANELS_IN_A_FIGURE} of {len(layout)} panels", fontsize=9)
     return figure
 
 
-def arrange(cells: list[Cell], against: str | None = None) -> dict[tuple[str, str], Lines]:
-    """The lines of each panel, by the panel's title and what its horizontal axis shows."""
-    layout: dict[tuple[str, str], Lines] = {}
-    families: dict[tuple[str, ...], list[Cell]] = {}  # a cell outside a problem's sweep has no place on its axis
+def arrange(cells: list[Cell], against: str | None = None) -> dict[Panel, Lines]:
+    """The lines of each panel."""
+    layout: dict[Panel, Lines] = {}
+    families: dict[tuple[str, tuple[str, ...]], list[Cell]] = {}  # A cell outside a sweep has no place on its axis.
     for cell in cells:
-        families.setdefault((cell.problem, *cell.sweep), []).append(cell)
-    for (problem, *shared), own in families.items():
-        swept = shared + [key for cell in own for key in cell.varied]
-        for axis in _axes(own, swept) if against is None else [against if against in swept else "step"]:
-            for cell in own:
-                if not cell.varied or axis in (*cell.sweep, *cell.varied, "step"):
-                    lines = layout.setdefault((titled(problem, _without(cell.sweep, axis)), axis), {})
+        families.setdefault((cell.problem, tuple(cell.sweep)), []).append(cell)
+    for (problem, shared), family in families.items():
+        for axis in _axes(family, shared, against):
+            for cell in family:
+                if not cell.varied or axis in cell.swept or axis == "step":
+                    lines = layout.setdefault(Panel(titled(problem, _without(cell.sweep, axis)), axis), {})
                     lines.setdefault(titled(cell.agent, _without(cell.varied, axis)), []).append(cell)
     return layout
 
 
-def _axes(cells: list[Cell], swept: list[str]) -> list[str]:
-    """The problem's first swept parameter, or else each agent's, or else the steps of a run."""
-    if any(cell.sweep for cell in cells):
-        return swept[:1]
+def _axes(cells: list[Cell], shared: tuple[str, ...], against: str | None) -> list[str]:
+    """By default the first parameter that all agents share, or else each agent's first, or else the steps of a run."""
+    if against is not None:
+        return [against if any(against in cell.swept for cell in cells) else "step"]
+    if shared:
+        return [shared[0]]
     return list(dict.fromkeys(next(iter(cell.varied)) for cell in cells if cell.varied)) or ["step"]
 
 
@@ -59,51 +70,68 @@ def _without(values: dict[str, Any], key: str) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name != key}
 
 
-def draw(results: "Results", layout: dict[tuple[str, str], Lines], metric: str | None = None) -> Figure:
+def draw(measured: Measurements, layout: dict[Panel, Lines], metric: str | None = None) -> Figure:
     """One figure of the panels that `arrange` laid out."""
     figure, panels = style.panels(len(layout))
     for axes, ((title, axis), lines) in zip(panels, layout.items(), strict=True):
-        name = results.shared_metric([cell for cells in lines.values() for cell in cells], metric)
-        lines = {label: cells for label, cells in lines.items() if name in results.means[cells[0]].metrics}
-        note = f"\nthe best {MAX_LINES} of {len(lines)} lines" if len(lines) > MAX_LINES else ""
-        lines = _best(results, lines, name)
+        name = measured.shared_metric([cell for cells in lines.values() for cell in cells], metric)
+        lines = {label: cells for label, cells in lines.items() if name in measured.summaries[cells[0]].means}
+        title = style.plain(title, 36)
+        if len(lines) > _LINES_IN_A_PANEL:
+            title += f"\nthe best {_LINES_IN_A_PANEL} of {len(lines)} lines"
+            lines = _best(measured, lines, name)
         if axis == "step":
-            _curves(axes, results, lines, name)
+            _curves(axes, measured, lines, name)
         else:
-            _sweep(axes, results, lines, name, axis)
-        axes.set_title(style.plain(title, 36) + note, fontsize=10)
+            _sweep(axes, measured, lines, name, axis)
+        axes.set_title(title, fontsize=10)
         axes.set(xlabel=style.plain(axis.removeprefix("problem.")), ylabel=style.plain(name.replace("_", " ")))
     style.legend(figure)
     return figure
 
 
-def _best(results: "Results", lines: Lines, metric: str) -> Lines:
+def _best(measured: Measurements, lines: Lines, metric: str) -> Lines:
     means = {
-        label: np.mean([results.means[cell].metrics[metric][0] for cell in cells]) for label, cells in lines.items()
+        label: np.mean([measured.summaries[cell].means[metric] for cell in cells]) for label, cells in lines.items()
     }
-    kept = sorted(lines, key=means.__getitem__, reverse=sign(metric) > 0)[:MAX_LINES]
+    kept = sorted(lines, key=means.__getitem__, reverse=sign(metric) > 0)[:_LINES_IN_A_PANEL]
     return {label: cells for label, cells in lines.items() if label in kept}
 
 
-def _curves(axes: Axes, results: "Results", lines: Lines, metric: str) -> None:
+def _curves(axes: Axes, measured: Measurements, lines: Lines, metric: str) -> None:
     for label, cells in lines.items():
-        for cell, block in results.scores(cells):
-            if metric in block.sums:
+        for cell, block in measured.scores(cells):
+            if metric in block.curves:
                 mean, error = block.curve(metric)
                 half = critical_value(len(block.runs)) * error
                 alone = np.count_nonzero(~np.isnan(mean)) == 1
                 style.band(axes, label, block.checkpoints, mean, mean - half, mean + half, marker=alone)
             else:
-                (final,), (margin,) = _finals(results, [cell], metric)
+                (final,), (margin,) = _finals(measured, [cell], metric)
                 axes.errorbar(cell.steps, final, margin, color=style.colour(label))
                 axes.plot(cell.steps, final, **style.pen(label, marker=True))
     axes.set_xlim(left=0)
 
 
-def _sweep(axes: Axes, results: "Results", lines: Lines, metric: str, axis: str) -> None:
+def _sweep(axes: Axes, measured: Measurements, lines: Lines, metric: str, axis: str) -> None:
     """An agent that the parameter does not concern is a level line across the panel."""
-    value_of = {cell: (cell.sweep | cell.varied).get(axis) for cells in lines.values() for cell in cells}
-    values = [value for value in value_of.values() if value is not None]
+    values = [cell.swept.get(axis) for cells in lines.values() for cell in cells]
+    position = _positions(axes, [value for value in values if value is not None])
+    for label, cells in lines.items():
+        if cells[0].swept.get(axis) is None:
+            x = [min(position.values(), default=0), max(position.values(), default=1)]
+            points = [cells[0], cells[0]]
+            marker = False
+        else:
+            points = sorted(cells, key=lambda cell: position[str(cell.swept.get(axis))])
+            x = [position[str(cell.swept.get(axis))] for cell in points]
+            marker = len(points) <= _MARKERS_ON_A_LINE
+        mean, half = _finals(measured, points, metric)
+        style.band(axes, label, x, mean, mean - half, mean + half, marker)
+
+
+def _positions(axes: Axes, values: list[Any]) -> dict[str, float]:
+    """Scale the horizontal axis for some swept values, and say where each lies on it, by its text."""
     if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
         position = {str(value): value for value in values}
         if values and min(values) > 0 and np.median(list(position.values())) < max(values) / 8:
@@ -111,18 +139,12 @@ def _sweep(axes: Axes, results: "Results", lines: Lines, metric: str, axis: str)
     else:
         position = {name: index for index, name in enumerate(dict.fromkeys(map(str, values)))}
         axes.set_xticks(list(position.values()), [style.plain(name, 12) for name in position])
-    for label, cells in lines.items():
-        level = value_of[cells[0]] is None
-        if level:
-            x, cells = [min(position.values(), default=0), max(position.values(), default=1)], cells[:1] * 2
-        else:
-            cells = sorted(cells, key=lambda cell: position[str(value_of[cell])])
-            x = [position[str(value_of[cell])] for cell in cells]
-        mean, half = _finals(results, cells, metric)
-        style.band(axes, label, x, mean, mean - half, mean + half, marker=not level and len(x) <= 25)
+    return position
 
 
-def _finals(results: "Results", cells: list[Cell], metric: str) -> tuple[Any, Any]:
+def _finals(measured: Measurements, cells: list[Cell], metric: str) -> tuple[Array, Array]:
     """Each cell's mean, and half the width of its interval."""
-    mean, error = np.array([results.means[cell].metrics[metric] for cell in cells]).T
-    return mean, error * [critical_value(results.means[cell].runs) for cell in cells]
+    summaries = [measured.summaries[cell] for cell in cells]
+    means = [summary.means[metric] for summary in summaries]
+    margins = [critical_value(summary.runs) * summary.errors[metric] for summary in summaries]
+    return np.array(means), np.array(margins)

@@ -49,9 +49,11 @@ class Store:
     def scores(self, cell: Cell) -> Block | None:
         """A cell's runs from the first up to the first that is missing, or None if there are none."""
         blocks: list[Block] = []
+        covered = 0
         for runs in chain(self.finished(cell), cell.runs):
-            if runs.start == (blocks[-1].runs.stop if blocks else 0):
+            if runs.start == covered:
                 blocks.append(self.get(cell, runs))
+                covered = runs.stop
         return pooled(blocks) if blocks else None
 
 
@@ -60,17 +62,20 @@ class Folder(Store):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self.path, self._room = path, _NUMBERS_IN_MEMORY
+        self.path = path
+        self._room = _NUMBERS_IN_MEMORY
         self._files: dict[str, dict[range, Path]] = defaultdict(dict)
         for file in sorted((path / "blocks").glob("*.parquet")):
-            if name := _BLOCK_NAME.fullmatch(file.name):
+            name = _BLOCK_NAME.fullmatch(file.name)
+            if name:
                 self._files[name["key"]][range(int(name["start"]), int(name["stop"]))] = file
 
     def finished(self, cell: Cell) -> list[range]:
         return list(self._files[cell.recipe.key()])
 
     def put(self, cell: Cell, block: Block) -> None:
-        key, content = cell.recipe.key(), block.to_parquet()
+        key = cell.recipe.key()
+        content = block.to_parquet()
         file = self.path / "blocks" / _block_name(key, block.runs, content)
         write_whole(file, content)
         twin = self._files[key].get(block.runs, file)  # The same agent under another label may have played it too.
@@ -140,11 +145,13 @@ class Folder(Store):
         """What a few runs of a cell came to before its first block was played, unless that is lost or damaged."""
         file = self._stretch_file(cell)
         table = _read_table(file) if file.exists() else None
-        return validate(Stretch, table, str(file)) if table and _unseal(table) else None
+        if not table or not _pop_checksum(table):
+            return None
+        return validate(Stretch, table, str(file))
 
     def save_stretch(self, cell: Cell, stretch: Stretch) -> None:
         """Keep a cell's stretch."""
-        write_whole(self._stretch_file(cell), _sealed(stretch))
+        write_whole(self._stretch_file(cell), _with_checksum(stretch))
 
     def _stretch_file(self, cell: Cell) -> Path:
         return self.path / "stretches" / f"{cell.recipe.key()}.json"
@@ -152,7 +159,9 @@ class Folder(Store):
     def manifest(self) -> Manifest | None:
         """The folder's manifest, or None where it has none. It is refused if it or one of its blocks is damaged."""
         manifest = self.read_manifest()
-        for cell in manifest.cells if manifest else ():
+        if manifest is None:
+            return None
+        for cell in manifest.cells:
             key = cell.recipe.key()
             for runs in chain(self._files[key], cell.runs):
                 self._refuse_damaged(key, runs)
@@ -168,7 +177,7 @@ class Folder(Store):
         if "checksum" not in table and isinstance(stored_format, int) and stored_format != FORMAT:
             intact = True  # Format 1 has no checksum, and a later one may keep it elsewhere.
         else:
-            intact = _unseal(table)
+            intact = _pop_checksum(table)
         if not intact and not any(self._files.values()):
             raise WouldaError(f"{file} is not a manifest of results, or is damaged. Choose another folder.")
         if not intact:
@@ -182,7 +191,7 @@ class Folder(Store):
 
     def save_manifest(self, manifest: Manifest) -> None:
         """Replace the manifest."""
-        write_whole(self.path / "manifest.json", _sealed(manifest))
+        write_whole(self.path / "manifest.json", _with_checksum(manifest))
 
 
 def _checksum(content: bytes) -> str:
@@ -195,14 +204,14 @@ def _block_name(key: str, runs: range, content: bytes) -> str:
     return f"{stem}-{_checksum(stem.encode() + content)}.parquet"
 
 
-def _sealed(record: Schema) -> bytes:
+def _with_checksum(record: Schema) -> bytes:
     """JSON with a checksum of its values, which outlasts a change of line endings."""
     table = json.loads(record.model_dump_json())
     table["checksum"] = _checksum(json.dumps(table).encode())
     return json.dumps(table, indent=1, ensure_ascii=False).encode()
 
 
-def _unseal(table: dict[str, Any]) -> bool:
+def _pop_checksum(table: dict[str, Any]) -> bool:
     """Take the checksum out of a table, and tell whether the rest matches it."""
     checksum = table.pop("checksum", None)
     return bool(checksum == _checksum(json.dumps(table).encode()))
@@ -221,6 +230,14 @@ def _delete(file: Path) -> None:
         file.unlink(missing_ok=True)
     except OSError as error:
         raise WouldaError(f"Cannot delete {file}: {error.strerror}. Mend that, or choose another folder.") from error
+
+
+def refuse_other_results(folder: Path, owner: str) -> None:
+    """Refuse a folder that holds results, unless it also holds the file `owner`, which accounts for them."""
+    if not (folder / owner).exists():
+        for name in ("manifest.json", "study.json", "summary.csv", "plot.png"):
+            if (folder / name).exists():
+                raise WouldaError(f"{folder} already holds other results ({name}). Choose another folder.")
 
 
 @contextmanager

@@ -8,22 +8,23 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from woulda._base.files import Schema, validate
+from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda.envs.briefing import LogSizes
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.results.cell import METRICS, sign
 from woulda.experiments.results.manifest import Published
 
-MAX_RUNS = 10_000_000
-MAX_STEPS = 2_000_000_000
-MAX_SEED = 2**63 - 1
-MAX_PARTS = 10_000
-_STEPS = 1000
+RUN_LIMIT = MAX_TABLE_NUMBERS // len(METRICS)  # A cell's table has a number for each run and metric.
+STEP_LIMIT = 2_000_000_000  # A run's clock has 32 bits.
+_LARGEST_SEED = 2**63 - 1
+_OBJECTS_A_PART = 10  # Each loads its own problems and agents.
+_DEFAULT_STEPS = 1000
 _NoTruthValue = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 
 Axes = dict[str, Sequence[Any]]
 
 
-class Part(Schema):
+class ExperimentPart(Schema):
     """One race: every agent on every problem, at every point of the sweep."""
 
     problem: Any = None
@@ -31,9 +32,9 @@ class Part(Schema):
     agents: list[Any] = Field(min_length=1)
     logs: Any = None
     model: Any = None
-    runs: Annotated[int, Field(ge=1, le=MAX_RUNS), _NoTruthValue] = 100
-    steps: Annotated[int, Field(ge=1, le=MAX_STEPS), _NoTruthValue] = _STEPS
-    seed: Annotated[int, Field(ge=0, le=MAX_SEED), _NoTruthValue] = 0
+    runs: Annotated[int, Field(ge=1, le=RUN_LIMIT), _NoTruthValue] = 100
+    steps: Annotated[int, Field(ge=1, le=STEP_LIMIT), _NoTruthValue] = _DEFAULT_STEPS
+    seed: Annotated[int, Field(ge=0, le=_LARGEST_SEED), _NoTruthValue] = 0
     metric: str | None = None
     sweep: dict[str, Any] = Field(default_factory=dict)
     tune: dict[str, Any] = Field(default_factory=dict)
@@ -47,7 +48,7 @@ class Part(Schema):
 class Experiment:
     """A checked experiment. Paths and users' agents are looked up in `folder`; `place` names it in messages."""
 
-    parts: list[Part]
+    parts: list[ExperimentPart]
     published: list[Published]
     declared: dict[str, Any]
     name: str
@@ -69,29 +70,38 @@ class Experiment:
         """Check a file's table. Each of its `parts` inherits the top-level keys; `overrides` beat both."""
         given = {key: value for key, value in overrides.items() if value is not None}
         shared = {key: value for key, value in table.items() if key != "parts"}
-        own_keys = table.get("parts") or [{}]
-        if not isinstance(own_keys, list) or not all(isinstance(own, dict) for own in own_keys):
-            raise WouldaError(f"{place}: 'parts' must be a list of tables. Open each one with [[parts]].")
-        if len(own_keys) > MAX_PARTS:
-            raise WouldaError(f"{place}: it has {len(own_keys):,} parts, and the limit is {MAX_PARTS:,}. Use a sweep.")
         parts, published, declared = [], [], []
-        for number, own in enumerate(own_keys, 1):
+        for number, own in enumerate(_part_tables(table, place), 1):
             where = f"{place}, part {number}" if own else place
-            keys = _inherit(shared, own)
-            part = validate(Part, _override(keys, given), where)
-            if part.parts:
-                raise WouldaError(f"{where}: a part cannot have parts. Move them to the top level.")
-            if part.metric is not None and part.metric not in METRICS:
-                raise WouldaError(f"{where}: there is no metric {part.metric!r}. {suggest(part.metric, METRICS)}")
-            if part.metric is not None and not sign(part.metric):
-                raise WouldaError(f"{where}: {part.metric!r} is a count, which cannot rank agents. Choose another.")
-            parts.append(part)
-            declared.append(
-                {key: value for key, value in _override(keys, given).items() if key not in ("published", "source")}
-            )
-            published += _published(keys.get("published", []), keys, where)
+            inherited = _inherit(shared, own)
+            keys = _override(inherited, given)
+            parts.append(_checked_part(keys, where))
+            declared.append({key: value for key, value in keys.items() if key not in ("published", "source")})
+            published += _published(inherited, where)
         whole = {"parts": declared} if table.get("parts") else declared[0]
         return cls(parts, published, whole, name, str(table.get("description", "")), place, folder, lenient)
+
+
+def _part_tables(table: Mapping[str, Any], place: str) -> list[dict[str, Any]]:
+    """The keys that each part sets for itself. A file without parts has one that sets none."""
+    tables = table.get("parts") or [{}]
+    if not isinstance(tables, list) or not all(isinstance(own, dict) for own in tables):
+        raise WouldaError(f"{place}: 'parts' must be a list of tables. Open each one with [[parts]].")
+    limit = MAX_OBJECTS // _OBJECTS_A_PART
+    if len(tables) > limit:
+        raise WouldaError(f"{place}: it has {len(tables):,} parts, and the limit is {limit:,}. Use a sweep.")
+    return tables
+
+
+def _checked_part(keys: dict[str, Any], place: str) -> ExperimentPart:
+    part = validate(ExperimentPart, keys, place)
+    if part.parts:
+        raise WouldaError(f"{place}: a part cannot have parts. Move them to the top level.")
+    if part.metric is not None and part.metric not in METRICS:
+        raise WouldaError(f"{place}: there is no metric {part.metric!r}. {suggest(part.metric, METRICS)}")
+    if part.metric is not None and not sign(part.metric):
+        raise WouldaError(f"{place}: {part.metric!r} is a count, which cannot rank agents. Choose another.")
+    return part
 
 
 def _inherit(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -106,11 +116,14 @@ def _override(keys: dict[str, Any], given: dict[str, int]) -> dict[str, Any]:
     return keys | given
 
 
-def _published(entries: Any, keys: Mapping[str, Any], place: str) -> list[Published]:
+def _published(keys: Mapping[str, Any], place: str) -> list[Published]:
     """A published value holds for the file's own number of steps, so it remembers that number."""
+    entries = keys.get("published", [])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise WouldaError(f"{place}: 'published' must be a list of tables. Open each one with [[published]].")
-    defaults = {"steps": keys.get("steps", _STEPS)} | ({"source": keys["source"]} if "source" in keys else {})
+    defaults = {"steps": keys.get("steps", _DEFAULT_STEPS)}
+    if "source" in keys:
+        defaults["source"] = keys["source"]
     return [validate(Published, defaults | entry, f"{place}, published") for entry in entries]
 
 

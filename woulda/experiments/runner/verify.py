@@ -17,21 +17,21 @@ import numpy as np
 from woulda.agents.registry import built_in
 from woulda.experiments.play import Scores, Setting, play
 from woulda.experiments.results.cell import Cell
-from woulda.experiments.results.ledger import refusal, title
+from woulda.experiments.results.ledger import refusal
 from woulda.experiments.results.manifest import Stretch
-from woulda.experiments.results.store import Folder, Store
+from woulda.experiments.results.store import Folder
 from woulda.experiments.runner import foreign
 from woulda.experiments.runner.workers import Failure, Progress, Task, Workers
 
-MAX_STRETCH_STEPS = 10_000  # of all its runs together
+_STRETCH_STEPS = 10_000  # of all its runs together
 _ONE_RUN_IN = 20
-_MOST_WARNINGS = 5
+_WARNINGS_SHOWN = 5
 
 _log = logging.getLogger("woulda")
 
 
 @dataclass
-class Verdict:
+class Verification:
     """What became of the cells that had runs to reuse."""
 
     verified: list[Cell] = field(default_factory=list)
@@ -41,115 +41,100 @@ class Verdict:
 
     def doubts(self, old: Cell) -> bool:
         """Whether a stored cell may share what is behind a change, and no verified cell clears it."""
-        if old.problem not in {cell.problem for cell in self.verified} and any(
-            cell.problem == old.problem and foreign.of_problems(_setting(cell)) for cell in self.changed
-        ):
-            return True
+        return self._doubts_problem(old) or self._doubts_agent(old)
+
+    def _doubts_problem(self, old: Cell) -> bool:
+        if any(cell.problem == old.problem for cell in self.verified):
+            return False
+        return any(cell.problem == old.problem and _has_foreign_problem(cell) for cell in self.changed)
+
+    def _doubts_agent(self, old: Cell) -> bool:
         if any(cell.recipe.agent_hash == old.recipe.agent_hash for cell in self.verified):
             return False
-        changed = [cell for cell in self.changed if _has_foreign_agent(_setting(cell))]
+        changed = [cell for cell in self.changed if _has_foreign_agent(cell)]
         return any(cell.agent == old.agent or _origin(cell) == _origin(old) for cell in changed)
 
 
-def _origin(cell: Cell) -> str:
-    """Where a user's agent comes from: its module, or else its class. A built-in agent counts by its label."""
-    name = str(cell.recipe.agent["name"])
-    return cell.agent if name in built_in() else name.rpartition(":")[0] or name
+def verify(
+    workers: Workers, folder: Folder, cells: list[Cell], protected: Iterable[Cell], replace: bool
+) -> Verification:
+    """Check the cells that have blocks, and keep a stretch for those that are about to get their first.
 
-
-@dataclass(frozen=True)
-class VerifyingWorkers(Workers):
-    """Workers that reuse a folder's blocks only once they are verified. `replace` deletes those that are not."""
-
-    replace: bool = False
-
-    def fill(self, store: Store, cells: list[Cell], title: str = "Running") -> dict[Cell, Failure]:
-        assert isinstance(store, Folder)
-        failures = self.verify(store, cells, cells).failures
-        return failures | super().fill(store, [cell for cell in cells if cell not in failures], title)
-
-    def verify(self, folder: Folder, cells: list[Cell], protected: Iterable[Cell]) -> Verdict:
-        """Check the cells that have blocks, and keep a stretch for those that are about to get their first.
-
-        A change is an error if the blocks are those of a `protected` cell. Others are left over, and are deleted.
-        """
-        cells = [cell for cell in cells if _has_foreign_agent(_setting(cell)) or foreign.of_problems(_setting(cell))]
-        verdict = self._judge(folder, [cell for cell in cells if folder.finished(cell)])
-        keys = {cell.recipe.key() for cell in protected} if verdict.changed else set()
-        for cell in verdict.changed:
-            if cell.recipe.key() in keys and not self.replace:
-                raise refusal(
-                    folder,
-                    f"{title(cell)} plays otherwise than it did, so its code, or a file or library that it uses, "
-                    "has changed",
-                )
-        for cell in verdict.changed:
+    The blocks of a cell that has changed are deleted, but if they are those of a `protected` cell, that takes
+    `replace`. It also deletes the blocks that cannot be verified.
+    """
+    cells = [cell for cell in cells if _has_foreign_agent(cell) or _has_foreign_problem(cell)]
+    found = _compare_stretches(workers, folder, [cell for cell in cells if folder.finished(cell)])
+    if found.changed and not replace:
+        _refuse_changes(folder, found.changed, protected)
+    for cell in found.changed:
+        folder.discard(cell)
+    if replace:
+        for cell in found.unverified:
             folder.discard(cell)
-        if self.replace:
-            for cell in verdict.unverified:
-                folder.discard(cell)
-            verdict.unverified.clear()
-        _announce(verdict.unverified)
-        self._keep_stretches(folder, [cell for cell in cells if not folder.finished(cell)])
-        return verdict
+        found.unverified.clear()
+    _warn(found.unverified)
+    _record_stretches(workers, folder, [cell for cell in cells if not folder.finished(cell)])
+    return found
 
-    def _judge(self, folder: Folder, cells: list[Cell]) -> Verdict:
-        verdict = Verdict()
-        stored = {cell: stretch for cell in cells if (stretch := folder.stretch(cell))}
-        digests, verdict.failures = self._play(stored)
-        for cell in cells:
-            if cell in verdict.failures:
-                continue
-            if cell not in stored:
-                verdict.unverified[cell] = "the folder has no stretch to compare with"
-            elif digests[cell][0] == stored[cell].digest:
-                verdict.verified.append(cell)
-            elif digests[cell][0] == digests[cell][1]:
-                verdict.changed.append(cell)
-            else:
-                verdict.unverified[cell] = (
-                    "it plays differently each time, which happens if its draws do not all come from `rng`"
-                )
-        return verdict
 
-    def _keep_stretches(self, folder: Folder, cells: list[Cell]) -> None:
-        """A stretch that fails is not kept. If the cell's own runs fail too, they report it."""
-        planned = {cell: _plan(cell) for cell in cells}
-        digests, _ = self._play(planned)
-        for cell in cells:
-            folder.discard(cell)
-        for cell, (digest,) in digests.items():
-            folder.save_stretch(cell, planned[cell].model_copy(update={"digest": digest}))
+def _compare_stretches(workers: Workers, folder: Folder, cells: list[Cell]) -> Verification:
+    stored = {cell: stretch for cell in cells if (stretch := folder.stretch(cell))}
+    played = _Stretches(stored)
+    found = Verification(failures=played.play(workers))
+    for cell in cells:
+        if cell in found.failures:
+            continue
+        if cell not in stored:
+            found.unverified[cell] = "the folder has no stretch to compare with"
+        elif played.digests[cell] is None:
+            found.unverified[cell] = (
+                "it plays differently each time, which happens if its draws do not all come from `rng`"
+            )
+        elif played.digests[cell] == stored[cell].digest:
+            found.verified.append(cell)
+        else:
+            found.changed.append(cell)
+    return found
 
-    def _play(self, stretches: dict[Cell, Stretch]) -> tuple[dict[Cell, list[str]], dict[Cell, Failure]]:
-        if not stretches:
-            return {}, {}
-        work = _Stretches(stretches)
-        failures = self.do(work, "Checking")
-        return work.digests, {work.cells[index]: failure for index, failure in failures.items()}
+
+def _record_stretches(workers: Workers, folder: Folder, cells: list[Cell]) -> None:
+    """A stretch that fails is not kept. If the cell's own runs fail too, they report it."""
+    planned = {cell: _planned_stretch(cell) for cell in cells}
+    played = _Stretches(planned)
+    played.play(workers)
+    for cell in cells:
+        folder.discard(cell)
+    for cell, digest in played.digests.items():
+        folder.save_stretch(cell, planned[cell].model_copy(update={"digest": digest}))
+
+
+def _planned_stretch(cell: Cell) -> Stretch:
+    """Whole runs where they fit, so that the late steps and the final recommendations count too."""
+    steps = min(cell.steps, _STRETCH_STEPS)
+    return Stretch(runs=min(math.ceil(cell.runs / _ONE_RUN_IN), _STRETCH_STEPS // steps), steps=steps, digest="")
 
 
 class _Stretches:
-    """Each is one task, so it is played alike by any number of workers."""
+    """The workload of some stretches. Each is one task, so it is played alike by any number of workers."""
 
     def __init__(self, stretches: dict[Cell, Stretch]) -> None:
-        self.cells, self._stretches = list(stretches), stretches
-        self.settings = [_shortened(_setting(cell), stretch.steps) for cell, stretch in stretches.items()]
-        self.digests: dict[Cell, list[str]] = {}
+        self.cells = list(stretches)
+        self.settings = [_shortened(cell.live_setting, stretch.steps) for cell, stretch in stretches.items()]
+        self.digests: dict[Cell, str | None] = {}
+        self._stretches = stretches
+
+    def play(self, workers: Workers) -> dict[Cell, Failure]:
+        """Fill in the `digests`, and return the cells that raised an exception. With none, no worker is started."""
+        return workers.complete(self, "Checking") if self.cells else {}
 
     def tasks(self, workers: int) -> Iterator[Task]:
-        for index, (cell, stretch) in enumerate(self._stretches.items()):
+        for number, (cell, stretch) in enumerate(self._stretches.items()):
             if cell not in self.digests:
-                yield Task(index, range(stretch.runs), functools.partial(_digests, stretch.digest))
+                yield Task(number, range(stretch.runs), functools.partial(_play_stretch, stretch.digest))
 
-    def keep(self, task: Task, outcome: list[str]) -> None:
+    def keep(self, task: Task, outcome: str | None) -> None:
         self.digests[self.cells[task.setting]] = outcome
-
-
-def _plan(cell: Cell) -> Stretch:
-    """Whole runs where they fit, so that the late steps and the final recommendations count too."""
-    steps = min(cell.steps, MAX_STRETCH_STEPS)
-    return Stretch(runs=min(math.ceil(cell.runs / _ONE_RUN_IN), MAX_STRETCH_STEPS // steps), steps=steps, digest="")
 
 
 def _shortened(setting: Setting, steps: int) -> Setting:
@@ -159,12 +144,12 @@ def _shortened(setting: Setting, steps: int) -> Setting:
     return dataclasses.replace(setting, agent=agent, steps=steps)
 
 
-def _digests(stored: str, setting: Setting, runs: range, progress: Progress) -> list[str]:
-    """The stretch's digest, and if that is not the stored one, the digest of a second try."""
-    first = _digest(play(setting, runs, progress))
-    if not stored or first == stored:
-        return [first]
-    return [first, _digest(play(setting, runs, None))]
+def _play_stretch(stored: str, setting: Setting, runs: range, progress: Progress) -> str | None:
+    """The stretch's digest. One that differs from a `stored` one is tried again, and is None if it does not repeat."""
+    digest = _digest(play(setting, runs, progress))
+    if stored and digest != stored and _digest(play(setting, runs, None)) != digest:
+        return None
+    return digest
 
 
 def _digest(scores: Scores) -> str:
@@ -178,20 +163,37 @@ def _digest(scores: Scores) -> str:
     return digest.hexdigest()[:16]
 
 
-def _announce(unverified: dict[Cell, str]) -> None:
-    for cell, reason in list(unverified.items())[:_MOST_WARNINGS]:
+def _refuse_changes(folder: Folder, changed: list[Cell], protected: Iterable[Cell]) -> None:
+    keys = {cell.recipe.key() for cell in protected}
+    for cell in changed:
+        if cell.recipe.key() in keys:
+            cause = "plays otherwise than it did, so its code, or a file or library that it uses, has changed"
+            raise refusal(folder, f"{cell.title} {cause}")
+
+
+def _warn(unverified: dict[Cell, str]) -> None:
+    for cell, reason in list(unverified.items())[:_WARNINGS_SHOWN]:
         _log.warning(
-            f"The stored runs of {title(cell)} are kept, but cannot be verified: {reason}. "
+            f"The stored runs of {cell.title} are kept, but cannot be verified: {reason}. "
             "To play them again, add --replace (replace=True in Python)."
         )
-    if len(unverified) > _MOST_WARNINGS:
-        _log.warning(f"The runs of {len(unverified) - _MOST_WARNINGS:,} more cells cannot be verified either.")
+    if len(unverified) > _WARNINGS_SHOWN:
+        _log.warning(f"The runs of {len(unverified) - _WARNINGS_SHOWN:,} more cells cannot be verified either.")
 
 
-def _has_foreign_agent(setting: Setting) -> bool:
-    return bool(foreign.of_agent(setting.agent) or setting.agent.file_hashes())
+def _origin(cell: Cell) -> str:
+    """Where a user's agent comes from: its module, or else its class. A built-in agent counts by its label."""
+    name = str(cell.recipe.agent["name"])
+    if name in built_in():
+        return cell.agent
+    module, _, _ = name.rpartition(":")
+    return module or name
 
 
-def _setting(cell: Cell) -> Setting:
-    assert cell.setting is not None
-    return cell.setting
+def _has_foreign_agent(cell: Cell) -> bool:
+    agent = cell.live_setting.agent
+    return bool(foreign.of_agent(agent) or agent.file_hashes())
+
+
+def _has_foreign_problem(cell: Cell) -> bool:
+    return bool(foreign.of_problems(cell.live_setting))

@@ -1,26 +1,32 @@
 """Playing blocks: in this process, in local processes, or on a Dask cluster. Only this process ever writes results."""
 
+import functools
 import itertools
+import math
 import time
 import traceback
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting, play
 from woulda.experiments.results.blocks import Block, missing
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.store import Folder, Store
-from woulda.experiments.runner import cluster, processes
-from woulda.experiments.runner.parcels import OtherCode, Packer, Parcel, unpack
-from woulda.experiments.runner.progress import Bar
+from woulda.experiments.runner import pools
+from woulda.experiments.runner.arguments import ClusterLike
+from woulda.experiments.runner.serialization import CodeMismatch, Payload, Serializer, deserialize
+
+if TYPE_CHECKING:
+    import rich.progress
 
 _WORTH_WORKERS = 10.0  # seconds of work left; starting workers takes about two
 _ENOUGH_CELLS_A_WORKER = 16
+_SECONDS_BEFORE_A_BAR = 0.5
 
 Progress = Callable[[int], None] | None
 
@@ -29,20 +35,21 @@ class Failure(NamedTuple):
     """An exception, as text. A `WouldaError` explains itself, and has no traceback."""
 
     reason: str
-    traceback: str
+    traceback: str = ""
 
 
 class Task(NamedTuple):
-    """Some runs of one of a job's settings, and the function that plays them."""
+    """Some runs of one of a workload's settings, by its number, and the function that plays them."""
 
     setting: int
     runs: range
     function: Callable[[Setting, range, Progress], Any]
 
 
-class Work(Protocol):
-    """What a job is to play, and what becomes of the outcomes."""
+class Workload(Protocol):
+    """The `settings` to play for some `cells`, and what becomes of the outcomes."""
 
+    cells: list[Cell]
     settings: list[Setting]
 
     def tasks(self, workers: int) -> Iterator[Task]:
@@ -57,7 +64,7 @@ class Workers:
     """Who plays. With `jobs=None` this process starts alone, and calls on every core if the job proves long."""
 
     jobs: int | None = 1
-    cluster: Any = None
+    cluster: ClusterLike | None = None
     progress: bool = True
     experiment: str = field(default_factory=lambda: uuid.uuid4().hex)  # For each, workers import the user's code anew.
 
@@ -67,103 +74,42 @@ class Workers:
 
     def fill(self, store: Store, cells: list[Cell], title: str = "Running") -> dict[Cell, Failure]:
         """Play every block that the store lacks, and return the cells that raised an exception."""
-        return {cells[index]: failure for index, failure in self.do(_Blocks(store, cells), title).items()}
+        return self.complete(_MissingBlocks(store, cells), title)
 
-    def do(self, work: Work, title: str) -> dict[int, Failure]:
-        """Play every task, and return the settings that raised an exception."""
-        job = _Job(work, Packer(self.experiment), title, self.progress)
+    def complete(self, workload: Workload, title: str) -> dict[Cell, Failure]:
+        """Play every task, and return the cells that raised an exception."""
+        job = _Job(workload, Serializer(self.experiment), title, self.progress)
         try:
             if self.cluster is not None:
                 job.on_cluster(self.cluster)
-            elif self.jobs in (1, None):
+            elif self.jobs is None or self.jobs == 1:
                 job.here(may_hand_over=self.jobs is None)
             else:
-                job.in_processes(int(self.jobs or -1))
+                job.in_processes(int(self.jobs))
         finally:
             job.bar.close()
-        return dict(sorted(job.failures.items()))
+        return {workload.cells[number]: failure for number, failure in sorted(job.failures.items())}
 
 
-class _Blocks:
-    """The blocks that a store lacks."""
+class _MissingBlocks:
+    """The workload of the blocks that a store lacks."""
 
     def __init__(self, store: Store, cells: list[Cell]) -> None:
-        self.store, self.cells = store, cells
-        self.settings: list[Setting] = [cell.setting for cell in cells if cell.setting]
+        self.cells = cells
+        self.settings = [cell.live_setting for cell in cells]
+        self._store = store
 
     def tasks(self, workers: int) -> Iterator[Task]:
         """Their size is a power of two. Few cells are cut finer, to keep workers busy."""
         pieces = 1 if workers == 1 or len(self.cells) >= _ENOUGH_CELLS_A_WORKER * workers else 2 * workers
-        leaves = workers > 1 or isinstance(self.store, Folder)
-        for index, cell in enumerate(self.cells):
-            size = min(_largest_block(self.settings[index], leaves), 1 << (-(-cell.runs // pieces) - 1).bit_length())
-            for runs in list(missing(self.store.finished(cell), cell.runs, size)):
-                yield Task(index, runs, _block)
+        leaves = workers > 1 or isinstance(self._store, Folder)
+        for number, cell in enumerate(self.cells):
+            size = min(_largest_block(cell.live_setting, leaves), _power_of_two_from(math.ceil(cell.runs / pieces)))
+            for runs in missing(self._store.finished(cell), cell.runs, size):
+                yield Task(number, runs, _play_block)
 
     def keep(self, task: Task, outcome: Block) -> None:
-        self.store.put(self.cells[task.setting], outcome)
-
-
-class _Job:
-    def __init__(self, work: Work, packer: Packer, title: str, progress: bool) -> None:
-        self.work, self.packer = work, packer
-        self.failures: dict[int, Failure] = {}
-        self.bar = Bar(sum(map(self._steps, self._tasks(1))), title, progress)
-
-    def here(self, may_hand_over: bool) -> None:
-        paces = deque([0.0], maxlen=2)  # the lesser of two, since a kernel may have been compiled during one
-        for task in self._tasks(1):
-            if may_hand_over and min(paces) * (self.bar.total - self.bar.done) > _WORTH_WORKERS and _cores() > 1:
-                return self.in_processes(-1)
-            started = time.perf_counter()
-            self._keep(task, _attempt(self.work.settings[task.setting], task, self.bar.advance))
-            paces.append((time.perf_counter() - started) / self._steps(task))
-        return None
-
-    def in_processes(self, jobs: int) -> None:
-        count = _cores() if jobs == -1 else min(jobs, 4 * _cores())
-        self._send(count, lambda calls: processes.outcomes(count, _play_parcel, calls))
-
-    def on_cluster(self, address: Any) -> None:
-        def lost(arguments: tuple[Any, ...], error: Exception) -> tuple[Task, Failure]:
-            return arguments[1], Failure(f"The cluster could not play it: {error!r}", traceback.format_exc())
-
-        with cluster.connected(address) as client:
-            self._send(cluster.threads(client), lambda calls: cluster.outcomes(client, _play_parcel, calls, lost))
-
-    def _send(self, workers: int, outcomes: Callable[[Iterator[Any]], Iterable[tuple[Task, Any]]]) -> None:
-        """Tasks come back unplayed where a worker finds other code than this process has, and then go with its own."""
-        came_back = True
-        while came_back:
-            came_back = False
-            for task, outcome in outcomes(self._parcels(workers)):
-                if isinstance(outcome, OtherCode):
-                    self.packer.enclose(outcome)
-                    came_back = True
-                else:
-                    self._keep(task, outcome)
-                    self.bar.advance(self._steps(task))
-
-    def _tasks(self, workers: int) -> Iterator[Task]:
-        return (task for task in self.work.tasks(workers) if task.setting not in self.failures)
-
-    def _parcels(self, workers: int) -> Iterator[tuple[Parcel, Task]]:
-        for index, tasks in itertools.groupby(self._tasks(workers), key=lambda task: task.setting):
-            try:
-                parcel = self.packer.pack(self.work.settings[index])
-            except WouldaError as error:
-                self.failures[index] = Failure(str(error), "")
-                continue
-            yield from ((parcel, task) for task in tasks)
-
-    def _keep(self, task: Task, outcome: Any) -> None:
-        if isinstance(outcome, Failure):
-            self.failures.setdefault(task.setting, outcome)
-        else:
-            self.work.keep(task, outcome)
-
-    def _steps(self, task: Task) -> int:
-        return len(task.runs) * self.work.settings[task.setting].steps
+        self._store.put(self.cells[task.setting], outcome)
 
 
 def _largest_block(setting: Setting, leaves: bool) -> int:
@@ -173,30 +119,141 @@ def _largest_block(setting: Setting, leaves: bool) -> int:
     return setting.agent.batch * (4 if leaves and setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
 
 
-def _cores() -> int:
-    import joblib
-
-    return int(joblib.cpu_count())
+def _power_of_two_from(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
-def _block(setting: Setting, runs: range, progress: Progress) -> Block:
+def _play_block(setting: Setting, runs: range, progress: Progress) -> Block:
     return Block.of(play(setting, runs, progress), runs)
+
+
+class _RemoteTask(NamedTuple):
+    task: Task
+    payload: Payload  # its setting
+
+
+class _Job:
+    """A workload under way."""
+
+    def __init__(self, workload: Workload, serializer: Serializer, title: str, progress: bool) -> None:
+        self._workload = workload
+        self._serializer = serializer
+        self.failures: dict[int, Failure] = {}  # by the setting's number
+        self.bar = _ProgressBar(sum(map(self._steps, self._tasks(1))), title, progress)
+
+    def here(self, may_hand_over: bool) -> None:
+        seconds_a_step = deque([0.0], maxlen=2)  # the lesser of two, since a kernel may have been compiled during one
+        for task in self._tasks(1):
+            seconds_left = min(seconds_a_step) * (self.bar.total - self.bar.done)
+            if may_hand_over and seconds_left > _WORTH_WORKERS and pools.cores() > 1:
+                self.in_processes(-1)
+                return
+            started = time.perf_counter()
+            self._keep(task, _attempt(self._workload.settings[task.setting], task, self.bar.advance))
+            seconds_a_step.append((time.perf_counter() - started) / self._steps(task))
+
+    def in_processes(self, jobs: int) -> None:
+        count = pools.cores() if jobs == -1 else min(jobs, 4 * pools.cores())
+        self._send(count, functools.partial(pools.map_in_processes, count, _play_remotely))
+
+    def on_cluster(self, cluster: ClusterLike) -> None:
+        with pools.dask_client(cluster) as client:
+            play_all = functools.partial(pools.map_on_cluster, client, _play_remotely, if_lost=_report_loss)
+            self._send(pools.cluster_threads(client), play_all)
+
+    def _send(self, workers: int, play_all: Callable[[Iterator[_RemoteTask]], Iterator[tuple[Task, Any]]]) -> None:
+        """Tasks come back unplayed where a worker finds other code than this process has, and then go with its own."""
+        came_back = True
+        while came_back:
+            came_back = False
+            for task, outcome in play_all(self._remote_tasks(workers)):
+                if isinstance(outcome, CodeMismatch):
+                    self._serializer.send_by_value(outcome)
+                    came_back = True
+                else:
+                    self._keep(task, outcome)
+                    self.bar.advance(self._steps(task))
+
+    def _tasks(self, workers: int) -> Iterator[Task]:
+        return (task for task in self._workload.tasks(workers) if task.setting not in self.failures)
+
+    def _remote_tasks(self, workers: int) -> Iterator[_RemoteTask]:
+        for number, tasks in itertools.groupby(self._tasks(workers), key=lambda task: task.setting):
+            try:
+                payload = self._serializer.serialize(self._workload.settings[number])
+            except WouldaError as error:
+                self.failures[number] = Failure(str(error))
+                continue
+            for task in tasks:
+                yield _RemoteTask(task, payload)
+
+    def _keep(self, task: Task, outcome: Any) -> None:
+        if isinstance(outcome, Failure):
+            self.failures.setdefault(task.setting, outcome)
+        else:
+            self._workload.keep(task, outcome)
+
+    def _steps(self, task: Task) -> int:
+        return len(task.runs) * self._workload.settings[task.setting].steps
 
 
 def _attempt(setting: Setting, task: Task, progress: Progress = None) -> Any:
     try:
         return task.function(setting, task.runs, progress)
     except WouldaError as error:
-        return Failure(str(error), "")
+        return Failure(str(error))
     except (Exception, SystemExit) as error:
         return Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
 
 
-def _play_parcel(parcel: Parcel, task: Task) -> tuple[Task, Any]:
+def _play_remotely(remote: _RemoteTask) -> tuple[Task, Any]:
+    """In a worker: the task, with its outcome, a `Failure` or a `CodeMismatch`."""
+    task, payload = remote
     try:
-        unpacked = unpack(parcel)
+        received = deserialize(payload)
     except WouldaError as error:
-        return task, Failure(str(error), "")
+        return task, Failure(str(error))
     except (Exception, SystemExit) as error:
         return task, Failure(f"A worker cannot load it ({error}). Install what it imports.", traceback.format_exc())
-    return task, unpacked if isinstance(unpacked, OtherCode) else _attempt(unpacked, task)
+    if isinstance(received, CodeMismatch):
+        return task, received
+    return task, _attempt(received, task)
+
+
+def _report_loss(remote: _RemoteTask, error: Exception) -> tuple[Task, Any]:
+    return remote.task, Failure(f"The cluster could not play it: {error!r}", traceback.format_exc())
+
+
+class _ProgressBar:
+    """Counts the steps of all runs. It appears on stderr once a job has proved slow, so a small one pays nothing."""
+
+    def __init__(self, total: int, title: str, shown: bool) -> None:
+        self.total = total
+        self.done = 0
+        self._title = title
+        self._due = time.monotonic() + _SECONDS_BEFORE_A_BAR if shown else math.inf
+        self._display: rich.progress.Progress | None = None
+
+    def advance(self, steps: int) -> None:
+        self.done += steps
+        if time.monotonic() >= self._due:
+            self._display = self._display or self._open()
+            self._display.update(self._display.task_ids[0], completed=self.done)
+            self._due = time.monotonic() + 0.1
+
+    def close(self) -> None:
+        if self._display:
+            self._display.stop()
+
+    def _open(self) -> "rich.progress.Progress":
+        import rich.console
+        import rich.progress
+
+        console = rich.console.Console(stderr=True)
+        hidden = not (console.is_terminal or console.is_jupyter)
+        display = rich.progress.Progress(
+            console=console, transient=True, refresh_per_second=4, redirect_stdout=False, disable=hidden
+        )
+        display.add_task(self._title, total=self.total)
+        display.start()
+        return display

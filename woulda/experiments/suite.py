@@ -6,23 +6,24 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from woulda._base import printing as tables
-from woulda._base import statistics
+from woulda._base import printing, statistics
 from woulda._base.arrays import Array
 from woulda._base.files import read_toml
 from woulda.agents.registry import AgentSpec
-from woulda.experiments.results.results import Results
+from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.runner.experiment import Experiment
 
 VERSION = 1
-FULL_RUNS, QUICK_RUNS = 256, 16
+FULL_RUNS = 256
+QUICK_RUNS = 16
 _SEEDS_APART = 100
 
 
-def suite(agent: dict[str, Any], runs: int, seed: int) -> Experiment:
+def with_agent(agent: dict[str, Any], runs: int, seed: int) -> Experiment:
     """The suite with one more agent. The seed draws its random problems as well as its noise."""
     table = read_toml(Path(__file__).with_name(f"suite-{VERSION}.toml"))
-    label, everywhere = AgentSpec.parse(agent).label, table.pop("agents")
+    label = AgentSpec.parse(agent).label
+    everywhere = table.pop("agents")
     for part in table["parts"]:
         forms = [{"name": form} if isinstance(form, str) else form for form in everywhere + part["agents"]]
         rivals = [form for form in forms if form.get("label", form["name"]) != label]
@@ -34,12 +35,12 @@ def suite(agent: dict[str, Any], runs: int, seed: int) -> Experiment:
     return Experiment.parse(table, f"{label} on the suite", "woulda bench", lenient=True, runs=runs, seed=seed)
 
 
-def scores(results: Results, experiment: Experiment) -> pl.DataFrame:
+def scores(measured: Measurements, experiment: Experiment) -> pl.DataFrame:
     """Each agent's score for each capability, and overall. It is null unless the agent played all of the problems.
 
     A run scores 1 - its regret / the random policy's mean regret. Standard errors are over runs, for these problems.
     """
-    regrets = {(cell.problem, cell.agent): block.finals["counterfactual_regret"] for cell, block in results.scores()}
+    regrets = {(cell.problem, cell.agent): block.finals["counterfactual_regret"] for cell, block in measured.scores()}
     groups = {part.description: [problem["label"] for problem in part.problems] for part in experiment.parts}
     groups["overall"] = [problem for problems in groups.values() for problem in problems]
 
@@ -49,22 +50,23 @@ def scores(results: Results, experiment: Experiment) -> pl.DataFrame:
         return by_run
 
     rows = []
-    for agent in dict.fromkeys(cell.agent for cell in results.cells):
+    for agent in dict.fromkeys(cell.agent for cell in measured.cells):
         for capability, problems in groups.items():
             row: dict[str, Any] = {"agent": agent, "capability": capability, "score": None, "stderr": None}
             if all((problem, agent) in regrets for problem in problems):
                 by_run = score(agent, problems)
                 row |= {"score": float(by_run.mean()), "stderr": statistics.stderr(by_run)}
             rows.append(row | {"runs": experiment.parts[0].runs, "seed": experiment.parts[0].seed, "suite": VERSION})
-    return tables.frame(rows)
+    return printing.frame(rows)
 
 
 def scoreboard(table: pl.DataFrame) -> pl.DataFrame:
     """The scores to read: a row for each agent, by overall score."""
     rows: dict[str, dict[str, Any]] = {}
     for row in table.iter_rows(named=True):
-        error = "" if row["stderr"] is None else f" ± {row['stderr']:.2f}"
-        shown = "-" if row["score"] is None else f"{row['score']:z.2f}{error}"
+        shown = "-" if row["score"] is None else f"{row['score']:z.2f}"
+        if row["stderr"] is not None:
+            shown += f" ± {row['stderr']:.2f}"
         rows.setdefault(row["agent"], {"agent": row["agent"]})[row["capability"]] = shown
     order = table.filter(capability="overall").sort("score", descending=True, nulls_last=True, maintain_order=True)
-    return tables.frame([rows[agent] for agent in order["agent"]])
+    return printing.frame([rows[agent] for agent in order["agent"]])

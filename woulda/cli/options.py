@@ -1,4 +1,4 @@
-"""One module for each sub-command. They import their work inside `command`, so that `--help` starts at once."""
+"""The options that several groups of commands share."""
 
 import tomllib
 from collections.abc import Iterable

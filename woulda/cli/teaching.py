@@ -1,14 +1,28 @@
-"""`woulda learn`."""
+"""The commands for learners: `play` and `learn`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from woulda.cli.options import Set, parse_assignments
 from woulda.errors import WouldaError
 
 
-def command(
+def play_command(
+    problem: Annotated[str, typer.Argument(help="A model file, or a problem from `woulda list`.")] = "greedy-casino",
+    rounds: Annotated[int | None, typer.Option(help="Choices in a bandit (20), or else episodes (1).")] = None,
+    seed: Annotated[int | None, typer.Option(help="The same seed brings the same luck.")] = None,
+    assignments: Set = None,
+) -> None:
+    """Play a problem by hand, then see the optima, other play on the same luck, and the hidden causes."""
+    from woulda.envs.problem import Problem
+    from woulda.teaching.console import play
+
+    play(Problem.load(problem, **parse_assignments(assignments)), rounds, seed=seed)
+
+
+def learn_command(
     lesson: Annotated[str | None, typer.Argument(help="A lesson's number or name. Leave it out for the list.")] = None,
     folder: Annotated[Path, typer.Option(help="Where your copies and exports are kept.")] = Path("woulda-lessons"),
     export: Annotated[str | None, typer.Option(metavar="html|ipynb", help="Export the lesson, or all of them.")] = None,
@@ -38,8 +52,9 @@ def _export(originals: list[Path], folder: Path, kind: str, replace: bool) -> No
     from woulda.teaching.exports import FORMATS, export
 
     targets = [folder / f"{original.stem}.{kind}" for original in originals]
-    if kind in FORMATS and not replace and (taken := next(filter(Path.exists, targets), None)):
-        raise WouldaError(f"{taken} exists, and may hold your work. Give another --folder, or add --replace.")
+    taken = [target for target in targets if target.exists()]
+    if taken and kind in FORMATS and not replace:
+        raise WouldaError(f"{taken[0]} exists, and may hold your work. Give another --folder, or add --replace.")
     for original, target in zip(originals, targets, strict=True):
         copy = folder / original.name
         write_whole(target, export(copy if copy.is_file() else original, kind).encode())

@@ -1,0 +1,303 @@
+"""The commands about logs and tables: `collect`, `evaluate`, `replay`, `fit` and `discover`."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from woulda.cli.options import Json, Model, Set, parse_assignments
+from woulda.errors import WouldaError
+
+if TYPE_CHECKING:
+    from woulda.scm_core.graphs.graph import Graph
+
+_EPISODES_SHOWN = 20
+
+
+def _column(meaning: str) -> Any:
+    """An option that names a column."""
+    return typer.Option(metavar="COL", help=meaning)
+
+
+LogFile = Annotated[Path, typer.Argument(help="A CSV, gzipped CSV or Parquet file, one row a decision.")]
+Action = Annotated[str, _column("The action taken.")]
+Reward = Annotated[str, _column("The reward that followed.")]
+Propensity = Annotated[str | None, _column("The logging policy's probability of the action, if it was recorded.")]
+Context = Annotated[list[str] | None, _column("Seen before acting. Repeat it for each column.")]
+Imposed = Annotated[str | None, _column("In a pooled log, whether the action was experimental.")]
+Kind = Annotated[str | None, typer.Option(help="natural or imposed: how all the logged actions were chosen.")]
+Bins = Annotated[str | None, typer.Option(help="Cut the action into this many ranges, or at edges: 0,10,20.")]
+Episode = Annotated[str | None, _column("The episode, in a sequential log.")]
+Step = Annotated[str | None, _column("Orders each episode's rows, if they are not in order.")]
+Terminated = Annotated[str | None, _column("Whether the step ended its episode, as a cut-off does not.")]
+
+
+def collect_command(
+    problem: Model,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A .csv, .csv.gz or .parquet file.")] = None,
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(help="natural (the default), uniform, always:VALUE, an expression or a file. Repeat it to pool."),
+    ] = None,
+    episodes: Annotated[int, typer.Option("--episodes", "-n", help="Episodes of each policy.")] = 1000,
+    intent: Annotated[bool, typer.Option("--intent", help="Log the natural action too.")] = False,
+    record: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Log this observed variable too.")] = None,
+    minari: Annotated[str | None, typer.Option(metavar="ID", help="Export to Minari, such as woulda/log-v0.")] = None,
+    seed: Annotated[int, typer.Option(help="Seed of all noise.")] = 0,
+    assignments: Set = None,
+) -> None:
+    """Play a policy in a problem, and save the log."""
+    from woulda.envs.logs.collect import collect
+    from woulda.envs.logs.log import Log
+    from woulda.envs.problem import Problem
+    from woulda.scm_core.noise import noise_key
+
+    if out is None and minari is None:
+        raise WouldaError("Say where the log goes: --out log.csv, or --minari woulda/log-v0.")
+    loaded = Problem.load(problem, **parse_assignments(assignments))
+    policies = policy or ["natural"]
+    seeds = [seed, *(abs(int(noise_key(seed, "pooled", str(place)))) for place in range(1, len(policies)))]
+    logs = [
+        collect(loaded, each, episodes, seed=own, intent=intent, record=record or ())
+        for each, own in zip(policies, seeds, strict=True)
+    ]
+    log = logs[0] if len(logs) == 1 else Log.pool(*logs)
+    if minari:
+        log.to_minari(minari, loaded)
+    if out:
+        log.save(out)
+    roles = {role: name for role, name in log.roles.items() if name and role not in ("context", "feedback")}
+    flags = [f"--{role} {shlex.quote(name)}" for role, name in roles.items()]
+    flags += [f"--context {shlex.quote(name)}" for name in log.context]
+    typer.echo(f"Wrote {len(log):,} steps to {out or minari}. Its columns: {' '.join(flags)}", err=True)
+
+
+def evaluate_command(
+    log: LogFile,
+    action: Action,
+    reward: Reward,
+    policy: Annotated[
+        str, typer.Option(help="uniform, always:VALUE, a column, an expression, or a file that holds one.")
+    ],
+    propensity: Propensity = None,
+    context: Context = None,
+    episode: Episode = None,
+    step: Step = None,
+    terminated: Terminated = None,
+    intent: Annotated[str | None, _column("The action that would have come naturally.")] = None,
+    imposed: Imposed = None,
+    kind: Kind = None,
+    discount: Annotated[float | None, typer.Option(help="On later rewards. Default: the model's, or 1.")] = None,
+    group: Annotated[str | None, _column("Clusters intervals and folds, such as by user.")] = None,
+    bins: Bins = None,
+    cap: Annotated[float | None, typer.Option(help="The largest weight allowed.")] = None,
+    estimator: Annotated[list[str] | None, typer.Option(help="Only this estimator. Repeat it for more.")] = None,
+    graph: Annotated[str | None, typer.Option(help="A causal graph, as text, a text file or a model.")] = None,
+    model: Annotated[str | None, typer.Option(help="A problem in which to replay the log.")] = None,
+    reward_range: Annotated[tuple[float, float] | None, typer.Option(help="For bounds. Default: as logged.")] = None,
+    sensitivity: Annotated[bool, typer.Option("--sensitivity", help="Bounds as hidden confounding grows.")] = False,
+    odds_ratio: Annotated[list[float] | None, typer.Option(help="Sensitivity at this odds ratio only.")] = None,
+    instrument: Annotated[str | None, _column("Sways the action, and has no other path to the reward.")] = None,
+    proxy: Annotated[str | None, _column("A second reading of the hidden state that the context reads.")] = None,
+    causation: Annotated[
+        bool, typer.Option("--causation", help="Bound PN, PS and PNS of always:VALUE instead.")
+    ] = False,
+    plot: Annotated[Path | None, typer.Option(help="Draw the result in this PNG, SVG or PDF file.")] = None,
+    seed: Annotated[int, typer.Option(help="Seed of the folds and of resampling.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Estimate what another policy would have earned, from a log of past decisions."""
+    from woulda._base import printing
+    from woulda.envs.logs.log import Log
+    from woulda.offline.offpolicy.api import evaluate
+
+    steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
+    read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)  # type: ignore[arg-type]
+    read = read.of_kind(kind)
+    if causation:
+        from woulda.offline.offpolicy.confounded.causation import causation_bounds
+
+        if not policy.startswith("always:"):
+            raise WouldaError("--causation asks about one action. Name it: --policy always:VALUE.")
+        table = causation_bounds(read, policy.removeprefix("always:").strip())
+        print(printing.to_json(table) if as_json else printing.to_terminal(table))
+        return
+    found = evaluate(
+        read,
+        policy,
+        discount=discount,
+        estimators=estimator,
+        group=group,
+        bins=_read_bins(bins),
+        cap=cap,
+        reward_range=reward_range,
+        graph=graph,
+        model=model,
+        sensitivity=odds_ratio or sensitivity,
+        instrument=instrument,
+        proxy=proxy,
+        seed=seed,
+    )
+    print(printing.to_json(found.table()) if as_json else found)
+    if as_json:
+        typer.echo("\n".join([found.headline, *found.notes]), err=True)
+    if plot:
+        from woulda._base import style
+
+        style.save(found.plot(), plot)
+
+
+def _read_bins(text: str | None) -> int | list[float] | None:
+    """The value of `--bins`: a count, or edges."""
+    if text is None:
+        return None
+    try:
+        return [float(edge) for edge in text.split(",")] if "," in text else int(text)
+    except ValueError:
+        raise WouldaError(f"Cannot read --bins {text}. Give a count, such as 5, or edges, such as 0,10,20.") from None
+
+
+def replay_command(
+    model: Model,
+    log: Annotated[Path, typer.Argument(help="A log with the model's names, such as `woulda collect` writes.")],
+    at: Annotated[list[str] | None, typer.Option(metavar="STEP=ACTION", help="Take this action at this step.")] = None,
+    policy: Annotated[str, typer.Option(help="At other steps: logged, natural, or any of evaluate's.")] = "logged",
+    kind: Kind = None,
+    episode: Annotated[str | None, typer.Option(help="Only this episode, or row of a bandit's log (from 0).")] = None,
+    draws: Annotated[
+        int | None, typer.Option(help="Replays of each. Default: up to 1,000, and 100,000 in all.")
+    ] = None,
+    assignments: Set = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the first episode in this PNG, SVG or PDF file.")] = None,
+    seed: Annotated[int, typer.Option(help="Seed of the posterior's draws.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every episode's row as JSON.")] = False,
+) -> None:
+    """Replay logged episodes on their own luck: what if the action at some step had been another?"""
+    import polars as pl
+
+    from woulda._base import printing
+    from woulda.envs.problem import Problem
+    from woulda.envs.replay.logged import as_log
+    from woulda.offline.replay import replay
+
+    changes = parse_assignments(at)
+    if not all(step.isdecimal() for step in changes):
+        raise WouldaError("Write --at STEP=ACTION, with steps counted from 0, such as --at 2=1.")
+    problem = Problem.load(model, **parse_assignments(assignments))
+    read = as_log(problem, log)
+    if draws is None:
+        episodes = read.episodes if episode is None else 1
+        draws = min(max(100_000 // episodes, 1), 1000)
+    actions = {int(step): action for step, action in changes.items()}
+    found = replay(problem, read, policy, kind=kind, at=actions, episode=episode, draws=draws, seed=seed)
+    table = found.table()
+    replayed = printing.plus_minus(found.value, found.stderr)
+    logged = printing.number(found.factual.mean())
+    headline = f"Mean return: {logged} as logged, {replayed} replayed ({draws:,} draws each; {found.reading})."
+    if as_json:
+        print(printing.to_json(table))
+    elif len(table) > _EPISODES_SHOWN:
+        change = (pl.col("counterfactual") - pl.col("factual")).abs()
+        print(f"The {_EPISODES_SHOWN} of {len(table):,} episodes that change most:")
+        print(printing.to_terminal(table.sort(change, descending=True, maintain_order=True).head(_EPISODES_SHOWN)))
+    else:
+        print(printing.to_terminal(table))
+    typer.echo(headline, err=as_json)
+    if plot:
+        from woulda._base import style
+
+        style.save(found.plot(), plot)
+
+
+def fit_command(
+    data: LogFile,
+    graph: Annotated[str, typer.Option(help="Edges such as 'segment -> price; price -> margin', or a file of them.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.")],
+    action: Annotated[
+        str | None, _column("The action. With the reward, it makes the model a decision problem.")
+    ] = None,
+    reward: Annotated[str | None, _column("The reward.")] = None,
+    context: Context = None,
+    propensity: Propensity = None,
+    imposed: Imposed = None,
+    episode: Episode = None,
+    step: Step = None,
+    terminated: Terminated = None,
+    discount: Annotated[float, typer.Option(help="The discount on later rewards.")] = 1.0,
+    kind: Annotated[str, typer.Option(help="auto, tables, linear or neural.")] = "auto",
+    bins: Bins = None,
+    coupling: Annotated[str, typer.Option(help="For counterfactuals: auto, categorical or gumbel_max.")] = "auto",
+    seed: Annotated[int, typer.Option(min=0, help="Seed of a neural fit.")] = 0,
+) -> None:
+    """Fit a model to a table and a causal graph, and save it as a model file."""
+    from woulda.offline.fitting.api import fit
+
+    named = {"action": action, "reward": reward, "context": context, "propensity": propensity, "imposed": imposed}
+    named |= {"episode": episode, "step": step, "terminated": terminated}
+    roles: Any = {role: name for role, name in named.items() if name}
+    settings: Any = {
+        "kind": kind,
+        "bins": _read_bins(bins),
+        "coupling": coupling,
+        "discount": discount,
+        "seed": seed,
+    }
+    fit(data, graph, name=out.stem, **settings, **roles).save(out)
+    typer.echo(f"Wrote {out}. To see it: woulda show {out}", err=True)
+
+
+def discover_command(
+    data: Annotated[Path, typer.Argument(help="A CSV or Parquet table, one column a variable.")],
+    method: Annotated[str, typer.Option(help="pc, fci, ges, lingam or anm.")] = "pc",
+    column: Annotated[list[str] | None, typer.Option(help="Use this column; repeat it. By default, all.")] = None,
+    alpha: Annotated[float, typer.Option(help="The level of the independence tests.")] = 0.01,
+    test: Annotated[
+        str | None, typer.Option(help="chisq, fisherz or kci. By default, chosen from the columns.")
+    ] = None,
+    depth: Annotated[int, typer.Option(help="The most columns that a test holds fixed.")] = 4,
+    truth: Annotated[str | None, typer.Option(help="A model, or a graph's text or file, to compare with.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Picks the rows for kernel tests.")] = 0,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw to a .png, .svg or .pdf file.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Learn a causal graph from a table. Directions that the data cannot settle stay open."""
+    from woulda.offline.discovery import discover
+    from woulda.offline.discovery.learned import MEANINGS
+
+    true_graph = None if truth is None else _true_graph(truth)
+    learned = discover(data, method, columns=column, alpha=alpha, test=test, depth=depth, seed=seed)
+    if true_graph is not None and column:
+        true_graph = true_graph.project(learned.nodes)
+    distances = None if true_graph is None else learned.compare(true_graph)
+    if out:
+        learned.draw(out)
+    if as_json:
+        edges = [edge._asdict() for edge in learned.edges]
+        print(json.dumps({"nodes": learned.nodes, "edges": edges, "notes": learned.notes, "distances": distances}))
+        return
+    print("\n".join(map(str, learned.edges)) or "No edges were found.", end="\n\n")
+    for kind in sorted({edge.kind for edge in learned.edges} & MEANINGS.keys()):
+        print(f"{kind} means that {MEANINGS[kind]}.")
+    print(*learned.notes, sep="\n")
+    if distances:
+        print("\nSHD {shd}: {missing} missing, {extra} extra, {wrong} wrong, {undetermined} open.".format(**distances))
+        print("SID {sid}: of {effects} pairwise effects, that many come out wrong or unknown.".format(**distances))
+
+
+def _true_graph(source: str) -> "Graph":
+    from woulda._base.files import read_text
+    from woulda.envs.sources import open_model
+    from woulda.scm_core.files.reading import is_model_file
+    from woulda.scm_core.graphs.graph import Graph
+
+    if os.path.isfile(source):  # noqa: PTH113, since Path.is_file raises on a long text
+        if not is_model_file(Path(source)):
+            return Graph.parse(read_text(Path(source)))
+    elif re.search("->|<-|[→←↔{;]", source):
+        return Graph.parse(source)
+    scm, _ = open_model(source, {})
+    return scm.graph

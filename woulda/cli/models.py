@@ -1,0 +1,180 @@
+"""The commands about models: `list`, `show`, `query` and `sample`."""
+
+import dataclasses
+import json
+import math
+import re
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from woulda.cli.options import Json, Model, Set, parse_assignments
+from woulda.errors import WouldaError, printable
+
+if TYPE_CHECKING:
+    from woulda.envs.problem import Problem
+    from woulda.scm_core.model import SCM
+
+Unroll = Annotated[int | None, typer.Option(help="Unroll a sequential model: V becomes V_0, V_1...")]
+
+_LINE_WIDTH = 400
+_LINES_IN_A_SECTION = 60
+_OPTIMA = {
+    "observational": "acting on intent",
+    "interventional": "the best policy that is blind to intent",
+    "counterfactual": "the best policy that sees its intent",
+}
+
+
+def list_command(as_json: Json = False) -> None:
+    """List the problems, textbook models, agents and studies."""
+    from woulda.agents.registry import built_in
+    from woulda.envs import catalogue
+    from woulda.experiments import studies
+    from woulda.scm_core import textbook
+
+    sections = {
+        "problems": {name: catalogue.description(name) for name in catalogue.names()},
+        "models": textbook.names(),
+        "agents": {name: entry.factory.__doc__ or "" for name, entry in built_in().items()},
+        "studies": studies.names(),
+    }
+    firsts = {
+        title: {name: " ".join(text.split("\n\n")[0].split()) for name, text in entries.items()}
+        for title, entries in sections.items()
+    }
+    if as_json:
+        print(json.dumps(firsts, indent=1))
+        return
+    for title, entries in firsts.items():
+        print(title.capitalize())
+        for name, text in entries.items():
+            print(f"  {name:<28}{textwrap.shorten(text, 88, placeholder='...')}")
+        print()
+
+
+def show_command(
+    model: Model,
+    assignments: Set = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw the graph to a .png, .svg or .pdf.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with nothing cut short.")] = False,
+) -> None:
+    """Print a model's equations and graph and, if it is a problem, its roles and three optima."""
+    from woulda.envs.sources import open_model
+
+    scm, problem = open_model(model, parse_assignments(assignments))
+    if out:
+        scm.graph.draw(out, highlight={problem.roles.reward} & {*scm.graph.nodes} if problem else ())
+        typer.echo(f"Drew the graph in {out}.", err=True)
+    facts = _model_facts(scm) | (_problem_facts(problem) if problem else {})
+    print(_json(facts) if as_json else _readable(facts))
+
+
+def _model_facts(scm: "SCM") -> dict[str, Any]:
+    from woulda.scm_core.model import TABLES
+
+    tables = {table: dict(getattr(scm, table)) for table in TABLES}
+    lists = {"evidence": list(scm.evidence), "hidden": list(scm.hidden), "graph": scm.graph.statements()}
+    return {"name": scm.name, "description": scm.description.splitlines(), **tables, **lists}
+
+
+def _problem_facts(problem: "Problem") -> dict[str, Any]:
+    roles = problem.roles.model_dump(exclude_defaults=True) | {"arms": len(problem.arms) or "continuous"}
+    optimum = dataclasses.asdict(problem.optimum)
+    return {"problem": roles, "optimum": optimum | {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}}
+
+
+def _json(value: Any) -> str:
+    from woulda.scm_core.language.spelling import shown
+
+    return json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else shown(other))
+
+
+def _readable(facts: dict[str, Any]) -> str:
+    sections = [_cut(facts.pop("name"))]
+    for title, content in facts.items():
+        if title == "optimum":
+            lines = _optima(content)
+        elif isinstance(content, dict):
+            lines = [f"{key} = {value if isinstance(value, str) else _json(value)}" for key, value in content.items()]
+        else:
+            lines = content
+        if len(lines) > _LINES_IN_A_SECTION:
+            left_out = len(lines) - _LINES_IN_A_SECTION
+            lines = [*lines[:_LINES_IN_A_SECTION], f"... and {left_out:,} more, which --json prints"]
+        if lines:
+            sections.append("\n".join([title.capitalize(), *(f"  {_cut(line)}" for line in lines)]))
+    return "\n\n".join(sections)
+
+
+def _optima(optimum: dict[str, Any]) -> list[str]:
+    error = f", standard error {optimum['stderr']:.2g}" if optimum["stderr"] else ""
+    lines = [f"{key:<16}{optimum[key]:<12.6g}{how}" for key, how in _OPTIMA.items() if optimum[key] is not None]
+    return [*lines, f"({optimum['kind']}{error}) {optimum['note']}"]
+
+
+def _cut(line: str) -> str:
+    """One line of bounded length, with nothing in it that a terminal would obey."""
+    shown = " ".join(line.split()) if "\n" in line else line.rstrip()
+    if len(shown) > _LINE_WIDTH:
+        shown = f"{shown[:_LINE_WIDTH]} ..."
+    return printable(shown)
+
+
+def query_command(
+    model: Model,
+    query: Annotated[str, typer.Argument(help='Such as "P(Y=1 | do(X=0))" or "E[Y[X=1] - Y[X=0] | X=1]".')],
+    assignments: Set = None,
+    steps: Unroll = None,
+    samples: Annotated[int, typer.Option(help="How many draws, where no exact method applies.")] = 100_000,
+    seed: Annotated[int, typer.Option(min=0, help="Of those draws.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON: value, stderr and method.")] = False,
+) -> None:
+    """Ask a model for a probability, a distribution, a mean or a variance."""
+    from woulda.envs.sources import open_model
+    from woulda.scm_core.queries.answer import outcome_text
+    from woulda.scm_core.queries.asking import ask
+
+    scm, _ = open_model(model, parse_assignments(assignments))
+    answer = ask(scm if steps is None else scm.unroll(steps), query, samples, seed, once=True)
+    value = answer.value
+    if isinstance(value, dict):
+        value = {outcome_text(outcome): probability for outcome, probability in value.items()}
+    print(json.dumps({"value": value, "stderr": answer.stderr, "method": answer.method}) if as_json else answer)
+
+
+def sample_command(
+    model: Model,
+    rows: Annotated[int, typer.Option("--rows", "-n", help="How many rows.")] = 1000,
+    do: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable to a value or an expression.")
+    ] = None,
+    given: Annotated[str | None, typer.Option(help='Evidence such as "X=1, Y=0", which holds before any --do.')] = None,
+    assignments: Set = None,
+    steps: Unroll = None,
+    hidden: Annotated[bool, typer.Option("--hidden", help="Add the noise and the hidden variables.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same rows.")] = 0,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A .csv, .csv.gz or .parquet file.")] = None,
+) -> None:
+    """Draw rows from a model. Without --out, they are printed as CSV."""
+    from woulda._base.spreadsheets import guarded
+    from woulda._base.tables import write_table
+    from woulda.envs.sources import open_model
+    from woulda.scm_core.queries.text import read_settings
+
+    scm, _ = open_model(model, parse_assignments(assignments))
+    scm = scm if steps is None else scm.unroll(steps)
+    scm = scm.abduct(given) if given else scm
+    # The shell has already set each name apart, so an odd one needs no backticks.
+    settings = read_settings(re.sub(r"^\s*([^`=]+?)\s*=", r"`\1`=", each) for each in do or ())
+    table = (scm.do(**settings) if settings else scm).sample(rows, seed, hidden=hidden)
+    if out:
+        write_table(table, out)
+        typer.echo(f"Wrote {rows:,} rows to {out}.", err=True)
+    elif any(dtype.is_nested() for dtype in table.dtypes):
+        raise WouldaError("CSV cannot hold this model's lists. Write them with --out rows.parquet.")
+    else:
+        guarded(table).write_csv(sys.stdout.buffer)

@@ -1,0 +1,181 @@
+"""Filling the report's template. The page has no script, and its pictures are embedded, so it needs no network."""
+
+import base64
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import polars as pl
+import tomli_w
+from matplotlib.figure import Figure
+
+from woulda._base import printing, style
+from woulda._base.arrays import Array
+from woulda.experiments.results import plots, statistics, tables
+from woulda.experiments.results.cell import Cell, grouped, sign, titled
+from woulda.experiments.results.manifest import ProblemFacts, TuningChoice
+from woulda.experiments.results.measurements import Measurements
+from woulda.scm_core.graphs.graph import Graph
+
+_FIGURES_IN_A_PAGE = 60
+_FIGURES_OF_A_PROBLEM = 6
+_NODES_IN_A_DRAWING = 60
+_ROWS_IN_A_NOTEBOOK = 60
+
+
+def page(measured: Measurements, metric: str | None = None) -> str:
+    """The whole report."""
+    by_problem = grouped(measured.summaries, "problem")
+    figures_each = min(_FIGURES_OF_A_PROBLEM, max(1, _FIGURES_IN_A_PAGE // max(1, len(by_problem))))
+    sections = [
+        _section(measured, cells, metric, figures=figures_each if index < _FIGURES_IN_A_PAGE else 0)
+        for index, cells in enumerate(by_problem.values())
+    ]
+    finished = sum(summary.runs == cell.runs for cell, summary in measured.summaries.items())
+    return _template("page.html").render(
+        notes=measured.notes,
+        manifest=measured.manifest,
+        agents=len({cell.agent_title for cell in measured.cells}),
+        unfinished=len(measured.cells) - finished,
+        ranking=tables.ranking(measured, metric).to_dicts(),
+        sections=sections,
+        tuning=printing.frame([_tuning_row(choice) for choice in measured.notes.tuning]),
+        experiments=[tomli_w.dumps(_without_none(experiment)) for experiment in measured.notes.experiments],
+        hashes=_hashes(measured.cells),
+    )
+
+
+def notebook_view(measured: Measurements) -> str:
+    """The table and the plot, as a notebook shows them."""
+    table = tables.readable(measured)
+    picture = _embedded(style.render(plots.plot(measured), ".png", dpi=100), "image/png")
+    return _template("notebook.html").render(
+        rows=table.head(_ROWS_IN_A_NOTEBOOK), total=len(table), picture=picture, absences=tables.absences(measured)
+    )
+
+
+def _section(measured: Measurements, cells: list[Cell], metric: str | None, figures: int) -> dict[str, Any]:
+    """What the page shows of one problem, at every point of its sweep."""
+    points = grouped(cells, "problem_title")
+    facts = {title: measured.manifest.problems[own[0].recipe.problem_hash] for title, own in points.items()}
+    first = next(iter(facts.values()))
+    optima = [{"problem": title, **_optima(one)} for title, one in facts.items()]
+    if all(_optima(one) == _optima(first) for one in facts.values()):
+        optima = optima[:1]
+    layout = plots.arrange(cells)
+    sizes = [f"{measured.summaries[cell].runs:,} runs of {cell.steps:,} steps" for cell in cells]
+    details = [
+        row for name, finals in measured.finals_by_problem(metric, cells) for row in _details(measured, name, finals)
+    ]
+    return {
+        "title": cells[0].problem,
+        "graph": _graph(first.graph),
+        "edges": first.graph,
+        "graphs_differ": any(one.graph != first.graph for one in facts.values()),
+        "optima": _tidy(printing.frame(optima)),
+        "figures": [_figure(plots.draw(measured, {panel: layout[panel]}, metric)) for panel in list(layout)[:figures]],
+        "undrawn": max(0, len(layout) - figures),
+        "sizes": list(dict.fromkeys(sizes)),
+        "table": _tidy(tables.readable(measured, metric, cells)),
+        "absences": tables.absences(measured, cells),
+        "sources": measured.sources(cells),
+        "details": _tidy(printing.frame(details)),
+    }
+
+
+def _optima(facts: ProblemFacts) -> dict[str, Any]:
+    return {"random policy": facts.random_value, **facts.optima, "these are": facts.optimum_kind}
+
+
+def _details(measured: Measurements, metric: str, finals: dict[Cell, Array]) -> Iterator[dict[str, Any]]:
+    """The spread over runs, and each agent against the first, which was fixed before the results were known."""
+    for cell, values in finals.items():
+        baseline = next(iter(finals))
+        difference = improvement = None
+        if cell is not baseline:
+            error = measured.shared_error(metric, cell, baseline)
+            paired = statistics.paired(values, finals[baseline], sign(metric), error)
+            difference = _interval(paired, "difference")
+            improvement = _interval(paired, "improvement")
+        spread = statistics.spread(values)
+        yield {
+            "problem": cell.problem_title,
+            "agent": cell.agent_title,
+            "interquartile mean": _interval(spread, "iqm"),
+            "minus the first agent": difference,
+            "P(better than it)": improvement,
+            "sd": spread["sd"],
+            "1%": spread["p01"],
+            "99%": spread["p99"],
+        }
+
+
+def _interval(row: dict[str, float], name: str) -> str | None:
+    value, low, high = row[name], row[f"{name}_low"], row[f"{name}_high"]
+    if math.isnan(value):
+        return None
+    if math.isnan(low):
+        return printing.number(value)
+    return f"{printing.number(value)} [{printing.number(low)}, {printing.number(high)}]"
+
+
+def _tuning_row(choice: TuningChoice) -> dict[str, object]:
+    return {
+        "problem": choice.problem,
+        "chosen": titled(choice.agent, choice.chosen),
+        "candidates": len(choice.candidates),
+        "runs for each": choice.runs_each,
+        "seed": choice.seed,
+    }
+
+
+def _tidy(table: pl.DataFrame) -> pl.DataFrame:
+    """Without the columns that say nothing: those that are empty, and the problem where there is one."""
+    dropped = [series.name for series in table if series.null_count() == len(series)]
+    if "problem" in table.columns and table["problem"].n_unique() == 1:
+        dropped.append("problem")
+    return table.drop(dropped)
+
+
+def _hashes(cells: list[Cell]) -> pl.DataFrame:
+    hashes = {("problem", cell.problem_title): cell.recipe.problem_hash for cell in cells}
+    hashes |= {("agent", cell.agent_title): cell.recipe.agent_hash for cell in cells}
+    return printing.frame([{"kind": kind, "name": name, "hash": value[:16]} for (kind, name), value in hashes.items()])
+
+
+def _without_none(value: Any) -> Any:
+    """TOML has no null."""
+    if isinstance(value, dict):
+        return {key: _without_none(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_none(item) for item in value]
+    return "None" if value is None else value
+
+
+def _graph(edges: str) -> str:
+    graph = Graph.parse(edges) if edges else None
+    drawing = graph._repr_svg_() if graph is not None and len(graph.nodes) <= _NODES_IN_A_DRAWING else None
+    return _embedded(drawing.encode(), "image/svg+xml") if drawing else ""
+
+
+def _figure(figure: Figure) -> str:
+    picture = _embedded(style.render(figure, ".svg"), "image/svg+xml")
+    figure.clear()
+    return picture
+
+
+def _embedded(content: bytes, kind: str) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+@functools.cache
+def _template(name: str) -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.globals |= {"texts": printing.texts, "numeric": printing.numeric}
+    return environment.get_template(name)

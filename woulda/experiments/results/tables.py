@@ -1,0 +1,165 @@
+"""The tables of an experiment. `woulda.Results` describes their rows and columns."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from woulda._base.arrays import Array
+from woulda._base.printing import frame, plus_minus, to_terminal
+from woulda.errors import WouldaError, listing, printable
+from woulda.experiments.results import statistics
+from woulda.experiments.results.cell import Cell, grouped, sign, why_absent
+from woulda.experiments.results.measurements import Measurements
+
+_ALSO_SHOWN = ("reward", "final_return", "success_rate")
+
+
+def summary(measured: Measurements) -> pl.DataFrame:
+    """Each metric's mean and standard error."""
+    rows = [
+        (cell, {"metric": metric, "mean": mean, "stderr": own.errors[metric], "runs": own.runs, "steps": cell.steps})
+        for cell, own in measured.summaries.items()
+        for metric, mean in own.means.items()
+    ]
+    return _labelled(rows, ["metric", "mean", "stderr", "runs", "steps"])
+
+
+def per_run(measured: Measurements) -> pl.DataFrame:
+    """Each metric's final value in each run."""
+    return _stacked(
+        (cell, metric, {"run": np.arange(len(values)), "value": values})
+        for cell, block in measured.scores()
+        for metric, values in block.finals.items()
+    )
+
+
+def curves(measured: Measurements) -> pl.DataFrame:
+    """Each metric's mean and standard error at the checkpoints where it is known."""
+    pieces = []
+    for cell, block in measured.scores():
+        for metric in block.curves:
+            mean, error = block.curve(metric)
+            known = ~np.isnan(mean)
+            columns = {"step": block.checkpoints[known], "mean": mean[known], "stderr": error[known]}
+            pieces.append((cell, metric, columns))
+    return _stacked(pieces)
+
+
+def spread(measured: Measurements, metric: str | None) -> pl.DataFrame:
+    """How each cell's runs differ."""
+    return _labelled(
+        [
+            (cell, {"metric": name, **statistics.spread(values)})
+            for name, finals in measured.finals_by_problem(metric)
+            for cell, values in finals.items()
+        ]
+    )
+
+
+def comparison(measured: Measurements, baseline: str, metric: str | None) -> pl.DataFrame:
+    """Each agent against a baseline on the same problem."""
+    baselines = measured.matching(baseline, None)
+    titles = grouped(baselines, "agent_title")
+    if len(titles) > 1:
+        raise WouldaError(f"Several results match. Name the baseline as one of {listing(titles)}.")
+    rows = []
+    for name, finals in measured.finals_by_problem(metric):
+        for base in finals.keys() & baselines:
+            for cell, values in finals.items():
+                if cell is not base:
+                    error = measured.shared_error(name, cell, base)
+                    paired = statistics.paired(values, finals[base], sign(name), error)
+                    rows.append((cell, {"baseline": base.agent_title, "metric": name, **paired}))
+    return _labelled(rows)
+
+
+def ranking(measured: Measurements, metric: str | None) -> pl.DataFrame:
+    """Agents by the share of their rivals that they beat."""
+    shares = statistics.win_shares(
+        statistics.ProblemScores(
+            scores={cell.agent_title: sign(name) * values for cell, values in finals.items()},
+            errors=[measured.shared_error(name, cell) for cell in finals],
+            seed=next(iter(finals)).seed,
+        )
+        for name, finals in measured.finals_by_problem(metric)
+        if sign(name) and len(finals) > 1
+    )
+    rows: list[dict[str, Any]] = [
+        {"agent": agent, **share.columns("beats"), "problems": problems} for agent, (share, problems) in shares.items()
+    ]
+    return frame(sorted(rows, key=lambda row: -row["beats"]), ["agent", "beats", "beats_low", "beats_high"])
+
+
+def readable(measured: Measurements, metric: str | None = None, cells: list[Cell] | None = None) -> pl.DataFrame:
+    """One row a cell, with mean ± standard error as text, and any published value beside it."""
+    rows = []
+    leading = ["problem", "agent"]
+    for cell in cells or measured.summaries:
+        headline = measured.shared_metric([cell], metric)
+        if headline in measured.summaries[cell].means:
+            rows.append(_readable_row(measured, cell, headline))
+            leading.append(headline)
+    if any("published" in row for row in rows):
+        leading.append("published")
+    return frame(rows, leading)
+
+
+def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str, object]:
+    own = measured.summaries[cell]
+    texts = {name: plus_minus(mean, own.errors[name]) for name, mean in own.means.items()}
+    row: dict[str, object] = {"problem": cell.problem_title, "agent": cell.agent_title, headline: texts[headline]}
+    for entry in measured.published(cell):
+        name = entry.metric or cell.headline(texts)
+        if name in texts:
+            row[name] = texts[name]
+            row["published" if name == headline else f"published {name}"] = entry.value
+    return row | {name: texts[name] for name in _ALSO_SHOWN if name in texts}
+
+
+def absences(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
+    """A sentence for each reason why the readable table lacks a metric that it would show."""
+    lacking: dict[tuple[str, str], list[Cell]] = {}
+    for cell in cells or measured.summaries:
+        own = measured.summaries[cell]
+        preferred = cell.headlines[: cell.headlines.index(cell.headline(own.means))]
+        missed = [name for name in preferred if name in own.absent or name == cell.metric]
+        missed += [name for name in _ALSO_SHOWN if name in own.absent]
+        first_of_each: dict[str, str] = {}
+        for name in missed:
+            first_of_each.setdefault(why_absent(name, own.absent), name)
+        for reason, name in first_of_each.items():
+            lacking.setdefault((name, reason), []).append(cell)
+    return [
+        f"No {name} for {listing(grouped(group, 'agent'))} on {listing(grouped(group, 'problem'))}. {reason}"
+        for (name, reason), group in lacking.items()
+    ]
+
+
+def as_text(measured: Measurements) -> str:
+    """The readable table for a terminal, and why it lacks any metric."""
+    return "\n".join([to_terminal(readable(measured)), *map(printable, absences(measured))])
+
+
+def _labelled(rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] = ()) -> pl.DataFrame:
+    """Each row between its cell's labels and its swept values. The `columns` are there even with no rows."""
+    names = dict.fromkeys([*columns, *(name for _, row in rows for name in row)])
+    whole_rows = [{"problem": cell.problem, "agent": cell.agent, **row, **cell.swept} for cell, row in rows]
+    return frame(whole_rows, ["problem", "agent", *names])
+
+
+def _stacked(pieces: Iterable[tuple[Cell, str, dict[str, Array]]]) -> pl.DataFrame:
+    """Pieces one below another. Each is a cell, a metric, and the same named columns of one length."""
+    labels, parts = [], []
+    for cell, metric, columns in pieces:
+        labels.append((cell, {"metric": metric}))
+        parts.append(columns)
+    table = _labelled(labels, ["metric"])
+    if not parts:
+        return table
+    numbers = [pl.Series(name, np.concatenate([part[name] for part in parts]), nan_to_null=True) for name in parts[0]]
+    lengths = [len(part[numbers[0].name]) for part in parts]
+    table = table[np.repeat(np.arange(len(parts)), lengths)]
+    named = ["problem", "agent", "metric"]
+    return table.select(named).hstack(numbers).hstack(table.drop(named).get_columns())

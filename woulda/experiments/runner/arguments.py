@@ -1,0 +1,33 @@
+"""The forms in which Python callers give the parts of an experiment. `woulda.run` describes them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+if TYPE_CHECKING:
+    from woulda.envs.problem import Problem
+
+
+class DaskCluster(Protocol):
+    """Such as a `distributed.LocalCluster`. Dask is an extra, so its own classes cannot be named here."""
+
+    @property
+    def scheduler_address(self) -> str: ...
+
+
+class DaskClient(Protocol):
+    """A `distributed.Client`."""
+
+    def nthreads(self) -> Mapping[str, int]: ...
+
+
+ProblemLike: TypeAlias = "Problem | str | os.PathLike[str] | Mapping[str, object]"
+AgentLike: TypeAlias = str | type[object] | Mapping[str, object]
+ModelLike: TypeAlias = "ProblemLike | bool"
+LogsLike: TypeAlias = Mapping[str, int]
+ClusterLike: TypeAlias = str | DaskCluster | DaskClient
+
+# Type checkers infer no union for a variable that mixes names, dicts and classes, so these take any item.
+ProblemsLike: TypeAlias = "ProblemLike | Sequence[object]"
+AgentsLike: TypeAlias = AgentLike | Sequence[object]
+ValueLists: TypeAlias = Mapping[str, object]

@@ -1,1 +1,0 @@
-"""The fixed suite of `woulda bench`, and its scores."""
