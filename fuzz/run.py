@@ -17,18 +17,19 @@ from pathlib import Path
 
 import atheris
 
-PARSERS = ["language", "files", "queries", "graphs", "binding", "model", "interventions"]
+PARSERS = ["language", "files", "bif", "queries", "inversion", "graphs", "base", "model", "transforms"]
 with atheris.instrument_imports(include=[f"woulda.scm_core.{name}" for name in PARSERS] + ["woulda.envs.roles"]):
     import woulda
     from woulda import SCM, Graph, Problem, WouldaError
     from woulda._base.files import read_toml
     from woulda.experiments.runner.experiment import Experiment
     from woulda.experiments.runner.grid import spread
-    from woulda.scm_core.queries import sampled
-    from woulda.scm_core.queries.asking import ask
+    from woulda.scm_core.queries import importance
+    from woulda.scm_core.queries.methods import ask
 
 SLOW_SECONDS = 3
-sampled.MAX_ATTEMPTS = 1  # Instrumented code leaks memory with every batch, which impossible evidence would exhaust.
+# Instrumented code leaks memory with every batch, which impossible evidence would exhaust.
+importance._ATTEMPTS_A_SAMPLE = 1
 PACKAGE = Path(woulda.__file__).parent
 MODEL_FILES = [*PACKAGE.glob("envs/catalogue/*/*.toml"), *PACKAGE.glob("scm_core/textbook/*.toml")]
 EQUATIONS = {"Z": "normal(0, 1)", "X": "bernoulli(0.5)", "D": "categorical([0.2, 0.8])", "Y": "bernoulli(p[D][X])"}
@@ -82,7 +83,8 @@ def bif(text: str) -> None:
 
 
 def model(text: str) -> None:
-    (Problem if "[problem]" in text else SCM).load(saved(text, "model.toml"))
+    load = Problem.load if "[problem]" in text else SCM.load
+    load(saved(text, "model.toml"))
 
 
 def experiment(text: str) -> None:
@@ -114,22 +116,29 @@ def main(name: str, seconds: str = "40") -> None:
         saved(seed, f"corpus/{number}")
         with contextlib.suppress(WouldaError):
             target(seed)  # What it imports on first use is not counted as slow.
-    deadline, faults, tried = time.process_time() + float(seconds), set(), 0
+    deadline = time.process_time() + float(seconds)
+    faults = set()
+    tried = 0
     words = {word for seed in seeds for word in re.findall(r"[\w.]+|\[+|\S", seed)} | {"1e308", "nan", "9" * 19, "[]"}
     saved("".join('"' + "".join(f"\\x{byte:02x}" for byte in word.encode()) + '"\n' for word in words), "words")
     warnings.simplefilter("error", RuntimeWarning)
 
     def attempt(data: bytes) -> None:
         nonlocal tried
-        text, start, fault, tried = data.decode(errors="ignore"), time.process_time(), None, tried + 1
+        tried += 1
+        text = data.decode(errors="ignore")
+        start = time.process_time()
+        fault = None
         try:
             target(text)
         except WouldaError:
             pass
         except Exception as error:
-            frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-packages" not in frame[0]]
+            stack = traceback.extract_tb(error.__traceback__)
+            frames = [frame for frame in stack if "site-packages" not in frame.filename]
             fault = f"{type(error).__name__} at {frames[-1].filename}:{frames[-1].lineno}"
-        fault = "slow" if time.process_time() - start > SLOW_SECONDS else fault
+        if time.process_time() - start > SLOW_SECONDS:
+            fault = "slow"
         if fault and fault not in faults:
             faults.add(fault)
             print(f"{fault}\n  {text!r}", flush=True)

@@ -145,7 +145,7 @@ def test_the_coupling_decides_a_counterfactual(draw, expected):
     table = [[0.25, 0.25, 0.3, 0.2], [0, 0.25, 0.25, 0.5]]
     answer = SCM(equations={"A": "bernoulli(0.5)", "S": f"{draw}({table}[A])"}).query("P(S[A=1] | A=0, S=1)")
     assert list(answer.value.values()) == pytest.approx(expected, abs=4 * answer.stderr + 1e-12)
-    assert [chance == 0 for chance in answer.value.values()] == [chance == 0 for chance in expected]
+    assert [probability == 0 for probability in answer.value.values()] == [probability == 0 for probability in expected]
 
 
 def test_gumbel_noise_between_two_outcomes_is_exact():
@@ -212,3 +212,22 @@ def test_unrolling_renames_labels_and_functions():
     assert scm.query("P(mood_1='t')").value == 0.25
     assert scm.query("E[clock_2]").value == 4
     assert scm.query("E[x_1[x_0=0] | x_0=1, x_1=3]", samples=500).value == pytest.approx(3 - math.sin(1))
+
+
+def test_a_dict_of_evidence_means_what_its_text_does(tmp_path):
+    scm = SCM(
+        values={"the dose": ["1,5 mg", "it's none"], "ward": ["0", "1"]},
+        equations={
+            "the dose": "bernoulli(0.5)",
+            "ward": "bernoulli(0.3)",
+            "X": "normal([2, 0][`the dose`], 1)",
+            "Y": "tanh(X) + normal([0, 1][ward], 1)",
+        },
+    )
+    by_dict = scm.abduct({"the dose": "it's none", "ward": 1}).do(X="X + 1").abduct({"Y": np.float64(-0.25)})
+    by_text = scm.abduct("""`the dose`="it's none", ward='1'""").do(X="X + 1").abduct("Y=-0.25")
+    by_dict.save(tmp_path / "posterior.toml")
+    for posterior in (by_dict, pickle.loads(pickle.dumps(by_dict)), SCM.load(tmp_path / "posterior.toml")):
+        assert posterior.query("E[Y[X=0]]", samples=2000) == by_text.query("E[Y[X=0]]", samples=2000)
+    with pytest.raises(WouldaError, match="Did you mean 'ward'"):
+        scm.abduct({"wrad": "1"})

@@ -148,3 +148,12 @@ def test_a_bad_intervention_is_refused(setting, message):
     scm = SCM(values={"dose": ["low", "high"]}, equations={"X": "bernoulli(0.5)", "dose": "X", "Y": "normal(X, 1)"})
     with pytest.raises(WouldaError, match=message):
         scm.do(**setting)
+
+
+def test_a_draw_from_a_large_table_chooses_among_listed_values():
+    scm = SCM(
+        constants={"p": np.full((300, 300, 2), [0.25, 0.75])},
+        values={"Y": ["no", "yes"]},
+        equations={"A": "299 * bernoulli(0.5)", "Y": "categorical(p[A][A])"},
+    )
+    assert scm.query("P(Y=yes)").value == 0.75

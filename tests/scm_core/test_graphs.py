@@ -12,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_graphs import graphs, random_graph, split
 
-from woulda.errors import WouldaError
-from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.graphs.layout import lay_out
+from woulda import Graph, WouldaError
+from woulda.scm_core.graphs.drawing import lay_out
 
 many = settings(max_examples=150)
 

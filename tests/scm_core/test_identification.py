@@ -12,10 +12,8 @@ import polars as pl
 import pytest
 from random_graphs import random_graph, split
 
-from woulda.errors import WouldaError
-from woulda.scm_core.graphs.graph import Graph
+from woulda import SCM, Graph, WouldaError
 from woulda.scm_core.graphs.identification import NotIdentifiable
-from woulda.scm_core.model import SCM
 
 FRONT_DOOR = Graph.parse("X -> K -> Y; X <-> Y")
 NAPKIN = Graph.parse("W -> Z -> X -> Y; W <-> X; W <-> Y")
@@ -124,11 +122,13 @@ def test_a_model_gives_only_its_observed_distribution():
         Graph.parse("X <- U -> Y; X -> Y").identify("Y", do="X").table(scm)
 
 
-def test_every_kind_of_table_gives_the_same_answer():
+def test_every_kind_of_table_gives_the_same_answer(tmp_path):
     rows = front_door_rows().with_columns(X=pl.col("X").replace_strict([0, 1], ["no", "yes"]), Y=pl.col("Y") == 1)
     columns = rows.to_dict(as_series=False)
     tables = [rows, rows.lazy(), columns, pd.DataFrame(columns), pd.DataFrame(columns).astype({"X": "category"})]
     tables += [rows.cast({"X": kind}) for kind in (pl.Categorical, pl.Enum(["yes", "unused", "no"]))]
+    rows.write_csv(tmp_path / "rows.csv")
+    tables += [tmp_path / "rows.csv", {name: np.array(cells, object) for name, cells in columns.items()}]
     formula = pickle.loads(pickle.dumps(FRONT_DOOR.identify("Y", do="X")))
     assert [formula.mean(table, {"X": "yes"}, "p") for table in tables] == pytest.approx([0.7] * len(tables))
 
@@ -150,6 +150,8 @@ def test_a_stratum_that_was_never_treated_is_not_made_up():
         (pd.DataFrame({"X": [0, 1], "Y": [0, np.nan]}), None, "'Y' is empty in row 2"),
         (pd.DataFrame({"X": ["a", None], "Y": [0, 1]}), None, "'X' is empty in row 2"),
         ({"X": [0, 1], "Y": [0, 1]}, [1, -1], "weight in row 2"),
+        ({"X": [0, 1], "Y": [0, 1]}, [1], "1 weights for 2 rows"),
+        ({"X": [], "Y": []}, None, "no rows"),
         ({"X": [0, 1], "Y": [0]}, None, "same number"),
         ({"X": [1], "Y": [0]}, None, "X=0 is never observed"),
         ({"X": np.arange(5000), "Y": np.arange(5000)}, None, "into bins"),

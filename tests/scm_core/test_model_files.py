@@ -1,6 +1,5 @@
 """Saving models, and reading BIF."""
 
-import dataclasses
 import gzip
 import itertools
 
@@ -10,8 +9,8 @@ from hypothesis import given, settings
 from random_equations import finite_equations
 
 from woulda import SCM, Problem, WouldaError
+from woulda._base import files
 from woulda._base.tables import read_table
-from woulda.scm_core.files import bif
 
 ROWS = ["(yes, no) 0.6, 0.4;", "(no, no) 0.1, 0.9;", "(yes, yes) 0.9, 0.1;", "(no, yes) 0.3, 0.7;"]
 BIF = f"""network unknown {{
@@ -114,7 +113,7 @@ def test_a_gzipped_network_is_read_and_its_unpacked_size_is_limited(tmp_path, mo
     path.write_bytes(packed)
     assert (SCM.load(path).name, SCM.load(path).query("P(C='<5')").value) == ("net", 0.354)
     assert "0.354" in cli("query", path, "P(C='<5')").out
-    monkeypatch.setattr(bif, "MAX_FILE_BYTES", 4000)
+    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 4000)
     with pytest.raises(WouldaError, match="unpacks to more than"):
         SCM.load(path)
     for damaged in (packed[:100], packed[:20] + bytes(50) + packed[70:], BIF.encode()):
@@ -171,10 +170,10 @@ def test_a_counterfactual_on_a_network_needs_a_coupling(tmp_path):
         ("andes", "P(GOAL_150 | SNode_151=true, SNode_119=true, SNode_136=true)", [0.364988, 0.635012]),
     ],
 )
-def test_published_networks(public_data, name, text, expected):
+def test_published_networks(public_data, tmp_path, name, text, expected):
     scm = SCM.load(public_data / "networks" / f"{name}.bif")
     assert list(scm.query(text).value.values()) == pytest.approx(expected, abs=1e-6)
-    parsed = dataclasses.replace(scm)  # Its tables come from its equations, not from the reader.
+    parsed = saved(scm, tmp_path)
     assert all(np.array_equal(node.table, parsed.network.nodes[v].table) for v, node in scm.network.nodes.items())
     assert scm.sample(100, 0).equals(parsed.sample(100, 0))
 

@@ -23,9 +23,9 @@ def test_the_generator_gives_the_published_known_answers():
     ("law", "oracle"), [("uniform", stats.uniform), ("normal", stats.norm), ("gumbel", stats.gumbel_r)]
 )
 def test_draws_follow_their_law_into_the_tails(law, oracle):
-    chance = oracle.cdf(AddressedNoise(1, "world", rows(2_000_000))("X#0", law, ()))
-    assert stats.kstest(chance[:200_000], "uniform").pvalue > 0.001
-    for tail in (chance < 1e-4, chance > 1 - 1e-4):
+    probability = oracle.cdf(AddressedNoise(1, "world", rows(2_000_000))("X#0", law, ()))
+    assert stats.kstest(probability[:200_000], "uniform").pvalue > 0.001
+    for tail in (probability < 1e-4, probability > 1 - 1e-4):
         assert 150 < tail.sum() < 250
 
 

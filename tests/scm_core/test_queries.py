@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from woulda import SCM, WouldaError
 from woulda.scm_core import textbook
-from woulda.scm_core.queries.asking import ask
+from woulda.scm_core.queries.methods import ask
 
 M = SCM(
     equations={

@@ -35,11 +35,11 @@ def test_random_faults_agree_with_enumeration():
     errors = []
     for seed in range(40):
         rng = np.random.default_rng(seed)
-        chances, effects = 10 ** rng.uniform(-5, -0.5, 5), rng.uniform(-8, 8, 5)
+        probabilities, effects = 10 ** rng.uniform(-5, -0.5, 5), rng.uniform(-8, 8, 5)
         cases = np.array(list(itertools.product([0, 1], repeat=5)))
         seen = cases[rng.integers(32)] @ effects + rng.normal()
-        weights = np.where(cases, chances, 1 - chances).prod(axis=1) * density(seen - cases @ effects)
-        equations = {f"B{i}": f"bernoulli({chance})" for i, chance in enumerate(chances)}
+        weights = np.where(cases, probabilities, 1 - probabilities).prod(axis=1) * density(seen - cases @ effects)
+        equations = {f"B{i}": f"bernoulli({probability})" for i, probability in enumerate(probabilities)}
         equations["mean"] = " + ".join(f"{effect} * B{i}" for i, effect in enumerate(effects))
         scm = SCM(equations=equations | {"Y": "normal(mean, 1)"})
         answer = scm.query(f"P(mean > {seen} | Y={seen})", samples=10_000, seed=seed)

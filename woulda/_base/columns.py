@@ -11,7 +11,7 @@ import polars as pl
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
 
-_SPARSEST = 4
+_SPARSEST = 4  # Up to this many possible codes for each row, they are marked in a table and not hashed.
 _ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -81,18 +81,21 @@ def numbers(column: pl.Series) -> pl.Series:
         raise WouldaError(f"Column {column.name!r} holds arrays. Give one number a row.")
     if column.dtype == pl.Boolean:
         return column.cast(pl.Float64)
-    text, scale = column.cast(pl.String), 1
+    text = column.cast(pl.String)
     if text.str.contains("(?i)^(yes|no)$").all():
         return (text.str.to_lowercase() == "yes").cast(pl.Float64)
+    scale = 1
     if text.str.ends_with("%").all():
-        text, scale = text.str.strip_suffix("%").str.strip_chars(), 100
+        text = text.str.strip_suffix("%").str.strip_chars()
+        scale = 100
     converted = text.cast(pl.Float64, strict=False)
     wrong = converted.is_null() & column.is_not_null()
     # Blame the cell that is no number under either decimal mark, if there is one.
     hopeless = wrong & text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).is_null()
     ambiguous = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
     remedy = "Write plain numbers such as 1234.5, with one kind of decimal mark, no thousands separators and no units."
-    refuse_cells(column, hopeless if hopeless.any() else wrong if wrong.any() else ambiguous, remedy)
+    for cells in (hopeless, wrong, ambiguous):
+        refuse_cells(column, cells, remedy)
     return converted / scale
 
 
@@ -119,8 +122,9 @@ def vet_labels(column: pl.Series, labels: pl.Series) -> None:
     alike: dict[str, list[str]] = {}
     for label in words.head(1000):
         alike.setdefault(unicodedata.normalize("NFKC", label).casefold().strip(" ."), []).append(label)
-    if twins := next((group for group in alike.values() if len(group) > 1), None):
-        _log.warning(f"In column {column.name!r}, {listing(twins)} count as different labels. Mend any slip.")
+    twins = [group for group in alike.values() if len(group) > 1]
+    if twins:
+        _log.warning(f"In column {column.name!r}, {listing(twins[0])} count as different labels. Mend any slip.")
 
 
 def flags(column: pl.Series) -> pl.Series:
@@ -165,7 +169,8 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
 
 def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
     """How many distinct rows some columns have, and each row's index among them."""
-    count, codes = 1, np.zeros(rows, dtype=np.intp)
+    count = 1
+    codes = np.zeros(rows, dtype=np.intp)
     for column in columns:
         if size := _code_size(column):
             own = _joined(column, np.intp)
@@ -177,7 +182,8 @@ def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
         count *= size
         if count > _SPARSEST * rows:
             values, codes = encode(pl.Series(codes))
-            count, codes = len(values), codes.copy()
+            codes = codes.copy()
+            count = len(values)
     if count == 1:
         return 1, codes
     used, codes = _without_gaps(codes, count)
@@ -186,7 +192,9 @@ def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
 
 def _code_size(column: pl.Series) -> int:
     """One more than the largest value, if the values are small whole numbers that can serve as codes; else 0."""
-    least, most = (column.min(), column.max()) if column.dtype.is_integer() else (-1, -1)
+    if not column.dtype.is_integer():
+        return 0
+    least, most = column.min(), column.max()
     return most + 1 if 0 <= least <= most < _SPARSEST * len(column) else 0  # type: ignore[operator,return-value]
 
 

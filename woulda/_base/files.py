@@ -1,16 +1,17 @@
 """Reading users' text and TOML files, with every failure turned into a `WouldaError`."""
 
+import gzip
 import io
 import tomllib
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from woulda._base.limits import MAX_TEXT_BYTES
 from woulda.errors import WouldaError, suggest
-
-MAX_FILE_BYTES = 200_000_000
 
 
 class Schema(BaseModel):
@@ -25,8 +26,8 @@ SchemaT = TypeVar("SchemaT", bound=Schema)
 def read_bytes(path: Path) -> bytes:
     """The content of a file."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise WouldaError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB. Check the path.")
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise WouldaError(f"{path} is larger than the limit of {MAX_TEXT_BYTES // 10**6} MB. Check the path.")
         return path.read_bytes()
     except OSError as error:
         raise WouldaError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
@@ -34,8 +35,26 @@ def read_bytes(path: Path) -> bytes:
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8 file, with or without a byte-order mark."""
+    return _decoded(read_bytes(path), path)
+
+
+def read_gzipped_text(path: Path) -> str:
+    """The text of a gzipped UTF-8 file."""
     try:
-        return io.TextIOWrapper(io.BytesIO(read_bytes(path)), encoding="utf-8-sig").read()
+        with gzip.open(io.BytesIO(read_bytes(path))) as file:
+            content = file.read(MAX_TEXT_BYTES + 1)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise WouldaError(
+            f"{path} is not a whole gzip file ({error}). Fetch it again or, if it is unpacked, take .gz off its name."
+        ) from error
+    if len(content) > MAX_TEXT_BYTES:
+        raise WouldaError(f"{path} unpacks to more than the limit of {MAX_TEXT_BYTES:,} bytes. Check the path.")
+    return _decoded(content, path)
+
+
+def _decoded(content: bytes, path: Path) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise WouldaError(f"{path} is not UTF-8 text (byte {error.start}). Save it again as UTF-8.") from error
 

@@ -7,8 +7,9 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,11 @@ SAMPLE_BYTES = 2_000_000
 _SAMPLE_ROWS = 200
 _SCANNED_BYTES = 1 << 17
 _FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"  # text that a spreadsheet would run; a leading apostrophe keeps it text
+
+
+class _CsvRow(NamedTuple):
+    line: int
+    cells: list[str]
 
 
 def guarded(table: pl.DataFrame) -> pl.DataFrame:
@@ -80,44 +86,48 @@ def _may_hold_codes(source: Path | bytes, separator: str) -> bool:
 
 def _layout(sample: str, path: Path) -> tuple[str, int, dict[str, bool]]:
     """The separator, the lines up to the end of the header, and for each column whether the header names it."""
-
-    def split(separator: str) -> list[tuple[int, list[str]]]:
-        reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)
-        rows = (
-            (reader.line_num, [cell.strip() for cell in row])
-            for _, row in zip(range(_SAMPLE_ROWS), reader, strict=False)
-        )
-        return [(line, row) for line, row in rows if any(row)]
-
-    splits = {separator: split(separator) for separator in [mark for mark in "\t;," if mark in sample] or ","}
-    separator = max(splits, key=lambda mark: sum(len(row) > 1 for _, row in splits[mark]))
+    candidates = [mark for mark in "\t;," if mark in sample] or [","]
+    splits = {separator: _first_rows(sample, separator) for separator in candidates}
+    separator = max(splits, key=lambda mark: sum(len(row.cells) > 1 for row in splits[mark]))
     rows = splits[separator]
     if not rows:
         raise WouldaError(f"{path} is empty. It needs a header that names the columns, then the rows.")
-    filled = [sum(map(bool, row)) for _, row in rows]
-    usual = max(statistics.median_high(filled), min(2, max(filled)))
-    first = next(index for index, (_, row) in enumerate(rows) if filled[index] + (not row[0]) >= usual)
-    if first and filled[first - 1] > 1 and any(re.fullmatch(r"[+-]?[\d.,]+", cell) for cell in rows[first][1]):
-        first -= 1  # that row is data, under a header that leaves some columns unnamed
+    first = _header_index(rows)
     if first:
-        titles = listing(" ".join(row).strip()[:60] for _, row in rows[:first])
+        titles = listing(" ".join(row.cells).strip()[:60] for row in rows[:first])
         logging.getLogger("woulda").warning("%s: skipped the text above the header: %s", path, titles)
-    line, names = rows[first]
-    names = [re.sub(f"^'({_FORMULA})", r"\1", name) for name in names]
+    header, *body = rows[first:]
+    names = [re.sub(f"^'({_FORMULA})", r"\1", name) for name in header.cells]
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise WouldaError(
-            f"{path}, line {line}: the header repeats {listing(repeated)}. Give each column its own name."
+            f"{path}, line {header.line}: the header repeats {listing(repeated)}. Give each column its own name."
         )
-    width = len(names)
-    for number, row in rows[first + 1 :]:
-        if any(row[len(names) :]):
+    for row in body:
+        if any(row.cells[len(names) :]):
             raise WouldaError(
-                f"{path}, line {number} has {len(row)} cells, but the header on line {line} has {len(names)}. "
-                f"Put quotes around any cell that holds {separator!r}."
+                f"{path}, line {row.line} has {len(row.cells)} cells, but the header on line {header.line} has "
+                f"{len(names)}. Put quotes around any cell that holds {separator!r}."
             )
-        width = max(width, len(row))
+    width = max(len(row.cells) for row in rows[first:])
     names += [""] * (width - len(names))
-    return separator, line, {name or f"(column {index + 1})": bool(name) for index, name in enumerate(names)}
+    return separator, header.line, {name or f"(column {index + 1})": bool(name) for index, name in enumerate(names)}
+
+
+def _first_rows(sample: str, separator: str) -> list[_CsvRow]:
+    """The first rows, without the empty ones."""
+    reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)
+    rows = [_CsvRow(reader.line_num, [cell.strip() for cell in cells]) for cells in islice(reader, _SAMPLE_ROWS)]
+    return [row for row in rows if any(row.cells)]
+
+
+def _header_index(rows: list[_CsvRow]) -> int:
+    """The first row that is about as full as most. Its first cell may be empty, as above an index column."""
+    filled = [sum(map(bool, row.cells)) for row in rows]
+    usual = max(statistics.median_high(filled), min(2, max(filled)))
+    first = next(index for index, row in enumerate(rows) if filled[index] + int(not row.cells[0]) >= usual)
+    if first and filled[first - 1] > 1 and any(re.fullmatch(r"[+-]?[\d.,]+", cell) for cell in rows[first].cells):
+        return first - 1  # That row is data, under a header that leaves some columns unnamed.
+    return first
 
 
 def _trimmed(text: pl.Series) -> pl.Series:
@@ -145,7 +155,8 @@ def _ungrouped(text: pl.Series) -> pl.Series | None:
     """Numbers without their thousands separators, if a cell such as `1.234,5` shows which mark is which."""
     for between, mark in (",.", ".,", " ,", " .", "'."):
         thousands = rf"^[+-]?[1-9]\d{{0,2}}([{between}]\d{{3}})+"
-        proof, valid = rf"{thousands}[{mark}]\d+$", rf"({thousands}|^[+-]?\d+)([{mark}]\d+)?$"
+        proof = rf"{thousands}[{mark}]\d+$"
+        valid = rf"({thousands}|^[+-]?\d+)([{mark}]\d+)?$"
         if text.head(_SAMPLE_ROWS).str.contains(valid).all() and text.str.contains(proof).any():
             plain = text.str.replace_all(between, "", literal=True).str.replace(",", ".", literal=True)
             return plain.cast(pl.Float64, strict=False) if text.str.contains(valid).all() else None
@@ -173,7 +184,9 @@ def _typed(text: pl.Series, decimal_marks: str) -> pl.Series:
 
 
 def _refuse_totals(table: pl.DataFrame, path: Path) -> None:
-    for column in table.select(pl.col(pl.String)) if table.height > 1 else ():
+    if table.height < 2:
+        return
+    for column in table.select(pl.col(pl.String)):
         last = column[-1]
         if re.fullmatch(r"(?i)(grand )?(totals?|sum):?", last or "") and (column == last).sum() == 1:
             raise WouldaError(

@@ -4,22 +4,36 @@ import csv
 import gzip
 import io
 import zlib
+from collections.abc import Hashable, Iterable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import polars as pl
 
+from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda._base.saving import replacing
 from woulda._base.spreadsheets import SAMPLE_BYTES, guarded, read_csv
 from woulda.errors import WouldaError, listing
 
-MAX_UNPACKED_BYTES = 8_000_000_000
+_BYTES_A_CELL = 4  # of CSV text
 _PARQUET = (".parquet", ".pq")
 _WORKBOOKS = (".xlsx", ".xls", ".ods")
 
 
-def read_table(source: Any) -> pl.DataFrame:
+class NamedColumns(Protocol):
+    """A pandas table, or a dict from names to columns."""
+
+    def items(self) -> Iterable[tuple[Hashable, object]]:
+        """Each column's name and cells."""
+
+
+TableLike: TypeAlias = str | PathLike[str] | pl.DataFrame | pl.LazyFrame | NamedColumns
+"""A table as users give it, and as `read_table` takes it."""
+
+
+def read_table(source: TableLike) -> pl.DataFrame:
     """A polars table from a path (CSV, gzipped CSV or Parquet), a pandas or polars table, or a dict of columns.
 
     A CSV file may use commas, semicolons or tabs, and have a title above its header and empty rows. Only an empty
@@ -30,14 +44,23 @@ def read_table(source: Any) -> pl.DataFrame:
     """
     if isinstance(source, str | PathLike):
         return _read_file(Path(source))
-    if isinstance(source, pl.DataFrame | pl.LazyFrame):
-        return source.clone() if isinstance(source, pl.DataFrame) else source.collect()
+    if isinstance(source, pl.DataFrame):
+        return source.clone()
+    if isinstance(source, pl.LazyFrame):
+        return source.collect()
     if not hasattr(source, "items"):
         raise WouldaError(
             f"Cannot read a table from a {type(source).__name__}. Give a path, or a pandas or polars table."
         )
     try:
-        return pl.DataFrame([_column(str(name), values) for name, values in source.items()])
+        columns = [_column(str(name), values) for name, values in source.items()]
+        for column in columns:
+            if len(column) != len(columns[0]):
+                raise WouldaError(
+                    f"Cannot make a table of these columns: {columns[0].name!r} has {len(columns[0]):,} rows, and "
+                    f"{column.name!r} has {len(column):,}. Every column needs the same number."
+                )
+        return pl.DataFrame(columns)
     except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
         raise WouldaError(f"Cannot make a table of these columns: {_first_line(error)}") from error
 
@@ -47,7 +70,8 @@ def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
     suffix = Path(path).suffix.lower()
     if suffix in _WORKBOOKS:
         raise WouldaError(f"Cannot write the workbook {path}. Write a .csv file, which any spreadsheet opens.")
-    if suffix not in _PARQUET and (nested := [name for name, dtype in table.schema.items() if dtype.is_nested()]):
+    nested = [name for name, dtype in table.schema.items() if dtype.is_nested()]
+    if nested and suffix not in _PARQUET:
         raise WouldaError(f"A CSV file cannot hold the arrays in {listing(nested)}. Write to a .parquet file.")
     with replacing(Path(path)) as file:
         if suffix in _PARQUET:
@@ -63,6 +87,8 @@ def _column(name: str, values: Any) -> pl.Series:
     if hasattr(values, "isna"):  # pandas, whose own conversion would need pyarrow
         plain = values.to_numpy()
         values = plain if plain.dtype != object else values.to_numpy(dtype=object, na_value=None).tolist()
+    elif isinstance(values, np.ndarray) and values.dtype == object:
+        values = values.tolist()
     return pl.Series(name, values, strict=False, nan_to_null=True)
 
 
@@ -96,9 +122,11 @@ def _read_file(path: Path) -> pl.DataFrame:
 
 
 def _unpack(path: Path) -> bytes:
+    most_bytes = _BYTES_A_CELL * MAX_STORED_NUMBERS
     unpacked = io.BytesIO()
     with gzip.open(path) as file:
         while piece := file.read(1 << 24):
-            if unpacked.write(piece) + unpacked.tell() > MAX_UNPACKED_BYTES:
-                raise WouldaError(f"{path} unpacks to over {MAX_UNPACKED_BYTES // 10**9} GB. Save it as Parquet.")
+            unpacked.write(piece)
+            if unpacked.tell() > most_bytes:
+                raise WouldaError(f"{path} unpacks to over {most_bytes / 10**9:.1f} GB. Save it as Parquet.")
     return unpacked.getvalue()

@@ -1,6 +1,6 @@
 """Structural causal models: equations, noise, interventions, queries and graphs."""
 
 from collections.abc import Callable
-from typing import Any
 
-named_models: dict[str, Callable[..., Any]] = {}  # further names for `SCM.load`, which the catalogue adds
+# The models that `SCM.load` knows by name, beside the textbook's. `woulda/__init__.py` fills it, and says why.
+named_models: dict[str, Callable[..., object]] = {}

@@ -8,6 +8,7 @@ import polars as pl
 
 from woulda._base.arrays import Array
 from woulda.errors import whole
+from woulda.scm_core.base import BaseSCM, require_one_step
 from woulda.scm_core.columns import GROUP, RowNoise, columns, fill
 from woulda.scm_core.kernels.assembler import Assembler
 from woulda.scm_core.kernels.calculator import Calculator
@@ -15,30 +16,25 @@ from woulda.scm_core.kernels.frame import Place, aligned
 from woulda.scm_core.kernels.program import FIRST_FREE_SLOT, execute
 from woulda.scm_core.kernels.registers import Registers
 from woulda.scm_core.language.labels import is_text, positions
-from woulda.scm_core.language.spelling import quoted
-from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import resolve_seed
+from woulda.scm_core.queries.methods import posterior_rows
 
 MAX_SAMPLED_CELLS = 2_000_000_000
 # The cells of a block: what the processor's cache holds, or more where each block has the cost of calling Python.
 _CACHED_CELLS, _CALLED_CELLS = 2**16, 2**18
 
-_samplers: "weakref.WeakKeyDictionary[SCM, dict[tuple[str, ...], _Sampler]]" = weakref.WeakKeyDictionary()
+_samplers: "weakref.WeakKeyDictionary[BaseSCM, dict[tuple[str, ...], _Sampler]]" = weakref.WeakKeyDictionary()
 
 
-def sample(scm: SCM, n: int, seed: int | None, names: tuple[str, ...]) -> pl.DataFrame:
+def sample(scm: BaseSCM, n: int, seed: int | None, names: tuple[str, ...]) -> pl.DataFrame:
     """A table of `n` rows. Labelled variables are `Enum` columns."""
-    scm.require_one_step("Sample")
+    require_one_step(scm, "Sample")
     known = _samplers.setdefault(scm, {})
     sampler = known.get(names) or known.setdefault(names, _Sampler(scm, names))
     n, seed = whole("The number of rows", n, MAX_SAMPLED_CELLS // sampler.items), resolve_seed(seed)
     if not scm.evidence:
         return sampler.draw(n, seed)
-    from woulda.scm_core.queries.sampled import posterior_rows
-    from woulda.scm_core.queries.text import Question
-    from woulda.scm_core.queries.twin import Twin
-
-    rows = posterior_rows(Twin(scm, Question("rows", [quoted(name) for name in names], [], [])), n, seed)
+    rows = posterior_rows(scm, names, n, seed)
     return pl.DataFrame(
         [column(name, each, scm.network.values.get(name)) for name, each in zip(names, rows, strict=True)]
     )
@@ -54,7 +50,7 @@ def column(name: str, rows: Array, values: Array | None) -> pl.Series:
 class _Sampler:
     """The program that computes `names` into the first slots and registers."""
 
-    def __init__(self, scm: SCM, names: Sequence[str]) -> None:
+    def __init__(self, scm: BaseSCM, names: Sequence[str]) -> None:
         network = scm.network
         slots = {name: slot for slot, name in enumerate((n for n in names if n in network.values), FIRST_FREE_SLOT)}
         self.assembler = Assembler(slots, FIRST_FREE_SLOT + len(slots))
@@ -62,7 +58,7 @@ class _Sampler:
         reals = {name: self.registers.place(scm.probe[name]) for name in names if name not in slots}
         self.slots, self.reals = len(slots), self.registers.size
         self.calculator = None
-        if network.covers(names):  # A Bayesian network need not even parse its equations.
+        if network.covers(names):
             self.assembler.compute(network, needed := network.ancestors(names))
             self.items = max(1, len(needed))
         else:

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_COMBINATIONS
 from woulda.errors import WouldaError
-from woulda.scm_core.graphs.walks import causal_order, reach
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.noise import Law, Noise
+from woulda.scm_core.walks import causal_order, reach
 
 PROBE_ROWS = 32
-MAX_ROW_ITEMS = 1_000_000  # of all variables together
 QUERY = "the query"  # starts the names of the variables that a query adds
 
 
@@ -66,13 +66,15 @@ class System:
 
         Be `lenient` where the inputs may be ones that never occur.
         """
-        values, room = dict(inputs), MAX_ROW_ITEMS
+        values = dict(inputs)
+        items = 0
         evaluator = Evaluator(values, PROBE_ROWS, probe_noise, lenient)
         for name, expr in self.equations.items():
             with blame(name):
                 value = evaluator.result(expr, self.declared.get(name))
-                if (room := room - value[0].size) < 0:
-                    raise WouldaError(f"the variables hold over {MAX_ROW_ITEMS:,} items in all. Use shorter lists.")
+                items += value[0].size
+                if items > MAX_COMBINATIONS:
+                    raise WouldaError(f"the variables hold over {MAX_COMBINATIONS:,} items in all. Use shorter lists.")
                 if expr.op == "python":
                     _require_pure(expr, values, self.declared.get(name), value)
                 values[name] = np.where(np.isfinite(value), value, 0) if value.dtype.kind == "f" else value
@@ -91,12 +93,13 @@ def blame(name: str) -> Iterator[None]:
 def fault_in(name: str, message: str) -> WouldaError:
     """The error for a fault in one equation. A made-up name is cut back to the user's."""
     own = name.split("#")[0].split("@")[0] or name
-    return WouldaError(f"In {own if own == QUERY else f'the equation of {own}'}: {message}")
+    place = QUERY if own == QUERY else f"the equation of {own}"
+    return WouldaError(f"In {place}: {message}")
 
 
 def probe_noise(site: str, law: Law, shape: tuple[int, ...]) -> Array:
     """Noise for `System.probe`: possible values of each law, the same on every call."""
-    draws = (_probe_draws if shape else _single_probe_draws)(site, shape)
+    draws = _probe_draws(site, shape) if shape else _single_probe_draws(site, shape)
     return draws if law == "uniform" else 4 * draws - 2
 
 

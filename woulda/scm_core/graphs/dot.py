@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple, NoReturn
 
+from woulda._base.limits import MAX_COMBINATIONS, MAX_NESTING
 from woulda.errors import WouldaError
-
-MOST_DEPTH = 100
-MOST_EDGES = 1_000_000
+from woulda.scm_core.graphs.admg import Edge
 
 QUOTED = r'"(?:[^"\\]|\\.)*+"'
 COMMENT = r"#[^\r\n]*+|//[^\r\n]*+|/\*.*?\*/"
@@ -26,7 +25,6 @@ _KEYWORDS = ("node", "edge", "graph")
 _LATENT = ("latent", "unobserved", "hidden", "l", "u")
 _SELECTED = ("selected", "s")
 
-Edge = tuple[str, str]
 Attributes = dict[str, str]
 
 
@@ -45,7 +43,7 @@ def read_dot(text: str, has_header: bool) -> Diagram:
     >>> read_dot("dag { u [latent] u -> {a b} }", has_header=True)
     Diagram(nodes=['u', 'a', 'b'], directed=[('u', 'a'), ('u', 'b')], bidirected=[], latent=['u'])
     """
-    reader = _Reader(text)
+    reader = _DotReader(text)
     if has_header:
         reader.graph()
     else:
@@ -61,6 +59,13 @@ class _Token(NamedTuple):
     start: int
 
 
+class _DrawnEdge(NamedTuple):
+    left: str
+    arrow: str
+    right: str
+    attributes: Attributes
+
+
 @dataclass
 class _Subgraph:
     """Its nodes, and the attributes that `node [...]` and `edge [...]` give to those that follow."""
@@ -70,14 +75,15 @@ class _Subgraph:
     named: dict[str, "_Subgraph"] = field(default_factory=dict)
 
 
-class _Reader:
+class _DotReader:
     """A recursive descent over the grammar at graphviz.org/doc/info/lang.html, with dagitty's arrows and flags."""
 
     def __init__(self, text: str) -> None:
         self.text = re.sub(r"\r\n?", "\n", text)
-        self.kind, self.strict = "", False
+        self.kind = ""
+        self.strict = False
         self.nodes: dict[str, Attributes] = {}
-        self.edges: dict[object, tuple[str, str, str, Attributes]] = {}
+        self.edges: dict[object, _DrawnEdge] = {}
         self._tokens = self._scan()
         self.last = self.token = next(self._tokens)
         self._written = 0
@@ -128,7 +134,8 @@ class _Reader:
         if self._at_subgraph():
             ends = [self._subgraph(within, depth)]
         else:
-            name, keyword = self._name(), first.text.lower()
+            name = self._name()
+            keyword = first.text.lower()
             if self._accept("="):
                 self._name()
                 return
@@ -146,7 +153,8 @@ class _Reader:
                 ends.append(self._subgraph(within, depth))
             else:
                 ends.append(self._nodes(self._name(), within, in_edge=True))
-        is_subgraph, attributes = self.last.kind == "mark", self._attributes()
+        is_subgraph = self.last.kind == "mark"
+        attributes = self._attributes()
         if (arrows or is_subgraph) and not attributes.keys().isdisjoint([*_LATENT, *_SELECTED, "observed"]):
             raise self._error_at(first.start, "only a node can be latent or selected. Mark it on a line of its own.")
         if not arrows and not is_subgraph:
@@ -172,8 +180,8 @@ class _Reader:
 
     def _subgraph(self, within: _Subgraph, depth: int) -> Collection[str]:
         """`[subgraph [name]] { statements }`, which gives its nodes."""
-        if depth >= MOST_DEPTH:
-            self.refuse(f"braces are nested over {MOST_DEPTH} deep. Flatten them.")
+        if depth >= MAX_NESTING:
+            self.refuse(f"braces are nested over {MAX_NESTING} deep. Flatten them.")
         inner = _Subgraph(defaults={kind: given.new_child() for kind, given in within.defaults.items()})
         if self._accept("subgraph") and not self._at("{"):
             inner = within.named.setdefault(self._name(), inner)
@@ -187,15 +195,15 @@ class _Reader:
         self, lefts: Collection[str], arrow: str, rights: Collection[str], defaults: Attributes, given: Attributes
     ) -> None:
         self._written += len(lefts) * len(rights)
-        if self._written > MOST_EDGES:
-            self.refuse(f"it has over {MOST_EDGES:,} edges. Keep a part of the graph.")
+        if self._written > MAX_COMBINATIONS:
+            self.refuse(f"it has over {MAX_COMBINATIONS:,} edges. Keep a part of the graph.")
         attributes = defaults | given
         for left, right in product(lefts, rights):
             key = (left, arrow, right) if self.strict else len(self.edges)
             if key in self.edges:  # In a strict graph, an edge that is written again is the same edge.
-                self.edges[key] = left, arrow, right, self.edges[key][3] | given
+                self.edges[key] = _DrawnEdge(left, arrow, right, self.edges[key].attributes | given)
             else:
-                self.edges[key] = left, arrow, right, attributes
+                self.edges[key] = _DrawnEdge(left, arrow, right, attributes)
 
     def _attributes(self) -> Attributes:
         """Any number of `[key=value, flag]` lists."""
@@ -251,14 +259,17 @@ class _Reader:
     def _scan(self) -> Iterator[_Token]:
         at = 0
         while found := _TOKEN.match(self.text, at):
-            kind, word, at = str(found.lastgroup), found.group(), found.end()
+            kind = str(found.lastgroup)
+            word = found.group()
+            at = found.end()
             if kind == "unclosed":
                 raise self._error_at(found.start(), "a comment never ends. Close it with */.")
             if kind == "quoted":
                 word = re.sub(r'\\(?:(")|\n)|(\\.)', lambda escape: escape[1] or escape[2] or "", word[1:-1])
             elif word == "<":
                 at = self._html_end(found.start())
-                kind, word = "quoted", self.text[found.end() : at - 1]
+                kind = "quoted"
+                word = self.text[found.end() : at - 1]
             if kind != "space":
                 yield _Token(kind, word, found.start())
         yield _Token("end", "", len(self.text.rstrip()))

@@ -3,23 +3,15 @@
 Sets of nodes are integers here, one bit a node in causal order, so the reward is the highest bit.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from woulda.errors import WouldaError
+from woulda.scm_core.graphs.admg import ADMG, Nodes
 
-if TYPE_CHECKING:
-    from woulda.scm_core.graphs.graph import Graph
-
-MOST_SETS = 100_000
 _VISITS_PER_SET = 150  # bounds the time before a refusal on graphs of thousands of nodes
 
 
-def minimal_intervention_sets(
-    graph: Graph, reward: str, manipulable: frozenset[str], limit: int
-) -> set[frozenset[str]]:
+def minimal_intervention_sets(graph: ADMG, reward: str, manipulable: Nodes, limit: int) -> set[Nodes]:
     """Walk back from the reward; each node met is either set, or left free so that its parents are met.
 
     Every leaf of this binary tree is a different minimal set, so the time is proportional to the output.
@@ -41,7 +33,7 @@ def minimal_intervention_sets(
     return {frozenset(_names(graph.nodes, chosen)) for chosen in found}
 
 
-def pomis(graph: Graph, reward: str, manipulable: frozenset[str], limit: int) -> set[frozenset[str]]:
+def pomis(graph: ADMG, reward: str, manipulable: Nodes, limit: int) -> set[Nodes]:
     """Each POMIS is the border of one territory. Shrink the largest, never dropping what an earlier branch dropped."""
     graph = _relevant(graph, reward, manipulable)
     parents = _masks(graph, graph.parents)
@@ -73,12 +65,14 @@ def pomis(graph: Graph, reward: str, manipulable: frozenset[str], limit: int) ->
 
 def _territory(free: int, top: int, parents: list[int], spread: list[int]) -> tuple[int, int]:
     """The reward's confounded territory and its interventional border, when all but `free` is set."""
-    ancestors, todo = 0, top
+    ancestors = 0
+    todo = top
     while todo:
         node = todo.bit_length() - 1
         ancestors |= 1 << node
         todo = (todo | parents[node]) & (free ^ ancestors)
-    territory, causes, todo = 0, 0, top
+    territory = causes = 0
+    todo = top
     while todo:
         node = todo.bit_length() - 1
         territory |= 1 << node
@@ -87,13 +81,13 @@ def _territory(free: int, top: int, parents: list[int], spread: list[int]) -> tu
     return territory, causes & ~territory
 
 
-def _relevant(graph: Graph, reward: str, manipulable: frozenset[str]) -> Graph:
+def _relevant(graph: ADMG, reward: str, manipulable: Nodes) -> ADMG:
     """What cannot be set is projected out (Lee and Bareinboim, 2019); filtering the sets afterwards would lose some."""
     ancestors = graph.ancestors(reward)
     return graph.subgraph(ancestors).project(ancestors & manipulable | {reward})
 
 
-def _masks(graph: Graph, neighbours: Callable[[str], tuple[str, ...]]) -> list[int]:
+def _masks(graph: ADMG, neighbours: Callable[[str], tuple[str, ...]]) -> list[int]:
     places = {node: place for place, node in enumerate(graph.nodes)}
     return [sum({1 << places[other] for other in neighbours(node)}) for node in graph.nodes]
 

@@ -47,7 +47,8 @@ def read_graph(text: str) -> Diagram:
             edges = diagram.bidirected if arrow == "<->" else diagram.directed
             edges.append((right, left) if arrow == "<-" else (left, right))
     for name in nodes:
-        if (flagged := _SHORT_FLAG.fullmatch(name)) and flagged[1] in nodes and name in syntax:
+        flagged = _SHORT_FLAG.fullmatch(name)
+        if flagged and flagged[1] in nodes and name in syntax:
             raise WouldaError(
                 f"Cannot tell whether {name!r:.60} is a name or a mark of dagitty's. Put a name in double quotes, or "
                 "the whole graph in dag { }."
@@ -57,18 +58,21 @@ def read_graph(text: str) -> Diagram:
 
 def written(name: str) -> str:
     """A name as `read_graph` reads it back."""
-    plain = name == name.strip() and name.isprintable() and re.fullmatch(_BARE, name)
-    if plain and not re.search(r"[-~]$|^[o~]-|^~|\[", name):  # These would mean more beside an arrow or another name.
+    is_bare = name == name.strip() and name.isprintable() and re.fullmatch(_BARE, name)
+    if is_bare and not re.search(r"[-~]$|^[o~]-|^~|\[", name):  # These would mean more beside an arrow or another name.
         return name
     return json.dumps(name, ensure_ascii=False)
 
 
 def _chains(text: str) -> Iterator[tuple[list[str], list[str]]]:
+    """Each statement's names, and the arrows between them."""
     names: list[str] = []
     arrows: list[str] = []
-    start, was_quoted = 0, False
+    start = 0
+    was_quoted = False
     for token in _TOKEN.finditer(text + "\n"):
-        kind, word = token.lastgroup, token.group().strip()
+        kind = token.lastgroup
+        word = token.group().strip()
         wants_name = len(names) == len(arrows)
         if kind == "comment" or (kind == "bare" and not word):
             continue
@@ -81,7 +85,8 @@ def _chains(text: str) -> Iterator[tuple[list[str], list[str]]]:
             arrows.append(_ARROWS[word])
         elif kind == "end" and not (arrows and wants_name):
             yield names, arrows
-            names, arrows, start = [], [], token.end()
+            names, arrows = [], []
+            start = token.end()
         else:
             place = text[start : token.end()].strip()[-60:]
             cause = _FAULTS.get(str(kind), f"{word[:60]!r} is out of place")

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from woulda.scm_core.graphs.graph import MOST_CONFOUNDED, Graph, too_confounded
-from woulda.scm_core.graphs.walks import Neighbours, reach
+from woulda.scm_core.graphs.admg import Edge, Neighbours, require_few_confounded
+from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current, previous
+from woulda.scm_core.walks import reach
 
 Parents = Mapping[str, Collection[str]]
-Edge = tuple[str, str]
 
 _CAUSE = "@cause"  # a hidden common cause; no variable can have this name
 
@@ -36,8 +36,10 @@ def step_graph(step: Parents, initial: Parents, observed: Collection[str]) -> Gr
     )
     kept = list(dict.fromkeys([*(name for name in inputs if current(name) in observed), *_felt(two_steps, shown)]))
     kept += shown
-    later, first = two_steps.project(kept), _first_step(now, start, kept)
-    if reversed_causes := _on_cycles(first, later):
+    later = two_steps.project(kept)
+    first = _first_step(now, start, kept)
+    reversed_causes = _on_cycles(first, later)
+    if reversed_causes:
         first = _first_step(now, _tied(start, map(current, reversed_causes)), kept)
     return Graph(kept, first.directed | later.directed, first.bidirected | later.bidirected)
 
@@ -55,7 +57,8 @@ def _delayed_effects(now: Graph, observed: Collection[str]) -> list[Edge]:
     def onward(name: str) -> list[str]:
         if name in observed:
             return []
-        return [*now.children(name), *({previous(name)} & inputs)]
+        children = list(now.children(name))
+        return [*children, previous(name)] if previous(name) in inputs else children
 
     inputs = {name for name in now.nodes if current(name) != name}
     hidden = [name for name in inputs if current(name) not in observed]
@@ -117,7 +120,7 @@ def _linked_pairs(now: Graph, start: Graph, carried: frozenset[str]) -> list[Edg
     for graph in (start, now.subgraph(name for name in now.nodes if current(name) == name)):
         roots = [name for name in graph.nodes if not graph.parents(name)]
         for effects in {graph.descendants(root) & carried for root in roots}:
-            _require_room(len(effects) * (len(effects) - 1))
+            require_few_confounded(len(effects) * (len(effects) - 1))
             for name in effects:
                 found[name] |= effects
     linked: dict[str, set[str]] = {name: set() for name in carried}
@@ -125,12 +128,7 @@ def _linked_pairs(now: Graph, start: Graph, carried: frozenset[str]) -> list[Edg
     while new:
         for name, others in new.items():
             linked[name] |= others
-        _require_room(sum(map(len, linked.values())) - len(linked))
+        require_few_confounded(sum(map(len, linked.values())) - len(linked))
         following = advanced(advanced(new))
         new = {name: others - linked[name] for name, others in following.items() if not others <= linked[name]}
     return [(a, b) for a, others in linked.items() for b in others if a < b]
-
-
-def _require_room(ordered_pairs: int) -> None:
-    if ordered_pairs > 2 * MOST_CONFOUNDED:
-        raise too_confounded()

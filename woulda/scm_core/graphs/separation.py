@@ -1,41 +1,35 @@
 """d-separation, and the back-door and front-door criteria that rest on it."""
 
-from __future__ import annotations
-
 from collections.abc import Set
-from typing import TYPE_CHECKING
 
-from woulda.scm_core.graphs.walks import reach
-
-if TYPE_CHECKING:
-    from woulda.scm_core.graphs.graph import Graph
-
-Nodes = frozenset[str]
+from woulda.scm_core.graphs.admg import ADMG, Nodes
+from woulda.scm_core.walks import reach
 
 
-def d_separated(graph: Graph, a: Nodes, b: Nodes, given: Nodes) -> bool:
+def d_separated(graph: ADMG, a: Nodes, b: Nodes, given: Nodes) -> bool:
     """Whether `given` blocks every path from `a` to `b`, in linear time."""
     return b.isdisjoint(_touched(graph, a, given, graph.ancestors(a | b | given)))
 
 
-def is_backdoor(graph: Graph, treatment: Nodes, outcome: Nodes, adjust: Nodes) -> bool:
+def is_backdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, adjust: Nodes) -> bool:
     """No adjusted variable is an effect of the treatment, and together they block every path into it."""
     unaffected = adjust.isdisjoint(graph.descendants(treatment))
     return unaffected and d_separated(graph.cut(out_of=treatment), treatment, outcome, adjust)
 
 
-def is_adjustment(graph: Graph, treatment: str, outcome: str, adjust: Nodes) -> bool:
+def is_adjustment(graph: ADMG, treatment: str, outcome: str, adjust: Nodes) -> bool:
     """Whether adjusting gives the effect in every model: the back-door criterion, made complete.
 
     Shpitser, VanderWeele and Robins (2010), "On the Validity of Covariate Adjustment for Estimating Causal Effects".
     """
     on_the_way = graph.descendants(graph.children(treatment)) & graph.ancestors(outcome)
     first_steps = {(treatment, node) for node in on_the_way}
-    cut = type(graph)(graph.nodes, graph.directed - first_steps, graph.bidirected)
-    return adjust.isdisjoint(graph.descendants(on_the_way)) and cut.d_separated(treatment, outcome, adjust)
+    cut = ADMG(graph.nodes, graph.directed - first_steps, graph.bidirected)
+    unaffected = adjust.isdisjoint(graph.descendants(on_the_way))
+    return unaffected and d_separated(cut, frozenset([treatment]), frozenset([outcome]), adjust)
 
 
-def backdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
+def backdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
     """A minimal back-door set. If any set will do, the allowed ancestors will, and two walks trim them."""
     cut = graph.cut(out_of=treatment)
     ancestors = cut.ancestors(treatment | outcome)
@@ -47,7 +41,7 @@ def backdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> No
     return adjust & _touched(cut, treatment, adjust, ancestors)
 
 
-def is_frontdoor(graph: Graph, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> bool:
+def is_frontdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> bool:
     """The mediators carry the whole effect, and neither half of the way is confounded."""
     return (
         treatment.isdisjoint(_upstream(graph, outcome, mediators))
@@ -56,7 +50,7 @@ def is_frontdoor(graph: Graph, treatment: Nodes, outcome: Nodes, mediators: Node
     )
 
 
-def frontdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
+def frontdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
     """A minimal front-door set."""
     cut = graph.cut(out_of=treatment)
     confounded = _connected(cut, treatment, frozenset())
@@ -68,19 +62,19 @@ def frontdoor(graph: Graph, treatment: Nodes, outcome: Nodes, among: Nodes) -> N
     return found
 
 
-def _frontdoor_within(graph: Graph, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> Nodes | None:
+def _frontdoor_within(graph: ADMG, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> Nodes | None:
     """Drop the mediators with an open back door to the outcome, and of the rest keep those next to the outcome."""
     mediators -= _connected(graph, outcome, treatment, mediators)
     upstream = _upstream(graph, outcome, mediators)
     return mediators & upstream if treatment.isdisjoint(upstream) else None
 
 
-def _upstream(graph: Graph, start: Nodes, stops: Nodes) -> set[str]:
+def _upstream(graph: ADMG, start: Nodes, stops: Nodes) -> set[str]:
     """What leads to `start` along arrows without passing through `stops`."""
     return reach(start, lambda node: () if node in stops else graph.parents(node))
 
 
-def _connected(graph: Graph, start: Nodes, given: Nodes, shielded: Nodes = frozenset()) -> set[str]:
+def _connected(graph: ADMG, start: Nodes, given: Nodes, shielded: Nodes = frozenset()) -> set[str]:
     """Everything that is d-connected to `start`: the Bayes ball of Shachter (1998).
 
     The arrows out of a `shielded` node count as cut until the ball reaches that node by another way.
@@ -104,7 +98,7 @@ def _connected(graph: Graph, start: Nodes, given: Nodes, shielded: Nodes = froze
     return reached
 
 
-def _touched(graph: Graph, start: Nodes, blocking: Set[str], ancestors: Nodes) -> set[str]:
+def _touched(graph: ADMG, start: Nodes, blocking: Set[str], ancestors: Nodes) -> set[str]:
     """What `start` reaches in the moral graph of an ancestral set, up to and including the blocking nodes."""
     touched = set(start)
     frontier = list(start)

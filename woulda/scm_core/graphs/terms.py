@@ -1,25 +1,28 @@
-"""The algebra of identification formulas: conditional probabilities, and sums and ratios of their products.
+"""The terms of identification formulas, and how they are simplified and written.
 
-A product is a tuple of terms. `free` holds the variables that a term is a function of, and `size` counts the
-probabilities in it when it is written out.
+A term is a conditional probability, or a sum or a ratio of a product, and a product is a tuple of terms. `free` holds
+the variables that a term is a function of, and `size` counts the probabilities in it when it is written out.
 """
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError
-from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.walks import reach
 
-MOST_TERMS = 100_000
+_LATEX_SPECIAL = {"\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim ", " ": r"\ ", "<": r"\lt ", ">": r"\gt "}
 
 
 class Probability:
     """P(of | given), read from the observed distribution."""
 
     def __init__(self, of: Iterable[str], given: Iterable[str] = ()) -> None:
-        self.of, self.given = tuple(of), tuple(given)
+        self.of = tuple(of)
+        self.given = tuple(given)
         self.free = frozenset(self.of + self.given)
         self.size = 1
 
@@ -28,7 +31,8 @@ class Sum:
     """A product, summed over some variables."""
 
     def __init__(self, over: Iterable[str], body: Product) -> None:
-        self.over, self.body = tuple(over), body
+        self.over = tuple(over)
+        self.body = body
         self.free: frozenset[str] = free(body).difference(self.over)
         self.size: int = _checked_size(body, copies=1)
 
@@ -37,7 +41,8 @@ class Normalised:
     """A product, divided by its own sum over `of`, which makes it a distribution of those variables."""
 
     def __init__(self, of: Iterable[str], body: Product) -> None:
-        self.of, self.body = tuple(of), body
+        self.of = tuple(of)
+        self.body = body
         self.free: frozenset[str] = free(body)
         self.size: int = _checked_size(body, copies=2)
 
@@ -71,7 +76,8 @@ def summed(over: Sequence[str], product: Iterable[Term]) -> Product:
 
 def _marginalised(over: Sequence[str], product: list[Term]) -> tuple[list[str], list[Term]]:
     """Sum out each variable that only its own distribution mentions; return the variables and terms that are left."""
-    terms, uses = dict(enumerate(product)), _uses(product)
+    terms = dict(enumerate(product))
+    uses = _uses(product)
     left = []
     for name in reversed(over):
         place = min(uses[name])
@@ -94,9 +100,11 @@ def _chained(product: list[Term]) -> list[Term]:
     open_ends: dict[frozenset[str], tuple[int, Probability]] = {}
     for place, term in enumerate(product):
         if isinstance(term, Probability):
-            if earlier := open_ends.pop(frozenset(term.given), None):
-                del terms[earlier[0]]
-                terms[place] = term = Probability(earlier[1].of + term.of, earlier[1].given)
+            if frozenset(term.given) in open_ends:
+                earlier_place, earlier = open_ends.pop(frozenset(term.given))
+                del terms[earlier_place]
+                term = Probability(earlier.of + term.of, earlier.given)
+                terms[place] = term
             open_ends[term.free] = place, term
     return list(terms.values())
 
@@ -123,9 +131,64 @@ def normalised(of: Sequence[str], product: Product) -> Term:
 
 def _checked_size(body: Product, copies: int) -> int:
     size = copies * sum(term.size for term in body)
-    if size > MOST_TERMS:
+    if size > MAX_OBJECTS:
         raise WouldaError(
-            f"The formula for this effect would hold more than {MOST_TERMS:,} probabilities. "
+            f"The formula for this effect would hold more than {MAX_OBJECTS:,} probabilities. "
             "Hide variables that you do not need with graph.project(keep), and try again."
         )
     return size
+
+
+class TextWriter:
+    """Writes formulas. A summed variable whose name is already in use gets a prime; `primes` counts them."""
+
+    bar = " | "
+    do = "do({})"
+    sum = "sum_{{{}}} {}"
+    bracket = "[{}]"
+    ratio = "[{}] / [{}]"
+
+    def name(self, name: str) -> str:
+        return name
+
+    def names(self, names: tuple[str, ...], primes: Mapping[str, int]) -> str:
+        return ", ".join(self.name(name) + "'" * primes.get(name, 0) for name in names)
+
+    def probability(self, of: str, given: str) -> str:
+        return f"P({of}{self.bar}{given})" if given else f"P({of})"
+
+    def effect(self, outcome: tuple[str, ...], do: tuple[str, ...], given: tuple[str, ...]) -> str:
+        conditions = [self.do.format(self.names(do, {})) if do else "", self.names(given, {})]
+        return self.probability(self.names(outcome, {}), ", ".join(filter(None, conditions)))
+
+    def product(self, product: Product, primes: Mapping[str, int]) -> str:
+        parts = []
+        terms = sorted(product, key=lambda term: not isinstance(term, Probability))
+        for term in terms:
+            if isinstance(term, Probability):
+                parts.append(self.probability(self.names(term.of, primes), self.names(term.given, primes)))
+            elif isinstance(term, Sum):
+                text = self.summed(term.over, term.body, primes)
+                parts.append(text if term is terms[-1] else self.bracket.format(text))
+            else:
+                total = self.summed(term.of, term.body, primes)
+                parts.append(self.ratio.format(self.product(term.body, primes), total))
+        return " ".join(parts)
+
+    def summed(self, over: tuple[str, ...], body: Product, primes: Mapping[str, int]) -> str:
+        inner = {**primes, **{name: primes.get(name, -1) + 1 for name in over}}
+        return self.sum.format(self.names(over, inner), self.product(body, inner))
+
+
+class LatexWriter(TextWriter):
+    """Writes formulas as LaTeX, in which a variable's name stays text."""
+
+    bar = r" \mid "
+    do = r"\mathrm{{do}}({})"
+    sum = r"\sum_{{{}}} {}"
+    bracket = r"\left[{}\right]"
+    ratio = r"\frac{{{}}}{{{}}}"
+
+    def name(self, name: str) -> str:
+        escaped = re.sub(r"[\\^~ <>{}$&#%_]", lambda found: _LATEX_SPECIAL.get(found[0], "\\" + found[0]), name)
+        return escaped if len(name) == 1 else rf"\mathit{{{escaped}}}"

@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, listing
-from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, MAX_LIST_ITEMS, Expr, Function
+from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, TABLE_LEVELS, Expr, Function
 from woulda.scm_core.language.labels import is_text, positions
 from woulda.scm_core.noise import Noise
 
 SUM_TOLERANCE = 1e-5
-MAX_BATCH_ITEMS = 2**27  # of one list in all rows
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "+": np.add, "*": np.multiply, "/": np.true_divide, "//": np.floor_divide, "%": np.mod, "**": np.float_power,
@@ -45,7 +45,10 @@ class Evaluator:
     """
 
     def __init__(self, values: Mapping[str, Array], rows: int, noise: Noise | None = None, lenient: bool = False):
-        self.values, self.rows, self.noise, self.lenient = values, rows, noise, lenient
+        self.values = values
+        self.rows = rows
+        self.noise = noise
+        self.lenient = lenient
         self.faults: list[str] = []
         self.faulty = np.zeros(rows, np.int32) if lenient else _NO_FAULTS
         self._names: tuple[str, ...] = ()
@@ -103,11 +106,13 @@ class Evaluator:
             for number, message in enumerate(expr.value, start=1):
                 self._fault(args[1] == number, live, lambda row, message=message: message)  # type: ignore[misc]
             return args[0]
-        if op in ("min", "max") and len(args) == 1 and args[0].ndim > 1:
+        if op in ("min", "max") and len(args) == 1:
+            if args[0].ndim == 1:
+                return args[0]
             return np.asarray(getattr(_number(args[0]).reshape(len(args[0]), -1), op)(axis=1))
         if len(args) > 2 and op != "clip":
             return functools.reduce(lambda left, right: self._apply(op, [left, right], live), args)
-        return args[0] if op in ("min", "max") and len(args) == 1 else self._apply(op, args, live)
+        return self._apply(op, args, live)
 
     def _apply(self, op: str, args: list[Array], live: Live) -> Array:
         if op in COMPARISONS and (is_text(args[0]) or is_text(args[1])):
@@ -208,7 +213,8 @@ class Evaluator:
             if draw.op == "gumbel_max":
                 p, g = _aligned([p, self.noise(site, "gumbel", (*(shape or p.shape[1:-1]), p.shape[-1]))])
                 return np.asarray((np.log(p) + g).argmax(axis=-1))
-            cuts, u = cut_points(p), self.noise(site, "uniform", shape or p.shape[1:-1])
+            cuts = cut_points(p)
+            u = self.noise(site, "uniform", shape or p.shape[1:-1])
             if cuts.size == cuts.shape[-1]:
                 return np.searchsorted(cuts.ravel(), u, side="right")
             cuts, u = _aligned([cuts, u[..., None]])
@@ -234,7 +240,7 @@ class Evaluator:
             cause, _, remedy = filled.rpartition(". ")
             parents = {name: self.values[name] for name in self._names[:8] if "#" not in name and "@" not in name}
             case = ", ".join(f"{name}={_show(at[row % len(at)])}" for name, at in parents.items() if at.ndim == 1)
-            return f"{cause}{f' when {case}' if case else ''}. {remedy}."
+            return f"{cause} when {case}. {remedy}." if case else f"{cause}. {remedy}."
 
         self._fault(_any_in_row(~fine), live, describe)
         return False
@@ -307,9 +313,11 @@ def _aligned(arrays: list[Array]) -> list[Array]:
 
 def _require_short(shape: tuple[int, ...]) -> None:
     """Refuse a batch of lists that is too large, before it is made."""
-    rows, items = shape[0], math.prod(shape[1:])
-    most = min(MAX_LIST_ITEMS, MAX_BATCH_ITEMS // rows) if rows > 1 else MAX_BATCH_ITEMS // 8
-    if items > max(most, 1) or len(shape) > 32:
+    rows = shape[0]
+    items = math.prod(shape[1:])
+    # A list that differs by row is compiled item by item. One that all rows share is copied as it is checked.
+    most = min(MAX_OBJECTS, MAX_TABLE_NUMBERS // rows) if rows > 1 else MAX_TABLE_NUMBERS // 8
+    if items > max(most, 1) or len(shape) > TABLE_LEVELS + 2:
         raise WouldaError(
             f"a list has {items:,} items, past the limit of {most:,} for {rows:,} rows at once, or nests too deeply. "
             "Index a table before computing with it."
@@ -327,7 +335,7 @@ def _where(test: Array, then: Array, otherwise: Array) -> Array:
 
 
 def _stack(items: list[Array]) -> Array:
-    if len({item.shape[1:] for item in items}) > 1 or items[0].ndim > 30:
+    if len({item.shape[1:] for item in items}) > 1 or items[0].ndim > TABLE_LEVELS:
         raise WouldaError("the rows of a list differ in length, or nest too deeply. Make it a rectangular table.")
     _require_short((max(map(len, items)), len(items), *items[0].shape[1:]))
     return np.stack(np.broadcast_arrays(*_one_kind(items)), axis=1)

@@ -7,13 +7,13 @@ import numpy as np
 
 from woulda.errors import WouldaError
 
-MAX_LIST_ITEMS = 100_000  # of a list that differs from row to row
+TABLE_LEVELS = 30  # the most that a list nests. With its batch and an outcome, NumPy can still broadcast it.
 
 DISCRETE = ("bernoulli", "categorical", "gumbel_max")
 DISTRIBUTIONS = (*DISCRETE, "uniform", "normal")
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
-Equation: TypeAlias = str | float | Callable[..., Any]  # as a user writes it
+Equation: TypeAlias = str | float | Callable[..., object]  # as a user writes it
 
 
 class Site(NamedTuple):
@@ -53,12 +53,16 @@ class Expr:
     __slots__ = ("args", "names", "op", "value")
 
     def __init__(self, op: str, args: tuple["Expr", ...] = (), value: Any = None) -> None:
-        self.op, self.args, self.value = op, args, value
+        self.op = op
+        self.args = args
+        self.value = value
         self.names: tuple[str, ...]
         if len(args) > 1:
             self.names = tuple({name: None for arg in args for name in arg.names})
+        elif args:
+            self.names = args[0].names
         else:
-            self.names = args[0].names if args else (value,) if op == "name" else ()
+            self.names = (value,) if op == "name" else ()
 
     @property
     def sites(self) -> frozenset[str]:
@@ -69,7 +73,8 @@ class Expr:
         """Itself and every part of it."""
         waiting = [self]
         while waiting:
-            yield (part := waiting.pop())
+            part = waiting.pop()
+            yield part
             waiting += part.args[::-1]
 
     def over(self, *args: "Expr") -> "Expr":
@@ -108,10 +113,13 @@ def constant(value: Any) -> Expr:
         raise WouldaError(f"{value!r:.60} is not made of finite numbers or labels. Remove any NaN or huge number.")
     if array.dtype.kind == "U" and not all(isinstance(item, str) for item in np.array(value, dtype=object).ravel()):
         raise WouldaError(f"{value!r:.60} mixes numbers and labels. Use one kind.")
-    if array.size == 0 or array.ndim > 30:
-        raise WouldaError("a table needs at least one item, and at most 30 levels of nesting.")
-    whole = array.dtype.kind in "bi" or (array.dtype.kind == "u" and array.max() < 2**63)
-    table = array.astype(np.int64 if whole else str if array.dtype.kind == "U" else float, copy=False)[None]
+    if array.size == 0 or array.ndim > TABLE_LEVELS:
+        raise WouldaError(f"a table needs at least one item, and at most {TABLE_LEVELS} levels of nesting.")
+    if array.dtype.kind in "bi" or (array.dtype.kind == "u" and array.max() < 2**63):
+        array = array.astype(np.int64, copy=False)
+    elif array.dtype.kind != "U":
+        array = array.astype(float, copy=False)
+    table = array[None]
     table.flags.writeable = False
     return Expr("constant", value=table)
 
@@ -123,4 +131,4 @@ def previous(name: str) -> str:
 
 def current(name: str) -> str:
     """V for `prev(V)`, and any other name as it is."""
-    return name[5:-1] if name.startswith("prev(") else name
+    return name.removeprefix("prev(")[:-1] if name.startswith("prev(") else name

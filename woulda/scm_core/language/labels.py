@@ -47,8 +47,9 @@ def written_labels(expr: Expr) -> list[str]:
     """The labels that an expression spells out as its results, whether or not it can reach them."""
     if expr.op == "constant":
         return list(expr.value.ravel().tolist()) if is_text(expr.value) else []
-    results = expr.args[1:] if expr.op == "if" else ()
-    return [label for result in results for label in written_labels(result)]
+    if expr.op == "if":
+        return [label for branch in expr.args[1:] for label in written_labels(branch)]
+    return []
 
 
 def check_labels(expr: Expr, values: Mapping[str, Array]) -> None:

@@ -1,19 +1,27 @@
-"""From text or a Python function to an `Expr`. Text is checked against a white list, and never run."""
+"""Equations as users write them: from text or a Python function to an `Expr`, and under other names.
+
+Text is checked against a white list, and never run.
+"""
 
 import ast
 import functools
 import inspect
 import itertools
+import keyword
+import math
 import re
 import unicodedata
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
+from woulda._base.limits import MAX_NESTING, MAX_OBJECTS
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.expression import (
     DISTRIBUTIONS,
-    MAX_LIST_ITEMS,
+    Equation,
     Expr,
     Function,
     Site,
@@ -21,11 +29,13 @@ from woulda.scm_core.language.expression import (
     previous,
     variable,
 )
-from woulda.scm_core.language.spelling import NAME, STRING
 
-MAX_LENGTH = 200_000
-MAX_DEPTH = 100
-_MOST_REMEMBERED = 500  # characters
+STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
+NAME = r"`[^`]++`|[^\W\d]\w*+"
+
+_CHARACTERS_A_TOKEN = 2
+_CACHED_LENGTH = 500  # characters
+_SHAPE_LEVELS = 8
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "+", ast.Sub: "+", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "//", ast.Mod: "%", ast.Pow: "**",
@@ -42,6 +52,9 @@ _SIGNATURES = {
     "normal": ("mean", "sd"),
 }
 _TOKEN = re.compile(rf"{STRING}|(?P<comment>#.*)|(?P<name>{NAME})")
+_READ_NAME = re.compile(  # `other` follows the name of a function or of a keyword argument
+    rf"{STRING}|#.*|\d[\w.]*+|prev\s*\(\s*(?P<prev>{NAME})\s*\)|(?P<name>{NAME})(?P<other>\s*(?:\(|=(?!=)))?"
+)
 
 
 def parse(text: str, owner: str = "") -> Expr:
@@ -52,20 +65,26 @@ def parse(text: str, owner: str = "") -> Expr:
     >>> parse("bernoulli(0.2 + 0.6 * `is old`) ^ prev(Z)", "X").names
     ('is old', 'prev(Z)')
     """
-    if len(text) > MAX_LENGTH:
-        raise WouldaError(f"the expression is over {MAX_LENGTH:,} characters long. Move its tables to [constants].")
-    return (_parse_once if len(text) <= _MOST_REMEMBERED else _parse)(text, owner)
+    require_short(text, "the expression", "Move its tables to [constants]")
+    return _parse_once(text, owner) if len(text) <= _CACHED_LENGTH else _parse(text, owner)
+
+
+def require_short(text: str, subject: str, remedy: str) -> None:
+    """Refuse a text with more tokens than can be read one at a time."""
+    longest = _CHARACTERS_A_TOKEN * MAX_OBJECTS
+    if len(text) > longest:
+        raise WouldaError(f"{subject} is over {longest:,} characters long. {remedy}.")
 
 
 def _parse(text: str, owner: str) -> Expr:
-    quoted: dict[str, str] = {}
+    placeholders: dict[str, str] = {}
 
     def placeholder(match: re.Match[str]) -> str:
         """Hide from Python the names that it cannot read, or would respell."""
         name = match["name"] or ""
         if not name.startswith("`") and unicodedata.is_normalized("NFKC", name):
             return "" if match["comment"] else match[0]
-        quoted[f"_quoted_{match.start()}"] = name.strip("`")
+        placeholders[f"_quoted_{match.start()}"] = name.strip("`")
         return f" _quoted_{match.start()} "
 
     source = _TOKEN.sub(placeholder, text).replace("\n", " ").replace("\r", " ").strip()
@@ -74,9 +93,10 @@ def _parse(text: str, owner: str) -> Expr:
             tree = ast.parse(source, mode="eval")
         if isinstance(tree.body, ast.Tuple) and not source.startswith("("):
             raise WouldaError(f"{text!r:.80} has a stray comma. Write a fraction as 0.5, and a list in brackets.")
-        return _Reader(owner, quoted).read(tree.body, 0)
+        return _ExpressionReader(owner, placeholders).read(tree.body, 0)
     except (SyntaxError, ValueError) as error:
-        cause, hint = getattr(error, "msg", error), ", in which == compares" * bool(re.search("[^<>=!]=[^=]", source))
+        cause = getattr(error, "msg", error)
+        hint = ", in which == compares" if re.search("[^<>=!]=[^=]", source) else ""
         raise WouldaError(f"cannot read {text!r:.80}: {cause}. Write it as a Python expression{hint}.") from None
     except (RecursionError, MemoryError):
         raise WouldaError("the expression nests too deeply. Split it into several variables.") from None
@@ -95,17 +115,26 @@ def from_function(code: Callable[..., Any], constants: Mapping[str, Any]) -> Exp
         raise WouldaError("the function must name each parent as a parameter. Remove *args, **kwargs and /.")
     parents = tuple(each.name for each in parameters if each.default is each.empty and each.name not in constants)
     fixed = {each.name: constants[each.name] for each in parameters if each.name in constants}
-    names = (previous(name[5:]) if name.startswith("prev_") else name for name in parents)
-    return Expr("python", tuple(map(variable, names)), Function(code, parents, fixed))
+    args = tuple(variable(_read_by(parameter)) for parameter in parents)
+    return Expr("python", args, Function(code, parents, fixed))
 
 
-class _Reader:
-    def __init__(self, owner: str, quoted: Mapping[str, str]) -> None:
-        self.owner, self.quoted, self.calls = owner, quoted, itertools.count()
+def _read_by(parameter: str) -> str:
+    """The name that a Python equation's parameter stands for."""
+    return previous(parameter.removeprefix("prev_")) if parameter.startswith("prev_") else parameter
+
+
+class _ExpressionReader:
+    """Turns Python's syntax tree into an `Expr`, and refuses whatever is not part of the language."""
+
+    def __init__(self, owner: str, placeholders: Mapping[str, str]) -> None:
+        self.owner = owner
+        self.placeholders = placeholders
+        self.calls = itertools.count()
 
     def read(self, node: ast.expr, depth: int) -> Expr:
-        if depth > MAX_DEPTH:
-            raise WouldaError(f"the expression nests over {MAX_DEPTH} levels deep. Split it into several variables.")
+        if depth > MAX_NESTING:
+            raise WouldaError(f"the expression nests over {MAX_NESTING} levels deep. Split it into several variables.")
 
         def parts(*nodes: ast.expr) -> tuple[Expr, ...]:
             if not nodes:
@@ -116,9 +145,9 @@ class _Reader:
             case ast.Constant(value=int() | float() | str() as value):
                 return constant(value)
             case ast.Name(id=name):
-                return variable(self.quoted.get(name, name))
+                return variable(self.placeholders.get(name, name))
             case ast.UnaryOp(op=ast.UAdd(), operand=operand):
-                return parts(operand)[0]
+                return self.read(operand, depth + 1)
             case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
                 return constant(-number)
             case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
@@ -134,18 +163,23 @@ class _Reader:
             case ast.List(elts=items) | ast.Tuple(elts=items):
                 return Expr("list", parts(*items))
             case ast.Subscript(value=table, slice=index):
-                base, indices = parts(table)[0], parts(*(index.elts if isinstance(index, ast.Tuple) else [index]))
-                return Expr("index", (*(base.args if base.op == "index" else [base]), *indices))
+                base = self.read(table, depth + 1)
+                indices = parts(*index.elts) if isinstance(index, ast.Tuple) else parts(index)
+                if base.op == "index":  # table[i][j] is one look-up.
+                    return base.over(*base.args, *indices)
+                return Expr("index", (base, *indices))
+            case ast.Call(func=ast.Name(id="min" | "max" as name), args=[ast.List(elts=items)], keywords=[]):
+                return Expr(name, parts(*items))
             case ast.Call(func=ast.Name(id="prev"), args=[ast.Name(id=name)], keywords=[]):
-                return variable(previous(self.quoted.get(name, name)))
+                return variable(previous(self.placeholders.get(name, name)))
             case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, *_] as args, keywords=[]):
-                return Expr(name, parts(*(args[0].elts if len(args) == 1 and isinstance(args[0], ast.List) else args)))
+                return Expr(name, parts(*args))
             case ast.Call(func=ast.Name(id=name)) if name in _SIGNATURES:
                 args, shape = _arguments(name, node)
                 site = Site(f"{self.owner}#{next(self.calls)}", shape) if name in DISTRIBUTIONS else None
                 return Expr(name, parts(*args), site)
             case ast.Call(func=ast.Name(id=name)) if name not in ("prev", "min", "max"):
-                name = self.quoted.get(name, name)
+                name = self.placeholders.get(name, name)
                 raise WouldaError(f"unknown function {name!r}. {suggest(name, [*DISTRIBUTIONS, *_SIGNATURES])}")
         raise WouldaError(
             f"{ast.unparse(node)!r:.80} is not part of the expression language. Use numbers, names, arithmetic, "
@@ -180,11 +214,78 @@ def _arguments(name: str, call: ast.Call) -> tuple[list[ast.expr], tuple[int, ..
     sizes = named.pop("shape", None) if name in DISTRIBUTIONS else None
     if len(call.args) > len(signature) or set(named) != set(signature[len(call.args) :]):
         raise WouldaError(f"{ast.unparse(call)!r:.80} has the wrong arguments. Write {name}({', '.join(signature)}).")
-    shape: list[int] = []
-    room = MAX_LIST_ITEMS
-    for size in sizes.elts if isinstance(sizes, ast.List | ast.Tuple) else [sizes] if sizes else []:
-        if not (isinstance(size, ast.Constant) and type(size.value) is int and 0 < size.value <= room) or shape[7:]:
-            raise WouldaError(f"shape must list up to 8 whole numbers, whose product is at most {MAX_LIST_ITEMS:,}.")
-        shape.append(size.value)
-        room //= size.value
-    return [*call.args, *(named[parameter] for parameter in signature[len(call.args) :])], tuple(shape)
+    args = call.args + [named[parameter] for parameter in signature[len(call.args) :]]
+    return args, _shape(sizes) if sizes else ()
+
+
+def _shape(written: ast.expr) -> tuple[int, ...]:
+    items = written.elts if isinstance(written, ast.List | ast.Tuple) else [written]
+    sizes = [item.value for item in items if isinstance(item, ast.Constant)]
+    shape = tuple(size for size in sizes if type(size) is int and size > 0)
+    if len(shape) < len(items) or len(shape) > _SHAPE_LEVELS or math.prod(shape) > MAX_OBJECTS:
+        raise WouldaError(
+            f"shape must list up to {_SHAPE_LEVELS} whole numbers, whose product is at most {MAX_OBJECTS:,}."
+        )
+    return shape
+
+
+def quoted(name: str) -> str:
+    """A variable's name as an expression spells it."""
+    return name if name.isidentifier() and name.isascii() and not keyword.iskeyword(name) else f"`{name}`"
+
+
+def shown(source: Equation) -> str:
+    """An equation as text for people to read."""
+    if callable(source):
+        return f"Python function of ({', '.join(inspect.signature(source).parameters)})"
+    return str(source)
+
+
+def renamed(source: Equation, names: Mapping[str, str], step: int | None = None) -> Equation:
+    """An equation that reads other `names`, and where a `step` is given, that number for `t`.
+
+    >>> renamed("prev(S) + t", {"prev(S)": "S_2"}, step=3)
+    'S_2 + (3)'
+    """
+
+    def rename(match: re.Match[str]) -> str:
+        if match["other"]:
+            return match[0]
+        name = previous(match["prev"].strip("`")) if match["prev"] else (match["name"] or "").strip("`")
+        if name == "t" and step is not None:
+            return f"({step})"
+        return quoted(names[name]) if name in names else match[0]
+
+    if callable(source):
+        return _renamed_function(source, names, step)
+    return _READ_NAME.sub(rename, source) if isinstance(source, str) else source
+
+
+def _renamed_function(
+    code: Callable[..., Any], names: Mapping[str, str], step: int | None, kept: int = 0
+) -> Callable[..., Any]:
+    """`code` under a signature that names one step's variables. Its first `kept` parameters stay as they are."""
+    parameters = list(inspect.signature(code).parameters.values())
+    signature = parameters[:kept]
+    new_names: dict[str, str] = {}
+    reads_clock = False
+    for each in parameters[kept:]:
+        is_parent = each.default is each.empty
+        if is_parent and each.name == "t" and step is not None:
+            reads_clock = True
+            continue
+        new_names[each.name] = names.get(_read_by(each.name), each.name) if is_parent else each.name
+        signature.append(each.replace(name=new_names[each.name]))
+
+    def wrapper(*first: Any, **given: Any) -> Any:
+        parents = {old: given[new] for old, new in new_names.items() if new in given}
+        if not reads_clock:
+            return code(*first, **parents)
+        rows = next((len(parents[old]) for old in parents if new_names[old] != old), 1)
+        result = code(*first, **parents, t=np.full(rows, step))
+        return result[0] if rows == 1 and not first and np.ndim(result) == 1 else result
+
+    wrapper.__signature__ = inspect.Signature(signature)  # type: ignore[attr-defined]
+    if hasattr(code, "abduct"):
+        wrapper.abduct = _renamed_function(code.abduct, names, step, kept=1)  # type: ignore[attr-defined]
+    return wrapper

@@ -1,9 +1,8 @@
 """What a query returns."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
@@ -11,16 +10,20 @@ from woulda.errors import WouldaError
 
 @dataclass(frozen=True)
 class Answer:
-    """A query's `value`, its standard error, which is 0.0 where it is exact, and the `method` that found it.
+    """What `SCM.query` returns. `float(answer)` is its value, where that is one number.
 
-    The value of a whole distribution is a dict from each outcome to its probability, with tuples for several
-    variables. Its `stderr` is the largest of any outcome.
+    Args:
+        value: A probability, mean or variance. For a whole distribution, it is a dict from each outcome to its
+            probability, with tuples for several variables.
+        stderr: The standard error, which is 0.0 where the value is exact. That of a distribution is the largest of any
+            outcome.
+        method: How the value was found.
 
     >>> print(Answer(0.25, 0.0, "variable elimination"))
     0.25 (exact, by variable elimination)
     """
 
-    value: Any
+    value: float | dict[object, float]
     stderr: float
     method: str
 
@@ -33,11 +36,8 @@ class Answer:
         how = f"standard error {self.stderr:.2g}, by {self.method}" if self.stderr else f"exact, by {self.method}"
         if not isinstance(self.value, dict):
             return f"{self.value:.6g} ({how})"
-        outcomes = [outcome_text(outcome) for outcome in self.value]
-        width = max(map(len, outcomes))
-        rows = (
-            f"{outcome:<{width}}  {chance:.6g}" for outcome, chance in zip(outcomes, self.value.values(), strict=True)
-        )
+        width = max(len(outcome_text(outcome)) for outcome in self.value)
+        rows = (f"{outcome_text(outcome):<{width}}  {probability:.6g}" for outcome, probability in self.value.items())
         return "\n".join([*rows, f"({how})"])
 
 
@@ -46,12 +46,12 @@ def outcome_text(outcome: object) -> str:
     return ", ".join(map(str, outcome)) if isinstance(outcome, tuple) else str(outcome)
 
 
-def distribution(values: Sequence[list[Any]], chances: Array) -> Any:
+def distribution(values: Sequence[Sequence[object]], probabilities: Array) -> float | dict[object, float]:
     """A table with one axis for each list of values, as the value of an answer."""
     if not values:
-        return tidy(float(chances))
-    outcomes = values[0] if len(values) == 1 else itertools.product(*values)
-    return dict(zip(outcomes, map(tidy, chances.ravel().tolist()), strict=True))
+        return tidy(float(probabilities))
+    outcomes: Iterable[object] = values[0] if len(values) == 1 else itertools.product(*values)
+    return dict(zip(outcomes, map(tidy, probabilities.ravel().tolist()), strict=True))
 
 
 def tidy(value: float) -> float:
@@ -59,10 +59,10 @@ def tidy(value: float) -> float:
     return float(f"{value:.15g}")
 
 
-def moment(kind: str, values: Array, chances: Array) -> float:
+def moment(kind: str, values: Array, probabilities: Array) -> float:
     """The mean ("E") or variance ("Var") of a finite distribution."""
-    mean = float(chances @ values)
-    return mean if kind == "E" else float(chances @ (values - mean) ** 2)
+    mean = float(probabilities @ values)
+    return mean if kind == "E" else float(probabilities @ (values - mean) ** 2)
 
 
 def impossible() -> WouldaError:

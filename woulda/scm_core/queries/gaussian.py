@@ -8,46 +8,55 @@ from collections.abc import Mapping
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda.scm_core.base import BaseSCM
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr
-from woulda.scm_core.model import SCM
+from woulda.scm_core.noise import Noise
 from woulda.scm_core.queries.answer import Answer, impossible, tidy
-from woulda.scm_core.queries.twin import Twin
+from woulda.scm_core.queries.twin import TwinNetwork
 
-METHOD = "linear-Gaussian closed form"
-MAX_CELLS = 2**24  # of the matrix from noise to evidence
+_METHOD = "linear-Gaussian closed form"
+_NUMBERS_A_CELL = 8  # of the matrix from noise to evidence, with the factors of its decomposition
 
 Form = dict[str, float]  # The weights of variables and of sites. That of "" is the intercept.
 
-_read: "weakref.WeakKeyDictionary[SCM, dict[str, Form | Array]]" = weakref.WeakKeyDictionary()
+_read: "weakref.WeakKeyDictionary[BaseSCM, dict[str, Form | Array]]" = weakref.WeakKeyDictionary()
 
 
 class NotLinearError(Exception):
-    """The question has no linear-Gaussian closed form."""
+    """The query has no linear-Gaussian closed form."""
 
 
-class Gaussian:
-    """A question's linear system, given its evidence. The noise is its prior, moved onto the evidence's plane."""
+class LinearGaussian:
+    """A query's linear system, given its evidence. The noise is its prior, moved onto the evidence's plane."""
 
-    def __init__(self, twin: Twin) -> None:
-        self._observed, self._constants, self._forms = twin.observed, dict[str, Array](), dict[str, Form]()
+    def __init__(self, twin: TwinNetwork) -> None:
+        self._observed = twin.observed
+        self._constants: dict[str, Array] = {}
+        self._forms: dict[str, Form] = {}
         kept = _read.setdefault(twin.scm, {})  # The model's own equations are read once.
         for name, expr in twin.system.equations.items():
             if name != twin.event:
                 read = kept if name in twin.scm.system.equations else {}
                 if name not in read:
                     read[name] = self._equation(expr, twin.system.declared.get(name))
-                if not isinstance(found := read[name], dict):
-                    self._constants[name], found = found, self.form(Expr("constant", value=found))
+                found = read[name]
+                if not isinstance(found, dict):
+                    self._constants[name] = found
+                    found = self.form(Expr("constant", value=found))
                 self._forms[name] = found
         self.sites = sorted(twin.sites)
 
     def posterior(self, forms: list[Form]) -> tuple[Array, Array]:
         """The mean of each form, and its weights on the noise that is still free."""
-        seen, count = np.array(list(self._observed.values()), float), len(self._observed)
-        means, loadings = self._in_noise([*({name: 1.0} for name in self._observed), *forms])
+        seen = np.array(list(self._observed.values()), float)
+        count = len(seen)
+        means, loadings = self._in_noise([{name: 1.0} for name in self._observed] + forms)
         lengths = np.linalg.norm(loadings, axis=1)
-        shown, gap, scale = loadings[:count], seen - means[:count], np.where(lengths > 0, lengths, 1)[:count]
+        shown = loadings[:count]
+        gap = seen - means[:count]
+        scale = np.where(lengths > 0, lengths, 1)[:count]
         left, singular, right = np.linalg.svd(shown / scale[:, None], full_matrices=False)
         rank = np.count_nonzero(singular > 1e-11)
         fixed = right[:rank]  # the directions of the noise that the evidence fixes
@@ -72,7 +81,7 @@ class Gaussian:
 
     def _in_noise(self, forms: list[Form]) -> tuple[Array, Array]:
         """Replace variables by their own forms, from the last to the first, until only noise is left."""
-        if len(forms) * len(self._forms) > MAX_CELLS:
+        if _NUMBERS_A_CELL * len(forms) * len(self._forms) > MAX_TABLE_NUMBERS:
             raise NotLinearError
         weights: defaultdict[str, Array] = defaultdict(np.zeros(len(forms)).copy)
         for row, form in enumerate(forms):
@@ -89,19 +98,29 @@ class Gaussian:
         return weights[""], loadings
 
 
-def closed_form(twin: Twin) -> Answer | None:
-    """A mean, a variance, or the chance of an interval, if the question is linear and Gaussian."""
+def closed_form(twin: TwinNetwork) -> Answer | None:
+    """A mean, a variance, or the probability of an interval, if the query is linear and Gaussian."""
     try:
         with np.errstate(all="ignore"):
             if twin.kind == "P" and twin.targets:
                 return None
-            gaussian = Gaussian(twin)
+            gaussian = LinearGaussian(twin)
             if twin.event:
-                return Answer(_chance(gaussian, twin.system.equations[twin.event]), 0.0, METHOD)
+                return Answer(_probability(gaussian, twin.system.equations[twin.event]), 0.0, _METHOD)
             means, free = gaussian.posterior([dict.fromkeys(twin.targets, 1.0)])
-            return Answer(tidy(means[0] if twin.kind == "E" else free[0] @ free[0]), 0.0, METHOD)
+            return Answer(tidy(means[0] if twin.kind == "E" else free[0] @ free[0]), 0.0, _METHOD)
     except NotLinearError:
         return None
+
+
+@np.errstate(all="ignore")
+def sample(twin: TwinNetwork, n: int, noise: Noise) -> list[Array]:
+    """`n` independent rows of each target, given the evidence. It raises `NotLinearError` for any other model."""
+    gaussian = LinearGaussian(twin)
+    means, free = gaussian.posterior([{name: 1.0} for name in twin.targets])
+    draws = np.array([noise(site, "normal", ()) for site in gaussian.sites]).reshape(-1, n)
+    columns = zip(twin.targets, means[:, None] + free @ draws, strict=True)
+    return [np.full(n, twin.observed.get(name, rows), twin.probe[name].dtype) for name, rows in columns]
 
 
 def linear_form(expr: Expr, constants: Mapping[str, Array]) -> Form:
@@ -116,20 +135,26 @@ def linear_form(expr: Expr, constants: Mapping[str, Array]) -> Form:
         return linear_form(part, constants)
 
     op, args = expr.op, expr.args
-    if (value := _constant(expr, constants)) is not None:
+    value = _constant(expr, constants)
+    if value is not None:
         if value.ndim > 1 or value.dtype.kind == "U":
             raise NotLinearError
         return {"": float(value[0])}
     if op == "name":
         return {expr.value: 1.0}
     if op == "if":
-        return form(args[1 if _intercept(form(args[0])) else 2])
+        test, then, otherwise = args
+        return form(then if _intercept(form(test)) else otherwise)
     if op in ("+", "neg"):
         return _combine([(1.0 if op == "+" else -1.0, form(arg)) for arg in args])
-    if op == "normal" and not expr.value.shape and (sd := _intercept(form(args[1]))) >= 0:
-        return _combine([(1.0, form(args[0])), (sd, {expr.value.name: 1.0})])
-    if op == "/" and (divisor := math.prod(_intercept(form(arg)) for arg in args[1:])):
-        return _combine([(1 / divisor, form(args[0]))])
+    if op == "normal" and not expr.value.shape:
+        mean, sd = map(form, args)
+        if _intercept(sd) >= 0:
+            return _combine([(1.0, mean), (_intercept(sd), {expr.value.name: 1.0})])
+    if op == "/":
+        divisor = math.prod(_intercept(form(arg)) for arg in args[1:])
+        if divisor:
+            return _combine([(1 / divisor, form(args[0]))])
     if op == "*":
         *factors, last = sorted(map(form, args), key=lambda each: bool(each.keys() - {""}))
         return _combine([(math.prod(map(_intercept, factors)), last)])
@@ -148,18 +173,21 @@ def _constant(expr: Expr, constants: Mapping[str, Array], allowed: Array | None 
     return value
 
 
-def _chance(gaussian: Gaussian, event: Expr) -> float:
+def _probability(gaussian: LinearGaussian, event: Expr) -> float:
     """The probability of some inequalities that all bound one direction of the noise."""
     tests = _inequalities(event)
-    gaps = [
-        _combine([(1.0, gaussian.form(t.args[t.op[0] == "<"])), (-1.0, gaussian.form(t.args[t.op[0] == ">"]))])
-        for t in tests
-    ]
-    low, high, direction = -math.inf, math.inf, None
-    for test, mean, free in zip(tests, *gaussian.posterior(gaps), strict=True):
+    gaps = []  # Each inequality says that one of these is positive.
+    for test in tests:
+        greater, lesser = test.args if test.op in (">", ">=") else reversed(test.args)
+        gaps.append(_combine([(1.0, gaussian.form(greater)), (-1.0, gaussian.form(lesser))]))
+    means, loadings = gaussian.posterior(gaps)
+    low, high = -math.inf, math.inf
+    direction = None
+    for test, mean, free in zip(tests, means, loadings, strict=True):
         sd = float(np.linalg.norm(free))
         if not sd:
-            if not (mean >= -1e-9 if test.op[1:] else mean > 1e-9):
+            holds = mean >= -1e-9 if test.op in ("<=", ">=") else mean > 1e-9
+            if not holds:
                 return 0.0
             continue
         direction = free / sd if direction is None else direction
@@ -190,6 +218,7 @@ def _intercept(form: Form) -> float:
 def _combine(terms: list[tuple[float, Form]]) -> Form:
     total: Form = {}
     for factor, form in terms:
-        for name, weight in form.items() if factor else ():
-            total[name] = total.get(name, 0.0) + factor * weight
+        if factor:
+            for name, weight in form.items():
+                total[name] = total.get(name, 0.0) + factor * weight
     return total

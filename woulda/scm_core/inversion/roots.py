@@ -12,13 +12,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.scm_core.inversion.posterior import Tie, TiedEvaluator
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, variable
 from woulda.scm_core.noise import Law, Noise
-from woulda.scm_core.queries.posterior import Tie, TiedEvaluator
 
-MAX_ROOTS = 64  # of one equation in one draw
 SUPPORT: dict[Law, tuple[float, float]] = {"normal": (-8.0, 8.0), "uniform": (0.0, 1.0)}  # all but 1e-15 of each
 
+_MOST_ROOTS = 64  # of one equation in one draw. Each is one more pass over all rows.
 _ONE = np.ones(1)
 _TRUTHS = (*COMPARISONS, "not", "bernoulli")
 _STEPS = (*_TRUTHS, *DISCRETE, "//", "^", "&", "|", "listed", "position")
@@ -81,7 +81,10 @@ class Point:
     def __init__(
         self, values: Mapping[str, Array], rows: int, noise: Noise | None = None, ties: Sequence[Tie] = ()
     ) -> None:
-        self.values, self.rows, self.noise, self.ties = values, rows, noise, ties
+        self.values = values
+        self.rows = rows
+        self.noise = noise
+        self.ties = ties
         self._found: dict[Expr, Array] = {}
 
     def at(self, name: str, value: Array) -> "Point":
@@ -160,9 +163,10 @@ class Point:
         if not places:
             return []
         if expr.op == "if" and site not in expr.args[0].names and len(places) == 2:
-            pairs = itertools.zip_longest(*(self.roots(arg, site, law, target) for arg in expr.args[1:]))
+            of_then, of_otherwise = (self.roots(arg, site, law, target) for arg in expr.args[1:])
+            pairs = itertools.zip_longest(of_then, of_otherwise, fillvalue=np.nan)
             taken = self._chooses(expr, 1)
-            return [np.where(taken, *(np.nan if root is None else root for root in pair)) for pair in pairs]
+            return [np.where(taken, then, otherwise) for then, otherwise in pairs]
         if expr.op == "if" or (expr.op in ("min", "max") and len(expr.args) > 1):
             inner = [(expr.args[place], target) for place in places]
         elif sum(site in arg.names for arg in expr.args) == 1:
@@ -174,7 +178,7 @@ class Point:
                 raise UnsolvableError
             inner = [(leaves[0], each) for piece in pieces for each in _polynomial_roots(piece, target)]
         found = [root for part, value in inner for root in self.roots(part, site, law, value)]
-        if len(found) > MAX_ROOTS:
+        if len(found) > _MOST_ROOTS:
             raise UnsolvableError
         return found
 
@@ -191,7 +195,8 @@ class Point:
         """The rows in which a condition, `min` or `max` gives this argument. Of equal ones, it gives the first."""
         if expr.op == "if":
             return np.asarray((self.value(expr.args[0]) != 0) == (place == 1))
-        own, beats = self.value(expr.args[place]), np.less if expr.op == "min" else np.greater
+        own = self.value(expr.args[place])
+        beats = np.less if expr.op == "min" else np.greater
         before = [beats(own, self.value(arg)) for arg in expr.args[:place]]
         after = [~beats(self.value(arg), own) for arg in expr.args[place + 1 :]]
         return np.asarray(functools.reduce(np.logical_and, before + after))
@@ -235,7 +240,7 @@ class Point:
         first = np.ceil((functools.reduce(np.fmin, ends) - y) / period)
         more = np.floor((functools.reduce(np.fmax, ends) - y) / period) - first
         count = 1 + more[np.isfinite(more)].max(initial=0)
-        if count > MAX_ROOTS:
+        if count > _MOST_ROOTS:
             raise UnsolvableError
         return [np.where(extra <= more, y + (first + extra) * period, np.nan) for extra in range(max(int(count), 2))]
 
@@ -260,7 +265,7 @@ class Point:
             return [_times(piece, piece) for piece in self._pieces(args[0], site, leaves)]
         if op in ("+", "*"):
             parts = [self._pieces(arg, site, leaves) for arg in args]
-            if math.prod(map(len, parts)) > MAX_ROOTS:
+            if math.prod(map(len, parts)) > _MOST_ROOTS:
                 raise UnsolvableError
             return [functools.reduce(_plus if op == "+" else _times, each) for each in itertools.product(*parts)]
         if op in _STEPS or (leaves and not _alike(leaves[0], expr)):
@@ -277,15 +282,17 @@ class Point:
 
     def _undo_function(self, expr: Expr, place: int, site: str, law: Law, y: Array) -> Array:
         """A Python equation is linear in this parent over all that the draw can give it, or has its own inverse."""
-        arg, call = expr.args[place], functools.partial(self._call, expr, place)
+        arg = expr.args[place]
         if self.value(arg).ndim > 1 or self.value(arg).dtype.kind != "f" or self.value(expr).dtype.kind != "f":
             raise UnsolvableError
-        now, base = self.value(arg), self.value(expr)
         if hasattr(expr.value.code, "abduct"):
             return self._abduct(expr, place, y)
+        call = functools.partial(self._call, expr, place)
+        now, base = self.value(arg), self.value(expr)
         slope = call(now + 1) - base
         root = now + (y - base) / slope
-        for x in [now - 1, root, *(self.at(site, np.full(self.rows, end)).value(arg) for end in SUPPORT[law])]:
+        lowest, highest = (self.at(site, np.full(self.rows, end)).value(arg) for end in SUPPORT[law])
+        for x in (now - 1, root, lowest, highest):
             room = 1e-9 * (np.abs(base) + np.abs(slope)) * (1 + np.abs(x - now))
             on_line = np.abs(call(x) - base - slope * (x - now)) <= room
             if not on_line[np.broadcast_to(np.isfinite(x) & np.isfinite(base), on_line.shape)].all():
@@ -293,9 +300,11 @@ class Point:
         return np.asarray(root)
 
     def _abduct(self, expr: Expr, place: int, y: Array) -> Array:
+        """The root by a Python equation's own inverse, which is checked against the equation."""
         if place != abducted_place(expr):
             raise UnsolvableError
-        function, call = expr.value, functools.partial(self._call, expr, place)
+        function = expr.value
+        call = functools.partial(self._call, expr, place)
         known = {**function.constants, **dict(zip(function.parameters, map(self.value, expr.args), strict=True))}
         named = [name for name in list(inspect.signature(function.code.abduct).parameters)[1:] if name in known]
 
@@ -309,10 +318,10 @@ class Point:
         if (np.isfinite(back) & np.isclose(call(back), base) & ~np.isclose(between, base, equal_nan=True)).any():
             raise UnsolvableError
         root = inverse(y)
-        found, step = call(root), _small_step(root)
-        return np.where(
-            np.isclose(found, y) & (call(root - step) != found) & (call(root + step) != found), root, np.nan
-        )
+        found = call(root)
+        step = _small_step(root)
+        has_slope = (call(root - step) != found) & (call(root + step) != found)
+        return np.where(np.isclose(found, y) & has_slope, root, np.nan)
 
 
 def _small_step(x: Array) -> Array:
@@ -367,6 +376,7 @@ def _polynomial_roots(piece: Polynomial, y: Array) -> list[Array]:
     """The roots of a line or a parabola, in the form that loses no digits."""
     if len(piece) < 3:
         return [(y - piece[0]) / slope for slope in piece[1:]]
-    c, b, a = piece[0] - y, piece[1], piece[2]
+    intercept, b, a = piece
+    c = intercept - y
     q = -(b + np.copysign(np.sqrt(b * b - 4 * a * c), b)) / 2
     return [q / a, c / q]

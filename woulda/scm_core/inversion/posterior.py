@@ -12,6 +12,17 @@ from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import Noise
 
 
+def outcome_probabilities(draw: Expr, evaluator: Evaluator) -> Array:
+    """The probability of each outcome of a discrete draw, along the last axis."""
+    p = evaluator.parameters(draw)
+    return np.stack([1 - p, p], axis=-1) if draw.op == "bernoulli" else p
+
+
+def prior_noise(noise: Noise, kind: str, site: str, outcomes: int) -> Array:
+    """The standard noise that a discrete draw reads."""
+    return noise(site, "gumbel", (outcomes,)) if kind == "gumbel_max" else noise(site, "uniform", ())
+
+
 def intervals(kind: str, probabilities: Array) -> tuple[Array, Array]:
     """Where each outcome's share of a uniform draw starts and ends. Outcomes run along the last axis.
 
@@ -20,7 +31,8 @@ def intervals(kind: str, probabilities: Array) -> tuple[Array, Array]:
     """
     cuts = probabilities[..., 1:] if kind == "bernoulli" else cut_points(probabilities)
     zero = np.zeros((*cuts.shape[:-1], 1))
-    low, high = np.concatenate([zero, cuts], axis=-1), np.concatenate([cuts, zero + 1], axis=-1)
+    low = np.concatenate([zero, cuts], axis=-1)
+    high = np.concatenate([cuts, zero + 1], axis=-1)
     return (low[..., ::-1], high[..., ::-1]) if kind == "bernoulli" else (low, high)
 
 

@@ -16,15 +16,15 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
-from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.inversion.isolation import Branch, ContinuousEquation, Isolation, Scope, occurrences
+from woulda.scm_core.inversion.likelihood import Solution, moved, solve_continuous, solve_discrete
+from woulda.scm_core.inversion.posterior import Tie, TiedEvaluator, matches
+from woulda.scm_core.inversion.roots import Point, UnsolvableError
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr, constant
 from woulda.scm_core.noise import Law, Noise
-from woulda.scm_core.queries.algebra import Point, UnsolvableError
-from woulda.scm_core.queries.isolation import Branch, Continuous, Isolation, Scope, occurrences
-from woulda.scm_core.queries.posterior import Tie, TiedEvaluator, matches
-from woulda.scm_core.queries.weighting import Solution, moved, solve_continuous, solve_discrete
 from woulda.scm_core.system import blame
+from woulda.scm_core.walks import reach
 
 _NO_INVERSE = "its equation cannot be inverted for every draw that can decide it"
 _INFINITE = "its density at that value is infinite"
@@ -46,21 +46,21 @@ class KeptNoise(Noise, Protocol):
         """Uniform draws that belong to no site, and are not kept."""
 
 
-class Observation(NamedTuple):
+class ObservedVariable(NamedTuple):
     """An observed variable, with its equation as it is solved. Solving changes the hidden variables in `changes`.
 
-    One that is `tangled` may be solved for draws that earlier evidence reads, where that was met by rejection.
+    One that `shares_draws` may be solved for draws that earlier evidence reads, where that was met by rejection.
     """
 
     name: str
-    equation: Continuous | list[Branch]
+    equation: ContinuousEquation | list[Branch]
     changes: Collection[str] = ()
-    tangled: bool = False
+    shares_draws: bool = False
 
     @property
     def sites(self) -> set[str]:
         """The draws that it is solved for."""
-        if isinstance(self.equation, Continuous):
+        if isinstance(self.equation, ContinuousEquation):
             return set(self.equation.sites)
         return {branch.draw.value.name for branch in self.equation if branch.draw}
 
@@ -74,33 +74,38 @@ class Unsolved(NamedTuple):
 
 
 @dataclass
-class Weights:
-    """What `Peeling.weigh` found. Rows come in groups, each of which has the same evidence."""
+class LikelihoodWeights:
+    """What `NoiseInversion.weigh` found. Rows come in groups, each of which has the same evidence."""
 
     log_weight: Array
     densities: Array  # for each group: how many of its weights' factors are densities
     pinned: dict[str, Array] = field(default_factory=dict)  # by site: the rows in which the evidence fixes it
     unsolved: list[Unsolved] = field(default_factory=list)
     solved: dict[str, Tie] = field(default_factory=dict)  # by continuous variable
-    strains: dict[str, Array] = field(default_factory=dict)  # likewise: each group's least normal noise that was solved
+    # Likewise, for each group: the least normal noise, in standard deviations, that any row was solved for.
+    least_noise: dict[str, Array] = field(default_factory=dict)
     met_fault: bool = False  # in some row of a variable that was computed
 
 
-class Peeling:
+class NoiseInversion:
     """Orders the variables of `evidence` so that each has draws that no evidence before it depends on, where it can.
 
     Sites that are `taken` stay as they are. Evidence that is solved for no draw comes last.
     """
 
     def __init__(self, scope: Scope, evidence: Iterable[str], taken: Collection[str] = ()) -> None:
-        self.scope, self.taken = scope, taken
+        self.scope = scope
+        self.taken = taken
         self._reads = Counter[str](taken)  # by the evidence that is still to be placed
-        self._solved: list[Observation] = []
-        self._checked: list[Observation] = []
-        self._peel(list(evidence))
+        self._solved: list[ObservedVariable] = []
+        self._checked: list[ObservedVariable] = []
+        self._order(list(evidence))
         self.observations = [*reversed(self._solved), *self._checked]
+        self.continuous = {
+            each.name: each.equation for each in self.observations if isinstance(each.equation, ContinuousEquation)
+        }
 
-    def weigh(self, values: dict[str, Array], noise: KeptNoise, group: int) -> Weights:
+    def weigh(self, values: dict[str, Array], noise: KeptNoise, group: int) -> LikelihoodWeights:
         """Solve `noise` for the known `values`, which are the same in each `group` of neighbouring rows."""
         weighing = _Weighing(self, values, noise, group)
         with np.errstate(all="ignore"):
@@ -110,11 +115,7 @@ class Peeling:
     @cached_property
     def sites_read(self) -> dict[str, set[str]]:
         """The draws on which each observed variable depends, given the others."""
-        equations, found = self.scope.system.equations, {}
-        for name, *_ in self.observations:
-            read = reach([name], lambda each: filter(self.scope.is_hidden, equations[each].names))
-            found[name] = {site for each in read for site in equations[each].sites}
-        return found
+        return {each.name: self.scope.sites_behind(each.name) for each in self.observations}
 
     def ties(self, name: str, solved: Mapping[str, Tie]) -> list[Tie]:
         """The values that a variable may repeat, since it reads the noise that was solved for them."""
@@ -124,29 +125,31 @@ class Peeling:
     def _solvers(self) -> dict[str, tuple[str, ...]]:
         """For each site and variable, the nearest continuous values that are solved for noise that it reads."""
         found: dict[str, tuple[str, ...]] = {}
-        for name, equation, *_ in self.observations:
-            for site in equation.sites if isinstance(equation, Continuous) else ():
+        for name, equation in self.continuous.items():
+            for site in equation.sites:
                 found[site] = (*found.get(site, ()), name)
         for name, expr in self.scope.system.equations.items():
             reads = [*sorted(expr.sites), *filter(self.scope.is_hidden, expr.names)]
             found[name] = tuple(dict.fromkeys(each for read in reads for each in found.get(read, ())))[:_MOST_TIES]
         return found
 
-    def _peel(self, remaining: list[str]) -> None:
+    def _order(self, remaining: list[str]) -> None:
         """Evidence that its own draws cover is solved last. Without it, other evidence may have such draws."""
         self._count(remaining, 1)
         while remaining:
-            stuck = [name for name in reversed(remaining) if not self._place(name)][::-1]
+            stuck = [name for name in reversed(remaining) if not self._place(name)]
+            stuck.reverse()
             if len(stuck) == len(remaining):
                 placed = self._place_anyway(stuck)
                 stuck = [name for name in stuck if name not in placed]
             remaining = stuck
 
     def _place(self, name: str) -> bool:
+        """Place an observed variable if draws that no remaining evidence reads explain all of it."""
         isolation = Isolation(self.scope, name, self._count([name], -1))
-        blocked = _Positive(self._reads)
+        blocked = _CountedNames(self._reads)
         equation = isolation.discrete(blocked) if self.scope.is_discrete(name) else isolation.continuous(blocked)
-        found = Observation(name, equation)
+        found = ObservedVariable(name, equation)
         if found.sites and (isinstance(equation, list) or equation.complete):
             self._solved.append(found._replace(changes=isolation.dependents(found.sites)))
             return True
@@ -156,23 +159,27 @@ class Peeling:
     def _place_anyway(self, stuck: list[str]) -> set[str]:
         """Place some of the evidence that is stuck, of the kind that loses least by it."""
         if discrete := [name for name in stuck if self.scope.is_discrete(name)]:
-            self._checked += [Observation(name, [Branch((), self.scope.equation(name), None)]) for name in discrete]
+            self._checked += [
+                ObservedVariable(name, [Branch((), self.scope.equation(name), None)]) for name in discrete
+            ]
             self._count(discrete, -1)
             return set(discrete)
         ranks = {}
         for name in stuck:
             self._count([name], -1)
             isolation = self._alone(name)
-            shared, alone = isolation.continuous(_Positive(self._reads)), isolation.continuous(self.taken)
-            ranks[name] = bool(alone.sites), not shared.sites, -len(alone.sites), alone.complete, alone.sure
+            shared = isolation.continuous(_CountedNames(self._reads))
+            alone = isolation.continuous(self.taken)
+            ranks[name] = bool(alone.sites), not shared.sites, -len(alone.sites), alone.complete, alone.always_moves
             self._count([name], 1)
         lowest = min(ranks.values())
         worst = [name for name in stuck if ranks[name] == lowest]
         placed = worst[len(worst) // 2 :]
         for name in reversed(placed):
             self._count([name], -1)
-            equation = self._alone(name).continuous(_Positive(self._reads), self.taken)
-            (self._solved if equation.sites else self._checked).append(Observation(name, equation, tangled=True))
+            equation = self._alone(name).continuous(_CountedNames(self._reads), self.taken)
+            group = self._solved if equation.sites else self._checked
+            group.append(ObservedVariable(name, equation, shares_draws=True))
         return set(placed)
 
     def _alone(self, name: str) -> Isolation:
@@ -180,7 +187,10 @@ class Peeling:
 
     def _count(self, names: Iterable[str], change: int, reads: Counter[str] | None = None) -> Counter[str]:
         """Count in, or out, what these variables read, back to other observed ones. Returns what was counted."""
-        queue, counted, reads = list(names), Counter[str](), self._reads if reads is None else reads
+        if reads is None:
+            reads = self._reads
+        queue = list(names)
+        counted = Counter[str]()
         while queue:
             for read in occurrences(self.scope.system.equations[queue.pop()]):
                 before = reads[read]
@@ -191,7 +201,7 @@ class Peeling:
         return counted
 
 
-class _Positive:
+class _CountedNames:
     """The names that have a count."""
 
     def __init__(self, counts: Counter[str]) -> None:
@@ -204,39 +214,49 @@ class _Positive:
 class _Weighing:
     """One pass over the observations, for one batch of rows."""
 
-    def __init__(self, peeling: Peeling, values: dict[str, Array], noise: KeptNoise, group: int) -> None:
-        self.peeling, self.scope, self.values, self.noise, self.group = peeling, peeling.scope, values, noise, group
-        self.found = Weights(np.zeros(noise.rows), np.zeros(noise.rows // group, int))
-        self._given, self._settled = set(values), set(peeling.taken)
+    def __init__(self, inversion: NoiseInversion, values: dict[str, Array], noise: KeptNoise, group: int) -> None:
+        self.inversion = inversion
+        self.scope = inversion.scope
+        self.values = values
+        self.noise = noise
+        self.group = group
+        self.found = LikelihoodWeights(np.zeros(noise.rows), np.zeros(noise.rows // group, int))
+        self._given = set(values)
+        self._settled = set(inversion.taken)  # the sites whose noise is final
         self._dense: dict[str, Array] = {}  # by variable: the groups in which its value has a density
 
     def run(self) -> None:
-        observations = self.peeling.observations
-        last_tangled = max((at for at, each in enumerate(observations) if each.tangled and each.sites), default=0)
+        observations = self.inversion.observations
+        # Up to here, solving may change a value that is met by rejection, so those are checked afterwards.
+        last_shared = max((at for at, each in enumerate(observations) if each.shares_draws and each.sites), default=0)
         for at, observation in enumerate(observations):
             name, equation = observation.name, observation.equation
             if isinstance(equation, list):
                 parts = [part for branch in equation for part in (*branch.tests, branch.expr, branch.draw) if part]
                 point = self._point({read for part in parts for read in part.names} - observation.sites, {})
-                point.ties = self.peeling.ties(name, self.found.solved)
+                point.ties = self.inversion.ties(name, self.found.solved)
                 with blame(name):
                     self._keep(solve_discrete(equation, point, self.values[name], partial(self.noise.uniform, name)))
             else:
-                self._weigh(observation, equation, check_now=at >= last_tangled)
+                self._weigh(observation, equation, check_now=at >= last_shared)
             self._settled |= observation.sites
-            for stale in set(self.values) - self._given if observation.tangled else observation.changes:
-                self.values.pop(stale, None)
-        for name, equation, *_ in observations[:last_tangled]:
-            if isinstance(equation, Continuous) and not self._dense[name].all():
+            stale = set(self.values) - self._given if observation.shares_draws else observation.changes
+            for computed in stale:
+                self.values.pop(computed, None)
+        for observation in observations[:last_shared]:
+            name, equation = observation.name, observation.equation
+            if isinstance(equation, ContinuousEquation) and not self._dense[name].all():
                 with blame(name):
                     self._reject(name, self._point(equation.expr.names, equation.laws), equation)
 
-    def _weigh(self, observation: Observation, equation: Continuous, check_now: bool) -> None:
+    def _weigh(self, observation: ObservedVariable, equation: ContinuousEquation, check_now: bool) -> None:
         """Decide in which groups the value has a density, and solve for it there."""
-        name, point = observation.name, self._point(equation.expr.names, equation.laws)
+        name = observation.name
+        point = self._point(equation.expr.names, equation.laws)
         allowed = self._allowed(observation)
         with blame(name):
-            self._dense[name] = dense = self._classify(name, equation, point, allowed)
+            dense = self._classify(name, equation, point, allowed)
+            self._dense[name] = dense
             self.found.densities += dense
             if check_now and not dense.all():
                 self._reject(name, point, equation)
@@ -258,30 +278,31 @@ class _Weighing:
         seen = self.values[name] if dense.all() else np.where(self._rows(dense), self.values[name], np.nan)
         self.found.solved[name] = Tie(seen, equation.unit)
         if self.group > 1:
-            self._note_strain(name, equation, solution, dense)
+            self._note_least_noise(name, equation, solution, dense)
 
-    def _note_strain(self, name: str, equation: Continuous, solution: Solution, dense: Array) -> None:
-        strain = np.where(np.isfinite(self.found.log_weight), 0, np.inf)
+    def _note_least_noise(self, name: str, equation: ContinuousEquation, solution: Solution, dense: Array) -> None:
+        size = np.where(np.isfinite(self.found.log_weight), 0, np.inf)
         for site, root in solution.noise.items():
             if equation.laws[site] == "normal":
-                strain += np.abs(root) * (solution.pinned[site] if len(equation.sites) > 1 else 1)
-        self.found.strains[name] = np.where(dense, strain.reshape(-1, self.group).min(axis=1), 0)
+                size += np.abs(root) * (solution.pinned[site] if len(equation.sites) > 1 else 1)
+        self.found.least_noise[name] = np.where(dense, size.reshape(-1, self.group).min(axis=1), 0)
 
-    def _classify(self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array]) -> Array:
+    def _classify(self, name: str, equation: ContinuousEquation, point: Point, allowed: Mapping[str, Array]) -> Array:
         """The groups in which the value has a density. It gives up on those in which solving would miss some of it."""
         flat = ~moved(point.slopes(equation.expr, equation.sites), allowed)
-        if equation.sure and not flat.any():
+        if equation.always_moves and not flat.any():
             return np.ones(len(self.found.densities), bool)
         alive = np.isfinite(self.found.log_weight)
         dense = ~self._any(alive & self._is_met(name, equation, point, allowed))
         if self.group > 1 and dense.any():
             with contextlib.suppress(WouldaError):  # A Python equation may refuse values that it never gets.
-                dense &= ~self._any(alive & self._is_met(name, *self._widened(equation), allowed))
+                evened, spread = self._widened(equation)
+                dense &= ~self._any(alive & self._is_met(name, evened, spread, allowed))
             self._check_cover(name, equation, point, allowed, alive & flat & self._rows(dense))
         return dense
 
     def _check_cover(
-        self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array], flat: Array
+        self, name: str, equation: ContinuousEquation, point: Point, allowed: Mapping[str, Array], flat: Array
     ) -> None:
         """In the rows that are `flat`, no draw can be solved for, so the value must not have a density there."""
         free = {site for site, rows in allowed.items() if rows.all()}
@@ -294,25 +315,27 @@ class _Weighing:
         apart = np.pad(~matches(ranked[:, 1:], ranked[:, :-1], equation.unit), ((0, 0), (1, 1)), constant_values=True)
         continuous = (apart[:, 1:] & apart[:, :-1] & np.isfinite(ranked)).sum(axis=1) > _FEW_SINGLES
         if continuous.any():
-            equations, cause = self.scope.system.equations, _NO_INVERSE
+            equations = self.scope.system.equations
             read = reach(equation.expr.names, lambda each: equations[each].names if self.scope.is_hidden(each) else ())
             inputs = [each for each in read & self._given if each not in self.scope.known]
             if len(free) < len(allowed):
                 cause = _SHARED
             elif any(np.ptp(self.values[each][: self.group]) for each in inputs if self.values[each].dtype.kind == "f"):
                 cause = _EARLIER
+            else:
+                cause = _NO_INVERSE
             self._give_up(name, cause, continuous)
 
     def _give_up(self, name: str, cause: str, groups: Array) -> None:
         if groups.any():
             self.found.unsolved.append(Unsolved(name, cause, groups))
 
-    def _is_met(self, name: str, equation: Continuous, point: Point, allowed: Mapping[str, Array]) -> Array:
+    def _is_met(self, name: str, equation: ContinuousEquation, point: Point, allowed: Mapping[str, Array]) -> Array:
         """The rows that give the observed value with no help from a draw that could be solved for."""
         met = matches(point.value(equation.expr), self.values[name], equation.unit)
         return met & ~moved(point.slopes(equation.expr, equation.sites), allowed) if met.any() else met
 
-    def _widened(self, equation: Continuous) -> tuple[Continuous, Point]:
+    def _widened(self, equation: ContinuousEquation) -> tuple[ContinuousEquation, Point]:
         """The equation on noise that is spread out, so that its rare pieces come up too."""
         scale = np.tile(np.geomspace(1, _WIDEST, self.group), len(self.found.densities))
 
@@ -333,22 +356,23 @@ class _Weighing:
         for name in itertools.islice(near, _MOST_WIDENED):
             near += [read for read in system.equations[name].names if self.scope.is_hidden(read) and read not in near]
         values = dict(self.values)
-        evaluator, widened = Evaluator(values, self.noise.rows, noise, lenient=True), set(near[:_MOST_WIDENED])
+        evaluator = Evaluator(values, self.noise.rows, noise, lenient=True)
+        widened = set(near[:_MOST_WIDENED])
         for name in [name for name in self.values if name in widened]:  # They were computed in causal order.
             values[name] = evaluator.result(system.equations[name].rewrite(evened), system.declared.get(name))
         values |= {site: noise(site, law, ()) for site, law in equation.laws.items()}
         return equation._replace(expr=equation.expr.rewrite(evened)), Point(values, self.noise.rows, noise)
 
-    def _allowed(self, observation: Observation) -> dict[str, Array]:
+    def _allowed(self, observation: ObservedVariable) -> dict[str, Array]:
         """For each site, the rows in which no earlier density rests on it."""
         allowed = {site: np.ones(1, bool) for site in observation.sites}
-        if observation.tangled:
+        if observation.shares_draws:
             for earlier, dense in self._dense.items():
-                for site in self.peeling.sites_read[earlier] & allowed.keys():
+                for site in self.inversion.sites_read[earlier] & allowed.keys():
                     allowed[site] = allowed[site] & self._rows(~dense)
         return allowed
 
-    def _reject(self, name: str, point: Point, equation: Continuous) -> None:
+    def _reject(self, name: str, point: Point, equation: ContinuousEquation) -> None:
         missed = ~matches(point.value(equation.expr), self.values[name], equation.unit)
         self.found.log_weight[missed & self._rows(~self._dense[name])] = -np.inf
 
@@ -366,7 +390,9 @@ class _Weighing:
 
     def _point(self, names: Collection[str], laws: Mapping[str, Law]) -> Point:
         """Compute `names`. A fault may lie in a row that the evidence rules out, so none is raised yet."""
-        system, values, queue = self.scope.system, self.values, sorted(name for name in names if name not in laws)
+        system = self.scope.system
+        values = self.values
+        queue = sorted(name for name in names if name not in laws)
         evaluator = TiedEvaluator(values, self.noise.rows, self.noise, ())
         while queue:
             name = queue.pop()
@@ -375,7 +401,7 @@ class _Weighing:
             if missing := [parent for parent in system.equations[name].names if parent not in values]:
                 queue += [name, *missing]
             else:
-                evaluator.ties = self.peeling.ties(name, self.found.solved)
+                evaluator.ties = self.inversion.ties(name, self.found.solved)
                 values[name] = evaluator.result(system.equations[name], system.declared.get(name))
         self.found.met_fault |= bool(evaluator.faults)
         given = {name: self.noise(name, laws[name], ()) if name in laws else values[name] for name in names}

@@ -1,4 +1,4 @@
-"""Likelihood weighting for one observed value: the noise that explains it in each row, and how likely it was."""
+"""The likelihood of one observed value in each row, and the noise that explains it there."""
 
 import functools
 import math
@@ -8,12 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.scm_core.inversion.isolation import Branch, ContinuousEquation
+from woulda.scm_core.inversion.posterior import matches, noise_given, outcome_probabilities, prior_noise
+from woulda.scm_core.inversion.roots import Point
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.labels import positions
-from woulda.scm_core.noise import Law
-from woulda.scm_core.queries.algebra import Point
-from woulda.scm_core.queries.isolation import Branch, Continuous
-from woulda.scm_core.queries.posterior import matches, noise_given
 
 
 class Solution(NamedTuple):
@@ -27,39 +26,46 @@ class Solution(NamedTuple):
     pinned: dict[str, Array]
 
 
+class _Root(NamedTuple):
+    site: str
+    value: Array
+    log_weight: Array
+
+
 def solve_discrete(branches: Sequence[Branch], point: Point, seen: Array, uniform: Callable[[], Array]) -> Solution:
-    """Sum the chances of a draw's outcomes that give the value `seen`, and choose among them by `uniform`."""
-    found, rows = Solution({}, np.zeros(point.rows), {}), np.arange(point.rows)
+    """Sum the probabilities of a draw's outcomes that give the value `seen`, and choose among them by `uniform`."""
+    found = Solution({}, np.zeros(point.rows), {})
+    rows = np.arange(point.rows)
     assert point.noise is not None
     for branch in branches:
         taken = functools.reduce(np.logical_and, map(point.value, branch.tests), np.ones(point.rows, bool))
         if branch.draw is None:
             found.log_weight[taken & ~matches(point.value(branch.expr), seen)] = -np.inf
             continue
-        draw, site = branch.draw, branch.draw.value.name
-        p = Evaluator(point.values, point.rows, point.noise, lenient=True).parameters(draw)
-        p = np.stack([1 - p, p], axis=-1) if draw.op == "bernoulli" else p
+        draw = branch.draw
+        site = draw.value.name
+        p = outcome_probabilities(draw, Evaluator(point.values, point.rows, point.noise, lenient=True))
         outcomes = np.arange(p.shape[-1])
         p = np.broadcast_to(p, (point.rows, len(outcomes)))
         alone = branch.expr.names == (site,) and not branch.expr.sites
         results = Point({site: outcomes}, len(outcomes)).value(branch.expr) if alone else np.empty(0)
         if len(np.unique(results)) == len(outcomes):
             outcome = positions(results, seen)
-            chance = np.where(outcome >= 0, p[rows, outcome], 0)
+            probability = np.where(outcome >= 0, p[rows, outcome], 0)
         else:
             fits = [matches(point.at(site, np.full(point.rows, each)).value(branch.expr), seen) for each in outcomes]
-            outcome, chance = _choose(p.T * fits, uniform())
-        law: Law = "gumbel" if draw.op == "gumbel_max" else "uniform"
-        prior = point.noise(site, law, p.shape[-1:] if law == "gumbel" else ())
-        solved, noise = taken & (chance > 0), noise_given(draw.op, p, outcome, prior)
+            outcome, probability = _choose(p.T * fits, uniform())
+        prior = prior_noise(point.noise, draw.op, site, len(outcomes))
+        noise = noise_given(draw.op, p, outcome, prior)
+        solved = taken & (probability > 0)
         found.noise[site] = np.where(solved, noise.T, found.noise.get(site, prior).T).T
-        found.pinned[site] = found.pinned.get(site, False) | (solved & (chance == p[rows, outcome]))
-        found.log_weight[:] += np.where(taken, np.log(chance), 0)
+        found.pinned[site] = found.pinned.get(site, False) | (solved & (probability == p[rows, outcome]))
+        found.log_weight[:] += np.where(taken, np.log(probability), 0)
     return found
 
 
 def solve_continuous(
-    equation: Continuous, point: Point, seen: Array, allowed: Mapping[str, Array], uniform: Callable[[], Array]
+    equation: ContinuousEquation, point: Point, seen: Array, allowed: Mapping[str, Array], uniform: Callable[[], Array]
 ) -> tuple[Solution, Array]:
     """Estimate the density of the value `seen`. Also returns the rows in which that density is infinite.
 
@@ -67,7 +73,7 @@ def solve_continuous(
     reach one point, so each root counts by the balance heuristic (Veach and Guibas, 1995): 1 over the sum, over the
     sites, of the slope divided by the site's own density. One root is then chosen by its weight.
     """
-    candidates: list[tuple[str, Array, Array]] = []
+    candidates: list[_Root] = []
     infinite = np.zeros(point.rows, bool)
     for site in equation.sites:
         earlier: list[Array] = []
@@ -81,12 +87,12 @@ def solve_continuous(
             root = root if valid.all() else np.where(valid, root, point.values[site])
             there = point.at(site, root)
             slopes = there.slopes(equation.expr, equation.sites)
-            if not equation.plain:
+            if not equation.one_to_one:
                 valid, is_flat = _checked(equation, there, site, seen, slopes[site], valid)
                 infinite |= is_flat & ~moved(slopes, allowed)
                 earlier.append(np.where(valid, root, np.nan))
             log_weight = -functools.reduce(np.logaddexp, _log_ratios(equation, there, slopes, allowed))
-            candidates.append((site, root, np.where(valid & np.isfinite(log_weight), log_weight, -np.inf)))
+            candidates.append(_Root(site, root, np.where(valid & np.isfinite(log_weight), log_weight, -np.inf)))
     return _one_of(candidates, point, uniform), infinite
 
 
@@ -97,13 +103,15 @@ def moved(slopes: Mapping[str, Array], allowed: Mapping[str, Array]) -> Array:
 
 
 def _checked(
-    equation: Continuous, there: Point, site: str, seen: Array, slope: Array, tried: Array
+    equation: ContinuousEquation, there: Point, site: str, seen: Array, slope: Array, tried: Array
 ) -> tuple[Array, Array]:
     """The rows in which a root lies on its own piece, and those in which the equation turns or levels there.
 
     A root at the edge of a flat piece is neither: the value then has a probability, not a density.
     """
-    expr, root, size = equation.expr, there.values[site], np.abs(slope)
+    expr = equation.expr
+    root = there.values[site]
+    size = np.abs(slope)
     on_piece = tried & (np.abs(there.value(expr) - seen) <= 1e-6 * size + 1e-13 * np.abs(seen))
     if on_piece.any() and (equation.monotone or (on_piece & (slope == 0)).any()):
         step = 1e-12 + 4e-15 * np.where(size > 0, np.abs(seen) / size, 0)
@@ -113,7 +121,7 @@ def _checked(
 
 
 def _log_ratios(
-    equation: Continuous, there: Point, slopes: Mapping[str, Array], allowed: Mapping[str, Array]
+    equation: ContinuousEquation, there: Point, slopes: Mapping[str, Array], allowed: Mapping[str, Array]
 ) -> list[Array]:
     """The logarithm of each site's slope over its density."""
     ratios = []
@@ -125,23 +133,24 @@ def _log_ratios(
     return ratios
 
 
-def _one_of(candidates: Sequence[tuple[str, Array, Array]], point: Point, uniform: Callable[[], Array]) -> Solution:
-    """Choose one root in each row. Each candidate is a site, its root and that root's log weight."""
+def _one_of(candidates: Sequence[_Root], point: Point, uniform: Callable[[], Array]) -> Solution:
+    """Choose one root in each row, by its weight."""
     if not candidates:
         return Solution({}, np.full(point.rows, -np.inf), {})
     if len(candidates) == 1:
-        ((site, root, log_weight),) = candidates
-        solved = np.isfinite(log_weight)
-        return Solution(
-            {site: root if solved.all() else np.where(solved, root, point.values[site])}, log_weight, {site: solved}
-        )
-    log_weights = np.stack([log_weight for *_, log_weight in candidates])
-    top, count = log_weights.max(axis=0), np.isfinite(log_weights).sum(axis=0)
+        only = candidates[0]
+        solved = np.isfinite(only.log_weight)
+        noise = only.value if solved.all() else np.where(solved, only.value, point.values[only.site])
+        return Solution({only.site: noise}, only.log_weight, {only.site: solved})
+    log_weights = np.stack([root.log_weight for root in candidates])
+    top = log_weights.max(axis=0)
+    count = np.isfinite(log_weights).sum(axis=0)
     chosen, total = _choose(np.exp(log_weights - np.where(count > 0, top, 0)), uniform())
     found = Solution({}, top + np.log(total), {})
-    for place, (site, root, _) in enumerate(candidates):
+    for place, root in enumerate(candidates):
+        site = root.site
         taken = (chosen == place) & (count > 0)
-        found.noise[site] = np.where(taken, root, found.noise.get(site, point.values[site]))
+        found.noise[site] = np.where(taken, root.value, found.noise.get(site, point.values[site]))
         found.pinned[site] = found.pinned.get(site, False) | (taken & (count == 1))
     return found
 

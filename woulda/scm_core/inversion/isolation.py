@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -10,14 +10,15 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
-from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.inversion.roots import INVERSES, SUPPORT, Point, UnsolvableError, abducted_place, smooth_places
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable
 from woulda.scm_core.noise import Law
-from woulda.scm_core.queries.algebra import INVERSES, SUPPORT, Point, UnsolvableError, abducted_place, smooth_places
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
+from woulda.scm_core.walks import reach
 
-MAX_DEPTH = 60  # of operations and variables, between an observed value and a draw that explains it
-MAX_DRAWS = 32  # that one observed value is solved for
+# The range of the search. It recurses, and each draw that it finds is weighed against each other one.
+_DEEPEST = 60  # operations and variables, between an observed value and a draw that explains it
+_MOST_DRAWS = 32  # that one observed value is solved for
 _MOST_PARTS = 2000  # of a written-out equation, that read those draws
 _MOST_BRANCHES = 16  # of a list or a chain of operators that is taken apart
 _LAWS: dict[str, Law] = {"normal": "normal", "uniform": "uniform"}
@@ -36,7 +37,8 @@ class Scope(NamedTuple):
 
     def equation(self, name: str) -> Expr:
         """A variable's equation, with its listed values."""
-        expr, listed = self.system.equations[name], self.system.declared.get(name)
+        expr = self.system.equations[name]
+        listed = self.system.declared.get(name)
         return expr if listed is None else Expr("listed", (expr,), listed)
 
     def is_hidden(self, name: str) -> bool:
@@ -47,23 +49,26 @@ class Scope(NamedTuple):
         """Whether a variable has no density."""
         return name in self.finite or (name in self.probe and self.probe[name].dtype.kind != "f")
 
+    def behind(self, names: Iterable[str]) -> set[str]:
+        """These variables, and the hidden ones that they read, back to those that are known."""
+        return reach(names, lambda name: filter(self.is_hidden, self.system.equations[name].names))
 
-class Continuous(NamedTuple):
-    """An equation in which the draws in `laws` stand as names. It is solved for those among `sites`.
+    def sites_behind(self, name: str) -> set[str]:
+        """The draws on which a variable depends, given those that are known."""
+        return {site for each in self.behind([name]) for site in self.system.equations[each].sites}
 
-    It is `sure` if its slope in one of them is expected to be other than 0 in every row, and `complete` if where none
-    is, no other draw moves it. It is `monotone` if it has one site, and one root at most. That root needs no checking
-    if it is `plain`. Its `unit` is how far a standard draw moves it, if that is under 1.
-    """
+
+class ContinuousEquation(NamedTuple):
+    """An observed variable's equation, written out as far as the draws that it is solved for."""
 
     expr: Expr
-    laws: Mapping[str, Law]
-    sites: tuple[str, ...] = ()
-    sure: bool = False
-    complete: bool = False
-    monotone: bool = False
-    plain: bool = False
-    unit: float = 1.0
+    laws: Mapping[str, Law]  # of the draws that stand in it as names
+    sites: tuple[str, ...] = ()  # those of them that it is solved for
+    always_moves: bool = False  # Its slope in one of the sites is expected to be other than 0 in every row.
+    complete: bool = False  # Where it has no such slope, no other draw moves it.
+    monotone: bool = False  # It has one site, and one root at most.
+    one_to_one: bool = False  # That root needs no checking.
+    unit: float = 1.0  # how far a standard draw moves it, if that is under 1
 
 
 class Branch(NamedTuple):
@@ -75,15 +80,18 @@ class Branch(NamedTuple):
 
 
 class _Cover(NamedTuple):
+    """The draws to solve one part of an equation for. Its fields are those of `ContinuousEquation`."""
+
     sites: tuple[str, ...]
-    sure: bool
+    always_moves: bool
     complete: bool
 
 
-_FLAT, _LOOSE = _Cover((), False, True), _Cover((), False, False)
+_FLAT = _Cover((), always_moves=False, complete=True)  # No draw moves it.
+_BLOCKED = _Cover((), always_moves=False, complete=False)  # Draws that cannot be solved for may.
 
 
-class _TooLargeError(Exception):
+class _TooLongError(Exception):
     """An equation is too long to write out."""
 
 
@@ -92,7 +100,9 @@ def occurrences(expr: Expr) -> list[str]:
     if expr.op == "if":
         test, then, otherwise = map(occurrences, expr.args)
         return [*test, *(Counter(then) | Counter(otherwise)).elements()]
-    found = [expr.value] if expr.op == "name" else [expr.value.name] if expr.op in DISTRIBUTIONS else []
+    if expr.op == "name":
+        return [expr.value]
+    found = [expr.value.name] if expr.op in DISTRIBUTIONS else []
     for arg in expr.args:
         found += occurrences(arg)
     return found
@@ -102,39 +112,42 @@ class Isolation:
     """The search for one observed variable's draws. `reads` counts the names and sites on the way to them."""
 
     def __init__(self, scope: Scope, name: str, reads: Mapping[str, int]) -> None:
-        self.scope, self.name, self.reads = scope, name, reads
+        self.scope = scope
+        self.name = name
+        self.reads = reads
         self._laws: dict[str, Law] = {}
         self._avoided: set[str] = set()
 
-    def continuous(self, *blocked: Container[str]) -> Continuous:
+    def continuous(self, *blocked: Container[str]) -> ContinuousEquation:
         """The equation with few draws, of which one moves it wherever it moves at all, if there are such.
 
         One search is made past each set of `blocked` names and sites, and their draws are joined.
         """
         own = self.scope.system.equations[self.name]
         while True:
-            covers = [self._cover(own, MAX_DEPTH, each, {}) for each in blocked]
+            covers = [self._cover(own, _DEEPEST, each, {}) for each in blocked]
             found = tuple(dict.fromkeys(site for cover in covers for site in cover.sites))
-            sites = found[:MAX_DRAWS]
+            sites = found[:_MOST_DRAWS]
             if not sites:
-                return Continuous(own, {})
+                return ContinuousEquation(own, {})
             try:
                 expr = self._written(own, sites, partial(self._taken_apart, sites))
-            except _TooLargeError:
+            except _TooLongError:
                 self._avoided.update(found[len(sites) // 2 :])
                 continue
             laws = {site: self._laws[site] for site in expr.names if site in self._laws}
-            sure = sites == found and any(cover.sure for cover in covers)
+            always_moves = sites == found and any(cover.always_moves for cover in covers)
             complete = sites == found and any(cover.complete for cover in covers)
-            readers, unit = _readers(expr, sites[0]), self._unit(expr, sites, laws)
-            if sure and len(sites) == 1 and readers <= _ONE_TO_ONE:
-                return Continuous(expr, laws, sites, sure, complete, monotone=True, plain=True, unit=unit)
+            equation = ContinuousEquation(expr, laws, sites, always_moves, complete, unit=self._unit(expr, sites, laws))
+            readers = _readers(expr, sites[0])
+            if always_moves and len(sites) == 1 and readers <= _ONE_TO_ONE:
+                return equation._replace(monotone=True, one_to_one=True)
             counts = {site: self._count_roots(expr, site, laws) for site in sites}
             if all(counts.values()):
                 one_root = list(counts.values()) == [1]
-                plain = one_root and readers <= {*_ONE_TO_ONE, "python"}
-                monotone = plain or (one_root and occurrences(expr).count(sites[0]) == 1)
-                return Continuous(expr, laws, sites, sure, complete, monotone, plain, unit)
+                one_to_one = one_root and readers <= {*_ONE_TO_ONE, "python"}
+                monotone = one_to_one or (one_root and occurrences(expr).count(sites[0]) == 1)
+                return equation._replace(monotone=monotone, one_to_one=one_to_one)
             self._avoided.update(site for site, count in counts.items() if not count)
 
     def discrete(self, blocked: Container[str]) -> list[Branch]:
@@ -143,7 +156,7 @@ class Isolation:
         waiting: list[tuple[Expr, tuple[Expr, ...], tuple[Array, ...]]] = [(self.scope.equation(self.name), (), ())]
         while waiting:
             expr, tests, lists = waiting.pop()
-            has_room = len(branches) + len(waiting) + len(lists) < MAX_DEPTH
+            has_room = len(branches) + len(waiting) + len(lists) < _DEEPEST
             if expr.op == "listed":
                 waiting.append((expr.args[0], tests, (expr.value, *lists)))
             elif expr.op == "if" and has_room:
@@ -190,14 +203,14 @@ class Isolation:
             if not self.scope.is_hidden(name) or self.scope.is_discrete(name):
                 return _FLAT
             if not self._is_free(name, blocked) or depth <= 0:
-                return _LOOSE
+                return _BLOCKED
             if name not in seen:
                 found = self._cover(self.scope.system.equations[name], depth - 1, blocked, seen)
-                seen[name] = found._replace(sure=found.sure and self.reads[name] == 1)
+                seen[name] = found._replace(always_moves=found.always_moves and self.reads[name] == 1)
             return seen[name]
         expr = _simplified(expr)
         own = self._cover_of_draw(expr, blocked) if expr.op in _LAWS else _FLAT
-        if own.sure:
+        if own.always_moves:
             return own
         places = smooth_places(expr)
         if not places:
@@ -207,8 +220,9 @@ class Isolation:
             return own._replace(complete=is_given)
         parts = []
         for place in self._in_order(expr, places):
-            parts.append(found := self._cover(expr.args[place], depth - 1, blocked, seen))
-            if not found.sure:
+            found = self._cover(expr.args[place], depth - 1, blocked, seen)
+            parts.append(found)
+            if not found.always_moves:
                 continue
             others = expr.args[:place] + expr.args[place + 1 :]
             if expr.op in ("+", "abs", *INVERSES) or (expr.op == "/" and place == 0):
@@ -217,16 +231,16 @@ class Isolation:
                 return found
             # The result is 0 where another factor is. If that passes through 0, its own draws can explain a 0 too.
             if expr.op in ("*", "/") and not any(map(self._changes_sign, others)):
-                return found._replace(sure=all(map(self._is_never_zero, others)))
+                return found._replace(always_moves=all(map(self._is_never_zero, others)))
         sites = tuple(dict.fromkeys(site for part in [own, *parts] for site in part.sites))
-        sure = expr.op in ("if", "min", "max") and all(part.sure for part in parts)
-        return _Cover(sites, sure, all(part.complete for part in [own, *parts]))
+        always_moves = expr.op in ("if", "min", "max") and all(part.always_moves for part in parts)
+        return _Cover(sites, always_moves, all(part.complete for part in [own, *parts]))
 
     def _cover_of_draw(self, draw: Expr, blocked: Container[str]) -> _Cover:
         site = draw.value.name
         if site in blocked or site in self._avoided:
-            return _LOOSE
-        return _Cover((site,), self.reads[site] == 1 and self._is_never_zero(_scale(draw)), True)
+            return _BLOCKED
+        return _Cover((site,), always_moves=self.reads[site] == 1 and self._is_never_zero(_scale(draw)), complete=True)
 
     def _taken_apart(self, sites: Collection[str], expr: Expr) -> Expr:
         """`expr` in a form that `Point` can solve. A continuous draw is its location plus its scale times its site."""
@@ -273,10 +287,12 @@ class Isolation:
     @np.errstate(all="ignore")
     def _unit(self, expr: Expr, sites: Collection[str], laws: Mapping[str, Law]) -> float:
         """The steepest slope that examples show, over all that a draw can be. It is 1 if that is more, or 0."""
-        examples, steepest = self._examples(expr, laws), 0.0
+        examples = self._examples(expr, laws)
+        steepest = 0.0
         for site in sites:
             with contextlib.suppress(WouldaError):  # A Python equation may refuse values that it never gets.
-                slopes = examples.at(site, np.linspace(*SUPPORT[laws[site]], PROBE_ROWS)).slopes(expr, [site])[site]
+                low, high = SUPPORT[laws[site]]
+                slopes = examples.at(site, np.linspace(low, high, PROBE_ROWS)).slopes(expr, [site])[site]
                 steepest = max(steepest, np.nan_to_num(np.abs(slopes)).max())
         return min(float(steepest), 1.0) or 1.0
 
@@ -291,54 +307,65 @@ class Isolation:
             return 0
 
     def _branch(self, expr: Expr, tests: tuple[Expr, ...], blocked: Container[str]) -> Branch:
-        waiting, followed = [(expr, MAX_DEPTH)], set()
+        """The branch with the first discrete draw in `expr` that it can be solved for, if there is one."""
+        waiting = [(expr, _DEEPEST)]
+        followed = set()
         while waiting:
             part, depth = waiting.pop()
             if part.op in DISCRETE and self._is_own_draw(part, tests, blocked):
                 try:
                     site = part.value.name
                     return Branch(tests, self._written(expr, [site], partial(_as_name, part)), part)
-                except _TooLargeError:
+                except _TooLongError:
                     continue
             if part.op == "name" and depth > 0 and self._is_free(part.value, blocked) and part.value not in followed:
                 followed.add(part.value)
                 waiting.append((self.scope.system.equations[part.value], depth - 1))
             elif depth > 0:
-                places = range(part.op in ("if", "index"), len(part.args))
+                first = 1 if part.op in ("if", "index") else 0  # not the test, or the table
+                places = range(first, len(part.args))
                 if part.op in ("if", "index", *_ARITHMETIC) or (part.op in ("min", "max") and len(places) > 1):
                     waiting += [(part.args[place], depth - 1) for place in reversed(self._in_order(part, places))]
         return Branch(tests, expr, None)
 
     def _is_own_draw(self, draw: Expr, tests: Sequence[Expr], blocked: Container[str]) -> bool:
         """Whether a discrete draw is free, acts in one world only, and has no say in the tests."""
-        site, own = draw.value.name, self.scope.system.equations[self.name]
-        if site in blocked or len(self._children[site]) + (site in own.sites) > 1:
+        site = draw.value.name
+        readers = len(self._children[site])
+        if site in self.scope.system.equations[self.name].sites:
+            readers += 1
+        if site in blocked or readers > 1:
             return False
         changed = self.dependents([site])
         return all(site not in test.sites and changed.isdisjoint(test.names) for test in tests)
 
     def _written(self, expr: Expr, sites: Collection[str], form: Callable[[Expr], Expr]) -> Expr:
         """`expr` with the equations of its variables, and another `form` of its parts, where they read these sites."""
-        changed, equations, declared = self.dependents(sites), self.scope.system.equations, self.scope.system.declared
+        changed = self.dependents(sites)
+        equations, declared = self.scope.system.equations, self.scope.system.declared
         done: dict[Expr, tuple[Expr, int]] = {}  # with how many of its parts read a site
 
         def write(part: Expr, depth: int) -> tuple[Expr, int]:
             if part.op == "name" and part.value in changed:
-                if depth > 3 * MAX_DEPTH:
-                    raise _TooLargeError
+                if depth > 3 * _DEEPEST:
+                    raise _TooLongError
                 inner, size = write(equations[part.value], depth + 1)
-                return Expr("listed", (inner,), declared[part.value]) if part.value in declared else inner, size
+                if part.value in declared:
+                    inner = Expr("listed", (inner,), declared[part.value])
+                return inner, size
             if not part.args or (changed.isdisjoint(part.names) and not _holds(part, sites)):
                 return part, 0
             if part not in done:
                 new = form(part)
                 written = [write(arg, depth + 1) for arg in new.args]
-                done[part] = new.over(*(arg for arg, _ in written)), 1 + sum(size for _, size in written)
-                if done[part][1] > _MOST_PARTS:
-                    raise _TooLargeError
+                size = 1 + sum(size for _, size in written)
+                if size > _MOST_PARTS:
+                    raise _TooLongError
+                done[part] = Expr(new.op, tuple(arg for arg, _ in written), new.value), size
             return done[part]
 
-        return write(expr, 0)[0]
+        whole, _ = write(expr, 0)
+        return whole
 
 
 def _holds(expr: Expr, sites: Collection[str]) -> bool:

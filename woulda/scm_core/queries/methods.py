@@ -1,0 +1,49 @@
+"""From the text of a query to its answer, by the best method that applies."""
+
+from collections.abc import Sequence
+
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda.errors import WouldaError, whole
+from woulda.scm_core.base import BaseSCM, ObservedValues, require_one_step
+from woulda.scm_core.language.parser import quoted
+from woulda.scm_core.noise import resolve_seed
+from woulda.scm_core.queries import exact, gaussian, importance
+from woulda.scm_core.queries.answer import Answer
+from woulda.scm_core.queries.syntax import Query, read_query
+from woulda.scm_core.queries.twin import TwinNetwork
+
+_NUMBERS_A_SAMPLE = 6  # its value, its weight, and copies of both
+
+
+def ask(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:
+    """Answer exactly where that is possible, and otherwise from `samples` weighted draws.
+
+    A process that asks only `once` skips the fast path, since it is not repaid for loading a kernel.
+    """
+    require_one_step(scm, "Query")
+    samples = whole("samples", samples, MAX_TABLE_NUMBERS // _NUMBERS_A_SAMPLE)
+    query = read_query(text)
+    if not once and not scm.evidence:
+        answer = exact.answer_in_one_world(scm.network, query)
+        if answer:
+            return answer
+    twin = TwinNetwork(scm, query)
+    return exact.eliminate(twin) or gaussian.closed_form(twin) or importance.estimate(twin, samples, resolve_seed(seed))
+
+
+def posterior_rows(scm: BaseSCM, names: Sequence[str], n: int, seed: int) -> list[Array]:
+    """`n` rows of each named variable, given the model's evidence."""
+    twin = TwinNetwork(scm, Query("rows", targets=[quoted(name) for name in names]))
+    try:
+        return gaussian.sample(twin, n, importance.BatchNoise(seed, 0, n))
+    except gaussian.NotLinearError:
+        return importance.resample(twin, n, seed)
+
+
+def check_evidence(scm: BaseSCM) -> None:
+    """Refuse a model whose evidence or interventions cannot be read."""
+    require_one_step(scm, "Give evidence to")
+    if not scm.evidence or not all(isinstance(each, str | ObservedValues) for each in scm.evidence):
+        raise WouldaError('evidence must list conditions, such as "X=1". With none, put interventions in [equations].')
+    TwinNetwork(scm, Query("rows", targets=()))
