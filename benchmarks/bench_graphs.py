@@ -8,8 +8,7 @@ from causalrl.identification import id_algorithm, intervention_sets
 from causalrl.scm.graph import CausalGraph
 from harness import Growth, Job
 
-from woulda.errors import WouldaError
-from woulda.scm_core.graphs.graph import Graph
+from woulda import Graph, WouldaError
 
 
 def random_graph(rng, size, arcs):

@@ -1,4 +1,4 @@
-"""Every method of `SCM.query` on questions that were not asked before, and loading BIF, beside the peers."""
+"""Every method of `SCM.query` on questions that were not asked before, beside the peers, and loading BIF."""
 
 import itertools
 import tempfile
@@ -22,13 +22,9 @@ from woulda import SCM
 NETWORKS = Path(__file__).parents[2] / "shared" / "data" / "networks"
 QUERIES, SAMPLES = 20, 100_000
 FOLDER = tempfile.TemporaryDirectory()
-WHY_LOADING = (
-    "The reader is Python, at about 25 us a variable: a quarter each to cut the text into blocks and to make the "
-    "model's objects, and a third to match rows. The peer is C++."
-)
 WHY_BUILDING = (
     "Each equation is parsed (15%), tried on example rows (30%) and tabulated by the evaluator (55%). The peer is "
-    "handed its tables, and checks nothing."
+    "C++, and takes its tables as they are."
 )
 WHY_SMALL = "Half is reading the query and building its worlds in Python, and the rest is NumPy calls on a few cells."
 WHY_SOLVING = "A quarter each goes to reading the query, solving the equations and replaying both worlds, in Python."
@@ -93,7 +89,7 @@ def questions(scm, rng, findings, count=6 * QUERIES):
         yield target, {name: row[name] for name in given}
 
 
-def chances(scm, text, **options):
+def probabilities(scm, text, **options):
     return list(scm.query(text, **options).value.values())
 
 
@@ -117,26 +113,19 @@ def peer_posterior(network, targets, evidence, cut=()):
 def network_jobs(name, path, rng, every_kind):
     scm, network = SCM.load(path), pyagrum.loadBN(str(path))
     seen = list(questions(scm, rng, 3))
-    yield Job(
-        f"{name}: load BIF",
-        lambda: SCM.load(path),
-        {"pyagrum": lambda: pyagrum.loadBN(str(path))},
-        repeats=9,
-        why=WHY_LOADING,
-    )
+    yield Job(f"{name}: load BIF", lambda: SCM.load(path), limit=1)
     yield race(
         f"{name}: load BIF and ask once",
         seen[:1],
-        lambda y, e: chances(SCM.load(path), f"P({y} | {listed(e)})"),
+        lambda y, e: probabilities(SCM.load(path), f"P({y} | {listed(e)})"),
         {"pyagrum": lambda y, e: peer_posterior(pyagrum.loadBN(str(path)), y, e)},
         count=1,
-        repeats=9,
-        why=WHY_LOADING,
+        why=WHY_BUILDING,
     )
     yield race(
         f"{name}: {QUERIES} queries given 3 findings",
         seen,
-        lambda y, e: chances(scm, f"P({y} | {listed(e)})"),
+        lambda y, e: probabilities(scm, f"P({y} | {listed(e)})"),
         {"pyagrum": lambda y, e: peer_posterior(network, y, e)},
     )
     if not every_kind:
@@ -144,19 +133,19 @@ def network_jobs(name, path, rng, every_kind):
     yield race(
         f"{name}: {QUERIES} queries under do",
         list(questions(scm, rng, 1)),
-        lambda y, e: chances(scm, f"P({y} | do({listed(e)}))"),
+        lambda y, e: probabilities(scm, f"P({y} | do({listed(e)}))"),
         {"pyagrum": lambda y, e: peer_posterior(network, y, e, cut=e)},
     )
     yield race(
         f"{name}: {QUERIES} joint distributions of 3 variables",
         [([y, *list(e)[:2]], dict(list(e.items())[2:])) for y, e in seen],
-        lambda ys, e: chances(scm, f"P({', '.join(ys)} | {listed(e)})"),
+        lambda ys, e: probabilities(scm, f"P({', '.join(ys)} | {listed(e)})"),
         {"pyagrum": lambda ys, e: peer_posterior(network, ys, e)},
     )
     yield race(
         f"{name}: {QUERIES} queries given 3 inequalities",
         seen,
-        lambda y, e: chances(scm, f"P({y} | {listed(e).replace('=', ' != ')})"),
+        lambda y, e: probabilities(scm, f"P({y} | {listed(e).replace('=', ' != ')})"),
         {"pyagrum": lambda y, e: peer_posterior(network, y, {v: [float(s != e[v]) for s in scm.values[v]] for v in e})},
     )
 
@@ -190,7 +179,7 @@ def first_query_job(rng, size):
     def ours(target, seen):
         equations = {v: f"categorical(p{v}{''.join(f'[{p}]' for p in ps)})" for v, (ps, _) in tables.items()}
         scm = SCM(constants={f"p{v}": table for v, (_, table) in tables.items()}, equations=equations)
-        return chances(scm, f"P({target} | {seen}=1)")
+        return probabilities(scm, f"P({target} | {seen}=1)")
 
     def theirs(target, seen):
         network = pyagrum.BayesNet()
