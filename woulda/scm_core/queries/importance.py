@@ -74,7 +74,7 @@ class BatchNoise:
 
 
 class _Abduction:
-    """_WeightedBatch the exogenous noise given a query's evidence, and runs all worlds on it."""
+    """Draws the exogenous noise given a query's evidence, and runs all worlds on it."""
 
     def __init__(self, twin: TwinNetwork) -> None:
         self.twin = twin
