@@ -34,8 +34,9 @@ plugins:
               - "!^_"
               - "^__init__$"
               # What the parts call on each other, and users do not.
-              - "!^(bind|carried|choices|constant_expressions|from_network|network|probe|require_.*|start|start_network|system|tabulate)$"
-              - "!^(contests|fingerprint|means|of_manifest|published|scores|shared_metric|spelled_as|truth)$"
+              - "!^(carried|choices|constant_expressions|network|probe|start|start_network|system)$"
+              - "!^(fingerprint|spelled_as|truth)$"
+            inherited_members: true
             heading_level: 3
             members_order: source
             merge_init_into_class: true

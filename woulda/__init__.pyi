@@ -7,9 +7,9 @@ from .envs.problem import Hooks as Hooks
 from .envs.problem import Problem as Problem
 from .envs.step import Step as Step
 from .errors import WouldaError as WouldaError
-from .experiments.results.results import Results as Results
-from .experiments.results.results import load as load
-from .experiments.runner.api import run as run
+from .experiments.api import Results as Results
+from .experiments.api import load as load
+from .experiments.api import run as run
 from .experiments.runner.train import train as train
 from .offline.bounds import bellman_bounds as bellman_bounds
 from .offline.bounds import manski_bounds as manski_bounds

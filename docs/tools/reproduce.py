@@ -18,9 +18,10 @@ from pathlib import Path
 
 import polars as pl
 
-import woulda
 from woulda._base import printing as tables
 from woulda.experiments import studies
+from woulda.experiments.results.measurements import Measurements
+from woulda.experiments.results.tables import readable
 
 PAGE = Path(__file__).parents[1] / "reproductions.md"
 MEASURED = re.compile(r"(?s)(<!-- measured: (?P<study>[\w-]+) -->\n).*?(?=<!-- end -->)")
@@ -33,7 +34,9 @@ def measure(study: str, sizes: list[str]) -> str:
         command = [sys.executable, "-m", "woulda", "run", study, *sizes, "--out", folder, "--json"]
         printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
         seconds = time.monotonic() - started
-        table, notes = _race(woulda.load(folder)) if studies.files()[study].suffix == ".toml" else _script(printed)
+        table, notes = (
+            _race(Measurements.load(Path(folder))) if studies.files()[study].suffix == ".toml" else _script(printed)
+        )
     first = pl.col(table.columns[0])
     table = table.with_columns(pl.when(first.ne_missing(first.shift())).then(first))
     machine = f"{os.cpu_count()} cores ({platform.system()}, {platform.machine()})"
@@ -41,13 +44,13 @@ def measure(study: str, sizes: list[str]) -> str:
     return "\n" + tables.to_markdown(table) + "\n" + "\n".join([ran, *notes]) + "\n\n"
 
 
-def _race(results: woulda.Results) -> tuple[pl.DataFrame, list[str]]:
+def _race(results: Measurements) -> tuple[pl.DataFrame, list[str]]:
     runs = " or ".join(f"{count:,}" for count in sorted({cell.runs for cell in results.cells}))
     steps = sorted({cell.steps for cell in results.cells})
     length = " to ".join(f"{count:,}" for count in dict.fromkeys([steps[0], steps[-1]]))
-    sources = dict.fromkeys(entry.source for cell in results.cells for entry in results.published(cell))
+    sources = results.sources(results.cells)
     notes = [f"Means of {runs} runs of {length} steps.", *(f"Published: {source}." for source in sources)]
-    table = results.table()
+    table = readable(results)
     return table.drop({"reward"} & {*table.columns[3:]}), notes + ["Some agents were left out."] * bool(
         results.notes.skipped
     )

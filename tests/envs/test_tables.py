@@ -129,6 +129,6 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, name, message):
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_UNPACKED_BYTES", 1000)
+    monkeypatch.setattr(tables, "MAX_STORED_NUMBERS", 250)
     with pytest.raises(WouldaError, match="unpacks to over"):
         read_table(saved(tmp_path, gzip.compress(b"a\n" * 1000), "a.csv.gz"))

@@ -56,7 +56,7 @@ class Tosser:
 def test_a_random_policy_is_judged_as_one_and_not_as_one_of_its_draws(agent):
     problem = corridor(discount=0.9, time_limit=300)
     results = run(problem, agent, runs=20, steps=10)
-    mean, error = measured(results, results.cells[0].agent, "final_return")
+    mean, error = measured(results, results.summary()["agent"][0], "final_return")
     assert mean == pytest.approx((0.45 / 0.55) ** 3 / 0.9, abs=4 * error)
     assert error < 0.01
 
@@ -243,7 +243,7 @@ def test_the_regret_of_an_episode_is_the_optimum_less_its_expected_return():
         chances = 0.65 * chances + 0.35 * np.append(0, chances[:2])
     for agent in ("random", Tosser):
         results = run(problem, agent, runs=30, steps=1000)
-        mean, error = measured(results, results.cells[0].agent, "episode_regret")
+        mean, error = measured(results, results.summary()["agent"][0], "episode_regret")
         assert mean == pytest.approx((0.63 / 0.73) ** 3 / 0.9 - earned, abs=4 * error)
 
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import polars as pl
 import pytest
 
-import woulda
 from woulda._base import style
 from woulda.experiments import studies
+from woulda.experiments.results.measurements import Measurements
 
 
 @pytest.mark.parametrize("name", studies.names())
@@ -17,8 +17,8 @@ def test_every_study_runs(name, cli, tmp_path):
     assert json.loads(done.out)
     assert list(tmp_path.glob("*.csv"))
     if (tmp_path / "manifest.json").exists():
-        results = woulda.load(tmp_path)
-        playing = {cell.entrant for cell in results.cells}
+        results = Measurements.load(tmp_path)
+        playing = {cell.agent_title for cell in results.cells}
         assert all(one.agent in playing or "extra" in one.reason for one in results.notes.skipped)
         for entry in results.notes.published:
             assert any(entry.agent == cell.agent and entry.problem in (None, cell.problem) for cell in results.cells)

@@ -74,7 +74,7 @@ def show_command(
 
 
 def _model_facts(scm: "SCM") -> dict[str, Any]:
-    from woulda.scm_core.model import TABLES
+    from woulda.scm_core.base import TABLES
 
     tables = {table: dict(getattr(scm, table)) for table in TABLES}
     lists = {"evidence": list(scm.evidence), "hidden": list(scm.hidden), "graph": scm.graph.statements()}
@@ -88,7 +88,7 @@ def _problem_facts(problem: "Problem") -> dict[str, Any]:
 
 
 def _json(value: Any) -> str:
-    from woulda.scm_core.language.spelling import shown
+    from woulda.scm_core.language.parser import shown
 
     return json.dumps(value, default=lambda other: other.tolist() if hasattr(other, "tolist") else shown(other))
 
@@ -136,7 +136,7 @@ def query_command(
     """Ask a model for a probability, a distribution, a mean or a variance."""
     from woulda.envs.sources import open_model
     from woulda.scm_core.queries.answer import outcome_text
-    from woulda.scm_core.queries.asking import ask
+    from woulda.scm_core.queries.methods import ask
 
     scm, _ = open_model(model, parse_assignments(assignments))
     answer = ask(scm if steps is None else scm.unroll(steps), query, samples, seed, once=True)
@@ -163,7 +163,7 @@ def sample_command(
     from woulda._base.spreadsheets import guarded
     from woulda._base.tables import write_table
     from woulda.envs.sources import open_model
-    from woulda.scm_core.queries.text import read_settings
+    from woulda.scm_core.queries.syntax import read_settings
 
     scm, _ = open_model(model, parse_assignments(assignments))
     scm = scm if steps is None else scm.unroll(steps)

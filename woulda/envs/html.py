@@ -1,7 +1,7 @@
 """A problem as a notebook shows it."""
 
 from woulda.envs.problem import Problem
-from woulda.scm_core.files.html import code_html
+from woulda.scm_core.model import code_html
 
 
 def problem_html(problem: Problem) -> str:

@@ -9,7 +9,7 @@ from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.envs.roles import Roles
 from woulda.errors import WouldaError, suggest
-from woulda.scm_core.binding import read_constant
+from woulda.scm_core.base import bind_step, read_constant, tabulate_step
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.language.expression import Expr, constant, lookup, previous, variable
@@ -38,9 +38,9 @@ class PlayedModel:
         steps = roles.horizon or roles.time_limit
         self.period, self.phases, schedule = _schedule(scm, roles.drift)
         inputs = {PHASE: np.arange(self.phases)} if schedule else {}
-        natural = scm.bind(schedule) if schedule else scm.system
+        natural = bind_step(scm, schedule) if schedule else scm.system
         probe = natural.probe({**scm.probe, PHASE: np.zeros(PROBE_ROWS, int)}, lenient=True) if schedule else scm.probe
-        values = (scm.tabulate(natural, probe, inputs, steps) if steps or schedule else scm.network).values
+        values = (tabulate_step(scm, natural, probe, inputs, steps) if steps or schedule else scm.network).values
         self.arms = _arms(roles, values, probe)
         self.intent = None if roles.action is None else f"{roles.action}@intent"
 
@@ -59,7 +59,7 @@ class PlayedModel:
         # Continuous actions can take a carried variable beyond its natural values, so those are found afresh.
         inputs |= {name: values[name] for name in ["t"] if name in values and name not in equations}
         if not len(self.arms) and scm.carried:
-            values = scm.tabulate(System(equations, declared), self.probe, inputs, steps).values
+            values = tabulate_step(scm, System(equations, declared), self.probe, inputs, steps).values
         carried = {name: values[previous(name)] for name in scm.carried if previous(name) in values}
         inputs |= {previous(name): listed for name, listed in carried.items()}
         ranges = {following(name): listed for name, listed in carried.items()}

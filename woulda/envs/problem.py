@@ -21,9 +21,9 @@ from woulda.envs.played import PlayedModel
 from woulda.envs.roles import Roles
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
-from woulda.scm_core.files.reading import locate, read_model
+from woulda.scm_core.files import locate
 from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.model import SCM
+from woulda.scm_core.model import SCM, read_model
 
 if TYPE_CHECKING:
     from woulda.envs.simulator import Simulator
@@ -114,7 +114,7 @@ class Problem:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as a model file. Hooks are Python, so they are left out."""
-        from woulda.scm_core.files.writing import write_model
+        from woulda.scm_core.files import write_model
 
         scm, roles = self._written
         write_model(scm, path, roles.model_dump(mode="json", exclude_defaults=True))

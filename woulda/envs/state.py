@@ -4,8 +4,8 @@ from collections import defaultdict
 
 from woulda.envs.played import ARM, PHASE
 from woulda.envs.problem import Problem
-from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.expression import current, previous
+from woulda.scm_core.walks import reach
 
 HIDDEN = "prev(?)"  # stands for every hidden variable that lasts
 

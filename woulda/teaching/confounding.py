@@ -13,7 +13,7 @@ from woulda._base.statistics import critical_value
 from woulda.envs.logs.collect import collect
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
-from woulda.experiments.runner.api import run
+from woulda.experiments.api import run
 from woulda.offline.offpolicy.api import evaluate
 from woulda.teaching.ladder import effect_of
 
@@ -56,7 +56,7 @@ def plot_confounding(
         _draw_policy(estimates, values, problems, seed)
     else:
         _draw_arms(estimates, values, problems)
-    metric = results.shared_metric(results.cells, None)
+    metric = results.headline()
     for (label,), rows in results.summary().filter(metric=metric).group_by("agent", maintain_order=True):
         mean, half = rows["mean"].to_numpy(), critical_value(runs) * rows["stderr"].to_numpy()
         style.band(regret, str(label), rows[swept].to_numpy(), mean, mean - half, mean + half, marker=True)

@@ -8,6 +8,7 @@ from woulda._base import style
 from woulda.envs.problem import Problem
 from woulda.envs.sources import open_model
 from woulda.errors import WouldaError, suggest
+from woulda.scm_core.base import require_one_step
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 from woulda.teaching.charts import bars
@@ -83,7 +84,7 @@ def effect_of(model: SCM | Problem | str | os.PathLike[str], action: str | None,
     if isinstance(model, Problem):
         action, outcome = action or model.roles.action, outcome or model.roles.reward
         model = model.scm
-    model.require_one_step("Draw")
+    require_one_step(model, "Draw")
     if action is None or outcome is None:
         raise WouldaError(f"Name the action and the outcome in {model.name!r}, as in plot_ladder(model, 'X', 'Y').")
     name, equals, label = (outcome, "", "") if outcome in model.equations else map(str.strip, outcome.partition("="))

@@ -22,7 +22,7 @@ from woulda.envs.logs.log import Log, next_column
 from woulda.envs.observations import Observations
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, import_extra, listing
-from woulda.scm_core.files.writing import model_contents
+from woulda.scm_core.files import model_contents
 from woulda.scm_core.language.labels import positions
 
 

@@ -21,10 +21,10 @@ from woulda.envs.replay.stage import Stage, State, Tables
 from woulda.envs.simulator import Scenario
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
+from woulda.scm_core.inversion.posterior import intervals, noise_given
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, noise_key
-from woulda.scm_core.queries.posterior import intervals, noise_given
 
 
 class _Group(NamedTuple):

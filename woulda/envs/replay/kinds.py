@@ -22,8 +22,8 @@ from woulda.envs.replay.evidence import Chances, Links
 from woulda.envs.replay.history import History, ImpossibleError
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import TooWideError
-from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.expression import previous
+from woulda.scm_core.walks import reach
 
 _DECISIVE = math.log(1e6)  # Under a right model, natural actions reach this log ratio once in a million logs.
 _MOST_OF_A_STEP = 3.0  # so that a few odd rows decide nothing

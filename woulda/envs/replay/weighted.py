@@ -23,13 +23,13 @@ from woulda.envs.replay.history import History, ImpossibleError
 from woulda.envs.replay.particles import Lineage, Resampled, resampled, written
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
+from woulda.scm_core.inversion.isolation import ContinuousEquation, Scope
+from woulda.scm_core.inversion.proposal import DefensiveProposal
+from woulda.scm_core.inversion.weighting import LikelihoodWeights, NoiseInversion, Unsolved
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr, Site, constant, previous, variable
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, Law
-from woulda.scm_core.queries.isolation import Continuous, Scope
-from woulda.scm_core.queries.peeling import Peeling, Unsolved, Weights
-from woulda.scm_core.queries.widening import Widening
 from woulda.scm_core.system import PROBE_ROWS, System
 
 PARTICLES = (256, 1024, 4096, 32_768, 262_144)
@@ -132,8 +132,8 @@ def _as_values(problem: Problem, links: Links) -> Links:
 class _Plan(NamedTuple):
     """How to weigh one kind of link. If one particle can be enough, `shared` lists the draws that it must fix."""
 
-    peeling: Peeling
-    widening: Widening
+    inversion: NoiseInversion
+    proposal: DefensiveProposal
     lists: list[str]
     shared: list[str] | None
 
@@ -143,10 +143,12 @@ def _plan(problem: Problem, links: Links) -> _Plan:
     if key not in problem.derived:
         scope, known = _scope(problem, links), links.known
         lists = [name for name in known if name in scope.system.equations and known[name].ndim > 1]
-        peeling = Peeling(scope, [name for name in scope.system.equations if name in known and name not in lists])
+        inversion = NoiseInversion(
+            scope, [name for name in scope.system.equations if name in known and name not in lists]
+        )
         carried = [following(name) for name in problem.scm.carried if links.go_on]
-        widening = Widening(peeling, problem.scm.system, _WIDE_SHARE, carried)
-        problem.derived[key] = _Plan(peeling, widening, lists, _shared_sites(peeling))
+        proposal = DefensiveProposal(inversion, problem.scm.system, _WIDE_SHARE, carried)
+        problem.derived[key] = _Plan(inversion, proposal, lists, _shared_sites(inversion))
     plan: _Plan = problem.derived[key]
     return plan
 
@@ -166,14 +168,14 @@ def _scope(problem: Problem, links: Links) -> Scope:
     return Scope(System(equations, system.declared), probe, known, finite)
 
 
-def _shared_sites(peeling: Peeling) -> list[str] | None:
+def _shared_sites(inversion: NoiseInversion) -> list[str] | None:
     """The draws that several observed values read, if each draw that any reads is the one unknown of some equation."""
-    readers = Counter(site for sites in peeling.sites_read.values() for site in sites)
-    for observation in peeling.observations:
-        is_simple = not isinstance(observation.equation, Continuous) or observation.equation.monotone
+    readers = Counter(site for sites in inversion.sites_read.values() for site in sites)
+    for observation in inversion.observations:
+        is_simple = not isinstance(observation.equation, ContinuousEquation) or observation.equation.monotone
         if observation.sites and (len(observation.sites) > 1 or not is_simple):
             return None
-    if set(readers) != {site for observation in peeling.observations for site in observation.sites}:
+    if set(readers) != {site for observation in inversion.observations for site in observation.sites}:
         return None
     return [site for site in readers if readers[site] > 1]
 
@@ -285,15 +287,15 @@ class _Filling:
         """Solve and resample the particles of some links. Those of a filter come with their `state` and `weights`."""
         plan, draws = _plan(self.problem, links), _Draws(self._source(links), particles)
         values = {**state, **{name: np.repeat(column, particles, axis=0) for name, column in links.known.items()}}
-        ratio = plan.widening.apply(values, draws) if particles > 1 else np.ones(draws.rows)
-        parts = [_weigh_list(plan.peeling.scope.system, name, values, draws) for name in plan.lists]
-        parts.append(plan.peeling.weigh(values, draws, particles))
+        ratio = plan.proposal.apply(values, draws) if particles > 1 else np.ones(draws.rows)
+        parts = [_weigh_list(plan.inversion.scope.system, name, values, draws) for name in plan.lists]
+        parts.append(plan.inversion.weigh(values, draws, particles))
         log_weight, count = functools.reduce(np.add, [part.log_weight for part in parts]), len(links.t)
         if particles > 1:
             offsets = draws.source("@parent", "uniform", (1,))
             drawn = resampled(log_weight.reshape(count, -1), ratio.reshape(count, -1), weights, offsets)
             failed = drawn.effective < MIN_EFFECTIVE
-            for groups in plan.widening.missed({} if self.thorough else parts[-1].strains, particles).values():
+            for groups in plan.proposal.missed({} if self.thorough else parts[-1].least_noise, particles).values():
                 failed |= groups
         else:
             drawn = Resampled(np.arange(count)[:, None], np.ones((1, count, 1)), log_weight, np.ones(count))
@@ -322,7 +324,7 @@ class _Filling:
         return WouldaError(f"At step {steps[at]} of episode {episode!r}, {causes[at]}")
 
     def _handed_on(self, links: Links, found: _Weighed) -> dict[str, Array]:
-        system = _plan(self.problem, links).peeling.scope.system
+        system = _plan(self.problem, links).inversion.scope.system
         carried = self.problem.scm.carried if links.go_on else ()
         values, evaluator = found.values, Evaluator(found.values, found.draws.rows, found.draws, lenient=True)
         for name in system.ancestors(map(following, carried)):
@@ -359,7 +361,7 @@ def _in_order(kinds: Sequence[Links], episodes: Array) -> Iterator[Links]:
     yield from sorted(parts, key=lambda links: links.t[0])
 
 
-def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Draws) -> Weights:
+def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Draws) -> LikelihoodWeights:
     """Solve an array that is one draw, as if each item were a row of its own."""
     draw, seen = system.equations[name], values[name]
     if draw.op not in ("normal", "uniform", "bernoulli") or not set(draw.names) <= set(values):
@@ -374,18 +376,18 @@ def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Dra
     single = copy.copy(draws)
     prior = draws(draw.value.name, law, seen.shape[1:])  # type: ignore[arg-type]
     single.rows, single.drawn = items.size, {_SITE: np.moveaxis(prior, 0, -1).ravel()}
-    found = _item_peeling(draw.op).weigh({**rows, _ITEM: items.ravel()}, single, draws.particles)
+    found = _item_inversion(draw.op).weigh({**rows, _ITEM: items.ravel()}, single, draws.particles)
     draws.drawn[draw.value.name] = np.moveaxis(single.drawn[_SITE].reshape(items.shape), -1, 0)
     links = draws.rows // draws.particles
     unsolved = [Unsolved(name, cause, which.reshape(-1, links).sum(axis=0) > 0) for _, cause, which in found.unsolved]
     log_weight, densities = found.log_weight.reshape(-1, draws.rows), found.densities.reshape(-1, links)
-    return Weights(log_weight.sum(axis=0), densities.sum(axis=0), unsolved=unsolved)
+    return LikelihoodWeights(log_weight.sum(axis=0), densities.sum(axis=0), unsolved=unsolved)
 
 
 @functools.cache
-def _item_peeling(op: str) -> Peeling:
+def _item_inversion(op: str) -> NoiseInversion:
     """For one draw, whose parameters are the inputs "0" and "1"."""
     probe = {"0": np.zeros(PROBE_ROWS), "1": np.ones(PROBE_ROWS)}
     parameters = ["0"] if op == "bernoulli" else ["0", "1"]
     system = System({_ITEM: Expr(op, tuple(map(variable, parameters)), Site(_SITE))}, {})
-    return Peeling(Scope(system, probe, [_ITEM], [_ITEM] if op == "bernoulli" else []), [_ITEM])
+    return NoiseInversion(Scope(system, probe, [_ITEM], [_ITEM] if op == "bernoulli" else []), [_ITEM])

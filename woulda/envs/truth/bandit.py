@@ -14,7 +14,7 @@ from woulda.envs.problem import Problem
 from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
 from woulda.envs.truth.means import mean_network
 from woulda.scm_core.finite.elimination import MAX_FACTOR_CELLS, TooWideError, joint
-from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.walks import reach
 
 _ESTIMATE_BUDGET = 20_000_000  # simulated steps, over all arms
 _LEAST_ROWS, _BLOCK_ROWS = 2_000, 100_000  # for each arm

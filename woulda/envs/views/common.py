@@ -21,9 +21,9 @@ from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.views.encoding import Encoding
 from woulda.envs.views.seeding import addresses, consecutive_addresses
 from woulda.errors import WouldaError, suggest, whole
-from woulda.scm_core.files.reading import model_of
 from woulda.scm_core.kernels.program import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
+from woulda.scm_core.model import model_of
 from woulda.scm_core.noise import resolve_seed
 
 MAX_COPIES = 10_000_000

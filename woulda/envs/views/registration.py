@@ -1,12 +1,8 @@
-"""The catalogue's Gymnasium ids, and its names for `SCM.load`. Registering them loads nothing."""
-
-import functools
-from typing import Any
+"""The catalogue's Gymnasium ids. Registering them loads nothing."""
 
 import gymnasium
 
 from woulda.envs import catalogue
-from woulda.scm_core import named_models
 
 
 def register() -> None:
@@ -20,10 +16,3 @@ def register() -> None:
             order_enforce=False,  # The environment checks that itself, and each wrapper adds to every step.
             disable_env_checker=True,
         )
-    named_models.update({name: functools.partial(_model, name) for name in catalogue.names()})
-
-
-def _model(name: str, /, **parameters: Any) -> Any:
-    from woulda.envs.problem import Problem
-
-    return Problem.load(name, **parameters).scm

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from woulda._base.fingerprint import survey
+from woulda._base.fingerprint import scan
 from woulda.agents.registry import AgentSpec
 from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
 from woulda.experiments.play import Setting
-from woulda.scm_core.model import TABLES
+from woulda.scm_core.base import TABLES
 
 _DATA = (str, bytes, int, float, np.generic, np.ndarray, range, os.PathLike, type(None))
 
@@ -62,4 +62,8 @@ def _among(values: Iterable[Any]) -> Iterator[object]:
 
 def _is_wouldas(value: object) -> bool:
     """A function of woulda's, or a method of one of its objects, that wraps none of the user's."""
-    return callable(value) and str(getattr(value, "__module__", "")).startswith("woulda.") and not survey(value).homes
+    return (
+        callable(value)
+        and str(getattr(value, "__module__", "")).startswith("woulda.")
+        and not scan(value).defining_modules
+    )

@@ -18,9 +18,17 @@ from woulda.envs.external import ExternalProblem
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
-from woulda.experiments.results.cell import Cell, plain, titled
-from woulda.experiments.results.manifest import Mishap
-from woulda.experiments.runner.experiment import MAX_RUNS, MAX_STEPS, Axes, Experiment, Part, axes, log_sizes
+from woulda.experiments.results.cell import Cell, jsonable, titled
+from woulda.experiments.results.manifest import CellNote
+from woulda.experiments.runner.experiment import (
+    RUN_LIMIT,
+    STEP_LIMIT,
+    Axes,
+    Experiment,
+    ExperimentPart,
+    axes,
+    log_sizes,
+)
 from woulda.scm_core.noise import noise_key
 
 MAX_CELLS = 100_000
@@ -42,13 +50,13 @@ class Grid:
 
     cells: list[Cell] = field(default_factory=list)
     tuned: dict[Cell, Tuning] = field(default_factory=dict)
-    skipped: list[Mishap] = field(default_factory=list)
+    skipped: list[CellNote] = field(default_factory=list)
 
 
 class _Race:
     """One part of an experiment, read far enough to know its `size` in cells before any problem is loaded."""
 
-    def __init__(self, part: Part, experiment: Experiment) -> None:
+    def __init__(self, part: ExperimentPart, experiment: Experiment) -> None:
         place = experiment.place
         self.part, self.forms = part, _problem_forms(part, place)
         self.agents, self.missing = _agents(part, experiment)
@@ -82,7 +90,7 @@ def _add_cells(grid: Grid, race: _Race, experiment: Experiment) -> None:
         model, model_source = _granted_model(part.model, problem, experiment.folder)
         label, seed = _problem_label(form, race.forms, problem), _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
-            steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), MAX_STEPS)
+            steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT)
             logs = log_sizes(part.logs, _options({key: n for key, n in sizes.items() if key != "steps"}), place)
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
@@ -99,7 +107,7 @@ def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
         for spec in specs or [setting.agent]:
             check(Setting(setting.problem, spec, setting.steps, setting.seed, setting.logs, setting.model))
     except WouldaError as error:
-        grid.skipped.append(Mishap(problem=cell.contest, agent=cell.entrant, reason=str(error)))
+        grid.skipped.append(CellNote(problem=cell.problem_title, agent=cell.agent_title, reason=str(error)))
         return
     except (Exception, SystemExit):
         pass  # The agent's own code failed. Playing it reports that, at the cost of this cell alone.
@@ -110,7 +118,7 @@ def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
 
 def _announce_skipped(grid: Grid, experiment: Experiment) -> None:
     """An agent that suits none of the problems is a mistake. One that suits only some is a grid with gaps."""
-    playing = {cell.entrant for cell in grid.cells}
+    playing = {cell.agent_title for cell in grid.cells}
     hopeless = {mishap.reason: None for mishap in grid.skipped if mishap.agent not in playing}
     if hopeless and not (experiment.lenient and playing):
         raise WouldaError("\n".join(list(hopeless)[:5]))
@@ -124,18 +132,18 @@ def _refuse_ambiguous_names(cells: list[Cell], place: str) -> None:
     for cell in cells:
         assert cell.setting is not None
         problem = cell.setting.problem
-        first = problems.setdefault(cell.contest, problem)
+        first = problems.setdefault(cell.problem_title, problem)
         if first is not problem and first.fingerprint != problem.fingerprint:
-            raise WouldaError(f"{place}: two different problems are called {cell.contest!r}. Give one a label.")
-        if (cell.contest, cell.entrant) in seen:
+            raise WouldaError(f"{place}: two different problems are called {cell.problem_title!r}. Give one a label.")
+        if (cell.problem_title, cell.agent_title) in seen:
             raise WouldaError(
-                f"{place}: {cell.entrant!r} plays {cell.contest!r} twice. Remove one, or tell them apart with a label, "
-                'as in { name = "thompson", intent = true, label = "thompson with intent" }.'
+                f"{place}: {cell.agent_title!r} plays {cell.problem_title!r} twice. Remove one, or tell them "
+                'apart with a label, as in { name = "thompson", intent = true, label = "thompson with intent" }.'
             )
-        seen.add((cell.contest, cell.entrant))
+        seen.add((cell.problem_title, cell.agent_title))
 
 
-def _problem_forms(part: Part, place: str) -> list[Any]:
+def _problem_forms(part: ExperimentPart, place: str) -> list[Any]:
     forms = [*part.problems]
     if part.problem is not None:
         forms += part.problem if isinstance(part.problem, list | tuple) else [part.problem]
@@ -188,11 +196,11 @@ def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: Probl
     """The seed of one problem's noise, from its label and parameters, so that it is the same in any company."""
     table = {**(form if isinstance(form, Mapping) else {}), **_options(swept)}
     parameters = {key: value for key, value in table.items() if key not in ("name", "gym", "label")}
-    names = json.dumps([table.get("label", problem.name), plain(parameters)], sort_keys=True, default=str)
+    names = json.dumps([table.get("label", problem.name), jsonable(parameters)], sort_keys=True, default=str)
     return int(noise_key(seed, "problem", names)) % 2**53  # which any reader of JSON keeps whole
 
 
-def _agents(part: Part, experiment: Experiment) -> tuple[list[AgentSpec], list[Mishap]]:
+def _agents(part: ExperimentPart, experiment: Experiment) -> tuple[list[AgentSpec], list[CellNote]]:
     agents, missing = [], []
     for form in part.agents:
         try:
@@ -201,19 +209,19 @@ def _agents(part: Part, experiment: Experiment) -> tuple[list[AgentSpec], list[M
             if not (experiment.lenient and isinstance(error.__cause__, ImportError)):
                 raise
             label = form.get("label", form["name"]) if isinstance(form, Mapping) else form
-            missing.append(Mishap(problem="", agent=label, reason=str(error)))
+            missing.append(CellNote(problem="", agent=label, reason=str(error)))
     return agents, missing
 
 
-def _tuning(part: Part, labels: list[str], place: str) -> tuple[int, dict[str, Axes]]:
+def _tuning(part: ExperimentPart, labels: list[str], place: str) -> tuple[int, dict[str, Axes]]:
     lists = dict(part.tune)
     budget = lists.pop("budget", 200)
     tune = _by_owner(axes(lists, f"{place}, tune"), labels, f"{place}, tune", bare=())
     most = max(map(_count, tune.values()), default=1)
     if not isinstance(budget, int) or budget < most:
         raise WouldaError(f"{place}, tune: a budget of {budget!r} runs cannot try {most} candidates. Raise it.")
-    if budget > MAX_RUNS:
-        raise WouldaError(f"{place}, tune: the budget is {budget:,} runs, and the limit is {MAX_RUNS:,}. Lower it.")
+    if budget > RUN_LIMIT:
+        raise WouldaError(f"{place}, tune: the budget is {budget:,} runs, and the limit is {RUN_LIMIT:,}. Lower it.")
     if both := set(axes(lists, place)) & set(axes(part.sweep, place)):
         raise WouldaError(f"{place}: {min(both)!r} is both swept and tuned. Keep one of the two.")
     return budget, tune
@@ -247,7 +255,7 @@ def rebuild(cell: Cell) -> Setting:
     recipe = cell.recipe
     if recipe.problem is None or recipe.model is None or "gym" in recipe.problem or ":" in recipe.agent["name"]:
         raise WouldaError(
-            f"{cell.entrant!r} on {cell.contest!r} was made from your own code, which a folder does not hold. "
+            f"{cell.title} was made from your own code, which a folder does not hold. "
             "Call woulda.run again with the same `out`: it computes nothing twice, and its results can be traced."
         )
     problem, _ = load_problem(recipe.problem, {}, None)

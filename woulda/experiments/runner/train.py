@@ -5,7 +5,7 @@ from typing import Any
 from woulda.agents.single_run import OnePerRun
 from woulda.errors import WouldaError
 from woulda.experiments.play.match import Match
-from woulda.experiments.runner.experiment import MAX_RUNS, Experiment
+from woulda.experiments.runner.experiment import RUN_LIMIT, Experiment
 from woulda.experiments.runner.grid import spread
 from woulda.scm_core.noise import resolve_seed
 
@@ -20,8 +20,8 @@ def train(
     >>> train("inevitable-regret", "causal-thompson", steps=100).means[0].tolist()
     [[0.0, 1.0], [1.0, 0.0]]
     """
-    if run not in range(MAX_RUNS):
-        raise WouldaError(f"woulda.train: run is {run!r}. Give a whole number from 0 to {MAX_RUNS - 1:,}.")
+    if run not in range(RUN_LIMIT):
+        raise WouldaError(f"woulda.train: run is {run!r}. Give a whole number from 0 to {RUN_LIMIT - 1:,}.")
     table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
     (cell,) = spread(Experiment.parse(table | {"logs": logs, "model": model}, place="woulda.train")).cells
     assert cell.setting is not None

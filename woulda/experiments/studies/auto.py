@@ -13,7 +13,7 @@ from woulda._base import style
 from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
 from woulda.envs.problem import Problem
-from woulda.experiments.runner.api import run
+from woulda.experiments.api import run
 from woulda.experiments.studies import Findings
 
 HELD_OUT = range(100, 120)  # seeds of random problems

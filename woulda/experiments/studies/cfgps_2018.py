@@ -18,10 +18,9 @@ from woulda.agents.registry import AgentSpec
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.envs.rollout import Policy, rollout
+from woulda.experiments.api import Results, run
 from woulda.experiments.play import Setting
 from woulda.experiments.play.match import Match
-from woulda.experiments.results.results import Results
-from woulda.experiments.runner.api import run
 from woulda.experiments.studies import Findings
 from woulda.experiments.studies.cfgps_ppo import tuned_ppo
 from woulda.offline.replay import replay

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from woulda.errors import import_extra
-from woulda.experiments.runner.api import run
+from woulda.experiments.api import run
 from woulda.experiments.studies import Findings
 
 SEARCH_SHARES, PPO_MULTIPLES = (0.1, 0.2, 1), (1, 2, 5)  # of `steps`

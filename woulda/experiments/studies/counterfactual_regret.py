@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from woulda.envs.problem import Problem
-from woulda.experiments.runner.api import run
+from woulda.experiments.api import run
 from woulda.experiments.studies import Findings
 
 AGENTS = [

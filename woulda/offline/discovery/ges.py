@@ -13,7 +13,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.offline.discovery.learned import HEAD, TAIL
-from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.walks import reach
 
 LocalScore = Callable[[int, Sequence[int]], float]  # of a variable, given its parents; higher is better
 

@@ -13,7 +13,7 @@ from woulda.errors import WouldaError, listing
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.notation import written
 from woulda.scm_core.graphs.separation import is_adjustment
-from woulda.scm_core.graphs.walks import reach
+from woulda.scm_core.walks import reach
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,8 +11,8 @@ from itertools import filterfalse
 
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.expression import current
+from woulda.scm_core.walks import reach
 
 
 def inputs(graph: Graph, action: str | None) -> dict[str, dict[str, bool]]:

@@ -9,11 +9,11 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
-from woulda.scm_core.graphs.walks import reach
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, variable
 from woulda.scm_core.language.labels import check_labels, is_text, positions, written_labels
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
+from woulda.scm_core.walks import reach
 
 SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller tables.
 MAX_CELLS = 2**22  # of one table

@@ -15,9 +15,9 @@ from woulda.envs.problem import Hooks, Problem
 from woulda.envs.replay.history import History
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
+from woulda.scm_core.inversion.posterior import intervals
 from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import Noise
-from woulda.scm_core.queries.posterior import intervals
 
 _MOST_STATES = 2**25  # that the filter searches
 _MOST_EXPERT_STATES = 2**16

@@ -18,10 +18,9 @@ from woulda.envs.logs.policy import names_a_file
 from woulda.errors import WouldaError, listing
 from woulda.offline.offpolicy.estimate import Estimate, Tallies, divide, effective_size
 from woulda.offline.offpolicy.trial import Trial
-from woulda.scm_core.files.reading import is_model_file
-from woulda.scm_core.graphs.formula import Formula
+from woulda.scm_core.files import is_model_file
 from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.graphs.identification import NotIdentifiable
+from woulda.scm_core.graphs.identification import Formula, NotIdentifiable
 from woulda.scm_core.graphs.terms import Normalised, Probability, Product, Sum, Term
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.model import SCM
