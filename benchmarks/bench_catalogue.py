@@ -7,7 +7,7 @@ from work import batched, single
 
 import woulda
 from woulda.agents.registry import built_in
-from woulda.envs import catalogue
+from woulda.envs import catalogue_index
 
 # For each agent, the first of these that it suits.
 PROBLEMS = ["greedier-casino", "pomis-2", "medical", "cbo-toy", "parallel-xor", "email"]
@@ -23,9 +23,9 @@ def drawn(space, seed, steps):
 
 def problem_jobs(name, seed):
     yield Job(f"{name}: load and optima", lambda: woulda.Problem.load(name).optimum, repeats=1)
-    env = gymnasium.make(catalogue.gymnasium_id(name))
+    env = gymnasium.make(catalogue_index.gymnasium_id(name))
     yield Job(f"{name}: gymnasium.make, 1,000 steps", single(env, drawn(env.action_space, seed, 1000), seed), repeats=1)
-    envs = gymnasium.make_vec(catalogue.gymnasium_id(name), 1024)
+    envs = gymnasium.make_vec(catalogue_index.gymnasium_id(name), 1024)
     rows = drawn(envs.action_space, seed, 100)
     yield Job(f"{name}: make_vec, 1,024 x 100 steps", batched(envs, rows), repeats=1)
     envs = woulda.sb3_env(name, 64)
@@ -47,7 +47,7 @@ def racing(agent, runs, steps, seed):
 
 
 def jobs(seed):
-    for name in catalogue.names():
+    for name in catalogue_index.names():
         yield from problem_jobs(name, seed)
     for agent in built_in():
         for runs, steps in SLOW.get(agent, SIZES):

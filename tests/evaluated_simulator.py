@@ -1,118 +1,116 @@
-"""The simulator's oracle: the evaluator, across the batch."""
+"""The simulator's oracle: NumPy's evaluator on every equation, and the course of an episode as the manual states it.
 
-from collections.abc import Mapping
+It shares the model's equations and the noise with the simulator, and none of its code.
+"""
 
 import numpy as np
 
-from woulda._base.arrays import Array
-from woulda.envs.observations import index_of
-from woulda.envs.played import ARM, PHASE, following
-from woulda.envs.problem import Problem
-from woulda.envs.simulator import episodes as slot
-from woulda.envs.simulator.assembly import assemble, stages_of
-from woulda.envs.simulator.base import Options, Simulator
-from woulda.envs.simulator.episodes import close_step, next_episodes, set_clocks
-from woulda.errors import WouldaError
-from woulda.scm_core.kernels.program import STEP
-from woulda.scm_core.language.expression import previous
-from woulda.scm_core.language.labels import positions
+from woulda import Step, WouldaError
+from woulda.envs.intervened import ARM, PHASE, following
 from woulda.scm_core.noise import AddressedNoise
 
+ATTEMPTS = 10_000
 
-class EvaluatedSimulator(Simulator):
-    """See `Simulator`."""
 
-    def __init__(self, problem: Problem, runs: Array, seed: int, options: Options) -> None:
-        self._before, self._after = stages_of(problem, options)
-        self._layout = assemble(problem, options).layout(options)
-        self._carried: dict[str, Array] = {}
-        self._values: dict[str, Array] = {}
-        self._recorded: dict[str, Array] = {}
-        self._feedback = problem.feedback if options.feedback else ()
-        self.state = np.zeros((slot.FIRST_CARRIED, len(runs)), np.int32)
-        super().__init__(problem, runs, seed, options)
+class EvaluatedSimulator:
+    """Runs of a problem, with the arguments of `Problem.simulate`."""
 
-    @property
-    def obs(self) -> Array:
-        return self._seen[0].copy()
-
-    @property
-    def natural(self) -> Array:
-        return self._seen[1].copy()
+    def __init__(self, problem, runs, seed, options):
+        self.problem, self.model, self.seed, self.options = problem, problem.intervened, seed, options
+        self.runs, self.size = np.asarray(runs), len(runs)
+        self.episode = np.zeros(self.size, int) + options.episode
+        self.t = np.zeros(self.size, int)
+        late = {*self.model.system.descendants([ARM]), *map(following, problem.scm.carried)}
+        self.before = [name for name in self.model.system.equations if name not in late]
+        self.after = [name for name in self.model.system.equations if name in late]
+        self.carried = {}
+        self.draw_starts(np.arange(self.size))
+        if options.scenario:
+            self.carried |= {f"prev({name})": np.array(given) for name, given in options.scenario.start.items()}
+        self.values = self.before_acting(np.arange(self.size))
 
     @property
-    def recorded(self) -> Mapping[str, Array]:
-        return self._recorded
+    def situation(self):
+        index = np.zeros(self.size, int)
+        for name in self.options.situation:
+            listed = self.problem.finite_values[name].tolist()
+            index = index * len(listed) + [listed.index(value) for value in self.values[name].tolist()]
+        return index
 
-    def peek(self, name: str) -> Array:
-        return self._values[name].copy()
+    def peek(self, name):
+        return self.values[name]
 
-    def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
-        problem, state, values = self.problem, self.state, {**self._values, ARM: actions}
-        problem.played.system.run(values, self.size, self._noise(state), self._after)
-        self._recorded = {name: values[name].copy() for name in self.options.record}
-        feedback = {name: values[name].copy() for name in self._feedback}
-        self._carried = {previous(name): values[following(name)] for name in problem.scm.carried}
-        state[slot.ENDED] = values[problem.roles.terminal] != 0 if problem.roles.terminal else 0
-        truncated = close_step(state, self._layout.horizon, self._layout.time_limit)
-        ended = np.flatnonzero(state[slot.ENDED])
-        last = self._view(values | self._carried, self.size) if self._carried and len(ended) else self._seen
-        if truncated:
-            rows = np.flatnonzero(state[slot.ENDED] == slot.TRUNCATED)
-            carried = {name: value[rows] for name, value in self._carried.items()}
-            beyond = self._view(self._compute_before(np.ascontiguousarray(state[:, rows]), carried), len(rows))
-            last[0][rows], last[1][rows] = beyond
-        next_episodes(state)
-        self._prepare()
-        next_obs, next_natural = self.obs, self.natural
-        next_obs[ended], next_natural[ended] = last[0][ended], last[1][ended]
-        return values[problem.roles.reward].astype(float), feedback, next_obs, next_natural
+    def step(self, actions):
+        problem, everyone, t = self.problem, np.arange(self.size), self.t.copy()
+        actions = problem.arms.check(actions, self.size)
+        obs, natural = self.shown(self.values, self.size)
+        values = {**self.values, ARM: actions}
+        self.model.system.run(values, self.size, self.noise(everyone, t), self.after)
+        self.recorded = {name: values[name] for name in self.options.record}
+        feedback = {name: values[name] for name in problem.feedback if self.options.feedback}
+        self.carried = {f"prev({name})": values[following(name)] for name in problem.scm.carried}
 
-    def _prepare(self) -> None:
-        if self.problem.scm.carried:
-            self._start(np.flatnonzero(self.state[slot.FRESH]))
-        self._values = self._compute_before(self.state, self._carried)
-        self._seen = self._view(self._values, self.size)
-        if self.options.situation:
-            listed = {name: self.problem.played.network.values[name] for name in self.options.situation}
-            self.state[slot.SITUATION] = index_of(listed, self._values, self.size)
+        self.t += 1
+        terminated = self.t == problem.horizon
+        if problem.roles.terminal:
+            terminated |= values[problem.roles.terminal] != 0
+        truncated = ~terminated & ((self.t == problem.time_limit) | (self.t == self.options.time_limit))
 
-    def _carry(self, values: Mapping[str, Array]) -> None:
-        self._carried |= {previous(name): np.array(value) for name, value in values.items()}
+        # An episode that has terminated draws nothing more, so only what it hands on has changed.
+        next_obs, next_natural = self.shown(values | self.carried, self.size)
+        going_on = np.flatnonzero(~terminated)
+        if len(going_on):
+            next_obs[going_on], next_natural[going_on] = self.shown(self.before_acting(going_on), len(going_on))
 
-    def _start(self, waiting: Array) -> None:
-        """Draw `prev(V)` for some runs, again where `require` fails."""
-        for attempt in range(slot.MAX_ATTEMPTS):
-            if not len(waiting):
+        ended = np.flatnonzero(terminated | truncated)
+        self.episode[ended] += 1
+        self.t[ended] = 0
+        self.draw_starts(ended)
+        self.values = self.before_acting(everyone)
+        intent, next_intent = (natural, next_natural) if self.options.intent else (None, None)
+        reward = values[problem.reward].astype(float)
+        return Step(obs, intent, actions, reward, feedback, next_obs, next_intent, terminated, truncated, t)
+
+    def draw_starts(self, lanes):
+        """Draw `prev(V)` for some runs, again where `require` fails. Each attempt has the noise of one step."""
+        for attempt in range(ATTEMPTS):
+            if not len(lanes) or not self.problem.scm.carried:
                 return
-            state, values = np.ascontiguousarray(self.state[:, waiting]), dict[str, Array]()
-            state[STEP] = attempt
-            self.problem.played.start.run(values, len(waiting), self._noise(state))
-            allowed = values.get("require", np.ones(len(waiting))) != 0
+            drawn = {}
+            self.model.start.run(drawn, len(lanes), self.noise(lanes, np.full(len(lanes), attempt)))
+            allowed = drawn.get("require", np.ones(len(lanes))) != 0
             for name in self.problem.scm.carried:
-                first = values[following(name)]
-                old = self._carried.get(previous(name), first)
-                self._carried[previous(name)] = merged = old.astype(np.result_type(old, first))
-                merged[waiting[allowed]] = first[allowed]
-            waiting = waiting[~allowed]
+                first = drawn[following(name)]
+                old = self.carried.get(f"prev({name})", first)
+                merged = old.astype(np.result_type(old, first))
+                merged[lanes[allowed]] = first[allowed]
+                self.carried[f"prev({name})"] = merged
+            lanes = lanes[~allowed]
         raise WouldaError("`require` was false")
 
-    def _compute_before(self, state: Array, carried: Mapping[str, Array]) -> dict[str, Array]:
-        set_clocks(self._layout, state, state.shape[1])
-        values = {"t": state[slot.CLOCK].astype(int), PHASE: state[slot.DRIFT].astype(int), **carried}
-        self.problem.played.system.run(values, state.shape[1], self._noise(state), self._before)
+    def before_acting(self, lanes):
+        """All that the action cannot affect, in some runs. A model never sees a `t` past its own limit."""
+        limit, drift = self.problem.horizon or self.problem.time_limit, self.problem.roles.drift
+        values = {name: column[lanes] for name, column in self.carried.items()}
+        values["t"] = np.minimum(self.t[lanes], limit - 1) if limit else self.t[lanes]
+        if drift:
+            phases = max(len(listed) for name, listed in drift.items() if name != "every")
+            values[PHASE] = self.episode[lanes] // drift["every"] % phases
+        self.model.system.run(values, len(lanes), self.noise(lanes, self.t[lanes]), self.before)
         return values
 
-    def _view(self, values: Mapping[str, Array], rows: int) -> tuple[Array, Array]:
-        """The observation and the natural action."""
-        arms, intent = self.problem.arms, self.problem.played.intent
-        if arms.bounds is None:
-            natural = positions(arms.values[arms.targets[0]], values[intent]) if intent else np.zeros(rows)
-            natural = natural.astype(np.int32)
+    def shown(self, values, rows):
+        """The observation, and the natural action."""
+        arms, intent = self.problem.arms, self.model.intent
+        if intent is None:
+            natural = np.zeros(rows, int) if len(arms) else np.tile(arms.bounds[0], (rows, 1))
+        elif len(arms):
+            natural = np.array([arms.index(**{arms.targets[0]: value}) for value in values[intent].tolist()])
         else:
-            natural = arms.natural(values[intent] if intent else None, rows)
+            natural = np.clip(values[intent][:, None], *arms.bounds)
         return self.problem.observations.encode(values, rows), natural
 
-    def _noise(self, state: Array) -> AddressedNoise:
+    def noise(self, lanes, step):
+        address = np.array([self.runs[lanes], self.episode[lanes], step], np.int32)
         given = self.options.scenario.noise if self.options.scenario else {}
-        return AddressedNoise(self.seed, self.options.stream, state[: STEP + 1], given, state[slot.LANE])
+        return AddressedNoise(self.seed, self.options.stream, address, given, lanes)

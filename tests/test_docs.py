@@ -17,7 +17,7 @@ import pytest
 
 import woulda
 from woulda.agents.registry import built_in
-from woulda.envs import catalogue
+from woulda.envs import catalogue_index
 from woulda.experiments import studies
 from woulda.scm_core import textbook
 
@@ -75,7 +75,7 @@ def test_the_manual_builds_with_no_warning_and_lists_everything(tmp_path):
     assert built.returncode == 0, built.stderr
     pages = {page.stem: page.read_text(encoding="utf-8") for page in tmp_path.glob("*.html")}
     entries = {
-        "catalogue": [*catalogue.names(), *textbook.names()],
+        "catalogue": [*catalogue_index.names(), *textbook.names()],
         "agents": built_in(),
         "api": [f"woulda.{name}" for name in woulda.__all__],
     }

@@ -14,8 +14,8 @@ import pytest
 
 import woulda
 from woulda.agents.registry import AgentSpec, built_in
-from woulda.envs import catalogue
-from woulda.envs.briefing import LogSizes
+from woulda.envs import catalogue_index
+from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, check, play
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ def python(code, **environment):
 @pytest.mark.parametrize("agent", built_in())
 def test_every_agent_plays_every_problem_or_is_refused_with_a_reason(agent):
     spec, played = AgentSpec.parse({"name": agent, **OPTIONS.get(agent, {})}), 0
-    for name in catalogue.names():
+    for name in catalogue_index.names():
         problem = load(name)
         setting = Setting(
             problem, spec, 8, logs=LogSizes(observational=20, experimental=20), model=problem.granted_model

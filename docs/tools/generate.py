@@ -13,7 +13,7 @@ from typing import Any
 
 import woulda
 from woulda.agents.registry import AgentSpec, built_in
-from woulda.envs import catalogue
+from woulda.envs import catalogue_index
 from woulda.scm_core import textbook
 
 FAMILIES = {  # by the module or folder of `woulda.agents` that holds them
@@ -58,7 +58,7 @@ def on_page_markdown(markdown: str, **_: Any) -> str:
 
 def problems() -> Iterator[str]:
     """For bandits and then for sequential problems, a table and an entry for each."""
-    loaded = {name: woulda.Problem.load(name) for name in sorted(catalogue.names())}
+    loaded = {name: woulda.Problem.load(name) for name in sorted(catalogue_index.names())}
     for title, sequential in (("Bandits", False), ("Sequential problems", True)):
         chosen = {name: problem for name, problem in loaded.items() if problem.sequential == sequential}
         yield f"## {title}"
@@ -79,12 +79,12 @@ def _optima(problem: woulda.Problem) -> str:
 
 
 def _problem(name: str, problem: woulda.Problem) -> Iterator[str]:
-    path, roles = catalogue.files()[name], problem.roles
-    yield from (f"### {name}", _text(catalogue.description(name)), _picture(problem.scm.graph, roles.reward))
-    facts = {"Gymnasium id": f"`woulda:{catalogue.gymnasium_id(name)}`"}
+    path, roles = catalogue_index.files()[name], problem.roles
+    yield from (f"### {name}", _text(catalogue_index.description(name)), _picture(problem.scm.graph, roles.reward))
+    facts = {"Gymnasium id": f"`woulda:{catalogue_index.gymnasium_id(name)}`"}
     facts["Roles"] = _settings(roles.model_dump(exclude_defaults=True))
     if path.suffix == ".py":
-        build = catalogue.builder(path)
+        build = catalogue_index.builder(path)
         numbers = {key: value for key, value in problem.scm.constants.items() if isinstance(value, int | float)}
         facts["Parameters"] = _settings(_defaults(build) | numbers)
         yield from (_facts(facts), _text(inspect.getdoc(build) or ""))

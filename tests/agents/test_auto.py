@@ -12,8 +12,9 @@ from woulda.agents.auto.logs import ceilings, count_logs
 from woulda.agents.auto.plan import Plan, informs
 from woulda.agents.bandits.counts import PLAYS, TOTAL
 from woulda.agents.registry import AgentSpec
-from woulda.envs.briefing import Briefing, Logs, LogSizes, Records
-from woulda.envs.rollout import take
+from woulda.envs.briefing import Briefing, Logs
+from woulda.envs.episodes import Episodes
+from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, play
 from woulda.experiments.play.match import Match
 from woulda.experiments.play.setting import Player
@@ -84,8 +85,8 @@ def test_rounds_count_the_same_in_play_as_in_logs(name):
     for _ in range(60):
         step = match.step(agent.act(*match.seen()))
         agent.update(step)
-        beliefs, one = Beliefs.of(briefing, plan), Records(1, np.zeros(1, int), np.ones(1), step)
-        count_logs(beliefs, briefing, plan, Logs(Records(1, one.run[:0], one.weight[:0], take(step, slice(0))), one))
+        beliefs = Beliefs.of(briefing, plan)
+        count_logs(beliefs, briefing, plan, Logs((Episodes.of(step),)))
         counted += beliefs.cells
     assert (counted == agent.state.beliefs.cells).all()
     assert counted[..., PLAYS].sum() >= 60 + 50 * (name == "parallel")

@@ -7,7 +7,7 @@ from woulda import SCM, Briefing, Problem, Step, WouldaError
 from woulda.agents.continuous._process import adjusted_effect
 from woulda.agents.protocol import Dice
 from woulda.agents.registry import AgentSpec
-from woulda.envs.briefing import LogSizes
+from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, play
 
 

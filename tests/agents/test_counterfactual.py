@@ -8,8 +8,8 @@ import woulda
 from woulda import SCM, Problem, WouldaError
 from woulda.agents.counterfactual import regret
 from woulda.agents.registry import AgentSpec
-from woulda.envs.replay.logged import as_log, history_of
-from woulda.envs.replay.scenarios import abduct_where_possible, again
+from woulda.envs.logs.histories import as_log, history_of
+from woulda.envs.scenarios import abduct_where_possible, again
 from woulda.envs.simulator import Simulator
 from woulda.experiments.play import Setting, check, play
 from woulda.experiments.play.match import Match
@@ -126,9 +126,9 @@ def test_no_agent_can_reach_the_real_noise_seed_or_level(name, agent):
     )
     match.finish()
     found = reachable(match.player.agent)
-    assert any(item is problem.granted_model.played.network for item in found)
+    assert any(item is problem.granted_model.intervened.network for item in found)
     assert not any(isinstance(item, Simulator | Match | Setting) for item in found)
-    sites = [node.site for node in problem.played.network.nodes.values()] + ["mask#0", "initial ticket#0"]
+    sites = [node.site for node in problem.intervened.network.nodes.values()] + ["mask#0", "initial ticket#0"]
     secrets = [seed, *(int(noise_key(seed, "world", site)) for site in sites)]
     arrays = [item for item in found if isinstance(item, np.ndarray) and item.dtype.kind in "iuf"]
     assert not any(type(item) in (int, np.int64) and item in secrets for item in found)

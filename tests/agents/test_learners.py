@@ -8,7 +8,7 @@ from woulda import SCM, Briefing, Problem, Step, WouldaError
 from woulda.agents.bandits.optimism import kl_bounds
 from woulda.agents.protocol import Dice
 from woulda.agents.registry import AgentSpec
-from woulda.envs.briefing import LogSizes
+from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting
 from woulda.experiments.play.match import Match
 

@@ -9,7 +9,7 @@ from woulda import SCM, Briefing, Problem, Step, WouldaError
 from woulda.agents.protocol import Dice
 from woulda.agents.registry import AgentSpec
 from woulda.agents.structural.importance import best_shares
-from woulda.envs.briefing import LogSizes
+from woulda.envs.offline_data import LogSizes
 from woulda.envs.parent_laws import parent_laws
 from woulda.experiments.play import Setting, play
 from woulda.experiments.play.match import Match

@@ -8,8 +8,8 @@ from scipy import stats
 from woulda import SCM, Problem, Step, WouldaError, train
 from woulda.agents.registry import AgentSpec
 from woulda.agents.tabular.values import action_values, causal_ceiling
-from woulda.envs.briefing import Briefing, LogSizes
-from woulda.envs.granted_logs import grant_logs
+from woulda.envs.briefing import Briefing
+from woulda.envs.offline_data import LogSizes, grant_logs
 from woulda.envs.truth import dynamic
 from woulda.experiments.play import Setting, play
 from woulda.experiments.play.match import Match

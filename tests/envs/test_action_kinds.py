@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import woulda
 from woulda import SCM, Log, Problem, WouldaError
+from woulda.envs.logs.histories import as_log, history_of
 from woulda.envs.replay import finite, weighted
-from woulda.envs.replay.logged import as_log, history_of
 
 REFUSAL = r'kind="imposed" or kind="natural" \(--kind'
 
@@ -142,8 +142,8 @@ def test_the_probability_of_an_episode_is_the_sum_over_its_hidden_paths(seed, ki
             chance *= 1 if kind == "imposed" else act[before] if x else 1 - act[before]
         total += chance
     history = history_of(problem, as_log(problem, {"episode": [0] * 3, "X": xs, "Y": ys}).of_kind(kind))
-    assert finite.log_chances(problem, history, [])[0].log.sum() == pytest.approx(math.log(total))
-    copies = weighted.log_chances(problem, history.take(np.zeros(50, int)), [])[0].log
+    assert finite.log_chances(problem.intervened, history, [])[0].log.sum() == pytest.approx(math.log(total))
+    copies = weighted.log_chances(problem.intervened, history.take(np.zeros(50, int)), [])[0].log
     assert copies.sum() / 50 == pytest.approx(math.log(total), abs=0.03)
 
 

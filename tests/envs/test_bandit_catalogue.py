@@ -7,8 +7,8 @@ import pytest
 from woulda import SCM, Briefing, Problem, WouldaError
 from woulda.agents.arm_sets import considered_arms
 from woulda.envs import parent_laws as laws_module
+from woulda.envs.intervened import ARM
 from woulda.envs.parent_laws import parent_laws
-from woulda.envs.played import ARM
 from woulda.scm_core.finite.elimination import joint
 
 
@@ -85,7 +85,7 @@ def test_the_mixture_is_the_joint_law_of_the_parents(build, group_values, monkey
     names = [name for group in laws.groups for name in group]
     assert len(sizes) > 1
     assert sorted(names) == sorted(problem.graph.parents("Y"))
-    assert np.ravel(mixed) == pytest.approx(joint(problem.played.network, [*names, ARM]).ravel())
+    assert np.ravel(mixed) == pytest.approx(joint(problem.intervened.network, [*names, ARM]).ravel())
 
 
 def test_the_laws_of_the_parents_say_nothing_of_the_reward():

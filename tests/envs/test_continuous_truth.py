@@ -5,7 +5,7 @@ import pytest
 from bandit_checks import scores
 
 from woulda import SCM, Problem, run
-from woulda.envs.played import ARM
+from woulda.envs.intervened import ARM
 from woulda.envs.truth.averaging import Averager, shifted_hypercube
 from woulda.scm_core.binding import read_equation
 from woulda.scm_core.system import System

@@ -27,7 +27,7 @@ def door(natural="bernoulli(0.5)", **roles):
 
 @pytest.fixture
 def small_limits(monkeypatch):
-    monkeypatch.setattr(rollout, "MAX_UNLIMITED_STEPS", 3000)
+    monkeypatch.setattr(rollout, "MAX_OBJECTS", 3000)
     monkeypatch.setattr(rollout, "_FIRST_BUDGET", 2**20)
 
 

@@ -6,9 +6,8 @@ from hypothesis import given
 from random_equations import finite_equations
 
 from woulda import SCM, Problem, WouldaError
-from woulda.envs.briefing import LogSizes
-from woulda.envs.granted_logs import grant_logs
-from woulda.envs.simulator import simulate
+from woulda.envs.offline_data import LogSizes, grant_logs
+from woulda.envs.simulator import Options
 
 CASINO = """
 [constants]
@@ -51,7 +50,7 @@ def test_optima_are_those_of_the_best_simulated_policies(equations):
     problem = Problem(SCM(equations=equations, values={"V2": [0, 1, 2]}), action="V2", reward="V3", observe=["V0"])
     rewards = []
     for arm in range(3):
-        step = simulate(problem, range(40_000), 1, intent=True).step(np.full(40_000, arm))
+        step = problem.simulate(range(40_000), 1, Options(intent=True)).step(np.full(40_000, arm))
         rewards.append(np.bincount(step.obs * 3 + step.intent, step.reward, 9).reshape(3, 3) / 40_000)
     paid = np.array(rewards)  # [arm, obs, intent]
     simulated = (

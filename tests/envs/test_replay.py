@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 import woulda
 from woulda import SCM, Problem, WouldaError, replay
+from woulda.envs.logs.histories import history_of
 from woulda.envs.replay import stage, weighted
 from woulda.envs.replay.history import History
-from woulda.envs.replay.logged import history_of
-from woulda.envs.replay.scenarios import abduct, again, as_logged
 from woulda.envs.rollout import rollout
+from woulda.envs.scenarios import AsLogged, abduct, again
+from woulda.envs.simulator import Options
 from woulda.scm_core.finite.distinct import distinct
 
 
@@ -44,7 +45,7 @@ def random_pomdp(seed, draw="categorical", observe=("prev(S)",), **roles):
 def reproduces(problem, history):
     runs = np.arange(len(history))
     luck = abduct(problem, history, runs, 5)
-    found = History.of(problem, again(problem, luck, as_logged(history), runs, 5, intent=True).steps)
+    found = History.of(problem, again(problem, luck, AsLogged(history), runs, 5))
     assert np.array_equal(found.lengths, history.lengths)
     np.testing.assert_allclose(found.action, history.action, atol=1e-9)
     for ours, theirs in ((found.seen, history.seen), (found.last, history.last)):
@@ -81,7 +82,7 @@ def test_replaying_the_logged_actions_reproduces_every_observation(seed, draw, s
 def test_catalogue_problems_reproduce_their_logs(name, parameters):
     problem = Problem.load(name, **parameters)
     for logger in ("natural", "uniform"):
-        reproduces(problem, History.of(problem, rollout(problem, logger, range(200), 0).steps, logger == "natural"))
+        reproduces(problem, History.of(problem, rollout(problem, logger, range(200), 0)))
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -104,8 +105,8 @@ def test_the_posterior_matches_rejection_from_the_simulator():
     lived = rollout(problem, "natural", runs, 0)
     steps = lived.steps
     story = np.bincount(lived.episode, (1 + steps.obs + 2 * steps.action + 4 * steps.reward) * 9**steps.t)
-    otherwise = rollout(problem, lambda obs, intent, t: 1 - intent, runs, 0, intent=True).returns(1)
-    history, (stories, counts) = History.of(problem, steps, natural=True), np.unique(story, return_counts=True)
+    otherwise = rollout(problem, lambda obs, intent, t: 1 - intent, runs, 0, Options(intent=True)).returns(1)
+    history, (stories, counts) = History.of(problem, lived), np.unique(story, return_counts=True)
     for common in stories[np.argsort(counts)[-5:]]:
         alike = np.flatnonzero(story == common)
         found = replay(problem, history.take(alike[:1]), "1 - intent", draws=20_000, seed=0).returns[0]
@@ -126,7 +127,7 @@ def test_lasting_copied_and_reversed_state_is_replayed_without_bias(sight):
     problem = Problem(SCM(initial=initial, equations=equations), action="X", reward="Y", time_limit=3, **sight)
     log, runs = woulda.collect(problem, "natural", 20_000, seed=0), range(100_000)
     reproduces(problem, history_of(problem, log))
-    truth = rollout(problem, lambda obs, intent, t: 1 - intent, runs, 1, intent=True).returns(1).mean()
+    truth = rollout(problem, lambda obs, intent, t: 1 - intent, runs, 1, Options(intent=True)).returns(1).mean()
     for observations in (None, 1, 2):
         found = replay(problem, log, "1 - intent", observations=observations, seed=1)
         assert found.value == pytest.approx(truth, abs=4 * found.stderr)

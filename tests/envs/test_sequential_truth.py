@@ -11,7 +11,7 @@ from pytest import approx
 
 import woulda
 from woulda import SCM, Problem, WouldaError
-from woulda.envs.simulator import simulate
+from woulda.envs.simulator import Options
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.dynamic import MDP
 from woulda.envs.truth.propagation import push
@@ -112,7 +112,7 @@ def test_regret_adds_up_to_the_distance_from_each_optimum(timed, ending):
     }
     problem = problem_of(equations, {"S": 0}, observe="prev(S)", terminal="E", **ending)
     truth, best = problem.truth, problem.optimum
-    simulator = simulate(problem, range(40_000), 0, situation=truth.situation)
+    simulator = problem.simulate(range(40_000), 0, Options(situation=truth.situation))
     alive, totals = np.ones(simulator.size, bool), np.zeros((2, simulator.size))
     while alive.any():
         totals += alive * np.array([truth.table.gap[simulator.situation, 1], truth.table.edge[simulator.situation, 1]])

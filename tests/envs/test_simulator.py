@@ -7,20 +7,18 @@ from random_equations import mixed_problems, sequential_problems
 
 import woulda
 from woulda import SCM, Problem, WouldaError
-from woulda.envs.rollout import decide
-from woulda.envs.simulator import Scenario, simulate
-from woulda.envs.simulator.base import Options
-from woulda.envs.simulator.compiled import CompiledSimulator
+from woulda.envs.policies import Uniform
+from woulda.envs.simulator import Options, Scenario
 
-ENGINES = pytest.mark.parametrize("engine", [CompiledSimulator, EvaluatedSimulator])
+ENGINES = pytest.mark.parametrize("engine", [Problem.simulate, EvaluatedSimulator])
 PROBLEMS = sequential_problems().map(lambda parts: Problem(SCM(**parts[0]), **parts[1]))
 
 
-def history(simulator, steps=12):
+def history(engine, problem, runs, seed=0, options=None):
     """Every field of every step, one row for each run, under actions that depend on the run's number alone."""
-    rows = []
-    for clock in range(steps):
-        step = simulator.step((simulator.state[0] * 7 + clock) % len(simulator.problem.arms))
+    simulator, rows = engine(problem, runs, seed, options or Options()), []
+    for clock in range(12):
+        step = simulator.step((np.array(runs) * 7 + clock) % len(problem.arms))
         rows += [*step[:4], *step[5:], *step.feedback.values(), *simulator.recorded.values(), simulator.situation]
     return np.array([row for row in rows if row is not None]).T.tolist()
 
@@ -35,8 +33,8 @@ def counter(**roles):
 @given(PROBLEMS, st.integers(0, 99))
 def test_both_simulators_give_the_same_steps(problem, seed):
     options = Options(intent=problem.reveals_intent, record=("V0", "prev(S)", "done"), situation=("t", "prev(S)"))
-    fast, plain = (kind(problem, np.arange(40), seed, options) for kind in (CompiledSimulator, EvaluatedSimulator))
-    assert history(fast) == history(plain)
+    fast, plain = (history(kind, problem, range(40), seed, options) for kind in (Problem.simulate, EvaluatedSimulator))
+    assert fast == plain
 
 
 @settings(max_examples=150)
@@ -44,15 +42,16 @@ def test_both_simulators_give_the_same_steps(problem, seed):
 def test_the_kernels_arithmetic_is_the_evaluators(parts, seed):
     def outcome(kind):
         simulator, rows = kind(problem, np.arange(30), seed, options), []
+        chooser = problem.simulate(np.arange(30), seed)
         for _ in range(7):
-            step = simulator.step(decide(simulator, "uniform")[0])
+            step = simulator.step(chooser.step(chooser.ask(Uniform()).actions).action)
             fields = [*step[:4], *step[5:], *step.feedback.values(), *simulator.recorded.values()]
             rows += [field.astype(float).ravel() for field in fields if field is not None]
         return np.concatenate(rows)
 
     problem = Problem(SCM(**parts[0]), **parts[1])
     options = Options(intent=problem.reveals_intent, record=("V0", "V1", "prev(S)", "t"))
-    assert outcome(CompiledSimulator) == pytest.approx(outcome(EvaluatedSimulator), rel=1e-9, abs=1e-9)
+    assert outcome(Problem.simulate) == pytest.approx(outcome(EvaluatedSimulator), rel=1e-9, abs=1e-9)
 
 
 @ENGINES
@@ -78,28 +77,26 @@ def test_a_fault_in_arithmetic_is_met_where_it_happens(engine, text, message):
 
 @given(PROBLEMS, st.integers(0, 99))
 def test_both_simulators_read_the_same_given_noise(problem, seed):
-    rng, played = np.random.default_rng(seed), problem.played
-    nodes = [node for network in (played.network, played.start_network) for node in network.nodes.values() if node.site]
+    rng, model = np.random.default_rng(seed), problem.intervened
+    nodes = [node for network in (model.network, model.start_network) for node in network.nodes.values() if node.site]
     noise = {n.site: rng.random((20, 2, *[len(n.values)] * (n.kind == "gumbel_max"))) for n in nodes}
     for draws in noise.values():
         draws[rng.random(draws.shape) < 0.3] = np.nan
     options = Options(scenario=Scenario(noise, {"S": rng.integers(0, 3, 20)}))
-    fast, plain = (kind(problem, np.arange(20), seed, options) for kind in (CompiledSimulator, EvaluatedSimulator))
-    assert history(fast) == history(plain)
+    fast, plain = (history(kind, problem, range(20), seed, options) for kind in (Problem.simulate, EvaluatedSimulator))
+    assert fast == plain
 
 
 @ENGINES
 @given(problem=PROBLEMS)
 def test_a_run_is_the_same_alone_as_in_a_batch(engine, problem):
-    assert history(engine(problem, np.array([17]), 0, Options())) == [
-        history(engine(problem, np.arange(30), 0, Options()))[17]
-    ]
+    assert history(engine, problem, [17]) == [history(engine, problem, range(30))[17]]
 
 
 def test_given_noise_decides_the_outcome():
     casino = Problem.load("greedy-casino")
     noise = {"drunk#0": np.zeros((2, 1)), "blinking#0": np.ones((2, 1)), "Y#0": np.array([[0.3], [0.5]])}
-    step = simulate(casino, range(2), 0, intent=True, scenario=Scenario(noise)).step([0, 0])
+    step = casino.simulate(range(2), 0, Options(intent=True, scenario=Scenario(noise))).step([0, 0])
     assert (step.intent.tolist(), step.reward.tolist()) == ([1, 1], [1, 0])  # Drunk only, arm 0 pays 0.4.
 
 
@@ -151,14 +148,14 @@ def test_a_fault_met_on_the_way_names_its_equation(engine):
 )
 def test_an_invalid_action_is_refused(actions):
     with pytest.raises(WouldaError, match=r"Invalid action .* from 0 to 1"):
-        simulate(Problem.load("greedy-casino"), range(1), 0).step(actions)
+        Problem.load("greedy-casino").simulate(range(1), 0).step(actions)
 
 
 def test_continuous_interventions_set_only_the_switched_targets():
     scm = SCM(equations={"X": "1.5", "Z": "2 * X", "Y": "X + 10 * Z"})
     problem = Problem(scm, intervene=["X", "Z"], bounds={"X": [0, 5], "Z": [0, 5]}, reward="Y")
     actions = [[-1, -1, 4, 4], [1, -1, 4, 4], [-1, 1, 4, 4], [1, 1, 0.5, 0.25]]
-    assert simulate(problem, range(4), 0).step(actions).reward.tolist() == [31.5, 84, 41.5, 3]
+    assert problem.simulate(range(4), 0).step(actions).reward.tolist() == [31.5, 84, 41.5, 3]
 
 
 @ENGINES
@@ -189,7 +186,7 @@ def test_an_exception_in_a_python_equation_passes_through_the_kernels(error, met
     with pytest.raises(met or error, match=message):
         woulda.train(faltering(error), "thompson", steps=50)
     with pytest.raises(met or error, match=message):
-        history(simulate(faltering(error), range(3), 0))
+        history(Problem.simulate, faltering(error), range(3))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +201,7 @@ def test_a_python_equation_that_goes_wrong_later_is_named(late, message):
     equations = {"X": "bernoulli(0.5)", "S": "prev(S) + uniform(1, 2)", "Y": lambda S: late(S) if S.min() > 3 else S}
     problem = Problem(SCM(initial={"S": "0"}, equations=equations), action="X", reward="Y", horizon=9)
     with pytest.raises(WouldaError, match=f"equation of Y: .*{message}"):
-        history(simulate(problem, range(3), 0))
+        history(Problem.simulate, problem, range(3))
 
 
 def test_arrays_and_labels_from_python_last_between_steps_in_their_own_types():
@@ -217,7 +214,7 @@ def test_arrays_and_labels_from_python_last_between_steps_in_their_own_types():
     initial = {"draws": "normal(0, 3, shape=[70, 90])", "grid": lambda draws: draws.astype(np.int8), "word": "'none'"}
     problem = Problem(SCM(initial=initial, equations=equations), action="X", reward="Y", time_limit=2)
     options = Options(record=("grid", "prev(word)"))
-    fast, plain = (kind(problem, np.arange(40), 0, options) for kind in (CompiledSimulator, EvaluatedSimulator))
+    fast, plain = (kind(problem, np.arange(40), 0, options) for kind in (Problem.simulate, EvaluatedSimulator))
     for _ in range(5):
         assert fast.step([1] * 40).reward.tolist() == plain.step([1] * 40).reward.tolist()
         assert all(np.array_equal(fast.recorded[name], plain.recorded[name]) for name in options.record)

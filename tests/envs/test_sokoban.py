@@ -9,9 +9,9 @@ import woulda
 from woulda import Problem, WouldaError
 from woulda.envs.catalogue.sequential._sokoban_kernels import AGENT, BOX, TARGET, UNKNOWN, WALL
 from woulda.envs.replay.history import History
-from woulda.envs.replay.scenarios import abduct, again, as_logged
 from woulda.envs.rollout import rollout
-from woulda.envs.simulator import Scenario, simulate
+from woulda.envs.scenarios import AsLogged, abduct, again
+from woulda.envs.simulator import Options, Scenario
 
 MOVES = [(-1, 0), (1, 0), (0, -1), (0, 1)]
 
@@ -39,13 +39,13 @@ def shortest(room):
 
 
 def history(problem, count, policy="uniform"):
-    return History.of(problem, rollout(problem, policy, range(count), 0).steps, policy == "natural")
+    return History.of(problem, rollout(problem, policy, range(count), 0))
 
 
 @pytest.mark.parametrize("boxes", [1, 2])
 def test_levels_pass_the_filter_and_the_expert_takes_a_shortest_way(boxes):
     problem = Problem.load("po-sokoban", boxes=boxes)
-    simulator = simulate(problem, range(25), 0, record=("prev(room)",))
+    simulator = problem.simulate(range(25), 0, Options(record=("prev(room)",)))
     lengths = np.array([shortest(room) for room in simulator.peek("prev(room)")])
     assert 3 <= lengths.min() < lengths.max() <= 12
     expert, returns = problem.hooks.expert({"room": simulator.peek("prev(room)")}), np.zeros(25)
@@ -58,7 +58,7 @@ def test_levels_pass_the_filter_and_the_expert_takes_a_shortest_way(boxes):
 
 def test_the_granted_model_has_mostly_unsolvable_levels():
     model = Problem.load("po-sokoban").granted_model
-    rooms = simulate(model, range(300), 0, record=("prev(room)",)).peek("prev(room)")
+    rooms = model.simulate(range(300), 0, Options(record=("prev(room)",))).peek("prev(room)")
     assert np.mean([shortest(room) is not None for room in rooms]) == pytest.approx(0.273, abs=0.07)
     assert (rooms[:, 1:-1, 1:-1] == WALL).sum() / (300 * 22) == pytest.approx(0.207, abs=0.015)
 
@@ -71,9 +71,7 @@ def test_replay_reproduces_every_view_and_reward(parameters, count):
     problem = Problem.load("po-sokoban", **parameters)
     for model, logger in ((problem, "natural"), (problem.granted_model, "uniform")):
         seen, runs = history(problem, count, logger), range(count)
-        found = History.of(
-            model, again(model, abduct(model, seen, runs, 1), as_logged(seen), runs, 1, intent=True).steps
-        )
+        found = History.of(model, again(model, abduct(model, seen, runs, 1), AsLogged(seen), runs, 1))
         assert np.array_equal(found.action, seen.action)
         assert all(np.array_equal(found.seen[name], seen.seen[name]) for name in seen.seen)
         assert np.array_equal(found.last["prev(view)"], seen.last["prev(view)"])
@@ -86,10 +84,10 @@ def test_a_blocked_push_shows_the_wall_behind_the_box():
     view = np.full((7, 7), UNKNOWN, np.int8)
     view[2:5, :3] = room[2:5, :3]
     start = Scenario(start={"room": room[None], "view": view[None]})
-    pushing = History.of(problem, rollout(problem, lambda obs, intent, t: 0 * t + 3, [0], 0, scenario=start).steps)
+    pushing = History.of(problem, rollout(problem, lambda obs, intent, t: 0 * t + 3, [0], 0, Options(scenario=start)))
     pushing, runs = pushing.take(np.zeros(500, int)), range(500)
     assert (abduct(problem, pushing, runs, 0).start["room"][:, 3, 3] == WALL).all()
-    unpushed = abduct(problem, pushing.head(problem, 0), runs, 0).start["room"]
+    unpushed = abduct(problem, pushing.head(0), runs, 0).start["room"]
     assert (unpushed[:, 3, 3] == WALL).mean() == pytest.approx(0.25 * 18 / 19, abs=0.06)
 
 
@@ -103,8 +101,8 @@ def test_replay_is_unbiased_when_the_model_is_right():
 def test_only_the_revealing_variant_gives_the_true_level():
     for reveal in (True, False):
         problem = Problem.load("po-sokoban", reveal=reveal, horizon=5)
-        played = rollout(problem, "uniform", range(50), 0, record=("prev(room)",))
-        drawn = abduct(problem.granted_model, History.of(problem, played.steps), range(50), 0).start["room"]
+        played = rollout(problem, "uniform", range(50), 0, Options(record=("prev(room)",)))
+        drawn = abduct(problem.granted_model, History.of(problem, played), range(50), 0).start["room"]
         assert np.array_equal(drawn, played.recorded["prev(room)"][played.steps.t == 0]) == reveal
 
 
@@ -114,15 +112,15 @@ def test_an_impossible_episode_is_named_with_its_step():
     rewards = seen.seen["reward"].copy()
     rewards[seen.starts[2] + 3] = 5
     with pytest.raises(WouldaError, match="episode 2 impossible at step 3"):
-        woulda.replay(problem, replace(seen, seen={**seen.seen, "reward": rewards}))
+        woulda.replay(problem, replace(seen, seen=seen.seen | {"reward": rewards}))
     for tiles in (0, AGENT, 3):
         with pytest.raises(WouldaError, match="episode 0 impossible at step 0"):
-            woulda.replay(problem, replace(seen, seen={**seen.seen, "prev(view)": 0 * seen.seen["prev(view)"] + tiles}))
+            woulda.replay(problem, replace(seen, seen=seen.seen | {"prev(view)": 0 * seen.seen["prev(view)"] + tiles}))
 
 
 def test_features_remember_an_episode_and_forget_it_at_the_next():
     problem = Problem.load("po-sokoban")
-    simulator, read, move = simulate(problem, range(40), 0), problem.hooks.features(40), np.zeros(40, int)
+    simulator, read, move = problem.simulate(range(40), 0), problem.hooks.features(40), np.zeros(40, int)
     unknown = np.full(40, 25)
     for _ in range(30):
         maps = read(simulator.obs, move, simulator.t)[:, :-4].reshape(40, 81, 4)

@@ -9,7 +9,7 @@ import woulda
 from woulda import SCM, Problem, WouldaError
 from woulda._base.fingerprint import fingerprint
 from woulda.agents.registry import AgentSpec
-from woulda.envs.briefing import LogSizes
+from woulda.envs.offline_data import LogSizes
 from woulda.envs.simulator import Simulator
 from woulda.experiments.play import Setting, match, play, trace
 from woulda.experiments.play.match import Match

@@ -10,10 +10,10 @@ from scipy import special, stats
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
 from woulda.offline.offpolicy.api import evaluate
-from woulda.offline.offpolicy.decisions import Decisions
 from woulda.offline.offpolicy.estimate import student
 from woulda.offline.offpolicy.estimators import features, identified
 from woulda.offline.offpolicy.estimators.learners import Additive
+from woulda.offline.offpolicy.tabulation import Tabulation
 
 ROWS = {"arm": list("ababa"), "reward": [1, 0, 0, 1, 1], "prob": [0.5, 0.5, 0.25, 0.75, 0.8]}
 ROLES = {"action": "arm", "reward": "reward", "propensity": "prob"}
@@ -279,7 +279,7 @@ def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
     arm = (np.outer([0, sway, -sway, 0], x) + np.array([[0], [0], [0], [-4]]) + rng.gumbel(size=(4, n))).argmax(axis=0)
     rewards = unit * rng.normal(arm * x + shops + 5)
     rows = {"x": 1e9 + 1e3 * x, "shop": shops, "arm": arm, "reward": rewards}
-    data = Decisions(Log(rows, action="arm", reward="reward"), ["x", "shop"])
+    data = Tabulation(Log(rows, action="arm", reward="reward"), ["x", "shop"])
     learner, taken = Additive(data), np.eye(4)[arm]
     design, ridge = learner.features[:, data.cell].T.astype(float), np.diag(learner.ridge)
     assert design.T @ design / n == approx(np.eye(7), abs=1e-5)

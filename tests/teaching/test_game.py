@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import woulda
-from woulda.envs import catalogue
+from woulda.envs import catalogue_index
 from woulda.envs.rollout import rollout
 from woulda.teaching.console import read_choice
 
@@ -154,7 +154,7 @@ def test_the_best_policy_earns_the_counterfactual_optimum():
 
 @pytest.mark.parametrize("name", ["email", "parallel", "inventory", "treatment-regime", "contextual"])
 def test_every_kind_of_finite_problem_can_be_played(name):
-    assert name in catalogue.files()
+    assert name in catalogue_index.files()
     game = woulda.play(name, 3, seed=0, choices=[])
     for _ in range(3):
         assert isinstance(game.scene, str)

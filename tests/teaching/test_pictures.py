@@ -6,6 +6,7 @@ from PIL import Image
 
 import woulda
 from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
 
 
 def heights(axes):
@@ -78,7 +79,7 @@ def test_an_animation_is_the_simulated_episode_and_saves_as_a_gif(tmp_path, draw
     grid = woulda.Problem.load("windy-grid")
     hooks = woulda.Hooks(**{drawn_by: getattr(grid.hooks, drawn_by)} if drawn_by else {})
     film = woulda.animate(woulda.Problem(grid.scm, hooks=hooks, **grid.roles.model_dump()), "uniform", seed=4, steps=6)
-    episode = rollout(grid, "uniform", [0], 4, time_limit=6)
+    episode = rollout(grid, "uniform", [0], 4, Options(time_limit=6))
     assert film.score == pytest.approx(episode.returns(1)[0])
     film.save(tmp_path / "walk.GIF")
     with Image.open(tmp_path / "walk.GIF") as saved:

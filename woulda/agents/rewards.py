@@ -8,7 +8,8 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 
 _CONSTANT_ARM_FACTOR = 3.0  # in `undersampled`
 
@@ -27,7 +28,7 @@ class Scale(NamedTuple):
     bounded: bool
 
     @classmethod
-    def of(cls, briefing: Briefing, logs: Sequence[Records] = ()) -> "Scale":
+    def of(cls, briefing: Briefing, logs: Sequence[Episodes] = ()) -> "Scale":
         """The scale of each run, once it has read these logs."""
         runs, (low, high) = briefing.runs, briefing.reward_range
         if math.isfinite(high - low):
@@ -43,7 +44,7 @@ class Scale(NamedTuple):
             np.maximum.at(scale.high, records.run, measured)
         return scale
 
-    def measured(self, records: Records) -> Array:
+    def measured(self, records: Episodes) -> Array:
         """The measure of each logged reward."""
         return np.asarray((records.steps.reward - self.origin[records.run]) / self.unit)
 

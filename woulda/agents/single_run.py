@@ -1,6 +1,7 @@
 """A user's agent for one run, as a batched agent."""
 
 import copy
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -12,15 +13,16 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.agents.isolation import copier
 from woulda.agents.protocol import Dice
-from woulda.envs.briefing import Briefing, Logs, Records
-from woulda.envs.rollout import take
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
 
 
 class OnePerRun:
     """One instance of `kind(briefing, rng, **parameters)` for each run, called with plain Python values.
 
-    Each has a briefing of its own. An `act` or `recommend` that has a parameter `t` gets the step within the episode.
+    Each has a briefing of its own. An `act` or `recommend` that has a parameter `t` gets the step within the episode,
+    and where the problem rules some actions out, each gets its row of the `mask`.
     """
 
     def __init__(self, kind: Callable[..., Any], briefing: Briefing, dice: Dice, **parameters: Any) -> None:
@@ -30,10 +32,11 @@ class OnePerRun:
             for row in range(briefing.runs)
         ]
         first = self.agents[0]
-        self.act = _asking([each.act for each in self.agents])
+        asking = _asking_with_mask if briefing.masked else _asking
+        self.act = asking([each.act for each in self.agents])
         self._updates = [each.update for each in self.agents if hasattr(each, "update")]
         if hasattr(first, "recommend"):
-            self.recommend = _asking([each.recommend for each in self.agents])
+            self.recommend = asking([each.recommend for each in self.agents])
         if hasattr(first, "remembers"):
             self.remembers = first.remembers
 
@@ -52,7 +55,7 @@ def takes_t(method: Callable[..., Any]) -> bool:
     return "t" in list(inspect.signature(method).parameters)[2:]
 
 
-def _asking(methods: list[Callable[..., Any]]) -> Callable[[Array, Array | None, Array], list[Any]]:
+def _asking(methods: list[Callable[..., Any]]) -> Callable[..., list[Any]]:
     """One batched method from that of each instance."""
 
     def ask(obs: Array, intent: Array | None, t: Array) -> list[Any]:
@@ -65,6 +68,14 @@ def _asking(methods: list[Callable[..., Any]]) -> Callable[[Array, Array | None,
     return ask_with_t if takes_t(methods[0]) else ask
 
 
+def _asking_with_mask(methods: list[Callable[..., Any]]) -> Callable[..., list[Any]]:
+    def ask(obs: Array, intent: Array | None, t: Array, mask: Array) -> list[Any]:
+        masked = [functools.partial(method, mask=row) for method, row in zip(methods, _rows(mask), strict=True)]
+        return _asking(list(masked))(obs, intent, t)
+
+    return ask
+
+
 def _rows(column: Any) -> Any:
     if column is None:
         return itertools.repeat(None)
@@ -72,11 +83,8 @@ def _rows(column: Any) -> Any:
 
 
 def _briefing_of(briefing: Briefing, row: int) -> Briefing:
-    def own(records: Records) -> Records:
-        rows = np.arange(*np.searchsorted(records.run, [row, row + 1]))
-        return Records(1, 0 * rows, records.weight[rows], take(records.steps, rows))
+    def own(part: Episodes) -> Episodes:
+        first, end = np.searchsorted(part.run, [row, row + 1])
+        return replace(part.at(np.arange(first, end)), run=np.zeros(end - first, int), runs=1)
 
-    logs = briefing.logs and Logs(
-        own(briefing.logs.observational), own(briefing.logs.experimental), briefing.logs.expected
-    )
-    return replace(briefing, runs=1, logs=logs)
+    return replace(briefing, runs=1, logs=briefing.logs and briefing.logs.map(own))

@@ -1,8 +1,10 @@
 """Agents that learn nothing: two yardsticks, and a policy that the user wrote."""
 
+import math
 from typing import Any
 
 import numpy as np
+from pydantic import SkipValidation
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
@@ -10,25 +12,29 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, roll
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
-from woulda.envs.rollout import Policy
+from woulda.envs.policies import Natural, Policy, PolicyLike, Uniform, policy_for
+from woulda.envs.situations import Seen
 from woulda.envs.step import Step
-from woulda.scm_core.language.evaluator import cut_points
+from woulda.scm_core.language.evaluator import SUM_TOLERANCE
 
 
 class Rule:
     """An agent that follows a policy. It can be asked several questions at once, each with a row for every run."""
 
-    def __init__(self, policy: Policy, briefing: Briefing, dice: Dice, reads_t: bool = False) -> None:
-        self.policy, self.arms, self.dice, self.reads_t = policy, len(briefing.arms), dice, reads_t
+    def __init__(self, policy: Policy, briefing: Briefing, dice: Dice) -> None:
+        self.policy, self.briefing, self.dice = policy, briefing, dice
         self.has_drawn = False  # whether the policy has ever left an action to chance
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each row's action."""
-        chosen = np.asarray(self.policy(obs, intent, t))
-        if chosen.shape != (len(t), self.arms):
-            return chosen
-        self.has_drawn = self.has_drawn or int(np.count_nonzero(chosen)) > len(chosen)
-        return np.asarray((_uniform(self.dice, len(t), 1) >= cut_points(chosen)).sum(axis=1))
+
+        def draw(shape: tuple[int, ...]) -> Array:
+            return _uniform(self.dice, len(t), math.prod(shape)).reshape(len(t), *shape)
+
+        seen = Seen(self.briefing.arms, self.briefing.observations, obs, intent, t)
+        actions, propensity = self.policy.sample(seen, draw)
+        self.has_drawn = self.has_drawn or propensity.item(propensity.argmin()) < 1 - SUM_TOLERANCE
+        return actions
 
     recommend = act
 
@@ -54,8 +60,7 @@ def random(briefing: Briefing, dice: Dice) -> Any:
 
     if briefing.arms.bounds is None:
         return _Random(briefing, dice, (), _choose_any, ignore, guess)
-    low, high = briefing.arms.bounds
-    return Rule(lambda obs, intent, t: low + (high - low) * _uniform(dice, len(t), len(low)), briefing, dice)
+    return Rule(Uniform(), briefing, dice)
 
 
 @agent("natural", tabular=False, observe=False, intent=None)
@@ -64,7 +69,7 @@ def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
     arms = briefing.arms
     require(briefing.intent or arms.optional, "its intent, which this problem or its options hide. Use 'random'")
     if arms.bounds is not None:
-        return Rule(lambda obs, intent, t: arms.natural(None, len(t)) if intent is None else intent, briefing, dice)
+        return Rule(Natural(), briefing, dice)
     require(not arms.optional or not arms[0], "the arm that sets nothing. Use arms = 'all'")
     intents, every = briefing.intents, np.arange(len(arms))
     return KernelAgent(
@@ -73,16 +78,14 @@ def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
 
 
 @agent("fixed", tabular=False, intent=None)
-def fixed(briefing: Briefing, dice: Dice, policy: Any) -> Any:
-    """Play a given policy, learning nothing: `always:VALUE`, or an expression over the observation, `t` or `intent`."""
-    from woulda.envs.logs.acting import INTENT, playable
-    from woulda.envs.logs.policy import GivenPolicy
-
-    played, _ = playable(policy, briefing.arms, briefing.observations, briefing.intent)
-    if isinstance(played, str):
-        return (natural if played == "natural" else random)(briefing, dice)
-    names = list(dict.fromkeys([*briefing.observations.shapes, "t", INTENT]))
-    return Rule(played, briefing, dice, reads_t=played is policy or "t" in GivenPolicy.parse(policy, names).needs)
+def fixed(briefing: Briefing, dice: Dice, policy: SkipValidation[PolicyLike]) -> Any:
+    """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
+    read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)
+    if read.natural:
+        return natural(briefing, dice)
+    if isinstance(read, Uniform):
+        return random(briefing, dice)
+    return Rule(read, briefing, dice)
 
 
 @inplace_kernel

@@ -1,20 +1,17 @@
 """What an agent can do, and how an action is written as numbers."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.labels import position
-
-MAX_ARMS = 100_000
-MAX_ARM_CELLS = 50_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,42 +37,66 @@ class Arms:
 
     @classmethod
     def finite(cls, values: Mapping[str, Array], optional: bool, most: int | None = None) -> "Arms":
-        """Every value of the one target; or if `optional`, every way to set up to `most` of them."""
+        """List finite arms.
+
+        Args:
+            values: Each target's values.
+            optional: Whether an arm sets any subset of the targets. If not, there is one target.
+            most: The most targets that one arm sets.
+
+        Returns:
+            An arm for every value of the one target, or for every way to set some of them.
+        """
         sizes = [len(listed) for listed in values.values()]
-        counts = range(min(most or len(sizes), len(sizes)) + 1) if optional else [1]
-        limit = min(MAX_ARMS, MAX_ARM_CELLS // len(sizes))
-        ways = [1] + [0] * max(counts)
-        for size in sizes:
-            ways = [min(limit + 1, here + size * fewer) for here, fewer in zip(ways, [0, *ways], strict=False)]
-        if sum(ways[count] for count in counts) > limit:
+        set_sizes = range(min(most or len(sizes), len(sizes)) + 1) if optional else [1]
+        limit = min(MAX_OBJECTS, MAX_TABLE_NUMBERS // 2 // len(sizes))  # The table is made in blocks, and then joined.
+        if _count_arms(sizes, set_sizes, limit + 1) > limit:
             raise WouldaError(f"there are more than {limit:,} arms. Intervene on fewer variables, or set max_targets.")
         blocks = []
-        for chosen in (each for count in counts for each in itertools.combinations(range(len(sizes)), count)):
-            settings = list(itertools.product(*(range(sizes[target]) for target in chosen)))
-            blocks.append(np.full((len(settings), len(sizes)), -1, np.int32))
-            blocks[-1][:, chosen] = settings
+        for set_size in set_sizes:
+            for chosen in itertools.combinations(range(len(sizes)), set_size):
+                settings = list(itertools.product(*(range(sizes[target]) for target in chosen)))
+                block = np.full((len(settings), len(sizes)), -1, np.int32)
+                block[:, chosen] = settings
+                blocks.append(block)
         return cls(tuple(values), optional, values, np.concatenate(blocks))
 
     @classmethod
     def continuous(cls, bounds: Mapping[str, tuple[float, float]], optional: bool) -> "Arms":
-        """Any values within the bounds."""
+        """Make continuous arms.
+
+        Args:
+            bounds: Each target's least and greatest value.
+            optional: Whether an arm sets any subset of the targets.
+
+        Returns:
+            Arms that take any values within the bounds.
+        """
         for name, (low, high) in bounds.items():
             if low >= high:
                 raise WouldaError(f"the bounds of {name} must be [low, high], with low below high.")
-        box = np.array([(-1.0, 1.0)] * len(bounds) * optional + list(bounds.values())).T
+        switches = [(-1.0, 1.0) for _ in bounds] if optional else []
+        box = np.array([*switches, *bounds.values()]).T
         return cls(tuple(bounds), optional, {}, np.empty((0, len(bounds)), np.int32), box)
 
     def __len__(self) -> int:
         """How many there are, or 0 if they are continuous."""
         return len(self.table)
 
-    def __getitem__(self, arm: int) -> dict[str, Any]:
+    def __getitem__(self, arm: int) -> dict[str, str | float]:
         """The variables that a finite arm sets, with their values."""
         row = zip(self.targets, self.table[arm].tolist(), strict=True)
         return {name: self.values[name][place].item() for name, place in row if place >= 0}
 
-    def index(self, /, **settings: Any) -> int:
-        """The finite arm that sets exactly these variables to these values."""
+    def index(self, /, **settings: object) -> int:
+        """Find a finite arm.
+
+        Args:
+            **settings: The variables that it sets, with their values.
+
+        Returns:
+            The number of the arm that sets exactly those.
+        """
         row = np.full(len(self.targets), -1)
         for name, value in settings.items():
             if name not in self.values:
@@ -87,54 +108,81 @@ class Arms:
         return int(found[0])
 
     def subset(self, kept: Array) -> "Arms":
-        """Some of the finite arms, numbered afresh."""
+        """Keep some of the finite arms.
+
+        Args:
+            kept: Their numbers.
+
+        Returns:
+            Those arms, numbered afresh.
+        """
         return replace(self, table=self.table[kept])
 
-    def natural(self, intent: Array | None, rows: int) -> Array:
-        """The continuous action that follows an intent, or with none, sets nothing."""
-        assert self.bounds is not None
-        low, high = self.bounds[:1], self.bounds[1:]
-        return low.repeat(rows, axis=0) if intent is None else np.minimum(np.maximum(intent[:, None], low), high)
+    def untouched(self, rows: int) -> Array:
+        """The action that sets nothing, where targets are optional.
+
+        Args:
+            rows: How many times to give it.
+
+        Returns:
+            That action for each row.
+        """
+        return np.zeros(rows, np.int32) if self.bounds is None else self.bounds[:1].repeat(rows, axis=0)
 
     def cost(self, actions: Array, costs: Mapping[str, float]) -> Array:
-        """What each checked action costs: the sum over the targets that it sets, at 1 where `costs` is silent."""
+        """Price some actions.
+
+        Args:
+            actions: Actions that `check` has passed.
+            costs: The price of setting each target, which is 1 where it is silent.
+
+        Returns:
+            For each action, the sum over the targets that it sets.
+        """
         is_set = self.table[actions] >= 0 if len(self) else (actions[:, : len(self.targets)] > 0) | (not self.optional)
         return np.asarray((is_set * [costs.get(name, 1.0) for name in self.targets]).sum(axis=1))
 
-    def space(self) -> spaces.Space[Any]:
-        """The Gymnasium space."""
-        return spaces.Discrete(len(self)) if self.bounds is None else spaces.Box(*self.bounds.astype(np.float32))
+    def space(self) -> spaces.Discrete | spaces.Box:
+        """The Gymnasium space.
 
-    def check(self, actions: Any, runs: int) -> Array:
-        """One valid action for each run, as a new array."""
+        Returns:
+            A `Discrete` of the arms' numbers, or a `Box` of their vectors.
+        """
+        if self.bounds is None:
+            return spaces.Discrete(len(self))
+        low, high = self.bounds.astype(np.float32)
+        return spaces.Box(low, high)
+
+    def check(self, actions: object, runs: int) -> Array:
+        """Refuse anything but one valid action for each run.
+
+        Args:
+            actions: What an agent gave.
+            runs: How many actions there must be.
+
+        Returns:
+            The actions, as a new array.
+        """
         try:
             given = np.asarray(actions)
         except ValueError:
-            given = np.asarray(None)
+            raise invalid_actions(self, actions, runs) from None
+        is_whole = given.shape == (runs,) and given.dtype.kind in "biu"
         if self.bounds is None:
-            whole = given.shape == (runs,) and given.dtype.kind in "biu"
-            if whole and 0 <= given.item(given.argmin()) <= given.item(given.argmax()) < len(self.table):
+            if is_whole and 0 <= given.item(given.argmin()) <= given.item(given.argmax()) < len(self.table):
                 return given.astype(np.int32)
         elif given.size == runs * self.bounds.shape[1] and given.dtype.kind in "biuf":
             vectors = given.reshape(runs, -1).astype(float)
-            if runs == 1 and all(
-                low <= x <= high for x, (low, high) in zip(vectors[0].tolist(), self._limits, strict=True)
-            ):
-                return vectors  # For one row, Python is quicker than NumPy.
+            if runs == 1 and self._holds(vectors[0].tolist()):
+                return vectors
             clipped = np.minimum(np.maximum(vectors, self.bounds[0]), self.bounds[1])
             if np.count_nonzero(np.abs(clipped - vectors) <= self._slack) == given.size:
                 return np.asarray(clipped)
-        raise self.invalid(given if given.shape == (runs,) and given.dtype.kind in "biu" else actions, runs)
+        raise invalid_actions(self, given if is_whole else actions, runs)
 
-    def invalid(self, actions: Any, runs: int) -> WouldaError:
-        """The error for actions that `check` refuses."""
-        if self.bounds is not None:
-            wanted = f"a vector from {self.bounds[0].tolist()} to {self.bounds[1].tolist()}"
-        else:
-            wanted = f"a whole number from 0 to {len(self) - 1}"
-            if isinstance(actions, np.ndarray) and actions.shape == (runs,) and actions.dtype.kind in "iu":
-                actions = actions[(actions < 0) | (actions >= len(self))].item(0)
-        return WouldaError(f"Invalid action {actions!r:.60}. Give {wanted}{f' for each of {runs} runs' * (runs > 1)}.")
+    def _holds(self, vector: list[float]) -> bool:
+        """Whether one action is within the bounds. For a single environment, Python is quicker here than NumPy."""
+        return all(low <= amount <= high for amount, (low, high) in zip(vector, self._limits, strict=True))
 
     @cached_property
     def _limits(self) -> list[list[float]]:
@@ -146,3 +194,24 @@ class Arms:
         """How far past its bounds rounding to single precision can take an action."""
         assert self.bounds is not None
         return np.asarray(1e-6 * np.abs(self.bounds).max(axis=0))
+
+
+def invalid_actions(arms: Arms, actions: object, runs: int) -> WouldaError:
+    """The error for actions that `Arms.check` refuses."""
+    if arms.bounds is not None:
+        wanted = f"a vector from {arms.bounds[0].tolist()} to {arms.bounds[1].tolist()}"
+    else:
+        wanted = f"a whole number from 0 to {len(arms) - 1}"
+        if isinstance(actions, np.ndarray) and actions.shape == (runs,) and actions.dtype.kind in "iu":
+            actions = actions[(actions < 0) | (actions >= len(arms))].item(0)
+    if runs > 1:
+        wanted += f" for each of {runs} runs"
+    return WouldaError(f"Invalid action {actions!r:.60}. Give {wanted}.")
+
+
+def _count_arms(sizes: Sequence[int], set_sizes: Sequence[int], enough: int) -> int:
+    """The ways to set so many targets, which have these numbers of values. It counts no further than `enough`."""
+    ways = [1] + [0] * max(set_sizes)  # to set 0, 1, ... of the targets so far
+    for size in sizes:
+        ways = [min(enough, here + size * fewer) for here, fewer in zip(ways, [0, *ways], strict=False)]
+    return sum(ways[set_size] for set_size in set_sizes)

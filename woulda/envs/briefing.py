@@ -1,67 +1,93 @@
 """All that an agent is told before it starts. It is plain data: nothing in it leads back to the problem."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from gymnasium import spaces
-from pydantic import Field
 
 from woulda._base.arrays import Array
-from woulda._base.files import Schema
 from woulda.envs.arms import Arms
-from woulda.envs.observations import Observations
+from woulda.envs.episodes import Episodes, join_by_run
+from woulda.envs.interface import BaseProblem
+from woulda.envs.observations import Features, Observations
 from woulda.envs.parent_laws import ParentLaws
 from woulda.envs.problem import Problem
-from woulda.envs.state import state_variables
-from woulda.envs.step import Step
+from woulda.envs.task import Decision
 from woulda.scm_core.graphs.graph import Graph
-
-
-class LogSizes(Schema):
-    """How many past episodes of each kind a study grants to each run: sampled, or as `expected` counts."""
-
-    observational: Annotated[int, Field(ge=0, le=10**9)] = 0
-    experimental: Annotated[int, Field(ge=0, le=10**9)] = 0
-    expected: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Records:
-    """Logged steps of a batch of `runs`, as flat arrays in order of run. A row counts `weight` times.
-
-    Sequential logs keep their episodes whole and in order. Intents are not logged, but a natural action is one.
-    """
-
-    runs: int
-    run: Array
-    weight: Array
-    steps: Step
-
-    def total(self, cell: Array, cells: int, amount: Array | float = 1.0) -> Array:
-        """The sum of `amount` over each run's rows in each `cell`, as `[run, cell]`."""
-        sums = np.bincount(self.run.astype(np.int64) * cells + cell, self.weight * amount, self.runs * cells)
-        return sums.astype(float).reshape(self.runs, cells)
 
 
 @dataclass(frozen=True, eq=False)
 class Logs:
-    """Episodes that took the natural action, and episodes whose actions were imposed uniformly at random."""
+    """The offline data of a batch of runs. Intents are not logged, but a natural action is one.
 
-    observational: Records
-    experimental: Records
-    expected: bool = False  # whether the weights are expected counts, with no sampling error
+    Attributes:
+        parts: What each source gave, in order of run.
+        expected: Whether the weights are expected counts, with no sampling error.
+    """
+
+    parts: tuple[Episodes, ...]
+    expected: bool = False
+
+    @cached_property
+    def observational(self) -> Episodes:
+        """The steps in the problem's own domain that took the natural action."""
+        return self._own(natural=True)
+
+    @cached_property
+    def experimental(self) -> Episodes:
+        """The steps in the problem's own domain whose actions were imposed."""
+        return self._own(natural=False)
+
+    def map(self, change: Callable[[Episodes], Episodes]) -> "Logs":
+        """Change every part in the same way.
+
+        Args:
+            change: A function from a part to its replacement.
+
+        Returns:
+            New logs.
+        """
+        return replace(self, parts=tuple(map(change, self.parts)))
+
+    def _own(self, natural: bool) -> Episodes:
+        found = []
+        for part in self.parts:
+            kept = (part.natural == natural) & (part.domain == 0)
+            if kept.any():
+                found.append(part if kept.all() else part.at(np.flatnonzero(kept)))
+        return join_by_run(found) if found else self.parts[0].at(np.arange(0))
 
 
 @dataclass(frozen=True, eq=False)
 class Briefing:
     """What an agent may know.
 
-    `runs` is the size of its batch and `steps` the length of each run. `intent` says whether it will see its intent.
-    `graph` may have more edges than the true one. `feedback` maps what is revealed after each action to its values, or
-    to None if continuous. `logs` and `model` are None unless the study grants them and the agent asks for them, and
-    `parents` unless the agent is one that assumes them known.
+    Attributes:
+        runs: The size of its batch.
+        steps: The length of each run.
+        arms: Its actions.
+        observations: What it sees before it acts.
+        decisions: The choices that it makes in turn. Step `t` makes the one at `t % len(decisions)`.
+        masked: Whether some arms are ruled out at some steps. `act` and `recommend` then get a keyword `mask`.
+        intent: Whether it sees its intent.
+        graph: The causal graph, which may have more edges than the true one. It is empty if the problem has none.
+        reward: The name of the reward.
+        reward_range: The least and the most that one step pays, infinite where unknown.
+        binary_reward: Whether every reward is 0 or 1.
+        feedback: What is revealed after each action, with its values, or None if it is continuous.
+        horizon: The step at which every episode terminates.
+        time_limit: The step at which an episode is truncated.
+        can_end: Whether an episode may terminate before its horizon.
+        discount: The worth of a step's reward, as a share of the one before.
+        objective: "cumulative", or "simple" where only the final recommendation matters.
+        costs: The price of setting each target.
+        state: What a step takes from earlier ones: `t`, `prev(V)`, or `prev(?)` if V is hidden.
+        features: The problem's own way to turn observations into a policy's input.
+        logs: Offline data, if the study grants them and the agent asks for them.
+        model: A model of the problem, likewise.
+        parents: The law of the reward's parents under each arm, for an agent that assumes it known.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -72,6 +98,8 @@ class Briefing:
     steps: int
     arms: Arms
     observations: Observations
+    decisions: tuple[Decision, ...]
+    masked: bool
     intent: bool
     graph: Graph
     reward: str
@@ -80,49 +108,61 @@ class Briefing:
     feedback: Mapping[str, Array | None]
     horizon: int | None
     time_limit: int | None
-    can_end: bool  # whether an episode may terminate before its horizon
+    can_end: bool
     discount: float
     objective: str
     costs: Mapping[str, float]
-    features: Callable[[int], Callable[[Array, Array, Array], Array]] | None = None
+    state: tuple[str, ...] = ()
+    features: Features | None = None
     logs: Logs | None = None
     model: Problem | None = None
     parents: ParentLaws | None = None
-    state: tuple[str, ...] = ()  # what a step takes from earlier ones: `t`, `prev(V)`, or `prev(?)` if V is hidden
 
     @classmethod
-    def of(cls, problem: Problem, runs: int, steps: int, intent: bool = False) -> "Briefing":
-        """The briefing of a problem, with no logs or model."""
-        values, roles = problem.played.network.values, problem.roles
-        binary = roles.reward in values and set(values[roles.reward].tolist()) <= {0, 1}
+    def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":
+        """The briefing of a problem, with no logs or model.
+
+        Args:
+            problem: The problem.
+            runs: The size of the agent's batch.
+            steps: The length of each run.
+            intent: Whether the agent sees its intent.
+
+        Returns:
+            The briefing.
+        """
+        rewards = problem.finite_values.get(problem.reward)
+        binary = rewards is not None and set(rewards.tolist()) <= {0, 1}
         return cls(
-            runs,
-            steps,
-            problem.arms,
-            problem.observations,
-            intent,
-            problem.graph,
-            roles.reward,
-            (0.0, 1.0) if binary else problem.reward_range,
-            binary,
-            {name: values.get(name) for name in problem.feedback},
-            problem.horizon,
-            problem.time_limit,
-            roles.terminal is not None or problem.simulator is not None,
-            problem.discount,
-            problem.objective,
-            dict(roles.costs),
-            problem.hooks.features,
-            state=state_variables(problem),
+            runs=runs,
+            steps=steps,
+            arms=problem.arms,
+            observations=problem.observations,
+            decisions=problem.decisions,
+            masked=problem.masked,
+            intent=intent,
+            graph=Graph(()) if problem.graph is None else problem.graph,
+            reward=problem.reward,
+            reward_range=(0.0, 1.0) if binary else problem.reward_range,
+            binary_reward=binary,
+            feedback={name: problem.finite_values.get(name) for name in problem.feedback},
+            horizon=problem.horizon,
+            time_limit=problem.time_limit,
+            can_end=problem.can_end,
+            discount=problem.discount,
+            objective=problem.objective,
+            costs=dict(problem.costs),
+            state=problem.state,
+            features=problem.features,
         )
 
     @property
-    def action_space(self) -> spaces.Space[Any]:
+    def action_space(self) -> spaces.Discrete | spaces.Box:
         """The Gymnasium space of actions."""
         return self.arms.space()
 
     @property
-    def observation_space(self) -> spaces.Space[Any]:
+    def observation_space(self) -> spaces.Space[object]:
         """The Gymnasium space of `obs`, which never holds the intent."""
         return self.observations.space()
 
@@ -138,14 +178,24 @@ class Briefing:
 
     @property
     def finite_feedback(self) -> dict[str, Array]:
-        """The feedback that has values, in the order of `Turn.feedback`."""
+        """The feedback that has values, in order."""
         return {name: values for name, values in self.feedback.items() if values is not None}
 
     @property
-    def own_logs(self) -> list[Records]:
+    def own_logs(self) -> list[Episodes]:
         """The logs that count as its own steps. A natural action shows its intent, but an experiment does not."""
-        return [self.logs.observational, self.logs.experimental][: 2 - self.intent] if self.logs else []
+        if self.logs is None:
+            return []
+        return [self.logs.observational] if self.intent else [self.logs.observational, self.logs.experimental]
 
     def context(self, obs: Array, intent: Array | None) -> Array:
-        """Each row's context. A blind agent's ignores any intent that it is handed."""
+        """Number an observation and an intent together.
+
+        Args:
+            obs: Each row's observation.
+            intent: Each row's intent, which a blind agent's context ignores.
+
+        Returns:
+            Each row's context.
+        """
         return obs * self.intents + intent if self.intent and intent is not None else obs

@@ -1,26 +1,35 @@
 """What an agent sees before it acts, and how that is written as numbers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_COMBINATIONS
 from woulda.scm_core.language.labels import is_text, positions
 
-MAX_INDEXED = 1_000_000
+Features: TypeAlias = Callable[[int], Callable[[Array, Array, Array], Array]]
+"""`features(rows)(obs, last_action, t)` gives a policy's input, and may remember each row's episode."""
 
 
 @dataclass(frozen=True, eq=False)
 class Observations:
-    """The observed variables, in order, with their `shapes` and, where finite, their `values`.
+    """The observed variables, and the form in which an agent gets them.
 
-    If all are finite, with at most `MAX_INDEXED` combinations, an observation is one index: their positions in mixed
+    If all are finite, with at most a million combinations, an observation is one index: their positions in mixed
     radix, the first most significant. Otherwise it is a vector of their values, flattened, with labels as positions.
+
+    Attributes:
+        shapes: The variables in order, with the shape of each.
+        values: The values of the finite ones.
+        structure: Instead of those, the space of observations that reach agents as they are, such as dicts or images.
+            A batch of them is an array of objects, with one for each run.
 
     >>> seen = Observations({"a": (), "b": ()}, {"a": np.array([0, 1]), "b": np.array([10, 20, 30])})
     >>> seen.count, seen.encode({"a": np.array([1]), "b": np.array([20])}, 1).tolist(), int(seen.decode(4)["b"])
@@ -29,12 +38,13 @@ class Observations:
 
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
+    structure: spaces.Space[object] | None = None
 
     @cached_property
     def count(self) -> int:
-        """How many observations there are, or 0 if they are vectors."""
+        """How many observations there are, or 0 if they are not indices."""
         count = math.prod(len(self.values.get(name, ())) for name in self.shapes)
-        return count if count <= MAX_INDEXED else 0
+        return count if count <= MAX_COMBINATIONS and self.structure is None else 0
 
     @cached_property
     def width(self) -> int:
@@ -42,28 +52,53 @@ class Observations:
         return sum(math.prod(shape) for shape in self.shapes.values())
 
     def encode(self, variables: Mapping[str, Array], rows: int) -> Array:
-        """The observation of each row."""
+        """Write the variables' values as observations.
+
+        Args:
+            variables: Each observed variable's value in each row.
+            rows: How many rows there are.
+
+        Returns:
+            Each row's index or vector.
+        """
         if self.count:
             return index_of({name: self.values[name] for name in self.shapes}, variables, rows)
-        parts = (
-            positions(self.values[n], variables[n]) if is_text(variables[n]) else variables[n] for n in self.shapes
-        )
-        return np.concatenate([part.reshape(rows, -1) for part in parts], axis=1, dtype=float)
+        parts = []
+        for name in self.shapes:
+            numbers = positions(self.values[name], variables[name]) if is_text(variables[name]) else variables[name]
+            parts.append(numbers.reshape(rows, -1))
+        return np.concatenate(parts, axis=1, dtype=float)
 
-    def decode(self, obs: Any) -> dict[str, Array]:
-        """The variables' values in one observation, or in an array of them."""
+    def decode(self, obs: ArrayLike) -> dict[str, Array]:
+        """Read observations as the variables' values.
+
+        Args:
+            obs: One observation, or an array of them.
+
+        Returns:
+            Each variable's value in each.
+        """
+        obs = np.asarray(obs)
         if self.count:
-            places = np.unravel_index(obs, [len(self.values[name]) for name in self.shapes]) if self.shapes else ()
-            return {name: self.values[name][place] for name, place in zip(self.shapes, places, strict=True)}
-        vectors, variables, start = np.asarray(obs), {}, 0
+            return {name: self.values[name][place] for name, place in digits_of(self, obs).items()}
+        variables = {}
+        start = 0
         for name, shape in self.shapes.items():
-            part = vectors[..., start : start + math.prod(shape)].reshape((*vectors.shape[:-1], *shape))
-            labelled = name in self.values and is_text(self.values[name])
-            variables[name], start = self.values[name][part.astype(int)] if labelled else part, start + math.prod(shape)
+            end = start + math.prod(shape)
+            part = obs[..., start:end].reshape((*obs.shape[:-1], *shape))
+            has_labels = name in self.values and is_text(self.values[name])
+            variables[name] = self.values[name][part.astype(int)] if has_labels else part
+            start = end
         return variables
 
-    def space(self) -> spaces.Space[Any]:
-        """The Gymnasium space."""
+    def space(self) -> spaces.Space[object]:
+        """The Gymnasium space.
+
+        Returns:
+            A `Discrete`, a flat `Box`, or the `structure`.
+        """
+        if self.structure is not None:
+            return self.structure
         return spaces.Discrete(self.count) if self.count else unbounded_box(self.width)
 
 
@@ -73,6 +108,17 @@ def index_of(values: Mapping[str, Array], variables: Mapping[str, Array], rows: 
     for name, listed in values.items():
         index = index * len(listed) + positions(listed, variables[name]).astype(np.int32)
     return index
+
+
+def digits_of(observations: Observations, obs: Array) -> dict[str, Array]:
+    """Each variable's position among its values, in observations that are indices."""
+    sizes = [len(observations.values[name]) for name in observations.shapes]
+    return dict(zip(observations.shapes, np.unravel_index(obs, sizes), strict=True)) if sizes else {}
+
+
+def as_objects(points: Sequence[object]) -> Array:
+    """A batch of structured observations."""
+    return np.fromiter(points, object, len(points))
 
 
 def unbounded_box(width: int) -> spaces.Box:

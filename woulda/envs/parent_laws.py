@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.played import ARM
-from woulda.envs.problem import Problem
+from woulda.envs.caching import cached_in_owner
+from woulda.envs.interface import BaseProblem
+from woulda.envs.intervened import ARM
+from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.finite.elimination import joint
 from woulda.scm_core.finite.network import Network
@@ -37,30 +39,33 @@ class ParentLaws:
     factors: Array
 
 
-def parent_laws(problem: Problem, menu: Array | None = None) -> ParentLaws:
+def parent_laws(problem: BaseProblem, menu: Array | None = None) -> ParentLaws:
     """The laws of the parents in the briefed graph, for the arms on the `menu`, or for all."""
-    key = "parent laws", None if menu is None else menu.tobytes()
-    if key not in problem.derived:
-        if menu is None:
-            problem.derived[key] = _mixture(problem.played.network, _parents(problem))
-        else:
-            whole = parent_laws(problem)
-            weights, factors = (np.ascontiguousarray(each[..., menu]) for each in (whole.weights, whole.factors))
-            problem.derived[key] = replace(whole, weights=weights, factors=factors)
-    laws: ParentLaws = problem.derived[key]
-    return laws
+    graph = problem.graph
+    if problem.sequential or not len(problem.arms) or graph is None or problem.reward not in graph.nodes:
+        raise WouldaError("It needs a bandit with finite arms and a reward that is in the graph. Use another agent.")
+    return _laws(
+        require_model(problem, "to give the law of the reward's parents"), None if menu is None else tuple(menu)
+    )
+
+
+@cached_in_owner
+def _laws(problem: Problem, menu: tuple[int, ...] | None) -> ParentLaws:
+    if menu is None:
+        return _mixture(problem.intervened.network, _parents(problem))
+    whole = _laws(problem, None)
+    weights, factors = (np.ascontiguousarray(each[..., list(menu)]) for each in (whole.weights, whole.factors))
+    return replace(whole, weights=weights, factors=factors)
 
 
 def _parents(problem: Problem) -> tuple[str, ...]:
-    reward, network = problem.roles.reward, problem.played.network
-    if problem.sequential or not len(problem.arms) or reward not in problem.graph.nodes:
-        raise WouldaError("It needs a bandit with finite arms and a reward that is in the graph. Use another agent.")
+    reward, network = problem.reward, problem.intervened.network
     parents = problem.graph.parents(reward)
     if not network.covers(parents):
         raise WouldaError(f"It needs the parents of {reward}, and all their causes, to be finite. Use 'thompson'.")
     if unseen := [name for name in parents if name not in problem.feedback]:
         raise WouldaError(f"It needs to see the parents of {reward}. List {listing(unseen)} under feedback.")
-    if reward in problem.played.system.ancestors(parents):
+    if reward in problem.intervened.system.ancestors(parents):
         raise WouldaError(f"The briefed graph gives {reward} a parent that {reward} really causes. Correct the graph.")
     return parents
 

@@ -1,13 +1,12 @@
-"""A model plus roles."""
+"""The kind of problem that is a model plus roles."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-import math
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,22 +14,29 @@ from typing import TYPE_CHECKING, Any
 from woulda._base.arrays import Array
 from woulda._base.files import validate
 from woulda._base.fingerprint import fingerprint
-from woulda.envs import catalogue
-from woulda.envs.observations import Observations
-from woulda.envs.played import PlayedModel
+from woulda.envs import catalogue_index
+from woulda.envs.interface import BaseProblem, foreign_among
+from woulda.envs.intervened import IntervenedModel
+from woulda.envs.observations import Features
+from woulda.envs.policies import PolicyLike, policy_for
 from woulda.envs.roles import Roles
+from woulda.envs.state import hidden_causes, state_variables
+from woulda.envs.truth.base import Truth
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
 from woulda.scm_core.files.reading import locate, read_model
 from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.model import SCM
+from woulda.scm_core.model import SCM, TABLES
 
 if TYPE_CHECKING:
-    from woulda.envs.simulator import Simulator
-    from woulda.envs.truth.base import Optimum, Truth
+    from woulda.envs.replay.history import History
+    from woulda.envs.simulator import Options, Scenario
+    from woulda.envs.simulator.compiled import CompiledSimulator
     from woulda.envs.truth.tables import Tables
+    from woulda.scm_core.noise import Noise
 
 _ROLES = tuple(Roles.model_fields)
+_RIVAL_ROLES = {"horizon": "time_limit", "time_limit": "horizon", "action": "intervene", "intervene": "action"}
 _KINDS: dict[type, type] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 
@@ -38,12 +44,16 @@ _KINDS: dict[type, type] = {bool: bool, int: numbers.Integral, float: numbers.Re
 class Hooks:
     """What a problem that is built in Python may bring besides its model. All are optional.
 
-    - `text(variables)` and `picture(variables)` draw one run before its action, as a string or as RGB bytes.
-      `woulda play` gives `text` only the observed variables.
-    - `expert(first)(now)` gives each row's action probabilities, from `prev(V)`, keyed V, at the first step and now.
-    - `posterior(history, noise)` gives a `Scenario` behind each logged episode.
-    - `features(rows)(obs, last_action, t)` gives a policy's input. It remembers each row's episode until `t` is 0.
-    - `model()` builds the model that studies grant, where that is not the true one.
+    Args:
+        text: `text(variables)` draws one run before its action, as a string. `woulda play` gives it only the observed
+            variables.
+        picture: `picture(variables)` draws the same as RGB bytes.
+        expert: `expert(first)(now)` gives each row's action probabilities, from `prev(V)`, keyed V, at the first step
+            and now.
+        posterior: `posterior(history, noise)` gives a `Scenario` behind each logged episode.
+        features: `features(rows)(obs, last_action, t)` gives a policy's input. It remembers each row's episode until
+            `t` is 0.
+        model: `model()` builds the model that studies grant, where that is not the true one.
 
     >>> from woulda import SCM
     >>> coin = SCM(equations={"X": "bernoulli(0.5)", "Y": "X"})
@@ -53,59 +63,87 @@ class Hooks:
     text: Callable[[Mapping[str, Array]], str] | None = None
     picture: Callable[[Mapping[str, Array]], Array] | None = None
     expert: Callable[[Mapping[str, Array]], Callable[[Mapping[str, Array]], Array]] | None = None
-    posterior: Callable[..., Any] | None = None
-    features: Callable[[int], Callable[[Array, Array, Array], Array]] | None = None
+    posterior: Callable[[History, Noise], Scenario] | None = None
+    features: Features | None = None
     model: Callable[[], Problem] | None = None
 
 
-class Problem:
+class Problem(BaseProblem):
     """A decision problem: a model, and which of its variables are the action, the reward and the observation.
 
-    The keywords are those of a model file's `[problem]` table. Bandits, MDPs and POMDPs are all this one class.
+    Bandits, MDPs and POMDPs are all this one class.
+
+    Args:
+        scm: The model.
+        hooks: Python code that goes with it, such as a renderer.
+        **roles: The keys of a model file's `[problem]` table, such as `action`, `reward` and `observe`.
 
     >>> casino = Problem.load("greedy-casino")
     >>> round(casino.optimum.interventional, 2), round(casino.optimum.counterfactual, 2)
     (0.3, 0.45)
+    >>> casino.decisions
+    (Decision(variables=('X',), sees=()),)
     """
 
-    simulator: Callable[..., Simulator] | None = None  # of a problem that steps itself, with no model
+    scm: SCM
+    has_natural_action = True
 
-    def __init__(self, scm: SCM, /, *, hooks: Hooks | None = None, **roles: Any) -> None:
+    def __init__(self, scm: SCM, /, *, hooks: Hooks | None = None, **roles: object) -> None:
         if not isinstance(scm, SCM):
             raise WouldaError(f"Problem takes an SCM, not {scm!r:.60}. For a file or a name, use Problem.load.")
         place = f"[problem] of {scm.name!r}"
-        written = validate(Roles, roles, place)
-        self._written = scm, written  # before a role that is an expression gets a variable
+        self._written_scm = scm  # before a role that is an expression gets a variable
+        self._written_roles = validate(Roles, roles, place)
         try:
             if scm.evidence:
                 raise WouldaError("the model holds evidence, which cannot be simulated. Use the model without it.")
-            self.scm, self.roles = _name_expressions(scm, written)
+            self.scm, self.roles = _name_expressions(scm, self._written_roles)
             self.roles.check(self.scm)
-            self.played = PlayedModel(self.scm, self.roles)
+            self.intervened = model = IntervenedModel(self.scm, self.roles)
             if self.roles.graph is not None or self.roles.assume_edges:
-                self.graph  # noqa: B018
+                self.graph  # noqa: B018  # A fault in it shows now.
         except WouldaError as error:
             raise WouldaError(f"{place}: {error}") from error.__cause__
-        self.name, self.hooks, self.arms = scm.name, hooks or Hooks(), self.played.arms
-        self.objective, self.discount = self.roles.objective, self.roles.discount
-        self.time_limit = self.roles.time_limit
-        self.horizon = self.roles.horizon or (None if self.time_limit or self.roles.terminal else 1)
-        self.sequential = self.horizon != 1 or self.scm.sequential
-        values, seen = self.played.network.values, self.roles.observe
-        self.observations = Observations(
-            {name: self.played.probe[name].shape[1:] for name in seen}, {n: values[n] for n in seen if n in values}
+        super().__init__(
+            model.name,
+            model.arms,
+            model.observations,
+            decisions=model.decisions,
+            reward=model.reward,
+            feedback=model.feedback,
+            finite_values=model.finite_values,
+            horizon=model.horizon,
+            time_limit=model.time_limit,
+            can_end=model.can_end,
+            discount=model.discount,
         )
-        self.derived: dict[object, Any] = {}  # what other modules work out from it once
-        self._rebuild: tuple[Callable[..., Problem], dict[str, Any]] | None = None
+        self.hooks = hooks or Hooks()
+        self.reveals_intent = self.roles.action is not None and self.roles.intent
+        self.objective = self.roles.objective
+        self.costs = self.roles.costs
+        self.success = self.roles.success
+        self.drift_cycle = model.period * model.phases if self.roles.drift else None
+        self.features = self.hooks.features
+        self._build: Callable[..., Problem] | None = None  # the catalogue's function that made it
+        self.built_with: Mapping[str, object] = {}  # the keywords that function was given
 
     @classmethod
-    def load(cls, source: Problem | str | os.PathLike[str], /, **parameters: Any) -> Problem:
-        """A problem from a model file, or from the catalogue by name. Keywords replace its constants or roles."""
-        if isinstance(source, Problem):
-            return source.with_parameters(**parameters) if parameters else source
+    def load(cls, source: Problem | str | os.PathLike[str], /, **parameters: object) -> Problem:
+        """Read a problem from a model file, or from the catalogue.
+
+        Args:
+            source: A path, a name from `woulda list`, or a problem.
+            **parameters: Values that replace its constants or roles.
+
+        Returns:
+            The problem.
+        """
+        if isinstance(source, BaseProblem):
+            problem = require_model(source, "to work from")
+            return problem.with_parameters(**parameters) if parameters else problem
         path = model_file(source)
         if path.suffix == ".py":
-            return _built(catalogue.builder(path), parameters)
+            return _built(catalogue_index.builder(path), parameters)
         scm, roles = read_model(path, parameters, _ROLES)
         changes = {key: value for key, value in parameters.items() if key in _ROLES and key not in scm.constants}
         if not roles and not changes:
@@ -113,83 +151,88 @@ class Problem:
         return cls(scm, **_replace_roles(roles, changes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it as a model file. Hooks are Python, so they are left out."""
+        """Write it as a model file. Hooks are Python, so they are left out.
+
+        Args:
+            path: The `.toml` file to write.
+        """
         from woulda.scm_core.files.writing import write_model
 
-        scm, roles = self._written
-        write_model(scm, path, roles.model_dump(mode="json", exclude_defaults=True))
+        write_model(self._written_scm, path, self._written_roles.model_dump(mode="json", exclude_defaults=True))
 
-    def with_parameters(self, /, **changes: Any) -> Problem:
-        """The same problem with other constants or roles."""
-        if self._rebuild:
-            return _built(self._rebuild[0], self._rebuild[1] | changes)
+    def with_parameters(self, /, **changes: object) -> Problem:
+        """The same problem with other constants or roles.
+
+        Args:
+            **changes: The new values, by name.
+
+        Returns:
+            A new problem.
+        """
+        if self._build:
+            return _built(self._build, {**self.built_with, **changes})
         for key in changes:
             if key not in self.scm.constants and key not in _ROLES:
                 raise WouldaError(f"{self.name!r} has no parameter {key!r}. {suggest(key, self.scm.constants)}")
-        scm, roles = self._written
-        scm = scm.with_constants(**{key: value for key, value in changes.items() if key in scm.constants})
-        recast = {key: value for key, value in changes.items() if key not in scm.constants}
-        return Problem(scm, hooks=self.hooks, **_replace_roles(roles.model_dump(exclude_defaults=True), recast))
+        constants: dict[str, Any] = {key: value for key, value in changes.items() if key in self._written_scm.constants}
+        recast = {key: value for key, value in changes.items() if key not in constants}
+        roles = _replace_roles(self._written_roles.model_dump(exclude_defaults=True), recast)
+        return Problem(self._written_scm.with_constants(**constants), hooks=self.hooks, **roles)
 
-    @cached_property
-    def graph(self) -> Graph:
-        """The graph that agents are given."""
-        return _briefed_graph(self.scm, self.roles, added_reward=self.roles.reward != self._written[1].reward)
+    def simulate(self, runs: Sequence[int] | Array, seed: int, options: Options | None = None) -> CompiledSimulator:
+        """Start some runs, which are stepped together. Each is the same in any batch.
 
-    @cached_property
-    def truth(self) -> Truth:
-        """What regret is measured against. No agent sees it."""
-        from woulda.envs.truth import find_truth
+        Args:
+            runs: The runs' numbers.
+            seed: The seed of all exogenous noise.
+            options: What to show and record, and which stream of noise to use.
 
-        return find_truth(self)
+        Returns:
+            A simulator that is ready for the first actions.
 
-    @property
-    def optimum(self) -> Optimum:
-        """The values of acting on intent, of the best policy blind to intent, and of the best one that sees it."""
-        return self.truth.optimum
+        >>> casino = Problem.load("inevitable-regret").simulate(range(4), seed=0)
+        >>> casino.step(1 - casino.natural).reward.tolist()
+        [1.0, 1.0, 1.0, 1.0]
+        """
+        from woulda.envs.simulator.compiled import CompiledSimulator
 
-    @property
-    def random_value(self) -> float:
-        """The value of choosing uniformly at random."""
-        return self.truth.random_value
+        return CompiledSimulator(self.intervened, runs, seed, options)
+
+    def value(self, policy: PolicyLike) -> float:
+        """The exact value of a policy on a finite problem, whether or not its state is hidden.
+
+        Args:
+            policy: A policy in any form. Without a horizon, its `t` is 0 unless the model reads `t`.
+
+        Returns:
+            The expected discounted return of an episode, which for a bandit is the mean reward.
+
+        >>> round(Problem.load("inventory").value("1 - intent"), 6)
+        9.0
+        """
+        from woulda.envs.truth.sequential import value
+
+        has_intent = self.intervened.intent is not None
+        return value(self.intervened, policy_for(policy, self.arms, self.observations, intent=has_intent))
 
     @property
     def tables(self) -> Tables:
         """The transition and reward tables of a finite problem."""
         from woulda.envs.truth.tables import tables_of
 
-        return tables_of(self)
+        return tables_of(self.intervened)
 
-    def value(self, policy: Any) -> float:
-        """The exact expected discounted return of a policy on a finite problem.
+    @cached_property
+    def truth(self) -> Truth:
+        """What regret is measured against. No agent sees it."""
+        from woulda.envs.truth.methods import find_truth
 
-        A policy is `"natural"`, `"uniform"`, one action, an array of actions `[obs]` or of probabilities
-        `[obs, action]`, or a function of arrays `(obs, intent, t)` that gives either.
+        return find_truth(self.intervened)
 
-        >>> round(Problem.load("inventory").value(lambda obs, intent, t: 1 - intent), 6)
-        9.0
-        """
-        from woulda.envs.truth.sequential import value
-
-        return value(self, policy)
-
-    @property
-    def feedback(self) -> tuple[str, ...]:
-        """The variables that are revealed after each action."""
-        if self.roles.feedback is not None:
-            return self.roles.feedback
-        return self.scm.observed if self.roles.intervene else ()
-
-    @property
-    def reveals_intent(self) -> bool:
-        """Whether an agent may see the action that it was about to take."""
-        return self.roles.action is not None and self.roles.intent
-
-    @property
-    def reward_range(self) -> tuple[float, float]:
-        """The least and greatest reward of one step, infinite where unknown."""
-        values = self.played.network.values.get(self.roles.reward)
-        return (-math.inf, math.inf) if values is None else (float(values.min()), float(values.max()))
+    @cached_property
+    def graph(self) -> Graph:
+        """The causal graph that agents are given."""
+        return _briefed_graph(self.scm, self.roles, added_reward=self.roles.reward != self._written_roles.reward)
 
     @cached_property
     def granted_model(self) -> Problem:
@@ -201,48 +244,105 @@ class Problem:
         """A hash that changes when the model, its roles or its hooks do."""
         return fingerprint([self.scm, self.roles.model_dump(exclude_defaults=True), self.hooks])
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Problem:
+    @property
+    def sequential(self) -> bool:
+        """Whether it is more than a bandit."""
+        return self.intervened.sequential
+
+    @property
+    def state(self) -> tuple[str, ...]:
+        """What a step takes from earlier ones: `t`, `prev(V)`, or `prev(?)` if V is hidden.
+
+        >>> Problem.load("treatment-regime").state
+        ('prev(?)', 'prev(S)', 'prev(S1)', 'prev(X)', 't')
+        """
+        return state_variables(self.intervened)
+
+    @property
+    def hidden_causes(self) -> list[str]:
+        """The single values that an agent never sees and cannot affect, with the causes of its intent first."""
+        return hidden_causes(self.intervened)
+
+    @property
+    def traced(self) -> Mapping[str, str]:
+        """Every variable, hidden ones included, and its column in a trace."""
+        columns = {name: name for name in (*self.scm.system.inputs, *self.scm.noise, *self.scm.equations)}
+        if self.intervened.intent:
+            columns[self.intervened.intent] = "natural_action"
+        return columns
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether a step runs a Python equation, or has NumPy work on a large array."""
+        from woulda.envs.simulator import Options
+        from woulda.envs.simulator.assembly import assemble
+
+        return bool(assemble(self.intervened, Options(feedback=False)).registers.calls)
+
+    @cached_property
+    def foreign_parts(self) -> tuple[object, ...]:
+        """Its Python equations and hooks, which a worker must be sent."""
+        functions = [item for table in TABLES for item in getattr(self.scm, table).values() if callable(item)]
+        return tuple(foreign_among([type(self), functions, vars(self.hooks)]))
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Problem:
         """It never changes, and Gymnasium copies an environment's keywords several times."""
         return self
-
-    def _repr_html_(self) -> str:
-        from woulda.envs.html import problem_html
-
-        return problem_html(self)
 
     def __repr__(self) -> str:
         arms = f"{len(self.arms)} arms" if len(self.arms) else "continuous actions"
         return f"<Problem {self.name!r}: {'sequential' if self.sequential else 'bandit'}, {arms}>"
 
+    def _repr_html_(self) -> str:
+        """Its model, and below it the roles. The optima are left out, since they can take long to work out."""
+        from woulda.scm_core.files.html import code_html
+
+        roles = []
+        for key, value in self.roles.model_dump(exclude_defaults=True).items():
+            text = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            roles.append(f"{key} {code_html(text)}")
+        arms = f"{len(self.arms):,} arms" if len(self.arms) else "continuous actions"
+        kind = "A sequential problem" if self.sequential else "A bandit"
+        return f"<div>{self.scm._repr_html_()}<p>{kind} with {arms}: {'; '.join(roles)}.</p></div>"
+
+
+def require_model(problem: BaseProblem, purpose: str) -> Problem:
+    """The problem, if it is of the kind that has a model. `purpose` finishes the sentence "It has no model ..."."""
+    if not isinstance(problem, Problem):
+        raise WouldaError(f"{problem.name!r} has no model {purpose}. Use a problem that is made from a model.")
+    return problem
+
 
 def model_file(source: str | os.PathLike[str]) -> Path:
     """The file of a catalogue problem or a textbook model, or else a user's own path."""
-    return locate(source, catalogue.files() | textbook.files(), "a name in the catalogue")
+    return locate(source, catalogue_index.files() | textbook.files(), "a name in the catalogue")
 
 
-def _built(build: Callable[..., Problem], parameters: dict[str, Any]) -> Problem:
+def _built(build: Callable[..., Problem], parameters: Mapping[str, object]) -> Problem:
     """Call a catalogue function with the parameters that it names, and apply the rest to what it returns."""
     signature = inspect.signature(build).parameters
     own = {key: value for key, value in parameters.items() if key in signature}
+    rest = {key: value for key, value in parameters.items() if key not in signature}
     for key, value in own.items():
         kind = type(signature[key].default)
         if kind in _KINDS and not isinstance(value, _KINDS[kind]):
             raise WouldaError(f"The parameter {key} takes values like {signature[key].default!r}, not {value!r:.60}.")
     problem = build(**own)
-    for key in parameters:
-        if key not in own and key not in _ROLES and key not in problem.scm.constants:
+    for key in rest:
+        if key not in _ROLES and key not in problem.scm.constants:
             known = dict.fromkeys([*signature, *problem.scm.constants])
             raise WouldaError(f"{problem.name!r} has no parameter {key!r}. {suggest(key, known)}")
-    if len(own) < len(parameters):
-        problem = problem.with_parameters(**{key: value for key, value in parameters.items() if key not in own})
-    problem._rebuild = build, parameters
+    if rest:
+        problem = problem.with_parameters(**rest)
+    problem._build = build
+    problem.built_with = parameters
     return problem
 
 
-def _replace_roles(roles: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def _replace_roles(roles: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
     """A new horizon takes the place of a time limit, a new action that of `intervene`, and the other way round."""
-    rivals = {"horizon": "time_limit", "time_limit": "horizon", "action": "intervene", "intervene": "action"}
-    return {key: value for key, value in roles.items() if not changes.get(rivals.get(key, ""))} | dict(changes)
+    displaced = {_RIVAL_ROLES[key] for key, value in changes.items() if key in _RIVAL_ROLES and value}
+    return {key: value for key, value in roles.items() if key not in displaced} | dict(changes)
 
 
 def _name_expressions(scm: SCM, roles: Roles) -> tuple[SCM, Roles]:

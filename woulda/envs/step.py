@@ -8,19 +8,22 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.scm_core.language.labels import positions
 
+MASK, NEXT_MASK = "mask", "next_mask"
+
 
 class Step(NamedTuple):
     """One step of one run or, for a batched agent, of many, with an array in each field.
 
     `intent` and `next_intent` are None for a blind agent. When an episode ends, `next_obs` is its last observation, not
     the first of the next one. `feedback` maps the variables that were revealed after the action to their values.
+    Where a problem rules some arms out, it also has "mask" and "next_mask": which were allowed, before and after.
 
     >>> import woulda
-    >>> class Diarist:
+    >>> class Reporter:
     ...     def __init__(self, briefing, rng): ...
     ...     def act(self, obs, intent): return 1 - intent
     ...     def update(self, step): print(step.reward, step.terminated)
-    >>> _ = woulda.train("inevitable-regret", Diarist, steps=1)
+    >>> _ = woulda.train("inevitable-regret", Reporter, steps=1)
     1.0 True
     """
 

@@ -1,6 +1,6 @@
 """`replay`: what would have happened in logged episodes, had other actions been taken."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -11,14 +11,17 @@ import polars as pl
 
 from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
-from woulda.envs.logs.acting import arm_values, numbered, playable, spare_name, written
+from woulda.envs.episodes import Episodes
+from woulda.envs.logs.collect import spare_name
+from woulda.envs.logs.histories import as_log, history_of, unstated_parts
+from woulda.envs.logs.log import Log, TableLike
+from woulda.envs.naming import arm_values, numbered, written
+from woulda.envs.policies import NumberedPolicy, Policy, PolicyLike, policy_for
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import CUT_OFF, History
-from woulda.envs.replay.kinds import require_natural, unstated_parts
-from woulda.envs.replay.logged import as_log, history_of
-from woulda.envs.replay.scenarios import abduct, again, as_logged
-from woulda.envs.rollout import Episodes, Policy
-from woulda.envs.simulator import Scenario
+from woulda.envs.scenarios import AsLogged, abduct, again, replayed_numbers, require_natural
+from woulda.envs.simulator import Options, Scenario
+from woulda.envs.situations import Seen
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.noise import resolve_seed
 
@@ -31,8 +34,8 @@ _BATCH_NUMBERS = 2**23  # in the variables of one batch, over all its steps
 
 def replay(
     problem: Problem | str | PathLike[str],
-    log: Any,
-    policy: Any = "logged",
+    log: Log | TableLike | History,
+    policy: PolicyLike = "logged",
     *,
     kind: str | None = None,
     at: Mapping[int, Any] | None = None,
@@ -46,7 +49,7 @@ def replay(
     The mean return is counterfactual policy evaluation: Buesing et al. (2018), "Woulda, Coulda, Shoulda". It needs no
     propensities and no overlap, and is unbiased if the model is right, even where the log is confounded.
 
-    `log` is a `Log`, or a table or file with the model's names. `policy` is any form that `collect` takes, or "logged":
+    `log` is a `Log`, or a table or file with the model's names. `policy` is in any form, or "logged":
     imposed actions are repeated, and natural ones come naturally again. `at={t: action}` overrides it at some steps.
     `episode` picks one episode, and each is replayed `draws` times. `observations` uses only so many of each episode's;
     0 ignores the log, which is model-based evaluation.
@@ -59,11 +62,31 @@ def replay(
     [[1.0], [1.0]]
     """
     problem = Problem.load(problem)
-    unstated = []
-    if not isinstance(log, History):
+    if isinstance(log, History):
+        history, unstated = log, []
+    else:
         log = as_log(problem, log).of_kind(kind)
-        unstated = unstated_parts(log)
-    history = entire = log if isinstance(log, History) else history_of(problem, log)
+        history = history_of(problem, log)
+        unstated = unstated_parts(log, history)
+    return replay_history(
+        problem, history, unstated, policy, at=at, episode=episode, draws=draws, observations=observations, seed=seed
+    )
+
+
+def replay_history(
+    problem: Problem,
+    history: History,
+    unstated: Sequence[Array],
+    policy: PolicyLike,
+    *,
+    at: Mapping[int, Any] | None = None,
+    episode: Any = None,
+    draws: int = 1,
+    observations: int | None = None,
+    seed: int | None = None,
+) -> "Replay":
+    """`replay`, once the log is read. `unstated` lists the groups of episodes whose kind of action must be tested."""
+    entire = history
     numbers = np.arange(len(history))
     if episode is not None:
         numbers = np.array([_place(history, episode)])
@@ -71,14 +94,12 @@ def replay(
     draws = whole("draws", draws, MAX_REPLAYS // len(history))
     observations = None if observations is None else whole("observations", observations, least=0)
     logged = isinstance(policy, str) and policy == "logged"
-    played, sees = (
-        (None, True) if logged else playable(policy, problem.arms, problem.observations, problem.reveals_intent)
-    )
+    target = None if logged else policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
     actions, seed = _overrides(problem, at or {}), resolve_seed(seed)
     if logged or observations not in (0, 1):
         for episodes in unstated:
-            require_natural(problem, entire.take(episodes), reads_intent=sees or played == "natural")
-    found = Replay(problem, history, numbers, played, actions, draws, observations, seed, not unstated)
+            require_natural(problem, entire.take(episodes), reads_intent=target is None or target.reads_intent)
+    found = Replay(problem, history, numbers, target, actions, draws, observations, seed, not unstated)
     found.returns  # noqa: B018  # Any fault shows now.
     return found
 
@@ -90,7 +111,7 @@ class Replay:
     problem: Problem
     history: History
     numbers: Array  # each episode's place in the whole log, which addresses its noise
-    policy: Policy | str | None
+    policy: Policy | None
     at: Mapping[int, Array]
     draws: int
     observations: int | None
@@ -116,10 +137,8 @@ class Replay:
     def returns(self) -> Array:
         """The counterfactual returns, as `[episode, draw]`."""
         problem, lanes = self.problem, np.arange(len(self.history) * self.draws)
-        gumbels = (node for node in problem.played.network.nodes.values() if node.kind == "gumbel_max")
-        width = sum(2 * len(node.values) for node in gumbels) + sum(v[0].size for v in problem.played.probe.values())
         steps = problem.horizon or problem.time_limit or int(self.history.lengths.max())
-        size = max(_BATCH_NUMBERS // width // steps, min(_BATCH_NUMBERS // steps, 256), 1)
+        size = max(_BATCH_NUMBERS // replayed_numbers(problem) // steps, min(_BATCH_NUMBERS // steps, 256), 1)
         parts = (self._play(lanes[first : first + size]) for first in range(0, len(lanes), size))
         return np.concatenate([part.returns(problem.discount) for part in parts]).reshape(-1, self.draws)
 
@@ -178,35 +197,38 @@ class Replay:
         history, episode = self.history if entire else self.history.take(places), self.numbers[places]
         scenario = Scenario()
         if self.observations != 0:
-            evidence = history if self.observations is None else history.head(problem, self.observations - 1)
+            evidence = history if self.observations is None else history.head(self.observations - 1)
             scenario = abduct(problem, evidence, runs, self.seed, episode)
-        options = {"episode": episode, "intent": True, "feedback": False, "record": record}
-        if self.policy is not None:
-            return again(problem, scenario, self._overridden(self.policy), runs, self.seed, **options)
-        if (history.ending == CUT_OFF).any():  # Such an episode is compared over the same steps.
-            options["cut_at"] = np.where(history.ending == CUT_OFF, history.lengths, np.iinfo(np.int64).max)
-        options["policy_of"] = lambda some: self._overridden(as_logged(history.take(some)))
-        return again(problem, scenario, self._overridden(as_logged(history)), runs, self.seed, **options)
+        policy, cut_at = self.policy or AsLogged(history), None
+        if self.policy is None and (history.ending == CUT_OFF).any():  # Such an episode is compared over its own steps.
+            cut_at = np.where(history.ending == CUT_OFF, history.lengths, np.iinfo(np.int64).max)
+        options = Options(episode=episode, feedback=False, record=record)
+        return again(
+            problem, scenario, _Overridden(policy, self.at) if self.at else policy, runs, self.seed, options, cut_at
+        )
 
-    def _overridden(self, policy: Policy | str) -> Policy | str:
-        """The policy with the actions in `at`. A user's own sees the intent only if the problem reveals it."""
-        arms, sees = self.problem.arms, self.policy is None or self.problem.reveals_intent
-        if isinstance(policy, str) and not self.at:
-            return policy
-        if policy == "uniform" and not len(arms):
-            raise WouldaError("A uniform policy over continuous actions cannot be overridden. Give an expression.")
 
-        def act(obs: Array, intent: Array | None, t: Array) -> Any:
-            if isinstance(policy, str):
-                chosen = intent if policy == "natural" else np.full((len(t), len(arms)), 1 / len(arms))
-            else:
-                chosen = policy(obs, intent if sees else None, t)
-            for step, action in self.at.items():
-                chosen = np.array(chosen, None if len(arms) else float)
-                chosen[t == step] = np.arange(len(arms)) == action if len(arms) and chosen.ndim == 2 else action[0]
-            return chosen
+class _Overridden(NumberedPolicy):
+    """A policy with other actions `at` some steps."""
 
-        return act
+    reads_t = True
+
+    def __init__(self, policy: Policy, at: Mapping[int, Array]) -> None:
+        self._policy = policy
+        self._at = at
+        self.reads_intent = policy.reads_intent
+
+    def answer(self, seen: Seen) -> Array:
+        policy = self._policy
+        own = policy.answer(seen) if isinstance(policy, NumberedPolicy) else policy.probabilities(seen)
+        has_probabilities = own.shape == seen.shape
+        answer = own.copy() if has_probabilities else seen.arms.check(own, len(seen.t))
+        for step, action in self._at.items():
+            answer[seen.t == step] = np.arange(len(seen.arms)) == action if has_probabilities else action[0]
+        return answer
+
+    def for_rows(self, rows: Array) -> Policy:
+        return _Overridden(self._policy.for_rows(rows), self._at)
 
 
 def _overrides(problem: Problem, at: Mapping[int, Any]) -> dict[int, Array]:

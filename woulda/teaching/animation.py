@@ -6,7 +6,6 @@ import io
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,9 +15,12 @@ from woulda._base import style
 from woulda._base.arrays import Array
 from woulda._base.printing import number
 from woulda._base.saving import write_whole
-from woulda.envs.logs.acting import playable, written
+from woulda.envs.episodes import Episodes
+from woulda.envs.naming import written
+from woulda.envs.policies import PolicyLike, policy_for
 from woulda.envs.problem import Problem
-from woulda.envs.rollout import Episodes, rollout
+from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
 from woulda.errors import WouldaError, whole
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import resolve_seed
@@ -61,11 +63,15 @@ class Animation:
 
 
 def animate(
-    problem: Problem | str | os.PathLike[str], policy: Any = "natural", *, seed: int | None = None, steps: int = 100
+    problem: Problem | str | os.PathLike[str],
+    policy: PolicyLike = "natural",
+    *,
+    seed: int | None = None,
+    steps: int = 100,
 ) -> Animation:
     """One episode of at most `steps`, hidden causes included. Two policies with one seed meet the same luck.
 
-    `policy` is any form that `collect` takes. Frames are the problem's own pictures or text if it has any, and
+    `policy` is in any form. Frames are the problem's own pictures or text if it has any, and
     otherwise its variables over time.
 
     >>> animate("windy-grid", seed=0, steps=3)
@@ -75,9 +81,9 @@ def animate(
     if not problem.sequential:
         raise WouldaError(f"An episode of {problem.name!r} is a single step. Animate a sequential problem.")
     steps = whole("steps", steps, MAX_STEPS)
-    played, sees = playable(policy, problem.arms, problem.observations, problem.reveals_intent)
+    read = policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
     names = tuple(dict.fromkeys(["t", *map(previous, problem.scm.carried), *problem.scm.noise, *problem.scm.equations]))
-    episode = rollout(problem, played, [0], resolve_seed(seed), intent=sees, record=names, time_limit=steps)
+    episode = rollout(problem, read, [0], resolve_seed(seed), Options(record=names, time_limit=steps))
     scores = np.cumsum(episode.steps.reward * problem.discount**episode.steps.t)
     actions = written(problem.arms, episode.steps.action).to_list()
     shown = [number(action) if isinstance(action, float) else action for action in actions]
@@ -92,7 +98,7 @@ def animate(
 
 def _scenes(problem: Problem, episode: Episodes) -> list[Image.Image]:
     """The problem's own drawing before each action, and after the last."""
-    rows = [{name: values[t] for name, values in episode.recorded.items()} for t in range(len(episode.episode))]
+    rows = [{name: values[t] for name, values in episode.recorded.items()} for t in range(episode.rows)]
     rows.append(rows[-1] | {previous(name): rows[-1][name] for name in problem.scm.carried})
     if picture := problem.hooks.picture:
         return [_fitted(picture(row)) for row in rows]
@@ -112,7 +118,7 @@ def _traces(problem: Problem, episode: Episodes) -> list[Image.Image]:
     wanted = dict.fromkeys([*roles.targets[:1], roles.reward, *scm.carried, *scm.noise, *scm.equations])
     names = [name for name in wanted if episode.recorded[name].ndim == 1][:_MOST_TRACES]
     figure, panels = style.panels(len(names), columns=1, size=(5.2, 0.8))
-    steps = len(episode.episode)
+    steps = episode.rows
     for axes, name in zip(panels, names, strict=True):
         values, hidden = episode.recorded[name], name not in scm.observed
         heights = [style.plain(value, 12) for value in values] if values.dtype.kind == "U" else list(values * 1.0)

@@ -1,6 +1,8 @@
 """A problem played by hand. The game is the simulator itself, so the same seed with other actions is the same luck."""
 
 import contextlib
+import math
+import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,17 +10,19 @@ import numpy as np
 import polars as pl
 
 from woulda._base.arrays import Array
-from woulda._base.printing import frame
-from woulda.envs.logs.acting import arm_values
+from woulda._base.printing import frame, number, to_terminal
+from woulda.envs.naming import arm_values
 from woulda.envs.problem import Problem
-from woulda.envs.simulator import Simulator, simulate
-from woulda.envs.truth.base import episode_limit
-from woulda.errors import WouldaError, whole
+from woulda.envs.simulator import Options, Simulator
+from woulda.envs.task import episode_limit
+from woulda.errors import WouldaError, listing, printable, whole
 
 MAX_ROUNDS = 10_000
 _BANDIT_ROUNDS = 20
 _MOST_COMPARED = 5  # actions
 _MOST_REVEALED = 6  # variables
+_MOST_STEPS, _MOST_EQUATIONS, _MOST_EDGES = 30, 8, 20  # in the report
+_WIDTH = 100
 
 
 class Move(NamedTuple):
@@ -46,9 +50,10 @@ class Game:
         self.rounds = whole("rounds", usual if rounds is None else rounds, MAX_ROUNDS)
         self.problem, self.seed, self.moves, self.finished_rounds = problem, seed, list[Move](), 0
         self.labels = [str(value) for value in arm_values(problem.arms)]
-        self.hidden = _hidden_causes(problem)
-        self._shown = [*filter(self._is_single, problem.roles.observe), *self.hidden[:_MOST_REVEALED]]
-        self._simulator = simulate(problem, [0], seed, record=tuple(self._shown))
+        self.hidden = problem.hidden_causes
+        self._shown = [name for name, shape in problem.observations.shapes.items() if not shape]
+        self._shown += self.hidden[:_MOST_REVEALED]
+        self._simulator = problem.simulate([0], seed, Options(record=tuple(self._shown)))
 
     @property
     def over(self) -> bool:
@@ -119,9 +124,7 @@ class Game:
 
     def report(self) -> str:
         """All that the player is told at the end."""
-        from woulda.teaching.debrief import debrief
-
-        return debrief(self)
+        return _debrief(self)
 
     def __repr__(self) -> str:
         return f"<Game of {self.problem.name!r}: {self.score:.4g} in {self.finished_rounds} of {self.rounds} rounds>"
@@ -135,7 +138,8 @@ class Game:
 
     def _again(self, episodes: Array, situation: tuple[str, ...] = ()) -> Simulator:
         """These rounds from their starts, side by side."""
-        return simulate(self.problem, 0 * episodes, self.seed, episode=episodes, feedback=False, situation=situation)
+        options = Options(episode=episodes, feedback=False, situation=situation)
+        return self.problem.simulate(0 * episodes, self.seed, options)
 
     def _score_of(self, policy: Callable[[Simulator], Array]) -> float:
         """A round that the player left unfinished counts for as many steps as they played."""
@@ -162,9 +166,6 @@ class Game:
             paid[t == steps] = reward[t == steps]
         return paid
 
-    def _is_single(self, name: str) -> bool:
-        return self.problem.played.probe[name].ndim == 1
-
 
 def assignments(values: dict[str, Any]) -> str:
     """Variables and their values, on one line."""
@@ -175,12 +176,61 @@ def _always(arm: int) -> Callable[[Simulator], Array]:
     return lambda simulator: np.full(simulator.size, arm)
 
 
-def _hidden_causes(problem: Problem) -> list[str]:
-    """The single values that the player never sees and cannot affect, with the causes of the gut feeling first."""
-    played, scm = problem.played, problem.scm
-    told = {*problem.roles.observe, *problem.feedback, *problem.roles.targets, *played.after, "t"}
-    causes = played.system.ancestors([problem.roles.reward, *played.after, *filter(None, [played.intent])])
-    own = {*scm.system.inputs, *scm.noise, *scm.equations}
-    names = [name for name in causes if name in own and name not in told and played.probe[name].ndim == 1]
-    of_gut = set(played.system.ancestors([played.intent])) if played.intent else set()
-    return sorted(names, key=lambda name: name not in of_gut)
+def _debrief(game: Game) -> str:
+    """The score beside the three optima, other play on the same luck, and the hidden causes."""
+    if not game.moves:
+        return "You made no choice, so there is nothing to score."
+    again = f"The seed {game.seed} brings the same luck again."
+    return "\n\n".join([_optima(game), _same_luck(game), _steps(game), _causes(game), again])
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(printable(text), _WIDTH, max_lines=6, placeholder=" ...")
+
+
+def _optima(game: Game) -> str:
+    problem, optimum, rounds = game.problem, game.problem.optimum, game.moves[-1].episode + 1
+    said = f"You scored {number(game.score)} in {rounds} round{'s' * (rounds > 1)}"
+    said += f", with each step worth {problem.discount:g} of the one before" * (
+        problem.sequential and problem.discount < 1
+    )
+    said += (
+        "." if rounds == game.finished_rounds else ". You left the last one early, and the optima are for whole rounds."
+    )
+    if problem.roles.action:
+        ways = "following the gut", "the best policy that ignores the gut", "the best policy that uses the gut"
+    else:
+        ways = "setting nothing", "the best policy", "the same: there is no gut feeling"
+    rows = [{"play": "you", "per round": game.score / rounds}]
+    for kind, way in zip(("observational", "interventional", "counterfactual"), ways, strict=True):
+        if math.isfinite(value := getattr(optimum, kind)):
+            rows.append({"play": f"{way} ({kind})", "per round": value})
+    kind = "" if optimum.kind == "exact" else f" ({optimum.kind})"
+    note = (
+        f"The optima{kind} are averages over all luck, and your score is not."
+        if len(rows) > 1
+        else "No optimum is known."
+    )
+    return f"{_paragraph(said)}\n\n{to_terminal(frame(rows))}\n{_paragraph(f'{note} {optimum.note}')}"
+
+
+def _same_luck(game: Game) -> str:
+    rows = [{"play": way, "score": score} for way, score in game.same_luck().items()]
+    return f"On the very same luck:\n\n{to_terminal(frame(rows))}"
+
+
+def _steps(game: Game) -> str:
+    which = f"Your last {_MOST_STEPS} steps" if len(game.moves) > _MOST_STEPS else "Step by step"
+    return f"{which}, with what other choices would have paid:\n\n{to_terminal(game.table(_MOST_STEPS))}"
+
+
+def _causes(game: Game) -> str:
+    problem, scm = game.problem, game.problem.scm
+    said = f"Hidden from you: {listing(game.hidden)}." if game.hidden else "Here is the model that you played."
+    names = dict.fromkeys([*problem.roles.targets, problem.roles.reward, *scm.equations])
+    sources = {name: scm.equations.get(name) for name in list(names)[:_MOST_EQUATIONS]}
+    lines = [f"{name} = {source}" for name, source in sources.items() if isinstance(source, str)]
+    edges = scm.graph.statements()
+    lines.append("graph: " + "; ".join(edges[:_MOST_EDGES]) + " ..." * (len(edges) > _MOST_EDGES))
+    equations = textwrap.indent("\n".join(map(_paragraph, lines)), "  ")
+    return "\n".join([_paragraph(said), equations, *map(_paragraph, scm.description.splitlines()[:3])])

@@ -9,7 +9,8 @@ from woulda.agents.auto.beliefs import Beliefs
 from woulda.agents.auto.plan import Plan
 from woulda.agents.bandits.counts import PLAYS, TOTAL
 from woulda.agents.rewards import Scale
-from woulda.envs.briefing import Briefing, Logs, Records
+from woulda.envs.briefing import Briefing, Logs
+from woulda.envs.episodes import Episodes
 from woulda.envs.step import feedback_codes
 from woulda.offline.bounds import manski_bounds
 
@@ -45,7 +46,7 @@ def ceilings(briefing: Briefing, plan: Plan) -> Array:
     return most
 
 
-def _counts(briefing: Briefing, plan: Plan, scale: Scale, records: Records) -> Array:
+def _counts(briefing: Briefing, plan: Plan, scale: Scale, records: Episodes) -> Array:
     """The plays, total and squares of the rounds that inform each arm, by `[run, situation, arm]`."""
     credit, counts = plan.credit, np.zeros((records.runs, plan.situations, len(plan.menu), 3))
     source = np.repeat(np.arange(len(credit.first)), np.diff(credit.informed_starts))
@@ -57,7 +58,7 @@ def _counts(briefing: Briefing, plan: Plan, scale: Scale, records: Records) -> A
 
 
 def _matches(
-    briefing: Briefing, plan: Plan, records: Records, whole: bool = True
+    briefing: Briefing, plan: Plan, records: Episodes, whole: bool = True
 ) -> Iterator[tuple[int, slice, Array]]:
     """Each kept family, its arms, and the cell that each round agrees with. If `whole`, only those always seen."""
     credit, steps = plan.credit, records.steps
@@ -75,7 +76,7 @@ def _matches(
             yield family, slice(credit.first[family], credit.first[family] + size), code
 
 
-def _total(records: Records, paid: Array, plan: Plan, arms: slice, cell: Array, fair: Array | bool) -> Array:
+def _total(records: Episodes, paid: Array, plan: Plan, arms: slice, cell: Array, fair: Array | bool) -> Array:
     cells = plan.situations * (arms.stop - arms.start)
     sums = [records.total(cell, cells, fair * paid**power) for power in range(3)]
     return np.stack(sums, axis=-1).reshape(records.runs, plan.situations, -1, 3)

@@ -13,7 +13,8 @@ from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, spread
 from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
 from woulda.agents.rewards import Scale, measure
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 
 PLAYS, TOTAL, SQUARES = range(3)
 
@@ -36,7 +37,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(
-        cls, briefing: Briefing, forgetting: float = 1.0, logs: list[Records] | None = None, stages: int = 1
+        cls, briefing: Briefing, forgetting: float = 1.0, logs: list[Episodes] | None = None, stages: int = 1
     ) -> "Counts":
         """Counts that start from `logs`, or else the briefing's, as if the agent had played those steps itself.
 
@@ -63,7 +64,7 @@ class Counts(NamedTuple):
         return cells if self.forgetting == 1 else np.asarray(cells * self.worth)
 
 
-def logged_cells(briefing: Briefing, records: Records) -> Array:
+def logged_cells(briefing: Briefing, records: Episodes) -> Array:
     """The statistics of some logs, as `[run, observation, arm, statistic]`."""
     require_finite(briefing, MAX_DENSE_CELLS)
     return Counts.of(replace(briefing, intent=False), logs=[records]).cells

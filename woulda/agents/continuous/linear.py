@@ -15,7 +15,8 @@ from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text
 
@@ -134,7 +135,7 @@ class LinearAgent(CheckedAgent):
         self._played[:], self._paid[:] = step.action, step.reward
         self._learn()
 
-    def _fit(self, logs: list[Records]) -> None:
+    def _fit(self, logs: list[Episodes]) -> None:
         """Start every regression from the logs."""
         state = self.state
         gram, moments = state.covariance * state.ridge**2, np.zeros_like(state.slopes)

@@ -16,10 +16,9 @@ from woulda.envs.briefing import Briefing
 def model_planning(briefing: Briefing, dice: Dice) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
     from woulda.envs.truth import dynamic
-    from woulda.envs.truth.tables import tables_of
 
     stages, model = count_stages(briefing), require_model(briefing)
-    tables = tables_of(model)
+    tables = model.tables
     situations = tables.aware if briefing.intent else tables.blind
     require(len(np.unique(situations.looks)) == len(situations.looks), "a model with no hidden state. Use 'cf-gps'")
     require(briefing.horizon or "t" not in tables.states, "a horizon, since the model reads t. Give the problem one")

@@ -3,15 +3,17 @@
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.counterfactual.diary import Diary
 from woulda.agents.counterfactual.granted import require_model
 from woulda.agents.counterfactual.outcome_sampling import outcome_sampling
 from woulda.agents.protocol import Agent, Dice, require, require_finite
 from woulda.agents.registry import agent
 from woulda.agents.tabular.stages import count_stages
 from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import EpisodeBuffer
+from woulda.envs.policies import NumberedFunction
 from woulda.envs.replay.history import History
-from woulda.envs.replay.scenarios import abduct_where_possible, again, repeated
+from woulda.envs.scenarios import abduct_where_possible, again, repeated
+from woulda.envs.simulator import Options
 from woulda.envs.step import Step
 from woulda.scm_core.language.evaluator import cut_points
 
@@ -52,7 +54,8 @@ class _Replaying:
     """
 
     def __init__(self, briefing: Briefing, dice: Dice, regrets: Array) -> None:
-        self.briefing, self.dice, self.regrets, self.diary = briefing, dice, regrets, Diary()
+        self.briefing, self.dice, self.regrets = briefing, dice, regrets
+        self.buffer = EpisodeBuffer(briefing.runs)
         self.runs, self.episodes = np.arange(briefing.runs), np.zeros(briefing.runs, np.int32)
         self.model, (_, horizon, _, arms) = require_model(briefing), self.regrets.shape
         self.cost = horizon**2 * arms
@@ -69,10 +72,10 @@ class _Replaying:
         return self.dice.best(self.regrets[self.runs, t, self.briefing.context(obs, intent)])
 
     def update(self, step: Step) -> None:
-        self.diary.write(step)
-        if self.diary.ended:
-            ended = np.array(self.diary.ended)
-            history = History.of(self.model, self.diary.read())
+        self.buffer.add(step)
+        if len(self.buffer):
+            finished = self.buffer.read()
+            ended, history = finished.run[finished.starts], History.of(self.model, finished)
             for part in np.array_split(np.arange(len(ended)), 1 + len(ended) * self.cost // _BATCH_STEPS):
                 self._learn(ended[part], history if len(part) == len(ended) else history.take(part))
             self.episodes[ended] += 1
@@ -89,8 +92,8 @@ class _Replaying:
             chances[t == fork] = action[t == fork, None] == np.arange(arms)
             return chances
 
-        options = {"episode": episodes[owner], "intent": self.briefing.intent, "feedback": False}
-        found = again(self.model, luck, policy, numbers[owner], seed, **options)
+        options = Options(episode=episodes[owner], intent=self.briefing.intent, feedback=False)
+        found = again(self.model, luck, NumberedFunction(policy, options.intent), numbers[owner], seed, options)
         lane, played = found.episode, found.steps
         since = played.t - fork[lane]
         earned = np.where(since >= 0, played.reward * self.briefing.discount ** np.maximum(since, 0), 0)

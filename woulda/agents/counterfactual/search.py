@@ -11,15 +11,16 @@ import numpy as np
 from pydantic import Field
 
 from woulda._base.arrays import Array
-from woulda.agents.counterfactual.diary import Diary
 from woulda.agents.counterfactual.granted import require_model
 from woulda.agents.counterfactual.policies import Learner, Table
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import EpisodeBuffer
 from woulda.envs.replay.history import History
-from woulda.envs.replay.scenarios import STREAM, abduct_where_possible, repeated
-from woulda.envs.simulator import Simulator, simulate
+from woulda.envs.scenarios import STREAM, abduct_where_possible, repeated
+from woulda.envs.simulator import Options
+from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.step import Step
 from woulda.errors import import_extra
 from woulda.scm_core.language.evaluator import cut_points
@@ -88,7 +89,7 @@ class Search:
         self.remembers = briefing.features is not None
         self.real_steps = self.model_steps = self._episodes = 0
         self._playing, self._judged = _Reading(self.policy, self.copies), _Reading(self.policy, self.copies)
-        self._diary = Diary()
+        self._buffer = EpisodeBuffer(self.copies)
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
         self._playing.action = self._drawn(self.policy.chances(self._playing(obs, intent, t)))
@@ -102,9 +103,9 @@ class Search:
 
     def update(self, step: Step) -> None:
         self.real_steps += self.copies
-        self._diary.write(step)
-        if len(self._diary.ended) >= self.copies:
-            history = History.of(self.model, self._diary.read())
+        self._buffer.add(step)
+        if len(self._buffer) >= self.copies:
+            history = History.of(self.model, self._buffer.read())
             self._improve(history.take(np.repeat(np.arange(len(history)), self.draws)))
 
     def _learner(self, kind: str, hidden: int, rate: float | None) -> Learner:
@@ -129,20 +130,20 @@ class Search:
         inputs, actions, lanes = map(np.concatenate, zip(*kept, strict=True))
         self.policy.fit(inputs, actions, weights[lanes], progress)
 
-    def _simulator(self, history: History) -> Simulator:
+    def _simulator(self, history: History) -> CompiledSimulator:
         """The model, about to play each scenario `rollouts` times."""
         model, numbers = self.model, self._episodes + np.arange(len(history))
         self._episodes += len(history)
         scenario = None
         if self.observations != 0:
-            evidence = history if self.observations is None else history.head(model, self.observations - 1)
+            evidence = history if self.observations is None else history.head(self.observations - 1)
             scenario = repeated(abduct_where_possible(model, evidence, self.run, self.seed, numbers), self.rollouts)
         state = tuple(map(previous, model.scm.carried)) if model.hooks.expert else ()
-        options = {"intent": self.briefing.intent, "feedback": False, "record": state, "scenario": scenario}
         episodes = np.repeat(numbers, self.rollouts)
-        return simulate(model, np.full(len(episodes), self.run), self.seed, stream=STREAM, episode=episodes, **options)
+        options = Options(STREAM, episodes, self.briefing.intent, feedback=False, record=state, scenario=scenario)
+        return model.simulate(np.full(len(episodes), self.run), self.seed, options)
 
-    def _plan(self, simulator: Simulator, share: float) -> tuple[list[_Visit], Array, Array]:
+    def _plan(self, simulator: CompiledSimulator, share: float) -> tuple[list[_Visit], Array, Array]:
         """Play the planner. Returns its steps, and each lane's return and log of policy / planner."""
         model, alive = self.model, np.arange(simulator.size)
 

@@ -72,7 +72,7 @@ class ProblemVecEnv(_BatchVecEnv):
     def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
         view, simulator = self._view, self._view.simulator
         actions = self.problem.arms.check(self._actions, self.num_envs)
-        reward, feedback, last_obs, last_natural = simulator.play(actions)
+        reward, feedback, last_obs, last_natural, _ = simulator.play(actions)
         natural, ended = simulator.natural, simulator.ended
         infos = self._infos(natural)
         if feedback:

@@ -18,7 +18,8 @@ from woulda.agents.kernel_agent import FEW_RUNS, ROW, Turn, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.envs.arms import Arms
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 from woulda.envs.observations import index_of
 from woulda.envs.parent_laws import MAX_TABLE_VALUES, ParentLaws
 
@@ -73,12 +74,12 @@ class _Pooled(NamedTuple):
         require(laws.factors.shape[:2] == (1, 1), few)
         chances, logs = laws.factors[0, 0], briefing.logs
 
-        def by_value(records: Records) -> Records:
+        def by_value(records: Episodes) -> Episodes:
             values = index_of(laws.groups[0], records.steps.feedback, len(records.run))
             return replace(records, steps=records.steps._replace(action=values))
 
         if logs:
-            logs = replace(logs, observational=by_value(logs.observational), experimental=by_value(logs.experimental))
+            logs = logs.map(by_value)
         inner = build(replace(briefing, arms=Arms.finite({"parents": np.arange(len(chances))}, False), logs=logs))
         digits, values = feedback_digits(briefing, laws), inner.turn.action[None]
         nudge = 1e-12 if inner.counts.scale.bounded else 0.0

@@ -12,7 +12,8 @@ from woulda.agents.gamma import draw_gammas, normals_and_uniforms
 from woulda.agents.kernel_agent import Turn
 from woulda.agents.rewards import Scale
 from woulda.agents.tabular.stages import model_stages
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 from woulda.scm_core.philox import ATANH, logarithm
 
 
@@ -37,7 +38,7 @@ class Experience(NamedTuple):
     can_end: bool
 
     @classmethod
-    def of(cls, briefing: Briefing, logs: list[Records]) -> "Experience":
+    def of(cls, briefing: Briefing, logs: list[Episodes]) -> "Experience":
         """The experience of having played these logs. Their actions count as intents."""
         runs, arms, states = briefing.runs, len(briefing.arms), briefing.observations.count
         stages = model_stages(briefing)

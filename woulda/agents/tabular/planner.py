@@ -14,7 +14,8 @@ from woulda.agents.tabular.detours import Detours, plan_detours, take_detours
 from woulda.agents.tabular.experience import Experience, first_context, remember
 from woulda.agents.tabular.stages import count_stages, model_stages, planning_depth
 from woulda.agents.tabular.values import Outlook, action_values, plan_runs
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 
 _LEAST_WAIT = 5  # steps between plans, where there is no horizon
 _LEAST_ROOM = 256  # moves, so that the kernels are seldom stopped to make more
@@ -50,7 +51,7 @@ class Planner(KernelAgent):
         patience: float | None,
         c: float | None = None,
         ceiling: Array | None = None,
-        logs: list[Records] | None = None,
+        logs: list[Episodes] | None = None,
     ) -> None:
         require_finite(briefing, MAX_DENSE_CELLS)
         cells = model_stages(briefing) * briefing.contexts * len(briefing.arms)

@@ -15,7 +15,8 @@ from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import Scale
 from woulda.agents.tabular.experience import Experience, first_context, reward_range
 from woulda.agents.tabular.stages import count_stages, model_stages, planning_depth
-from woulda.envs.briefing import Briefing, Records
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 from woulda.offline.bounds import bellman_step
 
 
@@ -91,7 +92,7 @@ def plan_runs(known: Experience, outlook: Outlook, first: int, last: int, q: Arr
             later = discount * (1 + later)
 
 
-def causal_ceiling(briefing: Briefing, natural: Records, confidence: float) -> Array:
+def causal_ceiling(briefing: Briefing, natural: Episodes, confidence: float) -> Array:
     """The upper causal Bellman bound that each run's natural logs put on Q[stage, run, observation, arm]."""
     from scipy import sparse
 

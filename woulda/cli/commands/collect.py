@@ -44,6 +44,6 @@ def command(
         log.to_minari(minari, loaded)
     if out:
         log.save(out)
-    roles = {role: name for role, name in log.roles.items() if name and role not in ("context", "feedback")}
+    roles = {role: str(name) for role, name in log.roles.items() if name and role not in ("context", "feedback")}
     flags = [f"--{role} {shlex.quote(name)}" for role, name in [*roles.items(), *(("context", c) for c in log.context)]]
     typer.echo(f"Wrote {len(log):,} steps to {out or minari}. Its columns: {' '.join(flags)}", err=True)

@@ -67,7 +67,7 @@ def command(
     from woulda.offline.offpolicy.api import evaluate
 
     steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
-    read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)  # type: ignore[arg-type]
+    read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)
     read = read.of_kind(kind)
     if causation:
         from woulda.offline.offpolicy.confounded.causation import causation_bounds

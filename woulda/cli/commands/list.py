@@ -9,12 +9,12 @@ from woulda.cli.commands import Json
 def command(as_json: Json = False) -> None:
     """List the problems, textbook models, agents and studies."""
     from woulda.agents.registry import built_in
-    from woulda.envs import catalogue
+    from woulda.envs import catalogue_index
     from woulda.experiments import studies
     from woulda.scm_core import textbook
 
     sections = {
-        "problems": {name: catalogue.description(name) for name in catalogue.names()},
+        "problems": {name: catalogue_index.description(name) for name in catalogue_index.names()},
         "models": textbook.names(),
         "agents": {name: entry.factory.__doc__ or "" for name, entry in built_in().items()},
         "studies": studies.names(),

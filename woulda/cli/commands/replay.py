@@ -31,8 +31,8 @@ def command(
     import polars as pl
 
     from woulda._base import printing as tables
+    from woulda.envs.logs.histories import as_log
     from woulda.envs.problem import Problem
-    from woulda.envs.replay.logged import as_log
     from woulda.offline.replay import replay
 
     changes = parse_assignments(at)

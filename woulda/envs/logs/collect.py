@@ -8,10 +8,15 @@ import numpy as np
 import polars as pl
 
 from woulda._base.arrays import Array
-from woulda.envs.logs.acting import INTENT, playable, spare_name, written
-from woulda.envs.logs.log import Log, next_column
+from woulda._base.limits import MAX_STORED_NUMBERS
+from woulda.envs.episodes import Episodes
+from woulda.envs.logs.log import Log, with_origins
+from woulda.envs.naming import next_column, written
+from woulda.envs.policies import PolicyLike, policy_for
 from woulda.envs.problem import Problem
-from woulda.envs.rollout import MAX_STEPS, Episodes, rollout
+from woulda.envs.rollout import STEP_NUMBERS, rollout
+from woulda.envs.simulator import Options
+from woulda.envs.situations import INTENT
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.language.expression import current
 from woulda.scm_core.language.labels import is_text
@@ -22,7 +27,7 @@ _BATCH_STEPS = 500_000
 
 def collect(
     problem: Problem | str | PathLike[str],
-    policy: Any = "natural",
+    policy: PolicyLike = "natural",
     episodes: int = 1000,
     *,
     seed: int | None = None,
@@ -31,68 +36,86 @@ def collect(
 ) -> Log:
     """Play a policy in a problem, and log what an agent would have seen, under the model's own names.
 
-    `policy` is "natural" (the action's own equation, which gives observational data with no propensities), or any
-    form that `evaluate` takes. It may read the observation, `t` and `intent`. With `intent`, the log also holds the
-    action that would have come naturally. `record` adds more of the model's observed variables. The column
-    `imposed` says which kind the actions are.
+    Args:
+        problem: A problem, a path or a catalogue name.
+        policy: The behaviour policy, in any form. It may read the observation, `t` and `intent`. "natural" follows the
+            action's own equation, which gives observational data with no propensities.
+        episodes: How many to play.
+        seed: The seed of all noise. By default it is a fresh one.
+        intent: Whether the log also holds the action that would have come naturally.
+        record: More of the model's observed variables to log.
+
+    Returns:
+        The log. Its column `imposed` says which kind the actions are.
 
     >>> log = collect("greedy-casino", "1 - intent", episodes=3, seed=0)
     >>> log.table.columns
     ['intent', 'X', 'Y', 'propensity', 'imposed']
     """
     problem = Problem.load(problem)
-    record, steps = [record] if isinstance(record, str) else record, problem.horizon or problem.time_limit or 10
-    whole("episodes", episodes, MAX_STEPS // min(steps, 100))
+    record = (record,) if isinstance(record, str) else tuple(record)
+    length = problem.horizon or problem.time_limit or 10
+    most_steps = MAX_STORED_NUMBERS // STEP_NUMBERS
+    whole("episodes", episodes, most_steps // min(length, 100))
     if intent and not problem.reveals_intent:
         raise WouldaError(f"{problem.name!r} does not reveal the intent, so it cannot be logged.")
     for name in record:
         if name not in problem.scm.observed:
             raise WouldaError(f"{name!r} is not an observed variable. {suggest(name, problem.scm.observed)}")
-    played, sees = playable(policy, problem.arms, problem.observations, problem.reveals_intent)
-    options: dict[str, Any] = {"stream": "collected", "intent": intent or sees, "record": tuple(record)}
-    seed, batch = resolve_seed(seed), max(_BATCH_STEPS // steps, 1000)
+    behaviour = policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
+    logs_intent = intent or (behaviour.reads_intent and not behaviour.natural)
+    seed = resolve_seed(seed)
+    batch = max(_BATCH_STEPS // length, 1000)
     tables = []
     for first in range(0, episodes, batch):
         numbers = np.arange(first, min(first + batch, episodes))
-        drifted = numbers if problem.played.phases > 1 else 0  # A log drifts as one run does.
-        share = MAX_STEPS * len(numbers) // episodes
-        found = rollout(problem, played, numbers, seed, most_steps=share, episode=drifted, **options)
-        table, roles = _tabled(problem, found, first, natural=played == "natural")
+        drifted = numbers if problem.intervened.phases > 1 else 0  # A log drifts as one run does.
+        options = Options(stream="collected", episode=drifted, intent=logs_intent, record=record)
+        found = rollout(problem, behaviour, numbers, seed, options, most_steps=most_steps * len(numbers) // episodes)
+        table, roles = _as_table(problem, found, first)
         tables.append(table)
-    return Log(pl.concat(tables, rechunk=False), **roles).from_problems(problem)
+    return with_origins(Log(pl.concat(tables, rechunk=False), **roles), [problem])
 
 
-def _tabled(problem: Problem, found: Episodes, first: int, natural: bool) -> tuple[pl.DataFrame, dict[str, Any]]:
-    steps, arms, reward = found.steps, problem.arms, problem.roles.reward
+def spare_name(problem: Problem, name: str) -> str:
+    """A name for a column that is not one of the model's variables."""
+    return spare_name(problem, name + "_") if name in problem.scm.system.equations else name
+
+
+def _as_table(problem: Problem, found: Episodes, first: int) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """The table of episodes that are numbered from `first`, and the roles of its columns."""
+    steps = found.steps
     cells: dict[str, Array | pl.Series] = {}
-    roles: dict[str, Any] = {"reward": reward, "context": problem.roles.observe}
+    roles: dict[str, Any] = {"reward": problem.reward, "context": problem.roles.observe}
 
     def add(role: str, name: str, values: Array | pl.Series) -> None:
         """A column of the log's own, under a name that the model does not use."""
-        name = spare_name(problem, name)
-        cells[name], roles[role] = values, name
+        roles[role] = spare_name(problem, name)
+        cells[roles[role]] = values
 
     if problem.sequential:
         add("episode", "episode", first + found.episode)
         cells["t"] = steps.t
     cells |= {name: _exact(problem, name, values) for name, values in problem.observations.decode(steps.obs).items()}
     if steps.intent is not None:
-        add("intent", INTENT, written(arms, steps.intent))
+        add("intent", INTENT, written(problem.arms, steps.intent))
     if problem.roles.action:
-        cells[problem.roles.action], roles["action"] = written(arms, steps.action), problem.roles.action
+        roles["action"] = problem.roles.action
+        cells[problem.roles.action] = written(problem.arms, steps.action)
     else:
-        add("action", "arm", written(arms, steps.action))
+        add("action", "arm", written(problem.arms, steps.action))
     revealed = {name: values for name, values in {**steps.feedback, **found.recorded}.items() if name not in cells}
-    cells |= {reward: _exact(problem, reward, steps.reward)} | revealed
-    roles["feedback"] = [name for name in revealed if name != reward]
-    if not natural and len(arms):  # a density is not a probability
+    cells |= {problem.reward: _exact(problem, problem.reward, steps.reward)} | revealed
+    roles["feedback"] = [name for name in revealed if name != problem.reward]
+    if found.propensity is not None and len(problem.arms) and not found.natural[0]:  # A density is no probability.
         add("propensity", "propensity", found.propensity)
-    add("imposed", "imposed", np.full(len(steps.t), not natural))
+    add("imposed", "imposed", ~found.natural)
     if problem.sequential:
         add("terminated", "terminated", steps.terminated)
         following = problem.observations.decode(steps.next_obs)
         cells |= {next_column(name): _exact(problem, name, values) for name, values in following.items()}
-    table, labels = pl.DataFrame(cells), _labels(problem)
+    table = pl.DataFrame(cells)
+    labels = _labels(problem)
     return table.cast({name: labels[name] for name in labels if table.schema.get(name) == pl.String}), roles
 
 
@@ -105,4 +128,4 @@ def _labels(problem: Problem) -> dict[str, pl.Enum]:
 
 def _exact(problem: Problem, name: str, values: Array) -> Array:
     """Whole numbers as such, though rewards and observation vectors travel as floats."""
-    return values.astype(np.int64) if problem.played.probe[name].dtype.kind in "biu" else values
+    return values.astype(np.int64) if problem.intervened.probe[name].dtype.kind in "biu" else values

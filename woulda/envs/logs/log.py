@@ -1,12 +1,11 @@
-"""`Log`: a table of past decisions, and the roles of its columns."""
+"""`Log`: recorded steps as a table, and the roles of its columns."""
 
-import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict, Unpack, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,38 +14,68 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.tables import read_table, write_table
+from woulda.envs.episodes import Episodes
+from woulda.envs.naming import next_column
+from woulda.envs.problem import Problem
+from woulda.envs.step import Step
 from woulda.errors import WouldaError, listing, suggest
 
 if TYPE_CHECKING:
-    from woulda.envs.problem import Problem
+    from minari import MinariDataset
 
 LARGEST = 1e50  # of a reward or a weight, so that the squares of their products stay finite
 KINDS = ("natural", "imposed")
 _SINGLE_ROLES = ("action", "reward", "propensity", "episode", "step", "terminated", "intent", "imposed")
-_PROBLEMS: "WeakKeyDictionary[Log, tuple[Problem | None, ...]]" = WeakKeyDictionary()  # A problem may not pickle.
+_ORIGINS: "WeakKeyDictionary[Log, tuple[Problem | None, ...]]" = WeakKeyDictionary()  # A problem may not pickle.
 
 
-def next_column(name: str) -> str:
-    """The column that holds what a context column showed after the step."""
-    return f"next_{name}"
+class HasColumns(Protocol):
+    """A dict of columns, or a pandas table."""
+
+    def items(self) -> Iterable[tuple[object, object]]:
+        """Each column's name and cells."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+TableLike: TypeAlias = str | PathLike[str] | pl.DataFrame | pl.LazyFrame | HasColumns
+
+
+class ColumnRoles(TypedDict, total=False):
+    """The keywords that name a log's columns."""
+
+    action: str
+    reward: str
+    context: Sequence[str]
+    propensity: str | None
+    episode: str | None
+    step: str | None
+    terminated: str | None
+    intent: str | None
+    imposed: str | None
+    feedback: Sequence[str]
+
+
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Log:
     """Past decisions, one row a step. Bandit data is the case with no `episode`: each row is then an episode.
 
-    `table` is a path (CSV, gzipped CSV, Parquet), a pandas or polars table, or a dict of columns, and is kept as a
-    polars table with each episode's rows together. The other arguments name its columns, in any letter case:
+    All arguments but the first name columns, in any letter case.
 
-    - `context`: what was seen before acting. A column `next_NAME` holds what `NAME` showed after the step.
-    - `propensity`: the probability that the logging policy gave to the action that it took.
-    - `episode`, and `step` if the rows are not in order of time.
-    - `terminated`: whether the step ended the episode. An episode whose last step did not was cut off, which is
-      not an ending. With no such column, every episode is taken to have ended.
-    - `imposed`: true where a policy or an experiment set the action, false where it came naturally. A natural
-      action is evidence about hidden causes. By default it is the column of that name, as `collect` writes it. Where
-      no cell says so, actions are imposed if they have a propensity.
-    - `intent`: the action that would have come naturally. `feedback`: what was revealed after acting.
+    Args:
+        table: A path (CSV, gzipped CSV, Parquet), a pandas or polars table, or a dict of columns. It is kept as a
+            polars table, with each episode's rows together.
+        action: What was done.
+        reward: What it earned.
+        context: What was seen before acting. A column `next_NAME` holds what `NAME` showed after the step.
+        propensity: The probability that the behaviour policy gave to the action that it took.
+        episode: What tells the episodes apart.
+        step: The order of an episode's rows, if they are not in order of time.
+        terminated: Whether the step ended the episode. An episode whose last step did not was cut off, which is not
+            an ending. With no such column, every episode is taken to have ended.
+        intent: The action that would have come naturally.
+        imposed: True where a policy or an experiment set the action, false where it came naturally. A natural action
+            is evidence about hidden causes. By default it is the column of that name, as `collect` writes it. Where no
+            cell says so, actions are imposed if they have a propensity.
+        feedback: What was revealed after acting.
 
     >>> rows = {"episode": [1, 1, 2], "arm": ["a", "b", "a"], "reward": [1, 2, 5], "terminated": [0, 1, 1]}
     >>> log = Log(rows, action="arm", reward="reward", episode="episode", terminated="terminated")
@@ -54,31 +83,53 @@ class Log:
     (2, 3, [2.0, 5.0])
     """
 
-    table: Any
-    _: dataclasses.KW_ONLY
+    table: pl.DataFrame
     action: str
     reward: str
-    context: Sequence[str] = ()
-    propensity: str | None = None
-    episode: str | None = None
-    step: str | None = None
-    terminated: str | None = None
-    intent: str | None = None
-    imposed: str | None = None
-    feedback: Sequence[str] = ()
+    context: Sequence[str]
+    propensity: str | None
+    episode: str | None
+    step: str | None
+    terminated: str | None
+    intent: str | None
+    imposed: str | None
+    feedback: Sequence[str]
 
-    def __post_init__(self) -> None:
-        for role in ("context", "feedback"):
-            names = () if getattr(self, role) is None else getattr(self, role)
-            object.__setattr__(self, role, (names,) if isinstance(names, str) else tuple(dict.fromkeys(names)))
-        table = self._renamed(read_table(self.table))
-        object.__setattr__(self, "imposed", self.imposed or self._kind_column(table))
-        object.__setattr__(self, "table", self._in_episodes(self._checked(table)))
+    def __init__(
+        self,
+        table: TableLike,
+        *,
+        action: str,
+        reward: str,
+        context: Sequence[str] | None = (),
+        propensity: str | None = None,
+        episode: str | None = None,
+        step: str | None = None,
+        terminated: str | None = None,
+        intent: str | None = None,
+        imposed: str | None = None,
+        feedback: Sequence[str] | None = (),
+    ) -> None:
+        fields = vars(self)  # They are frozen to all but this.
+        fields.update(action=action, reward=reward, context=_names(context), feedback=_names(feedback))
+        fields.update(episode=episode, step=step, terminated=terminated)
+        fields.update(propensity=propensity, intent=intent, imposed=imposed)
+        read = self._renamed(read_table(table))
+        fields["imposed"] = imposed or self._kind_column(read)
+        fields["table"] = self._in_episodes(self._checked(read))
 
     @classmethod
-    def of(cls, source: Any, **roles: Any) -> "Log":
-        """A log, perhaps with other roles, or a new one from a table and its roles."""
-        known = [field.name for field in dataclasses.fields(cls)[1:]]
+    def of(cls, source: "Log | TableLike", **roles: Unpack[ColumnRoles]) -> "Log":
+        """Take a log or a table alike.
+
+        Args:
+            source: A log, or a table.
+            **roles: The table's columns, or other ones for some of the log's roles.
+
+        Returns:
+            The log.
+        """
+        known = list(ColumnRoles.__annotations__)
         for name in roles:
             if name not in known:
                 raise WouldaError(f"{name!r} is neither an option nor a column's role. {suggest(name, known)}")
@@ -96,9 +147,9 @@ class Log:
         return f"<Log of {len(self):,} steps in {self.episodes:,} episodes: {roles}>"
 
     @property
-    def roles(self) -> dict[str, Any]:
+    def roles(self) -> ColumnRoles:
         """The keywords that name the columns: `Log(path, **log.roles)` reads a saved log again."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
+        return cast(ColumnRoles, {role: getattr(self, role) for role in ColumnRoles.__annotations__})
 
     @property
     def episodes(self) -> int:
@@ -124,11 +175,6 @@ class Log:
         return np.diff(self.starts, append=len(self))
 
     @cached_property
-    def ends(self) -> Array:
-        """The last row of each episode."""
-        return np.asarray(self.starts + self.lengths - 1)
-
-    @cached_property
     def steps(self) -> Array:
         """Each row's step within its episode, from 0."""
         rises = np.ones(len(self), np.int64)
@@ -146,7 +192,7 @@ class Log:
         if self.terminated:
             return np.asarray(self.table[self.terminated].to_numpy())
         ended = np.zeros(len(self), bool)
-        ended[self.ends] = True
+        ended[self.starts + self.lengths - 1] = True
         return ended
 
     @cached_property
@@ -171,7 +217,8 @@ class Log:
     @property
     def _marks(self) -> pl.Series:
         """The `imposed` column, in which a propensity fills an empty cell."""
-        marks: pl.Series = self.table[self.imposed]
+        assert self.imposed is not None
+        marks = self.table[self.imposed]
         if self.propensity and marks.has_nulls():
             return marks.clone().set(marks.is_null() & self.table[self.propensity].is_not_null(), True)
         return marks
@@ -184,33 +231,46 @@ class Log:
         return longest if common and self.ended.sum() == self.episodes else None
 
     def returns(self, discount: float = 1.0) -> Array:
-        """Each episode's discounted sum of rewards."""
+        """Add up each episode's rewards.
+
+        Args:
+            discount: The worth of a step's reward, as a share of the one before.
+
+        Returns:
+            Each episode's discounted return.
+        """
         return np.add.reduceat(self.rewards * discount**self.steps, self.starts)
 
     def experiment(self) -> "Log | None":
-        """The episodes in which every action was imposed, if there are any."""
+        """Keep the experimental episodes.
+
+        Returns:
+            The episodes in which every action was imposed, or None if there are none.
+        """
         imposed = ~np.logical_or.reduceat(self.natural, self.starts)
         return self.replace(table=self.table.filter(np.repeat(imposed, self.lengths))) if imposed.any() else None
 
-    def replace(self, **changes: Any) -> "Log":
-        """A log with another table, or other roles."""
-        log = dataclasses.replace(self, **changes)
-        return log.from_problems(*self.collected_in) if changes.keys().isdisjoint(("action", "context")) else log
+    def replace(self, table: TableLike | None = None, **roles: Unpack[ColumnRoles]) -> "Log":
+        """Change the table, or some roles.
 
-    @property
-    def collected_in(self) -> tuple["Problem | None", ...]:
-        """The problem that each pooled part was collected in, or None. Files and pickles do not keep it."""
-        return _PROBLEMS.get(self, (None,))
+        Args:
+            table: Another table.
+            **roles: Other columns for some roles.
 
-    def from_problems(self, *problems: "Problem | None") -> "Log":
-        """Set `collected_in`, and return this log."""
-        _PROBLEMS[self] = problems
-        return self
+        Returns:
+            A new log.
+        """
+        log = Log(self.table if table is None else table, **(self.roles | roles))
+        return log if "action" in roles or "context" in roles else with_origins(log, origins(self))
 
     def of_kind(self, kind: str | None) -> "Log":
-        """The log with its actions stated to be "natural" or "imposed". With None, it stays as it is.
+        """State how the actions were chosen. Where only some rows state their kind, this is that of the others.
 
-        Where only some rows state their kind, it is that of the others.
+        Args:
+            kind: "natural" or "imposed". With None, nothing changes.
+
+        Returns:
+            A log that states it.
         """
         if kind is None:
             return self
@@ -228,69 +288,75 @@ class Log:
             name += "_"
         return self.replace(table=self.table.with_columns(pl.lit(kind == "imposed").alias(name)), imposed=name)
 
-    def spelled_as(self, variables: Sequence[str], owner: str) -> "Log":
-        """The log with a column for each of a graph's or a problem's variables, in the letter case that they have."""
-        table = columns.require_variables(self.table, variables, owner)
-        if table.columns == self.table.columns:
-            return self
-        new = dict(zip(self.table.columns, table.columns, strict=True))
-        roles = {role: new.get(getattr(self, role)) for role in _SINGLE_ROLES}
-        lists = {role: [new[name] for name in getattr(self, role)] for role in ("context", "feedback")}
-        return self.replace(table=table, **roles, **lists)
-
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the table as CSV, gzipped CSV or Parquet, by the suffix."""
+        """Write the table.
+
+        Args:
+            path: A CSV, gzipped CSV or Parquet file, by its suffix.
+        """
         write_table(self.table, path)
 
-    def to_minari(self, dataset_id: str, problem: "Problem | None" = None) -> Any:
-        """Store a sequential log as a Minari data set, and return that. It needs the `minari` extra.
+    def to_minari(self, dataset_id: str, problem: Problem | str | PathLike[str] | None = None) -> "MinariDataset":
+        """Store a sequential log as a Minari data set. It needs the `minari` extra.
 
-        Observations and actions are numbered as in the Gymnasium environment of `problem`, which defaults to the one
-        that the log was collected in. With neither, numbers stay as they are, and labels count in their order.
+        Args:
+            dataset_id: A new id, such as "woulda/name-v0".
+            problem: The problem whose Gymnasium environment numbers the observations and actions. It defaults to the
+                one that the log was collected in. With neither, numbers stay as they are, and labels count in order.
+
+        Returns:
+            The data set.
         """
         from woulda.envs.logs.to_minari import to_minari
 
-        return to_minari(self, dataset_id, problem)
+        if self.episode is None:
+            raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
+        problem = origin(self) if problem is None else Problem.load(problem)
+        observed = list(problem.roles.observe if problem else self.context)
+        log = spelled_as(self, observed, "problem")
+        return to_minari(dataset_id, episodes_of(log), log.table, observed, log.action, problem, repr(log))
 
     @staticmethod
     def pool(*logs: "Log") -> "Log":
-        """One log from several, observational or experimental. The column `source` numbers them.
+        """Join several logs, observational or experimental. The column `source` numbers them.
 
         Each row keeps its own propensity and whether it was imposed, which is empty if its log does not say. Other
         columns are kept if every log has them.
+
+        Args:
+            *logs: Logs with the same action, reward and context.
+
+        Returns:
+            One log.
         """
         if len({(log.action, log.reward, frozenset(log.context), log.episode is None) for log in logs}) != 1:
             raise WouldaError(f"To be pooled, logs need the same action, reward and context. Got {listing(logs)}.")
-        first = logs[0]
-        known = all(log.propensity or log.natural.all() for log in logs) and any(log.propensity for log in logs)
-        tables, episodes = [], 0
+        tables = []
         for source, log in enumerate(logs):
-            added: dict[str, pl.Expr | pl.Series] = {"source": pl.lit(source)}
-            if any(each.stated.any() for each in logs):
-                added["imposed"] = pl.when(pl.Series(log.stated)).then(pl.Series(~log.natural))
-            if known:
-                added["propensity"] = pl.col(log.propensity) if log.propensity else pl.lit(None, pl.Float64)
-            if first.episode:
-                added["episode"] = pl.Series(episodes + np.repeat(np.arange(log.episodes), log.lengths))
-                added["terminated"] = pl.Series(log.ended)
-            if clash := [name for name in added if name in (log.action, log.reward, *log.context, *log.feedback)]:
-                raise WouldaError(f"A pooled log uses the column names {listing(clash)} itself. Rename yours.")
+            added = _pooled_columns(logs, source)
+            clashes = [name for name in added if name in (log.action, log.reward, *log.context, *log.feedback)]
+            if clashes:
+                raise WouldaError(f"A pooled log uses the column names {listing(clashes)} itself. Rename yours.")
             tables.append(log.table.with_columns(**added))
-            episodes += log.episodes
         shared = [name for name in tables[0].columns if all(name in table for table in tables)]
         unlike = [name for name in shared if len({table[name].dtype for table in tables}) > 1]
         tables = [table.cast({name: pl.String for name in unlike if table[name].dtype == pl.Enum}) for table in tables]
-        return first.replace(
-            table=pl.concat([table.select(shared) for table in tables], how="vertical_relaxed"),
-            **{role: role if role in added else None for role in ("imposed", "propensity", "episode", "terminated")},
+        first = logs[0]
+        pooled = first.replace(
+            pl.concat([table.select(shared) for table in tables], how="vertical_relaxed"),
+            imposed="imposed" if "imposed" in added else None,
+            propensity="propensity" if "propensity" in added else None,
+            episode="episode" if first.episode else None,
+            terminated="terminated" if first.episode else None,
             step=None,
             intent=first.intent if first.intent in shared else None,
             feedback=[name for name in first.feedback if name in shared],
-        ).from_problems(*(problem for log in logs for problem in log.collected_in))
+        )
+        return with_origins(pooled, [problem for log in logs for problem in origins(log)])
 
     def _renamed(self, table: pl.DataFrame) -> pl.DataFrame:
         """The table with its columns spelled as the roles spell them."""
-        uses = [(role, name) for role in _SINGLE_ROLES if (name := getattr(self, role)) is not None]
+        uses = [(role, getattr(self, role)) for role in _SINGLE_ROLES if getattr(self, role) is not None]
         uses += [("context", name) for name in self.context]
         if table.is_empty():
             raise WouldaError("The log has no rows. Check the file, or the filter that made it.")
@@ -339,7 +405,8 @@ class Log:
             if self.terminated or self.step:
                 raise WouldaError("A log with steps or endings needs a column that tells its episodes apart. Name it.")
             return table
-        episode, step = table[self.episode], None
+        episode = table[self.episode]
+        step = None
         if self.step:
             step = columns.filled(table[self.step])
             if step.dtype == pl.String and not step.str.contains(r"^\d{4}-\d\d-\d\d").all():
@@ -347,16 +414,105 @@ class Log:
                 columns.refuse_cells(
                     step, dated, "Write dates with the year first, as 2026-01-31, or number the steps."
                 )
-                table = table.with_columns(step := columns.numbers(step))
+                step = columns.numbers(step)
+                table = table.with_columns(step)
             repeated = ~table.select(pl.struct(self.episode, self.step).is_first_distinct()).to_series()
             columns.refuse_cells(step, repeated, "Its episode has that step already. Give each episode its own name.")
-        ordered, order = table, None
+        ordered = table
+        order = None
         if step is not None or not episode.is_sorted():
             rows = pl.int_range(len(table), eager=True)
             keys = pl.DataFrame({"row": rows, "episode": episode, "step": rows if step is None else step})
             order = keys.sort(pl.col("row").min().over("episode"), "step")["row"]
             ordered, episode = table[order], episode[order]
-        if self.terminated and (early := ordered[self.terminated] & episode.eq_missing(episode.shift(-1))).any():
-            cause = "That ends the episode, but more of its rows follow. Give each episode its own name."
-            columns.refuse_cells(table[self.terminated], early if order is None else early[order.arg_sort()], cause)
+        if self.terminated:
+            early = ordered[self.terminated] & episode.eq_missing(episode.shift(-1))
+            if early.any():
+                cause = "That ends the episode, but more of its rows follow. Give each episode its own name."
+                columns.refuse_cells(table[self.terminated], early if order is None else early[order.arg_sort()], cause)
         return ordered
+
+
+def episodes_of(log: Log, *, action: Array | None = None, intent: Array | None = None) -> Episodes:
+    """A log's rows as recorded steps. Actions and observations need a numbering, which is the caller's to give.
+
+    Each part of a pooled log is a domain of its own, since nothing says that they come from one population.
+    """
+    rows = len(log)
+    if log.episode is None:  # Such a log is often long, and these take no memory.
+        lengths, t = np.broadcast_to(1, rows), np.broadcast_to(0, rows)
+        terminated, truncated = np.broadcast_to(True, rows), np.broadcast_to(False, rows)
+    else:
+        lengths, t = log.lengths, log.steps
+        terminated, truncated = log.ended, np.append(t[1:] == 0, True) & ~log.ended
+    steps = Step(
+        obs=None,
+        intent=intent,
+        action=action,
+        reward=log.rewards,
+        feedback={},
+        next_obs=None,
+        next_intent=None,
+        terminated=terminated,
+        truncated=truncated,
+        t=t,
+    )
+    is_pooled = len(origins(log)) > 1 and "source" in log.table
+    return Episodes.of(
+        steps,
+        lengths,
+        natural=log.natural,
+        domain=log.table["source"].to_numpy() if is_pooled else 0,
+        propensity=columns.floats(log.table[log.propensity]) if log.propensity else None,
+    )
+
+
+def spelled_as(log: Log, variables: Sequence[str], owner: str) -> Log:
+    """The log with a column for each of a graph's or a problem's variables, in the letter case that they have."""
+    table = columns.require_variables(log.table, variables, owner)
+    if table.columns == log.table.columns:
+        return log
+    spelling = dict(zip(log.table.columns, table.columns, strict=True))
+    roles: dict[str, Any] = {role: spelling.get(getattr(log, role)) for role in _SINGLE_ROLES}
+    roles["context"] = [spelling[name] for name in log.context]
+    roles["feedback"] = [spelling[name] for name in log.feedback]
+    return log.replace(table, **roles)
+
+
+def origins(log: Log) -> tuple[Problem | None, ...]:
+    """The problem that each pooled part was collected in, or None. Files and pickles do not keep it."""
+    return _ORIGINS.get(log, (None,))
+
+
+def with_origins(log: Log, problems: Iterable[Problem | None]) -> Log:
+    """Set a new log's `origins`, and return it."""
+    _ORIGINS[log] = tuple(problems)
+    return log
+
+
+def origin(log: Log) -> Problem | None:
+    """The one problem that all of a log was collected in, if there is one."""
+    first, *others = origins(log)
+    same = first and all(other is first or (other and other.fingerprint == first.fingerprint) for other in others)
+    return first if same else None
+
+
+def _names(given: Sequence[str] | None) -> tuple[str, ...]:
+    if given is None:
+        return ()
+    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+
+
+def _pooled_columns(logs: Sequence[Log], source: int) -> dict[str, pl.Expr | pl.Series]:
+    """The columns that pooling writes for one of the logs."""
+    log = logs[source]
+    added: dict[str, pl.Expr | pl.Series] = {"source": pl.lit(source)}
+    if any(each.stated.any() for each in logs):
+        added["imposed"] = pl.when(pl.Series(log.stated)).then(pl.Series(~log.natural))
+    if all(each.propensity or each.natural.all() for each in logs) and any(each.propensity for each in logs):
+        added["propensity"] = pl.col(log.propensity) if log.propensity else pl.lit(None, pl.Float64)
+    if log.episode:
+        earlier = sum(each.episodes for each in logs[:source])
+        added["episode"] = pl.Series(earlier + np.repeat(np.arange(log.episodes), log.lengths))
+        added["terminated"] = pl.Series(log.ended)
+    return added

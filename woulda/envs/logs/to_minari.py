@@ -16,9 +16,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from woulda._base import columns
 from woulda._base.arrays import Array
-from woulda.envs import catalogue
-from woulda.envs.logs.acting import numbered
-from woulda.envs.logs.log import Log, next_column
+from woulda.envs import catalogue_index
+from woulda.envs.episodes import Episodes
+from woulda.envs.naming import next_column, numbered
 from woulda.envs.observations import Observations
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, import_extra, listing
@@ -33,16 +33,19 @@ class _Points(NamedTuple):
     rows: Array
 
 
-def to_minari(log: Log, dataset_id: str, problem: Problem | None = None) -> Any:
-    """See `Log.to_minari`."""
+def to_minari(
+    dataset_id: str,
+    episodes: Episodes,
+    table: pl.DataFrame,
+    observed: Sequence[str],
+    action_column: str,
+    problem: Problem | None,
+    description: str,
+) -> Any:
+    """Store episodes whose observations and actions are in these columns of a table. See `Log.to_minari`."""
     minari = import_extra("minari", "minari", "Exporting to Minari")
-    if log.episode is None:
-        raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
-    problem = _origin(log) if problem is None else Problem.load(problem)
-    names = list(problem.roles.observe if problem else log.context)
-    log = log.spelled_as(names, "problem")
-    seen, action = _seen(log, names), log.table[log.action]
-    count, description = len(log) + log.episodes, repr(log)
+    seen, action = _seen(episodes, table, observed), table[action_column]
+    steps, count = episodes.steps, episodes.rows + episodes.count
     if problem:
         _require_known(seen, problem.observations)
         obs = _Points(problem.observations.space(), problem.observations.encode(_arrays(seen), count))
@@ -52,17 +55,16 @@ def to_minari(log: Log, dataset_id: str, problem: Problem | None = None) -> Any:
         for column in filter(_holds_labels, (*seen, action)):
             description += f"\n{column.name} counts from 0 through {_labels(column).tolist()}."
     obs_rows, action_rows = obs.rows.astype(obs.space.dtype), actions.rows.astype(actions.space.dtype)
-    truncated = np.append(log.steps[1:] == 0, True) & ~log.ended
     buffers = [
         minari.data_collector.EpisodeBuffer(
-            observations=obs_rows[np.r_[start : end + 1, len(log) + episode]],
+            observations=obs_rows[np.r_[start : end + 1, episodes.rows + episode]],
             actions=action_rows[start : end + 1],
-            rewards=log.rewards[start : end + 1],
-            terminations=log.ended[start : end + 1],
-            truncations=truncated[start : end + 1],
+            rewards=steps.reward[start : end + 1],
+            terminations=steps.terminated[start : end + 1],
+            truncations=steps.truncated[start : end + 1],
             infos={},
         )
-        for episode, (start, end) in enumerate(zip(log.starts, log.ends, strict=True))
+        for episode, (start, end) in enumerate(zip(episodes.starts, episodes.ends, strict=True))
     ]
     fields = {"observation_space": obs.space, "action_space": actions.space, "env": problem and _spec(problem)}
     return _store(minari, dataset_id, buffers, description=description, **fields)
@@ -89,22 +91,15 @@ def _store(minari: Any, dataset_id: str, buffers: list[Any], **fields: Any) -> A
     return dataset
 
 
-def _origin(log: Log) -> Problem | None:
-    """The one problem that all of a log was collected in, if there is one."""
-    first, *others = log.collected_in
-    same = first and all(other is first or (other and other.fingerprint == first.fingerprint) for other in others)
-    return first if same else None
-
-
-def _seen(log: Log, names: Sequence[str]) -> list[pl.Series]:
+def _seen(episodes: Episodes, table: pl.DataFrame, names: Sequence[str]) -> list[pl.Series]:
     """Each observed column, followed by what it showed after each episode."""
     seen = []
     for name in names:
         after = next_column(name)
-        if after not in log.table and not log.ended[log.ends].all():
+        if after not in table and len(episodes.cut_off):
             raise WouldaError(f"Minari needs the observation after each cut-off episode. Add the column {after!r}.")
-        final = log.table[after if after in log.table else name].alias(name)[log.ends]
-        both = pl.concat([log.table[name].to_frame(), final.to_frame()], how="vertical_relaxed")
+        final = table[after if after in table else name].alias(name)[episodes.ends]
+        both = pl.concat([table[name].to_frame(), final.to_frame()], how="vertical_relaxed")
         seen.append(columns.filled(both[name]))
     return seen
 
@@ -161,8 +156,8 @@ def _labels(column: pl.Series) -> Array:
 
 def _spec(problem: Problem) -> EnvSpec | None:
     """How Gymnasium makes the problem, in JSON that needs no other file. A user's Python equations do not fit in it."""
-    if problem.name in catalogue.files():
-        parameters = problem._rebuild[1] if problem._rebuild else {}
+    if problem.name in catalogue_index.files():
+        parameters = problem.built_with
         if _is_json(parameters) and Problem.load(problem.name, **parameters).fingerprint == problem.fingerprint:
             return _registered(problem.name, {"path": problem.name, **parameters})
     try:
@@ -173,7 +168,7 @@ def _spec(problem: Problem) -> EnvSpec | None:
 
 
 def _registered(name: str, keywords: dict[str, Any]) -> EnvSpec:
-    return dataclasses.replace(gymnasium.spec(catalogue.gymnasium_id(name)), kwargs=keywords)
+    return dataclasses.replace(gymnasium.spec(catalogue_index.gymnasium_id(name)), kwargs=keywords)
 
 
 def _is_json(value: Any) -> bool:

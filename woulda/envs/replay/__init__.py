@@ -1,4 +1,4 @@
-"""Counterfactual replay: draw the noise behind episodes that happened, and play them again with other actions.
+"""The posterior of the exogenous noise behind episodes that happened.
 
-There is no second engine. `abduct` gives a `Scenario`, and the ordinary simulator plays it.
+There is no second engine for counterfactuals: a posterior gives a `Scenario`, and the ordinary simulator plays it.
 """

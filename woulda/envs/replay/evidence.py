@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.played import ARM, PHASE, following
-from woulda.envs.problem import Problem
+from woulda.envs.intervened import ARM, PHASE, IntervenedModel, following
 from woulda.envs.replay.history import CUT_OFF, UNKNOWN, History
 from woulda.scm_core.kernels.program import EPISODE, RUN
 from woulda.scm_core.language.expression import current, previous
@@ -57,35 +56,35 @@ class Chances(NamedTuple):
         return (1 / self.share - 1) / self.particles
 
 
-def links_of(problem: Problem, history: History, address: Array) -> list[Links]:
+def links_of(model: IntervenedModel, history: History, address: Array) -> list[Links]:
     """The starts, and then every kind of step. The action and the intent are known as arms.
 
     The state is known as `following(V)` in one link exactly if it is known as `prev(V)` in the next. That is so if the
     history has seen either.
     """
-    count, played = len(history), problem.played
-    first = _handed_on(problem, history.seen, history.starts) if len(history.t) else _handed_on(problem, history.last)
+    count = len(history)
+    first = _handed_on(model, history.seen, history.starts) if len(history.t) else _handed_on(model, history.last)
     found = [Links(np.arange(count), np.full(count, -1), first | {FLAG: np.ones(count, np.int32)}, True)]
-    inputs, limit = played.system.inputs, problem.horizon or problem.time_limit
-    for links in _steps(problem, history):
-        known = {name: values for name, values in links.known.items() if name != "t" or "t" in played.system.equations}
+    inputs, limit = model.system.inputs, model.horizon or model.time_limit
+    for links in _steps(model, history):
+        known = {name: values for name, values in links.known.items() if name != "t" or "t" in model.system.equations}
         if "t" in inputs:
             known["t"] = np.minimum(links.t, limit - 1) if limit else links.t
         if PHASE in inputs:
-            known[PHASE] = (address[EPISODE] // played.period % played.phases)[links.episode]
+            known[PHASE] = (address[EPISODE] // model.period % model.phases)[links.episode]
         found.append(links._replace(known=known))
     return found
 
 
-def endings(problem: Problem, history: History) -> Array:
+def endings(model: IntervenedModel, history: History) -> Array:
     """How each episode ended. At the horizon, an end says nothing."""
-    return np.where(history.lengths == problem.horizon, UNKNOWN, history.ending)
+    return np.where(history.lengths == model.horizon, UNKNOWN, history.ending)
 
 
-def _steps(problem: Problem, history: History) -> Iterator[Links]:
-    seen, ending, ends = history.seen, endings(problem, history), history.starts + history.lengths - 1
-    passed = [name for name in problem.scm.carried if following(name) in seen and previous(name) not in seen]
-    plain = [name for name in seen if name not in map(following, problem.scm.carried)]
+def _steps(model: IntervenedModel, history: History) -> Iterator[Links]:
+    seen, ending, ends = history.seen, endings(model, history), history.starts + history.lengths - 1
+    passed = [name for name in model.scm.carried if following(name) in seen and previous(name) not in seen]
+    plain = [name for name in seen if name not in map(following, model.scm.carried)]
     fresh = any(name == current(name) != "t" for name in history.last)
     for rows in _alike(history, ending, first_apart=bool(passed)):
         episode, t = history.episode[rows], history.t[rows]
@@ -95,10 +94,10 @@ def _steps(problem: Problem, history: History) -> Iterator[Links]:
         known = {name: seen[name].take(rows, axis=0) for name in plain} | {ARM: history.action[rows]}
         known |= {previous(name): seen[following(name)][rows - 1] for name in passed if t[0]}
         known |= {following(name): seen[following(name)][rows] for name in passed if go_on}
-        known |= _handed_on(problem, history.last, episode) if last else _handed_on(problem, seen, rows + 1)
-        if problem.played.intent and (history.intent is not None or history.natural[rows[0]]):
-            known[problem.played.intent] = known[ARM] if history.intent is None else history.intent[rows]
-        if problem.roles.terminal and ended != UNKNOWN:
+        known |= _handed_on(model, history.last, episode) if last else _handed_on(model, seen, rows + 1)
+        if model.intent and (history.intent is not None or history.natural[rows[0]]):
+            known[model.intent] = known[ARM] if history.intent is None else history.intent[rows]
+        if model.roles.terminal and ended != UNKNOWN:
             known[FLAG] = np.full(len(rows), ended, np.int32)
         yield Links(episode, t, known, go_on)
     if fresh and len(episode := np.flatnonzero(ending == CUT_OFF)):  # An episode that has ended draws nothing more.
@@ -115,7 +114,7 @@ def _alike(history: History, ending: Array, first_apart: bool) -> list[Array]:
     return [np.flatnonzero(kinds == kind) for kind in np.flatnonzero(np.bincount(kinds))]
 
 
-def _handed_on(problem: Problem, seen: Mapping[str, Array], rows: Array | None = None) -> dict[str, Array]:
+def _handed_on(model: IntervenedModel, seen: Mapping[str, Array], rows: Array | None = None) -> dict[str, Array]:
     """What the link before these observations must have handed on."""
-    shown = {following(name): seen[previous(name)] for name in problem.scm.carried if previous(name) in seen}
+    shown = {following(name): seen[previous(name)] for name in model.scm.carried if previous(name) in seen}
     return shown if rows is None else {name: values.take(rows, axis=0) for name, values in shown.items()}

@@ -12,17 +12,16 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
-from woulda.envs.played import ARM, following
-from woulda.envs.problem import Problem
+from woulda.envs.caching import cached_in_owner
+from woulda.envs.intervened import ARM, IntervenedModel, following
 from woulda.envs.replay.chain import Chain, draw_states, link_chances
 from woulda.envs.replay.evidence import Chances, Links, endings, links_of
-from woulda.envs.replay.history import CUT_OFF, History
-from woulda.envs.replay.stage import Stage, State, Tables
+from woulda.envs.replay.history import CUT_OFF, History, Variables
+from woulda.envs.replay.stage import Stage, State, StepTables
 from woulda.envs.simulator import Scenario
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
 from woulda.scm_core.language.expression import current, previous
-from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, noise_key
 from woulda.scm_core.queries.posterior import intervals, noise_given
 
@@ -33,26 +32,26 @@ class _Group(NamedTuple):
     case: Array
 
 
-def suits(problem: Problem, history: History) -> bool:
+def suits(model: IntervenedModel, history: History) -> bool:
     """Whether tables cover the state and all that was seen."""
-    played, carried = problem.played, problem.scm.carried
-    used = played.intent if history.intent is not None or history.natural.any() else None
-    names = [ARM, used, problem.roles.terminal, *history.seen, *map(following, carried), *map(previous, carried)]
-    first = [*map(following, carried), *{"require"} & set(problem.scm.initial)]
-    return played.network.covers(filter(None, names)) and played.start_network.covers(first)
+    carried = model.scm.carried
+    used = model.intent if history.intent is not None or history.natural.any() else None
+    names = [ARM, used, model.roles.terminal, *history.seen, *map(following, carried), *map(previous, carried)]
+    first = [*map(following, carried), *{"require"} & set(model.scm.initial)]
+    return model.network.covers(filter(None, names)) and model.start_network.covers(first)
 
 
-def posterior(problem: Problem, history: History, address: Array, seed: int) -> Scenario:
+def posterior(model: IntervenedModel, history: History, address: Array, seed: int) -> Scenario:
     """One exact draw of each episode's start and noise. `address` holds each episode's run and number."""
-    values, count, steps = problem.played.network.values, len(history), int(history.lengths.max()) + 1
-    start = {name: np.empty(count, values[previous(name)].dtype) for name in problem.scm.carried}
+    values, count, steps = model.network.values, len(history), int(history.lengths.max()) + 1
+    start = {name: np.empty(count, values[previous(name)].dtype) for name in model.scm.carried}
     noise: dict[str, Array] = {}
     waiting = [np.arange(count)]
     while waiting:
         lanes = waiting.pop()
-        some, own = _coded(problem, history if len(lanes) == count else history.take(lanes)), address[:, lanes]
+        some, own = _coded(model, history if len(lanes) == count else history.take(lanes)), address[:, lanes]
         try:
-            groups, hidden = _groups(problem, links_of(problem, some, own))
+            groups, hidden = _groups(model, links_of(model, some, own))
         except TooWideError:
             if len(lanes) == 1:
                 raise
@@ -74,14 +73,14 @@ def posterior(problem: Problem, history: History, address: Array, seed: int) -> 
     return Scenario(noise, start)
 
 
-def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
+def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
     """Each link's log probability given the links before it, and likewise that of some `aspects` of each step.
 
     The links after an impossible one are impossible too.
     """
-    history = _coded(problem, history)
-    starts, *steps = links_of(problem, history, np.indices((3, len(history)), np.int32)[1])
-    asked = [_groups(problem, [starts, *each])[0] for each in [steps, *(map(aspect, steps) for aspect in aspects)]]
+    history = _coded(model, history)
+    starts, *steps = links_of(model, history, np.indices((3, len(history)), np.int32)[1])
+    asked = [_groups(model, [starts, *each])[0] for each in [steps, *(map(aspect, steps) for aspect in aspects)]]
     places = [links.places(history) for links in (starts, *steps)]
     chains, found = [_chain(history, groups, places) for groups in asked], []
     for groups, chain in zip(asked, chains, strict=True):
@@ -93,51 +92,49 @@ def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[
     return found
 
 
-def _tables(problem: Problem) -> tuple[Tables, Tables]:
+@cached_in_owner
+def _tables(model: IntervenedModel) -> tuple[StepTables, StepTables]:
     """Those of the start, and of a step."""
-    if "replay tables" not in problem.derived:
-        start = Tables(problem.played.start_network, "require" if "require" in problem.scm.initial else None)
-        problem.derived["replay tables"] = start, Tables(problem.played.network, problem.roles.terminal)
-    found: tuple[Tables, Tables] = problem.derived["replay tables"]
-    return found
+    start = StepTables(model.start_network, "require" if "require" in model.scm.initial else None)
+    return start, StepTables(model.network, model.roles.terminal)
 
 
-def _coded(problem: Problem, history: History) -> History:
+def _coded(model: IntervenedModel, history: History) -> History:
     """The history as positions in the tables, with all the state that it gives away.
 
     Only observations may reach back to `prev(V)`, or an impossible outcome would be blamed on an earlier step.
     """
-    tables, ended = _tables(problem)[1], endings(problem, history) != CUT_OFF
+    tables, ended = _tables(model)[1], endings(model, history) != CUT_OFF
 
-    def coded(name: str, values: Array, episode: Array, t: Array, unread: Array | bool = False) -> Array:
-        found = positions(tables.network.values[name], values)
+    def coded(name: str, variables: Variables, episode: Array, t: Array, unread: Array | bool = False) -> Array:
+        found = variables.positions(name, tables.network.values[name])
         if found.min(initial=0) < 0 and len(wrong := np.flatnonzero(np.where(unread, 0, found) < 0)):
-            cause = f"{name} is never {values[wrong[:1]].tolist()[0]!r:.60}"
+            cause = f"{name} is never {variables[name][wrong[:1]].tolist()[0]!r:.60}"
             raise history.impossible(episode[wrong], t[wrong[0]], cause)
         return found.astype(np.int32)
 
-    seen = {name: coded(name, values, history.episode, history.t) for name, values in history.seen.items()}
-    seen |= tables.deduce({name: seen[name] for name in problem.roles.observe if name in seen}, inputs=True)
+    seen = {name: coded(name, history.seen, history.episode, history.t) for name in history.seen}
+    seen |= tables.deduce({name: seen[name] for name in model.roles.observe if name in seen}, inputs=True)
     seen = tables.deduce(seen | {ARM: history.action}, inputs=False)
-    for name in problem.scm.carried:
+    for name in model.scm.carried:
         node = tables.network.nodes[following(name)]
         if node.parents[0] in seen and previous(name) not in seen:
             seen[following(name)] = np.maximum(node.table, 0).take(seen[node.parents[0]])
     shown = {
-        name: coded(name, values, np.arange(len(history)), history.lengths, ended & (name == current(name)))
-        for name, values in history.last.items()
+        name: coded(name, history.last, np.arange(len(history)), history.lengths, ended & (name == current(name)))
+        for name in history.last
         if name != "t"
     }
     last = {name: np.where(ended, -1, codes) for name, codes in tables.deduce(shown, inputs=True).items()} | shown
-    return replace(history, seen=seen, last=last)
+    return replace(history, seen=Variables(seen), last=Variables(last))
 
 
-def _groups(problem: Problem, kinds: Sequence[Links]) -> tuple[list[_Group], tuple[str, ...]]:
+def _groups(model: IntervenedModel, kinds: Sequence[Links]) -> tuple[list[_Group], tuple[str, ...]]:
     """Each kind of link with its stage, and the hidden state that the start hands on."""
-    (start, step), (starts, *steps) = _tables(problem), kinds
-    unknown = [name for name in problem.scm.carried if following(name) not in starts.known]
+    (start, step), (starts, *steps) = _tables(model), kinds
+    unknown = [name for name in model.scm.carried if following(name) not in starts.known]
     lasting = [name for name in unknown if step.originals.get(following(name)) == previous(name)]
-    moving = [name for name in problem.scm.carried if name not in lasting]
+    moving = [name for name in model.scm.carried if name not in lasting]
     hidden = tuple(following(name) for name in (*lasting, *moving) if name in unknown)
     groups = [_Group(starts, *start.stage(starts.known, len(starts.t), State((), (), hidden)))]
     for links in steps:

@@ -1,16 +1,18 @@
-"""What was seen of some episodes, under the model's own names."""
+"""Recorded episodes as evidence: what was seen of them, under the model's own names."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.problem import Problem
-from woulda.envs.step import Step
+from woulda.envs.episodes import Episodes, rows_of
+from woulda.envs.observations import Observations, digits_of
+from woulda.envs.step import Coded
+from woulda.envs.task import TaskSpec
 from woulda.errors import WouldaError
+from woulda.scm_core.language.labels import positions
 
 CUT_OFF, TERMINATED, UNKNOWN = 0, 1, -1
 
@@ -21,88 +23,170 @@ class ImpossibleError(WouldaError):
     episodes: Array
 
 
+class Variables(Mapping[str, Array]):
+    """Each variable's value in some rows. One that has a legend is kept as positions in it, until it is read."""
+
+    def __init__(self, columns: Mapping[str, Array], legends: Mapping[str, Array] | None = None) -> None:
+        self._columns = columns
+        self._legends = legends or {}
+        self._decoded: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._legends:
+            return self._columns[name]
+        if name not in self._decoded:
+            self._decoded[name] = self._legends[name][self._columns[name]]
+        return self._decoded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def __or__(self, other: Mapping[str, Array]) -> "Variables":
+        other = other if isinstance(other, Variables) else Variables(other)
+        legends = {name: legend for name, legend in self._legends.items() if name not in other}
+        return Variables({**self._columns, **other._columns}, {**legends, **other._legends})
+
+    def positions(self, name: str, listed: Array) -> Array:
+        """Where each row's value stands among the `listed` ones, or -1."""
+        legend, column = self._legends.get(name), self._columns[name]
+        if legend is None:
+            return positions(listed, column)
+        return column if legend is listed else positions(listed, legend)[column]
+
+    def take(self, rows: Array, names: tuple[str, ...] | None = None) -> "Variables":
+        """Some rows, of all the variables or of those in `names`."""
+        kept = [name for name in self if names is None or name in names]
+        return Variables({name: self._columns[name][rows] for name in kept}, self._legends)
+
+
 @dataclass(frozen=True, eq=False)
 class History:
-    """Episodes of these `lengths`, as flat arrays with one row a step.
+    """A view of episodes that names what they show by the model's variables. Arrays have one row a step.
 
-    `seen` holds the observation, the reward and any feedback. `last` holds each episode's observation after its final
-    step, where that is known, and `ending` says how it ended. A `natural` action, like a seen `intent`, is evidence
-    about the noise. An imposed one is not. `names` is what messages call the episodes.
+    Attributes:
+        episodes: The steps, without the observations and feedback, which are in `seen`.
+        seen: The observation, the reward and any feedback.
+        last: Each episode's observation after its final step, where that is known.
+        observed: Which of the variables make up the observation.
+        ending: How each episode ended: `TERMINATED`, `CUT_OFF` or `UNKNOWN`.
+        names: What messages call the episodes.
     """
 
-    lengths: Array
-    action: Array
-    natural: Array
-    intent: Array | None
-    seen: Mapping[str, Array]
-    last: Mapping[str, Array]
+    episodes: Episodes
+    seen: Variables
+    last: Variables
+    observed: tuple[str, ...]
     ending: Array
     names: Array
 
     @classmethod
-    def of(cls, problem: Problem, steps: Step, natural: Any = False) -> "History":
-        """The history of steps as agents get them, episode after episode, each from its step 0."""
-        starts = np.flatnonzero(steps.t == 0)
-        lengths = np.diff(starts, append=len(steps.t))
-        ends, decode = starts + lengths - 1, problem.observations.decode
-        seen = {**steps.feedback, **decode(steps.obs), problem.roles.reward: steps.reward}
+    def of(cls, task: TaskSpec, episodes: Episodes) -> "History":
+        """The view of episodes that are numbered as the task numbers them."""
+        steps, feedback = episodes.steps, episodes.steps.feedback
+        if isinstance(feedback, Coded):
+            revealed = Variables(dict(zip(feedback.listed, feedback.codes, strict=True)), feedback.listed)
+        else:
+            revealed = Variables(feedback)
+        bare = steps._replace(obs=None, feedback={}, next_obs=None, next_intent=None)
+        natural = np.zeros(episodes.rows, bool) if task.arms.optional else episodes.natural  # It shows no intent.
         return cls(
-            lengths,
-            steps.action,
-            np.broadcast_to(natural & (problem.roles.action is not None), len(steps.t)),
-            steps.intent,
-            seen,
-            decode(steps.next_obs[ends]),
-            steps.terminated[ends].astype(int),
-            np.arange(len(starts)),
+            replace(episodes, steps=bare, natural=natural, propensity=None, recorded={}),
+            seen=revealed | _named(task.observations, steps.obs) | {task.reward: steps.reward},
+            last=_named(task.observations, steps.next_obs[episodes.ends]),
+            observed=tuple(task.observations.shapes),
+            ending=steps.terminated[episodes.ends].astype(int),
+            names=np.arange(episodes.count),
         )
 
     def __len__(self) -> int:
-        return len(self.lengths)
+        return self.episodes.count
 
-    @cached_property
+    @property
+    def lengths(self) -> Array:
+        """The number of steps in each episode."""
+        return self.episodes.lengths
+
+    @property
     def starts(self) -> Array:
         """The row at which each episode starts."""
-        return np.asarray(np.cumsum(self.lengths) - self.lengths)
+        return self.episodes.starts
 
-    @cached_property
+    @property
     def episode(self) -> Array:
         """The episode of each row."""
-        return np.repeat(np.arange(len(self)), self.lengths)
+        return self.episodes.episode
 
     @cached_property
     def t(self) -> Array:
         """Each row's step within its episode."""
-        return np.asarray(np.arange(len(self.episode)) - self.starts[self.episode])
+        return np.array(self.episodes.steps.t, np.int64)
+
+    @property
+    def action(self) -> Array:
+        """Each row's action, as the problem numbers it."""
+        return np.asarray(self.episodes.steps.action)
+
+    @property
+    def natural(self) -> Array:
+        """Whether each action came naturally. If so, it is evidence about the noise, as a seen intent is."""
+        return self.episodes.natural
+
+    @property
+    def intent(self) -> Array | None:
+        """Each row's intent, if that was recorded."""
+        intent: Array | None = self.episodes.steps.intent
+        return intent
 
     @cached_property
     def intents(self) -> Array:
         """Each row's intent among finite arms, where it was seen or acted on, and otherwise -1."""
         return np.where(self.natural, self.action, -1 if self.intent is None else self.intent)
 
+    def returns(self, task: TaskSpec) -> Array:
+        """Each episode's return, under the task's discount."""
+        return self.episodes.returns(task.discount)
+
     def take(self, episodes: Array) -> "History":
         """Some of the episodes, in any order and with any repeats."""
-        lengths = self.lengths[episodes]
-        rows = np.arange(lengths.sum()) + np.repeat(self.starts[episodes] - np.cumsum(lengths) + lengths, lengths)
-        last = {name: values[episodes] for name, values in self.last.items()}
-        return replace(self._rows(rows, lengths), last=last, ending=self.ending[episodes], names=self.names[episodes])
+        rows = rows_of(self.episodes, episodes)
+        return replace(
+            self,
+            episodes=self.episodes.at(rows, self.lengths[episodes]),
+            seen=self.seen.take(rows),
+            last=self.last.take(episodes),
+            ending=self.ending[episodes],
+            names=self.names[episodes],
+        )
 
-    def head(self, problem: Problem, steps: int) -> "History":
+    def head(self, steps: int) -> "History":
         """What was known after the first `steps` of each episode. With 0, that is its first observation."""
         cut = self.lengths > steps
-        last, observed = {}, [name for name in self.seen if name in problem.roles.observe]
-        for name in observed if self.last or cut.all() else ():
-            last[name] = self.seen[name][self.starts + steps * cut]
-            if not cut.all():
-                last[name][~cut] = self.last[name][~cut]
-        early = self._rows(np.flatnonzero(self.t < steps), np.minimum(self.lengths, steps))
-        return replace(early, last=last, ending=np.where(cut, CUT_OFF, self.ending))
+        last = self.seen.take(self.starts + np.where(cut, steps, 0), self.observed)
+        if not cut.all():
+            mixed = dict(last) if self.last else {}
+            for name, values in mixed.items():
+                values[~cut] = self.last[name][~cut]
+            last = Variables(mixed)
+        rows = np.flatnonzero(self.t < steps)
+        return replace(
+            self,
+            episodes=self.episodes.at(rows, np.minimum(self.lengths, steps)),
+            seen=self.seen.take(rows),
+            last=last,
+            ending=np.where(cut, CUT_OFF, self.ending),
+        )
 
-    def returns(self, problem: Problem) -> Array:
-        """Each episode's discounted return."""
-        return np.bincount(self.episode, self.seen[problem.roles.reward] * problem.discount**self.t, len(self))
+    def as_imposed(self) -> "History":
+        """The same episodes, with no action taken as natural."""
+        return replace(self, episodes=replace(self.episodes, natural=np.zeros(self.episodes.rows, bool)))
 
-    def impossible(self, episodes: Any, step: int, cause: str = "") -> ImpossibleError:
+    def impossible(self, episodes: Array | int, step: int, cause: str = "") -> ImpossibleError:
         """The error for episodes to which the model gives no probability. `step` is that of the first."""
         names = self.names[np.atleast_1d(episodes)]
         error = ImpossibleError(
@@ -113,9 +197,8 @@ class History:
         error.episodes = names
         return error
 
-    def _rows(self, rows: Array, lengths: Array) -> "History":
-        intent = None if self.intent is None else self.intent[rows]
-        seen = {name: values[rows] for name, values in self.seen.items()}
-        return replace(
-            self, lengths=lengths, action=self.action[rows], natural=self.natural[rows], intent=intent, seen=seen
-        )
+
+def _named(observations: Observations, obs: Array) -> Variables:
+    if observations.count:
+        return Variables(digits_of(observations, obs), observations.values)
+    return Variables(observations.decode(obs))

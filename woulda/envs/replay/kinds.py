@@ -7,16 +7,13 @@ imposed reading knows no policy, so it takes each action to be as likely as it i
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.logs.log import Log
-from woulda.envs.played import ARM, PHASE
-from woulda.envs.problem import Problem
+from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.replay import finite, weighted
 from woulda.envs.replay.evidence import Chances, Links
 from woulda.envs.replay.history import History, ImpossibleError
@@ -48,29 +45,19 @@ class _Gains(NamedTuple):
     whole: bool = True
 
 
-def unstated_parts(log: Log) -> list[Array]:
-    """The episodes that do not say how their actions were chosen, for each of the logs that were pooled."""
-    if log.intent or log.stated.all():
-        return []
-    episodes = np.flatnonzero(~np.logical_and.reduceat(log.stated, log.starts))
-    if len(log.collected_in) == 1 or "source" not in log.table:
-        return [episodes]
-    sources = log.table["source"].to_numpy()[log.starts[episodes]]
-    return [episodes[sources == source] for source in np.unique(sources)]
-
-
-def require_natural(problem: Problem, history: History, reads_intent: bool) -> None:
+def require_natural(model: IntervenedModel, history: History, reads_intent: bool, by_particles: bool) -> None:
     """Refuse actions that the model fits far better as imposed, unless the replay would be the same either way.
 
-    It may differ if the action has a hidden cause in common with anything else, or if the policy `reads_intent`.
+    It may differ if the action has a hidden cause in common with anything else, or if the policy `reads_intent`. Where
+    tables do not cover the model, the test needs to work `by_particles`.
     """
     if not history.natural.any() or len(history.t) * 2 * _MOST_OF_A_STEP < _DECISIVE:
         return
-    confounded = _is_confounded(problem, history)
+    confounded = _is_confounded(model, history)
     if not confounded and not reads_intent:
         return
     for times in _MORE_STEPS:
-        gains = _gains(problem, history, times)
+        gains = _gains(model, history, times, by_particles)
         if gains is None:
             if confounded:
                 raise WouldaError(
@@ -84,43 +71,43 @@ def require_natural(problem: Problem, history: History, reads_intent: bool) -> N
         if by_outcomes or by_actions:
             odd = "what followed its actions" if by_outcomes else "how often each action was taken"
             raise WouldaError(
-                f"The log does not say how its actions were chosen. Judged by {odd}, {problem.name!r} fits it far "
+                f"The log does not say how its actions were chosen. Judged by {odd}, {model.name!r} fits it far "
                 f"better if they were imposed, as in a trial, than if they were natural. {_REMEDY}"
             )
         if gains.whole or not confounded or gains.outcomes < gains.outcome_slack - _DECISIVE:
             return
 
 
-def _is_confounded(problem: Problem, history: History) -> bool:
+def _is_confounded(model: IntervenedModel, history: History) -> bool:
     """Whether anything but the intent reads one of its unseen causes, or one of those lasts from an earlier step."""
-    equations, given = problem.played.system.equations, {*history.seen, "t", PHASE}
+    equations, given = model.system.equations, {*history.seen, "t", PHASE}
 
     def unseen_parents(name: str) -> list[str]:
         return [parent for parent in equations[name].names if parent not in given] if name in equations else []
 
-    causes = reach([str(problem.played.intent)], unseen_parents)
+    causes = reach([str(model.intent)], unseen_parents)
     others = (expr for name, expr in equations.items() if name not in causes)
     return not causes <= equations.keys() or any(not causes.isdisjoint(expr.names) for expr in others)
 
 
-def _gains(problem: Problem, history: History, times: int) -> _Gains | None:
+def _gains(model: IntervenedModel, history: History, times: int, by_particles: bool) -> _Gains | None:
     """The gains of a sample of the log, or None if its probability cannot be worked out."""
-    if finite.suits(problem, history):
+    if finite.suits(model, history):
         some = _sample(history, times * _FINITE_STEPS)
         whole = len(some) == len(history)
         with contextlib.suppress(TooWideError):
             while len(some):
                 try:
-                    return _compared(problem, some, partial(finite.log_chances, problem))._replace(whole=whole)
+                    return _compared(model, some, partial(finite.log_chances, model))._replace(whole=whole)
                 except ImpossibleError as error:  # It holds a value that the model lacks, whatever its kind.
                     some = some.take(np.flatnonzero(~np.isin(some.names, error.episodes)))
             return _Gains()
-    if problem.hooks.posterior:
+    if not by_particles:
         return None
     if history.lengths.max() > _WEIGHTED_LENGTH:
-        history = history.head(problem, _WEIGHTED_LENGTH)
+        history = history.head(_WEIGHTED_LENGTH)
     some = _sample(history, times * _WEIGHTED_STEPS)
-    return _compared(problem, some, partial(weighted.log_chances, problem))._replace(whole=len(some) == len(history))
+    return _compared(model, some, partial(weighted.log_chances, model))._replace(whole=len(some) == len(history))
 
 
 def _sample(history: History, steps: int) -> History:
@@ -131,14 +118,14 @@ def _sample(history: History, steps: int) -> History:
 
 @np.errstate(invalid="ignore")
 def _compared(
-    problem: Problem,
+    model: IntervenedModel,
     history: History,
     log_chances: Callable[[History, Sequence[Callable[[Links], Links]]], list[Chances]],
 ) -> _Gains:
-    before = {*problem.roles.observe, *map(previous, problem.scm.carried), "t", PHASE, ARM}
-    aspects = [partial(_only, {*before, str(problem.played.intent)}), partial(_only, before)]
+    before = {*model.roles.observe, *map(previous, model.scm.carried), "t", PHASE, ARM}
+    aspects = [partial(_only, {*before, str(model.intent)}), partial(_only, before)]
     whole, with_action, without = log_chances(history, aspects)
-    (imposed,) = log_chances(replace(history, natural=np.zeros(len(history.t), bool)), [])
+    (imposed,) = log_chances(history.as_imposed(), [])
     # An estimate from few particles is left out, unless it would have had enough if the readings agreed.
     counted = np.maximum(whole.share, imposed.share * with_action.share) * whole.particles
     natural = np.where(counted >= weighted.MIN_EFFECTIVE, whole.log, np.nan)
@@ -147,7 +134,7 @@ def _compared(
     first = history.starts + 2 * np.arange(len(history))
     places = first[history.episode] + history.t + 1  # of the steps among the links
     actions, outcomes = np.zeros(len(natural)), imposed.log - (natural - action)
-    actions[places] = _log_frequencies(problem, history.action) - action[places]
+    actions[places] = _log_frequencies(model, history.action) - action[places]
     # Once a reading has failed, nothing more of that episode can be compared.
     failed = np.cumsum(np.append(0, ~np.isfinite(natural + imposed.log)))
     comparable = failed[:-1] == np.repeat(failed[first], history.lengths + 2)
@@ -163,9 +150,9 @@ def _only(names: set[str], links: Links) -> Links:
     return links._replace(known={name: links.known[name] for name in links.known if name in names}, go_on=False)
 
 
-def _log_frequencies(problem: Problem, actions: Array) -> Array:
+def _log_frequencies(model: IntervenedModel, actions: Array) -> Array:
     """Each action's log frequency, less what fitting adds. Continuous ones get a normal law."""
-    if len(problem.arms):
+    if len(model.arms):
         return np.asarray(np.log((np.bincount(actions)[actions] - 0.5) / len(actions)))
     spread = max(actions.std(), weighted.WIDTH)
     standard = (actions[:, 0] - actions.mean()) / spread

@@ -44,7 +44,7 @@ class State(NamedTuple):
     outgoing: tuple[str, ...]
 
 
-class Tables:
+class StepTables:
     """A `network` in which no node reads a mere copy of another, so that a copy costs no table of its own.
 
     Its node `FLAG` says whether the variable `flag` is other than 0, or is 1 if there is none.
@@ -108,7 +108,7 @@ class Stage:
     probability under any hidden state.
     """
 
-    def __init__(self, tables: Tables, known: Mapping[str, Array], state: State) -> None:
+    def __init__(self, tables: StepTables, known: Mapping[str, Array], state: State) -> None:
         self.network, self.codes = tables.network, tables.deduce(known, inputs=False)
         self.possible = np.ones(len(next(iter(known.values()))), bool)
         self.got, self.handed = [*state.lasting, *state.incoming], list(state.lasting)

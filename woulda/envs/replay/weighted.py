@@ -16,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.played import following
-from woulda.envs.problem import Problem
+from woulda.envs.caching import cached_in_owner
+from woulda.envs.intervened import IntervenedModel, following
 from woulda.envs.replay.evidence import FLAG, Chances, Links, links_of
 from woulda.envs.replay.history import History, ImpossibleError
 from woulda.envs.replay.particles import Lineage, Resampled, resampled, written
@@ -49,18 +49,18 @@ _CLIPPED = "@clipped"  # ends the name of a continuous intent as the action's bo
 _ITEM, _SITE = "item", "item#0"
 
 
-def posterior(problem: Problem, history: History, address: Array, seed: int, thorough: bool = False) -> Scenario:
+def posterior(model: IntervenedModel, history: History, address: Array, seed: int, thorough: bool = False) -> Scenario:
     """One draw of each episode's start and noise. `address` holds each episode's run and number.
 
     It stops at the first impossible episode, unless it is to be `thorough` and list them all.
     """
-    filling, carried = _Filling(problem, history, address, seed, thorough), problem.scm.carried
-    starts, *kinds = (_as_values(problem, links) for links in links_of(problem, history, address))
+    filling, carried = _Filling(model, history, address, seed, thorough), model.scm.carried
+    starts, *kinds = (_as_values(model, links) for links in links_of(model, history, address))
     counts = tuple(count for count in PARTICLES if count <= _THOROUGH_PARTICLES) if thorough else PARTICLES
     if all(name in starts.known for name in carried):
-        filling.start = {name: _seen_start(problem, history, name, starts.known[name]) for name in carried}
+        filling.start = {name: _seen_start(model, history, name, starts.known[name]) for name in carried}
         for links in kinds:
-            tried = counts if _plan(problem, links).shared is None else (1, *counts)
+            tried = counts if _plan(model, links).shared is None else (1, *counts)
             filling.settle(partial(filling.alone, links), np.arange(len(links.t)), tried, 1)
     else:
         steps = int(history.lengths.max()) + 2
@@ -72,13 +72,13 @@ def posterior(problem: Problem, history: History, address: Array, seed: int, tho
     return Scenario(filling.noise, filling.start)
 
 
-def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
+def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
     """Estimates of each link's probability given the links before it, and likewise of some `aspects` of each step.
 
     A density is taken over `WIDTH`.
     """
     address = np.indices((3, len(history)), np.int32)[1]
-    filling, kinds = _Filling(problem, history, address, 0), links_of(problem, history, address)
+    filling, kinds = _Filling(model, history, address, 0), links_of(model, history, address)
     found = [Chances.exact(np.zeros((history.lengths + 2).sum())) for _ in range(1 + len(aspects))]
 
     def note(chances: Chances, links: Links, weighed: _Weighed) -> None:
@@ -87,10 +87,10 @@ def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[
 
     def attempt(chances: Chances, kind: Links, rows: Array, particles: int) -> tuple[Array, None]:
         links = kind.take(rows)
-        note(chances, links, weighed := filling.weigh(_as_values(problem, links), particles, {}))
+        note(chances, links, weighed := filling.weigh(_as_values(model, links), particles, {}))
         return rows[weighed.failed], None
 
-    if all(following(name) in kinds[0].known for name in problem.scm.carried):
+    if all(following(name) in kinds[0].known for name in model.scm.carried):
         for kind in kinds[1:]:
             for chances, links in zip(found, [kind, *(aspect(kind) for aspect in aspects)], strict=True):
                 filling.settle(partial(attempt, chances, links), np.arange(len(links.t)), _TESTED_PARTICLES, 1)
@@ -102,24 +102,24 @@ def log_chances(problem: Problem, history: History, aspects: Sequence[Callable[[
             lanes = links.episode - episodes[0]
             if links.t[0] >= 0:
                 for chances, aspect in zip(found[1:], aspects, strict=True):
-                    some = _as_values(problem, aspect(links))
+                    some = _as_values(model, aspect(links))
                     note(chances, links, filling.weigh(some, particles, *lineage.got(lanes)))
-            note(found[0], links, filling.advance(_as_values(problem, links), lineage, lanes))
+            note(found[0], links, filling.advance(_as_values(model, links), lineage, lanes))
     return found
 
 
-def _seen_start(problem: Problem, history: History, name: str, values: Array) -> Array:
+def _seen_start(model: IntervenedModel, history: History, name: str, values: Array) -> Array:
     """The first values of a variable that lasts, if the model has them all."""
-    listed = problem.played.network.values.get(previous(name))
+    listed = model.network.values.get(previous(name))
     if listed is not None and len(wrong := np.flatnonzero(positions(listed, values) < 0)):
         raise history.impossible(wrong, 0, f"{previous(name)} is never {values[wrong[:1]].tolist()[0]!r:.60}")
     return values
 
 
-def _as_values(problem: Problem, links: Links) -> Links:
+def _as_values(model: IntervenedModel, links: Links) -> Links:
     """The evidence as the equations give it: V for what is handed on, and the intent as its variable's value."""
-    known, arms, intent = dict(links.known), problem.arms, problem.played.intent
-    for name in problem.scm.carried:
+    known, arms, intent = dict(links.known), model.arms, model.intent
+    for name in model.scm.carried:
         if following(name) in known:
             known.setdefault(name, known.pop(following(name)))
     if intent and intent in known and arms.bounds is None:
@@ -134,34 +134,40 @@ class _Plan(NamedTuple):
 
     peeling: Peeling
     widening: Widening
-    lists: list[str]
+    lists: tuple[str, ...]
     shared: list[str] | None
 
 
-def _plan(problem: Problem, links: Links) -> _Plan:
-    key = ("inversion", bool(links.t[0] < 0), links.go_on, frozenset(links.known))
-    if key not in problem.derived:
-        scope, known = _scope(problem, links), links.known
-        lists = [name for name in known if name in scope.system.equations and known[name].ndim > 1]
-        peeling = Peeling(scope, [name for name in scope.system.equations if name in known and name not in lists])
-        carried = [following(name) for name in problem.scm.carried if links.go_on]
-        widening = Widening(peeling, problem.scm.system, _WIDE_SHARE, carried)
-        problem.derived[key] = _Plan(peeling, widening, lists, _shared_sites(peeling))
-    plan: _Plan = problem.derived[key]
-    return plan
+def _plan(model: IntervenedModel, links: Links) -> _Plan:
+    known = links.known
+    is_start = bool(links.t[0] < 0)
+    equations = (model.start if is_start else model.system).equations
+    lists = tuple(name for name in known if name in equations and known[name].ndim > 1)
+    return _planned(model, is_start, links.go_on, frozenset(known), lists)
 
 
-def _scope(problem: Problem, links: Links) -> Scope:
-    played, bounds, known = problem.played, problem.arms.bounds, set(links.known)
-    if links.t[0] < 0:
-        system, probe, network, flag = played.start, played.start_probe, played.start_network, "require"
+@cached_in_owner
+def _planned(
+    model: IntervenedModel, is_start: bool, go_on: bool, known: frozenset[str], lists: tuple[str, ...]
+) -> _Plan:
+    scope = _scope(model, is_start, set(known))
+    peeling = Peeling(scope, [name for name in scope.system.equations if name in known and name not in lists])
+    carried = [following(name) for name in model.scm.carried if go_on]
+    widening = Widening(peeling, model.scm.system, _WIDE_SHARE, carried)
+    return _Plan(peeling, widening, lists, _shared_sites(peeling))
+
+
+def _scope(model: IntervenedModel, is_start: bool, known: set[str]) -> Scope:
+    bounds = model.arms.bounds
+    if is_start:
+        system, probe, network, flag = model.start, model.start_probe, model.start_network, "require"
     else:
-        system, probe, network, flag = played.system, played.probe, played.network, problem.roles.terminal or ""
+        system, probe, network, flag = model.system, model.probe, model.network, model.roles.terminal or ""
     truth = Expr("!=", (variable(flag), constant(0))) if flag in system.equations else constant(1)
     equations, finite = {**system.equations, FLAG: truth}, {*network.values, FLAG}
-    if bounds is not None and (clipped := f"{played.intent}{_CLIPPED}") in known:
-        equations[clipped] = Expr("clip", (variable(str(played.intent)), *map(constant, bounds[:, 0])))
-        if played.intent in finite:
+    if bounds is not None and (clipped := f"{model.intent}{_CLIPPED}") in known:
+        equations[clipped] = Expr("clip", (variable(str(model.intent)), *map(constant, bounds[:, 0])))
+        if model.intent in finite:
             finite.add(clipped)
     return Scope(System(equations, system.declared), probe, known, finite)
 
@@ -211,8 +217,10 @@ class _Weighed(NamedTuple):
 class _Filling:
     """A scenario, as it is filled in. An attempt returns the lanes in which too few particles counted, and an error."""
 
-    def __init__(self, problem: Problem, history: History, address: Array, seed: int, thorough: bool = False) -> None:
-        self.problem, self.history, self.address, self.seed, self.thorough = problem, history, address, seed, thorough
+    def __init__(
+        self, model: IntervenedModel, history: History, address: Array, seed: int, thorough: bool = False
+    ) -> None:
+        self.model, self.history, self.address, self.seed, self.thorough = model, history, address, seed, thorough
         self.noise: dict[str, Array] = {}
         self.start: dict[str, Array] = {}
         self.errors: list[ImpossibleError] = []
@@ -283,7 +291,7 @@ class _Filling:
 
     def weigh(self, links: Links, particles: int, state: Mapping[str, Array], weights: Array | None = None) -> _Weighed:
         """Solve and resample the particles of some links. Those of a filter come with their `state` and `weights`."""
-        plan, draws = _plan(self.problem, links), _Draws(self._source(links), particles)
+        plan, draws = _plan(self.model, links), _Draws(self._source(links), particles)
         values = {**state, **{name: np.repeat(column, particles, axis=0) for name, column in links.known.items()}}
         ratio = plan.widening.apply(values, draws) if particles > 1 else np.ones(draws.rows)
         parts = [_weigh_list(plan.peeling.scope.system, name, values, draws) for name in plan.lists]
@@ -322,8 +330,8 @@ class _Filling:
         return WouldaError(f"At step {steps[at]} of episode {episode!r}, {causes[at]}")
 
     def _handed_on(self, links: Links, found: _Weighed) -> dict[str, Array]:
-        system = _plan(self.problem, links).peeling.scope.system
-        carried = self.problem.scm.carried if links.go_on else ()
+        system = _plan(self.model, links).peeling.scope.system
+        carried = self.model.scm.carried if links.go_on else ()
         values, evaluator = found.values, Evaluator(found.values, found.draws.rows, found.draws, lenient=True)
         for name in system.ancestors(map(following, carried)):
             if name not in values:

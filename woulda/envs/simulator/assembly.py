@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.played import ARM, PHASE, following
-from woulda.envs.problem import Problem
+from woulda.envs.caching import cached_in_owner
+from woulda.envs.intervened import ARM, PHASE, IntervenedModel, following
 from woulda.envs.simulator import episodes as slot
 from woulda.envs.simulator.base import Options
 from woulda.scm_core.kernels.assembler import Assembler
@@ -22,11 +22,14 @@ _SLOTS = {
 }  # fmt: skip
 
 
-def assemble(problem: Problem, options: Options) -> "Assembly":
+def assemble(model: IntervenedModel, options: Options) -> "Assembly":
     """A problem's program, made once."""
-    key = ("program", options.feedback, options.record, options.situation)
-    assembly: Assembly = problem.derived.get(key) or problem.derived.setdefault(key, Assembly(problem, options))
-    return assembly
+    return _assembled(model, Options(feedback=options.feedback, record=options.record, situation=options.situation))
+
+
+@cached_in_owner
+def _assembled(model: IntervenedModel, options: Options) -> "Assembly":
+    return Assembly(model, options)
 
 
 class Assembly:
@@ -37,18 +40,18 @@ class Assembly:
     what was seen last.
     """
 
-    def __init__(self, problem: Problem, options: Options) -> None:
-        played, probe = problem.played, problem.played.probe
-        self._problem, self._values = problem, played.network.values
-        shown = problem.feedback if options.feedback else ()
+    def __init__(self, model: IntervenedModel, options: Options) -> None:
+        probe = model.probe
+        self._model, self._values = model, model.network.values
+        shown = model.feedback if options.feedback else ()
         finite = [name for name in dict.fromkeys([*shown, *options.record]) if name in self._values]
-        carried = {previous(name): name for name in problem.scm.carried}
+        carried = {previous(name): name for name in model.scm.carried}
         own = [name for name in carried if name in self._values]
         first_copy = slot.FIRST_CARRIED + len(own)
         self.feedback_slots = slice(first_copy, first_copy + sum(name in self._values for name in shown))
         slots = _SLOTS | {name: at for at, name in enumerate(own + [f"@copy {n}" for n in finite], slot.FIRST_CARRIED)}
-        slots |= {} if "t" in played.system.equations else {"t": slot.CLOCK}
-        slots |= {played.intent: slot.INTENT} if played.intent and len(problem.arms) else {}
+        slots |= {} if "t" in model.system.equations else {"t": slot.CLOCK}
+        slots |= {model.intent: slot.INTENT} if model.intent and len(model.arms) else {}
         self.assembler = Assembler(slots, first_copy + len(finite))
         self.registers = registers = Registers(self.assembler)
         self.calculator = Calculator(registers)
@@ -59,8 +62,8 @@ class Assembly:
             if name not in self._values
         }
         carried_registers = registers.size
-        self._vector = () if problem.observations.count else problem.roles.observe
-        self._vector += (played.intent,) if played.intent and not len(problem.arms) else ()
+        self._vector = () if model.observations.count else model.roles.observe
+        self._vector += (model.intent,) if model.intent and not len(model.arms) else ()
         width = sum(math.prod(probe[name].shape[1:]) for name in self._vector)
         self.seen, self.width = carried_registers, width
         registers.reserve((2 * width,))
@@ -72,8 +75,8 @@ class Assembly:
             for name in dict.fromkeys([*shown, *options.record])
         }
 
-        before, after = stages_of(problem, options)
-        self.calculator.use(played.system, played.network, probe, inputs)
+        before, after = _stages(model, options)
+        self.calculator.use(model.system, model.network, probe, inputs)
         self.places = self.calculator.places
         self._before(before, options)
         starts = [self.assembler.end_stage()]
@@ -85,15 +88,13 @@ class Assembly:
 
     def layout(self, options: Options, execute: int = 0) -> slot.Layout:
         """The sizes that the kernels need, and the address of `execute`."""
-        problem, played = self._problem, self._problem.played
-        limit = min((limit for limit in (problem.time_limit, options.time_limit) if limit), default=0)
-        ends = problem.horizon or 0, limit, problem.horizon or problem.time_limit or 0
-        return slot.Layout._make(
-            [execute, *self._sizes, max(len(problem.arms), 1), *ends, played.period, played.phases]
-        )
+        model = self._model
+        limit = min((limit for limit in (model.time_limit, options.time_limit) if limit), default=0)
+        ends = model.horizon or 0, limit, model.horizon or model.time_limit or 0
+        return slot.Layout._make([execute, *self._sizes, max(len(model.arms), 1), *ends, model.period, model.phases])
 
     def _before(self, names: list[str], options: Options) -> None:
-        system = self._problem.played.system
+        system = self._model.system
         timed = "t" in (*system.inputs, *self.copies, *self._vector)
         if timed and "t" not in self._values and "t" not in system.equations:
             self.registers.copy(self.registers.load(slot.CLOCK), self.places["t"].first, "t")
@@ -103,14 +104,14 @@ class Assembly:
             self._index(options.situation, "@situation")
 
     def _after(self, names: list[str]) -> None:
-        problem, calculator = self._problem, self.calculator
-        reward = problem.roles.reward
+        model, calculator = self._model, self.calculator
+        reward = model.roles.reward
         calculator.compute(names)
         if reward in self._values:
             self.assembler.pay(reward, self._values[reward])
         else:
             self.registers.pay(calculator.read(reward))
-        self._flag(problem.roles.terminal, self._values, "@ended", 0)
+        self._flag(model.roles.terminal, self._values, "@ended", 0)
         for name, place in self.copies.items():
             if name in self._values:
                 self._index((name,), f"@copy {name}")
@@ -118,20 +119,20 @@ class Assembly:
                 self.registers.copy(calculator.read(name), place.first, name)
         self._carry()
         self._show("@last obs", self.seen + self.width)
-        if problem.played.intent in self._values:
-            self._index((problem.played.intent,), "@last intent")
+        if model.intent in self._values:
+            self._index((model.intent,), "@last intent")
 
     def _start(self) -> None:
-        played = self._problem.played
-        required = "require" if "require" in played.start.equations else None
-        self.calculator.use(played.start, played.start_network, played.start_probe, {})
-        self.calculator.compute(played.start.ancestors([*map(following, self._problem.scm.carried), "require"]))
-        self._flag(required, played.start_network.values, "@allowed", 1)
+        model = self._model
+        required = "require" if "require" in model.start.equations else None
+        self.calculator.use(model.start, model.start_network, model.start_probe, {})
+        self.calculator.compute(model.start.ancestors([*map(following, self._model.scm.carried), "require"]))
+        self._flag(required, model.start_network.values, "@allowed", 1)
         self._carry()
         self.assembler.end_stage()
 
     def _carry(self) -> None:
-        for name in self._problem.scm.carried:
+        for name in self._model.scm.carried:
             if place := self._carried.get(previous(name)):
                 self.registers.copy(self.calculator.read(following(name)), place.first, name)
             else:
@@ -139,14 +140,14 @@ class Assembly:
         self.registers.forget()
 
     def _show(self, index: str, first: int) -> None:
-        observed, probe = self._problem.roles.observe, self._problem.played.probe
-        if observed and self._problem.observations.count:
+        observed, probe = self._model.roles.observe, self._model.probe
+        if observed and self._model.observations.count:
             self._index(observed, index)
         parts = [
             self.registers.load(self.places[name].first) if is_text(probe[name]) else self.calculator.read(name)
             for name in self._vector
         ]
-        if (arms := self._problem.arms).bounds is not None and not arms.optional:  # The intent becomes an action.
+        if (arms := self._model.arms).bounds is not None and not arms.optional:  # The intent becomes an action.
             parts[-1] = self.calculator.combine("clip", [parts[-1], *self.registers.constant(arms.bounds)])
         if parts:
             self.registers.copy(np.concatenate([part.ravel() for part in parts]), first, self._vector[0])
@@ -166,10 +167,10 @@ class Assembly:
         self.assembler.index({name: len(self._values[name]) for name in names}, out)
 
 
-def stages_of(problem: Problem, options: Options) -> tuple[list[str], list[str]]:
+def _stages(model: IntervenedModel, options: Options) -> tuple[list[str], list[str]]:
     """The variables that a simulation must compute before the action, and after it."""
-    roles, played, copies = problem.roles, problem.played, set(map(following, problem.scm.carried))
-    names = [roles.reward, roles.terminal, played.intent, *roles.observe, *options.situation, *options.record, *copies]
-    needed = played.system.ancestors(name for name in (*names, *problem.feedback * options.feedback) if name)
-    late = played.after | copies
+    roles, copies = model.roles, set(map(following, model.scm.carried))
+    names = [roles.reward, roles.terminal, model.intent, *roles.observe, *options.situation, *options.record, *copies]
+    needed = model.system.ancestors(name for name in (*names, *model.feedback * options.feedback) if name)
+    late = model.after | copies
     return [name for name in needed if name not in late], [name for name in needed if name in late]

@@ -1,22 +1,26 @@
-"""What a simulator offers, whether it runs a model or a Gymnasium environment."""
+"""What the simulator of every kind of problem offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.problem import Problem
-from woulda.envs.simulator.episodes import ENDED, FRESH, LANE, SITUATION, TERMINATED, TRUNCATED
-from woulda.envs.step import Step
+from woulda.envs.policies import ChosenActions, Policy
+from woulda.envs.simulator.episodes import ENDED, FIRST_CARRIED, FRESH, LANE, SITUATION, TERMINATED, TRUNCATED
+from woulda.envs.situations import Seen
+from woulda.envs.step import MASK, NEXT_MASK, Step
+from woulda.envs.task import TaskSpec
+from woulda.errors import WouldaError, listing
 from woulda.scm_core.kernels.program import EPISODE, RUN, STEP
+from woulda.scm_core.noise import AddressedNoise, Noise
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """Luck that is given, not drawn. That is all that replay is.
+    """Exogenous noise that is given, not drawn. That is all that replay is.
 
     `noise[site][run, step]` holds standard draws: uniform for `bernoulli`, `categorical` and `uniform`, normal for
     `normal`, one Gumbel for each outcome of `gumbel_max`. A site of `[initial]` has one step. NaN, a missing site and a
@@ -26,12 +30,19 @@ class Scenario:
     noise: Mapping[str, Array] = field(default_factory=dict)
     start: Mapping[str, Array] = field(default_factory=dict)
 
+    def take(self, runs: Array) -> "Scenario":
+        """That of some of the runs, in any order and with any repeats."""
+        return Scenario(
+            {site: draws.take(runs, axis=0) for site, draws in self.noise.items()},
+            {name: values.take(runs, axis=0) for name, values in self.start.items()},
+        )
+
 
 class Options(NamedTuple):
     """How to simulate."""
 
     stream: str = "world"  # Streams of noise are independent.
-    episode: Any = 0  # the number of the first episode, for all runs or for each
+    episode: Array | int = 0  # the number of the first episode, for all runs or for each
     intent: bool = False  # whether steps show the intent
     feedback: bool = True  # False saves computing it
     record: tuple[str, ...] = ()  # further variables for `recorded` and `peek`
@@ -40,50 +51,87 @@ class Options(NamedTuple):
     time_limit: int | None = None  # truncates sooner than the problem does
 
 
+class StepResult(NamedTuple):
+    """What a step brought, and what was shown after it in the same episode."""
+
+    reward: Array
+    feedback: Mapping[str, Array]
+    obs: Array
+    natural: Array
+    mask: Array | None = None
+
+
 class Simulator(ABC):
     """Runs of one problem. A run whose episode ends starts its next one in the same step.
 
     Every array that it hands out is new, so nothing in them leads back to hidden variables.
     """
 
-    state: Array
+    state: Array  # `[slot, run]`
 
-    def __init__(self, problem: Problem, runs: Array, seed: int, options: Options) -> None:
-        self.problem, self.seed, self.options, self.size = problem, seed, options, len(runs)
+    def __init__(self, task: TaskSpec, runs: Sequence[int] | Array, seed: int, options: Options) -> None:
+        self.task = task
+        self.seed = seed
+        self.options = options
+        self.size = len(runs)
         self.state[LANE] = np.arange(self.size)
-        self.reset(runs, options.episode)
-        if options.scenario and options.scenario.start:
-            self._carry(options.scenario.start)
-            self.restart(False)
+        self.reset(np.asarray(runs), options.episode)
 
-    def reset(self, runs: Array, episode: Any = 0) -> None:
+    def reset(self, runs: Array, episode: Array | int = 0) -> None:
         """Start afresh, as the runs with these numbers."""
         self.state[RUN], self.state[EPISODE] = runs.astype(np.uint32).view(np.int32), episode
         self.restart(True)
 
-    def restart(self, which: Any, skip: Any = 0) -> None:
-        """Take the runs in a mask back to the start of their episode, or of the one `skip` later."""
+    def restart(self, which: Array | bool, skip: Array | int = 0) -> None:
+        """Take some runs back to the start of their episode, or of the one `skip` later."""
         self.state[FRESH] = which
         self.state[EPISODE] += self.state[FRESH] * skip
         self.state[STEP] *= 1 - self.state[FRESH]
         self._prepare()
 
-    def step(self, actions: Any) -> Step:
+    def ask(self, policy: Policy) -> ChosenActions:
+        """What a policy does now. Its own draws are addressed like any other noise."""
+        natural = self.natural if policy.reads_intent else None
+        seen = Seen(self.task.arms, self.task.observations, self.obs, natural, self.t, self.mask)
+        return policy.sample(seen, lambda shape: self.noise("@policy", "uniform", shape))
+
+    def step(self, actions: object) -> Step:
         """Play one action in each run."""
-        return self.step_checked(self.problem.arms.check(actions, self.size))
+        return self.step_checked(self.task.arms.check(actions, self.size))
 
     def step_checked(self, checked: Array) -> Step:
         """`step`, for actions that `Arms.check` has passed."""
-        obs, intent, t = self.obs, self.intent, self.t
-        reward, feedback, next_obs, next_natural = self.play(checked)
-        seen = next_obs, next_natural if self.options.intent else None
+        obs, intent, t, mask = self.obs, self.intent, self.t, self.mask
+        require_allowed(checked, mask)
+        after = self.play(checked)
         ended = self.state[ENDED]
-        return Step(obs, intent, checked, reward, feedback, *seen, ended == TERMINATED, ended == TRUNCATED, t)
+        return Step(
+            obs=obs,
+            intent=intent,
+            action=checked,
+            reward=after.reward,
+            feedback=after.feedback if mask is None else {**after.feedback, MASK: mask, NEXT_MASK: after.mask},
+            next_obs=after.obs,
+            next_intent=after.natural if self.options.intent else None,
+            terminated=ended == TERMINATED,
+            truncated=ended == TRUNCATED,
+            t=t,
+        )
 
     @property
     def t(self) -> Array:
         """Each run's step within its episode."""
         return np.array(self.state[STEP])
+
+    @property
+    def address(self) -> Array:
+        """Each run's number, episode and step, as three rows."""
+        return np.array(self.state[: STEP + 1])
+
+    @property
+    def noise(self) -> Noise:
+        """Standard draws at the present step, with a row for each run. Each site gives others."""
+        return AddressedNoise(self.seed, self.options.stream, self.address)
 
     @property
     def intent(self) -> Array | None:
@@ -106,27 +154,73 @@ class Simulator(ABC):
         """What each run's agent sees now."""
 
     @property
-    @abstractmethod
     def natural(self) -> Array:
-        """The action that each run would take if left alone: the intent, or the arm that sets nothing."""
+        """The action that each run would take if left alone. It means nothing if the problem has none."""
+        return np.zeros(self.size, np.int32)
 
     @property
-    @abstractmethod
+    def mask(self) -> Array | None:
+        """Which arms are allowed now, as `[run, arm]`, if the problem is `masked`."""
+        return None
+
+    @property
     def recorded(self) -> Mapping[str, Array]:
         """The variables in `Options.record`, as they were in the step just played."""
+        return {}
 
     @abstractmethod
-    def peek(self, name: str) -> Array:
-        """The present value of `prev(V)`, or of a recorded variable that comes before the action."""
-
-    @abstractmethod
-    def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
-        """Play checked actions. Returns the reward, the feedback, and the next observation and natural action."""
+    def play(self, actions: Array) -> StepResult:
+        """Play checked actions, set `ENDED`, and start the next episodes."""
 
     @abstractmethod
     def _prepare(self) -> None:
         """Start the `FRESH` runs, and compute all that comes before the action."""
 
+
+class PythonSimulator(Simulator):
+    """A simulator that is written by hand, as `begin`, `obs` and `move`. It counts the steps and obeys the limits.
+
+    A subclass sets up its own state before it calls `__init__`, which begins the first episodes.
+    """
+
+    def __init__(self, task: TaskSpec, runs: Sequence[int] | Array, seed: int, options: Options | None = None) -> None:
+        self.state = np.zeros((FIRST_CARRIED, len(runs)), np.int32)
+        super().__init__(task, runs, seed, options or Options())
+
     @abstractmethod
-    def _carry(self, values: Mapping[str, Array]) -> None:
-        """Set `prev(V)`."""
+    def begin(self, lanes: Array) -> None:
+        """Start an episode in these places of the batch."""
+
+    @abstractmethod
+    def move(self, actions: Array) -> tuple[Array, Array, Array]:
+        """Play one action in each run. Returns the rewards, and two Boolean arrays: terminated and truncated."""
+
+    def play(self, actions: Array) -> StepResult:
+        reward, terminated, truncated = self.move(actions)
+        self.state[STEP] += 1
+        if self.task.horizon:
+            terminated = terminated | (self.state[STEP] == self.task.horizon)
+        for limit in filter(None, [self.task.time_limit, self.options.time_limit]):
+            truncated = truncated | (self.state[STEP] == limit)
+        ended = self.state[ENDED]
+        ended[:] = 0
+        ended[truncated] = TRUNCATED
+        ended[terminated] = TERMINATED
+        result = StepResult(np.array(reward, float), {}, self.obs, self.natural, self.mask)
+        if np.count_nonzero(ended):
+            self.restart(ended != 0, skip=1)
+        return result
+
+    def _prepare(self) -> None:
+        self.begin(np.flatnonzero(self.state[FRESH]))
+
+
+def require_allowed(actions: Array, mask: Array | None) -> None:
+    """Refuse checked actions that a mask rules out."""
+    if mask is None:
+        return
+    allowed = mask[np.arange(len(actions)), actions]
+    if not allowed.all():
+        run = allowed.argmin()
+        choices = listing(np.flatnonzero(mask[run]).tolist()) or "none"
+        raise WouldaError(f"The action {actions[run]} is ruled out at this step. Its mask allows {choices}.")

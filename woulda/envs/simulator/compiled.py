@@ -1,7 +1,7 @@
 """The simulator of every problem that has a model: one kernel call a step."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,11 +9,11 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, address_of
-from woulda.envs.played import ARM
-from woulda.envs.problem import Problem
+from woulda.envs.arms import invalid_actions
+from woulda.envs.intervened import ARM, IntervenedModel
 from woulda.envs.simulator import episodes as slot
 from woulda.envs.simulator.assembly import assemble
-from woulda.envs.simulator.base import Options, Simulator
+from woulda.envs.simulator.base import Options, Simulator, StepResult
 from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Coded
 from woulda.errors import WouldaError
@@ -30,18 +30,22 @@ Shown = tuple[Array, Array]  # each run's observation and natural action
 class CompiledSimulator(Simulator):
     """See `Simulator`."""
 
-    def __init__(self, problem: Problem, runs: Array, seed: int, options: Options) -> None:
-        self.assembly = assembly = assemble(problem, options)
-        values, given = problem.played.network.values, options.scenario.noise if options.scenario else {}
-        self._feedback = problem.feedback if options.feedback else ()
+    def __init__(self, model: IntervenedModel, runs: Sequence[int] | Array, seed: int, options: Options | None) -> None:
+        options = options or Options()
+        self.assembly = assembly = assemble(model, options)
+        values, given = model.network.values, options.scenario.noise if options.scenario else {}
+        self._feedback = model.feedback if options.feedback else ()
         finite = all(name in values for name in self._feedback)
         self._coded = {name: values[name] for name in self._feedback} if finite else {}
         noise = partial(_noise, seed, options.stream, given)
         self._frame = assembly.registers.frame(len(runs), noise)
-        self._spare = assembly.registers.frame(len(runs), noise) if problem.sequential else None
+        self._spare = assembly.registers.frame(len(runs), noise) if model.sequential else None
         self.state, self.registers, self.reals = self._frame.state, self._frame.registers, aligned(3, len(runs))
         self._program = assembly.assembler.program(seed, options.stream, given)
-        super().__init__(problem, runs, seed, options)
+        super().__init__(model, runs, seed, options)
+        if options.scenario and options.scenario.start:
+            self._carry(options.scenario.start)
+            self.restart(False)
 
     @cached_property
     def world(self) -> tuple[Any, ...]:
@@ -73,12 +77,14 @@ class CompiledSimulator(Simulator):
         return {name: self._frame.read(self.assembly.copies[name]) for name in self.options.record}
 
     def peek(self, name: str) -> Array:
+        """The present value of `prev(V)`, or of a recorded variable that comes before the action."""
         return self._frame.read(self.assembly.places[name])
 
-    def play(self, actions: Array) -> tuple[Array, Mapping[str, Array], Array, Array]:
+    def play(self, actions: Array) -> StepResult:
         reward, (obs, natural) = self.act(actions), self.shown[LAST]
         codes = self.state[self.assembly.feedback_slots]
-        return reward, Coded(self._coded, codes.copy()) if self._coded else self.feedback(), obs.copy(), natural.copy()
+        feedback = Coded(self._coded, codes.copy()) if self._coded else self.feedback()
+        return StepResult(reward, feedback, obs.copy(), natural.copy())
 
     def act(self, actions: Array) -> Array:
         """Play checked actions, and return the rewards."""
@@ -117,17 +123,17 @@ class CompiledSimulator(Simulator):
                 f"[initial]: `require` was false in {slot.MAX_ATTEMPTS:,} draws in a row. Make it easier to meet."
             )
         if status == slot.INVALID_ACTION:
-            return self.problem.arms.invalid(self.state[slot.ACTION], self.size)
+            return invalid_actions(self.task.arms, self.state[slot.ACTION], self.size)
         frame = self._spare if self._spare and status >> 16 >= self.world[1].start else self._frame
         return self.assembly.calculator.error(status, frame, self.size)
 
     def _shown(self, obs: int, intent: int, shift: int) -> Shown:
-        observations, arms, first = self.problem.observations, self.problem.arms, self.assembly.seen + shift
+        observations, arms, first = self.task.observations, self.task.arms, self.assembly.seen + shift
         seen = self.state[obs] if observations.count else self.registers[first : first + observations.width].T
         if arms.bounds is None:
             return seen, self.state[intent]
         if arms.optional:
-            return seen, arms.natural(None, self.size)
+            return seen, arms.untouched(self.size)
         return seen, self.registers[first + self.assembly.width - 1, :, None]
 
     def _prepare(self) -> None:
@@ -135,6 +141,7 @@ class CompiledSimulator(Simulator):
             raise self.error(status)
 
     def _carry(self, values: Mapping[str, Array]) -> None:
+        """Set `prev(V)`."""
         for name, given in values.items():
             place = self.assembly.places[previous(name)]
             if place.values is None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.played import ARM
+from woulda.envs.intervened import ARM
 from woulda.envs.truth.enumeration import WEIGHTED, enumerate_draws
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.kernels.assembler import Assembler

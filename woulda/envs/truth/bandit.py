@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.played import ARM, PHASE
-from woulda.envs.problem import Problem
+from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
 from woulda.envs.truth.means import mean_network
 from woulda.scm_core.finite.elimination import MAX_FACTOR_CELLS, TooWideError, joint
@@ -38,16 +37,16 @@ class _Means(NamedTuple):
     rows: int = 0  # from which `chance` was estimated
 
 
-def bandit_truth(problem: Problem) -> Truth | None:
+def bandit_truth(model: IntervenedModel) -> Truth | None:
     """Exact by elimination where the model allows it, or else from paired simulations, if situations are few."""
-    played, arms = problem.played, len(problem.arms)
-    seen = (*[PHASE] * (played.phases > 1), *problem.roles.observe, *filter(None, [played.intent]))
-    situation = seen[:-1] if played.intent and not _is_confounded(problem, played.intent) else seen
-    intents = arms if played.intent else 1
-    shape = played.phases, problem.observations.count, intents if situation == seen else 1, arms
+    arms = len(model.arms)
+    seen = (*[PHASE] * (model.phases > 1), *model.roles.observe, *filter(None, [model.intent]))
+    situation = seen[:-1] if model.intent and not _is_confounded(model, model.intent) else seen
+    intents = arms if model.intent else 1
+    shape = model.phases, model.observations.count, intents if situation == seen else 1, arms
     if math.prod(shape) > MAX_FACTOR_CELLS:
         return None
-    found = _eliminate(problem, seen, situation, shape) or _estimate(problem, seen, intents, shape)
+    found = _eliminate(model, seen, situation, shape) or _estimate(model, seen, intents, shape)
     if found is None:
         return None
 
@@ -64,7 +63,7 @@ def bandit_truth(problem: Problem) -> Truth | None:
         table = table._replace(error=found.error.reshape(-1, arms))
         judged["error"] = np.broadcast_to(found.error, spread)
         judged["variance"] = np.broadcast_to(gaps**2 / found.rows, spread)  # from how often each situation was drawn
-    judge = functools.partial(_simple_regret, found.chance, judged, played.period)
+    judge = functools.partial(_simple_regret, found.chance, judged, model.period)
     random_value, edge_error = float(found.payoff.mean(axis=(0, 3)).sum()), found.stderr if shape[2] > 1 else 0.0
     return Truth(optimum, random_value, situation, table, edge_error=edge_error, judge=judge)
 
@@ -75,17 +74,17 @@ def _shares(chance: Array, shape: tuple[int, ...]) -> Array:
     return np.where(share > 0, share, 1)
 
 
-def _is_confounded(problem: Problem, intent: str) -> bool:
+def _is_confounded(model: IntervenedModel, intent: str) -> bool:
     """Whether the intent may tell of the reward what the observations do not. If not, its axis would only repeat."""
-    system, shown = problem.played.system, {*problem.roles.observe, PHASE}
+    system, shown = model.system, {*model.roles.observe, PHASE}
     causes = reach([intent], lambda name: set(system.equations[name].names) - shown)
-    return not causes.isdisjoint(system.ancestors([problem.roles.reward, *shown]))
+    return not causes.isdisjoint(system.ancestors([model.roles.reward, *shown]))
 
 
 def _eliminate(
-    problem: Problem, seen: tuple[str, ...], situation: tuple[str, ...], shape: tuple[int, ...]
+    model: IntervenedModel, seen: tuple[str, ...], situation: tuple[str, ...], shape: tuple[int, ...]
 ) -> _Means | None:
-    network, mean = mean_network(problem)
+    network, mean = mean_network(model)
     if not network.covers([*seen, mean]):
         return None
     try:
@@ -96,22 +95,23 @@ def _eliminate(
     return _Means(chance, payoff, payoff.max(axis=3), payoff.sum(axis=2).max(axis=2))
 
 
-def _estimate(problem: Problem, seen: tuple[str, ...], intents: int, shape: tuple[int, ...]) -> _Means | None:
+def _estimate(model: IntervenedModel, seen: tuple[str, ...], intents: int, shape: tuple[int, ...]) -> _Means | None:
     """Every arm is played on the same noise, in two halves, until the optima are precise or the budget is spent."""
-    from woulda.envs.simulator import simulate
+    from woulda.envs.simulator import Options
+    from woulda.envs.simulator.compiled import CompiledSimulator
 
-    played, (phases, observations, told, arms) = problem.played, shape
+    phases, observations, told, arms = shape
     most = max(_ESTIMATE_BUDGET // arms // phases, _LEAST_ROWS)
     if most < _ROWS_IN_EACH * observations * told:
         return None
     size = min(_BLOCK_ROWS, most // 2)
-    episode = np.repeat(np.arange(phases) * played.period, size)
+    episode = np.repeat(np.arange(phases) * model.period, size)
     counts, halves, squares = np.zeros(phases * observations * intents), np.zeros((2, *shape)), np.zeros(shape)
     offset = math.nan  # Rewards are summed about it, so that a large mean does not swamp their variance.
     for rows in range(2 * size, most + 1, 2 * size):
         for half, first in zip(halves, (rows - 2 * size, rows - size), strict=True):
             runs = np.tile(np.arange(first, first + size), phases)
-            simulator = simulate(problem, runs, 0, stream="truth", episode=episode, feedback=False, situation=seen)
+            simulator = CompiledSimulator(model, runs, 0, Options("truth", episode, feedback=False, situation=seen))
             counts += np.bincount(simulator.situation, minlength=len(counts))
             where = simulator.situation // (intents // told)
             for arm in range(arms):

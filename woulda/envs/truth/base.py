@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.problem import Problem
-from woulda.scm_core.noise import Noise
 
-MAX_TEST_STEPS = 1000  # of an episode that has no limit, when a recommended policy is judged
-_NEGLIGIBLE = 1e-12  # a discounted reward's weight
+if TYPE_CHECKING:
+    from woulda.scm_core.noise import Noise
+
 _NORMAL_QUANTILE = 1.96
 
 Recommend: TypeAlias = Callable[[Array, Array, Array], Array]
@@ -72,7 +71,7 @@ class Truth:
     table: Regret | None = None
     future: Array | None = None
     record: tuple[str, ...] = ()
-    regret: Callable[[Mapping[str, Array], Array, Noise], Regret] | None = None
+    regret: Callable[[Mapping[str, Array], Array, "Noise"], Regret] | None = None
     no_regret: str = ""
     edge_error: float = 0.0  # the standard error of a step's edge
     judge: Judge | None = None
@@ -82,18 +81,6 @@ class Truth:
     def unavailable(cls, reason: str) -> "Truth":
         """No optima and no regret."""
         return cls(Optimum(note=reason), no_regret=reason)
-
-
-def episode_limit(problem: Problem) -> int:
-    """The steps after which an episode that is being judged has ended, or is cut off."""
-    return problem.horizon or problem.time_limit or MAX_TEST_STEPS
-
-
-def scored_steps(problem: Problem) -> int:
-    """The steps of such an episode that can add to its return: the discount leaves nothing of later ones."""
-    if problem.discount == 1:
-        return episode_limit(problem)
-    return min(episode_limit(problem), math.ceil(math.log(_NEGLIGIBLE) / math.log(problem.discount)))
 
 
 def cross_fit(first: Array, second: Array) -> tuple[Array, Array]:

@@ -8,17 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.observations import index_of
-from woulda.envs.played import ARM, PHASE
-from woulda.envs.problem import Problem
-from woulda.envs.rollout import decide
-from woulda.envs.simulator import Simulator, simulate
+from woulda.envs.policies import Uniform
+from woulda.envs.simulator import Options, Simulator
+from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.truth.averaging import Averager
 from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
 from woulda.envs.truth.means import mean_system
 from woulda.envs.truth.thresholds import thresholds_as_coins
 from woulda.scm_core.finite.network import MEAN
-from woulda.scm_core.kernels.program import STEP
 from woulda.scm_core.noise import AddressedNoise, Noise
 from woulda.scm_core.system import System
 
@@ -36,11 +35,10 @@ _PILOT_ROWS = 2**15
 _STARTS, _ROUNDS, _PROPOSALS = 6, 24, 16  # of the search for a continuous action
 
 
-def continuous_truth(problem: Problem) -> Truth:
+def continuous_truth(model: IntervenedModel) -> Truth:
     """Estimates, or upper bounds where what the agent sees is a noisy sign of a hidden cause of the reward."""
-    played = problem.played
-    blind = _Oracle(problem, problem.roles.observe)
-    aware = _Oracle(problem, [*problem.roles.observe, played.intent]) if played.intent else blind
+    blind = _Oracle(model, model.roles.observe)
+    aware = _Oracle(model, [*model.roles.observe, model.intent]) if model.intent else blind
     aware = blind if aware.given == blind.given else aware
     record = tuple(dict.fromkeys([*blind.given, *aware.given]))
     work = max(blind.work, aware.work)
@@ -52,29 +50,29 @@ def continuous_truth(problem: Problem) -> Truth:
     stakes, (natural, uniform) = np.empty(rows), np.empty((2, _ROWS))
     for start in range(0, _ROWS, _BLOCK_ROWS):
         runs = np.arange(start, min(start + _BLOCK_ROWS, _ROWS))
-        block, values = _situations(problem, runs, record)
-        actions = np.stack([block.natural, decide(block, "uniform")[0]], axis=1)
-        natural[runs], uniform[runs] = aware.rough_means(values, actions, _noise_of(block)).T
+        block, values = _situations(model, runs, record)
+        actions = np.stack([block.natural, block.ask(Uniform()).actions], axis=1)
+        natural[runs], uniform[runs] = aware.rough_means(values, actions, block.noise).T
         if start < rows:
             runs = runs[runs < rows]
-            block, values = _situations(problem, runs, record)
-            if 0 < len(problem.arms) <= _PROBED_ARMS:
-                actions = np.tile(np.arange(len(problem.arms)), (len(runs), 1))
+            block, values = _situations(model, runs, record)
+            if 0 < len(model.arms) <= _PROBED_ARMS:
+                actions = np.tile(np.arange(len(model.arms)), (len(runs), 1))
             for oracle, found in best.items():  # The aware one comes last.
-                valued = oracle.value(values, actions[: len(runs)], _noise_of(block))
+                valued = oracle.value(values, actions[: len(runs)], block.noise)
                 found[:, runs] = valued.best, valued.error
                 stakes[runs] = np.abs(valued.gaps).max(axis=1)
     errors = [_stderr(values) + float(error.mean()) for values, error in best.values()]
 
     hidden = list(dict.fromkeys([*blind.hidden, *aware.hidden]))
     notes = ["Simulated, since observations or actions are continuous, or too many for tables."]
-    if not len(problem.arms):
+    if not len(model.arms):
         notes.append("The best action comes from a search, which can miss a narrow peak.")
     if hidden:
         notes.append(f"The best policy also sees {', '.join(hidden)}, which agents cannot.")
     optima = float(natural.mean()), float(best[blind][0].mean()), float(best[aware][0].mean())
     optimum = Optimum(*optima, "upper bound" if hidden else "estimate", max(*errors, _stderr(natural)), " ".join(notes))
-    judge = partial(_judge, problem, aware, record, stakes)
+    judge = partial(_judge, model, aware, record, stakes)
     truth = partial(Truth, optimum, float(uniform.mean()), record=record, judge=judge)
     if work > MAX_STEP_EVALUATIONS:
         return truth(no_regret=f"That of one step takes over {MAX_STEP_EVALUATIONS:,} evaluations of the reward.")
@@ -93,7 +91,7 @@ def _regret(blind: "_Oracle", aware: "_Oracle", values: Mapping[str, Array], act
 
 
 def _judge(
-    problem: Problem,
+    model: IntervenedModel,
     aware: "_Oracle",
     record: tuple[str, ...],
     stakes: Array,
@@ -106,8 +104,8 @@ def _judge(
     Half are picked by their `stakes`, the most that an action loses there, so that a rare but costly one is met. All
     runs are judged in the same ones and on the same noise, so their error does not average out.
     """
-    played, sees = problem.played, bool(problem.roles.observe or problem.played.intent)
-    pool = np.arange((steps - 1) // played.period % played.phases, max(len(stakes), played.phases), played.phases)
+    sees = bool(model.roles.observe or model.intent)
+    pool = np.arange((steps - 1) // model.period % model.phases, max(len(stakes), model.phases), model.phases)
     pool = pool[np.argsort(stakes[pool % len(stakes)], kind="stable")]  # so that even steps meet every size
     stakes, count = stakes[pool % len(stakes)], min(_JUDGED, len(pool))
     chances = np.full(len(pool), 1 / len(pool))
@@ -116,7 +114,7 @@ def _judge(
     picked = np.searchsorted(np.cumsum(chances), (np.arange(count) + 0.5) / count)
     weights = 1 / (len(pool) * chances[picked])
 
-    test, values = _situations(problem, pool[picked], record)
+    test, values = _situations(model, pool[picked], record)
     asked, zeros = count if sees else 1, np.zeros(runs, np.int32)
     pairs = zip(test.obs[:asked, None], test.natural[:asked, None], strict=True)
     actions = np.stack([recommend(obs.repeat(runs, 0), intent.repeat(runs, 0), zeros) for obs, intent in pairs])
@@ -131,10 +129,10 @@ def _judge(
     return {"simple_regret": weighted.mean(axis=1), "simple_regret_error": error}
 
 
-def _situations(problem: Problem, runs: Array, record: tuple[str, ...]) -> tuple[Simulator, dict[str, Array]]:
+def _situations(model: IntervenedModel, runs: Array, record: tuple[str, ...]) -> tuple[Simulator, dict[str, Array]]:
     """A simulator before its action, in each phase by turns, and the values that it records."""
-    episodes = runs % problem.played.phases * problem.played.period
-    simulator = simulate(problem, runs, 0, stream="truth", episode=episodes, feedback=False, record=record)
+    episodes = runs % model.phases * model.period
+    simulator = CompiledSimulator(model, runs, 0, Options("truth", episodes, feedback=False, record=record))
     return simulator, {name: simulator.peek(name) for name in record}
 
 
@@ -154,9 +152,9 @@ class _Oracle:
     the reward, meets a threshold or has few outcomes, and otherwise over two samples, for `cross_fit`.
     """
 
-    def __init__(self, problem: Problem, seen: Sequence[str]) -> None:
-        played, reward = problem.played, problem.roles.reward
-        self.arms, whole, seen = problem.arms, played.system, [*seen, ARM, PHASE]
+    def __init__(self, model: IntervenedModel, seen: Sequence[str]) -> None:
+        reward = model.roles.reward
+        self.arms, whole, seen = model.arms, model.system, [*seen, ARM, PHASE]
         evident = set(whole.ancestors(seen))
         for name in whole.ancestors(seen):  # What is a function of the seen, or a constant, is as good as seen.
             expr = whole.equations[name]
@@ -164,22 +162,22 @@ class _Oracle:
                 seen.append(name)
         rest = {name: whole.equations[name] for name in whole.ancestors([reward]) if name not in evident - {reward}}
         declared = {name: values for name, values in whole.declared.items() if name != reward}
-        system = thresholds_as_coins(System(rest, declared), [reward], played.probe)
+        system = thresholds_as_coins(System(rest, declared), [reward], model.probe)
         system = mean_system(system, reward, {*evident, *seen})
         system = System({name: system.equations[name] for name in system.ancestors([reward + MEAN])}, declared)
         self.given = tuple(sorted(set(system.inputs) - {ARM}))
         self.hidden = [name for name in self.given if name not in seen]
-        self._averager = Averager(system, reward + MEAN, played.probe)
+        self._averager = Averager(system, reward + MEAN, model.probe)
         self.exact = self._averager.exact
 
-        listed = played.network.values
+        listed = model.network.values
         few = all(name in listed for name in self.given) and math.prod(len(listed[n]) for n in self.given) <= _FEW
         self._listed = {name: listed[name] for name in self.given} if few else None
         self._found: dict[int, tuple[Array, float]] = {}
-        numbers = sum(played.probe[name][0].size for name in system.equations if name in played.probe)
+        numbers = sum(model.probe[name][0].size for name in system.equations if name in model.probe)
         cost = self._averager.combinations * max(1, numbers // _NUMBERS) * (1 if self.exact else 2)  # of one draw
         tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
-        wanted = 1 if self.exact else self._draws_wanted(problem)
+        wanted = 1 if self.exact else self._draws_wanted(model)
         self._rough_draws = max(1, wanted // _LEAST_DRAWS)
         if self.exact:
             self._search_draws = self._draws = 1
@@ -215,11 +213,11 @@ class _Oracle:
         gaps = best[:, None] - (means[0] + means[-1])[:, len(samples) :] / 2
         return _Valued(best, error, np.maximum(gaps, 0) if self.exact else gaps)  # An agent may beat the search.
 
-    def _draws_wanted(self, problem: Problem) -> int:
+    def _draws_wanted(self, model: IntervenedModel) -> int:
         """Enough to meet a rare outcome several times. Its chance is about one over the noise's kurtosis."""
-        pilot, values = _situations(problem, np.arange(_PILOT_ROWS) + _ROWS, self.given)
-        actions = decide(pilot, "uniform")[0][:, None]
-        first, second = (self._averager.means(values, actions, 1, _sample(_noise_of(pilot), half)) for half in (0, 1))
+        pilot, values = _situations(model, np.arange(_PILOT_ROWS) + _ROWS, self.given)
+        actions = pilot.ask(Uniform()).actions[:, None]
+        first, second = (self._averager.means(values, actions, 1, _sample(pilot.noise, half)) for half in (0, 1))
         squares = (first - second) ** 2
         kurtosis = np.mean((squares / squares.mean()) ** 2) if squares.any() else math.inf
         return int(np.clip(8 * kurtosis, _LEAST_DRAWS, _MOST_DRAWS))
@@ -260,11 +258,6 @@ class _Oracle:
             better = means[each, pick] > top
             at[better], top[better] = tried[each, pick][better], means[each, pick][better]
         return np.asarray(at.reshape(rows, _STARTS, -1)[np.arange(rows), top.reshape(rows, -1).argmax(axis=1)])
-
-
-def _noise_of(simulator: Simulator) -> Noise:
-    """Noise at the addresses of a simulator's present step."""
-    return AddressedNoise(simulator.seed, simulator.options.stream, simulator.state[: STEP + 1])
 
 
 def _sample(noise: Noise, half: int) -> Noise:

@@ -1,25 +1,25 @@
 """Exact means of rewards: noise that only adds to a reward is replaced by its mean."""
 
-from woulda.envs.problem import Problem
+from woulda.envs.intervened import IntervenedModel
 from woulda.envs.truth.thresholds import thresholds_as_coins
 from woulda.scm_core.finite.network import MEAN, Network
 from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, variable
 from woulda.scm_core.system import System
 
 
-def mean_network(problem: Problem) -> tuple[Network, str]:
+def mean_network(model: IntervenedModel) -> tuple[Network, str]:
     """A network, and the name of a variable that has the reward's mean given any of the variables with tables.
 
     The network covers that variable if all continuous noise adds to the reward, or is only compared with a threshold.
     """
-    played, roles = problem.played, problem.roles
-    network, reward = played.network, roles.reward
+    roles = model.roles
+    network, reward = model.network, roles.reward
     if network.covers([reward]):
         return network, reward
-    named = {reward, *roles.observe, *problem.feedback, *filter(None, [played.intent, roles.terminal])}
-    system = mean_system(thresholds_as_coins(played.system, named, played.probe), reward, set(network.values))
+    named = {reward, *roles.observe, *model.feedback, *filter(None, [model.intent, roles.terminal])}
+    system = mean_system(thresholds_as_coins(model.system, named, model.probe), reward, set(network.values))
     inputs = {name: node.values for name, node in network.nodes.items() if node.kind == "input"}
-    return Network(system, inputs, system.probe(played.probe, lenient=True)), reward + MEAN
+    return Network(system, inputs, system.probe(model.probe, lenient=True)), reward + MEAN
 
 
 def mean_system(system: System, reward: str, known: set[str]) -> System:

@@ -9,8 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from woulda._base.arrays import Array
-from woulda.envs.played import ARM, PHASE, following
-from woulda.envs.problem import Problem
+from woulda.envs.caching import cached_in_owner
+from woulda.envs.intervened import ARM, PHASE, IntervenedModel, following
 from woulda.envs.truth.dynamic import MDP, mix
 from woulda.envs.truth.means import mean_network
 from woulda.envs.truth.propagation import NoTablesError, Outcomes, mixed_radix, needed_nodes, push, require_room
@@ -23,7 +23,7 @@ MAX_STATES = 1_000_000
 MAX_DEPTH = 2000  # steps that it takes to reach a state
 
 
-class Situations(NamedTuple):
+class SituationTable(NamedTuple):
     """The rows of an `mdp`: each one's `state`, `obs` and `intent`, and its `codes`, the positions of its variables.
 
     Rows with equal `looks` differ only in what is hidden.
@@ -45,34 +45,37 @@ class Tables:
     of `aware` add the intent.
 
     >>> from woulda import Problem
-    >>> tables = tables_of(Problem.load("medical"))
+    >>> tables = Problem.load("medical").tables
     >>> tables.blind.mdp.moves.toarray().reshape(2, 2, 2)[0].round(2).tolist()
     [[0.9, 0.1], [0.3, 0.7]]
     """
 
     states: dict[str, Array]
     start: Array
-    blind: Situations
-    aware: Situations
+    blind: SituationTable
+    aware: SituationTable
     stops_at_time_limit: bool  # as it must where `t` matters, since later steps would be unlike all that are played
 
 
-def tables_of(problem: Problem) -> Tables:
+def tables_of(model: IntervenedModel) -> Tables:
     """The problem's tables, worked out once, or a `NoTablesError` that says why it has none."""
-    if "tables" not in problem.derived:
-        try:
-            problem.derived["tables"] = _Explorer(problem).tables()
-        except NoTablesError as error:
-            problem.derived["tables"] = f"{problem.name!r} has no exact tables. {error}"
-    found: Tables | str = problem.derived["tables"]
+    found = _tables_or_reason(model)
     if isinstance(found, str):
         raise NoTablesError(found)
     return found
 
 
-def tables_with_recall(problem: Problem) -> Tables:
+@cached_in_owner
+def _tables_or_reason(model: IntervenedModel) -> Tables | str:
+    try:
+        return _Explorer(model).tables()
+    except NoTablesError as error:
+        return f"{model.name!r} has no exact tables. {error}"
+
+
+def tables_with_recall(model: IntervenedModel) -> Tables:
     """Tables whose states also hold, and show, the last reward and feedback: they too are clues to a hidden state."""
-    return _Explorer(problem, (problem.roles.reward, *problem.feedback)).tables()
+    return _Explorer(model, (model.roles.reward, *model.feedback)).tables()
 
 
 class _Explorer:
@@ -81,11 +84,11 @@ class _Explorer:
     Noise that only the intent reads stays out of the second half, where most of the work is.
     """
 
-    def __init__(self, problem: Problem, recalled: tuple[str, ...] = ()) -> None:
-        if not (len(problem.arms) and problem.observations.count):
+    def __init__(self, model: IntervenedModel, recalled: tuple[str, ...] = ()) -> None:
+        if not (len(model.arms) and model.observations.count):
             raise NoTablesError("Its observations or actions are continuous, or too many.")
-        self.problem, self.arms, roles = problem, len(problem.arms), problem.roles
-        self.network, self.reward = mean_network(problem)
+        self.model, self.arms, roles = model, len(model.arms), model.roles
+        self.network, self.reward = mean_network(model)
         if not self.network.covers(recalled):
             raise NoTablesError("Its reward or feedback is continuous.")
         self.recall = {f"{name}@last": name for name in recalled}
@@ -93,13 +96,13 @@ class _Explorer:
         self.network = copy.copy(self.network)
         self.network.nodes = self.network.nodes | inputs
         self.observed = [*roles.observe, *self.recall]
-        self.shown = [*self.observed, *filter(None, [problem.played.intent])]
+        self.shown = [*self.observed, *filter(None, [model.intent])]
         self.results = [self.reward, *filter(None, [roles.terminal])]
         self.successors: dict[str, str] = {}
         self.names = self._state_names()
         self.results += self.successors.values()
         timed = "t" in self.names and "t" in self.network.ancestors([*self.results, *self.shown[len(self.observed) :]])
-        self.ends_by_the_clock = bool(problem.horizon and "t" in self.names) or bool(problem.time_limit and timed)
+        self.ends_by_the_clock = bool(model.horizon and "t" in self.names) or bool(model.time_limit and timed)
         self.shape = self.network.sizes(self.names)
         if math.prod(self.shape) > MAX_STATES:
             raise NoTablesError(f"Its state has over {MAX_STATES:,} combinations of values.")
@@ -115,7 +118,7 @@ class _Explorer:
         fresh, worlds, size = first[grouped([first])[0]], 0, 0
         before: list[Outcomes] = []
         after: list[Outcomes] = []
-        while len(fresh) and len(before) != self.problem.horizon:
+        while len(fresh) and len(before) != self.model.horizon:
             found[fresh] = True
             seen, outcomes = self._step(fresh, len(before))
             before.append(seen._replace(codes=seen.codes | {"@world": seen.codes["@world"] + worlds}))
@@ -138,19 +141,19 @@ class _Explorer:
             np.bincount(number[first], chance, count) / chance.sum(),
             self._situations(seen, self.observed, reward, moves),
             self._situations(seen, self.shown, reward, moves),
-            self.ends_by_the_clock and not self.problem.horizon,
+            self.ends_by_the_clock and not self.model.horizon,
         )
 
     def _state_names(self) -> list[str]:
         """The inputs that matter to what is seen or earned, now or later."""
-        network, played = self.network, self.problem.played
+        network, model = self.network, self.model
         while True:
             wanted = [*self.shown, *self.results, *self.successors.values()]
             if not network.covers(wanted):
                 raise NoTablesError("Its state, intent or reward depends on something continuous or unbounded.")
             inputs = [name for name in network.ancestors(wanted) if network.nodes[name].kind == "input" and name != ARM]
             successors = {name: following(current(name)) for name in inputs if name != current(name)}
-            if not played.start_network.covers([*successors.values(), *{"require"} & set(played.start.equations)]):
+            if not model.start_network.covers([*successors.values(), *{"require"} & set(model.start.equations)]):
                 raise NoTablesError("Its first state depends on something continuous.")
             if successors | self.recall == self.successors:
                 return inputs
@@ -158,7 +161,7 @@ class _Explorer:
 
     def _start(self) -> tuple[Array, Array]:
         """The codes of the first states, and their weights. Each phase of a drifting problem counts equally."""
-        network, phases = self.problem.played.start_network, self.problem.played.phases
+        network, phases = self.model.start_network, self.model.phases
         required = ["require"] * ("require" in network.nodes)
         carried = [source for name, source in self.successors.items() if name not in self.recall]
         drawn = push(network, {}, phases, [*carried, *required])
@@ -171,7 +174,7 @@ class _Explorer:
 
     def _step(self, states: Array, depth: int) -> tuple[Outcomes, Outcomes]:
         """From each state to what is shown and the world; and from each world and arm to the reward and next state."""
-        problem, network = self.problem, self.network
+        model, network = self.model, self.network
         if depth == MAX_DEPTH:
             raise NoTablesError(f"Some of its states take over {MAX_DEPTH:,} steps to reach.")
         try:
@@ -184,14 +187,14 @@ class _Explorer:
         except NoTablesError:
             raise
         except WouldaError as error:
-            if depth >= (problem.time_limit or math.inf):
+            if depth >= (model.time_limit or math.inf):
                 raise NoTablesError(f"Optima ignore the time limit, and past it the model fails. {error}") from None
-            raise WouldaError(f"{problem.name!r} can fail at step {depth} of an episode. {error}") from None
-        clock, last = outcomes.codes.get("t", 0) + 1, (problem.horizon or problem.time_limit or 1) - 1
+            raise WouldaError(f"{model.name!r} can fail at step {depth} of an episode. {error}") from None
+        clock, last = outcomes.codes.get("t", 0) + 1, (model.horizon or model.time_limit or 1) - 1
         following = self._encode(outcomes, np.minimum(clock, last), outcomes.codes.get(PHASE, 0))
         if self.ends_by_the_clock:
             following[clock > last] = -1
-        if terminal := problem.roles.terminal:
+        if terminal := model.roles.terminal:
             following[network.values[terminal][outcomes.codes[terminal]] != 0] = -1
         codes = {name: seen.codes[name] for name in (*self.names, *self.shown)} | {"@world": world}
         return (
@@ -199,7 +202,7 @@ class _Explorer:
             outcomes._replace(codes={"@reward": outcomes.codes[self.reward], "@next": following}),
         )
 
-    def _situations(self, seen: Outcomes, shown: list[str], reward: Array, moves: Any) -> Situations:
+    def _situations(self, seen: Outcomes, shown: list[str], reward: Array, moves: Any) -> SituationTable:
         """Average the worlds over what `shown` does not tell apart."""
         first, row = grouped([seen.origin, *(seen.codes[name] for name in shown)])
         chance, count = np.bincount(row, seen.chance), len(first)
@@ -207,11 +210,11 @@ class _Explorer:
         require_room(int(np.diff(moves.indptr[:: self.arms])[belief.indices].sum()) // 4)
         arrive = sparse.csr_array((chance, (seen.origin[first], np.arange(count))), (moves.shape[1], count))
         codes = {name: seen.codes[name][first] for name in (*self.names, *shown)}
-        obs = mixed_radix(self.network, self.problem.roles.observe, codes, count)
-        intent = codes.get(self.problem.played.intent or "", 0 * obs)
-        mdp = MDP(belief @ reward, mix(belief, moves), arrive, self.problem.discount)
+        obs = mixed_radix(self.network, self.model.roles.observe, codes, count)
+        intent = codes.get(self.model.intent or "", 0 * obs)
+        mdp = MDP(belief @ reward, mix(belief, moves), arrive, self.model.discount)
         _, looks = grouped([obs, *(codes[name] for name in (*shown, *{"t", PHASE} & set(self.names)))])
-        return Situations(mdp, seen.origin[first], obs.astype(np.int32), intent.astype(np.int32), looks, codes)
+        return SituationTable(mdp, seen.origin[first], obs.astype(np.int32), intent.astype(np.int32), looks, codes)
 
     def _encode(self, outcomes: Outcomes, clock: Any, phase: Any) -> Array:
         codes = {"t": clock, PHASE: phase} | {name: outcomes.codes[source] for name, source in self.successors.items()}

@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from woulda._base.arrays import Array
-from woulda.envs import catalogue
+from woulda._base.limits import MAX_COMBINATIONS
+from woulda.envs import catalogue_index
 from woulda.envs.problem import Problem
-from woulda.envs.roles import MAX_EPISODE_STEPS
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
@@ -47,8 +47,6 @@ class View:
         max_episode_steps: int | None = None,
     ) -> None:
         problem = _problem(path, parameters)
-        if problem.simulator:
-            raise WouldaError(f"{problem.name!r} is a Gymnasium environment already. Pass its id to Gymnasium.")
         self.time_limit = _time_limit(problem, max_episode_steps)
         if problem.time_limit and self.time_limit and self.time_limit > problem.time_limit:
             if "time_limit" in parameters:
@@ -58,7 +56,9 @@ class View:
                 )
             problem = problem.with_parameters(time_limit=self.time_limit)
         self.problem = problem
-        assemble(problem, Options()).registers.require_room(whole("The number of copies", copies, MAX_COPIES))
+        assemble(problem.intervened, Options()).registers.require_room(
+            whole("The number of copies", copies, MAX_COPIES)
+        )
         if intent and not problem.reveals_intent:
             raise WouldaError(f"{problem.name!r} has no intent that an agent may see. Remove intent=True.")
         self.render_modes = ["ansi", *["rgb_array"] * bool(problem.hooks.picture)]
@@ -74,7 +74,7 @@ class View:
         self._drawn = drawn_variables(problem) if render_mode else ()
         recorded = (*self._drawn, *problem.scm.carried) if render_mode else ()
         self._options = Options(record=recorded, time_limit=self.time_limit)
-        self._cycle = problem.played.period * problem.played.phases
+        self._cycle = problem.drift_cycle or 1
         self.seeded = False
 
     def seed(self, seed: int) -> None:
@@ -95,7 +95,7 @@ class View:
         if self.seeded:
             self.simulator.reset(runs, episodes)
         else:
-            self.simulator = CompiledSimulator(self.problem, runs, 0, self._options._replace(episode=episodes))
+            self.simulator = self.problem.simulate(runs, 0, self._options._replace(episode=episodes))
             self.seeded = True
 
     def frames(self, ended: Any = False) -> list[Any]:
@@ -145,9 +145,9 @@ def fresh_seed(env: gymnasium.Env[Any, Any] | gymnasium.vector.VectorEnv[Any, An
 
 def drawn_variables(problem: Problem) -> tuple[str, ...]:
     """What the hooks that draw a problem are given: every variable that is known before the action."""
-    played = problem.played
-    names = dict.fromkeys([*map(previous, problem.scm.carried), *played.system.inputs, *played.system.equations])
-    return tuple(name for name in names if name not in played.after and "@" not in name)
+    model = problem.intervened
+    names = dict.fromkeys([*map(previous, problem.scm.carried), *model.system.inputs, *model.system.equations])
+    return tuple(name for name in names if name not in model.after and "@" not in name)
 
 
 class _RenderModeError(WouldaError, TypeError):
@@ -159,8 +159,8 @@ def _time_limit(problem: Problem, max_episode_steps: int | None) -> int | None:
     if max_episode_steps is None:
         return problem.time_limit
     if max_episode_steps == NO_LIMIT:
-        return MAX_EPISODE_STEPS if problem.time_limit else None
-    return whole("max_episode_steps", max_episode_steps, MAX_EPISODE_STEPS if problem.time_limit else 2**63 - 1)
+        return MAX_COMBINATIONS if problem.time_limit else None
+    return whole("max_episode_steps", max_episode_steps, MAX_COMBINATIONS if problem.time_limit else 2**63 - 1)
 
 
 def _problem(path: Source | None, parameters: dict[str, Any]) -> Problem:
@@ -169,7 +169,7 @@ def _problem(path: Source | None, parameters: dict[str, Any]) -> Problem:
     if isinstance(path, Mapping):
         scm, roles = model_of(path, Path("model"), {}, ())
         return Problem.load(Problem(scm, **roles), **parameters)
-    if isinstance(path, str) and path in catalogue.files() and not parameters:
+    if isinstance(path, str) and path in catalogue_index.files() and not parameters:
         return _from_catalogue(path)
     return Problem.load(path, **parameters)
 

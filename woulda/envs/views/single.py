@@ -66,7 +66,7 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
                 raise simulator.error(status)
         else:
             batch = action if isinstance(action, np.ndarray) and action.ndim else [action]
-            simulator.act(simulator.problem.arms.check(batch, 1))
+            simulator.act(simulator.task.arms.check(batch, 1))
         self._ended = ended = simulator.state.item(ENDED)
         obs, info = self._show(simulator, LAST)
         if self._has_feedback:

@@ -9,8 +9,8 @@ from woulda._base.arrays import Array
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.single_run import OnePerRun, takes_t
 from woulda.agents.yardsticks import Rule
-from woulda.envs.simulator import simulate
-from woulda.envs.truth.base import episode_limit, scored_steps
+from woulda.envs.simulator import Options
+from woulda.envs.task import episode_limit, scored_steps
 from woulda.experiments.play.match import Match
 from woulda.experiments.play.memory import snapshots
 
@@ -31,7 +31,7 @@ def judge(match: Match) -> Verdict:
     """The metrics of the agent's recommendations: from the model where it gives them, and else from fresh episodes."""
     problem, player = match.setting.problem, match.player
     wanted = ["final_return" if problem.sequential else "simple_regret"]
-    if problem.sequential and problem.roles.success:
+    if problem.sequential and problem.success:
         wanted.append("success_rate")
     if reason := _why_not(match):
         return Verdict({}, dict.fromkeys(wanted, reason))
@@ -61,7 +61,7 @@ def _why_not(match: Match) -> str:
 def _returns(match: Match) -> dict[str, Array]:
     """The exact return of each run whose recommendations are a fixed table, and test episodes for all else."""
     exact, is_table = _of_table(match)
-    if is_table.all() and not match.setting.problem.roles.success:
+    if is_table.all() and not match.setting.problem.success:
         return {"final_return": exact}
     scores = _test(match)
     return scores | {"final_return": np.where(is_table, exact, scores["final_return"])}
@@ -99,7 +99,7 @@ def _may_read_t(match: Match) -> bool:
     if isinstance(agent, OnePerRun):
         return takes_t(agent.agents[0].recommend)
     if isinstance(agent, Rule):
-        return agent.reads_t
+        return agent.policy.reads_t
     return not match.setting.agent.is_built_in or "t" in match.player.briefing.state
 
 
@@ -110,27 +110,26 @@ def _test(match: Match) -> dict[str, Array]:
     always does.
     """
     setting, player = match.setting, match.player
-    problem, success, lanes = setting.problem, setting.problem.roles.success, player.lanes(match.runs)
+    problem, success = setting.problem, setting.problem.success
+    lanes, first_episodes = player.lanes(match.runs)
     limit = episode_limit(problem) if success else scored_steps(problem)
     wanted = max(math.ceil(TEST_EPISODES / player.copies), _EPISODES_OF_A_COPY)
     abreast, in_turn = 1, wanted
-    if isinstance(player.agent, KernelAgent | Rule) and not problem.simulator:
+    if isinstance(player.agent, KernelAgent | Rule) and problem.largest_batch is None:
         abreast, in_turn = int(np.clip(max(setting.steps, _LEAST_STEPS_ABREAST) // limit, 1, wanted)), 1
-    simulator = simulate(
-        problem,
-        np.tile(lanes["runs"], abreast),
-        setting.seed,
-        episode=(np.arange(abreast)[:, None] + lanes["episode"]).ravel(),
+    options = Options(
+        episode=(np.arange(abreast)[:, None] + first_episodes).ravel(),
         stream="test",
         intent=setting.intent,
         feedback=False,
         record=(success,) if success else (),
         time_limit=None if limit in (problem.horizon, problem.time_limit) else limit,
     )
+    simulator = problem.simulate(np.tile(lanes, abreast), setting.seed, options)
 
     def recommend(obs: Array, intent: Array | None, t: Array) -> Array:
         if abreast == 1:
-            return player.recommend(obs, intent, t)
+            return player.recommend(obs, intent, t, simulator.mask)
         seen = obs, 0 * t if intent is None else intent, t
         answers = player.recommend(*(each.reshape(abreast, -1, *each.shape[1:]) for each in seen))
         return answers.reshape(-1, *answers.shape[2:])

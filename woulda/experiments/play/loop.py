@@ -6,10 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.granted_logs import logged_numbers
-from woulda.envs.simulator.assembly import assemble
-from woulda.envs.simulator.base import Options
-from woulda.envs.state import state_variables
+from woulda.envs.offline_data import logged_numbers
 from woulda.errors import WouldaError
 from woulda.experiments.play.judging import judge
 from woulda.experiments.play.match import Match
@@ -17,7 +14,6 @@ from woulda.experiments.play.setting import Player, Setting
 
 MAX_STEPS = 2**31 - 1
 _BATCH_NUMBERS = 10_000_000  # in the tables and logs of one batch
-_BATCH_ENVIRONMENTS = 16  # where each run is a Gymnasium environment
 _CACHED_LANES = 2048  # runs times arms, so that a step's scratch space stays in the processor's cache
 _MOST_LANES = 2**18  # where that would leave under 64 runs
 _CACHED_NUMBERS = 2**19  # in the tables of a batch, unless that leaves under 32 runs
@@ -84,14 +80,14 @@ def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] |
 
 def _batch_size(setting: Setting) -> int:
     problem = setting.problem
-    if problem.simulator:
-        return min(setting.agent.batch, _BATCH_ENVIRONMENTS)
     arms = max(len(problem.arms), 1)
-    stages = problem.horizon or (problem.time_limit if "t" in state_variables(problem) else None) or 1
+    stages = problem.horizon or (problem.time_limit if "t" in problem.state else None) or 1
     tables = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * stages
     tables = tables if setting.agent.entry.tabular else 1
     logs = logged_numbers(problem, setting.logs) if setting.has_logs else 0
     limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs), _MOST_LANES // arms]
-    if not assemble(problem, Options(feedback=False)).registers.calls:  # A call to Python is best shared widely.
+    if problem.largest_batch:
+        limits.append(problem.largest_batch)
+    if not problem.calls_python:  # A call to Python is best shared widely.
         limits += [max(64, _CACHED_LANES // arms), max(32, _CACHED_NUMBERS // tables)]
     return max(1, min(limits))

@@ -10,15 +10,16 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import address_of, machine_code
 from woulda.agents.kernel_agent import KernelAgent
-from woulda.envs.simulator import simulate
+from woulda.envs.simulator import Options
+from woulda.envs.simulator.base import require_allowed
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Step
-from woulda.envs.truth.base import MAX_TEST_STEPS
+from woulda.envs.task import MAX_TEST_STEPS
 from woulda.errors import WouldaError
 from woulda.experiments.play import tally as row
 from woulda.experiments.play.memory import MemoryWatch
-from woulda.experiments.play.setting import Player, Setting
+from woulda.experiments.play.setting import Player, Setting, with_mask
 from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, cut_off, play_steps, start_tally
 from woulda.scm_core.kernels.program import STEP
 from woulda.scm_core.noise import AddressedNoise
@@ -60,15 +61,15 @@ class Match:
         problem = setting.problem
         self.setting, self.truth, self.progress = setting, problem.truth, progress or (lambda done: None)
         self.runs, self.player = runs, Player.of(setting, runs)
-        self.simulator = simulate(
-            problem,
-            seed=setting.seed,
-            **self.player.lanes(runs),
+        lanes, episodes = self.player.lanes(runs)
+        options = Options(
+            episode=episodes,
             intent=setting.intent,
             feedback=setting.agent.access.feedback,
             record=tuple(dict.fromkeys([*record, *self.truth.record])),
             situation=self.truth.situation,
         )
+        self.simulator = problem.simulate(lanes, setting.seed, options)
         self.ends, self.clock, self._reached, self._reported = checkpoints(setting.steps), 0, 0, 0
         self._unscored: list[_Round] = []
         self._patience = _SCORED_TOGETHER // self.simulator.size if self.truth.regret else 0
@@ -94,10 +95,11 @@ class Match:
         player, simulator = self.player, self.simulator
         try:
             arms = player.arms(actions)
+            require_allowed(arms, simulator.mask)
         except WouldaError as error:
             raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
         self.clock += player.copies
-        situation, address = simulator.situation, simulator.state[: STEP + 1].copy()
+        situation, address = simulator.situation, simulator.address
         step = simulator.step_checked(arms.copy())
         recorded = simulator.recorded if self.truth.record else {}
         self._unscored.append(_Round(arms, situation, address, recorded, step.reward.copy(), simulator.ended))
@@ -110,7 +112,7 @@ class Match:
     def finish(self) -> None:
         """Play all the steps: in one kernel where both the problem and the agent are kernels."""
         agent, simulator = self.player.agent, self.simulator
-        from_tables = not (self.truth.regret or self.setting.problem.roles.costs)
+        from_tables = not (self.truth.regret or self.setting.problem.costs)
         if isinstance(agent, KernelAgent) and isinstance(simulator, CompiledSimulator) and from_tables:
             self._finish_in_kernel(agent, simulator)
         else:
@@ -123,7 +125,7 @@ class Match:
             agent.drive(self.seen, self.step, lambda: self.finished)
         update = getattr(self._watch or agent, "update", lambda step: None)
         while not self.finished:
-            update(self.step(agent.act(*self.seen())))
+            update(self.step(agent.act(*self.seen(), **with_mask(self.simulator.mask))))
 
     def curves(self) -> dict[str, Array]:
         """Each metric at each checkpoint, as `[run, checkpoint]`, and as `METRIC_error` the error of an estimated one.
@@ -138,7 +140,7 @@ class Match:
         if not truth.no_regret and not problem.sequential and truth.optimum.kind != "exact":
             curves["counterfactual_regret_error"] = history[row.ERROR]
             curves["interventional_regret_error"] = history[row.ERROR] + truth.edge_error * self.ends[:, None]
-        if problem.roles.costs:
+        if problem.costs:
             curves["cost"] = history[row.COST]
         if problem.sequential:
             self._count_last_episodes()
@@ -200,8 +202,8 @@ class Match:
             if self.truth.regret:
                 own = regrets[:, number * len(arms) : (number + 1) * len(arms)]
                 tally.totals[row.REGRET : row.REGRET + len(own)] += own
-            if problem.roles.costs:
-                tally.totals[row.COST] += problem.arms.cost(arms, problem.roles.costs)
+            if problem.costs:
+                tally.totals[row.COST] += problem.arms.cost(arms, problem.costs)
             add_reward(tally.totals, tally.discount, reward, ended)
             if due:
                 self._keep(before, clock)

@@ -1,7 +1,7 @@
 """What is played, and what of it the agent is given."""
 
+import inspect
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,12 +12,14 @@ from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import Agent, Dice, require
 from woulda.agents.registry import AgentSpec
 from woulda.agents.yardsticks import Rule
-from woulda.envs.briefing import Briefing, Logs, LogSizes, Records
-from woulda.envs.granted_logs import grant_logs
+from woulda.envs.briefing import Briefing
+from woulda.envs.caching import cached_in_owner
+from woulda.envs.episodes import Episodes
+from woulda.envs.interface import BaseProblem
 from woulda.envs.observations import Observations
+from woulda.envs.offline_data import LogSizes, grant_logs
 from woulda.envs.parent_laws import parent_laws
-from woulda.envs.problem import Problem
-from woulda.envs.rollout import take
+from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import noise_key
@@ -29,7 +31,7 @@ _SCORED_TOGETHER = 2048  # questions times arms, for each run
 class Setting:
     """An agent on a problem for `steps`, with the `logs` and `model` that the study grants."""
 
-    problem: Problem
+    problem: BaseProblem
     agent: AgentSpec
     steps: int
     seed: int = 0
@@ -45,7 +47,7 @@ class Setting:
     @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
-        return self.agent.access.logs and self.logs.observational + self.logs.experimental > 0
+        return self.agent.access.logs and bool(self.logs.sources())
 
 
 @dataclass(frozen=True)
@@ -66,17 +68,17 @@ class Player:
             given = copier(briefing)() if setting.agent.entry.batched and not setting.agent.is_built_in else briefing
             agent = setting.agent.build(given, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
             copies = getattr(agent, "copies", 1)
-            require(copies == 1 or not setting.problem.roles.drift, "one episode at a time under drift. Try n_envs = 1")
+            require(copies == 1 or not setting.problem.drift_cycle, "one episode at a time under drift. Try n_envs = 1")
         except WouldaError as error:
             raise WouldaError(
                 f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
             ) from None
         return cls(agent, briefing, menu, setting.agent.access.observe, copies)
 
-    def lanes(self, runs: range) -> dict[str, Any]:
+    def lanes(self, runs: range) -> tuple[Array, Array]:
         """The simulator's runs and first episodes. The copies of a run share out its episodes."""
         episodes = np.tile(np.arange(self.copies) * (2**31 // self.copies), len(runs))
-        return {"runs": np.repeat(runs, self.copies), "episode": episodes}
+        return np.repeat(runs, self.copies), episodes
 
     def shown(self, obs: Array) -> Array:
         """The observation as the agent gets it."""
@@ -87,11 +89,12 @@ class Player:
         checked = self.briefing.arms.check(actions, self.briefing.runs * self.copies)
         return checked if self.menu is None else self.menu[checked]
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """The agent's best guess, as the problem numbers it. Each argument may have a first axis of questions."""
+    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        """The agent's best guess, as the problem numbers it. Without a mask, there may be a first axis of questions."""
         if t.ndim == 1:
             seen = intent if self.briefing.intent else None
-            return self.arms(self.agent.recommend(self.shown(obs), seen, t))  # type: ignore[attr-defined]
+            guesses = self.agent.recommend(self.shown(obs), seen, t, **with_mask(mask))  # type: ignore[attr-defined]
+            return self.arms(guesses)
         assert intent is not None
         shape = len(t), self.briefing.runs * self.copies
         obs = obs if self.observes else np.zeros(shape, np.int32)
@@ -110,26 +113,20 @@ class Player:
         return answers if self.menu is None else self.menu[answers]
 
 
+def with_mask(mask: Array | None) -> dict[str, Array]:
+    """The keyword that `act` and `recommend` get where a problem rules some actions out."""
+    return {} if mask is None else {"mask": mask}
+
+
 def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     problem, access = setting.problem, setting.agent.access
-    hidden = "hides it" if problem.arms.optional is False else "has none, since its arms are interventions"
-    require(
-        problem.reveals_intent or not setting.intent,
-        f"to see the action that it was about to take, but the problem {hidden}. Use a blind agent, such as 'thompson'",
-    )
+    _require_suited(setting)
     briefing = Briefing.of(problem, len(runs), setting.steps, setting.intent)
-    if access.arms != "all" and ("menu", access.arms) not in problem.derived:
-        problem.derived["menu", access.arms] = considered_arms(briefing, access.arms).astype(np.int32)
-    menu = problem.derived.get(("menu", access.arms))
-    require(not (setting.has_logs and problem.simulator), "logs, which a Gymnasium environment cannot give")
+    menu = None if access.arms == "all" else _menu(problem, access.arms)
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and (menu is not None or not access.observe):
-        observational, experimental = (
-            _narrow(each, menu, access.observe) for each in (logs.observational, logs.experimental)
-        )
-        logs = Logs(observational, experimental, logs.expected)
-    offered = access.model or (access.model is None and problem.hooks.model is not None)
-    model = None if access.model is False else setting.model or (problem.granted_model if offered else None)
+        logs = logs.map(lambda part: _narrow(part, menu, access.observe))
+    model = _granted_model(setting)
     if model is not None:
         require(
             _numbering(model) == _numbering(problem),
@@ -140,6 +137,9 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         briefing,
         arms=briefing.arms if menu is None else briefing.arms.subset(menu),
         observations=briefing.observations if access.observe else Observations(),
+        decisions=briefing.decisions
+        if access.observe
+        else tuple(each._replace(sees=()) for each in briefing.decisions),
         feedback=briefing.feedback if access.feedback else {},
         features=briefing.features if access.observe else None,
         logs=logs,
@@ -148,7 +148,51 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     ), menu
 
 
-def _numbering(problem: Problem) -> list[object]:
+def _require_suited(setting: Setting) -> None:
+    """Refuse an agent that asks for what the problem lacks, or that cannot take what it gives."""
+    problem, agent = setting.problem, setting.agent
+    hidden = "hides it" if problem.arms.optional is False else "has none, since its arms are interventions"
+    require(
+        problem.reveals_intent or not setting.intent,
+        f"to see the action that it was about to take, but the problem {hidden}. Use a blind agent, such as 'thompson'",
+    )
+    require(
+        problem.has_natural_action or not setting.has_logs,
+        "logs, which a problem with no natural action cannot give. Pass logs = false",
+    )
+    require(
+        problem.observations.structure is None or not (agent.is_built_in and agent.access.observe),
+        "observations that are indices or vectors. Pass observe = false, or use an agent of your own",
+    )
+    if problem.masked:
+        methods = [getattr(agent.entry.factory, name, None) for name in ("act", "recommend")]
+        takes_mask = ["mask" in inspect.signature(method).parameters for method in methods if method]
+        require(
+            takes_mask and all(takes_mask) and agent.access.arms == "all",
+            "every action to be allowed at every step. Use an agent with all the arms, whose act and recommend have a "
+            "parameter `mask`",
+        )
+
+
+@cached_in_owner
+def _menu(problem: BaseProblem, choice: str) -> Array:
+    """The arms that an agent considers, which depend on nothing but the problem."""
+    return considered_arms(Briefing.of(problem, runs=1, steps=1), choice).astype(np.int32)
+
+
+def _granted_model(setting: Setting) -> Problem | None:
+    """The study's model, or else the problem's own if the agent insists or the problem brings one to grant."""
+    problem, wanted = setting.problem, setting.agent.access.model
+    if wanted is False:
+        return None
+    if setting.model:
+        return setting.model
+    if wanted or (isinstance(problem, Problem) and problem.hooks.model):
+        return require_model(problem, "to grant").granted_model
+    return None
+
+
+def _numbering(problem: BaseProblem) -> list[object]:
     """What a problem's actions and observations stand for."""
     arms, seen = problem.arms, problem.observations
     listed = [
@@ -157,12 +201,14 @@ def _numbering(problem: Problem) -> list[object]:
     return [arms.space(), seen.space(), listed]
 
 
-def _narrow(records: Records, menu: Array | None, observe: bool) -> Records:
+def _narrow(part: Episodes, menu: Array | None, observe: bool) -> Episodes:
     """Logs in the agent's terms: without the arms that it does not consider, or the observations that it ignores."""
-    rows = np.arange(len(records.run)) if menu is None else np.flatnonzero(np.isin(records.steps.action, menu))
-    steps = take(records.steps, rows)
     if menu is not None:
-        steps = steps._replace(action=np.searchsorted(menu, steps.action).astype(np.int32))
+        part = part.at(np.flatnonzero(np.isin(part.steps.action, menu)))
+        part = replace(
+            part, steps=part.steps._replace(action=np.searchsorted(menu, part.steps.action).astype(np.int32))
+        )
     if not observe:
-        steps = steps._replace(obs=np.zeros(len(rows), np.int32), next_obs=np.zeros(len(rows), np.int32))
-    return Records(records.runs, records.run[rows], records.weight[rows], steps)
+        nothing = np.zeros(part.rows, np.int32)
+        part = replace(part, steps=part.steps._replace(obs=nothing, next_obs=nothing.copy()))
+    return part

@@ -7,7 +7,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import call_at, inline_kernel, inplace_kernel
 from woulda.agents.kernel_agent import Turn
-from woulda.envs.problem import Problem
+from woulda.envs.interface import BaseProblem
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
 from woulda.scm_core.kernels.program import PAID, STEP
 
@@ -46,7 +46,7 @@ class Tally(NamedTuple):
     time_limit: int  # or 0
 
 
-def start_tally(problem: Problem, ends: Array, runs: int, copies: int) -> Tally:
+def start_tally(problem: BaseProblem, ends: Array, runs: int, copies: int) -> Tally:
     """The tally before the first step, with a history of only the rows that the problem needs."""
     truth = problem.truth
     found = (*(truth.table or [None] * 3), truth.future)
@@ -56,7 +56,7 @@ def start_tally(problem: Problem, ends: Array, runs: int, copies: int) -> Tally:
     totals[WEIGHT], totals[RECENT_RETURN], totals[EPISODE_REGRET] = 1, np.nan, np.nan
     if problem.sequential:
         last = EPISODE_REGRET
-    elif problem.roles.costs:
+    elif problem.costs:
         last = COST
     else:
         last = EDGE if truth.optimum.kind == "exact" else ERROR

@@ -1,5 +1,6 @@
 """One run again, step by step."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class _TracedMatch(Match):
     """A match that keeps a row for every step. `names` maps the model's variables to their columns."""
 
-    def __init__(self, setting: Setting, run: int, names: dict[str, str]) -> None:
+    def __init__(self, setting: Setting, run: int, names: Mapping[str, str]) -> None:
         super().__init__(setting, range(run, run + 1), record=tuple(names))
         self.names, self.rows = names, list[dict[str, Array]]()
         self._episode, self._patience = np.arange(self.player.copies), 0
@@ -41,12 +42,10 @@ def trace(setting: Setting, run: int) -> "pl.DataFrame":
 
     from woulda.scm_core.sampling import column
 
-    scm, played = setting.problem.scm, setting.problem.played
-    names = {name: name for name in (*scm.system.inputs, *scm.noise, *scm.equations)}
-    names |= {played.intent: "natural_action"} if played.intent else {}
+    names = setting.problem.traced
     match = _TracedMatch(setting, run, names)
     match.finish_by_steps()
-    values = {shown: played.network.values.get(name) for name, shown in names.items()}
+    values = {shown: setting.problem.finite_values.get(name) for name, shown in names.items()}
     columns = (
         column(name, np.concatenate([row[name] for row in match.rows]), values.get(name)) for name in match.rows[0]
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from woulda.envs.problem import Problem
+from woulda.envs.interface import BaseProblem
 from woulda.errors import WouldaError
 from woulda.experiments.results.blocks import missing
 from woulda.experiments.results.cell import Cell, grouped, version
@@ -34,13 +34,13 @@ def describe(cells: list[Cell], notes: Notes, known: dict[str, ProblemFacts] | N
     )
 
 
-def _facts(problem: Problem) -> ProblemFacts:
+def _facts(problem: BaseProblem) -> ProblemFacts:
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None
 
     return ProblemFacts(
         name=problem.name,
-        graph="" if problem.simulator else str(problem.scm.graph),
+        graph="" if problem.scm is None else str(problem.scm.graph),
         optima={name: number(getattr(problem.optimum, name)) for name in _OPTIMA},
         optimum_kind=problem.optimum.kind,
         random_value=number(problem.random_value),

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from woulda._base.files import Schema, validate
-from woulda.envs.briefing import LogSizes
+from woulda.envs.offline_data import LogSizes
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.results.cell import METRICS, sign
 from woulda.experiments.results.manifest import Published

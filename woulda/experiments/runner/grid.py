@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from woulda.agents.registry import AgentSpec
-from woulda.envs import catalogue
+from woulda.envs import catalogue_index
 from woulda.envs.external import ExternalProblem
-from woulda.envs.problem import Problem
+from woulda.envs.interface import BaseProblem
+from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
 from woulda.experiments.results.cell import Cell, plain, titled
@@ -120,7 +121,7 @@ def _announce_skipped(grid: Grid, experiment: Experiment) -> None:
 
 def _refuse_ambiguous_names(cells: list[Cell], place: str) -> None:
     seen: set[tuple[str, str]] = set()
-    problems: dict[str, Problem] = {}
+    problems: dict[str, BaseProblem] = {}
     for cell in cells:
         assert cell.setting is not None
         problem = cell.setting.problem
@@ -144,15 +145,17 @@ def _problem_forms(part: Part, place: str) -> list[Any]:
     return forms
 
 
-def load_problem(form: Any, changes: Mapping[str, Any], folder: Path | None) -> tuple[Problem, dict[str, Any] | None]:
+def load_problem(
+    form: Any, changes: Mapping[str, Any], folder: Path | None
+) -> tuple[BaseProblem, dict[str, Any] | None]:
     """A problem in any of its forms, and the table that would load it again (None for an object)."""
     table = {**form, **changes} if isinstance(form, Mapping) else {"name": form, **changes}
     table.pop("label", None)
     if "gym" in table:
         return ExternalProblem(table["gym"], **{key: value for key, value in table.items() if key != "gym"}), table
     name = table.pop("name", None)
-    if isinstance(name, Problem):
-        return name.with_parameters(**table) if table else name, None
+    if isinstance(name, BaseProblem):
+        return require_model(name, "whose parameters could be set").with_parameters(**table) if table else name, None
     if not isinstance(name, str | os.PathLike):
         raise WouldaError(
             f'{form!r:.80} is not a problem. Give a path, a catalogue name, or {{ name = "parallel", m = 10 }}.'
@@ -160,19 +163,22 @@ def load_problem(form: Any, changes: Mapping[str, Any], folder: Path | None) -> 
     if isinstance(name, str) and re.fullmatch(r"[\w.:/-]+-v\d+", name) and not ((folder or Path()) / name).is_file():
         return load_problem({"gym": name, **table}, {}, folder)
     path = (folder or Path()) / name
-    source = str(path.resolve()) if name not in catalogue.files() and (path.suffix or path.is_file()) else str(name)
+    source = (
+        str(path.resolve()) if name not in catalogue_index.files() and (path.suffix or path.is_file()) else str(name)
+    )
     return Problem.load(source, **table), {"name": source, **table}
 
 
-def _granted_model(form: Any, problem: Problem, folder: Path | None) -> tuple[Problem | None, Any]:
+def _granted_model(form: Any, problem: BaseProblem, folder: Path | None) -> tuple[Problem | None, Any]:
     if form is None or form is False:
         return None, False
     if form is True:
-        return problem.granted_model, True
-    return load_problem(form, {}, folder)
+        return require_model(problem, "to grant").granted_model, True
+    model, source = load_problem(form, {}, folder)
+    return require_model(model, "to grant"), source
 
 
-def _problem_label(form: Any, forms: list[Any], problem: Problem) -> str:
+def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
     """Its label, or else its name, with its parameters where only those tell it from another."""
     if not isinstance(form, Mapping):
         return problem.name
@@ -184,7 +190,7 @@ def _problem_label(form: Any, forms: list[Any], problem: Problem) -> str:
     return titled(problem.name, parameters) if names.count(form[key]) > 1 else problem.name
 
 
-def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: Problem) -> int:
+def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: BaseProblem) -> int:
     """The seed of one problem's noise, from its label and parameters, so that it is the same in any company."""
     table = {**(form if isinstance(form, Mapping) else {}), **_options(swept)}
     parameters = {key: value for key, value in table.items() if key not in ("name", "gym", "label")}

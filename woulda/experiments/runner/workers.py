@@ -168,8 +168,8 @@ class _Job:
 
 def _largest_block(setting: Setting, leaves: bool) -> int:
     """A power of two. Short batched runs are so fast that if each batch `leaves` memory, that adds a tenth."""
-    if setting.problem.simulator:
-        return min(setting.agent.batch, 16)
+    if setting.problem.largest_batch:
+        return min(setting.agent.batch, setting.problem.largest_batch)
     return setting.agent.batch * (4 if leaves and setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
 
 

@@ -14,7 +14,7 @@ from woulda._base import style
 from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
 from woulda.agents.registry import AgentSpec
-from woulda.envs.briefing import LogSizes
+from woulda.envs.offline_data import LogSizes
 from woulda.envs.problem import Problem
 from woulda.experiments.play import Setting
 from woulda.experiments.play.match import Match
@@ -61,7 +61,7 @@ def _by_trial(setting: Setting, runs: int, trials: int) -> tuple[Array, Array]:
         for _ in range(setting.steps // trials):
             actions = agent.act(*match.seen())
             agent.update(match.simulator.step(actions))
-        costs.append(problem.arms.cost(actions, problem.roles.costs))
+        costs.append(problem.arms.cost(actions, problem.costs))
         regrets.append(judge(match.player.recommend, runs, setting.steps)["simple_regret"])
     return np.cumsum(costs, axis=0), np.array(regrets)
 

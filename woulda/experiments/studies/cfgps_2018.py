@@ -17,7 +17,8 @@ from woulda._base.statistics import stderr
 from woulda.agents.registry import AgentSpec
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
-from woulda.envs.rollout import Policy, rollout
+from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
 from woulda.experiments.play import Setting
 from woulda.experiments.play.match import Match
 from woulda.experiments.results.results import Results
@@ -69,7 +70,7 @@ def _evaluation(problem: Problem, steps: int, seed: int) -> pl.DataFrame:
     """The solve rate of a trained policy, and its estimates. Only a solved level has a positive return."""
     match = Match(Setting(problem, AgentSpec.parse("cf-gps"), steps, seed), range(1))
     match.finish()
-    target: Policy = match.player.agent.recommend  # type: ignore[attr-defined]
+    target = match.player.agent.recommend  # type: ignore[attr-defined]
     episodes, advice = range(max(steps // 20, 10)), []
 
     def at_random(obs: Array, intent: Array | None, t: Array) -> Array:
@@ -79,10 +80,10 @@ def _evaluation(problem: Problem, steps: int, seed: int) -> pl.DataFrame:
     def blind(obs: Array, intent: Array | None, t: Array) -> Any:
         return target(obs, None, t)
 
-    logged = rollout(problem, at_random, episodes, seed, stream="logs")
-    history, model = History.of(problem, logged.steps), problem.granted_model
+    logged = rollout(problem, at_random, episodes, seed, Options("logs"))
+    history, model = History.of(problem, logged), problem.granted_model
     ratios = (np.array(advice)[history.t, history.episode] == history.action) / logged.propensity
-    solved = {("true", None): rollout(problem, blind, episodes, seed, stream="test").returns(1) > 0}
+    solved = {("true", None): rollout(problem, blind, episodes, seed, Options("test")).returns(1) > 0}
     solved["importance sampling", None] = np.multiply.reduceat(ratios, history.starts) * (logged.returns(1) > 0)
     for count in OBSERVATIONS:
         returns = replay(model, history, blind, observations=count, seed=seed).returns[:, 0]

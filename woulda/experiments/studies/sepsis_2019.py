@@ -17,9 +17,11 @@ import polars as pl
 
 from woulda._base import style
 from woulda._base.arrays import Array
+from woulda.envs.episodes import Episodes
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
-from woulda.envs.rollout import Episodes, rollout
+from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
 from woulda.envs.truth import dynamic
 from woulda.experiments.studies import Findings
 from woulda.offline.replay import Replay, replay
@@ -53,7 +55,7 @@ def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
         problem = Problem.load("sepsis", hide=[] if hidden == "nothing" else ["diabetes", "glucose"])
         for run in range(runs):
             logged, held_out = (
-                rollout(problem, "natural", range(steps), seed, episode=2 * run + k, record=("glucose",))
+                rollout(problem, "natural", range(steps), seed, Options(episode=2 * run + k, record=("glucose",)))
                 for k in (0, 1)
             )
             counted = _Counted.of(problem, logged, as_published="published" in hidden)
@@ -139,7 +141,7 @@ class _Counted:
         }
         model, actions = Problem(scm, horizon=self.problem.horizon, **roles), self.actions
         steps = logged.steps._replace(obs=self.state[logged.steps.obs], next_obs=_arrivals(self.state, logged))
-        return replay(model, History.of(model, steps), lambda obs, intent, t: actions[obs], draws=DRAWS, seed=seed)
+        return replay(model, History.of(model, Episodes.of(steps)), actions, draws=DRAWS, seed=seed)
 
 
 def _arrivals(state: Array, logged: Episodes) -> Array:

@@ -10,15 +10,17 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.tables import read_table
-from woulda.envs.logs.log import Log, next_column
+from woulda.envs.logs.log import Log, spelled_as
+from woulda.envs.naming import next_column
 from woulda.envs.problem import Problem
+from woulda.envs.situations import STEP
 from woulda.errors import WouldaError, listing, suggest
 from woulda.offline.fitting.gaps import Steps, refuse_deciding_gaps
 from woulda.offline.fitting.mechanisms import Fitter
 from woulda.offline.fitting.structure import inputs
 from woulda.offline.fitting.variables import MAX_LABELS, Variable, quoted
-from woulda.offline.offpolicy.decisions import STEP, bin_edges
 from woulda.offline.offpolicy.estimators.identified import as_graph
+from woulda.offline.offpolicy.tabulation import bin_edges
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.model import SCM
@@ -64,7 +66,7 @@ def fit(
     if log is None and bins is not None:
         raise WouldaError("Bins apply to the action. Name the action and the reward.")
     if log is not None:
-        log = log.spelled_as([name for name in graph.nodes if columns.of_variable(log.table.columns, name)], "graph")
+        log = spelled_as(log, [name for name in graph.nodes if columns.of_variable(log.table.columns, name)], "graph")
         log, graph = _usable(_with_bins(log, bins), graph)
     table = read_table(data) if log is None else _completed(log, graph)
     action = None if log is None else log.action

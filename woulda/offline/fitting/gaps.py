@@ -8,6 +8,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
 from woulda.errors import WouldaError
 from woulda.offline.fitting.variables import Variable
 from woulda.offline.offpolicy.trial import MOST_UNSUPPORTED
@@ -38,7 +39,7 @@ def refuse_deciding_gaps(problem: Problem, gaps: Sequence[Gap]) -> None:
         return
     names = tuple({parent.name: None for gap in gaps for parent in gap.parents})
     episodes = max(_TRIAL_STEPS // (problem.horizon or problem.time_limit or 1), 10)
-    trial = rollout(problem, "uniform", np.arange(episodes), seed=0, record=names, time_limit=1000)
+    trial = rollout(problem, "uniform", np.arange(episodes), 0, Options(record=names, time_limit=1000))
     applies = {"all": True, "first": trial.steps.t == 0, "later": trial.steps.t > 0}
     for gap in gaps:
         places = tuple(positions(np.asarray(p.values), trial.recorded[p.name]) for p in gap.parents)

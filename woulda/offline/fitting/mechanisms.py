@@ -13,9 +13,9 @@ from woulda.offline.fitting.gaps import Gap
 from woulda.offline.fitting.network import neural
 from woulda.offline.fitting.regression import MAX_LOGIT_OUTCOMES, Terms, gaussian, independent, logits
 from woulda.offline.fitting.variables import Variable, quoted
-from woulda.offline.offpolicy.decisions import MAX_TABLE_ENTRIES
 from woulda.offline.offpolicy.estimate import divide
 from woulda.offline.offpolicy.estimators.features import MAX_FEATURES
+from woulda.offline.offpolicy.tabulation import MAX_TABLE_ENTRIES
 from woulda.scm_core.finite.network import MAX_CELLS
 
 

@@ -10,18 +10,19 @@ from pydantic import Field
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.files import Schema, validate
-from woulda.envs.logs.log import Log, next_column
-from woulda.envs.logs.policy import GivenPolicy
+from woulda.envs.logs.log import Log, spelled_as
+from woulda.envs.policies import PolicyLike
 from woulda.errors import WouldaError, listing, suggest
 from woulda.offline.offpolicy import vetting
 from woulda.offline.offpolicy.confounded import bounds, instruments
 from woulda.offline.offpolicy.confounded.proximal import proximal
 from woulda.offline.offpolicy.confounded.sensitivity import sensitivity as sensitivity_rows
-from woulda.offline.offpolicy.decisions import STEP, Decisions, bin_edges, binned
 from woulda.offline.offpolicy.estimate import Estimate
 from woulda.offline.offpolicy.estimators import weighting
 from woulda.offline.offpolicy.estimators.fitted_q import fitted_q
 from woulda.offline.offpolicy.evaluation import Evaluation
+from woulda.offline.offpolicy.tabulation import Tabulation, bin_edges, binned
+from woulda.offline.offpolicy.target import Target
 from woulda.offline.offpolicy.trial import Part, Trial
 
 Estimator = Callable[[Trial], Estimate]
@@ -35,7 +36,7 @@ _BY_WEIGHTS = ("doubly-robust", "per-decision")
 _FALLBACKS = ("fitted-q", "snipw", "ipw", "regression")
 
 
-class _Options(Schema):
+class _Numbers(Schema):
     """The numbers that `evaluate` takes."""
 
     discount: Annotated[float, Field(ge=0, le=1)] | None
@@ -47,7 +48,7 @@ class _Options(Schema):
 
 def evaluate(
     log: Any,
-    policy: Any,
+    policy: PolicyLike,
     *,
     discount: float | None = None,
     estimators: Sequence[str] | None = None,
@@ -66,9 +67,8 @@ def evaluate(
 ) -> Evaluation:
     """Estimate what `policy` would have earned, and whether that beats the policy that made the log.
 
-    `log` is a `Log`, or a path or table with the keywords that name its columns. `policy` is "uniform",
-    "always:VALUE", a column of actions, an expression over the columns or a file that holds one, a dict of
-    probabilities, or a vectorised function whose parameters name columns. Columns that it reads join the context.
+    `log` is a `Log`, or a path or table with the keywords that name its columns. `policy` is in any form, such as
+    "always:VALUE", a column of actions, or an expression over the columns. Columns that it reads join the context.
 
     - `estimators` picks some by name. `group` names a column, such as a user, whose rows are not independent.
     - `bins` cuts a many-valued action into that many ranges, or at those edges. `cap` limits the weights.
@@ -87,24 +87,25 @@ def evaluate(
     """
     odds_ratios = [] if isinstance(sensitivity, bool | None) else np.ravel(sensitivity).tolist()
     numbers = {"discount": discount, "cap": cap, "reward_range": reward_range, "odds_ratios": odds_ratios, "seed": seed}
-    options = validate(_Options, numbers, "evaluate")
+    options = validate(_Numbers, numbers, "evaluate")
     discount, cap, reward_range, seed = options.discount, options.cap, options.reward_range, options.seed
     log = Log.of(log, **roles).of_kind(kind)
     if graph is not None:
         from woulda.offline.offpolicy.estimators import identified
 
         graph = identified.as_graph(graph)
-        log = log.spelled_as(identified.logged_variables(graph, log), "graph")
+        log = spelled_as(log, identified.logged_variables(graph, log), "graph")
     if model is not None:
         from woulda.offline.offpolicy.estimators import replayed
 
-        given = log
-        model, log, policy = replayed.with_model(model, log, policy, discount)
+        model = replayed.load_model(model, discount)
         discount = model.discount
-    target, notes = GivenPolicy.parse(policy, _known_before(log)), list[str]()
+    logged_intent, notes = log.intent, list[str]()
+    target = Target(policy, log, model)
+    log = target.log
     _check_cells(log, target, reward_range, group=group, instrument=instrument, proxy=proxy)
     log = _comparable(log, notes)
-    context, formula = list(dict.fromkeys([*log.context, *target.needs])), None
+    context, formula = list(dict.fromkeys([*log.context, *target.columns])), None
     found = None if graph is None else identified.identify(graph, log, context)
     if graph is not None and found is None:
         notes.append("The actions were imposed with known propensities, so their hidden causes do not matter.")
@@ -115,10 +116,11 @@ def evaluate(
     elif log.intent and not log.natural.any() and log.intent not in context:
         context.append(log.intent)
     coarse, edges = _with_bins(log, bins)
-    data = Decisions(coarse, context)
+    data = Tabulation(coarse, context)
     if edges is not None:
         notes.append(f"An action stands for its range, chosen within as the logger did: {listing(data.actions)}.")
-    asked, unlogged = _chances(target, data, edges)
+    probabilities, unlogged = target.probabilities(data, edges)
+    asked = Part(data, probabilities)
     trial = Trial(data, asked, 1.0 if discount is None else discount, _groups(log, group), cap, reward_range, seed)
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
@@ -126,7 +128,8 @@ def evaluate(
         usual = {"naive": weighting.naive, "identified": lambda trial: identified.by_formula(trial, graph, formula)}
     usual |= _by_other_columns(log, context, instrument, proxy)
     if model is not None:
-        usual["cf-pe"] = lambda trial: replayed.counterfactual(trial, model, log, policy, given)
+        encoded = data.encoded if edges is None else {}
+        usual["cf-pe"] = lambda trial: replayed.counterfactual(trial, model, log, policy, logged_intent, encoded)
     unsupported = vetting.lack_of_support(trial, unlogged)
     rows = _estimates(trial, usual, estimators, unsupported)
     if (odds_ratios or sensitivity is True) and not unsupported:
@@ -153,9 +156,9 @@ def _estimates(
     return rows
 
 
-def _check_cells(log: Log, policy: GivenPolicy, reward_range: tuple[float, float] | None, **roles: str | None) -> None:
+def _check_cells(log: Log, policy: Target, reward_range: tuple[float, float] | None, **roles: str | None) -> None:
     """Check the columns that are not among the log's roles, before any row is set aside."""
-    for role, name in [*roles.items(), *(("policy", name) for name in policy.needs if name in log.table)]:
+    for role, name in [*roles.items(), *(("policy", name) for name in policy.columns if name in log.table)]:
         if name is not None:
             columns.named(log.table, name, role)
     if reward_range:
@@ -163,21 +166,6 @@ def _check_cells(log: Log, policy: GivenPolicy, reward_range: tuple[float, float
             raise WouldaError(f"The reward range must have the least first, unlike {reward_range}.")
         reward = log.table[log.reward]
         columns.refuse_cells(reward, ~reward.is_between(*reward_range), f"That is outside the range {reward_range}.")
-
-
-def _known_before(log: Log) -> list[str]:
-    """The columns that a policy may read."""
-    later = {log.action, log.reward, log.propensity, log.terminated, *log.feedback, *map(next_column, log.context)}
-    known = [name for name in log.table.columns if name not in later or name in log.context]
-    return known + [STEP] * bool(log.episode and STEP not in log.table)
-
-
-def _chances(policy: GivenPolicy, data: Decisions, edges: Array | None) -> tuple[Part, list[Any]]:
-    values = {name: columns.to_array(data.contexts[name]) for name in policy.needs}
-    policy.check_labels(values)
-    rows = data.shape[0] if policy.needs else 1
-    table, unlogged = policy.table(values, rows, data.actions, lambda one: one if edges is None else binned(one, edges))
-    return Part(data, np.broadcast_to(np.asfortranarray(table), data.shape)), unlogged
 
 
 def _comparable(log: Log, notes: list[str]) -> Log:

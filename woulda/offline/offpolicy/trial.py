@@ -6,11 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from woulda._base import columns
 from woulda._base.arrays import Array
-from woulda.offline.offpolicy.decisions import Decisions
-from woulda.offline.offpolicy.estimate import Comparison, Scored, Terms, slices
+from woulda.offline.offpolicy.estimate import Comparison, Scored
 from woulda.offline.offpolicy.estimators.learners import Additive, CellMeans
+from woulda.offline.offpolicy.tabulation import Tabulation
 
 LOGGED = "the logged propensities are right"
 UNCONFOUNDED = "no confounder outside the context"
@@ -21,7 +20,7 @@ MOST_UNSUPPORTED = 0.05
 class Part:
     """A policy's `chances` of each logged action in each context. They sum to less than 1 where it does otherwise."""
 
-    data: Decisions
+    data: Tabulation
     chances: Array
 
     def where(self, kept: Array) -> "Part":
@@ -44,7 +43,7 @@ class Part:
 class Trial:
     """`asked` is the policy, as far as it takes logged actions. `groups` numbers each episode's cluster."""
 
-    data: Decisions
+    data: Tabulation
     asked: Part
     discount: float = 1.0
     groups: Array | None = None
@@ -58,29 +57,28 @@ class Trial:
         return (CellMeans if self.data.tabular else Additive)(self.data)
 
     @cached_property
-    def propensity(self) -> Array | Terms:
+    def propensity(self) -> Array:
         """The probability of each row's action: as logged, or else estimated from the context."""
-        log = self.data.log
-        if not log.propensity:
-            return self.data.at(self.learner.propensities)
-        logged = log.table[log.propensity]
-        return Terms(len(log), lambda rows: columns.floats(logged[rows]))
+        logged = self.data.episodes.propensity
+        return self.data.at(self.learner.propensities) if logged is None else logged
 
     @cached_property
     def reward_range(self) -> tuple[float, float]:
         """The least and the most that one step can pay: as given, or else as logged."""
-        return self.given_range or (float(self.data.rewards.min()), float(self.data.rewards.max()))
+        return self.given_range or (float(self.data.steps.reward.min()), float(self.data.steps.reward.max()))
 
     @cached_property
     def discounts(self) -> Array:
         """The discount on each row's reward."""
-        return np.asarray(self.discount ** np.arange(self.data.log.lengths.max()))[self.data.log.steps]
+        return np.asarray((self.discount ** np.arange(self.data.episodes.lengths.max()))[self.data.steps.t])
 
     @cached_property
     def returns(self) -> Array:
         """Each episode's discounted return."""
         data = self.data
-        return data.by_episode(self.discounts * data.rewards if data.sequential and self.discount < 1 else data.rewards)
+        return data.by_episode(
+            self.discounts * data.steps.reward if data.sequential and self.discount < 1 else data.steps.reward
+        )
 
     @cached_property
     def compare(self) -> Comparison:
@@ -119,8 +117,7 @@ class Trial:
     def ratios(self) -> Array:
         """Each row's probability under the policy, over its probability under the logging policy."""
         ratios = self.data.at(self.target)
-        for rows in slices(len(ratios), 250_000):
-            ratios[rows] /= self.propensity[rows]
+        ratios /= self.propensity
         return ratios
 
     @cached_property

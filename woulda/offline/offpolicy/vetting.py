@@ -30,7 +30,7 @@ def vetted(trial: Trial, row: Estimate) -> Estimate:
     if row.estimator not in (*USE_WEIGHTS, "regression") and (row.odds_ratio is None or trial.data.sequential):
         return row
     if share := trial.supported.share_lost:
-        steps = len(trial.data.log) / trial.data.log.episodes
+        steps = len(trial.data.log) / trial.data.episodes.count
         row = row.widened(share * steps**2 * float(np.ptp(trial.reward_range)))
         row = row.noted(
             f"At {100 * share:.2g}% of the decisions the policy is unsupported; the interval allows for that."
@@ -67,8 +67,7 @@ def remarks(trial: Trial) -> list[str]:
             said.append("If anything swayed the logged actions, name it as context, or the estimates are confounded.")
     if data.sequential and not log.terminated:
         said.append("No column says which episodes ended, so all did. If some were only cut off, name `terminated`.")
-    if data.sequential and len(data.cut_off):
-        said.append(
-            f"{len(data.cut_off):,} episodes were cut off. Weighting values the logged steps; fitted-q goes on."
-        )
+    if data.sequential and len(data.episodes.cut_off):
+        count = len(data.episodes.cut_off)
+        said.append(f"{count:,} episodes were cut off. Weighting values the logged steps; fitted-q goes on.")
     return said

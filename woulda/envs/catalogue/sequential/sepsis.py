@@ -117,11 +117,10 @@ def _walk(levels: int, down: float = 0.0, up: float = 0.0) -> Array:
 def _physician(corrected: bool) -> Array:
     """The best action in each state at a discount of 0.99, where, as in the paper, death and discharge end nothing."""
     from woulda.envs.truth.dynamic import solve
-    from woulda.envs.truth.tables import tables_of
 
     scm, seen = _model(corrected, "categorical", "0"), [f"prev({name})" for name in STATE]
     endless = Problem(scm, action="treatment", reward="outcome", observe=seen, discount=0.99, time_limit=20)
-    situations, plan = tables_of(endless).blind, np.zeros(tuple(STATE.values()), int)
+    situations, plan = endless.tables.blind, np.zeros(tuple(STATE.values()), int)
     q = solve(situations.mdp)
     plan.flat[situations.obs] = (q > q.max(axis=1, keepdims=True) - 1e-9).argmax(axis=1)  # the lowest of tied actions
     return plan

@@ -27,24 +27,26 @@ def manski(trial: Trial) -> Estimate:
     agreement = data.at(trial.asked.chances)
     assumption = range_assumed(trial)
     if not data.sequential:
-        sides = [Scored.mean(agreement * (data.rewards - end) + end) for end in trial.reward_range]
+        sides = [Scored.mean(agreement * (data.steps.reward - end) + end) for end in trial.reward_range]
         return trial.compare.bounds("manski", sides[0], sides[1], None, assumption)
-    limit = data.horizon or (np.inf if discount < 1 else int(data.log.lengths.max()))
-    left = limit - data.log.steps - 1
+    limit = data.horizon or (np.inf if discount < 1 else int(data.episodes.lengths.max()))
+    left = limit - data.steps.t - 1
     later = trial.discounts * (left if discount == 1 else discount * (1 - discount**left) / (1 - discount))
     followed = data.running_product(agreement)
-    leaves = np.where(data.log.steps == 0, 1.0, np.roll(followed, 1)) - followed
+    leaves = np.where(data.steps.t == 0, 1.0, np.roll(followed, 1)) - followed
     unknown = leaves.copy()
-    unknown[data.cut_off] += followed[data.cut_off]
+    unknown[data.episodes.cut_off] += followed[data.episodes.cut_off]
     sides = [
         Scored.mean(
-            data.by_episode(trial.discounts * (followed * data.rewards + leaves * end) + unknown * later * onward)
+            data.by_episode(trial.discounts * (followed * data.steps.reward + leaves * end) + unknown * later * onward)
         )
         for end, onward in zip(trial.reward_range, _onward(trial), strict=True)
     ]
     assumption += f"; episodes have at most {limit} steps" if limit < np.inf else ""
     row = trial.compare.bounds("manski", sides[0], sides[1], None, assumption)
-    comparable = limit < np.inf or not len(data.cut_off)  # else the logged returns stop short, and these do not
+    comparable = limit < np.inf or not len(
+        data.episodes.cut_off
+    )  # else the logged returns stop short, and these do not
     return row if comparable else dataclasses.replace(row, difference_low=None, difference_high=None)
 
 
@@ -77,7 +79,7 @@ def bellman(trial: Trial) -> Estimate:
 def _discounted(
     trial: Trial, counts: Array, totals: Array, moves: Any, policy: Array, confidence: float | None
 ) -> Array:
-    settings: Any = {"discount": trial.discount, "policy": policy, "can_end": trial.data.log.ended.any()}
+    settings: Any = {"discount": trial.discount, "policy": policy, "can_end": trial.data.steps.terminated.any()}
     sides = bellman_bounds(counts, totals, moves, trial.reward_range, confidence=confidence, **settings)
     return np.asarray((np.array(sides) * policy).sum(axis=2))
 
@@ -85,9 +87,12 @@ def _discounted(
 def _finite(trial: Trial, counts: Array, totals: Array, moves: Any, policy: Array, confidence: float | None) -> Array:
     """The step is part of the state, so a step that strays can only land among the next step's states."""
     step = np.empty(len(counts), dtype=int)
-    step[trial.data.cell] = trial.data.log.steps
+    step[trial.data.cell] = trial.data.steps.t
     stages = np.split(np.argsort(step, kind="stable"), np.cumsum(np.bincount(step))[:-1])
-    can_end, level = bool(trial.data.log.lengths.min() < len(stages)), confidence and 1 - (1 - confidence) / len(step)
+    can_end, level = (
+        bool(trial.data.episodes.lengths.min() < len(stages)),
+        confidence and 1 - (1 - confidence) / len(step),
+    )
     values, ahead = np.zeros((2, len(step))), np.zeros((2, 1))
     for states in reversed(stages):
         onward = moves[(states[:, None] * counts.shape[1] + np.arange(counts.shape[1])).ravel()]

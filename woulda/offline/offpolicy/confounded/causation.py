@@ -7,7 +7,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda.envs.logs.log import Log
-from woulda.envs.logs.policy import positions
+from woulda.envs.naming import matches
 from woulda.errors import WouldaError, listing, suggest
 
 _MEANINGS = {
@@ -31,7 +31,7 @@ def causation_bounds(log: Log, action: Any) -> pl.DataFrame:
     values, codes = columns.encode(log.table[log.action])
     if len(values) != 2 or log.episodes != len(log):
         raise WouldaError(f"These bounds need one-step episodes and two actions. The log has {listing(values)}.")
-    place = positions(pl.Series([action]), values)[0]
+    place = matches(pl.Series([action]), values)[0]
     if place < 0:
         raise WouldaError(f"The action {action!r} was never logged. {suggest(action, values)}")
     kind = 2 * (codes == place) + columns.flags(log.table[log.reward]).to_numpy()

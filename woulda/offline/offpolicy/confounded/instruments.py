@@ -30,8 +30,8 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
         return Estimate("iv-linear", assumption=assumption, note="It needs an action with numbers or just two values.")
     if trial.asked.share_lost:
         return Estimate("iv-linear", assumption=assumption, note="Unsupported: the policy's action was never logged.")
-    taken = columns.floats(action_before_bins) if numeric else data.action.astype(float)
-    dose = np.bincount(data.action, taken) / np.bincount(data.action)
+    taken = columns.floats(action_before_bins) if numeric else data.steps.action.astype(float)
+    dose = np.bincount(data.steps.action, taken) / np.bincount(data.steps.action)
     if instrument.dtype.is_numeric():
         levels = [columns.floats(instrument)]
     else:
@@ -39,7 +39,7 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
         if len(values) > _MOST_LEVELS:
             return Estimate("iv-linear", assumption=assumption, note=f"The instrument has over {_MOST_LEVELS} labels.")
         levels = [(codes == code).astype(float) for code in range(len(values))]
-    action, reward = (part - trial.learner.expected(part) for part in (taken, data.rewards))
+    action, reward = (part - trial.learner.expected(part) for part in (taken, data.steps.reward))
     nudges = np.array([level - trial.learner.expected(level) for level in levels])
     gram = nudges @ nudges.T
     rounding = max(1e-5 * np.ptp(level) + 1e-9 * abs(level[0]) for level in levels)  # left by a context that fixes it
@@ -51,7 +51,7 @@ def linear(trial: Trial, instrument: pl.Series, action_before_bins: pl.Series) -
     effect = float(swayed @ reward) / strength
     error = swayed * (reward - effect * action) * (len(reward) / strength)
     change = (trial.asked.chances @ dose)[data.cell] - taken
-    moved = data.rewards + effect * change
+    moved = data.steps.reward + effect * change
     row = trial.compare.point("iv-linear", Scored(float(moved.mean()), moved + change.mean() * error), None, assumption)
     f_statistic = strength / rank / max((spread - strength) / len(action), 1e-300)
     row = row.noted(f"One unit of the action adds {effect:.4g} to the reward; the first-stage F is {f_statistic:.3g}.")
@@ -66,7 +66,7 @@ def balke_pearl(trial: Trial, instrument: pl.Series) -> Estimate:
     from scipy import special
 
     data, name = trial.data, "balke-pearl"
-    (levels, level), (payoffs, payoff) = columns.encode(instrument), columns.encode(pl.Series(data.rewards))
+    (levels, level), (payoffs, payoff) = columns.encode(instrument), columns.encode(pl.Series(data.steps.reward))
     shape = data.shape[0], len(levels), data.shape[1], len(payoffs)
     if len(levels) > _MOST_LEVELS or np.log(shape[:3]).sum() + shape[2] * np.log(shape[3]) > np.log(MAX_UNKNOWNS):
         return Estimate(
@@ -74,7 +74,7 @@ def balke_pearl(trial: Trial, instrument: pl.Series) -> Estimate:
         )
     if trial.asked.share_lost:
         return Estimate(name, assumption=VALID, note="Unsupported: the policy's action was never logged.")
-    kind = np.ravel_multi_index((data.cell, level, data.action, payoff), shape)
+    kind = np.ravel_multi_index((data.cell, level, data.steps.action, payoff), shape)
     counts = np.bincount(kind, minlength=np.prod(shape)).reshape(shape)
     sizes = counts.sum(axis=(2, 3), keepdims=True)
     worth = trial.asked.chances * data.sizes[:, None] / len(data.log)

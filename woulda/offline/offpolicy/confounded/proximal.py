@@ -22,20 +22,20 @@ def proximal(trial: Trial, proxy: pl.Series) -> Estimate:
     At later steps the previous context is the second reading. At each step the rows are reweighted, by action and
     second reading, so that their contexts are distributed as they would be under the policy.
     """
-    data, log = trial.data, trial.data.log
-    proxies, first = columns.encode(proxy[log.starts])
-    if not data.contexts.width or max(len(proxies), data.shape[0] // int(log.lengths.max())) > MAX_READINGS:
+    data, episodes = trial.data, trial.data.episodes
+    proxies, first = columns.encode(proxy[episodes.starts])
+    if not data.contexts.width or max(len(proxies), data.shape[0] // int(episodes.lengths.max())) > MAX_READINGS:
         note = f"It needs a context and a proxy with at most {MAX_READINGS} values each."
         return Estimate("proximal", assumption=ASSUMPTION, note=note)
     if trial.asked.share_lost:
         return Estimate("proximal", assumption=ASSUMPTION, note="Unsupported: the policy's action was never logged.")
     earlier = np.roll(data.cell, 1)
-    earlier[log.starts] = first
-    after = np.where(np.append(log.steps[1:], 0) > 0, np.roll(data.cell, -1), -1)
+    earlier[episodes.starts] = first
+    after = np.where(np.append(data.steps.t[1:], 0) > 0, np.roll(data.cell, -1), -1)
     rows = pl.DataFrame(
-        {"step": log.steps, "action": data.action, "earlier": earlier, "cell": data.cell, "after": after}
+        {"step": data.steps.t, "action": data.steps.action, "earlier": earlier, "cell": data.cell, "after": after}
     )
-    count, kind = columns.encode_rows(rows, len(log))
+    count, kind = columns.encode_rows(rows, episodes.rows)
     solver = Recursion(trial.asked.chances, *rows[columns.examples(kind, count)].to_numpy().T)
     weights, condition = solver.weights(np.bincount(kind).astype(float))
     if not np.isfinite(condition):
@@ -47,7 +47,7 @@ def proximal(trial: Trial, proxy: pl.Series) -> Estimate:
 
     ess = effective_size(data.by_episode(weights[kind]))
     row = trial.compare.bootstrapped(
-        "proximal", Tallies(value, kind, data.rewards, data.episode), ess, ASSUMPTION, trial.seed
+        "proximal", Tallies(value, kind, data.steps.reward, data.episodes.episode), ess, ASSUMPTION, trial.seed
     )
     row = row.noted(f"The worst condition number of its matrices is {condition:.3g}.")
     return row.doubted("Unreliable: the proxies are weak.") if condition > _WORST_CONDITION else row

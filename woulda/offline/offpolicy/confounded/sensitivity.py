@@ -58,10 +58,10 @@ class _OneStep:
     def __init__(self, trial: Trial) -> None:
         data, means = trial.data, trial.learner.means
         self.trial, self.compare = trial, trial.compare
-        self.residuals = data.rewards - data.at(means)
+        self.residuals = data.steps.reward - data.at(means)
         self.centre = np.einsum("ca,ca->c", means, trial.target)[data.cell] + trial.ratios * self.residuals
-        self.mass = trial.ratios * (1 - trial.propensity[:])
-        self.ranking = Ranking(self.residuals, data.pair if data.tabular else data.action, self.mass)
+        self.mass = trial.ratios * (1 - trial.propensity)
+        self.ranking = Ranking(self.residuals, data.pair if data.tabular else data.steps.action, self.mass)
 
     def _shift(self, odds: float, sign: int) -> Array:
         """How far each row's tilt moves the estimate, up for `sign` 1 and down for -1, for each unit of its mass."""

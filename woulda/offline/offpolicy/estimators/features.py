@@ -6,8 +6,8 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
-from woulda.offline.offpolicy.decisions import MAX_TABLE_ENTRIES, Decisions
 from woulda.offline.offpolicy.estimate import divide, slices
+from woulda.offline.offpolicy.tabulation import MAX_TABLE_ENTRIES, Tabulation
 
 MAX_FEATURES = 1_000
 MAX_MOMENTS = 40_000_000
@@ -20,7 +20,7 @@ def block_length(table: Array) -> int:
     return max(_BLOCK_BYTES // (8 * len(table)), 1000)
 
 
-def features(data: Decisions) -> Array:
+def features(data: Tabulation) -> Array:
     """An intercept, and uncorrelated combinations of the terms with mean 0 and variance 1: (features, contexts).
 
     The table is in single precision, which halves its memory and the time to read it. Its sums are taken in double.

@@ -13,9 +13,9 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
-from woulda.offline.offpolicy.decisions import UNSEEN
 from woulda.offline.offpolicy.estimate import Comparison, Estimate, Scored, divide
 from woulda.offline.offpolicy.estimators.learners import Additive
+from woulda.offline.offpolicy.tabulation import UNSEEN
 from woulda.offline.offpolicy.trial import MOST_UNSUPPORTED, UNCONFOUNDED, Trial
 
 MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"
@@ -40,17 +40,17 @@ class Chain:
 
     def __init__(self, trial: Trial, by_reward: bool = False) -> None:
         self.trial, data = trial, trial.data
-        keys = [data.pair, data.after - UNSEEN, *[data.rewards] * by_reward]
+        keys = [data.pair, data.steps.next_obs - UNSEEN, *[data.steps.reward] * by_reward]
         count, self.kind = columns.encode_rows(map(pl.Series, keys), len(data.log))
         rows, sizes = columns.examples(self.kind, count), np.bincount(self.kind)
         self.cell, self.action, self.pair, self.after = (
-            each[rows] for each in (data.cell, data.action, data.pair, data.after)
+            each[rows] for each in (data.cell, data.steps.action, data.pair, data.steps.next_obs)
         )
-        self.rewards = data.rewards[rows] if by_reward else np.bincount(self.kind, data.rewards) / sizes
+        self.rewards = data.steps.reward[rows] if by_reward else np.bincount(self.kind, data.steps.reward) / sizes
         self.sizes = sizes * (self.after != UNSEEN)
         self.counts = self.totals(1.0)
         self.frequencies = divide(self.counts, self.counts.sum(axis=1, keepdims=True))
-        self.first = data.cell[data.log.starts]
+        self.first = data.cell[data.episodes.starts]
         self.start = np.bincount(self.first, minlength=data.shape[0]) / len(self.first)
         self.seen = trial.asked.where(self.counts > 0)
         # Where the log is silent, the policy acts as the logger.
@@ -68,7 +68,7 @@ class Chain:
     @cached_property
     def compare(self) -> Comparison:
         """Pairs estimates with the logging policy's value, which is fitted too if episodes were cut off."""
-        if not len(self.trial.data.cut_off):
+        if not len(self.trial.data.episodes.cut_off):
             return self.trial.compare
         shares = self._shares(self.frequencies)
         values, visits = self.solve(shares)
@@ -114,7 +114,7 @@ class Chain:
         """The value of the first state, given each kind's weight and its error at its mean reward."""
         data, first = self.trial.data, values[self.first]
         terms = (errors - self.rewards).take(self.kind)
-        terms += data.rewards
+        terms += data.steps.reward
         terms *= weights.take(self.kind)
         return Scored(float(first.mean()), first + len(first) * data.by_episode(terms))
 
@@ -133,7 +133,9 @@ class Chain:
         if unseen := len(data.log) - self.sizes.sum():
             row = row.noted(f"The last steps of {unseen:,} cut-off episodes show no next state (next_NAME columns).")
         return (
-            row.noted(f"It uses {self.sizes.sum():,} of {len(data.log):,} transitions.") if len(data.cut_off) else row
+            row.noted(f"It uses {self.sizes.sum():,} of {len(data.log):,} transitions.")
+            if len(data.episodes.cut_off)
+            else row
         )
 
 
@@ -156,7 +158,7 @@ def _linear(trial: Trial) -> Estimate:
     data = trial.data
     found, weights = _least_squares(trial, trial.target)
     compare = trial.compare
-    if len(data.cut_off):
+    if len(data.episodes.cut_off):
         compare = Comparison(_least_squares(trial, trial.learner.propensities)[0], trial.groups)
     return compare.point("fitted-q", found, data.by_episode(weights), f"{MARKOV}, and Q is additive in it")
 
@@ -168,17 +170,17 @@ def _least_squares(trial: Trial, policy: Array) -> tuple[Scored, Array]:
     actions, width = data.shape[1], len(learner.features)
     if actions * width > MAX_COEFFICIENTS:
         raise WouldaError(f"Fitted Q would need {actions * width:,} coefficients. Name fewer context columns.")
-    if len(data.cut_off) == data.log.episodes and trial.discount == 1:
+    if len(data.episodes.cut_off) == data.episodes.count and trial.discount == 1:
         raise Endless
-    usable, onward = data.after != UNSEEN, trial.discount * (data.after >= 0)
+    usable, onward = data.steps.next_obs != UNSEEN, trial.discount * (data.steps.next_obs >= 0)
     system, rewards = np.zeros((actions, width, actions, width)), np.zeros((actions, width))
     for action, rows, here in learner.by_action(np.flatnonzero(usable)):
-        there = learner.features.take(data.after[rows], axis=1).astype(float)
-        for following, chance in enumerate(policy[data.after[rows]].T * onward[rows]):
+        there = learner.features.take(data.steps.next_obs[rows], axis=1).astype(float)
+        for following, chance in enumerate(policy[data.steps.next_obs[rows]].T * onward[rows]):
             system[action, :, following] -= (here * chance) @ there.T
         system[action, :, action] += here @ here.T
-        rewards[action] += here @ data.rewards[rows]
-    first, square = data.cell[data.log.starts], system.reshape(rewards.size, -1)
+        rewards[action] += here @ data.steps.reward[rows]
+    first, square = data.cell[data.episodes.starts], system.reshape(rewards.size, -1)
     square += np.diag(np.tile(learner.ridge, actions))
     start = learner.project(policy * np.bincount(first, minlength=len(policy))[:, None])
     q, visits = (
@@ -186,5 +188,5 @@ def _least_squares(trial: Trial, policy: Array) -> tuple[Scored, Array]:
         for matrix, right in ((square, rewards), (square.T, start))
     )
     values, weights = (q * policy).sum(axis=1), data.at(visits) * usable
-    errors = data.rewards + onward * values[data.after] - data.at(q)
+    errors = data.steps.reward + onward * values[data.steps.next_obs] - data.at(q)
     return Scored(float(values[first].mean()), values[first] + data.by_episode(weights * errors)), weights

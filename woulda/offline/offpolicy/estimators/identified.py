@@ -14,7 +14,7 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.files import read_text
 from woulda.envs.logs.log import Log
-from woulda.envs.logs.policy import names_a_file
+from woulda.envs.policies import names_a_file
 from woulda.errors import WouldaError, listing
 from woulda.offline.offpolicy.estimate import Estimate, Tallies, divide, effective_size
 from woulda.offline.offpolicy.trial import Trial
@@ -121,10 +121,12 @@ def by_formula(trial: Trial, graph: Graph, formula: Formula) -> Estimate:
         mean, share = means(counts, totals)
         return divide((mean * share).sum(axis=(1, 2)), share.sum(axis=(1, 2)))
 
-    if means(np.bincount(kind)[None], np.bincount(kind, data.rewards)[None])[1].sum() < 1 - 1e-9:
+    if means(np.bincount(kind)[None], np.bincount(kind, data.steps.reward)[None])[1].sum() < 1 - 1e-9:
         note = "Unsupported: the formula needs combinations of values that were never logged."
         return Estimate("identified", assumption=assumption, note=note)
-    tallies = Tallies(values, kind, data.rewards, data.episode, max(_CELLS_AT_ONCE // math.prod(sizes.values()), 1))
+    tallies = Tallies(
+        values, kind, data.steps.reward, data.episodes.episode, max(_CELLS_AT_ONCE // math.prod(sizes.values()), 1)
+    )
     return trial.compare.bootstrapped("identified", tallies, effective_size(trial.ratios), assumption, trial.seed)
 
 

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.offline.offpolicy.decisions import Decisions
 from woulda.offline.offpolicy.estimate import divide, slices
 from woulda.offline.offpolicy.estimators.features import block_length, features
 from woulda.offline.offpolicy.estimators.logit import Logit
+from woulda.offline.offpolicy.tabulation import Tabulation
 
 FOLDS = 5
 _RIDGE = 0.1
@@ -23,7 +23,7 @@ class CellMeans:
 
     description = "cell averages"
 
-    def __init__(self, data: Decisions) -> None:
+    def __init__(self, data: Tabulation) -> None:
         self.data = data
 
     @cached_property
@@ -34,7 +34,7 @@ class CellMeans:
     @cached_property
     def means(self) -> Array:
         """The expected reward."""
-        return _cell_means(self.data.totals(self.data.rewards), self.data.counts)
+        return _cell_means(self.data.totals(self.data.steps.reward), self.data.counts)
 
     def expected(self, values: Array) -> Array:
         """What the context alone predicts of each row's value."""
@@ -55,7 +55,7 @@ class CellMeans:
         data, cells = self.data, self.data.counts.size
         slot, shape = data.pair + cells * fold, (*data.shape, FOLDS)
         totals, counts = (
-            np.bincount(slot, each, cells * FOLDS).reshape(shape, order="F") for each in (data.rewards, None)
+            np.bincount(slot, each, cells * FOLDS).reshape(shape, order="F") for each in (data.steps.reward, None)
         )
         means = _cell_means(*(part.sum(axis=2, keepdims=True) - part for part in (totals, counts)))
         return means.ravel("F").take(slot), (means * target[..., None]).sum(axis=1)[data.cell, fold]
@@ -133,7 +133,7 @@ class Additive(CellMeans):
 
     def by_action(self, rows: Array) -> Iterator[tuple[int, Array, Array]]:
         """Some rows, in blocks that share an action: the action, the block's rows, and their features."""
-        actions = self.data.action.astype(np.min_scalar_type(self.data.shape[1]))[rows]
+        actions = self.data.steps.action.astype(np.min_scalar_type(self.data.shape[1]))[rows]
         ordered = rows[np.argsort(actions, kind="stable")]
         for action, alike in enumerate(np.split(ordered, np.cumsum(np.bincount(actions))[:-1])):
             for block in (alike[part] for part in slices(len(alike), block_length(self.features))):
@@ -141,15 +141,18 @@ class Additive(CellMeans):
 
     def _summed(self, rows: Array) -> Array:
         """For each action, the sums of the features' products with each other, then with the reward less its mean."""
-        sums, middle = np.zeros((self.data.shape[1], len(self.ridge) + 1, len(self.ridge))), self.data.rewards.mean()
+        sums, middle = (
+            np.zeros((self.data.shape[1], len(self.ridge) + 1, len(self.ridge))),
+            self.data.steps.reward.mean(),
+        )
         for action, alike, block in self.by_action(rows):
-            sums[action] += np.vstack([block, self.data.rewards[alike] - middle]) @ block.T
+            sums[action] += np.vstack([block, self.data.steps.reward[alike] - middle]) @ block.T
         return sums
 
     def _regressions(self, moments: Array) -> Array:
         """Each action's coefficients. One with no rows gets the mean reward."""
         theta = np.linalg.solve(moments[:, :-1] + np.diag(self.ridge), moments[:, -1, :, None])[..., 0]
-        theta[:, 0] += self.data.rewards.mean()
+        theta[:, 0] += self.data.steps.reward.mean()
         return theta
 
     @cached_property

@@ -37,11 +37,11 @@ def snipw(trial: Trial) -> Estimate:
 def per_decision(trial: Trial) -> Estimate:
     """Each reward weighted by the decisions up to it only. Precup, Sutton and Singh (2000)."""
     data = trial.data
-    terms = trial.weights * trial.discounts * data.rewards
+    terms = trial.weights * trial.discounts * data.steps.reward
     found = Scored.mean(data.by_episode(terms))
     if not data.log.propensity:  # a step's propensity bears on its own term and on all later ones
         later = np.cumsum(terms[::-1])[::-1]
-        to_go = later - np.append(later[data.log.starts[1:]], 0)[data.episode]
+        to_go = later - np.append(later[data.episodes.starts[1:]], 0)[data.episodes.episode]
         found = Scored(found.value, found.scores[:] - data.by_episode(trial.learner.explained(to_go)))
     return trial.compare.point("per-decision", found, trial.data.at_end(trial.weights), trial.assumption)
 
@@ -59,7 +59,7 @@ def regression(trial: Trial) -> Estimate:
     followed, weights = np.einsum("ca,ca->c", means, target), trial.learner.implied_weights(target)
     fitted = data.at(means)
     scores = Terms(
-        len(weights), lambda rows: followed[data.cell[rows]] + weights[rows] * (data.rewards[rows] - fitted[rows])
+        len(weights), lambda rows: followed[data.cell[rows]] + weights[rows] * (data.steps.reward[rows] - fitted[rows])
     )
     found = Scored(float(data.sizes @ followed) / len(data.log), scores)
     extra = max(share - trial.supported.share_lost, 0) if data.tabular else 0
@@ -77,7 +77,9 @@ def doubly_robust(trial: Trial) -> Estimate:
     else:
         fold = (rng.permutation(int(trial.groups.max()) + 1) % FOLDS)[trial.groups]
     taken, followed = trial.learner.cross_fitted(fold, trial.target)
-    scores = Terms(len(fold), lambda rows: followed[rows] + trial.weights[rows] * (data.rewards[rows] - taken[rows]))
+    scores = Terms(
+        len(fold), lambda rows: followed[rows] + trial.weights[rows] * (data.steps.reward[rows] - taken[rows])
+    )
     return trial.compare.point("doubly-robust", Scored.mean(scores), trial.weights, trial.assumption)
 
 
@@ -92,6 +94,6 @@ def _weighted(trial: Trial, name: str, found: Scored, weights: Array) -> Estimat
     data = trial.data
     if not data.log.propensity:
         scores = found.scores[:]
-        terms = scores[data.episode] if data.sequential else scores
+        terms = scores[data.episodes.episode] if data.sequential else scores
         found = Scored(found.value, scores - data.by_episode(trial.learner.explained(terms)))
     return trial.compare.point(name, found, weights, trial.assumption)

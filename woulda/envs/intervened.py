@@ -1,13 +1,14 @@
 """A problem's model with the agent in it. The simulator, the optima and replay all read this one system."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
+from woulda.envs.observations import Observations
 from woulda.envs.roles import Roles
+from woulda.envs.task import TaskSpec
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.binding import read_constant
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
@@ -26,7 +27,7 @@ def following(name: str) -> str:
     return f"{name}@next"
 
 
-class PlayedModel:
+class IntervenedModel(TaskSpec):
     """One step of a problem, as a `system` and as a `network` of tables, and likewise its `start`.
 
     The action is the input `ARM`, which each target's equation reads. With `action`, the target's own equation lives
@@ -35,30 +36,70 @@ class PlayedModel:
     """
 
     def __init__(self, scm: SCM, roles: Roles) -> None:
-        steps = roles.horizon or roles.time_limit
-        self.period, self.phases, schedule = _schedule(scm, roles.drift)
-        inputs = {PHASE: np.arange(self.phases)} if schedule else {}
-        natural = scm.bind(schedule) if schedule else scm.system
-        probe = natural.probe({**scm.probe, PHASE: np.zeros(PROBE_ROWS, int)}, lenient=True) if schedule else scm.probe
-        values = (scm.tabulate(natural, probe, inputs, steps) if steps or schedule else scm.network).values
-        self.arms = _arms(roles, values, probe)
+        self.scm = scm
+        self.roles = roles
         self.intent = None if roles.action is None else f"{roles.action}@intent"
+        self.period, self.phases, schedule = _schedule(scm, roles.drift)
+        arms = self._intervene(schedule)
+        self.after = self.system.descendants([ARM])
+        values = self.network.values
+        _require_numbers(scm, roles, self.probe, values)
+        if not scm.sequential:
+            refuse_reachable_faults(self.network)
 
-        equations = {**natural.equations, **_settings(self.arms, natural)}
+        (decision,) = roles.decisions
+        shapes = {name: self.probe[name].shape[1:] for name in decision.sees}
+        usual_feedback = scm.observed if roles.intervene else ()
+        super().__init__(
+            scm.name,
+            arms,
+            Observations(shapes, {name: values[name] for name in decision.sees if name in values}),
+            decisions=roles.decisions,
+            reward=roles.reward,
+            feedback=usual_feedback if roles.feedback is None else roles.feedback,
+            finite_values=values,
+            horizon=roles.horizon or (None if roles.time_limit or roles.terminal else 1),
+            time_limit=roles.time_limit,
+            can_end=roles.terminal is not None,
+            discount=roles.discount,
+        )
+
+    @property
+    def sequential(self) -> bool:
+        return self.horizon != 1 or self.scm.sequential
+
+    def _intervene(self, schedule: Mapping[str, Expr]) -> Arms:
+        """Build the systems of a step and of the start, with their probes and networks. Returns the arms."""
+        scm, roles = self.scm, self.roles
+        steps = roles.horizon or roles.time_limit
+        natural = scm.system
+        probe = scm.probe
+        inputs = {}
+        if schedule:
+            natural = scm.bind(schedule)
+            probe = natural.probe({**scm.probe, PHASE: np.zeros(PROBE_ROWS, int)}, lenient=True)
+            inputs[PHASE] = np.arange(self.phases)
+        values = (scm.tabulate(natural, probe, inputs, steps) if steps or schedule else scm.network).values
+        arms = _arms(roles, values, probe)
+
+        equations = {**natural.equations, **_settings(arms, natural)}
         declared = {name: listed for name, listed in natural.declared.items() if name not in roles.targets}
-        declared |= self.arms.values
+        declared |= arms.values
         if roles.action and self.intent:
             equations = {self.intent: natural.equations[roles.action], **equations}
-            declared |= {self.intent: values[roles.action]} if len(self.arms) else {}
-        if len(self.arms):
-            inputs[ARM] = np.arange(len(self.arms))
-        examples = np.arange(PROBE_ROWS) % len(self.arms) if self.arms.bounds is None else _spread(self.arms.bounds)
+            if len(arms):
+                declared[self.intent] = values[roles.action]
+        if arms.bounds is None:
+            inputs[ARM] = np.arange(len(arms))
+            examples = np.arange(PROBE_ROWS) % len(arms)
+        else:
+            examples = _spread(arms.bounds)
         copies = {following(name): variable(name) for name in scm.carried}
         self.probe = System(equations | copies, declared).probe({**probe, ARM: examples}, lenient=scm.sequential)
 
-        # Continuous actions can take a carried variable beyond its natural values, so those are found afresh.
-        inputs |= {name: values[name] for name in ["t"] if name in values and name not in equations}
-        if not len(self.arms) and scm.carried:
+        if "t" in values and "t" not in equations:
+            inputs["t"] = values["t"]
+        if not len(arms) and scm.carried:  # Continuous actions can take a carried variable beyond its natural values.
             values = scm.tabulate(System(equations, declared), self.probe, inputs, steps).values
         carried = {name: values[previous(name)] for name in scm.carried if previous(name) in values}
         inputs |= {previous(name): listed for name, listed in carried.items()}
@@ -68,10 +109,7 @@ class PlayedModel:
         self.start = System(scm.start.equations | copies, {**scm.start.declared, **ranges})
         self.start_probe = self.start.probe({}, lenient=True)
         self.start_network = Network(self.start, {}, self.start_probe)
-        self.after = self.system.descendants([ARM])
-        _require_numbers(scm, roles, self.probe, self.network.values)
-        if not scm.sequential:
-            refuse_reachable_faults(self.network)
+        return arms
 
 
 def _require_numbers(scm: SCM, roles: Roles, probe: Mapping[str, Array], values: Mapping[str, Array]) -> None:
@@ -106,14 +144,16 @@ def _arms(roles: Roles, values: Mapping[str, Array], probe: Mapping[str, Array])
 
 def _settings(arms: Arms, natural: System) -> dict[str, Expr]:
     """Each target's equation under the agent's action."""
-    arm, settings = variable(ARM), {}
+    arm = variable(ARM)
+    first_amount = len(arms.targets) if arms.optional else 0  # in a continuous action, after any switches
+    settings = {}
     for place, name in enumerate(arms.targets):
         if len(arms):
             chosen = arms.table[:, place]
             is_set, value = lookup(chosen >= 0, arm), lookup(arms.values[name][chosen], arm)
         else:
             is_set = Expr(">", (Expr("index", (arm, constant(place))), constant(0)))
-            value = Expr("index", (arm, constant(place + len(arms.targets) * arms.optional)))
+            value = Expr("index", (arm, constant(first_amount + place)))
         own = natural.equations[name]
         if name in natural.declared and arms.optional:
             own = Expr("listed", (own,), natural.declared[name])
@@ -125,13 +165,14 @@ def _spread(bounds: Array) -> Array:
     return np.linspace(bounds[0], bounds[1], PROBE_ROWS + 2)[1:-1]
 
 
-def _schedule(scm: SCM, drift: Mapping[str, Any]) -> tuple[int, int, dict[str, Expr]]:
+def _schedule(scm: SCM, drift: Mapping[str, object]) -> tuple[int, int, dict[str, Expr]]:
     """The length and number of a drifting problem's phases, and its constants as look-ups by phase."""
     if not drift:
         return 1, 1, {}
     changing = {name: phases for name, phases in drift.items() if name != "every"}
     lengths = {len(phases) if isinstance(phases, list | tuple) else 0 for phases in changing.values()}
-    if type(drift.get("every")) is not int or not 0 < drift["every"] < 2**31 or len(lengths) != 1 or 0 in lengths:
+    every = drift.get("every")
+    if type(every) is not int or not 0 < every < 2**31 or len(lengths) != 1 or 0 in lengths:
         raise WouldaError(
             "write drift = { every = EPISODES, CONSTANT = [first, second, ...] }, with lists of one length."
         )
@@ -141,4 +182,4 @@ def _schedule(scm: SCM, drift: Mapping[str, Any]) -> tuple[int, int, dict[str, E
     schedule = {
         name: Expr("index", (read_constant(name, phases), variable(PHASE))) for name, phases in changing.items()
     }
-    return drift["every"], lengths.pop(), schedule
+    return every, lengths.pop(), schedule

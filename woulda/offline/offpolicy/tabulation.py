@@ -1,6 +1,7 @@
-"""A log as the integer codes and small tables that every estimator works from."""
+"""A log by context and action: its steps, numbered by their own values, and the tables that estimators work from."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -9,19 +10,23 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
-from woulda.envs.logs.log import LARGEST, Log, next_column
+from woulda.envs.logs.histories import Encoded
+from woulda.envs.logs.log import LARGEST, Log, episodes_of
+from woulda.envs.naming import next_column
+from woulda.envs.situations import STEP
+from woulda.envs.step import Step
 from woulda.errors import WouldaError, whole
 
-STEP = "t"
 MAX_TABLE_ENTRIES = 400_000_000
 ENDED, UNSEEN = -1, -2  # in place of a next state
 _FEW_CELLS = 16
 
 
-class Decisions:
-    """Each row's `action` (an index into `actions`) and `cell` (a row of `contexts`, the distinct contexts).
+class Tabulation:
+    """A log's `episodes`, in which an action is an index into `actions`, and an observation a row of `contexts`.
 
-    In a sequential log the cell is the state, and `after` is the next one. Where the log has a `horizon`, the step
+    A row's context is also called its `cell`. In a sequential log that is the state, and `next_obs` is the next one:
+    ENDED after an ending, and UNSEEN where the log stops and does not show it. Where the log has a `horizon`, the step
     `t` is part of the state, and states are numbered in order of time.
 
     Tables have the `shape` (contexts, actions), and lie in memory one action after another, since sums over a short
@@ -29,9 +34,9 @@ class Decisions:
     """
 
     def __init__(self, log: Log, context: Sequence[str]) -> None:
-        self.log, self.rewards = log, log.rewards
-        self.sequential = log.sequential
-        self.actions, self.action = columns.encode(log.table[log.action])
+        self.log, self.sequential = log, log.sequential
+        self.actions, action = columns.encode(log.table[log.action])
+        self.episodes = episodes_of(log, action=action)
         if len(self.actions) > max(100, len(log) / 3):
             raise WouldaError(
                 f"The action {log.action!r} has {len(self.actions):,} values in {len(log):,} rows, so few are ever "
@@ -50,9 +55,22 @@ class Decisions:
                 f"{count:,} contexts times {len(self.actions):,} actions is above the limit of {MAX_TABLE_ENTRIES:,}. "
                 "Round the context's numbers, or bin the action."
             )
-        self.shape, self._codes, self.cell = (count, len(self.actions)), codes, codes[: len(log)]
+        self.shape, self.cell = (count, len(self.actions)), codes[: len(log)]
         self.contexts = states[columns.examples(codes, count)] if repeats and states.width else states
-        self.pair = self.action * count + self.cell if count > 1 else self.action
+        self.pair = action * count + self.cell if count > 1 else action
+        following = self._following(codes[len(log) :]) if self.sequential else None
+        self.episodes = replace(self.episodes, steps=self.steps._replace(obs=self.cell, next_obs=following))
+
+    @property
+    def steps(self) -> Step:
+        """The rows of the episodes."""
+        return self.episodes.steps
+
+    @property
+    def encoded(self) -> dict[str, Encoded]:
+        """The log's columns that it has coded."""
+        contexts = {column.name: (column, self.cell) for column in self.contexts if column.name in self.log.table}
+        return contexts | {self.log.action: (self.actions, self.steps.action)}
 
     @cached_property
     def counts(self) -> Array:
@@ -65,7 +83,7 @@ class Decisions:
 
     def at(self, table: Array) -> Array:
         """Each row's entry in a table, which may be one row that is broadcast to every context."""
-        return np.asarray(table.ravel("F").take(self.pair) if table.strides[0] else table[0].take(self.action))
+        return np.asarray(table.ravel("F").take(self.pair) if table.strides[0] else table[0].take(self.steps.action))
 
     @cached_property
     def sizes(self) -> Array:
@@ -81,30 +99,16 @@ class Decisions:
             return self.shape[0] <= len(self.log) / 5
         return bool(self.sizes @ (self.sizes < 5 * self.shape[1]) <= 0.02 * len(self.log))
 
-    @cached_property
-    def cut_off(self) -> Array:
-        """The last rows of the episodes that stopped without ending."""
-        return np.asarray(self.log.ends[~self.log.ended[self.log.ends]])
-
-    @cached_property
-    def after(self) -> Array:
-        """Each row's next state: ENDED after an ending, UNSEEN where the log stops and does not show it."""
-        after = np.roll(self.cell, -1)
-        after[self.log.ends] = ENDED
-        shown = self._codes[len(self.log) :]
-        after[self.cut_off] = shown if len(shown) else UNSEEN if self.contexts.width else 0
-        return after
-
     def by_episode(self, terms: Array) -> Array:
         """The sum of the rows' terms in each episode."""
-        return np.add.reduceat(terms, self.log.starts) if self.sequential else terms
+        return np.add.reduceat(terms, self.episodes.starts) if self.sequential else terms
 
     def running_product(self, factors: Array) -> Array:
         """For each row, the product of the factors of its episode so far."""
         if not self.sequential:
             return factors
         with np.errstate(divide="ignore"):
-            logs, rows, left = np.log(factors), self.log.starts, self.log.lengths
+            logs, rows, left = np.log(factors), self.episodes.starts, self.episodes.lengths
         if left.max() > len(rows):  # loop over whichever are fewer: episodes or steps
             logs = np.concatenate([np.cumsum(part) for part in np.split(logs, rows[1:])])
         else:
@@ -115,24 +119,30 @@ class Decisions:
 
     def at_end(self, running: Array) -> Array:
         """The value in each episode's last row."""
-        return running[self.log.ends] if self.sequential else running
+        return running[self.episodes.ends] if self.sequential else running
 
-    @cached_property
-    def episode(self) -> Array:
-        """Each row's episode, from 0."""
-        return np.repeat(np.arange(self.log.episodes), self.log.lengths)
+    def _following(self, shown: Array) -> Array:
+        """Each row's next state, given those that the log shows after the episodes that were cut off."""
+        following = np.roll(self.cell, -1)
+        following[self.episodes.ends] = ENDED
+        following[self.episodes.cut_off] = shown if len(shown) else UNSEEN if self.contexts.width else 0
+        return following
 
     def _states(self, context: Sequence[str]) -> pl.DataFrame:
         """The context of every row, then what followed each episode that was cut off, if the log shows that."""
         log, names = self.log, [name for name in context if name in self.log.table]
         timed = (STEP in context and STEP not in names) or (self.sequential and self.horizon)
-        steps = [pl.Series("(step)" if STEP in names else STEP, log.steps)] if timed else []
+        steps = [pl.Series("(step)" if STEP in names else STEP, self.steps.t)] if timed else []
         states = pl.DataFrame([*log.table.select(names), *steps])
-        if not (self.sequential and len(self.cut_off) and all(next_column(name) in log.table for name in names)):
+        if not (
+            self.sequential and len(self.episodes.cut_off) and all(next_column(name) in log.table for name in names)
+        ):
             return states
         following = [columns.named(log.table, next_column(name), "next context").alias(name) for name in names]
         following += [step + 1 for step in steps]
-        return pl.concat([states, pl.DataFrame([column[self.cut_off] for column in following])], how="vertical_relaxed")
+        return pl.concat(
+            [states, pl.DataFrame([column[self.episodes.cut_off] for column in following])], how="vertical_relaxed"
+        )
 
 
 def _repeats(states: pl.DataFrame) -> bool:

@@ -1,0 +1,60 @@
+"""Recorded steps are the same whichever way they come."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import woulda
+from woulda import Log, Problem
+from woulda.envs.briefing import Logs
+from woulda.envs.episodes import EpisodeBuffer
+from woulda.envs.logs.histories import history_of
+from woulda.envs.offline_data import LogSizes, grant_logs
+from woulda.envs.replay.history import History
+from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
+
+SEPSIS = Problem.load("sepsis", hide=["diabetes", "glucose"], feedback=["outcome"])
+
+
+def test_a_buffer_gives_each_episode_whole_when_it_has_ended():
+    simulator, buffer, numbers = SEPSIS.simulate(range(6), 0), EpisodeBuffer(6), np.zeros(6, int)
+    for clock in range(60):
+        buffer.add(simulator.step(simulator.natural))
+        if clock % 7 == 0 and len(buffer):
+            read = buffer.read()
+            for episode, run in enumerate(read.run[read.starts]):
+                alone = rollout(SEPSIS, "natural", [run], 0, Options(episode=numbers[run])).steps
+                steps = read.take(np.array([episode])).steps
+                np.testing.assert_equal(
+                    steps._replace(feedback=dict(steps.feedback)), alone._replace(feedback=dict(alone.feedback))
+                )
+                numbers[run] += 1
+    assert numbers.min() > 1
+
+
+@pytest.mark.parametrize("policy", ["natural", "uniform"])
+def test_a_log_is_the_table_of_its_episodes(policy):
+    played = History.of(SEPSIS, rollout(SEPSIS, policy, range(50), 0, Options("collected")))
+    logged = history_of(SEPSIS, woulda.collect(SEPSIS, policy, 50, seed=0))
+    for field in ("lengths", "t", "action", "natural", "intents", "ending", "seen", "last"):
+        ours, theirs = getattr(played, field), getattr(logged, field)
+        np.testing.assert_equal(*((dict(ours), dict(theirs)) if field in ("seen", "last") else (ours, theirs)))
+
+
+def test_each_part_of_a_pooled_log_is_a_domain():
+    casino = Problem.load("greedy-casino")
+    pooled = Log.pool(woulda.collect(casino, "natural", 2), woulda.collect(casino, "uniform", 3))
+    episodes = history_of(casino, pooled).episodes
+    assert (episodes.domain.tolist(), episodes.natural.tolist()) == ([0, 0, 1, 1, 1], [True, True, False, False, False])
+
+
+def test_an_agents_two_kinds_of_logs_gather_every_source_in_its_own_domain():
+    medical = Problem.load("medical", horizon=3)
+    seen, tried = grant_logs(medical, LogSizes(observational=2, experimental=1), range(2), 0).parts
+    (more,) = grant_logs(medical, LogSizes(observational=1), range(2), 1).parts
+    logs = Logs((seen, replace(tried, domain=tried.domain + 1), more))
+    assert (logs.observational.run.tolist(), logs.observational.lengths.tolist()) == ([0] * 9 + [1] * 9, [3] * 6)
+    assert logs.observational.steps.reward[6:9].tolist() == more.steps.reward[:3].tolist()
+    assert (logs.experimental.rows, logs.experimental.total(logs.experimental.steps.action, 2).sum()) == (0, 0)

@@ -1,0 +1,137 @@
+"""Between a problem's numbered arms and observations, and the names and values in which logs and policies have them."""
+
+from collections.abc import Callable, Collection, Container, Iterable
+
+import numpy as np
+import polars as pl
+
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda.envs.arms import Arms
+from woulda.errors import WouldaError, listing, suggest
+from woulda.scm_core.language import labels
+from woulda.scm_core.language.expression import current
+
+
+def next_column(name: str) -> str:
+    """The column that holds what a context column showed after the step."""
+    return f"next_{name}"
+
+
+def column_for(variable: str, names: Collection[str], variables: Container[str] = ()) -> str | None:
+    """The name that stands for a variable: in any letter case, and `prev_V` for `prev(V)`.
+
+    One that is spelled as another of the `variables` stands for that alone.
+
+    >>> column_for("prev(S)", ["x", "Prev_S"]), column_for("X", ["x"]), column_for("X", ["x"], variables=["x"])
+    ('Prev_S', 'x', None)
+    """
+    found = columns.of_variable(names, variable, variables)
+    if found is None and current(variable) != variable:
+        return columns.find(names, f"prev_{current(variable)}")
+    return found
+
+
+def arm_values(arms: Arms) -> pl.Series:
+    """What a log calls each finite arm: the action's value, or where arms set any subset, `do(X=1, Z=0)`."""
+    if not arms.optional:
+        return pl.Series(arms.values[arms.targets[0]][arms.table[:, 0]])
+    settings = (", ".join(f"{name}={value}" for name, value in arms[arm].items()) for arm in range(len(arms)))
+    return pl.Series([f"do({setting})" for setting in settings])
+
+
+def written(arms: Arms, actions: Array) -> pl.Series:
+    """The simulator's actions, as a log holds them."""
+    if len(arms):
+        return arm_values(arms).gather(actions)
+    return pl.Series(actions[:, 0] if actions.shape[1] == 1 else actions)
+
+
+def action_values(arms: Arms, actions: Array) -> Array:
+    """The same, as an expression reads them."""
+    return columns.to_array(written(arms, actions))
+
+
+def numbered(arms: Arms, logged: pl.Series, encoded: tuple[pl.Series, Array] | None = None) -> Array:
+    """A log's actions, as the simulator takes them. `encoded` has their values and codes, if those are at hand."""
+    if not len(arms):
+        return np.asarray(logged.to_numpy(), dtype=float).reshape(len(logged), -1)
+    distinct, codes = encoded or columns.encode(logged)
+    place = matches(distinct, arm_values(arms))[codes]
+    columns.refuse_cells(logged, pl.Series(place < 0), f"The model's actions are {listing(arm_values(arms))}.")
+    return np.asarray(place, dtype=np.int32)
+
+
+def matches(wanted: pl.Series, listed: pl.Series) -> Array:
+    """Where each wanted value stands among the listed ones, or -1. The text "2", 2 and 2.0 are the same value.
+
+    >>> matches(pl.Series(["2", "2.50", "x"]), pl.Series([2.0, 2.5])).tolist()
+    [0, 1, -1]
+    """
+    by_text = labels.positions(_as_text(listed), _as_text(wanted))
+    if (by_text >= 0).all():
+        return by_text
+    numbers = _as_numbers(listed)
+    numeric = np.flatnonzero(np.isfinite(numbers))
+    if not len(numeric):
+        return by_text
+    by_number = labels.positions(numbers[numeric], _as_numbers(wanted))
+    return np.where((by_text < 0) & (by_number >= 0), numeric[by_number], by_text)
+
+
+def tabulate(
+    outcomes: Iterable[tuple[Array | float, Array]],
+    rows: int,
+    actions: pl.Series,
+    recode: Callable[[pl.Series], pl.Series],
+) -> tuple[Array, list[object]]:
+    """The probability of each of `actions` in each row, and any other actions that a policy's outcomes hold.
+
+    `recode` turns the policy's values into those of `actions`.
+    """
+    table = np.zeros((rows, len(actions)))
+    others: dict[object, None] = {}
+    for probability, chosen in outcomes:
+        distinct, codes = columns.encode(pl.Series(chosen if chosen.dtype.kind != "O" else chosen.tolist()))
+        place = matches(recode(distinct), actions)[codes]
+        if len(place) == 1 and place[0] >= 0:
+            table[:, place[0]] += probability
+            continue
+        table[np.arange(rows), np.maximum(place, 0)] += np.where(place >= 0, probability, 0)
+        strays = np.broadcast_to(codes, rows)[np.broadcast_to((place < 0) & (probability > 0), rows)]
+        others |= dict.fromkeys(distinct.gather(np.unique(strays)))
+    return table, list(others)
+
+
+def arm_probabilities(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]], rows: int) -> Array:
+    """`tabulate` for finite arms. As in a model's equations, a whole number picks among labels by position."""
+    actions = arm_values(arms)
+
+    def by_position(chosen: pl.Series) -> pl.Series:
+        if actions.dtype != pl.String or not chosen.dtype.is_integer():
+            return chosen
+        return chosen.replace_strict(range(len(actions)), actions, default=chosen.cast(pl.String))
+
+    table, others = tabulate(outcomes, rows, actions, by_position)
+    if others:
+        raise WouldaError(f"The policy takes the action {others[0]!r}, which is none. {suggest(others[0], actions)}")
+    return table
+
+
+def amounts(outcomes: Iterable[tuple[Array | float, Array]], rows: int) -> Array:
+    """The continuous action of each row, which must be the only outcome."""
+    (_, chosen), *more = outcomes
+    numbers = pl.Series(chosen).cast(pl.Float64, strict=False)
+    if more or numbers.has_nulls():
+        raise WouldaError("The action is continuous, so the policy must be `uniform` or give a number, with no draws.")
+    return np.broadcast_to(numbers.to_numpy(), rows)[:, None]
+
+
+def _as_text(values: pl.Series) -> Array:
+    return np.array(values.cast(pl.String).to_list(), dtype=str)
+
+
+def _as_numbers(values: pl.Series) -> Array:
+    if values.dtype == pl.String:
+        values = values.str.to_lowercase().replace({"true": "1", "false": "0"})
+    return np.asarray(values.cast(pl.Float64, strict=False).to_numpy())

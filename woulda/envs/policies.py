@@ -1,0 +1,402 @@
+"""Policies: the one class that every part of woulda plays or evaluates, and the forms in which users write one.
+
+To add a form, subclass `Policy` or `NumberedPolicy`, recognise it in `parse_policy`, and name its type in `PolicyLike`.
+"""
+
+import contextlib
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from woulda._base.arrays import Array
+from woulda._base.files import read_text
+from woulda._base.limits import MAX_OBJECTS
+from woulda.envs.arms import Arms
+from woulda.envs.observations import Observations
+from woulda.envs.situations import INTENT, STEP, Outcome, Seen, Situations
+from woulda.errors import WouldaError, suggest
+from woulda.scm_core.language import labels, parser
+from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator, cut_points
+from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable
+
+PolicyLike: TypeAlias = (
+    str
+    | PathLike[str]
+    | Mapping[str, float]
+    | Mapping[int, float]
+    | Mapping[float, float]
+    | Callable[..., ArrayLike]
+    | float
+    | np.integer
+    | Sequence[float | Sequence[float]]
+    | Array
+)
+"""A policy in any of the forms that the manual lists."""
+
+Draw: TypeAlias = Callable[[tuple[int, ...]], Array]
+"""`draw(shape)` gives uniform noise of that shape for each row."""
+
+_FORMS = "A policy is `uniform`, `always:VALUE`, a column, an expression over the context, or a file that holds one."
+_DRAWS = 100  # that an expression may hold. Each random outcome rewrites them all, and counts as so many objects.
+_TABULATED_CELLS = 1_000_000
+
+
+class ChosenActions(NamedTuple):
+    """Each row's action, and the probability that the policy had of it, or its density."""
+
+    actions: Array
+    propensity: Array
+
+
+class Policy(ABC):
+    """A rule that gives each action a probability.
+
+    Attributes:
+        variables: What it reads by name.
+        reads_obs: Whether it may read the whole observation, as a problem numbers it.
+        reads_intent: Whether it may read the natural action.
+        reads_t: Whether it may read the step within the episode.
+        natural: Whether its actions are the natural ones, and so are evidence about their hidden causes.
+    """
+
+    variables: tuple[str, ...] = ()
+    reads_obs = False
+    reads_intent = False
+    reads_t = False
+    natural = False
+
+    @abstractmethod
+    def probabilities(self, situations: Situations) -> Array:
+        """Each action's probability, as `[row, action]`. For continuous actions, it gives their amounts instead."""
+
+    def sample(self, seen: Seen, draw: Draw) -> ChosenActions:
+        """Draw an action for each row. A form that needs no table for that overrides it."""
+        table = self.probabilities(seen)
+        return _drawn(table, draw) if len(seen.arms) else ChosenActions(table, np.ones(len(table)))
+
+    def check_labels(self, values: Mapping[str, Array]) -> None:  # noqa: B027
+        """Refuse a comparison with a label that is not among a variable's `values`, which is nearly always a slip."""
+
+    def for_rows(self, rows: Array) -> "Policy":
+        """The policy of some of the rows. It is another only if this one was made for a particular batch."""
+        return self
+
+
+class Uniform(Policy):
+    """Every allowed action alike."""
+
+    def probabilities(self, situations: Situations) -> Array:
+        rows, actions = situations.shape
+        if not actions:
+            raise WouldaError("A uniform policy over continuous actions has no fixed amounts. Give an expression.")
+        if situations.mask is not None:
+            return np.asarray(situations.mask / situations.mask.sum(axis=1, keepdims=True))
+        return np.full((rows, actions), 1 / actions)
+
+    def sample(self, seen: Seen, draw: Draw) -> ChosenActions:
+        rows, actions = seen.shape
+        if seen.mask is not None:
+            return super().sample(seen, draw)
+        if seen.arms.bounds is None:
+            return ChosenActions((draw(()) * actions).astype(np.int32), np.full(rows, 1 / actions))
+        low, high = seen.arms.bounds
+        return ChosenActions(low + (high - low) * draw(low.shape), np.full(rows, 1 / np.prod(high - low)))
+
+
+class Lottery(Policy):
+    """The same probabilities everywhere, by the actions' values."""
+
+    def __init__(self, by_action: Mapping[object, float]) -> None:
+        valid = all(isinstance(each, int | float) and each >= 0 for each in by_action.values())
+        if not valid or abs(sum(by_action.values()) - 1) > SUM_TOLERANCE:
+            raise WouldaError(f"The policy's probabilities {by_action!r:.80} must be 0 or more and sum to 1.")
+        self._outcomes: list[Outcome] = [(probability, np.array([action])) for action, probability in by_action.items()]
+
+    def probabilities(self, situations: Situations) -> Array:
+        return situations.by_value(self._outcomes)
+
+
+class Expression(Policy):
+    """An expression, or a Python function, of variables. It gives the action's value.
+
+    `sources` maps each name in it to the variable or column that it stands for. Unless they are `observed`, `t` and
+    `intent` are the step and the natural action.
+    """
+
+    def __init__(self, expr: Expr, sources: Mapping[str, str], observed: Sequence[str]) -> None:
+        self._expr = expr
+        self._sources = sources
+        self.variables = tuple(dict.fromkeys(sources.values()))
+        self.reads_intent = INTENT in self.variables and INTENT not in observed
+        self.reads_t = STEP in self.variables and STEP not in observed
+
+    def probabilities(self, situations: Situations) -> Array:
+        return situations.by_value(self._outcomes(situations))
+
+    def check_labels(self, values: Mapping[str, Array]) -> None:
+        read = {name: values[source] for name, source in self._sources.items() if source in values}
+        listed = {name: np.unique(found) for name, found in read.items() if labels.is_text(found)}
+        try:
+            for part in self._expr.walk():
+                labels.check_labels(part, listed)
+        except WouldaError as error:
+            raise WouldaError(f"In the policy: {error}") from error
+
+    def _outcomes(self, situations: Situations) -> Iterator[Outcome]:
+        rows, _ = situations.shape
+        most = MAX_OBJECTS // _DRAWS
+        evaluator = Evaluator({name: situations.variable(source) for name, source in self._sources.items()}, rows)
+        try:
+            for count, (probability, certain) in enumerate(_branches(self._expr, evaluator)):
+                chosen = evaluator.result(certain)
+                if chosen.ndim > 1 or count >= most:
+                    raise WouldaError(f"it must give one action a row, from at most {most:,} random outcomes.")
+                yield probability, chosen
+        except WouldaError as error:
+            raise WouldaError(f"In the policy: {error}") from error
+
+
+class NumberedPolicy(Policy):
+    """A policy that is written in a problem's numbering of observations and actions."""
+
+    @abstractmethod
+    def answer(self, seen: Seen) -> Array:
+        """Each row's action or, for finite arms, its row of probabilities."""
+
+    def probabilities(self, situations: Situations) -> Array:
+        return situations.by_number(self._by_arm)
+
+    def sample(self, seen: Seen, draw: Draw) -> ChosenActions:
+        answer = self.answer(seen)
+        return _drawn(answer, draw) if answer.shape == seen.shape else ChosenActions(answer, np.ones(len(answer)))
+
+    def _by_arm(self, seen: Seen) -> Array:
+        answer = self.answer(seen)
+        if answer.shape == seen.shape:
+            return answer
+        actions = seen.arms.check(answer, len(seen.t))
+        return np.asarray(actions[:, None] == np.arange(len(seen.arms)), float) if len(seen.arms) else actions
+
+
+class Natural(NumberedPolicy):
+    """What would be done anyway: follow the intent, or set nothing."""
+
+    reads_intent = True
+    natural = True
+
+    def answer(self, seen: Seen) -> Array:
+        return seen.arms.untouched(len(seen.t)) if seen.intent is None else seen.intent
+
+
+class Lookup(NumberedPolicy):
+    """One action, or a table `[obs]` of actions, or `[obs, action]` of probabilities."""
+
+    def __init__(self, table: Array) -> None:
+        self._table = table
+        self.reads_obs = table.ndim > 0
+
+    def answer(self, seen: Seen) -> Array:
+        if not self.reads_obs:
+            return np.broadcast_to(self._table, len(seen.t))
+        if not seen.observations.count:
+            raise WouldaError("A table needs finite observations. Give the policy as an expression or a function.")
+        return _checked_answer(self._table, seen.observations.count, seen.arms).take(seen.obs, axis=0)
+
+
+class NumberedFunction(NumberedPolicy):
+    """A function of the arrays `(obs, intent, t)`. Its `intent` is None unless it may see that."""
+
+    reads_obs = True
+    reads_t = True
+
+    def __init__(self, function: Callable[..., ArrayLike], intent: bool) -> None:
+        self._function = function
+        self.reads_intent = intent
+
+    def answer(self, seen: Seen) -> Array:
+        try:
+            answer = self._function(seen.obs, seen.intent if self.reads_intent else None, seen.t)
+        except TypeError as error:
+            if self.reads_intent or "NoneType" not in str(error):
+                raise
+            raise WouldaError(f"The policy failed: {error}. Its intent is None here, so do not read it.") from error
+        return _checked_answer(np.asarray(answer), len(seen.t), seen.arms)
+
+
+class _Tabulated(Policy):
+    """A policy's probabilities in every context of a problem, worked out once."""
+
+    def __init__(self, policy: Policy, arms: Arms, observations: Observations) -> None:
+        self.variables = policy.variables
+        self.reads_intent = policy.reads_intent
+        self._intents = len(arms) if policy.reads_intent else 1
+        obs, intent = np.divmod(np.arange(observations.count * self._intents), self._intents)
+        self._table = policy.probabilities(Seen(arms, observations, obs, intent, np.zeros_like(obs)))
+
+    def probabilities(self, situations: Situations) -> Array:
+        return situations.by_number(self._look_up)
+
+    def _look_up(self, seen: Seen) -> Array:
+        context = seen.obs * self._intents + seen.intent if self.reads_intent else seen.obs
+        return self._table.take(context, axis=0)
+
+
+def parse_policy(given: PolicyLike | Policy, observed: Sequence[str], *, intent: bool, clock: bool = True) -> Policy:
+    """Read a policy in any form. An expression is parsed, and never run as code.
+
+    It may read the `observed` variables, the natural action if `intent` is set, and `t` if `clock` is.
+    """
+    known = list(observed)
+    if clock and STEP not in known:
+        known.append(STEP)
+    if intent and INTENT not in known:
+        known.append(INTENT)
+    if isinstance(given, Policy):
+        return given
+    if isinstance(given, str | PathLike):
+        return _from_text(given, known, observed)
+    if isinstance(given, Mapping):
+        return Lottery(dict(given.items()))
+    if callable(given) and _is_numbered(given, known):
+        return NumberedFunction(given, intent)
+    if callable(given):
+        return _expression(given, known, observed)
+    with contextlib.suppress(ValueError):
+        table = np.array(given)
+        if table.dtype.kind in "biuf":
+            return Lookup(table)
+    raise WouldaError(f"Cannot use {given!r:.60} as a policy. {_FORMS}")
+
+
+def policy_for(given: PolicyLike | Policy, arms: Arms, observations: Observations, *, intent: bool) -> Policy:
+    """Read a policy that is to play these arms. `intent` says whether it may read the natural action.
+
+    >>> arms = Arms.finite({"dose": np.array(["a", "b"])}, optional=False)
+    >>> ages = Observations({"Age": ()}, {"Age": np.array([20, 40])})
+    >>> policy = policy_for("'b' if age > 30 or bernoulli(0.25) else 'a'", arms, ages, intent=False)
+    >>> policy.probabilities(Seen(arms, ages, obs=np.array([0, 1]), intent=None, t=np.zeros(2))).tolist()
+    [[0.75, 0.25], [0.0, 1.0]]
+    """
+    policy = parse_policy(given, list(observations.shapes), intent=intent)
+    if not isinstance(policy, Lottery | Expression):
+        return policy
+    policy.check_labels(observations.values)
+    contexts = observations.count * (len(arms) if policy.reads_intent else 1)
+    if not policy.reads_t and 0 < contexts * len(arms) <= _TABULATED_CELLS:
+        with contextlib.suppress(WouldaError):  # The fault may lie in a context that never comes up.
+            return _Tabulated(policy, arms, observations)
+    return policy
+
+
+def names_a_file(text: str) -> bool:
+    """Whether some text, which may be far too long for a path, is the path of a file."""
+    try:
+        return Path(text).is_file()
+    except OSError:
+        return False
+
+
+def _from_text(given: str | PathLike[str], known: Sequence[str], observed: Sequence[str]) -> Policy:
+    text = _read(given, known).strip()
+    if text == "natural":
+        return Natural()
+    if text == "uniform":
+        return Uniform()
+    if text.startswith("always:"):
+        return Lottery({text.removeprefix("always:").strip(): 1.0})
+    return _expression(text, known, observed)
+
+
+def _read(given: str | PathLike[str], known: Sequence[str]) -> str:
+    """The text itself, or that of the file that it names. A keyword or a variable names none."""
+    if given in ("natural", "uniform"):
+        return str(given)
+    from woulda._base import columns
+
+    if isinstance(given, str) and (columns.find(known, given) or not (given.endswith(".txt") or names_a_file(given))):
+        return given
+    return read_text(Path(given))
+
+
+def _expression(source: str | Callable[..., ArrayLike], known: Sequence[str], observed: Sequence[str]) -> Expression:
+    from woulda._base import columns
+    from woulda.envs.naming import column_for
+
+    try:
+        if callable(source):
+            expr = parser.from_function(source, {})
+        else:
+            expr = variable(source) if columns.find(known, source) else parser.parse(source, "policy")
+        sources = {}
+        for name in expr.names:
+            found = column_for(name, known)
+            if found is None:
+                raise WouldaError(f"nothing called {name!r} is known before acting. {suggest(name, known)}")
+            sources[name] = found
+    except WouldaError as error:
+        is_word = isinstance(source, str) and source.isidentifier()
+        raise WouldaError(f"{'Unknown policy' if is_word else 'In the policy'}: {error} {_FORMS}") from error
+    return Expression(expr, sources, observed)
+
+
+def _is_numbered(function: Callable[..., ArrayLike], known: Sequence[str]) -> bool:
+    """Whether it takes `(obs, intent, t)`: by those names, or in that order by names that are not of variables."""
+    try:
+        signature = inspect.signature(function)
+        signature.bind("obs", INTENT, STEP)
+    except (TypeError, ValueError):
+        return False
+    names = list(signature.parameters)[:3]
+    if names == ["obs", INTENT, STEP]:
+        return True
+    from woulda.envs.naming import column_for
+
+    others = [name for name, usual in zip(names, ["obs", INTENT, STEP], strict=False) if name != usual]
+    spelled = [f"prev({name.removeprefix('prev_')})" if name.startswith("prev_") else name for name in others]
+    return not any(column_for(name, known) for name in spelled)
+
+
+def _checked_answer(answer: Array, rows: int, arms: Arms) -> Array:
+    """An action for each row, or valid probabilities. The actions themselves are checked where they are played."""
+    if answer.ndim == 0:
+        return np.broadcast_to(answer, rows)
+    if answer.shape == (rows,) or (not len(arms) and len(answer) == rows):
+        return answer
+    if answer.shape != (rows, len(arms)) or answer.dtype.kind not in "biuf":
+        or_probabilities = f", or {rows} by {len(arms)} probabilities" if len(arms) else ""
+        raise WouldaError(f"The policy has the shape {answer.shape}. Give {rows} actions{or_probabilities}.")
+    if not (answer.min() >= 0 and np.abs(answer.sum(axis=1) - 1).max() <= SUM_TOLERANCE):
+        raise WouldaError("The policy's probabilities are negative or do not sum to 1. Normalise each row.")
+    return np.asarray(answer, float)
+
+
+def _drawn(probabilities: Array, draw: Draw) -> ChosenActions:
+    actions = (draw(())[:, None] >= cut_points(probabilities)).sum(axis=1)
+    return ChosenActions(actions, probabilities[np.arange(len(actions)), actions])
+
+
+def _branches(expr: Expr, evaluator: Evaluator) -> Iterator[tuple[Array | float, Expr]]:
+    """Every way that the expression's draws can fall: its probability, and the expression with the draws filled in."""
+    draws = [part for part in expr.walk() if part.op in DISTRIBUTIONS]
+    if not draws:
+        yield 1.0, expr
+        return
+    draw = draws[-1]  # the last holds no other
+    if draw.op not in DISCRETE or draw.value.shape or len(draws) > _DRAWS:
+        raise WouldaError("its draws cannot be listed. Use a few single draws of bernoulli(p) or categorical([...]).")
+    parameters = evaluator.parameters(draw)
+    if parameters.ndim != (1 if draw.op == "bernoulli" else 2):
+        raise WouldaError(f"{draw.op} gets a table. Index it, so that it makes one draw.")
+
+    def fallen(outcome: int) -> Expr:
+        return expr.rewrite(lambda part: constant(outcome) if part.op == draw.op and part.value == draw.value else part)
+
+    for outcome, probability in enumerate((1 - parameters, parameters) if draw.op == "bernoulli" else parameters.T):
+        for later, certain in _branches(fallen(outcome), evaluator):
+            yield probability * later, certain

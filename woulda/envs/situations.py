@@ -1,0 +1,83 @@
+"""The situations that a policy is asked about: those of a problem, or the contexts of a log."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from woulda._base.arrays import Array
+from woulda.envs.arms import Arms
+from woulda.envs.observations import Observations
+
+INTENT, STEP = "intent", "t"  # what a policy calls the natural action, and the step within the episode
+
+Outcome: TypeAlias = tuple[Array | float, Array]
+"""A probability, and the values of the actions that are then taken. Each is for every row, or one for all."""
+
+
+class Situations(ABC):
+    """Some rows, in each of which an action is to be chosen.
+
+    A policy is written either in the variables' values or in a problem's numbering. `by_value` and `by_number` turn
+    what it says into a table `[row, action]` of probabilities.
+    """
+
+    mask: Array | None = None  # `[row, action]`: which actions are allowed, where not all are
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int]:
+        """The number of rows, and of actions, which is 0 if those are continuous."""
+
+    @abstractmethod
+    def variable(self, name: str) -> Array:
+        """Each row's value of an observed variable, of `t` or of `intent`."""
+
+    @abstractmethod
+    def by_value(self, outcomes: Iterable[Outcome]) -> Array:
+        """The table of a policy that has these outcomes."""
+
+    @abstractmethod
+    def by_number(self, policy: Callable[["Seen"], Array]) -> Array:
+        """The table of a policy that gives the probability of each arm, from numbered observations."""
+
+
+@dataclass(eq=False)
+class Seen(Situations):
+    """What the agents of a problem see, as its simulator numbers it. `intent` is None where it is not known."""
+
+    arms: Arms
+    observations: Observations
+    obs: Array
+    intent: Array | None
+    t: Array
+    mask: Array | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.t), len(self.arms)
+
+    def variable(self, name: str) -> Array:
+        from woulda.envs.naming import action_values
+
+        if name in self._observed:
+            return self._observed[name]
+        if name == STEP:
+            return self.t
+        assert self.intent is not None
+        return action_values(self.arms, self.intent)
+
+    def by_value(self, outcomes: Iterable[Outcome]) -> Array:
+        from woulda.envs.naming import amounts, arm_probabilities
+
+        if len(self.arms):
+            return arm_probabilities(self.arms, outcomes, len(self.t))
+        return amounts(outcomes, len(self.t))
+
+    def by_number(self, policy: Callable[["Seen"], Array]) -> Array:
+        return policy(self)
+
+    @cached_property
+    def _observed(self) -> dict[str, Array]:
+        return self.observations.decode(self.obs)

@@ -1,0 +1,183 @@
+"""The target policy on a log: which columns it reads, and its probability of each logged action."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda.envs.arms import Arms
+from woulda.envs.logs.histories import observed_columns
+from woulda.envs.logs.log import Log, origin
+from woulda.envs.naming import arm_values, matches, next_column, numbered, tabulate
+from woulda.envs.observations import Observations
+from woulda.envs.policies import Lottery, NumberedPolicy, Policy, PolicyLike, Uniform, parse_policy
+from woulda.envs.problem import Problem
+from woulda.envs.situations import INTENT, STEP, Outcome, Seen, Situations
+from woulda.errors import WouldaError, listing
+from woulda.offline.offpolicy.tabulation import Tabulation, binned
+
+
+class _Numbering(NamedTuple):
+    """How observations and actions are numbered, and the column of each observed variable."""
+
+    arms: Arms
+    observations: Observations
+    columns: Mapping[str, str]
+
+
+class Target:
+    """A policy, read in the terms of a log and of any `model` that explains it.
+
+    Attributes:
+        log: The log, to which natural actions are added as their own intents if the policy may need that.
+        columns: What the policy reads, which must be in the context.
+    """
+
+    def __init__(self, given: PolicyLike, log: Log, model: Problem | None) -> None:
+        self.log = _with_intent(log) if model and model.reveals_intent else log
+        self._policy = self._parse(given)
+        self._numbering = None
+        if self._policy.natural:
+            self._policy = self._natural(model or origin(log))
+        elif isinstance(self._policy, Uniform) and model and len(model.arms):  # the model's actions, logged or not
+            self._policy = Lottery(dict.fromkeys(arm_values(model.arms), 1 / len(model.arms)))
+        elif isinstance(self._policy, NumberedPolicy):
+            self._numbering = _numbering(log, model or origin(log), self._policy)
+        read = list(self._policy.variables)
+        if self._numbering:
+            read += self._numbering.columns.values()
+        if self._policy.reads_t and self.log.episode:
+            read.append(STEP)
+        if self._policy.reads_intent:
+            read = [name for name in read if name != INTENT] + [str(self.log.intent)]
+        self.columns = list(dict.fromkeys(read))
+
+    def probabilities(self, data: Tabulation, edges: Array | None) -> tuple[Array, list[object]]:
+        """Its probability of each logged action in each context, and any other actions that it takes.
+
+        `edges` are those of the bins that the logged actions were cut into.
+        """
+        contexts = _Contexts(data, self.columns, self._numbering, edges)
+        self._policy.check_labels({name: contexts.variable(name) for name in self._policy.variables})
+        table = self._policy.probabilities(contexts)
+        return np.broadcast_to(np.asfortranarray(table), data.shape), contexts.unlogged
+
+    def _parse(self, given: PolicyLike) -> Policy:
+        log = self.log
+        return parse_policy(given, _known_before(log), intent=log.intent is not None, clock=log.episode is not None)
+
+    def _natural(self, problem: Problem | None) -> Policy:
+        """The same policy, as a column of actions or as the one arm that sets nothing."""
+        if columns.find(_known_before(self.log), "natural"):
+            return self._parse("`natural`")
+        if problem and problem.arms.optional and len(problem.arms):
+            return Lottery({arm_values(problem.arms)[0]: 1.0})
+        self.log = _with_intent(self.log)
+        if self.log.intent is None:
+            raise WouldaError(
+                "The natural policy follows the intent, which this log does not show. Name its column as the intent."
+            )
+        return self._parse(self.log.intent)
+
+
+class _Contexts(Situations):
+    """The distinct contexts of a log. A policy that reads no column is asked about one row, which stands for all."""
+
+    def __init__(self, data: Tabulation, read: list[str], numbering: _Numbering | None, edges: Array | None) -> None:
+        self._data = data
+        self._read = read
+        self._numbering = numbering
+        self._edges = edges
+        self._rows = data.shape[0] if read else 1
+        self._values: dict[str, Array] = {}
+        self.unlogged: list[object] = []  # the actions that the policy takes and the log does not
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self._rows, len(self._data.actions)
+
+    def variable(self, name: str) -> Array:
+        if name not in self._values:
+            column = name if name in self._read else str(self._data.log.intent)
+            self._values[name] = columns.to_array(self._data.contexts[column])
+        return self._values[name]
+
+    def by_value(self, outcomes: Iterable[Outcome]) -> Array:
+        table, self.unlogged = tabulate(outcomes, self._rows, self._data.actions, self._as_logged)
+        return table
+
+    def by_number(self, policy: Callable[[Seen], Array]) -> Array:
+        assert self._numbering is not None
+        arms = self._numbering.arms
+        table = policy(self._seen(self._numbering))
+        if not len(arms):
+            return self.by_value([(1.0, table[:, 0])])
+        values = columns.to_array(arm_values(arms))
+        return self.by_value((table[:, arm], values[[arm]]) for arm in np.flatnonzero(table.any(axis=0)))
+
+    def _as_logged(self, chosen: pl.Series) -> pl.Series:
+        return chosen if self._edges is None else binned(chosen, self._edges)
+
+    def _seen(self, numbering: _Numbering) -> Seen:
+        observations, intent_column = numbering.observations, self._data.log.intent
+        t = self.variable(STEP) if STEP in self._read else np.zeros(self._rows, np.int32)
+        intent = None
+        if intent_column in self._read:
+            intent = numbered(numbering.arms, self._data.contexts[str(intent_column)])
+        values = {name: self._observed(observations, name, column) for name, column in numbering.columns.items()}
+        return Seen(numbering.arms, observations, observations.encode({STEP: t, **values}, self._rows), intent, t)
+
+    def _observed(self, observations: Observations, name: str, column: str) -> Array:
+        """A column's values, as the problem has them."""
+        listed = observations.values.get(name)
+        if listed is None:
+            return self.variable(column)
+        distinct, codes = columns.encode(self._data.contexts[column])
+        found = matches(distinct, pl.Series(listed))
+        if found.min() < 0:
+            raise WouldaError(
+                f"Column {column!r} holds {distinct[int(found.argmin())]!r:.60}, but the problem's values of {name} "
+                f"are {listing(listed.tolist())}. Correct the log or the model."
+            )
+        return np.asarray(listed[found][codes])
+
+
+def _known_before(log: Log) -> list[str]:
+    """The columns that a policy may read."""
+    later = {log.action, log.reward, log.propensity, log.terminated, *log.feedback, *map(next_column, log.context)}
+    return [name for name in log.table.columns if name not in later or name in log.context]
+
+
+def _with_intent(log: Log) -> Log:
+    """A natural action is its own intent."""
+    if log.intent or INTENT in log.table or not log.natural.all():
+        return log
+    return log.replace(log.table.with_columns(pl.col(log.action).alias(INTENT)), intent=INTENT)
+
+
+def _numbering(log: Log, problem: Problem | None, policy: Policy) -> _Numbering:
+    """That of the problem. With none, numbers stay as they are, if the log's count from 0 without a gap."""
+    if problem is not None:
+        if not policy.reads_obs:
+            return _Numbering(problem.arms, Observations(), {})
+        found = observed_columns(problem, log.table.columns, log.context)
+        if STEP in problem.observations.shapes and log.episode:
+            found[STEP] = STEP
+        return _Numbering(problem.arms, problem.observations, found)
+    context = log.context if policy.reads_obs else ()
+    values = {name: log.table[name].unique().sort() for name in (log.action, *context)}
+    if len(context) > 1 or not all(map(_counts_from_zero, values.values())):
+        raise WouldaError(
+            "This form of policy numbers observations and actions as a problem does, and the log does not say which. "
+            "Pass that problem as the model, or write the policy in the columns' values, such as `always:VALUE`."
+        )
+    listed = {name: np.arange(len(values[name])) for name in context}
+    arms = Arms.finite({log.action: np.arange(len(values[log.action]))}, optional=False)
+    return _Numbering(arms, Observations(dict.fromkeys(context, ()), listed), {name: name for name in context})
+
+
+def _counts_from_zero(distinct: pl.Series) -> bool:
+    return distinct.dtype.is_integer() and distinct[0] == 0 and distinct[-1] == len(distinct) - 1
