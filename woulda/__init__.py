@@ -9,7 +9,7 @@ from functools import partial as _partial
 import lazy_loader
 
 from woulda._base.forking import watch as _watch_forks
-from woulda.envs import catalogue as _catalogue
+from woulda.envs import catalogue_index as _catalogue
 from woulda.envs.views.registration import register as _register
 from woulda.scm_core import named_models as _named_models
 

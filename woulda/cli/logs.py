@@ -70,7 +70,7 @@ def collect_command(
         log.to_minari(minari, loaded)
     if out:
         log.save(out)
-    roles = {role: name for role, name in log.roles.items() if name and role not in ("context", "feedback")}
+    roles = {role: str(name) for role, name in log.roles.items() if name and role not in ("context", "feedback")}
     flags = [f"--{role} {shlex.quote(name)}" for role, name in roles.items()]
     flags += [f"--context {shlex.quote(name)}" for name in log.context]
     typer.echo(f"Wrote {len(log):,} steps to {out or minari}. Its columns: {' '.join(flags)}", err=True)
@@ -116,7 +116,7 @@ def evaluate_command(
     from woulda.offline.offpolicy.api import evaluate
 
     steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
-    read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)  # type: ignore[arg-type]
+    read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)
     read = read.of_kind(kind)
     if causation:
         from woulda.offline.offpolicy.confounded.causation import causation_bounds
@@ -180,8 +180,8 @@ def replay_command(
     import polars as pl
 
     from woulda._base import printing
+    from woulda.envs.logs.histories import as_log
     from woulda.envs.problem import Problem
-    from woulda.envs.replay.logged import as_log
     from woulda.offline.replay import replay
 
     changes = parse_assignments(at)

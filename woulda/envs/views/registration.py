@@ -2,14 +2,14 @@
 
 import gymnasium
 
-from woulda.envs import catalogue
+from woulda.envs import catalogue_index
 
 
 def register() -> None:
     """Register `woulda/Model-v0`, which takes a `path`, and an id for each problem in the catalogue."""
-    for name in ("model", *catalogue.names()):
+    for name in ("model", *catalogue_index.names()):
         gymnasium.register(
-            catalogue.gymnasium_id(name),
+            catalogue_index.gymnasium_id(name),
             entry_point="woulda.envs.views.single:ModelEnv",
             vector_entry_point="woulda.envs.views.vector:ModelVectorEnv",
             kwargs={} if name == "model" else {"path": name},

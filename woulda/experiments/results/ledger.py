@@ -13,7 +13,7 @@ from woulda.experiments.results.manifest import FORMAT, CellNote, Manifest, Note
 from woulda.experiments.results.store import DamagedFile, Folder
 
 if TYPE_CHECKING:
-    from woulda.envs.problem import Problem
+    from woulda.envs.interface import BaseProblem
 
 _LIBRARIES = ("woulda", "numpy", "numba", "scipy", "gymnasium", "polars")
 _SHARED_BY_RIVALS = ("problem's model", "steps", "seed", "version of woulda")
@@ -37,13 +37,13 @@ def describe(cells: list[Cell], notes: Notes, known: dict[str, ProblemFacts] | N
     )
 
 
-def _facts(problem: "Problem") -> ProblemFacts:
+def _facts(problem: "BaseProblem") -> ProblemFacts:
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None
 
     return ProblemFacts(
         name=problem.name,
-        graph="" if problem.simulator else str(problem.scm.graph),
+        graph="" if problem.scm is None else str(problem.scm.graph),
         optima={name: number(getattr(problem.optimum, name)) for name in _OPTIMA},
         optimum_kind=problem.optimum.kind,
         random_value=number(problem.random_value),
