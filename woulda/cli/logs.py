@@ -176,7 +176,7 @@ def replay_command(
     seed: Annotated[int, typer.Option(help="Seed of the posterior's draws.")] = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print every episode's row as JSON.")] = False,
 ) -> None:
-    """Replay logged episodes on their own luck: what if the action at some step had been another?"""
+    """Replay logged episodes on their own noise: what if the action at some step had been another?"""
     import polars as pl
 
     from woulda._base import printing

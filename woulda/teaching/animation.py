@@ -25,10 +25,13 @@ from woulda.errors import WouldaError, whole
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import resolve_seed
 
-MAX_STEPS = 500
-_SIDE, _MARGIN = 320, 10  # pixels
-_MOST_TRACES = 6
-_STEP_MS, _FILM_MS, _LAST_MS = 400, 12_000, 1500
+_FRAMES_IN_A_FILM = 500
+_SIDE = 320  # pixels
+_MARGIN = 10
+_TRACES_IN_A_FRAME = 6
+_STEP_MS = 400
+_FILM_MS = 12_000
+_LAST_MS = 1500
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,13 +45,18 @@ class Animation:
     def gif(self) -> bytes:
         """The file's content. It loops, after a pause on the last frame."""
         first, *rest = (frame.quantize(128, Image.Quantize.FASTOCTREE) for frame in self.frames)
-        durations = [max(40, min(_STEP_MS, _FILM_MS // len(self.frames)))] * len(rest) + [_LAST_MS]
+        step_ms = max(40, min(_STEP_MS, _FILM_MS // len(self.frames)))
+        durations = [step_ms] * len(rest) + [_LAST_MS]
         file = io.BytesIO()
         first.save(file, "GIF", save_all=True, append_images=rest, duration=durations if rest else _LAST_MS, loop=0)
         return file.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .gif file."""
+        """Write it to a file.
+
+        Args:
+            path: A name that ends in `.gif`.
+        """
         if Path(path).suffix.lower() != ".gif":
             raise WouldaError(f"Cannot write an animation to {path}. End the name with .gif.")
         write_whole(Path(path), self.gif)
@@ -69,18 +77,27 @@ def animate(
     seed: int | None = None,
     steps: int = 100,
 ) -> Animation:
-    """One episode of at most `steps`, hidden causes included. Two policies with one seed meet the same luck.
+    """Film one episode, hidden causes included.
 
-    `policy` is in any form. Frames are the problem's own pictures or text if it has any, and
-    otherwise its variables over time.
+    Frames are the problem's own pictures or text if it has any, and otherwise its variables over time.
 
-    >>> animate("windy-grid", seed=0, steps=3)
-    <Animation: 4 frames, return -0.3>
+    Args:
+        problem: A sequential problem, its name in the catalogue, or its file.
+        policy: What plays, in any form that `collect` takes.
+        seed: The seed of the exogenous noise. Two policies with one seed meet the same noise.
+        steps: The most steps to show.
+
+    Returns:
+        An animation that plays in a notebook, and has `save`.
+
+    Examples:
+        >>> animate("windy-grid", seed=0, steps=3)
+        <Animation: 4 frames, return -0.3>
     """
     problem = Problem.load(problem)
     if not problem.sequential:
         raise WouldaError(f"An episode of {problem.name!r} is a single step. Animate a sequential problem.")
-    steps = whole("steps", steps, MAX_STEPS)
+    steps = whole("steps", steps, _FRAMES_IN_A_FILM)
     read = policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
     names = tuple(dict.fromkeys(["t", *map(previous, problem.scm.carried), *problem.scm.noise, *problem.scm.equations]))
     episode = rollout(problem, read, [0], resolve_seed(seed), Options(record=names, time_limit=steps))
@@ -100,8 +117,8 @@ def _scenes(problem: Problem, episode: Episodes) -> list[Image.Image]:
     """The problem's own drawing before each action, and after the last."""
     rows = [{name: values[t] for name, values in episode.recorded.items()} for t in range(episode.rows)]
     rows.append(rows[-1] | {previous(name): rows[-1][name] for name in problem.scm.carried})
-    if picture := problem.hooks.picture:
-        return [_fitted(picture(row)) for row in rows]
+    if problem.hooks.picture:
+        return [_fitted(problem.hooks.picture(row)) for row in rows]
     assert problem.hooks.text
     return [_written(problem.hooks.text(row), 18) for row in rows]
 
@@ -114,18 +131,21 @@ def _fitted(pixels: Array) -> Image.Image:
 
 def _traces(problem: Problem, episode: Episodes) -> list[Image.Image]:
     """Some variables over time, drawn once and uncovered step by step."""
-    roles, scm = problem.roles, problem.scm
+    roles = problem.roles
+    scm = problem.scm
     wanted = dict.fromkeys([*roles.targets[:1], roles.reward, *scm.carried, *scm.noise, *scm.equations])
-    names = [name for name in wanted if episode.recorded[name].ndim == 1][:_MOST_TRACES]
+    names = [name for name in wanted if episode.recorded[name].ndim == 1][:_TRACES_IN_A_FRAME]
     figure, panels = style.panels(len(names), columns=1, size=(5.2, 0.8))
     steps = episode.rows
     for axes, name in zip(panels, names, strict=True):
-        values, hidden = episode.recorded[name], name not in scm.observed
+        values = episode.recorded[name]
+        hidden = name not in scm.observed
         heights = [style.plain(value, 12) for value in values] if values.dtype.kind == "U" else list(values * 1.0)
         axes.step(
             range(steps + 1), [*heights, heights[-1]], where="post", color=style.VERMILION if hidden else style.BLUE
         )
-        axes.set_ylabel(style.plain(name, 14) + "\n(hidden)" * hidden, rotation=0, ha="right", va="center")
+        label = style.plain(name, 14)
+        axes.set_ylabel(f"{label}\n(hidden)" if hidden else label, rotation=0, ha="right", va="center")
         axes.set_xlim(0, steps)
         axes.margins(y=0.15)
         axes.tick_params(labelbottom=axes is panels[-1])
@@ -157,7 +177,8 @@ def _captioned(scenes: list[Image.Image], captions: list[str]) -> list[Image.Ima
     """Frames of one size, each a scene above its caption."""
     texts = [_written(caption, 14) for caption in captions]
     width = max(image.width for image in (*scenes, *texts))
-    above, below = (max(image.height for image in images) for images in (scenes, texts))
+    above = max(image.height for image in scenes)
+    below = max(image.height for image in texts)
     frames = [Image.new("RGB", (width + 2 * _MARGIN, above + below + 3 * _MARGIN), "white") for _ in scenes]
     for frame, scene, text in zip(frames, scenes, texts, strict=True):
         frame.paste(scene, (_MARGIN, _MARGIN))

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,6 +13,7 @@ from woulda.envs.logs.collect import collect
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
 from woulda.experiments.api import run
+from woulda.experiments.runner.arguments import AgentsLike
 from woulda.offline.offpolicy.api import evaluate
 from woulda.teaching.ladder import effect_of
 
@@ -23,7 +23,7 @@ _LOGGED_STEPS = 50_000  # at each strength, where the estimates are not exact
 
 def plot_confounding(
     problem: Problem | str | os.PathLike[str],
-    agents: Any = None,
+    agents: AgentsLike | None = None,
     *,
     parameter: str = STRENGTH,
     values: Sequence[float] = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0),
@@ -31,24 +31,37 @@ def plot_confounding(
     steps: int = 1000,
     seed: int = 0,
 ) -> style.Figure:
-    """What natural logs suggest beside the truth, and the regret of `agents`, as the constant `parameter` grows.
+    """Plot what natural logs suggest beside the truth, and agents' regret, as confounding grows.
 
-    A problem with no `strength` is given one: the chance that the natural action follows its equation, and is not
-    random. By default a standard learner plays with and without its intent (Bareinboim, Forney and Pearl, 2015).
+    A problem with no `strength` is given one: the probability that the natural action follows its equation, and is not
+    random (Bareinboim, Forney and Pearl, 2015).
 
-    >>> figure = plot_confounding("greedy-casino", ["random"], values=[0, 1], runs=2, steps=10)
-    >>> figure.axes[0].lines[1].get_ydata().round(2).tolist()
-    [0.3, 0.15]
+    Args:
+        problem: A problem with a finite `action`, its name in the catalogue, or its file.
+        agents: As for `run`. By default, a standard learner with and without its intent.
+        parameter: The constant that is varied.
+        values: Its values.
+        runs: Runs of each agent at each value.
+        steps: Steps of each run.
+        seed: The seed of all runs and logs.
+
+    Returns:
+        A matplotlib figure with two panels.
+
+    Examples:
+        >>> figure = plot_confounding("greedy-casino", ["random"], values=[0, 1], runs=2, steps=10)
+        >>> figure.axes[0].lines[1].get_ydata().round(2).tolist()
+        [0.3, 0.15]
     """
     problem = Problem.load(problem)
     if problem.roles.action is None or not len(problem.arms):
         raise WouldaError(f"{problem.name!r} has no finite natural action to confound. Give a problem with `action`.")
     if parameter == STRENGTH and STRENGTH not in problem.scm.constants:
         problem = _diluted(problem, problem.roles.action)
-    values, swept = sorted(np.asarray(values).tolist()), f"problem.{parameter}"
+    values = sorted(np.asarray(values).tolist())
+    swept = f"problem.{parameter}"
     if agents is None:
-        name = "q-learning" if problem.sequential else "thompson"
-        agents = [name, *[{"name": name, "intent": True, "label": f"{name} with intent"}] * problem.reveals_intent]
+        agents = _standard_learners(problem)
     results = run(problem, agents, runs, steps, seed, sweep={swept: values}, progress=False)
     figure, (estimates, regret) = style.panels(2, size=(3.7, 2.8))
     problems = [problem.with_parameters(**{parameter: value}) for value in values]
@@ -58,7 +71,8 @@ def plot_confounding(
         _draw_arms(estimates, values, problems)
     metric = results.headline()
     for (label,), rows in results.summary().filter(metric=metric).group_by("agent", maintain_order=True):
-        mean, half = rows["mean"].to_numpy(), critical_value(runs) * rows["stderr"].to_numpy()
+        mean = rows["mean"].to_numpy()
+        half = critical_value(runs) * rows["stderr"].to_numpy()
         style.band(regret, str(label), rows[swept].to_numpy(), mean, mean - half, mean + half, marker=True)
     estimates.set_title("What the logs suggest", fontsize=10)
     regret.set_title(f"Learning for {steps:,} steps", fontsize=10)
@@ -68,9 +82,17 @@ def plot_confounding(
     return figure
 
 
+def _standard_learners(problem: Problem) -> AgentsLike:
+    name = "q-learning" if problem.sequential else "thompson"
+    if not problem.reveals_intent:
+        return [name]
+    return [name, {"name": name, "intent": True, "label": f"{name} with intent"}]
+
+
 def _diluted(problem: Problem, action: str) -> Problem:
-    """The problem whose natural action follows its equation only with the chance `strength`."""
-    scm, listed = problem.scm, problem.arms.values[action].tolist()
+    """The problem whose natural action follows its equation only with the probability `strength`."""
+    scm = problem.scm
+    listed = problem.arms.values[action].tolist()
     own = f"{action} as written"
     equation = f"`{own}` if bernoulli({STRENGTH}) else {listed!r}[categorical({[1 / len(listed)] * len(listed)})]"
     diluted = dataclasses.replace(
@@ -87,7 +109,8 @@ def _draw_arms(axes: Axes, values: list[float], problems: list[Problem]) -> None
     """Each arm's true mean, and its mean in an endless log."""
     effects = [effect_of(problem, None, None) for problem in problems]
     for place, value in enumerate(effects[0].values):
-        truth, seen = ([effect.mean(**{rung: value}) for effect in effects] for rung in ("done", "seen"))
+        truth = [effect.mean(done=value) for effect in effects]
+        seen = [effect.mean(seen=value) for effect in effects]
         _draw_pair(axes, values, f"{effects[0].action} = {value}", truth, seen, place)
     axes.set_ylabel(style.plain(effects[0].title, 32))
 
@@ -96,15 +119,16 @@ def _draw_policy(axes: Axes, values: list[float], problems: list[Problem], seed:
     """The true return of acting at random, and its estimate by fitted Q on a natural log."""
     seen = []
     for problem in problems:
-        log = collect(
-            problem, "natural", max(_LOGGED_STEPS // (problem.horizon or problem.time_limit or 20), 500), seed=seed
-        )
+        episodes = max(_LOGGED_STEPS // (problem.horizon or problem.time_limit or 20), 500)
+        log = collect(problem, "natural", episodes, seed=seed)
         seen.append(evaluate(log, "uniform", discount=problem.discount, estimators=["fitted-q"])["fitted-q"].value)
     _draw_pair(axes, values, "random play", [problem.random_value for problem in problems], seen, 0)
     axes.set_ylabel("return")
 
 
-def _draw_pair(axes: Axes, x: list[float], name: str, truth: Any, seen: Any, place: int) -> None:
+def _draw_pair(
+    axes: Axes, x: list[float], name: str, truth: list[float], seen: Sequence[float | None], place: int
+) -> None:
     """Colours are taken from the end of the palette, away from those of the agents beside them."""
     colour = style.COLOURS[-2 - place % (len(style.COLOURS) - 1)]
     axes.plot(x, np.array(truth, float), color=colour, linewidth=1.6, label=style.plain(f"{name}, in truth"))

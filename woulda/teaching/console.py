@@ -6,16 +6,17 @@ import secrets
 import signal
 import sys
 from collections.abc import Iterable
-from typing import Any
 
 from woulda._base.printing import number
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.scm_core.noise import resolve_seed
-from woulda.teaching.game import Game, assignments
+from woulda.teaching.game import Game, assignments, counted_rounds
 
 _SETTING = re.compile(r"\s*+([^=,]++)=\s*+([^\s,]++)\s*+,?")
-_QUIT, _HELP, _GUT = ("q", "quit", "exit"), ("?", "help"), ("g", "gut")
+_QUIT = ("q", "quit", "exit")
+_HELP = ("?", "help")
+_GUT = ("g", "gut")
 _NOTHING = ("nothing", "none", "do()")
 
 
@@ -24,17 +25,25 @@ def play(
     rounds: int | None = None,
     *,
     seed: int | None = None,
-    choices: Iterable[Any] | None = None,
+    choices: Iterable[object] | None = None,
 ) -> Game:
-    """Play a finite problem by hand, and then see the optima, other play on the same luck, and the hidden causes.
+    """Play a finite problem by hand, and then see the optima, other play with the same noise, and the hidden causes.
 
-    A round is one choice in a bandit (20 by default), and one episode in a sequential problem (1 by default). With
-    `choices`, those are played as if typed, and nothing is asked or printed. The casinos are those of Bareinboim,
-    Forney and Pearl (2015), "Bandits with Unobserved Confounders".
+    The casinos are those of Bareinboim, Forney and Pearl (2015), "Bandits with Unobserved Confounders".
 
-    >>> game = play("inevitable-regret", seed=0, choices=["gut"] * 3)
-    >>> game.score, game.same_luck()["the best policy"]
-    (0.0, 3.0)
+    Args:
+        problem: A problem with finitely many actions, its name in the catalogue, or its file.
+        rounds: How many choices in a bandit (20 by default), or episodes in a sequential problem (1 by default).
+        seed: The seed of the exogenous noise. By default a fresh one, which the report names.
+        choices: What to play, as if typed. Nothing is then asked or printed.
+
+    Returns:
+        The game, with its `score`, `table()`, `same_luck()` and `report()`.
+
+    Examples:
+        >>> game = play("inevitable-regret", seed=0, choices=["gut"] * 3)
+        >>> game.score, game.same_luck()["the best policy"]
+        (0.0, 3.0)
     """
     loaded = Problem.load(problem)
     game = Game(loaded, rounds, secrets.randbelow(100_000) if seed is None else resolve_seed(seed))
@@ -76,17 +85,21 @@ def _pick(text: str, labels: list[str]) -> int:
 
 
 def _read_settings(game: Game, text: str) -> int:
-    arms, settings, start = game.problem.arms, dict[str, Any](), 0
+    arms = game.problem.arms
+    settings = {}
+    start = 0
     inner = text[3:-1] if text.startswith("do(") and text.endswith(")") else text
     while found := _SETTING.match(inner, start):
         name = arms.targets[_pick(found[1].strip(), list(arms.targets))]
         if name in settings:
             raise WouldaError(f"That sets {name} twice. Give it one value.")
         values = arms.values[name].tolist()
-        settings[name], start = values[_pick(found[2], [str(value) for value in values])], found.end()
+        settings[name] = values[_pick(found[2], [str(value) for value in values])]
+        start = found.end()
     if not settings or start < len(inner):
         raise WouldaError(f"Cannot read {text!r:.60}. {_how(game)}")
-    if len(settings) > (most := game.problem.roles.max_targets or len(settings)):
+    most = game.problem.roles.max_targets
+    if most and len(settings) > most:
         raise WouldaError(f"That sets {len(settings)} variables. Set at most {most}.")
     return arms.index(**settings)
 
@@ -96,7 +109,7 @@ def _how(game: Game) -> str:
     if arms.optional:
         example = game.labels[-1].removeprefix("do(").removesuffix(")")
         return f"Set some of {listing(arms.targets)} by typing, say, {example:.60}; or type nothing, as a word."
-    follow = ", or g to follow your gut" * game.problem.reveals_intent
+    follow = ", or g to follow your gut" if game.problem.reveals_intent else ""
     return f"Choose {arms.targets[0]} by typing one of {listing(game.labels)}{follow}."
 
 
@@ -105,13 +118,17 @@ def _converse(game: Game) -> None:
     if sys.platform != "win32":
         signal.siginterrupt(signal.SIGINT, True)  # Once polars is imported, Ctrl-C would not break into `input`.
     problem = game.problem
-    length = f"{game.rounds} round{'s' * (game.rounds > 1)}"
-    if problem.sequential and (limit := problem.horizon or problem.time_limit):
+    length = counted_rounds(game.rounds)
+    limit = problem.horizon or problem.time_limit
+    if problem.sequential and limit:
         length += f" of at most {limit} steps"
     print(printable(f"{problem.name}: win as much {problem.roles.reward} as you can in {length}."))
     print(printable(f"{_how(game)} Type q to stop early and see your score."))
     try:
-        while not game.over and (arm := _ask(game)) is not None:
+        while not game.over:
+            arm = _ask(game)
+            if arm is None:
+                return
             move = game.choose(arm)
             seen = f" ({assignments(move.feedback)})" if move.feedback else ""
             ended = " The round is over." if problem.sequential and not game.t else ""

@@ -1,15 +1,16 @@
-"""A problem played by hand. The game is the simulator itself, so the same seed with other actions is the same luck."""
+"""A problem played by hand. The game is the simulator itself, so one seed meets the same noise whatever is played."""
 
 import contextlib
 import math
 import textwrap
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
 from woulda._base.printing import frame, number, to_terminal
 from woulda.envs.naming import arm_values
 from woulda.envs.problem import Problem
@@ -17,11 +18,13 @@ from woulda.envs.simulator import Options, Simulator
 from woulda.envs.task import episode_limit
 from woulda.errors import WouldaError, listing, printable, whole
 
-MAX_ROUNDS = 10_000
+_ROUND_LIMIT = MAX_OBJECTS // 10  # A round keeps about ten objects.
 _BANDIT_ROUNDS = 20
-_MOST_COMPARED = 5  # actions
-_MOST_REVEALED = 6  # variables
-_MOST_STEPS, _MOST_EQUATIONS, _MOST_EDGES = 30, 8, 20  # in the report
+_ACTIONS_COMPARED = 5
+_CAUSES_REVEALED = 6
+_STEPS_REPORTED = 30
+_EQUATIONS_REPORTED = 8
+_EDGES_REPORTED = 20
 _WIDTH = 100
 
 
@@ -33,8 +36,8 @@ class Move(NamedTuple):
     gut: int
     arm: int
     reward: float
-    values: dict[str, Any]
-    feedback: dict[str, Any]
+    values: dict[str, object]
+    feedback: dict[str, object]
 
 
 class Game:
@@ -47,12 +50,15 @@ class Game:
         if not len(problem.arms):
             raise WouldaError(f"{problem.name!r} has continuous actions. Play a problem with a finite set of them.")
         usual = 1 if problem.sequential else _BANDIT_ROUNDS
-        self.rounds = whole("rounds", usual if rounds is None else rounds, MAX_ROUNDS)
-        self.problem, self.seed, self.moves, self.finished_rounds = problem, seed, list[Move](), 0
+        self.rounds = whole("rounds", usual if rounds is None else rounds, _ROUND_LIMIT)
+        self.problem = problem
+        self.seed = seed
+        self.moves: list[Move] = []
+        self.finished_rounds = 0
         self.labels = [str(value) for value in arm_values(problem.arms)]
         self.hidden = problem.hidden_causes
         self._shown = [name for name, shape in problem.observations.shapes.items() if not shape]
-        self._shown += self.hidden[:_MOST_REVEALED]
+        self._shown += self.hidden[:_CAUSES_REVEALED]
         self._simulator = problem.simulate([0], seed, Options(record=tuple(self._shown)))
 
     @property
@@ -85,10 +91,18 @@ class Game:
         return float(sum(move.reward * self.problem.discount**move.t for move in self.moves))
 
     def choose(self, arm: int) -> Move:
-        """Play one action, by its number."""
+        """Play one action.
+
+        Args:
+            arm: Its number.
+
+        Returns:
+            The step that was played.
+        """
         if self.over:
             raise WouldaError(f"The game is over after {self.rounds} rounds. Ask for more with rounds=.")
-        t, gut = self.t, int(self._simulator.natural[0])
+        t = self.t
+        gut = int(self._simulator.natural[0])
         step = self._simulator.step([arm])
         values = {name: self._simulator.recorded[name][0].item() for name in self._shown}
         feedback = {name: rows[0] for name, rows in step.feedback.items() if name != self.problem.roles.reward}
@@ -97,26 +111,40 @@ class Game:
         return self.moves[-1]
 
     def table(self, last: int | None = None) -> pl.DataFrame:
-        """Each step, or the `last` few: its hidden causes, and what each action would have paid at that very step."""
-        moves, rows = self.moves[-last:] if last else self.moves, []
-        others = {f"if {self.labels[arm]}": self._instead(moves, arm) for arm in self._compared()} if moves else {}
+        """Each step with its hidden causes, and what each action would have paid at that very step.
+
+        Args:
+            last: How many of the last steps to show. By default, all.
+
+        Returns:
+            One row a step.
+        """
+        moves = self.moves[-last:] if last else self.moves
+        if not moves:
+            return frame([])
+        others = {f"if {self.labels[arm]}": self._instead(moves, arm) for arm in self._compared()}
+        rows = []
         for place, move in enumerate(moves):
-            row: dict[str, Any] = {"round": move.episode + 1} | (
-                {"step": move.t + 1} if self.problem.sequential else {}
-            )
-            own: dict[str, Any] = {"gut feeling": self.labels[move.gut]} if self.problem.roles.action else {}
-            own |= {"you chose": self.labels[move.arm], "you got": move.reward}
+            row: dict[str, object] = {"round": move.episode + 1}
+            if self.problem.sequential:
+                row["step"] = move.t + 1
             row |= {f"{name} " if name in row else name: value for name, value in move.values.items()}
-            rows.append(row | own | {title: float(paid[place]) for title, paid in others.items()})
+            if self.problem.roles.action:
+                row["gut feeling"] = self.labels[move.gut]
+            row["you chose"] = self.labels[move.arm]
+            row["you got"] = move.reward
+            row |= {title: float(paid[place]) for title, paid in others.items()}
+            rows.append(row)
         return frame(rows)
 
     def same_luck(self) -> dict[str, float]:
-        """The score of the player, and of other ways to play the same rounds on the very same luck."""
+        """The score of the player, and of other ways to play the same rounds with the very same noise."""
         if not self.moves:
             return {"you": 0.0}
         natural = "following your gut" if self.problem.roles.action else "setting nothing"
         scores = {"you": self.score, natural: self._score_of(lambda simulator: simulator.natural)}
-        if (table := self.problem.truth.table) is not None:
+        table = self.problem.truth.table
+        if table is not None:
             scores["the best policy"] = self._score_of(lambda simulator: table.gap[simulator.situation].argmin(axis=1))
         for arm in self._compared():
             scores[f"always {self.labels[arm]}"] = self._score_of(_always(arm))
@@ -131,20 +159,22 @@ class Game:
 
     def _compared(self) -> list[int]:
         """Every action or, where they are many, those that the player chose most."""
-        if len(self.labels) <= _MOST_COMPARED:
+        if len(self.labels) <= _ACTIONS_COMPARED:
             return list(range(len(self.labels)))
         arms, counts = np.unique([move.arm for move in self.moves], return_counts=True)
-        return sorted(arms[np.argsort(-counts, kind="stable")[:_MOST_COMPARED]].tolist())
+        return sorted(arms[np.argsort(-counts, kind="stable")[:_ACTIONS_COMPARED]].tolist())
 
     def _again(self, episodes: Array, situation: tuple[str, ...] = ()) -> Simulator:
         """These rounds from their starts, side by side."""
         options = Options(episode=episodes, feedback=False, situation=situation)
-        return self.problem.simulate(0 * episodes, self.seed, options)
+        return self.problem.simulate(np.zeros_like(episodes), self.seed, options)
 
     def _score_of(self, policy: Callable[[Simulator], Array]) -> float:
         """A round that the player left unfinished counts for as many steps as they played."""
-        problem, episodes = self.problem, np.arange(self.moves[-1].episode + 1)
-        simulator, score = self._again(episodes, problem.truth.situation), 0.0
+        problem = self.problem
+        episodes = np.arange(self.moves[-1].episode + 1)
+        simulator = self._again(episodes, problem.truth.situation)
+        score = 0.0
         steps = np.where(episodes < self.finished_rounds, episode_limit(problem), self.t)
         alive = steps > 0
         for t in range(steps.max()):
@@ -160,16 +190,22 @@ class Game:
         episodes, steps = np.array([(move.episode, move.t) for move in moves]).T
         played = np.array([move.arm for move in self.moves])
         first = np.searchsorted([move.episode for move in self.moves], episodes)
-        simulator, paid = self._again(episodes), np.zeros(len(moves))
+        simulator = self._again(episodes)
+        paid = np.zeros(len(moves))
         for t in range(steps.max() + 1):
             reward = simulator.step(np.where(t < steps, played[first + np.minimum(t, steps)], arm)).reward
             paid[t == steps] = reward[t == steps]
         return paid
 
 
-def assignments(values: dict[str, Any]) -> str:
+def assignments(values: Mapping[str, object]) -> str:
     """Variables and their values, on one line."""
     return ", ".join(f"{name} = {np.array2string(np.asarray(value), precision=3)}" for name, value in values.items())
+
+
+def counted_rounds(rounds: int) -> str:
+    """Such as "1 round" or "20 rounds"."""
+    return "1 round" if rounds == 1 else f"{rounds} rounds"
 
 
 def _always(arm: int) -> Callable[[Simulator], Array]:
@@ -177,7 +213,7 @@ def _always(arm: int) -> Callable[[Simulator], Array]:
 
 
 def _debrief(game: Game) -> str:
-    """The score beside the three optima, other play on the same luck, and the hidden causes."""
+    """The score beside the three optima, other play with the same noise, and the hidden causes."""
     if not game.moves:
         return "You made no choice, so there is nothing to score."
     again = f"The seed {game.seed} brings the same luck again."
@@ -189,28 +225,28 @@ def _paragraph(text: str) -> str:
 
 
 def _optima(game: Game) -> str:
-    problem, optimum, rounds = game.problem, game.problem.optimum, game.moves[-1].episode + 1
-    said = f"You scored {number(game.score)} in {rounds} round{'s' * (rounds > 1)}"
-    said += f", with each step worth {problem.discount:g} of the one before" * (
-        problem.sequential and problem.discount < 1
-    )
-    said += (
-        "." if rounds == game.finished_rounds else ". You left the last one early, and the optima are for whole rounds."
-    )
+    problem = game.problem
+    optimum = problem.optimum
+    rounds = game.moves[-1].episode + 1
+    said = f"You scored {number(game.score)} in {counted_rounds(rounds)}"
+    if problem.sequential and problem.discount < 1:
+        said += f", with each step worth {problem.discount:g} of the one before"
+    said += "."
+    if rounds != game.finished_rounds:
+        said += " You left the last one early, and the optima are for whole rounds."
     if problem.roles.action:
         ways = "following the gut", "the best policy that ignores the gut", "the best policy that uses the gut"
     else:
         ways = "setting nothing", "the best policy", "the same: there is no gut feeling"
     rows = [{"play": "you", "per round": game.score / rounds}]
     for kind, way in zip(("observational", "interventional", "counterfactual"), ways, strict=True):
-        if math.isfinite(value := getattr(optimum, kind)):
+        value = getattr(optimum, kind)
+        if math.isfinite(value):
             rows.append({"play": f"{way} ({kind})", "per round": value})
     kind = "" if optimum.kind == "exact" else f" ({optimum.kind})"
-    note = (
-        f"The optima{kind} are averages over all luck, and your score is not."
-        if len(rows) > 1
-        else "No optimum is known."
-    )
+    note = "No optimum is known."
+    if len(rows) > 1:
+        note = f"The optima{kind} are averages over all luck, and your score is not."
     return f"{_paragraph(said)}\n\n{to_terminal(frame(rows))}\n{_paragraph(f'{note} {optimum.note}')}"
 
 
@@ -220,17 +256,19 @@ def _same_luck(game: Game) -> str:
 
 
 def _steps(game: Game) -> str:
-    which = f"Your last {_MOST_STEPS} steps" if len(game.moves) > _MOST_STEPS else "Step by step"
-    return f"{which}, with what other choices would have paid:\n\n{to_terminal(game.table(_MOST_STEPS))}"
+    which = f"Your last {_STEPS_REPORTED} steps" if len(game.moves) > _STEPS_REPORTED else "Step by step"
+    return f"{which}, with what other choices would have paid:\n\n{to_terminal(game.table(_STEPS_REPORTED))}"
 
 
 def _causes(game: Game) -> str:
-    problem, scm = game.problem, game.problem.scm
+    problem = game.problem
+    scm = problem.scm
     said = f"Hidden from you: {listing(game.hidden)}." if game.hidden else "Here is the model that you played."
     names = dict.fromkeys([*problem.roles.targets, problem.roles.reward, *scm.equations])
-    sources = {name: scm.equations.get(name) for name in list(names)[:_MOST_EQUATIONS]}
+    sources = {name: scm.equations.get(name) for name in list(names)[:_EQUATIONS_REPORTED]}
     lines = [f"{name} = {source}" for name, source in sources.items() if isinstance(source, str)]
     edges = scm.graph.statements()
-    lines.append("graph: " + "; ".join(edges[:_MOST_EDGES]) + " ..." * (len(edges) > _MOST_EDGES))
+    more = " ..." if len(edges) > _EDGES_REPORTED else ""
+    lines.append(f"graph: {'; '.join(edges[:_EDGES_REPORTED])}{more}")
     equations = textwrap.indent("\n".join(map(_paragraph, lines)), "  ")
     return "\n".join([_paragraph(said), equations, *map(_paragraph, scm.description.splitlines()[:3])])

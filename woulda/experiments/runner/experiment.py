@@ -70,7 +70,9 @@ class Experiment:
         """Check a file's table. Each of its `parts` inherits the top-level keys; `overrides` beat both."""
         given = {key: value for key, value in overrides.items() if value is not None}
         shared = {key: value for key, value in table.items() if key != "parts"}
-        parts, published, declared = [], [], []
+        parts = []
+        published = []
+        declared = []
         for number, own in enumerate(_part_tables(table, place), 1):
             where = f"{place}, part {number}" if own else place
             inherited = _inherit(shared, own)

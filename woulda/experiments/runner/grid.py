@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue_index
 from woulda.envs.external import ExternalProblem
@@ -31,8 +32,6 @@ from woulda.experiments.runner.experiment import (
     log_sizes,
 )
 from woulda.scm_core.noise import noise_key
-
-MAX_CELLS = 100_000
 
 _log = logging.getLogger("woulda")
 
@@ -54,14 +53,15 @@ class Grid:
     skipped: list[CellNote] = field(default_factory=list)
 
 
-class _Race:
+class _PartGrid:
     """One part of an experiment, read far enough to know its `size` in cells before any problem is loaded."""
 
     def __init__(self, part: ExperimentPart, experiment: Experiment) -> None:
         place = experiment.place
-        self.part, self.forms = part, _problem_forms(part, place)
+        self.part = part
+        self.forms = _problem_forms(part, place)
         self.agents, self.missing = _agents(part, experiment)
-        labels = [agent.label for agent in self.agents] + [mishap.agent for mishap in self.missing]
+        labels = [agent.label for agent in self.agents] + [note.agent for note in self.missing]
         self.sweep = _by_owner(axes(part.sweep, f"{place}, sweep"), [*labels, "problem", "logs"], f"{place}, sweep")
         self.budget, self.tune = _tuning(part, labels, place)
         shared = math.prod(_count(self.sweep[owner]) for owner in ("problem", "logs", ""))
@@ -70,10 +70,12 @@ class _Race:
 
 def spread(experiment: Experiment) -> Grid:
     """Every cell of an experiment, checked."""
-    place, grid = experiment.place, Grid()
-    races = [_Race(part, experiment) for part in experiment.parts]
-    if (size := sum(race.size for race in races)) > MAX_CELLS:
-        raise WouldaError(f"{place}: the grid has {size:,} cells, and the limit is {MAX_CELLS:,}. Sweep fewer values.")
+    place = experiment.place
+    grid = Grid()
+    races = [_PartGrid(part, experiment) for part in experiment.parts]
+    size = sum(race.size for race in races)
+    if size > MAX_OBJECTS:
+        raise WouldaError(f"{place}: the grid has {size:,} cells, and the limit is {MAX_OBJECTS:,}. Sweep less.")
     for race in races:
         _add_cells(grid, race, experiment)
     _refuse_ambiguous_names(grid.cells, place)
@@ -82,14 +84,17 @@ def spread(experiment: Experiment) -> Grid:
     return grid
 
 
-def _add_cells(grid: Grid, race: _Race, experiment: Experiment) -> None:
-    place, part, sweep = experiment.place, race.part, race.sweep
+def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
+    place = experiment.place
+    part = race.part
+    sweep = race.sweep
     grid.skipped += race.missing
     entrants = [(agent, varied) for agent in race.agents for varied in _points(sweep[agent.label])]
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, source = load_problem(form, _options(swept), experiment.folder)
         model, model_source = _granted_model(part.model, problem, experiment.folder)
-        label, seed = _problem_label(form, race.forms, problem), _problem_seed(part.seed, form, swept, problem)
+        label = _problem_label(form, race.forms, problem)
+        seed = _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT)
             logs = log_sizes(part.logs, _options({key: n for key, n in sizes.items() if key != "steps"}), place)

@@ -31,55 +31,69 @@ class Case(NamedTuple):
 def cases(steps: int) -> list[Case]:
     """The assumptions, with problems for runs of this length."""
     load = Problem.load
-    then, now = [[[0.1, 0.6]] * 2] * 2, [[[0.95, 0.7]] * 2] * 2  # payouts that ignore what drives the intent
+    then = [[[0.1, 0.6]] * 2] * 2  # payouts that ignore what drives the intent
+    now = [[[0.95, 0.7]] * 2] * 2
     changed = {"every": max(1, steps // _PHASES), "payout": [then, *[now] * _PHASES]}
-    unlinked = [f"X{number} -> Y" for number in range(1, 22)]
-    screened, trials = {"graph": "A -> Z -> Y"}, min(20, max(1, steps // 40))
+    unlinked = "; ".join(f"X{number} -> Y" for number in range(1, 22))
+    trials = min(20, max(1, steps // 40))
     return [
         Case(
             "the graph shows every hidden cause",
-            *(load("pomis-2"), load("pomis-2", graph="Z -> X -> Y")),
-            *([POMIS, "auto"], ["thompson"]),
+            holds=load("pomis-2"),
+            fails=load("pomis-2", graph="Z -> X -> Y"),
+            agents=[POMIS, "auto"],
+            without=["thompson"],
         ),
         Case(
             "seeing a cause is as good as setting it",
-            *(load("parallel", n=21), load("parallel-xor", graph="; ".join(unlinked), assume_edges=[])),
-            *(["parallel-bandit", "auto"], ["successive-rejects"]),
+            holds=load("parallel", n=21),
+            fails=load("parallel-xor", graph=unlinked, assume_edges=[]),
+            agents=["parallel-bandit", "auto"],
+            without=["successive-rejects"],
         ),
         Case(
             "arms act only through the reward's parents",
-            *(load("benign"), load("not-benign", **screened)),
-            *(["c-ucb", "c-thompson", "hac-ucb"], ["thompson", "auto"]),
+            holds=load("benign"),
+            fails=load("not-benign", graph="A -> Z -> Y"),
+            agents=["c-ucb", "c-thompson", "hac-ucb"],
+            without=["thompson", "auto"],
         ),
         Case(
             "the same, for simple regret",
-            *(load("benign", objective="simple"), load("not-benign", objective="simple", **screened)),
-            *(["importance-bandit"], ["successive-rejects", "auto"]),
+            holds=load("benign", objective="simple"),
+            fails=load("not-benign", objective="simple", graph="A -> Z -> Y"),
+            agents=["importance-bandit"],
+            without=["successive-rejects", "auto"],
         ),
         Case(
             "logged actions were not confounded",
-            *(load("no-confounding", graph="X -> Y"), load("misleading-logs", graph="X -> Y")),
-            *([{"name": "thompson", "logs": True, "label": "thompson with logs"}, "auto"], ["b-kl-ucb"]),
-            {"observational": 5000},
+            holds=load("no-confounding", graph="X -> Y"),
+            fails=load("misleading-logs", graph="X -> Y"),
+            agents=[{"name": "thompson", "logs": True, "label": "thompson with logs"}, "auto"],
+            without=["b-kl-ucb"],
+            logs={"observational": 5000},
         ),
         Case(
             "logs come from the world being played",
-            *(load("no-confounding", payout=now), load("no-confounding", drift=changed)),
-            *(["causal-thompson", "data-fusion", "b-kl-ucb", "auto"], [INTENT]),
-            {"observational": 5000, "experimental": 5000},
+            holds=load("no-confounding", payout=now),
+            fails=load("no-confounding", drift=changed),
+            agents=["causal-thompson", "data-fusion", "b-kl-ucb", "auto"],
+            without=[INTENT],
+            logs={"observational": 5000, "experimental": 5000},
         ),
         Case(
             "the world stays the same",
-            *(load("greedy-casino"), load("drifting-casino")),
-            *(
-                ["causal-thompson", "auto"],
-                [INTENT | {"forgetting": 0.99, "label": "thompson with intent, forgetting"}],
-            ),
+            holds=load("greedy-casino"),
+            fails=load("drifting-casino"),
+            agents=["causal-thompson", "auto"],
+            without=[INTENT | {"forgetting": 0.99, "label": "thompson with intent, forgetting"}],
         ),
         Case(
             "the graph shows every cause",
-            *(load("cbo-toy"), load("cbo-toy", graph="Z <- X -> Y -> reward")),
-            *([{"name": "cbo", "trials": trials, "label": "cbo"}], [{"name": "bo", "trials": trials, "label": "bo"}]),
+            holds=load("cbo-toy"),
+            fails=load("cbo-toy", graph="Z <- X -> Y -> reward"),
+            agents=[{"name": "cbo", "trials": trials, "label": "cbo"}],
+            without=[{"name": "bo", "trials": trials, "label": "bo"}],
             most_runs=4,  # Gaussian processes are slow.
         ),
     ]
@@ -92,13 +106,19 @@ def study(runs: int = 200, steps: int = 3000, seed: int = 0) -> Findings:
 
 
 def _rows(case: Case, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
-    agents, runs = case.agents + case.without, min(runs, case.most_runs or runs)
-    holds, fails = (regrets(problem, agents, runs, steps, seed, case.logs) for problem in (case.holds, case.fails))
+    agents = case.agents + case.without
+    runs = min(runs, case.most_runs or runs)
+    holds = regrets(case.holds, agents, runs, steps, seed, case.logs)
+    fails = regrets(case.fails, agents, runs, steps, seed, case.logs)
     return [
         {
-            **{"assumption": case.assumption, "agent": agent, "assumes": place < len(case.agents)},
-            **{"holds": holds[agent].mean(), "holds_stderr": stderr(holds[agent])},
-            **{"fails": fails[agent].mean(), "fails_stderr": stderr(fails[agent])},
+            "assumption": case.assumption,
+            "agent": agent,
+            "assumes": place < len(case.agents),
+            "holds": holds[agent].mean(),
+            "holds_stderr": stderr(holds[agent]),
+            "fails": fails[agent].mean(),
+            "fails_stderr": stderr(fails[agent]),
         }
         for place, agent in enumerate(holds)
     ]

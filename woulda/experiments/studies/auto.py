@@ -88,7 +88,10 @@ def _rows(race: Race, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
     scores = {agent: np.array([each[agent] for each in played]) for agent in played[0]}  # [problem, run]
     return [
         {
-            **{"problem": race.title, "agent": agent, "regret": values.mean(), "stderr": stderr(values.ravel())},
+            "problem": race.title,
+            "agent": agent,
+            "regret": values.mean(),
+            "stderr": stderr(values.ravel()),
             "worst": np.sort(values.ravel())[-max(1, values.size // 100) :].mean(),
             "ratio": scores["auto"].mean() / values.mean() if agent != "auto" and values.any() else None,
             "wins": (scores["auto"].mean(axis=1) < values.mean(axis=1)).mean() if family and agent != "auto" else None,

@@ -27,7 +27,9 @@ AGENTS: list[Any] = [
     {"name": "cbo", "sets": "all-at-once", "label": "bo with the causal prior"},  # the baseline, given the same logs
     "bo",
 ]
-TRIALS, SHORTEST_TRIAL, CLOSE = 40, 40, 0.05
+TRIALS = 40
+SHORTEST_TRIAL = 40  # steps
+CLOSE = 0.05
 
 
 def study(runs: int = 20, steps: int = 4000, seed: int = 0) -> Findings:
@@ -40,10 +42,17 @@ def study(runs: int = 20, steps: int = 4000, seed: int = 0) -> Findings:
         for agent in (AgentSpec.parse(form).with_options(trials=trials) for form in AGENTS):
             setting = Setting(problem, agent, steps // trials * trials, seed, LogSizes(observational=100))
             costs, regrets = _by_trial(setting, runs, trials)
-            found, median = regrets[-1] - problem.optimum.interventional, np.median(_cost_to_reach(costs, regrets))
+            found = regrets[-1] - problem.optimum.interventional
             rows.append(
-                {"problem": name, "agent": agent.label, "minimum": minimum, "found": found.mean()}
-                | {"stderr": stderr(found), "within_0.05": (regrets[-1] <= CLOSE).mean(), "cost_to_reach": median}
+                {
+                    "problem": name,
+                    "agent": agent.label,
+                    "minimum": minimum,
+                    "found": found.mean(),
+                    "stderr": stderr(found),
+                    "within_0.05": (regrets[-1] <= CLOSE).mean(),
+                    "cost_to_reach": np.median(_cost_to_reach(costs, regrets)),
+                }
             )
             low, middle, high = np.quantile(np.maximum(regrets, 1e-3), [0.25, 0.5, 0.75], axis=1)
             style.band(axes, agent.label, costs.mean(axis=1), middle, low, high)

@@ -50,7 +50,7 @@ def study(runs: int = 5, steps: int = 200_000, seed: int = 0, jobs: int | None =
 
 
 def wrong_demand(runs: int, steps: int, seed: int) -> Results:
-    """The searches on five steps of `inventory`, in a model that puts the chance of demand at 0.3, not 0.9."""
+    """The searches on five steps of `inventory`, in a model that puts the probability of demand at 0.3, not 0.9."""
     problem = Problem.load("inventory", horizon=5)
     scm = dataclasses.replace(problem.scm, noise={"demand": "bernoulli(0.3)"})
     model = Problem(scm, **problem.roles.model_dump(exclude_defaults=True))
@@ -70,7 +70,8 @@ def _evaluation(problem: Problem, steps: int, seed: int) -> pl.DataFrame:
     match = Match(Setting(problem, AgentSpec.parse("cf-gps"), steps, seed), range(1))
     match.finish()
     target = match.player.agent.recommend  # type: ignore[attr-defined]
-    episodes, advice = range(max(steps // 20, 10)), []
+    episodes = range(max(steps // 20, 10))
+    advice = []
 
     def at_random(obs: Array, intent: Array | None, t: Array) -> Array:
         advice.append(target(obs, None, t))  # Its memory is right for as long as the log takes its advice.
@@ -80,12 +81,12 @@ def _evaluation(problem: Problem, steps: int, seed: int) -> pl.DataFrame:
         return target(obs, None, t)
 
     logged = rollout(problem, at_random, episodes, seed, Options("logs"))
-    history, model = History.of(problem, logged), problem.granted_model
+    history = History.of(problem, logged)
     ratios = (np.array(advice)[history.t, history.episode] == history.action) / logged.propensity
     solved = {("true", None): rollout(problem, blind, episodes, seed, Options("test")).returns(1) > 0}
     solved["importance sampling", None] = np.multiply.reduceat(ratios, history.starts) * (logged.returns(1) > 0)
     for count in OBSERVATIONS:
-        returns = replay(model, history, blind, observations=count, seed=seed).returns[:, 0]
+        returns = replay(problem.granted_model, history, blind, observations=count, seed=seed).returns[:, 0]
         solved["counterfactual" if count else "model-based", count] = returns > 0  # type: ignore[index]
     rows = [(*key, each.mean(), stderr(each)) for key, each in solved.items()]
     table = pl.DataFrame(rows, ["estimate", "observations", "solve_rate", "stderr"], orient="row")
@@ -99,7 +100,8 @@ def _curves(races: list[Results]) -> style.Figure:
         for curve in curves:
             label, _, own = curve["agent"][0].partition(", ")
             if own in (weights, ""):
-                mean, error = curve["mean"], 2 * curve["stderr"].fill_null(0).fill_nan(0)
+                mean = curve["mean"]
+                error = 2 * curve["stderr"].fill_null(0).fill_nan(0)
                 style.band(axes, label, curve["step"], mean, mean - error, mean + error)
         axes.set(title=f"weights by {weights}", xlabel="real steps", ylabel="return of real episodes")
     style.legend(figure)
@@ -108,8 +110,10 @@ def _curves(races: list[Results]) -> style.Figure:
 
 def _errors(table: pl.DataFrame) -> style.Figure:
     figure, (axes,) = style.panels()
-    rows, weighted = table.drop_nulls("observations"), table.filter(estimate="importance sampling")["error"][0]
-    error, margin = rows["error"], 2 * rows["stderr"]
+    rows = table.drop_nulls("observations")
+    weighted = table.filter(estimate="importance sampling")["error"][0]
+    error = rows["error"]
+    margin = 2 * rows["stderr"]
     style.band(axes, "replay", rows["observations"], error, error - margin, error + margin, marker=True)
     axes.plot(OBSERVATIONS, [weighted] * len(OBSERVATIONS), **style.pen("importance sampling"))
     axes.set(xlabel="observations used (0 is model-based)", ylabel="error in the solve rate", ylim=(0, None))

@@ -12,7 +12,8 @@ from woulda.errors import import_extra
 from woulda.experiments.api import run
 from woulda.experiments.studies import Findings
 
-SEARCH_SHARES, PPO_MULTIPLES = (0.1, 0.2, 1), (1, 2, 5)  # of `steps`
+SEARCH_SHARES = (0.1, 0.2, 1)  # of `steps`
+PPO_MULTIPLES = (1, 2, 5)
 
 
 def tuned_ppo(steps: int) -> dict[str, Any]:

@@ -36,11 +36,17 @@ def study(runs: int = 100, steps: int = 9000, seed: int = 0, jobs: int | None = 
 
 
 def _row(problem: Problem, curve: pl.DataFrame) -> dict[str, Any]:
-    rounds, regret = curve["step"].to_numpy() / (problem.horizon or 1), curve["mean"].to_numpy()
+    rounds = curve["step"].to_numpy() / (problem.horizon or 1)
+    regret = curve["mean"].to_numpy()
     far = np.diff(regret, prepend=0) / np.diff(rounds, prepend=0) > 0.05 * problem.optimum.counterfactual
-    close, early = 1 + np.flatnonzero(far).max(initial=-1), len(rounds) // 4
+    close = 1 + np.flatnonzero(far).max(initial=-1)
+    early = len(rounds) // 4
     growth = np.log(regret[-1] / regret[early]) / np.log(rounds[-1] / rounds[early]) if regret[early] > 1e-9 else None
     return {
-        **{"problem": problem.name, "agent": curve["agent"][0], "regret": regret[-1], "stderr": curve["stderr"][-1]},
-        **{"growth": growth, "within_5_percent_by_round": None if far[-1] else round(rounds[close])},
+        "problem": problem.name,
+        "agent": curve["agent"][0],
+        "regret": regret[-1],
+        "stderr": curve["stderr"][-1],
+        "growth": growth,
+        "within_5_percent_by_round": None if far[-1] else round(rounds[close]),
     }

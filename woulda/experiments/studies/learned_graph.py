@@ -39,15 +39,19 @@ def problem(confounded: bool) -> Problem:
 
 def study(runs: int = 100, steps: int = 10_000, seed: int = 0) -> Findings:
     """Regret after `steps`, for each problem, source of the graph, and number of logged rows."""
-    summary = pl.DataFrame([row for each in (False, True) for row in _rows(_Race(problem(each), runs, steps, seed))])
+    scorers = [_GraphScorer(problem(confounded), runs, steps, seed) for confounded in (False, True)]
+    summary = pl.DataFrame([row for scorer in scorers for row in _rows(scorer)])
     return {"summary": summary, "regret": _figure(summary)}
 
 
-class _Race:
+class _GraphScorer:
     """Plays each family of arms once. Run k meets the same noise under every graph."""
 
     def __init__(self, problem: Problem, runs: int, steps: int, seed: int) -> None:
-        self.problem, self.runs, self.steps, self.seed = problem, runs, steps, seed
+        self.problem = problem
+        self.runs = runs
+        self.steps = steps
+        self.seed = seed
         self.arms = [frozenset(problem.arms[arm]) for arm in range(len(problem.arms))]
         assert problem.truth.table is not None
         gaps = problem.truth.table.gap.ravel()
@@ -65,21 +69,26 @@ class _Race:
         return self._regret[sets][number], sum(arm in sets for arm in self.arms), not sets.isdisjoint(self.best)
 
 
-def _rows(race: _Race) -> list[dict[str, Any]]:
-    truth = race.problem.graph
+def _rows(scorer: _GraphScorer) -> list[dict[str, Any]]:
+    truth = scorer.problem.graph
 
     def row(source: str, rows: int | None, graphs: list[Any], distances: list[int]) -> dict[str, Any]:
-        regret, arms, kept = np.array([race.scores(graph, number) for number, graph in enumerate(graphs)]).T
+        regret, arms, kept = np.array([scorer.scores(graph, number) for number, graph in enumerate(graphs)]).T
         return {
-            **{"problem": race.problem.name, "graph": source, "rows": rows},
-            **{"regret": regret.mean(), "stderr": stderr(regret), "arms": arms.mean(), "keeps_best": kept.mean()},
+            "problem": scorer.problem.name,
+            "graph": source,
+            "rows": rows,
+            "regret": regret.mean(),
+            "stderr": stderr(regret),
+            "arms": arms.mean(),
+            "keeps_best": kept.mean(),
             "shd": float(np.mean(distances)) if distances else None,
         }
 
-    table = [row("true", None, [truth] * race.runs, []), row("none", None, [None] * race.runs, [])]
-    seeds = np.random.default_rng(race.seed).integers(2**31, size=race.runs).tolist()
+    table = [row("true", None, [truth] * scorer.runs, []), row("none", None, [None] * scorer.runs, [])]
+    seeds = np.random.default_rng(scorer.seed).integers(2**31, size=scorer.runs).tolist()
     for method, rows in product(METHODS, ROWS):
-        learned = [discover(race.problem.scm.sample(rows, seed), method) for seed in seeds]
+        learned = [discover(scorer.problem.scm.sample(rows, seed), method) for seed in seeds]
         guesses = [each.guess(seed) for each, seed in zip(learned, seeds, strict=True)]
         table.append(row(method, rows, guesses, [each.compare(truth)["shd"] for each in learned]))
     return table

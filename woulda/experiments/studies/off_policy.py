@@ -24,7 +24,7 @@ from woulda.scm_core.model import SCM
 SWAYS = (0.0, 0.25, 0.5, 1.0, 1.5)  # how far the hidden coin moves the log odds of the action, either way
 
 
-class Case(NamedTuple):
+class Setup(NamedTuple):
     """A problem, the policy to value in it, and the options of `evaluate`."""
 
     problem: Problem
@@ -32,7 +32,7 @@ class Case(NamedTuple):
     options: dict[str, Any]
 
 
-def _case(name: str, sway: float) -> Case:
+def _setup(name: str, sway: float) -> Setup:
     def problem(equations: dict[str, str], model: dict[str, Any], **roles: Any) -> Problem:
         return Problem(SCM(equations=equations, constants={"sway": sway}, **model), action="X", reward="Y", **roles)
 
@@ -46,7 +46,7 @@ def _case(name: str, sway: float) -> Case:
             "Y": "bernoulli(0.1 + 0.1 * X + 0.3 * C + 0.4 * U)",
         }
         bandit = problem(equations, {"noise": {"U": coin}}, observe="C", feedback="Z")
-        return Case(bandit, "always:1", odds | {"instrument": "Z"})
+        return Setup(bandit, "always:1", odds | {"instrument": "Z"})
     if name == "MDP":
         equations = {
             "X": "bernoulli(sigmoid(sway * (2 * U - 1) + prev(S) - 0.5))",
@@ -54,7 +54,7 @@ def _case(name: str, sway: float) -> Case:
             "Y": "bernoulli(0.1 + 0.4 * prev(S) + 0.4 * U)",
         }
         chain = problem(equations, {"noise": {"U": coin}, "initial": {"S": coin}}, observe="prev(S)", horizon=3)
-        return Case(chain, "always:1", odds)
+        return Setup(chain, "always:1", odds)
     equations = {
         "C": "prev(H) ^ bernoulli(0.2)",
         "W": "prev(H) ^ bernoulli(0.2)",
@@ -63,18 +63,18 @@ def _case(name: str, sway: float) -> Case:
         "H": "bernoulli([[0.1, 0.4], [0.7, 0.9]][prev(H)][X])",
     }
     veiled = problem(equations, {"hidden": "H", "initial": {"H": coin}}, observe="C", feedback="W", horizon=3)
-    return Case(
+    return Setup(
         veiled, "C", {"proxy": "W", "estimators": ["naive", "ipw", "snipw", "per-decision", "proximal", "manski"]}
     )
 
 
-def _scores(case: Case, runs: int, episodes: int, seed: int) -> Iterator[dict[str, Any]]:
+def _scores(setup: Setup, runs: int, episodes: int, seed: int) -> Iterator[dict[str, Any]]:
     """The truth comes from playing the policy, for 250 times as many episodes as a log has, up to a limit."""
-    truth = float(collect(case.problem, case.policy, min(250 * episodes, 10**6), seed=seed).returns().mean())
+    truth = float(collect(setup.problem, setup.policy, min(250 * episodes, 10**6), seed=seed).returns().mean())
     found: dict[str, list[Estimate]] = defaultdict(list)
     for run in range(runs):
-        log = collect(case.problem, "natural", episodes, seed=(seed + 1) * 10**9 + run)
-        for row in evaluate(log, case.policy, seed=run, **case.options).estimates[1:]:
+        log = collect(setup.problem, "natural", episodes, seed=(seed + 1) * 10**9 + run)
+        for row in evaluate(log, setup.policy, seed=run, **setup.options).estimates[1:]:
             found[row.estimator].append(row)
     for name, rows in found.items():
         errors = np.array([row.value - truth for row in rows if row.value is not None])
@@ -96,7 +96,7 @@ def study(runs: int = 200, steps: int = 2000, seed: int = 0) -> Findings:
         {"problem": name, "sway": sway} | row
         for name in ("bandit", "MDP", "POMDP")
         for sway in SWAYS
-        for row in _scores(_case(name, sway), runs, steps, seed)
+        for row in _scores(_setup(name, sway), runs, steps, seed)
     ]
     table = pl.DataFrame(rows, infer_schema_length=None)
     figure, axes = style.panels(6)

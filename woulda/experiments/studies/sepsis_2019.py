@@ -10,7 +10,6 @@ death or discharge for each distinct final state. The rows "as published" do so 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -27,7 +26,8 @@ from woulda.experiments.studies import Findings
 from woulda.offline.replay import Replay, replay
 from woulda.scm_core.model import SCM
 
-DRAWS, REPLAYED = 5, 10  # counterfactuals of each episode, in so many of the data sets
+DRAWS = 5  # counterfactuals of each episode
+REPLAYED = 10  # data sets that get them
 PUBLISHED = {  # the mean and the 95% range over 100 data sets, from the authors' notebooks
     "diabetes and glucose": {
         "observed": (0.310, 0.269, 0.351),
@@ -50,7 +50,8 @@ _OUTCOMES = np.array(["died", "still in care", "discharged"])
 
 def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
     """`runs` data sets, each of `steps` episodes."""
-    rows, replays = [], list[Replay]()
+    rows = []
+    replays: list[Replay] = []
     for hidden in PUBLISHED:
         problem = Problem.load("sepsis", hide=[] if hidden == "nothing" else ["diabetes", "glucose"])
         for run in range(runs):
@@ -67,10 +68,12 @@ def study(runs: int = 100, steps: int = 1000, seed: int = 0) -> Findings:
             }
             if hidden == "diabetes and glucose" and run < REPLAYED:
                 found = counted.replayed(logged, seed + run)
-                replays, values["counterfactual"] = replays or [found], found.value
+                replays.append(found)
+                values["counterfactual"] = found.value
             values["true"] = problem.value(counted.policy)
             rows += [{"hidden": hidden, "estimate": name, "value": value} for name, value in values.items()]
-    estimates, patients = pl.DataFrame(rows).fill_nan(None), _patients(replays[0])
+    estimates = pl.DataFrame(rows).fill_nan(None)
+    patients = _patients(replays[0])
     changes = patients.group_by("outcome", "predicted").len("patients").sort("outcome", "predicted")
     patients = patients.filter((pl.col("outcome") == "died") | (pl.col("predicted") == "died"))
     return {"summary": _summary(estimates), "changes": changes, "patients": patients, "estimates": _figure(estimates)}
@@ -93,7 +96,8 @@ class _Counted:
         state = np.zeros(problem.observations.count, int)
         state[seen] = np.arange(len(seen))
         counts = np.zeros((len(seen) + 2, len(problem.arms), len(seen) + 2))
-        arrivals, alike = _arrivals(state, logged), state[steps.next_obs]
+        arrivals = _arrivals(state, logged)
+        alike = state[steps.next_obs]
         np.add.at(counts, (state[steps.obs], steps.action, alike if as_published else arrivals), 1)
         if as_published:
             finals = np.unique(np.stack([alike, arrivals, logged.recorded["glucose"]])[:, steps.reward != 0], axis=1)
@@ -114,8 +118,9 @@ class _Counted:
         return actions
 
     def weighted(self, episodes: Episodes) -> float:
-        """Weighted importance sampling, with the physician's chances counted from the same episodes."""
-        obs, agrees = episodes.steps.obs, self.policy[episodes.steps.obs] == episodes.steps.action
+        """Weighted importance sampling, with the physician's probabilities counted from the same episodes."""
+        obs = episodes.steps.obs
+        agrees = self.policy[obs] == episodes.steps.action
         ratios = agrees * np.bincount(obs)[obs] / np.maximum(np.bincount(obs, agrees)[obs], 1)
         weights = np.multiply.reduceat(ratios, np.flatnonzero(episodes.steps.t == 0))
         return float(weights @ episodes.returns(1) / weights.sum()) if weights.any() else np.nan
@@ -128,20 +133,17 @@ class _Counted:
         states, arms, _ = self.transitions.shape
         scm = SCM(
             name="counted sepsis",
-            constants={"first": self.start, "chances": self.transitions, "paid": [0] * (states - 2) + [-1, 1]},
+            constants={"first": self.start, "moves": self.transitions, "paid": [0] * (states - 2) + [-1, 1]},
             values={"treatment": list(range(arms))},
             initial={"S": "categorical(first)"},
-            equations={"treatment": "0", "S": "gumbel_max(chances[prev(S)][treatment])", "outcome": "paid[S]"},
+            equations={"treatment": "0", "S": "gumbel_max(moves[prev(S)][treatment])", "outcome": "paid[S]"},
         )
-        roles: dict[str, Any] = {
-            "action": "treatment",
-            "reward": "outcome",
-            "observe": "prev(S)",
-            "terminal": "outcome",
-        }
-        model, actions = Problem(scm, horizon=self.problem.horizon, **roles), self.actions
+        horizon = self.problem.horizon
+        model = Problem(
+            scm, action="treatment", reward="outcome", observe="prev(S)", terminal="outcome", horizon=horizon
+        )
         steps = logged.steps._replace(obs=self.state[logged.steps.obs], next_obs=_arrivals(self.state, logged))
-        return replay(model, History.of(model, Episodes.of(steps)), actions, draws=DRAWS, seed=seed)
+        return replay(model, History.of(model, Episodes.of(steps)), self.actions, draws=DRAWS, seed=seed)
 
 
 def _arrivals(state: Array, logged: Episodes) -> Array:
@@ -156,7 +158,8 @@ def _mdp(transitions: Array, discount: float) -> dynamic.MDP:
 def _patients(found: Replay) -> pl.DataFrame:
     """Those whose likeliest counterfactual outcome is not the one that they had."""
     shares = (found.returns[..., None] == [-1, 0, 1]).mean(axis=1)
-    outcome, predicted = _OUTCOMES[found.factual.astype(int) + 1], _OUTCOMES[shares.argmax(axis=1)]
+    outcome = _OUTCOMES[found.factual.astype(int) + 1]
+    predicted = _OUTCOMES[shares.argmax(axis=1)]
     columns = {"episode": found.history.names, "outcome": outcome, "predicted": predicted, "share": shares.max(axis=1)}
     return (
         pl.DataFrame(columns)
@@ -166,7 +169,8 @@ def _patients(found: Replay) -> pl.DataFrame:
 
 
 def _summary(estimates: pl.DataFrame) -> pl.DataFrame:
-    value, names = pl.col("value"), ["hidden", "estimate", "published", "published_low", "published_high"]
+    value = pl.col("value")
+    names = ["hidden", "estimate", "published", "published_low", "published_high"]
     published = [(hidden, name, *row) for hidden, rows in PUBLISHED.items() for name, row in rows.items()]
     ours = {"mean": value.mean(), "low": value.quantile(0.025, "linear"), "high": value.quantile(0.975, "linear")}
     table = estimates.group_by("hidden", "estimate", maintain_order=True).agg(**ours)
@@ -177,7 +181,8 @@ def _figure(estimates: pl.DataFrame) -> style.Figure:
     figure, panels = style.panels(len(PUBLISHED), size=(4.8, 2.6))
     for axes, table in zip(panels, estimates.partition_by("hidden"), strict=True):
         parts = table.partition_by("estimate")[::-1]
-        labels, values = [part["estimate"][0] for part in parts], [part["value"].drop_nulls() for part in parts]
+        labels = [part["estimate"][0] for part in parts]
+        values = [part["value"].drop_nulls() for part in parts]
         axes.boxplot(values, orientation="horizontal", tick_labels=labels, whis=(2.5, 97.5), showfliers=False)
         axes.set(title=f"hidden: {table['hidden'][0]}", xlabel="value over data sets", xlim=(-1.05, 1.05))
     return figure
