@@ -73,7 +73,7 @@ def chained():
 @pytest.mark.parametrize("group_values", [2, 6])
 @pytest.mark.parametrize("build", [chained, lambda: Problem.load("parallel-confounded", n=5, m=2)])
 def test_the_mixture_is_the_joint_law_of_the_parents(build, group_values, monkeypatch):
-    monkeypatch.setattr(laws_module, "MAX_TABLE_VALUES", 1)
+    monkeypatch.setattr(laws_module, "ONE_TABLE_VALUES", 1)
     monkeypatch.setattr(laws_module, "_GROUP_VALUES", group_values)
     problem = build()
     laws = parent_laws(problem)

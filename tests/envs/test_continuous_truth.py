@@ -104,7 +104,7 @@ def test_a_table_of_many_different_means_is_exact():
     assert follow == pytest.approx(problem.optimum.counterfactual - problem.optimum.observational)
 
 
-def test_luck_does_not_inflate_the_optimum_of_many_contexts():
+def test_noise_does_not_inflate_the_optimum_of_many_contexts():
     """Each arm has noise of its own and the same mean, so a few rows of a context would favour one of them."""
     problem, _ = many_contexts("(normal(0, 1) if X else normal(0, 1)) > 0")
     assert problem.optimum.kind == "estimate"

@@ -14,7 +14,7 @@ from woulda import SCM, Problem, WouldaError
 from woulda.envs.simulator import Options
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.dynamic import MDP
-from woulda.envs.truth.propagation import push
+from woulda.envs.truth.tables import push
 from woulda.scm_core.finite.elimination import joint
 from woulda.scm_core.finite.rows import grouped
 
@@ -50,7 +50,7 @@ def random_model(seed, **roles):
 
 
 def by_hand(tables, steps, discount, choose):
-    """Backward induction, where `choose` takes `[state, intent, action]`, already weighted by the intent's chance."""
+    """Backward induction, where `choose` takes `[state, intent, action]`, weighted by the intent's probability."""
     weight = np.array([0.7, 0.3])[:, None] * np.stack([1 - tables["lean"], tables["lean"]], axis=2)
     values = np.zeros(3)
     for _ in range(steps):
@@ -82,7 +82,7 @@ def test_pushing_agrees_with_elimination(seed):
         equations[f"V{number}"] = f"(V{a} + bernoulli((1 + V{b}) / 3) + bernoulli({rng.random()})) % 3"
     network, wanted = SCM(equations=equations).network, [f"V{number}" for number in rng.choice(8, 3, replace=False)]
     pushed, dense = push(network, {}, 1, wanted), np.zeros(network.sizes(wanted))
-    dense[tuple(pushed.codes[name] for name in wanted)] = pushed.chance
+    dense[tuple(pushed.codes[name] for name in wanted)] = pushed.probability
     assert dense == approx(joint(network, wanted))
 
 
@@ -115,7 +115,9 @@ def test_regret_adds_up_to_the_distance_from_each_optimum(timed, ending):
     simulator = problem.simulate(range(40_000), 0, Options(situation=truth.situation))
     alive, totals = np.ones(simulator.size, bool), np.zeros((2, simulator.size))
     while alive.any():
-        totals += alive * np.array([truth.table.gap[simulator.situation, 1], truth.table.edge[simulator.situation, 1]])
+        totals += alive * np.array(
+            [truth.table.gap[simulator.situation, 1], truth.table.value_of_intent[simulator.situation, 1]]
+        )
         alive &= ~simulator.step(np.ones(simulator.size, int)).terminated
     assert truth.table.gap.min() >= 0
     for regret, optimum in ((totals[0], best.counterfactual), (totals[0] - totals[1], best.interventional)):
@@ -171,11 +173,13 @@ def test_optima_with_a_hidden_state_match_a_search_over_histories(seed):
 
     def act(weights, x, steps):
         moves = np.stack([1 - rise[:, x], rise[:, x]], axis=1)
-        later = sum(search((weights * chance) @ moves, steps - 1) for chance in (pay[:, x], 1 - pay[:, x]))
+        later = sum(search((weights * probability) @ moves, steps - 1) for probability in (pay[:, x], 1 - pay[:, x]))
         return weights @ pay[:, x] + 0.9 * later
 
     def search(weights, steps):
-        return steps and sum(max(act(weights * chance, x, steps) for x in (0, 1)) for chance in (see, 1 - see))
+        return steps and sum(
+            max(act(weights * probability, x, steps) for x in (0, 1)) for probability in (see, 1 - see)
+        )
 
     best = problem_of(equations, {"S": "bernoulli(0.5)"}, observe="O", horizon=3, discount=0.9).optimum
     assert (best.kind, best.interventional) == ("exact", approx(search(np.full(2, 0.5), 3)))
@@ -216,7 +220,7 @@ def test_a_problem_with_no_tables_reports_returns(equations, initial, reason):
 
 def test_too_many_transitions_or_steps_are_unavailable(monkeypatch):
     assert "horizon" in Problem.load("medical", horizon=10**6).optimum.note
-    monkeypatch.setattr("woulda.envs.truth.propagation.MAX_TRANSITIONS", 10)
+    monkeypatch.setattr("woulda.envs.truth.tables.MAX_TABLE_NUMBERS", 250)
     assert "over 10 transitions" in Problem.load("medical").optimum.note
 
 
@@ -280,6 +284,6 @@ def test_a_label_may_first_occur_after_the_first_step():
 
 def test_optima_outlast_the_room_for_regret(monkeypatch):
     expected = Problem.load("medical", horizon=20, time_limit=None).optimum
-    monkeypatch.setattr("woulda.envs.truth.sequential.MAX_VALUES", 20)
+    monkeypatch.setattr("woulda.envs.truth.sequential.MAX_TABLE_NUMBERS", 320)
     problem = Problem.load("medical", horizon=20, time_limit=None)
     assert (problem.optimum, problem.truth.table) == (expected, None)

@@ -1,5 +1,6 @@
 """A problem's model with the agent in it. The simulator, the optima and replay all read this one system."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,13 +14,15 @@ from woulda.errors import WouldaError, suggest
 from woulda.scm_core.base import bind_step, read_constant, tabulate_step
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
-from woulda.scm_core.language.expression import Expr, constant, lookup, previous, variable
+from woulda.scm_core.language.expression import Expr, constant, current, lookup, previous, variable
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 from woulda.scm_core.system import PROBE_ROWS, System
+from woulda.scm_core.walks import reach
 
 ARM = "@arm"
 PHASE = "@phase"
+HIDDEN = "prev(?)"  # in a state, stands for every hidden variable that lasts
 
 
 def following(name: str) -> str:
@@ -70,7 +73,8 @@ class IntervenedModel(TaskSpec):
 
     def _intervene(self, schedule: Mapping[str, Expr]) -> Arms:
         """Build the systems of a step and of the start, with their probes and networks. Returns the arms."""
-        scm, roles = self.scm, self.roles
+        scm = self.scm
+        roles = self.roles
         steps = roles.horizon or roles.time_limit
         natural = scm.system
         probe = scm.probe
@@ -115,7 +119,8 @@ class IntervenedModel(TaskSpec):
 def _require_numbers(scm: SCM, roles: Roles, probe: Mapping[str, Array], values: Mapping[str, Array]) -> None:
     """Refuse a variable that a fixed row of numbers cannot carry to the next step, or show to an agent."""
     for name in scm.carried:
-        first, later = probe[previous(name)][0], probe[name][0]
+        first = probe[previous(name)][0]
+        later = probe[name][0]
         if first.shape != later.shape or is_text(first) != is_text(later):
             raise WouldaError(
                 f"{name} is like {first.tolist()!r:.40} under [initial], but like {later.tolist()!r:.40} later. "
@@ -150,7 +155,8 @@ def _settings(arms: Arms, natural: System) -> dict[str, Expr]:
     for place, name in enumerate(arms.targets):
         if len(arms):
             chosen = arms.table[:, place]
-            is_set, value = lookup(chosen >= 0, arm), lookup(arms.values[name][chosen], arm)
+            is_set = lookup(chosen >= 0, arm)
+            value = lookup(arms.values[name][chosen], arm)
         else:
             is_set = Expr(">", (Expr("index", (arm, constant(place))), constant(0)))
             value = Expr("index", (arm, constant(first_amount + place)))
@@ -183,3 +189,77 @@ def _schedule(scm: SCM, drift: Mapping[str, object]) -> tuple[int, int, dict[str
         name: Expr("index", (read_constant(name, phases), variable(PHASE))) for name, phases in changing.items()
     }
     return every, lengths.pop(), schedule
+
+
+def state_variables(model: IntervenedModel) -> tuple[str, ...]:
+    """What an agent would have to observe for its observation to be a Markov state.
+
+    That is `t` and each `prev(V)` that can reach a reward, an ending, an observation or the intent, under the name of
+    any observed variable that shows it. An unobserved one that moves by a fixed rule is a clock, and counts as `t`.
+    """
+    if not model.scm.sequential:
+        return ()
+    roles = model.roles
+    equations = model.system.equations
+    parents = {name: expr.names for name, expr in equations.items()}
+    parents |= {previous(name): (name,) for name in model.scm.carried}
+    outcomes = [name for name in (roles.reward, roles.terminal, model.intent, *roles.observe) if name]
+    needed = reach(outcomes, lambda name: parents.get(name, ()))
+    children: dict[str, list[str]] = defaultdict(list)
+    for name in needed:
+        for parent in parents.get(name, ()):
+            children[parent].append(name)
+    draws = [name for name in needed if name in equations and equations[name].sites]
+    uncertain = reach([ARM, PHASE, *draws], children.__getitem__)
+
+    state = set()
+    for name in needed - {ARM, PHASE, *equations}:
+        shown = _shown_as(model, name, children[name])
+        if shown:
+            state.add(shown)
+        elif name == "t":
+            state.add("t")
+        else:
+            if name not in uncertain and _can_change(model, name):
+                state.add("t")
+            if name in uncertain or _starts_at_random(model, current(name), parents):
+                state.add(name if current(name) in model.scm.observed else HIDDEN)
+    return tuple(sorted(state))
+
+
+def hidden_causes(model: IntervenedModel) -> list[str]:
+    """The single values that an agent never sees and cannot affect, with the causes of its intent first."""
+    scm = model.scm
+    roles = model.roles
+    intent = [model.intent] if model.intent else []
+    told = {*roles.observe, *model.feedback, *roles.targets, *model.after, "t"}
+    own = {*scm.system.inputs, *scm.noise, *scm.equations}
+    causes = model.system.ancestors([roles.reward, *model.after, *intent])
+    names = [name for name in causes if name in own and name not in told and model.probe[name].ndim == 1]
+    of_intent = set(model.system.ancestors(intent))
+    return sorted(names, key=lambda name: name not in of_intent)
+
+
+def _shown_as(model: IntervenedModel, name: str, readers: list[str]) -> str | None:
+    """The observed variable that is this input, or a copy of it, or its next value where nothing else reads it."""
+    observed = model.roles.observe
+    equations = model.system.equations
+    if name in observed:
+        return name
+    if readers == [current(name)] and current(name) in observed:
+        return current(name)
+    return next((each for each in observed if each in readers and equations[each].op == "name"), None)
+
+
+def _can_change(model: IntervenedModel, name: str) -> bool:
+    """Whether `prev(V)` has several values, and V is more than a copy of it."""
+    equation = model.system.equations[current(name)]
+    values = model.network.values.get(name)
+    return not (equation.op == "name" and equation.value == name) and (values is None or len(values) > 1)
+
+
+def _starts_at_random(model: IntervenedModel, variable: str, parents: dict[str, tuple[str, ...]]) -> bool:
+    """Whether a draw under `[initial]` can reach the variable, at any step."""
+    start = model.scm.start
+    carried = [current(name) for name in reach([variable], lambda name: parents.get(name, ())) if name != current(name)]
+    return any(start.equations[name].sites for name in start.ancestors([variable, *carried]))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.interface import BaseProblem
 from woulda.envs.intervened import ARM
@@ -16,9 +17,9 @@ from woulda.errors import WouldaError, listing
 from woulda.scm_core.finite.elimination import joint
 from woulda.scm_core.finite.network import Network
 
-MAX_TABLE_VALUES = 4096  # of all the parents together, for their law to be one table
-MAX_CELLS = 20_000_000
+ONE_TABLE_VALUES = 4096  # of all the parents together, for their law to be one table
 _GROUP_VALUES = 32  # of a group of parents, where it is not: few groups to multiply, and tables that stay in cache
+_CELL_NUMBERS = 6  # for each probability: the law, its part for some arms, and what an agent works out from that
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +28,12 @@ class ParentLaws:
 
     P(parents | arm) is the sum over components of `weights[component, arm]` times the product over groups of
     `factors[component, group, value, arm]`. A group's value is the mixed-radix index of its members, the first most
-    significant. Few parents are one group in one component, so their law is a plain table.
+    significant. Few parents are one group in one component, so their law is one table.
+
+    Attributes:
+        groups: The members of each group, with their values.
+        weights: The probability of each `[component, arm]`.
+        factors: The probability of each `[component, group, value, arm]`.
 
     >>> laws = parent_laws(Problem.load("benign"))
     >>> list(laws.groups[0]), laws.factors[0, 0, :, 0].tolist()
@@ -44,9 +50,8 @@ def parent_laws(problem: BaseProblem, menu: Array | None = None) -> ParentLaws:
     graph = problem.graph
     if problem.sequential or not len(problem.arms) or graph is None or problem.reward not in graph.nodes:
         raise WouldaError("It needs a bandit with finite arms and a reward that is in the graph. Use another agent.")
-    return _laws(
-        require_model(problem, "to give the law of the reward's parents"), None if menu is None else tuple(menu)
-    )
+    problem = require_model(problem, "to give the law of the reward's parents")
+    return _laws(problem, None if menu is None else tuple(menu))
 
 
 @cached_in_owner
@@ -54,16 +59,19 @@ def _laws(problem: Problem, menu: tuple[int, ...] | None) -> ParentLaws:
     if menu is None:
         return _mixture(problem.intervened.network, _parents(problem))
     whole = _laws(problem, None)
-    weights, factors = (np.ascontiguousarray(each[..., list(menu)]) for each in (whole.weights, whole.factors))
+    weights = np.ascontiguousarray(whole.weights[..., list(menu)])
+    factors = np.ascontiguousarray(whole.factors[..., list(menu)])
     return replace(whole, weights=weights, factors=factors)
 
 
 def _parents(problem: Problem) -> tuple[str, ...]:
-    reward, network = problem.reward, problem.intervened.network
+    reward = problem.reward
+    network = problem.intervened.network
     parents = problem.graph.parents(reward)
     if not network.covers(parents):
         raise WouldaError(f"It needs the parents of {reward}, and all their causes, to be finite. Use 'thompson'.")
-    if unseen := [name for name in parents if name not in problem.feedback]:
+    unseen = [name for name in parents if name not in problem.feedback]
+    if unseen:
         raise WouldaError(f"It needs to see the parents of {reward}. List {listing(unseen)} under feedback.")
     if reward in problem.intervened.system.ancestors(parents):
         raise WouldaError(f"The briefed graph gives {reward} a parent that {reward} really causes. Correct the graph.")
@@ -72,15 +80,17 @@ def _parents(problem: Problem) -> tuple[str, ...]:
 
 def _mixture(network: Network, parents: tuple[str, ...]) -> ParentLaws:
     """Condition on the causes that groups share. A parent that is itself such a cause is fixed by the component."""
-    small = math.prod(network.sizes(parents)) <= MAX_TABLE_VALUES
-    groups = [list(parents)] if small else _pack(network, parents)
+    is_one_table = math.prod(network.sizes(parents)) <= ONE_TABLE_VALUES
+    groups = [list(parents)] if is_one_table else _pack(network, parents)
     shared = _shared_causes(network, groups)
     fixed = [[name] for name in parents if name in shared]
     groups = [[name for name in group if name not in shared] for group in groups]
-    sizes, (arms,) = network.sizes(shared), network.sizes([ARM])
+    sizes = network.sizes(shared)
+    (arms,) = network.sizes([ARM])
     width = max(math.prod(network.sizes(group)) for group in groups + fixed)
-    if math.prod(sizes) * len(groups + fixed) * width * arms > MAX_CELLS:
-        raise WouldaError(f"The law of the reward's parents needs over {MAX_CELLS:,} numbers. Use 'thompson'.")
+    most = MAX_TABLE_NUMBERS // _CELL_NUMBERS
+    if math.prod(sizes) * len(groups + fixed) * width * arms > most:
+        raise WouldaError(f"The law of the reward's parents needs over {most:,} numbers. Use 'thompson'.")
 
     factors = np.zeros((math.prod(sizes), len(groups + fixed), width, arms))
     for place, group in enumerate(groups):

@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from woulda._base.arrays import Array
-from woulda._base.files import validate
+from woulda._base.files import read_toml, validate
 from woulda._base.fingerprint import fingerprint
 from woulda.envs import catalogue_index
 from woulda.envs.interface import BaseProblem, foreign_among
-from woulda.envs.intervened import IntervenedModel
+from woulda.envs.intervened import IntervenedModel, hidden_causes, state_variables
 from woulda.envs.observations import Features
 from woulda.envs.policies import PolicyLike, policy_for
 from woulda.envs.roles import Roles
-from woulda.envs.state import hidden_causes, state_variables
 from woulda.envs.truth.base import Truth
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
@@ -100,11 +99,12 @@ class Problem(BaseProblem):
                 raise WouldaError("the model holds evidence, which cannot be simulated. Use the model without it.")
             self.scm, self.roles = _name_expressions(scm, self._written_roles)
             self.roles.check(self.scm)
-            self.intervened = model = IntervenedModel(self.scm, self.roles)
+            self.intervened = IntervenedModel(self.scm, self.roles)
             if self.roles.graph is not None or self.roles.assume_edges:
                 self.graph  # noqa: B018  # A fault in it shows now.
         except WouldaError as error:
             raise WouldaError(f"{place}: {error}") from error.__cause__
+        model = self.intervened
         super().__init__(
             model.name,
             model.arms,
@@ -226,9 +226,19 @@ class Problem(BaseProblem):
     @cached_property
     def truth(self) -> Truth:
         """What regret is measured against. No agent sees it."""
-        from woulda.envs.truth.methods import find_truth
+        if self.sequential:
+            from woulda.envs.truth.sequential import sequential_truth
 
-        return find_truth(self.intervened)
+            return sequential_truth(self.intervened)
+        if self.observations.count and len(self.arms):
+            from woulda.envs.truth.bandit import bandit_truth
+
+            truth = bandit_truth(self.intervened)
+            if truth is not None:
+                return truth
+        from woulda.envs.truth.continuous import continuous_truth
+
+        return continuous_truth(self.intervened)
 
     @cached_property
     def graph(self) -> Graph:
@@ -317,6 +327,17 @@ def require_model(problem: BaseProblem, purpose: str) -> Problem:
 def model_file(source: str | os.PathLike[str]) -> Path:
     """The file of a catalogue problem or a textbook model, or else a user's own path."""
     return locate(source, catalogue_index.files() | textbook.files(), "a name in the catalogue")
+
+
+def open_model(source: str, parameters: Mapping[str, object]) -> tuple[SCM, Problem | None]:
+    """The model in a file, the textbook or the catalogue, and its problem if it, or `parameters`, names roles."""
+    path = model_file(source)
+    file = read_toml(path) if path.suffix.lower() == ".toml" else {}
+    sets_roles = any(key in _ROLES and key not in file.get("constants", ()) for key in parameters)
+    if path.suffix == ".py" or "problem" in file or sets_roles:
+        problem = Problem.load(source, **parameters)
+        return problem.scm, problem
+    return SCM.load(path, **parameters), None
 
 
 def _built(build: Callable[..., Problem], parameters: Mapping[str, object]) -> Problem:

@@ -1,4 +1,4 @@
-"""The plain facts of a problem: what is decided, seen and paid, and how its episodes end."""
+"""The specification of a problem: what is decided, seen and paid, and how its episodes end."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations
 
-MAX_TEST_STEPS = 1000  # of an episode that has no limit, when a recommended policy is judged
+TEST_EPISODE_STEPS = 1000  # of an episode that has no limit, when a recommended policy is judged
 _NEGLIGIBLE = 1e-12  # a discounted reward's weight
 
 
@@ -86,7 +86,7 @@ class TaskSpec:
 
 def episode_limit(task: TaskSpec) -> int:
     """The steps after which an episode that is being judged has ended, or is cut off."""
-    return task.horizon or task.time_limit or MAX_TEST_STEPS
+    return task.horizon or task.time_limit or TEST_EPISODE_STEPS
 
 
 def scored_steps(task: TaskSpec) -> int:

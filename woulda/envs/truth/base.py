@@ -19,16 +19,25 @@ Recommend: TypeAlias = Callable[[Array, Array, Array], Array]
 
 Finite observations may be columns `[question, 1]`, which give actions `[question, run]`.
 """
+
 Judge: TypeAlias = Callable[[Recommend, int, int], dict[str, Array]]
+"""`judge(recommend, runs, steps)` gives the metrics of what agents recommend after `steps`.
+
+With one that is estimated, it gives the standard error as `METRIC_error`.
+"""
 
 
 @dataclass(frozen=True)
 class Optimum:
     """Three values of a problem: a mean reward for a bandit, or else the expected discounted return of an episode.
 
-    `observational` is that of acting on intent, `interventional` that of the best policy blind to intent, and
-    `counterfactual` that of the best policy that sees it. `kind` says what they are: "exact", an "estimate" with a
-    `stderr`, an "upper bound", or "unavailable" (NaN), and `note` says why.
+    Attributes:
+        observational: The value of acting on intent.
+        interventional: That of the best policy that is blind to intent.
+        counterfactual: That of the best policy that sees it.
+        kind: "exact", "estimate", "upper bound", or "unavailable", where they are NaN.
+        stderr: The standard error of estimates.
+        note: Why they are of that kind.
     """
 
     observational: float = math.nan
@@ -42,12 +51,14 @@ class Optimum:
 class Regret(NamedTuple):
     """What some actions lose against the counterfactual optimum, and what is known of that.
 
-    `edge` is what the step adds to the difference between the two optima: interventional regret subtracts it. `error`
-    is the standard error that estimated means leave in `gap`, where it does not average out over steps and runs.
+    Attributes:
+        gap: The expected loss.
+        value_of_intent: What the step adds to the gap between the two optima. Interventional regret subtracts it.
+        error: The standard error that estimated means leave in `gap`, where it does not average out over steps.
     """
 
     gap: Array
-    edge: Array
+    value_of_intent: Array
     error: Array | None = None
 
 
@@ -55,14 +66,19 @@ class Regret(NamedTuple):
 class Truth:
     """A problem's optima and, where they are known, the regret of every action.
 
-    `table` holds the regret of each `[situation, arm]`, where a situation indexes the finite variables in `situation`.
-    Its `edge` may have one column for all arms. Where episodes can end early, `future[situation, arm]` is the
-    discounted optimal value of the next state, which an episode loses by being cut off there.
-    Without a table, `regret(values, actions, noise)` gives that of each row, from the variables in `record`.
-    With neither, `no_regret` says why.
-    `judge(recommend, runs, steps)` gives the metrics of what agents recommend after `steps`, and as `METRIC_error`
-    the standard error of one that is estimated. It asks about each `t` only where the optimum depends on that, and
-    `judge_by_step` always does.
+    Attributes:
+        optimum: The three optima.
+        random_value: The value of the uniform policy.
+        situation: The finite variables whose mixed-radix index is a situation.
+        table: The regret of each `[situation, arm]`. The value of intent may have one column for all arms.
+        future: Where episodes can end early, the discounted optimal value of the state after each `[situation, arm]`,
+            which an episode loses by being cut off there.
+        record: The variables that `regret` reads.
+        regret: Where there is no table, `regret(values, actions, noise)` gives the regret of each row.
+        no_regret: Why there is neither.
+        value_of_intent_error: The standard error of a step's value of intent.
+        judge: What scores final policies. It asks about each `t` only where the optimum depends on that.
+        judge_by_step: The same, but it always asks about each `t`.
     """
 
     optimum: Optimum
@@ -73,22 +89,29 @@ class Truth:
     record: tuple[str, ...] = ()
     regret: Callable[[Mapping[str, Array], Array, "Noise"], Regret] | None = None
     no_regret: str = ""
-    edge_error: float = 0.0  # the standard error of a step's edge
+    value_of_intent_error: float = 0.0
     judge: Judge | None = None
     judge_by_step: Judge | None = None
 
     @classmethod
     def unavailable(cls, reason: str) -> "Truth":
-        """No optima and no regret."""
+        """The truth of a problem that has no optima and no regret.
+
+        Args:
+            reason: Why not, as a sentence.
+
+        Returns:
+            A truth that says so.
+        """
         return cls(Optimum(note=reason), no_regret=reason)
 
 
 def cross_fit(first: Array, second: Array) -> tuple[Array, Array]:
     """The value of the best action along the last axis of two independent estimates, and an error that covers its bias.
 
-    The highest estimate is the luckiest, and so too high. Here each estimate values the action that the other prefers
-    (van Hasselt, 2010), which is too low by what those actions fall short. The truth lies between the two on average,
-    and the error makes a 95% interval reach both.
+    The highest estimate has maximisation bias. Here each estimate values the action that the other prefers (van
+    Hasselt, 2010), which is too low by what those actions fall short. The truth lies between the two on average, and
+    the error makes a 95% interval reach both.
 
     >>> value, error = cross_fit(np.array([3.0, 1.0]), np.array([2.0, 0.0]))
     >>> float(value), float(error)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OPERATIONS
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.observations import index_of
 from woulda.envs.policies import Uniform
@@ -15,39 +17,49 @@ from woulda.envs.simulator import Options, Simulator
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.truth.averaging import Averager
 from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
-from woulda.envs.truth.means import mean_system
-from woulda.envs.truth.thresholds import thresholds_as_coins
+from woulda.envs.truth.means import mean_system, thresholds_as_bernoullis
 from woulda.scm_core.finite.network import MEAN
 from woulda.scm_core.noise import AddressedNoise, Noise
 from woulda.scm_core.system import System
 
-MAX_EVALUATIONS = 2_000_000  # of the reward, to find the best action in one situation
-MAX_STEP_EVALUATIONS = 40_000  # for the regret of one step
-_ROWS, _BLOCK_ROWS = 100_000, 4096  # of situations, over which values are averaged, and how many at once
-_BUDGET = 10_000_000  # evaluations of the reward, for the optima
+_EVALUATION_OPERATIONS = 4  # that one evaluation of the reward counts as
+_SCORED_STEPS = 10_000  # for which the cost of regret is counted
+_OPTIMA_EVALUATIONS = 10_000_000  # of the reward, that are aimed at for the optima
+_SEARCH_EVALUATIONS = 4_000_000  # the same, for a best action that is found only once
+_STEP_EVALUATIONS = 40_000  # the same, for the regret of one step
+_ROWS = 100_000  # of situations, over which values are averaged
+_BLOCK_ROWS = 4096  # of those, at once
 _NUMBERS = 50  # A larger model counts as one evaluation for each so many of its numbers.
 _LEAST_ROWS = 256  # of situations, for the optima
 _JUDGED = 1024  # situations, for simple regret
 _PROBED_ARMS = 64  # all of which are valued to find what is at stake in a situation
 _FEW = 16  # situations, for the best action in each to be found once
-_LEAST_DRAWS, _MOST_DRAWS = 64, 8192  # of the noise, in each of the two samples that compare actions
+_LEAST_DRAWS = 64  # of the noise, in each of the two samples that compare actions
+_AMPLE_DRAWS = 8192
 _PILOT_ROWS = 2**15
-_STARTS, _ROUNDS, _PROPOSALS = 6, 24, 16  # of the search for a continuous action
+_STARTS = 6  # of the search for a continuous action
+_ROUNDS = 24  # from each start
+_PROPOSALS = 16  # in each round
 
 
 def continuous_truth(model: IntervenedModel) -> Truth:
     """Estimates, or upper bounds where what the agent sees is a noisy sign of a hidden cause of the reward."""
     blind = _Oracle(model, model.roles.observe)
     aware = _Oracle(model, [*model.roles.observe, model.intent]) if model.intent else blind
-    aware = blind if aware.given == blind.given else aware
+    if aware.given == blind.given:
+        aware = blind
     record = tuple(dict.fromkeys([*blind.given, *aware.given]))
     work = max(blind.work, aware.work)
-    if work > MAX_EVALUATIONS:
-        return Truth.unavailable(f"Finding one best action takes over {MAX_EVALUATIONS:,} evaluations of the reward.")
+    most = MAX_OPERATIONS // _EVALUATION_OPERATIONS // _LEAST_ROWS
+    if work > most:
+        return Truth.unavailable(f"Finding one best action takes over {most:,} evaluations of the reward.")
 
-    rows = int(np.clip(_BUDGET // work, _LEAST_ROWS, _ROWS))
-    best = {oracle: np.empty((2, rows)) for oracle in (blind, aware)}  # each row's value, and its error
-    stakes, (natural, uniform) = np.empty(rows), np.empty((2, _ROWS))
+    rows = int(np.clip(_OPTIMA_EVALUATIONS // work, _LEAST_ROWS, _ROWS))
+    best = {oracle: np.empty(rows) for oracle in (blind, aware)}
+    errors = {oracle: np.empty(rows) for oracle in best}
+    stakes = np.empty(rows)
+    natural = np.empty(_ROWS)
+    uniform = np.empty(_ROWS)
     for start in range(0, _ROWS, _BLOCK_ROWS):
         runs = np.arange(start, min(start + _BLOCK_ROWS, _ROWS))
         block, values = _situations(model, runs, record)
@@ -58,11 +70,13 @@ def continuous_truth(model: IntervenedModel) -> Truth:
             block, values = _situations(model, runs, record)
             if 0 < len(model.arms) <= _PROBED_ARMS:
                 actions = np.tile(np.arange(len(model.arms)), (len(runs), 1))
-            for oracle, found in best.items():  # The aware one comes last.
+            for oracle in best:
                 valued = oracle.value(values, actions[: len(runs)], block.noise)
-                found[:, runs] = valued.best, valued.error
-                stakes[runs] = np.abs(valued.gaps).max(axis=1)
-    errors = [_stderr(values) + float(error.mean()) for values, error in best.values()]
+                best[oracle][runs] = valued.best
+                errors[oracle][runs] = valued.error
+                if oracle is aware:
+                    stakes[runs] = np.abs(valued.gaps).max(axis=1)
+    stderrs = [_stderr(best[oracle]) + float(errors[oracle].mean()) for oracle in best]
 
     hidden = list(dict.fromkeys([*blind.hidden, *aware.hidden]))
     notes = ["Simulated, since observations or actions are continuous, or too many for tables."]
@@ -70,14 +84,20 @@ def continuous_truth(model: IntervenedModel) -> Truth:
         notes.append("The best action comes from a search, which can miss a narrow peak.")
     if hidden:
         notes.append(f"The best policy also sees {', '.join(hidden)}, which agents cannot.")
-    optima = float(natural.mean()), float(best[blind][0].mean()), float(best[aware][0].mean())
-    optimum = Optimum(*optima, "upper bound" if hidden else "estimate", max(*errors, _stderr(natural)), " ".join(notes))
-    judge = partial(_judge, model, aware, record, stakes)
-    truth = partial(Truth, optimum, float(uniform.mean()), record=record, judge=judge)
-    if work > MAX_STEP_EVALUATIONS:
-        return truth(no_regret=f"That of one step takes over {MAX_STEP_EVALUATIONS:,} evaluations of the reward.")
-    edge_error = 0.0 if aware is blind else float(best[blind][1].mean())
-    return truth(regret=partial(_regret, blind, aware), edge_error=edge_error)
+    optimum = Optimum(
+        observational=float(natural.mean()),
+        interventional=float(best[blind].mean()),
+        counterfactual=float(best[aware].mean()),
+        kind="upper bound" if hidden else "estimate",
+        stderr=max(*stderrs, _stderr(natural)),
+        note=" ".join(notes),
+    )
+    truth = Truth(optimum, float(uniform.mean()), record=record, judge=partial(_judge, model, aware, record, stakes))
+    most = MAX_OPERATIONS // _EVALUATION_OPERATIONS // _SCORED_STEPS
+    if work > most:
+        return replace(truth, no_regret=f"That of one step takes over {most:,} evaluations of the reward.")
+    error = 0.0 if aware is blind else float(errors[blind].mean())
+    return replace(truth, regret=partial(_regret, blind, aware), value_of_intent_error=error)
 
 
 def _stderr(values: Array) -> float:
@@ -86,7 +106,8 @@ def _stderr(values: Array) -> float:
 
 def _regret(blind: "_Oracle", aware: "_Oracle", values: Mapping[str, Array], actions: Array, noise: Noise) -> Regret:
     valued = aware.value(values, actions[:, None], noise)
-    blind_best = valued.best if aware is blind else blind.value(values, actions[:, None][:, :0], noise).best
+    no_options = actions[:, None][:, :0]
+    blind_best = valued.best if aware is blind else blind.value(values, no_options, noise).best
     return Regret(valued.gaps[:, 0], valued.best - blind_best, None if aware.exact else valued.error)
 
 
@@ -107,19 +128,21 @@ def _judge(
     sees = bool(model.roles.observe or model.intent)
     pool = np.arange((steps - 1) // model.period % model.phases, max(len(stakes), model.phases), model.phases)
     pool = pool[np.argsort(stakes[pool % len(stakes)], kind="stable")]  # so that even steps meet every size
-    stakes, count = stakes[pool % len(stakes)], min(_JUDGED, len(pool))
-    chances = np.full(len(pool), 1 / len(pool))
+    stakes = stakes[pool % len(stakes)]
+    count = min(_JUDGED, len(pool))
+    probabilities = np.full(len(pool), 1 / len(pool))
     if sees and count < len(pool) and stakes.any():
-        chances = (chances + stakes / stakes.sum()) / 2
-    picked = np.searchsorted(np.cumsum(chances), (np.arange(count) + 0.5) / count)
-    weights = 1 / (len(pool) * chances[picked])
+        probabilities = (probabilities + stakes / stakes.sum()) / 2
+    picked = np.searchsorted(np.cumsum(probabilities), (np.arange(count) + 0.5) / count)
+    weights = 1 / (len(pool) * probabilities[picked])
 
     test, values = _situations(model, pool[picked], record)
-    asked, zeros = count if sees else 1, np.zeros(runs, np.int32)
-    pairs = zip(test.obs[:asked, None], test.natural[:asked, None], strict=True)
+    questions = count if sees else 1
+    zeros = np.zeros(runs, np.int32)
+    pairs = zip(test.obs[:questions, None], test.natural[:questions, None], strict=True)
     actions = np.stack([recommend(obs.repeat(runs, 0), intent.repeat(runs, 0), zeros) for obs, intent in pairs])
     noise = AddressedNoise(0, "judge", np.tile(np.arange(count, dtype=np.int32), (3, 1)))
-    valued = aware.value(values, actions.repeat(count // asked, axis=0), noise, precise=True)
+    valued = aware.value(values, actions.repeat(count // questions, axis=0), noise, precise=True)
     gaps = np.ascontiguousarray(valued.gaps.T)
     weighted = gaps * weights
     variance = weighted.var(axis=1) / count
@@ -154,7 +177,9 @@ class _Oracle:
 
     def __init__(self, model: IntervenedModel, seen: Sequence[str]) -> None:
         reward = model.roles.reward
-        self.arms, whole, seen = model.arms, model.system, [*seen, ARM, PHASE]
+        self.arms = model.arms
+        whole = model.system
+        seen = [*seen, ARM, PHASE]
         evident = set(whole.ancestors(seen))
         for name in whole.ancestors(seen):  # What is a function of the seen, or a constant, is as good as seen.
             expr = whole.equations[name]
@@ -162,30 +187,32 @@ class _Oracle:
                 seen.append(name)
         rest = {name: whole.equations[name] for name in whole.ancestors([reward]) if name not in evident - {reward}}
         declared = {name: values for name, values in whole.declared.items() if name != reward}
-        system = thresholds_as_coins(System(rest, declared), [reward], model.probe)
+        system = thresholds_as_bernoullis(System(rest, declared), [reward], model.probe)
         system = mean_system(system, reward, {*evident, *seen})
         system = System({name: system.equations[name] for name in system.ancestors([reward + MEAN])}, declared)
         self.given = tuple(sorted(set(system.inputs) - {ARM}))
         self.hidden = [name for name in self.given if name not in seen]
         self._averager = Averager(system, reward + MEAN, model.probe)
         self.exact = self._averager.exact
+        self._halves = 1 if self.exact else 2  # independent samples of the noise
 
         listed = model.network.values
         few = all(name in listed for name in self.given) and math.prod(len(listed[n]) for n in self.given) <= _FEW
         self._listed = {name: listed[name] for name in self.given} if few else None
-        self._found: dict[int, tuple[Array, float]] = {}
+        self._favourites: dict[int, Array] = {}  # by situation, where they are few
+        self._errors: dict[int, float] = {}
         numbers = sum(model.probe[name][0].size for name in system.equations if name in model.probe)
-        cost = self._averager.combinations * max(1, numbers // _NUMBERS) * (1 if self.exact else 2)  # of one draw
+        cost = self._averager.combinations * max(1, numbers // _NUMBERS) * self._halves  # of one draw
         tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
         wanted = 1 if self.exact else self._draws_wanted(model)
         self._rough_draws = max(1, wanted // _LEAST_DRAWS)
         if self.exact:
             self._search_draws = self._draws = 1
         elif few:  # A step only values actions, which takes fewer draws than choosing among them.
-            self._search_draws, self._draws = max(wanted, 2 * MAX_EVALUATIONS // tried // cost), wanted // 8
-            self._search_draws = min(self._search_draws, 32 * _MOST_DRAWS)
+            self._search_draws = min(max(wanted, _SEARCH_EVALUATIONS // tried // cost), 32 * _AMPLE_DRAWS)
+            self._draws = wanted // 8
         else:
-            affordable = max(_LEAST_DRAWS // self._averager.combinations, MAX_STEP_EVALUATIONS // tried // cost)
+            affordable = max(_LEAST_DRAWS // self._averager.combinations, _STEP_EVALUATIONS // tried // cost)
             self._search_draws = self._draws = min(wanted, affordable)
         self.work = cost * self._draws * (2 if few else tried)  # to value the best action in one situation
 
@@ -195,8 +222,9 @@ class _Oracle:
 
     def value(self, values: Mapping[str, Array], actions: Array, noise: Noise, precise: bool = False) -> _Valued:
         """The best action and `actions[row, option]`, valued on the same noise."""
-        rows, draws = len(actions), max(self._draws, _LEAST_DRAWS) if precise and not self.exact else self._draws
-        samples = [_sample(noise, half) for half in range(1 if self.exact else 2)]
+        rows = len(actions)
+        draws = max(self._draws, _LEAST_DRAWS) if precise and not self.exact else self._draws
+        samples = [_sample(noise, half) for half in range(self._halves)]
         if self._listed is None and len(self.arms):
             means = [self._of_every_arm(values, rows, draws, sample) for sample in samples]
             best, error = cross_fit(means[0], means[-1])
@@ -209,31 +237,34 @@ class _Oracle:
         means = [self._averager.means(values, both, draws, sample) for sample in samples]
         best = (means[0][:, len(samples) - 1] + means[-1][:, 0]) / 2  # each favourite, on the other's sample
         if self._listed is None:
-            error = cross_fit(means[0][:, : len(samples)], means[-1][:, : len(samples)])[1]
+            _, error = cross_fit(means[0][:, : len(samples)], means[-1][:, : len(samples)])
         gaps = best[:, None] - (means[0] + means[-1])[:, len(samples) :] / 2
         return _Valued(best, error, np.maximum(gaps, 0) if self.exact else gaps)  # An agent may beat the search.
 
     def _draws_wanted(self, model: IntervenedModel) -> int:
-        """Enough to meet a rare outcome several times. Its chance is about one over the noise's kurtosis."""
+        """Enough to meet a rare outcome several times. Its probability is about one over the noise's kurtosis."""
         pilot, values = _situations(model, np.arange(_PILOT_ROWS) + _ROWS, self.given)
         actions = pilot.ask(Uniform()).actions[:, None]
         first, second = (self._averager.means(values, actions, 1, _sample(pilot.noise, half)) for half in (0, 1))
         squares = (first - second) ** 2
         kurtosis = np.mean((squares / squares.mean()) ** 2) if squares.any() else math.inf
-        return int(np.clip(8 * kurtosis, _LEAST_DRAWS, _MOST_DRAWS))
+        return int(np.clip(8 * kurtosis, _LEAST_DRAWS, _AMPLE_DRAWS))
 
     def _found_once(self, values: Mapping[str, Array], situations: Array) -> tuple[Array, Array]:
         """Each row's favourite action of each of two large samples, and the error of their value."""
         kinds, first, place = np.unique(situations, return_index=True, return_inverse=True)
         for kind, row in zip(kinds.tolist(), first.tolist(), strict=True):
-            if kind not in self._found:
+            if kind not in self._favourites:
                 one = {name: values[name][row : row + 1] for name in self.given}
                 noise = AddressedNoise(0, "search", np.full((3, 1), kind, np.int32))
-                samples = [_sample(noise, half) for half in range(1 if self.exact else 2)]
+                samples = [_sample(noise, half) for half in range(self._halves)]
                 favourites = np.stack([self._argmax(one, 1, sample) for sample in samples], axis=1)
                 means = [self._averager.means(one, favourites, self._search_draws, sample) for sample in samples]
-                self._found[kind] = favourites[0], float(cross_fit(means[0], means[-1])[1][0])
-        favourites, errors = (np.array(each) for each in zip(*map(self._found.get, kinds.tolist()), strict=True))
+                _, error = cross_fit(means[0], means[-1])
+                self._favourites[kind] = favourites[0]
+                self._errors[kind] = float(error[0])
+        favourites = np.array([self._favourites[kind] for kind in kinds.tolist()])
+        errors = np.array([self._errors[kind] for kind in kinds.tolist()])
         return favourites[place], errors[place]
 
     def _of_every_arm(self, values: Mapping[str, Array], rows: int, draws: int, sample: Noise) -> Array:
@@ -244,9 +275,11 @@ class _Oracle:
         """Try every finite arm; or climb from several starts by steps of all sizes, the same for every row."""
         if self.arms.bounds is None:
             return np.asarray(self._of_every_arm(values, rows, self._search_draws, sample).argmax(axis=1))
-        (low, high), rng = self.arms.bounds, np.random.default_rng(0)
+        low, high = self.arms.bounds
+        rng = np.random.default_rng(0)
         at = np.tile(rng.uniform(low, high, (_STARTS, len(low))), (rows, 1))
-        top, each = np.full(len(at), -np.inf), np.arange(len(at))
+        top = np.full(len(at), -np.inf)
+        each = np.arange(len(at))
         for longest in np.geomspace(1, 0.003, _ROUNDS):
             shape = _STARTS, _PROPOSALS, len(low)
             length = np.where(np.arange(_PROPOSALS) % 2, longest, 0.7)[:, None] * (high - low)
@@ -256,7 +289,8 @@ class _Oracle:
             means = means.reshape(len(at), -1)
             pick = means.argmax(axis=1)
             better = means[each, pick] > top
-            at[better], top[better] = tried[each, pick][better], means[each, pick][better]
+            at[better] = tried[each, pick][better]
+            top[better] = means[each, pick][better]
         return np.asarray(at.reshape(rows, _STARTS, -1)[np.arange(rows), top.reshape(rows, -1).argmax(axis=1)])
 
 

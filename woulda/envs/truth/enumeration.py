@@ -1,10 +1,10 @@
-"""Discrete draws summed over instead of sampled, so that a chance of one in a million counts as exactly that."""
+"""Discrete draws summed over instead of sampled, so that a probability of one in a million counts as exactly that."""
 
 import math
 from collections.abc import Mapping
 
 from woulda._base.arrays import Array
-from woulda.envs.truth.thresholds import count_uses, shape_of
+from woulda.envs.truth.means import count_uses, shape_of
 from woulda.scm_core.language.expression import DISCRETE, Expr, Site, constant, variable
 from woulda.scm_core.system import System
 
@@ -20,16 +20,18 @@ def enumerate_draws(system: System, name: str, probe: Mapping[str, Array]) -> tu
     mean of `name`. The draws nearest to `name` come first, since they add the most variance.
     """
     outcomes = _chosen_sites(system, probe)
-    equations, ratios = {}, []
+    equations = {}
+    ratios = []
     for each, expr in system.equations.items():
-        equations[each], ratio = _evened(expr, outcomes)
+        equations[each], ratio = _made_uniform(expr, outcomes)
         ratios += ratio
     equations[WEIGHTED] = _product([variable(name), *ratios])
     return System(equations, system.declared), outcomes
 
 
 def _chosen_sites(system: System, probe: Mapping[str, Array]) -> dict[str, int]:
-    uses, sites = count_uses(system), set[str]()
+    uses = count_uses(system)
+    sites = set[str]()
     candidates: dict[str, int] = {}
     for expr in reversed(system.equations.values()):
         sites |= expr.sites
@@ -49,36 +51,38 @@ def _chosen_sites(system: System, probe: Mapping[str, Array]) -> dict[str, int]:
     return chosen
 
 
-def _evened(expr: Expr, outcomes: Mapping[str, int]) -> tuple[Expr, list[Expr]]:
-    """The expression with even draws, and the factors of its likelihood ratio. A branch not taken has the ratio 1."""
+def _made_uniform(expr: Expr, outcomes: Mapping[str, int]) -> tuple[Expr, list[Expr]]:
+    """The expression with uniform draws, and the factors of its likelihood ratio. That of a branch not taken is 1."""
     if expr.sites.isdisjoint(outcomes):
         return expr, []
-    args, ratios = zip(*(_evened(arg, outcomes) for arg in expr.args), strict=True)
-    evened = expr.over(*args)
+    args, ratios = zip(*(_made_uniform(arg, outcomes) for arg in expr.args), strict=True)
+    rewritten = expr.over(*args)
     if expr.op == "if":
-        return evened, [*ratios[0], Expr("if", (args[0], _product(ratios[1]), _product(ratios[2])))]
+        return rewritten, [*ratios[0], Expr("if", (args[0], _product(ratios[1]), _product(ratios[2])))]
     if expr.op in ("and", "or"):
         factors = list(ratios[0])
         for place in range(1, len(args)):
             so_far = expr.over(*args[:place]) if place > 1 else args[0]
             reached = so_far if expr.op == "and" else Expr("not", (so_far,))
             factors.append(Expr("if", (reached, _product(ratios[place]), constant(1))))
-        return evened, factors
+        return rewritten, factors
     factors = [factor for ratio in ratios for factor in ratio]
     if expr.op not in DISCRETE or expr.value.name not in outcomes:
-        return evened, factors
-    count, site, chances = outcomes[expr.value.name], Site(expr.value.name), args[0]
+        return rewritten, factors
+    count = outcomes[expr.value.name]
+    site = Site(expr.value.name)
+    probabilities = args[0]
     if expr.op == "bernoulli":
         outcome = Expr("bernoulli", (constant(0.5),), site)
-        chance = Expr("if", (outcome, chances, Expr("+", (constant(1), Expr("neg", (chances,))))))
-        possible = evened
+        probability = Expr("if", (outcome, probabilities, Expr("+", (constant(1), Expr("neg", (probabilities,))))))
+        possible = rewritten
     else:
         outcome = Expr("categorical", (constant([1 / count] * count),), site)
-        chance = Expr("index", (chances, outcome))
-        possible = Expr("categorical", (chances,), site)
+        probability = Expr("index", (probabilities, outcome))
+        possible = Expr("categorical", (probabilities,), site)
     # An impossible outcome has no weight, but the equations that read it might fail, so a possible one stands in.
-    value = Expr("if", (Expr(">", (chance, constant(0))), outcome, possible))
-    return value, [*factors, Expr("*", (constant(count), chance))]
+    value = Expr("if", (Expr(">", (probability, constant(0))), outcome, possible))
+    return value, [*factors, Expr("*", (constant(count), probability))]
 
 
 def _product(factors: list[Expr]) -> Expr:

@@ -1,10 +1,20 @@
-"""Exact means of rewards: noise that only adds to a reward is replaced by its mean."""
+"""Equations rewritten so that the reward's mean needs no sampling of continuous noise.
 
+Noise that only adds to a reward is replaced by its mean, and a threshold such as `uniform(0, 1) < p` by `bernoulli(p)`.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from woulda._base.arrays import Array
 from woulda.envs.intervened import IntervenedModel
-from woulda.envs.truth.thresholds import thresholds_as_coins
 from woulda.scm_core.finite.network import MEAN, Network
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, variable
-from woulda.scm_core.system import System
+from woulda.scm_core.language.evaluator import Evaluator
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, constant, variable
+from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
 
 
 def mean_network(model: IntervenedModel) -> tuple[Network, str]:
@@ -13,11 +23,12 @@ def mean_network(model: IntervenedModel) -> tuple[Network, str]:
     The network covers that variable if all continuous noise adds to the reward, or is only compared with a threshold.
     """
     roles = model.roles
-    network, reward = model.network, roles.reward
+    network = model.network
+    reward = roles.reward
     if network.covers([reward]):
         return network, reward
     named = {reward, *roles.observe, *model.feedback, *filter(None, [model.intent, roles.terminal])}
-    system = mean_system(thresholds_as_coins(model.system, named, model.probe), reward, set(network.values))
+    system = mean_system(thresholds_as_bernoullis(model.system, named, model.probe), reward, set(network.values))
     inputs = {name: node.values for name, node in network.nodes.items() if node.kind == "input"}
     return Network(system, inputs, system.probe(model.probe, lenient=True)), reward + MEAN
 
@@ -58,3 +69,112 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
 
 def _over(expr: Expr, *args: Expr) -> Expr:
     return expr if args == expr.args else expr.over(*args)
+
+
+class _Affine(NamedTuple):
+    """`centre + scale * z`, where z is standard normal or uniform on (-1/2, 1/2), as the `draw` is."""
+
+    draw: Expr
+    centre: Expr
+    scale: Expr
+
+
+def thresholds_as_bernoullis(system: System, kept: Collection[str], probe: Mapping[str, Array]) -> System:
+    """`system`, with a `bernoulli` for each comparison that is linear in a continuous draw which nothing else reads.
+
+    The variables that only handed such a draw on are gone, but never those in `kept`. The rest keep their joint law.
+    """
+    equations = dict(system.equations)
+    readers = count_uses(system)
+    absorbed: set[str] = set()
+
+    def affine(expr: Expr, passed: list[str]) -> _Affine | None:
+        args = expr.args
+        if expr.op == "name":
+            name = expr.value
+            if name not in equations or name in kept or name in system.declared or readers[name] > 1:
+                return None
+            found = affine(equations[name], passed)
+            if found:
+                passed.append(name)
+            return found
+        if expr.op in ("normal", "uniform"):
+            if expr.value.shape or readers[expr.value.name] > 1 or any(arg.sites for arg in args):
+                return None
+            if expr.op == "normal":
+                return _Affine(expr, centre=args[0], scale=args[1])
+            low, high = args
+            return _Affine(expr, centre=Expr("/", (Expr("+", args), constant(2))), scale=_difference(high, low))
+        for place in _linear_places(expr):
+            found = affine(args[place], passed)
+            if found:
+                before = args[:place]
+                after = args[place + 1 :]
+                scale = found.scale if expr.op == "+" else expr.over(*before, found.scale, *after)
+                return _Affine(found.draw, expr.over(*before, found.centre, *after), scale)
+        return None
+
+    def as_bernoulli(expr: Expr) -> Expr:
+        if expr.op not in ("<", "<=", ">", ">="):
+            return expr
+        larger, smaller = expr.args if expr.op in (">", ">=") else expr.args[::-1]
+        passed: list[str] = []
+        found = affine(_difference(larger, smaller), passed)
+        if found is None or shape_of(expr, probe):
+            return expr
+        absorbed.update(passed)
+        return Expr("bernoulli", (_probability_above_zero(found, strictly=expr.op in ("<", ">")),), found.draw.value)
+
+    for name in equations:
+        equations[name] = equations[name].rewrite(as_bernoulli)
+    if equations == system.equations:
+        return system
+    return System({name: expr for name, expr in equations.items() if name not in absorbed}, system.declared)
+
+
+def count_uses(system: System) -> Counter[str]:
+    """How often each variable is read, and each site drawn: `a < draw < b` holds one draw twice."""
+    uses: Counter[str] = Counter()
+    for expr in system.equations.values():
+        for part in expr.walk():
+            if part.op == "name":
+                uses[part.value] += 1
+            elif part.op in DISTRIBUTIONS:
+                uses[part.value.name] += 1
+    return uses
+
+
+def shape_of(expr: Expr, probe: Mapping[str, Array]) -> tuple[int, ...]:
+    """The shape of an expression's value in one row."""
+    return Evaluator(probe, PROBE_ROWS, probe_noise, lenient=True).unchecked(expr).shape[1:]
+
+
+def _linear_places(expr: Expr) -> list[int]:
+    """The arguments in which an expression is linear, where the others can be written twice without drawing twice."""
+    places = list(range(len(expr.args)))
+    drawing = [place for place in places if expr.args[place].sites]
+    if expr.op in ("+", "neg"):
+        return places
+    if expr.op == "*" and len(drawing) <= 1:
+        return drawing or places
+    if expr.op == "/" and not expr.args[1].sites:
+        return [0]
+    return []
+
+
+def _difference(left: Expr, right: Expr) -> Expr:
+    return Expr("+", (left, Expr("neg", (right,))))
+
+
+def _probability_above_zero(value: _Affine, strictly: bool) -> Expr:
+    """A Python equation, since the language has no normal distribution function and would read `centre` twice."""
+    constants = {"law": value.draw.op, "strictly": strictly}
+    return Expr("python", (value.centre, value.scale), Function(_above_zero, ("centre", "scale"), constants))
+
+
+def _above_zero(centre: Array, scale: Array, law: str, strictly: bool) -> Array:
+    from scipy.special import ndtr
+
+    standard = centre / np.where(scale == 0, 1, np.abs(scale))
+    probability = ndtr(standard) if law == "normal" else np.clip(0.5 + standard, 0, 1)
+    return np.where(scale != 0, probability, centre > 0 if strictly else centre >= 0)
