@@ -68,7 +68,7 @@ def test_with_autoreset_disabled_only_the_masked_copies_restart():
     assert envs.step(np.array([0, 0]))[0].tolist() == [1, 2]
 
 
-def test_intent_is_in_the_observation_only_on_request_and_shares_the_rewards_luck():
+def test_intent_is_in_the_observation_only_on_request_and_shares_the_rewards_noise():
     blind, aware = (gymnasium.make("woulda/InevitableRegret-v0", intent=intent) for intent in (False, True))
     seen = [aware.reset(seed=seed) for seed in range(20)]
     assert {(obs, info["natural_action"]) for obs, info in seen} == {(0, 0), (1, 1)}
@@ -233,7 +233,7 @@ def test_the_reported_seed_replays_an_unseeded_environment_and_a_given_generator
 
 
 @pytest.mark.parametrize("seed", [[5, 2**32 + 5, 2**33 + 5], [2**64 - 1, 0, 10**40], 2**32 - 2, 2**70 - 1])
-def test_each_copy_has_the_luck_of_its_own_seed(seed):
+def test_each_copy_has_the_noise_of_its_own_seed(seed):
     envs, env = gymnasium.make_vec("woulda/WindyCartpole-v0", 3), gymnasium.make("woulda/WindyCartpole-v0")
     seeds = seed if isinstance(seed, list) else range(seed, seed + 3)
     together = np.stack([envs.reset(seed=seed)[0], envs.step([0, 0, 0])[0], envs.reset()[0]], axis=1)

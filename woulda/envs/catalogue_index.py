@@ -1,4 +1,4 @@
-"""The names of the catalogue's problems, and their files. Listing them loads none."""
+"""The catalogue's names, files and Gymnasium ids. Listing and registering them loads no problem."""
 
 import importlib
 import tomllib
@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
+
+import gymnasium
 
 _FOLDER = Path(__file__).parent / "catalogue"
 
@@ -39,3 +41,16 @@ def builder(path: Path) -> Callable[..., Any]:
     """The `build` function of a catalogue file."""
     build: Callable[..., Any] = importlib.import_module(f"woulda.envs.catalogue.{path.parent.name}.{path.stem}").build
     return build
+
+
+def register() -> None:
+    """Register `woulda/Model-v0`, which takes a `path`, and an id for each problem in the catalogue."""
+    for name in ("model", *names()):
+        gymnasium.register(
+            gymnasium_id(name),
+            entry_point="woulda.envs.views.single:ModelEnv",
+            vector_entry_point="woulda.envs.views.vector:ModelVectorEnv",
+            kwargs={} if name == "model" else {"path": name},
+            order_enforce=False,  # The environment checks that itself, and each wrapper adds to every step.
+            disable_env_checker=True,
+        )

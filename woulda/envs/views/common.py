@@ -1,35 +1,75 @@
-"""What every Gymnasium view of a problem shares: its spaces, its seeding and its rendering."""
+"""What every Gymnasium view of a problem shares: its spaces, its seeding and its rendering.
+
+The copies of a batch share the simulator's seed, and differ in the numbers of their runs and episodes. So a Gymnasium
+seed picks those two. One below 2 ** 32 is the run itself. Its higher bits are hashed into a shift of the run and a
+first episode, so that any seeds can stand side by side.
+"""
 
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_COMBINATIONS
+from woulda._base.limits import MAX_COMBINATIONS, MAX_STORED_NUMBERS
 from woulda.envs import catalogue_index
+from woulda.envs.arms import Arms
+from woulda.envs.observations import Observations, unbounded_box
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
-from woulda.envs.views.encoding import Encoding
-from woulda.envs.views.seeding import addresses, consecutive_addresses
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.kernels.program import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.model import model_of
-from woulda.scm_core.noise import resolve_seed
+from woulda.scm_core.noise import noise_key, resolve_seed
 
-MAX_COPIES = 10_000_000
 NO_LIMIT = -1  # as `max_episode_steps`
+_COPY_NUMBERS = 200  # that each copy counts as, for the arrays and Python objects that a step hands out
+_RUNS = 2**32
+_FIRST_EPISODES = 2**30  # which leaves as many to be played
 
-Source = Problem | str | os.PathLike[str] | Mapping[str, Any]
+Source: TypeAlias = Problem | str | os.PathLike[str] | Mapping[str, object]
+"""A problem, the path of a model file, a catalogue name, or the contents of a model file."""
+
+
+class Encoding:
+    """With `intent`, an index becomes `obs * arms + intent`, and a vector gains the intent, one-hot if it is finite.
+
+    The space is always a `Discrete` from 0 or a flat `Box`, so the names of variables never reach a learner.
+    """
+
+    def __init__(self, observations: Observations, arms: Arms, intent: bool) -> None:
+        self.observations = observations
+        self.intent = intent
+        self.intents = len(arms) if intent else 1
+        self._indices = observations.count * self.intents
+        self._width = observations.count or observations.width
+        if intent:
+            self._width += len(arms) or 1
+
+    def space(self) -> spaces.Space[Any]:
+        """The Gymnasium space."""
+        return spaces.Discrete(self._indices) if self._indices else unbounded_box(self._width)
+
+    def __call__(self, obs: Array, intent: Array | None) -> Array:
+        """A batch of observations, as the space has them."""
+        if self._indices:
+            return (obs * self.intents + intent if self.intent and intent is not None else obs).astype(np.int64)
+        if not self.intent:
+            return obs.astype(np.float32)
+        parts = [obs if obs.ndim > 1 else np.arange(self.observations.count) == obs[:, None]]
+        if intent is not None:
+            parts.append(intent if intent.ndim > 1 else np.arange(self.intents) == intent[:, None])
+        return np.concatenate(parts, axis=1, dtype=np.float32)
 
 
 class View:
@@ -43,7 +83,7 @@ class View:
         copies: int,
         intent: bool,
         render_mode: str | None,
-        parameters: dict[str, Any],
+        parameters: Mapping[str, object],
         max_episode_steps: int | None = None,
     ) -> None:
         problem = _problem(path, parameters)
@@ -56,39 +96,44 @@ class View:
                 )
             problem = problem.with_parameters(time_limit=self.time_limit)
         self.problem = problem
-        assemble(problem.intervened, Options()).registers.require_room(
-            whole("The number of copies", copies, MAX_COPIES)
-        )
+        copies = whole("The number of copies", copies, MAX_STORED_NUMBERS // _COPY_NUMBERS)
+        assemble(problem.intervened, Options()).registers.require_room(copies)
         if intent and not problem.reveals_intent:
             raise WouldaError(f"{problem.name!r} has no intent that an agent may see. Remove intent=True.")
-        self.render_modes = ["ansi", *["rgb_array"] * bool(problem.hooks.picture)]
+        self.render_modes = ["ansi", "rgb_array"] if problem.hooks.picture else ["ansi"]
         if render_mode not in (None, *self.render_modes):
             # Stable-Baselines3 asks for pictures, and tries again without them only after a TypeError.
             raise _RenderModeError(
                 f"{problem.name!r} cannot render {render_mode!r}. {suggest(render_mode, self.render_modes)}"
             )
-        self.copies, self.intent, self.render_mode = copies, intent, render_mode
+        self.copies = copies
+        self.intent = intent
+        self.render_mode = render_mode
         self.shows_natural = problem.roles.intent
         self.encode = Encoding(problem.observations, problem.arms, intent)
-        self.observation_space, self.action_space = self.encode.space(), problem.arms.space()
-        self._drawn = drawn_variables(problem) if render_mode else ()
+        self.observation_space = self.encode.space()
+        self.action_space = problem.arms.space()
+        self._drawn = _drawn_variables(problem) if render_mode else ()
         recorded = (*self._drawn, *problem.scm.carried) if render_mode else ()
         self._options = Options(record=recorded, time_limit=self.time_limit)
         self._cycle = problem.drift_cycle or 1
         self.seeded = False
 
     def seed(self, seed: int) -> None:
-        """Start afresh. Copy i has the luck that one environment would have with `seed + i`."""
-        self._start(*consecutive_addresses(resolve_seed(seed), self.copies, self._cycle))
+        """Start afresh. Copy i has the exogenous noise that one environment would have with `seed + i`."""
+        runs, episodes = _consecutive_addresses(resolve_seed(seed), self.copies, self._cycle)
+        self._start(runs, episodes)
 
     def seed_each(self, seeds: Sequence[int | None], ended: Array) -> None:
         """Start each copy afresh with its own seed. One with None starts its next episode, unless it has `ended`."""
         if len(seeds) != self.copies:
             raise WouldaError(f"There are {self.copies} copies but {len(seeds)} seeds. Give one seed, or one for each.")
-        runs, episodes = addresses([resolve_seed(seed) for seed in seeds], self._cycle)
+        runs, episodes = _addresses([resolve_seed(seed) for seed in seeds], self._cycle)
         if self.seeded:
-            going_on, state = np.array([seed is None for seed in seeds]), self.simulator.state
-            runs, episodes = np.where(going_on, state[RUN], runs), np.where(going_on, state[EPISODE] + ~ended, episodes)
+            going_on = np.array([seed is None for seed in seeds])
+            state = self.simulator.state
+            runs = np.where(going_on, state[RUN], runs)
+            episodes = np.where(going_on, np.where(ended, state[EPISODE], state[EPISODE] + 1), episodes)
         self._start(runs, episodes)
 
     def _start(self, runs: Array, episodes: Array) -> None:
@@ -98,11 +143,12 @@ class View:
             self.simulator = self.problem.simulate(runs, 0, self._options._replace(episode=episodes))
             self.seeded = True
 
-    def frames(self, ended: Any = False) -> list[Any]:
+    def frames(self, ended: Array | bool = False) -> list[Any]:
         """A picture or a text for each copy: as it is before its next action or, if `ended`, as its episode left it."""
         if not self.seeded:
             raise gymnasium.error.ResetNeeded("Call reset before render.")
-        hooks, seen = self.problem.hooks, self.problem.roles.observe
+        hooks = self.problem.hooks
+        seen = self.problem.roles.observe
         values = {name: self.simulator.peek(name) for name in self._drawn}
         last = {}
         if np.any(ended):
@@ -113,10 +159,8 @@ class View:
         draw = hooks.picture if self.render_mode == "rgb_array" else hooks.text
         if draw:
             return [draw(row) for row in rows]
-        return [
-            ", ".join(f"{name} = {row[name]}" for name in seen if name in row) or "(nothing is observed)"
-            for row in rows
-        ]
+        texts = [", ".join(f"{name} = {row[name]}" for name in seen if name in row) for row in rows]
+        return [text or "(nothing is observed)" for text in texts]
 
 
 class ShowsLimit:
@@ -132,7 +176,7 @@ class ShowsLimit:
 
     @spec.setter
     def spec(self, spec: EnvSpec | None) -> None:
-        self._spec = spec and dataclasses.replace(spec, max_episode_steps=self._view.time_limit)
+        self._spec = None if spec is None else dataclasses.replace(spec, max_episode_steps=self._view.time_limit)
 
 
 def fresh_seed(env: gymnasium.Env[Any, Any] | gymnasium.vector.VectorEnv[Any, Any, Any]) -> int:
@@ -143,7 +187,7 @@ def fresh_seed(env: gymnasium.Env[Any, Any] | gymnasium.vector.VectorEnv[Any, An
     return seed
 
 
-def drawn_variables(problem: Problem) -> tuple[str, ...]:
+def _drawn_variables(problem: Problem) -> tuple[str, ...]:
     """What the hooks that draw a problem are given: every variable that is known before the action."""
     model = problem.intervened
     names = dict.fromkeys([*map(previous, problem.scm.carried), *model.system.inputs, *model.system.equations])
@@ -163,7 +207,7 @@ def _time_limit(problem: Problem, max_episode_steps: int | None) -> int | None:
     return whole("max_episode_steps", max_episode_steps, MAX_COMBINATIONS if problem.time_limit else 2**63 - 1)
 
 
-def _problem(path: Source | None, parameters: dict[str, Any]) -> Problem:
+def _problem(path: Source | None, parameters: Mapping[str, object]) -> Problem:
     if path is None:
         raise WouldaError("Say which model to play: pass path='model.toml', a catalogue name or a Problem.")
     if isinstance(path, Mapping):
@@ -177,3 +221,32 @@ def _problem(path: Source | None, parameters: dict[str, Any]) -> Problem:
 @lru_cache(maxsize=8)
 def _from_catalogue(name: str) -> Problem:
     return Problem.load(name)
+
+
+def _addresses(seeds: Sequence[int], cycle: int) -> tuple[Array, Array]:
+    """Each seed's run and first episode. That is a multiple of `cycle`, so a drifting problem starts at its start.
+
+    >>> _addresses([5, 2], cycle=1)
+    (array([5, 2]), array([0, 0]))
+    """
+    runs, episodes = np.array([_address(seed, cycle) for seed in seeds]).T
+    return runs, episodes
+
+
+def _consecutive_addresses(seed: int, count: int, cycle: int) -> tuple[Array, Array]:
+    """`_addresses(range(seed, seed + count), cycle)`, without a loop."""
+    run, episode = _address(seed, cycle)
+    runs = np.arange(run, run + count)
+    episodes = np.full(count, episode)
+    carry = _RUNS - seed % _RUNS  # the first copy whose seed has other high bits
+    if carry < count:
+        runs[carry:], episodes[carry:] = _consecutive_addresses(seed + carry, count - carry, cycle)
+    return runs % _RUNS, episodes
+
+
+def _address(seed: int, cycle: int) -> tuple[int, int]:
+    high, low = divmod(seed, _RUNS)
+    if high == 0:
+        return low, 0
+    episode, shift = divmod(int(noise_key(high, "gymnasium")) % (_RUNS * _FIRST_EPISODES), _RUNS)
+    return (low + shift) % _RUNS, episode - episode % cycle

@@ -15,10 +15,16 @@ _INTEGERS = (int, np.int64, np.int32)
 
 
 class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
-    """Any problem as an environment. Further keywords are the problem's parameters.
+    """Any problem as an environment.
 
     `info["natural_action"]` is what would be done next if the agent did not choose, and `info["feedback"]` holds the
     variables that a step reveals.
+
+    Args:
+        path: A problem, a model file or a catalogue name.
+        intent: Whether the observation also holds the natural action.
+        render_mode: "ansi", or "rgb_array" if the problem can draw itself.
+        **parameters: Values that replace the problem's constants or roles.
 
     >>> env = gymnasium.make("woulda:woulda/InevitableRegret-v0")
     >>> obs, info = env.reset(seed=0)
@@ -29,17 +35,23 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
     metadata = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}
 
     def __init__(
-        self, path: Source | None = None, intent: bool = False, render_mode: str | None = None, **parameters: Any
+        self, path: Source | None = None, intent: bool = False, render_mode: str | None = None, **parameters: object
     ) -> None:
-        self._view = view = View(path, 1, intent, render_mode, parameters, _limit_given_to_make(self))
-        self._generator: np.random.Generator | None = None  # `np_random`, as it was at the last reset
+        view = View(path, 1, intent, render_mode, parameters, _limit_given_to_make(self))
+        problem = view.problem
+        self._view = view
+        self._rng_at_reset: np.random.Generator | None = None
         self.metadata = {**self.metadata, "render_modes": view.render_modes}
-        self.observation_space, self.action_space = view.observation_space, view.action_space
-        self.render_mode, problem = render_mode, view.problem
-        self._arms, self._intents, self._intent = len(problem.arms), view.encode.intents, intent
-        self._shows_natural, self._has_feedback = view.shows_natural, bool(problem.feedback)
+        self.observation_space = view.observation_space
+        self.action_space = view.action_space
+        self.render_mode = render_mode
+        self._arms = len(problem.arms)
+        self._intents = view.encode.intents
+        self._intent = intent
+        self._shows_natural = view.shows_natural
+        self._has_feedback = bool(problem.feedback)
         self._indexed = bool(problem.observations.count and (self._arms or not intent))
-        self._plain_vector = not problem.observations.count and not intent
+        self._is_bare_vector = not problem.observations.count and not intent
         self._ended = False  # The simulator then stands at the start of the next episode already.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -48,11 +60,12 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
         if seed is not None:
             view.seed(seed)
             super().reset(seed=int(seed))
-        elif not view.seeded or self._np_random is not self._generator:
+        elif not view.seeded or self._np_random is not self._rng_at_reset:
             view.seed(fresh_seed(self))
         elif not self._ended:
             view.simulator.restart(True, skip=1)
-        self._ended, self._generator = False, self._np_random
+        self._ended = False
+        self._rng_at_reset = self._np_random
         return self._show(view.simulator, NOW)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -62,12 +75,14 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
         simulator = self._view.simulator
         if type(action) in _INTEGERS and 0 <= action < self._arms:
             simulator.state[ACTION, 0] = action
-            if status := simulator.advance():
+            status = simulator.advance()
+            if status:
                 raise simulator.error(status)
         else:
             batch = action if isinstance(action, np.ndarray) and action.ndim else [action]
             simulator.act(simulator.task.arms.check(batch, 1))
-        self._ended = ended = simulator.state.item(ENDED)
+        ended = simulator.state.item(ENDED)
+        self._ended = ended
         obs, info = self._show(simulator, LAST)
         if self._has_feedback:
             info["feedback"] = simulator.feedback_of_first()
@@ -83,7 +98,7 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
         natural = naturals.item() if self._arms else naturals[0].copy()
         if self._indexed:
             obs = seen.item() * self._intents + natural if self._intent else seen.item()
-        elif self._plain_vector:
+        elif self._is_bare_vector:
             obs = seen[0].astype(np.float32)
         else:
             obs = self._view.encode(seen, naturals)[0]
@@ -97,11 +112,13 @@ def _limit_given_to_make(env: ModelEnv) -> int | None:
     limit differs with its file and keywords, and sizes its tables, so the environment has to read the caller's.
     """
     frame = inspect.currentframe()
-    frame = frame and frame.f_back
+    if frame is not None:
+        frame = frame.f_back
     while frame is not None and frame.f_locals.get("self") is env:  # a subclass's constructor too
         frame = frame.f_back
     if frame is None or frame.f_code is not gymnasium.make.__code__:
         return None
-    given, spec = frame.f_locals["max_episode_steps"], frame.f_locals["env_spec"]
+    given = frame.f_locals["max_episode_steps"]
+    spec = frame.f_locals["env_spec"]
     limit: int | None = spec.max_episode_steps if given is None else given
     return limit

@@ -20,6 +20,15 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
 
     An episode restarts in the `SAME_STEP` by default, since Gymnasium's usual mode wastes half of a bandit's steps.
 
+    Args:
+        num_envs: How many copies there are.
+        path: A problem, a model file or a catalogue name.
+        intent: Whether the observation also holds the natural action.
+        render_mode: "ansi", or "rgb_array" if the problem can draw itself.
+        autoreset_mode: When a copy whose episode has ended starts its next one.
+        max_episode_steps: What takes the place of the problem's time limit.
+        **parameters: Values that replace the problem's constants or roles.
+
     >>> envs = gymnasium.make_vec("woulda:woulda/InevitableRegret-v0", num_envs=3)
     >>> obs, info = envs.reset(seed=0)
     >>> envs.step(1 - info["natural_action"])[1].tolist()
@@ -34,24 +43,32 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
         render_mode: str | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.SAME_STEP,
         max_episode_steps: int | None = None,
-        **parameters: Any,
+        **parameters: object,
     ) -> None:
         modes = [mode.value for mode in AutoresetMode]
         if not isinstance(autoreset_mode, AutoresetMode) and autoreset_mode not in modes:
             raise WouldaError(f"Unknown autoreset_mode {autoreset_mode!r}. {suggest(autoreset_mode, modes)}")
-        self._view = view = View(path, num_envs, intent, render_mode, parameters, max_episode_steps)
-        self._generator: np.random.Generator | None = None  # `np_random`, as it was at the last reset
-        self._mode, self._waiting = AutoresetMode(autoreset_mode), np.zeros(num_envs, bool)
-        self._everywhere, self._masks = np.ones(num_envs, bool), [f"_{name}" for name in view.problem.feedback]
-        self.num_envs, self.render_mode = num_envs, render_mode
+        view = View(path, num_envs, intent, render_mode, parameters, max_episode_steps)
+        self._view = view
+        self._rng_at_reset: np.random.Generator | None = None
+        self._mode = AutoresetMode(autoreset_mode)
+        self._waiting = np.zeros(num_envs, bool)  # for a reset, after an episode that has ended
+        self._everywhere = np.ones(num_envs, bool)
+        self._masks = [f"_{name}" for name in view.problem.feedback]
+        self.num_envs = num_envs
+        self.render_mode = render_mode
         self.metadata = {"autoreset_mode": self._mode, "render_modes": view.render_modes, "render_fps": 4}
-        self.single_observation_space, self.single_action_space = view.observation_space, view.action_space
+        self.single_observation_space = view.observation_space
+        self.single_action_space = view.action_space
         self.observation_space = batch_space(view.observation_space, num_envs)
         self.action_space = batch_space(view.action_space, num_envs)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
         """Start episodes in every copy, or in those of `options["reset_mask"]`."""
-        view, chosen = self._view, (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        view = self._view
+        chosen = (options or {}).get("reset_mask", np.ones(self.num_envs, bool))
         if seed is not None and not chosen.all():
             raise WouldaError("A seed restarts every copy, so it cannot go with a partial reset_mask. Leave it out.")
         if isinstance(seed, Sequence | np.ndarray):
@@ -61,11 +78,11 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
         elif seed is not None:
             view.seed(seed)
             super().reset(seed=int(seed))
-        elif not view.seeded or (chosen.all() and self._np_random is not self._generator):
+        elif not view.seeded or (chosen.all() and self._np_random is not self._rng_at_reset):
             view.seed(fresh_seed(self))
         else:
             view.simulator.restart(chosen & ~self._waiting, skip=1)
-        self._generator = self._np_random
+        self._rng_at_reset = self._np_random
         self._waiting &= ~chosen
         seen, natural = view.simulator.shown[NOW]
         obs = view.encode(seen, natural)
@@ -75,33 +92,44 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
         """Play one action in each copy."""
-        view, waiting = self._view, self._waiting
+        view = self._view
+        waiting = self._waiting
         if not view.seeded or (self._mode is AutoresetMode.DISABLED and waiting.any()):
             raise gymnasium.error.ResetNeeded(
                 "Call reset before step, and after an episode ends if autoreset is disabled."
             )
         simulator = view.simulator
         reward = simulator.act(view.problem.arms.check(actions, self.num_envs))
-        outcome, feedback = simulator.state[ENDED], simulator.feedback()
-        terminated, truncated = outcome == TERMINATED, outcome == TRUNCATED
-        ended, (last, last_natural) = terminated | truncated, simulator.shown[LAST]
+        feedback = simulator.feedback()
+        outcome = simulator.state[ENDED]
+        terminated = outcome == TERMINATED
+        truncated = outcome == TRUNCATED
+        ended = terminated | truncated
+        last, last_natural = simulator.shown[LAST]
         if self._mode is AutoresetMode.SAME_STEP:
             seen, natural = simulator.shown[NOW]
-            rows = ended.nonzero()[0]
+            (rows,) = ended.nonzero()
             going_on = feedback if len(rows) < len(ended) else {}
-            obs, info = view.encode(seen, natural), self._info(natural, self._everywhere, going_on, ~ended)
+            info = self._info(natural, self._everywhere, going_on, ~ended)
             if len(rows):
-                info["final_obs"], info["_final_obs"] = self._final_obs(last, last_natural, rows), ended.copy()
-                info["final_info"], info["_final_info"] = self._info(last_natural, ended, feedback, ended.copy()), ended
-            return obs, reward, terminated, truncated, info
-        obs, natural, played = view.encode(last, last_natural), last_natural.copy(), ~waiting
+                info["final_obs"] = self._final_obs(last, last_natural, rows)
+                info["_final_obs"] = ended.copy()
+                info["final_info"] = self._info(last_natural, ended, feedback, ended.copy())
+                info["_final_info"] = ended
+            return view.encode(seen, natural), reward, terminated, truncated, info
+        obs = view.encode(last, last_natural)
+        natural = last_natural.copy()
+        stepped = ~waiting
         if waiting.any():  # These were to spend the step on their reset, so they go back: their noise is the same.
             simulator.restart(waiting, skip=-ended.astype(np.int32))
             seen, first = simulator.shown[NOW]
-            obs[waiting], natural[waiting], reward[waiting] = view.encode(seen, first)[waiting], first[waiting], 0
-        self._waiting, self._last = ended & played, obs.copy()
-        info = self._info(natural, self._everywhere, feedback if played.any() else {}, played)
-        return obs, reward, terminated & played, truncated & played, info
+            obs[waiting] = view.encode(seen, first)[waiting]
+            natural[waiting] = first[waiting]
+            reward[waiting] = 0
+        self._waiting = ended & stepped
+        self._last = obs.copy()
+        info = self._info(natural, self._everywhere, feedback if stepped.any() else {}, stepped)
+        return obs, reward, terminated & stepped, truncated & stepped, info
 
     def render(self) -> Any:
         """Each copy as it stands now."""
@@ -114,13 +142,15 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
             info["natural_action"] = natural.astype(np.int64 if natural.ndim == 1 else float)
             info["_natural_action"] = where.copy()
         if feedback:
-            info["feedback"], info["_feedback"] = {**dict.fromkeys(self._masks, fed), **feedback}, fed
+            info["feedback"] = {**dict.fromkeys(self._masks, fed), **feedback}
+            info["_feedback"] = fed
         return info
 
     def _final_obs(self, seen: Array, natural: Array, rows: Array) -> Array:
         """An object array with the observations of some rows, and None elsewhere."""
         if seen.ndim == natural.ndim == 1 and len(rows) == self.num_envs:
             return self._view.encode(seen, natural).astype(object)
-        last, objects = self._view.encode(seen[rows], natural[rows]), np.empty(self.num_envs, object)
+        last = self._view.encode(seen[rows], natural[rows])
+        objects = np.empty(self.num_envs, object)
         objects[rows] = last if last.ndim == 1 else np.fromiter(last, object, len(last))
         return objects
