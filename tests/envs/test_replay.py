@@ -44,8 +44,8 @@ def random_pomdp(seed, draw="categorical", observe=("prev(S)",), **roles):
 
 def reproduces(problem, history):
     runs = np.arange(len(history))
-    luck = abduct(problem, history, runs, 5)
-    found = History.of(problem, again(problem, luck, AsLogged(history), runs, 5))
+    scenario = abduct(problem, history, runs, 5)
+    found = History.of(problem, again(problem, scenario, AsLogged(history), runs, 5))
     assert np.array_equal(found.lengths, history.lengths)
     np.testing.assert_allclose(found.action, history.action, atol=1e-9)
     for ours, theirs in ((found.seen, history.seen), (found.last, history.last)):

@@ -16,6 +16,7 @@ from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options, Scenario
 from woulda.envs.situations import Seen
 from woulda.scm_core.finite.elimination import TooWideError
+from woulda.scm_core.kernels.program import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import AddressedNoise
 
@@ -43,7 +44,8 @@ def abduct(
     [1.0, 1.0, 1.0]
     """
     address = np.zeros((3, len(history)), np.int32)
-    address[0], address[1] = runs, episode
+    address[RUN] = runs
+    address[EPISODE] = episode
     if problem.hooks.posterior:
         return problem.hooks.posterior(history, AddressedNoise(seed, "posterior", address))
     if finite.suits(problem.intervened, history):
@@ -60,9 +62,12 @@ def abduct_where_possible(
     It is for agents, whose model may be wrong about what really happened.
     """
     count = len(history)
-    runs, episode = np.broadcast_to(runs, count), np.broadcast_to(episode, count)
-    kept, found = np.arange(count), Scenario()
-    numbered = some = replace(history, names=kept)
+    runs = np.broadcast_to(runs, count)
+    episode = np.broadcast_to(episode, count)
+    kept = np.arange(count)
+    found = Scenario()
+    numbered = replace(history, names=kept)
+    some = numbered
     while len(kept):
         try:
             found = abduct(problem, some, runs[kept], seed, episode[kept], thorough=True)

@@ -64,8 +64,9 @@ def links_of(model: IntervenedModel, history: History, address: Array) -> list[L
     """
     count = len(history)
     first = _handed_on(model, history.seen, history.starts) if len(history.t) else _handed_on(model, history.last)
-    found = [Links(np.arange(count), np.full(count, -1), first | {FLAG: np.ones(count, np.int32)}, True)]
-    inputs, limit = model.system.inputs, model.horizon or model.time_limit
+    found = [Links(np.arange(count), np.full(count, -1), first | {FLAG: np.ones(count, np.int32)}, go_on=True)]
+    inputs = model.system.inputs
+    limit = model.horizon or model.time_limit
     for links in _steps(model, history):
         known = {name: values for name, values in links.known.items() if name != "t" or "t" in model.system.equations}
         if "t" in inputs:
@@ -82,35 +83,43 @@ def endings(model: IntervenedModel, history: History) -> Array:
 
 
 def _steps(model: IntervenedModel, history: History) -> Iterator[Links]:
-    seen, ending, ends = history.seen, endings(model, history), history.starts + history.lengths - 1
+    seen = history.seen
+    ending = endings(model, history)
+    ends = history.episodes.ends
     passed = [name for name in model.scm.carried if following(name) in seen and previous(name) not in seen]
-    plain = [name for name in seen if name not in map(following, model.scm.carried)]
-    fresh = any(name == current(name) != "t" for name in history.last)
+    current_names = [name for name in seen if name not in map(following, model.scm.carried)]
+    shows_new_draws = any(name == current(name) and name != "t" for name in history.last)
     for rows in _alike(history, ending, first_apart=bool(passed)):
-        episode, t = history.episode[rows], history.t[rows]
+        episode = history.episode[rows]
+        t = history.t[rows]
         last = rows[0] == ends[episode[0]]
         ended = ending[episode[0]] if last else CUT_OFF
-        go_on = bool(not last or (fresh and ended == CUT_OFF))
-        known = {name: seen[name].take(rows, axis=0) for name in plain} | {ARM: history.action[rows]}
-        known |= {previous(name): seen[following(name)][rows - 1] for name in passed if t[0]}
-        known |= {following(name): seen[following(name)][rows] for name in passed if go_on}
+        go_on = bool(not last or (shows_new_draws and ended == CUT_OFF))
+        known = {name: seen[name].take(rows, axis=0) for name in current_names} | {ARM: history.action[rows]}
+        if t[0] > 0:
+            known |= {previous(name): seen[following(name)][rows - 1] for name in passed}
+        if go_on:
+            known |= {following(name): seen[following(name)][rows] for name in passed}
         known |= _handed_on(model, history.last, episode) if last else _handed_on(model, seen, rows + 1)
         if model.intent and (history.intent is not None or history.natural[rows[0]]):
             known[model.intent] = known[ARM] if history.intent is None else history.intent[rows]
         if model.roles.terminal and ended != UNKNOWN:
             known[FLAG] = np.full(len(rows), ended, np.int32)
         yield Links(episode, t, known, go_on)
-    if fresh and len(episode := np.flatnonzero(ending == CUT_OFF)):  # An episode that has ended draws nothing more.
-        known = {previous(name): seen[following(name)][ends[episode]] for name in passed if len(history.t)}
+    episode = np.flatnonzero(ending == CUT_OFF)  # An episode that has ended draws nothing more.
+    if shows_new_draws and len(episode):
+        known = {previous(name): seen[following(name)][ends[episode]] for name in passed} if len(history.t) else {}
         known |= {name: values[episode] for name, values in history.last.items()}
-        yield Links(episode, history.lengths[episode], known, False)
+        yield Links(episode, history.lengths[episode], known, go_on=False)
 
 
 def _alike(history: History, ending: Array, first_apart: bool) -> list[Array]:
     """The rows of each kind of step: natural or not, first or not, and last with each ending."""
-    kinds, played = history.natural.astype(np.int8), history.lengths > 0
-    kinds[history.starts[played]] += 2 * first_apart
-    kinds[(history.starts + history.lengths - 1)[played]] += 4 * (1 + ending[played] - UNKNOWN)
+    kinds = history.natural.astype(np.int8)
+    has_steps = history.lengths > 0
+    if first_apart:
+        kinds[history.starts[has_steps]] += 2
+    kinds[history.episodes.ends[has_steps]] += 4 * (1 + ending[has_steps] - UNKNOWN)
     return [np.flatnonzero(kinds == kind) for kind in np.flatnonzero(np.bincount(kinds))]
 
 

@@ -54,7 +54,8 @@ class Variables(Mapping[str, Array]):
 
     def positions(self, name: str, listed: Array) -> Array:
         """Where each row's value stands among the `listed` ones, or -1."""
-        legend, column = self._legends.get(name), self._columns[name]
+        legend = self._legends.get(name)
+        column = self._columns[name]
         if legend is None:
             return positions(listed, column)
         return column if legend is listed else positions(listed, legend)[column]
@@ -88,7 +89,8 @@ class History:
     @classmethod
     def of(cls, task: TaskSpec, episodes: Episodes) -> "History":
         """The view of episodes that are numbered as the task numbers them."""
-        steps, feedback = episodes.steps, episodes.steps.feedback
+        steps = episodes.steps
+        feedback = episodes.steps.feedback
         if isinstance(feedback, Coded):
             revealed = Variables(dict(zip(feedback.listed, feedback.codes, strict=True)), feedback.listed)
         else:
@@ -189,11 +191,13 @@ class History:
     def impossible(self, episodes: Array | int, step: int, cause: str = "") -> ImpossibleError:
         """The error for episodes to which the model gives no probability. `step` is that of the first."""
         names = self.names[np.atleast_1d(episodes)]
-        error = ImpossibleError(
+        message = (
             f"The model calls episode {names[:1].tolist()[0]!r} impossible at step {step}: "
             f"{cause or 'no noise gives what was logged up to there'}. Correct the log or the model."
-            + (' If its actions were imposed, pass kind="imposed" (--kind imposed).' if self.natural.any() else "")
         )
+        if self.natural.any():
+            message += ' If its actions were imposed, pass kind="imposed" (--kind imposed).'
+        error = ImpossibleError(message)
         error.episodes = names
         return error
 

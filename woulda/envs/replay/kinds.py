@@ -23,11 +23,14 @@ from woulda.scm_core.language.expression import previous
 from woulda.scm_core.walks import reach
 
 _DECISIVE = math.log(1e6)  # Under a right model, natural actions reach this log ratio once in a million logs.
-_MOST_OF_A_STEP = 3.0  # so that a few odd rows decide nothing
+_STEP_CLIP = 3.0  # of the log ratio of one step, so that a few odd rows decide nothing
 # What a wrong model may lose at no risk, as a share of how far apart the readings are in each step. That is as much
-# as a chance of 0.5 in the place of 0.55, or of 0.66.
-_OUTCOME_SLACK, _ACTION_SLACK = 0.05, 0.16
-_FINITE_STEPS, _WEIGHTED_STEPS, _WEIGHTED_LENGTH = 100_000, 5000, 200  # that are tested at first
+# as a probability of 0.5 in the place of 0.55, or of 0.66.
+_OUTCOME_SLACK = 0.05
+_ACTION_SLACK = 0.16
+_FINITE_STEPS = 100_000  # that are tested at first, by tables
+_WEIGHTED_STEPS = 5000  # or by particles
+_WEIGHTED_LENGTH = 200  # of those, from one episode
 _MORE_STEPS = (1, 4, 16, 64)  # times as many, while the test is open
 _REMEDY = 'Say how its actions were chosen: pass kind="imposed" or kind="natural" (--kind on the command line).'
 
@@ -51,7 +54,7 @@ def require_natural(model: IntervenedModel, history: History, reads_intent: bool
     It may differ if the action has a hidden cause in common with anything else, or if the policy `reads_intent`. Where
     tables do not cover the model, the test needs to work `by_particles`.
     """
-    if not history.natural.any() or len(history.t) * 2 * _MOST_OF_A_STEP < _DECISIVE:
+    if not history.natural.any() or len(history.t) * 2 * _STEP_CLIP < _DECISIVE:
         return
     confounded = _is_confounded(model, history)
     if not confounded and not reads_intent:
@@ -80,7 +83,8 @@ def require_natural(model: IntervenedModel, history: History, reads_intent: bool
 
 def _is_confounded(model: IntervenedModel, history: History) -> bool:
     """Whether anything but the intent reads one of its unseen causes, or one of those lasts from an earlier step."""
-    equations, given = model.system.equations, {*history.seen, "t", PHASE}
+    equations = model.system.equations
+    given = {*history.seen, "t", PHASE}
 
     def unseen_parents(name: str) -> list[str]:
         return [parent for parent in equations[name].names if parent not in given] if name in equations else []
@@ -133,17 +137,23 @@ def _compared(
     action = np.where(counted >= weighted.MIN_EFFECTIVE, with_action.log - without.log, np.nan)
     first = history.starts + 2 * np.arange(len(history))
     places = first[history.episode] + history.t + 1  # of the steps among the links
-    actions, outcomes = np.zeros(len(natural)), imposed.log - (natural - action)
+    actions = np.zeros(len(natural))
+    outcomes = imposed.log - (natural - action)
     actions[places] = _log_frequencies(model, history.action) - action[places]
     # Once a reading has failed, nothing more of that episode can be compared.
     failed = np.cumsum(np.append(0, ~np.isfinite(natural + imposed.log)))
     comparable = failed[:-1] == np.repeat(failed[first], history.lengths + 2)
-    gains = np.nan_to_num(np.clip([outcomes, actions], -_MOST_OF_A_STEP, _MOST_OF_A_STEP))[:, comparable]
+    outcome_gains = np.nan_to_num(outcomes[comparable].clip(-_STEP_CLIP, _STEP_CLIP))
+    action_gains = np.nan_to_num(actions[comparable].clip(-_STEP_CLIP, _STEP_CLIP))
     # The log of an estimate is too low by about half its variance, which harms the reading that has more of it.
     noise = np.clip(whole.variance - imposed.variance, 0, 1 / weighted.MIN_EFFECTIVE)
     noise = noise[comparable & ~np.isnan(outcomes)].sum()
-    total, apart = gains.sum(axis=1), np.abs(gains).sum(axis=1)
-    return _Gains(total[0], total[1], _OUTCOME_SLACK * apart[0] + noise, _ACTION_SLACK * apart[1])
+    return _Gains(
+        outcomes=outcome_gains.sum(),
+        actions=action_gains.sum(),
+        outcome_slack=_OUTCOME_SLACK * np.abs(outcome_gains).sum() + noise,
+        action_slack=_ACTION_SLACK * np.abs(action_gains).sum(),
+    )
 
 
 def _only(names: set[str], links: Links) -> Links:

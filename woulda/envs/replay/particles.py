@@ -14,6 +14,7 @@ from woulda._base.arrays import Array
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import is_text
 
+MODEL_WEIGHT, _WIDE_WEIGHT = 0, 1  # places among the three weights
 _SHARES = np.array([0.7, 0.2, 0.1])
 _UNEVEN = 1.25  # particles over their effective number, from which they are resampled
 _FORGOTTEN, _LASTING = 0.5, 0.99  # of a variable's variance, the share that lies between families
@@ -43,15 +44,15 @@ def resampled(log_weight: Array, ratio: Array, before: Array | None, offsets: Ar
     alive = (totals > 0).all(axis=(0, 2))
     weights /= totals
     weights[:, ~alive] = 1 / particles
-    chances = np.einsum("k,kij->ij", _SHARES, weights)
-    even = (particles * np.einsum("ij,ij->i", chances, chances) < _UNEVEN) & chances.all(axis=1)
-    chances[even] = 1 / particles  # Each is then its own child, and no ancestor is lost for nothing.
-    sums = chances.cumsum(axis=1)
+    probabilities = np.einsum("k,kij->ij", _SHARES, weights)
+    even = (particles * np.einsum("ij,ij->i", probabilities, probabilities) < _UNEVEN) & probabilities.all(axis=1)
+    probabilities[even] = 1 / particles  # Each is then its own child, and no ancestor is lost for nothing.
+    sums = probabilities.cumsum(axis=1)
     reached = np.minimum((sums / sums[:, -1:] * particles + offsets).astype(int), particles)
     parents = np.repeat(np.arange(links * particles), np.diff(reached, axis=1, prepend=0).ravel()).reshape(links, -1)
-    left = (weights / chances).reshape(len(weights), -1).take(parents, axis=1)
-    log_mean = np.where(alive, top[:, 0] + np.log(totals[0, :, 0]), -np.inf)
-    effective = np.where(alive, 1 / np.einsum("ij,ij->i", weights[0], weights[0]), 1)
+    left = (weights / probabilities).reshape(len(weights), -1).take(parents, axis=1)
+    log_mean = np.where(alive, top[:, 0] + np.log(totals[MODEL_WEIGHT, :, 0]), -np.inf)
+    effective = np.where(alive, 1 / np.einsum("ij,ij->i", weights[MODEL_WEIGHT], weights[MODEL_WEIGHT]), 1)
     return Resampled(parents, left / left.sum(axis=2, keepdims=True), log_mean, effective)
 
 
@@ -59,7 +60,8 @@ class Lineage:
     """The particles of some lanes: `state[V][lane, particle]`, and their `weights`."""
 
     def __init__(self, lanes: int, particles: int) -> None:
-        self.particles, self.state = particles, dict[str, Array]()
+        self.particles = particles
+        self.state: dict[str, Array] = {}
         self.weights = np.full((len(_SHARES), lanes, particles), 1 / particles)
         self._families = np.tile(np.arange(particles), (lanes, 1))  # each particle's ancestor
         self._parents = self._families.copy()
@@ -83,13 +85,14 @@ class Lineage:
 
         Where every variable differs within families as much as between them, the parents found new ones.
         """
-        weights = self.weights[0, lanes]
+        weights = self.weights[MODEL_WEIGHT, lanes]
         families = (self._families[lanes] + self.particles * np.arange(len(lanes))[:, None]).ravel()
 
         def summed(values: Array) -> Array:
             return np.bincount(families, values.ravel(), len(families)).reshape(weights.shape)
 
-        shares, memory = summed(weights), np.zeros(len(lanes))
+        shares = summed(weights)
+        memory = np.zeros(len(lanes))
         for column in self.state.values():
             values = column[lanes].reshape(*weights.shape, -1)
             values = values != values[:, :1] if is_text(values) else np.nan_to_num(values - values[:, :1])
@@ -97,10 +100,13 @@ class Lineage:
                 gaps = item - np.einsum("ij,ij->i", weights, item)[:, None]
                 between = (summed(weights * gaps) ** 2 / np.maximum(shares, 1e-300)).sum(axis=1)
                 memory = np.fmax(memory, between / np.einsum("ij,ij,ij->i", weights, gaps, gaps))
-        renewed, kinship = lanes[memory < _FORGOTTEN], np.einsum("ij,ij->i", shares, shares)
+        renewed = lanes[memory < _FORGOTTEN]
+        kinship = np.einsum("ij,ij->i", shares, shares)
         self._families[renewed] = self._parents[renewed]
-        if (memory > _LASTING).any():  # A rare cause that is undercounted shows under the second weight alone.
-            kinship = np.maximum(kinship, (memory > _LASTING) * (summed(self.weights[1, lanes]) ** 2).sum(axis=1))
+        lasting = memory > _LASTING
+        if lasting.any():  # A rare cause that is undercounted shows under the second weight alone.
+            wide_kinship = (summed(self.weights[_WIDE_WEIGHT, lanes]) ** 2).sum(axis=1)
+            kinship = np.where(lasting, np.maximum(kinship, wide_kinship), kinship)
         return np.asarray(1 / kinship)
 
 

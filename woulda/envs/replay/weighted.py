@@ -20,7 +20,7 @@ from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import IntervenedModel, following
 from woulda.envs.replay.evidence import FLAG, Chances, Links, links_of
 from woulda.envs.replay.history import History, ImpossibleError
-from woulda.envs.replay.particles import Lineage, Resampled, resampled, written
+from woulda.envs.replay.particles import MODEL_WEIGHT, Lineage, Resampled, resampled, written
 from woulda.envs.simulator import Scenario
 from woulda.errors import WouldaError
 from woulda.scm_core.inversion.isolation import ContinuousEquation, Scope
@@ -54,22 +54,25 @@ def posterior(model: IntervenedModel, history: History, address: Array, seed: in
 
     It stops at the first impossible episode, unless it is to be `thorough` and list them all.
     """
-    filling, carried = _Filling(model, history, address, seed, thorough), model.scm.carried
-    starts, *kinds = (_as_values(model, links) for links in links_of(model, history, address))
+    sampler = _ScenarioSampler(model, history, address, seed, thorough)
+    carried = model.scm.carried
+    starts, *kinds = [_as_values(model, links) for links in links_of(model, history, address)]
     counts = tuple(count for count in PARTICLES if count <= _THOROUGH_PARTICLES) if thorough else PARTICLES
     if all(name in starts.known for name in carried):
-        filling.start = {name: _seen_start(model, history, name, starts.known[name]) for name in carried}
+        sampler.start = {name: _seen_start(model, history, name, starts.known[name]) for name in carried}
         for links in kinds:
-            tried = counts if _plan(model, links).shared is None else (1, *counts)
-            filling.settle(partial(filling.alone, links), np.arange(len(links.t)), tried, 1)
+            tried = counts if _weighting_of(model, links).shared is None else (1, *counts)
+            sampler.settle(partial(sampler.alone, links), np.arange(len(links.t)), tried, steps=1)
     else:
         steps = int(history.lengths.max()) + 2
-        counts = tuple(dict.fromkeys(min(count, max(4 * _KEPT_ROWS // steps, counts[0])) for count in counts))
-        filling.settle(partial(filling.filtered, [starts, *kinds]), np.arange(len(history)), counts, steps)
-    if filling.errors:
-        filling.errors[0].episodes = np.concatenate([error.episodes for error in filling.errors])
-        raise filling.errors[0]
-    return Scenario(filling.noise, filling.start)
+        most = max(4 * _KEPT_ROWS // steps, counts[0])
+        counts = tuple(dict.fromkeys(min(count, most) for count in counts))
+        sampler.settle(partial(sampler.filtered, [starts, *kinds]), np.arange(len(history)), counts, steps)
+    if sampler.errors:
+        first = sampler.errors[0]
+        first.episodes = np.concatenate([error.episodes for error in sampler.errors])
+        raise first
+    return Scenario(sampler.noise, sampler.start)
 
 
 def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
@@ -77,23 +80,29 @@ def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Call
 
     A density is taken over `WIDTH`.
     """
-    address = np.indices((3, len(history)), np.int32)[1]
-    filling, kinds = _Filling(model, history, address, 0), links_of(model, history, address)
+    address = np.tile(np.arange(len(history), dtype=np.int32), (3, 1))
+    sampler = _ScenarioSampler(model, history, address, seed=0)
+    kinds = links_of(model, history, address)
+    starts, *steps = kinds
     found = [Chances.exact(np.zeros((history.lengths + 2).sum())) for _ in range(1 + len(aspects))]
 
-    def note(chances: Chances, links: Links, weighed: _Weighed) -> None:
-        for column, values in zip(chances, weighed.chances, strict=True):
-            column[links.places(history)] = values
+    def note(probabilities: Chances, links: Links, weighed: _Weighed) -> None:
+        places = links.places(history)
+        probabilities.log[places] = weighed.probabilities.log
+        probabilities.share[places] = weighed.probabilities.share
+        probabilities.particles[places] = weighed.probabilities.particles
 
-    def attempt(chances: Chances, kind: Links, rows: Array, particles: int) -> tuple[Array, None]:
+    def attempt(probabilities: Chances, kind: Links, rows: Array, particles: int) -> tuple[Array, None]:
         links = kind.take(rows)
-        note(chances, links, weighed := filling.weigh(_as_values(model, links), particles, {}))
+        weighed = sampler.weigh(_as_values(model, links), particles, {})
+        note(probabilities, links, weighed)
         return rows[weighed.failed], None
 
-    if all(following(name) in kinds[0].known for name in model.scm.carried):
-        for kind in kinds[1:]:
-            for chances, links in zip(found, [kind, *(aspect(kind) for aspect in aspects)], strict=True):
-                filling.settle(partial(attempt, chances, links), np.arange(len(links.t)), _TESTED_PARTICLES, 1)
+    if all(following(name) in starts.known for name in model.scm.carried):
+        for kind in steps:
+            rows = np.arange(len(kind.t))
+            for probabilities, links in zip(found, [kind, *(aspect(kind) for aspect in aspects)], strict=True):
+                sampler.settle(partial(attempt, probabilities, links), rows, _TESTED_PARTICLES, steps=1)
         return found
     particles = _TESTED_PARTICLES[0]
     for episodes in np.array_split(np.arange(len(history)), math.ceil(len(history) * particles / _BATCH_ROWS)):
@@ -101,24 +110,30 @@ def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Call
         for links in _in_order(kinds, episodes):
             lanes = links.episode - episodes[0]
             if links.t[0] >= 0:
-                for chances, aspect in zip(found[1:], aspects, strict=True):
+                state, weights = lineage.got(lanes)
+                for probabilities, aspect in zip(found[1:], aspects, strict=True):
                     some = _as_values(model, aspect(links))
-                    note(chances, links, filling.weigh(some, particles, *lineage.got(lanes)))
-            note(found[0], links, filling.advance(_as_values(model, links), lineage, lanes))
+                    note(probabilities, links, sampler.weigh(some, particles, state, weights))
+            note(found[0], links, sampler.advance(_as_values(model, links), lineage, lanes))
     return found
 
 
 def _seen_start(model: IntervenedModel, history: History, name: str, values: Array) -> Array:
     """The first values of a variable that lasts, if the model has them all."""
     listed = model.network.values.get(previous(name))
-    if listed is not None and len(wrong := np.flatnonzero(positions(listed, values) < 0)):
+    if listed is None:
+        return values
+    wrong = np.flatnonzero(positions(listed, values) < 0)
+    if len(wrong):
         raise history.impossible(wrong, 0, f"{previous(name)} is never {values[wrong[:1]].tolist()[0]!r:.60}")
     return values
 
 
 def _as_values(model: IntervenedModel, links: Links) -> Links:
     """The evidence as the equations give it: V for what is handed on, and the intent as its variable's value."""
-    known, arms, intent = dict(links.known), model.arms, model.intent
+    known = dict(links.known)
+    arms = model.arms
+    intent = model.intent
     for name in model.scm.carried:
         if following(name) in known:
             known.setdefault(name, known.pop(following(name)))
@@ -129,7 +144,7 @@ def _as_values(model: IntervenedModel, links: Links) -> Links:
     return links._replace(known=known)
 
 
-class _Plan(NamedTuple):
+class _LinkWeighting(NamedTuple):
     """How to weigh one kind of link. If one particle can be enough, `shared` lists the draws that it must fix."""
 
     inversion: NoiseInversion
@@ -138,35 +153,44 @@ class _Plan(NamedTuple):
     shared: list[str] | None
 
 
-def _plan(model: IntervenedModel, links: Links) -> _Plan:
+def _weighting_of(model: IntervenedModel, links: Links) -> _LinkWeighting:
     known = links.known
     is_start = bool(links.t[0] < 0)
     equations = (model.start if is_start else model.system).equations
     lists = tuple(name for name in known if name in equations and known[name].ndim > 1)
-    return _planned(model, is_start, links.go_on, frozenset(known), lists)
+    return _weighting(model, is_start, links.go_on, frozenset(known), lists)
 
 
 @cached_in_owner
-def _planned(
+def _weighting(
     model: IntervenedModel, is_start: bool, go_on: bool, known: frozenset[str], lists: tuple[str, ...]
-) -> _Plan:
+) -> _LinkWeighting:
     scope = _scope(model, is_start, set(known))
     inversion = NoiseInversion(scope, [name for name in scope.system.equations if name in known and name not in lists])
-    carried = [following(name) for name in model.scm.carried if go_on]
+    carried = [following(name) for name in model.scm.carried] if go_on else []
     proposal = DefensiveProposal(inversion, model.scm.system, _WIDE_SHARE, carried)
-    return _Plan(inversion, proposal, lists, _shared_sites(inversion))
+    return _LinkWeighting(inversion, proposal, lists, _shared_sites(inversion))
 
 
 def _scope(model: IntervenedModel, is_start: bool, known: set[str]) -> Scope:
     bounds = model.arms.bounds
     if is_start:
-        system, probe, network, flag = model.start, model.start_probe, model.start_network, "require"
+        system = model.start
+        probe = model.start_probe
+        network = model.start_network
+        flag = "require"
     else:
-        system, probe, network, flag = model.system, model.probe, model.network, model.roles.terminal or ""
-    truth = Expr("!=", (variable(flag), constant(0))) if flag in system.equations else constant(1)
-    equations, finite = {**system.equations, FLAG: truth}, {*network.values, FLAG}
-    if bounds is not None and (clipped := f"{model.intent}{_CLIPPED}") in known:
-        equations[clipped] = Expr("clip", (variable(str(model.intent)), *map(constant, bounds[:, 0])))
+        system = model.system
+        probe = model.probe
+        network = model.network
+        flag = model.roles.terminal or ""
+    is_set = Expr("!=", (variable(flag), constant(0))) if flag in system.equations else constant(1)
+    equations = {**system.equations, FLAG: is_set}
+    finite = {*network.values, FLAG}
+    clipped = f"{model.intent}{_CLIPPED}"
+    if bounds is not None and clipped in known:
+        low, high = bounds[:, 0]
+        equations[clipped] = Expr("clip", (variable(str(model.intent)), constant(low), constant(high)))
         if model.intent in finite:
             finite.add(clipped)
     return Scope(System(equations, system.declared), probe, known, finite)
@@ -184,11 +208,13 @@ def _shared_sites(inversion: NoiseInversion) -> list[str] | None:
     return [site for site in readers if readers[site] > 1]
 
 
-class _Draws:
+class _ParticleNoise:
     """The noise of one step, for `particles` rows of each link. It keeps what it hands out."""
 
     def __init__(self, source: AddressedNoise, particles: int) -> None:
-        self.source, self.particles, self.rows = source, particles, source.address.shape[1] * particles
+        self.source = source
+        self.particles = particles
+        self.rows = source.address.shape[1] * particles
         self.drawn: dict[str, Array] = {}
 
     def __call__(self, site: str, law: Law, shape: tuple[int, ...]) -> Array:
@@ -207,20 +233,33 @@ class _Weighed(NamedTuple):
     """
 
     values: dict[str, Array]
-    draws: _Draws
+    draws: _ParticleNoise
     drawn: Resampled
     failed: Array
     causes: Array
-    chances: Chances
+    probabilities: Chances
 
 
-class _Filling:
-    """A scenario, as it is filled in. An attempt returns the lanes in which too few particles counted, and an error."""
+class _Passed(NamedTuple):
+    """What a filter keeps of one link of some lanes, to follow a particle back through it."""
+
+    links: Links
+    lanes: Array
+    draws: _ParticleNoise
+    parents: Array
+
+
+class _ScenarioSampler:
+    """Fills in a scenario. An attempt returns the lanes in which too few particles counted, and an error."""
 
     def __init__(
         self, model: IntervenedModel, history: History, address: Array, seed: int, thorough: bool = False
     ) -> None:
-        self.model, self.history, self.address, self.seed, self.thorough = model, history, address, seed, thorough
+        self.model = model
+        self.history = history
+        self.address = address
+        self.seed = seed
+        self.thorough = thorough
         self.noise: dict[str, Array] = {}
         self.start: dict[str, Array] = {}
         self.errors: list[ImpossibleError] = []
@@ -248,7 +287,7 @@ class _Filling:
         """Attempt some links whose state is known."""
         links = kind.take(rows)
         found = self.weigh(links, particles, {})
-        chosen = self._any(links, found.drawn.weights[0])
+        chosen = self._choose(links, found.drawn.weights[MODEL_WEIGHT])
         self._keep(links, found.draws, found.drawn.parents[np.arange(len(rows)), chosen])
         failed = found.failed
         return rows[failed], self._error(links.episode[failed], links.t[failed], found.causes[failed])
@@ -256,9 +295,12 @@ class _Filling:
     def filtered(self, kinds: Sequence[Links], episodes: Array, particles: int) -> tuple[Array, WouldaError | None]:
         """Attempt some episodes: filter forwards, and then follow one particle of each back."""
         lineage = Lineage(len(episodes), particles)
-        failed_at, causes, kept = np.full(len(episodes), -1), np.full(len(episodes), None), []
+        has_failed = np.zeros(len(episodes), bool)
+        failed_at = np.zeros(len(episodes), int)
+        causes = np.full(len(episodes), None)
+        passed: list[_Passed] = []
         for step in _in_order(kinds, episodes):
-            links = step.take(np.flatnonzero(failed_at[np.searchsorted(episodes, step.episode)] < 0))
+            links = step.take(np.flatnonzero(~has_failed[np.searchsorted(episodes, step.episode)]))
             lanes = np.searchsorted(episodes, links.episode)
             if not len(lanes):
                 continue
@@ -267,57 +309,70 @@ class _Filling:
             causes[lanes] = found.causes
             if not self.thorough:
                 degenerate = ~failed & (lineage.ancestors(lanes) < MIN_EFFECTIVE)
-                failed, causes[lanes[degenerate]] = failed | degenerate, _DEGENERATE
+                failed = failed | degenerate
+                causes[lanes[degenerate]] = _DEGENERATE
+            has_failed[lanes[failed]] = True
             failed_at[lanes[failed]] = max(links.t[0], 0)
-            kept.append((links, lanes, found.draws, found.drawn.parents))
+            passed.append(_Passed(links, lanes, found.draws, found.drawn.parents))
             if links.t[0] < 0:
                 first = {name: values.copy() for name, values in lineage.state.items()}
-        chosen = self._any(kept[0][0], lineage.weights[0])
-        for links, lanes, draws, parents in reversed(kept[1:]):
+        start, *steps = passed
+        chosen = self._choose(start.links, lineage.weights[MODEL_WEIGHT])
+        for links, lanes, draws, parents in reversed(steps):
             rows = parents[np.arange(len(lanes)), chosen[lanes]]
             self._keep(links, draws, rows)
             chosen[lanes] = rows % particles
         for name, values in first.items():
             drawn = values[np.arange(len(episodes)), chosen]
             self.start[name] = written(self.start.get(name), len(self.history), episodes, drawn)
-        failed = failed_at >= 0
-        return episodes[failed], self._error(episodes[failed], failed_at[failed], causes[failed])
+        return episodes[has_failed], self._error(episodes[has_failed], failed_at[has_failed], causes[has_failed])
 
     def advance(self, links: Links, lineage: Lineage, lanes: Array) -> _Weighed:
         """Move some lanes through one link."""
-        found = self.weigh(links, lineage.particles, *lineage.got(lanes))
+        state, weights = lineage.got(lanes)
+        found = self.weigh(links, lineage.particles, state, weights)
         lineage.descend(lanes, found.drawn, self._handed_on(links, found))
         return found
 
     def weigh(self, links: Links, particles: int, state: Mapping[str, Array], weights: Array | None = None) -> _Weighed:
         """Solve and resample the particles of some links. Those of a filter come with their `state` and `weights`."""
-        plan, draws = _plan(self.model, links), _Draws(self._source(links), particles)
+        weighting = _weighting_of(self.model, links)
+        draws = _ParticleNoise(self._source(links), particles)
         values = {**state, **{name: np.repeat(column, particles, axis=0) for name, column in links.known.items()}}
-        ratio = plan.proposal.apply(values, draws) if particles > 1 else np.ones(draws.rows)
-        parts = [_weigh_list(plan.inversion.scope.system, name, values, draws) for name in plan.lists]
-        parts.append(plan.inversion.weigh(values, draws, particles))
-        log_weight, count = functools.reduce(np.add, [part.log_weight for part in parts]), len(links.t)
+        ratio = weighting.proposal.apply(values, draws) if particles > 1 else np.ones(draws.rows)
+        parts = [_weigh_list(weighting.inversion.scope.system, name, values, draws) for name in weighting.lists]
+        singles = weighting.inversion.weigh(values, draws, particles)
+        parts.append(singles)
+        log_weight = functools.reduce(np.add, [part.log_weight for part in parts])
+        count = len(links.t)
         if particles > 1:
             offsets = draws.source("@parent", "uniform", (1,))
             drawn = resampled(log_weight.reshape(count, -1), ratio.reshape(count, -1), weights, offsets)
             failed = drawn.effective < MIN_EFFECTIVE
-            for groups in plan.proposal.missed({} if self.thorough else parts[-1].least_noise, particles).values():
+            for groups in weighting.proposal.missed({} if self.thorough else singles.least_noise, particles).values():
                 failed |= groups
         else:
-            drawn = Resampled(np.arange(count)[:, None], np.ones((1, count, 1)), log_weight, np.ones(count))
+            drawn = Resampled(
+                parents=np.arange(count)[:, None],
+                weights=np.ones((1, count, 1)),
+                log_mean=log_weight,
+                effective=np.ones(count),
+            )
             failed = ~np.isfinite(log_weight)
-            for site in plan.shared or ():
-                failed |= ~parts[-1].pinned.get(site, np.zeros(count, bool))
-        causes, log_mean = np.full(count, None), drawn.log_mean.copy()
+            for site in weighting.shared or ():
+                failed |= ~singles.pinned.get(site, np.zeros(count, bool))
+        causes = np.full(count, None)
+        log_mean = drawn.log_mean.copy()
         for name, cause, which in reversed([each for part in parts for each in part.unsolved]):
             causes[which] = (
                 f"{name.partition('@')[0]} cannot be solved for its noise: {cause}. Add noise to that equation, log "
                 "more of its causes, or give the problem a posterior of its own."
             )
-            failed[which], log_mean[which] = True, np.nan
-        log_chance = log_mean + math.log(WIDTH) * sum(part.densities for part in parts)
-        chances = Chances(log_chance, drawn.effective / particles, np.full(count, particles))
-        return _Weighed(values, draws, drawn, failed, causes, chances)
+            failed[which] = True
+            log_mean[which] = np.nan
+        log_probability = log_mean + math.log(WIDTH) * sum(part.densities for part in parts)
+        probabilities = Chances(log_probability, drawn.effective / particles, np.full(count, particles))
+        return _Weighed(values, draws, drawn, failed, causes, probabilities)
 
     def _error(self, episodes: Array, steps: Array, causes: Array) -> WouldaError | None:
         """Why these episodes failed at these steps, if any did."""
@@ -330,9 +385,10 @@ class _Filling:
         return WouldaError(f"At step {steps[at]} of episode {episode!r}, {causes[at]}")
 
     def _handed_on(self, links: Links, found: _Weighed) -> dict[str, Array]:
-        system = _plan(self.model, links).inversion.scope.system
+        system = _weighting_of(self.model, links).inversion.scope.system
         carried = self.model.scm.carried if links.go_on else ()
-        values, evaluator = found.values, Evaluator(found.values, found.draws.rows, found.draws, lenient=True)
+        values = found.values
+        evaluator = Evaluator(found.values, found.draws.rows, found.draws, lenient=True)
         for name in system.ancestors(map(following, carried)):
             if name not in values:
                 values[name] = evaluator.result(system.equations[name], system.declared.get(name))
@@ -341,12 +397,13 @@ class _Filling:
     def _source(self, links: Links) -> AddressedNoise:
         return AddressedNoise(self.seed, "posterior", links.address(self.address))
 
-    def _any(self, links: Links, weights: Array) -> Array:
+    def _choose(self, links: Links, weights: Array) -> Array:
         """One particle of each link, by its weight."""
-        totals, uniform = weights.cumsum(axis=1), self._source(links)("@chosen", "uniform", (1,))
+        totals = weights.cumsum(axis=1)
+        uniform = self._source(links)("@chosen", "uniform", (1,))
         return np.asarray((totals[:, :-1] <= uniform * totals[:, -1:]).sum(axis=1))
 
-    def _keep(self, links: Links, draws: _Draws, rows: Array) -> None:
+    def _keep(self, links: Links, draws: _ParticleNoise, rows: Array) -> None:
         """Write the noise of one particle for each link. What an earlier attempt wrote there no longer holds."""
         for site in self.noise.keys() - draws.drawn.keys():
             self.noise[site][links.episode, links.t] = np.nan
@@ -363,30 +420,35 @@ def _in_order(kinds: Sequence[Links], episodes: Array) -> Iterator[Links]:
         low, high = np.searchsorted(links.episode, [episodes[0], episodes[-1] + 1])
         rows = low + np.flatnonzero(np.isin(links.episode[low:high], episodes))
         rows = rows[np.argsort(links.t[rows], kind="stable")]
-        parts += [links.take(part) for part in np.split(rows, np.flatnonzero(np.diff(links.t[rows])) + 1) if len(part)]
+        by_step = np.split(rows, np.flatnonzero(np.diff(links.t[rows])) + 1)
+        parts += [links.take(part) for part in by_step if len(part)]
     yield from sorted(parts, key=lambda links: links.t[0])
 
 
-def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Draws) -> LikelihoodWeights:
+def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _ParticleNoise) -> LikelihoodWeights:
     """Solve an array that is one draw, as if each item were a row of its own."""
-    draw, seen = system.equations[name], values[name]
+    draw = system.equations[name]
+    seen = values[name]
     if draw.op not in ("normal", "uniform", "bernoulli") or not set(draw.names) <= set(values):
         raise WouldaError(
             f"Replay cannot solve the array {name} for its noise. Make it one draw whose parameters were observed, or "
             "give the problem a posterior of its own."
         )
-    evaluator, law = Evaluator(values, draws.rows, draws), "normal" if draw.op == "normal" else "uniform"
+    evaluator = Evaluator(values, draws.rows, draws)
+    law: Law = "normal" if draw.op == "normal" else "uniform"
     given = (np.moveaxis(evaluator.result(arg), 0, -1) for arg in draw.args)  # The batch goes last, to broadcast.
     items = np.moveaxis(seen, 0, -1)
     rows = {str(place): np.broadcast_to(each, items.shape).ravel() for place, each in enumerate(given)}
     single = copy.copy(draws)
-    prior = draws(draw.value.name, law, seen.shape[1:])  # type: ignore[arg-type]
-    single.rows, single.drawn = items.size, {_SITE: np.moveaxis(prior, 0, -1).ravel()}
+    prior = draws(draw.value.name, law, seen.shape[1:])
+    single.rows = items.size
+    single.drawn = {_SITE: np.moveaxis(prior, 0, -1).ravel()}
     found = _item_inversion(draw.op).weigh({**rows, _ITEM: items.ravel()}, single, draws.particles)
     draws.drawn[draw.value.name] = np.moveaxis(single.drawn[_SITE].reshape(items.shape), -1, 0)
     links = draws.rows // draws.particles
     unsolved = [Unsolved(name, cause, which.reshape(-1, links).sum(axis=0) > 0) for _, cause, which in found.unsolved]
-    log_weight, densities = found.log_weight.reshape(-1, draws.rows), found.densities.reshape(-1, links)
+    log_weight = found.log_weight.reshape(-1, draws.rows)
+    densities = found.densities.reshape(-1, links)
     return LikelihoodWeights(log_weight.sum(axis=0), densities.sum(axis=0), unsolved=unsolved)
 
 

@@ -9,10 +9,10 @@ from woulda.scm_core.model import SCM
 
 def build(n: int = 50, m: int = 1, epsilon: float = 0.3) -> Problem:
     """`do(X1=1)` pays 1/2 + `epsilon`, and every other arm 1/2."""
-    plain = parallel(n, m, epsilon)
-    causes = plain.roles.intervene
+    unconfounded = parallel(n, m, epsilon)
+    causes = unconfounded.roles.intervene
     swayed = dict.fromkeys(causes[m:], "bernoulli(0.65 if Z else 0.4)")
-    equations = {"Z": "bernoulli(0.4)", **plain.scm.equations, **swayed}
-    scm = SCM(name="parallel-confounded", constants=plain.scm.constants, equations=equations)
+    equations = {"Z": "bernoulli(0.4)", **unconfounded.scm.equations, **swayed}
+    scm = SCM(name="parallel-confounded", constants=unconfounded.scm.constants, equations=equations)
     edges = [f"Z -> {cause} -> Y" for cause in causes]
     return Problem(scm, intervene=[*causes, "Z"], max_targets=1, reward="Y", assume_edges=edges, objective="simple")

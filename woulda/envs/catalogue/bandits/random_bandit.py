@@ -1,6 +1,6 @@
 """A random confounded bandit, the same for a given `seed`: `size` variables of `values` values each, and a reward Y.
 Each variable's law is a random table over its parents, mixed, by the weight `confounding`, with one that also reads its
-hidden causes. `density` is the chance of each edge, with at most 3 random parents, 10 variables and 8 values.
+hidden causes. `density` is each edge's probability, with at most 3 random parents, 10 variables and 8 values.
 With `shape = "intervene"` an arm sets any of the variables. With `shape = "action"` it sets the middle one, X, which
 has an intent: X's parents are observed before acting, and the other variables afterwards.
 """
@@ -8,7 +8,6 @@ has an intent: X's parents are observed before acting, and the other variables a
 from woulda.envs.catalogue._random import Generator
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
-from woulda.scm_core.model import SCM
 
 
 def build(
@@ -38,7 +37,7 @@ def build(
     parents["Y"] = list(dict.fromkeys([*parents["Y"], names[lever]]))
     for name in [*names, "Y"]:
         generator.add(name, parents[name], reward=name == "Y")
-    scm = SCM(name="random-bandit", **generator.parts)  # type: ignore[arg-type]
+    scm = generator.model("random-bandit", initial={})
     if shape == "intervene":
         return Problem(scm, intervene=names, reward="Y")
     later = [name for name in names if name not in ("X", *parents["X"])]

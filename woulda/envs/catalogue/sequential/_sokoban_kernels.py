@@ -12,7 +12,8 @@ WALL, BOX, TARGET, AGENT, UNKNOWN = 1, 2, 4, 8, 16
 STEP_COST, SOLVED_BONUS = 0.1, 10
 SHORTEST = 3  # moves, in a level that passes the filter
 UNSOLVED = 255
-MAX_ATTEMPTS = 50_000
+_ATTEMPTS = 50_000  # at one level, before it is taken to be impossible
+_STATE, _AGENT_CELL, _BOX_CELLS = 0, 1, 2  # the columns of the solver's queue
 
 
 class Levels(NamedTuple):
@@ -27,7 +28,8 @@ class Levels(NamedTuple):
 @inplace_kernel
 def stride(size: int, move: int) -> int:
     """How far a move goes in a flat room: up, down, left, right."""
-    return (size if move < 2 else 1) * (1 if move % 2 else -1)
+    length = size if move < 2 else 1
+    return length if move % 2 else -length
 
 
 @inplace_kernel
@@ -62,7 +64,8 @@ def _loose(room: Array) -> int:
 
 @inplace_kernel
 def _payment(before: int, after: int) -> float:
-    return before - after + SOLVED_BONUS * (after == 0) - STEP_COST
+    bonus = SOLVED_BONUS if after == 0 else 0
+    return before - after + bonus - STEP_COST
 
 
 @kernel
@@ -102,12 +105,15 @@ def _inner(size: int, cell: int) -> int:
 @inplace_kernel
 def _state(size: int, agent: int, boxes: Array) -> int:
     """The index of the agent's and the boxes' cells, whatever the order of the boxes."""
-    index, last = 0, 0
+    index = 0
+    last = 0
     for _ in range(len(boxes)):
         least = size * size
         for box in boxes:
-            least = min(least, box) if box > last else least
-        index, last = index * (size - 2) ** 2 + _inner(size, least), least
+            if box > last:
+                least = min(least, box)
+        index = index * (size - 2) ** 2 + _inner(size, least)
+        last = least
     return index * (size - 2) ** 2 + _inner(size, agent)
 
 
@@ -134,9 +140,11 @@ def _visit(size: int, agent: int, boxes: Array, moves: int, distances: Array, qu
     state = _state(size, agent, boxes)
     if distances[state] != UNSOLVED:
         return count
-    distances[state], queue[count, 0], queue[count, 1] = moves, state, agent
+    distances[state] = moves
+    queue[count, _STATE] = state
+    queue[count, _AGENT_CELL] = agent
     for box in range(len(boxes)):
-        queue[count, 2 + box] = boxes[box]
+        queue[count, _BOX_CELLS + box] = boxes[box]
     return count + 1
 
 
@@ -144,14 +152,16 @@ def _visit(size: int, agent: int, boxes: Array, moves: int, distances: Array, qu
 def _solve(room: Array, size: int, longest: int, distances: Array, queue: Array, boxes: Array) -> int:
     """Fill in the moves left from each state, searching breadth first from the goal. Returns how many it reached."""
     _find(room, TARGET, boxes)
-    count = done = 0
+    count = 0
+    done = 0
     for cell in range(len(room)):
         if not room[cell] & (WALL | TARGET):
             count = _visit(size, cell, boxes, 0, distances, queue, count)
-    while done < count and distances[queue[done, 0]] < longest:
-        moves, agent = distances[queue[done, 0]] + 1, queue[done, 1]
+    while done < count and distances[queue[done, _STATE]] < longest:
+        moves = distances[queue[done, _STATE]] + 1
+        agent = queue[done, _AGENT_CELL]
         for box in range(len(boxes)):
-            boxes[box] = queue[done, 2 + box]
+            boxes[box] = queue[done, _BOX_CELLS + box]
         for move in range(4):
             step = stride(size, move)
             if not room[agent - step] & WALL and _box_at(boxes, agent - step) < 0:
@@ -177,7 +187,7 @@ def _workspace(size: int, boxes: int, tables: int) -> tuple[Array, Array, Array]
     orders = 1
     for count in range(1, boxes + 1):
         orders *= count
-    queue = np.empty((states // orders, 2 + boxes), np.int32)
+    queue = np.empty((states // orders, _BOX_CELLS + boxes), np.int32)
     return np.full((max(tables, 1), states), UNSOLVED, np.uint8), queue, np.empty(boxes, np.int32)
 
 
@@ -195,45 +205,67 @@ def solutions(rooms: Array, size: int, boxes: int) -> Array:
 
 @kernel
 def best_moves(rooms: Array, size: int, boxes: int, distances: Array) -> Array:
-    """Equal chances for the moves that leave the fewest to go. In a lost room that is all four."""
-    chances, after = np.empty((len(rooms), 4)), np.empty_like(rooms[0])
-    cells, left = np.empty(boxes, np.int32), np.empty(4, np.int64)
+    """Equal probabilities for the moves that leave the fewest to go. In a lost room that is all four."""
+    probabilities = np.empty((len(rooms), 4))
+    after = np.empty_like(rooms[0])
+    cells = np.empty(boxes, np.int32)
+    left = np.empty(4, np.int64)
     for row in range(len(rooms)):
-        least, ties = UNSOLVED, 0
+        least = UNSOLVED
+        ties = 0
         for move in range(4):
             for cell in range(len(after)):
                 after[cell] = rooms[row, cell]
             _move(after, stride(size, move))
             left[move] = _moves_left(after, size, distances[row], cells)
-            ties, least = (1, left[move]) if left[move] < least else (ties + (left[move] == least), least)
+            if left[move] < least:
+                least = left[move]
+                ties = 1
+            elif left[move] == least:
+                ties += 1
         for move in range(4):
-            chances[row, move] = (left[move] == least) / ties
-    return chances
+            probabilities[row, move] = 1 / ties if left[move] == least else 0
+    return probabilities
 
 
 @inplace_kernel
 def _propose(levels: Levels, seen: Array, key: Any, attempt: int, room: Array) -> bool:
     """Keep the seen tiles, put what is missing on unseen cells, and wall some of the rest."""
-    unseen, agents, boxes, targets = 0, 1, levels.boxes, levels.boxes
+    unseen = 0
+    agents = 1
+    boxes = levels.boxes
+    targets = levels.boxes
     for tile in seen:
         if tile < 0 or tile > UNKNOWN or tile & (tile - 1):  # No level starts with two things on one cell.
             return False
-        unseen += tile == UNKNOWN
-        agents, boxes, targets = agents - (tile == AGENT), boxes - (tile == BOX), targets - (tile == TARGET)
+        if tile == UNKNOWN:
+            unseen += 1
+        elif tile == AGENT:
+            agents -= 1
+        elif tile == BOX:
+            boxes -= 1
+        elif tile == TARGET:
+            targets -= 1
     if min(agents, boxes, targets, unseen - agents - boxes - targets) < 0:
         return False
     for cell in range(len(seen)):
         room[cell] = seen[cell]
         if seen[cell] == UNKNOWN:
-            draw, placed = uniform(key, attempt, cell, 0, 0) * unseen, agents + boxes + targets
+            draw = uniform(key, attempt, cell, 0, 0) * unseen
+            placed = agents + boxes + targets
             if draw < agents:
-                room[cell], agents = AGENT, agents - 1
+                room[cell] = AGENT
+                agents -= 1
             elif draw < agents + boxes:
-                room[cell], boxes = BOX, boxes - 1
+                room[cell] = BOX
+                boxes -= 1
             elif draw < placed:
-                room[cell], targets = TARGET, targets - 1
+                room[cell] = TARGET
+                targets -= 1
+            elif draw - placed < levels.walls * (unseen - placed):
+                room[cell] = WALL
             else:
-                room[cell] = WALL * (draw - placed < levels.walls * (unseen - placed))
+                room[cell] = 0
             unseen -= 1
     return True
 
@@ -251,16 +283,18 @@ def _look_back(views: Array, moves: Array, size: int, seen: Array) -> None:
                 if t and seen[cell] & BOX:
                     step = stride(size, moves[t - 1])
                     pushed = 0 <= cell - step < len(seen) and views[t - 1, cell - step] & BOX
-                    seen[cell] -= BOX if pushed and views[t, cell - step] & AGENT else 0
+                    if pushed and views[t, cell - step] & AGENT:
+                        seen[cell] -= BOX
 
 
 @inplace_kernel
 def _steps_explained(room: Array, views: Array, moves: Array, rewards: Array, size: int) -> int:
     """Play the moves, and count the steps before the first view or reward that differs from the log."""
     for t in range(len(moves) + 1):
-        for cell in range(len(room) if t < len(views) else 0):
-            if views[t, cell] != UNKNOWN and views[t, cell] != room[cell]:
-                return max(t - 1, 0)
+        if t < len(views):
+            for cell in range(len(room)):
+                if views[t, cell] != UNKNOWN and views[t, cell] != room[cell]:
+                    return max(t - 1, 0)
         if t < len(moves):
             before = _loose(room)
             _move(room, stride(size, moves[t]))
@@ -278,17 +312,23 @@ def draw_rooms(
     A proposal is kept if playing it gives the logged views and rewards, so a blocked push shows what is behind
     the box. Also returns the first row that no level explains, or -1, and the step at which they all failed.
     """
-    rooms, played = np.empty_like(seen), np.empty_like(seen[0])
+    rooms = np.empty_like(seen)
+    replayed = np.empty_like(seen[0])
     distances, queue, cells = _workspace(levels.size, levels.boxes, min(levels.longest, 1))
     for row in range(len(rooms)):
-        room, steps, key, furthest = rooms[row], lengths[row], np.int64(tickets[row] * 2.0**53), 0
+        room = rooms[row]
+        steps = lengths[row]
+        key = np.int64(tickets[row] * 2.0**53)
+        furthest = 0
         _look_back(views[row, : steps + 1], moves[row], levels.size, seen[row])
-        for attempt in range(MAX_ATTEMPTS + 1):
-            if attempt == MAX_ATTEMPTS or not _propose(levels, seen[row], key, attempt, room):
+        for attempt in range(_ATTEMPTS + 1):
+            if attempt == _ATTEMPTS or not _propose(levels, seen[row], key, attempt, room):
                 return rooms, row, min(furthest, steps)
             for cell in range(len(room)):
-                played[cell] = room[cell]
-            explained = _steps_explained(played, views[row, : steps + 1], moves[row, :steps], rewards[row], levels.size)
+                replayed[cell] = room[cell]
+            explained = _steps_explained(
+                replayed, views[row, : steps + 1], moves[row, :steps], rewards[row], levels.size
+            )
             furthest = max(furthest, explained)
             if explained > steps and (not levels.longest or _passes(room, levels, distances[0], queue, cells)):
                 break
@@ -298,12 +338,15 @@ def draw_rooms(
 @kernel
 def _has_dead_box(room: Array, size: int) -> bool:
     """Whether some box could not reach a target even if it were alone. That saves most searches."""
-    alive, stack = np.zeros(len(room), np.bool_), np.empty(4 * len(room), np.int32)
+    alive = np.zeros(len(room), np.bool_)
+    stack = np.empty(4 * len(room), np.int32)
     count = _find(room, TARGET, stack)
     while count:
         count -= 1
         cell = stack[count]
-        for move in range(0 if alive[cell] else 4):
+        if alive[cell]:
+            continue
+        for move in range(4):
             step = stride(size, move)
             if not room[cell + step] & WALL and not room[cell + 2 * step] & WALL:
                 stack[count] = cell + step
@@ -323,7 +366,7 @@ def _passes(room: Array, levels: Levels, distances: Array, queue: Array, cells: 
     reached = _solve(room, size, levels.longest, distances, queue, cells)
     moves = _moves_left(room, size, distances, cells)
     for each in range(reached):
-        distances[queue[each, 0]] = UNSOLVED
+        distances[queue[each, _STATE]] = UNSOLVED
     return SHORTEST <= moves <= levels.longest
 
 
@@ -336,14 +379,21 @@ def recall(memory: Array, views: Array, moves: Array, t: Array, size: int) -> Ar
     side = 2 * size - 5
     inputs = np.zeros((len(views), 4 * side * side + 4), np.float32)
     for row in range(len(views)):
-        known, out, here = memory[row], inputs[row], _agent(views[row])
+        known = memory[row]
+        out = inputs[row]
+        here = _agent(views[row])
         for cell in range(size * size):
-            known[cell] = views[row, cell] if t[row] == 0 or views[row, cell] != UNKNOWN else known[cell]
+            if t[row] == 0 or views[row, cell] != UNKNOWN:
+                known[cell] = views[row, cell]
         corner = (size - 3 - here // size) * side + size - 3 - here % size
         for down in range(1, size - 1):
             for across in range(1, size - 1):
-                tile, at = known[down * size + across], 4 * (corner + down * side + across)
-                out[at], out[at + 1] = tile == UNKNOWN, not tile & (UNKNOWN | WALL)
-                out[at + 2], out[at + 3] = 3 * (tile & BOX > 0), 3 * (tile & TARGET > 0)
-        out[4 * side * side + moves[row]] = t[row] > 0
+                tile = known[down * size + across]
+                at = 4 * (corner + down * side + across)
+                out[at] = tile == UNKNOWN
+                out[at + 1] = not tile & (UNKNOWN | WALL)
+                out[at + 2] = 3 if tile & BOX else 0
+                out[at + 3] = 3 if tile & TARGET else 0
+        if t[row] > 0:
+            out[4 * side * side + moves[row]] = 1
     return inputs

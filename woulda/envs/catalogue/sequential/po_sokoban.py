@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.envs.catalogue.sequential import _sokoban_kernels as rules
 from woulda.envs.catalogue.sequential._sokoban_kernels import AGENT, BOX, TARGET, UNKNOWN, WALL, Levels
 from woulda.envs.problem import Hooks, Problem
@@ -19,12 +20,12 @@ from woulda.scm_core.inversion.posterior import intervals
 from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import Noise
 
-_MOST_STATES = 2**25  # that the filter searches
-_MOST_EXPERT_STATES = 2**16
-_LOOKS = {
-    0: (" ", "#F4F1EA"), WALL: ("#", "#44403C"), BOX: ("$", "#E69F00"), TARGET: (".", "#56B4E9"),
-    BOX + TARGET: ("*", "#009E73"), AGENT: ("@", "#D55E00"), AGENT + TARGET: ("+", "#CC79A7"),
-    UNKNOWN: ("?", "#BDBDBD"),
+_STATE_NUMBERS = 4  # for each state that the solver searches: its distance, and its row in the queue
+_EXPERT_STATES = 2**16  # up to which there is an expert, which holds a table of them for each row of a batch
+_SYMBOLS = {0: " ", WALL: "#", BOX: "$", TARGET: ".", BOX + TARGET: "*", AGENT: "@", AGENT + TARGET: "+", UNKNOWN: "?"}
+_COLOURS = {
+    0: "F4F1EA", WALL: "44403C", BOX: "E69F00", TARGET: "56B4E9", BOX + TARGET: "009E73", AGENT: "D55E00",
+    AGENT + TARGET: "CC79A7", UNKNOWN: "BDBDBD",
 }  # fmt: skip
 _PIXELS = 12  # across a tile
 
@@ -52,9 +53,10 @@ def build(
         )
     if not (0 <= masking <= 1 and 0 <= walls < 1 and 0 <= fitted_walls < 1):
         raise WouldaError("masking is a probability, and walls and fitted_walls are probabilities below 1.")
-    if solvable and cells ** (boxes + 1) > _MOST_STATES:
+    states = cells ** (boxes + 1)
+    if solvable and states * _STATE_NUMBERS > MAX_TABLE_NUMBERS:
         raise WouldaError(f"{boxes} boxes in a room of size {size} are too many to solve. Set solvable = false.")
-    game = _Game(Levels(size, boxes, float(walls), horizon * 3 // 5 * solvable), masking)
+    game = _Game(Levels(size, boxes, float(walls), longest=horizon * 3 // 5 if solvable else 0), masking)
     mask = f"bernoulli(masking, shape=[{size}, {size}])"
     scm = SCM(
         name="po-sokoban",
@@ -77,27 +79,35 @@ def build(
     hooks = Hooks(
         text=_text,
         picture=_picture,
-        expert=game.expert if cells ** (boxes + 1) <= _MOST_EXPERT_STATES else None,
+        expert=game.expert if states <= _EXPERT_STATES else None,
         posterior=game.posterior,
         features=game.features,
         model=mistaken,
     )
     roles = {"action": "move", "reward": "reward", "terminal": "solved", "success": "solved", "horizon": horizon}
-    return Problem(scm, hooks=hooks, observe="prev(view)", feedback=["true_room"] * reveal, **roles)
+    return Problem(scm, hooks=hooks, observe="prev(view)", feedback=["true_room"] if reveal else [], **roles)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Game:
-    """The equations and the hooks, for one distribution of levels."""
+    """The equations and the hooks, for one distribution of levels.
+
+    The qualified names of its methods are part of the problem's fingerprint, which stored results hold.
+    """
 
     levels: Levels
     masking: float
 
     def level(self, ticket: Array) -> Array:
-        none = np.zeros((len(ticket), 0), np.int32)
-        views, lengths = np.zeros((len(ticket), 0, self.levels.size**2), np.int8), np.zeros(len(ticket), int)
+        rows = len(ticket)
         rooms, failed, _ = rules.draw_rooms(
-            self.levels, np.array(ticket), self._border(len(ticket)), views, none, none.astype(float), lengths
+            self.levels,
+            np.array(ticket),
+            self._border(rows),
+            views=np.zeros((rows, 0, self.levels.size**2), np.int8),
+            moves=np.zeros((rows, 0), np.int32),
+            rewards=np.zeros((rows, 0)),
+            lengths=np.zeros(rows, int),
         )
         if failed >= 0:
             raise WouldaError("hardly any level is solvable. Use fewer walls or boxes, or a longer horizon")
@@ -114,20 +124,26 @@ class _Game:
         return rules.payments(_flat(prev_room), _flat(room))
 
     def expert(self, first: Mapping[str, Array]) -> Callable[[Mapping[str, Array]], Array]:
-        size, boxes = self.levels.size, self.levels.boxes
+        size = self.levels.size
+        boxes = self.levels.boxes
         distances = rules.solutions(_flat(first["room"]), size, boxes)
         return lambda now: rules.best_moves(_flat(now["room"]), size, boxes, distances)
 
     def features(self, rows: int) -> Callable[[Array, Array, Array], Array]:
-        memory, size = np.full((rows, self.levels.size**2), UNKNOWN, np.int8), self.levels.size
+        memory = np.full((rows, self.levels.size**2), UNKNOWN, np.int8)
+        size = self.levels.size
         return lambda obs, move, t: rules.recall(memory, _flat(obs), move.astype(np.int32), t.astype(np.int32), size)
 
     def posterior(self, history: History, noise: Noise) -> Scenario:
         """The level, given the views, moves and rewards; the masks, given which tiles showed; and the intents."""
-        count, steps, at = len(history), int(history.lengths.max()), (history.episode, history.t)
+        count = len(history)
+        steps = int(history.lengths.max())
+        at = (history.episode, history.t)
         views, shown = self._views(history)
-        moves, rewards = np.zeros((count, steps), np.int32), np.zeros((count, steps))
-        moves[at], rewards[at] = history.action, history.seen["reward"]
+        moves = np.zeros((count, steps), np.int32)
+        rewards = np.zeros((count, steps))
+        moves[at] = history.action
+        rewards[at] = history.seen["reward"]
         seen = self._border(count)
         if "true_room" in history.seen and history.lengths.all():
             seen = _flat(history.seen["true_room"][history.starts])
@@ -138,18 +154,18 @@ class _Game:
         start = {"room": self._square(rooms), "view": self._square(views[:, 0])}
         if not steps:
             return Scenario(start=start)
-        later, hidden = shown[:, 1:], views[:, 1:] == UNKNOWN
-        masks, (low, high) = (
-            noise("mask", "uniform", hidden.shape[1:]),
-            intervals("bernoulli", np.array([1 - self.masking, self.masking])),
-        )
+        later = shown[:, 1:]
+        hidden = views[:, 1:] == UNKNOWN
+        masks = noise("mask", "uniform", hidden.shape[1:])
+        low, high = intervals("bernoulli", np.array([1 - self.masking, self.masking]))
         told = later[..., None].repeat(hidden.shape[2], axis=2)
         told[later] = ~rules.in_sight(views[:, 1:][later], self.levels.size)
-        masks = np.where(told, low[1 * hidden] + (high - low)[1 * hidden] * masks, masks)
+        outcome = hidden.astype(int)
+        masks = np.where(told, low[outcome] + (high - low)[outcome] * masks, masks)
         intents = np.full(moves.shape, -1)
         intents[at] = history.intents
-        urges = np.where(intents >= 0, (intents + noise("move", "uniform", (steps,))) / 4, np.nan)
-        return Scenario({"mask#0": self._square(masks), "move#0": urges}, start)
+        move_noise = np.where(intents >= 0, (intents + noise("move", "uniform", (steps,))) / 4, np.nan)
+        return Scenario({"mask#0": self._square(masks), "move#0": move_noise}, start)
 
     def _views(self, history: History) -> tuple[Array, Array]:
         """Each episode's views in order, and which of them were logged."""
@@ -158,10 +174,11 @@ class _Game:
         places = [(history.episode, history.t), (np.arange(len(history)), history.lengths)]
         for at, seen in zip(places, (history.seen, history.last), strict=True):
             if "prev(view)" in seen and len(at[0]):
-                views[at], shown[at] = _flat(seen["prev(view)"]), True
+                views[at] = _flat(seen["prev(view)"])
+                shown[at] = True
         inside = self._border(1)[0] == UNKNOWN
         agents = (views & AGENT > 0) & (views < UNKNOWN)
-        wrong = shown & ((agents.sum(axis=2) != 1) | (agents > inside).any(axis=2))
+        wrong = shown & ((agents.sum(axis=2) != 1) | (agents & ~inside).any(axis=2))
         if wrong.any():
             episode, step = np.argwhere(wrong)[0]
             raise history.impossible(episode, step, "a view shows one agent, inside the walls")
@@ -183,15 +200,15 @@ def _flat(rooms: Array) -> Array:
 
 def _text(values: Mapping[str, Array]) -> str:
     """The room, if it is given, and beside it what the agent sees."""
-    lines = zip(
-        *(values[name].astype(int).tolist() for name in ("prev(room)", "prev(view)") if name in values), strict=True
-    )
-    return "\n".join("  ".join("".join(_LOOKS[tile][0] for tile in row) for row in line) for line in lines)
+    rooms = [values[name].astype(int).tolist() for name in ("prev(room)", "prev(view)") if name in values]
+    lines = zip(*rooms, strict=True)
+    return "\n".join("  ".join("".join(_SYMBOLS[tile] for tile in row) for row in line) for line in lines)
 
 
 def _picture(values: Mapping[str, Array]) -> Array:
     """The room, with the tiles that the agent cannot see faded."""
     palette = np.zeros((UNKNOWN + 1, 3))
-    palette[list(_LOOKS)] = [list(bytes.fromhex(colour[1:])) for _, colour in _LOOKS.values()]
+    for tile, colour in _COLOURS.items():
+        palette[tile] = list(bytes.fromhex(colour))
     colours = 0.55 * palette[values["prev(room)"]] + 0.45 * palette[values["prev(view)"]]
     return np.asarray(colours.repeat(_PIXELS, axis=0).repeat(_PIXELS, axis=1), np.uint8)

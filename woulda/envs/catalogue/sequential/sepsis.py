@@ -28,8 +28,8 @@ _INITIAL = {
     **dict.fromkeys(["antibiotic", "vasopressor", "ventilation"], "0"),
     "require": f"0 < {_ABNORMAL} < 3",
 }
-# The chances of each next level. A treatment acts while it is given, and again in the step in which it is withdrawn.
-_CHANCES = {
+# The law of each next level. A treatment acts while it is given, and again in the step in which it is withdrawn.
+_TRANSITIONS = {
     "heart_rate": "(calm if antibiotic else rebound if prev(antibiotic) else wander)[prev(heart_rate)]",
     "eased_pressure": "(calm if antibiotic else rebound if prev(antibiotic) else steady)[prev(pressure)]",
     "pressure": """(lift[diabetes] if vasopressor else slump[diabetes] if prev(vasopressor)
@@ -58,7 +58,8 @@ def build(
     if coupling not in ("categorical", "gumbel_max"):
         raise WouldaError(f"coupling is 'categorical' or 'gumbel_max', not {coupling!r}.")
     plan = "physician" + "".join(f"[prev({name})]" for name in STATE)
-    natural = f"({plan} + categorical([1 - epsilon{', epsilon / 7' * 7}])) % 8"
+    errors = ", ".join(["epsilon / 7"] * 7)
+    natural = f"({plan} + categorical([1 - epsilon, {errors}])) % 8"
     scm = _model(corrected, coupling, natural, hidden, physician=_physician(corrected), epsilon=epsilon)
     seen = [f"prev({name})" for name in STATE if name not in hidden]
     return Problem(
@@ -79,7 +80,7 @@ def _model(corrected: bool, coupling: str, natural: str, hidden: Sequence[str] =
             "antibiotic": "treatment // 4",
             "ventilation": "treatment // 2 % 2",
             "vasopressor": "treatment % 2",
-            **{name: f"{coupling}({chances})" for name, chances in _CHANCES.items()},
+            **{name: f"{coupling}({probabilities})" for name, probabilities in _TRANSITIONS.items()},
             "abnormal": _ABNORMAL,
             "discharged": "abnormal == 0 and treatment == 0",
             "outcome": "discharged - (abnormal >= 3)",
@@ -108,8 +109,10 @@ def _effects(corrected: bool) -> dict[str, object]:
 
 def _walk(levels: int, down: float = 0.0, up: float = 0.0) -> Array:
     """A move of one level, which stops at the ends."""
-    stay, level = np.eye(levels), np.arange(levels)
-    lower, higher = stay[np.maximum(level - 1, 0)], stay[np.minimum(level + 1, levels - 1)]
+    stay = np.eye(levels)
+    level = np.arange(levels)
+    lower = stay[np.maximum(level - 1, 0)]
+    higher = stay[np.minimum(level + 1, levels - 1)]
     return np.asarray(down * lower + (1 - down - up) * stay + up * higher)
 
 
@@ -118,9 +121,11 @@ def _physician(corrected: bool) -> Array:
     """The best action in each state at a discount of 0.99, where, as in the paper, death and discharge end nothing."""
     from woulda.envs.truth.dynamic import solve
 
-    scm, seen = _model(corrected, "categorical", "0"), [f"prev({name})" for name in STATE]
+    scm = _model(corrected, "categorical", "0")
+    seen = [f"prev({name})" for name in STATE]
     endless = Problem(scm, action="treatment", reward="outcome", observe=seen, discount=0.99, time_limit=20)
-    situations, plan = endless.tables.blind, np.zeros(tuple(STATE.values()), int)
+    situations = endless.tables.blind
+    plan = np.zeros(tuple(STATE.values()), int)
     q = solve(situations.mdp)
     plan.flat[situations.obs] = (q > q.max(axis=1, keepdims=True) - 1e-9).argmax(axis=1)  # the lowest of tied actions
     return plan

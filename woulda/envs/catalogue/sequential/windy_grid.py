@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_COMBINATIONS
 from woulda.envs.problem import Hooks, Problem
 from woulda.errors import WouldaError
 from woulda.scm_core.model import SCM
@@ -21,11 +22,11 @@ SLLLLL.
 .LLLLL.
 ......G
 """
-MAX_CELLS = 10_000
 
 _COLOURS = {".": (240, 240, 235), "S": (240, 240, 235), "#": (70, 70, 80), "L": (213, 94, 0), "G": (0, 158, 115)}
 _WINDS = ("to the east", "to the south", "to the west", "to the north", "calm")
 _STEPS = np.array([(0, 1), (1, 0), (0, -1), (-1, 0), (0, 0)])  # (row, column) of each move, and of each wind
+_CELL_COMBINATIONS = 100  # that a cell counts as: its 25 pairs of a wind and a move, in each of four tables
 _TILE = 32  # pixels
 
 
@@ -37,14 +38,15 @@ def build(
 ) -> Problem:
     """`map` has a line for each row: `S` start, `G` goal, `L` lava, `#` wall, `.` floor.
 
-    `winds` gives the chances of a wind towards the east, south, west and north, and of calm. A head
+    `winds` gives the probabilities of a wind towards the east, south, west and north, and of calm. A head
     wind cancels a move, and any other carries the walker one cell further. A step costs 0.1, and lava a further `lava`.
     With probability `strength`, the natural move is a random one of those that are safe in the present wind.
     """
     grid = _read_map(map)
     if not isinstance(winds, list | tuple | np.ndarray) or len(winds) != len(_WINDS):
         raise WouldaError(f"winds lists five chances, of east, south, west, north and calm, not {winds!r:.60}.")
-    tiles, lands = grid.ravel(), _landings(grid)
+    tiles = grid.ravel()
+    lands = _landings(grid)
     safe = tiles[lands] != "L"
     safe[tiles == "L"] = True
     scm = SCM(
@@ -77,10 +79,12 @@ def build(
 
 def _read_map(text: str) -> Array:
     rows = ["".join(line.split()) for line in text.splitlines() if line.strip()]
-    if sum(len(row) for row in rows) > MAX_CELLS:
-        raise WouldaError(f"A map can have at most {MAX_CELLS:,} cells. Draw a smaller one.")
+    most = MAX_COMBINATIONS // _CELL_COMBINATIONS
+    if sum(len(row) for row in rows) > most:
+        raise WouldaError(f"A map can have at most {most:,} cells. Draw a smaller one.")
     for number, row in enumerate(rows, 1):
-        if unknown := sorted(set(row) - set(_COLOURS)):
+        unknown = sorted(set(row) - set(_COLOURS))
+        if unknown:
             raise WouldaError(f"Row {number} of the map holds {unknown[0]!r}. Use only S, G, L, # and the full stop.")
         if len(row) != len(rows[0]):
             raise WouldaError(f"Row {number} of the map has {len(row)} cells, not {len(rows[0])}. Fill it out with #.")
@@ -91,8 +95,10 @@ def _read_map(text: str) -> Array:
 
 def _landings(grid: Array) -> Array:
     """Where the walker ends up, as `[cell, wind, move]`. Walls and edges block, and lava and the goal hold."""
-    cells, tiles = np.arange(grid.size)[:, None], grid.reshape(-1, 1)
-    row, column = cells // grid.shape[1] + _STEPS[:, 0], cells % grid.shape[1] + _STEPS[:, 1]
+    cells = np.arange(grid.size)[:, None]
+    tiles = grid.reshape(-1, 1)
+    row = cells // grid.shape[1] + _STEPS[:, 0]
+    column = cells % grid.shape[1] + _STEPS[:, 1]
     free = (np.pad(grid, 1, constant_values="#")[row + 1, column + 1] != "#") & ~np.isin(tiles, ["L", "G"])
     beside = np.where(free, row * grid.shape[1] + column, cells)
     stays = ~_STEPS.any(axis=1) | (_STEPS @ _STEPS.T < 0)
@@ -102,8 +108,10 @@ def _landings(grid: Array) -> Array:
 def _text(grid: Array, variables: Mapping[str, Array]) -> str:
     shown = grid.copy()
     shown.flat[variables["prev(cell)"]] = "@"
-    wind = [f"wind (hidden): {_WINDS[variables['wind']]}"] if "wind" in variables else []
-    return "\n".join([*("".join(row) for row in shown), *wind])
+    lines = ["".join(row) for row in shown]
+    if "wind" in variables:
+        lines.append(f"wind (hidden): {_WINDS[variables['wind']]}")
+    return "\n".join(lines)
 
 
 def _picture(grid: Array, variables: Mapping[str, Array]) -> Array:
@@ -114,7 +122,8 @@ def _picture(grid: Array, variables: Mapping[str, Array]) -> Array:
     row, column = divmod(int(variables["prev(cell)"]), grid.shape[1])
     tile = image[row * _TILE : (row + 1) * _TILE, column * _TILE : (column + 1) * _TILE]
     offset = np.indices((_TILE, _TILE)).transpose(1, 2, 0) - (_TILE - 1) / 2
-    along, distance = offset @ _STEPS[variables["wind"]], np.hypot(offset[..., 0], offset[..., 1])
+    along = offset @ _STEPS[variables["wind"]]
+    distance = np.hypot(offset[..., 0], offset[..., 1])
     tile[distance < 0.3 * _TILE] = (0, 114, 178)
     tile[(along > 0) & (distance**2 - along**2 < 4)] = (20, 20, 20)
     return image
