@@ -10,7 +10,7 @@ from woulda import Log, Problem
 from woulda.envs.briefing import Logs
 from woulda.envs.episodes import EpisodeBuffer
 from woulda.envs.logs.histories import history_of
-from woulda.envs.offline_data import LogSizes, grant_logs
+from woulda.envs.offline_data import LogSizes, LogSource, grant_logs
 from woulda.envs.replay.history import History
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
@@ -58,3 +58,35 @@ def test_an_agents_two_kinds_of_logs_gather_every_source_in_its_own_domain():
     assert (logs.observational.run.tolist(), logs.observational.lengths.tolist()) == ([0] * 9 + [1] * 9, [3] * 6)
     assert logs.observational.steps.reward[6:9].tolist() == more.steps.reward[:3].tolist()
     assert (logs.experimental.rows, logs.experimental.total(logs.experimental.steps.action, 2).sum()) == (0, 0)
+
+
+def test_experiments_from_several_sources_keep_their_propensities():
+    medical = Problem.load("medical", horizon=3)
+    parts = [grant_logs(medical, LogSizes(experimental=1), range(2), seed).parts[0] for seed in (0, 1)]
+    assert Logs(tuple(parts)).experimental.propensity.tolist() == [0.5] * 12
+
+
+class Elsewhere(LogSource):
+    """One episode for each run, from a population in which nothing is confounded."""
+
+    def rows(self, problem):
+        return problem.horizon
+
+    def draw(self, problem, runs, seed):
+        found = rollout(problem.with_parameters(strength=0), "natural", runs, seed, Options("elsewhere"))
+        return replace(found, domain=np.ones(found.rows, int), run=found.episode, runs=len(runs))
+
+
+def test_a_source_that_is_listed_reaches_the_agents_of_an_experiment(monkeypatch):
+    class Reader:
+        def __init__(self, briefing, rng):
+            self.logs = briefing.logs
+
+        def act(self, obs, intent):
+            return 0
+
+    usual = LogSizes.sources
+    monkeypatch.setattr(LogSizes, "sources", lambda sizes: [*usual(sizes), Elsewhere()])
+    logs = woulda.train(Problem.load("medical", horizon=3), Reader, steps=1, logs={"observational": 2}).logs
+    assert [part.domain.tolist() for part in logs.parts] == [[0] * 6, [1] * 3]
+    assert logs.observational.rows == 6

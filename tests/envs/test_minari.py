@@ -24,7 +24,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def ladder(start, step, **roles):
-    """A problem with no luck but the policy's, so that an environment can play a logged episode again."""
+    """A problem with no noise but the policy's, so that an environment can play a logged episode again."""
     equations = {"move": "'up'", "S": f"min(prev(S) + {step} * (move == 'up'), 40)", "Y": "S"}
     scm = SCM(values={"move": ["up", "never", "stay"]}, initial={"S": start}, equations=equations)
     return Problem(scm, action="move", reward="Y", observe=["t", "prev(S)"], **roles)
@@ -56,10 +56,10 @@ def test_the_recovered_environment_plays_the_exported_episodes(problem):
 @pytest.mark.parametrize(
     ("name", "parameters"), [("medical", {}), ("medical", {"strength": 0.5}), ("windy-cartpole", {"time_limit": 3})]
 )
-def test_the_recovered_environment_has_the_same_luck(name, parameters):
-    woulda.collect(Problem.load(name, **parameters), "uniform", 1, seed=0).to_minari("luck-v0")
+def test_the_recovered_environment_has_the_same_noise(name, parameters):
+    woulda.collect(Problem.load(name, **parameters), "uniform", 1, seed=0).to_minari("noise-v0")
     envs = (
-        minari.load_dataset("luck-v0").recover_environment(),
+        minari.load_dataset("noise-v0").recover_environment(),
         gymnasium.make("woulda/Model-v0", path=name, **parameters),
     )
     np.testing.assert_equal(*([env.reset(seed=1), *(env.step(0) for _ in range(20))] for env in envs))

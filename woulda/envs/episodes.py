@@ -231,9 +231,13 @@ def rows_of(episodes: Episodes, chosen: Array) -> Array:
 
 
 def join_by_run(parts: Sequence[Episodes]) -> Episodes:
-    """The episodes of several records of one batch, in order of run. Their steps must have the same fields."""
+    """The episodes of several records of one batch, in order of run. Their steps must have the same fields.
+
+    Propensities are kept if every record has them, and further variables are not.
+    """
     if len(parts) == 1:
         return parts[0]
+    propensities = [part.propensity for part in parts if part.propensity is not None]
     joined = Episodes(
         join_steps([part.steps for part in parts]),
         np.concatenate([part.lengths for part in parts]),
@@ -242,6 +246,7 @@ def join_by_run(parts: Sequence[Episodes]) -> Episodes:
         domain=np.concatenate([part.domain for part in parts]),
         run=np.concatenate([part.run for part in parts]),
         runs=parts[0].runs,
+        propensity=np.concatenate(propensities) if len(propensities) == len(parts) else None,
     )
     return joined.take(np.argsort(joined.run[joined.starts], kind="stable"))
 

@@ -111,7 +111,8 @@ class _Copies(PythonSimulator):
 
     def begin(self, lanes: Array) -> None:
         for lane in lanes:
-            run, episode = self.state[RUN, lane], self.state[EPISODE, lane]
+            run = self.state[RUN, lane]
+            episode = self.state[EPISODE, lane]
             address = f"{self.seed} {self.options.stream} {run} {episode}"
             seed = int.from_bytes(hashlib.blake2b(address.encode(), digest_size=4).digest())
             point, _ = self._envs[lane].reset(seed=seed)

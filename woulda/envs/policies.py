@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
 from woulda._base.files import read_text
@@ -31,7 +30,7 @@ PolicyLike: TypeAlias = (
     | Mapping[str, float]
     | Mapping[int, float]
     | Mapping[float, float]
-    | Callable[..., ArrayLike]
+    | Callable[..., object]
     | float
     | np.integer
     | Sequence[float | Sequence[float]]
@@ -215,7 +214,7 @@ class NumberedFunction(NumberedPolicy):
     reads_obs = True
     reads_t = True
 
-    def __init__(self, function: Callable[..., ArrayLike], intent: bool) -> None:
+    def __init__(self, function: Callable[..., object], intent: bool) -> None:
         self._function = function
         self.reads_intent = intent
 
@@ -324,7 +323,7 @@ def _read(given: str | PathLike[str], known: Sequence[str]) -> str:
     return read_text(Path(given))
 
 
-def _expression(source: str | Callable[..., ArrayLike], known: Sequence[str], observed: Sequence[str]) -> Expression:
+def _expression(source: str | Callable[..., object], known: Sequence[str], observed: Sequence[str]) -> Expression:
     from woulda._base import columns
     from woulda.envs.naming import column_for
 
@@ -345,7 +344,7 @@ def _expression(source: str | Callable[..., ArrayLike], known: Sequence[str], ob
     return Expression(expr, sources, observed)
 
 
-def _is_numbered(function: Callable[..., ArrayLike], known: Sequence[str]) -> bool:
+def _is_numbered(function: Callable[..., object], known: Sequence[str]) -> bool:
     """Whether it takes `(obs, intent, t)`: by those names, or in that order by names that are not of variables."""
     try:
         signature = inspect.signature(function)

@@ -50,7 +50,11 @@ class Roles(Schema):
         return tuple(name for decision in self.decisions for name in decision.variables)
 
     def check(self, scm: SCM) -> None:
-        """Refuse roles that do not fit the model."""
+        """Refuse roles that do not fit the model.
+
+        Args:
+            scm: The model.
+        """
         if (self.action is None) == (not self.intervene):
             raise WouldaError('give exactly one of action = "X" and intervene = ["X", "Z"].')
         if self.horizon and self.time_limit:

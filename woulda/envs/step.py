@@ -8,15 +8,28 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.scm_core.language.labels import positions
 
-MASK, NEXT_MASK = "mask", "next_mask"
+MASK = "mask"
+NEXT_MASK = "next_mask"
 
 
 class Step(NamedTuple):
     """One step of one run or, for a batched agent, of many, with an array in each field.
 
-    `intent` and `next_intent` are None for a blind agent. When an episode ends, `next_obs` is its last observation, not
-    the first of the next one. `feedback` maps the variables that were revealed after the action to their values.
-    Where a problem rules some arms out, it also has "mask" and "next_mask": which were allowed, before and after.
+    For one run the fields are Python's own numbers, or vectors where observations or actions are continuous. Their
+    types thus depend on the problem and the agent, and a type checker is told to accept any use of them.
+
+    Attributes:
+        obs: What was seen before acting.
+        intent: The action that would have come naturally, or None for a blind agent.
+        action: What was done.
+        reward: What it earned.
+        feedback: The variables that were revealed after the action, by name. Where a problem rules some arms out, it
+            also has "mask" and "next_mask": which were allowed, before and after.
+        next_obs: What was seen next. When an episode ends, it is its last observation, not the first of the next one.
+        next_intent: The intent that goes with that.
+        terminated: Whether the episode ended for good.
+        truncated: Whether a time limit cut it off.
+        t: The step within the episode, from 0.
 
     >>> import woulda
     >>> class Reporter:
@@ -43,11 +56,13 @@ class Coded(Mapping[str, Array]):
     """Finite variables kept as positions, one row of `codes` each, and turned into values when asked for."""
 
     def __init__(self, listed: Mapping[str, Array], codes: Array) -> None:
-        self.listed, self.codes = listed, codes
+        self.listed = listed
+        self.codes = codes
         self._rows: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Array:
-        self._rows = self._rows or {each: row for row, each in enumerate(self.listed)}
+        if not self._rows:
+            self._rows = {each: row for row, each in enumerate(self.listed)}
         return np.asarray(self.listed[name][self.codes[self._rows[name]]])
 
     def __iter__(self) -> Iterator[str]:

@@ -79,7 +79,9 @@ def collect(
 
 def spare_name(problem: Problem, name: str) -> str:
     """A name for a column that is not one of the model's variables."""
-    return spare_name(problem, name + "_") if name in problem.scm.system.equations else name
+    while name in problem.scm.system.equations:
+        name += "_"
+    return name
 
 
 def _as_table(problem: Problem, found: Episodes, first: int) -> tuple[pl.DataFrame, dict[str, Any]]:

@@ -50,7 +50,8 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
 
     `encoded` holds the columns that the caller has coded already, of which only the legends are then read.
     """
-    table, encoded = log.table, encoded or {}
+    table = log.table
+    encoded = encoded or {}
     names = table[log.episode].gather(log.starts).to_numpy() if log.episode else np.arange(len(log))
     limit = problem.horizon or problem.time_limit
     if limit and log.lengths.max() > limit:

@@ -364,9 +364,8 @@ class Log:
         for role, name in uses + [("feedback", name) for name in self.feedback]:
             column = columns.find(table.columns, name) or columns.named(table, name, role).name
             other, spelling = claimed.setdefault(column, (role, name))
-            if spelling != name or (
-                other in ("action", "reward", "propensity") and role not in (other, "feedback", "terminated")
-            ):
+            is_taken = other in ("action", "reward", "propensity") and role not in (other, "feedback", "terminated")
+            if spelling != name or is_taken:
                 raise WouldaError(f"Column {column!r} is named as both the {other} and the {role}. Name another one.")
         for name in map(next_column, self.context):
             claimed.setdefault(columns.find(table.columns, name) or name, ("context", name))
@@ -424,7 +423,8 @@ class Log:
             rows = pl.int_range(len(table), eager=True)
             keys = pl.DataFrame({"row": rows, "episode": episode, "step": rows if step is None else step})
             order = keys.sort(pl.col("row").min().over("episode"), "step")["row"]
-            ordered, episode = table[order], episode[order]
+            ordered = table[order]
+            episode = episode[order]
         if self.terminated:
             early = ordered[self.terminated] & episode.eq_missing(episode.shift(-1))
             if early.any():
@@ -440,11 +440,15 @@ def episodes_of(log: Log, *, action: Array | None = None, intent: Array | None =
     """
     rows = len(log)
     if log.episode is None:  # Such a log is often long, and these take no memory.
-        lengths, t = np.broadcast_to(1, rows), np.broadcast_to(0, rows)
-        terminated, truncated = np.broadcast_to(True, rows), np.broadcast_to(False, rows)
+        lengths = np.broadcast_to(1, rows)
+        t = np.broadcast_to(0, rows)
+        terminated = np.broadcast_to(True, rows)
+        truncated = np.broadcast_to(False, rows)
     else:
-        lengths, t = log.lengths, log.steps
-        terminated, truncated = log.ended, np.append(t[1:] == 0, True) & ~log.ended
+        lengths = log.lengths
+        t = log.steps
+        terminated = log.ended
+        truncated = np.append(t[1:] == 0, True) & ~log.ended
     steps = Step(
         obs=None,
         intent=intent,
@@ -493,8 +497,12 @@ def with_origins(log: Log, problems: Iterable[Problem | None]) -> Log:
 def origin(log: Log) -> Problem | None:
     """The one problem that all of a log was collected in, if there is one."""
     first, *others = origins(log)
-    same = first and all(other is first or (other and other.fingerprint == first.fingerprint) for other in others)
-    return first if same else None
+    if first is None:
+        return None
+    for other in others:
+        if other is None or (other is not first and other.fingerprint != first.fingerprint):
+            return None
+    return first
 
 
 def _names(given: Sequence[str] | None) -> tuple[str, ...]:

@@ -44,17 +44,21 @@ def to_minari(
 ) -> Any:
     """Store episodes whose observations and actions are in these columns of a table. See `Log.to_minari`."""
     minari = import_extra("minari", "minari", "Exporting to Minari")
-    seen, action = _seen(episodes, table, observed), table[action_column]
-    steps, count = episodes.steps, episodes.rows + episodes.count
+    seen = _seen(episodes, table, observed)
+    action = table[action_column]
+    steps = episodes.steps
+    count = episodes.rows + episodes.count
     if problem:
         _require_known(seen, problem.observations)
         obs = _Points(problem.observations.space(), problem.observations.encode(_arrays(seen), count))
         actions = _Points(problem.arms.space(), numbered(problem.arms, action))
     else:
-        obs, actions = _own_observations(seen, count), _own_actions(action)
+        obs = _own_observations(seen, count)
+        actions = _own_actions(action)
         for column in filter(_holds_labels, (*seen, action)):
             description += f"\n{column.name} counts from 0 through {_labels(column).tolist()}."
-    obs_rows, action_rows = obs.rows.astype(obs.space.dtype), actions.rows.astype(actions.space.dtype)
+    obs_rows = obs.rows.astype(obs.space.dtype)
+    action_rows = actions.rows.astype(actions.space.dtype)
     buffers = [
         minari.data_collector.EpisodeBuffer(
             observations=obs_rows[np.r_[start : end + 1, episodes.rows + episode]],
@@ -66,8 +70,15 @@ def to_minari(
         )
         for episode, (start, end) in enumerate(zip(episodes.starts, episodes.ends, strict=True))
     ]
-    fields = {"observation_space": obs.space, "action_space": actions.space, "env": problem and _spec(problem)}
-    return _store(minari, dataset_id, buffers, description=description, **fields)
+    return _store(
+        minari,
+        dataset_id,
+        buffers,
+        description=description,
+        observation_space=obs.space,
+        action_space=actions.space,
+        env=_spec(problem) if problem else None,
+    )
 
 
 def _store(minari: Any, dataset_id: str, buffers: list[Any], **fields: Any) -> Any:
@@ -110,7 +121,8 @@ def _arrays(seen: Sequence[pl.Series]) -> dict[str, Array]:
 
 def _require_known(seen: Sequence[pl.Series], observations: Observations) -> None:
     for column in seen:
-        if (values := observations.values.get(column.name)) is not None:
+        values = observations.values.get(column.name)
+        if values is not None:
             unknown = pl.Series(positions(values, columns.to_array(column)) < 0)
             columns.refuse_cells(column, unknown, f"The problem's values are {listing(values.tolist())}.")
 
@@ -171,7 +183,7 @@ def _registered(name: str, keywords: dict[str, Any]) -> EnvSpec:
     return dataclasses.replace(gymnasium.spec(catalogue_index.gymnasium_id(name)), kwargs=keywords)
 
 
-def _is_json(value: Any) -> bool:
+def _is_json(value: object) -> bool:
     try:
         json.dumps(value)
     except TypeError:
