@@ -10,7 +10,7 @@ import lazy_loader
 
 from woulda._base.forking import watch as _watch_forks
 from woulda.envs import catalogue_index as _catalogue
-from woulda.envs.views.registration import register as _register
+from woulda.envs.catalogue_index import register as _register
 from woulda.scm_core import named_models as _named_models
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -142,8 +142,8 @@ def test_the_probability_of_an_episode_is_the_sum_over_its_hidden_paths(seed, ki
             chance *= 1 if kind == "imposed" else act[before] if x else 1 - act[before]
         total += chance
     history = history_of(problem, as_log(problem, {"episode": [0] * 3, "X": xs, "Y": ys}).of_kind(kind))
-    assert finite.log_chances(problem.intervened, history, [])[0].log.sum() == pytest.approx(math.log(total))
-    copies = weighted.log_chances(problem.intervened, history.take(np.zeros(50, int)), [])[0].log
+    assert finite.log_probabilities(problem.intervened, history, [])[0].log.sum() == pytest.approx(math.log(total))
+    copies = weighted.log_probabilities(problem.intervened, history.take(np.zeros(50, int)), [])[0].log
     assert copies.sum() / 50 == pytest.approx(math.log(total), abs=0.03)
 
 

@@ -290,7 +290,7 @@ def discover_command(
 
 def _true_graph(source: str) -> "Graph":
     from woulda._base.files import read_text
-    from woulda.envs.sources import open_model
+    from woulda.envs.problem import open_model
     from woulda.scm_core.files import is_model_file
     from woulda.scm_core.graphs.graph import Graph
 

@@ -63,7 +63,7 @@ def show_command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with nothing cut short.")] = False,
 ) -> None:
     """Print a model's equations and graph and, if it is a problem, its roles and three optima."""
-    from woulda.envs.sources import open_model
+    from woulda.envs.problem import open_model
 
     scm, problem = open_model(model, parse_assignments(assignments))
     if out:
@@ -134,7 +134,7 @@ def query_command(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON: value, stderr and method.")] = False,
 ) -> None:
     """Ask a model for a probability, a distribution, a mean or a variance."""
-    from woulda.envs.sources import open_model
+    from woulda.envs.problem import open_model
     from woulda.scm_core.queries.answer import outcome_text
     from woulda.scm_core.queries.methods import ask
 
@@ -162,7 +162,7 @@ def sample_command(
     """Draw rows from a model. Without --out, they are printed as CSV."""
     from woulda._base.spreadsheets import guarded
     from woulda._base.tables import write_table
-    from woulda.envs.sources import open_model
+    from woulda.envs.problem import open_model
     from woulda.scm_core.queries.syntax import read_settings
 
     scm, _ = open_model(model, parse_assignments(assignments))

@@ -11,7 +11,7 @@ from woulda._base.printing import number
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.scm_core.noise import resolve_seed
-from woulda.teaching.game import Game, assignments, counted_rounds
+from woulda.teaching.game import GameSession, assignments, counted_rounds
 
 _SETTING = re.compile(r"\s*+([^=,]++)=\s*+([^\s,]++)\s*+,?")
 _QUIT = ("q", "quit", "exit")
@@ -26,7 +26,7 @@ def play(
     *,
     seed: int | None = None,
     choices: Iterable[object] | None = None,
-) -> Game:
+) -> GameSession:
     """Play a finite problem by hand, and then see the optima, other play with the same noise, and the hidden causes.
 
     The casinos are those of Bareinboim, Forney and Pearl (2015), "Bandits with Unobserved Confounders".
@@ -46,7 +46,7 @@ def play(
         (0.0, 3.0)
     """
     loaded = Problem.load(problem)
-    game = Game(loaded, rounds, secrets.randbelow(100_000) if seed is None else resolve_seed(seed))
+    game = GameSession(loaded, rounds, secrets.randbelow(100_000) if seed is None else resolve_seed(seed))
     if choices is None:
         _converse(game)
         print(f"\n{game.report()}")
@@ -56,7 +56,7 @@ def play(
     return game
 
 
-def read_choice(game: Game, typed: str) -> int:
+def read_choice(game: GameSession, typed: str) -> int:
     """The action that a player means: by its value, the start of its label, `gut`, or settings such as `X=1 Z=0`."""
     text = typed.strip()
     if game.problem.arms.optional:
@@ -84,7 +84,7 @@ def _pick(text: str, labels: list[str]) -> int:
     return found[0]
 
 
-def _read_settings(game: Game, text: str) -> int:
+def _read_settings(game: GameSession, text: str) -> int:
     arms = game.problem.arms
     settings = {}
     start = 0
@@ -104,7 +104,7 @@ def _read_settings(game: Game, text: str) -> int:
     return arms.index(**settings)
 
 
-def _how(game: Game) -> str:
+def _how(game: GameSession) -> str:
     arms = game.problem.arms
     if arms.optional:
         example = game.labels[-1].removeprefix("do(").removesuffix(")")
@@ -113,7 +113,7 @@ def _how(game: Game) -> str:
     return f"Choose {arms.targets[0]} by typing one of {listing(game.labels)}{follow}."
 
 
-def _converse(game: Game) -> None:
+def _converse(game: GameSession) -> None:
     """Ask until the game is over or the player leaves. A notebook that has no keyboard raises NotImplementedError."""
     if sys.platform != "win32":
         signal.siginterrupt(signal.SIGINT, True)  # Once polars is imported, Ctrl-C would not break into `input`.
@@ -137,7 +137,7 @@ def _converse(game: Game) -> None:
         print("\nStopped.")
 
 
-def _ask(game: Game) -> int | None:
+def _ask(game: GameSession) -> int | None:
     """The next action, or None to stop. A slip costs no turn."""
     step = f", step {game.t + 1}" if game.problem.sequential else ""
     print(f"\nRound {game.finished_rounds + 1} of {game.rounds}{step}")

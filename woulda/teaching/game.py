@@ -40,7 +40,7 @@ class Move(NamedTuple):
     feedback: dict[str, object]
 
 
-class Game:
+class GameSession:
     """Some rounds of a finite problem: single choices in a bandit, and whole episodes in a sequential problem.
 
     `table()` has its steps, `same_luck()` what other play would have won, and `report()` all that the player is told.
@@ -212,7 +212,7 @@ def _always(arm: int) -> Callable[[Simulator], Array]:
     return lambda simulator: np.full(simulator.size, arm)
 
 
-def _debrief(game: Game) -> str:
+def _debrief(game: GameSession) -> str:
     """The score beside the three optima, other play with the same noise, and the hidden causes."""
     if not game.moves:
         return "You made no choice, so there is nothing to score."
@@ -224,7 +224,7 @@ def _paragraph(text: str) -> str:
     return textwrap.fill(printable(text), _WIDTH, max_lines=6, placeholder=" ...")
 
 
-def _optima(game: Game) -> str:
+def _optima(game: GameSession) -> str:
     problem = game.problem
     optimum = problem.optimum
     rounds = game.moves[-1].episode + 1
@@ -250,17 +250,17 @@ def _optima(game: Game) -> str:
     return f"{_paragraph(said)}\n\n{to_terminal(frame(rows))}\n{_paragraph(f'{note} {optimum.note}')}"
 
 
-def _same_luck(game: Game) -> str:
+def _same_luck(game: GameSession) -> str:
     rows = [{"play": way, "score": score} for way, score in game.same_luck().items()]
     return f"On the very same luck:\n\n{to_terminal(frame(rows))}"
 
 
-def _steps(game: Game) -> str:
+def _steps(game: GameSession) -> str:
     which = f"Your last {_STEPS_REPORTED} steps" if len(game.moves) > _STEPS_REPORTED else "Step by step"
     return f"{which}, with what other choices would have paid:\n\n{to_terminal(game.table(_STEPS_REPORTED))}"
 
 
-def _causes(game: Game) -> str:
+def _causes(game: GameSession) -> str:
     problem = game.problem
     scm = problem.scm
     said = f"Hidden from you: {listing(game.hidden)}." if game.hidden else "Here is the model that you played."

@@ -5,8 +5,7 @@ import os
 from typing import NamedTuple
 
 from woulda._base import style
-from woulda.envs.problem import Problem
-from woulda.envs.sources import open_model
+from woulda.envs.problem import Problem, open_model
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.base import require_one_step
 from woulda.scm_core.language.labels import is_text

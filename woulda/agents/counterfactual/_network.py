@@ -11,7 +11,7 @@ from torch.nn import functional
 from woulda._base.arrays import Array
 from woulda.agents.counterfactual.policies import Reader
 from woulda.envs.briefing import Briefing
-from woulda.envs.views.encoding import Encoding
+from woulda.envs.views.common import Encoding
 
 _MOMENTUM, _SMOOTHING = 0.9, 0.999
 _MINIBATCH = 512  # steps

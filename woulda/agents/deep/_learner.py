@@ -24,7 +24,7 @@ from woulda.agents.protocol import Dice
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import unbounded_box
 from woulda.envs.step import Step
-from woulda.envs.views.encoding import Encoding
+from woulda.envs.views.common import Encoding
 from woulda.errors import WouldaError, suggest
 
 _OURS = ("self", "env", "seed", "_init_setup_model")

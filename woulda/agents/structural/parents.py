@@ -21,7 +21,7 @@ from woulda.envs.arms import Arms
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import index_of
-from woulda.envs.parent_laws import MAX_TABLE_VALUES, ParentLaws
+from woulda.envs.parent_laws import ONE_TABLE_VALUES, ParentLaws
 
 
 def told_laws(briefing: Briefing, guarded: bool = False) -> ParentLaws:
@@ -70,7 +70,7 @@ class _Pooled(NamedTuple):
     def of(
         cls, briefing: Briefing, laws: ParentLaws, build: Callable[[Briefing], CountingAgent], unseen: float = 1.0
     ) -> "_Pooled":
-        few = f"the reward's parents to have at most {MAX_TABLE_VALUES:,} joint values. Use 'importance-bandit'"
+        few = f"the reward's parents to have at most {ONE_TABLE_VALUES:,} joint values. Use 'importance-bandit'"
         require(laws.factors.shape[:2] == (1, 1), few)
         chances, logs = laws.factors[0, 0], briefing.logs
 

@@ -10,7 +10,7 @@ from woulda.agents.registry import agent
 from woulda.agents.tabular.planner import Planner
 from woulda.agents.tabular.values import causal_ceiling
 from woulda.envs.briefing import Briefing
-from woulda.envs.state import HIDDEN
+from woulda.envs.intervened import HIDDEN
 
 Bonus = Annotated[float, Field(ge=0)]
 Patience = Annotated[float, Field(ge=0, le=1)]

@@ -38,7 +38,7 @@ class Links(NamedTuple):
         return np.asarray((history.starts + 2 * np.arange(len(history)))[self.episode] + self.t + 1)
 
 
-class Chances(NamedTuple):
+class LogProbabilities(NamedTuple):
     """The log probability of each link, at its place. An estimate is from `particles`, of which a `share` counted."""
 
     log: Array
@@ -46,7 +46,7 @@ class Chances(NamedTuple):
     particles: Array
 
     @classmethod
-    def exact(cls, log: Array) -> "Chances":
+    def exact(cls, log: Array) -> "LogProbabilities":
         """Probabilities that were not estimated."""
         return cls(log, np.ones(len(log)), np.full(len(log), np.inf))
 

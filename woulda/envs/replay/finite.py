@@ -15,7 +15,7 @@ from woulda._base.compiled import inplace_kernel
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import ARM, IntervenedModel, following
 from woulda.envs.replay.chain import Chain, draw_states, link_chances
-from woulda.envs.replay.evidence import Chances, Links, endings, links_of
+from woulda.envs.replay.evidence import Links, LogProbabilities, endings, links_of
 from woulda.envs.replay.history import CUT_OFF, History, Variables
 from woulda.envs.replay.stage import Stage, State, StepTables
 from woulda.envs.simulator import Scenario
@@ -73,7 +73,9 @@ def posterior(model: IntervenedModel, history: History, address: Array, seed: in
     return Scenario(noise, start)
 
 
-def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
+def log_probabilities(
+    model: IntervenedModel, history: History, aspects: Sequence[Callable[[Links], Links]]
+) -> list[LogProbabilities]:
     """Each link's log probability given the links before it, and likewise that of some `aspects` of each step.
 
     The links after an impossible one are impossible too.
@@ -88,7 +90,7 @@ def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Call
         for at, (_, stage, case) in zip(places, groups, strict=True):
             with np.errstate(divide="ignore"):
                 logs[at] = np.log(chances[at]) + stage.log_scale[case]
-        found.append(Chances.exact(logs))
+        found.append(LogProbabilities.exact(logs))
     return found
 
 

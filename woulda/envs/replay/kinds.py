@@ -15,7 +15,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.replay import finite, weighted
-from woulda.envs.replay.evidence import Chances, Links
+from woulda.envs.replay.evidence import Links, LogProbabilities
 from woulda.envs.replay.history import History, ImpossibleError
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import TooWideError
@@ -102,7 +102,7 @@ def _gains(model: IntervenedModel, history: History, times: int, by_particles: b
         with contextlib.suppress(TooWideError):
             while len(some):
                 try:
-                    return _compared(model, some, partial(finite.log_chances, model))._replace(whole=whole)
+                    return _compared(model, some, partial(finite.log_probabilities, model))._replace(whole=whole)
                 except ImpossibleError as error:  # It holds a value that the model lacks, whatever its kind.
                     some = some.take(np.flatnonzero(~np.isin(some.names, error.episodes)))
             return _Gains()
@@ -111,7 +111,7 @@ def _gains(model: IntervenedModel, history: History, times: int, by_particles: b
     if history.lengths.max() > _WEIGHTED_LENGTH:
         history = history.head(_WEIGHTED_LENGTH)
     some = _sample(history, times * _WEIGHTED_STEPS)
-    return _compared(model, some, partial(weighted.log_chances, model))._replace(whole=len(some) == len(history))
+    return _compared(model, some, partial(weighted.log_probabilities, model))._replace(whole=len(some) == len(history))
 
 
 def _sample(history: History, steps: int) -> History:
@@ -124,12 +124,12 @@ def _sample(history: History, steps: int) -> History:
 def _compared(
     model: IntervenedModel,
     history: History,
-    log_chances: Callable[[History, Sequence[Callable[[Links], Links]]], list[Chances]],
+    log_probabilities: Callable[[History, Sequence[Callable[[Links], Links]]], list[LogProbabilities]],
 ) -> _Gains:
     before = {*model.roles.observe, *map(previous, model.scm.carried), "t", PHASE, ARM}
     aspects = [partial(_only, {*before, str(model.intent)}), partial(_only, before)]
-    whole, with_action, without = log_chances(history, aspects)
-    (imposed,) = log_chances(history.as_imposed(), [])
+    whole, with_action, without = log_probabilities(history, aspects)
+    (imposed,) = log_probabilities(history.as_imposed(), [])
     # An estimate from few particles is left out, unless it would have had enough if the readings agreed.
     counted = np.maximum(whole.share, imposed.share * with_action.share) * whole.particles
     natural = np.where(counted >= weighted.MIN_EFFECTIVE, whole.log, np.nan)

@@ -18,7 +18,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import IntervenedModel, following
-from woulda.envs.replay.evidence import FLAG, Chances, Links, links_of
+from woulda.envs.replay.evidence import FLAG, Links, LogProbabilities, links_of
 from woulda.envs.replay.history import History, ImpossibleError
 from woulda.envs.replay.particles import MODEL_WEIGHT, Lineage, Resampled, resampled, written
 from woulda.envs.simulator import Scenario
@@ -75,7 +75,9 @@ def posterior(model: IntervenedModel, history: History, address: Array, seed: in
     return Scenario(sampler.noise, sampler.start)
 
 
-def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Callable[[Links], Links]]) -> list[Chances]:
+def log_probabilities(
+    model: IntervenedModel, history: History, aspects: Sequence[Callable[[Links], Links]]
+) -> list[LogProbabilities]:
     """Estimates of each link's probability given the links before it, and likewise of some `aspects` of each step.
 
     A density is taken over `WIDTH`.
@@ -84,15 +86,15 @@ def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Call
     sampler = _ScenarioSampler(model, history, address, seed=0)
     kinds = links_of(model, history, address)
     starts, *steps = kinds
-    found = [Chances.exact(np.zeros((history.lengths + 2).sum())) for _ in range(1 + len(aspects))]
+    found = [LogProbabilities.exact(np.zeros((history.lengths + 2).sum())) for _ in range(1 + len(aspects))]
 
-    def note(probabilities: Chances, links: Links, weighed: _Weighed) -> None:
+    def note(probabilities: LogProbabilities, links: Links, weighed: _Weighed) -> None:
         places = links.places(history)
         probabilities.log[places] = weighed.probabilities.log
         probabilities.share[places] = weighed.probabilities.share
         probabilities.particles[places] = weighed.probabilities.particles
 
-    def attempt(probabilities: Chances, kind: Links, rows: Array, particles: int) -> tuple[Array, None]:
+    def attempt(probabilities: LogProbabilities, kind: Links, rows: Array, particles: int) -> tuple[Array, None]:
         links = kind.take(rows)
         weighed = sampler.weigh(_as_values(model, links), particles, {})
         note(probabilities, links, weighed)
@@ -237,7 +239,7 @@ class _Weighed(NamedTuple):
     drawn: Resampled
     failed: Array
     causes: Array
-    probabilities: Chances
+    probabilities: LogProbabilities
 
 
 class _Passed(NamedTuple):
@@ -371,7 +373,7 @@ class _ScenarioSampler:
             failed[which] = True
             log_mean[which] = np.nan
         log_probability = log_mean + math.log(WIDTH) * sum(part.densities for part in parts)
-        probabilities = Chances(log_probability, drawn.effective / particles, np.full(count, particles))
+        probabilities = LogProbabilities(log_probability, drawn.effective / particles, np.full(count, particles))
         return _Weighed(values, draws, drawn, failed, causes, probabilities)
 
     def _error(self, episodes: Array, steps: Array, causes: Array) -> WouldaError | None:

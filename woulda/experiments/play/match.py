@@ -15,7 +15,7 @@ from woulda.envs.simulator.base import require_allowed
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Step
-from woulda.envs.task import MAX_TEST_STEPS
+from woulda.envs.task import TEST_EPISODE_STEPS
 from woulda.errors import WouldaError
 from woulda.experiments.play import tally as row
 from woulda.experiments.play.memory import MemoryWatch
@@ -139,7 +139,9 @@ class Match:
             curves["interventional_regret"] = np.subtract(history[row.REGRET], history[row.EDGE], out=history[row.EDGE])
         if not truth.no_regret and not problem.sequential and truth.optimum.kind != "exact":
             curves["counterfactual_regret_error"] = history[row.ERROR]
-            curves["interventional_regret_error"] = history[row.ERROR] + truth.edge_error * self.ends[:, None]
+            curves["interventional_regret_error"] = (
+                history[row.ERROR] + truth.value_of_intent_error * self.ends[:, None]
+            )
         if problem.costs:
             curves["cost"] = history[row.COST]
         if problem.sequential:
@@ -161,7 +163,7 @@ class Match:
         age, finished = self.simulator.t, totals[row.EPISODES]
         stalled = age * finished > _STALLED * (self.clock // self.player.copies - age)
         if not (problem.horizon or problem.time_limit):
-            stalled |= (finished == 0) & (age >= MAX_TEST_STEPS)
+            stalled |= (finished == 0) & (age >= TEST_EPISODE_STEPS)
         cut_off(totals, stalled)
         history[row.RECENT_RETURN, -1] = totals[row.RECENT_RETURN].reshape(-1, self.player.copies).sum(axis=1)
         cut_off(totals, totals[row.EPISODES] == 0)
