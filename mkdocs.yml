@@ -29,7 +29,9 @@ plugins:
         python:
           options:
             extensions: [docs/tools/doctests.py]
-            docstring_style: null
+            docstring_style: google
+            docstring_section_style: list
+            docstring_options: { returns_multiple_items: false, returns_named_value: false, warn_unknown_params: false }
             filters:
               - "!^_"
               - "^__init__$"

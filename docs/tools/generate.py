@@ -73,7 +73,7 @@ def _optima(problem: woulda.Problem) -> str:
     if not (len(problem.arms) and problem.observations.count):
         return "| |"
     best = problem.optimum
-    bound = "≤ " * (best.kind == "upper bound")
+    bound = "≤ " if best.kind == "upper bound" else ""
     values = [("", best.observational), (bound, best.interventional), (bound, best.counterfactual)]
     return " | ".join(f"{sign}{value:.3f}" if math.isfinite(value) else "" for sign, value in values)
 
@@ -138,10 +138,7 @@ def api() -> Iterator[str]:
     yield "\n".join(["| Part | Names |", "|---|---|", *rows])
     for title, names in parts.items():
         yield f"## {title}"
-        for name in names:
-            yield f"::: woulda.{name}"
-            if fields := getattr(getattr(woulda, name), "_fields", None):  # a named tuple, which shows no signature
-                yield _facts({"Fields": ", ".join(f"`{field}`" for field in fields)})
+        yield from (f"::: woulda.{name}" for name in names)
 
 
 def _defaults(function: Callable[..., Any], skip: int = 0) -> dict[str, Any]:
