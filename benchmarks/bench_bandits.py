@@ -56,8 +56,8 @@ def kl_bound(mean, budget):
 
 
 def epsilon_greedy(rng, plays, wins, t):
-    luck = rng.random(len(plays))
-    return np.where(luck < 0.1, (luck * 10 * plays.shape[1]).astype(int), (wins / plays).argmax(axis=1))
+    noise = rng.random(len(plays))
+    return np.where(noise < 0.1, (noise * 10 * plays.shape[1]).astype(int), (wins / plays).argmax(axis=1))
 
 
 # Each arm starts with one made-up win, which spares these a test for untried arms. They break no ties.
@@ -91,12 +91,12 @@ def numpy_exp3(means, runs):
     arms, weights, gaps = len(means), np.ones((runs, len(means))), means.max() - means
     gamma = min(1, math.sqrt(arms * math.log(arms) / ((math.e - 1) * STEPS)))
     for _ in range(STEPS):
-        below, luck = weights.cumsum(axis=1), rng.random((3, runs))
-        arm = (below > (luck[0] * below[:, -1])[:, None]).argmax(axis=1)
-        arm = np.where(luck[1] < gamma, (luck[1] / gamma * arms).astype(int), arm)
+        below, noise = weights.cumsum(axis=1), rng.random((3, runs))
+        arm = (below > (noise[0] * below[:, -1])[:, None]).argmax(axis=1)
+        arm = np.where(noise[1] < gamma, (noise[1] / gamma * arms).astype(int), arm)
         own = weights[rows, arm]
         weights[rows, arm] = own * np.exp(
-            gamma * (luck[2] < means[arm]) / ((1 - gamma) * arms * own / below[:, -1] + gamma)
+            gamma * (noise[2] < means[arm]) / ((1 - gamma) * arms * own / below[:, -1] + gamma)
         )
         regret += gaps[arm]
 

@@ -54,38 +54,38 @@ def exact_means():
     assert ladder().optimum.kind == "exact"
 
 
-def through_parents(chances, pay):
-    """Each arm draws the reward's one parent from its row of `chances`."""
+def through_parents(laws, pay):
+    """Each arm draws the reward's one parent from its row of `laws`."""
     scm = woulda.SCM(
-        constants={"chances": chances, "pay": pay},
-        values={"X": list(range(len(chances)))},
-        equations={"X": "0", "Z": "categorical(chances[X])", "Y": "bernoulli(pay[Z])"},
+        constants={"laws": laws, "pay": pay},
+        values={"X": list(range(len(laws)))},
+        equations={"X": "0", "Z": "categorical(laws[X])", "Y": "bernoulli(pay[Z])"},
     )
     return woulda.Problem(scm, action="X", reward="Y", feedback=["Z"])
 
 
-def numpy_through_parents(agent, chances, pay, runs):
-    rng, rows, regret, cuts = np.random.default_rng(0), np.arange(runs), np.zeros(runs), chances.cumsum(axis=1)[:, :-1]
-    (plays, wins), gaps = np.ones((2, runs, len(pay))), (chances @ pay).max() - chances @ pay
+def numpy_through_parents(agent, laws, pay, runs):
+    rng, rows, regret, cuts = np.random.default_rng(0), np.arange(runs), np.zeros(runs), laws.cumsum(axis=1)[:, :-1]
+    (plays, wins), gaps = np.ones((2, runs, len(pay))), (laws @ pay).max() - laws @ pay
     for _ in range(1000):
         scores = (
             wins / plays + np.sqrt(math.log(1000) / plays) if agent == "c-ucb" else rng.beta(wins, plays + 1 - wins)
         )
-        arm, luck = (scores @ chances.T).argmax(axis=1), rng.random((2, runs))
-        value = (luck[0][:, None] >= cuts[arm]).sum(axis=1)
+        arm, noise = (scores @ laws.T).argmax(axis=1), rng.random((2, runs))
+        value = (noise[0][:, None] >= cuts[arm]).sum(axis=1)
         plays[rows, value] += 1
-        wins[rows, value] += luck[1] < pay[value]
+        wins[rows, value] += noise[1] < pay[value]
         regret += gaps[arm]
 
 
 def jobs(seed):
     rng = np.random.default_rng(seed)
-    chances, pay = rng.dirichlet(np.ones(8), 16), rng.random(8)
+    laws, pay = rng.dirichlet(np.ones(8), 16), rng.random(8)
     for agent in "c-ucb", "c-thompson":
         for runs in 1, 1000:
-            peer = {"NumPy": partial(numpy_through_parents, agent, chances, pay, runs)}
+            peer = {"NumPy": partial(numpy_through_parents, agent, laws, pay, runs)}
             name = f"{agent}, 16 arms and 8 values of a parent, {runs:,} x 1,000 steps"
-            yield Job(name, experiment(through_parents(chances, pay), agent, runs), peer)
+            yield Job(name, experiment(through_parents(laws, pay), agent, runs), peer)
     for agent in "parallel-bandit", "auto":
         yield Growth(
             f"{agent}, causes from 20", lambda k, a=agent: experiment(woulda.Problem.load("parallel", n=20 * k), a, 20)

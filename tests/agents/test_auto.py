@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 import woulda
 from woulda import SCM, Problem, WouldaError
-from woulda.agents.auto.beliefs import BORROWED_PLAYS, MEAN, VARIANCE, Beliefs, revise_run
-from woulda.agents.auto.logs import ceilings, count_logs
-from woulda.agents.auto.plan import Plan, informs
+from woulda.agents.auto.beliefs import BORROWED_PLAYS, MEAN, VARIANCE, Beliefs, ceilings, count_logs, revise_run
+from woulda.agents.auto.structure import Structure, informs
 from woulda.agents.bandits.counts import PLAYS, TOTAL
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import Briefing, Logs
@@ -34,8 +33,8 @@ def regret(problem, steps, runs, agent="auto", **logs):
     ]
 
 
-def plan_of(problem):
-    return Plan.of(Player.of(setting(problem), range(1)).briefing)
+def structure_of(problem):
+    return Structure.of(Player.of(setting(problem), range(1)).briefing)
 
 
 def arms_bandit(reward, arms=3):
@@ -61,18 +60,18 @@ def test_what_is_taken_from_logs_is_true_of_the_arms(shape, seed, confounding, i
     problem = Problem.load("random-bandit", shape=shape, size=4, confounding=confounding, seed=seed, intent=intent)
     played = setting(problem, observational=10**9, experimental=10**9, expected=True)
     briefing = Player.of(played, range(1)).briefing
-    plan = Plan.of(briefing)
-    beliefs = Beliefs.of(briefing, plan)
-    count_logs(beliefs, briefing, plan, briefing.logs)
+    structure = Structure.of(briefing)
+    beliefs = Beliefs.of(briefing, structure)
+    count_logs(beliefs, briefing, structure, briefing.logs)
     for obs in range(problem.observations.count):
         seen = [f"{name}={value}" for name, value in problem.observations.decode(obs).items()]
-        for place, arm in enumerate(plan.menu):
+        for place, arm in enumerate(structure.menu):
             given_ = ", ".join([*seen, *(f"do({name}={value})" for name, value in problem.arms[arm].items())])
             mean = problem.scm.query(f"E[Y | {given_}]" if given_ else "E[Y]").value
-            counts = beliefs.experiments if plan.intents > 1 else beliefs.cells[:, :, 0]
-            cell = counts[0, plan.situation[obs], place]
-            assert ceilings(briefing, plan)[0, plan.situation[obs], place] >= mean - 1e-9
-            if plan.situations == problem.observations.count or plan.intents == 1:
+            counts = beliefs.experiments if structure.intents > 1 else beliefs.cells[:, :, 0]
+            cell = counts[0, structure.situation[obs], place]
+            assert ceilings(briefing, structure)[0, structure.situation[obs], place] >= mean - 1e-9
+            if structure.situations == problem.observations.count or structure.intents == 1:
                 assert cell[TOTAL] / cell[PLAYS] == pytest.approx(mean)
 
 
@@ -81,12 +80,12 @@ def test_rounds_count_the_same_in_play_as_in_logs(name):
     problem = Problem.load(name, **({"size": 5, "seed": 4} if name == "random-bandit" else {}))
     match = Match(setting(problem, 60), range(1))
     agent, briefing = match.player.agent, match.player.briefing
-    plan, counted = Plan.of(briefing), 0
+    structure, counted = Structure.of(briefing), 0
     for _ in range(60):
         step = match.step(agent.act(*match.seen()))
         agent.update(step)
-        beliefs = Beliefs.of(briefing, plan)
-        count_logs(beliefs, briefing, plan, Logs((Episodes.of(step),)))
+        beliefs = Beliefs.of(briefing, structure)
+        count_logs(beliefs, briefing, structure, Logs((Episodes.of(step),)))
         counted += beliefs.cells
     assert (counted == agent.state.beliefs.cells).all()
     assert counted[..., PLAYS].sum() >= 60 + 50 * (name == "parallel")
@@ -94,7 +93,7 @@ def test_rounds_count_the_same_in_play_as_in_logs(name):
 
 def test_watching_informs_only_unconfounded_causes_that_the_feedback_shows():
     def informed(problem):
-        return np.diff(plan_of(problem).credit.informed_starts)[0]
+        return np.diff(structure_of(problem).credit.informed_starts)[0]
 
     assert informed(Problem.load("parallel", n=5)) == 6
     assert informed(Problem.load("parallel", n=5, feedback=["X1", "X2"])) == 3
@@ -105,15 +104,15 @@ def test_watching_informs_only_unconfounded_causes_that_the_feedback_shows():
 def test_it_conditions_only_on_what_can_matter():
     equations = {"A": "bernoulli(0.5)", "B": "bernoulli(0.5)", "X": "A ^ B", "Y": "bernoulli(0.2 + 0.5 * (X == B))"}
     problem = Problem(SCM(equations=equations), action="X", reward="Y", observe=["A", "B"])
-    assert (plan_of(problem).intents, plan_of(problem).situation.tolist()) == (1, [0, 1, 0, 1])
-    blinkered = plan_of(problem.with_parameters(observe=["A"]))
+    assert (structure_of(problem).intents, structure_of(problem).situation.tolist()) == (1, [0, 1, 0, 1])
+    blinkered = structure_of(problem.with_parameters(observe=["A"]))
     assert (blinkered.intents, blinkered.situations) == (2, 2)
-    assert len(plan_of("pomis-3").menu) == 16
+    assert len(structure_of("pomis-3").menu) == 16
 
 
 def test_fusion_is_gaussian_conditioning_on_the_experiment():
     briefing = Briefing.of(Problem.load("greedier-casino"), 1, 100, intent=True)
-    beliefs = Beliefs.of(briefing, Plan.of(briefing))
+    beliefs = Beliefs.of(briefing, Structure.of(briefing))
     plays, wins, shares = np.array([0, 2, 30, 900.0]), np.array([0, 1, 20, 200.0]), np.array([0.1, 0.2, 0.3, 0.4])
     beliefs.cells[0, 0, :, 0], beliefs.visits[0, 0] = np.transpose([plays, wins, wins]), 1e12 * shares
     beliefs.experiments[0, 0, 0] = 1e12, 0.45e12, 0.45e12

@@ -27,10 +27,10 @@ def test_widened_bounds_hold_for_finite_logs_and_shrink_to_the_exact_ones():
 def test_the_inventory_model_has_its_known_bounds():
     counts, totals, moves = np.zeros((2, 2)), np.zeros((2, 2)), np.zeros((2, 2, 2))
     for s, u1, u2, u3 in itertools.product((0, 1), repeat=4):
-        x, chance = s ^ u1, (0.1, 0.9)[u1] * (0.9, 0.1)[u2] * (0.9, 0.1)[u3]
-        counts[s, x] += chance
-        totals[s, x] += chance * (s ^ x ^ u1 ^ u3)
-        moves[s, x, (s | x) ^ u1 ^ u2] += chance
+        x, probability = s ^ u1, (0.1, 0.9)[u1] * (0.9, 0.1)[u2] * (0.9, 0.1)[u3]
+        counts[s, x] += probability
+        totals[s, x] += probability * (s ^ x ^ u1 ^ u3)
+        moves[s, x, (s | x) ^ u1 ^ u2] += probability
     for transitions in (moves, sparse.csr_array(moves.reshape(4, 2))):
         low, high = bellman_bounds(counts, totals, transitions, discount=0.9, can_end=False)
         assert_allclose(low, [[0.82, 0.9], [0.9, 0.82]], atol=1e-6)

@@ -77,7 +77,7 @@ def arrays(value):
 
 
 def state(agent):
-    return arrays([*vars(agent).values(), *vars(getattr(agent, "dice", agent)).values()])
+    return arrays([*vars(agent).values(), *vars(getattr(agent, "rng", agent)).values()])
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

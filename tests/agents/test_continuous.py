@@ -4,7 +4,7 @@ from bandit_checks import scores
 
 import woulda
 from woulda import SCM, Briefing, Problem, Step, WouldaError
-from woulda.agents.continuous._process import adjusted_effect
+from woulda.agents.continuous._surface import adjusted_effect
 from woulda.agents.protocol import Dice
 from woulda.agents.registry import AgentSpec
 from woulda.envs.offline_data import LogSizes

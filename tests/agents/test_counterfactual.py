@@ -34,11 +34,11 @@ def test_regret_is_sublinear_with_either_source_and_far_less_with_replay(name, h
 
 
 def test_outcome_sampling_weighs_an_episode_as_worked_by_hand():
-    """The first episode only sets the baselines, so the second reaches its two steps with chances of 1/2 and 1/4."""
+    """The first episode only sets the baselines, so the second reaches its two steps with probabilities 1/2 and 1/4."""
     scm = SCM(equations={"X": "bernoulli(0.5)", "Y": "normal(t, 1)"})
     problem = Problem(scm, action="X", reward="Y", horizon=2, discount=0.5, intent=False)
     agent = woulda.train(problem, WEIGHTING, 2)
-    first, second = agent.state.baselines[0, :, 1]
+    first, second = agent.state.baselines[0]
     for t, reward in enumerate([first - 0.5 * second + 1, second + 2]):
         agent.update(woulda.Step(0, None, agent.act(0, None, t), reward, {}, 0, None, t == 1, False, t))
     values = np.array([(1 + 0.5 * 2) * 2, 2 * 4])
@@ -141,7 +141,7 @@ def test_no_agent_can_reach_the_real_noise_seed_or_level(name, agent):
         assert not any((rooms == room).all(axis=1).any() for rooms in flat)
 
 
-def test_a_replayed_scenario_is_not_the_real_luck():
+def test_a_replayed_scenario_is_not_the_real_noise():
     """With the same seed on both sides, noise that the log says nothing about must still be drawn afresh."""
     scm = SCM(noise={"U": "bernoulli(0.5)"}, equations={"X": "bernoulli(0.5)", "Y": "U * X"})
     problem = Problem(scm, action="X", reward="Y")
@@ -166,12 +166,12 @@ def test_unsuitable_problems_are_refused(name, agent, message):
 
 
 @pytest.mark.parametrize("agent", ["cf-gps", "gps-like", "counterfactual-regret"])
-@pytest.mark.parametrize("luck", ["bernoulli({})", "uniform(0, {})"])
-def test_an_episode_that_the_model_calls_impossible_is_no_end_of_learning(agent, luck):
+@pytest.mark.parametrize("noise", ["bernoulli({})", "uniform(0, {})"])
+def test_an_episode_that_the_model_calls_impossible_is_no_end_of_learning(agent, noise):
     """The model never starts at S = 2, and its rewards are lower than many real ones. In both, action 1 is best."""
 
     def problem(start, most):
-        equations = {"X": "bernoulli(0.5)", "S": "prev(S)", "Y": f"X + 0.5 * {luck.format(most)}"}
+        equations = {"X": "bernoulli(0.5)", "S": "prev(S)", "Y": f"X + 0.5 * {noise.format(most)}"}
         scm = SCM(initial={"S": f"categorical({start})"}, equations=equations)
         return Problem(scm, action="X", reward="Y", observe="prev(S)", horizon=2, intent=False)
 
@@ -187,7 +187,7 @@ def test_an_impossible_episode_gets_the_prior_and_the_others_their_own_posterior
     rewards, runs = np.tile([[1, 1], [0, 1], [9, 9], [0, 0]], (500, 1)), np.arange(2000)
     table = {"episode": runs.repeat(2), "X": np.zeros(4000, int), "Y": rewards.ravel()}
     history = history_of(problem, as_log(problem, table).of_kind("imposed"))
-    luck = abduct_where_possible(problem, history, runs, 0, 0)
-    hidden = again(problem, luck, lambda obs, intent, t: 0 * t, runs, 0).returns(1).reshape(-1, 4).mean(axis=0) / 2
+    noise = abduct_where_possible(problem, history, runs, 0, 0)
+    hidden = again(problem, noise, lambda obs, intent, t: 0 * t, runs, 0).returns(1).reshape(-1, 4).mean(axis=0) / 2
     assert hidden == pytest.approx([1, 0.3, 0.3, 0], abs=0.07)
     assert (hidden[0], hidden[3]) == (1, 0)

@@ -13,9 +13,9 @@ def test_gamma_draws_follow_their_law_into_the_tails(shape):
     pairs = GammaPairs.of(np.arange(1000, dtype=np.int32), 500)
     pairs.shapes[:] = shape
     draw_betas(pairs, KEY, 0, np.empty((500, 1000)))
-    chance = stats.gamma.cdf(pairs.draws.ravel().astype(float), shape)
-    assert stats.kstest(chance, "uniform").pvalue > 0.001
-    for tail in (chance < 2e-4, chance > 1 - 2e-4):
+    probability = stats.gamma.cdf(pairs.draws.ravel().astype(float), shape)
+    assert stats.kstest(probability, "uniform").pvalue > 0.001
+    for tail in (probability < 2e-4, probability > 1 - 2e-4):
         assert 145 < tail.sum() < 255
     assert abs(np.corrcoef(pairs.draws)[0, 1]) < 0.006
 

@@ -156,7 +156,7 @@ def test_forgetting_multiplies_every_count_at_every_step(forgetting):
     assert agent.plays[0] == pytest.approx(plays)
 
 
-def test_exp3_weighs_a_reward_by_the_chance_that_its_arm_had():
+def test_exp3_weighs_a_reward_by_the_probability_that_its_arm_had():
     agent, logs, zero = (
         built({"name": "exp3", "gamma": 0.3, "forgetting": 0.8}, bandit([0.5] * 3)),
         np.zeros(3),
@@ -216,3 +216,21 @@ def test_natural_and_random_earn_their_exact_values():
 def test_an_unknown_or_unsuitable_agent_is_refused(problem, agent, message):
     with pytest.raises(WouldaError, match=message):
         woulda.run(problem, [agent], runs=2, steps=50)
+
+
+@pytest.mark.parametrize(
+    ("problem", "agent", "budget", "message"),
+    [
+        ("greedy-casino", "causal-thompson", 3, "at most 3 pairs of context and arm, not 4"),
+        ("greedy-casino", "auto", 23, "at most 3 pairs of context and arm, not 4"),
+        ("medical", "ucbvi", 23, "at most 3 pairs of context and arm, not 4"),
+        (Problem.load("medical", horizon=3), "q-learning", 11, "at most 11 values of Q, not 12"),
+        ("contextual", "linucb", 1280, "at most 10 arms times features squared, not 64"),
+        ("benign", "importance-bandit", 60_000, "at most 1 arms"),
+        ("cbo-toy", {"name": "cbo", "sets": "mis"}, 2**23, "at most 2 sets, not 3"),
+    ],
+)
+def test_tables_past_the_budget_are_refused(problem, agent, budget, message, monkeypatch):
+    monkeypatch.setattr("woulda.agents.protocol.MAX_TABLE_NUMBERS", budget)
+    with pytest.raises(WouldaError, match=message):
+        woulda.train(problem, agent, steps=50)

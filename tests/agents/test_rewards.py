@@ -90,7 +90,7 @@ def test_tabular_agents_ignore_the_scale_of_rewards_and_their_level_unless_episo
     changes = CHANGES[2:] if "terminal" in roles else CHANGES
     agents = [*PLANNERS, "naive-planning", "q-learning" if kind == "normal" else "causal-ucbvi"]
     assert_invariant(build, agents, changes)
-    if kind == "wins":  # Its start is hopeful for costs and not for gains, so only a shift away from 0 changes nothing.
+    if kind == "wins":  # Its start is optimistic for costs alone, so only a shift away from 0 changes nothing.
         assert_invariant(build, ["q-learning"], [change for change in changes if change[0] >= 0])
 
 

@@ -7,7 +7,8 @@ from scipy import stats
 
 from woulda import SCM, Problem, Step, WouldaError, train
 from woulda.agents.registry import AgentSpec
-from woulda.agents.tabular.values import action_values, causal_ceiling
+from woulda.agents.tabular.planning import causal_ceiling
+from woulda.agents.tabular.values import action_values
 from woulda.envs.briefing import Briefing
 from woulda.envs.offline_data import LogSizes, grant_logs
 from woulda.envs.truth import dynamic
@@ -84,15 +85,15 @@ def dense_plan(steps, briefing, c):
         plays[cell], paid[cell], squares[cell] = plays[cell] + 1, paid[cell] + reward, squares[cell] + reward**2
         moves[*cell, states if step.terminated[0] else step.next_obs[0]] += step.t[0] + 1 != briefing.horizon
     met = plays.sum(axis=1).reshape(states, intents) + (1e-9 if c is None else 1)
-    reward, chances = paid / np.maximum(plays, 1), moves / np.maximum(moves.sum(axis=2, keepdims=True), 1)
+    reward, transitions = paid / np.maximum(plays, 1), moves / np.maximum(moves.sum(axis=2, keepdims=True), 1)
     values, stages = np.zeros(states + 1), []
     for left in range(briefing.horizon or 66):
         evidence = plays if briefing.horizon and not left else moves.sum(axis=2)
-        q, later = reward + discount * chances @ values, sum(discount**k for k in range(1, left + 1))
+        q, later = reward + discount * transitions @ values, sum(discount**k for k in range(1, left + 1))
         extreme = low + min(low, 0) * later if c is None else high + max(high, 0) * later
         if c is not None:
             noise = squares / np.maximum(plays, 1) - reward**2
-            noise += discount**2 * (chances @ values**2 - (chances @ values) ** 2)
+            noise += discount**2 * (transitions @ values**2 - (transitions @ values) ** 2)
             rate = c * np.log(2 + len(steps)) / np.maximum(evidence, 1)
             q = np.minimum(q + np.sqrt(noise.clip(0) * rate) + (high - low) * rate, extreme)
         stages.insert(0, np.where(evidence > 0, q, extreme))
@@ -118,7 +119,7 @@ def test_plans_match_value_iteration_on_dense_counts(roles, c):
         steps.append(match.step(agent.act(*match.seen())))
         agent.update(steps[-1])
     expected, met = dense_plan(steps, match.player.briefing, c)
-    planned = action_values(agent.state.known, agent.sober if c is None else agent.hopeful, agent.stages)
+    planned = action_values(agent.state.known, agent.neutral if c is None else agent.optimistic, agent.stages)
     assert planned[:, 0, met] == approx(expected[:, met], abs=1e-6)
 
 
@@ -131,7 +132,7 @@ def test_drawn_models_follow_the_posterior():
     zero = np.zeros(4000, int)
     for ended in (1, 0, 1, 1):
         agent.update(Step(zero, None, zero, zero + 1.0, {}, zero, None, zero + ended, zero, zero))
-    drawn = agent.state.known.imagined(agent.turn)
+    drawn = agent.state.known.sampled(agent.turn)
     prior, ending, going_on = drawn.weight[:, [0, 2, 3]].T
     assert stats.kstest(ending / (prior + ending + going_on), stats.beta(3, 2).cdf).pvalue > 0.001
     assert stats.kstest(drawn.counts.cells[:, 0, 0, 1], stats.norm(0.9, 0.45**0.5 / 5).cdf).pvalue > 0.001

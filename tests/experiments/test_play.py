@@ -55,7 +55,7 @@ def test_a_run_is_the_same_alone_among_a_thousand_and_step_by_step(agent):
     assert steps["reward"].mean() == pytest.approx(batch.finals["reward"][613])
 
 
-def test_agents_meet_the_same_luck_and_a_seed_repeats_everything():
+def test_agents_meet_the_same_noise_and_a_seed_repeats_everything():
     first, again, other, reseeded = (
         trace(setting(agent, steps=100, seed=seed), 0)
         for agent, seed in [("random", 7), ("random", 7), ("ucb", 7), ("random", 8)]
@@ -118,8 +118,8 @@ def test_nothing_that_an_agent_is_given_leads_to_the_model_the_simulator_or_the_
     class Hoarder:
         batched = True
 
-        def __init__(self, briefing, dice):
-            given.extend([briefing, dice])
+        def __init__(self, briefing, rng):
+            given.extend([briefing, rng])
 
         def act(self, obs, intent, t):
             given.extend([obs, intent, t])
@@ -144,7 +144,7 @@ def test_copies_share_out_a_runs_steps():
     class Crowd:
         batched, copies = True, 4
 
-        def __init__(self, briefing, dice): ...
+        def __init__(self, briefing, rng): ...
         def act(self, obs, intent, t):
             return intent
 
@@ -153,6 +153,23 @@ def test_copies_share_out_a_runs_steps():
     chosen = setting(Crowd, Problem.load("inevitable-regret"), 10)
     assert play(chosen, range(3)).curves["counterfactual_regret"].tolist() == [list(range(1, 11))] * 3
     assert trace(chosen, 0)["step"].to_list() == list(range(10))
+
+
+def test_an_agent_may_drive_the_loop_and_any_steps_that_it_leaves_are_played_for_it():
+    class Driver:
+        batched = True
+
+        def __init__(self, briefing, rng): ...
+        def act(self, obs, intent, t):
+            return intent
+
+        def drive(self, seen, step, finished):
+            for _ in range(4):
+                assert not finished()
+                _, intent, _ = seen()
+                step(1 - intent)
+
+    assert trace(setting(Driver, Problem.load("inevitable-regret"), 6), 0)["reward"].to_list() == [1, 1, 1, 1, 0, 0]
 
 
 def test_returns_are_discounted_within_each_episode():
@@ -208,7 +225,7 @@ class Spy:
         return 0
 
 
-def test_logs_and_final_tests_have_luck_of_their_own_and_show_no_intent():
+def test_logs_and_final_tests_have_noise_of_their_own_and_show_no_intent():
     scm = SCM(equations={"Z": "uniform(0, 1)", "X": "bernoulli(Z)", "Y": "X"})
     problem = Problem(scm, action="X", reward="Y", observe=["Z"], horizon=2)
     play(setting({"name": Spy, "intent": False}, problem, 20, logs=LogSizes(observational=5, experimental=5)), range(1))
@@ -258,8 +275,8 @@ def test_final_tests_side_by_side_are_those_played_in_turn():
     class Wrapped:
         batched, act = True, None
 
-        def __init__(self, briefing, dice):
-            inner = AgentSpec.parse("q-learning").build(briefing, dice)
+        def __init__(self, briefing, rng):
+            inner = AgentSpec.parse("q-learning").build(briefing, rng)
             self.act, self.update, self.recommend = inner.act, inner.update, inner.recommend
 
     sepsis = Problem.load("sepsis")

@@ -1,14 +1,14 @@
 """The checks on what a built-in agent is handed. Its kernels index their tables with it, and test nothing."""
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.briefing import Briefing
+from woulda.agents.base import BaseAgent, Environment, interact
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text, positions
@@ -19,43 +19,44 @@ _ENDLESS = 2**31  # steps, which no episode reaches
 Shape = tuple[int, ...]
 
 
-class CheckedAgent(ABC):
-    """An `Agent` that refuses what its problem could not have given, before any of its state changes.
+class CheckedAgent(BaseAgent):
+    """An agent that refuses what its problem could not have given, before any of its state changes.
 
     Each argument has one item for each run. An agent of one run also takes single values, and its `recommend` any
     number of questions. A blind agent ignores the intent, whatever it is.
     """
 
-    def __init__(self, briefing: Briefing) -> None:
-        self.briefing = briefing
-
     def act(self, obs: Any, intent: Any, t: Any = None) -> Array:
         """Each run's action."""
-        return self.act_checked(*self._situation(obs, intent, self._step(t), (self.briefing.runs,)))
+        obs, intent, t = self._situation(obs, intent, self._step(t), (self.briefing.runs,))
+        return self.act_checked(obs, intent, t)
 
     def update(self, step: Step) -> None:
         """Learn from one step of each run."""
         if not isinstance(step, Step):
             raise WouldaError(f"update takes a woulda.Step, not {step!r:.60}. Build one from what happened.")
-        briefing, shape = self.briefing, (self.briefing.runs,)
+        briefing = self.briefing
+        shape = (briefing.runs,)
         obs, intent, t = self._situation(step.obs, step.intent, step.t, shape)
         action = briefing.arms.check([step.action] if np.isscalar(step.action) else step.action, briefing.runs)
-        reward, feedback = self._reward(step.reward, shape), self._feedback(step.feedback, shape)
+        reward = self._reward(step.reward, shape)
+        feedback = self._feedback(step.feedback, shape)
         terminated = _indices("terminated", step.terminated, shape, 2) == 1
         truncated = (_indices("truncated", step.truncated, shape, 2) == 1) & ~terminated
         if terminated.all():  # Nothing follows, so anything may stand for it.
-            following = obs, intent
+            next_obs, next_intent = obs, intent
         else:
-            following = (
-                self._obs("next_obs", step.next_obs, shape),
-                self._intent("next_intent", step.next_intent, shape),
-            )
-        self.update_checked(Step(obs, intent, action, reward, feedback, *following, terminated, truncated, t))
+            next_obs = self._obs("next_obs", step.next_obs, shape)
+            next_intent = self._intent("next_intent", step.next_intent, shape)
+        self.update_checked(
+            Step(obs, intent, action, reward, feedback, next_obs, next_intent, terminated, truncated, t)
+        )
 
     def recommend(self, obs: Any, intent: Any, t: Any = None) -> Array:
         """Each run's best guess. The arguments may have a first axis of questions."""
         t = self._step(t)
-        runs, shape = self.briefing.runs, _array("t", t).shape
+        runs = self.briefing.runs
+        shape = _array("t", t).shape
         if not shape or 0 in shape or (runs > 1 and shape[-1] != runs):
             shape = (runs,)
         seen, intended, steps = self._situation(obs, intent, t, shape)
@@ -66,10 +67,9 @@ class CheckedAgent(ABC):
         )
         return answers.reshape(*shape, *answers.shape[2:])
 
-    def drive(self, seen: Callable[[], Any], step: Callable[[Any], Step], finished: Callable[[], bool]) -> None:
+    def drive(self, env: Environment) -> None:
         """Play an experiment, whose steps come from the simulator and need no check."""
-        while not finished():
-            self.update_checked(step(self.act_checked(*seen())))
+        interact(env, self.act_checked, self.update_checked)
 
     @abstractmethod
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
@@ -97,7 +97,8 @@ class CheckedAgent(ABC):
         observations = self.briefing.observations
         if observations.count:
             return _indices(name, given, shape, observations.count)
-        vectors, column = _reals(name, given, (*shape, observations.width)), 0
+        vectors = _reals(name, given, (*shape, observations.width))
+        column = 0
         for variable, own in observations.shapes.items():
             values = observations.values.get(variable)
             if values is not None and is_text(values):
@@ -113,7 +114,8 @@ class CheckedAgent(ABC):
         return _indices(name, given, shape, len(self.briefing.arms))
 
     def _reward(self, given: Any, shape: Shape) -> Array:
-        reward, (low, high) = _reals("reward", given, shape), self.briefing.reward_range
+        reward = _reals("reward", given, shape)
+        low, high = self.briefing.reward_range
         if self.briefing.binary_reward:
             _refuse("reward", reward, (reward != 0) & (reward != 1), "0 or 1, as the problem does")
         possible = np.clip(reward, low, high)

@@ -16,6 +16,7 @@ from woulda.scm_core.philox import ATANH, SINE, logarithm, philox, polynomial, u
 
 _ATANH, _SINE = tuple(map(np.float32, ATANH[-4:])), tuple(map(np.float32, SINE[-6:]))
 _ONE, _TWO, _THIRD, _HALF_PI = map(np.float32, (1, 2, 1 / 3, math.pi / 2))
+_SIDE, _LANE, _RUN, _ELEMENT = range(4)  # of `GammaPairs.pending`
 _BOOST = -1  # the attempt whose noise scales a shape below 1
 
 
@@ -27,15 +28,22 @@ class GammaPairs(NamedTuple):
     run: Array
     element: Array
     pending: Array  # scratch space: the side, lane, run and element of each unfinished draw
-    retried: Array  # scratch space: its shape, and its result
+    retried_shapes: Array  # scratch space for the same draws
+    retried_draws: Array
 
     @classmethod
     def of(cls, runs: Array, elements: int) -> "GammaPairs":
         """Room for the runs with these numbers."""
         lanes = elements * len(runs)
-        shapes, draws = np.ones((2, lanes), np.float32), np.ones((2, lanes), np.float32)
-        run, element = np.tile(runs, elements), np.arange(elements, dtype=np.int32).repeat(len(runs))
-        return cls(shapes, draws, run, element, np.empty((4, 2 * lanes), np.int32), np.empty((2, 2 * lanes)))
+        return cls(
+            shapes=np.ones((2, lanes), np.float32),
+            draws=np.ones((2, lanes), np.float32),
+            run=np.tile(runs, elements),
+            element=np.arange(elements, dtype=np.int32).repeat(len(runs)),
+            pending=np.empty((4, 2 * lanes), np.int32),
+            retried_shapes=np.empty(2 * lanes),
+            retried_draws=np.empty(2 * lanes),
+        )
 
 
 @inline_kernel
@@ -55,7 +63,7 @@ def normals_and_uniforms(key: Any, run: Any, clock: Any, element: Any, attempt: 
 def _quick(shape: Any, x: Any, u: Any) -> Any:
     """The proposal if it is surely accepted, or else -1.
 
-    The log of its chance of acceptance is at least -3 d y^4 / (4 min(1, 1 + y)): a tighter squeeze than the paper's.
+    Its log probability of acceptance is at least -3 d y^4 / (4 min(1, 1 + y)): a tighter squeeze than the paper's.
     """
     d = shape - _THIRD
     y = x / np.sqrt(np.float32(9) * d)
@@ -67,21 +75,24 @@ def _quick(shape: Any, x: Any, u: Any) -> Any:
 @inline_kernel
 def _full(shape: float, x: float, u: float) -> float:
     """The proposal if the full test accepts it, or else -1. A shape below 1 is raised by 1."""
-    d = shape + (shape < 1) - 1 / 3
+    d = (shape + 1 if shape < 1 else shape) - 1 / 3
     root = 1 + x / math.sqrt(9 * d)
-    chance = x * x / 2 + d * (1 - root * root * root + 3 * logarithm(abs(root), np.float64, ATANH))
-    accepted = (logarithm(u + 2.0**-25, np.float32, _ATANH) < chance) & (root > 0)
+    log_acceptance = x * x / 2 + d * (1 - root * root * root + 3 * logarithm(abs(root), np.float64, ATANH))
+    accepted = (logarithm(u + 2.0**-25, np.float32, _ATANH) < log_acceptance) & (root > 0)
     return d * root * root * root if accepted else -1.0
 
 
 @partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.
 def _finish(pairs: GammaPairs, key: Any, clock: int, count: int) -> None:
     """Make one attempt after another for the first `count` pending draws, until each is accepted."""
-    side, lane, run, element = pairs.pending[0], pairs.pending[1], pairs.pending[2], pairs.pending[3]
-    shape, result, attempt = pairs.retried[0], pairs.retried[1], 0
+    side, lane = pairs.pending[_SIDE], pairs.pending[_LANE]
+    run, element = pairs.pending[_RUN], pairs.pending[_ELEMENT]
+    shape, result = pairs.retried_shapes, pairs.retried_draws
+    attempt = 0
     while count:
         for at in range(count):
-            run[at], element[at] = pairs.run[lane[at]], pairs.element[lane[at]]
+            run[at] = pairs.run[lane[at]]
+            element[at] = pairs.element[lane[at]]
             shape[at] = pairs.shapes[side[at], lane[at]]
         for at in range(count):
             x, y, u, v = normals_and_uniforms(key, run[at], clock, element[at], attempt)
@@ -92,24 +103,29 @@ def _finish(pairs: GammaPairs, key: Any, clock: int, count: int) -> None:
                 boost = uniform(key, run[at], clock, element[at], _BOOST - side[at]) ** (1 / shape[at])
                 result[at] = max(result[at] * boost, 1e-37) if shape[at] > 0 else 0.0
             pairs.draws[side[at], lane[at]] = result[at]
-            side[refused], lane[refused] = side[at], lane[at]
+            side[refused] = side[at]
+            lane[refused] = lane[at]
             refused += result[at] < 0
-        count, attempt = refused, attempt + 1
+        count = refused
+        attempt += 1
 
 
 @inplace_kernel
 def draw_betas(pairs: GammaPairs, key: Any, clock: int, out: Array) -> None:
     """Fill `out[element, run]` with Beta draws, from Gamma draws of `pairs.shapes`. A shape of 0 gives 0."""
-    shapes, draws, run, element, pending, _ = pairs
-    shape_a, shape_b, draw_a, draw_b = shapes[0], shapes[1], draws[0], draws[1]
+    shapes, draws, run, element, pending = pairs.shapes, pairs.draws, pairs.run, pairs.element, pairs.pending
+    shape_a, shape_b = shapes[0], shapes[1]
+    draw_a, draw_b = draws[0], draws[1]
     for lane in range(len(run)):
         x, y, u, v = normals_and_uniforms(key, run[lane], clock, element[lane], 0)
-        draw_a[lane], draw_b[lane] = _quick(shape_a[lane], x, u), _quick(shape_b[lane], y, v)
+        draw_a[lane] = _quick(shape_a[lane], x, u)
+        draw_b[lane] = _quick(shape_b[lane], y, v)
     count = 0
     for lane in range(len(run)):
         if min(draw_a[lane], draw_b[lane]) < 0:
             for side in range(2):
-                pending[0, count], pending[1, count] = side, lane
+                pending[_SIDE, count] = side
+                pending[_LANE, count] = lane
                 count += draws[side, lane] < 0
     _finish(pairs, key, clock, count)
     for lane in range(len(run)):
@@ -126,4 +142,5 @@ def draw_gammas(shapes: Array, first: int, key: Any, run: int, clock: int, out: 
         attempt = 0
         while out[at] < 0:
             x, _, u, _ = normals_and_uniforms(key, run, clock, first + at, attempt)
-            out[at], attempt = _full(shapes[at], np.float64(x), np.float64(u)), attempt + 1
+            out[at] = _full(shapes[at], np.float64(x), np.float64(u))
+            attempt += 1

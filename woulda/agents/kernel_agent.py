@@ -12,10 +12,12 @@ from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import Dice, require_finite
 from woulda.envs.briefing import Briefing
+from woulda.envs.simulator.episodes import TERMINATED, TRUNCATED
 from woulda.envs.step import Step, feedback_codes
 from woulda.scm_core.philox import philox, uniform
 
 TIE_BREAK = -1  # The element of a run's noise that `pick_best` uses. An agent's own elements count up from 0.
+_SCORED_TOGETHER = 2048  # questions times arms, for each run
 ROW, ARM, RUN = range(3)  # of `Turn.lanes`
 FEW_RUNS = 8  # Below this, a loop over runs is too short to vectorise.
 
@@ -32,29 +34,54 @@ class Turn(NamedTuple):
     action: Array
     reward: Array
     next_context: Array  # within the same episode
-    ended: Array  # 0, or 1 if terminated, or 2 if truncated
+    ended: Array  # 0, TERMINATED or TRUNCATED
     feedback: Array  # [variable, run]: positions of the finite feedback, if the agent asked for it
     scores: Array  # [arm, run], for `pick_best`
     lanes: Array  # [ROW, lane] is its run's place in the batch, and [RUN, lane] that run's number
-    top: Array  # scratch space
-    ties: Array  # scratch space
+    top: Array  # scratch space: a real number for each run
+    ties: Array  # and a whole one
     words: Array  # [4, run]: the noise that `explore` has drawn for four steps
     key: Any  # With `run` and `clock`, the address of the agent's noise.
     run: Array
     clock: Array  # one item: how many steps came before this one
 
+    @classmethod
+    def of(cls, briefing: Briefing, rng: Dice, arms: int) -> "Turn":
+        """The turn before the first step, of an agent that scores so many arms."""
+        runs = briefing.runs
+        arm, row = np.indices((arms, runs)).reshape(2, -1)
+        return cls(
+            context=np.zeros(runs, np.int32),
+            t=np.zeros(runs, np.int32),
+            action=np.zeros(runs, np.int32),
+            reward=np.zeros(runs),
+            next_context=np.zeros(runs, np.int32),
+            ended=np.zeros(runs, np.int32),
+            feedback=np.zeros((len(briefing.finite_feedback), runs), np.int32),
+            scores=np.zeros((arms, runs)),
+            lanes=np.array([row, arm, rng.runs[row]], np.uint32),
+            top=np.zeros(runs),
+            ties=np.zeros(runs, np.int32),
+            words=np.zeros((4, runs), np.uint32),
+            key=rng.key,
+            run=rng.runs,
+            clock=np.zeros(1, np.int64),
+        )
+
 
 class KernelAgent(CheckedAgent):
-    """An `Agent` made of a tuple of arrays, two kernels that work on it, and `guess(context, t)` for `recommend`.
+    """An agent made of a tuple of arrays, two kernels that work on it, and `guess(context, t)` for `recommend`.
 
     `guess` is plain NumPy, and scores every arm. Its arguments are `[question, run]`. `candidates` is the number
     of arms that the kernels score, where that is not all of them.
     """
 
+    answers_at_once = True
+
     def __init__(
         self,
         briefing: Briefing,
-        dice: Dice,
+        rng: Dice,
         state: Any,
         choose: Callable[[Any, Turn], None],
         learn: Callable[[Any, Turn], None],
@@ -63,17 +90,13 @@ class KernelAgent(CheckedAgent):
     ) -> None:
         require_finite(briefing)
         super().__init__(briefing)
-        self.dice, self.state, self.choose, self.learn, self.guess = dice, state, choose, learn, guess
-        self._context, self._listed, runs = briefing.context, briefing.finite_feedback, briefing.runs
-        context, t, action, next_context, ended, ties = (np.zeros(runs, np.int32) for _ in range(6))
-        feedback = np.zeros((len(self._listed), runs), np.int32)
-        scores = np.zeros((candidates or len(briefing.arms), runs))
-        arm, row = np.indices(scores.shape).reshape(2, -1)
-        lanes = np.array([row, arm, dice.runs[row]], np.uint32)
-        self.turn = Turn(
-            *(context, t, action, np.zeros(runs), next_context, ended, feedback, scores, lanes, np.zeros(runs), ties),
-            *(np.zeros((4, runs), np.uint32), dice.key, dice.runs, np.zeros(1, np.int64)),
-        )
+        self.rng = rng
+        self.state = state
+        self.choose = choose
+        self.learn = learn
+        self.guess = guess
+        self.turn = Turn.of(briefing, rng, candidates or len(briefing.arms))
+        self._feedback_values = briefing.finite_feedback
 
     def prepare(self) -> int:
         """Do any work that kernels cannot. Returns how many steps they may then play."""
@@ -81,30 +104,41 @@ class KernelAgent(CheckedAgent):
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         self.prepare()
-        self.turn.context[:], self.turn.t[:] = self._context(obs, intent), t
+        self.turn.context[:] = self.briefing.context(obs, intent)
+        self.turn.t[:] = t
         self.choose(self.state, self.turn)
         return self.turn.action.copy()
 
     def update_checked(self, step: Step) -> None:
         self.prepare()
         turn = self.turn
-        turn.context[:], turn.t[:] = self._context(step.obs, step.intent), step.t
-        turn.action[:], turn.reward[:] = step.action, step.reward
-        turn.next_context[:], turn.ended[:] = (
-            self._context(step.next_obs, step.next_intent),
-            step.terminated + 2 * step.truncated,
-        )
-        if self._listed:
-            turn.feedback[:] = feedback_codes(step.feedback, self._listed, len(turn.run))
+        turn.context[:] = self.briefing.context(step.obs, step.intent)
+        turn.t[:] = step.t
+        turn.action[:] = step.action
+        turn.reward[:] = step.reward
+        turn.next_context[:] = self.briefing.context(step.next_obs, step.next_intent)
+        turn.ended[:] = TERMINATED * step.terminated + TRUNCATED * step.truncated
+        if self._feedback_values:
+            turn.feedback[:] = feedback_codes(step.feedback, self._feedback_values, len(turn.run))
         self.learn(self.state, turn)
         turn.clock[0] += 1
 
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        return np.broadcast_to(self.dice.best(self.guess(self._context(obs, intent), t)), t.shape)
+        return self._best(self.briefing.context(obs, intent), t)
+
+    def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        context = self.briefing.context(obs.astype(np.int32), intent)
+        t = t.astype(np.int32)
+        size = max(1, _SCORED_TOGETHER // len(self.briefing.arms))
+        parts = [self._best(context[at : at + size], t[at : at + size]) for at in range(0, len(t), size)]
+        return np.concatenate(parts)
+
+    def _best(self, context: Array, t: Array) -> Array:
+        return np.broadcast_to(self.rng.best(self.guess(context, t)), t.shape)
 
 
 @inline_kernel
-def roll(turn: Turn, row: int, element: int) -> float:
+def draw_uniform(turn: Turn, row: int, element: int) -> float:
     """A uniform draw of one run. Within a step, each `element` gives another."""
     return uniform(turn.key, turn.run[row], turn.clock[0], element, 0)  # type: ignore[no-any-return]
 
@@ -113,25 +147,31 @@ def roll(turn: Turn, row: int, element: int) -> float:
 def spread(values: Array, scores: Array) -> None:
     """Set each arm's item of `scores[arm, run]` to its run's value."""
     arms, runs = scores.shape
-    for run in range(runs if runs < FEW_RUNS else 0):
-        value = values[run]
-        for arm in range(arms):
-            scores[arm, run] = value
-    for arm in range(0 if runs < FEW_RUNS else arms):
+    if runs < FEW_RUNS:
         for run in range(runs):
-            scores[arm, run] = values[run]
+            value = values[run]
+            for arm in range(arms):
+                scores[arm, run] = value
+    else:
+        for arm in range(arms):
+            for run in range(runs):
+                scores[arm, run] = values[run]
 
 
 @inline_kernel
 def look_up(table: Array, first: Array, turn: Turn) -> None:
     """Set each run's scores to a row of a table, which starts at `table.flat[first[run]]`."""
-    flat, scores, (arms, runs) = table.flat, turn.scores, turn.scores.shape
-    for run in range(runs if runs < FEW_RUNS else 0):
-        for arm in range(arms):
-            scores[arm, run] = flat[first[run] + arm]
-    for arm in range(0 if runs < FEW_RUNS else arms):
+    flat = table.flat
+    scores = turn.scores
+    arms, runs = turn.scores.shape
+    if runs < FEW_RUNS:
         for run in range(runs):
-            scores[arm, run] = flat[first[run] + arm]
+            for arm in range(arms):
+                scores[arm, run] = flat[first[run] + arm]
+    else:
+        for arm in range(arms):
+            for run in range(runs):
+                scores[arm, run] = flat[first[run] + arm]
 
 
 @partial(kernel, _nrt=False, no_cpython_wrapper=True, fastmath={"nnan", "nsz"})
@@ -144,27 +184,52 @@ def _highest(scores: Array, run: int) -> float:
 
 
 @inline_kernel
-def pick_best(turn: Turn) -> None:
-    """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
+def _best_run_by_run(turn: Turn) -> None:
+    """Set each run's `top` score, how many arms have it (`ties`), and as its `action` the first of them."""
+    scores = turn.scores
+    arms, runs = scores.shape
+    for run in range(runs):
+        best = _highest(scores, run)
+        equal = 0
+        first = arms - 1
+        for arm in range(arms):
+            equal += scores[arm, run] == best
+            first = min(first, arm if scores[arm, run] == best else arms)
+        turn.top[run] = best
+        turn.ties[run] = equal
+        turn.action[run] = first
+
+
+@inline_kernel
+def _best_arm_by_arm(turn: Turn) -> None:
+    """The same for many runs. Its inner loop has no branch, so that it vectorises."""
     scores, top, ties, action = turn.scores, turn.top, turn.ties, turn.action
     arms, runs = scores.shape
     for run in range(runs):
-        top[run], ties[run], action[run] = -np.inf, 0, 0
-    for run in range(runs if runs < FEW_RUNS else 0):
-        best, equal, first = _highest(scores, run), 0, arms - 1
-        for arm in range(arms):
-            equal, first = equal + (scores[arm, run] == best), min(first, arm if scores[arm, run] == best else arms)
-        top[run], ties[run], action[run] = best, equal, first
-    for arm in range(0 if runs < FEW_RUNS else arms):
+        top[run] = -np.inf
+        ties[run] = 0
+        action[run] = 0
+    for arm in range(arms):
         row = scores[arm]
         for run in range(runs):
             score, best = row[run], top[run]
             ties[run] = np.int32(0 if score > best else ties[run]) + np.int32(score >= best)
             action[run] = np.int32(arm) if score > best else action[run]
             top[run] = score if score > best else best
-    for run in range(runs):
+
+
+@inline_kernel
+def pick_best(turn: Turn) -> None:
+    """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
+    scores, top, ties, action = turn.scores, turn.top, turn.ties, turn.action
+    if len(action) < FEW_RUNS:
+        _best_run_by_run(turn)
+    else:
+        _best_arm_by_arm(turn)
+    for run in range(len(action)):
         if ties[run] > 1:
-            skip, chosen = int(roll(turn, run, TIE_BREAK) * ties[run]), action[run]
+            skip = int(draw_uniform(turn, run, TIE_BREAK) * ties[run])
+            chosen = action[run]
             while skip:
                 chosen += 1
                 skip -= scores[np.uint32(chosen), run] == top[run]
@@ -172,16 +237,27 @@ def pick_best(turn: Turn) -> None:
 
 
 @inline_kernel
-def explore(turn: Turn, epsilon: float) -> None:
-    """With chance `epsilon`, replace each run's action by a uniform one. One block of noise serves four steps."""
-    clock, words, action, key, number = turn.clock[0], turn.words, turn.action, turn.key, turn.run
+def _draw_words(turn: Turn) -> None:
+    key, number, words = turn.key, turn.run, turn.words
     first, second, third, fourth = words[0], words[1], words[2], words[3]
-    for run in range(len(action) if clock % 4 == 0 or not words[0, 0] else 0):
-        first[run], second[run], third[run], fourth[run] = philox(key, number[run], clock // 4, 0, 0)
-    luck, arms = words[clock % 4], len(turn.scores)
+    block = turn.clock[0] // 4
+    for run in range(len(number)):
+        first[run], second[run], third[run], fourth[run] = philox(key, number[run], block, 0, 0)
+
+
+@inline_kernel
+def explore(turn: Turn, epsilon: float) -> None:
+    """With probability `epsilon`, replace each run's action by a uniform one. One block of noise serves four steps."""
+    clock = turn.clock[0]
+    words, action = turn.words, turn.action
+    never_drawn = words[0, 0] == 0
+    if clock % 4 == 0 or never_drawn:
+        _draw_words(turn)
+    noise = words[clock % 4]
+    arms = len(turn.scores)
     scale = arms / epsilon / 2**32
     for run in range(len(action)):
-        arm = (luck[run] + 0.5) * scale
+        arm = (noise[run] + 0.5) * scale
         action[run] = np.int32(arm) if arm < arms else action[run]
 
 

@@ -1,27 +1,29 @@
-"""The batched protocol of agents, and their source of randomness."""
+"""The batched protocol of agents, their source of randomness, and how they refuse a problem."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.scm_core.noise import AddressedNoise, Law
 from woulda.scm_core.philox import uniform
 
-MAX_CELLS = 10**8  # pairs of context and arm. Counts take memory only as they are used.
-MAX_DENSE_CELLS = 2 * 10**7  # for an agent that fills in several numbers for each
+_DRAW_NUMBER = 1  # the row of an address that counts episodes in the world, and draws here
+DENSE = 6  # numbers a cell, for an agent that fills in all its tables. Counts take memory only as they are used.
 
 
 class Agent(Protocol):
     """An agent that plays a batch of runs at once, with one row of state for each.
 
-    It is built as `Agent(briefing, dice, **parameters)`; a user's class says `batched = True`. Every argument has one
-    item for each run, and `t` is the step within the episode. It may also have `recommend(obs, intent, t)`: its best
-    guess, without exploring or learning.
+    It is built as `Agent(briefing, rng, **parameters)`; a user's class says `batched = True`. `rng.uniform(*shape)` and
+    `rng.normal(*shape)` draw a row for each run. Every argument has one item for each run, and `t` is the step within
+    the episode. It may also have `recommend(obs, intent, t)`: its best guess, without exploring or learning.
 
     Four attributes are optional. `model_steps` counts the steps that it has simulated in a granted model.
     `copies = n` plays n episodes of each run side by side, as rows next to each other.
@@ -30,29 +32,44 @@ class Agent(Protocol):
 
     The built-in learners that `train` returns refuse a value or a shape that their problem could not have given.
 
-    >>> import woulda
-    >>> class Contrarians:
-    ...     batched = True
-    ...     def __init__(self, briefing, dice): ...
-    ...     def act(self, obs, intent, t): return 1 - intent
-    ...     def update(self, step): ...
-    >>> woulda.run("inevitable-regret", [Contrarians], runs=5, steps=10).summary().select("metric", "mean").row(0)
-    ('reward', 1.0)
+    Examples:
+        >>> import woulda
+        >>> class Contrarians:
+        ...     batched = True
+        ...     def __init__(self, briefing, rng): ...
+        ...     def act(self, obs, intent, t): return 1 - intent
+        ...     def update(self, step): ...
+        >>> woulda.run("inevitable-regret", [Contrarians], runs=5, steps=10).mean("Contrarians", "reward")
+        1.0
     """
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Any:
-        """Each run's action."""
+    def act(self, obs: Array, intent: Array | None, t: Array) -> Array | Sequence[float] | Sequence[Sequence[float]]:
+        """Choose each run's action.
+
+        Args:
+            obs: Each run's observation.
+            intent: The action that each was about to take, or None for a blind agent.
+            t: Each run's step within its episode.
+
+        Returns:
+            An index for each run, or for continuous actions a row of amounts.
+        """
 
     def update(self, step: Step) -> None:
-        """Learn from the step just played."""
+        """Learn from the step just played.
+
+        Args:
+            step: What happened, with a row for each run in every field.
+        """
 
 
 class Dice:
-    """An agent's own randomness, with one row for each run. A run's draws do not depend on the rest of its batch."""
+    """A batched agent's random number generator, with one row for each run that does not depend on the others."""
 
     def __init__(self, key: np.int64, runs: Array) -> None:
-        self.key, self.runs = key, runs.astype(np.int32)
-        self._address = np.stack([self.runs, 0 * self.runs, 0 * self.runs])
+        self.key = key
+        self.runs = runs.astype(np.int32)
+        self._address = np.stack([self.runs, np.zeros_like(self.runs), np.zeros_like(self.runs)])
 
     def uniform(self, *shape: int) -> Array:
         """Fresh uniform draws from (0, 1), of shape `(runs, *shape)`."""
@@ -74,7 +91,7 @@ class Dice:
         return chosen.reshape(scores.shape[:-1])
 
     def _draw(self, law: Law, shape: tuple[int, ...]) -> Array:
-        self._address[1] += 1
+        self._address[_DRAW_NUMBER] += 1
         return AddressedNoise(int(self.key), "dice", self._address)("", law, shape)
 
 
@@ -84,11 +101,15 @@ def _choose_best(scores: Array, key: Any, runs: Array, order: Array, out: Array)
         for arm in range(len(order)):
             order[arm] = uniform(key, runs[run], -1, arm, 0)  # No step has this number.
         for question in range(len(scores)):
-            top, rank, best = -np.inf, 0.0, 0
+            top = -np.inf
+            rank = 0.0
+            best = 0
             for arm in range(len(order)):
                 score = scores[question, run, arm]
                 if (score > top) | (score == top) & (order[arm] > rank):
-                    top, rank, best = score, order[arm], arm
+                    top = score
+                    rank = order[arm]
+                    best = arm
             out[question, run] = best
 
 
@@ -98,10 +119,15 @@ def require(condition: object, need: str) -> None:
         raise WouldaError(f"It needs {need}.")
 
 
-def require_finite(briefing: Briefing, most: int = MAX_CELLS) -> None:
-    """Refuse a problem that a table cannot hold."""
+def require_finite(briefing: Briefing, numbers_a_cell: int = 1) -> None:
+    """Refuse a problem that a table of contexts and arms cannot hold."""
     require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
     require(briefing.contexts, "finite observations. Pass observe = false to ignore them, or use 'linucb' or 'ppo'")
-    cells = briefing.contexts * len(briefing.arms)
     remedy = "Pass intent = false, or observe less" if briefing.intent else "Observe less"
-    require(cells <= most, f"at most {most:,} pairs of context and arm, not {cells:,}. " + remedy)
+    require_room(briefing.contexts * len(briefing.arms), "pairs of context and arm", numbers_a_cell, remedy)
+
+
+def require_room(count: int, things: str, numbers_each: int, remedy: str) -> None:
+    """Refuse so many things that the agent's working tables would be too large."""
+    most = MAX_TABLE_NUMBERS // numbers_each
+    require(count <= most, f"at most {most:,} {things}, not {count:,}. {remedy}")

@@ -19,9 +19,10 @@ from pydantic import ConfigDict, create_model
 import woulda.agents
 from woulda._base.files import Schema, validate
 from woulda._base.fingerprint import fingerprint
-from woulda.agents.misspelling import refuse_misspelt_methods
-from woulda.agents.protocol import Agent, Dice
-from woulda.agents.single_run import OnePerRun
+from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier
+from woulda.agents.base import BaseAgent
+from woulda.agents.inspection import refuse_misspelt_methods
+from woulda.agents.protocol import Dice
 from woulda.envs.briefing import Briefing
 from woulda.errors import WouldaError, suggest
 
@@ -53,11 +54,12 @@ class Entry:
 
 _BUILT_IN: dict[str, Entry] = {}
 _FILE_OPTIONS = {"policy": ("",), "load": ("", ".zip")}  # of built-in agents, with the suffixes that are tried
+_USERS_ACCESS = {"intent": None, "feedback": True, "logs": True, "model": None}
 _searched_last: list[str] = []  # the folders that were added to the end of `sys.path`
 
 
 def agent(name: str, batch: int = 512, tabular: bool = True, **access: Any) -> Callable[[Factory], Factory]:
-    """Register `factory(briefing, dice, **parameters)`, with its defaults for `Access`.
+    """Register `factory(briefing, rng, **parameters)`, with its defaults for `Access`.
 
     Its annotations validate the parameters, and its docstring describes it to users. Every module here is imported to
     look up a name, so import heavy libraries inside functions.
@@ -89,7 +91,7 @@ class AgentSpec:
     options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.access  # noqa: B018
+        _ = self.access  # Bad options are refused at once.
 
     @classmethod
     def parse(cls, form: Any, folder: Path | None = None) -> "AgentSpec":
@@ -99,11 +101,13 @@ class AgentSpec:
         if isinstance(form, AgentSpec):
             return form
         options = dict(form) if isinstance(form, Mapping) else {"name": form}
-        source, label = options.pop("name", None), options.pop("label", None)
+        source = options.pop("name", None)
+        label = options.pop("label", None)
         if isinstance(source, str) and ":" not in source:
             if source not in built_in():
                 raise WouldaError(f"Unknown agent {source!r}. {suggest(source, built_in())}")
-            name, entry = source, built_in()[source]
+            name = source
+            entry = built_in()[source]
         else:
             kind = _import_class(source, folder) if isinstance(source, str) else source
             if not isinstance(kind, type) or not hasattr(kind, "act"):
@@ -114,11 +118,8 @@ class AgentSpec:
             refuse_misspelt_methods(kind)
             batched = bool(getattr(kind, "batched", False))
             name = source if isinstance(source, str) else kind.__name__
-            entry = Entry(
-                kind, {"intent": None, "feedback": True, "logs": True, "model": None}, 64 * 8**batched, batched
-            )
-        described = ", ".join(key if value is True else f"{key}={value}" for key, value in options.items())
-        return cls(name, str(label or name.rpartition(":")[2] + f" ({described})" * bool(options)), entry, options)
+            entry = Entry(kind, _USERS_ACCESS, batch=512 if batched else 64, batched=batched)
+        return cls(name, str(label or _default_label(name, options)), entry, options)
 
     def with_options(self, /, **changes: Any) -> "AgentSpec":
         """The same agent and label, with other options."""
@@ -141,7 +142,8 @@ class AgentSpec:
         if self.name in _BUILT_IN and self.options.keys() <= Access.model_fields.keys():
             return {}
         schema = _schema(self.entry.factory)
-        own, shared = schema.model_fields, Access.model_fields
+        own = schema.model_fields
+        shared = Access.model_fields
         given = {key: value for key, value in self.options.items() if key in own or key not in shared}
         for key in given:
             if key not in own and schema.model_config["extra"] == "forbid":
@@ -173,16 +175,24 @@ class AgentSpec:
         """A hash of its options, and of a built-in agent's files or the code of a user's class."""
         return fingerprint([self.entry.factory, sorted(self.options.items()), *self.file_hashes()])
 
-    def build(self, briefing: Briefing, dice: Dice) -> Agent:
+    def build(self, briefing: Briefing, rng: Dice) -> BaseAgent:
         """The agent, for one batch of runs."""
-        factory = self.entry.factory if self.entry.batched else functools.partial(OnePerRun, self.entry.factory)
-        built: Agent = factory(briefing, dice, **copy.deepcopy(self.parameters))
-        return built
+        if not self.entry.batched:
+            return OnePerRun(self.entry.factory, briefing, rng, self.parameters)
+        given = briefing if self.is_built_in else copier(briefing)()
+        built = self.entry.factory(given, rng, **copy.deepcopy(self.parameters))
+        return built if isinstance(built, BaseAgent) else OneForAllRuns(briefing, built)
+
+
+def _default_label(name: str, options: Mapping[str, object]) -> str:
+    _, _, short = name.rpartition(":")
+    described = ", ".join(key if value is True else f"{key}={value}" for key, value in options.items())
+    return f"{short} ({described})" if options else short
 
 
 @functools.lru_cache(maxsize=256)
 def _schema(factory: Callable[..., Any]) -> type[Schema]:
-    """The parameters after `briefing` and `dice`. Only a built-in agent's annotations are enforced."""
+    """The parameters after `briefing` and `rng`. Only a built-in agent's annotations are enforced."""
     trusted = factory.__module__.startswith("woulda.")
     parameters = list(inspect.signature(factory, eval_str=trusted).parameters.values())
     if len(parameters) < 2 and all(each.kind != each.VAR_POSITIONAL for each in parameters):

@@ -30,30 +30,31 @@ class Scale(NamedTuple):
     @classmethod
     def of(cls, briefing: Briefing, logs: Sequence[Episodes] = ()) -> "Scale":
         """The scale of each run, once it has read these logs."""
-        runs, (low, high) = briefing.runs, briefing.reward_range
+        runs = briefing.runs
+        low, high = briefing.reward_range
         if math.isfinite(high - low):
             unit = (high - low) or abs(low) or 1.0
-            return cls(np.full(runs, float(low)), float(unit), np.zeros(runs), np.ones(runs), True)
-        scale = cls(np.zeros(runs), 1.0, np.full(runs, np.inf), np.full(runs, -np.inf), False)
-        for records in reversed(logs):
-            run, first = np.unique(records.run, return_index=True)
-            scale.origin[run] = records.steps.reward[first]
-        for records in logs:
-            measured = scale.measured(records)
-            np.minimum.at(scale.low, records.run, measured)
-            np.maximum.at(scale.high, records.run, measured)
+            return cls(np.full(runs, float(low)), float(unit), low=np.zeros(runs), high=np.ones(runs), bounded=True)
+        scale = cls(np.zeros(runs), 1.0, low=np.full(runs, np.inf), high=np.full(runs, -np.inf), bounded=False)
+        for episodes in reversed(logs):
+            run, first = np.unique(episodes.run, return_index=True)
+            scale.origin[run] = episodes.steps.reward[first]
+        for episodes in logs:
+            measured = scale.measured(episodes)
+            np.minimum.at(scale.low, episodes.run, measured)
+            np.maximum.at(scale.high, episodes.run, measured)
         return scale
 
-    def measured(self, records: Episodes) -> Array:
+    def measured(self, episodes: Episodes) -> Array:
         """The measure of each logged reward."""
-        return np.asarray((records.steps.reward - self.origin[records.run]) / self.unit)
+        return np.asarray((episodes.steps.reward - self.origin[episodes.run]) / self.unit)
 
 
 @inline_kernel
 def measure(scale: Scale, reward: Array, out: Array) -> None:
     """Set `out` to the measure of the reward that each run was just paid. An unknown range widens to hold it."""
-    origin, unit, low, high, bounded = scale
-    if bounded:
+    origin, unit, low, high = scale.origin, scale.unit, scale.low, scale.high
+    if scale.bounded:
         for run in range(len(out)):
             out[run] = (reward[run] - origin[run]) / unit
         return
@@ -61,7 +62,8 @@ def measure(scale: Scale, reward: Array, out: Array) -> None:
         origin[run] = reward[run] if low[run] > high[run] else origin[run]
         out[run] = reward[run] - origin[run]
     for run in range(len(out)):
-        low[run], high[run] = min(low[run], out[run]), max(high[run], out[run])
+        low[run] = min(low[run], out[run])
+        high[run] = max(high[run], out[run])
 
 
 @inline_kernel

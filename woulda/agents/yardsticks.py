@@ -1,15 +1,15 @@
 """Agents that learn nothing: two yardsticks, and a policy that the user wrote."""
 
 import math
-from typing import Any
 
 import numpy as np
 from pydantic import SkipValidation
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
-from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, roll
-from woulda.agents.protocol import Agent, Dice, require
+from woulda.agents.base import BaseAgent
+from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform, ignore
+from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.policies import Natural, Policy, PolicyLike, Uniform, policy_for
@@ -18,22 +18,28 @@ from woulda.envs.step import Step
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE
 
 
-class Rule:
-    """An agent that follows a policy. It can be asked several questions at once, each with a row for every run."""
+class PolicyAgent(BaseAgent):
+    """An agent that follows a `Policy`. It can be asked several questions at once, each with a row for every run."""
 
-    def __init__(self, policy: Policy, briefing: Briefing, dice: Dice) -> None:
-        self.policy, self.briefing, self.dice = policy, briefing, dice
-        self.has_drawn = False  # whether the policy has ever left an action to chance
+    answers_at_once = True
+
+    def __init__(self, policy: Policy, briefing: Briefing, rng: Dice) -> None:
+        super().__init__(briefing)
+        self.policy = policy
+        self.rng = rng
+        self._has_drawn = False  # whether the policy has ever been stochastic
+
+    @property
+    def reads_t(self) -> bool:
+        return self.policy.reads_t
 
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        """Each row's action."""
-
         def draw(shape: tuple[int, ...]) -> Array:
-            return _uniform(self.dice, len(t), math.prod(shape)).reshape(len(t), *shape)
+            return _uniform(self.rng, len(t), math.prod(shape)).reshape(len(t), *shape)
 
         seen = Seen(self.briefing.arms, self.briefing.observations, obs, intent, t)
         actions, propensity = self.policy.sample(seen, draw)
-        self.has_drawn = self.has_drawn or propensity.item(propensity.argmin()) < 1 - SUM_TOLERANCE
+        self._has_drawn = self._has_drawn or propensity.item(propensity.argmin()) < 1 - SUM_TOLERANCE
         return actions
 
     recommend = act
@@ -41,60 +47,73 @@ class Rule:
     def update(self, step: Step) -> None:
         """Nothing is learned."""
 
+    def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        def flat(questions: Array) -> Array:
+            return questions.reshape(t.size, *questions.shape[2:])
+
+        guesses = self.recommend(flat(obs), None if intent is None else flat(intent), flat(t))
+        answers = self.briefing.arms.check(guesses, t.size)
+        return answers.reshape(t.shape + answers.shape[1:])
+
+    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
+        answers = self.recommend_each(obs, intent, t)
+        return answers, not self._has_drawn
+
 
 class _Random(KernelAgent):
     remembers = True  # Its recommendations are no fixed table.
 
 
-def _uniform(dice: Dice, rows: int, width: int) -> Array:
+def _uniform(rng: Dice, rows: int, width: int) -> Array:
     """Draws for some questions, one after another, each with a row for every run."""
-    return dice.uniform(rows // len(dice.runs), width).swapaxes(0, 1).reshape(rows, width)
+    return rng.uniform(rows // len(rng.runs), width).swapaxes(0, 1).reshape(rows, width)
 
 
 @agent("random", tabular=False, observe=False)
-def random(briefing: Briefing, dice: Dice) -> Any:
+def random(briefing: Briefing, rng: Dice) -> BaseAgent:
     """Choose uniformly at random."""
 
     def guess(context: Array, t: Array) -> Array:
-        return np.moveaxis(dice.uniform(*t.shape[:-1], len(briefing.arms)), 0, -2)
+        return np.moveaxis(rng.uniform(*t.shape[:-1], len(briefing.arms)), 0, -2)
 
     if briefing.arms.bounds is None:
-        return _Random(briefing, dice, (), _choose_any, ignore, guess)
-    return Rule(Uniform(), briefing, dice)
+        return _Random(briefing, rng, (), _choose_any, ignore, guess)
+    return PolicyAgent(Uniform(), briefing, rng)
 
 
 @agent("natural", tabular=False, observe=False, intent=None)
-def natural(briefing: Briefing, dice: Dice) -> Agent | Rule:
+def natural(briefing: Briefing, rng: Dice) -> BaseAgent:
     """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
     arms = briefing.arms
     require(briefing.intent or arms.optional, "its intent, which this problem or its options hide. Use 'random'")
     if arms.bounds is not None:
-        return Rule(Natural(), briefing, dice)
+        return PolicyAgent(Natural(), briefing, rng)
     require(not arms.optional or not arms[0], "the arm that sets nothing. Use arms = 'all'")
-    intents, every = briefing.intents, np.arange(len(arms))
-    return KernelAgent(
-        briefing, dice, (intents,), _follow, ignore, lambda context, t: every == context[..., None] % intents
-    )
+
+    def guess(context: Array, t: Array) -> Array:
+        return np.asarray(np.arange(len(arms)) == context[..., None] % briefing.intents)
+
+    return KernelAgent(briefing, rng, briefing.intents, _follow, ignore, guess)
 
 
 @agent("fixed", tabular=False, intent=None)
-def fixed(briefing: Briefing, dice: Dice, policy: SkipValidation[PolicyLike]) -> Any:
+def fixed(briefing: Briefing, rng: Dice, policy: SkipValidation[PolicyLike]) -> BaseAgent:
     """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
     read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)
     if read.natural:
-        return natural(briefing, dice)
+        return natural(briefing, rng)
     if isinstance(read, Uniform):
-        return random(briefing, dice)
-    return Rule(read, briefing, dice)
+        return random(briefing, rng)
+    return PolicyAgent(read, briefing, rng)
 
 
 @inplace_kernel
 def _choose_any(state: tuple[()], turn: Turn) -> None:
     for run in range(len(turn.action)):
-        turn.action[run] = roll(turn, run, 0) * len(turn.scores)
+        turn.action[run] = draw_uniform(turn, run, 0) * len(turn.scores)
 
 
 @inplace_kernel
-def _follow(state: tuple[int], turn: Turn) -> None:
+def _follow(intents: int, turn: Turn) -> None:
     for run in range(len(turn.action)):
-        turn.action[run] = np.uint32(turn.context[run]) % np.uint32(state[0])
+        turn.action[run] = np.uint32(turn.context[run]) % np.uint32(intents)

@@ -7,12 +7,11 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_run
-from woulda.agents.auto.logs import ceilings, count_logs
-from woulda.agents.auto.plan import Credit, Plan
+from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, ceilings, count_logs, revise, revise_run
+from woulda.agents.auto.structure import Credit, Structure
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
-from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require, require_finite
+from woulda.agents.protocol import DENSE, Dice, require, require_finite, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import is_constant, measure, undersampled
 from woulda.envs.briefing import Briefing
@@ -24,7 +23,7 @@ SKEW = 0.8  # How far the index bends towards the middle of a known range: 0 is 
 LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
 
 
-class State(NamedTuple):
+class AutoState(NamedTuple):
     """All that the kernels work on. Arms are numbered by their place in `menu`."""
 
     beliefs: Beliefs
@@ -43,7 +42,7 @@ class State(NamedTuple):
 
 
 @agent("auto", intent=None, logs=True, feedback=True)
-def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
+def auto(briefing: Briefing, rng: Dice) -> KernelAgent:
     """Use the graph, the intent, logs, feedback and the horizon, on any finite bandit, with nothing to tune.
 
     It plays only possibly optimal arms, credits each round to every arm of which the graph makes it a fair sample, and
@@ -56,49 +55,46 @@ def auto(briefing: Briefing, dice: Dice) -> KernelAgent:
     """
     require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
     require_finite(briefing)
-    plan, runs = Plan.of(briefing), briefing.runs
-    cells = plan.situations * plan.intents * len(plan.menu)
-    require(
-        cells <= MAX_DENSE_CELLS, f"at most {MAX_DENSE_CELLS:,} pairs of context and arm, not {cells:,}. Observe less"
-    )
-    beliefs = Beliefs.of(briefing, plan)
+    structure = Structure.of(briefing)
+    runs = briefing.runs
+    cells = structure.situations * structure.intents * len(structure.menu)
+    require_room(cells, "pairs of context and arm", DENSE, "Observe less")
+    beliefs = Beliefs.of(briefing, structure)
     if briefing.logs:
-        count_logs(beliefs, briefing, plan, briefing.logs)
+        count_logs(beliefs, briefing, structure, briefing.logs)
     for run in range(runs):
         revise_run(beliefs, run)
     obs, intent = np.divmod(np.arange(briefing.contexts), briefing.intents)
-    state = State(
-        *(
-            beliefs,
-            plan.credit,
-            plan.menu,
-            plan.situation[obs].astype(int),
-            intent % plan.intents,
-            ceilings(briefing, plan),
-        ),
+    state = AutoState(
+        beliefs=beliefs,
+        credit=structure.credit,
+        menu=structure.menu,
+        situation=structure.situation[obs].astype(int),
+        intent=intent % structure.intents,
+        ceiling=ceilings(briefing, structure),
         rounds=np.zeros_like(beliefs.visits),
-        watched=np.zeros((runs, len(plan.menu))),
-        present=np.zeros((INDEX + 1, runs, len(plan.menu))),
+        watched=np.zeros((runs, len(structure.menu))),
+        present=np.zeros((INDEX + 1, runs, len(structure.menu))),
         leader=np.zeros(runs, np.int32),
         width=beliefs.scale.high - beliefs.scale.low,
         steps=briefing.steps,
-        watches=bool(not briefing.arms[plan.menu[0]] and plan.credit.informed_starts[1] > 1),
+        watches=bool(not briefing.arms[structure.menu[0]] and structure.credit.informed_starts[1] > 1),
     )
 
     def guess(context: Array, t: Array) -> Array:
-        present = np.empty((3, context.size, len(plan.menu)))
+        present = np.empty((3, context.size, len(structure.menu)))
         _recall(state, context.astype(np.int32).ravel(), present)
         scores = np.full((*context.shape, len(briefing.arms)), -np.inf)
         ceiling = state.ceiling[np.arange(runs), state.situation[context]]
-        scores[..., plan.menu] = np.fmin(present[MEAN].reshape(ceiling.shape), ceiling)
+        scores[..., structure.menu] = np.fmin(present[MEAN].reshape(ceiling.shape), ceiling)
         return scores
 
     choose = _test if briefing.objective == "simple" else _earn
-    return KernelAgent(briefing, dice, state, choose, _learn, guess, len(plan.menu))
+    return KernelAgent(briefing, rng, state, choose, _learn, guess, len(structure.menu))
 
 
 @inplace_kernel
-def _recall(state: State, context: Array, out: Array) -> None:
+def _recall(state: AutoState, context: Array, out: Array) -> None:
     """Fill `out[moment, row, arm]`. The rows go through the runs, once or more."""
     runs = len(state.leader)
     for first in range(0, len(context), runs):
@@ -112,7 +108,7 @@ def _index(mean: float, variance: float, noise: float, left: float, low: float, 
     """The mean plus z standard deviations, where z^2 = 2 log(1 + left / samples).
 
     That is the shape of the Gittins index for a finite horizon: an arm is worth trying only while enough rounds are
-    left to profit from it. With few samples z is widened, as in Student's interval, or else one unlucky start could
+    left to profit from it. With few samples z is widened, as in Student's interval, or else one poor start could
     bury the best arm. Within a known range, the deviation is taken near the index, as in Wilson's interval.
     """
     reach: float = 2 * logarithm(1 + left * variance / noise, np.float64, ATANH) * variance
@@ -125,7 +121,7 @@ def _index(mean: float, variance: float, noise: float, left: float, low: float, 
 
 
 @inline_kernel
-def _play_undersampled(state: State, turn: Turn) -> None:
+def _play_undersampled(state: AutoState, turn: Turn) -> None:
     """Give an infinite score to each arm that the whole run owes a play. What it may find is worth most early on."""
     arms, runs = turn.scores.shape
     for run in range(runs):
@@ -140,15 +136,21 @@ def _play_undersampled(state: State, turn: Turn) -> None:
 
 
 @inplace_kernel
-def _score(state: State, turn: Turn, eagerness: float) -> None:
+def _score(state: AutoState, turn: Turn, eagerness: float) -> None:
     """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
-    beliefs, present, clock, (arms, runs) = state.beliefs, state.present, turn.clock[0], turn.scores.shape
-    scale, ahead = beliefs.scale, eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
+    beliefs = state.beliefs
+    present = state.present
+    clock = turn.clock[0]
+    arms, runs = turn.scores.shape
+    scale = beliefs.scale
+    ahead = eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
     for run in range(runs):
         left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
         low, high = scale.low[run], scale.high[run]
         for arm in range(arms):
-            present[LEFT, run, arm], present[LOW, run, arm], present[HIGH, run, arm] = left, low, high
+            present[LEFT, run, arm] = left
+            present[LOW, run, arm] = low
+            present[HIGH, run, arm] = high
     mean, variance, noise, index = present[MEAN].flat, present[VARIANCE].flat, present[NOISE].flat, present[INDEX].flat
     lefts, lows, highs = present[LEFT].flat, present[LOW].flat, present[HIGH].flat
     for i in range(runs * arms):  # A loop of its own, so that it vectorises.
@@ -162,7 +164,7 @@ def _score(state: State, turn: Turn, eagerness: float) -> None:
 
 
 @inplace_kernel
-def _earn(state: State, turn: Turn) -> None:
+def _earn(state: AutoState, turn: Turn) -> None:
     """For cumulative regret: play the highest index."""
     _recall(state, turn.context, state.present)
     _score(state, turn, EARNING)
@@ -179,12 +181,13 @@ def _watching_pays(watched: Array, scores: Array, wanted: int, bar: float) -> bo
     """
     informed = 0.0
     for arm in range(len(watched)):
-        informed += min(watched[arm], watched[wanted]) * (scores[arm] >= bar or arm == wanted)
+        if scores[arm] >= bar or arm == wanted:
+            informed += min(watched[arm], watched[wanted])
     return bool(informed > watched[0] or watched[0] == 0)
 
 
 @inplace_kernel
-def _test(state: State, turn: Turn) -> None:
+def _test(state: AutoState, turn: Turn) -> None:
     """For simple regret: learn about the less certain of the best mean and the highest other index."""
     _recall(state, turn.context, state.present)
     for run in range(len(turn.action)):
@@ -193,10 +196,14 @@ def _test(state: State, turn: Turn) -> None:
     pick_best(turn)
     _score(state, turn, TESTING)
     for run in range(len(turn.action)):
-        state.leader[run], turn.scores[turn.action[run], run] = turn.action[run], -np.inf
+        state.leader[run] = turn.action[run]
+        turn.scores[turn.action[run], run] = -np.inf
     pick_best(turn)
     for run in range(len(turn.action)):
-        leader, rival, present, scores = state.leader[run], turn.action[run], state.present[:, run], turn.scores[:, run]
+        leader = state.leader[run]
+        rival = turn.action[run]
+        present = state.present[:, run]
+        scores = turn.scores[:, run]
         wanted = leader if present[VARIANCE, leader] > present[VARIANCE, rival] and scores[rival] < np.inf else rival
         bar = min(present[MEAN, leader], scores[rival])
         watch = state.watches and _watching_pays(state.watched[run], scores, wanted, bar)
@@ -215,18 +222,22 @@ def _agreeing(links: Credit, family: int, turn: Turn, run: int) -> int:
 
 
 @inplace_kernel
-def _learn(state: State, turn: Turn) -> None:
-    beliefs, links, scale = state.beliefs, state.credit, state.beliefs.scale
+def _learn(state: AutoState, turn: Turn) -> None:
+    beliefs = state.beliefs
+    links = state.credit
+    scale = state.beliefs.scale
     measure(scale, turn.reward, turn.top)
     for run in range(len(turn.action)):
         situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        family, reward = links.family[turn.action[run]], turn.top[run]
+        family = links.family[turn.action[run]]
+        reward = turn.top[run]
         state.rounds[run, situation, intent] += 1
         beliefs.visits[run, situation, intent] += 1
         for link in range(links.informed_starts[family], links.informed_starts[family + 1]):
             arm = _agreeing(links, links.informed[link], turn, run)
             credit(beliefs.cells[run, situation, intent, arm], reward)
-            state.watched[run, arm] += family == 0
+            if family == 0:
+                state.watched[run, arm] += 1
             revise(beliefs, run, situation, arm)
         if scale.high[run] - scale.low[run] > state.width[run]:
             state.width[run] = scale.high[run] - scale.low[run]

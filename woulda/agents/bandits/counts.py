@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import Field
@@ -11,7 +11,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, spread
-from woulda.agents.protocol import MAX_DENSE_CELLS, Dice, require_finite
+from woulda.agents.protocol import DENSE, Dice, require_finite
 from woulda.agents.rewards import Scale, measure
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -44,18 +44,23 @@ class Counts(NamedTuple):
         With several `stages`, each step of an episode has contexts of its own, numbered after those of the step before.
         """
         require_finite(briefing)
-        runs, contexts, arms = briefing.runs, stages * briefing.contexts, len(briefing.arms)
-        cells, rounds, logs = np.zeros((runs, contexts, arms, 3)), np.zeros((runs, contexts)), logs or briefing.own_logs
+        runs = briefing.runs
+        contexts = stages * briefing.contexts
+        arms = len(briefing.arms)
+        cells = np.zeros((runs, contexts, arms, 3))
+        rounds = np.zeros((runs, contexts))
+        logs = logs or briefing.own_logs
         scale = Scale.of(briefing, logs)
-        for records in logs:
-            steps, paid = records.steps, scale.measured(records)
-            stage = records.run.astype(int) * stages + np.minimum(steps.t, stages - 1)
+        for episodes in logs:
+            steps = episodes.steps
+            paid = scale.measured(episodes)
+            stage = episodes.run.astype(int) * stages + np.minimum(steps.t, stages - 1)
             place = stage * briefing.contexts + briefing.context(steps.obs, steps.action)
-            np.add.at(rounds.ravel(), place, records.weight)
+            np.add.at(rounds.ravel(), place, episodes.weight)
             for power in (PLAYS, TOTAL, SQUARES):
-                np.add.at(cells.ravel()[power:], (place * arms + steps.action) * 3, records.weight * paid**power)
+                np.add.at(cells.ravel()[power:], (place * arms + steps.action) * 3, episodes.weight * paid**power)
         present = cells[:, 0].T.copy().reshape(3, -1)
-        return cls(cells, rounds, present, scale, float(forgetting), np.ones(1))
+        return cls(cells, rounds, present, scale, float(forgetting), worth=np.ones(1))
 
     def at(self, context: Array) -> Array:
         """The counts in each run's context, as `[..., run, arm, statistic]`."""
@@ -64,10 +69,10 @@ class Counts(NamedTuple):
         return cells if self.forgetting == 1 else np.asarray(cells * self.worth)
 
 
-def logged_cells(briefing: Briefing, records: Episodes) -> Array:
+def logged_cells(briefing: Briefing, episodes: Episodes) -> Array:
     """The statistics of some logs, as `[run, observation, arm, statistic]`."""
-    require_finite(briefing, MAX_DENSE_CELLS)
-    return Counts.of(replace(briefing, intent=False), logs=[records]).cells
+    require_finite(briefing, DENSE)
+    return Counts.of(replace(briefing, intent=False), logs=[episodes]).cells
 
 
 def mean_rewards(cells: Array, unplayed: float = np.nan) -> Array:
@@ -76,20 +81,27 @@ def mean_rewards(cells: Array, unplayed: float = np.nan) -> Array:
     return np.where(plays > 0, cells[..., TOTAL] / np.where(plays > 0, plays, 1), unplayed)
 
 
+class CountingState(Protocol):
+    """A named tuple for kernels, which holds `Counts`."""
+
+    @property
+    def counts(self) -> Counts: ...
+
+
 class CountingAgent(KernelAgent):
-    """A learner whose state starts with its `Counts`. By default it only counts, and recommends the best mean."""
+    """A learner whose state holds its `Counts`. By default it only counts, and recommends the best mean."""
 
     def __init__(
         self,
         briefing: Briefing,
-        dice: Dice,
-        state: tuple[Any, ...],
+        rng: Dice,
+        state: CountingState,
         choose: Callable[[Any, Turn], None],
         learn: Callable[[Any, Turn], None] | None = None,
         guess: Callable[[Array, Array], Array] | None = None,
     ) -> None:
-        self.counts: Counts = state[0]
-        super().__init__(briefing, dice, state, choose, learn or _only_count, guess or self._best_mean)
+        self.counts = state.counts
+        super().__init__(briefing, rng, state, choose, learn or _only_count, guess or self._best_mean)
 
     @property
     def plays(self) -> Array:
@@ -109,16 +121,21 @@ class CountingAgent(KernelAgent):
 @inline_kernel
 def recall(counts: Counts, turn: Turn) -> None:
     """Fill `counts.present`. With one context and no forgetting, `count` has kept it up to date."""
-    cells, (_, contexts, arms, _), worth, context = counts.cells.flat, counts.cells.shape, counts.worth[0], turn.context
-    plays, total, squares, runs = counts.present[PLAYS], counts.present[TOTAL], counts.present[SQUARES], len(context)
-    row, arm, first = turn.lanes[ROW], turn.lanes[ARM], turn.ties
+    runs, contexts, arms, _ = counts.cells.shape
     if contexts == 1 and counts.forgetting == 1:
         return
+    cells = counts.cells.flat
+    worth = counts.worth[0]
+    plays, total, squares = counts.present[PLAYS], counts.present[TOTAL], counts.present[SQUARES]
+    row, arm = turn.lanes[ROW], turn.lanes[ARM]
+    context = turn.context
+    first = turn.ties
     for run in range(runs):
         first[run] = (run * contexts + context[run]) * arms
     for lane in range(len(row)):
         cell = 3 * (first[row[lane]] + np.int64(arm[lane]))
-        plays[lane], total[lane] = cells[cell + PLAYS] * worth, cells[cell + TOTAL] * worth
+        plays[lane] = cells[cell + PLAYS] * worth
+        total[lane] = cells[cell + TOTAL] * worth
         squares[lane] = cells[cell + SQUARES] * worth
 
 
@@ -128,7 +145,9 @@ def even_shares(counts: Counts, turn: Turn, out: Array) -> None:
 
     Logs count as plays of their own arms, but earn the others none.
     """
-    own, clock, part = turn.top, float(turn.clock[0]), 1 / len(out)
+    own = turn.top
+    clock = float(turn.clock[0])
+    part = 1 / len(out)
     for run in range(len(own)):
         own[run] = min(counts.rounds[run, np.uint32(turn.context[run])] * counts.worth[0], clock) * part
     spread(own, out)
@@ -145,7 +164,9 @@ def credit(cell: Array, reward: float) -> None:
 @partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.
 def count(counts: Counts, turn: Turn) -> None:
     """Count the step just played. It leaves the measured rewards in `turn.top`."""
-    cells, reward, worth = counts.cells, turn.top, counts.worth
+    cells = counts.cells
+    reward = turn.top
+    worth = counts.worth
     measure(counts.scale, turn.reward, reward)
     worth[0] *= counts.forgetting
     if worth[0] < 1e-100:
@@ -154,20 +175,26 @@ def count(counts: Counts, turn: Turn) -> None:
         for index in range(counts.rounds.size):
             counts.rounds.flat[index] *= worth[0]
         worth[0] = 1
-    weight, (runs, contexts, arms, _), flat, rounds = 1 / worth[0], cells.shape, cells.flat, counts.rounds.flat
+    weight = 1 / worth[0]
+    runs, contexts, arms, _ = cells.shape
+    flat = cells.flat
+    rounds = counts.rounds.flat
     for run in range(runs):
-        place, paid = run * contexts + turn.context[run], reward[run]
+        place = run * contexts + turn.context[run]
+        paid = reward[run]
         cell = 3 * (place * arms + turn.action[run])
         rounds[place] += weight
         flat[cell + PLAYS] += weight
         flat[cell + TOTAL] += weight * paid
         flat[cell + SQUARES] += weight * paid * paid
-    for run in range(runs if contexts == 1 else 0):
-        cell, lane = 3 * (run * arms + turn.action[run]), np.uint64(turn.action[run] * runs + run)
-        for statistic in range(3):
-            counts.present[statistic, lane] = flat[cell + statistic]
+    if contexts == 1:
+        for run in range(runs):
+            cell = 3 * (run * arms + turn.action[run])
+            lane = np.uint64(turn.action[run] * runs + run)
+            for statistic in range(3):
+                counts.present[statistic, lane] = flat[cell + statistic]
 
 
 @inplace_kernel
-def _only_count(state: tuple[Any, ...], turn: Turn) -> None:
-    count(state[0], turn)
+def _only_count(state: CountingState, turn: Turn) -> None:
+    count(state.counts, turn)

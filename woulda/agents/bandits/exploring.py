@@ -9,13 +9,18 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, recall
-from woulda.agents.kernel_agent import Turn, explore, pick_best, roll
+from woulda.agents.kernel_agent import Turn, draw_uniform, explore, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _Greedy(NamedTuple):
+    counts: Counts
+    epsilon: float
 
 
 class _Weights(NamedTuple):
@@ -35,69 +40,85 @@ class _Exp3(CountingAgent):
 
 
 @agent("epsilon-greedy")
-def epsilon_greedy(briefing: Briefing, dice: Dice, epsilon: Share = 0.1, forgetting: Forgetting = 1.0) -> CountingAgent:
-    """Try each arm, then play the best mean, or with chance `epsilon` any arm (Sutton and Barto, 2018, section 2.2)."""
-    return CountingAgent(briefing, dice, (Counts.of(briefing, forgetting), epsilon), _choose_greedily)
+def epsilon_greedy(briefing: Briefing, rng: Dice, epsilon: Share = 0.1, forgetting: Forgetting = 1.0) -> CountingAgent:
+    """Try each arm, then take the best mean, or with probability `epsilon` any (Sutton and Barto, 2018, §2.2)."""
+    return CountingAgent(briefing, rng, _Greedy(Counts.of(briefing, forgetting), epsilon), _choose_greedily)
 
 
 @agent("exp3")
-def exp3(briefing: Briefing, dice: Dice, gamma: Share | None = None, forgetting: Forgetting = 1.0) -> CountingAgent:
+def exp3(briefing: Briefing, rng: Dice, gamma: Share | None = None, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Exponential weights on importance-weighted rewards (Auer, Cesa-Bianchi, Freund and Schapire, 2002).
 
     `gamma`, the share of uniform choices, defaults to the paper's value for the length of the run.
     """
-    counts, arms = Counts.of(briefing, forgetting), len(briefing.arms)
+    counts = Counts.of(briefing, forgetting)
+    arms = len(briefing.arms)
     require(counts.scale.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
     require(briefing.logs is None, "to have chosen each action itself, so it cannot use logs. Remove logs = true")
     if gamma is None:
         gamma = min(1.0, math.sqrt(arms * math.log(arms) * briefing.contexts / ((math.e - 1) * briefing.steps)))
     state = _Weights(
-        counts, gamma, np.ones(counts.cells.shape[:3]), np.zeros(counts.rounds.shape), np.zeros(briefing.runs)
+        counts,
+        gamma,
+        weights=np.ones(counts.cells.shape[:3]),
+        faded=np.zeros(counts.rounds.shape),
+        total=np.zeros(briefing.runs),
     )
-    return _Exp3(briefing, dice, state, _choose_by_weight, _reweigh)
+    return _Exp3(briefing, rng, state, _choose_by_weight, _reweigh)
 
 
 @inplace_kernel
-def _choose_greedily(state: tuple[Counts, float], turn: Turn) -> None:
-    counts, epsilon = state
+def _choose_greedily(state: _Greedy, turn: Turn) -> None:
+    counts = state.counts
     recall(counts, turn)
-    scores, plays, total = turn.scores.flat, counts.present[PLAYS], counts.present[TOTAL]
+    scores = turn.scores.flat
+    plays, total = counts.present[PLAYS], counts.present[TOTAL]
     for lane in range(len(plays)):
         mean = total[lane] / plays[lane]
         scores[lane] = mean if plays[lane] > 0 else np.inf
     pick_best(turn)
-    explore(turn, epsilon)
+    explore(turn, state.epsilon)
 
 
 @inplace_kernel
 def _choose_by_weight(state: _Weights, turn: Turn) -> None:
-    forgetting, clock, luck = state.counts.forgetting, turn.clock[0], turn.top
-    for run in range(len(luck)):
-        luck[run] = roll(turn, run, 1)
-    for run in range(len(luck)):
+    forgetting = state.counts.forgetting
+    clock = turn.clock[0]
+    noise = turn.top
+    for run in range(len(noise)):
+        noise[run] = draw_uniform(turn, run, 1)
+    for run in range(len(noise)):
         context = np.uint32(turn.context[run])
-        weights, total, below, action = state.weights[run, context], 0.0, 0.0, 0
+        weights = state.weights[run, context]
         if forgetting < 1:
-            power, state.faded[run, context] = forgetting ** (clock - state.faded[run, context]), clock
+            power = forgetting ** (clock - state.faded[run, context])
+            state.faded[run, context] = clock
             for arm in range(len(weights)):
                 weights[arm] **= power
+        total = 0.0
         for arm in range(len(weights)):
             total += weights[arm]
+        below = 0.0
+        action = 0
         for arm in range(len(weights) - 1):
             below += weights[arm]
-            action += luck[run] * total >= below
-        turn.action[run], state.total[run] = action, total
+            action += noise[run] * total >= below
+        turn.action[run] = action
+        state.total[run] = total
     explore(turn, state.gamma)
 
 
 @inplace_kernel
 def _reweigh(state: _Weights, turn: Turn) -> None:
-    counts, gamma, weights, _, total = state
-    count(counts, turn)
-    arms, paid = weights.shape[2], turn.top
+    gamma, weights, total = state.gamma, state.weights, state.total
+    count(state.counts, turn)
+    arms = weights.shape[2]
+    paid = turn.top
     for run in range(len(total)):
-        own, arm = weights[run, turn.context[run]], turn.action[run]
-        chance = (1 - gamma) * own[arm] / total[run] + gamma / arms
-        own[arm] *= math.exp(gamma * paid[run] / (arms * chance))
-        for other in range(arms if total[run] > 1e100 else 0):
-            own[other] = max(own[other] * 1e-100, 1e-200)
+        own = weights[run, turn.context[run]]
+        arm = turn.action[run]
+        propensity = (1 - gamma) * own[arm] / total[run] + gamma / arms
+        own[arm] *= math.exp(gamma * paid[run] / (arms * propensity))
+        if total[run] > 1e100:
+            for other in range(arms):
+                own[other] = max(own[other] * 1e-100, 1e-200)

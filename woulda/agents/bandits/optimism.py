@@ -1,7 +1,7 @@
 """Learners that play the arm with the highest upper confidence bound."""
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from pydantic import Field
@@ -20,32 +20,52 @@ _ATANH = ATANH[-6:]  # for logarithms to ten places
 Weight = Annotated[float, Field(ge=0)]
 
 
+class UcbState(NamedTuple):
+    """What `score_ucb` works on."""
+
+    counts: Counts
+    c: float
+    anytime: bool
+    log_steps: float  # stands for log t, unless `anytime`
+    scratch: Array  # [arm, run]
+
+
+class KlUcbState(NamedTuple):
+    """What `score_kl_ucb` works on. The arrays are scratch space, with an item for each lane."""
+
+    counts: Counts
+    c: float
+    means: Array
+    budgets: Array
+    spare: Array
+    bounds: Array
+
+    @classmethod
+    def of(cls, counts: Counts, c: float) -> "KlUcbState":
+        """The state that goes with some counts."""
+        require(counts.scale.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
+        means, budgets, spare, bounds = np.zeros((4, counts.present.shape[1]))
+        return cls(counts, c, means, budgets, spare, bounds)
+
+
 @agent("ucb")
 def ucb(
-    briefing: Briefing, dice: Dice, c: Weight = 1.0, anytime: bool = True, forgetting: Forgetting = 1.0
+    briefing: Briefing, rng: Dice, c: Weight = 1.0, anytime: bool = True, forgetting: Forgetting = 1.0
 ) -> CountingAgent:
     """Play the best mean plus `c` sqrt(log t / n), in units of the reward's range (Auer et al., 2002).
 
     Their UCB1 has c = sqrt(2). Unless `anytime`, t is the length of the run. Where the range is unknown, twice the
     arm's standard deviation takes its place, and unless c is 0, each arm is played at least sqrt(t / arms) times.
     """
-    counts, fixed = Counts.of(briefing, forgetting), -1.0 if anytime else math.log(briefing.steps)
-    if counts.scale.bounded:
-        return CountingAgent(briefing, dice, (counts, c, fixed), _choose_ucb)
-    scratch = np.empty((len(briefing.arms), briefing.runs))
-    return CountingAgent(briefing, dice, (counts, c, fixed, scratch), _choose_by_deviation)
+    counts = Counts.of(briefing, forgetting)
+    state = UcbState(counts, c, anytime, math.log(briefing.steps), np.empty((len(briefing.arms), briefing.runs)))
+    return CountingAgent(briefing, rng, state, _choose_ucb if counts.scale.bounded else _choose_by_deviation)
 
 
 @agent("kl-ucb")
-def kl_ucb(briefing: Briefing, dice: Dice, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+def kl_ucb(briefing: Briefing, rng: Dice, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm with the highest u for which n KL(mean, u) <= log t + `c` log log t (Garivier and Cappé, 2011)."""
-    return CountingAgent(briefing, dice, kl_state(Counts.of(briefing, forgetting), c), _choose_kl_ucb)
-
-
-def kl_state(counts: Counts, c: float) -> tuple[Counts, float, Array]:
-    """What `score_kl_ucb` works on."""
-    require(counts.scale.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
-    return counts, c, np.zeros((4, counts.present.shape[1]))
+    return CountingAgent(briefing, rng, KlUcbState.of(Counts.of(briefing, forgetting), c), _choose_kl_ucb)
 
 
 @inline_kernel
@@ -63,39 +83,43 @@ def _log_rounds(counts: Counts, turn: Turn, out: Array) -> None:
 
 
 @inline_kernel
-def score_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
-    """Set `turn.scores` to each arm's bound. The state holds `c`, and log t if that is fixed, or else -1."""
-    (counts, c, fixed), width = state, turn.top
+def score_ucb(state: UcbState, turn: Turn) -> None:
+    """Set `turn.scores` to each arm's bound."""
+    counts = state.counts
+    width = turn.top
     recall(counts, turn)
     _log_rounds(counts, turn, width)
     for run in range(len(width)):
-        width[run] = c * math.sqrt(width[run] if fixed < 0 else fixed)
+        width[run] = state.c * math.sqrt(width[run] if state.anytime else state.log_steps)
     spread(width, turn.scores)
-    scores, plays, total = turn.scores.flat, counts.present[PLAYS], counts.present[TOTAL]
+    scores = turn.scores.flat
+    plays, total = counts.present[PLAYS], counts.present[TOTAL]
     for lane in range(len(plays)):
         bound = (total[lane] + scores[lane] * math.sqrt(plays[lane])) / plays[lane]
         scores[lane] = bound if plays[lane] > 0 else np.inf
 
 
 @inplace_kernel
-def _choose_ucb(state: tuple[Counts, float, float], turn: Turn) -> None:
+def _choose_ucb(state: UcbState, turn: Turn) -> None:
     score_ucb(state, turn)
     pick_best(turn)
 
 
 @inplace_kernel
-def _choose_by_deviation(state: tuple[Counts, float, float, Array], turn: Turn) -> None:
+def _choose_by_deviation(state: UcbState, turn: Turn) -> None:
     """The range of the rewards seen counts as one more observation. As the whole width, it would grow too fast."""
-    (counts, c, fixed, scratch), width = state, turn.top
+    counts, c, scratch = state.counts, state.c, state.scratch
+    width = turn.top
     recall(counts, turn)
     _log_rounds(counts, turn, width)
     for run in range(len(width)):
-        width[run] = 2 * c * math.sqrt(width[run] if fixed < 0 else fixed)
+        width[run] = 2 * c * math.sqrt(width[run] if state.anytime else state.log_steps)
     spread(width, turn.scores)
     for run in range(len(width)):
         width[run] = (counts.scale.high[run] - counts.scale.low[run]) / 2
     spread(width, scratch)
-    scores, reach = turn.scores.flat, scratch.flat
+    scores = turn.scores.flat
+    reach = scratch.flat
     plays, total, squares = counts.present[PLAYS], counts.present[TOTAL], counts.present[SQUARES]
     for lane in range(len(plays)):
         share = 1 / plays[lane]
@@ -119,8 +143,10 @@ def kl_bounds(means: Array, budgets: Array, spare: Array, out: Array) -> None:
     """
     levels, ys = budgets, out  # Solve (1 - p) y - p log u = level.
     for i in range(len(out)):
-        p, budget = min(max(means[i], 1e-12), 1 - 1e-12), max(budgets[i], 1e-12)
-        means[i], levels[i] = p, budget - p * _log(p) - (1 - p) * _log(1 - p)
+        p = min(max(means[i], 1e-12), 1 - 1e-12)
+        budget = max(budgets[i], 1e-12)
+        means[i] = p
+        levels[i] = budget - p * _log(p) - (1 - p) * _log(1 - p)
         out[i] = p + math.sqrt(2 * budget) * min(0.5, math.sqrt(p + budget / 2) + math.sqrt(budget / 2))
     for i in range(len(out)):
         ys[i] = min(levels[i] / (1 - means[i]), -_log(max(1 - out[i], 1e-300)), 30.0)
@@ -145,23 +171,26 @@ def _exp_of_minus(y: float) -> float:
 
 
 @inplace_kernel
-def score_kl_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
+def score_kl_ucb(state: KlUcbState, turn: Turn) -> None:
     """Set `turn.scores` to each arm's bound, as a share of the reward's range."""
-    (counts, c, scratch), budget, scores = state, turn.top, turn.scores.flat
-    means, each, bounds, plays, total = scratch[0], scratch[1], scratch[2], counts.present[PLAYS], counts.present[TOTAL]
+    counts, c, means, budgets, bounds = state.counts, state.c, state.means, state.budgets, state.bounds
+    plays, total = counts.present[PLAYS], counts.present[TOTAL]
+    budget = turn.top
+    scores = turn.scores.flat
     recall(counts, turn)
     _log_rounds(counts, turn, budget)
     for run in range(len(budget)):
         budget[run] = budget[run] + c * _log(max(budget[run], 1.0)) if budget[run] > 1 else 1.0
     spread(budget, turn.scores)
     for lane in range(len(plays)):
-        means[lane], each[lane] = total[lane] / plays[lane], scores[lane] / plays[lane]
-    kl_bounds(means, each, scratch[3], bounds)
+        means[lane] = total[lane] / plays[lane]
+        budgets[lane] = scores[lane] / plays[lane]
+    kl_bounds(means, budgets, state.spare, bounds)
     for lane in range(len(plays)):
         scores[lane] = bounds[lane] if plays[lane] > 0 else np.inf
 
 
 @inplace_kernel
-def _choose_kl_ucb(state: tuple[Counts, float, Array], turn: Turn) -> None:
+def _choose_kl_ucb(state: KlUcbState, turn: Turn) -> None:
     score_kl_ucb(state, turn)
     pick_best(turn)

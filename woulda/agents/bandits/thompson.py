@@ -42,18 +42,21 @@ class BetaBeliefs(NamedTuple):
     graded: bool  # whether a reward may lie between the ends of its range
 
     @classmethod
-    def of(cls, counts: Counts, dice: Dice, expected: bool = False, graded: bool = False) -> "BetaBeliefs":
+    def of(cls, counts: Counts, rng: Dice, expected: bool = False, graded: bool = False) -> "BetaBeliefs":
         """The beliefs that follow from some counts, which may be `expected` ones."""
-        exact = counts.cells[0, : None if expected and counts.forgetting == 1 else 0, :, PLAYS] > 0
-        pairs = GammaPairs.of(dice.runs, counts.cells.shape[2])
-        return cls(counts, exact, np.empty((0, 0)), np.ones(len(pairs.run)), pairs, graded)
+        arms = counts.cells.shape[2]
+        has_exact = expected and counts.forgetting == 1
+        exact = counts.cells[0, :, :, PLAYS] > 0 if has_exact else np.empty((0, arms), bool)
+        pairs = GammaPairs.of(rng.runs, arms)
+        return cls(counts, exact, natural=np.empty((0, 0)), prior=np.ones(len(pairs.run)), pairs=pairs, graded=graded)
 
     def means(self, context: Array, t: Array) -> Array:
-        """The posterior mean of each arm in each run's context, or the plain mean where rewards have been graded.
+        """The posterior mean of each arm in each run's context, or the sample mean where rewards have been graded.
 
         The middle of a wide range can lie far above them all, and would favour the arms that were played least.
         """
-        cells, prior = self.counts.at(context), ~self.exact[context] if len(self.exact) else 1
+        cells = self.counts.at(context)
+        prior = ~self.exact[context] if len(self.exact) else 1
         means = np.asarray((cells[..., TOTAL] + prior) / (cells[..., PLAYS] + 2 * prior))
         if not self.graded:
             return means
@@ -70,22 +73,25 @@ class GaussianBeliefs(NamedTuple):
 
 
 @agent("thompson")
-def thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
+def thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm whose draw from its posterior is best (Thompson, 1933).
 
     Rewards with a known range have Beta posteriors over it, narrowed to each arm's own variance. Others have Gaussian
     ones, with one pseudo-observation as wide as the rewards seen, and each arm is played at least sqrt(t / arms) times.
     """
-    counts, arms, runs = Counts.of(briefing, forgetting), len(briefing.arms), briefing.runs
+    counts = Counts.of(briefing, forgetting)
+    arms = len(briefing.arms)
+    runs = briefing.runs
     if not counts.scale.bounded:
         state = GaussianBeliefs(counts, np.empty((2, (arms + 1) // 2 * runs)), np.empty((arms, runs)))
-        return CountingAgent(briefing, dice, state, _choose_gaussian)
-    beliefs = BetaBeliefs.of(counts, dice, bool(briefing.logs and briefing.logs.expected), not briefing.binary_reward)
-    return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
+        return CountingAgent(briefing, rng, state, _choose_gaussian)
+    expected = briefing.logs is not None and briefing.logs.expected
+    beliefs = BetaBeliefs.of(counts, rng, expected, graded=not briefing.binary_reward)
+    return CountingAgent(briefing, rng, beliefs, _choose_beta, guess=beliefs.means)
 
 
 @agent("causal-thompson", intent=True, logs=True)
-def causal_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
+def causal_thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling for each intent, seeded and weighted by observational logs (Bareinboim et al., 2015).
 
     The logs say what following an intent pays. The draws on whichever side looks worse, the intended arm or the rest,
@@ -93,18 +99,19 @@ def causal_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0
     """
     require(briefing.intent, "its intent. Remove intent = false, or use 'thompson'")
     require(briefing.binary_reward, "rewards of 0 and 1. Use 'thompson' with intent = true and logs = true")
-    beliefs = thompson(briefing, dice, forgetting).state
+    beliefs = thompson(briefing, rng, forgetting).state
     if briefing.logs:
         contexts = np.arange(briefing.contexts)
         followed = beliefs.counts.cells[:, contexts, contexts % briefing.intents]
         beliefs = beliefs._replace(natural=np.ascontiguousarray(mean_rewards(followed)))
-    return CountingAgent(briefing, dice, beliefs, _choose_beta, guess=beliefs.means)
+    return CountingAgent(briefing, rng, beliefs, _choose_beta, guess=beliefs.means)
 
 
 @inline_kernel
 def _concentration(plays: float, total: float, squares: float) -> float:
     """The variance of wins and losses with this mean, over that of the rewards. It is 1 if they are wins and losses."""
-    mean, square = (total + 1) / (plays + 2), (squares + 1) / (plays + 2)
+    mean = (total + 1) / (plays + 2)
+    square = (squares + 1) / (plays + 2)
     return (mean - mean * mean) / max(square - mean * mean, 0.25 / (plays + 2))
 
 
@@ -112,18 +119,22 @@ def _concentration(plays: float, total: float, squares: float) -> float:
 def recall_beliefs(beliefs: BetaBeliefs, turn: Turn) -> None:
     """Set `pairs.shapes` to each arm's posterior, for `draw_betas`."""
     recall(beliefs.counts, turn)
-    prior, row, arm = beliefs.prior, turn.lanes[ROW], turn.lanes[ARM]
-    for lane in range(len(prior) if len(beliefs.exact) else 0):
-        prior[lane] = not beliefs.exact[np.uint32(turn.context[row[lane]]), arm[lane]]
+    prior = beliefs.prior
+    row, arm = turn.lanes[ROW], turn.lanes[ARM]
+    if len(beliefs.exact):
+        for lane in range(len(prior)):
+            prior[lane] = not beliefs.exact[np.uint32(turn.context[row[lane]]), arm[lane]]
     plays, total = beliefs.counts.present[PLAYS], beliefs.counts.present[TOTAL]
     wins, losses = beliefs.pairs.shapes[0], beliefs.pairs.shapes[1]
     for lane in range(len(prior)):
-        wins[lane], losses[lane] = total[lane] + prior[lane], plays[lane] - total[lane] + prior[lane]
+        wins[lane] = total[lane] + prior[lane]
+        losses[lane] = plays[lane] - total[lane] + prior[lane]
     if beliefs.graded:
         squares = beliefs.counts.present[SQUARES]
         for lane in range(len(prior)):
             factor = _concentration(plays[lane], total[lane], squares[lane])
-            wins[lane], losses[lane] = wins[lane] * factor, losses[lane] * factor
+            wins[lane] *= factor
+            losses[lane] *= factor
 
 
 @inplace_kernel
@@ -134,21 +145,31 @@ def _choose_beta(beliefs: BetaBeliefs, turn: Turn) -> None:
     arms, runs = turn.scores.shape
     wins, losses = beliefs.pairs.shapes[0], beliefs.pairs.shapes[1]
     for run in range(len(beliefs.natural)):
-        intent, switching = np.uint32(turn.context[run]) % np.uint32(arms), 0.0
+        intent = np.uint32(turn.context[run]) % np.uint32(arms)
+        switching = 0.0
         for arm in range(arms):
-            mean = wins[arm * runs + run] / (wins[arm * runs + run] + losses[arm * runs + run])
-            switching = max(switching, mean * (arm != intent))
+            lane = arm * runs + run
+            mean = wins[lane] / (wins[lane] + losses[lane])
+            switching = max(switching, 0.0 if arm == intent else mean)
         gain = switching - beliefs.natural[run, turn.context[run]]
-        for arm in range(0 if math.isnan(gain) else arms):
-            turn.scores[arm, run] *= 1 - abs(gain) * ((arm == intent) == (gain > 0))
+        if math.isnan(gain):
+            continue
+        of_intent = 1 - max(gain, 0.0)
+        of_others = 1 + min(gain, 0.0)
+        for arm in range(arms):
+            turn.scores[arm, run] *= of_intent if arm == intent else of_others
     pick_best(turn)
 
 
 @inline_kernel
 def score_gaussian(state: GaussianBeliefs, turn: Turn) -> None:
     """Set `turn.scores` to a draw from each arm's posterior. One block of the generator serves two arms."""
-    (counts, normals, shares), key, clock, reach = state, turn.key, turn.clock[0], turn.top
-    first, second, number, arm = normals[0], normals[1], turn.lanes[RUN], turn.lanes[ARM]
+    counts, normals, shares = state.counts, state.normals, state.shares
+    first, second = normals[0], normals[1]
+    number, arm = turn.lanes[RUN], turn.lanes[ARM]
+    key = turn.key
+    clock = turn.clock[0]
+    reach = turn.top
     for lane in range(len(first)):
         first[lane], second[lane], _, _ = normals_and_uniforms(key, number[lane], clock, arm[lane], 0)
     for run in range(len(reach)):
@@ -156,12 +177,8 @@ def score_gaussian(state: GaussianBeliefs, turn: Turn) -> None:
     spread(reach, turn.scores)
     even_shares(counts, turn, shares)
     recall(counts, turn)
-    scores, plays, total, squares = (
-        turn.scores.flat,
-        counts.present[PLAYS],
-        counts.present[TOTAL],
-        counts.present[SQUARES],
-    )
+    scores = turn.scores.flat
+    plays, total, squares = counts.present[PLAYS], counts.present[TOTAL], counts.present[SQUARES]
     for lane in range(len(plays)):
         share = 1 / plays[lane]
         deviation = deviation_of_total(share, total[lane], squares[lane], scores[lane])

@@ -12,7 +12,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.checked import CheckedAgent
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import Dice, require, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
 from woulda.envs.briefing import Briefing
@@ -20,33 +20,33 @@ from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text
 
-MAX_NUMBERS = 1_000_000  # arms times features squared
+_BATCH = 128  # runs
 
 Width = Annotated[float, Field(ge=0)]
 Ridge = Annotated[float, Field(gt=0)]
 
 
-@agent("linucb", batch=128)
+@agent("linucb", batch=_BATCH)
 def linucb(
-    briefing: Briefing, dice: Dice, alpha: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
+    briefing: Briefing, rng: Dice, alpha: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
     """Play the best linear prediction plus `alpha` times its error for noise 1 (Li, Chu, Langford and Schapire, 2010).
 
     By default `alpha` is twice the noise that each arm's regression has shown. `ridge` is the weight, in rounds, of the
     belief that features of size 1 do not matter.
     """
-    return LinearAgent(briefing, dice, lambda: 2.0 if alpha is None else 1.0, alpha, ridge, intercept)
+    return LinearAgent(briefing, rng, lambda: 2.0 if alpha is None else 1.0, alpha, ridge, intercept)
 
 
-@agent("linear-thompson", batch=128)
+@agent("linear-thompson", batch=_BATCH)
 def linear_thompson(
-    briefing: Briefing, dice: Dice, sd: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
+    briefing: Briefing, rng: Dice, sd: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
     """Play the best draw from Gaussian posteriors over linear rewards with noise `sd` (Agrawal and Goyal, 2013).
 
     By default `sd` is the noise that each arm's regression has shown. `ridge` is as in `linucb`.
     """
-    return LinearAgent(briefing, dice, lambda: dice.normal(len(briefing.arms)), sd, ridge, intercept)
+    return LinearAgent(briefing, rng, lambda: rng.normal(len(briefing.arms)), sd, ridge, intercept)
 
 
 class _Regressions(NamedTuple):
@@ -74,7 +74,7 @@ class LinearAgent(CheckedAgent):
     def __init__(
         self,
         briefing: Briefing,
-        dice: Dice,
+        rng: Dice,
         deviations: Callable[[], Array | float],
         noise: float | None,
         ridge: float,
@@ -82,13 +82,18 @@ class LinearAgent(CheckedAgent):
     ) -> None:
         require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
         super().__init__(briefing)
-        self.dice, self.deviations, self.intercept = dice, deviations, intercept
-        seen, runs, arms = briefing.observations, briefing.runs, len(briefing.arms)
+        self.rng = rng
+        self.deviations = deviations
+        self.intercept = intercept
+        seen = briefing.observations
+        runs = briefing.runs
+        arms = len(briefing.arms)
         labels = sum(len(values) - 1 for values in seen.values.values() if is_text(values))
-        self.width = width = intercept + seen.width + labels + arms * briefing.intent
+        width = int(intercept) + seen.width + labels + (arms if briefing.intent else 0)
+        self.width = width
         require(width, "something to observe, or intercept = true")
-        require(arms * width**2 <= MAX_NUMBERS, f"arms times features squared of at most {MAX_NUMBERS:,}. Observe less")
-        self._plain = not (seen.count or briefing.intent or any(map(is_text, seen.values.values())))
+        require_room(arms * width**2, "arms times features squared", _BATCH, "Observe less")
+        self._numbers_only = not (seen.count or briefing.intent or any(map(is_text, seen.values.values())))
         scale = Scale.of(briefing, briefing.own_logs)
         self.state = _Regressions(
             covariance=np.tile(np.eye(width) / ridge, (runs, arms, 1, 1)),
@@ -105,50 +110,59 @@ class LinearAgent(CheckedAgent):
         if briefing.logs:
             self._fit(briefing.own_logs)
         # The kernels' arguments and results stay in place, so that calling them is quick.
-        self._rows, self._played, self._paid = np.zeros((runs, width)), np.zeros(runs, int), np.zeros(runs)
-        self._deviations, self._scores = np.zeros((runs, arms)), np.zeros((runs, arms))
-        scoring = _score, self.state, self._rows, self._deviations, self._scores
-        self._predict, self._explore = BoundKernel(*scoring, False), BoundKernel(*scoring, noise != 0)
+        self._rows = np.zeros((runs, width))
+        self._played = np.zeros(runs, int)
+        self._paid = np.zeros(runs)
+        self._deviations = np.zeros((runs, arms))
+        self._scores = np.zeros((runs, arms))
+        self._predict = BoundKernel(_score, self.state, self._rows, self._deviations, self._scores, False)
+        self._explore = BoundKernel(_score, self.state, self._rows, self._deviations, self._scores, noise != 0)
         self._learn = BoundKernel(
             _add_rows, self.state, self._rows, self._played, self._paid, np.zeros(runs), np.zeros(width)
         )
 
     def scores(self, obs: Array, intent: Array | None, deviations: Array | float) -> Array:
         """Each arm's prediction plus some standard deviations, as `[run, arm]` and as rewards are measured."""
-        self._rows[:], self._deviations[:] = self._features(obs, intent), deviations
+        self._rows[:] = self._features(obs, intent)
+        self._deviations[:] = deviations
         self._predict()
         return np.array(self._scores)
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        self._rows[:], self._deviations[:] = self._features(obs, intent), self.deviations()
+        self._rows[:] = self._features(obs, intent)
+        self._deviations[:] = self.deviations()
         self._explore()
-        return self.dice.best(self._scores)
+        return self.rng.best(self._scores)
 
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """Each run's best prediction."""
         scores = [self.scores(obs[row], None if intent is None else intent[row], 0.0) for row in range(len(t))]
-        return self.dice.best(np.array(scores))
+        return self.rng.best(np.array(scores))
 
     def update_checked(self, step: Step) -> None:
         """Add one row to the played arm's regression."""
         self._rows[:] = self._features(step.obs, step.intent)
-        self._played[:], self._paid[:] = step.action, step.reward
+        self._played[:] = step.action
+        self._paid[:] = step.reward
         self._learn()
 
     def _fit(self, logs: list[Episodes]) -> None:
         """Start every regression from the logs."""
         state = self.state
-        gram, moments = state.covariance * state.ridge**2, np.zeros_like(state.slopes)
-        for records in logs:
-            if len(records.run):
-                steps, paid = records.steps, state.scale.measured(records)
-                cell, target = (records.run, steps.action), paid if self.intercept else steps.reward / state.scale.unit
+        gram = state.covariance * state.ridge**2
+        moments = np.zeros_like(state.slopes)
+        for episodes in logs:
+            if len(episodes.run):
+                steps = episodes.steps
+                paid = state.scale.measured(episodes)
+                cell = (episodes.run, steps.action)
+                target = paid if self.intercept else steps.reward / state.scale.unit
                 features = self._features(steps.obs, steps.action if self.briefing.intent else None)
-                weighted = records.weight[:, None] * features
+                weighted = episodes.weight[:, None] * features
                 np.add.at(moments, cell, target[:, None] * weighted)
-                np.add.at(state.residuals, cell, records.weight * target**2)
+                np.add.at(state.residuals, cell, episodes.weight * target**2)
                 for power in (PLAYS, TOTAL, SQUARES):
-                    np.add.at(state.cells[..., power], cell, records.weight * paid**power)
+                    np.add.at(state.cells[..., power], cell, episodes.weight * paid**power)
                 for row in range(self.width):
                     np.add.at(gram[:, :, row], cell, features[:, row, None] * weighted)
         state.covariance[:] = np.linalg.inv(gram)
@@ -156,8 +170,9 @@ class LinearAgent(CheckedAgent):
         state.residuals[:] = np.maximum(state.residuals - (state.slopes * moments).sum(axis=2), 0)
 
     def _features(self, obs: Array, intent: Array | None) -> Array:
-        seen, rows = self.briefing.observations, len(obs)
-        if self._plain:
+        seen = self.briefing.observations
+        rows = len(obs)
+        if self._numbers_only:
             features = np.ones((rows, self.width))
             features[:, int(self.intercept) :] = obs
             return features
@@ -175,19 +190,27 @@ def _score(state: _Regressions, features: Array, deviations: Array, out: Array, 
 
     A prediction is worth as many plays as would give its variance. That is about its arm's plays over the features.
     """
-    (runs, arms, width), flat, cells, scale = state.slopes.shape, state.covariance.flat, state.cells, state.scale
-    pairs, share = np.empty(width * width), state.rounds[0] / (arms * width * width)
+    runs, arms, width = state.slopes.shape
+    flat = state.covariance.flat
+    cells = state.cells
+    scale = state.scale
+    pairs = np.empty(width * width)
+    share = state.rounds[0] / (arms * width * width)
     for run in range(runs):
         for i in range(width):
             for j in range(width):
                 pairs[np.uint64(i * width + j)] = features[run, i] * features[run, j]
         plays = paid = 0.0
         for arm in range(arms):
-            plays, paid = plays + cells[run, arm, PLAYS], paid + cells[run, arm, TOTAL]
+            plays += cells[run, arm, PLAYS]
+            paid += cells[run, arm, TOTAL]
         pull = state.ridge * paid / plays if state.intercept and plays > 0 else 0.0
         reach = max(scale.high[run] - scale.low[run], 0.0) / 2
         for arm in range(arms):
-            first, variance, total, cell = (run * arms + arm) * len(pairs), 0.0, 0.0, cells[run, arm]
+            first = (run * arms + arm) * len(pairs)
+            variance = 0.0
+            total = 0.0
+            cell = cells[run, arm]
             for pair in range(len(pairs)):
                 variance += flat[first + pair] * pairs[pair]
             for i in range(width):
@@ -201,23 +224,27 @@ def _score(state: _Regressions, features: Array, deviations: Array, out: Array, 
 
 
 @inplace_kernel
-def _add_rows(state: _Regressions, features: Array, action: Array, reward: Array, paid: Array, lever: Array) -> None:
+def _add_rows(state: _Regressions, features: Array, action: Array, reward: Array, paid: Array, gain: Array) -> None:
     """Recursive least squares, by Sherman and Morrison's formula."""
     slopes = state.slopes
     state.rounds[0] += 1
     measure(state.scale, reward, paid)
     for run, arm in enumerate(action):
-        own, seen, variance = state.covariance[run, arm], features[run], 0.0
+        own = state.covariance[run, arm]
+        seen = features[run]
+        variance = 0.0
         credit(state.cells[run, arm], paid[run])
-        surprise = paid[run] if state.intercept else reward[run] / state.scale.unit
-        for i in range(len(lever)):
+        residual = paid[run] if state.intercept else reward[run] / state.scale.unit
+        for i in range(len(gain)):
             total = 0.0
-            for j in range(len(lever)):
+            for j in range(len(gain)):
                 total += own[i, j] * seen[j]
-            lever[i], variance, surprise = total, variance + total * seen[i], surprise - slopes[run, arm, i] * seen[i]
+            gain[i] = total
+            variance += total * seen[i]
+            residual -= slopes[run, arm, i] * seen[i]
         share = 1 / (1 + max(variance, 0.0))
-        state.residuals[run, arm] += surprise * surprise * share
-        for i in range(len(lever)):
-            slopes[run, arm, i] += lever[i] * share * surprise
-            for j in range(len(lever)):
-                own[i, j] -= lever[i] * lever[j] * share
+        state.residuals[run, arm] += residual * residual * share
+        for i in range(len(gain)):
+            slopes[run, arm, i] += gain[i] * share * residual
+            for j in range(len(gain)):
+                own[i, j] -= gain[i] * gain[j] * share

@@ -1,9 +1,10 @@
-"""Policy search in a granted model, by return-weighted regression.
+"""Policies from a granted model: by search with return-weighted regression, and as a baseline by direct planning.
 
 Buesing et al. (2018), "Woulda, Coulda, Shoulda: Counterfactually-Guided Policy Search". Its three searches differ only
 in how much of each real episode their scenarios are conditioned on.
 """
 
+import functools
 import math
 from typing import Annotated, Literal, NamedTuple
 
@@ -11,8 +12,12 @@ import numpy as np
 from pydantic import Field
 
 from woulda._base.arrays import Array
-from woulda.agents.counterfactual.granted import require_model
-from woulda.agents.counterfactual.policies import Learner, Table
+from woulda._base.compiled import inplace_kernel
+from woulda._base.limits import MAX_OBJECTS
+from woulda.agents.base import BaseAgent, FirstEpisodes, interact
+from woulda.agents.briefed import count_stages, granted_model
+from woulda.agents.counterfactual.learners import PolicyLearner, TableLearner
+from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
@@ -29,10 +34,12 @@ from woulda.scm_core.language.expression import previous
 Count = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 
-MAX_ROLLOUTS = 100_000  # in one round
 _NEGLIGIBLE = 0.02  # of a scenario's weight
-_SCENARIOS, _MOST_DRAWS = 10_000, 16  # The default number of draws gives about so many in a run.
+_SCENARIOS = 10_000  # The default number of draws gives about so many in a run,
+_DRAWS = 16  # but is at most this.
 _ROUNDS = 50  # that the default number of episodes leaves room for
+
+_searches = functools.partial(agent, batch=1, feedback=True, model=True)
 
 
 class _Visit(NamedTuple):
@@ -42,9 +49,14 @@ class _Visit(NamedTuple):
     actions: Array
     lanes: Array
 
+    def of_lanes(self, wanted: Array) -> "_Visit":
+        rows = wanted[self.lanes]
+        return _Visit(self.inputs[rows], self.actions[rows], self.lanes[rows])
 
-class Search:
-    """Counterfactually-guided policy search: improve a policy in the granted model, on the luck of its real episodes.
+
+@_searches("cf-gps")
+class GuidedSearch(BaseAgent):
+    """Counterfactually-guided policy search: improve a policy in the granted model, on the noise of its real episodes.
 
     After every few real `episodes`, each gives `draws` scenarios from its posterior, each played `rollouts` times by a
     planner: the policy, mixed with the problem's expert if it has one, whose share falls as exp(-`fading` * progress).
@@ -61,7 +73,7 @@ class Search:
     def __init__(
         self,
         briefing: Briefing,
-        dice: Dice,
+        rng: Dice,
         episodes: Count | None = None,
         draws: Annotated[int, Field(ge=1, le=64)] | None = None,
         rollouts: Annotated[int, Field(ge=2, le=256)] = 4,
@@ -72,33 +84,44 @@ class Search:
         hidden: Count = 128,
         rate: Annotated[float, Field(gt=0, le=1)] | None = None,
     ) -> None:
-        self.briefing, self.model = briefing, require_model(briefing)
+        super().__init__(briefing)
+        self.model = granted_model(briefing)
         self.length = briefing.horizon or briefing.time_limit or 0
         require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac'")
         require(self.length, "episodes that surely end. Give the problem a horizon or a time limit")
-        self.rng, self.seed = dice.generator(0), int(dice.key)
-        self.run = int(dice.runs[0])
+        self.rng = rng.generator(0)
+        self.seed = int(rng.key)
+        self.run = int(rng.runs[0])
         self.copies = episodes or min(max(briefing.steps // self.length // _ROUNDS, 4), 256)
-        self.rollouts, self.weights, self.temperature, self.fading = rollouts, weights, temperature, fading
-        self.policy = self._learner(
-            policy or ("table" if briefing.contexts and not briefing.features else "network"), hidden, rate
-        )
-        room = MAX_ROLLOUTS // (self.copies * rollouts)
-        self.draws = draws or max(min(round(_SCENARIOS * self.length / briefing.steps), _MOST_DRAWS, room), 1)
-        require(self.draws <= room, f"episodes times draws times rollouts of at most {MAX_ROLLOUTS:,}. Lower one")
+        self.rollouts = rollouts
+        self.weights = weights
+        self.temperature = temperature
+        self.fading = fading
+        kind = policy or ("table" if briefing.contexts and not briefing.features else "network")
+        self.learner = self._learner(kind, hidden, rate)
+        room = MAX_OBJECTS // (self.copies * rollouts)
+        self.draws = draws or max(min(round(_SCENARIOS * self.length / briefing.steps), _DRAWS, room), 1)
+        require(self.draws <= room, f"episodes times draws times rollouts of at most {MAX_OBJECTS:,}. Lower one")
         self.remembers = briefing.features is not None
-        self.real_steps = self.model_steps = self._episodes = 0
-        self._playing, self._judged = _Reading(self.policy, self.copies), _Reading(self.policy, self.copies)
+        self.real_steps = 0
+        self._model_steps = 0
+        self._episodes = 0
+        self._playing = _Reading(self.learner, self.copies)
+        self._judged = _Reading(self.learner, self.copies)
         self._buffer = EpisodeBuffer(self.copies)
 
+    @property
+    def model_steps(self) -> int:
+        return self._model_steps
+
     def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        self._playing.action = self._drawn(self.policy.chances(self._playing(obs, intent, t)))
+        self._playing.action = _drawn(self.learner.probabilities(self._playing(obs, intent, t)), self.rng)
         return self._playing.action
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
         if len(t) != len(self._judged.action):
-            self._judged = _Reading(self.policy, len(t))
-        self._judged.action = self.policy.chances(self._judged(obs, intent, t)).argmax(axis=1)
+            self._judged = _Reading(self.learner, len(t))
+        self._judged.action = self.learner.probabilities(self._judged(obs, intent, t)).argmax(axis=1)
         return np.asarray(self._judged.action)
 
     def update(self, step: Step) -> None:
@@ -108,31 +131,40 @@ class Search:
             history = History.of(self.model, self._buffer.read())
             self._improve(history.take(np.repeat(np.arange(len(history)), self.draws)))
 
-    def _learner(self, kind: str, hidden: int, rate: float | None) -> Learner:
+    def _learner(self, kind: str, hidden: int, rate: float | None) -> PolicyLearner:
         if kind == "table":
-            return Table(self.briefing, rate or 0.5)
+            return TableLearner(self.briefing, rate or 0.5)
         import_extra("torch", "deep", "A policy network")
-        from woulda.agents.counterfactual._network import Network
+        from woulda.agents.counterfactual._network import NetworkLearner
 
-        return Network(self.briefing, rate or 0.004, hidden, self.rng)
-
-    def _drawn(self, chances: Array) -> Array:
-        return np.asarray((self.rng.random((len(chances), 1)) >= cut_points(chances)).sum(axis=1))
+        return NetworkLearner(self.briefing, rate or 0.004, hidden, self.rng)
 
     def _improve(self, history: History) -> None:
         progress = min(self.real_steps / self.briefing.steps, 1)
-        visits, returns, log_ratios = self._plan(self._simulator(history), math.exp(-self.fading * progress))
-        scores = returns / self.temperature
-        scores = (scores + log_ratios).reshape(-1, self.rollouts) if self.weights == "scenario" else scores[None]
+        simulator = self._simulator(history)
+        rollouts = FirstEpisodes(simulator, episodes=1, steps=self.length)
+        planner = _ExpertMixture(self, simulator, rollouts, math.exp(-self.fading * progress))
+        interact(rollouts, planner.act)
+        scores = rollouts.returns / self.temperature
+        if self.weights == "scenario":
+            scores = (scores + planner.log_ratios).reshape(-1, self.rollouts)
+        else:
+            scores = scores[None]
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         weights = (weights / weights.sum(axis=1, keepdims=True) * len(history) / len(weights)).ravel()
-        kept = [[each[weights[visit.lanes] > _NEGLIGIBLE] for each in visit] for visit in visits]
-        inputs, actions, lanes = map(np.concatenate, zip(*kept, strict=True))
-        self.policy.fit(inputs, actions, weights[lanes], progress)
+        self._model_steps += sum(len(visit.lanes) for visit in planner.visits)
+        kept = [visit.of_lanes(weights > _NEGLIGIBLE) for visit in planner.visits]
+        self.learner.fit(
+            inputs=np.concatenate([visit.inputs for visit in kept]),
+            actions=np.concatenate([visit.actions for visit in kept]),
+            weights=np.concatenate([weights[visit.lanes] for visit in kept]),
+            progress=progress,
+        )
 
     def _simulator(self, history: History) -> CompiledSimulator:
         """The model, about to play each scenario `rollouts` times."""
-        model, numbers = self.model, self._episodes + np.arange(len(history))
+        model = self.model
+        numbers = self._episodes + np.arange(len(history))
         self._episodes += len(history)
         scenario = None
         if self.observations != 0:
@@ -143,54 +175,95 @@ class Search:
         options = Options(STREAM, episodes, self.briefing.intent, feedback=False, record=state, scenario=scenario)
         return model.simulate(np.full(len(episodes), self.run), self.seed, options)
 
-    def _plan(self, simulator: CompiledSimulator, share: float) -> tuple[list[_Visit], Array, Array]:
-        """Play the planner. Returns its steps, and each lane's return and log of policy / planner."""
-        model, alive = self.model, np.arange(simulator.size)
 
-        def state() -> dict[str, Array]:
-            return {name: simulator.peek(previous(name)) for name in model.scm.carried}
+class _ExpertMixture:
+    """The planner of some rollouts: a search's policy, mixed with a `share` of the model's expert if it has one.
 
-        expert = model.hooks.expert(state()) if model.hooks.expert else None
-        reading, (returns, log_ratios), visits = _Reading(self.policy, len(alive)), np.zeros((2, len(alive))), []
-        for t in range(self.length):
-            inputs = reading(simulator.obs, simulator.intent, simulator.t)[alive]
-            own = self.policy.chances(inputs)
-            planner = (1 - share) * own + share * expert(state())[alive] if expert else own
-            reading.action[alive] = actions = self._drawn(planner)
-            chosen = np.arange(len(alive)), actions
-            log_ratios[alive] += np.log(np.maximum(own[chosen], 1e-30) / planner[chosen])
-            visits.append(_Visit(inputs, actions, alive))
-            step = simulator.step_checked(reading.action)
-            returns[alive] += step.reward[alive] * model.discount**t
-            self.model_steps += len(alive)
-            alive = alive[~(step.terminated | step.truncated)[alive]]
-            if not len(alive):
-                break
-        return visits, returns, log_ratios
+    It keeps its `visits`, and for each lane the log of policy / planner.
+    """
+
+    def __init__(
+        self, search: GuidedSearch, simulator: CompiledSimulator, rollouts: FirstEpisodes, share: float
+    ) -> None:
+        self.visits: list[_Visit] = []
+        self.log_ratios = np.zeros(simulator.size)
+        self._search = search
+        self._simulator = simulator
+        self._rollouts = rollouts
+        self._share = share
+        self._reading = _Reading(search.learner, simulator.size)
+        make_expert = search.model.hooks.expert
+        self._expert = make_expert(self._state()) if make_expert else None
+
+    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        lanes = np.flatnonzero(self._rollouts.playing)
+        inputs = self._reading(obs, intent, t)[lanes]
+        own = self._search.learner.probabilities(inputs)
+        mixed = own
+        if self._expert:
+            mixed = (1 - self._share) * own + self._share * self._expert(self._state())[lanes]
+        actions = _drawn(mixed, self._search.rng)
+        chosen = np.arange(len(lanes)), actions
+        self.log_ratios[lanes] += np.log(np.maximum(own[chosen], 1e-30) / mixed[chosen])
+        self.visits.append(_Visit(inputs, actions, lanes))
+        self._reading.action[lanes] = actions
+        return self._reading.action
+
+    def _state(self) -> dict[str, Array]:
+        return {name: self._simulator.peek(previous(name)) for name in self._search.model.scm.carried}
+
+
+def _drawn(probabilities: Array, rng: np.random.Generator) -> Array:
+    return np.asarray((rng.random((len(probabilities), 1)) >= cut_points(probabilities)).sum(axis=1))
 
 
 class _Reading:
-    """A policy's inputs for some rows, whose last `action` is kept here."""
+    """A learner's inputs for some rows, whose last `action` is kept here."""
 
-    def __init__(self, policy: Learner, rows: int) -> None:
-        self.read = policy.reader(rows)
+    def __init__(self, learner: PolicyLearner, rows: int) -> None:
+        self.read = learner.reader(rows)
         self.action: Array = np.zeros(rows, np.int32)
 
     def __call__(self, obs: Array, intent: Array | None, t: Array) -> Array:
         return self.read(obs, intent, self.action, t)
 
 
-class FromFirstObservation(Search):
+@_searches("gps-like")
+class FromFirstObservation(GuidedSearch):
     """`cf-gps`, with scenarios that fit only each real episode's first observation, as in guided policy search."""
 
     observations = 1
 
 
-class FromPrior(Search):
+@_searches("mb-ps")
+class FromPrior(GuidedSearch):
     """Model-based policy search: `cf-gps` with scenarios from the model's prior. Real episodes only set its pace."""
 
     observations = 0
 
 
-for _name, _search in {"cf-gps": Search, "gps-like": FromFirstObservation, "mb-ps": FromPrior}.items():
-    agent(_name, batch=1, feedback=True, model=True)(_search)
+@agent("model-planning", tabular=False, intent=None, model=True)
+def model_planning(briefing: Briefing, rng: Dice) -> KernelAgent:
+    """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
+    from woulda.envs.truth import dynamic
+
+    stages = count_stages(briefing)
+    model = granted_model(briefing)
+    tables = model.tables
+    situations = tables.aware if briefing.intent else tables.blind
+    require(len(np.unique(situations.looks)) == len(situations.looks), "a model with no hidden state. Use 'cf-gps'")
+    require(briefing.horizon or "t" not in tables.states, "a horizon, since the model reads t. Give the problem one")
+    q = dynamic.plan(situations.mdp, stages, stages, None) if briefing.horizon else dynamic.solve(situations.mdp)[None]
+    context = briefing.context(situations.obs, situations.intent)
+    best = np.zeros((stages, briefing.contexts), np.int32)
+    for t in range(stages):
+        rows = situations.codes["t"] == t if "t" in tables.states else slice(None)
+        best[t, context[rows]] = q[min(t, len(q) - 1), rows].argmax(axis=1)
+    arms = np.arange(len(briefing.arms))
+    return KernelAgent(briefing, rng, best, _follow, ignore, lambda at, t: best[t % stages, at, None] == arms)
+
+
+@inplace_kernel
+def _follow(best: Array, turn: Turn) -> None:
+    for run in range(len(turn.action)):
+        turn.action[run] = best[min(turn.t[run], len(best) - 1), turn.context[run]]

@@ -6,7 +6,7 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,26 +19,25 @@ from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
 from woulda._base.saving import write_whole
-from woulda.agents.deep._vec_env import MatchVecEnv
+from woulda.agents.base import BaseAgent, Environment
+from woulda.agents.deep._vec_env import MatchVecEnv, PolicyInput
 from woulda.agents.protocol import Dice
 from woulda.envs.briefing import Briefing
-from woulda.envs.observations import unbounded_box
 from woulda.envs.step import Step
-from woulda.envs.views.encoding import Encoding
 from woulda.errors import WouldaError, suggest
 
 _OURS = ("self", "env", "seed", "_init_setup_model")
 _GLOBAL_GENERATORS = threading.RLock()
 
 
-class DeepLearner:
+class DeepLearner(BaseAgent):
     """An agent for one run, around `model`, the algorithm itself. It drives the loop, as the library expects to."""
 
     def __init__(
         self,
         algorithm: str,
         briefing: Briefing,
-        dice: Dice,
+        rng: Dice,
         copies: int,
         settings: dict[str, Any],
         load: str | None,
@@ -52,12 +51,15 @@ class DeepLearner:
                 raise WouldaError(
                     f"It has no option {name!r}. {suggest(name, [*known, 'n_envs', 'load', 'save', 'learn'])}"
                 )
-        self.copies, self._briefing, self._learns = copies, briefing, learn
-        self._folder, self._file = save, f"{algorithm}-run{dice.runs[0]}"
-        self._input, self._test_input = _Input(briefing, copies), _Input(briefing, copies)
-        self.remembers = self._input.remembers
-        self._env = MatchVecEnv(copies, self._input.space, briefing.action_space, self._input)
-        self._seed = int(dice.generator(0).integers(2**31))
+        super().__init__(briefing)
+        self.copies = copies
+        self._learns = learn
+        self._folder = save
+        self._file = f"{algorithm}-run{rng.runs[0]}"
+        self._test_input = PolicyInput(briefing, copies)
+        self.remembers = self._test_input.remembers
+        self._env = MatchVecEnv(briefing, copies)
+        self._seed = int(rng.generator(0).integers(2**31))
         with _own_randomness():
             try:
                 self.model = kind(
@@ -70,19 +72,11 @@ class DeepLearner:
         if load:
             self._load(load)
 
-    def drive(self, seen: Callable[[], Any], step: Callable[[Any], Step], finished: Callable[[], bool]) -> None:
-        """Learn until the run's steps are spent."""
-
-        def play(actions: Array) -> Step:
-            self._input.last_action = actions
-            return step(actions)
-
+    def drive(self, env: Environment) -> None:
+        """Hand the loop to the library. Any steps that it leaves are played by the policy as it stands."""
         if self._learns:
-            self._env.connect(seen, play)
-            overrun = iter(range(2))  # Stopping at the first call past the end lets the last whole rollout be learned.
-            with _own_randomness():
-                self.model.set_random_seed(self._seed)
-                self.model.learn(self._briefing.steps, callback=lambda *_: not finished() or not next(overrun))
+            self._learn(env)
+        super().drive(env)
         if self._folder:
             weights = fingerprint([tensor.numpy(force=True) for tensor in self.model.policy.state_dict().values()])
             self.save(Path(self._folder, f"{self._file}-{weights[:8]}.zip"))
@@ -100,9 +94,24 @@ class DeepLearner:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the library's own file, which the option `load` and `PPO.load` both read."""
-        file, archive = Path(path), io.BytesIO()
+        file = Path(path)
+        archive = io.BytesIO()
         self.model.save(archive)
         write_whole(file if file.suffix else file.with_suffix(".zip"), archive.getvalue())
+
+    def _learn(self, env: Environment) -> None:
+        calls_at_the_end = 0
+
+        def goes_on(*_: object) -> bool:
+            """Stopping only at the second call lets the last whole rollout be learned."""
+            nonlocal calls_at_the_end
+            calls_at_the_end += env.finished
+            return calls_at_the_end < 2
+
+        self._env.connect(env)
+        with _own_randomness():
+            self.model.set_random_seed(self._seed)
+            self.model.learn(self.briefing.steps, callback=goes_on)
 
     def _load(self, path: str) -> None:
         """Only tensors are read, so unlike the library's `load`, this runs no code from the file."""
@@ -115,23 +124,6 @@ class DeepLearner:
             ) from error
 
 
-class _Input:
-    """What the network sees: the problem's own features if it has any, and else the Gymnasium observation."""
-
-    def __init__(self, briefing: Briefing, rows: int) -> None:
-        self._encode = Encoding(briefing.observations, briefing.arms, briefing.intent)
-        self._features = None if briefing.intent or briefing.time_limit else briefing.features
-        self.remembers, self.space = self._features is not None, self._encode.space()
-        self.last_action: Array = np.zeros(rows, np.int32)
-        if self._features:
-            blank = np.zeros((1, briefing.observations.width)) if not briefing.observations.count else np.zeros(1, int)
-            self.space = unbounded_box(self._features(1)(blank, np.zeros(1, int), np.zeros(1, int)).shape[1])
-            self._memory = self._features(rows)
-
-    def __call__(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        return self._memory(obs, self.last_action, t) if self._features else self._encode(obs, intent)
-
-
 @contextmanager
 def _own_randomness() -> Iterator[None]:
     """The library seeds and uses the global generators, so threads take turns with them, and put them back.
@@ -139,12 +131,14 @@ def _own_randomness() -> Iterator[None]:
     One thread of PyTorch's keeps its sums repeatable.
     """
     with _GLOBAL_GENERATORS:
-        states, threads = (random.getstate(), np.random.get_state()), torch.get_num_threads()  # noqa: NPY002
+        python_state = random.getstate()
+        numpy_state = np.random.get_state()  # noqa: NPY002
+        threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
             with torch.random.fork_rng(devices=[]):
                 yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])  # noqa: NPY002
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)  # noqa: NPY002
             torch.set_num_threads(threads)

@@ -1,6 +1,5 @@
 """Stable-Baselines3's `VecEnv` over a batch of runs."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,12 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
 from woulda._base.arrays import Array
+from woulda.agents.base import Environment
+from woulda.envs.briefing import Briefing
+from woulda.envs.observations import unbounded_box
 from woulda.envs.simulator.episodes import TRUNCATED
-from woulda.envs.step import Step
 from woulda.envs.views.common import View
+from woulda.envs.views.encoding import Encoding
 from woulda.errors import WouldaError
 from woulda.scm_core.noise import resolve_seed
 
@@ -55,7 +57,8 @@ class ProblemVecEnv(_BatchVecEnv):
 
     def __init__(self, view: View, seed: int | None) -> None:
         super().__init__(view.copies, view.observation_space, view.action_space, view.render_mode)
-        self.problem, self._view = view.problem, view
+        self.problem = view.problem
+        self._view = view
         self.seed(resolve_seed(seed))
 
     def reset(self) -> Array:
@@ -70,7 +73,8 @@ class ProblemVecEnv(_BatchVecEnv):
         return view.encode(view.simulator.obs, natural)
 
     def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
-        view, simulator = self._view, self._view.simulator
+        view = self._view
+        simulator = self._view.simulator
         actions = self.problem.arms.check(self._actions, self.num_envs)
         reward, feedback, last_obs, last_natural, _ = simulator.play(actions)
         natural, ended = simulator.natural, simulator.ended
@@ -91,31 +95,45 @@ class ProblemVecEnv(_BatchVecEnv):
         return [{} for _ in natural]
 
 
+class PolicyInput:
+    """What the network sees: the problem's own features if it has any, and else the Gymnasium observation."""
+
+    def __init__(self, briefing: Briefing, rows: int) -> None:
+        self._encode = Encoding(briefing.observations, briefing.arms, briefing.intent)
+        self._features = None if briefing.intent or briefing.time_limit else briefing.features
+        self.remembers = self._features is not None
+        self.space = self._encode.space()
+        self.last_action: Array = np.zeros(rows, np.int32)
+        if self._features:
+            blank = np.zeros((1, briefing.observations.width)) if not briefing.observations.count else np.zeros(1, int)
+            self.space = unbounded_box(self._features(1)(blank, np.zeros(1, int), np.zeros(1, int)).shape[1])
+            self._memory = self._features(rows)
+
+    def __call__(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        return self._memory(obs, self.last_action, t) if self._features else self._encode(obs, intent)
+
+
 class MatchVecEnv(_BatchVecEnv):
-    """The copies of one scored run, which cannot be reset. `show(obs, intent, t)` gives what the policy sees."""
+    """The copies of one scored run, which cannot be reset."""
 
-    def __init__(
-        self,
-        copies: int,
-        observations: spaces.Space[Any],
-        actions: spaces.Space[Any],
-        show: Callable[[Array, Array | None, Array], Array],
-    ) -> None:
-        super().__init__(copies, observations, actions, None)
-        self.show = show
+    def __init__(self, briefing: Briefing, copies: int) -> None:
+        self._input = PolicyInput(briefing, copies)
+        super().__init__(copies, self._input.space, briefing.action_space, None)
 
-    def connect(self, seen: Callable[[], tuple[Array, Array | None, Array]], play: Callable[[Any], Step]) -> None:
-        """Attach it to a match."""
-        self._seen, self._play = seen, play
+    def connect(self, env: Environment) -> None:
+        """Attach it to the run."""
+        self._env = env
 
     def reset(self) -> Array:
-        return self.show(*self._seen())
+        return self._input(*self._env.seen())
 
     def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
-        step = self._play(self._actions)
-        obs, ended = self.show(*self._seen()), step.terminated | step.truncated
+        self._input.last_action = self._actions
+        step = self._env.step(self._actions)
+        obs = self._input(*self._env.seen())
+        ended = step.terminated | step.truncated
         infos: list[dict[str, Any]] = [{} for _ in ended]
-        last = self.show(step.next_obs, step.next_intent, step.t + 1) if step.truncated.any() else obs
+        last = self._input(step.next_obs, step.next_intent, step.t + 1) if step.truncated.any() else obs
         _mark_ends(infos, ended, step.truncated, last)
         return obs, step.reward.astype(np.float32), ended, infos
 
@@ -125,4 +143,5 @@ def _mark_ends(infos: list[dict[str, Any]], ended: Array, truncated: Array, last
     rows = ended.nonzero()[0]
     for row, cut, obs in zip(rows.tolist(), truncated[rows].tolist(), last[rows], strict=True):
         info = infos[row]
-        info["TimeLimit.truncated"], info["terminal_observation"] = cut, obs
+        info["TimeLimit.truncated"] = cut
+        info["terminal_observation"] = obs

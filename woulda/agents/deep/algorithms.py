@@ -1,13 +1,17 @@
 """Stable-Baselines3's algorithms as agents (Raffin et al., 2021), and its kind of vector environment."""
 
+import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from woulda.agents.base import BaseAgent
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
-from woulda.envs.views.common import Source, View
+from woulda.envs.problem import Problem
+from woulda.envs.views.common import View
 from woulda.errors import import_extra
 
 if TYPE_CHECKING:
@@ -17,52 +21,64 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 
 
 @agent("ppo", batch=1)
-def ppo(briefing: Briefing, dice: Dice, n_envs: Copies = 8, **options: Any) -> Any:
+def ppo(briefing: Briefing, rng: Dice, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Proximal policy optimisation (Schulman et al., 2017), from Stable-Baselines3, which gets any further options.
 
     Its rollouts default to a twentieth of the run, up to the library's 2,048 steps, so that short runs learn too.
     """
     rollout = 64 * min(max(briefing.steps // 20 // 64, 1), 32)
-    return _learner("ppo", briefing, dice, n_envs, {"n_steps": max(rollout // n_envs, 2)} | options)
+    return _learner("ppo", briefing, rng, n_envs, {"n_steps": max(rollout // n_envs, 2)} | options)
 
 
 @agent("a2c", batch=1)
-def a2c(briefing: Briefing, dice: Dice, n_envs: Copies = 8, **options: Any) -> Any:
+def a2c(briefing: Briefing, rng: Dice, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Advantage actor-critic (Mnih et al., 2016), from Stable-Baselines3, which gets any further options."""
-    return _learner("a2c", briefing, dice, n_envs, options)
+    return _learner("a2c", briefing, rng, n_envs, options)
 
 
 @agent("dqn", batch=1)
-def dqn(briefing: Briefing, dice: Dice, n_envs: Copies = 1, **options: Any) -> Any:
+def dqn(briefing: Briefing, rng: Dice, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Deep Q-learning (Mnih et al., 2015), from Stable-Baselines3, which gets any further options.
 
     The library's defaults are for Atari. Here the learning rate is 0.001, and the target follows 100 times in a run.
     """
     require(len(briefing.arms), "a finite set of actions. Use 'sac' or 'ppo'")
     defaults = {"learning_rate": 1e-3, "target_update_interval": min(max(briefing.steps // 100, 20), 10_000)}
-    return _learner("dqn", briefing, dice, n_envs, _buffer(briefing, n_envs) | defaults | options)
+    return _learner("dqn", briefing, rng, n_envs, _buffer(briefing, n_envs) | defaults | options)
 
 
 @agent("sac", batch=1)
-def sac(briefing: Briefing, dice: Dice, n_envs: Copies = 1, **options: Any) -> Any:
+def sac(briefing: Briefing, rng: Dice, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Soft actor-critic (Haarnoja et al., 2018), from Stable-Baselines3, which gets any further options."""
     require(not len(briefing.arms), "continuous actions. Use 'dqn' or 'ppo'")
-    return _learner("sac", briefing, dice, n_envs, _buffer(briefing, n_envs) | options)
+    return _learner("sac", briefing, rng, n_envs, _buffer(briefing, n_envs) | options)
 
 
 def sb3_env(
-    problem: Source,
+    problem: Problem | str | os.PathLike[str] | Mapping[str, object],
     n_envs: int = 8,
     *,
     intent: bool = False,
     seed: int | None = None,
     render_mode: str | None = None,
-    **parameters: Any,
+    **parameters: object,
 ) -> "VecEnv":
-    """Copies of a problem as a native Stable-Baselines3 `VecEnv`. Further keywords are the problem's parameters.
+    """Copies of a problem as a native Stable-Baselines3 `VecEnv`. It needs the `deep` extra.
 
-    >>> sb3_env("greedy-casino", n_envs=4, intent=True, seed=0).reset().shape
-    (4,)
+    Args:
+        problem: A `Problem`, a name from the catalogue, a file, or a table.
+        n_envs: How many copies are stepped together.
+        intent: Whether the observation includes the natural action.
+        seed: Decides all exogenous noise. By default it is fresh.
+        render_mode: What `render` gives, as in Gymnasium.
+        **parameters: The problem's own parameters.
+
+    Returns:
+        The environment, whose copies are rows of one simulator.
+
+    Examples:
+        >>> sb3_env("greedy-casino", n_envs=4, intent=True, seed=0).reset().shape
+        (4,)
     """
     import_extra("stable_baselines3", "deep", "A Stable-Baselines3 environment")
     from woulda.agents.deep._vec_env import ProblemVecEnv
@@ -74,11 +90,13 @@ def _buffer(briefing: Briefing, copies: int) -> dict[str, Any]:
     return {"buffer_size": min(briefing.steps + copies, 1_000_000)}
 
 
-def _learner(algorithm: str, briefing: Briefing, dice: Dice, copies: int, options: dict[str, Any]) -> Any:
+def _learner(algorithm: str, briefing: Briefing, rng: Dice, copies: int, options: dict[str, Any]) -> BaseAgent:
     import_extra("stable_baselines3", "deep", f"The agent {algorithm!r}")
     from woulda.agents.deep._learner import DeepLearner
 
     require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
-    load, save, learn = options.pop("load", None), options.pop("save", None), options.pop("learn", True)
+    load = options.pop("load", None)
+    save = options.pop("save", None)
+    learn = options.pop("learn", True)
     gamma = briefing.discount if briefing.discount < 1 or briefing.horizon else 0.99
-    return DeepLearner(algorithm, briefing, dice, copies, {"gamma": gamma} | options, load, save, learn)
+    return DeepLearner(algorithm, briefing, rng, copies, {"gamma": gamma} | options, load, save, learn)

@@ -9,36 +9,35 @@ from pydantic import Field
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
-from woulda.agents.kernel_agent import KernelAgent, Turn, roll
-from woulda.agents.protocol import Dice, require
+from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform
+from woulda.agents.protocol import DENSE, Dice, require, require_room
 from woulda.agents.registry import agent
 from woulda.agents.structural.parents import feedback_digits, read_groups, told_laws
 from woulda.envs.briefing import Briefing
 from woulda.envs.parent_laws import ParentLaws
 
-MAX_ARMS = 2000
 _POINTS = 10_000  # values of the parents that stand for them all, where their law is not one table
 _ROUNDS = 300
 
 
 class _Weighting(NamedTuple):
     totals: Array  # [run, arm]: the sum of weighted rewards
-    shares: Array
-    cumulative: Array
-    weights: Array
+    shares: Array  # [arm]: the behaviour policy
+    cumulative: Array  # its cut points
+    weights: Array  # and `factors`, as in `ParentLaws`
     factors: Array
-    digits: Array
+    digits: Array  # see `feedback_digits`
     low: float  # the least reward, from which all are measured
     limit: float  # of a ratio
     values: Array  # [group, run]; it and the rest are scratch space
-    chances: Array
+    probabilities: Array
     product: Array
 
 
 @agent("importance-bandit", observe=False, feedback=True, parents=True)
 def importance_bandit(
     briefing: Briefing,
-    dice: Dice,
+    rng: Dice,
     watch: Annotated[float, Field(gt=0, lt=1)] | None = None,
     clip: bool = False,
 ) -> KernelAgent:
@@ -48,20 +47,30 @@ def importance_bandit(
     rounds that set nothing; the other shares minimise the worst variance. `clip` caps the ratios at the paper's
     threshold, which biases the estimates of rare arms downwards.
     """
-    laws, arms, low = told_laws(briefing), len(briefing.arms), briefing.reward_range[0]
+    laws = told_laws(briefing)
+    arms = len(briefing.arms)
+    low, _ = briefing.reward_range
     require(math.isfinite(low), "rewards with a known range. Use 'c-thompson'")
-    require(arms <= MAX_ARMS, f"at most {MAX_ARMS:,} arms. Pass arms = 'pomis', or use 'c-thompson'")
+    require_room(arms, "arms", DENSE * _POINTS, "Pass arms = 'pomis', or use 'c-thompson'")
     require(briefing.logs is None, "to have drawn each arm itself, so it cannot use logs. Remove logs = true")
     require(watch is None or (arms > 1 and not briefing.arms[0]), "an arm that sets nothing for `watch`. Remove it")
     shares, hardness = best_shares(laws, watch)
     limit = math.sqrt(hardness * briefing.steps / math.log(2 * briefing.steps * arms))
     state = _Weighting(
-        *(np.zeros((briefing.runs, arms)), shares, np.cumsum(shares)[:-1], laws.weights, _scaled(laws)),
-        *(feedback_digits(briefing, laws), low, limit if clip else math.inf),
-        *(np.zeros((len(laws.groups), briefing.runs), np.int32), np.zeros(arms), np.zeros(arms)),
+        totals=np.zeros((briefing.runs, arms)),
+        shares=shares,
+        cumulative=np.cumsum(shares)[:-1],
+        weights=laws.weights,
+        factors=_scaled(laws),
+        digits=feedback_digits(briefing, laws),
+        low=low,
+        limit=limit if clip else math.inf,
+        values=np.zeros((len(laws.groups), briefing.runs), np.int32),
+        probabilities=np.zeros(arms),
+        product=np.zeros(arms),
     )
     # Estimates that differ only by rounding are ties.
-    return KernelAgent(briefing, dice, state, _draw, _reweigh, lambda context, t: _rounded(state.totals))
+    return KernelAgent(briefing, rng, state, _draw, _reweigh, lambda context, t: _rounded(state.totals))
 
 
 @functools.lru_cache(maxsize=8)
@@ -71,19 +80,20 @@ def best_shares(laws: ParentLaws, watch: float | None = None) -> tuple[Array, fl
     Q is the law of the parents under it. This is convex. Multiplicative steps move the shares to lower a weighted
     mean over arms, and the weights towards the worst arms, and the best law met is kept.
     """
-    chances, mass = _support(laws)
-    squares = chances**2 * mass[:, None]
-    shares = worst = np.full(chances.shape[1], 1 / chances.shape[1])
-    best = shares, math.inf
+    probabilities, mass = _support(laws)
+    squares = probabilities**2 * mass[:, None]
+    shares = worst = np.full(probabilities.shape[1], 1 / probabilities.shape[1])
+    best, least = shares, math.inf
     for _ in range(_ROUNDS):
         if watch:
             shares = np.concatenate([[watch], shares[1:] * (1 - watch) / shares[1:].sum()])
-        mixed = chances @ shares
+        mixed = probabilities @ shares
         hardness = (1 / mixed) @ squares
-        best = min(best, (shares, float(hardness.max())), key=lambda pair: pair[1])
+        if hardness.max() < least:
+            best, least = shares, float(hardness.max())
         worst = _normalised(worst * np.sqrt(hardness))
-        shares = _normalised(shares * np.sqrt((squares @ worst / mixed**2) @ chances))
-    return best
+        shares = _normalised(shares * np.sqrt((squares @ worst / mixed**2) @ probabilities))
+    return best, least
 
 
 def _normalised(weights: Array) -> Array:
@@ -97,18 +107,19 @@ def _support(laws: ParentLaws) -> tuple[Array, Array]:
     if (components, groups) == (1, 1):
         table = laws.factors[0, 0][laws.factors[0, 0].any(axis=1)]
         return table, np.ones(len(table))
-    rng, factors = np.random.default_rng(0), _scaled(laws)
+    rng = np.random.default_rng(0)
+    factors = _scaled(laws)
     arm = np.repeat(np.arange(arms), max(2, _POINTS // arms))
 
-    def draw(chances: Array) -> Array:
-        return np.asarray((chances.cumsum(axis=1) > rng.random((len(arm), 1))).argmax(axis=1))
+    def draw(probabilities: Array) -> Array:
+        return np.asarray((probabilities.cumsum(axis=1) > rng.random((len(arm), 1))).argmax(axis=1))
 
     component = draw(laws.weights[:, arm].T)
     values = [draw(laws.factors[component, group, :, arm]) for group in range(groups)]
-    chances = np.zeros((len(arm), arms))
+    probabilities = np.zeros((len(arm), arms))
     for weights, tables in zip(laws.weights, factors, strict=True):
-        chances += weights * math.prod(table[value] for table, value in zip(tables, values, strict=True))
-    return chances / chances.mean(axis=1, keepdims=True), np.full(len(arm), 1 / len(arm))
+        probabilities += weights * math.prod(table[value] for table, value in zip(tables, values, strict=True))
+    return probabilities / probabilities.mean(axis=1, keepdims=True), np.full(len(arm), 1 / len(arm))
 
 
 @functools.lru_cache(maxsize=8)
@@ -124,7 +135,8 @@ def _rounded(totals: Array) -> Array:
 @inplace_kernel
 def _draw(state: _Weighting, turn: Turn) -> None:
     for run in range(len(turn.action)):
-        turn.top[run], turn.action[run] = roll(turn, run, 0), 0
+        turn.top[run] = draw_uniform(turn, run, 0)
+        turn.action[run] = 0
     for cut in state.cumulative:
         for run in range(len(turn.action)):
             turn.action[run] += turn.top[run] >= cut
@@ -133,12 +145,14 @@ def _draw(state: _Weighting, turn: Turn) -> None:
 @inplace_kernel
 def _reweigh(state: _Weighting, turn: Turn) -> None:
     read_groups(state.digits, turn, state.values)
-    chances, product, arms = state.chances, state.product, len(state.chances)
+    probabilities = state.probabilities
+    product = state.product
+    arms = len(state.probabilities)
     for run in range(len(turn.action)):
         reward = turn.reward[run] - state.low
         if reward == 0:
             continue
-        chances[:] = 0
+        probabilities[:] = 0
         for component in range(len(state.weights)):
             for arm in range(arms):
                 product[arm] = state.weights[component, arm]
@@ -147,9 +161,10 @@ def _reweigh(state: _Weighting, turn: Turn) -> None:
                 for arm in range(arms):
                     product[arm] *= factor[arm]
             for arm in range(arms):
-                chances[arm] += product[arm]
-        mixed, totals = 0.0, state.totals[run]
+                probabilities[arm] += product[arm]
+        mixed = 0.0
+        totals = state.totals[run]
         for arm in range(arms):
-            mixed += state.shares[arm] * chances[arm]
+            mixed += state.shares[arm] * probabilities[arm]
         for arm in range(arms):
-            totals[arm] += reward * min(chances[arm] / mixed, state.limit)
+            totals[arm] += reward * min(probabilities[arm] / mixed, state.limit)

@@ -11,7 +11,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, CountingAgent, Counts, Forgetting, count, mean_rewards
-from woulda.agents.bandits.optimism import Weight, score_ucb, ucb
+from woulda.agents.bandits.optimism import UcbState, Weight, score_ucb, ucb
 from woulda.agents.bandits.thompson import recall_beliefs, score_gaussian, thompson
 from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import FEW_RUNS, ROW, Turn, pick_best
@@ -21,7 +21,7 @@ from woulda.envs.arms import Arms
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import index_of
-from woulda.envs.parent_laws import MAX_TABLE_VALUES, ParentLaws
+from woulda.envs.parent_laws import ParentLaws
 
 
 def told_laws(briefing: Briefing, guarded: bool = False) -> ParentLaws:
@@ -49,7 +49,9 @@ def read_groups(digits: Array, turn: Turn, out: Array) -> None:
     """Set `out[group, run]` to the value that each group of parents just took."""
     out[:] = 0
     for parent in range(len(digits)):
-        value, seen, size = out[digits[parent, 0]], turn.feedback[digits[parent, 1]], digits[parent, 2]
+        group, row, size = digits[parent]
+        value = out[group]
+        seen = turn.feedback[row]
         for run in range(len(value)):
             value[run] = value[run] * size + seen[run]
 
@@ -60,7 +62,7 @@ class _Pooled(NamedTuple):
     counts: Counts
     learner: Any
     turn: Turn
-    chances: Array  # [value, arm]
+    probabilities: Array  # [value, arm]
     digits: Array
     values: Array  # [1, run]: the learner's actions
     ties: Array  # [arm, run]: so small that it only makes a run keep to one of several equal arms
@@ -70,28 +72,32 @@ class _Pooled(NamedTuple):
     def of(
         cls, briefing: Briefing, laws: ParentLaws, build: Callable[[Briefing], CountingAgent], unseen: float = 1.0
     ) -> "_Pooled":
-        few = f"the reward's parents to have at most {MAX_TABLE_VALUES:,} joint values. Use 'importance-bandit'"
-        require(laws.factors.shape[:2] == (1, 1), few)
-        chances, logs = laws.factors[0, 0], briefing.logs
+        require(
+            laws.factors.shape[:2] == (1, 1),
+            "the reward's parents to have few enough joint values for one table. Use 'importance-bandit'",
+        )
+        probabilities = laws.factors[0, 0]
+        logs = briefing.logs
 
-        def by_value(records: Episodes) -> Episodes:
-            values = index_of(laws.groups[0], records.steps.feedback, len(records.run))
-            return replace(records, steps=records.steps._replace(action=values))
+        def by_value(episodes: Episodes) -> Episodes:
+            values = index_of(laws.groups[0], episodes.steps.feedback, len(episodes.run))
+            return replace(episodes, steps=episodes.steps._replace(action=values))
 
         if logs:
             logs = logs.map(by_value)
-        inner = build(replace(briefing, arms=Arms.finite({"parents": np.arange(len(chances))}, False), logs=logs))
-        digits, values = feedback_digits(briefing, laws), inner.turn.action[None]
+        inner = build(replace(briefing, arms=Arms.finite({"parents": np.arange(len(probabilities))}, False), logs=logs))
+        digits = feedback_digits(briefing, laws)
+        values = inner.turn.action[None]
         nudge = 1e-12 if inner.counts.scale.bounded else 0.0
-        ties = nudge * np.ascontiguousarray(inner.dice.uniform(len(briefing.arms)).T)
-        return cls(inner.counts, inner.state, inner.turn, chances, digits, values, ties, unseen)
+        ties = nudge * np.ascontiguousarray(inner.rng.uniform(len(briefing.arms)).T)
+        return cls(inner.counts, inner.state, inner.turn, probabilities, digits, values, ties, unseen)
 
     def means(self, context: Array, t: Array) -> Array:
         """Each arm's mean, where a value that was never seen pays the run's average."""
         cells = self.counts.cells[:, 0]
         means = np.where(cells[..., PLAYS] > 0, mean_rewards(cells), mean_rewards(cells.sum(axis=1), 0.0)[:, None])
         mixed = np.zeros(self.ties.shape)
-        _mix(self.chances, means.T.copy(), mixed)
+        _mix(self.probabilities, means.T.copy(), mixed)
         return mixed.T
 
 
@@ -99,31 +105,31 @@ _through_parents = functools.partial(agent, batch=128, observe=False, feedback=T
 
 
 @_through_parents("c-thompson")
-def c_thompson(briefing: Briefing, dice: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
+def c_thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling over the values of the reward's parents, whose law under each arm it is told (Lu et al., 2020).
 
     It assumes that an arm reaches the reward only through those parents.
     """
-    state = _Pooled.of(briefing, told_laws(briefing), lambda values: thompson(values, dice, forgetting))
+    state = _Pooled.of(briefing, told_laws(briefing), lambda values: thompson(values, rng, forgetting))
     choose = _choose_beta if state.counts.scale.bounded else _choose_gaussian
-    return CountingAgent(briefing, dice, state, choose, _learn, state.means)
+    return CountingAgent(briefing, rng, state, choose, _learn, state.means)
 
 
 @_through_parents("c-ucb")
-def c_ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+def c_ucb(briefing: Briefing, rng: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """UCB over the values of the reward's parents, whose law under each arm it is told (Lu et al., 2020).
 
     It assumes that an arm reaches the reward only through those parents. The bonus is `c` sqrt(log(steps) / n), and
     the paper has c = 2.
     """
-    return _c_ucb(briefing, dice, told_laws(briefing), c, forgetting)
+    return _c_ucb(briefing, rng, told_laws(briefing), c, forgetting)
 
 
-def _c_ucb(briefing: Briefing, dice: Dice, laws: ParentLaws, c: float, forgetting: float) -> CountingAgent:
+def _c_ucb(briefing: Briefing, rng: Dice, laws: ParentLaws, c: float, forgetting: float) -> CountingAgent:
     require(np.isfinite(briefing.reward_range).all(), "rewards with a known range. Use 'c-thompson'")
-    build = functools.partial(ucb, dice=dice, c=c, anytime=False, forgetting=forgetting)
+    build = functools.partial(ucb, rng=rng, c=c, anytime=False, forgetting=forgetting)
     state = _Pooled.of(briefing, laws, build, _first_bonus(briefing, c))
-    return CountingAgent(briefing, dice, state, _choose_ucb, _learn, state.means)
+    return CountingAgent(briefing, rng, state, _choose_ucb, _learn, state.means)
 
 
 def _first_bonus(briefing: Briefing, c: float) -> float:
@@ -131,26 +137,30 @@ def _first_bonus(briefing: Briefing, c: float) -> float:
 
 
 @inplace_kernel
-def _mix(chances: Array, by_value: Array, out: Array) -> None:
+def _mix(probabilities: Array, by_value: Array, out: Array) -> None:
     """Add to `out[arm, run]` the mean of `by_value[value, run]` under each arm, in the same order for any batch."""
-    (values, arms), runs = chances.shape, out.shape[1]
+    values, arms = probabilities.shape
+    runs = out.shape[1]
     for value in range(values):
-        chance, worth = chances[value], by_value[value]
-        for run in range(runs if runs < FEW_RUNS else 0):
-            each = worth[run]
+        by_arm, worth = probabilities[value], by_value[value]
+        if runs < FEW_RUNS:
+            for run in range(runs):
+                each = worth[run]
+                for arm in range(arms):
+                    out[arm, run] += by_arm[arm] * each if by_arm[arm] > 0 else 0.0
+        else:
             for arm in range(arms):
-                out[arm, run] += chance[arm] * each if chance[arm] > 0 else 0.0
-        for arm in range(0 if runs < FEW_RUNS else arms):
-            total, share = out[arm], chance[arm]
-            for run in range(runs if share > 0 else 0):
-                total[run] += share * worth[run]
+                total, share = out[arm], by_arm[arm]
+                if share > 0:
+                    for run in range(runs):
+                        total[run] += share * worth[run]
 
 
 @inline_kernel
 def _pick_best_mixture(state: _Pooled, turn: Turn) -> None:
     for lane in range(turn.scores.size):
         turn.scores.flat[lane] = state.ties.flat[lane]
-    _mix(state.chances, state.turn.scores, turn.scores)
+    _mix(state.probabilities, state.turn.scores, turn.scores)
     pick_best(turn)
 
 
@@ -166,13 +176,16 @@ def _choose_gaussian(state: _Pooled, turn: Turn) -> None:
     """An undersampled value counts as more than any reward seen. The margin grows, to outweigh any mixture."""
     state.turn.clock[0] = turn.clock[0]
     score_gaussian(state.learner, state.turn)
-    scores, row, scale, hope = state.turn.scores.flat, state.turn.lanes[ROW], state.counts.scale, turn.top
-    margin = math.log1p(turn.clock[0] / len(state.chances)) / 4
-    for run in range(len(hope)):
+    scores = state.turn.scores.flat
+    row = state.turn.lanes[ROW]
+    scale = state.counts.scale
+    optimistic = turn.top
+    margin = math.log1p(turn.clock[0] / len(state.probabilities)) / 4
+    for run in range(len(optimistic)):
         low, high = scale.low[run], scale.high[run]
-        hope[run] = high + margin * (high - low) if low <= high else 0.0
+        optimistic[run] = high + margin * (high - low) if low <= high else 0.0
     for lane in range(len(row)):
-        scores[lane] = scores[lane] if scores[lane] < np.inf else hope[row[lane]]
+        scores[lane] = scores[lane] if scores[lane] < np.inf else optimistic[row[lane]]
     _pick_best_mixture(state, turn)
 
 
@@ -197,7 +210,7 @@ class _Guarded(NamedTuple):
     """`c-ucb` and `ucb` side by side, and for each run whether the first is still `trusted`."""
 
     counts: Counts
-    plain: Any
+    alone: UcbState
     turn: Turn
     pooled: _Pooled
     trusted: Array
@@ -207,34 +220,37 @@ class _Guarded(NamedTuple):
 
 
 @_through_parents("hac-ucb")
-def hac_ucb(briefing: Briefing, dice: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+def hac_ucb(briefing: Briefing, rng: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """`c-ucb`, until an arm's own rewards contradict it, and `ucb` from then on (Bilodeau, Wang and Roy, 2022).
 
     It first plays every arm about sqrt(steps) / arms times. The test is that of the authors' code.
     """
-    pooling = _c_ucb(briefing, dice, told_laws(briefing, guarded=True), c, forgetting)
-    alone = ucb(briefing, dice, c=c, anytime=False, forgetting=forgetting)
-    arms, trusted = len(briefing.arms), np.ones(briefing.runs, bool)
+    pooling = _c_ucb(briefing, rng, told_laws(briefing, guarded=True), c, forgetting)
+    alone = ucb(briefing, rng, c=c, anytime=False, forgetting=forgetting)
+    arms = len(briefing.arms)
+    trusted = np.ones(briefing.runs, bool)
     opening = arms * round(math.sqrt(briefing.steps) / arms + 1)
     slack = np.zeros((arms, briefing.runs))
-    state = _Guarded(
-        alone.counts, alone.state, alone.turn, pooling.state, trusted, slack, _first_bonus(briefing, c), opening
-    )
+    bonus = _first_bonus(briefing, c)
+    state = _Guarded(alone.counts, alone.state, alone.turn, pooling.state, trusted, slack, bonus, opening)
 
     def guess(context: Array, t: Array) -> Array:
         return np.where(trusted[:, None], pooling.guess(context, t), alone.guess(context, t))
 
-    return CountingAgent(briefing, dice, state, _choose_guarded, _learn_both, guess)
+    return CountingAgent(briefing, rng, state, _choose_guarded, _learn_both, guess)
 
 
 @inline_kernel
 def _test(state: _Guarded, turn: Turn) -> None:
     """Stop trusting the parents where an arm's two bounds differ by more than twice their bonuses allow."""
-    pooled, bonuses, slack, row = state.pooled, state.pooled.turn.scores, state.slack.flat, turn.lanes[ROW]
+    pooled = state.pooled
+    bonuses = state.pooled.turn.scores
+    slack = state.slack.flat
+    row = turn.lanes[ROW]
     for lane in range(bonuses.size):
         bonuses.flat[lane] = state.bonus / math.sqrt(max(pooled.counts.present[PLAYS, lane], 1.0))
     state.slack[:] = 0
-    _mix(pooled.chances, bonuses, state.slack)
+    _mix(pooled.probabilities, bonuses, state.slack)
     for lane in range(len(row)):
         excess = state.turn.scores.flat[lane] - turn.scores.flat[lane]
         if not -2 * slack[lane] <= excess <= 2 * (state.bonus / math.sqrt(state.counts.present[PLAYS, lane])):
@@ -247,7 +263,7 @@ def _choose_guarded(state: _Guarded, turn: Turn) -> None:
         turn.action[:] = turn.clock[0] % len(turn.scores)
         return
     state.turn.clock[0] = turn.clock[0]
-    score_ucb(state.plain, state.turn)
+    score_ucb(state.alone, state.turn)
     pick_best(state.turn)
     _choose_ucb(state.pooled, turn)
     _test(state, turn)

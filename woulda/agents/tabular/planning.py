@@ -1,64 +1,83 @@
 """Agents that estimate a model and plan in it. They pool the steps of an episode, unless the model reads `t`."""
 
 import math
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
+import numpy as np
 from pydantic import Field
 
-from woulda.agents.protocol import Agent, Dice, require
+from woulda._base.arrays import Array
+from woulda._base.compiled import inplace_kernel
+from woulda.agents.bandits.counts import PLAYS
+from woulda.agents.briefed import count_stages, model_stages, planning_depth
+from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
+from woulda.agents.protocol import DENSE, Dice, require, require_finite, require_room
 from woulda.agents.registry import agent
-from woulda.agents.tabular.planner import Planner
-from woulda.agents.tabular.values import causal_ceiling
+from woulda.agents.rewards import Scale
+from woulda.agents.tabular.experience import Experience, first_context, remember
+from woulda.agents.tabular.values import (
+    Detours,
+    Objective,
+    action_values,
+    backward_induction,
+    plan_detours,
+    take_detours,
+)
 from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
 from woulda.envs.state import HIDDEN
+from woulda.offline.bounds import bellman_step
+
+_LEAST_WAIT = 5  # steps between plans, where there is no horizon
+_LEAST_ROOM = 256  # transitions, so that the kernels are seldom stopped to make more
 
 Bonus = Annotated[float, Field(ge=0)]
 Patience = Annotated[float, Field(ge=0, le=1)]
 
 
 @agent("ucbvi")
-def ucbvi(briefing: Briefing, dice: Dice, c: Bonus = 0.5, patience: Patience = 0.05) -> Agent:
+def ucbvi(briefing: Briefing, rng: Dice, c: Bonus = 0.5, patience: Patience = 0.05) -> "Planner":
     """Value iteration with a bonus for what was rarely tried (Azar, Osband and Munos, 2017).
 
     With r = `c` * log(steps) / visits, the bonus is sqrt(r * variance of the outcome) + r * range of rewards. The
     paper's second term also grows with the horizon, which its proof needs and which makes it explore far longer. It
     plans again whenever its steps have grown by the share `patience`; 0 is once every horizon.
     """
-    return Planner(briefing, dice, patience, c)
+    return Planner(briefing, rng, patience, c)
 
 
 @agent("posterior-sampling")
-def posterior_sampling(briefing: Briefing, dice: Dice, patience: Patience = 0.05) -> Agent:
-    """Follow the best policy of a model drawn from the posterior (Osband, Russo and Van Roy, 2013).
+def posterior_sampling(briefing: Briefing, rng: Dice, patience: Patience = 0.05) -> "Planner":
+    """PSRL: follow the best policy of a model drawn from the posterior (Osband, Russo and Van Roy, 2013).
 
     Mean rewards are normal, and transitions Dirichlet. The prior is worth one step, which pays the middle of the range
     and leads to a state picked afresh in each draw; that keeps the tables sparse. `patience` is as in `ucbvi`.
     """
-    return Planner(briefing, dice, patience)
+    return Planner(briefing, rng, patience)
 
 
 @agent("naive-planning", logs=True)
-def naive_planning(briefing: Briefing, dice: Dice) -> Agent:
+def naive_planning(briefing: Briefing, rng: Dice) -> "Planner":
     """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
     require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
-    return Planner(briefing, dice, None)
+    return Planner(briefing, rng, None)
 
 
 @agent("causal-ucbvi", logs=True)
 def causal_ucbvi(
     briefing: Briefing,
-    dice: Dice,
+    rng: Dice,
     c: Bonus = 0.5,
     patience: Patience = 0.05,
     confidence: Annotated[float, Field(gt=0, lt=1)] = 0.95,
-) -> Agent:
-    """`ucbvi`, never more hopeful than confounded logs allow (Zhang and Bareinboim, 2019).
+) -> "Planner":
+    """`ucbvi`, never more optimistic than confounded logs allow (Zhang and Bareinboim, 2019).
 
     Q is cut off at its upper causal Bellman bound, which holds with probability `confidence` if confounders are drawn
     afresh at each step. With its intent, an agent needs no bound: it can count natural steps as its own.
     """
     if briefing.logs is None or briefing.intent:
-        return ucbvi(briefing, dice, c, patience)
+        return ucbvi(briefing, rng, c, patience)
     require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")
     unseen = ", ".join(name for name in briefing.state if name != "t" and name not in briefing.observations.shapes)
     unseen = unseen.replace(HIDDEN, "a hidden variable")
@@ -68,4 +87,175 @@ def causal_ucbvi(
         "Observe that, or use 'ucbvi'",
     )
     ceiling = causal_ceiling(briefing, briefing.logs.observational, confidence)
-    return Planner(briefing, dice, patience, c, ceiling, [briefing.logs.experimental])
+    return Planner(briefing, rng, patience, c, ceiling, [briefing.logs.experimental])
+
+
+class _PlannerState(NamedTuple):
+    known: Experience
+    neutral: Objective
+    planned: Array  # Q[stage, run, context, arm], with optimism or in a sampled model
+    expected: Array  # the same without, in the runs that have needed it since the plan was made
+    needed: Array  # [run]
+    allowance: Array  # [run, context, arm], as in `known`: for how many more plays the plan is followed
+    first: Array  # [run]: scratch space
+    detours: Detours
+
+
+class Planner(KernelAgent):
+    """Follows a plan with a bonus of weight `c`, under any `ceiling`, or else one for a model that it draws.
+
+    It plans again whenever its steps have grown by the share `patience`, in whole horizons. That is the same moment
+    in every run, and the plans grow only with the logarithm of the steps. With no `patience`, it only exploits.
+    A plan can stand for long, so an action in it is followed only until its plays have doubled, which is when
+    Jaksch, Ortner and Auer (2010) would plan again. From then on, the best expected action takes its place.
+
+    Where the reward's range is unknown, no bonus or draw allows for a prize that it has not seen. So unless it only
+    exploits, it also takes detours to undersampled actions.
+    """
+
+    def __init__(
+        self,
+        briefing: Briefing,
+        rng: Dice,
+        patience: float | None,
+        c: float | None = None,
+        ceiling: Array | None = None,
+        logs: list[Episodes] | None = None,
+    ) -> None:
+        require_finite(briefing, DENSE)
+        cells = model_stages(briefing) * briefing.contexts * len(briefing.arms)
+        require_room(cells, "pairs of context and arm in all steps", DENSE, "Shorten the episodes")
+        self.stages = count_stages(briefing)
+        self.neutral = Objective(planning_depth(briefing), float(briefing.discount))
+        self.optimistic: Objective | None = None
+        if c is not None:
+            ceiling = self.neutral.ceiling if ceiling is None else ceiling
+            self.optimistic = self.neutral._replace(optimistic=True, c=float(c), ceiling=ceiling)
+        self._patience = patience
+        self._episode = briefing.horizon or _LEAST_WAIT
+        self._due = 0.0  # the step of the next plan
+        self._estimates = np.empty(0)  # Q, for recommendations
+        self._estimated_at: int | None = None
+        known = Experience.of(briefing, logs or briefing.own_logs)
+        explores = patience is not None and c != 0 and not known.counts.scale.bounded
+        shape = self.stages, briefing.runs, briefing.contexts, len(briefing.arms)
+        state = _PlannerState(
+            known=known,
+            neutral=self.neutral,
+            planned=np.zeros(shape),
+            expected=np.zeros(shape),
+            needed=np.zeros(briefing.runs, bool),
+            allowance=np.zeros(known.counts.cells.shape[:3]),
+            first=np.zeros(briefing.runs, int),
+            detours=Detours.of(known, self.stages, self.neutral.depth, briefing.runs if explores else 0),
+        )
+        super().__init__(briefing, rng, state, _choose, ignore if patience is None else _learn, self._guess)
+
+    def prepare(self) -> int:
+        """Plan if that is due, and make room for what the next steps will show."""
+        clock = int(self.turn.clock[0])
+        self.state = self.state._replace(known=self.state.known.with_room(_LEAST_ROOM))
+        if clock >= self._due:
+            self._plan(clock)
+        return int(min(self._due - clock, self.state.known.room))
+
+    def _plan(self, clock: int) -> None:
+        state = self.state
+        samples = self.optimistic is None and self._patience is not None
+        model = state.known.sampled(self.turn) if samples else state.known
+        backward_induction(model, self.optimistic or self.neutral, 0, self.briefing.runs, state.planned)
+        if len(state.detours.share):
+            plan_detours(state.detours, state.known, clock)
+        np.maximum(state.known.counts.cells[..., PLAYS], self._episode, out=state.allowance)
+        state.needed[:] = False
+        wait = math.inf if self._patience is None else max(1, int(clock * self._patience) // self._episode)
+        self._due = clock + self._episode * wait
+
+    def _guess(self, context: Array, t: Array) -> Array:
+        clock = int(self.turn.clock[0])
+        if self._estimated_at != clock:
+            self._estimates = action_values(self.state.known, self.neutral, self.stages)
+            self._estimated_at = clock
+        return np.asarray(self._estimates[np.minimum(t, self.stages - 1), np.arange(self.briefing.runs), context])
+
+
+def causal_ceiling(briefing: Briefing, natural: Episodes, confidence: float) -> Array:
+    """The upper causal Bellman bound that each run's natural logs put on Q[stage, run, observation, arm]."""
+    from scipy import sparse
+
+    steps = natural.steps
+    stages = count_stages(briefing)
+    depth = planning_depth(briefing)
+    scale = Scale.of(briefing)
+    shape = natural.runs, briefing.contexts, len(briefing.arms)
+    runs, states, arms = shape
+    level = scale.origin[0] / scale.unit if briefing.can_end else 0.0
+    paid = level + scale.measured(natural)
+    first = natural.run.astype(int) * states
+    cell = (first + steps.obs) * arms + steps.action
+    target = first + steps.next_obs
+    low, high = briefing.reward_range
+    reach = level, level + (high - low) / scale.unit
+    each_holds = 1 - (1 - confidence) / (states * depth)
+    ceiling = np.empty((stages, *shape))
+    values = np.zeros((runs, states))
+    for span, rows in reversed(_evidence(briefing, steps.t)):
+        weight = natural.weight[rows]
+        counts = np.bincount(cell[rows], weight, math.prod(shape)).reshape(shape)
+        totals = np.bincount(cell[rows], weight * paid[rows], math.prod(shape)).reshape(shape)
+        going_on = weight * ~steps.terminated[rows]
+        transitions = sparse.csr_array((going_on, (cell[rows], target[rows])), (counts.size, runs * states))
+        for t in reversed(span):
+            _, q = bellman_step(
+                counts, totals, transitions, values, reach, briefing.discount, briefing.can_end, each_holds
+            )
+            ceiling[min(t, stages - 1)] = q
+            values = q.max(axis=-1)
+    return ceiling
+
+
+def _evidence(briefing: Briefing, logged: Array) -> list[tuple[range, Array]]:
+    """The steps of a plan, in spans, each with the rows of a log that bear on it. `logged` holds each row's step.
+
+    A horizon's last step shows a reward but no transition, so it bears only on a step after which nothing counts.
+    """
+    stages = model_stages(briefing)
+    depth = planning_depth(briefing)
+    every = np.arange(len(logged))
+    if stages > 1:
+        order = np.argsort(logged, kind="stable")
+        *early, last = np.split(order, np.searchsorted(logged[order], np.arange(1, stages)))
+        spans = [(range(t, t + 1), rows) for t, rows in enumerate(early)]
+        return [*spans, (range(stages - 1, depth), last)]
+    if briefing.horizon:
+        return [(range(depth - 1), every[logged < depth - 1]), (range(depth - 1, depth), every)]
+    return [(range(depth), every)]
+
+
+@inplace_kernel
+def _choose(state: _PlannerState, turn: Turn) -> None:
+    stages, runs, contexts, arms = state.planned.shape
+    first = state.first
+    for run in range(runs):
+        first[run] = ((min(turn.t[run], stages - 1) * runs + run) * contexts + turn.context[run]) * arms
+    look_up(state.planned, first, turn)
+    pick_best(turn)
+    any_spent = False
+    for run in range(runs):
+        cell = run, first_context(state.known, turn.t[run]) + turn.context[run], turn.action[run]
+        state.allowance[cell] -= 1
+        if state.allowance[cell] < 0:
+            any_spent = True
+            if not state.needed[run]:
+                backward_induction(state.known, state.neutral, run, run + 1, state.expected)
+                state.needed[run] = True
+            for arm in range(arms):
+                turn.scores[arm, run] = state.expected.flat[first[run] + arm]
+    if any_spent:
+        pick_best(turn)
+    take_detours(state.detours, state.known, turn)
+
+
+@inplace_kernel
+def _learn(state: _PlannerState, turn: Turn) -> None:
+    remember(state.known, turn)

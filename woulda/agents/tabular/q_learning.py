@@ -9,17 +9,18 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.exploring import Share
+from woulda.agents.briefed import count_stages
 from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick_best
 from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import agent
-from woulda.agents.tabular.stages import count_stages
 from woulda.envs.briefing import Briefing
+from woulda.envs.simulator.episodes import TERMINATED
 
 _UNDISCOUNTED_REACH = 20.0
 _FIRST_REWARDS = 20
 
 
-class _Table(NamedTuple):
+class _QTable(NamedTuple):
     q: Array  # [run, stage * contexts + context, arm]
     visits: Array
     first: Array  # [run]: where its context starts in `q.flat`
@@ -37,7 +38,7 @@ class _Table(NamedTuple):
 @agent("q-learning", batch=1024)
 def q_learning(
     briefing: Briefing,
-    dice: Dice,
+    rng: Dice,
     epsilon: Share = 0.1,
     rate: Annotated[float, Field(gt=0, le=1)] | None = None,
     initial: float | None = None,
@@ -53,13 +54,16 @@ def q_learning(
     require(
         briefing.logs is None, "to take each step itself, so it cannot use logs. Remove logs = true, or use 'ucbvi'"
     )
-    stages, discount, runs = count_stages(briefing), briefing.discount, np.arange(briefing.runs)
+    stages = count_stages(briefing)
+    discount = briefing.discount
+    runs = np.arange(briefing.runs)
     shape = briefing.runs, stages * briefing.contexts, len(briefing.arms)
     reach = briefing.horizon or (1 / (1 - discount) if discount < 1 else _UNDISCOUNTED_REACH)
-    (low, high), origin = briefing.reward_range, 0.0
+    low, high = briefing.reward_range
+    origin = 0.0
     if initial is None and not briefing.can_end:
         origin = min(max(low, 0.0), high) if math.isfinite(high - low) else -math.inf
-    table = _Table(
+    table = _QTable(
         q=np.full(shape, float(initial or 0)),
         visits=np.zeros(shape),
         first=np.zeros_like(runs, np.int32),
@@ -77,19 +81,20 @@ def q_learning(
     def guess(context: Array, t: Array) -> Array:
         return np.asarray(table.q[runs, np.minimum(t, stages - 1) * briefing.contexts + context])
 
-    return KernelAgent(briefing, dice, table, _choose, _learn, guess)
+    return KernelAgent(briefing, rng, table, _choose, _learn, guess)
 
 
 @inline_kernel
-def _locate(table: _Table, t: Array, context: Array, ahead: int, out: Array) -> None:
-    (_, size, arms), last = table.q.shape, np.int32(table.stages - 1)
+def _locate(table: _QTable, t: Array, context: Array, ahead: int, out: Array) -> None:
+    _, size, arms = table.q.shape
+    last = np.int32(table.stages - 1)
     contexts = size // table.stages
     for run in range(len(out)):
         out[run] = (run * size + min(t[run] + ahead, last) * contexts + context[run]) * arms
 
 
 @inplace_kernel
-def _choose(table: _Table, turn: Turn) -> None:
+def _choose(table: _QTable, turn: Turn) -> None:
     _locate(table, turn.t, turn.context, 0, table.first)
     look_up(table.q, table.first, turn)
     pick_best(turn)
@@ -97,9 +102,13 @@ def _choose(table: _Table, turn: Turn) -> None:
 
 
 @inplace_kernel
-def _learn(table: _Table, turn: Turn) -> None:
+def _learn(table: _QTable, turn: Turn) -> None:
     """Each part is a loop of its own, with few enough arrays to stay in the processor's registers."""
-    q, visits, ahead, ended, arms = table.q.flat, table.visits.flat, turn.top, turn.ended, table.q.shape[2]
+    q = table.q.flat
+    visits = table.visits.flat
+    ahead = turn.top
+    ended = turn.ended
+    arms = table.q.shape[2]
     first, following = table.first, table.following
     if table.adopts_origin and turn.clock[0] < _FIRST_REWARDS:
         for run in range(len(first)):
@@ -108,7 +117,7 @@ def _learn(table: _Table, turn: Turn) -> None:
     _locate(table, turn.t, turn.next_context, 1, following)
     for run in range(len(first)):
         best = 0.0
-        if ended[run] != 1 and turn.t[run] + 1 != table.horizon:  # A time limit is no ending, so it bootstraps too.
+        if ended[run] != TERMINATED and turn.t[run] + 1 != table.horizon:  # A truncated episode bootstraps too.
             place = following[run]
             best = max(q[place], q[place + arms - 1])
             for arm in range(1, arms - 1):

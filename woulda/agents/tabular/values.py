@@ -1,4 +1,4 @@
-"""Value iteration in the model that a planner's experience estimates, and the ceiling that logs put on it.
+"""Backward induction in the model that a planner's experience estimates, for its values and for its detours.
 
 Values are in the units of the reward's `Scale`. They count from its origin too, unless episodes can end early: only
 then does the level of rewards bear on what is best.
@@ -12,120 +12,195 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
-from woulda.agents.rewards import Scale
+from woulda.agents.kernel_agent import Turn
+from woulda.agents.rewards import undersampled
 from woulda.agents.tabular.experience import Experience, first_context, reward_range
-from woulda.agents.tabular.stages import count_stages, model_stages, planning_depth
-from woulda.envs.briefing import Briefing
-from woulda.envs.episodes import Episodes
-from woulda.offline.bounds import bellman_step
+
+_NEARNESS = 0.95  # the discount of a route, so that of two equal goals the nearer comes first
+_DETOUR_BUDGET = 2.0  # times sqrt(steps * cells): the most steps that go on following routes
 
 
-class Outlook(NamedTuple):
-    """How to plan. An action that was never tried is as good as can be if `hopeful`, and otherwise as bad."""
+class Objective(NamedTuple):
+    """What to plan for: the rewards or, if there are `goals`, the best place to stop.
 
-    depth: int  # A fixed number of sweeps.
+    An action that was never tried is as good as can be if `optimistic`, and otherwise as bad.
+    """
+
+    depth: int  # a fixed number of sweeps
     discount: float
-    hopeful: bool = False
-    c: float = 0.0  # the weight of the bonus, if hopeful
+    optimistic: bool = False
+    c: float = 0.0  # the weight of the bonus, if optimistic
     ceiling: Array = np.empty((0, 0, 0, 0))  # on Q, or empty
+    goals: Array = np.empty((0, 0))  # [run, context], as in `Experience`: what stopping there earns; or empty
 
 
-def action_values(known: Experience, outlook: Outlook, stages: int) -> Array:
+def action_values(known: Experience, objective: Objective, stages: int) -> Array:
     """Q[stage, run, context, arm]. It is left at 0 in a context that never came up, where all arms are alike."""
-    q = np.zeros((stages, len(known.used), known.states * known.intents, known.counts.cells.shape[2]))
-    plan_runs(known, outlook, 0, q.shape[1], q)
+    runs, _, arms, _ = known.counts.cells.shape
+    q = np.zeros((stages, runs, known.states * known.intents, arms))
+    backward_induction(known, objective, 0, runs, q)
     return q
 
 
 @inline_kernel
-def look_ahead(known: Experience, run: int, cell: int, values: Array) -> tuple[float, float, float]:
-    """How many moves a cell has made, and the sums of the values that they led to, and of their squares."""
-    moves, total, squares, move = 0.0, 0.0, 0.0, np.uint32(cell)
+def _look_ahead(known: Experience, run: int, cell: int, values: Array) -> tuple[float, float, float]:
+    """How many transitions a cell has made, and the sums of the values that they led to, and of their squares."""
+    count = total = squares = 0.0
+    transition = np.uint32(cell)
     while True:
-        weight, value = known.weight[run, move], values[np.uint32(known.target[run, move])]
-        moves, total, squares = moves + weight, total + weight * value, squares + weight * value * value
-        move = np.uint32(known.link[run, move])
-        if not move:
-            return moves, total, squares
+        weight = known.weight[run, transition]
+        value = values[np.uint32(known.target[run, transition])]
+        count += weight
+        total += weight * value
+        squares += weight * value * value
+        transition = np.uint32(known.link[run, transition])
+        if not transition:
+            return count, total, squares
+
+
+@inline_kernel
+def _variance(cell: Array, mean: float, square: float, discount: float) -> float:
+    """That of the reward plus the discounted next value, which has this `mean` and mean `square`."""
+    reward = cell[TOTAL] / cell[PLAYS]
+    of_reward = cell[SQUARES] / max(cell[PLAYS], 1.0) - reward**2
+    return float(max(of_reward + discount**2 * (square - mean**2), 0.0))
 
 
 @inplace_kernel
-def plan_runs(known: Experience, outlook: Outlook, first: int, last: int, q: Array) -> None:
-    """Backward induction, with a Bernstein bonus if hopeful. Hope also counts every intent as seen once more."""
-    (stages, _, _, arms), (depth, discount, hopeful, c, ceiling) = q.shape, outlook
-    scale, scratch = known.counts.scale, known.values
+def backward_induction(known: Experience, objective: Objective, first: int, last: int, q: Array) -> None:
+    """Fill `q[stage, run, context, arm]` for the runs from `first` up to `last`.
+
+    A state's value is the mean over its intents, by how often each came up. Optimism counts each as seen once more.
+    """
+    stages, _, _, arms = q.shape
+    discount, optimistic, ceiling, goals = objective.discount, objective.optimistic, objective.ceiling, objective.goals
+    scale = known.counts.scale
+    stopping = len(goals) > 0
+    prior_visits = 1.0 if optimistic else 1e-9
+    if stopping:
+        prior_visits = 0.0
     for run in range(first, last):
-        (low, high), cells, rounds = reward_range(scale, run), known.counts.cells[run], known.counts.rounds[run]
+        cells, rounds = known.counts.cells[run], known.counts.rounds[run]
+        low, high = reward_range(scale, run)
         level = scale.origin[run] / scale.unit if known.can_end else 0.0
-        least, most = level + low, level + high
-        caution, doubt, later = c * math.log(2 + rounds.sum()), 1.0 if hopeful else 1e-9, 0.0
-        scratch[:] = 0
-        for t in range(depth - 1, -1, -1):
-            values, ahead, start = scratch[t % 2], scratch[1 - t % 2], first_context(known, t)
-            # It may end at any step.
-            extreme = most + max(most, 0.0) * later if hopeful else least + min(least, 0.0) * later
+        untried_reward = 0.0 if stopping else level + (high if optimistic else low)
+        caution = objective.c * math.log(2 + rounds.sum())
+        later = 0.0  # the discounted number of steps that follow
+        known.values[:] = 0
+        for t in range(objective.depth - 1, -1, -1):
+            values, ahead = known.values[t % 2], known.values[1 - t % 2]
+            start = first_context(known, t)
+            # The episode may end at any step.
+            untried = untried_reward + (max(untried_reward, 0.0) if optimistic else min(untried_reward, 0.0)) * later
             for state in range(known.states):
-                worth = met = 0.0
+                worth = visits = 0.0
                 for context in range(state * known.intents, (state + 1) * known.intents):
                     place = np.uint32(start + context)
-                    alike = rounds[place] == 0 and not len(ceiling)
-                    best = extreme if alike else -np.inf
-                    for arm in range(0 if alike else arms):
-                        cell, value = cells[place, arm], extreme
-                        moves, total, squares = look_ahead(known, run, place * arms + arm, ahead)
-                        evidence = cell[PLAYS] if t + 1 == known.horizon else moves
-                        if evidence > 0:
-                            reward, share = cell[TOTAL] / cell[PLAYS], 1 / evidence
-                            value = level + reward + discount * total * share
-                        if evidence > 0 and hopeful:
-                            noise = cell[SQUARES] / max(cell[PLAYS], 1.0) - reward**2
-                            noise += discount**2 * (squares * share - (total * share) ** 2)
-                            rate = caution * min(share, 1.0)
-                            value = min(value + math.sqrt(max(noise, 0.0) * rate) + (high - low) * rate, extreme)
-                        if len(ceiling):
-                            value = min(value, ceiling[min(t, stages - 1), run, context, arm])
-                        if t < stages:
-                            q[t, run, context, arm] = value
-                        best = max(best, value)
-                    worth, met = worth + (rounds[place] + doubt) * best, met + rounds[place] + doubt
-                values[state] = worth / met
+                    best = goals[run, place] if stopping else -np.inf
+                    if rounds[place] == 0 and not len(ceiling):
+                        best = untried
+                    else:
+                        for arm in range(arms):
+                            cell = cells[place, arm]
+                            count, total, squares = _look_ahead(known, run, place * arms + arm, ahead)
+                            evidence = cell[PLAYS] if t + 1 == known.horizon else count
+                            value = untried
+                            if evidence > 0 and stopping:
+                                value = discount * total / evidence
+                            elif evidence > 0:
+                                share = 1 / evidence
+                                value = level + cell[TOTAL] / cell[PLAYS] + discount * total * share
+                                if optimistic:  # Bernstein's bonus
+                                    rate = caution * min(share, 1.0)
+                                    variance = _variance(cell, total * share, squares * share, discount)
+                                    value = min(value + math.sqrt(variance * rate) + (high - low) * rate, untried)
+                            if len(ceiling):
+                                value = min(value, ceiling[min(t, stages - 1), run, context, arm])
+                            if t < stages:
+                                q[t, run, context, arm] = value
+                            best = max(best, value)
+                    worth += (rounds[place] + prior_visits) * best
+                    visits = visits + rounds[place] + prior_visits
+                values[state] = worth / visits if visits > 0 else 0.0
             later = discount * (1 + later)
 
 
-def causal_ceiling(briefing: Briefing, natural: Episodes, confidence: float) -> Array:
-    """The upper causal Bellman bound that each run's natural logs put on Q[stage, run, observation, arm]."""
-    from scipy import sparse
+class Detours(NamedTuple):
+    """Forced exploration: each run's route to the actions that are owed most plays, followed until they have had them.
 
-    steps, stages, depth, scale = natural.steps, count_stages(briefing), planning_depth(briefing), Scale.of(briefing)
-    shape = runs, states, arms = natural.runs, briefing.contexts, len(briefing.arms)
-    level = scale.origin[0] / scale.unit if briefing.can_end else 0.0
-    paid, first = level + scale.measured(natural), natural.run.astype(int) * states
-    cell, target = (first + steps.obs) * arms + steps.action, first + steps.next_obs
-    reach = level, level + (briefing.reward_range[1] - briefing.reward_range[0]) / scale.unit
-    terms = reach, briefing.discount, briefing.can_end, 1 - (1 - confidence) / (states * depth)
-    ceiling, values = np.empty((stages, *shape)), np.zeros((runs, states))
-    for span, rows in reversed(_evidence(briefing, steps.t)):
-        weight = natural.weight[rows]
-        counts = np.bincount(cell[rows], weight, math.prod(shape)).reshape(shape)
-        totals = np.bincount(cell[rows], weight * paid[rows], math.prod(shape)).reshape(shape)
-        going_on = weight * ~steps.terminated[rows]
-        moves = sparse.csr_array((going_on, (cell[rows], target[rows])), (counts.size, runs * states))
-        for t in reversed(span):
-            ceiling[min(t, stages - 1)] = q = bellman_step(counts, totals, moves, values, *terms)[1]
-            values = q.max(axis=-1)
-    return ceiling
-
-
-def _evidence(briefing: Briefing, logged: Array) -> list[tuple[range, Array]]:
-    """The steps of a plan, in spans, each with the rows of a log that bear on it. `logged` holds each row's step.
-
-    A horizon's last step shows a reward but no move, so it bears only on a step after which nothing counts.
+    A route is a problem of optimal stopping. Stopping in a context earns the plays that its arms are most owed.
     """
-    stages, depth, every = model_stages(briefing), planning_depth(briefing), np.arange(len(logged))
-    if stages > 1:
-        order = np.argsort(logged, kind="stable")
-        *early, last = np.split(order, np.searchsorted(logged[order], np.arange(1, stages)))
-        return [*((range(t, t + 1), rows) for t, rows in enumerate(early)), (range(stages - 1, depth), last)]
-    if briefing.horizon:
-        return [(range(depth - 1), every[logged < depth - 1]), (range(depth - 1, depth), every)]
-    return [(range(depth), every)]
+
+    objective: Objective
+    q: Array  # [stage, run, context, arm]: the value of going on
+    share: Array  # [run]: of the steps so far, for each arm of the contexts that have come up
+    spent: Array  # [run]: steps that have followed a route
+    budget: Array  # [run]: how far `spent` may rise under this plan
+
+    @classmethod
+    def of(cls, known: Experience, stages: int, depth: int, runs: int) -> "Detours":
+        """No routes yet. An agent that takes no detours has them for 0 runs."""
+        _, contexts, arms, _ = known.counts.cells.shape
+        return cls(
+            objective=Objective(depth, _NEARNESS, goals=np.zeros((runs, contexts))),
+            q=np.zeros((stages, runs, known.states * known.intents, arms)),
+            share=np.zeros(runs),
+            spent=np.zeros(runs),
+            budget=np.zeros(runs),
+        )
+
+
+@inplace_kernel
+def plan_detours(detours: Detours, known: Experience, steps: int) -> None:
+    """Find each run's route. The steps are shared among the contexts that came up, since others may be out of reach."""
+    _, contexts, arms, _ = known.counts.cells.shape
+    for run in range(len(detours.share)):
+        cells, rounds = known.counts.cells[run], known.counts.rounds[run]
+        goals = detours.objective.goals[run]
+        met = 0
+        for context in range(contexts):
+            met += rounds[context] > 0
+        share = steps / (max(met, 1) * arms)
+        has_goal = False
+        for context in range(contexts):
+            fewest = cells[context, _least_played(cells[context]), PLAYS]
+            is_goal = rounds[context] > 0 and undersampled(fewest, share, False)
+            goals[context] = math.sqrt(share) - fewest if is_goal else 0.0
+            has_goal |= is_goal
+        detours.share[run] = share
+        detours.budget[run] = 0
+        if has_goal:
+            detours.budget[run] = _DETOUR_BUDGET * math.sqrt(steps * met * arms)
+            backward_induction(known, detours.objective, run, run + 1, detours.q)
+
+
+@inplace_kernel
+def take_detours(detours: Detours, known: Experience, turn: Turn) -> None:
+    """Replace each run's action by an undersampled one, or else by a step along its route."""
+    for run in range(len(detours.share)):
+        place = first_context(known, turn.t[run]) + turn.context[run]
+        cells = known.counts.cells[run, place]
+        least = _least_played(cells)
+        if undersampled(cells[least, PLAYS], detours.share[run], False):
+            turn.action[run] = least
+        elif detours.spent[run] < detours.budget[run]:
+            onward = detours.q[min(turn.t[run], len(detours.q) - 1), run, turn.context[run]]
+            heading = 0
+            for arm in range(1, len(onward)):
+                if onward[arm] > onward[heading]:
+                    heading = arm
+            goal = detours.objective.goals[run, place]
+            if onward[heading] > goal:
+                turn.action[run] = heading
+                detours.spent[run] += 1
+            elif goal > 0:  # It has arrived, and nothing more is owed here.
+                detours.budget[run] = 0
+
+
+@inline_kernel
+def _least_played(cells: Array) -> int:
+    least = 0
+    for arm in range(1, len(cells)):
+        if cells[arm, PLAYS] < cells[least, PLAYS]:
+            least = arm
+    return least

@@ -1,51 +1,30 @@
-"""A batch of runs under way: the simulator, as its player sees it, with every step scored."""
+"""A batch of runs under way: the simulator, as its player sees it, with every step scored.
+
+A `Match` is the `Environment` that its agent drives. Where the problem and the agent are both kernels, `_play_steps`
+does the same in one fused loop.
+"""
 
 import time
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import address_of, machine_code
-from woulda.agents.kernel_agent import KernelAgent
+from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_kernel, machine_code
+from woulda.agents.kernel_agent import KernelAgent, Turn
 from woulda.envs.simulator import Options
 from woulda.envs.simulator.base import require_allowed
 from woulda.envs.simulator.compiled import CompiledSimulator
-from woulda.envs.simulator.episodes import advance
+from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
 from woulda.envs.step import Step
-from woulda.envs.task import MAX_TEST_STEPS
 from woulda.errors import WouldaError
-from woulda.experiments.play import tally as row
-from woulda.experiments.play.memory import MemoryWatch
-from woulda.experiments.play.setting import Player, Setting, with_mask
-from woulda.experiments.play.tally import Tally, Wiring, add_regret, add_reward, cut_off, play_steps, start_tally
-from woulda.scm_core.kernels.program import STEP
-from woulda.scm_core.noise import AddressedNoise
+from woulda.experiments.play.metrics import PlayedStep, RunningMetrics, Scorer, add_regret, add_reward
+from woulda.experiments.play.setting import Player, Setting
+from woulda.scm_core.kernels.program import PAID, STEP
 
-CHECKPOINTS = 100
-_STALLED = 10  # times as long as a run's finished episodes were on average
-_SCORED_TOGETHER = 4096  # steps of all runs, where regret comes from the equations and each call is costly
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
-
-
-def checkpoints(steps: int) -> Array:
-    """The step counts at which curves are kept."""
-    count = min(steps, CHECKPOINTS)
-    return np.arange(1, count + 1) * steps // count
-
-
-class _Round(NamedTuple):
-    """A step that has been played but not yet scored."""
-
-    arms: Array
-    situation: Array
-    address: Array  # each row's run, episode and step
-    recorded: Mapping[str, Array]
-    reward: Array
-    ended: Array
 
 
 class Match:
@@ -59,8 +38,10 @@ class Match:
         self, setting: Setting, runs: range, progress: Callable[[int], None] | None = None, record: tuple[str, ...] = ()
     ) -> None:
         problem = setting.problem
-        self.setting, self.truth, self.progress = setting, problem.truth, progress or (lambda done: None)
-        self.runs, self.player = runs, Player.of(setting, runs)
+        self.setting = setting
+        self.runs = runs
+        self.truth = problem.truth
+        self.player = Player.of(setting, runs)
         lanes, episodes = self.player.lanes(runs)
         options = Options(
             episode=episodes,
@@ -70,11 +51,10 @@ class Match:
             situation=self.truth.situation,
         )
         self.simulator = problem.simulate(lanes, setting.seed, options)
-        self.ends, self.clock, self._reached, self._reported = checkpoints(setting.steps), 0, 0, 0
-        self._unscored: list[_Round] = []
-        self._patience = _SCORED_TOGETHER // self.simulator.size if self.truth.regret else 0
-        self._watch = MemoryWatch(self.player.agent) if self._may_hide_a_memory() else None
-        self.tally = start_tally(problem, self.ends, len(runs), self.player.copies)
+        self.scorer = Scorer(problem, setting.steps, setting.seed, len(runs), self.player.agent.copies)
+        self.clock = 0
+        self._progress = progress
+        self._reported = 0
 
     @property
     def finished(self) -> bool:
@@ -82,9 +62,9 @@ class Match:
         return self.clock >= self.setting.steps
 
     @property
-    def kept_by_update(self) -> str | None:
-        """An attribute in which a user's agent has been seen to keep a memory that `recommend` needs."""
-        return self._watch.memory() if self._watch else None
+    def mask(self) -> Array | None:
+        """Which arms are allowed now, where not all are."""
+        return self.simulator.mask
 
     def seen(self) -> tuple[Array, Array | None, Array]:
         """The arguments of the agent's `act`."""
@@ -98,135 +78,140 @@ class Match:
             require_allowed(arms, simulator.mask)
         except WouldaError as error:
             raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
-        self.clock += player.copies
+        self.clock += player.agent.copies
         situation, address = simulator.situation, simulator.address
         step = simulator.step_checked(arms.copy())
         recorded = simulator.recorded if self.truth.record else {}
-        self._unscored.append(_Round(arms, situation, address, recorded, step.reward.copy(), simulator.ended))
-        if len(self._unscored) >= self._patience or self.finished:
-            self._score()
+        reached = self.scorer.reached
+        self.scorer.add(PlayedStep(self.clock, arms, situation, address, recorded, step.reward.copy(), simulator.ended))
+        if self.scorer.reached > reached:
+            self._report()
         if player.menu is not None:
             step = step._replace(action=np.array(actions))
         return step if player.observes else step._replace(obs=player.shown(step.obs), next_obs=player.shown(step.obs))
 
     def finish(self) -> None:
-        """Play all the steps: in one kernel where both the problem and the agent are kernels."""
-        agent, simulator = self.player.agent, self.simulator
-        from_tables = not (self.truth.regret or self.setting.problem.costs)
-        if isinstance(agent, KernelAgent) and isinstance(simulator, CompiledSimulator) and from_tables:
-            self._finish_in_kernel(agent, simulator)
-        else:
-            self.finish_by_steps()
-
-    def finish_by_steps(self) -> None:
-        """Play all the steps through `step`."""
+        """Play all the steps that are left."""
         agent = self.player.agent
-        if hasattr(agent, "drive"):
-            agent.drive(self.seen, self.step, lambda: self.finished)
-        update = getattr(self._watch or agent, "update", lambda step: None)
-        while not self.finished:
-            update(self.step(agent.act(*self.seen(), **with_mask(self.simulator.mask))))
+        scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
+        if isinstance(agent, KernelAgent) and isinstance(self.simulator, CompiledSimulator) and scored_by_tables:
+            self._finish_fused(agent, self.simulator)
+        else:
+            agent.drive(self)
 
     def curves(self) -> dict[str, Array]:
-        """Each metric at each checkpoint, as `[run, checkpoint]`, and as `METRIC_error` the error of an estimated one.
+        """See `Scorer.curves`."""
+        return self.scorer.curves(self.clock, self.simulator.t)
 
-        One of episodes is NaN until an episode has ended. This uses up the tally.
-        """
-        history, truth, problem = self.tally.history, self.truth, self.setting.problem
-        curves = {"reward": np.divide(history[row.REWARD], self.ends[:, None], out=history[row.REWARD])}
-        if not truth.no_regret:
-            curves["counterfactual_regret"] = history[row.REGRET]
-            curves["interventional_regret"] = np.subtract(history[row.REGRET], history[row.EDGE], out=history[row.EDGE])
-        if not truth.no_regret and not problem.sequential and truth.optimum.kind != "exact":
-            curves["counterfactual_regret_error"] = history[row.ERROR]
-            curves["interventional_regret_error"] = history[row.ERROR] + truth.edge_error * self.ends[:, None]
-        if problem.costs:
-            curves["cost"] = history[row.COST]
-        if problem.sequential:
-            self._count_last_episodes()
-            curves["episode_return"] = history[row.RECENT_RETURN] / self.player.copies
-        if truth.future is not None:
-            curves["episode_regret"] = history[row.EPISODE_REGRET] / self.player.copies
-        return {name: curve.T for name, curve in curves.items()}
-
-    def _may_hide_a_memory(self) -> bool:
-        agent = self.player.agent
-        if self.setting.agent.is_built_in or not self.setting.problem.sequential:
-            return False
-        return hasattr(agent, "update") and hasattr(agent, "recommend") and getattr(agent, "remembers", True)
-
-    def _count_last_episodes(self) -> None:
-        """The episode under way is left out, unless it has stalled. With no other, it stands in for their regret."""
-        totals, history, problem = self.tally.totals, self.tally.history, self.setting.problem
-        age, finished = self.simulator.t, totals[row.EPISODES]
-        stalled = age * finished > _STALLED * (self.clock // self.player.copies - age)
-        if not (problem.horizon or problem.time_limit):
-            stalled |= (finished == 0) & (age >= MAX_TEST_STEPS)
-        cut_off(totals, stalled)
-        history[row.RECENT_RETURN, -1] = totals[row.RECENT_RETURN].reshape(-1, self.player.copies).sum(axis=1)
-        cut_off(totals, totals[row.EPISODES] == 0)
-        history[row.EPISODE_REGRET, -1] = totals[row.EPISODE_REGRET].reshape(-1, self.player.copies).sum(axis=1)
-
-    def _finish_in_kernel(self, agent: KernelAgent, simulator: CompiledSimulator) -> None:
-        player, briefing = self.player, self.player.briefing
-        menu = np.empty(0, np.int32) if player.menu is None else player.menu
-        wiring = Wiring(
-            briefing.intents * player.observes, int(briefing.intent), menu, simulator.assembly.feedback_slots.start
-        )
-        world, own = (*simulator.world, True), (agent.state, agent.turn)
-        kernels = address_of(advance, *world), address_of(agent.choose, *own), address_of(agent.learn, *own)
-        loop = machine_code(play_steps, kernels, world, *own, wiring, self.tally, 0)
+    def _finish_fused(self, agent: KernelAgent, simulator: CompiledSimulator) -> None:
+        wiring = _Wiring.of(self.player, agent, simulator)
+        world = simulator.advance.args
+        metrics = self.scorer.running
+        play_steps = machine_code(_play_steps, wiring, world, agent.state, agent.turn, metrics, 0)
         together = 1 + _FIRST_CALL // agent.turn.scores.size
         while not self.finished:
-            steps, started = min(together, agent.prepare(), self.setting.steps - self.clock), time.perf_counter()
-            if status := loop(kernels, world, agent.state, agent.turn, wiring, self.tally, steps):
+            steps = min(together, agent.prepare(), self.setting.steps - self.clock)
+            started = time.perf_counter()
+            status = play_steps(wiring, world, agent.state, agent.turn, metrics, steps)
+            if status:
                 raise simulator.error(status)
             together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
             self.clock += steps
             self._report()
 
-    def _score(self) -> None:
-        """Add the unscored rounds to the tally."""
-        rounds, self._unscored, tally, problem = self._unscored, [], self.tally, self.setting.problem
-        if self.truth.regret:
-            recorded = {name: np.concatenate([each.recorded[name] for each in rounds]) for name in self.truth.record}
-            noise = AddressedNoise(self.setting.seed, "regret", np.concatenate([one.address for one in rounds], axis=1))
-            found = self.truth.regret(recorded, np.concatenate([each.arms for each in rounds]), noise)
-            regrets = np.array([each for each in found if each is not None])
-        for number, (arms, situation, address, _, reward, ended) in enumerate(rounds):
-            clock = self.clock - (len(rounds) - 1 - number) * self.player.copies
-            due = self._reached < len(self.ends) and clock >= self.ends[self._reached]
-            before = tally.totals.copy() if due else tally.totals
-            if len(tally.gaps):
-                self._add_regret(tally, situation, arms, address[STEP])
-            if self.truth.regret:
-                own = regrets[:, number * len(arms) : (number + 1) * len(arms)]
-                tally.totals[row.REGRET : row.REGRET + len(own)] += own
-            if problem.costs:
-                tally.totals[row.COST] += problem.arms.cost(arms, problem.costs)
-            add_reward(tally.totals, tally.discount, reward, ended)
-            if due:
-                self._keep(before, clock)
-
-    @cached_property
-    def _add_regret(self) -> Callable[[Tally, Array, Array, Array], None]:
-        """The kernel, without the check of a tuple's types that would take longer than its work."""
-        column = self.simulator.situation
-        kernel: Callable[..., None] = machine_code(add_regret, self.tally, column, column, column)
-        return kernel
-
-    def _keep(self, before: Array, clock: int) -> None:
-        """Fill the checkpoints that fall in the round up to `clock`, each with the copies that came before it."""
-        copies, history = self.player.copies, self.tally.history
-        reached = int(np.searchsorted(self.ends, clock, side="right"))
-        old, new = (totals[: len(history)].reshape(len(history), -1, copies) for totals in (before, self.tally.totals))
-        for checkpoint in range(self._reached, reached):
-            counted = np.arange(copies) < self.ends[checkpoint] - (clock - copies)
-            history[:, checkpoint] = np.where(counted, new, old).sum(axis=2)
-        self._reached = reached
-        self._report()
-
     def _report(self) -> None:
         played = min(self.clock, self.setting.steps)
-        self.progress((played - self._reported) * len(self.runs))
+        if self._progress:
+            self._progress((played - self._reported) * len(self.runs))
         self._reported = played
+
+
+class _Wiring(NamedTuple):
+    """What joins a simulator to an agent. The arrays but `menu` are views of the simulator's, with an item a run."""
+
+    advance: int  # the address of the simulator's kernel
+    choose: int  # and of the agent's two
+    learn: int
+    obs_stride: int  # in the agent's context; 0 for what it does not see
+    intent_stride: int
+    menu: Array  # empty if its actions are the problem's arms
+    obs: Array
+    intent: Array
+    t: Array
+    situation: Array
+    action: Array
+    reward: Array
+    ended: Array
+    next_obs: Array
+    next_intent: Array
+    feedback: Array  # [variable, run]
+
+    @classmethod
+    def of(cls, player: Player, agent: KernelAgent, simulator: CompiledSimulator) -> "_Wiring":
+        state = simulator.state
+        return cls(
+            advance=address_of(simulator.advance.compiled, *simulator.advance.args),
+            choose=address_of(agent.choose, agent.state, agent.turn),
+            learn=address_of(agent.learn, agent.state, agent.turn),
+            obs_stride=agent.briefing.intents if player.observes else 0,
+            intent_stride=1 if agent.briefing.intent else 0,
+            menu=np.empty(0, np.int32) if player.menu is None else player.menu,
+            obs=state[OBS],
+            intent=state[INTENT],
+            t=state[STEP],
+            situation=state[SITUATION],
+            action=state[ACTION],
+            reward=simulator.reals[PAID],
+            ended=state[ENDED],
+            next_obs=state[LAST_OBS],
+            next_intent=state[LAST_INTENT],
+            feedback=state[simulator.assembly.feedback_slots.start :],
+        )
+
+
+@inline_kernel
+def _copy(source: Array, out: Array) -> None:
+    for run in range(len(out)):
+        out[run] = source[run]
+
+
+@inline_kernel
+def _context(wiring: _Wiring, obs: Array, intent: Array, out: Array) -> None:
+    for run in range(len(out)):
+        out[run] = obs[run] * np.int32(wiring.obs_stride) + intent[run] * np.int32(wiring.intent_stride)
+
+
+@inplace_kernel
+def _play_steps(wiring: _Wiring, world: Any, agent: Any, turn: Turn, metrics: RunningMetrics, steps: int) -> int:
+    """Play some steps, and fill the checkpoints that they reach. Returns 0, or the simulator's fault.
+
+    `world` holds the arguments of the simulator's `advance`, and `agent` is the state of the agent's kernels.
+    """
+    checkpoint = 0
+    while metrics.checkpoints[checkpoint] <= turn.clock[0]:
+        checkpoint += 1
+    for _ in range(steps):
+        _context(wiring, wiring.obs, wiring.intent, turn.context)
+        _copy(wiring.t, turn.t)
+        call_at(wiring.choose, (agent, turn))
+        _copy(turn.action, wiring.action)
+        if len(wiring.menu):
+            for run in range(len(turn.action)):
+                wiring.action[run] = wiring.menu[turn.action[run]]
+        add_regret(metrics, wiring.situation, wiring.action, wiring.t)
+        status = call_at(wiring.advance, world)
+        if status:
+            return int(status)
+        _copy(wiring.reward, turn.reward)
+        _copy(wiring.ended, turn.ended)
+        _context(wiring, wiring.next_obs, wiring.next_intent, turn.next_context)
+        for variable in range(len(turn.feedback)):
+            _copy(wiring.feedback[variable], turn.feedback[variable])
+        add_reward(metrics.totals, metrics.discount, turn.reward, turn.ended)
+        call_at(wiring.learn, (agent, turn))
+        turn.clock[0] += 1
+        if turn.clock[0] == metrics.checkpoints[checkpoint]:
+            for metric in range(len(metrics.history)):
+                _copy(metrics.totals[metric], metrics.history[metric, checkpoint])
+            checkpoint += 1
+    return 0

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.arm_sets import considered_arms
-from woulda.agents.isolation import copier
-from woulda.agents.kernel_agent import KernelAgent
-from woulda.agents.protocol import Agent, Dice, require
+from woulda.agents.base import BaseAgent
+from woulda.agents.briefed import considered_arms
+from woulda.agents.protocol import Dice, require
 from woulda.agents.registry import AgentSpec
-from woulda.agents.yardsticks import Rule
 from woulda.envs.briefing import Briefing
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.episodes import Episodes
@@ -23,8 +21,6 @@ from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import noise_key
-
-_SCORED_TOGETHER = 2048  # questions times arms, for each run
 
 
 @dataclass(frozen=True)
@@ -52,33 +48,43 @@ class Setting:
 
 @dataclass(frozen=True)
 class Player:
-    """An agent, built for a batch of runs. Its action k is the problem's arm `menu[k]`, if there is a menu."""
+    """An agent, built for a batch of runs, and the translation between its terms and the problem's.
 
-    agent: Agent
-    briefing: Briefing
+    Its action k is the problem's arm `menu[k]`, if there is a menu. Unless it `observes`, every observation is 0.
+    """
+
+    agent: BaseAgent
     menu: Array | None
     observes: bool
-    copies: int
 
     @classmethod
     def of(cls, setting: Setting, runs: range) -> "Player":
         """Brief and build the agent, or say why it does not suit the problem."""
         try:
             briefing, menu = _brief(setting, runs)
-            given = copier(briefing)() if setting.agent.entry.batched and not setting.agent.is_built_in else briefing
-            agent = setting.agent.build(given, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
-            copies = getattr(agent, "copies", 1)
-            require(copies == 1 or not setting.problem.drift_cycle, "one episode at a time under drift. Try n_envs = 1")
+            agent = setting.agent.build(briefing, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
+            if setting.problem.drift_cycle:
+                require(agent.copies == 1, "one episode at a time under drift. Try n_envs = 1")
         except WouldaError as error:
             raise WouldaError(
                 f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
             ) from None
-        return cls(agent, briefing, menu, setting.agent.access.observe, copies)
+        return cls(agent, menu, setting.agent.access.observe)
+
+    @property
+    def briefing(self) -> Briefing:
+        """What the agent was told."""
+        return self.agent.briefing
+
+    @property
+    def rows(self) -> int:
+        """Runs times copies."""
+        return self.briefing.runs * self.agent.copies
 
     def lanes(self, runs: range) -> tuple[Array, Array]:
         """The simulator's runs and first episodes. The copies of a run share out its episodes."""
-        episodes = np.tile(np.arange(self.copies) * (2**31 // self.copies), len(runs))
-        return np.repeat(runs, self.copies), episodes
+        copies = self.agent.copies
+        return np.repeat(runs, copies), np.tile(np.arange(copies) * (2**31 // copies), len(runs))
 
     def shown(self, obs: Array) -> Array:
         """The observation as the agent gets it."""
@@ -86,40 +92,42 @@ class Player:
 
     def arms(self, actions: object) -> Array:
         """The agent's actions, checked, as the problem numbers them."""
-        checked = self.briefing.arms.check(actions, self.briefing.runs * self.copies)
-        return checked if self.menu is None else self.menu[checked]
+        return self._on_menu(self.briefing.arms.check(actions, self.rows))
 
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        """The agent's best guess, as the problem numbers it. Without a mask, there may be a first axis of questions."""
+        """The agent's best guess, as the problem numbers it. There may be a first axis of questions."""
         if t.ndim == 1:
-            seen = intent if self.briefing.intent else None
-            guesses = self.agent.recommend(self.shown(obs), seen, t, **with_mask(mask))  # type: ignore[attr-defined]
-            return self.arms(guesses)
-        assert intent is not None
-        shape = len(t), self.briefing.runs * self.copies
-        obs = obs if self.observes else np.zeros(shape, np.int32)
-        obs, intent, t = (np.broadcast_to(each, shape + each.shape[2:]) for each in (obs, intent, t))
-        if isinstance(self.agent, Rule):
-            obs, intent, t = (each.reshape(-1, *each.shape[2:]) for each in (obs, intent, t))
-            answers = self.agent.recommend(obs, intent if self.briefing.intent else None, t)
-            answers = self.briefing.arms.check(answers, len(t))
-            answers = answers.reshape(shape + answers.shape[1:])
-        elif isinstance(self.agent, KernelAgent):
-            size, questions = max(1, _SCORED_TOGETHER // len(self.briefing.arms)), np.array([obs, intent, t], np.int32)
-            parts = [self.agent.recommend(*questions[:, at : at + size]) for at in range(0, len(t), size)]
-            answers = np.concatenate(parts)
-        else:
-            return np.array([self.recommend(*map(np.array, asked)) for asked in zip(obs, intent, t, strict=True)])
-        return answers if self.menu is None else self.menu[answers]
+            answers = self.recommend(obs[None], None if intent is None else intent[None], t[None], mask)
+            return np.asarray(answers[0])
+        obs, intent, t = self._questions(obs, intent, t)
+        return self._on_menu(self.agent.recommend_each(obs, intent, t, mask))
 
+    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
+        """`BaseAgent.tabulate`, in the problem's terms."""
+        obs, intent, t = self._questions(obs, intent, t)
+        answers, is_table = self.agent.tabulate(obs, intent, t)
+        return self._on_menu(answers), is_table
 
-def with_mask(mask: Array | None) -> dict[str, Array]:
-    """The keyword that `act` and `recommend` get where a problem rules some actions out."""
-    return {} if mask is None else {"mask": mask}
+    def _questions(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | None, Array]:
+        """What the agent may see of some questions, as `[question, row]`. One column may stand for all rows."""
+        shape = len(t), self.rows
+
+        def for_each_row(given: Array) -> Array:
+            return given if given.shape[:2] == shape else np.broadcast_to(given, shape + given.shape[2:])
+
+        return (
+            for_each_row(obs) if self.observes else np.zeros(shape, np.int32),
+            for_each_row(intent) if self.briefing.intent and intent is not None else None,
+            for_each_row(t),
+        )
+
+    def _on_menu(self, actions: Array) -> Array:
+        return actions if self.menu is None else self.menu[actions]
 
 
 def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
-    problem, access = setting.problem, setting.agent.access
+    problem = setting.problem
+    access = setting.agent.access
     _require_suited(setting)
     briefing = Briefing.of(problem, len(runs), setting.steps, setting.intent)
     menu = None if access.arms == "all" else _menu(problem, access.arms)
@@ -133,19 +141,18 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
             f"a model with the problem's actions and observations, in the same order, but {model.name!r} has others. "
             "List their values under [values]",
         )
-    return replace(
+    if not access.observe:
+        blind = tuple(each._replace(sees=()) for each in briefing.decisions)
+        briefing = replace(briefing, observations=Observations(), decisions=blind, features=None)
+    briefing = replace(
         briefing,
         arms=briefing.arms if menu is None else briefing.arms.subset(menu),
-        observations=briefing.observations if access.observe else Observations(),
-        decisions=briefing.decisions
-        if access.observe
-        else tuple(each._replace(sees=()) for each in briefing.decisions),
         feedback=briefing.feedback if access.feedback else {},
-        features=briefing.features if access.observe else None,
         logs=logs,
         model=model,
         parents=parent_laws(problem, menu) if access.parents else None,
-    ), menu
+    )
+    return briefing, menu
 
 
 def _require_suited(setting: Setting) -> None:
@@ -182,7 +189,8 @@ def _menu(problem: BaseProblem, choice: str) -> Array:
 
 def _granted_model(setting: Setting) -> Problem | None:
     """The study's model, or else the problem's own if the agent insists or the problem brings one to grant."""
-    problem, wanted = setting.problem, setting.agent.access.model
+    problem = setting.problem
+    wanted = setting.agent.access.model
     if wanted is False:
         return None
     if setting.model:

@@ -1,31 +1,137 @@
 """One trained agent, to look at or to keep."""
 
-from typing import Any
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar, overload
 
-from woulda.agents.single_run import OnePerRun
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda.envs.briefing import Briefing
+from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play.match import Match
+from woulda.experiments.runner.arguments import AgentLike, LogsLike, ModelLike, ProblemLike
 from woulda.experiments.runner.experiment import RUN_LIMIT, Experiment
 from woulda.experiments.runner.grid import spread
 from woulda.scm_core.noise import resolve_seed
 
+if TYPE_CHECKING:
+    from stable_baselines3.common.base_class import BaseAlgorithm
 
+UsersAgent = TypeVar("UsersAgent")
+Values: TypeAlias = float | np.number | Sequence[float] | Sequence[Sequence[float]] | Array
+
+
+class TrainedAgent(Protocol):
+    """A built-in agent at the end of one run. It can go on playing. Not every family has every attribute.
+
+    Attributes:
+        briefing: What it was told.
+        means: Of a count-based agent: each arm's mean reward, as `[run, context, arm]`.
+        plays: Of a count-based agent: how often each arm was played, likewise.
+        model: Of a deep agent: the Stable-Baselines3 algorithm.
+    """
+
+    briefing: Briefing
+    means: Array
+    plays: Array
+    model: "BaseAlgorithm"
+
+    def act(self, obs: Values, intent: Values | None, t: Values | None = None) -> Array:
+        """Choose the next action.
+
+        Args:
+            obs: The observation.
+            intent: The action that it was about to take, or None.
+            t: The step within the episode, which a bandit agent can do without.
+
+        Returns:
+            An array that holds the one action.
+        """
+
+    def update(self, step: Step) -> None:
+        """Learn from one step.
+
+        Args:
+            step: What happened.
+        """
+
+    def recommend(self, obs: Values, intent: Values | None, t: Values | None = None) -> Array:
+        """Give its best guess, without exploring or learning.
+
+        Args:
+            obs: An observation, or an array of them.
+            intent: The intent that goes with each, or None.
+            t: The step that goes with each.
+
+        Returns:
+            An action for each.
+        """
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a deep agent's policy, for the option `load`.
+
+        Args:
+            path: The file, whose suffix is `.zip` by default.
+        """
+
+
+@overload
 def train(
-    problem: Any, agent: Any, steps: int, *, seed: int = 0, run: int = 0, logs: Any = None, model: Any = None
-) -> Any:
-    """The agent as it stands at the end of the run numbered `run`, of `woulda.run` with the same other arguments.
+    problem: ProblemLike,
+    agent: type[UsersAgent],
+    steps: int,
+    *,
+    seed: int = 0,
+    run: int = 0,
+    logs: LogsLike | None = None,
+    model: "ModelLike | None" = None,
+) -> UsersAgent: ...
+@overload
+def train(
+    problem: ProblemLike,
+    agent: str | Mapping[str, object],
+    steps: int,
+    *,
+    seed: int = 0,
+    run: int = 0,
+    logs: LogsLike | None = None,
+    model: "ModelLike | None" = None,
+) -> TrainedAgent: ...
+def train(
+    problem: ProblemLike,
+    agent: AgentLike,
+    steps: int,
+    *,
+    seed: int = 0,
+    run: int = 0,
+    logs: LogsLike | None = None,
+    model: "ModelLike | None" = None,
+) -> object:
+    """Play one run of `woulda.run`, and return the agent as it stands at the end.
 
-    Count-based agents show their `means` and `plays`, and deep ones have their `model` and `save(path)`.
+    Args:
+        problem: A `Problem`, a name from the catalogue, a file, a Gymnasium id, or a table.
+        agent: A name, a class, `"module:Class"`, or a dict of `name` and options.
+        steps: How many steps of the real environment it plays.
+        seed: Decides all noise: the world's, the logs' and the agent's.
+        run: The number of the run, among those of `woulda.run` with the same other arguments.
+        logs: The episodes of offline data that it is granted, such as `{"observational": 200}`.
+        model: A model for an agent that asks for one: a problem in any form, or True for the problem's own.
 
-    >>> train("inevitable-regret", "causal-thompson", steps=100).means[0].tolist()
-    [[0.0, 1.0], [1.0, 0.0]]
+    Returns:
+        The instance of your class, or a built-in agent with `act`, `update` and `recommend`. Count-based agents show
+        their `means` and `plays`, and deep ones have their `model` and `save(path)`.
+
+    Examples:
+        >>> train("inevitable-regret", "causal-thompson", steps=100).means[0].tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
     """
     if run not in range(RUN_LIMIT):
         raise WouldaError(f"woulda.train: run is {run!r}. Give a whole number from 0 to {RUN_LIMIT - 1:,}.")
     table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
     (cell,) = spread(Experiment.parse(table | {"logs": logs, "model": model}, place="woulda.train")).cells
-    assert cell.setting is not None
-    match = Match(cell.setting, range(int(run), int(run) + 1))
+    match = Match(cell.live_setting, range(int(run), int(run) + 1))
     match.finish()
-    trained = match.player.agent
-    return trained.agents[0] if isinstance(trained, OnePerRun) else trained
+    return match.player.agent.unwrapped

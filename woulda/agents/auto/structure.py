@@ -1,13 +1,15 @@
 """What the briefed graph says, worked out before the first round: what to condition on, play, and credit."""
 
 import functools
+from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
-from woulda.agents.arm_sets import considered_arms
+from woulda.agents.briefed import considered_arms
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import index_of
 from woulda.scm_core.graphs.graph import Graph
@@ -34,7 +36,7 @@ class Credit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Structure:
     """`menu` lists the arms worth playing, and `situation[obs]` numbers an observation by the part that matters.
 
     `intents` is 1 unless the intent is seen and may matter. `confounded` says that a natural action may pay otherwise
@@ -48,17 +50,19 @@ class Plan:
     credit: Credit
 
     @classmethod
-    def of(cls, briefing: Briefing) -> "Plan":
-        """The plan that is sound in every model with the briefed graph."""
+    def of(cls, briefing: Briefing) -> "Structure":
+        """What is sound in every model with the briefed graph."""
         arms, observations, reward = briefing.arms, briefing.observations, briefing.reward
-        graph, context, confounded = _usable_graph(briefing), tuple(observations.shapes), not arms.optional
+        graph = _usable_graph(briefing)
+        context = tuple(observations.shapes)
+        confounded = not arms.optional
         if graph is not None and arms.optional:
             context = _relevant(graph, reward, context)
         elif graph is not None:
             action = arms.targets[0]
             before = graph.cut(out_of=action)  # Here the action's node is the intent, and the reward is an arm's.
             confounded = not before.d_separated(action, reward, context)
-            context = _relevant(before, reward, context, [action] * (confounded and briefing.intent))
+            context = _relevant(before, reward, context, [action] if confounded and briefing.intent else [])
         seen = observations.decode(np.arange(observations.count))
         situation = index_of({name: observations.values[name] for name in context}, seen, observations.count)
         menu = _menu(briefing) if graph is not None and arms.optional else np.arange(len(arms))
@@ -96,7 +100,8 @@ def _causes(graph: Graph, reward: str, fixed: Family) -> Family:
 
 def _usable_graph(briefing: Briefing) -> Graph | None:
     """The graph, unless it leaves out the reward, an observation, or how the values of `prev` came about."""
-    graph, needed = briefing.graph, [briefing.reward, *briefing.observations.shapes]
+    graph = briefing.graph
+    needed = [briefing.reward, *briefing.observations.shapes]
     whole = len(set(needed) & set(graph.nodes)) == len(needed) and all(current(node) == node for node in graph.nodes)
     return graph if whole else None
 
@@ -122,7 +127,8 @@ def _credit(briefing: Briefing, graph: Graph | None, context: tuple[str, ...], m
     arms = briefing.arms
     sets = arms.table >= 0
     opens = np.concatenate([[True], (sets[1:] != sets[:-1]).any(axis=1)])
-    family, members = np.cumsum(opens) - 1, [np.flatnonzero(row) for row in sets[opens]]
+    family = np.cumsum(opens) - 1
+    members = [np.flatnonzero(row) for row in sets[opens]]
     names = tuple(frozenset(arms.targets[target] for target in each) for each in members)
     kept, places = np.unique(family[menu], return_index=True)
     first = np.full(len(names), -1)
@@ -132,8 +138,17 @@ def _credit(briefing: Briefing, graph: Graph | None, context: tuple[str, ...], m
     informed = _informed(graph, briefing.reward, context, frozenset(shown), names, tuple(played), tuple(kept.tolist()))
     sizes = [len(arms.values[name]) for name in arms.targets]
     rows = [shown.index(name) if name in shown else -1 for name in arms.targets]
-    parts = arms.table, family, *_flat(informed), *_flat([each.tolist() for each in members]), first, sizes, rows
-    return Credit(*(np.array(part, np.int32, order="C") for part in parts))
+    return Credit(
+        table=_for_kernels(arms.table),
+        family=_for_kernels(family),
+        informed=_for_kernels([item for each in informed for item in each]),
+        informed_starts=_starts(informed),
+        members=_for_kernels(np.concatenate(members)),
+        member_starts=_starts(members),
+        first=_for_kernels(first),
+        sizes=_for_kernels(sizes),
+        feedback_row=_for_kernels(rows),
+    )
 
 
 @functools.lru_cache(maxsize=8)  # Every batch of runs asks again.
@@ -153,11 +168,15 @@ def _informed(
         hidden = other - shown
         causes = _causes(graph, reward, other) - other if graph else frozenset()
         for source in played:
-            hopeful = graph and hidden <= families[source] and causes.isdisjoint(families[source])
-            if source == target or (graph and hopeful and informs(graph, reward, families[source], other, context)):
+            may_inform = graph and hidden <= families[source] and causes.isdisjoint(families[source])
+            if source == target or (graph and may_inform and informs(graph, reward, families[source], other, context)):
                 informed[source].append(target)
     return informed
 
 
-def _flat(lists: list[list[int]]) -> tuple[list[int], Array]:
-    return [item for each in lists for item in each], np.cumsum([0, *map(len, lists)])
+def _starts(lists: Iterable[Sized]) -> Array:
+    return _for_kernels(np.cumsum([0, *map(len, lists)]))
+
+
+def _for_kernels(numbers: ArrayLike) -> Array:
+    return np.array(numbers, np.int32, order="C")

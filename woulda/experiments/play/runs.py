@@ -1,21 +1,27 @@
-"""Playing runs, a batch at a time."""
+"""Playing runs a batch at a time, or one of them again with a row for each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.envs.offline_data import logged_numbers
+from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play.judging import judge
 from woulda.experiments.play.match import Match
+from woulda.experiments.play.metrics import REGRET
 from woulda.experiments.play.setting import Player, Setting
 
-MAX_STEPS = 2**31 - 1
+if TYPE_CHECKING:
+    import polars as pl
+
+_CLOCK_RANGE = 2**31 - 1  # steps, which 32 bits count
 _BATCH_NUMBERS = 10_000_000  # in the tables and logs of one batch
 _CACHED_LANES = 2048  # runs times arms, so that a step's scratch space stays in the processor's cache
-_MOST_LANES = 2**18  # where that would leave under 64 runs
+_BATCH_LANES = 2**18  # where that would leave under 64 runs
 _CACHED_NUMBERS = 2**19  # in the tables of a batch, unless that leaves under 32 runs
 
 
@@ -36,8 +42,8 @@ class Scores:
 
 def check(setting: Setting) -> None:
     """Raise a `WouldaError` if the agent does not suit the problem."""
-    if not 0 < setting.steps <= MAX_STEPS:
-        raise WouldaError(f"steps must be from 1 to {MAX_STEPS:,}, not {setting.steps}.")
+    if not 0 < setting.steps <= _CLOCK_RANGE:
+        raise WouldaError(f"steps must be from 1 to {_CLOCK_RANGE:,}, not {setting.steps}.")
     Player.of(setting, range(1))
 
 
@@ -53,14 +59,21 @@ def play(setting: Setting, runs: range, progress: Callable[[int], None] | None =
         names = [name for name in parts[0] if name not in absent]
         return {name: np.concatenate([part[name].T for part in parts], axis=-1).T for name in names}
 
-    finals, curves = joined([batch.finals for batch in batches]), joined([batch.curves for batch in batches])
-    return Scores(batches[0].checkpoints, finals, curves, joined([batch.errors for batch in batches]), absent)
+    return Scores(
+        checkpoints=batches[0].checkpoints,
+        finals=joined([batch.finals for batch in batches]),
+        curves=joined([batch.curves for batch in batches]),
+        errors=joined([batch.errors for batch in batches]),
+        absent=absent,
+    )
 
 
 def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
     match = Match(setting, runs, progress)
     match.finish()
-    curves, (judged, absent) = match.curves(), judge(match)
+    checkpoints = match.scorer.running.checkpoints
+    curves = match.curves()
+    judged, absent = judge(setting, match.player, runs)
     if "episode_return" in curves and np.isnan(curves["episode_return"][:, -1]).any():
         del curves["episode_return"]
         absent["episode_return"] = "Some runs finished no episode. Give them more steps."
@@ -71,23 +84,65 @@ def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] |
         absent |= dict.fromkeys(regrets, match.truth.no_regret)
     errors = {name: curves.pop(f"{name}_error") for name in list(curves) if f"{name}_error" in curves}
     if "simple_regret_error" in judged:
-        errors["simple_regret"] = judged.pop("simple_regret_error")[:, None].repeat(len(match.ends), axis=1)
+        errors["simple_regret"] = judged.pop("simple_regret_error")[:, None].repeat(len(checkpoints), axis=1)
     finals = {name: curve[:, -1].copy() for name, curve in curves.items()} | judged
-    if hasattr(match.player.agent, "model_steps"):
-        finals["model_steps"] = np.zeros(len(runs)) + match.player.agent.model_steps
-    return Scores(match.ends, finals, curves, errors, absent)
+    model_steps = match.player.agent.model_steps
+    if model_steps is not None:
+        finals["model_steps"] = np.zeros(len(runs)) + model_steps
+    return Scores(checkpoints, finals, curves, errors, absent)
 
 
 def _batch_size(setting: Setting) -> int:
     problem = setting.problem
     arms = max(len(problem.arms), 1)
     stages = problem.horizon or (problem.time_limit if "t" in problem.state else None) or 1
-    tables = max(problem.observations.count, 1) * arms ** (1 + setting.intent) * 3 * stages
-    tables = tables if setting.agent.entry.tabular else 1
+    contexts = max(problem.observations.count, 1) * (arms if setting.intent else 1)
+    tables = 3 * stages * contexts * arms if setting.agent.entry.tabular else 1
     logs = logged_numbers(problem, setting.logs) if setting.has_logs else 0
-    limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs), _MOST_LANES // arms]
+    limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs), _BATCH_LANES // arms]
     if problem.largest_batch:
         limits.append(problem.largest_batch)
     if not problem.calls_python:  # A call to Python is best shared widely.
         limits += [max(64, _CACHED_LANES // arms), max(32, _CACHED_NUMBERS // tables)]
     return max(1, min(limits))
+
+
+class _TracedMatch(Match):
+    """A match that keeps a row for every step. `names` maps the model's variables to their columns."""
+
+    def __init__(self, setting: Setting, run: int, names: Mapping[str, str]) -> None:
+        super().__init__(setting, range(run, run + 1), record=tuple(names))
+        self.names = names
+        self.rows = list[dict[str, Array]]()
+        self._episode = np.arange(self.player.rows)
+
+    def step(self, actions: object) -> Step:
+        regret = self.scorer.running.totals[REGRET]
+        regret_before = regret.copy()
+        row = {"step": self.clock + np.arange(self.player.rows)}
+        step = super().step(actions)
+        self.scorer.flush()
+        if self.setting.problem.sequential:
+            row |= {"episode": self._episode, "t": step.t.copy()}
+            self._episode = self._episode + self.player.rows * (step.terminated | step.truncated)
+        row |= {"action": self.player.arms(actions), "reward": step.reward.copy()}
+        if not self.truth.no_regret:
+            row["regret"] = regret - regret_before
+        self.rows.append(row | {shown: self.simulator.recorded[name] for name, shown in self.names.items()})
+        return step
+
+
+def trace(setting: Setting, run: int) -> "pl.DataFrame":
+    """A row for each step of one run: every variable, hidden ones included, and the regret of the action."""
+    import polars as pl
+
+    from woulda.scm_core.sampling import column
+
+    names = setting.problem.traced
+    match = _TracedMatch(setting, run, names)
+    match.player.agent.drive(match)
+    values = {shown: setting.problem.finite_values.get(name) for name, shown in names.items()}
+    columns = (
+        column(name, np.concatenate([row[name] for row in match.rows]), values.get(name)) for name in match.rows[0]
+    )
+    return pl.DataFrame(list(columns)).head(setting.steps)

@@ -1,0 +1,214 @@
+"""Classes that follow `woulda.Agent`, or that play one run, as a `BaseAgent`."""
+
+import copy
+import functools
+import inspect
+import io
+import itertools
+import pickle
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from woulda._base.arrays import Array
+from woulda.agents.base import BaseAgent, Environment, with_mask
+from woulda.agents.inspection import MemoryWatch, snapshot
+from woulda.agents.protocol import Dice
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
+from woulda.envs.step import Step
+
+_COPIED_BYTES = 2**20  # A larger array is shared, read-only.
+
+
+class Adapter(BaseAgent):
+    """Objects that woulda cannot vouch for: they may lack optional methods, or remember without saying so."""
+
+    def __init__(self, briefing: Briefing, instances: Sequence[Any], rows_of_first: slice) -> None:
+        super().__init__(briefing)
+        first = instances[0]
+        self.instances = instances
+        self.remembers = getattr(first, "remembers", False)
+        self._watch: MemoryWatch | None = None
+        may_remember = briefing.horizon != 1 and getattr(first, "remembers", True)
+        if may_remember and hasattr(first, "update") and hasattr(first, "recommend"):
+            self._watch = MemoryWatch(first, rows_of_first, self.reads_t)
+
+    @property
+    def unwrapped(self) -> Any:
+        return self.instances[0]
+
+    def update(self, step: Step) -> None:
+        if self._watch:
+            self._watch.observe(self._pass_on, step)
+        else:
+            self._pass_on(step)
+
+    def why_not_judged(self) -> str:
+        if not hasattr(self.unwrapped, "recommend"):
+            return "The agent has no method recommend."
+        memory = self._watch.memory() if self._watch else None
+        if memory is None:
+            return ""
+        return (
+            f"Its recommend reads self.{memory}, in which update seems to keep a memory of the episode, but test "
+            "episodes never call update. Give recommend a parameter t, and keep that memory in recommend itself. If "
+            "it is something learned, set remembers = False."
+        )
+
+    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
+        """One that remembers or draws answers otherwise, or ends in another state, when asked in the opposite order."""
+        answers = self.recommend_each(obs, intent, t)
+        if hasattr(self.unwrapped, "remembers"):
+            return answers, not self.unwrapped.remembers
+        before = [snapshot(each) for each in self.instances]
+        again = self.recommend_each(obs[::-1], None if intent is None else intent[::-1], t[::-1])[::-1]
+        after = [snapshot(each) for each in self.instances]
+        steady = [old is not None and old == new for old, new in zip(before, after, strict=True)]
+        return answers, (again == answers).all(axis=0) & steady
+
+    @abstractmethod
+    def _pass_on(self, step: Step) -> None:
+        """Call each instance's `update`, if it has one."""
+
+
+class OneForAllRuns(Adapter):
+    """An object that follows `woulda.Agent`."""
+
+    def __init__(self, briefing: Briefing, instance: Any) -> None:
+        super().__init__(briefing, [instance], slice(None))
+        self._instance = instance
+        self.copies = getattr(instance, "copies", 1)
+
+    @property
+    def model_steps(self) -> Array | int | None:
+        return getattr(self._instance, "model_steps", None)
+
+    @property
+    def reads_t(self) -> bool:
+        return True
+
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
+        actions: ArrayLike = self._instance.act(obs, intent, t, **with_mask(mask))
+        return actions
+
+    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
+        actions: ArrayLike = self._instance.recommend(obs, intent, t, **with_mask(mask))
+        return actions
+
+    def drive(self, env: Environment) -> None:
+        if hasattr(self._instance, "drive"):
+            self._instance.drive(env.seen, env.step, lambda: env.finished)
+        super().drive(env)
+
+    def _pass_on(self, step: Step) -> None:
+        if hasattr(self._instance, "update"):
+            self._instance.update(step)
+
+
+class OnePerRun(Adapter):
+    """One instance of `kind(briefing, rng, **parameters)` for each run, called with plain Python values.
+
+    Each has a briefing of its own. An `act` or `recommend` that has a parameter `t` gets the step within the episode,
+    and where the problem rules some actions out, each gets its row of the `mask`.
+    """
+
+    def __init__(self, kind: Callable[..., Any], briefing: Briefing, rng: Dice, parameters: Mapping[str, Any]) -> None:
+        copied = copier(briefing)
+        instances = [
+            kind(_briefing_of(copied(), row), rng.generator(row), **copy.deepcopy(parameters))
+            for row in range(briefing.runs)
+        ]
+        self._act = _Methods(instances, "act")
+        self._recommend = _Methods(instances, "recommend")
+        self._updates = [each.update for each in instances if hasattr(each, "update")]
+        super().__init__(briefing, instances, slice(1))
+
+    @property
+    def reads_t(self) -> bool:
+        return self._recommend.take_t
+
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
+        return self._act(obs, intent, t, mask)
+
+    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
+        return self._recommend(obs, intent, t, mask)
+
+    def _pass_on(self, step: Step) -> None:
+        columns = (_feedback_rows(column) if column is step.feedback else _rows(column) for column in step)
+        for update, row in zip(self._updates, zip(*columns, strict=False), strict=False):
+            update(tuple.__new__(Step, row))  # `Step._make` would add a call in Python to every step.
+
+
+class _Methods:
+    """The `act` or the `recommend` of every instance, as one batched function."""
+
+    def __init__(self, instances: Sequence[Any], name: str) -> None:
+        self._methods = [getattr(each, name) for each in instances if hasattr(each, name)]
+        self.take_t = bool(self._methods) and "t" in list(inspect.signature(self._methods[0]).parameters)[2:]
+
+    def __call__(self, obs: Array, intent: Array | None, t: Array, mask: Array | None) -> list[Any]:
+        methods = self._methods
+        if mask is not None:
+            methods = [functools.partial(method, mask=row) for method, row in zip(methods, _rows(mask), strict=True)]
+        if self.take_t:
+            timed = zip(methods, _rows(obs), _rows(intent), t.tolist(), strict=False)
+            return [method(seen, intended, t=step) for method, seen, intended, step in timed]
+        rows = zip(methods, _rows(obs), _rows(intent), strict=False)
+        return [method(seen, intended) for method, seen, intended in rows]
+
+
+def _rows(column: Any) -> Iterable[Any]:
+    if column is None:
+        return itertools.repeat(None)
+    rows: list[Any] = column.tolist() if column.ndim == 1 else [row.copy() for row in column]
+    return rows
+
+
+def _feedback_rows(feedback: Mapping[str, Array]) -> Iterator[dict[str, Any]]:
+    if not feedback:
+        return iter(dict, None)  # a new empty one for each run
+    names = list(feedback)
+    return (dict(zip(names, row, strict=True)) for row in zip(*map(_rows, feedback.values()), strict=True))
+
+
+def _briefing_of(briefing: Briefing, row: int) -> Briefing:
+    def own(part: Episodes) -> Episodes:
+        first, end = np.searchsorted(part.run, [row, row + 1])
+        return replace(part.at(np.arange(first, end)), run=np.zeros(end - first, int), runs=1)
+
+    return replace(briefing, runs=1, logs=briefing.logs and briefing.logs.map(own))
+
+
+def copier(briefing: Briefing) -> Callable[[], Briefing]:
+    """A function that gives a new copy of a briefing, but for its logs, which are drawn afresh for each batch.
+
+    Nothing that an agent writes to its copy can reach the world, its rivals or its other runs. Pickling copies
+    far faster than `copy.deepcopy`. Functions and classes stay as they are, so any model can be copied.
+    """
+    shared: list[Any] = []
+    views: dict[int, int] = {}
+
+    class Writer(pickle.Pickler):
+        def persistent_id(self, item: Any) -> int | None:
+            large = isinstance(item, np.ndarray) and item.nbytes > _COPIED_BYTES
+            if not (large or callable(item)):
+                return None
+            if id(item) not in views:
+                views[id(item)] = len(shared)
+                shared.append(item)
+            return views[id(item)]
+
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, place: int) -> Any:
+            item = shared[place]
+            return np.broadcast_to(item, item.shape) if isinstance(item, np.ndarray) else item
+
+    file = io.BytesIO()
+    Writer(file, protocol=4).dump(replace(briefing, logs=None))
+    written = file.getvalue()
+    return lambda: replace(Reader(io.BytesIO(written)).load(), logs=briefing.logs)

@@ -1,0 +1,167 @@
+"""The one form in which every agent is played, and the one loop that plays it.
+
+Built-in agents subclass `BaseAgent`. `adapters.py` puts a user's class into that form.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from woulda._base.arrays import Array
+from woulda.envs.briefing import Briefing
+from woulda.envs.simulator import Simulator
+from woulda.envs.step import Step
+
+
+class Environment(Protocol):
+    """A batch of runs, as the agent that plays them meets it."""
+
+    @property
+    def finished(self) -> bool:
+        """Whether no step is left."""
+
+    @property
+    def mask(self) -> Array | None:
+        """Which arms are allowed now, as `[row, arm]`, where not all are."""
+
+    def seen(self) -> tuple[Array, Array | None, Array]:
+        """Each row's observation, intent and step within the episode."""
+
+    def step(self, actions: ArrayLike) -> Step:
+        """Play one action in each row."""
+
+
+def interact(env: Environment, act: Callable[..., ArrayLike], update: Callable[[Step], None] | None = None) -> None:
+    """Play all the steps that are left. `act` takes `(obs, intent, t)`, and `mask` where there is one."""
+    while not env.finished:
+        step = env.step(act(*env.seen(), **with_mask(env.mask)))
+        if update:
+            update(step)
+
+
+def with_mask(mask: Array | None) -> Mapping[str, Array]:
+    """The keyword that `act` and `recommend` get where a problem rules some actions out."""
+    return {} if mask is None else {"mask": mask}
+
+
+class BaseAgent(ABC):
+    """An `Agent` with every optional member filled in, so that no caller asks what kind of agent it has.
+
+    A *row* is one copy of one run. A *question* is an observation, an intent and a step for each row.
+
+    Attributes:
+        copies: How many episodes of each run it plays side by side.
+        remembers: Whether its recommendations are no fixed table, so that only whole episodes can judge them.
+        answers_at_once: Whether `recommend_each` is quick and keeps no memory, so that test episodes can be played
+            side by side.
+    """
+
+    copies = 1
+    remembers = False
+    answers_at_once = False
+
+    def __init__(self, briefing: Briefing) -> None:
+        self.briefing = briefing
+
+    @abstractmethod
+    def act(self, obs: Array, intent: Array | None, t: Array) -> ArrayLike:
+        """Each row's action."""
+
+    @abstractmethod
+    def update(self, step: Step) -> None:
+        """Learn from one step of each row."""
+
+    @abstractmethod
+    def recommend(self, obs: Array, intent: Array | None, t: Array) -> ArrayLike:
+        """Each row's best guess, without exploring or learning."""
+
+    @property
+    def unwrapped(self) -> object:
+        """What a user is handed: the agent itself, or the object that it adapts."""
+        return self
+
+    @property
+    def model_steps(self) -> Array | int | None:
+        """The steps that it has simulated in a granted model, if it counts them."""
+        return None
+
+    @property
+    def reads_t(self) -> bool:
+        """Whether its recommendations may depend on the step, even where the best actions do not."""
+        return "t" in self.briefing.state
+
+    def why_not_judged(self) -> str:
+        """Why its recommendations cannot be judged, or nothing if they can."""
+        return ""
+
+    def drive(self, env: Environment) -> None:
+        """Play and learn until the steps are spent."""
+        interact(env, self.act, self.update)
+
+    def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        """Valid best guesses, as `[question, row]`, for arguments with those axes. One `mask` serves all questions."""
+        answers = []
+        for question in range(len(t)):
+            intended = None if intent is None else intent[question].copy()
+            guesses = self.recommend(obs[question].copy(), intended, t[question].copy(), **with_mask(mask))
+            answers.append(self.briefing.arms.check(guesses, t.shape[1]))
+        return np.array(answers)
+
+    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
+        """`recommend_each`, and for each row whether its answers are a fixed table, with no memory or randomness."""
+        return self.recommend_each(obs, intent, t), True
+
+
+class FirstEpisodes:
+    """An `Environment` that ends once each row of a simulator has played some `episodes`, or after `steps`.
+
+    Attributes:
+        playing: Whether each row has yet to end them all.
+        completed: How many of those episodes each row has ended.
+        returns: The sum of their discounted returns.
+        successes: How many ended with the variable `success` true, which the simulator must record.
+        clock: The steps so far.
+    """
+
+    def __init__(self, simulator: Simulator, episodes: int, steps: int, success: str | None = None) -> None:
+        self.simulator = simulator
+        self.completed = np.zeros(simulator.size)
+        self.returns = np.zeros(simulator.size)
+        self.successes = np.zeros(simulator.size)
+        self.playing = np.ones(simulator.size, bool)
+        self.clock = 0
+        self._episodes = episodes
+        self._steps = steps
+        self._success = success
+        self._return_so_far = np.zeros(simulator.size)
+
+    @property
+    def finished(self) -> bool:
+        return self.clock == self._steps or not np.count_nonzero(self.playing)
+
+    @property
+    def mask(self) -> Array | None:
+        return self.simulator.mask
+
+    def seen(self) -> tuple[Array, Array | None, Array]:
+        return self.simulator.obs, self.simulator.intent, self.simulator.t
+
+    def step(self, actions: ArrayLike) -> Step:
+        """Play checked actions. Rows that are no longer `playing` go on, but do not count."""
+        step = self.simulator.step_checked(np.asarray(actions))
+        self.clock += 1
+        discount = self.simulator.task.discount
+        self._return_so_far += step.reward if discount == 1 else step.reward * discount**step.t
+        (ended,) = np.nonzero(step.terminated | step.truncated)
+        if len(ended):
+            counted = ended[self.playing[ended]]
+            self.returns[counted] += self._return_so_far[counted]
+            self.completed[counted] += 1
+            if self._success:
+                self.successes[counted] += self.simulator.recorded[self._success][counted] != 0
+            self._return_so_far[ended] = 0
+            self.playing = self.completed < self._episodes
+        return step

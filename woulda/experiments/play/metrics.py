@@ -1,0 +1,281 @@
+"""The metrics of a batch of runs: running totals, kept at checkpoints so that memory does not grow with steps."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel, machine_code
+from woulda.envs.interface import BaseProblem
+from woulda.envs.task import episode_limit
+from woulda.scm_core.kernels.program import STEP
+from woulda.scm_core.noise import AddressedNoise
+
+(
+    REWARD,
+    REGRET,
+    VALUE_OF_INTENT,  # the counterfactual optimum less the interventional one
+    ERROR,  # of the regret
+    COST,
+    RECENT_RETURN,  # of the episodes that have ended, or NaN
+    EPISODE_REGRET,  # likewise
+    EPISODES,
+    WEIGHT,  # From here on, rows describe the episode under way. This is the discount so far.
+    RETURN,
+    LOST,  # its discounted regret
+    AT_STAKE,  # what it would also lose by being cut off now
+    _ROWS,
+) = range(13)
+CHECKPOINTS = 100
+_RECENT = 10  # `RECENT_RETURN` rests on about the last of so many parts of the episodes.
+_STALLED = 10  # times as long as a run's finished episodes were on average
+_SCORED_TOGETHER = 4096  # steps of all runs, where regret comes from the equations and each call is costly
+
+
+class RunningMetrics(NamedTuple):
+    """What kernels add to: `totals[metric, row]` now, and `history[metric, checkpoint, run]` for the first metrics.
+
+    The four tables are a `Truth`'s, or empty.
+    """
+
+    totals: Array
+    history: Array
+    checkpoints: Array  # the step count of each
+    gaps: Array
+    value_of_intent: Array
+    error: Array
+    future: Array
+    discount: float  # 0 for a bandit, whose returns are its rewards
+    time_limit: int  # or 0
+
+    @classmethod
+    def of(cls, problem: BaseProblem, steps: int, runs: int, copies: int) -> "RunningMetrics":
+        """The metrics before the first step, with a history of only those that the problem needs."""
+        truth = problem.truth
+        totals = np.zeros((_ROWS, runs * copies))
+        totals[WEIGHT] = 1
+        totals[[RECENT_RETURN, EPISODE_REGRET]] = np.nan
+        if problem.sequential:
+            last = EPISODE_REGRET
+        elif problem.costs:
+            last = COST
+        else:
+            last = VALUE_OF_INTENT if truth.optimum.kind == "exact" else ERROR
+        count = min(steps, CHECKPOINTS)
+        gaps, value_of_intent, error = truth.table or (None, None, None)
+        return cls(
+            totals=totals,
+            history=np.empty((last + 1, count, runs)),
+            checkpoints=np.arange(1, count + 1) * steps // count,
+            gaps=_for_kernels(gaps),
+            value_of_intent=_for_kernels(value_of_intent),
+            error=_for_kernels(error),
+            future=_for_kernels(truth.future),
+            discount=float(problem.discount) if problem.sequential else 0.0,
+            time_limit=problem.time_limit or 0,
+        )
+
+
+def _for_kernels(table: Array | None) -> Array:
+    return np.empty((0, 0)) if table is None else np.require(table, float, ["C", "W"])
+
+
+class PlayedStep(NamedTuple):
+    """What it takes to score one step of every row."""
+
+    clock: int  # the steps of each run once this one is played
+    arms: Array
+    situation: Array
+    address: Array  # each row's run, episode and step
+    recorded: Mapping[str, Array]
+    reward: Array
+    ended: Array
+
+
+class Scorer:
+    """Adds steps to the `running` metrics from Python, and reads the curves off them."""
+
+    def __init__(self, problem: BaseProblem, steps: int, seed: int, runs: int, copies: int) -> None:
+        self.running = RunningMetrics.of(problem, steps, runs, copies)
+        self.reached = 0  # checkpoints, by the steps that it has scored
+        self._problem = problem
+        self._steps = steps
+        self._seed = seed
+        self._copies = copies
+        self._waiting: list[PlayedStep] = []
+        self._together = _SCORED_TOGETHER // (runs * copies) if problem.truth.regret else 1
+
+    def add(self, step: PlayedStep) -> None:
+        """Score a step, or hold it until there are enough to score together."""
+        self._waiting.append(step)
+        if len(self._waiting) >= self._together or step.clock >= self._steps:
+            self.flush()
+
+    def flush(self) -> None:
+        """Score the steps that are waiting."""
+        steps = self._waiting
+        self._waiting = []
+        if steps and self._problem.truth.regret:
+            for step, regret in zip(steps, self._regrets_from_equations(steps), strict=True):
+                self._score(step, regret)
+        else:
+            for step in steps:
+                self._score(step, None)
+
+    def curves(self, clock: int, t: Array) -> dict[str, Array]:
+        """Each metric at each checkpoint, as `[run, checkpoint]`, and as `METRIC_error` the error of an estimated one.
+
+        `clock` is the steps played, and `t` the age of each row's episode. A metric of episodes is NaN until one has
+        ended. The curves overwrite the history, so ask only once.
+        """
+        problem = self._problem
+        truth = problem.truth
+        history = self.running.history
+        steps = self.running.checkpoints[:, None]
+        curves = {"reward": np.divide(history[REWARD], steps, out=history[REWARD])}
+        if not truth.no_regret:
+            blind = history[VALUE_OF_INTENT]
+            curves["counterfactual_regret"] = history[REGRET]
+            curves["interventional_regret"] = np.subtract(history[REGRET], blind, out=blind)
+        if not truth.no_regret and not problem.sequential and truth.optimum.kind != "exact":
+            curves["counterfactual_regret_error"] = history[ERROR]
+            curves["interventional_regret_error"] = history[ERROR] + truth.edge_error * steps
+        if problem.costs:
+            curves["cost"] = history[COST]
+        if problem.sequential:
+            self._count_last_episodes(clock, t)
+            curves["episode_return"] = history[RECENT_RETURN] / self._copies
+        if truth.future is not None:
+            curves["episode_regret"] = history[EPISODE_REGRET] / self._copies
+        return {name: curve.T for name, curve in curves.items()}
+
+    def _regrets_from_equations(self, steps: list[PlayedStep]) -> list[Array]:
+        """For each step, what it adds to the totals from `REGRET` on."""
+        truth = self._problem.truth
+        assert truth.regret is not None
+        recorded = {name: np.concatenate([step.recorded[name] for step in steps]) for name in truth.record}
+        noise = AddressedNoise(self._seed, "regret", np.concatenate([step.address for step in steps], axis=1))
+        found = truth.regret(recorded, np.concatenate([step.arms for step in steps]), noise)
+        parts = np.array([part for part in found if part is not None])
+        return list(parts.reshape(len(parts), len(steps), -1).swapaxes(0, 1))
+
+    def _score(self, step: PlayedStep, regret: Array | None) -> None:
+        running = self.running
+        totals = running.totals
+        due = self.reached < len(running.checkpoints) and step.clock >= running.checkpoints[self.reached]
+        before = totals.copy() if due else totals
+        if len(running.gaps):
+            self._add_regret(running, step.situation, step.arms, step.address[STEP])
+        if regret is not None:
+            totals[REGRET : REGRET + len(regret)] += regret
+        if self._problem.costs:
+            totals[COST] += self._problem.arms.cost(step.arms, self._problem.costs)
+        add_reward(totals, running.discount, step.reward, step.ended)
+        if due:
+            self._fill_checkpoints(before, step.clock)
+
+    @cached_property
+    def _add_regret(self) -> Callable[[RunningMetrics, Array, Array, Array], None]:
+        """The kernel, without the check of a tuple's types that would take longer than its work."""
+        column = np.zeros(2, np.int32)
+        compiled: Callable[..., None] = machine_code(add_regret, self.running, column, column, column)
+        return compiled
+
+    def _fill_checkpoints(self, before: Array, clock: int) -> None:
+        """Fill those that fall in the step up to `clock`, each with the copies that came before it."""
+        history = self.running.history
+        checkpoints = self.running.checkpoints
+        shape = len(history), -1, self._copies
+        old = before[: len(history)].reshape(shape)
+        new = self.running.totals[: len(history)].reshape(shape)
+        reached = int(np.searchsorted(checkpoints, clock, side="right"))
+        for checkpoint in range(self.reached, reached):
+            counted = np.arange(self._copies) < checkpoints[checkpoint] - (clock - self._copies)
+            history[:, checkpoint] = np.where(counted, new, old).sum(axis=2)
+        self.reached = reached
+
+    def _count_last_episodes(self, clock: int, age: Array) -> None:
+        """The episode under way is left out, unless it has stalled. With no other, it stands in for their regret."""
+        totals = self.running.totals
+        history = self.running.history
+        finished = totals[EPISODES]
+        stalled = age * finished > _STALLED * (clock // self._copies - age)
+        if not (self._problem.horizon or self._problem.time_limit):
+            stalled |= (finished == 0) & (age >= episode_limit(self._problem))
+        _cut_off(totals, stalled)
+        history[RECENT_RETURN, -1] = totals[RECENT_RETURN].reshape(-1, self._copies).sum(axis=1)
+        _cut_off(totals, totals[EPISODES] == 0)
+        history[EPISODE_REGRET, -1] = totals[EPISODE_REGRET].reshape(-1, self._copies).sum(axis=1)
+
+
+@inplace_kernel
+def add_regret(metrics: RunningMetrics, situation: Array, action: Array, t: Array) -> None:
+    """Count the regret of the actions about to be played."""
+    totals = metrics.totals
+    gaps = metrics.gaps
+    arms = gaps.shape[1]
+    if len(gaps):
+        regret, value_of_intent = totals[REGRET], totals[VALUE_OF_INTENT]
+        by_arm = metrics.value_of_intent.shape[1] > 1
+        for run in range(len(action)):
+            cell = situation[run] * arms + action[run]
+            regret[run] += gaps.flat[cell]
+            value_of_intent[run] += metrics.value_of_intent.flat[cell if by_arm else situation[run]]
+    if len(metrics.error):
+        for run in range(len(action)):
+            totals[ERROR, run] += metrics.error[situation[run], action[run]]
+    if len(metrics.future):
+        weight, lost, at_stake = totals[WEIGHT], totals[LOST], totals[AT_STAKE]
+        for run in range(len(action)):
+            cell = situation[run] * arms + action[run]
+            at_stake[run] = weight[run] * metrics.future.flat[cell]
+            lost[run] += weight[run] * gaps.flat[cell]
+            if t[run] + 1 == metrics.time_limit:
+                lost[run] += at_stake[run]
+
+
+@inplace_kernel
+def add_reward(totals: Array, discount: float, reward: Array, ended: Array) -> None:
+    """Count the rewards of a step, and each episode that it ends."""
+    earned, running, weight = totals[REWARD], totals[RETURN], totals[WEIGHT]
+    for run in range(len(reward)):
+        earned[run] += reward[run]
+    if discount:
+        for run in range(len(reward)):
+            running[run] += weight[run] * reward[run]
+            weight[run] *= discount
+        for run in range(len(reward)):
+            if ended[run]:
+                _close_episode(totals, run)
+
+
+@inline_kernel
+def _close_episode(totals: Array, run: int) -> None:
+    """Add a run's episode to its averages.
+
+    Their weights depend only on the number of episodes. A window of steps would favour the short ones.
+    """
+    totals[EPISODES, run] += 1
+    count = totals[EPISODES, run]
+    if count == 1:
+        totals[RECENT_RETURN, run] = totals[RETURN, run]
+        totals[EPISODE_REGRET, run] = totals[LOST, run]
+    else:
+        rate = _RECENT / (count + _RECENT - 1)
+        totals[RECENT_RETURN, run] += rate * (totals[RETURN, run] - totals[RECENT_RETURN, run])
+        totals[EPISODE_REGRET, run] += (totals[LOST, run] - totals[EPISODE_REGRET, run]) / count
+    totals[WEIGHT, run] = 1
+    totals[RETURN, run] = 0
+    totals[LOST, run] = 0
+    totals[AT_STAKE, run] = 0
+
+
+@inplace_kernel
+def _cut_off(totals: Array, which: Array) -> None:
+    """End the episodes under way in some runs, with only what they have earned."""
+    for run in range(len(which)):
+        if which[run]:
+            totals[LOST, run] += totals[AT_STAKE, run]
+            _close_episode(totals, run)
