@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from woulda import SCM, Briefing, Problem, WouldaError
-from woulda.agents.arm_sets import considered_arms
+from woulda.agents.briefed import considered_arms
 from woulda.envs import parent_laws as laws_module
 from woulda.envs.intervened import ARM
 from woulda.envs.parent_laws import parent_laws

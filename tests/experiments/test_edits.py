@@ -180,7 +180,7 @@ def test_an_agent_that_fails_as_its_cell_grows_keeps_its_finished_runs(write, cl
         import os
         class Mine:
             batched = True
-            def __init__(self, briefing, dice): self.runs = {str(run) for run in dice.runs}
+            def __init__(self, briefing, rng): self.runs = {str(run) for run in rng.runs}
             def act(self, obs, intent, t):
                 assert self.runs.isdisjoint(os.environ.get("FAILING", "").split(",")), "out of luck"
                 return intent

@@ -68,7 +68,7 @@ def _by_trial(setting: Setting, runs: int, trials: int) -> tuple[Array, Array]:
     assert judge
     for _ in range(trials):
         for _ in range(setting.steps // trials):
-            actions = agent.act(*match.seen())
+            actions = np.asarray(agent.act(*match.seen()))
             agent.update(match.simulator.step(actions))
         costs.append(problem.arms.cost(actions, problem.costs))
         regrets.append(judge(match.player.recommend, runs, setting.steps)["simple_regret"])

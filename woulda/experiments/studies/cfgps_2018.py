@@ -69,7 +69,7 @@ def _evaluation(problem: Problem, steps: int, seed: int) -> pl.DataFrame:
     """The solve rate of a trained policy, and its estimates. Only a solved level has a positive return."""
     match = Match(Setting(problem, AgentSpec.parse("cf-gps"), steps, seed), range(1))
     match.finish()
-    target = match.player.agent.recommend  # type: ignore[attr-defined]
+    target = match.player.agent.recommend
     episodes = range(max(steps // 20, 10))
     advice = []
 
