@@ -5,7 +5,7 @@ from bandit_checks import scores
 import woulda
 from woulda import SCM, Briefing, Problem, Step, WouldaError
 from woulda.agents.continuous._surface import adjusted_effect
-from woulda.agents.protocol import Dice
+from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import AgentSpec
 from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, play
@@ -18,7 +18,9 @@ def test_linucb_is_finite_on_thin_data():
         np.zeros(1, int),
         [[1, 2]],
     )
-    agent = AgentSpec.parse({"name": "linucb", "alpha": 1, "intercept": False}).build(briefing, Dice(np.int64(0), zero))
+    agent = AgentSpec.parse({"name": "linucb", "alpha": 1, "intercept": False}).build(
+        briefing, BatchRng(np.int64(0), zero)
+    )
     agent.update(Step(np.array(x), None, zero, zero + 1, {}, x, None, zero + 1, zero, zero))
     assert agent.scores(np.array(x), None, 1.0).ravel() == pytest.approx([1.746204, 2.236068], abs=1e-6)
 
@@ -28,7 +30,7 @@ def test_linucb_is_finite_on_thin_data():
 def test_linucb_scores_as_ridge_regression_on_all_its_rows_would(alpha, logged):
     rng, options = np.random.default_rng(0), {"name": "linucb", "alpha": alpha, "ridge": 2, "logs": True}
     briefing = woulda.train("contextual", options, 1, logs={"experimental": logged}).briefing
-    agent = AgentSpec.parse(options).build(briefing, Dice(np.int64(0), np.zeros(1, int)))
+    agent = AgentSpec.parse(options).build(briefing, BatchRng(np.int64(0), np.zeros(1, int)))
     seen, arms, rewards = rng.normal(size=(40, 3)), rng.integers(4, size=40), rng.normal(5, 1, 40)
     for obs, arm, reward in zip(seen, arms, rewards, strict=True):
         agent.update(Step(obs, None, arm, reward, {}, obs, None, True, False, 0))

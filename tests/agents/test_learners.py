@@ -6,7 +6,7 @@ from scipy import optimize, special, stats
 import woulda
 from woulda import SCM, Briefing, Problem, Step, WouldaError
 from woulda.agents.bandits.optimism import kl_bounds
-from woulda.agents.protocol import Dice
+from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import AgentSpec
 from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting
@@ -22,7 +22,7 @@ def bandit(means, reward="bernoulli(means[X])"):
 
 
 def built(agent, problem, runs=1):
-    return AgentSpec.parse(agent).build(Briefing.of(problem, runs, 100), Dice(np.int64(0), np.arange(runs)))
+    return AgentSpec.parse(agent).build(Briefing.of(problem, runs, 100), BatchRng(np.int64(0), np.arange(runs)))
 
 
 def teach(agent, arm, reward):

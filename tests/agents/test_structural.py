@@ -6,7 +6,7 @@ from bandit_checks import assert_matches, scores
 
 import woulda
 from woulda import SCM, Briefing, Problem, Step, WouldaError
-from woulda.agents.protocol import Dice
+from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import AgentSpec
 from woulda.agents.structural.importance import best_shares
 from woulda.envs.offline_data import LogSizes
@@ -118,7 +118,7 @@ def test_a_run_is_the_same_in_any_batch(name, agent):
 
 def test_forgetting_ages_every_arm_in_every_round():
     briefing, zero = Briefing.of(Problem.load("no-confounding"), 1, 4), np.zeros(1, int)
-    agent = AgentSpec.parse({"name": "ucb", "forgetting": 0.5}).build(briefing, Dice(np.int64(0), zero))
+    agent = AgentSpec.parse({"name": "ucb", "forgetting": 0.5}).build(briefing, BatchRng(np.int64(0), zero))
     for arm, reward in [(0, 1), (1, 0), (1, 1), (1, 1)]:
         agent.update(Step(zero, None, zero + arm, zero + reward, {}, zero, None, zero + 1, zero, zero))
     assert agent.plays.ravel().tolist() == [0.125, 1.75]

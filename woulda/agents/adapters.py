@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent, Environment, with_mask
 from woulda.agents.inspection import MemoryWatch, snapshot
-from woulda.agents.protocol import Dice
+from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
@@ -117,7 +117,9 @@ class OnePerRun(Adapter):
     and where the problem rules some actions out, each gets its row of the `mask`.
     """
 
-    def __init__(self, kind: Callable[..., Any], briefing: Briefing, rng: Dice, parameters: Mapping[str, Any]) -> None:
+    def __init__(
+        self, kind: Callable[..., Any], briefing: Briefing, rng: BatchRng, parameters: Mapping[str, Any]
+    ) -> None:
         copied = copier(briefing)
         instances = [
             kind(_briefing_of(copied(), row), rng.generator(row), **copy.deepcopy(parameters))

@@ -10,7 +10,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.checked import CheckedAgent
-from woulda.agents.protocol import Dice, require_finite
+from woulda.agents.protocol import BatchRng, require_finite
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator.episodes import TERMINATED, TRUNCATED
 from woulda.envs.step import Step, feedback_codes
@@ -46,7 +46,7 @@ class Turn(NamedTuple):
     clock: Array  # one item: how many steps came before this one
 
     @classmethod
-    def of(cls, briefing: Briefing, rng: Dice, arms: int) -> "Turn":
+    def of(cls, briefing: Briefing, rng: BatchRng, arms: int) -> "Turn":
         """The turn before the first step, of an agent that scores so many arms."""
         runs = briefing.runs
         arm, row = np.indices((arms, runs)).reshape(2, -1)
@@ -81,7 +81,7 @@ class KernelAgent(CheckedAgent):
     def __init__(
         self,
         briefing: Briefing,
-        rng: Dice,
+        rng: BatchRng,
         state: Any,
         choose: Callable[[Any, Turn], None],
         learn: Callable[[Any, Turn], None],

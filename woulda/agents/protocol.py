@@ -63,7 +63,7 @@ class Agent(Protocol):
         """
 
 
-class Dice:
+class BatchRng:
     """A batched agent's random number generator, with one row for each run that does not depend on the others."""
 
     def __init__(self, key: np.int64, runs: Array) -> None:

@@ -22,7 +22,7 @@ from woulda._base.fingerprint import fingerprint
 from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier
 from woulda.agents.base import BaseAgent
 from woulda.agents.inspection import refuse_misspelt_methods
-from woulda.agents.protocol import Dice
+from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.errors import WouldaError, suggest
 
@@ -175,7 +175,7 @@ class AgentSpec:
         """A hash of its options, and of a built-in agent's files or the code of a user's class."""
         return fingerprint([self.entry.factory, sorted(self.options.items()), *self.file_hashes()])
 
-    def build(self, briefing: Briefing, rng: Dice) -> BaseAgent:
+    def build(self, briefing: Briefing, rng: BatchRng) -> BaseAgent:
         """The agent, for one batch of runs."""
         if not self.entry.batched:
             return OnePerRun(self.entry.factory, briefing, rng, self.parameters)

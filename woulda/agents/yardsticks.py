@@ -9,7 +9,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.base import BaseAgent
 from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform, ignore
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.policies import Natural, Policy, PolicyLike, Uniform, policy_for
@@ -23,7 +23,7 @@ class PolicyAgent(BaseAgent):
 
     answers_at_once = True
 
-    def __init__(self, policy: Policy, briefing: Briefing, rng: Dice) -> None:
+    def __init__(self, policy: Policy, briefing: Briefing, rng: BatchRng) -> None:
         super().__init__(briefing)
         self.policy = policy
         self.rng = rng
@@ -64,13 +64,13 @@ class _Random(KernelAgent):
     remembers = True  # Its recommendations are no fixed table.
 
 
-def _uniform(rng: Dice, rows: int, width: int) -> Array:
+def _uniform(rng: BatchRng, rows: int, width: int) -> Array:
     """Draws for some questions, one after another, each with a row for every run."""
     return rng.uniform(rows // len(rng.runs), width).swapaxes(0, 1).reshape(rows, width)
 
 
 @agent("random", tabular=False, observe=False)
-def random(briefing: Briefing, rng: Dice) -> BaseAgent:
+def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Choose uniformly at random."""
 
     def guess(context: Array, t: Array) -> Array:
@@ -82,7 +82,7 @@ def random(briefing: Briefing, rng: Dice) -> BaseAgent:
 
 
 @agent("natural", tabular=False, observe=False, intent=None)
-def natural(briefing: Briefing, rng: Dice) -> BaseAgent:
+def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
     arms = briefing.arms
     require(briefing.intent or arms.optional, "its intent, which this problem or its options hide. Use 'random'")
@@ -97,7 +97,7 @@ def natural(briefing: Briefing, rng: Dice) -> BaseAgent:
 
 
 @agent("fixed", tabular=False, intent=None)
-def fixed(briefing: Briefing, rng: Dice, policy: SkipValidation[PolicyLike]) -> BaseAgent:
+def fixed(briefing: Briefing, rng: BatchRng, policy: SkipValidation[PolicyLike]) -> BaseAgent:
     """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
     read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)
     if read.natural:

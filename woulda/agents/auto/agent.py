@@ -11,7 +11,7 @@ from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, 
 from woulda.agents.auto.structure import Credit, Structure
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
-from woulda.agents.protocol import DENSE, Dice, require, require_finite, require_room
+from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import is_constant, measure, undersampled
 from woulda.envs.briefing import Briefing
@@ -42,7 +42,7 @@ class AutoState(NamedTuple):
 
 
 @agent("auto", intent=None, logs=True, feedback=True)
-def auto(briefing: Briefing, rng: Dice) -> KernelAgent:
+def auto(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Use the graph, the intent, logs, feedback and the horizon, on any finite bandit, with nothing to tune.
 
     It plays only possibly optimal arms, credits each round to every arm of which the graph makes it a fair sample, and

@@ -9,7 +9,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, credit, mean_rewards
 from woulda.agents.kernel_agent import Turn, draw_uniform, look_up, pick_best
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import measure
 from woulda.envs.briefing import Briefing
@@ -26,7 +26,7 @@ class _Tournament(NamedTuple):
 
 
 @agent("successive-rejects")
-def successive_rejects(briefing: Briefing, rng: Dice) -> CountingAgent:
+def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     """Play the remaining arms equally, and drop the worst after each phase (Audibert, Bubeck and Munos, 2010).
 
     It serves simple regret. Each context has its own tournament, on an equal share of the steps.
@@ -95,7 +95,7 @@ class _Watching(NamedTuple):
 
 
 @agent("parallel-bandit", feedback=True)
-def parallel_bandit(briefing: Briefing, rng: Dice) -> CountingAgent:
+def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     """Observe for half the steps, then play the arms that rarely occurred (Lattimore et al., 2016, Algorithm 1).
 
     It serves simple regret, and assumes that seeing a variable's value is as good as setting it.

@@ -11,7 +11,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.kernel_agent import ARM, ROW, KernelAgent, Turn, spread
-from woulda.agents.protocol import DENSE, Dice, require_finite
+from woulda.agents.protocol import DENSE, BatchRng, require_finite
 from woulda.agents.rewards import Scale, measure
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -94,7 +94,7 @@ class CountingAgent(KernelAgent):
     def __init__(
         self,
         briefing: Briefing,
-        rng: Dice,
+        rng: BatchRng,
         state: CountingState,
         choose: Callable[[Any, Turn], None],
         learn: Callable[[Any, Turn], None] | None = None,

@@ -10,7 +10,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, recall
 from woulda.agents.kernel_agent import Turn, draw_uniform, explore, pick_best
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
@@ -40,13 +40,15 @@ class _Exp3(CountingAgent):
 
 
 @agent("epsilon-greedy")
-def epsilon_greedy(briefing: Briefing, rng: Dice, epsilon: Share = 0.1, forgetting: Forgetting = 1.0) -> CountingAgent:
+def epsilon_greedy(
+    briefing: Briefing, rng: BatchRng, epsilon: Share = 0.1, forgetting: Forgetting = 1.0
+) -> CountingAgent:
     """Try each arm, then take the best mean, or with probability `epsilon` any (Sutton and Barto, 2018, §2.2)."""
     return CountingAgent(briefing, rng, _Greedy(Counts.of(briefing, forgetting), epsilon), _choose_greedily)
 
 
 @agent("exp3")
-def exp3(briefing: Briefing, rng: Dice, gamma: Share | None = None, forgetting: Forgetting = 1.0) -> CountingAgent:
+def exp3(briefing: Briefing, rng: BatchRng, gamma: Share | None = None, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Exponential weights on importance-weighted rewards (Auer, Cesa-Bianchi, Freund and Schapire, 2002).
 
     `gamma`, the share of uniform choices, defaults to the paper's value for the length of the run.

@@ -10,7 +10,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, CountingAgent, Counts, Forgetting, even_shares, recall
 from woulda.agents.kernel_agent import Turn, pick_best, spread
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
 from woulda.envs.briefing import Briefing
@@ -50,7 +50,7 @@ class KlUcbState(NamedTuple):
 
 @agent("ucb")
 def ucb(
-    briefing: Briefing, rng: Dice, c: Weight = 1.0, anytime: bool = True, forgetting: Forgetting = 1.0
+    briefing: Briefing, rng: BatchRng, c: Weight = 1.0, anytime: bool = True, forgetting: Forgetting = 1.0
 ) -> CountingAgent:
     """Play the best mean plus `c` sqrt(log t / n), in units of the reward's range (Auer et al., 2002).
 
@@ -63,7 +63,7 @@ def ucb(
 
 
 @agent("kl-ucb")
-def kl_ucb(briefing: Briefing, rng: Dice, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+def kl_ucb(briefing: Briefing, rng: BatchRng, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm with the highest u for which n KL(mean, u) <= log t + `c` log log t (Garivier and Cappé, 2011)."""
     return CountingAgent(briefing, rng, KlUcbState.of(Counts.of(briefing, forgetting), c), _choose_kl_ucb)
 

@@ -21,7 +21,7 @@ from woulda.agents.bandits.counts import (
 )
 from woulda.agents.gamma import GammaPairs, draw_betas, normals_and_uniforms
 from woulda.agents.kernel_agent import ARM, ROW, RUN, Turn, pick_best, spread
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
 from woulda.envs.briefing import Briefing
@@ -42,7 +42,7 @@ class BetaBeliefs(NamedTuple):
     graded: bool  # whether a reward may lie between the ends of its range
 
     @classmethod
-    def of(cls, counts: Counts, rng: Dice, expected: bool = False, graded: bool = False) -> "BetaBeliefs":
+    def of(cls, counts: Counts, rng: BatchRng, expected: bool = False, graded: bool = False) -> "BetaBeliefs":
         """The beliefs that follow from some counts, which may be `expected` ones."""
         arms = counts.cells.shape[2]
         has_exact = expected and counts.forgetting == 1
@@ -73,7 +73,7 @@ class GaussianBeliefs(NamedTuple):
 
 
 @agent("thompson")
-def thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
+def thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm whose draw from its posterior is best (Thompson, 1933).
 
     Rewards with a known range have Beta posteriors over it, narrowed to each arm's own variance. Others have Gaussian
@@ -91,7 +91,7 @@ def thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> Cou
 
 
 @agent("causal-thompson", intent=True, logs=True)
-def causal_thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
+def causal_thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling for each intent, seeded and weighted by observational logs (Bareinboim et al., 2015).
 
     The logs say what following an intent pays. The draws on whichever side looks worse, the intended arm or the rest,

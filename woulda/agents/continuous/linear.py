@@ -12,7 +12,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.checked import CheckedAgent
-from woulda.agents.protocol import Dice, require, require_room
+from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
 from woulda.envs.briefing import Briefing
@@ -28,7 +28,7 @@ Ridge = Annotated[float, Field(gt=0)]
 
 @agent("linucb", batch=_BATCH)
 def linucb(
-    briefing: Briefing, rng: Dice, alpha: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
+    briefing: Briefing, rng: BatchRng, alpha: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
     """Play the best linear prediction plus `alpha` times its error for noise 1 (Li, Chu, Langford and Schapire, 2010).
 
@@ -40,7 +40,7 @@ def linucb(
 
 @agent("linear-thompson", batch=_BATCH)
 def linear_thompson(
-    briefing: Briefing, rng: Dice, sd: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
+    briefing: Briefing, rng: BatchRng, sd: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
     """Play the best draw from Gaussian posteriors over linear rewards with noise `sd` (Agrawal and Goyal, 2013).
 
@@ -74,7 +74,7 @@ class LinearAgent(CheckedAgent):
     def __init__(
         self,
         briefing: Briefing,
-        rng: Dice,
+        rng: BatchRng,
         deviations: Callable[[], Array | float],
         noise: float | None,
         ridge: float,

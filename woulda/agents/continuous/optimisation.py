@@ -10,7 +10,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda.agents.briefed import considered_sets
 from woulda.agents.checked import CheckedAgent
-from woulda.agents.protocol import Dice, require, require_room
+from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
@@ -26,7 +26,7 @@ Trials = Annotated[int, Field(ge=1, le=500)]
 @agent("cbo", batch=4, observe=False, feedback=True, logs=True)
 def cbo(
     briefing: Briefing,
-    rng: Dice,
+    rng: BatchRng,
     trials: Trials = 40,
     sets: Literal["pomis", "mis", "all-at-once"] = "pomis",
     prior: bool = True,
@@ -41,7 +41,7 @@ def cbo(
 
 
 @agent("bo", batch=32, observe=False)
-def bo(briefing: Briefing, rng: Dice, trials: Trials = 40) -> "Optimiser":
+def bo(briefing: Briefing, rng: BatchRng, trials: Trials = 40) -> "Optimiser":
     """Bayesian optimisation by expected improvement (Jones, Schonlau and Welch, 1998): `cbo` without the graph.
 
     It sets every variable in every trial, and starts from a flat prior.
@@ -53,7 +53,7 @@ def bo(briefing: Briefing, rng: Dice, trials: Trials = 40) -> "Optimiser":
 class Optimiser(CheckedAgent):
     """An agent that plays trials of equal length, with an `_OptimisationRun` for each run."""
 
-    def __init__(self, briefing: Briefing, rng: Dice, trials: int, sets: str, prior: bool) -> None:
+    def __init__(self, briefing: Briefing, rng: BatchRng, trials: int, sets: str, prior: bool) -> None:
         super().__init__(briefing)
         arms = briefing.arms
         require(arms.bounds is not None, "continuous actions. Give every target bounds, or use 'thompson'")

@@ -10,7 +10,7 @@ from woulda._base.limits import MAX_COMBINATIONS
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform
-from woulda.agents.protocol import Dice, require, require_finite
+from woulda.agents.protocol import BatchRng, require, require_finite
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
@@ -25,7 +25,7 @@ _BATCH_STEPS = 2**20
 
 
 @agent("counterfactual-regret", intent=None, feedback=True, model=None)
-def counterfactual_regret(briefing: Briefing, rng: Dice) -> BaseAgent:
+def counterfactual_regret(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Play each action in proportion to how much better it would have done so far (Zinkevich et al., 2007).
 
     Regrets are kept for each step of the horizon, observation and intent. With a granted model, what another action
@@ -58,7 +58,7 @@ class _Replaying(BaseAgent):
     regret counterfactual. All lanes of an episode share its exogenous noise. Regrets are `[run, t, context, arm]`.
     """
 
-    def __init__(self, briefing: Briefing, rng: Dice, regrets: Array) -> None:
+    def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array) -> None:
         super().__init__(briefing)
         self.rng = rng
         self.regrets = regrets
@@ -137,7 +137,7 @@ class _OutcomeSampling(NamedTuple):
     discount: float
 
 
-def _by_outcome_sampling(briefing: Briefing, rng: Dice, regrets: Array) -> KernelAgent:
+def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array) -> KernelAgent:
     steps = regrets.shape[:2]
     state = _OutcomeSampling(
         regrets=regrets,

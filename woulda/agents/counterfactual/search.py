@@ -18,7 +18,7 @@ from woulda.agents.base import BaseAgent, FirstEpisodes, interact
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.learners import PolicyLearner, TableLearner
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
@@ -73,7 +73,7 @@ class GuidedSearch(BaseAgent):
     def __init__(
         self,
         briefing: Briefing,
-        rng: Dice,
+        rng: BatchRng,
         episodes: Count | None = None,
         draws: Annotated[int, Field(ge=1, le=64)] | None = None,
         rollouts: Annotated[int, Field(ge=2, le=256)] = 4,
@@ -243,7 +243,7 @@ class FromPrior(GuidedSearch):
 
 
 @agent("model-planning", tabular=False, intent=None, model=True)
-def model_planning(briefing: Briefing, rng: Dice) -> KernelAgent:
+def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
     from woulda.envs.truth import dynamic
 

@@ -21,7 +21,7 @@ from woulda._base.fingerprint import fingerprint
 from woulda._base.saving import write_whole
 from woulda.agents.base import BaseAgent, Environment
 from woulda.agents.deep._vec_env import MatchVecEnv, PolicyInput
-from woulda.agents.protocol import Dice
+from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError, suggest
@@ -37,7 +37,7 @@ class DeepLearner(BaseAgent):
         self,
         algorithm: str,
         briefing: Briefing,
-        rng: Dice,
+        rng: BatchRng,
         copies: int,
         settings: dict[str, Any],
         load: str | None,

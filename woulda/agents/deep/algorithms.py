@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from woulda.agents.base import BaseAgent
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
@@ -21,7 +21,7 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 
 
 @agent("ppo", batch=1)
-def ppo(briefing: Briefing, rng: Dice, n_envs: Copies = 8, **options: Any) -> BaseAgent:
+def ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Proximal policy optimisation (Schulman et al., 2017), from Stable-Baselines3, which gets any further options.
 
     Its rollouts default to a twentieth of the run, up to the library's 2,048 steps, so that short runs learn too.
@@ -31,13 +31,13 @@ def ppo(briefing: Briefing, rng: Dice, n_envs: Copies = 8, **options: Any) -> Ba
 
 
 @agent("a2c", batch=1)
-def a2c(briefing: Briefing, rng: Dice, n_envs: Copies = 8, **options: Any) -> BaseAgent:
+def a2c(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Advantage actor-critic (Mnih et al., 2016), from Stable-Baselines3, which gets any further options."""
     return _learner("a2c", briefing, rng, n_envs, options)
 
 
 @agent("dqn", batch=1)
-def dqn(briefing: Briefing, rng: Dice, n_envs: Copies = 1, **options: Any) -> BaseAgent:
+def dqn(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Deep Q-learning (Mnih et al., 2015), from Stable-Baselines3, which gets any further options.
 
     The library's defaults are for Atari. Here the learning rate is 0.001, and the target follows 100 times in a run.
@@ -48,7 +48,7 @@ def dqn(briefing: Briefing, rng: Dice, n_envs: Copies = 1, **options: Any) -> Ba
 
 
 @agent("sac", batch=1)
-def sac(briefing: Briefing, rng: Dice, n_envs: Copies = 1, **options: Any) -> BaseAgent:
+def sac(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Soft actor-critic (Haarnoja et al., 2018), from Stable-Baselines3, which gets any further options."""
     require(not len(briefing.arms), "continuous actions. Use 'dqn' or 'ppo'")
     return _learner("sac", briefing, rng, n_envs, _buffer(briefing, n_envs) | options)
@@ -90,7 +90,7 @@ def _buffer(briefing: Briefing, copies: int) -> dict[str, Any]:
     return {"buffer_size": min(briefing.steps + copies, 1_000_000)}
 
 
-def _learner(algorithm: str, briefing: Briefing, rng: Dice, copies: int, options: dict[str, Any]) -> BaseAgent:
+def _learner(algorithm: str, briefing: Briefing, rng: BatchRng, copies: int, options: dict[str, Any]) -> BaseAgent:
     import_extra("stable_baselines3", "deep", f"The agent {algorithm!r}")
     from woulda.agents.deep._learner import DeepLearner
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform
-from woulda.agents.protocol import DENSE, Dice, require, require_room
+from woulda.agents.protocol import DENSE, BatchRng, require, require_room
 from woulda.agents.registry import agent
 from woulda.agents.structural.parents import feedback_digits, read_groups, told_laws
 from woulda.envs.briefing import Briefing
@@ -37,7 +37,7 @@ class _Weighting(NamedTuple):
 @agent("importance-bandit", observe=False, feedback=True, parents=True)
 def importance_bandit(
     briefing: Briefing,
-    rng: Dice,
+    rng: BatchRng,
     watch: Annotated[float, Field(gt=0, lt=1)] | None = None,
     clip: bool = False,
 ) -> KernelAgent:

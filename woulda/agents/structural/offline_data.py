@@ -13,7 +13,7 @@ from woulda.agents.bandits.optimism import KlUcbState, Weight, score_kl_ucb
 from woulda.agents.bandits.thompson import BetaBeliefs, recall_beliefs
 from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import ARM, ROW, Turn, pick_best
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.offline.bounds import manski_bounds
@@ -30,7 +30,7 @@ class _Capped(NamedTuple):
 @agent("b-kl-ucb", logs=True)
 def b_kl_ucb(
     briefing: Briefing,
-    rng: Dice,
+    rng: BatchRng,
     c: Weight = 3.0,
     confidence: Annotated[float, Field(gt=0, lt=1)] | None = None,
     forgetting: Forgetting = 1.0,
@@ -84,7 +84,7 @@ class _Fusion(NamedTuple):
 
 
 @agent("data-fusion", intent=True, logs=True)
-def data_fusion(briefing: Briefing, rng: Dice, seeded: bool = False, forgetting: Forgetting = 1.0) -> CountingAgent:
+def data_fusion(briefing: Briefing, rng: BatchRng, seeded: bool = False, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling for each intent, weighted by estimates from logs and experiments (Forney et al., 2017).
 
     An arm's experimental mean is an average over intents, so what it pays under the others gives its value under this

@@ -15,7 +15,7 @@ from woulda.agents.bandits.optimism import UcbState, Weight, score_ucb, ucb
 from woulda.agents.bandits.thompson import recall_beliefs, score_gaussian, thompson
 from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import FEW_RUNS, ROW, Turn, pick_best
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.arms import Arms
 from woulda.envs.briefing import Briefing
@@ -105,7 +105,7 @@ _through_parents = functools.partial(agent, batch=128, observe=False, feedback=T
 
 
 @_through_parents("c-thompson")
-def c_thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> CountingAgent:
+def c_thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling over the values of the reward's parents, whose law under each arm it is told (Lu et al., 2020).
 
     It assumes that an arm reaches the reward only through those parents.
@@ -116,7 +116,7 @@ def c_thompson(briefing: Briefing, rng: Dice, forgetting: Forgetting = 1.0) -> C
 
 
 @_through_parents("c-ucb")
-def c_ucb(briefing: Briefing, rng: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+def c_ucb(briefing: Briefing, rng: BatchRng, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """UCB over the values of the reward's parents, whose law under each arm it is told (Lu et al., 2020).
 
     It assumes that an arm reaches the reward only through those parents. The bonus is `c` sqrt(log(steps) / n), and
@@ -125,7 +125,7 @@ def c_ucb(briefing: Briefing, rng: Dice, c: Weight = 1.0, forgetting: Forgetting
     return _c_ucb(briefing, rng, told_laws(briefing), c, forgetting)
 
 
-def _c_ucb(briefing: Briefing, rng: Dice, laws: ParentLaws, c: float, forgetting: float) -> CountingAgent:
+def _c_ucb(briefing: Briefing, rng: BatchRng, laws: ParentLaws, c: float, forgetting: float) -> CountingAgent:
     require(np.isfinite(briefing.reward_range).all(), "rewards with a known range. Use 'c-thompson'")
     build = functools.partial(ucb, rng=rng, c=c, anytime=False, forgetting=forgetting)
     state = _Pooled.of(briefing, laws, build, _first_bonus(briefing, c))
@@ -220,7 +220,7 @@ class _Guarded(NamedTuple):
 
 
 @_through_parents("hac-ucb")
-def hac_ucb(briefing: Briefing, rng: Dice, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
+def hac_ucb(briefing: Briefing, rng: BatchRng, c: Weight = 1.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """`c-ucb`, until an arm's own rewards contradict it, and `ucb` from then on (Bilodeau, Wang and Roy, 2022).
 
     It first plays every arm about sqrt(steps) / arms times. The test is that of the authors' code.

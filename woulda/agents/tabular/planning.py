@@ -11,7 +11,7 @@ from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.briefed import count_stages, model_stages, planning_depth
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
-from woulda.agents.protocol import DENSE, Dice, require, require_finite, require_room
+from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale
 from woulda.agents.tabular.experience import Experience, first_context, remember
@@ -36,7 +36,7 @@ Patience = Annotated[float, Field(ge=0, le=1)]
 
 
 @agent("ucbvi")
-def ucbvi(briefing: Briefing, rng: Dice, c: Bonus = 0.5, patience: Patience = 0.05) -> "Planner":
+def ucbvi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience = 0.05) -> "Planner":
     """Value iteration with a bonus for what was rarely tried (Azar, Osband and Munos, 2017).
 
     With r = `c` * log(steps) / visits, the bonus is sqrt(r * variance of the outcome) + r * range of rewards. The
@@ -47,7 +47,7 @@ def ucbvi(briefing: Briefing, rng: Dice, c: Bonus = 0.5, patience: Patience = 0.
 
 
 @agent("posterior-sampling")
-def posterior_sampling(briefing: Briefing, rng: Dice, patience: Patience = 0.05) -> "Planner":
+def posterior_sampling(briefing: Briefing, rng: BatchRng, patience: Patience = 0.05) -> "Planner":
     """PSRL: follow the best policy of a model drawn from the posterior (Osband, Russo and Van Roy, 2013).
 
     Mean rewards are normal, and transitions Dirichlet. The prior is worth one step, which pays the middle of the range
@@ -57,7 +57,7 @@ def posterior_sampling(briefing: Briefing, rng: Dice, patience: Patience = 0.05)
 
 
 @agent("naive-planning", logs=True)
-def naive_planning(briefing: Briefing, rng: Dice) -> "Planner":
+def naive_planning(briefing: Briefing, rng: BatchRng) -> "Planner":
     """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
     require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
     return Planner(briefing, rng, None)
@@ -66,7 +66,7 @@ def naive_planning(briefing: Briefing, rng: Dice) -> "Planner":
 @agent("causal-ucbvi", logs=True)
 def causal_ucbvi(
     briefing: Briefing,
-    rng: Dice,
+    rng: BatchRng,
     c: Bonus = 0.5,
     patience: Patience = 0.05,
     confidence: Annotated[float, Field(gt=0, lt=1)] = 0.95,
@@ -116,7 +116,7 @@ class Planner(KernelAgent):
     def __init__(
         self,
         briefing: Briefing,
-        rng: Dice,
+        rng: BatchRng,
         patience: float | None,
         c: float | None = None,
         ceiling: Array | None = None,

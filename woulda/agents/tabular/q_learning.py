@@ -11,7 +11,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.exploring import Share
 from woulda.agents.briefed import count_stages
 from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick_best
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator.episodes import TERMINATED
@@ -38,7 +38,7 @@ class _QTable(NamedTuple):
 @agent("q-learning", batch=1024)
 def q_learning(
     briefing: Briefing,
-    rng: Dice,
+    rng: BatchRng,
     epsilon: Share = 0.1,
     rate: Annotated[float, Field(gt=0, le=1)] | None = None,
     initial: float | None = None,

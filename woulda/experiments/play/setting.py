@@ -8,7 +8,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import considered_arms
-from woulda.agents.protocol import Dice, require
+from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import Briefing
 from woulda.envs.caching import cached_in_owner
@@ -62,7 +62,7 @@ class Player:
         """Brief and build the agent, or say why it does not suit the problem."""
         try:
             briefing, menu = _brief(setting, runs)
-            agent = setting.agent.build(briefing, Dice(noise_key(setting.seed, "agent"), np.array(runs)))
+            agent = setting.agent.build(briefing, BatchRng(noise_key(setting.seed, "agent"), np.array(runs)))
             if setting.problem.drift_cycle:
                 require(agent.copies == 1, "one episode at a time under drift. Try n_envs = 1")
         except WouldaError as error:
