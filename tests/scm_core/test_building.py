@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from random_equations import finite_equations
+from sample_noise import sample_noise
 
 from woulda import SCM, WouldaError
-from woulda.scm_core.columns import RowNoise
 
 MODELS = finite_equations().map(lambda equations: SCM(equations=equations))
 SEEDS = st.integers(0, 2**64)
@@ -16,7 +16,7 @@ SEEDS = st.integers(0, 2**64)
 
 def by_evaluator(scm, rows, seed):
     values = {}
-    scm.system.run(values, rows, RowNoise(seed, 0, rows))
+    scm.system.run(values, rows, sample_noise(seed, rows))
     return {name: values[name].tolist() for name in scm.observed}
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from random_equations import finite_equations, mixed_problems
+from sample_noise import sample_noise
 from scipy import stats
 
 from woulda import SCM, WouldaError
-from woulda.scm_core.columns import RowNoise
 
 MIXED = {
     "label": "['a', 'b', 'c'][2 * bernoulli(0.5) or V0]",
@@ -23,7 +23,7 @@ MIXED = {
 
 def by_evaluator(scm, rows, seed):
     values = {}
-    scm.system.run(values, rows, RowNoise(seed, 0, rows))
+    scm.system.run(values, rows, sample_noise(seed, rows))
     return values
 
 
@@ -85,7 +85,7 @@ def test_whole_numbers_are_never_silently_rounded():
 
 
 def test_a_draw_is_compared_with_a_cut_in_full_precision():
-    draw = float(RowNoise(0, 0, 1)("X#0", "uniform", ())[0])
+    draw = float(sample_noise(0, 1)("X#0", "uniform", ())[0])
     assert SCM(equations={"X": f"bernoulli({draw + 1e-14})"}).sample(1, 0)["X"][0] == 1
     assert SCM(equations={"X": f"bernoulli({draw - 1e-14})"}).sample(1, 0)["X"][0] == 0
 
@@ -93,8 +93,8 @@ def test_a_draw_is_compared_with_a_cut_in_full_precision():
 @pytest.mark.parametrize(
     ("law", "known"), [("uniform", stats.uniform), ("normal", stats.norm), ("gumbel", stats.gumbel_r)]
 )
-def test_noise_has_its_law_and_rows_that_share_a_block_are_independent(law, known):
-    draws = known.cdf(RowNoise(1, 0, 2**19)("X#0", law, ()))
+def test_noise_has_its_law_and_nearby_rows_are_independent(law, known):
+    draws = known.cdf(sample_noise(1, 2**19)("X#0", law, ()))
     assert stats.kstest(draws, "uniform").pvalue > 0.001
     assert stats.binomtest(int((abs(draws - 0.5) > 0.4999).sum()), len(draws), 0.0002).pvalue > 0.001
     for lag in (1, 256, 512):

@@ -9,9 +9,10 @@ import numpy as np
 import polars as pl
 
 from woulda._base.arrays import Array
+from woulda._base.rows import keys_of, renumbered
 from woulda.errors import WouldaError, listing, suggest
 
-_SPARSEST = 4  # Up to this many possible codes for each row, they are marked in a table and not hashed.
+_SPARSEST = 4  # Whole numbers below this many times the count of rows serve as codes.
 _ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -153,8 +154,9 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
     """
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
-    if size := _code_size(column):
-        used, codes = _without_gaps(_joined(column, np.intp), size)
+    size = _code_size(column)
+    if size:
+        used, codes = renumbered(_joined(column, np.intp), size)
         return pl.Series(column.name, used).cast(column.dtype), codes
     if column.dtype in (pl.String, pl.Categorical, pl.Enum):
         for sample in (column.head(10_000), column):  # the first rows nearly always show every label
@@ -169,25 +171,21 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
 
 def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
     """How many distinct rows some columns have, and each row's index among them."""
-    count = 1
-    codes = np.zeros(rows, dtype=np.intp)
+    coded, sizes = [], []
     for column in columns:
-        if size := _code_size(column):
-            own = _joined(column, np.intp)
+        size = _code_size(column)
+        if size:
+            codes = _joined(column, np.intp)
         else:
-            values, own = encode(column)
+            values, codes = encode(column)
             size = len(values)
-        codes *= size
-        codes += own
-        count *= size
-        if count > _SPARSEST * rows:
-            values, codes = encode(pl.Series(codes))
-            codes = codes.copy()
-            count = len(values)
-    if count == 1:
-        return 1, codes
-    used, codes = _without_gaps(codes, count)
-    return len(used), codes
+        coded.append(codes)
+        sizes.append(size)
+    keys, bound = keys_of(coded, sizes, rows)
+    if bound == 1:
+        return 1, keys
+    present, codes = renumbered(keys, bound)
+    return len(present), codes
 
 
 def _code_size(column: pl.Series) -> int:
@@ -196,15 +194,6 @@ def _code_size(column: pl.Series) -> int:
         return 0
     least, most = column.min(), column.max()
     return most + 1 if 0 <= least <= most < _SPARSEST * len(column) else 0  # type: ignore[operator,return-value]
-
-
-def _without_gaps(codes: Array, size: int) -> tuple[Array, Array]:
-    """The codes that occur, and each row's index among them. Marking them is much faster than hashing."""
-    present = np.zeros(size, dtype=bool)
-    present[codes[:4096]] = True
-    if not present.all():
-        present[codes] = True
-    return np.flatnonzero(present), codes if present.all() else (np.cumsum(present) - 1)[codes]
 
 
 def floats(column: pl.Series) -> Array:
@@ -229,10 +218,3 @@ def to_array(column: pl.Series) -> Array:
         return floats(column)
     values, codes = encode(column)
     return np.array(values.cast(pl.String).to_list(), dtype=str)[codes]
-
-
-def examples(codes: Array, count: int) -> Array:
-    """For each of `count` codes, a row that has it."""
-    rows = np.zeros(count, dtype=np.intp)
-    rows[codes] = np.arange(len(codes))
-    return rows

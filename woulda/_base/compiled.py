@@ -1,18 +1,20 @@
-"""The one way that numba kernels are made, so that their disk cache is safe."""
+"""The one way that numba kernels are made, so that their disk cache is safe, and how they call other code."""
 
 import hashlib
 import inspect
 import logging
 import pickle
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numba
 import numpy as np
 import platformdirs
+from llvmlite import binding, ir  # type: ignore[import-untyped]
 from numba.core import caching, cgutils, config, event
 from numba.extending import intrinsic
 
@@ -144,6 +146,46 @@ def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
         return value
 
     return numba.int64(address, arguments), generate
+
+
+class Callee(Protocol):
+    """A Python object that kernels hand work to."""
+
+    def call(self, number: int, count: int) -> None:
+        """Do the job with this number, on so many rows."""
+
+
+callees: "weakref.WeakValueDictionary[int, Callee]" = weakref.WeakValueDictionary()
+
+
+def _receive(key: int, number: int, count: int) -> None:
+    callees[key].call(number, count)
+
+
+binding.add_symbol("woulda_receive", id(_receive))  # Cached kernels find it by this name.
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def call_python(typing_context: Any, key: Any, number: Any, count: Any) -> Any:
+    """In a kernel, run `callees[key].call(number, count)`. An exception passes up through the kernels.
+
+    numba's own way, object mode, compiles again in every process.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        python = context.get_python_api(builder)
+        module = builder.module
+        receive = module.globals.get("woulda_receive") or ir.GlobalVariable(module, ir.IntType(8), "woulda_receive")
+        lock = python.gil_ensure()
+        numbers = [python.long_from_longlong(value) for value in values]
+        result = python.call_function_objargs(receive, numbers)
+        for each in (*numbers, result):
+            python.decref(each)
+        python.gil_release(lock)
+        with cgutils.if_unlikely(builder, cgutils.is_null(builder, result)):
+            context.call_conv.return_exc(builder)
+
+    return numba.none(numba.int64, numba.int64, numba.int64), generate
 
 
 def _overload(compiled: Any, arguments: tuple[Any, ...]) -> Any:

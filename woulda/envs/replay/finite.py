@@ -14,10 +14,10 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import ARM, IntervenedModel, following
-from woulda.envs.replay.chain import Chain, draw_states, link_chances
+from woulda.envs.replay.chain import LinkTables, draw_states, link_probabilities
 from woulda.envs.replay.evidence import Chances, Links, endings, links_of
 from woulda.envs.replay.history import CUT_OFF, History, Variables
-from woulda.envs.replay.stage import Stage, State, StepTables
+from woulda.envs.replay.stage import HiddenState, Stage, StepTables
 from woulda.envs.simulator import Scenario
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
@@ -32,24 +32,36 @@ class _Group(NamedTuple):
     case: Array
 
 
+class _Grouping(NamedTuple):
+    """Each kind of link with its stage, and the hidden state that the start hands on."""
+
+    groups: list[_Group]
+    hidden: tuple[str, ...]
+
+
 def suits(model: IntervenedModel, history: History) -> bool:
     """Whether tables cover the state and all that was seen."""
     carried = model.scm.carried
     used = model.intent if history.intent is not None or history.natural.any() else None
     names = [ARM, used, model.roles.terminal, *history.seen, *map(following, carried), *map(previous, carried)]
-    first = [*map(following, carried), *{"require"} & set(model.scm.initial)]
+    first = [following(name) for name in carried]
+    if "require" in model.scm.initial:
+        first.append("require")
     return model.network.covers(filter(None, names)) and model.start_network.covers(first)
 
 
 def posterior(model: IntervenedModel, history: History, address: Array, seed: int) -> Scenario:
     """One exact draw of each episode's start and noise. `address` holds each episode's run and number."""
-    values, count, steps = model.network.values, len(history), int(history.lengths.max()) + 1
+    values = model.network.values
+    count = len(history)
+    steps = int(history.lengths.max()) + 1
     start = {name: np.empty(count, values[previous(name)].dtype) for name in model.scm.carried}
     noise: dict[str, Array] = {}
     waiting = [np.arange(count)]
     while waiting:
         lanes = waiting.pop()
-        some, own = _coded(model, history if len(lanes) == count else history.take(lanes)), address[:, lanes]
+        some = _coded(model, history if len(lanes) == count else history.take(lanes))
+        own = address[:, lanes]
         try:
             groups, hidden = _groups(model, links_of(model, some, own))
         except TooWideError:
@@ -80,23 +92,29 @@ def log_chances(model: IntervenedModel, history: History, aspects: Sequence[Call
     """
     history = _coded(model, history)
     starts, *steps = links_of(model, history, np.indices((3, len(history)), np.int32)[1])
-    asked = [_groups(model, [starts, *each])[0] for each in [steps, *(map(aspect, steps) for aspect in aspects)]]
+    variants = [steps, *([aspect(links) for links in steps] for aspect in aspects)]
+    groupings = [_groups(model, [starts, *variant]).groups for variant in variants]
     places = [links.places(history) for links in (starts, *steps)]
-    chains, found = [_chain(history, groups, places) for groups in asked], []
-    for groups, chain in zip(asked, chains, strict=True):
-        chances, logs = link_chances(chains[0], chain), np.zeros(len(chain.kinds))
+    chains = [_chain(history, groups, places) for groups in groupings]
+    found = []
+    for groups, chain in zip(groupings, chains, strict=True):
+        probabilities = link_probabilities(chains[0], chain)
+        logs = np.zeros(len(chain.kinds))
         for at, (_, stage, case) in zip(places, groups, strict=True):
             with np.errstate(divide="ignore"):
-                logs[at] = np.log(chances[at]) + stage.log_scale[case]
+                logs[at] = np.log(probabilities[at]) + stage.log_scale[case]
         found.append(Chances.exact(logs))
     return found
 
 
 @cached_in_owner
-def _tables(model: IntervenedModel) -> tuple[StepTables, StepTables]:
-    """Those of the start, and of a step."""
-    start = StepTables(model.start_network, "require" if "require" in model.scm.initial else None)
-    return start, StepTables(model.network, model.roles.terminal)
+def _start_tables(model: IntervenedModel) -> StepTables:
+    return StepTables(model.start_network, "require" if "require" in model.scm.initial else None)
+
+
+@cached_in_owner
+def _step_tables(model: IntervenedModel) -> StepTables:
+    return StepTables(model.network, model.roles.terminal)
 
 
 def _coded(model: IntervenedModel, history: History) -> History:
@@ -104,13 +122,16 @@ def _coded(model: IntervenedModel, history: History) -> History:
 
     Only observations may reach back to `prev(V)`, or an impossible outcome would be blamed on an earlier step.
     """
-    tables, ended = _tables(model)[1], endings(model, history) != CUT_OFF
+    tables = _step_tables(model)
+    ended = endings(model, history) != CUT_OFF
 
     def coded(name: str, variables: Variables, episode: Array, t: Array, unread: Array | bool = False) -> Array:
         found = variables.positions(name, tables.network.values[name])
-        if found.min(initial=0) < 0 and len(wrong := np.flatnonzero(np.where(unread, 0, found) < 0)):
-            cause = f"{name} is never {variables[name][wrong[:1]].tolist()[0]!r:.60}"
-            raise history.impossible(episode[wrong], t[wrong[0]], cause)
+        if found.min(initial=0) < 0:
+            wrong = np.flatnonzero(np.where(unread, 0, found) < 0)
+            if len(wrong):
+                cause = f"{name} is never {variables[name][wrong[:1]].tolist()[0]!r:.60}"
+                raise history.impossible(episode[wrong], t[wrong[0]], cause)
         return found.astype(np.int32)
 
     seen = {name: coded(name, history.seen, history.episode, history.t) for name in history.seen}
@@ -129,21 +150,22 @@ def _coded(model: IntervenedModel, history: History) -> History:
     return replace(history, seen=Variables(seen), last=Variables(last))
 
 
-def _groups(model: IntervenedModel, kinds: Sequence[Links]) -> tuple[list[_Group], tuple[str, ...]]:
-    """Each kind of link with its stage, and the hidden state that the start hands on."""
-    (start, step), (starts, *steps) = _tables(model), kinds
+def _groups(model: IntervenedModel, kinds: Sequence[Links]) -> _Grouping:
+    step = _step_tables(model)
+    starts, *steps = kinds
     unknown = [name for name in model.scm.carried if following(name) not in starts.known]
     lasting = [name for name in unknown if step.originals.get(following(name)) == previous(name)]
     moving = [name for name in model.scm.carried if name not in lasting]
     hidden = tuple(following(name) for name in (*lasting, *moving) if name in unknown)
-    groups = [_Group(starts, *start.stage(starts.known, len(starts.t), State((), (), hidden)))]
+    stage, case = _start_tables(model).stage(starts.known, HiddenState(lasting=(), incoming=(), outgoing=hidden))
+    groups = [_Group(starts, stage, case)]
     for links in steps:
         known = {name: codes for name, codes in links.known.items() if name in step.network.nodes and codes[0] >= 0}
         incoming = tuple(name for name in map(previous, moving) if name not in known)
         outgoing = tuple(name for name in map(following, moving) if name not in known and links.go_on)
-        state = State(tuple(map(previous, lasting)), incoming, outgoing)
-        groups.append(_Group(links, *step.stage(known, len(links.t), state)))
-    return groups, hidden
+        stage, case = step.stage(known, HiddenState(tuple(map(previous, lasting)), incoming, outgoing))
+        groups.append(_Group(links, stage, case))
+    return _Grouping(groups, hidden)
 
 
 def _hidden_states(history: History, groups: Sequence[_Group], address: Array, seed: int) -> list[Mapping[str, Array]]:
@@ -151,9 +173,11 @@ def _hidden_states(history: History, groups: Sequence[_Group], address: Array, s
     stages = [group.stage for group in groups]
     if all(not stage.handed and stage.possible.take(case).all() for _, stage, case in groups):
         return [{} for _ in stages]
-    places, key = [links.places(history) for links, *_ in groups], noise_key(seed, "posterior", "@state")
+    places = [group.links.places(history) for group in groups]
+    key = noise_key(seed, "posterior", "@state")
     states, failed = draw_states(_chain(history, groups, places), np.ascontiguousarray(address), key)
-    if len(wrong := np.flatnonzero(failed >= 0)):
+    wrong = np.flatnonzero(failed >= 0)
+    if len(wrong):
         raise history.impossible(wrong, max(failed[wrong[0]] - 1, 0))
     return [
         _positions(stage, stage.got, states[at - 1]) | _positions(stage, stage.handed, states[at])
@@ -161,16 +185,20 @@ def _hidden_states(history: History, groups: Sequence[_Group], address: Array, s
     ]
 
 
-def _chain(history: History, groups: Sequence[_Group], places: Sequence[Array]) -> Chain:
-    first, links = np.append(0, np.cumsum(history.lengths + 2)), [group.stage.link for group in groups]
-    numbers, offsets, size = np.zeros(first[-1], np.int8), np.zeros(first[-1], np.int64), 0
-    for number, (at, (_, stage, case)) in enumerate(zip(places, groups, strict=True), 1):
+def _chain(history: History, groups: Sequence[_Group], places: Sequence[Array]) -> LinkTables:
+    first = np.append(0, np.cumsum(history.lengths + 2))
+    kinds = np.zeros(first[-1], np.int8)
+    offsets = np.zeros(first[-1], np.int64)
+    size = 0
+    for kind, (at, (_, stage, case)) in enumerate(zip(places, groups, strict=True), 1):
         _, table, key = stage.link
-        offset = np.where(stage.possible, size + key.astype(np.int64) * table[..., 0].size, -1)
-        numbers[at], offsets[at], size = number, offset.take(case), size + table.size
+        kinds[at] = kind
+        offsets[at] = np.where(stage.possible, size + key * table[..., 0].size, -1).take(case)
+        size += table.size
+    links = [group.stage.link for group in groups]
     shapes = np.array([(0, 0, 0), *(link.table.shape[:3] for link in links)])
     tables = np.concatenate([np.moveaxis(link.table, -1, 0).ravel() for link in links])
-    return Chain(first, numbers, offsets, shapes, tables)
+    return LinkTables(first, kinds, offsets, shapes, tables)
 
 
 def _positions(stage: Stage, names: Sequence[str], states: Array) -> dict[str, Array]:
@@ -180,7 +208,8 @@ def _positions(stage: Stage, names: Sequence[str], states: Array) -> dict[str, A
 
 def _write_noise(node: Node, cells: Array, fresh: AddressedNoise, places: Array, out: Array) -> None:
     """Put at `out[:, places]` the noise of a draw that fell on these cells of its table."""
-    table, outcomes = node.table.reshape(-1, len(node.values)), len(node.values)
+    outcomes = len(node.values)
+    table = node.table.reshape(-1, outcomes)
     gumbel = node.kind == "gumbel_max"
     prior = fresh(node.site, "gumbel", (outcomes,)) if gumbel else fresh(node.site, "uniform", ())
     if gumbel or len(cells) < len(table):

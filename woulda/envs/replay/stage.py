@@ -15,20 +15,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda._base.rows import grouped
 from woulda.envs.replay.evidence import FLAG
-from woulda.scm_core.finite.distinct import distinct
 from woulda.scm_core.finite.elimination import TooWideError, align, plan
 from woulda.scm_core.finite.network import Network, Node
-from woulda.scm_core.kernels.assembler import Assembler
-from woulda.scm_core.kernels.program import STEP, execute
-from woulda.scm_core.system import System
+from woulda.scm_core.kernels import CompiledSystem, Index, Routine, compile_system
 
-MAX_CELLS = 2**24
+_NUMBERS_A_CELL = 8  # A step holds several tables at once.
 _FEW_CASES = 2**14  # times hidden states
 _KEY, _CASE = "@key", "@case"
 
 
-class Factor(NamedTuple):
+class KeyedFactor(NamedTuple):
     """`table[..., key[case]]` has one axis for each hidden node in `scope`."""
 
     scope: tuple[str, ...]
@@ -36,7 +35,7 @@ class Factor(NamedTuple):
     key: Array
 
 
-class State(NamedTuple):
+class HiddenState(NamedTuple):
     """The hidden state of a step: the nodes that it hands on as it got them, and the others that come in and go out."""
 
     lasting: tuple[str, ...]
@@ -54,12 +53,14 @@ class StepTables:
         truth = (network.values[flag] != 0).astype(np.int32) if flag else np.array(1, np.int32)
         self.network = copy.copy(network)
         flagged = Node("table", np.arange(2), (flag,) if flag else (), truth)
-        self.network.nodes = nodes = {**network.nodes, FLAG: flagged}
+        nodes = {**network.nodes, FLAG: flagged}
+        self.network.nodes = nodes
         self._stages: dict[object, Stage | None] = {}
         self.originals: dict[str, str] = {}
         self._inverses: dict[str, Array] = {}
-        for name, node in nodes.items():
-            nodes[name] = node = self._reading_originals(node)
+        for name in nodes:
+            node = self._reading_originals(nodes[name])
+            nodes[name] = node
             if node.kind == "table" and len(node.parents) == 1:
                 sound = np.flatnonzero(node.table >= 0)
                 if np.array_equal(node.table, np.arange(len(node.values))):
@@ -70,25 +71,29 @@ class StepTables:
 
     def deduce(self, known: Mapping[str, Array], inputs: bool) -> dict[str, Array]:
         """A known one-to-one function of one node makes that node known, if it is no input or `inputs` is set."""
-        codes, nodes = dict(known), self.network.nodes
+        codes = dict(known)
+        nodes = self.network.nodes
         for name, inverse in reversed(self._inverses.items()):
             (parent,) = nodes[name].parents
             if name in codes and parent not in codes and (inputs or nodes[parent].kind != "input"):
                 codes[parent] = codes[name] if name in self.originals else inverse.take(codes[name])
         return codes
 
-    def stage(self, known: Mapping[str, Array], rows: int, state: State) -> tuple["Stage", Array]:
+    def stage(self, known: Mapping[str, Array], state: HiddenState) -> tuple["Stage", Array]:
         """A stage that covers these rows, and each row's case in it. One with few cases holds all, and is kept."""
-        sizes, key = self.network.sizes(known), (*known, state)
+        sizes = self.network.sizes(known)
+        key = (*known, state)
         if key not in self._stages:
             self._stages[key] = None
-            if math.prod(sizes + self.network.sizes(sum(state, ()))) <= _FEW_CASES:
+            hidden = self.network.sizes([*state.lasting, *state.incoming, *state.outgoing])
+            if math.prod(sizes) * math.prod(hidden) <= _FEW_CASES:
                 every = np.indices(sizes).reshape(len(sizes), -1)
                 with contextlib.suppress(TooWideError):
                     self._stages[key] = Stage(self, dict(zip(known, every, strict=True)), state)
-        if stage := self._stages[key]:
+        stage = self._stages[key]
+        if stage:
             return stage, np.asarray(np.ravel_multi_index(tuple(known.values()), sizes))
-        case, first = distinct(list(known.values()), sizes, rows)
+        first, case = grouped(list(known.values()))
         return Stage(self, {name: codes.take(first) for name, codes in known.items()}, state), case
 
     def _reading_originals(self, node: Node) -> Node:
@@ -108,34 +113,38 @@ class Stage:
     probability under any hidden state.
     """
 
-    def __init__(self, tables: StepTables, known: Mapping[str, Array], state: State) -> None:
-        self.network, self.codes = tables.network, tables.deduce(known, inputs=False)
+    def __init__(self, tables: StepTables, known: Mapping[str, Array], state: HiddenState) -> None:
+        self.network = tables.network
+        self.codes = tables.deduce(known, inputs=False)
         self.possible = np.ones(len(next(iter(known.values()))), bool)
-        self.got, self.handed = [*state.lasting, *state.incoming], list(state.lasting)
+        self.got = [*state.lasting, *state.incoming]
+        self.handed = list(state.lasting)
         for name in state.outgoing:
             original = tables.originals.get(name, name)
             self.handed.append(name if original in (*self.codes, *self.got, *self.handed) else original)
         self._ends = (*self.got, *self.handed[len(state.lasting) :])
         self._needed = self.network.ancestors([*known, *self._ends])
-        self._draws = {name: (*node.parents, name) for name in self._needed if (node := self.network.nodes[name]).site}
-        self._buckets: dict[str, Factor] = {}
+        nodes = self.network.nodes
+        self._draws = {name: (*nodes[name].parents, name) for name in self._needed if nodes[name].site}
+        self._buckets: dict[str, KeyedFactor] = {}
         self._scales: list[tuple[Array, Array]] = []  # what `link` leaves out: factors, and each case's place in them
         self._known_draws: list[str] = []
-        _, table, key = self._eliminate([factor for name in self._needed if (factor := self._factor(name))])
-        self.link = Factor(self._ends, table.reshape(*(math.prod(self.network.sizes(part)) for part in state), -1), key)
+        factors = [self._factor(name) for name in self._needed]
+        link = self._eliminate([factor for factor in factors if factor is not None])
+        shape = [math.prod(self.network.sizes(part)) for part in state]
+        self.link = link._replace(table=link.table.reshape(*shape, -1))
 
     def sample(self, case: Array, ends: Mapping[str, Array], address: Array, seed: int) -> dict[str, Array]:
         """For each draw that the evidence bears on, each row's cell in its table: its parents, and then its outcome.
 
         `ends` holds the positions of the nodes `got` and `handed`, and `address` each row's run, episode and step.
         """
-        assembler, rows = self._assembler, len(case)
-        state = np.empty((assembler.size, rows), np.int32)
-        state[: STEP + 1] = address
+        frame = self._compiled.frame(len(case), seed, "posterior")
+        frame.address[:] = address
         for name, codes in {_CASE: case, **ends}.items():
-            state[assembler.slots[name]] = codes
-        execute(assembler.program(seed, "posterior"), 0, state, np.empty((3, rows)), state[STEP], rows, None)
-        return {name: state[assembler.slots[f"{name}@cell"]] for name in self._draws}
+            frame.positions(name)[:] = codes
+        frame.run(len(case))
+        return {name: frame.positions(f"{name}@cell") for name in self._draws}
 
     @cached_property
     def log_scale(self) -> Array:
@@ -146,11 +155,14 @@ class Stage:
         with np.errstate(divide="ignore"):
             return sum(map(np.log, factors), np.zeros(len(self.possible)))
 
-    def _factor(self, name: str) -> Factor | None:
+    def _factor(self, name: str) -> KeyedFactor | None:
         """A node's table, cut down to the evidence. A function of known nodes becomes known itself."""
-        node, cases = self.network.nodes[name], len(self.possible)
+        node = self.network.nodes[name]
+        cases = len(self.possible)
         if node.kind == "input":
-            return None if name in self.codes else Factor((name,), np.ones((len(node.values), 1)), np.zeros(cases, int))
+            if name in self.codes:
+                return None
+            return KeyedFactor((name,), np.ones((len(node.values), 1)), np.zeros(cases, int))
         axes = (*node.parents, name) if node.site else node.parents
         if name not in self._ends and all(axis in self.codes for axis in axes):
             found = node.table[tuple(self.codes[axis] for axis in axes)] if axes else np.full(cases, node.table)
@@ -162,8 +174,7 @@ class Stage:
             return None
         given = [axis for axis in (*node.parents, name) if axis in self.codes]
         scope = tuple(axis for axis in (*node.parents, name) if axis not in self.codes)
-        key, first = distinct([self.codes[axis] for axis in given], self.network.sizes(given), cases)
-        self._require_room(scope, len(first))
+        first, key = self._keyed([self.codes[axis] for axis in given], scope)
         hidden_first = node.table.transpose(sorted(range(len(axes)), key=lambda axis: axes[axis] in self.codes))
         places: list[Any] = [self.codes[axis][first] for axis in axes if axis in self.codes]
         table = hidden_first[(..., *places)] if places else hidden_first[..., None]
@@ -171,50 +182,48 @@ class Stage:
             table = table == self.codes[name][first]
         elif not node.site:
             table = table[..., None, :] == np.arange(len(node.values))[:, None]
-        return Factor(scope, np.ascontiguousarray(table, float), key)
+        return KeyedFactor(scope, np.ascontiguousarray(table, float), key)
 
-    def _eliminate(self, factors: list[Factor]) -> Factor:
-        pool, sizes = dict(enumerate(factors)), dict(zip(self._needed, self.network.sizes(self._needed), strict=True))
+    def _eliminate(self, factors: list[KeyedFactor]) -> KeyedFactor:
+        pool = dict(enumerate(factors))
+        sizes = dict(zip(self._needed, self.network.sizes(self._needed), strict=True))
         order = plan([factor.scope for factor in factors], self._ends, sizes)
         for number, (members, scope) in enumerate(order, len(factors)):
             merged = [pool.pop(member) for member in members]
             name = next(each for each in merged[0].scope if each not in scope)
-            self._buckets[name] = bucket = self._product(merged, (*scope, name))
+            bucket = self._product(merged, (*scope, name))
+            self._buckets[name] = bucket
             message = bucket.table.sum(axis=-2)
             largest = message.reshape(-1, message.shape[-1]).max(axis=0)
             self.possible &= largest[bucket.key] > 0
             self._scales.append((largest, bucket.key))
-            pool[number] = Factor(scope, message / np.where(largest > 0, largest, 1), bucket.key)
+            pool[number] = KeyedFactor(scope, message / np.where(largest > 0, largest, 1), bucket.key)
         return self._product([factor for factor in pool.values() if factor.scope], self._ends)
 
-    def _product(self, factors: list[Factor], scope: tuple[str, ...]) -> Factor:
-        counts = [factor.table.shape[-1] for factor in factors]
-        key, first = distinct([factor.key for factor in factors], counts, len(self.possible))
-        self._require_room(scope, len(first))
+    def _product(self, factors: list[KeyedFactor], scope: tuple[str, ...]) -> KeyedFactor:
+        first, key = self._keyed([factor.key for factor in factors], scope)
         parts = [align(((*own, _KEY), table.take(at[first], axis=-1)), (*scope, _KEY)) for own, table, at in factors]
-        return Factor(scope, reduce(np.multiply, sorted(parts, key=np.size) or [np.ones(1)]), key)
+        return KeyedFactor(scope, reduce(np.multiply, sorted(parts, key=np.size) or [np.ones(1)]), key)
 
-    def _require_room(self, scope: Sequence[str], keys: int) -> None:
-        if math.prod(self.network.sizes(scope)) * keys > MAX_CELLS:
-            raise TooWideError(f"The exact posterior of one step needs a table of over {MAX_CELLS:,} cells.")
+    def _keyed(self, columns: Sequence[Array], scope: Sequence[str]) -> tuple[Array, Array]:
+        """The cases `grouped` by some columns, if there is room for a table over `scope` for each group."""
+        first, key = grouped(columns or [np.zeros(len(self.possible), int)])
+        room = MAX_TABLE_NUMBERS // _NUMBERS_A_CELL
+        if math.prod(self.network.sizes(scope)) * len(first) > room:
+            raise TooWideError(f"The exact posterior of one step needs a table of over {room:,} cells.")
+        return first, key
 
     @cached_property
-    def _assembler(self) -> Assembler:
+    def _compiled(self) -> CompiledSystem:
         """The program that draws each hidden node from its bucket, the last one eliminated first."""
-        nodes = self.network.nodes
-        inputs = {name: nodes[name].values for name in self._ends}
-        network = Network(System({}, {}), {_CASE: self.possible, **inputs}, {})
-        network.nodes |= {name: Node("table", nodes[name].values, (_CASE,), at) for name, at in self.codes.items()}
+        values = {name: self.network.nodes[name].values for name in (*self._needed, *self.codes)}
+        nodes = {_CASE: Node("input", np.arange(len(self.possible)))}
+        nodes |= {name: Node("input", values[name]) for name in self._ends}
+        nodes |= {name: Node("table", values[name], (_CASE,), codes) for name, codes in self.codes.items()}
         for name, (scope, table, key) in reversed(self._buckets.items()):
-            network.nodes[name + _KEY] = Node("table", np.arange(table.shape[-1]), (_CASE,), key)
+            nodes[name + _KEY] = Node("table", np.arange(table.shape[-1]), (_CASE,), key)
             parents = (name + _KEY, *scope[:-1])
-            network.nodes[name] = Node("categorical", nodes[name].values, parents, np.moveaxis(table, -1, 0), name)
-        assembler = Assembler({})
-        for name in (_CASE, *self._ends):
-            assembler.slot(name)
+            nodes[name] = Node("categorical", values[name], parents, np.moveaxis(table, -1, 0), name)
+        cells = {f"{name}@cell": Index(axes) for name, axes in self._draws.items()}
         with np.errstate(invalid="ignore"):  # A bucket's rows of zeros are never reached.
-            assembler.compute(network, network.ancestors(axis for axes in self._draws.values() for axis in axes))
-        for name, axes in self._draws.items():
-            assembler.index(dict(zip(axes, network.sizes(axes), strict=True)), f"{name}@cell")
-        assembler.end_stage()
-        return assembler
+            return compile_system(Routine(Network.of_nodes(nodes), derived=cells))

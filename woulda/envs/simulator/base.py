@@ -9,12 +9,12 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.envs.policies import ChosenActions, Policy
-from woulda.envs.simulator.episodes import ENDED, FIRST_CARRIED, FRESH, LANE, SITUATION, TERMINATED, TRUNCATED
+from woulda.envs.simulator.episodes import ENDED, FIRST_CARRIED, FRESH, SITUATION, TERMINATED, TRUNCATED
 from woulda.envs.situations import Seen
 from woulda.envs.step import MASK, NEXT_MASK, Step
 from woulda.envs.task import TaskSpec
 from woulda.errors import WouldaError, listing
-from woulda.scm_core.kernels.program import EPISODE, RUN, STEP
+from woulda.scm_core.kernels import EPISODE, RUN, STEP
 from woulda.scm_core.noise import AddressedNoise, Noise
 
 
@@ -74,12 +74,12 @@ class Simulator(ABC):
         self.seed = seed
         self.options = options
         self.size = len(runs)
-        self.state[LANE] = np.arange(self.size)
         self.reset(np.asarray(runs), options.episode)
 
     def reset(self, runs: Array, episode: Array | int = 0) -> None:
         """Start afresh, as the runs with these numbers."""
-        self.state[RUN], self.state[EPISODE] = runs.astype(np.uint32).view(np.int32), episode
+        self.state[RUN] = runs.astype(np.uint32).view(np.int32)
+        self.state[EPISODE] = episode
         self.restart(True)
 
     def restart(self, which: Array | bool, skip: Array | int = 0) -> None:
@@ -101,7 +101,10 @@ class Simulator(ABC):
 
     def step_checked(self, checked: Array) -> Step:
         """`step`, for actions that `Arms.check` has passed."""
-        obs, intent, t, mask = self.obs, self.intent, self.t, self.mask
+        obs = self.obs
+        intent = self.intent
+        t = self.t
+        mask = self.mask
         require_allowed(checked, mask)
         after = self.play(checked)
         ended = self.state[ENDED]

@@ -2,8 +2,8 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,19 +12,23 @@ from woulda._base.compiled import BoundKernel, address_of
 from woulda.envs.arms import invalid_actions
 from woulda.envs.intervened import ARM, IntervenedModel
 from woulda.envs.simulator import episodes as slot
-from woulda.envs.simulator.assembly import assemble
+from woulda.envs.simulator.assembly import START, WHEN, assemble, intent_vector, kept, obs_vector
 from woulda.envs.simulator.base import Options, Simulator, StepResult
 from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Coded
 from woulda.errors import WouldaError
-from woulda.scm_core.kernels.frame import aligned
-from woulda.scm_core.kernels.program import PAID, STEP, execute
+from woulda.scm_core.kernels import PAID, execute
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import position, positions
-from woulda.scm_core.noise import AddressedNoise, Noise
 
-NOW, LAST = range(2)
-Shown = tuple[Array, Array]  # each run's observation and natural action
+NOW, LAST = range(len(WHEN))
+
+
+class Shown(NamedTuple):
+    """Each run's observation and natural action."""
+
+    obs: Array
+    natural: Array
 
 
 class CompiledSimulator(Simulator):
@@ -32,16 +36,15 @@ class CompiledSimulator(Simulator):
 
     def __init__(self, model: IntervenedModel, runs: Sequence[int] | Array, seed: int, options: Options | None) -> None:
         options = options or Options()
-        self.assembly = assembly = assemble(model, options)
-        values, given = model.network.values, options.scenario.noise if options.scenario else {}
-        self._feedback = model.feedback if options.feedback else ()
-        finite = all(name in values for name in self._feedback)
-        self._coded = {name: values[name] for name in self._feedback} if finite else {}
-        noise = partial(_noise, seed, options.stream, given)
-        self._frame = assembly.registers.frame(len(runs), noise)
-        self._spare = assembly.registers.frame(len(runs), noise) if model.sequential else None
-        self.state, self.registers, self.reals = self._frame.state, self._frame.registers, aligned(3, len(runs))
-        self._program = assembly.assembler.program(seed, options.stream, given)
+        self.assembly = assemble(model, options)
+        values = model.network.values
+        finite = all(name in values for name in self.assembly.feedback)
+        self._coded = {name: values[name] for name in self.assembly.feedback} if finite else {}
+        given = options.scenario.noise if options.scenario else {}
+        self._frame = self.assembly.compiled.frame(len(runs), seed, options.stream, given)
+        self._spare = self._frame.spare() if model.sequential else None
+        self.state = self._frame.state
+        self.reals = self._frame.reals
         super().__init__(model, runs, seed, options)
         if options.scenario and options.scenario.start:
             self._carry(options.scenario.start)
@@ -49,11 +52,14 @@ class CompiledSimulator(Simulator):
 
     @cached_property
     def world(self) -> tuple[Any, ...]:
-        """The arguments of the kernel `advance`, for loops that call it themselves."""
-        program, state, reals, registers = self._program, self.state, self.reals, self.registers
-        address = address_of(execute, program, 0, state, reals, state[0], 0, registers)
-        spare = (self._spare.state, self._spare.registers) if self._spare else (None, None)
-        return program, self.assembly.layout(self.options, address), reals, state, registers, *spare
+        """The arguments of the kernel `advance` but the last, for loops that call it themselves."""
+        program = self._frame.program
+        registers = self._frame.used_registers
+        address = address_of(execute, program, 0, self.state, self.reals, 0, registers)
+        layout = self.assembly.layout(self.options, address)
+        spare = self._spare.state if self._spare else None
+        spare_registers = self._spare.used_registers if self._spare else None
+        return program, layout, self.reals, self.state, registers, spare, spare_registers
 
     def __getstate__(self) -> dict[str, Any]:
         """A kernel's address means nothing in another process, and a copy of a view would not follow the steps."""
@@ -66,22 +72,23 @@ class CompiledSimulator(Simulator):
 
     @property
     def obs(self) -> Array:
-        return self.shown[NOW][0].copy()
+        return self.shown[NOW].obs.copy()
 
     @property
     def natural(self) -> Array:
-        return self.shown[NOW][1].copy()
+        return self.shown[NOW].natural.copy()
 
     @property
     def recorded(self) -> Mapping[str, Array]:
-        return {name: self._frame.read(self.assembly.copies[name]) for name in self.options.record}
+        return {name: self._frame.read(kept(name)) for name in self.options.record}
 
     def peek(self, name: str) -> Array:
         """The present value of `prev(V)`, or of a recorded variable that comes before the action."""
-        return self._frame.read(self.assembly.places[name])
+        return self._frame.read(name)
 
     def play(self, actions: Array) -> StepResult:
-        reward, (obs, natural) = self.act(actions), self.shown[LAST]
+        reward = self.act(actions)
+        obs, natural = self.shown[LAST]
         codes = self.state[self.assembly.feedback_slots]
         feedback = Coded(self._coded, codes.copy()) if self._coded else self.feedback()
         return StepResult(reward, feedback, obs.copy(), natural.copy())
@@ -91,23 +98,23 @@ class CompiledSimulator(Simulator):
         if actions.ndim == 1:
             self.state[slot.ACTION] = actions
         else:
-            first = self.assembly.places[ARM].first
-            self.registers[first : first + actions.shape[1]] = actions.T
-        if status := self.advance():
+            self._frame.vectors(ARM)[:] = actions
+        status = self.advance()
+        if status:
             raise self.error(status)
         return np.array(self.reals[PAID])
 
     @cached_property
     def shown(self) -> tuple[Shown, Shown]:
         """What is shown `NOW`, and after the `LAST` step in the same episode. These are views, which steps change."""
-        return self._shown(slot.OBS, slot.INTENT, 0), self._shown(slot.LAST_OBS, slot.LAST_INTENT, self.assembly.width)
+        return self._shown(WHEN[NOW], slot.OBS, slot.INTENT), self._shown(WHEN[LAST], slot.LAST_OBS, slot.LAST_INTENT)
 
     def feedback(self) -> dict[str, Array]:
         """The variables that the last step revealed."""
         if self._coded:
             codes = self.state[self.assembly.feedback_slots].astype(np.intp)
             return dict(zip(self._coded, map(operator.getitem, self._coded.values(), codes), strict=True))
-        return {name: self._frame.read(self.assembly.copies[name]) for name in self._feedback}
+        return {name: self._frame.read(kept(name)) for name in self.assembly.feedback}
 
     def feedback_of_first(self) -> dict[str, Any]:
         """The first run's feedback, with single values as plain Python ones."""
@@ -120,38 +127,36 @@ class CompiledSimulator(Simulator):
         """What a non-zero result of `advance` means."""
         if status == slot.NO_START:
             return WouldaError(
-                f"[initial]: `require` was false in {slot.MAX_ATTEMPTS:,} draws in a row. Make it easier to meet."
+                f"[initial]: `require` was false in {slot.START_ATTEMPTS:,} draws in a row. Make it easier to meet."
             )
         if status == slot.INVALID_ACTION:
             return invalid_actions(self.task.arms, self.state[slot.ACTION], self.size)
-        frame = self._spare if self._spare and status >> 16 >= self.world[1].start else self._frame
-        return self.assembly.calculator.error(status, frame, self.size)
+        if self._spare and self.assembly.compiled.routine_at_fault(status) == START:
+            return self._spare.error(status, self.size)
+        return self._frame.error(status, self.size)
 
-    def _shown(self, obs: int, intent: int, shift: int) -> Shown:
-        observations, arms, first = self.task.observations, self.task.arms, self.assembly.seen + shift
-        seen = self.state[obs] if observations.count else self.registers[first : first + observations.width].T
+    def _shown(self, when: str, obs_slot: int, intent_slot: int) -> Shown:
+        arms = self.task.arms
+        obs = self.state[obs_slot] if self.task.observations.count else self._frame.vectors(obs_vector(when))
         if arms.bounds is None:
-            return seen, self.state[intent]
+            return Shown(obs, self.state[intent_slot])
         if arms.optional:
-            return seen, arms.untouched(self.size)
-        return seen, self.registers[first + self.assembly.width - 1, :, None]
+            return Shown(obs, arms.untouched(self.size))
+        return Shown(obs, self._frame.vectors(intent_vector(when)))
 
     def _prepare(self) -> None:
-        if status := advance(*self.world, False):  # type: ignore[call-arg]
+        status = advance(*self.world, False)  # type: ignore[call-arg]
+        if status:
             raise self.error(status)
 
-    def _carry(self, values: Mapping[str, Array]) -> None:
+    def _carry(self, start: Mapping[str, Array]) -> None:
         """Set `prev(V)`."""
-        for name, given in values.items():
-            place = self.assembly.places[previous(name)]
-            if place.values is None:
-                place.write(self.registers, self.size, np.asarray(given))
+        for name, given in start.items():
+            values = self.task.finite_values.get(previous(name))
+            if values is None:
+                self._frame.write(previous(name), self.size, np.asarray(given))
                 continue
-            found = positions(place.values, given)
+            found = positions(values, given)
             if found.min() < 0:
-                position(previous(name), place.values, given[found.argmin()].item())
-            self.state[place.first] = found
-
-
-def _noise(seed: int, stream: str, given: Mapping[str, Array], state: Array) -> Noise:
-    return AddressedNoise(seed, stream, state[: STEP + 1], given, state[slot.LANE])
+                position(previous(name), values, given[found.argmin()].item())  # raises, and lists the values
+            self._frame.positions(previous(name))[:] = found

@@ -6,10 +6,9 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import call_at, inline_kernel, inplace_kernel, pasted_kernel
 
 # Importing `execute` names the cache of these kernels after its file too.
-from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Program, execute  # noqa: F401
+from woulda.scm_core.kernels import EPISODE, FIRST_FREE_SLOT, LANE, STEP, Program, execute  # noqa: F401
 
 (
-    LANE,  # the run's place in the batch
     FRESH,  # 1 where an episode must be started
     ALLOWED,  # whether the initial draw meets `require`
     ACTION,
@@ -22,14 +21,14 @@ from woulda.scm_core.kernels.program import EPISODE, FIRST_FREE_SLOT, STEP, Prog
     CLOCK,  # `t`
     DRIFT,  # the phase
     FIRST_CARRIED,
-) = range(FIRST_FREE_SLOT, FIRST_FREE_SLOT + 13)
+) = range(FIRST_FREE_SLOT, FIRST_FREE_SLOT + 12)
 TERMINATED, TRUNCATED = 1, 2
-MAX_ATTEMPTS = 10_000
+START_ATTEMPTS = 10_000  # A `require` that fails so often in a row is taken to be impossible.
 INVALID_ACTION, NO_START = -1, -2
 
 
 class Layout(NamedTuple):
-    """Where a program's stages start, and a problem's sizes. A horizon or time limit of 0 is none."""
+    """Where a program's routines start, and a problem's sizes. A horizon or time limit of 0 is none."""
 
     execute: int  # the address of that kernel, which a call by name would compile again
     after: int
@@ -46,19 +45,22 @@ class Layout(NamedTuple):
 
 
 @inplace_kernel
-def close_step(state: Array, horizon: int, time_limit: int) -> int:
+def _close_step(state: Array, horizon: int, time_limit: int) -> int:
     """Count the step, and add the limits to `ENDED`, which holds the terminal variable. Returns how many truncated."""
-    step, ended, truncated = state[STEP], state[ENDED], 0
+    step, ended = state[STEP], state[ENDED]
+    truncated = 0
     for run in range(len(step)):
         step[run] += 1
-        terminated, late = (ended[run] != 0) | (step[run] == horizon), step[run] == time_limit
-        ended[run] = TERMINATED if terminated else TRUNCATED * late
+        if (ended[run] != 0) | (step[run] == horizon):
+            ended[run] = TERMINATED
+        else:
+            ended[run] = TRUNCATED if step[run] == time_limit else 0
         truncated += ended[run] == TRUNCATED
     return truncated
 
 
 @inplace_kernel
-def next_episodes(state: Array) -> None:
+def _next_episodes(state: Array) -> None:
     """Move the runs that have ended on to their next episode, and mark them `FRESH`."""
     episode, step, ended, fresh = state[EPISODE], state[STEP], state[ENDED], state[FRESH]
     for run in range(len(step)):
@@ -70,19 +72,20 @@ def next_episodes(state: Array) -> None:
 
 
 @inplace_kernel
-def set_clocks(layout: Layout, state: Array, count: int) -> None:
+def _set_clocks(layout: Layout, state: Array, count: int) -> None:
     """Set `t`, which stays within its tables, and the phase of a drifting problem."""
     last = layout.clock_limit - 1
     clock, step, phase, episode = state[CLOCK], state[STEP], state[DRIFT], state[EPISODE]
     for run in range(count):
         clock[run] = min(step[run], last) if last >= 0 else step[run]
-    for run in range(count if layout.phases > 1 else 0):
-        phase[run] = episode[run] // layout.period % layout.phases
+    if layout.phases > 1:
+        for run in range(count):
+            phase[run] = episode[run] // layout.period % layout.phases
 
 
 @inline_kernel
-def _run(program: Program, layout: Layout, stage: int, state: Array, reals: Array, count: int, registers: Any) -> int:
-    return int(call_at(layout.execute, (program, stage, state, reals, state[LANE], count, registers)))
+def _run(program: Program, layout: Layout, start: int, state: Array, reals: Array, count: int, registers: Any) -> int:
+    return int(call_at(layout.execute, (program, start, state, reals, count, registers)))
 
 
 @inline_kernel
@@ -117,7 +120,7 @@ def _start(
         if state[FRESH, run]:
             _move(state, run, 0, LANE + 1, spare, count, 0)
             count += 1
-    for attempt in range(MAX_ATTEMPTS):
+    for attempt in range(START_ATTEMPTS):
         if count == 0:
             return 0
         for row in range(count):
@@ -142,17 +145,19 @@ def _look_beyond(
     program: Program, layout: Layout, reals: Array, state: Array, registers: Any, spare: Array, spare_registers: Any
 ) -> int:
     """Work out what the truncated runs would have seen next."""
-    count, first, width = 0, layout.carried_registers, layout.seen_registers
+    first_seen = layout.carried_registers
+    width = layout.seen_registers
+    count = 0
     for run in range(state.shape[1]):
         if state[ENDED, run] == TRUNCATED:
             _move(state, run, 0, FIRST_CARRIED + layout.carried, spare, count, 0)
-            _move(registers, run, 0, first, spare_registers, count, 0)
+            _move(registers, run, 0, layout.carried_registers, spare_registers, count, 0)
             count += 1
-    set_clocks(layout, spare, count)
+    _set_clocks(layout, spare, count)
     status = _run(program, layout, 0, spare, reals, count, spare_registers)
     for row in range(count):
         _move(spare, row, OBS, 2, state, spare[LANE, row], LAST_OBS - OBS)
-        _move(spare_registers, row, first, width, registers, spare[LANE, row], width)
+        _move(spare_registers, row, first_seen, width, registers, spare[LANE, row], width)
     return status
 
 
@@ -171,23 +176,27 @@ def advance(
 
     Work on a few of the runs is done in the spare arrays, which a bandit does without. Returns 0, or what went wrong.
     """
-    runs, action, ended, status = state.shape[1], state[ACTION], state[ENDED], 0
+    runs = state.shape[1]
+    action, ended = state[ACTION], state[ENDED]
+    status = 0
     if act:
         invalid = False
         for run in range(runs):
             invalid |= (action[run] < 0) | (action[run] >= layout.arms)
-        status = INVALID_ACTION if invalid else _run(program, layout, layout.after, state, reals, runs, registers)
+        if invalid:
+            return INVALID_ACTION
+        status = _run(program, layout, layout.after, state, reals, runs, registers)
         if status:
             return status
-        truncated = close_step(state, layout.horizon, layout.time_limit)
+        truncated = _close_step(state, layout.horizon, layout.time_limit)
         if spare is not None and truncated:
             status = _look_beyond(program, layout, reals, state, registers, spare, spare_registers)
-        next_episodes(state)
+        _next_episodes(state)
     if spare is not None and not status and layout.carried + layout.carried_registers:
         status = _start(program, layout, reals, state, registers, spare, spare_registers)
     if status:
         return status
-    set_clocks(layout, state, runs)
+    _set_clocks(layout, state, runs)
     status = _run(program, layout, 0, state, reals, runs, registers)
     if layout.horizon != 1:
         _unless_ended(state[OBS], ended, state[LAST_OBS])

@@ -10,17 +10,14 @@ from woulda._base.arrays import Array
 from woulda.envs.intervened import ARM
 from woulda.envs.truth.enumeration import WEIGHTED, enumerate_draws
 from woulda.scm_core.finite.network import Network
-from woulda.scm_core.kernels.assembler import Assembler
-from woulda.scm_core.kernels.calculator import Calculator
-from woulda.scm_core.kernels.frame import aligned
-from woulda.scm_core.kernels.program import execute
-from woulda.scm_core.kernels.registers import Registers
+from woulda.scm_core.kernels import PAID, Routine, compile_system
 from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.noise import Law, Noise
 from woulda.scm_core.system import System
 
-_CACHED_ROWS, _CALLED_ROWS = 2**10, 2**14  # of a block: what the cache holds, or more where each block calls Python
-_SAMPLED_ROWS = 2**12  # where each block needs noise of its own
+_CACHED_ROWS = 2**10  # in a block that the processor's cache holds
+_SAMPLED_ROWS = 2**12  # in a block that needs noise of its own
+_CALLED_ROWS = 2**14  # in a block that has the cost of calling Python
 
 
 class Averager:
@@ -40,29 +37,23 @@ class Averager:
             each: Expr("listed", (expr,), system.declared[each]) if each in system.declared else expr
             for each, expr in system.equations.items()
         }
-        probe = system.probe(inputs, lenient=True)
-        self._registers = registers = Registers(Assembler({}))
-        self._inputs = {each: registers.place(probe[each]) for each in system.inputs if each != ARM}
-        self._action, self._result = registers.place(probe[ARM]), registers.place(probe[WEIGHTED] * 1.0)
-        self._calculator = Calculator(registers)
-        places = {**self._inputs, ARM: self._action, WEIGHTED: self._result}
-        self._calculator.use(System(listed, {}), Network(System({}, {}), {}, {}), probe, places)
-        self._calculator.compute(listed)
-        registers.assembler.end_stage()
-        registers.finish()
+        self._situation = [each for each in system.inputs if each != ARM]
+        routine = Routine(
+            Network.of_nodes({}), System(listed, {}), system.probe(inputs, lenient=True), list(listed), paid=WEIGHTED
+        )
+        self._compiled = compile_system(routine, pinned=[ARM])
 
     def means(self, values: Mapping[str, Array], actions: Array, draws: int, shifts: Noise) -> Array:
         """The mean for `actions[row, option]` in its row's situation, over `draws` points that `shifts` places.
 
         A block is some rows, times some options, times the points. Its situations stay while its options change.
         """
-        (rows, options), assembler = actions.shape[:2], self._registers.assembler
+        rows, options = actions.shape[:2]
         points = draws * self.combinations
-        most = _CALLED_ROWS if self._registers.calls else _CACHED_ROWS if self.exact else _SAMPLED_ROWS
-        room = max(1, most // points)
+        room = max(1, self._block_rows() // points)
         tall = min(rows, room)
         wide = min(options, room // tall)
-        block, shifts = tall * wide * points, functools.cache(shifts)
+        shifts = functools.cache(shifts)
         top, end = 0, tall
 
         @functools.cache
@@ -73,31 +64,30 @@ class Averager:
             cube = shifted_hypercube(site, law, draws, shifts(site, "uniform", (math.prod(shape),))[top:end])
             return cube.repeat(wide, axis=0).repeat(self.combinations, axis=1).reshape(-1, *shape)
 
-        frame = self._registers.frame(block, lambda state: noise)
-        given = aligned(assembler.columns, block, float, np.empty)
-        program = assembler.packed._replace(given=given[:, None])
-        arguments = program, 0, frame.state, aligned(3, block, float, np.empty), np.empty(0, np.int32)
-        actions = np.concatenate([actions, actions[:, : -options % wide]], axis=1) if options % wide else actions
-        found = np.empty(actions.shape[:2])
+        frame = self._compiled.frame_reading(tall * wide * points, noise)
+        if options % wide:  # Repeats fill the last block.
+            actions = np.concatenate([actions, actions[:, : -options % wide]], axis=1)
+        totals = np.empty(actions.shape[:2])
         for top in range(0, rows, tall):
             end = min(rows, top + tall)
             count = (end - top) * wide * points
             if not self.exact or end - top < tall:
                 noise.cache_clear()
-            for draw in assembler.draws:
-                given[draw.columns, :count] = noise(draw.site, draw.law, (len(draw.columns),)).T
-            for name, place in self._inputs.items():
-                place.write(frame.registers, count, values[name][top:end].repeat(wide * points, axis=0))
+            frame.load_noise(count)
+            for name in self._situation:
+                frame.write(name, count, values[name][top:end].repeat(wide * points, axis=0))
             for left in range(0, options, wide):
-                part = np.s_[top:end, left : left + wide]
-                self._action.write(
-                    frame.registers, count, actions[part].repeat(points, 1).reshape(count, *actions.shape[2:])
-                )
-                if status := execute(*arguments, count, frame.registers):
-                    raise self._calculator.error(status, frame, count)
-                outcomes = frame.registers[self._result.first, :count].reshape(-1, wide, points)
-                found[part] = outcomes.sum(axis=2) if points > 1 else outcomes[..., 0]
-        return found[:, :options] / points
+                block = np.s_[top:end, left : left + wide]
+                frame.write(ARM, count, actions[block].repeat(points, axis=1).reshape(count, *actions.shape[2:]))
+                frame.run(count)
+                outcomes = frame.reals[PAID, :count].reshape(-1, wide, points)
+                totals[block] = outcomes.sum(axis=2) if points > 1 else outcomes[..., 0]
+        return totals[:, :options] / points
+
+    def _block_rows(self) -> int:
+        if self._compiled.calls_python:
+            return _CALLED_ROWS
+        return _CACHED_ROWS if self.exact else _SAMPLED_ROWS
 
     def _each_outcome(self, site: str) -> Array:
         """For each combination, the uniform draw that gives this site's outcome in it."""

@@ -12,12 +12,13 @@ from types import MappingProxyType
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network, Node
 from woulda.scm_core.system import fault_in
 
-MAX_FACTOR_CELLS = 2**26
-MAX_TOTAL_CELLS = 2**29  # of all the tables of one elimination
+_FACTOR_CELLS = MAX_TABLE_NUMBERS // 2  # A product is held beside the one that it is made from.
+_TOTAL_CELLS = MAX_OPERATIONS // 4  # of all the tables of one elimination
 _FEW_FAULTS = 8  # Past this many nodes with a fault, one sum for all comes first.
 _FEW_CELLS = 2**16  # of a function's table of zeros and ones
 _FEW_REMEMBERED = 2**14  # cells of a bucket
@@ -30,7 +31,7 @@ Steps = list[tuple[list[int], tuple[str, ...]]]
 
 
 class TooWideError(WouldaError):
-    """An exact sum would need a table past `MAX_FACTOR_CELLS`. It is raised before that table is allocated."""
+    """An exact sum would need too large a table. It is raised before that table is allocated."""
 
 
 def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()) -> Array:
@@ -44,16 +45,17 @@ def joint(network: Network, names: Sequence[str], weights: Iterable[Factor] = ()
     """
     extra: list[LazyFactor] = list(weights)
     needed = network.ancestors([*names, *(name for scope, _ in extra for name in scope)])
-    sizes, factors = dict(zip(needed, network.sizes(needed), strict=True)), list[LazyFactor]()
-    for name in reversed(
-        needed
-    ):  # A function with many values is put into the tables that read it, if that is smaller.
+    sizes = dict(zip(needed, network.sizes(needed), strict=True))
+    factors: list[LazyFactor] = []
+    for name in reversed(needed):
         node = network.nodes[name]
         cells = node.table.size * len(node.values)
+        # A function with many values is put into the tables that read it, if that is smaller.
         if node.kind == "table" and cells > _FEW_CELLS and name not in names:
             scopes = [{*scope, *node.parents} - {name} for scope, _ in extra + factors if name in scope]
-            if all(math.prod(map(sizes.__getitem__, scope)) <= min(cells, MAX_FACTOR_CELLS) for scope in scopes):
-                extra, factors = ([_composed(factor, name, node) for factor in each] for each in (extra, factors))
+            if all(math.prod(sizes[each] for each in scope) <= min(cells, _FACTOR_CELLS) for scope in scopes):
+                extra = [_composed(factor, name, node) for factor in extra]
+                factors = [_composed(factor, name, node) for factor in factors]
                 continue
         factors.append(factor_of(name, node))
     return contract([*factors[::-1], *extra], names, sizes)
@@ -94,7 +96,7 @@ class Elimination:
     ) -> None:
         pool = dict(enumerate(factors))
         self._buckets: list[LazyFactor] = []  # each with the eliminated variable first
-        steps = plan([scope for scope, _ in factors], keep, sizes, MAX_FACTOR_CELLS if remember else MAX_TOTAL_CELLS)
+        steps = plan([scope for scope, _ in factors], keep, sizes, _FACTOR_CELLS if remember else _TOTAL_CELLS)
         for number, (members, scope) in enumerate(steps, len(factors)):
             name = next(each for each in pool[members[0]][0] if each not in scope)
             product = partial(_product, [pool.pop(member) for member in members], (name, *scope), rescale)
@@ -120,38 +122,42 @@ def refuse_reachable_faults(network: Network) -> None:
     A fault behind a variable with no table, or too wide to sum over, is left to the simulator to meet.
     """
 
-    def chances(name: str) -> Array:
+    def probabilities(name: str) -> Array:
         try:
             return joint(network, network.nodes[name].parents)
         except TooWideError:
             return np.zeros(())
 
-    refuse_faults(network, [name for name, node in network.tabulated().items() if node.faults], chances)
+    refuse_faults(network, [name for name, node in network.tabulated().items() if node.faults], probabilities)
 
 
-def refuse_faults(network: Network, names: Sequence[str], chances: Callable[[str], Array]) -> None:
-    """Raise the first fault of these nodes that `chances(name)`, a table over the node's parents, makes possible."""
+def refuse_faults(network: Network, names: Sequence[str], probabilities: Callable[[str], Array]) -> None:
+    """Raise the first fault of these nodes that `probabilities(name)`, a table over its parents, makes possible."""
     with contextlib.suppress(TooWideError):
-        if len(names) > _FEW_FAULTS and not _chance_of_any_fault(network, names):
+        if len(names) > _FEW_FAULTS and not _probability_of_any_fault(network, names):
             return
     for name in names:
         node = network.nodes[name]
-        reached = node.table[(node.table < 0) & (chances(name) > 0)]
+        reached = node.table[(node.table < 0) & (probabilities(name) > 0)]
         if reached.size:
             raise fault_in(name, node.faults[-1 - reached[0]])
 
 
-def _chance_of_any_fault(network: Network, names: Sequence[str]) -> float:
+def _probability_of_any_fault(network: Network, names: Sequence[str]) -> float:
     """One elimination for them all: a flag is handed from node to node, and any fault raises it."""
     needed = network.ancestors(names)
-    nodes, flag, sizes = {name: network.nodes[name] for name in needed}, "@flag", {"@flag": 1}
+    nodes = {name: network.nodes[name] for name in needed}
+    flag = "@flag"
+    sizes = {flag: 1}
     for name in needed:
-        node, sizes[name] = nodes[name], len(nodes[name].values)
+        node = nodes[name]
+        sizes[name] = len(node.values)
         if node.faults:
             raised = np.stack([node.table < 0, np.ones(node.table.shape, bool)])[: sizes[flag]]
             nodes[name] = replace(node, table=np.maximum(node.table, 0))
             nodes[f"{name}@flag"] = Node("table", np.arange(2), (flag, *node.parents), raised)
-            flag, sizes[f"{name}@flag"] = f"{name}@flag", 2
+            flag = f"{name}@flag"
+            sizes[flag] = 2
     return float(contract([factor_of(name, node) for name, node in nodes.items()], [flag], sizes, rescale=True)[1])
 
 
@@ -184,7 +190,7 @@ def made(factor: LazyFactor) -> Factor:
 
 
 def plan(
-    scopes: list[tuple[str, ...]], keep: Sequence[str], sizes: Mapping[str, int], room: int = MAX_TOTAL_CELLS
+    scopes: list[tuple[str, ...]], keep: Sequence[str], sizes: Mapping[str, int], room: int = _TOTAL_CELLS
 ) -> Steps:
     """For each elimination, the numbers of the factors that it multiplies, and the scope of the one that it makes.
 
@@ -193,8 +199,11 @@ def plan(
     """
     kept = math.prod(sizes[name] for name in keep)
     require_room(kept)
-    orders = [_greedy(scopes, keep, sizes, room, overlooked) for overlooked in [(), keep][: 1 + (kept > _FEW_KEPT)]]
-    cells, steps = min(orders, key=lambda order: order[0])
+    cells, steps = _greedy(scopes, keep, sizes, room, overlooked=())
+    if kept > _FEW_KEPT:
+        other_cells, other_steps = _greedy(scopes, keep, sizes, room, overlooked=keep)
+        if other_cells < cells:
+            cells, steps = other_cells, other_steps
     if cells == math.inf:
         require_room(cells)
     return steps
@@ -204,7 +213,8 @@ def _greedy(
     scopes: list[tuple[str, ...]], keep: Sequence[str], sizes: Mapping[str, int], room: int, overlooked: Sequence[str]
 ) -> tuple[float, Steps]:
     """Eliminate the variable whose table is smallest next. Also returns all tables' cells, infinite if too many."""
-    holders, neighbours = defaultdict[str, set[int]](set), defaultdict[str, set[str]](set)
+    holders = defaultdict[str, set[int]](set)
+    neighbours = defaultdict[str, set[str]](set)
     for number, scope in enumerate(scopes):
         for name in scope:
             holders[name].add(number)
@@ -220,10 +230,11 @@ def _greedy(
         if costs.get(name) != cost:
             continue
         del costs[name]
-        around, members = neighbours.pop(name) - {name}, holders.pop(name)
+        around = neighbours.pop(name) - {name}
+        members = holders.pop(name)
         cells = math.prod(sizes[other] for other in around) * sizes[name]
         total += cells
-        if cells > MAX_FACTOR_CELLS or total > room:
+        if cells > _FACTOR_CELLS or total > room:
             return math.inf, []
         for other in around:
             holders[other] -= members
@@ -244,18 +255,23 @@ def align(factor: Factor, axes: Sequence[str]) -> Array:
     return table.transpose(order).reshape([table.shape[scope.index(name)] if name in scope else 1 for name in axes])
 
 
+def fits_in_factor(cells: float) -> bool:
+    """Whether one table of an exact sum may have so many cells."""
+    return cells <= _FACTOR_CELLS
+
+
 def require_room(cells: float) -> None:
     """Refuse a table that is too large, before it is made."""
-    if cells > MAX_FACTOR_CELLS:
-        raise TooWideError(
-            f"An exact answer needs a table of over {MAX_FACTOR_CELLS:,} cells. Ask about fewer variables."
-        )
+    if not fits_in_factor(cells):
+        raise TooWideError(f"An exact answer needs a table of over {_FACTOR_CELLS:,} cells. Ask about fewer variables.")
 
 
 def _product(factors: list[LazyFactor], axes: Sequence[str], rescale: bool) -> Array:
     total = np.ones([1] * len(axes))
     for number, factor in enumerate(sorted(map(made, factors), key=lambda factor: factor[1].size), 1):
         total = total * align(factor, axes)
-        if rescale and (number == len(factors) or number % 4 == 0) and (top := total.max()) and not 1e-20 < top < 1e20:
-            total = total / top
+        if rescale and (number == len(factors) or number % 4 == 0):
+            largest = total.max()
+            if largest and not 1e-20 < largest < 1e20:
+                total = total / largest
     return np.asarray(total)

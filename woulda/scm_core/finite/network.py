@@ -8,20 +8,25 @@ from typing import Literal
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, variable
+from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, TABLE_LEVELS, Expr, variable
 from woulda.scm_core.language.labels import check_labels, is_text, positions, written_labels
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 from woulda.scm_core.walks import reach
 
-SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller tables.
-MAX_CELLS = 2**22  # of one table
-MAX_TOTAL_CELLS = 2**26
-MAX_VALUES = 2**15  # that are inferred for one variable
+_SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller tables.
+_WORKING_A_CELL = 32  # numbers, while a table is filled in
+_KEPT_A_CELL = 2
 MEAN = "@mean"  # ends the name of a variable that is only averaged, so that its values may be many, and repeat
 
 Kind = Literal["input", "table", "bernoulli", "categorical", "gumbel_max", "opaque"]
+
+
+def fits_in_table(cells: float) -> bool:
+    """Whether one variable's table may have so many cells."""
+    return cells * _WORKING_A_CELL <= MAX_TABLE_NUMBERS
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +65,21 @@ class Network:
     ) -> None:
         self.nodes = {name: Node("input", values) for name, values in inputs.items()}
         self.values = dict(inputs)  # of the system's own finite names, without the parts
-        self._probe, self._room = probe, MAX_TOTAL_CELLS
-        self._owner, self._growing = "", growing
+        self._probe = probe
+        self._room = MAX_TABLE_NUMBERS // _KEPT_A_CELL  # for the cells of all tables
+        self._growing = growing
+        self._owner = ""  # the variable that is being added
         for name, expr in system.equations.items():
             with blame(name):
                 self._add_variable(name, expr, system.declared.get(name))
         del self._probe
+
+    @classmethod
+    def of_nodes(cls, nodes: Mapping[str, Node]) -> "Network":
+        """A network of ready tables, which are in causal order."""
+        network = cls(System({}, {}), {name: node.values for name, node in nodes.items()}, {})
+        network.nodes = dict(nodes)
+        return network
 
     def ancestors(self, names: Iterable[str]) -> list[str]:
         """The nodes needed to compute `names`, themselves included, in causal order."""
@@ -91,7 +105,8 @@ class Network:
         return tuple(len(self.nodes[name].values) for name in names)
 
     def _add_variable(self, name: str, expr: Expr, declared: Array | None) -> None:
-        self._owner, self._draws = name, dict[str, Expr | None]()
+        self._owner = name
+        self._draws: dict[str, Expr | None] = {}
         reduced = self._reduce(expr) if self._probe[name].ndim == 1 else None
         if reduced and reduced.op == "name" and expr.op in DISCRETE and declared is None:  # It is just its draw.
             node: Node | None = self.nodes.pop(reduced.value)
@@ -104,7 +119,8 @@ class Network:
         part = node.parents[0] if len(node.parents) == 1 else ""
         if part.startswith(f"{name}#") and np.array_equal(node.table, np.arange(len(node.values))):
             node = replace(self.nodes.pop(part), values=node.values)  # The equation is just this part.
-        self.nodes[name], self.values[name] = node, node.values
+        self.nodes[name] = node
+        self.values[name] = node.values
 
     def _reduce(self, expr: Expr) -> Expr | None:
         """`expr` as a function of few enough finite nodes, or None if it is not finite."""
@@ -127,7 +143,7 @@ class Network:
     def _narrowed(self, expr: Expr, args: list[Expr]) -> Expr | None:
         """`expr` over its reduced arguments, which become tables of their own if together they are too wide."""
         whole = expr.over(*args)
-        if self._cells(whole) <= SPLIT_CELLS:
+        if self._cells(whole) <= _SPLIT_CELLS:
             return whole
         if len(args) > 2 and expr.op in ("+", "*", "^", "&", "|", "and", "or", "min", "max"):
             if self._shape(expr):
@@ -139,12 +155,12 @@ class Network:
         return self._split(whole, [bool(self._shape(arg)) for arg in expr.args])
 
     def _split(self, expr: Expr, is_list: list[bool]) -> Expr | None:
-        if self._cells(expr) <= SPLIT_CELLS:
+        if self._cells(expr) <= _SPLIT_CELLS:
             return expr
         parts = [arg if listed else self._as_node(arg) for arg, listed in zip(expr.args, is_list, strict=True)]
         split = expr.over(*parts)
         narrowest = min(expr, split, key=self._cells)
-        return narrowest if self._cells(narrowest) <= MAX_CELLS else None
+        return narrowest if fits_in_table(self._cells(narrowest)) else None
 
     def _as_node(self, expr: Expr) -> Expr:
         node = self._tabulate(expr, None) if expr.args and expr.names else None
@@ -155,7 +171,8 @@ class Network:
 
     def _add_draw(self, draw: Expr) -> Expr | None:
         shape = self._shape(draw.args[0])
-        if draw.value.shape or len(shape) != (draw.op != "bernoulli"):
+        axes_of_one_draw = 0 if draw.op == "bernoulli" else 1
+        if draw.value.shape or len(shape) != axes_of_one_draw:
             return None
         values = np.arange(shape[0] if shape else 2)
         p = self._reduce(draw.args[0])
@@ -194,10 +211,11 @@ class Network:
         if values is None:
             sound = result[evaluator.faulty == 0] if evaluator.faults else result
             values = np.unique(sound) if len(sound) else np.zeros(1, result.dtype)
-            if len(values) > MAX_VALUES:
+            if 2 * len(values) ** 2 > MAX_OPERATIONS:  # of a sum over just two such variables
                 if not is_mean:
                     return None
-                values, found = np.where(evaluator.faulty, 0, result), np.arange(len(result))
+                values = np.where(evaluator.faulty, 0, result)
+                found = np.arange(len(result))
             elif is_text(values):
                 values = np.array(list(dict.fromkeys([*sound.tolist(), *written_labels(expr)])) or values)
             elif expr.op in (*COMPARISONS, "not"):
@@ -209,7 +227,7 @@ class Network:
     def _grid(self, expr: Expr, width: int) -> Evaluator | None:
         """An evaluator whose rows are all combinations of the nodes that `expr` reads, if there is room."""
         rows = self._cells(expr)
-        if rows * width > min(MAX_CELLS, self._room) or len(expr.names) > 30:
+        if not fits_in_table(rows * width) or rows * width > self._room or len(expr.names) > TABLE_LEVELS:
             return None
         self._room -= rows * width
         grid = np.indices(self.sizes(expr.names)).reshape(len(expr.names), rows)

@@ -7,13 +7,12 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
-from woulda.scm_core.finite.network import Network
+from woulda.scm_core.finite.network import Network, fits_in_table
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import is_text, positions
 from woulda.scm_core.system import System
 
-MAX_ROUNDS = 200
-MAX_CARRIED_VALUES = 2000  # that are inferred; a variable may list more
+_MOST_ROUNDS = 200  # Values that still grow after so many steps are taken to grow for ever.
 
 
 def tabulate_over_time(
@@ -42,7 +41,8 @@ def tabulate_over_time(
         for name, known in carried.items():
             if name in found:
                 values = _union(name, known, found[name])
-                if len(values) == len(known) or (len(values) <= MAX_CARRIED_VALUES and rounds < MAX_ROUNDS):
+                may_grow = fits_in_table(len(values) ** 2) and rounds < _MOST_ROUNDS  # from each value to each
+                if len(values) == len(known) or may_grow:
                     grown[name] = values
         if all(name in grown and len(grown[name]) == len(carried[name]) for name in carried):
             break

@@ -1,27 +1,27 @@
 """Equations that have no table, as arithmetic on registers. What that does not suit is left to the evaluator."""
 
-import bisect
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.kernels import program as op
-from woulda.scm_core.kernels.frame import Call, Frame, Place
-from woulda.scm_core.kernels.registers import Registers, TooLargeError
+from woulda.scm_core.kernels.assembler import Registers, TooLargeError
+from woulda.scm_core.kernels.places import Call, Place
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator
 from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr
 from woulda.scm_core.language.labels import is_text
+from woulda.scm_core.noise import Law
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
 
 _SPARE_OPERATIONS = 5_000  # for work on lists, in a whole program
 _OPERATIONS_OF_A_PART = 10  # that each part of an expression adds to those
-_MOST_SEARCHED = 256  # values of a finite variable
+_LONGEST_SEARCH = 256  # among the values of a finite variable
 
 _UNARY = {
     "abs": op.ABSOLUTE, "sqrt": op.SQRT, "exp": op.EXP, "log": op.LOG, "sin": op.SIN, "cos": op.COS, "tanh": op.TANH,
@@ -36,15 +36,17 @@ class Calculator:
     """Adds systems' variables to a program. `places` says where those of the present system are kept."""
 
     def __init__(self, registers: Registers) -> None:
-        self.registers, self._assembler, self._room = registers, registers.assembler, float(_SPARE_OPERATIONS)
-        self._scopes: list[tuple[int, System, dict[str, Place]]] = []
+        self.registers = registers
+        self._assembler = registers.assembler
+        self._room = float(_SPARE_OPERATIONS)
 
     def use(self, system: System, network: Network, probe: Mapping[str, Array], places: Mapping[str, Place]) -> None:
         """Go on with another system. Its inputs that are not finite, and any of its variables, have these `places`."""
-        self._system, self._network, self._probe = system, network, probe
+        self._system = system
+        self._network = network
+        self._probe = probe
         self.places = {name: Place(self._assembler.slot(name), values) for name, values in network.values.items()}
         self.places |= places
-        self._scopes.append((len(self._assembler.operations), system, self.places))
         self.registers.forget()
         self._parts: dict[str, list[str]] = {}
         for node in network.nodes:
@@ -53,23 +55,21 @@ class Calculator:
     def compute(self, names: Iterable[str]) -> None:
         """Compute these variables in order: each by its tables if it has them."""
         for name in names:
-            parts, values, expr = (
-                self._parts.get(name, []),
-                self._network.values.get(name),
-                self._system.equations[name],
-            )
+            expr = self._system.equations[name]
+            values = self._network.values.get(name)
+            parts = self._parts.get(name, [])
             if values is not None and all(self._network.nodes[part].kind != "opaque" for part in parts):
                 self._assembler.compute(self._network, parts)
             elif values is not None:
-                self.registers.store(
-                    self._equation(name, Expr("position", (Expr("listed", (expr,), values),), values)), name
-                )
+                position = Expr("position", (Expr("listed", (expr,), values),), values)
+                self.registers.store(self._equation(name, position), name)
             elif expr.op == "name" and expr.value in self._system.equations and name not in self.places:
                 self.places[name] = self.places[expr.value]
             else:
                 value = self._equation(name, expr)
-                place = self.places[name] = self.places.get(name) or self.registers.place(self._probe[name])
-                self.registers.copy(value, place.first, name)
+                if name not in self.places:
+                    self.places[name] = self.registers.place(self._probe[name])
+                self.registers.copy(value, self.places[name].first, name)
 
     def read(self, name: str) -> Array:
         """Registers that hold a variable's value."""
@@ -78,7 +78,9 @@ class Calculator:
 
     def combine(self, name: str, values: list[Array]) -> Array:
         """An operator or function of the language, other than a sum, on values in registers."""
-        apply, constant, first, last = self.registers.apply, self.registers.constant, values[0], values[-1]
+        apply = self.registers.apply
+        constant = self.registers.constant
+        first, last = values[0], values[-1]
         if name == "**" and len(values) == 2 and self._fixed(last) == 2:
             return apply(op.MULTIPLY, first, first)
         if name in ("min", "max") and len(values) == 1:
@@ -87,10 +89,9 @@ class Calculator:
             return apply(_UNARY[name], first)
         if name in _BINARY:
             return functools.reduce(functools.partial(apply, _BINARY[name]), values)
-        if name in ("and", "or"):
-            order = 1 if name == "and" else -1
-            return functools.reduce(lambda left, right: apply(op.WHERE, left, *(right, left)[::order]), values)
         derived = {
+            "and": lambda: functools.reduce(lambda left, right: apply(op.WHERE, left, right, left), values),
+            "or": lambda: functools.reduce(lambda left, right: apply(op.WHERE, left, left, right), values),
             "list": lambda: np.stack(values),
             "if": lambda: apply(op.WHERE, *values),
             "not": lambda: apply(op.EQUAL, first, constant(0)),
@@ -98,25 +99,14 @@ class Calculator:
             ">=": lambda: apply(op.AT_MOST, last, first),
             "!=": lambda: apply(op.EQUAL, apply(op.EQUAL, first, last), constant(0)),
             "clip": lambda: apply(op.LEAST, apply(op.MOST, first, values[1]), last),
-            "sigmoid": lambda: apply(
-                op.DIVIDE, constant(1), self._sum([(1, constant(1)), (1, apply(op.EXP, self._sum([(-1, first)])))])
-            ),
+            "sigmoid": lambda: self._sigmoid(first),
         }
         return derived[name]()
 
-    def error(self, status: int, frame: Frame, count: int) -> WouldaError:
-        """What a fault in a frame's first rows was. The evaluator, given the same parents, says it best."""
-        _, system, places = self._scopes[bisect.bisect(self._scopes, status >> 16, key=lambda scope: scope[0]) - 1]
-        if (name := self._assembler.culprit(status)) in system.equations:
-            parents = {each: frame.read(places[each])[:count] for each in system.equations[name].names}
-            try:
-                system.run(parents, count, frame.noise(frame.state[:, :count]), [name])
-            except WouldaError as error:
-                return error
-        return self._assembler.error(status)
-
     def _equation(self, name: str, expr: Expr) -> Array:
-        registers, start, self._name = self.registers, len(self._assembler.operations), name
+        registers = self.registers
+        start = len(self._assembler.operations)
+        self._name = name
         registers.room = self._room + _OPERATIONS_OF_A_PART * sum(1 for _ in expr.walk())
         try:
             return self._value(expr)
@@ -125,7 +115,8 @@ class Calculator:
             registers.forget()
             return self._evaluated(expr)
         finally:
-            self._room, registers.room = min(registers.room, _SPARE_OPERATIONS), math.inf
+            self._room = min(registers.room, _SPARE_OPERATIONS)
+            registers.room = math.inf
 
     def _evaluated(self, expr: Expr) -> Array:
         parents = {parent: self.places[parent] for parent in expr.names}
@@ -153,73 +144,97 @@ class Calculator:
             return self._position(args[0].args[0] if listed else args[0], expr.value)
         if name == "listed":
             return self.registers.search(op.LOOK_UP, expr.value, self._position(args[0], expr.value))
-        if name in ("+", "neg") or (name == "*" and _factor(expr)[1] is not expr):
-            terms = map(_factor, args if name == "+" else [expr])
-            return self._sum(
-                (weight, self._value(term) if term else self.registers.constant(1)) for weight, term in terms
-            )
+        if name == "+":
+            return self._sum(map(self._term, args))
+        if name == "neg" or (name == "*" and _factor(expr).rest is not expr):
+            return self._sum([self._term(expr)])
         if name in ("%", "//", "^", "&", "|") and _has_product(expr) and self._example(expr).dtype.kind == "i":
             raise TooLargeError  # A register would lose the low bits of a long product.
         return self.combine(name, [self._value(arg) for arg in args])
 
+    def _term(self, expr: Expr) -> tuple[float, Array]:
+        """An expression as a weight and a value, for `_sum`."""
+        weight, rest = _factor(expr)
+        return weight, self._value(rest) if rest else self.registers.constant(1)
+
     def _sum(self, terms: Iterable[tuple[float, Array]]) -> Array:
         """Values times their weights, added from the left."""
-        total = zero = self.registers.constant(0)
+        zero = self.registers.constant(0)
+        total = zero
         for weight, value in terms:
             alone = total is zero and weight == 1
             total = value if alone else self.registers.apply(op.ADD, value, total, numbers=(weight,))
         return total
 
+    def _sigmoid(self, value: Array) -> Array:
+        one = self.registers.constant(1)
+        odds_against = self.registers.apply(op.EXP, self._sum([(-1, value)]))
+        return self.registers.apply(op.DIVIDE, one, self._sum([(1, one), (1, odds_against)]))
+
     def _index(self, table: Expr, indices: list[Array]) -> Array:
         """One look-up in a constant table, and otherwise a chain of conditions."""
-        apply, constant = self.registers.apply, self.registers.constant
         if any(index.ndim for index in indices):
             raise TooLargeError
         if table.op == "constant":
-            entries, levels = table.value[0], len(indices)
-            flat = self._sum(
-                (math.prod(entries.shape[level + 1 : levels]), self._within(index, entries.shape[level]))
-                for level, index in enumerate(indices)
-            )
-            columns = entries.reshape(math.prod(entries.shape[:levels]), -1).T
-            return np.array([self.registers.search(op.LOOK_UP, each, flat) for each in columns]).reshape(
-                entries.shape[levels:]
-            )
+            return self._look_up(table.value[0], indices)
+        apply = self.registers.apply
         items = self._value(table)
         for index in indices:
-            if (fixed := self._fixed(index)) in range(len(items)):
+            fixed = self._fixed(index)
+            if fixed in range(len(items)):
                 items = np.array(items[int(fixed)])
                 continue
             chosen = self._within(index, len(items))  # It stays only where it is a fault.
             for place, item in enumerate(items):
-                chosen = apply(op.WHERE, apply(op.EQUAL, index, constant(place)), item, chosen)
+                chosen = apply(op.WHERE, apply(op.EQUAL, index, self.registers.constant(place)), item, chosen)
             items = chosen
         return items
 
+    def _look_up(self, entries: Array, indices: list[Array]) -> Array:
+        indexed, rest = entries.shape[: len(indices)], entries.shape[len(indices) :]
+        flat = self._sum(
+            (math.prod(indexed[level + 1 :]), self._within(index, indexed[level]))
+            for level, index in enumerate(indices)
+        )
+        columns = entries.reshape(math.prod(indexed), -1).T
+        return np.array([self.registers.search(op.LOOK_UP, column, flat) for column in columns]).reshape(rest)
+
     def _draw(self, draw: Expr) -> Array:
-        (site, shape), values = draw.value, [self._value(arg) for arg in draw.args]
-        apply, noise, a, b = self.registers.apply, self.registers.draw, values[0], values[-1]
-        if draw.op in ("uniform", "normal"):
-            scale = b if draw.op == "normal" else self._sum([(1, b), (-1, a)])
-            drawn = noise(draw.op, site, shape or np.broadcast_shapes(a.shape, b.shape))  # type: ignore[arg-type]
-            if self._fixed(scale) >= 0:
-                spread = self._fixed(scale), drawn
-            else:
-                spread = 1, apply(op.MULTIPLY, self._between(scale, 0, np.inf), drawn)
-            return self._sum([spread] if self._fixed(a) == 0 else [(1, a), spread])
-        p = self._between(a, -1e-12, 1 + 1e-12)
+        site, shape = draw.value
+        parameters = [self._value(arg) for arg in draw.args]
+        if draw.op == "normal":
+            mean, deviation = parameters
+            return self._scaled_draw("normal", site, shape, mean, deviation)
+        if draw.op == "uniform":
+            low, high = parameters
+            return self._scaled_draw("uniform", site, shape, low, self._sum([(1, high), (-1, low)]))
+        p = self._between(parameters[0], -1e-12, 1 + 1e-12)
         if draw.op == "bernoulli":
-            return apply(op.LESS, noise("uniform", site, shape or p.shape), p)
+            return self.registers.apply(op.LESS, self.registers.draw("uniform", site, shape or p.shape), p)
         if shape or p.ndim > 1:
             raise TooLargeError
+        return self._outcome(draw.op, site, p)
+
+    def _scaled_draw(self, law: Law, site: str, shape: tuple[int, ...], location: Array, scale: Array) -> Array:
+        noise = self.registers.draw(law, site, shape or np.broadcast_shapes(location.shape, scale.shape))
+        terms = [] if self._fixed(location) == 0 else [(1.0, location)]
+        if self._fixed(scale) >= 0:
+            terms.append((self._fixed(scale), noise))
+        else:
+            terms.append((1.0, self.registers.apply(op.MULTIPLY, self._between(scale, 0, np.inf), noise)))
+        return self._sum(terms)
+
+    def _outcome(self, distribution: str, site: str, p: Array) -> Array:
+        """A draw of `categorical` or `gumbel_max`."""
+        apply = self.registers.apply
         p = apply(op.MOST, p, self.registers.constant(0))
         total = self._between(self._sum((1, each) for each in p), 1 - SUM_TOLERANCE, 1 + SUM_TOLERANCE)
         p = apply(op.DIVIDE, p, total)
-        if draw.op == "gumbel_max":  # The largest p * exp(g), which unlike log(p) + g allows a p of 0.
-            scores = apply(op.MULTIPLY, p, apply(op.EXP, noise("gumbel", site, p.shape)))
+        if distribution == "gumbel_max":  # The largest p * exp(g), which unlike log(p) + g allows a p of 0.
+            scores = apply(op.MULTIPLY, p, apply(op.EXP, self.registers.draw("gumbel", site, p.shape)))
             return self._sum(enumerate(apply(op.EQUAL, scores, self.combine("max", [scores]))))
-        sums = np.array([*itertools.accumulate(p, lambda left, right: self._sum([(1, left), (1, right)]))])
-        passed = apply(op.AT_MOST, apply(op.DIVIDE, sums, sums[-1]), noise("uniform", site, ()))
+        sums = np.array(list(itertools.accumulate(p, lambda left, right: self._sum([(1, left), (1, right)]))))
+        passed = apply(op.AT_MOST, apply(op.DIVIDE, sums, sums[-1]), self.registers.draw("uniform", site, ()))
         return self._sum((1, each) for each in passed)
 
     def _position(self, expr: Expr, values: Array) -> Array:
@@ -227,7 +242,7 @@ class Calculator:
         value = self._value(expr)
         if (is_text(values) and not is_text(self._example(expr))) or np.array_equal(values, np.arange(len(values))):
             return self._within(value, len(values))
-        if len(values) > _MOST_SEARCHED:
+        if len(values) > _LONGEST_SEARCH:
             raise TooLargeError
         return self.registers.search(op.FIND, values, value)
 
@@ -243,18 +258,23 @@ class Calculator:
         return math.nan if value.ndim else self.registers.fixed.get(int(value), math.nan)
 
 
-def _factor(expr: Expr) -> tuple[float, Expr | None]:
+class _Weighted(NamedTuple):
+    weight: float
+    rest: Expr | None
+
+
+def _factor(expr: Expr) -> _Weighted:
     """An expression as a constant times the rest, if there is any. Their product has the same bits."""
     if expr.op == "constant" and expr.value.ndim == 1:
-        return float(expr.value[0]), None
+        return _Weighted(float(expr.value[0]), None)
     if expr.op == "neg":
         weight, rest = _factor(expr.args[0])
-        return -weight, rest
+        return _Weighted(-weight, rest)
     if expr.op == "*" and len(expr.args) == 2:
         for one, other in (expr.args, expr.args[::-1]):
             if one.op == "constant" and one.value.ndim == 1:
-                return float(one.value[0]), other
-    return 1.0, expr
+                return _Weighted(float(one.value[0]), other)
+    return _Weighted(1.0, expr)
 
 
 def _has_product(expr: Expr) -> bool:

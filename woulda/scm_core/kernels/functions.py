@@ -12,12 +12,9 @@ from woulda._base.compiled import inline_kernel
 from woulda.scm_core.philox import SINE, polynomial
 
 _ROUNDER = 1.5 * 2**52  # Added to a number, it rounds it, and leaves that whole number in the low bits.
-_HALF_PI = (
-    1.57079632673412561417,
-    6.07710050630396597660e-11,
-    2.02226624879595063154e-21,
-)  # in parts that multiply exactly
-_LOG_2 = 6.93147180369123816490e-01, 1.90821492927058770002e-10
+# These two are split into parts that multiply exactly.
+_HALF_PI = (1.57079632673412561417, 6.07710050630396597660e-11, 2.02226624879595063154e-21)
+_LOG_2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
 _SINE = SINE[-9:]
 _COSINE = tuple((-1) ** power / math.factorial(2 * power) for power in reversed(range(9)))
 _EXCESS = tuple(1 / math.factorial(power + 1) for power in reversed(range(13)))  # of (exp(x) - 1) / x
@@ -27,9 +24,11 @@ _EXCESS = tuple(1 / math.factorial(power + 1) for power in reversed(range(13))) 
 def sine(x: float, quarters: int) -> float:
     """The sine of `x` plus some quarter turns, for `x` within a million of 0."""
     rounded = x * (2 / math.pi) + _ROUNDER
-    turns, quadrant = rounded - _ROUNDER, np.float64(rounded).view(np.int64) + quarters
+    turns = rounded - _ROUNDER
+    quadrant = np.float64(rounded).view(np.int64) + quarters
     rest = x - turns * _HALF_PI[0] - turns * _HALF_PI[1] - turns * _HALF_PI[2]
-    odd, even = rest * polynomial(_SINE, rest * rest), polynomial(_COSINE, rest * rest)
+    odd = rest * polynomial(_SINE, rest * rest)
+    even = polynomial(_COSINE, rest * rest)
     value: float = even if quadrant & 1 else odd
     return -value if quadrant & 2 else value
 

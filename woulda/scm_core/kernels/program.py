@@ -1,8 +1,11 @@
-"""The kernels that run a model on a batch.
+"""The register machine: the kernels that run any model's program on a batch.
 
 Finite variables are positions in `state[slot, row]`, and other numbers are in `registers[register, row]`. The kernels
 read the same noise as the evaluator and do the same arithmetic, so both give the same draws, but for the last bit of
 functions such as `exp`. In a register a fault is NaN, which spreads until a condition discards it or `CHECK` finds it.
+
+Loops over rows vectorise only if they do not branch, so they join conditions by `&` and `|`. An unsigned index spares
+them numba's test for a negative one.
 """
 
 import math
@@ -11,14 +14,19 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import inline_kernel, inplace_kernel, pasted_kernel
-from woulda.scm_core.kernels.callback import call_python
+from woulda._base.compiled import call_python, inline_kernel, inplace_kernel, pasted_kernel
 from woulda.scm_core.kernels.functions import exponential, sine, tanh
 from woulda.scm_core.philox import ATANH, gumbel, logarithm, normal, uniform
 
-RUN, EPISODE, STEP, ROW = range(4)  # Slots: each row's address, and scratch space for its row in a table.
-FIRST_FREE_SLOT = 4
-DRAW, BEST, PAID = range(3)  # Rows of `reals`: two of scratch space, and the output of `AMOUNT` and `PAY`.
+(
+    RUN,  # The first three slots are the address of each row's noise.
+    EPISODE,
+    STEP,
+    ROW,  # scratch space for its row in a table
+    LANE,  # its place in the batch, and so in `Program.given`
+    FIRST_FREE_SLOT,
+) = range(6)
+DRAW, BEST, PAID, REALS = range(4)  # Rows of `reals`: two of scratch space, and the output of `AMOUNT` and `PAY`.
 
 # The columns of an operation. One on tables has its parents' slots and strides at A, B of them, and C outcomes.
 KIND, OUT, A, B, C, OFFSET, COLUMN, KEY = range(8)
@@ -28,38 +36,51 @@ ADD, MULTIPLY, DIVIDE, WHERE, BETWEEN, LESS, AT_MOST, EQUAL, LEAST, MOST, ABSOLU
 SIN, COS, EXP, TANH, LOG, FLOOR_DIVIDE, MODULO, POWER, XOR, AND, OR = range(19, 30)
 LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, CALL, UNIFORM, NORMAL, GUMBEL = range(30, 40)
 
+FAULTS = 2**16  # A status is an operation's number times this, plus the number of its fault, which counts from 1.
+
 
 class Program(NamedTuple):
-    """Operations, and the tables that they read. `given[column, step, row]` replaces noise where it is not NaN."""
+    """Operations, and the tables that they read.
+
+    `given[column, step, lane]` replaces noise where it is not NaN. If `all_given`, nothing is drawn, and each row's
+    noise is in `given[column, 0, row]`.
+    """
 
     operations: Array
     integers: Array
     numbers: Array
     given: Array
+    all_given: bool
 
 
 @inline_kernel
 def _table_rows(links: Array, state: Array, count: int, out: Array) -> None:
+    """Each row's place in a table. `links` holds a slot and a stride for each parent."""
     if len(links) == 0:
         for row in range(count):
             out[row] = 0
-    for link in range(len(links) // 2):
-        parent, stride, kept = state[links[2 * link]], links[2 * link + 1], np.int32(link > 0)
-        for row in range(count):
-            out[row] = out[row] * kept + parent[row] * stride
+    for link in range(0, len(links), 2):
+        parent = state[links[link]]
+        stride = links[link + 1]
+        if link == 0:
+            for row in range(count):
+                out[row] = parent[row] * stride
+        else:
+            for row in range(count):
+                out[row] += parent[row] * stride
 
 
 @inline_kernel
-def _draw(
-    law: int, operation: Array, element: int, given: Array, state: Array, owners: Array, count: int, out: Array
-) -> None:
+def _draw(law: int, program: Program, operation: Array, element: int, state: Array, count: int, out: Array) -> None:
     """One element of an operation's noise."""
-    key, column = operation[KEY], operation[COLUMN] + element
-    run, episode, step = state[RUN], state[EPISODE], state[STEP]
-    if len(owners) == 0:
+    given = program.given
+    column = np.uint64(operation[COLUMN] + element)
+    if program.all_given:
         for row in range(count):
             out[row] = given[column, 0, row]
         return
+    key = operation[KEY]
+    run, episode, step, lane = state[RUN], state[EPISODE], state[STEP], state[LANE]
     if law == UNIFORM:
         for row in range(count):
             out[row] = uniform(key, run[row], episode[row], step[row], element)
@@ -69,10 +90,12 @@ def _draw(
     else:
         for row in range(count):
             out[row] = gumbel(key, run[row], episode[row], step[row], element)
-    last = given.shape[1] - 1
-    for row in range(count if last >= 0 else 0):
-        drawn, told = out[row], given[np.uint64(column), np.uint32(min(step[row], last)), np.uint32(owners[row])]
-        out[row] = drawn if np.isnan(told) | (step[row] > last) else told
+    last_step = given.shape[1] - 1
+    if last_step >= 0:
+        for row in range(count):
+            drawn = out[row]
+            told = given[column, np.uint32(min(step[row], last_step)), np.uint32(lane[row])]
+            out[row] = drawn if np.isnan(told) | (step[row] > last_step) else told
 
 
 @inline_kernel
@@ -86,11 +109,13 @@ def _invert(cuts: Array, width: int, rows: Array, draws: Array, count: int, out:
         for row in range(count):
             out[row] += half * (draws[row] >= cuts[np.uint32(rows[row] * width + out[row] + half - 1)])
         left -= left // 2
-    for row in range(count if left == 1 else 0):
-        out[row] = draws[row] >= cuts[np.uint32(rows[row])]
-    for row in range(count if left == 2 else 0):
-        at, draw = np.uint32(rows[row] * width + out[row]), draws[row]
-        out[row] += np.int32(draw >= cuts[at]) + np.int32(draw >= cuts[at + np.uint32(1)])
+    if left == 1:
+        for row in range(count):
+            out[row] = draws[row] >= cuts[np.uint32(rows[row])]
+    elif left == 2:
+        for row in range(count):
+            at = np.uint32(rows[row] * width + out[row])
+            out[row] += np.int32(draws[row] >= cuts[at]) + np.int32(draws[row] >= cuts[at + np.uint32(1)])
 
 
 @inline_kernel
@@ -106,25 +131,40 @@ def _unless_faulty(value: float, a: float, b: float) -> float:
 @inline_kernel
 def _slow_function(kind: int, a: float, b: float) -> float:
     """The operations that do not vectorise."""
-    if kind in (SIN, COS):
-        return math.sin(a) if kind == SIN else math.cos(a)
-    if kind in (EXP, TANH):
-        return math.exp(a) if kind == EXP else math.tanh(a)
-    if kind in (XOR, AND, OR):
-        x, y = np.int64(a), np.int64(b)
-        return _unless_faulty(float(x ^ y if kind == XOR else x & y if kind == AND else x | y), a, b)
-    value = math.log(a) if kind == LOG else a**b if kind == POWER else a % b if kind == MODULO else a // b
+    if kind == SIN:
+        return math.sin(a)
+    if kind == COS:
+        return math.cos(a)
+    if kind == EXP:
+        return math.exp(a)
+    if kind == TANH:
+        return math.tanh(a)
+    if kind == LOG:
+        value = math.log(a)
+    elif kind == POWER:
+        value = a**b
+    elif kind == MODULO:
+        value = a % b
+    elif kind == FLOOR_DIVIDE:
+        value = a // b
+    elif kind == XOR:
+        value = float(np.int64(a) ^ np.int64(b))
+    elif kind == AND:
+        value = float(np.int64(a) & np.int64(b))
+    else:
+        value = float(np.int64(a) | np.int64(b))
     return _unless_faulty(_finite(value), a, b)
 
 
 @inline_kernel
 def _elementary(kind: int, a: Array, count: int, out: Array) -> None:
     """By polynomials, and then by the library where those are out of their range."""
-    low, high, strays = -350.0, 350.0, False
+    low, high = -350.0, 350.0
     if kind <= COS:
         low, high = -1e6, 1e6
+        quarter_turns = kind - SIN
         for row in range(count):
-            out[row] = sine(a[row], kind - SIN)
+            out[row] = sine(a[row], quarter_turns)
     elif kind == EXP:
         for row in range(count):
             out[row] = exponential(a[row], 0.0)
@@ -135,11 +175,30 @@ def _elementary(kind: int, a: Array, count: int, out: Array) -> None:
         low, high = 1e-300, 1e300
         for row in range(count):
             out[row] = logarithm(a[row], np.float64, ATANH)
+    all_in_range = True
     for row in range(count):
-        strays |= not (low <= a[row]) & (a[row] <= high)
-    for row in range(count if strays else 0):
-        if not low <= a[row] <= high:
-            out[row] = _slow_function(kind, a[row], 0.0)
+        all_in_range &= (low <= a[row]) & (a[row] <= high)
+    if not all_in_range:
+        for row in range(count):
+            if not low <= a[row] <= high:
+                out[row] = _slow_function(kind, a[row], 0.0)
+
+
+@inline_kernel
+def _ordering(kind: int, a: Array, b: Array, count: int, out: Array) -> None:
+    """Comparisons, and the least or the most of two. Each kind shares a loop with its like, which compiles sooner."""
+    if kind <= EQUAL:
+        true_if_less = kind != EQUAL
+        true_if_equal = kind != LESS
+        for row in range(count):
+            x, y = a[row], b[row]
+            holds = ((x < y) & true_if_less) | ((x == y) & true_if_equal)
+            out[row] = _unless_faulty(np.float64(holds), x, y)
+    else:
+        wants_least = kind == LEAST
+        for row in range(count):
+            x, y = a[row], b[row]
+            out[row] = _unless_faulty(x if (x <= y) == wants_least else y, x, y)
 
 
 @inline_kernel
@@ -159,15 +218,13 @@ def _arithmetic(kind: int, numbers: Array, a: Array, b: Array, c: Array, count: 
             then, otherwise = b[row], c[row]
             out[row] = _unless_faulty(then if a[row] != 0 else otherwise, a[row], 0.0)
     elif kind == BETWEEN:
-        low, high, fractions = numbers[0], numbers[1], numbers[2] != 0
+        low, high = numbers[0], numbers[1]
+        allows_fractions = numbers[2] != 0
         for row in range(count):
             x = a[row]
-            out[row] = x if (low <= x) & (x <= high) & (fractions | (x == np.floor(x))) else np.nan
+            out[row] = x if (low <= x) & (x <= high) & (allows_fractions | (x == np.floor(x))) else np.nan
     elif kind <= MOST:
-        for row in range(count):
-            x, y = a[row], b[row]
-            test = (x < y) & (kind != EQUAL) | (x == y) & (kind != LESS)
-            out[row] = _unless_faulty(np.float64(test) if kind <= EQUAL else x if test == (kind == LEAST) else y, x, y)
+        _ordering(kind, a, b, count, out)
     elif kind <= SQRT:
         for row in range(count):
             out[row] = abs(a[row]) if kind == ABSOLUTE else np.sqrt(a[row])
@@ -177,107 +234,118 @@ def _arithmetic(kind: int, numbers: Array, a: Array, b: Array, c: Array, count: 
 
 
 @pasted_kernel
-def _calculate(
-    program: Program, start: int, state: Array, paid: Array, owners: Array, count: int, registers: Array
-) -> int:
-    """Run operations on registers. Returns the number of the first that is not one, or minus 1 minus a faulty one's."""
-    operations, _, numbers, given = program
-    for number in range(start, len(operations)):
-        operation = operations[number]
-        kind, table, size = operation[KIND], numbers[np.uint64(operation[OFFSET]) :], operation[C]
-        if kind < ADD:
-            break
-        out, a, sound = registers[np.uint64(operation[OUT])], registers[np.uint64(operation[A])], True
-        if SIN <= kind <= LOG:
-            _elementary(kind, a, count, out)
-        elif kind < LOOK_UP:
-            _arithmetic(kind, table, a, registers[np.uint64(operation[B])], registers[np.uint64(size)], count, out)
-        elif kind == CHECK:
-            for element in range(size):
-                out, a = registers[operation[OUT] + element], registers[operation[A] + element]
-                for row in range(count):
-                    out[row] = a[row]
-                    sound &= abs(a[row]) < np.inf
-        elif kind == LOOK_UP:
+def _on_registers(program: Program, operation: Array, state: Array, reals: Array, count: int, registers: Array) -> int:
+    """Run one operation on registers. Returns 1 if it finds a fault, or else 0."""
+    kind = operation[KIND]
+    size = operation[C]
+    table = program.numbers[np.uint64(operation[OFFSET]) :]
+    out = registers[np.uint64(operation[OUT])]
+    a = registers[np.uint64(operation[A])]
+    sound = True
+    if SIN <= kind <= LOG:
+        _elementary(kind, a, count, out)
+    elif kind < LOOK_UP:
+        _arithmetic(kind, table, a, registers[np.uint64(operation[B])], registers[np.uint64(operation[C])], count, out)
+    elif kind == CHECK:
+        for element in range(size):
+            out = registers[operation[OUT] + element]
+            a = registers[operation[A] + element]
             for row in range(count):
-                out[row] = table[np.uint32(a[row])] if a[row] >= 0 else np.nan
-        elif kind == FIND:
+                out[row] = a[row]
+                sound &= abs(a[row]) < np.inf
+    elif kind == LOOK_UP:
+        for row in range(count):
+            out[row] = table[np.uint32(a[row])] if a[row] >= 0 else np.nan
+    elif kind == FIND:
+        for row in range(count):
+            out[row] = np.nan
+        for place in range(size):
             for row in range(count):
-                out[row] = np.nan
-            for place in range(size):
-                for row in range(count):
-                    out[row] = place if abs(a[row] - table[place]) <= 1e-12 + 1e-9 * abs(table[place]) else out[row]
-        elif kind == LOAD:
-            slot = state[operation[B]]
+                out[row] = place if abs(a[row] - table[place]) <= 1e-12 + 1e-9 * abs(table[place]) else out[row]
+    elif kind == LOAD:
+        slot = state[operation[B]]
+        for row in range(count):
+            out[row] = table[np.uint32(slot[row])] if size else slot[row]
+    elif kind == STORE:
+        slot = state[operation[B]]
+        for row in range(count):
+            slot[row] = np.int32(a[row] if a[row] >= 0 else 0.0)
+            sound &= a[row] >= 0
+    elif kind == PAY:
+        paid = reals[PAID]
+        for row in range(count):
+            paid[row] = a[row]
+    elif kind == CALL:
+        if count:
+            frame_key = np.int64(registers[-1, 0])
+            call_python(frame_key, operation[C], count)
+    else:
+        for element in range(size):
+            _draw(kind, program, operation, element, state, count, registers[operation[OUT] + element])
+    return 0 if sound else 1
+
+
+@pasted_kernel
+def _on_tables(program: Program, operation: Array, state: Array, reals: Array, count: int) -> int:
+    """Run one operation on tables. Returns the number of the fault that it finds, or 0."""
+    kind = operation[KIND]
+    width = operation[C]
+    out = state[operation[OUT]]
+    links = program.integers[operation[A] : operation[A] + 2 * operation[B]]
+    rows = out if kind == INDEX else state[ROW]
+    _table_rows(links, state, count, rows)
+    numbers = program.numbers[operation[OFFSET] :]
+    draws = reals[DRAW]
+    if kind == TABLE:
+        table = program.integers[operation[OFFSET] :]
+        for row in range(count):
+            out[row] = table[np.uint32(rows[row])]
+        can_fail = operation[C]
+        if can_fail:
             for row in range(count):
-                out[row] = table[np.uint32(slot[row])] if size else slot[row]
-        elif kind == STORE:
-            slot = state[operation[B]]
+                if out[row] < 0:
+                    return int(-out[row])
+    elif kind == AMOUNT:
+        paid = reals[PAID]
+        for row in range(count):
+            paid[row] = numbers[np.uint32(rows[row])]
+    elif kind == GUMBEL_MAX:
+        best = reals[BEST]
+        for outcome in range(width):
+            _draw(GUMBEL, program, operation, outcome, state, count, draws)
             for row in range(count):
-                slot[row] = np.int32(a[row] if a[row] >= 0 else 0.0)
-                sound &= a[row] >= 0
-        elif kind == PAY:
+                score = numbers[np.uint32(rows[row] * width + outcome)] + draws[row]
+                if outcome == 0 or score > best[row]:
+                    best[row] = score
+                    out[row] = outcome
+    elif kind != INDEX:
+        _draw(UNIFORM, program, operation, 0, state, count, draws)
+        if kind == BERNOULLI and len(links) == 0:  # With no table to look in, the loop vectorises.
+            probability = numbers[0]
             for row in range(count):
-                paid[row] = a[row]
-        elif kind == CALL:
-            if count:
-                call_python(np.int64(registers[-1, 0]), size, count)
+                out[row] = draws[row] < probability
+        elif kind == BERNOULLI:
+            for row in range(count):
+                out[row] = draws[row] < numbers[np.uint32(rows[row])]
         else:
-            for element in range(size):
-                _draw(kind, operation, element, given, state, owners, count, registers[operation[OUT] + element])
-        if not sound:
-            return -1 - number
-    return number
+            _invert(numbers, width, rows, draws, count, out)
+    return 0
 
 
 @inplace_kernel
-def execute(
-    program: Program, start: int, state: Array, reals: Array, owners: Array, count: int, registers: Array | None
-) -> int:
-    """Run one stage on the first `count` rows. `owners` gives each one's row in `given`. Returns 0, or a fault.
+def execute(program: Program, start: int, state: Array, reals: Array, count: int, registers: Array | None) -> int:
+    """Run the routine that starts at an operation, on the first `count` rows. Returns 0, or the status of a fault.
 
-    With no `owners`, all noise is in `given[:, 0]`. With no `registers`, the code for arithmetic is not even compiled.
+    With no `registers`, the code for arithmetic is not even compiled.
     """
-    operations, integers, numbers, given = program
-    rows, draws, best, paid = state[ROW], reals[DRAW], reals[BEST], reals[PAID]
-    number = start
-    while True:
-        if registers is not None:
-            number = _calculate(program, number, state, paid, owners, count, registers)
-            if number < 0:
-                return (-1 - number) << 16 | 1
-        operation = operations[number]
-        kind, offset, width = operation[KIND], operation[OFFSET], operation[C]
-        if kind == STOP:
-            return 0
-        out, table, cuts = state[operation[OUT]], integers[offset:], numbers[offset:]
-        links = integers[operation[A] : operation[A] + 2 * operation[B]]
-        _table_rows(links, state, count, out if kind == INDEX else rows)
-        if kind == TABLE:
-            for row in range(count):
-                out[row] = table[np.uint32(rows[row])]
-            for row in range(count if width else 0):
-                if out[row] < 0:
-                    return int(number << 16 | -out[row])
-        elif kind == AMOUNT:
-            for row in range(count):
-                paid[row] = cuts[np.uint32(rows[row])]
-        elif kind == GUMBEL_MAX:
-            for outcome in range(width):
-                _draw(GUMBEL, operation, outcome, given, state, owners, count, draws)
-                for row in range(count):
-                    score = cuts[np.uint32(rows[row] * width + outcome)] + draws[row]
-                    if outcome == 0 or score > best[row]:
-                        best[row], out[row] = score, outcome
-        elif kind != INDEX:
-            _draw(UNIFORM, operation, 0, given, state, owners, count, draws)
-            if kind == BERNOULLI and len(links) == 0:  # With no table to look in, the loop vectorises.
-                chance = cuts[0]
-                for row in range(count):
-                    out[row] = draws[row] < chance
-            elif kind == BERNOULLI:
-                for row in range(count):
-                    out[row] = draws[row] < cuts[np.uint32(rows[row])]
-            else:
-                _invert(cuts, width, rows, draws, count, out)
-        number += 1
+    for number in range(start, len(program.operations)):
+        operation = program.operations[np.uint64(number)]
+        if operation[KIND] == STOP:
+            break
+        if registers is not None and operation[KIND] >= ADD:
+            fault = _on_registers(program, operation, state, reals, count, registers)
+        else:
+            fault = _on_tables(program, operation, state, reals, count)
+        if fault:
+            return number * FAULTS + fault
+    return 0
