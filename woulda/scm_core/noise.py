@@ -2,7 +2,7 @@
 
 A *site* names one call of a distribution, such as `Y#0`, the first in Y's equation. Seed, stream and site are hashed
 into the generator's key; the rest is its counter. So runs are paired across agents, do not depend on the batch that
-they are in, and keep their noise under any intervention.
+they are in, and keep their noise under any intervention. Row i of a sample is the first step of run i.
 """
 
 import hashlib
@@ -48,7 +48,8 @@ class AddressedNoise:
 
         run, episode, step = self.address
         draws = np.empty((math.prod(shape), len(run)))
-        philox.fill(getattr(philox, law.upper()), noise_key(self.seed, self.stream, site), run, episode, step, draws)
+        key = noise_key(self.seed, self.stream, site)
+        philox.fill(philox.LAWS[law], key, run, episode, step, np.empty(len(run)), draws)
         draws = draws.T.reshape(len(run), *shape)
         if site in self.given:
             rows = np.flatnonzero(step < self.given[site].shape[1])

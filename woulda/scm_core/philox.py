@@ -12,9 +12,12 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 
 UNIFORM, NORMAL, GUMBEL = range(3)
+LAWS = {"uniform": UNIFORM, "normal": NORMAL, "gumbel": GUMBEL}
 
-_WORD, _HALF = np.uint64(0xFFFFFFFF), np.uint64(32)
-_ONE, _SQRT_HALF = np.float64(1).view(np.uint64), np.float64(math.sqrt(0.5)).view(np.uint64)
+_WORD = np.uint64(0xFFFFFFFF)
+_HALF = np.uint64(32)
+_ONE = np.float64(1).view(np.uint64)
+_SQRT_HALF = np.float64(math.sqrt(0.5)).view(np.uint64)
 
 # Taylor coefficients, highest power first, of 2 atanh(s) / s in s^2 and of sin(x) / x in x^2. Cut short and in single
 # precision, they serve agents' samplers.
@@ -68,30 +71,42 @@ def uniform(key: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
 
 @inline_kernel
-def normal(key: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """A standard normal draw, by the Box-Muller transform."""
-    w, x, y, z = philox(key, a, b, c, d)
-    angle = (unit(y, z) - 0.5) * math.pi
-    return math.sqrt(-2 * logarithm(unit(w, x), np.float64, ATANH)) * angle * polynomial(SINE, angle * angle)
+def _normals(key: Any, run: Array, episode: Array, step: Array, element: int, scratch: Array, out: Array) -> None:
+    """Fill `out` with standard normal draws, by the transform of Box and Muller (1958).
+
+    The processor overlaps more turns of two short loops than of one long one.
+    """
+    for row in range(len(out)):
+        w, x, y, z = philox(key, run[row], episode[row], step[row], element)
+        out[row] = unit(w, x)
+        scratch[row] = unit(y, z)
+    for row in range(len(out)):
+        radius = math.sqrt(-2 * logarithm(out[row], np.float64, ATANH))
+        angle = (scratch[row] - 0.5) * math.pi
+        out[row] = radius * angle * polynomial(SINE, angle * angle)
 
 
 @inline_kernel
-def gumbel(key: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+def _gumbel(key: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     """A standard Gumbel draw."""
     return -logarithm(-logarithm(uniform(key, a, b, c, d), np.float64, ATANH), np.float64, ATANH)
 
 
+@inline_kernel
+def draw(law: int, key: Any, run: Array, episode: Array, step: Array, element: int, scratch: Array, out: Array) -> None:
+    """Fill `out` with one element of the draw at each row's address. `scratch` is at least as long."""
+    if law == UNIFORM:
+        for row in range(len(out)):
+            out[row] = uniform(key, run[row], episode[row], step[row], element)
+    elif law == NORMAL:
+        _normals(key, run, episode, step, element, scratch, out)
+    else:
+        for row in range(len(out)):
+            out[row] = _gumbel(key, run[row], episode[row], step[row], element)
+
+
 @inplace_kernel
-def fill(law: int, key: Any, run: Array, episode: Array, step: Array, out: Array) -> None:
+def fill(law: int, key: Any, run: Array, episode: Array, step: Array, scratch: Array, out: Array) -> None:
     """Set `out[element, row]` to the draw at that row's address."""
     for element in range(len(out)):
-        draws = out[element]
-        if law == UNIFORM:
-            for row in range(len(draws)):
-                draws[row] = uniform(key, run[row], episode[row], step[row], element)
-        elif law == NORMAL:
-            for row in range(len(draws)):
-                draws[row] = normal(key, run[row], episode[row], step[row], element)
-        else:
-            for row in range(len(draws)):
-                draws[row] = gumbel(key, run[row], episode[row], step[row], element)
+        draw(law, key, run, episode, step, element, scratch, out[element])

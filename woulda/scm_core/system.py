@@ -57,9 +57,8 @@ class System:
         try:
             for name in self.equations if names is None else names:
                 values[name] = evaluator.result(self.equations[name], self.declared.get(name))
-        except WouldaError:
-            with blame(name):
-                raise
+        except WouldaError as error:
+            raise fault_in(name, str(error)) from error.__cause__
 
     def probe(self, inputs: Mapping[str, Array], lenient: bool = False) -> dict[str, Array]:
         """A few possible rows of every variable. They show shapes and kinds, and the commonest faults.

@@ -226,4 +226,4 @@ class Stage:
             nodes[name] = Node("categorical", values[name], parents, np.moveaxis(table, -1, 0), name)
         cells = {f"{name}@cell": Index(axes) for name, axes in self._draws.items()}
         with np.errstate(invalid="ignore"):  # A bucket's rows of zeros are never reached.
-            return compile_system(Routine(Network.of_nodes(nodes), derived=cells))
+            return compile_system(Routine(Network.of_nodes(nodes), derived=cells), pinned=[_CASE, *self._ends])

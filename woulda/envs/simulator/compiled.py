@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -22,13 +22,7 @@ from woulda.scm_core.language.expression import previous
 from woulda.scm_core.language.labels import position, positions
 
 NOW, LAST = range(len(WHEN))
-
-
-class Shown(NamedTuple):
-    """Each run's observation and natural action."""
-
-    obs: Array
-    natural: Array
+Shown = tuple[Array, Array]  # each run's observation and natural action
 
 
 class CompiledSimulator(Simulator):
@@ -72,11 +66,13 @@ class CompiledSimulator(Simulator):
 
     @property
     def obs(self) -> Array:
-        return self.shown[NOW].obs.copy()
+        obs, _ = self.shown[NOW]
+        return obs.copy()
 
     @property
     def natural(self) -> Array:
-        return self.shown[NOW].natural.copy()
+        _, natural = self.shown[NOW]
+        return natural.copy()
 
     @property
     def recorded(self) -> Mapping[str, Array]:
@@ -139,10 +135,10 @@ class CompiledSimulator(Simulator):
         arms = self.task.arms
         obs = self.state[obs_slot] if self.task.observations.count else self._frame.vectors(obs_vector(when))
         if arms.bounds is None:
-            return Shown(obs, self.state[intent_slot])
+            return obs, self.state[intent_slot]
         if arms.optional:
-            return Shown(obs, arms.untouched(self.size))
-        return Shown(obs, self._frame.vectors(intent_vector(when)))
+            return obs, arms.untouched(self.size)
+        return obs, self._frame.vectors(intent_vector(when))
 
     def _prepare(self) -> None:
         status = advance(*self.world, False)  # type: ignore[call-arg]

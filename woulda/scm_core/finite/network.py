@@ -1,5 +1,6 @@
 """A system's finite variables as tables, each over its own parents, filled in by the ordinary evaluator."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,15 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, TABLE_LEVELS, Expr, variable
+from woulda.scm_core.language.expression import (
+    COMPARISONS,
+    DISCRETE,
+    DISTRIBUTIONS,
+    TABLE_LEVELS,
+    Expr,
+    previous,
+    variable,
+)
 from woulda.scm_core.language.labels import check_labels, is_text, positions, written_labels
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 from woulda.scm_core.walks import reach
@@ -19,6 +28,7 @@ from woulda.scm_core.walks import reach
 _SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller tables.
 _WORKING_A_CELL = 32  # numbers, while a table is filled in
 _KEPT_A_CELL = 2
+_MOST_ROUNDS = 200  # Values that still grow after so many steps are taken to grow for ever.
 MEAN = "@mean"  # ends the name of a variable that is only averaged, so that its values may be many, and repeat
 
 Kind = Literal["input", "table", "bernoulli", "categorical", "gumbel_max", "opaque"]
@@ -240,3 +250,48 @@ class Network:
     def _shape(self, expr: Expr) -> tuple[int, ...]:
         with np.errstate(all="ignore"):
             return Evaluator(self._probe, PROBE_ROWS, probe_noise, lenient=True).evaluate(expr, None).shape[1:]
+
+
+def tabulate_over_time(
+    system: System,
+    probe: Mapping[str, Array],
+    first: Mapping[str, Array],
+    given: Mapping[str, Array],
+    steps: int | None,
+) -> Network:
+    """The tables of a sequential model, whose `prev(V)` takes every value that V can reach.
+
+    It starts from the `first` values of the carried variables, and adds those that a step gives until none is new.
+    With a limit of `steps`, that many rounds are enough. A variable whose values keep growing is not finite.
+    `given` lists the values of the other inputs.
+    """
+
+    def inputs() -> dict[str, Array]:
+        return {**given, **{previous(name): values for name, values in carried.items()}}
+
+    carried = dict(first)
+    feeding = System({name: system.equations[name] for name in system.ancestors(first)}, system.declared)
+    for rounds in itertools.count(1):
+        found = Network(feeding, inputs(), probe, growing=True).values
+        if steps is not None and rounds > steps and all(name in found for name in carried):
+            break
+        grown = {}
+        for name, known in carried.items():
+            if name in found:
+                values = _union(name, known, found[name])
+                may_grow = fits_in_table(len(values) ** 2) and rounds < _MOST_ROUNDS  # from each value to each
+                if len(values) == len(known) or may_grow:
+                    grown[name] = values
+        if all(name in grown and len(grown[name]) == len(carried[name]) for name in carried):
+            break
+        carried = grown
+    return Network(system, inputs(), probe)
+
+
+def _union(name: str, known: Array, found: Array) -> Array:
+    if is_text(known) != is_text(found):
+        raise WouldaError(f"{name} is a label at one step and a number at another. List its labels under [values].")
+    new = found[positions(known, found) < 0]
+    if not len(new):
+        return known
+    return np.concatenate([known, new]) if is_text(known) else np.union1d(known, new)

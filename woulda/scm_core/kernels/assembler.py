@@ -16,8 +16,8 @@ from woulda.scm_core.kernels.program import FIRST_FREE_SLOT, Program
 from woulda.scm_core.language.evaluator import cut_points
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import Law
+from woulda.scm_core.philox import LAWS
 
-_LAWS = {"uniform": op.UNIFORM, "normal": op.NORMAL, "gumbel": op.GUMBEL}
 _FAULT = "the result is not finite or not a listed value, or an index or probability is out of range. Guard against it."
 
 
@@ -216,7 +216,7 @@ class Registers:
         """Standard draws."""
         self._spend(math.prod(shape) // 8)
         out = self.reserve(shape).registers if shape else np.array(self._temporary())
-        self._emit(Operation(_LAWS[law], out.item(0), c=out.size))
+        self._emit(Operation(op.NOISE, out.item(0), b=LAWS[law], c=out.size))
         self.assembler.read_noise(site, law, out.size)
         return out
 

@@ -50,7 +50,7 @@ Derived = Index | IsTrue | CopyOf | Vector
 class Routine:
     """What one run of a program computes, in this order: `variables`, `paid`, and then each of the `derived` outputs.
 
-    Their ancestors are computed too, but for those that the routines just before, on the same network, have computed.
+    Their ancestors are computed too. Routines on one network follow each other, and use what the earlier computed.
 
     Attributes:
         network: The tables of the finite variables.
@@ -107,32 +107,22 @@ class _Compiler:
         self.registers = Registers(self._assembler)
         self._calculator = Calculator(self.registers)
         self._first = routines[0]
-        self._network: Network | None = None
-        self._computed: set[str] = set()
+        self._computed: dict[Network, set[str]] = {}
 
         derived: dict[str, Derived] = {}
         for routine in reversed(routines):
             derived |= routine.derived
-        inputs = self._inputs([routine for routine in routines if routine.network is self._first.network])
         self._places: dict[str, Place] = {}
-        for name in dict.fromkeys([*pinned, *inputs, *derived]):
+        for name in dict.fromkeys([*pinned, *self._named(routines), *derived]):
             self._allocate(name, derived.get(name))
 
     def add(self, routine: Routine) -> CompiledRoutine:
         """Write a routine's operations."""
         start = len(self._assembler.operations)
-        system = routine.system or System({}, {})
-        if routine.network is not self._network:
-            self._network = routine.network
-            self._computed = set()
-            self._calculator.use(system, routine.network, routine.probe, self._places if start == 0 else {})
-        for name, counter in routine.counters.items():
-            if name in self._places:
-                self.registers.copy(self.registers.load(self._assembler.slot(counter)), self._places[name].first, name)
         if routine.system is None:
-            self._assembler.compute(routine.network, self._fresh(routine.network.ancestors(routine.reads)))
+            self._assembler.compute(routine.network, self._fresh(routine, routine.network.ancestors(routine.reads)))
         else:
-            self._calculator.compute(self._fresh(system.ancestors(routine.reads)))
+            self._calculate(routine, routine.system)
         if routine.paid in routine.network.values:
             self._assembler.pay(routine.paid, routine.network.values[routine.paid])
         elif routine.paid:
@@ -140,14 +130,24 @@ class _Compiler:
         for name, output in routine.derived.items():
             self._derive(routine, name, output)
         self._assembler.operations.append(Operation(STOP))
-        return CompiledRoutine(start, system, self._calculator.places)
+        if routine.system is None:
+            return CompiledRoutine(start, System({}, {}), self._places)
+        return CompiledRoutine(start, routine.system, self._calculator.places)
 
-    def _inputs(self, routines: Sequence[Routine]) -> list[str]:
-        """The names that some routines of one system read, but do not compute."""
+    def _calculate(self, routine: Routine, system: System) -> None:
+        if routine.network not in self._computed:
+            self._calculator.use(system, routine.network, routine.probe, self._places if routine is self._first else {})
+        for name, counter in routine.counters.items():
+            if name in self._places:
+                self.registers.copy(self.registers.load(self._assembler.slot(counter)), self._places[name].first, name)
+        self._calculator.compute(self._fresh(routine, system.ancestors(routine.reads)))
+
+    def _named(self, routines: Sequence[Routine]) -> list[str]:
+        """The names that need a place from the start: the inputs, or with no equations all that is read."""
         system = self._first.system
+        read = [name for routine in routines if routine.network is self._first.network for name in routine.reads]
         if system is None:
-            return list(self._first.network.values)
-        read = [name for routine in routines for name in routine.reads]
+            return read
         return [*system.inputs, *(name for name in read if name not in system.equations)]
 
     def _allocate(self, name: str, output: Derived | None) -> None:
@@ -164,10 +164,11 @@ class _Compiler:
         else:
             self._assembler.slot(name)
 
-    def _fresh(self, names: Iterable[str]) -> list[str]:
+    def _fresh(self, routine: Routine, names: Iterable[str]) -> list[str]:
         """Those that are still to be computed, which count as computed from here on."""
-        fresh = [name for name in names if name not in self._computed]
-        self._computed.update(fresh)
+        computed = self._computed.setdefault(routine.network, set())
+        fresh = [name for name in names if name not in computed]
+        computed.update(fresh)
         return fresh
 
     def _derive(self, routine: Routine, name: str, output: Derived) -> None:

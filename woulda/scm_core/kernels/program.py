@@ -15,8 +15,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import call_python, inline_kernel, inplace_kernel, pasted_kernel
-from woulda.scm_core.kernels.functions import exponential, sine, tanh
-from woulda.scm_core.philox import ATANH, gumbel, logarithm, normal, uniform
+from woulda.scm_core.philox import ATANH, GUMBEL, SINE, UNIFORM, draw, logarithm, polynomial
 
 (
     RUN,  # The first three slots are the address of each row's noise.
@@ -26,7 +25,7 @@ from woulda.scm_core.philox import ATANH, gumbel, logarithm, normal, uniform
     LANE,  # its place in the batch, and so in `Program.given`
     FIRST_FREE_SLOT,
 ) = range(6)
-DRAW, BEST, PAID, REALS = range(4)  # Rows of `reals`: two of scratch space, and the output of `AMOUNT` and `PAY`.
+DRAWN, SCRATCH, PAID, REALS = range(4)  # Rows of `reals`: two of scratch space, and the output of `AMOUNT` and `PAY`.
 
 # The columns of an operation. One on tables has its parents' slots and strides at A, B of them, and C outcomes.
 KIND, OUT, A, B, C, OFFSET, COLUMN, KEY = range(8)
@@ -34,9 +33,17 @@ STOP, INDEX, TABLE, AMOUNT, BERNOULLI, CATEGORICAL, GUMBEL_MAX = range(7)
 # Those on registers read up to three, and have their own numbers at OFFSET. `ADD` is `weight * a + b`.
 ADD, MULTIPLY, DIVIDE, WHERE, BETWEEN, LESS, AT_MOST, EQUAL, LEAST, MOST, ABSOLUTE, SQRT = range(7, 19)
 SIN, COS, EXP, TANH, LOG, FLOOR_DIVIDE, MODULO, POWER, XOR, AND, OR = range(19, 30)
-LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, CALL, UNIFORM, NORMAL, GUMBEL = range(30, 40)
+LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, CALL, NOISE = range(30, 38)  # `NOISE` has its law at B.
 
 FAULTS = 2**16  # A status is an operation's number times this, plus the number of its fault, which counts from 1.
+
+_ROUNDER = 1.5 * 2**52  # Added to a number, it rounds it, and leaves that whole number in the low bits.
+# These two are split into parts that multiply exactly.
+_HALF_PI = (1.57079632673412561417, 6.07710050630396597660e-11, 2.02226624879595063154e-21)
+_LOG_2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
+_SINE = SINE[-9:]
+_COSINE = tuple((-1) ** power / math.factorial(2 * power) for power in reversed(range(9)))
+_EXCESS = tuple(1 / math.factorial(power + 1) for power in reversed(range(13)))  # of (exp(x) - 1) / x
 
 
 class Program(NamedTuple):
@@ -71,28 +78,19 @@ def _table_rows(links: Array, state: Array, count: int, out: Array) -> None:
 
 
 @inline_kernel
-def _draw(law: int, program: Program, operation: Array, element: int, state: Array, count: int, out: Array) -> None:
-    """One element of an operation's noise."""
+def _draw(law: int, program: Program, operation: Array, element: int, state: Array, reals: Array, out: Array) -> None:
+    """Fill `out` with one element of an operation's noise."""
     given = program.given
     column = np.uint64(operation[COLUMN] + element)
     if program.all_given:
-        for row in range(count):
+        for row in range(len(out)):
             out[row] = given[column, 0, row]
         return
-    key = operation[KEY]
-    run, episode, step, lane = state[RUN], state[EPISODE], state[STEP], state[LANE]
-    if law == UNIFORM:
-        for row in range(count):
-            out[row] = uniform(key, run[row], episode[row], step[row], element)
-    elif law == NORMAL:
-        for row in range(count):
-            out[row] = normal(key, run[row], episode[row], step[row], element)
-    else:
-        for row in range(count):
-            out[row] = gumbel(key, run[row], episode[row], step[row], element)
+    step, lane = state[STEP], state[LANE]
+    draw(law, operation[KEY], state[RUN], state[EPISODE], step, element, reals[SCRATCH], out)
     last_step = given.shape[1] - 1
     if last_step >= 0:
-        for row in range(count):
+        for row in range(len(out)):
             drawn = out[row]
             told = given[column, np.uint32(min(step[row], last_step)), np.uint32(lane[row])]
             out[row] = drawn if np.isnan(told) | (step[row] > last_step) else told
@@ -157,20 +155,54 @@ def _slow_function(kind: int, a: float, b: float) -> float:
 
 
 @inline_kernel
+def _sine(x: float, quarters: int) -> float:
+    """The sine of `x` plus some quarter turns, for `x` within a million of 0."""
+    rounded = x * (2 / math.pi) + _ROUNDER
+    turns = rounded - _ROUNDER
+    quadrant = np.float64(rounded).view(np.int64) + quarters
+    rest = x - turns * _HALF_PI[0] - turns * _HALF_PI[1] - turns * _HALF_PI[2]
+    odd = rest * polynomial(_SINE, rest * rest)
+    even = polynomial(_COSINE, rest * rest)
+    value: float = even if quadrant & 1 else odd
+    return -value if quadrant & 2 else value
+
+
+@inline_kernel
+def _exponential(x: float, less: float) -> float:
+    """`exp(x) - less`, for `x` within 700 of 0. It keeps its precision near 0 where `less` is 1."""
+    rounded = x * (1 / math.log(2)) + _ROUNDER
+    rest = x - (rounded - _ROUNDER) * _LOG_2[0] - (rounded - _ROUNDER) * _LOG_2[1]
+    scale = np.int64((np.float64(rounded).view(np.int64) + 1023) << 52).view(np.float64)
+    value: float = scale * (rest * polynomial(_EXCESS, rest)) + (scale - less)
+    return value
+
+
+@inline_kernel
+def _tanh(x: float) -> float:
+    """For `x` within 350 of 0."""
+    excess = _exponential(2 * abs(x), 1.0)
+    return math.copysign(excess / (excess + 2), x)
+
+
+@inline_kernel
 def _elementary(kind: int, a: Array, count: int, out: Array) -> None:
-    """By polynomials, and then by the library where those are out of their range."""
+    """By polynomials, since loops over the library's functions do not vectorise, or by those where out of range.
+
+    Each polynomial is good to about two units in the last place, and has the same bits on any machine. Arguments are
+    reduced as by Cody and Waite (1980), "Software Manual for the Elementary Functions".
+    """
     low, high = -350.0, 350.0
     if kind <= COS:
         low, high = -1e6, 1e6
         quarter_turns = kind - SIN
         for row in range(count):
-            out[row] = sine(a[row], quarter_turns)
+            out[row] = _sine(a[row], quarter_turns)
     elif kind == EXP:
         for row in range(count):
-            out[row] = exponential(a[row], 0.0)
+            out[row] = _exponential(a[row], 0.0)
     elif kind == TANH:
         for row in range(count):
-            out[row] = tanh(a[row])
+            out[row] = _tanh(a[row])
     else:
         low, high = 1e-300, 1e300
         for row in range(count):
@@ -281,7 +313,7 @@ def _on_registers(program: Program, operation: Array, state: Array, reals: Array
             call_python(frame_key, operation[C], count)
     else:
         for element in range(size):
-            _draw(kind, program, operation, element, state, count, registers[operation[OUT] + element])
+            _draw(operation[B], program, operation, element, state, reals, registers[operation[OUT] + element][:count])
     return 0 if sound else 1
 
 
@@ -295,7 +327,7 @@ def _on_tables(program: Program, operation: Array, state: Array, reals: Array, c
     rows = out if kind == INDEX else state[ROW]
     _table_rows(links, state, count, rows)
     numbers = program.numbers[operation[OFFSET] :]
-    draws = reals[DRAW]
+    draws = reals[DRAWN][:count]
     if kind == TABLE:
         table = program.integers[operation[OFFSET] :]
         for row in range(count):
@@ -310,16 +342,16 @@ def _on_tables(program: Program, operation: Array, state: Array, reals: Array, c
         for row in range(count):
             paid[row] = numbers[np.uint32(rows[row])]
     elif kind == GUMBEL_MAX:
-        best = reals[BEST]
+        best = reals[SCRATCH]  # which only normal draws write to
         for outcome in range(width):
-            _draw(GUMBEL, program, operation, outcome, state, count, draws)
+            _draw(GUMBEL, program, operation, outcome, state, reals, draws)
             for row in range(count):
                 score = numbers[np.uint32(rows[row] * width + outcome)] + draws[row]
                 if outcome == 0 or score > best[row]:
                     best[row] = score
                     out[row] = outcome
     elif kind != INDEX:
-        _draw(UNIFORM, program, operation, 0, state, count, draws)
+        _draw(UNIFORM, program, operation, 0, state, reals, draws)
         if kind == BERNOULLI and len(links) == 0:  # With no table to look in, the loop vectorises.
             probability = numbers[0]
             for row in range(count):
