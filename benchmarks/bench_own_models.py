@@ -16,7 +16,7 @@ from woulda import SCM, Problem
 
 ROWS, STEPS, SIZE = 100_000, 1000, 8
 SAMPLING = {  # by the number of Python functions
-    0: "The peer works in single precision. The equations take 55% of our time, normal draws 30%, and the table 15%.",
+    0: "The peer works in single precision, and each of our normal draws takes a whole Philox block.",
     1: "As for 8 expressions, and the function's own NumPy, in double precision, takes a fifth.",
     SIZE: "The functions' own NumPy, in double precision, takes 60% of our time. The peer's is in single.",
 }

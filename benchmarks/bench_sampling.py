@@ -45,7 +45,7 @@ def finite_job(name, scm, seed):
     peer = StructuralCausalModel(graph, {v: mechanism(v) for v in nodes}, noise)
     peers = {"numpy": with_numpy, "causalrl": lambda: peer.see(ROWS, seed=seed)}
     why = (
-        "Look-ups take a third of our time, uniform draws 30%, and columns of labels 25%. The peer returns bare "
+        "Uniform draws take about half of our time, and look-ups and columns of labels the rest. The peer returns bare "
         "positions, and its own time nearly halves when the allocator has pages to reuse."
     )
     return Job(f"{ROWS:,} rows of {name}", lambda: scm.sample(ROWS, seed), peers, repeats=5, why=why)
@@ -74,7 +74,7 @@ def linear_job(seed, size=20):
         "causalrl (float32)": lambda: peer.see(ROWS, seed=seed),
         "pgmpy": lambda: network.simulate(ROWS, seed=seed),
     }
-    why = "The peer works in single precision. Normal draws take 55% of our time, and the equations 20%."
+    why = "The peer works in single precision. Normal draws take 70% of our time: each takes a whole Philox block."
     name = f"{ROWS:,} rows of {size} linear-Gaussian variables"
     return Job(name, lambda: scm.sample(ROWS, seed), peers, repeats=5, why=why)
 
