@@ -7,6 +7,8 @@ import numpy as np
 from woulda._base.arrays import Array
 
 _DENSE = 8  # Up to this many possible keys for each row, marking them in a table is quicker than sorting.
+_DENSE_IF_SMALL = 64  # likewise, in a table of up to `_SMALL` keys
+_SMALL = 2**22
 _HEAD = 4096  # So many rows often have every key.
 
 
@@ -33,7 +35,8 @@ def renumbered(keys: Array, bound: int) -> tuple[Array, Array]:
     >>> [found.tolist() for found in renumbered(np.array([7, 2, 7]), 8)]
     [[2, 7], [1, 0, 1]]
     """
-    if bound > _DENSE * len(keys):
+    keys_a_row = _DENSE_IF_SMALL if bound <= _SMALL else _DENSE
+    if bound > keys_a_row * len(keys):
         return np.unique(keys, return_inverse=True)
     occurs = np.zeros(bound, bool)
     occurs[keys[:_HEAD]] = True
