@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 import woulda
 from woulda import SCM, Problem, WouldaError, replay
+from woulda._base.rows import grouped
 from woulda.envs.logs.histories import history_of
 from woulda.envs.replay import stage, weighted
 from woulda.envs.replay.history import History
 from woulda.envs.rollout import rollout
 from woulda.envs.scenarios import AsLogged, abduct, again
 from woulda.envs.simulator import Options
-from woulda.scm_core.finite.distinct import distinct
 
 
 def random_pomdp(seed, draw="categorical", observe=("prev(S)",), **roles):
@@ -153,10 +153,10 @@ def test_a_draw_is_the_same_alone_as_in_any_batch(monkeypatch):
     log = woulda.collect(problem, "natural", 60, seed=0)
     whole = replay(problem, log, "uniform", draws=3, seed=2).returns
     assert np.array_equal(replay(problem, log, "uniform", episode=17, draws=3, seed=2).returns[0], whole[17])
-    monkeypatch.setattr(stage, "MAX_CELLS", 200)
+    monkeypatch.setattr(stage, "MAX_TABLE_NUMBERS", 8 * 200)
     problem = random_pomdp(0, horizon=5)  # It has kept no tables.
     assert np.array_equal(replay(problem, log, "uniform", draws=3, seed=2).returns, whole)
-    monkeypatch.setattr(stage, "MAX_CELLS", 2)
+    monkeypatch.setattr(stage, "MAX_TABLE_NUMBERS", 8 * 2)
     by_particles = replay(random_pomdp(0, horizon=5), log, seed=2)
     assert by_particles.returns[:, 0] == pytest.approx(by_particles.factual)
 
@@ -248,9 +248,9 @@ def test_a_log_that_was_cut_off_is_compared_over_its_own_steps():
     np.testing.assert_allclose(found.returns[:, 0], found.factual)
 
 
-def test_distinct_numbers_rows_as_a_dictionary_would():
+def test_rows_are_numbered_as_a_dictionary_would():
     columns = np.random.default_rng(0).integers(2, size=(80, 50)).repeat(3, axis=1)
-    numbers, first = distinct(list(columns), [2] * 80, 150)
+    first, numbers = grouped(list(columns))
     for one, other in itertools.combinations(range(0, 150, 2), 2):
         assert (numbers[one] == numbers[other]) == (columns[:, one] == columns[:, other]).all()
     assert np.array_equal(numbers[first], np.arange(len(first)))

@@ -11,12 +11,12 @@ from pytest import approx
 
 import woulda
 from woulda import SCM, Problem, WouldaError
+from woulda._base.rows import grouped
 from woulda.envs.simulator import Options
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.dynamic import MDP
 from woulda.envs.truth.tables import push
 from woulda.scm_core.finite.elimination import joint
-from woulda.scm_core.finite.rows import grouped
 
 seeds = st.integers(0, 10**6)
 

@@ -22,7 +22,7 @@ from woulda.envs.observations import Observations
 from woulda.envs.simulator import Options, PythonSimulator, Simulator
 from woulda.envs.truth.base import Truth
 from woulda.errors import WouldaError
-from woulda.scm_core.kernels.program import EPISODE, RUN
+from woulda.scm_core.kernels import EPISODE, RUN
 
 _OBS = "obs"
 

@@ -288,7 +288,7 @@ class Problem(BaseProblem):
         from woulda.envs.simulator import Options
         from woulda.envs.simulator.assembly import assemble
 
-        return bool(assemble(self.intervened, Options(feedback=False)).registers.calls)
+        return assemble(self.intervened, Options(feedback=False)).compiled.calls_python
 
     @cached_property
     def foreign_parts(self) -> tuple[object, ...]:

@@ -16,7 +16,7 @@ from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options, Scenario
 from woulda.envs.situations import Seen
 from woulda.scm_core.finite.elimination import TooWideError
-from woulda.scm_core.kernels.program import EPISODE, RUN
+from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import AddressedNoise
 

@@ -20,8 +20,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
-from woulda.scm_core.finite.network import Network
-from woulda.scm_core.finite.over_time import tabulate_over_time
+from woulda.scm_core.finite.network import Network, tabulate_over_time
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import (
     DISCRETE,

@@ -8,7 +8,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel, following
 from woulda.envs.replay.history import CUT_OFF, UNKNOWN, History
-from woulda.scm_core.kernels.program import EPISODE, RUN
+from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import current, previous
 
 FLAG = "@flag"  # whether `terminal`, or at the start `require`, is other than 0

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS, MAX_TABLE_NUMBERS
+from woulda._base.rows import grouped
 from woulda.envs.intervened import IntervenedModel
 from woulda.envs.policies import Natural, Policy, Uniform
 from woulda.envs.situations import Seen
@@ -19,7 +20,6 @@ from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth
 from woulda.envs.truth.dynamic import MDP, Sparse
 from woulda.envs.truth.tables import NoTablesError, SituationTable, mixed_radix, tables_of, tables_with_recall
 from woulda.errors import WouldaError
-from woulda.scm_core.finite.rows import grouped
 
 _VALUE_NUMBERS = 16  # for each step, situation and action: both tables of Q, those of regret, and their copies
 _LEAST_SWEEP = 100_000  # transitions that take about as long as a sweep's own overhead

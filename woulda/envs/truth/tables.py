@@ -14,13 +14,13 @@ from scipy import sparse
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_OBJECTS, MAX_TABLE_NUMBERS
+from woulda._base.rows import grouped, keys_of
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel, following
 from woulda.envs.truth.dynamic import MDP, Sparse, mix
 from woulda.envs.truth.means import mean_network
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import Network, Node
-from woulda.scm_core.finite.rows import grouped, keys_of
 from woulda.scm_core.language.expression import current
 from woulda.scm_core.system import fault_in
 

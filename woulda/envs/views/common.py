@@ -27,7 +27,7 @@ from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.errors import WouldaError, suggest, whole
-from woulda.scm_core.kernels.program import EPISODE, RUN
+from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.model import model_of
 from woulda.scm_core.noise import noise_key, resolve_seed
@@ -97,7 +97,7 @@ class View:
             problem = problem.with_parameters(time_limit=self.time_limit)
         self.problem = problem
         copies = whole("The number of copies", copies, MAX_STORED_NUMBERS // _COPY_NUMBERS)
-        assemble(problem.intervened, Options()).registers.require_room(copies)
+        assemble(problem.intervened, Options()).compiled.require_room(copies)
         if intent and not problem.reveals_intent:
             raise WouldaError(f"{problem.name!r} has no intent that an agent may see. Remove intent=True.")
         self.render_modes = ["ansi", "rgb_array"] if problem.hooks.picture else ["ansi"]

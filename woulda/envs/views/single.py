@@ -9,7 +9,7 @@ import numpy as np
 from woulda.envs.simulator.compiled import LAST, NOW, CompiledSimulator
 from woulda.envs.simulator.episodes import ACTION, ENDED, TERMINATED, TRUNCATED
 from woulda.envs.views.common import ShowsLimit, Source, View, fresh_seed
-from woulda.scm_core.kernels.program import PAID
+from woulda.scm_core.kernels import PAID
 
 _INTEGERS = (int, np.int64, np.int32)
 

@@ -21,7 +21,7 @@ from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play.metrics import PlayedStep, RunningMetrics, Scorer, add_regret, add_reward
 from woulda.experiments.play.setting import Player, Setting
-from woulda.scm_core.kernels.program import PAID, STEP
+from woulda.scm_core.kernels import PAID, STEP
 
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.

@@ -10,7 +10,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, machine_code
 from woulda.envs.interface import BaseProblem
 from woulda.envs.task import episode_limit
-from woulda.scm_core.kernels.program import STEP
+from woulda.scm_core.kernels import STEP
 from woulda.scm_core.noise import AddressedNoise
 
 (

@@ -16,7 +16,7 @@ from woulda.offline.fitting.variables import Variable, quoted
 from woulda.offline.offpolicy.estimate import divide
 from woulda.offline.offpolicy.estimators.features import MAX_FEATURES
 from woulda.offline.offpolicy.tabulation import MAX_TABLE_ENTRIES
-from woulda.scm_core.finite.network import MAX_CELLS
+from woulda.scm_core.finite.network import fits_in_table
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Fitter:
         if child.size == 1:
             return child.literal(0)
         cells = math.prod(parent.size for parent in parents)
-        fits = 0 < cells * max(child.size, 1) <= MAX_CELLS
+        fits = cells > 0 and fits_in_table(cells * max(child.size, 1))
         if self.kind == "tables" and not fits:
             raise WouldaError(
                 f"{child.name!r} cannot be a table: its parents {_names(parents)} are continuous, or have too many "

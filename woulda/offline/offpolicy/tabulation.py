@@ -10,6 +10,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.rows import first_rows
 from woulda.envs.logs.histories import Encoded
 from woulda.envs.logs.log import LARGEST, Log, episodes_of
 from woulda.envs.naming import next_column
@@ -56,7 +57,7 @@ class Tabulation:
                 "Round the context's numbers, or bin the action."
             )
         self.shape, self.cell = (count, len(self.actions)), codes[: len(log)]
-        self.contexts = states[columns.examples(codes, count)] if repeats and states.width else states
+        self.contexts = states[first_rows(codes, count)] if repeats and states.width else states
         self.pair = action * count + self.cell if count > 1 else action
         following = self._following(codes[len(log) :]) if self.sequential else None
         self.episodes = replace(self.episodes, steps=self.steps._replace(obs=self.cell, next_obs=following))

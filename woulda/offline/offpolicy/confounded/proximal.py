@@ -8,6 +8,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.rows import first_rows
 from woulda.offline.offpolicy.estimate import Estimate, Tallies, divide, effective_size
 from woulda.offline.offpolicy.trial import Trial
 
@@ -36,7 +37,7 @@ def proximal(trial: Trial, proxy: pl.Series) -> Estimate:
         {"step": data.steps.t, "action": data.steps.action, "earlier": earlier, "cell": data.cell, "after": after}
     )
     count, kind = columns.encode_rows(rows, episodes.rows)
-    solver = Recursion(trial.asked.chances, *rows[columns.examples(kind, count)].to_numpy().T)
+    solver = Recursion(trial.asked.chances, *rows[first_rows(kind, count)].to_numpy().T)
     weights, condition = solver.weights(np.bincount(kind).astype(float))
     if not np.isfinite(condition):
         note = "Unsupported: at some step, an action's readings are too few to tell the hidden states apart."

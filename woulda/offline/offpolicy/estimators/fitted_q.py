@@ -12,6 +12,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.rows import first_rows
 from woulda.errors import WouldaError
 from woulda.offline.offpolicy.estimate import Comparison, Estimate, Scored, divide
 from woulda.offline.offpolicy.estimators.learners import Additive
@@ -42,7 +43,7 @@ class Chain:
         self.trial, data = trial, trial.data
         keys = [data.pair, data.steps.next_obs - UNSEEN, *[data.steps.reward] * by_reward]
         count, self.kind = columns.encode_rows(map(pl.Series, keys), len(data.log))
-        rows, sizes = columns.examples(self.kind, count), np.bincount(self.kind)
+        rows, sizes = first_rows(self.kind, count), np.bincount(self.kind)
         self.cell, self.action, self.pair, self.after = (
             each[rows] for each in (data.cell, data.steps.action, data.pair, data.steps.next_obs)
         )

@@ -13,6 +13,7 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.files import read_text
+from woulda._base.rows import first_rows
 from woulda.envs.logs.log import Log
 from woulda.envs.policies import names_a_file
 from woulda.errors import WouldaError, listing
@@ -96,10 +97,10 @@ def by_formula(trial: Trial, graph: Graph, formula: Formula) -> Estimate:
     if count > max(100, len(log) / 5):
         note = f"Unsupported: {listing(names)} take {count:,} combinations of values. Round them, so that rows repeat."
         return Estimate("identified", assumption=assumption, note=note)
-    example = columns.examples(kind, count)
+    example = first_rows(kind, count)
     kinds = pl.concat([coded[example].with_columns(pl.lit(end).alias(log.reward)) for end in (0, 1)])
     sizes = {name: kinds[name].n_unique() for name in kinds.columns}
-    contexts = coded[columns.examples(data.cell, data.shape[0])]
+    contexts = coded[first_rows(data.cell, data.shape[0])]
     stacked = dataclasses.replace(formula, given=(_DRAW, *formula.given), product=_in_each_draw(formula.product))
     least, most = trial.reward_range
 
