@@ -11,9 +11,9 @@ from scipy.optimize import linprog
 
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
+from woulda.offline.causation import causation_bounds
 from woulda.offline.offpolicy.api import evaluate
-from woulda.offline.offpolicy.confounded.causation import causation_bounds
-from woulda.offline.offpolicy.confounded.proximal import Recursion
+from woulda.offline.offpolicy.proximal import Recursion
 
 ROLES = {"action": "a", "reward": "r"}
 seeds = st.integers(0, 2**32 - 1)

@@ -9,10 +9,11 @@ from scipy import special, stats
 
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
+from woulda.offline import estimation
+from woulda.offline.offpolicy import identified, nuisance
 from woulda.offline.offpolicy.api import evaluate
 from woulda.offline.offpolicy.estimate import student
-from woulda.offline.offpolicy.estimators import features, identified
-from woulda.offline.offpolicy.estimators.learners import Additive
+from woulda.offline.offpolicy.nuisance import Additive
 from woulda.offline.offpolicy.tabulation import Tabulation
 
 ROWS = {"arm": list("ababa"), "reward": [1, 0, 0, 1, 1], "prob": [0.5, 0.5, 0.25, 0.75, 0.8]}
@@ -273,7 +274,7 @@ def test_a_seeded_bootstrap_ignores_the_global_generator():
 
 @pytest.mark.parametrize(("sway", "unit"), [(0.5, 1.0), (2.0, 1e40)])
 def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
-    monkeypatch.setattr(features, "_BLOCK_BYTES", 0)
+    monkeypatch.setattr(nuisance, "_BLOCK_ROWS", 500)
     rng, n = np.random.default_rng(0), 3500
     x, shops = rng.normal(size=n).round(3), rng.integers(0, 3, n)
     arm = (np.outer([0, sway, -sway, 0], x) + np.array([[0], [0], [0], [-4]]) + rng.gumbel(size=(4, n))).argmax(axis=0)
@@ -281,7 +282,7 @@ def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
     rows = {"x": 1e9 + 1e3 * x, "shop": shops, "arm": arm, "reward": rewards}
     data = Tabulation(Log(rows, action="arm", reward="reward"), ["x", "shop"])
     learner, taken = Additive(data), np.eye(4)[arm]
-    design, ridge = learner.features[:, data.cell].T.astype(float), np.diag(learner.ridge)
+    design, ridge = learner.features[data.context].astype(float), np.diag(learner.ridge)
     assert design.T @ design / n == approx(np.eye(7), abs=1e-5)
     assert design @ (design.T @ np.column_stack([x, shops]) / n) == approx(np.column_stack([x, shops]), abs=1e-4)
 
@@ -289,7 +290,7 @@ def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
         fits = ((design[own], rewards[own] - rewards.mean()) for own in (taken.T > 0) & rows)
         return np.column_stack([design @ np.linalg.solve(a.T @ a + ridge, a.T @ b) + rewards.mean() for a, b in fits])
 
-    assert learner.means[data.cell] == approx(regressed(True))
+    assert learner.means[data.context] == approx(regressed(True))
     fold = rng.integers(0, 5, n)
     held_out = np.choose(fold[:, None], [regressed(fold != each) for each in range(5)])
     found = learner.cross_fitted(fold, np.full(data.shape, 0.25))
@@ -304,7 +305,7 @@ def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
         scores = ((taken - chances)[:, :, None] * design[:, None]).reshape(n, 28)
         step = np.linalg.solve(hessian, scores.sum(axis=0) - (theta @ ridge).ravel()).reshape(4, 7)
         theta += step / max(1, np.abs(step).max())
-    assert learner.propensities[data.cell] == approx(chances, abs=0.002)
+    assert learner.propensities[data.context] == approx(chances, abs=0.002)
     terms = (arm == 0) * rewards / chances[:, 0]
     explained = scores @ np.linalg.solve(hessian, terms @ scores)
     assert np.std(terms - learner.explained(terms)) == approx(np.std(terms - explained), rel=0.02)
@@ -317,9 +318,17 @@ def test_a_row_far_out_whose_action_the_logit_rules_out_leaves_the_estimates_fin
     assert np.isfinite([found[name].value for name in POINTS]).all()
 
 
-@pytest.mark.parametrize("limit", ["MAX_FEATURES", "MAX_MOMENTS", "MAX_TABLE_ENTRIES"])
-def test_too_many_features_are_refused(monkeypatch, limit):
-    monkeypatch.setattr(features, limit, 4)
+@pytest.mark.parametrize(
+    ("module", "budget", "size"),
+    [
+        (estimation, "MAX_COMBINATIONS", 24),
+        (estimation, "MAX_STORED_NUMBERS", 10_000),
+        (nuisance, "MAX_STORED_NUMBERS", 4_000),
+        (nuisance, "MAX_TABLE_NUMBERS", 100),
+    ],
+)
+def test_too_many_features_are_refused(monkeypatch, module, budget, size):
+    monkeypatch.setattr(module, budget, size)
     with pytest.raises(WouldaError, match="5 features, 4 of them for 'x'"):
         evaluate(shop(0, continuous=True), "uniform", context="x", **ROLES)
 

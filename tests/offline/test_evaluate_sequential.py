@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from woulda import SCM, Log, Problem, collect
+from woulda.envs.truth import dynamic
 from woulda.offline.offpolicy.api import evaluate
-from woulda.offline.offpolicy.estimators import fitted_q
 
 ROLES = {"action": "a", "reward": "r", "episode": "e", "terminated": "done"}
 
@@ -90,7 +90,7 @@ def test_episodes_too_long_to_weight_are_not_valued_at_zero():
 
 def test_the_iterative_solver_agrees_with_the_direct_one(monkeypatch):
     direct = evaluate(walk(0, ends=False), "s", discount=0.8)["fitted-q"]
-    monkeypatch.setattr(fitted_q, "_MOST_FACTORISED", 0)
+    monkeypatch.setattr(dynamic, "_DIRECT_STATES", 0)
     iterated = evaluate(walk(0, ends=False), "s", discount=0.8)["fitted-q"]
     assert (iterated.value, iterated.stderr) == approx((direct.value, direct.stderr))
 

@@ -1,20 +1,24 @@
 """`replay`: what would have happened in logged episodes, had other actions been taken."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.statistics import stderr
+from woulda._base.tables import TableLike
 from woulda.envs.episodes import Episodes
 from woulda.envs.logs.collect import spare_name
 from woulda.envs.logs.histories import as_log, history_of, unstated_parts
-from woulda.envs.logs.log import Log, TableLike
+from woulda.envs.logs.log import Log
 from woulda.envs.naming import arm_values, numbered, written
 from woulda.envs.policies import NumberedPolicy, Policy, PolicyLike, policy_for
 from woulda.envs.problem import Problem
@@ -26,10 +30,13 @@ from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.noise import resolve_seed
 
 if TYPE_CHECKING:
-    from woulda._base.style import Figure
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
-MAX_REPLAYS = 100_000_000
 _BATCH_NUMBERS = 2**23  # in the variables of one batch, over all its steps
+_DRAWS_SHOWN = 50
+_PANELS_SHOWN = 12
+_JITTER = 0.15  # of the gap between values, so that equal draws do not hide each other
 
 
 def replay(
@@ -38,32 +45,43 @@ def replay(
     policy: PolicyLike = "logged",
     *,
     kind: str | None = None,
-    at: Mapping[int, Any] | None = None,
-    episode: Any = None,
+    at: Mapping[int, object] | None = None,
+    episode: object = None,
     draws: int = 1,
     observations: int | None = None,
     seed: int | None = None,
-) -> "Replay":
-    """Draw the luck behind each logged episode from its posterior, and play `policy` on that same luck.
+) -> Replay:
+    """Draw each logged episode's exogenous noise from its posterior, and play a policy on that same noise.
 
     The mean return is counterfactual policy evaluation: Buesing et al. (2018), "Woulda, Coulda, Shoulda". It needs no
-    propensities and no overlap, and is unbiased if the model is right, even where the log is confounded.
+    propensities and no positivity, and is unbiased if the model is right, even where the log is confounded.
 
-    `log` is a `Log`, or a table or file with the model's names. `policy` is in any form, or "logged":
-    imposed actions are repeated, and natural ones come naturally again. `at={t: action}` overrides it at some steps.
-    `episode` picks one episode, and each is replayed `draws` times. `observations` uses only so many of each episode's;
-    0 ignores the log, which is model-based evaluation.
+    Args:
+        problem: The model: a problem, or its name or file.
+        log: A `Log`, a table or file with the model's names, or a `History`.
+        policy: The target policy in any form, or "logged": imposed actions are repeated, and natural ones come
+            naturally again.
+        kind: Says that the logged actions were "natural" or "imposed". Where neither it nor the log says so, they are
+            taken as natural, unless the model fits them far better as imposed, which is refused.
+        at: Actions to take in the policy's place, as `{step: action}`. Steps count from 0.
+        episode: The name of the one episode to replay, or in a bandit's log its row, from 0. By default, all.
+        draws: How many times each episode is replayed.
+        observations: Use only so many of each episode's observations. 0 ignores the log, which is model-based
+            evaluation.
+        seed: Decides the draws. By default, they differ from call to call.
 
-    `kind` says that the logged actions were "natural" or "imposed". Where neither it nor the log says so, they are
-    taken as natural, unless the model fits them far better as imposed, which is refused.
+    Returns:
+        The logged episodes beside their counterfactuals.
 
-    >>> lost = {"X": [0, 1], "Y": [0, 0]}
-    >>> replay("inevitable-regret", lost, "1 - intent", seed=0).returns.tolist()
-    [[1.0], [1.0]]
+    Examples:
+        >>> lost = {"X": [0, 1], "Y": [0, 0]}
+        >>> replay("inevitable-regret", lost, "1 - intent", seed=0).returns.tolist()
+        [[1.0], [1.0]]
     """
     problem = Problem.load(problem)
+    unstated: list[Array] = []
     if isinstance(log, History):
-        history, unstated = log, []
+        history = log
     else:
         log = as_log(problem, log).of_kind(kind)
         history = history_of(problem, log)
@@ -79,44 +97,57 @@ def replay_history(
     unstated: Sequence[Array],
     policy: PolicyLike,
     *,
-    at: Mapping[int, Any] | None = None,
-    episode: Any = None,
+    at: Mapping[int, object] | None = None,
+    episode: object = None,
     draws: int = 1,
     observations: int | None = None,
     seed: int | None = None,
-) -> "Replay":
+) -> Replay:
     """`replay`, once the log is read. `unstated` lists the groups of episodes whose kind of action must be tested."""
     entire = history
     numbers = np.arange(len(history))
     if episode is not None:
         numbers = np.array([_place(history, episode)])
         history = history.take(numbers)
-    draws = whole("draws", draws, MAX_REPLAYS // len(history))
+    draws = whole("draws", draws, MAX_TABLE_NUMBERS // len(history))
     observations = None if observations is None else whole("observations", observations, least=0)
     logged = isinstance(policy, str) and policy == "logged"
     target = None if logged else policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
-    actions, seed = _overrides(problem, at or {}), resolve_seed(seed)
+    actions = _overrides(problem, at or {})
+    seed = resolve_seed(seed)
     if logged or observations not in (0, 1):
         for episodes in unstated:
             require_natural(problem, entire.take(episodes), reads_intent=target is None or target.reads_intent)
-    found = Replay(problem, history, numbers, target, actions, draws, observations, seed, not unstated)
+    found = Replay(problem, history, numbers, target, actions, draws, observations, seed, stated=not unstated)
     found.returns  # noqa: B018  # Any fault shows now.
     return found
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Replay:
-    """Logged episodes beside their counterfactuals. `policy` is None for the logged one."""
+    """Logged episodes beside their counterfactuals.
+
+    Attributes:
+        problem: The model.
+        history: The episodes that were replayed.
+        numbers: Each one's place in the whole log, which addresses its noise.
+        policy: The target policy, or None for the logged one.
+        at: The actions that take its place at some steps, by their numbers.
+        draws: How many times each episode was replayed.
+        observations: How many of each episode's observations were used, or None for all.
+        seed: That of the draws.
+        stated: Whether the log or the caller said which kind its actions are.
+    """
 
     problem: Problem
     history: History
-    numbers: Array  # each episode's place in the whole log, which addresses its noise
+    numbers: Array
     policy: Policy | None
     at: Mapping[int, Array]
     draws: int
     observations: int | None
     seed: int
-    stated: bool  # whether the log or the caller said which kind its actions are
+    stated: bool
 
     @property
     def reading(self) -> str:
@@ -136,10 +167,11 @@ class Replay:
     @cached_property
     def returns(self) -> Array:
         """The counterfactual returns, as `[episode, draw]`."""
-        problem, lanes = self.problem, np.arange(len(self.history) * self.draws)
+        problem = self.problem
+        replays = np.arange(len(self.history) * self.draws)
         steps = problem.horizon or problem.time_limit or int(self.history.lengths.max())
         size = max(_BATCH_NUMBERS // replayed_numbers(problem) // steps, min(_BATCH_NUMBERS // steps, 256), 1)
-        parts = (self._play(lanes[first : first + size]) for first in range(0, len(lanes), size))
+        parts = (self._play(replays[first : first + size]) for first in range(0, len(replays), size))
         return np.concatenate([part.returns(problem.discount) for part in parts]).reshape(-1, self.draws)
 
     @property
@@ -153,16 +185,36 @@ class Replay:
         return stderr(self.returns.mean(axis=1) if len(self.returns) > 1 else self.returns[0])
 
     def table(self) -> pl.DataFrame:
-        """Each episode's return, its mean counterfactual one, and the shares of draws that do better and worse."""
-        gain = np.round(self.returns - self.factual[:, None], 9)
-        means = {"counterfactual": self.returns, "better": gain > 0, "worse": gain < 0}
-        known = {"episode": self.history.names.tolist(), "factual": self.factual}
-        return pl.DataFrame(known | {name: each.mean(axis=1) for name, each in means.items()})
+        """Summarise each episode.
 
-    def steps(self, episode: Any = None) -> pl.DataFrame:
-        """One episode (by default the first) step by step: as it happened, where `draw` is null, and in each draw."""
-        problem, place = self.problem, 0 if episode is None else _place(self.history, episode)
-        fact, roles = self.history.take(np.array([place])), problem.roles
+        Returns:
+            A row for each `episode`: its `factual` return, its mean `counterfactual` one, and the shares of draws that
+            do `better` and `worse`.
+        """
+        gain = np.round(self.returns - self.factual[:, None], 9)
+        return pl.DataFrame(
+            {
+                "episode": self.history.names.tolist(),
+                "factual": self.factual,
+                "counterfactual": self.returns.mean(axis=1),
+                "better": (gain > 0).mean(axis=1),
+                "worse": (gain < 0).mean(axis=1),
+            }
+        )
+
+    def steps(self, episode: object = None) -> pl.DataFrame:
+        """List one episode step by step.
+
+        Args:
+            episode: Its name. By default, the first.
+
+        Returns:
+            What was seen, done and earned at each step: as it happened, where `draw` is null, and in each draw.
+        """
+        problem = self.problem
+        roles = problem.roles
+        place = 0 if episode is None else _place(self.history, episode)
+        fact = self.history.take(np.array([place]))
         shown = [name for name in fact.seen if name not in (roles.reward, roles.action, "t")]
         shown.sort(key=lambda name: name not in roles.observe)
         found = self._play(place * self.draws + np.arange(self.draws), record=tuple(shown))
@@ -179,33 +231,41 @@ class Replay:
         }
         return pl.DataFrame(cells)
 
-    def plot(self, episode: Any = None) -> "Figure":
-        """One episode beside its counterfactuals: what was seen, done and earned at each step."""
-        from woulda.offline.replay_plot import plot_replay
+    def plot(self, episode: object = None) -> Figure:
+        """Draw one episode beside its counterfactuals.
 
+        Args:
+            episode: Its name. By default, the first.
+
+        Returns:
+            A figure of what was seen, done and earned at each step.
+        """
         name = self.history.names[0] if episode is None else episode
-        return plot_replay(self.problem, self.steps(episode), f"{self.problem.name}, episode {name}")
+        return _plot(self.problem, self.steps(episode), f"{self.problem.name}, episode {name}")
 
     def __repr__(self) -> str:
-        episodes = f"{len(self.history):,} episode{'s' * (len(self.history) > 1)}"
+        episodes = "1 episode" if len(self.history) == 1 else f"{len(self.history):,} episodes"
         returns = f"{self.factual.mean():.4g} logged, {self.value:.4g} +/- {self.stderr:.2g} replayed"
         return f"<Replay of {episodes}, {self.reading}: {returns}>"
 
-    def _play(self, lanes: Array, record: tuple[str, ...] = ()) -> Episodes:
-        problem, (places, runs) = self.problem, np.divmod(lanes, self.draws)
-        entire = self.draws == 1 and len(lanes) == len(self.history)
-        history, episode = self.history if entire else self.history.take(places), self.numbers[places]
+    def _play(self, replays: Array, record: tuple[str, ...] = ()) -> Episodes:
+        """Play some replays, which are numbered episode after episode, and within each by draw."""
+        places, runs = np.divmod(replays, self.draws)
+        episode = self.numbers[places]
+        is_whole_log = self.draws == 1 and len(replays) == len(self.history)
+        history = self.history if is_whole_log else self.history.take(places)
         scenario = Scenario()
         if self.observations != 0:
             evidence = history if self.observations is None else history.head(self.observations - 1)
-            scenario = abduct(problem, evidence, runs, self.seed, episode)
-        policy, cut_at = self.policy or AsLogged(history), None
+            scenario = abduct(self.problem, evidence, runs, self.seed, episode)
+        policy = self.policy or AsLogged(history)
+        if self.at:
+            policy = _Overridden(policy, self.at)
+        cut_at = None
         if self.policy is None and (history.ending == CUT_OFF).any():  # Such an episode is compared over its own steps.
             cut_at = np.where(history.ending == CUT_OFF, history.lengths, np.iinfo(np.int64).max)
         options = Options(episode=episode, feedback=False, record=record)
-        return again(
-            problem, scenario, _Overridden(policy, self.at) if self.at else policy, runs, self.seed, options, cut_at
-        )
+        return again(self.problem, scenario, policy, runs, self.seed, options, cut_at)
 
 
 class _Overridden(NumberedPolicy):
@@ -231,7 +291,7 @@ class _Overridden(NumberedPolicy):
         return _Overridden(self._policy.for_rows(rows), self._at)
 
 
-def _overrides(problem: Problem, at: Mapping[int, Any]) -> dict[int, Array]:
+def _overrides(problem: Problem, at: Mapping[int, object]) -> dict[int, Array]:
     limit = problem.horizon or problem.time_limit or 2**31
     if not isinstance(at, Mapping) or any(not isinstance(t, int | np.integer) or not 0 <= t < limit for t in at):
         raise WouldaError(
@@ -247,8 +307,53 @@ def _overrides(problem: Problem, at: Mapping[int, Any]) -> dict[int, Array]:
     return actions
 
 
-def _place(history: History, episode: Any) -> int:
+def _place(history: History, episode: object) -> int:
     found = np.flatnonzero(history.names.astype(str) == str(episode))
     if not len(found):
         raise WouldaError(f"The log has no episode {episode!r}. {suggest(episode, history.names[:1000].tolist())}")
     return int(found[0])
+
+
+def _plot(problem: Problem, steps: pl.DataFrame, title: str) -> Figure:
+    """A panel for each single-valued column of `Replay.steps`, ending with the action and the return so far."""
+    from matplotlib.ticker import MaxNLocator
+
+    from woulda._base import style
+
+    draw = pl.col(steps.columns[0])
+    earned = (pl.col(problem.roles.reward) * problem.discount ** pl.col("t")).cum_sum().over(draw)
+    steps = steps.filter(draw.is_null() | (draw < _DRAWS_SHOWN)).with_columns(earned)
+    names = [name for name in steps.columns[2:] if not steps[name].dtype.is_nested()][-_PANELS_SHOWN:]
+    figure, panels = style.panels(len(names), size=(3.6, 1.9))
+    for axes, name in zip(panels, names, strict=True):
+        _plot_column(axes, steps, name)
+        axes.set_title(style.plain("return so far" if name == problem.roles.reward else name, 40), fontsize=9)
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    figure.suptitle(style.plain(title), fontsize=11)
+    style.legend(figure)
+    return figure
+
+
+def _plot_column(axes: Axes, steps: pl.DataFrame, name: str) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    from woulda._base import style
+
+    values = steps[name].to_numpy()
+    discrete = not steps[name].dtype.is_float()
+    if steps[name].dtype == pl.String:
+        labels, values = np.unique(values, return_inverse=True)
+        axes.set_yticks(range(len(labels)), [style.plain(label, 20) for label in labels])
+    elif discrete:
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    if discrete:
+        axes.set_ylim(values.min() - 0.4, values.max() + 0.4)
+    t = steps["t"].to_numpy()
+    draws = steps.to_series().fill_null(-1).to_numpy()
+    count = draws.max() + 1
+    jitter = _JITTER if discrete else 0
+    look = {"color": style.VERMILION, "alpha": max(1 / count**0.5, 0.25), "linewidth": 1, "markersize": 3}
+    for draw, shift in enumerate(np.linspace(-jitter, jitter, count + 2)[1:-1]):
+        axes.plot(t[draws == draw], values[draws == draw] + shift, "o-", label="counterfactual", **look)
+    axes.plot(t[draws < 0], values[draws < 0], "s-", color=style.BLACK, linewidth=1.6, markersize=3.5, label="factual")

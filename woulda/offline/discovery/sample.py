@@ -5,10 +5,8 @@ without its overhead for each call.
 """
 
 import math
-import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -17,7 +15,7 @@ from scipy import special
 from woulda._base import columns as cells
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
-from woulda._base.tables import read_table
+from woulda._base.tables import TableLike, read_table
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
 
@@ -28,15 +26,6 @@ _NUMBERS_A_CELL = 6  # of a contingency table, while it is tested
 _LEAVE_OUT = "Leave it out by naming the columns to use."
 
 
-class NamedColumns(Protocol):
-    """A dict of columns, or a pandas table."""
-
-    def items(self) -> Iterable[tuple[Hashable, object]]: ...
-
-
-DataLike: TypeAlias = str | os.PathLike[str] | pl.DataFrame | pl.LazyFrame | NamedColumns | Log
-
-
 @dataclass(frozen=True)
 class Sample:
     """The chosen columns of a table."""
@@ -45,7 +34,7 @@ class Sample:
     columns: tuple[pl.Series, ...]
 
     @classmethod
-    def read(cls, data: DataLike, chosen: Sequence[str] | None) -> "Sample":
+    def read(cls, data: Log | TableLike, chosen: Sequence[str] | None) -> "Sample":
         """Read and check the columns; no row is dropped."""
         table = data.table if isinstance(data, Log) else read_table(data)
         chosen = chosen or _variables(table, data.roles if isinstance(data, Log) else {})
@@ -94,7 +83,7 @@ class Sample:
         return np.asarray(matrix)
 
 
-def _variables(table: pl.DataFrame, roles: Mapping[str, Any]) -> list[str]:
+def _variables(table: pl.DataFrame, roles: Mapping[str, object]) -> list[str]:
     """All columns, or those of a log that vary and are not its own. Whether an action was imposed is a cause of it."""
     if not roles and "imposed" not in table:
         return [name for name in table.columns if name != "propensity" or table[name].n_unique() > 1]

@@ -11,11 +11,13 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OPERATIONS
+from woulda._base.tables import TableLike
+from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, import_extra, listing, suggest, whole
 from woulda.offline.discovery.fci import Fci
 from woulda.offline.discovery.ges import Ges
 from woulda.offline.discovery.learned import CIRCLE, HEAD, TAIL, LearnedGraph, edges_of
-from woulda.offline.discovery.sample import ContingencyTables, Correlations, DataLike, Sample
+from woulda.offline.discovery.sample import ContingencyTables, Correlations, Sample
 
 _METHODS = ("pc", "fci", "ges", "lingam", "anm")
 _TESTS = {
@@ -30,7 +32,7 @@ _NO_CONFOUNDERS = "Assumes that no hidden variable affects two columns; fci does
 
 
 def discover(
-    data: DataLike,
+    data: Log | TableLike,
     method: str = "pc",
     *,
     columns: Sequence[str] | None = None,

@@ -1,23 +1,26 @@
 """A column as a variable of the fitted model, and how an equation refers to it."""
 
-import dataclasses
 import keyword
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import is_text
 
-MAX_LABELS = 2_000
+_NUMBERS_A_CELL = 32  # of a table that is written into a model
+TABLE_CELLS = MAX_TABLE_NUMBERS // _NUMBERS_A_CELL
+TABLE_SIDE = math.isqrt(TABLE_CELLS)  # A variable may need a table over its own earlier value.
 
 
 @dataclass(frozen=True)
-class Variable:
+class FittedVariable:
     """Each row's value in `data`; or if the variable is finite, its position among the `values`."""
 
     name: str
@@ -25,24 +28,24 @@ class Variable:
     values: Array | None = None
 
     @classmethod
-    def of(cls, column: pl.Series, most_values: int) -> "Variable":
+    def of(cls, column: pl.Series, most_values: int) -> "FittedVariable":
         """A column is finite if it holds labels, or at most `most_values` numbers."""
         columns.vet_text(columns.filled(column))
         if column.dtype.is_numeric() and not columns.has_few_values(column, most_values):
             return cls(column.name, columns.floats(column))
         values, codes = columns.encode(column)
-        if len(values) > MAX_LABELS:
+        if len(values) > TABLE_SIDE:
             raise WouldaError(
-                f"{column.name!r} has {len(values):,} labels; the limit is {MAX_LABELS:,}. Merge rare ones."
+                f"{column.name!r} has {len(values):,} labels; the limit is {TABLE_SIDE:,}. Merge rare ones."
             )
         return cls(column.name, codes, columns.to_array(values))
 
-    def renamed(self, name: str) -> "Variable":
+    def renamed(self, name: str) -> "FittedVariable":
         """The same rows under another name."""
-        return dataclasses.replace(self, name=name)
+        return replace(self, name=name)
 
-    def __getitem__(self, rows: Array | slice) -> "Variable":
-        return dataclasses.replace(self, data=self.data[rows])
+    def __getitem__(self, rows: Array | slice) -> "FittedVariable":
+        return replace(self, data=self.data[rows])
 
     @property
     def size(self) -> int:

@@ -17,7 +17,8 @@ from woulda.envs.policies import Lottery, NumberedPolicy, Policy, PolicyLike, Un
 from woulda.envs.problem import Problem
 from woulda.envs.situations import INTENT, STEP, Outcome, Seen, Situations
 from woulda.errors import WouldaError, listing
-from woulda.offline.offpolicy.tabulation import Tabulation, binned
+from woulda.offline.inputs import binned
+from woulda.offline.offpolicy.tabulation import Tabulation
 
 
 class _Numbering(NamedTuple):
@@ -28,7 +29,7 @@ class _Numbering(NamedTuple):
     columns: Mapping[str, str]
 
 
-class Target:
+class TargetPolicy:
     """A policy, read in the terms of a log and of any `model` that explains it.
 
     Attributes:
@@ -84,7 +85,7 @@ class Target:
 
 
 class _Contexts(Situations):
-    """The distinct contexts of a log. A policy that reads no column is asked about one row, which stands for all."""
+    """The distinct contexts of a log. A policy that reads no column is given one row, which stands for all."""
 
     def __init__(self, data: Tabulation, read: list[str], numbering: _Numbering | None, edges: Array | None) -> None:
         self._data = data
@@ -122,7 +123,8 @@ class _Contexts(Situations):
         return chosen if self._edges is None else binned(chosen, self._edges)
 
     def _seen(self, numbering: _Numbering) -> Seen:
-        observations, intent_column = numbering.observations, self._data.log.intent
+        observations = numbering.observations
+        intent_column = self._data.log.intent
         t = self.variable(STEP) if STEP in self._read else np.zeros(self._rows, np.int32)
         intent = None
         if intent_column in self._read:

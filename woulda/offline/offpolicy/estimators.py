@@ -1,0 +1,133 @@
+"""Estimators that weight, regress or replay the logged rewards. On a bandit log, an episode is one row."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda.envs.logs.histories import Encoded, column_of, history_of, unstated_parts
+from woulda.envs.logs.log import Log
+from woulda.envs.policies import PolicyLike
+from woulda.envs.problem import Problem
+from woulda.errors import listing
+from woulda.offline.estimation import POSITIVITY_TOLERANCE
+from woulda.offline.offpolicy.estimate import Estimate, Scored, noted, widened
+from woulda.offline.offpolicy.nuisance import FOLDS
+from woulda.offline.offpolicy.task import UNCONFOUNDED, OffPolicyTask
+from woulda.offline.replay import replay_history
+
+
+def logged(task: OffPolicyTask) -> Estimate:
+    """What the behaviour policy earned."""
+    return task.compare.point("logged", task.compare.behaviour, None, "none")
+
+
+def naive(task: OffPolicyTask) -> Estimate:
+    """The mean return of the episodes that happened to follow the target policy, with no weighting."""
+    data = task.data
+    followed = data.at_end(data.running_product(data.at(task.target.probabilities)))
+    found = _weighted_mean(task.returns, followed)
+    return task.compare.point("naive", found, followed, "actions were chosen uniformly at random")
+
+
+def ipw(task: OffPolicyTask) -> Estimate:
+    """Inverse propensity weighting of whole returns. Horvitz and Thompson (1952)."""
+    weights = task.data.at_end(task.weights)
+    return _weighted(task, "ipw", Scored.mean(weights * task.returns), weights)
+
+
+def snipw(task: OffPolicyTask) -> Estimate:
+    """Weighting that divides by the sum of the weights, and so stays in the rewards' range. Hájek (1971)."""
+    weights = task.data.at_end(task.weights)
+    return _weighted(task, "snipw", _weighted_mean(task.returns, weights), weights)
+
+
+def per_decision(task: OffPolicyTask) -> Estimate:
+    """Each reward weighted by the decisions up to it only. Precup, Sutton and Singh (2000)."""
+    data = task.data
+    terms = task.weights * task.discounts * data.steps.reward
+    found = Scored.mean(data.by_episode(terms))
+    if not data.log.propensity:  # A step's propensity bears on its own term and on all later ones.
+        later = np.cumsum(terms[::-1])[::-1]
+        to_go = later - np.append(later[data.episodes.starts[1:]], 0)[data.episodes.episode]
+        found = Scored(found.value, found.scores - data.by_episode(task.nuisance.explained(to_go)))
+    return task.compare.point("per-decision", found, data.at_end(task.weights), task.assumption)
+
+
+def regression(task: OffPolicyTask) -> Estimate:
+    """The target policy's mean reward under the outcome model: the direct method."""
+    data = task.data
+    part = task.observed if data.tabular else task.target
+    assumption = UNCONFOUNDED if data.tabular else f"{UNCONFOUNDED}, and rewards are additive in it"
+    if part.share_lost > POSITIVITY_TOLERANCE:
+        note = f"Unsupported: {part.share_lost:.0%} of the policy's actions were never logged in their context."
+        return Estimate("regression", assumption=assumption, note=note)
+    target = task.completed(part)
+    means = task.nuisance.means
+    followed = np.einsum("ca,ca->c", means, target)[data.context]
+    weights = task.nuisance.implied_weights(target)
+    found = Scored(float(followed.mean()), followed + weights * (data.steps.reward - data.at(means)))
+    row = task.compare.point("regression", found, weights, assumption)
+    if not data.tabular:
+        return row
+    missing_by_chance = max(part.share_lost - task.supported.share_lost, 0)
+    return widened(row, missing_by_chance * task.reward_span)
+
+
+def doubly_robust(task: OffPolicyTask) -> Estimate:
+    """The outcome model, corrected by weighting its errors. It is learnt on other folds, split by group.
+
+    Dudík, Langford and Li (2011); cross-fitting as in Chernozhukov and others (2018).
+    """
+    rng = np.random.default_rng(task.seed)
+    if task.groups is None:
+        fold: Array = rng.integers(FOLDS, size=len(task.data.log), dtype=np.uint16).astype(np.intp)
+    else:
+        fold = (rng.permutation(int(task.groups.max()) + 1) % FOLDS)[task.groups]
+    taken, followed = task.nuisance.cross_fitted(fold, task.evaluated)
+    found = Scored.mean(followed + task.weights * (task.data.steps.reward - taken))
+    return task.compare.point("doubly-robust", found, task.weights, task.assumption)
+
+
+def counterfactual(
+    task: OffPolicyTask,
+    model: Problem,
+    log: Log,
+    policy: PolicyLike,
+    intent: str | None,
+    encoded: Mapping[str, Encoded],
+) -> Estimate:
+    """Counterfactual policy evaluation: the mean return of replays in a model, each on its episode's exogenous noise.
+
+    Every column that is one of the model's variables counts as evidence. `intent` is the column of the intent as it
+    was logged, which a copy of the natural actions is not. Buesing and others (2018).
+    """
+    named = {model.roles.action, model.roles.reward, *log.context, *log.feedback}
+    others = [name for name in model.scm.observed if name not in named]
+    free = [column for column in log.table.columns if column not in (log.action, log.reward, *log.context)]
+    shown = [name for name in others if column_of(model, free, name)]
+    if shown or intent != log.intent:
+        log = log.replace(feedback=[*log.feedback, *shown], intent=intent)
+    history = history_of(model, log, encoded)
+    found = replay_history(model, history, unstated_parts(log, history), policy, seed=task.seed)
+    row = task.compare.point("cf-pe", Scored.mean(found.returns[:, 0]), None, "the model is right")
+    if not found.stated and history.natural.any():
+        row = noted(row, "The log does not say how its actions were chosen, so they are taken as natural.")
+    if unseen := [name for name in others if name not in shown]:
+        row = noted(row, f"The log has no column for the model's {listing(unseen)}, taken as unseen.")
+    return row
+
+
+def _weighted_mean(values: Array, weights: Array) -> Scored:
+    mean_weight = float(weights.mean()) or 1.0
+    value = float(weights @ values) / len(values) / mean_weight
+    return Scored(value, (values - value) * weights / mean_weight)
+
+
+def _weighted(task: OffPolicyTask, name: str, found: Scored, weights: Array) -> Estimate:
+    """Estimated propensities absorb chance imbalance, so the interval would be too wide if it ignored them."""
+    data = task.data
+    if not data.log.propensity:
+        terms = found.scores[data.episodes.episode] if data.sequential else found.scores
+        found = Scored(found.value, found.scores - data.by_episode(task.nuisance.explained(terms)))
+    return task.compare.point(name, found, weights, task.assumption)

@@ -1,1 +1,0 @@
-"""The point estimators, and the models that they lean on."""

@@ -1,0 +1,153 @@
+"""Instrumental variables: a column that sways the action, is as good as random given the context, and has no other
+path to the reward.
+"""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
+from woulda.offline.estimation import divide
+from woulda.offline.offpolicy.estimate import CONFIDENCE, Estimate, Scored, noted, unreliable
+from woulda.offline.offpolicy.task import OffPolicyTask
+
+_VALID = "the instrument is valid"
+_UNLOGGED = "Unsupported: the policy's action was never logged."
+_OBJECTS_AN_UNKNOWN = 5  # of a linear programme: itself, its cost and its three constraints
+_USABLE_LEVELS = 50  # Many instruments bias the estimate towards the confounded one.
+_WEAK = 10.0  # the first-stage F below which an instrument is weak: Staiger and Stock (1997)
+
+
+def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_before_bins: pl.Series) -> Estimate:
+    """The logged mean, plus the action's effect times the target policy's change in the action.
+
+    The effect is fitted to the action's own numbers. A bin that the policy picks counts as the mean logged in it.
+    """
+    data = task.data
+    assumption = f"{_VALID}, and the action has one linear effect for everyone"
+
+    def no_estimate(note: str) -> Estimate:
+        return Estimate("iv-linear", assumption=assumption, note=note)
+
+    def residual(values: Array) -> Array:
+        return np.asarray(values - task.nuisance.expected(values))
+
+    numeric = action_before_bins.dtype.is_numeric()
+    if len(data.actions) > 2 and not numeric:
+        return no_estimate("It needs an action with numbers or just two values.")
+    if task.target.share_lost:
+        return no_estimate(_UNLOGGED)
+    if instrument.dtype.is_numeric():
+        levels = [columns.floats(instrument)]
+    else:
+        values, codes = columns.encode(instrument)
+        if len(values) > _USABLE_LEVELS:
+            return no_estimate(f"The instrument has over {_USABLE_LEVELS} labels.")
+        levels = [(codes == code).astype(float) for code in range(len(values))]
+
+    taken = columns.floats(action_before_bins) if numeric else data.steps.action.astype(float)
+    action = residual(taken)
+    instruments = np.array([residual(level) for level in levels])
+    gram = instruments @ instruments.T
+    coefficients, _, rank, _ = np.linalg.lstsq(gram, instruments @ action, rcond=1e-11)
+    first_stage = np.dot(coefficients, instruments)
+    explained = float(first_stage @ first_stage)
+    total = float(action @ action)
+    rounding = max(1e-5 * np.ptp(level) + 1e-9 * abs(level[0]) for level in levels)  # left by a context that fixes it
+    if explained <= 1e-12 * total or gram.max() <= rounding**2 * len(action):
+        return no_estimate("The instrument does not move the action at all.")
+
+    reward = residual(data.steps.reward)
+    effect = float(first_stage @ reward) / explained
+    influence = first_stage * (reward - effect * action) * (len(reward) / explained)
+    dose = np.bincount(data.steps.action, taken) / np.bincount(data.steps.action)
+    change = (task.target.probabilities @ dose)[data.context] - taken
+    moved = data.steps.reward + effect * change
+    found = Scored(float(moved.mean()), moved + change.mean() * influence)
+    row = task.compare.point("iv-linear", found, None, assumption)
+    f_statistic = explained / rank / max((total - explained) / len(action), 1e-300)
+    row = noted(row, f"One unit of the action adds {effect:.4g} to the reward; the first-stage F is {f_statistic:.3g}.")
+    return unreliable(row, "Unreliable: the instrument is weak.") if f_statistic < _WEAK else row
+
+
+def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
+    """The sharp bounds for a discrete instrument, action and reward, by linear programming. Balke and Pearl (1997).
+
+    The interval lets every logged frequency move within its own simultaneous confidence limits.
+    """
+
+    def no_estimate(note: str) -> Estimate:
+        return Estimate("balke-pearl", assumption=_VALID, note=note)
+
+    data = task.data
+    contexts, actions = data.shape
+    levels, level = columns.encode(instrument)
+    payoffs, payoff = columns.encode(pl.Series(data.steps.reward))
+    unknowns = contexts * len(levels) * actions * len(payoffs) ** actions
+    if len(levels) > _USABLE_LEVELS or _OBJECTS_AN_UNKNOWN * unknowns > MAX_OBJECTS:
+        return no_estimate("They need a few values each of the instrument, action and reward.")
+    if task.target.share_lost:
+        return no_estimate(_UNLOGGED)
+
+    shape = contexts, len(levels), actions, len(payoffs)
+    cell = np.ravel_multi_index((data.context, level, data.steps.action, payoff), shape)
+    counts = np.bincount(cell, minlength=np.prod(shape)).reshape(shape)
+    sizes = counts.sum(axis=(2, 3), keepdims=True)
+    shares = task.target.probabilities * data.sizes[:, None] / len(data.log)
+    least, most = _confidence_limits(counts, sizes, task.groups)
+    interval = _value_range(least, most, shares, payoffs.to_numpy())
+    if interval is None:
+        return no_estimate("The log breaks the instrumental inequality: it is no instrument.")
+    lower, upper = (Scored(end, np.zeros(len(data.log))) for end in interval)
+    row = task.compare.bounds("balke-pearl", lower, upper, None, _VALID)
+    bounds = _value_range(divide(counts, sizes), divide(counts, sizes, 1.0), shares, payoffs.to_numpy())
+    if bounds is None:
+        row = noted(row, "The logged frequencies break the instrumental inequality, but within sampling error.")
+    low, high = bounds or (None, None)
+    return replace(row, bound_low=low, bound_high=high)
+
+
+def _confidence_limits(counts: Array, sizes: Array, groups: Array | None) -> tuple[Array, Array]:
+    """Clopper and Pearson's limits on all frequencies together. Rows count only as many as their groups."""
+    from scipy import special
+
+    scale = 1.0 if groups is None else 1 / np.average(np.bincount(groups), weights=np.bincount(groups))
+    hits = counts * scale
+    misses = (sizes - counts) * scale
+    tail = (1 - CONFIDENCE) / (2 * counts.size)
+    least = np.where(hits > 0, special.betaincinv(np.maximum(hits, 1e-9), misses + 1, tail), 0)
+    most = np.where(misses > 0, special.betaincinv(hits + 1, np.maximum(misses, 1e-9), 1 - tail), 1)
+    return least, most
+
+
+def _value_range(least: Array, most: Array, shares: Array, payoffs: Array) -> tuple[float, float] | None:
+    """The value's range over all models with P(action, reward | context, instrument) between `least` and `most`.
+
+    `shares` is the joint probability of each context and action under the target policy. A response type lists the
+    reward of every action. The unknowns are P(action, type | context, instrument), and the instrument may not change
+    the types' distribution.
+    """
+    from scipy import sparse
+    from scipy.optimize import LinearConstraint, milp
+
+    contexts, levels, actions, _ = least.shape
+    types = np.array(list(itertools.product(range(len(payoffs)), repeat=actions)))
+    shown = sparse.block_diag([types[:, a] == np.arange(len(payoffs))[:, None] for a in range(actions)], dtype=float)
+    of_type = sparse.kron(np.ones((1, actions)), sparse.eye_array(len(types)))
+    each = sparse.eye_array(contexts * levels)
+    rules = [
+        LinearConstraint(sparse.kron(each, shown), least.ravel(), most.ravel()),
+        LinearConstraint(sparse.kron(each, np.ones((1, actions * len(types)))), 1, 1),
+    ]
+    if levels > 1:
+        changes = sparse.kron(sparse.eye_array(contexts), np.diff(np.eye(levels), axis=0))
+        rules.append(LinearConstraint(sparse.kron(changes, of_type), 0, 0))
+    by_type = (shares @ payoffs[types].T)[:, None, None] / levels
+    value = np.broadcast_to(by_type, (contexts, levels, actions, len(types))).ravel()
+    low = milp(value, constraints=rules)
+    high = milp(-value, constraints=rules)
+    return (float(low.fun), -float(high.fun)) if low.success and high.success else None

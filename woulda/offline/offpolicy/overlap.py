@@ -1,0 +1,60 @@
+"""Overlap diagnostics: the checks of positivity and of the weights that keep an estimate within what its log shows."""
+
+from woulda.errors import listing, suggest
+from woulda.offline.estimation import POSITIVITY_TOLERANCE
+from woulda.offline.offpolicy.estimate import Estimate, noted, unreliable, widened
+from woulda.offline.offpolicy.task import OffPolicyTask
+
+_USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
+NEED_POSITIVITY = (*_USE_WEIGHTS, "naive", "regression", "fitted-q")
+_LEAST_MEAN_WEIGHT = 0.05
+
+
+def positivity_violation(task: OffPolicyTask, unlogged: list[object]) -> str:
+    """Why weighting and regression have nothing to go on, if that is so. `unlogged` are actions of the policy alone."""
+    if task.target.share_lost > POSITIVITY_TOLERANCE:
+        nearest = suggest(unlogged[0], task.data.actions)
+        return f"Unsupported: the log never takes the action {listing(unlogged)}. {nearest}"
+    # Logged propensities excuse an action that is missing by chance, unless the weights show that it is not.
+    if task.data.log.propensity and (task.mean_ratio is None or task.mean_ratio > 1):
+        return ""
+    share = task.observed.share_lost
+    if share > POSITIVITY_TOLERANCE:
+        return f"Unsupported: in {share:.0%} of the rows, the policy takes an action never logged in that context."
+    return ""
+
+
+def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
+    """An estimate, with what the overlap says of it. One that does not rest on overlap stays as it is."""
+    is_one_step_sensitivity = row.odds_ratio is not None and not task.data.sequential
+    if row.estimator in _USE_WEIGHTS or is_one_step_sensitivity:
+        return _checked_weights(task, _allowing_for_gaps(task, row))
+    return _allowing_for_gaps(task, row) if row.estimator == "regression" else row
+
+
+def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:
+    share = task.supported.share_lost
+    if not share:
+        return row
+    steps = len(task.data.log) / task.data.episodes.count
+    row = widened(row, share * steps**2 * task.reward_span)
+    return noted(
+        row, f"At {100 * share:.2g}% of the decisions the policy is unsupported; the interval allows for that."
+    )
+
+
+def _checked_weights(task: OffPolicyTask, row: Estimate) -> Estimate:
+    if task.cap is not None and row.odds_ratio is None:
+        capped = (task.uncapped > task.cap).sum()
+        row = noted(row, f"{capped:,} of {len(task.ratios):,} rows were capped at {task.cap:g}.")
+    if row.estimator == "ipw" and task.data.at_end(task.uncapped).mean() < _LEAST_MEAN_WEIGHT:
+        note = "Unsupported: the weights are near 0, and would value the policy at about 0 whatever it earns."
+        return Estimate("ipw", ess=row.ess, assumption=row.assumption, note=note)
+    if task.mean_ratio is not None:
+        gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
+        reason = f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
+        return unreliable(row, reason)
+    if task.mean_weight is not None:
+        reason = f"Unreliable: episodes' weights average {task.mean_weight:.3g}, not 1. They are too long to weight."
+        return unreliable(row, reason)
+    return row
