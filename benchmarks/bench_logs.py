@@ -142,7 +142,7 @@ def commands(rng):
                 "collect": ("greedy-casino", "-n", rows, "-o", "log.csv"),
             }
             for name, line in lines.items():
-                why = "Importing causal-learn takes most of the time." * (name == "discover")
+                why = "Importing causal-learn takes most of the time." if name == "discover" else ""
                 yield Job(
                     f"woulda {name}, {rows:,} rows", process("-m", "woulda", name, *line), pgmpy, repeats=1, why=why
                 )

@@ -30,12 +30,12 @@ METHODS = {"ipw": "ipw", "regression": "plugin", "doubly-robust": "dml"}  # ours
 
 CHECKS = "About a millisecond goes on making a table, checking its cells and parsing the policy, whatever its size."
 WHY = {  # by the start of a large job's name
-    "ipw, estimated": "The peer fits 4 coefficients, and its interval ignores that. We make 13 spline features (25%) "
-    "and their sums by action (20%), fit the logit (25%) and correct the interval for it (15%).",
-    "regression, estimated": "The peer fits 4 coefficients, and checks no support. We make 13 spline features (25%), "
-    "regress on them (40%), and fit a logit to find where the log does not support the policy (25%).",
+    "ipw, estimated": "The peer fits 4 coefficients, and its interval ignores that. We make 13 spline features, "
+    "fit the logit to them, and correct the interval for it.",
+    "regression, estimated": "The peer fits 4 coefficients, and checks no overlap. We make 13 spline features, "
+    "regress on them, and fit a logit to find where positivity fails.",
     "iv-linear": "It is some thirty passes over the rows, a third of them to take out the context.",
-    "manski": "The peer takes one masked mean. Half of our time goes on three paired intervals, and a third on checks.",
+    "manski": "The peer takes one modds mean. Half of our time goes on three paired intervals, and a third on checks.",
     "sensitivity": "A third is the sort of the rewards, which the peer needs too. The rest gives the intervals.",
     "fitted-q": "The peer takes arrays that are shaped by step. Finding a long table's episodes, states and "
     "transitions takes two thirds of our time, and each row's part in the interval most of the rest.",
@@ -43,9 +43,9 @@ WHY = {  # by the start of a large job's name
 
 
 def bandit(rng, rows, actions=ACTIONS):
-    chances = rng.dirichlet(np.full(actions, 5)).round(4)
-    action = rng.choice(actions, rows, p=chances / chances.sum())
-    return {"action": action, "reward": rng.binomial(1, 0.1 + 0.5 * action / actions), "prob": chances[action]}
+    probabilities = rng.dirichlet(np.full(actions, 5)).round(4)
+    action = rng.choice(actions, rows, p=probabilities / probabilities.sum())
+    return {"action": action, "reward": rng.binomial(1, 0.1 + 0.5 * action / actions), "prob": probabilities[action]}
 
 
 def observed(rng, x, actions=2):
@@ -153,8 +153,8 @@ def confounded(rng, count):
     def sweep():
         return [*map(bounds, (1, 1.25, 1.5, 2, 3, 4, 6, 10)), tipping_gamma(bounds, reference=paid["reward"].mean())]
 
-    for name, asked, peer in (("at one odds ratio", [2], lambda: bounds(2)), ("and the tipping point", True, sweep)):
-        work = ours(paid, "uniform", "logged", propensity="prob", sensitivity=asked)
+    for name, odds, peer in (("at one odds ratio", [2], lambda: bounds(2)), ("and the tipping point", True, sweep)):
+        work = ours(paid, "uniform", "logged", propensity="prob", sensitivity=odds)
         yield Job(f"sensitivity {name}, {size}", work, {"causalrl, with no interval": peer}, repeats=1)
 
 
@@ -208,7 +208,9 @@ def growth(rng):
 
 def jobs(seed):
     rng = np.random.default_rng(seed)
-    topics = [one_step, confounded, sequential, *[beside_obp] * bool(importlib.util.find_spec("obp"))]
+    topics = [one_step, confounded, sequential]
+    if importlib.util.find_spec("obp"):
+        topics.append(beside_obp)
     for topic in topics:
         for count in (SMALL, LARGE):
             for job in topic(rng, count):

@@ -6,6 +6,10 @@ import polars as pl
 import pytest
 from pytest import approx
 from scipy import special, stats
+from sklearn import clone, config_context
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
@@ -309,6 +313,41 @@ def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
     terms = (arm == 0) * rewards / chances[:, 0]
     explained = scores @ np.linalg.solve(hessian, terms @ scores)
     assert np.std(terms - learner.explained(terms)) == approx(np.std(terms - explained), rel=0.02)
+
+
+def test_ridge_regression_by_shared_sums_agrees_with_scikit_learn_on_each_fold(monkeypatch):
+    rows = shop(0, continuous=True)
+    rows[0, "arm"] = 2  # One fold has no other row of this action to learn from.
+    options = {"policy": {0: 0.5, 1: 0.499, 2: 0.001}, "context": "x", **ROLES}
+    shared = evaluate(rows, **options)
+    ridge = nuisance.outcome_model()
+    monkeypatch.setattr(nuisance, "outcome_model", lambda: make_pipeline(clone(ridge)))
+    apart = evaluate(rows, **options)
+    for name in ("regression", "doubly-robust"):
+        assert (shared[name].value, shared[name].stderr) == approx((apart[name].value, apart[name].stderr))
+
+
+def test_other_scikit_learn_estimators_can_be_the_nuisance_models(monkeypatch):
+    monkeypatch.setattr(nuisance, "outcome_model", lambda: DecisionTreeRegressor(max_depth=3, random_state=0))
+    monkeypatch.setattr(nuisance, "propensity_model", lambda _: DecisionTreeClassifier(max_depth=3, random_state=0))
+    found = evaluate(shop(0, 5000, continuous=True), "always:1", action="arm", reward="reward", context="x")
+    assert found["doubly-robust"].low < 0.6 < found["doubly-robust"].high
+
+
+def test_a_rare_action_of_a_long_log_gets_its_own_frequency_as_its_mean_propensity():
+    rows = shop(0, 100_000, continuous=True).with_columns(
+        arm=pl.when(pl.int_range(pl.len()) < 40).then(2).otherwise("arm")
+    )
+    learner = Additive(Tabulation(Log(rows, action="arm", reward="reward"), ["x"]))
+    assert learner.propensities[:, 2].sum() == approx(40, abs=2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_classifier_that_stops_short_gives_no_warning(monkeypatch):
+    monkeypatch.setattr(nuisance, "propensity_model", lambda _: LogisticRegression(max_iter=1))
+    with config_context(transform_output="pandas"):
+        found = evaluate(shop(0, continuous=True), "always:1", action="arm", reward="reward", context="x")
+    assert found["doubly-robust"].value == approx(0.6, abs=0.05)
 
 
 def test_a_row_far_out_whose_action_the_logit_rules_out_leaves_the_estimates_finite():

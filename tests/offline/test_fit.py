@@ -113,6 +113,25 @@ def test_a_neural_fit_finds_a_curve_that_a_line_misses():
     assert line.mean() < 0.2
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_network_and_a_separable_logit_give_no_warning_and_are_saved_as_plain_equations(tmp_path):
+    x = np.random.default_rng(0).uniform(-3, 3, 500)
+    scm = fit({"X": x, "Y": np.sin(2 * x), "Z": (x > 0).astype(int)}, "Y <- X -> Z", kind="neural")
+    scm.save(tmp_path / "model.toml")
+    rows = SCM.load(tmp_path / "model.toml").do(X=0.8).sample(200, seed=0)
+    assert rows.equals(scm.do(X=0.8).sample(200, seed=0))
+    assert (rows["Y"].mean(), rows["Z"].mean()) == approx((1, 1), abs=0.05)
+
+
+def test_a_value_that_only_the_first_step_shows_is_all_but_impossible_later():
+    rng = np.random.default_rng(0)
+    first = np.arange(600) % 3 == 0
+    rows = {"e": np.arange(600) // 3, "X": rng.integers(0, 2, 600), "Y": rng.random(600), "S": first.astype(int)}
+    problem = fit(rows, "prev(Y) -> S; X -> Y", episode="e", **ROLES)
+    played = collect(problem, "uniform", 100, seed=0, record=["S"]).table
+    assert played["S"].to_list() == [1, 0, 0] * 100
+
+
 def walk(**roles):
     equations = {
         "A": "bernoulli(0.3 + 0.4 * prev(S))",

@@ -24,9 +24,10 @@ _UNITS = 16
 _OBJECTS_A_WEIGHT = 30  # about its characters in an expression
 _FEWEST_NETWORK_ROWS = 50
 _NETWORK_ROWS = 20_000  # More would not improve so small a network.
-_INPUT_SCALE = 3.0  # makes the first, random units bend within the range of the data
-_ROUNDS = 6
-_ITERATIONS_A_ROUND = 60
+_WEIGHT_DECAY = 0.2
+_ROUNDS = 4
+_ITERATIONS_A_ROUND = 100
+_LEAST_GAIN = 0.01  # the share of the held-out error that a round must remove, for another to follow
 
 
 class _Design:
@@ -135,7 +136,7 @@ def neural(child: FittedVariable, regressors: Regressors, seed: int) -> str:
     scale = rest.std() or 1.0
     rng = np.random.default_rng(seed)
     rows = rng.permutation(len(rest))[:_NETWORK_ROWS]
-    inputs = (_INPUT_SCALE * design.table[rows]).astype(np.float32)
+    inputs = design.table[rows].astype(np.float32)
     targets = (rest[rows] / scale).astype(np.float32)
     held_out = len(rows) // 5
 
@@ -143,7 +144,7 @@ def neural(child: FittedVariable, regressors: Regressors, seed: int) -> str:
         hidden_layer_sizes=(_UNITS,),
         activation="tanh",
         solver="lbfgs",
-        alpha=_RIDGE,
+        alpha=_WEIGHT_DECAY,
         max_iter=_ITERATIONS_A_ROUND,
         tol=1e-7,
         warm_start=True,
@@ -160,9 +161,9 @@ def neural(child: FittedVariable, regressors: Regressors, seed: int) -> str:
                 least_error = error
                 inner, outer = (layer.astype(float) for layer in network.coefs_)
                 biases, offset = (layer.astype(float) for layer in network.intercepts_)
-                hidden = zip(biases, _INPUT_SCALE * inner.T, strict=True)
+                hidden = zip(biases, inner.T, strict=True)
                 units = [f"tanh({design.written(bias, weights)})" for bias, weights in hidden]
                 best = design.written(mean + scale * offset.item(), line) + _added(scale * outer.ravel(), units)
-            if gain < 0.005:
+            if gain < _LEAST_GAIN:
                 break
     return f"normal({best}, {scale * math.sqrt(least_error):.9g})"

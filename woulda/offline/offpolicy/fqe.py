@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"
 _ALMOST_ONE = 1 - 1e-13  # A discount that keeps the equations solvable where an episode never ends.
 _ENDLESS_STEPS = 1e8
+_SHORT_HORIZON = 100  # Up to this, backward induction is faster than solving the equations.
 _NUMBERS_A_PAIR = 8  # of coefficients, while they are solved for
 
 
@@ -162,6 +163,9 @@ class LoggedTransitions:
 
         same_state = sparse.eye_array(len(rewards), format="csr")
         process = dynamic.MDP(rewards[:, None], moves, same_state, self.task.discount * _ALMOST_ONE)
+        horizon = self.task.data.horizon
+        if horizon and horizon <= _SHORT_HORIZON:
+            return dynamic.plan(process, horizon, stages=1).ravel()
         return dynamic.evaluate(process, np.ones((len(rewards), 1))).ravel()
 
 
@@ -205,13 +209,12 @@ def _lstd(task: OffPolicyTask, nuisance: Additive, policy: Array) -> tuple[Score
     onward = np.where(data.has_next, task.discount, 0)
     system = np.zeros((actions, width, actions, width))
     rewards = np.zeros((actions, width))
-    for action, its_rows in enumerate(nuisance.rows_by_action):
-        for rows, here in nuisance.in_blocks(its_rows[complete[its_rows]]):
-            there = nuisance.features_of(steps.next_obs[rows])
-            for next_action, probability in enumerate(policy[steps.next_obs[rows]].T * onward[rows]):
-                system[action, :, next_action] -= (here.T * probability) @ there
-            system[action, :, action] += here.T @ here
-            rewards[action] += steps.reward[rows] @ here
+    for action, rows, here in nuisance.by_action(np.flatnonzero(complete)):
+        there = nuisance.features_of(steps.next_obs[rows])
+        for next_action, probability in enumerate(policy[steps.next_obs[rows]].T * onward[rows]):
+            system[action, :, next_action] -= (here.T * probability) @ there
+        system[action, :, action] += here.T @ here
+        rewards[action] += steps.reward[rows] @ here
     square = system.reshape(rewards.size, -1) + np.diag(np.tile(nuisance.ridge, actions))
     first = data.context[data.episodes.starts]
     start = nuisance.project(policy * np.bincount(first, minlength=len(policy))[:, None])

@@ -4,8 +4,9 @@ Where contexts repeat, both are cell averages. Otherwise they are the scikit-lea
 `propensity_model` make, fitted to `features`. Tables have the shape (contexts, actions).
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -17,18 +18,21 @@ from woulda.errors import WouldaError
 from woulda.offline.estimation import Classifier, Regressor, divide, quiet_sklearn, regression_fits
 from woulda.offline.offpolicy.tabulation import Tabulation
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
 FOLDS = 5
 _RIDGE = 0.1
 _FEW_VALUES = 10  # A column of numbers with no more is taken as labels.
 _LEAST_PROPENSITY = 1e-18  # One of 0 could not be divided by.
-_BLOCK_ROWS = 8192  # contexts that stay in the processor's cache while they are worked on
+_BLOCK_ROWS = 4096  # contexts that stay in the processor's cache while they are worked on
 
 
 def outcome_model() -> Regressor:
     """A model of one action's reward."""
     from sklearn.linear_model import Ridge
 
-    model: Regressor = Ridge(alpha=_RIDGE, copy_X=False)
+    model: Regressor = Ridge(alpha=_RIDGE)
     return model
 
 
@@ -101,8 +105,8 @@ def _cell_means(totals: Array, counts: Array) -> Array:
 class Additive(CellMeans):
     """For sparse or continuous contexts: a regression for each action, and a classifier of the actions.
 
-    `propensities`, `means` and `cross_fitted` only fit those and ask them to predict. The other methods rest on their
-    being linear in the features.
+    `propensities`, `means` and `cross_fitted` take any estimators. The other methods rest on their being linear in the
+    features.
     """
 
     description = "additive regressions"
@@ -115,7 +119,7 @@ class Additive(CellMeans):
     @cached_property
     def ridge(self) -> Array:
         """The penalty on each feature's coefficient. The intercept is not shrunk."""
-        return np.append(1e-10, np.full(self.features.shape[1] - 1, _RIDGE))
+        return np.append(1e-9, np.full(self.features.shape[1] - 1, _RIDGE))
 
     @cached_property
     def propensities(self) -> Array:
@@ -124,14 +128,17 @@ class Additive(CellMeans):
         table = np.ones(data.shape, np.float32, order="F")
         if len(data.actions) == 1:
             return table
-        if data.sizes.max() == 1:
-            contexts, actions, counts = data.context, data.steps.action, None
+        if (data.sizes == 1).all():
+            design = self.features
+            actions = data.steps.action[columns.examples(data.context, len(design))]
+            counts = None
         else:
             contexts, actions = np.nonzero(data.counts)
+            design = self.features.take(contexts, axis=0)
             counts = data.counts[contexts, actions]
         with quiet_sklearn():
             model = propensity_model(np.bincount(data.steps.action))
-            model.fit(self.features.take(contexts, axis=0), actions, sample_weight=counts)
+            model.fit(design, actions, sample_weight=counts)
             for block in _blocks(len(table)):
                 table[block] = model.predict_proba(self.features[block])
         return np.asarray(np.maximum(table, _LEAST_PROPENSITY, out=table))
@@ -139,21 +146,23 @@ class Additive(CellMeans):
     @cached_property
     def means(self) -> Array:
         """The expected reward."""
-        return self._predictions([self._fitted(rows) for rows in self.rows_by_action], np.arange(self.data.shape[0]))
+        predict = self._outcome_predictor(held_out=np.arange(0))
+        table = np.empty(self.data.shape, order="F")
+        for block in _blocks(len(table)):
+            table[block] = predict(self.features[block].astype(float))
+        return table
 
     def cross_fitted(self, fold: Array, target: Array) -> tuple[Array, Array]:
         """For each row, the expected reward of its action and of the target policy, learnt from the other folds."""
-        data = self.data
         taken = np.empty(len(fold))
         followed = np.empty(len(fold))
-        for held_out in range(FOLDS):
-            models = [self._fitted(rows[fold[rows] != held_out]) for rows in self.rows_by_action]
-            in_fold = np.flatnonzero(fold == held_out)
-            for block in _blocks(len(in_fold)):
-                rows = in_fold[block]
-                means = self._predictions(models, data.context[rows])
-                taken[rows] = means[np.arange(len(rows)), data.steps.action[rows]]
-                followed[rows] = np.einsum("ra,ra->r", means, target[data.context[rows]])
+        for each in range(FOLDS):
+            held_out = np.flatnonzero(fold == each)
+            predict = self._outcome_predictor(held_out)
+            for action, rows, design in self.by_action(held_out):
+                means = predict(design)
+                taken[rows] = means[:, action]
+                followed[rows] = np.einsum("ra,ra->r", means, target[self.data.context[rows]])
         return taken, followed
 
     def expected(self, values: Array) -> Array:
@@ -201,68 +210,70 @@ class Additive(CellMeans):
         wanted = self.project(np.multiply(self.data.sizes[:, None], target, order="F"))
         return self.data.at(self.combine(np.linalg.solve(self._grams, wanted[..., None])[..., 0]))
 
-    @cached_property
-    def rows_by_action(self) -> list[Array]:
-        """The rows that take each action."""
-        action = self.data.steps.action
-        order = np.argsort(action.astype(np.min_scalar_type(len(self.data.actions))), kind="stable")
-        return np.split(order, np.cumsum(np.bincount(action))[:-1])
-
     def features_of(self, contexts: Array) -> Array:
         """The features of some contexts, in double precision."""
         return self.features.take(contexts, axis=0).astype(float)
 
-    def in_blocks(self, rows: Array) -> Iterator[tuple[Array, Array]]:
-        """Some rows a block at a time, each with its features."""
-        for block in _blocks(len(rows)):
-            yield rows[block], self.features_of(self.data.context[rows[block]])
+    def by_action(self, rows: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Some rows, in blocks that share an action: the action, the block's rows, and their features."""
+        data = self.data
+        actions = data.steps.action[rows].astype(np.min_scalar_type(len(data.actions)))  # These sort much faster.
+        ordered = rows[np.argsort(actions, kind="stable")]
+        for action, alike in enumerate(np.split(ordered, np.cumsum(np.bincount(actions))[:-1])):
+            for block in _blocks(len(alike)):
+                yield action, alike[block], self.features_of(data.context[alike[block]])
 
     def combine(self, coefficients: Array) -> Array:
         """For each context, its features times each row of coefficients."""
         table = np.empty((len(self.features), len(coefficients)), order="F")
         for block in _blocks(len(table)):
-            table[block] = self.features[block].astype(float) @ coefficients.T
+            table[block] = (coefficients @ self.features[block].astype(float).T).T
         return table
 
     def project(self, table: Array) -> Array:
         """For each column of a table with a row for each context, its sum of products with each feature."""
         return np.asarray(sum(table[block].T @ self.features[block].astype(float) for block in _blocks(len(table))))
 
+    def _outcome_predictor(self, held_out: Array) -> Callable[[Array], Array]:
+        """From features to each action's expected reward, by the other rows. An action with none gets the mean."""
+        from sklearn.dummy import DummyRegressor
+        from sklearn.linear_model import Ridge
+
+        steps = self.data.steps
+        if isinstance(outcome_model(), Ridge):  # Its sums are shared by all folds, which is three times as fast.
+            moments = self._moments - self._summed(held_out)
+            coefficients = np.linalg.solve(moments[:, :-1] + np.diag(self.ridge), moments[:, -1, :, None])[..., 0]
+            coefficients[:, 0] += steps.reward.mean()
+            return lambda design: (coefficients @ design.T).T
+
+        kept = np.delete(np.arange(len(steps.action)), held_out)
+        models = []
+        with quiet_sklearn():
+            for action in range(len(self.data.actions)):
+                rows = kept[steps.action[kept] == action]
+                if len(rows):
+                    models.append(outcome_model().fit(self.features_of(steps.obs[rows]), steps.reward[rows]))
+                else:
+                    models.append(DummyRegressor().fit(self.features[:1], [steps.reward.mean()]))
+        return lambda design: np.column_stack([model.predict(design) for model in models])
+
+    def _summed(self, rows: Array) -> Array:
+        """For each action, the sums of the features' products with each other, then with the reward less its mean."""
+        rewards = self.data.steps.reward
+        mean = rewards.mean()
+        sums = np.zeros((len(self.data.actions), len(self.ridge) + 1, len(self.ridge)))
+        for action, alike, design in self.by_action(rows):
+            sums[action, :-1] += design.T @ design
+            sums[action, -1] += (rewards[alike] - mean) @ design
+        return sums
+
+    @cached_property
+    def _moments(self) -> Array:
+        return self._summed(np.arange(len(self.data.log)))
+
     @cached_property
     def _grams(self) -> Array:
-        """For each action, the sums of the features' products with each other, and the penalty."""
-        grams = np.tile(np.diag(self.ridge), (len(self.data.actions), 1, 1))
-        for gram, rows in zip(grams, self.rows_by_action, strict=True):
-            for _, design in self.in_blocks(rows):
-                gram += design.T @ design
-        return grams
-
-    def _fitted(self, rows: Array) -> Regressor:
-        """An outcome model of some rows, in which those of one context are merged. With none, it is the mean reward."""
-        from sklearn.dummy import DummyRegressor
-
-        data = self.data
-        if not len(rows):
-            constant: Regressor = DummyRegressor().fit(self.features[:1], [data.steps.reward.mean()])
-            return constant
-        contexts = data.context[rows]
-        rewards = data.steps.reward[rows]
-        counts = None
-        if data.shape[0] < len(data.log):
-            contexts, context, counts = np.unique(contexts, return_inverse=True, return_counts=True)
-            rewards = np.bincount(context, rewards) / counts
-        with quiet_sklearn():
-            return outcome_model().fit(self.features_of(contexts), rewards, sample_weight=counts)
-
-    def _predictions(self, models: Sequence[Regressor], contexts: Array) -> Array:
-        """A row for each of some contexts, and a column for each model."""
-        table = np.empty((len(contexts), len(models)), order="F")
-        with quiet_sklearn():
-            for block in _blocks(len(table)):
-                design = self.features_of(contexts[block])
-                for column, model in enumerate(models):
-                    table[block, column] = model.predict(design)
-        return table
+        return np.asarray(self._moments[:, :-1] + np.diag(self.ridge))
 
 
 def features(data: Tabulation) -> Array:
@@ -271,13 +282,18 @@ def features(data: Tabulation) -> Array:
     The terms are an indicator for each label and a linear spline for each number, with no interactions. The table is
     in single precision, which halves its memory and the time to read it.
     """
-    from scipy import sparse
-
     with quiet_sklearn():
         terms = [_terms(column) for column in data.contexts]
-    _require_room(data, [each.shape[1] for each in terms])
-    ones = sparse.csr_array(np.ones((data.shape[0], 1)))
-    design = sparse.hstack([ones, *terms], format="csr", dtype=np.float32).toarray()
+    widths = [each.shape[1] - 1 for each in terms]  # A column's terms sum to 1, so its first is left out.
+    _require_room(data, widths)
+    design = np.zeros((data.shape[0], 1 + sum(widths)), np.float32, order="F")
+    design[:, 0] = 1
+    offset = 0
+    for each, width in zip(terms, widths, strict=True):
+        entries = each.tocoo()
+        kept = entries.col > 0
+        design[entries.row[kept], offset + entries.col[kept]] = entries.data[kept]
+        offset += width
     moments = np.zeros((design.shape[1], design.shape[1]))
     for block in _blocks(len(design)):
         weighted = design[block] * np.sqrt(data.sizes[block, None] / len(data.log))
@@ -289,21 +305,18 @@ def features(data: Tabulation) -> Array:
     return table
 
 
-def _terms(column: pl.Series) -> Array:
+def _terms(column: pl.Series) -> "csr_array":
     """A sparse table of indicators or, for a number with many values, of a spline that bends at the quartiles."""
     from sklearn.preprocessing import OneHotEncoder, SplineTransformer
 
-    terms: Array
     if not column.dtype.is_numeric() or columns.has_few_values(column, _FEW_VALUES):
         _, codes = columns.encode(column)
-        terms = OneHotEncoder().fit_transform(codes[:, None])
-        return terms
+        return OneHotEncoder().fit_transform(codes[:, None])
     numbers = columns.floats(column)
     sample = np.sort(numbers[:: 1 + len(numbers) // 5000])
     knots = np.unique([numbers.min(), *sample[np.arange(1, 4) * len(sample) // 4], numbers.max()])
     spline = SplineTransformer(degree=1, knots=knots[:, None], extrapolation="continue", sparse_output=True)
-    terms = spline.fit_transform(numbers[:, None])[:, 1:]
-    return terms
+    return spline.fit(knots[:, None]).transform(numbers[:, None])
 
 
 def _require_room(data: Tabulation, widths: list[int]) -> None:
