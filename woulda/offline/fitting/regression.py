@@ -146,7 +146,6 @@ def neural(child: FittedVariable, regressors: Regressors, seed: int) -> str:
         solver="lbfgs",
         alpha=_WEIGHT_DECAY,
         max_iter=_ITERATIONS_A_ROUND,
-        tol=1e-7,
         warm_start=True,
         random_state=int(rng.integers(2**32)),
     )

@@ -143,7 +143,7 @@ class Comparison:
         if not ess:
             return Estimate(name, ess=0.0, assumption=assumption, note="Unsupported: no logged row follows the policy.")
         stderr = self._stderr(found.scores)
-        paired = self._stderr(found.scores - self.behaviour.scores)
+        paired = self._stderr(found.scores, less=self.behaviour.scores)
         row = self._row(name, found.value, stderr, paired, ess, weights)
         if row.reliable and stderr <= 1e-10 * paired + 1e-14 * abs(found.value):
             row = unreliable(row, "Every row that it rests on has the same reward, so its error is unknown.")
@@ -222,9 +222,10 @@ class Comparison:
             return f"Unreliable: it rests on {size:.1f} effective groups, and needs {_FEWEST_EFFECTIVE_GROUPS}.", size
         return "", size
 
-    def _stderr(self, scores: Array) -> float:
-        """The standard error of the scores' mean."""
-        deviations = scores - scores.mean()
+    def _stderr(self, scores: Array, less: Array | float = 0.0) -> float:
+        """The standard error of the mean of `scores - less`."""
+        deviations: Array = scores - less
+        deviations -= deviations.mean()
         if self.groups is not None:
             deviations = np.bincount(self.groups, deviations)
         units = len(deviations)

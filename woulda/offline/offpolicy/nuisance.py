@@ -6,7 +6,6 @@ Where contexts repeat, both are cell averages. Otherwise they are the scikit-lea
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -17,9 +16,6 @@ from woulda._base.limits import MAX_STORED_NUMBERS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
 from woulda.offline.estimation import Classifier, Regressor, divide, quiet_sklearn, regression_fits
 from woulda.offline.offpolicy.tabulation import Tabulation
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 FOLDS = 5
 _RIDGE = 0.1
@@ -44,8 +40,9 @@ def propensity_model(counts: Array) -> Classifier:
     # cheap to fit more closely.
     rows = counts.sum()
     tolerance = min(0.25 * np.sqrt(counts.min()) / rows, 1e-9 * rows)
-    classes = 2 if len(counts) == 2 else 1  # Two actions share one set of coefficients, which halves its penalty.
-    model: Classifier = LogisticRegression(C=classes / _RIDGE, tol=tolerance, max_iter=300)
+    # Two actions get one set of coefficients: the difference of two, whose penalty is half as much.
+    penalty = _RIDGE / 2 if len(counts) == 2 else _RIDGE
+    model: Classifier = LogisticRegression(C=1 / penalty, tol=tolerance, max_iter=300)
     return model
 
 
@@ -282,41 +279,51 @@ def features(data: Tabulation) -> Array:
     The terms are an indicator for each label and a linear spline for each number, with no interactions. The table is
     in single precision, which halves its memory and the time to read it.
     """
-    with quiet_sklearn():
-        terms = [_terms(column) for column in data.contexts]
-    widths = [each.shape[1] - 1 for each in terms]  # A column's terms sum to 1, so its first is left out.
+    bases = [_Basis(column) for column in data.contexts]
+    widths = [basis.width for basis in bases]
     _require_room(data, widths)
-    design = np.zeros((data.shape[0], 1 + sum(widths)), np.float32, order="F")
-    design[:, 0] = 1
-    offset = 0
-    for each, width in zip(terms, widths, strict=True):
-        entries = each.tocoo()
-        kept = entries.col > 0
-        design[entries.row[kept], offset + entries.col[kept]] = entries.data[kept]
-        offset += width
-    moments = np.zeros((design.shape[1], design.shape[1]))
-    for block in _blocks(len(design)):
-        weighted = design[block] * np.sqrt(data.sizes[block, None] / len(data.log))
+    table = np.zeros((data.shape[0], 1 + sum(widths)), np.float32)
+    table[:, 0] = 1
+    for basis, end in zip(bases, 1 + np.cumsum(widths, dtype=int), strict=True):
+        basis.fill(table[:, end - basis.width : end])
+    moments = np.zeros((table.shape[1], table.shape[1]))
+    for block in _blocks(len(table)):
+        weighted = table[block] * np.sqrt(data.sizes[block, None] / len(data.log))
         moments += weighted.T @ weighted
     mixing = _whitening(moments)
-    table = np.empty((len(design), len(mixing)), np.float32)
-    for block in _blocks(len(design)):
-        table[block] = design[block].astype(float) @ mixing.T
-    return table
+    for block in _blocks(len(table)):
+        table[block, : len(mixing)] = table[block].astype(float) @ mixing.T
+    return np.ascontiguousarray(table[:, : len(mixing)])
 
 
-def _terms(column: pl.Series) -> "csr_array":
-    """A sparse table of indicators or, for a number with many values, of a spline that bends at the quartiles."""
-    from sklearn.preprocessing import OneHotEncoder, SplineTransformer
+class _Basis:
+    """A column's terms: indicators or, for a number with many values, a spline that bends at the quartiles.
 
-    if not column.dtype.is_numeric() or columns.has_few_values(column, _FEW_VALUES):
-        _, codes = columns.encode(column)
-        return OneHotEncoder().fit_transform(codes[:, None])
-    numbers = columns.floats(column)
-    sample = np.sort(numbers[:: 1 + len(numbers) // 5000])
-    knots = np.unique([numbers.min(), *sample[np.arange(1, 4) * len(sample) // 4], numbers.max()])
-    spline = SplineTransformer(degree=1, knots=knots[:, None], extrapolation="continue", sparse_output=True)
-    return spline.fit(knots[:, None]).transform(numbers[:, None])
+    They sum to 1, so the first is left out, and `width` remain.
+    """
+
+    def __init__(self, column: pl.Series) -> None:
+        from sklearn.preprocessing import OneHotEncoder, SplineTransformer
+
+        if column.dtype.is_numeric() and not columns.has_few_values(column, _FEW_VALUES):
+            self._values = columns.floats(column)
+            sample = np.sort(self._values[:: 1 + len(column) // 5000])
+            quartiles = sample[np.arange(1, 4) * len(sample) // 4]
+            self._marks = np.unique([self._values.min(), *quartiles, self._values.max()])
+            knots = self._marks[:, None]
+            self._encoder = SplineTransformer(degree=1, knots=knots, extrapolation="continue", sparse_output=True)
+        else:
+            labels, self._values = columns.encode(column)
+            self._marks = np.arange(len(labels))
+            self._encoder = OneHotEncoder()
+        self.width = len(self._marks) - 1
+
+    def fill(self, zeros: Array) -> None:
+        """Write the terms into a table of zeros."""
+        with quiet_sklearn():
+            terms = self._encoder.fit(self._marks[:, None]).transform(self._values[:, None]).tocoo()
+        kept = terms.col > 0
+        zeros[terms.row[kept], terms.col[kept] - 1] = terms.data[kept]
 
 
 def _require_room(data: Tabulation, widths: list[int]) -> None:
