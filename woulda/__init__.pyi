@@ -13,10 +13,10 @@ from .experiments.api import run as run
 from .experiments.runner.train import train as train
 from .offline.bounds import bellman_bounds as bellman_bounds
 from .offline.bounds import manski_bounds as manski_bounds
+from .offline.causation import causation_bounds as causation_bounds
 from .offline.discovery.search import discover as discover
 from .offline.fitting.api import fit as fit
 from .offline.offpolicy.api import evaluate as evaluate
-from .offline.offpolicy.confounded.causation import causation_bounds as causation_bounds
 from .offline.replay import replay as replay
 from .scm_core.graphs.graph import Graph as Graph
 from .scm_core.model import SCM as SCM

@@ -119,7 +119,7 @@ def evaluate_command(
     read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)
     read = read.of_kind(kind)
     if causation:
-        from woulda.offline.offpolicy.confounded.causation import causation_bounds
+        from woulda.offline.causation import causation_bounds
 
         if not policy.startswith("always:"):
             raise WouldaError("--causation asks about one action. Name it: --policy always:VALUE.")

@@ -163,7 +163,8 @@ def _sum_over_visits(chain: Sparse, reward: Array) -> Array:
     from scipy.sparse import linalg
 
     system = sparse.eye_array(len(reward)) - chain
-    if len(reward) > _DIRECT_STATES:
+    fills_in = len(reward) > 300 and chain.nnz > 5 * len(reward)  # as the factors of a grid's chain do not
+    if fills_in or len(reward) > _DIRECT_STATES:
         values = linalg.bicgstab(system, reward, rtol=1e-14, maxiter=500)[0]
         if np.abs(system @ values - reward).max() <= 1e-13 * np.abs(values).max():
             return np.asarray(values)
