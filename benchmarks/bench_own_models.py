@@ -89,7 +89,14 @@ def numpy_ucb(model, runs, seed):
 def sampling_jobs(model, form, python, seed):
     scm, peer, rng = model.scm(python), model.causalrl(), np.random.default_rng(seed)
     peers = {"causalrl (float32)": lambda: peer.see(ROWS, seed=seed), "NumPy": lambda: model.numpy(rng, ROWS)}
-    yield Job(f"{form}: sample {ROWS:,} rows", lambda: scm.sample(ROWS, seed), peers, repeats=5, why=SAMPLING[python])
+    yield Job(
+        f"{form}: sample {ROWS:,} rows",
+        lambda: scm.sample(ROWS, seed),
+        peers,
+        repeats=5,
+        once=True,
+        why=SAMPLING[python],
+    )
     yield Job(
         f"{form}: sample 1 row, 200 times",
         lambda: [scm.sample(1, seed + call) for call in range(200)],
@@ -147,6 +154,7 @@ def jobs(seed):
         lambda: scm.do(X=1).sample(ROWS, seed),
         {"causalrl (float32)": lambda: peer.do({"X": 1.0}).see(ROWS, seed=seed)},
         repeats=5,
+        once=True,
         why="As for sampling alone, and 30% goes on checking the new model and writing its program.",
     )
 

@@ -120,6 +120,7 @@ def network_jobs(name, path, rng, every_kind):
         lambda y, e: probabilities(SCM.load(path), f"P({y} | {listed(e)})"),
         {"pyagrum": lambda y, e: peer_posterior(pyagrum.loadBN(str(path)), y, e)},
         count=1,
+        once=True,
         why=WHY_BUILDING,
     )
     yield race(
@@ -195,6 +196,7 @@ def first_query_job(rng, size):
         ours,
         {"pyagrum": theirs},
         count=1,
+        once=True,
         why=WHY_BUILDING,
     )
 

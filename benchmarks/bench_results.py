@@ -58,6 +58,7 @@ def sized_jobs(parent, runs, seed):
         f"load and curves, {size}",
         lambda: woulda.load(folder).curves(),
         {"pandas, one metric": lambda: curves_by_hand(path)},
+        once=True,
         why="We check a manifest and read all the metrics, from a Parquet file for each block of runs, at 0.3 ms a "
         "file. The peer unpickles one array.",
     )
@@ -65,6 +66,7 @@ def sized_jobs(parent, runs, seed):
         f"load and plot, {size}",
         lambda: woulda.load(folder).plot().savefig(io.BytesIO()),
         {"pandas and matplotlib": lambda: plot_by_hand(path)},
+        once=True,
         why="Nine tenths of our time is matplotlib's layout and drawing, which the peer pays too.",
     )
     yield Job(f"load and report, {size}", lambda: woulda.load(folder).report(Path(parent, "report.html")), limit=2)

@@ -48,7 +48,7 @@ def finite_job(name, scm, seed):
         "Uniform draws take about half of our time, and look-ups and columns of labels the rest. The peer returns bare "
         "positions, and its own time nearly halves when the allocator has pages to reuse."
     )
-    return Job(f"{ROWS:,} rows of {name}", lambda: scm.sample(ROWS, seed), peers, repeats=5, why=why)
+    return Job(f"{ROWS:,} rows of {name}", lambda: scm.sample(ROWS, seed), peers, repeats=5, once=True, why=why)
 
 
 def linear_job(seed, size=20):
@@ -76,7 +76,7 @@ def linear_job(seed, size=20):
     }
     why = "The peer works in single precision. Normal draws take 70% of our time: each takes a whole Philox block."
     name = f"{ROWS:,} rows of {size} linear-Gaussian variables"
-    return Job(name, lambda: scm.sample(ROWS, seed), peers, repeats=5, why=why)
+    return Job(name, lambda: scm.sample(ROWS, seed), peers, repeats=5, once=True, why=why)
 
 
 def jobs(seed):

@@ -33,6 +33,7 @@ class Job:
     target: float = 2.0  # how many times faster than the fastest peer
     limit: float | None = None  # or: the most seconds that it may take
     repeats: int = 3  # 0 times the first call, with no warm-up
+    once: bool = False  # one call that users do not make in a loop, which has no target if it is quick
     why: str = ""  # what `--profile` shows to stand between this job and its target
 
 

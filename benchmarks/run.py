@@ -17,6 +17,8 @@ from typing import NamedTuple
 from harness import Growth, Seconds, best_time
 
 GROWTH_SLACK = 1.5  # timings differ by this much between repeats, and as arrays outgrow the processor's cache
+QUICK_SECONDS = 0.1  # Nobody waits for one such call.
+NO_TARGET = sys.float_info.max  # as a margin, which sorts after all the others that have a peer
 SMALL_MEGABYTES = 10  # below this, growth of memory says nothing
 
 
@@ -76,6 +78,8 @@ def measure(job):
         peer, ratio, target = f"{name}, {duration(seconds)}", f"{seconds / ours:,.3g}x", f"{job.target:.3g}x"
         ratio = f"{seconds / ours:,.0f}x" if "e+" in ratio else ratio
         margin = seconds / ours / job.target
+        if job.once and ours < QUICK_SECONDS:
+            margin, target = NO_TARGET, "none"
     elif job.limit:
         margin, target = job.limit / ours, duration(job.limit)
     return row(margin, job.name, ours, peer, ratio, target, megabytes, job.why)

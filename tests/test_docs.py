@@ -148,7 +148,8 @@ def test_every_study_is_among_the_reproductions():
 
 def test_the_stated_limits_are_the_constants_in_the_code():
     page = (ROOT / "docs" / "limits.md").read_text(encoding="utf-8")
-    limits = re.findall(r"([\d,]+) <!-- ([\w.]+)\.(\w+) -->", page)
-    assert len(limits) == page.count("\n| ") - 1  # every row but the header
-    for figure, module, name in limits:
-        assert figure == f"{getattr(importlib.import_module(f'woulda.{module}'), name):,}", f"{module}.{name}"
+    limits = re.findall(r"([\d,]+) <!-- ([\w.]+)\.(\w+)(?: \* (\d+))?(?: / (\d+))? -->", page)
+    assert len(limits) == page.count("\n| ") - page.count("\n|---")  # every row but the headers
+    for figure, module, name, times, cost in limits:
+        constant = getattr(importlib.import_module(f"woulda.{module}"), name)
+        assert figure == f"{constant * int(times or 1) // int(cost or 1):,}", f"{module}.{name}"

@@ -44,7 +44,7 @@ def build(
     """
     grid = _read_map(map)
     if not isinstance(winds, list | tuple | np.ndarray) or len(winds) != len(_WINDS):
-        raise WouldaError(f"winds lists five chances, of east, south, west, north and calm, not {winds!r:.60}.")
+        raise WouldaError(f"winds lists five probabilities, of east, south, west, north and calm, not {winds!r:.60}.")
     tiles = grid.ravel()
     lands = _landings(grid)
     safe = tiles[lands] != "L"
