@@ -97,7 +97,7 @@ def test_maps_are_typed_as_text_and_drawn():
         ("windy-grid", {"map": "S.\nG"}, "Row 2 of the map has 1 cells"),
         ("windy-grid", {"map": ""}, "needs a start and a goal"),
         ("windy-grid", {"map": "SG" * 5001}, "at most 10,000 cells"),
-        ("windy-grid", {"winds": [0.5, 0.5]}, "five chances"),
+        ("windy-grid", {"winds": [0.5, 0.5]}, "five probabilities"),
         ("windy-grid", {"winds": [1, [0], 0, 0, 0]}, "winds"),
         ("sepsis", {"hide": ["glucos"]}, "glucose"),
         ("sepsis", {"hide": True}, "hide lists variables"),
