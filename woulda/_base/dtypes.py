@@ -1,0 +1,95 @@
+"""What a column's type means: categories that are numbers, dates as days, and single precision as it was written."""
+
+import polars as pl
+
+NUMBERED = pl.Categorical(pl.Categories("numbers", "woulda"))
+"""The type of categories that are numbers, such as shops. Models take them one by one, and policies as numbers."""
+
+_MICROSECONDS_A_DAY = 86_400_000_000
+
+
+def is_quantity(column: pl.Series) -> bool:
+    """Whether it holds numbers or dates, which a model may interpolate, and not categories."""
+    return column.dtype.is_numeric() or column.dtype.is_temporal()
+
+
+def categorical(column: pl.Series) -> pl.Series:
+    """The column as categories. Ordered labels keep their order.
+
+    >>> categorical(pl.Series([10, 9])).dtype == NUMBERED
+    True
+    """
+    if isinstance(column.dtype, pl.Categorical | pl.Enum | pl.Boolean):
+        return column
+    if column.dtype.is_float():
+        column = column.fill_nan(None)
+        whole = column.cast(pl.Int64, strict=False)
+        column = whole if whole.eq_missing(column).all() else column
+    return column.cast(pl.String).cast(NUMBERED if column.dtype.is_numeric() else pl.Categorical)
+
+
+def plain(column: pl.Series) -> pl.Series:
+    """Numbered categories as their numbers, and any other column as it is."""
+    if column.dtype != NUMBERED:
+        return column
+    text = column.cast(pl.String)
+    whole = text.cast(pl.Int64, strict=False)
+    return whole if whole.null_count() == text.null_count() else text.cast(pl.Float64)
+
+
+def numeric(column: pl.Series) -> pl.Series:
+    """`plain`, with dates as days since 1970 by the local clock, and durations and times of day in days.
+
+    >>> from datetime import datetime
+    >>> numeric(pl.Series([datetime(1970, 1, 3, 12)])).to_list()
+    [2.5]
+    """
+    if column.dtype == pl.Date:
+        return column.cast(pl.Int64)
+    if column.dtype == pl.Datetime:
+        return column.dt.replace_time_zone(None).dt.epoch("us") / _MICROSECONDS_A_DAY
+    if column.dtype.is_temporal():
+        return column.cast(pl.Duration("us")).dt.total_microseconds() / _MICROSECONDS_A_DAY
+    return plain(column)
+
+
+def in_double_precision(table: pl.DataFrame) -> pl.DataFrame:
+    """The table with each short float as the decimal that it prints as, so that its 0.1 equals a policy's.
+
+    >>> in_double_precision(pl.DataFrame({"dose": [0.1]}, {"dose": pl.Float32})).item()
+    0.1
+    """
+    if not any(dtype in (pl.Float16, pl.Float32, pl.Decimal) for dtype in table.dtypes):
+        return table
+    return table.with_columns(pl.col(pl.Float16, pl.Float32, pl.Decimal).cast(pl.String).cast(pl.Float64))
+
+
+def described(column: pl.Series, written_as: str | None = None) -> str:
+    """What a column holds, in a few words. `written_as` names the text that its numbers were read from.
+
+    >>> described(pl.Series([5.0, None]), "money"), described(pl.Series(["s", "m"], dtype=pl.Enum(["s", "m"])))
+    ('numbers, from money, 1 missing', '2 ordered labels')
+    """
+    words = [_contents(column)]
+    if written_as and column.dtype.is_numeric():
+        words.append(f"from {written_as}")
+    missing = (column.fill_nan(None) if column.dtype.is_float() else column).null_count()
+    if missing:
+        words.append(f"{missing:,} missing")
+    return ", ".join(words)
+
+
+def _contents(column: pl.Series) -> str:
+    if column.dtype.is_numeric():
+        return "numbers"
+    if column.dtype.is_nested():
+        return "arrays"
+    names = {pl.Boolean: "true or false", pl.Date: "dates", pl.Datetime: "dates with times"}
+    names |= {pl.Time: "times of day", pl.Duration: "durations"}
+    for dtype, name in names.items():
+        if column.dtype == dtype:
+            return name
+    count = column.drop_nulls().n_unique()
+    if column.dtype == NUMBERED:
+        return f"{count:,} numbered {'category' if count == 1 else 'categories'}"
+    return f"{count:,} {'ordered ' if column.dtype == pl.Enum else ''}{'label' if count == 1 else 'labels'}"
