@@ -118,7 +118,7 @@ NUMBERS = np.random.default_rng(0).normal(size=100)
         (np.ones(100), {}, "'B' never varies"),
         (2 * NUMBERS, {}, "'A', 'B' is a linear function"),
         ([None, *NUMBERS[1:]], {}, "row 1 .* 'B' is empty"),
-        (["n/a", *map(str, NUMBERS[1:])], {}, "row 1 .* holds 'n/a'"),
+        (["lost", *map(str, NUMBERS[1:])], {}, "row 1 .* holds 'lost'"),
         ([f"id{i}" for i in range(100)], {}, "100 labels"),
         (["a", "b", "c", "d"] * 25, {}, "'B' holds labels"),
         (NUMBERS**2, {"method": "pcc"}, "Did you mean 'pc'"),

@@ -48,7 +48,7 @@ def test_a_spreadsheets_error_is_no_action():
         evaluate(ROWS | {"arm": ["a", "#N/A", "a", "b", "a"]}, "uniform", **ROLES)
 
 
-@pytest.mark.parametrize(("arms", "said"), [("a A b b a", "'A', 'a' count as different"), ("1 2 3 n/a 1", "'n/a'")])
+@pytest.mark.parametrize(("arms", "said"), [("a A b b a", "'A', 'a' count as different"), ("1 2 3 lost 1", "'lost'")])
 def test_labels_that_may_be_slips_are_pointed_out(caplog, arms, said):
     evaluate(ROWS | {"arm": arms.split()}, "uniform", **ROLES)
     assert said in caplog.text
@@ -204,8 +204,8 @@ def test_prices_are_binned_and_a_price_outside_the_log_is_unsupported():
 
 def test_a_stray_word_does_not_turn_a_column_of_numbers_into_labels():
     rows = shop(0, continuous=True).with_columns(pl.col("x").round(4).cast(str))
-    rows[7, "x"] = "n/a"
-    with pytest.raises(WouldaError, match=r"row 8 .* 'x' holds 'n/a'"):
+    rows[7, "x"] = "lost"
+    with pytest.raises(WouldaError, match=r"row 8 .* 'x' holds 'lost'"):
         evaluate(rows, "uniform", context="x", **ROLES)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from woulda._base import cells, dtypes
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError, listing, suggest
 
@@ -74,7 +75,7 @@ def filled(column: pl.Series) -> pl.Series:
 
 
 def numbers(column: pl.Series) -> pl.Series:
-    """The column as numbers. It may be all percentages, or all yes and no."""
+    """The column as numbers. It may be all money, all percentages, or all yes and no."""
     if column.dtype.is_integer() or column.dtype.is_float():
         return column
     if column.dtype.is_nested():
@@ -82,29 +83,37 @@ def numbers(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Boolean:
         return column.cast(pl.Float64)
     text = column.cast(pl.String)
+    amounts, written_as = cells.interpreted(text)
+    if written_as:
+        return amounts
+    _refuse_doubts(text, text.unique())
     if text.str.contains("(?i)^(yes|no)$").all():
         return (text.str.to_lowercase() == "yes").cast(pl.Float64)
-    scale = 1
-    if text.str.ends_with("%").all():
-        text = text.str.strip_suffix("%").str.strip_chars()
-        scale = 100
     converted = text.cast(pl.Float64, strict=False)
     wrong = converted.is_null() & column.is_not_null()
     # Blame the cell that is no number under either decimal mark, if there is one.
     hopeless = wrong & text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).is_null()
     ambiguous = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
     remedy = "Write plain numbers such as 1234.5, with one kind of decimal mark, no thousands separators and no units."
-    for cells in (hopeless, wrong, ambiguous):
-        refuse_cells(column, cells, remedy)
-    return converted / scale
+    for blamed in (hopeless, wrong, ambiguous):
+        refuse_cells(column, blamed, remedy)
+    return converted
+
+
+def _refuse_doubts(column: pl.Series, labels: pl.Series) -> None:
+    doubt = cells.doubt(labels)
+    if doubt:
+        refuse_cells(column, column.is_in(doubt.labels.implode()), doubt.cause)
 
 
 def vet_text(column: pl.Series) -> None:
-    """Refuse arrays, and a column of many numbers in which a few cells are not, which would pass for labels."""
+    """Refuse missing cells, arrays, and numbers or dates that could not be read, which would pass for labels."""
+    filled(column)
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
     if column.dtype == pl.String:
         labels = column.unique().sort()
+        _refuse_doubts(column, labels)
         if labels.str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)*([eE][+-]?\d+)?$").sum() > max(10, 0.8 * len(labels)):
             numbers(column)
         vet_labels(column, labels)
@@ -151,6 +160,7 @@ def encode(column: pl.Series) -> tuple[pl.Series, Array]:
     >>> values.to_list(), codes.tolist()
     (['a', 'b'], [1, 0, 1])
     """
+    column = dtypes.plain(column)
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
     if size := _code_size(column):
@@ -208,8 +218,8 @@ def _without_gaps(codes: Array, size: int) -> tuple[Array, Array]:
 
 
 def floats(column: pl.Series) -> Array:
-    """A column of numbers as floats."""
-    return _joined(column, float)
+    """A column of numbers as floats. Dates are days since 1970."""
+    return _joined(dtypes.numeric(column), float)
 
 
 def _joined(column: pl.Series, dtype: Any) -> Array:
@@ -220,7 +230,8 @@ def _joined(column: pl.Series, dtype: Any) -> Array:
 
 
 def to_array(column: pl.Series) -> Array:
-    """A column as models hold their values: whole numbers, floats or labels."""
+    """A column as models hold their values: whole numbers, floats or labels. A missing cell is refused."""
+    column = dtypes.numeric(filled(column) if column.has_nulls() else column)
     if column.dtype == pl.Boolean:
         return np.asarray(column.cast(pl.Int64).to_numpy())
     if column.dtype.is_nested() or column.dtype.is_integer() or column.dtype.is_float():

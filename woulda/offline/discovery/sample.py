@@ -16,6 +16,7 @@ from scipy import special
 
 from woulda._base import columns as cells
 from woulda._base.arrays import Array
+from woulda._base.dtypes import is_quantity
 from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
 from woulda._base.tables import read_table
 from woulda.envs.logs.log import Log
@@ -63,9 +64,7 @@ class Sample:
     @property
     def discrete(self) -> bool:
         """Whether every column holds labels or a few numbers."""
-        return all(
-            not column.dtype.is_numeric() or cells.has_few_values(column, _DISCRETE_LEVELS) for column in self.columns
-        )
+        return all(not is_quantity(column) or cells.has_few_values(column, _DISCRETE_LEVELS) for column in self.columns)
 
     def codes(self) -> Array:
         """Each value's index among its column's values."""
@@ -79,12 +78,12 @@ class Sample:
     def standardised(self) -> Array:
         """Numbers with mean 0 and variance 1, so that units cannot matter."""
         for column in self.columns:
-            if not column.dtype.is_numeric() and column.n_unique() > 2:
+            if not is_quantity(column) and column.n_unique() > 2:
                 raise WouldaError(
                     f"Column {column.name!r} holds labels such as {column[0]!r}, but this search needs numbers. "
                     "Put the continuous columns into bins, or leave the column out by naming the others."
                 )
-        numbers = [cells.floats(c) if c.dtype.is_numeric() else cells.encode(c)[1] for c in self.columns]
+        numbers = [cells.floats(c) if is_quantity(c) else cells.encode(c)[1] for c in self.columns]
         matrix = np.array(numbers, dtype=float).T
         matrix = (matrix - matrix.mean(axis=0)) / matrix.std(axis=0)
         spreads, directions = np.linalg.eigh(matrix.T @ matrix / len(matrix))
@@ -108,7 +107,7 @@ def _checked(column: pl.Series) -> pl.Series:
     cells.vet_text(column)
     if cells.has_few_values(column, 1):
         raise WouldaError(f"Column {column.name!r} never varies, so it says nothing about causes. {_LEAVE_OUT}")
-    if not column.dtype.is_numeric() and column.n_unique() > _COUNTABLE_LABELS:
+    if not is_quantity(column) and column.n_unique() > _COUNTABLE_LABELS:
         raise WouldaError(
             f"Column {column.name!r} has {column.n_unique():,} labels, like a name or a date. {_LEAVE_OUT}"
         )

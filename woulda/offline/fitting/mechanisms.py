@@ -97,7 +97,7 @@ class Fitter:
         """
         acting = [parent for parent in parents if parent.name == self.action]
         interacts = self.kind == "auto" and len(acting) > 0
-        width = sum(parent.size if parent.labelled else 1 for parent in parents) * (
+        width = sum(parent.size if parent.categorical else 1 for parent in parents) * (
             acting[0].size or 2 if interacts else 1
         )
         if width > MAX_FEATURES or width * len(child.data) > MAX_TABLE_ENTRIES:
@@ -125,4 +125,4 @@ def _indicators(variable: Variable) -> Terms:
 
 
 def _plain(variable: Variable) -> Terms:
-    return _indicators(variable) if variable.labelled else {variable.text: variable.numbers}
+    return _indicators(variable) if variable.categorical else {variable.text: variable.numbers}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.language.expression import current, previous
@@ -23,19 +23,20 @@ class Variable:
     name: str
     data: Array
     values: Array | None = None
+    categorical: bool = False  # Its values, even if they are numbers, are not amounts.
 
     @classmethod
     def of(cls, column: pl.Series, most_values: int) -> "Variable":
         """A column is finite if it holds labels, or at most `most_values` numbers."""
         columns.vet_text(columns.filled(column))
-        if column.dtype.is_numeric() and not columns.has_few_values(column, most_values):
+        if dtypes.is_quantity(column) and not columns.has_few_values(column, most_values):
             return cls(column.name, columns.floats(column))
         values, codes = columns.encode(column)
         if len(values) > MAX_LABELS:
             raise WouldaError(
                 f"{column.name!r} has {len(values):,} labels; the limit is {MAX_LABELS:,}. Merge rare ones."
             )
-        return cls(column.name, codes, columns.to_array(values))
+        return cls(column.name, codes, columns.to_array(values), not dtypes.is_quantity(column))
 
     def renamed(self, name: str) -> "Variable":
         """The same rows under another name."""

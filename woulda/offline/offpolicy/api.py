@@ -188,7 +188,7 @@ def _with_bins(log: Log, bins: int | Sequence[float] | None) -> tuple[Log, Array
     if log.propensity:
         raise WouldaError("The logged propensities are of single actions, not of bins. Leave them out, or the bins.")
     edges = bin_edges(log.table[log.action], bins)
-    return log.replace(table=log.table.with_columns(binned(log.table[log.action], edges))), edges
+    return log.replace(table=log.table.with_columns(binned(columns.numbers(log.table[log.action]), edges))), edges
 
 
 def _groups(log: Log, group: str | None) -> Array | None:

@@ -105,6 +105,9 @@ class _Contexts(Situations):
             self._values[name] = columns.to_array(self._data.contexts[column])
         return self._values[name]
 
+    def dtype(self, name: str) -> pl.DataType:
+        return self._data.contexts[name if name in self._read else str(self._data.log.intent)].dtype
+
     def by_value(self, outcomes: Iterable[Outcome]) -> Array:
         table, self.unlogged = tabulate(outcomes, self._rows, self._data.actions, self._as_logged)
         return table

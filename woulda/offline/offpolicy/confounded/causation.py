@@ -34,7 +34,7 @@ def causation_bounds(log: Log, action: Any) -> pl.DataFrame:
     place = matches(pl.Series([action]), values)[0]
     if place < 0:
         raise WouldaError(f"The action {action!r} was never logged. {suggest(action, values)}")
-    kind = 2 * (codes == place) + columns.flags(log.table[log.reward]).to_numpy()
+    kind = 2 * (codes == place) + columns.flags(columns.filled(log.table[log.reward])).to_numpy()
     natural, imposed = log.natural, ~log.natural
     seen = np.bincount(kind[natural], minlength=4).reshape(2, 2) / max(natural.sum(), 1)  # [acted, rewarded]
     # The range of P(reward | do(acted)): from the experiment where it tried that action, else Manski's.

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.offline.offpolicy.estimate import divide, slices
@@ -61,7 +61,7 @@ def _whitening(moments: Array) -> Array:
 
 def _knots(column: pl.Series) -> tuple[Array, Array] | None:
     """For a number with many values: where its spline bends, at the quartiles, and the number, both rescaled."""
-    if not column.dtype.is_numeric() or columns.has_few_values(column, _FEW_VALUES):
+    if not dtypes.is_quantity(column) or columns.has_few_values(column, _FEW_VALUES):
         return None
     number = columns.floats(column)
     sample = np.sort(number[:: 1 + len(number) // 5000])
