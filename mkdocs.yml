@@ -69,6 +69,7 @@ nav:
       - Add your own: add-an-agent.md
       - Gymnasium and Stable-Baselines3: gymnasium.md
   - Use logged data:
+      - Tables: tables.md
       - Evaluate a policy: evaluate.md
       - Replay an episode: replay.md
       - Fit a model: fit.md

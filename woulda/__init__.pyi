@@ -1,3 +1,4 @@
+from ._base.tables import read_table as read_table
 from .agents.deep.algorithms import sb3_env as sb3_env
 from .agents.protocol import Agent as Agent
 from .envs.briefing import Briefing as Briefing

@@ -40,6 +40,7 @@ PARTS = {  # by the longest start of a name's module
     "woulda.agents": "Agents",
     "woulda.experiments": "Experiments",
     "woulda.envs.logs": "Logged data",
+    "woulda._base.tables": "Logged data",
     "woulda.offline": "Logged data",
     "woulda.teaching": "Teaching and pictures",
     "woulda.errors": "Errors",

@@ -26,13 +26,10 @@ def test_columns_are_named_in_any_letter_case(tmp_path):
 @pytest.mark.parametrize(
     ("row", "column"),
     [
-        ("a,,.25,y", "reward"),
-        ("a,0,.25,", "shop"),
         (",0,.25,y", "arm"),
         ("a,0,,y", "prob"),
-        ("a,NaN,.25,y", "reward"),
         ("a,inf,.25,y", "reward"),
-        ("a,n/a,.25,y", "reward"),
+        ("a,lost,.25,y", "reward"),
         ('a,"1,200",.25,y', "reward"),
         ("a,0,0,y", "prob"),
         ("a,0,1.2,y", "prob"),
@@ -112,7 +109,8 @@ def test_logs_whose_labels_are_in_other_orders_can_be_pooled():
     assert Log.pool(*(Log(table, action="arm", reward="r") for table in tables)).table["arm"].to_list() == list("abab")
 
 
-def test_a_date_that_would_sort_wrongly_is_refused():
-    rows = {"id": [1, 1], "day": ["31.01.2026", "01.02.2026"], "arm": [0, 1], "r": [0, 1]}
+def test_steps_are_ordered_by_their_dates_unless_day_and_month_are_in_doubt():
+    rows = {"id": [1, 1], "day": ["01.02.2026", "31.01.2026"], "arm": [0, 1], "r": [0, 1]}
+    assert Log(rows, action="arm", reward="r", episode="id", step="day").rewards.tolist() == [1, 0]
     with pytest.raises(WouldaError, match="year first"):
-        Log(rows, action="arm", reward="r", episode="id", step="day")
+        Log(rows | {"day": ["01/02/2026", "02/01/2026"]}, action="arm", reward="r", episode="id", step="day")

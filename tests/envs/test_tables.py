@@ -1,8 +1,10 @@
 import gzip
+from datetime import date, datetime
 
 import pandas as pd
 import polars as pl
 import pytest
+import xlsxwriter
 from polars.testing import assert_frame_equal
 
 from woulda._base import spreadsheets, tables
@@ -28,6 +30,8 @@ SAVED = {
     "thousands commas": CLEAN.replace("1200", '"1,200.00"'),
     "thousands points": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1.200,00"),
     "thousands spaces": CLEAN.replace(",", ";").replace(".", ",").replace("1200", "1\xa0200,00"),
+    "bars": CLEAN.replace(",", "|"),
+    "unicode text": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
 }
 
@@ -112,7 +116,10 @@ def test_pandas_tables_and_their_saved_index_are_read(tmp_path):
     ("content", "name", "message"),
     [
         ("", "a.csv", "is empty"),
-        (CLEAN.encode("utf-16"), "a.csv", "not UTF-8"),
+        (b"\x89PNG\r\n\x1a\n" + bytes(50), "a.csv", "image/png"),
+        ("", "a.dta", "Stata"),
+        ("", "a.SAV", "SPSS"),
+        ("", "a.jsonl.gz", "JSON"),
         (CLEAN + "b,1,0,5\n", "a.csv", "line 5 has 4 cells"),
         (CLEAN + "b,1,1\n" * 300 + "b,1,0,5\n", "a.csv", "one cell for each column"),
         ("a,a\n1,2\n", "a.csv", "repeats 'a'"),
@@ -121,11 +128,93 @@ def test_pandas_tables_and_their_saved_index_are_read(tmp_path):
         (CLEAN, "a.parquet", "Cannot read"),
         ("PK", "a.xlsx", "workbook"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, name, message):
     with pytest.raises(WouldaError, match=message):
         read_table(saved(tmp_path, content, name))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("label", ["café", "Köln", "£", "it’s €", "São Paulo"])
+@pytest.mark.parametrize("plain_rows", [0, 70_000])
+def test_what_excel_saves_needs_no_encoding(tmp_path, encoding, label, plain_rows):
+    text = "city;n\r\n" + "x;1\r\n" * plain_rows + f"{label};2\r\n"
+    assert read_table(saved(tmp_path, text.encode(encoding))).row(-1) == (label, 2)
+
+
+def test_a_named_encoding_overrides_the_guess(tmp_path):
+    path = saved(tmp_path, gzip.compress("a,b\nŁódź,1\n".encode("cp1250")), "a.csv.gz")
+    assert read_table(path, encoding="cp1250").rows() == [("Łódź", 1)]
+    for encoding, message in (("utf-8", "Name its encoding"), ("utf-16", "Name its"), ("polish", "no text encoding")):
+        with pytest.raises(WouldaError, match=message):
+            read_table(path, encoding=encoding)
+
+
+def test_a_header_that_starts_like_zlib_data_is_a_header(tmp_path):
+    assert read_table(saved(tmp_path, "x^2,a\n1,0\n4,1\n")).to_dict(as_series=False) == {"x^2": [1, 4], "a": [0, 1]}
+
+
+def test_a_workbook_is_read_by_the_rules_of_csv(tmp_path, caplog):
+    rows = [
+        ["007", 1, 1 / 3, "NA", True, date(2026, 1, 31), datetime(2026, 1, 31, 9, 30), "a;b\tc"],
+        ["12", 875, 1.361, 2, False, date(2026, 2, 1), datetime(2026, 2, 1), None],
+    ]
+    with xlsxwriter.Workbook(tmp_path / "log.xlsx", {"default_date_format": "dd/mm/yy"}) as workbook:
+        workbook.add_worksheet("Empty")
+        sheet = workbook.add_worksheet("Sales")
+        workbook.add_worksheet("Notes").write_column(0, 0, ["note", "none"])
+        sheet.write(0, 1, "Sales by shop")
+        for number, row in enumerate([list("abcdefgh"), *rows]):
+            sheet.write_row(number + 2, 1, row)
+    rows[0][3] = None
+    table = read_table(tmp_path / "log.xlsx")
+    assert (table.columns, table["b"].dtype) == (list("abcdefgh"), pl.Int64)
+    assert [list(row) for row in table.rows()] == rows
+    assert "read the sheet 'Sales'" in caplog.text
+    assert read_table(tmp_path / "log.xlsx", sheet="Notes").rows() == [("none",)]
+    with pytest.raises(WouldaError, match="Did you mean 'Notes'"):
+        read_table(tmp_path / "log.xlsx", sheet="Note")
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [
+        (["$54,500", "$875", "0"], [54500, 875, 0]),
+        (["-$5.25", "($1,200.50)", "$-3", " $-   "], [-5.25, -1200.5, -3, 0]),
+        (["1.234,50 €", "-12,00 €"], [1234.5, -12]),
+        (["EUR 1 200", "EUR 3"], [1200, 3]),
+        (["CHF 1'200.50", "NA"], [1200.5, None]),
+        (["$1.359", "$2"], [1.359, 2]),
+        (["7%", "54.5%", "1.125%", "-2 %"], [0.07, 0.545, 0.01125, -0.02]),
+        (["12,5 %", ""], [0.125, None]),
+        (["1,234,567", "875"], [1234567, 875]),
+        (["NA", "1", ".", "−2"], [None, 1, None, -2]),
+        (["2026-01-31", "NA"], [date(2026, 1, 31), None]),
+        (["1/31/2026", "2/1/2026"], [date(2026, 1, 31), date(2026, 2, 1)]),
+        (["31/01/26", "01/02/26"], [date(2026, 1, 31), date(2026, 2, 1)]),
+        (["01.02.2026 09:30"], [datetime(2026, 2, 1, 9, 30)]),
+        (["3-Feb-26"], [date(2026, 2, 3)]),
+        (["February 3, 2026"], [date(2026, 2, 3)]),
+        (["2026-01-31T09:30:00.5"], [datetime(2026, 1, 31, 9, 30, 0, 500_000)]),
+        (["NA", "EU", "."], None),
+        (["NA", "NA"], None),
+        (["$5", "€5"], None),
+        (["5%", "5"], None),
+        (["1.360 €", "875 €"], None),
+        (["$0-$10", "$10-$20"], None),
+        (["1/2/2026", "2/1/2026"], None),
+    ],
+)
+def test_text_is_converted_only_if_every_cell_agrees(tmp_path, written, read):
+    path = saved(tmp_path, "a,b\n" + "".join(f'"{cell}",x\n' for cell in written))
+    assert read_table(path)["a"].to_list() == (read or written)
+
+
+def test_a_tab_separated_file_takes_its_decimal_mark_from_any_row(tmp_path):
+    rows = "a\tb\n" + "0\t875\n1\t1.360\n" * 200
+    assert read_table(saved(tmp_path, rows))["b"][1] == "1.360"
+    assert read_table(saved(tmp_path, rows + "1\t0.5\n"))["b"][1] == 1.36
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):

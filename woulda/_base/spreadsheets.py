@@ -1,5 +1,6 @@
 """CSV as spreadsheets save it and open it: finding its header and its numbers, and keeping its text from running."""
 
+import codecs
 import csv
 import io
 import logging
@@ -14,10 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from woulda._base.arrays import Array
+from woulda._base.cells import AMBIGUOUS, SAMPLE_ROWS, starts_like, typed
+from woulda._base.dtypes import plain
 from woulda.errors import WouldaError, listing
 
 SAMPLE_BYTES = 2_000_000
-_SAMPLE_ROWS = 200
 _SCANNED_BYTES = 1 << 17
 _FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"  # text that a spreadsheet would run; a leading apostrophe keeps it text
 
@@ -29,17 +32,21 @@ class _CsvRow(NamedTuple):
 
 def guarded(table: pl.DataFrame) -> pl.DataFrame:
     """The table with an apostrophe before any text that a spreadsheet would take for a formula."""
+    table = table.with_columns(map(plain, table))
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
     table = table.with_columns(text.str.replace(f"^({_FORMULA})", "'$1"))
     return table.rename(lambda name: re.sub(f"^({_FORMULA})", r"'\1", name))
 
 
-def read_csv(source: Path | bytes, sample: bytes, path: Path) -> pl.DataFrame:
-    """The table in a file or in its content. `sample` is its first `SAMPLE_BYTES`, and `path` names it in messages."""
+def read_csv(source: Path | bytes, path: Path, separators: str = "\t;,|") -> pl.DataFrame:
+    """The table in a UTF-8 file or in its content, with one of the `separators`. `path` names it in messages."""
+    sample = bytes(content_of(source)[:SAMPLE_BYTES])
+    if sample.startswith(b"x^"):  # polars would take that for the mark of zlib data
+        source = codecs.BOM_UTF8 + bytes(content_of(source))
     line_end = "\r" if b"\r" in sample and b"\n" not in sample else "\n"
     if len(sample) == SAMPLE_BYTES:
         sample = sample.rpartition(line_end.encode())[0]
-    separator, lines_above, header = _layout(sample.decode("utf-8-sig"), path)
+    separator, lines_above, header = _layout(sample.decode("utf-8-sig"), path, separators)
 
     def read(types: Mapping[str, Any], rows: int | None = None) -> pl.DataFrame:
         table = pl.read_csv(
@@ -58,14 +65,17 @@ def read_csv(source: Path | bytes, sample: bytes, path: Path) -> pl.DataFrame:
 
     # The first rows suggest the types, which is many times faster than converting text; a misfit falls back on that.
     as_text = dict.fromkeys(header, pl.String)
-    head = read(as_text, _SAMPLE_ROWS)
-    marks = _decimal_marks(head, separator)
-    types = {column.name: _typed(column, marks.replace(",", "")).dtype for column in head}
+    head = read(as_text, SAMPLE_ROWS)
+    marks = _decimal_marks(head.get_columns(), separator)
+    types = {column.name: typed(column, marks.replace(",", "")).dtype for column in head}
     try:
         table = read(as_text if _may_hold_codes(source, separator) else types)
     except pl.exceptions.ComputeError:
         table = read(as_text)
-    table = table.with_columns(_typed(column, marks) for column in table if column.dtype == pl.String)
+    if separator != "," and not marks:  # A later row may show the mark.
+        numbers = [column for column in table.select(pl.col(pl.String)) if starts_like(column, r"^[+-]?[\d.,]")]
+        marks = _decimal_marks(numbers, separator) or ("," if separator == ";" else "")
+    table = table.with_columns(typed(column, marks) for column in table if column.dtype == pl.String)
     table = table.drop(name for name, named in header.items() if not named and table[name].is_null().all())
     if all(column.has_nulls() for column in table):
         table = table.filter(pl.any_horizontal(pl.all().is_not_null()))
@@ -73,9 +83,16 @@ def read_csv(source: Path | bytes, sample: bytes, path: Path) -> pl.DataFrame:
     return table
 
 
+def content_of(source: Path | bytes) -> Array:
+    """The bytes of a file, which are read only where they are used."""
+    if isinstance(source, bytes):
+        return np.frombuffer(source, np.uint8)
+    return np.memmap(source, mode="r").view(np.ndarray) if source.stat().st_size else np.zeros(0, np.uint8)
+
+
 def _may_hold_codes(source: Path | bytes, separator: str) -> bool:
     """Whether any cell may start like `007`, which a parser of numbers would quietly read as 7."""
-    text = np.memmap(source, mode="r").view(np.ndarray) if isinstance(source, Path) else np.frombuffer(source, np.uint8)
+    text = content_of(source)
     for start in range(0, len(text), _SCANNED_BYTES):
         chars = text[start : start + _SCANNED_BYTES + 2]
         zeros = (chars[1:-1] == ord("0")) & (chars[2:] - np.uint8(ord("0")) < 10)
@@ -84,9 +101,9 @@ def _may_hold_codes(source: Path | bytes, separator: str) -> bool:
     return False
 
 
-def _layout(sample: str, path: Path) -> tuple[str, int, dict[str, bool]]:
+def _layout(sample: str, path: Path, separators: str) -> tuple[str, int, dict[str, bool]]:
     """The separator, the lines up to the end of the header, and for each column whether the header names it."""
-    candidates = [mark for mark in "\t;," if mark in sample] or [","]
+    candidates = [mark for mark in separators if mark in sample] or [","]
     splits = {separator: _first_rows(sample, separator) for separator in candidates}
     separator = max(splits, key=lambda mark: sum(len(row.cells) > 1 for row in splits[mark]))
     rows = splits[separator]
@@ -116,7 +133,7 @@ def _layout(sample: str, path: Path) -> tuple[str, int, dict[str, bool]]:
 def _first_rows(sample: str, separator: str) -> list[_CsvRow]:
     """The first rows, without the empty ones."""
     reader = csv.reader(io.StringIO(sample, newline=""), delimiter=separator, skipinitialspace=True)
-    rows = [_CsvRow(reader.line_num, [cell.strip() for cell in cells]) for cells in islice(reader, _SAMPLE_ROWS)]
+    rows = [_CsvRow(reader.line_num, [cell.strip() for cell in cells]) for cells in islice(reader, SAMPLE_ROWS)]
     return [row for row in rows if any(row.cells)]
 
 
@@ -141,46 +158,14 @@ def _trimmed(text: pl.Series) -> pl.Series:
     return text.str.strip_chars().str.replace(f"^'({_FORMULA})", "$1").replace("", None)
 
 
-def _decimal_marks(head: pl.DataFrame, separator: str) -> str:
+def _decimal_marks(text: list[pl.Series], separator: str) -> str:
     """The decimal marks in use. `1.234` may be a thousand, so it takes its meaning from the numbers around it."""
-    cells = pl.concat(column.rename("") for column in head)
-    plain = cells.filter(~cells.str.contains(r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"))
+    cells = pl.concat([pl.Series(dtype=pl.String), *(column.rename("") for column in text)])
+    plain = cells.filter(~cells.str.contains(AMBIGUOUS))
     seen = "".join(mark for mark in ".," if plain.str.contains(rf"^[+-]?\d*[{mark}]\d+([eE][+-]?\d+)?$").any())
     if separator == ",":  # a quoted `3,7` may be a list, so it does not settle what `1,234` means
         return "," if seen == "," and len(plain) == cells.count() else "."
-    return seen or ("," if separator == ";" else ".")
-
-
-def _ungrouped(text: pl.Series) -> pl.Series | None:
-    """Numbers without their thousands separators, if a cell such as `1.234,5` shows which mark is which."""
-    for between, mark in (",.", ".,", " ,", " .", "'."):
-        thousands = rf"^[+-]?[1-9]\d{{0,2}}([{between}]\d{{3}})+"
-        proof = rf"{thousands}[{mark}]\d+$"
-        valid = rf"({thousands}|^[+-]?\d+)([{mark}]\d+)?$"
-        if text.head(_SAMPLE_ROWS).str.contains(valid).all() and text.str.contains(proof).any():
-            plain = text.str.replace_all(between, "", literal=True).str.replace(",", ".", literal=True)
-            return plain.cast(pl.Float64, strict=False) if text.str.contains(valid).all() else None
-    return None
-
-
-def _typed(text: pl.Series, decimal_marks: str) -> pl.Series:
-    """The column as whole numbers, decimals or truth values if every cell is one, and otherwise as it is."""
-    first = text.drop_nulls().head(1)
-    if not first.str.contains(r"(?i)^([+-]?[\d.,]|true$|false$|nan$|[+-]?inf)").any():
-        return text
-    if text.str.contains(r"^0\d|^\d{19}").any():  # codes, whose digits a number would lose
-        return text
-    spellings = [text.cast(pl.Int64, strict=False)]
-    if "." in decimal_marks:
-        spellings.append(text.cast(pl.Float64, strict=False))
-    if "," in decimal_marks and not text.str.contains(".", literal=True).any():
-        spellings.append(text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False))
-    if first.str.contains("^[tTfF]").any():
-        spellings = [text.str.to_lowercase().replace_strict({"true": True, "false": False}, default=None)]
-    found = next((column for column in spellings if column.null_count() == text.null_count()), None)
-    if found is None:
-        found = _ungrouped(text)
-    return text if found is None else found
+    return seen
 
 
 def _refuse_totals(table: pl.DataFrame, path: Path) -> None:

@@ -1,10 +1,12 @@
-"""Reading and writing tables: CSV as spreadsheets save it, Parquet, pandas and polars."""
+"""Reading and writing tables: CSV as spreadsheets save it, workbooks, Parquet, pandas and polars."""
 
+import codecs
 import csv
 import gzip
 import io
+import logging
 import zlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -12,14 +14,41 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import polars as pl
 
+from woulda._base import cells, columns, dtypes
 from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda._base.saving import replacing
-from woulda._base.spreadsheets import SAMPLE_BYTES, guarded, read_csv
-from woulda.errors import WouldaError, listing
+from woulda._base.spreadsheets import content_of, guarded, read_csv
+from woulda.errors import WouldaError, listing, suggest
 
 _BYTES_A_CELL = 4  # of CSV text
 _PARQUET = (".parquet", ".pq")
-_WORKBOOKS = (".xlsx", ".xls", ".ods")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_OTHER_FORMATS = {
+    "a Stata file": ".dta",
+    "an SPSS file": ".sav .zsav .por",
+    "a SAS file": ".sas7bdat .xpt",
+    "an R data file": ".rds .rda .rdata",
+    "a MATLAB file": ".mat",
+    "a NumPy file": ".npy .npz",
+    "an HDF5 file": ".h5 .hdf .hdf5",
+    "an Arrow (Feather) file": ".arrow .feather .ipc",
+    "an Avro file": ".avro",
+    "an ORC file": ".orc",
+    "a pickle": ".pkl .pickle",
+    "a JSON file": ".json .jsonl .ndjson",
+    "an XML file": ".xml",
+    "an HTML page": ".html .htm",
+    "a PDF document": ".pdf",
+    "a Word document": ".doc .docx",
+    "an Apple Numbers file": ".numbers",
+    "a database (SQLite, DuckDB or Access)": ".db .sqlite .sqlite3 .duckdb .mdb .accdb",
+    "a ZIP archive": ".zip",
+    "a compressed archive": ".7z .bz2 .rar .tar .tgz .xz .zst",
+}
+_READABLE = "woulda reads CSV, gzipped CSV, Parquet and workbooks (.xlsx, .xls, .ods), by the suffix."
+# What spreadsheets save. A table has too little prose to tell one code page from another.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_BLOCK_BYTES = 1 << 18
 
 
 class NamedColumns(Protocol):
@@ -33,36 +62,70 @@ TableLike: TypeAlias = str | PathLike[str] | pl.DataFrame | pl.LazyFrame | Named
 """A table as users give it, and as `read_table` takes it."""
 
 
-def read_table(source: TableLike) -> pl.DataFrame:
-    """A polars table from a path (CSV, gzipped CSV or Parquet), a pandas or polars table, or a dict of columns.
+def read_table(
+    source: TableLike, *, encoding: str | None = None, sheet: str | None = None, categorical: Sequence[str] = ()
+) -> pl.DataFrame:
+    """Read a table as every call of woulda does: money and percentages are numbers, and dates are dates.
 
-    A CSV file may use commas, semicolons or tabs, and have a title above its header and empty rows. Only an empty
-    cell is missing: `NA` is a label. A column holds numbers only if every cell is one, so `007` stays text.
+    Args:
+        source: A path (CSV, gzipped CSV, Parquet or a workbook), a pandas or polars table, or a dict of columns.
+        encoding: That of a CSV file, if it is not UTF-8, UTF-16 or Windows-1252.
+        sheet: The name of a workbook's sheet. By default it is the first that is not hidden or empty.
+        categorical: Columns that hold categories, even if they look like numbers.
 
-    >>> read_table({"arm": ["NA", "b"], "reward": [1, 0]}).rows()
-    [('NA', 1), ('b', 0)]
+    Returns:
+        A polars table, in which missing cells are null.
+
+    >>> read_table({"region": ["NA", "EU"], "price": ["$1,200", "NA"]}).rows()
+    [('NA', 1200.0), ('EU', None)]
     """
+    table = read_as_written(source, encoding=encoding, sheet=sheet)
+    table = with_categories(table, column_names(categorical, table.columns))
+    return table.with_columns(cells.interpreted(column).column for column in table if column.dtype == pl.String)
+
+
+def read_as_written(source: TableLike, *, encoding: str | None = None, sheet: str | None = None) -> pl.DataFrame:
+    """`read_table`, but money, percentages and dates stay text, since they may be the names of actions."""
+    is_path = isinstance(source, str | PathLike)
+    suffix = Path(source).suffix.lower() if isinstance(source, str | PathLike) else ""
+    if sheet is not None and suffix not in _WORKBOOKS:
+        raise WouldaError(f"Only a workbook has sheets. Leave out the sheet {sheet!r}.")
+    if encoding is not None and not is_path:
+        raise WouldaError(f"Only a file has an encoding. Leave out the encoding {encoding!r}.")
     if isinstance(source, str | PathLike):
-        return _read_file(Path(source))
-    if isinstance(source, pl.DataFrame):
-        return source.clone()
-    if isinstance(source, pl.LazyFrame):
-        return source.collect()
-    if not hasattr(source, "items"):
-        raise WouldaError(
-            f"Cannot read a table from a {type(source).__name__}. Give a path, or a pandas or polars table."
-        )
-    try:
-        columns = [_column(str(name), values) for name, values in source.items()]
-        for column in columns:
-            if len(column) != len(columns[0]):
-                raise WouldaError(
-                    f"Cannot make a table of these columns: {columns[0].name!r} has {len(columns[0]):,} rows, and "
-                    f"{column.name!r} has {len(column):,}. Every column needs the same number."
-                )
-        return pl.DataFrame(columns)
-    except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
-        raise WouldaError(f"Cannot make a table of these columns: {_first_line(error)}") from error
+        table = _read_file(Path(source), encoding, sheet)
+    elif isinstance(source, pl.DataFrame):
+        table = source.clone()
+    elif isinstance(source, pl.LazyFrame):
+        table = source.collect()
+    else:
+        table = _from_columns(source)
+    return dtypes.in_double_precision(table)
+
+
+def column_names(given: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
+    """The names that a user gave, once each. Commas part names, unless a `known` column is spelled with them.
+
+    >>> column_names(["age, sex", "weight, kg"], ["age", "sex", "Weight, kg"])
+    ('age', 'sex', 'weight, kg')
+    """
+    names = []
+    for name in [given] if isinstance(given, str) else given if given is not None else ():
+        if not isinstance(name, str):
+            raise WouldaError(f"{name!r:.60} is not a column's name. Give each name as text.")
+        is_list = "," in name and not columns.find(known, name)
+        names += [part.strip() for part in name.split(",") if part.strip()] if is_list else [name]
+    return tuple(dict.fromkeys(names))
+
+
+def with_categories(table: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
+    """The table in which the named columns hold categories."""
+    for name in names:
+        column = table[columns.find(table.columns, name) or columns.named(table, name, "categories").name]
+        if column.dtype.is_nested():
+            raise WouldaError(f"Column {column.name!r} holds arrays, not categories. Give each element a column.")
+        table = table.with_columns(dtypes.categorical(column))
+    return table
 
 
 def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
@@ -83,42 +146,150 @@ def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
             guarded(table).write_csv(file)
 
 
+def _from_columns(source: NamedColumns) -> pl.DataFrame:
+    if not hasattr(source, "items"):
+        raise WouldaError(
+            f"Cannot read a table from a {type(source).__name__}. Give a path, or a pandas or polars table."
+        )
+    try:
+        made = [_column(str(name), values) for name, values in source.items()]
+        for column in made:
+            if len(column) != len(made[0]):
+                raise WouldaError(
+                    f"Cannot make a table of these columns: {made[0].name!r} has {len(made[0]):,} rows, and "
+                    f"{column.name!r} has {len(column):,}. Every column needs the same number."
+                )
+        return pl.DataFrame(made)
+    except (pl.exceptions.PolarsError, TypeError, ValueError) as error:
+        raise WouldaError(f"Cannot make a table of these columns: {_first_line(error)}") from error
+
+
 def _column(name: str, values: Any) -> pl.Series:
     if hasattr(values, "isna"):  # pandas, whose own conversion would need pyarrow
-        plain = values.to_numpy()
-        values = plain if plain.dtype != object else values.to_numpy(dtype=object, na_value=None).tolist()
-    elif isinstance(values, np.ndarray) and values.dtype == object:
+        return _from_pandas(name, getattr(values, "array", values))
+    if isinstance(values, np.ndarray) and values.dtype == object:
         values = values.tolist()
-    return pl.Series(name, values, strict=False, nan_to_null=True)
+    elif isinstance(values, np.ndarray) and values.dtype.kind in "mM":
+        values = values.astype(f"{values.dtype.kind}8[us]")  # polars has no coarser units
+    column = pl.Series(name, values, strict=False, nan_to_null=True)
+    if column.dtype == pl.Object:
+        return pl.Series(name, [None if cell is None else str(cell) for cell in column])
+    return column
+
+
+def _from_pandas(name: str, values: Any) -> pl.Series:
+    import pandas as pd
+
+    if isinstance(values.dtype, pd.IntervalDtype):
+        values = pd.Categorical(values, ordered=True)
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return _from_categories(name, pd.Categorical(values))
+    if isinstance(values.dtype, pd.PeriodDtype):
+        values = values.to_timestamp()
+    if isinstance(values.dtype, pd.DatetimeTZDtype):
+        zone = getattr(values.tz, "key", None) or getattr(values.tz, "zone", None)
+        if zone is None:  # a fixed offset, which polars cannot name
+            return _column(name, values.tz_localize(None).to_numpy())
+        return _column(name, values.tz_convert(None).to_numpy()).dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
+    array = np.asarray(values.to_numpy())
+    return _column(name, array if array.dtype != object else values.to_numpy(dtype=object, na_value=None))
+
+
+def _from_categories(name: str, values: Any) -> pl.Series:
+    """A pandas `Categorical`. Its order is kept if it is said to have one, or is of intervals."""
+    listed = values.categories
+    places = pl.Series(values.codes).replace(-1, None)
+    if listed.inferred_type == "boolean":
+        return pl.Series(name, listed.tolist()).gather(places)
+    if listed.dtype.kind in "iuf" and (listed.is_monotonic_increasing or not values.ordered):
+        numbers = dtypes.in_double_precision(_from_pandas(name, listed.array).to_frame()).to_series()
+        return dtypes.categorical(numbers).gather(places)
+    labels = listed.astype(str).tolist()
+    is_ordered = values.ordered or listed.inferred_type == "interval"
+    return pl.Series(name, labels, dtype=pl.Enum(labels) if is_ordered else pl.Categorical).gather(places)
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:200]
 
 
-def _read_file(path: Path) -> pl.DataFrame:
-    if path.suffix.lower() in _WORKBOOKS:
-        raise WouldaError(f"{path} is a workbook. Save the sheet as CSV (UTF-8).")
+def _read_file(path: Path, encoding: str | None, sheet: str | None) -> pl.DataFrame:
+    suffix = path.suffix.lower()
+    packed_suffix = Path(path.stem).suffix.lower() if suffix == ".gz" else suffix
+    for name, suffixes in _OTHER_FORMATS.items():
+        if packed_suffix in suffixes.split():
+            raise WouldaError(f"{path} is {name}. {_READABLE} Save it as one of those, or pass a data frame.")
     try:
         with path.open("rb") as file:
-            if path.suffix.lower() in _PARQUET:
+            if suffix in _PARQUET:
                 return pl.read_parquet(file)
-            sample = file.read(SAMPLE_BYTES)
-        if path.suffix.lower() != ".gz":
-            return read_csv(path.resolve(), sample, path)
-        unpacked = _unpack(path)
-        return read_csv(unpacked, unpacked[:SAMPLE_BYTES], path)
+            if suffix in _WORKBOOKS:
+                return read_csv(_sheet_as_csv(file, path, sheet), path, separators=",")
+            source = path.resolve() if path.is_file() else file.read()  # A pipe can be read only once.
+        return read_csv(_in_utf8(_unpack(path) if suffix == ".gz" else source, path, encoding), path)
     except (OSError, EOFError, zlib.error) as error:
         raise WouldaError(
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the file."
         ) from error
-    except (pl.exceptions.PolarsError, UnicodeDecodeError, csv.Error) as error:
-        if "utf-8" in str(error).lower():
-            raise WouldaError(f"{path} is not UTF-8 text. Save it again as CSV (UTF-8).") from error
+    except (pl.exceptions.PolarsError, UnicodeError, csv.Error) as error:
+        if isinstance(error, UnicodeError) or "utf-8" in str(error).lower():
+            raise WouldaError(
+                f"Cannot read {path} as text: {_first_line(error)}. Name its encoding, such as --encoding cp1250, or "
+                "save it again as CSV (UTF-8)."
+            ) from error
         raise WouldaError(
             f"Cannot read {path} as a table: {_first_line(error)}. Each row needs one cell for each column of the "
             "header, with quotes around any cell that holds the separator."
         ) from error
+
+
+def _in_utf8(source: Path | bytes, path: Path, encoding: str | None) -> Path | bytes:
+    """The file itself if polars can read it as it is, and otherwise its text as UTF-8."""
+    content = content_of(source)
+    if encoding is None:
+        import chardet
+
+        # All the encodings agree on ASCII, so the library is shown the first block that holds anything else.
+        blocks = [content[start : start + _BLOCK_BYTES] for start in range(0, len(content), _BLOCK_BYTES)]
+        telling = next((block for block in blocks if block.max() > 127), content[:_BLOCK_BYTES])
+        found = chardet.detect(bytes(telling), max_bytes=_BLOCK_BYTES, include_encodings=_ENCODINGS)
+        encoding = found["encoding"]
+        if encoding is None:
+            raise WouldaError(f"{path} holds {found['mime_type']}, not text. {_READABLE}")
+    try:
+        if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
+            return source
+        return bytes(content).decode(encoding).encode()
+    except (LookupError, TypeError):
+        raise WouldaError(f"There is no text encoding {encoding!r}. Give a name such as utf-8 or cp1250.") from None
+
+
+def _sheet_as_csv(file: io.BufferedReader, path: Path, name: str | None) -> bytes:
+    """A workbook's sheet as CSV text, so that its title, header and cells are read by the same rules."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+
+    try:
+        workbook = CalamineWorkbook.from_filelike(file)
+        if name is None:
+            sheets = [each for each in workbook.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+            names = [each.name for each in sheets if each.visible == SheetVisibleEnum.Visible]
+        elif name in workbook.sheet_names:
+            names = [name]
+        else:
+            raise WouldaError(f"{path} has no sheet {name!r}. {suggest(name, workbook.sheet_names)}")
+        loaded = (workbook.get_sheet_by_name(each, load_merged_cells=False) for each in names)
+        sheet = next((sheet for sheet in loaded if sheet.height), None)
+    except CalamineError as error:
+        raise WouldaError(f"Cannot read the workbook {path}: {_first_line(error)}. Save it again as .xlsx.") from error
+    if sheet is None:
+        return b""
+    if len(names) > 1:
+        logging.getLogger("woulda").warning("%s: read the sheet %r, of %s.", path, sheet.name, listing(names))
+    text = io.StringIO()
+    writer = csv.writer(text)
+    for row in sheet.to_python(skip_empty_area=False):  # A workbook keeps whole numbers as floats.
+        writer.writerow([repr(cell).removesuffix(".0") if isinstance(cell, float) else cell for cell in row])
+    return text.getvalue().encode()
 
 
 def _unpack(path: Path) -> bytes:

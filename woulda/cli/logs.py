@@ -23,11 +23,16 @@ def _column(meaning: str) -> Any:
     return typer.Option(metavar="COL", help=meaning)
 
 
-LogFile = Annotated[Path, typer.Argument(help="A CSV, gzipped CSV or Parquet file, one row a decision.")]
+LogFile = Annotated[Path, typer.Argument(help="A CSV, gzipped CSV, Parquet or .xlsx file, one row a decision.")]
 Action = Annotated[str, _column("The action taken.")]
 Reward = Annotated[str, _column("The reward that followed.")]
 Propensity = Annotated[str | None, _column("The logging policy's probability of the action, if it was recorded.")]
-Context = Annotated[list[str] | None, _column("Seen before acting. Repeat it for each column.")]
+Context = Annotated[list[str] | None, _column("Seen before acting. Write a,b or repeat it.")]
+Categorical = Annotated[
+    list[str] | None, _column("Holds categories, even if they are numbers. Write a,b or repeat it.")
+]
+Encoding = Annotated[str | None, typer.Option(help="Of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook. Default: the first.")]
 Imposed = Annotated[str | None, _column("In a pooled log, whether the action was experimental.")]
 Kind = Annotated[str | None, typer.Option(help="natural or imposed: how all the logged actions were chosen.")]
 Bins = Annotated[str | None, typer.Option(help="Cut the action into this many ranges, or at edges: 0,10,20.")]
@@ -70,7 +75,7 @@ def collect_command(
         log.to_minari(minari, loaded)
     if out:
         log.save(out)
-    roles = {role: str(name) for role, name in log.roles.items() if name and role not in ("context", "feedback")}
+    roles = {role: str(name) for role, name in log.roles.items() if name and isinstance(name, str)}
     flags = [f"--{role} {shlex.quote(name)}" for role, name in roles.items()]
     flags += [f"--context {shlex.quote(name)}" for name in log.context]
     typer.echo(f"Wrote {len(log):,} steps to {out or minari}. Its columns: {' '.join(flags)}", err=True)
@@ -85,6 +90,7 @@ def evaluate_command(
     ],
     propensity: Propensity = None,
     context: Context = None,
+    categorical: Categorical = None,
     episode: Episode = None,
     step: Step = None,
     terminated: Terminated = None,
@@ -108,15 +114,21 @@ def evaluate_command(
     ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the result in this PNG, SVG or PDF file.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the folds and of resampling.")] = 0,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Estimate what another policy would have earned, from a log of past decisions."""
     from woulda._base import printing
+    from woulda._base.tables import read_as_written
     from woulda.envs.logs.log import Log
     from woulda.offline.offpolicy.api import evaluate
 
     steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
-    read = Log(log, action=action, reward=reward, propensity=propensity, context=context or (), **steps)
+    rows = read_as_written(log, encoding=encoding, sheet=sheet)
+    read = Log(
+        rows, action=action, reward=reward, propensity=propensity, context=context, categorical=categorical, **steps
+    )
     read = read.of_kind(kind)
     if causation:
         from woulda.offline.offpolicy.confounded.causation import causation_bounds
@@ -174,12 +186,15 @@ def replay_command(
     assignments: Set = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the first episode in this PNG, SVG or PDF file.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the posterior's draws.")] = 0,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every episode's row as JSON.")] = False,
 ) -> None:
     """Replay logged episodes on their own noise: what if the action at some step had been another?"""
     import polars as pl
 
     from woulda._base import printing
+    from woulda._base.tables import read_as_written
     from woulda.envs.logs.histories import as_log
     from woulda.envs.problem import Problem
     from woulda.offline.replay import replay
@@ -188,7 +203,7 @@ def replay_command(
     if not all(step.isdecimal() for step in changes):
         raise WouldaError("Write --at STEP=ACTION, with steps counted from 0, such as --at 2=1.")
     problem = Problem.load(model, **parse_assignments(assignments))
-    read = as_log(problem, log)
+    read = as_log(problem, read_as_written(log, encoding=encoding, sheet=sheet))
     if draws is None:
         episodes = read.episodes if episode is None else 1
         draws = min(max(100_000 // episodes, 1), 1000)
@@ -222,6 +237,7 @@ def fit_command(
     ] = None,
     reward: Annotated[str | None, _column("The reward.")] = None,
     context: Context = None,
+    categorical: Categorical = None,
     propensity: Propensity = None,
     imposed: Imposed = None,
     episode: Episode = None,
@@ -232,8 +248,11 @@ def fit_command(
     bins: Bins = None,
     coupling: Annotated[str, typer.Option(help="For counterfactuals: auto, categorical or gumbel_max.")] = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Seed of a neural fit.")] = 0,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
 ) -> None:
     """Fit a model to a table and a causal graph, and save it as a model file."""
+    from woulda._base.tables import column_names, read_as_written, with_categories
     from woulda.offline.fitting.api import fit
 
     named = {"action": action, "reward": reward, "context": context, "propensity": propensity, "imposed": imposed}
@@ -246,14 +265,17 @@ def fit_command(
         "discount": discount,
         "seed": seed,
     }
-    fit(data, graph, name=out.stem, **settings, **roles).save(out)
+    rows = read_as_written(data, encoding=encoding, sheet=sheet)
+    rows = with_categories(rows, column_names(categorical, rows.columns))
+    fit(rows, graph, name=out.stem, **settings, **roles).save(out)
     typer.echo(f"Wrote {out}. To see it: woulda show {out}", err=True)
 
 
 def discover_command(
-    data: Annotated[Path, typer.Argument(help="A CSV or Parquet table, one column a variable.")],
+    data: Annotated[Path, typer.Argument(help="A CSV, Parquet or .xlsx table, one column a variable.")],
     method: Annotated[str, typer.Option(help="pc, fci, ges, lingam or anm.")] = "pc",
-    column: Annotated[list[str] | None, typer.Option(help="Use this column; repeat it. By default, all.")] = None,
+    column: Annotated[list[str] | None, typer.Option(help="Use these: a,b or repeat it. Default: all.")] = None,
+    categorical: Categorical = None,
     alpha: Annotated[float, typer.Option(help="The level of the independence tests.")] = 0.01,
     test: Annotated[
         str | None, typer.Option(help="chisq, fisherz or kci. By default, chosen from the columns.")
@@ -262,14 +284,19 @@ def discover_command(
     truth: Annotated[str | None, typer.Option(help="A model, or a graph's text or file, to compare with.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Picks the rows for kernel tests.")] = 0,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw to a .png, .svg or .pdf file.")] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Learn a causal graph from a table. Directions that the data cannot settle stay open."""
+    from woulda._base.tables import column_names, read_table
     from woulda.offline.discovery import discover
     from woulda.offline.discovery.learned import MEANINGS
 
     true_graph = None if truth is None else _true_graph(truth)
-    learned = discover(data, method, columns=column, alpha=alpha, test=test, depth=depth, seed=seed)
+    rows = read_table(data, encoding=encoding, sheet=sheet, categorical=categorical or ())
+    chosen = column_names(column, rows.columns) or None
+    learned = discover(rows, method, columns=chosen, alpha=alpha, test=test, depth=depth, seed=seed)
     if true_graph is not None and column:
         true_graph = true_graph.project(learned.nodes)
     distances = None if true_graph is None else learned.compare(true_graph)

@@ -1,16 +1,16 @@
 """Between a problem's numbered arms and observations, and the names and values in which logs and policies have them."""
 
-from collections.abc import Callable, Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import cells, columns, dtypes
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language import labels
-from woulda.scm_core.language.expression import current
+from woulda.scm_core.language.expression import COMPARISONS, Expr, constant, current
 
 
 def next_column(name: str) -> str:
@@ -64,6 +64,8 @@ def numbered(arms: Arms, logged: pl.Series, encoded: tuple[pl.Series, Array] | N
 
 def matches(wanted: pl.Series, listed: pl.Series) -> Array:
     """Where each wanted value stands among the listed ones, or -1. The text "2", 2 and 2.0 are the same value.
+
+    So are "10%" and 0.1.
 
     >>> matches(pl.Series(["2", "2.50", "x"]), pl.Series([2.0, 2.5])).tolist()
     [0, 1, -1]
@@ -127,11 +129,58 @@ def amounts(outcomes: Iterable[tuple[Array | float, Array]], rows: int) -> Array
     return np.broadcast_to(numbers.to_numpy(), rows)[:, None]
 
 
+def in_column_terms(expr: Expr, types: Mapping[str, pl.DataType]) -> Expr:
+    """A policy's expression in which ordered labels compare by their order, and a date or an amount is its number.
+
+    `types` has the type of each name that stands for a column.
+    """
+    orders = {name: np.array(dtype.categories.to_list()) for name, dtype in types.items() if isinstance(dtype, pl.Enum)}
+
+    def compared(side: Expr, other: Expr, op: str) -> Expr:
+        if other.op != "name" or other.value not in types:
+            return side
+        name = other.value
+        if op not in ("==", "!=") and types[name] in (pl.String, pl.Categorical):
+            raise WouldaError(
+                f"{op} needs an order, which the labels of {name} do not have. Compare them with ==, or make the "
+                "column an ordered pandas category or a polars Enum."
+            )
+        if side.op != "constant" or side.value.size != 1:
+            return side
+        return constant(_as_cell(side.value.item(), name, types[name]))
+
+    def rewritten(part: Expr) -> Expr:
+        if part.op in COMPARISONS:
+            left, right = part.args
+            part = part.over(compared(left, right, part.op), compared(right, left, part.op))
+        return labels.order_labels(part, orders)
+
+    return expr.rewrite(rewritten)
+
+
+def _as_cell(value: str | float, name: str, dtype: pl.DataType) -> str | float:
+    """What a policy compares a column with, as an expression reads that column's cells."""
+    written = pl.Series([value])
+    if isinstance(dtype, pl.Enum):
+        place = matches(written, dtype.categories)[0]
+        if place < 0:
+            raise WouldaError(f"{value!r:.60} is not a value of {name}. {suggest(value, dtype.categories)}")
+        return str(dtype.categories[int(place)])
+    read, written_as = cells.interpreted(written)
+    if dtype in (pl.Date, pl.Datetime) and read.dtype not in (pl.Date, pl.Datetime):
+        raise WouldaError(f"{name} holds dates, unlike {value!r:.60}. Write a date in quotes, such as '2026-01-31'.")
+    if dtype == pl.Time and read.dtype != pl.Time:
+        raise WouldaError(f"{name} holds times, unlike {value!r:.60}. Write a time in quotes, such as '09:30:00'.")
+    if dtype in (pl.Date, pl.Datetime, pl.Time) or dtype == dtypes.NUMBERED or (dtype.is_numeric() and written_as):
+        number = float(_as_numbers(read)[0])
+        return number if np.isfinite(number) else value
+    return value
+
+
 def _as_text(values: pl.Series) -> Array:
     return np.array(values.cast(pl.String).to_list(), dtype=str)
 
 
 def _as_numbers(values: pl.Series) -> Array:
-    if values.dtype == pl.String:
-        values = values.str.to_lowercase().replace({"true": "1", "false": "0"})
-    return np.asarray(values.cast(pl.Float64, strict=False).to_numpy())
+    numbers = cells.numbers_among(values) if values.dtype == pl.String else dtypes.numeric(values)
+    return np.asarray(numbers.cast(pl.Float64, strict=False).to_numpy())

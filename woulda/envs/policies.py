@@ -130,6 +130,7 @@ class Expression(Policy):
 
     def __init__(self, expr: Expr, sources: Mapping[str, str], observed: Sequence[str]) -> None:
         self._expr = expr
+        self._by_types: dict[object, Expr] = {}
         self._sources = sources
         self.variables = tuple(dict.fromkeys(sources.values()))
         self.reads_intent = INTENT in self.variables and INTENT not in observed
@@ -143,16 +144,27 @@ class Expression(Policy):
         listed = {name: np.unique(found) for name, found in read.items() if labels.is_text(found)}
         try:
             for part in self._expr.walk():
-                labels.check_labels(part, listed)
+                if part.op in ("==", "!=") and any(map(labels.written_labels, part.args)):
+                    labels.check_labels(part, listed)
         except WouldaError as error:
             raise WouldaError(f"In the policy: {error}") from error
+
+    def _in_terms_of(self, situations: Situations) -> Expr:
+        from woulda.envs.naming import in_column_terms
+
+        types = {name: situations.dtype(source) for name, source in self._sources.items()}
+        key = tuple((name, dtype) for name, dtype in types.items() if dtype is not None)
+        if key not in self._by_types:
+            self._by_types[key] = in_column_terms(self._expr, dict(key))
+        return self._by_types[key]
 
     def _outcomes(self, situations: Situations) -> Iterator[Outcome]:
         rows, _ = situations.shape
         most = MAX_OBJECTS // _DRAWS
         evaluator = Evaluator({name: situations.variable(source) for name, source in self._sources.items()}, rows)
         try:
-            for count, (probability, certain) in enumerate(_branches(self._expr, evaluator)):
+            expr = self._in_terms_of(situations)
+            for count, (probability, certain) in enumerate(_branches(expr, evaluator)):
                 chosen = evaluator.result(certain)
                 if chosen.ndim > 1 or count >= most:
                     raise WouldaError(f"it must give one action a row, from at most {most:,} random outcomes.")

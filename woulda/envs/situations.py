@@ -4,11 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations
+from woulda.scm_core.language.labels import is_text
+
+if TYPE_CHECKING:
+    import polars as pl
 
 INTENT, STEP = "intent", "t"  # what a policy calls the natural action, and the step within the episode
 
@@ -33,6 +37,10 @@ class Situations(ABC):
     @abstractmethod
     def variable(self, name: str) -> Array:
         """Each row's value of an observed variable, of `t` or of `intent`."""
+
+    def dtype(self, name: str) -> "pl.DataType | None":
+        """The type of a variable's column, which says whether its labels have an order, or its numbers are dates."""
+        return None
 
     @abstractmethod
     def by_value(self, outcomes: Iterable[Outcome]) -> Array:
@@ -67,6 +75,12 @@ class Seen(Situations):
             return self.t
         assert self.intent is not None
         return action_values(self.arms, self.intent)
+
+    def dtype(self, name: str) -> "pl.DataType | None":
+        import polars as pl
+
+        listed = self.observations.values.get(name)
+        return pl.Enum(listed.tolist()) if listed is not None and is_text(listed) else None
 
     def by_value(self, outcomes: Iterable[Outcome]) -> Array:
         from woulda.envs.naming import amounts, arm_probabilities

@@ -9,7 +9,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
-from woulda._base.tables import read_table
+from woulda._base.tables import read_as_written
 from woulda.envs.logs.collect import spare_name
 from woulda.envs.logs.log import Log, TableLike, episodes_of
 from woulda.envs.naming import column_for, matches, next_column, numbered
@@ -28,7 +28,7 @@ def as_log(problem: Problem, source: Log | TableLike) -> Log:
     """A `Log` as it is, or a table or file whose columns are named as `collect` names them."""
     if isinstance(source, Log):
         return source
-    table = read_table(source)
+    table = read_as_written(source)
 
     def own(name: str) -> str | None:
         return column_of(problem, table.columns, spare_name(problem, name))

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import cells, columns, dtypes
 from woulda._base.arrays import Array
-from woulda._base.tables import read_table, write_table
+from woulda._base.tables import column_names, read_as_written, with_categories, write_table
 from woulda.envs.episodes import Episodes
 from woulda.envs.naming import next_column
 from woulda.envs.problem import Problem
@@ -52,17 +52,25 @@ class ColumnRoles(TypedDict, total=False):
     intent: str | None
     imposed: str | None
     feedback: Sequence[str]
+    categorical: Sequence[str]
+
+
+class LogKeywords(ColumnRoles, total=False):
+    """The keywords that name a log's columns, and those that say how to read its file."""
+
+    encoding: str | None
+    sheet: str | None
 
 
 @dataclass(frozen=True, eq=False, repr=False, init=False)
 class Log:
     """Past decisions, one row a step. Bandit data is the case with no `episode`: each row is then an episode.
 
-    All arguments but the first name columns, in any letter case.
+    Columns are named in any letter case. The context and the reward may have missing cells, which are kept as nulls.
 
     Args:
-        table: A path (CSV, gzipped CSV, Parquet), a pandas or polars table, or a dict of columns. It is kept as a
-            polars table, with each episode's rows together.
+        table: A path (CSV, gzipped CSV, Parquet, a workbook), a pandas or polars table, or a dict of columns. It is
+            kept as a polars table, with each episode's rows together.
         action: What was done.
         reward: What it earned.
         context: What was seen before acting. A column `next_NAME` holds what `NAME` showed after the step.
@@ -76,6 +84,10 @@ class Log:
             is evidence about hidden causes. By default it is the column of that name, as `collect` writes it. Where no
             cell says so, actions are imposed if they have a propensity.
         feedback: What was revealed after acting.
+        categorical: Columns that hold categories, even if they look like numbers or dates. A data frame's own
+            categories need not be named.
+        encoding: That of a CSV file, if it is not UTF-8, UTF-16 or Windows-1252.
+        sheet: The name of a workbook's sheet. By default it is the first that is not hidden or empty.
 
     >>> rows = {"episode": [1, 1, 2], "arm": ["a", "b", "a"], "reward": [1, 2, 5], "terminated": [0, 1, 1]}
     >>> log = Log(rows, action="arm", reward="reward", episode="episode", terminated="terminated")
@@ -94,6 +106,8 @@ class Log:
     intent: str | None
     imposed: str | None
     feedback: Sequence[str]
+    categorical: Sequence[str]
+    _written_as: dict[str, str]
 
     def __init__(
         self,
@@ -109,27 +123,37 @@ class Log:
         intent: str | None = None,
         imposed: str | None = None,
         feedback: Sequence[str] | None = (),
+        categorical: Sequence[str] | None = (),
+        encoding: str | None = None,
+        sheet: str | None = None,
     ) -> None:
+        read = read_as_written(table, encoding=encoding, sheet=sheet)
         fields = vars(self)  # They are frozen to all but this.
-        fields.update(action=action, reward=reward, context=_names(context), feedback=_names(feedback))
+        fields.update(action=action, reward=reward, propensity=propensity, intent=intent, imposed=imposed)
+        fields.update(context=column_names(context, read.columns), feedback=column_names(feedback, read.columns))
         fields.update(episode=episode, step=step, terminated=terminated)
-        fields.update(propensity=propensity, intent=intent, imposed=imposed)
-        read = self._renamed(read_table(table))
+        read = self._renamed(read)
         fields["imposed"] = imposed or self._kind_column(read)
+        read, fields["categorical"] = self._with_categories(read, column_names(categorical, read.columns))
+        read, fields["_written_as"] = self._interpreted(read)
         fields["table"] = self._in_episodes(self._checked(read))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"categorical": (), "_written_as": {}} | state)  # Older pickles have neither.
+
     @classmethod
-    def of(cls, source: "Log | TableLike", **roles: Unpack[ColumnRoles]) -> "Log":
+    def of(cls, source: "Log | TableLike", **roles: Unpack[LogKeywords]) -> "Log":
         """Take a log or a table alike.
 
         Args:
             source: A log, or a table.
-            **roles: The table's columns, or other ones for some of the log's roles.
+            **roles: The table's columns, or other ones for some of the log's roles. For a file, also its
+                `encoding` or `sheet`.
 
         Returns:
             The log.
         """
-        known = list(ColumnRoles.__annotations__)
+        known = list(LogKeywords.__annotations__)
         for name in roles:
             if name not in known:
                 raise WouldaError(f"{name!r} is neither an option nor a column's role. {suggest(name, known)}")
@@ -183,8 +207,8 @@ class Log:
 
     @cached_property
     def rewards(self) -> Array:
-        """Each row's reward."""
-        return columns.floats(self.table[self.reward])
+        """Each row's reward. A missing one is refused."""
+        return columns.floats(columns.filled(self.table[self.reward]))
 
     @cached_property
     def ended(self) -> Array:
@@ -230,6 +254,33 @@ class Log:
         common = (self.lengths == longest).sum() >= min(self.episodes, max(5, 0.01 * self.episodes))
         return longest if common and self.ended.sum() == self.episodes else None
 
+    def is_categorical(self, name: str) -> bool:
+        """Tell categories from quantities.
+
+        Args:
+            name: A column.
+
+        Returns:
+            Whether it holds labels, truth values or numbered categories, and not numbers, dates or arrays.
+        """
+        column = self._column(name)
+        return not (dtypes.is_quantity(column) or column.dtype.is_nested())
+
+    def reading(self, name: str) -> str:
+        """Say how a column was read.
+
+        Args:
+            name: A column.
+
+        Returns:
+            A few words, such as "3 ordered labels".
+
+        >>> Log({"arm": [0, 1], "spent": ["$1,200", "NA"]}, action="arm", reward="spent").reading("spent")
+        'numbers, from money, 1 missing'
+        """
+        column = self._column(name)
+        return dtypes.described(column, self._written_as.get(column.name.casefold()))
+
     def returns(self, discount: float = 1.0) -> Array:
         """Add up each episode's rewards.
 
@@ -250,7 +301,7 @@ class Log:
         imposed = ~np.logical_or.reduceat(self.natural, self.starts)
         return self.replace(table=self.table.filter(np.repeat(imposed, self.lengths))) if imposed.any() else None
 
-    def replace(self, table: TableLike | None = None, **roles: Unpack[ColumnRoles]) -> "Log":
+    def replace(self, table: TableLike | None = None, **roles: Unpack[LogKeywords]) -> "Log":
         """Change the table, or some roles.
 
         Args:
@@ -260,7 +311,13 @@ class Log:
         Returns:
             A new log.
         """
-        log = Log(self.table if table is None else table, **(self.roles | roles))
+        source = self.table if table is None else table
+        read = read_as_written(source, encoding=roles.pop("encoding", None), sheet=roles.pop("sheet", None))
+        kept = self.roles
+        kept["categorical"] = [name for name in self.categorical if columns.find(read.columns, name)]
+        log = Log(read, **(kept | roles))
+        if table is None or isinstance(table, pl.DataFrame):  # made from this log's table, which has the numbers
+            log._written_as.update(self._written_as | log._written_as)
         return log if "action" in roles or "context" in roles else with_origins(log, origins(self))
 
     def of_kind(self, kind: str | None) -> "Log":
@@ -337,10 +394,11 @@ class Log:
             clashes = [name for name in added if name in (log.action, log.reward, *log.context, *log.feedback)]
             if clashes:
                 raise WouldaError(f"A pooled log uses the column names {listing(clashes)} itself. Rename yours.")
-            tables.append(log.table.with_columns(**added))
+            tables.append(log.table.with_columns(map(dtypes.plain, log.table)).with_columns(**added))
         shared = [name for name in tables[0].columns if all(name in table for table in tables)]
         unlike = [name for name in shared if len({table[name].dtype for table in tables}) > 1]
-        tables = [table.cast({name: pl.String for name in unlike if table[name].dtype == pl.Enum}) for table in tables]
+        labels = (pl.Enum, pl.Categorical)
+        tables = [table.cast({name: pl.String for name in unlike if table[name].dtype in labels}) for table in tables]
         first = logs[0]
         pooled = first.replace(
             pl.concat([table.select(shared) for table in tables], how="vertical_relaxed"),
@@ -351,8 +409,15 @@ class Log:
             step=None,
             intent=first.intent if first.intent in shared else None,
             feedback=[name for name in first.feedback if name in shared],
+            categorical=[name for log in logs for name in log.categorical if name in shared],
         )
         return with_origins(pooled, [problem for log in logs for problem in origins(log)])
+
+    def _column(self, name: str) -> pl.Series:
+        found = columns.find(self.table.columns, name)
+        if found is None:
+            raise WouldaError(f"The log has no column {name!r}. {suggest(name, self.table.columns)}")
+        return self.table[found]
 
     def _renamed(self, table: pl.DataFrame) -> pl.DataFrame:
         """The table with its columns spelled as the roles spell them."""
@@ -377,12 +442,43 @@ class Log:
         names = [name for name in table.columns if re.fullmatch("(?i)imposed_*", name) and name not in taken]
         return max(names, key=len, default=None)
 
+    def _with_categories(self, table: pl.DataFrame, named: Sequence[str]) -> tuple[pl.DataFrame, tuple[str, ...]]:
+        """The table with its categories marked, and their columns. A single role decides what its column is."""
+        single = {getattr(self, role) for role in _SINGLE_ROLES} - set(self.context)
+        marked = [columns.find(table.columns, name) or name for name in named]
+        marked += [column.name for column in table if column.dtype == dtypes.NUMBERED]
+        marked += [next_column(name) for name in marked if next_column(name) in table]
+        names = tuple(name for name in dict.fromkeys(marked) if name not in single)
+        table = table.with_columns(dtypes.plain(table[name]) for name in single if name in table.columns)
+        return with_categories(table, names), names
+
+    def _interpreted(self, table: pl.DataFrame) -> tuple[pl.DataFrame, dict[str, str]]:
+        """The table with money, percentages and dates as such, and how each column of amounts was written.
+
+        The names of episodes and actions stay as they are written, also in a column of advice.
+        """
+        written_as = {}
+        for text in table.select(pl.col(pl.String)):
+            if text.name in (self.action, self.intent, self.episode):
+                continue
+            column, form = cells.interpreted(text)
+            has_role = text.name in (self.reward, self.propensity, self.step, *self.context)
+            if column.dtype != pl.String and not has_role and _names_actions(text, table[self.action]):
+                continue
+            table = table.with_columns(column)
+            if form:
+                written_as[text.name.casefold()] = form
+        return table, written_as
+
     def _checked(self, table: pl.DataFrame) -> pl.DataFrame:
-        for name in filter(None, (self.action, self.episode, self.intent, self.terminated, *self.context)):
+        for name in filter(None, (self.action, self.episode, self.intent, self.terminated)):
             columns.filled(table[name])
         for name in filter(None, (self.terminated, self.imposed)):
             table = table.with_columns(columns.flags(table[name]))
-        reward = columns.filled(columns.numbers(table[self.reward]))
+        table = table.with_columns(_finite_or_missing(table[name]) for name in self.context)
+        reward = _finite_or_missing(columns.numbers(table[self.reward]))
+        if reward.null_count() == len(reward):
+            raise WouldaError(f"Column {self.reward!r} is empty in every row. Name the column that holds the rewards.")
         if reward.dtype.is_float() and not -LARGEST < reward.min() <= reward.max() < LARGEST:  # type: ignore[operator]
             columns.refuse_cells(reward, reward.abs() >= LARGEST, f"The limit is {LARGEST:g}. Use a larger unit.")
         table = table.with_columns(reward)
@@ -505,10 +601,16 @@ def origin(log: Log) -> Problem | None:
     return first
 
 
-def _names(given: Sequence[str] | None) -> tuple[str, ...]:
-    if given is None:
-        return ()
-    return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))
+def _names_actions(text: pl.Series, action: pl.Series) -> bool:
+    return not action.dtype.is_numeric() and bool(text.is_in(action.unique().cast(pl.String).implode()).any())
+
+
+def _finite_or_missing(column: pl.Series) -> pl.Series:
+    """The column with NaN as missing. An infinite cell is refused."""
+    if not column.dtype.is_float() or np.isfinite(float(column.sum())):
+        return column
+    columns.refuse_cells(column, column.is_infinite(), "That is not a finite number. Correct it, or empty the cell.")
+    return column.fill_nan(None)
 
 
 def _pooled_columns(logs: Sequence[Log], source: int) -> dict[str, pl.Expr | pl.Series]:
