@@ -60,6 +60,7 @@ def test_a_policy_compares_a_column_by_its_meaning(tmp_path, values, test, earne
     ("values", "test", "message"),
     [
         (SIZES, "x > 'small'", "ordered pandas category"),
+        (pl.Series(SIZES, dtype=pl.Categorical(pl.Categories("sizes"))), "x > 'small'", "ordered pandas category"),
         (pd.Categorical(SIZES), "x > 'small'", "ordered pandas category"),
         (pd.Categorical(SIZES, SIZES, ordered=True), "x > 'medum'", "Did you mean 'medium'"),
         (DAYS, "x > 20260131", "date in quotes"),
@@ -149,6 +150,30 @@ def test_categories_outlast_pooling_saving_and_a_change_of_table(shops, tmp_path
     assert marked.replace(shops[0].drop(columns="shop"), context=()).categorical == ()
     with pytest.raises(WouldaError, match="Did you mean 'shop'"):
         plain.replace(categorical=["shp"])
+
+
+@pytest.mark.parametrize("values", [[5, 7, 9], SIZES])
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("both", [False, True])
+def test_a_state_may_be_a_category_in_only_some_of_its_columns(values, ordered, both):
+    rng = np.random.default_rng(0)
+    after = rng.choice(values[1:], 300)
+    rows = pd.DataFrame({"e": np.arange(300) // 3, "prev(s)": rng.choice(values, 300), "s": after, "done": False})
+    rows = rows.assign(a=rng.integers(0, 2, 300), y=rng.random(300), **{"next_prev(s)": after})
+    typed = rows.copy()
+    for name in ("prev(s)", "s", "next_prev(s)") if both else ("prev(s)",):
+        typed[name] = pd.Categorical(rows[name], ordered=ordered)
+    roles = ROLES | {"episode": "e", "context": "prev(s)", "terminated": "done", "discount": 0.5}
+    found = [woulda.evaluate(table, "always:1", **roles)["fitted-q"].value for table in (rows, typed)]
+    assert found[0] == pytest.approx(found[1])
+    fitted = woulda.fit(typed, "prev(s) -> s -> y; prev(s) -> a -> y", **roles)
+    assert set(fitted.observations.values["prev(s)"]) == set(values)
+
+
+def test_a_formula_counts_numbered_categories(shops):
+    rows = shops[0].assign(y=shops[0]["y"] > 0)
+    formula = woulda.Graph.parse("shop -> a -> y; shop -> y").identify("y", do="a")
+    assert formula.table(rows.astype({"shop": "category"})).equals(formula.table(rows))
 
 
 def test_dates_are_adjusted_for_as_numbers():

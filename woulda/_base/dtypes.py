@@ -53,15 +53,34 @@ def numeric(column: pl.Series) -> pl.Series:
     return plain(column)
 
 
-def in_double_precision(table: pl.DataFrame) -> pl.DataFrame:
-    """The table with each short float as the decimal that it prints as, so that its 0.1 equals a policy's.
+def in_one_order(columns: list[pl.Series]) -> list[pl.Series]:
+    """Columns of one variable's labels, in the order of the first that lists them all, or else with no order."""
+    types = [column.dtype for column in columns]
+    if pl.Enum not in types or len(set(types)) == 1:
+        return columns
+    texts = [column.cast(pl.String) for column in columns]
+    labels = set(pl.concat(texts).drop_nulls().unique())
+    for dtype in types:
+        if isinstance(dtype, pl.Enum) and labels <= set(dtype.categories):
+            return [text.cast(dtype) for text in texts]
+    return texts
 
-    >>> in_double_precision(pl.DataFrame({"dose": [0.1]}, {"dose": pl.Float32})).item()
+
+def standardised(table: pl.DataFrame) -> pl.DataFrame:
+    """The table with one type for floats and one for unordered labels.
+
+    Single precision becomes the decimal that it prints as, so that its 0.1 equals a policy's.
+
+    >>> standardised(pl.DataFrame({"dose": [0.1]}, {"dose": pl.Float32})).item()
     0.1
     """
-    if not any(dtype in (pl.Float16, pl.Float32, pl.Decimal) for dtype in table.dtypes):
-        return table
-    return table.with_columns(pl.col(pl.Float16, pl.Float32, pl.Decimal).cast(pl.String).cast(pl.Float64))
+    casts = []
+    for index, dtype in enumerate(table.dtypes):
+        if dtype in (pl.Float16, pl.Float32, pl.Decimal):
+            casts.append(pl.nth(index).cast(pl.String).cast(pl.Float64))
+        elif isinstance(dtype, pl.Categorical) and dtype not in (pl.Categorical, NUMBERED):
+            casts.append(pl.nth(index).cast(pl.String).cast(pl.Categorical))
+    return table.with_columns(casts) if casts else table
 
 
 def described(column: pl.Series, written_as: str | None = None) -> str:

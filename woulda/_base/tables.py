@@ -48,7 +48,7 @@ _OTHER_FORMATS = {
 _READABLE = "woulda reads CSV, gzipped CSV, Parquet and workbooks (.xlsx, .xls, .ods), by the suffix."
 # What spreadsheets save. A table has too little prose to tell one code page from another.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 1 << 16
 
 
 class NamedColumns(Protocol):
@@ -86,11 +86,10 @@ def read_table(
 
 def read_as_written(source: TableLike, *, encoding: str | None = None, sheet: str | None = None) -> pl.DataFrame:
     """`read_table`, but money, percentages and dates stay text, since they may be the names of actions."""
-    is_path = isinstance(source, str | PathLike)
     suffix = Path(source).suffix.lower() if isinstance(source, str | PathLike) else ""
     if sheet is not None and suffix not in _WORKBOOKS:
         raise WouldaError(f"Only a workbook has sheets. Leave out the sheet {sheet!r}.")
-    if encoding is not None and not is_path:
+    if encoding is not None and not isinstance(source, str | PathLike):
         raise WouldaError(f"Only a file has an encoding. Leave out the encoding {encoding!r}.")
     if isinstance(source, str | PathLike):
         table = _read_file(Path(source), encoding, sheet)
@@ -100,7 +99,7 @@ def read_as_written(source: TableLike, *, encoding: str | None = None, sheet: st
         table = source.collect()
     else:
         table = _from_columns(source)
-    return dtypes.in_double_precision(table)
+    return dtypes.standardised(table)
 
 
 def column_names(given: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
@@ -202,7 +201,7 @@ def _from_categories(name: str, values: Any) -> pl.Series:
     if listed.inferred_type == "boolean":
         return pl.Series(name, listed.tolist()).gather(places)
     if listed.dtype.kind in "iuf" and (listed.is_monotonic_increasing or not values.ordered):
-        numbers = dtypes.in_double_precision(_from_pandas(name, listed.array).to_frame()).to_series()
+        numbers = dtypes.standardised(_from_pandas(name, listed.array).to_frame()).to_series()
         return dtypes.categorical(numbers).gather(places)
     labels = listed.astype(str).tolist()
     is_ordered = values.ordered or listed.inferred_type == "interval"

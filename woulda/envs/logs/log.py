@@ -19,6 +19,7 @@ from woulda.envs.naming import next_column
 from woulda.envs.problem import Problem
 from woulda.envs.step import Step
 from woulda.errors import WouldaError, listing, suggest
+from woulda.scm_core.language.expression import current
 
 if TYPE_CHECKING:
     from minari import MinariDataset
@@ -447,7 +448,13 @@ class Log:
         single = {getattr(self, role) for role in _SINGLE_ROLES} - set(self.context)
         marked = [columns.find(table.columns, name) or name for name in named]
         marked += [column.name for column in table if column.dtype == dtypes.NUMBERED]
-        marked += [next_column(name) for name in marked if next_column(name) in table]
+        for name in self.context:  # A variable has the same type at every step.
+            steps = [each for each in dict.fromkeys([name, next_column(name), current(name)]) if each in table]
+            if set(steps) & single:
+                single.update(steps)
+            elif set(steps) & set(marked):
+                marked += steps
+            table = table.with_columns(dtypes.in_one_order([table[each] for each in steps]))
         names = tuple(name for name in dict.fromkeys(marked) if name not in single)
         table = table.with_columns(dtypes.plain(table[name]) for name in single if name in table.columns)
         return with_categories(table, names), names
