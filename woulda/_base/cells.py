@@ -74,15 +74,13 @@ def typed(text: pl.Series, decimal_marks: str) -> pl.Series:
 
 
 def interpreted(column: pl.Series) -> Interpreted:
-    """Money and percentages as numbers, and dates as dates. Other text stays, but for empty cells, which are missing.
+    """Money and percentages as numbers, and dates as dates. Other text stays as it is.
 
     >>> [interpreted(pl.Series(text)).column.to_list() for text in (["$54,500", "($2.50)"], ["12,5 %", "NA"])]
     [[54500.0, -2.5], [0.125, None]]
     """
     if column.dtype != pl.String:
         return Interpreted(column)
-    if (column == "").any():
-        column = column.replace("", None)
     if not starts_like(column, rf"{_AMOUNT}|{_DATE}|^[+-]?[\d.]+$"):
         return Interpreted(column)
     labels = column.drop_nulls().unique()

@@ -25,6 +25,20 @@ _SCANNED_BYTES = 1 << 17
 _FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"  # text that a spreadsheet would run; a leading apostrophe keeps it text
 
 
+class CsvText(NamedTuple):
+    """A file or its content, and a view of the same bytes, which are read only where they are used."""
+
+    source: Path | bytes
+    content: Array
+
+    @classmethod
+    def of(cls, source: Path | bytes) -> "CsvText":
+        """Map a file, or view some bytes."""
+        if isinstance(source, bytes):
+            return cls(source, np.frombuffer(source, np.uint8))
+        return cls(source, np.memmap(source, mode="r").view(np.ndarray)) if source.stat().st_size else cls.of(b"")
+
+
 class _CsvRow(NamedTuple):
     line: int
     cells: list[str]
@@ -38,11 +52,12 @@ def guarded(table: pl.DataFrame) -> pl.DataFrame:
     return table.rename(lambda name: re.sub(f"^({_FORMULA})", r"'\1", name))
 
 
-def read_csv(source: Path | bytes, path: Path, separators: str = "\t;,|") -> pl.DataFrame:
-    """The table in a UTF-8 file or in its content, with one of the `separators`. `path` names it in messages."""
-    sample = bytes(content_of(source)[:SAMPLE_BYTES])
+def read_csv(text: CsvText, path: Path, separators: str = "\t;,|") -> pl.DataFrame:
+    """The table in some UTF-8 text, with one of the `separators`. `path` names it in messages."""
+    source, content = text
+    sample = bytes(content[:SAMPLE_BYTES])
     if sample.startswith(b"x^"):  # polars would take that for the mark of zlib data
-        source = codecs.BOM_UTF8 + bytes(content_of(source))
+        source = codecs.BOM_UTF8 + bytes(content)
     line_end = "\r" if b"\r" in sample and b"\n" not in sample else "\n"
     if len(sample) == SAMPLE_BYTES:
         sample = sample.rpartition(line_end.encode())[0]
@@ -69,7 +84,7 @@ def read_csv(source: Path | bytes, path: Path, separators: str = "\t;,|") -> pl.
     marks = _decimal_marks(head.get_columns(), separator)
     types = {column.name: typed(column, marks.replace(",", "")).dtype for column in head}
     try:
-        table = read(as_text if _may_hold_codes(source, separator) else types)
+        table = read(as_text if _may_hold_codes(content, separator) else types)
     except pl.exceptions.ComputeError:
         table = read(as_text)
     if separator != "," and not marks:  # A later row may show the mark.
@@ -83,16 +98,8 @@ def read_csv(source: Path | bytes, path: Path, separators: str = "\t;,|") -> pl.
     return table
 
 
-def content_of(source: Path | bytes) -> Array:
-    """The bytes of a file, which are read only where they are used."""
-    if isinstance(source, bytes):
-        return np.frombuffer(source, np.uint8)
-    return np.memmap(source, mode="r").view(np.ndarray) if source.stat().st_size else np.zeros(0, np.uint8)
-
-
-def _may_hold_codes(source: Path | bytes, separator: str) -> bool:
+def _may_hold_codes(text: Array, separator: str) -> bool:
     """Whether any cell may start like `007`, which a parser of numbers would quietly read as 7."""
-    text = content_of(source)
     for start in range(0, len(text), _SCANNED_BYTES):
         chars = text[start : start + _SCANNED_BYTES + 2]
         zeros = (chars[1:-1] == ord("0")) & (chars[2:] - np.uint8(ord("0")) < 10)

@@ -17,7 +17,7 @@ import polars as pl
 from woulda._base import cells, columns, dtypes
 from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda._base.saving import replacing
-from woulda._base.spreadsheets import content_of, guarded, read_csv
+from woulda._base.spreadsheets import CsvText, guarded, read_csv
 from woulda.errors import WouldaError, listing, suggest
 
 _BYTES_A_CELL = 4  # of CSV text
@@ -92,14 +92,10 @@ def read_as_written(source: TableLike, *, encoding: str | None = None, sheet: st
     if encoding is not None and not isinstance(source, str | PathLike):
         raise WouldaError(f"Only a file has an encoding. Leave out the encoding {encoding!r}.")
     if isinstance(source, str | PathLike):
-        table = _read_file(Path(source), encoding, sheet)
-    elif isinstance(source, pl.DataFrame):
-        table = source.clone()
-    elif isinstance(source, pl.LazyFrame):
-        table = source.collect()
-    else:
-        table = _from_columns(source)
-    return dtypes.standardised(table)
+        return _read_file(Path(source), encoding, sheet)
+    if isinstance(source, pl.DataFrame):
+        return _standardised(source.clone())
+    return _standardised(source.collect() if isinstance(source, pl.LazyFrame) else _from_columns(source))
 
 
 def column_names(given: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
@@ -143,6 +139,12 @@ def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
                 guarded(table).write_csv(packed)  # type: ignore[call-overload]
         else:
             guarded(table).write_csv(file)
+
+
+def _standardised(table: pl.DataFrame) -> pl.DataFrame:
+    """A typed table as CSV would give it: in the standard types, and with empty text missing."""
+    blank = [column for column in table if column.dtype == pl.String and (column == "").any()]
+    return dtypes.standardised(table.with_columns(column.replace("", None) for column in blank) if blank else table)
 
 
 def _from_columns(source: NamedColumns) -> pl.DataFrame:
@@ -221,11 +223,12 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> pl.DataFr
     try:
         with path.open("rb") as file:
             if suffix in _PARQUET:
-                return pl.read_parquet(file)
+                return _standardised(pl.read_parquet(file))
             if suffix in _WORKBOOKS:
-                return read_csv(_sheet_as_csv(file, path, sheet), path, separators=",")
+                return read_csv(CsvText.of(_sheet_as_csv(file, path, sheet)), path, separators=",")
             source = path.resolve() if path.is_file() else file.read()  # A pipe can be read only once.
-        return read_csv(_in_utf8(_unpack(path) if suffix == ".gz" else source, path, encoding), path)
+        text = CsvText.of(_unpack(path) if suffix == ".gz" else source)
+        return read_csv(_in_utf8(text, path, encoding), path)
     except (OSError, EOFError, zlib.error) as error:
         raise WouldaError(
             f"Cannot read {path}: {getattr(error, 'strerror', None) or error}. Check the file."
@@ -242,9 +245,9 @@ def _read_file(path: Path, encoding: str | None, sheet: str | None) -> pl.DataFr
         ) from error
 
 
-def _in_utf8(source: Path | bytes, path: Path, encoding: str | None) -> Path | bytes:
-    """The file itself if polars can read it as it is, and otherwise its text as UTF-8."""
-    content = content_of(source)
+def _in_utf8(text: CsvText, path: Path, encoding: str | None) -> CsvText:
+    """The text as UTF-8, which polars reads. A file that is so already is not copied."""
+    content = text.content
     if encoding is None:
         import chardet
 
@@ -257,8 +260,8 @@ def _in_utf8(source: Path | bytes, path: Path, encoding: str | None) -> Path | b
             raise WouldaError(f"{path} holds {found['mime_type']}, not text. {_READABLE}")
     try:
         if codecs.lookup(encoding).name in ("ascii", "utf-8", "utf-8-sig"):
-            return source
-        return bytes(content).decode(encoding).encode()
+            return text
+        return CsvText.of(bytes(content).decode(encoding).encode())
     except (LookupError, TypeError):
         raise WouldaError(f"There is no text encoding {encoding!r}. Give a name such as utf-8 or cp1250.") from None
 

@@ -120,15 +120,12 @@ def evaluate_command(
 ) -> None:
     """Estimate what another policy would have earned, from a log of past decisions."""
     from woulda._base import printing
-    from woulda._base.tables import read_as_written
     from woulda.envs.logs.log import Log
     from woulda.offline.offpolicy.api import evaluate
 
     steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
-    rows = read_as_written(log, encoding=encoding, sheet=sheet)
-    read = Log(
-        rows, action=action, reward=reward, propensity=propensity, context=context, categorical=categorical, **steps
-    )
+    reading: Any = {"categorical": categorical, "encoding": encoding, "sheet": sheet}
+    read = Log(log, action=action, reward=reward, propensity=propensity, context=context, **steps, **reading)
     read = read.of_kind(kind)
     if causation:
         from woulda.offline.offpolicy.confounded.causation import causation_bounds
