@@ -312,8 +312,9 @@ class Log:
         Returns:
             A new log.
         """
-        source = self.table if table is None else table
-        read = read_as_written(source, encoding=roles.pop("encoding", None), sheet=roles.pop("sheet", None))
+        read = self.table if table is None else table
+        if not isinstance(read, pl.DataFrame):
+            read = read_as_written(read, encoding=roles.pop("encoding", None), sheet=roles.pop("sheet", None))
         kept = self.roles
         kept["categorical"] = [name for name in self.categorical if columns.find(read.columns, name)]
         log = Log(read, **(kept | roles))
