@@ -112,7 +112,7 @@ class Fitter:
         rows = len(child.data)
         action = next((parent for parent in parents if parent.name == self.action), None)
         interacts = self.kind == "auto"
-        width = sum(parent.size if parent.labelled else 1 for parent in parents)
+        width = sum(parent.size if parent.categorical else 1 for parent in parents)
         if action is not None and interacts:
             width *= action.size or 2
         if not regression_fits(rows, width):
@@ -146,4 +146,4 @@ def _indicators(variable: FittedVariable) -> Regressors:
 
 
 def _main_effect(variable: FittedVariable) -> Regressors:
-    return _indicators(variable) if variable.labelled else {variable.text: variable.numbers}
+    return _indicators(variable) if variable.categorical else {variable.text: variable.numbers}

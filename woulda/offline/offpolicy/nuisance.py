@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_STORED_NUMBERS, MAX_TABLE_NUMBERS
 from woulda._base.rows import first_rows
@@ -306,7 +306,7 @@ class _Basis:
     def __init__(self, column: pl.Series) -> None:
         from sklearn.preprocessing import OneHotEncoder, SplineTransformer
 
-        if column.dtype.is_numeric() and not columns.has_few_values(column, _FEW_VALUES):
+        if dtypes.is_quantity(column) and not columns.has_few_values(column, _FEW_VALUES):
             self._values = columns.floats(column)
             sample = np.sort(self._values[:: 1 + len(column) // 5000])
             quartiles = sample[np.arange(1, 4) * len(sample) // 4]
