@@ -215,7 +215,8 @@ def _contents(value: Any) -> tuple[object, ...] | None:
     if isinstance(value, type):
         return (value.__module__, value.__qualname__) if installed else value.__bases__
     if dataclasses.is_dataclass(value):
-        return tuple(getattr(value, field.name, None) for field in dataclasses.fields(value))
+        fields = [field for field in dataclasses.fields(value) if field.metadata.get("fingerprint", True)]
+        return tuple(getattr(value, field.name, None) for field in fields)
     if not installed and hasattr(value, "__dict__"):
         return ()
     if hasattr(value, "__wrapped__"):

@@ -62,7 +62,7 @@ def show_command(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw the graph to a .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with nothing cut short.")] = False,
 ) -> None:
-    """Print a model's equations and graph and, if it is a problem, its roles and three optima."""
+    """Print a model's equations and graph and, if it is a problem, its roles, three optima and best policy."""
     from woulda.envs.problem import open_model
 
     scm, problem = open_model(model, parse_assignments(assignments))
@@ -78,13 +78,24 @@ def _model_facts(scm: "SCM") -> dict[str, Any]:
 
     tables = {table: dict(getattr(scm, table)) for table in TABLES}
     lists = {"evidence": list(scm.evidence), "hidden": list(scm.hidden), "graph": scm.graph.statements()}
-    return {"name": scm.name, "description": scm.description.splitlines(), **tables, **lists}
+    fitted = {"fitted": str(scm.fitted).splitlines()} if scm.fitted else {}
+    return {"name": scm.name, "description": scm.description.splitlines(), **fitted, **tables, **lists}
 
 
 def _problem_facts(problem: "Problem") -> dict[str, Any]:
+    from woulda.envs.truth.best_policy import best_rules
+
     roles = problem.roles.model_dump(exclude_defaults=True) | {"arms": len(problem.arms) or "continuous"}
     optimum = dataclasses.asdict(problem.optimum)
-    return {"problem": roles, "optimum": optimum | {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}}
+    optimum |= {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}
+    facts: dict[str, Any] = {"problem": roles, "optimum": optimum}
+    blind = best_rules(problem, sees_intent=False)
+    aware = best_rules(problem, sees_intent=True) if problem.reveals_intent else ()
+    if blind:
+        facts["best_policy"] = [str(rule) for rule in blind]
+    if aware and aware != blind:
+        facts["best_policy_with_intent"] = [str(rule) for rule in aware]
+    return facts
 
 
 def _json(value: Any) -> str:
@@ -106,7 +117,7 @@ def _readable(facts: dict[str, Any]) -> str:
             left_out = len(lines) - _LINES_IN_A_SECTION
             lines = [*lines[:_LINES_IN_A_SECTION], f"... and {left_out:,} more, which --json prints"]
         if lines:
-            sections.append("\n".join([title.capitalize(), *(f"  {_cut(line)}" for line in lines)]))
+            sections.append("\n".join([title.replace("_", " ").capitalize(), *(f"  {_cut(line)}" for line in lines)]))
     return "\n\n".join(sections)
 
 

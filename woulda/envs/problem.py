@@ -20,7 +20,7 @@ from woulda.envs.intervened import IntervenedModel, hidden_causes, state_variabl
 from woulda.envs.observations import Features
 from woulda.envs.policies import PolicyLike, policy_for
 from woulda.envs.roles import Roles
-from woulda.envs.truth.base import Truth
+from woulda.envs.truth.base import Optimum, Truth
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
 from woulda.scm_core.base import TABLES
@@ -241,6 +241,18 @@ class Problem(BaseProblem):
         return continuous_truth(self.intervened)
 
     @cached_property
+    def optimum(self) -> Optimum:
+        """The values of acting on intent, of the best policy blind to intent, and of the best one that sees it.
+
+        Those of a fitted model say so, and their error includes that of the fit.
+        """
+        if self.scm.fitted is None:
+            return self.truth.optimum
+        from woulda.envs.truth.fitted import fitted_optimum
+
+        return fitted_optimum(self.truth.optimum, self.scm, self.roles)
+
+    @cached_property
     def graph(self) -> Graph:
         """The causal graph that agents are given."""
         return _briefed_graph(self.scm, self.roles, added_reward=self.roles.reward != self._written_roles.reward)
@@ -302,7 +314,8 @@ class Problem(BaseProblem):
 
     def __repr__(self) -> str:
         arms = f"{len(self.arms)} arms" if len(self.arms) else "continuous actions"
-        return f"<Problem {self.name!r}: {'sequential' if self.sequential else 'bandit'}, {arms}>"
+        fitted = f", fitted to {self.scm.fitted.rows:,} rows" if self.scm.fitted else ""
+        return f"<Problem {self.name!r}: {'sequential' if self.sequential else 'bandit'}, {arms}{fitted}>"
 
     def _repr_html_(self) -> str:
         """Its model, and below it the roles. The optima are left out, since they can take long to work out."""

@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network, tabulate_over_time
+from woulda.scm_core.fitted import REFITS, Fitted, redrawn
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import (
     DISCRETE,
@@ -81,6 +82,7 @@ class BaseSCM:
     coupling: str = AS_WRITTEN
     evidence: Collection[str | ObservedValues] = ()
     interventions: Mapping[str, Equation] = field(default_factory=dict)
+    fitted: Fitted | None = field(default=None, metadata={"fingerprint": False})  # It changes no simulation.
 
     def __post_init__(self) -> None:
         for table in TABLES:
@@ -94,6 +96,8 @@ class BaseSCM:
             object.__setattr__(self, key, items)
         if self.coupling not in _COUPLINGS:
             raise WouldaError(f"There is no coupling {self.coupling!r:.60}. {suggest(self.coupling, _COUPLINGS)}")
+        if not isinstance(self.fitted, Fitted | None):
+            raise WouldaError(f"fitted must be that of a model from `fit`, or None, not {self.fitted!r:.60}.")
         _check_names(self)
 
     @cached_property
@@ -155,6 +159,14 @@ class BaseSCM:
         """What each finite variable can be set to. A single fraction, as after `do(X=0.5)`, is left free."""
         found = self.network.values.items()
         return {name: each for name, each in found if len(each) > 1 or each.dtype.kind != "f" or name in self.values}
+
+    @cached_property
+    def refits(self) -> tuple[Self, ...]:
+        """If it was fitted, models that the same amount of data could as well have given. They count as not fitted."""
+        if self.fitted is None:
+            return ()
+        drawn = (redrawn(self.fitted, self.constants, refit) for refit in range(REFITS))
+        return tuple(dataclasses.replace(self, constants=constants, fitted=None) for constants in drawn)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}

@@ -14,6 +14,7 @@ from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
 from woulda.scm_core.base import AS_WRITTEN, TABLES, BaseSCM
 from woulda.scm_core.bif import is_bif, read_bif
+from woulda.scm_core.fitted import Fitted
 
 FORMAT = 1
 
@@ -40,6 +41,7 @@ class _ModelSchema(Schema):
     initial: dict[str, Any] = {}
     interventions: dict[str, Any] = {}
     problem: dict[str, Any] = {}
+    fitted: Fitted | None = None
 
 
 def is_model_file(path: Path) -> bool:
@@ -92,6 +94,8 @@ def changed_fields(file: ModelFile, parameters: Mapping[str, object], roles: tup
             fields[name] = value
         elif name not in roles:
             raise WouldaError(f"{file.path.name} has no constant {name!r}. {suggest(name, constants)}")
+    if fields.get("fitted"):
+        fields["fitted"] = fields["fitted"].without(parameters)
     return fields
 
 
@@ -118,6 +122,7 @@ def model_contents(scm: BaseSCM, problem: Mapping[str, Any] | None) -> dict[str,
         "evidence": [str(evidence) for evidence in scm.evidence],
         **{table: getattr(scm, table) for table in TABLES},
         "problem": problem,
+        "fitted": scm.fitted and scm.fitted.model_dump(exclude_defaults=True),
     }
     return {key: _storable(key, value) for key, value in contents.items() if value or key == "name"}
 

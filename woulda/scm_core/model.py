@@ -21,7 +21,7 @@ from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.over_time import step_graph
 from woulda.scm_core.language.parser import shown
 from woulda.scm_core.queries.answer import Answer
-from woulda.scm_core.queries.methods import ask, check_evidence
+from woulda.scm_core.queries.methods import answer_as_written, ask, check_evidence
 
 if TYPE_CHECKING:
     import polars as pl
@@ -49,6 +49,7 @@ class SCM(BaseSCM):
         coupling: How a categorical draw is tied across worlds: "as written", "gumbel-max", "inverse-cdf" or "unknown".
         evidence: Conditions that hold in the model as written. `abduct` fills them in.
         interventions: Settings that are made after the evidence. `do` fills them in.
+        fitted: For a model from `fit`: its rows, its forms' held-out scores, and the errors of its constants.
 
     Attributes:
         observed: The variables that are neither noise nor hidden.
@@ -107,7 +108,8 @@ class SCM(BaseSCM):
             seed: The seed of those draws, or None for a fresh one.
 
         Returns:
-            The value, with its standard error and the method that found it.
+            The value, with its standard error and the method that found it. In a fitted model, the error
+            includes that of the fit.
 
         >>> eyes = SCM.load("eye-disease")
         >>> print(eyes.query("P(B=0 | do(T=0))"))
@@ -130,7 +132,7 @@ class SCM(BaseSCM):
         [0, 0]
         """
         posterior = transforms.condition(self, evidence)
-        posterior.query("E[0]", samples=10_000)  # Any query refuses evidence of probability zero.
+        answer_as_written(posterior, "E[0]", 10_000, 0)  # Any query refuses evidence of probability zero.
         return posterior
 
     def do(self, /, **interventions: object) -> SCM:
@@ -178,7 +180,10 @@ class SCM(BaseSCM):
         for name in changes:
             if name not in self.constants:
                 raise WouldaError(f"{self.name!r} has no constant {name!r}. {suggest(name, self.constants)}")
-        return dataclasses.replace(self, constants={**self.constants, **changes}) if changes else self
+        if not changes:
+            return self
+        fitted = self.fitted and self.fitted.without(changes)
+        return dataclasses.replace(self, constants={**self.constants, **changes}, fitted=fitted)
 
     def sample(self, n: int, seed: int | None = None, *, hidden: bool = False) -> pl.DataFrame:
         """Draw independent rows.
@@ -215,11 +220,13 @@ class SCM(BaseSCM):
         return step_graph(step, initial, set(self.observed))
 
     def __repr__(self) -> str:
-        return f"<SCM {self.name!r}: {len(self.equations)} equations, {len(self.noise)} noise variables>"
+        fitted = f", fitted to {self.fitted.rows:,} rows" if self.fitted else ""
+        return f"<SCM {self.name!r}: {len(self.equations)} equations, {len(self.noise)} noise variables{fitted}>"
 
     def _repr_html_(self) -> str:
         """Its description, its equations, and beside them its graph, if that is small enough to draw."""
-        rows = [(f"initial {name}", "=", shown(source)) for name, source in self.initial.items()]
+        rows = [("", "", line) for line in str(self.fitted or "").splitlines()]
+        rows += [(f"initial {name}", "=", shown(source)) for name, source in self.initial.items()]
         rows += [(name, "~", shown(source)) for name, source in self.noise.items()]
         for name, source in self.equations.items():
             rows.append((f"{name} (hidden)" if name in self.hidden else name, "=", shown(source)))

@@ -135,6 +135,7 @@ def unroll(scm: ModelT, steps: int) -> ModelT:
         hidden=hidden,
         evidence=["abs(require_init) > 0"] if "require" in scm.initial else [],
         coupling=scm.coupling,
+        fitted=scm.fitted,
     )
 
 

@@ -11,7 +11,9 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel
-from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
+from woulda.envs.naming import action_values
+from woulda.envs.situations import INTENT
+from woulda.envs.truth.base import BestActions, Optimum, Recommend, Regret, Truth, cross_fit, near_best
 from woulda.envs.truth.means import mean_network
 from woulda.scm_core.finite.elimination import TooWideError, joint
 from woulda.scm_core.walks import reach
@@ -88,7 +90,23 @@ def bandit_truth(model: IntervenedModel) -> Truth | None:
         table=table,
         value_of_intent_error=found.stderr if is_confounded else 0.0,
         judge=functools.partial(_simple_regret, found.probability, judged, model.period),
+        best_actions=functools.partial(_best_actions, model, found.probability, found.payoff),
     )
+
+
+def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, sees_intent: bool) -> BestActions:
+    """The best arms in each phase and for each observation, and for each intent if that is seen and tells something."""
+    by_intent = sees_intent and payoff.shape[2] > 1
+    if not by_intent:
+        probability = probability.sum(axis=2, keepdims=True)
+        payoff = payoff.sum(axis=2, keepdims=True)
+    phase, obs, intent = np.nonzero(probability > 0)
+    seen = {"phase": phase} if model.phases > 1 else {}
+    seen |= model.observations.decode(obs)
+    if by_intent:
+        seen[INTENT] = action_values(model.arms, intent)
+    means = payoff[phase, obs, intent] / probability[phase, obs, intent, None]
+    return BestActions(seen, np.arange(len(model.arms)), near_best(means))
 
 
 def _situation_probability(probability: Array, shape: _Axes) -> Array:

@@ -35,8 +35,9 @@ class Optimum:
         observational: The value of acting on intent.
         interventional: That of the best policy that is blind to intent.
         counterfactual: That of the best policy that sees it.
-        kind: "exact", "estimate", "upper bound", or "unavailable", where they are NaN.
-        stderr: The standard error of estimates.
+        kind: "exact", "estimate", "fitted" for either in a fitted model, "upper bound", or "unavailable", where they
+            are NaN.
+        stderr: The standard error of estimates, with that of the fit if there was one.
         note: Why they are of that kind.
     """
 
@@ -62,6 +63,20 @@ class Regret(NamedTuple):
     error: Array | None = None
 
 
+class BestActions(NamedTuple):
+    """The best actions in each situation that can arise.
+
+    Attributes:
+        seen: The value in each situation of all that a policy reads.
+        actions: The actions, as the simulator takes them.
+        is_best: Whether each `[situation, action]` is among the best.
+    """
+
+    seen: Mapping[str, Array]
+    actions: Array
+    is_best: Array
+
+
 @dataclass(frozen=True, eq=False)
 class Truth:
     """A problem's optima and, where they are known, the regret of every action.
@@ -79,6 +94,7 @@ class Truth:
         value_of_intent_error: The standard error of a step's value of intent.
         judge: What scores final policies. It asks about each `t` only where the optimum depends on that.
         judge_by_step: The same, but it always asks about each `t`.
+        best_actions: `best_actions(sees_intent)` gives those behind an optimum, or None if no table holds them.
     """
 
     optimum: Optimum
@@ -92,6 +108,7 @@ class Truth:
     value_of_intent_error: float = 0.0
     judge: Judge | None = None
     judge_by_step: Judge | None = None
+    best_actions: Callable[[bool], BestActions | None] | None = None
 
     @classmethod
     def unavailable(cls, reason: str) -> "Truth":
@@ -104,6 +121,12 @@ class Truth:
             A truth that says so.
         """
         return cls(Optimum(note=reason), no_regret=reason)
+
+
+def near_best(values: Array) -> Array:
+    """Which values along the last axis are the highest, to within rounding."""
+    scale = np.abs(values[np.isfinite(values)]).max(initial=0)
+    return np.isclose(values, values.max(axis=-1, keepdims=True), rtol=1e-12, atol=1e-12 * scale)
 
 
 def cross_fit(first: Array, second: Array) -> tuple[Array, Array]:

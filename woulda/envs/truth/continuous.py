@@ -16,7 +16,7 @@ from woulda.envs.policies import Uniform
 from woulda.envs.simulator import Options, Simulator
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.truth.averaging import Averager
-from woulda.envs.truth.base import Optimum, Recommend, Regret, Truth, cross_fit
+from woulda.envs.truth.base import BestActions, Optimum, Recommend, Regret, Truth, cross_fit
 from woulda.envs.truth.means import mean_system, thresholds_as_bernoullis
 from woulda.scm_core.finite.network import MEAN
 from woulda.scm_core.noise import AddressedNoise, Noise
@@ -42,8 +42,11 @@ _ROUNDS = 24  # from each start
 _PROPOSALS = 16  # in each round
 
 
-def continuous_truth(model: IntervenedModel) -> Truth:
-    """Estimates, or upper bounds where what the agent sees is a noisy sign of a hidden cause of the reward."""
+def continuous_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
+    """Estimates, or upper bounds where what the agent sees is a noisy sign of a hidden cause of the reward.
+
+    The optima are averaged over the share `effort` of the usual number of situations.
+    """
     blind = _Oracle(model, model.roles.observe)
     aware = _Oracle(model, [*model.roles.observe, model.intent]) if model.intent else blind
     if aware.given == blind.given:
@@ -54,14 +57,15 @@ def continuous_truth(model: IntervenedModel) -> Truth:
     if work > most:
         return Truth.unavailable(f"Finding one best action takes over {most:,} evaluations of the reward.")
 
-    rows = int(np.clip(_OPTIMA_EVALUATIONS // work, _LEAST_ROWS, _ROWS))
+    all_rows = int(_ROWS * effort)
+    rows = int(np.clip(effort * _OPTIMA_EVALUATIONS // work, _LEAST_ROWS, all_rows))
     best = {oracle: np.empty(rows) for oracle in (blind, aware)}
     errors = {oracle: np.empty(rows) for oracle in best}
     stakes = np.empty(rows)
-    natural = np.empty(_ROWS)
-    uniform = np.empty(_ROWS)
-    for start in range(0, _ROWS, _BLOCK_ROWS):
-        runs = np.arange(start, min(start + _BLOCK_ROWS, _ROWS))
+    natural = np.empty(all_rows)
+    uniform = np.empty(all_rows)
+    for start in range(0, all_rows, _BLOCK_ROWS):
+        runs = np.arange(start, min(start + _BLOCK_ROWS, all_rows))
         block, values = _situations(model, runs, record)
         actions = np.stack([block.natural, block.ask(Uniform()).actions], axis=1)
         natural[runs], uniform[runs] = aware.rough_means(values, actions, block.noise).T
@@ -93,11 +97,16 @@ def continuous_truth(model: IntervenedModel) -> Truth:
         note=" ".join(notes),
     )
     truth = Truth(optimum, float(uniform.mean()), record=record, judge=partial(_judge, model, aware, record, stakes))
+    truth = replace(truth, best_actions=partial(_best_actions, blind, aware))
     most = MAX_OPERATIONS // _EVALUATION_OPERATIONS // _SCORED_STEPS
     if work > most:
         return replace(truth, no_regret=f"That of one step takes over {most:,} evaluations of the reward.")
     error = 0.0 if aware is blind else float(errors[blind].mean())
     return replace(truth, regret=partial(_regret, blind, aware), value_of_intent_error=error)
+
+
+def _best_actions(blind: "_Oracle", aware: "_Oracle", sees_intent: bool) -> BestActions | None:
+    return (aware if sees_intent else blind).best_actions()
 
 
 def _stderr(values: Array) -> float:
@@ -178,6 +187,7 @@ class _Oracle:
     def __init__(self, model: IntervenedModel, seen: Sequence[str]) -> None:
         reward = model.roles.reward
         self.arms = model.arms
+        self._observed = set(model.roles.observe)
         whole = model.system
         seen = [*seen, ARM, PHASE]
         evident = set(whole.ancestors(seen))
@@ -240,6 +250,17 @@ class _Oracle:
             _, error = cross_fit(means[0][:, : len(samples)], means[-1][:, : len(samples)])
         gaps = best[:, None] - (means[0] + means[-1])[:, len(samples) :] / 2
         return _Valued(best, error, np.maximum(gaps, 0) if self.exact else gaps)  # An agent may beat the search.
+
+    def best_actions(self) -> BestActions | None:
+        """What the search found in each situation that it met, if those are few and are made of observations."""
+        if self._listed is None or not self._observed.issuperset(self.given):
+            return None
+        kinds = sorted(self._favourites)
+        sizes = [len(values) for values in self._listed.values()]
+        places = np.unravel_index(kinds, sizes) if sizes else ()
+        seen = {name: values[place] for (name, values), place in zip(self._listed.items(), places, strict=True)}
+        actions, chosen = np.unique([self._favourites[kind][0] for kind in kinds], axis=0, return_inverse=True)
+        return BestActions(seen, actions, chosen.reshape(-1, 1) == np.arange(len(actions)))
 
     def _draws_wanted(self, model: IntervenedModel) -> int:
         """Enough to meet a rare outcome several times. Its probability is about one over the noise's kurtosis."""

@@ -1,10 +1,14 @@
 """Equations rewritten so that the reward's mean needs no sampling of continuous noise.
 
 Noise that only adds to a reward is replaced by its mean, and a threshold such as `uniform(0, 1) < p` by `bernoulli(p)`.
+So is noise that is linear in pieces of a standard normal variable, which is how a fitted model keeps a column's shape.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
+from itertools import pairwise
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +62,8 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
             return _over(expr, mean(args[0]), *args[1:])
         if expr.op == "if" and is_known(args[0]):
             return _over(expr, args[0], mean(args[1]), mean(args[2]))
+        if expr.op == "if" and len(expr.names) == 1 and expr.names[0] in averaged:
+            return _mean_of_pieces(expr, system.equations[expr.names[0]])
         return expr
 
     for name in unknown:
@@ -65,6 +71,44 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
         if found is not system.equations[name] or name == reward:
             means[name + MEAN] = found
     return System(system.equations | means, system.declared)
+
+
+def _mean_of_pieces(expr: Expr, law: Expr) -> Expr:
+    """The mean of `line if Z < a else line if Z < b else line`, where Z is standard normal. Any other stays as it is."""
+    is_standard = law.op == "normal" and not law.value.shape and [_number(arg) for arg in law.args] == [0, 1]
+    if not is_standard or expr.sites:
+        return expr
+    edges = [-math.inf]
+    lines = []
+    rest = expr
+    while rest.op == "if":
+        test, line, rest = rest.args
+        if test.op != "<" or test.args[0].op != "name" or not _number(test.args[1]) > edges[-1]:
+            return expr
+        edges.append(_number(test.args[1]))
+        lines.append(line)
+    lines.append(rest)
+    if not all(map(_is_line, lines)):
+        return expr
+    normal = NormalDist()
+    total = 0.0
+    for line, (low, high) in zip(lines, pairwise([*edges, math.inf]), strict=True):
+        at_zero, at_one = Evaluator({expr.names[0]: np.array([0.0, 1.0])}, 2).result(line)
+        total += at_zero * (normal.cdf(high) - normal.cdf(low))
+        total += (at_one - at_zero) * (normal.pdf(low) - normal.pdf(high))
+    return constant(total)
+
+
+def _number(expr: Expr) -> float:
+    """A constant's value, or NaN if it is not one number."""
+    is_number = expr.op == "constant" and expr.value.ndim == 1 and expr.value.dtype.kind in "if"
+    return float(expr.value[0]) if is_number else math.nan
+
+
+def _is_line(expr: Expr) -> bool:
+    if expr.op in ("+", "neg") or (expr.op == "*" and sum(bool(arg.names) for arg in expr.args) <= 1):
+        return all(map(_is_line, expr.args))
+    return expr.op == "name" or not math.isnan(_number(expr))
 
 
 def _over(expr: Expr, *args: Expr) -> Expr:

@@ -12,11 +12,12 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda._base.rows import grouped
 from woulda.envs.intervened import IntervenedModel
+from woulda.envs.naming import action_values
 from woulda.envs.policies import Natural, Policy, Uniform
-from woulda.envs.situations import Seen
+from woulda.envs.situations import INTENT, STEP, Seen
 from woulda.envs.task import scored_steps
 from woulda.envs.truth import dynamic
-from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth
+from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth, near_best
 from woulda.envs.truth.dynamic import MDP, Sparse
 from woulda.envs.truth.tables import NoTablesError, SituationTable, mixed_radix, tables_of, tables_with_recall
 from woulda.errors import WouldaError
@@ -48,6 +49,8 @@ def sequential_truth(model: IntervenedModel) -> Truth:
     note = "The model reads t, so values stop at the time limit." if tables.stops_at_time_limit else ""
     optimum = Optimum(value(model, Natural()), interventional, counterfactual, "exact", note=note)
     truth = Truth(optimum, value(model, Uniform()), judge=_judge(model), judge_by_step=_judge(model, by_step=True))
+    if whole:
+        truth = replace(truth, best_actions=functools.partial(_best_actions, model))
     if not (_attainable(tables.blind, blind, whole) and _attainable(tables.aware, aware, whole)):
         truth = replace(truth, optimum=_despite_hidden_state(model, optimum))
         if not np.allclose([truth.optimum.interventional, truth.optimum.counterfactual], best, rtol=1e-10, atol=0):
@@ -77,6 +80,24 @@ def value(model: IntervenedModel, policy: Policy) -> float:
     q = _q(model, situations, 1, probabilities)
     first = tables.start > 0
     return float(tables.start[first] @ dynamic.state_values(situations.mdp, q[0], probabilities[0])[first])
+
+
+def _best_actions(model: IntervenedModel, sees_intent: bool) -> BestActions | None:
+    """The actions that are best in all situations that look alike, or None if what is hidden decides them."""
+    tables = tables_of(model)
+    situations = tables.aware if sees_intent else tables.blind
+    stages = _stages(model)
+    first, look = grouped([situations.looks])
+    is_best = np.ones((stages, len(first), len(model.arms)), bool)
+    np.logical_and.at(is_best, (slice(None), look), near_best(_q(model, situations, stages)))
+    if not is_best.any(axis=2).all():
+        return None
+    rows = np.tile(first, stages)
+    seen = model.observations.decode(situations.obs[rows])
+    if sees_intent and model.intent:
+        seen[INTENT] = action_values(model.arms, situations.intent[rows])
+    seen.setdefault(STEP, _clock(model, situations)[rows] + np.arange(stages).repeat(len(first)))
+    return BestActions(seen, np.arange(len(model.arms)), is_best.reshape(len(rows), -1))
 
 
 def _has_room(values: int) -> bool:

@@ -41,11 +41,13 @@ def _facts(problem: "BaseProblem") -> ProblemFacts:
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None
 
+    optimum = problem.truth.optimum
+    is_fitted = problem.scm is not None and problem.scm.fitted is not None
     return ProblemFacts(
         name=problem.name,
         graph="" if problem.scm is None else str(problem.scm.graph),
-        optima={name: number(getattr(problem.optimum, name)) for name in _OPTIMA},
-        optimum_kind=problem.optimum.kind,
+        optima={name: number(getattr(optimum, name)) for name in _OPTIMA},
+        optimum_kind="fitted" if is_fitted else optimum.kind,
         random_value=number(problem.random_value),
     )
 

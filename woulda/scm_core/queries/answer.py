@@ -18,6 +18,7 @@ class Answer:
         stderr: The standard error, which is 0.0 where the value is exact. That of a distribution is the largest of any
             outcome.
         method: How the value was found.
+        fit_error: In a fitted model, the part of `stderr` that comes from fitting it to a sample. Otherwise None.
 
     >>> print(Answer(0.25, 0.0, "variable elimination"))
     0.25 (exact, by variable elimination)
@@ -26,6 +27,7 @@ class Answer:
     value: float | dict[object, float]
     stderr: float
     method: str
+    fit_error: float | None = None
 
     def __float__(self) -> float:
         if isinstance(self.value, dict):
@@ -33,7 +35,8 @@ class Answer:
         return float(self.value)
 
     def __str__(self) -> str:
-        how = f"standard error {self.stderr:.2g}, by {self.method}" if self.stderr else f"exact, by {self.method}"
+        is_exact = not self.stderr and self.fit_error is None
+        how = f"exact, by {self.method}" if is_exact else f"standard error {self.stderr:.2g}, by {self.method}"
         if not isinstance(self.value, dict):
             return f"{self.value:.6g} ({how})"
         width = max(len(outcome_text(outcome)) for outcome in self.value)

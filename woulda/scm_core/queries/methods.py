@@ -1,11 +1,14 @@
 """From the text of a query to its answer, by the best method that applies."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, whole
 from woulda.scm_core.base import BaseSCM, ObservedValues, require_one_step
+from woulda.scm_core.fitted import spread
 from woulda.scm_core.language.parser import quoted
 from woulda.scm_core.noise import resolve_seed
 from woulda.scm_core.queries import exact, gaussian, importance
@@ -14,9 +17,27 @@ from woulda.scm_core.queries.syntax import Query, read_query
 from woulda.scm_core.queries.twin import TwinNetwork
 
 _NUMBERS_A_SAMPLE = 6  # its value, its weight, and copies of both
+_REFIT_SAMPLES = 10_000  # Refitted models share their draws, so few show how they differ.
 
 
 def ask(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:
+    """`answer_as_written`. The error of a fitted model's answer includes how it varies among refitted models."""
+    answer = answer_as_written(scm, text, samples, seed, once)
+    if scm.fitted is None:
+        return answer
+    shared_seed = resolve_seed(seed)
+    found: list[dict[object, float]] = []
+    for refit in scm.refits:
+        with contextlib.suppress(WouldaError):  # Rare evidence may not come up in one of them.
+            value = answer_as_written(refit, text, min(samples, _REFIT_SAMPLES), shared_seed, once).value
+            found.append(value if isinstance(value, dict) else {None: value})
+    outcomes = list(answer.value) if isinstance(answer.value, dict) else [None]
+    error = max(spread([each.get(outcome, 0.0) for each in found]) for outcome in outcomes)
+    method = f"{answer.method}, in a model fitted to {scm.fitted.rows:,} rows"
+    return Answer(answer.value, math.hypot(answer.stderr, error), method, error)
+
+
+def answer_as_written(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:
     """Answer exactly where that is possible, and otherwise from `samples` weighted draws.
 
     A process that asks only `once` skips the fast path, since it is not repaid for loading a kernel.

@@ -1,0 +1,101 @@
+"""A problem's best policy, as rules that read only what matters to the choice."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
+from woulda._base.rows import grouped
+from woulda.envs.arms import Arms
+from woulda.envs.interface import BaseProblem
+from woulda.envs.naming import arm_values
+from woulda.envs.truth.base import BestActions
+
+READABLE_RULES = 60
+
+
+class Rule(NamedTuple):
+    """The action to take where each variable lies between its least and greatest value in `ranges`.
+
+    >>> print(Rule({"segment": ("student", "student"), "t": (0, 3)}, "price = 10"))
+    price = 10 if segment == 'student' and 0 <= t <= 3
+    """
+
+    ranges: Mapping[str, tuple[object, object]]
+    action: str
+
+    def __str__(self) -> str:
+        conditions = [
+            f"{name} == {low!r}" if low == high else f"{low!r} <= {name} <= {high!r}"
+            for name, (low, high) in self.ranges.items()
+        ]
+        return f"{self.action} if {' and '.join(conditions)}" if conditions else f"{self.action} always"
+
+
+def best_rules(problem: BaseProblem, sees_intent: bool, most: int = READABLE_RULES) -> tuple[Rule, ...]:
+    """The policy behind the interventional optimum or, if it `sees_intent`, the counterfactual one.
+
+    There are no rules if it takes over `most`, if observations are continuous, or if it must remember its episode.
+    """
+    find = problem.truth.best_actions
+    best = find(sees_intent) if find else None
+    if best is None or len(best.is_best) > MAX_OBJECTS:
+        return ()
+    best = without_idle_variables(best)
+    names = list(best.seen)
+    numbers = [name for name in names if best.seen[name].dtype.kind != "U"]
+    # Neighbouring values of one number share a rule. It is the one that leaves the fewest.
+    rules = min((_rules(best, problem.arms, along) for along in numbers or [None]), key=len)
+    return rules if len(rules) <= most else ()
+
+
+def without_idle_variables(best: BestActions) -> BestActions:
+    """The same actions, by fewer variables: one is left out if some action stays best whatever its value."""
+    for name in reversed(list(best.seen)):
+        others = {other: values for other, values in best.seen.items() if other != name}
+        codes = [_codes(values) for values in others.values()] or [np.zeros(len(best.is_best), int)]
+        first, group = grouped(codes)
+        is_best = np.ones((len(first), len(best.actions)), bool)
+        np.logical_and.at(is_best, group, best.is_best)
+        if is_best.any(axis=1).all():
+            best = BestActions({other: values[first] for other, values in others.items()}, best.actions, is_best)
+    return best
+
+
+def _codes(values: Array) -> Array:
+    return np.unique(values, return_inverse=True)[1]
+
+
+def _rules(best: BestActions, arms: Arms, along: str | None) -> tuple[Rule, ...]:
+    """One rule for each run of situations that differ only `along` one variable, and share a best action."""
+    names = sorted(best.seen, key=lambda name: name == along)
+    order = np.lexsort([_codes(best.seen[name]) for name in reversed(names)]) if names else np.zeros(1, int)
+    columns = {name: best.seen[name].tolist() for name in names}
+    runs: list[tuple[int, int, Array]] = []  # the first row, the last row, and what is best in all of them
+    for row in order.tolist():
+        if runs and along and all(columns[name][row] == columns[name][runs[-1][0]] for name in names[:-1]):
+            first, _, shared = runs[-1]
+            if (shared & best.is_best[row]).any():
+                runs[-1] = first, row, shared & best.is_best[row]
+                continue
+        runs.append((row, row, best.is_best[row]))
+    actions = _written(arms, best.actions)
+    return tuple(
+        Rule({name: (values[first], values[last]) for name, values in columns.items()}, actions[shared.argmax()])
+        for first, last, shared in runs
+    )
+
+
+def _written(arms: Arms, actions: Array) -> list[str]:
+    if len(arms):
+        values = arm_values(arms).gather(actions).to_list()
+        return values if arms.optional else [f"{arms.targets[0]} = {value!r}" for value in values]
+    written = []
+    for action in actions:
+        count = len(arms.targets)
+        is_set = action[:count] > 0 if arms.optional else np.ones(count, bool)
+        settings = zip(arms.targets, action[-count:], is_set, strict=True)
+        written.append(", ".join(f"{name} = {value:.4g}" for name, value, on in settings if on) or "do()")
+    return written
