@@ -21,7 +21,7 @@ from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing, suggest
 from woulda.offline.inputs import Bins, GraphLike, as_graph, bin_edges, binned
 from woulda.offline.offpolicy.bounds import bellman, manski
-from woulda.offline.offpolicy.estimate import Estimate
+from woulda.offline.offpolicy.estimate import Estimate, finished
 from woulda.offline.offpolicy.estimators import (
     counterfactual,
     doubly_robust,
@@ -167,7 +167,7 @@ def evaluate(
     if (odds_ratios or sensitivity is True) and not violation:
         rows += [diagnosed(task, row) for row in sensitivity_bounds(task, options.odds_ratios)]
     preferred = (*_BY_WEIGHTS, *_BY_KNOWLEDGE) if log.is_trial else (*_BY_KNOWLEDGE, *_BY_WEIGHTS)
-    return Evaluation(rows, (*preferred, *_FALLBACKS), notes + _remarks(task))
+    return Evaluation([finished(row) for row in rows], (*preferred, *_FALLBACKS), notes + _remarks(task))
 
 
 def _load_model(source: Problem | str | PathLike[str], discount: float | None) -> Problem:

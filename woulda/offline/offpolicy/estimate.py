@@ -1,13 +1,14 @@
 """One row of an evaluation, and the one way that its intervals are made."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.printing import number
 
 CONFIDENCE = 0.95
 _FEWEST_EFFECTIVE_ROWS = 30
@@ -28,7 +29,8 @@ class Estimate:
             widens them for sampling error.
         high: The upper end.
         ess: The effective sample size, in episodes.
-        difference: The value less that of the behaviour policy, paired episode by episode.
+        difference: The value less that of the policy that it is set `against`, by default the behaviour policy. The
+            two are paired episode by episode.
         difference_stderr: The standard error of that difference.
         difference_low: The lower end of its 95% interval.
         difference_high: The upper end.
@@ -38,6 +40,10 @@ class Estimate:
         reliable: Whether the log has enough rows and overlap for an interval.
         assumption: What the estimate rests on.
         note: Why it is not reliable or has no value, or anything else to know.
+        coefficient: What one unit of the action adds to the reward, by an instrument.
+        coefficient_stderr: Its standard error.
+        coefficient_low: The lower end of its 95% interval.
+        coefficient_high: The upper end.
     """
 
     estimator: str
@@ -56,6 +62,47 @@ class Estimate:
     reliable: bool = False
     assumption: str = ""
     note: str = ""
+    coefficient: float | None = None
+    coefficient_stderr: float | None = None
+    coefficient_low: float | None = None
+    coefficient_high: float | None = None
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A value and its influence function, one score an episode: its error is, to first order, that of their mean."""
+
+    value: float
+    scores: Array
+
+    @classmethod
+    def mean(cls, scores: Array) -> "Scored":
+        """A plain mean, whose terms are their own influence."""
+        return cls(float(scores.mean()), scores)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Pairable(Estimate):
+    """An estimate that keeps what it takes to pair it with another policy's.
+
+    Attributes:
+        lower: The value, or its lower bound.
+        upper: The value, or its upper bound.
+        resampled: Whether their scores are the values of resamples, and not an influence function.
+        units: The effective number of independent episodes or groups.
+        margin: What has been added to each end of its intervals.
+    """
+
+    lower: Scored = field(repr=False, compare=False)
+    upper: Scored = field(repr=False, compare=False)
+    resampled: bool = False
+    units: float
+    margin: float = 0.0
+
+
+def finished(row: Estimate) -> Estimate:
+    """The estimate as users get it, without its scores."""
+    return Estimate(**{each.name: getattr(row, each.name) for each in fields(Estimate)})
 
 
 def noted(row: Estimate, note: str) -> Estimate:
@@ -65,7 +112,8 @@ def noted(row: Estimate, note: str) -> Estimate:
 
 def unreliable(row: Estimate, reason: str) -> Estimate:
     """The estimate marked unreliable, without its intervals."""
-    return replace(noted(row, reason), reliable=False, low=None, high=None, difference_low=None, difference_high=None)
+    row = replace(noted(row, reason), reliable=False, low=None, high=None)
+    return replace(row, difference_low=None, difference_high=None, coefficient_low=None, coefficient_high=None)
 
 
 def widened(row: Estimate, margin: float) -> Estimate:
@@ -74,7 +122,7 @@ def widened(row: Estimate, margin: float) -> Estimate:
         row = replace(row, low=row.low - margin, high=row.high + margin)
     if row.difference_low is not None and row.difference_high is not None:
         row = replace(row, difference_low=row.difference_low - margin, difference_high=row.difference_high + margin)
-    return row
+    return replace(row, margin=row.margin + margin) if isinstance(row, _Pairable) else row
 
 
 def student(degrees: float) -> float:
@@ -96,19 +144,6 @@ def effective_size(weights: Array) -> float:
     """
     squares = float(weights @ weights)
     return float(weights.sum()) ** 2 / squares if squares else 0.0
-
-
-@dataclass(frozen=True)
-class Scored:
-    """A value and its influence function, one score an episode: its error is, to first order, that of their mean."""
-
-    value: float
-    scores: Array
-
-    @classmethod
-    def mean(cls, scores: Array) -> "Scored":
-        """A plain mean, whose terms are their own influence."""
-        return cls(float(scores.mean()), scores)
 
 
 @dataclass(frozen=True)
@@ -144,7 +179,7 @@ class Comparison:
             return Estimate(name, ess=0.0, assumption=assumption, note="Unsupported: no logged row follows the policy.")
         stderr = self._stderr(found.scores)
         paired = self._stderr(found.scores, less=self.behaviour.scores)
-        row = self._row(name, found.value, stderr, paired, ess, weights)
+        row = self._row(name, found, stderr, paired, ess, weights)
         if row.reliable and stderr <= 1e-10 * paired + 1e-14 * abs(found.value):
             row = unreliable(row, "Every row that it rests on has the same reward, so its error is unknown.")
         return replace(row, assumption=assumption)
@@ -153,8 +188,9 @@ class Comparison:
         """Bounds on the value, each widened by its own sampling error."""
         least = self.point(name, lower, weights, assumption)
         most = self.point(name, upper, weights, assumption)
-        row = Estimate(name, ess=least.ess, bound_low=lower.value, bound_high=upper.value, assumption=assumption)
-        shortage, _ = self._units(least.ess or 0.0, weights)
+        shortage, units = self._units(least.ess or 0.0, weights)
+        row = _Pairable(name, ess=least.ess, assumption=assumption, lower=lower, upper=upper, units=units)
+        row = replace(row, bound_low=lower.value, bound_high=upper.value)
         if shortage:
             return unreliable(row, shortage)
         return replace(
@@ -189,16 +225,65 @@ class Comparison:
         behaviour = draws @ np.bincount(block, self.behaviour.scores) / (draws @ np.bincount(block))
         stderr = float(np.std(values[1:], ddof=1))
         paired = float(np.std(values[1:] - behaviour, ddof=1))
-        return replace(self._row(name, float(values[0]), stderr, paired, ess, None), assumption=assumption)
+        row = self._row(name, Scored(float(values[0]), values[1:]), stderr, paired, ess, None, resampled=True)
+        return replace(row, assumption=assumption)
+
+    def contrast(self, row: Estimate, other: Estimate) -> Estimate:
+        """One policy's estimate, with its difference from the `other` policy's by the same method.
+
+        The difference of two pairs of bounds runs from one's lower less the other's upper, to the reverse.
+        """
+        row = replace(row, difference=None, difference_stderr=None, difference_low=None, difference_high=None)
+        if not isinstance(row, _Pairable):
+            return row
+        remark = "" if other.note in row.note else f"For the policy that it is set against: {other.note}"
+        if not isinstance(other, _Pairable):
+            return unreliable(row, remark)
+        least, least_stderr = self._less(row.lower, other.upper, row.resampled)
+        most, most_stderr = self._less(row.upper, other.lower, row.resampled)
+        row = replace(row, ess=min(row.ess or 0.0, other.ess or 0.0))
+        if row.value is not None:
+            row = replace(row, difference=least, difference_stderr=least_stderr)
+        if not (row.reliable and other.reliable):
+            return unreliable(row, remark)
+        t = student(min(row.units, other.units) - 1)
+        margin = row.margin + other.margin
+        row = replace(row, difference_low=least - t * least_stderr - margin)
+        return noted(replace(row, difference_high=most + t * most_stderr + margin), remark)
+
+    def with_coefficient(self, row: Estimate, effect: Scored) -> Estimate:
+        """The estimate, with what one unit of the action adds to the reward."""
+        stderr = self._stderr(effect.scores)
+        row = replace(row, coefficient=effect.value, coefficient_stderr=stderr)
+        row = noted(row, f"One unit of the action adds {effect.value:.4g} to the reward (standard error {number(stderr)}).")
+        if not (row.reliable and isinstance(row, _Pairable)):
+            return row
+        half_width = student(row.units - 1) * stderr
+        return replace(row, coefficient_low=effect.value - half_width, coefficient_high=effect.value + half_width)
+
+    def _less(self, first: Scored, second: Scored, resampled: bool) -> tuple[float, float]:
+        """The difference of two values, and its standard error."""
+        if resampled:
+            return first.value - second.value, float(np.std(first.scores - second.scores, ddof=1))
+        return first.value - second.value, self._stderr(first.scores, less=second.scores)
 
     def _row(
-        self, name: str, value: float, stderr: float, paired: float, ess: float, weights: Array | None
+        self,
+        name: str,
+        found: Scored,
+        stderr: float,
+        paired: float,
+        ess: float,
+        weights: Array | None,
+        resampled: bool = False,
     ) -> Estimate:
+        value = found.value
         difference = value - self.behaviour.value
         if max(abs(difference), paired) < 1e-13 * (abs(value) + stderr):  # the behaviour policy, but for rounding
             difference = paired = 0.0
-        row = Estimate(name, value, stderr, ess=ess, difference=difference, difference_stderr=paired)
         shortage, units = self._units(ess, weights)
+        row = _Pairable(name, value, stderr, ess=ess, lower=found, upper=found, resampled=resampled, units=units)
+        row = replace(row, difference=difference, difference_stderr=paired)
         if shortage:
             return unreliable(row, shortage)
         t = student(units - 1)

@@ -1,6 +1,7 @@
 """The target policy on a log: which columns it reads, and its probability of each logged action."""
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -68,11 +69,11 @@ class TargetPolicy:
 
     def _parse(self, given: PolicyLike) -> Policy:
         log = self.log
-        return parse_policy(given, _known_before(log), intent=log.intent is not None, clock=log.episode is not None)
+        return parse_policy(given, known_before(log), intent=log.intent is not None, clock=log.episode is not None)
 
     def _natural(self, problem: Problem | None) -> Policy:
         """The same policy, as a column of actions or as the one arm that sets nothing."""
-        if columns.find(_known_before(self.log), "natural"):
+        if columns.find(known_before(self.log), "natural"):
             return self._parse("`natural`")
         if problem and problem.arms.optional and len(problem.arms):
             return Lottery({arm_values(problem.arms)[0]: 1.0})
@@ -147,7 +148,16 @@ class _Contexts(Situations):
         return np.asarray(listed[found][codes])
 
 
-def _known_before(log: Log) -> list[str]:
+@contextlib.contextmanager
+def reworded(option: str) -> Iterator[None]:
+    """Blame an option for a fault in an expression, and not the target policy."""
+    try:
+        yield
+    except WouldaError as error:
+        raise WouldaError(f"In {option}: {str(error).removeprefix('In the policy: ')}") from error
+
+
+def known_before(log: Log) -> list[str]:
     """The columns that a policy may read."""
     later = {log.action, log.reward, log.propensity, log.terminated, *log.feedback, *map(next_column, log.context)}
     return [name for name in log.table.columns if name not in later or name in log.context]
