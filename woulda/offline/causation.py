@@ -47,7 +47,7 @@ def causation_bounds(log: Log, action: str | float) -> pl.DataFrame:
     place = matches(pl.Series([action]), values)[0]
     if place < 0:
         raise WouldaError(f"The action {action!r} was never logged. {suggest(action, values)}")
-    cell = 2 * (codes == place) + columns.flags(log.table[log.reward]).to_numpy()
+    cell = 2 * (codes == place) + columns.flags(columns.filled(log.table[log.reward])).to_numpy()
     observed = np.bincount(cell[log.natural], minlength=4).reshape(2, 2) / max(log.natural.sum(), 1)
     least, most = _interventional_range(log, cell, observed)
     found: dict[str, _Range]
