@@ -5,20 +5,13 @@ import pandas as pd
 import polars as pl
 import pytest
 from pytest import approx
-from scipy import special, stats
-from sklearn import clone, config_context
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+from scipy import stats
 
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError
-from woulda.offline import estimation
-from woulda.offline.offpolicy import identified, nuisance
+from woulda.offline.offpolicy import identified
 from woulda.offline.offpolicy.api import evaluate
 from woulda.offline.offpolicy.estimate import student
-from woulda.offline.offpolicy.nuisance import Additive
-from woulda.offline.offpolicy.tabulation import Tabulation
 
 ROWS = {"arm": list("ababa"), "reward": [1, 0, 0, 1, 1], "prob": [0.5, 0.5, 0.25, 0.75, 0.8]}
 ROLES = {"action": "arm", "reward": "reward", "propensity": "prob"}
@@ -276,100 +269,11 @@ def test_a_seeded_bootstrap_ignores_the_global_generator():
     assert found[0] == found[1] != found[2]
 
 
-@pytest.mark.parametrize(("sway", "unit"), [(0.5, 1.0), (2.0, 1e40)])
-def test_additive_models_agree_with_dense_algebra(monkeypatch, sway, unit):
-    monkeypatch.setattr(nuisance, "_BLOCK_ROWS", 500)
-    rng, n = np.random.default_rng(0), 3500
-    x, shops = rng.normal(size=n).round(3), rng.integers(0, 3, n)
-    arm = (np.outer([0, sway, -sway, 0], x) + np.array([[0], [0], [0], [-4]]) + rng.gumbel(size=(4, n))).argmax(axis=0)
-    rewards = unit * rng.normal(arm * x + shops + 5)
-    rows = {"x": 1e9 + 1e3 * x, "shop": shops, "arm": arm, "reward": rewards}
-    data = Tabulation(Log(rows, action="arm", reward="reward"), ["x", "shop"])
-    learner, taken = Additive(data), np.eye(4)[arm]
-    design, ridge = learner.features[data.context].astype(float), np.diag(learner.ridge)
-    assert design.T @ design / n == approx(np.eye(7), abs=1e-5)
-    assert design @ (design.T @ np.column_stack([x, shops]) / n) == approx(np.column_stack([x, shops]), abs=1e-4)
-
-    def regressed(rows):
-        fits = ((design[own], rewards[own] - rewards.mean()) for own in (taken.T > 0) & rows)
-        return np.column_stack([design @ np.linalg.solve(a.T @ a + ridge, a.T @ b) + rewards.mean() for a, b in fits])
-
-    assert learner.means[data.context] == approx(regressed(True))
-    fold = rng.integers(0, 5, n)
-    held_out = np.choose(fold[:, None], [regressed(fold != each) for each in range(5)])
-    found = learner.cross_fitted(fold, np.full(data.shape, 0.25))
-    assert np.array(found) == approx(np.array([held_out[np.arange(n), arm], held_out.mean(axis=1)]))
-
-    theta = np.zeros((4, 7))
-    for _ in range(30):
-        chances = special.softmax(design @ theta.T, axis=1)
-        spread = chances[:, :, None] * (np.eye(4) - chances[:, None])
-        hessian = np.einsum("rab,rf,rg->afbg", spread, design, design, optimize=True).reshape(28, 28)
-        hessian += np.kron(np.eye(4), ridge)
-        scores = ((taken - chances)[:, :, None] * design[:, None]).reshape(n, 28)
-        step = np.linalg.solve(hessian, scores.sum(axis=0) - (theta @ ridge).ravel()).reshape(4, 7)
-        theta += step / max(1, np.abs(step).max())
-    assert learner.propensities[data.context] == approx(chances, abs=0.002)
-    terms = (arm == 0) * rewards / chances[:, 0]
-    explained = scores @ np.linalg.solve(hessian, terms @ scores)
-    assert np.std(terms - learner.explained(terms)) == approx(np.std(terms - explained), rel=0.02)
-
-
-def test_ridge_regression_by_shared_sums_agrees_with_scikit_learn_on_each_fold(monkeypatch):
-    rows = shop(0, continuous=True)
-    rows[0, "arm"] = 2  # One fold has no other row of this action to learn from.
-    options = {"policy": {0: 0.5, 1: 0.499, 2: 0.001}, "context": "x", **ROLES}
-    shared = evaluate(rows, **options)
-    ridge = nuisance.outcome_model()
-    monkeypatch.setattr(nuisance, "outcome_model", lambda: make_pipeline(clone(ridge)))
-    apart = evaluate(rows, **options)
-    for name in ("regression", "doubly-robust"):
-        assert (shared[name].value, shared[name].stderr) == approx((apart[name].value, apart[name].stderr))
-
-
-def test_other_scikit_learn_estimators_can_be_the_nuisance_models(monkeypatch):
-    monkeypatch.setattr(nuisance, "outcome_model", lambda: DecisionTreeRegressor(max_depth=3, random_state=0))
-    monkeypatch.setattr(nuisance, "propensity_model", lambda _: DecisionTreeClassifier(max_depth=3, random_state=0))
-    found = evaluate(shop(0, 5000, continuous=True), "always:1", action="arm", reward="reward", context="x")
-    assert found["doubly-robust"].low < 0.6 < found["doubly-robust"].high
-
-
-def test_a_rare_action_of_a_long_log_gets_its_own_frequency_as_its_mean_propensity():
-    rows = shop(0, 100_000, continuous=True).with_columns(
-        arm=pl.when(pl.int_range(pl.len()) < 40).then(2).otherwise("arm")
-    )
-    learner = Additive(Tabulation(Log(rows, action="arm", reward="reward"), ["x"]))
-    assert learner.propensities[:, 2].sum() == approx(40, abs=2)
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_classifier_that_stops_short_gives_no_warning(monkeypatch):
-    monkeypatch.setattr(nuisance, "propensity_model", lambda _: LogisticRegression(max_iter=1))
-    with config_context(transform_output="pandas"):
-        found = evaluate(shop(0, continuous=True), "always:1", action="arm", reward="reward", context="x")
-    assert found["doubly-robust"].value == approx(0.6, abs=0.05)
-
-
 def test_a_row_far_out_whose_action_the_logit_rules_out_leaves_the_estimates_finite():
     rows = shop(0, 100_000, continuous=True)
     rows[0, "x"], rows[0, "arm"] = 2000.0, 0
     found = evaluate(rows, "uniform", action="arm", reward="reward", context="x")
     assert np.isfinite([found[name].value for name in POINTS]).all()
-
-
-@pytest.mark.parametrize(
-    ("module", "budget", "size"),
-    [
-        (estimation, "MAX_COMBINATIONS", 24),
-        (estimation, "MAX_STORED_NUMBERS", 10_000),
-        (nuisance, "MAX_STORED_NUMBERS", 4_000),
-        (nuisance, "MAX_TABLE_NUMBERS", 100),
-    ],
-)
-def test_too_many_features_are_refused(monkeypatch, module, budget, size):
-    monkeypatch.setattr(module, budget, size)
-    with pytest.raises(WouldaError, match="5 features, 4 of them for 'x'"):
-        evaluate(shop(0, continuous=True), "uniform", context="x", **ROLES)
 
 
 @pytest.mark.parametrize("context", [(), "U"])

@@ -107,13 +107,14 @@ def _refuse_doubts(column: pl.Series, labels: pl.Series) -> None:
         refuse_cells(column, column.is_in(doubt.labels.implode()), doubt.cause)
 
 
-def vet_text(column: pl.Series) -> None:
-    """Refuse missing cells, arrays, and numbers or dates that could not be read, which would pass for labels."""
-    filled(column)
+def vet_text(column: pl.Series, missing: bool = False) -> None:
+    """Refuse arrays, numbers or dates that would pass for labels, and missing cells unless those are allowed."""
+    if not missing:
+        filled(column)
     if column.dtype.is_nested():
         raise WouldaError(f"Column {column.name!r} holds arrays. Give each element a column of its own.")
     if column.dtype == pl.String:
-        labels = column.unique().sort()
+        labels = column.drop_nulls().unique().sort()
         _refuse_doubts(column, labels)
         if labels.str.contains(r"^[+-]?([1-9]\d*|0)([.,]\d+)*([eE][+-]?\d+)?$").sum() > max(10, 0.8 * len(labels)):
             numbers(column)

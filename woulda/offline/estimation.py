@@ -1,14 +1,18 @@
 """What evaluation and fitting share: scikit-learn's estimators, the size of a regression, and empty cells."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_STORED_NUMBERS
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 POSITIVITY_TOLERANCE = 0.05  # the share of a policy's decisions that may fall where the data have no rows
 _NUMBERS_AN_ENTRY = 4  # of a table that is worked on
@@ -40,6 +44,21 @@ def quiet_sklearn() -> Iterator[None]:
 
     with warnings.catch_warnings(action="ignore"), config_context(assume_finite=True, transform_output="default"):
         yield
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """Keep the libraries to one thread. Small fits gain nothing from more, and crawl when the cores are busy."""
+    with _thread_pools().limit(limits=1):
+        yield
+
+
+@functools.cache
+def _thread_pools() -> "ThreadpoolController":
+    import sklearn  # noqa: F401  (It loads the libraries that the controller is to find.)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
 
 
 def table_fits(rows: int, width: int) -> bool:

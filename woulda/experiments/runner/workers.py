@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from woulda._base.progress import ProgressBar
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting, play
 from woulda.experiments.results.blocks import Block, missing
@@ -21,12 +22,8 @@ from woulda.experiments.runner import pools
 from woulda.experiments.runner.arguments import ClusterLike
 from woulda.experiments.runner.serialization import CodeMismatch, Payload, Serializer, deserialize
 
-if TYPE_CHECKING:
-    import rich.progress
-
 _WORTH_WORKERS = 10.0  # seconds of work left; starting workers takes about two
 _ENOUGH_CELLS_A_WORKER = 16
-_SECONDS_BEFORE_A_BAR = 0.5
 
 Progress = Callable[[int], None] | None
 
@@ -139,7 +136,7 @@ class _Job:
         self._workload = workload
         self._serializer = serializer
         self.failures: dict[int, Failure] = {}  # by the setting's number
-        self.bar = _ProgressBar(sum(map(self._steps, self._tasks(1))), title, progress)
+        self.bar = ProgressBar(sum(map(self._steps, self._tasks(1))), title, progress)
 
     def here(self, may_hand_over: bool) -> None:
         seconds_a_step = deque([0.0], maxlen=2)  # the lesser of two, since a kernel may have been compiled during one
@@ -222,38 +219,3 @@ def _play_remotely(remote: _RemoteTask) -> tuple[Task, Any]:
 
 def _report_loss(remote: _RemoteTask, error: Exception) -> tuple[Task, Any]:
     return remote.task, Failure(f"The cluster could not play it: {error!r}", traceback.format_exc())
-
-
-class _ProgressBar:
-    """Counts the steps of all runs. It appears on stderr once a job has proved slow, so a small one pays nothing."""
-
-    def __init__(self, total: int, title: str, shown: bool) -> None:
-        self.total = total
-        self.done = 0
-        self._title = title
-        self._due = time.monotonic() + _SECONDS_BEFORE_A_BAR if shown else math.inf
-        self._display: rich.progress.Progress | None = None
-
-    def advance(self, steps: int) -> None:
-        self.done += steps
-        if time.monotonic() >= self._due:
-            self._display = self._display or self._open()
-            self._display.update(self._display.task_ids[0], completed=self.done)
-            self._due = time.monotonic() + 0.1
-
-    def close(self) -> None:
-        if self._display:
-            self._display.stop()
-
-    def _open(self) -> "rich.progress.Progress":
-        import rich.console
-        import rich.progress
-
-        console = rich.console.Console(stderr=True)
-        hidden = not (console.is_terminal or console.is_jupyter)
-        display = rich.progress.Progress(
-            console=console, transient=True, refresh_per_second=4, redirect_stdout=False, disable=hidden
-        )
-        display.add_task(self._title, total=self.total)
-        display.start()
-        return display

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from woulda._base.arrays import Array
 from woulda.envs.logs.histories import Encoded, column_of, history_of, unstated_parts
 from woulda.envs.logs.log import Log
 from woulda.envs.policies import PolicyLike
 from woulda.envs.problem import Problem
 from woulda.errors import listing
-from woulda.offline.estimation import POSITIVITY_TOLERANCE
+from woulda.offline.estimation import POSITIVITY_TOLERANCE, divide
 from woulda.offline.offpolicy.estimate import Estimate, Scored, noted, widened
-from woulda.offline.offpolicy.nuisance import FOLDS
+from woulda.offline.offpolicy.fqe import control_variates
+from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import UNCONFOUNDED, OffPolicyTask
 from woulda.offline.replay import replay_history
 
@@ -43,33 +42,35 @@ def snipw(task: OffPolicyTask) -> Estimate:
 
 
 def per_decision(task: OffPolicyTask) -> Estimate:
-    """Each reward weighted by the decisions up to it only. Precup, Sutton and Singh (2000)."""
+    """Each reward weighted by the decisions up to it only. Precup, Sutton and Singh (2000).
+
+    Learned propensities are corrected by the fitted Q, as in Jiang and Li (2016), or their errors would be its own.
+    """
     data = task.data
     terms = task.weights * task.discounts * data.steps.reward
     found = Scored.mean(data.by_episode(terms))
-    if not data.log.propensity:  # A step's propensity bears on its own term and on all later ones.
-        later = np.cumsum(terms[::-1])[::-1]
-        to_go = later - np.append(later[data.episodes.starts[1:]], 0)[data.episodes.episode]
-        found = Scored(found.value, found.scores - data.by_episode(task.nuisance.explained(to_go)))
+    if not data.log.propensity and isinstance(task.nuisance, LearnedModels):
+        found = Scored.mean(data.by_episode(terms - control_variates(task, task.nuisance)))
+    elif not data.log.propensity:  # A step's propensity bears on its own term and on all later ones.
+        found = Scored(found.value, found.scores - data.by_episode(task.nuisance.explained(data.to_go(terms))))
     return task.compare.point("per-decision", found, data.at_end(task.weights), task.assumption)
 
 
 def regression(task: OffPolicyTask) -> Estimate:
     """The target policy's mean reward under the outcome model: the direct method."""
     data = task.data
-    part = task.observed if data.tabular else task.target
-    assumption = UNCONFOUNDED if data.tabular else f"{UNCONFOUNDED}, and rewards are additive in it"
+    part = task.observed
     if part.share_lost > POSITIVITY_TOLERANCE:
         note = f"Unsupported: {part.share_lost:.0%} of the policy's actions were never logged in their context."
-        return Estimate("regression", assumption=assumption, note=note)
+        return Estimate("regression", assumption=UNCONFOUNDED, note=note)
     target = task.completed(part)
-    means = task.nuisance.means
-    followed = np.einsum("ca,ca->c", means, target)[data.context]
-    weights = task.nuisance.implied_weights(target)
-    found = Scored(float(followed.mean()), followed + weights * (data.steps.reward - data.at(means)))
-    row = task.compare.point("regression", found, weights, assumption)
-    if not data.tabular:
-        return row
+    taken, followed = task.nuisance.fitted(target)
+    if isinstance(task.nuisance, LearnedModels):
+        row = _with_its_bias(task, "regression", float(followed.mean()), UNCONFOUNDED)
+    else:
+        weights = data.at(divide(target, task.nuisance.propensities))
+        found = Scored(float(followed.mean()), followed + weights * (data.steps.reward - taken))
+        row = task.compare.point("regression", found, weights, UNCONFOUNDED)
     missing_by_chance = max(part.share_lost - task.supported.share_lost, 0)
     return widened(row, missing_by_chance * task.reward_span)
 
@@ -79,14 +80,19 @@ def doubly_robust(task: OffPolicyTask) -> Estimate:
 
     Dudík, Langford and Li (2011); cross-fitting as in Chernozhukov and others (2018).
     """
-    rng = np.random.default_rng(task.seed)
-    if task.groups is None:
-        fold: Array = rng.integers(FOLDS, size=len(task.data.log), dtype=np.uint16).astype(np.intp)
-    else:
-        fold = (rng.permutation(int(task.groups.max()) + 1) % FOLDS)[task.groups]
-    taken, followed = task.nuisance.cross_fitted(fold, task.evaluated)
-    found = Scored.mean(followed + task.weights * (task.data.steps.reward - taken))
-    return task.compare.point("doubly-robust", found, task.weights, task.assumption)
+    return task.compare.point("doubly-robust", _doubly_robust(task), task.weights, task.assumption)
+
+
+def _doubly_robust(task: OffPolicyTask) -> Scored:
+    taken, followed = task.nuisance.cross_fitted(task.evaluated)
+    return Scored.mean(followed + task.weights * (task.data.steps.reward - taken))
+
+
+def _with_its_bias(task: OffPolicyTask, name: str, value: float, assumption: str) -> Estimate:
+    """An estimate that rests on one learner, whose errors it inherits. The doubly robust estimate measures those."""
+    corrected = _doubly_robust(task)
+    row = task.compare.point(name, Scored(value, corrected.scores), task.weights, assumption)
+    return widened(row, abs(value - corrected.value))
 
 
 def counterfactual(
@@ -127,6 +133,8 @@ def _weighted_mean(values: Array, weights: Array) -> Scored:
 def _weighted(task: OffPolicyTask, name: str, found: Scored, weights: Array) -> Estimate:
     """Estimated propensities absorb chance imbalance, so the interval would be too wide if it ignored them."""
     data = task.data
+    if not data.log.propensity and not data.sequential and isinstance(task.nuisance, LearnedModels):
+        return _with_its_bias(task, name, found.value, task.assumption)
     if not data.log.propensity:
         terms = found.scores[data.episodes.episode] if data.sequential else found.scores
         found = Scored(found.value, found.scores - data.by_episode(task.nuisance.explained(terms)))

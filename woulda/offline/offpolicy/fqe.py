@@ -5,7 +5,7 @@ often the target policy would visit its state and action.
 """
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -17,7 +17,7 @@ from woulda._base.rows import first_rows
 from woulda.errors import WouldaError
 from woulda.offline.estimation import POSITIVITY_TOLERANCE, divide
 from woulda.offline.offpolicy.estimate import Comparison, Estimate, Scored, noted, widened
-from woulda.offline.offpolicy.nuisance import Additive
+from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import UNCONFOUNDED, OffPolicyTask
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ _MARKOV = f"{UNCONFOUNDED}, and the context is the whole state"
 _ALMOST_ONE = 1 - 1e-13  # A discount that keeps the equations solvable where an episode never ends.
 _ENDLESS_STEPS = 1e8
 _SHORT_HORIZON = 100  # Up to this, backward induction is faster than solving the equations.
+_BLOCK_ROWS = 8192
+_RIDGE = 0.1
 _NUMBERS_A_PAIR = 8  # of coefficients, while they are solved for
 
 
@@ -173,7 +175,9 @@ class LoggedTransitions:
 def fitted_q(task: OffPolicyTask) -> Estimate:
     """The policy's value under Q(state, action) fitted to the logged transitions. A cut-off is not an ending."""
     try:
-        return _linear(task, task.nuisance) if isinstance(task.nuisance, Additive) else _tabular(task)
+        if isinstance(task.nuisance, LearnedModels) and not task.data.tabular:
+            return _learned(task, task.nuisance)
+        return _tabular(task)
     except EndlessEpisodes as error:
         return Estimate("fitted-q", assumption=_MARKOV, note=str(error))
 
@@ -187,21 +191,41 @@ def _tabular(task: OffPolicyTask) -> Estimate:
     return mdp.allowing_for_gaps(mdp.compare.point("fitted-q", found, mdp.by_episode(weights), _MARKOV), visits)
 
 
-def _linear(task: OffPolicyTask, nuisance: Additive) -> Estimate:
-    found, weights = _lstd(task, nuisance, task.evaluated)
+def control_variates(task: OffPolicyTask, nuisance: LearnedModels) -> Array:
+    """For each row, a term with mean 0 that moves with its weighted reward. Without a fitted Q, the reward serves."""
+    data = task.data
+    try:
+        q = _lstd(task, nuisance.state_features, task.evaluated).q
+    except WouldaError:
+        q = nuisance.means
+    before = np.where(data.steps.t == 0, 1.0, np.roll(task.weights, 1))
+    values = np.einsum("ca,ca->c", q, task.evaluated)[data.context]
+    return np.asarray(task.discounts * (task.weights * data.at(q) - before * values))
+
+
+def _learned(task: OffPolicyTask, nuisance: LearnedModels) -> Estimate:
+    fit = _lstd(task, nuisance.state_features, task.evaluated)
     compare = task.compare
     if task.data.has_cut_offs:
-        behaviour, _ = _lstd(task, nuisance, nuisance.propensities)
-        compare = Comparison(behaviour, task.groups)
-    return compare.point("fitted-q", found, task.data.by_episode(weights), f"{_MARKOV}, and Q is additive in it")
+        compare = Comparison(_lstd(task, nuisance.state_features, nuisance.propensities).value, task.groups)
+    assumption = f"{_MARKOV}, and Q is linear in the learned features"
+    return compare.point("fitted-q", fit.value, task.data.by_episode(fit.weights), assumption)
 
 
-def _lstd(task: OffPolicyTask, nuisance: Additive, policy: Array) -> tuple[Scored, Array]:
-    """A policy's value and each row's weight. The linear fixed point is LSTD-Q's: Lagoudakis and Parr (2003)."""
+class _LinearQ(NamedTuple):
+    """The table of Q, the policy's value, and each row's weight in that."""
+
+    q: Array
+    value: Scored
+    weights: Array
+
+
+def _lstd(task: OffPolicyTask, features: Array, policy: Array) -> _LinearQ:
+    """The fixed point that is linear in the states' features, by LSTD-Q. Lagoudakis and Parr (2003)."""
     data = task.data
     steps = data.steps
     actions = len(data.actions)
-    width = nuisance.features.shape[1]
+    width = features.shape[1]
     if _NUMBERS_A_PAIR * (actions * width) ** 2 > MAX_TABLE_NUMBERS:
         raise WouldaError(f"Fitted Q would need {actions * width:,} coefficients. Name fewer context columns.")
     if len(data.episodes.cut_off) == data.episodes.count and task.discount == 1:
@@ -210,18 +234,22 @@ def _lstd(task: OffPolicyTask, nuisance: Additive, policy: Array) -> tuple[Score
     onward = np.where(data.has_next, task.discount, 0)
     system = np.zeros((actions, width, actions, width))
     rewards = np.zeros((actions, width))
-    for action, rows, here in nuisance.by_action(np.flatnonzero(complete)):
-        there = nuisance.features_of(steps.next_obs[rows])
-        for next_action, probability in enumerate(policy[steps.next_obs[rows]].T * onward[rows]):
-            system[action, :, next_action] -= (here.T * probability) @ there
-        system[action, :, action] += here.T @ here
-        rewards[action] += steps.reward[rows] @ here
-    square = system.reshape(rewards.size, -1) + np.diag(np.tile(nuisance.ridge, actions))
+    for action in range(actions):
+        alike = np.flatnonzero(complete & (steps.action == action))
+        for rows in np.split(alike, range(_BLOCK_ROWS, len(alike), _BLOCK_ROWS)):
+            here = features[data.context[rows]]
+            there = features[steps.next_obs[rows]]
+            for next_action, probability in enumerate(policy[steps.next_obs[rows]].T * onward[rows]):
+                system[action, :, next_action] -= (here.T * probability) @ there
+            system[action, :, action] += here.T @ here
+            rewards[action] += steps.reward[rows] @ here
+    ridge = np.append(1e-9, np.full(width - 1, _RIDGE))  # The constant is not shrunk.
+    square = system.reshape(rewards.size, -1) + np.diag(np.tile(ridge, actions))
     first = data.context[data.episodes.starts]
-    start = nuisance.project(policy * np.bincount(first, minlength=len(policy))[:, None])
-    q = nuisance.combine(np.linalg.solve(square, rewards.ravel()).reshape(actions, width))
-    visits = nuisance.combine(np.linalg.solve(square.T, start.ravel()).reshape(actions, width))
+    start = policy[first].T @ features[first]
+    q = features @ np.linalg.solve(square, rewards.ravel()).reshape(actions, width).T
+    visits = features @ np.linalg.solve(square.T, start.ravel()).reshape(actions, width).T
     values = (q * policy).sum(axis=1)
     weights = np.where(complete, data.at(visits), 0)
     errors = steps.reward + onward * values[steps.next_obs] - data.at(q)
-    return Scored(float(values[first].mean()), values[first] + data.by_episode(weights * errors)), weights
+    return _LinearQ(q, Scored(float(values[first].mean()), values[first] + data.by_episode(weights * errors)), weights)

@@ -29,7 +29,10 @@ def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     is_one_step_sensitivity = row.odds_ratio is not None and not task.data.sequential
     if row.estimator in _USE_WEIGHTS or is_one_step_sensitivity:
         return _checked_weights(task, _allowing_for_gaps(task, row))
-    return _allowing_for_gaps(task, row) if row.estimator == "regression" else row
+    if row.estimator != "regression":
+        return row
+    row = _allowing_for_gaps(task, row)
+    return unreliable(row, " ".join(task.failed_checks)) if task.failed_checks else row
 
 
 def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:
@@ -54,6 +57,8 @@ def _checked_weights(task: OffPolicyTask, row: Estimate) -> Estimate:
         gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
         reason = f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
         return unreliable(row, reason)
+    if task.failed_checks:
+        return unreliable(row, " ".join(task.failed_checks))
     if task.mean_weight is not None:
         reason = f"Unreliable: episodes' weights average {task.mean_weight:.3g}, not 1. They are too long to weight."
         return unreliable(row, reason)

@@ -90,9 +90,9 @@ class _OneStep:
         self.task = task
         self.compare = task.compare
         data = task.data
-        means = task.nuisance.means
-        self.residuals = data.steps.reward - data.at(means)
-        self.nominal = np.einsum("ca,ca->c", means, task.evaluated)[data.context] + task.ratios * self.residuals
+        taken, followed = task.nuisance.fitted(task.evaluated)
+        self.residuals = data.steps.reward - taken
+        self.nominal = followed + task.ratios * self.residuals
         self.mass = task.ratios * (1 - task.propensity)
         self.quantiles = _Quantiles(self.residuals, data.pair if data.tabular else data.steps.action, self.mass)
 

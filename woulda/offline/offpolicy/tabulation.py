@@ -17,6 +17,7 @@ from woulda.envs.situations import STEP
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.offline.estimation import table_fits
+from woulda.offline.features import codes_of
 
 _FEW_CONTEXTS = 16
 
@@ -113,6 +114,11 @@ class Tabulation:
         """The sum of the rows' terms in each episode."""
         return np.add.reduceat(terms, self.episodes.starts) if self.sequential else terms
 
+    def to_go(self, terms: Array) -> Array:
+        """For each row, the sum of the terms from there to the end of its episode."""
+        later = np.cumsum(terms[::-1])[::-1]
+        return np.asarray(later - np.append(later[self.episodes.starts[1:]], 0)[self.episodes.episode])
+
     def running_product(self, factors: Array) -> Array:
         """For each row, the product of the factors of its episode so far."""
         if not self.sequential:
@@ -139,7 +145,7 @@ class Tabulation:
         table = self.log.table
         names = [name for name in context if name in table]
         for name in names:
-            columns.vet_text(table[name])
+            columns.vet_text(table[name], missing=True)
         clock = []
         if (STEP in context and STEP not in names) or (self.sequential and self.horizon):
             clock.append(pl.Series("(step)" if STEP in names else STEP, self.steps.t))
@@ -187,5 +193,6 @@ def _coded_states(states: pl.DataFrame, rows: int) -> tuple[pl.DataFrame, Array]
     sample = states[np.arange(0, states.height, 1 + states.height // 5_000)]
     if any(column.n_unique() > max(0.95 * len(column), 1000) for column in sample):
         return states, np.arange(states.height)
-    count, codes = columns.encode_rows(reversed(states.get_columns()), states.height)
+    whole = [pl.Series(codes_of(column)) if column.has_nulls() else column for column in states]
+    count, codes = columns.encode_rows(reversed(whole), states.height)
     return states[first_rows(codes, count)], codes

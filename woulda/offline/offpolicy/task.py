@@ -1,13 +1,17 @@
 """A target policy set against a log: its importance weights, and how much of it the log supports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.errors import listing
+from woulda.offline.estimation import Classifier, Regressor
+from woulda.offline.learners import require_estimator
+from woulda.offline.offpolicy.balance import Difference, differences
 from woulda.offline.offpolicy.estimate import Comparison, Scored
-from woulda.offline.offpolicy.nuisance import Additive, CellMeans
+from woulda.offline.offpolicy.nuisance import CellMeans, LearnedModels
 from woulda.offline.offpolicy.tabulation import Tabulation, is_one_row
 
 UNCONFOUNDED = "no confounder outside the context"
@@ -17,15 +21,16 @@ UNCONFOUNDED = "no confounder outside the context"
 class TargetTable:
     """The target policy's probability of each logged action in each context, or some part of that.
 
-    A row sums to less than 1 where the policy takes other actions.
+    A row sums to less than 1 where the policy takes other actions. `among` says which rows are asked about.
     """
 
     data: Tabulation
     probabilities: Array
+    among: Array | None = None
 
     def where(self, kept: Array) -> "TargetTable":
         """The part of it that lies in some cells."""
-        return self if kept.all() else TargetTable(self.data, self.probabilities * kept)
+        return self if kept.all() else replace(self, probabilities=self.probabilities * kept)
 
     @cached_property
     def lost(self) -> Array:
@@ -36,8 +41,12 @@ class TargetTable:
 
     @cached_property
     def share_lost(self) -> float:
-        """The share of the logged decisions at which it does."""
-        return float(self.data.sizes @ self.lost) / len(self.data.log) if self.lost.any() else 0.0
+        """The share of the decisions asked about at which it does."""
+        if not self.lost.any():
+            return 0.0
+        if self.among is None:
+            return float(self.data.sizes @ self.lost) / len(self.data.log)
+        return float(self.lost[self.data.context[self.among]].mean())
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,11 @@ class OffPolicyTask:
         cap: The largest importance weight allowed.
         given_range: The least and the most that a step can pay, if the user said so.
         seed: That of the folds and of resampling.
+        outcome_model: A scikit-learn estimator of each action's reward, in place of the default.
+        propensity_model: A scikit-learn classifier of the actions, likewise.
+        progress: Whether a long fit shows a bar.
+        among: Whether each row is asked about. By default all are.
+        among_share: The probability of that, given the row's context. It is `among` unless that reads the action.
     """
 
     data: Tabulation
@@ -61,17 +75,40 @@ class OffPolicyTask:
     cap: float | None = None
     given_range: tuple[float, float] | None = None
     seed: int = 0
+    outcome_model: Regressor | Classifier | None = None
+    propensity_model: Classifier | None = None
+    progress: bool = False
+    among: Array | None = None
+    among_share: Array | None = None
+
+    def __post_init__(self) -> None:
+        require_estimator(self.outcome_model, "outcome_model", "predict")
+        require_estimator(self.propensity_model, "propensity_model", "predict_proba")
+        if self.target.among is not self.among:
+            vars(self)["target"] = replace(self.target, among=self.among)
+
+    def asking(
+        self, target: TargetTable, among: Array | None = None, among_share: Array | None = None
+    ) -> "OffPolicyTask":
+        """The task of another policy or other rows, which shares this one's nuisance models."""
+        task = replace(self, target=target, among=among, among_share=among_share)
+        vars(task)["nuisance"] = self.nuisance
+        return task
 
     @cached_property
     def nuisance(self) -> CellMeans:
         """The models of the reward and of the behaviour policy."""
-        return CellMeans(self.data) if self.data.tabular else Additive(self.data)
+        if self.data.tabular and self.outcome_model is None and self.propensity_model is None:
+            return CellMeans(self.data, self.groups, self.seed)
+        return LearnedModels(
+            self.data, self.groups, self.seed, self.outcome_model, self.propensity_model, self.progress
+        )
 
     @cached_property
     def propensity(self) -> Array:
         """The probability of each row's action: as logged, or else estimated from the context."""
         logged = self.data.episodes.propensity
-        return self.data.at(self.nuisance.propensities) if logged is None else logged
+        return self.nuisance.taken_propensities if logged is None else logged
 
     @cached_property
     def reward_range(self) -> tuple[float, float]:
@@ -108,11 +145,9 @@ class OffPolicyTask:
     @cached_property
     def observed(self) -> TargetTable:
         """The part of the target policy whose actions the log shows in their contexts."""
-        if self.data.tabular:
-            return self.target.where(self.data.counts > 0)
-        if self.data.log.propensity:
+        if self.data.log.propensity and not self.data.tabular:
             return self.target
-        return self.target.where(self.nuisance.propensities > 1 / len(self.data.log))
+        return self.target.where(self.nuisance.supported)
 
     @property
     def supported(self) -> TargetTable:
@@ -132,8 +167,15 @@ class OffPolicyTask:
 
     @cached_property
     def ratios(self) -> Array:
-        """Each row's probability under that policy, over its probability under the behaviour policy."""
-        return np.asarray(self.data.at(self.evaluated) / self.propensity)
+        """Each row's probability under that policy over its propensity, reweighted to the rows asked about."""
+        return self.ratios_of(self.evaluated)
+
+    def ratios_of(self, policy: Array, propensity: Array | None = None) -> Array:
+        """The same for any policy, and any propensities."""
+        ratios = self.data.at(policy) / (self.propensity if propensity is None else propensity)
+        if self.among is not None:
+            ratios *= (self.among if self.among_share is None else self.among_share) / self.among.mean()
+        return np.asarray(ratios)
 
     @cached_property
     def uncapped(self) -> Array:
@@ -148,10 +190,7 @@ class OffPolicyTask:
     @cached_property
     def mean_ratio(self) -> float | None:
         """The mean ratio if it is clearly not 1, as it would be with positivity and right propensities."""
-        groups = self.groups
-        if groups is not None and self.data.sequential:
-            groups = groups[self.data.episodes.episode]
-        return _mean_unless_one(self.ratios, groups)
+        return _mean_unless_one(self.ratios, self._row_groups)
 
     @cached_property
     def mean_weight(self) -> float | None:
@@ -159,6 +198,35 @@ class OffPolicyTask:
         if not self.data.sequential:
             return self.mean_ratio
         return _mean_unless_one(self.data.at_end(self.uncapped), self.groups)
+
+    @cached_property
+    def balance(self) -> list[Difference]:
+        """The standardised differences between the rows that follow the policy and the rows asked about."""
+        data = self.data
+        asked = np.ones(len(data.log)) if self.among is None else self.among
+        followed = data.at(self.evaluated)
+        if self.among is not None:
+            followed = followed * ((self.among if self.among_share is None else self.among_share) > 0)
+        return differences(self.nuisance.features, data.context, asked, followed, self.ratios, self._row_groups)
+
+    @cached_property
+    def failed_checks(self) -> list[str]:
+        """Why the weights cannot be trusted although there is overlap. Cell averages balance every term exactly."""
+        if self.data.log.propensity or not isinstance(self.nuisance, LearnedModels):
+            return []
+        failed = sorted((each for each in self.balance if each.failed), key=lambda each: -abs(each.after))
+        if not failed:
+            return []
+        return [
+            f"Unreliable: weighting leaves {listing([each.term for each in failed[:3]])} out of balance, by up to "
+            f"{abs(failed[0].after):.2f} standard deviations, so the propensities are wrong or overlap is poor."
+        ]
+
+    @property
+    def _row_groups(self) -> Array | None:
+        if self.groups is not None and self.data.sequential:
+            return np.asarray(self.groups[self.data.episodes.episode])
+        return self.groups
 
 
 def _mean_unless_one(terms: Array, groups: Array | None) -> float | None:

@@ -1,0 +1,412 @@
+"""Cross-fitted learners: each row is predicted from the other folds, by the user's estimator or by the default stack.
+
+The stack has a smooth regression that chooses its terms, gradient boosting where that finds more, and for actions a
+logit. A category with many levels enters as its shrunk mean. The candidates' weights minimise the held-out error, as in
+van der Laan, Polley and Hubbard (2007), "Super Learner".
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda._base.progress import ProgressBar
+from woulda.errors import WouldaError
+from woulda.offline.estimation import Classifier, Regressor, divide, one_thread, quiet_sklearn
+from woulda.offline.features import Features, standardised
+from woulda.offline.smoothing import NUMBERS_A_FEATURE, Basis, SmoothRegression
+
+if TYPE_CHECKING:
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+FOLDS = 5
+_TRAINING_ROWS = 60_000  # The stack learns from a sample of a longer table.
+_BLOCK_ROWS = 16_384  # that are predicted at once
+_BOOSTED_ROWS = 300  # Trees find nothing in fewer.
+_BOOSTED_ACTIONS = 6  # Trees cost as much again for each action.
+_LEAST_GAIN = 0.004  # of the squared error, for which boosting is worth its time
+_LEAST_CHANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Learner:
+    """Predicts every row of some features. A target may stop short of the last rows, which are then only predicted.
+
+    Attributes:
+        features: The rows.
+        fold: Each row's fold, below `FOLDS`.
+        seed: That of the samples and of the estimators that have none.
+        progress: Whether a long fit shows a bar.
+    """
+
+    features: Features
+    fold: Array
+    seed: int = 0
+    progress: bool = False
+
+    def means(self, target: Array, action: Array | None = None, model: Regressor | Classifier | None = None) -> Array:
+        """The target's mean in each row, as (rows, actions). A `model` is fitted to each action's rows apart."""
+        action = np.zeros(len(target), np.intp) if action is None else action
+        if target.min() == target.max():
+            return np.full((len(self.fold), action.max() + 1), float(target[0]))
+        if model is not None:
+            return self._means_by(model, target, action)
+        scaled = standardised(target).astype(float)
+        with self._working("Fitting means", 1) as bar:
+            sample = self._sample(action)
+            candidates = _Candidates(self, sample, scaled, action, bar).predictions()
+        weights = _simplex_weights(
+            np.column_stack([each[sample, action[sample]] for each in candidates]), scaled[sample]
+        )
+        stacked = sum(weight * each for weight, each in zip(weights, candidates, strict=True))
+        unit = np.ptp(target) / np.ptp(scaled)
+        return np.asarray(np.clip(target.mean() + unit * stacked, target.min(), target.max()))
+
+    def chances(self, action: Array, model: Classifier | None = None) -> Array:
+        """Each action's probability in each row, as (rows, actions)."""
+        counts = np.bincount(action)
+        if len(counts) == 1:
+            return np.ones((len(self.fold), 1))
+        if model is not None:
+            return self._chances_by(model, action)
+        modelled = range(1, 2) if len(counts) == 2 else range(len(counts))
+        chances = np.empty((len(self.fold), len(counts)), order="F")
+        with self._working("Fitting propensities", len(modelled)) as bar:
+            sample = self._sample(action)
+            weights = (counts / np.bincount(action[sample]))[action[sample]]
+            logit = self._logit(sample, action)
+            for each in modelled:
+                taken = (action == each).astype(float)
+                share = taken[sample].mean()
+                candidates = _Candidates(self, sample, taken - share, np.zeros_like(action), bar)
+                found = [share + table[:, 0] for table in candidates.predictions(len(counts) <= _BOOSTED_ACTIONS)]
+                odds = [_log_odds(logit[:, each], _LEAST_CHANCE), (found[0] - share) / (share * (1 - share))]
+                odds += [_log_odds(chance, 0.06 * min(share, 1 - share)) for chance in found]
+                chances[:, each] = _calibrated(np.column_stack(odds), sample, taken[sample], weights)
+        if len(counts) == 2:
+            chances[:, 0] = 1 - chances[:, 1]
+        chances /= chances.sum(axis=1, keepdims=True)
+        return chances
+
+    def terms(self, targets: list[Array]) -> Array:
+        """The columns that the smooth regression chooses for any of some targets, in every row."""
+        same = np.zeros(len(targets[0]), np.intp)
+        with self._working("Choosing terms", 1):
+            sample = self._sample(same)
+            basis = Basis(self.features.values[sample])
+            fits = [SmoothRegression(basis, standardised(y)[sample].astype(float), same[sample], 1) for y in targets]
+            chosen = dict.fromkeys(term for fit in fits for term in fit.terms)
+            rows = basis.at(self.features.values)
+            return np.hstack([rows[term] for term in chosen])
+
+    def blocks(self, fold: int) -> Iterator[Array]:
+        """A fold's rows, a few thousand at a time."""
+        rows = np.flatnonzero(self.fold == fold)
+        return (rows[start : start + _BLOCK_ROWS] for start in range(0, len(rows), _BLOCK_ROWS))
+
+    def level_means(self, residuals: Array, action: Array, every: bool = False) -> list[Array]:
+        """A feature for each category that explains some of the residuals, or for `every` one."""
+        fold = self.fold
+        found = (_level_means(codes, residuals, action, fold, every) for codes in self.features.levels.values())
+        return [standardised(each) for each in found if each is not None]
+
+    @contextlib.contextmanager
+    def _working(self, title: str, targets: int) -> Iterator[ProgressBar]:
+        bar = ProgressBar(2 * FOLDS * targets, title, self.progress)
+        with contextlib.closing(bar), quiet_sklearn(), one_thread():
+            yield bar
+
+    def _sample(self, action: Array) -> Array:
+        """The rows to learn from. Where that is not all, rare actions keep theirs."""
+        affordable = MAX_TABLE_NUMBERS // (NUMBERS_A_FEATURE * max(self.features.values.shape[1], 1))
+        size = min(_TRAINING_ROWS, affordable)
+        if len(action) <= size:
+            return np.arange(len(action))
+        counts = np.bincount(action)
+        chance = np.maximum(size / len(action), size / (4 * len(counts) * np.maximum(counts, 1)))
+        return np.flatnonzero(np.random.default_rng([self.seed, 1]).random(len(action)) < chance[action])
+
+    def _logit(self, sample: Array, action: Array) -> Array:
+        from sklearn.linear_model import LogisticRegression
+
+        # Each fold starts from the coefficients of the one before.
+        model = LogisticRegression(C=10, tol=0.03 / np.sqrt(len(sample)), max_iter=200, warm_start=True)
+        values = self.features.values
+        counts = np.bincount(action[sample])
+        chances = np.tile((counts / len(sample)).astype(np.float32), (len(values), 1))
+        for fold in range(FOLDS):
+            rows = sample[self.fold[sample] != fold]
+            if values.shape[1] and np.bincount(action[rows], minlength=len(counts)).all():
+                model.fit(values[rows], action[rows])
+                for block in self.blocks(fold):
+                    chances[block] = model.predict_proba(values[block])
+        return chances
+
+    def _means_by(self, model: Regressor | Classifier, target: Array, action: Array) -> Array:
+        values = np.column_stack([self.features.values, *self.level_means(target, action, every=True)])
+        means = np.full((len(values), action.max() + 1), target.mean())
+        for fold, rows in self._folds("Fitting means", len(target)):
+            for each in np.unique(action[rows]):
+                own = rows[action[rows] == each]
+                predict = _Given(model, "outcome_model", self.seed).mean_predictor(values[own], target[own])
+                for block in self.blocks(fold):
+                    means[block, each] = predict(values[block])
+        return means
+
+    def _chances_by(self, model: Classifier, action: Array) -> Array:
+        counts = np.bincount(action)
+        common = np.argsort(-counts, kind="stable")[: min(len(counts) - 1, _BOOSTED_ACTIONS)]
+        same = np.zeros_like(action)
+        encoded = [each for code in common for each in self.level_means((action == code) * 1.0, same, every=True)]
+        values = np.column_stack([self.features.values, *encoded])
+        chances = np.zeros((len(values), len(counts)))
+        for fold, rows in self._folds("Fitting propensities", len(action)):
+            predict = _Given(model, "propensity_model", self.seed).chance_predictor(values[rows], action[rows])
+            for block in self.blocks(fold):
+                chances[np.ix_(block, np.unique(action[rows]))] = predict(values[block])
+        return chances
+
+    def _folds(self, title: str, known: int) -> Iterator[tuple[int, Array]]:
+        """Each fold, and the rows that it learns from."""
+        with contextlib.closing(ProgressBar(FOLDS, title, self.progress)) as bar:
+            for fold in range(FOLDS):
+                rows = np.flatnonzero(self.fold[:known] != fold)
+                yield fold, rows if len(rows) else np.arange(known)
+                bar.advance(1)
+
+
+@dataclass(frozen=True)
+class _Given:
+    """A user's estimator, which is copied before each fit, and the keyword that it came by."""
+
+    model: Regressor | Classifier
+    keyword: str
+    seed: int
+
+    def mean_predictor(self, values: Array, target: Array) -> Callable[[Array], Array]:
+        if hasattr(self.model, "predict_proba"):
+            outcomes, codes = np.unique(target, return_inverse=True)
+            if len(outcomes) > max(2, len(target) / 10):
+                raise WouldaError(f"The {self.keyword} is a classifier, but few rewards repeat. Pass a regressor.")
+            chances = self.chance_predictor(values, codes)
+            return lambda rows: chances(rows) @ outcomes
+        return self._fitted("predict", values, target)
+
+    def chance_predictor(self, values: Array, classes: Array) -> Callable[[Array], Array]:
+        if classes.min() == classes.max():
+            return lambda rows: np.ones((len(rows), 1))
+        return self._fitted("predict_proba", values, classes)
+
+    def _fitted(self, method: str, values: Array, target: Array) -> Callable[[Array], Array]:
+        from sklearn.base import clone
+
+        with self._blamed():
+            model = clone(self.model)
+            unseeded = [name for name, value in model.get_params().items() if value is None]
+            model.set_params(**{name: self.seed % 2**32 for name in unseeded if name.endswith("random_state")})
+            model.fit(_some_columns(values), target)
+
+        def predict(rows: Array) -> Array:
+            with self._blamed():
+                predicted = np.asarray(getattr(model, method)(_some_columns(rows)), float)
+                if not np.isfinite(predicted).all():
+                    raise ValueError("It predicted a number that is not finite")
+                return predicted.reshape(len(rows)) if method == "predict" else predicted
+
+        return predict
+
+    @contextlib.contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            with quiet_sklearn():
+                yield
+        except (ValueError, TypeError) as error:
+            cause = str(error).strip().rstrip(".")
+            raise WouldaError(f"The {self.keyword} failed: {cause}. Change it, or leave it out.") from error
+
+
+def require_estimator(model: object, keyword: str, method: str) -> None:
+    """Refuse anything but None, or a scikit-learn estimator that has some method of prediction."""
+    if model is None:
+        return
+    if isinstance(model, type) or not all(hasattr(model, name) for name in ("fit", "get_params", method)):
+        example = "RandomForestClassifier()" if method == "predict_proba" else "RandomForestRegressor()"
+        raise WouldaError(
+            f"The {keyword} {model!r:.60} is not a scikit-learn estimator that has `{method}`. Pass one, such as "
+            f"{example}, or leave it out."
+        )
+
+
+def _some_columns(values: Array) -> Array:
+    """Estimators refuse a table with no columns."""
+    return values.astype(float) if values.shape[1] else np.zeros((len(values), 1))
+
+
+@dataclass
+class _Candidates:
+    """The stack's regressions of one target, which learn from a sample of the rows."""
+
+    learner: Learner
+    sample: Array
+    target: Array
+    action: Array
+    bar: ProgressBar
+    values: Array = field(init=False)
+
+    def predictions(self, boost: bool = True) -> list[Array]:
+        """Each candidate's table of (rows, actions), with the smooth one first."""
+        done = self.bar.done + 2 * FOLDS
+        self.values = self.learner.features.values
+        smooth = self._smooth()
+        if encoded := self.learner.level_means(self._residuals(smooth), self.action):
+            self.values = np.column_stack([self.values, *encoded])
+            self.bar.done -= FOLDS
+            smooth = self._smooth()
+        found = [smooth]
+        if boost and len(self.sample) >= _BOOSTED_ROWS and self.values.shape[1]:
+            found += self._boosted(smooth)
+        self.bar.advance(done - self.bar.done)
+        return found
+
+    def _residuals(self, table: Array) -> Array:
+        return np.asarray(self.target - table[np.arange(len(self.target)), self.action])
+
+    def _smooth(self) -> Array:
+        sample = self.sample
+        basis = Basis(self.values[sample])
+        table = np.empty((len(self.values), self.action.max() + 1), np.float32)
+        fit = SmoothRegression(basis, self.target[sample], self.action[sample], table.shape[1])
+        for fold in range(FOLDS):
+            predict = fit.without(self.learner.fold[sample] == fold)
+            if len(sample) == len(table):  # The basis has its terms already.
+                np.copyto(table, predict(basis), where=self.learner.fold[:, None] == fold)
+            else:
+                for block in self.learner.blocks(fold):
+                    table[block] = predict(basis.at(self.values[block]))
+            self.bar.advance(1)
+        return table
+
+    def _boosted(self, smooth: Array) -> list[Array]:
+        """Boosting of the smooth fit's residuals, or of the target itself, if the first fold shows that it helps."""
+        fold = self.learner.fold[self.sample]
+        held_out = self.sample[fold == 0]
+        if not 0 < len(held_out) <= len(self.sample) / 2:
+            return []
+
+        def trial(start: Array) -> tuple[float, int]:
+            residuals = self._residuals(start)
+            model = self._trees(start, residuals, self.sample[fold != 0], rounds=None)
+            inputs = self._inputs(start, held_out, self.action[held_out])
+            errors = [np.mean((residuals[held_out] - stage) ** 2) for stage in model.staged_predict(inputs)]
+            return float(min(errors)), int(np.argmin(errors)) + 1
+
+        start = smooth
+        error, rounds = trial(smooth)
+        if error > (1 - _LEAST_GAIN) * np.mean(self._residuals(smooth)[held_out] ** 2):
+            return []
+        flat = np.zeros_like(smooth)  # Trees fit steps better with no curve drawn through them.
+        flat_error, flat_rounds = trial(flat)
+        if flat_error < error:
+            start = flat
+            rounds = flat_rounds
+
+        residuals = self._residuals(start)
+        table = start.copy()
+        for each in range(FOLDS):
+            model = self._trees(start, residuals, self.sample[fold != each], rounds)
+            for block in self.learner.blocks(each):
+                if table.shape[1] > _BOOSTED_ACTIONS:
+                    table[block] += model.predict(self._inputs(start, block, None))[:, None]
+                    continue
+                for action in range(table.shape[1]):
+                    table[block, action] += model.predict(self._inputs(start, block, np.full(len(block), action)))
+            self.bar.advance(1)
+        return [table]
+
+    def _inputs(self, start: Array, rows: Array, action: Array | None) -> Array:
+        """What the trees see: the features, and unless actions are many, the action and the fit so far."""
+        if action is None or start.shape[1] > _BOOSTED_ACTIONS:
+            return np.asarray(self.values[rows])
+        return np.column_stack([self.values[rows], start[rows, action], action])
+
+    def _trees(
+        self, start: Array, residuals: Array, rows: Array, rounds: int | None
+    ) -> "HistGradientBoostingRegressor":
+        """So many trees, or else as many as help."""
+        from sklearn.ensemble import HistGradientBoostingRegressor
+
+        model = HistGradientBoostingRegressor(
+            learning_rate=0.2,
+            max_iter=rounds or 80,
+            max_leaf_nodes=8,
+            l2_regularization=10,
+            early_stopping=rounds is None,
+            validation_fraction=0.15,
+            n_iter_no_change=6,
+            random_state=self.learner.seed % 2**32,
+        )
+        return model.fit(self._inputs(start, rows, self.action[rows]), residuals[rows])
+
+
+def _level_means(codes: Array, residuals: Array, action: Array, fold: Array, always: bool) -> Array | None:
+    """For each row, the mean residual of its level in the other folds, shrunk as a random effect is.
+
+    Unless `always`, there are none if the levels differ by no more than chance.
+    """
+    from scipy.special import chdtri
+
+    levels = int(codes.max()) + 1
+    known = codes[: len(residuals)]
+    sizes = np.bincount(known, minlength=levels)
+    for _ in range(5 if action.any() else 1):  # Take out the actions' effects, as measured within levels.
+        within = residuals - divide(np.bincount(known, residuals, levels), sizes)[known]
+        residuals = residuals - divide(np.bincount(action, within), np.bincount(action))[action]
+    residuals = residuals - residuals.mean()
+    seen = np.count_nonzero(sizes)
+    noise = within @ within / max(len(within) - seen, 1) + 1e-12 * residuals.var()
+    between = float(divide(np.bincount(known, residuals, levels) ** 2, sizes).sum())
+    if not always and (not 1 < seen < len(within) or between <= noise * chdtri(seen - 1, 0.002)):
+        return None
+    prior_rows = divide(np.array(noise * len(within)), np.array(between - noise * (seen - 1)), len(within))
+    slot = known * FOLDS + fold[: len(known)]
+    totals, counts = (np.bincount(slot, terms, levels * FOLDS).reshape(levels, FOLDS) for terms in (residuals, None))
+    other_counts = counts.sum(axis=1, keepdims=True) - counts
+    return np.asarray(divide(totals.sum(axis=1, keepdims=True) - totals, other_counts + prior_rows)[codes, fold])
+
+
+def _simplex_weights(predictions: Array, target: Array) -> Array:
+    """The weights, which are not negative and sum to 1, whose mixture has the least squared error."""
+    from scipy.optimize import nnls
+
+    errors = (predictions - target[:, None]) / np.sqrt(len(target))
+    weights, _ = nnls(np.vstack([errors, np.ones(errors.shape[1])]), np.append(np.zeros(len(target)), 1))
+    return np.asarray(weights / weights.sum())
+
+
+def _log_odds(chance: Array, least: float) -> Array:
+    kept = np.clip(chance.astype(float), least, 1 - least)
+    return np.asarray(np.log(kept / (1 - kept)))
+
+
+def _calibrated(odds: Array, sample: Array, taken: Array, weights: Array) -> Array:
+    """Probabilities from the candidates' log odds, by a logit whose slopes may not be negative."""
+    from scipy.optimize import minimize
+    from scipy.special import expit, logit
+
+    centre = odds[sample].mean(axis=0)
+    design = np.column_stack([np.ones(len(sample)), odds[sample] - centre])
+    share = np.average(taken, weights=weights)
+    weights = weights / (weights.sum() * share * (1 - share))
+
+    def loss(coefficients: Array) -> tuple[float, Array]:
+        index = design @ coefficients
+        return weights @ (np.logaddexp(0, index) - taken * index), (weights * (expit(index) - taken)) @ design
+
+    start = np.append(logit(share), np.zeros(odds.shape[1]))
+    bounds = [(None, None), *((0, 10) for _ in centre)]
+    found = minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"gtol": 1e-4}).x
+    return np.asarray(np.clip(expit(found[0] + (odds - centre) @ found[1:]), _LEAST_CHANCE, 1 - _LEAST_CHANCE))

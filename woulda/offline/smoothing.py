@@ -1,0 +1,287 @@
+"""A smooth regression that chooses its own terms: curves of one feature, products of two, and a kernel of several.
+
+Terms enter by a score test on the residuals. Each has its own ridge penalty, which maximises the marginal likelihood by
+MacKay's (1992) update, so a term that does not help is shrunk to nothing. Where the truth is linear, so is the fit.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from woulda._base.arrays import Array
+
+_Shape: TypeAlias = Literal["constant", "lines", "square", "bends", "slow", "fast", "fastest", "product", "surface"]
+_WAVES: dict[_Shape, range] = {"slow": range(1, 5), "fast": range(5, 13), "fastest": range(13, 29)}
+_CURVES: tuple[_Shape, ...] = ("square", "bends", *_WAVES)
+NUMBERS_A_FEATURE = 48  # in each row, while terms are being chosen
+_WIDEST = 480  # coefficients, whose number the time is cubic in
+_ROUNDS = 5
+_PAIRS_A_ROUND = 5
+_KERNEL_FEATURES = 6
+_KERNEL_CENTRES = 160
+_QUANTILES = 64
+_LEVEL = 0.01  # of the score tests. It can be lax, since a useless term is shrunk.
+_UNPENALISED = 1e-6
+
+
+class Term(NamedTuple):
+    """Some columns of the design that share a penalty. With `by_action`, each action has its own coefficients."""
+
+    shape: _Shape | Literal["kernel"]
+    features: tuple[int, ...] = ()
+    by_action: bool = False
+
+
+class _Scale(NamedTuple):
+    """Some quantiles of a feature, with the normal score of each, and its position from 0 to 1."""
+
+    quantiles: Array
+    normal: Array
+    position: Array
+
+    @classmethod
+    def of(cls, values: Array) -> "_Scale":
+        from scipy.special import ndtri
+
+        ordered = np.sort(values)
+        quantiles = np.unique(ordered[np.linspace(0, len(ordered) - 1, _QUANTILES).astype(int)]).astype(float)
+        rank = (np.searchsorted(ordered, quantiles) + np.searchsorted(ordered, quantiles, "right")) / (2 * len(ordered))
+        # Halfway between the rank and the value itself, waves resolve both the crowded parts and the tails.
+        low, high = np.interp([0.01, 0.99], rank, quantiles)
+        return cls(quantiles, ndtri(rank), (rank + np.interp(quantiles, [low, high], [0, 1])) / 2)
+
+
+class Basis:
+    """The terms of some rows. Those that the basis is first made from set its scales, and `at` gives it for others."""
+
+    def __init__(self, values: Array, original: "Basis | None" = None) -> None:
+        self.values = values
+        self._original = original or self
+        self._known: dict[Term, Array] = {}
+        self._kernels: dict[tuple[int, ...], Callable[[Array], Array]] = {}
+
+    def at(self, values: Array) -> "Basis":
+        """The same terms, of other rows."""
+        return Basis(values, self)
+
+    def __getitem__(self, term: Term) -> Array:
+        """A term's columns, before any split by action."""
+        term = term._replace(by_action=False)
+        if term not in self._known:
+            self._known[term] = np.asarray(self._columns(term), np.float32)
+        return self._known[term]
+
+    @cached_property
+    def scales(self) -> list[_Scale]:
+        """That of each feature."""
+        return [_Scale.of(column) for column in self.values.T] if self._original is self else self._original.scales
+
+    def curves(self, feature: int) -> list[Term]:
+        """The curves that a feature has enough distinct values for."""
+        distinct = len(self.scales[feature].quantiles)
+        needed = {shape: _WAVES[shape].start + 2 if shape in _WAVES else 3 for shape in _CURVES}
+        return [Term(shape, (feature,)) for shape in _CURVES if distinct >= needed[shape]]
+
+    def factors(self, feature: int) -> Array:
+        """What a surface takes from a feature: its slow waves, or else itself."""
+        slow = Term("slow", (feature,))
+        return self[slow] if len(self.scales[feature].quantiles) > 2 else self.values[:, [feature]]
+
+    def _columns(self, term: Term) -> Array:
+        values = self.values[:, term.features]
+        if term.shape == "constant":
+            return np.ones((len(values), 1))
+        if term.shape == "lines":
+            return values
+        if term.shape == "square":
+            return np.asarray(values**2 - 1)
+        if term.shape == "bends":
+            normal = self._normal(term.features)
+            return np.hstack([normal, (normal**2 - 1) / 2, np.abs(values) - 0.8, np.arcsinh(values)])
+        if term.shape == "product":
+            return np.asarray(values[:, :1] * values[:, 1:])
+        if term.shape == "surface":
+            first, second = map(self.factors, term.features)
+            return np.asarray(first[:, :, None] * second[:, None]).reshape(len(values), -1)
+        if term.shape == "kernel":
+            return self._original._kernel(term.features)(self._normal(term.features))
+        scale = self.scales[term.features[0]]
+        angles = (np.pi * np.interp(values, scale.quantiles, scale.position)).astype(np.float32)
+        frequencies = np.array(_WAVES[term.shape], np.float32)
+        return np.asarray(np.cos(angles * frequencies) * (frequencies[0] / frequencies))
+
+    def _normal(self, features: Iterable[int]) -> Array:
+        scales = self.scales
+        return np.column_stack([np.interp(self.values[:, j], scales[j].quantiles, scales[j].normal) for j in features])
+
+    def _kernel(self, features: tuple[int, ...]) -> Callable[[Array], Array]:
+        from sklearn.kernel_approximation import Nystroem
+
+        if features not in self._kernels:
+            centres = min(_KERNEL_CENTRES, len(self.values) // 4 + 1)
+            kernel = Nystroem(gamma=0.5 / len(features), n_components=centres, random_state=0)
+            self._kernels[features] = kernel.fit(self._normal(features)).transform
+        return self._kernels[features]
+
+
+class SmoothRegression:
+    """The regression of a target on the rows of a basis, and on their actions.
+
+    All rows choose the terms and penalties. Each fold's coefficients come from the other folds alone.
+
+    Attributes:
+        terms: Those that were chosen.
+    """
+
+    def __init__(self, basis: Basis, target: Array, action: Array, actions: int) -> None:
+        self._basis = basis
+        self._target = target
+        self._action = action
+        self._actions = actions
+        self.terms: list[Term] = []
+        self._design = np.empty((len(target), 0))
+        self._gram = np.empty((0, 0))
+        self._variances = np.empty(0)
+        self._residuals = target - target.mean()
+        self._noise = float(target.var()) or 1.0
+
+        features = range(basis.values.shape[1])
+        strongest = np.argsort(-np.abs(self._residuals @ basis.values), kind="stable")[: _WIDEST // 2]
+        self._add([Term("constant", by_action=True), *(Term("lines", (int(j),)) for j in strongest)])
+        curves = [term for feature in features for term in basis.curves(feature)]
+        for _ in range(_ROUNDS):
+            found = self._add(self._significant(curves))
+            found |= self._add(self._interactions())
+            found |= self._add(self._effect_modifiers())
+            if not found:
+                break
+        self._add(self._kernel(), room=_WIDEST + _KERNEL_CENTRES)
+
+    def without(self, held_out: Array) -> Callable[[Basis], Array]:
+        """From rows to each action's mean there, with coefficients that some of the target's rows had no part in."""
+        left_out = self._design[held_out]
+        moments = self._design.T @ np.where(held_out, 0, self._target)
+        solved = np.linalg.solve(self._gram - left_out.T @ left_out + np.diag(self._penalties()), moments)
+        coefficients = np.split(solved.astype(np.float32), np.cumsum(self._widths())[:-1])
+
+        def predict(rows: Basis) -> Array:
+            means = np.zeros((len(rows.values), self._actions), np.float32)
+            for term, own in zip(self.terms, coefficients, strict=True):
+                means += rows[term] @ own.reshape(self._actions if term.by_action else 1, -1).T
+            return means
+
+        return predict
+
+    def _width(self, term: Term) -> int:
+        return int(self._basis[term].shape[1]) * (self._actions if term.by_action else 1)
+
+    def _widths(self) -> list[int]:
+        return [self._width(term) for term in self.terms]
+
+    def _penalties(self) -> Array:
+        penalties = np.repeat(self._noise / self._variances, self._widths())
+        penalties[: self._actions] = 0  # the constants
+        return np.asarray(penalties + _UNPENALISED + 1e-10 * np.diag(self._gram))
+
+    def _add(self, terms: Iterable[Term], room: int = _WIDEST) -> bool:
+        """Fit again with those of the terms that are new and have room, and say whether there were any."""
+        blocks = []
+        for term in terms:
+            width = self._design.shape[1] + sum(block.shape[1] for block in blocks) + self._width(term)
+            if not self.terms or (term not in self.terms and width <= room + self._actions):
+                self.terms.append(term)
+                blocks.append(self._split(self._basis[term]) if term.by_action else self._basis[term])
+        if not blocks:
+            return False
+        added = np.hstack(blocks, dtype=float)
+        crossed = self._design.T @ added
+        self._gram = np.block([[self._gram, crossed], [crossed.T, added.T @ added]])
+        self._design = np.hstack([self._design, added])
+        self._variances = np.append(self._variances, np.full(len(blocks), 0.3 * self._noise))
+        self._tune()
+        return True
+
+    def _split(self, block: Array) -> Array:
+        split = np.zeros((len(block), self._actions, block.shape[1]), np.float32)
+        split[np.arange(len(block)), self._action] = block
+        return split.reshape(len(block), -1)
+
+    def _tune(self) -> None:
+        """Move each term's variance towards its squared coefficients, over the degrees of freedom that it uses."""
+        from scipy.linalg import cholesky, lapack
+
+        target = self._target
+        moments = self._design.T @ target
+        owner = np.repeat(np.arange(len(self.terms)), self._widths())
+        for _ in range(4):
+            penalties = self._penalties()
+            root, _ = lapack.dtrtri(cholesky(self._gram + np.diag(penalties), check_finite=False))
+            coefficients = root @ (root.T @ moments)
+            freedom = 1 - penalties * np.einsum("ij,ij->i", root, root)
+            errors = target @ target - coefficients @ (2 * moments - self._gram @ coefficients)
+            self._noise = max(errors / max(len(target) - freedom.sum(), 1), 1e-9)
+            variances = np.bincount(owner, coefficients**2) / np.maximum(np.bincount(owner, freedom), 1e-9)
+            self._variances = np.maximum(variances, 1e-3 * self._noise / len(target))
+        self._residuals = target - self._design @ coefficients
+
+    def _significant(self, terms: Iterable[Term]) -> list[Term]:
+        """The terms that explain some of the residuals, the clearest first."""
+        from scipy.special import chdtri
+
+        residuals = self._residuals.astype(np.float32)
+        excess = {}
+        for term in terms:
+            if term in self.terms or self._width(term) > _WIDEST:
+                continue
+            block = self._split(self._basis[term]) if term.by_action else self._basis[term]
+            squares = np.einsum("rk,rk->k", block, block)
+            statistic = np.sum((residuals @ block) ** 2 / (squares + 1e-9)) / self._noise
+            excess[term] = statistic - chdtri(block.shape[1], _LEVEL)
+        return sorted((term for term in excess if excess[term] > 0), key=lambda term: -excess[term])
+
+    @cached_property
+    def _probes(self) -> tuple[Array, Array, Array]:
+        """A few shapes of each feature, the feature of each, and the sums of squares of their products."""
+        basis = self._basis
+        features = np.arange(basis.values.shape[1])
+        curved = [j for j in features if len(basis.scales[j].quantiles) > 2]
+        waves = [basis.factors(j)[:, :2] - basis.factors(j)[:, :2].mean(axis=0) for j in curved]
+        probes = np.hstack([basis.values, *waves])
+        squares = probes**2
+        return probes, np.append(features, np.repeat(curved, 2)).astype(int), squares.T @ squares
+
+    def _interactions(self) -> list[Term]:
+        """The terms of the pairs of features whose products explain most of the residuals."""
+        from scipy.special import chdtri
+
+        count = self._basis.values.shape[1]
+        if count < 2:
+            return []
+        probes, feature, squares = self._probes
+        statistics = (probes.T @ (probes * self._residuals.astype(np.float32)[:, None])) ** 2 / (squares + 1e-9)
+        statistics[feature[:, None] >= feature] = 0
+        first, second = np.nonzero(statistics > self._noise * chdtri(1, min(_LEVEL / 9, 0.5 / len(feature) ** 2)))
+        order = np.argsort(-statistics[first, second], kind="stable")
+        pairs = dict.fromkeys(zip(feature[first[order]].tolist(), feature[second[order]].tolist(), strict=True))
+        terms = []
+        for pair in [pair for pair in pairs if Term("product", pair) not in self.terms][:_PAIRS_A_ROUND]:
+            terms.append(Term("product", pair))
+            if margins := [term for j in pair for term in self._basis.curves(j) if term.shape == "slow"]:
+                terms += [Term("surface", pair), *margins]
+        return terms
+
+    def _effect_modifiers(self) -> list[Term]:
+        """The terms that should differ by action."""
+        count = self._basis.values.shape[1]
+        if self._actions == 1 or not count:
+            return []
+        terms = [Term("lines", tuple(range(count))), *self.terms]
+        return self._significant(term._replace(by_action=True) for term in terms)
+
+    def _kernel(self) -> list[Term]:
+        """A kernel of the features that interact."""
+        interacting = dict.fromkeys(j for term in self.terms if term.shape == "product" for j in term.features)
+        features = tuple(interacting)[:_KERNEL_FEATURES]
+        return [Term("kernel", features)] if any(map(self._basis.curves, features)) else []
