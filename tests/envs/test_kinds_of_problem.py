@@ -10,7 +10,7 @@ from woulda.envs.arms import Arms
 from woulda.envs.interface import BaseProblem
 from woulda.envs.observations import Observations, as_objects
 from woulda.envs.simulator import PythonSimulator
-from woulda.envs.task import Decision
+from woulda.envs.task import Decision, TaskSpec
 
 
 class Doors(BaseProblem):
@@ -51,8 +51,7 @@ class Show(PythonSimulator):
         self.picked = actions.copy()
         return is_last & (actions == self.prize), np.zeros(self.size, bool), np.zeros(self.size, bool)
 
-    @property
-    def obs(self):
+    def observe(self):
         stages = (255 * self.mask[:, None, :].repeat(2, axis=1)).astype(np.uint8)
         return as_objects([{"picked": int(a), "stage": b.copy()} for a, b in zip(self.picked, stages, strict=True)])
 
@@ -150,3 +149,22 @@ def test_action_and_intervene_are_each_one_decision():
     medical, parallel = woulda.Problem.load("medical"), woulda.Problem.load("parallel", n=2)
     assert medical.decisions == (Decision(("X",), sees=("prev(S)",)),)
     assert woulda.Briefing.of(parallel, runs=1, steps=1).decisions == (Decision(("X1", "X2"), sees=()),)
+
+
+def test_a_simulator_may_change_its_arrays_in_place_and_give_flags_as_numbers():
+    class Counter(PythonSimulator):
+        count = np.zeros(2, int)
+
+        def begin(self, lanes):
+            self.count[lanes] = 0
+
+        def observe(self):
+            return self.count
+
+        def move(self, actions):
+            self.count += 1
+            return actions, np.array([0, 1]), np.zeros(2, int)
+
+    task = TaskSpec("count", Arms.finite({"a": np.arange(2)}, optional=False), Observations({"n": ()}))
+    step = Counter(task, [0, 1], seed=0).step([0, 0])
+    assert (step.obs.tolist(), step.next_obs.tolist(), step.terminated.tolist()) == ([0, 0], [1, 1], [False, True])

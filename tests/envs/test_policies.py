@@ -1,5 +1,10 @@
 """Every form of a policy means the same to everything that takes one."""
 
+import copy
+import pickle
+from functools import partial
+
+import cloudpickle
 import numpy as np
 import pytest
 from pytest import approx
@@ -149,3 +154,68 @@ def test_a_continuous_action_is_given_by_its_amount(policy):
     dial = Problem(SCM(equations={"X": 0.0, "Y": "4 * X"}), action="X", reward="Y", bounds={"X": [0, 2]})
     assert woulda.collect(dial, policy, 3).rewards.tolist() == [2, 2, 2]
     assert woulda.replay(dial, {"X": [0.0], "Y": [0.0]}, policy).value == 2
+
+
+@pytest.mark.parametrize("arms", ["pomis", "mis", "all"])
+def test_an_agent_with_some_of_the_arms_recommends_the_same_as_a_policy(arms):
+    problem = Problem.load("pomis-2")
+    agent = woulda.train(problem, {"name": "thompson", "arms": arms}, steps=2000)
+    chosen = agent.briefing.arms[int(agent.recommend(0, None)[0])]
+    assert problem.value(agent.recommend) == approx(problem.scm.do(**chosen).query("E[Y]").value)
+
+
+def test_an_agent_that_observes_nothing_is_a_policy():
+    agent = woulda.train(CLINIC, {"name": "thompson", "observe": False}, steps=200)
+    assert CLINIC.value(agent.recommend) == approx(CLINIC.value(int(agent.recommend(0, None, 0)[0])))
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("use", [CLINIC.value, partial(woulda.collect, CLINIC), partial(woulda.evaluate, TRIAL)])
+def test_a_function_that_draws_its_own_numbers_is_refused_where_its_probabilities_count(use, by_name):
+    rng = np.random.default_rng(0)
+
+    def numbered(obs, intent, t):
+        return obs ^ (rng.random(len(obs)) < 0.1)
+
+    def named(prev_level):
+        return np.where(rng.random(len(prev_level)) < 0.1, 10, 20)
+
+    with pytest.raises(WouldaError, match="draws at random"):
+        use(named if by_name else numbered)
+
+
+@pytest.mark.parametrize("behaviour", ["natural", "uniform"])
+def test_a_function_of_an_intent_that_the_log_lacks_is_refused(behaviour):
+    log = woulda.collect("greedy-casino", behaviour, 200, seed=0)
+    with pytest.raises(WouldaError, match="reads the intent"):
+        woulda.evaluate(log, lambda obs, intent, t: np.where(intent == 0, 1, 0))
+
+
+def test_a_function_of_an_observation_that_is_not_the_context_is_refused():
+    rows = {"seen": [0, 1, 0, 1], "arm": [0, 0, 1, 1], "paid": [1, 0, 0, 1]}
+    with pytest.raises(WouldaError, match="has no context"):
+        woulda.evaluate(rows, lambda obs, intent, t: obs, action="arm", reward="paid")
+
+
+def test_a_collected_log_keeps_its_numbering_or_refuses_numbered_policies():
+    scm = SCM(values={"X": [2, 0, 1]}, equations={"S": "bernoulli(0.5)", "X": "0", "Y": "X"})
+    log = woulda.collect(Problem(scm, action="X", reward="Y", observe="S"), "uniform", 300, seed=0)
+    assert woulda.evaluate(log, [0, 0], context="S")["snipw"].value == approx(2)
+    with pytest.raises(WouldaError, match="Pass that problem as the model"):
+        woulda.evaluate(copy.deepcopy(log), [0, 0])
+
+
+def test_a_function_labels_its_agent_by_name():
+    def contrary(obs, intent, t):
+        return 1 - intent
+
+    results = woulda.run("greedy-casino", [{"name": "fixed", "policy": contrary}], runs=2, steps=5)
+    assert set(results.summary()["agent"]) == {"fixed (policy=contrary)"}
+
+
+def test_a_trained_deep_agent_can_be_sent_to_a_worker_and_needs_its_intent():
+    agent = woulda.train("greedy-casino", {"name": "a2c", "intent": True}, steps=10)
+    sent = pickle.loads(cloudpickle.dumps(agent.recommend))
+    assert Problem.load("greedy-casino").value(sent) == Problem.load("greedy-casino").value(agent.recommend)
+    with pytest.raises(WouldaError, match="trained with its intent"):
+        woulda.evaluate(woulda.collect("greedy-casino", "uniform", 50, seed=0), sent)

@@ -186,7 +186,10 @@ class AgentSpec:
 
 def _default_label(name: str, options: Mapping[str, object]) -> str:
     _, _, short = name.rpartition(":")
-    described = ", ".join(key if value is True else f"{key}={value}" for key, value in options.items())
+    shown = {
+        key: getattr(value, "__name__", value) if inspect.isroutine(value) else value for key, value in options.items()
+    }
+    described = ", ".join(key if value is True else f"{key}={value}" for key, value in shown.items())
     return f"{short} ({described})" if options else short
 
 

@@ -101,8 +101,7 @@ class _Copies(PythonSimulator):
         self._recorded: dict[str, Array] = {}
         super().__init__(problem, runs, seed, options)
 
-    @property
-    def obs(self) -> Array:
+    def observe(self) -> Array:
         return np.array(self._codes, np.int32 if self.task.observations.count else float)
 
     @property

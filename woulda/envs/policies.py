@@ -44,6 +44,7 @@ Draw: TypeAlias = Callable[[tuple[int, ...]], Array]
 _FORMS = "A policy is `uniform`, `always:VALUE`, a column, an expression over the context, or a file that holds one."
 _DRAWS = 100  # that an expression may hold. Each random outcome rewrites them all, and counts as so many objects.
 _TABULATED_CELLS = 1_000_000
+_CHECKED_ANSWERS = 400  # of a function, which show whether it draws at random
 
 
 class ChosenActions(NamedTuple):
@@ -131,12 +132,19 @@ class Expression(Policy):
     def __init__(self, expr: Expr, sources: Mapping[str, str], observed: Sequence[str]) -> None:
         self._expr = expr
         self._by_types: dict[object, Expr] = {}
+        self._is_checked = expr.op != "python"
         self._sources = sources
         self.variables = tuple(dict.fromkeys(sources.values()))
         self.reads_intent = INTENT in self.variables and INTENT not in observed
         self.reads_t = STEP in self.variables and STEP not in observed
 
     def probabilities(self, situations: Situations) -> Array:
+        if not self._is_checked:
+            _require_repeatable(self._table, situations)
+            self._is_checked = True
+        return self._table(situations)
+
+    def _table(self, situations: Situations) -> Array:
         return situations.by_value(self._outcomes(situations))
 
     def check_labels(self, values: Mapping[str, Array]) -> None:
@@ -221,23 +229,43 @@ class Lookup(NumberedPolicy):
 
 
 class NumberedFunction(NumberedPolicy):
-    """A function of the arrays `(obs, intent, t)`. Its `intent` is None unless it may see that."""
+    """A function of the arrays `(obs, intent, t)`. Its `intent` is None unless it may see that.
+
+    An agent's method is asked in the terms of that agent's briefing, which may have fewer arms or no observations.
+    """
 
     reads_obs = True
     reads_t = True
 
     def __init__(self, function: Callable[..., object], intent: bool) -> None:
-        self._function = function
+        self.function = function
         self.reads_intent = intent
+        self._is_checked = False
+        briefing = getattr(getattr(function, "__self__", None), "briefing", None)
+        self._own_arms: Arms | None = getattr(briefing, "arms", None)
+        self._own_observations: Observations | None = getattr(briefing, "observations", None)
+
+    def probabilities(self, situations: Situations) -> Array:
+        if not self._is_checked:
+            _require_repeatable(super().probabilities, situations)
+            self._is_checked = True
+        return super().probabilities(situations)
 
     def answer(self, seen: Seen) -> Array:
+        rows = len(seen.t)
+        is_blind = self._own_observations is not None and self._own_observations.count == 1
+        obs = np.zeros(rows, np.int32) if is_blind else seen.obs
         try:
-            answer = self._function(seen.obs, seen.intent if self.reads_intent else None, seen.t)
+            answer = np.asarray(self.function(obs, seen.intent if self.reads_intent else None, seen.t))
         except TypeError as error:
             if self.reads_intent or "NoneType" not in str(error):
                 raise
             raise WouldaError(f"The policy failed: {error}. Its intent is None here, so do not read it.") from error
-        return _checked_answer(np.asarray(answer), len(seen.t), seen.arms)
+        own = self._own_arms
+        if own is not None and own.optional and len(own) < len(seen.arms):
+            chosen, places = np.unique(own.check(answer, rows), return_inverse=True)
+            return np.array([seen.arms.index(**own[arm]) for arm in chosen])[places]
+        return _checked_answer(answer, rows, seen.arms)
 
 
 class _Tabulated(Policy):
@@ -371,6 +399,19 @@ def _is_numbered(function: Callable[..., object], known: Sequence[str]) -> bool:
     others = [name for name, usual in zip(names, ["obs", INTENT, STEP], strict=False) if name != usual]
     spelled = [f"prev({name.removeprefix('prev_')})" if name.startswith("prev_") else name for name in others]
     return not any(column_for(name, known) for name in spelled)
+
+
+def _require_repeatable(probabilities: Callable[[Situations], Array], situations: Situations) -> None:
+    """Refuse a function that draws its own random numbers, since each draw would pass for a certainty."""
+    rows, _ = situations.shape
+    first = probabilities(situations).copy()
+    for _ in range(1 + _CHECKED_ANSWERS // max(rows, 4)):
+        if not np.allclose(probabilities(situations), first, atol=SUM_TOLERANCE, equal_nan=True):
+            raise WouldaError(
+                "The policy gave two answers to one question, so it draws at random or keeps a memory, and its "
+                "probabilities are unknown. Return each action's probability from a function of (obs, intent, t), or "
+                "write an expression such as `bernoulli(0.1)`."
+            )
 
 
 def _checked_answer(answer: Array, rows: int, arms: Arms) -> Array:

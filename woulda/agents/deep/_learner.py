@@ -83,6 +83,8 @@ class DeepLearner(BaseAgent):
 
     def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
         """The policy's most likely actions."""
+        if self.briefing.intent and intent is None:
+            raise WouldaError("This agent was trained with its intent, and was asked without it. Give the intent.")
         actions, _ = self.model.predict(self._test_input(obs, intent, t), deterministic=True)
         self._test_input.last_action = actions
         return np.asarray(actions)
@@ -112,6 +114,7 @@ class DeepLearner(BaseAgent):
         with _own_randomness():
             self.model.set_random_seed(self._seed)
             self.model.learn(self.briefing.steps, callback=goes_on)
+        self._env.disconnect()
 
     def _load(self, path: str) -> None:
         """Only tensors are read, so unlike the library's `load`, this runs no code from the file."""

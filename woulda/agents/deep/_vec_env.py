@@ -123,6 +123,10 @@ class MatchVecEnv(_BatchVecEnv):
         """Attach it to the run."""
         self._env = env
 
+    def disconnect(self) -> None:
+        """Let go of the run, whose compiled code could not be sent to a worker with the agent."""
+        del self._env
+
     def reset(self) -> Array:
         return self._input(*self._env.seen())
 

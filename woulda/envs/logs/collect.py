@@ -12,7 +12,7 @@ from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda.envs.episodes import Episodes
 from woulda.envs.logs.log import Log, with_origins
 from woulda.envs.naming import next_column, written
-from woulda.envs.policies import PolicyLike, policy_for
+from woulda.envs.policies import NumberedFunction, PolicyLike, policy_for
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import STEP_NUMBERS, rollout
 from woulda.envs.simulator import Options
@@ -23,6 +23,7 @@ from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import resolve_seed
 
 _BATCH_STEPS = 500_000
+_CHECKED_STARTS = 500
 
 
 def collect(
@@ -65,6 +66,9 @@ def collect(
     behaviour = policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
     logs_intent = intent or (behaviour.reads_intent and not behaviour.natural)
     seed = resolve_seed(seed)
+    if isinstance(behaviour, NumberedFunction):  # Its propensities are true only if it has probabilities.
+        starts = problem.simulate(np.arange(min(episodes, _CHECKED_STARTS)), seed, Options(intent=logs_intent))
+        behaviour.probabilities(starts.seen_by(behaviour))
     batch = max(_BATCH_STEPS // length, 1000)
     tables = []
     for first in range(0, episodes, batch):

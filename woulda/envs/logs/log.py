@@ -109,6 +109,7 @@ class Log:
     feedback: Sequence[str]
     categorical: Sequence[str]
     _written_as: dict[str, str]
+    _is_collected = False
 
     def __init__(
         self,
@@ -320,7 +321,10 @@ class Log:
         log = Log(read, **(kept | roles))
         if table is None or isinstance(table, pl.DataFrame):  # made from this log's table, which has the numbers
             log._written_as.update(self._written_as | log._written_as)
-        return log if "action" in roles or "context" in roles else with_origins(log, origins(self))
+        if log.action != self.action:
+            return log
+        vars(log)["_is_collected"] = self._is_collected
+        return with_origins(log, origins(self))
 
     def of_kind(self, kind: str | None) -> "Log":
         """State how the actions were chosen. Where only some rows state their kind, this is that of the others.
@@ -595,7 +599,14 @@ def origins(log: Log) -> tuple[Problem | None, ...]:
 def with_origins(log: Log, problems: Iterable[Problem | None]) -> Log:
     """Set a new log's `origins`, and return it."""
     _ORIGINS[log] = tuple(problems)
+    if any(problem is not None for problem in _ORIGINS[log]):
+        vars(log)["_is_collected"] = True
     return log
+
+
+def is_collected(log: Log) -> bool:
+    """Whether it was collected in a problem, even one that a copy or a pickle has forgotten."""
+    return log._is_collected
 
 
 def origin(log: Log) -> Problem | None:

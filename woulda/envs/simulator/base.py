@@ -89,11 +89,14 @@ class Simulator(ABC):
         self.state[STEP] *= 1 - self.state[FRESH]
         self._prepare()
 
+    def seen_by(self, policy: Policy) -> Seen:
+        """What a policy may know now."""
+        natural = self.natural if policy.reads_intent else None
+        return Seen(self.task.arms, self.task.observations, self.obs, natural, self.t, self.mask)
+
     def ask(self, policy: Policy) -> ChosenActions:
         """What a policy does now. Its own draws are addressed like any other noise."""
-        natural = self.natural if policy.reads_intent else None
-        seen = Seen(self.task.arms, self.task.observations, self.obs, natural, self.t, self.mask)
-        return policy.sample(seen, lambda shape: self.noise("@policy", "uniform", shape))
+        return policy.sample(self.seen_by(policy), lambda shape: self.noise("@policy", "uniform", shape))
 
     def step(self, actions: object) -> Step:
         """Play one action in each run."""
@@ -181,9 +184,10 @@ class Simulator(ABC):
 
 
 class PythonSimulator(Simulator):
-    """A simulator that is written by hand, as `begin`, `obs` and `move`. It counts the steps and obeys the limits.
+    """A simulator that is written by hand, as `begin`, `observe` and `move`. It keeps the clock and the limits.
 
-    A subclass sets up its own state before it calls `__init__`, which begins the first episodes.
+    A subclass sets up its own state before it calls `__init__`, which begins the first episodes. Any `natural` or
+    `mask` of its own must give a new array each time.
     """
 
     def __init__(self, task: TaskSpec, runs: Sequence[int] | Array, seed: int, options: Options | None = None) -> None:
@@ -193,6 +197,14 @@ class PythonSimulator(Simulator):
     @abstractmethod
     def begin(self, lanes: Array) -> None:
         """Start an episode in these places of the batch."""
+
+    @abstractmethod
+    def observe(self) -> Array:
+        """What each run's agent sees now."""
+
+    @property
+    def obs(self) -> Array:
+        return np.array(self.observe())
 
     @abstractmethod
     def move(self, actions: Array) -> tuple[Array, Array, Array]:
@@ -207,8 +219,8 @@ class PythonSimulator(Simulator):
             truncated = truncated | (self.state[STEP] == limit)
         ended = self.state[ENDED]
         ended[:] = 0
-        ended[truncated] = TRUNCATED
-        ended[terminated] = TERMINATED
+        ended[np.asarray(truncated, bool)] = TRUNCATED
+        ended[np.asarray(terminated, bool)] = TERMINATED
         result = StepResult(np.array(reward, float), {}, self.obs, self.natural, self.mask)
         if np.count_nonzero(ended):
             self.restart(ended != 0, skip=1)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 if TYPE_CHECKING:
-    from woulda.envs.problem import Problem
+    from woulda.envs.interface import BaseProblem
 
 
 class DaskCluster(Protocol):
@@ -21,7 +21,7 @@ class DaskClient(Protocol):
     def nthreads(self) -> Mapping[str, int]: ...
 
 
-ProblemLike: TypeAlias = "Problem | str | os.PathLike[str] | Mapping[str, object]"
+ProblemLike: TypeAlias = "BaseProblem | str | os.PathLike[str] | Mapping[str, object]"
 AgentLike: TypeAlias = str | type[object] | Mapping[str, object]
 ModelLike: TypeAlias = "ProblemLike | bool"
 LogsLike: TypeAlias = Mapping[str, int]

@@ -1,6 +1,7 @@
 """The target policy on a log: which columns it reads, and its probability of each logged action."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,15 +11,17 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.envs.logs.histories import observed_columns
-from woulda.envs.logs.log import Log, origin
+from woulda.envs.logs.log import Log, is_collected, origin
 from woulda.envs.naming import arm_values, matches, next_column, numbered, tabulate
 from woulda.envs.observations import Observations
-from woulda.envs.policies import Lottery, NumberedPolicy, Policy, PolicyLike, Uniform, parse_policy
+from woulda.envs.policies import Lottery, NumberedFunction, NumberedPolicy, Policy, PolicyLike, Uniform, parse_policy
 from woulda.envs.problem import Problem
 from woulda.envs.situations import INTENT, STEP, Outcome, Seen, Situations
 from woulda.errors import WouldaError, listing
 from woulda.offline.inputs import binned
 from woulda.offline.offpolicy.tabulation import Tabulation
+
+_TRIED_INTENTS = 16
 
 
 class _Numbering(NamedTuple):
@@ -27,6 +30,7 @@ class _Numbering(NamedTuple):
     arms: Arms
     observations: Observations
     columns: Mapping[str, str]
+    is_assumed: bool = False  # from the log alone
 
 
 class TargetPolicy:
@@ -64,6 +68,8 @@ class TargetPolicy:
         contexts = _Contexts(data, self.columns, self._numbering, edges)
         self._policy.check_labels({name: contexts.variable(name) for name in self._policy.variables})
         table = self._policy.probabilities(contexts)
+        if isinstance(self._policy, NumberedFunction) and self._numbering:
+            _require_shown(self._policy, contexts.seen(self._numbering), self._numbering.is_assumed)
         return np.broadcast_to(np.asfortranarray(table), data.shape), contexts.unlogged
 
     def _parse(self, given: PolicyLike) -> Policy:
@@ -116,7 +122,7 @@ class _Contexts(Situations):
     def by_number(self, policy: Callable[[Seen], Array]) -> Array:
         assert self._numbering is not None
         arms = self._numbering.arms
-        table = policy(self._seen(self._numbering))
+        table = policy(self.seen(self._numbering))
         if not len(arms):
             return self.by_value([(1.0, table[:, 0])])
         values = columns.to_array(arm_values(arms))
@@ -125,7 +131,8 @@ class _Contexts(Situations):
     def _as_logged(self, chosen: pl.Series) -> pl.Series:
         return chosen if self._edges is None else binned(chosen, self._edges)
 
-    def _seen(self, numbering: _Numbering) -> Seen:
+    def seen(self, numbering: _Numbering) -> Seen:
+        """The contexts, as a problem numbers them."""
         observations = numbering.observations
         intent_column = self._data.log.intent
         t = self.variable(STEP) if STEP in self._read else np.zeros(self._rows, np.int32)
@@ -174,14 +181,38 @@ def _numbering(log: Log, problem: Problem | None, policy: Policy) -> _Numbering:
         return _Numbering(problem.arms, problem.observations, found)
     context = log.context if policy.reads_obs else ()
     values = {name: log.table[name].unique().sort() for name in (log.action, *context)}
-    if len(context) > 1 or not all(map(_counts_from_zero, values.values())):
+    if is_collected(log) or len(context) > 1 or not all(map(_counts_from_zero, values.values())):
         raise WouldaError(
             "This form of policy numbers observations and actions as a problem does, and the log does not say which. "
             "Pass that problem as the model, or write the policy in the columns' values, such as `always:VALUE`."
         )
     listed = {name: np.arange(len(values[name])) for name in context}
     arms = Arms.finite({log.action: np.arange(len(values[log.action]))}, optional=False)
-    return _Numbering(arms, Observations(dict.fromkeys(context, ()), listed), {name: name for name in context})
+    observations = Observations(dict.fromkeys(context, ()), listed)
+    return _Numbering(arms, observations, {name: name for name in context}, is_assumed=True)
+
+
+def _require_shown(policy: NumberedFunction, seen: Seen, is_assumed: bool) -> None:
+    """Refuse a function whose answers depend on an intent, or an observation, that the log does not show."""
+    if seen.intent is None and not seen.arms.optional:
+        aware = NumberedFunction(policy.function, intent=True)
+        intents = range(min(len(seen.arms), _TRIED_INTENTS))
+        if _differ(aware, [replace(seen, intent=np.full(len(seen.t), intent)) for intent in intents]):
+            raise WouldaError(
+                "The policy reads the intent, which this log does not show. Name its column as the intent, or collect "
+                "the log with intent=True."
+            )
+    if is_assumed and not seen.observations.shapes and _differ(policy, [seen, replace(seen, obs=seen.obs + 1)]):
+        raise WouldaError("The policy reads the observation, but the log has no context. Name its column as context.")
+
+
+def _differ(policy: NumberedFunction, variants: list[Seen]) -> bool:
+    """Whether it answers them differently. One that has no answer to a variant was not written for it."""
+    try:
+        answers = [policy.answer(seen) for seen in variants]
+    except (WouldaError, LookupError):
+        return False
+    return any(not np.allclose(answer, answers[0]) for answer in answers)
 
 
 def _counts_from_zero(distinct: pl.Series) -> bool:
