@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -30,6 +30,9 @@ Propensity = Annotated[str | None, _column("The logging policy's probability of 
 Context = Annotated[list[str] | None, _column("Seen before acting. Write a,b or repeat it.")]
 Categorical = Annotated[
     list[str] | None, _column("Holds categories, even if they are numbers. Write a,b or repeat it.")
+]
+MissingRewards = Annotated[
+    Literal["drop", "weight"] | None, typer.Option(help="Drop their rows, or weight the others to stand for them.")
 ]
 Encoding = Annotated[str | None, typer.Option(help="Of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")]
 Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook. Default: the first.")]
@@ -88,9 +91,12 @@ def evaluate_command(
     policy: Annotated[
         str, typer.Option(help="uniform, always:VALUE, a column, an expression, or a file that holds one.")
     ],
+    against: Annotated[str | None, typer.Option(help="The policy to compare with. Default: the logged one.")] = None,
+    among: Annotated[str | None, typer.Option(help="Ask about the rows where this holds, such as 'drug == 1'.")] = None,
     propensity: Propensity = None,
     context: Context = None,
     categorical: Categorical = None,
+    missing_rewards: MissingRewards = None,
     episode: Episode = None,
     step: Step = None,
     terminated: Terminated = None,
@@ -113,6 +119,8 @@ def evaluate_command(
         bool, typer.Option("--causation", help="Bound PN, PS and PNS of always:VALUE instead.")
     ] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw the result in this PNG, SVG or PDF file.")] = None,
+    balance: Annotated[bool, typer.Option("--balance", help="Print the standardised differences too.")] = False,
+    plot_propensities: Annotated[Path | None, typer.Option(help="Draw the overlap in this file.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the folds and of resampling.")] = 0,
     encoding: Encoding = None,
     sheet: Sheet = None,
@@ -130,6 +138,8 @@ def evaluate_command(
     if causation:
         from woulda.offline.causation import causation_bounds
 
+        if against or among or missing_rewards:
+            raise WouldaError("--causation asks about whole logs. Leave out --against, --among and --missing-rewards.")
         if not policy.startswith("always:"):
             raise WouldaError("--causation asks about one action. Name it: --policy always:VALUE.")
         table = causation_bounds(read, policy.removeprefix("always:").strip())
@@ -138,6 +148,9 @@ def evaluate_command(
     found = evaluate(
         read,
         policy,
+        against=against,
+        among=among,
+        missing_rewards=missing_rewards,
         discount=discount,
         estimators=estimator,
         group=group,
@@ -154,10 +167,13 @@ def evaluate_command(
     print(printing.to_json(found.table()) if as_json else found)
     if as_json:
         typer.echo("\n".join([found.headline, *found.notes]), err=True)
-    if plot:
-        from woulda._base import style
+    if balance:
+        typer.echo(f"\nStandardised differences:\n{printing.to_terminal(found.balance())}", err=as_json)
+    for path, draw in ((plot, found.plot), (plot_propensities, found.plot_propensities)):
+        if path:
+            from woulda._base import style
 
-        style.save(found.plot(), plot)
+            style.save(draw(), path)
 
 
 def _read_bins(text: str | None) -> int | list[float] | None:

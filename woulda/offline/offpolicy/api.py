@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from os import PathLike
 from typing import Annotated, TypeAlias, Unpack
@@ -12,48 +12,54 @@ import polars as pl
 from pydantic import Field
 
 from woulda._base import columns
-from woulda._base.arrays import Array
 from woulda._base.files import Schema, validate
 from woulda._base.tables import TableLike
-from woulda.envs.logs.log import ColumnRoles, Log, spelled_as
+from woulda.envs.logs.log import Log, LogKeywords, spelled_as
 from woulda.envs.policies import PolicyLike
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing, suggest
-from woulda.offline.inputs import Bins, GraphLike, as_graph, bin_edges, binned
+from woulda.offline.estimation import Classifier, Regressor
+from woulda.offline.inputs import Bins, GraphLike, as_graph
 from woulda.offline.offpolicy.bounds import bellman, manski
+from woulda.offline.offpolicy.condition import ConditionLike
+from woulda.offline.offpolicy.diagnostics import Diagnostics
 from woulda.offline.offpolicy.estimate import Estimate, finished
 from woulda.offline.offpolicy.estimators import (
     counterfactual,
     doubly_robust,
     ipw,
     logged,
+    matching,
     naive,
     per_decision,
     regression,
     snipw,
+    stratification,
 )
 from woulda.offline.offpolicy.evaluation import Evaluation
 from woulda.offline.offpolicy.fqe import fitted_q
-from woulda.offline.offpolicy.identified import by_formula, identify, logged_variables
+from woulda.offline.offpolicy.identified import by_formula, logged_variables
 from woulda.offline.offpolicy.instruments import balke_pearl, two_stage_least_squares
-from woulda.offline.offpolicy.overlap import NEED_POSITIVITY, diagnosed, positivity_violation
+from woulda.offline.offpolicy.missing import MissingRewards
+from woulda.offline.offpolicy.nuisance import LearnedModels
+from woulda.offline.offpolicy.overlap import NEED_POSITIVITY
+from woulda.offline.offpolicy.preparation import Prepared, prepare
 from woulda.offline.offpolicy.proximal import proximal
+from woulda.offline.offpolicy.question import Estimator, Question
 from woulda.offline.offpolicy.sensitivity import sensitivity_bounds
-from woulda.offline.offpolicy.tabulation import Tabulation
-from woulda.offline.offpolicy.target import TargetPolicy
-from woulda.offline.offpolicy.task import OffPolicyTask, TargetTable
-from woulda.scm_core.graphs.graph import Graph
-from woulda.scm_core.graphs.identification import Formula
+from woulda.offline.offpolicy.task import OffPolicyTask
 
-_Estimators: TypeAlias = dict[str, Callable[[OffPolicyTask], Estimate]]
+_Estimators: TypeAlias = dict[str, Estimator]
 
 _WEIGHTED: _Estimators = {"naive": naive, "ipw": ipw, "snipw": snipw}
 _ONE_STEP = _WEIGHTED | {"regression": regression, "doubly-robust": doubly_robust}
 _MANY_STEPS = _WEIGHTED | {"per-decision": per_decision, "fitted-q": fitted_q}
+_BY_SCORE: _Estimators = {"matching": matching, "stratification": stratification}
+_NEED_EVERY_REWARD = ("cf-pe", "balke-pearl", "bellman")
 # The headline's choice. A graph, model, proxy or instrument is preferred to estimated propensities, not logged ones.
 _BY_KNOWLEDGE = ("identified", "cf-pe", "proximal", "iv-linear")
 _BY_WEIGHTS = ("doubly-robust", "per-decision")
-_FALLBACKS = ("fitted-q", "snipw", "ipw", "regression")
+_FALLBACKS = ("fitted-q", "snipw", "ipw", "regression", "matching", "stratification")
 
 
 class _EvaluateOptions(Schema):
@@ -70,6 +76,8 @@ def evaluate(
     log: Log | TableLike,
     policy: PolicyLike,
     *,
+    against: PolicyLike | None = None,
+    among: ConditionLike | None = None,
     discount: float | None = None,
     estimators: Sequence[str] | None = None,
     group: str | None = None,
@@ -82,10 +90,14 @@ def evaluate(
     sensitivity: bool | float | Sequence[float] = False,
     instrument: str | None = None,
     proxy: str | None = None,
+    missing_rewards: MissingRewards | None = None,
+    outcome_model: Regressor | Classifier | None = None,
+    propensity_model: Classifier | None = None,
+    progress: bool = True,
     seed: int = 0,
-    **roles: Unpack[ColumnRoles],
+    **roles: Unpack[LogKeywords],
 ) -> Evaluation:
-    """Estimate what a target policy would have earned, and whether that beats the behaviour policy that made the log.
+    """Estimate what a target policy would have earned, and whether that beats the logged policy or another.
 
     Dudík, Erhan, Langford and Li (2014), "Doubly Robust Policy Evaluation and Optimization".
 
@@ -93,6 +105,10 @@ def evaluate(
         log: A `Log`, or a path or table whose columns the `roles` name.
         policy: The target policy in any form, such as "always:VALUE", a column of actions, or an expression over the
             columns. Columns that it reads join the context.
+        against: The policy to compare it with, in any of those forms. By default, the behaviour policy that made the
+            log. "always:1" against "always:0" is the average treatment effect.
+        among: A condition on the action and the columns known before it, which picks the rows to ask about. With
+            "ACTION == 1", that effect is the one on the treated.
         discount: The worth of a step's reward, as a share of the one before. By default the model's, or else 1.
         estimators: The names of the estimators to use. By default, all that apply.
         group: A column, such as a user, whose rows are not independent. It clusters the intervals and the folds.
@@ -107,8 +123,13 @@ def evaluate(
             the one that would undo the conclusion.
         instrument: A column that sways the action, and has no other path to the reward.
         proxy: A column with a second reading of the hidden state that the context reads.
+        missing_rewards: Needed if any are: "drop" their episodes, or "weight" the other rewards to stand for them.
+        outcome_model: A scikit-learn estimator of each action's reward, in place of the default learners.
+        propensity_model: A scikit-learn classifier of the actions, likewise.
+        progress: Show a progress bar once a fit has proved slow.
         seed: Decides the folds, the resamples and the replays.
-        **roles: The columns of the `action`, `reward`, `context`, `propensity` and so on, as for `Log`.
+        **roles: The columns of the `action`, `reward`, `context`, `propensity` and so on, those that are
+            `categorical`, and a file's `encoding` or `sheet`, as for `Log`.
 
     Returns:
         Every estimate with its interval, and a headline.
@@ -118,6 +139,10 @@ def evaluate(
         >>> found = evaluate(rows, "always:a", action="arm", reward="reward", propensity="prob")["ipw"]
         >>> found.value, round(found.ess, 2), found.reliable
         (0.65, 2.44, False)
+        >>> rows = {"drug": [0, 1] * 100, "cured": [0, 1, 0, 1, 1, 1, 0, 0] * 25}
+        >>> found = evaluate(rows, "always:1", against="always:0", among="drug == 1", action="drug", reward="cured")
+        >>> [round(each, 1) for each in (found.best.difference_low, found.best.difference, found.best.difference_high)]
+        [0.4, 0.5, 0.6]
     """
     odds_ratios = [] if isinstance(sensitivity, bool | None) else np.ravel(sensitivity).tolist()
     numbers = {"discount": discount, "cap": cap, "reward_range": reward_range, "odds_ratios": odds_ratios, "seed": seed}
@@ -131,43 +156,52 @@ def evaluate(
         model = _load_model(model, options.discount)
         discount = model.discount
 
-    logged_intent = log.intent
-    target = TargetPolicy(policy, log, model)
-    log = target.log
-    _check_cells(log, target, options.reward_range, group=group, instrument=instrument, proxy=proxy)
-    notes: list[str] = []
-    log = _comparable(log, notes)
-    log, context, formula = _adjusted(log, target, graph, notes)
-    coarse, edges = _with_bins(log, bins)
-    data = Tabulation(coarse, context)
-    if edges is not None:
-        notes.append(f"An action stands for its range, chosen within as the logger did: {listing(data.actions)}.")
-    probabilities, unlogged = target.probabilities(data, edges)
-    task = OffPolicyTask(
-        data,
-        TargetTable(data, probabilities),
+    apart = {role: name for role, name in {"instrument": instrument, "proxy": proxy}.items() if name is not None}
+    prepared = prepare(
+        log,
+        policy,
+        against=against,
+        among=among,
+        missing_rewards=missing_rewards,
+        group=group,
+        bins=bins,
+        graph=graph,
+        model=model,
         discount=discount,
-        groups=_groups(log, group),
         cap=options.cap,
-        given_range=options.reward_range,
+        reward_range=options.reward_range,
+        outcome_model=outcome_model,
+        propensity_model=propensity_model,
+        progress=progress,
         seed=options.seed,
+        apart=[columns.named(log.table, name, role).name for role, name in apart.items()],
     )
+    question = prepared.question
+    data = question.task.data
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
-    if formula and graph:
-        usual = {"naive": naive, "identified": partial(by_formula, graph=graph, formula=formula)}
-    usual |= _by_other_columns(log, context, instrument, proxy)
+    optional = {} if data.sequential else _BY_SCORE
+    if isinstance(question.task.nuisance, LearnedModels) and not data.log.propensity:
+        usual |= optional  # In cells, they come to the regression.
+    if prepared.formula and graph:
+        usual = {"naive": naive, "identified": partial(by_formula, graph=graph, formula=prepared.formula)}
+        optional = {}
+    usual |= _by_other_columns(prepared.log, prepared.context, instrument, proxy)
     if model is not None:
-        encoded = data.encoded
-        if edges is not None:
-            del encoded[log.action]  # The model takes the actions themselves, not their bins.
-        usual["cf-pe"] = lambda task: counterfactual(task, model, log, policy, logged_intent, encoded)
-    violation = positivity_violation(task, unlogged)
-    rows = _estimates(task, usual, estimators, violation)
-    if (odds_ratios or sensitivity is True) and not violation:
-        rows += [diagnosed(task, row) for row in sensitivity_bounds(task, options.odds_ratios)]
-    preferred = (*_BY_WEIGHTS, *_BY_KNOWLEDGE) if log.is_trial else (*_BY_KNOWLEDGE, *_BY_WEIGHTS)
-    return Evaluation([finished(row) for row in rows], (*preferred, *_FALLBACKS), notes + _remarks(task))
+        usual["cf-pe"] = partial(_replayed, prepared, model, [policy, against], log.intent)
+    rows = _estimates(question, usual, optional, estimators)
+    if (odds_ratios or sensitivity is True) and not question.violation:
+        rows += sensitivity_bounds(question, options.odds_ratios)
+    return Evaluation(
+        [finished(row) for row in rows],
+        _preferred(question, rows),
+        prepared.notes + _remarks(prepared),
+        against=None if question.against is None else _name_of(against),
+        among=None if prepared.condition is None else str(prepared.condition),
+        failed_checks=question.failed_checks,
+        readings=prepared.readings,
+        _diagnostics=Diagnostics(question),
+    )
 
 
 def _load_model(source: Problem | str | PathLike[str], discount: float | None) -> Problem:
@@ -177,79 +211,15 @@ def _load_model(source: Problem | str | PathLike[str], discount: float | None) -
     return problem
 
 
-def _check_cells(log: Log, target: TargetPolicy, reward_range: tuple[float, float] | None, **roles: str | None) -> None:
-    """Check the columns that are not among the log's roles, before any row is set aside."""
-    for role, name in roles.items():
-        if name is not None:
-            columns.named(log.table, name, role)
-    for name in target.columns:
-        if name in log.table:
-            columns.filled(log.table[name])
-    if reward_range:
-        least, most = reward_range
-        if least > most:
-            raise WouldaError(f"The reward range must have the least first, unlike {reward_range}.")
-        reward = log.table[log.reward]
-        columns.refuse_cells(reward, ~reward.is_between(least, most), f"That is outside the range {reward_range}.")
-
-
-def _comparable(log: Log, notes: list[str]) -> Log:
-    """A pooled log's experimental episodes alone, since mixing in natural actions would confound them."""
-    if not log.imposed or not log.natural.any():
-        return log
-    experiment = log.experiment()
-    if experiment is None:
-        return log.replace(propensity=None) if log.propensity and log.table[log.propensity].has_nulls() else log
-    notes.append(
-        f"Only the {experiment.episodes:,} experimental episodes of {log.episodes:,} are used. The others have natural "
-        "actions, which may be confounded; to use all, drop the `imposed` and propensity columns."
-    )
-    return experiment
-
-
-def _adjusted(
-    log: Log, target: TargetPolicy, graph: Graph | None, notes: list[str]
-) -> tuple[Log, list[str], Formula | None]:
-    """The log, the columns to adjust for, and the graph's formula where adjusting is not enough."""
-    context = list(dict.fromkeys([*log.context, *target.columns]))
-    found = None if graph is None else identify(graph, log, context)
-    if found is None:
-        if graph is not None:
-            notes.append("The actions were imposed with known propensities, so their hidden causes do not matter.")
-        if log.intent and not log.natural.any() and log.intent not in context:
-            context.append(log.intent)
-        return log, context, None
-    if isinstance(found, Formula):
-        formula = found
-        notes.append(f"By the graph, {formula}.")
-    else:
-        formula = None
-        context = found
-        notes.append(f"By the graph, it is enough to adjust for {listing(context) or 'nothing'}.")
-    feedback = [name for name in log.feedback if name not in context]
-    return log.replace(context=context, feedback=feedback), context, formula
-
-
-def _with_bins(log: Log, bins: Bins | None) -> tuple[Log, Array | None]:
-    if bins is None:
-        return log, None
-    if log.propensity:
-        raise WouldaError("The logged propensities are of single actions, not of bins. Leave them out, or the bins.")
-    edges = bin_edges(log.table[log.action], bins)
-    return log.replace(table=log.table.with_columns(binned(columns.numbers(log.table[log.action]), edges))), edges
-
-
-def _groups(log: Log, group: str | None) -> Array | None:
-    """Each episode's group."""
-    if group is None:
-        return None
-    column = columns.named(log.table, group, "group")
-    _, codes = columns.encode(column)
-    if log.episode is None:
-        return codes
-    changed = pl.Series(codes != np.repeat(codes[log.starts], log.lengths))
-    columns.refuse_cells(column, changed, "Its episode began in another group. Keep each episode in one group.")
-    return np.asarray(codes[log.starts])
+def _replayed(
+    prepared: Prepared, model: Problem, policies: list[PolicyLike | None], intent: str | None, task: OffPolicyTask
+) -> Estimate:
+    policy = policies[task is not prepared.question.task]
+    assert policy is not None
+    encoded = task.data.encoded
+    if prepared.edges is not None:
+        del encoded[prepared.log.action]  # The model takes the actions themselves, not their bins.
+    return counterfactual(task, model, prepared.log, policy, intent, encoded)
 
 
 def _by_other_columns(log: Log, context: Sequence[str], instrument: str | None, proxy: str | None) -> _Estimators:
@@ -272,33 +242,65 @@ def _by_other_columns(log: Log, context: Sequence[str], instrument: str | None, 
     return found
 
 
-def _estimates(task: OffPolicyTask, usual: _Estimators, names: Sequence[str] | None, violation: str) -> list[Estimate]:
+def _estimates(
+    question: Question, usual: _Estimators, optional: _Estimators, names: Sequence[str] | None
+) -> list[Estimate]:
     """The named rows. By default they are the usual ones, and the bounds too unless logged propensities suffice."""
-    bounds: _Estimators = {"manski": manski}
+    task = question.task
+    bounds: _Estimators = {"manski": partial(manski, common=question.common)}
     if task.data.sequential:
         bounds["bellman"] = bellman
     if names is None:
-        names = list(usual) if task.data.log.is_trial and not violation else [*usual, *bounds]
+        names = list(usual) if task.data.log.is_trial and not question.failed_checks else [*usual, *bounds]
     elif isinstance(names, str):
         names = [names]
-    known = {"logged": logged, **usual, **bounds}
-    rows = []
-    for name in dict.fromkeys(["logged", *names]):
+    if question.failed_checks:
+        names = [*names, "manski"]
+    known = usual | optional | bounds
+    rows = {"logged": logged(task)}
+    for name in names:
+        if name in rows:
+            continue
         if name not in known:
             raise WouldaError(f"There is no estimator {name!r} for this log. {suggest(name, known)}")
-        if violation and name in NEED_POSITIVITY:
-            rows.append(Estimate(name, assumption="none", note=violation))
+        if question.violation and name in NEED_POSITIVITY:
+            rows[name] = Estimate(name, assumption="none", note=question.violation)
+        elif task.reward_weights is not None and name in _NEED_EVERY_REWARD:
+            rows[name] = Estimate(name, assumption="none", note="It needs every reward as it was, not weighted ones.")
         else:
-            rows.append(diagnosed(task, known[name](task)))
-    return rows
+            rows[name] = question.answer(known[name])
+    return list(rows.values())
 
 
-def _remarks(task: OffPolicyTask) -> list[str]:
+def _preferred(question: Question, rows: list[Estimate]) -> tuple[str, ...]:
+    """The estimators that may make the headline. None stands in for one whose failure casts doubt on it too."""
+    is_trial = question.task.data.log.is_trial
+    if question.failed_checks:
+        return _BY_KNOWLEDGE
+    if is_trial:
+        return (*_BY_WEIGHTS, *_BY_KNOWLEDGE, *_FALLBACKS)
+    if any(row.estimator in _BY_KNOWLEDGE and row.value is not None for row in rows):
+        return _BY_KNOWLEDGE
+    return (*_BY_KNOWLEDGE, *_BY_WEIGHTS, *_FALLBACKS)
+
+
+def _name_of(policy: PolicyLike | None) -> str:
+    return f"{policy!r:.60}" if isinstance(policy, str) and len(policy) < 58 else "the other one"
+
+
+def _remarks(prepared: Prepared) -> list[str]:
     """What the reader should know about how the log was taken."""
+    task = prepared.question.task
     data = task.data
     log = data.log
     context = f"the context {listing(data.contexts.columns)}" if data.contexts.width else "no context"
     said = [f"The log has {len(log):,} rows, {len(data.actions):,} actions and {context}."]
+    if task.among is not None:
+        said.append(f"Every value is that of the {task.among.sum():,} rows where {prepared.condition}.")
+    alike: dict[str, list[str]] = {}
+    for name, reading in prepared.readings.items():
+        alike.setdefault(reading, []).append(name)
+    said.append(f"Columns were read as {'; '.join(f'{how}: {listing(names)}' for how, names in alike.items())}.")
     if not log.propensity:
         said.append(f"Propensities are estimated, by {task.nuisance.description}.")
         if not data.contexts.width:

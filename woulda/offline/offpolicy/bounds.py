@@ -1,21 +1,21 @@
 """Bounds on a target policy's value that hold however strong the confounding is."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.offline.bounds import LOWER, UPPER, bellman_bounds, bellman_step
-from woulda.offline.offpolicy.estimate import CONFIDENCE, Estimate, Scored
+from woulda.offline.offpolicy.estimate import CONFIDENCE, Estimate, Scored, paired_by, without_difference
 from woulda.offline.offpolicy.fqe import LoggedTransitions
 from woulda.offline.offpolicy.task import OffPolicyTask
 
 
-def manski(task: OffPolicyTask) -> Estimate:
+def manski(task: OffPolicyTask, common: Array | None = None) -> Estimate:
     """An episode is known for as long as it follows the policy. From then on it might have paid anything.
 
     Manski (1990); for several steps, Robins (1989). Confounders may last, and the context need not be the whole state.
+    `common` is the part of a one-step policy that cancels in its difference from another.
     """
     data = task.data
     discount = task.discount
@@ -23,8 +23,14 @@ def manski(task: OffPolicyTask) -> Estimate:
     agreement = data.at(task.target.probabilities)
     assumption = _range_assumed(task)
     if not data.sequential:
-        lower, upper = (Scored.mean(agreement * (data.steps.reward - end) + end) for end in (least, most))
-        return task.compare.bounds("manski", lower, upper, None, assumption)
+        known = agreement * data.steps.reward
+        unknown = 1 - agreement
+        lower, upper = (task.mean(known + unknown * end) for end in (least, most))
+        row = task.compare.bounds("manski", lower, upper, None, assumption)
+        if common is None:
+            return row
+        unknown -= common.sum(axis=1)[data.context] - data.at(common)
+        return paired_by(row, task.mean(known + unknown * least), task.mean(known + unknown * most))
 
     limit = data.horizon or (np.inf if discount < 1 else int(data.episodes.lengths.max()))
     left = limit - data.steps.t - 1
@@ -43,7 +49,7 @@ def manski(task: OffPolicyTask) -> Estimate:
     # A later step may also pay 0, since the episode may be over by then.
     row = task.compare.bounds("manski", bound(least, min(least, 0)), bound(most, max(most, 0)), None, assumption)
     if limit == np.inf and data.has_cut_offs:  # The logged returns stop short, and these do not.
-        return replace(row, difference_low=None, difference_high=None)
+        return without_difference(row)
     return row
 
 
@@ -59,7 +65,7 @@ def bellman(task: OffPolicyTask) -> Estimate:
     solve = bounds.finite if data.horizon else bounds.discounted
     low, high = (float(values[mdp.first].mean()) for values in solve(None))
     lower, upper = (Scored.mean(values[mdp.first]) for values in solve(CONFIDENCE))
-    return replace(mdp.compare.bounds("bellman", lower, upper, None, assumption), bound_low=low, bound_high=high)
+    return mdp.compare.with_bounds(mdp.compare.bounds("bellman", lower, upper, None, assumption), (low, high))
 
 
 class _StateBounds:

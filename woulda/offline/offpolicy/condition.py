@@ -8,6 +8,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.rows import first_rows
 from woulda.envs.logs.log import Log
 from woulda.envs.naming import column_for
 from woulda.envs.policies import Expression
@@ -68,7 +69,7 @@ class Condition:
         `table` has the actions as they were before any were cut into bins.
         """
         action = table[self._action]
-        examples = action.gather(columns.examples(data.steps.action, len(data.actions)))
+        examples = action.gather(first_rows(data.steps.action, len(data.actions)))
         tables = (table.with_columns(examples.new_from_index(place, len(table))) for place in range(len(examples)))
         found = np.column_stack([self.holds(each) for each in tables])
         if (found[np.arange(len(table)), data.steps.action] != self.holds(table)).any():

@@ -8,7 +8,6 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
-from woulda._base.printing import number
 
 CONFIDENCE = 0.95
 _FEWEST_EFFECTIVE_ROWS = 30
@@ -42,8 +41,10 @@ class Estimate:
         note: Why it is not reliable or has no value, or anything else to know.
         coefficient: What one unit of the action adds to the reward, by an instrument.
         coefficient_stderr: Its standard error.
-        coefficient_low: The lower end of its 95% interval.
+        coefficient_low: The lower end of its 95% interval, which holds for a weak instrument too, and may be infinite.
         coefficient_high: The upper end.
+        difference_bound_low: The lower bound on the difference, of a method that only bounds it.
+        difference_bound_high: The upper bound.
     """
 
     estimator: str
@@ -66,6 +67,8 @@ class Estimate:
     coefficient_stderr: float | None = None
     coefficient_low: float | None = None
     coefficient_high: float | None = None
+    difference_bound_low: float | None = None
+    difference_bound_high: float | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class _Pairable(Estimate):
     Attributes:
         lower: The value, or its lower bound.
         upper: The value, or its upper bound.
+        ends: Its bounds without sampling error, if it has any.
         resampled: Whether their scores are the values of resamples, and not an influence function.
         units: The effective number of independent episodes or groups.
         margin: What has been added to each end of its intervals.
@@ -95,6 +99,7 @@ class _Pairable(Estimate):
 
     lower: Scored = field(repr=False, compare=False)
     upper: Scored = field(repr=False, compare=False)
+    ends: tuple[float, float] | None = None
     resampled: bool = False
     units: float
     margin: float = 0.0
@@ -113,7 +118,7 @@ def noted(row: Estimate, note: str) -> Estimate:
 def unreliable(row: Estimate, reason: str) -> Estimate:
     """The estimate marked unreliable, without its intervals."""
     row = replace(noted(row, reason), reliable=False, low=None, high=None)
-    return replace(row, difference_low=None, difference_high=None, coefficient_low=None, coefficient_high=None)
+    return replace(row, difference_low=None, difference_high=None)
 
 
 def widened(row: Estimate, margin: float) -> Estimate:
@@ -123,6 +128,19 @@ def widened(row: Estimate, margin: float) -> Estimate:
     if row.difference_low is not None and row.difference_high is not None:
         row = replace(row, difference_low=row.difference_low - margin, difference_high=row.difference_high + margin)
     return replace(row, margin=row.margin + margin) if isinstance(row, _Pairable) else row
+
+
+def without_difference(row: Estimate) -> Estimate:
+    """The estimate of the value alone."""
+    row = replace(row, difference=None, difference_stderr=None, difference_low=None, difference_high=None)
+    return replace(row, difference_bound_low=None, difference_bound_high=None)
+
+
+def paired_by(row: Estimate, lower: Scored, upper: Scored) -> Estimate:
+    """Bounds whose difference from another policy's comes from these, which leave out what the two have in common."""
+    return (
+        replace(row, lower=lower, upper=upper, ends=(lower.value, upper.value)) if isinstance(row, _Pairable) else row
+    )
 
 
 def student(degrees: float) -> float:
@@ -167,18 +185,28 @@ class CountStatistic:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Turns values into rows with intervals, paired with the `behaviour` policy's value and clustered by `groups`."""
+    """Turns values into rows with intervals.
+
+    Attributes:
+        behaviour: The behaviour policy's value, which they are paired with.
+        groups: Each episode's cluster.
+        among: Whether each episode is asked about.
+        seen: Where rewards are missing, how many episodes each one's reward stands for.
+    """
 
     behaviour: Scored
     groups: Array | None = None
+    among: Array | None = None
+    seen: Array | None = None
 
     def point(self, name: str, found: Scored, weights: Array | None, assumption: str) -> Estimate:
         """A point estimate whose episodes count by `weights` (None: equally). The interval is Student's."""
+        weights = self._counted(weights)
         ess = float(len(found.scores)) if weights is None else effective_size(weights)
         if not ess:
             return Estimate(name, ess=0.0, assumption=assumption, note="Unsupported: no logged row follows the policy.")
-        stderr = self._stderr(found.scores)
-        paired = self._stderr(found.scores, less=self.behaviour.scores)
+        stderr = self.stderr(found.scores)
+        paired = self.stderr(found.scores, less=self.behaviour.scores)
         row = self._row(name, found, stderr, paired, ess, weights)
         if row.reliable and stderr <= 1e-10 * paired + 1e-14 * abs(found.value):
             row = unreliable(row, "Every row that it rests on has the same reward, so its error is unknown.")
@@ -188,19 +216,30 @@ class Comparison:
         """Bounds on the value, each widened by its own sampling error."""
         least = self.point(name, lower, weights, assumption)
         most = self.point(name, upper, weights, assumption)
-        shortage, units = self._units(least.ess or 0.0, weights)
+        shortage, units = self._units(least.ess or 0.0, self._counted(weights))
         row = _Pairable(name, ess=least.ess, assumption=assumption, lower=lower, upper=upper, units=units)
-        row = replace(row, bound_low=lower.value, bound_high=upper.value)
+        bounded = self.with_bounds(row, (lower.value, upper.value))
         if shortage:
-            return unreliable(row, shortage)
+            return unreliable(bounded, shortage)
         return replace(
-            row,
+            bounded,
             low=least.low if least.reliable else lower.value,
             high=most.high if most.reliable else upper.value,
             difference_low=least.difference_low if least.reliable else lower.value - self.behaviour.value,
             difference_high=most.difference_high if most.reliable else upper.value - self.behaviour.value,
             reliable=True,
         )
+
+    def with_bounds(self, row: Estimate, ends: tuple[float, float] | None) -> Estimate:
+        """The row with these bounds inside its interval."""
+        assert isinstance(row, _Pairable)
+        if ends is None:
+            row = replace(row, ends=None, bound_low=None, bound_high=None)
+            return replace(row, difference_bound_low=None, difference_bound_high=None)
+        low, high = ends
+        logged = self.behaviour.value
+        row = replace(row, ends=ends, bound_low=low, bound_high=high)
+        return replace(row, difference_bound_low=low - logged, difference_bound_high=high - logged)
 
     def bootstrapped(self, name: str, statistic: CountStatistic, ess: float, assumption: str, seed: int) -> Estimate:
         """A point estimate with no handy influence function, whose error comes from resampling episodes or groups.
@@ -233,7 +272,7 @@ class Comparison:
 
         The difference of two pairs of bounds runs from one's lower less the other's upper, to the reverse.
         """
-        row = replace(row, difference=None, difference_stderr=None, difference_low=None, difference_high=None)
+        row = without_difference(row)
         if not isinstance(row, _Pairable):
             return row
         remark = "" if other.note in row.note else f"For the policy that it is set against: {other.note}"
@@ -244,6 +283,9 @@ class Comparison:
         row = replace(row, ess=min(row.ess or 0.0, other.ess or 0.0))
         if row.value is not None:
             row = replace(row, difference=least, difference_stderr=least_stderr)
+        elif row.ends and other.ends:
+            row = replace(row, difference_bound_low=row.ends[0] - other.ends[1])
+            row = replace(row, difference_bound_high=row.ends[1] - other.ends[0])
         if not (row.reliable and other.reliable):
             return unreliable(row, remark)
         t = student(min(row.units, other.units) - 1)
@@ -251,21 +293,11 @@ class Comparison:
         row = replace(row, difference_low=least - t * least_stderr - margin)
         return noted(replace(row, difference_high=most + t * most_stderr + margin), remark)
 
-    def with_coefficient(self, row: Estimate, effect: Scored) -> Estimate:
-        """The estimate, with what one unit of the action adds to the reward."""
-        stderr = self._stderr(effect.scores)
-        row = replace(row, coefficient=effect.value, coefficient_stderr=stderr)
-        row = noted(row, f"One unit of the action adds {effect.value:.4g} to the reward (standard error {number(stderr)}).")
-        if not (row.reliable and isinstance(row, _Pairable)):
-            return row
-        half_width = student(row.units - 1) * stderr
-        return replace(row, coefficient_low=effect.value - half_width, coefficient_high=effect.value + half_width)
-
     def _less(self, first: Scored, second: Scored, resampled: bool) -> tuple[float, float]:
         """The difference of two values, and its standard error."""
         if resampled:
             return first.value - second.value, float(np.std(first.scores - second.scores, ddof=1))
-        return first.value - second.value, self._stderr(first.scores, less=second.scores)
+        return first.value - second.value, self.stderr(first.scores, less=second.scores)
 
     def _row(
         self,
@@ -296,6 +328,14 @@ class Comparison:
             reliable=True,
         )
 
+    def _counted(self, weights: Array | None) -> Array | None:
+        """How much each episode's reward counts."""
+        if weights is None and self.among is not None:
+            weights = self.among * 1.0
+        if self.seen is None:
+            return weights
+        return self.seen if weights is None else weights * self.seen
+
     def _units(self, ess: float, weights: Array | None) -> tuple[str, float]:
         """Why there is too little data for an interval, if so, and the effective number of independent units."""
         if ess < _FEWEST_EFFECTIVE_ROWS:
@@ -307,7 +347,7 @@ class Comparison:
             return f"Unreliable: it rests on {size:.1f} effective groups, and needs {_FEWEST_EFFECTIVE_GROUPS}.", size
         return "", size
 
-    def _stderr(self, scores: Array, less: Array | float = 0.0) -> float:
+    def stderr(self, scores: Array, less: Array | float = 0.0) -> float:
         """The standard error of the mean of `scores - less`."""
         deviations: Array = scores - less
         deviations -= deviations.mean()

@@ -1,6 +1,8 @@
 """Estimators that weight, regress or replay the logged rewards. On a bandit log, an episode is one row."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.envs.logs.histories import Encoded, column_of, history_of, unstated_parts
@@ -8,12 +10,15 @@ from woulda.envs.logs.log import Log
 from woulda.envs.policies import PolicyLike
 from woulda.envs.problem import Problem
 from woulda.errors import listing
-from woulda.offline.estimation import POSITIVITY_TOLERANCE, divide
+from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.offpolicy.estimate import Estimate, Scored, noted, widened
 from woulda.offline.offpolicy.fqe import control_variates
+from woulda.offline.offpolicy.matching import matching_weights, stratification_weights
 from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import UNCONFOUNDED, OffPolicyTask
 from woulda.offline.replay import replay_history
+
+_LEAST_PROPENSITY = 1e-12
 
 
 def logged(task: OffPolicyTask) -> Estimate:
@@ -24,7 +29,7 @@ def logged(task: OffPolicyTask) -> Estimate:
 def naive(task: OffPolicyTask) -> Estimate:
     """The mean return of the episodes that happened to follow the target policy, with no weighting."""
     data = task.data
-    followed = data.at_end(data.running_product(data.at(task.target.probabilities)))
+    followed = data.at_end(data.running_product(data.at(task.target.probabilities))) * (task.relevance > 0)
     found = _weighted_mean(task.returns, followed)
     return task.compare.point("naive", found, followed, "actions were chosen uniformly at random")
 
@@ -32,7 +37,7 @@ def naive(task: OffPolicyTask) -> Estimate:
 def ipw(task: OffPolicyTask) -> Estimate:
     """Inverse propensity weighting of whole returns. Horvitz and Thompson (1952)."""
     weights = task.data.at_end(task.weights)
-    return _weighted(task, "ipw", Scored.mean(weights * task.returns), weights)
+    return _weighted(task, "ipw", task.mean(0.0, weights * task.returns), weights)
 
 
 def snipw(task: OffPolicyTask) -> Estimate:
@@ -66,10 +71,10 @@ def regression(task: OffPolicyTask) -> Estimate:
     target = task.completed(part)
     taken, followed = task.nuisance.fitted(target)
     if isinstance(task.nuisance, LearnedModels):
-        row = _with_its_bias(task, "regression", float(followed.mean()), UNCONFOUNDED)
+        row = _with_its_bias(task, "regression", task.mean(followed).value, task.weights, UNCONFOUNDED)
     else:
-        weights = data.at(divide(target, task.nuisance.propensities))
-        found = Scored(float(followed.mean()), followed + weights * (data.steps.reward - taken))
+        weights = task.ratios_of(target, task.nuisance.taken_propensities)
+        found = Scored(task.mean(followed).value, task.mean(followed, weights * (data.steps.reward - taken)).scores)
         row = task.compare.point("regression", found, weights, UNCONFOUNDED)
     missing_by_chance = max(part.share_lost - task.supported.share_lost, 0)
     return widened(row, missing_by_chance * task.reward_span)
@@ -80,18 +85,48 @@ def doubly_robust(task: OffPolicyTask) -> Estimate:
 
     Dudík, Langford and Li (2011); cross-fitting as in Chernozhukov and others (2018).
     """
-    return task.compare.point("doubly-robust", _doubly_robust(task), task.weights, task.assumption)
-
-
-def _doubly_robust(task: OffPolicyTask) -> Scored:
     taken, followed = task.nuisance.cross_fitted(task.evaluated)
-    return Scored.mean(followed + task.weights * (task.data.steps.reward - taken))
+    found = task.mean(followed, task.weights * (task.data.steps.reward - taken))
+    return task.compare.point("doubly-robust", found, task.weights, task.assumption)
 
 
-def _with_its_bias(task: OffPolicyTask, name: str, value: float, assumption: str) -> Estimate:
-    """An estimate that rests on one learner, whose errors it inherits. The doubly robust estimate measures those."""
-    corrected = _doubly_robust(task)
-    row = task.compare.point(name, Scored(value, corrected.scores), task.weights, assumption)
+def matching(task: OffPolicyTask) -> Estimate:
+    """Each row takes the reward of the row with the nearest propensity score, of those that took the policy's action.
+
+    Its error is that of the rewards around the outcome model, each counted as often as it is used, as in Abadie and
+    Imbens (2006, 2011). Resampling would not give it.
+    """
+    return _by_score(task, "matching", matching_weights)
+
+
+def stratification(task: OffPolicyTask) -> Estimate:
+    """Each row takes the mean reward of the policy's action in its range of the propensity score."""
+    return _by_score(task, "stratification", stratification_weights)
+
+
+def _by_score(task: OffPolicyTask, name: str, lent: Callable[[Array, Array, Array], Array]) -> Estimate:
+    """The score is an action's propensity over how much the context needs it, which balances any policy and rows."""
+    data = task.data
+    asked = np.ones(len(data.log)) if task.among is None else task.among / task.among.mean()
+    weights = np.zeros(len(data.log))
+    for action, chosen in enumerate(task.evaluated.T):
+        chosen = chosen[data.context]
+        need = chosen * task.relevance
+        rows = np.flatnonzero(need)
+        wanted = (asked * chosen)[rows]
+        took = data.steps.action[rows] == action
+        if wanted.any() and took.any():
+            score = np.log(np.maximum(task.nuisance.row_propensities[rows, action], _LEAST_PROPENSITY) / need[rows])
+            weights[rows] += lent(score, wanted, took)
+    value = _weighted_mean(data.steps.reward, weights).value
+    return _with_its_bias(task, name, value, weights, UNCONFOUNDED)
+
+
+def _with_its_bias(task: OffPolicyTask, name: str, value: float, weights: Array, assumption: str) -> Estimate:
+    """An estimate that rests on one model, whose errors it inherits. Its doubly robust form measures those."""
+    taken, followed = task.nuisance.fitted(task.evaluated)
+    corrected = task.mean(followed, weights * (task.data.steps.reward - taken))
+    row = task.compare.point(name, Scored(value, corrected.scores), weights, assumption)
     return widened(row, abs(value - corrected.value))
 
 
@@ -116,7 +151,7 @@ def counterfactual(
         log = log.replace(feedback=[*log.feedback, *shown], intent=intent)
     history = history_of(model, log, encoded)
     found = replay_history(model, history, unstated_parts(log, history), policy, seed=task.seed)
-    row = task.compare.point("cf-pe", Scored.mean(found.returns[:, 0]), None, "the model is right")
+    row = task.compare.point("cf-pe", task.mean(found.returns[:, 0]), None, "the model is right")
     if not found.stated and history.natural.any():
         row = noted(row, "The log does not say how its actions were chosen, so they are taken as natural.")
     if unseen := [name for name in others if name not in shown]:
@@ -133,8 +168,9 @@ def _weighted_mean(values: Array, weights: Array) -> Scored:
 def _weighted(task: OffPolicyTask, name: str, found: Scored, weights: Array) -> Estimate:
     """Estimated propensities absorb chance imbalance, so the interval would be too wide if it ignored them."""
     data = task.data
-    if not data.log.propensity and not data.sequential and isinstance(task.nuisance, LearnedModels):
-        return _with_its_bias(task, name, found.value, task.assumption)
+    is_modelled = isinstance(task.nuisance, LearnedModels) or task.among is not None
+    if not data.log.propensity and not data.sequential and is_modelled:
+        return _with_its_bias(task, name, found.value, weights, task.assumption)
     if not data.log.propensity:
         terms = found.scores[data.episodes.episode] if data.sequential else found.scores
         found = Scored(found.value, found.scores - data.by_episode(task.nuisance.explained(terms)))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
 
 from woulda._base.printing import number, to_terminal
 from woulda.errors import WouldaError, suggest
+from woulda.offline.offpolicy.diagnostics import Diagnostics
 from woulda.offline.offpolicy.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -29,11 +30,23 @@ class Evaluation:
         estimates: One for each estimator, after that of the behaviour policy, which is named "logged".
         preferred: The estimators that may make the headline, best first.
         notes: What applies to every row.
+        against: The policy that differences are taken from, in words, unless it is the behaviour policy.
+        among: The condition on the rows that were asked about.
+        failed_checks: Why overlap or balance allows no verdict by weighting or regression, if it does not.
+        readings: How each column that was used was read, such as "numbers, 3 missing".
     """
 
     estimates: Sequence[Estimate]
     preferred: Sequence[str]
     notes: Sequence[str]
+    against: str | None = None
+    among: str | None = None
+    failed_checks: Sequence[str] = ()
+    readings: Mapping[str, str] = field(default_factory=dict)
+    _diagnostics: Diagnostics | None = field(default=None, compare=False)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"readings": {}} | state)  # Older pickles have none.
 
     def __getitem__(self, estimator: str) -> Estimate:
         """Look up one estimate.
@@ -50,19 +63,27 @@ class Evaluation:
         raise WouldaError(f"There is no estimate {estimator!r}. {suggest(estimator, known)}")
 
     @property
-    def best(self) -> Estimate | None:
-        """The estimate to quote: the first preferred one that is reliable, or else that has a value, or else None."""
+    def best(self) -> Estimate:
+        """The estimate to quote: the first preferred one that is reliable, or else that has a value.
+
+        Where a check failed or no estimator applies, it has no numbers, and its note says why.
+        """
         rows = [row for row in self._candidates() if row.value is not None]
-        return max(rows, key=lambda row: row.reliable, default=None)
+        if rows:
+            return max(rows, key=lambda row: row.reliable)
+        reasons = [*self.failed_checks, *(row.note for row in self._candidates())]
+        return Estimate("none", assumption="none", note=next(iter(reasons), ""))
 
     @property
     def headline(self) -> str:
-        """The answer to "would it do better than the behaviour policy?", with what the answer rests on."""
+        """The answer to "would it do better than the other policy?", with what the answer rests on."""
         said = [self._verdict()]
         for row in self._named("manski"):
-            bounds = _span(row.bound_low, row.bound_high)
-            said.append(f"Under any confounding its value is within {bounds}, if {row.assumption}.")
-        for row in self._named("tipping-point"):
+            bounded = f"its value is within {_span(row.bound_low, row.bound_high)}"
+            if self.against:
+                bounded = f"the difference is within {_span(row.difference_bound_low, row.difference_bound_high)}"
+            said.append(f"Under any confounding {bounded}, if {row.assumption}.")
+        for row in self._named("tipping-point") if not self.failed_checks else ():
             if row.odds_ratio:
                 said.append(
                     f"A hidden cause that changed the odds {row.odds_ratio:.3g}-fold could undo the difference."
@@ -77,7 +98,7 @@ class Evaluation:
         Returns:
             One row for each, with a column for each field of an `Estimate`.
         """
-        schema = {field.name: _TYPES.get(field.name, pl.Float64) for field in dataclasses.fields(Estimate)}
+        schema = {each.name: _TYPES.get(each.name, pl.Float64) for each in dataclasses.fields(Estimate)}
         return pl.DataFrame([dataclasses.astuple(row) for row in self.estimates], schema=schema, orient="row")
 
     def plot(self) -> Figure:
@@ -85,15 +106,35 @@ class Evaluation:
 
         Returns:
             A figure of the bounds against the odds ratio Λ if there are sensitivity bounds, and otherwise of each
-            estimate's interval.
+            estimate's interval. Against another policy, it shows the differences.
         """
         if rows := [row for row in self.estimates if row.odds_ratio and row.bound_low is not None]:
-            return _plot_sensitivity(rows, self["logged"])
-        return _plot_intervals(self.estimates, self["logged"])
+            return _plot_sensitivity(rows, self._scale)
+        return _plot_intervals(self.estimates[bool(self.against) :], self._scale)
+
+    def balance(self) -> pl.DataFrame:
+        """Compare the rows that follow each policy with the rows asked about. Austin and Stuart (2015).
+
+        Returns:
+            For each `policy`, "target" or "against", and each `term` of the context: the difference of means in
+            standard deviations `before` and `after` weighting, and whether it `failed`, by being over 0.1 and beyond
+            chance. Squares and products of terms are listed where they fail.
+        """
+        return self._overlap().balance
+
+    def plot_propensities(self) -> Figure:
+        """Draw the overlap.
+
+        Returns:
+            A figure of each action's propensity, in the rows that took it and in those that did not.
+        """
+        return self._overlap().plot()
 
     def __repr__(self) -> str:
         assumptions = list(dict.fromkeys(row.assumption for row in self.estimates if row.assumption != "none"))
-        shown = pl.DataFrame([_printed(row, assumptions) for row in self.estimates], infer_schema_length=None)
+        shown = pl.DataFrame(
+            [_printed(row, assumptions, self.against) for row in self.estimates], infer_schema_length=None
+        )
         below = [f"({place}) {text}" for place, text in enumerate(assumptions, start=1)]
         for note in dict.fromkeys(row.note for row in self.estimates if row.note):
             names = dict.fromkeys(row.estimator for row in self.estimates if row.note == note)
@@ -108,33 +149,69 @@ class Evaluation:
     def _candidates(self) -> list[Estimate]:
         return [row for name in self.preferred for row in self._named(name)]
 
+    def _overlap(self) -> Diagnostics:
+        if self._diagnostics is None:
+            raise WouldaError("This evaluation was stored without its diagnostics. Evaluate the log again.")
+        return self._diagnostics
+
+    @property
+    def _scale(self) -> _Scale:
+        if self.against:
+            return _Scale("difference", "difference_", 0.0, "no difference")
+        return _Scale("value", "", self["logged"].value or 0.0, "logged policy")
+
     def _verdict(self) -> str:
         best = self.best
-        if best is None or best.difference is None:
-            reason = next((row.note for row in self._candidates()), "")
-            return f"The log gives no estimate of this policy's value. {reason}".strip()
-        if best.difference_low is None or best.difference_high is None:
-            return f"The log cannot say whether the policy beats the logged one. {best.note}"
+        other = self.against or "the logged one"
+        policy = f"Where {self.among}, the policy" if self.among else "The policy"
+        if best.value is None and not self.failed_checks:
+            return f"The log gives no estimate of this policy's value. {best.note}".strip()
+        if best.difference is None or best.difference_low is None or best.difference_high is None:
+            where = f" where {self.among}" if self.among else ""
+            return f"The log cannot say whether the policy beats {other}{where}. {best.note}"
         verdict = "not clearly different from"
         if best.difference_low > 0:
             verdict = "better than"
         elif best.difference_high < 0:
             verdict = "worse than"
+        sign = "+" if best.difference >= 0 else ""
         return (
-            f"The policy is {verdict} the logged one: the difference is {best.difference:+.4g} (95% interval "
+            f"{policy} is {verdict} {other}: the difference is {sign}{number(best.difference)} (95% interval "
             f"{_span(best.difference_low, best.difference_high)}) by {best.estimator}, assuming {best.assumption}."
         )
 
 
-def _printed(row: Estimate, assumptions: list[str]) -> dict[str, str | float | None]:
+class _Scale(NamedTuple):
+    """What a plot shows: that field of each estimate, the start of its limits' names, and the line to beat."""
+
+    field: str
+    prefix: str
+    level: float
+    label: str
+
+    def limits(self, rows: Sequence[Estimate], kind: str = "") -> tuple[list[float], list[float]]:
+        return _numbers(rows, f"{self.prefix}{kind}low"), _numbers(rows, f"{self.prefix}{kind}high")
+
+
+def _printed(row: Estimate, assumptions: list[str], against: str | None) -> dict[str, str | float | None]:
+    lacking = "none" if row.value is None else "unreliable"
+    is_logged = row.estimator == "logged"
+    difference = "" if is_logged else _span(row.difference_low, row.difference_high)
+    compared = {"95% interval": _span(row.low, row.high) or lacking, "vs logged": difference}
+    if against:
+        point = _point(row.difference, row.difference_bound_low, row.difference_bound_high)
+        compared = {"difference": point, "95% interval": difference or lacking}
     return {
         "estimator": f"{row.estimator} {row.odds_ratio:.3g}" if row.odds_ratio else row.estimator,
-        "value": _span(row.bound_low, row.bound_high) if row.value is None else number(row.value),
-        "95% interval": _span(row.low, row.high) or ("none" if row.value is None else "unreliable"),
-        "vs logged": "" if row.estimator == "logged" else _span(row.difference_low, row.difference_high),
+        "value": _point(row.value, row.bound_low, row.bound_high),
+        **(dict.fromkeys(compared, "") if against and is_logged else compared),
         "ess": None if row.ess is None else round(row.ess, 1 if row.ess < 100 else 0),
         "assumes": f"({assumptions.index(row.assumption) + 1})" if row.assumption in assumptions else "",
     }
+
+
+def _point(value: float | None, low: float | None, high: float | None) -> str:
+    return _span(low, high) if value is None else number(value)
 
 
 def _span(low: float | None, high: float | None) -> str:
@@ -146,23 +223,21 @@ def _numbers(rows: Sequence[Estimate], field: str) -> list[float]:
     return [np.nan if value is None else value for value in values]
 
 
-def _plot_sensitivity(rows: Sequence[Estimate], logged: Estimate) -> Figure:
-    """The bounds on the target policy's value as the odds ratio grows, against what the behaviour policy earned."""
+def _plot_sensitivity(rows: Sequence[Estimate], scale: _Scale) -> Figure:
+    """The bounds as the odds ratio grows, and the line that they must not cross."""
     from woulda._base import style
 
     figure, (axes,) = style.panels(1)
     rows = sorted(rows, key=lambda row: row.odds_ratio or 1)
     odds = _numbers(rows, "odds_ratio")
-    for low, high, alpha, label in (("bound_low", "bound_high", 0.4, "bounds"), ("low", "high", 0.15, "95% interval")):
-        axes.fill_between(
-            odds, _numbers(rows, low), _numbers(rows, high), color=style.BLUE, alpha=alpha, lw=0, label=label
-        )
-    axes.axhline(logged.value or 0, color=style.BLACK, linewidth=1, label="logged policy")
+    for kind, alpha, label in (("bound_", 0.4, "bounds"), ("", 0.15, "95% interval")):
+        axes.fill_between(odds, *scale.limits(rows, kind), color=style.BLUE, alpha=alpha, lw=0, label=label)
+    axes.axhline(scale.level, color=style.BLACK, linewidth=1, label=scale.label)
     for row in rows:
         if row.estimator == "tipping-point" and row.odds_ratio:
             label = f"flips at Λ = {row.odds_ratio:.3g}"
             axes.axvline(row.odds_ratio, color=style.VERMILION, linestyle="dashed", linewidth=1, label=label)
-    axes.set(xscale="log", xlabel="Λ: how far a hidden cause may change the odds of an action", ylabel="policy's value")
+    axes.set(xscale="log", xlabel="Λ: how far a hidden cause may change the odds of an action", ylabel=scale.field)
     ticks = [tick for tick in (1, 1.5, 2, 3, 5, 10, 30, 100, 1000) if odds[0] <= tick <= odds[-1]] or odds
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
@@ -170,17 +245,17 @@ def _plot_sensitivity(rows: Sequence[Estimate], logged: Estimate) -> Figure:
     return figure
 
 
-def _plot_intervals(rows: Sequence[Estimate], logged: Estimate) -> Figure:
+def _plot_intervals(rows: Sequence[Estimate], scale: _Scale) -> Figure:
     """Each estimate with its interval. An unreliable estimate is a hollow point."""
     from woulda._base import style
 
     figure, (axes,) = style.panels(1, size=(5.2, 1 + 0.3 * len(rows)))
     places = np.arange(len(rows))
-    axes.hlines(places, _numbers(rows, "low"), _numbers(rows, "high"), color=style.BLUE, linewidth=1.4)
-    axes.hlines(places, _numbers(rows, "bound_low"), _numbers(rows, "bound_high"), color=style.BLUE, linewidth=5)
+    axes.hlines(places, *scale.limits(rows), color=style.BLUE, linewidth=1.4)
+    axes.hlines(places, *scale.limits(rows, "bound_"), color=style.BLUE, linewidth=5)
     faces = [style.BLUE if row.reliable else "white" for row in rows]
-    axes.scatter(_numbers(rows, "value"), places, facecolors=faces, edgecolors=style.BLUE, zorder=3)
-    axes.axvline(logged.value or 0, color=style.GREY, linewidth=1)
+    axes.scatter(_numbers(rows, scale.field), places, facecolors=faces, edgecolors=style.BLUE, zorder=3)
+    axes.axvline(scale.level, color=style.GREY, linewidth=1)
     axes.set_yticks(places, [row.estimator for row in rows])
-    axes.set(xlabel="value, with its 95% interval", ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel=f"{scale.field}, with its 95% interval", ylim=(len(rows) - 0.5, -0.5))
     return figure

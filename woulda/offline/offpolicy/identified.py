@@ -13,9 +13,10 @@ from woulda._base.rows import first_rows
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import divide
+from woulda.offline.features import codes_of
 from woulda.offline.inputs import require_nodes
 from woulda.offline.offpolicy.estimate import CountStatistic, Estimate, effective_size
-from woulda.offline.offpolicy.task import OffPolicyTask
+from woulda.offline.offpolicy.task import NEEDS_CONTEXT, OffPolicyTask
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import Formula, NotIdentifiable
 from woulda.scm_core.graphs.terms import Normalised, Probability, Product, Sum, Term
@@ -81,9 +82,14 @@ def by_formula(task: OffPolicyTask, graph: Graph, formula: Formula) -> Estimate:
     data = task.data
     log = data.log
     assumption = f"the graph ({formula.method})"
+    if task.among_share is not None:
+        return Estimate("identified", assumption=assumption, note=NEEDS_CONTEXT)
     ancestors = graph.ancestors([log.reward, log.action, *formula.given])
     names = [name for name in graph.nodes if name in ancestors and name != log.reward]
-    coded = pl.DataFrame({name: columns.encode(columns.filled(log.table[name]))[1] for name in names})
+    for name in names:
+        if name not in formula.given:
+            columns.filled(log.table[name])
+    coded = pl.DataFrame({name: codes_of(log.table[name]) for name in names})
     count, kind = columns.encode_rows(coded, len(log))
     if count > max(100, len(log) / 5):
         note = f"Unsupported: {listing(names)} take {count:,} combinations of values. Round them, so that rows repeat."
@@ -105,7 +111,8 @@ def by_formula(task: OffPolicyTask, graph: Graph, formula: Formula) -> Estimate:
         effects = stacked.table(rows, np.hstack([counts - high, high]).ravel())["probability"].to_numpy()
         by_action = effects.reshape(len(data.actions), resamples, -1, 2)[:, :, np.atleast_1d(given), 1]
         probability_high = by_action.transpose(1, 2, 0)
-        reached = np.array([np.bincount(data.context[example], each / each.sum()) for each in counts])
+        asked = counts if task.among is None else counts * task.among[example]
+        reached = np.array([np.bincount(data.context[example], each / (each.sum() or 1)) for each in asked])
         share = np.where(np.isnan(probability_high), 0, reached[..., None] * task.target.probabilities)
         return least + task.reward_span * np.nan_to_num(probability_high), share
 

@@ -3,6 +3,7 @@ path to the reward.
 """
 
 import itertools
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -11,9 +12,19 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
+from woulda._base.printing import number
 from woulda.offline.estimation import divide
-from woulda.offline.offpolicy.estimate import CONFIDENCE, Estimate, Scored, noted, unreliable
-from woulda.offline.offpolicy.task import OffPolicyTask
+from woulda.offline.offpolicy.estimate import (
+    CONFIDENCE,
+    Comparison,
+    Estimate,
+    Scored,
+    noted,
+    student,
+    unreliable,
+    widened,
+)
+from woulda.offline.offpolicy.task import NEEDS_CONTEXT, OffPolicyTask
 
 _VALID = "the instrument is valid"
 _UNLOGGED = "Unsupported: the policy's action was never logged."
@@ -26,6 +37,7 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
     """The logged mean, plus the action's effect times the target policy's change in the action.
 
     The effect is fitted to the action's own numbers. A bin that the policy picks counts as the mean logged in it.
+    It is fitted in the contexts that are asked about, after taking out what they predict of each column.
     """
     data = task.data
     assumption = f"{_VALID}, and the action has one linear effect for everyone"
@@ -34,7 +46,7 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
         return Estimate("iv-linear", assumption=assumption, note=note)
 
     def residual(values: Array) -> Array:
-        return np.asarray(values - task.nuisance.expected(values))
+        return np.asarray((values - task.nuisance.expected(values)) * (task.relevance > 0))
 
     numeric = action_before_bins.dtype.is_numeric()
     if len(data.actions) > 2 and not numeric:
@@ -66,12 +78,47 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
     influence = first_stage * (reward - effect * action) * (len(reward) / explained)
     dose = np.bincount(data.steps.action, taken) / np.bincount(data.steps.action)
     change = (task.target.probabilities @ dose)[data.context] - taken
-    moved = data.steps.reward + effect * change
-    found = Scored(float(moved.mean()), moved + change.mean() * influence)
+    mean_change = task.mean(change).value
+    found = task.mean(data.steps.reward + effect * change, mean_change * influence)
     row = task.compare.point("iv-linear", found, None, assumption)
-    f_statistic = explained / rank / max((total - explained) / len(action), 1e-300)
-    row = noted(row, f"One unit of the action adds {effect:.4g} to the reward; the first-stage F is {f_statistic:.3g}.")
+
+    compare = task.compare
+    stderr = compare.stderr(influence)
+    by_reward = first_stage * reward
+    by_action = first_stage * action
+    rows = np.count_nonzero(first_stage)
+    classical = explained / max((total - explained) / rows, 1e-300)
+    robust = (explained / len(action) / max(compare.stderr(first_stage * (action - first_stage)), 1e-100)) ** 2
+    f_statistic = min(classical, robust) / rank
+    bias = (rank - 1) / math.sqrt(rank * f_statistic)  # the most that fitting several instruments adds, in errors
+    units = rows if task.groups is None else len(np.unique(task.groups[first_stage != 0]))
+    critical = student(max(units - 1, 1)) + bias
+    low, high = effect - critical * stderr, effect + critical * stderr
+    if f_statistic < _WEAK:
+        low, high = _anderson_rubin(compare, by_reward, by_action, critical)
+    row = replace(widened(row, bias * stderr * abs(mean_change)), coefficient=effect, coefficient_stderr=stderr)
+    said = f"One unit of the action adds {effect:.4g} to the reward"
+    if row.reliable:
+        row = replace(row, coefficient_low=low, coefficient_high=high)
+        said += f" (95% interval [{number(low)}, {number(high)}])"
+    row = noted(row, f"{said}; the first-stage F is {f_statistic:.3g}.")
     return unreliable(row, "Unreliable: the instrument is weak.") if f_statistic < _WEAK else row
+
+
+def _anderson_rubin(compare: Comparison, by_reward: Array, by_action: Array, critical: float) -> tuple[float, float]:
+    """The effects that leave the reward uncorrelated with the instrument, within error. Anderson and Rubin (1949).
+
+    They solve a quadratic inequality. If the instrument may do nothing at all, they have no limit.
+    """
+    reward, action = (terms / (compare.stderr(terms) or 1) for terms in (by_reward, by_action))
+    unit = (compare.stderr(by_reward) or 1) / (compare.stderr(by_action) or 1)
+    correlation = 1 - compare.stderr(reward, less=action) ** 2 / 2
+    curvature = action.mean() ** 2 - critical**2
+    if curvature <= 0:
+        return -math.inf, math.inf
+    centre = (reward.mean() * action.mean() - critical**2 * correlation) / curvature
+    half_width = math.sqrt(max(centre**2 - (reward.mean() ** 2 - critical**2) / curvature, 0))
+    return float(unit * (centre - half_width)), float(unit * (centre + half_width))
 
 
 def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
@@ -92,12 +139,15 @@ def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
         return no_estimate("They need a few values each of the instrument, action and reward.")
     if task.target.share_lost:
         return no_estimate(_UNLOGGED)
+    if task.among_share is not None:
+        return no_estimate(NEEDS_CONTEXT)
 
     shape = contexts, len(levels), actions, len(payoffs)
     cell = np.ravel_multi_index((data.context, level, data.steps.action, payoff), shape)
     counts = np.bincount(cell, minlength=np.prod(shape)).reshape(shape)
     sizes = counts.sum(axis=(2, 3), keepdims=True)
-    shares = task.target.probabilities * data.sizes[:, None] / len(data.log)
+    asked = np.bincount(data.context, task.among, contexts)
+    shares = task.target.probabilities * asked[:, None] / asked.sum()
     least, most = _confidence_limits(counts, sizes, task.groups)
     interval = _value_range(least, most, shares, payoffs.to_numpy())
     if interval is None:
@@ -107,8 +157,7 @@ def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
     bounds = _value_range(divide(counts, sizes), divide(counts, sizes, 1.0), shares, payoffs.to_numpy())
     if bounds is None:
         row = noted(row, "The logged frequencies break the instrumental inequality, but within sampling error.")
-    low, high = bounds or (None, None)
-    return replace(row, bound_low=low, bound_high=high)
+    return task.compare.with_bounds(row, bounds)
 
 
 def _confidence_limits(counts: Array, sizes: Array, groups: Array | None) -> tuple[Array, Array]:

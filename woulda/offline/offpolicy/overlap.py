@@ -3,16 +3,19 @@
 from woulda.errors import listing, suggest
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.offpolicy.estimate import Estimate, noted, unreliable, widened
+from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import OffPolicyTask
 
 _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
-NEED_POSITIVITY = (*_USE_WEIGHTS, "naive", "regression", "fitted-q")
+_USE_MODELS = ("regression", "matching", "stratification")
+NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
 
 
-def positivity_violation(task: OffPolicyTask, unlogged: list[object]) -> str:
-    """Why weighting and regression have nothing to go on, if that is so. `unlogged` are actions of the policy alone."""
+def positivity_violation(task: OffPolicyTask) -> str:
+    """Why weighting and regression have nothing to go on, if that is so."""
     if task.target.share_lost > POSITIVITY_TOLERANCE:
+        unlogged = task.target.unlogged
         nearest = suggest(unlogged[0], task.data.actions)
         return f"Unsupported: the log never takes the action {listing(unlogged)}. {nearest}"
     # Logged propensities excuse an action that is missing by chance, unless the weights show that it is not.
@@ -20,8 +23,25 @@ def positivity_violation(task: OffPolicyTask, unlogged: list[object]) -> str:
         return ""
     share = task.observed.share_lost
     if share > POSITIVITY_TOLERANCE:
-        return f"Unsupported: in {share:.0%} of the rows, the policy takes an action never logged in that context."
+        rows = "the rows" if task.among is None else "the rows asked about"
+        return f"Unsupported: in {share:.0%} of {rows}, the policy takes an action never logged in that context."
     return ""
+
+
+def failed_checks(task: OffPolicyTask) -> str:
+    """Why the weights cannot be trusted although the log shows the policy's actions, if that is so."""
+    if task.mean_ratio is not None:
+        gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
+        return f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
+    if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
+        return ""  # Cell averages balance every term exactly.
+    failed = sorted((each for each in task.balance if each.failed), key=lambda each: -abs(each.after))
+    if not failed:
+        return ""
+    return (
+        f"Unreliable: weighting leaves {listing([each.term for each in failed[:3]])} out of balance, by up to "
+        f"{abs(failed[0].after):.2f} standard deviations, so the propensities are wrong or overlap is poor."
+    )
 
 
 def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
@@ -29,10 +49,11 @@ def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     is_one_step_sensitivity = row.odds_ratio is not None and not task.data.sequential
     if row.estimator in _USE_WEIGHTS or is_one_step_sensitivity:
         return _checked_weights(task, _allowing_for_gaps(task, row))
-    if row.estimator != "regression":
+    if row.estimator not in _USE_MODELS:
         return row
     row = _allowing_for_gaps(task, row)
-    return unreliable(row, " ".join(task.failed_checks)) if task.failed_checks else row
+    reason = failed_checks(task) if isinstance(task.nuisance, LearnedModels) else ""
+    return unreliable(row, reason) if reason else row
 
 
 def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:
@@ -53,12 +74,8 @@ def _checked_weights(task: OffPolicyTask, row: Estimate) -> Estimate:
     if row.estimator == "ipw" and task.data.at_end(task.uncapped).mean() < _LEAST_MEAN_WEIGHT:
         note = "Unsupported: the weights are near 0, and would value the policy at about 0 whatever it earns."
         return Estimate("ipw", ess=row.ess, assumption=row.assumption, note=note)
-    if task.mean_ratio is not None:
-        gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
-        reason = f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
+    if reason := failed_checks(task):
         return unreliable(row, reason)
-    if task.failed_checks:
-        return unreliable(row, " ".join(task.failed_checks))
     if task.mean_weight is not None:
         reason = f"Unreliable: episodes' weights average {task.mean_weight:.3g}, not 1. They are too long to weight."
         return unreliable(row, reason)

@@ -35,6 +35,8 @@ def proximal(task: OffPolicyTask, proxy: pl.Series) -> Estimate:
     if not data.contexts.width or readings > allowed:
         note = f"It needs a context and a proxy with at most {allowed} values each."
         return Estimate("proximal", assumption=_ASSUMPTION, note=note)
+    if task.among is not None:
+        return Estimate("proximal", assumption=_ASSUMPTION, note="It cannot be asked among some of the rows.")
     if task.target.share_lost:
         return Estimate("proximal", assumption=_ASSUMPTION, note="Unsupported: the policy's action was never logged.")
 

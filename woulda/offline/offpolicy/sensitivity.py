@@ -16,8 +16,9 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.offline.estimation import divide
-from woulda.offline.offpolicy.estimate import Estimate, Scored
+from woulda.offline.offpolicy.estimate import Estimate, Scored, paired_by
 from woulda.offline.offpolicy.fqe import LoggedTransitions
+from woulda.offline.offpolicy.question import Question
 from woulda.offline.offpolicy.task import OffPolicyTask
 
 _ASSUMPTION = "a hidden cause changes an action's odds by at most the odds ratio"
@@ -25,26 +26,33 @@ _ODDS_RATIOS = (1.0, 1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 10.0)
 _LARGEST_SEARCHED = 1000.0
 
 
-def sensitivity_bounds(task: OffPolicyTask, odds_ratios: Sequence[float]) -> list[Estimate]:
+def sensitivity_bounds(question: Question, odds_ratios: Sequence[float]) -> list[Estimate]:
     """Bounds at each Λ. With none given, at a range of them and at the `tipping-point`: the least Λ at which the
-    bounds do not say whether the target policy beats the behaviour policy.
+    bounds do not say whether the target policy beats the one that it is set against.
     """
     from scipy.optimize import brentq
 
-    model = _ManySteps(task) if task.data.sequential else _OneStep(task)
+    models = [_ManySteps(task) if task.data.sequential else _OneStep(task, question.common) for task in question.tasks]
+    model, *others = models
 
     def row(odds: float) -> Estimate:
-        return replace(model.row(odds), odds_ratio=float(odds))
+        def bounds(task: OffPolicyTask) -> Estimate:
+            return replace(models[task is not question.task].row(odds), odds_ratio=float(odds))
+
+        return question.answer(bounds)
+
+    def difference(odds: float, sign: int) -> float:
+        other = others[0].value(odds, -sign) if others else model.compare.behaviour.value
+        return model.value(odds, sign) - other
 
     rows = [row(odds) for odds in odds_ratios or _ODDS_RATIOS]
     nominal = rows[0]
-    if odds_ratios or nominal.bound_low is None:
+    if odds_ratios or nominal.difference_bound_low is None:
         return rows
-    behaviour = model.compare.behaviour.value
-    against = -1 if nominal.bound_low > behaviour else 1
+    towards_zero = -1 if nominal.difference_bound_low > 0 else 1
 
     def margin(log_odds: float) -> float:
-        return against * (behaviour - model.value(math.exp(log_odds), against))
+        return -towards_zero * difference(math.exp(log_odds), towards_zero)
 
     if margin(math.log(_LARGEST_SEARCHED)) > 0:
         note = f"The conclusion stands at every odds ratio up to {_LARGEST_SEARCHED:g}."
@@ -84,34 +92,57 @@ class _Quantiles:
 
 
 class _OneStep:
-    """The doubly robust estimate, less the most that tilting each stratum's residuals can take from it."""
+    """The doubly robust estimate, less the most that tilting each stratum's residuals can take from it.
 
-    def __init__(self, task: OffPolicyTask) -> None:
+    Tilting the part of the policy that it has in `common` with another does nothing to their difference.
+    """
+
+    def __init__(self, task: OffPolicyTask, common: Array | None) -> None:
         self.task = task
         self.compare = task.compare
-        data = task.data
-        taken, followed = task.nuisance.fitted(task.evaluated)
-        self.residuals = data.steps.reward - taken
-        self.nominal = followed + task.ratios * self.residuals
-        self.mass = task.ratios * (1 - task.propensity)
-        self.quantiles = _Quantiles(self.residuals, data.pair if data.tabular else data.steps.action, self.mass)
+        taken, self.followed = task.nuisance.fitted(task.evaluated)
+        self.residuals = task.data.steps.reward - taken
+        self.nominal = task.mean(self.followed, task.ratios * self.residuals).value
+        self.whole = _Tilt(task, task.evaluated, self.residuals)
+        self.own = self.whole
+        if common is not None and common.any():
+            self.own = _Tilt(task, np.maximum(task.evaluated - common, 0), self.residuals)
 
     def value(self, odds: float, sign: int) -> float:
-        return float(self.nominal.mean() + self.mass @ self._shift(odds, sign) / len(self.mass))
+        return float(self.nominal + self.own.mass @ self.own.shift(odds, sign) / len(self.residuals))
 
     def row(self, odds: float) -> Estimate:
-        lower = self._scored(odds, -1)
-        upper = self._scored(odds, 1)
-        return self.compare.bounds("sensitivity", lower, upper, self.task.ratios, _ASSUMPTION)
+        lower, upper = (self._scored(self.whole, odds, sign) for sign in (-1, 1))
+        row = self.compare.bounds("sensitivity", lower, upper, self.task.ratios, _ASSUMPTION)
+        if self.own is self.whole:
+            return row
+        return paired_by(row, self._scored(self.own, odds, -1), self._scored(self.own, odds, 1))
 
-    def _scored(self, odds: float, sign: int) -> Scored:
-        shift = self._shift(odds, sign)
-        found = Scored.mean(self.nominal + self.mass * shift)
-        if self.task.data.log.propensity:
-            return found
-        return Scored(found.value, found.scores - self.task.nuisance.explained(self.task.ratios * shift))
+    def _scored(self, tilt: "_Tilt", odds: float, sign: int) -> Scored:
+        task = self.task
+        data = task.data
+        shift = tilt.shift(odds, sign)
+        if data.log.propensity or not data.tabular:
+            return task.mean(self.followed, task.ratios * self.residuals + tilt.mass * shift)
+        # Estimated propensities make a cell's mass the count of the rows that lack its action.
+        means = divide(data.totals(shift), data.counts)
+        shifts = tilt.policy * means
+        lacking = shifts.sum(axis=1)[data.context] - data.at(shifts)
+        return task.mean(self.followed + lacking, task.ratios * self.residuals + tilt.mass * (shift - data.at(means)))
 
-    def _shift(self, odds: float, sign: int) -> Array:
+
+class _Tilt:
+    """What a hidden cause can do to part of a policy. A row's `mass` is that of the unseen rewards it stands for."""
+
+    def __init__(self, task: OffPolicyTask, policy: Array, residuals: Array) -> None:
+        data = task.data
+        self.policy = policy
+        self.residuals = residuals
+        seen = data.at(policy) if task.among is None else data.at(policy) * task.among / task.among.mean()
+        self.mass = np.maximum(task.ratios_of(policy) - seen, 0)
+        self.quantiles = _Quantiles(residuals, data.pair if data.tabular else data.steps.action, self.mass)
+
+    def shift(self, odds: float, sign: int) -> Array:
         """How far each row's tilt moves the estimate, for each unit of its mass."""
         gap = self.residuals - self.quantiles.quantile((odds if sign > 0 else 1) / (1 + odds))
         further = np.maximum if sign > 0 else np.minimum

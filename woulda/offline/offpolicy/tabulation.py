@@ -152,7 +152,10 @@ class Tabulation:
         states = pl.DataFrame([*table.select(names), *clock])
         if not (self.has_cut_offs and all(next_column(name) in table for name in names)):
             return states
-        following = [columns.named(table, next_column(name), "next context").alias(name) for name in names]
+        for name in names:
+            if not table[name].has_nulls():
+                columns.filled(table[next_column(name)])
+        following = [table[next_column(name)].alias(name) for name in names]
         following += [step + 1 for step in clock]
         shown = pl.DataFrame([column[self.episodes.cut_off] for column in following])
         return pl.concat([states, shown], how="vertical_relaxed")

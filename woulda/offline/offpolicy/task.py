@@ -1,12 +1,12 @@
 """A target policy set against a log: its importance weights, and how much of it the log supports."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.errors import listing
 from woulda.offline.estimation import Classifier, Regressor
 from woulda.offline.learners import require_estimator
 from woulda.offline.offpolicy.balance import Difference, differences
@@ -15,17 +15,19 @@ from woulda.offline.offpolicy.nuisance import CellMeans, LearnedModels
 from woulda.offline.offpolicy.tabulation import Tabulation, is_one_row
 
 UNCONFOUNDED = "no confounder outside the context"
+NEEDS_CONTEXT = "It cannot be asked among rows that are picked by their action."
 
 
 @dataclass(frozen=True)
 class TargetTable:
     """The target policy's probability of each logged action in each context, or some part of that.
 
-    A row sums to less than 1 where the policy takes other actions. `among` says which rows are asked about.
+    A row sums to less than 1 where the policy takes `unlogged` actions. `among` says which rows are asked about.
     """
 
     data: Tabulation
     probabilities: Array
+    unlogged: Sequence[object] = ()
     among: Array | None = None
 
     def where(self, kept: Array) -> "TargetTable":
@@ -60,12 +62,14 @@ class OffPolicyTask:
         groups: The number of each episode's cluster.
         cap: The largest importance weight allowed.
         given_range: The least and the most that a step can pay, if the user said so.
+        seen_range: Those of the rewards that were seen, where the log has weighted ones in their place.
+        reward_weights: There, how many rows each row's reward stands for.
         seed: That of the folds and of resampling.
         outcome_model: A scikit-learn estimator of each action's reward, in place of the default.
         propensity_model: A scikit-learn classifier of the actions, likewise.
         progress: Whether a long fit shows a bar.
         among: Whether each row is asked about. By default all are.
-        among_share: The probability of that, given the row's context. It is `among` unless that reads the action.
+        among_share: The probability of that, given the row's context, if it depends on the action too.
     """
 
     data: Tabulation
@@ -74,6 +78,8 @@ class OffPolicyTask:
     groups: Array | None = None
     cap: float | None = None
     given_range: tuple[float, float] | None = None
+    seen_range: tuple[float, float] | None = None
+    reward_weights: Array | None = None
     seed: int = 0
     outcome_model: Regressor | Classifier | None = None
     propensity_model: Classifier | None = None
@@ -113,7 +119,8 @@ class OffPolicyTask:
     @cached_property
     def reward_range(self) -> tuple[float, float]:
         """The least and the most that one step can pay: as given, or else as logged."""
-        return self.given_range or (float(self.data.steps.reward.min()), float(self.data.steps.reward.max()))
+        rewards = self.data.steps.reward
+        return self.given_range or self.seen_range or (float(rewards.min()), float(rewards.max()))
 
     @property
     def reward_span(self) -> float:
@@ -135,7 +142,24 @@ class OffPolicyTask:
     @cached_property
     def compare(self) -> Comparison:
         """Pairs estimates with the logged returns."""
-        return Comparison(Scored.mean(self.returns), self.groups)
+        seen = None if self.data.sequential else self.reward_weights
+        return Comparison(self.mean(self.returns), self.groups, self.among, seen)
+
+    def mean(self, terms: Array | float, weighted: Array | None = None) -> Scored:
+        """The mean of some terms in the episodes asked about, plus that of `weighted` terms in all."""
+        if self.among is None:
+            return Scored.mean(np.asarray(terms if weighted is None else terms + weighted))
+        asked = self.among / self.among.mean()
+        scores = asked * terms if weighted is None else asked * terms + weighted
+        value = float(scores.mean())
+        return Scored(value, scores - value * (asked - 1))
+
+    @property
+    def relevance(self) -> Array | float:
+        """The probability that a row with each row's context is asked about."""
+        if self.among is None:
+            return 1.0
+        return self.among * 1.0 if self.among_share is None else self.among_share
 
     @property
     def assumption(self) -> str:
@@ -147,7 +171,11 @@ class OffPolicyTask:
         """The part of the target policy whose actions the log shows in their contexts."""
         if self.data.log.propensity and not self.data.tabular:
             return self.target
-        return self.target.where(self.nuisance.supported)
+        if self.among is None or self.among_share is None:
+            return self.target.where(self.nuisance.supported)
+        # Where only one action is asked about, the rows show its reward themselves, however rare they are.
+        alone = self.data.totals(self.among & (self.among_share <= self.propensity)) > 0
+        return self.target.where(self.nuisance.supported | alone)
 
     @property
     def supported(self) -> TargetTable:
@@ -174,7 +202,7 @@ class OffPolicyTask:
         """The same for any policy, and any propensities."""
         ratios = self.data.at(policy) / (self.propensity if propensity is None else propensity)
         if self.among is not None:
-            ratios *= (self.among if self.among_share is None else self.among_share) / self.among.mean()
+            ratios *= self.relevance / self.among.mean()
         return np.asarray(ratios)
 
     @cached_property
@@ -190,7 +218,8 @@ class OffPolicyTask:
     @cached_property
     def mean_ratio(self) -> float | None:
         """The mean ratio if it is clearly not 1, as it would be with positivity and right propensities."""
-        return _mean_unless_one(self.ratios, self._row_groups)
+        terms = self.ratios if self.among is None else self.ratios + 1 - self.among / self.among.mean()
+        return _mean_unless_one(terms, self._row_groups)
 
     @cached_property
     def mean_weight(self) -> float | None:
@@ -204,23 +233,8 @@ class OffPolicyTask:
         """The standardised differences between the rows that follow the policy and the rows asked about."""
         data = self.data
         asked = np.ones(len(data.log)) if self.among is None else self.among
-        followed = data.at(self.evaluated)
-        if self.among is not None:
-            followed = followed * ((self.among if self.among_share is None else self.among_share) > 0)
+        followed = data.at(self.evaluated) * (self.relevance > 0)
         return differences(self.nuisance.features, data.context, asked, followed, self.ratios, self._row_groups)
-
-    @cached_property
-    def failed_checks(self) -> list[str]:
-        """Why the weights cannot be trusted although there is overlap. Cell averages balance every term exactly."""
-        if self.data.log.propensity or not isinstance(self.nuisance, LearnedModels):
-            return []
-        failed = sorted((each for each in self.balance if each.failed), key=lambda each: -abs(each.after))
-        if not failed:
-            return []
-        return [
-            f"Unreliable: weighting leaves {listing([each.term for each in failed[:3]])} out of balance, by up to "
-            f"{abs(failed[0].after):.2f} standard deviations, so the propensities are wrong or overlap is poor."
-        ]
 
     @property
     def _row_groups(self) -> Array | None:
