@@ -300,7 +300,7 @@ def _remarks(prepared: Prepared) -> list[str]:
     alike: dict[str, list[str]] = {}
     for name, reading in prepared.readings.items():
         alike.setdefault(reading, []).append(name)
-    said.append(f"Columns were read as {'; '.join(f'{how}: {listing(names)}' for how, names in alike.items())}.")
+    said.append(f"Columns were read so: {'; '.join(f'{listing(names)} as {how}' for how, names in alike.items())}.")
     if not log.propensity:
         said.append(f"Propensities are estimated, by {task.nuisance.description}.")
         if not data.contexts.width:

@@ -40,7 +40,8 @@ class Diagnostics:
     def balance(self) -> pl.DataFrame:
         """Each policy's standardised differences."""
         tasks = zip(("target", "against"), self.question.tasks, strict=False)
-        return pl.DataFrame([(name, *each) for name, task in tasks for each in task.balance], _BALANCE, orient="row")
+        rows = [(name, *each) for name, task in tasks for each in task.balance]
+        return pl.DataFrame(rows, _BALANCE, orient="row").with_columns(pl.col(pl.Float64).round(4))
 
     def plot(self) -> Figure:
         """Mirrored histograms of each action's propensity. Each side is scaled to its own rows."""

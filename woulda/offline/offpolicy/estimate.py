@@ -10,7 +10,7 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 
 CONFIDENCE = 0.95
-_FEWEST_EFFECTIVE_ROWS = 30
+FEWEST_EFFECTIVE_ROWS = 30
 _FEWEST_EFFECTIVE_GROUPS = 8
 RESAMPLES = 200
 _BLOCKS = 400
@@ -338,8 +338,8 @@ class Comparison:
 
     def _units(self, ess: float, weights: Array | None) -> tuple[str, float]:
         """Why there is too little data for an interval, if so, and the effective number of independent units."""
-        if ess < _FEWEST_EFFECTIVE_ROWS:
-            return f"Unreliable: it rests on {ess:.1f} effective rows, and needs {_FEWEST_EFFECTIVE_ROWS}.", ess
+        if ess < FEWEST_EFFECTIVE_ROWS:
+            return f"Unreliable: it rests on {ess:.1f} effective rows, and needs {FEWEST_EFFECTIVE_ROWS}.", ess
         if self.groups is None:
             return "", ess
         size = effective_size(np.bincount(self.groups, weights).astype(float))

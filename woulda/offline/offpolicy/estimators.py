@@ -87,6 +87,9 @@ def doubly_robust(task: OffPolicyTask) -> Estimate:
     """
     taken, followed = task.nuisance.cross_fitted(task.evaluated)
     found = task.mean(followed, task.weights * (task.data.steps.reward - taken))
+    if not (task.data.log.propensity or task.cap or isinstance(task.nuisance, LearnedModels)):
+        # Weights from the same cells cancel any outcome model, so the folds would only add noise to the value.
+        found = Scored(task.mean(task.nuisance.fitted(task.evaluated)[1]).value, found.scores)
     return task.compare.point("doubly-robust", found, task.weights, task.assumption)
 
 

@@ -31,11 +31,11 @@ def stratification_weights(score: Array, wanted: Array, took: Array) -> Array:
     """
     asking = score[wanted > 0]
     count = max(_FEWEST_STRATA, round(len(asking) ** (1 / 3)))
-    edges = np.unique(np.quantile(asking, np.linspace(0, 1, count + 1), method="lower"))
+    edges = np.unique(np.quantile(asking, np.arange(1, count) / count, method="lower"))
     lenders = np.sort(score[took])
     kept = []
     used = 0
-    for edge, through in zip(edges[1:-1], np.searchsorted(lenders, edges[1:-1], side="right"), strict=True):
+    for edge, through in zip(edges, np.searchsorted(lenders, edges, side="right"), strict=True):
         if min(through - used, len(lenders) - through) >= _FEWEST_LENDERS:
             kept.append(edge)
             used = through

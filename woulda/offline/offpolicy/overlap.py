@@ -2,7 +2,14 @@
 
 from woulda.errors import listing, suggest
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
-from woulda.offline.offpolicy.estimate import Estimate, noted, unreliable, widened
+from woulda.offline.offpolicy.estimate import (
+    FEWEST_EFFECTIVE_ROWS,
+    Estimate,
+    effective_size,
+    noted,
+    unreliable,
+    widened,
+)
 from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import OffPolicyTask
 
@@ -10,6 +17,7 @@ _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
 _USE_MODELS = ("regression", "matching", "stratification")
 NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
+_MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
 
 
 def positivity_violation(task: OffPolicyTask) -> str:
@@ -33,6 +41,12 @@ def failed_checks(task: OffPolicyTask) -> str:
     if task.mean_ratio is not None:
         gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
         return f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
+    effective = effective_size(task.ratios if task.data.sequential else task.weights)
+    if (
+        effective < FEWEST_EFFECTIVE_ROWS
+        and (rows := (task.ratios > 0).sum()) > _MOST_ROWS_AN_EFFECTIVE_ONE * effective
+    ):
+        return f"Overlap is poor: {rows:,} rows follow the policy, but a few of them stand for nearly all the others."
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return ""  # Cell averages balance every term exactly.
     failed = sorted((each for each in task.balance if each.failed), key=lambda each: -abs(each.after))
