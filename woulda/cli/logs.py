@@ -257,31 +257,49 @@ def fit_command(
     step: Step = None,
     terminated: Terminated = None,
     discount: Annotated[float, typer.Option(help="The discount on later rewards.")] = 1.0,
+    known: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=EXPRESSION", help="An equation that you know. Repeat it for more.")
+    ] = None,
+    missing_rewards: MissingRewards = None,
     kind: Annotated[str, typer.Option(help="auto, tables, linear or neural.")] = "auto",
     bins: Bins = None,
     coupling: Annotated[str, typer.Option(help="For counterfactuals: auto, categorical or gumbel_max.")] = "auto",
-    seed: Annotated[int, typer.Option(min=0, help="Seed of a neural fit.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Seed of the held-out rows.")] = 0,
     encoding: Encoding = None,
     sheet: Sheet = None,
 ) -> None:
-    """Fit a model to a table and a causal graph, and save it as a model file."""
-    from woulda._base.tables import column_names, read_as_written, with_categories
+    """Fit a model to a table and a causal graph, print each equation's scores, and save it as a model file."""
+    from woulda.envs.problem import Problem
     from woulda.offline.fitting.api import fit
 
     named = {"action": action, "reward": reward, "context": context, "propensity": propensity, "imposed": imposed}
     named |= {"episode": episode, "step": step, "terminated": terminated}
+    named |= {"categorical": categorical, "encoding": encoding, "sheet": sheet}
     roles: Any = {role: name for role, name in named.items() if name}
     settings: Any = {
+        "known": _read_equations(known or []),
+        "missing_rewards": missing_rewards,
         "kind": kind,
         "bins": _read_bins(bins),
         "coupling": coupling,
         "discount": discount,
         "seed": seed,
     }
-    rows = read_as_written(data, encoding=encoding, sheet=sheet)
-    rows = with_categories(rows, column_names(categorical, rows.columns))
-    fit(rows, graph, name=out.stem, **settings, **roles).save(out)
+    model = fit(data, graph, name=out.stem, **settings, **roles)
+    model.save(out)
+    print((model.scm if isinstance(model, Problem) else model).fitted)
     typer.echo(f"Wrote {out}. To see it: woulda show {out}", err=True)
+
+
+def _read_equations(texts: list[str]) -> dict[str, str]:
+    """The values of `--known`."""
+    equations = {}
+    for text in texts:
+        name, equals, expression = text.partition("=")
+        if not equals:
+            raise WouldaError(f"Cannot read --known {text!r:.80}. Write NAME=EXPRESSION, such as 'y = 2 * x'.")
+        equations[name.strip().strip("`")] = expression.strip()
+    return equations
 
 
 def discover_command(

@@ -21,7 +21,7 @@ from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network, tabulate_over_time
-from woulda.scm_core.fitted import REFITS, Fitted, redrawn
+from woulda.scm_core.fitted import Fitted, refitted
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import (
     DISCRETE,
@@ -165,8 +165,8 @@ class BaseSCM:
         """If it was fitted, models that the same amount of data could as well have given. They count as not fitted."""
         if self.fitted is None:
             return ()
-        drawn = (redrawn(self.fitted, self.constants, refit) for refit in range(REFITS))
-        return tuple(dataclasses.replace(self, constants=constants, fitted=None) for constants in drawn)
+        drawn = refitted(self.fitted, {table: getattr(self, table) for table in TABLES})
+        return tuple(dataclasses.replace(self, **tables, fitted=None) for tables in drawn)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}

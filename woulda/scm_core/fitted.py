@@ -1,16 +1,21 @@
 """What a model keeps of its fit to data: the rows, each form's held-out score, and how uncertain its constants are."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from woulda._base.arrays import Array
 from woulda._base.files import Schema
 from woulda.errors import WouldaError, printable
 
 REFITS = 20  # models that the data could as well have given. Their spread is known to about a sixth.
+_NUMBER = re.compile(r"-?\d+(\.\d*)?(e[+-]?\d+)?")
+
+_logger = logging.getLogger("woulda")
 
 
 class Form(Schema):
@@ -29,15 +34,54 @@ class Form(Schema):
         return f"{self.chosen} {self.scores[self.chosen]:z.3f}" + (f" (against {others})" if others else "")
 
 
+class WeightedSum(Schema):
+    """A sum that stands in an equation. Its first weight is the intercept, and `refits` has the same for each refit.
+
+    Once the equation is edited, the sum is no longer found in it, and counts as known.
+    """
+
+    terms: list[str]
+    weights: list[float]
+    refits: Annotated[list[str], Field(min_length=1)]
+
+    def __str__(self) -> str:
+        return written_sum(self.terms, self.weights)
+
+    def refitted(self, refit: int) -> str:
+        """Its expression in one refit."""
+        return written_sum(self.terms, [float(weight) for weight in self.refits[refit % len(self.refits)].split()])
+
+    @model_validator(mode="after")
+    def _has_a_weight_for_each_term(self) -> Self:
+        str(self)
+        for refit in range(len(self.refits)):
+            self.refitted(refit)
+        return self
+
+
+def written_sum(terms: Sequence[str], weights: Sequence[float]) -> str:
+    """An intercept and some weighted terms, as an expression.
+
+    >>> written_sum(["x", "y"], [1.0, -0.5, 2.0])
+    '1.0 - 0.5 * x + 2.0 * y'
+    """
+    if len(weights) != len(terms) + 1:
+        raise ValueError("a sum needs an intercept, and a weight for each term")
+    pairs = zip(weights[1:], terms, strict=True)
+    return repr(weights[0] + 0.0) + "".join(f" {'-' if w < 0 else '+'} {abs(w)!r} * {term}" for w, term in pairs)
+
+
 class Fitted(Schema):
     """The `[fitted]` table of a model file. Printing it gives each equation's form and scores.
 
     Attributes:
         rows: How many rows the model was fitted to.
-        forms: The form of each equation.
+        forms: The form of each equation, or of a part of one.
+        unsupported: For some variables, where the rows do not show what setting them does.
+        ranges: The least and the greatest value of each continuous variable.
         counts: For each constant that is a table of probabilities, the rows behind each of its distributions.
         errors: For each constant of independent numbers, their standard errors.
-        deviations: For each other constant, some draws of its sampling error.
+        sums: The regressions in the equations.
 
     >>> print(Fitted(rows=1000, forms={"y": Form(chosen="curves", scores={"linear": 0.01, "curves": 0.4})}))
     Fitted to 1,000 rows. A score is the share of the held-out loss that a form removes.
@@ -46,20 +90,23 @@ class Fitted(Schema):
 
     rows: Annotated[int, Field(ge=1)]
     forms: dict[str, Form] = {}
+    unsupported: dict[str, str] = {}
+    ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
     counts: dict[str, Any] = {}
     errors: dict[str, Any] = {}
-    deviations: dict[str, Any] = {}
+    sums: list[WeightedSum] = []
 
     def __str__(self) -> str:
         head = f"Fitted to {self.rows:,} rows. A score is the share of the held-out loss that a form removes."
-        return "\n".join([head, *(printable(f"{name}: {form}") for name, form in self.forms.items())])
+        lines = [*self.unsupported.values(), *(f"{name}: {form}" for name, form in self.forms.items())]
+        return "\n".join([head, *map(printable, lines)])
 
     def __repr__(self) -> str:
         return f"<Fitted to {self.rows:,} rows>"
 
     def without(self, constants: Mapping[str, object]) -> "Fitted":
         """The same, but for some constants that a user has set, which are no longer uncertain."""
-        tables = {"counts": self.counts, "errors": self.errors, "deviations": self.deviations}
+        tables = {"counts": self.counts, "errors": self.errors}
         return self.model_copy(
             update={
                 key: {name: value for name, value in table.items() if name not in constants}
@@ -67,9 +114,36 @@ class Fitted(Schema):
             }
         )
 
+    def caution(self, settings: Mapping[str, object]) -> None:
+        """Warn of the settings whose effects the rows do not show."""
+        for name, to in settings.items():
+            if name in self.unsupported:
+                _logger.warning("%s", printable(self.unsupported[name]))
+            if name in self.ranges and _NUMBER.fullmatch(str(to)):
+                low, high = self.ranges[name]
+                if not low <= float(str(to)) <= high:
+                    logged = f"The rows show {printable(name)} from {low:.4g} to {high:.4g}"
+                    _logger.warning("%s, so at %s the model extrapolates.", logged, to)
 
-def redrawn(fitted: Fitted, constants: Mapping[str, object], refit: int) -> dict[str, object]:
-    """The constants as another sample of as many rows might have given them. Each `refit` has a draw of its own."""
+
+def refitted(fitted: Fitted, tables: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A model's `tables` as other samples of as many rows might have given them."""
+    texts = [(each, str(each)) for each in fitted.sums]
+    places = [
+        (key, name, each, re.compile(rf"(?<![\w.]){re.escape(text)}(?![\w.])"))
+        for key in ("equations", "initial")
+        for name, source in tables[key].items()
+        for each, text in texts
+        if isinstance(source, str) and text in source
+    ]
+    for refit in range(REFITS):
+        changed = {key: dict(tables[key]) for key in ("equations", "initial")}
+        for key, name, each, pattern in places:
+            changed[key][name] = each.refitted(refit).join(pattern.split(changed[key][name]))
+        yield changed | {"constants": _redrawn(fitted, tables["constants"], refit)}
+
+
+def _redrawn(fitted: Fitted, constants: Mapping[str, object], refit: int) -> dict[str, object]:
     rng = np.random.default_rng(refit)
     drawn = dict(constants)
     name = ""
@@ -80,8 +154,6 @@ def redrawn(fitted: Fitted, constants: Mapping[str, object], refit: int) -> dict
             drawn[name] = weights / weights.sum(axis=-1, keepdims=True)
         for name, errors in fitted.errors.items():
             drawn[name] = rng.normal(_numbers(constants[name]), _numbers(errors))
-        for name, deviations in fitted.deviations.items():
-            drawn[name] = _numbers(constants[name]) + _numbers(deviations[refit % len(deviations)])
     except (LookupError, TypeError, ValueError, ZeroDivisionError):
         raise WouldaError(
             f"The entry {name!r} under [fitted] matches no constant of that name and shape. Remove it, or fit again."

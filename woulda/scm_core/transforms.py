@@ -11,6 +11,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.base import BEFORE_DO, BaseSCM, ObservedValues, read_equation, seen_under, tabulate_step
+from woulda.scm_core.fitted import Fitted
 from woulda.scm_core.language.expression import Equation, constant, previous
 from woulda.scm_core.language.labels import is_text, position
 from woulda.scm_core.language.parser import parse, renamed
@@ -22,6 +23,8 @@ ModelT = TypeVar("ModelT", bound=BaseSCM)
 def intervene(scm: ModelT, interventions: Mapping[str, object]) -> ModelT:
     """The model under `interventions`. The equation of a variable that is shifted lives on as a hidden one."""
     settings = {name: setting(scm, name, to) for name, to in interventions.items()}
+    if scm.fitted:
+        scm.fitted.caution(settings)
     shifted = [name for name, to in settings.items() if _reads_itself(name, to)]
     if scm.evidence:
         for name in shifted:
@@ -117,6 +120,7 @@ def unroll(scm: ModelT, steps: int) -> ModelT:
     noise: dict[str, Equation] = {}
     hidden = [names[name] for name in scm.initial if name not in scm.observed]
     values = {names[name]: listed[name] for name in scm.initial if name in listed}
+    renamings: list[tuple[Mapping[str, str], int | None]] = [(names, None)]
     for step in range(steps):
         before = {previous(name): names[name] for name in scm.carried}
         names = {name: f"{name}_{step}" for name in scm.system.equations}
@@ -126,6 +130,7 @@ def unroll(scm: ModelT, steps: int) -> ModelT:
         equations |= {names[name]: renamed(source, visible, clock) for name, source in scm.equations.items()}
         hidden += [names[name] for name in scm.hidden]
         values |= {names[name]: listed[name] for name in names if name in listed}
+        renamings.append((visible, clock))
     return type(scm)(
         name=f"{scm.name} over {steps} steps",
         constants=scm.constants,
@@ -135,8 +140,22 @@ def unroll(scm: ModelT, steps: int) -> ModelT:
         hidden=hidden,
         evidence=["abs(require_init) > 0"] if "require" in scm.initial else [],
         coupling=scm.coupling,
-        fitted=scm.fitted,
+        fitted=scm.fitted and _unrolled(scm.fitted, renamings),
     )
+
+
+def _unrolled(fitted: Fitted, renamings: Sequence[tuple[Mapping[str, str], int | None]]) -> Fitted:
+    """What is known of a fit, under the names of each step."""
+    sums = [
+        each.model_copy(update={"terms": [renamed(term, names, step) for term in each.terms]})
+        for names, step in renamings
+        for each in fitted.sums
+    ]
+    tables = {
+        key: {names[name]: entry for names, _ in renamings for name, entry in table.items() if name in names}
+        for key, table in (("unsupported", fitted.unsupported), ("ranges", fitted.ranges))
+    }
+    return fitted.model_copy(update={"sums": sums, **tables})
 
 
 def _listed_values(scm: BaseSCM, steps: int) -> dict[str, Sequence[object]]:

@@ -1,7 +1,8 @@
 """Equations rewritten so that the reward's mean needs no sampling of continuous noise.
 
 Noise that only adds to a reward is replaced by its mean, and a threshold such as `uniform(0, 1) < p` by `bernoulli(p)`.
-So is noise that is linear in pieces of a standard normal variable, which is how a fitted model keeps a column's shape.
+So are the two ways in which a fitted model keeps a column's shape: noise that is linear in pieces of a standard normal
+variable, and a count that is drawn from one of two tables.
 """
 
 import math
@@ -17,7 +18,7 @@ from woulda._base.arrays import Array
 from woulda.envs.intervened import IntervenedModel
 from woulda.scm_core.finite.network import MEAN, Network
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, constant, variable
+from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, Function, constant, variable
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
 
 
@@ -58,6 +59,11 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
             return Expr("/", (Expr("+", (mean(args[0]), mean(args[1]))), constant(2)))
         if expr.op in ("+", "neg", "list") or (expr.op == "*" and sum(not is_known(arg) for arg in args) <= 1):
             return _over(expr, *map(mean, args))
+        if expr.op == "//" and _is_rounded_at_random(expr):
+            return mean(args[0].args[0])
+        if expr.op == "index" and (line := _line_of_means(expr)):
+            first, spacing, row = line
+            return Expr("+", (constant(first), Expr("*", (constant(spacing), mean(row)))))
         if expr.op in ("/", "index") and all(map(is_known, args[1:])):
             return _over(expr, mean(args[0]), *args[1:])
         if expr.op == "if" and is_known(args[0]):
@@ -74,7 +80,7 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
 
 
 def _mean_of_pieces(expr: Expr, law: Expr) -> Expr:
-    """The mean of `line if Z < a else line if Z < b else line`, where Z is standard normal. Any other stays as it is."""
+    """The mean of `line if Z < a else line if Z < b else line` for standard normal Z. Any other stays as it is."""
     is_standard = law.op == "normal" and not law.value.shape and [_number(arg) for arg in law.args] == [0, 1]
     if not is_standard or expr.sites:
         return expr
@@ -97,6 +103,32 @@ def _mean_of_pieces(expr: Expr, law: Expr) -> Expr:
         total += at_zero * (normal.cdf(high) - normal.cdf(low))
         total += (at_one - at_zero) * (normal.pdf(low) - normal.pdf(high))
     return constant(total)
+
+
+def _is_rounded_at_random(expr: Expr) -> bool:
+    """Whether it is `(x + uniform(0, 1)) // 1`, which has the mean of x."""
+    total, divisor = expr.args[:2]
+    if len(expr.args) > 2 or _number(divisor) != 1 or total.op != "+" or len(total.args) > 2:
+        return False
+    draw = total.args[1]
+    return draw.op == "uniform" and not draw.value.shape and [_number(arg) for arg in draw.args] == [0, 1]
+
+
+def _line_of_means(expr: Expr) -> tuple[float, float, Expr] | None:
+    """For a listed value that is drawn by a row of a table whose means are evenly spaced: that line, and the row."""
+    values, draw = expr.args[:2]
+    if len(expr.args) > 2 or values.op != "constant" or draw.op not in DISCRETE[1:] or draw.value.shape:
+        return None
+    lookup = draw.args[0]
+    if lookup.op != "index" or len(lookup.args) > 2 or lookup.args[0].op != "constant" or lookup.args[1].op != "//":
+        return None
+    table, listed = lookup.args[0].value[0], values.value[0]
+    if listed.dtype.kind not in "if" or table.shape[1:] != listed.shape or len(table) < 2:
+        return None
+    means = table @ listed
+    line = np.linspace(means[0], means[-1], len(means))
+    is_even = np.allclose(means, line, rtol=0, atol=1e-7 * np.abs(listed).max())
+    return (line[0], line[1] - line[0], lookup.args[1]) if is_even else None
 
 
 def _number(expr: Expr) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Unpack, overload
 
 import numpy as np
@@ -11,24 +11,30 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.tables import TableLike, read_table
-from woulda.envs.logs.log import ColumnRoles, Log, spelled_as
+from woulda.envs.logs.log import Log, LogKeywords, spelled_as
 from woulda.envs.naming import next_column
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
 from woulda.envs.situations import STEP
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, printable, suggest, whole
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
-from woulda.offline.fitting.assembly import FINITE_VALUES, FittedModel, equation_inputs
+from woulda.offline.fitting.assembly import FINITE_VALUES, FittedModel
+from woulda.offline.fitting.known import known_equations
 from woulda.offline.fitting.mechanisms import Fitter, TableGap
+from woulda.offline.fitting.missing import with_context_filled
+from woulda.offline.fitting.support import overlap_of
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.inputs import Bins, GraphLike, as_graph, bin_edges, bin_of, require_nodes
+from woulda.offline.offpolicy import missing
+from woulda.offline.offpolicy.missing import MissingRewards
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.model import SCM
 
 _COUPLINGS = ("auto", "categorical", "gumbel_max")
+_READING = {"categorical", "encoding", "sheet"}
 _RANDOM_STEPS = 20_000  # that check positivity
 
 _logger = logging.getLogger("woulda")
@@ -36,7 +42,17 @@ _logger = logging.getLogger("woulda")
 
 @overload
 def fit(  # type: ignore[overload-overlap]  # A table with no roles fits both, and the first applies.
-    data: TableLike, graph: GraphLike, *, kind: str = ..., coupling: str = ..., name: str = ..., seed: int = ...
+    data: TableLike,
+    graph: GraphLike,
+    *,
+    known: Mapping[str, str | float] | None = ...,
+    kind: str = ...,
+    coupling: str = ...,
+    name: str = ...,
+    seed: int = ...,
+    categorical: Sequence[str] = ...,
+    encoding: str | None = ...,
+    sheet: str | None = ...,
 ) -> SCM: ...
 
 
@@ -45,13 +61,15 @@ def fit(
     data: Log | TableLike,
     graph: GraphLike,
     *,
+    known: Mapping[str, str | float] | None = ...,
+    missing_rewards: MissingRewards | None = ...,
     kind: str = ...,
     bins: Bins | None = ...,
     coupling: str = ...,
     discount: float = ...,
     name: str = ...,
     seed: int = ...,
-    **roles: Unpack[ColumnRoles],
+    **roles: Unpack[LogKeywords],
 ) -> Problem: ...
 
 
@@ -59,15 +77,20 @@ def fit(
     data: Log | TableLike,
     graph: GraphLike,
     *,
+    known: Mapping[str, str | float] | None = None,
+    missing_rewards: MissingRewards | None = None,
     kind: str = "auto",
     bins: Bins | None = None,
     coupling: str = "auto",
     discount: float = 1.0,
     name: str = "fitted",
     seed: int = 0,
-    **roles: Unpack[ColumnRoles],
+    **roles: Unpack[LogKeywords],
 ) -> Problem | SCM:
-    """Fit one equation for each variable of a causal graph.
+    """Fit one equation for each variable of a causal graph, in the form that does best on held-out rows.
+
+    The model keeps those scores in `fitted`, and its answers include the error of the fit. Data in which some contexts
+    never get some action are refused.
 
     Tian and Pearl (2002), "A General Identification Condition for Causal Effects".
 
@@ -75,52 +98,71 @@ def fit(
         data: A `Log`, or a path or table with a column for each variable.
         graph: An ADMG, as a `Graph`, its text, a file or a model: `<->` is a hidden common cause, and `prev(V)` is V
             one step earlier. One that leaves the action's effects undetermined is refused.
-        kind: "tables", "linear" (Gaussian or logistic), "neural" (additive noise), or "auto": tables where the rows
-            can fill them, and otherwise linear.
+        known: Expressions for some variables, which are checked against the rows and not fitted.
+        missing_rewards: Needed if any are: "drop" their episodes, or "weight" the other rewards to stand for them,
+            given the reward's parents.
+        kind: "auto" chooses among a table, lines, curves and interactions. "tables" and "linear" (Gaussian or
+            logistic) fix the form, and "neural" tries a small network.
         bins: Cuts a many-valued action into this many ranges, or at these edges. Each is played as its median.
         coupling: Decides the tables' counterfactuals, which no data can. "categorical" follows the order of the
             values, "gumbel_max" ignores it, and "auto" is the first for numbers and the second for three or more
             labels.
         discount: The problem's discount.
         name: The model's name.
-        seed: Decides a network's first weights and its held-out rows.
-        **roles: The columns of the `action`, `reward`, `context`, `episode` and so on, as for `Log`.
+        seed: Decides the held-out rows, and a network's first weights.
+        **roles: The columns of the `action`, `reward`, `context`, `episode` and so on, and how to read the table, as
+            for `Log`.
 
     Returns:
         A `Problem`, or with no action named, an `SCM`. Either can be saved as a model file.
 
     Examples:
-        >>> rows = {"price": [5, 5, 9, 9], "profit": [5, 5, 9, 0]}
-        >>> fit(rows, "price -> profit", action="price", reward="profit").optimum.interventional
-        5.0
+        >>> rows = {"price": [5, 5, 9, 9] * 100, "profit": [5, 5, 9, 0] * 100}
+        >>> optimum = fit(rows, "price -> profit", action="price", reward="profit").optimum
+        >>> round(optimum.interventional, 1), optimum.kind
+        (5.0, 'fitted')
     """
-    for option, given, known in (("kind", kind, FINITE_VALUES), ("coupling", coupling, _COUPLINGS)):
-        if given not in known:
-            raise WouldaError(f"There is no {option} {given!r}. {suggest(given, known)}")
+    for option, given, choices in (("kind", kind, FINITE_VALUES), ("coupling", coupling, _COUPLINGS)):
+        if given not in choices:
+            raise WouldaError(f"There is no {option} {given!r}. {suggest(given, choices)}")
     graph = as_graph(graph)
+    rng = np.random.default_rng(whole("seed", seed, 2**63 - 1, least=0))
     log = None
-    if roles or isinstance(data, Log):
+    flags: dict[str, str] = {}
+    if roles.keys() - _READING or isinstance(data, Log):
         log = Log.of(data, **roles)
         log = spelled_as(log, [node for node in graph.nodes if columns.of_variable(log.table.columns, node)], "graph")
-        log, graph = _usable(_with_bins(log, bins), graph)
+        log, graph = _usable(_with_bins(_with_rewards(log, missing_rewards), bins), graph)
+        log, graph, flags = with_context_filled(log, graph)
         table = _completed(log, graph)
-    elif bins is not None:
-        raise WouldaError("Bins apply to the action. Name the action and the reward.")
+    elif bins is not None or missing_rewards is not None:
+        raise WouldaError("Bins and missing rewards apply to a decision problem. Name the action and the reward.")
     else:
-        table = read_table(data)
+        categorical = roles.get("categorical") or ()
+        table = read_table(data, encoding=roles.get("encoding"), sheet=roles.get("sheet"), categorical=categorical)
 
-    action = None if log is None else log.action
-    inputs = equation_inputs(graph, action)
-    fitter = Fitter(kind, coupling, action, seed, taken={*graph.nodes, *map(current, graph.nodes), STEP})
-    model = FittedModel(fitter, table, log, graph)
-    scm = model.scm(inputs, name)
+    equations = known_equations(known, graph)
+    fitter = Fitter(kind, coupling, rng, taken={*graph.nodes, *map(current, graph.nodes), STEP})
+    model = FittedModel(fitter, table, log, graph, equations, flags)
+    unsupported = overlap_of(model, graph, log, equations, refuses=kind != "linear")
+    scm = model.scm(name, unsupported)
     problem = None
     if log is not None:
         problem = _problem(scm, log, graph, model.variables[log.action], discount)
         _require_positivity(problem, fitter.gaps)
-    for gap in fitter.gaps:
-        _logger.warning("%s", gap)
+    for caution in [*unsupported.values(), *fitter.gaps]:
+        _logger.warning("%s", printable(str(caution)))
     return scm if problem is None else problem
+
+
+def _with_rewards(log: Log, choice: MissingRewards | None) -> Log:
+    missing.require_choice(log, choice)
+    if choice != "drop" or not log.table[log.reward].has_nulls():
+        return log
+    notes: list[str] = []
+    log = missing.dropped(log, notes)
+    _logger.warning("%s", " ".join(notes))
+    return log
 
 
 def _with_bins(log: Log, bins: Bins | None) -> Log:
@@ -206,6 +248,6 @@ def _require_positivity(problem: Problem, gaps: Sequence[TableGap]) -> None:
             case = [f"{parent.name}={parent.literal(at[row])}" for parent, at in zip(gap.parents, places, strict=True)]
             raise WouldaError(
                 f"The data do not show what other actions do to {gap.child!r}: under random actions, {met.mean():.0%} "
-                f"of the steps meet a case with no rows, such as {', '.join(case)}. Log such cases, extrapolate with "
-                "the kind 'linear', or get bounds from `woulda evaluate`."
+                f"of the steps meet a case with no rows, such as {', '.join(case)}. Log such cases, give its "
+                "equation as known, extrapolate with the kind 'linear', or get bounds from `woulda evaluate`."
             )

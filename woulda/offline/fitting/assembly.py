@@ -6,7 +6,7 @@ c-components, and leaves those of its own as they were, provided that none of it
 2002). So a confounded variable gets a hidden copy, its natural value, and its own c-component reads that copy.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from itertools import filterfalse
 
@@ -18,10 +18,14 @@ from woulda._base.arrays import Array
 from woulda.envs.logs.log import Log
 from woulda.envs.situations import STEP
 from woulda.errors import WouldaError, listing
+from woulda.offline.fitting.forms import Inputs
+from woulda.offline.fitting.known import checked
 from woulda.offline.fitting.mechanisms import Fitter, WhichSteps
 from woulda.offline.fitting.variables import TABLE_SIDE, FittedVariable, quoted
+from woulda.scm_core.fitted import Fitted
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import Equation, current, previous
+from woulda.scm_core.language.parser import parse
 from woulda.scm_core.model import SCM
 from woulda.scm_core.walks import reach
 
@@ -49,7 +53,7 @@ def equation_inputs(graph: Graph, action: str | None) -> dict[str, dict[str, boo
             )
     later = graph.descendants(action) if action else frozenset()
     found: dict[str, dict[str, bool]] = {}
-    for name in sorted(graph.nodes, key=lambda name: name in later):
+    for name in sorted(graph.nodes, key=lambda name: (name in later, bool(graph.parents(name)))):
         so_far = _c_component(graph, name, {*found, name})
         reads = {other for member in so_far for other in (member, *graph.parents(member))}
         natural = _c_component(graph, name, graph.nodes) - set(graph.parents(name))
@@ -62,12 +66,28 @@ def _c_component(graph: Graph, name: str, among: Collection[str]) -> set[str]:
 
 
 class FittedModel:
-    """Reads a table's `variables`, and gathers their equations into an SCM."""
+    """Reads a table's `variables`, and gathers their equations into an SCM.
 
-    def __init__(self, fitter: Fitter, table: pl.DataFrame, log: Log | None, graph: Graph) -> None:
+    Some equations are `known`. `flags` names the variable that says where a column was missing.
+    """
+
+    def __init__(
+        self,
+        fitter: Fitter,
+        table: pl.DataFrame,
+        log: Log | None,
+        graph: Graph,
+        known: Mapping[str, str],
+        flags: Mapping[str, str],
+    ) -> None:
         self._fitter = fitter
         self._log = log
+        self._graph = graph
+        self._known = known
+        self._flags = flags
         self._rows = len(table)
+        self._action = log.action if log else None
+        self.inputs = equation_inputs(graph, self._action)
         self._lagged = [name for name in graph.nodes if current(name) != name]
         if self._lagged and not (log and log.episode):
             raise WouldaError(f"{listing(self._lagged)} needs a sequential log. Name its episode, action and reward.")
@@ -78,39 +98,119 @@ class FittedModel:
         names = [name for name in graph.nodes if name not in self._lagged]
         table = columns.require_variables(table, names, "graph")
         self._derived = [name for name in self._lagged if name not in table]  # unknown at an episode's first step
+        self._seen: dict[str, Array] = {}  # the rows that show a variable, if not all do
+        if log and table[log.reward].has_nulls():
+            self._seen[log.reward] = table[log.reward].is_not_null().to_numpy()
+            self._seen[previous(log.reward)] = np.roll(self._seen[log.reward], 1) | (log.steps == 0)
+            table = table.with_columns(table[log.reward].fill_null(strategy="min"))
         self.variables: dict[str, FittedVariable] = {}
         for name in names:
             self._read(table, name)
         self._started = fitter.fresh("started")
 
-    def scm(self, inputs: Mapping[str, Mapping[str, bool]], title: str) -> SCM:
-        """The model whose equations have these `equation_inputs`."""
+    def shown(self, names: Iterable[str]) -> Array:
+        """Whether each row shows all of some variables."""
+        rows = np.ones(self._rows, dtype=bool)
+        for name in names:
+            if name in self._seen:
+                rows &= self._seen[name]
+            if self._log and name in self._derived:
+                rows &= self._log.steps > 0
+        return rows
+
+    def scm(self, title: str, unsupported: Mapping[str, str]) -> SCM:
+        """The model, which remembers where it is `unsupported`."""
+        fitter = self._fitter
+        inputs = {name: reads for name, reads in self.inputs.items() if name != STEP or not self._is_sequential}
+        companions = self._companions(inputs)
         copied = {other for reads in inputs.values() for other, natural in reads.items() if natural}
-        copies = {name: self._fitter.fresh(f"{name}_natural") for name in inputs if name in copied}
-        equations: dict[str, Equation] = {}
-        values = {}
+        copies = {name: fitter.fresh(f"{name}_natural") for name in inputs if name in copied or name in companions}
+        texts = {}
         for name, reads in inputs.items():
-            if name == STEP and self._log and self._log.episode:
-                continue
             parents = [
                 self.variables[other].renamed(copies[other] if natural else other) for other, natural in reads.items()
             ]
-            fitted_name = copies.get(name, name)
-            equations[fitted_name] = self._equation(name, parents)
+            others = [self.variables[other].renamed(copies[other]) for other in companions.get(name, ())]
+            texts[name] = self._known.get(name) or self._equation(name, Inputs(parents, others, self._action))
+        used = {other for name in companions for other in parse(texts[name]).names}
+        copies = {name: copy for name, copy in copies.items() if name in copied or copy in used}
+
+        equations: dict[str, Equation] = {}
+        values = {}
+        read = {current(other) for name, reads in inputs.items() if name not in self._known for other in reads}
+        for name, text in texts.items():
+            own = copies.get(name, name)
+            equations[own] = text
             if name in copies:
-                equations[name] = quoted(fitted_name)
-            listed = self.variables[name].values
-            if listed is not None:
-                values[name] = listed.tolist()
-                values[fitted_name] = listed.tolist()
-        initial = self._initial()
-        hidden = list(copies.values())
+                equations[name] = quoted(own)
+            variable = self.variables[name]
+            is_free = name in self._known and (
+                variable.span or not (variable.labelled or name in {*read, self._action})
+            )
+            if (variable.size or variable.span) and not is_free:
+                values[name] = values[own] = list(variable.span) if variable.span else variable.listed
+        initial, first_hidden = self._initial()
+        hidden = [*copies.values(), *fitter.helpers]
+        equations |= fitter.helpers
         if self._derived:
             initial[self._started] = 0
             equations[self._started] = 1
             hidden.append(self._started)
-        constants = self._fitter.constants
-        return SCM(name=title, equations=equations, values=values, constants=constants, hidden=hidden, initial=initial)
+        scm = SCM(
+            name=title,
+            equations=equations,
+            noise=fitter.noise,
+            values=values,
+            constants=fitter.constants,
+            hidden=hidden,
+            initial=first_hidden | initial,
+            fitted=self._record(unsupported),
+        )
+        return self._with_known_checked(scm)
+
+    @property
+    def _is_sequential(self) -> bool:
+        return bool(self._log and self._log.episode)
+
+    def _companions(self, inputs: Mapping[str, Mapping[str, bool]]) -> dict[str, list[str]]:
+        """For each column that precedes the action, the earlier ones without causes that it may go with.
+
+        It reads their natural values, so they are tied as by a hidden cause, and setting one moves no other.
+        """
+        if self._log is None or self._fitter.kind == "tables":
+            return {}
+        later = {self._log.action, *self._graph.descendants(self._log.action)}
+        roots: list[str] = []
+        found = {}
+        for name, reads in inputs.items():
+            is_root = not set(reads) - {self._flags.get(name)}
+            if name not in later and name not in self._known and (is_root or name in self._log.context):
+                found[name] = [other for other in roots if other not in reads]
+                roots += [name] * is_root
+        return found
+
+    def _record(self, unsupported: Mapping[str, str]) -> Fitted:
+        fitter = self._fitter
+        continuous = [each for name, each in self.variables.items() if not each.size and current(name) == name]
+        return Fitted(
+            rows=self._rows,
+            forms=fitter.forms,
+            unsupported=dict(unsupported),
+            ranges={each.name: [float(each.data.min()), float(each.data.max())] for each in continuous},
+            counts=fitter.counts,
+            errors=fitter.errors,
+            sums=fitter.sums,
+        )
+
+    def _with_known_checked(self, scm: SCM) -> SCM:
+        if not self._known or scm.fitted is None:
+            return scm
+        forms = dict(scm.fitted.forms)
+        for name in self._known:
+            rows = self.shown([name, *self.inputs[name]])
+            parents = [self.variables[other][rows] for other in self.inputs[name]]
+            forms[name] = checked(self.variables[name][rows], scm.system.equations[name], parents)
+        return replace(scm, fitted=scm.fitted.model_copy(update={"forms": forms}))
 
     def _read(self, table: pl.DataFrame, name: str) -> None:
         """A variable and its `prev`, which share their values."""
@@ -121,7 +221,8 @@ class FittedModel:
         if is_logged:
             parts = [pl.DataFrame({name: columns.filled(table[each])}) for each in (name, earlier)]
             column = pl.concat(parts, how="vertical_relaxed")[name]
-        both = FittedVariable.of(column, most_values)
+        counts = self._fitter.kind in ("auto", "neural") and name != self._action
+        both = FittedVariable.of(column, most_values, counts)
         self.variables[name] = both[: self._rows]
         if is_logged:
             self.variables[earlier] = both[self._rows :].renamed(earlier)
@@ -133,41 +234,53 @@ class FittedModel:
         if self._fitter.kind == "tables" and column.dtype.is_integer():
             return TABLE_SIDE
         most = FINITE_VALUES[self._fitter.kind]
-        if column.name == self._fitter.action:
+        if column.name == self._action:
             return max(most, min(_FINITE_ACTIONS, len(column) // 10))
         return most
 
-    def _equation(self, name: str, parents: list[FittedVariable]) -> str:
+    def _equation(self, name: str, inputs: Inputs) -> str:
         """A variable that reads a `prev` which the log lacks at the first step gets another equation for that step."""
+        child = self.variables[name]
 
-        def fitted(steps: WhichSteps, rows: Array | slice, among: list[FittedVariable]) -> str:
-            return self._fitter.equation(self.variables[name][rows], [parent[rows] for parent in among], steps)
+        def fitted(steps: WhichSteps, rows: Array, among: Inputs) -> str:
+            if rows.all():
+                return self._fitter.equation(child, among, steps)
+            return self._fitter.equation(child[rows], among[rows], steps)
 
         log = self._log
-        rows = np.ones(self._rows, dtype=bool)
+        rows = self.shown([name, *(other for other in self.inputs[name] if other not in self._derived)])
         if log and name == log.action and log.natural.any():
-            rows = log.natural
+            rows &= log.natural
         if log and log.episode and name == (log.terminated or "terminated") and log.horizon:
-            rows = log.steps + 1 < log.horizon  # The last step ends whatever happens.
-        known = [parent for parent in parents if parent.name not in self._derived]
-        if log is None or len(known) == len(parents):
-            return fitted("all", slice(None) if rows.all() else rows, parents)
-        later = fitted("later", rows & (log.steps > 0), parents)
-        first = fitted("first", rows & (log.steps == 0), known)
-        return f"({later}) if prev({self._started}) else ({first})"
+            rows &= log.steps + 1 < log.horizon  # The last step ends whatever happens.
+        absent = ""
+        if flag := self._flags.get(name):
+            is_missing = self.variables[flag].data == 1
+            absent = f"{child.written(int(is_missing.argmax()))} if {quoted(flag)} else "
+            rows &= ~is_missing
+            inputs = replace(inputs, parents=[parent for parent in inputs.parents if parent.name != flag])
+        at_first = [parent for parent in inputs.parents if parent.name not in self._derived]
+        if log is None or len(at_first) == len(inputs.parents):
+            return absent + fitted("all", rows, inputs)
+        later = fitted("later", rows & self.shown(self.inputs[name]), inputs)
+        first = fitted("first", rows & (log.steps == 0), replace(inputs, parents=at_first))
+        return f"{absent}({later}) if prev({self._started}) else ({first})"
 
-    def _initial(self) -> dict[str, Equation]:
-        """The first rows' logged `prev` values, each given the ones before it. The others hold a value never read."""
+    def _initial(self) -> tuple[dict[str, Equation], dict[str, Equation]]:
+        """The first rows' logged `prev` values, each given the ones before it, and the noise that those read.
+
+        The others hold a value that is never read.
+        """
         if self._log is None:
-            return {}
-        fitter = replace(self._fitter, kind="auto", action=None, gaps=[])
+            return {}, {}
+        fitter = replace(self._fitter, kind="auto", gaps=[], noise={}, helpers={})
         initial: dict[str, Equation] = {}
         earlier: list[FittedVariable] = []
         for lagged in self._lagged:
             first = self.variables[lagged][self._log.starts].renamed(current(lagged))
             if lagged in self._derived:
-                initial[first.name] = first.literal(0) if first.size else float(first.data.mean())
+                initial[first.name] = first.written(0)
             else:
-                initial[first.name] = fitter.equation(first, earlier)
+                initial[first.name] = fitter.equation(first, Inputs(list(earlier)), "before")
                 earlier.append(first)
-        return initial
+        return initial, {**fitter.noise, **fitter.helpers}

@@ -1,168 +1,255 @@
-"""Linear, logistic and neural regressions, written out as expressions.
+"""Generalised linear regressions, and a stepwise search for their terms.
 
-So a fitted equation is simulated, inverted and saved like any other, and needs no library once it is written.
+They are written out as expressions, so a fitted equation is simulated, inverted and saved like any other.
 """
 
 import math
-from collections.abc import Iterable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_NESTING, MAX_OBJECTS
-from woulda.errors import WouldaError
-from woulda.offline.estimation import quiet_sklearn
+from woulda.offline.fitting.terms import Basis, Term, written
 from woulda.offline.fitting.variables import FittedVariable
+from woulda.scm_core.fitted import REFITS, WeightedSum
 
-Regressors: TypeAlias = dict[str, Array]
-"""Expressions, and the value of each in every row."""
+Link: TypeAlias = Literal["identity", "log", "logit"]
+Proposal: TypeAlias = Callable[[Sequence[Term], Array], list[Term]]
+"""From the terms so far and their residuals, to more that may help."""
 
-LOGIT_OUTCOMES = MAX_NESTING // 2  # Each nests the expression of the others, by up to two levels.
-_RIDGE = 0.01  # keeps the weights finite where the outcomes are separable
-_UNITS = 16
-_OBJECTS_A_WEIGHT = 30  # about its characters in an expression
-_FEWEST_NETWORK_ROWS = 50
-_NETWORK_ROWS = 20_000  # More would not improve so small a network.
-_WEIGHT_DECAY = 0.2
+_RIDGE = {"identity": 1e-9, "log": 1e-3, "logit": 1e-2}  # It keeps weights finite where outcomes are separable.
+_NEWTON_STEPS = 30
+_SETTLED = 1e-2  # the square of a step, in standard errors
 _ROUNDS = 4
-_ITERATIONS_A_ROUND = 100
-_LEAST_GAIN = 0.01  # the share of the held-out error that a round must remove, for another to follow
+_SHORTLIST = 60  # terms that a round weighs against each other
+_LEAST_STATISTIC = 8.0
+_ROWS_A_TERM = 10  # that the search adds
+_PRECISION = 1e-6  # of a written term, as a share of the target's spread
 
 
-class _Design:
-    """The regressors at mean 0 and spread 1, as a `table` with a row for each row."""
+@dataclass(frozen=True)
+class Target:
+    """The `values` that a regression explains, and the `link` from their mean to its sum of terms."""
 
-    def __init__(self, regressors: Regressors, rows: int) -> None:
-        self.texts = list(regressors)
-        table = np.array(list(regressors.values()), dtype=float).reshape(len(regressors), rows)
-        self._middle = table.mean(axis=1)
-        table -= self._middle[:, None]
-        self._spread = np.sqrt(np.einsum("tr,tr->t", table, table) / rows)
-        self._spread[self._spread <= 1e-12 * np.abs(self._middle)] = np.inf  # A constant gets no weight.
-        table /= self._spread[:, None]
-        self.table = table.T
+    values: Array
+    link: Link
 
-    def least_squares(self, values: Array) -> tuple[Array, int]:
-        """The weights that best explain values of mean 0, and how many of the regressors are independent."""
-        weights, _, rank, _ = np.linalg.lstsq(self.table.T @ self.table, self.table.T @ values, rcond=1e-12)
-        return weights, int(rank)
+    def __getitem__(self, rows: Array | slice) -> "Target":
+        return Target(self.values[rows], self.link)
 
-    def written(self, intercept: float, weights: Array) -> str:
-        """An affine function of the table, as an expression in the regressors themselves."""
-        own = weights / self._spread
-        return f"{intercept - own @ self._middle:.12g}{_added(own, self.texts)}"
+    def means(self, sums: Array) -> Array:
+        """The link's inverse."""
+        if self.link == "identity":
+            return sums
+        if self.link == "log":
+            return np.asarray(np.exp(np.minimum(sums, math.log(self.values.max() or 1.0) + 1)))
+        return np.asarray(1 / (1 + np.exp(-sums.clip(-30, 30))))
 
+    def slopes(self, means: Array) -> Array:
+        """How fast each mean moves with its sum."""
+        if self.link == "identity":
+            return np.ones(len(means))
+        return means if self.link == "log" else means * (1 - means)
 
-def _added(weights: Array, texts: Iterable[str]) -> str:
-    """Terms to append to a sum.
+    def start(self, width: int) -> Array:
+        """The weights of a constant."""
+        mean = float(self.values.mean())
+        if self.link != "identity":
+            mean = max(mean, 1e-9)
+            mean = math.log(mean if self.link == "log" else mean / max(1 - mean, 1e-9))
+        return np.append(mean, np.zeros(width - 1))
 
-    >>> "1" + _added(np.array([-0.5, 2]), ["x", "y"])
-    '1 - 0.5 * x + 2 * y'
-    """
-    pairs = zip(weights, texts, strict=True)
-    return "".join(f" {'-' if weight < 0 else '+'} {abs(weight):.12g} * {text}" for weight, text in pairs)
-
-
-def rank_of(regressors: Regressors, rows: int) -> int:
-    """How many of the regressors are linearly independent."""
-    if not regressors:
-        return 0
-    table = _Design(regressors, rows).table
-    return int(np.linalg.matrix_rank(table.T @ table, rtol=1e-10, hermitian=True))
+    def losses(self, means: Array) -> Array:
+        """The log loss of chances, and otherwise the squared error."""
+        if self.link == "logit":
+            return np.asarray(-np.log(np.where(self.values > 0, means, 1 - means).clip(1e-6)))
+        return np.asarray((self.values - means) ** 2)
 
 
-def gaussian(child: FittedVariable, regressors: Regressors) -> str:
-    """Least squares, with normal noise."""
-    rows = len(child.data)
-    design = _Design(regressors, rows)
-    mean = child.data.mean()
-    centred = child.data - mean
-    weights, rank = design.least_squares(centred)
-    freedom = rows - rank - 1
-    if freedom < 1:
-        raise WouldaError(f"{rows} rows are too few to fit {child.name!r} to its parents. Add rows.")
-    errors = centred - design.table @ weights
-    return f"normal({design.written(mean, weights)}, {math.sqrt(errors @ errors / freedom):.9g})"
+def solve(design: Array, target: Target, used: Array, start: Array | None = None) -> Array:
+    """The weights of the greatest quasi-likelihood in the `used` rows. Nelder and Wedderburn (1972)."""
+    return _newton(lambda: [(design, target, used)], target, target.start(design.shape[1]) if start is None else start)
 
 
-def logits(child: FittedVariable, regressors: Regressors) -> str:
-    """A continuation-ratio logit: a logistic regression for each value, on the rows that passed the others."""
-    if child.size > LOGIT_OUTCOMES:
-        raise WouldaError(f"{child.name!r} has over {LOGIT_OUTCOMES} values, too many to regress. Merge some.")
-    design = _Design(regressors, len(child.data))
-    order = np.arange(child.size)
-    if child.labelled:  # The commonest comes last, so that the fit does not depend on how labels happen to be sorted.
-        order = np.argsort(-np.bincount(child.data, minlength=child.size), kind="stable")
-    last, *others = order.tolist()
-    text = ""
-    remaining = np.ones(len(child.data), bool)
-    for place in reversed(others):
-        intercept, weights = _logistic(design.table[remaining], child.data[remaining] == place)
-        text += f"{child.literal(place)} if bernoulli(sigmoid({design.written(intercept, weights)})) else "
-        remaining &= child.data != place
-    return text + child.literal(last)
+def _newton(blocks: Callable[[], Iterable[tuple[Array, Target, Array]]], whole: Target, weights: Array) -> Array:
+    unit = float(whole.values.mean()) or 1.0 if whole.link == "log" else 1.0
+    ridge = _RIDGE[whole.link] * unit * np.append(1e-3, np.ones(len(weights) - 1))
+    dispersion = float(whole.values.var()) / unit if whole.link == "log" else 1.0
+    for _ in range(_NEWTON_STEPS):
+        hessian = np.diag(ridge)
+        gradient = -ridge * np.append(0, weights[1:])
+        designs = []
+        for design, target, used in blocks():
+            means = target.means(design @ weights)
+            scaled = design * np.sqrt(target.slopes(means) * used)[:, None]
+            hessian += scaled.T @ scaled
+            gradient += ((target.values - means) * used) @ design
+            designs = [design]
+        step = np.linalg.solve(hessian + 1e-12 * np.diag(np.diag(hessian)), gradient)
+        if whole.link == "identity" or step @ gradient <= _SETTLED * dispersion:
+            return np.asarray(weights + step)
+        # A full step can overshoot where it moves many rows far.
+        weights = weights + step / max(1.0, float(np.sqrt(np.mean((designs[0] @ step) ** 2))) / 1.5)
+    return weights
 
 
-def _logistic(table: Array, hits: Array) -> tuple[float, Array]:
-    """The intercept and the weights. Where there is nothing to regress, they give the frequency, just off 0 and 1."""
-    from sklearn.linear_model import LogisticRegression
+def searched(basis: Basis, target: Target, used: Array, terms: Sequence[Term], propose: Proposal) -> list[Term]:
+    """`terms`, and those of the proposed ones that score tests find a use for in the `used` rows."""
+    chosen = list(terms)
+    most = len(terms) + int(used.sum()) // _ROWS_A_TERM
+    for _ in range(_ROUNDS):
+        design = basis.design(chosen)
+        sums = design @ solve(design, target, used)
+        means = target.means(sums)
+        residuals = (target.values - means) * used
+        slopes = target.slopes(means) * used
+        offered = [term for term in dict.fromkeys(propose(chosen, residuals)) if term not in chosen]
+        dispersion = residuals @ residuals / slopes.sum() * used.sum() / max(used.sum() - len(chosen), 1)
+        if not offered or dispersion <= 1e-14 * target.values.var():
+            break
+        if target.link == "logit":
+            dispersion = 1.0
+        needed = max(_LEAST_STATISTIC, 2 * math.log(len(offered)) + 3)
+        columns = basis.rough(offered)
+        statistics, inflation = _score_tests(design, columns, residuals, slopes)
+        best = np.argsort(-statistics / inflation, kind="stable")[:_SHORTLIST]
+        if statistics[best[0]] < needed * dispersion * inflation[best[0]]:
+            break
+        # Only a least-squares fit says exactly what is lost by dropping a term of an earlier round.
+        fixed = len(terms) if target.link == "identity" else len(chosen)
+        pool = [*chosen[fixed:], *(offered[place] for place in best)]
+        table = np.hstack([design, basis.design(pool[len(chosen) - fixed :])[:, 1:]])
+        thresholds = needed * np.append(np.ones(len(chosen) - fixed), inflation[best])
+        quadratic = _partialled(table, slopes, residuals + slopes * (sums - sums.mean()), fixed + 1)
+        left = residuals @ residuals / slopes.sum() * used.sum() if target.link == "identity" else None
+        picked = _stepwise(quadratic, len(chosen) - fixed, thresholds, most - fixed, dispersion, left)
+        found = [*chosen[:fixed], *(pool[place] for place in picked)]
+        if found == chosen:
+            break
+        chosen = found
+    return chosen
 
-    if hits.all() or not hits.any() or not table.any():
-        return math.log((hits.sum() + _RIDGE) / ((~hits).sum() + _RIDGE)), np.zeros(table.shape[1])
-    # It stops when the gradient is a small fraction of its own sampling error.
-    tolerance = 0.01 * math.sqrt(min(hits.sum(), (~hits).sum())) / len(hits)
-    with quiet_sklearn():
-        model = LogisticRegression(C=1 / _RIDGE, solver="newton-cholesky", tol=tolerance).fit(table, hits)
-    return model.intercept_.item(), model.coef_.ravel()
 
-
-def neural(child: FittedVariable, regressors: Regressors, seed: int) -> str:
-    """An additive-noise mechanism: a line, and a network of one hidden layer for the rest. Hoyer and others (2008).
-
-    It trains in rounds, and keeps the weights that do best on a held-out fifth of the rows, which also give the noise.
-    """
-    from sklearn.neural_network import MLPRegressor
-
-    widest = MAX_OBJECTS // (_OBJECTS_A_WEIGHT * _UNITS)
-    if len(regressors) > widest or len(child.data) < _FEWEST_NETWORK_ROWS:
-        raise WouldaError(
-            f"A network needs at least {_FEWEST_NETWORK_ROWS} rows and at most {widest} inputs. Use the kind 'auto'."
-        )
-    design = _Design(regressors, len(child.data))
-    mean = child.data.mean()
-    line, _ = design.least_squares(child.data - mean)
-    rest = child.data - mean - design.table @ line
-    scale = rest.std() or 1.0
-    rng = np.random.default_rng(seed)
-    rows = rng.permutation(len(rest))[:_NETWORK_ROWS]
-    inputs = design.table[rows].astype(np.float32)
-    targets = (rest[rows] / scale).astype(np.float32)
-    held_out = len(rows) // 5
-
-    network = MLPRegressor(
-        hidden_layer_sizes=(_UNITS,),
-        activation="tanh",
-        solver="lbfgs",
-        alpha=_WEIGHT_DECAY,
-        max_iter=_ITERATIONS_A_ROUND,
-        warm_start=True,
-        random_state=int(rng.integers(2**32)),
+def _score_tests(design: Array, columns: Array, residuals: Array, slopes: Array) -> tuple[Array, Array]:
+    """What each column would explain beside the design, and how far unequal variances inflate that."""
+    unit = math.sqrt(residuals @ residuals)
+    scaled = (residuals / unit).astype(np.float32)
+    shares = (slopes / slopes.sum()).astype(np.float32)
+    weighted = design * (slopes / slopes.sum())[:, None]
+    crossed = (weighted.astype(np.float32).T @ columns).astype(float)
+    squares = columns * columns
+    total = shares @ squares + 1e-12
+    own = total - np.einsum(
+        "tc,tc->c", crossed, np.linalg.solve(weighted.T @ design + 1e-7 * np.eye(len(crossed)), crossed)
     )
-    least_error = float(np.mean(targets[:held_out] ** 2))
-    best = design.written(mean, line)
-    with quiet_sklearn():
-        for _ in range(_ROUNDS):
-            network.fit(inputs[held_out:], targets[held_out:])
-            error = float(np.mean((network.predict(inputs[:held_out]) - targets[:held_out]) ** 2))
-            gain = 1 - error / (least_error or 1.0)
-            if error < least_error:
-                least_error = error
-                inner, outer = (layer.astype(float) for layer in network.coefs_)
-                biases, offset = (layer.astype(float) for layer in network.intercepts_)
-                hidden = zip(biases, inner.T, strict=True)
-                units = [f"tanh({design.written(bias, weights)})" for bias, weights in hidden]
-                best = design.written(mean + scale * offset.item(), line) + _added(scale * outer.ravel(), units)
-            if gain < _LEAST_GAIN:
-                break
-    return f"normal({best}, {scale * math.sqrt(least_error):.9g})"
+    statistics = np.where(own > 1e-4 * total, (unit * (scaled @ columns).astype(float)) ** 2 / own.clip(1e-12), 0)
+    return statistics / slopes.sum(), np.maximum((scaled**2) @ squares / total, 1)
+
+
+def _partialled(table: Array, slopes: Array, moments: Array, fixed: int) -> Array:
+    """The weighted sums of products of the later columns, bordered by their `moments`, given the `fixed` first ones."""
+    scaled = table * np.sqrt(slopes)[:, None]
+    border = (moments @ table)[:, None]
+    whole = np.block([[scaled.T @ scaled, border], [border.T, np.zeros((1, 1))]])
+    given = whole[:fixed, :fixed] + 1e-9 * slopes.sum() * np.eye(fixed)
+    return np.asarray(whole[fixed:, fixed:] - whole[fixed:, :fixed] @ np.linalg.solve(given, whole[:fixed, fixed:]))
+
+
+def _stepwise(
+    quadratic: Array, start: int, thresholds: Array, most: int, dispersion: float, left: float | None
+) -> list[int]:
+    """The columns that stay when they are added and dropped one at a time, from the first few. Efroymson (1960).
+
+    If the sum of squares that is `left` is known, the dispersion falls with it.
+    """
+    is_in = np.zeros(len(thresholds), bool)
+    least = 1e-5 * np.diag(quadratic)[:-1] + 1e-300
+
+    def sweep(place: int) -> None:
+        pivot, column = quadratic[place, place], quadratic[:, place].copy()
+        quadratic[:] -= np.outer(column, column) / pivot
+        quadratic[place] = quadratic[:, place] = column / abs(pivot)
+        quadratic[place, place] = -1 / pivot
+        is_in[place] = not is_in[place]
+
+    for place in range(start):
+        if quadratic[place, place] > least[place]:
+            sweep(place)
+    at_start = quadratic[-1, -1]
+    for _ in range(4 * len(is_in)):
+        noise = dispersion * (max(1 + (quadratic[-1, -1] - at_start) / left, 1e-10) if left else 1)
+        pivots = np.abs(np.diag(quadratic)[:-1])
+        usable = is_in | (pivots > least)
+        worth = np.where(usable, quadratic[:-1, -1] ** 2 / np.where(usable, pivots, 1) / thresholds / noise, 0)
+        if (worth[is_in] < 0.9).any():
+            sweep(int(np.where(is_in, worth, np.inf).argmin()))
+        elif (worth[~is_in] > 1).any() and is_in.sum() < most:
+            sweep(int(np.where(is_in, 0, worth).argmax()))
+        else:
+            break
+    return np.flatnonzero(is_in).tolist()
+
+
+class Regression(NamedTuple):
+    """A fitted sum of terms, and its value in each row."""
+
+    sum: WeightedSum
+    values: Array
+
+
+def regress(
+    basis: Basis, parents: Sequence[FittedVariable], target: Target, terms: Sequence[Term], rng: np.random.Generator
+) -> Regression:
+    """A regression on all rows, a block at a time. Its errors allow for unequal variances (White, 1980)."""
+    rows = len(target.values)
+    parts = [np.s_[start : start + basis.rows] for start in range(0, rows, basis.rows)]
+    read = {factor.source for term in terms for factor in term}
+    parents = [parent for parent in parents if parent.name in read or "" in read] or parents[:1]
+    first = basis.design(terms, [parent[parts[0]] for parent in parents])
+
+    def blocks() -> Iterable[tuple[Array, Target, Array]]:
+        for part in parts:
+            design = first if part is parts[0] else basis.design(terms, [parent[part] for parent in parents])
+            yield design, target[part], np.ones(len(design))
+
+    weights = _newton(blocks, target, target.start(len(terms) + 1))
+    sums = np.empty(rows)
+    bread = np.zeros((len(weights), len(weights)))
+    meat = np.zeros_like(bread)
+    for part, (design, own, _) in zip(parts, blocks(), strict=True):
+        sums[part] = design @ weights
+        means = own.means(sums[part])
+        for total, factors in ((bread, np.sqrt(own.slopes(means))), (meat, own.values - means)):
+            scaled = design * factors[:, None]
+            total += scaled.T @ scaled
+    inverse = np.linalg.pinv(bread + (target.link == "logit") * _RIDGE["logit"] * np.eye(len(bread)), 1e-11, True)
+    variances, axes = np.linalg.eigh(inverse @ meat @ inverse * rows / max(rows - len(weights), 1))
+    deviations = (_balanced(rng, len(weights)) * np.sqrt(variances.clip(0))) @ axes.T
+
+    middles, spreads = np.reshape([basis.scale(term) for term in terms], (-1, 2)).T
+    unit = _PRECISION * (float(target.values.std()) or 1.0 if target.link == "identity" else 1.0)
+    own = np.vstack([weights, weights + deviations])
+    own[:, 1:] = _to_within(own[:, 1:] / spreads, unit / np.where(np.isfinite(spreads), spreads, 1))
+    own[:, :1] = _to_within(own[:, :1] - own[:, 1:] @ middles[:, None], np.array([unit]))
+    kept = np.append(True, own[0, 1:] != 0)
+    texts = [written(term) for term, keep in zip(terms, kept[1:], strict=True) if keep]
+    fitted, *refitted = own[:, kept].tolist()
+    return Regression(
+        WeightedSum(terms=texts, weights=fitted, refits=[" ".join(map(repr, each)) for each in refitted]), sums
+    )
+
+
+def _balanced(rng: np.random.Generator, width: int) -> Array:
+    """Normal draws for each refit, whose means and, as far as they can be, whose covariances are exact."""
+    draws = rng.normal(size=(REFITS, width))
+    left, _, right = np.linalg.svd(draws - draws.mean(axis=0), full_matrices=False)
+    rank = min(width, REFITS - 1)
+    return np.asarray(left[:, :rank] @ right[:rank] * math.sqrt((REFITS - 1) * width / rank))
+
+
+def _to_within(table: Array, errors: Array) -> Array:
+    """Each column in as few digits as its error allows."""
+    digits = np.ceil(-np.log10(errors)).astype(int).tolist()
+    return np.reshape([round(x, d) for row in table.tolist() for x, d in zip(row, digits, strict=True)], table.shape)

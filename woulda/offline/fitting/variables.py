@@ -3,6 +3,7 @@
 import keyword
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -17,6 +18,8 @@ from woulda.scm_core.language.labels import is_text
 _NUMBERS_A_CELL = 32  # of a table that is written into a model
 TABLE_CELLS = MAX_TABLE_NUMBERS // _NUMBERS_A_CELL
 TABLE_SIDE = math.isqrt(TABLE_CELLS)  # A variable may need a table over its own earlier value.
+_WIDEST_COUNT = 1000  # Whole numbers that span more are continuous.
+_FEW_COUNTS = 5  # So few whole numbers each get a regression of their own.
 
 
 @dataclass(frozen=True)
@@ -27,13 +30,17 @@ class FittedVariable:
     data: Array
     values: Array | None = None
     categorical: bool = False  # Its values, even if they are numbers, are not amounts.
+    span: range | None = None  # the values of a count that has too many to be a parent of a table
 
     @classmethod
-    def of(cls, column: pl.Series, most_values: int) -> "FittedVariable":
-        """A column is finite if it holds labels, or at most `most_values` numbers."""
+    def of(cls, column: pl.Series, most_values: int, counts: bool = False) -> "FittedVariable":
+        """A column is finite if it holds labels, or at most `most_values` numbers. It may be taken for `counts`."""
         columns.vet_text(columns.filled(column))
         if dtypes.is_quantity(column) and not columns.has_few_values(column, most_values):
-            return cls(column.name, columns.floats(column))
+            data = columns.floats(column)
+            low, high = float(data.min()), float(data.max())
+            is_count = counts and high - low < _WIDEST_COUNT and high < 2**53 and not (data % 1).any()
+            return cls(column.name, data, span=range(int(low), int(high) + 1) if is_count else None)
         values, codes = columns.encode(column)
         if len(values) > TABLE_SIDE:
             raise WouldaError(
@@ -59,9 +66,32 @@ class FittedVariable:
         return self.values is not None and is_text(self.values)
 
     @property
-    def numbers(self) -> Array:
-        """Each row's value, if it is not labelled."""
-        return self.data if self.values is None else self.values.astype(float)[self.data]
+    def is_count(self) -> bool:
+        """Whether it is finite, and its values are a fair run of whole numbers."""
+        if self.values is None or self.categorical or self.size <= _FEW_COUNTS:
+            return False
+        return not (self.values % 1).any() and bool(np.median(np.diff(self.values)) == 1)
+
+    @property
+    def is_flag(self) -> bool:
+        """Whether its values are 0 and 1."""
+        return self.values is not None and self.values.tolist() == [0, 1]
+
+    @property
+    def levels(self) -> Array:
+        """What stands for each of its values among the `amounts`."""
+        assert self.values is not None
+        return np.arange(self.size) if self.categorical else self.values.astype(float)
+
+    @cached_property
+    def amounts(self) -> Array:
+        """Each row's number, or the position of its category."""
+        return self.data if self.values is None or self.categorical else self.levels[self.data]
+
+    def counted(self) -> "FittedVariable":
+        """A count as a finite variable, with every value in its span."""
+        assert self.span is not None
+        return FittedVariable(self.name, (self.data - self.span.start).astype(int), np.array(self.span))
 
     @property
     def text(self) -> str:
@@ -79,6 +109,18 @@ class FittedVariable:
         if np.array_equal(np.searchsorted(edges.round(9), self.values), np.arange(self.size)):
             edges = edges.round(9)  # easier to read, and they still part the values
         return " + ".join(f"({self.text} > {edge!r})" for edge in edges.tolist()) or "0"
+
+    @property
+    def listed(self) -> list[object]:
+        """Its values."""
+        assert self.values is not None
+        return list(self.values.tolist())
+
+    def written(self, row: int) -> str:
+        """Its value in a row, in an expression."""
+        if self.size:
+            return self.literal(self.data[row])
+        return repr(int(self.data[row]) if self.span else float(self.data[row]))
 
     def literal(self, place: int) -> str:
         """One of its values, in an expression."""

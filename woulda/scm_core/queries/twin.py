@@ -72,6 +72,8 @@ class _Worlds:
 
     def world(self, outer: _World, settings: Mapping[str, Equation]) -> _World:
         """The world in which `settings` are made on top of those of `outer`."""
+        if self.scm.fitted:
+            self.scm.fitted.caution(settings)
         merged = {**outer.settings, **{name: self._setting(name, to, outer) for name, to in settings.items()}}
         key = frozenset(merged.items())
         if key not in self._worlds:
