@@ -1,14 +1,14 @@
 """Cross-fitted learners: each row is predicted from the other folds, by the user's estimator or by the default stack.
 
-The stack has a smooth regression that chooses its terms, gradient boosting where that finds more, and for actions a
-logit. A category with many levels enters as its shrunk mean. The candidates' weights minimise the held-out error, as in
+The stack has a smooth regression that chooses its terms, nearest neighbours and gradient boosting where they find more,
+and for actions a logit. A category with many levels enters as its shrunk mean. The candidates' weights minimise the held-out error, as in
 van der Laan, Polley and Hubbard (2007), "Super Learner".
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from woulda._base.progress import ProgressBar
 from woulda.errors import WouldaError
 from woulda.offline.estimation import Classifier, Regressor, divide, one_thread, quiet_sklearn
 from woulda.offline.features import Features, standardised
+from woulda.offline.neighbours import MOST_FEATURES, local_correction
 from woulda.offline.smoothing import NUMBERS_A_FEATURE, Basis, SmoothRegression
 
 if TYPE_CHECKING:
@@ -30,6 +31,13 @@ _BOOSTED_ROWS = 300  # Trees find nothing in fewer.
 _BOOSTED_ACTIONS = 6  # Trees cost as much again for each action.
 _LEAST_GAIN = 0.004  # of the squared error, for which boosting is worth its time
 _LEAST_CHANCE = 1e-9
+
+
+class Stack(NamedTuple):
+    """Tables of (rows, actions): the means, and the `rough` part of them that neighbours and trees added, if any."""
+
+    means: Array
+    rough: Array | None
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,14 @@ class Learner:
     def means(self, target: Array, action: Array | None = None, model: Regressor | Classifier | None = None) -> Array:
         """The target's mean in each row, as (rows, actions). A `model` is fitted to each action's rows apart."""
         action = np.zeros(len(target), np.intp) if action is None else action
+        if model is None or target.min() == target.max():
+            return self.stack(target, action).means
+        return self._means_by(model, target, action)
+
+    def stack(self, target: Array, action: Array) -> Stack:
+        """The default's means."""
         if target.min() == target.max():
-            return np.full((len(self.fold), action.max() + 1), float(target[0]))
-        if model is not None:
-            return self._means_by(model, target, action)
+            return Stack(np.full((len(self.fold), action.max() + 1), float(target[0])), None)
         scaled = standardised(target).astype(float)
         with self._working("Fitting means", 1) as bar:
             sample = self._sample(action)
@@ -64,7 +76,8 @@ class Learner:
         )
         stacked = sum(weight * each for weight, each in zip(weights, candidates, strict=True))
         unit = np.ptp(target) / np.ptp(scaled)
-        return np.asarray(np.clip(target.mean() + unit * stacked, target.min(), target.max()))
+        means = np.clip(target.mean() + unit * stacked, target.min(), target.max())
+        return Stack(means, unit * (stacked - candidates[0]) if len(candidates) > 1 else None)
 
     def chances(self, action: Array, model: Classifier | None = None) -> Array:
         """Each action's probability in each row, as (rows, actions)."""
@@ -256,6 +269,7 @@ class _Candidates:
     action: Array
     bar: ProgressBar
     values: Array = field(init=False)
+    neighbourhoods: list[tuple[int, ...]] = field(init=False)
 
     def predictions(self, boost: bool = True) -> list[Array]:
         """Each candidate's table of (rows, actions), with the smooth one first."""
@@ -268,7 +282,10 @@ class _Candidates:
             smooth = self._smooth()
         found = [smooth]
         if boost and len(self.sample) >= _BOOSTED_ROWS and self.values.shape[1]:
-            found += self._boosted(smooth)
+            corrected = self._corrected(smooth)
+            if corrected is not smooth:
+                found.append(corrected)
+            found += self._boosted(corrected, is_rough=corrected is not smooth)
         self.bar.advance(done - self.bar.done)
         return found
 
@@ -280,6 +297,7 @@ class _Candidates:
         basis = Basis(self.values[sample])
         table = np.empty((len(self.values), self.action.max() + 1), np.float32)
         fit = SmoothRegression(basis, self.target[sample], self.action[sample], table.shape[1])
+        self.neighbourhoods = fit.neighbourhoods(MOST_FEATURES)
         for fold in range(FOLDS):
             predict = fit.without(self.learner.fold[sample] == fold)
             if len(sample) == len(table):  # The basis has its terms already.
@@ -290,7 +308,16 @@ class _Candidates:
             self.bar.advance(1)
         return table
 
-    def _boosted(self, smooth: Array) -> list[Array]:
+    def _corrected(self, smooth: Array) -> Array:
+        """The smooth fit, with whatever nearest neighbours add to it."""
+        table = smooth
+        for features in self.neighbourhoods:
+            correction = local_correction(self.values, self._residuals(table), self.learner.fold, self.sample, features)
+            if correction is not None:
+                table = table + correction[:, None].astype(np.float32)
+        return table
+
+    def _boosted(self, smooth: Array, is_rough: bool) -> list[Array]:
         """Boosting of the smooth fit's residuals, or of the target itself, if the first fold shows that it helps."""
         fold = self.learner.fold[self.sample]
         held_out = self.sample[fold == 0]
@@ -306,10 +333,13 @@ class _Candidates:
 
         start = smooth
         error, rounds = trial(smooth)
-        if error > (1 - _LEAST_GAIN) * np.mean(self._residuals(smooth)[held_out] ** 2):
+        needed = (1 - _LEAST_GAIN) * np.mean(self._residuals(smooth)[held_out] ** 2)
+        if error > needed and not is_rough:
             return []
         flat = np.zeros_like(smooth)  # Trees fit steps better with no curve drawn through them.
         flat_error, flat_rounds = trial(flat)
+        if min(error, flat_error) > needed:
+            return []
         if flat_error < error:
             start = flat
             rounds = flat_rounds

@@ -1,4 +1,4 @@
-"""A smooth regression that chooses its own terms: curves of one feature, products of two, and a kernel of several.
+"""A smooth regression that chooses its own terms: curves of one feature, products of two or three, and a kernel.
 
 Terms enter by a score test on the residuals. Each has its own ridge penalty, which maximises the marginal likelihood by
 MacKay's (1992) update, so a term that does not help is shrunk to nothing. Where the truth is linear, so is the fit.
@@ -21,6 +21,8 @@ _ROUNDS = 5
 _PAIRS_A_ROUND = 5
 _KERNEL_FEATURES = 6
 _KERNEL_CENTRES = 160
+_TRIPLE_FEATURES = 24
+_TRIPLE_ROWS = 10_000
 _QUANTILES = 64
 _LEVEL = 0.01  # of the score tests. It can be lax, since a useless term is shrunk.
 _UNPENALISED = 1e-6
@@ -101,7 +103,7 @@ class Basis:
             normal = self._normal(term.features)
             return np.hstack([normal, (normal**2 - 1) / 2, np.abs(values) - 0.8, np.arcsinh(values)])
         if term.shape == "product":
-            return np.asarray(values[:, :1] * values[:, 1:])
+            return np.asarray(values.prod(axis=1, keepdims=True))
         if term.shape == "surface":
             first, second = map(self.factors, term.features)
             return np.asarray(first[:, :, None] * second[:, None]).reshape(len(values), -1)
@@ -154,6 +156,7 @@ class SmoothRegression:
         for _ in range(_ROUNDS):
             found = self._add(self._significant(curves))
             found |= self._add(self._interactions())
+            found |= self._add(self._triples())
             found |= self._add(self._effect_modifiers())
             if not found:
                 break
@@ -173,6 +176,20 @@ class SmoothRegression:
             return means
 
         return predict
+
+    def neighbourhoods(self, most: int) -> list[tuple[int, ...]]:
+        """Sets of features in which the fit may have missed something: a few that interact, then the `most` useful."""
+        products = [term.features for term in self.terms if term.shape == "product"]
+        return list(dict.fromkeys([*products[:3], self._most_useful(most)]))
+
+    def _most_useful(self, count: int) -> tuple[int, ...]:
+        """Features that interact or curve, and then the others by the strength of their lines."""
+        curved = [j for term in self.terms if term.shape != "lines" for j in term.features]
+        straight = [j for term in self.terms for j in term.features]
+        return tuple(sorted(list(dict.fromkeys([*self._interacting(), *curved, *straight]))[:count]))
+
+    def _interacting(self) -> list[int]:
+        return list(dict.fromkeys(j for term in self.terms if term.shape == "product" for j in term.features))
 
     def _width(self, term: Term) -> int:
         return int(self._basis[term].shape[1]) * (self._actions if term.by_action else 1)
@@ -272,6 +289,24 @@ class SmoothRegression:
                 terms += [Term("surface", pair), *margins]
         return terms
 
+    def _triples(self) -> list[Term]:
+        """The product of three features that explains most of the residuals, if one clearly does."""
+        from scipy.special import chdtri
+
+        features = self._most_useful(_TRIPLE_FEATURES)
+        if len(features) < 3:
+            return []
+        rows = slice(None, None, -(-len(self._target) // _TRIPLE_ROWS))
+        values = np.clip(self._basis.values[rows][:, features], -2, 2)  # or a few rows would decide
+        first, second = np.triu_indices(len(features), 1)
+        pairs = values[:, first] * values[:, second] * self._residuals[rows, None].astype(np.float32)
+        statistics = (pairs.T @ values) ** 2 / ((pairs**2).T @ values**2 + 1e-9)
+        statistics[second[:, None] >= np.arange(len(features))] = 0
+        pair, third = np.unravel_index(statistics.argmax(), statistics.shape)
+        if statistics[pair, third] <= chdtri(1, _LEVEL / len(features) ** 3):
+            return []
+        return [Term("product", (features[first[pair]], features[second[pair]], features[third]))]
+
     def _effect_modifiers(self) -> list[Term]:
         """The terms that should differ by action."""
         count = self._basis.values.shape[1]
@@ -282,6 +317,5 @@ class SmoothRegression:
 
     def _kernel(self) -> list[Term]:
         """A kernel of the features that interact."""
-        interacting = dict.fromkeys(j for term in self.terms if term.shape == "product" for j in term.features)
-        features = tuple(interacting)[:_KERNEL_FEATURES]
+        features = tuple(self._interacting()[:_KERNEL_FEATURES])
         return [Term("kernel", features)] if any(map(self._basis.curves, features)) else []
