@@ -16,7 +16,8 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.progress import ProgressBar
 from woulda.errors import WouldaError
-from woulda.offline.estimation import Classifier, Regressor, divide, one_thread, quiet_sklearn
+from woulda.offline import categories
+from woulda.offline.estimation import Classifier, Regressor, one_thread, quiet_sklearn
 from woulda.offline.features import Features, standardised
 from woulda.offline.neighbours import MOST_FEATURES, local_correction
 from woulda.offline.smoothing import NUMBERS_A_FEATURE, Basis, SmoothRegression
@@ -123,9 +124,7 @@ class Learner:
 
     def level_means(self, residuals: Array, action: Array, every: bool = False) -> list[Array]:
         """A feature for each category that explains some of the residuals, or for `every` one."""
-        fold = self.fold
-        found = (_level_means(codes, residuals, action, fold, every) for codes in self.features.levels.values())
-        return [standardised(each) for each in found if each is not None]
+        return categories.level_means(self.features, residuals, action, self.fold, every)
 
     @contextlib.contextmanager
     def _working(self, title: str, targets: int) -> Iterator[ProgressBar]:
@@ -276,7 +275,10 @@ class _Candidates:
         done = self.bar.done + 2 * FOLDS
         self.values = self.learner.features.values
         smooth = self._smooth()
-        if encoded := self.learner.level_means(self._residuals(smooth), self.action):
+        residuals = self._residuals(smooth)
+        encoded = self.learner.level_means(residuals, self.action)
+        encoded += categories.level_slopes(self.learner.features, residuals, self.learner.fold, self.sample)
+        if encoded:
             self.values = np.column_stack([self.values, *encoded])
             self.bar.done -= FOLDS
             smooth = self._smooth()
@@ -380,32 +382,6 @@ class _Candidates:
             random_state=self.learner.seed % 2**32,
         )
         return model.fit(self._inputs(start, rows, self.action[rows]), residuals[rows])
-
-
-def _level_means(codes: Array, residuals: Array, action: Array, fold: Array, always: bool) -> Array | None:
-    """For each row, the mean residual of its level in the other folds, shrunk as a random effect is.
-
-    Unless `always`, there are none if the levels differ by no more than chance.
-    """
-    from scipy.special import chdtri
-
-    levels = int(codes.max()) + 1
-    known = codes[: len(residuals)]
-    sizes = np.bincount(known, minlength=levels)
-    for _ in range(5 if action.any() else 1):  # Take out the actions' effects, as measured within levels.
-        within = residuals - divide(np.bincount(known, residuals, levels), sizes)[known]
-        residuals = residuals - divide(np.bincount(action, within), np.bincount(action))[action]
-    residuals = residuals - residuals.mean()
-    seen = np.count_nonzero(sizes)
-    noise = within @ within / max(len(within) - seen, 1) + 1e-12 * residuals.var()
-    between = float(divide(np.bincount(known, residuals, levels) ** 2, sizes).sum())
-    if not always and (not 1 < seen < len(within) or between <= noise * chdtri(seen - 1, 0.002)):
-        return None
-    prior_rows = divide(np.array(noise * len(within)), np.array(between - noise * (seen - 1)), len(within))
-    slot = known * FOLDS + fold[: len(known)]
-    totals, counts = (np.bincount(slot, terms, levels * FOLDS).reshape(levels, FOLDS) for terms in (residuals, None))
-    other_counts = counts.sum(axis=1, keepdims=True) - counts
-    return np.asarray(divide(totals.sum(axis=1, keepdims=True) - totals, other_counts + prior_rows)[codes, fold])
 
 
 def _simplex_weights(predictions: Array, target: Array) -> Array:

@@ -13,7 +13,7 @@ from woulda._base.arrays import Array
 from woulda.offline import overlap
 from woulda.offline.estimation import Classifier, Regressor, divide
 from woulda.offline.features import Features, standardised
-from woulda.offline.learners import FOLDS, Learner
+from woulda.offline.learners import FOLDS, Learner, Stack
 from woulda.offline.offpolicy.tabulation import Tabulation
 
 
@@ -188,12 +188,12 @@ class LearnedModels(CellMeans):
     @cached_property
     def means(self) -> Array:
         """The expected reward."""
-        return self._by_context(self._means)
+        return self._by_context(self._stack.means)
 
     @cached_property
     def row_means(self) -> Array:
         """Each action's expected reward in each row, learnt from the other folds."""
-        return self._means[: len(self.data.log)]
+        return self._stack.means[: len(self.data.log)]
 
     @cached_property
     def state_features(self) -> Array:
@@ -204,7 +204,7 @@ class LearnedModels(CellMeans):
         data = self.data
         rewards = np.asarray(data.steps.reward, float)
         later = [np.where(data.has_next, np.roll(rewards, -1), 0), data.to_go(rewards)]
-        expected = map(standardised, self._means.T)
+        expected = map(standardised, self._stack.means.T)
         levels = self.learner.level_means(later[1], data.steps.action)
         table = self._by_context(np.column_stack([self.learner.terms([rewards, *later]), *expected, *levels]))
         table -= table.mean(axis=0)
@@ -219,6 +219,13 @@ class LearnedModels(CellMeans):
     def cross_fitted(self, target: Array) -> tuple[Array, Array]:
         """For each row, the expected reward of its action and of a policy, learnt from the other folds."""
         return self._of_own_action(self.row_means), np.einsum("ra,ra->r", self.row_means, target[self.data.context])
+
+    def rough(self, target: Array) -> tuple[Array, Array] | None:
+        """The part of each of those that neighbours and trees added to the smooth fit, if they added any."""
+        if self._stack.rough is None:
+            return None
+        rough = self._stack.rough[: len(self.data.log)]
+        return self._of_own_action(rough), np.einsum("ra,ra->r", rough, target[self.data.context])
 
     def expected(self, values: Array) -> Array:
         """What the context alone predicts of each row's value, learnt from the other folds."""
@@ -242,9 +249,12 @@ class LearnedModels(CellMeans):
         return self.learner.chances(self.data.steps.action, self.propensity_model)
 
     @cached_property
-    def _means(self) -> Array:
+    def _stack(self) -> Stack:
         steps = self.data.steps
-        return self.learner.means(np.asarray(steps.reward, float), steps.action, self.outcome_model)
+        rewards = np.asarray(steps.reward, float)
+        if self.outcome_model is None:
+            return self.learner.stack(rewards, steps.action)
+        return Stack(self.learner.means(rewards, steps.action, self.outcome_model), None)
 
     def _of_own_action(self, table: Array) -> Array:
         return np.asarray(table[np.arange(len(table)), self.data.steps.action])

@@ -60,6 +60,8 @@ def failed_checks(task: OffPolicyTask) -> str:
 
 def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     """An estimate, with what the overlap says of it. One that does not rest on overlap stays as it is."""
+    if row.estimator in (*_USE_WEIGHTS, *_USE_MODELS):
+        row = widened(row, _unresolved(task))
     is_one_step_sensitivity = row.odds_ratio is not None and not task.data.sequential
     if row.estimator in _USE_WEIGHTS or is_one_step_sensitivity:
         return _checked_weights(task, _allowing_for_gaps(task, row))
@@ -68,6 +70,22 @@ def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     row = _allowing_for_gaps(task, row)
     reason = failed_checks(task) if isinstance(task.nuisance, LearnedModels) else ""
     return unreliable(row, reason) if reason else row
+
+
+def _unresolved(task: OffPolicyTask) -> float:
+    """The bias that the learners may have left, which sampling error does not show.
+
+    Neighbours and trees find a rough surface only in part. We take it that they removed half or more of the bias that
+    the smooth fit left, so the rest is at most what they moved the estimate by.
+    """
+    if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
+        return 0.0
+    rough = task.nuisance.rough(task.evaluated)
+    if rough is None:
+        return 0.0
+    taken, followed = rough
+    steps = len(task.data.log) / task.data.episodes.count
+    return steps * abs(task.mean(followed, -task.ratios * taken).value)
 
 
 def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:

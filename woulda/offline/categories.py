@@ -1,0 +1,63 @@
+"""A category with many levels as features: each level's mean and slopes, from the other folds, shrunk towards none."""
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda.offline.estimation import divide
+from woulda.offline.features import Features, standardised
+
+_LEVEL = 0.002  # of the tests that levels differ
+
+
+def level_means(features: Features, residuals: Array, action: Array, fold: Array, every: bool) -> list[Array]:
+    """A feature for each category that explains some of the residuals, or for `every` one."""
+    found = (_shrunk_means(codes, residuals, action, fold, every) for codes in features.levels.values())
+    return [standardised(each) for each in found if each is not None]
+
+
+def level_slopes(features: Features, residuals: Array, fold: Array, sample: Array) -> list[Array]:
+    """A feature for each category whose levels differ in the slope of another feature, as a `sample` of rows shows."""
+    from scipy import sparse
+    from scipy.special import chdtri
+
+    if not (features.levels and features.values.shape[1]):
+        return []
+    products = features.values[sample] * residuals[sample, None].astype(np.float32)
+    tests = len(features.levels) * products.shape[1]
+    found = []
+    for codes in features.levels.values():
+        members = sparse.csr_array((np.ones(len(sample), np.float32), (codes[sample], np.arange(len(sample)))))
+        statistics = divide((members @ products) ** 2, members @ products**2).sum(axis=0)
+        if statistics.max() > chdtri(len(np.unique(codes[sample])), _LEVEL / tests):
+            column = features.values[:, statistics.argmax()]
+            slopes = _shrunk_means(codes, residuals * column[: len(residuals)], np.zeros(len(residuals), np.intp), fold)
+            if slopes is not None:
+                found.append(standardised(slopes * column))
+    return found
+
+
+def _shrunk_means(codes: Array, residuals: Array, action: Array, fold: Array, always: bool = False) -> Array | None:
+    """For each row, the mean residual of its level in the other folds, shrunk as a random effect is.
+
+    Unless `always`, there are none if the levels differ by no more than chance.
+    """
+    from scipy.special import chdtri
+
+    levels = int(codes.max()) + 1
+    known = codes[: len(residuals)]
+    sizes = np.bincount(known, minlength=levels)
+    for _ in range(5 if action.any() else 1):  # Take out the actions' effects, as measured within levels.
+        within = residuals - divide(np.bincount(known, residuals, levels), sizes)[known]
+        residuals = residuals - divide(np.bincount(action, within), np.bincount(action))[action]
+    residuals = residuals - residuals.mean()
+    seen = np.count_nonzero(sizes)
+    noise = within @ within / max(len(within) - seen, 1) + 1e-12 * residuals.var()
+    between = float(divide(np.bincount(known, residuals, levels) ** 2, sizes).sum())
+    if not always and (not 1 < seen < len(within) or between <= noise * chdtri(seen - 1, _LEVEL)):
+        return None
+    prior_rows = divide(np.array(noise * len(within)), np.array(between - noise * (seen - 1)), len(within))
+    folds = int(fold.max()) + 1
+    slot = known * folds + fold[: len(known)]
+    totals, counts = (np.bincount(slot, terms, levels * folds).reshape(levels, folds) for terms in (residuals, None))
+    other_counts = counts.sum(axis=1, keepdims=True) - counts
+    return np.asarray(divide(totals.sum(axis=1, keepdims=True) - totals, other_counts + prior_rows)[codes, fold])
