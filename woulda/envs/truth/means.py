@@ -41,7 +41,11 @@ def mean_network(model: IntervenedModel) -> tuple[Network, str]:
 def mean_system(system: System, reward: str, known: set[str]) -> System:
     """`system`, plus `REWARD@mean`: the reward with its linear noise averaged out, given the `known` variables."""
     unknown = [name for name in system.ancestors([reward]) if name not in known or name == reward]
-    averaged = set(unknown) - known
+    averaged: set[str] = set()  # What is a function of the known, such as the action, is as good as known.
+    for name in unknown:
+        expr = system.equations[name]
+        if name not in known and (expr.sites or not averaged.isdisjoint(expr.names)):
+            averaged.add(name)
     means: dict[str, Expr] = {}  # of the variables in which some noise can be averaged out
 
     def is_known(expr: Expr) -> bool:

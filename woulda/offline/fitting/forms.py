@@ -22,9 +22,9 @@ from woulda.offline.fitting.variables import FittedVariable
 LINEAR, CURVES, INTERACTIONS, NETWORK = "linear", "curves", "interactions", "network"
 _FOLDS = 5
 _SEARCHED_ROWS = 100_000  # They choose the form. All rows then fit it.
-_SEARCHED_ROWS_OF_COMPANIONS = 10_000
 _NUMBERS_A_PARENT = 64  # in each searched row
 _SCORED_ROWS = 4000  # No more folds are held out than it takes to have so many.
+_ROWS_OF_COMPANIONS = 10_000, 1000  # searched and scored, for an equation that has no parents
 _SEPARATE_ACTIONS = 10  # More numbers than these lie on a curve.
 _PRODUCTS = 60  # that a round tests
 _MOST_FACTORS = 3
@@ -57,11 +57,11 @@ class Folds:
     @classmethod
     def of(cls, rows: int, inputs: Inputs, rng: np.random.Generator) -> "Folds":
         """Folds at random."""
-        most = _SEARCHED_ROWS if inputs.parents else _SEARCHED_ROWS_OF_COMPANIONS
+        most, scored = (_SEARCHED_ROWS, _SCORED_ROWS) if inputs.parents else _ROWS_OF_COMPANIONS
         count = min(rows, most, MAX_TABLE_NUMBERS // _NUMBERS_A_PARENT // max(len(inputs.variables), 1))
         fold = np.full(rows, -1, np.int8)
         fold[rng.choice(rows, count, replace=False)] = np.arange(count) % _FOLDS
-        return cls(fold, min(math.ceil(_SCORED_ROWS * _FOLDS / count), _FOLDS) if inputs.parents else 1)
+        return cls(fold, min(math.ceil(scored * _FOLDS / count), _FOLDS))
 
     def __getitem__(self, rows: Array | slice) -> "Folds":
         return Folds(self.fold[rows], self.scored)
@@ -121,7 +121,7 @@ class Ladder:
                 terms = [*terms, *units(self._basis, self._searched, used, self._lines, self._rng)]
             elif used.any() and (form != LINEAR or self._sample.companions):
                 proposals = {LINEAR: self._more_lines, CURVES: self._more_curves, INTERACTIONS: self._products}
-                terms = searched(self._basis, self._searched, used, terms, proposals[form])
+                terms = searched(self._basis, self._searched, used, terms, len(self._lines), proposals[form])
             yield terms
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_NESTING
+from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, listing
 from woulda.offline.fitting.forms import CURVES, INTERACTIONS, LINEAR, NETWORK, Folds, Inputs, Ladder
 from woulda.offline.fitting.regression import Link, Target
@@ -19,13 +19,14 @@ from woulda.scm_core.fitted import Form, WeightedSum
 
 WhichSteps: TypeAlias = Literal["all", "before", "first", "later"]
 
-_LOGIT_OUTCOMES = MAX_NESTING // 2  # Each nests the expression of the others, by up to two levels.
+_LOGIT_OUTCOMES = MAX_OBJECTS // 2000  # Each has a regression, and a list with an item for every other.
 _CONSTANT, _TABLE, _LOG = "constant", "table", "log-"
 _FEWEST_ROWS = 50  # that can tell forms apart
 _FEW_CELLS = 16
 _AMPLE_ROWS = 500  # a cell. No regression could do much better than such a table.
-_CLEAR_GAIN = 4.0  # in held-out log-likelihood, that it takes to displace a table, a constant or normal noise
+_CLEAR_GAIN = 4.0  # in held-out log-likelihood, that it takes to displace a table or normal noise
 _LEAST_SPREAD = 1e-5  # of noise, as a share of the variable's. It covers the rounding of the weights.
+_COUNT_CELLS = 1000, 16_000  # in the tables of a count that has only companions, and of one that has parents
 _RARE_DRAW = -5.0  # standard deviations
 
 
@@ -114,11 +115,12 @@ class _Part:
         if regresses and child.size > _LOGIT_OUTCOMES:
             raise WouldaError(f"{child.name!r} has over {_LOGIT_OUTCOMES} values, too many to regress. Merge some.")
         order = np.arange(child.size)
-        if child.labelled:  # The commonest comes last, so that the fit does not depend on how labels are sorted.
+        if (
+            child.labelled and child.size > 2
+        ):  # The commonest comes last, so that the fit does not depend on how labels are sorted.
             order = np.argsort(-np.bincount(child.data, minlength=child.size), kind="stable")
-        last, *others = order.tolist()
         ladders = {}
-        for place in reversed(others if regresses else []):
+        for place in order[:0:-1].tolist() if regresses else []:
             rows = np.flatnonzero(~np.isin(child.data, list(ladders)))
             rows = rows if len(rows) else np.zeros(1, int)
             target = Target((child.data[rows] == place).astype(float), "logit")
@@ -129,25 +131,30 @@ class _Part:
         form = self._choose(losses, table, Cells([], len(child.data)).log_loss(child.data, child.size, self.folds), 1)
         if cells and form not in losses:
             return self._frequencies(child, cells)
-        draws = {place: f"bernoulli(sigmoid({self._sum(ladder, form)[0]}))" for place, ladder in ladders.items()}
-        if last == 0 and child.is_flag:
-            return draws[1]
-        return "".join(f"{child.literal(place)} if {draw} else " for place, draw in draws.items()) + child.literal(last)
+        chances = {place: f"sigmoid({self._sum(ladder, form)[0]})" for place, ladder in ladders.items()}
+        if child.size == 2:
+            return f"bernoulli({chances[1]})"
+        # One draw can be inferred at once. Each factor gives a value its chance, and those still to come the rest.
+        factors = []
+        is_passed = np.zeros(child.size, int)
+        for place, chance in chances.items():
+            own = np.eye(child.size, dtype=int)[place]
+            factors.append(f"({(1 - own).tolist()} + {(2 * own + is_passed - 1).tolist()} * {chance})")
+            is_passed += own
+        return f"{self._coupling(child)}({' * '.join(factors)})"
 
     def count(self, child: FittedVariable) -> str:
         """A table; or a mean, and a random one of the two distributions whose means lie on either side of it."""
         assert child.values is not None
         cells = self._cells(child.size)
-        links: list[Link] = ["identity", "log"] if child.values[0] >= 0 else ["identity"]
-        mean = self._regressed(child.amounts, links, cells, outcomes=child.size)
+        mean = self._regressed(child.amounts, self._links(child.values[0] >= 0), cells, outcomes=child.size)
         if mean is None:
             assert cells is not None
             return self._frequencies(child, cells)
-        found = CountTables.of(child.values, child.data, mean.values)
+        found = CountTables.of(child.values, child.data, mean.values, _COUNT_CELLS[bool(self.inputs.parents)])
         name = self._constant("table", found.tables, Cells([], 0), whole=True)
         place = f"clip(({mean.text} - {found.first!r}) / {found.spacing!r}, 0, {len(found.tables) - 1})"
-        draw = "gumbel_max" if self.fitter.coupling == "gumbel_max" else "categorical"
-        return f"{draw}({quoted(name)}[({place.replace('- -', '+ ')} + uniform(0, 1)) // 1])"
+        return f"{self._coupling(child)}({quoted(name)}[({place.replace('- -', '+ ')} + uniform(0, 1)) // 1])"
 
     def amount_or_atom(self, values: Array) -> str:
         """A hurdle (Cragg, 1971), if one value is far commoner than the others."""
@@ -163,9 +170,11 @@ class _Part:
     def amount(self, values: Array, reports_gaps: bool = True) -> str:
         """A mean with noise added; or where that could turn a positive number negative, multiplied."""
         is_plain = self.fitter.kind == "linear"
+        if values.min() < 0 >= values.max() and not is_plain:
+            return f"-({self.amount(-values, reports_gaps)})"
         is_positive = values.min() >= 0 < values.max() and not is_plain
         cells = self._cells(1)
-        mean = self._mean("mean", values, ["identity", "log"] if is_positive else ["identity"], cells, reports_gaps)
+        mean = self._mean(values, self._links(is_positive), cells, reports_gaps)
         residuals = values - mean.values
         least = _LEAST_SPREAD * float(values.std()) or 1e-9 * float(np.abs(values).max()) or 1e-9
         is_exact = residuals.std() < 10 * least
@@ -230,7 +239,7 @@ class _Part:
         self.fitter.errors[name] = cells.shaped(table / np.sqrt(2 * cells.counts.clip(18)), digits=3)
         return cells.looked_up(name)
 
-    def _mean(self, word: str, values: Array, links: Sequence[Link], cells: Cells | None, reports_gaps: bool) -> _Mean:
+    def _mean(self, values: Array, links: Sequence[Link], cells: Cells | None, reports_gaps: bool) -> _Mean:
         found = self._regressed(values, links, cells)
         if found:
             return found
@@ -238,7 +247,7 @@ class _Part:
         if reports_gaps:
             self._report_gaps(cells)
         means = cells.means(values)
-        name = self._constant(word, means, cells)
+        name = self._constant("mean", means, cells)
         self.fitter.errors[name] = cells.shaped(cells.errors(values), digits=3)
         return _Mean(cells.looked_up(name), means[cells.cell], is_table=True)
 
@@ -273,10 +282,11 @@ class _Part:
         best = min(losses, key=losses.__getitem__, default=_TABLE)
         if table is not None:
             name = _TABLE if self.inputs.parents else _CONSTANT
-            best = best if losses and losses[best] < table - _CLEAR_GAIN * nat else name
+            margin = _CLEAR_GAIN * nat if self.inputs.parents else 1e-6 * table
+            best = best if losses and losses[best] < table - margin else name
             losses = {name: table} | losses
         scores = {form: 1 - loss / constant if constant else 0.0 for form, loss in losses.items()}
-        if best != _CONSTANT or (len(losses) > 1 and self.aspect != "spread"):
+        if best != _CONSTANT:
             self._record("", Form(chosen=best, scores=_short(scores)))
         return best
 
@@ -298,6 +308,10 @@ class _Part:
             return False
         count = len(cells.counts)
         return bool(self.inputs.companions) or (count > _FEW_CELLS and rows < _AMPLE_ROWS * count)
+
+    def _links(self, is_positive: bool) -> list[Link]:
+        """Companions form a long chain, in which exponentials could explode."""
+        return ["identity", "log"] if is_positive and self.inputs.parents else ["identity"]
 
     def _forms(self, link: Link) -> tuple[str, ...]:
         if self.fitter.kind == "linear":
@@ -322,10 +336,13 @@ class _Part:
         self.fitter.counts[name] = cells.shaped(cells.counts)
         if self.aspect:
             return f"bernoulli({cells.looked_up(name)}[1])"
-        coupling = self.fitter.coupling
-        if coupling == "auto":  # The order of three labels or more is only that of the alphabet, or of a table.
-            coupling = "gumbel_max" if child.labelled and child.size > 2 else "categorical"
-        return f"{coupling}({cells.looked_up(name)})"
+        return f"{self._coupling(child)}({cells.looked_up(name)})"
+
+    def _coupling(self, child: FittedVariable) -> str:
+        if self.fitter.coupling != "auto":
+            return self.fitter.coupling
+        is_unordered = child.labelled and child.size > 2  # Their order is only that of the alphabet, or of a table.
+        return "gumbel_max" if is_unordered else "categorical"
 
     def _report_gaps(self, cells: Cells) -> None:
         if not cells.counts.all():
@@ -358,7 +375,7 @@ def _atom(values: Array) -> float | None:
         return None
     second, first = np.sort(counts)[-2:]
     zeros = counts[distinct == 0].sum()
-    if zeros >= 3 and (distinct[0] == 0 or zeros >= 3 * second):
+    if zeros >= 3 and (0 in distinct[[0, -1]] or zeros >= 3 * second):
         return 0.0
     return float(distinct[counts.argmax()]) if first >= max(5 * second, 0.02 * counts.sum()) else None
 

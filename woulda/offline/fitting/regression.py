@@ -95,13 +95,16 @@ def _newton(blocks: Callable[[], Iterable[tuple[Array, Target, Array]]], whole: 
     return weights
 
 
-def searched(basis: Basis, target: Target, used: Array, terms: Sequence[Term], propose: Proposal) -> list[Term]:
-    """`terms`, and those of the proposed ones that score tests find a use for in the `used` rows."""
+def searched(
+    basis: Basis, target: Target, used: Array, terms: Sequence[Term], fixed: int, propose: Proposal
+) -> list[Term]:
+    """The `fixed` first terms, and those of the others and the proposed ones that are of use in the `used` rows."""
     chosen = list(terms)
-    most = len(terms) + int(used.sum()) // _ROWS_A_TERM
+    most = int(used.sum()) // _ROWS_A_TERM
     for _ in range(_ROUNDS):
         design = basis.design(chosen)
-        sums = design @ solve(design, target, used)
+        weights = solve(design, target, used)
+        sums = design @ weights
         means = target.means(sums)
         residuals = (target.values - means) * used
         slopes = target.slopes(means) * used
@@ -117,14 +120,14 @@ def searched(basis: Basis, target: Target, used: Array, terms: Sequence[Term], p
         best = np.argsort(-statistics / inflation, kind="stable")[:_SHORTLIST]
         if statistics[best[0]] < needed * dispersion * inflation[best[0]]:
             break
-        # Only a least-squares fit says exactly what is lost by dropping a term of an earlier round.
-        fixed = len(terms) if target.link == "identity" else len(chosen)
         pool = [*chosen[fixed:], *(offered[place] for place in best)]
         table = np.hstack([design, basis.design(pool[len(chosen) - fixed :])[:, 1:]])
-        thresholds = needed * np.append(np.ones(len(chosen) - fixed), inflation[best])
+        # A term that separates the outcomes looks useless to a Wald test (Hauck and Donner, 1977), so it stays.
+        separates = (np.abs(weights[fixed + 1 :]) > 1) & (target.link != "identity")
+        thresholds = needed * np.append(np.where(separates, 1e-9, 1), inflation[best])
         quadratic = _partialled(table, slopes, residuals + slopes * (sums - sums.mean()), fixed + 1)
         left = residuals @ residuals / slopes.sum() * used.sum() if target.link == "identity" else None
-        picked = _stepwise(quadratic, len(chosen) - fixed, thresholds, most - fixed, dispersion, left)
+        picked = _stepwise(quadratic, len(chosen) - fixed, thresholds, most, dispersion, left)
         found = [*chosen[:fixed], *(pool[place] for place in picked)]
         if found == chosen:
             break

@@ -11,12 +11,11 @@ from woulda._base.arrays import Array
 from woulda.scm_core.fitted import written_sum
 
 _NORMAL = NormalDist()
-_KNOTS = np.array([-2.6, -1.9, -1.3, -0.8, -0.4, 0, 0.4, 0.8, 1.3, 1.9, 2.6])  # in standard deviations
-_TAIL_ROWS = 4  # that lie beyond the outermost of those
+_KNOTS = np.array([-3.5, -3, -2.4, -1.8, -1.2, -0.6, 0, 0.6, 1.2, 1.8, 2.4, 3, 3.5])  # in standard deviations
+_TAIL_ROWS = 3  # that lie beyond the outermost of those
 _FAR = 6.0  # standard deviations below the mean, where a positive noise reaches 0
 _LEAST_SLOPE = 1e-4  # as a share of the noise's spread. Where it were flat, the noise could not be inferred.
-_TABLE_CELLS = 4000  # of a count
-_MEANS = (4, 24)  # the fewest and the most for which a count has a distribution
+_MEANS = (4, 32)  # the fewest and the most for which a count has a distribution
 _NEAREST_ROWS = 200  # that shape each of those
 
 
@@ -87,14 +86,17 @@ class CountTables(NamedTuple):
     tables: Array
 
     @classmethod
-    def of(cls, values: Array, codes: Array, means: Array) -> "CountTables":
-        """Each is that of the rows whose fitted means are nearest, tilted until it has exactly its own mean."""
+    def of(cls, values: Array, codes: Array, means: Array, cells: int) -> "CountTables":
+        """Each is that of the rows whose fitted means are nearest, tilted until it has exactly its own mean.
+
+        There are about so many `cells` in all.
+        """
         low, high = float(means.min()), float(means.max())
         room = (high - low) / 2 + 0.05 * float(values[codes].std())  # for the means of other actions
         span = float(values[-1] - values[0])
         low = max(low - room, values[0] + max((low - values[0]) / 4, 1e-4 * span))
         high = min(high + room, values[-1] - max((values[-1] - high) / 4, 1e-4 * span))
-        count = int(np.clip(_TABLE_CELLS // len(values), *_MEANS))
+        count = int(np.clip(cells // len(values), *_MEANS))
         first = float(f"{low:.9g}")
         spacing = float(f"{max(high - low, 1e-5 * span) / (count - 1):.6g}")
         order = np.argsort(means)

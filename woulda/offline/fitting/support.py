@@ -17,11 +17,16 @@ from woulda.offline.fitting.assembly import FittedModel
 from woulda.offline.fitting.terms import Basis, lines, values_of
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.inputs import bin_edges, bin_of
+from woulda.offline.learners import FOLDS, Learner
+from woulda.offline.offpolicy.estimate import FEWEST_EFFECTIVE_ROWS, effective_size
 from woulda.offline.overlap import supported
 from woulda.scm_core.graphs.graph import Graph
 
 _RANGES = 4  # that a continuous action is cut into
-_RANKED_ROWS = 50_000
+_ROWS_A_CELL = 20
+_MODELLED_VALUES = 10  # of a cause whose propensities are learnt
+_CHECKED_ROWS = 100_000
+_ROWS_AN_EFFECTIVE_ONE = 4
 _WIDE_HOLE = 0.2  # of the range that holds all but the outermost rows
 
 
@@ -90,10 +95,13 @@ def _widest_gap(cause: FittedVariable, others: Sequence[FittedVariable], last_on
     """That of the value which most rows lack, given the `others`. A continuous cause is cut into quarters."""
     if not others or cause.size == 1:
         return None
+    cause, *others = _sample([cause, *others])
     edges = None if cause.size else bin_edges(pl.Series(cause.data), _RANGES)
     taken, codes = np.unique(cause.data if edges is None else bin_of(cause.data, edges), return_inverse=True)
-    table = pl.DataFrame([_column(other) for other in others])
-    lacking = ~supported(Features.of(table), codes)
+    features = Features.of(pl.DataFrame([_column(other) for other in others]))
+    is_tabular = 0 < math.prod(other.size for other in others) <= len(codes) / _ROWS_A_CELL
+    by_chances = 0 < cause.size <= _MODELLED_VALUES and not is_tabular and len(codes) >= _ROWS_A_CELL * FOLDS
+    lacking = _unlikely(features, codes) if by_chances else ~supported(features, codes)
     lacking[:, :-1] &= not last_only
     shares = lacking.mean(axis=0)
     if not shares.any():
@@ -101,11 +109,32 @@ def _widest_gap(cause: FittedVariable, others: Sequence[FittedVariable], last_on
     worst = int(shares.argmax())
     place = taken[worst]
     value = cause.literal(place) if edges is None else f"between {edges[place]:.4g} and {edges[place + 1]:.4g}"
-    where = _telling(others, lacking[:, worst])
-    text = (
-        f"{cause.name} is all but never {value} in {100 * shares[worst]:.2g}% of the rows, which differ most in {where}"
+    rows = f"{100 * shares[worst]:.2g}% of the rows, which differ most in {_telling(others, lacking[:, worst])}"
+    return _Gap(
+        float(shares.max() if edges is None else shares.mean()), f"{cause.name} is all but never {value} in {rows}"
     )
-    return _Gap(float(shares.max() if edges is None else shares.mean()), text)
+
+
+def _unlikely(features: Features, codes: Array) -> Array:
+    """Whether each value lies in a gap in each row, or is too unlikely there for the rows to show it.
+
+    So is one whose few rows there would have to stand for nearly all the others.
+    """
+    rows = len(codes)
+    chances = Learner(features, np.random.default_rng(0).permutation(rows) % FOLDS).chances(codes)
+    counts = np.bincount(codes)
+    least = np.minimum(1, counts / 20) / rows
+    for code, count in enumerate(counts):
+        effective = effective_size(1 / np.maximum(chances[codes == code, code], least[code]))
+        if effective < min(FEWEST_EFFECTIVE_ROWS, count / _ROWS_AN_EFFECTIVE_ONE):
+            least[code] = count / 20 / rows
+    return np.asarray(~supported(features, codes, chances) | (chances <= least))
+
+
+def _sample(variables: Sequence[FittedVariable]) -> list[FittedVariable]:
+    rows = len(variables[0].data)
+    kept = np.random.default_rng(0).choice(rows, _CHECKED_ROWS, replace=False) if rows > _CHECKED_ROWS else slice(None)
+    return [variable[kept] for variable in variables]
 
 
 def _wide_holes(action: FittedVariable) -> list[str]:
@@ -124,7 +153,7 @@ def _is_fixed_by(action: FittedVariable, others: Sequence[FittedVariable]) -> bo
     """Whether an action is a linear function of the others, so that no regression can tell their effects apart."""
     if not others or action.size == 1:
         return False
-    action, *others = (each[:: math.ceil(len(action.data) / _RANKED_ROWS)] for each in [action, *others])
+    action, *others = _sample([action, *others])
     given = [term for other in others for term in lines(other)]
     own = [term for term in lines(action) if np.ptp(values_of(term, {action.name: action.amounts}))]
     if not regression_fits(len(action.data), len(given) + len(own)):

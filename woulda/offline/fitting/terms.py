@@ -15,6 +15,7 @@ _KNOTS = 12
 _FAR_FROM_ZERO = 20  # spreads. Such a number is centred, so that its products can be told from it.
 _NUMBERED_GROUPS = 100  # So few whole numbers may be the names of groups.
 _FEWEST_ROWS = 10  # on either side of a knot or a step
+_LEAST_SHARE = 0.002  # of the rows, on either side of a step
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def lines(parent: FittedVariable) -> list[Term]:
     numbers = parent.amounts
     spread = float(numbers.std())
     middle = _rounded(numbers.mean(), spread) if abs(numbers.mean()) > _FAR_FROM_ZERO * spread > 0 else 0
-    return [_term(parent, f"({_less(parent, middle)})" if middle else parent.text, lambda x: x - middle)]
+    return [_term(parent, _centred(parent, middle), lambda x: x - middle)]
 
 
 def curves(parent: FittedVariable, bounded_slope: bool) -> list[Term]:
@@ -66,7 +67,7 @@ def curves(parent: FittedVariable, bounded_slope: bool) -> list[Term]:
     if not spread or len(numbers) < 3 * _FEWEST_ROWS:
         return []
     middle = _rounded(numbers.mean(), spread)
-    terms = [] if bounded_slope else [_term(parent, f"({_less(parent, middle)}) ** 2", lambda x: (x - middle) ** 2)]
+    terms = [] if bounded_slope else [_term(parent, f"{_centred(parent, middle)} ** 2", lambda x: (x - middle) ** 2)]
     if (least := float(f"{numbers[0]:.3g}")) > 0 and numbers[-1] > 3 * least:
         terms.append(_term(parent, f"log(max({parent.text}, {least!r}))", lambda x: np.log(np.maximum(x, least))))
     share = (1 - np.cos(np.linspace(0, np.pi, _KNOTS + 2)[1:-1])) / 4 + np.linspace(0, 0.5, _KNOTS + 2)[1:-1]
@@ -89,7 +90,8 @@ class Steps:
         self._order = np.argsort(parent.amounts)
         self._numbers = parent.amounts[self._order]
         cuts = np.flatnonzero(np.diff(self._numbers) > 0)
-        self._cuts = cuts[(cuts >= _FEWEST_ROWS) & (cuts < len(self._numbers) - _FEWEST_ROWS)]
+        fewest = max(_FEWEST_ROWS, _LEAST_SHARE * len(self._numbers))
+        self._cuts = cuts[(cuts >= fewest) & (cuts < len(self._numbers) - fewest)]
 
     def best(self, residuals: Array) -> list[Term]:
         """One step, or none if there are too few rows."""
@@ -159,6 +161,10 @@ def _equals(parent: FittedVariable, level: float, literal: str) -> Term:
 
 def _hinge(parent: FittedVariable, knot: float) -> Term:
     return _term(parent, f"max({_less(parent, knot)}, 0)", lambda x: np.maximum(x - knot, 0))
+
+
+def _centred(parent: FittedVariable, middle: float) -> str:
+    return f"({_less(parent, middle)})" if middle else parent.text
 
 
 def _less(parent: FittedVariable, number: float) -> str:

@@ -73,11 +73,6 @@ class FittedVariable:
         return not (self.values % 1).any() and bool(np.median(np.diff(self.values)) == 1)
 
     @property
-    def is_flag(self) -> bool:
-        """Whether its values are 0 and 1."""
-        return self.values is not None and self.values.tolist() == [0, 1]
-
-    @property
     def levels(self) -> Array:
         """What stands for each of its values among the `amounts`."""
         assert self.values is not None

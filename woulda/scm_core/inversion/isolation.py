@@ -41,6 +41,26 @@ class Scope(NamedTuple):
         listed = self.system.declared.get(name)
         return expr if listed is None else Expr("listed", (expr,), listed)
 
+    def revealed_by(self, evidence: Iterable[str]) -> "Scope":
+        """The same, where an observed copy of a hidden variable takes over its equation, and stands for it in others.
+
+        Otherwise evidence that reads the hidden one would keep its draws from being solved for the copy.
+        """
+        equations, declared = self.system.equations, self.system.declared
+        copies = {
+            source: name
+            for name in evidence
+            if equations[name].op == "name"
+            and self.is_hidden(source := equations[name].value)
+            and np.array_equal(declared.get(name, ()), declared.get(source, ()))
+        }
+        if not copies:
+            return self
+        names = {source: variable(name) for source, name in copies.items()}
+        swapped = {**equations, **{name: equations[source] for source, name in copies.items()}}
+        rewritten = {name: expr.substitute(names) for name, expr in swapped.items()} | names
+        return self._replace(system=System(rewritten, declared))
+
     def is_hidden(self, name: str) -> bool:
         """Whether a name has an equation, and no given value."""
         return name in self.system.equations and name not in self.known

@@ -94,12 +94,13 @@ class NoiseInversion:
     """
 
     def __init__(self, scope: Scope, evidence: Iterable[str], taken: Collection[str] = ()) -> None:
-        self.scope = scope
+        evidence = list(evidence)
+        self.scope = scope.revealed_by(evidence)
         self.taken = taken
         self._reads = Counter[str](taken)  # by the evidence that is still to be placed
         self._solved: list[ObservedVariable] = []
         self._checked: list[ObservedVariable] = []
-        self._order(list(evidence))
+        self._order(evidence)
         self.observations = [*reversed(self._solved), *self._checked]
         self.continuous = {
             each.name: each.equation for each in self.observations if isinstance(each.equation, ContinuousEquation)
