@@ -215,7 +215,7 @@ def test_missing_cells_are_kept_and_never_computed_with(column, cell, reading):
     assert log.table[column].is_null().arg_true().to_list() == [2]
     assert log.reading(column) == f"{reading}, 1 missing"
     calls = [
-        lambda: woulda.evaluate(log, "always:1"),
+        lambda: woulda.evaluate(log, "always:1" if column == "y" else f"{column} == {column}"),
         lambda: woulda.fit(log, "x -> y; s -> y; a -> y"),
         lambda: woulda.discover(log),
     ]

@@ -159,3 +159,28 @@ def test_proximal_evaluation_finds_the_value_that_weighting_misses():
     assert found["per-decision"].low > 2.7
     noise = log.replace(table=log.table.with_columns(before=rng.integers(0, 2, len(log))))
     assert not evaluate(noise, "z", proxy="before", estimators=["proximal"])["proximal"].reliable
+
+
+@pytest.mark.parametrize("ends", [True, False])
+def test_two_policies_are_paired_over_many_steps(ends):
+    names, truth = (["ipw", "snipw", "per-decision", "fitted-q"], 0.6 * 1.44) if ends else (["fitted-q"], 0.6 * 4)
+    hits = []
+    for seed in range(60):
+        found = evaluate(walk(seed, 2000, ends=ends), "always:1", against="always:0", discount=0.8, estimators=names)
+        hits.append([found[name].difference_low < truth < found[name].difference_high for name in names])
+    assert np.min(np.mean(hits, axis=0)) > 0.86
+    found = evaluate(walk(0, 2000, ends=ends, sway=0.25), "always:1", against="always:0", discount=0.8, sensitivity=[9])
+    for row in (found[name] for name in ("manski", "bellman", "sensitivity")):
+        assert row.difference_low <= row.difference_bound_low < truth < row.difference_bound_high <= row.difference_high
+
+
+@pytest.mark.parametrize("jitter", [0, 1e-3])
+def test_episodes_may_have_missing_states_and_rewards(jitter):
+    log = walk(0, 1500, ends=False, jitter=jitter)
+    states = [pl.when(pl.col(name) > 0.5).then(name) for name in ("s", "next_s")]
+    lost = (np.random.default_rng(0).random(len(log)) < 0.5) & (log.table["s"] > 0.5).to_numpy()
+    holed = log.replace(log.table.with_columns(*states, r=pl.when(pl.Series(~lost)).then("r")))
+    row = evaluate(holed, "always:1", discount=0.8, missing_rewards="weight")["fitted-q"]
+    assert row.value == approx(3.7, abs=0.15)
+    dropped = evaluate(holed, "always:1", discount=0.8, missing_rewards="drop")
+    assert dropped["logged"].ess == (~lost.reshape(-1, 3).any(axis=1)).sum()

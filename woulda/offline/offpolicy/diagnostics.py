@@ -44,23 +44,21 @@ class Diagnostics:
         return pl.DataFrame(rows, _BALANCE, orient="row").with_columns(pl.col(pl.Float64).round(4))
 
     def plot(self) -> Figure:
-        """Mirrored histograms of each action's propensity. Each side is scaled to its own rows."""
+        """Mirrored histograms of each action's propensity. The scale is logarithmic, since overlap lies in the tails."""
         from matplotlib.ticker import FuncFormatter
 
         from woulda._base import style
 
         figure, panels = style.panels(len(self._histograms))
         for axes, (action, took, others) in zip(panels, self._histograms, strict=True):
-            for counts, sign, colour, label in (
-                (took, 1, style.BLUE, "took it"),
-                (others, -1, style.ORANGE, "did not"),
-            ):
+            sides = {"rows that took it": (took, style.BLUE), "rows that did not": (-others, style.ORANGE)}
+            for label, (counts, colour) in sides.items():
                 if counts.any():
-                    shares = sign * counts / counts.sum()
-                    axes.bar(_BINS[:-1], shares, np.diff(_BINS), align="edge", color=colour, label=f"rows that {label}")
+                    axes.bar(_BINS[:-1], counts, np.diff(_BINS), align="edge", color=colour, label=label)
             axes.axhline(0, color=style.BLACK, linewidth=0.6)
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda share, _: f"{abs(share):.0%}"))
-            axes.set(xlim=(0, 1), xlabel=style.plain(f"propensity of {action}", 40), ylabel="share of those rows")
+            axes.set_yscale("symlog", linthresh=1, linscale=0.4)
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda rows, _: f"{abs(rows):,.0f}"))
+            axes.set(xlim=(0, 1), xlabel=style.plain(f"propensity of {action}", 40), ylabel="rows")
         style.legend(figure)
         return figure
 

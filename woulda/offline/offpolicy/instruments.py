@@ -89,8 +89,8 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
     rows = np.count_nonzero(first_stage)
     classical = explained / max((total - explained) / rows, 1e-300)
     robust = (explained / len(action) / max(compare.stderr(first_stage * (action - first_stage)), 1e-100)) ** 2
-    f_statistic = min(classical, robust) / rank
-    bias = (rank - 1) / math.sqrt(rank * f_statistic)  # the most that fitting several instruments adds, in errors
+    f_statistic = min(classical, robust) / int(rank)
+    bias = int(rank - 1) / math.sqrt(rank * f_statistic)  # the most that fitting several instruments adds, in errors
     units = rows if task.groups is None else len(np.unique(task.groups[first_stage != 0]))
     critical = student(max(units - 1, 1)) + bias
     low, high = effect - critical * stderr, effect + critical * stderr

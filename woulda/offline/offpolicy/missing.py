@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
@@ -61,8 +61,9 @@ def weighted(log: Log, given: list[str], groups: Array | None, seed: int, progre
     if log.sequential:
         predictors = predictors.with_columns(pl.Series("(step)", log.steps))
         groups = np.repeat(np.arange(log.episodes) if groups is None else groups, log.lengths)
+    predictors = predictors.with_columns(dtypes.categorical(log.table[log.action]))
     table = predictors.with_columns(pl.Series("(seen)", seen * 1), reward.fill_null(strategy="mean"))
-    data = Tabulation(Log(table, action="(seen)", reward=log.reward), predictors.columns)
+    data = Tabulation(Log(table, action="(seen)", reward=log.reward, context=predictors.columns), predictors.columns)
     models = CellMeans(data, groups, seed) if data.tabular else LearnedModels(data, groups, seed, progress=progress)
     unseen = ~models.supported[data.context, -1]
     if unseen.mean() > _UNSEEN_TOLERANCE:

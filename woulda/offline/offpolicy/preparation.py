@@ -86,7 +86,7 @@ def prepare(
         log = missing.dropped(log, notes)
     if condition and condition.reads_action and log.propensity and log.table[log.action].n_unique() > 2:
         notes.append("The logged propensities are not used, since the rows asked about need those of every action.")
-        log = log.replace(propensity=None)
+        log = log.of_kind("imposed" if log.is_trial else None).replace(propensity=None)
     log, context, formula = _adjusted(log, [*read, *also], graph, notes)
     groups = _groups(log, group)
     coarse, edges = _with_bins(log, bins)
@@ -99,7 +99,7 @@ def prepare(
         coarse, reward_weights = missing.weighted(coarse, given, groups, seed, progress, notes)
         seen_range = float(np.nanmin(reward.to_numpy())), float(np.nanmax(reward.to_numpy()))
 
-    data = Tabulation(coarse, context)
+    data = _tabulated(coarse, context, as_read)
     if edges is not None:
         notes.append(f"An action stands for its range, chosen within as the logger did: {listing(data.actions)}.")
     task = OffPolicyTask(
@@ -138,7 +138,7 @@ def _policies(
         other = TargetPolicy(against, target.log, model)
     if model is None and target.log.intent != log.intent:
         raise WouldaError("The natural policy made this log. Give the other one as the policy, and leave out against.")
-    return target, None if model is None and other.log.intent != log.intent else other
+    return target, other if other.log.intent == target.log.intent else None
 
 
 def _condition(among: ConditionLike, log: Log) -> Condition:
@@ -154,7 +154,9 @@ def _check_cells(log: Log, read: list[str], group: str | None, reward_range: tup
     for name in read:
         if name in log.table:
             column = log.table[name]
-            columns.refuse_cells(column, column.is_null(), "A policy reads it. Fill it in, or delete the row.")
+            columns.refuse_cells(
+                column, column.is_null(), "A policy or a condition reads it. Fill it in, or delete the row."
+            )
             columns.filled(column)
     if reward_range:
         least, most = reward_range
@@ -162,6 +164,17 @@ def _check_cells(log: Log, read: list[str], group: str | None, reward_range: tup
             raise WouldaError(f"The reward range must have the least first, unlike {reward_range}.")
         reward = log.table[log.reward]
         columns.refuse_cells(reward, ~reward.is_between(least, most), f"That is outside the range {reward_range}.")
+
+
+def _tabulated(log: Log, context: list[str], as_read: Log) -> Tabulation:
+    """A cell that is refused is named by its row in the user's table, although some rows may have been set aside."""
+    try:
+        return Tabulation(log, context)
+    except WouldaError:
+        for name in context if len(log) < len(as_read) else ():
+            if name in as_read.table:
+                columns.vet_text(as_read.table[name], missing=True)
+        raise
 
 
 def _narrowed(question: Question, condition: Condition, log: Log) -> Question:

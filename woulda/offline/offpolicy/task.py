@@ -218,7 +218,9 @@ class OffPolicyTask:
     @cached_property
     def mean_ratio(self) -> float | None:
         """The mean ratio if it is clearly not 1, as it would be with positivity and right propensities."""
-        terms = self.ratios if self.among is None else self.ratios + 1 - self.among / self.among.mean()
+        terms = self.ratios if self.reward_weights is None else self.ratios * self.reward_weights
+        if self.among is not None:
+            terms = terms + 1 - self.among / self.among.mean()
         return _mean_unless_one(terms, self._row_groups)
 
     @cached_property
