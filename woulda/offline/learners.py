@@ -1,8 +1,8 @@
 """Cross-fitted learners: each row is predicted from the other folds, by the user's estimator or by the default stack.
 
 The stack has a smooth regression that chooses its terms, nearest neighbours and gradient boosting where they find more,
-and for actions a logit. A category with many levels enters as its shrunk mean. The candidates' weights minimise the held-out error, as in
-van der Laan, Polley and Hubbard (2007), "Super Learner".
+and for actions a logit. A category with many levels enters by its shrunk means. The candidates' weights minimise the
+held-out error, as in van der Laan, Polley and Hubbard (2007), "Super Learner".
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Whether the default interval of `evaluate` covers the truth, under each kind of confounding that a context shows.
 
-Every confounder is in the context, and every action has a chance in every row. The estimate is the difference between
-always acting and the logged policy. `steps` is the number of rows in each log.
+Every confounder is in the context, and every action has a chance in every row. The estimate is the average
+treatment effect. `steps` is the number of rows in each log.
 """
 
 from collections.abc import Callable
@@ -48,6 +48,18 @@ def _thresholds(rng: np.random.Generator, rows: int) -> Population:
     return Population(x, -1 + 2.0 * both, 3.0 * both + (x[2] > 0.9))
 
 
+def _slanted_threshold(rng: np.random.Generator, rows: int) -> Population:
+    x = rng.normal(size=(5, rows))
+    over = x[:3].sum(axis=0) > 0
+    return Population(x, -1 + 2.0 * over, 3.0 * over)
+
+
+def _three_way(rng: np.random.Generator, rows: int) -> Population:
+    x = rng.normal(size=(5, rows))
+    product = x[:3].prod(axis=0)
+    return Population(x, 1.5 * np.tanh(product), 2 * product)
+
+
 def _periodic(rng: np.random.Generator, rows: int) -> Population:
     x = rng.uniform(size=(5, rows))
     wave = np.sin(8 * np.pi * x[0])
@@ -78,7 +90,9 @@ DESIGNS: dict[str, Design] = {
     "linear": _linear,
     "linear, 20 columns": _linear_wide,
     "interaction": _interaction,
+    "three-way interaction": _three_way,
     "thresholds": _thresholds,
+    "threshold on a sum": _slanted_threshold,
     "periodic": _periodic,
     "heavy tails": _heavy_tails,
     "numbered groups": _numbered_groups,
@@ -97,13 +111,15 @@ def log_of(population: Population, rng: np.random.Generator) -> pl.DataFrame:
 def measured(design: Design, runs: int, rows: int, seed: int) -> dict[str, float | None]:
     """A design's row of the table. A log that is given no interval counts as one that is not covered."""
     large = design(np.random.default_rng(seed), 100 * rows)
-    truth = float(np.mean(large.effect / (1 + np.exp(large.log_odds))))
+    truth = float(np.mean(large.effect))
     errors = []
     intervals = []
     for run in range(runs):
         rng = np.random.default_rng([seed, run + 1])
         log = log_of(design(rng, rows), rng)
-        found = evaluate(log, "always:1", action="action", reward="reward", context=log.columns[:-2], seed=run).best
+        found = evaluate(
+            log, "always:1", against="always:0", action="action", reward="reward", context=log.columns[:-2], seed=run
+        ).best
         if found and found.difference is not None:
             errors.append(found.difference - truth)
         if found and found.difference_low is not None and found.difference_high is not None:
