@@ -17,6 +17,7 @@ _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
 _USE_MODELS = ("regression", "matching", "stratification")
 NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
+_LEAST_RESOLVED = 0.4  # about what trees manage on a step that runs slantwise through three columns
 _MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
 
 
@@ -60,6 +61,8 @@ def failed_checks(task: OffPolicyTask) -> str:
 
 def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     """An estimate, with what the overlap says of it. One that does not rest on overlap stays as it is."""
+    if row.estimator in (*_USE_WEIGHTS, *_USE_MODELS):
+        row = widened(row, _unresolved(task))
     is_one_step_sensitivity = row.odds_ratio is not None and not task.data.sequential
     if row.estimator in _USE_WEIGHTS or is_one_step_sensitivity:
         return _checked_weights(task, _allowing_for_gaps(task, row))
@@ -68,6 +71,23 @@ def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     row = _allowing_for_gaps(task, row)
     reason = failed_checks(task) if isinstance(task.nuisance, LearnedModels) else ""
     return unreliable(row, reason) if reason else row
+
+
+def _unresolved(task: OffPolicyTask) -> float:
+    """The bias that the learners may have left, which sampling error does not show.
+
+    Neighbours and trees find a rough surface only in part. We take it that what they moved the estimate by is at
+    least a certain share of the bias that the smooth fit left, and allow for the rest.
+    """
+    if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
+        return 0.0
+    rough = task.nuisance.rough(task.evaluated)
+    if rough is None:
+        return 0.0
+    taken, followed = rough
+    steps = len(task.data.log) / task.data.episodes.count
+    moved = steps * abs(task.mean(followed, -task.ratios * taken).value)
+    return moved * (1 - _LEAST_RESOLVED) / _LEAST_RESOLVED
 
 
 def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:
