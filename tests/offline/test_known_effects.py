@@ -96,7 +96,8 @@ def test_numbered_stores_are_adjusted_for_without_being_marked():
     store = rng.integers(40, size=5000)
     quality = rng.normal(size=40)[store]
     rows = {"store": store, "age": rng.uniform(20, 80, 5000), "a": chosen(rng, quality), "y": rng.normal(quality)}
-    assert is_about_0(evaluate(rows, "always:1", context="store,age", **ROLES).best)
+    learned, in_cells = (evaluate(rows, "always:1", context=each, **ROLES).best for each in ("store,age", "store"))
+    assert learned.reliable and learned.difference == approx(in_cells.difference, abs=in_cells.difference_stderr)
 
 
 def test_money_is_adjusted_for_as_a_number():

@@ -302,6 +302,8 @@ def _remarks(prepared: Prepared) -> list[str]:
         alike.setdefault(reading, []).append(name)
     said.append(f"Columns were read so: {'; '.join(f'{listing(names)} as {how}' for how, names in alike.items())}.")
     if not log.propensity:
+        if any(column.has_nulls() for column in data.contexts):
+            said.append("A missing cell of the context is one more value, which is right if the logger lacked it too.")
         said.append(f"Propensities are estimated, by {task.nuisance.description}.")
         if not data.contexts.width:
             said.append("If anything swayed the logged actions, name it as context, or the estimates are confounded.")

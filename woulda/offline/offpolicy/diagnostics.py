@@ -44,7 +44,7 @@ class Diagnostics:
         return pl.DataFrame(rows, _BALANCE, orient="row").with_columns(pl.col(pl.Float64).round(4))
 
     def plot(self) -> Figure:
-        """Mirrored histograms of each action's propensity. The scale is logarithmic, since overlap lies in the tails."""
+        """Mirrored histograms of each action's propensity. The scale is logarithmic, to show the tails."""
         from matplotlib.ticker import FuncFormatter
 
         from woulda._base import style

@@ -284,8 +284,8 @@ class Comparison:
         if row.value is not None:
             row = replace(row, difference=least, difference_stderr=least_stderr)
         elif row.ends and other.ends:
-            row = replace(row, difference_bound_low=row.ends[0] - other.ends[1])
-            row = replace(row, difference_bound_high=row.ends[1] - other.ends[0])
+            low, high = row.ends
+            row = replace(row, difference_bound_low=low - other.ends[1], difference_bound_high=high - other.ends[0])
         if not (row.reliable and other.reliable):
             return unreliable(row, remark)
         t = student(min(row.units, other.units) - 1)

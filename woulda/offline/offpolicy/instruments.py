@@ -86,7 +86,7 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
     stderr = compare.stderr(influence)
     by_reward = first_stage * reward
     by_action = first_stage * action
-    rows = np.count_nonzero(first_stage)
+    rows = int(np.count_nonzero(first_stage))
     classical = explained / max((total - explained) / rows, 1e-300)
     robust = (explained / len(action) / max(compare.stderr(first_stage * (action - first_stage)), 1e-100)) ** 2
     f_statistic = min(classical, robust) / int(rank)
