@@ -279,7 +279,7 @@ def _preferred(question: Question, rows: list[Estimate]) -> tuple[str, ...]:
         return _BY_KNOWLEDGE
     if is_trial:
         return (*_BY_WEIGHTS, *_BY_KNOWLEDGE, *_FALLBACKS)
-    if any(row.estimator in _BY_KNOWLEDGE and row.value is not None for row in rows):
+    if any(row.estimator in _BY_KNOWLEDGE for row in rows):
         return _BY_KNOWLEDGE
     return (*_BY_KNOWLEDGE, *_BY_WEIGHTS, *_FALLBACKS)
 

@@ -61,7 +61,7 @@ class Condition:
     def holds(self, table: pl.DataFrame) -> Array:
         """Whether it is true in each row."""
         with reworded("among"):
-            return self._expression.probabilities(_Rows(table))
+            return self._expression.probabilities(_TruthOfRows(table))
 
     def by_action(self, table: pl.DataFrame, data: Tabulation) -> Array:
         """Whether it would be true in each row after each logged action, as `[row, action]`.
@@ -91,7 +91,7 @@ def column_before(log: Log, name: str, option: str, also: str | None = None) -> 
     raise WouldaError(f"In {option}: the log has no column {name!r}. {suggest(name, known)}")
 
 
-class _Rows(Situations):
+class _TruthOfRows(Situations):
     """The rows of a table. In place of actions, an expression gives them truth values."""
 
     def __init__(self, table: pl.DataFrame) -> None:

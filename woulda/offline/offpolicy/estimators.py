@@ -29,7 +29,9 @@ def logged(task: OffPolicyTask) -> Estimate:
 def naive(task: OffPolicyTask) -> Estimate:
     """The mean return of the episodes that happened to follow the target policy, with no weighting."""
     data = task.data
-    followed = data.at_end(data.running_product(data.at(task.target.probabilities))) * (task.relevance > 0)
+    followed = data.at_end(data.running_product(data.at(task.target.probabilities)))
+    if task.among is not None:
+        followed = followed * (task.relevance > 0)
     found = _weighted_mean(task.returns, followed)
     return task.compare.point("naive", found, followed, "actions were chosen uniformly at random")
 

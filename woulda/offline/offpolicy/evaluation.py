@@ -109,8 +109,8 @@ class Evaluation:
             estimate's interval. Against another policy, it shows the differences.
         """
         if rows := [row for row in self.estimates if row.odds_ratio and row.bound_low is not None]:
-            return _plot_sensitivity(rows, self._scale)
-        return _plot_intervals(self.estimates[bool(self.against) :], self._scale)
+            return _plot_sensitivity(rows, self._plotted)
+        return _plot_intervals(self.estimates[bool(self.against) :], self._plotted)
 
     def balance(self) -> pl.DataFrame:
         """Compare the rows that follow each policy with the rows asked about. Austin and Stuart (2015).
@@ -155,10 +155,10 @@ class Evaluation:
         return self._diagnostics
 
     @property
-    def _scale(self) -> _Scale:
+    def _plotted(self) -> _Plotted:
         if self.against:
-            return _Scale("difference", "difference_", 0.0, "no difference")
-        return _Scale("value", "", self["logged"].value or 0.0, "logged policy")
+            return _Plotted("difference", "difference_", 0.0, "no difference")
+        return _Plotted("value", "", self["logged"].value or 0.0, "logged policy")
 
     def _verdict(self) -> str:
         best = self.best
@@ -181,7 +181,7 @@ class Evaluation:
         )
 
 
-class _Scale(NamedTuple):
+class _Plotted(NamedTuple):
     """What a plot shows: that field of each estimate, the start of its limits' names, and the line to beat."""
 
     field: str
@@ -223,7 +223,7 @@ def _numbers(rows: Sequence[Estimate], field: str) -> list[float]:
     return [np.nan if value is None else value for value in values]
 
 
-def _plot_sensitivity(rows: Sequence[Estimate], scale: _Scale) -> Figure:
+def _plot_sensitivity(rows: Sequence[Estimate], plotted: _Plotted) -> Figure:
     """The bounds as the odds ratio grows, and the line that they must not cross."""
     from woulda._base import style
 
@@ -231,13 +231,13 @@ def _plot_sensitivity(rows: Sequence[Estimate], scale: _Scale) -> Figure:
     rows = sorted(rows, key=lambda row: row.odds_ratio or 1)
     odds = _numbers(rows, "odds_ratio")
     for kind, alpha, label in (("bound_", 0.4, "bounds"), ("", 0.15, "95% interval")):
-        axes.fill_between(odds, *scale.limits(rows, kind), color=style.BLUE, alpha=alpha, lw=0, label=label)
-    axes.axhline(scale.level, color=style.BLACK, linewidth=1, label=scale.label)
+        axes.fill_between(odds, *plotted.limits(rows, kind), color=style.BLUE, alpha=alpha, lw=0, label=label)
+    axes.axhline(plotted.level, color=style.BLACK, linewidth=1, label=plotted.label)
     for row in rows:
         if row.estimator == "tipping-point" and row.odds_ratio:
             label = f"flips at Λ = {row.odds_ratio:.3g}"
             axes.axvline(row.odds_ratio, color=style.VERMILION, linestyle="dashed", linewidth=1, label=label)
-    axes.set(xscale="log", xlabel="Λ: how far a hidden cause may change the odds of an action", ylabel=scale.field)
+    axes.set(xscale="log", xlabel="Λ: how far a hidden cause may change the odds of an action", ylabel=plotted.field)
     ticks = [tick for tick in (1, 1.5, 2, 3, 5, 10, 30, 100, 1000) if odds[0] <= tick <= odds[-1]] or odds
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
@@ -245,17 +245,17 @@ def _plot_sensitivity(rows: Sequence[Estimate], scale: _Scale) -> Figure:
     return figure
 
 
-def _plot_intervals(rows: Sequence[Estimate], scale: _Scale) -> Figure:
+def _plot_intervals(rows: Sequence[Estimate], plotted: _Plotted) -> Figure:
     """Each estimate with its interval. An unreliable estimate is a hollow point."""
     from woulda._base import style
 
     figure, (axes,) = style.panels(1, size=(5.2, 1 + 0.3 * len(rows)))
     places = np.arange(len(rows))
-    axes.hlines(places, *scale.limits(rows), color=style.BLUE, linewidth=1.4)
-    axes.hlines(places, *scale.limits(rows, "bound_"), color=style.BLUE, linewidth=5)
+    axes.hlines(places, *plotted.limits(rows), color=style.BLUE, linewidth=1.4)
+    axes.hlines(places, *plotted.limits(rows, "bound_"), color=style.BLUE, linewidth=5)
     faces = [style.BLUE if row.reliable else "white" for row in rows]
-    axes.scatter(_numbers(rows, scale.field), places, facecolors=faces, edgecolors=style.BLUE, zorder=3)
-    axes.axvline(scale.level, color=style.GREY, linewidth=1)
+    axes.scatter(_numbers(rows, plotted.field), places, facecolors=faces, edgecolors=style.BLUE, zorder=3)
+    axes.axvline(plotted.level, color=style.GREY, linewidth=1)
     axes.set_yticks(places, [row.estimator for row in rows])
-    axes.set(xlabel=f"{scale.field}, with its 95% interval", ylim=(len(rows) - 0.5, -0.5))
+    axes.set(xlabel=f"{plotted.field}, with its 95% interval", ylim=(len(rows) - 0.5, -0.5))
     return figure

@@ -38,18 +38,21 @@ def dropped(log: Log, notes: list[str]) -> Log:
     notes.append(
         f"{lacking.sum():,} of {log.episodes:,} {'episodes' if log.sequential else 'rows'} lack a reward and are "
         "dropped, which assumes that rewards go missing by pure chance."
+        + (' If the weights no longer average 1, that is untrue: choose "weight".' if log.propensity else "")
     )
     return log.replace(table=log.table.filter(np.repeat(~lacking, log.lengths)))
 
 
-class Weighted(NamedTuple):
+class WeightedLog(NamedTuple):
     """A log whose rewards are all filled, and how many rows each of them stands for."""
 
     log: Log
     weights: Array
 
 
-def weighted(log: Log, given: list[str], groups: Array | None, seed: int, progress: bool, notes: list[str]) -> Weighted:
+def weighted(
+    log: Log, given: list[str], groups: Array | None, seed: int, progress: bool, notes: list[str]
+) -> WeightedLog:
     """Each reward as its prediction, plus its error over its chance of being seen. Robins, Rotnitzky and Zhao (1994).
 
     Both are learnt from the action and the columns `given`. Any mean of these stands for that of the whole rewards,
@@ -78,4 +81,4 @@ def weighted(log: Log, given: list[str], groups: Array | None, seed: int, progre
         f"{(~seen).sum():,} of {len(log):,} rewards are missing. The others are weighted to stand for them, which "
         f"assumes that going missing depends only on {listing(predictors.columns)}."
     )
-    return Weighted(log.replace(table=log.table.with_columns(pl.Series(log.reward, filled))), weights)
+    return WeightedLog(log.replace(table=log.table.with_columns(pl.Series(log.reward, filled))), weights)

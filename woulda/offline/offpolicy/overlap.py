@@ -41,7 +41,7 @@ def failed_checks(task: OffPolicyTask) -> str:
     """Why the weights cannot be trusted although the log shows the policy's actions, if that is so."""
     if task.mean_ratio is not None:
         gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
-        return f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
+        return f"Unreliable: the weights average {max(round(task.mean_ratio, 6), 0):.3g}, not 1, so the propensities are wrong{gap}."
     effective = effective_size(task.ratios if task.data.sequential else task.weights)
     if (
         effective < FEWEST_EFFECTIVE_ROWS
