@@ -9,10 +9,10 @@ from woulda.offline.features import Features, standardised
 _LEVEL = 0.002  # of the tests that levels differ
 
 
-def level_means(features: Features, residuals: Array, action: Array, fold: Array, every: bool) -> list[Array]:
-    """A feature for each category that explains some of the residuals, or for `every` one."""
-    found = (_shrunk_means(codes, residuals, action, fold, every) for codes in features.levels.values())
-    return [standardised(each) for each in found if each is not None]
+def level_means(features: Features, residuals: Array, action: Array, fold: Array, every: bool) -> dict[str, Array]:
+    """A feature for each category that explains some of the residuals, or for `every` one, by the column's name."""
+    found = {name: _shrunk_means(codes, residuals, action, fold, every) for name, codes in features.levels.items()}
+    return {name: standardised(each) for name, each in found.items() if each is not None}
 
 
 def level_slopes(features: Features, residuals: Array, fold: Array, sample: Array) -> list[Array]:
@@ -56,8 +56,14 @@ def _shrunk_means(codes: Array, residuals: Array, action: Array, fold: Array, al
     if not always and (not 1 < seen < len(within) or between <= noise * chdtri(seen - 1, _LEVEL)):
         return None
     prior_rows = divide(np.array(noise * len(within)), np.array(between - noise * (seen - 1)), len(within))
+    return other_folds_means(codes, residuals, fold, float(prior_rows))
+
+
+def other_folds_means(codes: Array, residuals: Array, fold: Array, prior_rows: float = 0.0) -> Array:
+    """For each row, the mean residual of its level in the other folds, as if `prior_rows` more of them were 0."""
+    levels = int(codes.max()) + 1
     folds = int(fold.max()) + 1
-    slot = known * folds + fold[: len(known)]
+    slot = (codes * folds + fold)[: len(residuals)]
     totals, counts = (np.bincount(slot, terms, levels * folds).reshape(levels, folds) for terms in (residuals, None))
     other_counts = counts.sum(axis=1, keepdims=True) - counts
     return np.asarray(divide(totals.sum(axis=1, keepdims=True) - totals, other_counts + prior_rows)[codes, fold])

@@ -7,7 +7,7 @@ held-out error, as in van der Laan, Polley and Hubbard (2007), "Super Learner".
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -71,14 +71,17 @@ class Learner:
         scaled = standardised(target).astype(float)
         with self._working("Fitting means", 1) as bar:
             sample = self._sample(action)
-            candidates = _Candidates(self, sample, scaled, action, bar).predictions()
+            fits = _Candidates(self, sample, scaled, action, bar)
+        candidates = fits.tables
         weights = _simplex_weights(
             np.column_stack([each[sample, action[sample]] for each in candidates]), scaled[sample]
         )
         stacked = sum(weight * each for weight, each in zip(weights, candidates, strict=True))
+        rough = stacked - candidates[0]
+        stacked = fits.unshrunk(stacked)
         unit = np.ptp(target) / np.ptp(scaled)
         means = np.clip(target.mean() + unit * stacked, target.min(), target.max())
-        return Stack(means, unit * (stacked - candidates[0]) if len(candidates) > 1 else None)
+        return Stack(means, unit * rough if len(candidates) > 1 else None)
 
     def chances(self, action: Array, model: Classifier | None = None) -> Array:
         """Each action's probability in each row, as (rows, actions)."""
@@ -96,8 +99,9 @@ class Learner:
             for each in modelled:
                 taken = (action == each).astype(float)
                 share = taken[sample].mean()
-                candidates = _Candidates(self, sample, taken - share, np.zeros_like(action), bar)
-                found = [share + table[:, 0] for table in candidates.predictions(len(counts) <= _BOOSTED_ACTIONS)]
+                boost = len(counts) <= _BOOSTED_ACTIONS
+                fits = _Candidates(self, sample, taken - share, np.zeros_like(action), bar, boost)
+                found = [share + table[:, 0] for table in fits.tables]
                 odds = [_log_odds(logit[:, each], _LEAST_CHANCE), (found[0] - share) / (share * (1 - share))]
                 odds += [_log_odds(chance, 0.06 * min(share, 1 - share)) for chance in found]
                 chances[:, each] = _calibrated(np.column_stack(odds), sample, taken[sample], weights)
@@ -124,7 +128,7 @@ class Learner:
 
     def level_means(self, residuals: Array, action: Array, every: bool = False) -> list[Array]:
         """A feature for each category that explains some of the residuals, or for `every` one."""
-        return categories.level_means(self.features, residuals, action, self.fold, every)
+        return list(categories.level_means(self.features, residuals, action, self.fold, every).values())
 
     @contextlib.contextmanager
     def _working(self, title: str, targets: int) -> Iterator[ProgressBar]:
@@ -258,48 +262,58 @@ def _some_columns(values: Array) -> Array:
     return values.astype(float) if values.shape[1] else np.zeros((len(values), 1))
 
 
-@dataclass
 class _Candidates:
-    """The stack's regressions of one target, which learn from a sample of the rows."""
+    """The stack's regressions of one target, which learn from a sample of the rows.
 
-    learner: Learner
-    sample: Array
-    target: Array
-    action: Array
-    bar: ProgressBar
-    values: Array = field(init=False)
-    neighbourhoods: list[tuple[int, ...]] = field(init=False)
+    Attributes:
+        tables: Each one's predictions, as (rows, actions). The first is the smooth one.
+    """
 
-    def predictions(self, boost: bool = True) -> list[Array]:
-        """Each candidate's table of (rows, actions), with the smooth one first."""
-        done = self.bar.done + 2 * FOLDS
-        self.values = self.learner.features.values
-        smooth = self._smooth()
+    def __init__(
+        self, learner: Learner, sample: Array, target: Array, action: Array, bar: ProgressBar, boost: bool = True
+    ) -> None:
+        self.learner = learner
+        self.sample = sample
+        self.target = target
+        self.action = action
+        self.bar = bar
+        features = learner.features
+        self.values = features.values
+        done = bar.done + 2 * FOLDS
+
+        smooth, fit = self._smooth()
         residuals = self._residuals(smooth)
-        encoded = self.learner.level_means(residuals, self.action)
-        encoded += categories.level_slopes(self.learner.features, residuals, self.learner.fold, self.sample)
-        if encoded:
+        means = categories.level_means(features, residuals, action, learner.fold, every=False)
+        erratic = [features.names[term.features[0]] for term in fit.terms if term.shape == "fastest"]
+        self._categories = [codes for name, codes in features.levels.items() if name in means or name in erratic]
+        if encoded := [*means.values(), *categories.level_slopes(features, residuals, learner.fold, sample)]:
             self.values = np.column_stack([self.values, *encoded])
-            self.bar.done -= FOLDS
-            smooth = self._smooth()
-        found = [smooth]
-        if boost and len(self.sample) >= _BOOSTED_ROWS and self.values.shape[1]:
-            corrected = self._corrected(smooth)
-            if corrected is not smooth:
-                found.append(corrected)
-            found += self._boosted(corrected, is_rough=corrected is not smooth)
-        self.bar.advance(done - self.bar.done)
-        return found
+            del fit  # It holds its design.
+            bar.done -= FOLDS
+            smooth, fit = self._smooth()
+        neighbourhoods = fit.neighbourhoods(MOST_FEATURES)
+        del fit
+
+        self.tables = [smooth]
+        if boost and len(sample) >= _BOOSTED_ROWS and self.values.shape[1]:
+            self._add_neighbours(neighbourhoods)
+            self.tables += self._boosted(self.tables[-1], is_rough=len(self.tables) > 1)
+        bar.advance(done - bar.done)
+
+    def unshrunk(self, table: Array) -> Array:
+        """A table with the whole effect of each category that matters. The part shrunk away would still confound."""
+        for codes in self._categories:
+            table = table + categories.other_folds_means(codes, self._residuals(table), self.learner.fold)[:, None]
+        return table
 
     def _residuals(self, table: Array) -> Array:
         return np.asarray(self.target - table[np.arange(len(self.target)), self.action])
 
-    def _smooth(self) -> Array:
+    def _smooth(self) -> tuple[Array, SmoothRegression]:
         sample = self.sample
         basis = Basis(self.values[sample])
         table = np.empty((len(self.values), self.action.max() + 1), np.float32)
         fit = SmoothRegression(basis, self.target[sample], self.action[sample], table.shape[1])
-        self.neighbourhoods = fit.neighbourhoods(MOST_FEATURES)
         for fold in range(FOLDS):
             predict = fit.without(self.learner.fold[sample] == fold)
             if len(sample) == len(table):  # The basis has its terms already.
@@ -308,16 +322,15 @@ class _Candidates:
                 for block in self.learner.blocks(fold):
                     table[block] = predict(basis.at(self.values[block]))
             self.bar.advance(1)
-        return table
+        return table, fit
 
-    def _corrected(self, smooth: Array) -> Array:
-        """The smooth fit, with whatever nearest neighbours add to it."""
-        table = smooth
-        for features in self.neighbourhoods:
+    def _add_neighbours(self, neighbourhoods: list[tuple[int, ...]]) -> None:
+        """One more candidate for each set of features in which nearest neighbours improve on the last."""
+        for features in neighbourhoods:
+            table = self.tables[-1]
             correction = local_correction(self.values, self._residuals(table), self.learner.fold, self.sample, features)
             if correction is not None:
-                table = table + correction[:, None].astype(np.float32)
-        return table
+                self.tables.append(table + correction[:, None].astype(np.float32))
 
     def _boosted(self, smooth: Array, is_rough: bool) -> list[Array]:
         """Boosting of the smooth fit's residuals, or of the target itself, if the first fold shows that it helps."""
