@@ -10,7 +10,7 @@ from woulda.envs.logs.log import Log
 from woulda.envs.policies import PolicyLike
 from woulda.envs.problem import Problem
 from woulda.errors import listing
-from woulda.offline.estimation import POSITIVITY_TOLERANCE
+from woulda.offline.estimation import POSITIVITY_TOLERANCE, divide
 from woulda.offline.offpolicy.estimate import Estimate, Scored, noted, widened
 from woulda.offline.offpolicy.fqe import control_variates
 from woulda.offline.offpolicy.matching import matching_weights, stratification_weights
@@ -39,7 +39,7 @@ def naive(task: OffPolicyTask) -> Estimate:
 def ipw(task: OffPolicyTask) -> Estimate:
     """Inverse propensity weighting of whole returns. Horvitz and Thompson (1952)."""
     weights = task.data.at_end(task.weights)
-    return _weighted(task, "ipw", task.mean(0.0, weights * task.returns), weights)
+    return _weighted(task, "ipw", task.weighted_mean(weights * task.returns), weights)
 
 
 def snipw(task: OffPolicyTask) -> Estimate:
@@ -75,7 +75,7 @@ def regression(task: OffPolicyTask) -> Estimate:
     if isinstance(task.nuisance, LearnedModels):
         row = _with_its_bias(task, "regression", task.mean(followed).value, task.weights, UNCONFOUNDED)
     else:
-        weights = task.ratios_of(target, task.nuisance.taken_propensities)
+        weights = task.reweighted(data.at(divide(target, task.nuisance.propensities)))
         found = Scored(task.mean(followed).value, task.mean(followed, weights * (data.steps.reward - taken)).scores)
         row = task.compare.point("regression", found, weights, UNCONFOUNDED)
     missing_by_chance = max(part.share_lost - task.supported.share_lost, 0)

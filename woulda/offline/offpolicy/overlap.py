@@ -5,7 +5,6 @@ from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.offpolicy.estimate import (
     FEWEST_EFFECTIVE_ROWS,
     Estimate,
-    effective_size,
     noted,
     unreliable,
     widened,
@@ -41,12 +40,10 @@ def failed_checks(task: OffPolicyTask) -> str:
     """Why the weights cannot be trusted although the log shows the policy's actions, if that is so."""
     if task.mean_ratio is not None:
         gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
-        return f"Unreliable: the weights average {max(round(task.mean_ratio, 6), 0):.3g}, not 1, so the propensities are wrong{gap}."
-    effective = effective_size(task.ratios if task.data.sequential else task.weights)
-    if (
-        effective < FEWEST_EFFECTIVE_ROWS
-        and (rows := (task.ratios > 0).sum()) > _MOST_ROWS_AN_EFFECTIVE_ONE * effective
-    ):
+        mean = abs(round(task.mean_ratio, 6))
+        return f"Unreliable: the weights average {mean:.3g}, not 1, so the propensities are wrong{gap}."
+    rows = task.ratios.astype(bool).sum() if task.effective_rows < FEWEST_EFFECTIVE_ROWS else 0
+    if rows > _MOST_ROWS_AN_EFFECTIVE_ONE * task.effective_rows:
         return f"Overlap is poor: {rows:,} rows follow the policy, but a few of them stand for nearly all the others."
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return ""  # Cell averages balance every term exactly.

@@ -10,7 +10,7 @@ from woulda._base.arrays import Array
 from woulda.offline.estimation import Classifier, Regressor
 from woulda.offline.learners import require_estimator
 from woulda.offline.offpolicy.balance import Difference, differences
-from woulda.offline.offpolicy.estimate import Comparison, Scored
+from woulda.offline.offpolicy.estimate import Comparison, Scored, effective_size
 from woulda.offline.offpolicy.nuisance import CellMeans, LearnedModels
 from woulda.offline.offpolicy.tabulation import Tabulation, is_one_row
 
@@ -145,14 +145,18 @@ class OffPolicyTask:
         seen = None if self.data.sequential else self.reward_weights
         return Comparison(self.mean(self.returns), self.groups, self.among, seen)
 
-    def mean(self, terms: Array | float, weighted: Array | None = None) -> Scored:
+    def mean(self, terms: Array, weighted: Array | None = None) -> Scored:
         """The mean of some terms in the episodes asked about, plus that of `weighted` terms in all."""
+        if self.among is not None:
+            terms = terms * self.among / self.among.mean()
+        return self.weighted_mean(terms if weighted is None else terms + weighted)
+
+    def weighted_mean(self, terms: Array) -> Scored:
+        """The mean of terms whose weights stand for the episodes asked about. The count of those has its own error."""
+        found = Scored.mean(terms)
         if self.among is None:
-            return Scored.mean(np.asarray(terms if weighted is None else terms + weighted))
-        asked = self.among / self.among.mean()
-        scores = asked * terms if weighted is None else asked * terms + weighted
-        value = float(scores.mean())
-        return Scored(value, scores - value * (asked - 1))
+            return found
+        return Scored(found.value, terms - found.value * (self.among / self.among.mean() - 1))
 
     @property
     def relevance(self) -> Array | float:
@@ -198,12 +202,18 @@ class OffPolicyTask:
         """Each row's probability under that policy over its propensity, reweighted to the rows asked about."""
         return self.ratios_of(self.evaluated)
 
-    def ratios_of(self, policy: Array, propensity: Array | None = None) -> Array:
-        """The same for any policy, and any propensities."""
-        ratios = self.data.at(policy) / (self.propensity if propensity is None else propensity)
-        if self.among is not None:
-            ratios *= self.relevance / self.among.mean()
-        return np.asarray(ratios)
+    def ratios_of(self, policy: Array) -> Array:
+        """The same for any policy."""
+        return self.reweighted(self.data.at(policy) / self.propensity)
+
+    def reweighted(self, weights: Array) -> Array:
+        """Weights that stand for all rows, made to stand for those asked about."""
+        return weights if self.among is None else np.asarray(weights * self.relevance / self.among.mean())
+
+    @cached_property
+    def effective_rows(self) -> float:
+        """The effective size of the weights of single steps."""
+        return effective_size(self.ratios if self.data.sequential else self.weights)
 
     @cached_property
     def uncapped(self) -> Array:
