@@ -219,6 +219,11 @@ def _joined(column: pl.Series, dtype: Any) -> Array:
     return np.asarray(chunks[0], dtype) if len(chunks) == 1 else np.concatenate(chunks, dtype=dtype, casting="unsafe")
 
 
+def with_stand_ins(column: pl.Series) -> pl.Series:
+    """The column with one of its values in each missing cell, for a reader that does not look at those."""
+    return column.fill_null(strategy="forward").fill_null(strategy="backward") if column.has_nulls() else column
+
+
 def to_array(column: pl.Series) -> Array:
     """A column as models hold their values: whole numbers, floats or labels. A missing cell is refused."""
     column = dtypes.numeric(filled(column) if column.has_nulls() else column)

@@ -19,7 +19,7 @@ def next_column(name: str) -> str:
 
 
 def column_for(variable: str, names: Collection[str], variables: Container[str] = ()) -> str | None:
-    """The name that stands for a variable: in any letter case, and `prev_V` for `prev(V)`.
+    """The name that stands for a variable: in any letter case, `prev_V` for `prev(V)`, and V for `missing(V)`.
 
     One that is spelled as another of the `variables` stands for that alone.
 
@@ -29,6 +29,8 @@ def column_for(variable: str, names: Collection[str], variables: Container[str] 
     found = columns.of_variable(names, variable, variables)
     if found is None and current(variable) != variable:
         return columns.find(names, f"prev_{current(variable)}")
+    if found is None and variable.startswith("missing("):
+        return column_for(variable.removeprefix("missing(")[:-1], names, variables)
     return found
 
 

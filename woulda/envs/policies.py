@@ -59,6 +59,7 @@ class Policy(ABC):
 
     Attributes:
         variables: What it reads by name.
+        may_be_missing: Those of them that it tests by `missing(V)`. The others must have every cell filled.
         reads_obs: Whether it may read the whole observation, as a problem numbers it.
         reads_intent: Whether it may read the natural action.
         reads_t: Whether it may read the step within the episode.
@@ -66,6 +67,7 @@ class Policy(ABC):
     """
 
     variables: tuple[str, ...] = ()
+    may_be_missing: tuple[str, ...] = ()
     reads_obs = False
     reads_intent = False
     reads_t = False
@@ -134,7 +136,9 @@ class Expression(Policy):
         self._by_types: dict[object, Expr] = {}
         self._is_checked = expr.op != "python"
         self._sources = sources
+        self._tests = {name: each for name, each in sources.items() if name.startswith("missing(") and name != each}
         self.variables = tuple(dict.fromkeys(sources.values()))
+        self.may_be_missing = tuple(self._tests.values())
         self.reads_intent = INTENT in self.variables and INTENT not in observed
         self.reads_t = STEP in self.variables and STEP not in observed
 
@@ -160,16 +164,27 @@ class Expression(Policy):
     def _in_terms_of(self, situations: Situations) -> Expr:
         from woulda.envs.naming import in_column_terms
 
-        types = {name: situations.dtype(source) for name, source in self._sources.items()}
+        types = {name: situations.dtype(source) for name, source in self._sources.items() if name not in self._tests}
         key = tuple((name, dtype) for name, dtype in types.items() if dtype is not None)
         if key not in self._by_types:
-            self._by_types[key] = in_column_terms(self._expr, dict(key))
+            self._by_types[key] = in_column_terms(self._expr, dict(key)).substitute(self._guards())
         return self._by_types[key]
+
+    def _guards(self) -> dict[str, Expr]:
+        """For each name whose cells may be missing, the same name, which is at fault where it reads such a cell."""
+        guards = {}
+        for test, column in self._tests.items():
+            fault = f"it reads {column!r} where that is missing. Ask `{test}` first, before `or`, `and` or `else`."
+            for name in (name for name, source in self._sources.items() if source == column):
+                if name not in self._tests:
+                    guards[name] = Expr("guard", (variable(name), variable(test)), (fault,))
+        return guards
 
     def _outcomes(self, situations: Situations) -> Iterator[Outcome]:
         rows, _ = situations.shape
         most = MAX_OBJECTS // _DRAWS
-        evaluator = Evaluator({name: situations.variable(source) for name, source in self._sources.items()}, rows)
+        values = {name: situations.variable(each) for name, each in self._sources.items() if name not in self._tests}
+        evaluator = Evaluator(values | {name: situations.missing(each) for name, each in self._tests.items()}, rows)
         try:
             expr = self._in_terms_of(situations)
             for count, (probability, certain) in enumerate(_branches(expr, evaluator)):

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
+import numpy as np
+
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations
@@ -37,6 +39,10 @@ class Situations(ABC):
     @abstractmethod
     def variable(self, name: str) -> Array:
         """Each row's value of an observed variable, of `t` or of `intent`."""
+
+    def missing(self, name: str) -> Array:
+        """Whether a variable's cell is missing, in each row or in all. If so, `variable` gives a stand-in for it."""
+        return np.zeros(1, bool)
 
     def dtype(self, name: str) -> "pl.DataType | None":
         """The type of a variable's column, which says whether its labels have an order, or its numbers are dates."""

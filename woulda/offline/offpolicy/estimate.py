@@ -255,7 +255,9 @@ class Comparison:
         """The estimate, with what one unit of the action adds to the reward."""
         stderr = self._stderr(effect.scores)
         row = replace(row, coefficient=effect.value, coefficient_stderr=stderr)
-        row = noted(row, f"One unit of the action adds {effect.value:.4g} to the reward (standard error {number(stderr)}).")
+        row = noted(
+            row, f"One unit of the action adds {effect.value:.4g} to the reward (standard error {number(stderr)})."
+        )
         if not (row.reliable and isinstance(row, _Pairable)):
             return row
         half_width = student(row.units - 1) * stderr

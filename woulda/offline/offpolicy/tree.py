@@ -1,213 +1,261 @@
 """Policy trees: the few yes-or-no questions about a row that earn the greatest sum of scores.
 
-Athey and Wager (2021), "Policy Learning with Observational Data". The last two levels are searched exactly, so a
+Athey and Wager (2021), "Policy Learning with Observational Data". Two levels are searched at a time, exactly, so a
 rule that only pays off after its second question is found.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import combinations_with_replacement, product
+from typing import TypeAlias
 
 import numpy as np
 import polars as pl
 
-from woulda._base import columns, dtypes
+from woulda._base import dtypes
 from woulda._base.arrays import Array
-from woulda.scm_core.language.parser import quoted
+from woulda.offline.learners import FOLDS
+from woulda.offline.offpolicy.cuts import Ladder, all_of, ladders
 
-_CUTS = 31  # tried in each column: with them, a pair of columns has about a thousand cells
-_SMALLEST_LEAF = 30
-_MOST_PAIRED = 20  # columns that are searched in pairs
-_FOLDS = 5
-
-
-@dataclass(frozen=True)
-class Feature:
-    """A column, as the questions that may be asked of it. Question `k` is true where a row's `level` is at most `k`."""
-
-    name: str
-    level: Array
-    questions: Sequence[str]
-
-
-def features_of(column: pl.Series, scores: Array) -> list[Feature]:
-    """The ways to ask about a column: by thresholds if its values have an order, and otherwise by sets of labels."""
-    if dtypes.is_quantity(column):
-        return [_by_threshold(column)]
-    values, codes = columns.encode(column)
-    name = quoted(column.name)
-    if isinstance(column.dtype, pl.Enum):
-        places = np.unique(np.linspace(0, len(values) - 2, _CUTS).round().astype(int))
-        return [Feature(column.name, np.searchsorted(places, codes), [f"{name} <= {values[int(k)]!r}" for k in places])]
-    if len(values) == 2:
-        return [Feature(column.name, 1 - codes, [f"{name} == {values[1]!r}"])]
-    # The best set of labels for an action is among those that favour it most. Breiman and others (1984).
-    sizes = np.bincount(codes)
-    found = []
-    for advantage in (scores - scores.mean(axis=1, keepdims=True)).T:
-        means = np.bincount(codes, advantage - advantage.mean()) / (sizes + _SMALLEST_LEAF)
-        order = np.argsort(-means, kind="stable")
-        tests = [f"{name} == {value!r}" for value in values.gather(order[: min(_CUTS, len(order) - 1)])]
-        questions = [" or ".join(tests[: count + 1]) for count in range(len(tests))]
-        found.append(Feature(column.name, np.minimum(np.argsort(order), len(tests))[codes], questions))
-    return found
-
-
-def _by_threshold(column: pl.Series) -> Feature:
-    numbers = columns.floats(column)
-    ordered = np.sort(numbers)
-    if column.n_unique() <= _CUTS + 1:
-        below = np.unique(ordered)[:-1]
-    else:
-        below = np.unique(ordered[np.arange(1, _CUTS + 1) * len(ordered) // (_CUTS + 1)])
-        below = below[below < ordered[-1]]
-    above = ordered[np.searchsorted(ordered, below, side="right")]
-    if column.dtype in (pl.Date, pl.Datetime, pl.Time):
-        cuts = below
-        cells = column.sort().gather(np.searchsorted(ordered, below))
-        cells = cells.dt.replace_time_zone(None) if column.dtype == pl.Datetime else cells
-        written = [repr(str(cell)) for cell in cells]
-    else:
-        slack = np.diff(below, prepend=ordered[0]) / 4
-        slack = np.minimum(slack, np.diff(below, append=ordered[-1]) / 4)
-        cuts = np.array([_roundest(*ends) for ends in zip(below, above, slack, strict=True)])
-        cuts = np.unique(cuts)
-        written = [repr(float(cut)).removesuffix(".0") for cut in cuts]
-    return Feature(column.name, np.searchsorted(cuts, numbers), [f"{quoted(column.name)} <= {cut}" for cut in written])
-
-
-def _roundest(below: float, above: float, slack: float) -> float:
-    """A number with few digits that parts two neighbouring values, or comes within `slack` of doing so.
-
-    >>> _roundest(0.4931, 0.4933, 0.01), _roundest(39.0, 40.0, 0.25), _roundest(0.0, 1.0, 0.0)
-    (0.5, 39.0, 0.0)
-    """
-    if above - below > slack:
-        slack = 0.0
-    for digits in range(1, 17):
-        rounded = float(f"{below:.{digits}g}")
-        if below - slack <= rounded < above + slack:
-            return rounded + 0.0
-    return float(below)
+FEWEST_TAKEN = 10  # rows of a leaf in which the log takes the leaf's action
+_MOST_PAIRED = 20  # ladders that are searched in pairs
+_FINE_THRESHOLDS = 255
+_CLEAR_GAIN = 1.645  # standard errors: a one-sided test at 5%
 
 
 @dataclass(frozen=True)
 class Split:
     """A question, and what to do on each answer: take the action of that number, or ask another."""
 
-    feature: Feature
-    question: int
-    yes: Split | int
-    no: Split | int
+    ladder: Ladder
+    cut: int
+    yes: Tree
+    no: Tree
+
+    def parts(self, rows: Array) -> tuple[Array, Array]:
+        """The rows on each side."""
+        is_yes = self.ladder.level[rows] <= self.cut
+        return rows[is_yes], rows[~is_yes]
 
 
-def chosen(tree: Split | int, rows: Array) -> Array:
+Tree: TypeAlias = Split | int
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What a tree is grown on.
+
+    Attributes:
+        scores: What each action earns in each row, as `[row, action]`.
+        action: Each row's logged action.
+        barred: Whether each action must not be taken in each row.
+        used: Whether each row's scores may be read. What is barred counts in every row.
+    """
+
+    scores: Array
+    action: Array
+    barred: Array
+    used: Array
+
+    @cached_property
+    def worth(self) -> Array:
+        """The centred scores of the rows in use, with a loss that outweighs them all wherever an action is barred."""
+        worth = np.asfortranarray(self.scores - self.scores.mean(axis=1, keepdims=True))
+        worth *= self.used[:, None]
+        worth[self.barred] = -2 * np.abs(worth).sum() - 1
+        return worth
+
+    @cached_property
+    def rows(self) -> Array:
+        """Those that count."""
+        return np.flatnonzero(self.used | self.barred.any(axis=1))
+
+    def earned(self, tree: Tree, rows: Array) -> float:
+        """The worth of a tree in some rows, or minus infinity if the log seldom takes some leaf's action there."""
+        if isinstance(tree, Split):
+            yes, no = tree.parts(rows)
+            return self.earned(tree.yes, yes) + self.earned(tree.no, no)
+        taken = np.count_nonzero(self.used[rows] & (self.action[rows] == tree))
+        return float(self.worth[rows, tree].sum()) if taken >= FEWEST_TAKEN else -np.inf
+
+    def best_action(self, rows: Array) -> int:
+        """The one action that is worth most in some rows."""
+        return max(range(self.scores.shape[1]), key=lambda action: self.earned(action, rows))
+
+    def allows(self, tree: Tree) -> bool:
+        """Whether a tree takes no action where it is barred."""
+        rows = np.flatnonzero(self.barred.any(axis=1))
+        return not self.barred[rows, chosen(tree, rows)].any()
+
+
+def chosen(tree: Tree, rows: Array) -> Array:
     """The action that a tree takes in each of some rows."""
     if not isinstance(tree, Split):
         return np.full(len(rows), tree)
-    return np.where(tree.feature.level[rows] <= tree.question, chosen(tree.yes, rows), chosen(tree.no, rows))
+    return np.where(tree.ladder.level[rows] <= tree.cut, chosen(tree.yes, rows), chosen(tree.no, rows))
 
 
-def splits(tree: Split | int) -> Iterator[Split]:
-    """Every question in a tree."""
-    if isinstance(tree, Split):
-        yield tree
-        yield from splits(tree.yes)
-        yield from splits(tree.no)
+def learn_tree(table: pl.DataFrame, evidence: Evidence, unit: Array, depth: int, rng: np.random.Generator) -> Tree:
+    """The tree with the fewest leaves that no other clearly beats in cross-validation. A `unit` stays in one fold."""
+    fixed = {column.name: ladders(column, evidence.worth) for column in table if dtypes.is_quantity(column)}
+
+    def by_size(part: Evidence) -> list[Tree]:
+        found = (fixed[column.name] if column.name in fixed else ladders(column, part.worth) for column in table)
+        return _by_size([ladder for each in found for ladder in each], part, depth)
+
+    sized = by_size(evidence)
+    trees = [(size, tree) for size, tree in enumerate(sized) if evidence.allows(tree)]
+    if not trees:
+        return evidence.best_action(evidence.rows)
+    if trees[0][1] is trees[-1][1]:
+        return _sharpened(trees[0][1], table, evidence)
+    fold = (rng.permutation(int(unit.max()) + 1) % FOLDS)[unit]
+    earned = np.zeros((len(trees), len(unit)))
+    for each in range(FOLDS):
+        held_out = np.flatnonzero(evidence.used & (fold == each))
+        grown = by_size(replace(evidence, used=evidence.used & (fold != each)))
+        grown[0] = sized[0]  # Between tied actions, the other folds would pick the one that is worse in this one.
+        for place, (size, _) in enumerate(trees):
+            earned[place, held_out] = evidence.scores[held_out, chosen(grown[size], held_out)]
+    shortfalls = (earned[earned.sum(axis=1).argmax()] - earned)[:, evidence.used]
+    errors = [np.linalg.norm(np.bincount(unit[evidence.used], each - each.mean())) for each in shortfalls]
+    _, tree = trees[int(np.argmax(shortfalls.sum(axis=1) <= _CLEAR_GAIN * np.array(errors)))]
+    return _sharpened(tree, table, evidence)
 
 
-def expression(tree: Split | int, actions: Sequence[str]) -> str:
-    """A tree in the language of policies, given how that spells each action."""
-    if not isinstance(tree, Split):
-        return actions[tree]
-    yes = expression(tree.yes, actions)
-    if isinstance(tree.yes, Split):
-        yes = f"({yes})"
-    return f"{yes} if {tree.feature.questions[tree.question]} else {expression(tree.no, actions)}"
-
-
-def grow(features: Sequence[Feature], scores: Array, rows: Array, depth: int) -> Split | int:
-    """The tree of at most `depth` levels whose actions have the greatest sum of `scores[row, action]` in some rows.
-
-    A question has to gain more than one standard error of its gain, or the tree stops short of it.
-
-    >>> age = Feature("age", np.repeat([0, 1], 50), ["age <= 40"])
-    >>> expression(grow([age], np.repeat([[0.0, 1.0], [1.0, 0.0]], 50, axis=0), np.arange(100), 2), ["'a'", "'b'"])
-    "'b' if age <= 40 else 'a'"
-    """
-    own = scores[rows]
-    action = int(own.sum(axis=0).argmax())
-    best = _best_question(features, own, rows, look_ahead=depth > 1) if depth else None
+def grow(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: int) -> Tree:
+    """The tree of at most `depth` levels that is worth most in some rows. Past two levels, the search is greedy."""
+    action = evidence.best_action(rows)
+    best = _best_split(questions, evidence, rows, look_ahead=depth > 1) if depth else None
     if best is None:
         return action
-    feature, question = best
-    is_yes = feature.level[rows] <= question
-    yes = grow(features, scores, rows[is_yes], depth - 1)
-    no = grow(features, scores, rows[~is_yes], depth - 1)
-    tree = Split(feature, question, yes, no)
-    gains = scores[rows, chosen(tree, rows)] - own[:, action]
-    return tree if gains.sum() > gains.std() * np.sqrt(len(rows)) else action
+    yes, no = (grow(questions, evidence, part, depth - 1) for part in best.parts(rows))
+    return action if yes == no else replace(best, yes=yes, no=no)
 
 
-def learn_tree(table: pl.DataFrame, scores: Array, unit: Array, depth: int, rng: np.random.Generator) -> Split | int:
-    """The shallowest tree that cross-validation finds within one standard error of the best.
-
-    The rows of one `unit` stay in one fold.
-    """
-    fold = (rng.permutation(int(unit.max()) + 1) % _FOLDS)[unit]
-    earned = np.zeros((depth + 1, len(scores)))
-    for each in np.unique(fold):
-        held_out = np.flatnonzero(fold == each)
-        features = _features(table, np.where(fold[:, None] == each, 0, scores))
-        for levels in range(depth + 1):
-            tree = grow(features, scores, np.flatnonzero(fold != each), levels)
-            earned[levels, held_out] = scores[held_out, chosen(tree, held_out)]
-    shortfalls = earned[earned.sum(axis=1).argmax()] - earned
-    by_unit = np.array([np.bincount(unit, shortfall - shortfall.mean()) for shortfall in shortfalls])
-    is_close = shortfalls.sum(axis=1) <= np.linalg.norm(by_unit, axis=1)
-    return grow(_features(table, scores), scores, np.arange(len(scores)), int(is_close.argmax()))
-
-
-def _features(table: pl.DataFrame, scores: Array) -> list[Feature]:
-    varying = [column for column in table if not columns.has_few_values(column, 1)]
-    return [feature for column in varying for feature in features_of(column, scores) if feature.questions]
+def expression(tree: Tree, actions: Sequence[str]) -> str:
+    """A tree in the language of policies, given how that spells each action. The commonest leaf is the last `else`."""
+    leaves = sorted(_leaves(tree, ()), key=lambda leaf: len(leaf[1]))
+    counts = Counter(action for action, _ in leaves)
+    last = max(counts, key=lambda action: (counts[action], -action))
+    settled: set[tuple[Ladder, int]] = set()  # the questions whose other answer an earlier condition has taken
+    clauses = []
+    for action in (action for action in counts if action != last):
+        conditions = []
+        for path in (path for own, path in leaves if own == action):
+            needed = [step for step in path if step[:2] not in settled]
+            if len(needed) == 1:
+                settled.add(needed[0][:2])
+            tightest = {(ladder, side): ladder.cuts[cut][side] for ladder, cut, side in needed}
+            conditions.append(all_of(list(tightest.values())))
+        clauses.append(f"{actions[action]} if {' or '.join(conditions)} else ")
+    return "".join(clauses) + actions[last]
 
 
-def _best_question(
-    features: Sequence[Feature], scores: Array, rows: Array, look_ahead: bool
-) -> tuple[Feature, int] | None:
+_Path: TypeAlias = tuple[tuple[Ladder, int, int], ...]  # each question on the way to a leaf, and 0 for yes or 1 for no
+
+
+def _leaves(tree: Tree, path: _Path) -> Iterator[tuple[int, _Path]]:
+    if isinstance(tree, Split):
+        for side, branch in enumerate((tree.yes, tree.no)):
+            yield from _leaves(branch, (*path, (tree.ladder, tree.cut, side)))
+    else:
+        yield tree, path
+
+
+def _by_size(questions: Sequence[Ladder], evidence: Evidence, depth: int) -> list[Tree]:
+    """For each number of leaves from 1 up, the best tree that has no more."""
+    rows = evidence.rows
+    depths = sorted({min(depth, 1), min(depth, 2), depth})
+    found = [each for levels in depths for each in _prunings(grow(questions, evidence, rows, levels), evidence, rows)]
+    found.sort(key=lambda each: (-each[1], each[0]))
+    return [next(tree for size, _, tree in found if size <= most) for most in range(1, 2**depth + 1)]
+
+
+def _prunings(tree: Tree, evidence: Evidence, rows: Array) -> list[tuple[int, float, Tree]]:
+    """For each number of leaves, the best way to cut a tree back to it: that number, its worth, and the tree."""
+    action = evidence.best_action(rows)
+    best: dict[int, tuple[int, float, Tree]] = {1: (1, evidence.earned(action, rows), action)}
+    if isinstance(tree, Split):
+        sides = (
+            _prunings(side, evidence, part) for side, part in zip((tree.yes, tree.no), tree.parts(rows), strict=True)
+        )
+        for (yes_size, yes_worth, yes), (no_size, no_worth, no) in product(*sides):
+            size = yes_size + no_size
+            if yes != no and (size not in best or yes_worth + no_worth > best[size][1]):
+                best[size] = size, yes_worth + no_worth, replace(tree, yes=yes, no=no)
+    return list(best.values())
+
+
+def _sharpened(tree: Tree, table: pl.DataFrame, evidence: Evidence) -> Tree:
+    """The same tree, with each threshold moved to the best of a finer grid."""
+    names = {ladder.name for _, path in _leaves(tree, ()) for ladder, _, _ in path}
+    finer = {name: ladders(table[name], evidence.worth, _FINE_THRESHOLDS) for name in names}
+
+    def sharpened(tree: Tree, rows: Array) -> Tree:
+        if not isinstance(tree, Split):
+            return tree
+        gains = evidence.worth[rows, chosen(tree.yes, rows)] - evidence.worth[rows, chosen(tree.no, rows)]
+        moved = []
+        for ladder in finer[tree.ladder.name]:
+            by_level = np.bincount(ladder.level[rows], gains, len(ladder.cuts) + 1)
+            moved.append(replace(tree, ladder=ladder, cut=int(by_level[:-1].cumsum().argmax())))
+        best = max([*moved, tree], key=lambda each: evidence.earned(each, rows))
+        yes, no = best.parts(rows)
+        return replace(best, yes=sharpened(best.yes, yes), no=sharpened(best.no, no))
+
+    return sharpened(tree, evidence.rows)
+
+
+def _best_split(questions: Sequence[Ladder], evidence: Evidence, rows: Array, look_ahead: bool) -> Split | None:
     """The question that earns most: alone, or with the best second question on each side of it."""
-    if not features:
+    if not questions:
         return None
-    terms = np.vstack([np.ones(len(rows)), (scores[:, 1:] - scores[:, :1]).T])  # a count, and each action's advantage
-    levels = [feature.level[rows] for feature in features]
-    widths = [len(feature.questions) + 1 for feature in features]
-    sides = []  # for each feature, what `[side, question]` earns
-    for level, width in zip(levels, widths, strict=True):
-        sides.append(_earned(_parted(np.array([np.bincount(level, each, width) for each in terms]))))
-    alone = [side.sum(axis=0) for side in sides]
+    sums = _Sums(evidence, rows)
+    levels = [ladder.level[rows].astype(np.intp) for ladder in questions]
+    widths = [len(ladder.cuts) + 1 for ladder in questions]
+    # For each ladder, what `[side, cut]` earns.
+    sides = [_best_leaf(_parted(sums.by(level, width))) for level, width in zip(levels, widths, strict=True)]
     if look_ahead:
-        paired = np.argsort([-earned.max() for earned in alone], kind="stable")[:_MOST_PAIRED]
-        for first, second in combinations_with_replacement(paired, 2):
-            cell = levels[first] * widths[second] + levels[second]
-            sums = np.array([np.bincount(cell, each, widths[first] * widths[second]) for each in terms])
-            quarters = _earned(_parted(_parted(sums.reshape(-1, widths[first], widths[second])).transpose(0, 1, 3, 2)))
-            # Its axes are the first's side, the second's side, the second's question and the first's question.
+        alone = [side.sum(axis=0).max() for side in sides]
+        for first, second in combinations_with_replacement(np.argsort(alone, kind="stable")[::-1][:_MOST_PAIRED], 2):
+            cells = sums.by(levels[first] * widths[second] + levels[second], widths[first] * widths[second])
+            quarters = _best_leaf(
+                _parted(_parted(cells.reshape(2, -1, widths[first], widths[second])).swapaxes(-1, -2))
+            )
+            # Its axes are the first's side, the second's side, the second's cut and the first's cut.
             sides[first] = np.maximum(sides[first], quarters.sum(axis=1).max(axis=1))
             sides[second] = np.maximum(sides[second], quarters.sum(axis=0).max(axis=2))
     totals = [side.sum(axis=0) for side in sides]
     best = int(np.argmax([total.max() for total in totals]))
-    return (features[best], int(totals[best].argmax())) if np.isfinite(totals[best].max()) else None
+    return Split(questions[best], int(totals[best].argmax()), 0, 0) if np.isfinite(totals[best].max()) else None
+
+
+class _Sums:
+    """Adds up some rows by cell."""
+
+    def __init__(self, evidence: Evidence, rows: Array) -> None:
+        self.worth = np.ascontiguousarray(evidence.worth[rows].T)
+        self.taken = np.where(evidence.used[rows], evidence.action[rows], len(self.worth))
+
+    def by(self, cell: Array, cells: int) -> Array:
+        """Each action's worth, and how often it was taken, as `[which of the two, action, cell]`."""
+        actions = len(self.worth)
+        counts = np.bincount(self.taken * cells + cell, minlength=actions * cells)[: actions * cells]
+        return np.array([[np.bincount(cell, each, cells) for each in self.worth], counts.reshape(actions, cells)])
 
 
 def _parted(sums: Array) -> Array:
-    """From sums `[term, ..., level]`, those on each side of each question, as `[term, side, ..., question]`."""
+    """From sums `[2, action, ..., level]`, those on each side of each cut, as `[2, action, side, ..., cut]`."""
     running = sums.cumsum(axis=-1)
-    return np.stack([running[..., :-1], running[..., -1:] - running[..., :-1]], axis=1)
+    return np.stack([running[..., :-1], running[..., -1:] - running[..., :-1]], axis=2)
 
 
-def _earned(sums: Array) -> Array:
-    """What the best action earns over the first, in each leaf that has enough rows."""
-    return np.where(sums[0] >= _SMALLEST_LEAF, sums[1:].max(axis=0, initial=0), -np.inf)
+def _best_leaf(sums: Array) -> Array:
+    """The worth of the best action that was taken often enough."""
+    worth, taken = sums
+    return np.asarray(np.where(taken >= FEWEST_TAKEN, worth, -np.inf).max(axis=0))

@@ -172,6 +172,8 @@ class _ExpressionReader:
                 return Expr(name, parts(*items))
             case ast.Call(func=ast.Name(id="prev"), args=[ast.Name(id=name)], keywords=[]):
                 return variable(previous(self.placeholders.get(name, name)))
+            case ast.Call(func=ast.Name(id="missing"), args=[ast.Name(id=name)], keywords=[]):
+                return variable(f"missing({self.placeholders.get(name, name)})")
             case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, *_] as args, keywords=[]):
                 return Expr(name, parts(*args))
             case ast.Call(func=ast.Name(id=name)) if name in _SIGNATURES:

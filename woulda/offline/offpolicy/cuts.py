@@ -1,0 +1,164 @@
+"""The yes-or-no questions that a rule may ask of a column, in the language of policies."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from woulda._base import columns, dtypes
+from woulda._base.arrays import Array
+from woulda.offline.features import codes_of
+from woulda.scm_core.language.parser import quoted
+
+THRESHOLDS = 31  # tried in each column: with them, a pair of columns has about a thousand cells
+_MOST_LABELS = 12  # that one question lists, unless they have an order
+_PRIOR_ROWS = 30  # that shrink a label's mean score
+
+
+class Cut(NamedTuple):
+    """When a question's answer is yes, and when it is no. Each is some conditions, of which one must hold."""
+
+    yes: tuple[str, ...]
+    no: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    """Nested questions about a column. The answer to `cuts[k]` is yes where a row's `level` is at most `k`."""
+
+    name: str
+    level: Array
+    cuts: tuple[Cut, ...]
+
+
+def ladders(column: pl.Series, scores: Array, thresholds: int = THRESHOLDS) -> list[Ladder]:
+    """The ways to ask about a column: by thresholds, or by sets of the labels that most favour some action.
+
+    >>> (ladder,) = ladders(pl.Series("age", [20, 30, 40]), np.zeros((3, 2)))
+    >>> ladder.level.tolist(), ladder.cuts[0]
+    ([0, 1, 2], Cut(yes=('age <= 20',), no=('age > 20',)))
+    """
+    if column.null_count() == len(column):
+        return []
+    is_measure = dtypes.is_quantity(column) and not (
+        column.dtype.is_numeric() and ((column == 0) | (column == 1)).all()
+    )
+    found = _by_threshold(column, thresholds) if is_measure else _by_label(column, scores)
+    return list({ladder.cuts: ladder for ladder in found if ladder.cuts}.values())
+
+
+def literal(value: object) -> str:
+    """A cell as an expression spells it.
+
+    >>> print(literal("it's"), literal(2.0), literal(True))
+    "it's" 2 True
+    """
+    return repr(value).removesuffix(".0") if isinstance(value, int | float) else repr(str(value))
+
+
+def _by_threshold(column: pl.Series, most: int) -> Iterator[Ladder]:
+    """Missing cells count as less than every number, and in a second ladder as more."""
+    name = quoted(column.name)
+    numbers = columns.floats(column)
+    missing = np.isnan(numbers)
+    edges, written = _edges(column.drop_nulls(), most)
+    level = np.searchsorted(edges, numbers).astype(np.int32)
+    cuts = [Cut((f"{name} <= {edge}",), (f"{name} > {edge}",)) for edge in written]
+    if not missing.any():
+        yield Ladder(column.name, level, tuple(cuts))
+        return
+    first = [_with_missing(name, cut, True) for cut in [None, *cuts]]
+    yield Ladder(column.name, np.where(missing, 0, level + 1), tuple(first))
+    yield Ladder(column.name, level, tuple(_with_missing(name, cut, False) for cut in cuts))
+
+
+def _edges(column: pl.Series, most: int) -> tuple[Array, list[str]]:
+    """Thresholds near a column's quantiles, or between all its values if they are few, and how each is written."""
+    cells = column.sort()
+    ordered = columns.floats(cells)
+    below = ordered[:-1][ordered[:-1] < ordered[1:]]
+    if len(below) > most:
+        below = np.unique(np.minimum(ordered[np.arange(1, most + 1) * len(ordered) // (most + 1)], below[-1]))
+    if column.dtype in (pl.Date, pl.Datetime, pl.Time):
+        cells = cells.gather(np.searchsorted(ordered, below))
+        return below, list(map(literal, cells.dt.replace_time_zone(None) if column.dtype == pl.Datetime else cells))
+    above = ordered[np.searchsorted(ordered, below, side="right")]
+    slack = np.minimum(np.diff(below, prepend=ordered[0]), np.diff(below, append=ordered[-1])) / 2
+    edges = np.unique([_roundest(*ends) for ends in zip(below, above, slack, strict=True)])
+    return edges, list(map(literal, edges.tolist()))
+
+
+def _roundest(below: float, above: float, slack: float) -> float:
+    """A number with few digits that parts two neighbouring values, or comes within `slack` of doing so.
+
+    >>> _roundest(0.4931, 0.4933, 0.01), _roundest(39.0, 40.0, 0.25), _roundest(0.0, 1.0, 0.0)
+    (0.5, 39.0, 0.0)
+    """
+    if above - below > slack:
+        slack = 0.0
+    for digits in range(1, 17):
+        for near in (below, (below + above) / 2):
+            rounded = float(f"{near:.{digits}g}")
+            if below - slack <= rounded < above + slack and (near == below or below % 1):
+                return rounded + 0.0
+    return float(below)
+
+
+def _by_label(column: pl.Series, scores: Array) -> Iterator[Ladder]:
+    """Each question lists the labels on its shorter side. So it holds even where their order is not kept, as in CSV."""
+    labels = [*columns.encode(column.drop_nulls())[0], *[None] * column.has_nulls()]
+    codes = codes_of(column)
+    most = min(len(labels) // 2, THRESHOLDS if column.dtype == pl.Enum else _MOST_LABELS)
+    for order in _orders(column, codes, scores):
+        leading = [labels[code] for code in order[:most]]
+        cuts = tuple(_among(column, leading[: count + 1]) for count in range(most))
+        yield Ladder(column.name, np.minimum(np.argsort(order), most).astype(np.int32)[codes], cuts)
+
+
+def _orders(column: pl.Series, codes: Array, scores: Array) -> list[Array]:
+    """The best set of labels for an action is among those that favour it most. Breiman and others (1984)."""
+    sizes = np.bincount(codes)
+    if len(sizes) == 2:
+        return [np.array([1, 0])]
+    if column.dtype == pl.Enum:
+        orders = [np.roll(np.arange(len(sizes)), shift) for shift in range(1 + column.has_nulls())]
+    else:
+        mean = scores.mean(axis=1)
+        advantages = (np.bincount(codes, score - mean) / (sizes + _PRIOR_ROWS) for score in scores.T)
+        orders = [np.argsort(advantage, kind="stable") for advantage in advantages]
+    return [either for order in orders for either in (order, order[::-1])]
+
+
+def _among(column: pl.Series, labels: Sequence[object]) -> Cut:
+    """Whether a cell is one of some labels, among which None is a missing cell."""
+    name = quoted(column.name)
+    written = sorted(literal(label) for label in labels if label is not None)
+    cut = Cut(tuple(f"{name} == {each}" for each in written), (" and ".join(f"{name} != {each}" for each in written),))
+    if written in (["0"], ["1"], ["False"], ["True"]) and column.drop_nulls().n_unique() == 2:
+        other = {"0": "1", "1": "0", "False": "True", "True": "False"}[written[0]]
+        if other in map(literal, dtypes.plain(column).unique()):
+            cut = Cut(cut.yes, (f"{name} == {other}",))
+    return _with_missing(name, cut if written else None, None in labels) if column.has_nulls() else cut
+
+
+def _with_missing(name: str, cut: Cut | None, is_yes: bool) -> Cut:
+    """A question about the cells that are filled, or else none, and the answer where a cell is missing."""
+    missing = f"missing({name})"
+    if cut is None:
+        return Cut((missing,), (f"not {missing}",))
+    own, other = cut if is_yes else cut[::-1]
+    sides = (missing, *own), (all_of([(f"not {missing}",), other]),)
+    return Cut(*sides) if is_yes else Cut(*sides[::-1])
+
+
+def all_of(answers: Sequence[tuple[str, ...]]) -> str:
+    """The condition that several questions have these answers.
+
+    >>> all_of([("a", "b"), ("c",)])
+    '(a or b) and c'
+    """
+    if len(answers) == 1:
+        return " or ".join(answers[0])
+    return " and ".join(each[0] if len(each) == 1 else f"({' or '.join(each)})" for each in answers)
