@@ -18,6 +18,7 @@ from .offline.causation import causation_bounds as causation_bounds
 from .offline.discovery.search import discover as discover
 from .offline.fitting.api import fit as fit
 from .offline.offpolicy.api import evaluate as evaluate
+from .offline.offpolicy.rule import learn_policy as learn_policy
 from .offline.replay import replay as replay
 from .scm_core.graphs.graph import Graph as Graph
 from .scm_core.model import SCM as SCM

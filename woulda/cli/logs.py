@@ -121,13 +121,21 @@ def evaluate_command(
     plot: Annotated[Path | None, typer.Option(help="Draw the result in this PNG, SVG or PDF file.")] = None,
     balance: Annotated[bool, typer.Option("--balance", help="Print the standardised differences too.")] = False,
     plot_propensities: Annotated[Path | None, typer.Option(help="Draw the overlap in this file.")] = None,
+    by: Annotated[
+        list[str] | None, typer.Option(help="Effects in the subgroups of this column or condition. Repeat it for more.")
+    ] = None,
+    by_row: Annotated[Path | None, typer.Option(help="Write each row's effect to this CSV or Parquet file.")] = None,
+    plot_uplift: Annotated[Path | None, typer.Option(help="Draw the uplift curve of those effects.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the folds and of resampling.")] = 0,
     encoding: Encoding = None,
     sheet: Sheet = None,
     as_json: Json = False,
 ) -> None:
     """Estimate what another policy would have earned, from a log of past decisions."""
+    import polars as pl
+
     from woulda._base import printing
+    from woulda._base.tables import write_table
     from woulda.envs.logs.log import Log
     from woulda.offline.offpolicy.api import evaluate
 
@@ -154,7 +162,7 @@ def evaluate_command(
         discount=discount,
         estimators=estimator,
         group=group,
-        bins=_read_bins(bins),
+        bins=read_bins(bins),
         cap=cap,
         reward_range=reward_range,
         graph=graph,
@@ -164,19 +172,34 @@ def evaluate_command(
         proxy=proxy,
         seed=seed,
     )
-    print(printing.to_json(found.table()) if as_json else found)
+    parts = [found.by_subgroup(each) for each in by or ()]
+    if as_json and parts:
+        named = [
+            part.table().select(pl.lit(part.by).alias("by"), pl.all(), p_value=pl.lit(part.p_value, pl.Float64))
+            for part in parts
+        ]
+        print(printing.to_json(pl.concat(named)))
+    else:
+        print(printing.to_json(found.table()) if as_json else "\n\n".join(map(str, [found, *parts])))
     if as_json:
         typer.echo("\n".join([found.headline, *found.notes]), err=True)
     if balance:
         typer.echo(f"\nStandardised differences:\n{printing.to_terminal(found.balance())}", err=as_json)
-    for path, draw in ((plot, found.plot), (plot_propensities, found.plot_propensities)):
+    plots = [(plot, found.plot), (plot_propensities, found.plot_propensities)]
+    if by_row or plot_uplift:
+        effects = found.by_row()
+        typer.echo(f"\n{effects}", err=as_json)
+        plots.append((plot_uplift, effects.plot))
+        if by_row:
+            write_table(effects.table(), by_row)
+    for path, draw in plots:
         if path:
             from woulda._base import style
 
             style.save(draw(), path)
 
 
-def _read_bins(text: str | None) -> int | list[float] | None:
+def read_bins(text: str | None) -> int | list[float] | None:
     """The value of `--bins`: a count, or edges."""
     if text is None:
         return None
@@ -273,7 +296,7 @@ def fit_command(
     roles: Any = {role: name for role, name in named.items() if name}
     settings: Any = {
         "kind": kind,
-        "bins": _read_bins(bins),
+        "bins": read_bins(bins),
         "coupling": coupling,
         "discount": discount,
         "seed": seed,

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from woulda.cli import experiments, logs, models, teaching
+from woulda.cli import experiments, logs, models, rules, teaching
 from woulda.errors import WouldaError
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -21,6 +21,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "evaluate": logs.evaluate_command,
     "fit": logs.fit_command,
     "learn": teaching.learn_command,
+    "learn-policy": rules.learn_policy_command,
     "list": models.list_command,
     "play": teaching.play_command,
     "query": models.query_command,

@@ -201,6 +201,7 @@ def evaluate(
         failed_checks=question.failed_checks,
         readings=prepared.readings,
         _diagnostics=Diagnostics(question),
+        _is_confounded=bool(prepared.formula) or not (data.log.propensity or (model is None and not apart)),
     )
 
 

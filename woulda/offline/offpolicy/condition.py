@@ -30,29 +30,34 @@ class Condition:
 
     Attributes:
         columns: What it reads, other than the action.
+        may_be_missing: Those of them that it tests by `missing(V)`.
         reads_action: Whether it reads that too.
     """
 
-    def __init__(self, given: ConditionLike, log: Log) -> None:
+    def __init__(self, given: ConditionLike, log: Log, option: str = "among") -> None:
+        self._option = option
         if not (isinstance(given, str) or callable(given)):
-            raise WouldaError(f"Cannot use {given!r:.60} for among. {_FORM}")
+            raise WouldaError(f"Cannot use {given!r:.60} for {option}. {_FORM}")
         self._text = given if isinstance(given, str) else "the condition holds"
         try:
             if callable(given):
                 expr = parser.from_function(given, {})
             else:
-                expr = variable(given) if columns.find(log.table.columns, given) else parser.parse(given, "among")
+                expr = variable(given) if columns.find(log.table.columns, given) else parser.parse(given, option)
         except WouldaError as error:
-            raise WouldaError(f"In among: {error}") from error
+            raise WouldaError(f"In {option}: {error}") from error
         if expr.sites:
-            raise WouldaError(f"In among: a condition may hold no draws. {_FORM}")
-        sources = {name: column_before(log, name, "among", also=log.action) for name in expr.names}
+            raise WouldaError(f"In {option}: a condition may hold no draws. {_FORM}")
+        sources = {name: column_before(log, name, option, also=log.action) for name in expr.names}
         self._expression = Expression(expr, sources, log.table.columns)
         self._action = log.action
         self.columns = [name for name in self._expression.variables if name != log.action]
         self.reads_action = log.action in self._expression.variables
-        values = {name: columns.to_array(columns.filled(log.table[name])) for name in self._expression.variables}
-        with reworded("among"):
+        self.may_be_missing = self._expression.may_be_missing
+        for name in self._expression.variables:
+            columns.filled(log.table[name].drop_nulls() if name in self.may_be_missing else log.table[name])
+        values = {name: _Rows(log.table).variable(name) for name in self._expression.variables}
+        with reworded(self._option):
             self._expression.check_labels(values)
 
     def __str__(self) -> str:
@@ -60,7 +65,7 @@ class Condition:
 
     def holds(self, table: pl.DataFrame) -> Array:
         """Whether it is true in each row."""
-        with reworded("among"):
+        with reworded(self._option):
             return self._expression.probabilities(_Rows(table))
 
     def by_action(self, table: pl.DataFrame, data: Tabulation) -> Array:
@@ -102,7 +107,10 @@ class _Rows(Situations):
         return len(self._table), 2
 
     def variable(self, name: str) -> Array:
-        return columns.to_array(self._table[name])
+        return columns.to_array(columns.with_stand_ins(self._table[name]))
+
+    def missing(self, name: str) -> Array:
+        return self._table[name].is_null().to_numpy()
 
     def dtype(self, name: str) -> pl.DataType:
         return self._table[name].dtype

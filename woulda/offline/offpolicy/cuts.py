@@ -33,7 +33,7 @@ class Ladder:
     cuts: tuple[Cut, ...]
 
 
-def ladders(column: pl.Series, scores: Array, thresholds: int = THRESHOLDS) -> list[Ladder]:
+def ladders(column: pl.Series, scores: Array, most: int = THRESHOLDS) -> list[Ladder]:
     """The ways to ask about a column: by thresholds, or by sets of the labels that most favour some action.
 
     >>> (ladder,) = ladders(pl.Series("age", [20, 30, 40]), np.zeros((3, 2)))
@@ -45,7 +45,7 @@ def ladders(column: pl.Series, scores: Array, thresholds: int = THRESHOLDS) -> l
     is_measure = dtypes.is_quantity(column) and not (
         column.dtype.is_numeric() and ((column == 0) | (column == 1)).all()
     )
-    found = _by_threshold(column, thresholds) if is_measure else _by_label(column, scores)
+    found = _by_threshold(column, most) if is_measure else _by_label(column, scores)
     return list({ladder.cuts: ladder for ladder in found if ladder.cuts}.values())
 
 
@@ -63,7 +63,7 @@ def _by_threshold(column: pl.Series, most: int) -> Iterator[Ladder]:
     name = quoted(column.name)
     numbers = columns.floats(column)
     missing = np.isnan(numbers)
-    edges, written = _edges(column.drop_nulls(), most)
+    edges, written = thresholds(column.drop_nulls(), most)
     level = np.searchsorted(edges, numbers).astype(np.int32)
     cuts = [Cut((f"{name} <= {edge}",), (f"{name} > {edge}",)) for edge in written]
     if not missing.any():
@@ -74,7 +74,7 @@ def _by_threshold(column: pl.Series, most: int) -> Iterator[Ladder]:
     yield Ladder(column.name, level, tuple(_with_missing(name, cut, False) for cut in cuts))
 
 
-def _edges(column: pl.Series, most: int) -> tuple[Array, list[str]]:
+def thresholds(column: pl.Series, most: int) -> tuple[Array, list[str]]:
     """Thresholds near a column's quantiles, or between all its values if they are few, and how each is written."""
     cells = column.sort()
     ordered = columns.floats(cells)
@@ -85,7 +85,7 @@ def _edges(column: pl.Series, most: int) -> tuple[Array, list[str]]:
         cells = cells.gather(np.searchsorted(ordered, below))
         return below, list(map(literal, cells.dt.replace_time_zone(None) if column.dtype == pl.Datetime else cells))
     above = ordered[np.searchsorted(ordered, below, side="right")]
-    slack = np.minimum(np.diff(below, prepend=ordered[0]), np.diff(below, append=ordered[-1])) / 2
+    slack = np.minimum(np.diff(below, prepend=ordered[0]), np.diff(below, append=ordered[-1])) / 5
     edges = np.unique([_roundest(*ends) for ends in zip(below, above, slack, strict=True)])
     return edges, list(map(literal, edges.tolist()))
 

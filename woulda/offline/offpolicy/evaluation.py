@@ -13,8 +13,13 @@ import polars as pl
 
 from woulda._base.printing import number, to_terminal
 from woulda.errors import WouldaError, suggest
+from woulda.offline.inputs import Bins
+from woulda.offline.offpolicy.condition import ConditionLike
 from woulda.offline.offpolicy.diagnostics import Diagnostics
+from woulda.offline.offpolicy.effects import RowEffects
 from woulda.offline.offpolicy.estimate import Estimate
+from woulda.offline.offpolicy.question import Question
+from woulda.offline.offpolicy.subgroups import Subgroups, subgroups
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,6 +49,7 @@ class Evaluation:
     failed_checks: Sequence[str] = ()
     readings: Mapping[str, str] = field(default_factory=dict)
     _diagnostics: Diagnostics | None = field(default=None, compare=False)
+    _is_confounded: bool = False  # whether the user has said that adjusting for the context is not enough
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"readings": {}} | state)  # Older pickles have none.
@@ -130,6 +136,27 @@ class Evaluation:
         """
         return self._overlap().plot()
 
+    def by_subgroup(self, by: ConditionLike, bins: Bins | None = None) -> Subgroups:
+        """Estimate the difference from the other policy in each subgroup, and test whether it is the same in all.
+
+        Args:
+            by: A column or a condition. Unless propensities are logged, what it reads must be in the context.
+            bins: Cuts numbers or dates into this many ranges, or at these edges. By default into quarters, if they
+                have more than 8 values.
+
+        Returns:
+            Each subgroup's doubly robust effect and interval, and the test's `p_value`.
+        """
+        return subgroups(self._question(), by, bins)
+
+    def by_row(self) -> RowEffects:
+        """Estimate the difference from the other policy in each row, by a DR-learner. Kennedy (2023).
+
+        Returns:
+            The `effects`, and the uplift curve of held-out rows that are ranked by them.
+        """
+        return RowEffects(self._question())
+
     def __repr__(self) -> str:
         assumptions = list(dict.fromkeys(row.assumption for row in self.estimates if row.assumption != "none"))
         shown = pl.DataFrame(
@@ -153,6 +180,19 @@ class Evaluation:
         if self._diagnostics is None:
             raise WouldaError("This evaluation was stored without its diagnostics. Evaluate the log again.")
         return self._diagnostics
+
+    def _question(self) -> Question:
+        question: Question | None = getattr(self._diagnostics, "question", None)
+        if question is None:
+            raise WouldaError("This evaluation was stored without its log. Evaluate the log again.")
+        if question.task.data.sequential:
+            raise WouldaError("Effects by subgroup or row are those of one-step decisions, and this log is sequential.")
+        if self._is_confounded:
+            raise WouldaError(
+                "Effects by subgroup or row assume no confounder outside the context, unlike the graph, model, "
+                "instrument or proxy of this evaluation. Evaluate each subgroup's rows apart."
+            )
+        return question
 
     @property
     def _scale(self) -> _Scale:

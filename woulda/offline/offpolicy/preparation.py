@@ -23,6 +23,7 @@ from woulda.offline.offpolicy.target import TargetPolicy, reworded
 from woulda.offline.offpolicy.task import OffPolicyTask, TargetTable
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import Formula
+from woulda.scm_core.language.parser import quoted
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,10 @@ def prepare(
     target, other = _policies(log, policy, against, model)
     log = (other or target).log
     condition = None if among is None else _condition(among, log)
-    read = [name for each in (target, other, condition) if each for name in each.columns]
-    _check_cells(log, read, group, reward_range)
+    readers = [each for each in (target, other, condition) if each]
+    read = [name for each in readers for name in each.columns]
+    needed = [name for each in readers for name in each.columns if name not in each.may_be_missing]
+    _check_cells(log, needed, group, reward_range)
     missing.require_choice(log, missing_rewards)
     as_read = log
 
@@ -154,7 +157,8 @@ def _check_cells(log: Log, read: list[str], group: str | None, reward_range: tup
     for name in read:
         if name in log.table:
             column = log.table[name]
-            columns.refuse_cells(column, column.is_null(), "A policy reads it. Fill it in, or delete the row.")
+            cause = f"A policy reads it. Fill it in, delete the row, or ask `missing({quoted(name)})` first."
+            columns.refuse_cells(column, column.is_null(), cause)
             columns.filled(column)
     if reward_range:
         least, most = reward_range

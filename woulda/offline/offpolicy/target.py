@@ -40,6 +40,7 @@ class TargetPolicy:
     Attributes:
         log: The log, to which natural actions are added as their own intents if the policy may need that.
         columns: What the policy reads, which must be in the context.
+        may_be_missing: Those of them that it tests by `missing(V)`.
     """
 
     def __init__(self, given: PolicyLike, log: Log, model: Problem | None) -> None:
@@ -60,6 +61,7 @@ class TargetPolicy:
         if self._policy.reads_intent:
             read = [name for name in read if name != INTENT] + [str(self.log.intent)]
         self.columns = list(dict.fromkeys(read))
+        self.may_be_missing = self._policy.may_be_missing
 
     def probabilities(self, data: Tabulation, edges: Array | None) -> tuple[Array, list[object]]:
         """Its probability of each logged action in each context, and any other actions that it takes.
@@ -110,8 +112,11 @@ class _Contexts(Situations):
     def variable(self, name: str) -> Array:
         if name not in self._values:
             column = name if name in self._read else str(self._data.log.intent)
-            self._values[name] = columns.to_array(self._data.contexts[column])
+            self._values[name] = columns.to_array(columns.with_stand_ins(self._data.contexts[column]))
         return self._values[name]
+
+    def missing(self, name: str) -> Array:
+        return self._data.contexts[name].is_null().to_numpy()
 
     def dtype(self, name: str) -> pl.DataType:
         return self._data.contexts[name if name in self._read else str(self._data.log.intent)].dtype
