@@ -1,14 +1,14 @@
 """Cross-fitted learners: each row is predicted from the other folds, by the user's estimator or by the default stack.
 
-The stack has a smooth regression that chooses its terms, gradient boosting where that finds more, and for actions a
-logit. A category with many levels enters as its shrunk mean. The candidates' weights minimise the held-out error, as in
-van der Laan, Polley and Hubbard (2007), "Super Learner".
+The stack has a smooth regression that chooses its terms, nearest neighbours and gradient boosting where they find more,
+and for actions a logit. A category with many levels enters by its shrunk means. The candidates' weights minimise the
+held-out error, as in van der Laan, Polley and Hubbard (2007), "Super Learner".
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.progress import ProgressBar
 from woulda.errors import WouldaError
-from woulda.offline.estimation import Classifier, Regressor, divide, one_thread, quiet_sklearn
+from woulda.offline import categories
+from woulda.offline.estimation import Classifier, Regressor, one_thread, quiet_sklearn
 from woulda.offline.features import Features, standardised
+from woulda.offline.neighbours import MOST_FEATURES, local_correction
 from woulda.offline.smoothing import NUMBERS_A_FEATURE, Basis, SmoothRegression
 
 if TYPE_CHECKING:
@@ -30,6 +32,13 @@ _BOOSTED_ROWS = 300  # Trees find nothing in fewer.
 _BOOSTED_ACTIONS = 6  # Trees cost as much again for each action.
 _LEAST_GAIN = 0.004  # of the squared error, for which boosting is worth its time
 _LEAST_CHANCE = 1e-9
+
+
+class Stack(NamedTuple):
+    """Tables of (rows, actions): the means, and the `rough` part of them that neighbours and trees added, if any."""
+
+    means: Array
+    rough: Array | None
 
 
 @dataclass(frozen=True)
@@ -51,10 +60,14 @@ class Learner:
     def means(self, target: Array, action: Array | None = None, model: Regressor | Classifier | None = None) -> Array:
         """The target's mean in each row, as (rows, actions). A `model` is fitted to each action's rows apart."""
         action = np.zeros(len(target), np.intp) if action is None else action
+        if model is None or target.min() == target.max():
+            return self.stack(target, action).means
+        return self._means_by(model, target, action)
+
+    def stack(self, target: Array, action: Array) -> Stack:
+        """The default's means."""
         if target.min() == target.max():
-            return np.full((len(self.fold), action.max() + 1), float(target[0]))
-        if model is not None:
-            return self._means_by(model, target, action)
+            return Stack(np.full((len(self.fold), action.max() + 1), float(target[0])), None)
         scaled = standardised(target).astype(float)
         with self._working("Fitting means", 1) as bar:
             sample = self._sample(action)
@@ -64,7 +77,8 @@ class Learner:
         )
         stacked = sum(weight * each for weight, each in zip(weights, candidates, strict=True))
         unit = np.ptp(target) / np.ptp(scaled)
-        return np.asarray(np.clip(target.mean() + unit * stacked, target.min(), target.max()))
+        means = np.clip(target.mean() + unit * stacked, target.min(), target.max())
+        return Stack(means, unit * (stacked - candidates[0]) if len(candidates) > 1 else None)
 
     def chances(self, action: Array, model: Classifier | None = None) -> Array:
         """Each action's probability in each row, as (rows, actions)."""
@@ -110,9 +124,7 @@ class Learner:
 
     def level_means(self, residuals: Array, action: Array, every: bool = False) -> list[Array]:
         """A feature for each category that explains some of the residuals, or for `every` one."""
-        fold = self.fold
-        found = (_level_means(codes, residuals, action, fold, every) for codes in self.features.levels.values())
-        return [standardised(each) for each in found if each is not None]
+        return categories.level_means(self.features, residuals, action, self.fold, every)
 
     @contextlib.contextmanager
     def _working(self, title: str, targets: int) -> Iterator[ProgressBar]:
@@ -256,19 +268,26 @@ class _Candidates:
     action: Array
     bar: ProgressBar
     values: Array = field(init=False)
+    neighbourhoods: list[tuple[int, ...]] = field(init=False)
 
     def predictions(self, boost: bool = True) -> list[Array]:
         """Each candidate's table of (rows, actions), with the smooth one first."""
         done = self.bar.done + 2 * FOLDS
         self.values = self.learner.features.values
         smooth = self._smooth()
-        if encoded := self.learner.level_means(self._residuals(smooth), self.action):
+        residuals = self._residuals(smooth)
+        encoded = self.learner.level_means(residuals, self.action)
+        encoded += categories.level_slopes(self.learner.features, residuals, self.learner.fold, self.sample)
+        if encoded:
             self.values = np.column_stack([self.values, *encoded])
             self.bar.done -= FOLDS
             smooth = self._smooth()
         found = [smooth]
         if boost and len(self.sample) >= _BOOSTED_ROWS and self.values.shape[1]:
-            found += self._boosted(smooth)
+            corrected = self._corrected(smooth)
+            if corrected is not smooth:
+                found.append(corrected)
+            found += self._boosted(corrected, is_rough=corrected is not smooth)
         self.bar.advance(done - self.bar.done)
         return found
 
@@ -280,6 +299,7 @@ class _Candidates:
         basis = Basis(self.values[sample])
         table = np.empty((len(self.values), self.action.max() + 1), np.float32)
         fit = SmoothRegression(basis, self.target[sample], self.action[sample], table.shape[1])
+        self.neighbourhoods = fit.neighbourhoods(MOST_FEATURES)
         for fold in range(FOLDS):
             predict = fit.without(self.learner.fold[sample] == fold)
             if len(sample) == len(table):  # The basis has its terms already.
@@ -290,7 +310,16 @@ class _Candidates:
             self.bar.advance(1)
         return table
 
-    def _boosted(self, smooth: Array) -> list[Array]:
+    def _corrected(self, smooth: Array) -> Array:
+        """The smooth fit, with whatever nearest neighbours add to it."""
+        table = smooth
+        for features in self.neighbourhoods:
+            correction = local_correction(self.values, self._residuals(table), self.learner.fold, self.sample, features)
+            if correction is not None:
+                table = table + correction[:, None].astype(np.float32)
+        return table
+
+    def _boosted(self, smooth: Array, is_rough: bool) -> list[Array]:
         """Boosting of the smooth fit's residuals, or of the target itself, if the first fold shows that it helps."""
         fold = self.learner.fold[self.sample]
         held_out = self.sample[fold == 0]
@@ -306,10 +335,13 @@ class _Candidates:
 
         start = smooth
         error, rounds = trial(smooth)
-        if error > (1 - _LEAST_GAIN) * np.mean(self._residuals(smooth)[held_out] ** 2):
+        needed = (1 - _LEAST_GAIN) * np.mean(self._residuals(smooth)[held_out] ** 2)
+        if error > needed and not is_rough:
             return []
         flat = np.zeros_like(smooth)  # Trees fit steps better with no curve drawn through them.
         flat_error, flat_rounds = trial(flat)
+        if min(error, flat_error) > needed:
+            return []
         if flat_error < error:
             start = flat
             rounds = flat_rounds
@@ -350,32 +382,6 @@ class _Candidates:
             random_state=self.learner.seed % 2**32,
         )
         return model.fit(self._inputs(start, rows, self.action[rows]), residuals[rows])
-
-
-def _level_means(codes: Array, residuals: Array, action: Array, fold: Array, always: bool) -> Array | None:
-    """For each row, the mean residual of its level in the other folds, shrunk as a random effect is.
-
-    Unless `always`, there are none if the levels differ by no more than chance.
-    """
-    from scipy.special import chdtri
-
-    levels = int(codes.max()) + 1
-    known = codes[: len(residuals)]
-    sizes = np.bincount(known, minlength=levels)
-    for _ in range(5 if action.any() else 1):  # Take out the actions' effects, as measured within levels.
-        within = residuals - divide(np.bincount(known, residuals, levels), sizes)[known]
-        residuals = residuals - divide(np.bincount(action, within), np.bincount(action))[action]
-    residuals = residuals - residuals.mean()
-    seen = np.count_nonzero(sizes)
-    noise = within @ within / max(len(within) - seen, 1) + 1e-12 * residuals.var()
-    between = float(divide(np.bincount(known, residuals, levels) ** 2, sizes).sum())
-    if not always and (not 1 < seen < len(within) or between <= noise * chdtri(seen - 1, 0.002)):
-        return None
-    prior_rows = divide(np.array(noise * len(within)), np.array(between - noise * (seen - 1)), len(within))
-    slot = known * FOLDS + fold[: len(known)]
-    totals, counts = (np.bincount(slot, terms, levels * FOLDS).reshape(levels, FOLDS) for terms in (residuals, None))
-    other_counts = counts.sum(axis=1, keepdims=True) - counts
-    return np.asarray(divide(totals.sum(axis=1, keepdims=True) - totals, other_counts + prior_rows)[codes, fold])
 
 
 def _simplex_weights(predictions: Array, target: Array) -> Array:

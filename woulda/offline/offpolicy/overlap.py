@@ -2,7 +2,14 @@
 
 from woulda.errors import listing, suggest
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
-from woulda.offline.offpolicy.estimate import Estimate, noted, unreliable, widened
+from woulda.offline.offpolicy.estimate import (
+    FEWEST_EFFECTIVE_ROWS,
+    Estimate,
+    effective_size,
+    noted,
+    unreliable,
+    widened,
+)
 from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import OffPolicyTask
 
@@ -10,6 +17,8 @@ _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
 _USE_MODELS = ("regression", "matching", "stratification")
 NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
+_LEAST_RESOLVED = 0.4  # about what trees manage on a step that runs slantwise through three columns
+_MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
 
 
 def positivity_violation(task: OffPolicyTask) -> str:
@@ -33,6 +42,12 @@ def failed_checks(task: OffPolicyTask) -> str:
     if task.mean_ratio is not None:
         gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
         return f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
+    effective = effective_size(task.ratios if task.data.sequential else task.weights)
+    if (
+        effective < FEWEST_EFFECTIVE_ROWS
+        and (rows := (task.ratios > 0).sum()) > _MOST_ROWS_AN_EFFECTIVE_ONE * effective
+    ):
+        return f"Overlap is poor: {rows:,} rows follow the policy, but a few of them stand for nearly all the others."
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return ""  # Cell averages balance every term exactly.
     failed = sorted((each for each in task.balance if each.failed), key=lambda each: -abs(each.after))
@@ -46,6 +61,8 @@ def failed_checks(task: OffPolicyTask) -> str:
 
 def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     """An estimate, with what the overlap says of it. One that does not rest on overlap stays as it is."""
+    if row.estimator in (*_USE_WEIGHTS, *_USE_MODELS):
+        row = widened(row, _unresolved(task))
     is_one_step_sensitivity = row.odds_ratio is not None and not task.data.sequential
     if row.estimator in _USE_WEIGHTS or is_one_step_sensitivity:
         return _checked_weights(task, _allowing_for_gaps(task, row))
@@ -54,6 +71,23 @@ def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
     row = _allowing_for_gaps(task, row)
     reason = failed_checks(task) if isinstance(task.nuisance, LearnedModels) else ""
     return unreliable(row, reason) if reason else row
+
+
+def _unresolved(task: OffPolicyTask) -> float:
+    """The bias that the learners may have left, which sampling error does not show.
+
+    Neighbours and trees find a rough surface only in part. We take it that what they moved the estimate by is at
+    least a certain share of the bias that the smooth fit left, and allow for the rest.
+    """
+    if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
+        return 0.0
+    rough = task.nuisance.rough(task.evaluated)
+    if rough is None:
+        return 0.0
+    taken, followed = rough
+    steps = len(task.data.log) / task.data.episodes.count
+    moved = steps * abs(task.mean(followed, -task.ratios * taken).value)
+    return moved * (1 - _LEAST_RESOLVED) / _LEAST_RESOLVED
 
 
 def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:
