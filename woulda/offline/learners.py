@@ -32,13 +32,20 @@ _BOOSTED_ROWS = 300  # Trees find nothing in fewer.
 _BOOSTED_ACTIONS = 6  # Trees cost as much again for each action.
 _LEAST_GAIN = 0.004  # of the squared error, for which boosting is worth its time
 _LEAST_CHANCE = 1e-9
+_MOST_UNRESOLVED = 1.5  # times what is found: about what trees leave of a step that runs slantwise through three columns
 
 
 class Stack(NamedTuple):
-    """Tables of (rows, actions): the means, and the `rough` part of them that neighbours and trees added, if any."""
+    """Tables of (rows, actions).
+
+    Attributes:
+        means: The target's.
+        unresolved: What they may still miss, if the surface is rough. Neighbours and trees find such a surface only in
+            part, and we take the rest to confound as that part does.
+    """
 
     means: Array
-    rough: Array | None
+    unresolved: Array | None
 
 
 @dataclass(frozen=True)
@@ -78,10 +85,14 @@ class Learner:
         )
         stacked = sum(weight * each for weight, each in zip(weights, candidates, strict=True))
         rough = stacked - candidates[0]
+        errors = fits.residuals(stacked)[sample]
+        found = rough[sample, action[sample]]
+        # No more can be unresolved than is left of the target. Twice that allows for its confounding more.
+        multiple = min(_MOST_UNRESOLVED, 2 * (errors @ errors) / (found @ found + 1e-12))
         stacked = fits.unshrunk(stacked)
         unit = np.ptp(target) / np.ptp(scaled)
         means = np.clip(target.mean() + unit * stacked, target.min(), target.max())
-        return Stack(means, unit * rough if len(candidates) > 1 else None)
+        return Stack(means, unit * multiple * rough if len(candidates) > 1 else None)
 
     def chances(self, action: Array, model: Classifier | None = None) -> Array:
         """Each action's probability in each row, as (rows, actions)."""
@@ -282,7 +293,7 @@ class _Candidates:
         done = bar.done + 2 * FOLDS
 
         smooth, fit = self._smooth()
-        residuals = self._residuals(smooth)
+        residuals = self.residuals(smooth)
         means = categories.level_means(features, residuals, action, learner.fold, every=False)
         erratic = [features.names[term.features[0]] for term in fit.terms if term.shape == "fastest"]
         self._categories = [codes for name, codes in features.levels.items() if name in means or name in erratic]
@@ -303,10 +314,11 @@ class _Candidates:
     def unshrunk(self, table: Array) -> Array:
         """A table with the whole effect of each category that matters. The part shrunk away would still confound."""
         for codes in self._categories:
-            table = table + categories.other_folds_means(codes, self._residuals(table), self.learner.fold)[:, None]
+            table = table + categories.other_folds_means(codes, self.residuals(table), self.learner.fold)[:, None]
         return table
 
-    def _residuals(self, table: Array) -> Array:
+    def residuals(self, table: Array) -> Array:
+        """What a table leaves of the target."""
         return np.asarray(self.target - table[np.arange(len(self.target)), self.action])
 
     def _smooth(self) -> tuple[Array, SmoothRegression]:
@@ -328,7 +340,7 @@ class _Candidates:
         """One more candidate for each set of features in which nearest neighbours improve on the last."""
         for features in neighbourhoods:
             table = self.tables[-1]
-            correction = local_correction(self.values, self._residuals(table), self.learner.fold, self.sample, features)
+            correction = local_correction(self.values, self.residuals(table), self.learner.fold, self.sample, features)
             if correction is not None:
                 self.tables.append(table + correction[:, None].astype(np.float32))
 
@@ -340,7 +352,7 @@ class _Candidates:
             return []
 
         def trial(start: Array) -> tuple[float, int]:
-            residuals = self._residuals(start)
+            residuals = self.residuals(start)
             model = self._trees(start, residuals, self.sample[fold != 0], rounds=None)
             inputs = self._inputs(start, held_out, self.action[held_out])
             errors = [np.mean((residuals[held_out] - stage) ** 2) for stage in model.staged_predict(inputs)]
@@ -348,7 +360,7 @@ class _Candidates:
 
         start = smooth
         error, rounds = trial(smooth)
-        needed = (1 - _LEAST_GAIN) * np.mean(self._residuals(smooth)[held_out] ** 2)
+        needed = (1 - _LEAST_GAIN) * np.mean(self.residuals(smooth)[held_out] ** 2)
         if error > needed and not is_rough:
             return []
         flat = np.zeros_like(smooth)  # Trees fit steps better with no curve drawn through them.
@@ -359,7 +371,7 @@ class _Candidates:
             start = flat
             rounds = flat_rounds
 
-        residuals = self._residuals(start)
+        residuals = self.residuals(start)
         table = start.copy()
         for each in range(FOLDS):
             model = self._trees(start, residuals, self.sample[fold != each], rounds)

@@ -220,12 +220,12 @@ class LearnedModels(CellMeans):
         """For each row, the expected reward of its action and of a policy, learnt from the other folds."""
         return self._of_own_action(self.row_means), np.einsum("ra,ra->r", self.row_means, target[self.data.context])
 
-    def rough(self, target: Array) -> tuple[Array, Array] | None:
-        """The part of each of those that neighbours and trees added to the smooth fit, if they added any."""
-        if self._stack.rough is None:
+    def unresolved(self, target: Array) -> tuple[Array, Array] | None:
+        """What the learners may have missed of each of those, if the rewards' surface is rough."""
+        if self._stack.unresolved is None:
             return None
-        rough = self._stack.rough[: len(self.data.log)]
-        return self._of_own_action(rough), np.einsum("ra,ra->r", rough, target[self.data.context])
+        table = self._stack.unresolved[: len(self.data.log)]
+        return self._of_own_action(table), np.einsum("ra,ra->r", table, target[self.data.context])
 
     def expected(self, values: Array) -> Array:
         """What the context alone predicts of each row's value, learnt from the other folds."""

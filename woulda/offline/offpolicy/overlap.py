@@ -17,7 +17,6 @@ _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
 _USE_MODELS = ("regression", "matching", "stratification")
 NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
-_LEAST_RESOLVED = 0.4  # about what trees manage on a step that runs slantwise through three columns
 _MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
 
 
@@ -74,20 +73,15 @@ def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
 
 
 def _unresolved(task: OffPolicyTask) -> float:
-    """The bias that the learners may have left, which sampling error does not show.
-
-    Neighbours and trees find a rough surface only in part. We take it that what they moved the estimate by is at
-    least a certain share of the bias that the smooth fit left, and allow for the rest.
-    """
+    """The bias that the learners may have left: the part of what they may have missed that weights do not balance."""
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return 0.0
-    rough = task.nuisance.rough(task.evaluated)
-    if rough is None:
+    unresolved = task.nuisance.unresolved(task.evaluated)
+    if unresolved is None:
         return 0.0
-    taken, followed = rough
+    taken, followed = unresolved
     steps = len(task.data.log) / task.data.episodes.count
-    moved = steps * abs(task.mean(followed, -task.ratios * taken).value)
-    return moved * (1 - _LEAST_RESOLVED) / _LEAST_RESOLVED
+    return steps * abs(task.mean(followed, -task.ratios * taken).value)
 
 
 def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:
