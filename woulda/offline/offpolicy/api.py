@@ -201,6 +201,7 @@ def evaluate(
         failed_checks=question.failed_checks,
         readings=prepared.readings,
         _diagnostics=Diagnostics(question),
+        _is_confounded=bool(prepared.formula) or not (data.log.propensity or (model is None and not apart)),
     )
 
 
@@ -279,7 +280,7 @@ def _preferred(question: Question, rows: list[Estimate]) -> tuple[str, ...]:
         return _BY_KNOWLEDGE
     if is_trial:
         return (*_BY_WEIGHTS, *_BY_KNOWLEDGE, *_FALLBACKS)
-    if any(row.estimator in _BY_KNOWLEDGE and row.value is not None for row in rows):
+    if any(row.estimator in _BY_KNOWLEDGE for row in rows):
         return _BY_KNOWLEDGE
     return (*_BY_KNOWLEDGE, *_BY_WEIGHTS, *_FALLBACKS)
 
@@ -302,6 +303,8 @@ def _remarks(prepared: Prepared) -> list[str]:
         alike.setdefault(reading, []).append(name)
     said.append(f"Columns were read so: {'; '.join(f'{listing(names)} as {how}' for how, names in alike.items())}.")
     if not log.propensity:
+        if any(column.has_nulls() for column in data.contexts):
+            said.append("A missing cell of the context is one more value, which is right if the logger lacked it too.")
         said.append(f"Propensities are estimated, by {task.nuisance.description}.")
         if not data.contexts.width:
             said.append("If anything swayed the logged actions, name it as context, or the estimates are confounded.")

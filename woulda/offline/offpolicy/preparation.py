@@ -23,6 +23,7 @@ from woulda.offline.offpolicy.target import TargetPolicy, reworded
 from woulda.offline.offpolicy.task import OffPolicyTask, TargetTable
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import Formula
+from woulda.scm_core.language.parser import quoted
 
 
 @dataclass(frozen=True)
@@ -75,8 +76,10 @@ def prepare(
     target, other = _policies(log, policy, against, model)
     log = (other or target).log
     condition = None if among is None else _condition(among, log)
-    read = [name for each in (target, other, condition) if each for name in each.columns]
-    _check_cells(log, read, group, reward_range)
+    readers = [each for each in (target, other, condition) if each]
+    read = [name for each in readers for name in each.columns]
+    needed = [name for each in readers for name in each.columns if name not in each.may_be_missing]
+    _check_cells(log, needed, group, reward_range)
     missing.require_choice(log, missing_rewards)
     as_read = log
 
@@ -86,7 +89,7 @@ def prepare(
         log = missing.dropped(log, notes)
     if condition and condition.reads_action and log.propensity and log.table[log.action].n_unique() > 2:
         notes.append("The logged propensities are not used, since the rows asked about need those of every action.")
-        log = log.replace(propensity=None)
+        log = log.of_kind("imposed" if log.is_trial else None).replace(propensity=None)
     log, context, formula = _adjusted(log, [*read, *also], graph, notes)
     groups = _groups(log, group)
     coarse, edges = _with_bins(log, bins)
@@ -99,7 +102,7 @@ def prepare(
         coarse, reward_weights = missing.weighted(coarse, given, groups, seed, progress, notes)
         seen_range = float(np.nanmin(reward.to_numpy())), float(np.nanmax(reward.to_numpy()))
 
-    data = Tabulation(coarse, context)
+    data = _tabulated(coarse, context, as_read)
     if edges is not None:
         notes.append(f"An action stands for its range, chosen within as the logger did: {listing(data.actions)}.")
     task = OffPolicyTask(
@@ -138,7 +141,7 @@ def _policies(
         other = TargetPolicy(against, target.log, model)
     if model is None and target.log.intent != log.intent:
         raise WouldaError("The natural policy made this log. Give the other one as the policy, and leave out against.")
-    return target, None if model is None and other.log.intent != log.intent else other
+    return target, other if other.log.intent == target.log.intent else None
 
 
 def _condition(among: ConditionLike, log: Log) -> Condition:
@@ -154,7 +157,8 @@ def _check_cells(log: Log, read: list[str], group: str | None, reward_range: tup
     for name in read:
         if name in log.table:
             column = log.table[name]
-            columns.refuse_cells(column, column.is_null(), "A policy reads it. Fill it in, or delete the row.")
+            cause = f"An expression reads it. Fill it in, delete the row, or ask `missing({quoted(name)})` first."
+            columns.refuse_cells(column, column.is_null(), cause)
             columns.filled(column)
     if reward_range:
         least, most = reward_range
@@ -162,6 +166,17 @@ def _check_cells(log: Log, read: list[str], group: str | None, reward_range: tup
             raise WouldaError(f"The reward range must have the least first, unlike {reward_range}.")
         reward = log.table[log.reward]
         columns.refuse_cells(reward, ~reward.is_between(least, most), f"That is outside the range {reward_range}.")
+
+
+def _tabulated(log: Log, context: list[str], as_read: Log) -> Tabulation:
+    """A cell that is refused is named by its row in the user's table, although some rows may have been set aside."""
+    try:
+        return Tabulation(log, context)
+    except WouldaError:
+        for name in context if len(log) < len(as_read) else ():
+            if name in as_read.table:
+                columns.vet_text(as_read.table[name], missing=True)
+        raise
 
 
 def _narrowed(question: Question, condition: Condition, log: Log) -> Question:
