@@ -248,7 +248,8 @@ def replay_command(
     table = found.table()
     replayed = printing.plus_minus(found.value, found.stderr)
     logged = printing.number(found.factual.mean())
-    headline = f"Mean return: {logged} as logged, {replayed} replayed ({draws:,} draws each; {found.reading})."
+    fitted = " in a fitted model" if problem.scm.fitted else ""
+    headline = f"Mean return: {logged} as logged, {replayed} replayed{fitted} ({draws:,} draws each; {found.reading})."
     if as_json:
         print(printing.to_json(table))
     elif len(table) > _EPISODES_SHOWN:

@@ -83,18 +83,18 @@ def _model_facts(scm: "SCM") -> dict[str, Any]:
 
 
 def _problem_facts(problem: "Problem") -> dict[str, Any]:
-    from woulda.envs.truth.best_policy import best_rules
+    from woulda.envs.truth.best_policy import best_policy
 
     roles = problem.roles.model_dump(exclude_defaults=True) | {"arms": len(problem.arms) or "continuous"}
     optimum = dataclasses.asdict(problem.optimum)
     optimum |= {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}
     facts: dict[str, Any] = {"problem": roles, "optimum": optimum}
-    blind = best_rules(problem, sees_intent=False)
-    aware = best_rules(problem, sees_intent=True) if problem.reveals_intent else ()
+    blind = best_policy(problem, sees_intent=False)
+    aware = best_policy(problem, sees_intent=True) if problem.reveals_intent else []
     if blind:
-        facts["best_policy"] = [str(rule) for rule in blind]
+        facts["best_policy"] = blind
     if aware and aware != blind:
-        facts["best_policy_with_intent"] = [str(rule) for rule in aware]
+        facts["best_policy_with_intent"] = aware
     return facts
 
 

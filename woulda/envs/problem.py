@@ -6,7 +6,7 @@ import dataclasses
 import inspect
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -206,7 +206,8 @@ class Problem(BaseProblem):
             policy: A policy in any form. Without a horizon, its `t` is 0 unless the model reads `t`.
 
         Returns:
-            The expected discounted return of an episode, which for a bandit is the mean reward.
+            The expected discounted return of an episode, which for a bandit is the mean reward. In a fitted model
+            that is an estimate, which prints its error and has it as `stderr`.
 
         >>> round(Problem.load("inventory").value("1 - intent"), 6)
         9.0
@@ -214,7 +215,15 @@ class Problem(BaseProblem):
         from woulda.envs.truth.sequential import value
 
         has_intent = self.intervened.intent is not None
-        return value(self.intervened, policy_for(policy, self.arms, self.observations, intent=has_intent))
+        played = policy_for(policy, self.arms, self.observations, intent=has_intent)
+        found = value(self.intervened, played)
+        if self.scm.fitted is None:
+            return found
+        from woulda.envs.truth.fitted import FittedValue
+
+        return FittedValue(
+            found, self.scm.fitted.rows, lambda: [value(refit.intervened, played) for refit in refits_of(self)]
+        )
 
     @property
     def tables(self) -> Tables:
@@ -372,6 +381,12 @@ def _built(build: Callable[..., Problem], parameters: Mapping[str, object]) -> P
     problem._build = build
     problem.built_with = parameters
     return problem
+
+
+def refits_of(problem: Problem) -> Iterator[Problem]:
+    """If its model was fitted, the same problem in models that as many other rows could have given."""
+    roles = problem.roles.model_dump(exclude_defaults=True)
+    return (Problem(refit, hooks=problem.hooks, **roles) for refit in problem.scm.refits)
 
 
 def _replace_roles(roles: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:

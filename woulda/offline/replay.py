@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -21,18 +24,21 @@ from woulda.envs.logs.histories import as_log, history_of, unstated_parts
 from woulda.envs.logs.log import Log
 from woulda.envs.naming import arm_values, numbered, written
 from woulda.envs.policies import NumberedPolicy, Policy, PolicyLike, policy_for
-from woulda.envs.problem import Problem
-from woulda.envs.replay.history import CUT_OFF, History
+from woulda.envs.problem import Problem, refits_of
+from woulda.envs.replay.history import CUT_OFF, History, ImpossibleError
 from woulda.envs.scenarios import AsLogged, abduct, again, replayed_numbers, require_natural
 from woulda.envs.simulator import Options, Scenario
 from woulda.envs.situations import Seen
 from woulda.errors import WouldaError, suggest, whole
+from woulda.scm_core.fitted import spread
 from woulda.scm_core.noise import resolve_seed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+_REFITS = 10  # in which the error of a fit is judged
+_REFITTED_REPLAYS = 128  # in each
 _BATCH_NUMBERS = 2**23  # in the variables of one batch, over all its steps
 _DRAWS_SHOWN = 50
 _PANELS_SHOWN = 12
@@ -181,8 +187,26 @@ class Replay:
 
     @property
     def stderr(self) -> float:
-        """The standard error of `value`: over the episodes, or over the draws if there is only one episode."""
-        return stderr(self.returns.mean(axis=1) if len(self.returns) > 1 else self.returns[0])
+        """The standard error of `value`: over the episodes, or over the draws if there is only one episode.
+
+        In a fitted model, it includes `fit_error`.
+        """
+        sampled = stderr(self.returns.mean(axis=1) if len(self.returns) > 1 else self.returns[0])
+        return math.hypot(sampled, self.fit_error or 0)
+
+    @cached_property
+    def fit_error(self) -> float | None:
+        """In a fitted model, how `value` varies among refitted ones, judged from some episodes. Otherwise None."""
+        if self.problem.scm.fitted is None:
+            return None
+        episodes = len(self.history)
+        places = np.linspace(0, episodes - 1, min(episodes, _REFITTED_REPLAYS)).astype(int)
+        some = replace(self, history=self.history.take(places), numbers=self.numbers[places])
+        values = []
+        for refit in itertools.islice(refits_of(self.problem), _REFITS):
+            with contextlib.suppress(ImpossibleError):  # An outlying row may be beyond one of them.
+                values.append(replace(some, problem=refit, draws=_REFITTED_REPLAYS // len(places)).value)
+        return spread(values)
 
     def table(self) -> pl.DataFrame:
         """Summarise each episode.
@@ -246,7 +270,8 @@ class Replay:
     def __repr__(self) -> str:
         episodes = "1 episode" if len(self.history) == 1 else f"{len(self.history):,} episodes"
         returns = f"{self.factual.mean():.4g} logged, {self.value:.4g} +/- {self.stderr:.2g} replayed"
-        return f"<Replay of {episodes}, {self.reading}: {returns}>"
+        fitted = " in a fitted model" if self.problem.scm.fitted else ""
+        return f"<Replay of {episodes}{fitted}, {self.reading}: {returns}>"
 
     def _play(self, replays: Array, record: tuple[str, ...] = ()) -> Episodes:
         """Play some replays, which are numbered episode after episode, and within each by draw."""

@@ -67,7 +67,7 @@ class BestActions(NamedTuple):
     """The best actions in each situation that can arise.
 
     Attributes:
-        seen: The value in each situation of all that a policy reads.
+        seen: The value in each situation of all that a policy reads. It is empty if the situations are only a sample.
         actions: The actions, as the simulator takes them.
         is_best: Whether each `[situation, action]` is among the best.
     """
@@ -126,7 +126,7 @@ class Truth:
 def near_best(values: Array) -> Array:
     """Which values along the last axis are the highest, to within rounding."""
     scale = np.abs(values[np.isfinite(values)]).max(initial=0)
-    return np.isclose(values, values.max(axis=-1, keepdims=True), rtol=1e-12, atol=1e-12 * scale)
+    return np.asarray(np.isclose(values, values.max(axis=-1, keepdims=True), rtol=1e-12, atol=1e-12 * scale))
 
 
 def cross_fit(first: Array, second: Array) -> tuple[Array, Array]:

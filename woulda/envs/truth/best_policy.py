@@ -13,7 +13,8 @@ from woulda.envs.interface import BaseProblem
 from woulda.envs.naming import arm_values
 from woulda.envs.truth.base import BestActions
 
-READABLE_RULES = 60
+_READABLE_RULES = 60
+_COMMONEST_ACTIONS = 10
 
 
 class Rule(NamedTuple):
@@ -34,24 +35,41 @@ class Rule(NamedTuple):
         return f"{self.action} if {' and '.join(conditions)}" if conditions else f"{self.action} always"
 
 
-def best_rules(problem: BaseProblem, sees_intent: bool, most: int = READABLE_RULES) -> tuple[Rule, ...]:
-    """The policy behind the interventional optimum or, if it `sees_intent`, the counterfactual one.
+def best_policy(problem: BaseProblem, sees_intent: bool) -> list[str]:
+    """In a few lines, the policy behind the interventional optimum or, if it `sees_intent`, the counterfactual one.
 
-    There are no rules if it takes over `most`, if observations are continuous, or if it must remember its episode.
+    Where rules would be too many, it gives how often each action is best. It has no lines where the best actions are
+    not known, as for a policy that must remember its episode.
     """
     find = problem.truth.best_actions
     best = find(sees_intent) if find else None
-    if best is None or len(best.is_best) > MAX_OBJECTS:
+    if best is None:
+        return []
+    rules = best_rules(best, problem.arms)
+    if 0 < len(rules) <= _READABLE_RULES:
+        return [str(rule) for rule in rules]
+    chosen = np.bincount(best.is_best.argmax(axis=1), minlength=len(best.actions))
+    places = np.argsort(-chosen, kind="stable")[: min(np.count_nonzero(chosen), _COMMONEST_ACTIONS)]
+    situations = f"of {len(best.is_best):,} {'possible' if best.seen else 'sampled'} situations"
+    actions = _written(problem.arms, best.actions[places])
+    counts = [f"{action} in {chosen[place]:,} {situations}" for action, place in zip(actions, places, strict=True)]
+    return ["It takes too many rules to read. It chooses:", *counts]
+
+
+def best_rules(best: BestActions, arms: Arms) -> tuple[Rule, ...]:
+    """Rules that take a best action in every situation. There are none if the situations are many, or a sample."""
+    if len(best.is_best) > MAX_OBJECTS:
         return ()
-    best = without_idle_variables(best)
-    names = list(best.seen)
-    numbers = [name for name in names if best.seen[name].dtype.kind != "U"]
+    if not best.seen:
+        always = np.flatnonzero(best.is_best.all(axis=0))[:1]
+        return tuple(Rule({}, action) for action in _written(arms, best.actions[always]))
+    best = _without_idle_variables(best)
+    numbers: list[str | None] = [name for name, values in best.seen.items() if values.dtype.kind != "U"]
     # Neighbouring values of one number share a rule. It is the one that leaves the fewest.
-    rules = min((_rules(best, problem.arms, along) for along in numbers or [None]), key=len)
-    return rules if len(rules) <= most else ()
+    return min((_rules(best, arms, along) for along in numbers or [None]), key=len)
 
 
-def without_idle_variables(best: BestActions) -> BestActions:
+def _without_idle_variables(best: BestActions) -> BestActions:
     """The same actions, by fewer variables: one is left out if some action stays best whatever its value."""
     for name in reversed(list(best.seen)):
         others = {other: values for other, values in best.seen.items() if other != name}

@@ -9,15 +9,16 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_OPERATIONS
+from woulda._base.limits import MAX_OBJECTS, MAX_OPERATIONS
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.observations import index_of
 from woulda.envs.policies import Uniform
 from woulda.envs.simulator import Options, Simulator
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.truth.averaging import Averager
-from woulda.envs.truth.base import BestActions, Optimum, Recommend, Regret, Truth, cross_fit
+from woulda.envs.truth.base import BestActions, Optimum, Recommend, Regret, Truth, cross_fit, near_best
 from woulda.envs.truth.means import mean_system, thresholds_as_bernoullis
+from woulda.errors import WouldaError
 from woulda.scm_core.finite.network import MEAN
 from woulda.scm_core.noise import AddressedNoise, Noise
 from woulda.scm_core.system import System
@@ -39,6 +40,7 @@ _AMPLE_DRAWS = 8192
 _PILOT_ROWS = 2**15
 _STARTS = 6  # of the search for a continuous action
 _ROUNDS = 24  # from each start
+_GRID_POINTS = 400  # of a continuous observation, at which the best arm is found
 _PROPOSALS = 16  # in each round
 
 
@@ -97,7 +99,7 @@ def continuous_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
         note=" ".join(notes),
     )
     truth = Truth(optimum, float(uniform.mean()), record=record, judge=partial(_judge, model, aware, record, stakes))
-    truth = replace(truth, best_actions=partial(_best_actions, blind, aware))
+    truth = replace(truth, best_actions=partial(_best_actions, model, blind, aware))
     most = MAX_OPERATIONS // _EVALUATION_OPERATIONS // _SCORED_STEPS
     if work > most:
         return replace(truth, no_regret=f"That of one step takes over {most:,} evaluations of the reward.")
@@ -105,8 +107,8 @@ def continuous_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
     return replace(truth, regret=partial(_regret, blind, aware), value_of_intent_error=error)
 
 
-def _best_actions(blind: "_Oracle", aware: "_Oracle", sees_intent: bool) -> BestActions | None:
-    return (aware if sees_intent else blind).best_actions()
+def _best_actions(model: IntervenedModel, blind: "_Oracle", aware: "_Oracle", sees_intent: bool) -> BestActions | None:
+    return (aware if sees_intent else blind).best_actions(model)
 
 
 def _stderr(values: Array) -> float:
@@ -187,7 +189,6 @@ class _Oracle:
     def __init__(self, model: IntervenedModel, seen: Sequence[str]) -> None:
         reward = model.roles.reward
         self.arms = model.arms
-        self._observed = set(model.roles.observe)
         whole = model.system
         seen = [*seen, ARM, PHASE]
         evident = set(whole.ancestors(seen))
@@ -251,16 +252,40 @@ class _Oracle:
         gaps = best[:, None] - (means[0] + means[-1])[:, len(samples) :] / 2
         return _Valued(best, error, np.maximum(gaps, 0) if self.exact else gaps)  # An agent may beat the search.
 
-    def best_actions(self) -> BestActions | None:
-        """What the search found in each situation that it met, if those are few and are made of observations."""
-        if self._listed is None or not self._observed.issuperset(self.given):
+    def best_actions(self, model: IntervenedModel) -> BestActions | None:
+        """Those in each situation, if situations are made of observations. A continuous action needs few of them."""
+        if not set(model.roles.observe).issuperset(self.given):
             return None
+        if self._listed is None:
+            return self._best_arms(model) if self.exact and len(self.arms) else None
         kinds = sorted(self._favourites)
         sizes = [len(values) for values in self._listed.values()]
         places = np.unravel_index(kinds, sizes) if sizes else ()
         seen = {name: values[place] for (name, values), place in zip(self._listed.items(), places, strict=True)}
         actions, chosen = np.unique([self._favourites[kind][0] for kind in kinds], axis=0, return_inverse=True)
         return BestActions(seen, actions, chosen.reshape(-1, 1) == np.arange(len(actions)))
+
+    def _best_arms(self, model: IntervenedModel) -> BestActions | None:
+        """On a grid, if at most one observation is continuous. Otherwise, in a sample of situations."""
+        _, values = _situations(model, np.arange(_BLOCK_ROWS), self.given)
+        rows = _BLOCK_ROWS
+        axes = {name: np.unique(each) for name, each in values.items() if each.ndim == 1}
+        fine = [name for name, axis in axes.items() if len(axis) > _GRID_POINTS and axis.dtype.kind != "U"]
+        for name in fine:
+            digits = 2 - math.floor(math.log10(np.ptp(axes[name])))
+            axes[name] = np.unique(np.quantile(values[name], np.linspace(0, 1, _GRID_POINTS)).round(digits))
+        size = math.prod(map(len, axes.values()))
+        is_grid = len(axes) == len(values) and len(fine) <= 1 and size <= MAX_OBJECTS
+        if is_grid:
+            rows = size
+            values = dict(zip(axes, map(np.ravel, np.meshgrid(*axes.values(), indexing="ij")), strict=True))
+        if rows * self.work > _OPTIMA_EVALUATIONS:
+            return None
+        try:
+            means = self._of_every_arm(values, rows, 1, AddressedNoise(0, "search", np.zeros((3, rows), np.int32)))
+        except WouldaError:  # A grid may hold a situation that cannot arise.
+            return None
+        return BestActions(values if is_grid else {}, np.arange(len(self.arms)), near_best(means))
 
     def _draws_wanted(self, model: IntervenedModel) -> int:
         """Enough to meet a rare outcome several times. Its probability is about one over the noise's kurtosis."""

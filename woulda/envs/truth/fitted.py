@@ -1,7 +1,10 @@
-"""The optima of a fitted model, which are estimates however they were computed."""
+"""The optima and values of a fitted model, which are estimates however they were computed."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
+from typing import Self
 
 from woulda.envs.intervened import IntervenedModel
 from woulda.envs.roles import Roles
@@ -13,6 +16,28 @@ from woulda.scm_core.fitted import spread
 from woulda.scm_core.model import SCM
 
 _EFFORT = 0.04  # Refitted models share their situations, so few show how they differ.
+
+
+class FittedValue(float):
+    """A number that was computed in a fitted model, and prints its `stderr`. `refitted` gives it in each refit."""
+
+    def __new__(cls, value: float, rows: int, refitted: Callable[[], list[float]]) -> Self:
+        return super().__new__(cls, value)
+
+    def __init__(self, value: float, rows: int, refitted: Callable[[], list[float]]) -> None:
+        self._rows = rows
+        self._refitted = refitted
+
+    @cached_property
+    def stderr(self) -> float:
+        """The standard error that the fit leaves in it."""
+        return spread(self._refitted())
+
+    def __repr__(self) -> str:
+        return f"{float(self):.6g} (standard error {self.stderr:.2g}, in a model fitted to {self._rows:,} rows)"
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)
 
 
 def fitted_optimum(optimum: Optimum, scm: SCM, roles: Roles) -> Optimum:

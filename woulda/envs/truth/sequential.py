@@ -89,7 +89,7 @@ def _best_actions(model: IntervenedModel, sees_intent: bool) -> BestActions | No
     stages = _stages(model)
     first, look = grouped([situations.looks])
     is_best = np.ones((stages, len(first), len(model.arms)), bool)
-    np.logical_and.at(is_best, (slice(None), look), near_best(_q(model, situations, stages)))
+    np.logical_and.at(is_best.swapaxes(0, 1), look, near_best(_q(model, situations, stages)).swapaxes(0, 1))
     if not is_best.any(axis=2).all():
         return None
     rows = np.tile(first, stages)

@@ -41,14 +41,16 @@ def _facts(problem: "BaseProblem") -> ProblemFacts:
     def number(value: float) -> float | None:
         return value if math.isfinite(value) else None
 
-    optimum = problem.truth.optimum
-    is_fitted = problem.scm is not None and problem.scm.fitted is not None
+    optimum = problem.optimum
+    fitted = problem.scm and problem.scm.fitted
     return ProblemFacts(
         name=problem.name,
         graph="" if problem.scm is None else str(problem.scm.graph),
         optima={name: number(getattr(optimum, name)) for name in _OPTIMA},
-        optimum_kind="fitted" if is_fitted else optimum.kind,
+        optimum_kind=optimum.kind,
         random_value=number(problem.random_value),
+        fitted_rows=fitted.rows if fitted else None,
+        optimum_stderr=number(optimum.stderr) if fitted and optimum.kind != "unavailable" else None,
     )
 
 

@@ -80,6 +80,8 @@ class ProblemFacts(Schema):
     optima: dict[str, float | None]
     optimum_kind: str
     random_value: float | None
+    fitted_rows: int | None = None
+    optimum_stderr: float | None = None  # of a fitted model
 
 
 class CellNote(Schema):

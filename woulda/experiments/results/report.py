@@ -53,7 +53,7 @@ def notebook_view(measured: Measurements) -> str:
     table = tables.readable(measured)
     picture = _embedded(style.render(plots.plot(measured), ".png", dpi=100), "image/png")
     return _template("notebook.html").render(
-        rows=table.head(_ROWS_IN_A_NOTEBOOK), total=len(table), picture=picture, absences=tables.absences(measured)
+        rows=table.head(_ROWS_IN_A_NOTEBOOK), total=len(table), picture=picture, footnotes=tables.footnotes(measured)
     )
 
 
@@ -80,7 +80,7 @@ def _section(measured: Measurements, cells: list[Cell], metric: str | None, figu
         "undrawn": max(0, len(layout) - figures),
         "sizes": list(dict.fromkeys(sizes)),
         "table": _tidy(tables.readable(measured, metric, cells)),
-        "absences": tables.absences(measured, cells),
+        "footnotes": tables.footnotes(measured, cells),
         "sources": measured.sources(cells),
         "details": _tidy(printing.frame(details)),
     }

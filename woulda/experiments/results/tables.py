@@ -118,7 +118,21 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
     return row | {name: texts[name] for name in _ALSO_SHOWN if name in texts}
 
 
-def absences(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
+def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
+    """What a reader of the readable table must know: why it lacks a metric, and which of its problems were fitted."""
+    notes = _absences(measured, cells)
+    for problem, own in grouped(cells or list(measured.summaries), "problem").items():
+        facts = measured.manifest.problems[own[0].recipe.problem_hash]
+        if facts.fitted_rows:
+            error = "" if facts.optimum_stderr is None else f", which leaves ± {facts.optimum_stderr:.2g} in its optima"
+            notes.append(
+                f"{problem!r} is a model fitted to {facts.fitted_rows:,} rows{error}. Rewards and regret are those in "
+                "that model, and their ± is only that of the simulation."
+            )
+    return notes
+
+
+def _absences(measured: Measurements, cells: list[Cell] | None) -> list[str]:
     """A sentence for each reason why the readable table lacks a metric that it would show."""
     lacking: dict[tuple[str, str], list[Cell]] = {}
     for cell in cells or measured.summaries:
@@ -138,8 +152,8 @@ def absences(measured: Measurements, cells: list[Cell] | None = None) -> list[st
 
 
 def as_text(measured: Measurements) -> str:
-    """The readable table for a terminal, and why it lacks any metric."""
-    return "\n".join([to_terminal(readable(measured)), *map(printable, absences(measured))])
+    """The readable table for a terminal, and its footnotes."""
+    return "\n".join([to_terminal(readable(measured)), *map(printable, footnotes(measured))])
 
 
 def _labelled(rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] = ()) -> pl.DataFrame:

@@ -119,7 +119,7 @@ class _Part:
             child.labelled and child.size > 2
         ):  # The commonest comes last, so that the fit does not depend on how labels are sorted.
             order = np.argsort(-np.bincount(child.data, minlength=child.size), kind="stable")
-        ladders = {}
+        ladders: dict[int, Ladder] = {}
         for place in order[:0:-1].tolist() if regresses else []:
             rows = np.flatnonzero(~np.isin(child.data, list(ladders)))
             rows = rows if len(rows) else np.zeros(1, int)
@@ -127,7 +127,7 @@ class _Part:
             ladders[place] = Ladder(target, self.inputs[rows], self.folds[rows], self._forms("logit"), self.fitter.rng)
         forms = self._forms("logit") if ladders else ()
         losses = {form: sum(ladder.losses[form] for ladder in ladders.values()) for form in forms}
-        table = cells and cells.log_loss(child.data, child.size, self.folds)
+        table = cells.log_loss(child.data, child.size, self.folds) if cells else None
         form = self._choose(losses, table, Cells([], len(child.data)).log_loss(child.data, child.size, self.folds), 1)
         if cells and form not in losses:
             return self._frequencies(child, cells)
@@ -264,7 +264,7 @@ class _Part:
                 title = _LOG + form if link == "log" and len(links) > 1 else form
                 ladders[title], losses[title] = (ladder, form), loss
         constant = Cells([], len(values)).squared_loss(values, self.folds)
-        table = cells and cells.squared_loss(values, self.folds)
+        table = cells.squared_loss(values, self.folds) if cells else None
         scored = sum(int(held_out.sum()) for held_out in self.folds.held_out())
         title = self._choose(losses, table, constant, 2 * (table or 0) / max(scored, 1))
         if title not in ladders:

@@ -23,7 +23,7 @@ def with_context_filled(log: Log, graph: Graph) -> Filled:
     table = log.table
     flags = {}
     directed = list(graph.directed)
-    bidirected = list(graph.bidirected)
+    bidirected = [(min(edge), max(edge)) for edge in graph.bidirected]
     for name in log.context:
         if name not in table or current(name) != name or previous(name) in graph.nodes:
             continue
@@ -39,9 +39,8 @@ def with_context_filled(log: Log, graph: Graph) -> Filled:
             column.zip_with(column.is_not_null(), middle), column.is_null().cast(pl.Int8).alias(flag)
         )
         for edges in (directed, bidirected):
-            edges += [
-                (flag if one == name else one, flag if two == name else two) for one, two in edges if name in (one, two)
-            ]
+            edges += [(flag, effect) for cause, effect in edges if cause == name]
+            edges += [(cause, flag) for cause, effect in edges if effect == name]
         directed.append((flag, name))
     if table is log.table:
         return Filled(log, graph, flags)

@@ -233,12 +233,12 @@ def regress(
 
     middles, spreads = np.reshape([basis.scale(term) for term in terms], (-1, 2)).T
     unit = _PRECISION * (float(target.values.std()) or 1.0 if target.link == "identity" else 1.0)
-    own = np.vstack([weights, weights + deviations])
-    own[:, 1:] = _to_within(own[:, 1:] / spreads, unit / np.where(np.isfinite(spreads), spreads, 1))
-    own[:, :1] = _to_within(own[:, :1] - own[:, 1:] @ middles[:, None], np.array([unit]))
-    kept = np.append(True, own[0, 1:] != 0)
+    table = np.vstack([weights, weights + deviations])
+    table[:, 1:] = _to_within(table[:, 1:] / spreads, unit / np.where(np.isfinite(spreads), spreads, 1))
+    table[:, :1] = _to_within(table[:, :1] - table[:, 1:] @ middles[:, None], np.array([unit]))
+    kept = np.append(True, table[0, 1:] != 0)
     texts = [written(term) for term, keep in zip(terms, kept[1:], strict=True) if keep]
-    fitted, *refitted = own[:, kept].tolist()
+    fitted, *refitted = table[:, kept].tolist()
     return Regression(
         WeightedSum(terms=texts, weights=fitted, refits=[" ".join(map(repr, each)) for each in refitted]), sums
     )

@@ -157,6 +157,8 @@ def counterfactual(
     history = history_of(model, log, encoded)
     found = replay_history(model, history, unstated_parts(log, history), policy, seed=task.seed)
     row = task.compare.point("cf-pe", task.mean(found.returns[:, 0]), None, "the model is right")
+    if found.fit_error is not None:
+        row = noted(widened(row, 2 * found.fit_error), "The model was fitted; the interval allows for its error.")
     if not found.stated and history.natural.any():
         row = noted(row, "The log does not say how its actions were chosen, so they are taken as natural.")
     if unseen := [name for name in others if name not in shown]:
