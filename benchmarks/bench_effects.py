@@ -1,6 +1,7 @@
 """Effects by row and learned rules, from arrays in memory, beside EconML.
 
-Run this file to print how accurate each method is on the same logs.
+EconML gets scikit-learn's boosting at its defaults. Smaller boosters are faster and less accurate, and its own choice of
+models takes over ten times as long. Run this file to print how accurate each method is on the same logs.
 """
 
 import warnings
@@ -23,7 +24,6 @@ EFFECTS = {
     "constant": lambda x: np.full(len(x), 0.3),
     "heavy tails": lambda x: x[:, 0],
 }
-BOOSTING = {"max_iter": 50, "max_depth": 3, "learning_rate": 0.2, "early_stopping": False}
 
 
 class Sample:
@@ -48,7 +48,7 @@ class Sample:
         return learn_policy(self.table, **self.roles).policy
 
     def dr_learner(self):
-        final = HistGradientBoostingRegressor(**BOOSTING | {"learning_rate": 0.1, "min_samples_leaf": 50})
+        final = HistGradientBoostingRegressor(max_leaf_nodes=8, early_stopping=True, min_samples_leaf=50)
         return self._fitted(DRLearner(**_doubly_robust(), model_final=final)).effect(self.x)
 
     def causal_forest(self):
@@ -73,9 +73,9 @@ class Sample:
 
 def _doubly_robust():
     return {
-        "model_propensity": HistGradientBoostingClassifier(**BOOSTING),
-        "model_regression": HistGradientBoostingRegressor(**BOOSTING),
-        "min_propensity": 0.01,
+        "model_propensity": HistGradientBoostingClassifier(),
+        "model_regression": HistGradientBoostingRegressor(),
+        "min_propensity": 0.05,
         "cv": 5,
         "random_state": 0,
     }

@@ -36,6 +36,8 @@ def gaps(task: OffPolicyTask) -> Array:
     """Where the log shows that an action is not taken, and not by chance, as `[row, action]`."""
     data = task.data
     action = data.steps.action
+    if not data.log.propensity and task.nuisance.supported.all():
+        return np.zeros((len(action), len(data.actions)), bool)
     propensities = None if data.log.propensity else task.nuisance.row_propensities
     found = ~overlap.supported(task.nuisance.features.take(data.context), action, propensities)
     if data.tabular:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations_with_replacement, product
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -105,7 +105,7 @@ def learn_tree(table: pl.DataFrame, evidence: Evidence, unit: Array, depth: int,
 
     def by_size(part: Evidence) -> list[Tree]:
         found = (fixed[column.name] if column.name in fixed else ladders(column, part.worth) for column in table)
-        return _by_size([ladder for each in found for ladder in each], part, depth)
+        return grow([ladder for each in found for ladder in each], part, depth)
 
     sized = by_size(evidence)
     trees = [(size, tree) for size, tree in enumerate(sized) if evidence.allows(tree)]
@@ -127,14 +127,12 @@ def learn_tree(table: pl.DataFrame, evidence: Evidence, unit: Array, depth: int,
     return _sharpened(tree, table, evidence)
 
 
-def grow(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: int) -> Tree:
-    """The tree of at most `depth` levels that is worth most in some rows. Past two levels, the search is greedy."""
-    action = evidence.best_action(rows)
-    best = _best_split(questions, evidence, rows, look_ahead=depth > 1) if depth else None
-    if best is None:
-        return action
-    yes, no = (grow(questions, evidence, part, depth - 1) for part in best.parts(rows))
-    return action if yes == no else replace(best, yes=yes, no=no)
+def grow(questions: Sequence[Ladder], evidence: Evidence, depth: int) -> list[Tree]:
+    """For each number of leaves from 1 up, the best tree that has no more. Past two levels, the search is greedy."""
+    depths = sorted({min(depth, 2), depth})
+    found = [each for levels in depths for each in _grown(questions, evidence, evidence.rows, levels)]
+    found.sort(key=lambda each: (-each.worth, each.leaves))
+    return [next(each.tree for each in found if each.leaves <= most) for most in range(1, 2**depth + 1)]
 
 
 def expression(tree: Tree, actions: Sequence[str]) -> str:
@@ -167,27 +165,21 @@ def _leaves(tree: Tree, path: _Path) -> Iterator[tuple[int, _Path]]:
         yield tree, path
 
 
-def _by_size(questions: Sequence[Ladder], evidence: Evidence, depth: int) -> list[Tree]:
-    """For each number of leaves from 1 up, the best tree that has no more."""
-    rows = evidence.rows
-    depths = sorted({min(depth, 1), min(depth, 2), depth})
-    found = [each for levels in depths for each in _prunings(grow(questions, evidence, rows, levels), evidence, rows)]
-    found.sort(key=lambda each: (-each[1], each[0]))
-    return [next(tree for size, _, tree in found if size <= most) for most in range(1, 2**depth + 1)]
+class _Grown(NamedTuple):
+    tree: Tree
+    leaves: int
+    worth: float
 
 
-def _prunings(tree: Tree, evidence: Evidence, rows: Array) -> list[tuple[int, float, Tree]]:
-    """For each number of leaves, the best way to cut a tree back to it: that number, its worth, and the tree."""
+def _grown(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: int) -> list[_Grown]:
+    """The best tree of each size in some rows."""
     action = evidence.best_action(rows)
-    best: dict[int, tuple[int, float, Tree]] = {1: (1, evidence.earned(action, rows), action)}
-    if isinstance(tree, Split):
-        sides = (
-            _prunings(side, evidence, part) for side, part in zip((tree.yes, tree.no), tree.parts(rows), strict=True)
-        )
-        for (yes_size, yes_worth, yes), (no_size, no_worth, no) in product(*sides):
-            size = yes_size + no_size
-            if yes != no and (size not in best or yes_worth + no_worth > best[size][1]):
-                best[size] = size, yes_worth + no_worth, replace(tree, yes=yes, no=no)
+    best = {1: _Grown(action, 1, evidence.earned(action, rows))}
+    for root in _roots(questions, evidence, rows, depth) if depth and questions else ():
+        for yes, no in product(*(_grown(questions, evidence, part, depth - 1) for part in root.parts(rows))):
+            found = _Grown(replace(root, yes=yes.tree, no=no.tree), yes.leaves + no.leaves, yes.worth + no.worth)
+            if yes.tree != no.tree and (found.leaves not in best or found.worth > best[found.leaves].worth):
+                best[found.leaves] = found
     return list(best.values())
 
 
@@ -211,28 +203,29 @@ def _sharpened(tree: Tree, table: pl.DataFrame, evidence: Evidence) -> Tree:
     return sharpened(tree, evidence.rows)
 
 
-def _best_split(questions: Sequence[Ladder], evidence: Evidence, rows: Array, look_ahead: bool) -> Split | None:
-    """The question that earns most: alone, or with the best second question on each side of it."""
-    if not questions:
-        return None
+def _roots(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: int) -> list[Split]:
+    """The first questions that earn most: alone, with a second question on one side, and with one on each."""
     sums = _Sums(evidence, rows)
     levels = [ladder.level[rows].astype(np.intp) for ladder in questions]
     widths = [len(ladder.cuts) + 1 for ladder in questions]
-    # For each ladder, what `[side, cut]` earns.
-    sides = [_best_leaf(_parted(sums.by(level, width))) for level, width in zip(levels, widths, strict=True)]
-    if look_ahead:
-        alone = [side.sum(axis=0).max() for side in sides]
-        for first, second in combinations_with_replacement(np.argsort(alone, kind="stable")[::-1][:_MOST_PAIRED], 2):
-            cells = sums.by(levels[first] * widths[second] + levels[second], widths[first] * widths[second])
-            quarters = _best_leaf(
-                _parted(_parted(cells.reshape(2, -1, widths[first], widths[second])).swapaxes(-1, -2))
-            )
-            # Its axes are the first's side, the second's side, the second's cut and the first's cut.
-            sides[first] = np.maximum(sides[first], quarters.sum(axis=1).max(axis=1))
-            sides[second] = np.maximum(sides[second], quarters.sum(axis=0).max(axis=2))
-    totals = [side.sum(axis=0) for side in sides]
-    best = int(np.argmax([total.max() for total in totals]))
-    return Split(questions[best], int(totals[best].argmax()), 0, 0) if np.isfinite(totals[best].max()) else None
+    # For each ladder, what `[side, cut]` earns with no second question, and with the best one.
+    plain = [_best_leaf(_parted(sums.by(level, width))) for level, width in zip(levels, widths, strict=True)]
+    deep = list(plain)
+    paired = np.argsort([-sides.sum(axis=0).max() for sides in plain], kind="stable")[:_MOST_PAIRED]
+    for first, second in combinations_with_replacement(paired if depth > 1 else (), 2):
+        cells = sums.by(levels[first] * widths[second] + levels[second], widths[first] * widths[second])
+        halves = _parted(cells.reshape(2, -1, widths[first], widths[second]))
+        # Its axes are the first's side, the second's side, the second's cut and the first's cut.
+        quarters = _best_leaf(_parted(halves.swapaxes(-1, -2)))
+        deep[first] = np.maximum(deep[first], quarters.sum(axis=1).max(axis=1))
+        deep[second] = np.maximum(deep[second], quarters.sum(axis=0).max(axis=2))
+    (yes, no), (deep_yes, deep_no) = np.hstack(plain), np.hstack(deep)
+    totals = [deep_yes + deep_no]
+    if depth == 2:
+        totals += [yes + no, np.maximum(yes + deep_no, deep_yes + no)]
+    cuts = [(ladder, cut) for ladder in questions for cut in range(len(ladder.cuts))]
+    best = dict.fromkeys(int(total.argmax()) for total in totals if np.isfinite(total.max()))
+    return [Split(*cuts[place], 0, 0) for place in best]
 
 
 class _Sums:
