@@ -1,10 +1,15 @@
 """Equations rewritten so that the reward's mean needs no sampling of continuous noise.
 
 Noise that only adds to a reward is replaced by its mean, and a threshold such as `uniform(0, 1) < p` by `bernoulli(p)`.
+So are the two ways in which a fitted model keeps a column's shape: noise that is linear in pieces of a standard normal
+variable, and a count that is drawn from one of two tables.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
+from itertools import pairwise
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +18,7 @@ from woulda._base.arrays import Array
 from woulda.envs.intervened import IntervenedModel
 from woulda.scm_core.finite.network import MEAN, Network
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, constant, variable
+from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, Function, constant, variable
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
 
 
@@ -54,10 +59,17 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
             return Expr("/", (Expr("+", (mean(args[0]), mean(args[1]))), constant(2)))
         if expr.op in ("+", "neg", "list") or (expr.op == "*" and sum(not is_known(arg) for arg in args) <= 1):
             return _over(expr, *map(mean, args))
+        if expr.op == "//" and _is_rounded_at_random(expr):
+            return mean(args[0].args[0])
+        if expr.op == "index" and (line := _line_of_means(expr)):
+            first, spacing, row = line
+            return Expr("+", (constant(first), Expr("*", (constant(spacing), mean(row)))))
         if expr.op in ("/", "index") and all(map(is_known, args[1:])):
             return _over(expr, mean(args[0]), *args[1:])
         if expr.op == "if" and is_known(args[0]):
             return _over(expr, args[0], mean(args[1]), mean(args[2]))
+        if expr.op == "if" and len(expr.names) == 1 and expr.names[0] in averaged:
+            return _mean_of_pieces(expr, system.equations[expr.names[0]])
         return expr
 
     for name in unknown:
@@ -65,6 +77,70 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
         if found is not system.equations[name] or name == reward:
             means[name + MEAN] = found
     return System(system.equations | means, system.declared)
+
+
+def _mean_of_pieces(expr: Expr, law: Expr) -> Expr:
+    """The mean of `line if Z < a else line if Z < b else line` for standard normal Z. Any other stays as it is."""
+    is_standard = law.op == "normal" and not law.value.shape and [_number(arg) for arg in law.args] == [0, 1]
+    if not is_standard or expr.sites:
+        return expr
+    edges = [-math.inf]
+    lines = []
+    rest = expr
+    while rest.op == "if":
+        test, line, rest = rest.args
+        if test.op != "<" or test.args[0].op != "name" or not _number(test.args[1]) > edges[-1]:
+            return expr
+        edges.append(_number(test.args[1]))
+        lines.append(line)
+    lines.append(rest)
+    if not all(map(_is_line, lines)):
+        return expr
+    normal = NormalDist()
+    total = 0.0
+    for line, (low, high) in zip(lines, pairwise([*edges, math.inf]), strict=True):
+        at_zero, at_one = Evaluator({expr.names[0]: np.array([0.0, 1.0])}, 2).result(line)
+        total += at_zero * (normal.cdf(high) - normal.cdf(low))
+        total += (at_one - at_zero) * (normal.pdf(low) - normal.pdf(high))
+    return constant(total)
+
+
+def _is_rounded_at_random(expr: Expr) -> bool:
+    """Whether it is `(x + uniform(0, 1)) // 1`, which has the mean of x."""
+    total, divisor = expr.args[:2]
+    if len(expr.args) > 2 or _number(divisor) != 1 or total.op != "+" or len(total.args) > 2:
+        return False
+    draw = total.args[1]
+    return draw.op == "uniform" and not draw.value.shape and [_number(arg) for arg in draw.args] == [0, 1]
+
+
+def _line_of_means(expr: Expr) -> tuple[float, float, Expr] | None:
+    """For a listed value that is drawn by a row of a table whose means are evenly spaced: that line, and the row."""
+    values, draw = expr.args[:2]
+    if len(expr.args) > 2 or values.op != "constant" or draw.op not in DISCRETE[1:] or draw.value.shape:
+        return None
+    lookup = draw.args[0]
+    if lookup.op != "index" or len(lookup.args) > 2 or lookup.args[0].op != "constant" or lookup.args[1].op != "//":
+        return None
+    table, listed = lookup.args[0].value[0], values.value[0]
+    if listed.dtype.kind not in "if" or table.shape[1:] != listed.shape or len(table) < 2:
+        return None
+    means = table @ listed
+    line = np.linspace(means[0], means[-1], len(means))
+    is_even = np.allclose(means, line, rtol=0, atol=1e-7 * np.abs(listed).max())
+    return (line[0], line[1] - line[0], lookup.args[1]) if is_even else None
+
+
+def _number(expr: Expr) -> float:
+    """A constant's value, or NaN if it is not one number."""
+    is_number = expr.op == "constant" and expr.value.ndim == 1 and expr.value.dtype.kind in "if"
+    return float(expr.value[0]) if is_number else math.nan
+
+
+def _is_line(expr: Expr) -> bool:
+    if expr.op in ("+", "neg") or (expr.op == "*" and sum(bool(arg.names) for arg in expr.args) <= 1):
+        return all(map(_is_line, expr.args))
+    return expr.op == "name" or not math.isnan(_number(expr))
 
 
 def _over(expr: Expr, *args: Expr) -> Expr:

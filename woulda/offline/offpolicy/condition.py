@@ -56,7 +56,7 @@ class Condition:
         self.may_be_missing = self._expression.may_be_missing
         for name in self._expression.variables:
             columns.filled(log.table[name].drop_nulls() if name in self.may_be_missing else log.table[name])
-        values = {name: _Rows(log.table).variable(name) for name in self._expression.variables}
+        values = {name: _TruthOfRows(log.table).variable(name) for name in self._expression.variables}
         with reworded(self._option):
             self._expression.check_labels(values)
 
@@ -66,7 +66,7 @@ class Condition:
     def holds(self, table: pl.DataFrame) -> Array:
         """Whether it is true in each row."""
         with reworded(self._option):
-            return self._expression.probabilities(_Rows(table))
+            return self._expression.probabilities(_TruthOfRows(table))
 
     def by_action(self, table: pl.DataFrame, data: Tabulation) -> Array:
         """Whether it would be true in each row after each logged action, as `[row, action]`.
@@ -96,7 +96,7 @@ def column_before(log: Log, name: str, option: str, also: str | None = None) -> 
     raise WouldaError(f"In {option}: the log has no column {name!r}. {suggest(name, known)}")
 
 
-class _Rows(Situations):
+class _TruthOfRows(Situations):
     """The rows of a table. In place of actions, an expression gives them truth values."""
 
     def __init__(self, table: pl.DataFrame) -> None:

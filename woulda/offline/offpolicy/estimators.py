@@ -10,7 +10,7 @@ from woulda.envs.logs.log import Log
 from woulda.envs.policies import PolicyLike
 from woulda.envs.problem import Problem
 from woulda.errors import listing
-from woulda.offline.estimation import POSITIVITY_TOLERANCE
+from woulda.offline.estimation import POSITIVITY_TOLERANCE, divide
 from woulda.offline.offpolicy.estimate import Estimate, Scored, noted, widened
 from woulda.offline.offpolicy.fqe import control_variates
 from woulda.offline.offpolicy.matching import matching_weights, stratification_weights
@@ -29,7 +29,9 @@ def logged(task: OffPolicyTask) -> Estimate:
 def naive(task: OffPolicyTask) -> Estimate:
     """The mean return of the episodes that happened to follow the target policy, with no weighting."""
     data = task.data
-    followed = data.at_end(data.running_product(data.at(task.target.probabilities))) * (task.relevance > 0)
+    followed = data.at_end(data.running_product(data.at(task.target.probabilities)))
+    if task.among is not None:
+        followed = followed * (task.relevance > 0)
     found = _weighted_mean(task.returns, followed)
     return task.compare.point("naive", found, followed, "actions were chosen uniformly at random")
 
@@ -37,7 +39,7 @@ def naive(task: OffPolicyTask) -> Estimate:
 def ipw(task: OffPolicyTask) -> Estimate:
     """Inverse propensity weighting of whole returns. Horvitz and Thompson (1952)."""
     weights = task.data.at_end(task.weights)
-    return _weighted(task, "ipw", task.mean(0.0, weights * task.returns), weights)
+    return _weighted(task, "ipw", task.weighted_mean(weights * task.returns), weights)
 
 
 def snipw(task: OffPolicyTask) -> Estimate:
@@ -73,7 +75,7 @@ def regression(task: OffPolicyTask) -> Estimate:
     if isinstance(task.nuisance, LearnedModels):
         row = _with_its_bias(task, "regression", task.mean(followed).value, task.weights, UNCONFOUNDED)
     else:
-        weights = task.ratios_of(target, task.nuisance.taken_propensities)
+        weights = task.reweighted(data.at(divide(target, task.nuisance.propensities)))
         found = Scored(task.mean(followed).value, task.mean(followed, weights * (data.steps.reward - taken)).scores)
         row = task.compare.point("regression", found, weights, UNCONFOUNDED)
     missing_by_chance = max(part.share_lost - task.supported.share_lost, 0)

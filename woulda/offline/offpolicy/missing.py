@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
@@ -38,18 +38,21 @@ def dropped(log: Log, notes: list[str]) -> Log:
     notes.append(
         f"{lacking.sum():,} of {log.episodes:,} {'episodes' if log.sequential else 'rows'} lack a reward and are "
         "dropped, which assumes that rewards go missing by pure chance."
+        + (' If the weights no longer average 1, that is untrue: choose "weight".' if log.propensity else "")
     )
     return log.replace(table=log.table.filter(np.repeat(~lacking, log.lengths)))
 
 
-class Weighted(NamedTuple):
+class WeightedLog(NamedTuple):
     """A log whose rewards are all filled, and how many rows each of them stands for."""
 
     log: Log
     weights: Array
 
 
-def weighted(log: Log, given: list[str], groups: Array | None, seed: int, progress: bool, notes: list[str]) -> Weighted:
+def weighted(
+    log: Log, given: list[str], groups: Array | None, seed: int, progress: bool, notes: list[str]
+) -> WeightedLog:
     """Each reward as its prediction, plus its error over its chance of being seen. Robins, Rotnitzky and Zhao (1994).
 
     Both are learnt from the action and the columns `given`. Any mean of these stands for that of the whole rewards,
@@ -61,8 +64,9 @@ def weighted(log: Log, given: list[str], groups: Array | None, seed: int, progre
     if log.sequential:
         predictors = predictors.with_columns(pl.Series("(step)", log.steps))
         groups = np.repeat(np.arange(log.episodes) if groups is None else groups, log.lengths)
+    predictors = predictors.with_columns(dtypes.categorical(log.table[log.action]))
     table = predictors.with_columns(pl.Series("(seen)", seen * 1), reward.fill_null(strategy="mean"))
-    data = Tabulation(Log(table, action="(seen)", reward=log.reward), predictors.columns)
+    data = Tabulation(Log(table, action="(seen)", reward=log.reward, context=predictors.columns), predictors.columns)
     models = CellMeans(data, groups, seed) if data.tabular else LearnedModels(data, groups, seed, progress=progress)
     unseen = ~models.supported[data.context, -1]
     if unseen.mean() > _UNSEEN_TOLERANCE:
@@ -77,4 +81,4 @@ def weighted(log: Log, given: list[str], groups: Array | None, seed: int, progre
         f"{(~seen).sum():,} of {len(log):,} rewards are missing. The others are weighted to stand for them, which "
         f"assumes that going missing depends only on {listing(predictors.columns)}."
     )
-    return Weighted(log.replace(table=log.table.with_columns(pl.Series(log.reward, filled))), weights)
+    return WeightedLog(log.replace(table=log.table.with_columns(pl.Series(log.reward, filled))), weights)

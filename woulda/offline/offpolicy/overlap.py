@@ -5,7 +5,6 @@ from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.offpolicy.estimate import (
     FEWEST_EFFECTIVE_ROWS,
     Estimate,
-    effective_size,
     noted,
     unreliable,
     widened,
@@ -17,7 +16,6 @@ _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
 _USE_MODELS = ("regression", "matching", "stratification")
 NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
-_LEAST_RESOLVED = 0.4  # about what trees manage on a step that runs slantwise through three columns
 _MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
 
 
@@ -41,12 +39,10 @@ def failed_checks(task: OffPolicyTask) -> str:
     """Why the weights cannot be trusted although the log shows the policy's actions, if that is so."""
     if task.mean_ratio is not None:
         gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
-        return f"Unreliable: the weights average {task.mean_ratio:.3g}, not 1, so the propensities are wrong{gap}."
-    effective = effective_size(task.ratios if task.data.sequential else task.weights)
-    if (
-        effective < FEWEST_EFFECTIVE_ROWS
-        and (rows := (task.ratios > 0).sum()) > _MOST_ROWS_AN_EFFECTIVE_ONE * effective
-    ):
+        mean = abs(round(task.mean_ratio, 6))
+        return f"Unreliable: the weights average {mean:.3g}, not 1, so the propensities are wrong{gap}."
+    rows = task.ratios.astype(bool).sum() if task.effective_rows < FEWEST_EFFECTIVE_ROWS else 0
+    if rows > _MOST_ROWS_AN_EFFECTIVE_ONE * task.effective_rows:
         return f"Overlap is poor: {rows:,} rows follow the policy, but a few of them stand for nearly all the others."
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return ""  # Cell averages balance every term exactly.
@@ -74,20 +70,15 @@ def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:
 
 
 def _unresolved(task: OffPolicyTask) -> float:
-    """The bias that the learners may have left, which sampling error does not show.
-
-    Neighbours and trees find a rough surface only in part. We take it that what they moved the estimate by is at
-    least a certain share of the bias that the smooth fit left, and allow for the rest.
-    """
+    """The bias that the learners may have left: the part of what they may have missed that weights do not balance."""
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return 0.0
-    rough = task.nuisance.rough(task.evaluated)
-    if rough is None:
+    unresolved = task.nuisance.unresolved(task.evaluated)
+    if unresolved is None:
         return 0.0
-    taken, followed = rough
+    taken, followed = unresolved
     steps = len(task.data.log) / task.data.episodes.count
-    moved = steps * abs(task.mean(followed, -task.ratios * taken).value)
-    return moved * (1 - _LEAST_RESOLVED) / _LEAST_RESOLVED
+    return steps * abs(task.mean(followed, -task.ratios * taken).value)
 
 
 def _allowing_for_gaps(task: OffPolicyTask, row: Estimate) -> Estimate:
