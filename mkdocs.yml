@@ -71,6 +71,7 @@ nav:
   - Use logged data:
       - Tables: tables.md
       - Evaluate a policy: evaluate.md
+      - Who benefits, and what to do: effects.md
       - Replay an episode: replay.md
       - Fit a model: fit.md
       - Learn a graph: discovery.md

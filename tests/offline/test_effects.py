@@ -89,7 +89,7 @@ def test_the_test_keeps_its_level_with_groups(by):
     assert 0.3 <= np.mean(p_values < 0.5) <= 0.65
 
 
-def test_subgroups_are_named_by_their_cells():
+def test_subgroups_are_named_by_their_cells_or_ranges():
     table = confounded(0, 1200).with_columns(
         age=pl.when(pl.col("v") > 0.1).then(pl.col("u") * 40).cast(pl.Int64),
         day=(pl.col("u") * 10 + 20_454).cast(pl.Int32).cast(pl.Date),
@@ -100,11 +100,11 @@ def test_subgroups_are_named_by_their_cells():
     def names(by, bins=None):
         return found.by_subgroup(by, bins).table()["subgroup"].to_list()
 
-    assert names("AGE", [0, 10, 40]) == ["0 to 9", "10 to 39", "(missing)"]
-    assert names("day", 2)[0].startswith("2026-01-01 to 2026-01-0")
+    assert names("AGE", [0, 10, 40]) == ["0 <= age < 10", "10 <= age <= 40", "(missing)"]
+    assert names("day", 2)[0].startswith("day <= '2026-01-0")
     assert names("size") == ["L", "$S$"]
     assert names("missing(age) or age > 30") == ["False", "True"]
-    assert len(names("u")) == 4
+    assert found.by_subgroup("u").table()["rows"].to_list() == pytest.approx([300] * 4, abs=25)
     assert found.by_subgroup("size").plot().axes[0].get_yticklabels()[1].get_text() == r"\$S\$"
 
 
@@ -150,7 +150,7 @@ def test_refusals_of_effects(options, ask, message):
 
 
 def test_sequential_logs_are_refused_by_name():
-    log = woulda.collect("medical", "uniform", 50)
+    log = woulda.Log(clustered(0), action="a", reward="y", episode="user")
     with pytest.raises(WouldaError, match="sequential"):
         woulda.learn_policy(log)
     with pytest.raises(WouldaError, match="sequential"):
@@ -300,6 +300,7 @@ def test_a_rule_plays_in_its_problem():
     rule = woulda.learn_policy(woulda.collect(problem, "uniform", 8000))
     assert rule.low < float(problem.value(rule.policy)) < rule.high
     assert woulda.collect(problem, rule.policy, 2000).rewards.mean() > 0.95
+    assert problem.value("0 if missing(age) else 3") == problem.value("always:3")
 
 
 def test_missing_cells_can_decide_and_must_be_asked_about_first():
@@ -312,7 +313,6 @@ def test_missing_cells_can_decide_and_must_be_asked_about_first():
         woulda.evaluate(table, "u > 0.7", **ROLES)
     with pytest.raises(WouldaError, match="reads 'u' where that is missing"):
         woulda.evaluate(table, "u > 0.7 or missing(u)", **ROLES)
-    assert woulda.collect("contextual", "missing(intent)", 5, intent=True).table.height == 5
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,8 @@ def thresholds(column: pl.Series, most: int) -> tuple[Array, list[str]]:
         cells = cells.gather(np.searchsorted(ordered, below))
         return below, list(map(literal, cells.dt.replace_time_zone(None) if column.dtype == pl.Datetime else cells))
     above = ordered[np.searchsorted(ordered, below, side="right")]
-    slack = np.minimum(np.diff(below, prepend=ordered[0]), np.diff(below, append=ordered[-1])) / 5
+    spacing = np.minimum(np.diff(below, prepend=ordered[0]), np.diff(below, append=ordered[-1]))
+    slack = spacing * min(1 / 5, (most + 1) / 100)  # which moves about 1% of the rows at most
     edges = np.unique([_roundest(*ends) for ends in zip(below, above, slack, strict=True)])
     return edges, list(map(literal, edges.tolist()))
 

@@ -74,7 +74,7 @@ class RowEffects:
         """The answer to "does ranking rows by their effect beat a random order?", on held-out rows."""
         area = self._uplift.area
         if area is None:
-            return "Too few rows or groups are held out to say whether the effects tell rows apart."
+            return "The held-out rows are too few or too alike to say whether the effects tell rows apart."
         verdict = "beats" if area.low > 0 else "does not clearly beat"
         doubt = "" if area.low > 0 else " The differences among rows may be noise."
         return (

@@ -273,4 +273,6 @@ def _remarks(task: OffPolicyTask, evidence: Evidence, is_held: Array, has_costs:
     if not data.log.propensity:
         context = listing(data.contexts.columns) or "no context"
         said.append(f"Propensities are estimated from {context}, by {task.nuisance.description}.")
+        if not data.contexts.width:
+            said.append("If anything swayed the logged actions, name it as context, or the values are confounded.")
     return said

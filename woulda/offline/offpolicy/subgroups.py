@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,7 +17,7 @@ from woulda.errors import WouldaError, listing, whole
 from woulda.offline.features import codes_of
 from woulda.offline.inputs import Bins, bin_edges, bin_of
 from woulda.offline.offpolicy.condition import Condition, ConditionLike, column_before
-from woulda.offline.offpolicy.cuts import thresholds
+from woulda.offline.offpolicy.cuts import literal, thresholds
 from woulda.offline.offpolicy.estimate import CONFIDENCE, Estimate, effective_size, student
 from woulda.offline.offpolicy.estimators import doubly_robust
 from woulda.offline.offpolicy.question import Question
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 MOST_SUBGROUPS = 60
 _FEW_NUMBERS = 8  # With no more, each is a subgroup.
 _RANGES = 4
+_MISSING = "(missing)"
 _SCHEMA = {"subgroup": pl.String, "rows": pl.Int64} | dict.fromkeys(["effect", "stderr", "low", "high"], pl.Float64)
 
 
@@ -80,6 +82,17 @@ class Subgroups:
         axes.hlines(places, table["low"].to_numpy(), table["high"].to_numpy(), color=style.BLUE, linewidth=1.4)
         faces = ["white" if low is None else style.BLUE for low in table["low"]]
         axes.scatter(table["effect"].to_numpy(), places, facecolors=faces, edgecolors=style.BLUE, zorder=3)
+        for place in table["effect"].is_null().arg_true():
+            axes.text(
+                0.5,
+                place,
+                "no estimate",
+                color=style.GREY,
+                size=8,
+                ha="center",
+                va="center",
+                transform=axes.get_yaxis_transform(),
+            )
         axes.axvline(0, color=style.GREY, linewidth=1)
         axes.set_yticks(places, [style.plain(name, 30) for name in table["subgroup"]])
         axes.set(xlabel="effect, with its 95% interval", ylabel=style.plain(self.by, 14 + 4 * len(table)))
@@ -154,23 +167,21 @@ def _parts(column: pl.Series, bins: Bins | None, asked: Array) -> tuple[list[str
     if bins is not None and not is_quantity:
         raise WouldaError("In by: only numbers and dates are cut into bins. Leave them out.")
     if not (is_quantity and len(filled)) or (bins is None and columns.has_few_values(column, _FEW_NUMBERS)):
-        return [*map(_shown, columns.encode(column.drop_nulls())[0]), "(missing)"], codes_of(column)
+        return [*map(str, columns.encode(column.drop_nulls())[0]), _MISSING], codes_of(column)
     numbers = columns.floats(column)
+    name = column.name
     if bins is None or np.ndim(bins) == 0:
         count = _RANGES if bins is None else whole("bins", bins, MOST_SUBGROUPS, least=2)
-        codes = np.searchsorted(thresholds(filled, count - 1)[0], numbers)
+        edges, written = thresholds(filled, count - 1)
+        codes = np.searchsorted(edges, numbers)
+        between = [f"{low} < {name} <= {high}" for low, high in pairwise(written)]
+        names = [f"{name} <= {written[0]}", *between, f"{name} > {written[-1]}"] if written else [str(filled[0])]
     else:
-        codes = bin_of(numbers, bin_edges(dtypes.numeric(filled), bins))
-    codes[np.isnan(numbers)] = codes.max() + 1
-    ends = (column.filter(asked & (codes == code)).drop_nulls() for code in range(codes.max() + 1))
-    names = [" to ".join(dict.fromkeys(map(_shown, (cells.min(), cells.max())))) for cells in ends]
-    return names, codes
-
-
-def _shown(cell: object) -> str:
-    if cell is None:
-        return "(missing)"
-    return f"{cell:.6g}" if isinstance(cell, float) and abs(cell) < 1e6 else str(cell).removesuffix(".0")
+        edges = bin_edges(dtypes.numeric(filled), bins)
+        codes = bin_of(numbers, edges)
+        written = list(map(literal, edges.tolist()))
+        names = [f"{low} <= {name} {'<=' if high == written[-1] else '<'} {high}" for low, high in pairwise(written)]
+    return [*names, _MISSING], np.where(np.isnan(numbers), len(names), codes)
 
 
 def _p_value(question: Question, codes: Array, asked: Array, tested: pl.DataFrame) -> float | None:

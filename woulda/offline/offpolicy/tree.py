@@ -150,6 +150,8 @@ def expression(tree: Tree, actions: Sequence[str]) -> str:
                 settled.add(needed[0][:2])
             tightest = {(ladder, side): ladder.cuts[cut][side] for ladder, cut, side in needed}
             conditions.append(all_of(list(tightest.values())))
+        if len(conditions) > 1:
+            conditions = [f"({each})" if " and " in each else each for each in conditions]
         clauses.append(f"{actions[action]} if {' or '.join(conditions)} else ")
     return "".join(clauses) + actions[last]
 
