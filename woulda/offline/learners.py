@@ -32,7 +32,7 @@ _BOOSTED_ROWS = 300  # Trees find nothing in fewer.
 _BOOSTED_ACTIONS = 6  # Trees cost as much again for each action.
 _LEAST_GAIN = 0.004  # of the squared error, for which boosting is worth its time
 _LEAST_CHANCE = 1e-9
-_MOST_UNRESOLVED = 1.5  # times what is found: about what trees leave of a step that runs slantwise through three columns
+_MOST_UNRESOLVED = 1.5  # times what is found: about what trees leave of a threshold on a sum of three columns
 
 
 class Stack(NamedTuple):
