@@ -161,7 +161,8 @@ class LearnedModels(CellMeans):
             return data.counts > 0
         rows = len(data.log)
         logged = self.features.take(data.context) if len(self._contexts) > rows else self.learner.features
-        outside_gaps = overlap.supported(logged, data.steps.action, self._chances[:rows])
+        groups = None if data.sequential else self.groups
+        outside_gaps = overlap.supported(logged, data.steps.action, self._chances[:rows], groups)
         found = np.ones(data.shape, bool, order="F")
         if self.propensity_model is None:  # Some classifiers, such as forests, give 0 by chance.
             found = self.propensities > np.minimum(1 / rows, self._shares / 20)
