@@ -26,6 +26,7 @@ SEARCH = "The search is causal-learn's own, and takes nearly all the time."
 TESTS = (
     "On few columns, causal-learn's graph and the checks of the table outweigh the tests. MIIC runs far fewer tests."
 )
+CHECKS = "We score forms on held-out rows, and work out errors. The peers solve one least-squares problem each."
 WHY = {"pc": TESTS, "fci": TESTS, "ges": SEARCH, "lingam": SEARCH}
 
 
@@ -87,20 +88,52 @@ def fitting(rng, rows):
         "causalrl": lambda: causalrl.fit_scm(table, graph=causalrl.CausalGraph(edges)),
     }
     why = "Two thirds of the time goes on parsing, checking and tabulating the new model, whatever the rows."
-    yield Job(f"fit 20 tables, {rows:,} rows", lambda: fit(table, written(edges)), peers, repeats=2, why=why)
+    yield Job(f"fit 20 tables, {rows:,} rows", lambda: fit(table, written(edges)), peers, repeats=2, once=True, why=why)
 
     numbers, arrows = network(rng, rows, 20, "continuous")
     peers = {
         "pgmpy": lambda: LinearGaussianBayesianNetwork(arrows).fit(pd.DataFrame(numbers)),
         "causalrl": lambda: causalrl.fit_scm(numbers, graph=causalrl.CausalGraph(arrows)),
     }
-    yield Job(f"fit 20 linear equations, {rows:,} rows", lambda: fit(numbers, written(arrows)), peers, repeats=2)
+    for kind, title in (("linear", "linear equations"), ("auto", "equations, choosing their forms")):
+        yield Job(
+            f"fit 20 {title}, {rows:,} rows",
+            lambda kind=kind: fit(numbers, written(arrows), kind=kind),
+            peers,
+            repeats=2,
+            once=True,
+            why=CHECKS,
+        )
 
     x = rng.normal(size=rows // 10)
     curve, graph = {"x": x, "y": rng.normal(np.sin(2 * x), 0.3)}, causalrl.CausalGraph([("x", "y")])
     peer = {"causalrl": lambda: causalrl.fit_scm(curve, graph=graph, families={"y": causalrl.NeuralFit()})}
-    why = "It is all L-BFGS steps, which go on until the held-out error stops falling. The peer takes a fixed 200."
-    yield Job(f"fit a network, {len(x):,} rows", lambda: fit(curve, "x -> y", kind="neural"), peer, repeats=1, why=why)
+    why = "It trains a network for each held-out fold and one on all rows. The peer trains one, and scores none."
+    yield Job(
+        f"fit a network, {len(x):,} rows",
+        lambda: fit(curve, "x -> y", kind="neural"),
+        peer,
+        repeats=1,
+        once=True,
+        why=why,
+    )
+
+
+def deciding(rng, rows, limit):
+    """A log whose 20 context columns go together, and whose reward has a curve and interactions."""
+    x = rng.normal(size=(20, rows)) + rng.normal(size=rows)
+    action = (rng.logistic(size=rows) < x[0] / 2).astype(int)
+    reward = rng.normal(x[0] * x[1] + np.sin(x[2]) + action * (1 + x[3]))
+    context = {f"x{place}": column for place, column in enumerate(x)}
+    table = pl.DataFrame(context | {"a": action, "y": reward})
+    graph = written([("a", "y"), *itertools.product(context, "ay")])
+    yield Job(
+        f"fit a decision problem, 20 columns, {rows:,} rows",
+        lambda: fit(table, graph, action="a", reward="y", context=list(context)),
+        limit=limit,
+        repeats=1,
+        once=True,
+    )
 
 
 def discovering(rng, rows, columns):
@@ -171,6 +204,7 @@ def jobs(seed):
     logging.getLogger("woulda").setLevel(logging.ERROR)  # random tables leave some cells empty
     yield from collecting(seed)
     yield from itertools.chain(fitting(rng, 2_000), fitting(rng, 100_000))
+    yield from itertools.chain(deciding(rng, 10_000, limit=3), deciding(rng, 1_000_000, limit=60))
     yield from itertools.chain(discovering(rng, 1_000, 5), discovering(rng, 10_000, 10))
     yield from growth(rng, seed)
     yield from commands(rng)

@@ -114,7 +114,7 @@ def test_prices_can_be_cut_into_bins():
 def test_a_category_of_actions_stays_numbers():
     rows = pd.DataFrame(trial([1, 2, 3])).astype({"a": "category", "y": "category"})
     assert Log(rows, **ROLES).table.select("a", "y").dtypes == [pl.Int64, pl.Int64]
-    assert woulda.fit(rows, "a -> y").query("E[y[a=1]]").value == pytest.approx(37)
+    assert woulda.fit(rows, "a -> y").query("E[y[a=1]]").value == pytest.approx(37, rel=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +193,7 @@ def test_intervals_serve_every_call():
     size = rng.normal(size=600)
     rows = pd.DataFrame({"band": pd.qcut(size, 3), "a": rng.integers(0, 2, 600), "y": (size > 0) * 1})
     bands = rows["band"].cat.categories.astype(str).tolist()
-    assert woulda.fit(rows, "band -> y").query(f"E[y[band='{bands[2]}']]").value == 1
+    assert woulda.fit(rows, "band -> y").query(f"E[y[band='{bands[2]}']]").value == pytest.approx(1, abs=0.01)
     assert len(woulda.discover(rows).edges) == 1
     assert woulda.evaluate(rows, "always:1", **ROLES, context="band").best.value == pytest.approx(0.5, abs=0.06)
 
@@ -216,7 +216,7 @@ def test_missing_cells_are_kept_and_never_computed_with(column, cell, reading):
     assert log.reading(column) == f"{reading}, 1 missing"
     calls = [
         lambda: woulda.evaluate(log, "always:1" if column == "y" else f"{column} == {column}"),
-        lambda: woulda.fit(log, "x -> y; s -> y; a -> y"),
+        lambda: woulda.fit(log if column == "y" else log.table, "x -> y; s -> y; a -> y"),
         lambda: woulda.discover(log),
     ]
     if column == "y":

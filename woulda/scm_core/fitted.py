@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -114,16 +114,20 @@ class Fitted(Schema):
             }
         )
 
-    def caution(self, settings: Mapping[str, object]) -> None:
-        """Warn of the settings whose effects the rows do not show."""
-        for name, to in settings.items():
+    def caution(self, settings: Iterable[tuple[str, object]]) -> None:
+        """Warn of the settings whose effects the rows do not show. Each is a variable, and what it is set to."""
+        cautions = []
+        for name, to in settings:
             if name in self.unsupported:
-                _logger.warning("%s", printable(self.unsupported[name]))
+                cautions.append(self.unsupported[name])
             if name in self.ranges and _NUMBER.fullmatch(str(to)):
                 low, high = self.ranges[name]
                 if not low <= float(str(to)) <= high:
-                    logged = f"The rows show {printable(name)} from {low:.4g} to {high:.4g}"
-                    _logger.warning("%s, so at %s the model extrapolates.", logged, to)
+                    cautions.append(
+                        f"The rows show {name} from {low:.4g} to {high:.4g}. At {to} the model extrapolates."
+                    )
+        for text in dict.fromkeys(cautions):
+            _logger.warning("%s", printable(text))
 
 
 def refitted(fitted: Fitted, tables: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:

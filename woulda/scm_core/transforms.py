@@ -24,7 +24,7 @@ def intervene(scm: ModelT, interventions: Mapping[str, object]) -> ModelT:
     """The model under `interventions`. The equation of a variable that is shifted lives on as a hidden one."""
     settings = {name: setting(scm, name, to) for name, to in interventions.items()}
     if scm.fitted:
-        scm.fitted.caution(settings)
+        scm.fitted.caution(settings.items())
     shifted = [name for name, to in settings.items() if _reads_itself(name, to)]
     if scm.evidence:
         for name in shifted:

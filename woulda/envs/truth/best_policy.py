@@ -17,10 +17,10 @@ _READABLE_RULES = 60
 _COMMONEST_ACTIONS = 10
 
 
-class Rule(NamedTuple):
+class BestRule(NamedTuple):
     """The action to take where each variable lies between its least and greatest value in `ranges`.
 
-    >>> print(Rule({"segment": ("student", "student"), "t": (0, 3)}, "price = 10"))
+    >>> print(BestRule({"segment": ("student", "student"), "t": (0, 3)}, "price = 10"))
     price = 10 if segment == 'student' and 0 <= t <= 3
     """
 
@@ -56,13 +56,13 @@ def best_policy(problem: BaseProblem, sees_intent: bool) -> list[str]:
     return ["It takes too many rules to read. It chooses:", *counts]
 
 
-def best_rules(best: BestActions, arms: Arms) -> tuple[Rule, ...]:
+def best_rules(best: BestActions, arms: Arms) -> tuple[BestRule, ...]:
     """Rules that take a best action in every situation. There are none if the situations are many, or a sample."""
     if len(best.is_best) > MAX_OBJECTS:
         return ()
     if not best.seen:
         always = np.flatnonzero(best.is_best.all(axis=0))[:1]
-        return tuple(Rule({}, action) for action in _written(arms, best.actions[always]))
+        return tuple(BestRule({}, action) for action in _written(arms, best.actions[always]))
     best = _without_idle_variables(best)
     numbers: list[str | None] = [name for name, values in best.seen.items() if values.dtype.kind != "U"]
     # Neighbouring values of one number share a rule. It is the one that leaves the fewest.
@@ -86,7 +86,7 @@ def _codes(values: Array) -> Array:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _rules(best: BestActions, arms: Arms, along: str | None) -> tuple[Rule, ...]:
+def _rules(best: BestActions, arms: Arms, along: str | None) -> tuple[BestRule, ...]:
     """One rule for each run of situations that differ only `along` one variable, and share a best action."""
     names = sorted(best.seen, key=lambda name: name == along)
     order = np.lexsort([_codes(best.seen[name]) for name in reversed(names)]) if names else np.zeros(1, int)
@@ -101,7 +101,7 @@ def _rules(best: BestActions, arms: Arms, along: str | None) -> tuple[Rule, ...]
         runs.append((row, row, best.is_best[row]))
     actions = _written(arms, best.actions)
     return tuple(
-        Rule({name: (values[first], values[last]) for name, values in columns.items()}, actions[shared.argmax()])
+        BestRule({name: (values[first], values[last]) for name, values in columns.items()}, actions[shared.argmax()])
         for first, last, shared in runs
     )
 

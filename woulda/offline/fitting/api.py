@@ -144,6 +144,8 @@ def fit(
     equations = known_equations(known, graph)
     fitter = Fitter(kind, coupling, rng, taken={*graph.nodes, *map(current, graph.nodes), STEP})
     model = FittedModel(fitter, table, log, graph, equations, flags)
+    if log and model.variables[log.action].size == 1:
+        raise WouldaError(f"Column {log.action!r} holds one action, so no row shows what another does. Log others.")
     unsupported = overlap_of(model, graph, log, equations, refuses=kind != "linear")
     scm = model.scm(name, unsupported)
     problem = None

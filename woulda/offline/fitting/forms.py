@@ -16,7 +16,7 @@ from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import regression_fits
 from woulda.offline.fitting.network import units
 from woulda.offline.fitting.regression import Regression, Target, regress, searched, solve
-from woulda.offline.fitting.terms import Basis, Term, curves, indicators, lines
+from woulda.offline.fitting.terms import Term, TermTable, curves, indicators, lines
 from woulda.offline.fitting.variables import FittedVariable
 
 LINEAR, CURVES, INTERACTIONS, NETWORK = "linear", "curves", "interactions", "network"
@@ -78,7 +78,7 @@ class Folds:
         return (fold == each for each in range(self.scored))
 
 
-class Ladder:
+class FormLadder:
     """Some `forms` of one regression, from the simplest up. `losses` holds that of each on the held-out rows."""
 
     def __init__(
@@ -89,7 +89,7 @@ class Ladder:
         self._rng = rng
         self._sample = inputs[folds.searched]
         self._searched = target[folds.searched]
-        self._basis = Basis(self._sample.variables, len(self._searched.values))
+        self._basis = TermTable(self._sample.variables, len(self._searched.values))
         self._forms = forms
         self._terms = dict(zip(forms, self._climb(np.ones(self._basis.rows), forms), strict=True))
         # A form that adds nothing to the one before is that form, and has its loss.

@@ -10,7 +10,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, listing
-from woulda.offline.fitting.forms import CURVES, INTERACTIONS, LINEAR, NETWORK, Folds, Inputs, Ladder
+from woulda.offline.fitting.forms import CURVES, INTERACTIONS, LINEAR, NETWORK, Folds, FormLadder, Inputs
 from woulda.offline.fitting.regression import Link, Target
 from woulda.offline.fitting.shapes import CountTables, Pieces
 from woulda.offline.fitting.tables import Cells
@@ -119,12 +119,14 @@ class _Part:
             child.labelled and child.size > 2
         ):  # The commonest comes last, so that the fit does not depend on how labels are sorted.
             order = np.argsort(-np.bincount(child.data, minlength=child.size), kind="stable")
-        ladders: dict[int, Ladder] = {}
+        ladders: dict[int, FormLadder] = {}
         for place in order[:0:-1].tolist() if regresses else []:
             rows = np.flatnonzero(~np.isin(child.data, list(ladders)))
             rows = rows if len(rows) else np.zeros(1, int)
             target = Target((child.data[rows] == place).astype(float), "logit")
-            ladders[place] = Ladder(target, self.inputs[rows], self.folds[rows], self._forms("logit"), self.fitter.rng)
+            ladders[place] = FormLadder(
+                target, self.inputs[rows], self.folds[rows], self._forms("logit"), self.fitter.rng
+            )
         forms = self._forms("logit") if ladders else ()
         losses = {form: sum(ladder.losses[form] for ladder in ladders.values()) for form in forms}
         table = cells.log_loss(child.data, child.size, self.folds) if cells else None
@@ -259,7 +261,7 @@ class _Part:
         losses = {}
         for link in links if self._regresses(cells, outcomes) else ():
             own = forms or self._forms(link)
-            ladder = Ladder(Target(values, link), self.inputs, self.folds, own, self.fitter.rng)
+            ladder = FormLadder(Target(values, link), self.inputs, self.folds, own, self.fitter.rng)
             for form, loss in ladder.losses.items():
                 title = _LOG + form if link == "log" and len(links) > 1 else form
                 ladders[title], losses[title] = (ladder, form), loss
@@ -322,7 +324,7 @@ class _Part:
             return LINEAR, NETWORK
         return LINEAR, CURVES, INTERACTIONS
 
-    def _sum(self, ladder: Ladder, form: str) -> tuple[str, Array]:
+    def _sum(self, ladder: FormLadder, form: str) -> tuple[str, Array]:
         rows = len(ladder.target.values)
         if ladder.target.link != "logit" and rows <= len(ladder.terms(form)) + 1:
             raise WouldaError(f"{rows} rows are too few to fit {self.name!r} to its parents. Add rows.")

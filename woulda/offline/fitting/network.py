@@ -9,7 +9,7 @@ from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError
 from woulda.offline.estimation import quiet_sklearn
 from woulda.offline.fitting.regression import Target, solve
-from woulda.offline.fitting.terms import Basis, Factor, Term, values_of, written
+from woulda.offline.fitting.terms import Factor, Term, TermTable, values_of, written
 from woulda.scm_core.fitted import written_sum
 
 _UNITS = 16
@@ -20,7 +20,7 @@ _WEIGHT_DECAY = 0.2
 _ITERATIONS = 150
 
 
-def units(basis: Basis, target: Target, used: Array, lines: Sequence[Term], rng: np.random.Generator) -> list[Term]:
+def units(basis: TermTable, target: Target, used: Array, lines: Sequence[Term], rng: np.random.Generator) -> list[Term]:
     """Those of a network of one hidden layer, trained on what the `lines` leave unexplained in the `used` rows."""
     from sklearn.neural_network import MLPRegressor
 

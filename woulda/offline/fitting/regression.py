@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.offline.fitting.terms import Basis, Term, written
+from woulda.offline.fitting.terms import Term, TermTable, written
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.scm_core.fitted import REFITS, WeightedSum
 
@@ -96,7 +96,7 @@ def _newton(blocks: Callable[[], Iterable[tuple[Array, Target, Array]]], whole: 
 
 
 def searched(
-    basis: Basis, target: Target, used: Array, terms: Sequence[Term], fixed: int, propose: Proposal
+    basis: TermTable, target: Target, used: Array, terms: Sequence[Term], fixed: int, propose: Proposal
 ) -> list[Term]:
     """The `fixed` first terms, and those of the others and the proposed ones that are of use in the `used` rows."""
     chosen = list(terms)
@@ -203,7 +203,7 @@ class Regression(NamedTuple):
 
 
 def regress(
-    basis: Basis, parents: Sequence[FittedVariable], target: Target, terms: Sequence[Term], rng: np.random.Generator
+    basis: TermTable, parents: Sequence[FittedVariable], target: Target, terms: Sequence[Term], rng: np.random.Generator
 ) -> Regression:
     """A regression on all rows, a block at a time. Its errors allow for unequal variances (White, 1980)."""
     rows = len(target.values)

@@ -14,7 +14,7 @@ from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import POSITIVITY_TOLERANCE, regression_fits
 from woulda.offline.features import Features
 from woulda.offline.fitting.assembly import FittedModel
-from woulda.offline.fitting.terms import Basis, lines, values_of
+from woulda.offline.fitting.terms import TermTable, lines, values_of
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.inputs import bin_edges, bin_of
 from woulda.offline.learners import FOLDS, Learner
@@ -158,7 +158,7 @@ def _is_fixed_by(action: FittedVariable, others: Sequence[FittedVariable]) -> bo
     own = [term for term in lines(action) if np.ptp(values_of(term, {action.name: action.amounts}))]
     if not regression_fits(len(action.data), len(given) + len(own)):
         return False
-    design = Basis([action, *others], len(action.data)).design([*given, *own])[:, 1:]
+    design = TermTable([action, *others], len(action.data)).design([*given, *own])[:, 1:]
     gram = design.T @ design
     before = np.linalg.matrix_rank(gram[: len(given), : len(given)], rtol=1e-10, hermitian=True) if given else 0
     return bool(np.linalg.matrix_rank(gram, rtol=1e-10, hermitian=True) < before + len(own))

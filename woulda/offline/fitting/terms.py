@@ -105,7 +105,7 @@ class Steps:
         return [_term(self._parent, f"({self._parent.text} > {edge!r})", lambda x: x > edge)]
 
 
-class Basis:
+class TermTable:
     """Some rows of some parents, and their terms at mean 0 and spread 1."""
 
     def __init__(self, parents: Sequence[FittedVariable], rows: int) -> None:

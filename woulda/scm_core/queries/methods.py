@@ -25,6 +25,7 @@ def ask(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = Fa
     answer = answer_as_written(scm, text, samples, seed, once)
     if scm.fitted is None:
         return answer
+    scm.fitted.caution(TwinNetwork(scm, read_query(text)).settings)
     shared_seed = resolve_seed(seed)
     found: list[dict[object, float]] = []
     for refit in scm.refits:

@@ -67,13 +67,13 @@ class _Worlds:
         self.copies: dict[str, _Copy] = {}
         self.factual = _World({})
         self._worlds = {frozenset[tuple[str, Expr]](): self.factual}
+        self.settings: list[tuple[str, Equation]] = []  # those of every world, as they were written
         self._references: dict[str, Expr] = {}  # what each `Y[X=1]` stands for, by a made-up name
         self._known: dict[object, Expr] = {}  # Equal settings and copies are one object.
 
     def world(self, outer: _World, settings: Mapping[str, Equation]) -> _World:
         """The world in which `settings` are made on top of those of `outer`."""
-        if self.scm.fitted:
-            self.scm.fitted.caution(settings)
+        self.settings += settings.items()
         merged = {**outer.settings, **{name: self._setting(name, to, outer) for name, to in settings.items()}}
         key = frozenset(merged.items())
         if key not in self._worlds:
@@ -248,6 +248,7 @@ class TwinNetwork:
         self.domains: list[Array | None] = []  # each target's values in the model, where it is a finite variable
         self.observed: dict[str, Any] = {}
         self._worlds = _Worlds(scm, " ".join([*query.targets, *query.conditions]))
+        self.settings = self._worlds.settings
         self._added: dict[str, Expr] = {}  # the query's own variables
 
         self._observe_model_evidence()
