@@ -155,7 +155,7 @@ def test_a_rare_reward_has_its_optimum_and_its_regret(rng):
     assert problem.optimum.interventional == approx(0.003, abs=3.5 * problem.optimum.stderr)
     assert problem.optimum.stderr == approx(math.sqrt(0.003 / 50_000), rel=0.3)
     results = woulda.run(problem, [{"name": "fixed", "policy": "always:0"}], runs=4, steps=1000, seed=0)
-    assert results.table("counterfactual_regret")["mean"][0] == approx(2, abs=0.9)
+    assert results.mean("fixed", "counterfactual_regret") == approx(2, abs=0.9)
 
 
 def test_a_draw_that_reads_the_action_is_summed_over_however_it_is_written():
@@ -235,7 +235,7 @@ def test_no_answer_on_a_saved_fit_is_exact(rng, cli, tmp_path):
     fit(rows, "a -> y", **ROLES).save(tmp_path / "model.toml")
     problem = pickle.loads(pickle.dumps(Problem.load(tmp_path / "model.toml")))
     answer, value = problem.scm.query("E[y | do(a=1)]"), problem.value("always:1")
-    assert answer.stderr == value.stderr == approx(math.sqrt(0.21 / 200), rel=0.45)
+    assert [answer.stderr, value.stderr] == approx([math.sqrt(0.21 / 200)] * 2, rel=0.45)
     assert (value, problem.optimum.kind) == (approx(answer.value), "fitted")
     replayed = woulda.replay(problem, rows, "always:1", kind="natural", draws=1)
     assert replayed.stderr > replayed.fit_error > 0

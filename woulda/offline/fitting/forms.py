@@ -3,6 +3,7 @@
 Each form adds terms to the one before. Its search is made again without each fold, so the losses are honest.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _SCORED_ROWS = 4000  # No more folds are held out than it takes to have so many.
 _ROWS_OF_COMPANIONS = 10_000, 1000  # searched and scored, for an equation that has no parents
 _SEPARATE_ACTIONS = 10  # More numbers than these lie on a curve.
 _PRODUCTS = 60  # that a round tests
+_INTERACTING = 4  # factors, the latest first, beside which steps are sought
 _MOST_FACTORS = 3
 
 
@@ -150,29 +152,38 @@ class FormLadder:
         return self._companions
 
     def _more_curves(self, terms: Sequence[Term], residuals: Array) -> list[Term]:
-        steps = [term for each in self._basis.steps for term in each.best(residuals)]
+        steps = [term for each in self._basis.steps.values() for term in each.best(residuals)]
         return [*self._companions, *self._curves, *steps]
 
     def _products(self, terms: Sequence[Term], residuals: Array) -> list[Term]:
-        """The products of a chosen term and a line or a curve that go most with the residuals, and all curves."""
+        """All curves, and the products of a chosen term with a line, a curve or a step that are worth a test."""
         basis = self._basis
         singles = self._more_curves(terms, residuals)
-        left = [term for term in terms if len(term) < _MOST_FACTORS]
-        right = list(dict.fromkeys([*(term for term in terms if len(term) == 1), *singles]))
-        first, second = basis.rough(left), basis.rough(right)
+        chosen = [term for term in terms if len(term) < _MOST_FACTORS]
+        pairs = self._screened(chosen, [*(term for term in terms if len(term) == 1), *singles], residuals)
+        acts = [term for term in self._lines if term[0].source == self._inputs.action][:_SEPARATE_ACTIONS]
+        pairs += itertools.product(acts, chosen)
+        # A step may matter only beside the action, or beside something else that is known to interact.
+        latest = dict.fromkeys(factor for term in reversed(terms) if len(term) > 1 for factor in term)
+        interacting = list(latest)[:_INTERACTING]
+        for term in [*acts, *((factor,) for factor in interacting)]:
+            weighted = residuals * basis.rough([term])[:, 0]
+            steps = [step for each in basis.steps.values() for step in each.best(weighted)]
+            pairs += itertools.product([term], steps)
+            singles += [term, *steps]
+        sources = [name for name in basis.steps if any(factor.source == name for factor in interacting)]
+        steps = [step for name in sources for step in basis.steps[name].spaced()]
+        pairs += self._screened(steps, steps, residuals)
+        products = [tuple(sorted(one + other, key=lambda factor: factor.source)) for one, other in pairs]
+        return [*singles, *steps, *(term for term in products if len({factor.source for factor in term}) == len(term))]
+
+    def _screened(self, left: Sequence[Term], right: Sequence[Term], residuals: Array) -> list[tuple[Term, Term]]:
+        """The pairs of a term and a single factor whose products go most with the residuals."""
+        first, second = self._basis.rough(left), self._basis.rough(right)
         scaled = (residuals / (np.abs(residuals).max() or 1.0)).astype(np.float32)
         statistics = ((first * scaled[:, None]).T @ second) ** 2 / ((first * first).T @ (second * second) + 1e-6)
         sources = np.array([term[0].source for term in right])
         for place, term in enumerate(left):
             statistics[place, np.isin(sources, [factor.source for factor in term])] = 0
         best = np.argsort(-statistics, axis=None, kind="stable")[:_PRODUCTS]
-        places = zip(*np.unravel_index(best[statistics.flat[best] > 0], statistics.shape), strict=True)
-        pairs = [(left[one], right[other]) for one, other in places]
-        acts = [term for term in self._lines if term[0].source == self._inputs.action][:_SEPARATE_ACTIONS]
-        pairs += [(act, term) for act in acts for term in left if all(f.source != act[0].source for f in term)]
-        steps = [
-            step for act in acts for each in basis.steps for step in each.best(residuals * basis.rough([act])[:, 0])
-        ]
-        pairs += [(act, step) for act in acts for step in steps if step[0].source != act[0].source]
-        products = [tuple(sorted(one + other, key=lambda factor: factor.source)) for one, other in pairs]
-        return [*singles, *steps, *products]
+        return [(left[place // len(right)], right[place % len(right)]) for place in best]

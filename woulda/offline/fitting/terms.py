@@ -12,6 +12,7 @@ from woulda._base.arrays import Array
 from woulda.offline.fitting.variables import FittedVariable
 
 _KNOTS = 12
+_PARTS = 8
 _FAR_FROM_ZERO = 20  # spreads. Such a number is centred, so that its products can be told from it.
 _NUMBERED_GROUPS = 100  # So few whole numbers may be the names of groups.
 _FEWEST_ROWS = 10  # on either side of a knot or a step
@@ -99,10 +100,17 @@ class Steps:
             return []
         below = self._cuts + 1.0
         sums = np.cumsum(residuals[self._order] - residuals.mean())[self._cuts]
-        cut = self._cuts[np.argmax(sums**2 / (below * (len(residuals) - below)))]
+        return [self._after(self._cuts[np.argmax(sums**2 / (below * (len(residuals) - below)))])]
+
+    def spaced(self) -> list[Term]:
+        """Steps that cut the rows into about equal parts."""
+        places = np.linspace(0, len(self._cuts), _PARTS + 1)[1:-1].astype(int)
+        return [self._after(cut) for cut in np.unique(self._cuts[places[places < len(self._cuts)]])]
+
+    def _after(self, cut: int) -> Term:
         low, high = self._numbers[cut : cut + 2]
         edge = _rounded((low + high) / 2, 10 * (high - low))
-        return [_term(self._parent, f"({self._parent.text} > {edge!r})", lambda x: x > edge)]
+        return _term(self._parent, f"({self._parent.text} > {edge!r})", lambda x: x > edge)
 
 
 class TermTable:
@@ -116,9 +124,9 @@ class TermTable:
         self._scales: dict[Term, tuple[float, float]] = {}
 
     @cached_property
-    def steps(self) -> list[Steps]:
+    def steps(self) -> dict[str, Steps]:
         """Those of each parent that is a number."""
-        return [Steps(parent) for parent in self.parents if not parent.categorical and parent.size != 2]
+        return {each.name: Steps(each) for each in self.parents if not each.categorical and each.size != 2}
 
     def scale(self, term: Term) -> tuple[float, float]:
         """A term's mean and spread. That of a constant is infinite, so that it gets no weight."""
