@@ -28,7 +28,8 @@ def test_rules_read_only_what_matters_and_give_way_to_counts():
     equations = {"u": "uniform(0, 1)", "v": "uniform(0, 1)", "s": "bernoulli(0.5)", "a": "bernoulli(0.5)"}
 
     def lines(reward):
-        return best_policy(Problem(SCM(equations=equations), action="a", reward=reward, observe=["u", "v", "s"]), False)
+        problem = Problem(SCM(equations=equations), action="a", reward=reward, observe=["u", "v", "s"])
+        return best_policy(problem.truth, problem.arms, sees_intent=False)
 
     assert lines("a * (1 + u + v)") == ["a = 1 always"]
     assert lines("u + a * (s - 0.5)") == ["a = 0 if s == 0", "a = 1 if s == 1"]

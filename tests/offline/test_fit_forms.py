@@ -155,7 +155,7 @@ def test_a_rare_reward_has_its_optimum_and_its_regret(rng):
     assert problem.optimum.interventional == approx(0.003, abs=3.5 * problem.optimum.stderr)
     assert problem.optimum.stderr == approx(math.sqrt(0.003 / 50_000), rel=0.3)
     results = woulda.run(problem, [{"name": "fixed", "policy": "always:0"}], runs=4, steps=1000, seed=0)
-    assert results.mean("fixed", "counterfactual_regret") == approx(2, abs=0.9)
+    assert results.mean("fixed (policy=always:0)", "counterfactual_regret") == approx(2, abs=0.9)
 
 
 def test_a_draw_that_reads_the_action_is_summed_over_however_it_is_written():

@@ -89,8 +89,8 @@ def _problem_facts(problem: "Problem") -> dict[str, Any]:
     optimum = dataclasses.asdict(problem.optimum)
     optimum |= {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}
     facts: dict[str, Any] = {"problem": roles, "optimum": optimum}
-    blind = best_policy(problem, sees_intent=False)
-    aware = best_policy(problem, sees_intent=True) if problem.reveals_intent else []
+    blind = best_policy(problem.truth, problem.arms, sees_intent=False)
+    aware = best_policy(problem.truth, problem.arms, sees_intent=True) if problem.reveals_intent else []
     if blind:
         facts["best_policy"] = blind
     if aware and aware != blind:

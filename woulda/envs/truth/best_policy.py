@@ -9,9 +9,8 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.rows import grouped
 from woulda.envs.arms import Arms
-from woulda.envs.interface import BaseProblem
 from woulda.envs.naming import arm_values
-from woulda.envs.truth.base import BestActions
+from woulda.envs.truth.base import BestActions, Truth
 
 _READABLE_RULES = 60
 _COMMONEST_ACTIONS = 10
@@ -35,23 +34,23 @@ class BestRule(NamedTuple):
         return f"{self.action} if {' and '.join(conditions)}" if conditions else f"{self.action} always"
 
 
-def best_policy(problem: BaseProblem, sees_intent: bool) -> list[str]:
+def best_policy(truth: Truth, arms: Arms, sees_intent: bool) -> list[str]:
     """In a few lines, the policy behind the interventional optimum or, if it `sees_intent`, the counterfactual one.
 
     Where rules would be too many, it gives how often each action is best. It has no lines where the best actions are
     not known, as for a policy that must remember its episode.
     """
-    find = problem.truth.best_actions
+    find = truth.best_actions
     best = find(sees_intent) if find else None
     if best is None:
         return []
-    rules = best_rules(best, problem.arms)
+    rules = best_rules(best, arms)
     if 0 < len(rules) <= _READABLE_RULES:
         return [str(rule) for rule in rules]
     chosen = np.bincount(best.is_best.argmax(axis=1), minlength=len(best.actions))
     places = np.argsort(-chosen, kind="stable")[: min(np.count_nonzero(chosen), _COMMONEST_ACTIONS)]
     situations = f"of {len(best.is_best):,} {'possible' if best.seen else 'sampled'} situations"
-    actions = _written(problem.arms, best.actions[places])
+    actions = _written(arms, best.actions[places])
     counts = [f"{action} in {chosen[place]:,} {situations}" for action, place in zip(actions, places, strict=True)]
     return ["It takes too many rules to read. It chooses:", *counts]
 
