@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import numbers
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
@@ -17,7 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_OBJECTS
+from woulda._base.limits import MAX_COMBINATIONS, MAX_OBJECTS
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network, tabulate_over_time
@@ -160,13 +160,19 @@ class BaseSCM:
         found = self.network.values.items()
         return {name: each for name, each in found if len(each) > 1 or each.dtype.kind != "f" or name in self.values}
 
-    @cached_property
-    def refits(self) -> tuple[Self, ...]:
+    @property
+    def refits(self) -> Iterator[Self]:
         """If it was fitted, models that the same amount of data could as well have given. They count as not fitted."""
-        if self.fitted is None:
-            return ()
-        drawn = refitted(self.fitted, {table: getattr(self, table) for table in TABLES})
-        return tuple(dataclasses.replace(self, **tables, fitted=None) for tables in drawn)
+        is_small = self.sequential or sum(node.table.size for node in self.network.nodes.values()) <= MAX_COMBINATIONS
+        return iter(self._kept_refits) if is_small else self._new_refits()
+
+    @cached_property
+    def _kept_refits(self) -> tuple[Self, ...]:
+        return tuple(self._new_refits())
+
+    def _new_refits(self) -> Iterator[Self]:
+        drawn = refitted(self.fitted, {table: getattr(self, table) for table in TABLES}) if self.fitted else ()
+        return (dataclasses.replace(self, **tables, fitted=None) for tables in drawn)
 
     def __reduce__(self) -> tuple[Any, ...]:
         fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
