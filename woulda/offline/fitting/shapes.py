@@ -12,6 +12,8 @@ from woulda.scm_core.fitted import written_sum
 
 _NORMAL = NormalDist()
 _KNOTS = np.array([-3.5, -3, -2.4, -1.8, -1.2, -0.6, 0, 0.6, 1.2, 1.8, 2.4, 3, 3.5])  # in standard deviations
+_LEVELS = (np.arange(2000) + 0.5) / 2000  # of the quantiles that the pieces are fitted to
+_DRAWS = np.array([_NORMAL.inv_cdf(level) for level in _LEVELS])
 _TAIL_ROWS = 3  # that lie beyond the outermost of those
 _FAR = 6.0  # standard deviations below the mean, where a positive noise reaches 0
 _LEAST_SLOPE = 1e-4  # as a share of the noise's spread. Where it were flat, the noise could not be inferred.
@@ -32,9 +34,14 @@ class Pieces(NamedTuple):
         rows = len(noise)
         edge = _NORMAL.inv_cdf(rows / (rows + 1)) if rows > 1 else 1.0
         inner = _KNOTS[[rows * _NORMAL.cdf(-abs(knot)) >= _TAIL_ROWS for knot in _KNOTS]]
-        levels = [0, *map(_NORMAL.cdf, inner), 1]
         knots = np.array([-edge, *inner, edge])
-        values = np.quantile(noise, levels, weights=weights, method="inverted_cdf")
+        lowest, *quantiles, highest = np.quantile(noise, [0, *_LEVELS, 1], weights=weights, method="inverted_cdf")
+        # Chords would all lie on one side of a bend, so the inner values are those of least squares.
+        hats = np.column_stack([np.interp(_DRAWS, knots, unit) for unit in np.eye(len(knots))])
+        middle, *_ = np.linalg.lstsq(hats[:, 1:-1], quantiles - hats[:, [0, -1]] @ [lowest, highest])
+        logged = np.interp(knots, _DRAWS, quantiles)
+        middle = middle.clip((logged[:-2] + logged[1:-1]) / 2, (logged[1:-1] + logged[2:]) / 2)
+        values = np.array([lowest, *middle, highest])
         least = _LEAST_SLOPE * (float(noise.std()) + 0.1)
         values = values[0] + np.append(0, np.cumsum(np.maximum(np.diff(values), least * np.diff(knots))))
         if weights is None:

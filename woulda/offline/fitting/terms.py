@@ -60,7 +60,7 @@ def lines(parent: FittedVariable) -> list[Term]:
 
 
 def curves(parent: FittedVariable, bounded_slope: bool) -> list[Term]:
-    """A square, a logarithm, hinges, and indicators of whole numbers. A chain of squares could explode."""
+    """A square, a cube, a logarithm, hinges, and indicators of whole numbers. A chain of powers could explode."""
     if parent.categorical or parent.size == 2:
         return []
     numbers = np.sort(parent.amounts)
@@ -68,7 +68,7 @@ def curves(parent: FittedVariable, bounded_slope: bool) -> list[Term]:
     if not spread or len(numbers) < 3 * _FEWEST_ROWS:
         return []
     middle = _rounded(numbers.mean(), spread)
-    terms = [] if bounded_slope else [_term(parent, f"{_centred(parent, middle)} ** 2", lambda x: (x - middle) ** 2)]
+    terms = [] if bounded_slope else [_power(parent, middle, power) for power in (2, 3)]
     if (least := float(f"{numbers[0]:.3g}")) > 0 and numbers[-1] > 3 * least:
         terms.append(_term(parent, f"log(max({parent.text}, {least!r}))", lambda x: np.log(np.maximum(x, least))))
     share = (1 - np.cos(np.linspace(0, np.pi, _KNOTS + 2)[1:-1])) / 4 + np.linspace(0, 0.5, _KNOTS + 2)[1:-1]
@@ -165,6 +165,10 @@ def _term(parent: FittedVariable, text: str, function: Callable[[Array], Array])
 
 def _equals(parent: FittedVariable, level: float, literal: str) -> Term:
     return _term(parent, f"({parent.text} == {literal})", lambda x: x == level)
+
+
+def _power(parent: FittedVariable, middle: float, power: int) -> Term:
+    return _term(parent, f"{_centred(parent, middle)} ** {power}", lambda x: math.prod([x - middle] * power))
 
 
 def _hinge(parent: FittedVariable, knot: float) -> Term:
