@@ -79,6 +79,8 @@ class Learner:
         with self._working("Fitting means", 1) as bar:
             sample = self._sample(action)
             fits = _Candidates(self, sample, scaled, action, bar)
+            fits.add_neighbours()
+            fits.add_trees()
         candidates = fits.tables
         weights = _simplex_weights(
             np.column_stack([each[sample, action[sample]] for each in candidates]), scaled[sample]
@@ -110,8 +112,11 @@ class Learner:
             for each in modelled:
                 taken = (action == each).astype(float)
                 share = taken[sample].mean()
-                boost = len(counts) <= _BOOSTED_ACTIONS
-                fits = _Candidates(self, sample, taken - share, np.zeros_like(action), bar, boost)
+                fits = _Candidates(self, sample, taken - share, np.zeros_like(action), bar)
+                if len(counts) <= _BOOSTED_ACTIONS:
+                    fits.add_trees()
+                else:
+                    bar.advance(FOLDS)
                 found = [share + table[:, 0] for table in fits.tables]
                 odds = [_log_odds(logit[:, each], _LEAST_CHANCE), (found[0] - share) / (share * (1 - share))]
                 odds += [_log_odds(chance, 0.06 * min(share, 1 - share)) for chance in found]
@@ -280,9 +285,7 @@ class _Candidates:
         tables: Each one's predictions, as (rows, actions). The first is the smooth one.
     """
 
-    def __init__(
-        self, learner: Learner, sample: Array, target: Array, action: Array, bar: ProgressBar, boost: bool = True
-    ) -> None:
+    def __init__(self, learner: Learner, sample: Array, target: Array, action: Array, bar: ProgressBar) -> None:
         self.learner = learner
         self.sample = sample
         self.target = target
@@ -290,7 +293,6 @@ class _Candidates:
         self.bar = bar
         features = learner.features
         self.values = features.values
-        done = bar.done + 2 * FOLDS
 
         smooth, fit = self._smooth()
         residuals = self.residuals(smooth)
@@ -302,14 +304,9 @@ class _Candidates:
             del fit  # It holds its design.
             bar.done -= FOLDS
             smooth, fit = self._smooth()
-        neighbourhoods = fit.neighbourhoods(MOST_FEATURES)
-        del fit
-
+        self._neighbourhoods = fit.neighbourhoods(MOST_FEATURES)
+        self._is_large = len(sample) >= _BOOSTED_ROWS and self.values.shape[1] > 0
         self.tables = [smooth]
-        if boost and len(sample) >= _BOOSTED_ROWS and self.values.shape[1]:
-            self._add_neighbours(neighbourhoods)
-            self.tables += self._boosted(self.tables[-1], is_rough=len(self.tables) > 1)
-        bar.advance(done - bar.done)
 
     def unshrunk(self, table: Array) -> Array:
         """A table with the whole effect of each category that matters. The part shrunk away would still confound."""
@@ -336,9 +333,16 @@ class _Candidates:
             self.bar.advance(1)
         return table, fit
 
-    def _add_neighbours(self, neighbourhoods: list[tuple[int, ...]]) -> None:
+    def add_trees(self) -> None:
+        """One more candidate, if boosting improves on the last."""
+        done = self.bar.done + FOLDS
+        if self._is_large:
+            self.tables += self._boosted(self.tables[-1], is_rough=len(self.tables) > 1)
+        self.bar.advance(done - self.bar.done)
+
+    def add_neighbours(self) -> None:
         """One more candidate for each set of features in which nearest neighbours improve on the last."""
-        for features in neighbourhoods:
+        for features in self._neighbourhoods if self._is_large else ():
             table = self.tables[-1]
             correction = local_correction(self.values, self.residuals(table), self.learner.fold, self.sample, features)
             if correction is not None:

@@ -13,7 +13,7 @@ from woulda._base.arrays import Array
 from woulda.offline.estimation import one_thread, quiet_sklearn
 from woulda.offline.features import Features
 
-_TREE_ROWS = 20_000  # The tree is grown on a sample, and its regions are counted in all rows.
+_TREE_ROWS = 5000  # The tree is grown on a sample, and its regions are counted in all rows.
 _REGIONS = 24
 _FEWEST_ROWS = 20  # of a region
 _EXCEPTIONS = 2  # rows that may break a rule
@@ -21,6 +21,7 @@ _SURPRISE = 18.0  # -log of the chance of a gap that the tree's search could not
 _SURPRISE_AN_EXCEPTION = 12.0
 _LEVEL_SURPRISE = 7.0  # likewise for a level, beyond the log of the number of levels
 _ATTEMPTS = 4
+_LOW_SCORE = 0.3  # of an action's mean propensity. Propensities that stay above it point to no gap.
 _CUTOFF_COLUMNS = 6
 _CUTOFF_SHARES = (1.0, 0.4, 0.25, 0.2, 0.15, 0.15)
 _SCORED_ACTIONS = 8  # The rarer ones are left to the trees.
@@ -30,7 +31,7 @@ _MIXED_GROUPS = 0.1  # If no more take several actions, the groups were given th
 def supported(features: Features, action: Array, scores: Array | None = None, groups: Array | None = None) -> Array:
     """Whether each action is taken in rows like each row, as (rows, actions).
 
-    `scores` are more columns to cut regions from, such as held-out propensities. Where actions were given to
+    `scores` are held-out propensities, which regions are also cut from. Where actions were given to
     whole `groups`, each group counts as one row.
 
     >>> import polars as pl
@@ -59,7 +60,7 @@ def supported(features: Features, action: Array, scores: Array | None = None, gr
                     found[(low <= column) & (column <= high), each] = False
         if values.shape[1]:  # Alone, since a score finds the heart of a gap but blurs its edges.
             found &= ~_gaps(values, action, counted, sample)
-        if scores is not None:
+        if scores is not None and (scores.min(axis=0) < _LOW_SCORE * scores.mean(axis=0)).any():
             scored = np.column_stack([values, scores[:, common[: actions - 1]].astype(np.float32)])
             found &= ~_gaps(scored, action, counted, sample)
     return found

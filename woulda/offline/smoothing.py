@@ -31,12 +31,12 @@ _UNPENALISED = 1e-6
 class Term(NamedTuple):
     """Some columns of the design that share a penalty. With `by_action`, each action has its own coefficients."""
 
-    shape: _Shape | Literal["kernel"]
+    shape: _Shape | Literal["kernel", "position"]
     features: tuple[int, ...] = ()
     by_action: bool = False
 
 
-class _Scale(NamedTuple):
+class _Quantiles(NamedTuple):
     """Some quantiles of a feature, with the normal score of each, and its position from 0 to 1."""
 
     quantiles: Array
@@ -44,7 +44,7 @@ class _Scale(NamedTuple):
     position: Array
 
     @classmethod
-    def of(cls, values: Array) -> "_Scale":
+    def of(cls, values: Array) -> "_Quantiles":
         from scipy.special import ndtri
 
         ordered = np.sort(values)
@@ -76,9 +76,9 @@ class Basis:
         return self._known[term]
 
     @cached_property
-    def scales(self) -> list[_Scale]:
+    def scales(self) -> list[_Quantiles]:
         """That of each feature."""
-        return [_Scale.of(column) for column in self.values.T] if self._original is self else self._original.scales
+        return [_Quantiles.of(column) for column in self.values.T] if self._original is self else self._original.scales
 
     def curves(self, feature: int) -> list[Term]:
         """The curves that a feature has enough distinct values for."""
@@ -109,8 +109,10 @@ class Basis:
             return np.asarray(first[:, :, None] * second[:, None]).reshape(len(values), -1)
         if term.shape == "kernel":
             return self._original._kernel(term.features)(self._normal(term.features))
-        scale = self.scales[term.features[0]]
-        angles = (np.pi * np.interp(values, scale.quantiles, scale.position)).astype(np.float32)
+        if term.shape == "position":
+            scale = self.scales[term.features[0]]
+            return np.asarray(np.interp(values, scale.quantiles, scale.position))
+        angles = np.float32(np.pi) * self[Term("position", term.features)]
         frequencies = np.array(_WAVES[term.shape], np.float32)
         return np.asarray(np.cos(angles * frequencies) * (frequencies[0] / frequencies))
 
@@ -212,10 +214,10 @@ class SmoothRegression:
                 blocks.append(self._split(self._basis[term]) if term.by_action else self._basis[term])
         if not blocks:
             return False
-        added = np.hstack(blocks, dtype=float)
+        added = np.vstack([block.T for block in blocks], dtype=float).T  # Columns lie whole, so that they copy quickly.
         crossed = self._design.T @ added
         self._gram = np.block([[self._gram, crossed], [crossed.T, added.T @ added]])
-        self._design = np.hstack([self._design, added])
+        self._design = np.vstack([self._design.T, added.T]).T
         self._variances = np.append(self._variances, np.full(len(blocks), 0.3 * self._noise))
         self._tune()
         return True

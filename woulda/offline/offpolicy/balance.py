@@ -41,7 +41,7 @@ def differences(
 
     if not (asked.any() and followed.any() and weights.any()):
         return []
-    rows = _Rows(asked / asked.sum(), followed / followed.sum(), weights / weights.sum(), groups)
+    rows = _Weightings(asked / asked.sum(), followed / followed.sum(), weights / weights.sum(), groups)
     values = [column[context] for column in features.values.T]
     found = [(name, *rows.compare(column)) for name, column in zip(features.names, values, strict=True)]
     leading = sorted(sorted(range(len(found)), key=lambda j: -abs(found[j][1]))[:_INTERACTING])
@@ -58,7 +58,7 @@ def differences(
     return judged[: len(values)] + [each for each in judged[len(values) :] if each.failed]
 
 
-class _Rows:
+class _Weightings:
     """Three weightings of the rows, each of which sums to 1."""
 
     def __init__(self, asked: Array, followed: Array, weighted: Array, groups: Array | None) -> None:
