@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from woulda import Log
-from woulda.offline.offpolicy.cuts import ladders
+from woulda.offline.offpolicy.cuts import rankings
 from woulda.offline.offpolicy.preparation import prepare
 from woulda.offline.offpolicy.tree import FEWEST_TAKEN, Evidence, chosen, expression, grow, learn_tree
 
@@ -27,9 +27,9 @@ def brute_force(questions, evidence, rows, depth):
         if (evidence.action[used] == action).sum() >= FEWEST_TAKEN:
             leaves.append((1, -barred[rows].sum(), evidence.scores[used & ~barred, action].sum()))
     yield from sorted(leaves)[-1:]
-    for ladder in questions if depth else ():
-        for cut in range(len(ladder.cuts)):
-            sides = (rows & (ladder.level <= cut), rows & (ladder.level > cut))
+    for ranking in questions if depth else ():
+        for cut in range(len(ranking.cuts)):
+            sides = (rows & (ranking.level <= cut), rows & (ranking.level > cut))
             for yes, no in itertools.product(*(brute_force(questions, evidence, side, depth - 1) for side in sides)):
                 yield tuple(np.add(yes, no))
 
@@ -42,7 +42,7 @@ def test_the_search_is_exact_at_every_size(seed, actions, depth, barred):
     table = pl.DataFrame(
         {"a": rng.integers(5, size=200), "b": rng.random(200) < 0.5, "c": rng.choice(list("wxyz"), 200)}
     )
-    questions = [ladder for column in table for ladder in ladders(column, evidence.worth)]
+    questions = [ranking for column in table for ranking in rankings(column, evidence.worth)]
     every = list(brute_force(questions, evidence, np.ones(200, bool), depth))
     rows = np.arange(200)
     for most, tree in enumerate(grow(questions, evidence, depth), start=1):
@@ -86,7 +86,7 @@ def test_the_expression_takes_the_actions_of_its_tree(kind, gaps):
     table = pl.DataFrame({"if (x)": column, "t": rng.integers(3, size=rows), "a": evidence.action, "y": 0.0})
     categorical = ["if (x)"] if kind == "numbered" else []
     log = Log(table, action="a", reward="y", context=["if (x)", "t"], categorical=categorical)
-    questions = [ladder for name in log.context for ladder in ladders(log.table[name], evidence.worth)]
+    questions = [ranking for name in log.context for ranking in rankings(log.table[name], evidence.worth)]
     for tree in grow(questions, evidence, 4)[1::2]:
         task = prepare(log, expression(tree, ["0", "1", "2"])).question.task
         assert (task.target.probabilities[task.data.context].argmax(axis=1) == chosen(tree, np.arange(rows))).all()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -25,19 +26,19 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Ladder:
-    """Nested questions about a column. The answer to `cuts[k]` is yes where a row's `level` is at most `k`."""
+class Ranking:
+    """The rows in some order of a column. The answer to `cuts[k]` is yes where a row's `level` is at most `k`."""
 
     name: str
     level: Array
     cuts: tuple[Cut, ...]
 
 
-def ladders(column: pl.Series, scores: Array, most: int = THRESHOLDS) -> list[Ladder]:
+def rankings(column: pl.Series, scores: Array, most: int = THRESHOLDS) -> list[Ranking]:
     """The ways to ask about a column: by thresholds, or by sets of the labels that most favour some action.
 
-    >>> (ladder,) = ladders(pl.Series("age", [20, 30, 40]), np.zeros((3, 2)))
-    >>> ladder.level.tolist(), ladder.cuts[0]
+    >>> (ranking,) = rankings(pl.Series("age", [20, 30, 40]), np.zeros((3, 2)))
+    >>> ranking.level.tolist(), ranking.cuts[0]
     ([0, 1, 2], Cut(yes=('age <= 20',), no=('age > 20',)))
     """
     if column.null_count() == len(column):
@@ -46,7 +47,7 @@ def ladders(column: pl.Series, scores: Array, most: int = THRESHOLDS) -> list[La
         column.dtype.is_numeric() and ((column == 0) | (column == 1)).all()
     )
     found = _by_threshold(column, most) if is_measure else _by_label(column, scores)
-    return list({ladder.cuts: ladder for ladder in found if ladder.cuts}.values())
+    return list({ranking.cuts: ranking for ranking in found if ranking.cuts}.values())
 
 
 def literal(value: object) -> str:
@@ -58,8 +59,8 @@ def literal(value: object) -> str:
     return repr(value).removesuffix(".0") if isinstance(value, int | float) else repr(str(value))
 
 
-def _by_threshold(column: pl.Series, most: int) -> Iterator[Ladder]:
-    """Missing cells count as less than every number, and in a second ladder as more."""
+def _by_threshold(column: pl.Series, most: int) -> Iterator[Ranking]:
+    """Missing cells count as less than every number, and in a second ranking as more."""
     name = quoted(column.name)
     numbers = columns.floats(column)
     missing = np.isnan(numbers)
@@ -67,11 +68,11 @@ def _by_threshold(column: pl.Series, most: int) -> Iterator[Ladder]:
     level = np.searchsorted(edges, numbers).astype(np.int32)
     cuts = [Cut((f"{name} <= {edge}",), (f"{name} > {edge}",)) for edge in written]
     if not missing.any():
-        yield Ladder(column.name, level, tuple(cuts))
+        yield Ranking(column.name, level, tuple(cuts))
         return
     first = [_with_missing(name, cut, True) for cut in [None, *cuts]]
-    yield Ladder(column.name, np.where(missing, 0, level + 1), tuple(first))
-    yield Ladder(column.name, level, tuple(_with_missing(name, cut, False) for cut in cuts))
+    yield Ranking(column.name, np.where(missing, 0, level + 1), tuple(first))
+    yield Ranking(column.name, level, tuple(_with_missing(name, cut, False) for cut in cuts))
 
 
 def thresholds(column: pl.Series, most: int) -> tuple[Array, list[str]]:
@@ -99,15 +100,13 @@ def _roundest(below: float, above: float, slack: float) -> float:
     """
     if above - below > slack:
         slack = 0.0
-    for digits in range(1, 17):
-        for near in (below, (below + above) / 2):
-            rounded = float(f"{near:.{digits}g}")
-            if below - slack <= rounded < above + slack and (near == below or below % 1):
-                return rounded + 0.0
-    return float(below)
+    nearby = (below, (below + above) / 2) if below % 1 else (below,)
+    rounded = (float(f"{near:.{digits}g}") for digits in range(1, 18) for near in nearby)
+    zero = [0.0] if slack else []
+    return next(each for each in chain(zero, rounded) if below - slack <= each < above + slack) + 0.0
 
 
-def _by_label(column: pl.Series, scores: Array) -> Iterator[Ladder]:
+def _by_label(column: pl.Series, scores: Array) -> Iterator[Ranking]:
     """Each question lists the labels on its shorter side. So it holds even where their order is not kept, as in CSV."""
     labels = [*columns.encode(column.drop_nulls())[0], *[None] * column.has_nulls()]
     codes = codes_of(column)
@@ -115,7 +114,7 @@ def _by_label(column: pl.Series, scores: Array) -> Iterator[Ladder]:
     for order in _orders(column, codes, scores):
         leading = [labels[code] for code in order[:most]]
         cuts = tuple(_among(column, leading[: count + 1]) for count in range(most))
-        yield Ladder(column.name, np.minimum(np.argsort(order), most).astype(np.int32)[codes], cuts)
+        yield Ranking(column.name, np.minimum(np.argsort(order), most).astype(np.int32)[codes], cuts)
 
 
 def _orders(column: pl.Series, codes: Array, scores: Array) -> list[Array]:

@@ -47,7 +47,7 @@ class _RuleOptions(Schema):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Rule:
+class LearnedRule:
     """A learned policy, and what it earns on rows that it was not learnt from.
 
     Attributes:
@@ -104,7 +104,7 @@ def learn_policy(
     progress: bool = True,
     seed: int = 0,
     **roles: Unpack[LogKeywords],
-) -> Rule:
+) -> LearnedRule:
     """Learn a short rule for choosing actions from doubly robust scores, and value it on held-out rows.
 
     The rule asks a further question only where cross-validation shows a clear gain, and takes no action where the log
@@ -210,7 +210,7 @@ def _written(tree: Tree, actions: pl.Series) -> str:
     return expression(tree, [literal(action) for action in actions])
 
 
-def _valued(prepared: Prepared, tree: Tree, evidence: Evidence, is_held: Array, notes: list[str]) -> Rule:
+def _valued(prepared: Prepared, tree: Tree, evidence: Evidence, is_held: Array, notes: list[str]) -> LearnedRule:
     """What is valued is the expression, as `evaluate` would read it. The checks see all the rows."""
     base = prepared.question.task
     data = base.data
@@ -233,7 +233,7 @@ def _valued(prepared: Prepared, tree: Tree, evidence: Evidence, is_held: Array, 
     if constant and constant != policy:
         other = task_of(constant)
         rivals["constant"] = constant, answer(Question(other)), answer(Question(task, other))
-    rows = [("rule", own.value, own.low, own.high, None, None, None)]
+    rows: list[tuple[object, ...]] = [("rule", own.value, own.low, own.high, None, None, None)]
     said = []
     for name, (called, rival, gain) in rivals.items():
         rows.append(
@@ -248,7 +248,7 @@ def _valued(prepared: Prepared, tree: Tree, evidence: Evidence, is_held: Array, 
     elif constant == policy:
         headline += " No question that it may ask gave a clear gain over this one action."
     table = pl.DataFrame(rows, {"policy": pl.String} | dict.fromkeys(_NUMBERS, pl.Float64), orient="row")
-    return Rule(policy, own.value, own.low, own.high, constant, headline, notes, table)
+    return LearnedRule(policy, own.value, own.low, own.high, constant, headline, notes, table)
 
 
 def _verdict(gain: Estimate) -> str:

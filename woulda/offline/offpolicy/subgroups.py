@@ -199,7 +199,7 @@ def _p_value(question: Question, codes: Array, asked: Array, tested: pl.DataFram
         scores = effect_scores(question)
         parts = tested["code", "effect"].rows()
         totals = np.array([np.bincount(groups, (codes == code) * (scores - asked * mean)) for code, mean in parts])
-        totals /= np.maximum(np.linalg.norm(totals, axis=1, keepdims=True), np.finfo(float).tiny)
+        totals = totals / np.maximum(np.linalg.norm(totals, axis=1, keepdims=True), np.finfo(float).tiny)
         correlation = totals @ totals.T
     steps = np.diff(np.eye(len(tested)), axis=0)
     covariance = steps @ (correlation * np.outer(errors, errors)) @ steps.T

@@ -19,10 +19,10 @@ import polars as pl
 from woulda._base import dtypes
 from woulda._base.arrays import Array
 from woulda.offline.learners import FOLDS
-from woulda.offline.offpolicy.cuts import Ladder, all_of, ladders
+from woulda.offline.offpolicy.cuts import Ranking, all_of, rankings
 
 FEWEST_TAKEN = 10  # rows of a leaf in which the log takes the leaf's action
-_MOST_PAIRED = 20  # ladders that are searched in pairs
+_MOST_PAIRED = 20  # rankings that are searched in pairs
 _FINE_THRESHOLDS = 255
 _CLEAR_GAIN = 1.645  # standard errors: a one-sided test at 5%
 
@@ -31,14 +31,14 @@ _CLEAR_GAIN = 1.645  # standard errors: a one-sided test at 5%
 class Split:
     """A question, and what to do on each answer: take the action of that number, or ask another."""
 
-    ladder: Ladder
+    ranking: Ranking
     cut: int
     yes: Tree
     no: Tree
 
     def parts(self, rows: Array) -> tuple[Array, Array]:
         """The rows on each side."""
-        is_yes = self.ladder.level[rows] <= self.cut
+        is_yes = self.ranking.level[rows] <= self.cut
         return rows[is_yes], rows[~is_yes]
 
 
@@ -96,16 +96,16 @@ def chosen(tree: Tree, rows: Array) -> Array:
     """The action that a tree takes in each of some rows."""
     if not isinstance(tree, Split):
         return np.full(len(rows), tree)
-    return np.where(tree.ladder.level[rows] <= tree.cut, chosen(tree.yes, rows), chosen(tree.no, rows))
+    return np.where(tree.ranking.level[rows] <= tree.cut, chosen(tree.yes, rows), chosen(tree.no, rows))
 
 
 def learn_tree(table: pl.DataFrame, evidence: Evidence, unit: Array, depth: int, rng: np.random.Generator) -> Tree:
     """The tree with the fewest leaves that no other clearly beats in cross-validation. A `unit` stays in one fold."""
-    fixed = {column.name: ladders(column, evidence.worth) for column in table if dtypes.is_quantity(column)}
+    fixed = {column.name: rankings(column, evidence.worth) for column in table if dtypes.is_quantity(column)}
 
     def by_size(part: Evidence) -> list[Tree]:
-        found = (fixed[column.name] if column.name in fixed else ladders(column, part.worth) for column in table)
-        return grow([ladder for each in found for ladder in each], part, depth)
+        found = (fixed[column.name] if column.name in fixed else rankings(column, part.worth) for column in table)
+        return grow([ranking for each in found for ranking in each], part, depth)
 
     sized = by_size(evidence)
     trees = [(size, tree) for size, tree in enumerate(sized) if evidence.allows(tree)]
@@ -127,7 +127,7 @@ def learn_tree(table: pl.DataFrame, evidence: Evidence, unit: Array, depth: int,
     return _sharpened(tree, table, evidence)
 
 
-def grow(questions: Sequence[Ladder], evidence: Evidence, depth: int) -> list[Tree]:
+def grow(questions: Sequence[Ranking], evidence: Evidence, depth: int) -> list[Tree]:
     """For each number of leaves from 1 up, the best tree that has no more. Past two levels, the search is greedy."""
     depths = sorted({min(depth, 2), depth})
     found = [each for levels in depths for each in _grown(questions, evidence, evidence.rows, levels)]
@@ -140,7 +140,7 @@ def expression(tree: Tree, actions: Sequence[str]) -> str:
     leaves = sorted(_leaves(tree, ()), key=lambda leaf: len(leaf[1]))
     counts = Counter(action for action, _ in leaves)
     last = max(counts, key=lambda action: (counts[action], -action))
-    settled: set[tuple[Ladder, int]] = set()  # the questions whose other answer an earlier condition has taken
+    settled: set[tuple[Ranking, int]] = set()  # the questions whose other answer an earlier condition has taken
     clauses = []
     for action in (action for action in counts if action != last):
         conditions = []
@@ -148,7 +148,7 @@ def expression(tree: Tree, actions: Sequence[str]) -> str:
             needed = [step for step in path if step[:2] not in settled]
             if len(needed) == 1:
                 settled.add(needed[0][:2])
-            tightest = {(ladder, side): ladder.cuts[cut][side] for ladder, cut, side in needed}
+            tightest = {(ranking, side): ranking.cuts[cut][side] for ranking, cut, side in needed}
             conditions.append(all_of(list(tightest.values())))
         if len(conditions) > 1:
             conditions = [f"({each})" if " and " in each else each for each in conditions]
@@ -156,13 +156,13 @@ def expression(tree: Tree, actions: Sequence[str]) -> str:
     return "".join(clauses) + actions[last]
 
 
-_Path: TypeAlias = tuple[tuple[Ladder, int, int], ...]  # each question on the way to a leaf, and 0 for yes or 1 for no
+_Path: TypeAlias = tuple[tuple[Ranking, int, int], ...]  # each question on the way to a leaf, and 0 for yes or 1 for no
 
 
 def _leaves(tree: Tree, path: _Path) -> Iterator[tuple[int, _Path]]:
     if isinstance(tree, Split):
         for side, branch in enumerate((tree.yes, tree.no)):
-            yield from _leaves(branch, (*path, (tree.ladder, tree.cut, side)))
+            yield from _leaves(branch, (*path, (tree.ranking, tree.cut, side)))
     else:
         yield tree, path
 
@@ -173,7 +173,7 @@ class _Grown(NamedTuple):
     worth: float
 
 
-def _grown(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: int) -> list[_Grown]:
+def _grown(questions: Sequence[Ranking], evidence: Evidence, rows: Array, depth: int) -> list[_Grown]:
     """The best tree of each size in some rows."""
     action = evidence.best_action(rows)
     best = {1: _Grown(action, 1, evidence.earned(action, rows))}
@@ -187,17 +187,17 @@ def _grown(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: 
 
 def _sharpened(tree: Tree, table: pl.DataFrame, evidence: Evidence) -> Tree:
     """The same tree, with each threshold moved to the best of a finer grid."""
-    names = {ladder.name for _, path in _leaves(tree, ()) for ladder, _, _ in path}
-    finer = {name: ladders(table[name], evidence.worth, _FINE_THRESHOLDS) for name in names}
+    names = {ranking.name for _, path in _leaves(tree, ()) for ranking, _, _ in path}
+    finer = {name: rankings(table[name], evidence.worth, _FINE_THRESHOLDS) for name in names}
 
     def sharpened(tree: Tree, rows: Array) -> Tree:
         if not isinstance(tree, Split):
             return tree
         gains = evidence.worth[rows, chosen(tree.yes, rows)] - evidence.worth[rows, chosen(tree.no, rows)]
         moved = []
-        for ladder in finer[tree.ladder.name]:
-            by_level = np.bincount(ladder.level[rows], gains, len(ladder.cuts) + 1)
-            moved.append(replace(tree, ladder=ladder, cut=int(by_level[:-1].cumsum().argmax())))
+        for ranking in finer[tree.ranking.name]:
+            by_level = np.bincount(ranking.level[rows], gains, len(ranking.cuts) + 1)
+            moved.append(replace(tree, ranking=ranking, cut=int(by_level[:-1].cumsum().argmax())))
         best = max([*moved, tree], key=lambda each: evidence.earned(each, rows))
         yes, no = best.parts(rows)
         return replace(best, yes=sharpened(best.yes, yes), no=sharpened(best.no, no))
@@ -205,12 +205,12 @@ def _sharpened(tree: Tree, table: pl.DataFrame, evidence: Evidence) -> Tree:
     return sharpened(tree, evidence.rows)
 
 
-def _roots(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: int) -> list[Split]:
+def _roots(questions: Sequence[Ranking], evidence: Evidence, rows: Array, depth: int) -> list[Split]:
     """The first questions that earn most: alone, with a second question on one side, and with one on each."""
     sums = _Sums(evidence, rows)
-    levels = [ladder.level[rows].astype(np.intp) for ladder in questions]
-    widths = [len(ladder.cuts) + 1 for ladder in questions]
-    # For each ladder, what `[side, cut]` earns with no second question, and with the best one.
+    levels = [ranking.level[rows].astype(np.intp) for ranking in questions]
+    widths = [len(ranking.cuts) + 1 for ranking in questions]
+    # For each ranking, what `[side, cut]` earns with no second question, and with the best one.
     plain = [_best_leaf(_parted(sums.by(level, width))) for level, width in zip(levels, widths, strict=True)]
     deep = list(plain)
     paired = np.argsort([-sides.sum(axis=0).max() for sides in plain], kind="stable")[:_MOST_PAIRED]
@@ -225,7 +225,7 @@ def _roots(questions: Sequence[Ladder], evidence: Evidence, rows: Array, depth: 
     totals = [deep_yes + deep_no]
     if depth == 2:
         totals += [yes + no, np.maximum(yes + deep_no, deep_yes + no)]
-    cuts = [(ladder, cut) for ladder in questions for cut in range(len(ladder.cuts))]
+    cuts = [(ranking, cut) for ranking in questions for cut in range(len(ranking.cuts))]
     best = dict.fromkeys(int(total.argmax()) for total in totals if np.isfinite(total.max()))
     return [Split(*cuts[place], 0, 0) for place in best]
 
