@@ -353,3 +353,26 @@ def test_the_womens_email_works_on_those_who_bought_womens_goods(public_data):
     found = woulda.evaluate(log, "always:Womens E-Mail", against="always:No E-Mail").by_subgroup("womens")
     assert found.table()["effect"].to_list() == pytest.approx([0.011, 0.073], abs=0.002)
     assert woulda.learn_policy(log).policy == "always:Mens E-Mail"
+
+
+def test_a_rule_from_a_data_frame_holds_in_its_csv_file(cli, tmp_path):
+    table = confounded(0).select(
+        pl.when(pl.col("u") > 0.05).then((pl.col("u") * 100 + 20_454).cast(pl.Int32).cast(pl.Date)).alias("Joined, on"),
+        (pl.col("v") * 4)
+        .cast(pl.UInt8)
+        .cast(pl.String)
+        .replace({"0": "S", "1": "M", "2": "L", "3": "X'L"})
+        .alias("if"),
+        "a",
+        "y",
+        "p",
+    )
+    table = table.cast({"if": pl.Enum(["S", "M", "L", "X'L"])})
+    roles = {"action": "a", "reward": "y", "propensity": "p"}
+    rule = woulda.learn_policy(table, reads=["Joined, on", "if"], **roles)
+    table.write_csv(tmp_path / "log.csv")
+    flags = [each for role, name in roles.items() for each in (f"--{role}", name)]
+    ended = cli("evaluate", tmp_path / "log.csv", *flags, "--policy", rule.policy, "--estimator", "ipw", "--json")
+    value = woulda.evaluate(table, rule.policy, **roles)["ipw"].value
+    assert json.loads(ended.out)[1]["value"] == pytest.approx(value)
+    assert rule.value == pytest.approx(1.75, abs=0.2)
