@@ -13,13 +13,14 @@ from woulda.envs.interface import BaseProblem
 from woulda.envs.naming import arm_values
 from woulda.envs.truth.base import BestActions
 
-READABLE_RULES = 60
+_READABLE_RULES = 60
+_COMMONEST_ACTIONS = 10
 
 
-class Rule(NamedTuple):
+class BestRule(NamedTuple):
     """The action to take where each variable lies between its least and greatest value in `ranges`.
 
-    >>> print(Rule({"segment": ("student", "student"), "t": (0, 3)}, "price = 10"))
+    >>> print(BestRule({"segment": ("student", "student"), "t": (0, 3)}, "price = 10"))
     price = 10 if segment == 'student' and 0 <= t <= 3
     """
 
@@ -34,24 +35,41 @@ class Rule(NamedTuple):
         return f"{self.action} if {' and '.join(conditions)}" if conditions else f"{self.action} always"
 
 
-def best_rules(problem: BaseProblem, sees_intent: bool, most: int = READABLE_RULES) -> tuple[Rule, ...]:
-    """The policy behind the interventional optimum or, if it `sees_intent`, the counterfactual one.
+def best_policy(problem: BaseProblem, sees_intent: bool) -> list[str]:
+    """In a few lines, the policy behind the interventional optimum or, if it `sees_intent`, the counterfactual one.
 
-    There are no rules if it takes over `most`, if observations are continuous, or if it must remember its episode.
+    Where rules would be too many, it gives how often each action is best. It has no lines where the best actions are
+    not known, as for a policy that must remember its episode.
     """
     find = problem.truth.best_actions
     best = find(sees_intent) if find else None
-    if best is None or len(best.is_best) > MAX_OBJECTS:
+    if best is None:
+        return []
+    rules = best_rules(best, problem.arms)
+    if 0 < len(rules) <= _READABLE_RULES:
+        return [str(rule) for rule in rules]
+    chosen = np.bincount(best.is_best.argmax(axis=1), minlength=len(best.actions))
+    places = np.argsort(-chosen, kind="stable")[: min(np.count_nonzero(chosen), _COMMONEST_ACTIONS)]
+    situations = f"of {len(best.is_best):,} {'possible' if best.seen else 'sampled'} situations"
+    actions = _written(problem.arms, best.actions[places])
+    counts = [f"{action} in {chosen[place]:,} {situations}" for action, place in zip(actions, places, strict=True)]
+    return ["It takes too many rules to read. It chooses:", *counts]
+
+
+def best_rules(best: BestActions, arms: Arms) -> tuple[BestRule, ...]:
+    """Rules that take a best action in every situation. There are none if the situations are many, or a sample."""
+    if len(best.is_best) > MAX_OBJECTS:
         return ()
-    best = without_idle_variables(best)
-    names = list(best.seen)
-    numbers = [name for name in names if best.seen[name].dtype.kind != "U"]
+    if not best.seen:
+        always = np.flatnonzero(best.is_best.all(axis=0))[:1]
+        return tuple(BestRule({}, action) for action in _written(arms, best.actions[always]))
+    best = _without_idle_variables(best)
+    numbers: list[str | None] = [name for name, values in best.seen.items() if values.dtype.kind != "U"]
     # Neighbouring values of one number share a rule. It is the one that leaves the fewest.
-    rules = min((_rules(best, problem.arms, along) for along in numbers or [None]), key=len)
-    return rules if len(rules) <= most else ()
+    return min((_rules(best, arms, along) for along in numbers or [None]), key=len)
 
 
-def without_idle_variables(best: BestActions) -> BestActions:
+def _without_idle_variables(best: BestActions) -> BestActions:
     """The same actions, by fewer variables: one is left out if some action stays best whatever its value."""
     for name in reversed(list(best.seen)):
         others = {other: values for other, values in best.seen.items() if other != name}
@@ -68,7 +86,7 @@ def _codes(values: Array) -> Array:
     return np.unique(values, return_inverse=True)[1]
 
 
-def _rules(best: BestActions, arms: Arms, along: str | None) -> tuple[Rule, ...]:
+def _rules(best: BestActions, arms: Arms, along: str | None) -> tuple[BestRule, ...]:
     """One rule for each run of situations that differ only `along` one variable, and share a best action."""
     names = sorted(best.seen, key=lambda name: name == along)
     order = np.lexsort([_codes(best.seen[name]) for name in reversed(names)]) if names else np.zeros(1, int)
@@ -83,7 +101,7 @@ def _rules(best: BestActions, arms: Arms, along: str | None) -> tuple[Rule, ...]
         runs.append((row, row, best.is_best[row]))
     actions = _written(arms, best.actions)
     return tuple(
-        Rule({name: (values[first], values[last]) for name, values in columns.items()}, actions[shared.argmax()])
+        BestRule({name: (values[first], values[last]) for name, values in columns.items()}, actions[shared.argmax()])
         for first, last, shared in runs
     )
 

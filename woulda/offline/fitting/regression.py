@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.offline.fitting.terms import Basis, Term, written
+from woulda.offline.fitting.terms import Term, TermTable, written
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.scm_core.fitted import REFITS, WeightedSum
 
@@ -95,13 +95,16 @@ def _newton(blocks: Callable[[], Iterable[tuple[Array, Target, Array]]], whole: 
     return weights
 
 
-def searched(basis: Basis, target: Target, used: Array, terms: Sequence[Term], propose: Proposal) -> list[Term]:
-    """`terms`, and those of the proposed ones that score tests find a use for in the `used` rows."""
+def searched(
+    basis: TermTable, target: Target, used: Array, terms: Sequence[Term], fixed: int, propose: Proposal
+) -> list[Term]:
+    """The `fixed` first terms, and those of the others and the proposed ones that are of use in the `used` rows."""
     chosen = list(terms)
-    most = len(terms) + int(used.sum()) // _ROWS_A_TERM
+    most = int(used.sum()) // _ROWS_A_TERM
     for _ in range(_ROUNDS):
         design = basis.design(chosen)
-        sums = design @ solve(design, target, used)
+        weights = solve(design, target, used)
+        sums = design @ weights
         means = target.means(sums)
         residuals = (target.values - means) * used
         slopes = target.slopes(means) * used
@@ -117,14 +120,14 @@ def searched(basis: Basis, target: Target, used: Array, terms: Sequence[Term], p
         best = np.argsort(-statistics / inflation, kind="stable")[:_SHORTLIST]
         if statistics[best[0]] < needed * dispersion * inflation[best[0]]:
             break
-        # Only a least-squares fit says exactly what is lost by dropping a term of an earlier round.
-        fixed = len(terms) if target.link == "identity" else len(chosen)
         pool = [*chosen[fixed:], *(offered[place] for place in best)]
         table = np.hstack([design, basis.design(pool[len(chosen) - fixed :])[:, 1:]])
-        thresholds = needed * np.append(np.ones(len(chosen) - fixed), inflation[best])
+        # A term that separates the outcomes looks useless to a Wald test (Hauck and Donner, 1977), so it stays.
+        separates = (np.abs(weights[fixed + 1 :]) > 1) & (target.link != "identity")
+        thresholds = needed * np.append(np.where(separates, 1e-9, 1), inflation[best])
         quadratic = _partialled(table, slopes, residuals + slopes * (sums - sums.mean()), fixed + 1)
         left = residuals @ residuals / slopes.sum() * used.sum() if target.link == "identity" else None
-        picked = _stepwise(quadratic, len(chosen) - fixed, thresholds, most - fixed, dispersion, left)
+        picked = _stepwise(quadratic, len(chosen) - fixed, thresholds, most, dispersion, left)
         found = [*chosen[:fixed], *(pool[place] for place in picked)]
         if found == chosen:
             break
@@ -200,7 +203,7 @@ class Regression(NamedTuple):
 
 
 def regress(
-    basis: Basis, parents: Sequence[FittedVariable], target: Target, terms: Sequence[Term], rng: np.random.Generator
+    basis: TermTable, parents: Sequence[FittedVariable], target: Target, terms: Sequence[Term], rng: np.random.Generator
 ) -> Regression:
     """A regression on all rows, a block at a time. Its errors allow for unequal variances (White, 1980)."""
     rows = len(target.values)
@@ -230,12 +233,12 @@ def regress(
 
     middles, spreads = np.reshape([basis.scale(term) for term in terms], (-1, 2)).T
     unit = _PRECISION * (float(target.values.std()) or 1.0 if target.link == "identity" else 1.0)
-    own = np.vstack([weights, weights + deviations])
-    own[:, 1:] = _to_within(own[:, 1:] / spreads, unit / np.where(np.isfinite(spreads), spreads, 1))
-    own[:, :1] = _to_within(own[:, :1] - own[:, 1:] @ middles[:, None], np.array([unit]))
-    kept = np.append(True, own[0, 1:] != 0)
+    table = np.vstack([weights, weights + deviations])
+    table[:, 1:] = _to_within(table[:, 1:] / spreads, unit / np.where(np.isfinite(spreads), spreads, 1))
+    table[:, :1] = _to_within(table[:, :1] - table[:, 1:] @ middles[:, None], np.array([unit]))
+    kept = np.append(True, table[0, 1:] != 0)
     texts = [written(term) for term, keep in zip(terms, kept[1:], strict=True) if keep]
-    fitted, *refitted = own[:, kept].tolist()
+    fitted, *refitted = table[:, kept].tolist()
     return Regression(
         WeightedSum(terms=texts, weights=fitted, refits=[" ".join(map(repr, each)) for each in refitted]), sums
     )
