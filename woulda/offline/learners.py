@@ -32,7 +32,7 @@ _BOOSTED_ROWS = 300  # Trees find nothing in fewer.
 _BOOSTED_ACTIONS = 6  # Trees cost as much again for each action.
 _LEAST_GAIN = 0.004  # of the squared error, for which boosting is worth its time
 _LEAST_CHANCE = 1e-9
-_MOST_UNRESOLVED = 1.5  # times what is found: about what trees leave of a threshold on a sum of three columns
+_MOST_UNRESOLVED = 2  # times what is found: about what trees leave of a threshold that is not on one column
 
 
 class Stack(NamedTuple):
@@ -85,12 +85,12 @@ class Learner:
         weights = _simplex_weights(
             np.column_stack([each[sample, action[sample]] for each in candidates]), scaled[sample]
         )
-        stacked = sum(weight * each for weight, each in zip(weights, candidates, strict=True))
+        stacked = np.stack(candidates, axis=-1) @ weights
         rough = stacked - candidates[0]
         errors = fits.residuals(stacked)[sample]
         found = rough[sample, action[sample]]
-        # No more can be unresolved than is left of the target. Twice that allows for its confounding more.
-        multiple = min(_MOST_UNRESOLVED, 2 * (errors @ errors) / (found @ found + 1e-12))
+        # Where little is left of the target, little can be unresolved.
+        multiple = _MOST_UNRESOLVED * min(1, (errors @ errors) / (found @ found + 1e-12))
         stacked = fits.unshrunk(stacked)
         unit = np.ptp(target) / np.ptp(scaled)
         means = np.clip(target.mean() + unit * stacked, target.min(), target.max())

@@ -70,12 +70,13 @@ class _Space(NamedTuple):
         """The mean residual around some rows, as (rows, decays)."""
         from scipy.spatial import KDTree
 
-        ordered = np.sort(self.values[np.ix_(self.known, features)], axis=0)
+        ordered = np.sort(self.values[self.known][:, features], axis=0)
         rng = np.random.default_rng(0)
 
         def places(block: Array) -> Array:
             ranks = [np.searchsorted(ordered[:, k], self.values[block, j]) for k, j in enumerate(features)]
-            return np.column_stack(ranks) + rng.random((len(block), len(features)))  # Ties are slow to search.
+            jitter = rng.random((len(block), len(features)))  # Ties are slow to search.
+            return np.asarray(np.column_stack(ranks) + jitter)
 
         tree = KDTree(places(self.known))
         averages = np.empty((len(rows), len(_DECAYS)))

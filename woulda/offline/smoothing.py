@@ -206,7 +206,7 @@ class SmoothRegression:
 
     def _add(self, terms: Iterable[Term], room: int = _WIDEST) -> bool:
         """Fit again with those of the terms that are new and have room, and say whether there were any."""
-        blocks = []
+        blocks: list[Array] = []
         for term in terms:
             width = self._design.shape[1] + sum(block.shape[1] for block in blocks) + self._width(term)
             if not self.terms or (term not in self.terms and width <= room + self._actions):
@@ -265,7 +265,7 @@ class SmoothRegression:
         """A few shapes of each feature, the feature of each, and the sums of squares of their products."""
         basis = self._basis
         features = np.arange(basis.values.shape[1])
-        curved = [j for j in features if len(basis.scales[j].quantiles) > 2]
+        curved = [j for j in features.tolist() if len(basis.scales[j].quantiles) > 2]
         waves = [basis.factors(j)[:, :2] - basis.factors(j)[:, :2].mean(axis=0) for j in curved]
         probes = np.hstack([basis.values, *waves])
         squares = probes**2

@@ -54,6 +54,18 @@ def _slanted_threshold(rng: np.random.Generator, rows: int) -> Population:
     return Population(x, -1 + 2.0 * over, 3.0 * over)
 
 
+def _round_threshold(rng: np.random.Generator, rows: int) -> Population:
+    x = rng.normal(size=(5, rows))
+    near = np.square(x[:3]).sum(axis=0) < 2.4
+    return Population(x, -1 + 2.0 * near, 3.0 * near)
+
+
+def _ripples(rng: np.random.Generator, rows: int) -> Population:
+    x = rng.normal(size=(5, rows))
+    wave = np.sin(2 * x[0] * x[1])
+    return Population(x, 1.5 * np.tanh(wave), 2 * wave)
+
+
 def _three_way(rng: np.random.Generator, rows: int) -> Population:
     x = rng.normal(size=(5, rows))
     product = x[:3].prod(axis=0)
@@ -93,10 +105,12 @@ DESIGNS: dict[str, Design] = {
     "three-way interaction": _three_way,
     "thresholds": _thresholds,
     "threshold on a sum": _slanted_threshold,
+    "threshold on a distance": _round_threshold,
     "periodic": _periodic,
     "heavy tails": _heavy_tails,
     "numbered groups": _numbered_groups,
     "Kang and Schafer": _kang_schafer,
+    "sine of a product": _ripples,
 }
 
 
