@@ -28,14 +28,16 @@ SMALL, LARGE = 2_000, 200_000
 METHODS = {"ipw": "ipw", "regression": "plugin", "doubly-robust": "dml"}  # ours, and causalrl's name
 
 
-CHECKS = "About a millisecond goes on making a table, checking its cells and parsing the policy, whatever its size."
-WHY = {  # by the start of a large job's name
-    "ipw, estimated": "The peer fits 4 coefficients, and its interval ignores that. We make 13 spline features, "
-    "fit the logit to them, and correct the interval for it.",
-    "regression, estimated": "The peer fits 4 coefficients, and checks no overlap. We make 13 spline features, "
-    "regress on them, and fit a logit to find where positivity fails.",
+LEARNERS = (
+    "The peer fits straight lines, which interactions and steps mislead, and checks neither overlap nor balance. Our "
+    "time goes on choosing terms, trying trees and those checks. EconML's rows have a peer that adapts too."
+)
+WHY = {  # by the start of a job's name
+    "ipw, estimated": LEARNERS,
+    "regression, ": LEARNERS,
+    "doubly-robust, ": LEARNERS,
     "iv-linear": "It is some thirty passes over the rows, a third of them to take out the context.",
-    "manski": "The peer takes one modds mean. Half of our time goes on three paired intervals, and a third on checks.",
+    "manski": "The peer takes one masked mean. Half of our time goes on three paired intervals, and a third on checks.",
     "sensitivity": "A third is the sort of the rewards, which the peer needs too. The rest gives the intervals.",
     "fitted-q": "The peer takes arrays that are shaped by step. Finding a long table's episodes, states and "
     "transitions takes two thirds of our time, and each row's part in the interval most of the rest.",
@@ -201,8 +203,7 @@ def growth(rng):
     yield Growth("every estimator, actions (to 50)", lambda n: continuous(actions=5 * n))
     yield Growth("every estimator, continuous contexts (to 30)", lambda n: continuous(columns=3 * n), needed=100)
     yield Growth("every estimator, distinct contexts (to 10,000)", lambda n: labelled(50_000 * n, 1000 * n))
-    why = "Labels are dense features, so the sums of their products take time that grows with their number squared."
-    yield Growth("every estimator, labels beside a number (to 300)", lambda n: labelled(50_000, 30 * n, 1), why=why)
+    yield Growth("every estimator, labels beside a number (to 300)", lambda n: labelled(50_000, 30 * n, 1))
     yield Growth("every estimator, steps in an episode (to 1,000)", lambda n: long(100 * n))
 
 
@@ -215,6 +216,6 @@ def jobs(seed):
         for count in (SMALL, LARGE):
             for job in topic(rng, count):
                 why = next((why for start, why in WHY.items() if job.name.startswith(start)), "")
-                yield dataclasses.replace(job, why=job.why or (CHECKS if count == SMALL else why))
+                yield dataclasses.replace(job, once=True, why=job.why or why)
     yield from growth(rng)
     yield from from_a_file(rng)
