@@ -1,7 +1,7 @@
 """Effects by row and learned rules, from arrays in memory, beside EconML.
 
-EconML gets scikit-learn's boosting at its defaults. Smaller boosters are faster and less accurate, and its own choice of
-models takes over ten times as long. Run this file to print how accurate each method is on the same logs.
+EconML gets scikit-learn's boosting at its defaults. Smaller boosters are faster and less accurate, and its own
+choice of models takes over ten times as long. Run this file to print how accurate each method is on the same logs.
 """
 
 import warnings

@@ -17,7 +17,7 @@ from woulda._base.printing import number
 from woulda._base.statistics import IntervalEstimate
 from woulda.errors import WouldaError
 from woulda.offline.learners import Learner
-from woulda.offline.offpolicy.estimate import Comparison, Scored
+from woulda.offline.offpolicy.estimate import Comparison, Scored, student, widened
 from woulda.offline.offpolicy.estimators import doubly_robust
 from woulda.offline.offpolicy.question import Question
 from woulda.offline.offpolicy.scores import effect_scores, held_out, unsupported
@@ -66,6 +66,9 @@ class RowEffects:
         self._kept = kept
         self._lost = int(asked.sum() - kept.sum())
         self._scores = effect_scores(question)
+        # What the interval of the whole difference allows for, beyond sampling error.
+        half_width = (overall.difference_high or 0.0) - (overall.difference or 0.0)
+        self._margin = max(half_width - student(np.inf) * (overall.difference_stderr or 0.0), 0.0)
         self.effects = np.full(len(kept), np.nan)
         self.effects[kept] = self._predicted(np.flatnonzero(kept), kept.sum())
 
@@ -157,6 +160,7 @@ class RowEffects:
 
         def interval(terms: Array, influence: Array, counted: Array) -> tuple[float, float | None, float | None]:
             row = compare.point("uplift", Scored(float(terms.mean()), influence), counted, "")
+            row = widened(row, self._margin * float(counted.mean()))
             return float(terms.mean()), row.low, row.high
 
         rank = (np.arange(len(rows)) + 0.5) / len(rows)
@@ -167,7 +171,7 @@ class RowEffects:
             edge = scores[np.abs(rank - share) < 0.1].mean()
             curve.append((share, *interval(top * scores, top * (scores - edge), top * 1.0), share * scores.mean()))
         terms = (0.5 - rank) * (scores - scores.mean())
-        area, low, high = interval(terms, terms, np.ones(len(rows)))
+        area, low, high = interval(terms, terms, np.full(len(rows), 0.25))  # the mean size of 0.5 - rank
         schema = dict.fromkeys(["share", "gain", "low", "high", "random"], pl.Float64)
         found = None if low is None or high is None else IntervalEstimate(area, low, high)
         return _Uplift(pl.DataFrame(curve, schema, orient="row"), found)
