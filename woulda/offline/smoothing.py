@@ -1,4 +1,4 @@
-"""A smooth regression that chooses its own terms: curves of one feature, products of two or three, and a kernel.
+"""A smooth regression that chooses its own terms: curves and steps, products of two or three, and a kernel.
 
 Terms enter by a score test on the residuals. Each has its own ridge penalty, which maximises the marginal likelihood by
 MacKay's (1992) update, so a term that does not help is shrunk to nothing. Where the truth is linear, so is the fit.
@@ -29,11 +29,15 @@ _UNPENALISED = 1e-6
 
 
 class Term(NamedTuple):
-    """Some columns of the design that share a penalty. With `by_action`, each action has its own coefficients."""
+    """Some columns of the design that share a penalty. With `by_action`, each action has its own coefficients.
 
-    shape: _Shape | Literal["kernel", "position"]
+    A step is whether its first features are above their `cuts`, times the factors of any other.
+    """
+
+    shape: _Shape | Literal["kernel", "position", "step"]
     features: tuple[int, ...] = ()
     by_action: bool = False
+    cuts: tuple[float, ...] = ()
 
 
 class _Quantiles(NamedTuple):
@@ -107,6 +111,10 @@ class Basis:
         if term.shape == "surface":
             first, second = map(self.factors, term.features)
             return np.asarray(first[:, :, None] * second[:, None]).reshape(len(values), -1)
+        if term.shape == "step":
+            stepped = len(term.cuts)
+            sides = np.where(values[:, :stepped] > np.array(term.cuts), 1, -1).prod(axis=1, keepdims=True)
+            return np.asarray(sides * self.factors(term.features[-1]) if stepped < len(term.features) else sides)
         if term.shape == "kernel":
             return self._original._kernel(term.features)(self._normal(term.features))
         if term.shape == "position":
@@ -156,7 +164,9 @@ class SmoothRegression:
         self._add([Term("constant", by_action=True), *(Term("lines", (int(j),)) for j in strongest)])
         curves = [term for feature in features for term in basis.curves(feature)]
         for _ in range(_ROUNDS):
-            found = self._add(self._significant(curves))
+            curved = self._significant(curves)
+            sharp = [term.features for term in curved if term.shape == "fast"]
+            found = self._add([*curved, *(Term("step", each, cuts=(self._cut(*each),)) for each in sharp)])
             found |= self._add(self._interactions())
             found |= self._add(self._triples())
             found |= self._add(self._effect_modifiers())
@@ -288,8 +298,29 @@ class SmoothRegression:
         for pair in [pair for pair in pairs if Term("product", pair) not in self.terms][:_PAIRS_A_ROUND]:
             terms.append(Term("product", pair))
             if margins := [term for j in pair for term in self._basis.curves(j) if term.shape == "slow"]:
-                terms += [Term("surface", pair), *margins]
+                terms += [Term("surface", pair), *margins, *self._steps(*pair)]
         return terms
+
+    def _steps(self, first: int, second: int) -> list[Term]:
+        """The terms of two features that interact by a threshold in either or both."""
+        cuts = (self._cut(first, second), self._cut(second, first))
+        terms = [Term("step", (first, second), cuts=cuts)]
+        for pair, cut in (((first, second), cuts[0]), ((second, first), cuts[1])):
+            terms += [Term("step", pair[:1], cuts=(cut,)), Term("step", pair, cuts=(cut,))]
+        return terms
+
+    def _cut(self, feature: int, other: int | None = None) -> float:
+        """The value of a feature on whose two sides the residuals differ most, or their curves in some `other`."""
+        order = np.argsort(self._basis.values[:, feature], kind="stable")
+        ordered = self._basis.values[order, feature]
+        products = self._residuals[order, None]
+        if other is not None:
+            factors = self._basis.factors(other)[order]
+            products = products * (factors - factors.mean(axis=0)) / (factors.std(axis=0) + 1e-9)
+        sums = np.cumsum(products - products.mean(axis=0), axis=0)[:-1]
+        below = np.arange(1, len(order))
+        gains = (sums**2).sum(axis=1) / (below * (len(order) - below)) * (ordered[:-1] < ordered[1:])
+        return float(ordered[gains.argmax()])
 
     def _triples(self) -> list[Term]:
         """The product of three features that explains most of the residuals, if one clearly does."""
