@@ -1,4 +1,4 @@
-"""A smooth regression that chooses its own terms: curves of one feature, products of two or three, and a kernel.
+"""A smooth regression that chooses its own terms: curves and steps, products of two or three, and a kernel.
 
 Terms enter by a score test on the residuals. Each has its own ridge penalty, which maximises the marginal likelihood by
 MacKay's (1992) update, so a term that does not help is shrunk to nothing. Where the truth is linear, so is the fit.
@@ -29,14 +29,18 @@ _UNPENALISED = 1e-6
 
 
 class Term(NamedTuple):
-    """Some columns of the design that share a penalty. With `by_action`, each action has its own coefficients."""
+    """Some columns of the design that share a penalty. With `by_action`, each action has its own coefficients.
 
-    shape: _Shape | Literal["kernel"]
+    A step is whether its first features are above their `cuts`, times the factors of any other.
+    """
+
+    shape: _Shape | Literal["kernel", "position", "step"]
     features: tuple[int, ...] = ()
     by_action: bool = False
+    cuts: tuple[float, ...] = ()
 
 
-class _Scale(NamedTuple):
+class _Quantiles(NamedTuple):
     """Some quantiles of a feature, with the normal score of each, and its position from 0 to 1."""
 
     quantiles: Array
@@ -44,7 +48,7 @@ class _Scale(NamedTuple):
     position: Array
 
     @classmethod
-    def of(cls, values: Array) -> "_Scale":
+    def of(cls, values: Array) -> "_Quantiles":
         from scipy.special import ndtri
 
         ordered = np.sort(values)
@@ -76,9 +80,9 @@ class Basis:
         return self._known[term]
 
     @cached_property
-    def scales(self) -> list[_Scale]:
+    def scales(self) -> list[_Quantiles]:
         """That of each feature."""
-        return [_Scale.of(column) for column in self.values.T] if self._original is self else self._original.scales
+        return [_Quantiles.of(column) for column in self.values.T] if self._original is self else self._original.scales
 
     def curves(self, feature: int) -> list[Term]:
         """The curves that a feature has enough distinct values for."""
@@ -107,10 +111,16 @@ class Basis:
         if term.shape == "surface":
             first, second = map(self.factors, term.features)
             return np.asarray(first[:, :, None] * second[:, None]).reshape(len(values), -1)
+        if term.shape == "step":
+            stepped = len(term.cuts)
+            sides = np.where(values[:, :stepped] > np.array(term.cuts), 1, -1).prod(axis=1, keepdims=True)
+            return np.asarray(sides * self.factors(term.features[-1]) if stepped < len(term.features) else sides)
         if term.shape == "kernel":
             return self._original._kernel(term.features)(self._normal(term.features))
-        scale = self.scales[term.features[0]]
-        angles = (np.pi * np.interp(values, scale.quantiles, scale.position)).astype(np.float32)
+        if term.shape == "position":
+            scale = self.scales[term.features[0]]
+            return np.asarray(np.interp(values, scale.quantiles, scale.position))
+        angles = np.float32(np.pi) * self[Term("position", term.features)]
         frequencies = np.array(_WAVES[term.shape], np.float32)
         return np.asarray(np.cos(angles * frequencies) * (frequencies[0] / frequencies))
 
@@ -154,7 +164,9 @@ class SmoothRegression:
         self._add([Term("constant", by_action=True), *(Term("lines", (int(j),)) for j in strongest)])
         curves = [term for feature in features for term in basis.curves(feature)]
         for _ in range(_ROUNDS):
-            found = self._add(self._significant(curves))
+            curved = self._significant(curves)
+            sharp = [term.features for term in curved if term.shape == "fast"]
+            found = self._add([*curved, *(Term("step", each, cuts=(self._cut(*each),)) for each in sharp)])
             found |= self._add(self._interactions())
             found |= self._add(self._triples())
             found |= self._add(self._effect_modifiers())
@@ -204,7 +216,7 @@ class SmoothRegression:
 
     def _add(self, terms: Iterable[Term], room: int = _WIDEST) -> bool:
         """Fit again with those of the terms that are new and have room, and say whether there were any."""
-        blocks = []
+        blocks: list[Array] = []
         for term in terms:
             width = self._design.shape[1] + sum(block.shape[1] for block in blocks) + self._width(term)
             if not self.terms or (term not in self.terms and width <= room + self._actions):
@@ -212,10 +224,10 @@ class SmoothRegression:
                 blocks.append(self._split(self._basis[term]) if term.by_action else self._basis[term])
         if not blocks:
             return False
-        added = np.hstack(blocks, dtype=float)
+        added = np.vstack([block.T for block in blocks], dtype=float).T  # Columns lie whole, so that they copy quickly.
         crossed = self._design.T @ added
         self._gram = np.block([[self._gram, crossed], [crossed.T, added.T @ added]])
-        self._design = np.hstack([self._design, added])
+        self._design = np.vstack([self._design.T, added.T]).T
         self._variances = np.append(self._variances, np.full(len(blocks), 0.3 * self._noise))
         self._tune()
         return True
@@ -263,7 +275,7 @@ class SmoothRegression:
         """A few shapes of each feature, the feature of each, and the sums of squares of their products."""
         basis = self._basis
         features = np.arange(basis.values.shape[1])
-        curved = [j for j in features if len(basis.scales[j].quantiles) > 2]
+        curved = [j for j in features.tolist() if len(basis.scales[j].quantiles) > 2]
         waves = [basis.factors(j)[:, :2] - basis.factors(j)[:, :2].mean(axis=0) for j in curved]
         probes = np.hstack([basis.values, *waves])
         squares = probes**2
@@ -286,8 +298,29 @@ class SmoothRegression:
         for pair in [pair for pair in pairs if Term("product", pair) not in self.terms][:_PAIRS_A_ROUND]:
             terms.append(Term("product", pair))
             if margins := [term for j in pair for term in self._basis.curves(j) if term.shape == "slow"]:
-                terms += [Term("surface", pair), *margins]
+                terms += [Term("surface", pair), *margins, *self._steps(*pair)]
         return terms
+
+    def _steps(self, first: int, second: int) -> list[Term]:
+        """The terms of two features that interact by a threshold in either or both."""
+        cuts = (self._cut(first, second), self._cut(second, first))
+        terms = [Term("step", (first, second), cuts=cuts)]
+        for pair, cut in (((first, second), cuts[0]), ((second, first), cuts[1])):
+            terms += [Term("step", pair[:1], cuts=(cut,)), Term("step", pair, cuts=(cut,))]
+        return terms
+
+    def _cut(self, feature: int, other: int | None = None) -> float:
+        """The value of a feature on whose two sides the residuals differ most, or their curves in some `other`."""
+        order = np.argsort(self._basis.values[:, feature], kind="stable")
+        ordered = self._basis.values[order, feature]
+        products = self._residuals[order, None]
+        if other is not None:
+            factors = self._basis.factors(other)[order]
+            products = products * (factors - factors.mean(axis=0)) / (factors.std(axis=0) + 1e-9)
+        sums = np.cumsum(products - products.mean(axis=0), axis=0)[:-1]
+        below = np.arange(1, len(order))
+        gains = (sums**2).sum(axis=1) / (below * (len(order) - below)) * (ordered[:-1] < ordered[1:])
+        return float(ordered[gains.argmax()])
 
     def _triples(self) -> list[Term]:
         """The product of three features that explains most of the residuals, if one clearly does."""
