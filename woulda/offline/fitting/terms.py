@@ -168,7 +168,9 @@ def _equals(parent: FittedVariable, level: float, literal: str) -> Term:
 
 
 def _power(parent: FittedVariable, middle: float, power: int) -> Term:
-    return _term(parent, f"{_centred(parent, middle)} ** {power}", lambda x: np.asarray(math.prod([x - middle] * power)))
+    return _term(
+        parent, f"{_centred(parent, middle)} ** {power}", lambda x: np.asarray(math.prod([x - middle] * power))
+    )
 
 
 def _hinge(parent: FittedVariable, knot: float) -> Term:
