@@ -40,7 +40,7 @@ class Term(NamedTuple):
     cuts: tuple[float, ...] = ()
 
 
-class _Quantiles(NamedTuple):
+class _FeatureScale(NamedTuple):
     """Some quantiles of a feature, with the normal score of each, and its position from 0 to 1."""
 
     quantiles: Array
@@ -48,7 +48,7 @@ class _Quantiles(NamedTuple):
     position: Array
 
     @classmethod
-    def of(cls, values: Array) -> "_Quantiles":
+    def of(cls, values: Array) -> "_FeatureScale":
         from scipy.special import ndtri
 
         ordered = np.sort(values)
@@ -80,9 +80,9 @@ class Basis:
         return self._known[term]
 
     @cached_property
-    def scales(self) -> list[_Quantiles]:
+    def scales(self) -> list[_FeatureScale]:
         """That of each feature."""
-        return [_Quantiles.of(column) for column in self.values.T] if self._original is self else self._original.scales
+        return [_FeatureScale.of(column) for column in self.values.T] if self._original is self else self._original.scales
 
     def curves(self, feature: int) -> list[Term]:
         """The curves that a feature has enough distinct values for."""
