@@ -1,5 +1,5 @@
 import gzip
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 
 import pandas as pd
 import polars as pl
@@ -7,6 +7,7 @@ import pytest
 import xlsxwriter
 from polars.testing import assert_frame_equal
 
+from woulda import Log, evaluate
 from woulda._base import spreadsheets, tables
 from woulda._base.tables import read_table, write_table
 from woulda.errors import WouldaError
@@ -197,6 +198,13 @@ def test_a_workbook_is_read_by_the_rules_of_csv(tmp_path, caplog):
         (["3-Feb-26"], [date(2026, 2, 3)]),
         (["February 3, 2026"], [date(2026, 2, 3)]),
         (["2026-01-31T09:30:00.5"], [datetime(2026, 1, 31, 9, 30, 0, 500_000)]),
+        (["12/31/95", "1/2/05"], [date(1995, 12, 31), date(2005, 1, 2)]),
+        (["19:42", "8:05", "NA"], [time(19, 42), time(8, 5), None]),
+        (["8:33:00", "09:00:01.5"], [time(8, 33), time(9, 0, 1, 500_000)]),
+        (["12:18:00 PM", "12:05 am", "1:00 p.m."], [time(12, 18), time(0, 5), time(13)]),
+        (["26:30", "-0:45", "NA"], [timedelta(hours=26.5), timedelta(minutes=-45), None]),
+        (["2 days 01:00:00", "-1 day, 23:00:00", "-1 days +22:00:00"], [timedelta(hours=h) for h in (49, -1, -2)]),
+        (["1:10", "1:100"], None),
         (["NA", "EU", "."], None),
         (["NA", "NA"], None),
         (["$5", "€5"], None),
@@ -221,3 +229,70 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MAX_STORED_NUMBERS", 250)
     with pytest.raises(WouldaError, match="unpacks to over"):
         read_table(saved(tmp_path, gzip.compress(b"a\n" * 1000), "a.csv.gz"))
+
+
+def rows_where(condition, cells):
+    table = {"x": cells * 2, "a": [0] * len(cells) + [1] * len(cells), "y": range(2 * len(cells))}
+    found = evaluate(table, "always:1", among=condition, action="a", reward="y", context="x", estimators=["ipw"])
+    return next(int(note.split()[6]) for note in found.notes if note.startswith("Every value")) // 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "remedy"),
+    [
+        (["2/13/55", "3/14/80"], "four digits"),
+        (["13-Feb-69"], "four digits"),
+        (["2/13/28", "3/14/75"], "four digits"),
+        (["2/13/2026", "3/14/26"], "four digits"),
+        (["24/01/31", "24/02/15"], "four digits"),
+        (["2/13/55 09:30:00.1234"], "four digits"),
+        (["59:30", "1:02:03"], "hours, minutes and seconds"),
+        (["1:30 PM", "2:30"], "hours, minutes and seconds"),
+        (["13:30 PM"], "hours, minutes and seconds"),
+        (["08:30:00", "1900-01-01 02:00:00"], "times with no date"),
+        ([*(f"{hour}:00" for hour in range(20)), "late"], "other cells are times"),
+        (["1.304", "875"], "thousands or decimals"),
+    ],
+)
+def test_cells_with_no_one_meaning_are_refused(cells, remedy):
+    with pytest.raises(WouldaError, match=remedy):
+        rows_where("a >= 0", cells)
+
+
+def test_times_compare_with_times_in_any_spelling():
+    assert rows_where("x > '1:00 PM'", ["9:30", "13:00", "19:42"]) == 1
+    assert rows_where("x >= '9:30'", ["9:30:00", "26:00:00", "0:10:00"]) == 2
+    assert rows_where("x == '80:20'", ["80:20", "50:50"]) == 1
+
+
+def test_the_reading_tells_of_two_digit_years():
+    log = Log({"day": ["3-Feb-26"], "a": [0], "y": [1]}, action="a", reward="y")
+    assert log.reading("day") == "dates, from two-digit years"
+
+
+def test_durations_survive_a_workbook_and_a_csv_file(tmp_path):
+    waits = [timedelta(minutes=each) for each in (5, 1440, 3000.5)]
+    with xlsxwriter.Workbook(tmp_path / "log.xlsx") as workbook:
+        sheet = workbook.add_worksheet()
+        sheet.write(0, 0, "wait")
+        days = [wait / timedelta(1) for wait in waits]
+        sheet.write_column(1, 0, days, workbook.add_format({"num_format": "[h]:mm:ss"}))
+    assert read_table(tmp_path / "log.xlsx")["wait"].to_list() == waits
+    table = pl.DataFrame({"wait": [*waits, None, timedelta(microseconds=-7)], "at": time(9, 30)})
+    write_table(table, tmp_path / "log.csv")
+    assert_frame_equal(read_table(tmp_path / "log.csv"), table)
+    with pytest.raises(WouldaError, match="such as minutes"):
+        Log(table, action="at", reward="wait")
+
+
+def test_one_cell_settles_the_decimal_mark_of_a_data_frames_text():
+    numbers = [1.304, 0.126, -0.132, *(1.001 + each for each in range(10))]
+    text = [f"{each:.3f}" for each in numbers]
+    for cells in (text, [each.replace(".", ",") for each in text], [*text[:2], *numbers[2:]]):
+        assert read_table(pd.DataFrame({"x": cells}))["x"].to_list() == pytest.approx(numbers)
+    assert Log({"a": [0, 1], "y": text[:2]}, action="a", reward="y").rewards.tolist() == numbers[:2]
+
+
+@pytest.mark.parametrize("cells", [["Y", "n", "NA"], ["Yes", "N", None], ["T", "F", "."]])
+def test_a_reward_of_answers_is_one_and_zero(cells):
+    assert Log({"a": [0, 1, 0], "y": cells}, action="a", reward="y").table["y"].to_list() == [1, 0, None]

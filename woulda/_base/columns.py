@@ -15,7 +15,8 @@ from woulda.errors import WouldaError, listing, suggest
 
 _SPARSEST = 4  # Whole numbers below this many times the count of rows serve as codes.
 _ERRORS = ["#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"]
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_ANSWERS = {"true": True, "yes": True, "t": True, "y": True, "false": False, "no": False, "f": False, "n": False}
+_TRUTH = _ANSWERS | {"1": True, "0": False}
 
 _log = logging.getLogger("woulda")
 
@@ -83,18 +84,22 @@ def numbers(column: pl.Series) -> pl.Series:
         raise WouldaError(f"Column {column.name!r} holds arrays. Give one number a row.")
     if column.dtype == pl.Boolean:
         return column.cast(pl.Float64)
+    if column.dtype in (pl.Time, pl.Duration):
+        raise WouldaError(f"Column {column.name!r} holds times. Write them as numbers in one unit, such as minutes.")
     text = column.cast(pl.String)
-    amounts, written_as = cells.interpreted(text)
-    if written_as:
-        return amounts
-    _refuse_doubts(text, text.unique())
-    if text.str.contains("(?i)^(yes|no)$").all():
-        return (text.str.to_lowercase() == "yes").cast(pl.Float64)
+    read = cells.interpreted(text).column
+    if read.dtype.is_numeric():
+        return read
+    labels = text.unique()
+    _refuse_doubts(text, labels)
+    words = cells.without_missing(labels).drop_nulls().str.to_lowercase()
+    if len(words) and words.is_in(list(_ANSWERS)).all():
+        return text.str.to_lowercase().replace_strict(_ANSWERS, default=None).cast(pl.Float64)
     converted = text.cast(pl.Float64, strict=False)
     wrong = converted.is_null() & column.is_not_null()
     # Blame the cell that is no number under either decimal mark, if there is one.
     hopeless = wrong & text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False).is_null()
-    ambiguous = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$")
+    ambiguous = text.str.contains(r"^[+-]?[1-9]\d{0,2}\.\d{3}$") & (cells.decimal_mark(labels) != ".")
     remedy = "Write plain numbers such as 1234.5, with one kind of decimal mark, no thousands separators and no units."
     for blamed in (hopeless, wrong, ambiguous):
         refuse_cells(column, blamed, remedy)

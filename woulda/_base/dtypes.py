@@ -5,7 +5,7 @@ import polars as pl
 NUMBERED = pl.Categorical(pl.Categories("numbers", "woulda"))
 """The type of categories that are numbers, such as shops. Models take them one by one, and policies as numbers."""
 
-_MICROSECONDS_A_DAY = 86_400_000_000
+MICROSECONDS_A_DAY = 86_400_000_000
 
 
 def is_quantity(column: pl.Series) -> bool:
@@ -25,7 +25,7 @@ def categorical(column: pl.Series) -> pl.Series:
         column = column.fill_nan(None)
         whole = column.cast(pl.Int64, strict=False)
         column = whole if whole.eq_missing(column).all() else column
-    return column.cast(pl.String).cast(NUMBERED if column.dtype.is_numeric() else pl.Categorical)
+    return spelled(column).cast(pl.String).cast(NUMBERED if column.dtype.is_numeric() else pl.Categorical)
 
 
 def plain(column: pl.Series) -> pl.Series:
@@ -35,6 +35,21 @@ def plain(column: pl.Series) -> pl.Series:
     text = column.cast(pl.String)
     whole = text.cast(pl.Int64, strict=False)
     return whole if whole.null_count() == text.null_count() else text.cast(pl.Float64)
+
+
+def spelled(column: pl.Series) -> pl.Series:
+    """Durations as hours, minutes and seconds, and any other column as it is.
+
+    >>> spelled(pl.Series([95_400_000, -500], dtype=pl.Duration("ms"))).to_list()
+    ['26:30:00', '-0:00:00.500']
+    """
+    if column.dtype != pl.Duration:
+        return column
+    length = pl.first().dt.total_microseconds()
+    hour = MICROSECONDS_A_DAY // 24
+    rest = (length.abs() % hour * 1000).cast(pl.Time).dt.to_string(":%M:%S%.f")
+    text = pl.concat_str(pl.when(length < 0).then(pl.lit("-")).otherwise(pl.lit("")), length.abs() // hour, rest)
+    return column.to_frame().select(text.alias(column.name)).to_series()
 
 
 def numeric(column: pl.Series) -> pl.Series:
@@ -47,9 +62,9 @@ def numeric(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Date:
         return column.cast(pl.Int64)
     if column.dtype == pl.Datetime:
-        return column.dt.replace_time_zone(None).dt.epoch("us") / _MICROSECONDS_A_DAY
+        return column.dt.replace_time_zone(None).dt.epoch("us") / MICROSECONDS_A_DAY
     if column.dtype.is_temporal():
-        return column.cast(pl.Duration("us")).dt.total_microseconds() / _MICROSECONDS_A_DAY
+        return column.cast(pl.Duration("us")).dt.total_microseconds() / MICROSECONDS_A_DAY
     return plain(column)
 
 
@@ -84,13 +99,13 @@ def standardised(table: pl.DataFrame) -> pl.DataFrame:
 
 
 def described(column: pl.Series, written_as: str | None = None) -> str:
-    """What a column holds, in a few words. `written_as` names the text that its numbers were read from.
+    """What a column holds, in a few words. `written_as` names the text that it was read from.
 
     >>> described(pl.Series([5.0, None]), "money"), described(pl.Series(["s", "m"], dtype=pl.Enum(["s", "m"])))
     ('numbers, from money, 1 missing', '2 ordered labels')
     """
     words = [_contents(column)]
-    if written_as and column.dtype.is_numeric():
+    if written_as and is_quantity(column):
         words.append(f"from {written_as}")
     missing = (column.fill_nan(None) if column.dtype.is_float() else column).null_count()
     if missing:

@@ -17,7 +17,7 @@ import polars as pl
 
 from woulda._base.arrays import Array
 from woulda._base.cells import AMBIGUOUS, SAMPLE_ROWS, starts_like, typed
-from woulda._base.dtypes import plain
+from woulda._base.dtypes import plain, spelled
 from woulda.errors import WouldaError, listing
 
 SAMPLE_BYTES = 2_000_000
@@ -46,7 +46,7 @@ class _CsvRow(NamedTuple):
 
 def guarded(table: pl.DataFrame) -> pl.DataFrame:
     """The table with an apostrophe before any text that a spreadsheet would take for a formula."""
-    table = table.with_columns(map(plain, table))
+    table = table.with_columns(spelled(plain(column)) for column in table)
     text = pl.col(pl.String, pl.Categorical, pl.Enum).cast(pl.String)
     table = table.with_columns(text.str.replace(f"^({_FORMULA})", "'$1"))
     return table.rename(lambda name: re.sub(f"^({_FORMULA})", r"'\1", name))

@@ -82,8 +82,8 @@ def thresholds(column: pl.Series, most: int) -> tuple[Array, list[str]]:
     below = ordered[:-1][ordered[:-1] < ordered[1:]]
     if len(below) > most:
         below = np.unique(np.minimum(ordered[np.arange(1, most + 1) * len(ordered) // (most + 1)], below[-1]))
-    if column.dtype in (pl.Date, pl.Datetime, pl.Time):
-        cells = cells.gather(np.searchsorted(ordered, below))
+    if column.dtype.is_temporal():
+        cells = dtypes.spelled(cells.gather(np.searchsorted(ordered, below)))
         return below, list(map(literal, cells.dt.replace_time_zone(None) if column.dtype == pl.Datetime else cells))
     above = ordered[np.searchsorted(ordered, below, side="right")]
     spacing = np.minimum(np.diff(below, prepend=ordered[0]), np.diff(below, append=ordered[-1]))
