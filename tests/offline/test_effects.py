@@ -376,3 +376,32 @@ def test_a_rule_from_a_data_frame_holds_in_its_csv_file(cli, tmp_path):
     value = woulda.evaluate(table, rule.policy, **roles)["ipw"].value
     assert json.loads(ended.out)[1]["value"] == pytest.approx(value)
     assert rule.value == pytest.approx(1.75, abs=0.2)
+
+
+def shops(seed, effect, count=40, rows=8000):
+    rng = np.random.default_rng(seed)
+    shop, a = rng.integers(count, size=rows), rng.integers(2, size=rows)
+    return pl.DataFrame({"shop": shop, "a": a, "y": a * effect(shop) + rng.normal(size=rows), "p": 0.5})
+
+
+SHOPS = {"action": "a", "reward": "y", "context": "shop", "propensity": "p"}
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(40, pl.String), (40, pl.Int64), (41, pl.Float64), (150, pl.String)])
+def test_a_rule_lists_as_many_labels_as_pay(count, dtype):
+    table = shops(0, lambda shop: np.where(shop % 2, -3, 3), count)
+    rule = woulda.learn_policy(table.cast({"shop": dtype}), **SHOPS)
+    assert np.mean(actions(rule.policy, table.cast({"shop": dtype})) != table["shop"].to_numpy() % 2) > 0.98
+    assert rule.policy.count("shop") == 1
+    assert ("as categories" in rule.notes[-1]) == (dtype != pl.String)
+
+
+def test_many_labels_of_noise_seldom_earn_a_question():
+    tables = (shops(seed, lambda shop: 0.2, 100, 2000).cast({"shop": pl.String}) for seed in range(20))
+    assert np.mean([" if " in woulda.learn_policy(table, **SHOPS).policy for table in tables]) <= 0.15
+
+
+@pytest.mark.parametrize("effect", [lambda x: 5 * (x - 20.5), lambda x: 9 * np.sign(x - 20.5), lambda x: 0])
+def test_whole_numbers_with_an_order_keep_their_thresholds(effect):
+    for seed in range(3):
+        assert not any("as categories" in note for note in woulda.learn_policy(shops(seed, effect), **SHOPS).notes)

@@ -15,6 +15,8 @@ FORMS = [
         "({} - {} + {})",
         "({} < a <= {})",
         "({} if {} else {})",
+        "({} in [{}, 2, b])",
+        "({} not in (a, -2))",
         "min({}, {})",
         "max({}, {})",
         "(not {})",
@@ -74,6 +76,9 @@ def test_values(text, expected):
     [
         ("__import__('os').getcwd()", "not part of the expression language"),
         ("A.real", "not part of the expression language"),
+        ("1 in 2", "Write a list"),
+        ("1 in []", "empty"),
+        ("(" * 30 + "1" + " in [0, 1])" * 30, "too many comparisons"),
         ("[a for a in [1]]", "not part of the expression language"),
         ("lambda: 1", "not part of the expression language"),
         ("None", "not part of the expression language"),
@@ -130,3 +135,12 @@ def test_an_intervention_that_reaches_a_fault_is_refused():
 
 def test_probabilities_that_sum_to_one_but_for_rounding_are_accepted():
     assert set(SCM(equations={"X": "categorical([0.7, 0.2, 0.1])"}).sample(500, seed=0)["X"]) == {0, 1, 2}
+
+
+def test_in_takes_labels_and_draws_once():
+    equations = {"X": "categorical([0.2, 0.3, 0.5])", "Y": "X in ['a', 'c']", "Z": "bernoulli(0.5) in [0, 1]"}
+    scm = SCM(equations=equations, values={"X": ["a", "b", "c"]})
+    asked = ["E[Y]", "E[Z]", "P(X not in ['a', 'c'])", "P(X = a | X in ('a', 'b'))"]
+    assert [float(scm.query(each)) for each in asked] == pytest.approx([0.7, 1, 0.3, 0.4])
+    with pytest.raises(WouldaError, match="'d' is not a value of X"):
+        SCM(equations=equations | {"Y": "X in ['a', 'd']"}, values={"X": ["a", "b", "c"]})

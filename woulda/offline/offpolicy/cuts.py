@@ -10,12 +10,15 @@ import polars as pl
 
 from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
+from woulda.offline.estimation import divide
 from woulda.offline.features import codes_of
 from woulda.scm_core.language.parser import quoted
 
 THRESHOLDS = 31  # tried in each column: with them, a pair of columns has about a thousand cells
-_MOST_LABELS = 12  # that one question lists, unless they have an order
+_FEWEST_ROWS = 5  # of a label that a question lists, unless the labels have an order
 _PRIOR_ROWS = 30  # that shrink a label's mean score
+_ERRATIC = 0.001  # the level of the test that neighbouring numbers differ
+_STEPS = 2  # among a column's numbers, which thresholds can ask about
 
 
 class Cut(NamedTuple):
@@ -46,8 +49,32 @@ def rankings(column: pl.Series, scores: Array, most: int = THRESHOLDS) -> list[R
     is_measure = dtypes.is_quantity(column) and not (
         column.dtype.is_numeric() and ((column == 0) | (column == 1)).all()
     )
-    found = _by_threshold(column, most) if is_measure else _by_label(column, scores)
+    found = _by_threshold(column, most) if is_measure else _by_label(column, scores, most)
     return list({ranking.cuts: ranking for ranking in found if ranking.cuts}.values())
+
+
+def acts_as_category(column: pl.Series, scores: Array, used: Array) -> bool:
+    """Whether it holds whole numbers, such as shops', whose `used` scores jump from one number to the next.
+
+    The jumps must be beyond chance even without the largest, and as large as the spread of all. Von Neumann (1941).
+    """
+    from scipy.special import chdtri
+
+    if not column.dtype.is_numeric() or (column != column.round()).any():
+        return False
+    rows = used & column.is_not_null().to_numpy()
+    _, codes, sizes = np.unique(columns.floats(column)[rows], return_inverse=True, return_counts=True)
+    if not _STEPS + 1 < len(sizes) <= len(codes) / _FEWEST_ROWS:
+        return False
+    for advantage in (scores[rows] - scores[rows].mean(axis=1, keepdims=True)).T:
+        means = np.bincount(codes, advantage) / sizes
+        squares = np.bincount(codes, (advantage - means[codes]) ** 2)
+        errors = (squares + _FEWEST_ROWS * squares.sum() / len(codes)) / (sizes + _FEWEST_ROWS - 1) / sizes
+        jumps = np.diff(means) ** 2
+        lesser = np.sort(divide(jumps, errors[1:] + errors[:-1]))[:-_STEPS]
+        if jumps.mean() > means.var() and lesser.sum() > chdtri(len(lesser), _ERRATIC):
+            return True
+    return False
 
 
 def literal(value: object) -> str:
@@ -106,15 +133,22 @@ def _roundest(below: float, above: float, slack: float) -> float:
     return next(each for each in chain(zero, rounded) if below - slack <= each < above + slack) + 0.0
 
 
-def _by_label(column: pl.Series, scores: Array) -> Iterator[Ranking]:
-    """Each question lists the labels on its shorter side. So it holds even where their order is not kept, as in CSV."""
-    labels = [*columns.encode(column.drop_nulls())[0], *[None] * column.has_nulls()]
+def _by_label(column: pl.Series, scores: Array, most: int) -> Iterator[Ranking]:
+    """Each question lists the labels on its shorter side. So it holds even where their order is not kept, as in CSV.
+
+    Where the labels are many, the lists grow by several at a time.
+    """
+    labels = list(map(literal, columns.encode(column.drop_nulls())[0]))
     codes = codes_of(column)
-    most = min(len(labels) // 2, THRESHOLDS if column.dtype == pl.Enum else _MOST_LABELS)
+    sizes = np.bincount(codes)
+    is_listed = (sizes >= _FEWEST_ROWS) | (column.dtype == pl.Enum)
     for order in _orders(column, codes, scores):
-        leading = [labels[code] for code in order[:most]]
-        cuts = tuple(_among(column, leading[: count + 1]) for count in range(most))
-        yield Ranking(column.name, np.minimum(np.argsort(order), most).astype(np.int32)[codes], cuts)
+        leading = order[is_listed[order]][: len(sizes) // 2]
+        counts = np.unique(-(-np.arange(1, most + 1) * len(leading) // most)) if len(leading) else leading
+        level = np.full(len(sizes), len(counts), np.int32)
+        level[leading] = np.searchsorted(counts, np.arange(len(leading)), side="right")
+        cuts = tuple(_among(column, labels, np.sort(leading[:count]).tolist()) for count in counts)
+        yield Ranking(column.name, level[codes], cuts)
 
 
 def _orders(column: pl.Series, codes: Array, scores: Array) -> list[Array]:
@@ -131,16 +165,18 @@ def _orders(column: pl.Series, codes: Array, scores: Array) -> list[Array]:
     return [either for order in orders for either in (order, order[::-1])]
 
 
-def _among(column: pl.Series, labels: Sequence[object]) -> Cut:
-    """Whether a cell is one of some labels, among which None is a missing cell."""
+def _among(column: pl.Series, labels: Sequence[str], codes: Sequence[int]) -> Cut:
+    """Whether a cell is one of some of the written `labels`. The code after theirs is that of a missing cell."""
     name = quoted(column.name)
-    written = sorted(literal(label) for label in labels if label is not None)
-    cut = Cut(tuple(f"{name} == {each}" for each in written), (" and ".join(f"{name} != {each}" for each in written),))
-    if written in (["0"], ["1"], ["False"], ["True"]) and column.drop_nulls().n_unique() == 2:
-        other = {"0": "1", "1": "0", "False": "True", "True": "False"}[written[0]]
-        if other in map(literal, dtypes.plain(column).unique()):
-            cut = Cut(cut.yes, (f"{name} == {other}",))
-    return _with_missing(name, cut if written else None, None in labels) if column.has_nulls() else cut
+    written = ", ".join(labels[code] for code in codes if code < len(labels))
+    has_missing = len(labels) in codes
+    if len(codes) - has_missing > 1:
+        cut = Cut((f"{name} in [{written}]",), (f"{name} not in [{written}]",))
+    elif written and labels in (["0", "1"], ["False", "True"]):
+        cut = Cut((f"{name} == {written}",), (f"{name} == {labels[1 - codes[0]]}",))
+    else:
+        cut = Cut((f"{name} == {written}",), (f"{name} != {written}",))
+    return _with_missing(name, cut if written else None, has_missing) if column.has_nulls() else cut
 
 
 def _with_missing(name: str, cut: Cut | None, is_yes: bool) -> Cut:

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from pydantic import Field
 
-from woulda._base import columns
+from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.files import Schema, validate
 from woulda._base.printing import number, to_terminal
@@ -22,7 +22,7 @@ from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.offline.estimation import Classifier, Regressor
 from woulda.offline.inputs import Bins
 from woulda.offline.offpolicy.condition import column_before
-from woulda.offline.offpolicy.cuts import literal
+from woulda.offline.offpolicy.cuts import acts_as_category, literal
 from woulda.offline.offpolicy.estimate import Estimate, finished
 from woulda.offline.offpolicy.estimators import doubly_robust, logged
 from woulda.offline.offpolicy.missing import MissingRewards
@@ -51,7 +51,7 @@ class LearnedRule:
     """A learned policy, and what it earns on rows that it was not learnt from.
 
     Attributes:
-        policy: Its expression, which is a policy like any other.
+        policy: Its expression. Whatever takes a policy takes this text, or the rule itself.
         value: Its mean reward, less any costs. It is None where a check of overlap or balance failed.
         low: The lower end of the 95% interval. It is None then too, and where the held-out rows are too few.
         high: The upper end.
@@ -164,6 +164,8 @@ def learn_policy(
     is_held = held_out(task, options.holdout)
     evidence = _evidence(task, ~is_held)
     table = prepared.log.table.select(prepared.log.table[name] for name in dict.fromkeys(readable))
+    numbered = [column for column in table if acts_as_category(column, evidence.scores, evidence.used)]
+    table = table.with_columns(map(dtypes.categorical, numbered))
     tree = learn_tree(table, evidence, units(task), options.depth, np.random.default_rng([options.seed, 3]))
     if not evidence.allows(tree):
         raise WouldaError(
@@ -172,6 +174,9 @@ def learn_policy(
             "columns that decided the logged actions, or keep only the rows that could have had any action."
         )
     notes = [*prepared.notes, *_remarks(task, evidence, is_held, bool(options.cost))]
+    if numbered:
+        names = listing(column.name for column in numbered)
+        notes.append(f"The search took {names} as categories, since neighbouring numbers have unlike effects.")
     return _valued(prepared, tree, evidence, is_held, notes)
 
 

@@ -131,6 +131,7 @@ class _ExpressionReader:
         self.owner = owner
         self.placeholders = placeholders
         self.calls = itertools.count()
+        self.repeated = 0  # the parts that `in` has written out
 
     def read(self, node: ast.expr, depth: int) -> Expr:
         if depth > MAX_NESTING:
@@ -158,6 +159,10 @@ class _ExpressionReader:
                 return Expr(_OPERATORS[type(op)], parts(*operands))
             case ast.Compare(left=left, ops=ops, comparators=rest) if all(type(op) in _OPERATORS for op in ops):
                 return _comparison([_OPERATORS[type(op)] for op in ops], parts(left, *rest))
+            case ast.Compare(left=left, ops=[ast.In() | ast.NotIn() as op], comparators=[listed]):
+                if not isinstance(listed, ast.List | ast.Tuple | ast.Set):
+                    raise WouldaError("`in` needs its items written out. Write a list, as in `x in ['a', 'b']`.")
+                return self._membership(*parts(left), parts(*listed.elts), isinstance(op, ast.In))
             case ast.IfExp(test=test, body=body, orelse=otherwise):
                 return Expr("if", parts(test, body, otherwise))
             case ast.List(elts=items) | ast.Tuple(elts=items):
@@ -187,6 +192,14 @@ class _ExpressionReader:
             f"{ast.unparse(node)!r:.80} is not part of the expression language. Use numbers, names, arithmetic, "
             "comparisons, `a if c else b`, lists, indexing, prev(V) and the built-in functions."
         )
+
+    def _membership(self, sought: Expr, items: tuple[Expr, ...], is_in: bool) -> Expr:
+        """`x in [a, b]` as `x == a or x == b`, and `x not in [a, b]` as `x != a and x != b`."""
+        self.repeated += len(items) * sum(1 for _ in sought.walk())
+        if self.repeated > MAX_OBJECTS:
+            raise WouldaError("`in` makes too many comparisons. Shorten its lists, or index a table instead.")
+        tests = tuple(Expr("==" if is_in else "!=", (sought, item)) for item in items)
+        return tests[0] if len(tests) == 1 else Expr("or" if is_in else "and", tests)
 
 
 def _chain(node: ast.BinOp) -> list[ast.expr]:
