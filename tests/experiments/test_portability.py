@@ -37,6 +37,7 @@ LINES = [
     "collect model.toml --policy uniform -n 200 -o log.csv",
     "evaluate log.csv --action X --reward Y --policy always:左 --sensitivity",
     "evaluate log.csv --action X --reward Y --policy always:中 --json",
+    "learn-policy log.csv --action X --reward Y --cost 左=0.1 -o Λ.txt",
     "replay model.toml log.csv --at 0=左 --draws 2",
     "fit log.csv --graph 'X -> Y' -o Λ.toml",
     "discover rows.csv",

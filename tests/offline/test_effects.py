@@ -101,6 +101,12 @@ def test_subgroups_are_named_by_their_cells_or_ranges():
         return found.by_subgroup(by, bins).table()["subgroup"].to_list()
 
     assert names("AGE", [0, 10, 40]) == ["0 <= age < 10", "10 <= age <= 40", "(missing)"]
+    assert names("age", [10, 30]) == ["age < 10", "10 <= age < 30", "age >= 30", "(missing)"]
+    assert names("u", [0.5]) == ["u < 0.5", "u >= 0.5"]
+    assert names("day", ["2026-01-05"]) == ["day < '2026-01-05'", "day >= '2026-01-05'"]
+    assert names(["size", "v"], [0.5])[:3] == ["size: L, v < 0.5", "size: L, v >= 0.5", "size: $S$, v < 0.5"]
+    assert names("size, age") == names(["size", "age"])
+    assert names("size in ['L', '$S$']") == ["True"]
     assert names("day", 2)[0].startswith("day <= '2026-01-0")
     assert names("size") == ["L", "$S$"]
     assert names("missing(age) or age > 30") == ["False", "True"]
@@ -133,6 +139,14 @@ def test_no_effect_is_given_where_there_is_no_overlap(propensity):
         ({}, lambda found: found.by_subgroup("u > 0.5", 3), "only numbers and dates"),
         ({"context": ["u"]}, lambda found: found.by_subgroup("v"), "not in the context"),
         ({"propensity": "p"}, lambda found: found.by_subgroup("name"), "the limit is 60"),
+        ({}, lambda found: found.by_subgroup("u", [0.5, 0.2]), "which rise"),
+        ({}, lambda found: found.by_subgroup("u", []), "which rise"),
+        ({}, lambda found: found.by_subgroup("u", ["2026-01-01"]), "like its own"),
+        ({}, lambda found: found.by_subgroup(["u", "v"], [0.5]), "fit one column"),
+        ({}, lambda found: found.by_subgroup([]), "nothing to part"),
+        ({}, lambda found: found.by_subgroup(pl.Series([True] * 400)), "^Cannot use this Series for by.*mask"),
+        ({}, lambda found: contrast(confounded(0), among=np.ones(3000) > 0), "^Cannot use this ndarray.*mask"),
+        ({}, lambda found: woulda.evaluate(confounded(0), found, **ROLES), "^Cannot use this Evaluation as a policy"),
         ({"context": []}, lambda found: found.by_row(), "need a context"),
         ({"among": "a == 1"}, lambda found: found.by_row(), "Leave the action out"),
         ({"among": "u > 0.9"}, lambda found: found.by_row(), "need 200 rows"),
@@ -283,7 +297,7 @@ def test_any_actions_are_spelled_as_evaluate_reads_them(labels):
     roles = ROLES | {"propensity": "p"}
     for options, value in (({}, 1.75), ({"depth": 0}, 1.4), ({"cost": {labels[1]: 9}}, 1)):
         rule = woulda.learn_policy(table, **options, **roles)
-        assert woulda.evaluate(table, rule.policy, **roles).best.value == pytest.approx(value, abs=0.3)
+        assert woulda.evaluate(table, rule, **roles).best.value == pytest.approx(value, abs=0.3)
 
 
 def test_a_rule_plays_in_its_problem():
@@ -298,8 +312,8 @@ def test_a_rule_plays_in_its_problem():
         woulda.SCM(equations=equations, values=values), action="offer", reward="spent", observe=["home town", "age"]
     )
     rule = woulda.learn_policy(woulda.collect(problem, "uniform", 8000))
-    assert rule.low < float(problem.value(rule.policy)) < rule.high
-    assert woulda.collect(problem, rule.policy, 2000).rewards.mean() > 0.95
+    assert rule.low < float(problem.value(rule)) < rule.high
+    assert woulda.collect(problem, rule, 2000).rewards.mean() > 0.95
     assert problem.value("0 if missing(age) else 3") == problem.value("always:3")
 
 
@@ -405,3 +419,49 @@ def test_many_labels_of_noise_seldom_earn_a_question():
 def test_whole_numbers_with_an_order_keep_their_thresholds(effect):
     for seed in range(3):
         assert not any("as categories" in note for note in woulda.learn_policy(shops(seed, effect), **SHOPS).notes)
+
+
+def test_crossed_subgroups_are_the_rows_asked_about():
+    table = confounded(0)
+    crossed = contrast(table, propensity="p").by_subgroup(["u > 0.4", "v"], bins=[0.5]).table()
+    assert crossed["subgroup"][3] == "u > 0.4: True, v >= 0.5"
+    alone = contrast(table, propensity="p", among="u > 0.4 and v >= 0.5").best
+    assert crossed["effect", "low"].row(3) == pytest.approx((alone.difference, alone.difference_low))
+
+
+def test_effects_by_row_join_their_table():
+    table = confounded(0, 1000).with_row_index("id").with_columns(y=pl.when(pl.col("id") % 9 > 0).then("y"))
+    joined = table.join(contrast(table, missing_rewards="drop").by_row().table(), on=["id", "u"])
+    assert len(joined) == table["y"].count()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--among", "a == 1", "--plot-uplift", "up.png"], "action out of among"),
+        (["--by-row", "rows.csv"], "need a context"),
+        (["--by", "u"], "not in the context"),
+        (["--context", "u", "--by", "u,w"], "no column 'w'"),
+        (["--instrument", "v", "--by", "u"], "no confounder outside"),
+        (["--context", "u", "--by-row", "rows.xlsx"], "workbook"),
+        (["--plot-propensities", "overlap.gif"], "cannot be saved"),
+        (["--plot-propensities", "plot.png"], "named twice"),
+        (["--causation"], "Leave out the plots"),
+    ],
+)
+def test_options_that_clash_are_refused_before_the_work(cli, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("woulda.offline.offpolicy.api.evaluate", None)
+    confounded(0, 300).write_csv("log.csv")
+    roles = ["log.csv", "--action", "a", "--reward", "y", "--policy", "always:1"]
+    assert message in cli("evaluate", *roles, "--plot", "plot.png", *options).err
+
+
+def test_wide_bounds_run_past_the_plots_axis():
+    found = woulda.evaluate(confounded(0, 1000), "always:1", against="always:0", **ROLES)
+    (axes,) = found.plot().axes
+    left, right = axes.get_xlim()
+    manski = found["manski"]
+    assert manski.difference_bound_low < left < 0 < found.best.difference_high < right < manski.difference_bound_high
+    assert [line.get_marker() for line in axes.lines[1:]] == ["<", ">"]
+    assert axes.texts[0].get_text().startswith(f"from {manski.difference_bound_low:.4g} to")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from woulda._base.limits import MAX_TEXT_BYTES
+from woulda._base.quoting import brief
 from woulda.errors import WouldaError, suggest
 
 
@@ -83,5 +84,5 @@ def validate(schema: type[SchemaT], data: Mapping[str, Any], place: str) -> Sche
                 faults[key] = f"the key {key!r} is missing. Add it."
             else:
                 where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
-                faults.setdefault(key, f"{where}: {fault['msg']}, not {fault['input']!r:.60}.")
+                faults.setdefault(key, f"{where}: {fault['msg']}, not {brief(fault['input'])}.")
         raise WouldaError(f"{place}: " + " Also, ".join(faults.values())) from error

@@ -112,10 +112,15 @@ def legend(figure: matplotlib.figure.Figure) -> None:
     figure.set_size_inches(width, height + 0.1 + 0.2 * math.ceil(len(named) / columns))
 
 
-def render(figure: matplotlib.figure.Figure, suffix: str, dpi: int = 200) -> bytes:
-    """A figure as PNG, SVG or PDF, the same on every call. PDF embeds TrueType fonts, as publishers ask."""
+def require_format(suffix: str) -> None:
+    """Refuse a suffix that names no format of figures."""
     if suffix not in FORMATS:
         raise WouldaError(f"Figures cannot be saved as {suffix!r}. {suggest(suffix, FORMATS)}")
+
+
+def render(figure: matplotlib.figure.Figure, suffix: str, dpi: int = 200) -> bytes:
+    """A figure as PNG, SVG or PDF, the same on every call. PDF embeds TrueType fonts, as publishers ask."""
+    require_format(suffix)
     file = io.BytesIO()
     undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(suffix)
     with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "woulda"}):

@@ -16,6 +16,7 @@ import polars as pl
 
 from woulda._base import cells, columns, dtypes
 from woulda._base.limits import MAX_STORED_NUMBERS
+from woulda._base.quoting import brief
 from woulda._base.saving import replacing
 from woulda._base.spreadsheets import CsvText, guarded, read_csv
 from woulda.errors import WouldaError, listing, suggest
@@ -107,7 +108,7 @@ def column_names(given: Sequence[str] | None, known: Collection[str]) -> tuple[s
     names = []
     for name in [given] if isinstance(given, str) else given if given is not None else ():
         if not isinstance(name, str):
-            raise WouldaError(f"{name!r:.60} is not a column's name. Give each name as text.")
+            raise WouldaError(f"Cannot use {brief(name)} as a column's name. Give each name as text.")
         is_list = "," in name and not columns.find(known, name)
         names += [part.strip() for part in name.split(",") if part.strip()] if is_list else [name]
     return tuple(dict.fromkeys(names))
@@ -125,9 +126,7 @@ def with_categories(table: pl.DataFrame, names: Iterable[str]) -> pl.DataFrame:
 
 def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
     """Write Parquet or CSV (gzipped for `.gz`), by the suffix. Only Parquet tells the label "1" from the number."""
-    suffix = Path(path).suffix.lower()
-    if suffix in _WORKBOOKS:
-        raise WouldaError(f"Cannot write the workbook {path}. Write a .csv file, which any spreadsheet opens.")
+    suffix = writable_suffix(path)
     nested = [name for name, dtype in table.schema.items() if dtype.is_nested()]
     if nested and suffix not in _PARQUET:
         raise WouldaError(f"A CSV file cannot hold the arrays in {listing(nested)}. Write to a .parquet file.")
@@ -139,6 +138,14 @@ def write_table(table: pl.DataFrame, path: str | PathLike[str]) -> None:
                 guarded(table).write_csv(packed)  # type: ignore[call-overload]
         else:
             guarded(table).write_csv(file)
+
+
+def writable_suffix(path: str | PathLike[str]) -> str:
+    """The path's suffix, if a table can be written in that format."""
+    suffix = Path(path).suffix.lower()
+    if suffix in _WORKBOOKS:
+        raise WouldaError(f"Cannot write the workbook {path}. Write a .csv file, which any spreadsheet opens.")
+    return suffix
 
 
 def _standardised(table: pl.DataFrame) -> pl.DataFrame:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -13,6 +14,9 @@ from woulda.cli.options import Json, Model, Set, parse_assignments
 from woulda.errors import WouldaError
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from woulda.envs.logs.log import Log
     from woulda.scm_core.graphs.graph import Graph
 
 _EPISODES_SHOWN = 20
@@ -122,7 +126,7 @@ def evaluate_command(
     balance: Annotated[bool, typer.Option("--balance", help="Print the standardised differences too.")] = False,
     plot_propensities: Annotated[Path | None, typer.Option(help="Draw the overlap in this file.")] = None,
     by: Annotated[
-        list[str] | None, typer.Option(help="Effects in the subgroups of this column or condition. Repeat it for more.")
+        list[str] | None, typer.Option(help="Effects by this column or condition. Write a,b to cross, or repeat it.")
     ] = None,
     by_row: Annotated[Path | None, typer.Option(help="Write each row's effect to this CSV or Parquet file.")] = None,
     plot_uplift: Annotated[Path | None, typer.Option(help="Draw the uplift curve of those effects.")] = None,
@@ -139,6 +143,7 @@ def evaluate_command(
     from woulda.envs.logs.log import Log
     from woulda.offline.offpolicy.api import evaluate
 
+    _check_outputs([plot, plot_propensities, plot_uplift], by_row)
     steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
     reading: Any = {"categorical": categorical, "encoding": encoding, "sheet": sheet}
     read = Log(log, action=action, reward=reward, propensity=propensity, context=context, **steps, **reading)
@@ -148,11 +153,19 @@ def evaluate_command(
 
         if against or among or missing_rewards:
             raise WouldaError("--causation asks about whole logs. Leave out --against, --among and --missing-rewards.")
+        if plot or plot_propensities or plot_uplift or balance or by or by_row:
+            raise WouldaError("--causation prints one table. Leave out the plots, --balance, --by and --by-row.")
         if not policy.startswith("always:"):
             raise WouldaError("--causation asks about one action. Name it: --policy always:VALUE.")
         table = causation_bounds(read, policy.removeprefix("always:").strip())
         print(printing.to_json(table) if as_json else printing.to_terminal(table))
         return
+    if by or by_row or plot_uplift:
+        from woulda.offline.offpolicy.evaluation import require_adjustable
+
+        require_adjustable(read.sequential, not read.propensity and bool(model or instrument or proxy))
+        policies = None if graph or model else [policy, *filter(None, [against])]
+        _check_effects(read, policies, among, by or [], bool(by_row or plot_uplift))
     found = evaluate(
         read,
         policy,
@@ -172,6 +185,8 @@ def evaluate_command(
         proxy=proxy,
         seed=seed,
     )
+    _draw(found.plot, plot)
+    _draw(found.plot_propensities, plot_propensities)
     parts = [found.by_subgroup(each) for each in by or ()]
     if as_json and parts:
         named = [
@@ -185,18 +200,53 @@ def evaluate_command(
         typer.echo("\n".join([found.headline, *found.notes]), err=True)
     if balance:
         typer.echo(f"\nStandardised differences:\n{printing.to_terminal(found.balance())}", err=as_json)
-    plots = [(plot, found.plot), (plot_propensities, found.plot_propensities)]
     if by_row or plot_uplift:
         effects = found.by_row()
         typer.echo(f"\n{effects}", err=as_json)
-        plots.append((plot_uplift, effects.plot))
         if by_row:
             write_table(effects.table(), by_row)
-    for path, draw in plots:
-        if path:
-            from woulda._base import style
+        _draw(effects.plot, plot_uplift)
 
-            style.save(draw(), path)
+
+def _check_outputs(figures: Sequence[Path | None], table: Path | None = None) -> None:
+    """Refuse, before the work, files that could not be written after it."""
+    from woulda._base.tables import writable_suffix
+
+    for path in filter(None, figures):
+        from woulda._base import style
+
+        style.require_format(path.suffix.lower())
+    if table:
+        writable_suffix(table)
+    paths = [path.resolve() for path in (*figures, table) if path]
+    for path in paths:
+        if paths.count(path) > 1 or path.is_dir():
+            raise WouldaError(f"{path} is a folder, or is named twice. Give each output a file of its own.")
+
+
+def _check_effects(log: "Log", policies: list[str] | None, among: str | None, by: list[str], by_row: bool) -> None:
+    """Refuse, before the work, effects that the options rule out. With no `policies`, any column may be context."""
+    from woulda.offline.offpolicy.condition import Condition
+    from woulda.offline.offpolicy.effects import require_by_context
+    from woulda.offline.offpolicy.subgroups import columns_by
+    from woulda.offline.offpolicy.target import TargetPolicy
+
+    condition = None if among is None else Condition(among, log)
+    context = log.table.columns
+    if policies:
+        context = [*log.context, *filter(None, [log.intent]), *(condition.columns if condition else ())]
+        context += [name for policy in policies for name in TargetPolicy(policy, log, None).columns]
+    if by_row:
+        require_by_context(bool(context), condition is not None and condition.reads_action)
+    for each in by:
+        columns_by(log, each, context)
+
+
+def _draw(figure: Callable[[], "Figure"], path: Path | None) -> None:
+    if path:
+        from woulda._base import style
+
+        style.save(figure(), path)
 
 
 def read_bins(text: str | None) -> int | list[float] | None:
@@ -235,6 +285,7 @@ def replay_command(
     from woulda.envs.problem import Problem
     from woulda.offline.replay import replay
 
+    _check_outputs([plot])
     changes = parse_assignments(at)
     if not all(step.isdecimal() for step in changes):
         raise WouldaError("Write --at STEP=ACTION, with steps counted from 0, such as --at 2=1.")
@@ -259,10 +310,7 @@ def replay_command(
     else:
         print(printing.to_terminal(table))
     typer.echo(headline, err=as_json)
-    if plot:
-        from woulda._base import style
-
-        style.save(found.plot(), plot)
+    _draw(found.plot, plot)
 
 
 def fit_command(

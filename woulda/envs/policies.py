@@ -9,13 +9,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.files import read_text
 from woulda._base.limits import MAX_OBJECTS
+from woulda._base.quoting import brief
 from woulda.envs.arms import Arms
 from woulda.envs.observations import Observations
 from woulda.envs.situations import INTENT, STEP, Outcome, Seen, Situations
@@ -24,8 +25,18 @@ from woulda.scm_core.language import labels, parser
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator, cut_points
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable
 
+
+class HasPolicy(Protocol):
+    """A result that holds a policy's text, as that of `learn_policy` does."""
+
+    @property
+    def policy(self) -> str:
+        """The text."""
+
+
 PolicyLike: TypeAlias = (
     str
+    | HasPolicy
     | PathLike[str]
     | Mapping[str, float]
     | Mapping[int, float]
@@ -315,6 +326,8 @@ def parse_policy(given: PolicyLike | Policy, observed: Sequence[str], *, intent:
         return given
     if isinstance(given, str | PathLike):
         return _from_text(given, known, observed)
+    if isinstance(text := getattr(given, "policy", None), str):
+        return _from_text(text, known, observed)
     if isinstance(given, Mapping):
         return Lottery(dict(given.items()))
     if callable(given) and _is_numbered(given, known):
@@ -325,7 +338,7 @@ def parse_policy(given: PolicyLike | Policy, observed: Sequence[str], *, intent:
         table = np.array(given)
         if table.dtype.kind in "biuf":
             return Lookup(table)
-    raise WouldaError(f"Cannot use {given!r:.60} as a policy. {_FORMS}")
+    raise WouldaError(f"Cannot use {brief(given)} as a policy. {_FORMS}")
 
 
 def policy_for(given: PolicyLike | Policy, arms: Arms, observations: Observations, *, intent: bool) -> Policy:

@@ -8,6 +8,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.quoting import brief
 from woulda._base.rows import first_rows
 from woulda.envs.logs.log import Log
 from woulda.envs.naming import column_for
@@ -37,7 +38,10 @@ class Condition:
     def __init__(self, given: ConditionLike, log: Log, option: str = "among") -> None:
         self._option = option
         if not (isinstance(given, str) or callable(given)):
-            raise WouldaError(f"Cannot use {given!r:.60} for {option}. {_FORM}")
+            raise WouldaError(
+                f"Cannot use {brief(given)} for {option}. Write the condition in quotes, such as 'age > 60'. To use a "
+                "mask, add it to the table as a column, and give that column's name."
+            )
         self._text = given if isinstance(given, str) else "the condition holds"
         try:
             if callable(given):

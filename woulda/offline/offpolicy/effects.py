@@ -48,10 +48,7 @@ class RowEffects:
     def __init__(self, question: Question) -> None:
         task = question.task
         data = task.data
-        if task.among_share is not None:
-            raise WouldaError("A row's effect depends on its context alone. Leave the action out of among.")
-        if not data.contexts.width:
-            raise WouldaError("Effects by row need a context, and the log has none. Name its columns.")
+        require_by_context(bool(data.contexts.width), task.among_share is not None)
         asked = np.ones(len(data.log), bool) if task.among is None else task.among
         kept = asked & _has_overlap(question)
         if kept.sum() < _FEWEST_ROWS:
@@ -89,7 +86,8 @@ class RowEffects:
         """List the rows.
 
         Returns:
-            The rows of the log that were used, with the column `effect` in place of the action and the reward.
+            The rows of the log that were used, in order, with the column `effect` in place of the action and the
+            reward. Every other column is kept, so an id joins them to the table that they came from.
         """
         log = self._task.data.log
         table = log.table.drop(log.action, log.reward)
@@ -175,6 +173,16 @@ class RowEffects:
         schema = dict.fromkeys(["share", "gain", "low", "high", "random"], pl.Float64)
         found = None if low is None or high is None else IntervalEstimate(area, low, high)
         return _Uplift(pl.DataFrame(curve, schema, orient="row"), found)
+
+
+def require_by_context(has_context: bool, among_reads_action: bool) -> None:
+    """Refuse effects by row where the context does not say what they are of."""
+    if among_reads_action:
+        raise WouldaError(
+            "Effects by row, and their uplift curve, depend on the context alone. Leave the action out of among."
+        )
+    if not has_context:
+        raise WouldaError("Effects by row need a context, and the log has none. Name its columns.")
 
 
 def _has_overlap(question: Question) -> Array:

@@ -13,15 +13,14 @@ import polars as pl
 
 from woulda._base.printing import number, to_terminal
 from woulda.errors import WouldaError, suggest
-from woulda.offline.inputs import Bins
-from woulda.offline.offpolicy.condition import ConditionLike
 from woulda.offline.offpolicy.diagnostics import Diagnostics
 from woulda.offline.offpolicy.effects import RowEffects
 from woulda.offline.offpolicy.estimate import Estimate
 from woulda.offline.offpolicy.question import Question
-from woulda.offline.offpolicy.subgroups import Subgroups, subgroups
+from woulda.offline.offpolicy.subgroups import Ranges, Subgroups, SubgroupsLike, subgroups
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _TYPES = {"estimator": pl.String, "reliable": pl.Boolean, "assumption": pl.String, "note": pl.String}
@@ -136,13 +135,14 @@ class Evaluation:
         """
         return self._overlap().plot()
 
-    def by_subgroup(self, by: ConditionLike, bins: Bins | None = None) -> Subgroups:
+    def by_subgroup(self, by: SubgroupsLike, bins: Ranges | None = None) -> Subgroups:
         """Estimate the difference from the other policy in each subgroup, and test whether it is the same in all.
 
         Args:
-            by: A column or a condition. Unless propensities are logged, what it reads must be in the context.
-            bins: Cuts numbers or dates into this many ranges, or at these edges. By default into quarters, if they
-                have more than 8 values.
+            by: A column or a condition, or a list of them to cross. Unless propensities are logged, what they read
+                must be in the context.
+            bins: Cuts numbers or dates into this many ranges, or at these points, with open ends. By default into
+                quarters, if they have more than 8 values.
 
         Returns:
             Each subgroup's doubly robust effect and interval, and the test's `p_value`.
@@ -185,13 +185,7 @@ class Evaluation:
         question: Question | None = getattr(self._diagnostics, "question", None)
         if question is None:
             raise WouldaError("This evaluation was stored without its log. Evaluate the log again.")
-        if question.task.data.sequential:
-            raise WouldaError("Effects by subgroup or row are those of one-step decisions, and this log is sequential.")
-        if self._is_confounded:
-            raise WouldaError(
-                "Effects by subgroup or row assume no confounder outside the context, unlike the graph, model, "
-                "instrument or proxy of this evaluation. Evaluate each subgroup's rows apart."
-            )
+        require_adjustable(question.task.data.sequential, self._is_confounded)
         return question
 
     @property
@@ -218,6 +212,17 @@ class Evaluation:
         return (
             f"{policy} is {verdict} {other}: the difference is {sign}{number(best.difference)} (95% interval "
             f"{_span(best.difference_low, best.difference_high)}) by {best.estimator}, assuming {best.assumption}."
+        )
+
+
+def require_adjustable(is_sequential: bool, is_confounded: bool) -> None:
+    """Refuse effects by subgroup or row where one-step doubly robust scores do not give them."""
+    if is_sequential:
+        raise WouldaError("Effects by subgroup or row are those of one-step decisions, and this log is sequential.")
+    if is_confounded:
+        raise WouldaError(
+            "Effects by subgroup or row assume no confounder outside the context, unlike the graph, model, "
+            "instrument or proxy of this evaluation. Evaluate each subgroup's rows apart."
         )
 
 
@@ -298,4 +303,29 @@ def _plot_intervals(rows: Sequence[Estimate], plotted: _Plotted) -> Figure:
     axes.axvline(plotted.level, color=style.GREY, linewidth=1)
     axes.set_yticks(places, [row.estimator for row in rows])
     axes.set(xlabel=f"{plotted.field}, with its 95% interval", ylim=(len(rows) - 0.5, -0.5))
+    _keep_to_estimates(axes, rows, plotted)
     return figure
+
+
+def _keep_to_estimates(axes: Axes, rows: Sequence[Estimate], plotted: _Plotted) -> None:
+    """Fit the axis to the estimates. Bounds that run far past them end in arrows, and are written out."""
+    from woulda._base import style
+
+    points = [row for row in rows if getattr(row, plotted.field) is not None]
+    if all(row.estimator == "logged" for row in points):
+        return
+    shown = np.append([_numbers(points, plotted.field), *plotted.limits(points)], plotted.level)
+    least, most = shown[np.isfinite(shown)].min(), shown[np.isfinite(shown)].max()
+    if least == most:
+        return
+    margin = (most - least) / 4
+    left, right = np.clip(axes.get_xlim(), least - margin, most + margin)
+    axes.set_xlim(left, right)
+    for place, (low, high) in enumerate(zip(*plotted.limits(rows, "bound_"), strict=True)):
+        for end, is_past, marker in ((left, low < left, "<"), (right, high > right, ">")):
+            if is_past:
+                axes.plot(end, place, marker=marker, color=style.BLUE, markersize=9, clip_on=False, zorder=4)
+        if low < left or high > right:
+            middle = (left + right) / 2, place
+            said = f"from {number(low)} to {number(high)}"
+            axes.annotate(said, middle, (0, 4), textcoords="offset points", ha="center", va="bottom", size=8)

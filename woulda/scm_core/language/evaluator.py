@@ -12,6 +12,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
+from woulda._base.quoting import brief
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, TABLE_LEVELS, Expr, Function
 from woulda.scm_core.language.labels import is_text, positions
@@ -270,7 +271,7 @@ def _call(function: Function, args: list[Array], rows: int) -> Array:
     if value.dtype.kind == "O":
         value = np.array(value.tolist())
     if value.dtype.kind not in "biufU" or (value.ndim and len(value) != rows):
-        raise WouldaError(f"the function returned {returned!r:.60}. Return an array with one item for each row.")
+        raise WouldaError(f"the function returned {brief(returned)}. Return an array with one item for each row.")
     return value if value.ndim else value[None]
 
 
