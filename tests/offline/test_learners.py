@@ -158,3 +158,30 @@ def test_neighbours_find_a_pattern_among_idle_features_but_not_in_a_rows_own_fol
     copied = rows // 5  # Each row has four copies, all in its own fold.
     noise = rng.normal(size=300)[copied]
     assert neighbours.local_correction(values[copied], noise, copied % 5, rows, range(4)) is None
+
+
+def test_a_trial_of_whole_schools_has_overlap_although_each_has_a_context_of_its_own():
+    rng = np.random.default_rng(0)
+    school = rng.integers(100, size=4000)
+    size, action = rng.normal(size=100)[school], rng.permutation(100)[school] % 2
+    reward = rng.normal(size + action + rng.normal(size=100)[school])
+    best = effect(pl.DataFrame({"x": size, "school": school, "action": action, "reward": reward}), group="school").best
+    assert best.difference_low < 1 < best.difference_high
+
+
+@pytest.mark.parametrize("busy", [pl.col("x").dt.hour() >= 17, pl.col("x").dt.weekday() > 5, pl.col("x").dt.day() == 1])
+def test_the_calendar_of_a_timestamp_is_adjusted_for(busy):
+    rng = np.random.default_rng(0)
+    log = pl.DataFrame({"x": rng.integers(700 * 86_400_000, size=3000).astype("datetime64[ms]")})
+    is_busy = log.select(busy).to_series().to_numpy()
+    log = log.with_columns(action=(rng.random(3000) < 0.25 + 0.5 * is_busy) * 1, reward=rng.normal(3 * is_busy))
+    assert effect(log).best.difference == approx(0, abs=0.12)
+
+
+def test_labels_that_rows_do_not_share_give_no_verdict():
+    rng = np.random.default_rng(0)
+    weight = rng.normal(70, 10, 2000)
+    action = (rng.logistic(70, 10, 2000) < weight) * 1
+    found = effect(pl.DataFrame({"x": [f"{each:.2f} kg" for each in weight], "action": action, "reward": weight}))
+    assert found.best.difference is None
+    assert "'x' was read as labels" in found.headline

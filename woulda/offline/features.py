@@ -1,5 +1,6 @@
 """A table of contexts as numbers, for learners and for the checks of overlap and balance."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -20,7 +21,8 @@ class Features:
     """Columns with mean 0 and variance 1, and categories.
 
     A number is one column, in which a missing cell is the median. An indicator says which cells were missing. A label
-    is an indicator, and missing is one more label.
+    is an indicator, and missing is one more label. A date also gives its place in the week, the month and the year, and
+    its time of day.
 
     Attributes:
         values: The table, in single precision.
@@ -41,7 +43,7 @@ class Features:
         """
         terms: list[tuple[str, Array]] = []
         levels = {}
-        for column in table:
+        for column in [*table, *(part for column in table for part in _calendar(column))]:
             if dtypes.is_quantity(column):
                 terms += _number_terms(column)
                 if _repeats(column):
@@ -80,6 +82,23 @@ def standardised(values: Array) -> Array:
     scaled = values / (np.abs(values).max() or 1.0)  # Squares of the numbers themselves could overflow.
     centred = scaled - scaled.mean()
     return np.asarray(centred / (centred.std() or 1.0), np.float32)
+
+
+def _calendar(column: pl.Series) -> Iterator[pl.Series]:
+    """Where a date lies in each cycle that the column goes round more than once."""
+    if column.dtype not in (pl.Date, pl.Datetime) or column.is_null().all():
+        return
+    known = column.fill_null(strategy="min")
+    days = np.ptp(columns.floats(known))
+    if column.dtype == pl.Datetime and days > 1:
+        yield (known.dt.hour() + known.dt.minute() / 60).alias(f"time of day of {column.name}")
+    for cycle, length, place in (
+        ("week", 7, known.dt.weekday),
+        ("month", 31, known.dt.day),
+        ("year", 366, known.dt.ordinal_day),
+    ):
+        if days > length:
+            yield place().alias(f"day of the {cycle} of {column.name}")
 
 
 def _number_terms(column: pl.Series) -> list[tuple[str, Array]]:

@@ -44,7 +44,7 @@ def supported(features: Features, action: Array, scores: Array | None = None, gr
     found = np.ones((len(action), actions), bool, order="F")
     if actions == 1:
         return found
-    counted = _independent_rows(action, groups)
+    counted = independent_rows(action, groups)
     for codes in features.levels.values():
         counts = _counts(codes[counted], action[counted], int(codes.max()) + 1, actions)
         surprise = _surprise(counts, counts.sum(axis=0, keepdims=True))
@@ -102,8 +102,8 @@ def _empty_ranges(ordered: Array, taken: Array) -> Iterator[tuple[float, float]]
             yield ordered[start], ordered[end - 1]
 
 
-def _independent_rows(action: Array, groups: Array | None) -> Array:
-    """The rows that are evidence of a gap."""
+def independent_rows(action: Array, groups: Array | None) -> Array:
+    """The rows whose actions were chosen apart: all, or one of each group if groups were given their actions whole."""
     if groups is not None:
         _, rows = np.unique(groups * (action.max() + 1) + action, return_index=True)
         if len(rows) <= (1 + _MIXED_GROUPS) * len(np.unique(groups)):

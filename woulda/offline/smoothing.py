@@ -21,6 +21,7 @@ _ROUNDS = 5
 _PAIRS_A_ROUND = 5
 _KERNEL_FEATURES = 6
 _KERNEL_CENTRES = 160
+_ROWS_A_SIDE = 30  # of a step
 _TRIPLE_FEATURES = 24
 _TRIPLE_ROWS = 10_000
 _QUANTILES = 64
@@ -82,7 +83,9 @@ class Basis:
     @cached_property
     def scales(self) -> list[_FeatureScale]:
         """That of each feature."""
-        return [_FeatureScale.of(column) for column in self.values.T] if self._original is self else self._original.scales
+        return (
+            [_FeatureScale.of(column) for column in self.values.T] if self._original is self else self._original.scales
+        )
 
     def curves(self, feature: int) -> list[Term]:
         """The curves that a feature has enough distinct values for."""
@@ -320,6 +323,7 @@ class SmoothRegression:
         sums = np.cumsum(products - products.mean(axis=0), axis=0)[:-1]
         below = np.arange(1, len(order))
         gains = (sums**2).sum(axis=1) / (below * (len(order) - below)) * (ordered[:-1] < ordered[1:])
+        gains[np.minimum(below, len(order) - below) < _ROWS_A_SIDE] = 0  # or a step would be fitted to outliers
         return float(ordered[gains.argmax()])
 
     def _triples(self) -> list[Term]:

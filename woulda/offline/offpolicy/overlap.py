@@ -1,5 +1,8 @@
 """Overlap diagnostics: the checks of positivity and of the weights that keep an estimate within what its log shows."""
 
+import numpy as np
+
+from woulda._base import dtypes
 from woulda.errors import listing, suggest
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.offpolicy.estimate import (
@@ -16,6 +19,8 @@ _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
 _USE_MODELS = ("regression", "matching", "stratification")
 NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
+_ROWS_A_LABEL = 4
+_MOST_THIN_ROWS = 0.25
 _MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
 
 
@@ -46,6 +51,8 @@ def failed_checks(task: OffPolicyTask) -> str:
         return f"Overlap is poor: {rows:,} rows follow the policy, but a few of them stand for nearly all the others."
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return ""  # Cell averages balance every term exactly.
+    if thin := _thin_labels(task):
+        return thin
     failed = sorted((each for each in task.balance if each.failed), key=lambda each: -abs(each.after))
     if not failed:
         return ""
@@ -53,6 +60,22 @@ def failed_checks(task: OffPolicyTask) -> str:
         f"Unreliable: weighting leaves {listing([each.term for each in failed[:3]])} out of balance, by up to "
         f"{abs(failed[0].after):.2f} standard deviations, so the propensities are wrong or overlap is poor."
     )
+
+
+def _thin_labels(task: OffPolicyTask) -> str:
+    """Rows whose label is all but their own have nothing to be compared with, so what it confounds stays confounded."""
+    data = task.data
+    for name, codes in task.nuisance.features.levels.items():
+        if name not in data.contexts.columns or dtypes.is_quantity(data.contexts[name]):
+            continue
+        share = (np.bincount(codes, data.sizes)[codes] < _ROWS_A_LABEL) @ data.sizes / len(data.log)
+        if share > _MOST_THIN_ROWS:
+            return (
+                f"Unreliable: {name!r} was read as labels, and {share:.0%} of the rows have one that fewer than "
+                f"{_ROWS_A_LABEL} rows share, so it cannot be adjusted for. If it holds amounts, write them as plain "
+                "numbers. Otherwise merge its labels, or leave it out of the context."
+            )
+    return ""
 
 
 def diagnosed(task: OffPolicyTask, row: Estimate) -> Estimate:

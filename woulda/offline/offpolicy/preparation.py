@@ -102,7 +102,7 @@ def prepare(
         coarse, reward_weights = missing.weighted(coarse, given, groups, seed, progress, notes)
         seen_range = float(np.nanmin(reward.to_numpy())), float(np.nanmax(reward.to_numpy()))
 
-    data = _tabulated(coarse, context, as_read)
+    data = _tabulated(coarse, context, groups, as_read)
     if edges is not None:
         notes.append(f"An action stands for its range, chosen within as the logger did: {listing(data.actions)}.")
     task = OffPolicyTask(
@@ -168,10 +168,10 @@ def _check_cells(log: Log, read: list[str], group: str | None, reward_range: tup
         columns.refuse_cells(reward, ~reward.is_between(least, most), f"That is outside the range {reward_range}.")
 
 
-def _tabulated(log: Log, context: list[str], as_read: Log) -> Tabulation:
+def _tabulated(log: Log, context: list[str], groups: Array | None, as_read: Log) -> Tabulation:
     """A cell that is refused is named by its row in the user's table, although some rows may have been set aside."""
     try:
-        return Tabulation(log, context)
+        return Tabulation(log, context, groups)
     except WouldaError:
         for name in context if len(log) < len(as_read) else ():
             if name in as_read.table:

@@ -18,6 +18,7 @@ from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.offline.estimation import table_fits
 from woulda.offline.features import codes_of
+from woulda.offline.overlap import independent_rows
 
 _FEW_CONTEXTS = 16
 
@@ -37,8 +38,9 @@ class Tabulation:
             ending, or where the log stops and does not show it.
     """
 
-    def __init__(self, log: Log, context: Sequence[str]) -> None:
+    def __init__(self, log: Log, context: Sequence[str], groups: Array | None = None) -> None:
         self.log = log
+        self._groups = groups
         self.sequential = log.sequential
         self.horizon = log.horizon if self.sequential else 1
         self.actions, action = _coded_actions(log)
@@ -91,13 +93,16 @@ class Tabulation:
 
     @cached_property
     def tabular(self) -> bool:
-        """Whether contexts repeat often enough to be estimated one by one."""
+        """Whether contexts repeat often enough to be estimated one by one. A group with one action is one case."""
         contexts, actions = self.shape
         if contexts <= _FEW_CONTEXTS:
             return True
         if self.sequential:
             return contexts <= len(self.log) / 5
-        return bool(self.sizes[self.sizes < 5 * actions].sum() <= 0.02 * len(self.log))
+        cases = self.sizes
+        if self._groups is not None:
+            cases = np.bincount(self.context[independent_rows(self.steps.action, self._groups)], minlength=contexts)
+        return bool(self.sizes[cases < 5 * actions].sum() <= 0.02 * len(self.log))
 
     def totals(self, terms: Array | None) -> Array:
         """The table of the sums of the rows' terms."""
