@@ -263,26 +263,28 @@ class SmoothRegression:
         from scipy.special import chdtri
 
         residuals = self._residuals.astype(np.float32)
+        variances = self._row_variances()
         excess = {}
         for term in terms:
             if term in self.terms or self._width(term) > _WIDEST:
                 continue
             block = self._split(self._basis[term]) if term.by_action else self._basis[term]
-            squares = np.einsum("rk,rk->k", block, block)
-            statistic = np.sum((residuals @ block) ** 2 / (squares + 1e-9)) / self._noise
+            statistic = np.sum((residuals @ block) ** 2 / (variances @ block**2 + 1e-9))
             excess[term] = statistic - chdtri(block.shape[1], _LEVEL)
         return sorted((term for term in excess if excess[term] > 0), key=lambda term: -excess[term])
 
+    def _row_variances(self) -> Array:
+        """What the score tests take each row's noise to be. Its own residual counts, or outliers would choose terms."""
+        return np.asarray(0.8 * self._residuals**2 + 0.2 * self._noise, np.float32)
+
     @cached_property
-    def _probes(self) -> tuple[Array, Array, Array]:
-        """A few shapes of each feature, the feature of each, and the sums of squares of their products."""
+    def _probes(self) -> tuple[Array, Array]:
+        """A few shapes of each feature, and the feature of each."""
         basis = self._basis
         features = np.arange(basis.values.shape[1])
         curved = [j for j in features.tolist() if len(basis.scales[j].quantiles) > 2]
         waves = [basis.factors(j)[:, :2] - basis.factors(j)[:, :2].mean(axis=0) for j in curved]
-        probes = np.hstack([basis.values, *waves])
-        squares = probes**2
-        return probes, np.append(features, np.repeat(curved, 2)).astype(int), squares.T @ squares
+        return np.hstack([basis.values, *waves]), np.append(features, np.repeat(curved, 2)).astype(int)
 
     def _interactions(self) -> list[Term]:
         """The terms of the pairs of features whose products explain most of the residuals."""
@@ -291,10 +293,12 @@ class SmoothRegression:
         count = self._basis.values.shape[1]
         if count < 2:
             return []
-        probes, feature, squares = self._probes
-        statistics = (probes.T @ (probes * self._residuals.astype(np.float32)[:, None])) ** 2 / (squares + 1e-9)
+        probes, feature = self._probes
+        squares = probes**2 * np.sqrt(self._row_variances())[:, None]
+        totals = probes.T @ (probes * self._residuals.astype(np.float32)[:, None])
+        statistics = totals**2 / (squares.T @ squares + 1e-9)
         statistics[feature[:, None] >= feature] = 0
-        first, second = np.nonzero(statistics > self._noise * chdtri(1, min(_LEVEL / 9, 0.5 / len(feature) ** 2)))
+        first, second = np.nonzero(statistics > chdtri(1, min(_LEVEL / 9, 0.5 / len(feature) ** 2)))
         order = np.argsort(-statistics[first, second], kind="stable")
         pairs = dict.fromkeys(zip(feature[first[order]].tolist(), feature[second[order]].tolist(), strict=True))
         terms = []
@@ -316,14 +320,15 @@ class SmoothRegression:
         """The value of a feature on whose two sides the residuals differ most, or their curves in some `other`."""
         order = np.argsort(self._basis.values[:, feature], kind="stable")
         ordered = self._basis.values[order, feature]
-        products = self._residuals[order, None]
+        limit = 3 * np.sqrt(self._noise)  # or a step would be fitted to outliers
+        products = np.clip(self._residuals[order, None], -limit, limit)
         if other is not None:
             factors = self._basis.factors(other)[order]
             products = products * (factors - factors.mean(axis=0)) / (factors.std(axis=0) + 1e-9)
         sums = np.cumsum(products - products.mean(axis=0), axis=0)[:-1]
         below = np.arange(1, len(order))
         gains = (sums**2).sum(axis=1) / (below * (len(order) - below)) * (ordered[:-1] < ordered[1:])
-        gains[np.minimum(below, len(order) - below) < _ROWS_A_SIDE] = 0  # or a step would be fitted to outliers
+        gains[np.minimum(below, len(order) - below) < _ROWS_A_SIDE] = 0
         return float(ordered[gains.argmax()])
 
     def _triples(self) -> list[Term]:

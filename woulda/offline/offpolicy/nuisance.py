@@ -16,6 +16,8 @@ from woulda.offline.features import Features, standardised
 from woulda.offline.learners import FOLDS, Learner, Stack
 from woulda.offline.offpolicy.tabulation import Tabulation
 
+_SPARE_ROWS = 15  # that even the least likely row may stand for
+
 
 @dataclass(frozen=True)
 class CellMeans:
@@ -175,11 +177,17 @@ class LearnedModels(CellMeans):
         """Each action's probability in each row, learnt from the other folds.
 
         None is below 5 / (sqrt(n) log n), or less for a rare action, so that no error of the model can dominate.
-        Gruber, Phillips, Lee and van der Laan (2022).
+        Gruber, Phillips, Lee and van der Laan (2022). Nor does a row stand for many more rows than are as unlikely.
         """
         rows = len(self.data.log)
-        least = min(5 / (np.sqrt(rows) * np.log(rows + 1)), 0.1) * np.minimum(2 * self._shares, 1)
-        return np.asarray(np.maximum(self._chances[:rows], least))
+        chances = self._chances[:rows]
+        least = np.full(chances.shape, min(5 / (np.sqrt(rows) * np.log(rows + 1)), 0.1))
+        for column, floor in zip(chances.T, least.T, strict=True):
+            count = min(int(1 / floor[0]), rows)
+            extreme = np.argpartition(column, count - 1)[:count]
+            ranks = np.searchsorted(np.sort(column), column[extreme], "right")
+            floor[extreme] = np.maximum(floor[extreme], 1 / (ranks + _SPARE_ROWS))
+        return np.asarray(np.maximum(chances, least * np.minimum(2 * self._shares, 1)))
 
     @cached_property
     def taken_propensities(self) -> Array:
