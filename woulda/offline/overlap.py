@@ -62,7 +62,7 @@ def supported(features: Features, action: Array, scores: Array | None = None, gr
             found &= ~_gaps(values, action, counted, sample)
         if scores is not None and (scores.min(axis=0) < _LOW_SCORE * scores.mean(axis=0)).any():
             scored = np.column_stack([values, scores[:, common[: actions - 1]].astype(np.float32)])
-            found &= ~_gaps(scored, action, counted, sample)
+            found &= ~_gaps(scored, action, counted, sample) | (scores > scores.mean(axis=0))
     return found
 
 
