@@ -162,7 +162,7 @@ class _ExpressionReader:
             case ast.Compare(left=left, ops=[ast.In() | ast.NotIn() as op], comparators=[listed]):
                 if not isinstance(listed, ast.List | ast.Tuple | ast.Set):
                     raise WouldaError("`in` needs its items written out. Write a list, as in `x in ['a', 'b']`.")
-                return self._membership(*parts(left), parts(*listed.elts), isinstance(op, ast.In))
+                return self._membership(self.read(left, depth + 1), parts(*listed.elts), isinstance(op, ast.In))
             case ast.IfExp(test=test, body=body, orelse=otherwise):
                 return Expr("if", parts(test, body, otherwise))
             case ast.List(elts=items) | ast.Tuple(elts=items):
