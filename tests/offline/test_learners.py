@@ -135,7 +135,7 @@ def test_a_fold_of_the_smooth_regression_is_the_ridge_fit_of_the_other_rows():
     design = np.hstack(parts, dtype=float)
     kept = design[~held_out]
     coefficients = np.linalg.solve(kept.T @ kept + np.diag(fit._penalties()), kept.T @ target[~held_out])
-    predicted = fit.without(held_out)(basis.at(values))[np.arange(400), action]
+    predicted = fit.without(held_out)(basis.at(values))[np.arange(400), action, 0]
     assert predicted == approx(design @ coefficients, abs=1e-3)
 
 

@@ -43,7 +43,8 @@ class Features:
         """
         terms: list[tuple[str, Array]] = []
         levels = {}
-        for column in [*table, *(part for column in table for part in _calendar(column))]:
+        calendars = [part for each in table for part in _calendar(each)]
+        for column in [*table, *calendars]:
             if dtypes.is_quantity(column):
                 terms += _number_terms(column)
                 if _repeats(column):

@@ -6,7 +6,7 @@ held-out error, as in van der Laan, Polley and Hubbard (2007), "Super Learner".
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,12 +15,12 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.progress import ProgressBar
-from woulda.errors import WouldaError
 from woulda.offline import categories
 from woulda.offline.estimation import Classifier, Regressor, one_thread, quiet_sklearn
 from woulda.offline.features import Features, standardised
 from woulda.offline.neighbours import MOST_FEATURES, local_correction
 from woulda.offline.smoothing import NUMBERS_A_FEATURE, Basis, SmoothRegression
+from woulda.offline.user_models import UserModel
 
 if TYPE_CHECKING:
     from sklearn.ensemble import HistGradientBoostingRegressor
@@ -184,7 +184,7 @@ class Learner:
         for fold, rows in self._folds("Fitting means", len(target)):
             for each in np.unique(action[rows]):
                 own = rows[action[rows] == each]
-                predict = _Given(model, "outcome_model", self.seed).mean_predictor(values[own], target[own])
+                predict = UserModel(model, "outcome_model", self.seed).mean_predictor(values[own], target[own])
                 for block in self.blocks(fold):
                     means[block, each] = predict(values[block])
         return means
@@ -197,7 +197,7 @@ class Learner:
         values = np.column_stack([self.features.values, *encoded])
         chances = np.zeros((len(values), len(counts)))
         for fold, rows in self._folds("Fitting propensities", len(action)):
-            predict = _Given(model, "propensity_model", self.seed).chance_predictor(values[rows], action[rows])
+            predict = UserModel(model, "propensity_model", self.seed).chance_predictor(values[rows], action[rows])
             for block in self.blocks(fold):
                 chances[np.ix_(block, np.unique(action[rows]))] = predict(values[block])
         return chances
@@ -209,73 +209,6 @@ class Learner:
                 rows = np.flatnonzero(self.fold[:known] != fold)
                 yield fold, rows if len(rows) else np.arange(known)
                 bar.advance(1)
-
-
-@dataclass(frozen=True)
-class _Given:
-    """A user's estimator, which is copied before each fit, and the keyword that it came by."""
-
-    model: Regressor | Classifier
-    keyword: str
-    seed: int
-
-    def mean_predictor(self, values: Array, target: Array) -> Callable[[Array], Array]:
-        if hasattr(self.model, "predict_proba"):
-            outcomes, codes = np.unique(target, return_inverse=True)
-            if len(outcomes) > max(2, len(target) / 10):
-                raise WouldaError(f"The {self.keyword} is a classifier, but few rewards repeat. Pass a regressor.")
-            chances = self.chance_predictor(values, codes)
-            return lambda rows: chances(rows) @ outcomes
-        return self._fitted("predict", values, target)
-
-    def chance_predictor(self, values: Array, classes: Array) -> Callable[[Array], Array]:
-        if classes.min() == classes.max():
-            return lambda rows: np.ones((len(rows), 1))
-        return self._fitted("predict_proba", values, classes)
-
-    def _fitted(self, method: str, values: Array, target: Array) -> Callable[[Array], Array]:
-        from sklearn.base import clone
-
-        with self._blamed():
-            model = clone(self.model)
-            unseeded = [name for name, value in model.get_params().items() if value is None]
-            model.set_params(**{name: self.seed % 2**32 for name in unseeded if name.endswith("random_state")})
-            model.fit(_some_columns(values), target)
-
-        def predict(rows: Array) -> Array:
-            with self._blamed():
-                predicted = np.asarray(getattr(model, method)(_some_columns(rows)), float)
-                if not np.isfinite(predicted).all():
-                    raise ValueError("It predicted a number that is not finite")
-                return predicted.reshape(len(rows)) if method == "predict" else predicted
-
-        return predict
-
-    @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            with quiet_sklearn():
-                yield
-        except (ValueError, TypeError) as error:
-            cause = str(error).strip().rstrip(".")
-            raise WouldaError(f"The {self.keyword} failed: {cause}. Change it, or leave it out.") from error
-
-
-def require_estimator(model: object, keyword: str, method: str) -> None:
-    """Refuse anything but None, or a scikit-learn estimator that has some method of prediction."""
-    if model is None:
-        return
-    if isinstance(model, type) or not all(hasattr(model, name) for name in ("fit", "get_params", method)):
-        example = "RandomForestClassifier()" if method == "predict_proba" else "RandomForestRegressor()"
-        raise WouldaError(
-            f"The {keyword} {model!r:.60} is not a scikit-learn estimator that has `{method}`. Pass one, such as "
-            f"{example}, or leave it out."
-        )
-
-
-def _some_columns(values: Array) -> Array:
-    """Estimators refuse a table with no columns."""
-    return values.astype(float) if values.shape[1] else np.zeros((len(values), 1))
 
 
 class _Candidates:
@@ -319,19 +252,21 @@ class _Candidates:
         return np.asarray(self.target - table[np.arange(len(self.target)), self.action])
 
     def _smooth(self) -> tuple[Array, SmoothRegression]:
+        """The smooth fit, mixed with its straight lines alone as far as its other terms fail on held-out rows."""
         sample = self.sample
         basis = Basis(self.values[sample])
-        table = np.empty((len(self.values), self.action.max() + 1), np.float32)
+        table = np.empty((len(self.values), self.action.max() + 1, 2), np.float32)
         fit = SmoothRegression(basis, self.target[sample], self.action[sample], table.shape[1])
         for fold in range(FOLDS):
             predict = fit.without(self.learner.fold[sample] == fold)
             if len(sample) == len(table):  # The basis has its terms already.
-                np.copyto(table, predict(basis), where=self.learner.fold[:, None] == fold)
+                np.copyto(table, predict(basis), where=self.learner.fold[:, None, None] == fold)
             else:
                 for block in self.learner.blocks(fold):
                     table[block] = predict(basis.at(self.values[block]))
             self.bar.advance(1)
-        return table, fit
+        weights = _simplex_weights(table[sample, self.action[sample]], self.target[sample])
+        return table @ weights.astype(np.float32), fit
 
     def add_trees(self) -> None:
         """One more candidate, if boosting improves on the last."""

@@ -27,6 +27,7 @@ _TRIPLE_ROWS = 10_000
 _QUANTILES = 64
 _LEVEL = 0.01  # of the score tests. It can be lax, since a useless term is shrunk.
 _UNPENALISED = 1e-6
+_LINE_PENALTY = 0.01
 
 
 class Term(NamedTuple):
@@ -165,6 +166,7 @@ class SmoothRegression:
         features = range(basis.values.shape[1])
         strongest = np.argsort(-np.abs(self._residuals @ basis.values), kind="stable")[: _WIDEST // 2]
         self._add([Term("constant", by_action=True), *(Term("lines", (int(j),)) for j in strongest)])
+        self._straight = self._design.shape[1]
         curves = [term for feature in features for term in basis.curves(feature)]
         for _ in range(_ROUNDS):
             curved = self._significant(curves)
@@ -178,17 +180,28 @@ class SmoothRegression:
         self._add(self._kernel(), room=_WIDEST + _KERNEL_CENTRES)
 
     def without(self, held_out: Array) -> Callable[[Basis], Array]:
-        """From rows to each action's mean there, with coefficients that some of the target's rows had no part in."""
+        """From rows to each action's mean there, with coefficients that some of the target's rows had no part in.
+
+        It gives (rows, actions, 2): the fit of all the terms, and that of the straight lines alone.
+        """
         left_out = self._design[held_out]
         moments = self._design.T @ np.where(held_out, 0, self._target)
-        solved = np.linalg.solve(self._gram - left_out.T @ left_out + np.diag(self._penalties()), moments)
-        coefficients = np.split(solved.astype(np.float32), np.cumsum(self._widths())[:-1])
+        gram = self._gram - left_out.T @ left_out
+        solved = np.zeros((len(moments), 2), np.float32)
+        solved[:, 0] = np.linalg.solve(gram + np.diag(self._penalties()), moments)
+        lines = slice(self._straight)
+        solved[lines, 1] = np.linalg.solve(gram[lines, lines] + _LINE_PENALTY * np.eye(self._straight), moments[lines])
+        coefficients = np.split(solved, np.cumsum(self._widths())[:-1])
 
         def predict(rows: Basis) -> Array:
-            means = np.zeros((len(rows.values), self._actions), np.float32)
+            shared = np.zeros((len(rows.values), 2), np.float32)
+            means = np.zeros((len(rows.values), self._actions, 2), np.float32)
             for term, own in zip(self.terms, coefficients, strict=True):
-                means += rows[term] @ own.reshape(self._actions if term.by_action else 1, -1).T
-            return means
+                if term.by_action:
+                    means += np.tensordot(rows[term], own.reshape(self._actions, -1, 2), axes=(1, 1))
+                else:
+                    shared += np.dot(rows[term], own)
+            return means + shared[:, None]
 
         return predict
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.offline.estimation import Classifier, Regressor
-from woulda.offline.learners import require_estimator
 from woulda.offline.offpolicy.balance import Difference, differences
 from woulda.offline.offpolicy.estimate import Comparison, Scored, effective_size
 from woulda.offline.offpolicy.nuisance import CellMeans, LearnedModels
 from woulda.offline.offpolicy.tabulation import Tabulation, is_one_row
+from woulda.offline.user_models import require_estimator
 
 UNCONFOUNDED = "no confounder outside the context"
 NEEDS_CONTEXT = "It cannot be asked among rows that are picked by their action."
