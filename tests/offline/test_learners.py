@@ -185,3 +185,11 @@ def test_labels_that_rows_do_not_share_give_no_verdict():
     found = effect(pl.DataFrame({"x": [f"{each:.2f} kg" for each in weight], "action": action, "reward": weight}))
     assert found.best.difference is None
     assert "'x' was read as labels" in found.headline
+
+
+@pytest.mark.parametrize("dtype", [pl.Int64, pl.Float64, pl.String, pl.Date, pl.Boolean])
+def test_a_context_column_with_no_value_at_all_changes_nothing(dtype):
+    rng = np.random.default_rng(0)
+    log = log_of(DESIGNS["linear"](rng, 200), rng)
+    empty = log.with_columns(x_empty=pl.lit(None, dtype))
+    assert effect(empty).best.difference == approx(effect(log).best.difference)

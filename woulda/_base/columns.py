@@ -201,7 +201,7 @@ def encode_rows(columns: Iterable[pl.Series], rows: int) -> tuple[int, Array]:
 
 def _code_size(column: pl.Series) -> int:
     """One more than the largest value, if the values are small whole numbers that can serve as codes; else 0."""
-    if not column.dtype.is_integer():
+    if not column.dtype.is_integer() or column.is_empty():
         return 0
     least, most = column.min(), column.max()
     return most + 1 if 0 <= least <= most < _SPARSEST * len(column) else 0  # type: ignore[operator,return-value]
