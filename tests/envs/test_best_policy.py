@@ -1,6 +1,7 @@
 """The best policy that `woulda show` prints earns the optimum."""
 
 import json
+import re
 
 import pytest
 
@@ -24,15 +25,47 @@ def test_the_printed_rules_earn_the_optima(cli, name):
     assert values == pytest.approx([problem.optimum.interventional, problem.optimum.counterfactual])
 
 
-def test_rules_read_only_what_matters_and_give_way_to_counts():
+def test_rules_read_only_what_matters():
     equations = {"u": "uniform(0, 1)", "v": "uniform(0, 1)", "s": "bernoulli(0.5)", "a": "bernoulli(0.5)"}
 
     def lines(reward):
         problem = Problem(SCM(equations=equations), action="a", reward=reward, observe=["u", "v", "s"])
-        return best_policy(problem.truth, problem.arms, sees_intent=False)
+        return best_policy(problem.truth, problem.intervened, sees_intent=False)
 
     assert lines("a * (1 + u + v)") == ["a = 1 always"]
     assert lines("u + a * (s - 0.5)") == ["a = 0 if s == 0", "a = 1 if s == 1"]
     low, high = lines("s + a * (u - 0.3)")
     assert float(low.split()[-1]) <= 0.3 <= float(high.split()[4]) < 0.31
-    assert lines("a * (u - v)")[0].startswith("It takes too many rules")
+
+
+@pytest.mark.parametrize(
+    ("reward", "roles", "constant"),
+    [
+        ("a * (u - v)", {}, 0),
+        ("-((a - u) ** 2)", {"bounds": {"a": [0, 1]}}, -1 / 12),
+        ("-((a - u * (shop != 'b')) ** 2) + v", {"bounds": {"a": [0, 1]}}, 0.5 - 1 / 9),
+    ],
+)
+def test_an_approximate_rule_earns_what_it_says(reward, roles, constant):
+    equations = {
+        "u": "uniform(0, 1)",
+        "v": "uniform(0, 1)",
+        "shop": "categorical([1 / 3, 1 / 3, 1 / 3])",
+        "a": "bernoulli(0.5)",
+    }
+    scm = SCM(equations=equations | ({"a": "uniform(0, 1)"} if roles else {}), values={"shop": ["a", "b", "c"]})
+    problem = Problem(scm, action="a", reward=reward, observe=["u", "v", "shop"], **roles)
+    lines = best_policy(problem.truth, problem.intervened, sees_intent=False)
+    said = int(re.match(r"Approximately, with (\d+)%", lines[0])[1]) / 100
+    kept = (problem.value(as_expression(lines[1:])) - constant) / (problem.optimum.interventional - constant)
+    assert 0.85 < kept == pytest.approx(said, abs=0.04)
+    assert len(lines) <= 9
+
+
+def test_labels_are_grouped_by_their_action():
+    shops = [f"shop{number}" for number in range(70)]
+    equations = {"shop": f"categorical({[1 / 70] * 70})", "a": "bernoulli(0.5)", "y": "a == likes[shop]"}
+    scm = SCM(equations=equations, values={"shop": shops}, constants={"likes": [0, 1] * 35})
+    problem = Problem(scm, action="a", reward="y", observe=["shop"])
+    lines = best_policy(problem.truth, problem.intervened, sees_intent=False)
+    assert (len(lines), problem.value(as_expression(lines))) == (2, pytest.approx(1))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Unroll = Annotated[int | None, typer.Option(help="Unroll a sequential model: V becomes V_0, V_1...")]
 
 _LINE_WIDTH = 400
+_RULE_WIDTH = 118
 _LINES_IN_A_SECTION = 60
 _OPTIMA = {
     "observational": "acting on intent",
@@ -89,10 +90,11 @@ def _problem_facts(problem: "Problem") -> dict[str, Any]:
     optimum = dataclasses.asdict(problem.optimum)
     optimum |= {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}
     facts: dict[str, Any] = {"problem": roles, "optimum": optimum}
-    blind = best_policy(problem.truth, problem.arms, sees_intent=False)
-    aware = best_policy(problem.truth, problem.arms, sees_intent=True) if problem.reveals_intent else []
-    if blind:
-        facts["best_policy"] = blind
+    blind = best_policy(problem.truth, problem.intervened, sees_intent=False)
+    gains = problem.reveals_intent and not math.isclose(problem.optimum.counterfactual, problem.optimum.interventional)
+    aware = best_policy(problem.truth, problem.intervened, sees_intent=True) if gains else []
+    if problem.optimum.kind != "unavailable":
+        facts["best_policy"] = blind or ["No rule is known: it must remember its episode, or infer a hidden cause."]
     if aware and aware != blind:
         facts["best_policy_with_intent"] = aware
     return facts
@@ -109,6 +111,9 @@ def _readable(facts: dict[str, Any]) -> str:
     for title, content in facts.items():
         if title == "optimum":
             lines = _optima(content)
+        elif title.startswith("best_policy"):
+            wrapped = (textwrap.wrap(line, _RULE_WIDTH, subsequent_indent="    ") for line in content)
+            lines = [part for parts in wrapped for part in parts]
         elif isinstance(content, dict):
             lines = [f"{key} = {value if isinstance(value, str) else _json(value)}" for key, value in content.items()]
         else:
@@ -124,7 +129,7 @@ def _readable(facts: dict[str, Any]) -> str:
 def _optima(optimum: dict[str, Any]) -> list[str]:
     error = f", standard error {optimum['stderr']:.2g}" if optimum["stderr"] else ""
     lines = [f"{key:<16}{optimum[key]:<12.6g}{how}" for key, how in _OPTIMA.items() if optimum[key] is not None]
-    return [*lines, f"({optimum['kind']}{error}) {optimum['note']}"]
+    return [*lines, *textwrap.wrap(f"({optimum['kind']}{error}) {optimum['note']}", _LINE_WIDTH)]
 
 
 def _cut(line: str) -> str:

@@ -52,11 +52,12 @@ class IntervenedModel(TaskSpec):
 
         (decision,) = roles.decisions
         shapes = {name: self.probe[name].shape[1:] for name in decision.sees}
+        dates = tuple(scm.fitted.dates) if scm.fitted else ()
         usual_feedback = scm.observed if roles.intervene else ()
         super().__init__(
             scm.name,
             arms,
-            Observations(shapes, {name: values[name] for name in decision.sees if name in values}),
+            Observations(shapes, {name: values[name] for name in decision.sees if name in values}, dates=dates),
             decisions=roles.decisions,
             reward=roles.reward,
             feedback=usual_feedback if roles.feedback is None else roles.feedback,

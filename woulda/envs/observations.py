@@ -30,6 +30,7 @@ class Observations:
         values: The values of the finite ones.
         structure: Instead of those, the space of observations that reach agents as they are, such as dicts or images.
             A batch of them is an array of objects, with one for each run.
+        dates: The variables that count days since 1970, which a policy may compare with a date.
 
     >>> seen = Observations({"a": (), "b": ()}, {"a": np.array([0, 1]), "b": np.array([10, 20, 30])})
     >>> seen.count, seen.encode({"a": np.array([1]), "b": np.array([20])}, 1).tolist(), int(seen.decode(4)["b"])
@@ -39,6 +40,7 @@ class Observations:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     values: Mapping[str, Array] = field(default_factory=dict)
     structure: spaces.Space[object] | None = None
+    dates: Sequence[str] = ()
 
     @cached_property
     def count(self) -> int:

@@ -200,30 +200,23 @@ class Problem(BaseProblem):
         return CompiledSimulator(self.intervened, runs, seed, options)
 
     def value(self, policy: PolicyLike) -> float:
-        """The exact value of a policy on a finite problem, whether or not its state is hidden.
+        """The value of a policy: exact on a finite problem, whether or not its state is hidden, and else simulated.
 
         Args:
             policy: A policy in any form. Without a horizon, its `t` is 0 unless the model reads `t`.
 
         Returns:
-            The expected discounted return of an episode, which for a bandit is the mean reward. In a fitted model
-            that is an estimate, which prints its error and has it as `stderr`.
+            The expected discounted return of an episode, which for a bandit is the mean reward. If it is simulated,
+            or the model fitted, it is an estimate, which prints its error and has it as `stderr`.
 
         >>> round(Problem.load("inventory").value("1 - intent"), 6)
         9.0
         """
-        from woulda.envs.truth.sequential import value
+        from woulda.envs.truth.values import value_of
 
         has_intent = self.intervened.intent is not None
         played = policy_for(policy, self.arms, self.observations, intent=has_intent)
-        found = value(self.intervened, played)
-        if self.scm.fitted is None:
-            return found
-        from woulda.envs.truth.fitted import FittedValue
-
-        return FittedValue(
-            found, self.scm.fitted.rows, lambda: [value(refit.intervened, played) for refit in refits_of(self)]
-        )
+        return value_of(self, played, lambda: refits_of(self))
 
     @property
     def tables(self) -> Tables:
@@ -259,7 +252,7 @@ class Problem(BaseProblem):
             return self.truth.optimum
         from woulda.envs.truth.fitted import fitted_optimum
 
-        return fitted_optimum(self.truth.optimum, self.scm, self.roles)
+        return fitted_optimum(self.truth.optimum, self.intervened)
 
     @cached_property
     def graph(self) -> Graph:

@@ -85,6 +85,8 @@ class Seen(Situations):
     def dtype(self, name: str) -> "pl.DataType | None":
         import polars as pl
 
+        if name in self.observations.dates:
+            return pl.Datetime()
         listed = self.observations.values.get(name)
         return pl.Enum(listed.tolist()) if listed is not None and is_text(listed) else None
 

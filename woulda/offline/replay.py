@@ -121,12 +121,30 @@ def replay_history(
     target = None if logged else policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
     actions = _overrides(problem, at or {})
     seed = resolve_seed(seed)
-    if logged or observations not in (0, 1):
-        for episodes in unstated:
-            require_natural(problem, entire.take(episodes), reads_intent=target is None or target.reads_intent)
     found = Replay(problem, history, numbers, target, actions, draws, observations, seed, stated=not unstated)
-    found.returns  # noqa: B018  # Any fault shows now.
+    try:
+        if logged or observations not in (0, 1):
+            for episodes in unstated:
+                require_natural(problem, entire.take(episodes), reads_intent=target is None or target.reads_intent)
+        found.returns  # noqa: B018  # Any fault shows now.
+    except ImpossibleError:
+        _require_fitted_values(problem, history)
+        raise
     return found
+
+
+def _require_fitted_values(problem: Problem, history: History) -> None:
+    """Name a logged value that a fitted model lacks, since that is no fault of the log."""
+    if problem.scm.fitted is None:
+        return
+    for name in history.seen:
+        listed = problem.finite_values.get(name)
+        if listed is not None and len(new := np.flatnonzero(history.seen.positions(name, listed) < 0)):
+            episode = history.names.repeat(history.lengths).tolist()[new[0]]
+            raise WouldaError(
+                f"In episode {episode!r}, {name} is {history.seen[name][new].tolist()[0]!r:.60}, which it never was in "
+                "the rows that the model was fitted to. Fit both logs together, or leave out such episodes."
+            ) from None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

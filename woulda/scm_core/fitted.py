@@ -2,7 +2,8 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -11,8 +12,11 @@ from pydantic import Field, model_validator
 from woulda._base.arrays import Array
 from woulda._base.files import Schema
 from woulda.errors import WouldaError, printable
+from woulda.scm_core.language.parser import quoted
 
 REFITS = 20  # models that the data could as well have given. Their spread is known to about a sixth.
+_TOLERATED = 0.05  # the share of cases that may lie beyond the rows, with no warning
+_EPOCH = datetime(1970, 1, 1)
 _NUMBER = re.compile(r"-?\d+(\.\d*)?(e[+-]?\d+)?")
 
 _logger = logging.getLogger("woulda")
@@ -78,7 +82,10 @@ class Fitted(Schema):
         rows: How many rows the model was fitted to.
         forms: The form of each equation, or of a part of one.
         unsupported: For some variables, where the rows do not show what setting them does.
+        supported: For an action that is an amount, a condition that holds where rows with like causes show it.
         ranges: The least and the greatest value of each continuous variable.
+        dates: The variables that count days since 1970.
+        bins: For an action that was cut into ranges, their edges.
         counts: For each constant that is a table of probabilities, the rows behind each of its distributions.
         errors: For each constant of independent numbers, their standard errors.
         sums: The regressions in the equations.
@@ -91,7 +98,10 @@ class Fitted(Schema):
     rows: Annotated[int, Field(ge=1)]
     forms: dict[str, Form] = {}
     unsupported: dict[str, str] = {}
+    supported: dict[str, str] = {}
     ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
+    dates: list[str] = []
+    bins: dict[str, Annotated[list[float], Field(min_length=2)]] = {}
     counts: dict[str, Any] = {}
     errors: dict[str, Any] = {}
     sums: list[WeightedSum] = []
@@ -114,20 +124,53 @@ class Fitted(Schema):
             }
         )
 
-    def caution(self, settings: Iterable[tuple[str, object]]) -> None:
-        """Warn of the settings whose effects the rows do not show. Each is a variable, and what it is set to."""
+    def as_held(self, name: str, value: object) -> object:
+        """A value as the variable holds it, which for a date in quotes is its number of days."""
+        if name not in self.dates or not isinstance(value, str):
+            return value
+        try:
+            return (datetime.fromisoformat(value).replace(tzinfo=None) - _EPOCH) / timedelta(days=1)
+        except ValueError:
+            raise WouldaError(f"{name} holds dates, unlike {value!r:.60}. Write one as '2026-01-31'.") from None
+
+    def as_date(self, name: str, value: object) -> object:
+        """The reverse of `as_held`, to the second."""
+        if name not in self.dates or not isinstance(value, int | float):
+            return value
+        return str(_EPOCH + timedelta(seconds=round(value * 86_400))).removesuffix(" 00:00:00")
+
+    def caution(self, settings: Iterable[tuple[str, object]], chance: Callable[[str, object, str], float]) -> None:
+        """Warn of the settings whose effects the rows do not show. Each is a variable, and what it is set to.
+
+        `chance(name, to, condition)` is that of a condition under one setting.
+        """
         cautions = []
-        for name, to in settings:
-            if name in self.unsupported:
-                cautions.append(self.unsupported[name])
-            if name in self.ranges and _NUMBER.fullmatch(str(to)):
+        for name, to in dict.fromkeys(settings):
+            cautions.append(self.unsupported.get(name, ""))
+            shown = self.supported.get(name)
+            if name in self.ranges:
                 low, high = self.ranges[name]
-                if not low <= float(str(to)) <= high:
+                if not _NUMBER.fullmatch(str(to)):
+                    shown = shown or f"{low!r} <= {quoted(name)} <= {high!r}"
+                elif not low <= float(str(to)) <= high:
                     cautions.append(
                         f"The rows show {name} from {low:.4g} to {high:.4g}. At {to} the model extrapolates."
                     )
-        for text in dict.fromkeys(cautions):
+                    continue
+            if shown:
+                cautions.append(beyond_rows(f"Setting {name} so", name, 1 - chance(name, to, shown)))
+        for text in filter(None, dict.fromkeys(cautions)):
             _logger.warning("%s", printable(text))
+
+
+def beyond_rows(subject: str, name: str, share: float) -> str:
+    """A warning that `subject` takes a variable beyond the rows in a `share` of the cases, unless that is small."""
+    if not share > _TOLERATED:
+        return ""
+    return (
+        f"{subject} takes {name} beyond what like rows show in {share:.0%} of all cases. There the model "
+        "extrapolates, and its error does not cover that."
+    )
 
 
 def refitted(fitted: Fitted, tables: Mapping[str, Mapping[str, Any]]) -> Iterator[dict[str, Any]]:

@@ -148,7 +148,12 @@ class SCM(BaseSCM):
         >>> SCM.load("linear-pair").do(C="C + 2").query("E[E]").value
         8.0
         """
-        return transforms.intervene(self, interventions)
+        changed = transforms.intervene(self, interventions)
+        if self.fitted:
+            from woulda.scm_core.queries.methods import caution
+
+            caution(self, interventions.items())
+        return changed
 
     def unroll(self, steps: int) -> SCM:
         """Write a sequential model out as an ordinary one.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar, cast
 
@@ -18,13 +19,12 @@ from woulda.scm_core.language.parser import parse, renamed
 from woulda.scm_core.system import blame
 
 ModelT = TypeVar("ModelT", bound=BaseSCM)
+_DATE = re.compile(r"""['"]?\d{4}-\d\d-\d\d""")
 
 
 def intervene(scm: ModelT, interventions: Mapping[str, object]) -> ModelT:
     """The model under `interventions`. The equation of a variable that is shifted lives on as a hidden one."""
     settings = {name: setting(scm, name, to) for name, to in interventions.items()}
-    if scm.fitted:
-        scm.fitted.caution(settings.items())
     shifted = [name for name, to in settings.items() if _reads_itself(name, to)]
     if scm.evidence:
         for name in shifted:
@@ -52,6 +52,9 @@ def setting(scm: BaseSCM, name: str, to: object) -> Equation:
         raise WouldaError(f"Cannot set {name!r}: no such variable. {suggest(name, scm.system.equations)}")
     if callable(to):
         return to
+    if scm.fitted and name in scm.fitted.dates and _DATE.match(str(to)):
+        to = str(to).strip("'\"")
+        return repr(settable(scm, name, to).tolist())
     if isinstance(to, str) and not _is_label(scm, name, to):
         try:
             expr = parse(to)
@@ -66,12 +69,15 @@ def setting(scm: BaseSCM, name: str, to: object) -> Equation:
 def settable(scm: BaseSCM, name: str, value: object) -> Array:
     """`value` as the variable holds it, if it can."""
     known = scm.choices.get(name)
+    value = scm.fitted.as_held(name, value) if scm.fitted else value
     try:
         if known is not None:
             return cast(Array, known[position(name, known, value)])
         given = constant(value).value[0]
     except WouldaError as error:
         remedy = "" if known is None else " To allow more, list them under [values]."
+        if remedy and scm.fitted:
+            remedy = " A fit knows only the values in its rows. The kind 'linear' lets a number take others."
         raise WouldaError(f"Cannot set {name}: {error}{remedy}") from None
     example = scm.probe[name][0]
     if given.shape != example.shape or is_text(given) != is_text(example):
@@ -155,7 +161,14 @@ def _unrolled(fitted: Fitted, renamings: Sequence[tuple[Mapping[str, str], int |
         key: {names[name]: entry for names, _ in renamings for name, entry in table.items() if name in names}
         for key, table in (("unsupported", fitted.unsupported), ("ranges", fitted.ranges))
     }
-    return fitted.model_copy(update={"sums": sums, **tables})
+    supported = {
+        names[name]: renamed(condition, names, step)
+        for names, step in renamings[1:]
+        for name, condition in fitted.supported.items()
+        if name in names
+    }
+    dates = [names[name] for names, _ in renamings for name in fitted.dates if name in names]
+    return fitted.model_copy(update={"sums": sums, "supported": supported, "dates": dates, "bins": {}, **tables})
 
 
 def _listed_values(scm: BaseSCM, steps: int) -> dict[str, Sequence[object]]:

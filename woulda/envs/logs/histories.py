@@ -12,13 +12,13 @@ from woulda._base.arrays import Array
 from woulda._base.tables import read_as_written
 from woulda.envs.logs.collect import spare_name
 from woulda.envs.logs.log import Log, TableLike, episodes_of
-from woulda.envs.naming import column_for, matches, next_column, numbered
+from woulda.envs.naming import arm_values, column_for, matches, next_column, numbered
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import UNKNOWN, History, Variables
 from woulda.envs.situations import INTENT
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language.expression import current
-from woulda.scm_core.language.labels import is_text
+from woulda.scm_core.language.labels import is_text, positions
 
 Encoded: TypeAlias = tuple[pl.Series, Array]
 """A column as a legend of values, and each row's position in it."""
@@ -62,8 +62,8 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
     observed = observed_columns(problem, table.columns, log.context)
     evidence = _other_evidence(problem, log, observed) | observed | {problem.reward: log.reward}
 
-    action = numbered(problem.arms, table[log.action], encoded.get(log.action))
-    intent = numbered(problem.arms, table[log.intent], encoded.get(log.intent)) if log.intent else None
+    action = _actions(problem, table[log.action], encoded.get(log.action))
+    intent = _actions(problem, table[log.intent], encoded.get(log.intent)) if log.intent else None
     natural = log.natural & bool(problem.roles.action)
     if intent is not None:
         natural &= (action == intent).reshape(len(action), -1).all(axis=1)  # Any other action was imposed.
@@ -79,6 +79,19 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
         seen |= _variable(problem, name, table[column], encoded.get(column))
     ending = log.ended[episodes.ends].astype(int) if log.terminated else np.full(episodes.count, UNKNOWN)
     return History(episodes, seen, last, problem.roles.observe, ending, names)
+
+
+def _actions(problem: Problem, logged: pl.Series, encoded: Encoded | None) -> Array:
+    """As the simulator takes them. If a fit cut the action into ranges, a number stands for the arm in its range."""
+    edges = problem.scm.fitted.bins.get(problem.roles.action or "") if problem.scm.fitted else None
+    if edges is None or not len(problem.arms):
+        return numbered(problem.arms, logged, encoded)
+    amounts = columns.floats(columns.numbers(logged))
+    ranges, wanted = (np.searchsorted(edges[1:-1], each, "right") for each in (arm_values(problem.arms), amounts))
+    arm = np.where((edges[0] <= amounts) & (amounts <= edges[-1]), positions(ranges, wanted), -1)
+    remedy = f"The model has rows only in bins from {edges[0]:g} to {edges[-1]:g}. Leave it out, or fit it too."
+    columns.refuse_cells(logged, pl.Series(arm < 0), remedy)
+    return arm.astype(np.int32)
 
 
 def unstated_parts(log: Log, history: History) -> list[Array]:

@@ -9,50 +9,85 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.rows import grouped
 from woulda.envs.arms import Arms
+from woulda.envs.intervened import IntervenedModel
 from woulda.envs.naming import arm_values
 from woulda.envs.truth.base import BestActions, Truth
+from woulda.envs.truth.continuous import best_sample
+from woulda.envs.truth.short_rule import Allowed, short_rule
 
 _READABLE_RULES = 60
 _COMMONEST_ACTIONS = 10
 
 
 class BestRule(NamedTuple):
-    """The action to take where each variable lies between its least and greatest value in `ranges`.
+    """The action to take where each variable lies in its range, from least to greatest, or among its listed values.
 
-    >>> print(BestRule({"segment": ("student", "student"), "t": (0, 3)}, "price = 10"))
-    price = 10 if segment == 'student' and 0 <= t <= 3
+    >>> print(BestRule({"shop": ["a", "b", "e"], "new": (1, 1), "t": (0, 3)}, "price = 10"))
+    price = 10 if shop in ['a', 'b', 'e'] and new == 1 and 0 <= t <= 3
     """
 
-    ranges: Mapping[str, tuple[object, object]]
+    ranges: Mapping[str, Allowed]
     action: str
 
     def __str__(self) -> str:
-        conditions = [
-            f"{name} == {low!r}" if low == high else f"{low!r} <= {name} <= {high!r}"
-            for name, (low, high) in self.ranges.items()
-        ]
+        conditions = [_condition(name, allowed) for name, allowed in self.ranges.items()]
         return f"{self.action} if {' and '.join(conditions)}" if conditions else f"{self.action} always"
 
 
-def best_policy(truth: Truth, arms: Arms, sees_intent: bool) -> list[str]:
+def _condition(name: str, allowed: Allowed) -> str:
+    """A range that has None for an end is open there."""
+    if isinstance(allowed, list):
+        return f"{name} in {allowed!r}" if len(allowed) > 1 else f"{name} == {allowed[0]!r}"
+    low, high = allowed
+    if low is None or high is None:
+        return f"{name} >= {low!r}" if high is None else f"{name} <= {high!r}"
+    return f"{name} == {low!r}" if low == high else f"{low!r} <= {name} <= {high!r}"
+
+
+def best_policy(truth: Truth, model: IntervenedModel, sees_intent: bool) -> list[str]:
     """In a few lines, the policy behind the interventional optimum or, if it `sees_intent`, the counterfactual one.
 
-    Where rules would be too many, it gives how often each action is best. It has no lines where the best actions are
-    not known, as for a policy that must remember its episode.
+    Where rules would be too many, a bandit's blind policy is approximated, and for any other it gives how often each
+    action is best. It has no lines where they are not known, as for a policy that must remember its episode.
     """
+    arms = model.arms
     find = truth.best_actions
     best = find(sees_intent) if find else None
+    rules = best_rules(best, arms) if best else ()
+    if 0 < len(rules) <= _READABLE_RULES:
+        return [_shown(rule, model) for rule in rules]
+    if find and not sees_intent and not model.sequential and (lines := _approximated(model)):
+        return lines
     if best is None:
         return []
-    rules = best_rules(best, arms)
-    if 0 < len(rules) <= _READABLE_RULES:
-        return [str(rule) for rule in rules]
     chosen = np.bincount(best.is_best.argmax(axis=1), minlength=len(best.actions))
     places = np.argsort(-chosen, kind="stable")[: min(np.count_nonzero(chosen), _COMMONEST_ACTIONS)]
     situations = f"of {len(best.is_best):,} {'possible' if best.seen else 'sampled'} situations"
     actions = _written(arms, best.actions[places])
     counts = [f"{action} in {chosen[place]:,} {situations}" for action, place in zip(actions, places, strict=True)]
     return ["It takes too many rules to read. It chooses:", *counts]
+
+
+def _approximated(model: IntervenedModel) -> list[str]:
+    sample = best_sample(model, [name for name, shape in model.observations.shapes.items() if not shape])
+    if sample is None:
+        return []
+    regions, kept = short_rule(sample.values, sample.means)
+    actions = _written(model.arms, sample.candidates)
+    rules = [BestRule(ranges, actions[candidate]) for ranges, candidate in regions]
+    if len(rules) == kept == 1:
+        return [str(rules[0])]
+    head = f"Approximately, with {kept:.0%} of what the best policy gains over the best single action:"
+    return [head, *(_shown(rule, model) for rule in rules)]
+
+
+def _shown(rule: BestRule, model: IntervenedModel) -> str:
+    """A rule with its dates written as dates."""
+    fitted = model.scm.fitted
+    if fitted is None:
+        return str(rule)
+    ranges = {name: type(each)(fitted.as_date(name, value) for value in each) for name, each in rule.ranges.items()}
+    return str(rule._replace(ranges=ranges))
 
 
 def best_rules(best: BestActions, arms: Arms) -> tuple[BestRule, ...]:
@@ -65,7 +100,25 @@ def best_rules(best: BestActions, arms: Arms) -> tuple[BestRule, ...]:
     best = _without_idle_variables(best)
     numbers: list[str | None] = [name for name, values in best.seen.items() if values.dtype.kind != "U"]
     # Neighbouring values of one number share a rule. It is the one that leaves the fewest.
-    return min((_rules(best, arms, along) for along in numbers or [None]), key=len)
+    rules = min((_rules(best, arms, along) for along in numbers or [None]), key=len)
+    for name in best.seen:
+        rules = _listed(rules, name)
+    return rules
+
+
+def _listed(rules: tuple[BestRule, ...], name: str) -> tuple[BestRule, ...]:
+    """The same, but several rules that differ only in the one value of a variable become one that lists them."""
+    groups: dict[object, list[BestRule]] = {}
+    for place, rule in enumerate(rules):
+        low, high = rule.ranges[name]
+        others = repr([allowed for other, allowed in rule.ranges.items() if other != name])
+        groups.setdefault((others, rule.action) if low == high else place, []).append(rule)
+    return tuple(
+        group[0]._replace(ranges={**group[0].ranges, name: [rule.ranges[name][0] for rule in group]})
+        if len(group) > 1
+        else group[0]
+        for group in groups.values()
+    )
 
 
 def _without_idle_variables(best: BestActions) -> BestActions:

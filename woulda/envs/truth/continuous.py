@@ -107,6 +107,27 @@ def continuous_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
     return replace(truth, regret=partial(_regret, blind, aware), value_of_intent_error=error)
 
 
+class BestSample(NamedTuple):
+    """Sampled situations, with some of their `values`, and the mean reward of each `[situation, candidate]`.
+
+    The `candidates` are the arms, or continuous actions among which is the best in each situation.
+    """
+
+    values: dict[str, Array]
+    candidates: Array
+    means: Array
+
+
+def best_sample(model: IntervenedModel, names: Sequence[str]) -> BestSample | None:
+    """For a bandit's policies that are blind to intent, unless the best of them is unknown."""
+    oracle = _Oracle(model, model.roles.observe)
+    if oracle.hidden or oracle.work * _LEAST_ROWS * _EVALUATION_OPERATIONS > MAX_OPERATIONS:
+        return None
+    rows = int(np.clip(_OPTIMA_EVALUATIONS // oracle.work, _LEAST_ROWS, _BLOCK_ROWS))
+    simulator, values = _situations(model, np.arange(rows), tuple(dict.fromkeys([*oracle.given, *names])))
+    return BestSample({name: values[name] for name in names}, *oracle.candidates(values, rows, simulator.noise))
+
+
 def _best_actions(model: IntervenedModel, blind: "_Oracle", aware: "_Oracle", sees_intent: bool) -> BestActions | None:
     return (aware if sees_intent else blind).best_actions(model)
 
@@ -251,6 +272,22 @@ class _Oracle:
             _, error = cross_fit(means[0][:, : len(samples)], means[-1][:, : len(samples)])
         gaps = best[:, None] - (means[0] + means[-1])[:, len(samples) :] / 2
         return _Valued(best, error, np.maximum(gaps, 0) if self.exact else gaps)  # An agent may beat the search.
+
+    def candidates(self, values: Mapping[str, Array], rows: int, noise: Noise) -> tuple[Array, Array]:
+        """Every arm, or the continuous actions that are best in the first rows, and their means in all rows."""
+        sample = _sample(noise, 0)
+        if len(self.arms):
+            actions = np.arange(len(self.arms))
+        else:
+            some = {name: each[:_LEAST_ROWS] for name, each in values.items()}
+            if self._listed is None:
+                actions = self._argmax(some, _LEAST_ROWS, lambda *draw: sample(*draw)[:_LEAST_ROWS])
+            else:
+                actions = self._found_once(some, index_of(self._listed, some, _LEAST_ROWS))[0][:, 0]
+            actions = np.unique(actions, axis=0)
+        return actions, self._averager.means(
+            values, np.broadcast_to(actions, (rows, *actions.shape)), self._draws, sample
+        )
 
     def best_actions(self, model: IntervenedModel) -> BestActions | None:
         """Those in each situation, if situations are made of observations. A continuous action needs few of them."""

@@ -1,59 +1,69 @@
-"""The optima and values of a fitted model, which are estimates however they were computed."""
+"""The optima of a fitted model, which are estimates however they were computed, and may lie beyond its rows."""
 
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
-from typing import Self
 
+from woulda._base.arrays import Array
 from woulda.envs.intervened import IntervenedModel
-from woulda.envs.roles import Roles
+from woulda.envs.naming import action_values
 from woulda.envs.truth.bandit import bandit_truth
 from woulda.envs.truth.base import Optimum
-from woulda.envs.truth.continuous import continuous_truth
+from woulda.envs.truth.continuous import best_sample, continuous_truth
 from woulda.envs.truth.sequential import sequential_truth
-from woulda.scm_core.fitted import spread
-from woulda.scm_core.model import SCM
+from woulda.errors import printable
+from woulda.scm_core.fitted import beyond_rows, spread
+from woulda.scm_core.language.evaluator import Evaluator
+from woulda.scm_core.language.expression import Expr
+from woulda.scm_core.language.parser import parse
 
 _EFFORT = 0.04  # Refitted models share their situations, so few show how they differ.
 
-
-class FittedValue(float):
-    """A number that was computed in a fitted model, and prints its `stderr`. `refitted` gives it in each refit."""
-
-    def __new__(cls, value: float, rows: int, refitted: Callable[[], list[float]]) -> Self:
-        return super().__new__(cls, value)
-
-    def __init__(self, value: float, rows: int, refitted: Callable[[], list[float]]) -> None:
-        self._rows = rows
-        self._refitted = refitted
-
-    @cached_property
-    def stderr(self) -> float:
-        """The standard error that the fit leaves in it."""
-        return spread(self._refitted())
-
-    def __repr__(self) -> str:
-        return f"{float(self):.6g} (standard error {self.stderr:.2g}, in a model fitted to {self._rows:,} rows)"
-
-    def __reduce__(self) -> tuple[type[float], tuple[float]]:
-        return float, (float(self),)
+_logger = logging.getLogger("woulda")
 
 
-def fitted_optimum(optimum: Optimum, scm: SCM, roles: Roles) -> Optimum:
+def fitted_optimum(optimum: Optimum, model: IntervenedModel) -> Optimum:
     """`optimum`, called fitted, with an error that includes how the optima vary among refitted models."""
+    scm, roles = model.scm, model.roles
     if scm.fitted is None or optimum.kind == "unavailable":
         return optimum
     others = [_rough_optimum(IntervenedModel(refit, roles), optimum) for refit in scm.refits]
     values = [(other.observational, other.interventional, other.counterfactual) for other in others]
     errors = [spread([value for value in each if math.isfinite(value)]) for each in zip(*values, strict=True)]
     note = f"Fitted to {scm.fitted.rows:,} rows. The best of many actions looks better than it is."
+    if caution := _best_beyond_rows(model):
+        _logger.warning("%s", printable(caution))
+    notes = [note, caution, *scm.fitted.unsupported.values(), optimum.note]
     return replace(
         optimum,
         kind=optimum.kind if optimum.kind == "upper bound" else "fitted",
         stderr=math.hypot(optimum.stderr, max(filter(math.isfinite, errors), default=math.nan)),
-        note=f"{note} {optimum.note.removesuffix(' The observational value is exact.')}".strip(),
+        note=" ".join(filter(None, notes)).removesuffix(" The observational value is exact."),
     )
+
+
+def support_of(model: IntervenedModel) -> Expr | None:
+    """The condition that holds where the rows of a fit show the action, if it has one that the model can still read."""
+    text = model.scm.fitted.supported.get(model.roles.action or "") if model.scm.fitted else None
+    condition = parse(text) if text else None
+    return condition if condition and set(condition.names) <= set(model.probe) else None
+
+
+def share_beyond(condition: Expr, values: Mapping[str, Array]) -> float:
+    """The share of some rows in which that condition fails."""
+    return 1 - float(Evaluator(dict(values), max(map(len, values.values()))).result(condition).mean())
+
+
+def _best_beyond_rows(model: IntervenedModel) -> str:
+    condition, action = support_of(model), model.roles.action
+    if condition is None or action is None:
+        return ""
+    sample = None if model.sequential else best_sample(model, [name for name in condition.names if name != action])
+    if sample is None:
+        return f"The best policy was not checked against the rows, and may take {action} beyond what they show."
+    chosen = action_values(model.arms, sample.candidates[sample.means.argmax(axis=1)])
+    return beyond_rows("The best policy", action, share_beyond(condition, sample.values | {action: chosen}))
 
 
 def _rough_optimum(model: IntervenedModel, like: Optimum) -> Optimum:

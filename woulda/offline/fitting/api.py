@@ -129,10 +129,12 @@ def fit(
     rng = np.random.default_rng(whole("seed", seed, 2**63 - 1, least=0))
     log = None
     flags: dict[str, str] = {}
+    edges: dict[str, list[float]] = {}
     if roles.keys() - _READING or isinstance(data, Log):
         log = Log.of(data, **roles)
         log = spelled_as(log, [node for node in graph.nodes if columns.of_variable(log.table.columns, node)], "graph")
-        log, graph = _usable(_with_bins(_with_rewards(log, missing_rewards), bins), graph)
+        log, edges = _with_bins(_with_rewards(log, missing_rewards), bins)
+        log, graph = _usable(log, graph)
         log, graph, flags = with_context_filled(log, graph)
         table = _completed(log, graph)
     elif bins is not None or missing_rewards is not None:
@@ -146,8 +148,9 @@ def fit(
     model = FittedModel(fitter, table, log, graph, equations, flags)
     if log and model.variables[log.action].size == 1:
         raise WouldaError(f"Column {log.action!r} holds one action, so no row shows what another does. Log others.")
-    unsupported = overlap_of(model, graph, log, equations, refuses=kind != "linear")
-    scm = model.scm(name, unsupported)
+    unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind != "linear")
+    dates = [node for node in graph.nodes if table.schema.get(current(node)) in (pl.Date, pl.Datetime)]
+    scm = model.scm(name, {"unsupported": unsupported, "supported": supported, "dates": dates, "bins": edges})
     problem = None
     if log is not None:
         problem = _problem(scm, log, graph, model.variables[log.action], discount)
@@ -167,13 +170,15 @@ def _with_rewards(log: Log, choice: MissingRewards | None) -> Log:
     return log
 
 
-def _with_bins(log: Log, bins: Bins | None) -> Log:
+def _with_bins(log: Log, bins: Bins | None) -> tuple[Log, dict[str, list[float]]]:
+    """The log with each action as the median of its range, and by the action's name, the edges of those."""
     if bins is None:
-        return log
+        return log, {}
     action = columns.numbers(log.table[log.action])
-    place = bin_of(action.to_numpy(), bin_edges(action, bins))
+    edges = bin_edges(action, bins)
+    place = bin_of(action.to_numpy(), edges)
     medians = pl.DataFrame({"value": action, "bin": place}).select(pl.col("value").quantile(0.5).over("bin"))
-    return log.replace(table=log.table.with_columns(medians["value"].alias(log.action)))
+    return log.replace(table=log.table.with_columns(medians["value"].alias(log.action))), {log.action: edges.tolist()}
 
 
 def _usable(log: Log, graph: Graph) -> tuple[Log, Graph]:

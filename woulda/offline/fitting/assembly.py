@@ -118,8 +118,8 @@ class FittedModel:
                 rows &= self._log.steps > 0
         return rows
 
-    def scm(self, title: str, unsupported: Mapping[str, str]) -> SCM:
-        """The model, which remembers where it is `unsupported`."""
+    def scm(self, title: str, facts: Mapping[str, object]) -> SCM:
+        """The model, which remembers some more `facts` in its `Fitted`."""
         fitter = self._fitter
         inputs = {name: reads for name, reads in self.inputs.items() if name != STEP or not self._is_sequential}
         companions = self._companions(inputs)
@@ -164,7 +164,7 @@ class FittedModel:
             constants=fitter.constants,
             hidden=hidden,
             initial=first_hidden | initial,
-            fitted=self._record(unsupported),
+            fitted=self._record().model_copy(update=facts),
         )
         return self._with_known_checked(scm)
 
@@ -189,13 +189,12 @@ class FittedModel:
                 roots += [name] * is_root
         return found
 
-    def _record(self, unsupported: Mapping[str, str]) -> Fitted:
+    def _record(self) -> Fitted:
         fitter = self._fitter
         continuous = [each for name, each in self.variables.items() if not each.size and current(name) == name]
         return Fitted(
             rows=self._rows,
             forms=fitter.forms,
-            unsupported=dict(unsupported),
             ranges={each.name: [float(each.data.min()), float(each.data.max())] for each in continuous},
             counts=fitter.counts,
             errors=fitter.errors,

@@ -14,6 +14,7 @@ from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import POSITIVITY_TOLERANCE, regression_fits
 from woulda.offline.features import Features
 from woulda.offline.fitting.assembly import FittedModel
+from woulda.offline.fitting.spans import spans_of
 from woulda.offline.fitting.terms import TermTable, lines, values_of
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.inputs import bin_edges, bin_of
@@ -22,7 +23,11 @@ from woulda.offline.offpolicy.estimate import FEWEST_EFFECTIVE_ROWS, effective_s
 from woulda.offline.overlap import supported
 from woulda.scm_core.graphs.graph import Graph
 
-_RANGES = 4  # that a continuous action is cut into
+_QUARTERS = 4
+_EQUAL_RANGES = (2, 4, 8)  # that an amount is also cut into. Few show a gap in fewer rows, and many a narrower one.
+_OUTLIERS = 0.001  # of the rows at either end, which do not stretch those ranges
+_EDGE_ROWS = 0.02  # of those beside a gap, which show whether they thin out towards it
+_ABRUPT_EDGE = 0.15  # of the interquartile range. Those rows span 0.04 of it if it is uniform, and 0.5 if normal.
 _ROWS_A_CELL = 20
 _MODELLED_VALUES = 10  # of a cause whose propensities are learnt
 _CHECKED_ROWS = 100_000
@@ -37,10 +42,15 @@ class _Gap(NamedTuple):
     text: str
 
 
-def overlap_of(
-    model: FittedModel, graph: Graph, log: Log | None, known: Collection[str], refuses: bool
-) -> dict[str, str]:
-    """For some variables, where the rows do not show what setting them does. A wide gap of an action may be refused.
+class Overlap(NamedTuple):
+    """For some variables, where the rows do not show what setting them does, and a condition for where they do."""
+
+    unsupported: dict[str, str]
+    supported: dict[str, str]
+
+
+def overlap_of(model: FittedModel, graph: Graph, log: Log | None, known: Collection[str], refuses: bool) -> Overlap:
+    """What the rows show of the effects of the action. A wide gap may be refused.
 
     With no action, each finite variable that has causes is checked, if a regression reads it.
     """
@@ -52,7 +62,7 @@ def overlap_of(
         causes = [name for name in causes if any(name in reads for reads in regressed)]
     else:
         causes = [log.action]
-    found = {}
+    found = Overlap({}, {})
     for cause in causes:
         later = graph.descendants(cause) - {cause}
         effects = [name for name in fitted if name in later]
@@ -74,7 +84,10 @@ def overlap_of(
                 "from theirs. Log other actions, or get bounds from `woulda evaluate`."
             )
         if texts := [*([gap.text] if gap else []), *_wide_holes(own)]:
-            found[cause] = f"{'; and '.join(texts)}. There the model extrapolates."
+            found.unsupported[cause] = f"{'; and '.join(texts)}. There the model extrapolates."
+        if log and _is_amount(own):
+            own, *others = _sample([own, *others], shuffled=True)
+            found.supported[cause] = spans_of(own, others)
     if log and log.reward in fitted and refuses:
         _require_rewards(model, log.reward)
     return found
@@ -91,28 +104,80 @@ def _require_rewards(model: FittedModel, reward: str) -> None:
         raise WouldaError(f"Unsupported: {gap.text}. No other rewards can stand for those. Leave those rows out.")
 
 
+def _is_amount(cause: FittedVariable) -> bool:
+    """Whether it is a number with so many values that they are judged in ranges."""
+    return not cause.categorical and not 0 < cause.size <= _MODELLED_VALUES
+
+
 def _widest_gap(cause: FittedVariable, others: Sequence[FittedVariable], last_only: bool = False) -> _Gap | None:
-    """That of the value which most rows lack, given the `others`. A continuous cause is cut into quarters."""
+    """The widest, given the `others`: among a finite cause's values, or an amount's quarters or equal ranges."""
     if not others or cause.size == 1:
         return None
     cause, *others = _sample([cause, *others])
-    edges = None if cause.size else bin_edges(pl.Series(cause.data), _RANGES)
-    taken, codes = np.unique(cause.data if edges is None else bin_of(cause.data, edges), return_inverse=True)
     features = Features.of(pl.DataFrame([_column(other) for other in others]))
-    is_tabular = 0 < math.prod(other.size for other in others) <= len(codes) / _ROWS_A_CELL
-    by_chances = 0 < cause.size <= _MODELLED_VALUES and not is_tabular and len(codes) >= _ROWS_A_CELL * FOLDS
-    lacking = _unlikely(features, codes) if by_chances else ~supported(features, codes)
-    lacking[:, :-1] &= not last_only
-    shares = lacking.mean(axis=0)
-    if not shares.any():
+    gaps = []
+    if cause.size:
+        taken, codes = np.unique(cause.data, return_inverse=True)
+        is_tabular = 0 < math.prod(other.size for other in others) <= len(codes) / _ROWS_A_CELL
+        by_chances = cause.size <= _MODELLED_VALUES and not is_tabular and len(codes) >= _ROWS_A_CELL * FOLDS
+        lacking = _unlikely(features, codes) if by_chances else ~supported(features, codes)
+        lacking[:, :-1] &= not last_only
+        if _is_amount(cause):
+            lacking = _but_for_tails(lacking, cause.amounts, cause.levels[taken], cause.levels[taken])
+        shares = lacking.mean(axis=0)
+        worst = int(shares.argmax())
+        gaps.append(_gap(shares[worst], cause, cause.literal(taken[worst]), others, lacking[:, worst]))
+    else:
+        gaps.append(_gap_in_ranges(cause, others, features, bin_edges(pl.Series(cause.data), _QUARTERS)))
+    if _is_amount(cause):
+        least, low, high, most = np.quantile(cause.amounts, [0, _OUTLIERS, 1 - _OUTLIERS, 1])
+        for count in _EQUAL_RANGES:
+            edges = np.array([least, *np.linspace(low, high, count + 1)[1:-1], most])
+            gaps.append(_gap_in_ranges(cause, others, features, edges, spares_tails=True))
+    return max(filter(None, gaps), default=None)
+
+
+def _gap_in_ranges(
+    cause: FittedVariable,
+    others: Sequence[FittedVariable],
+    features: Features,
+    edges: Array,
+    spares_tails: bool = False,
+) -> _Gap | None:
+    """Its share is the mean over the ranges, and its sentence names those that the same rows lack."""
+    taken, codes = np.unique(bin_of(cause.amounts, edges), return_inverse=True)
+    lacking = ~supported(features, codes)
+    if spares_tails:
+        lacking = _but_for_tails(lacking, cause.amounts, edges[taken], edges[taken + 1])
+    worst = int(lacking.sum(axis=0).argmax())
+    apart = np.flatnonzero(~lacking[lacking[:, worst]].all(axis=0))
+    first, last = apart[apart < worst].max(initial=-1) + 1, apart[apart > worst].min(initial=len(taken)) - 1
+    between = f"between {edges[taken[first]]:.4g} and {edges[taken[last] + 1]:.4g}"
+    return _gap(lacking.mean(), cause, between, others, lacking[:, worst])
+
+
+def _but_for_tails(lacking: Array, amounts: Array, lows: Array, highs: Array) -> Array:
+    """The gaps in some ranges, less those that lie beyond a tail which thins out. A rule ends the amounts abruptly."""
+
+    def is_tail(own: Array, low: float, high: float) -> bool:
+        sides = [side for side in (low - own[own < low], own[own > high] - high) if len(side) >= _ROWS_A_CELL]
+        if len(sides) != 1:
+            return False
+        stray = 2 / len(sides[0])
+        near, far, first, third = np.quantile(sides[0], [stray, stray + _EDGE_ROWS, 0.25, 0.75])
+        return bool(far - near > _ABRUPT_EDGE * (third - first))
+
+    tails = [is_tail(amounts[rows], low, high) for rows, low, high in zip(lacking.T, lows, highs, strict=True)]
+    return np.asarray(lacking & ~np.array(tails))
+
+
+def _gap(
+    share: float, cause: FittedVariable, value: str, others: Sequence[FittedVariable], is_inside: Array
+) -> _Gap | None:
+    if not share:
         return None
-    worst = int(shares.argmax())
-    place = taken[worst]
-    value = cause.literal(place) if edges is None else f"between {edges[place]:.4g} and {edges[place + 1]:.4g}"
-    rows = f"{100 * shares[worst]:.2g}% of the rows, which differ most in {_telling(others, lacking[:, worst])}"
-    return _Gap(
-        float(shares.max() if edges is None else shares.mean()), f"{cause.name} is all but never {value} in {rows}"
-    )
+    rows = f"{100 * is_inside.mean():.2g}% of the rows, which differ most in {_telling(others, is_inside)}"
+    return _Gap(float(share), f"{cause.name} is all but never {value} in {rows}")
 
 
 def _unlikely(features: Features, codes: Array) -> Array:
@@ -131,9 +196,11 @@ def _unlikely(features: Features, codes: Array) -> Array:
     return np.asarray(~supported(features, codes, chances) | (chances <= least))
 
 
-def _sample(variables: Sequence[FittedVariable]) -> list[FittedVariable]:
+def _sample(variables: Sequence[FittedVariable], shuffled: bool = False) -> list[FittedVariable]:
     rows = len(variables[0].data)
-    kept = np.random.default_rng(0).choice(rows, _CHECKED_ROWS, replace=False) if rows > _CHECKED_ROWS else slice(None)
+    if rows <= _CHECKED_ROWS and not shuffled:
+        return list(variables)
+    kept = np.random.default_rng(0).choice(rows, min(rows, _CHECKED_ROWS), replace=False)
     return [variable[kept] for variable in variables]
 
 

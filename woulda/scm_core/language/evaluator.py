@@ -118,7 +118,9 @@ class Evaluator:
     def _apply(self, op: str, args: list[Array], live: Live) -> Array:
         if op in COMPARISONS and (is_text(args[0]) or is_text(args[1])):
             if is_text(args[0]) != is_text(args[1]):
-                raise WouldaError("a label is compared with a number. Compare it with a label, in quotes.")
+                raise WouldaError(
+                    "a label is compared with a number. Quote labels. In a model, a time is a number of days."
+                )
             if op not in ("==", "!="):
                 raise WouldaError(f"{op} needs labels that have an order. List the variable's labels under [values].")
             return _ELEMENTWISE[op](*_aligned(args))
@@ -176,7 +178,8 @@ class Evaluator:
     def _position(self, value: Array, allowed: Array, live: Live) -> Array:
         found = positions(allowed, value)
         choices = listing(allowed.tolist()).replace("{", "{{").replace("}", "}}")
-        self._require(found >= 0, live, f"{{}} is not among the values {choices}. Add it under [values]", value)
+        remedy = "Stay among them, as by clip(x, low, high), or add it under [values], or fit with the kind 'linear'"
+        self._require(found >= 0, live, f"{{}} is not among the values {choices}. {remedy}", value)
         return np.maximum(found, 0)
 
     def _conform(self, value: Array, allowed: Array, live: Live) -> Array:

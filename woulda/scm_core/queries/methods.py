@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
@@ -15,6 +15,7 @@ from woulda.scm_core.queries import exact, gaussian, importance
 from woulda.scm_core.queries.answer import Answer
 from woulda.scm_core.queries.syntax import Query, read_query
 from woulda.scm_core.queries.twin import TwinNetwork
+from woulda.scm_core.transforms import intervene, setting
 
 _NUMBERS_A_SAMPLE = 6  # its value, its weight, and copies of both
 _REFIT_SAMPLES = 10_000  # Refitted models share their draws, so few show how they differ.
@@ -25,7 +26,7 @@ def ask(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = Fa
     answer = answer_as_written(scm, text, samples, seed, once)
     if scm.fitted is None:
         return answer
-    scm.fitted.caution(TwinNetwork(scm, read_query(text)).settings)
+    caution(scm, TwinNetwork(scm, read_query(text)).settings)
     shared_seed = resolve_seed(seed)
     found: list[dict[object, float]] = []
     for refit in scm.refits:
@@ -36,6 +37,20 @@ def ask(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = Fa
     error = max(spread([each.get(outcome, 0.0) for each in found]) for outcome in outcomes)
     method = f"{answer.method}, in a model fitted to {scm.fitted.rows:,} rows"
     return Answer(answer.value, math.hypot(answer.stderr, error), method, error)
+
+
+def caution(scm: BaseSCM, settings: Iterable[tuple[str, object]]) -> None:
+    """Warn where settings take a fitted model beyond its rows."""
+
+    def chance(name: str, to: object, condition: str) -> float:
+        try:
+            changed = intervene(scm, {name: to})
+            return float(answer_as_written(changed, f"E[{condition}]", _REFIT_SAMPLES, 0, once=True))
+        except WouldaError:  # The model is sequential, or the setting reads another world.
+            return math.nan
+
+    if scm.fitted:
+        scm.fitted.caution([(name, setting(scm, name, to)) for name, to in settings], chance)
 
 
 def answer_as_written(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:

@@ -225,6 +225,11 @@ class _Worlds:
         """Refuse a test for a value that the variable never has: it is likelier a slip than a question."""
         if expr.op not in COMPARISONS:
             return expr
+        if fitted := self.scm.fitted:
+            for one, other in (expr.args, expr.args[::-1]):
+                if one.op == "name" and origin(one.value) in fitted.dates and other.op == "constant":
+                    days = constant(fitted.as_held(origin(one.value), other.value[0].tolist()))
+                    expr = expr.over(*(days if side is other else side for side in expr.args))
         for one, other in (expr.args, expr.args[::-1]):
             known = self.values.get(origin(one.value)) if one.op == "name" and other.op == "constant" else None
             if known is not None and (is_text(known) or expr.op in ("==", "!=")):

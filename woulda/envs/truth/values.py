@@ -1,0 +1,99 @@
+"""The value of a policy: from tables where a problem has them, and otherwise from simulated episodes."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from woulda._base.statistics import stderr
+from woulda.envs.episodes import Episodes
+from woulda.envs.policies import Policy
+from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
+from woulda.envs.truth import sequential
+from woulda.envs.truth.fitted import share_beyond, support_of
+from woulda.envs.truth.tables import NoTablesError
+from woulda.errors import printable
+from woulda.scm_core.fitted import beyond_rows, spread
+
+if TYPE_CHECKING:
+    from woulda.envs.problem import Problem
+
+_STEPS = 200_000  # that are simulated
+_FEWEST_EPISODES = 200
+_USUAL_LENGTH = 100  # of an episode that has no limit
+
+_logger = logging.getLogger("woulda")
+
+
+class EstimatedValue(float):
+    """A number that prints its `stderr` and `how` it was found. `error` works that out when it is first needed."""
+
+    def __new__(cls, value: float, how: str, error: Callable[[], float]) -> Self:
+        return super().__new__(cls, value)
+
+    def __init__(self, value: float, how: str, error: Callable[[], float]) -> None:
+        self._how = how
+        self._error = error
+
+    @cached_property
+    def stderr(self) -> float:
+        """The standard error that a simulation and a fit leave in it."""
+        return self._error()
+
+    def __repr__(self) -> str:
+        return f"{float(self):.6g} (standard error {self.stderr:.2g}, {self._how})"
+
+    def __reduce__(self) -> tuple[type[float], tuple[float]]:
+        return float, (float(self),)
+
+
+def value_of(problem: "Problem", policy: Policy, refits: Callable[[], Iterator["Problem"]]) -> float:
+    """A plain float if it is exact. `refits` gives the problem in each refitted model."""
+    model = problem.intervened
+    fitted = model.scm.fitted
+    in_fit = f"in a model fitted to {fitted.rows:,} rows" if fitted else ""
+    _caution(problem, policy)
+    try:
+        exact = sequential.value(model, policy)
+    except NoTablesError:
+        pass
+    else:
+        if fitted is None:
+            return exact
+        return EstimatedValue(
+            exact, in_fit, lambda: spread([sequential.value(each.intervened, policy) for each in refits()])
+        )
+
+    returns = _played(problem, policy, _STEPS).returns(problem.discount)
+
+    def error() -> float:
+        """Refitted models share their noise, so fewer episodes show how they differ."""
+        values = [_played(each, policy, _STEPS // 4).returns(problem.discount).mean() for each in refits()]
+        return math.hypot(stderr(returns), spread(values) if fitted else 0)
+
+    return EstimatedValue(returns.mean(), f"from {len(returns):,} simulated episodes {in_fit}".strip(), error)
+
+
+def _played(problem: "Problem", policy: Policy, steps: int, record: tuple[str, ...] = ()) -> Episodes:
+    """Episodes of about so many steps in all, from each phase by turns."""
+    model = problem.intervened
+    runs = np.arange(max(steps // (problem.horizon or problem.time_limit or _USUAL_LENGTH), _FEWEST_EPISODES))
+    options = Options("truth", runs % model.phases * model.period, policy.reads_intent, feedback=False, record=record)
+    return rollout(problem, policy, runs, 0, options)
+
+
+def _caution(problem: "Problem", policy: Policy) -> None:
+    """Warn if a policy may take a fitted model beyond its rows."""
+    fitted, action = problem.scm.fitted, problem.roles.action
+    if fitted is None or action is None or policy.natural:
+        return
+    cautions = [fitted.unsupported.get(action, "")]
+    if condition := support_of(problem.intervened):
+        values = _played(problem, policy, _STEPS // 20, tuple(condition.names)).recorded
+        cautions.append(beyond_rows("The policy", action, share_beyond(condition, values)))
+    for text in filter(None, cautions):
+        _logger.warning("%s", printable(text))
