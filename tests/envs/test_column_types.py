@@ -183,7 +183,7 @@ def test_dates_are_adjusted_for_as_numbers():
     rows = {"a": action, "y": day / 1000 + rng.normal(size=1000), "day": day}
     dated = rows | {"day": [date(1970, 1, 1) + timedelta(int(each)) for each in day]}
     values = [woulda.evaluate(table, "always:1", **ROLES, context="day").best.value for table in (rows, dated)]
-    assert values[0] == pytest.approx(values[1])
+    assert values[0] == pytest.approx(values[1], abs=0.01)  # Dates add their calendar, which is idle here.
     assert woulda.fit(dated, "day -> y").equations == woulda.fit(rows, "day -> y").equations
     assert woulda.discover(dated).edges == woulda.discover(rows).edges
 
