@@ -193,3 +193,12 @@ def test_a_context_column_with_no_value_at_all_changes_nothing(dtype):
     log = log_of(DESIGNS["linear"](rng, 200), rng)
     empty = log.with_columns(x_empty=pl.lit(None, dtype))
     assert effect(empty).best.difference == approx(effect(log).best.difference)
+
+
+def test_a_number_whose_rare_values_are_noisy_is_no_category():
+    rng = np.random.default_rng(0)
+    weight = rng.lognormal(4.2, 0.25, 2000).round(1)
+    features = Features.of(pl.DataFrame({"weight": weight}))
+    residuals = rng.normal(size=2000) * (weight / 70) ** 3
+    assert list(features.levels) == ["weight"]
+    assert categories.level_means(features, residuals, np.zeros(2000, int), np.arange(2000) % 5, every=False) == {}

@@ -41,8 +41,6 @@ def _shrunk_means(codes: Array, residuals: Array, action: Array, fold: Array, al
 
     Unless `always`, there are none if the levels differ by no more than chance.
     """
-    from scipy.special import chdtri
-
     levels = int(codes.max()) + 1
     known = codes[: len(residuals)]
     sizes = np.bincount(known, minlength=levels)
@@ -50,13 +48,24 @@ def _shrunk_means(codes: Array, residuals: Array, action: Array, fold: Array, al
         within = residuals - divide(np.bincount(known, residuals, levels), sizes)[known]
         residuals = residuals - divide(np.bincount(action, within), np.bincount(action))[action]
     residuals = residuals - residuals.mean()
+    if not (always or _levels_differ(known, residuals)):
+        return None
     seen = np.count_nonzero(sizes)
     noise = within @ within / max(len(within) - seen, 1) + 1e-12 * residuals.var()
     between = float(divide(np.bincount(known, residuals, levels) ** 2, sizes).sum())
-    if not always and (not 1 < seen < len(within) or between <= noise * chdtri(seen - 1, _LEVEL)):
-        return None
     prior_rows = divide(np.array(noise * len(within)), np.array(between - noise * (seen - 1)), len(within))
     return other_folds_means(codes, residuals, fold, float(prior_rows))
+
+
+def _levels_differ(codes: Array, residuals: Array) -> bool:
+    """Whether rows of one level have like residuals. Only pairs count, so a level that is just noisy shows nothing."""
+    from scipy.special import chdtri
+
+    sizes, totals, squares, fourths = (np.bincount(codes, residuals**power) for power in (0, 1, 2, 4))
+    shared = np.count_nonzero(sizes > 1)
+    agreement = divide(totals**2 - squares, sizes).sum()
+    variance = 2 * divide(np.maximum(squares**2 - fourths, 0), sizes**2).sum()
+    return bool(shared > 1 and agreement > (chdtri(shared, _LEVEL) - shared) * np.sqrt(variance / (2 * shared)))
 
 
 def other_folds_means(codes: Array, residuals: Array, fold: Array, prior_rows: float = 0.0) -> Array:
