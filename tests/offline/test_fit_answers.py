@@ -69,7 +69,9 @@ def test_a_shift_beyond_the_rows_warns(rng, roles, caplog):
 def test_a_value_with_no_tables_is_simulated_and_has_the_error_of_the_fit(rng):
     x, a = rng.random((2, 1000))
     problem = fit({"x": x, "a": a, "y": rng.normal(x + a)}, GRAPH, **ROLES)
-    value = problem.value("1 - x")
+    with pytest.raises(WouldaError, match=r"Invalid action 2\. Keep it from 0\.00.* wider `bounds`"):
+        problem.value("2")
+    value = problem.with_parameters(bounds={"a": [-1, 2]}).value("1 - x")
     assert value == approx(1, abs=3.5 * value.stderr)
     assert value.stderr == approx(1000**-0.5, rel=0.45)
     assert "simulated episodes in a model fitted to 1,000 rows" in str(value)

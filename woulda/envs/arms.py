@@ -199,6 +199,13 @@ class Arms:
 def invalid_actions(arms: Arms, actions: object, runs: int) -> WouldaError:
     """The error for actions that `Arms.check` refuses."""
     if arms.bounds is not None:
+        if isinstance(actions, np.ndarray) and actions.shape == (runs, 1) == (runs, arms.bounds.shape[1]):
+            low, high = arms.bounds[:, 0].tolist()
+            if actions.dtype.kind == "f" and len(outside := actions[(actions < low) | (actions > high)]):
+                return WouldaError(
+                    f"Invalid action {outside[0]:g}. Keep it from {low!r} to {high!r}, as by clip(x, low, high), or "
+                    "give the problem wider `bounds`."
+                )
         wanted = f"a vector from {arms.bounds[0].tolist()} to {arms.bounds[1].tolist()}"
     else:
         wanted = f"a whole number from 0 to {len(arms) - 1}"

@@ -212,11 +212,11 @@ class Problem(BaseProblem):
         >>> round(Problem.load("inventory").value("1 - intent"), 6)
         9.0
         """
-        from woulda.envs.truth.values import value_of
+        from woulda.envs.values import value_of
 
         has_intent = self.intervened.intent is not None
         played = policy_for(policy, self.arms, self.observations, intent=has_intent)
-        return value_of(self, played, lambda: refits_of(self))
+        return value_of(self, self.intervened, played, lambda: ((each, each.intervened) for each in refits_of(self)))
 
     @property
     def tables(self) -> Tables:

@@ -21,6 +21,7 @@ _SURPRISE = 18.0  # -log of the chance of a gap that the tree's search could not
 _SURPRISE_AN_EXCEPTION = 12.0
 _LEVEL_SURPRISE = 7.0  # likewise for a level, beyond the log of the number of levels
 _ATTEMPTS = 4
+_RARER = 20  # times than in all rows, that an action must be for its propensity to rule it out
 _LOW_SCORE = 0.3  # of an action's mean propensity. Propensities that stay above it point to no gap.
 _CUTOFF_COLUMNS = 6
 _CUTOFF_SHARES = (1.0, 0.4, 0.25, 0.2, 0.15, 0.15)
@@ -64,6 +65,11 @@ def supported(features: Features, action: Array, scores: Array | None = None, gr
             scored = np.column_stack([values, scores[:, common[: actions - 1]].astype(np.float32)])
             found &= ~_gaps(scored, action, counted, sample) | (scores > scores.mean(axis=0))
     return found
+
+
+def least_chances(shares: Array, rows: int) -> Array:
+    """The propensity at or below which so many `rows` cannot show each action, given its share of them all."""
+    return np.asarray(np.minimum(1 / rows, shares / _RARER))
 
 
 def _cutoff_scores(values: Array, sample: Array, taken: Array) -> Iterator[Array]:

@@ -154,7 +154,7 @@ class Fitted(Schema):
                     shown = shown or f"{low!r} <= {quoted(name)} <= {high!r}"
                 elif not low <= float(str(to)) <= high:
                     cautions.append(
-                        f"The rows show {name} from {low:.4g} to {high:.4g}. At {to} the model extrapolates."
+                        f"The rows show {name} from {low:.4g} to {high:.4g}. At {float(str(to)):g} the model extrapolates."
                     )
                     continue
             if shown:

@@ -86,7 +86,10 @@ def _shown(rule: BestRule, model: IntervenedModel) -> str:
     fitted = model.scm.fitted
     if fitted is None:
         return str(rule)
-    ranges = {name: type(each)(fitted.as_date(name, value) for value in each) for name, each in rule.ranges.items()}
+    ranges: dict[str, Allowed] = {}
+    for name, allowed in rule.ranges.items():
+        values = [fitted.as_date(name, value) for value in allowed]
+        ranges[name] = values if isinstance(allowed, list) else (values[0], values[1])
     return str(rule._replace(ranges=ranges))
 
 

@@ -19,8 +19,8 @@ from woulda.offline.fitting.terms import TermTable, lines, values_of
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.inputs import bin_edges, bin_of
 from woulda.offline.learners import FOLDS, Learner
-from woulda.offline.offpolicy.estimate import FEWEST_EFFECTIVE_ROWS, effective_size
-from woulda.offline.overlap import supported
+from woulda.offline.offpolicy.estimate import effective_size, rests_on_few
+from woulda.offline.overlap import least_chances, supported
 from woulda.scm_core.graphs.graph import Graph
 
 _QUARTERS = 4
@@ -31,7 +31,6 @@ _ABRUPT_EDGE = 0.15  # of the interquartile range. Those rows span 0.04 of it if
 _ROWS_A_CELL = 20
 _MODELLED_VALUES = 10  # of a cause whose propensities are learnt
 _CHECKED_ROWS = 100_000
-_ROWS_AN_EFFECTIVE_ONE = 4
 _WIDE_HOLE = 0.2  # of the range that holds all but the outermost rows
 
 
@@ -188,10 +187,10 @@ def _unlikely(features: Features, codes: Array) -> Array:
     rows = len(codes)
     chances = Learner(features, np.random.default_rng(0).permutation(rows) % FOLDS).chances(codes)
     counts = np.bincount(codes)
-    least = np.minimum(1, counts / 20) / rows
+    least = least_chances(counts / rows, rows)
     for code, count in enumerate(counts):
         effective = effective_size(1 / np.maximum(chances[codes == code, code], least[code]))
-        if effective < min(FEWEST_EFFECTIVE_ROWS, count / _ROWS_AN_EFFECTIVE_ONE):
+        if rests_on_few(effective, count):
             least[code] = count / 20 / rows
     return np.asarray(~supported(features, codes, chances) | (chances <= least))
 

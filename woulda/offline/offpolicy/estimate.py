@@ -12,6 +12,7 @@ from woulda._base.arrays import Array
 CONFIDENCE = 0.95
 FEWEST_EFFECTIVE_ROWS = 30
 _FEWEST_EFFECTIVE_GROUPS = 8
+_MOST_ROWS_AN_EFFECTIVE_ONE = 4
 RESAMPLES = 200
 _BLOCKS = 400
 
@@ -152,6 +153,11 @@ def student(degrees: float) -> float:
     from scipy.special import stdtrit
 
     return float(stdtrit(degrees, (1 + CONFIDENCE) / 2))
+
+
+def rests_on_few(effective: float, rows: int) -> bool:
+    """Whether weights leave too few `effective` rows, and that is their fault and not that of a short log."""
+    return effective < min(FEWEST_EFFECTIVE_ROWS, rows / _MOST_ROWS_AN_EFFECTIVE_ONE)
 
 
 def effective_size(weights: Array) -> float:

@@ -167,7 +167,7 @@ class LearnedModels(CellMeans):
         outside_gaps = overlap.supported(logged, data.steps.action, self._chances[:rows], groups)
         found = np.ones(data.shape, bool, order="F")
         if self.propensity_model is None:  # Some classifiers, such as forests, give 0 by chance.
-            found = self.propensities > np.minimum(1 / rows, self._shares / 20)
+            found = self.propensities > overlap.least_chances(self._shares, rows)
         row, action = np.nonzero(~outside_gaps)
         found[data.context[row], action] = False
         return found

@@ -5,13 +5,7 @@ import numpy as np
 from woulda._base import dtypes
 from woulda.errors import listing, suggest
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
-from woulda.offline.offpolicy.estimate import (
-    FEWEST_EFFECTIVE_ROWS,
-    Estimate,
-    noted,
-    unreliable,
-    widened,
-)
+from woulda.offline.offpolicy.estimate import Estimate, noted, rests_on_few, unreliable, widened
 from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import OffPolicyTask
 
@@ -21,7 +15,6 @@ NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
 _ROWS_A_LABEL = 4
 _MOST_THIN_ROWS = 0.25
-_MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
 
 
 def positivity_violation(task: OffPolicyTask) -> str:
@@ -46,8 +39,8 @@ def failed_checks(task: OffPolicyTask) -> str:
         gap = ", or the log never tries part of the policy" if task.mean_ratio < 1 else ""
         mean = abs(round(task.mean_ratio, 6))
         return f"Unreliable: the weights average {mean:.3g}, not 1, so the propensities are wrong{gap}."
-    rows = task.ratios.astype(bool).sum() if task.effective_rows < FEWEST_EFFECTIVE_ROWS else 0
-    if rows > _MOST_ROWS_AN_EFFECTIVE_ONE * task.effective_rows:
+    rows = int(np.count_nonzero(task.ratios))
+    if rests_on_few(task.effective_rows, rows):
         return f"Overlap is poor: {rows:,} rows follow the policy, but a few of them stand for nearly all the others."
     if task.data.log.propensity or not isinstance(task.nuisance, LearnedModels):
         return ""  # Cell averages balance every term exactly.

@@ -1,15 +1,18 @@
 """The value of a policy: from tables where a problem has them, and otherwise from simulated episodes."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from woulda._base.statistics import stderr
 from woulda.envs.episodes import Episodes
+from woulda.envs.interface import BaseProblem
+from woulda.envs.intervened import IntervenedModel
 from woulda.envs.policies import Policy
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
@@ -18,9 +21,6 @@ from woulda.envs.truth.fitted import share_beyond, support_of
 from woulda.envs.truth.tables import NoTablesError
 from woulda.errors import printable
 from woulda.scm_core.fitted import beyond_rows, spread
-
-if TYPE_CHECKING:
-    from woulda.envs.problem import Problem
 
 _STEPS = 200_000  # that are simulated
 _FEWEST_EPISODES = 200
@@ -51,49 +51,49 @@ class EstimatedValue(float):
         return float, (float(self),)
 
 
-def value_of(problem: "Problem", policy: Policy, refits: Callable[[], Iterator["Problem"]]) -> float:
-    """A plain float if it is exact. `refits` gives the problem in each refitted model."""
-    model = problem.intervened
+def value_of(
+    problem: BaseProblem,
+    model: IntervenedModel,
+    policy: Policy,
+    refits: Callable[[], Iterable[tuple[BaseProblem, IntervenedModel]]],
+) -> float:
+    """A plain float if it is exact. `refits` gives the problem and its model in each refit."""
     fitted = model.scm.fitted
     in_fit = f"in a model fitted to {fitted.rows:,} rows" if fitted else ""
-    _caution(problem, policy)
-    try:
+    _caution(problem, model, policy)
+    with contextlib.suppress(NoTablesError):
         exact = sequential.value(model, policy)
-    except NoTablesError:
-        pass
-    else:
         if fitted is None:
             return exact
-        return EstimatedValue(
-            exact, in_fit, lambda: spread([sequential.value(each.intervened, policy) for each in refits()])
-        )
+        return EstimatedValue(exact, in_fit, lambda: spread([sequential.value(each, policy) for _, each in refits()]))
 
-    returns = _played(problem, policy, _STEPS).returns(problem.discount)
+    returns = _played(problem, model, policy, _STEPS).returns(model.discount)
 
     def error() -> float:
         """Refitted models share their noise, so fewer episodes show how they differ."""
-        values = [_played(each, policy, _STEPS // 4).returns(problem.discount).mean() for each in refits()]
+        values = [_played(*refit, policy, _STEPS // 4).returns(model.discount).mean() for refit in refits()]
         return math.hypot(stderr(returns), spread(values) if fitted else 0)
 
     return EstimatedValue(returns.mean(), f"from {len(returns):,} simulated episodes {in_fit}".strip(), error)
 
 
-def _played(problem: "Problem", policy: Policy, steps: int, record: tuple[str, ...] = ()) -> Episodes:
+def _played(
+    problem: BaseProblem, model: IntervenedModel, policy: Policy, steps: int, record: tuple[str, ...] = ()
+) -> Episodes:
     """Episodes of about so many steps in all, from each phase by turns."""
-    model = problem.intervened
-    runs = np.arange(max(steps // (problem.horizon or problem.time_limit or _USUAL_LENGTH), _FEWEST_EPISODES))
+    runs = np.arange(max(steps // (model.horizon or model.time_limit or _USUAL_LENGTH), _FEWEST_EPISODES))
     options = Options("truth", runs % model.phases * model.period, policy.reads_intent, feedback=False, record=record)
     return rollout(problem, policy, runs, 0, options)
 
 
-def _caution(problem: "Problem", policy: Policy) -> None:
+def _caution(problem: BaseProblem, model: IntervenedModel, policy: Policy) -> None:
     """Warn if a policy may take a fitted model beyond its rows."""
-    fitted, action = problem.scm.fitted, problem.roles.action
+    fitted, action = model.scm.fitted, model.roles.action
     if fitted is None or action is None or policy.natural:
         return
     cautions = [fitted.unsupported.get(action, "")]
-    if condition := support_of(problem.intervened):
-        values = _played(problem, policy, _STEPS // 20, tuple(condition.names)).recorded
+    if condition := support_of(model):
+        values = _played(problem, model, policy, _STEPS // 20, tuple(condition.names)).recorded
         cautions.append(beyond_rows("The policy", action, share_beyond(condition, values)))
     for text in filter(None, cautions):
         _logger.warning("%s", printable(text))
