@@ -211,8 +211,9 @@ def test_a_problem_with_no_tables_reports_returns(equations, initial, reason):
     problem = problem_of(equations, initial, horizon=5)
     assert problem.optimum.kind == "unavailable"
     assert reason in problem.optimum.note
+    assert "simulated" in str(problem.value("uniform"))
     with pytest.raises(WouldaError, match=reason):
-        problem.value("uniform")
+        problem.tables  # noqa: B018
     metrics = set(woulda.run(problem, ["random"], runs=2, steps=20, jobs=1).summary()["metric"])
     assert "episode_return" in metrics
     assert "counterfactual_regret" not in metrics

@@ -112,7 +112,9 @@ def _readable(facts: dict[str, Any]) -> str:
         if title == "optimum":
             lines = _optima(content)
         elif title.startswith("best_policy"):
-            wrapped = (textwrap.wrap(line, _RULE_WIDTH, subsequent_indent="    ") for line in content)
+            wrapped = (
+                textwrap.wrap(line, _RULE_WIDTH, subsequent_indent="    ", break_on_hyphens=False) for line in content
+            )
             lines = [part for parts in wrapped for part in parts]
         elif isinstance(content, dict):
             lines = [f"{key} = {value if isinstance(value, str) else _json(value)}" for key, value in content.items()]

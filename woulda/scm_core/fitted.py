@@ -152,9 +152,9 @@ class Fitted(Schema):
                 low, high = self.ranges[name]
                 if not _NUMBER.fullmatch(str(to)):
                     shown = shown or f"{low!r} <= {quoted(name)} <= {high!r}"
-                elif not low <= float(str(to)) <= high:
+                elif not low <= (at := float(str(to))) <= high:
                     cautions.append(
-                        f"The rows show {name} from {low:.4g} to {high:.4g}. At {float(str(to)):g} the model extrapolates."
+                        f"The rows show {name} from {low:.4g} to {high:.4g}. At {at:g} the model extrapolates."
                     )
                     continue
             if shown:

@@ -85,4 +85,4 @@ def _rounded(column: Array) -> Array:
     if column.dtype.kind != "f" or len(np.unique(column)) <= _FEW_VALUES:
         return column
     digits = 1 - math.floor(math.log10(column.std()))
-    return np.asarray((np.ceil(column * 10.0**digits) / 10.0**digits).round(digits))
+    return np.asarray((np.ceil(column * 10.0**digits) / 10.0**digits).round(digits) + 0.0)  # no -0.0
