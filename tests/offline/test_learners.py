@@ -202,3 +202,17 @@ def test_a_number_whose_rare_values_are_noisy_is_no_category():
     residuals = rng.normal(size=2000) * (weight / 70) ** 3
     assert list(features.levels) == ["weight"]
     assert categories.level_means(features, residuals, np.zeros(2000, int), np.arange(2000) % 5, every=False) == {}
+
+
+def test_an_instruments_interval_allows_for_a_rough_surface():
+    covered = 0
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        x, hidden = rng.normal(size=(3, 1500)), rng.normal(size=1500)
+        side = np.sign(x.sum(axis=0))
+        nudge = (rng.logistic(size=1500) < side) * 1
+        action = (rng.logistic(size=1500) < 2 * nudge + hidden - 1) * 1
+        log = log_of(Population(x, side, side), rng).with_columns(nudge=nudge, action=action)
+        best = effect(log.with_columns(reward=rng.normal(action + 2 * side + hidden)), instrument="nudge").best
+        covered += best.coefficient_low < 1 < best.coefficient_high
+    assert covered >= 7

@@ -66,15 +66,15 @@ class Learner:
 
     def means(self, target: Array, action: Array | None = None, model: Regressor | Classifier | None = None) -> Array:
         """The target's mean in each row, as (rows, actions). A `model` is fitted to each action's rows apart."""
-        action = np.zeros(len(target), np.intp) if action is None else action
-        if model is None or target.min() == target.max():
-            return self.stack(target, action).means
-        return self._means_by(model, target, action)
+        return self.stack(target, action, model).means
 
-    def stack(self, target: Array, action: Array) -> Stack:
-        """The default's means."""
+    def stack(self, target: Array, action: Array | None = None, model: Regressor | Classifier | None = None) -> Stack:
+        """Those means, and what the default learners may have missed."""
+        action = np.zeros(len(target), np.intp) if action is None else action
         if target.min() == target.max():
             return Stack(np.full((len(self.fold), action.max() + 1), float(target[0])), None)
+        if model is not None:
+            return Stack(self._means_by(model, target, action), None)
         scaled = standardised(target).astype(float)
         with self._working("Fitting means", 1) as bar:
             sample = self._sample(action)

@@ -14,6 +14,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.printing import number
 from woulda.offline.estimation import divide
+from woulda.offline.learners import Stack
 from woulda.offline.offpolicy.estimate import (
     CONFIDENCE,
     Comparison,
@@ -45,8 +46,9 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
     def no_estimate(note: str) -> Estimate:
         return Estimate("iv-linear", assumption=assumption, note=note)
 
-    def residual(values: Array) -> Array:
-        return np.asarray((values - task.nuisance.expected(values)) * (task.relevance > 0))
+    def residual(values: Array, expected: Stack | None = None) -> Array:
+        means = (expected or task.nuisance.expected(values)).means[:, 0]
+        return np.asarray((values - means) * (task.relevance > 0))
 
     numeric = action_before_bins.dtype.is_numeric()
     if len(data.actions) > 2 and not numeric:
@@ -73,7 +75,9 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
     if explained <= 1e-12 * total or gram.max() <= rounding**2 * len(action):
         return no_estimate("The instrument does not move the action at all.")
 
-    reward = residual(data.steps.reward)
+    expected = task.nuisance.expected(data.steps.reward)
+    reward = residual(data.steps.reward, expected)
+    unresolved = 0.0 if expected.unresolved is None else abs(first_stage @ expected.unresolved[:, 0]) / explained
     effect = float(first_stage @ reward) / explained
     influence = first_stage * (reward - effect * action) * (len(reward) / explained)
     dose = np.bincount(data.steps.action, taken) / np.bincount(data.steps.action)
@@ -96,7 +100,10 @@ def two_stage_least_squares(task: OffPolicyTask, instrument: pl.Series, action_b
     low, high = effect - critical * stderr, effect + critical * stderr
     if f_statistic < _WEAK:
         low, high = _anderson_rubin(compare, by_reward, by_action, critical)
-    row = replace(widened(row, bias * stderr * abs(mean_change)), coefficient=effect, coefficient_stderr=stderr)
+    low -= unresolved
+    high += unresolved
+    row = widened(row, (bias * stderr + unresolved) * abs(mean_change))
+    row = replace(row, coefficient=effect, coefficient_stderr=stderr)
     said = f"One unit of the action adds {effect:.4g} to the reward"
     if row.reliable:
         row = replace(row, coefficient_low=low, coefficient_high=high)

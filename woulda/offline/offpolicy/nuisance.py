@@ -92,10 +92,10 @@ class CellMeans:
         taken = means.ravel("F").take(data.pair + data.counts.size * self.fold)
         return taken, (means * target[..., None]).sum(axis=1)[data.context, self.fold]
 
-    def expected(self, values: Array) -> Array:
-        """What the context alone predicts of each row's value."""
+    def expected(self, values: Array) -> Stack:
+        """What the context alone predicts of each row's value, as a table of one column."""
         data = self.data
-        return np.asarray(divide(data.totals(values).sum(axis=1), data.sizes).take(data.context))
+        return Stack(divide(data.totals(values).sum(axis=1), data.sizes).take(data.context)[:, None], None)
 
     def explained(self, terms: Array) -> Array:
         """The part of inverse-weighted terms that estimating the propensities takes out of their mean's error."""
@@ -236,10 +236,10 @@ class LearnedModels(CellMeans):
         table = self._stack.unresolved[: len(self.data.log)]
         return self._of_own_action(table), np.einsum("ra,ra->r", table, target[self.data.context])
 
-    def expected(self, values: Array) -> Array:
-        """What the context alone predicts of each row's value, learnt from the other folds."""
+    def expected(self, values: Array) -> Stack:
+        """What the context alone predicts of each row's value in a one-step log, learnt from the other folds."""
         model = None if hasattr(self.outcome_model, "predict_proba") else self.outcome_model
-        return self.learner.means(np.asarray(values, float), model=model)[: len(values), 0]
+        return self.learner.stack(np.asarray(values, float), model=model)
 
     def explained(self, terms: Array) -> Array:
         """Nothing: propensities from other folds do not absorb the chance imbalance of a row's own."""
@@ -260,10 +260,7 @@ class LearnedModels(CellMeans):
     @cached_property
     def _stack(self) -> Stack:
         steps = self.data.steps
-        rewards = np.asarray(steps.reward, float)
-        if self.outcome_model is None:
-            return self.learner.stack(rewards, steps.action)
-        return Stack(self.learner.means(rewards, steps.action, self.outcome_model), None)
+        return self.learner.stack(np.asarray(steps.reward, float), steps.action, self.outcome_model)
 
     def _of_own_action(self, table: Array) -> Array:
         return np.asarray(table[np.arange(len(table)), self.data.steps.action])

@@ -19,6 +19,7 @@ _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
 _USE_MODELS = ("regression", "matching", "stratification")
 NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
 _LEAST_MEAN_WEIGHT = 0.05
+_TELLING_SHIFT = 0.2  # standard deviations
 _ROWS_A_LABEL = 4
 _MOST_THIN_ROWS = 0.25
 _MOST_ROWS_AN_EFFECTIVE_ONE = 4  # Beyond this, a want of effective rows is the weights' fault, and not a short log's.
@@ -36,8 +37,19 @@ def positivity_violation(task: OffPolicyTask) -> str:
     share = task.observed.share_lost
     if share > POSITIVITY_TOLERANCE:
         rows = "the rows" if task.among is None else "the rows asked about"
-        return f"Unsupported: in {share:.0%} of {rows}, the policy takes an action never logged in that context."
+        said = f"Unsupported: in {share:.0%} of {rows}, the policy takes an action never logged in that context."
+        return said + _whereabouts(task)
     return ""
+
+
+def _whereabouts(task: OffPolicyTask) -> str:
+    """A sentence on the feature that sets the unsupported rows apart most, if any does."""
+    features = task.nuisance.features
+    rows = task.observed.lost * task.data.sizes
+    shifts = (rows / rows.sum() - task.data.sizes / len(task.data.log)) @ features.values
+    if not len(shifts) or np.abs(shifts).max() < _TELLING_SHIFT:
+        return ""
+    return f" Those rows differ most from the others in {features.names[np.abs(shifts).argmax()]!r}."
 
 
 def failed_checks(task: OffPolicyTask) -> str:
