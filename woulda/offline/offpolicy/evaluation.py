@@ -50,9 +50,6 @@ class Evaluation:
     _diagnostics: Diagnostics | None = field(default=None, compare=False)
     _is_confounded: bool = False  # whether the user has said that adjusting for the context is not enough
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"readings": {}} | state)  # Older pickles have none.
-
     def __getitem__(self, estimator: str) -> Estimate:
         """Look up one estimate.
 
