@@ -222,3 +222,13 @@ def _count_arms(sizes: Sequence[int], set_sizes: Sequence[int], enough: int) -> 
     for size in sizes:
         ways = [min(enough, here + size * fewer) for here, fewer in zip(ways, [0, *ways], strict=False)]
     return sum(ways[set_size] for set_size in set_sizes)
+
+
+def action_values(arms: Arms, actions: Array) -> Array:
+    """The simulator's actions as an expression reads them. Where arms set any subset, one is `do(X=1, Z=0)`."""
+    if not len(arms):
+        return actions[:, 0] if actions.shape[1] == 1 else actions
+    if not arms.optional:
+        return np.asarray(arms.values[arms.targets[0]][arms.table[actions, 0]])
+    settings = (", ".join(f"{name}={value}" for name, value in arms[arm].items()) for arm in range(len(arms)))
+    return np.asarray(np.array([f"do({setting})" for setting in settings])[actions])

@@ -7,7 +7,7 @@ import polars as pl
 
 from woulda._base import cells, columns, dtypes
 from woulda._base.arrays import Array
-from woulda.envs.arms import Arms
+from woulda.envs.arms import Arms, action_values
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language import labels
 from woulda.scm_core.language.expression import COMPARISONS, Expr, constant, current
@@ -36,22 +36,14 @@ def column_for(variable: str, names: Collection[str], variables: Container[str] 
 
 def arm_values(arms: Arms) -> pl.Series:
     """What a log calls each finite arm: the action's value, or where arms set any subset, `do(X=1, Z=0)`."""
-    if not arms.optional:
-        return pl.Series(arms.values[arms.targets[0]][arms.table[:, 0]])
-    settings = (", ".join(f"{name}={value}" for name, value in arms[arm].items()) for arm in range(len(arms)))
-    return pl.Series([f"do({setting})" for setting in settings])
+    return pl.Series(action_values(arms, np.arange(len(arms))))
 
 
 def written(arms: Arms, actions: Array) -> pl.Series:
     """The simulator's actions, as a log holds them."""
     if len(arms):
         return arm_values(arms).gather(actions)
-    return pl.Series(actions[:, 0] if actions.shape[1] == 1 else actions)
-
-
-def action_values(arms: Arms, actions: Array) -> Array:
-    """The same, as an expression reads them."""
-    return columns.to_array(written(arms, actions))
+    return pl.Series(action_values(arms, actions))
 
 
 def numbered(arms: Arms, logged: pl.Series, encoded: tuple[pl.Series, Array] | None = None) -> Array:

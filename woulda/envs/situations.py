@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.arms import Arms
+from woulda.envs.arms import Arms, action_values
 from woulda.envs.observations import Observations
 from woulda.scm_core.language.labels import is_text
 
@@ -73,8 +73,6 @@ class Seen(Situations):
         return len(self.t), len(self.arms)
 
     def variable(self, name: str) -> Array:
-        from woulda.envs.naming import action_values
-
         if name in self._observed:
             return self._observed[name]
         if name == STEP:

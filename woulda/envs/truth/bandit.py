@@ -10,8 +10,8 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda.envs.arms import action_values
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel
-from woulda.envs.naming import action_values
 from woulda.envs.situations import INTENT
 from woulda.envs.truth.base import BestActions, Optimum, Recommend, Regret, Truth, cross_fit, near_best
 from woulda.envs.truth.means import mean_network

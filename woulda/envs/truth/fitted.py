@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from woulda._base.arrays import Array
+from woulda.envs.arms import action_values
 from woulda.envs.intervened import IntervenedModel
-from woulda.envs.naming import action_values
 from woulda.envs.truth.bandit import bandit_truth
 from woulda.envs.truth.base import Optimum
 from woulda.envs.truth.continuous import best_sample, continuous_truth

@@ -11,8 +11,8 @@ from scipy import sparse
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda._base.rows import grouped
+from woulda.envs.arms import action_values
 from woulda.envs.intervened import IntervenedModel
-from woulda.envs.naming import action_values
 from woulda.envs.policies import Natural, Policy, Uniform
 from woulda.envs.situations import INTENT, STEP, Seen
 from woulda.envs.task import scored_steps

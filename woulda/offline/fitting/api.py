@@ -148,7 +148,7 @@ def fit(
     model = FittedModel(fitter, table, log, graph, equations, flags)
     if log and model.variables[log.action].size == 1:
         raise WouldaError(f"Column {log.action!r} holds one action, so no row shows what another does. Log others.")
-    unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind != "linear")
+    unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
     dates = [node for node in graph.nodes if table.schema.get(current(node)) in (pl.Date, pl.Datetime)]
     scm = model.scm(name, {"unsupported": unsupported, "supported": supported, "dates": dates, "bins": edges})
     problem = None
