@@ -154,7 +154,7 @@ def _redrawn(fitted: Fitted, constants: Mapping[str, object], refit: int) -> dic
     try:
         for name, counts in fitted.counts.items():
             table = _numbers(constants[name])
-            weights = rng.gamma(table * _numbers(counts)[..., None] + 1 / table.shape[-1])  # Perks's Dirichlet prior
+            weights = rng.gamma(table * _numbers(counts)[..., None].clip(1)) + 1e-12  # a Dirichlet draw around it
             drawn[name] = weights / weights.sum(axis=-1, keepdims=True)
         for name, errors in fitted.errors.items():
             drawn[name] = rng.normal(_numbers(constants[name]), _numbers(errors))

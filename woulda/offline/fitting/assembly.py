@@ -31,6 +31,8 @@ from woulda.scm_core.walks import reach
 
 FINITE_VALUES = {"auto": 20, "tables": 20, "linear": 2, "neural": 20}  # By kind: numbers with more are continuous.
 _FINITE_ACTIONS = 100
+_RANKED_ROWS, _RANKED_GROUPS = 5000, 16
+_CLEAR_LEAD = 0.1  # as a share of the variance
 
 
 def equation_inputs(graph: Graph, action: str | None) -> dict[str, dict[str, bool]]:
@@ -63,6 +65,23 @@ def equation_inputs(graph: Graph, action: str | None) -> dict[str, dict[str, boo
 
 def _c_component(graph: Graph, name: str, among: Collection[str]) -> set[str]:
     return set(reach([name], lambda member: [spouse for spouse in graph.spouses(member) if spouse in among]))
+
+
+def _leads(variables: Iterable[FittedVariable]) -> dict[str, float]:
+    """How much better each number tells the others than they tell it, as x does its square. It should be drawn first."""
+    numbers = {
+        each.name: each.amounts[:: len(each.data) // _RANKED_ROWS + 1]
+        for each in variables
+        if not each.categorical and each.size not in (1, 2)
+    }
+    ranks = [np.searchsorted(np.sort(each), each) / len(each) for each in numbers.values()]
+    centred = np.transpose([(rank - rank.mean()) / (rank.std() or 1.0) for rank in ranks])
+    told = np.zeros((len(ranks), len(ranks)))  # correlation ratios
+    for place, rank in enumerate(ranks):
+        groups = np.eye(_RANKED_GROUPS)[(rank * _RANKED_GROUPS).astype(int)]
+        told[place] = (1 / groups.sum(axis=0).clip(1)) @ (groups.T @ centred) ** 2 / len(rank)
+    leads = told - told.T
+    return dict(zip(numbers, (leads * (np.abs(leads) > _CLEAR_LEAD)).sum(axis=1).tolist(), strict=True))
 
 
 class FittedModel:
@@ -130,7 +149,7 @@ class FittedModel:
             parents = [
                 self.variables[other].renamed(copies[other] if natural else other) for other, natural in reads.items()
             ]
-            others = [self.variables[other].renamed(copies[other]) for other in companions.get(name, ())]
+            others = [self.variables[other].renamed(copies.get(other, other)) for other in companions.get(name, ())]
             texts[name] = self._known.get(name) or self._equation(name, Inputs(parents, others, self._action))
         used = {other for name in companions for other in parse(texts[name]).names}
         copies = {name: copy for name, copy in copies.items() if name in copied or copy in used}
@@ -175,18 +194,24 @@ class FittedModel:
     def _companions(self, inputs: Mapping[str, Mapping[str, bool]]) -> dict[str, list[str]]:
         """For each column that precedes the action, the earlier ones without causes that it may go with.
 
-        It reads their natural values, so they are tied as by a hidden cause, and setting one moves no other.
+        It reads their natural values, so they are tied as by a hidden cause, and setting one moves no other. The
+        action may go with all of the context.
         """
         if self._log is None or self._fitter.kind == "tables":
             return {}
         later = {self._log.action, *self._graph.descendants(self._log.action)}
         roots: list[str] = []
         found = {}
-        for name, reads in inputs.items():
+        leads = _leads([self.variables[name] for name, reads in inputs.items() if not reads and name not in later])
+        for name in sorted(inputs, key=lambda name: (bool(inputs[name]), -leads.get(name, 0))):
+            reads = inputs[name]
             is_root = not set(reads) - {self._flags.get(name)}
             if name not in later and name not in self._known and (is_root or name in self._log.context):
                 found[name] = [other for other in roots if other not in reads]
                 roots += [name] * is_root
+        action = self._log.action
+        seen = [name for name in self._log.context if name in self.variables and name not in later]
+        found[action] = [name for name in seen if name not in inputs[action]]
         return found
 
     def _record(self, unsupported: Mapping[str, str]) -> Fitted:
@@ -260,10 +285,11 @@ class FittedModel:
             rows &= ~is_missing
             inputs = replace(inputs, parents=[parent for parent in inputs.parents if parent.name != flag])
         at_first = [parent for parent in inputs.parents if parent.name not in self._derived]
-        if log is None or len(at_first) == len(inputs.parents):
+        others = [other for other in inputs.companions if other.name not in self._derived]
+        if log is None or len(at_first) + len(others) == len(inputs.variables):
             return absent + fitted("all", rows, inputs)
-        later = fitted("later", rows & self.shown(self.inputs[name]), inputs)
-        first = fitted("first", rows & (log.steps == 0), replace(inputs, parents=at_first))
+        later = fitted("later", rows & self.shown(self.inputs[name]) & (log.steps > 0), inputs)
+        first = fitted("first", rows & (log.steps == 0), replace(inputs, parents=at_first, companions=others))
         return f"{absent}({later}) if prev({self._started}) else ({first})"
 
     def _initial(self) -> tuple[dict[str, Equation], dict[str, Equation]]:

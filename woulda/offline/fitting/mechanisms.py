@@ -26,7 +26,6 @@ _FEW_CELLS = 16
 _AMPLE_ROWS = 500  # a cell. No regression could do much better than such a table.
 _CLEAR_GAIN = 4.0  # in held-out log-likelihood, that it takes to displace a table or normal noise
 _LEAST_SPREAD = 1e-5  # of noise, as a share of the variable's. It covers the rounding of the weights.
-_COUNT_CELLS = 1000, 16_000  # in the tables of a count that has only companions, and of one that has parents
 _RARE_DRAW = -5.0  # standard deviations
 
 
@@ -153,10 +152,9 @@ class _Part:
         if mean is None:
             assert cells is not None
             return self._frequencies(child, cells)
-        found = CountTables.of(child.values, child.data, mean.values, _COUNT_CELLS[bool(self.inputs.parents)])
+        found = CountTables.of(child.values, child.data, mean.values)
         name = self._constant("table", found.tables, Cells([], 0), whole=True)
-        place = f"clip(({mean.text} - {found.first!r}) / {found.spacing!r}, 0, {len(found.tables) - 1})"
-        return f"{self._coupling(child)}({quoted(name)}[({place.replace('- -', '+ ')} + uniform(0, 1)) // 1])"
+        return f"{self._coupling(child)}({quoted(name)}[{found.place(mean.text)}])"
 
     def amount_or_atom(self, values: Array) -> str:
         """A hurdle (Cragg, 1971), if one value is far commoner than the others."""
@@ -299,7 +297,13 @@ class _Part:
         rows = len(self.folds.fold)
         suits = count <= max(64, rows / 2) or outcomes > _LOGIT_OUTCOMES or self.fitter.kind == "tables"
         is_allowed = self.fitter.kind != "linear" or not parents
-        return Cells(parents, rows) if 0 < count * outcomes <= TABLE_CELLS and suits and is_allowed else None
+        if not (0 < count * outcomes <= TABLE_CELLS and suits and is_allowed):
+            return None
+        return Cells(parents, rows, self._is_thin(count), self.inputs.action)
+
+    def _is_thin(self, cells: int) -> bool:
+        """Whether a table may have too few rows for its many cells."""
+        return self.fitter.kind != "tables" and cells > _FEW_CELLS and len(self.folds.fold) < _AMPLE_ROWS * cells
 
     def _regresses(self, cells: Cells | None, outcomes: int) -> bool:
         """Whether a regression is worth trying."""
@@ -308,8 +312,7 @@ class _Part:
             return True
         if self.fitter.kind == "tables" or rows < _FEWEST_ROWS:
             return False
-        count = len(cells.counts)
-        return bool(self.inputs.companions) or (count > _FEW_CELLS and rows < _AMPLE_ROWS * count)
+        return bool(self.inputs.companions) or self._is_thin(len(cells.counts))
 
     def _links(self, is_positive: bool) -> list[Link]:
         """Companions form a long chain, in which exponentials could explode."""
@@ -320,7 +323,7 @@ class _Part:
             return (LINEAR,)
         if not self.inputs.parents:
             return LINEAR, CURVES
-        if self.fitter.kind == "neural" and link == "identity":
+        if self.fitter.kind == "neural" and (link == "identity" or (link == "logit" and self.aspect)):
             return LINEAR, NETWORK
         return LINEAR, CURVES, INTERACTIONS
 
@@ -334,7 +337,7 @@ class _Part:
 
     def _frequencies(self, child: FittedVariable, cells: Cells) -> str:
         self._report_gaps(cells)
-        name = self._constant("table", cells.frequencies(child.data, child.size), cells)
+        name = self._constant("table", cells.frequencies(child.data, child.size, child.is_count), cells)
         self.fitter.counts[name] = cells.shaped(cells.counts)
         if self.aspect:
             return f"bernoulli({cells.looked_up(name)}[1])"

@@ -28,7 +28,7 @@ def units(basis: TermTable, target: Target, used: Array, lines: Sequence[Term], 
     if len(lines) > widest or used.sum() < _FEWEST_ROWS:
         raise WouldaError(f"A network needs at least 50 rows and at most {widest} inputs. Use the kind 'auto'.")
     design = basis.design(lines)
-    rest = target.values - design @ solve(design, target, used)
+    rest = target.values - target.means(design @ solve(design, target, used))
     rows = rng.permutation(np.flatnonzero(used))[:_MOST_ROWS]
     network = MLPRegressor(
         hidden_layer_sizes=(_UNITS,),

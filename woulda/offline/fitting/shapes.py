@@ -17,7 +17,9 @@ _DRAWS = np.array([_NORMAL.inv_cdf(level) for level in _LEVELS])
 _TAIL_ROWS = 3  # that lie beyond the outermost of those
 _FAR = 6.0  # standard deviations below the mean, where a positive noise reaches 0
 _LEAST_SLOPE = 1e-4  # as a share of the noise's spread. Where it were flat, the noise could not be inferred.
-_MEANS = (4, 32)  # the fewest and the most for which a count has a distribution
+_MEANS = (4, 128)  # the fewest and the most for which a count has a distribution
+_COUNT_CELLS = 64_000  # in all of those
+_SPACING = 0.4  # of those means, as a share of the count's spread there
 _NEAREST_ROWS = 200  # that shape each of those
 
 
@@ -86,36 +88,68 @@ class Pieces(NamedTuple):
 
 
 class CountTables(NamedTuple):
-    """A count's distribution for each of some evenly spaced means, from `first` on and `spacing` apart."""
+    """A count's distribution for each of some means. They lie above an `origin`, by `first` times powers of a `ratio`."""
 
+    origin: float
     first: float
-    spacing: float
+    ratio: float
     tables: Array
 
     @classmethod
-    def of(cls, values: Array, codes: Array, means: Array, cells: int) -> "CountTables":
+    def of(cls, values: Array, codes: Array, means: Array) -> "CountTables":
         """Each is that of the rows whose fitted means are nearest, tilted until it has exactly its own mean.
 
-        There are about so many `cells` in all.
+        The means lie closest together where the count varies least.
         """
-        low, high = float(means.min()), float(means.max())
+        order = np.argsort(means)
+        means, codes = means[order], codes[order]
+        residuals = values[codes] - means
+        low, high = float(means[0]), float(means[-1])
         room = (high - low) / 2 + 0.05 * float(values[codes].std())  # for the means of other actions
         span = float(values[-1] - values[0])
         low = max(low - room, values[0] + max((low - values[0]) / 4, 1e-4 * span))
         high = min(high + room, values[-1] - max((values[-1] - high) / 4, 1e-4 * span))
-        count = int(np.clip(cells // len(values), *_MEANS))
-        first = float(f"{low:.9g}")
-        spacing = float(f"{max(high - low, 1e-5 * span) / (count - 1):.6g}")
-        order = np.argsort(means)
-        means, codes = means[order], codes[order]
+        width = max(high - low, 1e-5 * span)
+
+        tenth = len(means) // 10 + 1
+        ends = [(means[rows].mean(), residuals[rows].std() + 1e-9) for rows in (np.s_[:tenth], np.s_[-tenth:])]
+        (bottom, least), (top, most) = ends
+        distance = least * (top - bottom) / (most - least) if most > least else math.inf  # to where no spread is left
+        origin = float(f"{low - np.clip(low - bottom + distance, width / 500, 10 * width):.12g}")
+        first = float(f"{low - origin:.9g}")
+        growth = math.log1p(width / first)
+        needed = growth * max(bottom - origin, first) / (_SPACING * least) + 2
+        count = int(np.clip(min(needed, _COUNT_CELLS // len(values)), *_MEANS))
+        ratio = float(f"{math.exp(growth / (count - 1)):.9g}")
+
         overall = np.bincount(codes, minlength=len(values)) + 1 / len(values)
+        half = _NEAREST_ROWS // 2
         tables = []
-        for mean in first + spacing * np.arange(count):
-            start, middle, end = np.searchsorted(means, [mean - spacing / 2, mean, mean + spacing / 2])
-            middle = np.clip(middle, _NEAREST_ROWS // 2, max(len(means) - _NEAREST_ROWS // 2, _NEAREST_ROWS // 2))
-            near = codes[min(start, middle - _NEAREST_ROWS // 2) : max(end, middle + _NEAREST_ROWS // 2)]
-            tables.append(_tilted(np.bincount(near, minlength=len(values)) + overall / overall.sum(), values, mean))
-        return cls(first, spacing, np.array(tables))
+        for above in first * ratio ** np.arange(count):
+            mean = origin + above
+            start, middle, end = np.searchsorted(means, origin + above * ratio ** np.array([-0.5, 0, 0.5]))
+            middle = np.clip(middle, half, max(len(means) - half, half))
+            near = np.s_[min(start, middle - half) : max(end, middle + half)]
+            # A row whose own mean is far off would widen the distribution, so it lends only its residual.
+            moved = mean + residuals[near] * above / np.maximum(means[near] - origin, first)
+            is_far = np.abs(means[near] - mean) > residuals[near].std() / 2
+            lent = np.where(is_far, np.searchsorted((values[1:] + values[:-1]) / 2, moved), codes[near])
+            counts = np.bincount(lent, minlength=len(values))
+            counts = counts + overall / overall.sum() * nearness(counts / counts.sum(), values)
+            tables.append(_tilted(counts, values, mean))
+        return cls(origin, first, ratio, np.array(tables))
+
+    def place(self, mean: str) -> str:
+        """An expression that draws one of the two tables on either side of a mean, so that the mean is kept."""
+        above = f"max({mean} {'+' if self.origin < 0 else '-'} {abs(self.origin)!r}, {self.first!r})"
+        steps = f"log({above} / {self.first!r} / uniform(1, {self.ratio!r})) / log({self.ratio!r})"
+        return f"clip({steps} + 1, 0, {len(self.tables) - 1}) // 1"
+
+
+def nearness(chances: Array, values: Array) -> Array:
+    """For each value of some distributions, a weight that falls from 1 at the mean, faster than a square grows."""
+    squares = (values - (chances @ values)[..., None]) ** 2
+    return np.asarray((1 + squares / (9 * (chances * squares).sum(axis=-1, keepdims=True) + 1)) ** -2)
 
 
 def _tilted(counts: Array, values: Array, mean: float) -> Array:
