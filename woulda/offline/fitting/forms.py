@@ -16,7 +16,7 @@ from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import regression_fits
 from woulda.offline.fitting.network import units
-from woulda.offline.fitting.regression import Regression, Target, regress, searched, solve
+from woulda.offline.fitting.regression import Check, Regression, Target, regress, searched, solve
 from woulda.offline.fitting.terms import Term, TermTable, curves, indicators, lines
 from woulda.offline.fitting.variables import FittedVariable
 
@@ -26,7 +26,7 @@ _SEARCHED_ROWS = 100_000  # They choose the form. All rows then fit it.
 _NUMBERS_A_PARENT = 64  # in each searched row
 _SCORED_ROWS = 4000  # No more folds are held out than it takes to have so many.
 _ROWS_OF_COMPANIONS = 10_000, 1000  # searched and scored, for an equation that has no parents
-_SEPARATE_ACTIONS = 10  # More numbers than these lie on a curve.
+SEPARATE_ACTIONS = 10  # More numbers than these lie on a curve.
 _PRODUCTS = 60  # that a round tests
 _INTERACTING = 4  # factors, the latest first, beside which steps are sought
 _MOST_FACTORS = 3
@@ -87,7 +87,7 @@ class FormLadder:
         self, target: Target, inputs: Inputs, folds: Folds, forms: Sequence[str], rng: np.random.Generator
     ) -> None:
         self.target = target
-        self._inputs = inputs
+        self.inputs = inputs
         self._rng = rng
         self._sample = inputs[folds.searched]
         self._searched = target[folds.searched]
@@ -112,9 +112,9 @@ class FormLadder:
         """Those that all the searched rows chose."""
         return self._terms[form]
 
-    def fitted(self, form: str) -> Regression:
+    def fitted(self, form: str, check: Check) -> Regression:
         """A form's regression on all rows."""
-        return regress(self._basis, self._inputs.variables, self.target, self._terms[form], self._rng)
+        return regress(self._basis, self.inputs.variables, self.target, self._terms[form], self._rng, check)
 
     def _climb(self, used: Array, forms: Sequence[str]) -> Iterator[list[Term]]:
         terms = self._lines
@@ -132,8 +132,8 @@ class FormLadder:
         parents = self._sample.parents
         terms = []
         for parent in parents:
-            is_separate = parent.name == self._inputs.action and 2 < parent.size <= _SEPARATE_ACTIONS
-            terms += indicators(parent) if is_separate and CURVES in self._forms else lines(parent)
+            is_separate = parent.name == self.inputs.action and 2 < parent.size <= SEPARATE_ACTIONS
+            terms += indicators(parent) if is_separate and len(self._forms) > 1 else lines(parent)
         if not regression_fits(len(self.target.values), len(terms)):
             names = listing(parent.name for parent in parents)
             raise WouldaError(f"A regression would need {len(terms):,} coefficients. Merge labels of {names}.")
@@ -161,7 +161,7 @@ class FormLadder:
         singles = self._more_curves(terms, residuals)
         chosen = [term for term in terms if len(term) < _MOST_FACTORS]
         pairs = self._screened(chosen, [*(term for term in terms if len(term) == 1), *singles], residuals)
-        acts = [term for term in self._lines if term[0].source == self._inputs.action][:_SEPARATE_ACTIONS]
+        acts = [term for term in self._lines if term[0].source == self.inputs.action][:SEPARATE_ACTIONS]
         pairs += itertools.product(acts, chosen)
         # A step may matter only beside the action, or beside something else that is known to interact.
         latest = dict.fromkeys(factor for term in reversed(terms) if len(term) > 1 for factor in term)

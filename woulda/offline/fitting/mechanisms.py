@@ -10,8 +10,9 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, listing
+from woulda.offline.fitting.check import correction
 from woulda.offline.fitting.forms import CURVES, INTERACTIONS, LINEAR, NETWORK, Folds, FormLadder, Inputs
-from woulda.offline.fitting.regression import Link, Target
+from woulda.offline.fitting.regression import Correction, Link, Predictor, Target
 from woulda.offline.fitting.shapes import CountTables, Pieces
 from woulda.offline.fitting.tables import Cells
 from woulda.offline.fitting.variables import TABLE_CELLS, FittedVariable, quoted
@@ -199,7 +200,8 @@ class _Part:
         means = np.maximum(mean.values, floor if is_floored else 1e-300)
         self.fitter.forms.pop(self._another("spread", slice(0)).title, None)
         self._record("noise", Form(chosen="positive, and multiplies the mean"))
-        text = f"max({mean.text}, {floor!r})" if is_floored else mean.text
+        # A floor raises the mean, so all of it is scaled back.
+        text = f"{values.sum() / means.sum():.6g} * max({mean.text}, {floor!r})" if is_floored else mean.text
         return f"{text} * {self._noise(Pieces.of(values / means, weights=means))}"
 
     def _shape(self, noise: Array) -> Pieces | None:
@@ -331,7 +333,16 @@ class _Part:
         rows = len(ladder.target.values)
         if ladder.target.link != "logit" and rows <= len(ladder.terms(form)) + 1:
             raise WouldaError(f"{rows} rows are too few to fit {self.name!r} to its parents. Add rows.")
-        found = ladder.fitted(form)
+
+        def check(predict: Predictor) -> Correction | None:
+            if self.fitter.kind == "linear" or self.aspect == "spread":
+                return None
+            needed = correction(ladder.inputs, ladder.target, predict, self.fitter.rng)
+            if needed and needed.shifts.any():
+                self._record("effect", Form(chosen="moved to a doubly robust estimate, which the form missed"))
+            return needed
+
+        found = ladder.fitted(form, check)
         self.fitter.sums.append(found.sum)
         return str(found.sum), found.values
 

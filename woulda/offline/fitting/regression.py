@@ -50,7 +50,7 @@ class Target:
     def slopes(self, means: Array) -> Array:
         """How fast each mean moves with its sum."""
         if self.link == "identity":
-            return np.ones(len(means))
+            return np.ones_like(means)
         return means if self.link == "log" else means * (1 - means)
 
     def start(self, width: int) -> Array:
@@ -195,6 +195,19 @@ def _stepwise(
     return np.flatnonzero(is_in).tolist()
 
 
+class Correction(NamedTuple):
+    """`shifts` for the sums of some groups of rows, and rows of `doubts`: independent errors of those shifts."""
+
+    indicators: Array
+    shifts: Array
+    doubts: Array
+
+
+Predictor: TypeAlias = Callable[[Sequence[FittedVariable]], Array]
+"""From some rows of a regression's parents, to its sum in each."""
+Check: TypeAlias = Callable[[Predictor], Correction | None]
+
+
 class Regression(NamedTuple):
     """A fitted sum of terms, and its value in each row."""
 
@@ -203,7 +216,12 @@ class Regression(NamedTuple):
 
 
 def regress(
-    basis: TermTable, parents: Sequence[FittedVariable], target: Target, terms: Sequence[Term], rng: np.random.Generator
+    basis: TermTable,
+    parents: Sequence[FittedVariable],
+    target: Target,
+    terms: Sequence[Term],
+    rng: np.random.Generator,
+    check: Check,
 ) -> Regression:
     """A regression on all rows, a block at a time. Its errors allow for unequal variances (White, 1980)."""
     rows = len(target.values)
@@ -228,7 +246,13 @@ def regress(
             scaled = design * factors[:, None]
             total += scaled.T @ scaled
     inverse = np.linalg.pinv(bread + (target.link == "logit") * _RIDGE["logit"] * np.eye(len(bread)), 1e-11, True)
-    variances, axes = np.linalg.eigh(inverse @ meat @ inverse * rows / max(rows - len(weights), 1))
+    covariance = inverse @ meat @ inverse * rows / max(rows - len(weights), 1)
+    if found := check(lambda others: basis.design(terms, others) @ weights):
+        directions, *_ = np.linalg.lstsq(first, found.indicators[parts[0]])
+        weights += directions @ found.shifts
+        sums += found.indicators @ found.shifts
+        covariance += directions @ found.doubts.T @ found.doubts @ directions.T
+    variances, axes = np.linalg.eigh(covariance)
     deviations = (_balanced(rng, len(weights)) * np.sqrt(variances.clip(0))) @ axes.T
 
     middles, spreads = np.reshape([basis.scale(term) for term in terms], (-1, 2)).T

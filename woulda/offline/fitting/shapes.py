@@ -37,7 +37,9 @@ class Pieces(NamedTuple):
         edge = _NORMAL.inv_cdf(rows / (rows + 1)) if rows > 1 else 1.0
         inner = _KNOTS[[rows * _NORMAL.cdf(-abs(knot)) >= _TAIL_ROWS for knot in _KNOTS]]
         knots = np.array([-edge, *inner, edge])
-        lowest, *quantiles, highest = np.quantile(noise, [0, *_LEVELS, 1], weights=weights, method="inverted_cdf")
+        lowest, *quantiles, highest = np.quantile(
+            noise, [0, *_LEVELS, 1 - 0.5 / rows], weights=weights, method="inverted_cdf"
+        )
         # Chords would all lie on one side of a bend, so the inner values are those of least squares.
         hats = np.column_stack([np.interp(_DRAWS, knots, unit) for unit in np.eye(len(knots))])
         middle, *_ = np.linalg.lstsq(hats[:, 1:-1], quantiles - hats[:, [0, -1]] @ [lowest, highest])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from woulda.offline.fitting.variables import FittedVariable
 
 _KNOTS = 12
 _PARTS = 8
+_YEAR = 365.25  # days
 _FAR_FROM_ZERO = 20  # spreads. Such a number is centred, so that its products can be told from it.
 _NUMBERED_GROUPS = 100  # So few whole numbers may be the names of groups.
 _FEWEST_ROWS = 10  # on either side of a knot or a step
@@ -80,7 +81,32 @@ def curves(parent: FittedVariable, bounded_slope: bool) -> list[Term]:
     distinct = numbers[np.append(True, np.diff(numbers) > 0)]
     if len(distinct) <= min(_NUMBERED_GROUPS, len(numbers) / _FEWEST_ROWS) and (distinct % 1 == 0).all():
         terms += [_equals(parent, level, f"{level:.0f}") for level in distinct.tolist()]
+    return terms + (_calendar(parent) if parent.is_date else [])
+
+
+def _calendar(date: FittedVariable) -> list[Term]:
+    """Weekdays, from Monday at 0; and waves and steps in each day and year, if the dates go round them."""
+    days = np.ptp(date.amounts)
+    weekday = f"({date.text} + 3) // 1 % 7"
+    terms = [_term(date, f"({weekday} >= 5)", lambda x: (x + 3) // 1 % 7 >= 5)]
+    terms += [_term(date, f"({weekday} == {day})", partial(_is_weekday, day)) for day in range(7)]
+    for length, parts in [(1, 24)] * bool((date.amounts % 1).any()) + [(_YEAR, 12)]:
+        if days > length:
+            terms += [_later_in(date, length, round(length * part / parts - 1e-6, 7)) for part in range(1, parts)]
+            terms += [_wave(date, name, turns * math.tau / length) for name in ("sin", "cos") for turns in (1, 2)]
     return terms
+
+
+def _is_weekday(day: int, days: Array) -> Array:
+    return np.asarray((days + 3) // 1 % 7 == day)
+
+
+def _later_in(date: FittedVariable, length: float, edge: float) -> Term:
+    return _term(date, f"({date.text} % {length} > {edge!r})", lambda x: x % length > edge)
+
+
+def _wave(date: FittedVariable, name: str, rate: float) -> Term:
+    return _term(date, f"{name}({rate!r} * {date.text})", lambda x: getattr(np, name)(rate * x))
 
 
 class Steps:

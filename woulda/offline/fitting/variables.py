@@ -19,6 +19,7 @@ _NUMBERS_A_CELL = 32  # of a table that is written into a model
 TABLE_CELLS = MAX_TABLE_NUMBERS // _NUMBERS_A_CELL
 TABLE_SIDE = math.isqrt(TABLE_CELLS)  # A variable may need a table over its own earlier value.
 _WIDEST_COUNT = 1000  # Whole numbers that span more are continuous.
+_MILLISECONDS_A_DAY = 86_400_000
 _FEW_COUNTS = 5  # So few whole numbers each get a regression of their own.
 
 
@@ -31,22 +32,24 @@ class FittedVariable:
     values: Array | None = None
     categorical: bool = False  # Its values, even if they are numbers, are not amounts.
     span: range | None = None  # the values of a count that has too many to be a parent of a table
+    is_date: bool = False  # Its amounts are days since 1970.
 
     @classmethod
     def of(cls, column: pl.Series, most_values: int, counts: bool = False) -> "FittedVariable":
         """A column is finite if it holds labels, or at most `most_values` numbers. It may be taken for `counts`."""
         columns.vet_text(columns.filled(column))
+        is_date = column.dtype in (pl.Date, pl.Datetime)
         if dtypes.is_quantity(column) and not columns.has_few_values(column, most_values):
             data = columns.floats(column)
             low, high = float(data.min()), float(data.max())
             is_count = counts and high - low < _WIDEST_COUNT and high < 2**53 and not (data % 1).any()
-            return cls(column.name, data, span=range(int(low), int(high) + 1) if is_count else None)
+            return cls(column.name, data, span=range(int(low), int(high) + 1) if is_count else None, is_date=is_date)
         values, codes = columns.encode(column)
         if len(values) > TABLE_SIDE:
             raise WouldaError(
                 f"{column.name!r} has {len(values):,} labels; the limit is {TABLE_SIDE:,}. Merge rare ones."
             )
-        return cls(column.name, codes, columns.to_array(values), not dtypes.is_quantity(column))
+        return cls(column.name, codes, columns.to_array(values), not dtypes.is_quantity(column), is_date=is_date)
 
     def renamed(self, name: str) -> "FittedVariable":
         """The same rows under another name."""
@@ -82,6 +85,13 @@ class FittedVariable:
     def amounts(self) -> Array:
         """Each row's number, or the position of its category."""
         return self.data if self.values is None or self.categorical else self.levels[self.data]
+
+    def column(self) -> pl.Series:
+        """Its amounts, in the type that tells a learner what they are."""
+        column = pl.Series(self.name, self.amounts)
+        if self.is_date:
+            return (column * _MILLISECONDS_A_DAY).round().cast(pl.Int64).cast(pl.Datetime("ms"))
+        return dtypes.categorical(column) if self.categorical else column
 
     def counted(self) -> "FittedVariable":
         """A count as a finite variable, with every value in its span."""

@@ -1,6 +1,7 @@
 """From the text of a query to its answer, by the best method that applies."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,6 +19,7 @@ from woulda.scm_core.queries.twin import TwinNetwork
 
 _NUMBERS_A_SAMPLE = 6  # its value, its weight, and copies of both
 _REFIT_SAMPLES = 10_000  # Refitted models share their draws, so few show how they differ.
+_REFIT_SEEDS = 5  # One set of draws can lack the rare, large values on which an answer rests.
 
 
 def ask(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:
@@ -26,14 +28,20 @@ def ask(scm: BaseSCM, text: str, samples: int, seed: int | None, once: bool = Fa
     if scm.fitted is None:
         return answer
     scm.fitted.caution(TwinNetwork(scm, read_query(text)).settings)
-    shared_seed = resolve_seed(seed)
-    found: list[dict[object, float]] = []
-    for refit in scm.refits:
+    first_seed = resolve_seed(seed)
+
+    def rough(model: BaseSCM, offset: int) -> dict[object, float]:
+        value = answer_as_written(model, text, min(samples, _REFIT_SAMPLES), first_seed ^ offset, once).value
+        return value if isinstance(value, dict) else {None: value}
+
+    own = functools.cache(functools.partial(rough, scm))
+    found: list[tuple[dict[object, float], dict[object, float]]] = []
+    for place, refit in enumerate(scm.refits):
+        offset = place % _REFIT_SEEDS if answer.stderr else 0
         with contextlib.suppress(WouldaError):  # Rare evidence may not come up in one of them.
-            value = answer_as_written(refit, text, min(samples, _REFIT_SAMPLES), shared_seed, once).value
-            found.append(value if isinstance(value, dict) else {None: value})
+            found.append((rough(refit, offset), own(offset)))
     outcomes = list(answer.value) if isinstance(answer.value, dict) else [None]
-    error = max(spread([each.get(outcome, 0.0) for each in found]) for outcome in outcomes)
+    error = max(spread([one.get(each, 0.0) - other.get(each, 0.0) for one, other in found]) for each in outcomes)
     method = f"{answer.method}, in a model fitted to {scm.fitted.rows:,} rows"
     return Answer(answer.value, math.hypot(answer.stderr, error), method, error)
 
