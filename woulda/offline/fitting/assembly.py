@@ -68,7 +68,7 @@ def _c_component(graph: Graph, name: str, among: Collection[str]) -> set[str]:
 
 
 def _leads(variables: Iterable[FittedVariable]) -> dict[str, float]:
-    """How much better each number tells the others than they tell it, as x does its square. It should be drawn first."""
+    """How much better each number tells the others than they tell it, as x does its square. Such ones go first."""
     numbers = {
         each.name: each.amounts[:: len(each.data) // _RANKED_ROWS + 1]
         for each in variables

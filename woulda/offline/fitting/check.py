@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from woulda._base.arrays import Array
 from woulda.offline.features import Features
 from woulda.offline.fitting.forms import SEPARATE_ACTIONS, Inputs
 from woulda.offline.fitting.regression import Correction, Predictor, Target

@@ -90,7 +90,7 @@ class Pieces(NamedTuple):
 
 
 class CountTables(NamedTuple):
-    """A count's distribution for each of some means. They lie above an `origin`, by `first` times powers of a `ratio`."""
+    """A count's distribution for some means, which lie above an `origin` by `first` times powers of a `ratio`."""
 
     origin: float
     first: float
