@@ -370,8 +370,10 @@ def test_shapes_have_the_means_that_they_claim(rng):
     means = rng.uniform(1, 9, 3000)
     codes = rng.poisson(means)
     values = np.arange(codes.max() + 1)
-    found = CountTables.of(values, codes, means, cells=500)
-    assert found.tables @ values == approx(found.first + found.spacing * np.arange(len(found.tables)))
+    found = CountTables.of(values, codes, means)
+    assert found.tables @ values == approx(found.origin + found.first * found.ratio ** np.arange(len(found.tables)))
+    scm = SCM(constants={"means": (found.tables @ values).tolist()}, equations={"y": f"means[{found.place('4.2')}]"})
+    assert within_errors(scm.query("E[y]"), 4.2)
 
 
 def test_a_fit_of_ordinary_rows_logs_nothing(rng, caplog):

@@ -10,8 +10,9 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, listing
+from woulda.offline.fitting.check import correction
 from woulda.offline.fitting.forms import CURVES, INTERACTIONS, LINEAR, NETWORK, Folds, FormLadder, Inputs
-from woulda.offline.fitting.regression import Link, Target
+from woulda.offline.fitting.regression import Correction, Link, Predictor, Target
 from woulda.offline.fitting.shapes import CountTables, Pieces
 from woulda.offline.fitting.tables import Cells
 from woulda.offline.fitting.variables import TABLE_CELLS, FittedVariable, quoted
@@ -26,7 +27,6 @@ _FEW_CELLS = 16
 _AMPLE_ROWS = 500  # a cell. No regression could do much better than such a table.
 _CLEAR_GAIN = 4.0  # in held-out log-likelihood, that it takes to displace a table or normal noise
 _LEAST_SPREAD = 1e-5  # of noise, as a share of the variable's. It covers the rounding of the weights.
-_COUNT_CELLS = 1000, 16_000  # in the tables of a count that has only companions, and of one that has parents
 _RARE_DRAW = -5.0  # standard deviations
 
 
@@ -153,10 +153,9 @@ class _Part:
         if mean is None:
             assert cells is not None
             return self._frequencies(child, cells)
-        found = CountTables.of(child.values, child.data, mean.values, _COUNT_CELLS[bool(self.inputs.parents)])
+        found = CountTables.of(child.values, child.data, mean.values)
         name = self._constant("table", found.tables, Cells([], 0), whole=True)
-        place = f"clip(({mean.text} - {found.first!r}) / {found.spacing!r}, 0, {len(found.tables) - 1})"
-        return f"{self._coupling(child)}({quoted(name)}[({place.replace('- -', '+ ')} + uniform(0, 1)) // 1])"
+        return f"{self._coupling(child)}({quoted(name)}[{found.place(mean.text)}])"
 
     def amount_or_atom(self, values: Array) -> str:
         """A hurdle (Cragg, 1971), if one value is far commoner than the others."""
@@ -201,7 +200,8 @@ class _Part:
         means = np.maximum(mean.values, floor if is_floored else 1e-300)
         self.fitter.forms.pop(self._another("spread", slice(0)).title, None)
         self._record("noise", Form(chosen="positive, and multiplies the mean"))
-        text = f"max({mean.text}, {floor!r})" if is_floored else mean.text
+        # A floor raises the mean, so all of it is scaled back.
+        text = f"{values.sum() / means.sum():.6g} * max({mean.text}, {floor!r})" if is_floored else mean.text
         return f"{text} * {self._noise(Pieces.of(values / means, weights=means))}"
 
     def _shape(self, noise: Array) -> Pieces | None:
@@ -299,7 +299,13 @@ class _Part:
         rows = len(self.folds.fold)
         suits = count <= max(64, rows / 2) or outcomes > _LOGIT_OUTCOMES or self.fitter.kind == "tables"
         is_allowed = self.fitter.kind != "linear" or not parents
-        return Cells(parents, rows) if 0 < count * outcomes <= TABLE_CELLS and suits and is_allowed else None
+        if not (0 < count * outcomes <= TABLE_CELLS and suits and is_allowed):
+            return None
+        return Cells(parents, rows, self._is_thin(count), self.inputs.action)
+
+    def _is_thin(self, cells: int) -> bool:
+        """Whether a table may have too few rows for its many cells."""
+        return self.fitter.kind != "tables" and cells > _FEW_CELLS and len(self.folds.fold) < _AMPLE_ROWS * cells
 
     def _regresses(self, cells: Cells | None, outcomes: int) -> bool:
         """Whether a regression is worth trying."""
@@ -308,8 +314,7 @@ class _Part:
             return True
         if self.fitter.kind == "tables" or rows < _FEWEST_ROWS:
             return False
-        count = len(cells.counts)
-        return bool(self.inputs.companions) or (count > _FEW_CELLS and rows < _AMPLE_ROWS * count)
+        return bool(self.inputs.companions) or self._is_thin(len(cells.counts))
 
     def _links(self, is_positive: bool) -> list[Link]:
         """Companions form a long chain, in which exponentials could explode."""
@@ -320,7 +325,7 @@ class _Part:
             return (LINEAR,)
         if not self.inputs.parents:
             return LINEAR, CURVES
-        if self.fitter.kind == "neural" and link == "identity":
+        if self.fitter.kind == "neural" and (link == "identity" or (link == "logit" and self.aspect)):
             return LINEAR, NETWORK
         return LINEAR, CURVES, INTERACTIONS
 
@@ -328,13 +333,22 @@ class _Part:
         rows = len(ladder.target.values)
         if ladder.target.link != "logit" and rows <= len(ladder.terms(form)) + 1:
             raise WouldaError(f"{rows} rows are too few to fit {self.name!r} to its parents. Add rows.")
-        found = ladder.fitted(form)
+
+        def check(predict: Predictor) -> Correction | None:
+            if self.fitter.kind == "linear" or self.aspect == "spread":
+                return None
+            needed = correction(ladder.inputs, ladder.target, predict, self.fitter.rng)
+            if needed and needed.shifts.any():
+                self._record("effect", Form(chosen="moved to a doubly robust estimate, which the form missed"))
+            return needed
+
+        found = ladder.fitted(form, check)
         self.fitter.sums.append(found.sum)
         return str(found.sum), found.values
 
     def _frequencies(self, child: FittedVariable, cells: Cells) -> str:
         self._report_gaps(cells)
-        name = self._constant("table", cells.frequencies(child.data, child.size), cells)
+        name = self._constant("table", cells.frequencies(child.data, child.size, child.is_count), cells)
         self.fitter.counts[name] = cells.shaped(cells.counts)
         if self.aspect:
             return f"bernoulli({cells.looked_up(name)}[1])"
