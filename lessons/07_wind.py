@@ -51,7 +51,7 @@ def _(woulda):
 @app.cell(hide_code=True)
 def _(foundry, np):
     routes = {  # the move in each cell, counted row by row; east in any other
-        "over the top": {},
+        "over the top": {7: "north", 11: "north"},
         "round the bottom": {0: "south", 4: "south", 7: "north", 11: "north"},
     }
 

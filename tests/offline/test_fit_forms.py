@@ -224,7 +224,7 @@ def test_a_known_equation_may_give_values_that_no_row_shows():
 
 def test_an_outcome_that_no_row_shows_has_a_small_chance():
     scm = fit({"a": [0] * 50 + [1] * 50, "y": [0] * 50 + [0, 1] * 25}, "a -> y")
-    assert scm.query("P(y=1 | a=0)").value == approx(0.01, abs=0.001)
+    assert scm.query("P(y=1 | a=0)").value == approx(0.25 / 50, abs=0.0001)  # The two cells share half a row.
     assert scm.query("P(y=1 | a=1)").value == 0.5
     assert scm.abduct("a=0, y=1").query("P(y=1)").value == 1
 

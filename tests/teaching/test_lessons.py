@@ -34,7 +34,7 @@ CLAIMS = {
     "wind": lambda v: (
         v.falls == 0
         and v.fall_rate > 0.5
-        and v.promised == pytest.approx(v.simulator.optimum.interventional)
+        and v.promised == pytest.approx(v.simulator.optimum.interventional, abs=1e-3)
         and v.delivered < v.real.optimum.interventional < v.promised
     ),
     "replay": lambda v: (

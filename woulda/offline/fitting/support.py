@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from woulda._base import dtypes
 from woulda._base.arrays import Array
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
@@ -113,7 +112,7 @@ def _widest_gap(cause: FittedVariable, others: Sequence[FittedVariable], last_on
     if not others or cause.size == 1:
         return None
     cause, *others = _sample([cause, *others])
-    features = Features.of(pl.DataFrame([_column(other) for other in others]))
+    features = Features.of(pl.DataFrame([other.column() for other in others]))
     gaps = []
     if cause.size:
         taken, codes = np.unique(cause.data, return_inverse=True)
@@ -228,11 +227,6 @@ def _is_fixed_by(action: FittedVariable, others: Sequence[FittedVariable]) -> bo
     gram = design.T @ design
     before = np.linalg.matrix_rank(gram[: len(given), : len(given)], rtol=1e-10, hermitian=True) if given else 0
     return bool(np.linalg.matrix_rank(gram, rtol=1e-10, hermitian=True) < before + len(own))
-
-
-def _column(variable: FittedVariable) -> pl.Series:
-    column = pl.Series(variable.name, variable.amounts)
-    return dtypes.categorical(column) if variable.categorical else column
 
 
 def _telling(others: Sequence[FittedVariable], is_inside: Array) -> str:

@@ -11,7 +11,7 @@ from woulda.offline.fitting.forms import Folds
 from woulda.offline.fitting.shapes import nearness
 from woulda.offline.fitting.variables import FittedVariable, quoted
 
-_UNSEEN_ROWS = 0.5  # that the outcomes which a cell never shows count as, together
+_UNSEEN_ROWS = 0.5  # the most that the outcomes which a cell never shows count as, together
 _PRIOR_ROWS = (0, 1, 4, 16, 64, 1024)
 _FEW_VALUES = 20  # A parent with no more keeps its effect.
 _SWEEPS = 3
@@ -117,8 +117,11 @@ class Cells:
         shares = self._shrunk(joint, counts[:, 0], prior_rows)
         shares = divide(shares, shares.sum(axis=1, keepdims=True))
         unseen = (shares == 0) * totals
+        # As many rows would show something new as now show something once. Good (1953).
+        surprises = (np.count_nonzero(joint == 1) + _UNSEEN_ROWS) / max(np.count_nonzero(counts), 1)
         added = np.minimum(
-            _UNSEEN_ROWS * divide(unseen, unseen.sum(axis=1, keepdims=True)), unseen * counts.clip(1) / totals.sum()
+            min(surprises, _UNSEEN_ROWS) * divide(unseen, unseen.sum(axis=1, keepdims=True)),
+            unseen * counts.clip(1) / totals.sum(),
         )
         if is_count:
             added *= nearness(shares, np.arange(joint.shape[1]))
