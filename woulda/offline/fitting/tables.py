@@ -118,7 +118,7 @@ class Cells:
         shares = divide(shares, shares.sum(axis=1, keepdims=True))
         unseen = (shares == 0) * totals
         # As many rows would show something new as now show something once. Good (1953).
-        surprises = (np.count_nonzero(joint == 1) + _UNSEEN_ROWS) / max(np.count_nonzero(counts), 1)
+        surprises = (np.count_nonzero(joint == 1) + _UNSEEN_ROWS) / max(int(np.count_nonzero(counts)), 1)
         added = np.minimum(
             min(surprises, _UNSEEN_ROWS) * divide(unseen, unseen.sum(axis=1, keepdims=True)),
             unseen * counts.clip(1) / totals.sum(),
