@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
+import woulda
 from woulda import evaluate
 from woulda.experiments.studies.adjustment import DESIGNS, Population, log_of, measured
 from woulda.offline import categories, neighbours, overlap
@@ -216,3 +217,22 @@ def test_an_instruments_interval_allows_for_a_rough_surface():
         best = effect(log.with_columns(reward=rng.normal(action + 2 * side + hidden)), instrument="nudge").best
         covered += best.coefficient_low < 1 < best.coefficient_high
     assert covered >= 7
+
+
+def test_cells_that_lack_an_action_by_chance_do_not_widen_the_interval():
+    rng = np.random.default_rng(0)
+    codes = rng.integers(10, size=(2, 3000))
+    cause = (codes % 2).sum(axis=0) - 1
+    log = log_of(Population(codes.astype(str), 2.1 * cause, 4 * cause, effect=1.0), rng)
+    assert log.group_by("x0", "x1").agg(pl.col("action").n_unique())["action"].min() == 1
+    best = effect(log).best
+    assert 0.8 < best.difference_low < 1 < best.difference_high < 1.2
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_fitted_q_gives_no_value_for_a_policy_that_leaves_the_logged_states(seed):
+    balanced = woulda.collect("windy-cartpole", "natural", 40, seed=seed)
+    assert evaluate(balanced, "uniform", estimators=["fitted-q"])["fitted-q"].value is None
+    falling = woulda.collect("windy-cartpole", "uniform", 600, seed=seed)
+    found = evaluate(falling, "uniform", estimators=["fitted-q"])["fitted-q"]
+    assert found.value == approx(falling.rewards.sum() / 600, rel=0.15)

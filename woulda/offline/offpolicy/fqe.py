@@ -29,6 +29,8 @@ _ENDLESS_STEPS = 1e8
 _SHORT_HORIZON = 100  # Up to this, backward induction is faster than solving the equations.
 _BLOCK_ROWS = 8192
 _RIDGE = 0.1
+_CANCELLING = 0.5  # the share of the positive weights that negative ones may cancel
+_CANCELLING_IF_LONGER = 0.2
 _NUMBERS_A_PAIR = 8  # of coefficients, while they are solved for
 
 
@@ -195,7 +197,8 @@ def control_variates(task: OffPolicyTask, nuisance: LearnedModels) -> Array:
     """For each row, a term with mean 0 that moves with its weighted reward. Without a fitted Q, the reward serves."""
     data = task.data
     try:
-        q = _lstd(task, nuisance.state_features, task.evaluated).q
+        fit = _lstd(task, nuisance.state_features, task.evaluated)
+        q = nuisance.means if _extrapolates(task, fit.weights) else fit.q
     except WouldaError:
         q = nuisance.means
     before = np.where(data.steps.t == 0, 1.0, np.roll(task.weights, 1))
@@ -204,12 +207,26 @@ def control_variates(task: OffPolicyTask, nuisance: LearnedModels) -> Array:
 
 
 def _learned(task: OffPolicyTask, nuisance: LearnedModels) -> Estimate:
+    assumption = f"{_MARKOV}, and Q is linear in the learned features"
     fit = _lstd(task, nuisance.state_features, task.evaluated)
+    if _extrapolates(task, fit.weights):
+        note = "Unsupported: the policy goes to states unlike the logged ones, where the fitted Q only extrapolates."
+        return Estimate("fitted-q", assumption=assumption, note=note)
     compare = task.compare
     if task.data.has_cut_offs:
         compare = Comparison(_lstd(task, nuisance.state_features, nuisance.propensities).value, task.groups)
-    assumption = f"{_MARKOV}, and Q is linear in the learned features"
     return compare.point("fitted-q", fit.value, task.data.by_episode(fit.weights), assumption)
+
+
+def _extrapolates(task: OffPolicyTask, weights: Array) -> bool:
+    """The weights stand for the policy's visits to the rows, so they are negative only as far as the fit extrapolates.
+
+    Less of that is allowed where they add up, with no discount, to longer episodes than any that was logged.
+    """
+    episodes = task.data.episodes
+    is_longer = task.discount == 1 and weights.sum() / episodes.count > episodes.lengths.max() + 1
+    allowed = _CANCELLING_IF_LONGER if is_longer else _CANCELLING
+    return bool(-weights[weights < 0].sum() > allowed * weights[weights > 0].sum())
 
 
 class _LinearQ(NamedTuple):

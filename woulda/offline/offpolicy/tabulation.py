@@ -16,11 +16,12 @@ from woulda.envs.naming import next_column
 from woulda.envs.situations import STEP
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
-from woulda.offline.estimation import table_fits
+from woulda.offline.estimation import POSITIVITY_TOLERANCE, table_fits
 from woulda.offline.features import codes_of
 from woulda.offline.overlap import independent_rows
 
 _FEW_CONTEXTS = 16
+_NEGLIGIBLE_SHARE = 0.002  # of the rows
 
 
 class Tabulation:
@@ -102,7 +103,11 @@ class Tabulation:
         cases = self.sizes
         if self._groups is not None:
             cases = np.bincount(self.context[independent_rows(self.steps.action, self._groups)], minlength=contexts)
-        return bool(self.sizes[cases < 5 * actions].sum() <= 0.02 * len(self.log))
+        if self.sizes[cases < 5 * actions].sum() > 0.02 * len(self.log):
+            return False
+        # A few small cells that lack an action do so by chance, and a learner can fill them in.
+        lacking = (self.sizes * (cases < 25 * actions)) @ (self.counts == 0) / len(self.log)
+        return bool(self.log.propensity) or not _NEGLIGIBLE_SHARE < lacking.max() <= POSITIVITY_TOLERANCE
 
     def totals(self, terms: Array | None) -> Array:
         """The table of the sums of the rows' terms."""
