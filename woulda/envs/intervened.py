@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,12 +53,14 @@ class IntervenedModel(TaskSpec):
 
         (decision,) = roles.decisions
         shapes = {name: self.probe[name].shape[1:] for name in decision.sees}
-        dates = tuple(scm.fitted.dates) if scm.fitted else ()
+        observations = Observations(shapes, {name: values[name] for name in decision.sees if name in values})
+        if fitted := scm.fitted:
+            observations = replace(observations, dates=tuple(fitted.dates), missing=fitted.missing)
         usual_feedback = scm.observed if roles.intervene else ()
         super().__init__(
             scm.name,
             arms,
-            Observations(shapes, {name: values[name] for name in decision.sees if name in values}, dates=dates),
+            observations,
             decisions=roles.decisions,
             reward=roles.reward,
             feedback=usual_feedback if roles.feedback is None else roles.feedback,

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS
+from woulda.scm_core.fitted import Mark
 from woulda.scm_core.language.labels import is_text, positions
 
 Features: TypeAlias = Callable[[int], Callable[[Array, Array, Array], Array]]
@@ -31,6 +32,7 @@ class Observations:
         structure: Instead of those, the space of observations that reach agents as they are, such as dicts or images.
             A batch of them is an array of objects, with one for each run.
         dates: The variables that count days since 1970, which a policy may compare with a date.
+        missing: For the variables whose missing cells a fit filled in, what marks those.
 
     >>> seen = Observations({"a": (), "b": ()}, {"a": np.array([0, 1]), "b": np.array([10, 20, 30])})
     >>> seen.count, seen.encode({"a": np.array([1]), "b": np.array([20])}, 1).tolist(), int(seen.decode(4)["b"])
@@ -41,6 +43,7 @@ class Observations:
     values: Mapping[str, Array] = field(default_factory=dict)
     structure: spaces.Space[object] | None = None
     dates: Sequence[str] = ()
+    missing: Mapping[str, Mark] = field(default_factory=dict)
 
     @cached_property
     def count(self) -> int:

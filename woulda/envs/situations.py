@@ -11,6 +11,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms, action_values
 from woulda.envs.observations import Observations
+from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 
 if TYPE_CHECKING:
@@ -79,6 +80,14 @@ class Seen(Situations):
             return self.t
         assert self.intent is not None
         return action_values(self.arms, self.intent)
+
+    def missing(self, name: str) -> Array:
+        mark = self.observations.missing.get(name)
+        if mark is None:
+            return super().missing(name)
+        if mark.variable not in self._observed:
+            raise WouldaError(f"The policy asks `missing({name})`, which {mark.variable} tells. Add it to `observe`.")
+        return np.asarray(self._observed[mark.variable] == mark.value)
 
     def dtype(self, name: str) -> "pl.DataType | None":
         import polars as pl

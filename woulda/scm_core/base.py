@@ -162,7 +162,7 @@ class BaseSCM:
 
     @property
     def refits(self) -> Iterator[Self]:
-        """If it was fitted, models that as many other rows could have given. Of the fit, they keep only its dates."""
+        """If it was fitted, models that as many other rows could have given. Of the fit, they keep only its readings."""
         is_small = self.sequential or sum(node.table.size for node in self.network.nodes.values()) <= MAX_COMBINATIONS
         return iter(self._kept_refits) if is_small else self._new_refits()
 
@@ -172,7 +172,7 @@ class BaseSCM:
 
     def _new_refits(self) -> Iterator[Self]:
         drawn = refitted(self.fitted, {table: getattr(self, table) for table in TABLES}) if self.fitted else ()
-        kept = Fitted(rows=self.fitted.rows, dates=self.fitted.dates) if self.fitted and self.fitted.dates else None
+        kept = self.fitted.only_readings() if self.fitted else None
         return (dataclasses.replace(self, **tables, fitted=kept) for tables in drawn)
 
     def __reduce__(self) -> tuple[Any, ...]:

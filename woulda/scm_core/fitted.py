@@ -38,6 +38,13 @@ class Form(Schema):
         return f"{self.chosen} {self.scores[self.chosen]:z.3f}" + (f" (against {others})" if others else "")
 
 
+class Mark(Schema):
+    """A cell was missing where this `variable` has this `value`."""
+
+    variable: str
+    value: int | str
+
+
 class WeightedSum(Schema):
     """A sum that stands in an equation. Its first weight is the intercept, and `refits` has the same for each refit.
 
@@ -86,6 +93,7 @@ class Fitted(Schema):
         ranges: The least and the greatest value of each continuous variable.
         dates: The variables that count days since 1970.
         bins: For an action that was cut into ranges, their edges.
+        missing: For each variable whose column had missing cells, the variable that marks them, and its value there.
         counts: For each constant that is a table of probabilities, the rows behind each of its distributions.
         errors: For each constant of independent numbers, their standard errors.
         sums: The regressions in the equations.
@@ -102,6 +110,7 @@ class Fitted(Schema):
     ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
     dates: list[str] = []
     bins: dict[str, Annotated[list[float], Field(min_length=2)]] = {}
+    missing: dict[str, Mark] = {}
     counts: dict[str, Any] = {}
     errors: dict[str, Any] = {}
     sums: list[WeightedSum] = []
@@ -123,6 +132,11 @@ class Fitted(Schema):
                 for key, table in tables.items()
             }
         )
+
+    def only_readings(self) -> "Fitted | None":
+        """What it takes to read a policy or a query in the terms of the table, if it takes anything."""
+        kept = Fitted(rows=self.rows, dates=self.dates, bins=self.bins, missing=self.missing)
+        return None if kept == Fitted(rows=self.rows) else kept
 
     def as_held(self, name: str, value: object) -> object:
         """A value as the variable holds it, which for a date in quotes is its number of days."""

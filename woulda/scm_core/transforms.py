@@ -168,7 +168,8 @@ def _unrolled(fitted: Fitted, renamings: Sequence[tuple[Mapping[str, str], int |
         if name in names
     }
     dates = [names[name] for names, _ in renamings for name in fitted.dates if name in names]
-    return fitted.model_copy(update={"sums": sums, "supported": supported, "dates": dates, "bins": {}, **tables})
+    readings = {"dates": dates, "bins": {}, "missing": {}}
+    return fitted.model_copy(update={"sums": sums, "supported": supported, **readings, **tables})
 
 
 def _listed_values(scm: BaseSCM, steps: int) -> dict[str, Sequence[object]]:

@@ -28,6 +28,7 @@ from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.inputs import Bins, GraphLike, as_graph, bin_edges, bin_of, require_nodes
 from woulda.offline.offpolicy import missing
 from woulda.offline.offpolicy.missing import MissingRewards
+from woulda.scm_core.fitted import Mark
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import positions
@@ -129,13 +130,14 @@ def fit(
     rng = np.random.default_rng(whole("seed", seed, 2**63 - 1, least=0))
     log = None
     flags: dict[str, str] = {}
+    marks: dict[str, Mark] = {}
     edges: dict[str, list[float]] = {}
     if roles.keys() - _READING or isinstance(data, Log):
         log = Log.of(data, **roles)
         log = spelled_as(log, [node for node in graph.nodes if columns.of_variable(log.table.columns, node)], "graph")
         log, edges = _with_bins(_with_rewards(log, missing_rewards), bins)
         log, graph = _usable(log, graph)
-        log, graph, flags = with_context_filled(log, graph)
+        log, graph, flags, marks = with_context_filled(log, graph)
         table = _completed(log, graph)
     elif bins is not None or missing_rewards is not None:
         raise WouldaError("Bins and missing rewards apply to a decision problem. Name the action and the reward.")
@@ -150,7 +152,8 @@ def fit(
         raise WouldaError(f"Column {log.action!r} holds one action, so no row shows what another does. Log others.")
     unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
     dates = [node for node in graph.nodes if table.schema.get(current(node)) in (pl.Date, pl.Datetime)]
-    scm = model.scm(name, {"unsupported": unsupported, "supported": supported, "dates": dates, "bins": edges})
+    readings = {"dates": dates, "bins": edges, "missing": marks}
+    scm = model.scm(name, {"unsupported": unsupported, "supported": supported, **readings})
     problem = None
     if log is not None:
         problem = _problem(scm, log, graph, model.variables[log.action], discount)

@@ -6,22 +6,28 @@ import polars as pl
 
 from woulda._base import columns, dtypes
 from woulda.envs.logs.log import Log
+from woulda.scm_core.fitted import Mark
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current, previous
 
 
 class Filled(NamedTuple):
-    """A log and its graph. `flags` names the variable that says where each filled column of numbers was missing."""
+    """A log and its graph. `flags` names the variable that says where each filled column of numbers was missing.
+
+    `marks` tells the missing cells of every filled column, also of labels.
+    """
 
     log: Log
     graph: Graph
     flags: dict[str, str]
+    marks: dict[str, Mark]
 
 
 def with_context_filled(log: Log, graph: Graph) -> Filled:
     """A missing label becomes "missing". A missing number becomes the median, and its flag has all its edges."""
     table = log.table
     flags = {}
+    marks = {}
     directed = list(graph.directed)
     bidirected = [(min(edge), max(edge)) for edge in graph.bidirected]
     for name in log.context:
@@ -32,8 +38,10 @@ def with_context_filled(log: Log, graph: Graph) -> Filled:
             continue
         if not dtypes.is_quantity(column):
             table = table.with_columns(_with_label(column))
+            marks[name] = Mark(variable=name, value=table[name].filter(column.is_null())[0])
             continue
         flag = flags[name] = _unused(f"{name}_missing", [*table.columns, *graph.nodes])
+        marks[name] = Mark(variable=flag, value=1)
         middle = column.drop_nulls().sort().slice((len(column) - column.null_count()) // 2, 1)
         table = table.with_columns(
             column.zip_with(column.is_not_null(), middle), column.is_null().cast(pl.Int8).alias(flag)
@@ -43,9 +51,9 @@ def with_context_filled(log: Log, graph: Graph) -> Filled:
             edges += [(cause, flag) for cause, effect in edges if effect == name]
         directed.append((flag, name))
     if table is log.table:
-        return Filled(log, graph, flags)
+        return Filled(log, graph, flags, marks)
     filled = log.replace(table=table, context=[*log.context, *flags.values()])
-    return Filled(filled, Graph([*graph.nodes, *flags.values()], directed, bidirected), flags)
+    return Filled(filled, Graph([*graph.nodes, *flags.values()], directed, bidirected), flags, marks)
 
 
 def _with_label(column: pl.Series) -> pl.Series:

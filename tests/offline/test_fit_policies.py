@@ -1,0 +1,43 @@
+"""A policy that is written for a table means the same on a model fitted to that table."""
+
+import numpy as np
+import polars as pl
+import pytest
+from pytest import approx
+
+import woulda
+from woulda import fit
+
+ROLES = {"action": "a", "reward": "y", "context": "x"}
+GRAPH = "x -> y; a -> y"
+ROWS = 1500
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def trial(x, helps, rng):
+    """The action gains 2 where it `helps`, and loses 1 elsewhere."""
+    a = rng.integers(2, size=ROWS)
+    return pl.DataFrame({"x": x, "a": a, "y": a * np.where(helps, 2, -1) + rng.normal(0, 0.5, ROWS)})
+
+
+def reloaded(problem, folder):
+    problem.save(folder / "model.toml")
+    return woulda.load(folder / "model.toml")
+
+
+@pytest.mark.parametrize("values", [np.linspace(0, 1, 500), [1, 2, 3], ["u", "v"], ["u", "missing"], [True, False]])
+def test_a_policy_finds_the_cells_that_were_missing(values, rng, tmp_path):
+    is_missing = rng.random(ROWS) < 0.3
+    table = trial(pl.Series(rng.choice(values, ROWS)).scatter(np.flatnonzero(is_missing), None), is_missing, rng)
+    model = reloaded(fit(table, GRAPH, **ROLES), tmp_path)
+    rule = "1 if missing(x) else 0"
+    value = model.value(rule)
+    assert value == approx(0.6, abs=0.1)
+    assert 0.01 < value.stderr < 0.06
+    assert woulda.collect(model, rule, 2000, seed=0).rewards.mean() == approx(0.6, abs=0.15)
+    log = woulda.collect(model, "uniform", 1000, seed=0)
+    assert woulda.replay(model, log, rule, seed=0).value == approx(0.6, abs=0.15)
