@@ -381,3 +381,28 @@ def test_a_fit_of_ordinary_rows_logs_nothing(rng, caplog):
     with caplog.at_level(logging.WARNING):
         fit({"x": x, "a": a, "y": rng.normal(x + a)}, GRAPH, context="x", **ROLES).scm.query(EFFECT, samples=1000)
     assert not caplog.text
+
+
+def _sparse_trial(rng, rows, columns, chance):
+    """A fit to five-level columns, in which the action adds 1. `chance(context)` is its propensity."""
+    context = {f"c{place}": rng.choice(list("abcde"), rows) for place in range(columns)}
+    a = (rng.random(rows) < chance(context)).astype(int)
+    table = {**context, "a": a, "y": a + 3 * (context["c0"] < "c") + rng.normal(size=rows)}
+    graph = "a -> y; " + "; ".join(f"{name} -> y; {name} -> a" for name in context)
+    return lambda **options: fit(table, graph, context=list(context), **ROLES, **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "low", "high"), [(3000, 4, 0.5, 0.5), (300, 3, 0.3, 0.7), (1000, 2, 0.05, 0.05)]
+)
+def test_cells_that_are_empty_by_chance_are_no_reason_to_refuse(rng, rows, columns, low, high):
+    fitted = _sparse_trial(rng, rows, columns, lambda context: np.where(context["c0"] < "c", high, low))
+    effect = fitted().scm.query(EFFECT)
+    assert abs(effect.value - 1) < 3 * effect.stderr < 0.8
+
+
+def test_a_sparse_table_is_still_refused_for_an_eligibility_rule_or_as_a_plain_table(rng):
+    with pytest.raises(WouldaError, match="all but never 1"):
+        _sparse_trial(rng, 3000, 4, lambda context: 0.5 * ((context["c0"] > "b") | (context["c1"] > "b")))()
+    with pytest.raises(WouldaError, match=r"to 'y'.*a case with no rows"):
+        _sparse_trial(rng, 3000, 4, lambda context: 0.5)(kind="tables")

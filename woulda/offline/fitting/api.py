@@ -157,7 +157,7 @@ def fit(
     problem = None
     if log is not None:
         problem = _problem(scm, log, graph, model.variables[log.action], discount)
-        _require_positivity(problem, fitter.gaps)
+        _require_positivity(problem, [gap for gap in fitter.gaps if not gap.is_filled and gap.child != log.action])
     for caution in [*unsupported.values(), *fitter.gaps]:
         _logger.warning("%s", printable(str(caution)))
     return scm if problem is None else problem

@@ -31,17 +31,22 @@ _RARE_DRAW = -5.0  # standard deviations
 
 
 class TableGap(NamedTuple):
-    """Which cells of a variable's table are `empty`, and the `steps` of an episode at which the table applies."""
+    """Which cells of a variable's table are `empty`, and the `steps` of an episode at which the table applies.
+
+    If it `is_filled`, chance explains those cells, and they hold a fit without interactions.
+    """
 
     child: str
     parents: Sequence[FittedVariable]
     empty: Array
     steps: WhichSteps
+    is_filled: bool
 
     def __str__(self) -> str:
+        stand_in = "a fit without interactions" if self.is_filled else "its overall distribution"
         return (
             f"{self.child}: no row shows {self.empty.sum():,} of the {self.empty.size:,} combinations of its parents. "
-            "There it takes its overall distribution."
+            f"There it takes {stand_in}."
         )
 
 
@@ -301,7 +306,8 @@ class _Part:
         is_allowed = self.fitter.kind != "linear" or not parents
         if not (0 < count * outcomes <= TABLE_CELLS and suits and is_allowed):
             return None
-        return Cells(parents, rows, self._is_thin(count), self.inputs.action)
+        fills = self.fitter.kind != "tables" and rows >= _FEWEST_ROWS
+        return Cells(parents, rows, self._is_thin(count), self.inputs.action, fills)
 
     def _is_thin(self, cells: int) -> bool:
         """Whether a table may have too few rows for its many cells."""
@@ -363,7 +369,7 @@ class _Part:
     def _report_gaps(self, cells: Cells) -> None:
         if not cells.counts.all():
             empty = cells.counts.reshape(cells.shape) == 0
-            self.fitter.gaps.append(TableGap(self.name, cells.parents, empty, self.steps))
+            self.fitter.gaps.append(TableGap(self.name, cells.parents, empty, self.steps, cells.is_filled))
 
     def _constant(self, word: str, table: Array, cells: Cells, whole: bool = False) -> str:
         """The name of a new constant, which has an entry for each of the cells."""

@@ -15,6 +15,7 @@ _UNSEEN_ROWS = 0.5  # the most that the outcomes which a cell never shows count 
 _PRIOR_ROWS = (0, 1, 4, 16, 64, 1024)
 _FEW_VALUES = 20  # A parent with no more keeps its effect.
 _SWEEPS = 3
+_SPARSE_ROWS = 10  # a cell. With more, chance leaves under 4% of the cases in empty cells.
 
 
 class Cells:
@@ -22,11 +23,17 @@ class Cells:
 
     A cell that no row shows gets the estimate from all rows. A table that `shrinks` adds to each cell some rows of a
     fit without interactions, as many as did best when its loss was taken. The `action` and the parents of few values
-    keep their average effects.
+    keep their average effects. A table that `fills` gives its empty cells that fit, if it is so sparse that chance
+    explains them.
     """
 
     def __init__(
-        self, parents: Sequence[FittedVariable], rows: int, shrinks: bool = False, action: str | None = None
+        self,
+        parents: Sequence[FittedVariable],
+        rows: int,
+        shrinks: bool = False,
+        action: str | None = None,
+        fills: bool = False,
     ) -> None:
         self.parents = parents
         self.shape = [parent.size for parent in parents]
@@ -37,6 +44,9 @@ class Cells:
         self._kept += [axis for axis, each in enumerate(parents) if each.name == action]
         self._choices = _PRIOR_ROWS if shrinks else (0,)
         self._prior_rows = 0
+        acts = [each for each in parents if each.name == action]
+        fewest = min((each.size * np.bincount(each.data, minlength=each.size).min() for each in acts), default=rows)
+        self.is_filled = fills and bool(0 < fewest < _SPARSE_ROWS * len(self.counts))
 
     def frequencies(self, codes: Array, size: int, is_count: bool = False) -> Array:
         """The distribution of the outcomes in each cell. One that the cell never shows has a small chance."""
@@ -94,9 +104,11 @@ class Cells:
         counts = counts[:, None]
         overall = sums.sum(axis=0) / max(counts.sum(), 1)
         plain = np.where(counts > 0, sums / np.maximum(counts, 1), overall)
-        if not prior_rows:
+        if not prior_rows and not self.is_filled:
             return plain
         prior = self._raked(np.broadcast_to(overall, sums.shape), plain, counts)
+        if not prior_rows:
+            return np.where(counts > 0, plain, prior)
         return self._raked((sums + prior_rows * prior) / (counts + prior_rows), plain, counts)
 
     def _raked(self, table: Array, plain: Array, counts: Array) -> Array:
