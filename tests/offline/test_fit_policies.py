@@ -41,3 +41,14 @@ def test_a_policy_finds_the_cells_that_were_missing(values, rng, tmp_path):
     assert woulda.collect(model, rule, 2000, seed=0).rewards.mean() == approx(0.6, abs=0.15)
     log = woulda.collect(model, "uniform", 1000, seed=0)
     assert woulda.replay(model, log, rule, seed=0).value == approx(0.6, abs=0.15)
+
+
+def test_a_rule_that_names_ranges_plays_their_actions(rng, tmp_path):
+    x, a = rng.integers(2, size=ROWS), rng.uniform(5, 30, ROWS).round(2)
+    table = {"x": x, "a": a, "y": np.where(x, a, -a) + rng.normal(size=ROWS)}
+    rule = woulda.learn_policy(woulda.Log(table, **ROLES), bins=5)
+    assert "'[" in rule.policy
+    model = reloaded(fit(table, GRAPH, bins=5, **ROLES), tmp_path)
+    assert model.value(rule) == approx(model.optimum.interventional, abs=0.05)
+    with pytest.raises(WouldaError, match="Fit it with the policy's bins"):
+        fit(table, GRAPH, bins=3, **ROLES).value(rule)

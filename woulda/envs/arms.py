@@ -34,6 +34,7 @@ class Arms:
     values: Mapping[str, Array]
     table: Array
     bounds: Array | None = None  # (2, the vector's length)
+    edges: Array | None = None  # of the ranges that a fit cut the action into, for which the arms stand
 
     @classmethod
     def finite(cls, values: Mapping[str, Array], optional: bool, most: int | None = None) -> "Arms":

@@ -56,6 +56,8 @@ class IntervenedModel(TaskSpec):
         observations = Observations(shapes, {name: values[name] for name in decision.sees if name in values})
         if fitted := scm.fitted:
             observations = replace(observations, dates=tuple(fitted.dates), missing=fitted.missing)
+            if roles.action in fitted.bins and len(arms):
+                arms = replace(arms, edges=np.array(fitted.bins[roles.action]))
         usual_feedback = scm.observed if roles.intervene else ()
         super().__init__(
             scm.name,

@@ -1,6 +1,7 @@
 """Between a problem's numbered arms and observations, and the names and values in which logs and policies have them."""
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -37,6 +38,13 @@ def column_for(variable: str, names: Collection[str], variables: Container[str] 
 def arm_values(arms: Arms) -> pl.Series:
     """What a log calls each finite arm: the action's value, or where arms set any subset, `do(X=1, Z=0)`."""
     return pl.Series(action_values(arms, np.arange(len(arms))))
+
+
+def range_labels(edges: Array) -> list[str]:
+    """What the ranges between some edges are called."""
+    digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(set(edges)))
+    shown = [f"{float(f'{edge:.{digits}g}'):.15g}" for edge in edges]
+    return [f"[{low}, {high}{']' if high == shown[-1] else ')'}" for low, high in pairwise(shown)]
 
 
 def written(arms: Arms, actions: Array) -> pl.Series:
@@ -100,17 +108,29 @@ def tabulate(
 
 
 def arm_probabilities(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]], rows: int) -> Array:
-    """`tabulate` for finite arms. As in a model's equations, a whole number picks among labels by position."""
-    actions = arm_values(arms)
+    """`tabulate` for finite arms. As in a model's equations, a whole number picks among labels by position.
 
-    def by_position(chosen: pl.Series) -> pl.Series:
+    The name of a range stands for the arm in it.
+    """
+    actions = arm_values(arms)
+    ranges: dict[str, str] = {}
+    if arms.edges is not None:
+        names = pl.Series(range_labels(arms.edges)).gather(np.searchsorted(arms.edges[1:-1], actions, "right"))
+        ranges = dict(zip(names, actions.cast(pl.String), strict=True))
+
+    def as_actions(chosen: pl.Series) -> pl.Series:
+        if ranges and chosen.dtype == pl.String:
+            return chosen.replace(ranges)
         if actions.dtype != pl.String or not chosen.dtype.is_integer():
             return chosen
         return chosen.replace_strict(range(len(actions)), actions, default=chosen.cast(pl.String))
 
-    table, others = tabulate(outcomes, rows, actions, by_position)
+    table, others = tabulate(outcomes, rows, actions, as_actions)
     if others:
-        raise WouldaError(f"The policy takes the action {others[0]!r}, which is none. {suggest(others[0], actions)}")
+        remedy = suggest(others[0], actions)
+        if ranges and isinstance(others[0], str):
+            remedy = f"The model's ranges are {listing(ranges)}. Fit it with the policy's bins."
+        raise WouldaError(f"The policy takes the action {others[0]!r}, which is none. {remedy}")
     return table
 
 

@@ -1,7 +1,6 @@
 """The arguments that `evaluate` and `fit` share: a causal graph, and bins for a many-valued action."""
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
@@ -12,6 +11,7 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.files import read_text
+from woulda.envs.naming import range_labels
 from woulda.envs.policies import names_a_file
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing, whole
@@ -70,8 +70,5 @@ def binned(values: pl.Series, edges: Array) -> pl.Series:
     ['[2, 4)', '[4, 9]', '[4, 9]', '12']
     """
     numbers = values.cast(pl.Float64, strict=False).to_numpy()
-    digits = next(d for d in range(4, 18) if len({f"{edge:.{d}g}" for edge in edges}) == len(set(edges)))
-    shown = [f"{float(f'{edge:.{digits}g}'):.15g}" for edge in edges]
-    labels = [f"[{low}, {high}{']' if high == shown[-1] else ')'}" for low, high in pairwise(shown)]
-    inside = pl.Series(values.name, labels).gather(bin_of(numbers, edges))
+    inside = pl.Series(values.name, range_labels(edges)).gather(bin_of(numbers, edges))
     return inside.zip_with(pl.Series((numbers >= edges[0]) & (numbers <= edges[-1])), values.cast(pl.String))

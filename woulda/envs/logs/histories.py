@@ -83,8 +83,8 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
 
 def _actions(problem: Problem, logged: pl.Series, encoded: Encoded | None) -> Array:
     """As the simulator takes them. If a fit cut the action into ranges, a number stands for the arm in its range."""
-    edges = problem.scm.fitted.bins.get(problem.roles.action or "") if problem.scm.fitted else None
-    if edges is None or not len(problem.arms):
+    edges = problem.arms.edges
+    if edges is None:
         return numbered(problem.arms, logged, encoded)
     amounts = columns.floats(columns.numbers(logged))
     ranges, wanted = (np.searchsorted(edges[1:-1], each, "right") for each in (arm_values(problem.arms), amounts))
