@@ -52,3 +52,16 @@ def test_a_rule_that_names_ranges_plays_their_actions(rng, tmp_path):
     assert model.value(rule) == approx(model.optimum.interventional, abs=0.05)
     with pytest.raises(WouldaError, match="Fit it with the policy's bins"):
         fit(table, GRAPH, bins=3, **ROLES).value(rule)
+
+
+@pytest.mark.parametrize("hours", [24, 72])
+def test_a_time_or_a_duration_may_be_written_in_quotes(hours, rng, tmp_path):
+    hour = rng.integers(hours, size=ROWS)
+    table = trial([f"{each}:30:00" for each in hour], hour >= hours // 2, rng)
+    model = reloaded(fit(table, GRAPH, **ROLES), tmp_path)
+    text, days = f"'{hours // 2}:00:00'", hours / 48
+    assert model.value(f"x > {text}") == model.value(f"x > {days}") == approx(1, abs=0.15)
+    assert model.scm.query(f"P(x > {text})").value == model.scm.query(f"P(x > {days})").value
+    assert model.scm.do(x=text).query("E[x]").value == approx(days)
+    with pytest.raises(WouldaError, match="x holds times"):
+        model.value("x > 'noon'")

@@ -55,7 +55,7 @@ class IntervenedModel(TaskSpec):
         shapes = {name: self.probe[name].shape[1:] for name in decision.sees}
         observations = Observations(shapes, {name: values[name] for name in decision.sees if name in values})
         if fitted := scm.fitted:
-            observations = replace(observations, dates=tuple(fitted.dates), missing=fitted.missing)
+            observations = replace(observations, dates=fitted.dates, times=fitted.times, missing=fitted.missing)
             if roles.action in fitted.bins and len(arms):
                 arms = replace(arms, edges=np.array(fitted.bins[roles.action]))
         usual_feedback = scm.observed if roles.intervene else ()

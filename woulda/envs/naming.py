@@ -185,6 +185,8 @@ def _as_cell(value: str | float, name: str, dtype: pl.DataType) -> str | float:
         raise WouldaError(f"{name} holds dates, unlike {value!r:.60}. Write a date in quotes, such as '2026-01-31'.")
     if dtype == pl.Time and read.dtype != pl.Time:
         raise WouldaError(f"{name} holds times, unlike {value!r:.60}. Write a time in quotes, such as '09:30:00'.")
+    if dtype == pl.Duration and read.dtype == pl.String:
+        raise WouldaError(f"{name} holds times, unlike {value!r:.60}. Write one as '09:30:00', or as a number of days.")
     if dtype.is_temporal() or dtype == dtypes.NUMBERED or (dtype.is_numeric() and written_as):
         number = float(_as_numbers(read)[0])
         return number if np.isfinite(number) else value

@@ -32,6 +32,7 @@ class Observations:
         structure: Instead of those, the space of observations that reach agents as they are, such as dicts or images.
             A batch of them is an array of objects, with one for each run.
         dates: The variables that count days since 1970, which a policy may compare with a date.
+        times: Those that are times of day or durations, in days, which it may compare with a time.
         missing: For the variables whose missing cells a fit filled in, what marks those.
 
     >>> seen = Observations({"a": (), "b": ()}, {"a": np.array([0, 1]), "b": np.array([10, 20, 30])})
@@ -43,6 +44,7 @@ class Observations:
     values: Mapping[str, Array] = field(default_factory=dict)
     structure: spaces.Space[object] | None = None
     dates: Sequence[str] = ()
+    times: Sequence[str] = ()
     missing: Mapping[str, Mark] = field(default_factory=dict)
 
     @cached_property

@@ -94,6 +94,8 @@ class Seen(Situations):
 
         if name in self.observations.dates:
             return pl.Datetime()
+        if name in self.observations.times:
+            return pl.Duration()
         listed = self.observations.values.get(name)
         return pl.Enum(listed.tolist()) if listed is not None and is_text(listed) else None
 

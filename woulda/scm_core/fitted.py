@@ -92,6 +92,7 @@ class Fitted(Schema):
         supported: For an action that is an amount, a condition that holds where rows with like causes show it.
         ranges: The least and the greatest value of each continuous variable.
         dates: The variables that count days since 1970.
+        times: The times of day and the durations, which are in days.
         bins: For an action that was cut into ranges, their edges.
         missing: For each variable whose column had missing cells, the variable that marks them, and its value there.
         counts: For each constant that is a table of probabilities, the rows behind each of its distributions.
@@ -109,6 +110,7 @@ class Fitted(Schema):
     supported: dict[str, str] = {}
     ranges: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]] = {}
     dates: list[str] = []
+    times: list[str] = []
     bins: dict[str, Annotated[list[float], Field(min_length=2)]] = {}
     missing: dict[str, Mark] = {}
     counts: dict[str, Any] = {}
@@ -135,11 +137,13 @@ class Fitted(Schema):
 
     def only_readings(self) -> "Fitted | None":
         """What it takes to read a policy or a query in the terms of the table, if it takes anything."""
-        kept = Fitted(rows=self.rows, dates=self.dates, bins=self.bins, missing=self.missing)
+        kept = Fitted(rows=self.rows, dates=self.dates, times=self.times, bins=self.bins, missing=self.missing)
         return None if kept == Fitted(rows=self.rows) else kept
 
     def as_held(self, name: str, value: object) -> object:
-        """A value as the variable holds it, which for a date in quotes is its number of days."""
+        """A value as the variable holds it, which for a date or a time in quotes is its number of days."""
+        if name in self.times and isinstance(value, str):
+            return days_of_time(name, value)
         if name not in self.dates or not isinstance(value, str):
             return value
         try:
@@ -148,7 +152,7 @@ class Fitted(Schema):
             raise WouldaError(f"{name} holds dates, unlike {value!r:.60}. Write one as '2026-01-31'.") from None
 
     def as_date(self, name: str, value: object) -> object:
-        """The reverse of `as_held`, to the second."""
+        """The reverse of `as_held` for a date, to the second."""
         if name not in self.dates or not isinstance(value, int | float):
             return value
         return str(_EPOCH + timedelta(seconds=round(value * 86_400))).removesuffix(" 00:00:00")
@@ -175,6 +179,18 @@ class Fitted(Schema):
                 cautions.append(beyond_rows(f"Setting {name} so", name, 1 - chance(name, to, shown)))
         for text in filter(None, dict.fromkeys(cautions)):
             _logger.warning("%s", printable(text))
+
+
+def days_of_time(name: str, text: str) -> float:
+    """A time of day or a duration in days, read as a table's cell is."""
+    import polars as pl
+
+    from woulda._base import cells, dtypes
+
+    read, _ = cells.interpreted(pl.Series([text]))
+    if read.dtype not in (pl.Time, pl.Duration):
+        raise WouldaError(f"{name} holds times, unlike {text!r:.60}. Write one as '09:30:00', or as a number of days.")
+    return float(dtypes.numeric(read).item())
 
 
 def beyond_rows(subject: str, name: str, share: float) -> str:

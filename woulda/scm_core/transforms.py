@@ -19,7 +19,7 @@ from woulda.scm_core.language.parser import parse, renamed
 from woulda.scm_core.system import blame
 
 ModelT = TypeVar("ModelT", bound=BaseSCM)
-_DATE = re.compile(r"""['"]?\d{4}-\d\d-\d\d""")
+_DATE_OR_TIME = re.compile(r"""['"]?(\d{4}-\d\d-\d\d|-?(\d+ days?,? )?\d+:\d\d)""")
 
 
 def intervene(scm: ModelT, interventions: Mapping[str, object]) -> ModelT:
@@ -52,7 +52,7 @@ def setting(scm: BaseSCM, name: str, to: object) -> Equation:
         raise WouldaError(f"Cannot set {name!r}: no such variable. {suggest(name, scm.system.equations)}")
     if callable(to):
         return to
-    if scm.fitted and name in scm.fitted.dates and _DATE.match(str(to)):
+    if scm.fitted and name in (*scm.fitted.dates, *scm.fitted.times) and _DATE_OR_TIME.match(str(to)):
         to = str(to).strip("'\"")
         return repr(settable(scm, name, to).tolist())
     if isinstance(to, str) and not _is_label(scm, name, to):
@@ -168,7 +168,8 @@ def _unrolled(fitted: Fitted, renamings: Sequence[tuple[Mapping[str, str], int |
         if name in names
     }
     dates = [names[name] for names, _ in renamings for name in fitted.dates if name in names]
-    readings = {"dates": dates, "bins": {}, "missing": {}}
+    times = [names[name] for names, _ in renamings for name in fitted.times if name in names]
+    readings = {"dates": dates, "times": times, "bins": {}, "missing": {}}
     return fitted.model_copy(update={"sums": sums, "supported": supported, **readings, **tables})
 
 

@@ -227,7 +227,7 @@ class _Worlds:
             return expr
         if fitted := self.scm.fitted:
             for one, other in (expr.args, expr.args[::-1]):
-                if one.op == "name" and origin(one.value) in fitted.dates and other.op == "constant":
+                if one.op == "name" and origin(one.value) in (*fitted.dates, *fitted.times) and other.op == "constant":
                     days = constant(fitted.as_held(origin(one.value), other.value[0].tolist()))
                     expr = expr.over(*(days if side is other else side for side in expr.args))
         for one, other in (expr.args, expr.args[::-1]):
