@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 import woulda
-from woulda import fit
+from woulda import Problem, WouldaError, fit
 
 ROLES = {"action": "a", "reward": "y", "context": "x"}
 GRAPH = "x -> y; a -> y"
@@ -26,7 +26,7 @@ def trial(x, helps, rng):
 
 def reloaded(problem, folder):
     problem.save(folder / "model.toml")
-    return woulda.load(folder / "model.toml")
+    return Problem.load(folder / "model.toml")
 
 
 @pytest.mark.parametrize("values", [np.linspace(0, 1, 500), [1, 2, 3], ["u", "v"], ["u", "missing"], [True, False]])

@@ -162,7 +162,7 @@ class BaseSCM:
 
     @property
     def refits(self) -> Iterator[Self]:
-        """If it was fitted, models that as many other rows could have given. Of the fit, they keep only its readings."""
+        """If it was fitted, models that as many other rows could have given. They keep only its readings."""
         is_small = self.sequential or sum(node.table.size for node in self.network.nodes.values()) <= MAX_COMBINATIONS
         return iter(self._kept_refits) if is_small else self._new_refits()
 
