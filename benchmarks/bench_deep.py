@@ -23,8 +23,8 @@ SAME_LIBRARY = (
     "Both sides run the same library, whose networks take about 90% of the time. Only the rest is the environment's."
 )
 SCORING = (
-    "Observations that are vectors take a Python call at each step. The agent has 25-35% of the time, the general "
-    "simulator 20-30%, and exact regret and simple regret, which the reference reads off one matrix product, 30-40%."
+    "Observations that are vectors take a Python call at each step. Much of the rest is the agent's final test, the "
+    "estimated optima and regret, which the reference reads off one matrix product."
 )
 
 

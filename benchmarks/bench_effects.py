@@ -85,7 +85,8 @@ def jobs(seed):
     sample = Sample(seed)
     size = f"{ROWS:,} rows of {COLUMNS} columns"
     peers = {"EconML DRLearner": sample.dr_learner, "EconML CausalForestDML": sample.causal_forest}
-    yield Job(f"effects by row, {size}", sample.ours_by_row, peers)
+    why = "It is three fits of the learners: propensities, rewards and effects. Choosing terms takes over half of each."
+    yield Job(f"effects by row, {size}", sample.ours_by_row, peers, why=why)
     yield Job(f"learn_policy, {size}", sample.our_rule, {"EconML DRPolicyTree": sample.policy_tree})
     yield Growth("effects by row", lambda scale: Sample(seed, rows=ROWS * scale).ours_by_row)
     yield Growth("learn_policy", lambda scale: Sample(seed, rows=ROWS * scale).our_rule)

@@ -83,7 +83,9 @@ def jobs(seed):
 
     rows = rng.integers(2, size=(1000, 1024))
     casinos = gymnasium.make_vec("woulda/GreedyCasino-v0", 1024, intent=True)
-    yield Job("make_vec, casino, 1,024 x 1,000 steps", batched(casinos, rows), {"gymnax": gymnax_bandit(rows)}, 3)
+    why = "A fifth is the kernel. The rest is Python around it: checking actions, and copying the arrays returned."
+    peer = {"gymnax": gymnax_bandit(rows)}
+    yield Job("make_vec, casino, 1,024 x 1,000 steps", batched(casinos, rows), peer, 3, why=why)
     for copies, why in ((1, ""), (1024, POLES)):
         ours, peer = (
             batched(gymnasium.make_vec(name, copies), rows[:200, :copies])

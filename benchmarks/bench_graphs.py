@@ -102,5 +102,6 @@ def jobs(seed):
 
     yield Growth("a graph's edges, built and asked", dense)
     yield Growth("a graph's variables, parsed", asking(lambda graph, _: Graph.parse(str(graph)), 1000, 10))
-    yield Growth("a graph's variables, identified", asking(identifiable, 1000, 2))
+    why = "Three quarters goes on building graphs' dictionaries of neighbours, which is linear in the edges."
+    yield Growth("a graph's variables, identified", asking(identifiable, 1000, 2), why=why)
     yield Growth("a graph's variables, drawn", asking(lambda graph, _: graph.draw().svg(), 10, 2))

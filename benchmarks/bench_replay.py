@@ -17,6 +17,7 @@ ONE_EPISODE = (
 LONG_FILTER = (
     "An episode is filtered again with more particles if any step leaves too few, and long ones more often do."
 )
+IN_THE_KERNEL = "Nine tenths is the compiled loop, which also simulates the model and scores every step."
 EACH_ROUND = (
     "The reference has this casino's posterior written in by hand. Ours derives it, and each round makes some hundreds "
     "of small NumPy calls: abduction takes 36%, a new simulator and its rollout 27%, and keeping episodes 11%."
@@ -84,9 +85,12 @@ def replay_jobs(seed):
     yield replay_job("sepsis, state hidden", sepsis, 10_000, seed)
     yield replay_job("sepsis, state hidden, Gumbel-max", gumbel, 10_000, seed)
     yield replay_job("sepsis, state hidden", sepsis, 1, seed, draws=200, why=ONE_EPISODE)
-    yield replay_job("treatment-regime, 1,000 hidden values", Problem.load("treatment-regime"), 100_000, seed)
+    regime = Problem.load("treatment-regime")
+    why = "Half is the exact posterior of the hidden value, and a fifth goes on finding the logged values' places."
+    yield replay_job("treatment-regime, 1,000 hidden values", regime, 100_000, seed, why=why)
     yield replay_job("a continuous model", wandering(hidden=False), 10_000, seed)
-    yield replay_job("a continuous model", wandering(hidden=False), 1, seed, draws=200)
+    why = "A fixed 3 ms a call, spread over reading the log, solving each equation for its noise and the rollout."
+    yield replay_job("a continuous model", wandering(hidden=False), 1, seed, draws=200, why=why)
     yield Job("replay 200 episodes of a continuous model by particles", replaying(wandering(True), 200, seed), limit=1)
 
     def hidden_values(n):
@@ -110,7 +114,7 @@ def agent_jobs(seed):
             ours = experiment(casino, {"name": "counterfactual-regret", "model": replays}, runs, steps, seed)
             peer = {"NumPy": lambda sizes=(runs, steps, replays): numpy_regret_matching(*sizes)}
             name = f"counterfactual-regret by {'replay' if replays else 'weights'}, {runs:,} x {steps:,} steps"
-            yield Job(name, ours, peer, why=EACH_ROUND * replays)
+            yield Job(name, ours, peer, why=EACH_ROUND if replays else IN_THE_KERNEL)
         peer = {"NumPy": scaled(lambda runs=runs: numpy_planning(runs, 1000), 10)}
         ours = experiment(casino, "model-planning", runs, 10_000, seed)
         yield Job(f"model-planning, {runs:,} x 10,000 steps", ours, peer)

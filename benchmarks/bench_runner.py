@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import partial
 
 from harness import Job, Seconds, best_time, scaled
 
@@ -54,7 +55,9 @@ def jobs(seed):
         alone,
         target=1 / 1.1,
     )
-    yield Job("the same, into a folder", lambda: into_folder(casino, "thompson", 10_000, 1000, seed), alone, 1 / 1.1)
+    why = "Each block is written as a table, and flushed to the disk."
+    stored = partial(into_folder, casino, "thompson", 10_000, 1000, seed)
+    yield Job("the same, into a folder", stored, alone, 1 / 1.1, why=why)
     yield Job(
         "outside a user's plain agent, 100 runs of 1,000 steps",
         lambda: woulda.run(casino, Idle, 100, 1000, seed, progress=False),

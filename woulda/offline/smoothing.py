@@ -159,6 +159,7 @@ class SmoothRegression:
         self.terms: list[Term] = []
         self._design = np.empty((len(target), 0))
         self._gram = np.empty((0, 0))
+        self._moments = np.empty(0)
         self._variances = np.empty(0)
         self._residuals = target - target.mean()
         self._noise = float(target.var()) or 1.0
@@ -184,9 +185,9 @@ class SmoothRegression:
 
         It gives (rows, actions, 2): the fit of all the terms, and that of the straight lines alone.
         """
-        left_out = self._design[held_out]
-        moments = self._design.T @ np.where(held_out, 0, self._target)
-        gram = self._gram - left_out.T @ left_out
+        left_out = self._design.T.take(np.flatnonzero(held_out), axis=1)
+        moments = self._moments - left_out @ self._target[held_out]
+        gram = self._gram - left_out @ left_out.T
         solved = np.zeros((len(moments), 2), np.float32)
         solved[:, 0] = np.linalg.solve(gram + np.diag(self._penalties()), moments)
         lines = slice(self._straight)
@@ -243,6 +244,7 @@ class SmoothRegression:
         added = np.vstack([block.T for block in blocks], dtype=float).T  # Columns lie whole, so that they copy quickly.
         crossed = self._design.T @ added
         self._gram = np.block([[self._gram, crossed], [crossed.T, added.T @ added]])
+        self._moments = np.append(self._moments, self._target @ added)
         self._design = np.vstack([self._design.T, added.T]).T
         self._variances = np.append(self._variances, np.full(len(blocks), 0.3 * self._noise))
         self._tune()
@@ -258,7 +260,7 @@ class SmoothRegression:
         from scipy.linalg import cholesky, lapack
 
         target = self._target
-        moments = self._design.T @ target
+        moments = self._moments
         owner = np.repeat(np.arange(len(self.terms)), self._widths())
         for _ in range(4):
             penalties = self._penalties()

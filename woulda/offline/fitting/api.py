@@ -151,8 +151,9 @@ def fit(
     if log and model.variables[log.action].size == 1:
         raise WouldaError(f"Column {log.action!r} holds one action, so no row shows what another does. Log others.")
     unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
-    dates = [node for node in graph.nodes if table.schema.get(current(node)) in (pl.Date, pl.Datetime)]
-    times = [node for node in graph.nodes if table.schema.get(current(node)) in (pl.Time, pl.Duration)]
+    schema = table.schema
+    dates = [node for node in graph.nodes if schema.get(current(node)) in (pl.Date, pl.Datetime)]
+    times = [node for node in graph.nodes if schema.get(current(node)) in (pl.Time, pl.Duration)]
     readings = {"dates": dates, "times": times, "bins": edges, "missing": marks}
     scm = model.scm(name, {"unsupported": unsupported, "supported": supported, **readings})
     problem = None
