@@ -32,7 +32,7 @@ class EvaluatedSimulator:
     @property
     def situation(self):
         index = np.zeros(self.size, int)
-        for name in self.options.situation:
+        for name in sum(self.options.situation, ()):
             listed = self.problem.finite_values[name].tolist()
             index = index * len(listed) + [listed.index(value) for value in self.values[name].tolist()]
         return index

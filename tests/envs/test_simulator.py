@@ -32,7 +32,7 @@ def counter(**roles):
 
 @given(PROBLEMS, st.integers(0, 99))
 def test_both_simulators_give_the_same_steps(problem, seed):
-    options = Options(intent=problem.reveals_intent, record=("V0", "prev(S)", "done"), situation=("t", "prev(S)"))
+    options = Options(intent=problem.reveals_intent, record=("V0", "prev(S)", "done"), situation=(("t", "prev(S)"),))
     fast, plain = (history(kind, problem, range(40), seed, options) for kind in (Problem.simulate, EvaluatedSimulator))
     assert fast == plain
 

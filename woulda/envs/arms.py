@@ -24,6 +24,10 @@ class Arms:
     Otherwise an action is a vector: one number within `bounds` for each target and, if they are `optional`, before
     those a switch for each, which sets it when above 0.
 
+    Several decisions each have arms of their own, in `stages`. Action k is then the k-th value of the present decision,
+    or its last if it has fewer. If any is continuous, an action is a vector with one number for each decision, of which
+    a step reads only its own. For a finite decision, that is rounded to a position among its values.
+
     >>> arms = Arms.finite({"X": np.array([0, 1]), "Z": np.array(["off", "on"])}, optional=True)
     >>> len(arms), arms[0], arms[4], arms.index(X=1, Z="off")
     (9, {}, {'Z': 'on'}, 7)
@@ -35,6 +39,7 @@ class Arms:
     table: Array
     bounds: Array | None = None  # (2, the vector's length)
     edges: Array | None = None  # of the ranges that a fit cut the action into, for which the arms stand
+    stages: tuple["Arms", ...] = ()
 
     @classmethod
     def finite(cls, values: Mapping[str, Array], optional: bool, most: int | None = None) -> "Arms":
@@ -79,6 +84,25 @@ class Arms:
         switches = [(-1.0, 1.0) for _ in bounds] if optional else []
         box = np.array([*switches, *bounds.values()]).T
         return cls(tuple(bounds), optional, {}, np.empty((0, len(bounds)), np.int32), box)
+
+    @classmethod
+    def in_turn(cls, stages: Sequence["Arms"]) -> "Arms":
+        """Join the arms of several decisions.
+
+        Args:
+            stages: Those of each decision, which sets one target.
+
+        Returns:
+            Arms that serve every step.
+        """
+        targets = tuple(stage.targets[0] for stage in stages)
+        values = {name: listed for stage in stages for name, listed in stage.values.items()}
+        sizes = np.array([len(stage) for stage in stages], np.int32)
+        if sizes.all():
+            table = np.minimum(np.arange(sizes.max(), dtype=np.int32)[:, None], sizes - 1)
+            return cls(targets, False, values, table, stages=tuple(stages))
+        box = np.array([(-0.5, len(stage) - 0.5) if stage.bounds is None else stage.bounds[:, 0] for stage in stages])
+        return cls(targets, False, values, np.empty((0, len(stages)), np.int32), box.T, stages=tuple(stages))
 
     def __len__(self) -> int:
         """How many there are, or 0 if they are continuous."""
@@ -195,6 +219,24 @@ class Arms:
         """How far past its bounds rounding to single precision can take an action."""
         assert self.bounds is not None
         return np.asarray(1e-6 * np.abs(self.bounds).max(axis=0))
+
+
+def own_actions(arms: Arms, stage: int, actions: Array) -> Array:
+    """Checked actions, as the arms of one of several decisions have them."""
+    own = arms.stages[stage]
+    if not len(own):
+        return actions[:, stage : stage + 1]
+    positions = actions if len(arms) else np.floor(actions[:, stage] + 0.5).astype(np.int32)
+    return np.minimum(positions, len(own) - 1)
+
+
+def joint_actions(arms: Arms, stage: int, actions: Array) -> Array:
+    """The other way round. The numbers of a vector that the step does not read are midway between their bounds."""
+    if arms.bounds is None:
+        return actions
+    vectors = np.tile(arms.bounds.mean(axis=0), (len(actions), 1))
+    vectors[:, stage] = actions.reshape(len(actions))
+    return vectors
 
 
 def invalid_actions(arms: Arms, actions: object, runs: int) -> WouldaError:

@@ -84,6 +84,8 @@ class Briefing:
         objective: "cumulative", or "simple" where only the final recommendation matters.
         costs: The price of setting each target.
         state: What a step takes from earlier ones: `t`, `prev(V)`, or `prev(?)` if V is hidden.
+        allowed: Which arms are worth playing at each observation, as `[obs, arm]`, if not all are and it is known. It
+            leaves out those that are ruled out, and those past a decision's last value, which stand for that value.
         features: The problem's own way to turn observations into a policy's input.
         logs: Offline data, if the study grants them and the agent asks for them.
         model: A model of the problem, likewise.
@@ -113,6 +115,7 @@ class Briefing:
     objective: str
     costs: Mapping[str, float]
     state: tuple[str, ...] = ()
+    allowed: Array | None = None
     features: Features | None = None
     logs: Logs | None = None
     model: Problem | None = None
@@ -153,6 +156,7 @@ class Briefing:
             objective=problem.objective,
             costs=dict(problem.costs),
             state=problem.state,
+            allowed=problem.allowed,
             features=problem.features,
         )
 

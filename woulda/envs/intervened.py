@@ -3,19 +3,23 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
-from woulda.envs.observations import Observations
+from woulda.envs.masks import Conditions, has_table
+from woulda.envs.observations import InformationSets, Observations, rows_by_stage
 from woulda.envs.roles import Roles
-from woulda.envs.task import TaskSpec
+from woulda.envs.settings import arms_of, example_actions, settings
+from woulda.envs.task import Decision, TaskSpec
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.base import bind_step, read_constant, tabulate_step
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
-from woulda.scm_core.language.expression import Expr, constant, current, lookup, previous, variable
+from woulda.scm_core.language.expression import Expr, current, previous, variable
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 from woulda.scm_core.system import PROBE_ROWS, System
@@ -31,81 +35,135 @@ def following(name: str) -> str:
     return f"{name}@next"
 
 
+class Stage(NamedTuple):
+    """One decision, as a system holds it.
+
+    Attributes:
+        arm: The input that is its action, as its own `arms` number it.
+        intent: The variable that is its natural action, if it has one.
+        arms: Its actions.
+        observations: What it sees.
+        conditions: Which of its actions are allowed.
+    """
+
+    arm: str
+    intent: str | None
+    arms: Arms
+    observations: Observations
+    conditions: Conditions
+
+
 class IntervenedModel(TaskSpec):
-    """One step of a problem, as a `system` and as a `network` of tables, and likewise its `start`.
+    """One step of a model, as a `system` and as a `network` of tables, and likewise its `start`.
 
     The action is the input `ARM`, which each target's equation reads. With `action`, the target's own equation lives
     on, with its noise, as the variable `intent`. A drifting problem has the input `PHASE`, which moves on every
-    `period` episodes. `after` holds what the action can affect; all else is computed before it.
+    `period` episodes. `after` holds what an action can affect; all else is computed before it.
+
+    With several decisions, that one step of the model is a whole episode. Each of the `stages` then has an input and an
+    intent of its own, and there is no `ARM` or `intent`.
     """
 
     def __init__(self, scm: SCM, roles: Roles) -> None:
         self.scm = scm
         self.roles = roles
-        self.intent = None if roles.action is None else f"{roles.action}@intent"
         self.period, self.phases, schedule = _schedule(scm, roles.drift)
-        arms = self._intervene(schedule)
-        self.after = self.system.descendants([ARM])
-        values = self.network.values
-        _require_numbers(scm, roles, self.probe, values)
+        self.stages = self._intervene(schedule)
+        self.after = self.system.descendants(stage.arm for stage in self.stages)
+        _require_numbers(scm, roles, self.probe, self.network.values)
         if not scm.sequential:
             refuse_reachable_faults(self.network)
 
-        (decision,) = roles.decisions
-        shapes = {name: self.probe[name].shape[1:] for name in decision.sees}
-        observations = Observations(shapes, {name: values[name] for name in decision.sees if name in values})
-        if fitted := scm.fitted:
-            observations = replace(observations, dates=fitted.dates, times=fitted.times, missing=fitted.missing)
-            if roles.action in fitted.bins and len(arms):
-                arms = replace(arms, edges=np.array(fitted.bins[roles.action]))
+        if roles.decisions:
+            self.intent = None
+            arms = Arms.in_turn([stage.arms for stage in self.stages])
+            observations: Observations = InformationSets.of([stage.observations for stage in self.stages])
+        else:
+            _, self.intent, arms, observations, _ = self.stages[0]
+        if roles.conditions and not len(arms):
+            raise WouldaError("`allowed` needs every decision to be finite. Remove it, or remove the bounds.")
         usual_feedback = scm.observed if roles.intervene else ()
         super().__init__(
             scm.name,
             arms,
             observations,
-            decisions=roles.decisions,
+            decisions=roles.in_turn,
+            masked=bool(roles.conditions),
             reward=roles.reward,
             feedback=usual_feedback if roles.feedback is None else roles.feedback,
-            finite_values=values,
-            horizon=roles.horizon or (None if roles.time_limit or roles.terminal else 1),
+            finite_values=self.network.values,
+            horizon=roles.horizon or (None if roles.time_limit or roles.terminal else len(self.stages)),
             time_limit=roles.time_limit,
             can_end=roles.terminal is not None,
             discount=roles.discount,
         )
+        self.has_mask = self.masked or any(len(stage.arms) < len(arms) for stage in self.stages)
+        if self.has_mask and has_table(observations, arms):
+            self.allowed = self.mask(np.arange(observations.count))
+            self.allowed.flags.writeable = False
 
     @property
     def sequential(self) -> bool:
         return self.horizon != 1 or self.scm.sequential
 
-    def _intervene(self, schedule: Mapping[str, Expr]) -> Arms:
-        """Build the systems of a step and of the start, with their probes and networks. Returns the arms."""
+    @cached_property
+    def turn_of(self) -> dict[str, int]:
+        """For each variable and action, how many decisions must be made before it has a value."""
+        turns = {stage.arm: number + 1 for number, stage in enumerate(self.stages)}
+        for name, expr in self.system.equations.items():
+            turns[name] = max((turns.get(parent, 0) for parent in expr.names), default=0)
+        return turns
+
+    def mask(self, obs: Array) -> Array:
+        """Which arms are allowed at each observation, and lie among the present decision's values."""
+        observations = self.observations
+        if self.allowed is not None:
+            return self.allowed.take(obs, axis=0)
+        if not isinstance(observations, InformationSets):
+            return self.stages[0].conditions.mask(observations, obs)
+        allowed = np.zeros((len(obs), len(self.arms)), bool)
+        for number, rows in rows_by_stage(observations.stage_of(obs)):
+            stage = self.stages[number]
+            own = observations.own(number, obs[rows])
+            allowed[rows, : len(stage.arms)] = stage.conditions.mask(stage.observations, own)
+        return allowed
+
+    def _intervene(self, schedule: Mapping[str, Expr]) -> tuple[Stage, ...]:
+        """Build the systems of a step and of the start, with their probes and networks."""
         scm = self.scm
         roles = self.roles
         steps = roles.horizon or roles.time_limit
         natural = scm.system
-        probe = scm.probe
+        probe = dict(scm.probe)
         inputs = {}
         if schedule:
             natural = bind_step(scm, schedule)
             probe = natural.probe({**scm.probe, PHASE: np.zeros(PROBE_ROWS, int)}, lenient=True)
             inputs[PHASE] = np.arange(self.phases)
         values = (tabulate_step(scm, natural, probe, inputs, steps) if steps or schedule else scm.network).values
-        arms = _arms(roles, values, probe)
 
-        equations = {**natural.equations, **_settings(arms, natural)}
+        stages = []
+        equations = dict(natural.equations)
         declared = {name: listed for name, listed in natural.declared.items() if name not in roles.targets}
-        declared |= arms.values
-        if roles.action and self.intent:
-            equations = {self.intent: natural.equations[roles.action], **equations}
+        for decision in roles.in_turn:
+            target = decision.variables[0]
+            arm = f"{ARM} {target}" if roles.decisions else ARM
+            intent = None if roles.intervene else f"{target}@intent"
+            arms = arms_of(decision.variables, roles, values, probe)
+            conditions = Conditions.read(scm, roles, decision, arms, values)
+            equations |= conditions.imposed(settings(arms, natural, variable(arm))) | conditions.checks(intent)
+            declared |= arms.values
+            if intent:
+                equations = {intent: natural.equations[target], **equations}
+                if len(arms):
+                    declared[intent] = values[target]
             if len(arms):
-                declared[self.intent] = values[roles.action]
-        if arms.bounds is None:
-            inputs[ARM] = np.arange(len(arms))
-            examples = np.arange(PROBE_ROWS) % len(arms)
-        else:
-            examples = _spread(arms.bounds)
+                inputs[arm] = np.arange(len(arms))
+            probe[arm] = example_actions(arms)
+            stages.append(Stage(arm, intent, arms, Observations(), conditions))
         copies = {following(name): variable(name) for name in scm.carried}
-        self.probe = System(equations | copies, declared).probe({**probe, ARM: examples}, lenient=scm.sequential)
+        lenient = scm.sequential or bool(roles.conditions)
+        self.probe = System(equations | copies, declared).probe(probe, lenient=lenient)
 
         if "t" in values and "t" not in equations:
             inputs["t"] = values["t"]
@@ -119,7 +177,19 @@ class IntervenedModel(TaskSpec):
         self.start = System(scm.start.equations | copies, {**scm.start.declared, **ranges})
         self.start_probe = self.start.probe({}, lenient=True)
         self.start_network = Network(self.start, {}, self.start_probe)
-        return arms
+        return tuple(map(self._with_view, stages, roles.in_turn))
+
+    def _with_view(self, stage: Stage, decision: Decision) -> Stage:
+        """The stage with what it sees, and with a fit's readings of that and of its action."""
+        values = self.network.values
+        arms = stage.arms
+        shapes = {name: self.probe[name].shape[1:] for name in decision.sees}
+        observations = Observations(shapes, {name: values[name] for name in decision.sees if name in values})
+        if fitted := self.scm.fitted:
+            observations = replace(observations, dates=fitted.dates, times=fitted.times, missing=fitted.missing)
+            if stage.intent and len(arms) and arms.targets[0] in fitted.bins:
+                arms = replace(arms, edges=np.array(fitted.bins[arms.targets[0]]))
+        return stage._replace(arms=arms, observations=observations)
 
 
 def _require_numbers(scm: SCM, roles: Roles, probe: Mapping[str, Array], values: Mapping[str, Array]) -> None:
@@ -132,49 +202,9 @@ def _require_numbers(scm: SCM, roles: Roles, probe: Mapping[str, Array], values:
                 f"{name} is like {first.tolist()!r:.40} under [initial], but like {later.tolist()!r:.40} later. "
                 "Give both one shape and kind."
             )
-    for name in roles.observe:
+    for name in (name for decision in roles.in_turn for name in decision.sees):
         if is_text(probe[name]) and name not in values:
             raise WouldaError(f"{name} is observed, but its labels are unknown. List them under [values].")
-
-
-def _arms(roles: Roles, values: Mapping[str, Array], probe: Mapping[str, Array]) -> Arms:
-    for name in roles.targets:
-        if probe[name].ndim > 1:
-            raise WouldaError(f"{name} is a list, but an agent sets single values. Give each item its own variable.")
-        if name not in roles.bounds and (roles.bounds or name not in values):
-            raise WouldaError(
-                f"the values that an agent may give {name} are unknown. List every target's under [values], or give "
-                f"every target bounds = {{ {name} = [low, high] }}."
-            )
-    if roles.bounds:
-        return Arms.continuous({name: roles.bounds[name] for name in roles.targets}, optional=roles.action is None)
-    if roles.action and len(values[roles.action]) < 2:
-        raise WouldaError(f"{roles.action} has only one value. List all that an agent may choose under [values].")
-    return Arms.finite({name: values[name] for name in roles.targets}, roles.action is None, roles.max_targets)
-
-
-def _settings(arms: Arms, natural: System) -> dict[str, Expr]:
-    """Each target's equation under the agent's action."""
-    arm = variable(ARM)
-    first_amount = len(arms.targets) if arms.optional else 0  # in a continuous action, after any switches
-    settings = {}
-    for place, name in enumerate(arms.targets):
-        if len(arms):
-            chosen = arms.table[:, place]
-            is_set = lookup(chosen >= 0, arm)
-            value = lookup(arms.values[name][chosen], arm)
-        else:
-            is_set = Expr(">", (Expr("index", (arm, constant(place))), constant(0)))
-            value = Expr("index", (arm, constant(first_amount + place)))
-        own = natural.equations[name]
-        if name in natural.declared and arms.optional:
-            own = Expr("listed", (own,), natural.declared[name])
-        settings[name] = Expr("if", (is_set, value, own)) if arms.optional else value
-    return settings
-
-
-def _spread(bounds: Array) -> Array:
-    return np.linspace(bounds[0], bounds[1], PROBE_ROWS + 2)[1:-1]
 
 
 def _schedule(scm: SCM, drift: Mapping[str, object]) -> tuple[int, int, dict[str, Expr]]:
@@ -237,8 +267,8 @@ def hidden_causes(model: IntervenedModel) -> list[str]:
     """The single values that an agent never sees and cannot affect, with the causes of its intent first."""
     scm = model.scm
     roles = model.roles
-    intent = [model.intent] if model.intent else []
-    told = {*roles.observe, *model.feedback, *roles.targets, *model.after, "t"}
+    intent = [stage.intent for stage in model.stages if stage.intent]
+    told = {*model.observations.shapes, *model.feedback, *roles.targets, *model.after, "t"}
     own = {*scm.system.inputs, *scm.noise, *scm.equations}
     causes = model.system.ancestors([roles.reward, *model.after, *intent])
     names = [name for name in causes if name in own and name not in told and model.probe[name].ndim == 1]

@@ -1,5 +1,6 @@
 """What an agent sees before it acts, and how that is written as numbers."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS
 from woulda.scm_core.fitted import Mark
 from woulda.scm_core.language.labels import is_text, positions
+
+STEP = "t"  # the step within the episode
 
 Features: TypeAlias = Callable[[int], Callable[[Array, Array, Array], Array]]
 """`features(rows)(obs, last_action, t)` gives a policy's input, and may remember each row's episode."""
@@ -58,6 +61,12 @@ class Observations:
         """The length of the vector."""
         return sum(math.prod(shape) for shape in self.shapes.values())
 
+    @cached_property
+    def columns(self) -> dict[str, slice]:
+        """Where each variable stands in the vector."""
+        ends = list(itertools.accumulate((math.prod(shape) for shape in self.shapes.values()), initial=0))
+        return dict(zip(self.shapes, map(slice, ends, ends[1:]), strict=True))
+
     def encode(self, variables: Mapping[str, Array], rows: int) -> Array:
         """Write the variables' values as observations.
 
@@ -70,11 +79,7 @@ class Observations:
         """
         if self.count:
             return index_of({name: self.values[name] for name in self.shapes}, variables, rows)
-        parts = []
-        for name in self.shapes:
-            numbers = positions(self.values[name], variables[name]) if is_text(variables[name]) else variables[name]
-            parts.append(numbers.reshape(rows, -1))
-        return np.concatenate(parts, axis=1, dtype=float)
+        return np.concatenate([_numbers(self, name, variables[name]) for name in self.shapes], axis=1, dtype=float)
 
     def decode(self, obs: ArrayLike) -> dict[str, Array]:
         """Read observations as the variables' values.
@@ -89,13 +94,10 @@ class Observations:
         if self.count:
             return {name: self.values[name][place] for name, place in digits_of(self, obs).items()}
         variables = {}
-        start = 0
         for name, shape in self.shapes.items():
-            end = start + math.prod(shape)
-            part = obs[..., start:end].reshape((*obs.shape[:-1], *shape))
+            part = obs[..., self.columns[name]].reshape((*obs.shape[:-1], *shape))
             has_labels = name in self.values and is_text(self.values[name])
             variables[name] = self.values[name][part.astype(int)] if has_labels else part
-            start = end
         return variables
 
     def space(self) -> spaces.Space[object]:
@@ -107,6 +109,128 @@ class Observations:
         if self.structure is not None:
             return self.structure
         return spaces.Discrete(self.count) if self.count else unbounded_box(self.width)
+
+
+@dataclass(frozen=True, eq=False)
+class InformationSets(Observations):
+    """The observations of several decisions, each of which has a view of its own, in `stages`.
+
+    An index counts through the first decision's observations, then the second's, and so on. A vector holds `t` and then
+    every variable that some decision sees, with 0 for those that the present one does not.
+
+    >>> coin = Observations({"a": ()}, {"a": np.array([5, 7])})
+    >>> sets = InformationSets.of([Observations(), coin])
+    >>> sets.count, {name: int(value) for name, value in sets.decode(2).items()}
+    (3, {'t': 1, 'a': 7})
+    """
+
+    stages: tuple[Observations, ...] = ()
+
+    @classmethod
+    def of(cls, stages: Sequence[Observations]) -> "InformationSets":
+        """Join the views of several decisions.
+
+        Args:
+            stages: What each sees.
+
+        Returns:
+            Observations that serve every step.
+        """
+        shapes = {name: shape for stage in stages for name, shape in stage.shapes.items()}
+        values = {name: listed for stage in stages for name, listed in stage.values.items()}
+        return cls({STEP: (), **shapes}, {STEP: np.arange(len(stages)), **values}, stages=tuple(stages))
+
+    @cached_property
+    def count(self) -> int:
+        """How many observations there are, or 0 if they are not indices."""
+        counts = [stage.count for stage in self.stages]
+        return sum(counts) if all(counts) and sum(counts) <= MAX_COMBINATIONS else 0
+
+    @cached_property
+    def offsets(self) -> Array:
+        """The first index of each decision."""
+        return np.cumsum([0, *(stage.count for stage in self.stages[:-1])]).astype(np.int32)
+
+    def stage_of(self, obs: Array) -> Array:
+        """Find whose turn it is.
+
+        Args:
+            obs: Some observations.
+
+        Returns:
+            The number of the decision that has each.
+        """
+        return np.asarray(np.searchsorted(self.offsets, obs, "right") - 1 if self.count else obs[..., 0].astype(int))
+
+    def own(self, stage: int, obs: Array) -> Array:
+        """Write one decision's observations as its own view has them.
+
+        Args:
+            stage: The decision's number.
+            obs: Some of its observations.
+
+        Returns:
+            Each one's index or vector.
+        """
+        if self.count:
+            return np.asarray(obs - self.offsets[stage])
+        return self.stages[stage].encode(super().decode(obs), len(obs))
+
+    def encode(self, variables: Mapping[str, Array], rows: int) -> Array:
+        """Write the variables' values as observations.
+
+        Args:
+            variables: Each row's `t`, and its value of each variable that is seen then.
+            rows: How many rows there are.
+
+        Returns:
+            Each row's index or vector.
+        """
+        obs = np.zeros(rows, np.int32) if self.count else np.zeros((rows, self.width))
+        for stage, here in rows_by_stage(variables[STEP]):
+            view = self.stages[stage]
+            seen = {name: variables[name][here] for name in view.shapes}
+            if self.count:
+                obs[here] = self.offsets[stage] + view.encode(seen, len(here))
+                continue
+            obs[here, 0] = stage
+            for name in view.shapes:
+                obs[here, self.columns[name]] = _numbers(self, name, seen[name])
+        return obs
+
+    def decode(self, obs: ArrayLike) -> dict[str, Array]:
+        """Read observations as the variables' values.
+
+        Args:
+            obs: One observation, or an array of them.
+
+        Returns:
+            The value in each of `t`, and of the variables that all of them show.
+        """
+        obs = np.asarray(obs)
+        t = self.stage_of(obs)
+        present = np.unique(t).tolist()
+        shared = [name for name in self.shapes if all(name in self.stages[stage].shapes for stage in present)]
+        if not self.count:
+            variables = super().decode(obs)
+            return {STEP: t, **{name: variables[name] for name in shared}}
+        variables = {name: np.empty(obs.shape, self.values[name].dtype) for name in shared}
+        for stage in present:
+            seen = self.stages[stage].decode(obs[t == stage] - self.offsets[stage])
+            for name in shared:
+                variables[name][t == stage] = seen[name]
+        return {STEP: t, **variables}
+
+
+def rows_by_stage(t: Array) -> list[tuple[int, Array]]:
+    """Each decision whose turn it is in some rows, and those rows."""
+    return [(stage, np.flatnonzero(t == stage)) for stage in np.unique(t).tolist()]
+
+
+def _numbers(observations: Observations, name: str, value: Array) -> Array:
+    """A variable's part of each row's vector."""
+    numbers = positions(observations.values[name], value) if is_text(value) else value
+    return numbers.reshape(len(value), -1)
 
 
 def index_of(values: Mapping[str, Array], variables: Mapping[str, Array], rows: int) -> Array:

@@ -5,11 +5,12 @@ To add a form, subclass `Policy` or `NumberedPolicy`, recognise it in `parse_pol
 
 import contextlib
 import inspect
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -17,9 +18,9 @@ from woulda._base.arrays import Array
 from woulda._base.files import read_text
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.quoting import brief
-from woulda.envs.arms import Arms
-from woulda.envs.observations import Observations
-from woulda.envs.situations import INTENT, STEP, Outcome, Seen, Situations
+from woulda.envs.arms import Arms, joint_actions
+from woulda.envs.observations import STEP, InformationSets, Observations
+from woulda.envs.situations import INTENT, Outcome, Seen, Situations
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language import labels, parser
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator, cut_points
@@ -38,7 +39,7 @@ PolicyLike: TypeAlias = (
     str
     | HasPolicy
     | PathLike[str]
-    | Mapping[str, float]
+    | Mapping[str, "PolicyLike"]
     | Mapping[int, float]
     | Mapping[float, float]
     | Callable[..., object]
@@ -53,6 +54,7 @@ Draw: TypeAlias = Callable[[tuple[int, ...]], Array]
 """`draw(shape)` gives uniform noise of that shape for each row."""
 
 _FORMS = "A policy is `uniform`, `always:VALUE`, a column, an expression over the context, or a file that holds one."
+_RULE_START = re.compile(r"(?:^|[;\n])\s*(`[^`]+`|\w+)\s*=(?!=)")
 _DRAWS = 100  # that an expression may hold. Each random outcome rewrites them all, and counts as so many objects.
 _TABULATED_CELLS = 1_000_000
 _CHECKED_ANSWERS = 400  # of a function, which show whether it draws at random
@@ -312,6 +314,40 @@ class _Tabulated(Policy):
         return self._table.take(context, axis=0)
 
 
+class Regime(Policy):
+    """A rule for each of several decisions, by its variable. Each is written in its own decision's terms."""
+
+    def __init__(self, rules: Mapping[str, Policy]) -> None:
+        self.rules = rules
+        self.variables = tuple(dict.fromkeys(name for rule in rules.values() for name in rule.variables))
+        self.reads_obs = True
+        self.reads_intent = any(rule.reads_intent for rule in rules.values())
+        self.natural = all(rule.natural for rule in rules.values())
+
+    def probabilities(self, situations: Situations) -> Array:
+        return situations.by_number(self._table)
+
+    def sample(self, seen: Seen, draw: Draw) -> ChosenActions:
+        actions = seen.arms.untouched(len(seen.t))
+        propensity = np.empty(len(seen.t))
+        for stage, rows, own, rule in self._turns(seen):
+            chosen, propensity[rows] = rule.sample(own, lambda shape, rows=rows: draw(shape)[rows])  # type: ignore[misc]
+            actions[rows] = joint_actions(seen.arms, stage, own.arms.check(chosen, len(rows)))
+        return ChosenActions(actions, propensity)
+
+    def _table(self, seen: Seen) -> Array:
+        if not len(seen.arms):
+            raise WouldaError("Some of the decisions are continuous, so their policy has no table of probabilities.")
+        table = np.zeros(seen.shape)
+        for _, rows, own, rule in self._turns(seen):
+            table[rows, : len(own.arms)] = rule.probabilities(own)
+        return table
+
+    def _turns(self, seen: Seen) -> Iterator[tuple[int, Array, Seen, Policy]]:
+        for stage, rows, own in seen.by_decision():
+            yield stage, rows, own, self.rules[own.arms.targets[0]]
+
+
 def parse_policy(given: PolicyLike | Policy, observed: Sequence[str], *, intent: bool, clock: bool = True) -> Policy:
     """Read a policy in any form. An expression is parsed, and never run as code.
 
@@ -350,6 +386,8 @@ def policy_for(given: PolicyLike | Policy, arms: Arms, observations: Observation
     >>> policy.probabilities(Seen(arms, ages, obs=np.array([0, 1]), intent=None, t=np.zeros(2))).tolist()
     [[0.75, 0.25], [0.0, 1.0]]
     """
+    if isinstance(observations, InformationSets):
+        return _for_decisions(given, arms, observations, intent)
     policy = parse_policy(given, list(observations.shapes), intent=intent)
     if not isinstance(policy, Lottery | Expression):
         return policy
@@ -359,6 +397,57 @@ def policy_for(given: PolicyLike | Policy, arms: Arms, observations: Observation
         with contextlib.suppress(WouldaError):  # The fault may lie in a context that never comes up.
             return _Tabulated(policy, arms, observations)
     return policy
+
+
+def rules_of(given: PolicyLike | Policy, decisions: Sequence[str]) -> dict[str, PolicyLike | Policy]:
+    """Each decision's rule, from a dict of them, from text such as `X1 = S1; X2 = 0`, or from one rule for all.
+
+    >>> rules_of("X1 = S1; X2 = S2 == 1", ["X1", "X2"]), rules_of("uniform", ["X1", "X2"])
+    ({'X1': 'S1', 'X2': 'S2 == 1'}, {'X1': 'uniform', 'X2': 'uniform'})
+    """
+    written: Mapping[Any, Any] = {}
+    if isinstance(given, Regime):
+        written = given.rules
+    elif isinstance(given, str | PathLike):
+        _, *parts = _RULE_START.split(_read(given, decisions))
+        written = {name.strip("` "): rule.strip("; \n") for name, rule in zip(parts[::2], parts[1::2], strict=True)}
+    elif isinstance(given, Mapping) and (any(key in decisions for key in given) or not _is_lottery(given)):
+        written = given
+    if not written:
+        return dict.fromkeys(decisions, given)
+    for name in written:
+        if name not in decisions:
+            raise WouldaError(f"The policy has a rule for {name!r}, which is no decision. {suggest(name, decisions)}")
+    for name in decisions:
+        if name not in written:
+            raise WouldaError(f"The policy has no rule for the decision {name}. Give it one, such as 'natural'.")
+    return {name: written[name] for name in decisions}
+
+
+def _is_lottery(given: Mapping[Any, Any]) -> bool:
+    return all(isinstance(each, int | float) for each in given.values())
+
+
+def _for_decisions(given: PolicyLike | Policy, arms: Arms, observations: InformationSets, intent: bool) -> Policy:
+    """A regime, unless it is written in the problem's own numbering, which serves every decision."""
+    if isinstance(given, Policy) and not isinstance(given, Uniform):
+        return given
+    if not isinstance(given, str | PathLike | Mapping | int | float | np.integer | Uniform):
+        whole = parse_policy(given, list(observations.shapes), intent=intent)
+        if isinstance(whole, NumberedPolicy):
+            return whole
+    rules = {}
+    for (name, rule), own, view in zip(
+        rules_of(given, arms.targets).items(), arms.stages, observations.stages, strict=True
+    ):
+        if rule is not given and isinstance(rule, int | float | np.integer):  # `{"X1": 5}` reads as `X1 = 5` does.
+            rule = str(int(rule) if isinstance(rule, bool) else rule)
+        try:
+            rules[name] = policy_for(rule, own, view, intent=intent)
+        except WouldaError as error:
+            each = " Give each decision its own rule, as in `X1 = RULE; X2 = RULE`." if rule is given else ""
+            raise WouldaError(f"For the decision {name}: {error}{each}") from error.__cause__
+    return Regime(rules)
 
 
 def names_a_file(text: str) -> bool:

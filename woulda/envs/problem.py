@@ -36,7 +36,13 @@ if TYPE_CHECKING:
     from woulda.scm_core.noise import Noise
 
 _ROLES = tuple(Roles.model_fields)
-_RIVAL_ROLES = {"horizon": "time_limit", "time_limit": "horizon", "action": "intervene", "intervene": "action"}
+_RIVAL_ROLES = {
+    "horizon": ["time_limit"],
+    "time_limit": ["horizon"],
+    "action": ["intervene", "decisions"],
+    "intervene": ["action", "decisions"],
+    "decisions": ["action", "intervene", "observe"],
+}
 _KINDS: dict[type, type] = {bool: bool, int: numbers.Integral, float: numbers.Real, str: str}
 
 
@@ -71,7 +77,7 @@ class Hooks:
 class Problem(BaseProblem):
     """A decision problem: a model, and which of its variables are the action, the reward and the observation.
 
-    Bandits, MDPs and POMDPs are all this one class.
+    Bandits, treatment regimes, influence diagrams, MDPs and POMDPs are all this one class.
 
     Args:
         scm: The model.
@@ -99,6 +105,7 @@ class Problem(BaseProblem):
                 raise WouldaError("the model holds evidence, which cannot be simulated. Use the model without it.")
             self.scm, self.roles = _name_expressions(scm, self._written_roles)
             self.roles.check(self.scm)
+            self.roles = self.roles.shortened()
             self.intervened = IntervenedModel(self.scm, self.roles)
             if self.roles.graph is not None or self.roles.assume_edges:
                 self.graph  # noqa: B018  # A fault in it shows now.
@@ -110,6 +117,8 @@ class Problem(BaseProblem):
             model.arms,
             model.observations,
             decisions=model.decisions,
+            masked=model.masked,
+            allowed=model.allowed,
             reward=model.reward,
             feedback=model.feedback,
             finite_values=model.finite_values,
@@ -119,7 +128,7 @@ class Problem(BaseProblem):
             discount=model.discount,
         )
         self.hooks = hooks or Hooks()
-        self.reveals_intent = self.roles.action is not None and self.roles.intent
+        self.reveals_intent = not self.roles.intervene and self.roles.intent
         self.objective = self.roles.objective
         self.costs = self.roles.costs
         self.success = self.roles.success
@@ -196,8 +205,10 @@ class Problem(BaseProblem):
         [1.0, 1.0, 1.0, 1.0]
         """
         from woulda.envs.simulator.compiled import CompiledSimulator
+        from woulda.envs.simulator.decisions import DecisionsSimulator
 
-        return CompiledSimulator(self.intervened, runs, seed, options)
+        kind = DecisionsSimulator if self.roles.decisions else CompiledSimulator
+        return kind(self.intervened, runs, seed, options)
 
     def value(self, policy: PolicyLike) -> float:
         """The value of a policy: exact on a finite problem, whether or not its state is hidden, and else simulated.
@@ -214,7 +225,7 @@ class Problem(BaseProblem):
         """
         from woulda.envs.values import value_of
 
-        has_intent = self.intervened.intent is not None
+        has_intent = not self.roles.intervene
         played = policy_for(policy, self.arms, self.observations, intent=has_intent)
         return value_of(self, self.intervened, played, lambda: ((each, each.intervened) for each in refits_of(self)))
 
@@ -228,6 +239,8 @@ class Problem(BaseProblem):
     @cached_property
     def truth(self) -> Truth:
         """What regret is measured against. No agent sees it."""
+        if self.roles.decisions:
+            return Truth.unavailable("SOLVER")
         if self.sequential:
             from woulda.envs.truth.sequential import sequential_truth
 
@@ -383,8 +396,10 @@ def refits_of(problem: Problem) -> Iterator[Problem]:
 
 
 def _replace_roles(roles: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
-    """A new horizon takes the place of a time limit, a new action that of `intervene`, and the other way round."""
-    displaced = {_RIVAL_ROLES[key] for key, value in changes.items() if key in _RIVAL_ROLES and value}
+    """A new role takes the place of those that cannot stand beside it, as a horizon does that of a time limit."""
+    displaced = {
+        rival for key, value in changes.items() if key in _RIVAL_ROLES and value for rival in _RIVAL_ROLES[key]
+    }
     return {key: value for key, value in roles.items() if key not in displaced} | dict(changes)
 
 

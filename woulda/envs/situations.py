@@ -1,7 +1,7 @@
 """The situations that a policy is asked about: those of a problem, or the contexts of a log."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.arms import Arms, action_values
-from woulda.envs.observations import Observations
+from woulda.envs.arms import Arms, action_values, own_actions
+from woulda.envs.observations import STEP, InformationSets, Observations, rows_by_stage
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 
 if TYPE_CHECKING:
     import polars as pl
 
-INTENT, STEP = "intent", "t"  # what a policy calls the natural action, and the step within the episode
+INTENT = "intent"  # what a policy calls the natural action
 
 Outcome: TypeAlias = tuple[Array | float, Array]
 """A probability, and the values of the actions that are then taken. Each is for every row, or one for all."""
@@ -72,6 +72,17 @@ class Seen(Situations):
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.t), len(self.arms)
+
+    def by_decision(self) -> Iterator[tuple[int, Array, "Seen"]]:
+        """With several decisions: the number of each whose turn it is, its rows, and those in its own terms."""
+        observations = self.observations
+        assert isinstance(observations, InformationSets)
+        for stage, rows in rows_by_stage(observations.stage_of(self.obs)):
+            arms = self.arms.stages[stage]
+            obs = observations.own(stage, self.obs[rows])
+            intent = None if self.intent is None else own_actions(self.arms, stage, self.intent[rows])
+            mask = None if self.mask is None else self.mask[rows, : len(arms)]
+            yield stage, rows, Seen(arms, observations.stages[stage], obs, intent, np.full(len(rows), stage), mask)
 
     def variable(self, name: str) -> Array:
         if name in self._observed:

@@ -34,6 +34,8 @@ class TaskSpec:
         decisions: The choices that are made in turn, one a step, so that step `t` makes the one at
             `t % len(decisions)`. By default there is one, which sets the arms' targets and sees every observation.
         masked: Whether some arms are ruled out at some steps. Its simulator then has a `mask`.
+        allowed: The mask at each observation, as `[obs, arm]`, where those are finite and decide it. It also leaves
+            out the arms past a decision's last value. They are not ruled out, and stand for that value.
         reward: The name of the reward.
         feedback: The variables that are revealed after each action.
         finite_values: The values of each variable that is known to have finitely many.
@@ -51,6 +53,7 @@ class TaskSpec:
         *,
         decisions: Sequence[Decision] = (),
         masked: bool = False,
+        allowed: Array | None = None,
         reward: str = "reward",
         feedback: Sequence[str] = (),
         finite_values: Mapping[str, Array] | None = None,
@@ -64,6 +67,7 @@ class TaskSpec:
         self.observations = observations
         self.decisions = tuple(decisions) or (Decision(arms.targets, tuple(observations.shapes)),)
         self.masked = masked
+        self.allowed = allowed
         self.reward = reward
         self.feedback = tuple(feedback)
         self.finite_values = finite_values or {}

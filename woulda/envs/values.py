@@ -62,6 +62,8 @@ def value_of(
     in_fit = f"in a model fitted to {fitted.rows:,} rows" if fitted else ""
     _caution(problem, model, policy)
     with contextlib.suppress(NoTablesError):
+        if model.roles.decisions:
+            raise NoTablesError("SOLVER")
         exact = sequential.value(model, policy)
         if fitted is None:
             return exact

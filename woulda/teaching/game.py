@@ -164,7 +164,7 @@ class GameSession:
         arms, counts = np.unique([move.arm for move in self.moves], return_counts=True)
         return sorted(arms[np.argsort(-counts, kind="stable")[:_ACTIONS_COMPARED]].tolist())
 
-    def _again(self, episodes: Array, situation: tuple[str, ...] = ()) -> Simulator:
+    def _again(self, episodes: Array, situation: tuple[tuple[str, ...], ...] = ()) -> Simulator:
         """These rounds from their starts, side by side."""
         options = Options(episode=episodes, feedback=False, situation=situation)
         return self.problem.simulate(np.zeros_like(episodes), self.seed, options)

@@ -1,16 +1,32 @@
-"""A problem as a program of three routines: before the action, after it, and `[initial]`."""
+"""A problem as a program, with its outputs where the kernels that run its episodes look for them."""
 
+import itertools
 import math
 
+import numpy as np
+
+from woulda._base.arrays import Array
 from woulda.envs.caching import cached_in_owner
-from woulda.envs.intervened import ARM, PHASE, IntervenedModel, following
+from woulda.envs.intervened import ARM, PHASE, IntervenedModel, Stage, following
 from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.episodes import FIRST_CARRIED, Layout
-from woulda.scm_core.kernels import CopyOf, Derived, Index, IsTrue, Routine, Vector, compile_system
+from woulda.envs.simulator.turns import UNSEEN, Turns
+from woulda.scm_core.kernels import (
+    FIRST_FREE_SLOT,
+    CompiledSystem,
+    CopyOf,
+    Derived,
+    Index,
+    IsTrue,
+    Routine,
+    Vector,
+    compile_system,
+)
 from woulda.scm_core.language.expression import previous
 
 BEFORE, AFTER, START = range(3)
 WHEN = ("now", "last")  # what an agent is shown: before its next action, and after its last in the same episode
+_UNREAD = "@unread"  # the slot of a continuous decision's action, which is in a register
 
 
 def assemble(model: IntervenedModel, options: Options) -> "Assembly":
@@ -20,7 +36,7 @@ def assemble(model: IntervenedModel, options: Options) -> "Assembly":
 
 @cached_in_owner
 def _assembled(model: IntervenedModel, options: Options) -> "Assembly":
-    return Assembly(model, options)
+    return StepAssembly(model, options) if len(model.stages) == 1 else DecisionsAssembly(model, options)
 
 
 def kept(name: str) -> str:
@@ -39,16 +55,30 @@ def intent_vector(when: str) -> str:
 
 
 class Assembly:
-    """The `compiled` routines, with their outputs where the kernels of `episodes` look for them.
+    """The `compiled` routines, the `feedback` that they compute, and the slots that hold the finite part of that."""
 
-    After the slots that those name come `prev(V)`, any vectors that are shown, and the feedback and the record.
-    """
+    compiled: CompiledSystem
+    feedback_slots: slice
 
     def __init__(self, model: IntervenedModel, options: Options) -> None:
         self._model = model
         self._options = options
         self.feedback = model.feedback if options.feedback else ()
         self._kept = {kept(name): CopyOf(name) for name in (*self.feedback, *options.record)}
+
+    def _registers_of(self, names: list[str]) -> int:
+        places = [self.compiled.places[name] for name in names]
+        return sum(math.prod(place.shape) for place in places if place.values is None)
+
+
+class StepAssembly(Assembly):
+    """Three routines, for the kernels of `episodes`: before the action, after it, and `[initial]`.
+
+    After the slots that those name come `prev(V)`, any vectors that are shown, and the feedback and the record.
+    """
+
+    def __init__(self, model: IntervenedModel, options: Options) -> None:
+        super().__init__(model, options)
         self._carried = {previous(name): CopyOf(following(name)) for name in model.scm.carried}
         vectors = [name for when in WHEN for name in self._vectors(when)]
         pinned = [*self._episode_slots(), *self._carried, *vectors, *self._kept, ARM]
@@ -95,8 +125,8 @@ class Assembly:
         needed = model.system.ancestors(name for name in wanted if name)
         late = model.after.union(handed_on)
         derived = self._shown("now")
-        if options.situation:
-            derived["@situation"] = Index(options.situation)
+        if any(options.situation):
+            derived["@situation"] = Index(*options.situation)
         return Routine(
             model.network,
             model.system,
@@ -139,6 +169,85 @@ class Assembly:
             vectors[intent_vector(when)] = Vector([model.intent], model.arms.bounds)
         return vectors
 
-    def _registers_of(self, names: list[str]) -> int:
-        places = [self.compiled.places[name] for name in names]
-        return sum(math.prod(place.shape) for place in places if place.values is None)
+
+class DecisionsAssembly(Assembly):
+    """A routine before each decision, and one after the last, for the kernels of `turns`.
+
+    After the slots that `episodes` names come the feedback and the record.
+    """
+
+    def __init__(self, model: IntervenedModel, options: Options) -> None:
+        super().__init__(model, options)
+        self._situations = options.situation or ((),) * len(model.stages)
+        intents = [stage.intent for stage in model.stages if stage.intent]
+        needed = model.system.ancestors([model.reward, *self.feedback, *options.record, *intents, *model.arms.targets])
+        due: list[list[str]] = [[] for _ in range(len(model.stages) + 1)]
+        for name in needed:
+            due[model.turn_of[name]].append(name)
+        outputs = [*map(self._shown, model.stages, self._situations), self._kept]
+        paid = [*(None for _ in model.stages), model.reward]
+        routines = [
+            Routine(model.network, model.system, model.probe, *each) for each in zip(due, paid, outputs, strict=True)
+        ]
+        fixed = [f"@slot {number}" for number in range(FIRST_FREE_SLOT, FIRST_CARRIED)]
+        self.compiled = compile_system(*routines, pinned=[*fixed, *self._kept, _UNREAD, *(s.arm for s in model.stages)])
+        finite = model.network.values
+        self.feedback_slots = slice(FIRST_CARRIED, FIRST_CARRIED + sum(name in finite for name in self.feedback))
+        self._kept_slots = sum(copy.name in finite for copy in self._kept.values())
+
+    def turns(self, execute: int, now: Array, last: Array) -> Turns:
+        """What the kernels need, with the address of `execute`, and arrays for observations that are vectors."""
+        model = self._model
+        slots = self.compiled.assembler.slots
+        views = [stage.observations.count if model.observations.count else 0 for stage in model.stages]
+        situations = [math.prod(model.network.sizes(names)) for names in self._situations]
+        stages = [
+            (
+                slots[stage.arm if len(stage.arms) else _UNREAD],
+                max(len(stage.arms) - 1, 0),
+                slots[f"@view {stage.arm}"],
+                views_before,
+                slots[f"@intent {stage.arm}"],
+                slots[f"@situation {stage.arm}"],
+                situations_before,
+            )
+            for stage, views_before, situations_before in zip(
+                model.stages,
+                itertools.accumulate(views, initial=0),
+                itertools.accumulate(situations, initial=0),
+                strict=False,
+            )
+        ]
+        return Turns(
+            execute=execute,
+            arms=max(1, *(len(stage.arms) for stage in model.stages)),
+            kept_slots=self._kept_slots,
+            kept_registers=self._registers_of(list(self._kept)),
+            routines=np.array([routine.start for routine in self.compiled.routines]),
+            stages=np.array(stages, np.int32),
+            sources=np.array([self._sources(stage, len(now)) for stage in model.stages]),
+            now=now,
+            last=last,
+        )
+
+    def _shown(self, stage: Stage, situation: tuple[str, ...]) -> dict[str, Derived]:
+        assert stage.intent is not None
+        seen = list(stage.observations.shapes)
+        is_index = self._model.observations.count > 0
+        shown: dict[str, Derived] = {
+            f"@view {stage.arm}": Index(seen if is_index else ()),
+            f"@intent {stage.arm}": Index([stage.intent] if len(stage.arms) else ()),
+            f"@situation {stage.arm}": Index(situation),
+        }
+        if seen and not is_index:
+            shown[obs_vector(stage.arm)] = Vector(seen)
+        if not len(stage.arms):
+            shown[intent_vector(stage.arm)] = Vector([stage.intent], stage.arms.bounds)
+        return shown
+
+    def _sources(self, stage: Stage, width: int) -> Array:
+        sources = np.full(width, UNSEEN)
+        for name, columns in stage.observations.columns.items() if width else ():
+            own = self.compiled.places[obs_vector(stage.arm)].registers
+            sources[self._model.observations.columns[name]] = own[columns]
+        return sources

@@ -46,7 +46,7 @@ class Options(NamedTuple):
     intent: bool = False  # whether steps show the intent
     feedback: bool = True  # False saves computing it
     record: tuple[str, ...] = ()  # further variables for `recorded` and `peek`
-    situation: tuple[str, ...] = ()  # finite variables, known before the action, that `situation` indexes
+    situation: tuple[tuple[str, ...], ...] = ()  # for each decision, finite variables that come before it
     scenario: Scenario | None = None
     time_limit: int | None = None  # truncates sooner than the problem does
 
@@ -107,8 +107,8 @@ class Simulator(ABC):
         obs = self.obs
         intent = self.intent
         t = self.t
-        mask = self.mask
-        require_allowed(checked, mask)
+        mask = self.mask if self.task.masked else None
+        self.require_allowed(checked, mask)
         after = self.play(checked)
         ended = self.state[ENDED]
         return Step(
@@ -123,6 +123,18 @@ class Simulator(ABC):
             truncated=ended == TRUNCATED,
             t=t,
         )
+
+    def require_allowed(self, checked: Array, mask: Array | None) -> None:
+        """Refuse actions that the present mask rules out. One past a decision's last value stands for that value."""
+        if mask is None or not self.task.masked:
+            return
+        arms = self.task.arms
+        actions = arms.table[checked, self.state[STEP]] if arms.stages else checked
+        allowed = mask[np.arange(len(actions)), actions]
+        if not allowed.all():
+            run = allowed.argmin()
+            choices = listing(np.flatnonzero(mask[run]).tolist()) or "none"
+            raise WouldaError(f"The action {checked[run]} is ruled out at this step. Its mask allows {choices}.")
 
     @property
     def t(self) -> Array:
@@ -151,7 +163,7 @@ class Simulator(ABC):
 
     @property
     def situation(self) -> Array:
-        """The mixed-radix index of `Options.situation` in each run."""
+        """The mixed-radix index of `Options.situation` in each run. Each decision's follow those of the one before."""
         return np.array(self.state[SITUATION])
 
     @property
@@ -166,7 +178,7 @@ class Simulator(ABC):
 
     @property
     def mask(self) -> Array | None:
-        """Which arms are allowed now, as `[run, arm]`, if the problem is `masked`."""
+        """Which arms are allowed now and lie among the present decision's values, as `[run, arm]`, if not all do."""
         return None
 
     @property
@@ -228,14 +240,3 @@ class PythonSimulator(Simulator):
 
     def _prepare(self) -> None:
         self.begin(np.flatnonzero(self.state[FRESH]))
-
-
-def require_allowed(actions: Array, mask: Array | None) -> None:
-    """Refuse checked actions that a mask rules out."""
-    if mask is None:
-        return
-    allowed = mask[np.arange(len(actions)), actions]
-    if not allowed.all():
-        run = allowed.argmin()
-        choices = listing(np.flatnonzero(mask[run]).tolist()) or "none"
-        raise WouldaError(f"The action {actions[run]} is ruled out at this step. Its mask allows {choices}.")

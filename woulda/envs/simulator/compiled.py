@@ -12,7 +12,7 @@ from woulda._base.compiled import BoundKernel, address_of
 from woulda.envs.arms import invalid_actions
 from woulda.envs.intervened import ARM, IntervenedModel
 from woulda.envs.simulator import episodes as slot
-from woulda.envs.simulator.assembly import START, WHEN, assemble, intent_vector, kept, obs_vector
+from woulda.envs.simulator.assembly import START, WHEN, StepAssembly, assemble, intent_vector, kept, obs_vector
 from woulda.envs.simulator.base import Options, Simulator, StepResult
 from woulda.envs.simulator.episodes import advance
 from woulda.envs.step import Coded
@@ -30,13 +30,14 @@ class CompiledSimulator(Simulator):
 
     def __init__(self, model: IntervenedModel, runs: Sequence[int] | Array, seed: int, options: Options | None) -> None:
         options = options or Options()
+        self.model = model
         self.assembly = assemble(model, options)
         values = model.network.values
         finite = all(name in values for name in self.assembly.feedback)
         self._coded = {name: values[name] for name in self.assembly.feedback} if finite else {}
         given = options.scenario.noise if options.scenario else {}
         self._frame = self.assembly.compiled.frame(len(runs), seed, options.stream, given)
-        self._spare = self._frame.spare() if model.sequential else None
+        self._spare = self._frame.spare() if model.sequential and len(model.stages) == 1 else None
         self.state = self._frame.state
         self.reals = self._frame.reals
         super().__init__(model, runs, seed, options)
@@ -50,6 +51,7 @@ class CompiledSimulator(Simulator):
         program = self._frame.program
         registers = self._frame.used_registers
         address = address_of(execute, program, 0, self.state, self.reals, 0, registers)
+        assert isinstance(self.assembly, StepAssembly)
         layout = self.assembly.layout(self.options, address)
         spare = self._spare.state if self._spare else None
         spare_registers = self._spare.used_registers if self._spare else None
@@ -75,6 +77,14 @@ class CompiledSimulator(Simulator):
         return natural.copy()
 
     @property
+    def mask(self) -> Array | None:
+        return self.mask_at(NOW)
+
+    def mask_at(self, when: int) -> Array | None:
+        """The mask that goes with what is `shown`."""
+        return self.model.mask(self.shown[when][0]) if self.model.has_mask else None
+
+    @property
     def recorded(self) -> Mapping[str, Array]:
         return {name: self._frame.read(kept(name)) for name in self.options.record}
 
@@ -87,7 +97,9 @@ class CompiledSimulator(Simulator):
         obs, natural = self.shown[LAST]
         codes = self.state[self.assembly.feedback_slots]
         feedback = Coded(self._coded, codes.copy()) if self._coded else self.feedback()
-        return StepResult(reward, feedback, obs.copy(), natural.copy())
+        return StepResult(
+            reward, feedback, obs.copy(), natural.copy(), self.mask_at(LAST) if self.task.masked else None
+        )
 
     def act(self, actions: Array) -> Array:
         """Play checked actions, and return the rewards."""
@@ -95,9 +107,7 @@ class CompiledSimulator(Simulator):
             self.state[slot.ACTION] = actions
         else:
             self._frame.vectors(ARM)[:] = actions
-        status = self.advance()
-        if status:
-            raise self.error(status)
+        self._require(self.advance())
         return np.array(self.reals[PAID])
 
     @cached_property
@@ -141,7 +151,9 @@ class CompiledSimulator(Simulator):
         return obs, self._frame.vectors(intent_vector(when))
 
     def _prepare(self) -> None:
-        status = advance(*self.world, False)  # type: ignore[call-arg]
+        self._require(advance(*self.world, False))  # type: ignore[call-arg]
+
+    def _require(self, status: int) -> None:
         if status:
             raise self.error(status)
 

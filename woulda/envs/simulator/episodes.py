@@ -60,7 +60,7 @@ def _close_step(state: Array, horizon: int, time_limit: int) -> int:
 
 
 @inplace_kernel
-def _next_episodes(state: Array) -> None:
+def next_episodes(state: Array) -> None:
     """Move the runs that have ended on to their next episode, and mark them `FRESH`."""
     episode, step, ended, fresh = state[EPISODE], state[STEP], state[ENDED], state[FRESH]
     for run in range(len(step)):
@@ -100,11 +100,12 @@ def _move(source: Any, row: int, first: int, count: int, target: Any, place: int
 def _keep_seen(layout: Layout, registers: Any, ended: Array) -> None:
     if registers is not None:
         for each in range(layout.carried_registers, layout.carried_registers + layout.seen_registers):
-            _unless_ended(registers[each], ended, registers[each + layout.seen_registers])
+            unless_ended(registers[each], ended, registers[each + layout.seen_registers])
 
 
 @inline_kernel
-def _unless_ended(seen: Array, ended: Array, last: Array) -> None:
+def unless_ended(seen: Array, ended: Array, last: Array) -> None:
+    """What is seen now is also what followed the last step, in the runs whose episode goes on."""
     for run in range(len(ended)):
         before, now = last[run], seen[run]
         last[run] = before if ended[run] else now
@@ -191,7 +192,7 @@ def advance(
         truncated = _close_step(state, layout.horizon, layout.time_limit)
         if spare is not None and truncated:
             status = _look_beyond(program, layout, reals, state, registers, spare, spare_registers)
-        _next_episodes(state)
+        next_episodes(state)
     if spare is not None and not status and layout.carried + layout.carried_registers:
         status = _start(program, layout, reals, state, registers, spare, spare_registers)
     if status:
@@ -199,7 +200,7 @@ def advance(
     _set_clocks(layout, state, runs)
     status = _run(program, layout, 0, state, reals, runs, registers)
     if layout.horizon != 1:
-        _unless_ended(state[OBS], ended, state[LAST_OBS])
-        _unless_ended(state[INTENT], ended, state[LAST_INTENT])
+        unless_ended(state[OBS], ended, state[LAST_OBS])
+        unless_ended(state[INTENT], ended, state[LAST_INTENT])
         _keep_seen(layout, registers, ended)
     return status

@@ -86,7 +86,7 @@ def bandit_truth(model: IntervenedModel) -> Truth | None:
     return Truth(
         optimum,
         random_value=float(found.payoff.mean(axis=(0, 3)).sum()),
-        situation=situation,
+        situation=(situation,),
         table=table,
         value_of_intent_error=found.stderr if is_confounded else 0.0,
         judge=functools.partial(_simple_regret, found.probability, judged, model.period),
@@ -162,7 +162,7 @@ def _estimate(model: IntervenedModel, seen: tuple[str, ...], intents: int, shape
     for rows in range(2 * size, most + 1, 2 * size):
         for half, first in zip(halves, (rows - 2 * size, rows - size), strict=True):
             runs = np.tile(np.arange(first, first + size), phases)
-            simulator = CompiledSimulator(model, runs, 0, Options("truth", episode, feedback=False, situation=seen))
+            simulator = CompiledSimulator(model, runs, 0, Options("truth", episode, feedback=False, situation=(seen,)))
             counts += np.bincount(simulator.situation, minlength=len(counts))
             where = simulator.situation // (intents // informative_intents)
             for arm in range(arms):

@@ -84,7 +84,8 @@ class Truth:
     Attributes:
         optimum: The three optima.
         random_value: The value of the uniform policy.
-        situation: The finite variables whose mixed-radix index is a situation.
+        situation: For each decision, the finite variables whose mixed-radix index is a situation. Each decision's
+            situations are numbered after those of the one before.
         table: The regret of each `[situation, arm]`. The value of intent may have one column for all arms.
         future: Where episodes can end early, the discounted optimal value of the state after each `[situation, arm]`,
             which an episode loses by being cut off there.
@@ -99,7 +100,7 @@ class Truth:
 
     optimum: Optimum
     random_value: float = math.nan
-    situation: tuple[str, ...] = ()
+    situation: tuple[tuple[str, ...], ...] = ()
     table: Regret | None = None
     future: Array | None = None
     record: tuple[str, ...] = ()

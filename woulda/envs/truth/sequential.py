@@ -13,8 +13,9 @@ from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS, MAX_TABLE_NUMB
 from woulda._base.rows import grouped
 from woulda.envs.arms import action_values
 from woulda.envs.intervened import IntervenedModel
+from woulda.envs.observations import STEP
 from woulda.envs.policies import Natural, Policy, Uniform
-from woulda.envs.situations import INTENT, STEP, Seen
+from woulda.envs.situations import INTENT, Seen
 from woulda.envs.task import scored_steps
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth, near_best
@@ -229,7 +230,7 @@ def _with_regret(truth: Truth, model: IntervenedModel, blind: Array, aware: Arra
         value_of_intent[t, rows] = lead[t][situations.state, None] + mdp.reward - dynamic.back_up(mdp, later[t])
     truth = replace(
         truth,
-        situation=("t", *names) if stages > 1 else tuple(names),
+        situation=(("t", *names) if stages > 1 else tuple(names),),
         table=Regret(gaps.reshape(-1, arms), value_of_intent.reshape(-1, arms)),
     )
     if not model.roles.terminal:

@@ -14,7 +14,6 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_kernel, machine_code
 from woulda.agents.kernel_agent import KernelAgent, Turn
 from woulda.envs.simulator import Options
-from woulda.envs.simulator.base import require_allowed
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
 from woulda.envs.step import Step
@@ -75,7 +74,7 @@ class Match:
         player, simulator = self.player, self.simulator
         try:
             arms = player.arms(actions)
-            require_allowed(arms, simulator.mask)
+            simulator.require_allowed(arms, simulator.mask)
         except WouldaError as error:
             raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
         self.clock += player.agent.copies

@@ -13,10 +13,10 @@ from woulda._base import columns
 from woulda._base.tables import TableLike, read_table
 from woulda.envs.logs.log import Log, LogKeywords, spelled_as
 from woulda.envs.naming import next_column
+from woulda.envs.observations import STEP
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
-from woulda.envs.situations import STEP
 from woulda.errors import WouldaError, printable, suggest, whole
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.fitting.assembly import FINITE_VALUES, FittedModel

@@ -16,7 +16,7 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.envs.logs.log import Log
-from woulda.envs.situations import STEP
+from woulda.envs.observations import STEP
 from woulda.errors import WouldaError, listing
 from woulda.offline.fitting.forms import Inputs
 from woulda.offline.fitting.known import checked

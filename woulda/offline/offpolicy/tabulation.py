@@ -13,7 +13,7 @@ from woulda._base.rows import first_rows
 from woulda.envs.logs.histories import Encoded
 from woulda.envs.logs.log import LARGEST, Log, episodes_of
 from woulda.envs.naming import next_column
-from woulda.envs.situations import STEP
+from woulda.envs.observations import STEP
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.offline.estimation import POSITIVITY_TOLERANCE, table_fits

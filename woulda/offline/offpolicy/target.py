@@ -14,10 +14,10 @@ from woulda.envs.arms import Arms
 from woulda.envs.logs.histories import observed_columns
 from woulda.envs.logs.log import Log, is_collected, origin
 from woulda.envs.naming import arm_values, matches, next_column, numbered, tabulate
-from woulda.envs.observations import Observations
+from woulda.envs.observations import STEP, Observations
 from woulda.envs.policies import Lottery, NumberedFunction, NumberedPolicy, Policy, PolicyLike, Uniform, parse_policy
 from woulda.envs.problem import Problem
-from woulda.envs.situations import INTENT, STEP, Outcome, Seen, Situations
+from woulda.envs.situations import INTENT, Outcome, Seen, Situations
 from woulda.errors import WouldaError, listing
 from woulda.offline.inputs import binned
 from woulda.offline.offpolicy.tabulation import Tabulation

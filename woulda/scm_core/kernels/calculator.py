@@ -144,6 +144,8 @@ class Calculator:
             return self._position(args[0].args[0] if listed else args[0], expr.value)
         if name == "listed":
             return self.registers.search(op.LOOK_UP, expr.value, self._position(args[0], expr.value))
+        if name == "guard":
+            return self._sum([(1, self._value(args[0])), (1, self._within(self._value(args[1]), 1))])
         if name == "+":
             return self._sum(map(self._term, args))
         if name == "neg" or (name == "*" and _factor(expr).rest is not expr):
