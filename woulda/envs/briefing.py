@@ -90,6 +90,8 @@ class Briefing:
         logs: Offline data, if the study grants them and the agent asks for them.
         model: A model of the problem, likewise.
         parents: The law of the reward's parents under each arm, for an agent that assumes it known.
+        delay: How many further steps are played before a step reaches `update`.
+        batch: How many steps reach `update` together, one call for each.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -120,6 +122,8 @@ class Briefing:
     logs: Logs | None = None
     model: Problem | None = None
     parents: ParentLaws | None = None
+    delay: int = 0
+    batch: int = 1
 
     @classmethod
     def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":

@@ -409,7 +409,9 @@ def rules_of(given: PolicyLike | Policy, decisions: Sequence[str]) -> dict[str, 
     if isinstance(given, Regime):
         written = given.rules
     elif isinstance(given, str | PathLike):
-        _, *parts = _RULE_START.split(_read(given, decisions))
+        head, *parts = _RULE_START.split(_read(given, decisions))
+        if parts and head.strip():
+            raise WouldaError(f"The policy starts with {head.strip()!r:.60}. Begin each rule with its decision and =.")
         written = {name.strip("` "): rule.strip("; \n") for name, rule in zip(parts[::2], parts[1::2], strict=True)}
     elif isinstance(given, Mapping) and (any(key in decisions for key in given) or not _is_lottery(given)):
         written = given

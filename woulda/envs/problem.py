@@ -397,9 +397,7 @@ def refits_of(problem: Problem) -> Iterator[Problem]:
 
 def _replace_roles(roles: Mapping[str, object], changes: Mapping[str, object]) -> dict[str, Any]:
     """A new role takes the place of those that cannot stand beside it, as a horizon does that of a time limit."""
-    displaced = {
-        rival for key, value in changes.items() if key in _RIVAL_ROLES and value for rival in _RIVAL_ROLES[key]
-    }
+    displaced = {rival for key, value in changes.items() for rival in _RIVAL_ROLES.get(key, ()) if value}
     return {key: value for key, value in roles.items() if key not in displaced} | dict(changes)
 
 

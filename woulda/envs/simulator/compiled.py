@@ -97,9 +97,8 @@ class CompiledSimulator(Simulator):
         obs, natural = self.shown[LAST]
         codes = self.state[self.assembly.feedback_slots]
         feedback = Coded(self._coded, codes.copy()) if self._coded else self.feedback()
-        return StepResult(
-            reward, feedback, obs.copy(), natural.copy(), self.mask_at(LAST) if self.task.masked else None
-        )
+        mask = self.mask_at(LAST) if self.task.masked else None
+        return StepResult(reward, feedback, obs.copy(), natural.copy(), mask)
 
     def act(self, actions: Array) -> Array:
         """Play checked actions, and return the rewards."""

@@ -94,7 +94,7 @@ def bandit_truth(model: IntervenedModel) -> Truth | None:
     )
 
 
-def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, sees_intent: bool) -> BestActions:
+def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, sees_intent: bool) -> list[BestActions]:
     """The best arms in each phase and for each observation, and for each intent if that is seen and tells something."""
     by_intent = sees_intent and payoff.shape[2] > 1
     if not by_intent:
@@ -106,7 +106,7 @@ def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, see
     if by_intent:
         seen[INTENT] = action_values(model.arms, intent)
     means = payoff[phase, obs, intent] / probability[phase, obs, intent, None]
-    return BestActions(seen, np.arange(len(model.arms)), near_best(means))
+    return [BestActions(seen, np.arange(len(model.arms)), near_best(means))]
 
 
 def _situation_probability(probability: Array, shape: _Axes) -> Array:

@@ -1,7 +1,7 @@
 """What regret is measured against."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -35,8 +35,8 @@ class Optimum:
         observational: The value of acting on intent.
         interventional: That of the best policy that is blind to intent.
         counterfactual: That of the best policy that sees it.
-        kind: "exact", "estimate", "fitted" for either in a fitted model, "upper bound", or "unavailable", where they
-            are NaN.
+        kind: "exact", "estimate", "fitted" for either in a fitted model, "upper bound", "local optimum", or
+            "unavailable", where they are NaN.
         stderr: The standard error of estimates, with that of the fit if there was one.
         note: Why they are of that kind.
     """
@@ -95,7 +95,8 @@ class Truth:
         value_of_intent_error: The standard error of a step's value of intent.
         judge: What scores final policies. It asks about each `t` only where the optimum depends on that.
         judge_by_step: The same, but it always asks about each `t`.
-        best_actions: `best_actions(sees_intent)` gives those behind an optimum, or None if no table holds them.
+        best_actions: `best_actions(sees_intent)` gives those behind an optimum, for each decision in its own terms, or
+            nothing if no table holds them.
     """
 
     optimum: Optimum
@@ -109,7 +110,7 @@ class Truth:
     value_of_intent_error: float = 0.0
     judge: Judge | None = None
     judge_by_step: Judge | None = None
-    best_actions: Callable[[bool], BestActions | None] | None = None
+    best_actions: Callable[[bool], Sequence[BestActions]] | None = None
 
     @classmethod
     def unavailable(cls, reason: str) -> "Truth":

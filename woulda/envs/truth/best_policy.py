@@ -52,7 +52,7 @@ def best_policy(truth: Truth, model: IntervenedModel, sees_intent: bool) -> list
     """
     arms = model.arms
     find = truth.best_actions
-    best = find(sees_intent) if find else None
+    best = next(iter(find(sees_intent)), None) if find else None
     rules = best_rules(best, arms) if best else ()
     if 0 < len(rules) <= _READABLE_RULES:
         return [_shown(rule, model) for rule in rules]

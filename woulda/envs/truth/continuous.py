@@ -128,8 +128,9 @@ def best_sample(model: IntervenedModel, names: Sequence[str]) -> BestSample | No
     return BestSample({name: values[name] for name in names}, *oracle.candidates(values, rows, simulator.noise))
 
 
-def _best_actions(model: IntervenedModel, blind: "_Oracle", aware: "_Oracle", sees_intent: bool) -> BestActions | None:
-    return (aware if sees_intent else blind).best_actions(model)
+def _best_actions(model: IntervenedModel, blind: "_Oracle", aware: "_Oracle", sees_intent: bool) -> list[BestActions]:
+    best = (aware if sees_intent else blind).best_actions(model)
+    return [best] if best else []
 
 
 def _stderr(values: Array) -> float:

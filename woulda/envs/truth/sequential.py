@@ -83,8 +83,8 @@ def value(model: IntervenedModel, policy: Policy) -> float:
     return float(tables.start[first] @ dynamic.state_values(situations.mdp, q[0], probabilities[0])[first])
 
 
-def _best_actions(model: IntervenedModel, sees_intent: bool) -> BestActions | None:
-    """The actions that are best in all situations that look alike, or None if what is hidden decides them."""
+def _best_actions(model: IntervenedModel, sees_intent: bool) -> list[BestActions]:
+    """The actions that are best in all situations that look alike, or nothing if what is hidden decides them."""
     tables = tables_of(model)
     situations = tables.aware if sees_intent else tables.blind
     stages = _stages(model)
@@ -92,13 +92,13 @@ def _best_actions(model: IntervenedModel, sees_intent: bool) -> BestActions | No
     is_best = np.ones((stages, len(first), len(model.arms)), bool)
     np.logical_and.at(is_best.swapaxes(0, 1), look, near_best(_q(model, situations, stages)).swapaxes(0, 1))
     if not is_best.any(axis=2).all():
-        return None
+        return []
     rows = np.tile(first, stages)
     seen = model.observations.decode(situations.obs[rows])
     if sees_intent and model.intent:
         seen[INTENT] = action_values(model.arms, situations.intent[rows])
     seen.setdefault(STEP, _clock(model, situations)[rows] + np.arange(stages).repeat(len(first)))
-    return BestActions(seen, np.arange(len(model.arms)), is_best.reshape(len(rows), -1))
+    return [BestActions(seen, np.arange(len(model.arms)), is_best.reshape(len(rows), -1))]
 
 
 def _has_room(values: int) -> bool:
