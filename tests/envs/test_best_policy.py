@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from woulda import SCM, Problem
+import woulda
+from woulda import SCM, Problem, WouldaError
 from woulda.envs.truth.best_policy import best_policy
 
 
@@ -69,3 +70,31 @@ def test_labels_are_grouped_by_their_action():
     problem = Problem(scm, action="a", reward="y", observe=["shop"])
     lines = best_policy(problem.truth, problem.intervened, sees_intent=False)
     assert (len(lines), problem.value(as_expression(lines))) == (2, pytest.approx(1))
+
+
+@pytest.mark.parametrize(
+    "name", ["greedy-casino", "pomis-2", "inventory", "treatment-regime", "windy-grid", "oil-wildcatter"]
+)
+def test_the_tables_earn_the_optima(name):
+    optimum = (problem := Problem.load(name)).optimum
+    assert problem.value(optimum.policy) == pytest.approx(optimum.interventional)
+    assert problem.value(optimum.policy_with_intent) == pytest.approx(optimum.counterfactual)
+
+
+def test_a_table_is_read_played_and_kept_from_other_problems():
+    problem = Problem.load("greedy-casino")
+    policy = problem.optimum.policy_with_intent
+    assert str(policy).split() == ["intent", "X", "------", "-", "0", "1", "1", "0"]
+    results = woulda.run(problem, [{"name": "fixed", "policy": policy}], runs=2, steps=50)
+    assert results.summary("counterfactual_regret")["mean"].to_list() == [0]
+    with pytest.raises(WouldaError, match="reads intent, which is not known before acting"):
+        Problem.load("pomis-1").value(policy)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("cbo-toy", "no finite table"), ("drifting-casino", "drifts"), ("windy-cartpole", "optima are unavailable")],
+)
+def test_a_policy_that_is_no_table_says_why(name, message):
+    with pytest.raises(WouldaError, match=message):
+        Problem.load(name).optimum.policy_with_intent  # noqa: B018

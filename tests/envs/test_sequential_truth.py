@@ -12,6 +12,7 @@ from pytest import approx
 import woulda
 from woulda import SCM, Problem, WouldaError
 from woulda._base.rows import grouped
+from woulda.envs.policies import policy_for
 from woulda.envs.simulator import Options
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.dynamic import MDP
@@ -183,6 +184,40 @@ def test_optima_with_a_hidden_state_match_a_search_over_histories(seed):
 
     best = problem_of(equations, {"S": "bernoulli(0.5)"}, observe="O", horizon=3, discount=0.9).optimum
     assert (best.kind, best.interventional) == ("exact", approx(search(np.full(2, 0.5), 3)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("hunch", [0.1, 0.5])
+def test_agents_that_observe_their_history_get_regret_despite_a_lasting_confounder(seed, hunch):
+    rng = np.random.default_rng(seed)
+    pay = np.eye(2) * 0.6 + 0.3 * rng.random((2, 2, 2))
+    equations = {
+        "G": "prev(G)",
+        "X": f"G ^ bernoulli({hunch})",
+        "O": f"bernoulli({rng.random((2, 2)).tolist()}[G][X])",
+        "Y": f"t * bernoulli({pay.tolist()}[prev(X)][G][X])",
+    }
+    initial = {"G": "bernoulli(0.5)", "X": 0, "O": 0}
+    observed = ["prev(X)", "prev(O)", *["t"] * (seed % 2)]
+    problem = Problem(
+        SCM(equations=equations, initial=initial, hidden=["G"]), action="X", reward="Y", observe=observed, horizon=2
+    )
+    truth, best = problem.truth, problem.optimum
+    assert problem.value(best.policy) == approx(best.interventional)
+
+    def regrets(policy):
+        read = policy_for(policy, problem.arms, problem.observations, intent=True)
+        simulator = problem.simulate(range(40_000), 0, Options(intent=True, situation=truth.situation))
+        totals = np.zeros((2, simulator.size))
+        for _ in range(2):
+            actions = simulator.ask(read).actions
+            totals += [table[simulator.situation, actions] for table in truth.table[:2]]
+            simulator.step(actions)
+        return totals[0], totals[0] - totals[1]
+
+    for policy in ("uniform", "natural", "prev(O) ^ intent", best.policy):
+        for regret, optimum in zip(regrets(policy), (best.counterfactual, best.interventional), strict=True):
+            assert regret.mean() == approx(optimum - problem.value(policy), abs=4 * regret.std() / 200 + 1e-12)
 
 
 def test_a_fault_is_an_error_only_where_it_can_be_reached():

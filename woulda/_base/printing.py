@@ -84,8 +84,8 @@ def numeric(table: pl.DataFrame) -> list[bool]:
     ]
 
 
-def to_terminal(table: pl.DataFrame) -> str:
-    """Aligned columns. A first column of text is not repeated from row to row.
+def to_terminal(table: pl.DataFrame, repeat: bool = False) -> str:
+    """Aligned columns. Unless it is to `repeat`, a first column of text is not repeated from row to row.
 
     >>> print(to_terminal(pl.DataFrame({"agent": ["ucb", "ucb"], "mean": [1.5, 20.0]})))
     agent  mean
@@ -107,7 +107,7 @@ def to_terminal(table: pl.DataFrame) -> str:
     lines = [line(header), line(["-" * width for width in widths])]
     above = None
     for first, *rest in rows:
-        is_repeat = first == above and not right[0]
+        is_repeat = first == above and not right[0] and not repeat
         lines.append(line(["" if is_repeat else first, *rest]))
         above = first
     return "\n".join(lines)

@@ -35,21 +35,6 @@ class HasPolicy(Protocol):
         """The text."""
 
 
-PolicyLike: TypeAlias = (
-    str
-    | HasPolicy
-    | PathLike[str]
-    | Mapping[str, "PolicyLike"]
-    | Mapping[int, float]
-    | Mapping[float, float]
-    | Callable[..., object]
-    | float
-    | np.integer
-    | Sequence[float | Sequence[float]]
-    | Array
-)
-"""A policy in any of the forms that the manual lists."""
-
 Draw: TypeAlias = Callable[[tuple[int, ...]], Array]
 """`draw(shape)` gives uniform noise of that shape for each row."""
 
@@ -101,6 +86,23 @@ class Policy(ABC):
     def for_rows(self, rows: Array) -> "Policy":
         """The policy of some of the rows. It is another only if this one was made for a particular batch."""
         return self
+
+
+PolicyLike: TypeAlias = (
+    str
+    | Policy
+    | HasPolicy
+    | PathLike[str]
+    | Mapping[str, object]
+    | Mapping[int, float]
+    | Mapping[float, float]
+    | Callable[..., object]
+    | float
+    | np.integer
+    | Sequence[float | Sequence[float]]
+    | Array
+)
+"""A policy in any of the forms that the manual lists."""
 
 
 class Uniform(Policy):
@@ -335,6 +337,9 @@ class Regime(Policy):
             actions[rows] = joint_actions(seen.arms, stage, own.arms.check(chosen, len(rows)))
         return ChosenActions(actions, propensity)
 
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.rules.values()))
+
     def _table(self, seen: Seen) -> Array:
         if not len(seen.arms):
             raise WouldaError("Some of the decisions are continuous, so their policy has no table of probabilities.")
@@ -348,7 +353,7 @@ class Regime(Policy):
             yield stage, rows, own, self.rules[own.arms.targets[0]]
 
 
-def parse_policy(given: PolicyLike | Policy, observed: Sequence[str], *, intent: bool, clock: bool = True) -> Policy:
+def parse_policy(given: PolicyLike, observed: Sequence[str], *, intent: bool, clock: bool = True) -> Policy:
     """Read a policy in any form. An expression is parsed, and never run as code.
 
     It may read the `observed` variables, the natural action if `intent` is set, and `t` if `clock` is.
@@ -377,7 +382,7 @@ def parse_policy(given: PolicyLike | Policy, observed: Sequence[str], *, intent:
     raise WouldaError(f"Cannot use {brief(given)} as a policy. {_FORMS}")
 
 
-def policy_for(given: PolicyLike | Policy, arms: Arms, observations: Observations, *, intent: bool) -> Policy:
+def policy_for(given: PolicyLike, arms: Arms, observations: Observations, *, intent: bool) -> Policy:
     """Read a policy that is to play these arms. `intent` says whether it may read the natural action.
 
     >>> arms = Arms.finite({"dose": np.array(["a", "b"])}, optional=False)
@@ -388,7 +393,10 @@ def policy_for(given: PolicyLike | Policy, arms: Arms, observations: Observation
     """
     if isinstance(observations, InformationSets):
         return _for_decisions(given, arms, observations, intent)
+    if isinstance(given, Regime) or (isinstance(given, Mapping) and not _is_lottery(given)):
+        (given,) = rules_of(given, arms.targets[:1]).values()
     policy = parse_policy(given, list(observations.shapes), intent=intent)
+    _require_known(policy, list(observations.shapes), intent)
     if not isinstance(policy, Lottery | Expression):
         return policy
     policy.check_labels(observations.values)
@@ -399,7 +407,14 @@ def policy_for(given: PolicyLike | Policy, arms: Arms, observations: Observation
     return policy
 
 
-def rules_of(given: PolicyLike | Policy, decisions: Sequence[str]) -> dict[str, PolicyLike | Policy]:
+def _require_known(policy: Policy, observed: Sequence[str], intent: bool) -> None:
+    """Refuse a policy that was made for another problem, and reads what this one does not show."""
+    for name in policy.variables:
+        if name not in (*observed, STEP) and not (intent and name == INTENT):
+            raise WouldaError(f"The policy reads {name}, which is not known before acting. {suggest(name, observed)}")
+
+
+def rules_of(given: PolicyLike, decisions: Sequence[str]) -> dict[str, PolicyLike]:
     """Each decision's rule, from a dict of them, from text such as `X1 = S1; X2 = 0`, or from one rule for all.
 
     >>> rules_of("X1 = S1; X2 = S2 == 1", ["X1", "X2"]), rules_of("uniform", ["X1", "X2"])
@@ -430,11 +445,11 @@ def _is_lottery(given: Mapping[Any, Any]) -> bool:
     return all(isinstance(each, int | float) for each in given.values())
 
 
-def _for_decisions(given: PolicyLike | Policy, arms: Arms, observations: InformationSets, intent: bool) -> Policy:
+def _for_decisions(given: PolicyLike, arms: Arms, observations: InformationSets, intent: bool) -> Policy:
     """A regime, unless it is written in the problem's own numbering, which serves every decision."""
-    if isinstance(given, Policy) and not isinstance(given, Uniform):
+    if isinstance(given, Policy) and not isinstance(given, Uniform | Regime):
         return given
-    if not isinstance(given, str | PathLike | Mapping | int | float | np.integer | Uniform):
+    if not isinstance(given, str | PathLike | Mapping | int | float | np.integer | Policy):
         whole = parse_policy(given, list(observations.shapes), intent=intent)
         if isinstance(whole, NumberedPolicy):
             return whole

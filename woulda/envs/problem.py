@@ -18,9 +18,9 @@ from woulda.envs import catalogue_index
 from woulda.envs.interface import BaseProblem, foreign_among
 from woulda.envs.intervened import IntervenedModel, hidden_causes, state_variables
 from woulda.envs.observations import Features
-from woulda.envs.policies import PolicyLike, policy_for
+from woulda.envs.policies import Policy, PolicyLike, policy_for
 from woulda.envs.roles import Roles
-from woulda.envs.truth.base import Optimum, Truth
+from woulda.envs.truth.base import Optimum, Truth, with_policies
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
 from woulda.scm_core.base import TABLES
@@ -261,11 +261,17 @@ class Problem(BaseProblem):
 
         Those of a fitted model say so, and their error includes that of the fit.
         """
-        if self.scm.fitted is None:
-            return self.truth.optimum
-        from woulda.envs.truth.fitted import fitted_optimum
+        optimum = self.truth.optimum
+        if self.scm.fitted:
+            from woulda.envs.truth.fitted import fitted_optimum
 
-        return fitted_optimum(self.truth.optimum, self.intervened)
+            optimum = fitted_optimum(optimum, self.intervened)
+        return with_policies(optimum, self._best_policy)
+
+    def _best_policy(self, sees_intent: bool) -> Policy:
+        from woulda.envs.truth.best_policy import best_tables
+
+        return best_tables(self.truth, self.intervened, sees_intent)
 
     @cached_property
     def graph(self) -> Graph:

@@ -85,7 +85,7 @@ def bandit_truth(model: IntervenedModel) -> Truth | None:
         judged["variance"] = np.broadcast_to(gaps**2 / found.rows, by_intent)  # from how often situations were drawn
     return Truth(
         optimum,
-        random_value=float(found.payoff.mean(axis=(0, 3)).sum()),
+        random_value=_random_value(model, found.payoff),
         situation=(situation,),
         table=table,
         value_of_intent_error=found.stderr if is_confounded else 0.0,
@@ -106,7 +106,15 @@ def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, see
     if by_intent:
         seen[INTENT] = action_values(model.arms, intent)
     means = payoff[phase, obs, intent] / probability[phase, obs, intent, None]
-    return [BestActions(seen, np.arange(len(model.arms)), near_best(means))]
+    return [BestActions(seen, np.arange(len(model.arms)), near_best(means) & model.mask(obs))]
+
+
+def _random_value(model: IntervenedModel, payoff: Array) -> float:
+    if not model.masked:
+        return float(payoff.mean(axis=(0, 3)).sum())
+    allowed = model.mask(np.arange(model.observations.count))
+    shares = allowed / np.maximum(allowed.sum(axis=1, keepdims=True), 1)
+    return float((payoff.mean(axis=0) * shares[:, None]).sum())
 
 
 def _situation_probability(probability: Array, shape: _Axes) -> Array:

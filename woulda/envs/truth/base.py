@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.errors import WouldaError
 
 if TYPE_CHECKING:
+    from woulda.envs.policies import Policy
     from woulda.scm_core.noise import Noise
 
 _NORMAL_QUANTILE = 1.96
@@ -47,6 +49,29 @@ class Optimum:
     kind: str = "unavailable"
     stderr: float = 0.0
     note: str = ""
+
+    @property
+    def policy(self) -> "Policy":
+        """The best policy that is blind to intent. It prints as a table for each decision, and plays as any policy."""
+        return self._best_policy(sees_intent=False)
+
+    @property
+    def policy_with_intent(self) -> "Policy":
+        """The best policy that sees its intent."""
+        return self._best_policy(sees_intent=True)
+
+    def _best_policy(self, sees_intent: bool) -> "Policy":
+        find: Callable[[bool], Policy] | None = vars(self).get("_find")
+        if find is None:
+            raise WouldaError("These optima belong to no model, so they have no policy. Use those of a Problem.")
+        return find(sees_intent)
+
+
+def with_policies(optimum: Optimum, find: Callable[[bool], "Policy"]) -> Optimum:
+    """A copy whose policies come from `find(sees_intent)`. That is no field, so the optimum stays plain numbers."""
+    found = replace(optimum)
+    vars(found)["_find"] = find
+    return found
 
 
 class Regret(NamedTuple):

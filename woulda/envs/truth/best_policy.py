@@ -8,12 +8,18 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.rows import grouped
-from woulda.envs.arms import Arms
-from woulda.envs.intervened import IntervenedModel
+from woulda.envs.arms import Arms, action_values
+from woulda.envs.intervened import IntervenedModel, Stage
 from woulda.envs.naming import arm_values
+from woulda.envs.observations import STEP
+from woulda.envs.policies import Policy, Regime
+from woulda.envs.rule_table import RuleTable
+from woulda.envs.situations import INTENT
 from woulda.envs.truth.base import BestActions, Truth
 from woulda.envs.truth.continuous import best_sample
 from woulda.envs.truth.short_rule import Allowed, short_rule
+from woulda.errors import WouldaError
+from woulda.scm_core.language.labels import positions
 
 _READABLE_RULES = 60
 _COMMONEST_ACTIONS = 10
@@ -50,16 +56,58 @@ def best_policy(truth: Truth, model: IntervenedModel, sees_intent: bool) -> list
     Where rules would be too many, a bandit's blind policy is approximated, and for any other it gives how often each
     action is best. It has no lines where they are not known, as for a policy that must remember its episode.
     """
-    arms = model.arms
     find = truth.best_actions
-    best = next(iter(find(sees_intent)), None) if find else None
-    rules = best_rules(best, arms) if best else ()
-    if 0 < len(rules) <= _READABLE_RULES:
-        return [_shown(rule, model) for rule in rules]
-    if find and not sees_intent and not model.sequential and (lines := _approximated(model)):
+    found = list(zip(find(sees_intent), model.stages, strict=False)) if find else []
+    rules = [best_rules(best, stage.arms) for best, stage in found]
+    is_readable = [0 < len(each) <= _READABLE_RULES for each in rules]
+    if find and not any(is_readable) and not sees_intent and not model.sequential and (lines := _approximated(model)):
         return lines
-    if best is None:
-        return []
+    lines = []
+    for (best, stage), own, readable in zip(found, rules, is_readable, strict=True):
+        lines += [_shown(rule, model) for rule in own] if readable else _commonest(best, stage.arms)
+    return lines
+
+
+def best_tables(truth: Truth, model: IntervenedModel, sees_intent: bool) -> Policy:
+    """The policy behind an optimum, as a table for each decision that reads only what matters to the choice."""
+    if truth.optimum.kind == "unavailable":
+        raise WouldaError(f"{model.name!r} has no best policy, since its optima are unavailable. {truth.optimum.note}")
+    found = truth.best_actions(sees_intent) if truth.best_actions else []
+    read = [name for best in found for name in _observed(best, model)] if found else list(model.observations.shapes)
+    if not len(model.arms) or not all(name in model.observations.values for name in read):
+        raise WouldaError(f"The best policy of {model.name!r} is no finite table. `woulda show` prints it as rules.")
+    if not found or (not found[0].seen and not found[0].is_best.all(axis=0).any()):
+        raise WouldaError(
+            f"No table holds the best policy of {model.name!r}: it must remember its episode, infer a hidden cause, or "
+            "read more than a table has room for. Let it observe what it has to remember."
+        )
+    tables = [_table(best, stage, model) for best, stage in zip(found, model.stages, strict=True)]
+    return Regime({table.name: table for table in tables}) if model.roles.decisions else tables[0]
+
+
+def _observed(best: BestActions, model: IntervenedModel) -> list[str]:
+    """The observed variables that decide the best actions. Of a sample of situations, that is not known."""
+    if not best.seen and not best.is_best.all(axis=0).any():
+        return list(model.observations.shapes)
+    return [name for name in _without_idle_variables(best).seen if name in model.observations.shapes]
+
+
+def _table(best: BestActions, stage: Stage, model: IntervenedModel) -> RuleTable:
+    best = _without_idle_variables(best)
+    arms = stage.arms
+    observed = list(stage.observations.shapes)
+    if model.phases > 1 and "phase" in best.seen and "phase" not in observed:
+        raise WouldaError(f"The best policy of {model.name!r} changes as it drifts. `woulda show` prints each phase's.")
+    values = {STEP: np.unique(best.seen.get(STEP, 0)), INTENT: action_values(arms, np.arange(len(arms)))}
+    values |= stage.observations.values
+    is_best = best.is_best if best.seen else best.is_best.all(axis=0, keepdims=True)
+    rows, _ = grouped([np.zeros(len(is_best), int), *(positions(values[name], best.seen[name]) for name in best.seen)])
+    cases = {name: column[rows] for name, column in best.seen.items()}
+    actions = action_values(arms, best.actions[is_best[rows].argmax(axis=1)])
+    return RuleTable("arm" if arms.optional else arms.targets[0], cases, actions, values, observed)
+
+
+def _commonest(best: BestActions, arms: Arms) -> list[str]:
     chosen = np.bincount(best.is_best.argmax(axis=1), minlength=len(best.actions))
     places = np.argsort(-chosen, kind="stable")[: min(np.count_nonzero(chosen), _COMMONEST_ACTIONS)]
     situations = f"of {len(best.is_best):,} {'possible' if best.seen else 'sampled'} situations"

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS, MAX_TABLE_NUMBERS
+from woulda._base.limits import MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda._base.rows import grouped
 from woulda.envs.arms import action_values
 from woulda.envs.intervened import IntervenedModel
@@ -19,17 +20,28 @@ from woulda.envs.situations import INTENT, Seen
 from woulda.envs.task import scored_steps
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth, near_best
-from woulda.envs.truth.dynamic import MDP, Sparse
+from woulda.envs.truth.history import best_with_memory, plan_on_what_is_seen
 from woulda.envs.truth.tables import NoTablesError, SituationTable, mixed_radix, tables_of, tables_with_recall
 from woulda.errors import WouldaError
 
 _VALUE_NUMBERS = 16  # for each step, situation and action: both tables of Q, those of regret, and their copies
 _LEAST_SWEEP = 100_000  # transitions that take about as long as a sweep's own overhead
-_LEAST_BELIEF_STEP = 1000  # entries of beliefs, likewise
+_NEGLIGIBLE = 1e-13  # the rounding in an expected number of steps
 _JUDGED_QUESTIONS = 4000  # for one run; past so many, simulating is cheaper
 _JUDGED_BACKUPS = 3_000_000  # likewise
 _JUDGED_TOGETHER = 32
 _TOO_MANY_VALUES = "Its table would have too many values, with one for each step, situation and action."
+
+
+class _Plan(NamedTuple):
+    """A policy's Q `[stage, situation, action]`, and its actions, which are -1 where no policy leads."""
+
+    q: Array
+    actions: Array
+
+    def values(self, stage: int) -> Array:
+        """The worth of each situation."""
+        return np.asarray(self.q[stage, np.arange(self.q.shape[1]), np.maximum(self.actions[stage], 0)])
 
 
 def sequential_truth(model: IntervenedModel) -> Truth:
@@ -55,12 +67,12 @@ def sequential_truth(model: IntervenedModel) -> Truth:
     if not (_attainable(tables.blind, blind, whole) and _attainable(tables.aware, aware, whole)):
         truth = replace(truth, optimum=_despite_hidden_state(model, optimum))
         if not np.allclose([truth.optimum.interventional, truth.optimum.counterfactual], best, rtol=1e-10, atol=0):
-            return replace(truth, no_regret="Part of the state stays hidden, so it depends on the whole history.")
+            return _from_history(truth, model)
     if not whole:
         return replace(truth, no_regret=_TOO_MANY_VALUES)
     if not np.isfinite([blind.sum(), aware.sum()]).all():
         return replace(truth, no_regret="Some actions lose without bound. Add a discount or a horizon.")
-    return _with_regret(truth, model, blind, aware)
+    return _with_regret(truth, model, _Plan(blind, blind.argmax(axis=2)), _Plan(aware, aware.argmax(axis=2)))
 
 
 def value(model: IntervenedModel, policy: Policy) -> float:
@@ -73,24 +85,40 @@ def value(model: IntervenedModel, policy: Policy) -> float:
     if policy.reads_t and "t" in policy.variables and not (model.horizon or _timed(model)):
         raise WouldaError(f"The policy reads t, so its exact value needs a horizon. Give {model.name!r} one.")
     clock = _clock(model, situations)
+    mask = model.mask(situations.obs) if model.masked else None
     by_stage = [
-        Seen(model.arms, model.observations, situations.obs, situations.intent, clock + t) for t in range(stages)
+        Seen(model.arms, model.observations, situations.obs, situations.intent, clock + t, mask) for t in range(stages)
     ]
     probabilities = np.array([policy.probabilities(seen) for seen in by_stage])
     probabilities /= probabilities.sum(axis=2, keepdims=True)
+    if mask is not None and probabilities[:, ~mask].any():
+        breaches = situations._replace(mdp=situations.mdp._replace(reward=1.0 - mask))
+        if _start_value(model, breaches, probabilities) > _NEGLIGIBLE:
+            raise WouldaError("The policy can take an action that `allowed` rules out. Make it obey that condition.")
+    return _start_value(model, situations, probabilities)
+
+
+def _start_value(model: IntervenedModel, situations: SituationTable, probabilities: Array) -> float:
+    start = tables_of(model).start
     q = _q(model, situations, 1, probabilities)
-    first = tables.start > 0
-    return float(tables.start[first] @ dynamic.state_values(situations.mdp, q[0], probabilities[0])[first])
+    return float(start[start > 0] @ dynamic.state_values(situations.mdp, q[0], probabilities[0])[start > 0])
 
 
 def _best_actions(model: IntervenedModel, sees_intent: bool) -> list[BestActions]:
     """The actions that are best in all situations that look alike, or nothing if what is hidden decides them."""
     tables = tables_of(model)
     situations = tables.aware if sees_intent else tables.blind
-    stages = _stages(model)
+    return _by_what_is_seen(model, sees_intent, near_best(_q(model, situations, _stages(model))))
+
+
+def _by_what_is_seen(model: IntervenedModel, sees_intent: bool, best: Array) -> list[BestActions]:
+    """The same, from whether each `[stage, situation, action]` is best."""
+    tables = tables_of(model)
+    situations = tables.aware if sees_intent else tables.blind
+    stages = len(best)
     first, look = grouped([situations.looks])
-    is_best = np.ones((stages, len(first), len(model.arms)), bool)
-    np.logical_and.at(is_best.swapaxes(0, 1), look, near_best(_q(model, situations, stages)).swapaxes(0, 1))
+    is_best = np.tile(model.mask(situations.obs[first]), (stages, 1, 1))
+    np.logical_and.at(is_best.swapaxes(0, 1), look, best.swapaxes(0, 1))
     if not is_best.any(axis=2).all():
         return []
     rows = np.tile(first, stages)
@@ -135,52 +163,60 @@ def _despite_hidden_state(model: IntervenedModel, seeing: Optimum) -> Optimum:
     if model.horizon:
         with contextlib.suppress(NoTablesError):
             tables = tables_with_recall(model)
-            blind = _best_with_memory(tables.blind, tables.start, model.horizon)
-            aware = _best_with_memory(tables.aware, tables.start, model.horizon)
+            blind = best_with_memory(tables.blind, tables.start, model.horizon)
+            aware = best_with_memory(tables.aware, tables.start, model.horizon)
             note = "Part of the state stays hidden. The optima are those of agents that remember their episode."
             return replace(seeing, interventional=blind, counterfactual=aware, note=note)
     note = "Part of the state stays hidden. The optima and regret are those of an agent that sees it."
     return replace(seeing, kind="upper bound", note=f"{note} The observational value is exact.")
 
 
-def _best_with_memory(situations: SituationTable, start: Array, horizon: int) -> float:
-    """The optimum of an agent that remembers its episode: backward induction over beliefs (Smallwood and Sondik, 1973).
+def _from_history(truth: Truth, model: IntervenedModel) -> Truth:
+    """Add regret and best actions, if a policy of what is seen reaches the blind optimum of agents with memory.
 
-    Each step is an MDP whose situations are beliefs, and whose states are a belief and an action of the step before.
-    Histories that lead to the same belief are merged, which two random projections of it detect.
+    Regret is then what each action loses against going on with that policy, from the hidden state. It adds up to the
+    shortfall of any agent (Kakade and Langford, 2002), though one step's can be negative. Where the best use of intent
+    needs earlier intents, what that gains is counted at an episode's first step.
     """
-    mdp = situations.mdp
-    looks = situations.looks
-    directions = np.random.default_rng(0).random((len(looks), 2)) @ [1, 1j]
-    branches = sparse.csr_array(start[None])
-    room = MAX_COMBINATIONS
-    steps: list[MDP] = []
-    while branches.nnz and len(steps) < horizon:
-        room = _spend(room, branches, mdp.arrive.indptr)
-        met = (branches @ mdp.arrive).tocoo()
-        first, history = grouped([met.row, looks[met.col]])
-        probability = np.bincount(history, met.data)
-        beliefs = sparse.csr_array((met.data / probability[history], (history, met.col)), (len(first), len(looks)))
-        _, kept, same = np.unique((beliefs @ directions).round(13), return_index=True, return_inverse=True)
-        beliefs = beliefs[kept]
-        arrive = sparse.csr_array((probability, (met.row[first], same)), (met.shape[0], len(kept)))
-        reward = beliefs @ mdp.reward
-        steps.append(MDP(reward, sparse.eye_array(reward.size, format="csr"), arrive, mdp.discount))
-        if len(steps) < horizon:
-            room = _spend(room, beliefs, mdp.moves.indptr[:: mdp.reward.shape[1]])
-            branches = dynamic.mix(beliefs, mdp.moves)
-    values = np.zeros(steps[-1].reward.size)
-    for step in reversed(steps):
-        values = dynamic.state_values(step, dynamic.back_up(step, values))
-    return float(values[0])
+    tables = tables_of(model)
+    optimum = truth.optimum
+    truth = replace(truth, no_regret="Part of the state stays hidden, and agents do not observe their whole history.")
+    if not model.horizon or not _has_room(model.horizon * tables.aware.mdp.reward.size):
+        return truth
+    blind = _reaching(model, tables.blind, optimum.interventional)
+    if blind is None:
+        return truth
+    aware = _reaching(model, tables.aware, optimum.counterfactual)
+    truth = replace(truth, no_regret="", best_actions=functools.partial(_planned_actions, model, blind, aware))
+    if aware:
+        return _with_regret(truth, model, blind, aware)
+    states = np.concatenate([tables.blind.state, tables.aware.state])
+    first, same = grouped([states, np.concatenate([tables.blind.obs, tables.aware.obs])])
+    actions = blind.actions[:, first[same[len(tables.blind.obs) :]]]
+    q = _q(model, tables.aware, len(actions), np.maximum(actions, 0)[..., None] == np.arange(len(model.arms)))
+    return _with_regret(truth, model, blind, _Plan(q, actions), gain=optimum.counterfactual - optimum.interventional)
 
 
-def _spend(room: int, weights: Sparse, row_starts: Array) -> int:
-    """The room that is left after multiplying `weights` by a matrix whose rows start there."""
-    room -= max(int(np.diff(row_starts)[weights.indices].sum()), _LEAST_BELIEF_STEP)
-    if room < 0:
-        raise NoTablesError(f"Its beliefs have over {MAX_COMBINATIONS:,} entries.")
-    return room
+def _reaching(model: IntervenedModel, situations: SituationTable, optimum: float) -> _Plan | None:
+    """A policy of what is seen that earns the optimum, if backward induction finds one."""
+    assert model.horizon is not None
+    start = tables_of(model).start
+    actions, q = plan_on_what_is_seen(situations, start, model.horizon, model.mask(situations.obs))
+    earned = start @ (situations.mdp.arrive @ _Plan(q, actions).values(0))
+    if not math.isclose(earned, optimum, rel_tol=1e-10, abs_tol=1e-12 * np.abs(situations.mdp.reward).max()):
+        return None
+    if not _timed(model):
+        return _Plan(q, actions)
+    own = _clock(model, situations), np.arange(len(situations.obs))
+    return _Plan(q[own][None], actions[own][None])
+
+
+def _planned_actions(model: IntervenedModel, blind: _Plan, aware: _Plan | None, sees_intent: bool) -> list[BestActions]:
+    plan = aware if sees_intent else blind
+    if plan is None:
+        return []
+    is_best = (plan.actions[..., None] == np.arange(len(model.arms))) | (plan.actions[..., None] < 0)
+    return _by_what_is_seen(model, sees_intent, is_best)
 
 
 def _attainable(situations: SituationTable, q: Array, whole: bool) -> bool:
@@ -199,11 +235,14 @@ def _attainable(situations: SituationTable, q: Array, whole: bool) -> bool:
     return not somewhere.all(axis=2).any()
 
 
-def _with_regret(truth: Truth, model: IntervenedModel, blind: Array, aware: Array) -> Truth:
-    """Add the regret tables, if there is room. A step's value of intent is how much it narrows the optima's gap."""
+def _with_regret(truth: Truth, model: IntervenedModel, blind: _Plan, aware: _Plan, gain: float = 0.0) -> Truth:
+    """Add the regret tables, if there is room. A step's value of intent is how much it narrows the plans' gap.
+
+    `gain` is how far the counterfactual optimum lies above the `aware` plan.
+    """
     tables = tables_of(model)
     network = model.network
-    stages = len(aware)
+    stages = len(aware.q)
     situations = tables.aware
     mdp = tables.aware.mdp
     names = list(tables.states)
@@ -218,16 +257,17 @@ def _with_regret(truth: Truth, model: IntervenedModel, blind: Array, aware: Arra
         return replace(truth, no_regret=_TOO_MANY_VALUES)
     if stages > 1 and "t" in model.system.equations:
         return replace(truth, no_regret="A variable is called t, which hides the step's number. Rename it.")
-    lead = [
-        dynamic.state_values(mdp, aware[t]) - dynamic.state_values(tables.blind.mdp, blind[t]) for t in range(stages)
-    ]
+    lead = [mdp.arrive @ aware.values(t) - tables.blind.mdp.arrive @ blind.values(t) for t in range(stages)]
     later = lead if model.horizon is None or _timed(model) else [*lead[1:], np.zeros_like(lead[0])]
     rows = mixed_radix(network, names, situations.codes, len(mdp.reward))
     gaps = np.zeros(shape)
     value_of_intent = np.zeros(shape)
     for t in range(stages):
-        gaps[t, rows] = dynamic.greedy_values(aware[t])[:, None] - aware[t]
+        gaps[t, rows] = aware.values(t)[:, None] - aware.q[t]
         value_of_intent[t, rows] = lead[t][situations.state, None] + mdp.reward - dynamic.back_up(mdp, later[t])
+    first_steps = rows[_clock(model, situations) == 0]
+    gaps[0, first_steps] += gain
+    value_of_intent[0, first_steps] += gain
     truth = replace(
         truth,
         situation=(("t", *names) if stages > 1 else tuple(names),),
@@ -236,7 +276,7 @@ def _with_regret(truth: Truth, model: IntervenedModel, blind: Array, aware: Arra
     if not model.roles.terminal:
         return truth
     future = np.zeros(shape)
-    future[:, rows] = aware - mdp.reward
+    future[:, rows] = aware.q - mdp.reward
     return replace(truth, future=future.reshape(-1, arms))
 
 
