@@ -396,7 +396,7 @@ def policy_for(given: PolicyLike, arms: Arms, observations: Observations, *, int
     if isinstance(given, Regime) or (isinstance(given, Mapping) and not _is_lottery(given)):
         (given,) = rules_of(given, arms.targets[:1]).values()
     policy = parse_policy(given, list(observations.shapes), intent=intent)
-    _require_known(policy, list(observations.shapes), intent)
+    _require_known(policy, list(observations.shapes), has_intent=not arms.optional)
     if not isinstance(policy, Lottery | Expression):
         return policy
     policy.check_labels(observations.values)
@@ -407,10 +407,10 @@ def policy_for(given: PolicyLike, arms: Arms, observations: Observations, *, int
     return policy
 
 
-def _require_known(policy: Policy, observed: Sequence[str], intent: bool) -> None:
+def _require_known(policy: Policy, observed: Sequence[str], has_intent: bool) -> None:
     """Refuse a policy that was made for another problem, and reads what this one does not show."""
     for name in policy.variables:
-        if name not in (*observed, STEP) and not (intent and name == INTENT):
+        if name not in (*observed, STEP) and not (has_intent and name == INTENT):
             raise WouldaError(f"The policy reads {name}, which is not known before acting. {suggest(name, observed)}")
 
 

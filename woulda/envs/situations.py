@@ -89,7 +89,8 @@ class Seen(Situations):
             return self._observed[name]
         if name == STEP:
             return self.t
-        assert self.intent is not None
+        if self.intent is None:
+            raise WouldaError("The policy reads its intent, which is hidden here. Use a policy that is blind to it.")
         return action_values(self.arms, self.intent)
 
     def missing(self, name: str) -> Array:
