@@ -1,6 +1,7 @@
 """Whole bandit experiments through `woulda.run`, metrics included, beside NumPy across runs, causalrl and MABWiser."""
 
 import math
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,10 @@ MANY_ARMS = (
 MANY_CONTEXTS = (
     "Over a third goes on each run's simple regret in every context, which the peer does not work out. Most of the "
     "rest is the draw of the context and reading its counts from memory."
+)
+BATCHED_INDEX = (
+    "The peer chooses once for each batch, since its problem has no context and it breaks no ties. We choose, simulate "
+    "and learn at every step."
 )
 AUTO = "Revising the played arm's posteriors takes half, and the index, with a logarithm and a root for each arm, 40%."
 
@@ -84,6 +89,28 @@ def numpy_counting(rule, means, runs):
         plays.ravel()[cell] += 1
         wins.ravel()[cell] += mean + rng.standard_normal(runs) if rule == "gaussian" else rng.random(runs) < mean
         regret += gaps[context * arms + arm]
+
+
+def numpy_waiting(rule, means, runs, delay, batch):
+    """A batch is learned in one pass. An index is worked out once for each batch, and draws are made together."""
+    (means,), rng, regret = means, np.random.default_rng(0), np.zeros(runs)
+    arms, gaps, first, waiting = len(means), means.max() - means, np.arange(runs) * len(means), deque()
+    plays, wins = np.ones((2, runs, arms))
+    for t in range(2, STEPS + 2, batch):
+        if rule == "thompson":
+            arm = rng.beta(wins, plays + 1 - wins, (batch, runs, arms)).argmax(axis=2)
+        else:
+            arm = RULES[rule](rng, plays, wins, t)[None]
+        regret += gaps[arm].sum(axis=0) * (batch // len(arm))
+        waiting.append((first + arm, rng.random((batch, runs)) < means[arm]))
+        if len(waiting) > delay // batch:
+            cell, won = waiting.popleft()
+            if len(cell) == 1:
+                plays.ravel()[cell[0]] += batch
+                wins.ravel()[cell[0]] += won.sum(axis=0)
+            else:
+                plays += np.bincount(cell.ravel(), minlength=plays.size).reshape(plays.shape)
+                wins += np.bincount(cell.ravel(), won.ravel(), plays.size).reshape(plays.shape)
 
 
 def numpy_exp3(means, runs):
@@ -146,6 +173,14 @@ def jobs(seed):
             yield race(agent, means(arms), runs, why=MANY_ARMS if arms > 8 else "")
     for agent in "thompson", "ucb":
         yield race(agent, means(4, 1000), 1000, why=MANY_CONTEXTS)
+    for agent in "thompson", "ucb":
+        for delay, batch in (100, 1), (0, 50):
+            yield Job(
+                f"{agent}, 8 arms, delay {delay}, batch {batch}, 1,000 x 1,000 steps",
+                experiment(bandit(means(8)), agent, 1000, delay=delay, batch=batch),
+                {"NumPy": scaled(partial(numpy_waiting, agent, means(8), 500, delay, batch), 2)},
+                why=BATCHED_INDEX if agent == "ucb" and batch > 1 else "",
+            )
     casino, aware = woulda.Problem.load("greedy-casino"), {"name": "thompson", "intent": True}
     peer = {"causalrl": scaled(lambda: causalrl_casino(10), 100)}
     yield Job("thompson with intent, greedy casino, 1,000 x 1,000", experiment(casino, aware, 1000), peer, 200)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
+from woulda.agents.waiting import Mailbox, longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Simulator
 from woulda.envs.step import Step
@@ -99,7 +100,16 @@ class BaseAgent(ABC):
 
     def drive(self, env: Environment) -> None:
         """Play and learn until the steps are spent."""
-        interact(env, self.act, self.update)
+        self._interact(env, self.act, self.update)
+
+    def _interact(self, env: Environment, act: Callable[..., ArrayLike], update: Callable[[Step], None]) -> None:
+        """`interact`, with each step as late as the briefing says."""
+        if not longest_wait(self.briefing):
+            interact(env, act, update)
+            return
+        mailbox = Mailbox(update, self.briefing, self.copies)
+        interact(env, act, mailbox.post)
+        mailbox.empty()
 
     def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         """Valid best guesses, as `[question, row]`, for arguments with those axes. One `mask` serves all questions."""

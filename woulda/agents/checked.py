@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.base import BaseAgent, Environment, interact
+from woulda.agents.base import BaseAgent, Environment
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text, positions
@@ -69,7 +69,7 @@ class CheckedAgent(BaseAgent):
 
     def drive(self, env: Environment) -> None:
         """Play an experiment, whose steps come from the simulator and need no check."""
-        interact(env, self.act_checked, self.update_checked)
+        self._interact(env, self.act_checked, self.update_checked)
 
     @abstractmethod
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:

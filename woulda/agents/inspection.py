@@ -1,6 +1,7 @@
 """Faults in a user's agent that would give a wrong number in silence: a misspelt method, or a memory in `update`."""
 
 import difflib
+import dis
 import inspect
 import numbers
 import re
@@ -74,6 +75,25 @@ def _arguments(method: FunctionType) -> list[str]:
 
 def _is_near(name: str, wanted: str) -> bool:
     return difflib.SequenceMatcher(None, name.lower(), wanted).ratio() >= _LIKENESS
+
+
+def left_for_update(kind: type) -> str | None:
+    """An attribute that `act` sets afresh and `update` reads, such as the last action. It is wrong for a late step."""
+    left = _first_uses(kind, "act", {})
+    wanted = _first_uses(kind, "update", {})
+    return next((name for name, use in wanted.items() if use == "read" and left.get(name) == "set"), None)
+
+
+def _first_uses(kind: type, method: str, uses: dict[str, str]) -> dict[str, str]:
+    """Whether each attribute is first "read" or "set", in a method and in the class's others as it names them."""
+    function = getattr(kind, method, None)
+    if inspect.isfunction(function) and not is_installed(function.__module__):
+        for instruction in dis.get_instructions(inspect.unwrap(function)):
+            name = instruction.argval
+            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") and name not in uses:
+                uses[name] = "set" if instruction.opname == "STORE_ATTR" else "read"
+                _first_uses(kind, name, uses)
+    return uses
 
 
 class MemoryWatch:

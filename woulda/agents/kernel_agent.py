@@ -26,6 +26,7 @@ class Turn(NamedTuple):
     """What an agent's kernels read and write, with one item for each run.
 
     `choose(state, turn)` reads `context` and `t`, and writes `action`. `learn(state, turn)` also reads the rest.
+    Under a delay, other choices come between the two, so `learn` must not read what `choose` left behind.
     A *lane* is one arm of one run, numbered as in `scores.flat`. A loop over lanes is long whichever of them are many.
     """
 
@@ -43,7 +44,8 @@ class Turn(NamedTuple):
     words: Array  # [4, run]: the noise that `explore` has drawn for four steps
     key: Any  # With `run` and `clock`, the address of the agent's noise.
     run: Array
-    clock: Array  # one item: how many steps came before this one
+    clock: Array  # one item: how many steps came before the one being played
+    learned: Array  # one item: how many steps have been learned
 
     @classmethod
     def of(cls, briefing: Briefing, rng: BatchRng, arms: int) -> "Turn":
@@ -66,6 +68,7 @@ class Turn(NamedTuple):
             key=rng.key,
             run=rng.runs,
             clock=np.zeros(1, np.int64),
+            learned=np.zeros(1, np.int64),
         )
 
 
@@ -97,12 +100,16 @@ class KernelAgent(CheckedAgent):
         self.guess = guess
         self.turn = Turn.of(briefing, rng, candidates or len(briefing.arms))
         self._feedback_values = briefing.finite_feedback
+        self._has_chosen = False  # at the present `turn.clock`
 
     def prepare(self) -> int:
-        """Do any work that kernels cannot. Returns how many steps they may then play."""
+        """Do any work that kernels cannot. Returns how many steps they may then play, and learn what is due."""
         return sys.maxsize
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        if self._has_chosen:  # The last step is still to be learned, and this one needs other noise.
+            self.turn.clock[0] += 1
+        self._has_chosen = True
         self.prepare()
         self.turn.context[:] = self.briefing.context(obs, intent)
         self.turn.t[:] = t
@@ -121,7 +128,10 @@ class KernelAgent(CheckedAgent):
         if self._feedback_values:
             turn.feedback[:] = feedback_codes(step.feedback, self._feedback_values, len(turn.run))
         self.learn(self.state, turn)
-        turn.clock[0] += 1
+        turn.learned[0] += 1
+        if turn.learned[0] > turn.clock[0]:
+            turn.clock[0] += 1
+            self._has_chosen = False
 
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         return self._best(self.briefing.context(obs, intent), t)

@@ -50,6 +50,7 @@ class Entry:
     batch: int
     batched: bool = True
     tabular: bool = True  # whether each run may keep a table of every context and arm
+    waits: bool = False  # whether it is right when other choices come between a step and its `update`
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -58,15 +59,17 @@ _USERS_ACCESS = {"intent": None, "feedback": True, "logs": True, "model": None}
 _searched_last: list[str] = []  # the folders that were added to the end of `sys.path`
 
 
-def agent(name: str, batch: int = 512, tabular: bool = True, **access: Any) -> Callable[[Factory], Factory]:
-    """Register `factory(briefing, rng, **parameters)`, with its defaults for `Access`.
+def agent(
+    name: str, batch: int = 512, tabular: bool = True, waits: bool = False, **access: Any
+) -> Callable[[Factory], Factory]:
+    """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
 
     Its annotations validate the parameters, and its docstring describes it to users. Every module here is imported to
     look up a name, so import heavy libraries inside functions.
     """
 
     def register(factory: Factory) -> Factory:
-        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular)
+        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular, waits=waits)
         return factory
 
     return register
@@ -118,7 +121,9 @@ class AgentSpec:
             refuse_misspelt_methods(kind)
             batched = bool(getattr(kind, "batched", False))
             name = source if isinstance(source, str) else kind.__name__
-            entry = Entry(kind, _USERS_ACCESS, batch=512 if batched else 64, batched=batched)
+            entry = Entry(
+                kind, _USERS_ACCESS, batch=512 if batched else 64, batched=batched, waits=not hasattr(kind, "drive")
+            )
         return cls(name, str(label or _default_label(name, options)), entry, options)
 
     def with_options(self, /, **changes: Any) -> "AgentSpec":

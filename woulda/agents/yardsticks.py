@@ -69,7 +69,7 @@ def _uniform(rng: BatchRng, rows: int, width: int) -> Array:
     return rng.uniform(rows // len(rng.runs), width).swapaxes(0, 1).reshape(rows, width)
 
 
-@agent("random", tabular=False, observe=False)
+@agent("random", tabular=False, observe=False, waits=True)
 def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Choose uniformly at random."""
 
@@ -81,7 +81,7 @@ def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return PolicyAgent(Uniform(), briefing, rng)
 
 
-@agent("natural", tabular=False, observe=False, intent=None)
+@agent("natural", tabular=False, observe=False, intent=None, waits=True)
 def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
     arms = briefing.arms
@@ -96,7 +96,7 @@ def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return KernelAgent(briefing, rng, briefing.intents, _follow, ignore, guess)
 
 
-@agent("fixed", tabular=False, intent=None)
+@agent("fixed", tabular=False, intent=None, waits=True)
 def fixed(briefing: Briefing, rng: BatchRng, policy: SkipValidation[PolicyLike]) -> BaseAgent:
     """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
     read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)

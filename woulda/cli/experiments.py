@@ -34,6 +34,8 @@ def run_command(
     runs: Annotated[int | None, typer.Option(help="Runs of each agent on each problem.")] = None,
     steps: Annotated[int | None, typer.Option(help="Steps in each run.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seed of all noise.")] = None,
+    delay: Annotated[int | None, typer.Option(help="Further steps played before an agent learns from one.")] = None,
+    batch: Annotated[int | None, typer.Option(help="Steps that reach an agent together.")] = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
     replace: Replace = False,
@@ -57,9 +59,12 @@ def run_command(
     if is_study and path.suffix == ".py":
         if cluster:
             raise WouldaError(f"{experiment!r} is a script, which runs on this machine only. Leave out --cluster.")
+        if delay is not None or batch is not None:
+            raise WouldaError(f"{experiment!r} is a script, with its own feedback. Leave out --delay and --batch.")
         _print_findings(_run_script(experiment, sizes, jobs, out, replace), out, as_json)
         return
-    parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, lenient=is_study, **sizes)
+    given = sizes | {"delay": delay, "batch": batch}
+    parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, lenient=is_study, **given)
     measured = _execute(parsed, workers, out, replace)
     print(printing.to_json(tables.summary(measured)) if as_json else _readable(measured))
     _finish(measured, out)

@@ -42,6 +42,8 @@ def run(
     *,
     logs: LogsLike | None = None,
     model: ModelLike | None = None,
+    delay: int = 0,
+    batch: int = 1,
     sweep: ValueLists | None = None,
     tune: ValueLists | None = None,
     metric: str | None = None,
@@ -65,6 +67,8 @@ def run(
         jobs: How many local processes play. -1 is one for each core, and None as many as prove worthwhile.
         logs: The episodes of offline data that each run is granted, such as `{"observational": 200}`.
         model: A model for agents that ask for one: a problem in any form, or True for the problem's own.
+        delay: How many further steps are played before a step reaches the agent's `update`.
+        batch: How many steps reach `update` together. What is still waiting arrives after the last step.
         sweep: Lists of values by dotted name, such as `{"problem.m": [2, 10]}`. Every combination is run.
         tune: Lists of agents' options, such as `{"ucb.c": [0.3, 1]}`, and a `budget` of runs to choose among them.
         metric: The headline, which is printed first, plotted, ranked and tuned. By default it suits the problem.
@@ -88,6 +92,8 @@ def run(
     listed = list(agents) if isinstance(agents, Sequence) and not isinstance(agents, str) else [agents]
     optional = {"logs": logs, "model": model, "sweep": sweep, "tune": tune, "metric": metric}
     table = {"problem": problem, "agents": listed, "runs": runs, "steps": steps, "seed": seed}
+    if (delay, batch) != (0, 1):
+        table |= {"delay": delay, "batch": batch}
     experiment = Experiment.parse(table | {key: value for key, value in optional.items() if value is not None})
     folder = None if out is None else Path(out)
     return Results(execute(experiment, Workers(jobs, cluster, progress), folder, replace))
@@ -152,7 +158,8 @@ class Results:
         """Every metric's mean over runs.
 
         Returns:
-            A row for each `problem`, `agent` and `metric`, with its `mean`, `stderr`, `runs` and `steps`.
+            A row for each `problem`, `agent` and `metric`, with its `mean`, `stderr`, `runs` and `steps`, and if
+            any feedback was late, its `delay` and `batch`.
         """
         from woulda.experiments.results import tables
 

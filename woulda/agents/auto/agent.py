@@ -41,7 +41,7 @@ class AutoState(NamedTuple):
     watches: bool  # whether arm 0 sets nothing, and informs others
 
 
-@agent("auto", intent=None, logs=True, feedback=True)
+@agent("auto", intent=None, logs=True, feedback=True, waits=True)
 def auto(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Use the graph, the intent, logs, feedback and the horizon, on any finite bandit, with nothing to tune.
 
@@ -126,7 +126,7 @@ def _play_undersampled(state: AutoState, turn: Turn) -> None:
     arms, runs = turn.scores.shape
     for run in range(runs):
         situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        rounds = (state.rounds[run, situation, intent] + 1) * max(state.steps / (turn.clock[0] + 1), 1.0)
+        rounds = (state.rounds[run, situation, intent] + 1) * max(state.steps / (turn.learned[0] + 1), 1.0)
         cells = state.beliefs.cells[run, situation, intent]
         for arm in range(arms):
             plays = cells[arm, PLAYS]
@@ -140,10 +140,9 @@ def _score(state: AutoState, turn: Turn, eagerness: float) -> None:
     """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
     beliefs = state.beliefs
     present = state.present
-    clock = turn.clock[0]
     arms, runs = turn.scores.shape
     scale = beliefs.scale
-    ahead = eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
+    ahead = eagerness * max(state.steps - turn.clock[0] - 1, 0) / (turn.learned[0] + 1)
     for run in range(runs):
         left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
         low, high = scale.low[run], scale.high[run]

@@ -12,6 +12,7 @@ from woulda.agents.kernel_agent import Turn, draw_uniform, look_up, pick_best
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import measure
+from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 
 
@@ -23,13 +24,15 @@ class _Tournament(NamedTuple):
     order: Array
     left: Array
     next: Array
+    chosen: Array  # [run, context, arm]: its plays, with those whose rewards are still to come
 
 
-@agent("successive-rejects")
+@agent("successive-rejects", waits=True)
 def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     """Play the remaining arms equally, and drop the worst after each phase (Audibert, Bubeck and Munos, 2010).
 
-    It serves simple regret. Each context has its own tournament, on an equal share of the steps.
+    It serves simple regret. Each context has its own tournament, on an equal share of the steps. While a phase's
+    rewards are late, it goes on playing all the remaining arms.
     """
     counts = Counts.of(briefing)
     arms = len(briefing.arms)
@@ -41,7 +44,9 @@ def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     quota = np.ceil((budget - arms) / ((0.5 + (1 / left[2:]).sum()) * left))
     shape = counts.cells.shape[:2]
     order = np.repeat(rng.uniform(arms).argsort(axis=1, kind="stable")[:, None], shape[1], axis=1)
-    state = _Tournament(counts, quota, order, left=np.full(shape, arms), next=np.zeros(shape, np.int64))
+    state = _Tournament(
+        counts, quota, order, np.full(shape, arms), next=np.zeros(shape, np.int64), chosen=np.zeros(order.shape)
+    )
 
     def survivors(context: Array, t: Array) -> Array:
         runs = np.arange(briefing.runs)
@@ -52,19 +57,26 @@ def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
 
 
 @partial(kernel, _nrt=True)  # Sorting allocates, although the kernel that calls this does not.
-def _rank(cells: Array, order: Array, turn: Turn, run: int) -> float:
-    """Put arms in order of falling mean, and ties at random. Returns the fewest plays of any."""
+def _rank(cells: Array, order: Array, turn: Turn, run: int) -> None:
+    """Put arms in order of falling mean, and ties at random."""
     keys = np.empty(len(order))
-    fewest = np.inf
     for place, arm in enumerate(order):
         keys[place] = -draw_uniform(turn, run, arm)
-        fewest = min(fewest, cells[arm, PLAYS])
     shuffled = order[np.argsort(keys, kind="mergesort")]
     for place, arm in enumerate(shuffled):
         keys[place] = -cells[arm, TOTAL] / cells[arm, PLAYS]
     for place, rank in enumerate(np.argsort(keys, kind="mergesort")):  # stable, so ties stay shuffled
         order[place] = shuffled[rank]
-    return fewest
+
+
+@inline_kernel
+def _least(plays: Array, order: Array) -> int:
+    """The first place in `order` of an arm with the fewest plays."""
+    least = 0
+    for place in range(1, len(order)):
+        if plays[order[place]] < plays[order[least]]:
+            least = place
+    return least
 
 
 @inplace_kernel
@@ -74,14 +86,21 @@ def _choose_survivor(state: _Tournament, turn: Turn) -> None:
         context = turn.context[run]
         order, left, place = state.order[run, context], state.left[run, context], state.next[run, context]
         cells = state.counts.cells[run, context]
-        while left > 1 and cells[order[place], PLAYS] >= state.quota[left]:
+        plays, chosen = cells[:, PLAYS], state.chosen[run, context]
+        while left > 1 and max(plays[order[place]], chosen[order[place]]) >= state.quota[left]:
             place += 1
             if place == left:
-                fewest = _rank(cells, order[:left], turn, run)
+                fewest = plays[order[_least(plays, order[:left])]]
+                if fewest < state.quota[left]:  # Some of the phase's rewards are still to come.
+                    place = _least(chosen, order[:left])
+                    break
+                _rank(cells, order[:left], turn, run)
                 place = 0
                 while left > 1 and fewest >= state.quota[left]:
                     left -= 1
-        turn.action[run] = order[place]
+        arm = order[place]
+        turn.action[run] = arm
+        chosen[arm] = max(plays[arm], chosen[arm]) + 1
         state.left[run, context] = left
         state.next[run, context] = place
 
@@ -94,7 +113,7 @@ class _Watching(NamedTuple):
     owed: Array  # [run, context, arm]: plays still due to a rare arm
 
 
-@agent("parallel-bandit", feedback=True)
+@agent("parallel-bandit", feedback=True, waits=True)
 def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     """Observe for half the steps, then play the arms that rarely occurred (Lattimore et al., 2016, Algorithm 1).
 
@@ -110,7 +129,9 @@ def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     arm, target = np.nonzero(arms.table >= 0)
     matching[np.array([finite.index(name) for name in arms.targets])[target], arms.table[arm, target]] = arm
     shape = counts.cells.shape[:3]
-    watch = max(1, briefing.steps // briefing.contexts // 2)
+    useful = briefing.steps - longest_wait(briefing)  # The others pass while it waits to hear what it observed.
+    require(useful > 0, "to hear what it observed before the run ends. Lower the delay or the batch")
+    watch = max(1, useful // briefing.contexts // 2)
     state = _Watching(counts, matching, watch, clock=np.zeros(shape[:2], int), owed=np.zeros(shape, np.int32))
     require(briefing.logs is None, "to observe for itself, so it takes no logs. Remove logs = true")
     return CountingAgent(briefing, rng, state, _choose_owed, _learn_by_watching)
@@ -119,7 +140,7 @@ def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
 @inplace_kernel
 def _choose_owed(state: _Watching, turn: Turn) -> None:
     """Arm 0 sets nothing, and is played whenever no rare arm is owed a play."""
-    if turn.clock[0] < state.watch:
+    if turn.learned[0] < state.watch:
         turn.action[:] = 0
         return
     _, contexts, arms = state.owed.shape
@@ -128,6 +149,9 @@ def _choose_owed(state: _Watching, turn: Turn) -> None:
     look_up(state.owed, turn.action, turn)
     turn.scores[0, :] = 0.5
     pick_best(turn)
+    for run in range(len(turn.action)):
+        if turn.action[run]:
+            state.owed[run, turn.context[run], turn.action[run]] -= 1
 
 
 @inline_kernel
@@ -159,7 +183,6 @@ def _learn_by_watching(state: _Watching, turn: Turn) -> None:
         cells = state.counts.cells[run, context]
         state.clock[run, context] += 1
         if arm:
-            state.owed[run, context, arm] -= 1
             credit(cells[arm], reward)
         elif state.clock[run, context] <= state.watch:
             credit(cells[0], reward)

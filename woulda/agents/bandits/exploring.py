@@ -12,6 +12,7 @@ from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Fo
 from woulda.agents.kernel_agent import Turn, draw_uniform, explore, pick_best
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
+from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 
@@ -29,17 +30,24 @@ class _Weights(NamedTuple):
     weights: Array  # [run, context, arm]
     faded: Array  # [run, context]: the step up to which its weights have been forgotten
     total: Array  # [run]: of the weights in its context
+    chances: Array  # [step, run]: a ring of the probabilities with which the waiting steps' actions were chosen
 
 
 class _Exp3(CountingAgent):
     def update_checked(self, step: Step) -> None:
-        """Learning reads the total weight that choosing leaves behind, but a user's step may follow no choice."""
-        own = self.state.weights[np.arange(self.briefing.runs), self.briefing.context(step.obs, step.intent)]
-        self.state.total[:] = own.cumsum(axis=1)[:, -1]  # in the kernel's order
+        """A user's step may follow no choice. So but for those of a delayed run, steps count as chosen just now."""
+        state, briefing = self.state, self.briefing
+        learned = self.turn.learned[0]
+        if not longest_wait(briefing) or learned >= briefing.steps:
+            runs = np.arange(briefing.runs)
+            own = state.weights[runs, briefing.context(step.obs, step.intent)]
+            state.total[:] = own.cumsum(axis=1)[:, -1]  # in the kernel's order
+            by_weight = (1 - state.gamma) * own[runs, step.action] / state.total
+            state.chances[learned % len(state.chances)] = by_weight + state.gamma / len(briefing.arms)
         super().update_checked(step)
 
 
-@agent("epsilon-greedy")
+@agent("epsilon-greedy", waits=True)
 def epsilon_greedy(
     briefing: Briefing, rng: BatchRng, epsilon: Share = 0.1, forgetting: Forgetting = 1.0
 ) -> CountingAgent:
@@ -47,7 +55,7 @@ def epsilon_greedy(
     return CountingAgent(briefing, rng, _Greedy(Counts.of(briefing, forgetting), epsilon), _choose_greedily)
 
 
-@agent("exp3")
+@agent("exp3", waits=True)
 def exp3(briefing: Briefing, rng: BatchRng, gamma: Share | None = None, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Exponential weights on importance-weighted rewards (Auer, Cesa-Bianchi, Freund and Schapire, 2002).
 
@@ -65,6 +73,7 @@ def exp3(briefing: Briefing, rng: BatchRng, gamma: Share | None = None, forgetti
         weights=np.ones(counts.cells.shape[:3]),
         faded=np.zeros(counts.rounds.shape),
         total=np.zeros(briefing.runs),
+        chances=np.zeros((longest_wait(briefing) + 1, briefing.runs)),
     )
     return _Exp3(briefing, rng, state, _choose_by_weight, _reweigh)
 
@@ -108,6 +117,10 @@ def _choose_by_weight(state: _Weights, turn: Turn) -> None:
         turn.action[run] = action
         state.total[run] = total
     explore(turn, state.gamma)
+    chances = state.chances[clock % len(state.chances)]
+    for run in range(len(chances)):
+        weight = state.weights[run, np.uint32(turn.context[run]), np.uint32(turn.action[run])]
+        chances[run] = (1 - state.gamma) * weight / state.total[run] + state.gamma / len(turn.scores)
 
 
 @inplace_kernel
@@ -116,11 +129,12 @@ def _reweigh(state: _Weights, turn: Turn) -> None:
     count(state.counts, turn)
     arms = weights.shape[2]
     paid = turn.top
+    chances = state.chances[turn.learned[0] % len(state.chances)]
+    is_late = len(state.chances) > 1  # Then `total` is another step's.
     for run in range(len(total)):
         own = weights[run, turn.context[run]]
         arm = turn.action[run]
-        propensity = (1 - gamma) * own[arm] / total[run] + gamma / arms
-        own[arm] *= math.exp(gamma * paid[run] / (arms * propensity))
-        if total[run] > 1e100:
+        own[arm] *= math.exp(gamma * paid[run] / (arms * chances[run]))
+        if (own[arm] if is_late else total[run]) > 1e100:
             for other in range(arms):
                 own[other] = max(own[other] * 1e-100, 1e-200)

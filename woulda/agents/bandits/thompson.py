@@ -72,7 +72,7 @@ class GaussianBeliefs(NamedTuple):
     shares: Array  # [arm, run]
 
 
-@agent("thompson")
+@agent("thompson", waits=True)
 def thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm whose draw from its posterior is best (Thompson, 1933).
 
@@ -90,7 +90,7 @@ def thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) ->
     return CountingAgent(briefing, rng, beliefs, _choose_beta, guess=beliefs.means)
 
 
-@agent("causal-thompson", intent=True, logs=True)
+@agent("causal-thompson", intent=True, logs=True, waits=True)
 def causal_thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling for each intent, seeded and weighted by observational logs (Bareinboim et al., 2015).
 

@@ -26,7 +26,7 @@ Width = Annotated[float, Field(ge=0)]
 Ridge = Annotated[float, Field(gt=0)]
 
 
-@agent("linucb", batch=_BATCH)
+@agent("linucb", batch=_BATCH, waits=True)
 def linucb(
     briefing: Briefing, rng: BatchRng, alpha: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
@@ -38,7 +38,7 @@ def linucb(
     return LinearAgent(briefing, rng, lambda: 2.0 if alpha is None else 1.0, alpha, ridge, intercept)
 
 
-@agent("linear-thompson", batch=_BATCH)
+@agent("linear-thompson", batch=_BATCH, waits=True)
 def linear_thompson(
     briefing: Briefing, rng: BatchRng, sd: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":

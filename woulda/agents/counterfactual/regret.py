@@ -12,6 +12,7 @@ from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform
 from woulda.agents.protocol import BatchRng, require, require_finite
 from woulda.agents.registry import agent
+from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
 from woulda.envs.policies import NumberedFunction
@@ -24,7 +25,7 @@ from woulda.scm_core.language.evaluator import cut_points
 _BATCH_STEPS = 2**20
 
 
-@agent("counterfactual-regret", intent=None, feedback=True, model=None)
+@agent("counterfactual-regret", intent=None, feedback=True, model=None, waits=True)
 def counterfactual_regret(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Play each action in proportion to how much better it would have done so far (Zinkevich et al., 2007).
 
@@ -36,6 +37,7 @@ def counterfactual_regret(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     require(briefing.horizon, "episodes of a fixed length. Give the problem a horizon, or use 'q-learning'")
     regrets = np.zeros((briefing.runs, count_stages(briefing), briefing.contexts, len(briefing.arms)))
     if briefing.model is None:
+        require(not longest_wait(briefing), "a model to learn from late feedback. Pass model = true")
         return _by_outcome_sampling(briefing, rng, regrets)
     return _Replaying(briefing, rng, regrets)
 

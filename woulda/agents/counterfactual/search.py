@@ -39,7 +39,7 @@ _SCENARIOS = 10_000  # The default number of draws gives about so many in a run,
 _DRAWS = 16  # but is at most this.
 _ROUNDS = 50  # that the default number of episodes leaves room for
 
-_searches = functools.partial(agent, batch=1, feedback=True, model=True)
+_searches = functools.partial(agent, batch=1, feedback=True, model=True, waits=True)
 
 
 class _Visit(NamedTuple):
@@ -242,7 +242,7 @@ class FromPrior(GuidedSearch):
     observations = 0
 
 
-@agent("model-planning", tabular=False, intent=None, model=True)
+@agent("model-planning", tabular=False, intent=None, model=True, waits=True)
 def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
     from woulda.envs.truth import dynamic

@@ -34,7 +34,7 @@ class _Weighting(NamedTuple):
     product: Array
 
 
-@agent("importance-bandit", observe=False, feedback=True, parents=True)
+@agent("importance-bandit", observe=False, feedback=True, parents=True, waits=True)
 def importance_bandit(
     briefing: Briefing,
     rng: BatchRng,

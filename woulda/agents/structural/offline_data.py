@@ -27,7 +27,7 @@ class _Capped(NamedTuple):
     cap: Array  # [run, observation, arm], as a share of the reward's range; -inf where the arm is ruled out
 
 
-@agent("b-kl-ucb", logs=True)
+@agent("b-kl-ucb", logs=True, waits=True)
 def b_kl_ucb(
     briefing: Briefing,
     rng: BatchRng,
@@ -83,7 +83,7 @@ class _Fusion(NamedTuple):
     parts: Array  # [VALUE ... REST_VARIANCE, arm]
 
 
-@agent("data-fusion", intent=True, logs=True)
+@agent("data-fusion", intent=True, logs=True, waits=True)
 def data_fusion(briefing: Briefing, rng: BatchRng, seeded: bool = False, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling for each intent, weighted by estimates from logs and experiments (Forney et al., 2017).
 

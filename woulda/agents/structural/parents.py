@@ -101,7 +101,7 @@ class _Pooled(NamedTuple):
         return mixed.T
 
 
-_through_parents = functools.partial(agent, batch=128, observe=False, feedback=True, parents=True)
+_through_parents = functools.partial(agent, batch=128, observe=False, feedback=True, parents=True, waits=True)
 
 
 @_through_parents("c-thompson")

@@ -23,6 +23,7 @@ from woulda.agents.tabular.values import (
     plan_detours,
     take_detours,
 )
+from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.intervened import HIDDEN
@@ -35,7 +36,7 @@ Bonus = Annotated[float, Field(ge=0)]
 Patience = Annotated[float, Field(ge=0, le=1)]
 
 
-@agent("ucbvi")
+@agent("ucbvi", waits=True)
 def ucbvi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience = 0.05) -> "Planner":
     """Value iteration with a bonus for what was rarely tried (Azar, Osband and Munos, 2017).
 
@@ -46,7 +47,7 @@ def ucbvi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience 
     return Planner(briefing, rng, patience, c)
 
 
-@agent("posterior-sampling")
+@agent("posterior-sampling", waits=True)
 def posterior_sampling(briefing: Briefing, rng: BatchRng, patience: Patience = 0.05) -> "Planner":
     """PSRL: follow the best policy of a model drawn from the posterior (Osband, Russo and Van Roy, 2013).
 
@@ -56,14 +57,14 @@ def posterior_sampling(briefing: Briefing, rng: BatchRng, patience: Patience = 0
     return Planner(briefing, rng, patience)
 
 
-@agent("naive-planning", logs=True)
+@agent("naive-planning", logs=True, waits=True)
 def naive_planning(briefing: Briefing, rng: BatchRng) -> "Planner":
     """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
     require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
     return Planner(briefing, rng, None)
 
 
-@agent("causal-ucbvi", logs=True)
+@agent("causal-ucbvi", logs=True, waits=True)
 def causal_ucbvi(
     briefing: Briefing,
     rng: BatchRng,
@@ -154,10 +155,11 @@ class Planner(KernelAgent):
     def prepare(self) -> int:
         """Plan if that is due, and make room for what the next steps will show."""
         clock = int(self.turn.clock[0])
-        self.state = self.state._replace(known=self.state.known.with_room(_LEAST_ROOM))
+        waiting = longest_wait(self.briefing)
+        self.state = self.state._replace(known=self.state.known.with_room(_LEAST_ROOM + waiting))
         if clock >= self._due:
             self._plan(clock)
-        return int(min(self._due - clock, self.state.known.room))
+        return int(min(self._due - clock, self.state.known.room - waiting))
 
     def _plan(self, clock: int) -> None:
         state = self.state
@@ -172,10 +174,10 @@ class Planner(KernelAgent):
         self._due = clock + self._episode * wait
 
     def _guess(self, context: Array, t: Array) -> Array:
-        clock = int(self.turn.clock[0])
-        if self._estimated_at != clock:
+        learned = int(self.turn.learned[0])
+        if self._estimated_at != learned:
             self._estimates = action_values(self.state.known, self.neutral, self.stages)
-            self._estimated_at = clock
+            self._estimated_at = learned
         return np.asarray(self._estimates[np.minimum(t, self.stages - 1), np.arange(self.briefing.runs), context])
 
 

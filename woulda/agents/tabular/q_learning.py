@@ -35,7 +35,7 @@ class _QTable(NamedTuple):
     reach: float
 
 
-@agent("q-learning", batch=1024)
+@agent("q-learning", batch=1024, waits=True)
 def q_learning(
     briefing: Briefing,
     rng: BatchRng,
@@ -110,7 +110,7 @@ def _learn(table: _QTable, turn: Turn) -> None:
     ended = turn.ended
     arms = table.q.shape[2]
     first, following = table.first, table.following
-    if table.adopts_origin and turn.clock[0] < _FIRST_REWARDS:
+    if table.adopts_origin and turn.learned[0] < _FIRST_REWARDS:
         for run in range(len(first)):
             table.origin[run] = max(table.origin[run], turn.reward[run])
     _locate(table, turn.t, turn.context, 0, first)

@@ -13,6 +13,8 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_kernel, machine_code
 from woulda.agents.kernel_agent import KernelAgent, Turn
+from woulda.agents.waiting import longest_wait
+from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Options
 from woulda.envs.simulator.base import require_allowed
 from woulda.envs.simulator.compiled import CompiledSimulator
@@ -24,6 +26,7 @@ from woulda.experiments.play.setting import Player, Setting
 from woulda.scm_core.kernels import PAID, STEP
 
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
+_WHOLE_FIELDS = 5
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
 
 
@@ -107,12 +110,13 @@ class Match:
         wiring = _Wiring.of(self.player, agent, simulator)
         world = simulator.advance.args
         metrics = self.scorer.running
-        play_steps = machine_code(_play_steps, wiring, world, agent.state, agent.turn, metrics, 0)
+        ring = _Ring.of(agent.briefing)
+        play_steps = machine_code(_play_steps, wiring, world, agent.state, agent.turn, ring, metrics, 0)
         together = 1 + _FIRST_CALL // agent.turn.scores.size
         while not self.finished:
             steps = min(together, agent.prepare(), self.setting.steps - self.clock)
             started = time.perf_counter()
-            status = play_steps(wiring, world, agent.state, agent.turn, metrics, steps)
+            status = play_steps(wiring, world, agent.state, agent.turn, ring, metrics, steps)
             if status:
                 raise simulator.error(status)
             together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
@@ -169,6 +173,23 @@ class _Wiring(NamedTuple):
         )
 
 
+class _Ring(NamedTuple):
+    """The fused loop's `Mailbox`. Step n waits in slot n modulo their number. There are none if no step waits."""
+
+    delay: int
+    batch: int
+    steps: int  # of the run, after which all that is left is handed over
+    codes: Array  # [slot, field, run]: `_whole_fields`, and then the feedback
+    reward: Array  # [slot, run]
+
+    @classmethod
+    def of(cls, briefing: Briefing) -> "_Ring":
+        wait = longest_wait(briefing)
+        slots = wait + 1 if wait else 0
+        codes = np.empty((slots, _WHOLE_FIELDS + len(briefing.finite_feedback), briefing.runs), np.int32)
+        return cls(briefing.delay, briefing.batch, briefing.steps, codes, np.empty((slots, briefing.runs)))
+
+
 @inline_kernel
 def _copy(source: Array, out: Array) -> None:
     for run in range(len(out)):
@@ -181,8 +202,41 @@ def _context(wiring: _Wiring, obs: Array, intent: Array, out: Array) -> None:
         out[run] = obs[run] * np.int32(wiring.obs_stride) + intent[run] * np.int32(wiring.intent_stride)
 
 
+@inline_kernel
+def _whole_fields(turn: Turn) -> tuple[Array, ...]:
+    return turn.context, turn.t, turn.action, turn.next_context, turn.ended
+
+
+@inline_kernel
+def _post(turn: Turn, ring: _Ring) -> int:
+    """Put the step just played into the ring. Returns `steps_due`, or at the end of the run all its steps."""
+    slot = turn.clock[0] % len(ring.reward)
+    codes = ring.codes[slot]
+    for field, values in enumerate(_whole_fields(turn)):
+        _copy(values, codes[field])
+    for variable in range(len(turn.feedback)):
+        _copy(turn.feedback[variable], codes[_WHOLE_FIELDS + variable])
+    _copy(turn.reward, ring.reward[slot])
+    played: int = turn.clock[0] + 1
+    return played if played == ring.steps else max(played - ring.delay, 0) // ring.batch * ring.batch
+
+
+@inline_kernel
+def _fetch(ring: _Ring, turn: Turn) -> None:
+    """Put the oldest step of the ring into the turn."""
+    slot = turn.learned[0] % len(ring.reward)
+    codes = ring.codes[slot]
+    for field, values in enumerate(_whole_fields(turn)):
+        _copy(codes[field], values)
+    for variable in range(len(turn.feedback)):
+        _copy(codes[_WHOLE_FIELDS + variable], turn.feedback[variable])
+    _copy(ring.reward[slot], turn.reward)
+
+
 @inplace_kernel
-def _play_steps(wiring: _Wiring, world: Any, agent: Any, turn: Turn, metrics: RunningMetrics, steps: int) -> int:
+def _play_steps(
+    wiring: _Wiring, world: Any, agent: Any, turn: Turn, ring: _Ring, metrics: RunningMetrics, steps: int
+) -> int:
     """Play some steps, and fill the checkpoints that they reach. Returns 0, or the simulator's fault.
 
     `world` holds the arguments of the simulator's `advance`, and `agent` is the state of the agent's kernels.
@@ -208,7 +262,12 @@ def _play_steps(wiring: _Wiring, world: Any, agent: Any, turn: Turn, metrics: Ru
         for variable in range(len(turn.feedback)):
             _copy(wiring.feedback[variable], turn.feedback[variable])
         add_reward(metrics.totals, metrics.discount, turn.reward, turn.ended)
-        call_at(wiring.learn, (agent, turn))
+        due = _post(turn, ring) if len(ring.reward) else turn.clock[0] + 1
+        while turn.learned[0] < due:
+            if len(ring.reward):
+                _fetch(ring, turn)
+            call_at(wiring.learn, (agent, turn))
+            turn.learned[0] += 1
         turn.clock[0] += 1
         if turn.clock[0] == metrics.checkpoints[checkpoint]:
             for metric in range(len(metrics.history)):

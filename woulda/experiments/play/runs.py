@@ -99,7 +99,7 @@ def _batch_size(setting: Setting) -> int:
     contexts = max(problem.observations.count, 1) * (arms if setting.intent else 1)
     tables = 3 * stages * contexts * arms if setting.agent.entry.tabular else 1
     logs = logged_numbers(problem, setting.logs) if setting.has_logs else 0
-    limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs), _BATCH_LANES // arms]
+    limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs + setting.waiting_numbers), _BATCH_LANES // arms]
     if problem.largest_batch:
         limits.append(problem.largest_batch)
     if not problem.calls_python:  # A call to Python is best shared widely.

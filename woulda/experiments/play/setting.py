@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import considered_arms
+from woulda.agents.inspection import left_for_update
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import Briefing
@@ -18,6 +20,7 @@ from woulda.envs.observations import Observations
 from woulda.envs.offline_data import LogSizes, grant_logs
 from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem, require_model
+from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import noise_key
@@ -25,7 +28,10 @@ from woulda.scm_core.noise import noise_key
 
 @dataclass(frozen=True)
 class Setting:
-    """An agent on a problem for `steps`, with the `logs` and `model` that the study grants."""
+    """An agent on a problem for `steps`, with the `logs` and `model` that the study grants.
+
+    Steps reach the agent `batch` at a time, once `delay` more have been played.
+    """
 
     problem: BaseProblem
     agent: AgentSpec
@@ -33,6 +39,15 @@ class Setting:
     seed: int = 0
     logs: LogSizes = field(default_factory=LogSizes)
     model: Problem | None = None
+    delay: int = 0
+    batch: int = 1
+
+    @property
+    def waiting_numbers(self) -> int:
+        """About how many numbers one run's steps hold while they wait for the agent."""
+        problem = self.problem
+        width = len(Step._fields) + 2 * problem.observations.width + len(problem.feedback)
+        return (self.delay + self.batch - 1) * (width + 2 * len(problem.arms) * problem.masked)
 
     @property
     def intent(self) -> bool:
@@ -151,6 +166,8 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         logs=logs,
         model=model,
         parents=parent_laws(problem, menu) if access.parents else None,
+        delay=setting.delay,
+        batch=setting.batch,
     )
     return briefing, menu
 
@@ -171,6 +188,8 @@ def _require_suited(setting: Setting) -> None:
         problem.observations.structure is None or not (agent.is_built_in and agent.access.observe),
         "observations that are indices or vectors. Pass observe = false, or use an agent of your own",
     )
+    if setting.waiting_numbers:
+        _require_patient(setting)
     if problem.masked:
         methods = [getattr(agent.entry.factory, name, None) for name in ("act", "recommend")]
         takes_mask = ["mask" in inspect.signature(method).parameters for method in methods if method]
@@ -178,6 +197,28 @@ def _require_suited(setting: Setting) -> None:
             takes_mask and all(takes_mask) and agent.access.arms == "all",
             "every action to be allowed at every step. Use an agent with all the arms, whose act and recommend have a "
             "parameter `mask`",
+        )
+
+
+def _require_patient(setting: Setting) -> None:
+    """Refuse an agent that would be wrong if its steps came late."""
+    agent = setting.agent
+    require(
+        agent.entry.waits,
+        "to learn from each step before it plays the next. Remove delay and batch, or use an agent that can wait, such "
+        "as 'thompson', 'linucb' or 'q-learning'",
+    )
+    require(
+        setting.waiting_numbers <= MAX_TABLE_NUMBERS,
+        f"the steps that wait to hold at most {MAX_TABLE_NUMBERS:,} numbers. Lower the delay or the batch",
+    )
+    kind = agent.entry.factory
+    if isinstance(kind, type) and not getattr(kind, "waits", False):
+        left = left_for_update(kind)
+        require(
+            left is None,
+            f"each step at once, it seems: `update` reads self.{left}, which later calls of `act` will have replaced. "
+            "Read it from the step, or keep it in a queue. If it does no harm, set waits = True in the class",
         )
 
 

@@ -80,6 +80,12 @@ class Cell(CellPosition):
         """The seed of its problem's noise."""
         return self.setting.seed if self.setting else self.recipe.seed
 
+    @property
+    def lateness(self) -> dict[str, int]:
+        """Its `delay` and `batch`."""
+        known = self.setting or self.recipe
+        return {"delay": known.delay, "batch": known.batch}
+
     def headline(self, metrics: Collection[str]) -> str:
         """The metric that plots and ranks by default: the experiment's if it was measured, or the best that was."""
         return next((name for name in self.headlines if name in metrics), "reward")
@@ -106,6 +112,8 @@ class Cell(CellPosition):
             steps=setting.steps,
             seed=setting.seed,
             woulda=version("woulda"),
+            delay=setting.delay,
+            batch=setting.batch,
         )
 
     def stored(self) -> StoredCell:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from woulda.envs.interface import BaseProblem
 
 _LIBRARIES = ("woulda", "numpy", "numba", "scipy", "gymnasium", "polars")
-_SHARED_BY_RIVALS = ("problem's model", "steps", "seed", "version of woulda")
+_SHARED_BY_RIVALS = ("problem's model", "steps", "seed", "delay", "batch", "version of woulda")
 _OPTIMA = ("observational", "interventional", "counterfactual")
 
 Titles = tuple[str, str]  # a cell's `titles`

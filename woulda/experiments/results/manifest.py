@@ -25,6 +25,8 @@ class Recipe(Schema):
     steps: int
     seed: int
     woulda: str
+    delay: int = 0
+    batch: int = 1
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""
@@ -36,11 +38,16 @@ class Recipe(Schema):
             "steps": self.steps,
             "seed": self.seed,
             "version of woulda": self.woulda,
+            "delay": self.delay,
+            "batch": self.batch,
         }
 
     def key(self) -> str:
-        """The name under which the cell's blocks are filed."""
-        parts = json.dumps(list(self.identity().values()), sort_keys=True)
+        """The name under which the cell's blocks are filed. A default delay and batch are no part of it."""
+        identity = self.identity()
+        if (self.delay, self.batch) == (0, 1):
+            del identity["delay"], identity["batch"]
+        parts = json.dumps(list(identity.values()), sort_keys=True)
         return hashlib.sha256(parts.encode()).hexdigest()[:20]
 
 
@@ -121,6 +128,8 @@ class Published(Schema):
     metric: str | None = None  # None: the headline
     sweep: dict[str, object] = Field(default_factory=dict)
     steps: int | None = None
+    delay: int = 0
+    batch: int = 1
 
 
 class Notes(Schema):

@@ -122,6 +122,7 @@ class Measurements:
             if entry.agent == cell.agent
             and entry.problem in (None, cell.problem)
             and entry.sweep.get("steps", entry.steps) in (None, cell.steps)
+            and all(entry.sweep.get(key, getattr(entry, key)) == value for key, value in cell.lateness.items())
             and all(cell.swept.get(key) == value for key, value in entry.sweep.items())
         ]
 

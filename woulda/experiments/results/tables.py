@@ -14,15 +14,18 @@ from woulda.experiments.results.cell import Cell, grouped, sign, why_absent
 from woulda.experiments.results.measurements import Measurements
 
 _ALSO_SHOWN = ("reward", "final_return", "success_rate")
+_PROMPT = {"delay": 0, "batch": 1}
 
 
 def summary(measured: Measurements) -> pl.DataFrame:
-    """Each metric's mean and standard error."""
-    rows = [
+    """Each metric's mean and standard error. Where any feedback was late, also each cell's delay and batch."""
+    rows: list[tuple[Cell, dict[str, Any]]] = [
         (cell, {"metric": metric, "mean": mean, "stderr": own.errors[metric], "runs": own.runs, "steps": cell.steps})
         for cell, own in measured.summaries.items()
         for metric, mean in own.means.items()
     ]
+    if any(cell.lateness != _PROMPT for cell in measured.summaries):
+        rows = [(cell, row | cell.lateness) for cell, row in rows]
     return _labelled(rows, ["metric", "mean", "stderr", "runs", "steps"])
 
 
@@ -119,8 +122,8 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
 
 
 def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
-    """What a reader of the readable table must know: why it lacks a metric, and which of its problems were fitted."""
-    notes = _absences(measured, cells)
+    """What a reader of the readable table must know: why it lacks a metric, and what was late or fitted."""
+    notes = _absences(measured, cells) + _lateness(cells or list(measured.summaries))
     for problem, own in grouped(cells or list(measured.summaries), "problem").items():
         facts = measured.manifest.problems[own[0].recipe.problem_hash]
         if facts.fitted_rows:
@@ -130,6 +133,16 @@ def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[s
                 "that model, and their ± is only that of the simulation."
             )
     return notes
+
+
+def _lateness(cells: list[Cell]) -> list[str]:
+    """A sentence for each delay and batch that the rows' titles do not show."""
+    late: dict[str, list[Cell]] = {}
+    for cell in cells:
+        keys = [f"{key} = {n}" for key, n in cell.lateness.items() if n != _PROMPT[key] and key not in cell.sweep]
+        if keys:
+            late.setdefault(" and ".join(keys), []).append(cell)
+    return [f"Feedback came with {keys} on {listing(grouped(group, 'problem'))}." for keys, group in late.items()]
 
 
 def _absences(measured: Measurements, cells: list[Cell] | None) -> list[str]:

@@ -16,6 +16,7 @@ from woulda.experiments.results.manifest import Published
 
 RUN_LIMIT = MAX_TABLE_NUMBERS // len(METRICS)  # A cell's table has a number for each run and metric.
 STEP_LIMIT = 2_000_000_000  # A run's clock has 32 bits.
+WAIT_LIMIT = MAX_OBJECTS  # of a delay or a batch, since each step that waits is an object
 _LARGEST_SEED = 2**63 - 1
 _OBJECTS_A_PART = 10  # Each loads its own problems and agents.
 _DEFAULT_STEPS = 1000
@@ -35,6 +36,8 @@ class ExperimentPart(Schema):
     runs: Annotated[int, Field(ge=1, le=RUN_LIMIT), _NoTruthValue] = 100
     steps: Annotated[int, Field(ge=1, le=STEP_LIMIT), _NoTruthValue] = _DEFAULT_STEPS
     seed: Annotated[int, Field(ge=0, le=_LARGEST_SEED), _NoTruthValue] = 0
+    delay: Annotated[int, Field(ge=0, le=WAIT_LIMIT), _NoTruthValue] = 0
+    batch: Annotated[int, Field(ge=1, le=WAIT_LIMIT), _NoTruthValue] = 1
     metric: str | None = None
     sweep: dict[str, Any] = Field(default_factory=dict)
     tune: dict[str, Any] = Field(default_factory=dict)
@@ -113,19 +116,19 @@ def _inherit(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _override(keys: dict[str, Any], given: dict[str, int]) -> dict[str, Any]:
-    if "steps" in given and isinstance(keys.get("sweep"), dict):
-        keys = keys | {"sweep": {key: values for key, values in keys["sweep"].items() if key != "steps"}}
+    if isinstance(keys.get("sweep"), dict):
+        keys = keys | {"sweep": {key: values for key, values in keys["sweep"].items() if key not in given}}
     return keys | given
 
 
 def _published(keys: Mapping[str, Any], place: str) -> list[Published]:
-    """A published value holds for the file's own number of steps, so it remembers that number."""
+    """A published value holds for the file's own steps, delay and batch, so it remembers them."""
     entries = keys.get("published", [])
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise WouldaError(f"{place}: 'published' must be a list of tables. Open each one with [[published]].")
-    defaults = {"steps": keys.get("steps", _DEFAULT_STEPS)}
-    if "source" in keys:
-        defaults["source"] = keys["source"]
+    defaults = {"steps": _DEFAULT_STEPS} | {
+        key: keys[key] for key in ("steps", "delay", "batch", "source") if key in keys
+    }
     return [validate(Published, defaults | entry, f"{place}, published") for entry in entries]
 
 

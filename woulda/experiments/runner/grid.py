@@ -8,7 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from woulda.experiments.results.manifest import CellNote
 from woulda.experiments.runner.experiment import (
     RUN_LIMIT,
     STEP_LIMIT,
+    WAIT_LIMIT,
     Axes,
     Experiment,
     ExperimentPart,
@@ -32,6 +33,8 @@ from woulda.experiments.runner.experiment import (
     log_sizes,
 )
 from woulda.scm_core.noise import noise_key
+
+_SWEPT_KEYS = ("steps", "delay", "batch")
 
 _log = logging.getLogger("woulda")
 
@@ -97,11 +100,13 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
         seed = _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT)
-            logs = log_sizes(part.logs, _options({key: n for key, n in sizes.items() if key != "steps"}), place)
+            delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
+            batch = whole(f"{place}, sweep: batch", sizes.get("batch", part.batch), WAIT_LIMIT)
+            logs = log_sizes(part.logs, _options({key: sizes[key] for key in sweep["logs"]}), place)
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
-                cell.setting = Setting(problem, spec, steps, seed, logs, model)
+                cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch)
                 cell.sources = (source, model_source)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
@@ -111,7 +116,7 @@ def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
     specs = [setting.agent.with_options(**options) for options in tuning.candidates]
     try:
         for spec in specs or [setting.agent]:
-            check(Setting(setting.problem, spec, setting.steps, setting.seed, setting.logs, setting.model))
+            check(replace(setting, agent=spec))
     except WouldaError as error:
         grid.skipped.append(CellNote(problem=cell.problem_title, agent=cell.agent_title, reason=str(error)))
         return
@@ -238,7 +243,7 @@ def _tuning(part: ExperimentPart, labels: list[str], place: str) -> tuple[int, d
     return budget, tune
 
 
-def _by_owner(lists: Axes, owners: list[str], place: str, bare: tuple[str, ...] = ("steps",)) -> dict[str, Axes]:
+def _by_owner(lists: Axes, owners: list[str], place: str, bare: tuple[str, ...] = _SWEPT_KEYS) -> dict[str, Axes]:
     """Group dotted names by what comes before the last dot."""
     grouped: dict[str, Axes] = defaultdict(dict)
     for key, values in lists.items():
@@ -274,4 +279,5 @@ def rebuild(cell: Cell) -> Setting:
         raise WouldaError(f"{recipe.problem['name']} has changed since these results were made. Restore it.")
     model, _ = _granted_model(recipe.model, problem, None)
     logs = log_sizes(recipe.logs, {}, "the manifest")
-    return Setting(problem, AgentSpec.parse(recipe.agent), recipe.steps, recipe.seed, logs, model)
+    agent = AgentSpec.parse(recipe.agent)
+    return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, recipe.delay, recipe.batch)

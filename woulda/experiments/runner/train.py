@@ -87,6 +87,8 @@ def train(
     run: int = 0,
     logs: LogsLike | None = None,
     model: "ModelLike | None" = None,
+    delay: int = 0,
+    batch: int = 1,
 ) -> UsersAgent: ...
 @overload
 def train(
@@ -98,6 +100,8 @@ def train(
     run: int = 0,
     logs: LogsLike | None = None,
     model: "ModelLike | None" = None,
+    delay: int = 0,
+    batch: int = 1,
 ) -> TrainedAgent: ...
 def train(
     problem: ProblemLike,
@@ -108,6 +112,8 @@ def train(
     run: int = 0,
     logs: LogsLike | None = None,
     model: "ModelLike | None" = None,
+    delay: int = 0,
+    batch: int = 1,
 ) -> object:
     """Play one run of `woulda.run`, and return the agent as it stands at the end.
 
@@ -119,6 +125,8 @@ def train(
         run: The number of the run, among those of `woulda.run` with the same other arguments.
         logs: The episodes of offline data that it is granted, such as `{"observational": 200}`.
         model: A model for an agent that asks for one: a problem in any form, or True for the problem's own.
+        delay: How many further steps are played before a step reaches the agent's `update`.
+        batch: How many steps reach `update` together. What is still waiting arrives after the last step.
 
     Returns:
         The instance of your class, or a built-in agent with `act`, `update` and `recommend`. Count-based agents show
@@ -131,7 +139,8 @@ def train(
     if run not in range(RUN_LIMIT):
         raise WouldaError(f"woulda.train: run is {run!r}. Give a whole number from 0 to {RUN_LIMIT - 1:,}.")
     table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
-    (cell,) = spread(Experiment.parse(table | {"logs": logs, "model": model}, place="woulda.train")).cells
+    table |= {"logs": logs, "model": model, "delay": delay, "batch": batch}
+    (cell,) = spread(Experiment.parse(table, place="woulda.train")).cells
     match = Match(cell.live_setting, range(int(run), int(run) + 1))
     match.finish()
     return match.player.agent.unwrapped

@@ -1,0 +1,49 @@
+"""Delayed and batched feedback: when a step that was played reaches its agent.
+
+Joulani, György and Szepesvári (2013), "Online Learning under Delayed Feedback", and Perchet, Rigollet, Chassang and
+Snowberg (2016), "Batched Bandit Problems".
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from woulda.envs.briefing import Briefing
+from woulda.envs.step import Step
+
+
+def longest_wait(briefing: Briefing) -> int:
+    """The most steps that are played while one is waiting. It is 0 where each is learned at once."""
+    return briefing.delay + briefing.batch - 1
+
+
+def steps_due(played: int, delay: int, batch: int) -> int:
+    """How many steps have been handed over once so many are played: the whole batches that are `delay` steps old.
+
+    >>> [steps_due(played, delay=1, batch=3) for played in range(1, 9)]
+    [0, 0, 0, 3, 3, 3, 6, 6]
+    """
+    return max(played - delay, 0) // batch * batch
+
+
+class Mailbox:
+    """Steps on their way to `update`, in order. Those of a run's `copies` arrive together, once the last is due."""
+
+    def __init__(self, update: Callable[[Step], None], briefing: Briefing, copies: int) -> None:
+        self._update = update
+        self._briefing = briefing
+        self._copies = copies
+        self._played = 0
+        self._waiting = deque[Step]()
+
+    def post(self, step: Step) -> None:
+        """Add the step just played, and hand over those that are due."""
+        self._waiting.append(step)
+        self._played += self._copies
+        early = self._played - steps_due(self._played, self._briefing.delay, self._briefing.batch)
+        while (len(self._waiting) - 1) * self._copies >= early:
+            self._update(self._waiting.popleft())
+
+    def empty(self) -> None:
+        """Hand over all that is left, as happens after the last step."""
+        while self._waiting:
+            self._update(self._waiting.popleft())
