@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
-from woulda.agents.base import BaseAgent, Environment, with_mask
+from woulda.agents.base import BaseAgent, Environment, allowed_arms, with_mask
 from woulda.agents.inspection import MemoryWatch, snapshot
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
@@ -23,6 +23,11 @@ from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
 
 _COPIED_BYTES = 2**20  # A larger array is shared, read-only.
+
+
+def takes_mask(method: Callable[..., Any] | None) -> bool:
+    """Whether a user's `act` or `recommend` asks which arms are allowed."""
+    return method is not None and "mask" in inspect.signature(method).parameters
 
 
 class Adapter(BaseAgent):
@@ -33,6 +38,7 @@ class Adapter(BaseAgent):
         first = instances[0]
         self.instances = instances
         self.remembers = getattr(first, "remembers", False)
+        self._want_mask = {name for name in ("act", "recommend") if takes_mask(getattr(first, name, None))}
         self._watch: MemoryWatch | None = None
         may_remember = briefing.horizon != 1 and getattr(first, "remembers", True)
         if may_remember and hasattr(first, "update") and hasattr(first, "recommend"):
@@ -60,16 +66,26 @@ class Adapter(BaseAgent):
             "it is something learned, set remembers = False."
         )
 
-    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
+    def tabulate(
+        self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None
+    ) -> tuple[Array, Array | bool]:
         """One that remembers or draws answers otherwise, or ends in another state, when asked in the opposite order."""
-        answers = self.recommend_each(obs, intent, t)
+        answers = self.recommend_each(obs, intent, t, mask)
         if hasattr(self.unwrapped, "remembers"):
             return answers, not self.unwrapped.remembers
         before = [snapshot(each) for each in self.instances]
-        again = self.recommend_each(obs[::-1], None if intent is None else intent[::-1], t[::-1])[::-1]
+        intent, mask = (None if each is None else each[::-1] for each in (intent, mask))
+        again = self.recommend_each(obs[::-1], intent, t[::-1], mask)[::-1]
         after = [snapshot(each) for each in self.instances]
         steady = [old is not None and old == new for old, new in zip(before, after, strict=True)]
         return answers, (again == answers).all(axis=0) & steady
+
+    def _mask_for(self, method: str, obs: Array, mask: Array | None) -> Array | None:
+        """What a method with a parameter `mask` gets. It allows every arm where the problem does."""
+        if method not in self._want_mask or not len(self.briefing.arms):
+            return None
+        allowed = allowed_arms(self.briefing, obs, mask)
+        return np.ones((len(obs), len(self.briefing.arms)), bool) if allowed is None else allowed
 
     @abstractmethod
     def _pass_on(self, step: Step) -> None:
@@ -93,10 +109,11 @@ class OneForAllRuns(Adapter):
         return True
 
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
-        actions: ArrayLike = self._instance.act(obs, intent, t, **with_mask(mask))
+        actions: ArrayLike = self._instance.act(obs, intent, t, **with_mask(self._mask_for("act", obs, mask)))
         return actions
 
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
+        mask = self._mask_for("recommend", obs, mask)
         actions: ArrayLike = self._instance.recommend(obs, intent, t, **with_mask(mask))
         return actions
 
@@ -114,7 +131,7 @@ class OnePerRun(Adapter):
     """One instance of `kind(briefing, rng, **parameters)` for each run, called with plain Python values.
 
     Each has a briefing of its own. An `act` or `recommend` that has a parameter `t` gets the step within the episode,
-    and where the problem rules some actions out, each gets its row of the `mask`.
+    and one with a parameter `mask` gets which arms are allowed.
     """
 
     def __init__(
@@ -135,10 +152,10 @@ class OnePerRun(Adapter):
         return self._recommend.take_t
 
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
-        return self._act(obs, intent, t, mask)
+        return self._act(obs, intent, t, self._mask_for("act", obs, mask))
 
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
-        return self._recommend(obs, intent, t, mask)
+        return self._recommend(obs, intent, t, self._mask_for("recommend", obs, mask))
 
     def _pass_on(self, step: Step) -> None:
         columns = (_feedback_rows(column) if column is step.feedback else _rows(column) for column in step)

@@ -15,6 +15,7 @@ from woulda.agents.waiting import Mailbox, longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Simulator
 from woulda.envs.step import Step
+from woulda.errors import WouldaError
 
 
 class Environment(Protocol):
@@ -46,6 +47,17 @@ def interact(env: Environment, act: Callable[..., ArrayLike], update: Callable[[
 def with_mask(mask: Array | None) -> Mapping[str, Array]:
     """The keyword that `act` and `recommend` get where a problem rules some actions out."""
     return {} if mask is None else {"mask": mask}
+
+
+def allowed_arms(briefing: Briefing, obs: Array, mask: Array | None) -> Array | None:
+    """The arms to choose among, as `[..., arm]`: those of the `mask`, or else the briefing's. None stands for all."""
+    if mask is not None:
+        return mask
+    if briefing.allowed is not None:
+        return np.asarray(briefing.allowed[obs])
+    if briefing.masked:
+        raise WouldaError("The agent cannot tell from its observation which arms are allowed. Pass them as `mask`.")
+    return None
 
 
 class BaseAgent(ABC):
@@ -112,17 +124,20 @@ class BaseAgent(ABC):
         mailbox.empty()
 
     def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        """Valid best guesses, as `[question, row]`, for arguments with those axes. One `mask` serves all questions."""
+        """Valid best guesses, as `[question, row]`, for arguments with those axes."""
         answers = []
         for question in range(len(t)):
             intended = None if intent is None else intent[question].copy()
-            guesses = self.recommend(obs[question].copy(), intended, t[question].copy(), **with_mask(mask))
+            allowed = None if mask is None else mask[question].copy()
+            guesses = self.recommend(obs[question].copy(), intended, t[question].copy(), **with_mask(allowed))
             answers.append(self.briefing.arms.check(guesses, t.shape[1]))
         return np.array(answers)
 
-    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
+    def tabulate(
+        self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None
+    ) -> tuple[Array, Array | bool]:
         """`recommend_each`, and for each row whether its answers are a fixed table, with no memory or randomness."""
-        return self.recommend_each(obs, intent, t), True
+        return self.recommend_each(obs, intent, t, mask), True
 
 
 class FirstEpisodes:

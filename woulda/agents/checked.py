@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.base import BaseAgent, Environment
-from woulda.envs.step import Step
+from woulda.agents.base import BaseAgent, Environment, with_mask
+from woulda.envs.step import MASK, Step
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text, positions
 
@@ -23,13 +23,14 @@ class CheckedAgent(BaseAgent):
     """An agent that refuses what its problem could not have given, before any of its state changes.
 
     Each argument has one item for each run. An agent of one run also takes single values, and its `recommend` any
-    number of questions. A blind agent ignores the intent, whatever it is.
+    number of questions. A blind agent ignores the intent, whatever it is. A `mask` says which arms are allowed, where
+    the problem rules some out and the observation does not tell which.
     """
 
-    def act(self, obs: Any, intent: Any, t: Any = None) -> Array:
+    def act(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
         """Each run's action."""
         obs, intent, t = self._situation(obs, intent, self._step(t), (self.briefing.runs,))
-        return self.act_checked(obs, intent, t)
+        return self.act_checked(obs, intent, t, **with_mask(self._mask(mask, t.shape)))
 
     def update(self, step: Step) -> None:
         """Learn from one step of each run."""
@@ -52,7 +53,7 @@ class CheckedAgent(BaseAgent):
             Step(obs, intent, action, reward, feedback, next_obs, next_intent, terminated, truncated, t)
         )
 
-    def recommend(self, obs: Any, intent: Any, t: Any = None) -> Array:
+    def recommend(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
         """Each run's best guess. The arguments may have a first axis of questions."""
         t = self._step(t)
         runs = self.briefing.runs
@@ -60,10 +61,12 @@ class CheckedAgent(BaseAgent):
         if not shape or 0 in shape or (runs > 1 and shape[-1] != runs):
             shape = (runs,)
         seen, intended, steps = self._situation(obs, intent, t, shape)
+        allowed = self._mask(mask, shape)
         answers = self.recommend_checked(
             seen.reshape(-1, runs, *seen.shape[len(shape) :]),
             None if intended is None else intended.reshape(-1, runs),
             steps.reshape(-1, runs),
+            **with_mask(None if allowed is None else allowed.reshape(-1, runs, allowed.shape[-1])),
         )
         return answers.reshape(*shape, *answers.shape[2:])
 
@@ -113,6 +116,16 @@ class CheckedAgent(BaseAgent):
             return None
         return _indices(name, given, shape, len(self.briefing.arms))
 
+    def _mask(self, given: Any, shape: Shape) -> Array | None:
+        if given is None:
+            return None
+        if not self.briefing.masked and self.briefing.allowed is None:
+            raise WouldaError("This agent learned where every arm is allowed, so it takes no mask. Leave it out.")
+        mask = _indices(MASK, given, (*shape, len(self.briefing.arms)), 2) == 1
+        if not mask.any(axis=-1).all():
+            raise WouldaError("The mask allows no arm. Allow at least one in each row.")
+        return np.asarray(mask)
+
     def _reward(self, given: Any, shape: Shape) -> Array:
         reward = _reals("reward", given, shape)
         low, high = self.briefing.reward_range
@@ -138,6 +151,8 @@ class CheckedAgent(BaseAgent):
                 places = positions(values, found)
                 _refuse(name, found, places < 0, f"one of {values.tolist()!r:.200}")
                 checked[variable] = values[places]
+        if self.briefing.masked and isinstance(given, Mapping):
+            checked |= with_mask(self._mask(given.get(MASK), shape))
         return checked
 
 

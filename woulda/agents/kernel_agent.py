@@ -9,8 +9,9 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
+from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
-from woulda.agents.protocol import BatchRng, require_finite
+from woulda.agents.protocol import LOWEST, BatchRng, require_finite
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator.episodes import TERMINATED, TRUNCATED
 from woulda.envs.step import Step, feedback_codes
@@ -25,7 +26,7 @@ FEW_RUNS = 8  # Below this, a loop over runs is too short to vectorise.
 class Turn(NamedTuple):
     """What an agent's kernels read and write, with one item for each run.
 
-    `choose(state, turn)` reads `context` and `t`, and writes `action`. `learn(state, turn)` also reads the rest.
+    `choose(state, turn)` reads `context`, `t` and `allowed`, and writes `action`. `learn(state, turn)` reads it all.
     Under a delay, other choices come between the two, so `learn` must not read what `choose` left behind.
     A *lane* is one arm of one run, numbered as in `scores.flat`. A loop over lanes is long whichever of them are many.
     """
@@ -38,6 +39,7 @@ class Turn(NamedTuple):
     ended: Array  # 0, TERMINATED or TRUNCATED
     feedback: Array  # [variable, run]: positions of the finite feedback, if the agent asked for it
     scores: Array  # [arm, run], for `pick_best`
+    allowed: Array  # [arm, run]: what `choose` may play now. It has no rows where every arm always is.
     lanes: Array  # [ROW, lane] is its run's place in the batch, and [RUN, lane] that run's number
     top: Array  # scratch space: a real number for each run
     ties: Array  # and a whole one
@@ -51,6 +53,7 @@ class Turn(NamedTuple):
     def of(cls, briefing: Briefing, rng: BatchRng, arms: int) -> "Turn":
         """The turn before the first step, of an agent that scores so many arms."""
         runs = briefing.runs
+        narrows = briefing.masked or briefing.allowed is not None
         arm, row = np.indices((arms, runs)).reshape(2, -1)
         return cls(
             context=np.zeros(runs, np.int32),
@@ -61,6 +64,7 @@ class Turn(NamedTuple):
             ended=np.zeros(runs, np.int32),
             feedback=np.zeros((len(briefing.finite_feedback), runs), np.int32),
             scores=np.zeros((arms, runs)),
+            allowed=np.ones((arms if narrows else 0, runs), bool),
             lanes=np.array([row, arm, rng.runs[row]], np.uint32),
             top=np.zeros(runs),
             ties=np.zeros(runs, np.int32),
@@ -76,7 +80,8 @@ class KernelAgent(CheckedAgent):
     """An agent made of a tuple of arrays, two kernels that work on it, and `guess(context, t)` for `recommend`.
 
     `guess` is plain NumPy, and scores every arm. Its arguments are `[question, run]`. `candidates` is the number
-    of arms that the kernels score, where that is not all of them.
+    of arms that the kernels score, where that is not all of them. `pick_best`, `explore` and `recommend` keep to the
+    allowed arms by themselves.
     """
 
     answers_at_once = True
@@ -106,7 +111,10 @@ class KernelAgent(CheckedAgent):
         """Do any work that kernels cannot. Returns how many steps they may then play, and learn what is due."""
         return sys.maxsize
 
-    def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def act_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        allowed = allowed_arms(self.briefing, obs, mask)
+        if allowed is not None:
+            self.turn.allowed[:] = allowed.T
         if self._has_chosen:  # The last step is still to be learned, and this one needs other noise.
             self.turn.clock[0] += 1
         self._has_chosen = True
@@ -133,24 +141,52 @@ class KernelAgent(CheckedAgent):
             turn.clock[0] += 1
             self._has_chosen = False
 
-    def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        return self._best(self.briefing.context(obs, intent), t)
+    def recommend_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        return self._best(self.briefing.context(obs, intent), t, allowed_arms(self.briefing, obs, mask))
 
     def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        context = self.briefing.context(obs.astype(np.int32), intent)
+        obs = obs.astype(np.int32)
+        context = self.briefing.context(obs, intent)
         t = t.astype(np.int32)
         size = max(1, _SCORED_TOGETHER // len(self.briefing.arms))
-        parts = [self._best(context[at : at + size], t[at : at + size]) for at in range(0, len(t), size)]
+        parts = []
+        for some in (slice(at, at + size) for at in range(0, len(t), size)):
+            allowed = allowed_arms(self.briefing, obs[some], None if mask is None else mask[some])
+            parts.append(self._best(context[some], t[some], allowed))
         return np.concatenate(parts)
 
-    def _best(self, context: Array, t: Array) -> Array:
-        return np.broadcast_to(self.rng.best(self.guess(context, t)), t.shape)
+    def _best(self, context: Array, t: Array, allowed: Array | None) -> Array:
+        return np.broadcast_to(self.rng.best(self.guess(context, t), allowed), t.shape)
 
 
 @inline_kernel
 def draw_uniform(turn: Turn, row: int, element: int) -> float:
     """A uniform draw of one run. Within a step, each `element` gives another."""
     return uniform(turn.key, turn.run[row], turn.clock[0], element, 0)  # type: ignore[no-any-return]
+
+
+@inline_kernel
+def is_allowed(turn: Turn, arm: int, run: int) -> bool:
+    """Whether a run may play an arm now."""
+    return not len(turn.allowed) or bool(turn.allowed[arm, run])
+
+
+@inline_kernel
+def count_allowed(turn: Turn, run: int) -> int:
+    """How many arms a run may play now."""
+    count = len(turn.scores)
+    for arm in range(len(turn.allowed)):
+        count -= not turn.allowed[arm, run]
+    return count
+
+
+@inline_kernel
+def any_allowed(turn: Turn, run: int, level: float) -> int:
+    """The arm at a `level`, from 0 to below 1, among those that a run may play now."""
+    chosen = int(level * count_allowed(turn, run))
+    for arm in range(len(turn.allowed)):
+        chosen += (arm <= chosen) & (not turn.allowed[arm, run])
+    return chosen
 
 
 @inline_kernel
@@ -230,8 +266,11 @@ def _best_arm_by_arm(turn: Turn) -> None:
 
 @inline_kernel
 def pick_best(turn: Turn) -> None:
-    """Set each run's action to the arm with the highest of `turn.scores`, breaking ties at random."""
+    """Set each run's action to the allowed arm with the highest of `turn.scores`, breaking ties at random."""
     scores, top, ties, action = turn.scores, turn.top, turn.ties, turn.action
+    for lane in range(turn.allowed.size):
+        score = scores.flat[lane]
+        scores.flat[lane] = (score if score > LOWEST else LOWEST) if turn.allowed.flat[lane] else -np.inf
     if len(action) < FEW_RUNS:
         _best_run_by_run(turn)
     else:
@@ -257,13 +296,19 @@ def _draw_words(turn: Turn) -> None:
 
 @inline_kernel
 def explore(turn: Turn, epsilon: float) -> None:
-    """With probability `epsilon`, replace each run's action by a uniform one. One block of noise serves four steps."""
+    """With probability `epsilon`, replace each run's action by any allowed one. A block of noise serves four steps."""
     clock = turn.clock[0]
     words, action = turn.words, turn.action
     never_drawn = words[0, 0] == 0
     if clock % 4 == 0 or never_drawn:
         _draw_words(turn)
     noise = words[clock % 4]
+    if len(turn.allowed):
+        for run in range(len(action)):
+            level = (noise[run] + 0.5) / epsilon / 2**32
+            if level < 1:
+                action[run] = any_allowed(turn, run, level)
+        return
     arms = len(turn.scores)
     scale = arms / epsilon / 2**32
     for run in range(len(action)):

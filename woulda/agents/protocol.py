@@ -1,5 +1,6 @@
 """The batched protocol of agents, their source of randomness, and how they refuse a problem."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from woulda.scm_core.noise import AddressedNoise, Law
 from woulda.scm_core.philox import uniform
 
 _DRAW_NUMBER = 1  # the row of an address that counts episodes in the world, and draws here
+LOWEST = -sys.float_info.max  # the least score of an allowed arm, which still beats one that is ruled out
 DENSE = 6  # numbers a cell, for an agent that fills in all its tables. Counts take memory only as they are used.
 
 
@@ -24,11 +26,13 @@ class Agent(Protocol):
     It is built as `Agent(briefing, rng, **parameters)`; a user's class says `batched = True`. `rng.uniform(*shape)` and
     `rng.normal(*shape)` draw a row for each run. Every argument has one item for each run, and `t` is the step within
     the episode. It may also have `recommend(obs, intent, t)`: its best guess, without exploring or learning.
+    Either method gets which arms are allowed, as `[run, arm]`, if it has a parameter `mask`.
 
-    Four attributes are optional. `model_steps` counts the steps that it has simulated in a granted model.
+    Five attributes are optional. `model_steps` counts the steps that it has simulated in a granted model.
     `copies = n` plays n episodes of each run side by side, as rows next to each other.
     `remembers = True` says that `recommend` keeps a memory, so it is judged on whole episodes. `drive(seen, step,
-    finished)` takes the loop over, for a library that calls the environment itself.
+    finished)` takes the loop over, for a library that calls the environment itself. `waits = True` says that
+    `update` is right for a delayed step, although it reads what `act` sets.
 
     The built-in learners that `train` returns refuse a value or a shape that their problem could not have given.
 
@@ -83,8 +87,13 @@ class BatchRng:
         """A NumPy generator for one run of the batch."""
         return np.random.default_rng([int(self.key) % 2**64, int(self.runs[row])])
 
-    def best(self, scores: Array) -> Array:
-        """The best arms of `scores[..., run, arm]`. Ties go by a random order of the run's, so it uses no draw."""
+    def best(self, scores: Array, mask: Array | None = None) -> Array:
+        """The best arms of `scores[..., run, arm]` that a `mask` allows.
+
+        Ties go by a random order of the run's, so it uses no draw.
+        """
+        if mask is not None:
+            scores = np.where(mask, np.fmax(scores, LOWEST), -np.inf)
         questions = np.require(scores, float, ["C", "W"]).reshape(-1, *scores.shape[-2:])
         chosen = np.empty(questions.shape[:2], np.int64)
         _choose_best(questions, self.key, self.runs, np.empty(scores.shape[-1]), chosen)
@@ -125,6 +134,14 @@ def require_finite(briefing: Briefing, numbers_a_cell: int = 1) -> None:
     require(briefing.contexts, "finite observations. Pass observe = false to ignore them, or use 'linucb' or 'ppo'")
     remedy = "Pass intent = false, or observe less" if briefing.intent else "Observe less"
     require_room(briefing.contexts * len(briefing.arms), "pairs of context and arm", numbers_a_cell, remedy)
+
+
+def require_seen_mask(briefing: Briefing) -> None:
+    """Refuse a problem whose allowed arms can differ between two visits to one context."""
+    require(
+        not briefing.masked or briefing.allowed is not None,
+        "to observe what decides which arms are allowed. Remove observe = false, or use 'thompson'",
+    )
 
 
 def require_room(count: int, things: str, numbers_each: int, remedy: str) -> None:

@@ -19,7 +19,7 @@ from pydantic import ConfigDict, create_model
 import woulda.agents
 from woulda._base.files import Schema, validate
 from woulda._base.fingerprint import fingerprint
-from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier
+from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier, takes_mask
 from woulda.agents.base import BaseAgent
 from woulda.agents.inspection import refuse_misspelt_methods
 from woulda.agents.protocol import BatchRng
@@ -51,6 +51,7 @@ class Entry:
     batched: bool = True
     tabular: bool = True  # whether each run may keep a table of every context and arm
     waits: bool = False  # whether it is right when other choices come between a step and its `update`
+    masks: bool = False  # whether it keeps to a `mask`, and to the briefing's `allowed`
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -60,7 +61,7 @@ _searched_last: list[str] = []  # the folders that were added to the end of `sys
 
 
 def agent(
-    name: str, batch: int = 512, tabular: bool = True, waits: bool = False, **access: Any
+    name: str, batch: int = 512, tabular: bool = True, waits: bool = False, masks: bool = False, **access: Any
 ) -> Callable[[Factory], Factory]:
     """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
 
@@ -69,7 +70,7 @@ def agent(
     """
 
     def register(factory: Factory) -> Factory:
-        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular, waits=waits)
+        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular, waits=waits, masks=masks)
         return factory
 
     return register
@@ -121,8 +122,14 @@ class AgentSpec:
             refuse_misspelt_methods(kind)
             batched = bool(getattr(kind, "batched", False))
             name = source if isinstance(source, str) else kind.__name__
+            masks = all(takes_mask(getattr(kind, method)) for method in ("act", "recommend") if hasattr(kind, method))
             entry = Entry(
-                kind, _USERS_ACCESS, batch=512 if batched else 64, batched=batched, waits=not hasattr(kind, "drive")
+                kind,
+                _USERS_ACCESS,
+                batch=512 if batched else 64,
+                batched=batched,
+                waits=not hasattr(kind, "drive"),
+                masks=masks,
             )
         return cls(name, str(label or _default_label(name, options)), entry, options)
 

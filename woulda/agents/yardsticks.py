@@ -8,7 +8,7 @@ from pydantic import SkipValidation
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.base import BaseAgent
-from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform, ignore
+from woulda.agents.kernel_agent import KernelAgent, Turn, any_allowed, draw_uniform, ignore
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
@@ -33,11 +33,11 @@ class PolicyAgent(BaseAgent):
     def reads_t(self) -> bool:
         return self.policy.reads_t
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         def draw(shape: tuple[int, ...]) -> Array:
             return _uniform(self.rng, len(t), math.prod(shape)).reshape(len(t), *shape)
 
-        seen = Seen(self.briefing.arms, self.briefing.observations, obs, intent, t)
+        seen = Seen(self.briefing.arms, self.briefing.observations, obs, intent, t, mask)
         actions, propensity = self.policy.sample(seen, draw)
         self._has_drawn = self._has_drawn or propensity.item(propensity.argmin()) < 1 - SUM_TOLERANCE
         return actions
@@ -51,12 +51,15 @@ class PolicyAgent(BaseAgent):
         def flat(questions: Array) -> Array:
             return questions.reshape(t.size, *questions.shape[2:])
 
-        guesses = self.recommend(flat(obs), None if intent is None else flat(intent), flat(t))
+        allowed = None if mask is None else flat(mask)
+        guesses = self.recommend(flat(obs), None if intent is None else flat(intent), flat(t), allowed)
         answers = self.briefing.arms.check(guesses, t.size)
         return answers.reshape(t.shape + answers.shape[1:])
 
-    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
-        answers = self.recommend_each(obs, intent, t)
+    def tabulate(
+        self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None
+    ) -> tuple[Array, Array | bool]:
+        answers = self.recommend_each(obs, intent, t, mask)
         return answers, not self._has_drawn
 
 
@@ -69,9 +72,9 @@ def _uniform(rng: BatchRng, rows: int, width: int) -> Array:
     return rng.uniform(rows // len(rng.runs), width).swapaxes(0, 1).reshape(rows, width)
 
 
-@agent("random", tabular=False, observe=False, waits=True)
+@agent("random", tabular=False, observe=False, waits=True, masks=True)
 def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
-    """Choose uniformly at random."""
+    """Choose uniformly at random among the allowed actions."""
 
     def guess(context: Array, t: Array) -> Array:
         return np.moveaxis(rng.uniform(*t.shape[:-1], len(briefing.arms)), 0, -2)
@@ -81,7 +84,7 @@ def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return PolicyAgent(Uniform(), briefing, rng)
 
 
-@agent("natural", tabular=False, observe=False, intent=None, waits=True)
+@agent("natural", tabular=False, observe=False, intent=None, waits=True, masks=True)
 def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
     arms = briefing.arms
@@ -96,7 +99,7 @@ def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return KernelAgent(briefing, rng, briefing.intents, _follow, ignore, guess)
 
 
-@agent("fixed", tabular=False, intent=None, waits=True)
+@agent("fixed", tabular=False, intent=None, waits=True, masks=True)
 def fixed(briefing: Briefing, rng: BatchRng, policy: SkipValidation[PolicyLike]) -> BaseAgent:
     """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
     read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)
@@ -110,7 +113,9 @@ def fixed(briefing: Briefing, rng: BatchRng, policy: SkipValidation[PolicyLike])
 @inplace_kernel
 def _choose_any(state: tuple[()], turn: Turn) -> None:
     for run in range(len(turn.action)):
-        turn.action[run] = draw_uniform(turn, run, 0) * len(turn.scores)
+        turn.top[run] = draw_uniform(turn, run, 0)
+    for run in range(len(turn.action)):
+        turn.action[run] = any_allowed(turn, run, turn.top[run])
 
 
 @inplace_kernel

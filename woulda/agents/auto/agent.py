@@ -10,7 +10,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, ceilings, count_logs, revise, revise_run
 from woulda.agents.auto.structure import Credit, Structure
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
-from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
+from woulda.agents.kernel_agent import KernelAgent, Turn, is_allowed, pick_best
 from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import is_constant, measure, undersampled
@@ -41,7 +41,7 @@ class AutoState(NamedTuple):
     watches: bool  # whether arm 0 sets nothing, and informs others
 
 
-@agent("auto", intent=None, logs=True, feedback=True, waits=True)
+@agent("auto", intent=None, logs=True, feedback=True, waits=True, masks=True)
 def auto(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Use the graph, the intent, logs, feedback and the horizon, on any finite bandit, with nothing to tune.
 
@@ -205,7 +205,8 @@ def _test(state: AutoState, turn: Turn) -> None:
         scores = turn.scores[:, run]
         wanted = leader if present[VARIANCE, leader] > present[VARIANCE, rival] and scores[rival] < np.inf else rival
         bar = min(present[MEAN, leader], scores[rival])
-        watch = state.watches and _watching_pays(state.watched[run], scores, wanted, bar)
+        may_watch = state.watches and is_allowed(turn, 0, run)
+        watch = may_watch and _watching_pays(state.watched[run], scores, wanted, bar)
         turn.action[run] = state.menu[0 if watch else wanted]
 
 

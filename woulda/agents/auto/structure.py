@@ -65,7 +65,8 @@ class Structure:
             context = _relevant(before, reward, context, [action] if confounded and briefing.intent else [])
         seen = observations.decode(np.arange(observations.count))
         situation = index_of({name: observations.values[name] for name in context}, seen, observations.count)
-        menu = _menu(briefing) if graph is not None and arms.optional else np.arange(len(arms))
+        prunes = graph is not None and arms.optional and not briefing.masked  # Else any arm may be the best one left.
+        menu = _menu(briefing) if prunes else np.arange(len(arms))
         credit = _credit(briefing, graph, context, menu)
         return cls(menu.astype(np.int32), situation, briefing.intents if confounded else 1, confounded, credit)
 

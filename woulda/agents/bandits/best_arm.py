@@ -9,7 +9,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, credit, mean_rewards
 from woulda.agents.kernel_agent import Turn, draw_uniform, look_up, pick_best
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import measure
 from woulda.agents.waiting import longest_wait
@@ -20,14 +20,14 @@ class _Tournament(NamedTuple):
     """In each run and context, the first `left` of `order` are still in, and the one at `next` is the next to play."""
 
     counts: Counts
-    quota: Array  # by the number of arms left
+    quota: Array  # [context, number of arms left], or one row for all contexts
     order: Array
     left: Array
     next: Array
     chosen: Array  # [run, context, arm]: its plays, with those whose rewards are still to come
 
 
-@agent("successive-rejects", waits=True)
+@agent("successive-rejects", waits=True, masks=True)
 def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     """Play the remaining arms equally, and drop the worst after each phase (Audibert, Bubeck and Munos, 2010).
 
@@ -35,17 +35,21 @@ def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     rewards are late, it goes on playing all the remaining arms.
     """
     counts = Counts.of(briefing)
+    require_seen_mask(briefing)
     arms = len(briefing.arms)
+    allowed = np.ones((1, arms), bool) if briefing.allowed is None else briefing.allowed.repeat(briefing.intents, 0)
+    entrants = allowed.sum(axis=1)
     budget = briefing.steps // briefing.contexts
     require(
         budget > arms, f"more steps than arms in each context. Ask for at least {(arms + 1) * briefing.contexts} steps"
     )
     left = np.maximum(np.arange(arms + 1), 1)
-    quota = np.ceil((budget - arms) / ((0.5 + (1 / left[2:]).sum()) * left))
+    quotas = {n: np.ceil((budget - n) / ((0.5 + (1 / left[2 : n + 1]).sum()) * left)) for n in np.unique(entrants)}
+    quota = np.array([quotas[n] for n in entrants])
     shape = counts.cells.shape[:2]
-    order = np.repeat(rng.uniform(arms).argsort(axis=1, kind="stable")[:, None], shape[1], axis=1)
+    order = (rng.uniform(1, arms) + ~allowed).argsort(axis=2, kind="stable") + np.zeros((*shape, 1), int)
     state = _Tournament(
-        counts, quota, order, np.full(shape, arms), next=np.zeros(shape, np.int64), chosen=np.zeros(order.shape)
+        counts, quota, order, np.full(shape, entrants), next=np.zeros(shape, np.int64), chosen=np.zeros(order.shape)
     )
 
     def survivors(context: Array, t: Array) -> Array:
@@ -86,17 +90,18 @@ def _choose_survivor(state: _Tournament, turn: Turn) -> None:
         context = turn.context[run]
         order, left, place = state.order[run, context], state.left[run, context], state.next[run, context]
         cells = state.counts.cells[run, context]
+        quota = state.quota[min(context, len(state.quota) - 1)]
         plays, chosen = cells[:, PLAYS], state.chosen[run, context]
-        while left > 1 and max(plays[order[place]], chosen[order[place]]) >= state.quota[left]:
+        while left > 1 and max(plays[order[place]], chosen[order[place]]) >= quota[left]:
             place += 1
             if place == left:
                 fewest = plays[order[_least(plays, order[:left])]]
-                if fewest < state.quota[left]:  # Some of the phase's rewards are still to come.
+                if fewest < quota[left]:  # Some of the phase's rewards are still to come.
                     place = _least(chosen, order[:left])
                     break
                 _rank(cells, order[:left], turn, run)
                 place = 0
-                while left > 1 and fewest >= state.quota[left]:
+                while left > 1 and fewest >= quota[left]:
                     left -= 1
         arm = order[place]
         turn.action[run] = arm

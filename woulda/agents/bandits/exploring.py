@@ -9,12 +9,13 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, recall
-from woulda.agents.kernel_agent import Turn, draw_uniform, explore, pick_best
+from woulda.agents.base import allowed_arms
+from woulda.agents.kernel_agent import Turn, count_allowed, draw_uniform, explore, is_allowed, pick_best
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
-from woulda.envs.step import Step
+from woulda.envs.step import MASK, Step
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -29,7 +30,7 @@ class _Weights(NamedTuple):
     gamma: float
     weights: Array  # [run, context, arm]
     faded: Array  # [run, context]: the step up to which its weights have been forgotten
-    total: Array  # [run]: of the weights in its context
+    total: Array  # [run]: of the weights of the allowed arms in its context
     chances: Array  # [step, run]: a ring of the probabilities with which the waiting steps' actions were chosen
 
 
@@ -41,13 +42,15 @@ class _Exp3(CountingAgent):
         if not longest_wait(briefing) or learned >= briefing.steps:
             runs = np.arange(briefing.runs)
             own = state.weights[runs, briefing.context(step.obs, step.intent)]
-            state.total[:] = own.cumsum(axis=1)[:, -1]  # in the kernel's order
+            allowed = allowed_arms(briefing, step.obs, step.feedback.get(MASK) if briefing.masked else None)
+            allowed = np.ones(own.shape, bool) if allowed is None else allowed
+            state.total[:] = (own * allowed).cumsum(axis=1)[:, -1]  # in the kernel's order
             by_weight = (1 - state.gamma) * own[runs, step.action] / state.total
-            state.chances[learned % len(state.chances)] = by_weight + state.gamma / len(briefing.arms)
+            state.chances[learned % len(state.chances)] = by_weight + state.gamma / allowed.sum(axis=1)
         super().update_checked(step)
 
 
-@agent("epsilon-greedy", waits=True)
+@agent("epsilon-greedy", waits=True, masks=True)
 def epsilon_greedy(
     briefing: Briefing, rng: BatchRng, epsilon: Share = 0.1, forgetting: Forgetting = 1.0
 ) -> CountingAgent:
@@ -55,7 +58,7 @@ def epsilon_greedy(
     return CountingAgent(briefing, rng, _Greedy(Counts.of(briefing, forgetting), epsilon), _choose_greedily)
 
 
-@agent("exp3", waits=True)
+@agent("exp3", waits=True, masks=True)
 def exp3(briefing: Briefing, rng: BatchRng, gamma: Share | None = None, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Exponential weights on importance-weighted rewards (Auer, Cesa-Bianchi, Freund and Schapire, 2002).
 
@@ -108,11 +111,11 @@ def _choose_by_weight(state: _Weights, turn: Turn) -> None:
                 weights[arm] **= power
         total = 0.0
         for arm in range(len(weights)):
-            total += weights[arm]
+            total += weights[arm] if is_allowed(turn, arm, run) else 0.0
         below = 0.0
         action = 0
         for arm in range(len(weights) - 1):
-            below += weights[arm]
+            below += weights[arm] if is_allowed(turn, arm, run) else 0.0
             action += noise[run] * total >= below
         turn.action[run] = action
         state.total[run] = total
@@ -120,7 +123,7 @@ def _choose_by_weight(state: _Weights, turn: Turn) -> None:
     chances = state.chances[clock % len(state.chances)]
     for run in range(len(chances)):
         weight = state.weights[run, np.uint32(turn.context[run]), np.uint32(turn.action[run])]
-        chances[run] = (1 - state.gamma) * weight / state.total[run] + state.gamma / len(turn.scores)
+        chances[run] = (1 - state.gamma) * weight / state.total[run] + state.gamma / count_allowed(turn, run)
 
 
 @inplace_kernel

@@ -48,7 +48,7 @@ class KlUcbState(NamedTuple):
         return cls(counts, c, means, budgets, spare, bounds)
 
 
-@agent("ucb", waits=True)
+@agent("ucb", waits=True, masks=True)
 def ucb(
     briefing: Briefing, rng: BatchRng, c: Weight = 1.0, anytime: bool = True, forgetting: Forgetting = 1.0
 ) -> CountingAgent:
@@ -62,7 +62,7 @@ def ucb(
     return CountingAgent(briefing, rng, state, _choose_ucb if counts.scale.bounded else _choose_by_deviation)
 
 
-@agent("kl-ucb", waits=True)
+@agent("kl-ucb", waits=True, masks=True)
 def kl_ucb(briefing: Briefing, rng: BatchRng, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm with the highest u for which n KL(mean, u) <= log t + `c` log log t (Garivier and Cappé, 2011)."""
     return CountingAgent(briefing, rng, KlUcbState.of(Counts.of(briefing, forgetting), c), _choose_kl_ucb)

@@ -20,7 +20,7 @@ from woulda.agents.bandits.counts import (
     recall,
 )
 from woulda.agents.gamma import GammaPairs, draw_betas, normals_and_uniforms
-from woulda.agents.kernel_agent import ARM, ROW, RUN, Turn, pick_best, spread
+from woulda.agents.kernel_agent import ARM, ROW, RUN, Turn, is_allowed, pick_best, spread
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
@@ -72,7 +72,7 @@ class GaussianBeliefs(NamedTuple):
     shares: Array  # [arm, run]
 
 
-@agent("thompson", waits=True)
+@agent("thompson", waits=True, masks=True)
 def thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm whose draw from its posterior is best (Thompson, 1933).
 
@@ -90,7 +90,7 @@ def thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) ->
     return CountingAgent(briefing, rng, beliefs, _choose_beta, guess=beliefs.means)
 
 
-@agent("causal-thompson", intent=True, logs=True, waits=True)
+@agent("causal-thompson", intent=True, logs=True, waits=True, masks=True)
 def causal_thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Thompson sampling for each intent, seeded and weighted by observational logs (Bareinboim et al., 2015).
 
@@ -150,7 +150,7 @@ def _choose_beta(beliefs: BetaBeliefs, turn: Turn) -> None:
         for arm in range(arms):
             lane = arm * runs + run
             mean = wins[lane] / (wins[lane] + losses[lane])
-            switching = max(switching, 0.0 if arm == intent else mean)
+            switching = max(switching, mean if arm != intent and is_allowed(turn, arm, run) else 0.0)
         gain = switching - beliefs.natural[run, turn.context[run]]
         if math.isnan(gain):
             continue

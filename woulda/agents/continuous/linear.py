@@ -11,6 +11,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
+from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
@@ -26,7 +27,7 @@ Width = Annotated[float, Field(ge=0)]
 Ridge = Annotated[float, Field(gt=0)]
 
 
-@agent("linucb", batch=_BATCH, waits=True)
+@agent("linucb", batch=_BATCH, waits=True, masks=True)
 def linucb(
     briefing: Briefing, rng: BatchRng, alpha: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
@@ -38,7 +39,7 @@ def linucb(
     return LinearAgent(briefing, rng, lambda: 2.0 if alpha is None else 1.0, alpha, ridge, intercept)
 
 
-@agent("linear-thompson", batch=_BATCH, waits=True)
+@agent("linear-thompson", batch=_BATCH, waits=True, masks=True)
 def linear_thompson(
     briefing: Briefing, rng: BatchRng, sd: Width | None = None, ridge: Ridge = 1.0, intercept: bool = True
 ) -> "LinearAgent":
@@ -128,16 +129,16 @@ class LinearAgent(CheckedAgent):
         self._predict()
         return np.array(self._scores)
 
-    def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def act_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         self._rows[:] = self._features(obs, intent)
         self._deviations[:] = self.deviations()
         self._explore()
-        return self.rng.best(self._scores)
+        return self.rng.best(self._scores, allowed_arms(self.briefing, obs, mask))
 
-    def recommend_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def recommend_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         """Each run's best prediction."""
         scores = [self.scores(obs[row], None if intent is None else intent[row], 0.0) for row in range(len(t))]
-        return self.rng.best(np.array(scores))
+        return self.rng.best(np.array(scores), allowed_arms(self.briefing, obs, mask))
 
     def update_checked(self, step: Step) -> None:
         """Add one row to the played arm's regression."""

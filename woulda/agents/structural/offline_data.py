@@ -13,7 +13,7 @@ from woulda.agents.bandits.optimism import KlUcbState, Weight, score_kl_ucb
 from woulda.agents.bandits.thompson import BetaBeliefs, recall_beliefs
 from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import ARM, ROW, Turn, pick_best
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.offline.bounds import manski_bounds
@@ -27,7 +27,7 @@ class _Capped(NamedTuple):
     cap: Array  # [run, observation, arm], as a share of the reward's range; -inf where the arm is ruled out
 
 
-@agent("b-kl-ucb", logs=True, waits=True)
+@agent("b-kl-ucb", logs=True, waits=True, masks=True)
 def b_kl_ucb(
     briefing: Briefing,
     rng: BatchRng,
@@ -41,6 +41,7 @@ def b_kl_ucb(
     `confidence`, by default 1 - 1/steps. Experimental logs count as plays.
     """
     require(not briefing.intent, "to be blind, as its bounds are. Remove intent = true, or use 'causal-thompson'")
+    require_seen_mask(briefing)
     logs = briefing.logs
     require(logs and len(logs.observational.run), "logs. Grant logs = { observational = 1000 }, or use 'kl-ucb'")
     assert logs

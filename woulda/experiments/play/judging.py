@@ -98,8 +98,8 @@ def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
         return rows.reshape(abreast, player.rows, *rows.shape[1:])
 
     def recommend(obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        intended = None if intent is None else as_questions(intent)
-        answers = player.recommend(as_questions(obs), intended, as_questions(t), mask)
+        intended, allowed = (None if each is None else as_questions(each) for each in (intent, mask))
+        answers = player.recommend(as_questions(obs), intended, as_questions(t), allowed)
         return answers.reshape(len(t), *answers.shape[2:])
 
     def mean(totals: Array) -> Array:

@@ -1,6 +1,5 @@
 """What is played, and what of it the agent is given."""
 
-import inspect
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -66,11 +65,13 @@ class Player:
     """An agent, built for a batch of runs, and the translation between its terms and the problem's.
 
     Its action k is the problem's arm `menu[k]`, if there is a menu. Unless it `observes`, every observation is 0.
+    `allowed` is the table of a `masked` problem, which gives the mask of each question.
     """
 
     agent: BaseAgent
     menu: Array | None
     observes: bool
+    allowed: Array | None = None
 
     @classmethod
     def of(cls, setting: Setting, runs: range) -> "Player":
@@ -84,7 +85,9 @@ class Player:
             raise WouldaError(
                 f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
             ) from None
-        return cls(agent, menu, setting.agent.access.observe)
+        return cls(
+            agent, menu, setting.agent.access.observe, setting.problem.allowed if setting.problem.masked else None
+        )
 
     @property
     def briefing(self) -> Briefing:
@@ -112,20 +115,22 @@ class Player:
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         """The agent's best guess, as the problem numbers it. There may be a first axis of questions."""
         if t.ndim == 1:
-            answers = self.recommend(obs[None], None if intent is None else intent[None], t[None], mask)
-            return np.asarray(answers[0])
-        obs, intent, t = self._questions(obs, intent, t)
-        return self._on_menu(self.agent.recommend_each(obs, intent, t, mask))
+            intent, mask = (None if each is None else each[None] for each in (intent, mask))
+            return np.asarray(self.recommend(obs[None], intent, t[None], mask)[0])
+        return self._on_menu(self.agent.recommend_each(*self._questions(obs, intent, t, mask)))
 
     def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
         """`BaseAgent.tabulate`, in the problem's terms."""
-        obs, intent, t = self._questions(obs, intent, t)
-        answers, is_table = self.agent.tabulate(obs, intent, t)
+        answers, is_table = self.agent.tabulate(*self._questions(obs, intent, t, None))
         return self._on_menu(answers), is_table
 
-    def _questions(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | None, Array]:
+    def _questions(
+        self, obs: Array, intent: Array | None, t: Array, mask: Array | None
+    ) -> tuple[Array, Array | None, Array, Array | None]:
         """What the agent may see of some questions, as `[question, row]`. One column may stand for all rows."""
         shape = len(t), self.rows
+        if mask is None and self.allowed is not None:
+            mask = self.allowed[obs]
 
         def for_each_row(given: Array) -> Array:
             return given if given.shape[:2] == shape else np.broadcast_to(given, shape + given.shape[2:])
@@ -134,6 +139,7 @@ class Player:
             for_each_row(obs) if self.observes else np.zeros(shape, np.int32),
             for_each_row(intent) if self.briefing.intent and intent is not None else None,
             for_each_row(t),
+            None if mask is None else for_each_row(mask),
         )
 
     def _on_menu(self, actions: Array) -> Array:
@@ -159,6 +165,9 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     if not access.observe:
         blind = tuple(each._replace(sees=()) for each in briefing.decisions)
         briefing = replace(briefing, observations=Observations(), decisions=blind, features=None)
+    # One that would pass over an arm only when it acts would go on planning with that arm's untested value.
+    if not access.observe or (setting.agent.is_built_in and not setting.agent.entry.masks):
+        briefing = replace(briefing, allowed=None)
     briefing = replace(
         briefing,
         arms=briefing.arms if menu is None else briefing.arms.subset(menu),
@@ -191,13 +200,11 @@ def _require_suited(setting: Setting) -> None:
     if setting.waiting_numbers:
         _require_patient(setting)
     if problem.masked:
-        methods = [getattr(agent.entry.factory, name, None) for name in ("act", "recommend")]
-        takes_mask = ["mask" in inspect.signature(method).parameters for method in methods if method]
-        require(
-            takes_mask and all(takes_mask) and agent.access.arms == "all",
-            "every action to be allowed at every step. Use an agent with all the arms, whose act and recommend have a "
-            "parameter `mask`",
-        )
+        require(agent.access.arms == "all", "all the arms, since the problem rules some out. Remove the option `arms`")
+        remedy = "Use an agent that keeps to a mask, such as 'thompson', 'q-learning' or 'maskable-ppo'"
+        if not agent.is_built_in:
+            remedy = "Give its act and recommend a parameter `mask`"
+        require(agent.entry.masks, f"every action to be allowed at every step. {remedy}")
 
 
 def _require_patient(setting: Setting) -> None:
