@@ -84,10 +84,14 @@ class Briefing:
         objective: "cumulative", or "simple" where only the final recommendation matters.
         costs: The price of setting each target.
         state: What a step takes from earlier ones: `t`, `prev(V)`, or `prev(?)` if V is hidden.
+        allowed: Which arms are worth playing at each observation, as `[obs, arm]`, if not all are and it is known. It
+            leaves out those that are ruled out, and those past a decision's last value, which stand for that value.
         features: The problem's own way to turn observations into a policy's input.
         logs: Offline data, if the study grants them and the agent asks for them.
         model: A model of the problem, likewise.
         parents: The law of the reward's parents under each arm, for an agent that assumes it known.
+        delay: How many further steps are played before a step reaches `update`.
+        batch: How many steps reach `update` together, one call for each.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -113,10 +117,13 @@ class Briefing:
     objective: str
     costs: Mapping[str, float]
     state: tuple[str, ...] = ()
+    allowed: Array | None = None
     features: Features | None = None
     logs: Logs | None = None
     model: Problem | None = None
     parents: ParentLaws | None = None
+    delay: int = 0
+    batch: int = 1
 
     @classmethod
     def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":
@@ -153,6 +160,7 @@ class Briefing:
             objective=problem.objective,
             costs=dict(problem.costs),
             state=problem.state,
+            allowed=problem.allowed,
             features=problem.features,
         )
 

@@ -86,7 +86,7 @@ def bandit_truth(model: IntervenedModel) -> Truth | None:
     return Truth(
         optimum,
         random_value=float(found.payoff.mean(axis=(0, 3)).sum()),
-        situation=situation,
+        situation=(situation,),
         table=table,
         value_of_intent_error=found.stderr if is_confounded else 0.0,
         judge=functools.partial(_simple_regret, found.probability, judged, model.period),
@@ -94,7 +94,7 @@ def bandit_truth(model: IntervenedModel) -> Truth | None:
     )
 
 
-def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, sees_intent: bool) -> BestActions:
+def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, sees_intent: bool) -> list[BestActions]:
     """The best arms in each phase and for each observation, and for each intent if that is seen and tells something."""
     by_intent = sees_intent and payoff.shape[2] > 1
     if not by_intent:
@@ -106,7 +106,7 @@ def _best_actions(model: IntervenedModel, probability: Array, payoff: Array, see
     if by_intent:
         seen[INTENT] = action_values(model.arms, intent)
     means = payoff[phase, obs, intent] / probability[phase, obs, intent, None]
-    return BestActions(seen, np.arange(len(model.arms)), near_best(means))
+    return [BestActions(seen, np.arange(len(model.arms)), near_best(means))]
 
 
 def _situation_probability(probability: Array, shape: _Axes) -> Array:
@@ -162,7 +162,7 @@ def _estimate(model: IntervenedModel, seen: tuple[str, ...], intents: int, shape
     for rows in range(2 * size, most + 1, 2 * size):
         for half, first in zip(halves, (rows - 2 * size, rows - size), strict=True):
             runs = np.tile(np.arange(first, first + size), phases)
-            simulator = CompiledSimulator(model, runs, 0, Options("truth", episode, feedback=False, situation=seen))
+            simulator = CompiledSimulator(model, runs, 0, Options("truth", episode, feedback=False, situation=(seen,)))
             counts += np.bincount(simulator.situation, minlength=len(counts))
             where = simulator.situation // (intents // informative_intents)
             for arm in range(arms):
