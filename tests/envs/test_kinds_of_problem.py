@@ -135,7 +135,7 @@ class Unaware:
     ("agent", "keys", "cause"),
     [
         ("linucb", {}, "observations that are indices or vectors"),
-        ("random", {}, "a parameter `mask`"),
+        ({"name": "ppo", "observe": False}, {}, "'maskable-ppo'"),
         (Unaware, {}, "a parameter `mask`"),
         (Switcher, {"model": True}, "no model to grant"),
     ],

@@ -49,6 +49,11 @@ def with_mask(mask: Array | None) -> Mapping[str, Array]:
     return {} if mask is None else {"mask": mask}
 
 
+def may_get_mask(briefing: Briefing) -> bool:
+    """Whether some arms are ruled out at some steps, or lie past the last value of some decision."""
+    return briefing.masked or any(len(stage) < len(briefing.arms) for stage in briefing.arms.stages)
+
+
 def allowed_arms(briefing: Briefing, obs: Array, mask: Array | None) -> Array | None:
     """The arms to choose among, as `[..., arm]`: those of the `mask`, or else the briefing's. None stands for all."""
     if mask is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.base import BaseAgent, Environment, with_mask
+from woulda.agents.base import BaseAgent, Environment, may_get_mask, with_mask
 from woulda.envs.step import MASK, Step
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text, positions
@@ -119,7 +119,7 @@ class CheckedAgent(BaseAgent):
     def _mask(self, given: Any, shape: Shape) -> Array | None:
         if given is None:
             return None
-        if not self.briefing.masked and self.briefing.allowed is None:
+        if not may_get_mask(self.briefing):
             raise WouldaError("This agent learned where every arm is allowed, so it takes no mask. Leave it out.")
         mask = _indices(MASK, given, (*shape, len(self.briefing.arms)), 2) == 1
         if not mask.any(axis=-1).all():

@@ -9,7 +9,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
-from woulda.agents.base import allowed_arms
+from woulda.agents.base import allowed_arms, may_get_mask
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import LOWEST, BatchRng, require_finite
 from woulda.envs.briefing import Briefing
@@ -53,7 +53,6 @@ class Turn(NamedTuple):
     def of(cls, briefing: Briefing, rng: BatchRng, arms: int) -> "Turn":
         """The turn before the first step, of an agent that scores so many arms."""
         runs = briefing.runs
-        narrows = briefing.masked or briefing.allowed is not None
         arm, row = np.indices((arms, runs)).reshape(2, -1)
         return cls(
             context=np.zeros(runs, np.int32),
@@ -64,7 +63,7 @@ class Turn(NamedTuple):
             ended=np.zeros(runs, np.int32),
             feedback=np.zeros((len(briefing.finite_feedback), runs), np.int32),
             scores=np.zeros((arms, runs)),
-            allowed=np.ones((arms if narrows else 0, runs), bool),
+            allowed=np.ones((arms if may_get_mask(briefing) else 0, runs), bool),
             lanes=np.array([row, arm, rng.runs[row]], np.uint32),
             top=np.zeros(runs),
             ties=np.zeros(runs, np.int32),
@@ -113,8 +112,7 @@ class KernelAgent(CheckedAgent):
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         allowed = allowed_arms(self.briefing, obs, mask)
-        if allowed is not None:
-            self.turn.allowed[:] = allowed.T
+        self.turn.allowed[:] = True if allowed is None else allowed.T
         if self._has_chosen:  # The last step is still to be learned, and this one needs other noise.
             self.turn.clock[0] += 1
         self._has_chosen = True

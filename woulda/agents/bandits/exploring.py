@@ -9,7 +9,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, Forgetting, count, recall
-from woulda.agents.base import allowed_arms
+from woulda.agents.base import Environment, allowed_arms
 from woulda.agents.kernel_agent import Turn, count_allowed, draw_uniform, explore, is_allowed, pick_best
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
@@ -35,18 +35,20 @@ class _Weights(NamedTuple):
 
 
 class _Exp3(CountingAgent):
+    def drive(self, env: Environment) -> None:
+        """In an experiment, each step is one that it chose, and its chance is on record."""
+        self._interact(env, self.act_checked, super().update_checked)
+
     def update_checked(self, step: Step) -> None:
-        """A user's step may follow no choice. So but for those of a delayed run, steps count as chosen just now."""
+        """A user's step may follow no choice, so it counts as chosen just now."""
         state, briefing = self.state, self.briefing
-        learned = self.turn.learned[0]
-        if not longest_wait(briefing) or learned >= briefing.steps:
-            runs = np.arange(briefing.runs)
-            own = state.weights[runs, briefing.context(step.obs, step.intent)]
-            allowed = allowed_arms(briefing, step.obs, step.feedback.get(MASK) if briefing.masked else None)
-            allowed = np.ones(own.shape, bool) if allowed is None else allowed
-            state.total[:] = (own * allowed).cumsum(axis=1)[:, -1]  # in the kernel's order
-            by_weight = (1 - state.gamma) * own[runs, step.action] / state.total
-            state.chances[learned % len(state.chances)] = by_weight + state.gamma / allowed.sum(axis=1)
+        runs = np.arange(briefing.runs)
+        own = state.weights[runs, briefing.context(step.obs, step.intent)]
+        allowed = allowed_arms(briefing, step.obs, step.feedback.get(MASK) if briefing.masked else None)
+        allowed = np.ones(own.shape, bool) if allowed is None else allowed
+        state.total[:] = (own * allowed).cumsum(axis=1)[:, -1]  # in the kernel's order
+        by_weight = (1 - state.gamma) * own[runs, step.action] / state.total
+        state.chances[self.turn.learned[0] % len(state.chances)] = by_weight + state.gamma / allowed.sum(axis=1)
         super().update_checked(step)
 
 

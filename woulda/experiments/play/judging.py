@@ -36,10 +36,30 @@ def judge(setting: Setting, player: Player, runs: range) -> Verdict:
     if problem.sequential:
         scores = _returns(setting, player, runs)
     elif problem.truth.judge:
-        scores = problem.truth.judge(player.recommend, player.rows, setting.steps)
+        kept = []
+
+        def recommend(obs: Array, intent: Array, t: Array) -> Array:
+            answers = player.recommend(obs, intent, t)
+            kept.append(_keeps_to_mask(setting, player, obs, intent, answers).all())
+            return answers
+
+        scores = problem.truth.judge(recommend, player.rows, setting.steps)
+        if not all(kept):
+            return Verdict({}, dict.fromkeys(wanted, "It recommends an action that is ruled out. Keep to the mask."))
     else:
         return Verdict({}, dict.fromkeys(wanted, problem.truth.optimum.note))
     return Verdict({name: values.reshape(len(runs), -1).mean(axis=1) for name, values in scores.items()}, {})
+
+
+def _keeps_to_mask(setting: Setting, player: Player, obs: Array, intent: Array | None, answers: Array) -> Array:
+    """Whether each answer is allowed, or the question is one that cannot come up, since its intent is not."""
+    mask = player.mask(obs, answers.ndim) if setting.problem.masked else None
+    if mask is None:
+        return np.ones(answers.shape[:2], bool)
+    kept = np.take_along_axis(mask, answers[..., None], axis=-1)[..., 0]
+    if setting.intent and intent is not None:
+        kept |= ~np.take_along_axis(mask, intent[..., None], axis=-1)[..., 0]
+    return kept
 
 
 def _returns(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
@@ -52,7 +72,10 @@ def _returns(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
 
 
 def _exact_returns(setting: Setting, player: Player) -> tuple[Array, Array]:
-    """The return of each row's answers to every question, and whether those answers are its policy."""
+    """The return of each row's answers to every question, and whether those answers are its policy.
+
+    If one is ruled out, only test episodes can show whether the policy ever gets there.
+    """
     truth = setting.problem.truth
     evaluate = truth.judge_by_step if player.agent.reads_t else truth.judge
     is_table = np.zeros(player.rows, bool)
@@ -61,6 +84,7 @@ def _exact_returns(setting: Setting, player: Player) -> tuple[Array, Array]:
 
     def recommend(obs: Array, intent: Array, t: Array) -> Array:
         answers, is_table[:] = player.tabulate(obs, intent, t)
+        is_table[:] &= _keeps_to_mask(setting, player, obs, intent, answers).all(axis=0)
         return answers
 
     return evaluate(recommend, player.rows, setting.steps)["final_return"], is_table

@@ -26,6 +26,7 @@ from woulda.scm_core.kernels import PAID, STEP
 
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
 _WHOLE_FIELDS = 5
+_RULED_OUT = -(2**31)  # a status that no simulator gives
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
 
 
@@ -65,8 +66,8 @@ class Match:
 
     @property
     def mask(self) -> Array | None:
-        """Which arms are allowed now, where not all are."""
-        return self.simulator.mask
+        """Which arms are allowed now, where not all are and the agent takes a mask."""
+        return self.simulator.mask if self.player.takes_mask else None
 
     def seen(self) -> tuple[Array, Array | None, Array]:
         """The arguments of the agent's `act`."""
@@ -75,11 +76,7 @@ class Match:
     def step(self, actions: object) -> Step:
         """Play and score the agent's actions, and return what it may know of the step."""
         player, simulator = self.player, self.simulator
-        try:
-            arms = player.arms(actions)
-            simulator.require_allowed(arms, simulator.mask)
-        except WouldaError as error:
-            raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
+        arms = self._checked(actions)
         self.clock += player.agent.copies
         situation, address = simulator.situation, simulator.address
         step = simulator.step_checked(arms.copy())
@@ -96,7 +93,8 @@ class Match:
         """Play all the steps that are left."""
         agent = self.player.agent
         scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
-        if isinstance(agent, KernelAgent) and isinstance(self.simulator, CompiledSimulator) and scored_by_tables:
+        by_tables = scored_by_tables and (self.setting.problem.allowed is not None or self.mask is None)
+        if isinstance(agent, KernelAgent) and isinstance(self.simulator, CompiledSimulator) and by_tables:
             self._finish_fused(agent, self.simulator)
         else:
             agent.drive(self)
@@ -104,6 +102,16 @@ class Match:
     def curves(self) -> dict[str, Array]:
         """See `Scorer.curves`."""
         return self.scorer.curves(self.clock, self.simulator.t)
+
+    def _checked(self, actions: object) -> Array:
+        """The agent's actions as the problem's arms, if they are valid and allowed."""
+        try:
+            arms = self.player.arms(actions)
+            if self.setting.problem.masked:
+                self.simulator.require_allowed(arms, self.simulator.mask)
+        except WouldaError as error:
+            raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
+        return arms
 
     def _finish_fused(self, agent: KernelAgent, simulator: CompiledSimulator) -> None:
         wiring = _Wiring.of(self.player, agent, simulator)
@@ -116,6 +124,9 @@ class Match:
             steps = min(together, agent.prepare(), self.setting.steps - self.clock)
             started = time.perf_counter()
             status = play_steps(wiring, world, agent.state, agent.turn, ring, metrics, steps)
+            if status == _RULED_OUT:
+                self.clock = int(agent.turn.clock[0])
+                self._checked(agent.turn.action)  # raises, and says what is allowed
             if status:
                 raise simulator.error(status)
             together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
@@ -130,7 +141,7 @@ class Match:
 
 
 class _Wiring(NamedTuple):
-    """What joins a simulator to an agent. The arrays but `menu` are views of the simulator's, with an item a run."""
+    """What joins a simulator to an agent. The arrays from `obs` on are views of the simulator's."""
 
     advance: int  # the address of the simulator's kernel
     choose: int  # and of the agent's two
@@ -138,6 +149,8 @@ class _Wiring(NamedTuple):
     obs_stride: int  # in the agent's context; 0 for what it does not see
     intent_stride: int
     menu: Array  # empty if its actions are the problem's arms
+    allowed: Array  # [obs, arm]; empty if the agent gets no mask
+    masked: bool  # whether the other arms are ruled out, and not just duplicates
     obs: Array
     intent: Array
     t: Array
@@ -152,6 +165,7 @@ class _Wiring(NamedTuple):
     @classmethod
     def of(cls, player: Player, agent: KernelAgent, simulator: CompiledSimulator) -> "_Wiring":
         state = simulator.state
+        allowed = simulator.task.allowed if player.takes_mask else None
         return cls(
             advance=address_of(simulator.advance.compiled, *simulator.advance.args),
             choose=address_of(agent.choose, agent.state, agent.turn),
@@ -159,6 +173,8 @@ class _Wiring(NamedTuple):
             obs_stride=agent.briefing.intents if player.observes else 0,
             intent_stride=1 if agent.briefing.intent else 0,
             menu=np.empty(0, np.int32) if player.menu is None else player.menu,
+            allowed=np.empty((0, 0), bool) if allowed is None else allowed.copy(),
+            masked=simulator.task.masked,
             obs=state[OBS],
             intent=state[INTENT],
             t=state[STEP],
@@ -236,7 +252,7 @@ def _fetch(ring: _Ring, turn: Turn) -> None:
 def _play_steps(
     wiring: _Wiring, world: Any, agent: Any, turn: Turn, ring: _Ring, metrics: RunningMetrics, steps: int
 ) -> int:
-    """Play some steps, and fill the checkpoints that they reach. Returns 0, or the simulator's fault.
+    """Play some steps, and fill the checkpoints that they reach. Returns 0, `_RULED_OUT` or the simulator's fault.
 
     `world` holds the arguments of the simulator's `advance`, and `agent` is the state of the agent's kernels.
     """
@@ -246,7 +262,14 @@ def _play_steps(
     for _ in range(steps):
         _context(wiring, wiring.obs, wiring.intent, turn.context)
         _copy(wiring.t, turn.t)
+        for arm in range(wiring.allowed.shape[1]):
+            for run in range(len(turn.action)):
+                turn.allowed[arm, run] = wiring.allowed[np.uint32(wiring.obs[run]), arm]
         call_at(wiring.choose, (agent, turn))
+        if wiring.masked:
+            for run in range(len(turn.action)):
+                if not turn.allowed[turn.action[run], run]:
+                    return _RULED_OUT
         _copy(turn.action, wiring.action)
         if len(wiring.menu):
             for run in range(len(turn.action)):

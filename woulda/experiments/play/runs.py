@@ -96,6 +96,8 @@ def _batch_size(setting: Setting) -> int:
     problem = setting.problem
     arms = max(len(problem.arms), 1)
     stages = problem.horizon or (problem.time_limit if "t" in problem.state else None) or 1
+    if len(problem.decisions) > 1:  # Their observations tell the steps apart already.
+        stages = 1
     contexts = max(problem.observations.count, 1) * (arms if setting.intent else 1)
     tables = 3 * stages * contexts * arms if setting.agent.entry.tabular else 1
     logs = logged_numbers(problem, setting.logs) if setting.has_logs else 0

@@ -1,5 +1,6 @@
 """What is played, and what of it the agent is given."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -55,6 +56,14 @@ class Setting:
         return self.problem.reveals_intent if wanted is None else wanted
 
     @property
+    def gives_mask(self) -> bool:
+        """Whether the agent is told which arms are worth playing.
+
+        A built-in one that passed over an arm only when it acts would go on planning with that arm's untested value.
+        """
+        return self.agent.entry.masks or not self.agent.is_built_in
+
+    @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
         return self.agent.access.logs and bool(self.logs.sources())
@@ -65,13 +74,14 @@ class Player:
     """An agent, built for a batch of runs, and the translation between its terms and the problem's.
 
     Its action k is the problem's arm `menu[k]`, if there is a menu. Unless it `observes`, every observation is 0.
-    `allowed` is the table of a `masked` problem, which gives the mask of each question.
+    Unless it `takes_mask` it is given none. `mask_of(obs)` is a model's, for questions that come without one.
     """
 
     agent: BaseAgent
     menu: Array | None
     observes: bool
-    allowed: Array | None = None
+    takes_mask: bool
+    mask_of: Callable[[Array], Array] | None
 
     @classmethod
     def of(cls, setting: Setting, runs: range) -> "Player":
@@ -85,9 +95,9 @@ class Player:
             raise WouldaError(
                 f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
             ) from None
-        return cls(
-            agent, menu, setting.agent.access.observe, setting.problem.allowed if setting.problem.masked else None
-        )
+        problem = setting.problem
+        mask_of = problem.intervened.mask if isinstance(problem, Problem) and problem.intervened.has_mask else None
+        return cls(agent, menu, setting.agent.access.observe, setting.gives_mask, mask_of)
 
     @property
     def briefing(self) -> Briefing:
@@ -124,13 +134,19 @@ class Player:
         answers, is_table = self.agent.tabulate(*self._questions(obs, intent, t, None))
         return self._on_menu(answers), is_table
 
+    def mask(self, obs: Array, axes: int) -> Array | None:
+        """The mask of some questions, which have so many `axes`, if the problem can tell it from their observations."""
+        if self.mask_of is None:
+            return None
+        return self.mask_of(obs.reshape(-1, *obs.shape[axes:])).reshape(*obs.shape[:axes], -1)
+
     def _questions(
         self, obs: Array, intent: Array | None, t: Array, mask: Array | None
     ) -> tuple[Array, Array | None, Array, Array | None]:
         """What the agent may see of some questions, as `[question, row]`. One column may stand for all rows."""
         shape = len(t), self.rows
-        if mask is None and self.allowed is not None:
-            mask = self.allowed[obs]
+        if mask is None and self.takes_mask:
+            mask = self.mask(obs, t.ndim)
 
         def for_each_row(given: Array) -> Array:
             return given if given.shape[:2] == shape else np.broadcast_to(given, shape + given.shape[2:])
@@ -139,7 +155,7 @@ class Player:
             for_each_row(obs) if self.observes else np.zeros(shape, np.int32),
             for_each_row(intent) if self.briefing.intent and intent is not None else None,
             for_each_row(t),
-            None if mask is None else for_each_row(mask),
+            for_each_row(mask) if self.takes_mask and mask is not None else None,
         )
 
     def _on_menu(self, actions: Array) -> Array:
@@ -165,8 +181,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     if not access.observe:
         blind = tuple(each._replace(sees=()) for each in briefing.decisions)
         briefing = replace(briefing, observations=Observations(), decisions=blind, features=None)
-    # One that would pass over an arm only when it acts would go on planning with that arm's untested value.
-    if not access.observe or (setting.agent.is_built_in and not setting.agent.entry.masks):
+    if not (access.observe and setting.gives_mask):
         briefing = replace(briefing, allowed=None)
     briefing = replace(
         briefing,
