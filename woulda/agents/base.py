@@ -11,9 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
+from woulda.agents.waiting import Mailbox, longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Simulator
 from woulda.envs.step import Step
+from woulda.errors import WouldaError
 
 
 class Environment(Protocol):
@@ -45,6 +47,22 @@ def interact(env: Environment, act: Callable[..., ArrayLike], update: Callable[[
 def with_mask(mask: Array | None) -> Mapping[str, Array]:
     """The keyword that `act` and `recommend` get where a problem rules some actions out."""
     return {} if mask is None else {"mask": mask}
+
+
+def may_get_mask(briefing: Briefing) -> bool:
+    """Whether some arms are ruled out at some steps, or lie past the last value of some decision."""
+    return briefing.masked or any(len(stage) < len(briefing.arms) for stage in briefing.arms.stages)
+
+
+def allowed_arms(briefing: Briefing, obs: Array, mask: Array | None) -> Array | None:
+    """The arms to choose among, as `[..., arm]`: those of the `mask`, or else the briefing's. None stands for all."""
+    if mask is not None:
+        return mask
+    if briefing.allowed is not None:
+        return np.asarray(briefing.allowed[obs])
+    if briefing.masked:
+        raise WouldaError("The agent cannot tell from its observation which arms are allowed. Pass them as `mask`.")
+    return None
 
 
 class BaseAgent(ABC):
@@ -99,20 +117,32 @@ class BaseAgent(ABC):
 
     def drive(self, env: Environment) -> None:
         """Play and learn until the steps are spent."""
-        interact(env, self.act, self.update)
+        self._interact(env, self.act, self.update)
+
+    def _interact(self, env: Environment, act: Callable[..., ArrayLike], update: Callable[[Step], None]) -> None:
+        """`interact`, with each step as late as the briefing says."""
+        if not longest_wait(self.briefing):
+            interact(env, act, update)
+            return
+        mailbox = Mailbox(update, self.briefing, self.copies)
+        interact(env, act, mailbox.post)
+        mailbox.empty()
 
     def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        """Valid best guesses, as `[question, row]`, for arguments with those axes. One `mask` serves all questions."""
+        """Valid best guesses, as `[question, row]`, for arguments with those axes."""
         answers = []
         for question in range(len(t)):
             intended = None if intent is None else intent[question].copy()
-            guesses = self.recommend(obs[question].copy(), intended, t[question].copy(), **with_mask(mask))
+            allowed = None if mask is None else mask[question].copy()
+            guesses = self.recommend(obs[question].copy(), intended, t[question].copy(), **with_mask(allowed))
             answers.append(self.briefing.arms.check(guesses, t.shape[1]))
         return np.array(answers)
 
-    def tabulate(self, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array | bool]:
+    def tabulate(
+        self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None
+    ) -> tuple[Array, Array | bool]:
         """`recommend_each`, and for each row whether its answers are a fixed table, with no memory or randomness."""
-        return self.recommend_each(obs, intent, t), True
+        return self.recommend_each(obs, intent, t, mask), True
 
 
 class FirstEpisodes:
