@@ -10,7 +10,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_STORED_NUMBERS
 from woulda.envs.episodes import Episodes, join_steps, take_steps
 from woulda.envs.interface import BaseProblem
-from woulda.envs.policies import Policy, PolicyLike, policy_for
+from woulda.envs.policies import Policy, PolicyLike, Regime, policy_for
 from woulda.envs.simulator import Options, Simulator
 from woulda.envs.step import Step
 from woulda.envs.task import TaskSpec
@@ -106,7 +106,7 @@ def _record(simulator: Simulator, policy: Policy, cut_at: Array | None, budget: 
         alive = alive[~(step.terminated | step.truncated)[alive]]
         if cut_at is not None:
             alive = alive[cut_at[alive] > len(rounds)]
-    return _by_episode(rounds, policy.natural)
+    return _by_episode(rounds, policy)
 
 
 def _only(live: _LiveStep, lanes: Array) -> _LiveStep:
@@ -119,8 +119,11 @@ def _bytes(live: _LiveStep) -> int:
     return sum(each.nbytes for each in arrays if isinstance(each, np.ndarray))
 
 
-def _by_episode(rounds: Sequence[_LiveStep], natural: bool) -> Episodes:
+def _by_episode(rounds: Sequence[_LiveStep], policy: Policy) -> Episodes:
     first = rounds[0]
+    natural: Array | bool = policy.natural
+    if isinstance(policy, Regime):
+        natural = np.tile([rule.natural for rule in policy.rules.values()][: len(rounds)], len(first.lanes))
     if len(rounds) == 1:
         lengths = np.ones(len(first.lanes), int)
         return Episodes.of(first.step, lengths, natural=natural, propensity=first.propensity, recorded=first.recorded)

@@ -9,14 +9,17 @@ import polars as pl
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_STORED_NUMBERS
-from woulda.envs.episodes import Episodes
+from woulda.envs.arms import own_actions
+from woulda.envs.episodes import Episodes, take_steps
+from woulda.envs.logs.decisions import OWN_ROLES, own_column
 from woulda.envs.logs.log import Log, with_origins
 from woulda.envs.naming import next_column, written
-from woulda.envs.policies import NumberedFunction, PolicyLike, policy_for
+from woulda.envs.observations import InformationSets
+from woulda.envs.policies import NumberedFunction, Policy, PolicyLike, Regime, policy_for
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import STEP_NUMBERS, rollout
 from woulda.envs.simulator import Options
-from woulda.envs.situations import INTENT
+from woulda.envs.situations import INTENT, Seen
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.language.expression import current
 from woulda.scm_core.language.labels import is_text
@@ -47,11 +50,14 @@ def collect(
         record: More of the model's observed variables to log.
 
     Returns:
-        The log. Its column `imposed` says which kind the actions are.
+        The log. Its column `imposed` says which kind the actions are. With several decisions, it has one row for each
+        episode, and a decision X has its own `propensity_X`, `intent_X` and, if the kinds differ, `imposed_X`.
 
     >>> log = collect("greedy-casino", "1 - intent", episodes=3, seed=0)
     >>> log.table.columns
     ['intent', 'X', 'Y', 'propensity', 'imposed']
+    >>> collect("oil-wildcatter", {"test": "uniform", "drill": "natural"}, episodes=3, seed=0).table.columns
+    ['test', 'result', 'drill', 'profit', 'propensity_test', 'imposed_test', 'imposed_drill']
     """
     problem = Problem.load(problem)
     record = (record,) if isinstance(record, str) else tuple(record)
@@ -76,7 +82,10 @@ def collect(
         drifted = numbers if problem.intervened.phases > 1 else 0  # A log drifts as one run does.
         options = Options(stream="collected", episode=drifted, intent=logs_intent, record=record)
         found = rollout(problem, behaviour, numbers, seed, options, most_steps=most_steps * len(numbers) // episodes)
-        table, roles = _as_table(problem, found, first)
+        if problem.roles.decisions:
+            table, roles = _as_wide_table(problem, found, behaviour, intent)
+        else:
+            table, roles = _as_table(problem, found, first)
         tables.append(table)
     return with_origins(Log(pl.concat(tables, rechunk=False), **roles), [problem])
 
@@ -120,9 +129,56 @@ def _as_table(problem: Problem, found: Episodes, first: int) -> tuple[pl.DataFra
         add("terminated", "terminated", steps.terminated)
         following = problem.observations.decode(steps.next_obs)
         cells |= {next_column(name): _exact(problem, name, values) for name, values in following.items()}
+    return _labelled(problem, cells), roles
+
+
+def _as_wide_table(
+    problem: Problem, found: Episodes, behaviour: Policy, intent: bool
+) -> tuple[pl.DataFrame, dict[str, Any]]:
+    """The table of episodes of several decisions, with a row for each, and the roles of its columns."""
+    arms, observations = problem.arms, problem.observations
+    assert isinstance(observations, InformationSets) and found.propensity is not None
+    cells: dict[str, Array | pl.Series] = {}
+    added: dict[str, Array | pl.Series] = {}
+    roles: dict[str, Any] = {"reward": problem.reward, "decisions": problem.roles.decisions}
+    roles |= {role: {} for role in OWN_ROLES}
+    is_one_kind = len(set(found.natural[: len(arms.targets)].tolist())) == 1
+
+    def add(role: str, decision: str, values: Array | pl.Series, name: str | None = None) -> None:
+        roles[role][decision] = spare_name(problem, name or own_column(role, decision))
+        added[roles[role][decision]] = values
+
+    for turn, (name, stage) in enumerate(zip(arms.targets, problem.intervened.stages, strict=True)):
+        rows = found.starts + turn
+        steps = take_steps(found.steps, rows)
+        rule = behaviour.rules[name] if isinstance(behaviour, Regime) else behaviour
+        seen = stage.observations.decode(observations.own(turn, steps.obs))
+        cells |= {each: _exact(problem, each, values) for each, values in seen.items() if each not in cells}
+        chosen = own_actions(arms, turn, steps.action)
+        cells[name] = written(stage.arms, chosen)
+        if steps.intent is not None and (intent or (rule.reads_intent and not rule.natural)):
+            add("intent", name, written(stage.arms, own_actions(arms, turn, steps.intent)))
+        if len(stage.arms) and not rule.natural:
+            propensity = found.propensity[rows]
+            if rule is behaviour and len(stage.arms) < len(arms):  # Several of its actions stand for the last value.
+                table = rule.probabilities(Seen(arms, observations, steps.obs, steps.intent, steps.t))
+                last = len(stage.arms) - 1
+                propensity = np.where(chosen == last, table[:, last:].sum(axis=1).clip(max=1), propensity)
+            add("propensity", name, propensity)
+    for turn, name in enumerate(arms.targets):
+        add("imposed", name, ~found.natural[found.starts + turn], "imposed" if is_one_kind else None)
+    revealed = {**steps.feedback, **{name: values[found.ends] for name, values in found.recorded.items()}}
+    revealed = {name: revealed[name] for name in problem.scm.observed if name in revealed and name not in cells}
+    revealed.pop(problem.reward, None)
+    roles["feedback"] = list(revealed)
+    cells |= {problem.reward: _exact(problem, problem.reward, steps.reward)} | revealed
+    return _labelled(problem, cells | added), roles
+
+
+def _labelled(problem: Problem, cells: dict[str, Array | pl.Series]) -> pl.DataFrame:
     table = pl.DataFrame(cells)
     labels = _labels(problem)
-    return table.cast({name: labels[name] for name in labels if table.schema.get(name) == pl.String}), roles
+    return table.cast({name: labels[name] for name in labels if table.schema.get(name) == pl.String})
 
 
 def _labels(problem: Problem) -> dict[str, pl.Enum]:

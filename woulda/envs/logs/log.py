@@ -1,7 +1,7 @@
 """`Log`: recorded steps as a table, and the roles of its columns."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -15,6 +15,7 @@ from woulda._base import cells, columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.tables import column_names, read_as_written, with_categories, write_table
 from woulda.envs.episodes import Episodes
+from woulda.envs.logs.decisions import OWN_ROLES, ByDecision, own_column, roles_by_decision
 from woulda.envs.naming import next_column
 from woulda.envs.problem import Problem
 from woulda.envs.step import Step
@@ -46,12 +47,13 @@ class ColumnRoles(TypedDict, total=False):
     action: str
     reward: str
     context: Sequence[str]
-    propensity: str | None
+    decisions: Mapping[str, Sequence[str]]
+    propensity: ByDecision
     episode: str | None
     step: str | None
     terminated: str | None
-    intent: str | None
-    imposed: str | None
+    intent: ByDecision
+    imposed: ByDecision
     feedback: Sequence[str]
     categorical: Sequence[str]
 
@@ -69,12 +71,16 @@ class Log:
 
     Columns are named in any letter case. The context and the reward may have missing cells, which are kept as nulls.
 
+    A log of several `decisions`, such as a treatment regime's, has one row for each episode and a column for each
+    decision. Its `propensity`, `intent` and `imposed` are given by decision, as in `{"X1": "p1", "X2": "p2"}`.
+
     Args:
         table: A path (CSV, gzipped CSV, Parquet, a workbook), a pandas or polars table, or a dict of columns. It is
             kept as a polars table, with each episode's rows together.
         action: What was done.
         reward: What it earned.
         context: What was seen before acting. A column `next_NAME` holds what `NAME` showed after the step.
+        decisions: Instead of those `action` and `context`, each decision in order, with what was seen before it.
         propensity: The probability that the behaviour policy gave to the action that it took.
         episode: What tells the episodes apart.
         step: The order of an episode's rows, if they are not in order of time.
@@ -83,7 +89,7 @@ class Log:
         intent: The action that would have come naturally.
         imposed: True where a policy or an experiment set the action, false where it came naturally. A natural action
             is evidence about hidden causes. By default it is the column of that name, as `collect` writes it. Where no
-            cell says so, actions are imposed if they have a propensity.
+            cell says so, actions are imposed if they have a propensity. A decision X first looks for `imposed_X`.
         feedback: What was revealed after acting.
         categorical: Columns that hold categories, even if they look like numbers or dates. A data frame's own
             categories need not be named.
@@ -94,12 +100,16 @@ class Log:
     >>> log = Log(rows, action="arm", reward="reward", episode="episode", terminated="terminated")
     >>> log.episodes, len(log), log.returns(discount=0.5).tolist()
     (2, 3, [2.0, 5.0])
+    >>> rows = {"X1": [0, 1], "S": [1, 1], "X2": [1, 0], "p2": [0.5, 0.5], "Y": [3, 4]}
+    >>> log = Log(rows, decisions={"X1": [], "X2": ["X1", "S"]}, reward="Y", propensity={"X2": "p2"})
+    >>> [(stage.action, stage.context, stage.propensity) for stage in log.stages]
+    [('X1', (), None), ('X2', ('X1', 'S'), 'p2')]
     """
 
     table: pl.DataFrame
-    action: str
     reward: str
     context: Sequence[str]
+    decisions: Mapping[str, Sequence[str]]
     propensity: str | None
     episode: str | None
     step: str | None
@@ -109,21 +119,23 @@ class Log:
     feedback: Sequence[str]
     categorical: Sequence[str]
     _written_as: dict[str, str]
+    _stages: tuple["Log", ...]
     _is_collected = False
 
     def __init__(
         self,
         table: TableLike,
         *,
-        action: str,
+        action: str | None = None,
         reward: str,
         context: Sequence[str] | None = (),
-        propensity: str | None = None,
+        decisions: Mapping[str, Sequence[str]] | None = None,
+        propensity: ByDecision = None,
         episode: str | None = None,
         step: str | None = None,
         terminated: str | None = None,
-        intent: str | None = None,
-        imposed: str | None = None,
+        intent: ByDecision = None,
+        imposed: ByDecision = None,
         feedback: Sequence[str] | None = (),
         categorical: Sequence[str] | None = (),
         encoding: str | None = None,
@@ -134,14 +146,43 @@ class Log:
         fields.update(action=action, reward=reward, propensity=propensity, intent=intent, imposed=imposed)
         fields.update(context=column_names(context, read.columns), feedback=column_names(feedback, read.columns))
         fields.update(episode=episode, step=step, terminated=terminated)
+        fields.update(decisions={}, _stages=())
+        if decisions:
+            self._divide(decisions, read.columns)
+        elif action is None or any(isinstance(given, Mapping) for given in (propensity, intent, imposed)):
+            raise WouldaError("A log needs an action, or else decisions. Only those have roles by decision.")
         read = self._renamed(read)
-        fields["imposed"] = imposed or self._kind_column(read)
+        for stage in self.stages:
+            vars(stage)["imposed"] = stage.imposed or self._kind_column(read, stage.action)
         read, fields["categorical"] = self._with_categories(read, column_names(categorical, read.columns))
         read, fields["_written_as"] = self._interpreted(read)
         fields["table"] = self._in_episodes(self._checked(read))
+        for stage in self._stages:
+            vars(stage).update(table=self.table, categorical=self.categorical, _written_as=self._written_as)
+
+    def _divide(self, decisions: Mapping[str, Sequence[str]], names: Sequence[str]) -> None:
+        """Give each decision its own roles, in a log that is yet to get the table."""
+        fields = vars(self)
+        for role in ("action", "context", "episode", "step", "terminated"):
+            if fields[role]:
+                raise WouldaError(
+                    f"A log of decisions has one row for each episode, and each decision lists what it saw. Leave out "
+                    f"the {role}."
+                )
+        own = roles_by_decision(decisions, {role: fields[role] for role in OWN_ROLES}, self.reward, names)
+        if len(own) == 1:
+            fields.update(own[0])
+            return
+        stages = tuple(object.__new__(Log) for _ in own)
+        for stage, roles in zip(stages, own, strict=True):
+            vars(stage).update(fields | roles)
+        seen = dict.fromkeys(name for stage in stages for name in stage.context if name not in decisions)
+        fields.update(dict.fromkeys(OWN_ROLES), context=tuple(seen), _stages=stages)
+        fields["decisions"] = {stage.action: stage.context for stage in stages}
+        del fields["action"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"categorical": (), "_written_as": {}} | state)  # Older pickles have neither.
+        vars(self).update({"categorical": (), "_written_as": {}, "decisions": {}, "_stages": ()} | state)  # if older
 
     @classmethod
     def of(cls, source: "Log | TableLike", **roles: Unpack[LogKeywords]) -> "Log":
@@ -161,7 +202,7 @@ class Log:
                 raise WouldaError(f"{name!r} is neither an option nor a column's role. {suggest(name, known)}")
         if isinstance(source, Log):
             return source.replace(**roles) if roles else source
-        if "action" not in roles or "reward" not in roles:
+        if not ("action" in roles or "decisions" in roles) or "reward" not in roles:
             raise WouldaError("A log needs both an action and a reward. Name their columns.")
         return cls(source, **roles)
 
@@ -170,12 +211,39 @@ class Log:
 
     def __repr__(self) -> str:
         roles = ", ".join(f"{role}={name!r}" for role, name in self.roles.items() if name)
+        if self.decisions:
+            return f"<Log of {len(self):,} episodes: {roles}>"
         return f"<Log of {len(self):,} steps in {self.episodes:,} episodes: {roles}>"
 
     @property
     def roles(self) -> ColumnRoles:
         """The keywords that name the columns: `Log(path, **log.roles)` reads a saved log again."""
-        return cast(ColumnRoles, {role: getattr(self, role) for role in ColumnRoles.__annotations__})
+        others = ("action", "context") if self.decisions else ("decisions",)
+        roles = {role: getattr(self, role) for role in ColumnRoles.__annotations__ if role not in others}
+        for role in OWN_ROLES if self.decisions else ():
+            roles[role] = {stage.action: getattr(stage, role) for stage in self.stages if getattr(stage, role)} or None
+        return cast(ColumnRoles, roles)
+
+    @cached_property
+    def action(self) -> str:
+        """The column of what was done. A log of several decisions has none: each of its `stages` has."""
+        raise WouldaError(
+            f"That takes a log with one action, but this one has the decisions {listing(self.decisions)}. Give it "
+            "one of them, from `log.stages`."
+        )
+
+    @property
+    def stages(self) -> tuple["Log", ...]:
+        """For each decision, a log of the same table with that action, and what it saw as the context.
+
+        A log with one action is its own only stage.
+        """
+        return self._stages or (self,)
+
+    @property
+    def actions(self) -> tuple[str, ...]:
+        """The column of each decision, or of the one action."""
+        return tuple(stage.action for stage in self.stages)
 
     @property
     def episodes(self) -> int:
@@ -223,7 +291,9 @@ class Log:
 
     @cached_property
     def natural(self) -> Array:
-        """Whether each row's action came naturally, and so is evidence about its hidden causes."""
+        """Whether each row's action came naturally, and so is evidence about its hidden causes. Of several, any."""
+        if self.decisions:
+            return np.asarray(np.any([stage.natural for stage in self.stages], axis=0))
         if not self.imposed:
             return np.full(len(self), self.propensity is None)
         return np.asarray(~self._marks.fill_null(False).to_numpy())
@@ -231,6 +301,8 @@ class Log:
     @property
     def stated(self) -> Array:
         """Whether each row says how its action was chosen. If not, it is taken to be natural."""
+        if self.decisions:
+            return np.asarray(np.all([stage.stated for stage in self.stages], axis=0))
         if not self.imposed:
             return np.full(len(self), self.propensity is not None)
         return np.asarray(self._marks.is_not_null().to_numpy())
@@ -238,7 +310,7 @@ class Log:
     @property
     def is_trial(self) -> bool:
         """Whether every action was imposed, with a known propensity."""
-        return bool(self.propensity) and not self.natural.any()
+        return all(stage.propensity for stage in self.stages) and not self.natural.any()
 
     @property
     def _marks(self) -> pl.Series:
@@ -321,7 +393,7 @@ class Log:
         log = Log(read, **(kept | roles))
         if table is None or isinstance(table, pl.DataFrame):  # made from this log's table, which has the numbers
             log._written_as.update(self._written_as | log._written_as)
-        if log.action != self.action:
+        if log.actions != self.actions:
             return log
         vars(log)["_is_collected"] = self._is_collected
         return with_origins(log, origins(self))
@@ -339,6 +411,8 @@ class Log:
             return self
         if kind not in KINDS:
             raise WouldaError(f"There is no kind of action {kind!r:.60}. {suggest(kind, KINDS)}")
+        if self.decisions:
+            return self._decisions_of_kind(kind)
         if self.imposed and not self.stated.all():
             table = self.table.with_columns(self._marks.fill_null(kind == "imposed"))
             return self.replace(table=table, propensity=self.propensity if kind == "natural" else None)
@@ -350,6 +424,24 @@ class Log:
         while columns.find(self.table.columns, name):
             name += "_"
         return self.replace(table=self.table.with_columns(pl.lit(kind == "imposed").alias(name)), imposed=name)
+
+    def _decisions_of_kind(self, kind: str) -> "Log":
+        """Each decision gets a column that says so. Those that state their kind keep it, unless all do."""
+        table = self.table
+        marked = {}
+        for stage in self.stages:
+            said = stage if stage.stated.all() and not self.stated.all() else stage.of_kind(kind)
+            name = own_column("imposed", stage.action)
+            while name != stage.imposed and columns.find(table.columns, name):
+                name += "_"
+            table = table.with_columns(pl.Series(name, ~said.natural))
+            marked[stage.action] = name
+        known = {
+            stage.action: stage.propensity
+            for stage in self.stages
+            if stage.propensity and not (table[stage.propensity].is_null() & table[marked[stage.action]]).any()
+        }
+        return self.replace(table=table, imposed=marked, propensity=known)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the table.
@@ -372,6 +464,8 @@ class Log:
         """
         from woulda.envs.logs.to_minari import to_minari
 
+        if self.decisions:
+            raise WouldaError("Minari has no form for decisions that each see their own columns. Save it as Parquet.")
         if self.episode is None:
             raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
         problem = origin(self) if problem is None else Problem.load(problem)
@@ -392,12 +486,13 @@ class Log:
         Returns:
             One log.
         """
-        if len({(log.action, log.reward, frozenset(log.context), log.episode is None) for log in logs}) != 1:
+        views = [tuple((stage.action, frozenset(stage.context)) for stage in log.stages) for log in logs]
+        if len({(view, log.reward, log.episode is None) for view, log in zip(views, logs, strict=True)}) != 1:
             raise WouldaError(f"To be pooled, logs need the same action, reward and context. Got {listing(logs)}.")
         tables = []
         for source, log in enumerate(logs):
             added = _pooled_columns(logs, source)
-            clashes = [name for name in added if name in (log.action, log.reward, *log.context, *log.feedback)]
+            clashes = [name for name in added if name in (*log.actions, log.reward, *log.context, *log.feedback)]
             if clashes:
                 raise WouldaError(f"A pooled log uses the column names {listing(clashes)} itself. Rename yours.")
             tables.append(log.table.with_columns(map(dtypes.plain, log.table)).with_columns(**added))
@@ -406,14 +501,19 @@ class Log:
         labels = (pl.Enum, pl.Categorical)
         tables = [table.cast({name: pl.String for name in unlike if table[name].dtype in labels}) for table in tables]
         first = logs[0]
+        own: dict[str, Any] = {role: {} for role in OWN_ROLES}
+        for stage in first.stages:
+            for role in ("imposed", "propensity"):
+                if first._usual_column(role, stage.action) in added:
+                    own[role][stage.action] = first._usual_column(role, stage.action)
+            if stage.intent in shared:
+                own["intent"][stage.action] = stage.intent
         pooled = first.replace(
             pl.concat([table.select(shared) for table in tables], how="vertical_relaxed"),
-            imposed="imposed" if "imposed" in added else None,
-            propensity="propensity" if "propensity" in added else None,
+            **(own if first.decisions else {role: named.get(first.action) for role, named in own.items()}),
             episode="episode" if first.episode else None,
             terminated="terminated" if first.episode else None,
             step=None,
-            intent=first.intent if first.intent in shared else None,
             feedback=[name for name in first.feedback if name in shared],
             categorical=[name for log in logs for name in log.categorical if name in shared],
         )
@@ -425,10 +525,17 @@ class Log:
             raise WouldaError(f"The log has no column {name!r}. {suggest(name, self.table.columns)}")
         return self.table[found]
 
+    def _usual_column(self, role: str, action: str) -> str:
+        return own_column(role, action) if self.decisions else role
+
+    def _single_roles(self) -> list[tuple[str, str]]:
+        """Each role that is one column, for each decision, and that column."""
+        uses = [(role, getattr(stage, role)) for role in _SINGLE_ROLES for stage in self.stages]
+        return [(role, name) for role, name in dict.fromkeys(uses) if name is not None]
+
     def _renamed(self, table: pl.DataFrame) -> pl.DataFrame:
         """The table with its columns spelled as the roles spell them."""
-        uses = [(role, getattr(self, role)) for role in _SINGLE_ROLES if getattr(self, role) is not None]
-        uses += [("context", name) for name in self.context]
+        uses = self._single_roles() + [("context", name) for name in self.context]
         if table.is_empty():
             raise WouldaError("The log has no rows. Check the file, or the filter that made it.")
         claimed: dict[str, tuple[str, str]] = {}
@@ -442,15 +549,21 @@ class Log:
             claimed.setdefault(columns.find(table.columns, name) or name, ("context", name))
         return table.rename({column: name for column, (_, name) in claimed.items()}, strict=False)
 
-    def _kind_column(self, table: pl.DataFrame) -> str | None:
-        """The column `imposed`, if it has no other role. Beside a variable of that name, it ends in `_`."""
-        taken = {*(getattr(self, role) for role in _SINGLE_ROLES), *self.context, *self.feedback}
-        names = [name for name in table.columns if re.fullmatch("(?i)imposed_*", name) and name not in taken]
-        return max(names, key=len, default=None)
+    def _kind_column(self, table: pl.DataFrame, action: str) -> str | None:
+        """A decision's own column `imposed`, or else the common one, if it has no other role.
+
+        Beside a variable of that name, it ends in `_`.
+        """
+        taken = {*(name for role, name in self._single_roles() if role != "imposed"), *self.context, *self.feedback}
+        for usual in (self._usual_column("imposed", action), "imposed"):
+            names = [name for name in table.columns if re.fullmatch(f"(?i){re.escape(usual)}_*", name)]
+            if names := [name for name in names if name not in taken]:
+                return max(names, key=len)
+        return None
 
     def _with_categories(self, table: pl.DataFrame, named: Sequence[str]) -> tuple[pl.DataFrame, tuple[str, ...]]:
         """The table with its categories marked, and their columns. A single role decides what its column is."""
-        single = {getattr(self, role) for role in _SINGLE_ROLES} - set(self.context)
+        single = {name for _, name in self._single_roles()} - set(self.context)
         marked = [columns.find(table.columns, name) or name for name in named]
         marked += [column.name for column in table if column.dtype == dtypes.NUMBERED]
         for name in self.context:  # A variable has the same type at every step.
@@ -470,12 +583,15 @@ class Log:
         The names of episodes and actions stay as they are written, also in a column of advice.
         """
         written_as = {}
+        roles = self._single_roles()
+        names = {name for role, name in roles if role in ("action", "intent", "episode")}
+        amounts = {name for role, name in roles if role in ("reward", "propensity", "step")}
         for text in table.select(pl.col(pl.String)):
-            if text.name in (self.action, self.intent, self.episode):
+            if text.name in names:
                 continue
             column, form = cells.interpreted(text)
-            has_role = text.name in (self.reward, self.propensity, self.step, *self.context)
-            if column.dtype != pl.String and not has_role and _names_actions(text, table[self.action]):
+            is_spare = column.dtype != pl.String and text.name not in (*amounts, *self.context)
+            if is_spare and any(_names_actions(text, table[action]) for action in self.actions):
                 continue
             table = table.with_columns(column)
             if form:
@@ -483,9 +599,10 @@ class Log:
         return table, written_as
 
     def _checked(self, table: pl.DataFrame) -> pl.DataFrame:
-        for name in filter(None, (self.action, self.episode, self.intent, self.terminated)):
+        roles = self._single_roles()
+        for name in (name for role, name in roles if role in ("action", "episode", "intent", "terminated")):
             columns.filled(table[name])
-        for name in filter(None, (self.terminated, self.imposed)):
+        for name in (name for role, name in roles if role in ("terminated", "imposed")):
             table = table.with_columns(columns.flags(table[name]))
         table = table.with_columns(_finite_or_missing(table[name]) for name in self.context)
         reward = _finite_or_missing(columns.numbers(table[self.reward]))
@@ -494,11 +611,13 @@ class Log:
         if reward.dtype.is_float() and not -LARGEST < reward.min() <= reward.max() < LARGEST:  # type: ignore[operator]
             columns.refuse_cells(reward, reward.abs() >= LARGEST, f"The limit is {LARGEST:g}. Use a larger unit.")
         table = table.with_columns(reward)
-        if self.propensity:
-            given = columns.numbers(table[self.propensity])
+        for stage in self.stages:
+            if not stage.propensity:
+                continue
+            given = columns.numbers(table[stage.propensity])
             needed = given
-            if self.imposed and given.has_nulls():  # nobody knows the probability of a natural action
-                needed = given.zip_with(table[self.imposed].fill_null(False), given.fill_null(1))
+            if stage.imposed and given.has_nulls():  # nobody knows the probability of a natural action
+                needed = given.zip_with(table[stage.imposed].fill_null(False), given.fill_null(1))
             columns.filled(needed)
             if not (needed.min() > 1 / LARGEST and needed.max() <= 1):  # type: ignore[operator]
                 cause = "The probability of an action that was taken is above 0 and at most 1. Correct the cell."
@@ -585,10 +704,13 @@ def spelled_as(log: Log, variables: Sequence[str], owner: str) -> Log:
     if table.columns == log.table.columns:
         return log
     spelling = dict(zip(log.table.columns, table.columns, strict=True))
-    roles: dict[str, Any] = {role: spelling.get(getattr(log, role)) for role in _SINGLE_ROLES}
-    roles["context"] = [spelling[name] for name in log.context]
-    roles["feedback"] = [spelling[name] for name in log.feedback]
-    return log.replace(table, **roles)
+
+    def spelled(named: Any) -> Any:
+        if isinstance(named, Mapping):
+            return {spelling[name]: spelled(each) for name, each in named.items()}
+        return spelling.get(named) if named is None or isinstance(named, str) else [spelling[name] for name in named]
+
+    return log.replace(table, **{role: spelled(named) for role, named in log.roles.items() if role != "categorical"})
 
 
 def origins(log: Log) -> tuple[Problem | None, ...]:
@@ -636,10 +758,14 @@ def _pooled_columns(logs: Sequence[Log], source: int) -> dict[str, pl.Expr | pl.
     """The columns that pooling writes for one of the logs."""
     log = logs[source]
     added: dict[str, pl.Expr | pl.Series] = {"source": pl.lit(source)}
-    if any(each.stated.any() for each in logs):
-        added["imposed"] = pl.when(pl.Series(log.stated)).then(pl.Series(~log.natural))
-    if all(each.propensity or each.natural.all() for each in logs) and any(each.propensity for each in logs):
-        added["propensity"] = pl.col(log.propensity) if log.propensity else pl.lit(None, pl.Float64)
+    for parts in zip(*(each.stages for each in logs), strict=True):
+        own = parts[source]
+        if any(each.stated.any() for each in parts):
+            marks = pl.when(pl.Series(own.stated)).then(pl.Series(~own.natural))
+            added[log._usual_column("imposed", own.action)] = marks
+        if all(each.propensity or each.natural.all() for each in parts) and any(each.propensity for each in parts):
+            known = pl.col(own.propensity) if own.propensity else pl.lit(None, pl.Float64)
+            added[log._usual_column("propensity", own.action)] = known
     if log.episode:
         earlier = sum(each.episodes for each in logs[:source])
         added["episode"] = pl.Series(earlier + np.repeat(np.arange(log.episodes), log.lengths))
