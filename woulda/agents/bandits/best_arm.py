@@ -9,9 +9,10 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, TOTAL, CountingAgent, Counts, credit, mean_rewards
 from woulda.agents.kernel_agent import Turn, draw_uniform, look_up, pick_best
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import measure
+from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 
 
@@ -19,29 +20,37 @@ class _Tournament(NamedTuple):
     """In each run and context, the first `left` of `order` are still in, and the one at `next` is the next to play."""
 
     counts: Counts
-    quota: Array  # by the number of arms left
+    quota: Array  # [context, number of arms left], or one row for all contexts
     order: Array
     left: Array
     next: Array
+    chosen: Array  # [run, context, arm]: its plays, with those whose rewards are still to come
 
 
-@agent("successive-rejects")
+@agent("successive-rejects", waits=True, masks=True)
 def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     """Play the remaining arms equally, and drop the worst after each phase (Audibert, Bubeck and Munos, 2010).
 
-    It serves simple regret. Each context has its own tournament, on an equal share of the steps.
+    It serves simple regret. Each context has its own tournament, on an equal share of the steps. While a phase's
+    rewards are late, it goes on playing all the remaining arms.
     """
     counts = Counts.of(briefing)
+    require_seen_mask(briefing)
     arms = len(briefing.arms)
+    allowed = np.ones((1, arms), bool) if briefing.allowed is None else briefing.allowed.repeat(briefing.intents, 0)
+    entrants = allowed.sum(axis=1)
     budget = briefing.steps // briefing.contexts
     require(
         budget > arms, f"more steps than arms in each context. Ask for at least {(arms + 1) * briefing.contexts} steps"
     )
     left = np.maximum(np.arange(arms + 1), 1)
-    quota = np.ceil((budget - arms) / ((0.5 + (1 / left[2:]).sum()) * left))
+    quotas = {n: np.ceil((budget - n) / ((0.5 + (1 / left[2 : n + 1]).sum()) * left)) for n in np.unique(entrants)}
+    quota = np.array([quotas[n] for n in entrants])
     shape = counts.cells.shape[:2]
-    order = np.repeat(rng.uniform(arms).argsort(axis=1, kind="stable")[:, None], shape[1], axis=1)
-    state = _Tournament(counts, quota, order, left=np.full(shape, arms), next=np.zeros(shape, np.int64))
+    order = (rng.uniform(1, arms) + ~allowed).argsort(axis=2, kind="stable") + np.zeros((*shape, 1), int)
+    state = _Tournament(
+        counts, quota, order, np.full(shape, entrants), next=np.zeros(shape, np.int64), chosen=np.zeros(order.shape)
+    )
 
     def survivors(context: Array, t: Array) -> Array:
         runs = np.arange(briefing.runs)
@@ -52,19 +61,26 @@ def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
 
 
 @partial(kernel, _nrt=True)  # Sorting allocates, although the kernel that calls this does not.
-def _rank(cells: Array, order: Array, turn: Turn, run: int) -> float:
-    """Put arms in order of falling mean, and ties at random. Returns the fewest plays of any."""
+def _rank(cells: Array, order: Array, turn: Turn, run: int) -> None:
+    """Put arms in order of falling mean, and ties at random."""
     keys = np.empty(len(order))
-    fewest = np.inf
     for place, arm in enumerate(order):
         keys[place] = -draw_uniform(turn, run, arm)
-        fewest = min(fewest, cells[arm, PLAYS])
     shuffled = order[np.argsort(keys, kind="mergesort")]
     for place, arm in enumerate(shuffled):
         keys[place] = -cells[arm, TOTAL] / cells[arm, PLAYS]
     for place, rank in enumerate(np.argsort(keys, kind="mergesort")):  # stable, so ties stay shuffled
         order[place] = shuffled[rank]
-    return fewest
+
+
+@inline_kernel
+def _least(plays: Array, order: Array) -> int:
+    """The first place in `order` of an arm with the fewest plays."""
+    least = 0
+    for place in range(1, len(order)):
+        if plays[order[place]] < plays[order[least]]:
+            least = place
+    return least
 
 
 @inplace_kernel
@@ -74,14 +90,22 @@ def _choose_survivor(state: _Tournament, turn: Turn) -> None:
         context = turn.context[run]
         order, left, place = state.order[run, context], state.left[run, context], state.next[run, context]
         cells = state.counts.cells[run, context]
-        while left > 1 and cells[order[place], PLAYS] >= state.quota[left]:
+        quota = state.quota[min(context, len(state.quota) - 1)]
+        plays, chosen = cells[:, PLAYS], state.chosen[run, context]
+        while left > 1 and max(plays[order[place]], chosen[order[place]]) >= quota[left]:
             place += 1
             if place == left:
-                fewest = _rank(cells, order[:left], turn, run)
+                fewest = plays[order[_least(plays, order[:left])]]
+                if fewest < quota[left]:  # Some of the phase's rewards are still to come.
+                    place = _least(chosen, order[:left])
+                    break
+                _rank(cells, order[:left], turn, run)
                 place = 0
-                while left > 1 and fewest >= state.quota[left]:
+                while left > 1 and fewest >= quota[left]:
                     left -= 1
-        turn.action[run] = order[place]
+        arm = order[place]
+        turn.action[run] = arm
+        chosen[arm] = max(plays[arm], chosen[arm]) + 1
         state.left[run, context] = left
         state.next[run, context] = place
 
@@ -94,7 +118,7 @@ class _Watching(NamedTuple):
     owed: Array  # [run, context, arm]: plays still due to a rare arm
 
 
-@agent("parallel-bandit", feedback=True)
+@agent("parallel-bandit", feedback=True, waits=True)
 def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     """Observe for half the steps, then play the arms that rarely occurred (Lattimore et al., 2016, Algorithm 1).
 
@@ -110,7 +134,9 @@ def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     arm, target = np.nonzero(arms.table >= 0)
     matching[np.array([finite.index(name) for name in arms.targets])[target], arms.table[arm, target]] = arm
     shape = counts.cells.shape[:3]
-    watch = max(1, briefing.steps // briefing.contexts // 2)
+    useful = briefing.steps - longest_wait(briefing)  # The others pass while it waits to hear what it observed.
+    require(useful > 0, "to hear what it observed before the run ends. Lower the delay or the batch")
+    watch = max(1, useful // briefing.contexts // 2)
     state = _Watching(counts, matching, watch, clock=np.zeros(shape[:2], int), owed=np.zeros(shape, np.int32))
     require(briefing.logs is None, "to observe for itself, so it takes no logs. Remove logs = true")
     return CountingAgent(briefing, rng, state, _choose_owed, _learn_by_watching)
@@ -119,7 +145,7 @@ def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
 @inplace_kernel
 def _choose_owed(state: _Watching, turn: Turn) -> None:
     """Arm 0 sets nothing, and is played whenever no rare arm is owed a play."""
-    if turn.clock[0] < state.watch:
+    if turn.learned[0] < state.watch:
         turn.action[:] = 0
         return
     _, contexts, arms = state.owed.shape
@@ -128,6 +154,9 @@ def _choose_owed(state: _Watching, turn: Turn) -> None:
     look_up(state.owed, turn.action, turn)
     turn.scores[0, :] = 0.5
     pick_best(turn)
+    for run in range(len(turn.action)):
+        if turn.action[run]:
+            state.owed[run, turn.context[run], turn.action[run]] -= 1
 
 
 @inline_kernel
@@ -159,7 +188,6 @@ def _learn_by_watching(state: _Watching, turn: Turn) -> None:
         cells = state.counts.cells[run, context]
         state.clock[run, context] += 1
         if arm:
-            state.owed[run, context, arm] -= 1
             credit(cells[arm], reward)
         elif state.clock[run, context] <= state.watch:
             credit(cells[0], reward)
