@@ -86,7 +86,7 @@ def test_a_table_is_read_played_and_kept_from_other_problems():
     policy = problem.optimum.policy_with_intent
     assert str(policy).split() == ["intent", "X", "------", "-", "0", "1", "1", "0"]
     results = woulda.run(problem, [{"name": "fixed", "policy": policy}], runs=2, steps=50)
-    assert results.summary("counterfactual_regret")["mean"].to_list() == [0]
+    assert results.mean(results.summary()["agent"][0], "counterfactual_regret") == 0
     with pytest.raises(WouldaError, match="reads intent, which is not known before acting"):
         Problem.load("pomis-1").value(policy)
 
