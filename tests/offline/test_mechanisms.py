@@ -42,7 +42,7 @@ def test_any_row_that_informs_a_mechanism_gives_the_factor_of_every_arm_that_has
             table = conditional(graph, law, each)
             product = product * table
             assert informs(graph, fixed, each)
-            for other in filter(lambda other: informs(graph, other, each), families):  # noqa: B023
+            for other in filter(lambda other: informs(graph, other, each), families):
                 assert np.allclose(conditional(graph, laws[other], each), table)
         kept = {*fixed, *(each.variable for each in factors)}
         margin = law.sum(axis=tuple(axis for axis, name in enumerate(graph.nodes) if name not in kept), keepdims=True)
