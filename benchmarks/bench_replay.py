@@ -88,6 +88,7 @@ def replay_jobs(seed):
     regime = Problem.load("treatment-regime")
     why = "Half is the exact posterior of the hidden value, and a fifth goes on finding the logged values' places."
     yield replay_job("treatment-regime, 1,000 hidden values", regime, 100_000, seed, why=why)
+    yield replay_job("oil-wildcatter, 2 decisions", Problem.load("oil-wildcatter"), 200_000, seed)
     yield replay_job("a continuous model", wandering(hidden=False), 10_000, seed)
     why = "A fixed 3 ms a call, spread over reading the log, solving each equation for its noise and the rollout."
     yield replay_job("a continuous model", wandering(hidden=False), 1, seed, draws=200, why=why)

@@ -246,7 +246,7 @@ def test_a_log_that_does_not_say_its_kind_is_tested_decision_by_decision(request
 
     assert replay(problem, bare("natural"), "0", seed=0).reading == "actions taken as natural"
     for policy in ("uniform", "X1 = natural; X2 = uniform"):
-        with pytest.raises(WouldaError, match="were imposed.*imposed_X"):
+        with pytest.raises(WouldaError, match=r"were imposed.*imposed_X"):
             replay(problem, bare(policy), "0", seed=0)
     marked = bare("X1 = natural; X2 = uniform").with_columns(imposed_X2=True)
     assert replay(problem, marked, "0", seed=0).reading == "some actions natural, some imposed"
@@ -322,12 +322,12 @@ def test_a_uniform_log_draws_among_the_allowed_actions(shop, rationed):
 
 
 def test_ruled_out_actions_are_refused_in_logs_and_in_policies(shop, rationed):
-    with pytest.raises(WouldaError, match="row 2 .* column 'X' holds 2. `allowed` rules it out"):
+    with pytest.raises(WouldaError, match=r"row 2 .* column 'X' holds 2. `allowed` rules it out"):
         replay(shop, {"cash": [2, 1], "X": [2, 2], "Y": [2, 2]}, kind="imposed")
     rows = {"S1": [0, 0], "X1": [0, 1], "S2": [0, 0], "X2": [2, 2], "Y": [0, 0]}
-    with pytest.raises(WouldaError, match="row 2 .* column 'X2' holds 2. `allowed` rules it out"):
+    with pytest.raises(WouldaError, match=r"row 2 .* column 'X2' holds 2. `allowed` rules it out"):
         replay(rationed, rows, kind="imposed")
-    with pytest.raises(WouldaError, match="takes X2 = 2 at step 1, which `allowed` rules out where .*X1 = 1.* 0, 1"):
+    with pytest.raises(WouldaError, match=r"takes X2 = 2 at step 1, which `allowed` rules out where .*X1 = 1.* 0, 1"):
         replay(rationed, rows | {"X1": [0, 0]}, kind="imposed", at={"X1": 1})
     with pytest.raises(WouldaError, match="takes X = 2 at step 0, which `allowed` rules out where cash = "):
         collect(shop, "2", 20, seed=0)

@@ -1,5 +1,6 @@
 """`woulda play`, in a real terminal, through pipes, and from Python."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import woulda
 from woulda.envs import catalogue_index
 from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
 from woulda.teaching.console import read_choice
 
 PLAY = [sys.executable, "-m", "woulda", "play"]
@@ -201,3 +203,81 @@ def test_a_label_cannot_steer_the_terminal(monkeypatch, capsys):
 def test_what_cannot_be_played_is_refused(cli, arguments, message):
     done = cli("play", *arguments)
     assert done.status == 2 and message in done.err
+
+
+def budgeted():
+    equations = {"cash": "categorical([0.3, 0.3, 0.4])", "X": "0", "Y": "X + bernoulli(0.5)"}
+    scm = woulda.SCM(values={"X": [0, 1, 2]}, equations=equations)
+    return woulda.Problem(scm, action="X", observe=["cash"], reward="Y", allowed="X <= cash")
+
+
+def two_rooms():
+    """The second decision has fewer values than the first, does not see `sign`, and may not add up to over 2."""
+    equations = {
+        "sign": "bernoulli(0.5)",
+        "door": "0",
+        "lamp": "bernoulli(0.5)",
+        "box": "0",
+        "Y": "door + 3 * (box == U) + lamp",
+    }
+    scm = woulda.SCM(noise={"U": "bernoulli(0.5)"}, values={"door": [0, 1, 2], "box": [0, 1]}, equations=equations)
+    decisions = {"door": ["sign"], "box": ["door", "lamp"]}
+    return woulda.Problem(scm, decisions=decisions, reward="Y", allowed={"box": "door + box <= 2"})
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a Unix terminal")
+def test_a_terminal_names_each_decision_with_its_own_view_and_choices(tmp_path):
+    pexpect = pytest.importorskip("pexpect")
+    two_rooms().save(tmp_path / "rooms.toml")
+    terminal = pexpect.spawn(PLAY[0], [*PLAY[1:], str(tmp_path / "rooms.toml")], encoding="utf-8", timeout=120)
+    terminal.expect(r"decision 1 of 2: door\s+sign = \d\s+Choose door by typing one of '0', '1', '2', or g")
+    terminal.sendline("2")
+    terminal.expect(r"decision 2 of 2: box\s+door = 2, lamp = \d\s+Choose box by typing one of '0', or g")
+    assert "You got" not in terminal.before
+    for slip, reply in {"1": "'1' is ruled out here. Choose one of '0'", "2": "'2' is not a choice"}.items():
+        terminal.sendline(slip)
+        terminal.expect_exact(reply)
+    terminal.sendline("g")
+    ending = terminal.read()
+    assert "The round is over." in ending and "the best policy that uses the gut" in ending
+    assert "had you changed only that choice" in ending and "Hidden from you: 'U'" in ending
+
+
+def test_what_another_decision_would_have_paid_is_what_playing_it_pays():
+    problem = two_rooms()
+    played = [1, 1, 2, 0, 0, 1]
+    game = woulda.play(problem, 4, seed=5, choices=[*played, 1])
+    table = game.table()
+    assert table["you got"][-1] is None and table["decision"].to_list() == ["door", "box"] * 3 + ["door"]
+    for place, written in enumerate(table["with each choice"][:-1]):
+        paid = {}
+        for arm in range(3):
+            with contextlib.suppress(woulda.WouldaError):
+                other = woulda.play(problem, 4, seed=5, choices=[*played[:place], arm, *played[place + 1 :]])
+                paid[arm] = other.moves[place | 1].reward
+        assert written == ", ".join(f"{arm}: {reward:g}" for arm, reward in paid.items())
+    scores = game.same_luck()
+    assert scores["always door = 1, box = 1, where allowed"] == woulda.play(problem, 3, seed=5, choices=[1] * 6).score
+    best = rollout(problem, problem.optimum.policy_with_intent, [0] * 3, 5, Options(episode=np.arange(3)))
+    assert scores["the best policy"] == best.returns(1).sum()
+
+
+def test_a_game_offers_and_compares_only_what_is_allowed():
+    game = woulda.play(budgeted(), 30, seed=0, choices=[])
+    while not game.over:
+        if 2 not in game.allowed:
+            with pytest.raises(woulda.WouldaError, match="'2' is ruled out here"):
+                game.choose(2)
+        game.choose(game.allowed[-1])
+    table = game.table()
+    assert (table["you chose"].cast(int) == table["cash"]).all()
+    assert (table["if 2"].is_null() == (table["cash"] < 2)).all()
+    assert game.same_luck()["the best policy"] == game.score > game.same_luck()["always 2, where allowed"]
+
+
+def test_pictures_of_one_action_refuse_decisions_and_masks():
+    for draw in (woulda.animate, woulda.plot_confounding, woulda.plot_ladder):
+        with pytest.raises(woulda.WouldaError, match=r"`replay`|one `action`|Name the action"):
+            draw(two_rooms())
+    with pytest.raises(woulda.WouldaError, match="no `allowed`"):
+        woulda.plot_confounding(budgeted())

@@ -50,6 +50,8 @@ def parent_laws(problem: BaseProblem, menu: Array | None = None) -> ParentLaws:
     graph = problem.graph
     if problem.sequential or not len(problem.arms) or graph is None or problem.reward not in graph.nodes:
         raise WouldaError("It needs a bandit with finite arms and a reward that is in the graph. Use another agent.")
+    if problem.masked:
+        raise WouldaError("It needs every arm to be allowed everywhere, for each to have one law. Use 'thompson'.")
     problem = require_model(problem, "to give the law of the reward's parents")
     return _laws(problem, None if menu is None else tuple(menu))
 

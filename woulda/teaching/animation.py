@@ -95,6 +95,8 @@ def animate(
         <Animation: 4 frames, return -0.3>
     """
     problem = Problem.load(problem)
+    if problem.roles.decisions:
+        raise WouldaError(f"The variables of {problem.name!r} take one value in an episode. Draw one with `replay`.")
     if not problem.sequential:
         raise WouldaError(f"An episode of {problem.name!r} is a single step. Animate a sequential problem.")
     steps = whole("steps", steps, _FRAMES_IN_A_FILM)

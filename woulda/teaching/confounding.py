@@ -54,6 +54,11 @@ def plot_confounding(
         [0.3, 0.15]
     """
     problem = Problem.load(problem)
+    if problem.roles.decisions or problem.masked:
+        raise WouldaError(
+            f"The picture compares the values of one action, each of which can always be taken. Give {problem.name!r} "
+            "one `action`, and no `allowed`."
+        )
     if problem.roles.action is None or not len(problem.arms):
         raise WouldaError(f"{problem.name!r} has no finite natural action to confound. Give a problem with `action`.")
     if parameter == STRENGTH and STRENGTH not in problem.scm.constants:

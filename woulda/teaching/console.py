@@ -58,12 +58,24 @@ def play(
 
 def read_choice(game: GameSession, typed: str) -> int:
     """The action that a player means: by its value, the start of its label, `gut`, or settings such as `X=1 Z=0`."""
-    text = typed.strip()
+    arm = _meant(game, typed.strip())
+    game.require_allowed(arm)
+    return arm
+
+
+def _meant(game: GameSession, text: str) -> int:
     if game.problem.arms.optional:
         return 0 if text.lower() in _NOTHING else _read_settings(game, text)
     if text.lower() in _GUT and game.gut is not None and not _matches(text, game.labels, whole=True):
         return game.gut
-    return _pick(text, game.labels)
+    if _matches(text, game.labels, whole=True):
+        return _pick(text, game.labels)
+    return game.allowed[_pick(text, _offered(game))]
+
+
+def _offered(game: GameSession) -> list[str]:
+    labels = game.labels
+    return [labels[arm] for arm in game.allowed]
 
 
 def _matches(text: str, labels: list[str], whole: bool = False) -> list[int]:
@@ -105,12 +117,14 @@ def _read_settings(game: GameSession, text: str) -> int:
 
 
 def _how(game: GameSession) -> str:
-    arms = game.problem.arms
+    arms = game.stage.arms
     if arms.optional:
+        if game.problem.masked:
+            return f"Type one of {listing(_offered(game))}."
         example = game.labels[-1].removeprefix("do(").removesuffix(")")
         return f"Set some of {listing(arms.targets)} by typing, say, {example:.60}; or type nothing, as a word."
     follow = ", or g to follow your gut" if game.problem.reveals_intent else ""
-    return f"Choose {arms.targets[0]} by typing one of {listing(game.labels)}{follow}."
+    return f"Choose {arms.targets[0]} by typing one of {listing(_offered(game))}{follow}."
 
 
 def _converse(game: GameSession) -> None:
@@ -120,16 +134,21 @@ def _converse(game: GameSession) -> None:
     problem = game.problem
     length = counted_rounds(game.rounds)
     limit = problem.horizon or problem.time_limit
-    if problem.sequential and limit:
+    if problem.roles.decisions:
+        length += f" of {limit} decisions"
+    elif problem.sequential and limit:
         length += f" of at most {limit} steps"
     print(printable(f"{problem.name}: win as much {problem.roles.reward} as you can in {length}."))
-    print(printable(f"{_how(game)} Type q to stop early and see your score."))
+    how = "" if _choices_change(problem) else f"{_how(game)} "
+    print(printable(f"{how}Type q to stop early and see your score."))
     try:
         while not game.over:
             arm = _ask(game)
             if arm is None:
                 return
             move = game.choose(arm)
+            if problem.roles.decisions and game.t:  # The reward comes with the last.
+                continue
             seen = f" ({assignments(move.feedback)})" if move.feedback else ""
             ended = " The round is over." if problem.sequential and not game.t else ""
             print(printable(f"You got {number(move.reward)}{seen}. Your score is {number(game.score)}.{ended}"))
@@ -137,12 +156,21 @@ def _converse(game: GameSession) -> None:
         print("\nStopped.")
 
 
+def _choices_change(problem: Problem) -> bool:
+    """Whether each step must list its own."""
+    return problem.masked or bool(problem.roles.decisions)
+
+
 def _ask(game: GameSession) -> int | None:
     """The next action, or None to stop. A slip costs no turn."""
     step = f", step {game.t + 1}" if game.problem.sequential else ""
+    if game.problem.roles.decisions:
+        step = f", decision {game.t + 1} of {game.problem.horizon}: {printable(game.stage.arms.targets[0])}"
     print(f"\nRound {game.finished_rounds + 1} of {game.rounds}{step}")
     for line in game.scene.splitlines():
         print(printable(line))
+    if _choices_change(game.problem):
+        print(printable(_how(game)))
     gut = "" if game.gut is None else f"Your gut says {game.labels[game.gut]}. "
     while True:
         text = input(printable(f"{gut}Your choice: ")).strip()

@@ -1,9 +1,12 @@
 """A problem played by hand. The game is the simulator itself, so one seed meets the same noise whatever is played."""
 
 import contextlib
+import itertools
 import math
 import textwrap
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +15,9 @@ import polars as pl
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.printing import frame, number, to_terminal
+from woulda.envs.intervened import Stage
 from woulda.envs.naming import arm_values
+from woulda.envs.observations import InformationSets
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import Options, Simulator
 from woulda.envs.task import episode_limit
@@ -29,7 +34,10 @@ _WIDTH = 100
 
 
 class Move(NamedTuple):
-    """One step that was played. `values` holds what was seen and what was hidden."""
+    """One step that was played. `values` holds what was seen and what was hidden.
+
+    Of several decisions, only the last shows what was hidden.
+    """
 
     episode: int
     t: int
@@ -55,10 +63,10 @@ class GameSession:
         self.seed = seed
         self.moves: list[Move] = []
         self.finished_rounds = 0
-        self.labels = [str(value) for value in arm_values(problem.arms)]
+        self._labels = [[str(value) for value in arm_values(stage.arms)] for stage in problem.intervened.stages]
         self.hidden = problem.hidden_causes
-        self._shown = [name for name, shape in problem.observations.shapes.items() if not shape]
-        self._shown += self.hidden[:_CAUSES_REVEALED]
+        seen = {} if problem.roles.decisions else problem.observations.shapes
+        self._shown = [name for name, shape in seen.items() if not shape] + self.hidden[:_CAUSES_REVEALED]
         self._simulator = problem.simulate([0], seed, Options(record=tuple(self._shown)))
 
     @property
@@ -72,6 +80,22 @@ class GameSession:
         return int(self._simulator.t[0])
 
     @property
+    def stage(self) -> Stage:
+        """The present decision."""
+        return self.problem.intervened.stages[self._turn(self.t)]
+
+    @property
+    def labels(self) -> list[str]:
+        """What the present decision's actions are called."""
+        return self._labels[self._turn(self.t)]
+
+    @property
+    def allowed(self) -> list[int]:
+        """The numbers of those that may be played now."""
+        mask = self._simulator.mask
+        return list(range(len(self.labels))) if mask is None else np.flatnonzero(mask[0]).tolist()
+
+    @property
     def gut(self) -> int | None:
         """The action that the player is about to take unthinkingly, if the problem lets them know it."""
         return int(self._simulator.natural[0]) if self.problem.reveals_intent else None
@@ -79,7 +103,7 @@ class GameSession:
     @property
     def scene(self) -> str:
         """What the player sees before choosing. The problem's own drawing is given only the observed variables."""
-        seen = {name: rows[0] for name, rows in self.problem.observations.decode(self._simulator.obs).items()}
+        seen = self._seen()
         if self.problem.hooks.text:
             with contextlib.suppress(KeyError):
                 return self.problem.hooks.text(seen)
@@ -89,6 +113,16 @@ class GameSession:
     def score(self) -> float:
         """The sum of the rewards so far, discounted within each round."""
         return float(sum(move.reward * self.problem.discount**move.t for move in self.moves))
+
+    def require_allowed(self, arm: int) -> None:
+        """Refuse an action that is ruled out now.
+
+        Args:
+            arm: Its number.
+        """
+        if self.problem.masked and arm in range(len(self.labels)) and arm not in self.allowed:
+            choices = listing(self.labels[each] for each in self.allowed)
+            raise WouldaError(f"{self.labels[arm]!r} is ruled out here. Choose one of {choices}.")
 
     def choose(self, arm: int) -> Move:
         """Play one action.
@@ -101,17 +135,26 @@ class GameSession:
         """
         if self.over:
             raise WouldaError(f"The game is over after {self.rounds} rounds. Ask for more with rounds=.")
+        problem = self.problem
         t = self.t
+        self.require_allowed(arm)
         gut = int(self._simulator.natural[0])
-        step = self._simulator.step([arm])
-        values = {name: self._simulator.recorded[name][0].item() for name in self._shown}
-        feedback = {name: rows[0] for name, rows in step.feedback.items() if name != self.problem.roles.reward}
+        seen = self._seen() if problem.roles.decisions else {}
+        step = self._simulator.step(self.stage.arms.check([arm], 1))
+        values = {name: value.item() for name, value in seen.items() if not value.ndim}
+        feedback = {}
+        if step.terminated[0] or not problem.roles.decisions:
+            values |= {name: self._simulator.recorded[name][0].item() for name in self._shown}
+            feedback = {name: step.feedback[name][0] for name in problem.feedback if name != problem.reward}
         self.moves.append(Move(self.finished_rounds, t, gut, arm, float(step.reward[0]), values, feedback))
         self.finished_rounds += int(step.terminated[0] or step.truncated[0])
         return self.moves[-1]
 
     def table(self, last: int | None = None) -> pl.DataFrame:
         """Each step with its hidden causes, and what each action would have paid at that very step.
+
+        For one of several decisions, that is what the round would have paid, with the player's other choices as they
+        were, for its first five values. An action that was ruled out is left blank.
 
         Args:
             last: How many of the last steps to show. By default, all.
@@ -122,7 +165,9 @@ class GameSession:
         moves = self.moves[-last:] if last else self.moves
         if not moves:
             return frame([])
-        others = {f"if {self.labels[arm]}": self._instead(moves, arm) for arm in self._compared()}
+        if self.problem.roles.decisions:
+            return self._table_of_decisions(moves)
+        others = {f"if {self.labels[arm]}": self._instead(moves, arm) for (arm,) in self._compared()}
         rows = []
         for place, move in enumerate(moves):
             row: dict[str, object] = {"round": move.episode + 1}
@@ -141,13 +186,23 @@ class GameSession:
         """The score of the player, and of other ways to play the same rounds with the very same noise."""
         if not self.moves:
             return {"you": 0.0}
-        natural = "following your gut" if self.problem.roles.action else "setting nothing"
+        problem = self.problem
+        natural = "setting nothing" if problem.roles.intervene else "following your gut"
         scores = {"you": self.score, natural: self._score_of(lambda simulator: simulator.natural)}
-        table = self.problem.truth.table
-        if table is not None:
-            scores["the best policy"] = self._score_of(lambda simulator: table.gap[simulator.situation].argmin(axis=1))
-        for arm in self._compared():
-            scores[f"always {self.labels[arm]}"] = self._score_of(_always(arm))
+        table = problem.truth.table
+        if problem.roles.decisions:
+            with contextlib.suppress(WouldaError):  # No table may hold it.
+                best = problem.optimum.policy_with_intent
+                way = "the best policy found" if problem.optimum.kind == "local optimum" else "the best policy"
+                scores[way] = self._score_of(lambda simulator: simulator.ask(best).actions)
+        elif table is not None:
+            scores["the best policy"] = self._score_of(partial(_least_regret, table.gap))
+        for plan in self._compared():
+            chosen = [labels[arm] for labels, arm in zip(self._labels, plan, strict=True)]
+            if problem.roles.decisions:
+                chosen = [f"{name} = {label}" for name, label in zip(problem.arms.targets, chosen, strict=True)]
+            way = f"always {', '.join(chosen)}{', where allowed' if problem.masked else ''}"
+            scores[way] = self._score_of(partial(_by_plan, plan))
         return scores
 
     def report(self) -> str:
@@ -157,12 +212,42 @@ class GameSession:
     def __repr__(self) -> str:
         return f"<Game of {self.problem.name!r}: {self.score:.4g} in {self.finished_rounds} of {self.rounds} rounds>"
 
-    def _compared(self) -> list[int]:
-        """Every action or, where they are many, those that the player chose most."""
-        if len(self.labels) <= _ACTIONS_COMPARED:
-            return list(range(len(self.labels)))
-        arms, counts = np.unique([move.arm for move in self.moves], return_counts=True)
-        return sorted(arms[np.argsort(-counts, kind="stable")[:_ACTIONS_COMPARED]].tolist())
+    def _turn(self, t: int) -> int:
+        """The number of the decision that a step makes."""
+        return t % len(self._labels)
+
+    def _seen(self) -> dict[str, Array]:
+        observations, obs = self.problem.observations, self._simulator.obs
+        own = observations.own(self.t, obs) if isinstance(observations, InformationSets) else obs
+        return {name: rows[0] for name, rows in self.stage.observations.decode(own).items()}
+
+    def _compared(self) -> list[tuple[int, ...]]:
+        """Every plan of an action for each decision or, where they are many, those that the player chose most."""
+        sizes = [len(labels) for labels in self._labels]
+        if math.prod(sizes) <= _ACTIONS_COMPARED:
+            return list(itertools.product(*map(range, sizes)))
+        arms = [move.arm for move in self.moves]
+        counts = Counter(sorted(zip(*(arms[turn :: len(sizes)] for turn in range(len(sizes))), strict=False)))
+        return sorted(plan for plan, _ in counts.most_common(_ACTIONS_COMPARED))
+
+    def _table_of_decisions(self, moves: list[Move]) -> pl.DataFrame:
+        """A round that the player left unfinished has no reward, and shows nothing hidden."""
+        turns = len(self._labels)
+        done = [move for move in moves if move.episode < self.finished_rounds]
+        paid = [self._round_instead(done, arm) for arm in range(min(len(self.problem.arms), _ACTIONS_COMPARED))]
+        rows = []
+        for place, move in enumerate(moves):
+            labels = self._labels[move.t]
+            sees = self.problem.decisions[move.t].sees
+            row: dict[str, object] = {"round": move.episode + 1, "decision": self.problem.arms.targets[move.t]}
+            end = self.moves[(move.episode + 1) * turns - 1] if place < len(done) else None
+            row |= {f"{name} " if name in row else name: end and end.values[name] for name in self._shown}
+            row["you saw"] = assignments({name: move.values[name] for name in sees if name in move.values})
+            row |= {"gut feeling": labels[move.gut], "you chose": labels[move.arm], "you got": end and end.reward}
+            others = [(label, rewards[place]) for label, rewards in zip(labels, paid, strict=False) if end]
+            shown = [f"{label}: {number(reward)}" for label, reward in others if not math.isnan(reward)]
+            rows.append(row | {"with each choice": ", ".join(shown)})
+        return frame(rows)
 
     def _again(self, episodes: Array, situation: tuple[tuple[str, ...], ...] = ()) -> Simulator:
         """These rounds from their starts, side by side."""
@@ -186,15 +271,32 @@ class GameSession:
         return score
 
     def _instead(self, moves: list[Move], arm: int) -> Array:
-        """The reward of each move, had the player come to it in the same way and then chosen `arm`."""
+        """The reward of each move, had the player come to it in the same way and then chosen `arm`, if allowed."""
         episodes, steps = np.array([(move.episode, move.t) for move in moves]).T
         played = np.array([move.arm for move in self.moves])
         first = np.searchsorted([move.episode for move in self.moves], episodes)
         simulator = self._again(episodes)
         paid = np.zeros(len(moves))
         for t in range(steps.max() + 1):
-            reward = simulator.step(np.where(t < steps, played[first + np.minimum(t, steps)], arm)).reward
+            wanted = np.where(t < steps, played[first + np.minimum(t, steps)], arm)
+            actions = _where_allowed(simulator, wanted)
+            reward = np.where(actions == wanted, simulator.step(actions).reward, np.nan)
             paid[t == steps] = reward[t == steps]
+        return paid
+
+    def _round_instead(self, moves: list[Move], arm: int) -> Array:
+        """The reward of each move's whole round of decisions, had that one alone been `arm`, if all were allowed."""
+        if not moves:
+            return np.zeros(0)
+        turns = len(self._labels)
+        episodes, steps = np.array([(move.episode, move.t) for move in moves]).T
+        played = np.array([move.arm for move in self.moves])
+        simulator = self._again(episodes)
+        paid = np.zeros(len(moves))
+        for t in range(turns):
+            wanted = np.where(t == steps, arm, played[episodes * turns + t])
+            actions = _where_allowed(simulator, wanted)
+            paid += np.where(actions == wanted, simulator.step(actions).reward, np.nan)
         return paid
 
 
@@ -208,8 +310,19 @@ def counted_rounds(rounds: int) -> str:
     return "1 round" if rounds == 1 else f"{rounds} rounds"
 
 
-def _always(arm: int) -> Callable[[Simulator], Array]:
-    return lambda simulator: np.full(simulator.size, arm)
+def _where_allowed(simulator: Simulator, wanted: Array) -> Array:
+    """These actions, and the natural one in the place of any that is ruled out."""
+    mask = simulator.mask
+    return wanted if mask is None else np.where(mask[np.arange(simulator.size), wanted], wanted, simulator.natural)
+
+
+def _by_plan(plan: Sequence[int], simulator: Simulator) -> Array:
+    return _where_allowed(simulator, np.array(plan)[simulator.t % len(plan)])
+
+
+def _least_regret(gap: Array, simulator: Simulator) -> Array:
+    gaps, mask = gap[simulator.situation], simulator.mask
+    return np.asarray((gaps if mask is None else np.where(mask, gaps, np.inf)).argmin(axis=1))
 
 
 def _debrief(game: GameSession) -> str:
@@ -234,7 +347,7 @@ def _optima(game: GameSession) -> str:
     said += "."
     if rounds != game.finished_rounds:
         said += " You left the last one early, and the optima are for whole rounds."
-    if problem.roles.action:
+    if not problem.roles.intervene:
         ways = "following the gut", "the best policy that ignores the gut", "the best policy that uses the gut"
     else:
         ways = "setting nothing", "the best policy", "the same: there is no gut feeling"
@@ -257,7 +370,10 @@ def _same_luck(game: GameSession) -> str:
 
 def _steps(game: GameSession) -> str:
     which = f"Your last {_STEPS_REPORTED} steps" if len(game.moves) > _STEPS_REPORTED else "Step by step"
-    return f"{which}, with what other choices would have paid:\n\n{to_terminal(game.table(_STEPS_REPORTED))}"
+    paid = "what other choices would have paid"
+    if game.problem.roles.decisions:
+        paid = "what the round would have paid had you changed only that choice"
+    return f"{which}, with {paid}:\n\n{to_terminal(game.table(_STEPS_REPORTED))}"
 
 
 def _causes(game: GameSession) -> str:

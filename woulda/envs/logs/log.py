@@ -80,7 +80,7 @@ class Log:
         action: What was done.
         reward: What it earned.
         context: What was seen before acting. A column `next_NAME` holds what `NAME` showed after the step.
-        decisions: Instead of those `action` and `context`, each decision in order, with what was seen before it.
+        decisions: Instead of `action` and `context`, each decision in order, with what was seen before it.
         propensity: The probability that the behaviour policy gave to the action that it took.
         episode: What tells the episodes apart.
         step: The order of an episode's rows, if they are not in order of time.
@@ -389,6 +389,9 @@ class Log:
         if not isinstance(read, pl.DataFrame):
             read = read_as_written(read, encoding=roles.pop("encoding", None), sheet=roles.pop("sheet", None))
         kept = self.roles
+        if roles.get("decisions"):  # They take the place of these.
+            kept.pop("action", None)
+            kept.pop("context", None)
         kept["categorical"] = [name for name in self.categorical if columns.find(read.columns, name)]
         log = Log(read, **(kept | roles))
         if table is None or isinstance(table, pl.DataFrame):  # made from this log's table, which has the numbers
