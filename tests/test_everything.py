@@ -21,7 +21,9 @@ from woulda.experiments.play import Setting, check, play
 ROOT = Path(__file__).parents[1]
 OPTIONS = {"fixed": {"policy": "uniform"}}
 # Quick settings for the slow agents. They change how well an agent learns, and not which problems it takes.
-OPTIONS |= {name: {"policy_kwargs": {"net_arch": [4]}, "n_envs": 4} for name in ("ppo", "a2c", "dqn", "sac")}
+OPTIONS |= {
+    name: {"policy_kwargs": {"net_arch": [4]}, "n_envs": 4} for name in ("ppo", "maskable-ppo", "a2c", "dqn", "sac")
+}
 load = cache(woulda.Problem.load)
 
 

@@ -25,7 +25,11 @@ def shop(budget="categorical([0.3, 0.3, 0.4])", reward="bernoulli(means[X])", **
 
 
 SHOP = shop()
-WILDCATTER = Problem.load("oil-wildcatter")
+UNEVEN = Problem(
+    SCM(values={"A": [0, 1], "B": [0, 1, 2, 3]}, equations={"A": "0", "B": "0", "Y": "A"}),
+    decisions={"A": [], "B": ["A"]},
+    reward="Y",
+)
 LEARNERS = [
     "thompson",
     "causal-thompson",
@@ -57,7 +61,9 @@ def test_learners_find_the_best_allowed_arm(agent):
 
 @pytest.mark.parametrize("agent", ["random", "thompson", "ucb", "epsilon-greedy", "exp3"])
 @pytest.mark.parametrize("observe", [True, False])
-@pytest.mark.parametrize("problem", [SHOP, shop(reward="normal(means[X], 1)"), WILDCATTER], ids=lambda each: "")
+@pytest.mark.parametrize(
+    "problem", [SHOP, shop(reward="normal(means[X], 1)"), UNEVEN], ids=["wins", "normal", "decisions"]
+)
 def test_the_fused_loop_masks_just_as_the_plain_one_does(agent, observe, problem):
     if agent == "exp3" and not np.isfinite(problem.reward_range).all():
         agent = "auto"
@@ -85,9 +91,7 @@ def test_exploration_is_uniform_over_the_allowed_arms(agent):
 
 
 def test_random_play_is_uniform_over_each_decisions_own_values():
-    scm = SCM(values={"A": [0, 1], "B": [0, 1, 2, 3]}, equations={"A": "0", "B": "0", "Y": "A"})
-    problem = Problem(scm, decisions={"A": [], "B": ["A"]}, reward="Y")
-    finals = play(Setting(problem, AgentSpec.parse("random"), 400), range(20)).finals
+    finals = play(Setting(UNEVEN, AgentSpec.parse("random"), 400), range(20)).finals
     assert [2 * finals["reward"].mean(), finals["final_return"].mean()] == pytest.approx([0.5, 0.5], abs=0.04)
 
 

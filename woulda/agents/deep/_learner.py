@@ -6,27 +6,27 @@ import os
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import stable_baselines3
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import HumanOutputFormat, Logger
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
 from woulda._base.saving import write_whole
-from woulda.agents.base import BaseAgent, Environment
+from woulda.agents.base import BaseAgent, Environment, allowed_arms
 from woulda.agents.deep._vec_env import MatchVecEnv, PolicyInput
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError, suggest
 
-_OURS = ("self", "env", "seed", "_init_setup_model")
+_OURS = ("env", "seed", "_init_setup_model")
 _GLOBAL_GENERATORS = threading.RLock()
 
 
@@ -36,6 +36,7 @@ class DeepLearner(BaseAgent):
     def __init__(
         self,
         algorithm: str,
+        kind: Callable[..., BaseAlgorithm],
         briefing: Briefing,
         rng: BatchRng,
         copies: int,
@@ -44,8 +45,7 @@ class DeepLearner(BaseAgent):
         save: str | None,
         learn: bool,
     ) -> None:
-        kind = getattr(stable_baselines3, algorithm.upper())
-        known = [name for name in inspect.signature(kind.__init__).parameters if name not in _OURS]
+        known = [name for name in inspect.signature(kind).parameters if name not in _OURS]
         for name in settings:
             if name not in known:
                 raise WouldaError(
@@ -81,11 +81,13 @@ class DeepLearner(BaseAgent):
             weights = fingerprint([tensor.numpy(force=True) for tensor in self.model.policy.state_dict().values()])
             self.save(Path(self._folder, f"{self._file}-{weights[:8]}.zip"))
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         """The policy's most likely actions."""
         if self.briefing.intent and intent is None:
             raise WouldaError("This agent was trained with its intent, and was asked without it. Give the intent.")
-        actions, _ = self.model.predict(self._test_input(obs, intent, t), deterministic=True)
+        allowed = allowed_arms(self.briefing, obs, mask)
+        masks: dict[str, Any] = {} if allowed is None else {"action_masks": allowed}
+        actions, _ = self.model.predict(self._test_input(obs, intent, t), deterministic=True, **masks)
         self._test_input.last_action = actions
         return np.asarray(actions)
 

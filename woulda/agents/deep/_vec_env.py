@@ -1,5 +1,6 @@
 """Stable-Baselines3's `VecEnv` over a batch of runs."""
 
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ class _BatchVecEnv(VecEnv):
         self.render_mode = mode
         super().__init__(copies, observations, actions)
 
+    @abstractmethod
+    def action_masks(self) -> Array:
+        """Whether each action is allowed next, as `[copy, action]`."""
+
     def step_async(self, actions: Array) -> None:
         self._actions = actions
 
@@ -45,7 +50,9 @@ class _BatchVecEnv(VecEnv):
         )
 
     def env_method(self, method_name: str, *method_args: Any, indices: Any = None, **method_kwargs: Any) -> list[Any]:
-        raise _NoAttributeError(f"The copies are rows of one simulator, so they have no method {method_name!r}.")
+        if method_name != "action_masks":
+            raise _NoAttributeError(f"The copies are rows of one simulator, so they have no method {method_name!r}.")
+        return list(self.action_masks()[list(self._get_indices(indices))])
 
     def env_is_wrapped(self, wrapper_class: Any, indices: Any = None) -> list[bool]:
         return [False for _ in self._get_indices(indices)]
@@ -74,7 +81,7 @@ class ProblemVecEnv(_BatchVecEnv):
     def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
         view = self._view
         simulator = self._view.simulator
-        actions = self.problem.arms.check(self._actions, self.num_envs)
+        actions = view.checked(self._actions)
         reward, feedback, last_obs, last_natural, _ = simulator.play(actions)
         natural, ended = simulator.natural, simulator.ended
         infos = self._infos(natural)
@@ -85,13 +92,19 @@ class ProblemVecEnv(_BatchVecEnv):
         _mark_ends(infos, ended, ended == TRUNCATED, view.encode(last_obs, last_natural))
         return view.encode(simulator.obs, natural), reward.astype(np.float32), ended != 0, infos
 
+    def action_masks(self) -> Array:
+        return self._view.action_masks()
+
     def get_images(self) -> list[Any]:
         return self._view.frames()
 
     def _infos(self, natural: Array) -> list[dict[str, Any]]:
-        if self._view.shows_natural:
-            return [{"natural_action": action} for action in natural.tolist()]
-        return [{} for _ in natural]
+        view = self._view
+        infos = [{"natural_action": each} for each in natural.tolist()] if view.shows_natural else [{} for _ in natural]
+        if view.shows_mask:
+            for info, mask in zip(infos, view.shown_mask(view.simulator.obs), strict=True):
+                info["action_mask"] = mask
+        return infos
 
 
 class PolicyInput:
@@ -117,6 +130,7 @@ class MatchVecEnv(_BatchVecEnv):
 
     def __init__(self, briefing: Briefing, copies: int) -> None:
         self._input = PolicyInput(briefing, copies)
+        self._arms = len(briefing.arms)
         super().__init__(copies, self._input.space, briefing.action_space, None)
 
     def connect(self, env: Environment) -> None:
@@ -129,6 +143,10 @@ class MatchVecEnv(_BatchVecEnv):
 
     def reset(self) -> Array:
         return self._input(*self._env.seen())
+
+    def action_masks(self) -> Array:
+        mask = self._env.mask
+        return np.ones((self.num_envs, self._arms), bool) if mask is None else mask
 
     def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
         self._input.last_action = self._actions

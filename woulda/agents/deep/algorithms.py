@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
 Copies = Annotated[int, Field(ge=1, le=4096)]
+_CONTRIBUTED = {"maskable-ppo": ("sb3_contrib", "MaskablePPO")}
 
 
 @agent("ppo", batch=1)
@@ -26,8 +27,14 @@ def ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -
 
     Its rollouts default to a twentieth of the run, up to the library's 2,048 steps, so that short runs learn too.
     """
-    rollout = 64 * min(max(briefing.steps // 20 // 64, 1), 32)
-    return _learner("ppo", briefing, rng, n_envs, {"n_steps": max(rollout // n_envs, 2)} | options)
+    return _learner("ppo", briefing, rng, n_envs, _rollout(briefing, n_envs) | options)
+
+
+@agent("maskable-ppo", batch=1, masks=True)
+def maskable_ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
+    """`ppo` that gives ruled-out actions no probability (Huang and Ontañón, 2022), from sb3-contrib."""
+    require(len(briefing.arms), "a finite set of actions. Use 'sac' or 'ppo'")
+    return _learner("maskable-ppo", briefing, rng, n_envs, _rollout(briefing, n_envs) | options)
 
 
 @agent("a2c", batch=1)
@@ -86,12 +93,18 @@ def sb3_env(
     return ProblemVecEnv(View(problem, n_envs, intent, render_mode, parameters), seed)
 
 
+def _rollout(briefing: Briefing, copies: int) -> dict[str, Any]:
+    steps = 64 * min(max(briefing.steps // 20 // 64, 1), 32)
+    return {"n_steps": max(steps // copies, 2)}
+
+
 def _buffer(briefing: Briefing, copies: int) -> dict[str, Any]:
     return {"buffer_size": min(briefing.steps + copies, 1_000_000)}
 
 
 def _learner(algorithm: str, briefing: Briefing, rng: BatchRng, copies: int, options: dict[str, Any]) -> BaseAgent:
-    import_extra("stable_baselines3", "deep", f"The agent {algorithm!r}")
+    library, name = _CONTRIBUTED.get(algorithm, ("stable_baselines3", algorithm.upper()))
+    kind = getattr(import_extra(library, "deep", f"The agent {algorithm!r}"), name)
     from woulda.agents.deep._learner import DeepLearner
 
     require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
@@ -99,4 +112,4 @@ def _learner(algorithm: str, briefing: Briefing, rng: BatchRng, copies: int, opt
     save = options.pop("save", None)
     learn = options.pop("learn", True)
     gamma = briefing.discount if briefing.discount < 1 or briefing.horizon else 0.99
-    return DeepLearner(algorithm, briefing, rng, copies, {"gamma": gamma} | options, load, save, learn)
+    return DeepLearner(algorithm, kind, briefing, rng, copies, {"gamma": gamma} | options, load, save, learn)

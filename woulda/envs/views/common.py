@@ -25,7 +25,7 @@ from woulda.envs.observations import Observations, unbounded_box
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
-from woulda.envs.simulator.compiled import CompiledSimulator
+from woulda.envs.simulator.compiled import NOW, CompiledSimulator
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
@@ -110,6 +110,7 @@ class View:
         self.intent = intent
         self.render_mode = render_mode
         self.shows_natural = problem.roles.intent
+        self.shows_mask = problem.intervened.has_mask
         self.encode = Encoding(problem.observations, problem.arms, intent)
         self.observation_space = self.encode.space()
         self.action_space = problem.arms.space()
@@ -142,6 +143,32 @@ class View:
         else:
             self.simulator = self.problem.simulate(runs, 0, self._options._replace(episode=episodes))
             self.seeded = True
+
+    def action_masks(self) -> Array:
+        """Which actions each copy may take next, as `[copy, action]`."""
+        if not self.seeded:
+            raise gymnasium.error.ResetNeeded("Call reset before action_masks.")
+        if not len(self.problem.arms):
+            raise WouldaError(
+                f"{self.problem.name!r} has continuous actions, which no mask lists. Play it without one."
+            )
+        mask = self.simulator.mask_at(NOW)
+        return np.ones((self.copies, len(self.problem.arms)), bool) if mask is None else mask
+
+    def shown_mask(self, obs: Array) -> Array:
+        """The `info["action_mask"]` of the simulator's observations, as `Discrete.sample` takes it."""
+        return self.problem.intervened.mask(obs).view(np.int8)
+
+    def checked(self, actions: object, ignored: Array | None = None) -> Array:
+        """An action for each copy, if they are valid and, unless the copy is `ignored`, allowed."""
+        checked = self.problem.arms.check(actions, self.copies)
+        if self.problem.masked:
+            mask = self.action_masks()
+            try:
+                self.simulator.require_allowed(checked, mask if ignored is None else mask | ignored[:, None])
+            except WouldaError as error:
+                raise WouldaError(f'{error} Choose within info["action_mask"] or action_masks().') from None
+        return checked
 
     def frames(self, ended: Array | bool = False) -> list[Any]:
         """A picture or a text for each copy: as it is before its next action or, if `ended`, as its episode left it."""

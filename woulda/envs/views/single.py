@@ -6,8 +6,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.envs.simulator.compiled import LAST, NOW, CompiledSimulator
-from woulda.envs.simulator.episodes import ACTION, ENDED, TERMINATED, TRUNCATED
+from woulda.envs.simulator.episodes import ACTION, ENDED, OBS, TERMINATED, TRUNCATED
 from woulda.envs.views.common import ShowsLimit, Source, View, fresh_seed
 from woulda.scm_core.kernels import PAID
 
@@ -18,7 +19,7 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
     """Any problem as an environment.
 
     `info["natural_action"]` is what would be done next if the agent did not choose, and `info["feedback"]` holds the
-    variables that a step reveals.
+    variables that a step reveals. Where not every action is always allowed, `info["action_mask"]` says which are.
 
     Args:
         path: A problem, a model file or a catalogue name.
@@ -49,6 +50,9 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
         self._intents = view.encode.intents
         self._intent = intent
         self._shows_natural = view.shows_natural
+        self._shows_mask = view.shows_mask
+        self._masked = problem.masked
+        self._allowed = problem.allowed
         self._has_feedback = bool(problem.feedback)
         self._indexed = bool(problem.observations.count and (self._arms or not intent))
         self._is_bare_vector = not problem.observations.count and not intent
@@ -73,14 +77,14 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
         if not self._view.seeded:
             raise gymnasium.error.ResetNeeded("Call reset before step.")
         simulator = self._view.simulator
-        if type(action) in _INTEGERS and 0 <= action < self._arms:
+        if type(action) in _INTEGERS and 0 <= action < self._arms and not (self._masked and self._doubts(action)):
             simulator.state[ACTION, 0] = action
             status = simulator.advance()
             if status:
                 raise simulator.error(status)
         else:
             batch = action if isinstance(action, np.ndarray) and action.ndim else [action]
-            simulator.act(simulator.task.arms.check(batch, 1))
+            simulator.act(self._view.checked(batch))
         ended = simulator.state.item(ENDED)
         self._ended = ended
         obs, info = self._show(simulator, LAST)
@@ -88,9 +92,17 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
             info["feedback"] = simulator.feedback_of_first()
         return obs, simulator.reals.item(PAID), ended == TERMINATED, ended == TRUNCATED, info
 
+    def action_masks(self) -> Array:
+        """Whether each action is allowed next, as sb3-contrib's `MaskablePPO` asks."""
+        return np.asarray(self._view.action_masks()[0])
+
     def render(self) -> Any:
         """The run as it stands now."""
         return self._view.frames(self._ended)[0] if self.render_mode else None
+
+    def _doubts(self, action: int) -> bool:
+        """Whether an action needs the full check, since no table allows it."""
+        return self._allowed is None or not self._allowed.item(self._view.simulator.state.item(OBS), action)
 
     def _show(self, simulator: CompiledSimulator, when: int) -> tuple[Any, dict[str, Any]]:
         """The observation and its info. The two usual kinds are read directly, which spares several small arrays."""
@@ -102,7 +114,10 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
             obs = seen[0].astype(np.float32)
         else:
             obs = self._view.encode(seen, naturals)[0]
-        return obs, {"natural_action": natural} if self._shows_natural else {}
+        info: dict[str, Any] = {"natural_action": natural} if self._shows_natural else {}
+        if self._shows_mask:
+            info["action_mask"] = self._view.shown_mask(seen)[0]
+        return obs, info
 
 
 def _limit_given_to_make(env: ModelEnv) -> int | None:

@@ -54,7 +54,7 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
         self._mode = AutoresetMode(autoreset_mode)
         self._waiting = np.zeros(num_envs, bool)  # for a reset, after an episode that has ended
         self._everywhere = np.ones(num_envs, bool)
-        self._masks = [f"_{name}" for name in view.problem.feedback]
+        self._fed_keys = [f"_{name}" for name in view.problem.feedback]
         self.num_envs = num_envs
         self.render_mode = render_mode
         self.metadata = {"autoreset_mode": self._mode, "render_modes": view.render_modes, "render_fps": 4}
@@ -88,7 +88,7 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
         obs = view.encode(seen, natural)
         if self._waiting.any():
             obs[self._waiting] = self._last[self._waiting]
-        return obs, self._info(natural, chosen, {}, chosen)
+        return obs, self._info(seen, natural, chosen, {}, chosen)
 
     def step(self, actions: Any) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
         """Play one action in each copy."""
@@ -99,7 +99,7 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
                 "Call reset before step, and after an episode ends if autoreset is disabled."
             )
         simulator = view.simulator
-        reward = simulator.act(view.problem.arms.check(actions, self.num_envs))
+        reward = simulator.act(view.checked(actions, ignored=waiting))
         feedback = simulator.feedback()
         outcome = simulator.state[ENDED]
         terminated = outcome == TERMINATED
@@ -110,39 +110,49 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
             seen, natural = simulator.shown[NOW]
             (rows,) = ended.nonzero()
             going_on = feedback if len(rows) < len(ended) else {}
-            info = self._info(natural, self._everywhere, going_on, ~ended)
+            info = self._info(seen, natural, self._everywhere, going_on, ~ended)
             if len(rows):
                 info["final_obs"] = self._final_obs(last, last_natural, rows)
                 info["_final_obs"] = ended.copy()
-                info["final_info"] = self._info(last_natural, ended, feedback, ended.copy())
+                info["final_info"] = self._info(last, last_natural, ended, feedback, ended.copy())
                 info["_final_info"] = ended
             return view.encode(seen, natural), reward, terminated, truncated, info
         obs = view.encode(last, last_natural)
-        natural = last_natural.copy()
+        last, natural = last.copy(), last_natural.copy()
         stepped = ~waiting
         if waiting.any():  # These were to spend the step on their reset, so they go back: their noise is the same.
             simulator.restart(waiting, skip=-ended.astype(np.int32))
             seen, first = simulator.shown[NOW]
             obs[waiting] = view.encode(seen, first)[waiting]
             natural[waiting] = first[waiting]
+            last[waiting] = seen[waiting]
             reward[waiting] = 0
         self._waiting = ended & stepped
         self._last = obs.copy()
-        info = self._info(natural, self._everywhere, feedback if stepped.any() else {}, stepped)
+        info = self._info(last, natural, self._everywhere, feedback if stepped.any() else {}, stepped)
         return obs, reward, terminated & stepped, truncated & stepped, info
+
+    def action_masks(self) -> Array:
+        """Whether each action is allowed next, as `[copy, action]`."""
+        return self._view.action_masks()
 
     def render(self) -> Any:
         """Each copy as it stands now."""
         return tuple(self._view.frames(self._waiting)) if self.render_mode else None
 
-    def _info(self, natural: Array, where: Array, feedback: Mapping[str, Array], fed: Array) -> dict[str, Any]:
-        """Gymnasium's layout: each key has a mask `_key`. `where` is the natural action's, and `fed` the feedback's."""
+    def _info(
+        self, seen: Array, natural: Array, where: Array, feedback: Mapping[str, Array], fed: Array
+    ) -> dict[str, Any]:
+        """Gymnasium's layout: each key has a mask `_key`. `fed` is the feedback's, and `where` that of the others."""
         info: dict[str, Any] = {}
         if self._view.shows_natural:
             info["natural_action"] = natural.astype(np.int64 if natural.ndim == 1 else float)
             info["_natural_action"] = where.copy()
+        if self._view.shows_mask:
+            info["action_mask"] = self._view.shown_mask(seen)
+            info["_action_mask"] = where.copy()
         if feedback:
-            info["feedback"] = {**dict.fromkeys(self._masks, fed), **feedback}
+            info["feedback"] = {**dict.fromkeys(self._fed_keys, fed), **feedback}
             info["_feedback"] = fed
         return info
 

@@ -30,7 +30,7 @@ def describe(cells: list[Cell], notes: Notes, known: dict[str, ProblemFacts] | N
         key = cell.recipe.problem_hash
         if key not in problems:
             problems[key] = _facts(cell.setting.problem) if cell.setting else (known or {})[key]
-    libraries = [*_LIBRARIES, *(name for name in ("torch", "stable_baselines3") if name in sys.modules)]
+    libraries = [*_LIBRARIES, *(name for name in ("torch", "stable_baselines3", "sb3_contrib") if name in sys.modules)]
     versions = {name: version(name) for name in libraries} | {"python": platform.python_version()}
     return Manifest(
         format=FORMAT, notes=notes, cells=[cell.stored() for cell in cells], problems=problems, versions=versions
