@@ -58,9 +58,12 @@ def _require_reward(briefing: Briefing, choice: str) -> None:
 
 
 def count_stages(briefing: Briefing) -> int:
-    """How many tables of Q an agent keeps: one for each step of a horizon, or as many as the model needs."""
+    """How many tables of Q an agent keeps: one for each step of a horizon, or as many as the model needs.
+
+    The information sets of several decisions tell their step, so one table serves them all.
+    """
     require_finite(briefing)
-    stages = briefing.horizon or model_stages(briefing)
+    stages = model_stages(briefing) if len(briefing.decisions) > 1 else briefing.horizon or model_stages(briefing)
     cells = stages * briefing.contexts * len(briefing.arms)
     remedy = "Observe less, or shorten the episodes" if _timed(briefing) else "Replace the horizon by a time limit"
     require_room(cells, "values of Q", 1, remedy)
@@ -87,7 +90,7 @@ def planning_depth(briefing: Briefing) -> int:
 
 
 def _timed(briefing: Briefing) -> bool:
-    return "t" in briefing.state and "t" not in briefing.observations.shapes
+    return ("t" in briefing.state or len(briefing.decisions) > 1) and "t" not in briefing.observations.shapes
 
 
 def granted_model(briefing: Briefing) -> Problem:

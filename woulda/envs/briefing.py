@@ -14,6 +14,7 @@ from woulda.envs.interface import BaseProblem
 from woulda.envs.observations import Features, Observations
 from woulda.envs.parent_laws import ParentLaws
 from woulda.envs.problem import Problem
+from woulda.envs.recall import Recall, recall_of
 from woulda.envs.task import Decision
 from woulda.scm_core.graphs.graph import Graph
 
@@ -86,6 +87,7 @@ class Briefing:
         state: What a step takes from earlier ones: `t`, `prev(V)`, or `prev(?)` if V is hidden.
         allowed: Which arms are worth playing at each observation, as `[obs, arm]`, if not all are and it is known. It
             leaves out those that are ruled out, and those past a decision's last value, which stand for that value.
+        recall: How its observation shows the whole history of an episode, if it does.
         features: The problem's own way to turn observations into a policy's input.
         logs: Offline data, if the study grants them and the agent asks for them.
         model: A model of the problem, likewise.
@@ -118,6 +120,7 @@ class Briefing:
     costs: Mapping[str, float]
     state: tuple[str, ...] = ()
     allowed: Array | None = None
+    recall: Recall | None = None
     features: Features | None = None
     logs: Logs | None = None
     model: Problem | None = None
@@ -161,6 +164,7 @@ class Briefing:
             costs=dict(problem.costs),
             state=problem.state,
             allowed=problem.allowed,
+            recall=recall_of(problem.intervened) if isinstance(problem, Problem) else None,
             features=problem.features,
         )
 

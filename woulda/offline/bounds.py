@@ -5,6 +5,7 @@ The functions take counts and sums, with any leading batch axes. Probabilities a
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Protocol, cast
 
 import numpy as np
@@ -69,6 +70,50 @@ def _lower_limit(mean: Array, span: Array, rate: Array) -> Array:
     """A lower confidence limit on a mean of draws from [0, span]: the better of Hoeffding's and Chernoff's."""
     radius = np.sqrt(rate * span * np.clip(2 * mean, 0, span / 2))
     return np.asarray(np.maximum(mean - radius, 0))
+
+
+def history_bounds(
+    visits: Sequence[Array], plays: Sequence[Array], totals: Array, confidence: float | None = None
+) -> list[Array]:
+    """Bound what follows each history under do(its actions), however long a confounder lasts.
+
+    An episode that matched a history until it took another action might have matched the rest, and gone on in any way.
+    Zhang and Bareinboim (2019), "Near-Optimal Reinforcement Learning in Dynamic Treatment Regimes".
+
+    Args:
+        visits: For each step, how many episodes had each history up to its observation, of shape (..., histories).
+            Histories that differ only in their last part are neighbours.
+        plays: The same, up to its action.
+        totals: The sum of the outcomes, from 0 to 1, of each history of the last `plays`.
+        confidence: If given, the bounds are widened for sampling error, so that all hold together with this
+            probability.
+
+    Returns:
+        For each step but the first, the bounds on the probability of its `visits`' last observations, and then those on
+        the mean outcomes. Each has the shape (side, ..., histories).
+
+    Examples:
+        >>> history_bounds([np.array([8])], [np.array([6, 2])], np.array([3, 2]))[0].tolist()
+        [[0.375, 0.25], [0.625, 1.0]]
+    """
+    following = [*visits[1:], totals]
+    claims = 2 * sum(each.shape[-1] for each in following)
+    caution = 0.0 if confidence is None else np.log(claims / (1 - confidence))
+    strayed = np.zeros(visits[0].shape)
+    bounds = []
+    for came, played, went in zip(visits, plays, following, strict=True):
+        possible = _refined(came + strayed, went)
+        matched = _refined(played, went)
+        strayed = possible - matched
+        rounds = np.where(possible > 0, possible, 1.0)
+        above, below = (_lower_limit(part / rounds, np.ones(()), caution / rounds) for part in (went, matched - went))
+        bounds.append(np.array([above, 1 - below]))
+    return bounds
+
+
+def _refined(counts: Array, finer: Array) -> Array:
+    """Each history's count, repeated for the `finer` ones that go on from it."""
+    return counts.repeat(finer.shape[-1] // counts.shape[-1], axis=-1)
 
 
 def bellman_step(

@@ -7,11 +7,12 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda._base.limits import MAX_COMBINATIONS
-from woulda.agents.base import BaseAgent
+from woulda.agents.base import BaseAgent, allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
-from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform
-from woulda.agents.protocol import BatchRng, require, require_finite
+from woulda.agents.kernel_agent import KernelAgent, Turn, count_allowed, draw_uniform, is_allowed
+from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.tabular.histories import forgotten
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
@@ -25,15 +26,19 @@ from woulda.scm_core.language.evaluator import cut_points
 _BATCH_STEPS = 2**20
 
 
-@agent("counterfactual-regret", intent=None, feedback=True, model=None, waits=True)
+@agent("counterfactual-regret", intent=None, feedback=True, model=None, waits=True, masks=True)
 def counterfactual_regret(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Play each action in proportion to how much better it would have done so far (Zinkevich et al., 2007).
 
     Regrets are kept for each step of the horizon, observation and intent. With a granted model, what another action
     would have done comes from replaying the episode. Without one it comes from importance weighting (Lanctot et al.,
     2009), and episode n explores with probability n^(-1/3).
+
+    Where one of several decisions forgets something that matters, each is a player of its own, who answers the
+    others' present policies. They then find a local optimum.
     """
     require_finite(briefing)
+    require_seen_mask(briefing)
     require(briefing.horizon, "episodes of a fixed length. Give the problem a horizon, or use 'q-learning'")
     regrets = np.zeros((briefing.runs, count_stages(briefing), briefing.contexts, len(briefing.arms)))
     if briefing.model is None:
@@ -42,14 +47,15 @@ def counterfactual_regret(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return _Replaying(briefing, rng, regrets)
 
 
-def matched(regrets: Array) -> Array:
+def matched(regrets: Array, allowed: Array | None = None) -> Array:
     """Regret matching (Hart and Mas-Colell, 2000): play in proportion to the positive regrets, or else uniformly.
 
     >>> matched(np.array([[3.0, 1.0, -2.0], [0.0, -1.0, -1.0]])).round(2).tolist()
     [[0.75, 0.25, 0.0], [0.33, 0.33, 0.33]]
     """
-    positive = np.maximum(regrets, 0)
-    positive = np.where(positive.any(axis=-1, keepdims=True), positive, 1.0)
+    playable = 1.0 if allowed is None else allowed
+    positive = np.maximum(regrets, 0) * playable
+    positive = np.where(positive.any(axis=-1, keepdims=True), positive, playable)
     return np.asarray(positive / positive.sum(axis=-1, keepdims=True))
 
 
@@ -57,7 +63,9 @@ class _Replaying(BaseAgent):
     """One lane for each step and action: it gets there by random actions, takes that one, and then follows the policy.
 
     Random actions reach every state with a probability that does not depend on the policy, which is what makes a
-    regret counterfactual. All lanes of an episode share its exogenous noise. Regrets are `[run, t, context, arm]`.
+    regret counterfactual. Where a decision forgets, how it was reached matters, so the lane gets there by the policy,
+    with ever fewer random actions. All lanes of an episode share its exogenous noise. Regrets are
+    `[run, stage, context, arm]`.
     """
 
     def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array) -> None:
@@ -68,19 +76,29 @@ class _Replaying(BaseAgent):
         self.runs = np.arange(briefing.runs)
         self.episodes = np.zeros(briefing.runs, np.int32)
         self.model = granted_model(briefing)
-        _, horizon, _, arms = self.regrets.shape
-        self.cost = horizon**2 * arms  # the replayed steps of one episode
+        self.forgets = bool(forgotten(briefing))
+        self.horizon = briefing.horizon or 0
+        self.cost = self.horizon**2 * len(briefing.arms)  # the replayed steps of one episode
         require(
             self.cost <= MAX_COMBINATIONS,
             f"a squared horizon times arms of at most {MAX_COMBINATIONS:,}. Pass model = false, or use 'cf-gps'",
         )
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        probabilities = matched(self.regrets[self.runs, t, self.briefing.context(obs, intent)])
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        regrets = self.regrets[self._place(self.runs, obs, intent, t)]
+        probabilities = matched(regrets, allowed_arms(self.briefing, obs, mask))
         return np.asarray((self.rng.uniform(1) >= cut_points(probabilities)).sum(axis=1))
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        return self.rng.best(self.regrets[self.runs, t, self.briefing.context(obs, intent)])
+    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        regrets = self.regrets[self._place(self.runs, obs, intent, t)]
+        return self.rng.best(regrets, allowed_arms(self.briefing, obs, mask))
+
+    def _place(self, runs: Array, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array, Array]:
+        return runs, np.minimum(t, self.regrets.shape[1] - 1), self.briefing.context(obs, intent)
+
+    def _allowed(self, obs: Array) -> Array | None:
+        """The model's mask, for steps that are replayed in it."""
+        return None if self.model.allowed is None else self.model.allowed[obs]
 
     def update(self, step: Step) -> None:
         self.buffer.add(step)
@@ -93,17 +111,22 @@ class _Replaying(BaseAgent):
             self.episodes[ended] += 1
 
     def _learn(self, runs: Array, history: History) -> None:
-        _, horizon, _, arms = self.regrets.shape
+        horizon, arms = self.horizon, len(self.briefing.arms)
         numbers = self.rng.runs[runs]
         episodes = self.episodes[runs]
         seed = int(self.rng.key)
         scenario = repeated(abduct_where_possible(self.model, history, numbers, seed, episodes), horizon * arms)
         owner, fork, action = np.indices((len(runs), horizon, arms)).reshape(3, -1)
+        exploring = 1 / np.cbrt(episodes[owner, None] + 1) if self.forgets else np.ones((len(owner), 1))
 
         def policy(obs: Array, intent: Array | None, t: Array) -> Array:
-            probabilities = matched(self.regrets[runs[owner], t, self.briefing.context(obs, intent)])
-            probabilities[t < fork] = 1 / arms
-            probabilities[t == fork] = action[t == fork, None] == np.arange(arms)
+            allowed = self._allowed(obs)
+            probabilities = matched(self.regrets[self._place(runs[owner], obs, intent, t)], allowed)
+            early = t < fork
+            uniform = 1 / arms if allowed is None else matched(np.ones(arms), allowed[early])
+            probabilities[early] = (1 - exploring[early]) * probabilities[early] + exploring[early] * uniform
+            forks = t == fork if allowed is None else (t == fork) & allowed[np.arange(len(t)), action]
+            probabilities[forks] = action[forks, None] == np.arange(arms)
             return probabilities
 
         options = Options(episode=episodes[owner], intent=self.briefing.intent, feedback=False)
@@ -114,9 +137,10 @@ class _Replaying(BaseAgent):
         earned = np.where(since >= 0, replayed.reward * self.briefing.discount ** np.maximum(since, 0), 0)
         values = np.bincount(lane, earned, len(owner)).reshape(-1, arms)
         rows = np.flatnonzero((since == 0) & (action[lane] == 0))
-        place = runs[owner[lane[rows]]], replayed.t[rows], self.briefing.context(replayed.obs, replayed.intent)[rows]
+        place = tuple(each[rows] for each in self._place(runs[owner[lane]], replayed.obs, replayed.intent, replayed.t))
         values = values[lane[rows] // arms]
-        self.regrets[place] += values - (matched(self.regrets[place]) * values).sum(axis=1, keepdims=True)
+        played = matched(self.regrets[place], self._allowed(replayed.obs[rows]))
+        self.regrets[place] += values - (played * values).sum(axis=1, keepdims=True)
 
 
 class _OutcomeSampling(NamedTuple):
@@ -126,7 +150,7 @@ class _OutcomeSampling(NamedTuple):
     from earlier episodes' is (Schmid et al., 2019), so the level of the rewards adds no variance.
     """
 
-    regrets: Array  # [run, t, context, action]; they change only between episodes
+    regrets: Array  # [run, stage, context, action]; they change only between episodes
     episodes: Array  # [run]
     visits: Array  # [run, t]: how many episodes have reached the step
     baselines: Array  # [run, t]: their mean value from there on
@@ -137,10 +161,11 @@ class _OutcomeSampling(NamedTuple):
     behaviour: Array  # and with exploration
     reach: Array  # the product of those so far
     discount: float
+    forgets: bool  # If so, a step's value is divided by its own action's probability alone.
 
 
 def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array) -> KernelAgent:
-    steps = regrets.shape[:2]
+    steps = briefing.runs, briefing.horizon or 0
     state = _OutcomeSampling(
         regrets=regrets,
         episodes=np.zeros(briefing.runs),
@@ -153,32 +178,40 @@ def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array) -> K
         behaviour=np.zeros(steps),
         reach=np.zeros(steps),
         discount=float(briefing.discount),
+        forgets=bool(forgotten(briefing)),
     )
     runs = np.arange(briefing.runs)
-    return KernelAgent(briefing, rng, state, _choose, _learn, lambda context, t: regrets[runs, t, context])
+
+    def guess(context: Array, t: Array) -> Array:
+        return np.asarray(regrets[runs, np.minimum(t, regrets.shape[1] - 1), context])
+
+    return KernelAgent(briefing, rng, state, _choose, _learn, guess)
 
 
 @inplace_kernel
 def _choose(state: _OutcomeSampling, turn: Turn) -> None:
     for run in range(len(turn.t)):
         t = turn.t[run]
-        regrets = state.regrets[run, t, turn.context[run]]
+        regrets = state.regrets[run, min(t, state.regrets.shape[1] - 1), turn.context[run]]
         exploring = 1 / np.cbrt(state.episodes[run] + 1)
         total = 0.0
-        for regret in regrets:
-            total += max(regret, 0.0)
+        for action in range(len(regrets)):
+            total += max(regrets[action], 0.0) * is_allowed(turn, action, run)
+        arms = count_allowed(turn, run)
         level = draw_uniform(turn, run, 0)
         target = behaviour = 0.0
         for action in range(len(regrets)):
+            if not is_allowed(turn, action, run):
+                continue
             turn.action[run] = action
-            target = max(regrets[action], 0.0) / total if total else 1 / len(regrets)
-            behaviour = (1 - exploring) * target + exploring / len(regrets)
+            target = max(regrets[action], 0.0) / total if total else 1 / arms
+            behaviour = (1 - exploring) * target + exploring / arms
             level -= behaviour
             if level < 0:
                 break
         state.target[run, t] = target
         state.behaviour[run, t] = behaviour
-        state.reach[run, t] = behaviour * (state.reach[run, t - 1] if t else 1.0)
+        state.reach[run, t] = behaviour * (state.reach[run, t - 1] if t and not state.forgets else 1.0)
 
 
 @inplace_kernel
@@ -197,7 +230,7 @@ def _learn(state: _OutcomeSampling, turn: Turn) -> None:
             baseline = state.baselines[run, t] if state.visits[run, t] else value
             advantage = value - baseline
             target = state.target[run, t]
-            regrets = state.regrets[run, t, state.context[run, t]]
+            regrets = state.regrets[run, min(t, state.regrets.shape[1] - 1), state.context[run, t]]
             for action in range(len(regrets)):
                 taken = 1.0 if action == state.action[run, t] else 0.0
                 regrets[action] += advantage / state.reach[run, t] * (taken - target)

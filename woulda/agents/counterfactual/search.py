@@ -14,9 +14,10 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda._base.limits import MAX_OBJECTS
-from woulda.agents.base import BaseAgent, FirstEpisodes, interact
+from woulda.agents.base import BaseAgent, FirstEpisodes, allowed_arms, interact
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.learners import PolicyLearner, TableLearner
+from woulda.agents.counterfactual.regret import matched
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
@@ -39,7 +40,7 @@ _SCENARIOS = 10_000  # The default number of draws gives about so many in a run,
 _DRAWS = 16  # but is at most this.
 _ROUNDS = 50  # that the default number of episodes leaves room for
 
-_searches = functools.partial(agent, batch=1, feedback=True, model=True, waits=True)
+_searches = functools.partial(agent, batch=1, feedback=True, model=True, waits=True, masks=True)
 
 
 class _Visit(NamedTuple):
@@ -114,14 +115,16 @@ class GuidedSearch(BaseAgent):
     def model_steps(self) -> int:
         return self._model_steps
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        self._playing.action = _drawn(self.learner.probabilities(self._playing(obs, intent, t)), self.rng)
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        probabilities = self.learner.probabilities(self._playing(obs, intent, t))
+        self._playing.action = _drawn(_within(probabilities, allowed_arms(self.briefing, obs, mask)), self.rng)
         return self._playing.action
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         if len(t) != len(self._judged.action):
             self._judged = _Reading(self.learner, len(t))
-        self._judged.action = self.learner.probabilities(self._judged(obs, intent, t)).argmax(axis=1)
+        probabilities = self.learner.probabilities(self._judged(obs, intent, t))
+        self._judged.action = _within(probabilities, allowed_arms(self.briefing, obs, mask)).argmax(axis=1)
         return np.asarray(self._judged.action)
 
     def update(self, step: Step) -> None:
@@ -195,22 +198,30 @@ class _ExpertMixture:
         make_expert = search.model.hooks.expert
         self._expert = make_expert(self._state()) if make_expert else None
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         lanes = np.flatnonzero(self._rollouts.playing)
         inputs = self._reading(obs, intent, t)[lanes]
-        own = self._search.learner.probabilities(inputs)
+        allowed = None if mask is None else mask[lanes]
+        own = _within(self._search.learner.probabilities(inputs), allowed)
         mixed = own
         if self._expert:
-            mixed = (1 - self._share) * own + self._share * self._expert(self._state())[lanes]
+            mixed = (1 - self._share) * own + self._share * _within(self._expert(self._state())[lanes], allowed)
         actions = _drawn(mixed, self._search.rng)
         chosen = np.arange(len(lanes)), actions
         self.log_ratios[lanes] += np.log(np.maximum(own[chosen], 1e-30) / mixed[chosen])
         self.visits.append(_Visit(inputs, actions, lanes))
+        if mask is not None:  # The lanes that have ended play on too.
+            self._reading.action = mask.argmax(axis=1)
         self._reading.action[lanes] = actions
         return self._reading.action
 
     def _state(self) -> dict[str, Array]:
         return {name: self._simulator.peek(previous(name)) for name in self._search.model.scm.carried}
+
+
+def _within(probabilities: Array, allowed: Array | None) -> Array:
+    """The probabilities given that an arm is allowed. Where none of those has any, they are equal."""
+    return probabilities if allowed is None else matched(probabilities, allowed)
 
 
 def _drawn(probabilities: Array, rng: np.random.Generator) -> Array:
@@ -242,7 +253,7 @@ class FromPrior(GuidedSearch):
     observations = 0
 
 
-@agent("model-planning", tabular=False, intent=None, model=True, waits=True)
+@agent("model-planning", tabular=False, intent=None, model=True, waits=True, masks=True)
 def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
     from woulda.envs.truth import dynamic

@@ -1,19 +1,21 @@
 """What a planner knows: the rewards of each context and arm, and where their steps led."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, Counts, count
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, Counts, count, credit
 from woulda.agents.briefed import model_stages
 from woulda.agents.gamma import draw_gammas, normals_and_uniforms
 from woulda.agents.kernel_agent import Turn
-from woulda.agents.rewards import Scale
+from woulda.agents.rewards import Scale, measure
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
+from woulda.envs.observations import InformationSets
 from woulda.envs.simulator.episodes import TERMINATED
 from woulda.scm_core.philox import ATANH, logarithm
 
@@ -24,6 +26,7 @@ class Experience(NamedTuple):
     `target`, `weight` and `link` are `[run, transition]`. A cell's list starts with the empty transition of the same
     number, and ends at a link of 0. The last step of a horizon is no transition, since it says nothing of what would
     have come next. Where the model has several `stages`, each has contexts of its own, as in `Counts.of`.
+    With several decisions, only the last has rewards, and the others' are measured as 0.
     """
 
     counts: Counts
@@ -32,6 +35,8 @@ class Experience(NamedTuple):
     link: Array
     used: Array  # [run]: how many transitions it has
     values: Array  # [2, target]: scratch space for plans
+    views: Array  # [t]: the first observation of each of several decisions, and then `states`; or empty
+    allowed: Array  # [observation, arm], or empty
     states: int
     intents: int
     horizon: int
@@ -46,6 +51,10 @@ class Experience(NamedTuple):
         states = briefing.observations.count
         stages = model_stages(briefing)
         cells = stages * briefing.contexts * arms
+        views = np.empty(0, int)
+        if isinstance(briefing.observations, InformationSets):
+            views = np.append(briefing.observations.offsets, states).astype(int)
+            logs = _paid_at_the_end(briefing, logs)
         known = cls(
             counts=Counts.of(briefing, logs=logs, stages=stages),
             target=np.zeros((runs, cells), np.int32),
@@ -53,6 +62,8 @@ class Experience(NamedTuple):
             link=np.zeros((runs, cells), np.int32),
             used=np.full(runs, cells),
             values=np.empty((2, states + 1)),
+            views=views,
+            allowed=np.empty((0, 0), bool) if briefing.allowed is None else briefing.allowed.copy(),
             states=states,
             intents=briefing.intents,
             horizon=briefing.horizon or 0,
@@ -88,6 +99,25 @@ class Experience(NamedTuple):
         drawn = self._replace(counts=counts, weight=np.empty_like(self.weight))
         _sample_model(self, turn, counts.cells, drawn.weight, np.empty(counts.cells[0].size // 3))
         return drawn
+
+
+def _paid_at_the_end(briefing: Briefing, logs: list[Episodes]) -> list[Episodes]:
+    """Logs of several decisions, in which all steps but the last pay the origin of the rewards' scale."""
+    origin = Scale.of(briefing, [episodes.at(episodes.ends) for episodes in logs]).origin
+    paid = [np.where(each.steps.terminated, each.steps.reward, origin[each.run]) for each in logs]
+    return [replace(each, steps=each.steps._replace(reward=reward)) for each, reward in zip(logs, paid, strict=True)]
+
+
+@inline_kernel
+def states_at(known: Experience, t: int) -> tuple[int, int]:
+    """The range of the observations that can come up at a step."""
+    return (known.views[t], known.views[t + 1]) if len(known.views) else (0, known.states)
+
+
+@inline_kernel
+def may_play(known: Experience, state: int, arm: int) -> bool:
+    """Whether an arm is allowed at an observation."""
+    return not len(known.allowed) or bool(known.allowed[state, arm])
 
 
 @inline_kernel
@@ -127,11 +157,27 @@ def _add_transitions(known: Experience, run: Array, cell: Array, t: Array, targe
 
 
 @inline_kernel
+def _count_decision(counts: Counts, turn: Turn) -> None:
+    scale = counts.scale
+    for run in range(len(turn.action)):
+        turn.top[run] = 0.0
+        if turn.ended[run]:
+            own = slice(run, run + 1)
+            own_scale = Scale(scale.origin[own], scale.unit, scale.low[own], scale.high[own], scale.bounded)
+            measure(own_scale, turn.reward[own], turn.top[own])
+        counts.rounds[run, turn.context[run]] += 1
+        credit(counts.cells[run, turn.context[run], turn.action[run]], turn.top[run])
+
+
+@inline_kernel
 def remember(known: Experience, turn: Turn) -> None:
     """Count the step just played. There must be room for a transition. It renumbers `turn.context` by stage."""
     for run in range(len(turn.action)):
         turn.context[run] += first_context(known, turn.t[run])
-    count(known.counts, turn)
+    if len(known.views):
+        _count_decision(known.counts, turn)
+    else:
+        count(known.counts, turn)
     for run in range(len(turn.action)):
         target = known.states if turn.ended[run] == TERMINATED else turn.next_context[run] // known.intents
         cell = turn.context[run] * len(turn.scores) + turn.action[run]
@@ -168,4 +214,11 @@ def _sample_model(known: Experience, turn: Turn, cells: Array, weight: Array, no
             if normals[cell] > 1 and plays > 1:
                 spread += stretch * (normals[cell] ** 2 - 1) * (high - mean) ** 2
             drawn[3 * cell + TOTAL] = mean + normals[cell] * math.sqrt(spread) / plays
+        for t in range(len(known.views) - 2):  # A decision but the last pays nothing, and leads to the next one's view.
+            start, end = states_at(known, t + 1)
+            cells_of_a_state = first // known.states
+            for cell in range(known.views[t] * cells_of_a_state, start * cells_of_a_state):
+                place = normals_and_uniforms(key, number, clock, cell, 0)[3]
+                target[cell] = start + np.int32(np.float64(place) * (end - start))
+                drawn[3 * cell + TOTAL] = 0.0
         draw_gammas(known.weight[run, first:used], first, key, number, clock, own[first:used])

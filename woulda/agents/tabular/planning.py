@@ -11,10 +11,11 @@ from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.briefed import count_stages, model_stages, planning_depth
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
-from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room
+from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale
 from woulda.agents.tabular.experience import Experience, first_context, remember
+from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.values import (
     Detours,
     Objective,
@@ -36,7 +37,7 @@ Bonus = Annotated[float, Field(ge=0)]
 Patience = Annotated[float, Field(ge=0, le=1)]
 
 
-@agent("ucbvi", waits=True)
+@agent("ucbvi", waits=True, masks=True)
 def ucbvi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience = 0.05) -> "Planner":
     """Value iteration with a bonus for what was rarely tried (Azar, Osband and Munos, 2017).
 
@@ -47,7 +48,7 @@ def ucbvi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience 
     return Planner(briefing, rng, patience, c)
 
 
-@agent("posterior-sampling", waits=True)
+@agent("posterior-sampling", waits=True, masks=True)
 def posterior_sampling(briefing: Briefing, rng: BatchRng, patience: Patience = 0.05) -> "Planner":
     """PSRL: follow the best policy of a model drawn from the posterior (Osband, Russo and Van Roy, 2013).
 
@@ -57,14 +58,14 @@ def posterior_sampling(briefing: Briefing, rng: BatchRng, patience: Patience = 0
     return Planner(briefing, rng, patience)
 
 
-@agent("naive-planning", logs=True, waits=True)
+@agent("naive-planning", logs=True, waits=True, masks=True)
 def naive_planning(briefing: Briefing, rng: BatchRng) -> "Planner":
     """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
     require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
     return Planner(briefing, rng, None)
 
 
-@agent("causal-ucbvi", logs=True, waits=True)
+@agent("causal-ucbvi", logs=True, waits=True, masks=True)
 def causal_ucbvi(
     briefing: Briefing,
     rng: BatchRng,
@@ -79,6 +80,11 @@ def causal_ucbvi(
     """
     if briefing.logs is None or briefing.intent:
         return ucbvi(briefing, rng, c, patience)
+    require(
+        len(briefing.decisions) == 1,
+        "a confounder that is drawn afresh at each step, but one may sway several decisions. Use 'uc-dtr' with "
+        "logs = true",
+    )
     require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")
     unseen = ", ".join(name for name in briefing.state if name != "t" and name not in briefing.observations.shapes)
     unseen = unseen.replace(HIDDEN, "a hidden variable")
@@ -124,6 +130,13 @@ class Planner(KernelAgent):
         logs: list[Episodes] | None = None,
     ) -> None:
         require_finite(briefing, DENSE)
+        require_seen_mask(briefing)
+        gap = forgotten(briefing)
+        require(
+            not gap,
+            f"each decision to see all of the past that matters, but {gap}. Use 'q-learning' or "
+            "'counterfactual-regret', which learn from whole episodes",
+        )
         cells = model_stages(briefing) * briefing.contexts * len(briefing.arms)
         require_room(cells, "pairs of context and arm in all steps", DENSE, "Shorten the episodes")
         self.stages = count_stages(briefing)
@@ -212,7 +225,7 @@ def causal_ceiling(briefing: Briefing, natural: Episodes, confidence: float) -> 
                 counts, totals, transitions, values, reach, briefing.discount, briefing.can_end, each_holds
             )
             ceiling[min(t, stages - 1)] = q
-            values = q.max(axis=-1)
+            values = q.max(axis=-1, initial=-np.inf, where=True if briefing.allowed is None else briefing.allowed)
     return ceiling
 
 

@@ -11,8 +11,9 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.exploring import Share
 from woulda.agents.briefed import count_stages
 from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick_best
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import LOWEST, BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.tabular.histories import forgotten
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator.episodes import TERMINATED
 
@@ -27,6 +28,8 @@ class _QTable(NamedTuple):
     following: Array  # and its next context
     origin: Array  # [run]: what is taken from each reward
     adopts_origin: bool  # whether that is the best of the run's first rewards
+    path: Array  # [run, decision]: the cells of the episode that is being learned, where there are several decisions
+    bootstraps: bool  # whether a decision's target is the next one's value, or else the episode's reward
     stages: int
     horizon: int  # or 0
     discount: float
@@ -35,7 +38,7 @@ class _QTable(NamedTuple):
     reach: float
 
 
-@agent("q-learning", batch=1024, waits=True)
+@agent("q-learning", batch=1024, waits=True, masks=True)
 def q_learning(
     briefing: Briefing,
     rng: BatchRng,
@@ -50,7 +53,11 @@ def q_learning(
 
     Q starts at `initial`. By default it starts at 0 where episodes can end early. Otherwise it starts as if each step
     paid the point of the reward's range that is nearest to 0 or, with no known range, the best of the first rewards.
+
+    Where one of several decisions forgets something that matters, it learns from each episode's reward and does not
+    bootstrap. It then finds a local optimum, among the policies that explore with `epsilon`.
     """
+    require_seen_mask(briefing)
     require(
         briefing.logs is None, "to take each step itself, so it cannot use logs. Remove logs = true, or use 'ucbvi'"
     )
@@ -59,17 +66,24 @@ def q_learning(
     runs = np.arange(briefing.runs)
     shape = briefing.runs, stages * briefing.contexts, len(briefing.arms)
     reach = briefing.horizon or (1 / (1 - discount) if discount < 1 else _UNDISCOUNTED_REACH)
+    bootstraps = not forgotten(briefing)
     low, high = briefing.reward_range
     origin = 0.0
     if initial is None and not briefing.can_end:
         origin = min(max(low, 0.0), high) if math.isfinite(high - low) else -math.inf
+    q = np.full(shape, float(initial or 0))
+    if briefing.allowed is not None:  # so that no maximum picks an arm that is ruled out
+        q[:, ~np.tile(briefing.allowed.repeat(briefing.intents, axis=0), (stages, 1))] = LOWEST
+    decisions = len(briefing.decisions)
     table = _QTable(
-        q=np.full(shape, float(initial or 0)),
+        q=q,
         visits=np.zeros(shape),
         first=np.zeros_like(runs, np.int32),
         following=np.zeros_like(runs, np.int32),
         origin=np.full(len(runs), origin),
         adopts_origin=math.isinf(origin),
+        path=np.zeros((len(runs), decisions), np.int32),
+        bootstraps=bootstraps,
         stages=stages,
         horizon=briefing.horizon or 0,
         discount=float(discount),
@@ -81,7 +95,7 @@ def q_learning(
     def guess(context: Array, t: Array) -> Array:
         return np.asarray(table.q[runs, np.minimum(t, stages - 1) * briefing.contexts + context])
 
-    return KernelAgent(briefing, rng, table, _choose, _learn, guess)
+    return KernelAgent(briefing, rng, table, _choose, _learn if decisions == 1 else _learn_decisions, guess)
 
 
 @inline_kernel
@@ -128,3 +142,26 @@ def _learn(table: _QTable, turn: Turn) -> None:
         visits[cell] += 1
         rate = table.rate or (table.reach + 1) / (table.reach + visits[cell])
         q[cell] += rate * (turn.reward[run] - table.origin[run] + table.discount * ahead[run] - q[cell])
+
+
+@inplace_kernel
+def _learn_decisions(table: _QTable, turn: Turn) -> None:
+    """Once an episode has ended, pass its reward back through its decisions."""
+    q = table.q.flat
+    visits = table.visits.flat
+    arms = table.q.shape[2]
+    _locate(table, turn.t, turn.context, 0, table.first)
+    for run in range(len(turn.t)):
+        table.path[run, turn.t[run]] = table.first[run] + turn.action[run]
+        if not turn.ended[run]:
+            continue
+        if table.adopts_origin and turn.learned[0] < _FIRST_REWARDS * table.horizon:
+            table.origin[run] = max(table.origin[run], turn.reward[run])
+        target = turn.reward[run] - table.origin[run]
+        for cell in table.path[run, ::-1]:
+            visits[cell] += 1
+            q[cell] += (table.rate or (table.reach + 1) / (table.reach + visits[cell])) * (target - q[cell])
+            if table.bootstraps:
+                target = q[cell]
+                for arm in range(arms):
+                    target = max(target, q[cell - cell % arms + arm])

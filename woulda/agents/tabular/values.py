@@ -12,9 +12,9 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
-from woulda.agents.kernel_agent import Turn
+from woulda.agents.kernel_agent import Turn, is_allowed
 from woulda.agents.rewards import undersampled
-from woulda.agents.tabular.experience import Experience, first_context, reward_range
+from woulda.agents.tabular.experience import Experience, first_context, may_play, reward_range, states_at
 
 _NEARNESS = 0.95  # the discount of a route, so that of two equal goals the nearer comes first
 _DETOUR_BUDGET = 2.0  # times sqrt(steps * cells): the most steps that go on following routes
@@ -92,7 +92,8 @@ def backward_induction(known: Experience, objective: Objective, first: int, last
             start = first_context(known, t)
             # The episode may end at any step.
             untried = untried_reward + (max(untried_reward, 0.0) if optimistic else min(untried_reward, 0.0)) * later
-            for state in range(known.states):
+            first_state, last_state = states_at(known, t)
+            for state in range(first_state, last_state):
                 worth = visits = 0.0
                 for context in range(state * known.intents, (state + 1) * known.intents):
                     place = np.uint32(start + context)
@@ -101,6 +102,8 @@ def backward_induction(known: Experience, objective: Objective, first: int, last
                         best = untried
                     else:
                         for arm in range(arms):
+                            if not may_play(known, state, arm):
+                                continue
                             cell = cells[place, arm]
                             count, total, squares = _look_ahead(known, run, place * arms + arm, ahead)
                             evidence = cell[PLAYS] if t + 1 == known.horizon else count
@@ -116,13 +119,13 @@ def backward_induction(known: Experience, objective: Objective, first: int, last
                                     value = min(value + math.sqrt(variance * rate) + (high - low) * rate, untried)
                             if len(ceiling):
                                 value = min(value, ceiling[min(t, stages - 1), run, context, arm])
-                            if t < stages:
-                                q[t, run, context, arm] = value
+                            if t < stages or len(known.views):
+                                q[min(t, stages - 1), run, context, arm] = value
                             best = max(best, value)
                     worth += (rounds[place] + prior_visits) * best
                     visits = visits + rounds[place] + prior_visits
                 values[state] = worth / visits if visits > 0 else 0.0
-            later = discount * (1 + later)
+            later = 0.0 if len(known.views) else discount * (1 + later)
 
 
 class Detours(NamedTuple):
@@ -163,7 +166,7 @@ def plan_detours(detours: Detours, known: Experience, steps: int) -> None:
         share = steps / (max(met, 1) * arms)
         has_goal = False
         for context in range(contexts):
-            fewest = cells[context, _least_played(cells[context]), PLAYS]
+            fewest = cells[context, _least_played(known, run, context), PLAYS]
             is_goal = rounds[context] > 0 and undersampled(fewest, share, False)
             goals[context] = math.sqrt(share) - fewest if is_goal else 0.0
             has_goal |= is_goal
@@ -180,14 +183,14 @@ def take_detours(detours: Detours, known: Experience, turn: Turn) -> None:
     for run in range(len(detours.share)):
         place = first_context(known, turn.t[run]) + turn.context[run]
         cells = known.counts.cells[run, place]
-        least = _least_played(cells)
+        least = _least_played(known, run, place)
         if undersampled(cells[least, PLAYS], detours.share[run], False):
             turn.action[run] = least
         elif detours.spent[run] < detours.budget[run]:
             onward = detours.q[min(turn.t[run], len(detours.q) - 1), run, turn.context[run]]
-            heading = 0
-            for arm in range(1, len(onward)):
-                if onward[arm] > onward[heading]:
+            heading = least
+            for arm in range(len(onward) - 1, -1, -1):
+                if onward[arm] >= onward[heading] and is_allowed(turn, arm, run):
                     heading = arm
             goal = detours.objective.goals[run, place]
             if onward[heading] > goal:
@@ -198,9 +201,11 @@ def take_detours(detours: Detours, known: Experience, turn: Turn) -> None:
 
 
 @inline_kernel
-def _least_played(cells: Array) -> int:
-    least = 0
-    for arm in range(1, len(cells)):
-        if cells[arm, PLAYS] < cells[least, PLAYS]:
+def _least_played(known: Experience, run: int, context: int) -> int:
+    cells = known.counts.cells[run, context]
+    state = context // known.intents % known.states
+    least = -1
+    for arm in range(len(cells)):
+        if may_play(known, state, arm) and (least < 0 or cells[arm, PLAYS] < cells[least, PLAYS]):
             least = arm
     return least
