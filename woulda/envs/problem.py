@@ -240,7 +240,9 @@ class Problem(BaseProblem):
     def truth(self) -> Truth:
         """What regret is measured against. No agent sees it."""
         if self.roles.decisions:
-            return Truth.unavailable("SOLVER")
+            from woulda.envs.truth.decisions import decisions_truth
+
+            return decisions_truth(self.intervened)
         if self.sequential:
             from woulda.envs.truth.sequential import sequential_truth
 

@@ -16,7 +16,7 @@ from woulda.envs.intervened import IntervenedModel
 from woulda.envs.policies import Policy
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
-from woulda.envs.truth import sequential
+from woulda.envs.truth import decisions, sequential
 from woulda.envs.truth.fitted import share_beyond, support_of
 from woulda.envs.truth.tables import NoTablesError
 from woulda.errors import printable
@@ -62,12 +62,11 @@ def value_of(
     in_fit = f"in a model fitted to {fitted.rows:,} rows" if fitted else ""
     _caution(problem, model, policy)
     with contextlib.suppress(NoTablesError):
-        if model.roles.decisions:
-            raise NoTablesError("SOLVER")
-        exact = sequential.value(model, policy)
+        value = decisions.value if model.roles.decisions else sequential.value
+        exact = value(model, policy)
         if fitted is None:
             return exact
-        return EstimatedValue(exact, in_fit, lambda: spread([sequential.value(each, policy) for _, each in refits()]))
+        return EstimatedValue(exact, in_fit, lambda: spread([value(each, policy) for _, each in refits()]))
 
     returns = _played(problem, model, policy, _STEPS).returns(model.discount)
 

@@ -11,6 +11,7 @@ from woulda.envs.intervened import IntervenedModel
 from woulda.envs.truth.bandit import bandit_truth
 from woulda.envs.truth.base import Optimum
 from woulda.envs.truth.continuous import best_sample, continuous_truth
+from woulda.envs.truth.decisions import decisions_truth
 from woulda.envs.truth.sequential import sequential_truth
 from woulda.errors import printable
 from woulda.scm_core.fitted import beyond_rows, spread
@@ -67,6 +68,8 @@ def _best_beyond_rows(model: IntervenedModel) -> str:
 
 
 def _rough_optimum(model: IntervenedModel, like: Optimum) -> Optimum:
+    if model.roles.decisions:
+        return decisions_truth(model).optimum
     if model.sequential:
         return sequential_truth(model).optimum
     truth = bandit_truth(model) if like.kind == "exact" else None

@@ -8,7 +8,7 @@ from woulda.scm_core.walks import reach
 
 def d_separated(graph: ADMG, a: Nodes, b: Nodes, given: Nodes) -> bool:
     """Whether `given` blocks every path from `a` to `b`, in linear time."""
-    return b.isdisjoint(_touched(graph, a, given, graph.ancestors(a | b | given)))
+    return b.isdisjoint(touched_by(graph, a, given, graph.ancestors(a | b | given)))
 
 
 def is_backdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, adjust: Nodes) -> bool:
@@ -34,11 +34,11 @@ def backdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nod
     cut = graph.cut(out_of=treatment)
     ancestors = cut.ancestors(treatment | outcome)
     allowed = (among & ancestors) - graph.descendants(treatment) - outcome
-    near_outcome = _touched(cut, outcome, allowed, ancestors)
+    near_outcome = touched_by(cut, outcome, allowed, ancestors)
     if not treatment.isdisjoint(near_outcome):
         return None
     adjust = allowed & near_outcome
-    return adjust & _touched(cut, treatment, adjust, ancestors)
+    return adjust & touched_by(cut, treatment, adjust, ancestors)
 
 
 def is_frontdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> bool:
@@ -98,7 +98,7 @@ def _connected(graph: ADMG, start: Nodes, given: Nodes, shielded: Nodes = frozen
     return reached
 
 
-def _touched(graph: ADMG, start: Nodes, blocking: Set[str], ancestors: Nodes) -> set[str]:
+def touched_by(graph: ADMG, start: Nodes, blocking: Set[str], ancestors: Nodes) -> set[str]:
     """What `start` reaches in the moral graph of an ancestral set, up to and including the blocking nodes."""
     touched = set(start)
     frontier = list(start)

@@ -1,0 +1,262 @@
+"""The truth of a problem with several decisions, from its influence diagram."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda.envs.arms import action_values
+from woulda.envs.intervened import IntervenedModel
+from woulda.envs.observations import STEP
+from woulda.envs.policies import Policy, Regime
+from woulda.envs.situations import INTENT, Seen
+from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth
+from woulda.envs.truth.diagram import Diagram, Rules, diagram_of
+from woulda.envs.truth.induction import Solution, is_above, requisite_views, solve, sufficient
+from woulda.envs.truth.tables import NoTablesError
+from woulda.errors import WouldaError
+from woulda.scm_core.finite.elimination import Factor, TooWideError, align
+from woulda.scm_core.graphs.requisite import Views
+
+_REGRET_NUMBERS = 8  # for each situation and arm: both tables of Q, those of regret, and their copies
+_QUESTION_NUMBERS = 32  # for each view and arm that a policy is asked about
+_SHORT_HISTORY = 4096  # situations
+_JUDGED_QUESTIONS = 4000  # for one run; past so many, simulating is cheaper
+_JUDGED_TOGETHER = 32
+_POLICY = "@policy"
+_TOO_WIDE = "Its tables would be too large. Let the decisions see fewer variables."
+
+
+def decisions_truth(model: IntervenedModel) -> Truth:
+    """Optima, best actions, regret tables and a judge; or, for a problem with no tables, the reason."""
+    try:
+        with _within_limits(model):
+            diagram = diagram_of(model)
+            blind, aware, observational = _solutions(diagram)
+            random_value = diagram.value({})
+    except NoTablesError as error:
+        return Truth.unavailable(str(error))
+    judge = _judge(model, diagram)
+    truth = Truth(
+        _optimum(observational, blind, aware),
+        random_value,
+        judge=judge,
+        judge_by_step=judge,
+        best_actions=functools.partial(_best_actions, diagram, blind, aware),
+    )
+    try:
+        with _within_limits(model):
+            return _with_regret(truth, model, diagram, blind, aware)
+    except NoTablesError:
+        return replace(truth, no_regret="It depends on too much of the history and of what is hidden for a table.")
+
+
+def value(model: IntervenedModel, policy: Policy) -> float:
+    """The exact mean reward of a policy. It is asked only about the views that it can lead to."""
+    with _within_limits(model):
+        diagram = diagram_of(model)
+        rules: dict[str, Factor] = {}
+        for decision in diagram.stages:
+            rules[decision] = _rule_of(model, diagram, policy, decision, rules)
+        return diagram.value(rules)
+
+
+@contextlib.contextmanager
+def _within_limits(model: IntervenedModel) -> Iterator[None]:
+    try:
+        yield
+    except TooWideError:
+        raise NoTablesError(f"{model.name!r} has no exact tables. {_TOO_WIDE}") from None
+
+
+def _intent(diagram: Diagram, decision: str) -> str:
+    intent = diagram.stages[decision].intent
+    assert intent is not None
+    return intent
+
+
+def _views(diagram: Diagram, sees_intent: bool) -> Views:
+    return {
+        decision: (*stage.observations.shapes, *[_intent(diagram, decision)] * sees_intent)
+        for decision, stage in diagram.stages.items()
+    }
+
+
+def _solutions(diagram: Diagram) -> tuple[Solution, Solution, float]:
+    """The best policy that is blind to intent, the best that sees it, and the value of following it."""
+    natural = {name: ((_intent(diagram, name), name), np.eye(diagram.sizes[name])) for name in diagram.stages}
+    observational = diagram.value(natural)
+    blind = solve(diagram, requisite_views(diagram, _views(diagram, sees_intent=False)))
+    views = requisite_views(diagram, _views(diagram, sees_intent=True))
+    aware = blind if views == blind.views else solve(diagram, views, [blind.rules])
+    if not aware.is_optimal and is_above(observational, aware.value):
+        with_intents = {name: tuple(dict.fromkeys([*view, _intent(diagram, name)])) for name, view in views.items()}
+        aware = solve(diagram, with_intents, [natural])
+    return blind, aware, observational
+
+
+def _optimum(observational: float, blind: Solution, aware: Solution) -> Optimum:
+    counterfactual = max(aware.value, blind.value, observational)  # It can fall short of them by rounding.
+    optimum = Optimum(observational, blind.value, counterfactual, "exact")
+    is_local = {
+        "interventional": not (blind.is_optimal or (aware.is_optimal and not is_above(aware.value, blind.value))),
+        "counterfactual": not aware.is_optimal,
+    }
+    local = [name for name in is_local if is_local[name]]
+    if not local:
+        return optimum
+    note = (
+        f"The {' and '.join(local)} {'optima are' if len(local) > 1 else 'optimum is'} local: the decisions rely on "
+        "each other, and have too many rules to search. A policy may do better, and then has negative regret. "
+        f"The {'observational value is' if len(local) > 1 else 'other values are'} exact."
+    )
+    return replace(optimum, kind="local optimum", note=note)
+
+
+def _best_actions(diagram: Diagram, blind: Solution, aware: Solution, sees_intent: bool) -> list[BestActions]:
+    """Those of each decision, in the views that some policy can lead to."""
+    solution = aware if sees_intent else blind
+    found = []
+    for decision, view in solution.views.items():
+        arms = diagram.stages[decision].arms
+        possible, at = _possible(diagram, {}, view)
+        seen = {name: diagram.values[name][places] for name, places in at.items()}
+        if (intent := _intent(diagram, decision)) in seen:
+            del seen[intent]
+            seen[INTENT] = action_values(arms, at[intent])
+        found.append(BestActions(seen, np.arange(len(arms)), solution.is_best[decision][possible]))
+    return found
+
+
+def _possible(diagram: Diagram, rules: Rules, names: Sequence[str]) -> tuple[Array, dict[str, Array]]:
+    """Which combinations of some variables can occur under some rules, and each variable's position in those."""
+    possible = np.asarray(diagram.sums(rules, names).probability > 0)
+    return possible, dict(zip(names, np.nonzero(possible), strict=True)) if names else {}
+
+
+def _questions(model: IntervenedModel, diagram: Diagram, decision: str, at: Mapping[str, Array], rows: int) -> Seen:
+    """A decision's views, as the simulator shows them. What is not `at` a position has one of its usual values."""
+    stage = diagram.stages[decision]
+    t = np.full(rows, list(diagram.stages).index(decision), np.int32)
+    shown = {
+        name: diagram.values[name][at[name]] if name in at else model.probe[name][:1].repeat(rows, axis=0)
+        for name in stage.observations.shapes
+    }
+    obs = model.observations.encode({STEP: t, **shown}, rows)
+    intent = at.get(_intent(diagram, decision), np.zeros(rows)).astype(np.int32)
+    return Seen(model.arms, model.observations, obs, intent, t, model.mask(obs) if model.has_mask else None)
+
+
+def _rule_of(model: IntervenedModel, diagram: Diagram, policy: Policy, decision: str, earlier: Rules) -> Factor:
+    """What a policy does at one decision, as a table over what it reads."""
+    own = policy.rules[decision] if isinstance(policy, Regime) else policy
+    read = {*own.variables, *diagram.allowed[decision][0]}
+    shown = diagram.stages[decision].observations.shapes
+    view = [name for name in shown if name in read or own.reads_obs or own.may_be_missing]
+    view += [_intent(diagram, decision)] * own.reads_intent
+    if math.prod(diagram.shape(view)) * (len(model.arms) + len(shown)) * _QUESTION_NUMBERS > MAX_TABLE_NUMBERS:
+        raise TooWideError(_TOO_WIDE)
+    possible, at = _possible(diagram, earlier, view)
+    answers = policy.probabilities(_questions(model, diagram, decision, at, np.count_nonzero(possible)))
+    values = diagram.sizes[decision]
+    table = np.zeros((*possible.shape, values))
+    table[possible] = np.add.reduceat(answers, np.arange(values), axis=1) / answers.sum(axis=1, keepdims=True)
+    if len(ruled_out := np.argwhere((table > 0) & ~diagram.mask(decision, view))):
+        *places, taken = ruled_out[0]
+        where = [f"{name} = {diagram.values[name][place].item()!r}" for name, place in zip(view, places, strict=True)]
+        raise WouldaError(
+            f"The policy takes {decision} = {diagram.values[decision][taken].item()!r}, which `allowed` rules out"
+            f"{' where ' * bool(where)}{' and '.join(where).replace('@intent', '')}. Make it obey the condition."
+        )
+    return (*view, decision), table
+
+
+def _with_regret(truth: Truth, model: IntervenedModel, diagram: Diagram, blind: Solution, aware: Solution) -> Truth:
+    """Add what each action loses against the optimal one, if the optimal rules follow it.
+
+    Over an episode, that adds up to the optimum less the agent's value (Kakade and Langford, 2002).
+    """
+    situations = list(_situations(model, diagram, blind, aware))
+    if sum(map(diagram.cells, situations)) * len(model.arms) * _REGRET_NUMBERS > MAX_TABLE_NUMBERS:
+        raise TooWideError(_TOO_WIDE)
+
+    def gaps(solution: Solution) -> Array:
+        tables = []
+        later = dict(solution.rules)
+        for number, (decision, situation) in enumerate(zip(diagram.stages, situations, strict=True)):
+            axes = (*situation, decision)
+            best = align(later.pop(decision), axes)
+            q = diagram.action_values(decision, situation, later)
+            allowed = diagram.mask(decision, situation)
+            q = np.where(allowed, q, np.take_along_axis(q, allowed.argmax(axis=-1)[..., None], axis=-1))
+            gap = (q * best).sum(axis=-1, keepdims=True) - q
+            gap[np.abs(gap) <= 1e-12 * np.abs(q).max()] = 0
+            tables.append(gap.reshape(-1, gap.shape[-1])[:, model.arms.table[:, number]])
+        return np.concatenate(tables)
+
+    gap = gaps(aware)
+    value_of_intent = np.zeros((len(gap), 1)) if aware is blind else gap - gaps(blind)
+    return replace(truth, situation=tuple(situations), table=Regret(gap, value_of_intent))
+
+
+def _situations(
+    model: IntervenedModel, diagram: Diagram, blind: Solution, aware: Solution
+) -> Iterator[tuple[str, ...]]:
+    """For each decision, its view and whatever else tells as much as all that an agent may remember.
+
+    That is the requisite history or, if that is long, the causes that sum it up, hidden or not.
+    """
+    history: dict[str, None] = {}
+    later = dict(aware.views)
+    for decision, view in _views(diagram, sees_intent=True).items():
+        history |= dict.fromkeys(view)
+        own = (*later.pop(decision), *blind.views[decision])
+        found = tuple(dict.fromkeys([*own, *sufficient(diagram, later, decision, list(history))]))
+        if diagram.cells(found) > _SHORT_HISTORY:
+            causes = diagram.graph.in_order(diagram.graph.ancestors(history))
+            hidden = tuple(dict.fromkeys([*own, *sufficient(diagram, later, decision, causes)]))
+            if model.network.values.keys() >= set(hidden):
+                found = min(found, hidden, key=diagram.cells)
+        yield found
+        history[decision] = None
+
+
+def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:
+    """The exact return of what each run recommends, where asking and adding up cost less than simulating."""
+    if not 0 < model.observations.count * len(model.arms) <= _JUDGED_QUESTIONS:
+        return None
+    views = _views(diagram, sees_intent=True)
+    with contextlib.suppress(NoTablesError, TooWideError):
+        rules = {name: ((*view, name), np.ones(diagram.shape([*view, name]))) for name, view in views.items()}
+        diagram.sums(rules, (), diagram.utilities)
+        return functools.partial(_final_return, model, diagram)
+    return None
+
+
+def _final_return(
+    model: IntervenedModel, diagram: Diagram, recommend: Recommend, runs: int, steps: int
+) -> dict[str, Array]:
+    views = _views(diagram, sees_intent=True)
+    possible = {}
+    asked = []
+    for decision, view in views.items():
+        possible[decision], at = _possible(diagram, {}, view)
+        asked.append(_questions(model, diagram, decision, at, np.count_nonzero(possible[decision])))
+    columns = [np.concatenate(column)[:, None] for column in zip(*((s.obs, s.intent, s.t) for s in asked), strict=True)]
+    policies, which = np.unique(recommend(*columns), axis=1, return_inverse=True)
+    returns = []
+    for first in range(0, policies.shape[1], _JUDGED_TOGETHER):
+        # Every block is as wide, so that a run is added up in the same order in any batch.
+        block = policies.take(range(first, first + _JUDGED_TOGETHER), axis=1, mode="clip")
+        rules = {}
+        for number, (decision, view) in enumerate(views.items()):
+            chosen = np.zeros((_JUDGED_TOGETHER, *possible[decision].shape), int)
+            chosen[:, possible[decision]] = model.arms.table[block[columns[2][:, 0] == number].T, number]
+            rules[decision] = diagram.rule(decision, (_POLICY, *view), chosen)
+        returns.append(diagram.sums(rules, [_POLICY], diagram.utilities, **{_POLICY: _JUDGED_TOGETHER}).payoff)
+    return {"final_return": np.concatenate(returns)[which.ravel()]}

@@ -1,0 +1,252 @@
+"""A problem with several decisions as an influence diagram: tables of chance, and utilities that add up."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda.envs.caching import cached_in_owner
+from woulda.envs.intervened import IntervenedModel, Stage
+from woulda.envs.observations import Observations
+from woulda.envs.truth.means import mean_system, thresholds_as_bernoullis
+from woulda.envs.truth.tables import NoTablesError
+from woulda.scm_core.finite.elimination import Factor, LazyFactor, align, contract, factor_of, require_room
+from woulda.scm_core.finite.network import MEAN, Network, Node
+from woulda.scm_core.graphs.admg import ADMG
+from woulda.scm_core.language.expression import Expr, constant, variable
+from woulda.scm_core.system import System
+from woulda.scm_core.walks import reach
+
+Rules: TypeAlias = Mapping[str, Factor]
+"""For some decisions, the probability of each value given what is seen. The decision is its rule's last axis."""
+
+_TINY = 2.0**-300
+_REST = "@rest"  # the terms of the reward that have no tables
+
+
+class Sums(NamedTuple):
+    """The `probability` of each combination of some variables, and its `payoff`: that times the mean utility there."""
+
+    probability: Array
+    payoff: Array
+
+    @property
+    def mean(self) -> Array:
+        """The mean utility, or 0 in a combination that cannot occur."""
+        return np.asarray(self.payoff / np.where(self.probability > 0, self.probability, 1))
+
+
+def add_up(
+    chances: Iterable[LazyFactor], utilities: Iterable[Factor], keep: Sequence[str], sizes: Mapping[str, int]
+) -> Sums:
+    """Sum out all but `keep`, with one elimination for any number of utilities.
+
+    A utility u enters as the factor 1 + iεu. Since ε is tiny, a product of those is 1 + iε times the sum of theirs.
+    """
+    factors = [*chances, *((scope, 1 + 1j * _TINY * table) for scope, table in utilities)]
+    total = contract(factors, keep, sizes)
+    shape = [sizes[name] for name in keep]
+    return Sums(np.broadcast_to(total.real, shape), np.broadcast_to(total.imag / _TINY, shape))
+
+
+class Diagram:
+    """The influence diagram of a model (Howard and Matheson, 1984). Whatever has no table is refused when it is needed.
+
+    Attributes:
+        stages: Each decision's, by its variable.
+        graph: That of the variables and the utilities, in which decisions have no causes.
+        utilities: The terms of the reward's mean.
+        allowed: Whether each decision may take each value, given the variables that its condition reads.
+        uniform: The rules that take every allowed value alike.
+        values: Those of each node.
+        sizes: How many they are.
+    """
+
+    def __init__(self, model: IntervenedModel) -> None:
+        self.name = model.name
+        self.stages = {stage.arms.targets[0]: stage for stage in model.stages}
+        for name, stage in self.stages.items():
+            if not len(stage.arms):
+                raise NoTablesError(f"{model.name!r} has no exact tables. The decision {name} is continuous.")
+        system, self._weights, self._nodes = _tabulated(model)
+        self.values = {name: node.values for name, node in self._nodes.items()}
+        self.sizes = {name: len(values) for name, values in self.values.items()}
+        causes = [(cause, name) for name, expr in system.equations.items() for cause in expr.names]
+        self.graph = ADMG(system.equations, causes)
+        self.utilities = frozenset(self._weights)
+        self.allowed = {name: _allowed(stage) for name, stage in self.stages.items()}
+        self.uniform = {
+            name: (scope, table / np.maximum(table.sum(axis=-1, keepdims=True), 1))
+            for name, (scope, table) in self.allowed.items()
+        }
+
+    def shape(self, names: Iterable[str]) -> tuple[int, ...]:
+        """That of a table over some variables."""
+        return tuple(len(self._node(name).values) for name in names)
+
+    def cells(self, names: Iterable[str]) -> float:
+        """The size of a table over some variables, which is infinite if one of them is."""
+        return math.prod(self.sizes.get(name, math.inf) for name in names)
+
+    def mask(self, decision: str, axes: Sequence[str]) -> Array:
+        """Which of a decision's values are allowed, as `[*axes, value]`."""
+        scope = (*axes, decision)
+        return np.broadcast_to(align(self.allowed[decision], scope), self.shape(scope))
+
+    def rule(self, decision: str, axes: Sequence[str], chosen: Array) -> Factor:
+        """The rule that takes the values at the `chosen` positions, or else the first that is allowed."""
+        scope = (*axes, decision)
+        allowed = align(self.allowed[decision], scope)
+        values = np.arange(self.sizes[decision])
+        taken = (chosen[..., None] == values) & allowed
+        if not allowed.all():
+            taken |= ~taken.any(axis=-1, keepdims=True) & (allowed.argmax(axis=-1)[..., None] == values)
+        return scope, taken.astype(float)
+
+    @cached_in_owner
+    def utility(self, name: str) -> Factor:
+        """A term's table. It is 0 where the term is at fault, which cannot occur."""
+        node = self._node(name)
+        return node.parents, np.where(node.table < 0, 0, self._weights[name] * node.values[np.maximum(node.table, 0)])
+
+    def chances(self, rules: Rules, names: Iterable[str]) -> dict[str, LazyFactor]:
+        """The tables of some nodes and of all their causes. A decision that has no rule is uniform."""
+        found: dict[str, LazyFactor] = {}
+        waiting = list(names)
+        while waiting:
+            name = waiting.pop()
+            if name not in found:
+                found[name] = rules.get(name) or self.uniform.get(name) or self._chance(name)
+                waiting += found[name][0]
+        return found
+
+    def sums(self, rules: Rules, keep: Sequence[str], utilities: Collection[str] = (), **sizes: int) -> Sums:
+        """Sum out all but `keep`, under some rules. `sizes` has those of any axes that the rules add."""
+        tables = [self.utility(name) for name in sorted(utilities)]
+        added = {name: ((name,), np.ones(size)) for name, size in sizes.items()}
+        chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in tables for name in scope)])
+        return add_up(chances.values(), tables, keep, self.sizes | sizes)
+
+    def value(self, rules: Rules) -> float:
+        """The mean reward under some rules."""
+        return float(self.sums(rules, (), self.utilities).payoff)
+
+    def action_values(self, decision: str, given: Sequence[str], rules: Rules) -> Array:
+        """The mean of the utilities that a decision affects, as `[*given, value]`, when the others follow `rules`.
+
+        Tables that `given` cuts off from those utilities are left out, since they would cancel.
+        """
+        keep = (*given, decision)
+        tables = [self.utility(name) for name in sorted(self.utilities & self.effects(rules, decision))]
+        read = [name for scope, _ in tables for name in scope]
+        chances = self.chances({**rules, decision: ((), np.ones(()))}, [*keep, *read])
+        holders = defaultdict(list)
+        for name, (scope, _) in chances.items():
+            for each in set(scope).difference(keep):
+                holders[each].append(name)
+        linked = reach(read, lambda name: [each for holder in holders[name] for each in chances[holder][0]])
+        used = {holder for name in linked for holder in holders[name]}
+        return add_up([chances[name] for name in chances if name in used], tables, keep, self.sizes).mean
+
+    def effects(self, rules: Rules, decision: str) -> set[str]:
+        """What a decision can affect, when others follow `rules`."""
+        readers = defaultdict(list)
+        for name, (scope, _) in {**self.uniform, **rules}.items():
+            for seen in scope[:-1]:
+                readers[seen].append(name)
+        return reach([decision], lambda name: [*self.graph.children(name), *readers[name]])
+
+    @cached_in_owner
+    def _chance(self, name: str) -> LazyFactor:
+        return factor_of(name, self._node(name))
+
+    def _node(self, name: str) -> Node:
+        node = self._nodes.get(name)
+        if node is None or node.kind == "opaque":
+            own = name.split("#")[0].split("@")[0]
+            raise NoTablesError(f"{self.name!r} has no exact tables. {own} is continuous, or has a cause that is.")
+        return node
+
+
+@cached_in_owner
+def diagram_of(model: IntervenedModel) -> Diagram:
+    """The model's diagram, made once."""
+    return Diagram(model)
+
+
+def _allowed(stage: Stage) -> Factor:
+    (decision,) = stage.arms.targets
+    read = [name for name in stage.conditions.by_target.get(decision, constant(0)).names if name != decision]
+    view = Observations(dict.fromkeys(read, ()), stage.observations.values)
+    if not view.count:
+        raise NoTablesError(f"The condition for {decision} under `allowed` reads too many values for a table.")
+    require_room(view.count * len(stage.arms))
+    mask = stage.conditions.mask(view, np.arange(view.count))
+    return (*read, decision), mask.reshape(*(len(view.values[name]) for name in read), -1)
+
+
+def _tabulated(model: IntervenedModel) -> tuple[System, dict[str, float], dict[str, Node]]:
+    """The equations, with one for each term of the reward's mean; the terms' weights; and the tables of them all."""
+    network = model.network
+    seen = [name for stage in model.stages for name in (*stage.observations.shapes, stage.intent) if name]
+    free = dict.fromkeys(model.arms.targets, constant(0))
+    system = System(model.system.equations | free, model.system.declared)
+    system = _needed_for(system, [model.reward, *seen, *free])
+    opaque = {name.split("#")[0] for name, node in network.nodes.items() if node.kind == "opaque"}
+    ready = {name: network.values[name] for name in network.values if name not in opaque or name in free}
+    terms = _terms(system, model.reward)
+    if not ready.keys() >= system.equations.keys():
+        total = Expr("+", (constant(0), *(Expr("*", (constant(weight), term)) for weight, term in terms)))
+        system = _needed_for(System(system.equations | {_REST: total}, system.declared), [_REST, *seen, *free])
+        system = thresholds_as_bernoullis(system, seen, model.probe)
+        system = mean_system(system, _REST, {*network.values, *system.ancestors(seen)})
+        terms = _terms(system, _REST + MEAN)
+    named = {f"{model.reward}@{number}{MEAN}": term for number, term in enumerate(terms)}
+    equations = system.equations | {name: term for name, (_, term) in named.items()}
+    system = _needed_for(System(equations, system.declared), [*named, *seen, *free])
+    rest = System({name: expr for name, expr in system.equations.items() if name not in ready}, system.declared)
+    added = Network(rest, ready, rest.probe(model.probe, lenient=True)).nodes
+    nodes = network.nodes | {name: node for name, node in added.items() if node.kind != "input"}
+    return system, {name: weight for name, (weight, _) in named.items()}, nodes
+
+
+def _needed_for(system: System, names: Iterable[str]) -> System:
+    return System({name: system.equations[name] for name in system.ancestors(names)}, system.declared)
+
+
+def _terms(system: System, total: str) -> list[tuple[float, Expr]]:
+    """Weighted expressions whose means add up to that of a variable. Sums are followed through other variables."""
+    weights = defaultdict(float, {total: 1.0})
+    terms = []
+    for name, expr in reversed(system.equations.items()):
+        if not weights[name]:
+            continue
+        addends = list(_addends(expr, weights[name]))
+        if name in system.declared or (addends[0][1] is expr and expr.op != "name"):
+            terms.append((weights[name], variable(name)))
+            continue
+        for weight, addend in addends:
+            if addend.op == "name":
+                weights[addend.value] += weight
+            else:
+                terms.append((weight, addend))
+    return terms
+
+
+def _addends(expr: Expr, weight: float) -> Iterator[tuple[float, Expr]]:
+    numbers = [float(arg.value.item()) for arg in expr.args if expr.op in ("*", "/") and arg.op == "constant"]
+    others = [arg for arg in expr.args if arg.op != "constant"]
+    if expr.op in ("+", "neg"):
+        for arg in expr.args:
+            yield from _addends(arg, weight if expr.op == "+" else -weight)
+    elif expr.op in ("bernoulli", "normal"):
+        yield from _addends(expr.args[0], weight)
+    elif expr.op == "*" and len(others) == 1:
+        yield from _addends(others[0], weight * math.prod(numbers))
+    elif expr.op == "/" and others == [expr.args[0]] and all(numbers):
+        yield from _addends(others[0], weight / math.prod(numbers))
+    else:
+        yield weight, expr
