@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from random_diagrams import RandomDiagram
 
-from tests.random_diagrams import RandomDiagram
 from woulda import Problem
 
 diagrams = st.builds(RandomDiagram, st.integers(0, 2**32), recall=st.booleans())
