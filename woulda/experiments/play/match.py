@@ -13,6 +13,8 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_kernel, machine_code
 from woulda.agents.kernel_agent import KernelAgent, Turn
+from woulda.agents.waiting import longest_wait
+from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
@@ -23,6 +25,8 @@ from woulda.experiments.play.setting import Player, Setting
 from woulda.scm_core.kernels import PAID, STEP
 
 _FIRST_CALL = 20_000  # arms scored by the first kernel call
+_WHOLE_FIELDS = 5
+_RULED_OUT = -(2**31)  # a status that no simulator gives
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
 
 
@@ -62,8 +66,8 @@ class Match:
 
     @property
     def mask(self) -> Array | None:
-        """Which arms are allowed now, where not all are."""
-        return self.simulator.mask
+        """Which arms are allowed now, where not all are and the agent takes a mask."""
+        return self.simulator.mask if self.player.takes_mask else None
 
     def seen(self) -> tuple[Array, Array | None, Array]:
         """The arguments of the agent's `act`."""
@@ -72,11 +76,7 @@ class Match:
     def step(self, actions: object) -> Step:
         """Play and score the agent's actions, and return what it may know of the step."""
         player, simulator = self.player, self.simulator
-        try:
-            arms = player.arms(actions)
-            simulator.require_allowed(arms, simulator.mask)
-        except WouldaError as error:
-            raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
+        arms = self._checked(actions)
         self.clock += player.agent.copies
         situation, address = simulator.situation, simulator.address
         step = simulator.step_checked(arms.copy())
@@ -93,7 +93,8 @@ class Match:
         """Play all the steps that are left."""
         agent = self.player.agent
         scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
-        if isinstance(agent, KernelAgent) and isinstance(self.simulator, CompiledSimulator) and scored_by_tables:
+        by_tables = scored_by_tables and (self.setting.problem.allowed is not None or self.mask is None)
+        if isinstance(agent, KernelAgent) and isinstance(self.simulator, CompiledSimulator) and by_tables:
             self._finish_fused(agent, self.simulator)
         else:
             agent.drive(self)
@@ -102,16 +103,30 @@ class Match:
         """See `Scorer.curves`."""
         return self.scorer.curves(self.clock, self.simulator.t)
 
+    def _checked(self, actions: object) -> Array:
+        """The agent's actions as the problem's arms, if they are valid and allowed."""
+        try:
+            arms = self.player.arms(actions)
+            if self.setting.problem.masked:
+                self.simulator.require_allowed(arms, self.simulator.mask)
+        except WouldaError as error:
+            raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
+        return arms
+
     def _finish_fused(self, agent: KernelAgent, simulator: CompiledSimulator) -> None:
         wiring = _Wiring.of(self.player, agent, simulator)
         world = simulator.advance.args
         metrics = self.scorer.running
-        play_steps = machine_code(_play_steps, wiring, world, agent.state, agent.turn, metrics, 0)
+        ring = _Ring.of(agent.briefing)
+        play_steps = machine_code(_play_steps, wiring, world, agent.state, agent.turn, ring, metrics, 0)
         together = 1 + _FIRST_CALL // agent.turn.scores.size
         while not self.finished:
             steps = min(together, agent.prepare(), self.setting.steps - self.clock)
             started = time.perf_counter()
-            status = play_steps(wiring, world, agent.state, agent.turn, metrics, steps)
+            status = play_steps(wiring, world, agent.state, agent.turn, ring, metrics, steps)
+            if status == _RULED_OUT:
+                self.clock = int(agent.turn.clock[0])
+                self._checked(agent.turn.action)  # raises, and says what is allowed
             if status:
                 raise simulator.error(status)
             together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
@@ -126,7 +141,7 @@ class Match:
 
 
 class _Wiring(NamedTuple):
-    """What joins a simulator to an agent. The arrays but `menu` are views of the simulator's, with an item a run."""
+    """What joins a simulator to an agent. The arrays from `obs` on are views of the simulator's."""
 
     advance: int  # the address of the simulator's kernel
     choose: int  # and of the agent's two
@@ -134,6 +149,8 @@ class _Wiring(NamedTuple):
     obs_stride: int  # in the agent's context; 0 for what it does not see
     intent_stride: int
     menu: Array  # empty if its actions are the problem's arms
+    allowed: Array  # [obs, arm]; empty if the agent gets no mask
+    masked: bool  # whether the other arms are ruled out, and not just duplicates
     obs: Array
     intent: Array
     t: Array
@@ -148,6 +165,7 @@ class _Wiring(NamedTuple):
     @classmethod
     def of(cls, player: Player, agent: KernelAgent, simulator: CompiledSimulator) -> "_Wiring":
         state = simulator.state
+        allowed = simulator.task.allowed if player.takes_mask else None
         return cls(
             advance=address_of(simulator.advance.compiled, *simulator.advance.args),
             choose=address_of(agent.choose, agent.state, agent.turn),
@@ -155,6 +173,8 @@ class _Wiring(NamedTuple):
             obs_stride=agent.briefing.intents if player.observes else 0,
             intent_stride=1 if agent.briefing.intent else 0,
             menu=np.empty(0, np.int32) if player.menu is None else player.menu,
+            allowed=np.empty((0, 0), bool) if allowed is None else allowed.copy(),
+            masked=simulator.task.masked,
             obs=state[OBS],
             intent=state[INTENT],
             t=state[STEP],
@@ -166,6 +186,23 @@ class _Wiring(NamedTuple):
             next_intent=state[LAST_INTENT],
             feedback=state[simulator.assembly.feedback_slots.start :],
         )
+
+
+class _Ring(NamedTuple):
+    """The fused loop's `Mailbox`. Step n waits in slot n modulo their number. There are none if no step waits."""
+
+    delay: int
+    batch: int
+    steps: int  # of the run, after which all that is left is handed over
+    codes: Array  # [slot, field, run]: `_whole_fields`, and then the feedback
+    reward: Array  # [slot, run]
+
+    @classmethod
+    def of(cls, briefing: Briefing) -> "_Ring":
+        wait = longest_wait(briefing)
+        slots = wait + 1 if wait else 0
+        codes = np.empty((slots, _WHOLE_FIELDS + len(briefing.finite_feedback), briefing.runs), np.int32)
+        return cls(briefing.delay, briefing.batch, briefing.steps, codes, np.empty((slots, briefing.runs)))
 
 
 @inline_kernel
@@ -180,9 +217,42 @@ def _context(wiring: _Wiring, obs: Array, intent: Array, out: Array) -> None:
         out[run] = obs[run] * np.int32(wiring.obs_stride) + intent[run] * np.int32(wiring.intent_stride)
 
 
+@inline_kernel
+def _whole_fields(turn: Turn) -> tuple[Array, ...]:
+    return turn.context, turn.t, turn.action, turn.next_context, turn.ended
+
+
+@inline_kernel
+def _post(turn: Turn, ring: _Ring) -> int:
+    """Put the step just played into the ring. Returns `steps_due`, or at the end of the run all its steps."""
+    slot = turn.clock[0] % len(ring.reward)
+    codes = ring.codes[slot]
+    for field, values in enumerate(_whole_fields(turn)):
+        _copy(values, codes[field])
+    for variable in range(len(turn.feedback)):
+        _copy(turn.feedback[variable], codes[_WHOLE_FIELDS + variable])
+    _copy(turn.reward, ring.reward[slot])
+    played: int = turn.clock[0] + 1
+    return played if played == ring.steps else max(played - ring.delay, 0) // ring.batch * ring.batch
+
+
+@inline_kernel
+def _fetch(ring: _Ring, turn: Turn) -> None:
+    """Put the oldest step of the ring into the turn."""
+    slot = turn.learned[0] % len(ring.reward)
+    codes = ring.codes[slot]
+    for field, values in enumerate(_whole_fields(turn)):
+        _copy(codes[field], values)
+    for variable in range(len(turn.feedback)):
+        _copy(codes[_WHOLE_FIELDS + variable], turn.feedback[variable])
+    _copy(ring.reward[slot], turn.reward)
+
+
 @inplace_kernel
-def _play_steps(wiring: _Wiring, world: Any, agent: Any, turn: Turn, metrics: RunningMetrics, steps: int) -> int:
-    """Play some steps, and fill the checkpoints that they reach. Returns 0, or the simulator's fault.
+def _play_steps(
+    wiring: _Wiring, world: Any, agent: Any, turn: Turn, ring: _Ring, metrics: RunningMetrics, steps: int
+) -> int:
+    """Play some steps, and fill the checkpoints that they reach. Returns 0, `_RULED_OUT` or the simulator's fault.
 
     `world` holds the arguments of the simulator's `advance`, and `agent` is the state of the agent's kernels.
     """
@@ -192,7 +262,14 @@ def _play_steps(wiring: _Wiring, world: Any, agent: Any, turn: Turn, metrics: Ru
     for _ in range(steps):
         _context(wiring, wiring.obs, wiring.intent, turn.context)
         _copy(wiring.t, turn.t)
+        for arm in range(wiring.allowed.shape[1]):
+            for run in range(len(turn.action)):
+                turn.allowed[arm, run] = wiring.allowed[np.uint32(wiring.obs[run]), arm]
         call_at(wiring.choose, (agent, turn))
+        if wiring.masked:
+            for run in range(len(turn.action)):
+                if not turn.allowed[turn.action[run], run]:
+                    return _RULED_OUT
         _copy(turn.action, wiring.action)
         if len(wiring.menu):
             for run in range(len(turn.action)):
@@ -207,7 +284,12 @@ def _play_steps(wiring: _Wiring, world: Any, agent: Any, turn: Turn, metrics: Ru
         for variable in range(len(turn.feedback)):
             _copy(wiring.feedback[variable], turn.feedback[variable])
         add_reward(metrics.totals, metrics.discount, turn.reward, turn.ended)
-        call_at(wiring.learn, (agent, turn))
+        due = _post(turn, ring) if len(ring.reward) else turn.clock[0] + 1
+        while turn.learned[0] < due:
+            if len(ring.reward):
+                _fetch(ring, turn)
+            call_at(wiring.learn, (agent, turn))
+            turn.learned[0] += 1
         turn.clock[0] += 1
         if turn.clock[0] == metrics.checkpoints[checkpoint]:
             for metric in range(len(metrics.history)):
