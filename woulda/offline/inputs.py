@@ -1,4 +1,4 @@
-"""The arguments that `evaluate` and `fit` share: a causal graph, and bins for a many-valued action."""
+"""The arguments that `evaluate` and `fit` share: a causal graph, the order of decisions, and bins for an action."""
 
 from collections.abc import Iterable, Sequence
 from os import PathLike
@@ -8,16 +8,21 @@ from typing import TypeAlias
 import numpy as np
 import polars as pl
 
-from woulda._base import columns
+from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.files import read_text
+from woulda.envs.logs.decisions import OWN_ROLES, own_column
+from woulda.envs.logs.log import Log, origins
 from woulda.envs.naming import range_labels
 from woulda.envs.policies import names_a_file
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing, whole
 from woulda.scm_core.files import is_model_file
 from woulda.scm_core.graphs.graph import Graph
+from woulda.scm_core.graphs.regimes import require_known_before
 from woulda.scm_core.model import SCM
+
+_UNBINNED_VALUES = 20  # One of several decisions that has no more keeps them, whatever the bins.
 
 GraphLike: TypeAlias = Graph | str | PathLike[str] | SCM | Problem
 """A graph, its text, a file that holds that text or a model, or a model or problem whose graph it is."""
@@ -41,6 +46,31 @@ def require_nodes(graph: Graph, names: Iterable[str]) -> None:
     """Refuse a graph that lacks some of the variables."""
     if absent := [name for name in names if name not in graph.nodes]:
         raise WouldaError(f"The graph leaves out {listing(absent)}. Add them, with their edges.")
+
+
+def require_in_order(graph: Graph, log: Log) -> None:
+    """Refuse a graph that lacks what the decisions list, or that contradicts their order."""
+    require_nodes(graph, [*log.actions, log.reward, *log.context])
+    for turn, stage in enumerate(log.stages):
+        require_known_before(graph, [*log.actions[:turn], *stage.context], [*log.actions[turn:], log.reward])
+
+
+def unplaced(log: Log) -> list[str]:
+    """The columns that no list places in time, and that have no other role."""
+    own = [name for stage in log.stages for name in (stage.action, stage.propensity, stage.intent, stage.imposed)]
+    kept = {*own, *log.context, log.reward, *(["source"] if len(origins(log)) > 1 else [])}
+    kept |= {own_column(role, name) for role in OWN_ROLES for name in log.actions}
+    return [name for name in log.table.columns if name not in kept]
+
+
+def actions_to_bin(log: Log) -> list[str]:
+    """A log's one action, or those of its decisions that are amounts with many values."""
+    if not log.decisions:
+        return [log.action]
+    amounts = [log.table[name] for name in log.actions if dtypes.is_quantity(log.table[name])]
+    if found := [each.name for each in amounts if not columns.has_few_values(each, _UNBINNED_VALUES)]:
+        return found
+    raise WouldaError(f"No decision has over {_UNBINNED_VALUES} amounts to cut into ranges. Leave out the bins.")
 
 
 def bin_edges(action: pl.Series, bins: Bins) -> Array:

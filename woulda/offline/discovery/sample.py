@@ -17,6 +17,7 @@ from woulda._base.arrays import Array
 from woulda._base.dtypes import is_quantity
 from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
 from woulda._base.tables import TableLike, read_table
+from woulda.envs.logs.decisions import own_column
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
 
@@ -86,7 +87,9 @@ def _variables(table: pl.DataFrame, roles: Mapping[str, object]) -> list[str]:
     """All columns, or those of a log that vary and are not its own. Whether an action was imposed is a cause of it."""
     if not roles and "imposed" not in table:
         return [name for name in table.columns if name != "propensity" or table[name].n_unique() > 1]
-    own = {"propensity", "episode", roles.get("propensity"), roles.get("episode")}
+    named = roles.get("propensity")
+    own = {"propensity", "episode", roles.get("episode"), *(named.values() if isinstance(named, Mapping) else [named])}
+    own |= {own_column("propensity", name) for name in table.columns}
     if "imposed" in table and table["imposed"].n_unique() > 1:
         own.add("source")
     return [name for name in table.columns if name not in own and table[name].n_unique() > 1]

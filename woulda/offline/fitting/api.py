@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Unpack, overload
@@ -17,7 +18,7 @@ from woulda.envs.observations import STEP
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
-from woulda.errors import WouldaError, printable, suggest, whole
+from woulda.errors import WouldaError, listing, printable, suggest, whole
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.fitting.assembly import FINITE_VALUES, FittedModel
 from woulda.offline.fitting.known import known_equations
@@ -25,7 +26,17 @@ from woulda.offline.fitting.mechanisms import Fitter, TableGap
 from woulda.offline.fitting.missing import with_context_filled
 from woulda.offline.fitting.support import overlap_of
 from woulda.offline.fitting.variables import FittedVariable
-from woulda.offline.inputs import Bins, GraphLike, as_graph, bin_edges, bin_of, require_nodes
+from woulda.offline.inputs import (
+    Bins,
+    GraphLike,
+    actions_to_bin,
+    as_graph,
+    bin_edges,
+    bin_of,
+    require_in_order,
+    require_nodes,
+    unplaced,
+)
 from woulda.offline.offpolicy import missing
 from woulda.offline.offpolicy.missing import MissingRewards
 from woulda.scm_core.fitted import Mark
@@ -36,6 +47,7 @@ from woulda.scm_core.model import SCM
 
 _COUPLINGS = ("auto", "categorical", "gumbel_max")
 _READING = {"categorical", "encoding", "sheet"}
+_MOST_TOTAL = 1.1  # of one context's propensities, which may be rounded
 _RANDOM_STEPS = 20_000  # that check positivity
 
 _logger = logging.getLogger("woulda")
@@ -60,7 +72,7 @@ def fit(  # type: ignore[overload-overlap]  # A table with no roles fits both, a
 @overload
 def fit(
     data: Log | TableLike,
-    graph: GraphLike,
+    graph: GraphLike | None = ...,
     *,
     known: Mapping[str, str | float] | None = ...,
     missing_rewards: MissingRewards | None = ...,
@@ -76,7 +88,7 @@ def fit(
 
 def fit(
     data: Log | TableLike,
-    graph: GraphLike,
+    graph: GraphLike | None = None,
     *,
     known: Mapping[str, str | float] | None = None,
     missing_rewards: MissingRewards | None = None,
@@ -98,7 +110,8 @@ def fit(
     Args:
         data: A `Log`, or a path or table with a column for each variable.
         graph: An ADMG, as a `Graph`, its text, a file or a model: `<->` is a hidden common cause, and `prev(V)` is V
-            one step earlier. One that leaves the action's effects undetermined is refused.
+            one step earlier. One that leaves the action's effects undetermined is refused. A log of several `decisions`
+            needs none: each variable then depends on all that their lists put before it.
         known: Expressions for some variables, which are checked against the rows and not fitted.
         missing_rewards: Needed if any are: "drop" their episodes, or "weight" the other rewards to stand for them,
             given the reward's parents.
@@ -111,8 +124,8 @@ def fit(
         discount: The problem's discount.
         name: The model's name.
         seed: Decides the held-out rows, and a network's first weights.
-        **roles: The columns of the `action`, `reward`, `context`, `episode` and so on, and how to read the table, as
-            for `Log`.
+        **roles: The columns of the `action`, `reward`, `context`, `decisions`, `episode` and so on, and how to read the
+            table, as for `Log`.
 
     Returns:
         A `Problem`, or with no action named, an `SCM`. Either can be saved as a model file.
@@ -126,30 +139,32 @@ def fit(
     for option, given, choices in (("kind", kind, FINITE_VALUES), ("coupling", coupling, _COUPLINGS)):
         if given not in choices:
             raise WouldaError(f"There is no {option} {given!r}. {suggest(given, choices)}")
-    graph = as_graph(graph)
+    is_assumed = graph is None
     rng = np.random.default_rng(whole("seed", seed, 2**63 - 1, least=0))
-    log = None
+    log = Log.of(data, **roles) if roles.keys() - _READING or isinstance(data, Log) else None
+    graph = _graph_of_lists(log) if graph is None else as_graph(graph)
     flags: dict[str, str] = {}
     marks: dict[str, Mark] = {}
     edges: dict[str, list[float]] = {}
-    if roles.keys() - _READING or isinstance(data, Log):
-        log = Log.of(data, **roles)
+    if log is not None:
         log = spelled_as(log, [node for node in graph.nodes if columns.of_variable(log.table.columns, node)], "graph")
         log, edges = _with_bins(_with_rewards(log, missing_rewards), bins)
-        log, graph = _usable(log, graph)
+        log, graph = _usable(log, graph, is_assumed)
         log, graph, flags, marks = with_context_filled(log, graph)
         table = _completed(log, graph)
     elif bins is not None or missing_rewards is not None:
         raise WouldaError("Bins and missing rewards apply to a decision problem. Name the action and the reward.")
     else:
         categorical = roles.get("categorical") or ()
+        assert not isinstance(data, Log)
         table = read_table(data, encoding=roles.get("encoding"), sheet=roles.get("sheet"), categorical=categorical)
 
     equations = known_equations(known, graph)
     fitter = Fitter(kind, coupling, rng, taken={*graph.nodes, *map(current, graph.nodes), STEP})
     model = FittedModel(fitter, table, log, graph, equations, flags)
-    if log and model.variables[log.action].size == 1:
-        raise WouldaError(f"Column {log.action!r} holds one action, so no row shows what another does. Log others.")
+    for action in log.actions if log else ():
+        if model.variables[action].size == 1:
+            raise WouldaError(f"Column {action!r} holds one action, so no row shows what another does. Log others.")
     unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
     schema = table.schema
     dates = [node for node in graph.nodes if schema.get(current(node)) in (pl.Date, pl.Datetime)]
@@ -158,8 +173,8 @@ def fit(
     scm = model.scm(name, {"unsupported": unsupported, "supported": supported, **readings})
     problem = None
     if log is not None:
-        problem = _problem(scm, log, graph, model.variables[log.action], discount)
-        _require_positivity(problem, [gap for gap in fitter.gaps if not gap.is_filled and gap.child != log.action])
+        problem = _problem(scm, log, graph, model.variables, discount)
+        _require_positivity(problem, [gap for gap in fitter.gaps if not gap.is_filled and gap.child not in log.actions])
     for caution in [*unsupported.values(), *fitter.gaps]:
         _logger.warning("%s", printable(str(caution)))
     return scm if problem is None else problem
@@ -179,31 +194,78 @@ def _with_bins(log: Log, bins: Bins | None) -> tuple[Log, dict[str, list[float]]
     """The log with each action as the median of its range, and by the action's name, the edges of those."""
     if bins is None:
         return log, {}
-    action = columns.numbers(log.table[log.action])
-    edges = bin_edges(action, bins)
-    place = bin_of(action.to_numpy(), edges)
-    medians = pl.DataFrame({"value": action, "bin": place}).select(pl.col("value").quantile(0.5).over("bin"))
-    return log.replace(table=log.table.with_columns(medians["value"].alias(log.action))), {log.action: edges.tolist()}
+    table = log.table
+    found = {}
+    for name in actions_to_bin(log):
+        action = columns.numbers(table[name])
+        edges = bin_edges(action, bins)
+        place = bin_of(action.to_numpy(), edges)
+        medians = pl.DataFrame({"value": action, "bin": place}).select(pl.col("value").quantile(0.5).over("bin"))
+        table = table.with_columns(medians["value"].alias(name))
+        found[name] = edges.tolist()
+    return log.replace(table=table), found
 
 
-def _usable(log: Log, graph: Graph) -> tuple[Log, Graph]:
-    """Imposed actions are free of the hidden causes, so where there are any, only those episodes are used."""
-    require_nodes(graph, [log.action, log.reward, *(name for name in log.context if name != STEP)])
-    experiment = log.experiment() if graph.spouses(log.action) else None
-    if experiment is None:
+def _graph_of_lists(log: Log | None) -> Graph:
+    """Each variable is an effect of all that comes before it. Those that are first seen together have no order."""
+    if log is None or not log.decisions:
+        raise WouldaError("A fit needs a causal graph, such as 'z -> x; z -> y; x -> y', or several decisions.")
+    if others := unplaced(log):
+        raise WouldaError(
+            f"No decision's list has {listing(others)}, so nothing says when it was measured. Add it to the list of "
+            "the first decision that came after it, drop it from the table, or give a graph."
+        )
+    earlier: list[str] = []
+    directed: list[tuple[str, str]] = []
+    bidirected: list[tuple[str, str]] = []
+    for block in [*(each for stage in log.stages for each in (stage.context, [stage.action])), [log.reward]]:
+        new = [name for name in block if name not in earlier]
+        directed += itertools.product(earlier, new)
+        bidirected += itertools.combinations(new, 2)
+        earlier += new
+    return Graph(earlier, directed, bidirected)
+
+
+def _usable(log: Log, graph: Graph, is_assumed: bool) -> tuple[Log, Graph]:
+    """Imposed actions are free of the hidden causes, so where there are any, only those episodes are used.
+
+    A graph that `is_assumed` from the lists does not say that there are none.
+    """
+    require_nodes(graph, [*log.actions, log.reward, *(name for name in log.context if name != STEP)])
+    if log.decisions:
+        require_in_order(graph, log)
+    swayed = [stage for stage in log.stages if (is_assumed or graph.spouses(stage.action)) and not stage.natural.all()]
+    experiment = log if log.decisions and not any(stage.natural.any() for stage in swayed) else None
+    if swayed and experiment is None:
+        experiment = log.experiment()
+    if not swayed or experiment is None:
         return log, graph
-    if log.propensity:
-        causes = experiment.table.select(log.action, log.propensity, *graph.parents(log.action))
-        if causes.n_unique() > causes.drop(log.propensity).n_unique():
-            raise WouldaError(
-                "The propensities vary with something besides the action's parents in the graph, so the actions may "
-                "still be confounded. Add an edge from everything that the behaviour policy looked at."
-            )
-    _logger.warning(
-        "Hidden causes sway natural actions, so only the %d imposed episodes are fitted.", experiment.episodes
-    )
-    bidirected = [edge for edge in graph.bidirected if log.action not in edge]
-    return experiment, Graph(graph.nodes, graph.directed, bidirected)
+    for stage in swayed:
+        if stage.propensity and (stage.intent or not is_assumed):
+            read = [*graph.parents(stage.action), *(stage.context if log.decisions else ())]
+            _require_unconfounded(experiment.table, stage, list(dict.fromkeys(read)))
+    if not is_assumed or len(experiment) < len(log):
+        verb = "may sway" if is_assumed else "sway"
+        _logger.warning(
+            "Hidden causes %s natural actions, so only the %d imposed episodes are fitted.", verb, experiment.episodes
+        )
+    imposed = {stage.action for stage in swayed}
+    return experiment, Graph(graph.nodes, graph.directed, filter(imposed.isdisjoint, graph.bidirected))
+
+
+def _require_unconfounded(table: pl.DataFrame, stage: Log, read: Sequence[str]) -> None:
+    """Refuse propensities that show the behaviour policy to have looked at more than it may have `read`."""
+    assert stage.propensity is not None
+    causes = table.select(stage.action, stage.propensity, *read).unique()
+    varies = len(causes) > causes.drop(stage.propensity).n_unique()
+    if stage.intent and not varies:  # A rule of the intent alone gives each of several actions all the probability.
+        total = pl.col(stage.propensity).sum()
+        varies = causes.select((total.over(read) if read else total).max()).item() > _MOST_TOTAL
+    if varies:
+        raise WouldaError(
+            "The propensities vary with something besides the action's parents in the graph, so the actions may "
+            "still be confounded. Add an edge from everything that the behaviour policy looked at."
+        )
 
 
 def _completed(log: Log, graph: Graph) -> pl.DataFrame:
@@ -219,16 +281,18 @@ def _completed(log: Log, graph: Graph) -> pl.DataFrame:
     return table.with_columns(**{name: column for name, column in implied.items() if name not in table})
 
 
-def _problem(scm: SCM, log: Log, graph: Graph, action: FittedVariable, discount: float) -> Problem:
+def _problem(scm: SCM, log: Log, graph: Graph, variables: Mapping[str, FittedVariable], discount: float) -> Problem:
     """The model, with the roles that the log shows."""
-    roles: dict[str, object] = {"observe": log.context}
-    if not log.natural.any():
+    roles: dict[str, object] = (
+        {"decisions": log.decisions} if log.decisions else {"action": log.action, "observe": log.context}
+    )
+    if not all(stage.natural.any() for stage in log.stages):
         roles["intent"] = False
-    if not action.size:
-        roles["bounds"] = {log.action: (float(action.data.min()), float(action.data.max()))}
+    if amounts := {name: variables[name].data for name in log.actions if not variables[name].size}:
+        roles["bounds"] = {name: (float(data.min()), float(data.max())) for name, data in amounts.items()}
     if log.episode is not None:
         roles |= _episode_roles(log, graph)
-    return Problem(scm, hooks=None, discount=discount, action=log.action, reward=log.reward, **roles)
+    return Problem(scm, hooks=None, discount=discount, reward=log.reward, **roles)
 
 
 def _episode_roles(log: Log, graph: Graph) -> dict[str, object]:
@@ -251,9 +315,13 @@ def _require_positivity(problem: Problem, gaps: Sequence[TableGap]) -> None:
     names = tuple(dict.fromkeys(parent.name for gap in gaps for parent in gap.parents))
     count = max(_RANDOM_STEPS // (problem.horizon or problem.time_limit or 1), 10)
     episodes = rollout(problem, "uniform", np.arange(count), 0, Options(record=names, time_limit=1000))
-    applies = {"all": True, "first": episodes.steps.t == 0, "later": episodes.steps.t > 0}
+    rows = episodes.ends if problem.roles.decisions else slice(None)  # Such an episode is one row of the model.
+    t = episodes.steps.t[rows]
+    applies = {"all": True, "first": t == 0, "later": t > 0}
     for gap in gaps:
-        places = tuple(positions(np.asarray(parent.values), episodes.recorded[parent.name]) for parent in gap.parents)
+        places = tuple(
+            positions(np.asarray(parent.values), episodes.recorded[parent.name][rows]) for parent in gap.parents
+        )
         met = gap.empty[places] & applies[gap.steps]
         if met.mean() > POSITIVITY_TOLERANCE:
             row = met.argmax()

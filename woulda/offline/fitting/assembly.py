@@ -6,7 +6,7 @@ c-components, and leaves those of its own as they were, provided that none of it
 2002). So a confounded variable gets a hidden copy, its natural value, and its own c-component reads that copy.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
@@ -35,7 +35,7 @@ _RANKED_ROWS, _RANKED_GROUPS = 5000, 16
 _CLEAR_LEAD = 0.1  # as a share of the variance
 
 
-def equation_inputs(graph: Graph, action: str | None) -> dict[str, dict[str, bool]]:
+def equation_inputs(graph: Graph, actions: Sequence[str]) -> dict[str, dict[str, bool]]:
     """For each variable, in causal order: what its equation reads, and whether it reads the natural value."""
     # The fitted steps make the links among `prev` values by themselves, and no equation depends on those links.
     earlier = {name for name in graph.nodes if current(name) != name}
@@ -47,15 +47,15 @@ def equation_inputs(graph: Graph, action: str | None) -> dict[str, dict[str, boo
             f"{listing(lasting)} may only be a cause, as in `prev(V) -> W`: a fit has no hidden cause that lasts from "
             "one step to the next. Remove the other edges, or use `woulda evaluate`."
         )
-    for name in [action] if action else graph.nodes:
+    for name in actions or graph.nodes:
         if tied := [child for child in graph.children(name) if child in _c_component(graph, name, graph.nodes)]:
             raise WouldaError(
                 f"Hidden causes link {name!r} to its own effect {listing(tied)}, so many models fit the data equally "
                 f"well and disagree on what setting {name!r} does. `woulda evaluate` gives bounds that hold for all."
             )
-    later = graph.descendants(action) if action else frozenset()
+    turns = {name: turn for turn, action in enumerate(actions, start=1) for name in graph.descendants(action)}
     found: dict[str, dict[str, bool]] = {}
-    for name in sorted(graph.nodes, key=lambda name: (name in later, bool(graph.parents(name)))):
+    for name in sorted(graph.nodes, key=lambda name: (turns.get(name, 0), bool(graph.parents(name)))):
         so_far = _c_component(graph, name, {*found, name})
         reads = {other for member in so_far for other in (member, *graph.parents(member))}
         natural = _c_component(graph, name, graph.nodes) - set(graph.parents(name))
@@ -105,8 +105,8 @@ class FittedModel:
         self._known = known
         self._flags = flags
         self._rows = len(table)
-        self._action = log.action if log else None
-        self.inputs = equation_inputs(graph, self._action)
+        self._actions = log.actions if log else ()
+        self.inputs = equation_inputs(graph, self._actions)
         self._lagged = [name for name in graph.nodes if current(name) != name]
         if self._lagged and not (log and log.episode):
             raise WouldaError(f"{listing(self._lagged)} needs a sequential log. Name its episode, action and reward.")
@@ -150,7 +150,8 @@ class FittedModel:
                 self.variables[other].renamed(copies[other] if natural else other) for other, natural in reads.items()
             ]
             others = [self.variables[other].renamed(copies.get(other, other)) for other in companions.get(name, ())]
-            texts[name] = self._known.get(name) or self._equation(name, Inputs(parents, others, self._action))
+            action = next((each for each in reversed(self._actions) if each in reads), None)
+            texts[name] = self._known.get(name) or self._equation(name, Inputs(parents, others, action))
         used = {other for name in companions for other in parse(texts[name]).names}
         copies = {name: copy for name, copy in copies.items() if name in copied or copy in used}
 
@@ -164,7 +165,7 @@ class FittedModel:
                 equations[name] = quoted(own)
             variable = self.variables[name]
             is_free = name in self._known and (
-                variable.span or not (variable.labelled or name in {*read, self._action})
+                variable.span or not (variable.labelled or name in {*read, *self._actions})
             )
             if (variable.size or variable.span) and not is_free:
                 values[name] = values[own] = list(variable.span) if variable.span else variable.listed
@@ -199,7 +200,7 @@ class FittedModel:
         """
         if self._log is None or self._fitter.kind == "tables":
             return {}
-        later = {self._log.action, *self._graph.descendants(self._log.action)}
+        later = self._graph.descendants(self._actions)
         roots: list[str] = []
         found = {}
         leads = _leads([self.variables[name] for name, reads in inputs.items() if not reads and name not in later])
@@ -209,9 +210,9 @@ class FittedModel:
             if name not in later and name not in self._known and (is_root or name in self._log.context):
                 found[name] = [other for other in roots if other not in reads]
                 roots += [name] * is_root
-        action = self._log.action
-        seen = [name for name in self._log.context if name in self.variables and name not in later]
-        found[action] = [name for name in seen if name not in inputs[action]]
+        for stage in self._log.stages:
+            seen = [name for name in stage.context if name in self.variables and name not in later]
+            found[stage.action] = [name for name in seen if name not in inputs[stage.action]]
         return found
 
     def _record(self) -> Fitted:
@@ -245,7 +246,7 @@ class FittedModel:
         if is_logged:
             parts = [pl.DataFrame({name: columns.filled(table[each])}) for each in (name, earlier)]
             column = pl.concat(parts, how="vertical_relaxed")[name]
-        counts = self._fitter.kind in ("auto", "neural") and name != self._action
+        counts = self._fitter.kind in ("auto", "neural") and name not in self._actions
         both = FittedVariable.of(column, most_values, counts)
         self.variables[name] = both[: self._rows]
         if is_logged:
@@ -258,7 +259,7 @@ class FittedModel:
         if self._fitter.kind == "tables" and column.dtype.is_integer():
             return TABLE_SIDE
         most = FINITE_VALUES[self._fitter.kind]
-        if column.name == self._action:
+        if column.name in self._actions:
             return max(most, min(_FINITE_ACTIONS, len(column) // 10))
         return most
 
@@ -273,8 +274,9 @@ class FittedModel:
 
         log = self._log
         rows = self.shown([name, *(other for other in self.inputs[name] if other not in self._derived)])
-        if log and name == log.action and log.natural.any():
-            rows &= log.natural
+        for stage in log.stages if log else ():
+            if name == stage.action and stage.natural.any():
+                rows &= stage.natural
         if log and log.episode and name == (log.terminated or "terminated") and log.horizon:
             rows &= log.steps + 1 < log.horizon  # The last step ends whatever happens.
         absent = ""

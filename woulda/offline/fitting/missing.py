@@ -52,7 +52,8 @@ def with_context_filled(log: Log, graph: Graph) -> Filled:
         directed.append((flag, name))
     if table is log.table:
         return Filled(log, graph, flags, marks)
-    filled = log.replace(table=table, context=[*log.context, *flags.values()])
+    lists = {stage.action: [*stage.context, *filter(None, map(flags.get, stage.context))] for stage in log.stages}
+    filled = log.replace(table, decisions=lists) if log.decisions else log.replace(table, context=lists[log.action])
     return Filled(filled, Graph([*graph.nodes, *flags.values()], directed, bidirected), flags, marks)
 
 

@@ -48,7 +48,7 @@ class Overlap(NamedTuple):
 
 
 def overlap_of(model: FittedModel, graph: Graph, log: Log | None, known: Collection[str], refuses: bool) -> Overlap:
-    """What the rows show of the effects of the action. A wide gap may be refused.
+    """What the rows show of the effects of each action. A wide gap may be refused.
 
     With no action, each finite variable that has causes is checked, if a regression reads it.
     """
@@ -59,7 +59,7 @@ def overlap_of(model: FittedModel, graph: Graph, log: Log | None, known: Collect
         causes = [name for name in fitted if variables[name].size and fitted[name]]
         causes = [name for name in causes if any(name in reads for reads in regressed)]
     else:
-        causes = [log.action]
+        causes = list(log.actions)
     found = Overlap({}, {})
     for cause in causes:
         later = graph.descendants(cause) - {cause}
@@ -78,8 +78,8 @@ def overlap_of(model: FittedModel, graph: Graph, log: Log | None, known: Collect
             )
         if log and _is_fixed_by(own, others):
             raise WouldaError(
-                f"The other causes of {listing(effects)} fix the action in these data, so its effect cannot be told "
-                "from theirs. Log other actions, or get bounds from `woulda evaluate`."
+                f"The other causes of {listing(effects)} fix the action {cause} in these data, so its effect cannot be "
+                "told from theirs. Log other actions, or get bounds from `woulda evaluate`."
             )
         if texts := [*([gap.text] if gap else []), *_wide_holes(own)]:
             found.unsupported[cause] = f"{'; and '.join(texts)}. There the model extrapolates."

@@ -12,6 +12,7 @@ import polars as pl
 from pydantic import Field
 
 from woulda._base import columns
+from woulda._base.arrays import Array
 from woulda._base.files import Schema, validate
 from woulda._base.tables import TableLike
 from woulda.envs.logs.log import Log, LogKeywords, spelled_as
@@ -36,16 +37,17 @@ from woulda.offline.offpolicy.estimators import (
     snipw,
     stratification,
 )
-from woulda.offline.offpolicy.evaluation import Evaluation
+from woulda.offline.offpolicy.evaluation import Evaluation, name_of, preferred
 from woulda.offline.offpolicy.fqe import fitted_q
 from woulda.offline.offpolicy.identified import by_formula, logged_variables
 from woulda.offline.offpolicy.instruments import balke_pearl, two_stage_least_squares
 from woulda.offline.offpolicy.missing import MissingRewards
 from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.overlap import NEED_POSITIVITY
-from woulda.offline.offpolicy.preparation import Prepared, prepare
+from woulda.offline.offpolicy.preparation import Prepared, prepare, readings_note
 from woulda.offline.offpolicy.proximal import proximal
 from woulda.offline.offpolicy.question import Estimator, Question
+from woulda.offline.offpolicy.regimes.api import RegimeOptions, evaluate_regime
 from woulda.offline.offpolicy.sensitivity import sensitivity_bounds
 from woulda.offline.offpolicy.task import OffPolicyTask
 
@@ -56,10 +58,6 @@ _ONE_STEP = _WEIGHTED | {"regression": regression, "doubly-robust": doubly_robus
 _MANY_STEPS = _WEIGHTED | {"per-decision": per_decision, "fitted-q": fitted_q}
 _BY_SCORE: _Estimators = {"matching": matching, "stratification": stratification}
 _NEED_EVERY_REWARD = ("cf-pe", "balke-pearl", "bellman")
-# The headline's choice. A graph, model, proxy or instrument is preferred to estimated propensities, not logged ones.
-_BY_KNOWLEDGE = ("identified", "cf-pe", "proximal", "iv-linear")
-_BY_WEIGHTS = ("doubly-robust", "per-decision")
-_FALLBACKS = ("fitted-q", "snipw", "ipw", "regression", "matching", "stratification")
 
 
 class _EvaluateOptions(Schema):
@@ -104,7 +102,8 @@ def evaluate(
     Args:
         log: A `Log`, or a path or table whose columns the `roles` name.
         policy: The target policy in any form, such as "always:VALUE", a column of actions, or an expression over the
-            columns. Columns that it reads join the context.
+            columns. Columns that it reads join the context. With `decisions`, it is a regime such as
+            "X1 = S1; X2 = S2", whose rules read their own decisions' lists.
         against: The policy to compare it with, in any of those forms. By default, the behaviour policy that made the
             log. "always:1" against "always:0" is the average treatment effect.
         among: A condition on the action and the columns known before it, which picks the rows to ask about. With
@@ -128,7 +127,7 @@ def evaluate(
         propensity_model: A scikit-learn classifier of the actions, likewise.
         progress: Show a progress bar once a fit has proved slow.
         seed: Decides the folds, the resamples and the replays.
-        **roles: The columns of the `action`, `reward`, `context`, `propensity` and so on, those that are
+        **roles: The columns of the `action` and `context` or the `decisions`, the `reward` and so on, those that are
             `categorical`, and a file's `encoding` or `sheet`, as for `Log`.
 
     Returns:
@@ -148,8 +147,17 @@ def evaluate(
     numbers = {"discount": discount, "cap": cap, "reward_range": reward_range, "odds_ratios": odds_ratios, "seed": seed}
     options = validate(_EvaluateOptions, numbers, "evaluate")
     log = Log.of(log, **roles).of_kind(kind)
+    graph = None if graph is None else as_graph(graph)
+    if log.decisions:
+        others = {"discount": discount not in (None, 1), "sensitivity": sensitivity is True or odds_ratios}
+        for option, given in (others | {"instrument": instrument, "proxy": proxy}).items():
+            if given:
+                raise WouldaError(f"{option} does not apply to a log of several decisions. Leave it out.")
+        problem = None if model is None else Problem.load(model)
+        learning = outcome_model, propensity_model, progress, options.seed
+        how = RegimeOptions(group, bins, options.cap, options.reward_range, graph, problem, missing_rewards, *learning)
+        return evaluate_regime(log, policy, against, among, estimators, how)
     if graph is not None:
-        graph = as_graph(graph)
         log = spelled_as(log, logged_variables(graph, log), "graph")
     discount = 1.0 if options.discount is None else options.discount
     if model is not None:
@@ -194,9 +202,9 @@ def evaluate(
         rows += sensitivity_bounds(question, options.odds_ratios)
     return Evaluation(
         [finished(row) for row in rows],
-        _preferred(question, rows),
+        preferred(rows, data.log.is_trial, bool(question.failed_checks)),
         prepared.notes + _remarks(prepared),
-        against=None if question.against is None else _name_of(against),
+        against=None if question.against is None else name_of(against),
         among=None if prepared.condition is None else str(prepared.condition),
         failed_checks=question.failed_checks,
         readings=prepared.readings,
@@ -220,7 +228,11 @@ def _replayed(
     encoded = task.data.encoded
     if prepared.edges is not None:
         del encoded[prepared.log.action]  # The model takes the actions themselves, not their bins.
-    return counterfactual(task, model, prepared.log, policy, intent, encoded)
+
+    def valued(returns: Array) -> Estimate:
+        return task.compare.point("cf-pe", task.mean(returns), None, "")
+
+    return counterfactual(valued, model, prepared.log, policy, intent, encoded, task.seed)
 
 
 def _by_other_columns(log: Log, context: Sequence[str], instrument: str | None, proxy: str | None) -> _Estimators:
@@ -273,22 +285,6 @@ def _estimates(
     return list(rows.values())
 
 
-def _preferred(question: Question, rows: list[Estimate]) -> tuple[str, ...]:
-    """The estimators that may make the headline. None stands in for one whose failure casts doubt on it too."""
-    is_trial = question.task.data.log.is_trial
-    if question.failed_checks:
-        return _BY_KNOWLEDGE
-    if is_trial:
-        return (*_BY_WEIGHTS, *_BY_KNOWLEDGE, *_FALLBACKS)
-    if any(row.estimator in _BY_KNOWLEDGE for row in rows):
-        return _BY_KNOWLEDGE
-    return (*_BY_KNOWLEDGE, *_BY_WEIGHTS, *_FALLBACKS)
-
-
-def _name_of(policy: PolicyLike | None) -> str:
-    return f"{policy!r:.60}" if isinstance(policy, str) and len(policy) < 58 else "the other one"
-
-
 def _remarks(prepared: Prepared) -> list[str]:
     """What the reader should know about how the log was taken."""
     task = prepared.question.task
@@ -298,10 +294,7 @@ def _remarks(prepared: Prepared) -> list[str]:
     said = [f"The log has {len(log):,} rows, {len(data.actions):,} actions and {context}."]
     if task.among is not None:
         said.append(f"Every value is that of the {task.among.sum():,} rows where {prepared.condition}.")
-    alike: dict[str, list[str]] = {}
-    for name, reading in prepared.readings.items():
-        alike.setdefault(reading, []).append(name)
-    said.append(f"Columns were read so: {'; '.join(f'{listing(names)} as {how}' for how, names in alike.items())}.")
+    said.append(readings_note(prepared.readings))
     if not log.propensity:
         if any(column.has_nulls() for column in data.contexts):
             said.append("A missing cell of the context is one more value, which is right if the logger lacked it too.")

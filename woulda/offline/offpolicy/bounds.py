@@ -21,7 +21,7 @@ def manski(task: OffPolicyTask, common: Array | None = None) -> Estimate:
     discount = task.discount
     least, most = task.reward_range
     agreement = data.at(task.target.probabilities)
-    assumption = _range_assumed(task)
+    assumption = range_assumed(task.reward_range, task.given_range is not None)
     if not data.sequential:
         known = agreement * data.steps.reward
         unknown = 1 - agreement
@@ -56,7 +56,8 @@ def manski(task: OffPolicyTask, common: Array | None = None) -> Estimate:
 def bellman(task: OffPolicyTask) -> Estimate:
     """Causal Bellman bounds: tighter than Manski's over many steps, as a policy that strays lands in some state."""
     data = task.data
-    assumption = f"{_range_assumed(task)}; the log shows every state, and confounders last one step"
+    assumption = range_assumed(task.reward_range, task.given_range is not None)
+    assumption += "; the log shows every state, and confounders last one step"
     if not data.tabular or (not data.horizon and task.discount == 1):
         reason = "a horizon or a discount below 1" if data.tabular else "states that repeat"
         return Estimate("bellman", assumption=assumption, note=f"These bounds need {reason}.")
@@ -115,6 +116,7 @@ class _StateBounds:
         return values
 
 
-def _range_assumed(task: OffPolicyTask) -> str:
-    least, most = task.reward_range
-    return f"rewards lie in [{least:.6g}, {most:.6g}], {'as given' if task.given_range else 'the range in the log'}"
+def range_assumed(reward_range: tuple[float, float], is_given: bool) -> str:
+    """What bounds rest on."""
+    least, most = reward_range
+    return f"rewards lie in [{least:.6g}, {most:.6g}], {'as given' if is_given else 'the range in the log'}"

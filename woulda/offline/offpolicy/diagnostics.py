@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,7 +10,9 @@ import numpy as np
 import polars as pl
 
 from woulda._base.arrays import Array
+from woulda.errors import WouldaError
 from woulda.offline.offpolicy.question import Question
+from woulda.offline.offpolicy.task import OffPolicyTask
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,23 +47,8 @@ class Diagnostics:
         return pl.DataFrame(rows, _BALANCE, orient="row").with_columns(pl.col(pl.Float64).round(4))
 
     def plot(self) -> Figure:
-        """Mirrored histograms of each action's propensity. The scale is logarithmic, to show the tails."""
-        from matplotlib.ticker import FuncFormatter
-
-        from woulda._base import style
-
-        figure, panels = style.panels(len(self._histograms))
-        for axes, (action, took, others) in zip(panels, self._histograms, strict=True):
-            sides = {"rows that took it": (took, style.BLUE), "rows that did not": (-others, style.ORANGE)}
-            for label, (counts, colour) in sides.items():
-                if counts.any():
-                    axes.bar(_BINS[:-1], counts, np.diff(_BINS), align="edge", color=colour, label=label)
-            axes.axhline(0, color=style.BLACK, linewidth=0.6)
-            axes.set_yscale("symlog", linthresh=1, linscale=0.4)
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda rows, _: f"{abs(rows):,.0f}"))
-            axes.set(xlim=(0, 1), xlabel=style.plain(f"propensity of {action}", 40), ylabel="rows")
-        style.legend(figure)
-        return figure
+        """The propensities of the actions that the policies take most."""
+        return _plot(self._histograms)
 
     @cached_property
     def _histograms(self) -> list[_Histogram]:
@@ -81,3 +69,54 @@ class Diagnostics:
             counts = (np.histogram(chances[rows & relevant], _BINS)[0] for rows in (took, ~took))
             found.append(_Histogram(f"{data.log.action} = {data.actions[int(action)]}", *counts))
         return found
+
+
+class RegimeDiagnostics:
+    """The same for each decision of a regime, among the rows that have followed it so far."""
+
+    def __init__(self, turns: Mapping[str, Sequence[OffPolicyTask]]) -> None:
+        self._turns = turns
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"balance": self.balance, "_histograms": self._histograms}
+
+    @cached_property
+    def balance(self) -> pl.DataFrame:
+        """Each policy's standardised differences. A term starts with its decision."""
+        tasks = [(name, task) for name, turns in self._turns.items() for task in turns]
+        rows = [
+            (name, f"{task.data.log.action}: {term}", *rest) for name, task in tasks for term, *rest in task.balance
+        ]
+        return pl.DataFrame(rows, _BALANCE, orient="row").with_columns(pl.col(pl.Float64).round(4))
+
+    def plot(self) -> Figure:
+        """The propensities of the first policy that sets any decision."""
+        if not self._histograms:
+            raise WouldaError("The policy sets no decision, so it needs no propensities. Leave out the plot.")
+        return _plot(self._histograms)
+
+    @cached_property
+    def _histograms(self) -> list[_Histogram]:
+        tasks = next(filter(None, self._turns.values()), ())
+        each = max(_MOST_PANELS // max(len(tasks), 1), 1)
+        return [found for task in tasks for found in Diagnostics(Question(task))._histograms[:each]]
+
+
+def _plot(histograms: Sequence[_Histogram]) -> Figure:
+    """Mirrored histograms of each action's propensity. The scale is logarithmic, to show the tails."""
+    from matplotlib.ticker import FuncFormatter
+
+    from woulda._base import style
+
+    figure, panels = style.panels(len(histograms))
+    for axes, (action, took, others) in zip(panels, histograms, strict=True):
+        sides = {"rows that took it": (took, style.BLUE), "rows that did not": (-others, style.ORANGE)}
+        for label, (counts, colour) in sides.items():
+            if counts.any():
+                axes.bar(_BINS[:-1], counts, np.diff(_BINS), align="edge", color=colour, label=label)
+        axes.axhline(0, color=style.BLACK, linewidth=0.6)
+        axes.set_yscale("symlog", linthresh=1, linscale=0.4)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda rows, _: f"{abs(rows):,.0f}"))
+        axes.set(xlim=(0, 1), xlabel=style.plain(f"propensity of {action}", 40), ylabel="rows")
+    style.legend(figure)
+    return figure

@@ -1,6 +1,7 @@
 """Estimators that weight, regress or replay the logged rewards. On a bandit log, an episode is one row."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def naive(task: OffPolicyTask) -> Estimate:
     followed = data.at_end(data.running_product(data.at(task.target.probabilities)))
     if task.among is not None:
         followed = followed * (task.relevance > 0)
-    found = _weighted_mean(task.returns, followed)
+    found = weighted_mean(task.returns, followed)
     return task.compare.point("naive", found, followed, "actions were chosen uniformly at random")
 
 
@@ -45,7 +46,7 @@ def ipw(task: OffPolicyTask) -> Estimate:
 def snipw(task: OffPolicyTask) -> Estimate:
     """Weighting that divides by the sum of the weights, and so stays in the rewards' range. Hájek (1971)."""
     weights = task.data.at_end(task.weights)
-    return _weighted(task, "snipw", _weighted_mean(task.returns, weights), weights)
+    return _weighted(task, "snipw", weighted_mean(task.returns, weights), weights)
 
 
 def per_decision(task: OffPolicyTask) -> Estimate:
@@ -123,7 +124,7 @@ def _by_score(task: OffPolicyTask, name: str, lent: Callable[[Array, Array, Arra
         if wanted.any() and took.any():
             score = np.log(np.maximum(task.nuisance.row_propensities[rows, action], _LEAST_PROPENSITY) / need[rows])
             weights[rows] += lent(score, wanted, took)
-    value = _weighted_mean(data.steps.reward, weights).value
+    value = weighted_mean(data.steps.reward, weights).value
     return _with_its_bias(task, name, value, weights, UNCONFOUNDED)
 
 
@@ -136,27 +137,31 @@ def _with_its_bias(task: OffPolicyTask, name: str, value: float, weights: Array,
 
 
 def counterfactual(
-    task: OffPolicyTask,
+    valued: Callable[[Array], Estimate],
     model: Problem,
     log: Log,
     policy: PolicyLike,
     intent: str | None,
     encoded: Mapping[str, Encoded],
+    seed: int,
 ) -> Estimate:
     """Counterfactual policy evaluation: the mean return of replays in a model, each on its episode's exogenous noise.
 
     Every column that is one of the model's variables counts as evidence. `intent` is the column of the intent as it
-    was logged, which a copy of the natural actions is not. Buesing and others (2018).
+    was logged, which a copy of the natural actions is not. `valued` makes a row of the returns. Buesing and others
+    (2018).
     """
-    named = {model.roles.action, model.roles.reward, *log.context, *log.feedback}
+    named = {*log.actions, model.roles.action, model.roles.reward, *log.context, *log.feedback}
     others = [name for name in model.scm.observed if name not in named]
-    free = [column for column in log.table.columns if column not in (log.action, log.reward, *log.context)]
+    free = [column for column in log.table.columns if column not in (*log.actions, log.reward, *log.context)]
     shown = [name for name in others if column_of(model, free, name)]
-    if shown or intent != log.intent:
-        log = log.replace(feedback=[*log.feedback, *shown], intent=intent)
+    if shown:
+        log = log.replace(feedback=[*log.feedback, *shown])
+    if intent != log.intent:
+        log = log.replace(intent=intent)
     history = history_of(model, log, encoded)
-    found = replay_history(model, history, unstated_parts(log, history), policy, seed=task.seed)
-    row = task.compare.point("cf-pe", task.mean(found.returns[:, 0]), None, "the model is right")
+    found = replay_history(model, history, unstated_parts(log, history), policy, seed=seed)
+    row = replace(valued(found.returns[:, 0]), assumption="the model is right")
     if found.fit_error is not None:
         row = noted(widened(row, 2 * found.fit_error), "The model was fitted; the interval allows for its error.")
     if not found.stated and history.natural.any():
@@ -166,7 +171,8 @@ def counterfactual(
     return row
 
 
-def _weighted_mean(values: Array, weights: Array) -> Scored:
+def weighted_mean(values: Array, weights: Array) -> Scored:
+    """A mean whose weights need not average 1."""
     mean_weight = float(weights.mean()) or 1.0
     value = float(weights @ values) / len(values) / mean_weight
     return Scored(value, (values - value) * weights / mean_weight)

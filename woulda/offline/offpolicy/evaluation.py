@@ -12,8 +12,9 @@ import numpy as np
 import polars as pl
 
 from woulda._base.printing import number, to_terminal
+from woulda.envs.policies import PolicyLike
 from woulda.errors import WouldaError, suggest
-from woulda.offline.offpolicy.diagnostics import Diagnostics
+from woulda.offline.offpolicy.diagnostics import Diagnostics, RegimeDiagnostics
 from woulda.offline.offpolicy.effects import RowEffects
 from woulda.offline.offpolicy.estimate import Estimate
 from woulda.offline.offpolicy.question import Question
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _TYPES = {"estimator": pl.String, "reliable": pl.Boolean, "assumption": pl.String, "note": pl.String}
+# The headline's choice. A graph, model, proxy or instrument is preferred to estimated propensities, not logged ones.
+_BY_KNOWLEDGE = ("identified", "cf-pe", "proximal", "iv-linear")
+_BY_WEIGHTS = ("doubly-robust", "per-decision")
+_FALLBACKS = ("fitted-q", "snipw", "ipw", "regression", "g-formula", "matching", "stratification")
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +52,7 @@ class Evaluation:
     among: str | None = None
     failed_checks: Sequence[str] = ()
     readings: Mapping[str, str] = field(default_factory=dict)
-    _diagnostics: Diagnostics | None = field(default=None, compare=False)
+    _diagnostics: Diagnostics | RegimeDiagnostics | None = field(default=None, compare=False)
     _is_confounded: bool = False  # whether the user has said that adjusting for the context is not enough
 
     def __getitem__(self, estimator: str) -> Estimate:
@@ -173,12 +178,13 @@ class Evaluation:
     def _candidates(self) -> list[Estimate]:
         return [row for name in self.preferred for row in self._named(name)]
 
-    def _overlap(self) -> Diagnostics:
+    def _overlap(self) -> Diagnostics | RegimeDiagnostics:
         if self._diagnostics is None:
             raise WouldaError("This evaluation was stored without its diagnostics. Evaluate the log again.")
         return self._diagnostics
 
     def _question(self) -> Question:
+        require_adjustable(isinstance(self._diagnostics, RegimeDiagnostics), is_confounded=False)
         question: Question | None = getattr(self._diagnostics, "question", None)
         if question is None:
             raise WouldaError("This evaluation was stored without its log. Evaluate the log again.")
@@ -212,10 +218,29 @@ class Evaluation:
         )
 
 
+def preferred(rows: Sequence[Estimate], is_trial: bool, has_failed: bool) -> tuple[str, ...]:
+    """The estimators that may make the headline. None stands in for one whose failure casts doubt on it too."""
+    if has_failed:
+        return _BY_KNOWLEDGE
+    if is_trial:
+        return (*_BY_WEIGHTS, *_BY_KNOWLEDGE, *_FALLBACKS)
+    if any(row.estimator in _BY_KNOWLEDGE for row in rows):
+        return _BY_KNOWLEDGE
+    return (*_BY_KNOWLEDGE, *_BY_WEIGHTS, *_FALLBACKS)
+
+
+def name_of(policy: PolicyLike | None) -> str:
+    """What the headline calls the policy that is compared with."""
+    return f"{policy!r:.60}" if isinstance(policy, str) and len(policy) < 58 else "the other one"
+
+
 def require_adjustable(is_sequential: bool, is_confounded: bool) -> None:
     """Refuse effects by subgroup or row where one-step doubly robust scores do not give them."""
     if is_sequential:
-        raise WouldaError("Effects by subgroup or row are those of one-step decisions, and this log is sequential.")
+        raise WouldaError(
+            "Effects by subgroup or row are those of one-step decisions, and this log is sequential. Evaluate each "
+            "subgroup's rows apart."
+        )
     if is_confounded:
         raise WouldaError(
             "Effects by subgroup or row assume no confounder outside the context, unlike the graph, model, "

@@ -4,8 +4,9 @@ Where contexts repeat, both are cell averages. Otherwise they are cross-fitted l
 policy. Tables have the shape (contexts, actions), and those named `row_` have (rows, actions).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -91,6 +92,12 @@ class CellMeans:
         means = self._means_by_fold
         taken = means.ravel("F").take(data.pair + data.counts.size * self.fold)
         return taken, (means * target[..., None]).sum(axis=1)[data.context, self.fold]
+
+    def predicting(self, rewards: Array) -> Self:
+        """The same models of other rewards."""
+        other = replace(self, data=self.data.paying(rewards))
+        vars(other).update({name: vars(self)[name] for name in ("fold", "features", "learner") if name in vars(self)})
+        return other
 
     def expected(self, values: Array) -> Stack:
         """What the context alone predicts of each row's value, as a table of one column."""

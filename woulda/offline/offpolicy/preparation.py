@@ -1,6 +1,6 @@
 """From a log and a user's words to the question that estimators answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.envs.logs.log import Log
-from woulda.envs.policies import PolicyLike
+from woulda.envs.policies import Policy, PolicyLike
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import Classifier, Regressor
@@ -53,7 +53,7 @@ class Prepared:
 
 def prepare(
     log: Log,
-    policy: PolicyLike = "uniform",
+    policy: PolicyLike | Policy = "uniform",
     *,
     against: PolicyLike | None = None,
     among: ConditionLike | None = None,
@@ -79,7 +79,7 @@ def prepare(
     readers = [each for each in (target, other, condition) if each]
     read = [name for each in readers for name in each.columns]
     needed = [name for each in readers for name in each.columns if name not in each.may_be_missing]
-    _check_cells(log, needed, group, reward_range)
+    check_cells(log, needed, group, reward_range)
     missing.require_choice(log, missing_rewards)
     as_read = log
 
@@ -91,7 +91,7 @@ def prepare(
         notes.append("The logged propensities are not used, since the rows asked about need those of every action.")
         log = log.of_kind("imposed" if log.is_trial else None).replace(propensity=None)
     log, context, formula = _adjusted(log, [*read, *also], graph, notes)
-    groups = _groups(log, group)
+    groups = groups_of(log, group)
     coarse, edges = _with_bins(log, bins)
     seen_range = reward_weights = None
     if (reward := log.table[log.reward]).has_nulls():
@@ -130,8 +130,16 @@ def prepare(
     return Prepared(question, log, context, edges, formula, condition, readings, notes)
 
 
+def readings_note(readings: Mapping[str, str]) -> str:
+    """A sentence on how some columns were read."""
+    alike: dict[str, list[str]] = {}
+    for name, reading in readings.items():
+        alike.setdefault(reading, []).append(name)
+    return f"Columns were read so: {'; '.join(f'{listing(names)} as {how}' for how, names in alike.items())}."
+
+
 def _policies(
-    log: Log, policy: PolicyLike, against: PolicyLike | None, model: Problem | None
+    log: Log, policy: PolicyLike | Policy, against: PolicyLike | None, model: Problem | None
 ) -> tuple[TargetPolicy, TargetPolicy | None]:
     """The target policy and the other, unless that is the behaviour policy."""
     target = TargetPolicy(policy, log, model)
@@ -150,7 +158,7 @@ def _condition(among: ConditionLike, log: Log) -> Condition:
     return Condition(among, log)
 
 
-def _check_cells(log: Log, read: list[str], group: str | None, reward_range: tuple[float, float] | None) -> None:
+def check_cells(log: Log, read: list[str], group: str | None, reward_range: tuple[float, float] | None) -> None:
     """Check the columns that are not among the log's roles, before any row is set aside."""
     if group is not None:
         columns.named(log.table, group, "group")
@@ -242,7 +250,7 @@ def _with_bins(log: Log, bins: Bins | None) -> tuple[Log, Array | None]:
     return log.replace(table=log.table.with_columns(binned(columns.numbers(log.table[log.action]), edges))), edges
 
 
-def _groups(log: Log, group: str | None) -> Array | None:
+def groups_of(log: Log, group: str | None) -> Array | None:
     """Each episode's group."""
     if group is None:
         return None

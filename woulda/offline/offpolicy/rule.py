@@ -140,6 +140,11 @@ def learn_policy(
     costs = {str(action): each for action, each in cost.items()} if isinstance(cost, Mapping) else cost or {}
     options = validate(_RuleOptions, {"depth": depth, "holdout": holdout, "cost": costs, "seed": seed}, "learn_policy")
     log = Log.of(log, **roles)
+    if log.decisions:
+        raise WouldaError(
+            f"learn_policy takes one decision, and this log has {listing(log.actions)}. For the best regime, pass it "
+            "to `fit`, and read `optimum.policy`."
+        )
     if log.sequential:
         raise WouldaError(
             f"learn_policy takes one-step decisions, and this log is sequential: {log.episode!r} joins its rows into "

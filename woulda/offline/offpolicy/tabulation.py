@@ -1,8 +1,10 @@
 """A log by context and action: its steps, numbered by their own values, and the tables that estimators work from."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -108,6 +110,12 @@ class Tabulation:
         # A few small cells that lack an action do so by chance, and a learner can fill them in.
         lacking = (self.sizes * (cases < 25 * actions)) @ (self.counts == 0) / len(self.log)
         return bool(self.log.propensity) or not _NEGLIGIBLE_SHARE < lacking.max() <= POSITIVITY_TOLERANCE
+
+    def paying(self, rewards: Array) -> Self:
+        """The same steps with other rewards."""
+        other = copy.copy(self)
+        other.episodes = replace(self.episodes, steps=self.steps._replace(reward=rewards))
+        return other
 
     def totals(self, terms: Array | None) -> Array:
         """The table of the sums of the rows' terms."""

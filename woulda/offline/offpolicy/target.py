@@ -43,7 +43,7 @@ class TargetPolicy:
         may_be_missing: Those of them that it tests by `missing(V)`.
     """
 
-    def __init__(self, given: PolicyLike, log: Log, model: Problem | None) -> None:
+    def __init__(self, given: PolicyLike | Policy, log: Log, model: Problem | None) -> None:
         self.log = _with_intent(log) if model and model.reveals_intent else log
         self._policy = self._parse(given)
         self._numbering = None
@@ -72,10 +72,10 @@ class TargetPolicy:
         self._policy.check_labels({name: contexts.variable(name) for name in self._policy.variables})
         table = self._policy.probabilities(contexts)
         if isinstance(self._policy, NumberedFunction) and self._numbering:
-            _require_shown(self._policy, contexts.seen(self._numbering), self._numbering.is_assumed)
+            require_shown(self._policy, contexts.seen(self._numbering), self._numbering.is_assumed)
         return np.broadcast_to(np.asfortranarray(table), data.shape), contexts.unlogged
 
-    def _parse(self, given: PolicyLike) -> Policy:
+    def _parse(self, given: PolicyLike | Policy) -> Policy:
         log = self.log
         return parse_policy(given, known_before(log), intent=log.intent is not None, clock=log.episode is not None)
 
@@ -207,7 +207,7 @@ def _numbering(log: Log, problem: Problem | None, policy: Policy) -> _Numbering:
     return _Numbering(arms, observations, {name: name for name in context}, is_assumed=True)
 
 
-def _require_shown(policy: NumberedFunction, seen: Seen, is_assumed: bool) -> None:
+def require_shown(policy: NumberedFunction, seen: Seen, is_assumed: bool) -> None:
     """Refuse a function whose answers depend on an intent, or an observation, that the log does not show."""
     if seen.intent is None and not seen.arms.optional:
         aware = NumberedFunction(policy.function, intent=True)

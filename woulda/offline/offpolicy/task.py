@@ -231,14 +231,14 @@ class OffPolicyTask:
         terms = self.ratios if self.reward_weights is None else self.ratios * self.reward_weights
         if self.among is not None:
             terms = terms + 1 - self.among / self.among.mean()
-        return _mean_unless_one(terms, self._row_groups)
+        return mean_unless_one(terms, self._row_groups)
 
     @cached_property
     def mean_weight(self) -> float | None:
         """Likewise the mean weight of whole episodes, which falls short where the heavy ones are too rare to show."""
         if not self.data.sequential:
             return self.mean_ratio
-        return _mean_unless_one(self.data.at_end(self.uncapped), self.groups)
+        return mean_unless_one(self.data.at_end(self.uncapped), self.groups)
 
     @cached_property
     def balance(self) -> list[Difference]:
@@ -255,7 +255,8 @@ class OffPolicyTask:
         return self.groups
 
 
-def _mean_unless_one(terms: Array, groups: Array | None) -> float | None:
+def mean_unless_one(terms: Array, groups: Array | None) -> float | None:
+    """The mean of some weights, if it is clearly not 1."""
     mean = float(terms.mean())
     if abs(mean - 1) <= 0.02:
         return None
