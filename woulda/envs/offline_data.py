@@ -5,24 +5,27 @@ To add a source, subclass `LogSource`, give `LogSizes` a key for it, and list it
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
+from woulda._base.arrays import Array
 from woulda._base.files import Schema
 from woulda._base.limits import MAX_OBJECTS, MAX_STORED_NUMBERS
 from woulda.envs.briefing import Logs
 from woulda.envs.caching import cached_in_owner
-from woulda.envs.episodes import Episodes
+from woulda.envs.episodes import Episodes, join_steps
 from woulda.envs.interface import BaseProblem
-from woulda.envs.intervened import ARM, PHASE, IntervenedModel
+from woulda.envs.intervened import PHASE, IntervenedModel
+from woulda.envs.observations import STEP
 from woulda.envs.policies import Natural, Uniform
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
-from woulda.envs.step import Step
+from woulda.envs.step import MASK, NEXT_MASK, Step
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import Factor, TooWideError, joint
 from woulda.scm_core.noise import noise_key
@@ -78,14 +81,15 @@ def logged_numbers(problem: BaseProblem, sizes: LogSizes) -> int:
 
 
 def _row_numbers(problem: BaseProblem) -> int:
-    return 8 + len(problem.feedback) + 2 * problem.observations.width
+    return 8 + len(problem.feedback) + 2 * problem.observations.width + problem.masked * len(problem.arms) // 4
 
 
 @dataclass(frozen=True)
 class _OwnEpisodes(LogSource):
     """Episodes of the problem itself, with natural or uniform actions, from a stream of noise of their own.
 
-    Those of a small finite bandit are kept as counts: one weighted row for each outcome of a step.
+    Those of a small finite bandit, or of a few finite decisions, are kept as counts: one weighted episode for each
+    outcome of the model's one step.
     """
 
     stream: str
@@ -106,8 +110,8 @@ class _OwnEpisodes(LogSource):
             return self._counted(outcomes, runs, seed)
         if self.expected:
             raise WouldaError(
-                f"Expected counts need a finite bandit with at most {MAX_OBJECTS:,} outcomes of a step, which "
-                f"{problem.name!r} is not. Remove expected = true, to sample the logs."
+                f"Expected counts need a finite bandit, or finite decisions, with at most {MAX_OBJECTS:,} outcomes, "
+                f"unlike {problem.name!r}. Remove expected = true, to sample the logs."
             )
         return self._simulated(problem, runs, seed)
 
@@ -115,15 +119,17 @@ class _OwnEpisodes(LogSource):
         return _step_outcomes(problem.intervened, self.natural) if isinstance(problem, Problem) else None
 
     def _counted(self, outcomes: Episodes, runs: range, seed: int) -> Episodes:
+        length = outcomes.rows // outcomes.count
+        probabilities = outcomes.weight[::length]
         if self.expected:
-            counts = np.tile(self.episodes * outcomes.weight, (len(runs), 1))
+            counts = np.tile(self.episodes * probabilities, (len(runs), 1))
         else:
             key = int(noise_key(seed, self.stream)) % 2**64
             rngs = (np.random.default_rng([key, run]) for run in runs)
-            counts = np.array([rng.multinomial(self.episodes, outcomes.weight) for rng in rngs], float)
+            counts = np.array([rng.multinomial(self.episodes, probabilities) for rng in rngs], float)
         run, outcome = np.nonzero(counts)
-        drawn = outcomes.at(outcome, lengths=np.ones(len(run), int))
-        return replace(drawn, weight=counts[run, outcome], run=run.copy(), runs=len(runs))
+        drawn = outcomes.at((outcome[:, None] * length + np.arange(length)).ravel(), np.full(len(run), length))
+        return replace(drawn, weight=counts[run, outcome].repeat(length), run=run.repeat(length), runs=len(runs))
 
     def _simulated(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
         if self.episodes * _LANE_NUMBERS > MAX_STORED_NUMBERS:
@@ -151,51 +157,83 @@ class _OwnEpisodes(LogSource):
 
 @cached_in_owner
 def _step_outcomes(model: IntervenedModel, natural: bool) -> Episodes | None:
-    """Every possible step of a small finite bandit, weighted by its probability under natural or uniform actions."""
+    """Every possible episode of a small finite model, weighted by its probability under natural or uniform actions."""
     network = model.network
-    names = list(dict.fromkeys([ARM, *model.observations.shapes, model.reward, *model.feedback]))
-    if model.sequential or not network.covers([*names, model.intent or ARM]):
+    stages = model.stages
+    arms = [stage.arm for stage in stages]
+    seen = [name for stage in stages for name in stage.observations.shapes]
+    names = list(dict.fromkeys([*arms, *seen, model.reward, *model.feedback]))
+    intents = [stage.intent for stage in stages if stage.intent]
+    if (model.sequential and not model.roles.decisions) or not network.covers([*names, *intents]):
         return None
-    intents_and_arms = len(model.arms) ** 2 if model.intent else 0
+    intents_and_arms = len(model.arms) ** 2 if intents else 0
     if max(math.prod(network.sizes(names)), intents_and_arms) > _CELLS_OF_AN_OUTCOME * MAX_OBJECTS:
+        return None
+    if model.masked and model.allowed is None:
         return None
     try:
         table = joint(network, names, _behaviour(model, natural))
     except TooWideError:
         return None
     cells = np.nonzero(table)
-    codes = dict(zip(names, cells, strict=True))
-    rows = len(codes[ARM])
-    if rows > MAX_OBJECTS:
+    count = len(cells[0])
+    if count * len(stages) > MAX_OBJECTS:
         return None
-    values = {name: network.values[name][code] for name, code in codes.items()}
-    obs = model.observations.encode(values, rows)
-    steps = Step(
-        obs=obs,
-        intent=None,
-        action=codes[ARM].astype(np.int32),
-        reward=values[model.reward].astype(float),
-        feedback={name: values[name] for name in model.feedback},
-        next_obs=obs,
-        next_intent=None,
-        terminated=np.ones(rows, bool),
-        truncated=np.zeros(rows, bool),
-        t=np.zeros(rows, np.int32),
-    )
-    propensity = None if natural else np.full(rows, 1 / len(model.arms))
-    return Episodes.of(steps, weight=table[cells] / table.sum(), natural=natural, propensity=propensity)
+    steps = _steps(model, dict(zip(names, cells, strict=True)), count)
+    choices = model.mask(steps.obs).sum(axis=1) if model.has_mask else np.full(len(steps.t), len(model.arms))
+    weight = (table[cells] / table.sum()).repeat(len(stages))
+    return Episodes.of(steps, weight=weight, natural=natural, propensity=None if natural else 1 / choices)
+
+
+def _steps(model: IntervenedModel, codes: Mapping[str, Array], count: int) -> Step:
+    """The steps that the simulator gives where the variables are at these positions, episode after episode."""
+    listed = model.network.values
+    values = {name: listed[name][code] for name, code in codes.items()}
+    turns = len(model.stages)
+    clocks = [np.full(count, turn, np.int32) for turn in range(turns)]
+    views = [model.observations.encode(values | {STEP: t} if turns > 1 else values, count) for t in clocks]
+    steps = []
+    for turn, stage in enumerate(model.stages):
+        is_last = turn == turns - 1
+        following = views[turn if is_last else turn + 1]
+        feedback = {name: values[name] if is_last else listed[name][:1].repeat(count) for name in model.feedback}
+        if model.masked:
+            feedback |= {MASK: model.mask(views[turn]), NEXT_MASK: model.mask(following)}
+        step = Step(
+            obs=views[turn],
+            intent=None,
+            action=codes[stage.arm].astype(np.int32),
+            reward=values[model.reward].astype(float) if is_last else np.zeros(count),
+            feedback=feedback,
+            next_obs=following,
+            next_intent=None,
+            terminated=np.full(count, is_last),
+            truncated=np.zeros(count, bool),
+            t=clocks[turn],
+        )
+        steps.append(step)
+    return join_steps(steps, np.arange(count * turns).reshape(turns, count).T.ravel())
 
 
 def _behaviour(model: IntervenedModel, natural: bool) -> list[Factor]:
-    """The factors that choose the arm, and that keep a drifting problem in its first phase."""
-    arms = len(model.arms)
+    """The factors that choose the arms, and that keep a drifting problem in its first phase."""
     factors: list[Factor] = []
     if PHASE in model.network.nodes:
         factors.append(((PHASE,), np.eye(model.phases)[0]))
-    if not natural:
-        factors.append(((ARM,), np.ones(arms)))
-    elif model.intent:
-        factors.append(((model.intent, ARM), np.eye(arms)))
-    else:
-        factors.append(((ARM,), np.arange(arms) == 0))
+    first = 0
+    for stage in model.stages:
+        arms = len(stage.arms)
+        view = stage.observations
+        if natural and stage.intent:
+            factors.append(((stage.intent, stage.arm), np.eye(arms)))
+        elif natural:
+            factors.append(((stage.arm,), np.arange(arms) == 0))
+        elif model.masked:
+            allowed = model.mask(first + np.arange(view.count))[:, :arms]
+            shares = allowed / allowed.sum(axis=1, keepdims=True).clip(1)
+            scope = (*view.shapes, stage.arm)
+            factors.append((scope, shares.reshape(model.network.sizes(scope))))
+        else:
+            factors.append(((stage.arm,), np.ones(arms)))
+        first += view.count
     return factors

@@ -8,13 +8,14 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_STORED_NUMBERS
+from woulda.envs.arms import action_values
 from woulda.envs.episodes import Episodes, join_steps, take_steps
 from woulda.envs.interface import BaseProblem
 from woulda.envs.policies import Policy, PolicyLike, Regime, policy_for
 from woulda.envs.simulator import Options, Simulator
 from woulda.envs.step import Step
 from woulda.envs.task import TaskSpec
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, listing
 
 STEP_NUMBERS = 10  # that one kept step counts as
 _ENDLESS = 2**31
@@ -97,7 +98,7 @@ def _record(simulator: Simulator, policy: Policy, cut_at: Array | None, budget: 
             alive_at_last_check = len(alive)
         _require_end(simulator, len(rounds))
         actions, propensity = simulator.ask(policy)
-        step = simulator.step(actions)
+        step = simulator.step(_within_mask(simulator, actions, alive) if simulator.task.masked else actions)
         live = _LiveStep(alive, step, propensity, dict(simulator.recorded))
         rounds.append(live if len(alive) == simulator.size else _only(live, alive))
         if len(rounds) == 1:
@@ -107,6 +108,27 @@ def _record(simulator: Simulator, policy: Policy, cut_at: Array | None, budget: 
         if cut_at is not None:
             alive = alive[cut_at[alive] > len(rounds)]
     return _by_episode(rounds, policy)
+
+
+def _within_mask(simulator: Simulator, actions: Array, alive: Array) -> Array:
+    """Refuse a policy's ruled-out actions. Lanes whose episodes have ended take any allowed one."""
+    arms, mask = simulator.task.arms, simulator.mask
+    assert mask is not None
+    t = simulator.t
+    actions = arms.check(actions, simulator.size)
+    allowed = mask[np.arange(simulator.size), arms.table[actions, t] if arms.stages else actions]
+    if not allowed[alive].all():
+        lane = alive[allowed[alive].argmin()]
+        own = arms.stages[t[lane]] if arms.stages else arms
+        values = action_values(own, np.arange(len(own))).tolist()
+        seen = simulator.task.observations.decode(simulator.obs[lane : lane + 1])
+        where = ", ".join(f"{name} = {value[0].tolist()!r:.40}" for name, value in seen.items() if name != "t")
+        taken = f"{'' if own.optional else f'{own.targets[0]} = '}{values[min(actions[lane], len(own) - 1)]!r}"
+        raise WouldaError(
+            f"The policy takes {taken} at step {t[lane]}, which `allowed` rules out{where and ' where '}{where}. "
+            f"Let it take one of {listing(values[arm] for arm in np.flatnonzero(mask[lane]))} there."
+        )
+    return np.where(allowed, actions, mask.argmax(axis=1))
 
 
 def _only(live: _LiveStep, lanes: Array) -> _LiveStep:

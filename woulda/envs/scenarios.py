@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.envs.arms import joint_actions
 from woulda.envs.episodes import Episodes
 from woulda.envs.policies import NumberedPolicy, Policy, PolicyLike
 from woulda.envs.problem import Problem
@@ -48,6 +49,8 @@ def abduct(
     address[EPISODE] = episode
     if problem.hooks.posterior:
         return problem.hooks.posterior(history, AddressedNoise(seed, "posterior", address))
+    if not (history.seen or history.choices):  # before a first decision that sees nothing
+        return Scenario()
     if finite.suits(problem.intervened, history):
         with contextlib.suppress(TooWideError):
             return finite.posterior(problem.intervened, history, address, seed)
@@ -118,9 +121,10 @@ def replayed_numbers(problem: Problem) -> int:
     return gumbels + sum(values[0].size for values in model.probe.values())
 
 
-def require_natural(problem: Problem, history: History, reads_intent: bool) -> None:
+def require_natural(problem: Problem, history: History, reads_intent: bool, decisions: Sequence[int] = (0,)) -> None:
     """Refuse actions that the model fits far better as imposed, unless the replay would be the same either way."""
-    kinds.require_natural(problem.intervened, history, reads_intent, by_particles=problem.hooks.posterior is None)
+    by_particles = problem.hooks.posterior is None
+    kinds.require_natural(problem.intervened, history, decisions, reads_intent, by_particles)
 
 
 class AsLogged(NumberedPolicy):
@@ -138,9 +142,15 @@ class AsLogged(NumberedPolicy):
     def answer(self, seen: Seen) -> Array:
         assert seen.intent is not None
         history = self._history
-        rows = history.starts + np.minimum(seen.t, history.lengths - 1)
-        imposed = (seen.t < history.lengths) & ~history.natural[rows]
-        return np.where(imposed if len(seen.arms) else imposed[:, None], history.action[rows], seen.intent)
+        if history.turns is None:
+            rows = history.starts + np.minimum(seen.t, history.lengths - 1)
+            imposed = (seen.t < history.lengths) & ~history.natural[rows]
+            logged = history.action[rows]
+        else:
+            turn = int(seen.t[0])  # The rows are in step, since all episodes are equally long.
+            imposed = ~history.turns[turn].natural
+            logged = joint_actions(seen.arms, turn, history.turns[turn].action)
+        return np.where(imposed if len(seen.arms) else imposed[:, None], logged, seen.intent)
 
     def for_rows(self, rows: Array) -> Policy:
         return AsLogged(self._history.take(rows))

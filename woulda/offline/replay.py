@@ -9,21 +9,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
 
+from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.statistics import stderr
 from woulda._base.tables import TableLike
+from woulda.envs.arms import joint_actions, own_actions
 from woulda.envs.episodes import Episodes
 from woulda.envs.logs.collect import spare_name
-from woulda.envs.logs.histories import as_log, history_of, unstated_parts
+from woulda.envs.logs.histories import Unstated, as_log, history_of, unstated_parts
 from woulda.envs.logs.log import Log
 from woulda.envs.naming import arm_values, numbered, written
-from woulda.envs.policies import NumberedPolicy, Policy, PolicyLike, policy_for
+from woulda.envs.policies import Lookup, NumberedPolicy, Policy, PolicyLike, Regime, policy_for
 from woulda.envs.problem import Problem, refits_of
 from woulda.envs.replay.history import CUT_OFF, History, ImpossibleError
 from woulda.envs.scenarios import AsLogged, abduct, again, replayed_numbers, require_natural
@@ -34,15 +36,11 @@ from woulda.scm_core.fitted import spread
 from woulda.scm_core.noise import resolve_seed
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _REFITS = 10  # in which the error of a fit is judged
 _REFITTED_REPLAYS = 128  # in each
 _BATCH_NUMBERS = 2**23  # in the variables of one batch, over all its steps
-_DRAWS_SHOWN = 50
-_PANELS_SHOWN = 12
-_JITTER = 0.15  # of the gap between values, so that equal draws do not hide each other
 
 
 def replay(
@@ -51,7 +49,7 @@ def replay(
     policy: PolicyLike = "logged",
     *,
     kind: str | None = None,
-    at: Mapping[int, object] | None = None,
+    at: Mapping[int, object] | Mapping[str, object] | None = None,
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
@@ -69,8 +67,10 @@ def replay(
             naturally again.
         kind: Says that the logged actions were "natural" or "imposed". Where neither it nor the log says so, they are
             taken as natural, unless the model fits them far better as imposed, which is refused.
-        at: Actions to take in the policy's place, as `{step: action}`. Steps count from 0.
-        episode: The name of the one episode to replay, or in a bandit's log its row, from 0. By default, all.
+        at: Actions to take in the policy's place, as `{step: action}`. Steps count from 0. One of several
+            decisions may be named instead.
+        episode: The name of the one episode to replay, or its row, from 0, in a log of a bandit or of several
+            decisions. By default, all.
         draws: How many times each episode is replayed.
         observations: Use only so many of each episode's observations. 0 ignores the log, which is model-based
             evaluation.
@@ -83,9 +83,12 @@ def replay(
         >>> lost = {"X": [0, 1], "Y": [0, 0]}
         >>> replay("inevitable-regret", lost, "1 - intent", seed=0).returns.tolist()
         [[1.0], [1.0]]
+        >>> dry = {"test": [0], "result": ["none"], "drill": [1], "profit": [-70]}
+        >>> replay("oil-wildcatter", dry, at={"test": 1, "drill": 0}, seed=0).value
+        -10.0
     """
     problem = Problem.load(problem)
-    unstated: list[Array] = []
+    unstated: list[Unstated] = []
     if isinstance(log, History):
         history = log
     else:
@@ -100,10 +103,10 @@ def replay(
 def replay_history(
     problem: Problem,
     history: History,
-    unstated: Sequence[Array],
+    unstated: Sequence[Unstated],
     policy: PolicyLike,
     *,
-    at: Mapping[int, object] | None = None,
+    at: Mapping[int, object] | Mapping[str, object] | None = None,
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
@@ -124,8 +127,8 @@ def replay_history(
     found = Replay(problem, history, numbers, target, actions, draws, observations, seed, stated=not unstated)
     try:
         if logged or observations not in (0, 1):
-            for episodes in unstated:
-                require_natural(problem, entire.take(episodes), reads_intent=target is None or target.reads_intent)
+            for episodes, decisions in unstated:
+                require_natural(problem, entire.take(episodes), target is None or target.reads_intent, decisions)
         found.returns  # noqa: B018  # Any fault shows now.
     except ImpossibleError:
         _require_fitted_values(problem, history)
@@ -176,7 +179,7 @@ class Replay:
     @property
     def reading(self) -> str:
         """How the logged actions were read: as natural ones, which are evidence about the noise, or as imposed."""
-        natural = self.history.natural
+        natural = np.array([choice.natural for choice in self.history.choices])
         if not natural.any():
             return "actions imposed"
         if not natural.all():
@@ -252,6 +255,7 @@ class Replay:
 
         Returns:
             What was seen, done and earned at each step: as it happened, where `draw` is null, and in each draw.
+            Several decisions take one row together, as in their log.
         """
         problem = self.problem
         roles = problem.roles
@@ -261,15 +265,14 @@ class Replay:
         shown.sort(key=lambda name: name not in roles.observe)
         found = self._play(place * self.draws + np.arange(self.draws), record=tuple(shown))
 
-        def both(logged: Array, replayed: Array) -> Array:
-            return np.concatenate([logged if logged.dtype.kind == "U" else logged.astype(replayed.dtype), replayed])
-
+        if fact.turns:
+            return _side_by_side(problem, fact, found)
         cells = {
-            spare_name(problem, "draw"): pl.Series(both(np.full(len(fact.t), -1), found.episode)).replace(-1, None),
-            "t": both(fact.t, found.steps.t),
-            **{name: both(fact.seen[name], found.recorded[name]) for name in shown},
-            roles.action or spare_name(problem, "arm"): written(problem.arms, both(fact.action, found.steps.action)),
-            roles.reward: both(fact.seen[roles.reward], found.steps.reward),
+            spare_name(problem, "draw"): pl.Series(_both(np.full(len(fact.t), -1), found.episode)).replace(-1, None),
+            "t": _both(fact.t, found.steps.t),
+            **{name: _both(fact.seen[name], found.recorded[name]) for name in shown},
+            roles.action or spare_name(problem, "arm"): written(problem.arms, _both(fact.action, found.steps.action)),
+            roles.reward: _both(fact.seen[roles.reward], found.steps.reward),
         }
         return pl.DataFrame(cells)
 
@@ -282,8 +285,11 @@ class Replay:
         Returns:
             A figure of what was seen, done and earned at each step.
         """
-        name = self.history.names[0] if episode is None else episode
-        return _plot(self.problem, self.steps(episode), f"{self.problem.name}, episode {name}")
+        from woulda.offline.replay_plots import plot_decisions, plot_steps
+
+        title = f"{self.problem.name}, episode {self.history.names[0] if episode is None else episode}"
+        steps = self.steps(episode)
+        return plot_decisions(steps, title) if self.history.turns else plot_steps(self.problem, steps, title)
 
     def __repr__(self) -> str:
         episodes = "1 episode" if len(self.history) == 1 else f"{len(self.history):,} episodes"
@@ -302,7 +308,10 @@ class Replay:
             evidence = history if self.observations is None else history.head(self.observations - 1)
             scenario = abduct(self.problem, evidence, runs, self.seed, episode)
         policy = self.policy or AsLogged(history)
-        if self.at:
+        if isinstance(policy, Regime):  # A continuous rule has no probabilities to override.
+            names = list(policy.rules)
+            policy = Regime({**policy.rules, **{names[t]: Lookup(own.reshape(())) for t, own in self.at.items()}})
+        elif self.at:
             policy = _Overridden(policy, self.at)
         cut_at = None
         if self.policy is None and (history.ending == CUT_OFF).any():  # Such an episode is compared over its own steps.
@@ -323,10 +332,11 @@ class _Overridden(NumberedPolicy):
 
     def answer(self, seen: Seen) -> Array:
         policy = self._policy
-        own = policy.answer(seen) if isinstance(policy, NumberedPolicy) else policy.probabilities(seen)
-        has_probabilities = own.shape == seen.shape
-        answer = own.copy() if has_probabilities else seen.arms.check(own, len(seen.t))
-        for step, action in self._at.items():
+        given = policy.answer(seen) if isinstance(policy, NumberedPolicy) else policy.probabilities(seen)
+        has_probabilities = given.shape == seen.shape
+        answer = given.copy() if has_probabilities else seen.arms.check(given, len(seen.t))
+        for step, own in self._at.items():
+            action = joint_actions(seen.arms, step, own) if seen.arms.stages else own
             answer[seen.t == step] = np.arange(len(seen.arms)) == action if has_probabilities else action[0]
         return answer
 
@@ -334,20 +344,53 @@ class _Overridden(NumberedPolicy):
         return _Overridden(self._policy.for_rows(rows), self._at)
 
 
-def _overrides(problem: Problem, at: Mapping[int, object]) -> dict[int, Array]:
+def _both(logged: Array, replayed: Array) -> Array:
+    return np.concatenate([logged if logged.dtype.kind == "U" else logged.astype(replayed.dtype), replayed])
+
+
+def _side_by_side(problem: Problem, fact: History, found: Episodes) -> pl.DataFrame:
+    """`Replay.steps` for several decisions."""
+    seen = {name: _both(fact.seen[name], values[found.ends]) for name, values in found.recorded.items()}
+    cells: dict[str, Array | pl.Series] = {spare_name(problem, "draw"): pl.Series([None, *range(found.count)])}
+    for number, (stage, turn) in enumerate(zip(problem.intervened.stages, fact.choices, strict=True)):
+        cells |= {name: seen[name] for name in turn.sees if name not in cells}
+        replayed = own_actions(problem.arms, number, found.steps.action[found.starts + number])
+        cells[stage.arms.targets[0]] = written(stage.arms, _both(turn.action, replayed))
+    reward = _both(fact.seen[problem.reward], found.steps.reward[found.ends])
+    return pl.DataFrame(cells | seen | {problem.reward: reward})
+
+
+def _overrides(problem: Problem, at: Mapping[Any, object]) -> dict[int, Array]:
+    """The actions by their steps, each as its own decision numbers it."""
     limit = problem.horizon or problem.time_limit or 2**31
+    decisions = list(problem.roles.decisions)
+    if decisions and isinstance(at, Mapping):
+        at = {_step_of(problem, key): action for key, action in at.items()}
     if not isinstance(at, Mapping) or any(not isinstance(t, int | np.integer) or not 0 <= t < limit for t in at):
         raise WouldaError(
             f"Give the actions to change by their steps, which run from 0 to {limit - 1}, not {at!r:.60}."
         )
     actions = {}
     for t, action in at.items():
+        arms = problem.intervened.stages[t if decisions else 0].arms
         try:
-            actions[t] = problem.arms.check(numbered(problem.arms, pl.Series([action])), 1)
+            actions[t] = arms.check(numbered(arms, pl.Series([action])), 1)
         except (WouldaError, ValueError, TypeError):
-            known = suggest(action, arm_values(problem.arms)) if len(problem.arms) else "Keep within its bounds."
-            raise WouldaError(f"{action!r:.60}, at step {t}, is not an action of {problem.name!r}. {known}") from None
+            known = suggest(action, arm_values(arms)) if len(arms) else "Keep within its bounds."
+            place = f"for {decisions[t]}" if decisions else f"at step {t}"
+            raise WouldaError(f"{action!r:.60}, {place}, is not an action of {problem.name!r}. {known}") from None
     return actions
+
+
+def _step_of(problem: Problem, key: object) -> object:
+    """The step of the decision that a key of `at` names. A number is a step already."""
+    decisions = list(problem.roles.decisions)
+    if not isinstance(key, str):
+        return key
+    name = columns.find(decisions, key)
+    if name is None:
+        raise WouldaError(f"{key!r:.60} is no decision of {problem.name!r}. {suggest(key, decisions)}")
+    return decisions.index(name)
 
 
 def _place(history: History, episode: object) -> int:
@@ -355,48 +398,3 @@ def _place(history: History, episode: object) -> int:
     if not len(found):
         raise WouldaError(f"The log has no episode {episode!r}. {suggest(episode, history.names[:1000].tolist())}")
     return int(found[0])
-
-
-def _plot(problem: Problem, steps: pl.DataFrame, title: str) -> Figure:
-    """A panel for each single-valued column of `Replay.steps`, ending with the action and the return so far."""
-    from matplotlib.ticker import MaxNLocator
-
-    from woulda._base import style
-
-    draw = pl.col(steps.columns[0])
-    earned = (pl.col(problem.roles.reward) * problem.discount ** pl.col("t")).cum_sum().over(draw)
-    steps = steps.filter(draw.is_null() | (draw < _DRAWS_SHOWN)).with_columns(earned)
-    names = [name for name in steps.columns[2:] if not steps[name].dtype.is_nested()][-_PANELS_SHOWN:]
-    figure, panels = style.panels(len(names), size=(3.6, 1.9))
-    for axes, name in zip(panels, names, strict=True):
-        _plot_column(axes, steps, name)
-        axes.set_title(style.plain("return so far" if name == problem.roles.reward else name, 40), fontsize=9)
-        axes.set_xlabel("step")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
-    figure.suptitle(style.plain(title), fontsize=11)
-    style.legend(figure)
-    return figure
-
-
-def _plot_column(axes: Axes, steps: pl.DataFrame, name: str) -> None:
-    from matplotlib.ticker import MaxNLocator
-
-    from woulda._base import style
-
-    values = steps[name].to_numpy()
-    discrete = not steps[name].dtype.is_float()
-    if steps[name].dtype == pl.String:
-        labels, values = np.unique(values, return_inverse=True)
-        axes.set_yticks(range(len(labels)), [style.plain(label, 20) for label in labels])
-    elif discrete:
-        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    if discrete:
-        axes.set_ylim(values.min() - 0.4, values.max() + 0.4)
-    t = steps["t"].to_numpy()
-    draws = steps.to_series().fill_null(-1).to_numpy()
-    count = draws.max() + 1
-    jitter = _JITTER if discrete else 0
-    look = {"color": style.VERMILION, "alpha": max(1 / count**0.5, 0.25), "linewidth": 1, "markersize": 3}
-    for draw, shift in enumerate(np.linspace(-jitter, jitter, count + 2)[1:-1]):
-        axes.plot(t[draws == draw], values[draws == draw] + shift, "o-", label="counterfactual", **look)
-    axes.plot(t[draws < 0], values[draws < 0], "s-", color=style.BLACK, linewidth=1.6, markersize=3.5, label="factual")

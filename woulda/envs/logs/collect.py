@@ -119,7 +119,10 @@ def _as_table(problem: Problem, found: Episodes, first: int) -> tuple[pl.DataFra
         cells[problem.roles.action] = written(problem.arms, steps.action)
     else:
         add("action", "arm", written(problem.arms, steps.action))
-    revealed = {name: values for name, values in {**steps.feedback, **found.recorded}.items() if name not in cells}
+    revealed = {name: steps.feedback[name] for name in problem.feedback if name in steps.feedback} | dict(
+        found.recorded
+    )
+    revealed = {name: values for name, values in revealed.items() if name not in cells}
     cells |= {problem.reward: _exact(problem, problem.reward, steps.reward)} | revealed
     roles["feedback"] = [name for name in revealed if name != problem.reward]
     if found.propensity is not None and len(problem.arms) and not found.natural[0]:  # A density is no probability.
@@ -161,7 +164,8 @@ def _as_wide_table(
         if len(stage.arms) and not rule.natural:
             propensity = found.propensity[rows]
             if rule is behaviour and len(stage.arms) < len(arms):  # Several of its actions stand for the last value.
-                table = rule.probabilities(Seen(arms, observations, steps.obs, steps.intent, steps.t))
+                mask = problem.intervened.mask(steps.obs)
+                table = rule.probabilities(Seen(arms, observations, steps.obs, steps.intent, steps.t, mask))
                 last = len(stage.arms) - 1
                 propensity = np.where(chosen == last, table[:, last:].sum(axis=1).clip(max=1), propensity)
             add("propensity", name, propensity)

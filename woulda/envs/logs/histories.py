@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -10,11 +10,14 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.tables import read_as_written
+from woulda.envs.arms import Arms, action_values
 from woulda.envs.logs.collect import spare_name
+from woulda.envs.logs.decisions import OWN_ROLES, own_column
 from woulda.envs.logs.log import Log, TableLike, episodes_of
 from woulda.envs.naming import arm_values, column_for, matches, next_column, numbered
+from woulda.envs.observations import STEP
 from woulda.envs.problem import Problem
-from woulda.envs.replay.history import UNKNOWN, History, Variables
+from woulda.envs.replay.history import UNKNOWN, Choice, History, Variables
 from woulda.envs.situations import INTENT
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language.expression import current
@@ -22,6 +25,13 @@ from woulda.scm_core.language.labels import is_text, positions
 
 Encoded: TypeAlias = tuple[pl.Series, Array]
 """A column as a legend of values, and each row's position in it."""
+
+
+class Unstated(NamedTuple):
+    """Some episodes that do not say how their actions were chosen, and the numbers of the decisions that do not."""
+
+    episodes: Array
+    decisions: tuple[int, ...]
 
 
 def as_log(problem: Problem, source: Log | TableLike) -> Log:
@@ -34,14 +44,26 @@ def as_log(problem: Problem, source: Log | TableLike) -> Log:
         return column_of(problem, table.columns, spare_name(problem, name))
 
     optional: dict[str, Any] = {role: own(role) for role in ("propensity", "imposed", INTENT)}
-    if problem.sequential:
+    if problem.sequential and not problem.roles.decisions:
         optional |= {"episode": own("episode"), "terminated": own("terminated"), "step": own("t") or own("step")}
         if optional["episode"] is None:
             raise WouldaError(f"{problem.name!r} is sequential, so its log needs a column named 'episode'. Add one.")
     action = problem.roles.action or own("arm") or "arm"
     context = list(observed_columns(problem, table.columns).values())
-    taken = {action, problem.reward, *problem.roles.observe, *context}
+    taken = {action, *problem.roles.decisions, problem.reward, *_observed(problem), *context}
     feedback = [name for name in problem.scm.observed if name not in taken and column_of(problem, table.columns, name)]
+    if decisions := problem.roles.decisions:
+        by_decision: dict[str, Any] = {}
+        for role in OWN_ROLES:
+            common = optional[role] if role == "imposed" else None
+            named = {name: own(own_column(role, name)) or common for name in decisions}
+            by_decision[role] = {name: column for name, column in named.items() if column}
+            if optional[role] and not by_decision[role]:
+                usual = listing(own_column(role, name) for name in decisions)
+                raise WouldaError(
+                    f"Column {optional[role]!r} does not say whose it is. Each decision has its own: {usual}."
+                )
+        return Log(table, decisions=decisions, reward=problem.reward, feedback=feedback, **by_decision)
     return Log(table, action=action, reward=problem.reward, context=context, feedback=feedback, **optional)
 
 
@@ -52,6 +74,7 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
     """
     table = log.table
     encoded = encoded or {}
+    parts = _stages(problem, log)
     names = table[log.episode].gather(log.starts).to_numpy() if log.episode else np.arange(len(log))
     limit = problem.horizon or problem.time_limit
     if limit and log.lengths.max() > limit:
@@ -62,11 +85,16 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
     observed = observed_columns(problem, table.columns, log.context)
     evidence = _other_evidence(problem, log, observed) | observed | {problem.reward: log.reward}
 
-    action = _actions(problem, table[log.action], encoded.get(log.action))
-    intent = _actions(problem, table[log.intent], encoded.get(log.intent)) if log.intent else None
-    natural = log.natural & bool(problem.roles.action)
-    if intent is not None:
-        natural &= (action == intent).reshape(len(action), -1).all(axis=1)  # Any other action was imposed.
+    choices = tuple(_choice(problem, number, part, encoded) for number, part in enumerate(parts))
+    seen = Variables({})
+    for name, column in evidence.items():
+        seen |= _variable(problem, name, table[column], encoded.get(column))
+    if problem.masked:
+        _require_allowed(problem, parts, choices, seen)
+    if problem.roles.decisions:
+        return History.in_turn(problem, episodes_of(log), seen, choices, names)
+
+    _, action, natural, intent = choices[0]
     episodes = replace(episodes_of(log, intent=intent, action=action), natural=natural, propensity=None)
 
     last = Variables({})
@@ -74,33 +102,75 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
     if problem.sequential and all(following.values()):
         for name, column in following.items():
             last |= _variable(problem, name, table[column][episodes.ends], None)
-    seen = Variables({})
-    for name, column in evidence.items():
-        seen |= _variable(problem, name, table[column], encoded.get(column))
     ending = log.ended[episodes.ends].astype(int) if log.terminated else np.full(episodes.count, UNKNOWN)
     return History(episodes, seen, last, problem.roles.observe, ending, names)
 
 
-def _actions(problem: Problem, logged: pl.Series, encoded: Encoded | None) -> Array:
+def _stages(problem: Problem, log: Log) -> tuple[Log, ...]:
+    """The log's decisions, if they are the problem's."""
+    wanted = list(problem.roles.decisions)
+    if (wanted or log.decisions) and [column_of(problem, log.actions, name) for name in wanted] != list(log.actions):
+        remedy = "Give the table itself, whose columns are then found by name" if wanted else "Use one of `log.stages`"
+        has = f"the decisions {listing(wanted)}" if wanted else "one action"
+        raise WouldaError(f"{problem.name!r} has {has}, but the log has {listing(log.actions)}. {remedy}.")
+    return log.stages
+
+
+def _choice(problem: Problem, number: int, log: Log, encoded: Mapping[str, Encoded]) -> Choice:
+    """What the decision with this number did, from its own log."""
+    stage = problem.intervened.stages[number]
+    action = _actions(stage.arms, log.table[log.action], encoded.get(log.action))
+    intent = _actions(stage.arms, log.table[log.intent], encoded.get(log.intent)) if log.intent else None
+    natural = log.natural & bool(stage.intent)
+    if intent is not None:
+        natural &= (action == intent).reshape(len(action), -1).all(axis=1)  # Any other action was imposed.
+    return Choice(tuple(stage.observations.shapes), action, natural, intent)
+
+
+def _require_allowed(problem: Problem, parts: Sequence[Log], choices: Sequence[Choice], seen: Variables) -> None:
+    """Refuse a logged action that is ruled out. A row with a value that the model lacks is refused later."""
+    model = problem.intervened
+    known = dict(seen)
+    for number, (stage, log, choice) in enumerate(zip(model.stages, parts, choices, strict=True)):
+        known[STEP] = log.steps + number
+        sound = np.ones(len(log), bool)
+        for name, listed in stage.observations.values.items():
+            sound &= positions(listed, known[name]) >= 0
+        rows = np.flatnonzero(sound)
+        ruled_out = np.zeros(len(log), bool)
+        if len(rows):
+            obs = model.observations.encode({name: known[name][rows] for name in (STEP, *choice.sees)}, len(rows))
+            ruled_out[rows] = ~model.mask(obs)[np.arange(len(rows)), choice.action[rows]]
+        remedy = f"`allowed` rules it out there, in {problem.name!r}. Correct the row or the condition."
+        columns.refuse_cells(log.table[log.action], pl.Series(ruled_out), remedy)
+        if problem.roles.decisions:
+            known[stage.arms.targets[0]] = action_values(stage.arms, choice.action)
+
+
+def _actions(arms: Arms, logged: pl.Series, encoded: Encoded | None) -> Array:
     """As the simulator takes them. If a fit cut the action into ranges, a number stands for the arm in its range."""
-    edges = problem.arms.edges
+    edges = arms.edges
     if edges is None:
-        return numbered(problem.arms, logged, encoded)
+        return numbered(arms, logged, encoded)
     amounts = columns.floats(columns.numbers(logged))
-    ranges, wanted = (np.searchsorted(edges[1:-1], each, "right") for each in (arm_values(problem.arms), amounts))
+    ranges, wanted = (np.searchsorted(edges[1:-1], each, "right") for each in (arm_values(arms), amounts))
     arm = np.where((edges[0] <= amounts) & (amounts <= edges[-1]), positions(ranges, wanted), -1)
     remedy = f"The model has rows only in bins from {edges[0]:g} to {edges[-1]:g}. Leave it out, or fit it too."
     columns.refuse_cells(logged, pl.Series(arm < 0), remedy)
     return arm.astype(np.int32)
 
 
-def unstated_parts(log: Log, history: History) -> list[Array]:
+def unstated_parts(log: Log, history: History) -> list[Unstated]:
     """The episodes that do not say how their actions were chosen, for each of the logs that were pooled."""
-    if log.intent or log.stated.all():
-        return []
-    episodes = np.flatnonzero(~np.logical_and.reduceat(log.stated, history.starts))
+    silent = {
+        number: ~np.logical_and.reduceat(stage.stated, history.starts)
+        for number, stage in enumerate(log.stages)
+        if not (stage.intent or stage.stated.all())
+    }
+    episodes = np.flatnonzero(np.any(list(silent.values()), axis=0))
     domains = history.episodes.domain[history.starts[episodes]]
-    return [episodes[domains == domain] for domain in np.unique(domains)]
+    parts = [episodes[domains == domain] for domain in np.unique(domains)]
+    return [Unstated(part, tuple(number for number in silent if silent[number][part].any())) for part in parts]
 
 
 def column_of(problem: Problem, names: Sequence[str], name: str) -> str | None:
@@ -111,17 +181,23 @@ def column_of(problem: Problem, names: Sequence[str], name: str) -> str | None:
 def observed_columns(problem: Problem, names: Sequence[str], context: Sequence[str] = ()) -> dict[str, str]:
     """The column of each observed variable but `t`. That of `prev(V)` may be V, if it is said to be `context`."""
     found = {}
-    for name in problem.roles.observe:
+    for name in _observed(problem):
         if name == "t":
             continue
         column = column_of(problem, names, name) or columns.find(context, current(name))
         if not column:
             raise WouldaError(
                 f"The model's agents observe {name}, but the log has no such column among {listing(names)}. Rename "
-                "one, or take the variable out of `observe`."
+                f"one, or take the variable out of `{'decisions' if problem.roles.decisions else 'observe'}`."
             )
         found[name] = column
     return found
+
+
+def _observed(problem: Problem) -> list[str]:
+    """What some decision sees, but for earlier decisions."""
+    seen = dict.fromkeys(name for decision in problem.decisions for name in decision.sees)
+    return [name for name in seen if name not in problem.roles.decisions]
 
 
 def _other_evidence(problem: Problem, log: Log, observed: Mapping[str, str]) -> dict[str, str]:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.intervened import ARM, PHASE, IntervenedModel, following
+from woulda._base.rows import grouped
+from woulda.envs.intervened import PHASE, IntervenedModel, following
 from woulda.envs.replay.history import CUT_OFF, UNKNOWN, History
 from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import current, previous
@@ -89,20 +90,23 @@ def _steps(model: IntervenedModel, history: History) -> Iterator[Links]:
     passed = [name for name in model.scm.carried if following(name) in seen and previous(name) not in seen]
     current_names = [name for name in seen if name not in map(following, model.scm.carried)]
     shows_new_draws = any(name == current(name) and name != "t" for name in history.last)
+    choices = list(zip(model.stages, history.choices, strict=False))
     for rows in _alike(history, ending, first_apart=bool(passed)):
         episode = history.episode[rows]
         t = history.t[rows]
         last = rows[0] == ends[episode[0]]
         ended = ending[episode[0]] if last else CUT_OFF
         go_on = bool(not last or (shows_new_draws and ended == CUT_OFF))
-        known = {name: seen[name].take(rows, axis=0) for name in current_names} | {ARM: history.action[rows]}
+        known = {name: seen[name].take(rows, axis=0) for name in current_names}
+        known |= {stage.arm: choice.action[rows] for stage, choice in choices}
         if t[0] > 0:
             known |= {previous(name): seen[following(name)][rows - 1] for name in passed}
         if go_on:
             known |= {following(name): seen[following(name)][rows] for name in passed}
         known |= _handed_on(model, history.last, episode) if last else _handed_on(model, seen, rows + 1)
-        if model.intent and (history.intent is not None or history.natural[rows[0]]):
-            known[model.intent] = known[ARM] if history.intent is None else history.intent[rows]
+        for stage, choice in choices:
+            if stage.intent and (choice.intent is not None or choice.natural[rows[0]]):
+                known[stage.intent] = known[stage.arm] if choice.intent is None else choice.intent[rows]
         if model.roles.terminal and ended != UNKNOWN:
             known[FLAG] = np.full(len(rows), ended, np.int32)
         yield Links(episode, t, known, go_on)
@@ -115,6 +119,9 @@ def _steps(model: IntervenedModel, history: History) -> Iterator[Links]:
 
 def _alike(history: History, ending: Array, first_apart: bool) -> list[Array]:
     """The rows of each kind of step: natural or not, first or not, and last with each ending."""
+    if history.turns:
+        _, kinds = grouped([(turn.natural & (turn.intent is None)).astype(np.int32) for turn in history.turns])
+        return np.split(np.argsort(kinds, kind="stable"), np.cumsum(np.bincount(kinds))[:-1])
     kinds = history.natural.astype(np.int8)
     has_steps = history.lengths > 0
     if first_apart:

@@ -13,7 +13,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.envs.caching import cached_in_owner
-from woulda.envs.intervened import ARM, IntervenedModel, following
+from woulda.envs.intervened import IntervenedModel, following
 from woulda.envs.replay.chain import LinkTables, draw_states, link_probabilities
 from woulda.envs.replay.evidence import Links, LogProbabilities, endings, links_of
 from woulda.envs.replay.history import CUT_OFF, History, Variables
@@ -42,8 +42,9 @@ class _Grouping(NamedTuple):
 def suits(model: IntervenedModel, history: History) -> bool:
     """Whether tables cover the state and all that was seen."""
     carried = model.scm.carried
-    used = model.intent if history.intent is not None or history.natural.any() else None
-    names = [ARM, used, model.roles.terminal, *history.seen, *map(following, carried), *map(previous, carried)]
+    names = [model.roles.terminal, *history.seen, *map(following, carried), *map(previous, carried)]
+    for stage, choice in zip(model.stages, history.choices, strict=False):
+        names += [stage.arm, stage.intent if choice.shows_intent else None]
     first = [following(name) for name in carried]
     if "require" in model.scm.initial:
         first.append("require")
@@ -138,7 +139,8 @@ def _coded(model: IntervenedModel, history: History) -> History:
 
     seen = {name: coded(name, history.seen, history.episode, history.t) for name in history.seen}
     seen |= tables.deduce({name: seen[name] for name in model.roles.observe if name in seen}, inputs=True)
-    seen = tables.deduce(seen | {ARM: history.action}, inputs=False)
+    actions = {stage.arm: choice.action for stage, choice in zip(model.stages, history.choices, strict=False)}
+    seen = tables.deduce(seen | actions, inputs=False)
     for name in model.scm.carried:
         node = tables.network.nodes[following(name)]
         if node.parents[0] in seen and previous(name) not in seen:
@@ -189,7 +191,7 @@ def _hidden_states(history: History, groups: Sequence[_Group], address: Array, s
 
 def _chain(history: History, groups: Sequence[_Group], places: Sequence[Array]) -> LinkTables:
     first = np.append(0, np.cumsum(history.lengths + 2))
-    kinds = np.zeros(first[-1], np.int8)
+    kinds = np.zeros(first[-1], np.int8 if len(groups) < 128 else np.int32)
     offsets = np.zeros(first[-1], np.int64)
     size = 0
     for kind, (at, (_, stage, case)) in enumerate(zip(places, groups, strict=True), 1):

@@ -1,15 +1,17 @@
 """Recorded episodes as evidence: what was seen of them, under the model's own names."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.envs.arms import own_actions
 from woulda.envs.episodes import Episodes, rows_of
-from woulda.envs.observations import Observations, digits_of
-from woulda.envs.step import Coded
+from woulda.envs.observations import InformationSets, Observations, digits_of
+from woulda.envs.step import MASK, NEXT_MASK, Coded
 from woulda.envs.task import TaskSpec
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import positions
@@ -60,15 +62,36 @@ class Variables(Mapping[str, Array]):
             return positions(listed, column)
         return column if legend is listed else positions(listed, legend)[column]
 
-    def take(self, rows: Array, names: tuple[str, ...] | None = None) -> "Variables":
+    def take(self, rows: Array, names: Collection[str] | None = None) -> "Variables":
         """Some rows, of all the variables or of those in `names`."""
         kept = [name for name in self if names is None or name in names]
         return Variables({name: self._columns[name][rows] for name in kept}, self._legends)
 
 
+class Choice(NamedTuple):
+    """What one decision saw, and what it did in each row, as its own arms number that. See `History`."""
+
+    sees: tuple[str, ...]
+    action: Array
+    natural: Array
+    intent: Array | None
+
+    @property
+    def shows_intent(self) -> bool:
+        """Whether any row is evidence about the intent."""
+        return self.intent is not None or bool(self.natural.any())
+
+    def take(self, rows: Array) -> "Choice":
+        """Some of the rows."""
+        intent = None if self.intent is None else self.intent[rows]
+        return Choice(self.sees, self.action[rows], self.natural[rows], intent)
+
+
 @dataclass(frozen=True, eq=False)
 class History:
     """A view of episodes that names what they show by the model's variables. Arrays have one row a step.
+
+    A step is one of the model's, so an episode of several decisions is one row. Its actions are then in `turns`.
 
     Attributes:
         episodes: The steps, without the observations and feedback, which are in `seen`.
@@ -77,6 +100,7 @@ class History:
         observed: Which of the variables make up the observation.
         ending: How each episode ended: `TERMINATED`, `CUT_OFF` or `UNKNOWN`.
         names: What messages call the episodes.
+        turns: Those of several decisions that were made, or None if a step has one action.
     """
 
     episodes: Episodes
@@ -85,29 +109,60 @@ class History:
     observed: tuple[str, ...]
     ending: Array
     names: Array
+    turns: tuple[Choice, ...] | None = None
 
     @classmethod
     def of(cls, task: TaskSpec, episodes: Episodes) -> "History":
         """The view of episodes that are numbered as the task numbers them."""
+        if isinstance(task.observations, InformationSets):
+            return cls._of_decisions(task, task.observations, episodes)
         steps = episodes.steps
-        feedback = episodes.steps.feedback
-        if isinstance(feedback, Coded):
-            revealed = Variables(dict(zip(feedback.listed, feedback.codes, strict=True)), feedback.listed)
-        else:
-            revealed = Variables(feedback)
         bare = steps._replace(obs=None, feedback={}, next_obs=None, next_intent=None)
         natural = np.zeros(episodes.rows, bool) if task.arms.optional else episodes.natural  # It shows no intent.
         return cls(
             replace(episodes, steps=bare, natural=natural, propensity=None, recorded={}),
-            seen=revealed | _named(task.observations, steps.obs) | {task.reward: steps.reward},
+            seen=_revealed(task, steps.feedback) | _named(task.observations, steps.obs) | {task.reward: steps.reward},
             last=_named(task.observations, steps.next_obs[episodes.ends]),
             observed=tuple(task.observations.shapes),
             ending=steps.terminated[episodes.ends].astype(int),
             names=np.arange(episodes.count),
         )
 
+    @classmethod
+    def _of_decisions(cls, task: TaskSpec, observations: InformationSets, episodes: Episodes) -> "History":
+        if (episodes.lengths != len(task.decisions)).any():
+            raise WouldaError(f"Each episode of {task.name!r} has {len(task.decisions)} steps. Give whole episodes.")
+        steps = episodes.steps
+        whole = episodes.at(episodes.ends, np.ones(episodes.count, int))
+        seen = _revealed(task, whole.steps.feedback) | {task.reward: whole.steps.reward}
+        turns = []
+        for turn, view in enumerate(observations.stages):
+            rows = episodes.starts + turn
+            seen |= _named(view, observations.own(turn, steps.obs[rows]))
+            action = own_actions(task.arms, turn, steps.action[rows])
+            intent = None if steps.intent is None else own_actions(task.arms, turn, steps.intent[rows])
+            turns.append(Choice(tuple(view.shapes), action, episodes.natural[rows], intent))
+        return cls.in_turn(task, whole, seen, tuple(turns), np.arange(episodes.count))
+
+    @classmethod
+    def in_turn(
+        cls, task: TaskSpec, episodes: Episodes, seen: Variables, turns: tuple[Choice, ...], names: Array
+    ) -> "History":
+        """The view of episodes of several decisions, each of which is one row of `episodes`."""
+        count = episodes.count
+        steps = episodes.steps._replace(obs=None, intent=None, action=None, feedback={}, t=np.zeros(count, np.int32))
+        bare = replace(episodes, steps=steps._replace(next_obs=None, next_intent=None), propensity=None, recorded={})
+        seen = seen.take(np.arange(count), seen.keys() - set(task.arms.targets))
+        observed = tuple(name for name in task.observations.shapes if name in seen)
+        return cls(bare, seen, Variables({}), observed, np.full(count, TERMINATED), names)._with_turns(turns)
+
     def __len__(self) -> int:
         return self.episodes.count
+
+    @property
+    def choices(self) -> tuple[Choice, ...]:
+        """What each of a step's decisions did, whether it has one or several."""
+        return (Choice(self.observed, self.action, self.natural, self.intent),) if self.turns is None else self.turns
 
     @property
     def lengths(self) -> Array:
@@ -136,7 +191,10 @@ class History:
 
     @property
     def natural(self) -> Array:
-        """Whether each action came naturally. If so, it is evidence about the noise, as a seen intent is."""
+        """Whether each action came naturally. If so, it is evidence about the noise, as a seen intent is.
+
+        Of several decisions, it says whether any did.
+        """
         return self.episodes.natural
 
     @property
@@ -164,10 +222,16 @@ class History:
             last=self.last.take(episodes),
             ending=self.ending[episodes],
             names=self.names[episodes],
+            turns=self.turns and tuple(turn.take(rows) for turn in self.turns),
         )
 
     def head(self, steps: int) -> "History":
-        """What was known after the first `steps` of each episode. With 0, that is its first observation."""
+        """What was known after the first `steps`, or decisions, of each episode. With 0, its first observation."""
+        if self.turns is not None:
+            if steps >= len(self.turns):
+                return self
+            shown = {name for turn in self.turns[: steps + 1] for name in turn.sees}
+            return replace(self, seen=self.seen.take(self.starts, shown))._with_turns(self.turns[:steps])
         cut = self.lengths > steps
         last = self.seen.take(self.starts + np.where(cut, steps, 0), self.observed)
         if not cut.all():
@@ -184,15 +248,26 @@ class History:
             ending=np.where(cut, CUT_OFF, self.ending),
         )
 
-    def as_imposed(self) -> "History":
-        """The same episodes, with no action taken as natural."""
-        return replace(self, episodes=replace(self.episodes, natural=np.zeros(self.episodes.rows, bool)))
+    def as_imposed(self, decisions: Collection[int] | None = None) -> "History":
+        """The same episodes, with no action taken as natural, or none of the `decisions` that have these numbers."""
+        never = np.zeros(self.episodes.rows, bool)
+        if self.turns is None:
+            return replace(self, episodes=replace(self.episodes, natural=never))
+        turns = list(self.turns)
+        for number in range(len(turns)) if decisions is None else decisions:
+            turns[number] = turns[number]._replace(natural=never)
+        return self._with_turns(tuple(turns))
+
+    def _with_turns(self, turns: tuple[Choice, ...]) -> "History":
+        natural = np.any([np.zeros(len(self), bool), *(turn.natural for turn in turns)], axis=0)
+        return replace(self, episodes=replace(self.episodes, natural=natural), turns=turns)
 
     def impossible(self, episodes: Array | int, step: int, cause: str = "") -> ImpossibleError:
         """The error for episodes to which the model gives no probability. `step` is that of the first."""
         names = self.names[np.atleast_1d(episodes)]
+        place = f" at step {step}" if self.turns is None else ""
         message = (
-            f"The model calls episode {names[:1].tolist()[0]!r} impossible at step {step}: "
+            f"The model calls episode {names[:1].tolist()[0]!r} impossible{place}: "
             f"{cause or 'no noise gives what was logged up to there'}. Correct the log or the model."
         )
         if self.natural.any():
@@ -200,6 +275,13 @@ class History:
         error = ImpossibleError(message)
         error.episodes = names
         return error
+
+
+def _revealed(task: TaskSpec, feedback: Mapping[str, Array]) -> Variables:
+    if isinstance(feedback, Coded):
+        return Variables(dict(zip(feedback.listed, feedback.codes, strict=True)), feedback.listed)
+    masks = (MASK, NEXT_MASK) if task.masked else ()
+    return Variables({name: values for name, values in feedback.items() if name not in masks})
 
 
 def _named(observations: Observations, obs: Array) -> Variables:

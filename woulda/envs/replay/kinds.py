@@ -1,7 +1,8 @@
 """The test of a log that does not say whether its actions were natural or imposed.
 
 It is a likelihood ratio of the two readings, in two parts: what followed the actions, and the actions themselves. An
-imposed reading knows no policy, so it takes each action to be as likely as it is frequent.
+imposed reading knows no policy, so it takes each action to be as likely as it is frequent. Of several decisions, it
+is tried for all together, and for each alone.
 """
 
 import contextlib
@@ -13,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.envs.intervened import ARM, PHASE, IntervenedModel
+from woulda.envs.arms import Arms
+from woulda.envs.intervened import PHASE, IntervenedModel
 from woulda.envs.replay import finite, weighted
 from woulda.envs.replay.evidence import Links, LogProbabilities
 from woulda.envs.replay.history import History, ImpossibleError
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, listing
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.language.expression import previous
 from woulda.scm_core.walks import reach
@@ -48,23 +50,36 @@ class _Gains(NamedTuple):
     whole: bool = True
 
 
-def require_natural(model: IntervenedModel, history: History, reads_intent: bool, by_particles: bool) -> None:
+def require_natural(
+    model: IntervenedModel, history: History, decisions: Sequence[int], reads_intent: bool, by_particles: bool
+) -> None:
     """Refuse actions that the model fits far better as imposed, unless the replay would be the same either way.
 
     It may differ if the action has a hidden cause in common with anything else, or if the policy `reads_intent`. Where
-    tables do not cover the model, the test needs to work `by_particles`.
+    tables do not cover the model, the test needs to work `by_particles`. `decisions` numbers those in question.
     """
     if not history.natural.any() or len(history.t) * 2 * _STEP_CLIP < _DECISIVE:
         return
-    confounded = _is_confounded(model, history)
-    if not confounded and not reads_intent:
-        return
+    for tested in dict.fromkeys([tuple(decisions), *((number,) for number in decisions)]):
+        confounded = any(_is_confounded(model, history, str(model.stages[number].intent)) for number in tested)
+        if confounded or reads_intent:
+            _test(model, history, tested, confounded, by_particles)
+
+
+def _test(
+    model: IntervenedModel, history: History, tested: Sequence[int], confounded: bool, by_particles: bool
+) -> None:
+    they, remedy = "they", _REMEDY
+    if model.roles.decisions:
+        names = [model.arms.targets[number] for number in tested]
+        they = f"those of {listing(names)}"
+        remedy += f" If its decisions differ, add a column of true or false for each, such as imposed_{names[0]}."
     for times in _MORE_STEPS:
-        gains = _gains(model, history, times, by_particles)
+        gains = _gains(model, history, tested, times, by_particles)
         if gains is None:
             if confounded:
                 raise WouldaError(
-                    f"The log does not say whether its actions were natural, and that matters here. {_REMEDY}"
+                    f"The log does not say whether its actions were natural, and that matters here. {remedy}"
                 )
             return
         margin = _DECISIVE + gains.outcome_slack
@@ -75,26 +90,28 @@ def require_natural(model: IntervenedModel, history: History, reads_intent: bool
             odd = "what followed its actions" if by_outcomes else "how often each action was taken"
             raise WouldaError(
                 f"The log does not say how its actions were chosen. Judged by {odd}, {model.name!r} fits it far "
-                f"better if they were imposed, as in a trial, than if they were natural. {_REMEDY}"
+                f"better if {they} were imposed, as in a trial, than if they were natural. {remedy}"
             )
         if gains.whole or not confounded or gains.outcomes < gains.outcome_slack - _DECISIVE:
             return
 
 
-def _is_confounded(model: IntervenedModel, history: History) -> bool:
+def _is_confounded(model: IntervenedModel, history: History, intent: str) -> bool:
     """Whether anything but the intent reads one of its unseen causes, or one of those lasts from an earlier step."""
     equations = model.system.equations
-    given = {*history.seen, "t", PHASE}
+    given = {*history.seen, *model.roles.targets, "t", PHASE}
 
     def unseen_parents(name: str) -> list[str]:
         return [parent for parent in equations[name].names if parent not in given] if name in equations else []
 
-    causes = reach([str(model.intent)], unseen_parents)
-    others = (expr for name, expr in equations.items() if name not in causes)
+    causes = reach([intent], unseen_parents)
+    others = (expr for name, expr in equations.items() if name not in causes and expr.op != "guard")  # of a mask
     return not causes <= equations.keys() or any(not causes.isdisjoint(expr.names) for expr in others)
 
 
-def _gains(model: IntervenedModel, history: History, times: int, by_particles: bool) -> _Gains | None:
+def _gains(
+    model: IntervenedModel, history: History, tested: Sequence[int], times: int, by_particles: bool
+) -> _Gains | None:
     """The gains of a sample of the log, or None if its probability cannot be worked out."""
     if finite.suits(model, history):
         some = _sample(history, times * _FINITE_STEPS)
@@ -102,7 +119,8 @@ def _gains(model: IntervenedModel, history: History, times: int, by_particles: b
         with contextlib.suppress(TooWideError):
             while len(some):
                 try:
-                    return _compared(model, some, partial(finite.log_probabilities, model))._replace(whole=whole)
+                    gains = _compared(model, some, tested, partial(finite.log_probabilities, model))
+                    return gains._replace(whole=whole)
                 except ImpossibleError as error:  # It holds a value that the model lacks, whatever its kind.
                     some = some.take(np.flatnonzero(~np.isin(some.names, error.episodes)))
             return _Gains()
@@ -111,7 +129,8 @@ def _gains(model: IntervenedModel, history: History, times: int, by_particles: b
     if history.lengths.max() > _WEIGHTED_LENGTH:
         history = history.head(_WEIGHTED_LENGTH)
     some = _sample(history, times * _WEIGHTED_STEPS)
-    return _compared(model, some, partial(weighted.log_probabilities, model))._replace(whole=len(some) == len(history))
+    gains = _compared(model, some, tested, partial(weighted.log_probabilities, model))
+    return gains._replace(whole=len(some) == len(history))
 
 
 def _sample(history: History, steps: int) -> History:
@@ -124,22 +143,31 @@ def _sample(history: History, steps: int) -> History:
 def _compared(
     model: IntervenedModel,
     history: History,
+    tested: Sequence[int],
     log_probabilities: Callable[[History, Sequence[Callable[[Links], Links]]], list[LogProbabilities]],
 ) -> _Gains:
-    before = {*model.roles.observe, *map(previous, model.scm.carried), "t", PHASE, ARM}
-    aspects = [partial(_only, {*before, str(model.intent)}), partial(_only, before)]
-    whole, with_action, without = log_probabilities(history, aspects)
-    (imposed,) = log_probabilities(history.as_imposed(), [])
+    before = {*map(previous, model.scm.carried), "t", PHASE, *(stage.arm for stage in model.stages)}
+    aspects = []
+    for number, stage in enumerate(model.stages):
+        before = {*before, *stage.observations.shapes} - set(model.roles.targets)
+        if number in tested:
+            aspects += [partial(_only, {*before, str(stage.intent)}), partial(_only, before)]
+        before = {*before, str(stage.intent)}
+    whole, *parts = log_probabilities(history, aspects)
+    (imposed,) = log_probabilities(history.as_imposed(tested), [])
     # An estimate from few particles is left out, unless it would have had enough if the readings agreed.
-    counted = np.maximum(whole.share, imposed.share * with_action.share) * whole.particles
+    counted = np.maximum(whole.share, imposed.share * parts[-2].share) * whole.particles
     natural = np.where(counted >= weighted.MIN_EFFECTIVE, whole.log, np.nan)
-    counted = with_action.share * with_action.particles
-    action = np.where(counted >= weighted.MIN_EFFECTIVE, with_action.log - without.log, np.nan)
+    action = np.zeros(len(natural))
+    for with_action, without in zip(parts[::2], parts[1::2], strict=True):
+        counted = with_action.share * with_action.particles
+        action += np.where(counted >= weighted.MIN_EFFECTIVE, with_action.log - without.log, np.nan)
     first = history.starts + 2 * np.arange(len(history))
     places = first[history.episode] + history.t + 1  # of the steps among the links
     actions = np.zeros(len(natural))
     outcomes = imposed.log - (natural - action)
-    actions[places] = _log_frequencies(model, history.action) - action[places]
+    frequencies = sum(_log_frequencies(model.stages[number].arms, history.choices[number].action) for number in tested)
+    actions[places] = frequencies - action[places]
     # Once a reading has failed, nothing more of that episode can be compared.
     failed = np.cumsum(np.append(0, ~np.isfinite(natural + imposed.log)))
     comparable = failed[:-1] == np.repeat(failed[first], history.lengths + 2)
@@ -160,9 +188,9 @@ def _only(names: set[str], links: Links) -> Links:
     return links._replace(known={name: links.known[name] for name in links.known if name in names}, go_on=False)
 
 
-def _log_frequencies(model: IntervenedModel, actions: Array) -> Array:
+def _log_frequencies(arms: Arms, actions: Array) -> Array:
     """Each action's log frequency, less what fitting adds. Continuous ones get a normal law."""
-    if len(model.arms):
+    if len(arms):
         return np.asarray(np.log((np.bincount(actions)[actions] - 0.5) / len(actions)))
     spread = max(actions.std(), weighted.WIDTH)
     standard = (actions[:, 0] - actions.mean()) / spread

@@ -134,15 +134,15 @@ def _seen_start(model: IntervenedModel, history: History, name: str, values: Arr
 def _as_values(model: IntervenedModel, links: Links) -> Links:
     """The evidence as the equations give it: V for what is handed on, and the intent as its variable's value."""
     known = dict(links.known)
-    arms = model.arms
-    intent = model.intent
     for name in model.scm.carried:
         if following(name) in known:
             known.setdefault(name, known.pop(following(name)))
-    if intent and intent in known and arms.bounds is None:
-        known[intent] = arms.values[arms.targets[0]][known[intent]]
-    elif intent and intent in known:
-        known[intent + _CLIPPED] = known.pop(intent)[:, 0]
+    for stage in model.stages:
+        arms, intent = stage.arms, stage.intent
+        if intent and intent in known and arms.bounds is None:
+            known[intent] = arms.values[arms.targets[0]][known[intent]]
+        elif intent and intent in known:
+            known[intent + _CLIPPED] = known.pop(intent)[:, 0]
     return links._replace(known=known)
 
 
@@ -175,7 +175,6 @@ def _weighting(
 
 
 def _scope(model: IntervenedModel, is_start: bool, known: set[str]) -> Scope:
-    bounds = model.arms.bounds
     if is_start:
         system = model.start
         probe = model.start_probe
@@ -189,12 +188,13 @@ def _scope(model: IntervenedModel, is_start: bool, known: set[str]) -> Scope:
     is_set = Expr("!=", (variable(flag), constant(0))) if flag in system.equations else constant(1)
     equations = {**system.equations, FLAG: is_set}
     finite = {*network.values, FLAG}
-    clipped = f"{model.intent}{_CLIPPED}"
-    if bounds is not None and clipped in known:
-        low, high = bounds[:, 0]
-        equations[clipped] = Expr("clip", (variable(str(model.intent)), constant(low), constant(high)))
-        if model.intent in finite:
-            finite.add(clipped)
+    for stage in model.stages:
+        clipped = f"{stage.intent}{_CLIPPED}"
+        if stage.arms.bounds is not None and clipped in known:
+            low, high = stage.arms.bounds[:, 0]
+            equations[clipped] = Expr("clip", (variable(str(stage.intent)), constant(low), constant(high)))
+            if stage.intent in finite:
+                finite.add(clipped)
     return Scope(System(equations, system.declared), probe, known, finite)
 
 
