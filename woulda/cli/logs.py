@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -28,9 +28,15 @@ def _column(meaning: str) -> Any:
 
 
 LogFile = Annotated[Path, typer.Argument(help="A CSV, gzipped CSV, Parquet or .xlsx file, one row a decision.")]
-Action = Annotated[str, _column("The action taken.")]
+Action = Annotated[str | None, _column("The action taken.")]
+Decision = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COL=SEEN", help="Instead of --action, each decision in order, and what it saw: X2=S1,X1."),
+]
 Reward = Annotated[str, _column("The reward that followed.")]
-Propensity = Annotated[str | None, _column("The logging policy's probability of the action, if it was recorded.")]
+Propensity = Annotated[
+    list[str] | None, _column("The logging policy's probability of the action. Of each decision: X1=p1, repeated.")
+]
 Context = Annotated[list[str] | None, _column("Seen before acting. Write a,b or repeat it.")]
 Categorical = Annotated[
     list[str] | None, _column("Holds categories, even if they are numbers. Write a,b or repeat it.")
@@ -40,7 +46,7 @@ MissingRewards = Annotated[
 ]
 Encoding = Annotated[str | None, typer.Option(help="Of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")]
 Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook. Default: the first.")]
-Imposed = Annotated[str | None, _column("In a pooled log, whether the action was experimental.")]
+Imposed = Annotated[list[str] | None, _column("In a pooled log, whether the action was experimental.")]
 Kind = Annotated[str | None, typer.Option(help="natural or imposed: how all the logged actions were chosen.")]
 Bins = Annotated[str | None, typer.Option(help="Cut the action into this many ranges, or at edges: 0,10,20.")]
 Episode = Annotated[str | None, _column("The episode, in a sequential log.")]
@@ -82,19 +88,54 @@ def collect_command(
         log.to_minari(minari, loaded)
     if out:
         log.save(out)
-    roles = {role: str(name) for role, name in log.roles.items() if name and isinstance(name, str)}
-    flags = [f"--{role} {shlex.quote(name)}" for role, name in roles.items()]
-    flags += [f"--context {shlex.quote(name)}" for name in log.context]
-    typer.echo(f"Wrote {len(log):,} steps to {out or minari}. Its columns: {' '.join(flags)}", err=True)
+    rows = "episodes" if log.decisions else "steps"
+    typer.echo(f"Wrote {len(log):,} {rows} to {out or minari}. Its columns: {_as_options(log)}", err=True)
+
+
+def _as_options(log: "Log") -> str:
+    """The options that name a log's columns."""
+    given = [("decision", f"{name}={','.join(sees)}".removesuffix("=")) for name, sees in log.decisions.items()]
+    for role, named in log.roles.items():
+        if isinstance(named, str):
+            given.append((role, named))
+        elif isinstance(named, Mapping) and role == "imposed" and len(named) > len({*named.values()}) == 1:
+            given.append((role, next(iter(named.values()))))
+        elif isinstance(named, Mapping) and role != "decisions":
+            given += [(role, f"{decision}={column}") for decision, column in named.items()]
+    given += [] if log.decisions else [("context", name) for name in log.context]
+    return " ".join(f"--{option} {shlex.quote(value)}" for option, value in given)
+
+
+def read_decisions(action: str | None, decisions: list[str] | None, **own: list[str] | None) -> dict[str, Any]:
+    """The roles that `--action` or `--decision` names, and those of which each decision has its `own`."""
+    roles: dict[str, Any] = {"action": action} if action else {}
+    if not decisions:
+        return roles | {role: given[-1] for role, given in own.items() if given}
+    roles["decisions"] = {}
+    for text in decisions:
+        name, _, sees = map(str.strip, text.partition("="))
+        if name in roles["decisions"]:
+            raise WouldaError(f"--decision names {name} twice. List all that it saw at once, as in {name}=a,b.")
+        roles["decisions"][name] = [sees] if sees else []
+    for role, given in own.items():
+        pairs = [text.partition("=") for text in given or ()]
+        if all(equals for _, equals, _ in pairs):
+            roles[role] = {decision.strip(): column.strip() for decision, _, column in pairs} or None
+        elif len(pairs) == 1 and (role == "imposed" or len(decisions) == 1):
+            roles[role] = pairs[0][0]
+        else:
+            raise WouldaError(f"Each decision has its own {role}. Write --{role} DECISION=COL for each.")
+    return roles
 
 
 def evaluate_command(
     log: LogFile,
-    action: Action,
     reward: Reward,
     policy: Annotated[
-        str, typer.Option(help="uniform, always:VALUE, a column, an expression, or a file that holds one.")
+        str, typer.Option(help="uniform, always:VALUE, a column, an expression, 'X1 = RULE; X2 = RULE', or a file.")
     ],
+    action: Action = None,
+    decision: Decision = None,
     against: Annotated[str | None, typer.Option(help="The policy to compare with. Default: the logged one.")] = None,
     among: Annotated[str | None, typer.Option(help="Ask about the rows where this holds, such as 'drug == 1'.")] = None,
     propensity: Propensity = None,
@@ -104,7 +145,7 @@ def evaluate_command(
     episode: Episode = None,
     step: Step = None,
     terminated: Terminated = None,
-    intent: Annotated[str | None, _column("The action that would have come naturally.")] = None,
+    intent: Annotated[list[str] | None, _column("The action that would have come naturally.")] = None,
     imposed: Imposed = None,
     kind: Kind = None,
     discount: Annotated[float | None, typer.Option(help="On later rewards. Default: the model's, or 1.")] = None,
@@ -144,10 +185,11 @@ def evaluate_command(
     from woulda.offline.offpolicy.api import evaluate
 
     _check_outputs([plot, plot_propensities, plot_uplift], by_row)
-    steps = {"episode": episode, "step": step, "terminated": terminated, "imposed": imposed, "intent": intent}
-    reading: Any = {"categorical": categorical, "encoding": encoding, "sheet": sheet}
-    read = Log(log, action=action, reward=reward, propensity=propensity, context=context, **steps, **reading)
-    read = read.of_kind(kind)
+    require_action(action, decision)
+    roles = read_decisions(action, decision, propensity=propensity, imposed=imposed, intent=intent)
+    roles |= {"episode": episode, "step": step, "terminated": terminated}
+    roles |= {"categorical": categorical, "encoding": encoding, "sheet": sheet}
+    read = Log(log, reward=reward, context=context, **roles).of_kind(kind)
     if causation:
         from woulda.offline.causation import causation_bounds
 
@@ -163,7 +205,9 @@ def evaluate_command(
     if by or by_row or plot_uplift:
         from woulda.offline.offpolicy.evaluation import require_adjustable
 
-        require_adjustable(read.sequential, not read.propensity and bool(model or instrument or proxy))
+        require_adjustable(
+            read.sequential or bool(read.decisions), not read.propensity and bool(model or instrument or proxy)
+        )
         policies = None if graph or model else [policy, *filter(None, [against])]
         _check_effects(read, policies, among, by or [], bool(by_row or plot_uplift))
     found = evaluate(
@@ -206,6 +250,12 @@ def evaluate_command(
         if by_row:
             write_table(effects.table(), by_row)
         _draw(effects.plot, plot_uplift)
+
+
+def require_action(action: str | None, decisions: list[str] | None) -> None:
+    """Refuse a log whose actions have no column."""
+    if not (action or decisions):
+        raise WouldaError("Name the column of the actions with --action, or each of several with --decision.")
 
 
 def _check_outputs(figures: Sequence[Path | None], table: Path | None = None) -> None:
@@ -262,7 +312,9 @@ def read_bins(text: str | None) -> int | list[float] | None:
 def replay_command(
     model: Model,
     log: Annotated[Path, typer.Argument(help="A log with the model's names, such as `woulda collect` writes.")],
-    at: Annotated[list[str] | None, typer.Option(metavar="STEP=ACTION", help="Take this action at this step.")] = None,
+    at: Annotated[
+        list[str] | None, typer.Option(metavar="STEP=ACTION", help="Act so at this step or decision.")
+    ] = None,
     policy: Annotated[str, typer.Option(help="At other steps: logged, natural, or any of evaluate's.")] = "logged",
     kind: Kind = None,
     episode: Annotated[str | None, typer.Option(help="Only this episode, or row of a bandit's log (from 0).")] = None,
@@ -287,14 +339,14 @@ def replay_command(
 
     _check_outputs([plot])
     changes = parse_assignments(at)
-    if not all(step.isdecimal() for step in changes):
-        raise WouldaError("Write --at STEP=ACTION, with steps counted from 0, such as --at 2=1.")
     problem = Problem.load(model, **parse_assignments(assignments))
+    if not problem.roles.decisions and not all(step.isdecimal() for step in changes):
+        raise WouldaError("Write --at STEP=ACTION, with steps counted from 0, such as --at 2=1.")
     read = as_log(problem, read_as_written(log, encoding=encoding, sheet=sheet))
     if draws is None:
         episodes = read.episodes if episode is None else 1
         draws = min(max(100_000 // episodes, 1), 1000)
-    actions = {int(step): action for step, action in changes.items()}
+    actions = {int(step) if step.isdecimal() else step: action for step, action in changes.items()}
     found = replay(problem, read, policy, kind=kind, at=actions, episode=episode, draws=draws, seed=seed)
     table = found.table()
     replayed = printing.plus_minus(found.value, found.stderr)
@@ -315,11 +367,14 @@ def replay_command(
 
 def fit_command(
     data: LogFile,
-    graph: Annotated[str, typer.Option(help="Edges such as 'segment -> price; price -> margin', or a file of them.")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The model file to write.")],
+    graph: Annotated[
+        str | None, typer.Option(help="Edges such as 'segment -> price -> margin', or a file. Decisions need none.")
+    ] = None,
     action: Annotated[
         str | None, _column("The action. With the reward, it makes the model a decision problem.")
     ] = None,
+    decision: Decision = None,
     reward: Annotated[str | None, _column("The reward.")] = None,
     context: Context = None,
     categorical: Categorical = None,
@@ -344,8 +399,8 @@ def fit_command(
     from woulda.envs.problem import Problem
     from woulda.offline.fitting.api import fit
 
-    named = {"action": action, "reward": reward, "context": context, "propensity": propensity, "imposed": imposed}
-    named |= {"episode": episode, "step": step, "terminated": terminated}
+    named = read_decisions(action, decision, propensity=propensity, imposed=imposed)
+    named |= {"reward": reward, "context": context, "episode": episode, "step": step, "terminated": terminated}
     named |= {"categorical": categorical, "encoding": encoding, "sheet": sheet}
     roles: Any = {role: name for role, name in named.items() if name}
     settings: Any = {

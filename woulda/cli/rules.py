@@ -14,8 +14,9 @@ from woulda.errors import WouldaError
 
 def learn_policy_command(
     log: logs.LogFile,
-    action: logs.Action,
     reward: logs.Reward,
+    action: logs.Action = None,
+    decision: logs.Decision = None,
     context: logs.Context = None,
     propensity: logs.Propensity = None,
     depth: Annotated[int, typer.Option(help="The most questions that the rule asks of a row.")] = 2,
@@ -42,8 +43,10 @@ def learn_policy_command(
     from woulda._base.saving import write_whole
     from woulda.offline.offpolicy.rule import learn_policy
 
-    roles: Any = {"action": action, "reward": reward, "context": context, "propensity": propensity}
-    roles |= {"episode": episode, "imposed": imposed, "categorical": categorical, "encoding": encoding, "sheet": sheet}
+    logs.require_action(action, decision)
+    roles: Any = logs.read_decisions(action, decision, propensity=propensity, imposed=imposed)
+    roles |= {"reward": reward, "context": context, "episode": episode}
+    roles |= {"categorical": categorical, "encoding": encoding, "sheet": sheet}
     rule = learn_policy(
         log,
         depth=depth,

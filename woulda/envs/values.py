@@ -13,7 +13,7 @@ from woulda._base.statistics import stderr
 from woulda.envs.episodes import Episodes
 from woulda.envs.interface import BaseProblem
 from woulda.envs.intervened import IntervenedModel
-from woulda.envs.policies import Policy
+from woulda.envs.policies import Policy, Regime
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
 from woulda.envs.truth import decisions, sequential
@@ -89,12 +89,18 @@ def _played(
 
 def _caution(problem: BaseProblem, model: IntervenedModel, policy: Policy) -> None:
     """Warn if a policy may take a fitted model beyond its rows."""
-    fitted, action = model.scm.fitted, model.roles.action
-    if fitted is None or action is None or policy.natural:
+    fitted, roles = model.scm.fitted, model.roles
+    if fitted is None or policy.natural:
         return
-    cautions = [fitted.unsupported.get(action, "")]
-    if condition := support_of(model):
-        values = _played(problem, model, policy, _STEPS // 20, tuple(condition.names)).recorded
-        cautions.append(beyond_rows("The policy", action, share_beyond(condition, values)))
+    cautions = []
+    for action in [roles.action] if roles.action else roles.decisions:
+        if isinstance(policy, Regime) and policy.rules[action].natural:
+            continue
+        cautions.append(fitted.unsupported.get(action, ""))
+        if condition := support_of(model, action):
+            played = _played(problem, model, policy, _STEPS // 20, tuple(condition.names))
+            rows = played.ends if roles.decisions else slice(None)
+            values = {name: recorded[rows] for name, recorded in played.recorded.items()}
+            cautions.append(beyond_rows("The policy", action, share_beyond(condition, values)))
     for text in filter(None, cautions):
         _logger.warning("%s", printable(text))

@@ -44,9 +44,9 @@ def fitted_optimum(optimum: Optimum, model: IntervenedModel) -> Optimum:
     )
 
 
-def support_of(model: IntervenedModel) -> Expr | None:
-    """The condition that holds where the rows of a fit show the action, if it has one that the model can still read."""
-    text = model.scm.fitted.supported.get(model.roles.action or "") if model.scm.fitted else None
+def support_of(model: IntervenedModel, action: str) -> Expr | None:
+    """The condition that holds where the rows of a fit show an action, if it has one that the model can still read."""
+    text = model.scm.fitted.supported.get(action) if model.scm.fitted else None
     condition = parse(text) if text else None
     return condition if condition and set(condition.names) <= set(model.probe) else None
 
@@ -57,10 +57,16 @@ def share_beyond(condition: Expr, values: Mapping[str, Array]) -> float:
 
 
 def _best_beyond_rows(model: IntervenedModel) -> str:
-    condition, action = support_of(model), model.roles.action
-    if condition is None or action is None:
+    actions = [model.roles.action] if model.roles.action else model.roles.decisions
+    return " ".join(filter(None, (_action_beyond_rows(model, action) for action in actions)))
+
+
+def _action_beyond_rows(model: IntervenedModel, action: str) -> str:
+    condition = support_of(model, action)
+    if condition is None:
         return ""
-    sample = None if model.sequential else best_sample(model, [name for name in condition.names if name != action])
+    is_one_step = not (model.sequential or model.roles.decisions)
+    sample = best_sample(model, [name for name in condition.names if name != action]) if is_one_step else None
     if sample is None:
         return f"The best policy was not checked against the rows, and may take {action} beyond what they show."
     chosen = action_values(model.arms, sample.candidates[sample.means.argmax(axis=1)])
