@@ -19,14 +19,17 @@ from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.learners import PolicyLearner, TableLearner
 from woulda.agents.counterfactual.regret import matched
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
+from woulda.envs.observations import InformationSets
+from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.envs.scenarios import STREAM, abduct_where_possible, repeated
 from woulda.envs.simulator import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
+from woulda.envs.situations import Seen
 from woulda.envs.step import Step
 from woulda.errors import import_extra
 from woulda.scm_core.language.evaluator import cut_points
@@ -256,10 +259,23 @@ class FromPrior(GuidedSearch):
 @agent("model-planning", tabular=False, intent=None, model=True, waits=True, masks=True)
 def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
-    from woulda.envs.truth import dynamic
-
+    require_seen_mask(briefing)
     stages = count_stages(briefing)
     model = granted_model(briefing)
+    best = _best_regime(briefing, model) if model.roles.decisions else _best_by_step(briefing, model, stages)
+    if briefing.allowed is not None:  # In a model, an arm that is ruled out does what the first allowed one does.
+        allowed = briefing.allowed.repeat(briefing.intents, axis=0)
+        best = np.where(allowed[np.arange(briefing.contexts), best], best, allowed.argmax(axis=1))
+    arms = np.arange(len(briefing.arms))
+    return KernelAgent(
+        briefing, rng, best.astype(np.int32), _follow, ignore, lambda at, t: best[t % stages, at, None] == arms
+    )
+
+
+def _best_by_step(briefing: Briefing, model: Problem, stages: int) -> Array:
+    """The best action of each `[stage, context]`, by dynamic programming."""
+    from woulda.envs.truth import dynamic
+
     tables = model.tables
     situations = tables.aware if briefing.intent else tables.blind
     require(len(np.unique(situations.looks)) == len(situations.looks), "a model with no hidden state. Use 'cf-gps'")
@@ -270,8 +286,17 @@ def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     for t in range(stages):
         rows = situations.codes["t"] == t if "t" in tables.states else slice(None)
         best[t, context[rows]] = q[min(t, len(q) - 1), rows].argmax(axis=1)
-    arms = np.arange(len(briefing.arms))
-    return KernelAgent(briefing, rng, best, _follow, ignore, lambda at, t: best[t % stages, at, None] == arms)
+    return best
+
+
+def _best_regime(briefing: Briefing, model: Problem) -> Array:
+    """The same for several decisions, which need only one stage."""
+    observations = model.observations
+    assert isinstance(observations, InformationSets)
+    policy = model.optimum.policy_with_intent if briefing.intent else model.optimum.policy
+    obs, intent = np.divmod(np.arange(briefing.contexts, dtype=np.int32), briefing.intents)
+    seen = Seen(model.arms, observations, obs, intent, observations.stage_of(obs))
+    return np.asarray(policy.probabilities(seen).argmax(axis=1)[None])
 
 
 @inplace_kernel
