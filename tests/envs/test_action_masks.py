@@ -89,8 +89,7 @@ def test_the_vector_environment_equals_a_loop_over_single_ones(name, mode):
             actions[ended] = 2  # It is ignored, allowed or not.
         (*ours, info), (*theirs, their_info) = native.step(actions), loop.step(actions)
         assert all(map(np.array_equal, ours, theirs))
-        their_info.pop("feedback", None), their_info.pop("_feedback", None)
-        info.pop("feedback", None), info.pop("_feedback", None)
+        assert np.array_equal(info.get("_feedback"), their_info.get("_feedback"))
         assert_same(info, their_info)
         ended = ours[2] | ours[3]
         chosen = ended | (rng.random(4) < 0.2)

@@ -87,8 +87,9 @@ class ProblemVecEnv(_BatchVecEnv):
         infos = self._infos(natural)
         if feedback:
             columns = [rows.tolist() if rows.ndim == 1 else rows for rows in feedback.values()]
-            for info, values in zip(infos, zip(*columns, strict=True), strict=True):
-                info["feedback"] = dict(zip(feedback, values, strict=True))
+            for info, over, values in zip(infos, ended.tolist(), zip(*columns, strict=True), strict=True):
+                if over or not view.in_turn:
+                    info["feedback"] = dict(zip(feedback, values, strict=True))
         _mark_ends(infos, ended, ended == TRUNCATED, view.encode(last_obs, last_natural))
         return view.encode(simulator.obs, natural), reward.astype(np.float32), ended != 0, infos
 

@@ -21,11 +21,11 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_STORED_NUMBERS
 from woulda.envs import catalogue_index
 from woulda.envs.arms import Arms
-from woulda.envs.observations import Observations, unbounded_box
+from woulda.envs.observations import InformationSets, Observations, rows_by_stage, unbounded_box
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
-from woulda.envs.simulator.compiled import NOW, CompiledSimulator
+from woulda.envs.simulator.compiled import LAST, NOW, CompiledSimulator
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
@@ -110,11 +110,12 @@ class View:
         self.intent = intent
         self.render_mode = render_mode
         self.shows_natural = problem.roles.intent
+        self.in_turn = len(problem.decisions) > 1  # Feedback then comes only with an episode's last step.
         self.shows_mask = problem.intervened.has_mask
         self.encode = Encoding(problem.observations, problem.arms, intent)
         self.observation_space = self.encode.space()
         self.action_space = problem.arms.space()
-        self._drawn = _drawn_variables(problem) if render_mode else ()
+        self._drawn = _drawn_variables(problem) if render_mode and not self.in_turn else ()
         recorded = (*self._drawn, *problem.scm.carried) if render_mode else ()
         self._options = Options(record=recorded, time_limit=self.time_limit)
         self._cycle = problem.drift_cycle or 1
@@ -175,19 +176,37 @@ class View:
         if not self.seeded:
             raise gymnasium.error.ResetNeeded("Call reset before render.")
         hooks = self.problem.hooks
-        seen = self.problem.roles.observe
+        rows = self._views(ended) if self.in_turn else self._known(ended)
+        draw = hooks.picture if self.render_mode == "rgb_array" else hooks.text
+        if draw:
+            return [draw(row) for row in rows]
+        seen = dict.fromkeys(name for decision in self.problem.decisions for name in decision.sees)
+        texts = [", ".join(f"{name} = {row[name]}" for name in seen if name in row) for row in rows]
+        return [text or "(nothing is observed)" for text in texts]
+
+    def _views(self, ended: Array | bool) -> list[dict[str, Any]]:
+        """What each copy's present decision sees, or its last if it has `ended`."""
+        observations = self.problem.observations
+        assert isinstance(observations, InformationSets)
+        obs = self.simulator.obs
+        over = np.broadcast_to(ended, self.copies)
+        obs[over] = self.simulator.shown[LAST][0][over]
+        views: list[dict[str, Any]] = [{} for _ in obs]
+        for stage, copies in rows_by_stage(observations.stage_of(obs)):
+            for name, values in observations.stages[stage].decode(observations.own(stage, obs[copies])).items():
+                for copy, value in zip(copies, values, strict=True):
+                    views[copy][name] = value
+        return views
+
+    def _known(self, ended: Array | bool) -> list[dict[str, Any]]:
+        """Each copy's variables before its next action, or as its episode left them."""
         values = {name: self.simulator.peek(name) for name in self._drawn}
         last = {}
         if np.any(ended):
             last = dict(self.simulator.recorded)
             last |= {previous(name): last[name] for name in self.problem.scm.carried}
         sources = [last if over else values for over in np.broadcast_to(ended, self.copies)]
-        rows = [{name: source[name][copy] for name in values} for copy, source in enumerate(sources)]
-        draw = hooks.picture if self.render_mode == "rgb_array" else hooks.text
-        if draw:
-            return [draw(row) for row in rows]
-        texts = [", ".join(f"{name} = {row[name]}" for name in seen if name in row) for row in rows]
-        return [text or "(nothing is observed)" for text in texts]
+        return [{name: source[name][copy] for name in values} for copy, source in enumerate(sources)]
 
 
 class ShowsLimit:

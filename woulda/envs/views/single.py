@@ -88,7 +88,7 @@ class ModelEnv(ShowsLimit, gymnasium.Env[Any, Any]):
         ended = simulator.state.item(ENDED)
         self._ended = ended
         obs, info = self._show(simulator, LAST)
-        if self._has_feedback:
+        if self._has_feedback and (ended or not self._view.in_turn):
             info["feedback"] = simulator.feedback_of_first()
         return obs, simulator.reals.item(PAID), ended == TERMINATED, ended == TRUNCATED, info
 

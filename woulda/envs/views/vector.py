@@ -109,7 +109,7 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
         if self._mode is AutoresetMode.SAME_STEP:
             seen, natural = simulator.shown[NOW]
             (rows,) = ended.nonzero()
-            going_on = feedback if len(rows) < len(ended) else {}
+            going_on = feedback if len(rows) < len(ended) and not view.in_turn else {}
             info = self._info(seen, natural, self._everywhere, going_on, ~ended)
             if len(rows):
                 info["final_obs"] = self._final_obs(last, last_natural, rows)
@@ -129,7 +129,8 @@ class ModelVectorEnv(ShowsLimit, VectorEnv[Any, Any, Any]):
             reward[waiting] = 0
         self._waiting = ended & stepped
         self._last = obs.copy()
-        info = self._info(last, natural, self._everywhere, feedback if stepped.any() else {}, stepped)
+        fed = self._waiting.copy() if view.in_turn else stepped
+        info = self._info(last, natural, self._everywhere, feedback if fed.any() else {}, fed)
         return obs, reward, terminated & stepped, truncated & stepped, info
 
     def action_masks(self) -> Array:
