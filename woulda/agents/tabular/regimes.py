@@ -57,6 +57,7 @@ class _Regimes(NamedTuple):
     visits: Array  # [run, node]
     plays: Array  # [run, cell]
     totals: Array  # [run, cell]: of the outcomes, in those of the last step
+    slack: Array  # [run, cell]: 1 / sqrt(plays), or a vast number before the first
     earned: Array  # [run]: so far, in the episode that is being learned
     episodes: Array  # one item: how many the first run has learned
     next_bounds: Array  # [side, run, node], on its probability after its cell. It has no runs without natural logs.
@@ -66,7 +67,9 @@ class _Regimes(NamedTuple):
     low: float
     span: float
     discounts: Array  # [t]
-    caution: Array  # [t]: scratch space, as are the rest
+    spread: Array  # [t, later t]: how many nodes follow from one
+    radius: Array  # [t]: of a cell with one play. This and the rest are scratch space.
+    q: Array  # of the cells that are being planned
     values: Array  # [node]
     order: Array  # [run, node]: the nodes after each cell, from worst to best when that was last needed
     share: Array  # [node]
@@ -88,6 +91,7 @@ class _Regimes(NamedTuple):
         return cls(
             tree,
             *own,
+            slack=1 / np.sqrt(np.maximum(own[1], 1e-200)),
             earned=np.zeros(runs),
             episodes=own[0][:1, : tree.first_node[1]].sum(axis=1).round(),
             next_bounds=next_bounds,
@@ -97,7 +101,9 @@ class _Regimes(NamedTuple):
             low=float(low),
             span=float(span),
             discounts=float(briefing.discount) ** np.arange(horizon),
-            caution=np.empty(horizon),
+            spread=np.diff(tree.first_node) // np.diff(tree.first_node)[:, None],
+            radius=np.empty(horizon),
+            q=np.empty(cells),
             values=np.empty(nodes),
             order=np.tile(np.arange(nodes, dtype=np.uint32), (runs, 1)),
             share=np.empty(nodes),
@@ -142,16 +148,16 @@ class _Guess(NamedTuple):
 
 
 @inline_kernel
-def _best_mean(state: _Regimes, run: int, cell: int, t: int) -> float:
-    """The highest mean outcome that a cell of the last step may have."""
-    plays = state.plays[run, cell]
-    mean = 1.0
-    if plays > state.caution[t]:  # Otherwise the radius is over 1.
-        mean = min((state.totals[run, cell] + math.sqrt(state.caution[t] * plays)) / plays, 1.0)
+def _best_means(state: _Regimes, run: int, first: int, count: int) -> None:
+    """Set `q` to the highest mean outcome that each of some cells of the last step may have."""
+    cells = np.uint64(first) + np.uint64(state.tree.first_cell[-2])
+    totals, slack, q, radius = state.totals[run], state.slack[run], state.q, state.radius[-1]
+    for place in range(np.uint64(count)):
+        q[place] = min((totals[cells + place] * slack[cells + place] + radius) * slack[cells + place], 1.0)
     if state.mean_bounds.size:
-        place = np.uint32(cell - state.tree.first_cell[t])
-        mean = min(max(mean, state.mean_bounds[LOWER, run, place]), state.mean_bounds[UPPER, run, place])
-    return float(mean)
+        low, high = state.mean_bounds[LOWER, run, first:], state.mean_bounds[UPPER, run, first:]
+        for place in range(np.uint64(count)):
+            q[place] = min(max(q[place], low[place]), high[place])
 
 
 @inline_kernel
@@ -160,46 +166,85 @@ def _sort(order: Array, values: Array) -> None:
     for end in range(1, len(order)):
         node = order[end]
         place = end
-        while place and values[order[place - 1]] > values[node]:
+        while place > 0 and values[order[place - 1]] > values[node]:
             order[place] = order[place - 1]
             place -= 1
         order[place] = node
 
 
 @inline_kernel
-def _best_ahead(state: _Regimes, run: int, cell: int, t: int) -> float:
-    """The highest mean value of the nodes after a cell, over their laws within the radius and any bounds.
+def _shortfall(state: _Regimes, run: int, order: Array, slack: float, movable: float) -> float:
+    """How far the mean value of some nodes lies below the best, once probability has moved to it from the worst."""
+    visits, values = state.visits[run], state.values
+    best = values[order[-1]]
+    shortfall = 0.0
+    for node in order:
+        share = visits[node] * slack * slack
+        taken = min(movable, share)
+        movable -= taken
+        shortfall += (share - taken) * (best - values[node])
+    return shortfall
 
-    It brings their frequencies within the bounds, and then moves probability from the worst nodes to the best.
-    """
-    tree, values, share, bounds = state.tree, state.values, state.share, state.next_bounds
-    first = tree.first_node[t + 1] + (cell - tree.first_cell[t]) * tree.news[t + 1]
-    order = state.order[run, first : first + tree.news[t + 1]]
-    _sort(order, values)
-    plays = state.plays[run, cell]
-    movable = math.sqrt(state.caution[t] / plays) / 2
+
+@inline_kernel
+def _bounded_shortfall(state: _Regimes, run: int, order: Array, slack: float, movable: float) -> float:
+    """The same within the bounds. Where no law within them is near enough, the nearest ones count."""
+    visits, values, share = state.visits[run], state.values, state.share
+    low, high = state.next_bounds[LOWER, run], state.next_bounds[UPPER, run]
     raised = lowered = 0.0
     for node in order:
-        seen = state.visits[run, node] / plays if plays > 0 else 1 / len(order)
-        share[node] = min(max(seen, bounds[LOWER, run, node]), bounds[UPPER, run, node]) if bounds.size else seen
+        seen = visits[node] * slack * slack
+        share[node] = min(max(seen, low[node]), high[node])
         raised += max(share[node] - seen, 0.0)
         lowered += max(seen - share[node], 0.0)
-    movable = max(movable, raised, lowered)
-    # Take what may be moved from the worst nodes, and hand it to the best. A node may get back what it gave.
-    spare = lowered - raised
-    left = movable - lowered
+    movable = max(movable, raised, lowered) - lowered
+    spare = 1.0
     for node in order:
-        taken = min(left, share[node] - (bounds[LOWER, run, node] if bounds.size else 0.0))
+        taken = min(movable, share[node] - low[node])
+        movable -= taken
         share[node] -= taken
-        left -= taken
-        spare += taken
+        spare -= share[node]
     best = values[order[-1]]
-    shortfall = 0.0  # It is 0 where all nodes are worth the same, so that ties between arms are exact.
+    shortfall = 0.0
     for node in order[::-1]:
-        given = min(spare, (bounds[UPPER, run, node] if bounds.size else 1.0) - share[node])
+        given = min(spare, high[node] - share[node])
         spare -= given
         shortfall += (share[node] + given) * (best - values[node])
-    return float(best - shortfall)
+    return shortfall
+
+
+@inline_kernel
+def _best_ahead(state: _Regimes, run: int, t: int, first: int, count: int) -> None:
+    """Set `q` to the highest mean value of the nodes after each of some cells, over the laws within their radii.
+
+    It counts down from the best node's value, so that arms which are equally hopeful tie exactly.
+    """
+    tree = state.tree
+    news, cells, nodes, radius = tree.news[t + 1], tree.first_cell[t], tree.first_node[t + 1], state.radius[t]
+    for place in range(count):
+        start = nodes + (first + place) * news
+        order = state.order[run, start : start + news]
+        _sort(order, state.values)
+        slack = state.slack[run, np.uint64(cells + first + place)]
+        if state.next_bounds.size:
+            shortfall = _bounded_shortfall(state, run, order, slack, radius * slack / 2)
+        else:
+            shortfall = _shortfall(state, run, order, slack, radius * slack / 2)
+        state.q[place] = state.values[order[-1]] - shortfall
+
+
+@inline_kernel
+def _best_arms(state: _Regimes, t: int, first: int, count: int) -> None:
+    """Set the value of some nodes to the best `q` of their allowed cells."""
+    tree, q = state.tree, state.q
+    arms = np.uint64(tree.arms[t])
+    allowed = tree.allowed[tree.first_cell[t] + first * tree.arms[t] :]
+    values = state.values[tree.first_node[t] + first :]
+    for node in range(np.uint64(count)):
+        best = 0.0
+        for place in range(node * arms, node * arms + arms):
+            best = max(best, q[place] * allowed[place])
+        values[node] = best
 
 
 @inplace_kernel
@@ -209,26 +254,19 @@ def _choose(state: _Regimes, turn: Turn) -> None:
     last = len(tree.arms) - 1
     log_episode = math.log(state.episodes[0] + 1)
     for t in range(last + 1):
-        state.caution[t] = state.width[t] * (state.union[t] + log_episode)
+        state.radius[t] = math.sqrt(state.width[t] * (state.union[t] + log_episode))
     for run in range(len(turn.t)):
         now = turn.t[run]
         own = tree.node_of[now, turn.context[run]] - tree.first_node[now]
-        nodes = 1
-        for t in range(now, last):
-            nodes *= tree.arms[t] * tree.news[t + 1]
-        for t in range(last, now - 1, -1):
-            arms = tree.arms[t]
-            for node in range(own * nodes, (own + 1) * nodes):
-                best = 0.0
-                for arm in range(arms):
-                    cell = np.uint32(tree.first_cell[t] + node * arms + arm)
-                    if tree.allowed[cell]:
-                        q = _best_mean(state, run, cell, t) if t == last else _best_ahead(state, run, cell, t)
-                        turn.scores[arm, run] = q  # Those of the run's own node come last.
-                        best = max(best, q)
-                state.values[np.uint32(tree.first_node[t] + node)] = best
-            if t > now:
-                nodes //= tree.arms[t - 1] * tree.news[t]
+        cells = state.spread[now, last] * tree.arms[last]
+        _best_means(state, run, own * cells, cells)
+        for t in range(last, now, -1):
+            nodes = state.spread[now, t]
+            _best_arms(state, t, own * nodes, nodes)
+            cells = state.spread[now, t - 1] * tree.arms[t - 1]
+            _best_ahead(state, run, t - 1, own * cells, cells)
+        for arm in range(tree.arms[now]):
+            turn.scores[arm, run] = state.q[arm]
     pick_best(turn)
 
 
@@ -241,6 +279,7 @@ def _learn(state: _Regimes, turn: Turn) -> None:
         node = tree.node_of[t, turn.context[run]] - tree.first_node[t]
         cell = tree.first_cell[t] + node * tree.arms[t] + min(turn.action[run], tree.arms[t] - 1)
         state.plays[run, cell] += 1
+        state.slack[run, cell] = 1 / math.sqrt(state.plays[run, cell])
         state.earned[run] = (state.earned[run] if t else 0.0) + state.discounts[t] * turn.reward[run]
         if t == last:
             state.totals[run, cell] += (state.earned[run] - state.low) / state.span
