@@ -26,7 +26,7 @@ def shop(budget="categorical([0.3, 0.3, 0.4])", reward="bernoulli(means[X])", **
 
 SHOP = shop()
 UNEVEN = Problem(
-    SCM(values={"A": [0, 1], "B": [0, 1, 2, 3]}, equations={"A": "0", "B": "0", "Y": "A"}),
+    SCM(values={"A": [0, 1], "B": [0, 1, 2, 3]}, equations={"A": "0", "B": "0", "Y": "3 + A"}),
     decisions={"A": [], "B": ["A"]},
     reward="Y",
 )
@@ -92,7 +92,15 @@ def test_exploration_is_uniform_over_the_allowed_arms(agent):
 
 def test_random_play_is_uniform_over_each_decisions_own_values():
     finals = play(Setting(UNEVEN, AgentSpec.parse("random"), 400), range(20)).finals
-    assert [2 * finals["reward"].mean(), finals["final_return"].mean()] == pytest.approx([0.5, 0.5], abs=0.04)
+    assert [2 * finals["reward"].mean(), finals["final_return"].mean()] == pytest.approx([3.5, 3.5], abs=0.04)
+
+
+def test_a_bandit_learner_takes_the_nothing_that_an_early_decision_pays():
+    agent = woulda.train(UNEVEN, "thompson", steps=40)
+    agent.update(woulda.Step(0, None, 1, 0.0, {}, 2, None, False, False, 0))
+    assert (agent.means[0, 0, :2].tolist(), agent.plays[0, 0, 2:].sum()) == ([0, 0], 0)
+    with pytest.raises(WouldaError, match="Invalid reward 0"):
+        agent.update(woulda.Step(2, None, 1, 0.0, {}, 2, None, True, False, 1))
 
 
 @pytest.mark.parametrize("agent", ["linucb", "random", {"name": "thompson", "observe": False}])

@@ -113,10 +113,24 @@ def test_batches_refuse_a_ruled_out_action():
     )
 
 
-@pytest.mark.parametrize("name", ["decisions", "vector decisions"])
+DOSING = Problem(
+    SCM(values={"A": [0, 1]}, equations={"S": "normal(0, 1)", "A": "0", "B": "0.5", "Y": "A - (B - S) ** 2"}),
+    decisions={"A": ["S"], "B": ["S", "A"]},
+    bounds={"B": [-2, 2]},
+    reward="Y",
+)
+
+
+def test_continuous_decisions_show_their_intents_to_a_deep_agent():
+    pytest.importorskip("stable_baselines3")
+    agent = woulda.train(DOSING, {"name": "a2c", "intent": True}, steps=80)
+    assert agent.model.observation_space.shape == (5,)  # t, S, A, and an intent for each decision
+
+
+@pytest.mark.parametrize("problem", [PROBLEMS["decisions"], PROBLEMS["vector decisions"], DOSING])
 @pytest.mark.parametrize("intent", [False, True])
-def test_checkers_accept_decisions_with_different_numbers_of_values(name, intent):
-    env = gymnasium.make(MODEL, path=PROBLEMS[name], intent=intent, render_mode="ansi")
+def test_checkers_accept_decisions_of_every_kind(problem, intent):
+    env = gymnasium.make(MODEL, path=problem, intent=intent, render_mode="ansi")
     check_env(env.unwrapped)
     pytest.importorskip("stable_baselines3.common.env_checker").check_env(env)
 

@@ -40,7 +40,7 @@ class CheckedAgent(BaseAgent):
         shape = (briefing.runs,)
         obs, intent, t = self._situation(step.obs, step.intent, step.t, shape)
         action = briefing.arms.check([step.action] if np.isscalar(step.action) else step.action, briefing.runs)
-        reward = self._reward(step.reward, shape)
+        reward = self._reward(step.reward, t)
         feedback = self._feedback(step.feedback, shape)
         terminated = _indices("terminated", step.terminated, shape, 2) == 1
         truncated = (_indices("truncated", step.truncated, shape, 2) == 1) & ~terminated
@@ -126,12 +126,13 @@ class CheckedAgent(BaseAgent):
             raise WouldaError("The mask allows no arm. Allow at least one in each row.")
         return np.asarray(mask)
 
-    def _reward(self, given: Any, shape: Shape) -> Array:
-        reward = _reals("reward", given, shape)
+    def _reward(self, given: Any, t: Array) -> Array:
+        reward = _reals("reward", given, t.shape)
+        is_early = (t < len(self.briefing.decisions) - 1) & (reward == 0)  # The last decision brings the reward.
         low, high = self.briefing.reward_range
         if self.briefing.binary_reward:
             _refuse("reward", reward, (reward != 0) & (reward != 1), "0 or 1, as the problem does")
-        possible = np.clip(reward, low, high)
+        possible = np.where(is_early, reward, np.clip(reward, low, high))
         wrong = np.abs(possible - reward) > _ROUNDING * ((high - low) or abs(low))
         _refuse("reward", reward, wrong, f"a number from {low} to {high}, as the problem does")
         return np.asarray(possible)

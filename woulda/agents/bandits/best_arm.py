@@ -34,7 +34,7 @@ def successive_rejects(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     It serves simple regret. Each context has its own tournament, on an equal share of the steps. While a phase's
     rewards are late, it goes on playing all the remaining arms.
     """
-    counts = Counts.of(briefing)
+    counts = Counts.of_rounds(briefing)
     require_seen_mask(briefing)
     arms = len(briefing.arms)
     allowed = np.ones((1, arms), bool) if briefing.allowed is None else briefing.allowed.repeat(briefing.intents, 0)
@@ -129,7 +129,7 @@ def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     single = arms.optional and len(arms) > 1 and not arms[0] and (arms.table >= 0).sum(axis=1).max() == 1
     require(single, "arms that each set one variable, or none. Use intervene with max_targets = 1")
     require(set(arms.targets) <= set(finite), "to see every target after each round. List them under feedback")
-    counts = Counts.of(briefing)
+    counts = Counts.of_rounds(briefing)
     matching = np.full((len(finite), max(len(values) for values in arms.values.values())), -1)
     arm, target = np.nonzero(arms.table >= 0)
     matching[np.array([finite.index(name) for name in arms.targets])[target], arms.table[arm, target]] = arm

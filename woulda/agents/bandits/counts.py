@@ -62,6 +62,14 @@ class Counts(NamedTuple):
         present = cells[:, 0].T.copy().reshape(3, -1)
         return cls(cells, rounds, present, scale, float(forgetting), worth=np.ones(1))
 
+    @classmethod
+    def of_rounds(cls, briefing: Briefing, forgetting: float = 1.0, logs: list[Episodes] | None = None) -> "Counts":
+        """`of`, for a learner that takes each step for a round. Every decision but the last then pays it 0."""
+        if len(briefing.decisions) > 1:
+            low, high = briefing.reward_range
+            briefing = replace(briefing, reward_range=(min(low, 0.0), max(high, 0.0)))
+        return cls.of(briefing, forgetting, logs)
+
     def at(self, context: Array) -> Array:
         """The counts in each run's context, as `[..., run, arm, statistic]`."""
         runs, contexts, arms, _ = self.cells.shape
@@ -72,7 +80,7 @@ class Counts(NamedTuple):
 def logged_cells(briefing: Briefing, episodes: Episodes) -> Array:
     """The statistics of some logs, as `[run, observation, arm, statistic]`."""
     require_finite(briefing, DENSE)
-    return Counts.of(replace(briefing, intent=False), logs=[episodes]).cells
+    return Counts.of_rounds(replace(briefing, intent=False), logs=[episodes]).cells
 
 
 def mean_rewards(cells: Array, unplayed: float = np.nan) -> Array:

@@ -57,7 +57,7 @@ def epsilon_greedy(
     briefing: Briefing, rng: BatchRng, epsilon: Share = 0.1, forgetting: Forgetting = 1.0
 ) -> CountingAgent:
     """Try each arm, then take the best mean, or with probability `epsilon` any (Sutton and Barto, 2018, §2.2)."""
-    return CountingAgent(briefing, rng, _Greedy(Counts.of(briefing, forgetting), epsilon), _choose_greedily)
+    return CountingAgent(briefing, rng, _Greedy(Counts.of_rounds(briefing, forgetting), epsilon), _choose_greedily)
 
 
 @agent("exp3", waits=True, masks=True)
@@ -66,7 +66,7 @@ def exp3(briefing: Briefing, rng: BatchRng, gamma: Share | None = None, forgetti
 
     `gamma`, the share of uniform choices, defaults to the paper's value for the length of the run.
     """
-    counts = Counts.of(briefing, forgetting)
+    counts = Counts.of_rounds(briefing, forgetting)
     arms = len(briefing.arms)
     require(counts.scale.bounded, "rewards with a known range. Use 'ucb' or 'thompson'")
     require(briefing.logs is None, "to have chosen each action itself, so it cannot use logs. Remove logs = true")

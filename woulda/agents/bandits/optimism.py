@@ -57,7 +57,7 @@ def ucb(
     Their UCB1 has c = sqrt(2). Unless `anytime`, t is the length of the run. Where the range is unknown, twice the
     arm's standard deviation takes its place, and unless c is 0, each arm is played at least sqrt(t / arms) times.
     """
-    counts = Counts.of(briefing, forgetting)
+    counts = Counts.of_rounds(briefing, forgetting)
     state = UcbState(counts, c, anytime, math.log(briefing.steps), np.empty((len(briefing.arms), briefing.runs)))
     return CountingAgent(briefing, rng, state, _choose_ucb if counts.scale.bounded else _choose_by_deviation)
 
@@ -65,7 +65,7 @@ def ucb(
 @agent("kl-ucb", waits=True, masks=True)
 def kl_ucb(briefing: Briefing, rng: BatchRng, c: Weight = 3.0, forgetting: Forgetting = 1.0) -> CountingAgent:
     """Play the arm with the highest u for which n KL(mean, u) <= log t + `c` log log t (Garivier and Cappé, 2011)."""
-    return CountingAgent(briefing, rng, KlUcbState.of(Counts.of(briefing, forgetting), c), _choose_kl_ucb)
+    return CountingAgent(briefing, rng, KlUcbState.of(Counts.of_rounds(briefing, forgetting), c), _choose_kl_ucb)
 
 
 @inline_kernel

@@ -79,7 +79,7 @@ def thompson(briefing: Briefing, rng: BatchRng, forgetting: Forgetting = 1.0) ->
     Rewards with a known range have Beta posteriors over it, narrowed to each arm's own variance. Others have Gaussian
     ones, with one pseudo-observation as wide as the rewards seen, and each arm is played at least sqrt(t / arms) times.
     """
-    counts = Counts.of(briefing, forgetting)
+    counts = Counts.of_rounds(briefing, forgetting)
     arms = len(briefing.arms)
     runs = briefing.runs
     if not counts.scale.bounded:

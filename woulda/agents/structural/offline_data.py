@@ -45,7 +45,7 @@ def b_kl_ucb(
     logs = briefing.logs
     require(logs and len(logs.observational.run), "logs. Grant logs = { observational = 1000 }, or use 'kl-ucb'")
     assert logs
-    counts = Counts.of(briefing, forgetting, [logs.experimental])
+    counts = Counts.of_rounds(briefing, forgetting, [logs.experimental])
     optimism = KlUcbState.of(counts, c)
     seen = logged_cells(briefing, logs.observational)
     risk = (1 - confidence if confidence else 1 / briefing.steps) / briefing.contexts
@@ -99,7 +99,7 @@ def data_fusion(briefing: Briefing, rng: BatchRng, seeded: bool = False, forgett
         "both kinds of logs. Grant logs = { observational = 1000, experimental = 1000 }, or use 'causal-thompson'",
     )
     assert logs
-    beliefs = BetaBeliefs.of(Counts.of(briefing if seeded else replace(briefing, logs=None), forgetting), rng)
+    beliefs = BetaBeliefs.of(Counts.of_rounds(briefing if seeded else replace(briefing, logs=None), forgetting), rng)
     natural, imposed = (logged_cells(briefing, episodes) for episodes in (logs.observational, logs.experimental))
     share = natural[..., PLAYS] / np.maximum(natural[..., PLAYS].sum(axis=2, keepdims=True), 1e-300)
     parts = np.zeros((4, len(briefing.arms)))
