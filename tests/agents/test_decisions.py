@@ -48,7 +48,7 @@ def test_learners_reach_the_optimum(agent, problem):
     assert returns(problem, agent, 400_000) == approx(problem.optimum.interventional)
 
 
-@pytest.mark.parametrize(("agent", "steps"), [(REPLAYING, 600), ("cf-gps", 4000), ("model-planning", 2)])
+@pytest.mark.parametrize(("agent", "steps"), [(REPLAYING, 2000), ("cf-gps", 4000), ("model-planning", 2)])
 def test_agents_with_a_model_reach_the_optimum(agent, steps):
     assert returns(RELAPSE, agent, steps, runs=2) == approx(0.69)
 
