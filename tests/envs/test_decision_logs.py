@@ -263,6 +263,8 @@ def test_an_episode_is_listed_and_drawn_beside_its_counterfactuals():
         replay("oil-wildcatter", rows | {"RESULT": ["none", "open"]})
     with pytest.raises(WouldaError, match="'dril' is no decision"):
         replay("oil-wildcatter", rows, at={"dril": 0})
+    with pytest.raises(WouldaError, match="one decision two actions"):
+        replay("oil-wildcatter", rows, at={"drill": 0, 1: 1})
 
 
 @pytest.mark.parametrize("name", ["relapse", "rationed", "dosing", "shop"])
@@ -334,6 +336,24 @@ def test_ruled_out_actions_are_refused_in_logs_and_in_policies(shop, rationed):
     for problem in (shop, rationed):
         found = replay(problem, collect(problem, "natural", 5000, seed=0), "uniform", seed=0)
         assert abs(found.value - problem.value("uniform")) < 4 * found.stderr
+
+
+@pytest.mark.parametrize("behaviour", ["natural", "uniform"])
+def test_masks_over_continuous_views_are_replayed_too(behaviour):
+    equations = {
+        "S1": "normal(0, 1)",
+        "X1": "S1 > 0 and U + normal(0, 1) > 0",
+        "S2": "S1 + X1 + U + normal(0, 1)",
+        "X2": "S2 > 0 and bernoulli(0.5)",
+        "Y": "S2 + 2 * X2 + U + normal(0, 1)",
+    }
+    allowed = {"X1": "X1 == 0 or S1 > 0", "X2": "X2 == 0 or S2 > 0"}
+    problem = Problem(
+        SCM(noise={"U": "normal(0, 1)"}, equations=equations), decisions=DECISIONS, reward="Y", allowed=allowed
+    )
+    log = collect(problem, behaviour, 100, seed=0)
+    untreated = log.table.select(pl.col("Y") - pl.col("X1") - 2 * pl.col("X2")).to_numpy()
+    assert replay(problem, log, "0", seed=0).returns == pytest.approx(untreated)
 
 
 def test_an_episode_that_has_ended_is_not_held_to_the_mask_of_the_next():

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -38,6 +38,9 @@ from woulda.scm_core.noise import resolve_seed
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+ByStep: TypeAlias = Mapping[int, object] | Mapping[str, object] | Mapping[int | str, object]
+"""Actions by their steps, or by the names of their decisions."""
+
 _REFITS = 10  # in which the error of a fit is judged
 _REFITTED_REPLAYS = 128  # in each
 _BATCH_NUMBERS = 2**23  # in the variables of one batch, over all its steps
@@ -49,7 +52,7 @@ def replay(
     policy: PolicyLike = "logged",
     *,
     kind: str | None = None,
-    at: Mapping[int, object] | Mapping[str, object] | None = None,
+    at: ByStep | None = None,
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
@@ -106,7 +109,7 @@ def replay_history(
     unstated: Sequence[Unstated],
     policy: PolicyLike,
     *,
-    at: Mapping[int, object] | Mapping[str, object] | None = None,
+    at: ByStep | None = None,
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
@@ -365,7 +368,9 @@ def _overrides(problem: Problem, at: Mapping[Any, object]) -> dict[int, Array]:
     limit = problem.horizon or problem.time_limit or 2**31
     decisions = list(problem.roles.decisions)
     if decisions and isinstance(at, Mapping):
-        at = {_step_of(problem, key): action for key, action in at.items()}
+        named, at = at, {_step_of(problem, key): action for key, action in at.items()}
+        if len(at) < len(named):
+            raise WouldaError(f"{named!r:.60} gives one decision two actions. Keep one.")
     if not isinstance(at, Mapping) or any(not isinstance(t, int | np.integer) or not 0 <= t < limit for t in at):
         raise WouldaError(
             f"Give the actions to change by their steps, which run from 0 to {limit - 1}, not {at!r:.60}."

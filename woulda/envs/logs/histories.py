@@ -132,7 +132,8 @@ def _require_allowed(problem: Problem, parts: Sequence[Log], choices: Sequence[C
     model = problem.intervened
     known = dict(seen)
     for number, (stage, log, choice) in enumerate(zip(model.stages, parts, choices, strict=True)):
-        known[STEP] = log.steps + number
+        if problem.roles.decisions or STEP not in seen:
+            known[STEP] = log.steps + number
         sound = np.ones(len(log), bool)
         for name, listed in stage.observations.values.items():
             sound &= positions(listed, known[name]) >= 0

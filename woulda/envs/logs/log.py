@@ -711,7 +711,7 @@ def spelled_as(log: Log, variables: Sequence[str], owner: str) -> Log:
     def spelled(named: Any) -> Any:
         if isinstance(named, Mapping):
             return {spelling[name]: spelled(each) for name, each in named.items()}
-        return spelling.get(named) if named is None or isinstance(named, str) else [spelling[name] for name in named]
+        return spelling[named] if isinstance(named, str) else named and [spelling[name] for name in named]
 
     return log.replace(table, **{role: spelled(named) for role, named in log.roles.items() if role != "categorical"})
 
