@@ -128,6 +128,13 @@ def test_a_collected_log_is_wide_and_says_of_each_decision_how_it_was_made(relap
     ).all()
 
 
+def test_headers_may_be_typed_as_words(relapse):
+    log = collect(relapse, "X1 = uniform; X2 = natural", 20, seed=0)
+    table = log.table.rename(lambda name: name.replace("_", " ").title())
+    for read in (table, table.drop("Imposed X1"), Log(table, decisions=DECISIONS, reward="Y")):
+        assert replay(relapse, read).reading == "some actions natural, some imposed"
+
+
 def test_actions_that_stand_for_one_value_share_its_propensity(relapse):
     log = collect(relapse, np.full((relapse.observations.count, 3), 1 / 3), 50, seed=0)
     assert log.table["propensity_X1"].to_numpy() == pytest.approx((1 + log.table["X1"].to_numpy()) / 3)

@@ -56,7 +56,7 @@ def as_log(problem: Problem, source: Log | TableLike) -> Log:
         by_decision: dict[str, Any] = {}
         for role in OWN_ROLES:
             common = optional[role] if role == "imposed" else None
-            named = {name: own(own_column(role, name)) or common for name in decisions}
+            named = {name: own(own_column(role, name)) or own(f"{role} {name}") or common for name in decisions}
             by_decision[role] = {name: column for name, column in named.items() if column}
             if optional[role] and not by_decision[role]:
                 usual = listing(own_column(role, name) for name in decisions)

@@ -558,7 +558,9 @@ class Log:
         Beside a variable of that name, it ends in `_`.
         """
         taken = {*(name for role, name in self._single_roles() if role != "imposed"), *self.context, *self.feedback}
-        for usual in (self._usual_column("imposed", action), "imposed"):
+        for usual in (
+            (own_column("imposed", action), f"imposed {action}", "imposed") if self.decisions else ("imposed",)
+        ):
             names = [name for name in table.columns if re.fullmatch(f"(?i){re.escape(usual)}_*", name)]
             if names := [name for name in names if name not in taken]:
                 return max(names, key=len)
