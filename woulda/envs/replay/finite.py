@@ -17,7 +17,7 @@ from woulda.envs.intervened import IntervenedModel, following
 from woulda.envs.replay.chain import LinkTables, draw_states, link_probabilities
 from woulda.envs.replay.evidence import Links, LogProbabilities, endings, links_of
 from woulda.envs.replay.history import CUT_OFF, History, Variables
-from woulda.envs.replay.stage import HiddenState, Stage, StepTables
+from woulda.envs.replay.stage import HiddenState, StepPosterior, StepTables
 from woulda.envs.simulator import Scenario
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
@@ -28,7 +28,7 @@ from woulda.scm_core.noise import AddressedNoise, noise_key
 
 class _Group(NamedTuple):
     links: Links
-    stage: Stage
+    stage: StepPosterior
     case: Array
 
 
@@ -205,7 +205,7 @@ def _chain(history: History, groups: Sequence[_Group], places: Sequence[Array]) 
     return LinkTables(first, kinds, offsets, shapes, tables)
 
 
-def _positions(stage: Stage, names: Sequence[str], states: Array) -> dict[str, Array]:
+def _positions(stage: StepPosterior, names: Sequence[str], states: Array) -> dict[str, Array]:
     grid = np.indices(stage.network.sizes(names), np.int32)
     return {name: codes.take(states) for name, codes in zip(names, grid, strict=True)}
 

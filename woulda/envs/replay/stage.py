@@ -55,7 +55,7 @@ class StepTables:
         flagged = Node("table", np.arange(2), (flag,) if flag else (), truth)
         nodes = {**network.nodes, FLAG: flagged}
         self.network.nodes = nodes
-        self._stages: dict[object, Stage | None] = {}
+        self._stages: dict[object, StepPosterior | None] = {}
         self.originals: dict[str, str] = {}
         self._inverses: dict[str, Array] = {}
         for name in nodes:
@@ -79,7 +79,7 @@ class StepTables:
                 codes[parent] = codes[name] if name in self.originals else inverse.take(codes[name])
         return codes
 
-    def stage(self, known: Mapping[str, Array], state: HiddenState) -> tuple["Stage", Array]:
+    def stage(self, known: Mapping[str, Array], state: HiddenState) -> tuple["StepPosterior", Array]:
         """A stage that covers these rows, and each row's case in it. One with few cases holds all, and is kept."""
         sizes = self.network.sizes(known)
         key = (*known, state)
@@ -89,12 +89,12 @@ class StepTables:
             if math.prod(sizes) * math.prod(hidden) <= _FEW_CASES:
                 every = np.indices(sizes).reshape(len(sizes), -1)
                 with contextlib.suppress(TooWideError):
-                    self._stages[key] = Stage(self, dict(zip(known, every, strict=True)), state)
+                    self._stages[key] = StepPosterior(self, dict(zip(known, every, strict=True)), state)
         stage = self._stages[key]
         if stage:
             return stage, np.asarray(np.ravel_multi_index(tuple(known.values()), sizes))
         first, case = grouped(list(known.values()))
-        return Stage(self, {name: codes.take(first) for name, codes in known.items()}, state), case
+        return StepPosterior(self, {name: codes.take(first) for name, codes in known.items()}, state), case
 
     def _reading_originals(self, node: Node) -> Node:
         read = [self.originals.get(parent, parent) for parent in node.parents]
@@ -105,7 +105,7 @@ class StepTables:
         return replace(node, parents=parents, table=node.table[tuple(grid[parents.index(name)] for name in read)])
 
 
-class Stage:
+class StepPosterior:
     """Cases of a network in which the nodes in `known`, of which there is at least one, are at these positions.
 
     With all else summed out, `link.table[lasting, incoming, outgoing, key]` is proportional to the probability of a
