@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from itertools import combinations
 from typing import TYPE_CHECKING
 
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, listing
-from woulda.scm_core.graphs import identification, intervention_sets, separation
+from woulda.scm_core.graphs import identification, intervention_sets, policy_scopes, requisite, separation
 from woulda.scm_core.graphs.admg import ADMG, Names, Nodes
 from woulda.scm_core.graphs.dot import Diagram
 from woulda.scm_core.graphs.identification import Formula
@@ -214,6 +215,49 @@ class Graph(ADMG):
         [['X'], ['Z']]
         """
         return intervention_sets.pomis(self, reward, self._or_all(manipulable), limit)
+
+    def requisite(self, decisions: Mapping[str, Names], reward: Names) -> dict[str, tuple[str, ...]]:
+        """Drop the observations that a best policy does not need (Lauritzen and Nilsson, 2001).
+
+        Args:
+            decisions: The variables that are set, each with what it sees.
+            reward: The variable to maximise, or several whose sum is.
+
+        Returns:
+            What each decision still sees. In every model with this graph, that earns as much.
+
+        >>> graph = Graph.parse("age -> risk -> Y; X -> Y")
+        >>> graph.requisite({"X": ["age", "risk"]}, "Y"), graph.requisite({"X": "age"}, "Y")
+        ({'X': ('risk',)}, {'X': ('age',)})
+        """
+        _, rewards = self._roles(decisions, reward)
+        views = {decision: self.in_order(seen) for decision, seen in decisions.items()}
+        try:
+            return requisite.requisite(self, views, rewards)
+        except WouldaError as error:
+            cycle = str(error).partition("a cycle: ")[2].partition(". ")[0]
+            raise WouldaError(f"A decision cannot see its own effect, as in {cycle}. Take that off its list.") from None
+
+    def policy_scopes(
+        self, reward: str, manipulable: Names | None = None, observable: Names | None = None
+    ) -> list[dict[str, tuple[str, ...]]]:
+        """List the mixed policy scopes that are worth trying (Lee and Bareinboim, 2020).
+
+        A scope says which variables are set, and what each sees. The others keep their natural equations.
+
+        Args:
+            reward: The variable to maximise.
+            manipulable: The variables that can be set, at most 8. By default, all can.
+            observable: The variables that can be seen. By default, all can. One that was set is always known.
+
+        Returns:
+            Scopes without redundant parts, each with its decisions in order. In every model with this graph, one of
+            them holds a best policy. No complete test is known, so some may never be the only best.
+
+        >>> Graph.parse("C -> X1 -> X2 -> Y; C -> Y; X2 <-> Y").policy_scopes("Y", manipulable=["X1", "X2"])
+        [{'X1': ('C',)}, {'X2': ('C',)}]
+        """
+        return policy_scopes.policy_scopes(self, reward, self._or_all(manipulable), self._or_all(observable))
 
     def statements(self) -> list[str]:
         """Write the graph piece by piece.
