@@ -37,7 +37,8 @@ class RandomModels:
         }
         widths = {name: 2 ** (len(graph.parents(name)) + len(self.coins[name])) for name in graph.nodes}
         self.tables = {
-            name: rng.integers(2 if name != "Y" else 9, size=(count, width)) for name, width in widths.items()
+            name: rng.integers(2 if graph.children(name) or name != "Y" else 9, size=(count, width))
+            for name, width in widths.items()
         }
 
     def best(self, scope):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +17,12 @@ from woulda.envs.policies import Policy, Regime
 from woulda.envs.situations import INTENT, Seen
 from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth
 from woulda.envs.truth.diagram import Diagram, Rules, diagram_of
-from woulda.envs.truth.induction import Solution, is_above, requisite_views, solve, sufficient
+from woulda.envs.truth.induction import Solution, best_values, is_above, requisite_views, solve
 from woulda.envs.truth.tables import NoTablesError
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import Factor, TooWideError, align
-from woulda.scm_core.graphs.requisite import Views
+from woulda.scm_core.graphs.admg import ADMG
+from woulda.scm_core.graphs.requisite import Views, bearing_on, rewired
 
 _REGRET_NUMBERS = 8  # for each situation and arm: both tables of Q, those of regret, and their copies
 _QUESTION_NUMBERS = 32  # for each view and arm that a policy is asked about
@@ -129,7 +130,7 @@ def _best_actions(diagram: Diagram, blind: Solution, aware: Solution, sees_inten
         if (intent := _intent(diagram, decision)) in seen:
             del seen[intent]
             seen[INTENT] = action_values(arms, at[intent])
-        found.append(BestActions(seen, np.arange(len(arms)), solution.is_best[decision][possible]))
+        found.append(BestActions(seen, np.arange(len(arms)), best_values(diagram, solution, decision)[possible]))
     return found
 
 
@@ -181,7 +182,8 @@ def _with_regret(truth: Truth, model: IntervenedModel, diagram: Diagram, blind: 
 
     Over an episode, that adds up to the optimum less the agent's value (Kakade and Langford, 2002).
     """
-    situations = list(_situations(model, diagram, blind, aware))
+    graph = rewired(diagram.graph, aware.views)
+    situations = list(_situations(model, diagram, graph, aware.views))
     if sum(map(diagram.cells, situations)) * len(model.arms) * _REGRET_NUMBERS > MAX_TABLE_NUMBERS:
         raise TooWideError(_TOO_WIDE)
 
@@ -191,9 +193,12 @@ def _with_regret(truth: Truth, model: IntervenedModel, diagram: Diagram, blind: 
         for number, (decision, situation) in enumerate(zip(diagram.stages, situations, strict=True)):
             axes = (*situation, decision)
             best = align(later.pop(decision), axes)
-            q = diagram.action_values(decision, situation, later)
-            allowed = diagram.mask(decision, situation)
-            q = np.where(allowed, q, np.take_along_axis(q, allowed.argmax(axis=-1)[..., None], axis=-1))
+            if decision in solution.action_values and solution.rules[decision][0] == axes:
+                q = solution.action_values[decision]
+            else:
+                q = diagram.action_values(decision, situation, later, diagram.at_stake(graph, decision))
+            if not (allowed := diagram.mask(decision, situation)).all():
+                q = np.where(allowed, q, np.take_along_axis(q, allowed.argmax(axis=-1)[..., None], axis=-1))
             gap = (q * best).sum(axis=-1, keepdims=True) - q
             gap[np.abs(gap) <= 1e-12 * np.abs(q).max()] = 0
             tables.append(gap.reshape(-1, gap.shape[-1])[:, model.arms.table[:, number]])
@@ -204,26 +209,26 @@ def _with_regret(truth: Truth, model: IntervenedModel, diagram: Diagram, blind: 
     return replace(truth, situation=tuple(situations), table=Regret(gap, value_of_intent))
 
 
-def _situations(
-    model: IntervenedModel, diagram: Diagram, blind: Solution, aware: Solution
-) -> Iterator[tuple[str, ...]]:
+def _situations(model: IntervenedModel, diagram: Diagram, graph: ADMG, views: Views) -> Iterator[tuple[str, ...]]:
     """For each decision, its view and whatever else tells as much as all that an agent may remember.
 
     That is the requisite history or, if that is long, the causes that sum it up, hidden or not.
     """
-    history: dict[str, None] = {}
-    later = dict(aware.views)
-    for decision, view in _views(diagram, sees_intent=True).items():
-        history |= dict.fromkeys(view)
-        own = (*later.pop(decision), *blind.views[decision])
-        found = tuple(dict.fromkeys([*own, *sufficient(diagram, later, decision, list(history))]))
-        if diagram.cells(found) > _SHORT_HISTORY:
-            causes = diagram.graph.in_order(diagram.graph.ancestors(history))
-            hidden = tuple(dict.fromkeys([*own, *sufficient(diagram, later, decision, causes)]))
+
+    def sufficient(decision: str, known: Collection[str]) -> tuple[str, ...]:
+        bearing = bearing_on(graph, decision, diagram.terms, known).intersection(known)
+        return *views[decision], *graph.in_order(bearing.difference(views[decision]))
+
+    history: set[str] = set()
+    for decision, seen in _views(diagram, sees_intent=True).items():
+        history.update(seen)
+        found = sufficient(decision, history)
+        if found != views[decision] and diagram.cells(found) > _SHORT_HISTORY:
+            hidden = sufficient(decision, graph.ancestors(history))
             if model.network.values.keys() >= set(hidden):
                 found = min(found, hidden, key=diagram.cells)
         yield found
-        history[decision] = None
+        history.add(decision)
 
 
 def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:
@@ -233,7 +238,7 @@ def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:
     views = _views(diagram, sees_intent=True)
     with contextlib.suppress(NoTablesError, TooWideError):
         rules = {name: ((*view, name), np.ones(diagram.shape([*view, name]))) for name, view in views.items()}
-        diagram.sums(rules, (), diagram.utilities)
+        diagram.value(rules)
         return functools.partial(_final_return, model, diagram)
     return None
 
@@ -258,5 +263,5 @@ def _final_return(
             chosen = np.zeros((_JUDGED_TOGETHER, *possible[decision].shape), int)
             chosen[:, possible[decision]] = model.arms.table[block[columns[2][:, 0] == number].T, number]
             rules[decision] = diagram.rule(decision, (_POLICY, *view), chosen)
-        returns.append(diagram.sums(rules, [_POLICY], diagram.utilities, **{_POLICY: _JUDGED_TOGETHER}).payoff)
+        returns.append(diagram.sums(rules, [_POLICY], diagram.reward, **{_POLICY: _JUDGED_TOGETHER}).payoff)
     return {"final_return": np.concatenate(returns)[which.ravel()]}

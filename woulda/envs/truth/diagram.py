@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,7 +46,7 @@ def add_up(
 
     A utility u enters as the factor 1 + iεu. Since ε is tiny, a product of those is 1 + iε times the sum of theirs.
     """
-    factors = [*chances, *((scope, 1 + 1j * _TINY * table) for scope, table in utilities)]
+    factors = [*chances, *((scope, np.asarray(1 + 1j * _TINY * table)) for scope, table in utilities)]
     total = contract(factors, keep, sizes)
     shape = [sizes[name] for name in keep]
     return Sums(np.broadcast_to(total.real, shape), np.broadcast_to(total.imag / _TINY, shape))
@@ -58,7 +58,9 @@ class Diagram:
     Attributes:
         stages: Each decision's, by its variable.
         graph: That of the variables and the utilities, in which decisions have no causes.
-        utilities: The terms of the reward's mean.
+        utilities: The tables that add up to the reward's mean, by name.
+        terms: Just their names.
+        reward: Just the tables.
         allowed: Whether each decision may take each value, given the variables that its condition reads.
         uniform: The rules that take every allowed value alike.
         values: Those of each node.
@@ -71,12 +73,14 @@ class Diagram:
         for name, stage in self.stages.items():
             if not len(stage.arms):
                 raise NoTablesError(f"{model.name!r} has no exact tables. The decision {name} is continuous.")
-        system, self._weights, self._nodes = _tabulated(model)
+        system, weights, self._nodes = _tabulated(model)
         self.values = {name: node.values for name, node in self._nodes.items()}
         self.sizes = {name: len(values) for name, values in self.values.items()}
         causes = [(cause, name) for name, expr in system.equations.items() for cause in expr.names]
         self.graph = ADMG(system.equations, causes)
-        self.utilities = frozenset(self._weights)
+        self.utilities = {name: _utility(self._node(name), weight) for name, weight in weights.items()}
+        self.terms = frozenset(self.utilities)
+        self.reward = list(self.utilities.values())
         self.allowed = {name: _allowed(stage) for name, stage in self.stages.items()}
         self.uniform = {
             name: (scope, table / np.maximum(table.sum(axis=-1, keepdims=True), 1))
@@ -106,12 +110,6 @@ class Diagram:
             taken |= ~taken.any(axis=-1, keepdims=True) & (allowed.argmax(axis=-1)[..., None] == values)
         return scope, taken.astype(float)
 
-    @cached_in_owner
-    def utility(self, name: str) -> Factor:
-        """A term's table. It is 0 where the term is at fault, which cannot occur."""
-        node = self._node(name)
-        return node.parents, np.where(node.table < 0, 0, self._weights[name] * node.values[np.maximum(node.table, 0)])
-
     def chances(self, rules: Rules, names: Iterable[str]) -> dict[str, LazyFactor]:
         """The tables of some nodes and of all their causes. A decision that has no rule is uniform."""
         found: dict[str, LazyFactor] = {}
@@ -123,25 +121,23 @@ class Diagram:
                 waiting += found[name][0]
         return found
 
-    def sums(self, rules: Rules, keep: Sequence[str], utilities: Collection[str] = (), **sizes: int) -> Sums:
+    def sums(self, rules: Rules, keep: Sequence[str], utilities: Sequence[Factor] = (), **sizes: int) -> Sums:
         """Sum out all but `keep`, under some rules. `sizes` has those of any axes that the rules add."""
-        tables = [self.utility(name) for name in sorted(utilities)]
         added = {name: ((name,), np.ones(size)) for name, size in sizes.items()}
-        chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in tables for name in scope)])
-        return add_up(chances.values(), tables, keep, self.sizes | sizes)
+        chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in utilities for name in scope)])
+        return add_up(chances.values(), utilities, keep, self.sizes | sizes)
 
     def value(self, rules: Rules) -> float:
         """The mean reward under some rules."""
-        return float(self.sums(rules, (), self.utilities).payoff)
+        return float(self.sums(rules, (), self.reward).payoff)
 
-    def action_values(self, decision: str, given: Sequence[str], rules: Rules) -> Array:
-        """The mean of the utilities that a decision affects, as `[*given, value]`, when the others follow `rules`.
+    def action_values(self, decision: str, given: Sequence[str], rules: Rules, utilities: Sequence[Factor]) -> Array:
+        """The mean of some utilities, as `[*given, value]`, when the other decisions follow `rules`.
 
         Tables that `given` cuts off from those utilities are left out, since they would cancel.
         """
         keep = (*given, decision)
-        tables = [self.utility(name) for name in sorted(self.utilities & self.effects(rules, decision))]
-        read = [name for scope, _ in tables for name in scope]
+        read = [name for scope, _ in utilities for name in scope]
         chances = self.chances({**rules, decision: ((), np.ones(()))}, [*keep, *read])
         holders = defaultdict(list)
         for name, (scope, _) in chances.items():
@@ -149,15 +145,12 @@ class Diagram:
                 holders[each].append(name)
         linked = reach(read, lambda name: [each for holder in holders[name] for each in chances[holder][0]])
         used = {holder for name in linked for holder in holders[name]}
-        return add_up([chances[name] for name in chances if name in used], tables, keep, self.sizes).mean
+        return add_up([chances[name] for name in chances if name in used], utilities, keep, self.sizes).mean
 
-    def effects(self, rules: Rules, decision: str) -> set[str]:
-        """What a decision can affect, when others follow `rules`."""
-        readers = defaultdict(list)
-        for name, (scope, _) in {**self.uniform, **rules}.items():
-            for seen in scope[:-1]:
-                readers[seen].append(name)
-        return reach([decision], lambda name: [*self.graph.children(name), *readers[name]])
+    def at_stake(self, graph: ADMG, decision: str) -> list[Factor]:
+        """The utilities that a decision can affect, in the graph of a policy."""
+        effects = graph.descendants(decision)
+        return [table for name, table in self.utilities.items() if name in effects]
 
     @cached_in_owner
     def _chance(self, name: str) -> LazyFactor:
@@ -175,6 +168,11 @@ class Diagram:
 def diagram_of(model: IntervenedModel) -> Diagram:
     """The model's diagram, made once."""
     return Diagram(model)
+
+
+def _utility(node: Node, weight: float) -> Factor:
+    """A term's table. It is 0 where the term is at fault, which cannot occur."""
+    return node.parents, np.where(node.table < 0, 0, weight * node.values[np.maximum(node.table, 0)])
 
 
 def _allowed(stage: Stage) -> Factor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from woulda.envs.truth.diagram import Diagram, Rules
 from woulda.envs.truth.joint_search import enumerate_rules, prune_rules
 from woulda.envs.truth.tables import NoTablesError
 from woulda.scm_core.finite.elimination import Factor, TooWideError
+from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.requisite import Views, bearing_on, reliance, requisite, rewired
 
 _SEARCHES = (
@@ -31,13 +33,13 @@ class Solution(NamedTuple):
 
     Attributes:
         rules: Each decision's rule.
-        is_best: For each decision, `[*view, value]`. Any choice among these, at all decisions at once, is as good.
+        action_values: `[*view, value]`, for the decisions that backward induction solved.
         value: Its mean reward.
         is_optimal: Whether no policy at all is better.
     """
 
     rules: Rules
-    is_best: Mapping[str, Array]
+    action_values: Mapping[str, Array]
     value: float
     is_optimal: bool
 
@@ -47,27 +49,43 @@ class Solution(NamedTuple):
         return {decision: scope[:-1] for decision, (scope, _) in self.rules.items()}
 
 
+class _StandIn(NamedTuple):
+    """The mean of some `terms` in each view of the decision at one `turn`, under the best rules from there on."""
+
+    turn: int
+    terms: Nodes
+    table: Factor
+
+
 def requisite_views(diagram: Diagram, views: Views) -> Views:
     """The requisite part of some views. It holds whatever decides which actions are allowed."""
     kept = {decision: scope[:-1] for decision, (scope, _) in diagram.allowed.items()}
-    return requisite(diagram.graph, views, diagram.utilities, kept)
+    return requisite(diagram.graph, views, diagram.terms, kept)
 
 
 def solve(diagram: Diagram, views: Views, starts: Sequence[Rules] = ()) -> Solution:
     """The best policy over some views, or else a local optimum that is no worse than any of the `starts`."""
-    rules, is_best = _induce(diagram, views)
-    coupled = {decision: view for decision, view in views.items() if decision not in rules}
-    is_optimal = True
-    if coupled:
+    found = _induce(diagram, views)
+    rules = found.rules
+    if coupled := {decision: view for decision, view in views.items() if decision not in rules}:
         searched = _search(diagram, coupled, rules)
-        is_optimal = searched is not None
-        rules = searched or _best_climb(diagram, coupled, rules, starts)
-    for decision, view in coupled.items():
-        is_unreached = diagram.sums(rules, view).probability[..., None] == 0
-        is_best[decision] = np.where(is_unreached, diagram.mask(decision, view), rules[decision][1] > 0)
-    value = diagram.value(rules)
-    is_optimal = is_optimal or _meets_a_bound(diagram, views, value)
-    return Solution({decision: rules[decision] for decision in views}, is_best, value, is_optimal)
+        rules = searched or _best_climb(diagram, views, rules, starts)
+        value = diagram.value(rules)
+        found = found._replace(value=value, is_optimal=bool(searched) or _meets_a_bound(diagram, views, value))
+    return found._replace(rules={decision: rules[decision] for decision in views})
+
+
+def best_values(diagram: Diagram, solution: Solution, decision: str) -> Array:
+    """Whether each `[*view, value]` is best. Any choice among these, at all decisions at once, is as good.
+
+    Backward induction's rules are best whatever the decisions that it solved later do, so their ties are safe. A rule
+    that was searched for is free only in the views that the solution never reaches.
+    """
+    (*view, _), table = solution.rules[decision]
+    allowed = diagram.mask(decision, view)
+    if decision in solution.action_values:
+        return _highest(solution.action_values[decision], allowed)
+    return np.where(diagram.sums(solution.rules, view).probability[..., None] > 0, table > 0, allowed)
 
 
 def is_above(value: float, other: float) -> bool:
@@ -75,32 +93,49 @@ def is_above(value: float, other: float) -> bool:
     return value - other > _ROUNDING * max(abs(value), abs(other))
 
 
-def sufficient(diagram: Diagram, views: Views, decision: str, known: Sequence[str]) -> tuple[str, ...]:
-    """The part of `known` that tells all that it does of a decision's utilities, when later ones have these views."""
-    bearing = bearing_on(rewired(diagram.graph, views), decision, diagram.utilities, known)
-    return tuple(name for name in known if name in bearing)
+def _induce(diagram: Diagram, views: Views) -> Solution:
+    """Solve each decision after those that it relies on. If some rely on each other, their rules are left out.
 
-
-def _induce(diagram: Diagram, views: Views) -> tuple[dict[str, Factor], dict[str, Array]]:
-    """Solve each decision after those that it relies on, until all that are left rely on another of them.
-
-    Such a rule is best whatever the unsolved ones do. So ties at several decisions cannot spoil each other.
+    Where a view tells all that the history does, the value of each view stands in for the utilities at stake, so that
+    earlier decisions need not look past it.
     """
-    waiting = reliance(diagram.graph, views, diagram.utilities)
+    graph = rewired(diagram.graph, views)
+    order = list(views)
+    waiting = reliance(graph, views, diagram.terms)
     rules: dict[str, Factor] = {}
-    is_best = {}
+    action_values = {}
+    stand_ins: list[_StandIn] = []
     while ready := [decision for decision, others in waiting.items() if others <= rules.keys()]:
-        for decision in ready:
-            relied_on = {other: rules[other] for other in waiting.pop(decision)}
-            is_best[decision] = _best_values(diagram, decision, views[decision], relied_on)
-            rules[decision] = diagram.rule(decision, views[decision], is_best[decision].argmax(axis=-1))
-    return rules, is_best
+        decision = ready[-1]
+        view, turn = views[decision], order.index(decision)
+        terms = diagram.terms & graph.descendants(decision)
+        used = [each for each in stand_ins if each.turn > turn and each.terms <= terms]
+        relied_on = {other: rules[other] for other in waiting.pop(decision)}
+        q = diagram.action_values(decision, view, relied_on, _utilities(diagram, terms, used))
+        action_values[decision] = q
+        rules[decision] = _greedy(diagram, decision, view, q)
+        forgotten = {name for earlier in order[:turn] for name in (earlier, *views[earlier])}.difference(view)
+        if not forgotten or forgotten.isdisjoint(bearing_on(graph, decision, diagram.terms, [*forgotten, *view])):
+            stand_ins = [each for each in stand_ins if each.terms.isdisjoint(terms)]
+            stand_ins.append(_StandIn(turn, terms, (view, np.einsum("...i,...i", q, rules[decision][1]))))
+    if waiting:
+        return Solution(rules, action_values, math.nan, is_optimal=False)
+    value = diagram.sums(rules, (), _utilities(diagram, diagram.terms, stand_ins)).payoff
+    return Solution(rules, action_values, float(value), is_optimal=True)
 
 
-def _best_values(diagram: Diagram, decision: str, view: Sequence[str], rules: Rules) -> Array:
-    """Which of a decision's allowed values are best in each view, when the others follow `rules`."""
-    allowed = diagram.mask(decision, view)
-    return near_best(np.where(allowed, diagram.action_values(decision, view, rules), -np.inf)) & allowed
+def _utilities(diagram: Diagram, terms: Nodes, stand_ins: Sequence[_StandIn]) -> list[Factor]:
+    rest = terms.difference(*(each.terms for each in stand_ins))
+    return [*(each.table for each in stand_ins), *(diagram.utilities[name] for name in sorted(rest))]
+
+
+def _highest(action_values: Array, allowed: Array) -> Array:
+    return near_best(np.where(allowed, action_values, -np.inf)) & allowed
+
+
+def _greedy(diagram: Diagram, decision: str, view: Sequence[str], action_values: Array) -> Factor:
+    best = np.where(diagram.mask(decision, view), action_values, -np.inf).argmax(axis=-1)
+    return diagram.rule(decision, view, best)
 
 
 def _search(diagram: Diagram, views: Views, solved: Rules) -> dict[str, Factor] | None:
@@ -112,23 +147,25 @@ def _search(diagram: Diagram, views: Views, solved: Rules) -> dict[str, Factor] 
 
 
 def _best_climb(diagram: Diagram, views: Views, solved: Rules, starts: Sequence[Rules]) -> dict[str, Factor]:
+    graph = rewired(diagram.graph, views)
+    coupled = {name: view for name, view in views.items() if name not in solved}
     rng = np.random.default_rng(0)
-    drawn = [
-        {
-            name: diagram.rule(name, view, rng.integers(diagram.sizes[name], size=diagram.shape(view)))
-            for name, view in views.items()
-        }
-        for _ in range(_RANDOM_STARTS)
-    ]
-    return max((_climb(diagram, views, {**start, **solved}) for start in [*starts, {}, *drawn]), key=diagram.value)
+
+    def at_random(decision: str, view: Sequence[str]) -> Factor:
+        return diagram.rule(decision, view, rng.integers(diagram.sizes[decision], size=diagram.shape(view)))
+
+    drawn = [{name: at_random(name, view) for name, view in coupled.items()} for _ in range(_RANDOM_STARTS)]
+    tops = (_climb(diagram, graph, coupled, {**start, **solved}) for start in [*starts, {}, *drawn])
+    return max(tops, key=diagram.value)
 
 
-def _climb(diagram: Diagram, views: Views, rules: dict[str, Factor]) -> dict[str, Factor]:
+def _climb(diagram: Diagram, graph: ADMG, views: Views, rules: dict[str, Factor]) -> dict[str, Factor]:
     """Single policy updating (Lauritzen and Nilsson, 2001): each rule in turn becomes the best reply to the others."""
     value = None
     for _ in range(_MOST_SWEEPS):
         for decision, view in reversed(list(views.items())):
-            rules[decision] = diagram.rule(decision, view, _best_values(diagram, decision, view, rules).argmax(axis=-1))
+            q = diagram.action_values(decision, view, rules, diagram.at_stake(graph, decision))
+            rules[decision] = _greedy(diagram, decision, view, q)
         before, value = value, diagram.value(rules)
         if before is not None and not is_above(value, before):
             break
@@ -146,7 +183,7 @@ def _meets_a_bound(diagram: Diagram, views: Views, value: float) -> bool:
     causes = {decision: diagram.graph.in_order(diagram.graph.ancestors(view)) for decision, view in recalled.items()}
     for wider in (causes, recalled):
         with contextlib.suppress(TooWideError, NoTablesError):
-            rules, _ = _induce(diagram, requisite_views(diagram, wider))
-            if len(rules) == len(views) and not is_above(diagram.value(rules), value):
+            bound = _induce(diagram, requisite_views(diagram, wider))
+            if bound.is_optimal and not is_above(bound.value, value):
                 return True
     return False

@@ -17,6 +17,7 @@ from woulda.scm_core.finite.elimination import Factor, TooWideError, align
 from woulda.scm_core.graphs.requisite import Views
 
 _CANDIDATE = "@candidate"
+_FEW_BITS = 2  # of a rule, for which it does not pay to find the views that cannot arise
 _MOST_COMPARISONS = MAX_OPERATIONS // 8
 _COMPARISONS_A_CALL = 5000  # that take as long as NumPy's own overhead
 
@@ -44,7 +45,7 @@ def enumerate_rules(diagram: Diagram, views: Views, solved: Rules, room: int) ->
     rules = {decision: _any_of(diagram, decision, private[decision], listed[decision]) for decision in first}
     rules[last] = (last,), np.ones(diagram.sizes[last])
     sizes = {picks[decision]: len(listed[decision]) for decision in first}
-    payoff = diagram.sums({**solved, **rules}, axes, diagram.utilities, **sizes).payoff
+    payoff = diagram.sums({**solved, **rules}, axes, diagram.reward, **sizes).payoff
     payoff = np.where(align(diagram.allowed[last], axes), payoff, -np.inf)
     payoff = np.where(np.isinf(payoff).all(axis=-1, keepdims=True), 0, payoff)
     best = {}
@@ -78,7 +79,7 @@ def prune_rules(diagram: Diagram, views: Views, solved: Rules) -> dict[str, Arra
     }
     rules = {**solved, **{name: _any_of(diagram, name, views[name], listed[name]) for name in views}}
     rules |= {_pick(name): ((), np.ones(())) for name in views}
-    utilities = [diagram.utility(name) for name in sorted(diagram.utilities)]
+    utilities = diagram.reward
     band: dict[str, int] = {}  # of each node: the first decision that needs it
     for number, names in enumerate([*([name] for name in views), [name for scope, _ in utilities for name in scope]]):
         band = dict.fromkeys(diagram.chances(rules, names), number) | band
@@ -133,7 +134,10 @@ def _pick(decision: str) -> str:
 def _every_rule(diagram: Diagram, decision: str, view: Sequence[str], solved: Rules, room: float) -> Array:
     """`[rule, *view]`: every way to choose in the views that can arise, if that takes no more than `room` cells."""
     values = diagram.sizes[decision]
-    possible = np.asarray(diagram.sums(solved, view).probability > 0)
+    is_small = diagram.cells(view) * math.log2(values) <= _FEW_BITS
+    possible = (
+        np.ones(diagram.shape(view), bool) if is_small else np.asarray(diagram.sums(solved, view).probability > 0)
+    )
     views = np.count_nonzero(possible)
     if views * math.log(values) + math.log(possible.size) > math.log(min(room, MAX_COMBINATIONS)):
         raise TooWideError("There are too many rules.")

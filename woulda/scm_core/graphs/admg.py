@@ -223,6 +223,18 @@ class ADMG:
         return type(self), (self._nodes, sorted(self._directed), sorted(map(sorted, self._bidirected)))
 
 
+def without_causes(graph: ADMG, name: str, causes: Nodes) -> ADMG:
+    """The graph less the arrows from `causes` to one variable. Its order still holds, so it is not built again."""
+    smaller = object.__new__(ADMG)
+    vars(smaller).update(vars(graph))
+    smaller._directed = graph.directed - {(cause, name) for cause in causes}
+    smaller._parents, smaller._children = Neighbours((), ()), Neighbours((), ())
+    smaller._parents |= graph._parents | {name: tuple(each for each in graph.parents(name) if each not in causes)}
+    smaller._children |= graph._children
+    smaller._children |= {cause: tuple(each for each in graph.children(cause) if each != name) for cause in causes}
+    return smaller
+
+
 def require_few_confounded(ordered_pairs: int) -> None:
     """Refuse too many bidirected edges, before they are listed. Each is counted both ways round."""
     if ordered_pairs > 2 * MAX_COMBINATIONS:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import TypeAlias
 
-from woulda.scm_core.graphs.admg import ADMG, Nodes
+from woulda.scm_core.graphs.admg import ADMG, Nodes, without_causes
 from woulda.scm_core.graphs.separation import touched_by
 
 Views: TypeAlias = Mapping[str, tuple[str, ...]]
@@ -43,21 +43,20 @@ def requisite(graph: ADMG, views: Views, rewards: Nodes, kept: Views = _NOTHING)
         waiting = False
         for decision in reversed(current.in_order(views)):
             needed = bearing_on(current, decision, rewards, views[decision]).union(kept.get(decision, ()))
-            if not needed.issuperset(views[decision]):
+            if idle := frozenset(views[decision]) - needed:
                 views[decision] = tuple(name for name in views[decision] if name in needed)
-                current = rewired(graph, views)
+                current = without_causes(current, decision, idle)
                 waiting = True
     return views
 
 
 def reliance(graph: ADMG, views: Views, rewards: Nodes) -> dict[str, set[str]]:
-    """For each decision, the others whose rules can change which of its own is best."""
-    current = rewired(graph, views)
+    """For each decision of a `rewired` graph, the others whose rules can change which of its own is best."""
     relies_on = {}
     for decision, view in views.items():
         given = {decision, *view}
-        unknown = bearing_on(current, decision, rewards, view) - given
-        causes = current.ancestors(unknown | given)
+        unknown = bearing_on(graph, decision, rewards, view) - given
+        causes = graph.ancestors(unknown | given)
         relies_on[decision] = {
             other for other in causes.intersection(views) if not unknown.isdisjoint([other, *views[other]])
         }
