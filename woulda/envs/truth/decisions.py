@@ -3,21 +3,21 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
-from woulda.envs.arms import action_values
 from woulda.envs.intervened import IntervenedModel
 from woulda.envs.observations import STEP
 from woulda.envs.policies import Policy, Regime
-from woulda.envs.situations import INTENT, Seen
-from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth
-from woulda.envs.truth.diagram import Diagram, Rules, diagram_of
-from woulda.envs.truth.induction import Solution, best_values, is_above, requisite_views, solve
+from woulda.envs.situations import Seen
+from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth
+from woulda.envs.truth.diagram import Diagram, Rules, diagram_of, views_of
+from woulda.envs.truth.induction import Solution, best_actions, is_above, requisite_views, solve
+from woulda.envs.truth.simulated_diagram import estimated_truth
 from woulda.envs.truth.tables import NoTablesError
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import Factor, TooWideError, align
@@ -33,22 +33,25 @@ _POLICY = "@policy"
 _TOO_WIDE = "Its tables would be too large. Let the decisions see fewer variables."
 
 
-def decisions_truth(model: IntervenedModel) -> Truth:
-    """Optima, best actions, regret tables and a judge; or, for a problem with no tables, the reason."""
+def decisions_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
+    """Optima, best actions, regret tables and a judge. With no tables: estimates, by `effort`, or else the reason."""
     try:
         with _within_limits(model):
             diagram = diagram_of(model)
-            blind, aware, observational = _solutions(diagram)
+            blind, aware, observational = _solutions(model, diagram)
             random_value = diagram.value({})
     except NoTablesError as error:
-        return Truth.unavailable(str(error))
+        with contextlib.suppress(NoTablesError, TooWideError):
+            if estimated := estimated_truth(model, effort):
+                return estimated
+        return Truth.unavailable(f"{error} Its `value` still simulates any policy, such as 'natural' or 'uniform'.")
     judge = _judge(model, diagram)
     truth = Truth(
         _optimum(observational, blind, aware),
         random_value,
         judge=judge,
         judge_by_step=judge,
-        best_actions=functools.partial(_best_actions, diagram, blind, aware),
+        best_actions=functools.partial(best_actions, diagram, blind, aware),
     )
     try:
         with _within_limits(model):
@@ -75,28 +78,15 @@ def _within_limits(model: IntervenedModel) -> Iterator[None]:
         raise NoTablesError(f"{model.name!r} has no exact tables. {_TOO_WIDE}") from None
 
 
-def _intent(diagram: Diagram, decision: str) -> str:
-    intent = diagram.stages[decision].intent
-    assert intent is not None
-    return intent
-
-
-def _views(diagram: Diagram, sees_intent: bool) -> Views:
-    return {
-        decision: (*stage.observations.shapes, *[_intent(diagram, decision)] * sees_intent)
-        for decision, stage in diagram.stages.items()
-    }
-
-
-def _solutions(diagram: Diagram) -> tuple[Solution, Solution, float]:
+def _solutions(model: IntervenedModel, diagram: Diagram) -> tuple[Solution, Solution, float]:
     """The best policy that is blind to intent, the best that sees it, and the value of following it."""
-    natural = {name: ((_intent(diagram, name), name), np.eye(diagram.sizes[name])) for name in diagram.stages}
+    natural = {name: ((diagram.intents[name], name), np.eye(diagram.sizes[name])) for name in diagram.stages}
     observational = diagram.value(natural)
-    blind = solve(diagram, requisite_views(diagram, _views(diagram, sees_intent=False)))
-    views = requisite_views(diagram, _views(diagram, sees_intent=True))
+    blind = solve(diagram, requisite_views(diagram, views_of(model, sees_intent=False)))
+    views = requisite_views(diagram, views_of(model, sees_intent=True))
     aware = blind if views == blind.views else solve(diagram, views, [blind.rules])
     if not aware.is_optimal and is_above(observational, aware.value):
-        with_intents = {name: tuple(dict.fromkeys([*view, _intent(diagram, name)])) for name, view in views.items()}
+        with_intents = {name: tuple(dict.fromkeys([*view, diagram.intents[name]])) for name, view in views.items()}
         aware = solve(diagram, with_intents, [natural])
     return blind, aware, observational
 
@@ -113,31 +103,9 @@ def _optimum(observational: float, blind: Solution, aware: Solution) -> Optimum:
         return optimum
     note = (
         f"The {' and '.join(local)} {'optima are' if len(local) > 1 else 'optimum is'} local: the decisions rely on "
-        "each other, and have too many rules to search. A policy may do better, and then has negative regret. "
-        f"The {'observational value is' if len(local) > 1 else 'other values are'} exact."
+        "each other, and have too many rules to search. A policy may do better, and then has negative regret."
     )
     return replace(optimum, kind="local optimum", note=note)
-
-
-def _best_actions(diagram: Diagram, blind: Solution, aware: Solution, sees_intent: bool) -> list[BestActions]:
-    """Those of each decision, in the views that some policy can lead to."""
-    solution = aware if sees_intent else blind
-    found = []
-    for decision, view in solution.views.items():
-        arms = diagram.stages[decision].arms
-        possible, at = _possible(diagram, {}, view)
-        seen = {name: diagram.values[name][places] for name, places in at.items()}
-        if (intent := _intent(diagram, decision)) in seen:
-            del seen[intent]
-            seen[INTENT] = action_values(arms, at[intent])
-        found.append(BestActions(seen, np.arange(len(arms)), best_values(diagram, solution, decision)[possible]))
-    return found
-
-
-def _possible(diagram: Diagram, rules: Rules, names: Sequence[str]) -> tuple[Array, dict[str, Array]]:
-    """Which combinations of some variables can occur under some rules, and each variable's position in those."""
-    possible = np.asarray(diagram.sums(rules, names).probability > 0)
-    return possible, dict(zip(names, np.nonzero(possible), strict=True)) if names else {}
 
 
 def _questions(model: IntervenedModel, diagram: Diagram, decision: str, at: Mapping[str, Array], rows: int) -> Seen:
@@ -149,7 +117,7 @@ def _questions(model: IntervenedModel, diagram: Diagram, decision: str, at: Mapp
         for name in stage.observations.shapes
     }
     obs = model.observations.encode({STEP: t, **shown}, rows)
-    intent = at.get(_intent(diagram, decision), np.zeros(rows)).astype(np.int32)
+    intent = at.get(diagram.intents[decision], np.zeros(rows)).astype(np.int32)
     return Seen(model.arms, model.observations, obs, intent, t, model.mask(obs) if model.has_mask else None)
 
 
@@ -159,10 +127,10 @@ def _rule_of(model: IntervenedModel, diagram: Diagram, policy: Policy, decision:
     read = {*own.variables, *diagram.allowed[decision][0]}
     shown = diagram.stages[decision].observations.shapes
     view = [name for name in shown if name in read or own.reads_obs or own.may_be_missing]
-    view += [_intent(diagram, decision)] * own.reads_intent
+    view += [diagram.intents[decision]] * own.reads_intent
     if math.prod(diagram.shape(view)) * (len(model.arms) + len(shown)) * _QUESTION_NUMBERS > MAX_TABLE_NUMBERS:
         raise TooWideError(_TOO_WIDE)
-    possible, at = _possible(diagram, earlier, view)
+    possible, at = diagram.possible(earlier, view)
     answers = policy.probabilities(_questions(model, diagram, decision, at, np.count_nonzero(possible)))
     values = diagram.sizes[decision]
     table = np.zeros((*possible.shape, values))
@@ -220,7 +188,7 @@ def _situations(model: IntervenedModel, diagram: Diagram, graph: ADMG, views: Vi
         return *views[decision], *graph.in_order(bearing.difference(views[decision]))
 
     history: set[str] = set()
-    for decision, seen in _views(diagram, sees_intent=True).items():
+    for decision, seen in views_of(model, sees_intent=True).items():
         history.update(seen)
         found = sufficient(decision, history)
         if found != views[decision] and diagram.cells(found) > _SHORT_HISTORY:
@@ -235,7 +203,7 @@ def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:
     """The exact return of what each run recommends, where asking and adding up cost less than simulating."""
     if not 0 < model.observations.count * len(model.arms) <= _JUDGED_QUESTIONS:
         return None
-    views = _views(diagram, sees_intent=True)
+    views = views_of(model, sees_intent=True)
     with contextlib.suppress(NoTablesError, TooWideError):
         rules = {name: ((*view, name), np.ones(diagram.shape([*view, name]))) for name, view in views.items()}
         diagram.value(rules)
@@ -246,11 +214,11 @@ def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:
 def _final_return(
     model: IntervenedModel, diagram: Diagram, recommend: Recommend, runs: int, steps: int
 ) -> dict[str, Array]:
-    views = _views(diagram, sees_intent=True)
+    views = views_of(model, sees_intent=True)
     possible = {}
     asked = []
     for decision, view in views.items():
-        possible[decision], at = _possible(diagram, {}, view)
+        possible[decision], at = diagram.possible({}, view)
         asked.append(_questions(model, diagram, decision, at, np.count_nonzero(possible[decision])))
     columns = [np.concatenate(column)[:, None] for column in zip(*((s.obs, s.intent, s.t) for s in asked), strict=True)]
     policies, which = np.unique(recommend(*columns), axis=1, return_inverse=True)

@@ -16,6 +16,7 @@ from woulda.envs.truth.tables import NoTablesError
 from woulda.scm_core.finite.elimination import Factor, LazyFactor, align, contract, factor_of, require_room
 from woulda.scm_core.finite.network import MEAN, Network, Node
 from woulda.scm_core.graphs.admg import ADMG
+from woulda.scm_core.graphs.requisite import Views
 from woulda.scm_core.language.expression import Expr, constant, variable
 from woulda.scm_core.system import System
 from woulda.scm_core.walks import reach
@@ -23,7 +24,7 @@ from woulda.scm_core.walks import reach
 Rules: TypeAlias = Mapping[str, Factor]
 """For some decisions, the probability of each value given what is seen. The decision is its rule's last axis."""
 
-_TINY = 2.0**-300
+_TINY = 2.0**-450
 _REST = "@rest"  # the terms of the reward that have no tables
 
 
@@ -57,6 +58,7 @@ class Diagram:
 
     Attributes:
         stages: Each decision's, by its variable.
+        intents: The variable that is each one's natural action.
         graph: That of the variables and the utilities, in which decisions have no causes.
         utilities: The tables that add up to the reward's mean, by name.
         terms: Just their names.
@@ -67,25 +69,21 @@ class Diagram:
         sizes: How many they are.
     """
 
-    def __init__(self, model: IntervenedModel) -> None:
-        self.name = model.name
+    def __init__(
+        self, model: IntervenedModel, graph: ADMG, nodes: Mapping[str, Node], weights: Mapping[str, float]
+    ) -> None:
+        self._name = model.name
+        self._nodes = nodes
         self.stages = {stage.arms.targets[0]: stage for stage in model.stages}
-        for name, stage in self.stages.items():
-            if not len(stage.arms):
-                raise NoTablesError(f"{model.name!r} has no exact tables. The decision {name} is continuous.")
-        system, weights, self._nodes = _tabulated(model)
-        self.values = {name: node.values for name, node in self._nodes.items()}
-        self.sizes = {name: len(values) for name, values in self.values.items()}
-        causes = [(cause, name) for name, expr in system.equations.items() for cause in expr.names]
-        self.graph = ADMG(system.equations, causes)
+        self.intents = intents_of(model)
+        self.graph = graph
         self.utilities = {name: _utility(self._node(name), weight) for name, weight in weights.items()}
         self.terms = frozenset(self.utilities)
         self.reward = list(self.utilities.values())
-        self.allowed = {name: _allowed(stage) for name, stage in self.stages.items()}
-        self.uniform = {
-            name: (scope, table / np.maximum(table.sum(axis=-1, keepdims=True), 1))
-            for name, (scope, table) in self.allowed.items()
-        }
+        self.allowed = {name: allowed_in(stage) for name, stage in self.stages.items()}
+        self.uniform = {name: as_uniform(allowed) for name, allowed in self.allowed.items()}
+        self.values = {name: node.values for name, node in nodes.items()}
+        self.sizes = {name: len(values) for name, values in self.values.items()}
 
     def shape(self, names: Iterable[str]) -> tuple[int, ...]:
         """That of a table over some variables."""
@@ -127,6 +125,11 @@ class Diagram:
         chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in utilities for name in scope)])
         return add_up(chances.values(), utilities, keep, self.sizes | sizes)
 
+    def possible(self, rules: Rules, names: Sequence[str]) -> tuple[Array, dict[str, Array]]:
+        """Which combinations of some variables can occur under some rules, and each variable's position in those."""
+        possible = np.asarray(self.sums(rules, names).probability > 0)
+        return possible, dict(zip(names, np.nonzero(possible), strict=True)) if names else {}
+
     def value(self, rules: Rules) -> float:
         """The mean reward under some rules."""
         return float(self.sums(rules, (), self.reward).payoff)
@@ -159,15 +162,50 @@ class Diagram:
     def _node(self, name: str) -> Node:
         node = self._nodes.get(name)
         if node is None or node.kind == "opaque":
-            own = name.split("#")[0].split("@")[0]
-            raise NoTablesError(f"{self.name!r} has no exact tables. {own} is continuous, or has a cause that is.")
+            owner = name.split("#")[0]
+            causes = self.graph.in_order(self.graph.ancestors(owner))
+            cause = next((each for each in causes if each not in self._nodes), owner).split("@")[0]
+            raise NoTablesError(
+                f"{self._name!r} has no exact tables. {cause} holds continuous noise, or too many values."
+            )
         return node
 
 
 @cached_in_owner
 def diagram_of(model: IntervenedModel) -> Diagram:
     """The model's diagram, made once."""
-    return Diagram(model)
+    for stage in model.stages:
+        if not len(stage.arms):
+            raise NoTablesError(
+                f"{model.name!r} has no exact tables. The decision {stage.arms.targets[0]} is continuous."
+            )
+    system, weights, nodes = _tabulated(model)
+    return Diagram(model, causal_graph(system, model.arms.targets), nodes, weights)
+
+
+def causal_graph(system: System, decisions: Sequence[str]) -> ADMG:
+    """The graph of all variables, hidden ones too, in which decisions have no causes."""
+    natural = {name: expr for name, expr in system.equations.items() if name not in decisions}
+    return ADMG(system.equations, [(cause, name) for name, expr in natural.items() for cause in expr.names])
+
+
+def intents_of(model: IntervenedModel) -> dict[str, str]:
+    """The variable that is each decision's natural action."""
+    return {stage.arms.targets[0]: stage.intent for stage in model.stages if stage.intent}
+
+
+def views_of(model: IntervenedModel, sees_intent: bool) -> Views:
+    """What each decision sees."""
+    return {
+        decision: (*stage.observations.shapes, *[intent] * sees_intent)
+        for stage, (decision, intent) in zip(model.stages, intents_of(model).items(), strict=True)
+    }
+
+
+def as_uniform(allowed: Factor) -> Factor:
+    """The rule that takes every allowed value alike."""
+    scope, table = allowed
+    return scope, table / np.maximum(table.sum(axis=-1, keepdims=True), 1)
 
 
 def _utility(node: Node, weight: float) -> Factor:
@@ -175,7 +213,8 @@ def _utility(node: Node, weight: float) -> Factor:
     return node.parents, np.where(node.table < 0, 0, weight * node.values[np.maximum(node.table, 0)])
 
 
-def _allowed(stage: Stage) -> Factor:
+def allowed_in(stage: Stage) -> Factor:
+    """Whether a decision may take each value, given the variables that its condition reads."""
     (decision,) = stage.arms.targets
     read = [name for name in stage.conditions.by_target.get(decision, constant(0)).names if name != decision]
     view = Observations(dict.fromkeys(read, ()), stage.observations.values)

@@ -69,7 +69,7 @@ def _best_beyond_rows(model: IntervenedModel) -> str:
 
 def _rough_optimum(model: IntervenedModel, like: Optimum) -> Optimum:
     if model.roles.decisions:
-        return decisions_truth(model).optimum
+        return decisions_truth(model, _EFFORT).optimum
     if model.sequential:
         return sequential_truth(model).optimum
     truth = bandit_truth(model) if like.kind == "exact" else None

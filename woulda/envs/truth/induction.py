@@ -10,7 +10,8 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
-from woulda.envs.truth.base import near_best
+from woulda.envs.situations import INTENT
+from woulda.envs.truth.base import BestActions, near_best
 from woulda.envs.truth.diagram import Diagram, Rules
 from woulda.envs.truth.joint_search import enumerate_rules, prune_rules
 from woulda.envs.truth.tables import NoTablesError
@@ -75,7 +76,20 @@ def solve(diagram: Diagram, views: Views, starts: Sequence[Rules] = ()) -> Solut
     return found._replace(rules={decision: rules[decision] for decision in views})
 
 
-def best_values(diagram: Diagram, solution: Solution, decision: str) -> Array:
+def best_actions(diagram: Diagram, blind: Solution, aware: Solution, sees_intent: bool) -> list[BestActions]:
+    """Those of each decision, in the views that some policy can lead to."""
+    solution = aware if sees_intent else blind
+    found = []
+    for decision, view in solution.views.items():
+        possible, at = diagram.possible({}, view)
+        seen = {INTENT if name == diagram.intents[decision] else name: diagram.values[name][at[name]] for name in view}
+        found.append(
+            BestActions(seen, np.arange(diagram.sizes[decision]), _is_best(diagram, solution, decision)[possible])
+        )
+    return found
+
+
+def _is_best(diagram: Diagram, solution: Solution, decision: str) -> Array:
     """Whether each `[*view, value]` is best. Any choice among these, at all decisions at once, is as good.
 
     Backward induction's rules are best whatever the decisions that it solved later do, so their ties are safe. A rule
@@ -84,7 +98,7 @@ def best_values(diagram: Diagram, solution: Solution, decision: str) -> Array:
     (*view, _), table = solution.rules[decision]
     allowed = diagram.mask(decision, view)
     if decision in solution.action_values:
-        return _highest(solution.action_values[decision], allowed)
+        return near_best(np.where(allowed, solution.action_values[decision], -np.inf)) & allowed
     return np.where(diagram.sums(solution.rules, view).probability[..., None] > 0, table > 0, allowed)
 
 
@@ -127,10 +141,6 @@ def _induce(diagram: Diagram, views: Views) -> Solution:
 def _utilities(diagram: Diagram, terms: Nodes, stand_ins: Sequence[_StandIn]) -> list[Factor]:
     rest = terms.difference(*(each.terms for each in stand_ins))
     return [*(each.table for each in stand_ins), *(diagram.utilities[name] for name in sorted(rest))]
-
-
-def _highest(action_values: Array, allowed: Array) -> Array:
-    return near_best(np.where(allowed, action_values, -np.inf)) & allowed
 
 
 def _greedy(diagram: Diagram, decision: str, view: Sequence[str], action_values: Array) -> Factor:

@@ -135,9 +135,7 @@ def _every_rule(diagram: Diagram, decision: str, view: Sequence[str], solved: Ru
     """`[rule, *view]`: every way to choose in the views that can arise, if that takes no more than `room` cells."""
     values = diagram.sizes[decision]
     is_small = diagram.cells(view) * math.log2(values) <= _FEW_BITS
-    possible = (
-        np.ones(diagram.shape(view), bool) if is_small else np.asarray(diagram.sums(solved, view).probability > 0)
-    )
+    possible = np.ones(diagram.shape(view), bool) if is_small else diagram.possible(solved, view)[0]
     views = np.count_nonzero(possible)
     if views * math.log(values) + math.log(possible.size) > math.log(min(room, MAX_COMBINATIONS)):
         raise TooWideError("There are too many rules.")
