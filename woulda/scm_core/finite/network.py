@@ -26,6 +26,7 @@ from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 from woulda.scm_core.walks import reach
 
 _SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller tables.
+_FIRST_ROWS = 40_000  # of a table, which are more than the values that a variable may have
 _WORKING_A_CELL = 32  # numbers, while a table is filled in
 _KEPT_A_CELL = 2
 _MOST_ROUNDS = 200  # Values that still grow after so many steps are taken to grow for ever.
@@ -208,6 +209,8 @@ class Network:
         return variable(name)
 
     def _tabulate(self, expr: Expr, values: Array | None, is_mean: bool = False) -> Node | None:
+        if values is None and not is_mean and self._starts_with_too_many_values(expr):
+            return None
         evaluator = self._grid(expr, 1)
         if evaluator is None:
             return None
@@ -243,6 +246,19 @@ class Network:
         grid = np.indices(self.sizes(expr.names)).reshape(len(expr.names), rows)
         values = {name: self.nodes[name].values[column] for name, column in zip(expr.names, grid, strict=True)}
         return Evaluator(values, rows, lenient=True)
+
+    def _starts_with_too_many_values(self, expr: Expr) -> bool:
+        """Whether the first rows of a large table already show that, as those of a long sum do."""
+        rows = self._cells(expr)
+        if rows < 4 * _FIRST_ROWS or not fits_in_table(rows) or len(expr.names) > TABLE_LEVELS:
+            return False
+        if any(part.op == "python" for part in expr.walk()):
+            return False
+        grid = np.unravel_index(np.arange(_FIRST_ROWS), self.sizes(expr.names))
+        values = {name: self.nodes[name].values[column] for name, column in zip(expr.names, grid, strict=True)}
+        evaluator = Evaluator(values, _FIRST_ROWS, lenient=True)
+        result = evaluator.result(expr)
+        return 2 * len(np.unique(result[evaluator.faulty == 0])) ** 2 > MAX_OPERATIONS
 
     def _cells(self, expr: Expr) -> int:
         return math.prod(self.sizes(expr.names))
