@@ -147,7 +147,11 @@ def jobs(seed):
     yield solving("3 decisions with recall, 30 hidden states", random_chain(seed, 3, 30, 10, 4))
     yield solving("10 decisions, 100 states in view", random_chain(seed, 10, 100, 0, 10))
     yield solving("100 decisions, 10 states in view", random_chain(seed, 100, 10, 0, 4), LONG)
-    yield Growth("optimum of the pig farm, 6 and 60 months", lambda times: lambda: ours(pig_farm(6 * times, False)))
+    yield Growth(
+        "optimum of the pig farm, 6 and 60 months",
+        lambda times: lambda: ours(pig_farm(6 * times, recall=False)),
+        why="Each decision's test of what is requisite walks the whole graph.",
+    )
 
     rng = np.random.default_rng(seed)
     for stages in (3, 20):

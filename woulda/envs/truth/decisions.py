@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,13 +17,13 @@ from woulda.envs.policies import Policy, Regime
 from woulda.envs.situations import Seen
 from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth
 from woulda.envs.truth.diagram import Diagram, Rules, diagram_of, views_of
-from woulda.envs.truth.induction import Solution, best_actions, is_above, requisite_views, solve
+from woulda.envs.truth.induction import Solution, ValuesToGo, best_actions, histories, is_above, requisite_views, solve
 from woulda.envs.truth.simulated_diagram import estimated_truth
 from woulda.envs.truth.tables import NoTablesError
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import Factor, TooWideError, align
-from woulda.scm_core.graphs.admg import ADMG
-from woulda.scm_core.graphs.requisite import Views, bearing_on, rewired
+from woulda.scm_core.graphs.admg import ADMG, Nodes
+from woulda.scm_core.graphs.requisite import bearing_on, rewired
 
 _REGRET_NUMBERS = 8  # for each situation and arm: both tables of Q, those of regret, and their copies
 _QUESTION_NUMBERS = 32  # for each view and arm that a policy is asked about
@@ -31,6 +32,16 @@ _JUDGED_QUESTIONS = 4000  # for one run; past so many, simulating is cheaper
 _JUDGED_TOGETHER = 32
 _POLICY = "@policy"
 _TOO_WIDE = "Its tables would be too large. Let the decisions see fewer variables."
+
+
+class _Situation(NamedTuple):
+    """A decision's view, and whatever else it takes to tell as much of its utilities as all that is `known`.
+
+    That holds everything that an agent may remember.
+    """
+
+    variables: tuple[str, ...]
+    known: Nodes
 
 
 def decisions_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
@@ -151,52 +162,60 @@ def _with_regret(truth: Truth, model: IntervenedModel, diagram: Diagram, blind: 
     Over an episode, that adds up to the optimum less the agent's value (Kakade and Langford, 2002).
     """
     graph = rewired(diagram.graph, aware.views)
-    situations = list(_situations(model, diagram, graph, aware.views))
-    if sum(map(diagram.cells, situations)) * len(model.arms) * _REGRET_NUMBERS > MAX_TABLE_NUMBERS:
+    situations = {
+        decision: _situation(model, diagram, graph, decision, history)
+        for decision, history in histories(views_of(model, sees_intent=True)).items()
+    }
+    numbered = tuple(each.variables for each in situations.values())
+    if sum(map(diagram.cells, numbered)) * len(model.arms) * _REGRET_NUMBERS > MAX_TABLE_NUMBERS:
         raise TooWideError(_TOO_WIDE)
 
     def gaps(solution: Solution) -> Array:
         tables = []
-        later = dict(solution.rules)
-        for number, (decision, situation) in enumerate(zip(diagram.stages, situations, strict=True)):
+        to_go = ValuesToGo(diagram)
+        later: dict[str, Factor] = {}
+        for number, (decision, (situation, known)) in reversed(list(enumerate(situations.items()))):
             axes = (*situation, decision)
-            best = align(later.pop(decision), axes)
-            if decision in solution.action_values and solution.rules[decision][0] == axes:
-                q = solution.action_values[decision]
+            terms = diagram.terms & graph.descendants(decision)
+            if decision in solution.action_values and set(solution.rules[decision][0]) == set(axes):
+                q = align((solution.rules[decision][0], solution.action_values[decision]), axes)
             else:
-                q = diagram.action_values(decision, situation, later, diagram.at_stake(graph, decision))
-            if not (allowed := diagram.mask(decision, situation)).all():
-                q = np.where(allowed, q, np.take_along_axis(q, allowed.argmax(axis=-1)[..., None], axis=-1))
-            gap = (q * best).sum(axis=-1, keepdims=True) - q
-            gap[np.abs(gap) <= 1e-12 * np.abs(q).max()] = 0
+                q = diagram.action_values(decision, situation, later, to_go.tables(terms, axes))
+            later[decision] = solution.rules[decision]
+            best = align(later[decision], axes)
+            to_go.add(terms, known, q, (axes, best))
+            gap = _gaps(q, best, diagram.mask(decision, situation))
             tables.append(gap.reshape(-1, gap.shape[-1])[:, model.arms.table[:, number]])
-        return np.concatenate(tables)
+        return np.concatenate(tables[::-1])
 
     gap = gaps(aware)
     value_of_intent = np.zeros((len(gap), 1)) if aware is blind else gap - gaps(blind)
-    return replace(truth, situation=tuple(situations), table=Regret(gap, value_of_intent))
+    return replace(truth, situation=numbered, table=Regret(gap, value_of_intent))
 
 
-def _situations(model: IntervenedModel, diagram: Diagram, graph: ADMG, views: Views) -> Iterator[tuple[str, ...]]:
-    """For each decision, its view and whatever else tells as much as all that an agent may remember.
+def _gaps(action_values: Array, best: Array, allowed: Array) -> Array:
+    """What each value loses against the `best` rule. One that is ruled out does what the first allowed does."""
+    gap = np.einsum("...i,...i", action_values, best)[..., None] - action_values
+    gap[np.abs(gap) <= 1e-12 * np.abs(action_values).max()] = 0
+    if allowed.all():
+        return np.asarray(gap)
+    return np.where(allowed, gap, np.take_along_axis(gap, allowed.argmax(axis=-1)[..., None], axis=-1))
 
-    That is the requisite history or, if that is long, the causes that sum it up, hidden or not.
-    """
 
-    def sufficient(decision: str, known: Collection[str]) -> tuple[str, ...]:
-        bearing = bearing_on(graph, decision, diagram.terms, known).intersection(known)
-        return *views[decision], *graph.in_order(bearing.difference(views[decision]))
+def _situation(model: IntervenedModel, diagram: Diagram, graph: ADMG, decision: str, history: Nodes) -> _Situation:
+    """That of the requisite history or, if that is long, of the causes that sum it up, hidden or not."""
+    view = graph.parents(decision)
 
-    history: set[str] = set()
-    for decision, seen in views_of(model, sees_intent=True).items():
-        history.update(seen)
-        found = sufficient(decision, history)
-        if found != views[decision] and diagram.cells(found) > _SHORT_HISTORY:
-            hidden = sufficient(decision, graph.ancestors(history))
-            if model.network.values.keys() >= set(hidden):
-                found = min(found, hidden, key=diagram.cells)
-        yield found
-        history.add(decision)
+    def sufficient(known: Nodes) -> _Situation:
+        bearing = bearing_on(graph, decision, diagram.terms, known) & known
+        return _Situation(graph.in_order(bearing.union(view)), known)
+
+    seen = sufficient(history)
+    if seen.variables == view or diagram.cells(seen.variables) <= _SHORT_HISTORY:
+        return seen
+    hidden = sufficient(graph.ancestors(history))
+    is_finite = model.network.values.keys() >= set(hidden.variables)
+    return hidden if is_finite and diagram.cells(hidden.variables) < diagram.cells(seen.variables) else seen
 
 
 def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:

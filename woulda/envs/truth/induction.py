@@ -50,12 +50,27 @@ class Solution(NamedTuple):
         return {decision: scope[:-1] for decision, (scope, _) in self.rules.items()}
 
 
-class _StandIn(NamedTuple):
-    """The mean of some `terms` in each view of the decision at one `turn`, under the best rules from there on."""
+class ValuesToGo:
+    """A diagram's utilities, for going back through its decisions.
 
-    turn: int
-    terms: Nodes
-    table: Factor
+    A table of their mean from some decision on stands in for them, so that earlier decisions need not look past it.
+    """
+
+    def __init__(self, diagram: Diagram) -> None:
+        self._utilities = diagram.utilities
+        self._stand_ins: list[tuple[Nodes, Nodes, Factor]] = []
+
+    def tables(self, terms: Nodes, given: Sequence[str] = ()) -> list[Factor]:
+        """Tables whose sum has the same mean as that of the `terms`, for any values of the `given` variables."""
+        used = [(own, table) for own, known, table in self._stand_ins if own <= terms and known.issuperset(given)]
+        rest = terms.difference(*(own for own, _ in used))
+        return [*(table for _, table in used), *(self._utilities[name] for name in sorted(rest))]
+
+    def add(self, terms: Nodes, known: Nodes, action_values: Array, rule: Factor) -> None:
+        """Take the mean of the `terms` under a rule. Its view must tell as much of them as all that is `known`."""
+        scope, probabilities = rule
+        self._stand_ins = [each for each in self._stand_ins if terms.isdisjoint(each[0])]
+        self._stand_ins.append((terms, known, (scope[:-1], np.einsum("...i,...i", action_values, probabilities))))
 
 
 def requisite_views(diagram: Diagram, views: Views) -> Views:
@@ -107,40 +122,37 @@ def is_above(value: float, other: float) -> bool:
     return value - other > _ROUNDING * max(abs(value), abs(other))
 
 
-def _induce(diagram: Diagram, views: Views) -> Solution:
-    """Solve each decision after those that it relies on. If some rely on each other, their rules are left out.
+def histories(views: Views) -> dict[str, Nodes]:
+    """All that has been seen and done when each decision is made."""
+    found = {}
+    before: Nodes = frozenset()
+    for decision, view in views.items():
+        found[decision] = before.union(view)
+        before = found[decision] | {decision}
+    return found
 
-    Where a view tells all that the history does, the value of each view stands in for the utilities at stake, so that
-    earlier decisions need not look past it.
-    """
+
+def _induce(diagram: Diagram, views: Views) -> Solution:
+    """Solve each decision after those that it relies on. If some rely on each other, their rules are left out."""
     graph = rewired(diagram.graph, views)
-    order = list(views)
     waiting = reliance(graph, views, diagram.terms)
+    history = histories(views)
+    to_go = ValuesToGo(diagram)
     rules: dict[str, Factor] = {}
     action_values = {}
-    stand_ins: list[_StandIn] = []
-    while ready := [decision for decision, others in waiting.items() if others <= rules.keys()]:
-        decision = ready[-1]
-        view, turn = views[decision], order.index(decision)
+    while decision := next((name for name in reversed(waiting) if waiting[name] <= rules.keys()), None):
+        view, known = views[decision], history[decision]
         terms = diagram.terms & graph.descendants(decision)
-        used = [each for each in stand_ins if each.turn > turn and each.terms <= terms]
         relied_on = {other: rules[other] for other in waiting.pop(decision)}
-        q = diagram.action_values(decision, view, relied_on, _utilities(diagram, terms, used))
-        action_values[decision] = q
+        q = action_values[decision] = diagram.action_values(decision, view, relied_on, to_go.tables(terms, [decision]))
         rules[decision] = _greedy(diagram, decision, view, q)
-        forgotten = {name for earlier in order[:turn] for name in (earlier, *views[earlier])}.difference(view)
-        if not forgotten or forgotten.isdisjoint(bearing_on(graph, decision, diagram.terms, [*forgotten, *view])):
-            stand_ins = [each for each in stand_ins if each.terms.isdisjoint(terms)]
-            stand_ins.append(_StandIn(turn, terms, (view, np.einsum("...i,...i", q, rules[decision][1]))))
+        forgotten = known.difference(view)
+        if not forgotten or forgotten.isdisjoint(bearing_on(graph, decision, terms, known)):
+            to_go.add(terms, known, q, rules[decision])
     if waiting:
         return Solution(rules, action_values, math.nan, is_optimal=False)
-    value = diagram.sums(rules, (), _utilities(diagram, diagram.terms, stand_ins)).payoff
+    value = diagram.sums(rules, (), to_go.tables(diagram.terms)).payoff
     return Solution(rules, action_values, float(value), is_optimal=True)
-
-
-def _utilities(diagram: Diagram, terms: Nodes, stand_ins: Sequence[_StandIn]) -> list[Factor]:
-    rest = terms.difference(*(each.terms for each in stand_ins))
-    return [*(each.table for each in stand_ins), *(diagram.utilities[name] for name in sorted(rest))]
 
 
 def _greedy(diagram: Diagram, decision: str, view: Sequence[str], action_values: Array) -> Factor:
@@ -184,12 +196,7 @@ def _climb(diagram: Diagram, graph: ADMG, views: Views, rules: dict[str, Factor]
 
 def _meets_a_bound(diagram: Diagram, views: Views, value: float) -> bool:
     """Whether it would not help to remember everything, or even to see every cause of that."""
-    history: dict[str, None] = {}
-    recalled = {}
-    for decision, view in views.items():
-        history |= dict.fromkeys(view)
-        recalled[decision] = tuple(history)
-        history[decision] = None
+    recalled = {decision: diagram.graph.in_order(known) for decision, known in histories(views).items()}
     causes = {decision: diagram.graph.in_order(diagram.graph.ancestors(view)) for decision, view in recalled.items()}
     for wider in (causes, recalled):
         with contextlib.suppress(TooWideError, NoTablesError):
