@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from woulda.envs.truth.tables import NoTablesError
 from woulda.scm_core.finite.elimination import Factor, LazyFactor, align, contract, factor_of, require_room
 from woulda.scm_core.finite.network import MEAN, Network, Node
 from woulda.scm_core.graphs.admg import ADMG
+from woulda.scm_core.graphs.requisite import Views
 from woulda.scm_core.language.expression import Expr, constant, variable
 from woulda.scm_core.system import System
 from woulda.scm_core.walks import reach
@@ -23,7 +24,7 @@ from woulda.scm_core.walks import reach
 Rules: TypeAlias = Mapping[str, Factor]
 """For some decisions, the probability of each value given what is seen. The decision is its rule's last axis."""
 
-_TINY = 2.0**-300
+_TINY = 2.0**-450
 _REST = "@rest"  # the terms of the reward that have no tables
 
 
@@ -46,7 +47,7 @@ def add_up(
 
     A utility u enters as the factor 1 + iεu. Since ε is tiny, a product of those is 1 + iε times the sum of theirs.
     """
-    factors = [*chances, *((scope, 1 + 1j * _TINY * table) for scope, table in utilities)]
+    factors = [*chances, *((scope, np.asarray(1 + 1j * _TINY * table)) for scope, table in utilities)]
     total = contract(factors, keep, sizes)
     shape = [sizes[name] for name in keep]
     return Sums(np.broadcast_to(total.real, shape), np.broadcast_to(total.imag / _TINY, shape))
@@ -57,31 +58,32 @@ class Diagram:
 
     Attributes:
         stages: Each decision's, by its variable.
+        intents: The variable that is each one's natural action.
         graph: That of the variables and the utilities, in which decisions have no causes.
-        utilities: The terms of the reward's mean.
+        utilities: The tables that add up to the reward's mean, by name.
+        terms: Just their names.
+        reward: Just the tables.
         allowed: Whether each decision may take each value, given the variables that its condition reads.
         uniform: The rules that take every allowed value alike.
         values: Those of each node.
         sizes: How many they are.
     """
 
-    def __init__(self, model: IntervenedModel) -> None:
-        self.name = model.name
+    def __init__(
+        self, model: IntervenedModel, graph: ADMG, nodes: Mapping[str, Node], weights: Mapping[str, float]
+    ) -> None:
+        self._name = model.name
+        self._nodes = nodes
         self.stages = {stage.arms.targets[0]: stage for stage in model.stages}
-        for name, stage in self.stages.items():
-            if not len(stage.arms):
-                raise NoTablesError(f"{model.name!r} has no exact tables. The decision {name} is continuous.")
-        system, self._weights, self._nodes = _tabulated(model)
-        self.values = {name: node.values for name, node in self._nodes.items()}
+        self.intents = intents_of(model)
+        self.graph = graph
+        self.utilities = {name: _utility(self._node(name), weight) for name, weight in weights.items()}
+        self.terms = frozenset(self.utilities)
+        self.reward = list(self.utilities.values())
+        self.allowed = {name: allowed_in(stage) for name, stage in self.stages.items()}
+        self.uniform = {name: as_uniform(allowed) for name, allowed in self.allowed.items()}
+        self.values = {name: node.values for name, node in nodes.items()}
         self.sizes = {name: len(values) for name, values in self.values.items()}
-        causes = [(cause, name) for name, expr in system.equations.items() for cause in expr.names]
-        self.graph = ADMG(system.equations, causes)
-        self.utilities = frozenset(self._weights)
-        self.allowed = {name: _allowed(stage) for name, stage in self.stages.items()}
-        self.uniform = {
-            name: (scope, table / np.maximum(table.sum(axis=-1, keepdims=True), 1))
-            for name, (scope, table) in self.allowed.items()
-        }
 
     def shape(self, names: Iterable[str]) -> tuple[int, ...]:
         """That of a table over some variables."""
@@ -106,12 +108,6 @@ class Diagram:
             taken |= ~taken.any(axis=-1, keepdims=True) & (allowed.argmax(axis=-1)[..., None] == values)
         return scope, taken.astype(float)
 
-    @cached_in_owner
-    def utility(self, name: str) -> Factor:
-        """A term's table. It is 0 where the term is at fault, which cannot occur."""
-        node = self._node(name)
-        return node.parents, np.where(node.table < 0, 0, self._weights[name] * node.values[np.maximum(node.table, 0)])
-
     def chances(self, rules: Rules, names: Iterable[str]) -> dict[str, LazyFactor]:
         """The tables of some nodes and of all their causes. A decision that has no rule is uniform."""
         found: dict[str, LazyFactor] = {}
@@ -123,25 +119,28 @@ class Diagram:
                 waiting += found[name][0]
         return found
 
-    def sums(self, rules: Rules, keep: Sequence[str], utilities: Collection[str] = (), **sizes: int) -> Sums:
+    def sums(self, rules: Rules, keep: Sequence[str], utilities: Sequence[Factor] = (), **sizes: int) -> Sums:
         """Sum out all but `keep`, under some rules. `sizes` has those of any axes that the rules add."""
-        tables = [self.utility(name) for name in sorted(utilities)]
         added = {name: ((name,), np.ones(size)) for name, size in sizes.items()}
-        chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in tables for name in scope)])
-        return add_up(chances.values(), tables, keep, self.sizes | sizes)
+        chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in utilities for name in scope)])
+        return add_up(chances.values(), utilities, keep, self.sizes | sizes)
+
+    def possible(self, rules: Rules, names: Sequence[str]) -> tuple[Array, dict[str, Array]]:
+        """Which combinations of some variables can occur under some rules, and each variable's position in those."""
+        possible = np.asarray(self.sums(rules, names).probability > 0)
+        return possible, dict(zip(names, np.nonzero(possible), strict=True)) if names else {}
 
     def value(self, rules: Rules) -> float:
         """The mean reward under some rules."""
-        return float(self.sums(rules, (), self.utilities).payoff)
+        return float(self.sums(rules, (), self.reward).payoff)
 
-    def action_values(self, decision: str, given: Sequence[str], rules: Rules) -> Array:
-        """The mean of the utilities that a decision affects, as `[*given, value]`, when the others follow `rules`.
+    def action_values(self, decision: str, given: Sequence[str], rules: Rules, utilities: Sequence[Factor]) -> Array:
+        """The mean of some utilities, as `[*given, value]`, when the other decisions follow `rules`.
 
         Tables that `given` cuts off from those utilities are left out, since they would cancel.
         """
         keep = (*given, decision)
-        tables = [self.utility(name) for name in sorted(self.utilities & self.effects(rules, decision))]
-        read = [name for scope, _ in tables for name in scope]
+        read = [name for scope, _ in utilities for name in scope]
         chances = self.chances({**rules, decision: ((), np.ones(()))}, [*keep, *read])
         holders = defaultdict(list)
         for name, (scope, _) in chances.items():
@@ -149,15 +148,12 @@ class Diagram:
                 holders[each].append(name)
         linked = reach(read, lambda name: [each for holder in holders[name] for each in chances[holder][0]])
         used = {holder for name in linked for holder in holders[name]}
-        return add_up([chances[name] for name in chances if name in used], tables, keep, self.sizes).mean
+        return add_up([chances[name] for name in chances if name in used], utilities, keep, self.sizes).mean
 
-    def effects(self, rules: Rules, decision: str) -> set[str]:
-        """What a decision can affect, when others follow `rules`."""
-        readers = defaultdict(list)
-        for name, (scope, _) in {**self.uniform, **rules}.items():
-            for seen in scope[:-1]:
-                readers[seen].append(name)
-        return reach([decision], lambda name: [*self.graph.children(name), *readers[name]])
+    def at_stake(self, graph: ADMG, decision: str) -> list[Factor]:
+        """The utilities that a decision can affect, in the graph of a policy."""
+        effects = graph.descendants(decision)
+        return [table for name, table in self.utilities.items() if name in effects]
 
     @cached_in_owner
     def _chance(self, name: str) -> LazyFactor:
@@ -166,18 +162,59 @@ class Diagram:
     def _node(self, name: str) -> Node:
         node = self._nodes.get(name)
         if node is None or node.kind == "opaque":
-            own = name.split("#")[0].split("@")[0]
-            raise NoTablesError(f"{self.name!r} has no exact tables. {own} is continuous, or has a cause that is.")
+            owner = name.split("#")[0]
+            causes = self.graph.in_order(self.graph.ancestors(owner))
+            cause = next((each for each in causes if each not in self._nodes), owner).split("@")[0]
+            raise NoTablesError(
+                f"{self._name!r} has no exact tables. {cause} holds continuous noise, or too many values."
+            )
         return node
 
 
 @cached_in_owner
 def diagram_of(model: IntervenedModel) -> Diagram:
     """The model's diagram, made once."""
-    return Diagram(model)
+    for stage in model.stages:
+        if not len(stage.arms):
+            raise NoTablesError(
+                f"{model.name!r} has no exact tables. The decision {stage.arms.targets[0]} is continuous."
+            )
+    system, weights, nodes = _tabulated(model)
+    return Diagram(model, causal_graph(system, model.arms.targets), nodes, weights)
 
 
-def _allowed(stage: Stage) -> Factor:
+def causal_graph(system: System, decisions: Sequence[str]) -> ADMG:
+    """The graph of all variables, hidden ones too, in which decisions have no causes."""
+    natural = {name: expr for name, expr in system.equations.items() if name not in decisions}
+    return ADMG(system.equations, [(cause, name) for name, expr in natural.items() for cause in expr.names])
+
+
+def intents_of(model: IntervenedModel) -> dict[str, str]:
+    """The variable that is each decision's natural action."""
+    return {stage.arms.targets[0]: stage.intent for stage in model.stages if stage.intent}
+
+
+def views_of(model: IntervenedModel, sees_intent: bool) -> Views:
+    """What each decision sees."""
+    return {
+        decision: (*stage.observations.shapes, *[intent] * sees_intent)
+        for stage, (decision, intent) in zip(model.stages, intents_of(model).items(), strict=True)
+    }
+
+
+def as_uniform(allowed: Factor) -> Factor:
+    """The rule that takes every allowed value alike."""
+    scope, table = allowed
+    return scope, table / np.maximum(table.sum(axis=-1, keepdims=True), 1)
+
+
+def _utility(node: Node, weight: float) -> Factor:
+    """A term's table. It is 0 where the term is at fault, which cannot occur."""
+    return node.parents, np.where(node.table < 0, 0, weight * node.values[np.maximum(node.table, 0)])
+
+
+def allowed_in(stage: Stage) -> Factor:
+    """Whether a decision may take each value, given the variables that its condition reads."""
     (decision,) = stage.arms.targets
     read = [name for name in stage.conditions.by_target.get(decision, constant(0)).names if name != decision]
     view = Observations(dict.fromkeys(read, ()), stage.observations.values)
