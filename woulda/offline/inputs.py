@@ -11,7 +11,7 @@ import polars as pl
 from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.files import read_text
-from woulda.envs.logs.decisions import OWN_ROLES, own_column
+from woulda.envs.logs.decisions import own_column
 from woulda.envs.logs.log import Log, origins
 from woulda.envs.naming import range_labels
 from woulda.envs.policies import names_a_file
@@ -58,8 +58,10 @@ def require_in_order(graph: Graph, log: Log) -> None:
 def unplaced(log: Log) -> list[str]:
     """The columns that no list places in time, and that have no other role."""
     own = [name for stage in log.stages for name in (stage.action, stage.propensity, stage.intent, stage.imposed)]
-    kept = {*own, *log.context, log.reward, *(["source"] if len(origins(log)) > 1 else [])}
-    kept |= {own_column(role, name) for role in OWN_ROLES for name in log.actions}
+    kept = {*own, *log.context, log.reward, "imposed"}
+    kept |= {own_column(role, name) for role in ("propensity", "imposed") for name in log.actions}
+    if len(origins(log)) > 1 or (log.table.schema.get("source", pl.String).is_integer() and log.stated.any()):
+        kept.add("source")  # It numbers the parts of a pooled log.
     return [name for name in log.table.columns if name not in kept]
 
 
