@@ -6,6 +6,7 @@ Open Bandit Pipeline pins old versions of its dependencies: install it with `pip
 import dataclasses
 import importlib.util
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ LEARNERS = (
     "The peer fits straight lines, which interactions and steps mislead, and checks neither overlap nor balance. Our "
     "time goes on choosing terms, trying trees and those checks. EconML's rows have a peer that adapts too."
 )
+LINES_IN_TURN = LEARNERS.replace("EconML's rows have", "Another row has")
 WHY = {  # by the start of a job's name
     "ipw, estimated": LEARNERS,
     "regression, ": LEARNERS,
@@ -186,6 +188,31 @@ def sequential(rng, count, steps=5):
     yield Job(f"cf-pe, {count:,} rows", lambda: evaluate(log, "always:1", estimators="cf-pe", model=casino), limit=0.2)
 
 
+def regimes(rng, count):
+    from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+
+    boosting = {"outcome_model": HistGradientBoostingRegressor, "propensity_model": HistGradientBoostingClassifier}
+    for kind in ("discrete", "continuous"):
+        rows, decisions, state, action, reward = {}, {}, 0, 0, rng.normal(size=count)
+        for turn in range(3):
+            state = rng.normal(0.5 * state + 0.5 * action - 0.5, size=count)
+            state = (state > 0) * 1 if kind == "discrete" else state
+            action = rng.binomial(1, 0.5 + 0.3 * np.tanh(state))
+            reward += np.sin(state) + action * (state - 0.3)
+            decisions[f"X{turn}"] = [*rows, f"S{turn}"]
+            rows |= {f"S{turn}": state, f"X{turn}": action}
+        histories = [np.column_stack([rows[name] for name in sees]) for sees in decisions.values()]
+        chosen = [rows[sees[-1]] > 0.3 for sees in decisions.values()]
+        peer = partial(estimate_sequential_value, histories, [rows[name] for name in decisions], chosen, reward)
+        regime = {name: f"{sees[-1]} > 0.3" for name, sees in decisions.items()}
+        work = partial(evaluate, rows | {"Y": reward}, regime, decisions=decisions, reward="Y", progress=False)
+        name = f"a regime of 3 decisions, {count:,} rows, {kind} states"
+        yield Job(name, work, {"causalrl": partial(peer, method="dr")}, repeats=1, why=LINES_IN_TURN)
+        if kind == "continuous" and count == SMALL:
+            peers = {"causalrl, with boosting": partial(peer, method="dr", **boosting)}
+            yield Job(f"{name}, beside a peer that adapts", work, peers, repeats=1)
+
+
 def growth(rng):
     def continuous(rows=50_000, columns=3, actions=2):
         table, context = observed(rng, rng.normal(size=(columns, rows)), actions)
@@ -209,7 +236,7 @@ def growth(rng):
 
 def jobs(seed):
     rng = np.random.default_rng(seed)
-    topics = [one_step, confounded, sequential]
+    topics = [one_step, confounded, sequential, regimes]
     if importlib.util.find_spec("obp"):
         topics.append(beside_obp)
     for topic in topics:

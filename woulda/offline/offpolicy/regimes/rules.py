@@ -106,5 +106,5 @@ class _ByNumber(Policy):
         if isinstance(rule, NumberedFunction):
             require_shown(rule, seen, is_assumed=False)
         actions = columns.to_array(arm_values(self._arms))
-        taken = np.flatnonzero(table.any(axis=0))
+        taken = np.flatnonzero(table.any(axis=0)).tolist()
         return situations.by_value((table[:, arm], actions[[min(arm, len(actions) - 1)]]) for arm in taken)
