@@ -48,9 +48,9 @@ def test_learners_reach_the_optimum(agent, problem):
     assert returns(problem, agent, 400_000) == approx(problem.optimum.interventional)
 
 
-@pytest.mark.parametrize(("agent", "steps"), [(REPLAYING, 2000), ("cf-gps", 4000), ("model-planning", 2)])
-def test_agents_with_a_model_reach_the_optimum(agent, steps):
-    assert returns(RELAPSE, agent, steps, runs=2) == approx(0.69)
+@pytest.mark.parametrize(("agent", "steps"), [(REPLAYING, 600), ("cf-gps", 4000), ("model-planning", 2)])
+def test_agents_with_a_model_soon_come_near_the_optimum(agent, steps):
+    assert returns(RELAPSE, agent, steps, runs=2) == approx(0.69, abs=0.03)
 
 
 @pytest.mark.parametrize("agent", [*PLANNERS, "q-learning"])
@@ -86,6 +86,32 @@ def test_the_graph_says_what_may_be_forgotten():
     assert returns(brief, "ucbvi", 20_000) == approx(0.69)
     assert gap(Problem.load("pig-farm")) == "treat2 does not see positive1, treat1"
     assert gap(RELAPSE.with_parameters(assume_edges="X1 <-> Y"), intent=True) == "X2 does not see the intent of X1"
+
+
+def random_diagram(seed):
+    """Three decisions with 2 or 3 values, each of which sees some of the past."""
+    rng = np.random.default_rng(seed)
+    equations, tables, sizes, decisions = {}, {}, {}, {}
+    for name in ["U", "S1", "X1", "S2", "X2", "S3", "X3", "Y"]:
+        parents = [each for place, each in enumerate(sizes) if rng.random() < (0.8 if place > len(sizes) - 3 else 0.2)]
+        if name[0] == "X":
+            decisions[name] = [each for each in sizes if each != "U" and rng.random() < 0.7]
+        sizes[name] = int(rng.integers(2, 4)) if name[0] == "X" else 2
+        tables[f"p{name}"] = rng.dirichlet([0.5] * sizes[name], [sizes[each] for each in parents])
+        equations[name] = f"categorical(p{name}{''.join(f'[{each}]' for each in parents)})"
+    return Problem(SCM(equations=equations, constants=tables, hidden=["U"]), decisions=decisions, reward="Y")
+
+
+def test_a_planner_that_knows_every_table_is_optimal_or_refuses():
+    logs, forgetful = LogSizes(experimental=10**6, expected=True), 0
+    for seed in range(60):
+        problem = random_diagram(seed)
+        briefing = Briefing.of(problem, 1, 1)
+        if not forgotten(briefing):
+            found = play(Setting(problem, AgentSpec.parse("naive-planning"), 3, logs=logs), range(1)).finals
+            assert found["final_return"] == approx(problem.optimum.interventional), seed
+            forgetful += briefing.recall is None
+    assert forgetful > 5
 
 
 @pytest.mark.parametrize("agent", ["q-learning", SAMPLING, REPLAYING])

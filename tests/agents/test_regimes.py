@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy.optimize import linprog
 
-from woulda import SCM, Problem, WouldaError, train
+from woulda import SCM, Problem, WouldaError, run, train
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import Briefing
 from woulda.envs.offline_data import LogSizes
@@ -212,3 +212,8 @@ def test_an_observation_is_the_history_only_if_nothing_is_dropped(observe):
 def test_unsuitable_settings_are_named(problem, options, message):
     with pytest.raises(WouldaError, match=message):
         play(setting(problem, 2, **options), range(1))
+
+
+def test_it_learns_from_late_feedback():
+    late = run(RELAPSE, {"name": "uc-dtr", "scale": 0.3}, 8, 10_000, delay=7, batch=5, progress=False)
+    assert late.mean("uc-dtr (scale=0.3)", "final_return") == approx(0.69)

@@ -33,9 +33,9 @@ SOFT_AGENTS = ["linsem-thompson", "linsem-ucb", "thompson", "ucb"]
 def study(runs: int = 50, steps: int = 10_000, seed: int = 0, jobs: int | None = None) -> Findings:
     """The optima, the regrets on three treatment regimes, and those on `linear-soft`."""
     rows: list[dict[str, Any]] = []
-    for name, what, parameters, published in OPTIMA:
+    for name, what, parameters, reference in OPTIMA:
         optimum = Problem.load(name, **parameters).optimum.interventional
-        rows.append({"problem": name, "of": what, "value": optimum, "stderr": None, "published": published})
+        rows.append({"problem": name, "of": what, "value": optimum, "stderr": None, "reference": reference})
     regimes = _regimes()
     labelled = [{"name": problem, "label": label} for label, problem in regimes.items()]
     logs = {"observational": 1, "expected": True}
@@ -60,7 +60,7 @@ def _regimes() -> dict[str, Problem]:
 
 def _regrets(results: Results, problem: str) -> list[dict[str, Any]]:
     found = results.summary().filter(problem=problem, metric=METRIC)
-    return found.select("problem", of="agent", value="mean", stderr="stderr").to_dicts()
+    return found.select("problem", of="agent", value="mean", stderr=pl.col("stderr").round(9)).to_dicts()
 
 
 def _fixed_pairs(label: str, problem: Problem, runs: int, episodes: int, seed: int) -> dict[str, Any]:
