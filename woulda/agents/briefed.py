@@ -53,6 +53,8 @@ def considered_arms(briefing: Briefing, choice: str) -> Array:
 
 
 def _require_reward(briefing: Briefing, choice: str) -> None:
+    """Refuse a problem whose graph does not tell which sets are worth setting."""
+    require(not briefing.arms.soft, f"hard interventions for {choice!r}, but targets list alternatives. Consider all")
     in_graph = briefing.horizon == 1 and briefing.reward in briefing.graph.nodes
     require(in_graph, f"a bandit with an observed reward for {choice!r}. Consider all arms")
 

@@ -128,9 +128,16 @@ def require(condition: object, need: str) -> None:
         raise WouldaError(f"It needs {need}.")
 
 
+def require_numbered(briefing: Briefing, remedy: str = "List the action's values, or use 'sac' or 'bo'") -> None:
+    """Refuse actions that are vectors. The `remedy` is for continuous ones."""
+    arms = briefing.arms
+    require(not arms.unlisted, f"numbered arms, but there are {arms}. Set max_targets, or use 'linsem-thompson'")
+    require(len(arms), f"a finite set of actions. {remedy}")
+
+
 def require_finite(briefing: Briefing, numbers_a_cell: int = 1) -> None:
     """Refuse a problem that a table of contexts and arms cannot hold."""
-    require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
+    require_numbered(briefing)
     require(briefing.contexts, "finite observations. Pass observe = false to ignore them, or use 'linucb' or 'ppo'")
     remedy = "Pass intent = false, or observe less" if briefing.intent else "Observe less"
     require_room(briefing.contexts * len(briefing.arms), "pairs of context and arm", numbers_a_cell, remedy)

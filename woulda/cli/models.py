@@ -86,7 +86,9 @@ def _model_facts(scm: "SCM") -> dict[str, Any]:
 def _problem_facts(problem: "Problem") -> dict[str, Any]:
     from woulda.envs.truth.best_policy import best_policy
 
-    roles = problem.roles.model_dump(exclude_defaults=True) | {"arms": len(problem.arms) or "continuous"}
+    roles = problem.roles.model_dump(exclude_defaults=True) | {
+        "arms": len(problem.arms) or problem.arms.unlisted or "continuous"
+    }
     optimum = dataclasses.asdict(problem.optimum)
     optimum |= {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}
     facts: dict[str, Any] = {"problem": roles, "optimum": optimum}

@@ -1,9 +1,12 @@
 """What an agent can do, and how an action is written as numbers."""
 
 import itertools
+import math
+import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -14,15 +17,36 @@ from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.labels import position
 
 
+class Alternative(NamedTuple):
+    """One of the things that `intervene` lists for a target.
+
+    Attributes:
+        setting: A plain value, or a mechanism's equation. In a briefing, the k-th alternative's equation is just `#k`.
+        reads: The variables that a mechanism reads. The target itself stands for all that its own equation reads.
+        is_mechanism: Whether it is more than a plain value.
+    """
+
+    setting: str | float
+    reads: tuple[str, ...]
+    is_mechanism: bool
+
+
+def labels_of(alternatives: Sequence[Alternative]) -> Array:
+    """What logs and policies call a target's alternatives: plain values as they are, and the k-th, if not one, `#k`."""
+    return np.array([f"#{k}" if each.is_mechanism else each.setting for k, each in enumerate(alternatives, 1)])
+
+
 @dataclass(frozen=True, eq=False)
 class Arms:
     """The actions of a problem.
 
-    Where every target is finite, an action is a row of `table`, which holds for each target a position in its `values`,
-    or -1 to leave it alone. If targets are `optional`, row 0 leaves them all alone, and small sets come first.
+    Numbered arms are the rows of `table`, which holds for each target a position in its `values`, or -1 to leave it
+    alone. If targets are `optional`, row 0 leaves them all alone, and small sets come first. A target that lists
+    `alternatives` has their labels as its values.
 
-    Otherwise an action is a vector: one number within `bounds` for each target and, if they are `optional`, before
-    those a switch for each, which sets it when above 0.
+    Where a target is continuous, or soft arms are too many to number, an action is a vector within `bounds`. If targets
+    are `optional`, it starts with an entry for each, which sets it when above 0. That of a finite target is rounded,
+    and k gives it its k-th value. Then comes an amount for each continuous target.
 
     Several decisions each have arms of their own, in `stages`. Action k is then the k-th value of the present decision,
     or its last if it has fewer. If any is continuous, an action is a vector with one number for each decision, of which
@@ -40,6 +64,7 @@ class Arms:
     bounds: Array | None = None  # (2, the vector's length)
     edges: Array | None = None  # of the ranges that a fit cut the action into, for which the arms stand
     stages: tuple["Arms", ...] = ()
+    alternatives: Mapping[str, tuple[Alternative, ...]] = field(default_factory=dict)
 
     @classmethod
     def finite(cls, values: Mapping[str, Array], optional: bool, most: int | None = None) -> "Arms":
@@ -78,12 +103,33 @@ class Arms:
         Returns:
             Arms that take any values within the bounds.
         """
+        return cls.vectors(tuple(bounds), {}, bounds, optional)
+
+    @classmethod
+    def vectors(
+        cls,
+        targets: tuple[str, ...],
+        values: Mapping[str, Array],
+        bounds: Mapping[str, tuple[float, float]],
+        optional: bool,
+    ) -> "Arms":
+        """Make arms that have no numbers.
+
+        Args:
+            targets: The variables that they set.
+            values: The values of the finite ones, which must be `optional`.
+            bounds: The least and greatest value of each of the others, in the same order.
+            optional: Whether an arm sets any subset of the targets.
+
+        Returns:
+            Arms whose actions are vectors.
+        """
         for name, (low, high) in bounds.items():
             if low >= high:
                 raise WouldaError(f"the bounds of {name} must be [low, high], with low below high.")
-        switches = [(-1.0, 1.0) for _ in bounds] if optional else []
-        box = np.array([*switches, *bounds.values()]).T
-        return cls(tuple(bounds), optional, {}, np.empty((0, len(bounds)), np.int32), box)
+        entries = [(-0.5, len(values[name]) + 0.5) if name in values else (-1.0, 1.0) for name in targets]
+        box = np.array([*(entries if optional else []), *bounds.values()]).T
+        return cls(targets, optional, values, np.empty((0, len(targets)), np.int32), box)
 
     @classmethod
     def in_turn(cls, stages: Sequence["Arms"]) -> "Arms":
@@ -105,32 +151,135 @@ class Arms:
         return cls(targets, False, values, np.empty((0, len(stages)), np.int32), box.T, stages=tuple(stages))
 
     def __len__(self) -> int:
-        """How many there are, or 0 if they are continuous."""
+        """How many have numbers, which is 0 if actions are vectors."""
         return len(self.table)
 
-    def __getitem__(self, arm: int) -> dict[str, str | float]:
-        """The variables that a finite arm sets, with their values."""
-        row = zip(self.targets, self.table[arm].tolist(), strict=True)
-        return {name: self.values[name][place].item() for name, place in row if place >= 0}
+    def __str__(self) -> str:
+        if self.unlisted:
+            return f"{self.unlisted:,} arms, as vectors" if self.unlisted < 10**15 else "over 10^15 arms, as vectors"
+        return f"{len(self)} arms" if len(self) else "mixed actions" if self._rounded else "continuous actions"
+
+    @property
+    def soft(self) -> bool:
+        """Whether a target lists alternatives. What holds for hard interventions on any value may then be false."""
+        return bool(self.alternatives)
+
+    @cached_property
+    def unlisted(self) -> int:
+        """How many there are if they are finite but too many to number, and otherwise 0."""
+        is_finite = len(self._rounded) == len(self.targets)
+        return math.prod(len(listed) + 1 for listed in self.values.values()) if is_finite else 0
+
+    @cached_property
+    def briefed(self) -> "Arms":
+        """The same arms, without the equations of their alternatives."""
+        kept = {
+            name: tuple(each._replace(setting=f"#{k}") if each.is_mechanism else each for k, each in enumerate(own, 1))
+            for name, own in self.alternatives.items()
+        }
+        return replace(self, alternatives=kept) if kept else self
+
+    def __getitem__(self, action: int | Sequence[float] | Array) -> dict[str, str | float]:
+        """The variables that an arm or a vector sets, with their values or mechanisms, as `SCM.do` takes them."""
+        if len(self):
+            places = zip(self.targets, self.table[action].tolist(), strict=True)
+            return {name: self._setting(name, place) for name, place in places if place >= 0}
+        if isinstance(action, int | np.integer):
+            raise _NoSuchArmError(f"These arms have no numbers, such as {action}. Give a vector, from arms.vector().")
+        (vector,) = self.check([action], 1).tolist()
+        is_set = {name: not self.optional or vector[place] > 0 for place, name in enumerate(self.targets)}
+        entries = {name: vector[self.column(name)] for name in self.targets if is_set[name]}
+        first = int(self.optional)
+        return {n: self._setting(n, round(x) - first) if n in self.values else x for n, x in entries.items()}
 
     def index(self, /, **settings: object) -> int:
-        """Find a finite arm.
+        """Find a numbered arm.
 
         Args:
-            **settings: The variables that it sets, with their values.
+            **settings: The variables that it sets, with their values. A mechanism is its equation or its label.
 
         Returns:
             The number of the arm that sets exactly those.
         """
+        if not len(self):
+            raise WouldaError("These arms have no numbers. Use arms.vector, which takes the same settings.")
         row = np.full(len(self.targets), -1)
         for name, value in settings.items():
-            if name not in self.values:
-                raise WouldaError(f"No arm sets {name!r}. {suggest(name, self.values)}")
-            row[self.targets.index(name)] = position(name, self.values[name], value)
+            row[self._place(name)] = self._position(name, value)
         found = np.flatnonzero((self.table == row).all(axis=1))
         if not len(found):
             raise WouldaError(f"No arm sets exactly {settings}. The first arms are {[self[0], self[1]]}.")
         return int(found[0])
+
+    def vector(self, /, **settings: object) -> Array:
+        """`index`, for arms from `intervene` that have no numbers.
+
+        Args:
+            **settings: The variables to set, with their values. A mechanism is its equation or its label.
+
+        Returns:
+            The action that sets exactly those.
+        """
+        if len(self) or not self.optional:
+            raise WouldaError("arms.vector is for arms from `intervene` that have no numbers. Use arms.index.")
+        (vector,) = self.untouched(1)
+        for name, value in settings.items():
+            vector[self._place(name)] = self._position(name, value) + 1 if name in self.values else 1
+            if name not in self.values:
+                try:
+                    vector[self.column(name)] = value
+                except (TypeError, ValueError):
+                    raise WouldaError(f"{name} is continuous. Give it a number, not {value!r:.60}.") from None
+        return np.asarray(self.check([vector], 1)[0])
+
+    def column(self, name: str) -> int:
+        """Where a vector has a target's value.
+
+        Args:
+            name: The target.
+
+        Returns:
+            The place of its amount, or of its entry if it is finite.
+        """
+        if name in self.values or not self.optional:
+            return self.targets.index(name)
+        return len(self.targets) + [each for each in self.targets if each not in self.values].index(name)
+
+    def choices(self, actions: Array) -> Array:
+        """Take actions apart, where every target is finite and optional.
+
+        Args:
+            actions: Actions that `check` has passed.
+
+        Returns:
+            As `[action, target]`, 0 where it is left alone, and k for its k-th value or alternative.
+        """
+        return self.table[actions] + 1 if len(self) else actions
+
+    def sets_any(self, most: int) -> bool:
+        """Whether no numbered arm has been left out.
+
+        Args:
+            most: The most targets that one sets.
+
+        Returns:
+            Whether every way to set so many is among them.
+        """
+        return len(self) == _count_arms([len(each) for each in self.values.values()], range(most + 1), len(self) + 1)
+
+    def _place(self, name: str) -> int:
+        if name not in self.targets:
+            raise WouldaError(f"No arm sets {name!r}. {suggest(name, self.targets)}")
+        return self.targets.index(name)
+
+    def _setting(self, name: str, place: int) -> str | float:
+        return self.alternatives[name][place].setting if name in self.alternatives else self.values[name][place].item()
+
+    def _position(self, name: str, value: object) -> int:
+        for place, each in enumerate(self.alternatives.get(name, ())):
+            if isinstance(value, str | numbers.Real) and value == each.setting:
+                return place
+        return position(name, self.values[name], value)
 
     def subset(self, kept: Array) -> "Arms":
         """Keep some of the finite arms.
@@ -152,7 +301,9 @@ class Arms:
         Returns:
             That action for each row.
         """
-        return np.zeros(rows, np.int32) if self.bounds is None else self.bounds[:1].repeat(rows, axis=0)
+        if self.bounds is None:
+            return np.zeros(rows, np.int32)
+        return self._as_played(self.bounds[:1].copy()).repeat(rows, axis=0)
 
     def cost(self, actions: Array, costs: Mapping[str, float]) -> Array:
         """Price some actions.
@@ -167,14 +318,16 @@ class Arms:
         is_set = self.table[actions] >= 0 if len(self) else (actions[:, : len(self.targets)] > 0) | (not self.optional)
         return np.asarray((is_set * [costs.get(name, 1.0) for name in self.targets]).sum(axis=1))
 
-    def space(self) -> spaces.Discrete | spaces.Box:
+    def space(self) -> spaces.Discrete | spaces.MultiDiscrete | spaces.Box:
         """The Gymnasium space.
 
         Returns:
-            A `Discrete` of the arms' numbers, or a `Box` of their vectors.
+            A `Discrete` of the arms' numbers, or a `Box` of their vectors, or a `MultiDiscrete` if those are finite.
         """
         if self.bounds is None:
             return spaces.Discrete(len(self))
+        if self.unlisted:
+            return spaces.MultiDiscrete([len(self.values[name]) + 1 for name in self.targets])
         low, high = self.bounds.astype(np.float32)
         return spaces.Box(low, high)
 
@@ -199,11 +352,26 @@ class Arms:
         elif given.size == runs * self.bounds.shape[1] and given.dtype.kind in "biuf":
             vectors = given.reshape(runs, -1).astype(float)
             if runs == 1 and self._holds(vectors[0].tolist()):
-                return vectors
+                return self._as_played(vectors)
             clipped = np.minimum(np.maximum(vectors, self.bounds[0]), self.bounds[1])
             if np.count_nonzero(np.abs(clipped - vectors) <= self._slack) == given.size:
-                return np.asarray(clipped)
+                return self._as_played(clipped)
         raise invalid_actions(self, given if is_whole else actions, runs)
+
+    def _as_played(self, vectors: Array) -> Array:
+        """Vectors within the bounds, with the entries of finite targets rounded in place."""
+        if self._rounded:
+            assert self.bounds is not None
+            at = slice(None) if self.unlisted else self._rounded
+            vectors[:, at] = np.minimum(np.floor(vectors[:, at] + 0.5), self.bounds[1, at] - 0.5)
+            return vectors.astype(np.int32) if self.unlisted else vectors
+        return vectors
+
+    @cached_property
+    def _rounded(self) -> list[int]:
+        """The entries of a vector that choose for an optional finite target."""
+        is_vector = self.optional and self.bounds is not None
+        return [place for place, name in enumerate(self.targets) if is_vector and name in self.values]
 
     def _holds(self, vector: list[float]) -> bool:
         """Whether one action is within the bounds. For a single environment, Python is quicker here than NumPy."""
@@ -219,6 +387,10 @@ class Arms:
         """How far past its bounds rounding to single precision can take an action."""
         assert self.bounds is not None
         return np.asarray(1e-6 * np.abs(self.bounds).max(axis=0))
+
+
+class _NoSuchArmError(WouldaError, IndexError):
+    """It also ends a loop over arms that have no numbers."""
 
 
 def own_actions(arms: Arms, stage: int, actions: Array) -> Array:
@@ -241,7 +413,9 @@ def joint_actions(arms: Arms, stage: int, actions: Array) -> Array:
 
 def invalid_actions(arms: Arms, actions: object, runs: int) -> WouldaError:
     """The error for actions that `Arms.check` refuses."""
-    if arms.bounds is not None:
+    if arms.unlisted:
+        wanted = f"a vector of {len(arms.targets)} whole numbers, each from 0 to its target's number of alternatives"
+    elif arms.bounds is not None:
         if isinstance(actions, np.ndarray) and actions.shape == (runs, 1) == (runs, arms.bounds.shape[1]):
             low, high = arms.bounds[:, 0].tolist()
             if actions.dtype.kind == "f" and len(outside := actions[(actions < low) | (actions > high)]):
@@ -273,5 +447,9 @@ def action_values(arms: Arms, actions: Array) -> Array:
         return actions[:, 0] if actions.shape[1] == 1 else actions
     if not arms.optional:
         return np.asarray(arms.values[arms.targets[0]][arms.table[actions, 0]])
-    settings = (", ".join(f"{name}={value}" for name, value in arms[arm].items()) for arm in range(len(arms)))
-    return np.asarray(np.array([f"do({setting})" for setting in settings])[actions])
+    return np.asarray(np.array([do_text(arms, arm) for arm in range(len(arms))])[actions])
+
+
+def do_text(arms: Arms, action: int | Array) -> str:
+    """An action of optional targets, as in `do(X=1, V=#1)`."""
+    return f"do({', '.join(f'{name}={value}' for name, value in arms.briefed[action].items())})"

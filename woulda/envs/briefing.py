@@ -143,7 +143,7 @@ class Briefing:
         return cls(
             runs=runs,
             steps=steps,
-            arms=problem.arms,
+            arms=problem.arms.briefed,
             observations=problem.observations,
             decisions=problem.decisions,
             masked=problem.masked,
@@ -165,7 +165,7 @@ class Briefing:
         )
 
     @property
-    def action_space(self) -> spaces.Discrete | spaces.Box:
+    def action_space(self) -> spaces.Discrete | spaces.MultiDiscrete | spaces.Box:
         """The Gymnasium space of actions."""
         return self.arms.space()
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.envs.alternatives import read_alternatives
 from woulda.envs.arms import Arms
 from woulda.envs.masks import Conditions, has_table
 from woulda.envs.observations import InformationSets, Observations, rows_by_stage
@@ -58,7 +59,8 @@ class IntervenedModel(TaskSpec):
 
     The action is the input `ARM`, which each target's equation reads. With `action`, the target's own equation lives
     on, with its noise, as the variable `intent`. A drifting problem has the input `PHASE`, which moves on every
-    `period` episodes. `after` holds what an action can affect; all else is computed before it.
+    `period` episodes. `after` holds what an action can affect; all else is computed before it. `alternatives` has the
+    equations that `intervene` lists.
 
     With several decisions, that one step of the model is a whole episode. Each of the `stages` then has an input and an
     intent of its own, and there is no `ARM` or `intent`.
@@ -81,7 +83,9 @@ class IntervenedModel(TaskSpec):
         else:
             _, self.intent, arms, observations, _ = self.stages[0]
         if roles.conditions and not len(arms):
-            raise WouldaError("`allowed` needs every decision to be finite. Remove it, or remove the bounds.")
+            raise WouldaError(
+                "`allowed` needs every decision to be finite, with numbered arms. Remove it, or any bounds."
+            )
         usual_feedback = scm.observed if roles.intervene else ()
         super().__init__(
             scm.name,
@@ -142,6 +146,7 @@ class IntervenedModel(TaskSpec):
             inputs[PHASE] = np.arange(self.phases)
         values = (tabulate_step(scm, natural, probe, inputs, steps) if steps or schedule else scm.network).values
 
+        self.alternatives = read_alternatives(scm, roles, natural, schedule, probe)
         stages = []
         equations = dict(natural.equations)
         declared = {name: listed for name, listed in natural.declared.items() if name not in roles.targets}
@@ -149,10 +154,11 @@ class IntervenedModel(TaskSpec):
             target = decision.variables[0]
             arm = f"{ARM} {target}" if roles.decisions else ARM
             intent = None if roles.intervene else f"{target}@intent"
-            arms = arms_of(decision.variables, roles, values, probe)
+            arms = arms_of(decision.variables, roles, self.alternatives, values, probe)
             conditions = Conditions.read(scm, roles, decision, arms, values)
-            equations |= conditions.imposed(settings(arms, natural, variable(arm))) | conditions.checks(intent)
-            declared |= arms.values
+            set_to, listed = settings(arms, self.alternatives, natural, variable(arm), probe)
+            equations |= conditions.imposed(set_to) | conditions.checks(intent)
+            declared |= listed
             if intent:
                 equations = {intent: natural.equations[target], **equations}
                 if len(arms):
@@ -167,7 +173,7 @@ class IntervenedModel(TaskSpec):
 
         if "t" in values and "t" not in equations:
             inputs["t"] = values["t"]
-        if not len(arms) and scm.carried:  # Continuous actions can take a carried variable beyond its natural values.
+        if scm.carried and (arms.soft or not len(arms)):  # These can take a variable beyond its natural values.
             values = tabulate_step(scm, System(equations, declared), self.probe, inputs, steps).values
         carried = {name: values[previous(name)] for name in scm.carried if previous(name) in values}
         inputs |= {previous(name): listed for name, listed in carried.items()}

@@ -56,6 +56,8 @@ def written(arms: Arms, actions: Array) -> pl.Series:
 
 def numbered(arms: Arms, logged: pl.Series, encoded: tuple[pl.Series, Array] | None = None) -> Array:
     """A log's actions, as the simulator takes them. `encoded` has their values and codes, if those are at hand."""
+    if not len(arms) and arms.optional and logged.dtype == pl.String and not logged.has_nulls():
+        return amounts(arms, [(1.0, logged.to_numpy())], len(logged))
     if not len(arms):
         return np.asarray(logged.to_numpy(), dtype=float).reshape(len(logged), -1)
     distinct, codes = encoded or columns.encode(logged)
@@ -134,13 +136,33 @@ def arm_probabilities(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]
     return table
 
 
-def amounts(outcomes: Iterable[tuple[Array | float, Array]], rows: int) -> Array:
-    """The continuous action of each row, which must be the only outcome."""
+def amounts(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]], rows: int) -> Array:
+    """The vector of each row, which must be the only outcome. Where targets are optional, one is `do(X=1, V=#1)`."""
     (_, chosen), *more = outcomes
+    if arms.optional:
+        if more:
+            raise WouldaError("These arms have no numbers, so the policy must be `uniform` or have no draws.")
+        texts, places = np.unique(chosen, return_inverse=True)
+        return np.array([vector_of(arms, str(text)) for text in texts])[np.broadcast_to(places, rows)]
     numbers = pl.Series(chosen).cast(pl.Float64, strict=False)
     if more or numbers.has_nulls():
         raise WouldaError("The action is continuous, so the policy must be `uniform` or give a number, with no draws.")
     return np.broadcast_to(numbers.to_numpy(), rows)[:, None]
+
+
+def vector_of(arms: Arms, text: str) -> Array:
+    """The vector that is written as `do(X=1, V=#1)`."""
+    inner = text.strip().removeprefix("do(").removesuffix(")").strip()
+    pairs = [each.split("=", 1) for each in inner.split(",")] if inner else []
+    if not text.strip().startswith("do(") or any(len(pair) < 2 for pair in pairs):
+        raise WouldaError(f"{text!r:.60} is not an action. Write one as do({arms.targets[0]}=VALUE, ...), or do().")
+    settings: dict[str, object] = {}
+    for name, value in ((name.strip(), value.strip()) for name, value in pairs):
+        if name in settings:
+            raise WouldaError(f"{text!r:.60} sets {name} twice. Give it one value.")
+        place = matches(pl.Series([value]), pl.Series(arms.values[name]))[0] if name in arms.values else -1
+        settings[name] = arms.values[name][place] if place >= 0 else value
+    return arms.vector(**settings)
 
 
 def in_column_terms(expr: Expr, types: Mapping[str, pl.DataType]) -> Expr:

@@ -70,6 +70,8 @@ def _parents(problem: Problem) -> tuple[str, ...]:
     parents = problem.graph.parents(reward)
     if not network.covers(parents):
         raise WouldaError(f"It needs the parents of {reward}, and all their causes, to be finite. Use 'thompson'.")
+    if reward in problem.arms.targets:
+        raise WouldaError(f"It needs arms that leave the equation of {reward} alone. Use 'thompson'.")
     unseen = [name for name in parents if name not in problem.feedback]
     if unseen:
         raise WouldaError(f"It needs to see the parents of {reward}. List {listing(unseen)} under feedback.")

@@ -253,6 +253,8 @@ class Lookup(NumberedPolicy):
     def answer(self, seen: Seen) -> Array:
         if not self.reads_obs:
             return np.broadcast_to(self._table, len(seen.t))
+        if seen.arms.optional and seen.arms.bounds is not None and self._table.ndim == 1:  # one vector for all
+            return np.broadcast_to(self._table, (len(seen.t), len(self._table)))
         if not seen.observations.count:
             raise WouldaError("A table needs finite observations. Give the policy as an expression or a function.")
         return _checked_answer(self._table, seen.observations.count, seen.arms).take(seen.obs, axis=0)

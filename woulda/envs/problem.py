@@ -15,6 +15,7 @@ from woulda._base.arrays import Array
 from woulda._base.files import read_toml, validate
 from woulda._base.fingerprint import fingerprint
 from woulda.envs import catalogue_index
+from woulda.envs.alternatives import graph_with
 from woulda.envs.interface import BaseProblem, foreign_among
 from woulda.envs.intervened import IntervenedModel, hidden_causes, state_variables
 from woulda.envs.observations import Features
@@ -245,6 +246,11 @@ class Problem(BaseProblem):
             from woulda.envs.truth.sequential import sequential_truth
 
             return sequential_truth(self.intervened)
+        if self.arms.soft:
+            from woulda.envs.truth.linear import linear_model, linear_truth
+
+            if linear := linear_model(self.intervened):
+                return linear_truth(linear)
         if self.observations.count and len(self.arms):
             from woulda.envs.truth.bandit import bandit_truth
 
@@ -276,7 +282,8 @@ class Problem(BaseProblem):
     @cached_property
     def graph(self) -> Graph:
         """The causal graph that agents are given."""
-        return _briefed_graph(self.scm, self.roles, added_reward=self.roles.reward != self._written_roles.reward)
+        true = graph_with(self.scm, self.intervened.alternatives)
+        return _briefed_graph(true, self.roles, added_reward=self.roles.reward != self._written_roles.reward)
 
     @cached_property
     def granted_model(self) -> Problem:
@@ -334,9 +341,8 @@ class Problem(BaseProblem):
         return self
 
     def __repr__(self) -> str:
-        arms = f"{len(self.arms)} arms" if len(self.arms) else "continuous actions"
         fitted = f", fitted to {self.scm.fitted.rows:,} rows" if self.scm.fitted else ""
-        return f"<Problem {self.name!r}: {'sequential' if self.sequential else 'bandit'}, {arms}{fitted}>"
+        return f"<Problem {self.name!r}: {'sequential' if self.sequential else 'bandit'}, {self.arms}{fitted}>"
 
     def _repr_html_(self) -> str:
         """Its model, and below it the roles. The optima are left out, since they can take long to work out."""
@@ -346,7 +352,7 @@ class Problem(BaseProblem):
         for key, value in self.roles.model_dump(exclude_defaults=True).items():
             text = ", ".join(map(str, value)) if isinstance(value, tuple) else str(value)
             roles.append(f"{key} {code_html(text)}")
-        arms = f"{len(self.arms):,} arms" if len(self.arms) else "continuous actions"
+        arms = f"{len(self.arms):,} arms" if len(self.arms) else str(self.arms)
         kind = "A sequential problem" if self.sequential else "A bandit"
         return f"<div>{self.scm._repr_html_()}<p>{kind} with {arms}: {'; '.join(roles)}.</p></div>"
 
@@ -421,13 +427,13 @@ def _name_expressions(scm: SCM, roles: Roles) -> tuple[SCM, Roles]:
     return scm, roles
 
 
-def _briefed_graph(scm: SCM, roles: Roles, added_reward: bool) -> Graph:
-    graph = scm.graph
+def _briefed_graph(true: Graph, roles: Roles, added_reward: bool) -> Graph:
+    graph = true
     if roles.graph is not None:
         graph = Graph(graph.nodes).with_edges(roles.graph)
         if added_reward and roles.reward not in Graph.parse(roles.graph).nodes:
             # A reward that was written as an expression is in nobody's graph, so it keeps the causes that it names.
-            causes = [(parent, roles.reward) for parent in scm.graph.parents(roles.reward)]
+            causes = [(parent, roles.reward) for parent in true.parents(roles.reward)]
             graph = Graph(graph.nodes, [*graph.directed, *causes], graph.bidirected)
     assumed = [roles.assume_edges] if isinstance(roles.assume_edges, str) else roles.assume_edges
     edges = [edge if isinstance(edge, str) else " -> ".join(edge) for edge in assumed]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from woulda._base.files import Schema
 from woulda._base.limits import MAX_COMBINATIONS
@@ -15,6 +15,14 @@ from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
+Listed = Annotated[
+    tuple[str | int | float, ...],
+    BeforeValidator(lambda given: [given] if isinstance(given, str | int | float) else given),
+]
+Targets = Annotated[  # Errors leave out a tag that has a bracket.
+    Annotated[Names, Tag("[names]")] | Annotated[dict[str, Listed], Tag("[table]")],
+    Discriminator(lambda given: "[table]" if isinstance(given, Mapping) else "[names]"),
+]
 Steps = Annotated[int, Field(ge=1, le=MAX_COMBINATIONS)]
 
 _NOT_WITH_DECISIONS = ("horizon", "time_limit", "terminal", "discount", "drift", "costs", "max_targets")
@@ -24,7 +32,7 @@ class Roles(Schema):
     """The keys of `[problem]`, which `docs/problems.md` describes."""
 
     action: str | None = None
-    intervene: Names = ()
+    intervene: Targets = ()
     decisions: dict[str, Names] = {}
     allowed: str | dict[str, str] = {}
     max_targets: Annotated[int, Field(ge=1)] | None = None
@@ -49,12 +57,18 @@ class Roles(Schema):
         """What the agent chooses, in order. `action` and `intervene` each give one decision, which sees `observe`."""
         if self.decisions:
             return tuple(Decision((name,), sees) for name, sees in self.decisions.items())
-        return (Decision(self.intervene if self.action is None else (self.action,), self.observe),)
+        return (Decision(tuple(self.intervene) if self.action is None else (self.action,), self.observe),)
 
     @property
     def targets(self) -> tuple[str, ...]:
         """The variables that an agent may set."""
         return tuple(name for decision in self.in_turn for name in decision.variables)
+
+    @property
+    def alternatives(self) -> dict[str, tuple[str | float, ...]]:
+        """Those of each target that lists any."""
+        listed = self.intervene if isinstance(self.intervene, dict) else {}
+        return {name: each for name, each in listed.items() if each}
 
     @property
     def conditions(self) -> dict[str, str]:
@@ -101,7 +115,11 @@ class Roles(Schema):
             if name:
                 _require(scm, key, (name,), [*scm.equations, *scm.noise])
                 _require_number(scm, key, name)
-        if self.reward in self.targets:
+        for name in self.alternatives:
+            if name in self.bounds or name in self.conditions:
+                key = "bounds" if name in self.bounds else "allowed"
+                raise WouldaError(f"{name} lists alternatives, so {key} cannot name it. Remove one of the two.")
+        if self.reward in self.targets and self.reward not in self.alternatives:
             raise WouldaError(f"{self.reward} is the reward, so an agent may not set it. Name another variable.")
         if self.decisions:
             _require_order(scm, self.decisions)

@@ -116,7 +116,7 @@ class Seen(Situations):
 
         if len(self.arms):
             return arm_probabilities(self.arms, outcomes, len(self.t))
-        return amounts(outcomes, len(self.t))
+        return amounts(self.arms, outcomes, len(self.t))
 
     def by_number(self, policy: Callable[["Seen"], Array]) -> Array:
         return policy(self)

@@ -18,6 +18,7 @@ from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
 from woulda.envs.truth import sequential
 from woulda.envs.truth.fitted import share_beyond, support_of
+from woulda.envs.truth.linear import linear_model, linear_value
 from woulda.envs.truth.tables import NoTablesError
 from woulda.errors import printable
 from woulda.scm_core.fitted import beyond_rows, spread
@@ -61,6 +62,8 @@ def value_of(
     fitted = model.scm.fitted
     in_fit = f"in a model fitted to {fitted.rows:,} rows" if fitted else ""
     _caution(problem, model, policy)
+    if fitted is None and (linear := linear_model(model)):
+        return linear_value(model, linear, policy)
     with contextlib.suppress(NoTablesError):
         if model.roles.decisions:
             raise NoTablesError("SOLVER")

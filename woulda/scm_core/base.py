@@ -206,6 +206,17 @@ def tabulate_step(
     return tabulate_over_time(system, probe, first, inputs, steps)
 
 
+def bind_equation(scm: BaseSCM, name: str, source: Equation, replaced: Mapping[str, Expr]) -> Expr:
+    """Another equation for a variable, with the sites of its own. It may read any variable, this one too."""
+    constants = {**scm.constant_expressions, **replaced}
+    known = {*scm.system.equations, "t", *map(previous, scm.carried)}
+    expr = read_equation(source, name, {})
+    for parent in expr.names:
+        if parent not in known and parent not in constants:
+            raise _unknown_name(parent, scm.system.equations, constants)
+    return _coupled(simplify(expr.substitute(constants), scm.system.declared), scm.coupling)
+
+
 def _bind(
     scm: BaseSCM,
     sources: Mapping[str, Equation],

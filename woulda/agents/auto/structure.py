@@ -100,11 +100,14 @@ def _causes(graph: Graph, reward: str, fixed: Family) -> Family:
 
 
 def _usable_graph(briefing: Briefing) -> Graph | None:
-    """The graph, unless it leaves out the reward, an observation, or how the values of `prev` came about."""
+    """The graph, unless it leaves out the reward, an observation, or how the values of `prev` came about.
+
+    Its rules are for hard interventions, so soft arms are played as flat ones.
+    """
     graph = briefing.graph
     needed = [briefing.reward, *briefing.observations.shapes]
     whole = len(set(needed) & set(graph.nodes)) == len(needed) and all(current(node) == node for node in graph.nodes)
-    return graph if whole else None
+    return graph if whole and not briefing.arms.soft else None
 
 
 def _relevant(graph: Graph, reward: str, context: tuple[str, ...], given: list[str] | None = None) -> tuple[str, ...]:

@@ -128,6 +128,7 @@ def parallel_bandit(briefing: Briefing, rng: BatchRng) -> CountingAgent:
     finite = list(briefing.finite_feedback)
     single = arms.optional and len(arms) > 1 and not arms[0] and (arms.table >= 0).sum(axis=1).max() == 1
     require(single, "arms that each set one variable, or none. Use intervene with max_targets = 1")
+    require(not arms.soft, "hard interventions, but targets list alternatives. Use 'successive-rejects'")
     require(set(arms.targets) <= set(finite), "to see every target after each round. List them under feedback")
     counts = Counts.of(briefing)
     matching = np.full((len(finite), max(len(values) for values in arms.values.values())), -1)

@@ -109,20 +109,31 @@ def _fit(process: Any, rows: Array, values: Array) -> Any:
 
 
 class Surface:
-    """Candidate `actions` that set `names`, at random `points` of the unit box, some of them on its edges."""
+    """Candidate `actions` that set `names`, at random `points` of the unit box, some of them on its edges.
+
+    A finite target has an axis for each of its values (Garrido-Merchan and Hernandez-Lobato, 2020). Where it lists
+    alternatives, its own equation is one more.
+    """
 
     def __init__(self, arms: Arms, names: tuple[str, ...], rng: np.random.Generator) -> None:
         assert arms.bounds is not None
-        switches = np.array([arms.targets.index(name) for name in names], int)
+        amounts = [name for name in names if name not in arms.values]
+        switches = np.array([arms.targets.index(name) for name in amounts], int)
         self.names = names
-        self.columns = switches + len(arms.targets) if arms.optional else switches
+        self.columns = np.array([arms.column(name) for name in amounts], int)
         self.low, self.high = arms.bounds[:, self.columns]
         count = min(_CANDIDATES * len(names), _ALL_CANDIDATES) or 1
-        points = rng.uniform(-0.1, 1.1, (count, len(names))).clip(0, 1)
-        lowest, _ = arms.bounds
-        self.actions = np.tile(lowest, (count, 1))
+        points = rng.uniform(-0.1, 1.1, (count, len(amounts))).clip(0, 1)
+        self.actions = arms.untouched(count)
         self.actions[:, switches] = 1
         self.actions[:, self.columns] = self.low + points * (self.high - self.low)
+        for name in filter(arms.values.__contains__, names):
+            choices = np.arange(name not in arms.alternatives, len(arms.values[name]) + 1)
+            self.actions[:, arms.column(name)] = chosen = rng.choice(choices, count)
+            points = np.column_stack([points, (chosen[:, None] == choices) * _LENGTH])
+        if len(amounts) < len(names):
+            self.actions, distinct = np.unique(self.actions, axis=0, return_index=True)
+            points = points[distinct]
         self.points = points if names else np.zeros((1, 1))
         self.tried: list[int] = []
         self._prior_mean: Array | None = None  # of the candidates

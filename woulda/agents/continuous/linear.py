@@ -13,7 +13,7 @@ from woulda._base.compiled import BoundKernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
-from woulda.agents.protocol import BatchRng, require, require_room
+from woulda.agents.protocol import BatchRng, require, require_numbered, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
 from woulda.envs.briefing import Briefing
@@ -81,7 +81,7 @@ class LinearAgent(CheckedAgent):
         ridge: float,
         intercept: bool,
     ) -> None:
-        require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac' or 'bo'")
+        require_numbered(briefing)
         super().__init__(briefing)
         self.rng = rng
         self.deviations = deviations

@@ -56,7 +56,8 @@ class Optimiser(CheckedAgent):
     def __init__(self, briefing: Briefing, rng: BatchRng, trials: int, sets: str, prior: bool) -> None:
         super().__init__(briefing)
         arms = briefing.arms
-        require(arms.bounds is not None, "continuous actions. Give every target bounds, or use 'thompson'")
+        require(not arms.unlisted, "continuous actions. Give a target bounds, or use 'linsem-thompson'")
+        require(arms.bounds is not None, "continuous actions. Give a target bounds, or use 'thompson'")
         require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'sac'")
         chosen = considered_sets(briefing, sets if arms.optional else "all-at-once")
         require_room(len(chosen), "sets", _NUMBERS_A_SET, "Use sets = 'all-at-once'")
@@ -105,8 +106,9 @@ class Optimiser(CheckedAgent):
 
 
 def _adjustment(briefing: Briefing, names: tuple[str, ...]) -> list[str] | None:
-    """A back-door set among the numbers that the agent sees, if it sees the set's own variables too."""
+    """A back-door set among the numbers that the agent sees, if the set's own variables are continuous and seen."""
     seen = {name for name, values in briefing.feedback.items() if values is None or not is_text(values)}
+    seen -= set(names) & briefing.arms.values.keys()
     if not names or briefing.reward not in briefing.graph.nodes or not seen.issuperset(names):
         return None
     found = briefing.graph.backdoor(names, briefing.reward, seen - {*names, briefing.reward})

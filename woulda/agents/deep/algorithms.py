@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from woulda.agents.base import BaseAgent
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng, require, require_numbered
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
@@ -42,7 +42,7 @@ def dqn(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -
 
     The library's defaults are for Atari. Here the learning rate is 0.001, and the target follows 100 times in a run.
     """
-    require(len(briefing.arms), "a finite set of actions. Use 'sac' or 'ppo'")
+    require_numbered(briefing, "Use 'sac' or 'ppo'")
     defaults = {"learning_rate": 1e-3, "target_update_interval": min(max(briefing.steps // 100, 20), 10_000)}
     return _learner("dqn", briefing, rng, n_envs, _buffer(briefing, n_envs) | defaults | options)
 
@@ -50,7 +50,7 @@ def dqn(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -
 @agent("sac", batch=1)
 def sac(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Soft actor-critic (Haarnoja et al., 2018), from Stable-Baselines3, which gets any further options."""
-    require(not len(briefing.arms), "continuous actions. Use 'dqn' or 'ppo'")
+    require(not len(briefing.arms) and not briefing.arms.unlisted, "continuous actions. Use 'dqn' or 'ppo'")
     return _learner("sac", briefing, rng, n_envs, _buffer(briefing, n_envs) | options)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.rows import grouped
-from woulda.envs.arms import Arms, action_values
+from woulda.envs.arms import Arms, action_values, do_text
 from woulda.envs.intervened import IntervenedModel, Stage
 from woulda.envs.naming import arm_values
 from woulda.envs.observations import STEP
@@ -74,6 +74,9 @@ def best_tables(truth: Truth, model: IntervenedModel, sees_intent: bool) -> Poli
         raise WouldaError(f"{model.name!r} has no best policy, since its optima are unavailable. {truth.optimum.note}")
     found = truth.best_actions(sees_intent) if truth.best_actions else []
     read = [name for best in found for name in _observed(best, model)] if found else list(model.observations.shapes)
+    if model.arms.unlisted and not read and found and found[0].is_best.all(axis=0).any():
+        always = found[0].actions[found[0].is_best.all(axis=0).argmax()]
+        return RuleTable("arm", {}, np.array([do_text(model.arms, always)]), {}, [])
     if not len(model.arms) or not all(name in model.observations.values for name in read):
         raise WouldaError(f"The best policy of {model.name!r} is no finite table. `woulda show` prints it as rules.")
     if not found or (not found[0].seen and not found[0].is_best.all(axis=0).any()):
@@ -215,8 +218,6 @@ def _written(arms: Arms, actions: Array) -> list[str]:
         return values if arms.optional else [f"{arms.targets[0]} = {value!r}" for value in values]
     written = []
     for action in actions:
-        count = len(arms.targets)
-        is_set = action[:count] > 0 if arms.optional else np.ones(count, bool)
-        settings = zip(arms.targets, action[-count:], is_set, strict=True)
-        written.append(", ".join(f"{name} = {value:.4g}" for name, value, on in settings if on) or "do()")
-    return written
+        settings = {n: x if n in arms.values else f"{x:.4g}" for n, x in arms.briefed[action].items()}
+        written.append(", ".join(f"{name} = {value}" for name, value in settings.items()) or "do()")
+    return [do_text(arms, action) for action in actions] if arms.unlisted else written

@@ -10,6 +10,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_OPERATIONS
+from woulda.envs.arms import Arms
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.observations import index_of
 from woulda.envs.policies import Uniform
@@ -39,6 +40,8 @@ _LEAST_DRAWS = 64  # of the noise, in each of the two samples that compare actio
 _AMPLE_DRAWS = 8192
 _PILOT_ROWS = 2**15
 _STARTS = 6  # of the search for a continuous action
+_STARTS_OF_A_SETTING = 3  # of the finite targets beside it, where each is searched by itself
+_SETTINGS = 32  # the most for which that is done
 _ROUNDS = 24  # from each start
 _GRID_POINTS = 400  # of a continuous observation, at which the best arm is found
 _PROPOSALS = 16  # in each round
@@ -236,7 +239,7 @@ class _Oracle:
         self._errors: dict[int, float] = {}
         numbers = sum(model.probe[name][0].size for name in system.equations if name in model.probe)
         cost = self._averager.combinations * max(1, numbers // _NUMBERS) * self._halves  # of one draw
-        tried = len(self.arms) or _STARTS * _ROUNDS * _PROPOSALS
+        tried = len(self.arms) or (len(_finite_starts(self.arms)) or _STARTS) * _ROUNDS * _PROPOSALS
         wanted = 1 if self.exact else self._draws_wanted(model)
         self._rough_draws = max(1, wanted // _LEAST_DRAWS)
         if self.exact:
@@ -356,26 +359,49 @@ class _Oracle:
         return self._averager.means(values, arms, draws, sample)
 
     def _argmax(self, values: Mapping[str, Array], rows: int, sample: Noise) -> Array:
-        """Try every finite arm; or climb from several starts by steps of all sizes, the same for every row."""
+        """Try every finite arm; or climb from several starts by steps of all sizes, the same for every row.
+
+        Where finite targets have few settings, each has starts of its own. Otherwise a step redraws some of them.
+        """
         if self.arms.bounds is None:
             return np.asarray(self._of_every_arm(values, rows, self._search_draws, sample).argmax(axis=1))
         low, high = self.arms.bounds
         rng = np.random.default_rng(0)
-        at = np.tile(rng.uniform(low, high, (_STARTS, len(low))), (rows, 1))
+        finite = [self.arms.column(name) for name in self.arms.values]
+        held = _finite_starts(self.arms)
+        starts = len(held) or _STARTS
+        first = rng.uniform(low, high, (starts, len(low)))
+        if len(held):
+            first[:, finite] = held
+        at = np.tile(first, (rows, 1))
         top = np.full(len(at), -np.inf)
         each = np.arange(len(at))
         for longest in np.geomspace(1, 0.003, _ROUNDS):
-            shape = _STARTS, _PROPOSALS, len(low)
+            shape = starts, _PROPOSALS, len(low)
             length = np.where(np.arange(_PROPOSALS) % 2, longest, 0.7)[:, None] * (high - low)
             moves = rng.normal(size=shape) * length * (rng.random(shape) < max(0.4, 1 / len(low)))
             tried = (at[:, None] + np.tile(moves, (rows, 1, 1))).clip(low, high)
+            if finite:
+                some = starts, _PROPOSALS, len(finite)
+                redrawn = rng.random(some) < (0 if len(held) else min(0.3, 1.5 / len(finite)))
+                drawn = np.tile(rng.uniform(low[finite], high[finite], some), (rows, 1, 1))
+                tried[..., finite] = np.where(np.tile(redrawn, (rows, 1, 1)), drawn, at[:, None, finite])
             means = self._averager.means(values, tried.reshape(rows, -1, len(low)), self._search_draws, sample)
             means = means.reshape(len(at), -1)
             pick = means.argmax(axis=1)
             better = means[each, pick] > top
             at[better] = tried[each, pick][better]
             top[better] = means[each, pick][better]
-        return np.asarray(at.reshape(rows, _STARTS, -1)[np.arange(rows), top.reshape(rows, -1).argmax(axis=1)])
+        best = at.reshape(rows, starts, -1)[np.arange(rows), top.reshape(rows, -1).argmax(axis=1)]
+        return self.arms.check(best, rows)
+
+
+def _finite_starts(arms: Arms) -> Array:
+    """The entries of the finite targets at each start of a search, if they have few enough settings to try them all."""
+    sizes = [len(values) + 1 for values in arms.values.values()]
+    if not sizes or math.prod(sizes) > _SETTINGS:
+        return np.empty((0, len(sizes)))
+    return np.indices(sizes).reshape(len(sizes), -1).T.repeat(_STARTS_OF_A_SETTING, axis=0)
 
 
 def _sample(noise: Noise, half: int) -> Noise:
