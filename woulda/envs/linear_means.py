@@ -143,7 +143,9 @@ def _ascend(wiring: Wiring, weights: Array, search: Search, choices: Array) -> f
     """Change one choice after another while that raises the mean reward, and return that."""
     means, effects = search.totals, search.effects
     means[0] = 1.0
-    room = search.most - np.count_nonzero(choices)
+    room = search.most
+    for choice in choices:
+        room -= choice > 0
     for _ in range(len(choices)):
         fill_effects(wiring, weights, choices, effects)
         has_moved = False

@@ -82,6 +82,7 @@ class LinearAgent(CheckedAgent):
         intercept: bool,
     ) -> None:
         require_numbered(briefing)
+        require(len(briefing.decisions) == 1, "a single decision. Use 'q-learning' or 'ppo'")
         super().__init__(briefing)
         self.rng = rng
         self.deviations = deviations

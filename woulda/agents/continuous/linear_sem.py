@@ -218,7 +218,8 @@ def _choose(
         for node in range(1, len(choices)):
             for mechanism in range(wiring.starts[node], wiring.starts[node + 1]):
                 _regress(wiring, moments, work, run, node, mechanism)
-                work.direction[:] = draws[run, mechanism]
+                for slot in range(wiring.widths[mechanism]):
+                    work.direction[slot] = draws[run, mechanism, slot]
                 _move(wiring, moments, work, run, mechanism, 1.0)
         best_choices(wiring, work.weights, search, branches, choices)
         for _ in range(_ASCENTS if radius > 0 else 0):
