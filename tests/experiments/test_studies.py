@@ -30,6 +30,11 @@ def test_the_casino_study_matches_its_paper(cli):
     assert ((greedy["mean"] - pl.Series([150.08, 10.78, 1.36, 1.01])).abs() < 4 * greedy["stderr"]).all()
 
 
+def test_the_regimes_study_finds_the_known_optima(cli):
+    rows = json.loads(cli("run", "regimes", "--runs", 2, "--steps", 20, "--jobs", 1, "--json").out)
+    assert [row["value"] for row in rows[:3]] == pytest.approx([22.5, 726.8121, 729.225], abs=1e-9)
+
+
 def test_a_script_gets_the_sizes_that_it_takes_and_keeps_its_folder(cli, tmp_path, monkeypatch):
     def study(runs=5, seed=0):
         return {"summary": pl.DataFrame({"runs": [runs], "seed": [seed]}), "error": style.panels()[0]}

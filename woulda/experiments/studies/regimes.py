@@ -1,8 +1,7 @@
 """Several decisions and soft arms: the optima of two influence diagrams, UC-DTR, and linear causal bandits
 
 `value` is an optimum, or else an agent's regret against the best policy that is blind to intent. A regime takes two
-steps an episode, so the default is 5,000 episodes. Its causal bounds are exact, as from endless natural logs. The linear
-bandit gets a tenth of the steps.
+steps an episode, so the default is 5,000 episodes. Its causal bounds are exact, as from endless natural logs.
 """
 
 from typing import Any
@@ -42,7 +41,7 @@ def study(runs: int = 50, steps: int = 10_000, seed: int = 0, jobs: int | None =
     learned = run(labelled, REGIME_AGENTS, runs, steps, seed, jobs, logs=logs, metric=METRIC)
     for label, problem in regimes.items():
         rows += [*_regrets(learned, label), _fixed_pairs(label, problem, runs, max(steps // 2, 1), seed)]
-    soft = run("linear-soft", SOFT_AGENTS, runs, max(steps // 10, 1), seed, jobs, metric=METRIC)
+    soft = run("linear-soft", SOFT_AGENTS, runs, steps, seed, jobs, metric=METRIC)
     rows += _regrets(soft, "linear-soft")
     return {"summary": pl.DataFrame(rows), "regimes": learned.plot(METRIC), "soft-arms": soft.plot(METRIC)}
 
