@@ -96,7 +96,9 @@ class Tree(NamedTuple):
             first_node.append(first_node[t] + nodes)
             first_cell.append(first_cell[t] + nodes * arms[t])
             events[recall.actions[t]] = arms[t]
-        return cls(node_of, *map(np.array, (first_node, first_cell, news, arms)), np.concatenate(allowed))
+        return cls(
+            node_of, np.array(first_node), np.array(first_cell), np.array(news), np.array(arms), np.concatenate(allowed)
+        )
 
     def cell(self, t: Array, obs: Array, action: Array) -> Array:
         """The cells of some steps."""

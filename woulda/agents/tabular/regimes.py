@@ -5,6 +5,7 @@ from 0 to 1 over the range of an episode's return.
 """
 
 import math
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ def uc_dtr(
     require_seen_mask(briefing)
     tree = Tree.of(briefing, recall)
     state = _Regimes.of(briefing, tree, low, (high - low) or 1.0, delta, scale)
-    return KernelAgent(briefing, rng, state, _choose, _learn, _Guess(state, len(briefing.arms)))
+    return KernelAgent(briefing, rng, state, _choose, _learn, partial(_guess, state))
 
 
 class _Regimes(NamedTuple):
@@ -120,31 +121,26 @@ def _causal_bounds(
     return np.concatenate([np.zeros((2, *by_node[0].shape)), *moves], axis=-1), means
 
 
-class _Guess(NamedTuple):
-    """Scores arms by backward induction on the counts, within any bounds. What was never tried is as bad as can be."""
-
-    state: _Regimes
-    arms: int
-
-    def __call__(self, obs: Array, t: Array) -> Array:
-        state, tree = self.state, self.state.tree
-        runs = len(state.plays)
-        q = state.totals / np.where(state.plays > 0, state.plays, 1)
-        if state.mean_bounds.size:
-            q[:, tree.first_cell[-2] :] = np.clip(q[:, tree.first_cell[-2] :], *state.mean_bounds)
-        for step in range(len(tree.arms) - 1, 0, -1):
-            before, here, after = tree.first_cell[step - 1 : step + 2]
-            nodes = slice(*tree.first_node[step : step + 2])
-            scores = np.where(tree.allowed[here:after], q[:, here:after], 0)
-            values = scores.reshape(runs, here - before, -1, tree.arms[step]).max(axis=-1)
-            plays = state.plays[:, before:here, None]
-            share = state.visits[:, nodes].reshape(values.shape) / np.where(plays > 0, plays, 1)
-            if state.next_bounds.size:
-                share = np.clip(share, *state.next_bounds[:, :, nodes].reshape(2, *values.shape))
-                share /= np.maximum(share.sum(axis=-1, keepdims=True), 1)
-            q[:, before:here] = (share * values).cumsum(axis=-1)[..., -1]  # It rounds alike in any batch.
-        cells = tree.cell(t[..., None], obs[..., None], np.arange(self.arms))
-        return np.asarray(q[np.arange(runs)[:, None], cells])
+def _guess(state: _Regimes, obs: Array, t: Array) -> Array:
+    """Score arms by backward induction on the counts, within any bounds. What was never tried is as bad as can be."""
+    tree = state.tree
+    runs = len(state.plays)
+    q = state.totals / np.where(state.plays > 0, state.plays, 1)
+    if state.mean_bounds.size:
+        q[:, tree.first_cell[-2] :] = np.clip(q[:, tree.first_cell[-2] :], *state.mean_bounds)
+    for step in range(len(tree.arms) - 1, 0, -1):
+        before, here, after = tree.first_cell[step - 1 : step + 2]
+        nodes = slice(*tree.first_node[step : step + 2])
+        scores = np.where(tree.allowed[here:after], q[:, here:after], 0)
+        values = scores.reshape(runs, here - before, -1, tree.arms[step]).max(axis=-1)
+        plays = state.plays[:, before:here, None]
+        share = state.visits[:, nodes].reshape(values.shape) / np.where(plays > 0, plays, 1)
+        if state.next_bounds.size:
+            share = np.clip(share, *state.next_bounds[:, :, nodes].reshape(2, *values.shape))
+            share /= np.maximum(share.sum(axis=-1, keepdims=True), 1)
+        q[:, before:here] = (share * values).cumsum(axis=-1)[..., -1]  # It rounds alike in any batch.
+    cells = tree.cell(t[..., None], obs[..., None], np.arange(tree.arms.max()))
+    return np.asarray(q[np.arange(runs)[:, None], cells])
 
 
 @inline_kernel
