@@ -31,7 +31,7 @@ from woulda.envs.simulator import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.situations import Seen
 from woulda.envs.step import Step
-from woulda.errors import import_extra
+from woulda.errors import WouldaError, import_extra
 from woulda.scm_core.language.evaluator import cut_points
 from woulda.scm_core.language.expression import previous
 
@@ -259,10 +259,15 @@ class FromPrior(GuidedSearch):
 @agent("model-planning", tabular=False, intent=None, model=True, waits=True, masks=True)
 def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
+    from woulda.envs.truth.tables import NoTablesError
+
     require_seen_mask(briefing)
     stages = count_stages(briefing)
     model = granted_model(briefing)
-    best = _best_regime(briefing, model) if model.roles.decisions else _best_by_step(briefing, model, stages)
+    try:
+        best = _best_regime(briefing, model) if model.roles.decisions else _best_by_step(briefing, model, stages)
+    except NoTablesError as error:
+        raise WouldaError(f"It needs a model that it can solve exactly. {error}") from None
     if briefing.allowed is not None:  # In a model, an arm that is ruled out does what the first allowed one does.
         allowed = briefing.allowed.repeat(briefing.intents, axis=0)
         best = np.where(allowed[np.arange(briefing.contexts), best], best, allowed.argmax(axis=1))
