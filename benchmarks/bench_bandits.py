@@ -31,6 +31,7 @@ BATCHED_INDEX = (
     "The peer chooses once for each batch, since its problem has no context and it breaks no ties. We choose, simulate "
     "and learn at every step."
 )
+RING = "Copying each step into the ring and out again adds a seventh to our time. The peer keeps a reference to it."
 AUTO = "Revising the played arm's posteriors takes half, and the index, with a logarithm and a root for each arm, 40%."
 
 
@@ -179,7 +180,7 @@ def jobs(seed):
                 f"{agent}, 8 arms, delay {delay}, batch {batch}, 1,000 x 1,000 steps",
                 experiment(bandit(means(8)), agent, 1000, delay=delay, batch=batch),
                 {"NumPy": scaled(partial(numpy_waiting, agent, means(8), 500, delay, batch), 2)},
-                why=BATCHED_INDEX if agent == "ucb" and batch > 1 else "",
+                why="" if agent == "thompson" else BATCHED_INDEX if batch > 1 else RING,
             )
     casino, aware = woulda.Problem.load("greedy-casino"), {"name": "thompson", "intent": True}
     peer = {"causalrl": scaled(lambda: causalrl_casino(10), 100)}

@@ -49,6 +49,12 @@ def setting(agent, problem=SHOP, steps=600, **rest):
     return Setting(problem, AgentSpec.parse(agent), steps, logs=LogSizes(observational=20), **rest)
 
 
+def test_a_fixed_policy_keeps_to_the_mask_or_is_stopped():
+    assert play(setting({"name": "fixed", "policy": "min(budget + 1, 2)"}), range(2)).finals["simple_regret"].max() == 0
+    with pytest.raises(WouldaError, match="The action 3 is ruled out"):
+        play(setting({"name": "fixed", "policy": "always:3"}), range(2))
+
+
 @pytest.mark.parametrize("agent", LEARNERS)
 def test_learners_find_the_best_allowed_arm(agent):
     match = Match(setting(agent, steps=900), range(9))

@@ -118,12 +118,12 @@ class Match:
         world = simulator.advance.args
         metrics = self.scorer.running
         ring = _Ring.of(agent.briefing)
-        play_steps = machine_code(_play_steps, wiring, world, agent.state, agent.turn, ring, metrics, 0)
+        play_steps = machine_code(_play_steps, wiring, world, ring, metrics, agent.state, agent.turn, 0)
         together = 1 + _FIRST_CALL // agent.turn.scores.size
         while not self.finished:
             steps = min(together, agent.prepare(), self.setting.steps - self.clock)
             started = time.perf_counter()
-            status = play_steps(wiring, world, agent.state, agent.turn, ring, metrics, steps)
+            status = play_steps(wiring, world, ring, metrics, agent.state, agent.turn, steps)
             if status == _RULED_OUT:
                 self.clock = int(agent.turn.clock[0])
                 self._checked(agent.turn.action)  # raises, and says what is allowed
@@ -250,7 +250,7 @@ def _fetch(ring: _Ring, turn: Turn) -> None:
 
 @inplace_kernel
 def _play_steps(
-    wiring: _Wiring, world: Any, agent: Any, turn: Turn, ring: _Ring, metrics: RunningMetrics, steps: int
+    wiring: _Wiring, world: Any, ring: _Ring, metrics: RunningMetrics, agent: Any, turn: Turn, steps: int
 ) -> int:
     """Play some steps, and fill the checkpoints that they reach. Returns 0, `_RULED_OUT` or the simulator's fault.
 
