@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from statistics import NormalDist
 
 import gymnasium
 import numpy as np
@@ -53,7 +54,7 @@ MODELS = [(LINEAR, LINEAR_ARMS), (FINITE, FINITE_ARMS)]
 
 def unnumbered(monkeypatch, scm, alternatives, **roles):
     with monkeypatch.context() as patch:
-        patch.setattr(arm_settings, "MOST_NUMBERED", 1)
+        patch.setattr(arm_settings, "MAX_OBJECTS", 1)
         return Problem(scm, intervene=alternatives, reward="Y", **roles)
 
 
@@ -88,6 +89,18 @@ def test_each_arm_meets_the_noise_that_the_intervened_model_does(scm, alternativ
             assert same[name].tolist() == pytest.approx(seen[name].tolist())
             if name == "Z" or not has_other_law:
                 assert seen[name].tolist() == pytest.approx(rows[name].to_list())
+
+
+@pytest.mark.parametrize("noise", ["normal(0, 1)", "U"])
+def test_a_threshold_that_alternatives_share_stays_exact(noise):
+    scm = SCM(noise={"U": "normal(0, 1)"}, equations={"Z": "bernoulli(0.5)", "V": f"{noise} < Z", "Y": "V"})
+    optimum = Problem(scm, intervene={"V": [0, f"{noise} < 2 * Z"]}, reward="Y").optimum
+    assert (optimum.kind, optimum.interventional) == ("exact", pytest.approx((0.5 + NormalDist().cdf(2)) / 2))
+
+
+def test_a_log_has_the_labels_of_alternatives_and_the_values_of_variables():
+    table = woulda.collect(Problem(FINITE, intervene=FINITE_ARMS, reward="Y"), "always:do(C=#1)", 99, seed=0).table
+    assert (set(table["arm"]), set(table["C"])) == ({"do(C=#1)"}, {"low", "mid", "high"})
 
 
 def test_arms_are_named_by_equation_or_label_and_a_briefing_has_only_the_label():

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from woulda._base.arrays import Array
 from woulda.envs.arms import Alternative
 from woulda.envs.roles import Roles
@@ -106,20 +108,26 @@ def switched(name: str, equations: Sequence[Expr], choice: Expr, probe: Mapping[
 
 
 def _chosen(cases: Mapping[int, Expr], choice: Expr) -> Expr:
-    """The case with the number `choice`, or else the first. A draw that every case adds is added once, outside."""
+    """The case with the number `choice`, or else any.
+
+    A draw that cases add, or compare with a threshold, is written once. Closed forms and replay can then still find it.
+    """
     first, *others = cases.values()
     if all(_is_same(first, other) for other in others):
         return first
+    if first.op in ("<", "<=", ">", ">=") and all(other.op == first.op for other in others):
+        return first.over(*(_chosen({n: case.args[at] for n, case in cases.items()}, choice) for at in range(2)))
     for term in first.args if first.op == "+" else ():
         if term.sites and all(other.op == "+" and other.args.count(term) == 1 for other in cases.values()):
             return Expr("+", (_chosen({n: _without(term, case) for n, case in cases.items()}, choice), term))
-    for number, case in list(cases.items())[1:]:
-        first = Expr("if", (Expr("==", (choice, constant(number))), case, first))
-    return first
+    odd = min(reversed(list(cases)), key=lambda number: (bool(cases[number].sites), bool(cases[number].names)))
+    rest = _chosen({number: case for number, case in cases.items() if number != odd}, choice)
+    return Expr("if", (Expr("==", (choice, constant(odd))), cases[odd], rest))
 
 
 def _is_same(one: Expr, other: Expr) -> bool:
-    return one is other or (one.op == other.op == "constant" and one.value.tolist() == other.value.tolist())
+    is_leaf = one.op == other.op and one.op in ("constant", "name")
+    return one is other or (is_leaf and np.array_equal(one.value, other.value))
 
 
 def _without(term: Expr, total: Expr) -> Expr:

@@ -7,14 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
 from woulda.envs.alternatives import Mechanism, switched
 from woulda.envs.arms import Arms, labels_of
 from woulda.envs.roles import Roles
 from woulda.errors import WouldaError
 from woulda.scm_core.language.expression import Expr, constant, lookup, variable
 from woulda.scm_core.system import PROBE_ROWS, System
-
-MOST_NUMBERED = 4096  # arms, where targets list alternatives and an arm may set them all
 
 Alternatives = Mapping[str, Sequence[Mechanism]]
 
@@ -44,7 +43,7 @@ def arms_of(
     is_capped = (roles.max_targets or len(targets)) < len(targets)
     if bounds and finite and is_capped:
         raise WouldaError("max_targets needs numbered arms, which `bounds` rule out. Remove one of the two.")
-    is_many = math.prod(len(listed) + 1 for listed in finite.values()) > MOST_NUMBERED
+    is_many = math.prod(len(listed) + 1 for listed in finite.values()) > MAX_OBJECTS
     if bounds or (written and is_many and not is_capped):
         arms = Arms.vectors(targets, finite, bounds, optional)
     else:

@@ -183,7 +183,8 @@ def _labelled(problem: Problem, cells: dict[str, Array | pl.Series]) -> pl.DataF
 
 def _labels(problem: Problem) -> dict[str, pl.Enum]:
     """The order of the actions' and observations' labels, which a model that is fitted to the log then keeps."""
-    known = {**problem.observations.values, **problem.arms.values}
+    targets = {name: problem.finite_values[name] for name in problem.arms.values if name in problem.finite_values}
+    known = {**problem.observations.values, **targets}
     labels = {name: pl.Enum(values.tolist()) for name, values in known.items() if is_text(values)}
     return {column: order for name, order in labels.items() for column in (name, current(name), next_column(name))}
 

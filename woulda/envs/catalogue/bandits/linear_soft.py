@@ -1,6 +1,6 @@
 """A random linear Gaussian model, the same for a given `seed`, in which each of `nodes` variables has one alternative
 mechanism. They stand in layers of `width`, and each reads the whole layer before it, as the reward Y does the last.
-Up to 12 nodes, arms are numbered. The graph is the hierarchical one of Varici, Shanmugam, Sattigeri and Tajer (2023),
+Up to 16 nodes, arms are numbered. The graph is the hierarchical one of Varici, Shanmugam, Sattigeri and Tajer (2023),
 "Causal Bandits for Linear Structural Equation Models".
 """
 
