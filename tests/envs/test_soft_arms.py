@@ -98,6 +98,14 @@ def test_a_threshold_that_alternatives_share_stays_exact(noise):
     assert (optimum.kind, optimum.interventional) == ("exact", pytest.approx((0.5 + NormalDist().cdf(2)) / 2))
 
 
+@pytest.mark.parametrize("shift", ["V * V", "V + 1 if V else V", "V * normal(2, 1)"])
+def test_a_shift_reads_one_natural_value_however_often(shift):
+    scm = SCM(equations={"V": "0.5 * bernoulli(0.5)", "Y": "V + normal(0, 1)"})
+    optimum = Problem(scm, intervene={"V": [f"1 + ({shift})"]}, reward="Y").optimum
+    expected = {"V * V": 1.125, "V + 1 if V else V": 1.75, "V * normal(2, 1)": 1.5}[shift]
+    assert optimum.interventional == pytest.approx(expected, abs=1e-9 + 4 * optimum.stderr)
+
+
 def test_a_log_has_the_labels_of_alternatives_and_the_values_of_variables():
     table = woulda.collect(Problem(FINITE, intervene=FINITE_ARMS, reward="Y"), "always:do(C=#1)", 99, seed=0).table
     assert (set(table["arm"]), set(table["C"])) == ({"do(C=#1)"}, {"low", "mid", "high"})

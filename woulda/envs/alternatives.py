@@ -13,7 +13,7 @@ from woulda.scm_core.base import BEFORE_DO, bind_equation, by_position
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.over_time import step_graph
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, current
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, current, lookup, variable
 from woulda.scm_core.language.labels import is_text, position, positions
 from woulda.scm_core.model import SCM
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
@@ -68,14 +68,30 @@ def graph_with(scm: SCM, alternatives: Mapping[str, Sequence[Mechanism]]) -> Gra
     return step_graph(step, {name: expr.names for name, expr in scm.start.equations.items()}, set(scm.observed))
 
 
-def switched(name: str, equations: Sequence[Expr], choice: Expr, probe: Mapping[str, Array]) -> Expr:
-    """One expression that follows the equation with the number `choice`. The first is the target's own.
+def switched(name: str, equations: Sequence[Expr], choice: Expr, probe: Mapping[str, Array]) -> dict[str, Expr]:
+    """A target's equation, which follows the one with the number `choice`. The first is its own.
+
+    If any is a shift, which reads the target, the others make the variable `V@unshifted`, for the shifts to read.
+    """
+    is_shift = np.array([name in each.names for each in equations])
+    if not is_shift.any():
+        return {name: _joined(equations, choice, probe)}
+    before = variable(f"{name}@unshifted")
+    plain = [each for each in equations if name not in each.names]
+    shifts = [before, *(each.substitute({name: before}) for each in equations if name in each.names)]
+    return {
+        before.value: _joined(plain, lookup((np.cumsum(~is_shift) - 1) * ~is_shift, choice), probe),
+        name: _joined(shifts, lookup(np.cumsum(is_shift) * is_shift, choice), {**probe, before.value: probe[name]}),
+    }
+
+
+def _joined(equations: Sequence[Expr], choice: Expr, probe: Mapping[str, Array]) -> Expr:
+    """One expression that follows the equation with the number `choice`.
 
     Draws of one law at one site become one draw, whose parameters follow the choice. So each arm meets the noise that
     it would under `SCM.do`. A draw of another law than the site's first gets a site of its own.
     """
     evaluator = Evaluator(probe, PROBE_ROWS, probe_noise, lenient=True)
-    equations = [each.substitute({name: equations[0]}) for each in equations]
 
     def kind(draw: Expr) -> tuple[object, ...]:
         return draw.value, draw.op, *(evaluator.unchecked(arg).shape[1:] for arg in draw.args)

@@ -82,7 +82,9 @@ def settings(
             is_set = Expr(">", (choice, constant(0)))
             value = lookup(np.concatenate([values[:1], values]), choice)
         if is_switched:
-            equations[name] = switched(name, [own, *(each.equation for each in mechanisms)], choice, probe)
+            found = switched(name, [own, *(each.equation for each in mechanisms)], choice, probe)
+            equations |= found
+            declared |= dict.fromkeys(found, declared[name]) if name in declared else {}
         elif arms.optional:
             own = Expr("listed", (own,), natural.declared[name]) if name in natural.declared else own
             equations[name] = Expr("if", (is_set, value, own))

@@ -21,6 +21,7 @@ from woulda.scm_core.noise import Noise
 from woulda.scm_core.queries.gaussian import Form, NotLinearError, linear_form
 from woulda.scm_core.system import System
 
+_NODE = "@node"
 _SLOT_OPERATIONS = 6  # that a branch of the search takes for each weight of its node
 
 
@@ -33,10 +34,11 @@ class LinearModel:
         forms: dict[str, list[Form]] = {}
         for name in filter(natural.__contains__, model.system.ancestors([model.reward])):
             if name in model.alternatives:
-                others = [each.equation.substitute({name: natural[name]}) for each in model.alternatives[name]]
+                others = [each.equation for each in model.alternatives[name]]
             else:
                 others = [constant(value) for value in arms.values.get(name, ())]
-            forms[name] = [_mean_form(name, expr) for expr in (natural[name], *others)]
+            own = _mean_form(natural[name])
+            forms[name] = [own, *(_shifting(name, own, _mean_form(expr)) for expr in others)]
         self.wiring = Wiring.of({name: [list(form)[1:] for form in listed] for name, listed in forms.items()})
         self.weights = np.zeros(self.wiring.parents.shape)
         for row, form in zip(self.weights, (form for listed in forms.values() for form in listed), strict=True):
@@ -121,12 +123,19 @@ def linear_value(model: IntervenedModel, linear: LinearModel, policy: Policy) ->
     return float(linear.means(arms.check(answer, 1))[0])
 
 
-def _mean_form(name: str, expr: Expr) -> Form:
+def _mean_form(expr: Expr) -> Form:
     """A mechanism's mean given its parents, with the intercept first."""
-    mean = mean_system(System({name: expr}, {}), name, set(expr.names)).equations[name + MEAN]
+    mean = mean_system(System({_NODE: expr}, {}), _NODE, set(expr.names)).equations[_NODE + MEAN]
     if mean.sites:
         raise NotLinearError
     return {"": 0.0} | linear_form(mean, {})
+
+
+def _shifting(name: str, own: Form, form: Form) -> Form:
+    """An alternative's form, with the target's `own` in the place of the target."""
+    if name not in form:
+        return form
+    return {key: form.get(key, 0) + form[name] * own.get(key, 0) for key in own | form if key != name}
 
 
 def _best_actions(best: BestActions, sees_intent: bool) -> list[BestActions]:
