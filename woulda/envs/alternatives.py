@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from woulda._base.arrays import Array
 from woulda.envs.arms import Alternative
 from woulda.envs.roles import Roles
@@ -11,7 +13,7 @@ from woulda.scm_core.base import BEFORE_DO, bind_equation, by_position
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.over_time import step_graph
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, current
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant, current, lookup, variable
 from woulda.scm_core.language.labels import is_text, position, positions
 from woulda.scm_core.model import SCM
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
@@ -66,14 +68,30 @@ def graph_with(scm: SCM, alternatives: Mapping[str, Sequence[Mechanism]]) -> Gra
     return step_graph(step, {name: expr.names for name, expr in scm.start.equations.items()}, set(scm.observed))
 
 
-def switched(name: str, equations: Sequence[Expr], choice: Expr, probe: Mapping[str, Array]) -> Expr:
-    """One expression that follows the equation with the number `choice`. The first is the target's own.
+def switched(name: str, equations: Sequence[Expr], choice: Expr, probe: Mapping[str, Array]) -> dict[str, Expr]:
+    """A target's equation, which follows the one with the number `choice`. The first is its own.
+
+    If any is a shift, which reads the target, the others make the variable `V@unshifted`, for the shifts to read.
+    """
+    is_shift = np.array([name in each.names for each in equations])
+    if not is_shift.any():
+        return {name: _joined(equations, choice, probe)}
+    before = variable(f"{name}@unshifted")
+    plain = [each for each in equations if name not in each.names]
+    shifts = [before, *(each.substitute({name: before}) for each in equations if name in each.names)]
+    return {
+        before.value: _joined(plain, lookup((np.cumsum(~is_shift) - 1) * ~is_shift, choice), probe),
+        name: _joined(shifts, lookup(np.cumsum(is_shift) * is_shift, choice), {**probe, before.value: probe[name]}),
+    }
+
+
+def _joined(equations: Sequence[Expr], choice: Expr, probe: Mapping[str, Array]) -> Expr:
+    """One expression that follows the equation with the number `choice`.
 
     Draws of one law at one site become one draw, whose parameters follow the choice. So each arm meets the noise that
     it would under `SCM.do`. A draw of another law than the site's first gets a site of its own.
     """
     evaluator = Evaluator(probe, PROBE_ROWS, probe_noise, lenient=True)
-    equations = [each.substitute({name: equations[0]}) for each in equations]
 
     def kind(draw: Expr) -> tuple[object, ...]:
         return draw.value, draw.op, *(evaluator.unchecked(arg).shape[1:] for arg in draw.args)
@@ -106,20 +124,26 @@ def switched(name: str, equations: Sequence[Expr], choice: Expr, probe: Mapping[
 
 
 def _chosen(cases: Mapping[int, Expr], choice: Expr) -> Expr:
-    """The case with the number `choice`, or else the first. A draw that every case adds is added once, outside."""
+    """The case with the number `choice`, or else any.
+
+    A draw that cases add, or compare with a threshold, is written once. Closed forms and replay can then still find it.
+    """
     first, *others = cases.values()
     if all(_is_same(first, other) for other in others):
         return first
+    if first.op in ("<", "<=", ">", ">=") and all(other.op == first.op for other in others):
+        return first.over(*(_chosen({n: case.args[at] for n, case in cases.items()}, choice) for at in range(2)))
     for term in first.args if first.op == "+" else ():
         if term.sites and all(other.op == "+" and other.args.count(term) == 1 for other in cases.values()):
             return Expr("+", (_chosen({n: _without(term, case) for n, case in cases.items()}, choice), term))
-    for number, case in list(cases.items())[1:]:
-        first = Expr("if", (Expr("==", (choice, constant(number))), case, first))
-    return first
+    odd = min(reversed(list(cases)), key=lambda number: (bool(cases[number].sites), bool(cases[number].names)))
+    rest = _chosen({number: case for number, case in cases.items() if number != odd}, choice)
+    return Expr("if", (Expr("==", (choice, constant(odd))), cases[odd], rest))
 
 
 def _is_same(one: Expr, other: Expr) -> bool:
-    return one is other or (one.op == other.op == "constant" and one.value.tolist() == other.value.tolist())
+    is_leaf = one.op == other.op and one.op in ("constant", "name")
+    return one is other or (is_leaf and np.array_equal(one.value, other.value))
 
 
 def _without(term: Expr, total: Expr) -> Expr:
