@@ -21,11 +21,11 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_STORED_NUMBERS
 from woulda.envs import catalogue_index
 from woulda.envs.arms import Arms
-from woulda.envs.observations import Observations, unbounded_box
+from woulda.envs.observations import InformationSets, Observations, rows_by_stage, unbounded_box
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.assembly import assemble
 from woulda.envs.simulator.base import Options
-from woulda.envs.simulator.compiled import CompiledSimulator
+from woulda.envs.simulator.compiled import LAST, NOW, CompiledSimulator
 from woulda.errors import WouldaError, suggest, whole
 from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import previous
@@ -54,7 +54,7 @@ class Encoding:
         self._indices = observations.count * self.intents
         self._width = observations.count or observations.width
         if intent:
-            self._width += len(arms) or 1
+            self._width += len(arms) or len(arms.stages) or 1
 
     def space(self) -> spaces.Space[Any]:
         """The Gymnasium space."""
@@ -110,10 +110,12 @@ class View:
         self.intent = intent
         self.render_mode = render_mode
         self.shows_natural = problem.roles.intent
+        self.in_turn = len(problem.decisions) > 1  # Feedback then comes only with an episode's last step.
+        self.shows_mask = problem.intervened.has_mask
         self.encode = Encoding(problem.observations, problem.arms, intent)
         self.observation_space = self.encode.space()
         self.action_space = problem.arms.space()
-        self._drawn = _drawn_variables(problem) if render_mode else ()
+        self._drawn = _drawn_variables(problem) if render_mode and not self.in_turn else ()
         recorded = (*self._drawn, *problem.scm.carried) if render_mode else ()
         self._options = Options(record=recorded, time_limit=self.time_limit)
         self._cycle = problem.drift_cycle or 1
@@ -143,24 +145,68 @@ class View:
             self.simulator = self.problem.simulate(runs, 0, self._options._replace(episode=episodes))
             self.seeded = True
 
+    def action_masks(self) -> Array:
+        """Which actions each copy may take next, as `[copy, action]`."""
+        if not self.seeded:
+            raise gymnasium.error.ResetNeeded("Call reset before action_masks.")
+        if not len(self.problem.arms):
+            raise WouldaError(
+                f"{self.problem.name!r} has continuous actions, which no mask lists. Play it without one."
+            )
+        mask = self.simulator.mask_at(NOW)
+        return np.ones((self.copies, len(self.problem.arms)), bool) if mask is None else mask
+
+    def shown_mask(self, obs: Array) -> Array:
+        """The `info["action_mask"]` of the simulator's observations, as `Discrete.sample` takes it."""
+        return self.problem.intervened.mask(obs).view(np.int8)
+
+    def checked(self, actions: object, ignored: Array | None = None) -> Array:
+        """An action for each copy, if they are valid and, unless the copy is `ignored`, allowed."""
+        checked = self.problem.arms.check(actions, self.copies)
+        if self.problem.masked:
+            mask = self.action_masks()
+            try:
+                self.simulator.require_allowed(checked, mask if ignored is None else mask | ignored[:, None])
+            except WouldaError as error:
+                raise WouldaError(f'{error} Choose within info["action_mask"] or action_masks().') from None
+        return checked
+
     def frames(self, ended: Array | bool = False) -> list[Any]:
         """A picture or a text for each copy: as it is before its next action or, if `ended`, as its episode left it."""
         if not self.seeded:
             raise gymnasium.error.ResetNeeded("Call reset before render.")
         hooks = self.problem.hooks
-        seen = self.problem.roles.observe
+        rows = self._views(ended) if self.in_turn else self._known(ended)
+        draw = hooks.picture if self.render_mode == "rgb_array" else hooks.text
+        if draw:
+            return [draw(row) for row in rows]
+        seen = dict.fromkeys(name for decision in self.problem.decisions for name in decision.sees)
+        texts = [", ".join(f"{name} = {row[name]}" for name in seen if name in row) for row in rows]
+        return [text or "(nothing is observed)" for text in texts]
+
+    def _views(self, ended: Array | bool) -> list[dict[str, Any]]:
+        """What each copy's present decision sees, or its last if it has `ended`."""
+        observations = self.problem.observations
+        assert isinstance(observations, InformationSets)
+        obs = self.simulator.obs
+        over = np.broadcast_to(ended, self.copies)
+        obs[over] = self.simulator.shown[LAST][0][over]
+        views: list[dict[str, Any]] = [{} for _ in obs]
+        for stage, copies in rows_by_stage(observations.stage_of(obs)):
+            for name, values in observations.stages[stage].decode(observations.own(stage, obs[copies])).items():
+                for copy, value in zip(copies, values, strict=True):
+                    views[copy][name] = value
+        return views
+
+    def _known(self, ended: Array | bool) -> list[dict[str, Any]]:
+        """Each copy's variables before its next action, or as its episode left them."""
         values = {name: self.simulator.peek(name) for name in self._drawn}
         last = {}
         if np.any(ended):
             last = dict(self.simulator.recorded)
             last |= {previous(name): last[name] for name in self.problem.scm.carried}
         sources = [last if over else values for over in np.broadcast_to(ended, self.copies)]
-        rows = [{name: source[name][copy] for name in values} for copy, source in enumerate(sources)]
-        draw = hooks.picture if self.render_mode == "rgb_array" else hooks.text
-        if draw:
-            return [draw(row) for row in rows]
-        texts = [", ".join(f"{name} = {row[name]}" for name in seen if name in row) for row in rows]
-        return [text or "(nothing is observed)" for text in texts]
+        return [{name: source[name][copy] for name in values} for copy, source in enumerate(sources)]
 
 
 class ShowsLimit:
