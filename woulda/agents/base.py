@@ -111,6 +111,15 @@ class BaseAgent(ABC):
         """Whether its recommendations may depend on the step, even where the best actions do not."""
         return "t" in self.briefing.state
 
+    @property
+    def conclusions(self) -> list[str]:
+        """What it has concluded so far, in any of its runs."""
+        return sorted(sentence for sentence, runs in self.conclude().items() if runs.any())
+
+    def conclude(self) -> Mapping[str, Array]:
+        """Sentences that a user should read, such as an assumption that failed, and whether each holds in each run."""
+        return {}
+
     def why_not_judged(self) -> str:
         """Why its recommendations cannot be judged, or nothing if they can."""
         return ""

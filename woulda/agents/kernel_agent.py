@@ -1,7 +1,7 @@
 """Agents whose choosing and learning are kernels. On a tabulated problem, a whole experiment is then one loop."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -80,7 +80,7 @@ class KernelAgent(CheckedAgent):
 
     `guess` is plain NumPy, and scores every arm. Its arguments are `[question, run]`. `candidates` is the number
     of arms that the kernels score, where that is not all of them. `pick_best`, `explore` and `recommend` keep to the
-    allowed arms by themselves.
+    allowed arms by themselves. `conclude` stands in for the method of that name.
     """
 
     answers_at_once = True
@@ -94,6 +94,7 @@ class KernelAgent(CheckedAgent):
         learn: Callable[[Any, Turn], None],
         guess: Callable[[Array, Array], Array],
         candidates: int | None = None,
+        conclude: Callable[[], Mapping[str, Array]] = dict,
     ) -> None:
         require_finite(briefing)
         super().__init__(briefing)
@@ -103,8 +104,12 @@ class KernelAgent(CheckedAgent):
         self.learn = learn
         self.guess = guess
         self.turn = Turn.of(briefing, rng, candidates or len(briefing.arms))
+        self._conclude = conclude
         self._feedback_values = briefing.finite_feedback
         self._has_chosen = False  # at the present `turn.clock`
+
+    def conclude(self) -> Mapping[str, Array]:
+        return self._conclude()
 
     def prepare(self) -> int:
         """Do any work that kernels cannot. Returns how many steps they may then play, and learn what is due."""

@@ -1,7 +1,8 @@
 """Playing runs a batch at a time, or one of them again with a row for each step."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -30,7 +31,8 @@ class Scores:
     """Each metric at the end of each run (`finals`), and for some also at each of the `checkpoints` (`curves`).
 
     Where a metric rests on estimated means, `errors` holds the standard error that they leave in it, as
-    `[run, checkpoint]`. `absent` says why a metric that such a problem could have is missing.
+    `[run, checkpoint]`. `absent` says why a metric that such a problem could have is missing. `concluded` counts
+    the runs in which the agent came to each conclusion.
     """
 
     checkpoints: Array
@@ -38,6 +40,7 @@ class Scores:
     curves: dict[str, Array]
     errors: dict[str, Array]
     absent: dict[str, str]
+    concluded: Counter[str] = field(default_factory=Counter)
 
 
 def check(setting: Setting) -> None:
@@ -65,6 +68,7 @@ def play(setting: Setting, runs: range, progress: Callable[[int], None] | None =
         curves=joined([batch.curves for batch in batches]),
         errors=joined([batch.errors for batch in batches]),
         absent=absent,
+        concluded=sum((batch.concluded for batch in batches), Counter()),
     )
 
 
@@ -89,7 +93,8 @@ def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] |
     model_steps = match.player.agent.model_steps
     if model_steps is not None:
         finals["model_steps"] = np.zeros(len(runs)) + model_steps
-    return Scores(checkpoints, finals, curves, errors, absent)
+    concluded = Counter({sentence: int(holds.sum()) for sentence, holds in match.player.agent.conclude().items()})
+    return Scores(checkpoints, finals, curves, errors, absent, +concluded)
 
 
 def _batch_size(setting: Setting) -> int:

@@ -7,8 +7,9 @@ this is what makes a curve the same to the last bit however the runs were cut in
 
 import functools
 import io
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from woulda.experiments.play import Scores
 
 _ABSENT = "absent:"  # starts the keys of a file's metadata that hold reasons
+_CONCLUDED = "concluded:"  # and of those that count the runs with a conclusion
 
 
 class RunMoments(NamedTuple):
@@ -65,7 +67,7 @@ class Block:
     """`finals` maps a metric to one value a run, and `curves` to its moments at the `checkpoints`.
 
     `errors` sums, over runs, the standard error that estimated means leave in a metric at each checkpoint. `absent`
-    says why a metric is missing.
+    says why a metric is missing. `concluded` counts the runs in which the agent came to each conclusion.
     """
 
     runs: range
@@ -74,13 +76,15 @@ class Block:
     curves: dict[str, RunMoments]
     errors: dict[str, Array]
     absent: dict[str, str]
+    concluded: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, scores: "Scores", runs: range) -> "Block":
         """Reduce the curves of some runs."""
         curves = {name: RunMoments.of(rows) for name, rows in scores.curves.items()}
         errors = {name: RunMoments.of(rows).total for name, rows in scores.errors.items()}
-        return cls(runs, np.asarray(scores.checkpoints), dict(scores.finals), curves, errors, scores.absent)
+        checkpoints = np.asarray(scores.checkpoints)
+        return cls(runs, checkpoints, dict(scores.finals), curves, errors, scores.absent, scores.concluded)
 
     def curve(self, metric: str) -> tuple[Array, Array]:
         """The mean and its standard error at each checkpoint. One run gives no error, which is NaN."""
@@ -102,7 +106,8 @@ class Block:
         }
         curves = {name: own.merged(later.curves[name]) for name, own in self.curves.items() if name not in absent}
         errors = {name: self._error_sum(name) + later._error_sum(name) for name in self.errors | later.errors}
-        return Block(range(self.runs.start, later.runs.stop), self.checkpoints, finals, curves, errors, absent)
+        runs = range(self.runs.start, later.runs.stop)
+        return Block(runs, self.checkpoints, finals, curves, errors, absent, self.concluded + later.concluded)
 
     def to_parquet(self) -> bytes:
         """A table of fixed-size lists, with a row for each metric. docs/folders.md describes its columns."""
@@ -124,6 +129,7 @@ class Block:
         if self.errors:
             columns["sum_of_errors"] = np.array([self._error_sum(name) for name in self.finals])
         reasons = {f"{_ABSENT}{name}": reason for name, reason in self.absent.items()}
+        reasons |= {f"{_CONCLUDED}{sentence}": str(count) for sentence, count in sorted(self.concluded.items())}
         file = io.BytesIO()
         pl.DataFrame(columns).write_parquet(file, compression="lz4", statistics=False, metadata=reasons)
         return file.getvalue()
@@ -152,7 +158,8 @@ class Block:
             errors = dict(zip(metrics, table["sum_of_errors"].to_numpy(), strict=True))
         metadata = pl.read_parquet_metadata(content)
         absent = {key.removeprefix(_ABSENT): reason for key, reason in metadata.items() if key.startswith(_ABSENT)}
-        return cls(runs, table["step"].to_numpy()[0], finals, curves, errors, absent)
+        concluded = {key.removeprefix(_CONCLUDED): int(n) for key, n in metadata.items() if key.startswith(_CONCLUDED)}
+        return cls(runs, table["step"].to_numpy()[0], finals, curves, errors, absent, Counter(concluded))
 
     def _error_sum(self, metric: str) -> Array:
         return self.errors.get(metric, np.zeros(len(self.checkpoints)))

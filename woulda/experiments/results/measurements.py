@@ -23,7 +23,8 @@ _log = logging.getLogger("woulda")
 class CellSummary:
     """How many `runs` a cell has finished, and each metric's mean and standard error.
 
-    The `errors` include the `shared_errors`, which estimated means leave in all runs alike. `absent` is a block's.
+    The `errors` include the `shared_errors`, which estimated means leave in all runs alike. `absent` and `concluded`
+    are a block's.
     """
 
     runs: int
@@ -31,13 +32,14 @@ class CellSummary:
     errors: dict[str, float]
     shared_errors: dict[str, float]
     absent: dict[str, str]
+    concluded: dict[str, int]
 
     @classmethod
     def of(cls, block: Block) -> "CellSummary":
         means = {name: float(values.mean()) for name, values in block.finals.items()}
         shared = {name: float(block.shared_error(name)[-1]) for name in block.finals}
         errors = {name: math.hypot(stderr(values), shared[name]) for name, values in block.finals.items()}
-        return cls(len(block.runs), means, errors, shared, block.absent)
+        return cls(len(block.runs), means, errors, shared, block.absent, block.concluded)
 
 
 class Measurements:

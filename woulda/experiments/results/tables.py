@@ -15,6 +15,7 @@ from woulda.experiments.results.measurements import Measurements
 
 _ALSO_SHOWN = ("reward", "final_return", "success_rate")
 _PROMPT = {"delay": 0, "batch": 1}
+_CONCLUSIONS_SHOWN = 3  # for each cell
 
 
 def summary(measured: Measurements) -> pl.DataFrame:
@@ -122,7 +123,7 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
 
 
 def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
-    """What a reader of the readable table must know: why it lacks a metric, and what was late or fitted."""
+    """What a reader of the readable table must know: what it lacks, what was late or fitted, and what agents found."""
     notes = _absences(measured, cells) + _lateness(cells or list(measured.summaries))
     for problem, own in grouped(cells or list(measured.summaries), "problem").items():
         facts = measured.manifest.problems[own[0].recipe.problem_hash]
@@ -132,6 +133,20 @@ def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[s
                 f"{problem!r} is a model fitted to {facts.fitted_rows:,} rows{error}. Rewards and regret are those in "
                 "that model, and their ± is only that of the simulation."
             )
+    return notes + _conclusions(measured, cells or list(measured.summaries))
+
+
+def _conclusions(measured: Measurements, cells: list[Cell]) -> list[str]:
+    """The commonest conclusions of each cell's agent, with the share of runs that came to them."""
+    notes = []
+    for cell in cells:
+        own = measured.summaries[cell]
+        ranked = sorted(own.concluded.items(), key=lambda item: (-item[1], item[0]))
+        notes += [
+            f"{cell.title}, in {count:,} of {own.runs:,} runs: {text}" for text, count in ranked[:_CONCLUSIONS_SHOWN]
+        ]
+        if len(ranked) > _CONCLUSIONS_SHOWN:
+            notes[-1] += f" Conclusions left out, none more common: {len(ranked) - _CONCLUSIONS_SHOWN}."
     return notes
 
 

@@ -28,12 +28,14 @@ class TrainedAgent(Protocol):
 
     Attributes:
         briefing: What it was told.
+        conclusions: What it has concluded, in sentences, such as that the graph lacks an edge.
         means: Of a count-based agent: each arm's mean reward, as `[run, context, arm]`.
         plays: Of a count-based agent: how often each arm was played, likewise.
         model: Of a deep agent: the Stable-Baselines3 algorithm.
     """
 
     briefing: Briefing
+    conclusions: list[str]
     means: Array
     plays: Array
     model: "BaseAlgorithm"
