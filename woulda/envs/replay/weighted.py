@@ -28,6 +28,7 @@ from woulda.scm_core.inversion.proposal import DefensiveProposal
 from woulda.scm_core.inversion.weighting import LikelihoodWeights, NoiseInversion, Unsolved
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr, Site, constant, previous, variable
+from woulda.scm_core.language.families import COUNTS, FAMILIES
 from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import AddressedNoise, Law
 from woulda.scm_core.system import PROBE_ROWS, System
@@ -431,13 +432,13 @@ def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Par
     """Solve an array that is one draw, as if each item were a row of its own."""
     draw = system.equations[name]
     seen = values[name]
-    if draw.op not in ("normal", "uniform", "bernoulli") or not set(draw.names) <= set(values):
+    if draw.op not in ("normal", "uniform", "bernoulli", *FAMILIES) or not set(draw.names) <= set(values):
         raise WouldaError(
             f"Replay cannot solve the array {name} for its noise. Make it one draw whose parameters were observed, or "
             "give the problem a posterior of its own."
         )
     evaluator = Evaluator(values, draws.rows, draws)
-    law: Law = "normal" if draw.op == "normal" else "uniform"
+    law: Law = FAMILIES[draw.op].noise if draw.op in FAMILIES else "normal" if draw.op == "normal" else "uniform"
     given = (np.moveaxis(evaluator.result(arg), 0, -1) for arg in draw.args)  # The batch goes last, to broadcast.
     items = np.moveaxis(seen, 0, -1)
     rows = {str(place): np.broadcast_to(each, items.shape).ravel() for place, each in enumerate(given)}
@@ -445,7 +446,7 @@ def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Par
     prior = draws(draw.value.name, law, seen.shape[1:])
     single.rows = items.size
     single.drawn = {_SITE: np.moveaxis(prior, 0, -1).ravel()}
-    found = _item_inversion(draw.op).weigh({**rows, _ITEM: items.ravel()}, single, draws.particles)
+    found = _item_inversion(draw.op, len(draw.args)).weigh({**rows, _ITEM: items.ravel()}, single, draws.particles)
     draws.drawn[draw.value.name] = np.moveaxis(single.drawn[_SITE].reshape(items.shape), -1, 0)
     links = draws.rows // draws.particles
     unsolved = [Unsolved(name, cause, which.reshape(-1, links).sum(axis=0) > 0) for _, cause, which in found.unsolved]
@@ -455,9 +456,8 @@ def _weigh_list(system: System, name: str, values: dict[str, Array], draws: _Par
 
 
 @functools.cache
-def _item_inversion(op: str) -> NoiseInversion:
-    """For one draw, whose parameters are the inputs "0" and "1"."""
-    probe = {"0": np.zeros(PROBE_ROWS), "1": np.ones(PROBE_ROWS)}
-    parameters = ["0"] if op == "bernoulli" else ["0", "1"]
-    system = System({_ITEM: Expr(op, tuple(map(variable, parameters)), Site(_SITE))}, {})
-    return NoiseInversion(Scope(system, probe, [_ITEM], [_ITEM] if op == "bernoulli" else []), [_ITEM])
+def _item_inversion(op: str, parameters: int) -> NoiseInversion:
+    """For one draw, whose parameters are the inputs "0", "1" and so on."""
+    probe = {str(place): np.full(PROBE_ROWS, 1.0 if op in FAMILIES else float(place)) for place in range(parameters)}
+    system = System({_ITEM: Expr(op, tuple(map(variable, probe)), Site(_SITE))}, {})
+    return NoiseInversion(Scope(system, probe, [_ITEM], [_ITEM] if op in ("bernoulli", *COUNTS) else []), [_ITEM])

@@ -18,9 +18,12 @@ from woulda.scm_core.language.expression import (
     DISTRIBUTIONS,
     TABLE_LEVELS,
     Expr,
+    constant,
     previous,
     variable,
+    written_out,
 )
+from woulda.scm_core.language.families import COUNTS
 from woulda.scm_core.language.labels import check_labels, is_text, positions, written_labels
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 from woulda.scm_core.walks import reach
@@ -29,6 +32,7 @@ _SPLIT_CELLS = 4096  # A wider expression is cut at its operators into smaller t
 _WORKING_A_CELL = 32  # numbers, while a table is filled in
 _KEPT_A_CELL = 2
 _MOST_ROUNDS = 200  # Values that still grow after so many steps are taken to grow for ever.
+_MOST_TRIALS = 1000  # of a binomial draw that is a finite variable
 MEAN = "@mean"  # ends the name of a variable that is only averaged, so that its values may be many, and repeat
 
 Kind = Literal["input", "table", "bernoulli", "categorical", "gumbel_max", "opaque"]
@@ -62,7 +66,8 @@ class Network:
 
     Each draw is a node of its own, so that every other node is a function of its parents. `inputs` lists the values of
     the finite inputs, and `probe` holds example rows of every variable (see `System.probe`). While the inputs are
-    still `growing`, a label that is not among a variable's values is no fault.
+    still `growing`, a label that is not among a variable's values is no fault. With `all_counts`, Poisson and large
+    binomial draws get tables too, which end where the probabilities that are left are under 1e-300.
 
     >>> from woulda import SCM
     >>> node = SCM(equations={"A": "bernoulli(0.25)", "B": "3 * A"}).network.nodes["B"]
@@ -71,13 +76,19 @@ class Network:
     """
 
     def __init__(
-        self, system: System, inputs: Mapping[str, Array], probe: Mapping[str, Array], growing: bool = False
+        self,
+        system: System,
+        inputs: Mapping[str, Array],
+        probe: Mapping[str, Array],
+        growing: bool = False,
+        all_counts: bool = False,
     ) -> None:
         self.nodes = {name: Node("input", values) for name, values in inputs.items()}
         self.values = dict(inputs)  # of the system's own finite names, without the parts
         self._probe = probe
         self._room = MAX_TABLE_NUMBERS // _KEPT_A_CELL  # for the cells of all tables
         self._growing = growing
+        self._all_counts = all_counts
         self._owner = ""  # the variable that is being added
         for name, expr in system.equations.items():
             with blame(name):
@@ -118,8 +129,8 @@ class Network:
         self._owner = name
         self._draws: dict[str, Expr | None] = {}
         reduced = self._reduce(expr) if self._probe[name].ndim == 1 else None
-        if reduced and reduced.op == "name" and expr.op in DISCRETE and declared is None:  # It is just its draw.
-            node: Node | None = self.nodes.pop(reduced.value)
+        if reduced and reduced.op == "name" and expr.op in (*DISCRETE, *COUNTS) and declared is None:
+            node: Node | None = self.nodes.pop(reduced.value)  # It is just its draw.
         else:
             node = self._tabulate(reduced, declared, name.endswith(MEAN)) if reduced else None
         if node is None and declared is not None:
@@ -138,8 +149,11 @@ class Network:
             return expr if expr.op == "constant" or expr.value in self.nodes else None
         if expr.op in DISTRIBUTIONS:
             if expr.value.name not in self._draws:  # `a < draw < b` holds one draw twice.
-                self._draws[expr.value.name] = self._add_draw(expr) if expr.op in DISCRETE else None
+                add = self._add_count if expr.op in COUNTS else self._add_draw
+                self._draws[expr.value.name] = add(expr) if expr.op in (*DISCRETE, *COUNTS) else None
             return self._draws[expr.value.name]
+        if expr.op == "dot" and not self._shape(expr):
+            expr = written_out(expr)
         if not self._growing:
             check_labels(expr, self.values)
         args = [arg for arg in map(self._reduce, expr.args) if arg]
@@ -148,6 +162,8 @@ class Network:
             return self._add_part(Node("opaque", expr.value))
         if reduced is None and expr.op in (*COMPARISONS, "not") and not self._shape(expr):
             return self._add_part(Node("opaque", np.arange(2)))
+        if reduced is None and expr.op == "argmax":
+            return self._add_part(Node("opaque", np.arange(self._shape(expr.args[0])[0])))
         return reduced
 
     def _narrowed(self, expr: Expr, args: list[Expr]) -> Expr | None:
@@ -195,6 +211,32 @@ class Network:
         table = np.broadcast_to(table, (evaluator.rows, len(values))).reshape(*sizes, len(values))
         part = self._add_part(Node(draw.op, values, p.names, table, draw.value.name))  # type: ignore[arg-type]
         return self._guarded(part, p.names, evaluator.faulty.reshape(sizes), tuple(evaluator.faults))
+
+    @np.errstate(all="ignore")
+    def _add_count(self, draw: Expr) -> Expr | None:
+        """A count is a `categorical` draw, since both invert the distribution function."""
+        if (draw.op == "poisson" and not self._all_counts) or self._shape(draw):
+            return None
+        family = COUNTS[draw.op]
+        args = [self._reduce(arg) for arg in draw.args]
+        given = draw.over(*(arg or constant(0.5) for arg in args))
+        evaluator = self._grid(given, 1) if args[0] else None
+        if evaluator is None:
+            return None
+        shapes = [each[:, None] for each in evaluator.arguments(given)]
+        most = family.largest(*shapes).max() if self._all_counts else shapes[0].max()
+        if not (fits_in_table(most) if self._all_counts else most <= _MOST_TRIALS):
+            return None
+        values = np.arange(int(most) + 1)
+        if not all(args) or not self._grid(given, len(values)):
+            return None if most > _MOST_TRIALS or draw.op == "poisson" else self._add_part(Node("opaque", values))
+        table = family.between(values, values, *shapes)
+        if draw.op == "poisson":  # `largest` is a loose bound.
+            values = values[: np.flatnonzero(table.any(axis=0))[-1] + 1]
+        sizes = self.sizes(given.names)
+        table = np.broadcast_to(table[:, : len(values)], (evaluator.rows, len(values))).reshape(*sizes, len(values))
+        part = self._add_part(Node("categorical", values, given.names, table, draw.value.name))
+        return self._guarded(part, given.names, evaluator.faulty.reshape(sizes), tuple(evaluator.faults))
 
     def _guarded(self, part: Expr, parents: tuple[str, ...], faulty: Array, faults: tuple[str, ...]) -> Expr:
         """A part's faults count only in the branch that reads it, so they travel up to the variable's own table."""

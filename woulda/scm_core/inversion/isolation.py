@@ -11,7 +11,9 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.scm_core.inversion.roots import INVERSES, SUPPORT, Point, UnsolvableError, abducted_place, smooth_places
-from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable
+from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable, written_out
+from woulda.scm_core.language.families import CONTINUOUS, COUNTS, SPREAD
+from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import Law
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 from woulda.scm_core.walks import reach
@@ -21,10 +23,12 @@ _DEEPEST = 60  # operations and variables, between an observed value and a draw 
 _MOST_DRAWS = 32  # that one observed value is solved for
 _MOST_PARTS = 2000  # of a written-out equation, that read those draws
 _MOST_BRANCHES = 16  # of a list or a chain of operators that is taken apart
-_LAWS: dict[str, Law] = {"normal": "normal", "uniform": "uniform"}
-_ONE_TO_ONE = frozenset(["+", "*", "/", *INVERSES])  # in each argument
-_ARITHMETIC = ("+", "*", "/", "//", "%", "**", "^", "abs", "clip", "listed", "python", *INVERSES)
-_NEVER_FLAT = ("name", "constant", "+", "*", "/", "**", "abs", "sin", "cos", "normal", "uniform", *INVERSES)
+_LAWS: dict[str, Law] = {"normal": "normal", "uniform": "uniform"} | dict.fromkeys(CONTINUOUS, "normal")
+_ON_LISTS = ("index", "and", "or", "sum", "dot")  # that are left after `_simplified`
+_ONE_TO_ONE = frozenset(["+", "*", "/", "quantile", *INVERSES])  # in each argument
+_ARITHMETIC = ("+", "*", "/", "//", "%", "**", "^", "abs", "clip", "floor", "round", "listed", "python", *INVERSES)
+_NEVER_FLAT = ("name", "constant", "+", "*", "/", "**", "abs", "sin", "cos", *_LAWS, *INVERSES)
+_MONOTONE = ("+", "*", "neg", "min", "max", "clip", "floor", "round")  # in each argument
 
 
 class Scope(NamedTuple):
@@ -214,7 +218,13 @@ class Isolation:
         def has_parents(arg: Expr) -> bool:
             return any(self.scope.is_hidden(name) and self.scope.system.equations[name].names for name in arg.names)
 
-        return sorted(places, key=lambda at: (has_parents(expr.args[at]), expr.args[at].op not in DISTRIBUTIONS, -at))
+        def rank(place: int) -> tuple[bool, bool, bool, int]:
+            arg = expr.args[place]
+            own = self.scope.system.equations.get(arg.value, arg) if arg.op == "name" else arg
+            has_poles = own.op in ("gamma", "beta")  # Weights from such a density can have no variance.
+            return has_parents(arg), has_poles, arg.op not in DISTRIBUTIONS, -place
+
+        return sorted(places, key=rank)
 
     def _cover(self, expr: Expr, depth: int, blocked: Container[str], seen: dict[str, _Cover]) -> _Cover:
         """The draws to solve a single number for. `seen` keeps those of each variable."""
@@ -235,7 +245,7 @@ class Isolation:
         places = smooth_places(expr)
         if not places:
             return _FLAT
-        if depth <= 0 or expr.op in ("index", "and", "or") or (expr.op in ("min", "max") and len(places) == 1):
+        if depth <= 0 or expr.op in _ON_LISTS or (expr.op in ("min", "max") and len(places) == 1):
             is_given = not expr.sites and not any(map(self.scope.is_hidden, expr.names))
             return own._replace(complete=is_given)
         parts = []
@@ -260,17 +270,24 @@ class Isolation:
         site = draw.value.name
         if site in blocked or site in self._avoided:
             return _BLOCKED
-        return _Cover((site,), always_moves=self.reads[site] == 1 and self._is_never_zero(_scale(draw)), complete=True)
+        always_moves = self.reads[site] == 1 and all(map(self._is_never_zero, _spreads(draw)))
+        return _Cover((site,), always_moves, complete=True)
 
     def _taken_apart(self, sites: Collection[str], expr: Expr) -> Expr:
-        """`expr` in a form that `Point` can solve. A continuous draw is its location plus its scale times its site."""
+        """`expr` in a form that `Point` can solve. A continuous draw becomes a function of its site."""
         is_chosen = expr.op in _LAWS and expr.value.name in sites
-        if expr.op in ("index", *_LAWS) and not is_chosen and self._examples(expr, {}).value(expr).ndim > 1:
+        if expr.op in ("index", "dot", *_LAWS) and not is_chosen and self._examples(expr, {}).value(expr).ndim > 1:
             return expr
         if expr.op not in _LAWS:
             return _simplified(expr)
         self._laws[expr.value.name] = _LAWS[expr.op]
-        return Expr("+", (expr.args[0], Expr("*", (_scale(expr), variable(expr.value.name)))))
+        value = variable(expr.value.name)
+        if expr.op not in CONTINUOUS:
+            return Expr("+", (expr.args[0], Expr("*", (*_spreads(expr), value))))
+        location, scale, shapes = CONTINUOUS[expr.op].parts(expr.args)
+        value = Expr("quantile", (value, *shapes), expr.op)
+        value = Expr("*", (scale, value)) if scale else value
+        return Expr("+", (location, value)) if location else value
 
     def _always_matters(self, function: Expr, place: int) -> bool:
         """Whether a Python equation's slope in one parent seems to keep its sign."""
@@ -332,12 +349,14 @@ class Isolation:
         followed = set()
         while waiting:
             part, depth = waiting.pop()
-            if part.op in DISCRETE and self._is_own_draw(part, tests, blocked):
+            if part.op in (*DISCRETE, *COUNTS) and self._is_own_draw(part, tests, blocked):
+                site = part.value.name
                 try:
-                    site = part.value.name
-                    return Branch(tests, self._written(expr, [site], partial(_as_name, part)), part)
+                    written = self._written(expr, [site], partial(_as_name, part))
                 except _TooLongError:
                     continue
+                if part.op in DISCRETE or (_is_monotone(written, site) and self._examples(part, {}).value(part).ndim == 1):
+                    return Branch(tests, written, part)
             if part.op == "name" and depth > 0 and self._is_free(part.value, blocked) and part.value not in followed:
                 followed.add(part.value)
                 waiting.append((self.scope.system.equations[part.value], depth - 1))
@@ -396,14 +415,34 @@ def _as_name(draw: Expr, expr: Expr) -> Expr:
     return variable(draw.value.name) if expr is draw else expr
 
 
-def _scale(draw: Expr) -> Expr:
+def _spreads(draw: Expr) -> list[Expr]:
+    """What makes a continuous draw a constant, where it is 0."""
+    if draw.op in CONTINUOUS:
+        domains = CONTINUOUS[draw.op].parameters.values()
+        return [arg for arg, domain in zip(draw.args, domains, strict=True) if domain is SPREAD]
     first, second = draw.args
-    return second if draw.op == "normal" else Expr("+", (second, Expr("neg", (first,))))
+    return [second if draw.op == "normal" else Expr("+", (second, Expr("neg", (first,))))]
+
+
+def _is_monotone(expr: Expr, site: str) -> bool:
+    """Whether in each row a number only rises with a site, or only falls."""
+    places = [place for place, arg in enumerate(expr.args) if site in arg.names]
+    if not places:
+        return True
+    if expr.op == "if":
+        is_monotone = 0 not in places
+    elif expr.op == "listed":
+        is_monotone = not is_text(expr.value)
+    else:
+        is_monotone = places == [0] if expr.op in ("/", "//") else len(places) == 1 and expr.op in _MONOTONE
+    return is_monotone and all(_is_monotone(expr.args[place], site) for place in places)
 
 
 def _simplified(expr: Expr) -> Expr:
     """The same single number, by operations that `Point` can take apart."""
     op, args = expr.op, expr.args
+    if op == "dot":
+        return written_out(expr)
     if op == "clip":
         return Expr("min", (Expr("max", args[:2]), args[2]))
     if op == "/" and len(args) > 2:

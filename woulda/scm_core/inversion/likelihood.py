@@ -12,7 +12,11 @@ from woulda.scm_core.inversion.isolation import Branch, ContinuousEquation
 from woulda.scm_core.inversion.posterior import matches, noise_given, outcome_probabilities, prior_noise
 from woulda.scm_core.inversion.roots import Point
 from woulda.scm_core.language.evaluator import Evaluator
+from woulda.scm_core.language.expression import Expr
+from woulda.scm_core.language.families import COUNTS
 from woulda.scm_core.language.labels import positions
+
+_MARGIN = 4e-15  # of a count's share of the uniform draw, within which rounding could give its neighbour
 
 
 class Solution(NamedTuple):
@@ -35,33 +39,85 @@ class _Root(NamedTuple):
 def solve_discrete(branches: Sequence[Branch], point: Point, seen: Array, uniform: Callable[[], Array]) -> Solution:
     """Sum the probabilities of a draw's outcomes that give the value `seen`, and choose among them by `uniform`."""
     found = Solution({}, np.zeros(point.rows), {})
-    rows = np.arange(point.rows)
     assert point.noise is not None
     for branch in branches:
         taken = functools.reduce(np.logical_and, map(point.value, branch.tests), np.ones(point.rows, bool))
         if branch.draw is None:
             found.log_weight[taken & ~matches(point.value(branch.expr), seen)] = -np.inf
             continue
-        draw = branch.draw
-        site = draw.value.name
-        p = outcome_probabilities(draw, Evaluator(point.values, point.rows, point.noise, lenient=True))
-        outcomes = np.arange(p.shape[-1])
-        p = np.broadcast_to(p, (point.rows, len(outcomes)))
-        alone = branch.expr.names == (site,) and not branch.expr.sites
-        results = Point({site: outcomes}, len(outcomes)).value(branch.expr) if alone else np.empty(0)
-        if len(np.unique(results)) == len(outcomes):
-            outcome = positions(results, seen)
-            probability = np.where(outcome >= 0, p[rows, outcome], 0)
+        site = branch.draw.value.name
+        if branch.draw.op in COUNTS:
+            prior, noise, probability, is_only = _solve_count(branch.draw, branch.expr, point, seen)
         else:
-            fits = [matches(point.at(site, np.full(point.rows, each)).value(branch.expr), seen) for each in outcomes]
-            outcome, probability = _choose(p.T * fits, uniform())
-        prior = prior_noise(point.noise, draw.op, site, len(outcomes))
-        noise = noise_given(draw.op, p, outcome, prior)
+            prior, noise, probability, is_only = _solve_outcome(branch.draw, branch.expr, point, seen, uniform)
         solved = taken & (probability > 0)
         found.noise[site] = np.where(solved, noise.T, found.noise.get(site, prior).T).T
-        found.pinned[site] = found.pinned.get(site, False) | (solved & (probability == p[rows, outcome]))
+        found.pinned[site] = found.pinned.get(site, False) | (solved & is_only)
         found.log_weight[:] += np.where(taken, np.log(probability), 0)
     return found
+
+
+class _Outcome(NamedTuple):
+    """A draw's noise before and after, the probability of the value seen, and where one outcome alone gives it."""
+
+    prior: Array
+    noise: Array
+    probability: Array
+    is_only: Array
+
+
+def _solve_outcome(draw: Expr, expr: Expr, point: Point, seen: Array, uniform: Callable[[], Array]) -> _Outcome:
+    """By trying each outcome."""
+    assert point.noise is not None
+    site = draw.value.name
+    rows = np.arange(point.rows)
+    p = outcome_probabilities(draw, Evaluator(point.values, point.rows, point.noise, lenient=True))
+    outcomes = np.arange(p.shape[-1])
+    p = np.broadcast_to(p, (point.rows, len(outcomes)))
+    alone = expr.names == (site,) and not expr.sites
+    results = Point({site: outcomes}, len(outcomes)).value(expr) if alone else np.empty(0)
+    if len(np.unique(results)) == len(outcomes):
+        outcome = positions(results, seen)
+        probability = np.where(outcome >= 0, p[rows, outcome], 0)
+    else:
+        fits = [matches(point.at(site, np.full(point.rows, each)).value(expr), seen) for each in outcomes]
+        outcome, probability = _choose(p.T * fits, uniform())
+    prior = prior_noise(point.noise, draw.op, site, len(outcomes))
+    return _Outcome(prior, noise_given(draw.op, p, outcome, prior), probability, probability == p[rows, outcome])
+
+
+def _solve_count(draw: Expr, expr: Expr, point: Point, seen: Array) -> _Outcome:
+    """`expr` is monotone in the count, so those that give the value are a range, which bisection finds."""
+    assert point.noise is not None
+    site = draw.value.name
+    family = COUNTS[draw.op]
+    shapes = Evaluator(point.values, point.rows, point.noise, lenient=True).arguments(draw)
+    expr = expr.rewrite(lambda part: part.args[0] if part.op == "listed" and site in part.names else part)
+    start = np.zeros(point.rows, np.int64)
+    end = start + family.largest(*shapes).astype(np.int64)
+
+    def value(count: Array) -> Array:
+        return point.at(site, count).value(expr)
+
+    def first_where(is_past: Callable[[Array], Array]) -> Array:
+        low, high = start, end + 1
+        while (low < high).any():
+            middle = (low + high) // 2
+            past = is_past(value(middle)) | (low == high)
+            low, high = np.where(past, low, middle + 1), np.where(past, middle, high)
+        return low
+
+    if expr.op == "name":
+        first = last = np.where(seen == np.floor(seen), seen, -1)
+    else:
+        sign = np.where(value(end) < value(start), -1, 1)
+        first = first_where(lambda found: matches(found, seen) | (sign * found > sign * seen))
+        last = first_where(lambda found: ~matches(found, seen) & (sign * found > sign * seen)) - 1
+    low, high = family.below(first - 1, *shapes), family.below(last, *shapes)
+    low, high = low * (1 + _MARGIN), high * (1 - _MARGIN)
+    prior = point.noise(site, "uniform", ())
+    probability = np.where(low < high, family.between(first, last, *shapes), 0)
+    return _Outcome(prior, low + (high - low) * prior, probability, first == last)
 
 
 def solve_continuous(

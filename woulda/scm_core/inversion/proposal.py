@@ -15,6 +15,7 @@ from woulda.scm_core.inversion.posterior import noise_given, outcome_probabiliti
 from woulda.scm_core.inversion.weighting import KeptNoise, NoiseInversion
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr
+from woulda.scm_core.language.families import CONTINUOUS
 from woulda.scm_core.system import PROBE_ROWS, System, blame, probe_noise
 
 _FEW = 2  # draws that are wide, on average, in a row where not all are
@@ -131,7 +132,7 @@ def _widen_discrete(draw: Expr, evaluator: Evaluator, noise: KeptNoise, wide: Ar
 
 def _widen_continuous(draw: Expr, noise: KeptNoise, wide: Array) -> Array:
     """Spread the `wide` rows' noise. Returns each row's wide density over its prior one."""
-    if draw.op == "normal":
+    if draw.op == "normal" or draw.op in CONTINUOUS:
         z = noise(draw.value.name, "normal", ())
         z[wide] *= _SPREAD
         return np.asarray(np.exp(z * z * (0.5 - 0.5 / _SPREAD**2)) / _SPREAD)

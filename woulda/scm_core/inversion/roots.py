@@ -14,6 +14,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.scm_core.inversion.posterior import Tie, TiedEvaluator
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, Expr, variable
+from woulda.scm_core.language.families import CONTINUOUS, COUNTS
 from woulda.scm_core.noise import Law, Noise
 
 SUPPORT: dict[Law, tuple[float, float]] = {"normal": (-8.0, 8.0), "uniform": (0.0, 1.0)}  # all but 1e-15 of each
@@ -21,7 +22,7 @@ SUPPORT: dict[Law, tuple[float, float]] = {"normal": (-8.0, 8.0), "uniform": (0.
 _MOST_ROOTS = 64  # of one equation in one draw. Each is one more pass over all rows.
 _ONE = np.ones(1)
 _TRUTHS = (*COMPARISONS, "not", "bernoulli")
-_STEPS = (*_TRUTHS, *DISCRETE, "//", "^", "&", "|", "listed", "position")
+_STEPS = (*_TRUTHS, *DISCRETE, *COUNTS, "//", "^", "&", "|", "floor", "round", "argmax", "listed", "position")
 _SLOPES: dict[str, Callable[[Array], Array]] = {
     "abs": lambda x: np.where(x < 0, -1.0, 1.0),
     "exp": np.exp,
@@ -130,6 +131,13 @@ class Point:
         x = self._number(expr.args[place])
         if op in _SLOPES:
             return _SLOPES[op](x)
+        if op == "quantile":
+            family, args = CONTINUOUS[expr.value], [self._number(arg) for arg in expr.args]
+            if place == 0:
+                return family.slope(*args)
+            ends = (x + _small_step(x), x - _small_step(x))
+            after, before = (family.quantile(*args[:place], end, *args[place + 1 :]) for end in ends)
+            return np.asarray((after - before) / (2 * _small_step(x)))
         if op == "python":
             step = 1 + np.abs(x) if abducted_place(expr) is None else _small_step(x)
             return np.asarray((self._call(expr, place, x + step) - self._call(expr, place, x - step)) / (2 * step))
@@ -144,7 +152,7 @@ class Point:
         """The rows in which the value may vary continuously with a draw, or with a name that is not `fixed`."""
         if expr.op == "name":
             return np.full(1, not fixed(expr.value) and self.values[expr.value].dtype.kind == "f")
-        moving = np.full(1, expr.op in DISTRIBUTIONS and expr.op not in DISCRETE)
+        moving = np.full(1, expr.op in DISTRIBUTIONS and expr.op not in _STEPS)
         for place in smooth_places(expr):
             inner = self.moves(expr.args[place], fixed)
             if inner.any() and expr.op in ("*", "if", "min", "max") and self._is_elementwise(expr):
@@ -210,6 +218,8 @@ class Point:
             return [y - self._rest(expr, place, np.add)]
         if op == "*":
             return [y / self._rest(expr, place, np.multiply)]
+        if op == "quantile" and place == 0:
+            return [CONTINUOUS[expr.value].noise_given(y, *map(self._number, expr.args))]
         if op == "abs":
             return [np.where(y >= 0, y, np.nan), np.where(y > 0, -y, np.nan)]
         if op == "python":

@@ -168,7 +168,9 @@ class Registers:
         self.labels = Labels()
         self.calls: list[Call] = []
         self.fixed: dict[int, float] = {}  # what the constant registers hold
+        self.quantiles_at: int | None = None  # the register that holds the address of their kernel, if one is needed
         self._constants: dict[float, int] = {}
+        self._tables: dict[object, int] = {}  # where those of `quantile` start
         self._known: dict[tuple[object, ...], int] = {}  # results that stand in a register already
         self._last_temporary = 0
 
@@ -219,6 +221,17 @@ class Registers:
         self._emit(Operation(op.NOISE, out.item(0), b=LAWS[law], c=out.size))
         self.assembler.read_noise(site, law, out.size)
         return out
+
+    def quantile(self, law: str, noise: Array, shapes: Sequence[Array], cases: tuple[tuple[float, ...], ...]) -> Array:
+        """The values of a family's law that have the ranks of `noise`. It is fastest for these `cases` of its shapes."""
+        from woulda.scm_core.kernels import quantiles  # It loads SciPy.
+
+        if self.quantiles_at is None:
+            self.quantiles_at = self.reserve(()).first
+        if (law, cases) not in self._tables:
+            self._tables[law, cases] = self.assembler.numbers.add(quantiles.tables(law, cases))
+        first, second = [*shapes, self.constant(0), self.constant(0)][:2]
+        return self.apply(op.QUANTILE, noise, first, second, numbers=(self.quantiles_at, self._tables[law, cases]))
 
     def call(self, call: Call) -> Array:
         """What the evaluator gives."""

@@ -15,6 +15,7 @@ from woulda.scm_core.kernels.assembler import Registers, TooLargeError
 from woulda.scm_core.kernels.places import Call, Place
 from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator
 from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr
+from woulda.scm_core.language.families import CONTINUOUS, FAMILIES, Domain
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import Law
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
@@ -22,9 +23,12 @@ from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
 _SPARE_OPERATIONS = 5_000  # for work on lists, in a whole program
 _OPERATIONS_OF_A_PART = 10  # that each part of an expression adds to those
 _LONGEST_SEARCH = 256  # among the values of a finite variable
+_MOST_CASES = 16  # of a law's shapes, each of which gets polynomials for its quantile
+_MOST_CELLS = 4096  # of parents, among which those cases are sought
 
 _UNARY = {
     "abs": op.ABSOLUTE, "sqrt": op.SQRT, "exp": op.EXP, "log": op.LOG, "sin": op.SIN, "cos": op.COS, "tanh": op.TANH,
+    "floor": op.FLOOR, "round": op.ROUND,
 }  # fmt: skip
 _BINARY = {
     "*": op.MULTIPLY, "/": op.DIVIDE, "//": op.FLOOR_DIVIDE, "%": op.MODULO, "**": op.POWER, "^": op.XOR, "&": op.AND,
@@ -100,6 +104,9 @@ class Calculator:
             "!=": lambda: apply(op.EQUAL, apply(op.EQUAL, first, last), constant(0)),
             "clip": lambda: apply(op.LEAST, apply(op.MOST, first, values[1]), last),
             "sigmoid": lambda: self._sigmoid(first),
+            "sum": lambda: self._sum((1, item) for item in first),
+            "dot": lambda: self._dot(first, last),
+            "argmax": lambda: self._argmax(first),
         }
         return derived[name]()
 
@@ -137,6 +144,9 @@ class Calculator:
             return self._evaluated(expr)
         if name in DISTRIBUTIONS:
             return self._draw(expr)
+        if name == "parameter":
+            law, parameter = expr.value
+            return self._inside(self._value(args[0]), FAMILIES[law].parameters[parameter])
         if name == "index":
             return self._index(args[0], [self._value(index) for index in args[1:]])
         if name == "position":
@@ -171,6 +181,19 @@ class Calculator:
         odds_against = self.registers.apply(op.EXP, self._sum([(-1, value)]))
         return self.registers.apply(op.DIVIDE, one, self._sum([(1, one), (1, odds_against)]))
 
+    def _dot(self, left: Array, right: Array) -> Array:
+        columns = np.moveaxis(left, -1, 0).reshape(len(right), *left.shape[:-1], *[1] * (right.ndim - 1))
+        return self._sum((1, self.registers.apply(op.MULTIPLY, *pair)) for pair in zip(columns, right, strict=True))
+
+    def _argmax(self, items: Array) -> Array:
+        apply = self.registers.apply
+        best = items[0]
+        chosen = self._sum([(0, apply(op.EQUAL, best, best))])  # 0, unless the item is at fault
+        for place, item in enumerate(items[1:], start=1):
+            chosen = apply(op.WHERE, apply(op.LESS, best, item), self.registers.constant(place), chosen)
+            best = apply(op.MOST, best, item)
+        return chosen
+
     def _index(self, table: Expr, indices: list[Array]) -> Array:
         """One look-up in a constant table, and otherwise a chain of conditions."""
         if any(index.ndim for index in indices):
@@ -202,6 +225,8 @@ class Calculator:
     def _draw(self, draw: Expr) -> Array:
         site, shape = draw.value
         parameters = [self._value(arg) for arg in draw.args]
+        if draw.op in FAMILIES:
+            return self._of_family(draw, parameters)
         if draw.op == "normal":
             mean, deviation = parameters
             return self._scaled_draw("normal", site, shape, mean, deviation)
@@ -214,6 +239,37 @@ class Calculator:
         if shape or p.ndim > 1:
             raise TooLargeError
         return self._outcome(draw.op, site, p)
+
+    def _of_family(self, draw: Expr, parameters: list[Array]) -> Array:
+        family = FAMILIES[draw.op]
+        site, shape = draw.value
+        checked = list(map(self._inside, parameters, family.parameters.values()))
+        shape = shape or np.broadcast_shapes(*(each.shape for each in checked))
+        if draw.op == "lognormal":
+            return self.registers.apply(op.EXP, self._scaled_draw("normal", site, shape, *checked))
+        location, scale, shapes = family.parts(checked)
+        value = self.registers.quantile(draw.op, self.registers.draw(family.noise, site, shape), shapes, self._cases(draw))
+        value = value if scale is None else self.registers.apply(op.MULTIPLY, scale, value)
+        return value if location is None else self._sum([(1, location), (1, value)])
+
+    def _cases(self, draw: Expr) -> tuple[tuple[float, ...], ...]:
+        """The values that a continuous law's shapes can take, if they are few."""
+        if draw.op not in CONTINUOUS:
+            return ()
+        shapes = CONTINUOUS[draw.op].parts(draw.args)[2]
+        if not shapes:
+            return ((),)
+        read = Expr("list", tuple(shapes))
+        known = self._network.values
+        if read.sites or math.prod(len(known[name]) if name in known else math.inf for name in read.names) > _MOST_CELLS:
+            return ()
+        rows = list(itertools.product(*(known[name] for name in read.names)))
+        grid = dict(zip(read.names, map(np.array, zip(*rows, strict=True)), strict=True))
+        columns = [Evaluator(grid, len(rows), lenient=True).result(each).T for each in shapes]
+        if len({column.ndim for column in columns}) > 1:
+            return ()
+        cases = np.unique(np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, len(shapes)), axis=0)
+        return tuple(map(tuple, cases.astype(float).tolist())) if len(cases) <= _MOST_CASES else ()
 
     def _scaled_draw(self, law: Law, site: str, shape: tuple[int, ...], location: Array, scale: Array) -> Array:
         noise = self.registers.draw(law, site, shape or np.broadcast_shapes(location.shape, scale.shape))
@@ -248,6 +304,11 @@ class Calculator:
 
     def _within(self, index: Array, size: int) -> Array:
         return self.registers.apply(op.BETWEEN, index, numbers=(0, size - 1, False))
+
+    def _inside(self, value: Array, domain: Domain) -> Array:
+        if domain.holds(np.array(self._fixed(value))):
+            return value
+        return self.registers.apply(op.BETWEEN, value, numbers=(domain.low, domain.high, not domain.is_whole))
 
     def _between(self, value: Array, low: float, high: float) -> Array:
         inside = low <= self._fixed(value) <= high

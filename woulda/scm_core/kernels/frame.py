@@ -211,10 +211,14 @@ class Frame(Rows):
             raise fault_in(name, str(error)) from error.__cause__
 
     def _accept_calls(self) -> None:
-        """Kernels find a frame, or a copy of one, by the key in its last register."""
+        """Kernels find a frame, or a copy of one, by the key in its last register. Addresses hold in one process."""
         key = next(_frame_keys)
         self.registers[-1, :1] = key
         callees[key] = self
+        if self.compiled.registers.quantiles_at is not None:
+            from woulda.scm_core.kernels import quantiles
+
+            self.registers[self.compiled.registers.quantiles_at] = quantiles.address()
 
 
 def _addressed_noise(seed: int, stream: str, given: Mapping[str, Array], state: Array) -> Noise:

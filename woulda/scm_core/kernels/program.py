@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import call_python, inline_kernel, inplace_kernel, pasted_kernel
+from woulda._base.compiled import call_at, call_python, inline_kernel, inplace_kernel, pasted_kernel
 from woulda.scm_core.philox import ATANH, GUMBEL, SINE, UNIFORM, draw, logarithm, polynomial
 
 (
@@ -31,9 +31,10 @@ DRAWN, SCRATCH, PAID, REALS = range(4)  # Rows of `reals`: two of scratch space,
 KIND, OUT, A, B, C, OFFSET, COLUMN, KEY = range(8)
 STOP, INDEX, TABLE, AMOUNT, BERNOULLI, CATEGORICAL, GUMBEL_MAX = range(7)
 # Those on registers read up to three, and have their own numbers at OFFSET. `ADD` is `weight * a + b`.
-ADD, MULTIPLY, DIVIDE, WHERE, BETWEEN, LESS, AT_MOST, EQUAL, LEAST, MOST, ABSOLUTE, SQRT = range(7, 19)
-SIN, COS, EXP, TANH, LOG, FLOOR_DIVIDE, MODULO, POWER, XOR, AND, OR = range(19, 30)
-LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, CALL, NOISE = range(30, 38)  # `NOISE` has its law at B.
+ADD, MULTIPLY, DIVIDE, WHERE, BETWEEN, LESS, AT_MOST, EQUAL, LEAST, MOST, ABSOLUTE, SQRT, FLOOR, ROUND = range(7, 21)
+SIN, COS, EXP, TANH, LOG, FLOOR_DIVIDE, MODULO, POWER, XOR, AND, OR = range(21, 32)
+# `NOISE` has its law at B. The numbers of `QUANTILE` are the register of its kernel's address, and its table's offset.
+LOOK_UP, FIND, LOAD, STORE, CHECK, PAY, CALL, QUANTILE, NOISE = range(32, 41)
 
 FAULTS = 2**16  # A status is an operation's number times this, plus the number of its fault, which counts from 1.
 
@@ -260,6 +261,9 @@ def _arithmetic(kind: int, numbers: Array, a: Array, b: Array, c: Array, count: 
     elif kind <= SQRT:
         for row in range(count):
             out[row] = abs(a[row]) if kind == ABSOLUTE else np.sqrt(a[row])
+    elif kind <= ROUND:
+        for row in range(count):
+            out[row] = _finite(np.floor(a[row]) if kind == FLOOR else np.rint(a[row]))
     else:
         for row in range(count):
             out[row] = _slow_function(kind, a[row], b[row])
@@ -311,6 +315,11 @@ def _on_registers(program: Program, operation: Array, state: Array, reals: Array
         if count:
             frame_key = np.int64(registers[-1, 0])
             call_python(frame_key, operation[C], count)
+    elif kind == QUANTILE:
+        if count:
+            b, c = registers[np.uint64(operation[B])], registers[np.uint64(operation[C])]
+            arguments = program.numbers[np.uint64(table[1]) :], a, b, c, np.int64(count), out
+            call_at(np.int64(registers[np.uint64(table[0]), 0]), arguments)
     else:
         for element in range(size):
             _draw(operation[B], program, operation, element, state, reals, registers[operation[OUT] + element][:count])

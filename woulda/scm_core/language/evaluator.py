@@ -15,6 +15,7 @@ from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda._base.quoting import brief
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, TABLE_LEVELS, Expr, Function
+from woulda.scm_core.language.families import FAMILIES
 from woulda.scm_core.language.labels import is_text, positions
 from woulda.scm_core.noise import Noise
 
@@ -81,6 +82,12 @@ class Evaluator:
         with np.errstate(all="ignore"):
             return self._probabilities(draw, None)
 
+    @np.errstate(all="ignore")
+    def arguments(self, draw: Expr) -> list[Array]:
+        """The checked parameters of a draw from one of the families."""
+        self._names = draw.names
+        return self._arguments(draw, None)
+
     def evaluate(self, expr: Expr, live: Live) -> Array:
         """The value of one part of an equation."""
         op = expr.op
@@ -107,6 +114,14 @@ class Evaluator:
             for number, message in enumerate(expr.value, start=1):
                 self._fault(args[1] == number, live, lambda row, message=message: message)  # type: ignore[misc]
             return args[0]
+        if op == "parameter":
+            return self._parameter(args[0], *expr.value, live=live)
+        if op == "quantile":
+            return FAMILIES[expr.value].quantile(*_aligned([_number(arg).astype(float) for arg in args]))
+        if op in ("floor", "round"):
+            return self._whole(op, _number(args[0]), live)
+        if op in ("sum", "argmax", "dot"):
+            return _reduced(op, [_number(arg) for arg in args])
         if op in ("min", "max") and len(args) == 1:
             if args[0].ndim == 1:
                 return args[0]
@@ -139,6 +154,14 @@ class Evaluator:
         if op in ("*", "+") and whole and np.abs(_ELEMENTWISE[op](args[0].astype(float), args[1])).max() >= 2**63:
             return _ELEMENTWISE[op](args[0].astype(float), args[1])  # Whole numbers would wrap around.
         return value
+
+    def _whole(self, op: str, value: Array, live: Live) -> Array:
+        if value.dtype.kind != "f":
+            return value
+        finite = np.isfinite(value)
+        self._require(finite, live, f"{op}({{}}) has no finite value. Guard it with `a if c else b`", value)
+        whole = (np.floor if op == "floor" else np.rint)(np.where(finite, value, 0))
+        return np.asarray(whole.astype(np.int64) if (np.abs(whole) < 2**53).all() else whole)
 
     def _choose(self, expr: Expr, live: Live) -> Array:
         """`b if a else c`, `a and b` and `a or b`, as in Python."""
@@ -223,6 +246,15 @@ class Evaluator:
                 return np.searchsorted(cuts.ravel(), u, side="right")
             cuts, u = _aligned([cuts, u[..., None]])
             return np.asarray((u >= cuts).sum(axis=-1))
+        if draw.op in FAMILIES:
+            family = FAMILIES[draw.op]
+            given = self._arguments(draw, live)
+            shape = shape or np.broadcast_shapes(*(each.shape for each in given))[1:]
+            noise, *given = _aligned([self.noise(site, family.noise, shape), *given])
+            location, scale, shapes = family.parts(given)
+            value = family.quantile(noise, *shapes)
+            value = value if scale is None else scale * value
+            return value if location is None else location + value
         a, b = _aligned([_number(self.evaluate(arg, live)) for arg in draw.args])
         shape = shape or (np.broadcast_shapes(a.shape, b.shape)[1:] if a.ndim > 1 else ())
         if draw.op == "uniform":
@@ -232,6 +264,18 @@ class Evaluator:
         self._require(b >= 0, live, "normal gets the standard deviation {}. Keep it at 0 or more", b)
         mean, sd, z = _aligned([a, b, self.noise(site, "normal", shape)])
         return np.asarray(mean + sd * z)
+
+    def _arguments(self, draw: Expr, live: Live) -> list[Array]:
+        named = zip(draw.args, FAMILIES[draw.op].parameters, strict=True)
+        return _aligned([self._parameter(self.evaluate(arg, live), draw.op, name, live) for arg, name in named])
+
+    def _parameter(self, value: Array, law: str, name: str, live: Live) -> Array:
+        """A law's parameter. Where it is at fault, 1 stands in."""
+        domain = FAMILIES[law].parameters[name]
+        value = _number(value).astype(float, copy=False)
+        inside = domain.holds(value)
+        fine = self._require(inside, live, f"{law} gets {name} = {{}}. Keep it {domain.say}", value)
+        return value if fine else np.where(inside, value, 1.0)
 
     def _require(self, fine: Array, live: Live, message: str, *shown: Array) -> bool:
         """Whether `fine` holds everywhere. Where a live row breaks it, `message` is filled in from `shown`."""
@@ -276,6 +320,29 @@ def _call(function: Function, args: list[Array], rows: int) -> Array:
     if value.dtype.kind not in "biufU" or (value.ndim and len(value) != rows):
         raise WouldaError(f"the function returned {brief(returned)}. Return an array with one item for each row.")
     return value if value.ndim else value[None]
+
+
+def _reduced(op: str, args: list[Array]) -> Array:
+    """`sum`, `argmax` or `dot`. Items are added from the left, so that rounding does not depend on the batch."""
+    first, last = args[0], args[-1]
+    if min(first.ndim, last.ndim) == 1:
+        raise WouldaError(f"{op} gets a single number. Give it a list, such as [a, b].")
+    if op == "argmax":
+        if first.ndim > 2:
+            raise WouldaError("argmax gets a table. Index it, so that it is one list.")
+        return np.asarray(first.argmax(axis=1))
+    if math.prod(float(np.abs(each).max(initial=0)) for each in args) * last.shape[1] >= 2**63:
+        first = first.astype(float)  # Whole numbers would wrap around.
+    if op == "sum":
+        return np.asarray(np.cumsum(first, axis=1)[:, -1])
+    if first.shape[-1] != last.shape[1]:
+        shapes = " and ".join(str(list(each.shape[1:])) for each in args)
+        raise WouldaError(f"dot gets lists of the shapes {shapes}. Make the first end with the length of the second.")
+    _require_short((max(len(first), len(last)), *first.shape[1:-1], *last.shape[2:]))
+    left = first.reshape(*first.shape, *[1] * (last.ndim - 2))
+    right = last.reshape(len(last), *[1] * (first.ndim - 2), *last.shape[1:])
+    products = map(np.multiply, np.moveaxis(left, first.ndim - 1, 0), np.moveaxis(right, first.ndim - 1, 0))
+    return np.asarray(functools.reduce(np.add, products))
 
 
 def cut_points(probabilities: Array) -> Array:

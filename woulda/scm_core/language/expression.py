@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from woulda.errors import WouldaError
+from woulda.scm_core.language.families import FAMILIES
 
 TABLE_LEVELS = 30  # the most that a list nests. With its batch and an outcome, NumPy can still broadcast it.
 
 DISCRETE = ("bernoulli", "categorical", "gumbel_max")
-DISTRIBUTIONS = (*DISCRETE, "uniform", "normal")
+DISTRIBUTIONS = (*DISCRETE, "uniform", "normal", *FAMILIES)
 COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
 
 Equation: TypeAlias = str | float | Callable[..., object]  # as a user writes it
@@ -47,6 +48,8 @@ class Expr:
     | listed | a variable's whole equation | its values, which the result must be among |
     | python | the parents | a `Function` |
     | guard | a value, and 0 or the number of a fault | the faults' messages |
+    | quantile | a standard normal draw, then a law's shapes | the name of a continuous family |
+    | parameter | a value that must be in its domain | the names of a family and of its parameter |
     | a distribution | its parameters | a `Site` |
     """
 
@@ -101,6 +104,21 @@ def variable(name: str) -> Expr:
 def lookup(table: Any, *indices: Expr) -> Expr:
     """`table[i][j]...`, for a constant table."""
     return Expr("index", (constant(table), *indices))
+
+
+def written_out(expr: Expr) -> Expr:
+    """`sum` or `dot` as `+` and `*`, if its lists are spelled out or constant. For `dot`, they must hold numbers."""
+    lists = [_items(arg) for arg in expr.args] if expr.op in ("sum", "dot") else []
+    if len({len(items) for items in lists}) != 1 or not lists[0]:
+        return expr
+    terms = lists[0] if expr.op == "sum" else [Expr("*", pair) for pair in zip(*lists, strict=True)]
+    return Expr("+", (*terms, constant(0)) if len(terms) == 1 else tuple(terms))
+
+
+def _items(expr: Expr) -> list[Expr]:
+    if expr.op == "constant" and expr.value.ndim == 2:
+        return [constant(item) for item in expr.value[0]]
+    return list(expr.args) if expr.op == "list" else []
 
 
 def constant(value: Any) -> Expr:

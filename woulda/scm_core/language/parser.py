@@ -28,7 +28,9 @@ from woulda.scm_core.language.expression import (
     constant,
     previous,
     variable,
+    written_out,
 )
+from woulda.scm_core.language.families import FAMILIES
 
 STRING = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 NAME = r"`[^`]++`|[^\W\d]\w*+"
@@ -43,14 +45,20 @@ _OPERATORS: dict[type, str] = {
     ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">=",
 }  # fmt: skip
 _SIGNATURES = {
-    **dict.fromkeys(["abs", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid"], ("x",)),
+    **dict.fromkeys(["abs", "exp", "log", "sqrt", "sin", "cos", "tanh", "sigmoid", "floor"], ("x",)),
+    "round": ("x", "digits"),
+    "sum": ("xs",),
+    "argmax": ("xs",),
+    "dot": ("xs", "ys"),
     "clip": ("x", "low", "high"),
     "bernoulli": ("p",),
     "categorical": ("ps",),
     "gumbel_max": ("ps",),
     "uniform": ("a", "b"),
     "normal": ("mean", "sd"),
+    **{name: tuple(family.parameters) for name, family in FAMILIES.items()},
 }
+_DEFAULTS = {"round": {"digits": 0}, **{name: family.defaults for name, family in FAMILIES.items()}}
 _TOKEN = re.compile(rf"{STRING}|(?P<comment>#.*)|(?P<name>{NAME})")
 _READ_NAME = re.compile(  # `other` follows the name of a function or of a keyword argument
     rf"{STRING}|#.*|\d[\w.]*+|prev\s*\(\s*(?P<prev>{NAME})\s*\)|(?P<name>{NAME})(?P<other>\s*(?:\(|=(?!=)))?"
@@ -181,6 +189,10 @@ class _ExpressionReader:
                 return variable(f"missing({self.placeholders.get(name, name)})")
             case ast.Call(func=ast.Name(id="min" | "max" as name), args=[_, *_] as args, keywords=[]):
                 return Expr(name, parts(*args))
+            case ast.Call(func=ast.Name(id="round")):
+                return _rounded(*parts(*_arguments("round", node)[0]))
+            case ast.Call(func=ast.Name(id="sum")):
+                return written_out(Expr("sum", parts(*_arguments("sum", node)[0])))
             case ast.Call(func=ast.Name(id=name)) if name in _SIGNATURES:
                 args, shape = _arguments(name, node)
                 site = Site(f"{self.owner}#{next(self.calls)}", shape) if name in DISTRIBUTIONS else None
@@ -222,14 +234,26 @@ def _comparison(ops: list[str], operands: tuple[Expr, ...]) -> Expr:
     return links[0] if len(links) == 1 else Expr("and", links)
 
 
+def _rounded(value: Expr, digits: Expr) -> Expr:
+    """To a whole number, or as NumPy rounds to some digits."""
+    if digits.op == "constant" and digits.value.tolist() == [0]:
+        return Expr("round", (value,))
+    factor = Expr("**", (constant(10), digits))
+    return Expr("/", (Expr("round", (Expr("*", (value, factor)),)), factor))
+
+
 def _arguments(name: str, call: ast.Call) -> tuple[list[ast.expr], tuple[int, ...]]:
-    """A call's arguments in the order of its signature, and its `shape=`."""
+    """A call's arguments in the order of its signature, and its `shape=`, unless that gives a parameter of that name."""
     signature = _SIGNATURES[name]
-    named = {keyword.arg: keyword.value for keyword in call.keywords}
-    sizes = named.pop("shape", None) if name in DISTRIBUTIONS else None
-    if len(call.args) > len(signature) or set(named) != set(signature[len(call.args) :]):
-        raise WouldaError(f"{ast.unparse(call)!r:.80} has the wrong arguments. Write {name}({', '.join(signature)}).")
-    args = call.args + [named[parameter] for parameter in signature[len(call.args) :]]
+    defaults = _DEFAULTS.get(name, {})
+    rest = signature[len(call.args) :]
+    named: dict[str | None, ast.expr] = {each: ast.Constant(defaults[each]) for each in rest if each in defaults}
+    named |= {keyword.arg: keyword.value for keyword in call.keywords}
+    sizes = named.pop("shape", None) if name in DISTRIBUTIONS and "shape" not in rest else None
+    if len(call.args) > len(signature) or set(named) != set(rest):
+        usage = ", ".join(f"{each}={defaults[each]}" if each in defaults else each for each in signature)
+        raise WouldaError(f"{ast.unparse(call)!r:.80} has the wrong arguments. Write {name}({usage}).")
+    args = call.args + [named[parameter] for parameter in rest]
     return args, _shape(sizes) if sizes else ()
 
 

@@ -11,7 +11,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.scm_core.base import BaseSCM
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import Expr
+from woulda.scm_core.language.expression import Expr, written_out
 from woulda.scm_core.noise import Noise
 from woulda.scm_core.queries.answer import Answer, impossible, tidy
 from woulda.scm_core.queries.twin import TwinNetwork
@@ -134,6 +134,7 @@ def linear_form(expr: Expr, constants: Mapping[str, Array]) -> Form:
     def form(part: Expr) -> Form:
         return linear_form(part, constants)
 
+    expr = written_out(expr)
     op, args = expr.op, expr.args
     value = _constant(expr, constants)
     if value is not None:
