@@ -13,8 +13,9 @@ from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS, MAX_TABLE_NUMB
 from woulda._base.rows import grouped
 from woulda.envs.arms import action_values
 from woulda.envs.intervened import IntervenedModel
+from woulda.envs.observations import STEP
 from woulda.envs.policies import Natural, Policy, Uniform
-from woulda.envs.situations import INTENT, STEP, Seen
+from woulda.envs.situations import INTENT, Seen
 from woulda.envs.task import scored_steps
 from woulda.envs.truth import dynamic
 from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth, near_best
@@ -82,8 +83,8 @@ def value(model: IntervenedModel, policy: Policy) -> float:
     return float(tables.start[first] @ dynamic.state_values(situations.mdp, q[0], probabilities[0])[first])
 
 
-def _best_actions(model: IntervenedModel, sees_intent: bool) -> BestActions | None:
-    """The actions that are best in all situations that look alike, or None if what is hidden decides them."""
+def _best_actions(model: IntervenedModel, sees_intent: bool) -> list[BestActions]:
+    """The actions that are best in all situations that look alike, or nothing if what is hidden decides them."""
     tables = tables_of(model)
     situations = tables.aware if sees_intent else tables.blind
     stages = _stages(model)
@@ -91,13 +92,13 @@ def _best_actions(model: IntervenedModel, sees_intent: bool) -> BestActions | No
     is_best = np.ones((stages, len(first), len(model.arms)), bool)
     np.logical_and.at(is_best.swapaxes(0, 1), look, near_best(_q(model, situations, stages)).swapaxes(0, 1))
     if not is_best.any(axis=2).all():
-        return None
+        return []
     rows = np.tile(first, stages)
     seen = model.observations.decode(situations.obs[rows])
     if sees_intent and model.intent:
         seen[INTENT] = action_values(model.arms, situations.intent[rows])
     seen.setdefault(STEP, _clock(model, situations)[rows] + np.arange(stages).repeat(len(first)))
-    return BestActions(seen, np.arange(len(model.arms)), is_best.reshape(len(rows), -1))
+    return [BestActions(seen, np.arange(len(model.arms)), is_best.reshape(len(rows), -1))]
 
 
 def _has_room(values: int) -> bool:
@@ -229,7 +230,7 @@ def _with_regret(truth: Truth, model: IntervenedModel, blind: Array, aware: Arra
         value_of_intent[t, rows] = lead[t][situations.state, None] + mdp.reward - dynamic.back_up(mdp, later[t])
     truth = replace(
         truth,
-        situation=("t", *names) if stages > 1 else tuple(names),
+        situation=(("t", *names) if stages > 1 else tuple(names),),
         table=Regret(gaps.reshape(-1, arms), value_of_intent.reshape(-1, arms)),
     )
     if not model.roles.terminal:
