@@ -12,6 +12,7 @@ from woulda._base.limits import MAX_COMBINATIONS
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr
+from woulda.scm_core.language.families import FAMILIES
 from woulda.scm_core.noise import Law, Noise
 from woulda.scm_core.walks import causal_order, reach
 
@@ -36,6 +37,11 @@ class System:
         """The names that must be given from outside."""
         read = (name for expr in self.equations.values() for name in expr.names)
         return tuple(dict.fromkeys(name for name in read if name not in self.equations))
+
+    @functools.cached_property
+    def families(self) -> frozenset[str]:
+        """The families of laws that it draws from."""
+        return frozenset(part.op for expr in self.equations.values() for part in expr.walk() if part.op in FAMILIES)
 
     def ancestors(self, names: Iterable[str]) -> list[str]:
         """The variables needed to compute `names`, themselves included, in causal order."""

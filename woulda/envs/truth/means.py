@@ -1,25 +1,31 @@
 """Equations rewritten so that the reward's mean needs no sampling of continuous noise.
 
-Noise that only adds to a reward is replaced by its mean, and a threshold such as `uniform(0, 1) < p` by `bernoulli(p)`.
-So are the two ways in which a fitted model keeps a column's shape: noise that is linear in pieces of a standard normal
-variable, and a count that is drawn from one of two tables.
+Noise that only adds to a reward is replaced by its mean, a threshold such as `uniform(0, 1) < p` by `bernoulli(p)`, and
+any other Poisson draw by a table.
 """
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from itertools import pairwise
-from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.envs.intervened import IntervenedModel
+from woulda.errors import WouldaError
+from woulda.scm_core.finite.elimination import refuse_reachable_faults
+from woulda.scm_core.finite.means import checked
+from woulda.scm_core.finite.means import mean_system as mean_system
 from woulda.scm_core.finite.network import MEAN, Network
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, Function, constant, variable
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, constant, previous
+from woulda.scm_core.language.families import CONTINUOUS, COUNTS
+from woulda.scm_core.spans import Span, Spans, has_heavy_draw
 from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
+
+_CARRIED_STEPS = 8  # over which a heavy tail is followed from one variable that lasts to another
 
 
 def mean_network(model: IntervenedModel) -> tuple[Network, str]:
@@ -30,129 +36,72 @@ def mean_network(model: IntervenedModel) -> tuple[Network, str]:
     roles = model.roles
     network = model.network
     reward = roles.reward
-    if network.covers([reward]):
+    if network.covers([reward]) and not model.system.families & COUNTS.keys():
+        return network, reward
+    if reward_moments(model) <= 1:
         return network, reward
     named = {reward, *roles.observe, *model.feedback, *filter(None, [model.intent, roles.terminal])}
-    system = mean_system(thresholds_as_bernoullis(model.system, named, model.probe), reward, set(network.values))
+    system = thresholds_as_bernoullis(model.system, named, model.probe)
     inputs = {name: node.values for name, node in network.nodes.items() if node.kind == "input"}
-    return Network(system, inputs, system.probe(model.probe, lenient=True)), reward + MEAN
+
+    def tables(known: set[str], all_counts: bool) -> Network:
+        averaged = mean_system(system, reward, known)
+        found = Network(averaged, inputs, averaged.probe(model.probe, lenient=True), all_counts=all_counts)
+        if model.system.families and not model.scm.sequential:
+            refuse_reachable_faults(found)
+        return found
+
+    found = tables(set(network.values), all_counts=False)
+    finite = [name for name in network.values if name in system.equations]
+    if system.families & COUNTS.keys() and not found.covers([reward + MEAN, *finite]):
+        counted = Network(system, inputs, system.probe(model.probe, lenient=True), all_counts=True).values
+        causes = system.ancestors([*finite, *model.feedback])
+        with contextlib.suppress(WouldaError):  # The fault may lie too far out to be met.
+            found = tables({*network.values, *(name for name in causes if name in counted)}, all_counts=True)
+    return found, reward + MEAN
 
 
-def mean_system(system: System, reward: str, known: set[str]) -> System:
-    """`system`, plus `REWARD@mean`: the reward with its linear noise averaged out, given the `known` variables."""
-    unknown = [name for name in system.ancestors([reward]) if name not in known or name == reward]
-    averaged: set[str] = set()  # What is a function of the known, such as the action, is as good as known.
-    for name in unknown:
-        expr = system.equations[name]
-        if name not in known and (expr.sites or not averaged.isdisjoint(expr.names)):
-            averaged.add(name)
-    means: dict[str, Expr] = {}  # of the variables in which some noise can be averaged out
-
-    def is_known(expr: Expr) -> bool:
-        return not any(part.op in ("normal", "uniform") for part in expr.walk()) and averaged.isdisjoint(expr.names)
-
-    def mean(expr: Expr) -> Expr:
-        args = expr.args
-        if expr.op == "name":
-            return variable(expr.value + MEAN) if expr.value in averaged and expr.value + MEAN in means else expr
-        if expr.op in DISTRIBUTIONS and expr.value.shape:
-            return expr
-        if expr.op in ("normal", "bernoulli"):
-            return mean(args[0])
-        if expr.op == "uniform":
-            return Expr("/", (Expr("+", (mean(args[0]), mean(args[1]))), constant(2)))
-        if expr.op in ("+", "neg", "list") or (expr.op == "*" and sum(not is_known(arg) for arg in args) <= 1):
-            return _over(expr, *map(mean, args))
-        if expr.op == "//" and _is_rounded_at_random(expr):
-            return mean(args[0].args[0])
-        if expr.op == "index" and (line := _line_of_means(expr)):
-            first, spacing, row = line
-            return Expr("+", (constant(first), Expr("*", (constant(spacing), mean(row)))))
-        if expr.op in ("/", "index") and all(map(is_known, args[1:])):
-            return _over(expr, mean(args[0]), *args[1:])
-        if expr.op == "if" and is_known(args[0]):
-            return _over(expr, args[0], mean(args[1]), mean(args[2]))
-        if expr.op == "if" and len(expr.names) == 1 and expr.names[0] in averaged:
-            return _mean_of_pieces(expr, system.equations[expr.names[0]])
-        return expr
-
-    for name in unknown:
-        found = mean(system.equations[name])
-        if found is not system.equations[name] or name == reward:
-            means[name + MEAN] = found
-    return System(system.equations | means, system.declared)
+def reward_moments(model: IntervenedModel) -> float:
+    """The order from which heavy tails may make the reward's moments infinite."""
+    if not (has_heavy_draw(model.system) or has_heavy_draw(model.start)):
+        return math.inf
+    return _spans(model, model.system).of_name[model.roles.reward].moments
 
 
-def _mean_of_pieces(expr: Expr, law: Expr) -> Expr:
-    """The mean of `line if Z < a else line if Z < b else line` for standard normal Z. Any other stays as it is."""
-    is_standard = law.op == "normal" and not law.value.shape and [_number(arg) for arg in law.args] == [0, 1]
-    if not is_standard or expr.sites:
-        return expr
-    edges = [-math.inf]
-    lines = []
-    rest = expr
-    while rest.op == "if":
-        test, line, rest = rest.args
-        if test.op != "<" or test.args[0].op != "name" or not _number(test.args[1]) > edges[-1]:
-            return expr
-        edges.append(_number(test.args[1]))
-        lines.append(line)
-    lines.append(rest)
-    if not all(map(_is_line, lines)):
-        return expr
-    normal = NormalDist()
-    total = 0.0
-    for line, (low, high) in zip(lines, pairwise([*edges, math.inf]), strict=True):
-        at_zero, at_one = Evaluator({expr.names[0]: np.array([0.0, 1.0])}, 2).result(line)
-        total += at_zero * (normal.cdf(high) - normal.cdf(low))
-        total += (at_one - at_zero) * (normal.pdf(low) - normal.pdf(high))
-    return constant(total)
+def heavy_tail(model: IntervenedModel) -> str:
+    """Why heavy tails leave a problem no optima, if they do: the reward has no mean, or estimates have no variance."""
+    reward = model.roles.reward
+    order = reward_moments(model)
+    if order <= 1:
+        return "Its reward may have no mean, since a pareto or student_t draw has too heavy a tail. Clip the reward."
+    if order <= 2:
+        seen = [*model.observations.shapes, *(stage.intent for stage in model.stages if stage.intent)]
+        averaged = mean_system(model.system, reward, {*model.network.values, *model.system.ancestors(seen)})
+        if _spans(model, averaged).of_name[reward + MEAN].moments <= 2:
+            return "Its reward's mean has no closed form, and a heavy tail leaves estimates of it no standard error."
+    return ""
 
 
-def _is_rounded_at_random(expr: Expr) -> bool:
-    """Whether it is `(x + uniform(0, 1)) // 1`, which has the mean of x."""
-    total, divisor = expr.args[:2]
-    if len(expr.args) > 2 or _number(divisor) != 1 or total.op != "+" or len(total.args) > 2:
-        return False
-    draw = total.args[1]
-    return draw.op == "uniform" and not draw.value.shape and [_number(arg) for arg in draw.args] == [0, 1]
-
-
-def _line_of_means(expr: Expr) -> tuple[float, float, Expr] | None:
-    """For a listed value that is drawn by a row of a table whose means are evenly spaced: that line, and the row."""
-    values, draw = expr.args[:2]
-    if len(expr.args) > 2 or values.op != "constant" or draw.op not in DISCRETE[1:] or draw.value.shape:
-        return None
-    lookup = draw.args[0]
-    if lookup.op != "index" or len(lookup.args) > 2 or lookup.args[0].op != "constant" or lookup.args[1].op != "//":
-        return None
-    table, listed = lookup.args[0].value[0], values.value[0]
-    if listed.dtype.kind not in "if" or table.shape[1:] != listed.shape or len(table) < 2:
-        return None
-    means = table @ listed
-    line = np.linspace(means[0], means[-1], len(means))
-    is_even = np.allclose(means, line, rtol=0, atol=1e-7 * np.abs(listed).max())
-    return (line[0], line[1] - line[0], lookup.args[1]) if is_even else None
-
-
-def _number(expr: Expr) -> float:
-    """A constant's value, or NaN if it is not one number."""
-    is_number = expr.op == "constant" and expr.value.ndim == 1 and expr.value.dtype.kind in "if"
-    return float(expr.value[0]) if is_number else math.nan
-
-
-def _is_line(expr: Expr) -> bool:
-    if expr.op in ("+", "neg") or (expr.op == "*" and sum(bool(arg.names) for arg in expr.args) <= 1):
-        return all(map(_is_line, expr.args))
-    return expr.op == "name" or not math.isnan(_number(expr))
-
-
-def _over(expr: Expr, *args: Expr) -> Expr:
-    return expr if args == expr.args else expr.over(*args)
+def _spans(model: IntervenedModel, system: System) -> Spans:
+    """Of a variant of the model's step, under any action. What lasts keeps only its tails."""
+    bounded = [stage for stage in model.stages if stage.arms.bounds is not None]
+    inputs = {stage.arm: Span.of(np.asarray(stage.arms.bounds)) for stage in bounded}
+    spans = Spans(model.start)
+    for _ in range(1 + min(len(model.scm.carried), _CARRIED_STEPS)):
+        for name in model.scm.carried:
+            before, now = inputs.get(previous(name), Span()), spans.of_name[name]
+            inputs[previous(name)] = Span(
+                left=min(before.left, now.left), right=min(before.right, now.right), heavy=frozenset([name])
+            ).within()
+        spans = Spans(system, model.network.values, inputs)
+    return spans
 
 
 class _Affine(NamedTuple):
-    """`centre + scale * z`, where z is standard normal or uniform on (-1/2, 1/2), as the `draw` is."""
+    """`centre + scale * z`, where z is standard normal or uniform on (-1/2, 1/2), as the `draw` is.
+
+    For a draw from a family, z has that law, with no location or scale.
+    """
 
     draw: Expr
     centre: Expr
@@ -167,6 +116,7 @@ def thresholds_as_bernoullis(system: System, kept: Collection[str], probe: Mappi
     equations = dict(system.equations)
     readers = count_uses(system)
     absorbed: set[str] = set()
+    spans = Spans(System({}, {}))
 
     def affine(expr: Expr, passed: list[str]) -> _Affine | None:
         args = expr.args
@@ -178,9 +128,13 @@ def thresholds_as_bernoullis(system: System, kept: Collection[str], probe: Mappi
             if found:
                 passed.append(name)
             return found
-        if expr.op in ("normal", "uniform"):
+        if expr.op in ("normal", "uniform", *CONTINUOUS):
             if expr.value.shape or readers[expr.value.name] > 1 or any(arg.sites for arg in args):
                 return None
+            if expr.op in CONTINUOUS:
+                draw = expr.over(*checked(expr, spans).values())
+                centre, scale, _ = CONTINUOUS[expr.op].parts(draw.args)
+                return _Affine(draw, centre or constant(0), scale or constant(1))
             if expr.op == "normal":
                 return _Affine(expr, centre=args[0], scale=args[1])
             low, high = args
@@ -249,12 +203,22 @@ def _difference(left: Expr, right: Expr) -> Expr:
 def _probability_above_zero(value: _Affine, strictly: bool) -> Expr:
     """A Python equation, since the language has no normal distribution function and would read `centre` twice."""
     constants = {"law": value.draw.op, "strictly": strictly}
-    return Expr("python", (value.centre, value.scale), Function(_above_zero, ("centre", "scale"), constants))
+    shapes = CONTINUOUS[value.draw.op].parts(value.draw.args)[2] if value.draw.op in CONTINUOUS else []
+    names = ("centre", "scale", *(f"shape_{place}" for place in range(len(shapes))))
+    return Expr("python", (value.centre, value.scale, *shapes), Function(_above_zero, names, constants))
 
 
-def _above_zero(centre: Array, scale: Array, law: str, strictly: bool) -> Array:
+def _above_zero(centre: Array, scale: Array, law: str, strictly: bool, **shapes: Array) -> Array:
     from scipy.special import ndtr
 
     standard = centre / np.where(scale == 0, 1, np.abs(scale))
-    probability = ndtr(standard) if law == "normal" else np.clip(0.5 + standard, 0, 1)
+    if law in CONTINUOUS:
+        family, given = CONTINUOUS[law], list(shapes.values())
+        edge = np.clip(-standard * np.sign(scale), *family.support)
+        probability = np.where(scale > 0, family.above(edge, *given), family.below(edge, *given))
+        is_fixed = family.is_fixed(*given)
+        centre = np.where(is_fixed, centre + scale * family.quantile(np.zeros(1), *given), centre)
+        scale = np.where(is_fixed, 0, scale)
+    else:
+        probability = ndtr(standard) if law == "normal" else np.clip(0.5 + standard, 0, 1)
     return np.where(scale != 0, probability, centre > 0 if strictly else centre >= 0)

@@ -25,6 +25,8 @@ _MOST_PARTS = 2000  # of a written-out equation, that read those draws
 _MOST_BRANCHES = 16  # of a list or a chain of operators that is taken apart
 _LAWS: dict[str, Law] = {"normal": "normal", "uniform": "uniform"} | dict.fromkeys(CONTINUOUS, "normal")
 _ON_LISTS = ("index", "and", "or", "sum", "dot")  # that are left after `_simplified`
+# A heavy tail explains any outlier, and a density with a pole gives weights that may have no variance.
+_PREFERENCE = {"student_t": 1, "laplace": 1, "gamma": -1, "beta": -1}
 _ONE_TO_ONE = frozenset(["+", "*", "/", "quantile", *INVERSES])  # in each argument
 _ARITHMETIC = ("+", "*", "/", "//", "%", "**", "^", "abs", "clip", "floor", "round", "listed", "python", *INVERSES)
 _NEVER_FLAT = ("name", "constant", "+", "*", "/", "**", "abs", "sin", "cos", *_LAWS, *INVERSES)
@@ -218,11 +220,11 @@ class Isolation:
         def has_parents(arg: Expr) -> bool:
             return any(self.scope.is_hidden(name) and self.scope.system.equations[name].names for name in arg.names)
 
-        def rank(place: int) -> tuple[bool, bool, bool, int]:
+        def rank(place: int) -> tuple[bool, int, bool, int]:
             arg = expr.args[place]
-            own = self.scope.system.equations.get(arg.value, arg) if arg.op == "name" else arg
-            has_poles = own.op in ("gamma", "beta")  # Weights from such a density can have no variance.
-            return has_parents(arg), has_poles, arg.op not in DISTRIBUTIONS, -place
+            laws = [self.scope.system.equations[name].op for name in arg.names if self.scope.is_hidden(name)]
+            preference = sum(_PREFERENCE.get(law, 0) for law in {*laws, *(part.op for part in arg.walk())})
+            return has_parents(arg), -preference, arg.op not in DISTRIBUTIONS, -place
 
         return sorted(places, key=rank)
 
@@ -355,7 +357,9 @@ class Isolation:
                     written = self._written(expr, [site], partial(_as_name, part))
                 except _TooLongError:
                     continue
-                if part.op in DISCRETE or (_is_monotone(written, site) and self._examples(part, {}).value(part).ndim == 1):
+                if part.op in DISCRETE or (
+                    _is_monotone(written, site) and self._examples(part, {}).value(part).ndim == 1
+                ):
                     return Branch(tests, written, part)
             if part.op == "name" and depth > 0 and self._is_free(part.value, blocked) and part.value not in followed:
                 followed.add(part.value)

@@ -105,7 +105,7 @@ class Point:
         return self._found[expr]
 
     def slopes(self, expr: Expr, sites: Collection[str]) -> dict[str, Array]:
-        """The derivative of `expr` in each site, by the chain rule from the top down."""
+        """The derivative of `expr` in each site, by the chain rule from the top down. None is solved for in a list."""
         terms: dict[str, list[Array]] = {site: [] for site in sites}
         waiting = [(expr, _ONE)]
         while waiting:
@@ -113,7 +113,7 @@ class Point:
             if part.op == "name" and part.value in terms:
                 terms[part.value].append(outer)
             for place in smooth_places(part):
-                if not terms.keys().isdisjoint(part.args[place].names):
+                if part.op not in ("sum", "dot") and not terms.keys().isdisjoint(part.args[place].names):
                     waiting.append((part.args[place], _product(outer, self.partial(part, place))))
         return {site: _sum(parts) for site, parts in terms.items()}
 

@@ -223,7 +223,7 @@ class Registers:
         return out
 
     def quantile(self, law: str, noise: Array, shapes: Sequence[Array], cases: tuple[tuple[float, ...], ...]) -> Array:
-        """The values of a family's law that have the ranks of `noise`. It is fastest for these `cases` of its shapes."""
+        """The values of a family's law that have the ranks of `noise`. It is fastest at these `cases` of shapes."""
         from woulda.scm_core.kernels import quantiles  # It loads SciPy.
 
         if self.quantiles_at is None:

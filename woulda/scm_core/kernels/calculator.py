@@ -13,8 +13,8 @@ from woulda.scm_core.finite.network import Network
 from woulda.scm_core.kernels import program as op
 from woulda.scm_core.kernels.assembler import Registers, TooLargeError
 from woulda.scm_core.kernels.places import Call, Place
-from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator
-from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr
+from woulda.scm_core.language.evaluator import SUM_TOLERANCE, Evaluator, on_grid
+from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, constant
 from woulda.scm_core.language.families import CONTINUOUS, FAMILIES, Domain
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import Law
@@ -24,7 +24,6 @@ _SPARE_OPERATIONS = 5_000  # for work on lists, in a whole program
 _OPERATIONS_OF_A_PART = 10  # that each part of an expression adds to those
 _LONGEST_SEARCH = 256  # among the values of a finite variable
 _MOST_CASES = 16  # of a law's shapes, each of which gets polynomials for its quantile
-_MOST_CELLS = 4096  # of parents, among which those cases are sought
 
 _UNARY = {
     "abs": op.ABSOLUTE, "sqrt": op.SQRT, "exp": op.EXP, "log": op.LOG, "sin": op.SIN, "cos": op.COS, "tanh": op.TANH,
@@ -145,8 +144,7 @@ class Calculator:
         if name in DISTRIBUTIONS:
             return self._draw(expr)
         if name == "parameter":
-            law, parameter = expr.value
-            return self._inside(self._value(args[0]), FAMILIES[law].parameters[parameter])
+            return self._inside(self._value(args[0]), expr.value[-1])
         if name == "index":
             return self._index(args[0], [self._value(index) for index in args[1:]])
         if name == "position":
@@ -250,7 +248,9 @@ class Calculator:
         if draw.op == "lognormal":
             return self.registers.apply(op.EXP, self._scaled_draw("normal", site, shape, *checked))
         location, scale, shapes = family.parts(checked)
-        value = self.registers.quantile(draw.op, self.registers.draw(family.noise, site, shape), shapes, self._cases(draw))
+        value = self.registers.quantile(
+            draw.op, self.registers.draw(family.noise, site, shape), shapes, self._cases(draw)
+        )
         value = value if scale is None else self.registers.apply(op.MULTIPLY, scale, value)
         return value if location is None else self._sum([(1, location), (1, value)])
 
@@ -261,16 +261,12 @@ class Calculator:
         shapes = CONTINUOUS[draw.op].parts(draw.args)[2]
         if not shapes:
             return ((),)
-        read = Expr("list", tuple(shapes))
-        known = self._network.values
-        if read.sites or math.prod(len(known[name]) if name in known else math.inf for name in read.names) > _MOST_CELLS:
+        grid = on_grid(Expr("list", tuple(shapes)), self._network.values)
+        if grid is None:
             return ()
-        rows = list(itertools.product(*(known[name] for name in read.names)))
-        grid = dict(zip(read.names, map(np.array, zip(*rows, strict=True)), strict=True))
-        columns = [Evaluator(grid, len(rows), lenient=True).result(each).T for each in shapes]
-        if len({column.ndim for column in columns}) > 1:
-            return ()
-        cases = np.unique(np.stack(np.broadcast_arrays(*columns), axis=-1).reshape(-1, len(shapes)), axis=0)
+        zeros = Expr("*", (constant(0), Expr("+", (constant(0), *shapes))))  # which broadcast each against the others
+        columns = [grid.result(Expr("+", (each, zeros))) for each in shapes]
+        cases = np.unique(np.stack(columns, axis=-1).reshape(-1, len(shapes)), axis=0)
         return tuple(map(tuple, cases.astype(float).tolist())) if len(cases) <= _MOST_CASES else ()
 
     def _scaled_draw(self, law: Law, site: str, shape: tuple[int, ...], location: Array, scale: Array) -> Array:

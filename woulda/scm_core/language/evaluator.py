@@ -15,7 +15,7 @@ from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda._base.quoting import brief
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.language.expression import COMPARISONS, DISCRETE, DISTRIBUTIONS, TABLE_LEVELS, Expr, Function
-from woulda.scm_core.language.families import FAMILIES
+from woulda.scm_core.language.families import FAMILIES, Domain
 from woulda.scm_core.language.labels import is_text, positions
 from woulda.scm_core.noise import Noise
 
@@ -30,6 +30,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
 }  # fmt: skip
 _PARTIAL = ("/", "//", "%", "**", "log", "sqrt")
+_GRID_ROWS = 4096
 _NO_FAULTS = np.zeros(0, np.int32)
 
 Live = Array | None
@@ -115,7 +116,7 @@ class Evaluator:
                 self._fault(args[1] == number, live, lambda row, message=message: message)  # type: ignore[misc]
             return args[0]
         if op == "parameter":
-            return self._parameter(args[0], *expr.value, live=live)
+            return self._parameter(args[0], live, *expr.value)
         if op == "quantile":
             return FAMILIES[expr.value].quantile(*_aligned([_number(arg).astype(float) for arg in args]))
         if op in ("floor", "round"):
@@ -266,12 +267,11 @@ class Evaluator:
         return np.asarray(mean + sd * z)
 
     def _arguments(self, draw: Expr, live: Live) -> list[Array]:
-        named = zip(draw.args, FAMILIES[draw.op].parameters, strict=True)
-        return _aligned([self._parameter(self.evaluate(arg, live), draw.op, name, live) for arg, name in named])
+        named = zip(draw.args, FAMILIES[draw.op].parameters.items(), strict=True)
+        return _aligned([self._parameter(self.evaluate(arg, live), live, draw.op, *which) for arg, which in named])
 
-    def _parameter(self, value: Array, law: str, name: str, live: Live) -> Array:
+    def _parameter(self, value: Array, live: Live, law: str, name: str, domain: Domain) -> Array:
         """A law's parameter. Where it is at fault, 1 stands in."""
-        domain = FAMILIES[law].parameters[name]
         value = _number(value).astype(float, copy=False)
         inside = domain.holds(value)
         fine = self._require(inside, live, f"{law} gets {name} = {{}}. Keep it {domain.say}", value)
@@ -300,6 +300,15 @@ class Evaluator:
             if not self.lenient:
                 raise WouldaError(self.faults[-1])
             self.faulty[rows & (self.faulty == 0)] = len(self.faults)
+
+
+def on_grid(expr: Expr, values: Mapping[str, Array]) -> Evaluator | None:
+    """A lenient evaluator whose rows are all the cases of an expression, if it does not draw and they are few."""
+    sizes = [len(values[name]) if name in values else math.inf for name in expr.names]
+    if not 0 < math.prod(sizes) <= _GRID_ROWS or len(sizes) > TABLE_LEVELS or expr.sites:
+        return None
+    columns = np.meshgrid(*(values[name] for name in expr.names), indexing="ij")
+    return Evaluator(dict(zip(expr.names, map(np.ravel, columns), strict=True)), int(math.prod(sizes)), lenient=True)
 
 
 def _call(function: Function, args: list[Array], rows: int) -> Array:

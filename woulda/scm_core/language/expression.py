@@ -49,7 +49,7 @@ class Expr:
     | python | the parents | a `Function` |
     | guard | a value, and 0 or the number of a fault | the faults' messages |
     | quantile | a standard normal draw, then a law's shapes | the name of a continuous family |
-    | parameter | a value that must be in its domain | the names of a family and of its parameter |
+    | parameter | a value that must be in its domain | the names of a law and of its parameter, and the `Domain` |
     | a distribution | its parameters | a `Site` |
     """
 

@@ -34,12 +34,12 @@ class Domain(NamedTuple):
         return inside & (value == np.floor(value)) if self.is_whole else inside
 
 
-_REAL = Domain(-1e308, 1e308, "finite")
+REAL = Domain(-1e308, 1e308, "finite")
 _POSITIVE = Domain(_TINY, 1e308, "above 0")
 SPREAD = Domain(0, 1e308, "at 0 or more")  # At 0, the draw is a constant.
 _RATE = Domain(0, 1e15, "within [0, 1e15]")
 _TRIALS = Domain(0, 1e15, "a whole number within [0, 1e15]", is_whole=True)
-_PROBABILITY = Domain(-1e-12, 1 + 1e-12, "within [0, 1]")
+PROBABILITY = Domain(-1e-12, 1 + 1e-12, "within [0, 1]")
 
 
 def _special() -> Any:
@@ -113,9 +113,13 @@ class Continuous(Family):
         at_zero, at_one, lower, upper = self._tails(x, shapes) if self.support[0] == 0 else (False, False, 1, 1)
         log_density = np.where(at_zero, np.log(lower), np.where(at_one, np.log(upper), self.log_density(x, *shapes)))
         slope = np.exp(-0.5 * noise**2 - 0.5 * math.log(math.tau) - log_density)
-        for domain, shape in zip(self.parts(list(self.parameters.values()))[2], shapes, strict=True):
-            slope = np.where(shape == 0, 0, slope) if domain is SPREAD else slope
-        return slope
+        return np.where(self.is_fixed(*shapes), 0, slope)
+
+    def is_fixed(self, *shapes: Array) -> Array:
+        """Where a shape of 0 leaves x just one value."""
+        domains = self.parts(list(self.parameters.values()))[2]
+        zeros = [shape == 0 for domain, shape in zip(domains, shapes, strict=True) if domain is SPREAD]
+        return zeros[0] if zeros else np.zeros(1, bool)
 
     def _tails(self, x: Array, shapes: Sequence[Array]) -> tuple[Any, Any, Any, Any]:
         """Where x is at the end 0, and at the end 1, and the probabilities below and above it, with those ends."""
@@ -130,7 +134,7 @@ class Continuous(Family):
 
 @dataclass(frozen=True, kw_only=True)
 class Count(Family):
-    """A family of whole numbers. `as_binomial(*shapes)` gives its mean, its p and its n, which may be 0 and infinite."""
+    """A family of whole numbers. `as_binomial(*shapes)` gives its mean, p and n, which may be 0 and infinite."""
 
     noise: ClassVar[Law] = "uniform"
     as_binomial: Callable[..., tuple[Any, Any, Any]]
@@ -185,7 +189,7 @@ COUNTS = {
         as_binomial=lambda rate: (rate, 0, math.inf),
     ),
     "binomial": Count(
-        parameters={"n": _TRIALS, "p": _PROBABILITY},
+        parameters={"n": _TRIALS, "p": PROBABILITY},
         mean="n * p",
         below=lambda k, n, p: _binomial_tail(_special().betaincc, 0, k, n, p),
         above=lambda k, n, p: _binomial_tail(_special().betainc, 1, k, n, p),
@@ -222,7 +226,7 @@ CONTINUOUS = {
         log_density=lambda x, a, b: (a - 1) * np.log(x) + (b - 1) * np.log1p(-x) - _special().betaln(a, b),
     ),
     "lognormal": Continuous(
-        parameters={"mean": _REAL, "sigma": SPREAD},
+        parameters={"mean": REAL, "sigma": SPREAD},
         mean="exp(mean + sigma ** 2 / 2)",
         below=lambda x, mean, sigma: _special().ndtr((np.log(x) - mean) / sigma),
         above=lambda x, mean, sigma: _special().ndtr((mean - np.log(x)) / sigma),
@@ -231,7 +235,7 @@ CONTINUOUS = {
         log_density=lambda x, mean, sigma: -(((np.log(x) - mean) / sigma) ** 2) / 2 - np.log(x * sigma * math.tau**0.5),
     ),
     "laplace": Continuous(
-        parameters={"loc": _REAL, "scale": SPREAD},
+        parameters={"loc": REAL, "scale": SPREAD},
         mean="loc",
         support=(-math.inf, math.inf),
         below=_laplace_below,
@@ -241,7 +245,7 @@ CONTINUOUS = {
         log_density=lambda x: -np.abs(x) - math.log(2),
     ),
     "student_t": Continuous(
-        parameters={"df": _POSITIVE, "loc": _REAL, "scale": SPREAD},
+        parameters={"df": _POSITIVE, "loc": REAL, "scale": SPREAD},
         defaults={"loc": 0, "scale": 1},
         mean="loc",
         support=(-math.inf, math.inf),

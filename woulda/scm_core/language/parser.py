@@ -243,7 +243,7 @@ def _rounded(value: Expr, digits: Expr) -> Expr:
 
 
 def _arguments(name: str, call: ast.Call) -> tuple[list[ast.expr], tuple[int, ...]]:
-    """A call's arguments in the order of its signature, and its `shape=`, unless that gives a parameter of that name."""
+    """A call's arguments in the order of its signature, and its `shape=`, unless that is one of the arguments."""
     signature = _SIGNATURES[name]
     defaults = _DEFAULTS.get(name, {})
     rest = signature[len(call.args) :]

@@ -43,6 +43,7 @@ _PACKED_CELLS = 2**22  # A network with more is not copied for the fast path.
 _FEW_CELLS = 4096  # A joint table of this size is summed directly, so a small model compiles nothing.
 _FEW_AXES = 12
 _EINSUM_OPERANDS = 30
+_FAR_TAIL = 1e-4  # So near 1, an interval keeps its digits only if it is measured from there.
 _ALL = slice(None)
 _ITEM = re.compile(r"(?P<name>\w++)\s*+(?:(?P<sign>[<>=!]?=|[<>])\s*+(?P<value>.+))?")
 _TESTS = {"!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -135,14 +136,22 @@ def _coupled(network: Network, copies: list[str], fixed: Mapping[str, int]) -> L
     axes = tuple(dict.fromkeys(name for scope in scopes for name in scope if name not in fixed))
     require_room(math.prod(max(size, 2) for size in network.sizes(axes)))
 
-    def table() -> Array:
+    def common(order: int) -> tuple[Array, Array]:
+        """Where the common part starts and its length, with outcomes in their order, or against it."""
         low, high = np.zeros(()), np.ones(())
         for scope, node in zip(scopes, nodes, strict=True):
-            start, end = (align(cut((scope, ends), fixed), axes) for ends in intervals(node.kind, node.table))
+            both = intervals(node.kind, node.table[..., ::order])
+            start, end = (align(cut((scope, ends[..., ::order]), fixed), axes) for ends in both)
             low = np.maximum(low, start)
             high = np.minimum(high, end)
         overlap = high - low
-        return np.where(overlap > 1e-15 * high, overlap, 0)  # Cuts that differ only by rounding are one cut.
+        return low, np.where(overlap > 1e-15 * high, overlap, 0)  # Cuts that differ only by rounding are one cut.
+
+    def table() -> Array:
+        low, overlap = common(1)
+        if nodes[0].kind == "categorical" and (low > 1 - _FAR_TAIL).any():
+            overlap = np.where(low > 1 - _FAR_TAIL, common(-1)[1], overlap)
+        return overlap
 
     return axes, table
 
@@ -156,7 +165,7 @@ def _refuse_faults(twin: TwinNetwork) -> None:
         return _posterior(twin, network.nodes[name].parents, [seen for seen in twin.observed if seen not in spoiled])
 
     faulty = [name for name in network.ancestors([*twin.queried, *twin.observed]) if network.nodes[name].faults]
-    unchecked = [name for name in faulty if twin.assumed or name not in twin.scm.network.nodes]
+    unchecked = [name for name in faulty if twin.assumed or twin.is_rewritten or name not in twin.scm.network.nodes]
     refuse_faults(network, unchecked, parent_probabilities)
 
 

@@ -22,6 +22,7 @@ from woulda.scm_core.language.labels import positions
 from woulda.scm_core.noise import Law, Noise, noise_key
 from woulda.scm_core.queries.answer import Answer, distribution, impossible
 from woulda.scm_core.queries.exact import conditioned, require_few_outcomes
+from woulda.scm_core.queries.moments import require_error_bar
 from woulda.scm_core.queries.twin import TwinNetwork, origin
 from woulda.scm_core.system import blame
 
@@ -92,7 +93,7 @@ class _Abduction:
         self.proposal = DefensiveProposal(self.inversion, twin.system, _WIDE_SHARE) if self.solved else None
         if self.solved and self._nodes:
             self._boost()
-        self._pinned = set(self.solved)  # in every row so far that agrees with the evidence
+        self.pinned = set(self.solved)  # in every row so far that agrees with the evidence
         moved: set[str] = set()  # by solving the noise
         for name, equation in twin.system.equations.items():
             if name not in twin.observed and (equation.sites & self.solved or not moved.isdisjoint(equation.names)):
@@ -112,7 +113,7 @@ class _Abduction:
             raise _unsolvable(found.unsolved[0])
         log_weight = found.log_weight + log_ratio
         possible = np.isfinite(log_weight)
-        self._pinned = {site for site in self._pinned if not (possible & ~found.pinned.get(site, np.False_)).any()}
+        self.pinned = {site for site in self.pinned if not (possible & ~found.pinned.get(site, np.False_)).any()}
         if log_ratio.any():
             log_weight = _thinned(log_weight, noise.uniform("@kept"))
         kept = np.flatnonzero(np.isfinite(log_weight))
@@ -134,7 +135,7 @@ class _Abduction:
                 if name in solved:
                     expr = solved[name].expr
                     unknown = set(expr.names) - certain
-                    if len(unknown) == 1 and unknown <= self._pinned and certain.issuperset(expr.sites):
+                    if len(unknown) == 1 and unknown <= self.pinned and certain.issuperset(expr.sites):
                         certain |= unknown.intersection(solved[name].sites)
                 elif certain.issuperset(equation.names) and certain.issuperset(equation.sites):
                     certain.add(name)
@@ -203,6 +204,8 @@ class _Abduction:
                 with blame(name):
                     evaluator = TiedEvaluator(values, rows, noise, ties, lenient=False)
                     values[name] = evaluator.result(equation, twin.system.declared.get(name))
+            if name in twin.observed and name in self._nodes and not matches(values[name], twin.observed[name]).all():
+                raise WouldaError(f"The value of {origin(name)} is so unlikely that no draw gives it. Check it.")
             if name in twin.observed and values[name].dtype.kind == "f":
                 values[name] = np.full(rows, float(twin.observed[name]))
             elif origin(name) in fractions and origin(name) in twin.scm.probe and values[name].dtype.kind == "f":
@@ -244,6 +247,8 @@ def estimate(twin: TwinNetwork, samples: int, seed: int) -> Answer:
     else:
         values, weights = _collect(abduction, samples, samples / 20, seed)
         _require_enough(_effective(weights), _LEAST_EFFECTIVE, f"more samples than {samples:,}")
+        if twin.kind != "P":
+            require_error_bar(twin, abduction.pinned)
     value, stderr = (
         _probabilities(twin, values, weights, certain) if twin.kind == "P" else _moment(twin, values, weights)
     )

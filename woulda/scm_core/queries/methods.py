@@ -12,7 +12,7 @@ from woulda.scm_core.base import BaseSCM, ObservedValues, require_one_step
 from woulda.scm_core.fitted import spread
 from woulda.scm_core.language.parser import quoted
 from woulda.scm_core.noise import resolve_seed
-from woulda.scm_core.queries import exact, gaussian, importance
+from woulda.scm_core.queries import exact, gaussian, importance, means
 from woulda.scm_core.queries.answer import Answer
 from woulda.scm_core.queries.syntax import Query, read_query
 from woulda.scm_core.queries.twin import TwinNetwork
@@ -74,7 +74,7 @@ def answer_as_written(scm: BaseSCM, text: str, samples: int, seed: int | None, o
         if answer:
             return answer
     twin = TwinNetwork(scm, query)
-    return exact.eliminate(twin) or gaussian.closed_form(twin) or importance.estimate(twin, samples, resolve_seed(seed))
+    return exact.eliminate(twin) or gaussian.closed_form(twin) or means.answer(twin, samples, resolve_seed(seed))
 
 
 def posterior_rows(scm: BaseSCM, names: Sequence[str], n: int, seed: int) -> list[Array]:

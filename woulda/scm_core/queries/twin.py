@@ -3,6 +3,7 @@
 A variable is copied only into the worlds that can change it. Its copies keep their draws' sites, and so their noise.
 """
 
+import copy
 import json
 import keyword
 import re
@@ -10,7 +11,7 @@ from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -249,6 +250,7 @@ class TwinNetwork:
     def __init__(self, scm: BaseSCM, query: Query) -> None:
         self.scm = scm
         self.kind = query.kind
+        self.is_rewritten = False
         self.targets: list[str] = []
         self.domains: list[Array | None] = []  # each target's values in the model, where it is a finite variable
         self.observed: dict[str, Any] = {}
@@ -281,6 +283,19 @@ class TwinNetwork:
     def sites(self) -> Counter[str]:
         """The site of each draw, and in how many worlds it acts."""
         return Counter(site for expr in self.system.equations.values() for site in expr.sites)
+
+    def rewritten(self, system: System, targets: list[str], all_counts: bool = False) -> Self:
+        """The same question of another system that has the same answer. `all_counts` is as in `Network`."""
+        twin = copy.copy(self)
+        vars(twin).pop("sites", None)
+        twin.is_rewritten = True
+        twin.targets = targets
+        twin.queried = [*targets, self.event] if self.event else targets
+        needed = system.ancestors([*twin.queried, *self.observed])
+        twin.system = System({name: system.equations[name] for name in needed}, system.declared)
+        twin.probe = twin.system.probe(self.probe, lenient=True)
+        twin.network = Network(twin.system, {}, twin.probe, all_counts=all_counts)
+        return twin
 
     def _observe_model_evidence(self) -> None:
         worlds = self._worlds
