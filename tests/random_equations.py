@@ -11,6 +11,8 @@ _FORMS = [
     "bernoulli(0.4) ^ bernoulli(0.1 + 0.2 * min({a}, 2))",
     "bernoulli(1 / {a}) if {a} else 2 * bernoulli(0.5)",
     "categorical([0.1, 0.1, 0.1, 0.1, 0.1, 0.1, 0, 0.1, 0.1, 0.1, 0.1]) % (2 + ({a} > {b}))",
+    "binomial(min({a}, 2), [0.3, 1, 0.5][{b} % 3])",
+    "argmax([{a}, 1, {b}]) if bernoulli(0.5) else floor(dot([{a}, {b}], [0.5, 0.7]) + round(sum([{a}, {b}]) / 2)) % 3",
 ]
 
 
@@ -61,6 +63,10 @@ _MIXED_FORMS = [
     "-{a} * 2 - 0.5 * -{b} - (3 - {a}) + -(2 * {b}) * {a}",
     "max(normal({a}, 1, shape=[3000]) + {b}) - 3",
     "max([0.5, 1.5][F > {a}]) + min(categorical([0.5, 0.5], shape=[2]))",
+    "poisson(40 * sigmoid({a})) / 20 - binomial(poisson(30), sigmoid({b})) / 20 + binomial(3, sigmoid({a}))",
+    "gamma(abs({a}), 0.5) - gamma(1 + mood_rank, sigmoid({b})) + beta(0.5, 1 + sigmoid({b})) * exponential(1)",
+    "laplace({a}, 1) + student_t(4 + abs({b}), 1, 0.5) - pareto(3 + mood_rank) + lognormal(tanh({b}), 0.5)",
+    "sum(beta([1, 2], 3) * F) + dot([[1, 2], [3, 4]], [{a}, {b}])[1] / 7 + argmax(F) + floor({a}) - round({b}, 1)",
 ]
 _FUNCTIONS = [
     lambda V0, prev_S, t: np.sin(V0) + prev_S * t,
@@ -78,6 +84,7 @@ def mixed_problems(draw):
         return draw(st.sampled_from(_MIXED_FORMS)).format(a=a, b=b)
 
     equations = {"F": "normal(0, 1, shape=[2])", "mood": "'sad' if F[0] < -0.5 else ['calm', 'glad'][F[1] > 0]"}
+    equations["mood_rank"] = "[0, 1, 2][mood]"
     equations |= {"V0": equation(), "V1": draw(st.sampled_from([equation("V0"), *_FUNCTIONS]))}
     continuous = draw(st.booleans())
     equations["X"] = "tanh(V1)" if continuous else "categorical([0.2, 0.3, 0.5]) if V1 > 0.5 else 5"

@@ -239,6 +239,10 @@ class Problem(BaseProblem):
     @cached_property
     def truth(self) -> Truth:
         """What regret is measured against. No agent sees it."""
+        from woulda.envs.truth.means import heavy_tail
+
+        if reason := heavy_tail(self.intervened):
+            return Truth.unavailable(reason)
         if self.roles.decisions:
             return Truth.unavailable("SOLVER")
         if self.sequential:

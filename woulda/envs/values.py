@@ -18,8 +18,9 @@ from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
 from woulda.envs.truth import sequential
 from woulda.envs.truth.fitted import share_beyond, support_of
+from woulda.envs.truth.means import reward_moments
 from woulda.envs.truth.tables import NoTablesError
-from woulda.errors import printable
+from woulda.errors import WouldaError, printable
 from woulda.scm_core.fitted import beyond_rows, spread
 
 _STEPS = 200_000  # that are simulated
@@ -69,6 +70,8 @@ def value_of(
             return exact
         return EstimatedValue(exact, in_fit, lambda: spread([sequential.value(each, policy) for _, each in refits()]))
 
+    if reward_moments(model) <= 2:
+        raise WouldaError("A heavy tail leaves simulated returns no mean or no standard error. Clip the reward.")
     returns = _played(problem, model, policy, _STEPS).returns(model.discount)
 
     def error() -> float:

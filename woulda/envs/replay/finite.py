@@ -19,9 +19,10 @@ from woulda.envs.replay.evidence import Links, LogProbabilities, endings, links_
 from woulda.envs.replay.history import CUT_OFF, History, Variables
 from woulda.envs.replay.stage import HiddenState, Stage, StepTables
 from woulda.envs.simulator import Scenario
+from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.finite.network import Node
-from woulda.scm_core.inversion.posterior import intervals, noise_given
+from woulda.scm_core.inversion.posterior import intervals, noise_given, reachable
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.noise import AddressedNoise, noise_key
 
@@ -213,6 +214,8 @@ def _write_noise(node: Node, cells: Array, fresh: AddressedNoise, places: Array,
     outcomes = len(node.values)
     table = node.table.reshape(-1, outcomes)
     gumbel = node.kind == "gumbel_max"
+    if node.kind == "categorical" and (lost := (table > 0) & ~reachable(table)).any() and lost.ravel()[cells].any():
+        raise WouldaError("A logged value is so unlikely that no draw gives it. Check the log against the model.")
     prior = fresh(node.site, "gumbel", (outcomes,)) if gumbel else fresh(node.site, "uniform", ())
     if gumbel or len(cells) < len(table):
         rows = cells // outcomes

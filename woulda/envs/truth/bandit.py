@@ -14,7 +14,7 @@ from woulda.envs.arms import action_values
 from woulda.envs.intervened import ARM, PHASE, IntervenedModel
 from woulda.envs.situations import INTENT
 from woulda.envs.truth.base import BestActions, Optimum, Recommend, Regret, Truth, cross_fit, near_best
-from woulda.envs.truth.means import mean_network
+from woulda.envs.truth.means import mean_network, reward_moments
 from woulda.scm_core.finite.elimination import TooWideError, joint
 from woulda.scm_core.walks import reach
 
@@ -150,7 +150,7 @@ def _estimate(model: IntervenedModel, seen: tuple[str, ...], intents: int, shape
 
     phases, observations, informative_intents, arms = shape
     most = max(_SIMULATED_STEPS // arms // phases, _LEAST_ROWS)
-    if most < _ROWS_IN_EACH * observations * informative_intents:
+    if most < _ROWS_IN_EACH * observations * informative_intents or reward_moments(model) <= 2:
         return None
     size = min(_BLOCK_ROWS, most // 2)
     episode = np.repeat(np.arange(phases) * model.period, size)

@@ -23,7 +23,7 @@ _DEEPEST = 60  # operations and variables, between an observed value and a draw 
 _MOST_DRAWS = 32  # that one observed value is solved for
 _MOST_PARTS = 2000  # of a written-out equation, that read those draws
 _MOST_BRANCHES = 16  # of a list or a chain of operators that is taken apart
-_LAWS: dict[str, Law] = {"normal": "normal", "uniform": "uniform"} | dict.fromkeys(CONTINUOUS, "normal")
+_LAWS: dict[str, Law] = {"normal": "normal", "uniform": "uniform", **{law: CONTINUOUS[law].noise for law in CONTINUOUS}}
 _ON_LISTS = ("index", "and", "or", "sum", "dot")  # that are left after `_simplified`
 # A heavy tail explains any outlier, and a density with a pole gives weights that may have no variance.
 _PREFERENCE = {"student_t": 1, "laplace": 1, "gamma": -1, "beta": -1}

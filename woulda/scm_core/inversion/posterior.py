@@ -36,6 +36,12 @@ def intervals(kind: str, probabilities: Array) -> tuple[Array, Array]:
     return (low[..., ::-1], high[..., ::-1]) if kind == "bernoulli" else (low, high)
 
 
+def reachable(probabilities: Array) -> Array:
+    """The outcomes of a `categorical` draw that some uniform draw gives, which those far up a tail are not."""
+    low, high = intervals("categorical", probabilities)
+    return low < high
+
+
 def noise_given(kind: str, probabilities: Array, outcome: Array, prior: Array) -> Array:
     """Turn a discrete draw's `prior` noise into noise from its posterior, given `outcome[row]`.
 

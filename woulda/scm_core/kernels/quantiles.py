@@ -112,9 +112,18 @@ def _continuous(law: int, z: float, a: float, b: float) -> Any:
 
 @inline_kernel
 def _below(count: float, mean: float, p: float, n: float) -> Any:
+    """As `Count.below`."""
     if not 0 <= count < n:
         return 0.0 if count < 0 else 1.0
-    return _gammaincc(count + 1, mean, 0) if n == np.inf else _betaincc(count + 1, n - count, p, 0)
+    a = count + 1
+    if n < np.inf:
+        return _betaincc(a, n - count, p, 0)
+    if not (a > 1e5 and 0 < mean < a - 4 * math.sqrt(a)):
+        return _gammaincc(a, mean, 0)
+    gap = (mean - a) / a
+    z = math.sqrt(2 * a * (gap - math.log1p(gap)))
+    correction = math.exp(-z * z / 2) / math.sqrt(math.tau) * (1 / (gap * math.sqrt(a)) + 1 / z)
+    return 1 - (0.5 * math.erfc(z / math.sqrt(2)) - correction)
 
 
 @inline_kernel

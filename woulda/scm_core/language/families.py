@@ -167,6 +167,20 @@ class Count(Family):
         return np.asarray(np.minimum(np.ceil(mean + third + np.sqrt(third**2 + 6 * third * mean * (1 - p))), n))
 
 
+@np.errstate(all="ignore")
+def _poisson_tail(function: Any, before_all: float, count: Array, rate: Array) -> Array:
+    """Far above a large rate, SciPy's series stops short, so the expansion of Temme (1979) takes over."""
+    a = np.maximum(count, 0) + 1.0
+    is_far = (a > 1e5) & (rate > 0) & (rate < a - 4 * np.sqrt(a))
+    tail = np.where(count < 0, before_all, function(a, np.where(is_far, 0, rate)))
+    if not is_far.any():
+        return tail
+    gap = (rate - a) / a
+    z = np.sqrt(2 * a * (gap - np.log1p(gap)))
+    above = _special().ndtr(-z) - np.exp(-z * z / 2) / math.sqrt(math.tau) * (1 / (gap * np.sqrt(a)) + 1 / z)
+    return np.where(is_far, above if before_all else 1 - above, tail)
+
+
 def _binomial_tail(function: Any, before_all: float, count: Array, n: Array, p: Array) -> Array:
     inside = function(np.maximum(count, 0) + 1, np.maximum(n - count, 1), p.clip(0, 1))
     return np.where(count < 0, before_all, np.where(count < n, inside, 1 - before_all))
@@ -184,8 +198,8 @@ COUNTS = {
     "poisson": Count(
         parameters={"rate": _RATE},
         mean="rate",
-        below=lambda k, rate: np.where(k < 0, 0, _special().gammaincc(np.maximum(k, 0) + 1, rate)),
-        above=lambda k, rate: np.where(k < 0, 1, _special().gammainc(np.maximum(k, 0) + 1, rate)),
+        below=lambda k, rate: _poisson_tail(_special().gammaincc, 0, k, rate),
+        above=lambda k, rate: _poisson_tail(_special().gammainc, 1, k, rate),
         as_binomial=lambda rate: (rate, 0, math.inf),
     ),
     "binomial": Count(
