@@ -19,7 +19,7 @@ from pydantic import ConfigDict, create_model
 import woulda.agents
 from woulda._base.files import Schema, validate
 from woulda._base.fingerprint import fingerprint
-from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier
+from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier, takes_mask
 from woulda.agents.base import BaseAgent
 from woulda.agents.inspection import refuse_misspelt_methods
 from woulda.agents.protocol import BatchRng
@@ -50,6 +50,8 @@ class Entry:
     batch: int
     batched: bool = True
     tabular: bool = True  # whether each run may keep a table of every context and arm
+    waits: bool = False  # whether it is right when other choices come between a step and its `update`
+    masks: bool = False  # whether it keeps to a `mask`, and to the briefing's `allowed`
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -58,15 +60,17 @@ _USERS_ACCESS = {"intent": None, "feedback": True, "logs": True, "model": None}
 _searched_last: list[str] = []  # the folders that were added to the end of `sys.path`
 
 
-def agent(name: str, batch: int = 512, tabular: bool = True, **access: Any) -> Callable[[Factory], Factory]:
-    """Register `factory(briefing, rng, **parameters)`, with its defaults for `Access`.
+def agent(
+    name: str, batch: int = 512, tabular: bool = True, waits: bool = False, masks: bool = False, **access: Any
+) -> Callable[[Factory], Factory]:
+    """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
 
     Its annotations validate the parameters, and its docstring describes it to users. Every module here is imported to
     look up a name, so import heavy libraries inside functions.
     """
 
     def register(factory: Factory) -> Factory:
-        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular)
+        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular, waits=waits, masks=masks)
         return factory
 
     return register
@@ -118,7 +122,15 @@ class AgentSpec:
             refuse_misspelt_methods(kind)
             batched = bool(getattr(kind, "batched", False))
             name = source if isinstance(source, str) else kind.__name__
-            entry = Entry(kind, _USERS_ACCESS, batch=512 if batched else 64, batched=batched)
+            masks = all(takes_mask(getattr(kind, method)) for method in ("act", "recommend") if hasattr(kind, method))
+            entry = Entry(
+                kind,
+                _USERS_ACCESS,
+                batch=512 if batched else 64,
+                batched=batched,
+                waits=not hasattr(kind, "drive"),
+                masks=masks,
+            )
         return cls(name, str(label or _default_label(name, options)), entry, options)
 
     def with_options(self, /, **changes: Any) -> "AgentSpec":

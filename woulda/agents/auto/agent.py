@@ -10,7 +10,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, ceilings, count_logs, revise, revise_run
 from woulda.agents.auto.structure import Credit, Structure
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
-from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
+from woulda.agents.kernel_agent import KernelAgent, Turn, is_allowed, pick_best
 from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import is_constant, measure, undersampled
@@ -41,7 +41,7 @@ class AutoState(NamedTuple):
     watches: bool  # whether arm 0 sets nothing, and informs others
 
 
-@agent("auto", intent=None, logs=True, feedback=True)
+@agent("auto", intent=None, logs=True, feedback=True, waits=True, masks=True)
 def auto(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Use the graph, the intent, logs, feedback and the horizon, on any finite bandit, with nothing to tune.
 
@@ -126,7 +126,7 @@ def _play_undersampled(state: AutoState, turn: Turn) -> None:
     arms, runs = turn.scores.shape
     for run in range(runs):
         situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        rounds = (state.rounds[run, situation, intent] + 1) * max(state.steps / (turn.clock[0] + 1), 1.0)
+        rounds = (state.rounds[run, situation, intent] + 1) * max(state.steps / (turn.learned[0] + 1), 1.0)
         cells = state.beliefs.cells[run, situation, intent]
         for arm in range(arms):
             plays = cells[arm, PLAYS]
@@ -140,10 +140,9 @@ def _score(state: AutoState, turn: Turn, eagerness: float) -> None:
     """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
     beliefs = state.beliefs
     present = state.present
-    clock = turn.clock[0]
     arms, runs = turn.scores.shape
     scale = beliefs.scale
-    ahead = eagerness * max(state.steps - clock - 1, 0) / (clock + 1)
+    ahead = eagerness * max(state.steps - turn.clock[0] - 1, 0) / (turn.learned[0] + 1)
     for run in range(runs):
         left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
         low, high = scale.low[run], scale.high[run]
@@ -206,7 +205,8 @@ def _test(state: AutoState, turn: Turn) -> None:
         scores = turn.scores[:, run]
         wanted = leader if present[VARIANCE, leader] > present[VARIANCE, rival] and scores[rival] < np.inf else rival
         bar = min(present[MEAN, leader], scores[rival])
-        watch = state.watches and _watching_pays(state.watched[run], scores, wanted, bar)
+        may_watch = state.watches and is_allowed(turn, 0, run)
+        watch = may_watch and _watching_pays(state.watched[run], scores, wanted, bar)
         turn.action[run] = state.menu[0 if watch else wanted]
 
 
