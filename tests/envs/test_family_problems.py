@@ -14,6 +14,8 @@ REWARDS = {  # with each arm's mean
     "lognormal(X, 2 - X)": [np.exp(2), np.exp(1.5)],
     "beta(1 + X, 3) + exponential(2) + laplace(X, 1)": [2.25, 3.4],
     "student_t(1.5, X) + pareto([1.5, 3][X], 2)": [6, 4],
+    "sum(laplace(X, [1, 2])) + sum(poisson(2, shape=[3]))": [6, 8],
+    "normal(X, [1, 2])[0]": [0, 1],
     "min(poisson(1 + X), 1)": [1 - np.exp(-1), 1 - np.exp(-2)],
     "demand * min(demand, 1 + X)": [3, 6 - 3 * np.exp(-3)],
     "gamma(2 + X, 2) > 3": [stats.gamma(2, scale=2).sf(3), stats.gamma(3, scale=2).sf(3)],

@@ -221,7 +221,7 @@ class _Oracle:
         rest = {name: whole.equations[name] for name in whole.ancestors([reward]) if name not in evident - {reward}}
         declared = {name: values for name, values in whole.declared.items() if name != reward}
         system = thresholds_as_bernoullis(System(rest, declared), [reward], model.probe)
-        system = mean_system(system, reward, {*evident, *seen})
+        system = mean_system(system, reward, {*evident, *seen}, model.probe)
         system = System({name: system.equations[name] for name in system.ancestors([reward + MEAN])}, declared)
         self.given = tuple(sorted(set(system.inputs) - {ARM}))
         self.hidden = [name for name in self.given if name not in seen]

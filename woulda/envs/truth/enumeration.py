@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 
 from woulda._base.arrays import Array
-from woulda.envs.truth.means import count_uses, shape_of
+from woulda.envs.truth.means import count_uses
+from woulda.scm_core.finite.means import shape_of
 from woulda.scm_core.language.expression import DISCRETE, Expr, Site, constant, variable
 from woulda.scm_core.system import System
 

@@ -16,14 +16,13 @@ from woulda._base.arrays import Array
 from woulda.envs.intervened import IntervenedModel
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.elimination import refuse_reachable_faults
-from woulda.scm_core.finite.means import checked
+from woulda.scm_core.finite.means import checked, shape_of
 from woulda.scm_core.finite.means import mean_system as mean_system
 from woulda.scm_core.finite.network import MEAN, Network
-from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import DISTRIBUTIONS, Expr, Function, constant, previous
 from woulda.scm_core.language.families import CONTINUOUS, COUNTS
 from woulda.scm_core.spans import Span, Spans, has_heavy_draw
-from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
+from woulda.scm_core.system import System
 
 _CARRIED_STEPS = 8  # over which a heavy tail is followed from one variable that lasts to another
 
@@ -45,7 +44,7 @@ def mean_network(model: IntervenedModel) -> tuple[Network, str]:
     inputs = {name: node.values for name, node in network.nodes.items() if node.kind == "input"}
 
     def tables(known: set[str], all_counts: bool) -> Network:
-        averaged = mean_system(system, reward, known)
+        averaged = mean_system(system, reward, known, model.probe)
         found = Network(averaged, inputs, averaged.probe(model.probe, lenient=True), all_counts=all_counts)
         if model.system.families and not model.scm.sequential:
             refuse_reachable_faults(found)
@@ -76,7 +75,9 @@ def heavy_tail(model: IntervenedModel) -> str:
         return "Its reward may have no mean, since a pareto or student_t draw has too heavy a tail. Clip the reward."
     if order <= 2:
         seen = [*model.observations.shapes, *(stage.intent for stage in model.stages if stage.intent)]
-        averaged = mean_system(model.system, reward, {*model.network.values, *model.system.ancestors(seen)})
+        averaged = mean_system(
+            model.system, reward, {*model.network.values, *model.system.ancestors(seen)}, model.probe
+        )
         if _spans(model, averaged).of_name[reward + MEAN].moments <= 2:
             return "Its reward's mean has no closed form, and a heavy tail leaves estimates of it no standard error."
     return ""
@@ -176,11 +177,6 @@ def count_uses(system: System) -> Counter[str]:
             elif part.op in DISTRIBUTIONS:
                 uses[part.value.name] += 1
     return uses
-
-
-def shape_of(expr: Expr, probe: Mapping[str, Array]) -> tuple[int, ...]:
-    """The shape of an expression's value in one row."""
-    return Evaluator(probe, PROBE_ROWS, probe_noise, lenient=True).unchecked(expr).shape[1:]
 
 
 def _linear_places(expr: Expr) -> list[int]:

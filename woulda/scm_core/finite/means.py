@@ -11,21 +11,23 @@ from statistics import NormalDist
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda.scm_core.finite.network import MEAN
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, constant, variable
 from woulda.scm_core.language.families import FAMILIES, PROBABILITY, REAL, SPREAD, Domain
 from woulda.scm_core.language.parser import parse
 from woulda.scm_core.spans import Spans
-from woulda.scm_core.system import System
+from woulda.scm_core.system import PROBE_ROWS, System, probe_noise
 
 _UNLISTED = ("normal", "uniform", *FAMILIES)  # the draws whose outcomes are not summed over
 
 
-def mean_system(system: System, reward: str, known: set[str]) -> System:
+def mean_system(system: System, reward: str, known: set[str], probe: Mapping[str, Array] | None = None) -> System:
     """`system`, plus `REWARD@mean`: the reward with its linear noise averaged out, given the `known` variables.
 
     The reward must have a mean. Beside the families of laws, a parameter that is out of its domain is still a fault.
+    With no `probe`, a draw is taken to have the shape of its mean.
     """
     unknown = [name for name in system.ancestors([reward]) if name not in known or name == reward]
     averaged: set[str] = set()  # What is a function of the known, such as the action, is as good as known.
@@ -55,12 +57,12 @@ def mean_system(system: System, reward: str, known: set[str]) -> System:
         args = expr.args
         if expr.op == "name":
             return variable(expr.value + MEAN) if expr.value in averaged and expr.value + MEAN in means else expr
+        if spans and expr.op in (*FAMILIES, "normal", "bernoulli"):
+            return _shaped_as(expr, mean(_mean_of_draw(expr, spans)), probe)
         if expr.op in DISTRIBUTIONS and expr.value.shape:
             return expr
-        if spans and expr.op in (*FAMILIES, "normal", "bernoulli"):
-            return mean(_mean_of_draw(expr, spans))
         if expr.op in ("normal", "bernoulli"):
-            return mean(args[0])
+            return _shaped_as(expr, mean(args[0]), probe)
         if expr.op == "uniform":
             return Expr("/", (Expr("+", (mean(args[0]), mean(args[1]))), constant(2)))
         if expr.op in ("+", "neg", "list", "sum") or (expr.op in ("*", "dot") and factorises(args)):
@@ -107,6 +109,17 @@ def _mean_of_draw(draw: Expr, spans: Spans) -> Expr:
     unread = [each for name, each in parameters.items() if name not in formula.names and each.op == "parameter"]
     mean = formula.substitute(parameters)
     return Expr("+", (mean, Expr("*", (constant(0), *unread)))) if unread else mean
+
+
+def _shaped_as(draw: Expr, mean: Expr, probe: Mapping[str, Array] | None) -> Expr:
+    """A draw's mean, as a list where its `shape` or a spread makes the draw one."""
+    shape = draw.value.shape if probe is None else shape_of(draw, probe)
+    return Expr("+", (mean, constant(np.zeros(shape)))) if shape else mean
+
+
+def shape_of(expr: Expr, probe: Mapping[str, Array]) -> tuple[int, ...]:
+    """The shape of an expression's value in one row."""
+    return Evaluator(probe, PROBE_ROWS, probe_noise, lenient=True).unchecked(expr).shape[1:]
 
 
 def _mean_of_pieces(expr: Expr, law: Expr) -> Expr:

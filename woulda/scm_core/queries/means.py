@@ -6,6 +6,7 @@ from dataclasses import replace
 from woulda.errors import WouldaError
 from woulda.scm_core.finite.means import mean_system
 from woulda.scm_core.finite.network import MEAN
+from woulda.scm_core.language.expression import DISCRETE, DISTRIBUTIONS, Expr, variable
 from woulda.scm_core.language.families import COUNTS
 from woulda.scm_core.queries import exact, gaussian, importance
 from woulda.scm_core.queries.answer import Answer
@@ -13,6 +14,7 @@ from woulda.scm_core.queries.moments import moments
 from woulda.scm_core.queries.twin import TwinNetwork
 from woulda.scm_core.system import System
 
+_TARGETS = "@targets"
 _LEAST_LISTED = 1e-16  # A distribution that has no end lists no less likely outcome.
 
 
@@ -23,7 +25,7 @@ def answer(twin: TwinNetwork, samples: int, seed: int) -> Answer:
             twin = averaged
             if found := exact.eliminate(twin) or gaussian.closed_form(twin):
                 return replace(found, method=f"means in closed form and {found.method}")
-        if not twin.system.families.isdisjoint(COUNTS) and (found := _counted(twin)):
+        if found := _counted(twin):
             return found
     return importance.estimate(twin, samples, seed)
 
@@ -45,16 +47,19 @@ def _averaged(twin: TwinNetwork) -> TwinNetwork | None:
         if not sharing:
             break
         known |= sharing
-    unknown = [name for name in twin.targets if name not in known]
-    if not unknown:
-        return None
-    equations = {name: expr for each in unknown for name, expr in mean_system(system, each, known).equations.items()}
-    targets = [name if name in known else name + MEAN for name in twin.targets]
-    return twin.rewritten(System(equations, system.declared), targets)
+    every_target = Expr("list", tuple(map(variable, twin.targets)))
+    system = mean_system(
+        System({**system.equations, _TARGETS: every_target}, system.declared), _TARGETS, known, twin.probe
+    )
+    targets = [name + MEAN if name + MEAN in system.equations else name for name in twin.targets]
+    return None if targets == twin.targets else twin.rewritten(system, targets)
 
 
 def _counted(twin: TwinNetwork) -> Answer | None:
-    """By elimination, with a table for each count."""
+    """By elimination, with a table for each count, if no draw is continuous."""
+    laws = {part.op for expr in twin.system.equations.values() for part in expr.walk() if part.op in DISTRIBUTIONS}
+    if not laws.issubset([*DISCRETE, *COUNTS]):
+        return None
     found = None
     with contextlib.suppress(WouldaError):  # Sampling reports a fault, unless it lies too far out to be met.
         found = exact.eliminate(twin.rewritten(twin.system, twin.targets, all_counts=True))
