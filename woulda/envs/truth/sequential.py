@@ -54,8 +54,9 @@ def sequential_truth(model: IntervenedModel) -> Truth:
         aware = _q(model, tables.aware, stages)
     except NoTablesError as error:
         return Truth.unavailable(str(error))
-    interventional = float(tables.start @ dynamic.state_values(tables.blind.mdp, blind[0]))
-    counterfactual = float(tables.start @ dynamic.state_values(tables.aware.mdp, aware[0]))
+    first = tables.start > 0
+    interventional = float(tables.start[first] @ dynamic.state_values(tables.blind.mdp, blind[0])[first])
+    counterfactual = float(tables.start[first] @ dynamic.state_values(tables.aware.mdp, aware[0])[first])
     best = [interventional, counterfactual]
     if not np.isfinite(best).all():
         return Truth.unavailable("Returns have no bound, since episodes need not end. Add a discount or a horizon.")
