@@ -11,7 +11,7 @@ from woulda._base.compiled import inline_kernel
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 
-_CONSTANT_ARM_FACTOR = 3.0  # in `undersampled`
+CONSTANT_ARM_FACTOR = 3.0  # in `undersampled`
 
 
 class Scale(NamedTuple):
@@ -86,5 +86,5 @@ def undersampled(plays: float, share: float, constant: bool) -> bool:
     any prize in the end, for a regret of the order of sqrt(arms * rounds). An arm whose rewards have been `constant`
     gets a few times as many, since that is how a jackpot looks before it pays.
     """
-    wanted = _CONSTANT_ARM_FACTOR**2 * share if constant else share
+    wanted = CONSTANT_ARM_FACTOR**2 * share if constant else share
     return (plays + 1) * (plays + 1) <= wanted

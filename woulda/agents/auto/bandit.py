@@ -1,232 +1,126 @@
-"""How `auto` chooses and learns on a finite bandit. docs/auto.md describes the method."""
+"""`auto` on a finite bandit: its parts, and when it reads its tables and tests them. docs/auto.md has the method."""
 
-import math
-from typing import NamedTuple
+import sys
+from collections.abc import Mapping
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, ceilings, count_logs, revise, revise_run
-from woulda.agents.auto.structure import Credit, Structure
-from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
-from woulda.agents.kernel_agent import KernelAgent, Turn, is_allowed, pick_best
+from woulda.agents.auto.beliefs import MEAN, Beliefs
+from woulda.agents.auto.checks import Checks
+from woulda.agents.auto.choosing import INDEX, AutoState, earn, identify, learn, recall
+from woulda.agents.auto.circuit import compiled
+from woulda.agents.auto.formulas import View
+from woulda.agents.auto.pooling import FORMULA, Scratch, estimate_arms
+from woulda.agents.auto.structure import Structure
+from woulda.agents.auto.tables import IMPOSED, OBSERVED, Tables, count_logged
+from woulda.agents.bandits.counts import PLAYS
+from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import DENSE, BatchRng, require_finite, require_room
-from woulda.agents.rewards import is_constant, measure, undersampled
 from woulda.envs.briefing import Briefing
-from woulda.scm_core.philox import ATANH, logarithm
 
-EARNING, TESTING = 0.2, 1.0  # How much a round that is left counts towards optimism, for cumulative and simple regret.
-WIDENING = 0.2  # of the index of an arm with few samples, where the reward's range is known; otherwise 1
-SKEW = 0.8  # How far the index bends towards the middle of a known range: 0 is Gaussian, and 1 is Wilson's interval.
-LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
-
-
-class AutoState(NamedTuple):
-    """All that the kernels work on. Arms are numbered by their place in `menu`."""
-
-    beliefs: Beliefs
-    credit: Credit
-    menu: Array
-    situation: Array  # [context]
-    intent: Array  # [context]
-    ceiling: Array  # [run, situation, arm]
-    rounds: Array  # [run, situation, intent]: how often it came up in play
-    watched: Array  # [run, arm]: how many plays of the first family informed it
-    present: Array  # [moment, run, arm]: scratch space for the posteriors in each run's context
-    leader: Array  # [run]: scratch space
-    width: Array  # [run]: of the range on which its posteriors rest
-    steps: int
-    watches: bool  # whether arm 0 sets nothing, and informs others
+_STEPS_PER_READING = 20  # It reads its tables again once a run is longer by one step in so many,
+_PRODUCTS_PER_STEP = 2**15  # and no more often than this much arithmetic allows.
+_STEPS_PER_TEST = 6  # It tests them again once a run is longer by one step in so many.
+_FIRST_TEST = 10
 
 
 def finite_bandit(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """`auto` for a bandit with finite arms and observations."""
     require_finite(briefing)
-    structure = Structure.of(briefing)
-    runs = briefing.runs
-    cells = structure.situations * structure.intents * len(structure.menu)
-    require_room(cells, "pairs of context and arm", DENSE, "Observe less")
+    return _AutoBandit(briefing, rng)
+
+
+class _AutoBandit(KernelAgent):
+    """Kernels choose and count. Between their calls, it works out what the tables say and whether to believe them."""
+
+    state: AutoState
+
+    def __init__(self, briefing: Briefing, rng: BatchRng) -> None:
+        structure = Structure.of(briefing)
+        cells = structure.situations * structure.intents * len(structure.menu)
+        require_room(cells, "pairs of context and arm", DENSE, "Observe less")
+        view = View.of(briefing, structure)
+        self._circuit = compiled(view).circuit
+        state = _first_state(briefing, structure, view)
+        choose = identify if briefing.objective == "simple" else earn
+        super().__init__(briefing, rng, state, choose, learn, self._guess, len(structure.menu))
+        self._checks = Checks(briefing, structure, view, state.beliefs, state.tables)
+        self._scratch = Scratch.of(self._circuit)
+        self._next_reading = 0 if state.pooled.size else sys.maxsize
+        self._next_test = _FIRST_TEST if state.pooled.size or briefing.logs else sys.maxsize
+        self._latest: tuple[tuple[int, int], Array] | None = None
+
+    def prepare(self) -> int:
+        clock, pooled = int(self.turn.clock[0]), self.state.pooled
+        is_tested = clock >= self._next_test
+        if is_tested:
+            self._next_test = clock + max(clock // _STEPS_PER_TEST, _FIRST_TEST)
+            self._checks.test_counts()
+        if pooled.size and (is_tested or clock >= self._next_reading):
+            least = len(self._circuit.products) // _PRODUCTS_PER_STEP
+            self._next_reading = clock + 1 + max(clock // _STEPS_PER_READING, least)
+            self._read(pooled)
+            if is_tested and self._checks.test_arms(pooled.reshape(len(pooled), -1, FORMULA + 1)):
+                self._read(pooled)
+        return min(self._next_reading, self._next_test) - clock
+
+    def conclude(self) -> Mapping[str, Array]:
+        return dict(self._checks.found)
+
+    def _read(self, out: Array) -> None:
+        """Fill in the tables' estimates."""
+        beliefs, runs = self.state.beliefs, len(out)
+        watches = beliefs.own[..., 0, PLAYS].reshape(runs, -1).copy()
+        estimates = out.reshape(runs, -1, FORMULA + 1)
+        estimate_arms(
+            self._circuit, self.state.tables, beliefs.scale, self._checks.sound, watches, self._scratch, estimates
+        )
+
+    def _guess(self, context: Array, t: Array) -> Array:
+        """The means, from a reading of its own, so that a question changes nothing in the rest of the run."""
+        state = self.state
+        now = int(self.turn.learned[0]), self._next_test
+        if self._latest is None or self._latest[0] != now:
+            self._latest = now, np.zeros_like(state.pooled)
+            if state.pooled.size:
+                self._read(self._latest[1])
+        present = np.empty((3, context.size, len(state.menu)))
+        recall(state, self._latest[1], context.astype(np.int32).ravel(), present)
+        scores = np.full((*context.shape, len(self.briefing.arms)), -np.inf)
+        ceiling = state.beliefs.ceiling[np.arange(self.briefing.runs), state.situation[context]]
+        scores[..., state.menu] = np.fmin(present[MEAN].reshape(ceiling.shape), ceiling)
+        return scores
+
+
+def _first_state(briefing: Briefing, structure: Structure, view: View | None) -> AutoState:
+    """What it knows from the logs alone."""
+    runs, menu, logs = briefing.runs, structure.menu, briefing.logs
     beliefs = Beliefs.of(briefing, structure)
-    if briefing.logs:
-        count_logs(beliefs, briefing, structure, briefing.logs)
-    for run in range(runs):
-        revise_run(beliefs, run)
+    tables = Tables.of(view, runs)
+    has_tables = bool(tables.counts.size)
+    if logs and view and has_tables:
+        for source, episodes in (OBSERVED, logs.observational), (IMPOSED, logs.experimental):
+            count_logged(tables, view, briefing, structure.situation, beliefs.scale, episodes, source)
+    place = np.full(len(briefing.arms), -1)
+    place[menu] = np.arange(len(menu))
     obs, intent = np.divmod(np.arange(briefing.contexts), briefing.intents)
-    state = AutoState(
+    situation, intent = structure.situation[obs].astype(int), intent % structure.intents
+    doubts = has_tables or logs is not None
+    return AutoState(
         beliefs=beliefs,
-        credit=structure.credit,
-        menu=structure.menu,
-        situation=structure.situation[obs].astype(int),
-        intent=intent % structure.intents,
-        ceiling=ceilings(briefing, structure),
+        tables=tables,
+        pooled=np.zeros((runs, structure.situations * structure.intents * has_tables, len(menu), FORMULA + 1)),
+        menu=menu,
+        place=place,
+        situation=situation,
+        intent=intent,
+        case=situation * structure.intents + intent,
         rounds=np.zeros_like(beliefs.visits),
-        watched=np.zeros((runs, len(structure.menu))),
-        present=np.zeros((INDEX + 1, runs, len(structure.menu))),
+        present=np.zeros(((INDEX + 1) * (1 + doubts), runs, len(menu))),
         leader=np.zeros(runs, np.int32),
         width=beliefs.scale.high - beliefs.scale.low,
         steps=briefing.steps,
-        watches=bool(not briefing.arms[structure.menu[0]] and structure.credit.informed_starts[1] > 1),
+        has_logs=logs is not None,
+        watches=has_tables and briefing.objective == "simple" and not briefing.arms[menu[0]],
     )
-
-    def guess(context: Array, t: Array) -> Array:
-        present = np.empty((3, context.size, len(structure.menu)))
-        _recall(state, context.astype(np.int32).ravel(), present)
-        scores = np.full((*context.shape, len(briefing.arms)), -np.inf)
-        ceiling = state.ceiling[np.arange(runs), state.situation[context]]
-        scores[..., structure.menu] = np.fmin(present[MEAN].reshape(ceiling.shape), ceiling)
-        return scores
-
-    choose = _test if briefing.objective == "simple" else _earn
-    return KernelAgent(briefing, rng, state, choose, _learn, guess, len(structure.menu))
-
-
-@inplace_kernel
-def _recall(state: AutoState, context: Array, out: Array) -> None:
-    """Fill `out[moment, row, arm]`. The rows go through the runs, once or more."""
-    runs = len(state.leader)
-    for first in range(0, len(context), runs):
-        for run in range(runs):
-            here = context[first + run]
-            believe(state.beliefs, run, state.situation[here], state.intent[here], out, first + run)
-
-
-@inline_kernel
-def _index(mean: float, variance: float, noise: float, left: float, low: float, high: float, bounded: bool) -> float:
-    """The mean plus z standard deviations, where z^2 = 2 log(1 + left / samples).
-
-    That is the shape of the Gittins index for a finite horizon: an arm is worth trying only while enough rounds are
-    left to profit from it. With few samples z is widened, as in Student's interval, or else one poor start could
-    bury the best arm. Within a known range, the deviation is taken near the index, as in Wilson's interval.
-    """
-    reach: float = 2 * logarithm(1 + left * variance / noise, np.float64, ATANH) * variance
-    reach *= 1 + (WIDENING if bounded else 1.0) * reach / noise
-    if not bounded:
-        return mean + math.sqrt(reach)
-    pull = SKEW * reach / max(reach + (mean - low) * (high - mean), 1e-300)
-    shift = pull * ((low + high) / 2 - mean)
-    return mean + shift + math.sqrt(shift * shift + reach * (1 - pull))
-
-
-@inline_kernel
-def _play_undersampled(state: AutoState, turn: Turn) -> None:
-    """Give an infinite score to each arm that the whole run owes a play. What it may find is worth most early on."""
-    arms, runs = turn.scores.shape
-    for run in range(runs):
-        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        rounds = (state.rounds[run, situation, intent] + 1) * max(state.steps / (turn.learned[0] + 1), 1.0)
-        cells = state.beliefs.cells[run, situation, intent]
-        for arm in range(arms):
-            plays = cells[arm, PLAYS]
-            constant = is_constant(plays, cells[arm, TOTAL], cells[arm, SQUARES])
-            if plays == 0 or undersampled(plays, rounds / arms, constant):
-                turn.scores[arm, run] = np.inf
-
-
-@inplace_kernel
-def _score(state: AutoState, turn: Turn, eagerness: float) -> None:
-    """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
-    beliefs = state.beliefs
-    present = state.present
-    arms, runs = turn.scores.shape
-    scale = beliefs.scale
-    ahead = eagerness * max(state.steps - turn.clock[0] - 1, 0) / (turn.learned[0] + 1)
-    for run in range(runs):
-        left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
-        low, high = scale.low[run], scale.high[run]
-        for arm in range(arms):
-            present[LEFT, run, arm] = left
-            present[LOW, run, arm] = low
-            present[HIGH, run, arm] = high
-    mean, variance, noise, index = present[MEAN].flat, present[VARIANCE].flat, present[NOISE].flat, present[INDEX].flat
-    lefts, lows, highs = present[LEFT].flat, present[LOW].flat, present[HIGH].flat
-    for i in range(runs * arms):  # A loop of its own, so that it vectorises.
-        index[i] = _index(mean[i], variance[i], noise[i], lefts[i], lows[i], highs[i], scale.bounded)
-    for run in range(runs):
-        ceiling = state.ceiling[run, state.situation[turn.context[run]]]
-        for arm in range(arms):
-            turn.scores[arm, run] = min(present[INDEX, run, arm], ceiling[arm])
-    if not scale.bounded:
-        _play_undersampled(state, turn)
-
-
-@inplace_kernel
-def _earn(state: AutoState, turn: Turn) -> None:
-    """For cumulative regret: play the highest index."""
-    _recall(state, turn.context, state.present)
-    _score(state, turn, EARNING)
-    pick_best(turn)
-    for run in range(len(turn.action)):
-        turn.action[run] = state.menu[turn.action[run]]
-
-
-@inline_kernel
-def _watching_pays(watched: Array, scores: Array, wanted: int, bar: float) -> bool:
-    """Whether a round that sets nothing informs more than one of the arms whose index reaches the bar, on average.
-
-    No arm counts for more than the wanted one does, or else a rare arm would wait on common ones.
-    """
-    informed = 0.0
-    for arm in range(len(watched)):
-        if scores[arm] >= bar or arm == wanted:
-            informed += min(watched[arm], watched[wanted])
-    return bool(informed > watched[0] or watched[0] == 0)
-
-
-@inplace_kernel
-def _test(state: AutoState, turn: Turn) -> None:
-    """For simple regret: learn about the less certain of the best mean and the highest other index."""
-    _recall(state, turn.context, state.present)
-    for run in range(len(turn.action)):
-        for arm in range(len(state.menu)):
-            turn.scores[arm, run] = state.present[MEAN, run, arm]
-    pick_best(turn)
-    _score(state, turn, TESTING)
-    for run in range(len(turn.action)):
-        state.leader[run] = turn.action[run]
-        turn.scores[turn.action[run], run] = -np.inf
-    pick_best(turn)
-    for run in range(len(turn.action)):
-        leader = state.leader[run]
-        rival = turn.action[run]
-        present = state.present[:, run]
-        scores = turn.scores[:, run]
-        wanted = leader if present[VARIANCE, leader] > present[VARIANCE, rival] and scores[rival] < np.inf else rival
-        bar = min(present[MEAN, leader], scores[rival])
-        may_watch = state.watches and is_allowed(turn, 0, run)
-        watch = may_watch and _watching_pays(state.watched[run], scores, wanted, bar)
-        turn.action[run] = state.menu[0 if watch else wanted]
-
-
-@inline_kernel
-def _agreeing(links: Credit, family: int, turn: Turn, run: int) -> int:
-    """The arm of a family that would have set its variables to the values that they took."""
-    code = 0
-    for place in range(links.member_starts[family], links.member_starts[family + 1]):
-        target = links.members[place]
-        value = links.table[turn.action[run], target]
-        code = code * links.sizes[target] + (value if value >= 0 else turn.feedback[links.feedback_row[target], run])
-    return links.first[family] + code  # type: ignore[no-any-return]
-
-
-@inplace_kernel
-def _learn(state: AutoState, turn: Turn) -> None:
-    beliefs = state.beliefs
-    links = state.credit
-    scale = state.beliefs.scale
-    measure(scale, turn.reward, turn.top)
-    for run in range(len(turn.action)):
-        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
-        family = links.family[turn.action[run]]
-        reward = turn.top[run]
-        state.rounds[run, situation, intent] += 1
-        beliefs.visits[run, situation, intent] += 1
-        for link in range(links.informed_starts[family], links.informed_starts[family + 1]):
-            arm = _agreeing(links, links.informed[link], turn, run)
-            credit(beliefs.cells[run, situation, intent, arm], reward)
-            if family == 0:
-                state.watched[run, arm] += 1
-            revise(beliefs, run, situation, arm)
-        if scale.high[run] - scale.low[run] > state.width[run]:
-            state.width[run] = scale.high[run] - scale.low[run]
-            revise_run(beliefs, run)

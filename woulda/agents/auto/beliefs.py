@@ -1,10 +1,10 @@
-"""What `auto` believes of each arm's mean reward: its own samples, fused with experiments and pooled over intents.
+"""`auto`'s flat beliefs of each arm's mean reward: its own samples, fused with experiments and pooled over intents.
 
 Logs give counts where the graph says that they are fair samples, and otherwise bounds.
 """
 
 import math
-from collections.abc import Iterator
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +14,14 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.structure import Structure
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import Scale
-from woulda.envs.briefing import Briefing, Logs
+from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.step import feedback_codes
 from woulda.offline.bounds import manski_bounds
 
 MEAN, VARIANCE, NOISE = range(3)  # of a posterior over a mean reward; NOISE is the variance of one reward
 
-BORROWED_PLAYS = 4.0  # the most that an intent takes from its arm's experiment, as a prior
+BORROWED_PLAYS = 8.0  # the most that an intent takes from its arm's experiment, as a prior
 _POOLING = 0.8  # at most; below 1, so that an arm which is good under one intent alone is still found
 
 
@@ -29,34 +29,49 @@ class Beliefs(NamedTuple):
     """Counts, as in `Counts`, and the posteriors that follow from them."""
 
     cells: Array  # [run, situation, intent, arm, statistic]
+    own: Array  # the same without logs. Where there are none, it is the same array.
+    logged: Array  # [run, natural or imposed, situation, arm, statistic]; it has no situations without logs
     experiments: Array  # [run, situation, arm, statistic]: logged rounds whose intent is unknown
     visits: Array  # [run, situation, intent]: how often it came up, in play or in logs
     scale: Scale
+    ceiling: Array  # [run, situation, arm]
     apart: Array  # [run, situation, intent, arm, moment]: the posterior if the intent matters
     pooled: Array  # [run, situation, arm, moment]: the posterior if it does not
     evidence: Array  # [run, situation, arm]: the log Bayes factor for the latter
 
     @classmethod
     def of(cls, briefing: Briefing, structure: Structure) -> "Beliefs":
-        """Empty counts. Call `revise_run` before reading the posteriors."""
+        """What the logs say, before the first round."""
         runs, logs = briefing.runs, briefing.logs
         scale = Scale.of(briefing, [logs.observational, logs.experimental] if logs else [])
         arms = len(structure.menu)
         by_intent = runs, structure.situations, structure.intents
         by_arm = runs, structure.situations, arms
-        return cls(
-            cells=np.zeros((*by_intent, arms, 3)),
+        cells = np.zeros((*by_intent, arms, 3))
+        beliefs = cls(
+            cells=cells,
+            own=np.zeros(cells.shape) if logs else cells,
+            logged=np.zeros((runs, 2, structure.situations if logs else 0, arms, 3)),
             experiments=np.zeros((*by_arm, 3)),
             visits=np.zeros(by_intent),
             scale=scale,
+            ceiling=_ceilings(briefing, structure),
             apart=np.zeros((*by_intent, arms, 3)),
             pooled=np.zeros((*by_arm, 3)),
             evidence=np.zeros(by_arm),
         )
+        if logs is None:
+            revise_runs(beliefs, 0, runs)
+            return beliefs
+        if structure.intents > 1 or not structure.confounded:
+            beliefs.logged[:, 0] = _logged(briefing, structure, scale, logs.observational)
+        beliefs.logged[:, 1] = _logged(briefing, structure, scale, logs.experimental)
+        recount(beliefs, slice(runs))
+        return beliefs
 
 
 @inline_kernel
-def _posterior(plays: float, total: float, squares: float, low: float, high: float) -> tuple[float, float, float]:
+def posterior(plays: float, total: float, squares: float, low: float, high: float) -> tuple[float, float, float]:
     """The moments, after one made-up play at each end of the range. For 0 and 1 they are those of a Beta posterior."""
     mean = (total + low + high) / (plays + 2)
     least = max((high - low) ** 2 / (2 * plays + 4), 1e-100)  # what the made-up plays give, whatever the rounding
@@ -72,7 +87,7 @@ def _pool(cells: Array, experiment: Array, low: float, high: float, pooled: Arra
         plays += cell[PLAYS]
         total += cell[TOTAL]
         squares += cell[SQUARES]
-    pooled[MEAN], pooled[VARIANCE], pooled[NOISE] = _posterior(plays, total, squares, low, high)
+    pooled[MEAN], pooled[VARIANCE], pooled[NOISE] = posterior(plays, total, squares, low, high)
     width = (high - low) ** 2 / 12 / pooled[NOISE]  # the variance of a uniform prior, in units of the noise
     evidence = -math.log1p(width * plays)
     for part in range(len(cells) + 1):
@@ -98,7 +113,7 @@ def _fuse(apart: Array, visits: Array, experiment: Array, low: float, high: floa
         expected += share * mean
         square += share * (mean * mean + variance)
         uncertainty += share * share * variance
-    measured, error, _ = _posterior(experiment[PLAYS], experiment[TOTAL], experiment[SQUARES], low, high)
+    measured, error, _ = posterior(experiment[PLAYS], experiment[TOTAL], experiment[SQUARES], low, high)
     uncertainty += error + max(square - expected * expected, 0) / (rounds + 1)
     for intent in range(len(visits)):
         share = (visits[intent] + 1) / rounds
@@ -110,23 +125,19 @@ def _fuse(apart: Array, visits: Array, experiment: Array, low: float, high: floa
 
 @inline_kernel
 def revise(beliefs: Beliefs, run: int, situation: int, arm: int) -> None:
-    """Work out an arm's posteriors again.
-
-    Each intent's prior leans towards the arm's experiment, by no more plays than the intent has itself, so that it is
-    never written off on borrowed evidence alone.
-    """
+    """Work out an arm's posteriors again. Each intent's prior leans towards the arm's experiment."""
     cells, apart = beliefs.cells[run, situation, :, arm], beliefs.apart[run, situation, :, arm]
     experiment = beliefs.experiments[run, situation, arm]
     low, high = beliefs.scale.low[run], beliefs.scale.high[run]
     for intent in range(len(cells)):
         plays, total, squares = cells[intent, PLAYS], cells[intent, TOTAL], cells[intent, SQUARES]
         if experiment[PLAYS] > 0:
-            lent = min(min(BORROWED_PLAYS, plays) / experiment[PLAYS], 0.1)
+            lent = min(BORROWED_PLAYS / experiment[PLAYS], 0.1)
             plays += lent * experiment[PLAYS]
             total += lent * experiment[TOTAL]
             squares += lent * experiment[SQUARES]
         moments = apart[intent]
-        moments[MEAN], moments[VARIANCE], moments[NOISE] = _posterior(plays, total, squares, low, high)
+        moments[MEAN], moments[VARIANCE], moments[NOISE] = posterior(plays, total, squares, low, high)
     if len(cells) > 1:
         evidence = _pool(cells, experiment, low, high, beliefs.pooled[run, situation, arm])
         if experiment[PLAYS] > 0:
@@ -135,11 +146,12 @@ def revise(beliefs: Beliefs, run: int, situation: int, arm: int) -> None:
 
 
 @inplace_kernel
-def revise_run(beliefs: Beliefs, run: int) -> None:
-    """Work out all of a run's posteriors again."""
-    for situation in range(beliefs.cells.shape[1]):
-        for arm in range(beliefs.cells.shape[3]):
-            revise(beliefs, run, situation, arm)
+def revise_runs(beliefs: Beliefs, first: int, end: int) -> None:
+    """Work out all posteriors of some runs again."""
+    for run in range(first, end):
+        for situation in range(beliefs.cells.shape[1]):
+            for arm in range(beliefs.cells.shape[3]):
+                revise(beliefs, run, situation, arm)
 
 
 @inline_kernel
@@ -155,76 +167,66 @@ def believe(beliefs: Beliefs, run: int, situation: int, intent: int, out: Array,
             out[moment, row, arm] = (1 - pooling) * apart[arm, moment] + pooling * pooled[arm, moment]
 
 
-def count_logs(beliefs: Beliefs, briefing: Briefing, structure: Structure, logs: Logs) -> None:
-    """Add the logs to the counts. A natural action is its own intent, while an experiment's intent is unknown."""
-    natural = _counts(briefing, structure, beliefs.scale, logs.observational)
-    imposed = _counts(briefing, structure, beliefs.scale, logs.experimental)
-    if structure.intents > 1:
-        arms = np.arange(structure.intents)
-        beliefs.cells[:, :, arms, arms] = natural
-        beliefs.experiments[:] = imposed
-        beliefs.visits[:] = natural[..., PLAYS]
+def recount(beliefs: Beliefs, runs: slice) -> None:
+    """Set some runs' counts to their own and the logged ones. A natural action is its own intent."""
+    natural, imposed = beliefs.logged[runs, 0], beliefs.logged[runs, 1]
+    cells = beliefs.cells[runs]
+    cells[:] = beliefs.own[runs]
+    if cells.shape[2] > 1:
+        arms = np.arange(cells.shape[2])
+        cells[:, :, arms, arms] += natural
+        beliefs.experiments[runs] = imposed
+        beliefs.visits[runs] = cells[..., PLAYS].sum(axis=-1)
     else:
-        beliefs.cells[:, :, 0] = imposed if structure.confounded else imposed + natural
+        cells[:, :, 0] += natural + imposed
+    revise_runs(beliefs, *runs.indices(len(beliefs.cells))[:2])
 
 
-def ceilings(briefing: Briefing, structure: Structure) -> Array:
+def _logged(briefing: Briefing, structure: Structure, scale: Scale, episodes: Episodes) -> Array:
+    """The plays, total and squares of each arm of the menu, by `[run, situation, arm]`."""
+    arms = len(structure.menu)
+    place = np.full(len(briefing.arms), arms)  # Other arms are counted past the end.
+    place[structure.menu] = np.arange(arms)
+    counts = _totals(episodes, scale, structure, place[episodes.steps.action], arms + 1)
+    return counts[:, :, :arms]
+
+
+def _ceilings(briefing: Briefing, structure: Structure) -> Array:
     """The most that each arm can pay, as measured, by `[run, situation, arm]`, however confounded the logs are.
 
     All hold together but for a probability of 1 / `steps`, so that a wrong one adds little to the expected regret.
     """
     most = np.full((briefing.runs, structure.situations, len(structure.menu)), np.inf)
-    scale = Scale.of(briefing)
-    if briefing.logs is None or structure.intents > 1 or not scale.bounded:
+    scale, arms = Scale.of(briefing), briefing.arms
+    if briefing.logs is None or structure.intents > 1 or not scale.bounded or arms.soft:
         return most
-    paid = scale.measured(briefing.logs.observational)
-    families = list(_matches(briefing, structure, briefing.logs.observational))
-    confidence = 1 - 1 / (max(briefing.steps, 100) * structure.situations * max(len(families), 1))
-    for _, arms, cell in families:
-        counts = _total(briefing.logs.observational, paid, structure, arms, cell, fair=True)
-        _, most[..., arms] = manski_bounds(counts[..., PLAYS], counts[..., TOTAL], (0, 1), confidence)
+    episodes = briefing.logs.observational
+    if not episodes.rows:
+        return most
+    shown = briefing.finite_feedback
+    taken = dict(zip(shown, feedback_codes(episodes.steps.feedback, shown, episodes.rows), strict=True))
+    if not arms.optional:
+        taken[arms.targets[0]] = arms.table[episodes.steps.action, 0]
+    table = arms.table[structure.menu]
+    families, family = np.unique(table >= 0, axis=0, return_inverse=True)
+    seen = [number for number, sets in enumerate(families) if {*compress(arms.targets, sets)} <= taken.keys()]
+    confidence = 1 - 1 / (max(briefing.steps, 100) * structure.situations * max(len(seen), 1))
+    for number in seen:
+        (members,) = np.nonzero(family.ravel() == number)
+        logged, own, size = np.zeros(episodes.rows, int), np.zeros(len(members), int), 1
+        for target in np.flatnonzero(families[number]):
+            name = arms.targets[target]
+            logged = logged + size * taken[name]
+            own += size * table[members, target]
+            size *= len(arms.values[name])
+        counts = _totals(episodes, scale, structure, logged, size)
+        most[..., members] = manski_bounds(counts[..., PLAYS], counts[..., TOTAL], (0, 1), confidence)[1][..., own]
     return most
 
 
-def _counts(briefing: Briefing, structure: Structure, scale: Scale, episodes: Episodes) -> Array:
-    """The plays, total and squares of the rounds that inform each arm, by `[run, situation, arm]`."""
-    credit = structure.credit
-    counts = np.zeros((episodes.runs, structure.situations, len(structure.menu), 3))
-    source = np.repeat(np.arange(len(credit.first)), np.diff(credit.informed_starts))
+def _totals(episodes: Episodes, scale: Scale, structure: Structure, code: Array, size: int) -> Array:
+    """The plays, total and squares of the rounds with each `code` below `size`, by `[run, situation, code]`."""
+    cell = structure.situation[episodes.steps.obs].astype(int) * size + code
     paid = scale.measured(episodes)
-    for family, arms, cell in _matches(briefing, structure, episodes, whole=False):
-        fair = np.isin(credit.family[episodes.steps.action], source[credit.informed == family])
-        counts[:, :, arms] = _total(episodes, paid, structure, arms, cell, fair)
-    return counts
-
-
-def _matches(
-    briefing: Briefing, structure: Structure, episodes: Episodes, whole: bool = True
-) -> Iterator[tuple[int, slice, Array]]:
-    """Each kept family, its arms, and the cell that each round agrees with. If `whole`, only those always seen."""
-    credit = structure.credit
-    steps = episodes.steps
-    if not len(episodes.run):
-        return
-    feedback = feedback_codes(steps.feedback, briefing.finite_feedback, len(episodes.run))
-    for family in np.flatnonzero(credit.first >= 0).tolist():
-        code = structure.situation[steps.obs].astype(int)
-        size = 1
-        known = True
-        for target in credit.members[credit.member_starts[family] : credit.member_starts[family + 1]]:
-            row = credit.feedback_row[target]
-            value = credit.table[steps.action, target]
-            value = value if row < 0 else np.where(value >= 0, value, feedback[row])
-            known &= bool(value.min() >= 0)
-            code = code * credit.sizes[target] + value.clip(0)
-            size *= int(credit.sizes[target])
-        if known or not whole:
-            yield family, slice(credit.first[family], credit.first[family] + size), code
-
-
-def _total(
-    episodes: Episodes, paid: Array, structure: Structure, arms: slice, cell: Array, fair: Array | bool
-) -> Array:
-    cells = structure.situations * (arms.stop - arms.start)
-    sums = [episodes.total(cell, cells, fair * paid**power) for power in range(3)]
-    return np.stack(sums, axis=-1).reshape(episodes.runs, structure.situations, -1, 3)
+    sums = [episodes.total(cell, structure.situations * size, paid**power) for power in range(3)]
+    return np.stack(sums, axis=-1).reshape(episodes.runs, structure.situations, size, 3)

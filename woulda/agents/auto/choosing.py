@@ -1,0 +1,244 @@
+"""The kernels with which `auto` chooses and learns on a finite bandit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel, inplace_kernel
+from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_runs
+from woulda.agents.auto.index import EARNING, TESTING, index
+from woulda.agents.auto.pooling import COVER, WATCHING
+from woulda.agents.auto.tables import OWN, WATCHED, Tables, count, encode
+from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
+from woulda.agents.kernel_agent import Turn, is_allowed, pick_best
+from woulda.agents.rewards import is_constant, measure, undersampled
+
+LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
+DOUBT = 0.01  # How much a round that is left counts for the case that the graph or the logs are wrong.
+TRUST = (
+    2000.0  # In that case a belief is worth one play, and this many more over the rounds that there are for each arm.
+)
+
+
+class AutoState(NamedTuple):
+    """All that the kernels work on. Arms are numbered by their place in `menu`."""
+
+    beliefs: Beliefs
+    tables: Tables
+    pooled: Array  # [run, case, arm, field]: the tables' estimates. It has no cases if there are none.
+    menu: Array
+    place: Array  # [briefed arm]: its place in the menu, or -1
+    situation: Array  # [context]
+    intent: Array  # [context]
+    case: Array  # [context]: the two, numbered together
+    rounds: Array  # [run, situation, intent]: how often it came up in play
+    present: (
+        Array  # [moment, run, arm]: scratch space for the posteriors in each run's context, and then the doubted ones
+    )
+    leader: Array  # [run]: scratch space
+    width: Array  # [run]: of the range on which its posteriors rest
+    steps: int
+    has_logs: bool
+    watches: bool  # whether arm 0 sets nothing, and informs others
+
+
+@inplace_kernel
+def recall(state: AutoState, pooled: Array, context: Array, out: Array) -> None:
+    """Fill `out[moment, row, arm]` with the flat belief or the `pooled` one, whichever is the less uncertain.
+
+    The rows go through the runs, once or more.
+    """
+    runs = len(state.leader)
+    for first in range(0, len(context), runs):
+        for run in range(runs):
+            row = first + run
+            believe(state.beliefs, run, state.situation[context[row]], state.intent[context[row]], out, row)
+            if pooled.size:
+                estimates = pooled[run, state.case[context[row]]]
+                for arm in range(len(estimates)):
+                    if estimates[arm, VARIANCE] < out[VARIANCE, row, arm]:
+                        for moment in range(3):
+                            out[moment, row, arm] = estimates[arm, moment]
+
+
+@inline_kernel
+def _expected_rounds(state: AutoState, turn: Turn, run: int) -> float:
+    """How often the present context comes up in the whole run, if it keeps the share that it has had so far."""
+    rounds = state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]]
+    return float((rounds + 1) * max(state.steps / (turn.learned[0] + 1), 1.0))
+
+
+@inline_kernel
+def _play_undersampled(state: AutoState, turn: Turn) -> None:
+    """Give an infinite score to each arm that the whole run owes a play. What it may find is worth most early on."""
+    arms, runs = turn.scores.shape
+    for run in range(runs):
+        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
+        rounds = _expected_rounds(state, turn, run)
+        cells = state.beliefs.cells[run, situation, intent]
+        for arm in range(arms):
+            plays = cells[arm, PLAYS]
+            constant = is_constant(plays, cells[arm, TOTAL], cells[arm, SQUARES])
+            owed = plays == 0 or undersampled(plays, rounds / arms, constant)
+            if owed and state.pooled.size:
+                estimate = state.pooled[run, state.case[turn.context[run]], arm]
+                covered = estimate[VARIANCE] < np.inf and estimate[COVER] >= 1
+                owed = not covered or undersampled(estimate[COVER], rounds / arms, False)
+            if owed:
+                turn.scores[arm, run] = np.inf
+
+
+@inplace_kernel
+def _fill_indices(present: Array, bounded: bool) -> None:
+    """A loop of its own, so that it vectorises."""
+    mean, variance, noise, out = present[MEAN].flat, present[VARIANCE].flat, present[NOISE].flat, present[INDEX].flat
+    left, low, high = present[LEFT].flat, present[LOW].flat, present[HIGH].flat
+    for i in range(present[INDEX].size):
+        out[i] = index(mean[i], variance[i], noise[i], left[i], low[i], high[i], bounded)
+
+
+@inline_kernel
+def _doubt(state: AutoState, turn: Turn, doubted: Array) -> None:
+    """Fill in the beliefs for the case that the graph or the logs are wrong.
+
+    What is believed then counts as some plays beside the arm's own: the longer the run, the fewer. The case is
+    unlikely, so the rounds that are left count for little. Yet a long enough run tries every arm on its own merits.
+    """
+    present = state.present
+    for run in range(len(turn.action)):
+        own = state.beliefs.own[run, state.situation[turn.context[run]], state.intent[turn.context[run]]]
+        trust = 1 + TRUST * len(own) / _expected_rounds(state, turn, run)
+        for arm in range(len(own)):
+            plays = own[arm, PLAYS] + trust
+            low, high = present[LOW, run, arm], present[HIGH, run, arm]
+            noise = max(present[NOISE, run, arm], (high - low) ** 2 / (2 * plays + 4))
+            doubted[MEAN, run, arm] = (own[arm, TOTAL] + trust * present[MEAN, run, arm]) / plays
+            doubted[VARIANCE, run, arm] = noise / plays
+            doubted[NOISE, run, arm] = noise
+            doubted[LEFT, run, arm] = DOUBT * present[LEFT, run, arm]
+            doubted[LOW, run, arm] = low
+            doubted[HIGH, run, arm] = high
+
+
+@inplace_kernel
+def _score(state: AutoState, turn: Turn, eagerness: float) -> None:
+    """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
+    present, doubted = state.present[: INDEX + 1], state.present[INDEX + 1 :]
+    arms, runs = turn.scores.shape
+    scale = state.beliefs.scale
+    ahead = eagerness * max(state.steps - turn.clock[0] - 1, 0) / (turn.learned[0] + 1)
+    for run in range(runs):
+        left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
+        low, high = scale.low[run], scale.high[run]
+        for arm in range(arms):
+            present[LEFT, run, arm] = left
+            present[LOW, run, arm] = low
+            present[HIGH, run, arm] = high
+    _fill_indices(present, scale.bounded)
+    if len(doubted):
+        _doubt(state, turn, doubted)
+        _fill_indices(doubted, scale.bounded)
+        for run in range(runs):
+            for arm in range(arms):
+                present[INDEX, run, arm] = max(present[INDEX, run, arm], doubted[INDEX, run, arm])
+    for run in range(runs):
+        ceiling = state.beliefs.ceiling[run, state.situation[turn.context[run]]]
+        for arm in range(arms):
+            turn.scores[arm, run] = min(present[INDEX, run, arm], ceiling[arm])
+    if not scale.bounded:
+        _play_undersampled(state, turn)
+
+
+@inplace_kernel
+def earn(state: AutoState, turn: Turn) -> None:
+    """For cumulative regret: play the highest index."""
+    recall(state, state.pooled, turn.context, state.present)
+    _score(state, turn, EARNING)
+    pick_best(turn)
+    for run in range(len(turn.action)):
+        turn.action[run] = state.menu[turn.action[run]]
+
+
+@inline_kernel
+def _watching_pays(estimates: Array, scores: Array, wanted: int, bar: float) -> bool:
+    """Whether a round that sets nothing is worth more than one play to the arms whose index reaches the bar.
+
+    No arm counts for more than the wanted one does, or else a rare arm would wait on common ones.
+    """
+    if estimates[wanted, VARIANCE] == np.inf:
+        return False
+    informed = 0.0
+    for arm in range(len(estimates)):
+        if scores[arm] >= bar or arm == wanted:
+            worth = estimates[arm, WATCHING] if estimates[arm, VARIANCE] < np.inf else 0.0
+            informed += min(worth if arm else 1.0, estimates[wanted, WATCHING])
+    return informed > 1
+
+
+@inplace_kernel
+def identify(state: AutoState, turn: Turn) -> None:
+    """For simple regret: learn about the less certain of the best mean and the highest other index."""
+    recall(state, state.pooled, turn.context, state.present)
+    for run in range(len(turn.action)):
+        for arm in range(len(state.menu)):
+            turn.scores[arm, run] = state.present[MEAN, run, arm]
+    pick_best(turn)
+    _score(state, turn, TESTING)
+    for run in range(len(turn.action)):
+        state.leader[run] = turn.action[run]
+        turn.scores[turn.action[run], run] = -np.inf
+    pick_best(turn)
+    for run in range(len(turn.action)):
+        leader = state.leader[run]
+        rival = turn.action[run]
+        present = state.present[:, run]
+        scores = turn.scores[:, run]
+        wanted = leader if present[VARIANCE, leader] > present[VARIANCE, rival] and scores[rival] < np.inf else rival
+        if state.watches and is_allowed(turn, 0, run):
+            context = turn.context[run]
+            never = state.beliefs.own[run, state.situation[context], state.intent[context], 0, PLAYS] == 0
+            bar = min(present[MEAN, leader], scores[rival])
+            if never or _watching_pays(state.pooled[run, state.case[context]], scores, wanted, bar):
+                wanted = 0
+        turn.action[run] = state.menu[wanted]
+
+
+@inline_kernel
+def _nudge(estimate: Array, reward: float) -> None:
+    """One Kalman step on the arm that was played, which serves until the tables are read again."""
+    if estimate[VARIANCE] < np.inf:
+        gain = estimate[VARIANCE] / (estimate[VARIANCE] + estimate[NOISE])
+        estimate[MEAN] += gain * (reward - estimate[MEAN])
+        estimate[VARIANCE] *= 1 - gain
+        estimate[COVER] += 1
+
+
+@inplace_kernel
+def learn(state: AutoState, turn: Turn) -> None:
+    """Count a step for its own arm, and in every table that it informs."""
+    beliefs, tables = state.beliefs, state.tables
+    scale = beliefs.scale
+    measure(scale, turn.reward, turn.top)
+    for run in range(len(turn.action)):
+        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
+        action = turn.action[run]
+        arm = state.place[action]
+        reward = turn.top[run]
+        state.rounds[run, situation, intent] += 1
+        beliefs.visits[run, situation, intent] += 1
+        if arm >= 0:
+            credit(beliefs.cells[run, situation, intent, arm], reward)
+            if state.has_logs:
+                credit(beliefs.own[run, situation, intent, arm], reward)
+            revise(beliefs, run, situation, arm)
+        if state.pooled.size and tables.regime[action] >= 0:
+            encode(tables, state.case[turn.context[run]], action, turn.feedback, run)
+            count(tables, run, OWN, tables.regime[action], reward, 1.0)
+            if state.watches and arm == 0:
+                count(tables, run, WATCHED, tables.regime[action], reward, 1.0)
+            if arm >= 0:
+                _nudge(state.pooled[run, state.case[turn.context[run]], arm], reward)
+        if scale.high[run] - scale.low[run] > state.width[run]:
+            state.width[run] = scale.high[run] - scale.low[run]
+            revise_runs(beliefs, run, run + 1)
