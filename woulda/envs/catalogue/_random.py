@@ -1,35 +1,86 @@
-"""Random mechanisms, from which `random-bandit` and `random-mdp` are made."""
+"""Random mechanisms, from which the random problems are made."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
 from woulda.scm_core.model import SCM
 
 _RANDOM_PARENTS = 3  # that are picked at random, so that tables stay small
 
+Uniform = Callable[[], float]
+
+
+def stream(seed: int) -> Uniform:
+    """A seed's uniform draws. Only `random.random` is used, as Python keeps its stream for a seed."""
+    require_ranges(seed=(seed, 0, 2**63))
+    return random.Random(int(seed)).random
+
+
+def require_ranges(**ranges: tuple[float, float, float]) -> None:
+    """Refuse a parameter that is out of range. Each is given as its value, its least and its most."""
+    for name, (given, low, high) in ranges.items():
+        if not low <= given <= high:
+            raise WouldaError(f"A random problem needs {name} from {low} to {high}, not {given}.")
+
+
+def pick(uniform: Uniform, names: Sequence[str], count: int) -> list[str]:
+    """As many of the names as `count`, or all if there are fewer, in their order."""
+    kept = set(sorted(names, key=lambda _: uniform())[:count])
+    return [name for name in names if name in kept]
+
+
+def binary_model(
+    uniform: Uniform, name: str, causes: Mapping[str, Sequence[str]], hidden: Sequence[str], state: Sequence[str] = ()
+) -> SCM:
+    """Bits whose probabilities are tables of their `causes`, uniform on (0.05, 0.95).
+
+    The `hidden` causes, and the `state` at the start, are fair coins.
+    """
+    constants = {}
+    equations = {}
+    for variable, parents in causes.items():
+        entries = [round(0.05 + 0.9 * uniform(), 4) for _ in range(2 ** len(parents))]
+        constants[f"p_{variable}"] = np.reshape(entries, (2,) * len(parents)).tolist()
+        equations[variable] = f"bernoulli(p_{variable}{''.join(f'[{parent}]' for parent in parents)})"
+    noise, initial = (dict.fromkeys(names, "bernoulli(0.5)") for names in (hidden, state))
+    return SCM(name=name, noise=noise, constants=constants, initial=initial, equations=equations)
+
+
+def without_edges(uniform: Uniform, problem: Problem, missing: int) -> Problem:
+    """The same problem, whose agents are briefed with a graph that lacks some edges.
+
+    Those are picked among the edges that join the reward and its causes, at this step or at a later one.
+    """
+    if not missing:
+        return problem
+    graph = problem.graph
+    causes = graph.ancestors([problem.reward, *problem.scm.initial])
+    statements = graph.statements()
+    edges = [edge for edge in graph.subgraph(causes).statements() if "->" in edge and edge.count("prev(") < 2]
+    require_ranges(missing=(missing, 0, len(edges)))
+    dropped = pick(uniform, edges, missing)
+    return problem.with_parameters(graph="; ".join(edge for edge in statements if edge not in dropped))
+
 
 class Generator:
-    """Writes a model one variable at a time. Only `random.random` is used, as Python keeps its stream for a seed."""
+    """Writes a model one variable at a time."""
 
     def __init__(self, size: int, values: int, density: float, confounding: float, seed: int) -> None:
-        ranges = {
-            "size": (size, 1, 10),
-            "values": (values, 2, 8),
-            "seed": (seed, 0, 2**63),
-            "density": (density, 0, 1),
-            "confounding": (confounding, 0, 1),
-        }
-        for name, (given, low, high) in ranges.items():
-            if not low <= given <= high:
-                raise WouldaError(f"A random problem needs {name} from {low} to {high}, not {given}.")
+        require_ranges(
+            size=(size, 1, 10),
+            values=(values, 2, 8),
+            density=(density, 0, 1),
+            confounding=(confounding, 0, 1),
+        )
         self.values = values
         self.density = density
         self.confounding = confounding
-        self.uniform = random.Random(int(seed)).random
+        self.uniform = stream(seed)
         self.noise: dict[str, str] = {}
         self.constants: dict[str, object] = {}
         self.equations: dict[str, str] = {}
