@@ -8,9 +8,21 @@ from woulda._base.arrays import Array
 from woulda.agents.protocol import require, require_finite, require_room
 from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
+from woulda.envs.roles import BLANK_GRAPH
 
 _DEEPEST_PLAN = 2000  # steps past the last stage
 _UNLIMITED_DEPTH = 200  # where neither a discount nor a time limit says how far to look
+
+
+def refuse_blank_graph(briefing: Briefing) -> None:
+    """Refuse a graph that was written with no edges. Every agent that reads the graph calls this."""
+    require(not briefing.blank_graph, BLANK_GRAPH)
+
+
+def require_graph(briefing: Briefing, remedy: str) -> None:
+    """Refuse a blank graph, and an unknown one."""
+    refuse_blank_graph(briefing)
+    require(briefing.graph.nodes, f"a graph, but the problem's is unknown. Give one, or {remedy}")
 
 
 def considered_sets(briefing: Briefing, choice: str) -> set[frozenset[str]]:
@@ -54,6 +66,7 @@ def considered_arms(briefing: Briefing, choice: str) -> Array:
 
 def _require_reward(briefing: Briefing, choice: str) -> None:
     """Refuse a problem whose graph does not tell which sets are worth setting."""
+    require_graph(briefing, f"consider all arms in place of {choice!r}")
     require(not briefing.arms.soft, f"hard interventions for {choice!r}, but targets list alternatives. Consider all")
     in_graph = briefing.horizon == 1 and briefing.reward in briefing.graph.nodes
     require(in_graph, f"a bandit with an observed reward for {choice!r}. Consider all arms")

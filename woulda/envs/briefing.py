@@ -73,7 +73,7 @@ class Briefing:
         decisions: The choices that it makes in turn. Step `t` makes the one at `t % len(decisions)`.
         masked: Whether some arms are ruled out at some steps. `act` and `recommend` then get a keyword `mask`.
         intent: Whether it sees its intent.
-        graph: The causal graph, which may have more edges than the true one. It is empty if the problem has none.
+        graph: The causal graph, which may have more edges than the true one. It has no nodes where it is unknown.
         reward: The name of the reward.
         reward_range: The least and the most that one step pays, infinite where unknown.
         binary_reward: Whether every reward is 0 or 1.
@@ -94,6 +94,7 @@ class Briefing:
         parents: The law of the reward's parents under each arm, for an agent that assumes it known.
         delay: How many further steps are played before a step reaches `update`.
         batch: How many steps reach `update` together, one call for each.
+        blank_graph: Whether the graph was written with no edges, which is most likely a slip for "unknown".
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -127,6 +128,7 @@ class Briefing:
     parents: ParentLaws | None = None
     delay: int = 0
     batch: int = 1
+    blank_graph: bool = False
 
     @classmethod
     def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":
@@ -166,6 +168,7 @@ class Briefing:
             allowed=problem.allowed,
             recall=recall_of(problem.intervened) if isinstance(problem, Problem) else None,
             features=problem.features,
+            blank_graph=problem.has_blank_graph,
         )
 
     @property

@@ -76,6 +76,11 @@ class BaseProblem(TaskSpec, ABC):
         return None
 
     @cached_property
+    def has_blank_graph(self) -> bool:
+        """Whether that graph was written with no edges."""
+        return False
+
+    @cached_property
     def truth(self) -> Truth:
         """What regret is measured against. No agent sees it."""
         return Truth.unavailable(f"{self.name!r} has no model.")

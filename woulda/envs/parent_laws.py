@@ -13,6 +13,7 @@ from woulda.envs.caching import cached_in_owner
 from woulda.envs.interface import BaseProblem
 from woulda.envs.intervened import ARM
 from woulda.envs.problem import Problem, require_model
+from woulda.envs.roles import BLANK_GRAPH
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.finite.elimination import joint
 from woulda.scm_core.finite.network import Network
@@ -48,7 +49,13 @@ class ParentLaws:
 def parent_laws(problem: BaseProblem, menu: Array | None = None) -> ParentLaws:
     """The laws of the parents in the briefed graph, for the arms on the `menu`, or for all."""
     graph = problem.graph
-    if problem.sequential or not len(problem.arms) or graph is None or problem.reward not in graph.nodes:
+    if problem.has_blank_graph:
+        raise WouldaError(f"It needs {BLANK_GRAPH}.")
+    if graph is None:
+        raise WouldaError(
+            "It needs a graph that names the reward's parents, but it is unknown. Give one, or use 'auto'."
+        )
+    if problem.sequential or not len(problem.arms) or problem.reward not in graph.nodes:
         raise WouldaError("It needs a bandit with finite arms and a reward that is in the graph. Use another agent.")
     if problem.masked:
         raise WouldaError("It needs every arm to be allowed everywhere, for each to have one law. Use 'thompson'.")
@@ -69,6 +76,7 @@ def _laws(problem: Problem, menu: tuple[int, ...] | None) -> ParentLaws:
 def _parents(problem: Problem) -> tuple[str, ...]:
     reward = problem.reward
     network = problem.intervened.network
+    assert problem.graph is not None
     parents = problem.graph.parents(reward)
     if not network.covers(parents):
         raise WouldaError(f"It needs the parents of {reward}, and all their causes, to be finite. Use 'thompson'.")

@@ -20,7 +20,7 @@ from woulda.envs.interface import BaseProblem, foreign_among
 from woulda.envs.intervened import IntervenedModel, hidden_causes, state_variables
 from woulda.envs.observations import Features
 from woulda.envs.policies import Policy, PolicyLike, policy_for
-from woulda.envs.roles import Roles
+from woulda.envs.roles import UNKNOWN, Roles
 from woulda.envs.truth.base import Optimum, Truth, with_policies
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
@@ -286,10 +286,20 @@ class Problem(BaseProblem):
         return best_tables(self.truth, self.intervened, sees_intent)
 
     @cached_property
-    def graph(self) -> Graph:
-        """The causal graph that agents are given."""
+    def graph(self) -> Graph | None:
+        """The causal graph that agents are given, or None where `graph = "unknown"`."""
+        if self.roles.graph == UNKNOWN:
+            return None
         true = graph_with(self.scm, self.intervened.alternatives)
         return _briefed_graph(true, self.roles, added_reward=self.roles.reward != self._written_roles.reward)
+
+    @cached_property
+    def has_blank_graph(self) -> bool:
+        """Whether `graph` is written with no edges, which says that nothing affects the reward."""
+        if self.roles.graph in (None, UNKNOWN) or self.roles.assume_edges:
+            return False
+        written = Graph.parse(self.roles.graph or "")
+        return not written.directed and not written.bidirected
 
     @cached_property
     def granted_model(self) -> Problem:

@@ -25,6 +25,11 @@ Targets = Annotated[  # Errors leave out a tag that has a bracket.
 ]
 Steps = Annotated[int, Field(ge=1, le=MAX_COMBINATIONS)]
 
+UNKNOWN = "unknown"  # as `graph`
+BLANK_GRAPH = (  # It finishes an agent's sentence "It needs ...".
+    "a graph with edges, since an empty one says that nothing affects the reward. "
+    f"List them, or write graph = \"{UNKNOWN}\" and use 'auto'"
+)
 _NOT_WITH_DECISIONS = ("horizon", "time_limit", "terminal", "discount", "drift", "costs", "max_targets")
 
 
@@ -94,6 +99,10 @@ class Roles(Schema):
             )
         if self.decisions:
             self._check_decisions(scm)
+        if self.graph == UNKNOWN and self.assume_edges:
+            raise WouldaError(
+                f'graph = "{UNKNOWN}" leaves no graph to add edges to. Remove it, or set assume_edges = [].'
+            )
         if self.horizon and self.time_limit:
             raise WouldaError("give horizon, which ends the task, or time_limit, which only cuts it short; not both.")
         if scm.sequential and not (self.horizon or self.time_limit or self.terminal):

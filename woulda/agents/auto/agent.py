@@ -2,6 +2,7 @@
 
 from woulda.agents.auto.bandit import finite_bandit
 from woulda.agents.base import BaseAgent
+from woulda.agents.briefed import refuse_blank_graph
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
@@ -18,6 +19,7 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     >>> woulda.run("pomis-2", ["auto"], runs=20).mean("auto", "counterfactual_regret") < 12
     True
     """
+    refuse_blank_graph(briefing)
     require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
 
     return finite_bandit(briefing, rng)

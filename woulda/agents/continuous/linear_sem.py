@@ -8,6 +8,7 @@ from pydantic import Field
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inline_kernel, inplace_kernel
+from woulda.agents.briefed import require_graph
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
@@ -159,6 +160,7 @@ def _mechanisms(briefing: Briefing) -> dict[str, list[list[str]]]:
     require(arms.optional and len(arms.values) == len(arms.targets), "finite arms from `intervene`. Use another agent")
     require(not briefing.observations.shapes, "to choose before it sees anything. Remove observe = true")
     require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
+    require_graph(briefing, "use 'auto'")
     require(reward in graph.nodes, "a graph that has the reward. Use 'thompson'")
 
     def reads(name: str) -> list[list[str]]:

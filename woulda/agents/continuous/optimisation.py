@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from woulda._base.arrays import Array
-from woulda.agents.briefed import considered_sets
+from woulda.agents.briefed import considered_sets, refuse_blank_graph
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
@@ -37,6 +37,7 @@ def cbo(
     its cost. With `prior`, a set that has a back-door adjustment starts from the effect seen in observational logs,
     or in a first trial that sets nothing. It serves simple regret.
     """
+    refuse_blank_graph(briefing)
     return Optimiser(briefing, rng, trials, sets, prior)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.agents.briefed import refuse_blank_graph
 from woulda.agents.protocol import DENSE, require_finite, require_room
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -23,6 +24,7 @@ def forgotten(briefing: Briefing) -> str:
     decisions = briefing.decisions
     if len(decisions) == 1:
         return ""
+    refuse_blank_graph(briefing)
     graph = _with_intents(briefing)
     earlier: dict[str, None] = {}
     for number, ((target,), sees) in enumerate(decisions):

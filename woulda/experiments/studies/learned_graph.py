@@ -64,13 +64,15 @@ class _GraphScorer:
         if sets not in self._regret:
             briefed = self.problem.with_parameters(graph=str(graph)) if graph else self.problem
             agent = {"name": "thompson", "arms": "pomis" if graph else "all"}
+            if briefed.has_blank_graph:  # Its one POMIS is the empty set.
+                agent = {"name": "natural"}
             finals = run(briefed, [agent], self.runs, self.steps, self.seed, progress=False).per_run()
             self._regret[sets] = finals.filter(metric="interventional_regret").sort("run")["value"].to_numpy()
         return self._regret[sets][number], sum(arm in sets for arm in self.arms), not sets.isdisjoint(self.best)
 
 
 def _rows(scorer: _GraphScorer) -> list[dict[str, Any]]:
-    truth = scorer.problem.graph
+    truth = scorer.problem.scm.graph
 
     def row(source: str, rows: int | None, graphs: list[Any], distances: list[int]) -> dict[str, Any]:
         regret, arms, kept = np.array([scorer.scores(graph, number) for number, graph in enumerate(graphs)]).T
