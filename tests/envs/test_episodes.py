@@ -85,8 +85,8 @@ def test_a_source_that_is_listed_reaches_the_agents_of_an_experiment(monkeypatch
         def act(self, obs, intent):
             return 0
 
-    usual = LogSizes.sources
-    monkeypatch.setattr(LogSizes, "sources", lambda sizes: [*usual(sizes), Elsewhere()])
+    usual = LogSizes.granted
+    monkeypatch.setattr(LogSizes, "granted", lambda sizes: [*usual(sizes), Elsewhere()])
     logs = woulda.train(Problem.load("medical", horizon=3), Reader, steps=1, logs={"observational": 2}).logs
     assert [part.domain.tolist() for part in logs.parts] == [[0] * 6, [1] * 3]
     assert logs.observational.rows == 6

@@ -1,7 +1,7 @@
 """All that an agent is told before it starts. It is plain data: nothing in it leads back to the problem."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,10 +26,12 @@ class Logs:
     Attributes:
         parts: What each source gave, in order of run.
         expected: Whether the weights are expected counts, with no sampling error.
+        differs: By the number of each other domain, the variables whose mechanisms may differ there.
     """
 
     parts: tuple[Episodes, ...]
     expected: bool = False
+    differs: Mapping[int, frozenset[str]] = field(default_factory=dict)
 
     @cached_property
     def observational(self) -> Episodes:
@@ -40,6 +42,11 @@ class Logs:
     def experimental(self) -> Episodes:
         """The steps in the problem's own domain whose actions were imposed."""
         return self._own(natural=False)
+
+    @property
+    def foreign(self) -> list[tuple[Episodes, frozenset[str]]]:
+        """Each part that comes from another domain, with the variables that differ there."""
+        return [(part, self.differs[int(part.domain[0])]) for part in self.parts if part.domain[:1].any()]
 
     def map(self, change: Callable[[Episodes], Episodes]) -> "Logs":
         """Change every part in the same way.

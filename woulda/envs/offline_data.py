@@ -1,13 +1,13 @@
 """The logs that a study grants, and their sources.
 
-To add a source, subclass `LogSource`, give `LogSizes` a key for it, and list it in `LogSizes.sources`.
+To add a source, subclass `LogSource`, give `LogSizes` a key for it, and list it in `LogSizes.granted`.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -22,11 +22,12 @@ from woulda.envs.interface import BaseProblem
 from woulda.envs.intervened import PHASE, IntervenedModel
 from woulda.envs.observations import STEP
 from woulda.envs.policies import Natural, Uniform
-from woulda.envs.problem import Problem
+from woulda.envs.problem import Problem, require_model
+from woulda.envs.roles import Names
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
 from woulda.envs.step import MASK, NEXT_MASK, Step
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, suggest
 from woulda.scm_core.finite.elimination import Factor, TooWideError, joint
 from woulda.scm_core.noise import noise_key
 
@@ -34,6 +35,8 @@ _COPIES = 10  # of a logged number, while it is drawn, sorted, and read by an ag
 _LANE_NUMBERS = 1000  # that one episode counts as, since all of a run's are simulated side by side
 _USUAL_LENGTH = 100  # the most that an episode counts as, if it can end early
 _CELLS_OF_AN_OUTCOME = 100  # in the dense table from which a step's outcomes are read
+
+Size = Annotated[int, Field(ge=0, le=10**9)]
 
 
 class LogSource(ABC):
@@ -48,18 +51,74 @@ class LogSource(ABC):
         """The episodes of these runs, in order of run. Those of a run do not depend on its batch."""
 
 
+class Domain(Schema):
+    """Another population that logs come from: its `problem`, and the variables in whose mechanisms it `differs`."""
+
+    problem: Any  # as it was written, until the runner has loaded it
+    differs: Names
+    observational: Size = 0
+    experimental: Size = 0
+
+    def check(self, own: BaseProblem) -> None:
+        """Refuse a domain whose logs an agent of this problem could not read."""
+        own = require_model(own, "to compare another domain with")
+        other = require_model(self.problem, "to draw logs from")
+        if not self.observational + self.experimental:
+            raise WouldaError("it gives no episodes. Add observational = 1000, or experimental = 1000.")
+        variables = [name for name in own.scm.graph.nodes if name in own.scm.equations]
+        for name in self.differs:
+            if name not in variables:
+                raise WouldaError(
+                    f"differs names {name!r}, which is no variable of the graph. For a hidden cause, name its effects. "
+                    f"{suggest(name, variables)}"
+                )
+        ours, theirs = _terms(own), _terms(other)
+        for what in ours:
+            if ours[what] != theirs[what]:
+                raise WouldaError(
+                    f"{other.name!r} differs from {own.name!r} in its {what}. Give both the same roles, and list the "
+                    "same values under [values]."
+                )
+        low, high = own.reward_range
+        if not low <= other.reward_range[0] <= other.reward_range[1] <= high:
+            raise WouldaError(f"{other.name!r} can pay outside {own.name!r}'s range, {low:g} to {high:g}. Clip it.")
+
+
+def _terms(problem: Problem) -> dict[str, object]:
+    """What the numbers in a problem's logs stand for."""
+
+    def listed(values: Mapping[str, Array], names: Iterable[str]) -> list[object]:
+        return [(name, values[name].tolist() if name in values else None) for name in names]
+
+    arms, seen, roles = problem.arms, problem.observations, problem.roles
+    return {
+        "actions": [arms.space(), listed(arms.values, roles.targets), roles.max_targets, roles.conditions],
+        "observations": [seen.space(), problem.decisions, listed(seen.values, seen.values)],
+        "feedback": listed(problem.finite_values, sorted(problem.feedback)),
+        "reward's values": listed(problem.finite_values, [problem.reward]),
+        "length of an episode": [problem.horizon, problem.time_limit, problem.can_end],
+    }
+
+
 class LogSizes(Schema):
     """How many past episodes of each kind a study grants to each run: sampled, or as `expected` counts."""
 
-    observational: Annotated[int, Field(ge=0, le=10**9)] = 0
-    experimental: Annotated[int, Field(ge=0, le=10**9)] = 0
+    observational: Size = 0
+    experimental: Size = 0
     expected: bool = False
+    sources: tuple[Domain, ...] = ()
 
-    def sources(self) -> list[LogSource]:
+    def granted(self) -> list[LogSource]:
         """The sources that give anything."""
+        found: list[LogSource] = [*self._kinds(self, "")]
+        for number, domain in enumerate(self.sources, 1):
+            found += [_Elsewhere(each, domain.problem, number) for each in self._kinds(domain, f" in domain {number}")]
+        return found
+
+    def _kinds(self, sizes: "LogSizes | Domain", where: str) -> list["_OwnEpisodes"]:
         kinds = [
-            _OwnEpisodes("observational", self.observational, natural=True, expected=self.expected),
-            _OwnEpisodes("experimental", self.experimental, natural=False, expected=self.expected),
+            _OwnEpisodes(f"observational{where}", sizes.observational, natural=True, expected=self.expected),
+            _OwnEpisodes(f"experimental{where}", sizes.experimental, natural=False, expected=self.expected),
         ]
         return [source for source in kinds if source.episodes]
 
@@ -72,12 +131,13 @@ def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) ->
             f"Each run's logs of {problem.name!r} would hold about {numbers:,} numbers, and the limit is "
             f"{MAX_STORED_NUMBERS // _COPIES:,}. Ask for fewer episodes."
         )
-    return Logs(tuple(source.draw(problem, runs, seed) for source in sizes.sources()), sizes.expected)
+    parts = tuple(source.draw(problem, runs, seed) for source in sizes.granted())
+    return Logs(parts, sizes.expected, {k: frozenset(domain.differs) for k, domain in enumerate(sizes.sources, 1)})
 
 
 def logged_numbers(problem: BaseProblem, sizes: LogSizes) -> int:
     """About how many numbers the logs of one run hold."""
-    return sum(source.rows(problem) for source in sizes.sources()) * _row_numbers(problem)
+    return sum(source.rows(problem) for source in sizes.granted()) * _row_numbers(problem)
 
 
 def _row_numbers(problem: BaseProblem) -> int:
@@ -153,6 +213,22 @@ class _OwnEpisodes(LogSource):
             runs=len(runs),
             propensity=None if self.natural else found.propensity,
         )
+
+
+@dataclass(frozen=True)
+class _Elsewhere(LogSource):
+    """What a source gives in another domain, which has this `number`."""
+
+    source: LogSource
+    domain: BaseProblem
+    number: int
+
+    def rows(self, problem: BaseProblem) -> int:
+        return self.source.rows(self.domain)
+
+    def draw(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
+        drawn = self.source.draw(self.domain, runs, seed)
+        return replace(drawn, domain=np.broadcast_to(self.number, drawn.rows))
 
 
 @cached_in_owner

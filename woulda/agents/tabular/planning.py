@@ -61,7 +61,8 @@ def posterior_sampling(briefing: Briefing, rng: BatchRng, patience: Patience = 0
 @agent("naive-planning", logs=True, waits=True, masks=True)
 def naive_planning(briefing: Briefing, rng: BatchRng) -> "Planner":
     """Plan on logs as if they were experiments, and never learn: what ordinary offline RL does with confounded data."""
-    require(briefing.logs, "logs to plan on. Grant some, with logs = { observational = 100 }")
+    has_own = briefing.logs and briefing.logs.observational.rows + briefing.logs.experimental.rows
+    require(has_own, "logs to plan on, from its own domain. Grant some, with logs = { observational = 100 }")
     return Planner(briefing, rng, None)
 
 

@@ -66,7 +66,7 @@ class Setting:
     @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
-        return self.agent.access.logs and bool(self.logs.sources())
+        return self.agent.access.logs and bool(self.logs.granted())
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ class Cell(CellPosition):
     """A position in a grid, and what is played there."""
 
     setting: "Setting | None" = None  # None in results that were loaded from a folder
-    sources: tuple[Any, Any] = (None, False)  # the tables that load the problem and the granted model
+    sources: tuple[Any, ...] = (None, False)  # the tables that load the problem, the granted model and other domains
 
     @property
     def problem_title(self) -> str:
@@ -100,7 +100,13 @@ class Cell(CellPosition):
     def recipe(self) -> Recipe:
         """All that decides the scores. It is worked out only for a folder or a report."""
         setting = self.live_setting
-        problem_source, model_source = self.sources
+        problem_source, model_source, *domain_sources = self.sources
+        logs = setting.logs.model_dump(exclude={"sources"})
+        if domain_sources:
+            logs["sources"] = [
+                jsonable({**dict(domain), "problem": source, "problem_hash": domain.problem.fingerprint})
+                for domain, source in zip(setting.logs.sources, domain_sources, strict=True)
+            ]
         return Recipe(
             problem=jsonable(problem_source),
             problem_hash=setting.problem.fingerprint,
@@ -108,7 +114,7 @@ class Cell(CellPosition):
             agent_hash=setting.agent.fingerprint,
             model=jsonable(model_source),
             model_hash=setting.model.fingerprint if setting.model else None,
-            logs=dict(setting.logs),
+            logs=logs,
             steps=setting.steps,
             seed=setting.seed,
             woulda=version("woulda"),

@@ -30,11 +30,12 @@ class Recipe(Schema):
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""
+        sources = [{**source, "problem": None} for source in self.logs.get("sources", ())]
         return {
             "problem's model": self.problem_hash,
             "agent's code or options": self.agent_hash,
             "granted model": self.model_hash,
-            "logs": {kind: size for kind, size in self.logs.items() if size},
+            "logs": {kind: size for kind, size in (self.logs | {"sources": sources}).items() if size},
             "steps": self.steps,
             "seed": self.seed,
             "version of woulda": self.woulda,

@@ -24,7 +24,7 @@ class DaskClient(Protocol):
 ProblemLike: TypeAlias = "BaseProblem | str | os.PathLike[str] | Mapping[str, object]"
 AgentLike: TypeAlias = str | type[object] | Mapping[str, object]
 ModelLike: TypeAlias = "ProblemLike | bool"
-LogsLike: TypeAlias = Mapping[str, int]
+LogsLike: TypeAlias = Mapping[str, object]
 ClusterLike: TypeAlias = str | DaskCluster | DaskClient
 
 # Type checkers infer no union for a variable that mixes names, dicts and classes, so these take any item.

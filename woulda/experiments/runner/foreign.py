@@ -6,7 +6,7 @@ from woulda.experiments.play import Setting
 
 
 def of_setting(setting: Setting) -> list[object]:
-    """Those of its agent, its problem and its granted model."""
+    """Those of its agent, its problem, its granted model and the domains of its logs."""
     return [*of_agent(setting.agent), *of_problems(setting)]
 
 
@@ -17,4 +17,5 @@ def of_agent(agent: AgentSpec) -> list[object]:
 
 def of_problems(setting: Setting) -> list[object]:
     """Python equations and hooks, or what builds an environment. Each call gives the very same objects."""
-    return [part for problem in (setting.problem, setting.model) if problem for part in problem.foreign_parts]
+    problems = [setting.problem, setting.model, *(domain.problem for domain in setting.logs.sources)]
+    return [part for problem in problems if problem for part in problem.foreign_parts]

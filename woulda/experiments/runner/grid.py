@@ -17,6 +17,7 @@ from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue_index
 from woulda.envs.external import ExternalProblem
 from woulda.envs.interface import BaseProblem
+from woulda.envs.offline_data import LogSizes
 from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
@@ -103,11 +104,12 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
             batch = whole(f"{place}, sweep: batch", sizes.get("batch", part.batch), WAIT_LIMIT)
             logs = log_sizes(part.logs, _options({key: sizes[key] for key in sweep["logs"]}), place)
+            logs, domains = _with_domains(logs, problem, source, experiment.folder, place)
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
                 cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch)
-                cell.sources = (source, model_source)
+                cell.sources = (source, model_source, *domains)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
 
@@ -196,6 +198,30 @@ def _granted_model(form: Any, problem: BaseProblem, folder: Path | None) -> tupl
     return require_model(model, "to grant"), source
 
 
+def _with_domains(
+    logs: LogSizes, problem: BaseProblem, source: Any, folder: Path | None, place: str
+) -> tuple[LogSizes, list[Any]]:
+    """The logs with their other domains loaded and checked, and the tables that would load those again.
+
+    A table with no name is the problem itself, with other parameters.
+    """
+    domains = []
+    tables = []
+    for number, domain in enumerate(logs.sources, 1):
+        form = domain.problem
+        try:
+            if isinstance(form, Mapping) and not form.keys() & {"name", "gym"}:
+                other, table = load_problem(source or problem, form, folder)
+            else:
+                other, table = load_problem(form, {}, folder)
+            domains.append(domain.model_copy(update={"problem": other}))
+            domains[-1].check(problem)
+        except WouldaError as error:
+            raise WouldaError(f"{place}, logs, source {number}: {error}") from None
+        tables.append(table)
+    return logs.model_copy(update={"sources": tuple(domains)}), tables
+
+
 def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
     """Its label, or else its name, with its parameters where only those tell it from another."""
     if not isinstance(form, Mapping):
@@ -269,15 +295,25 @@ def _options(point: Mapping[str, Any]) -> dict[str, Any]:
 def rebuild(cell: Cell) -> Setting:
     """The setting of a cell that was loaded from a folder. A folder's word is never enough to import a user's code."""
     recipe = cell.recipe
-    if recipe.problem is None or recipe.model is None or "gym" in recipe.problem or ":" in recipe.agent["name"]:
+    domains = [dict(each) for each in recipe.logs.get("sources", ())]
+    tables = [recipe.problem, recipe.model or {}, *(each.get("problem") for each in domains)]
+    is_foreign = any(not isinstance(table, Mapping) or "gym" in table for table in tables if table is not True)
+    if is_foreign or recipe.model is None or ":" in recipe.agent["name"]:
         raise WouldaError(
             f"{cell.title} was made from your own code, which a folder does not hold. "
             "Call woulda.run again with the same `out`: it computes nothing twice, and its results can be traced."
         )
-    problem, _ = load_problem(recipe.problem, {}, None)
-    if problem.fingerprint != recipe.problem_hash:
-        raise WouldaError(f"{recipe.problem['name']} has changed since these results were made. Restore it.")
+    problem = _unchanged(recipe.problem, recipe.problem_hash)
+    for each in domains:
+        each["problem"] = _unchanged(each["problem"], each.pop("problem_hash", ""))
     model, _ = _granted_model(recipe.model, problem, None)
-    logs = log_sizes(recipe.logs, {}, "the manifest")
+    logs = log_sizes(recipe.logs, {"sources": domains}, "the manifest")
     agent = AgentSpec.parse(recipe.agent)
     return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, recipe.delay, recipe.batch)
+
+
+def _unchanged(table: Any, fingerprint: str) -> BaseProblem:
+    problem, _ = load_problem(table, {}, None)
+    if problem.fingerprint != fingerprint:
+        raise WouldaError(f"{table['name']} has changed since these results were made. Restore it.")
+    return problem

@@ -6,7 +6,7 @@ c-components, and leaves those of its own as they were, provided that none of it
 2002). So a confounded variable gets a hidden copy, its natural value, and its own c-component reads that copy.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import filterfalse
 
@@ -22,12 +22,12 @@ from woulda.offline.fitting.forms import Inputs
 from woulda.offline.fitting.known import checked
 from woulda.offline.fitting.mechanisms import Fitter, WhichSteps
 from woulda.offline.fitting.variables import TABLE_SIDE, FittedVariable, quoted
+from woulda.offline.mechanisms import c_component, mechanism_of
 from woulda.scm_core.fitted import Fitted
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import Equation, current, previous
 from woulda.scm_core.language.parser import parse
 from woulda.scm_core.model import SCM
-from woulda.scm_core.walks import reach
 
 FINITE_VALUES = {"auto": 20, "tables": 20, "linear": 2, "neural": 20}  # By kind: numbers with more are continuous.
 _FINITE_ACTIONS = 100
@@ -48,7 +48,7 @@ def equation_inputs(graph: Graph, actions: Sequence[str]) -> dict[str, dict[str,
             "one step to the next. Remove the other edges, or use `woulda evaluate`."
         )
     for name in actions or graph.nodes:
-        if tied := [child for child in graph.children(name) if child in _c_component(graph, name, graph.nodes)]:
+        if tied := [child for child in graph.children(name) if child in c_component(graph, name, graph.nodes)]:
             raise WouldaError(
                 f"Hidden causes link {name!r} to its own effect {listing(tied)}, so many models fit the data equally "
                 f"well and disagree on what setting {name!r} does. `woulda evaluate` gives bounds that hold for all."
@@ -56,15 +56,10 @@ def equation_inputs(graph: Graph, actions: Sequence[str]) -> dict[str, dict[str,
     turns = {name: turn for turn, action in enumerate(actions, start=1) for name in graph.descendants(action)}
     found: dict[str, dict[str, bool]] = {}
     for name in sorted(graph.nodes, key=lambda name: (turns.get(name, 0), bool(graph.parents(name)))):
-        so_far = _c_component(graph, name, {*found, name})
-        reads = {other for member in so_far for other in (member, *graph.parents(member))}
-        natural = _c_component(graph, name, graph.nodes) - set(graph.parents(name))
+        reads = set(mechanism_of(graph, name, found).given)
+        natural = c_component(graph, name, graph.nodes) - set(graph.parents(name))
         found[name] = {other: other in natural for other in found if other in reads}
     return {name: reads for name, reads in found.items() if current(name) == name}
-
-
-def _c_component(graph: Graph, name: str, among: Collection[str]) -> set[str]:
-    return set(reach([name], lambda member: [spouse for spouse in graph.spouses(member) if spouse in among]))
 
 
 def _leads(variables: Iterable[FittedVariable]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """A random network of bits, the same for a given `seed`: `levers` that an arm may set two at a time, `mediators` that
 each read `parents` of them, and a reward Y that reads the mediators. Each probability is uniform on (0.05, 0.95).
 Each of the `confounders` is a hidden cause of two variables, and the first is one of Y. The graph that agents are given
-lacks `missing` edges.
+lacks `missing` edges. `flip` names a variable whose values are swapped, which makes another domain.
 
 With `file`, the model is that Bayesian network instead. Unless `reward` is given, the seed picks a variable with
 enough causes, and a value of it that pays. It then hides `confounders` common causes, and picks the levers among the
@@ -9,6 +9,8 @@ other causes.
 """
 
 from dataclasses import replace
+
+import numpy as np
 
 from woulda.envs.catalogue._random import Uniform, binary_model, pick, require_ranges, stream, without_edges
 from woulda.envs.problem import Problem
@@ -24,11 +26,12 @@ def build(
     parents: int = 2,
     confounders: int = 0,
     missing: int = 0,
+    flip: str = "",
     seed: int = 0,
     file: str = "",
     reward: str = "",
 ) -> Problem:
-    """`missing` leaves the model of a seed as it is."""
+    """`missing` and `flip` leave the rest of a seed's model as it is."""
     require_ranges(levers=(levers, 1, 100), mediators=(mediators, 1, 10), confounders=(confounders, 0, 6))
     uniform = stream(seed)
     if file:
@@ -39,6 +42,8 @@ def build(
         require_ranges(parents=(parents, 1, min(levers, 8)))
         targets = [f"X{number + 1}" for number in range(levers)]
         scm = _layers(uniform, targets, mediators, parents, confounders)
+    if flip:
+        scm = _flipped(scm, flip)
     return without_edges(uniform, Problem(scm, intervene=targets, max_targets=2, reward=reward or "Y"), missing)
 
 
@@ -51,6 +56,12 @@ def _layers(uniform: Uniform, levers: list[str], mediators: int, parents: int, c
         for name in [*pick(uniform, used, 1), "Y"] if cause == "U1" else pick(uniform, used, 2):
             causes[name].append(cause)
     return binary_model(uniform, "random-network", causes, hidden)
+
+
+def _flipped(scm: SCM, name: str) -> SCM:
+    if scm.name != "random-network" or name not in scm.equations:
+        raise WouldaError(f"flip takes a lever, a mediator or Y, and no file. It cannot be {name!r}.")
+    return scm.with_constants(**{f"p_{name}": (1 - np.array(scm.constants[f"p_{name}"])).round(4).tolist()})
 
 
 def _some_reward(uniform: Uniform, scm: SCM, levers: int, confounders: int) -> str:

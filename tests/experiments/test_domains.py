@@ -1,0 +1,67 @@
+"""Logs from other domains."""
+
+import numpy as np
+import pytest
+
+import woulda
+from woulda import Problem, WouldaError
+
+FLIPPED = {"problem": {"flip": "M1"}, "differs": ["M1"], "experimental": 300}
+
+
+def granted(logs, problem="random-network", **keys):
+    return woulda.train(problem, {"name": "thompson", "logs": True}, steps=1, logs=logs, **keys).briefing.logs
+
+
+@pytest.mark.parametrize("name", ["random-network", "medical"])
+def test_they_are_kept_apart_from_the_problems_own(name):
+    sources = [{"problem": name, "differs": [], "observational": 3, "experimental": 4}, {"problem": {}, "differs": "Y"}]
+    sources[1]["experimental"] = 5
+    logs, alone = granted({"observational": 6, "sources": sources}, name), granted({"observational": 6}, name)
+    found = [(part.weight[part.starts].sum(), part.natural.all(), differs) for part, differs in logs.foreign]
+    assert found == [(3, True, set()), (4, False, set()), (5, False, {"Y"})]
+    assert logs.experimental.rows == 0 and alone.foreign == []
+    assert np.array_equal(logs.observational.steps.reward, alone.observational.steps.reward)
+
+
+def test_they_follow_the_other_problems_law():
+    source = {"problem": {"flip": "M1"}, "differs": "M1", "observational": 1}
+    ((part, _),) = granted({"sources": [source], "expected": True}).foreign
+    own = Problem.load("random-network").scm.query("P(M1=1)").value
+    assert part.weight @ part.steps.feedback["M1"] == pytest.approx(1 - own)
+
+
+@pytest.mark.parametrize("name", ["thompson", "causal-thompson", "ucb", "posterior-sampling"])
+def test_a_flat_agent_leaves_them_unread(name):
+    logs = {"sources": [{"problem": "no-confounding", "differs": ["X", "Y"], "observational": 500}]}
+    agents = [{"name": name, "logs": given, "label": str(given)} for given in (True, False)]
+    results = woulda.run("greedy-casino", agents, runs=2, steps=50, logs=logs)
+    assert results.mean("True") == results.mean("False")
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"differs": ["M7"]}, "differs names 'M7'"),
+        ({"experimental": 0}, "no episodes"),
+        ({"problem": "pomis-2"}, "in its actions"),
+        ({"problem": {"max_targets": 1}}, "in its actions"),
+        ({"problem": {"feedback": ["M1"]}}, "in its feedback"),
+        ({"problem": {"flip": "Q"}}, "flip takes"),
+        ({"problem": "CartPole-v1"}, "no model"),
+    ],
+)
+def test_a_domain_that_does_not_fit_is_refused_before_any_run(change, said):
+    with pytest.raises(WouldaError, match=f"source 1: .*{said}"):
+        woulda.run("random-network", "random", logs={"sources": [FLIPPED | change]})
+
+
+def test_a_folder_knows_its_domains(tmp_path):
+    def run(source):
+        return woulda.run("random-network", "auto", 2, 30, logs={"sources": [source]}, out=tmp_path)
+
+    first = run(FLIPPED)
+    assert woulda.load(tmp_path).trace("auto").equals(first.trace("auto"))
+    assert run(FLIPPED | {"problem": Problem.load("random-network", flip="M1")}).mean("auto") == first.mean("auto")
+    with pytest.raises(WouldaError, match="logs"):
+        run(FLIPPED | {"problem": {"flip": "M2"}})
