@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 
-from woulda import Problem, WouldaError
+from woulda import Problem, WouldaError, run
 
+NETWORKS = Path(__file__).parents[3] / "shared" / "data" / "networks"
 KINDS = [("random-bandit", {}), ("random-bandit", {"shape": "action"}), ("random-mdp", {})]
 
 
@@ -43,3 +46,46 @@ def test_intent_is_worth_more_as_confounding_grows(name, shape):
 def test_bad_parameters_are_named(bad):
     with pytest.raises(WouldaError, match=next(iter(bad))):
         Problem.load("random-bandit", **bad)
+
+
+@pytest.mark.parametrize("name", ["random-network", "random-factored-mdp"])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_missing_edge_changes_the_briefing_alone(name, seed):
+    whole, cut = (Problem.load(name, confounders=2, missing=missing, seed=seed) for missing in (0, 1))
+    assert (cut.scm.equations, cut.scm.constants) == (whole.scm.equations, whole.scm.constants)
+    assert cut.graph.directed <= whole.graph.directed and cut.graph.bidirected <= whole.graph.bidirected
+    edges = [len(each.graph.directed) + len(each.graph.bidirected) for each in (whole, cut)]
+    assert edges[0] - edges[1] == 1
+    assert whole.graph.spouses("Y") and not Problem.load(name, confounders=0, seed=seed).graph.spouses("Y")
+
+
+def test_the_default_network_and_factored_mdp_never_change():
+    network, mdp = Problem.load("random-network"), Problem.load("random-factored-mdp")
+    assert (len(network.graph.nodes), len(network.arms), mdp.observations.count) == (9, 51, 128)
+    assert [network.optimum.interventional, mdp.optimum.counterfactual] == pytest.approx([0.5664383, 4.8252063])
+
+
+def test_any_network_becomes_a_bandit(tmp_path):
+    parents = {"A": "", "B": "A", "C": "A", "D": "B, C", "E": "D"}
+    blocks = [f"variable {name} {{ type discrete [ 2 ] {{ off, on }}; }}" for name in parents]
+    blocks += [f"probability ( {name} | {causes} ) {{ default 0.3, 0.7; }}" for name, causes in parents.items()]
+    (tmp_path / "net.bif").write_text("\n".join(blocks))
+
+    def load(**parameters):
+        return Problem.load("random-network", file=str(tmp_path / "net.bif"), **parameters)
+
+    chosen = load(levers=2, confounders=1, reward="D == 'on'")
+    assert (chosen.roles.intervene, chosen.graph.spouses("B")) == (("B", "C"), ("C",))
+    rewards = {load(levers=4, seed=seed).scm.equations["reward"] for seed in range(6)}
+    assert rewards == {"E == 'on'", "E == 'off'"}
+    for bad, said in ({}, "5 levers"), ({"reward": "B == 'on'"}, "1 causes"), ({"reward": "F == 'on'"}, "reads 'F'"):
+        with pytest.raises(WouldaError, match=said):
+            load(**bad)
+
+
+@pytest.mark.skipif(not NETWORKS.is_dir(), reason="needs the public networks")
+@pytest.mark.parametrize("name", ["alarm", "hepar2"])
+def test_auto_plays_a_public_network(name):
+    problem = Problem.load("random-network", file=str(NETWORKS / f"{name}.bif"), levers=8)
+    results = run(problem, ["auto", "random"], runs=2, steps=300)
+    assert results.mean("auto") < results.mean("random")

@@ -78,6 +78,7 @@ def bench_command(
     quick: Annotated[bool, typer.Option("--quick", help="16 runs of each problem, not 256.")] = False,
     runs: Annotated[int | None, typer.Option(help="Another number of runs.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Draws the random problems and all noise.")] = 0,
+    version: Annotated[int | None, typer.Option("--suite", help="A version of the suite, not the latest.")] = None,
     out: Out = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
@@ -91,15 +92,17 @@ def bench_command(
 
     if runs is None:
         runs = suite.QUICK_RUNS if quick else suite.FULL_RUNS
+    if version is None:
+        version = suite.VERSION
     with contextlib.redirect_stdout(sys.stderr):  # this imports the user's module
-        experiment = suite.with_agent({**parse_assignments(options), "name": agent}, runs, seed)
+        experiment = suite.with_agent({**parse_assignments(options), "name": agent}, runs, seed, version)
     measured = _execute(experiment, Workers(jobs, cluster), out, replace)
-    scores = suite.scores(measured, experiment)
+    scores = suite.scores(measured, experiment, version)
     if as_json:
         print(printing.to_json(scores))
     else:
         print(f"{experiment.description}: seed {seed}, {runs} runs. Random play scores 0, and the optimum 1.\n")
-        print(printing.to_terminal(suite.scoreboard(scores)))
+        print("\n\n".join(map(printing.to_terminal, suite.scoreboard(scores))))
     if out:
         printing.export(scores, out / "scores.csv")
     _finish(measured, out)

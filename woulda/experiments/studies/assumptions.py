@@ -1,19 +1,33 @@
 """Each causal bandit agent where its assumption holds and where it is false, beside agents that do without it
 
 Regret is simple or cumulative, as the problem asks. Where the false assumption is a graph, agents are briefed with it.
+A second table follows auto for 10,000 steps under false graphs, with the columns of the study `auto`.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from woulda._base import style
 from woulda._base.statistics import stderr
+from woulda.agents.briefed import considered_arms
+from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
 from woulda.experiments.studies import Findings
-from woulda.experiments.studies.auto import INTENT, POMIS, regrets
+from woulda.experiments.studies.auto import FLIPPED, INTENT, PLANNERS, POMIS, Race, Regrets, compared, played, regrets
 
 _PHASES = 50  # of a world that changes after the first
+_LONG_RUN = 10_000
+_USUAL_STEPS = 3000
+
+_FLAT = [POMIS, "thompson"]
+FALSE_GRAPHS = [
+    Race("not-benign", "not-benign", {"graph": "A -> Z -> Y"}, ["thompson"], _LONG_RUN),
+    Race("network", "random-network", {"missing": 1}, _FLAT, _LONG_RUN),
+    Race("network, two confounders", "random-network", {"missing": 1, "confounders": 2}, _FLAT, _LONG_RUN),
+    Race("factored MDP", "random-factored-mdp", {"missing": 1}, PLANNERS[:1], _LONG_RUN, share=0.2),
+]
 
 
 class Case(NamedTuple):
@@ -24,7 +38,7 @@ class Case(NamedTuple):
     fails: Problem
     agents: list[Any]
     without: list[Any]
-    logs: dict[str, int] | None = None
+    logs: dict[str, Any] | None = None
     most_runs: int | None = None
 
 
@@ -55,15 +69,15 @@ def cases(steps: int) -> list[Case]:
             "arms act only through the reward's parents",
             holds=load("benign"),
             fails=load("not-benign", graph="A -> Z -> Y"),
-            agents=["c-ucb", "c-thompson", "hac-ucb"],
-            without=["thompson", "auto"],
+            agents=["c-ucb", "c-thompson", "hac-ucb", "auto"],
+            without=["thompson"],
         ),
         Case(
             "the same, for simple regret",
             holds=load("benign", objective="simple"),
             fails=load("not-benign", objective="simple", graph="A -> Z -> Y"),
-            agents=["importance-bandit"],
-            without=["successive-rejects", "auto"],
+            agents=["importance-bandit", "auto"],
+            without=["successive-rejects"],
         ),
         Case(
             "logged actions were not confounded",
@@ -80,6 +94,14 @@ def cases(steps: int) -> list[Case]:
             agents=["causal-thompson", "data-fusion", "b-kl-ucb", "auto"],
             without=[INTENT],
             logs={"observational": 5000, "experimental": 5000},
+        ),
+        Case(
+            "another domain differs only where it is said to",
+            holds=load("random-network", flip="M1"),
+            fails=load("random-network", flip="M3"),
+            agents=["auto"],
+            without=[POMIS, {"name": "auto", "logs": False, "label": "auto without logs"}],
+            logs={"sources": [FLIPPED | {"problem": "random-network"}]},
         ),
         Case(
             "the world stays the same",
@@ -99,10 +121,29 @@ def cases(steps: int) -> list[Case]:
     ]
 
 
-def study(runs: int = 200, steps: int = 3000, seed: int = 0) -> Findings:
+def study(runs: int = 200, steps: int | None = None, seed: int = 0) -> Findings:
     """Each agent's regret on both problems of each case."""
-    summary = pl.DataFrame([row for case in cases(steps) for row in _rows(case, runs, steps, seed)])
-    return {"summary": summary, "regret": _figure(summary)}
+    usual = steps or _USUAL_STEPS
+    summary = pl.DataFrame([row for case in cases(usual) for row in _rows(case, runs, usual, seed)])
+    misled = [row for race in FALSE_GRAPHS for row in _misled(race, runs, steps, seed)]
+    return {"summary": summary, "false-graphs": pl.DataFrame(misled), "regret": _figure(summary)}
+
+
+def _misled(race: Race, runs: int, steps: int | None, seed: int) -> list[dict[str, Any]]:
+    """The rows of a race, and again for those of its problems in which the false graph keeps a best arm."""
+    problems = race.problems(runs)
+    scores = played(race, problems, runs, steps, seed)
+    rows = compared(race.title, scores)
+    kept = [POMIS in race.rivals and _keeps_a_best_arm(problem) for problem in problems]
+    if any(kept):
+        some = {agent: Regrets(final[kept], halfway[kept]) for agent, (final, halfway) in scores.items()}
+        rows += compared(f"{race.title}, best arm kept", some)
+    return rows
+
+
+def _keeps_a_best_arm(problem: Problem) -> bool:
+    arms = considered_arms(Briefing.of(problem, runs=1, steps=1), "pomis").tolist()
+    return any(math.isclose(problem.value(arm), problem.optimum.interventional) for arm in arms)
 
 
 def _rows(case: Case, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
@@ -115,10 +156,10 @@ def _rows(case: Case, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
             "assumption": case.assumption,
             "agent": agent,
             "assumes": place < len(case.agents),
-            "holds": holds[agent].mean(),
-            "holds_stderr": stderr(holds[agent]),
-            "fails": fails[agent].mean(),
-            "fails_stderr": stderr(fails[agent]),
+            "holds": holds[agent].final.mean(),
+            "holds_stderr": stderr(holds[agent].final),
+            "fails": fails[agent].final.mean(),
+            "fails_stderr": stderr(fails[agent].final),
         }
         for place, agent in enumerate(holds)
     ]

@@ -2,8 +2,10 @@
 
 `ratio` is the regret of auto over that of the row's agent, and `worst` the mean of the worst 1% of runs. A random
 row pools 20 problems, none of which was used to set the defaults, and `wins` is the share on which auto does better.
+`late` is the share of cumulative regret that falls in the second half of a run, which is 0.5 if it grows linearly.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,22 +25,55 @@ INFORMED = {"name": "thompson", "intent": True, "logs": True, "label": "thompson
 INTENT = {"name": "thompson", "intent": True, "label": "thompson with intent"}
 FUSERS = [INFORMED, "data-fusion", {"name": "data-fusion", "seeded": True, "label": "data-fusion, seeded"}]
 TESTERS = ["parallel-bandit", "successive-rejects", "thompson"]
+PLANNERS = [
+    {"name": name, "intent": True, "label": f"{name} with intent"} for name in ("posterior-sampling", "q-learning")
+]
+FLIPPED = {"problem": {"flip": "M1"}, "differs": ["M1"], "experimental": 2000}
 BOTH_LOGS = {"observational": 40_000, "experimental": 40_000}
 
 
 class Race(NamedTuple):
-    """A catalogue problem, or a family of random ones, and the agents that auto meets on it."""
+    """A catalogue problem, or a family of random ones, and the agents that auto meets on it.
+
+    A slow one is played in only a `share` of the runs.
+    """
 
     title: str
     problem: str
     parameters: dict[str, Any]
     rivals: list[Any]
     steps: int
-    logs: dict[str, int] | None = None
+    logs: dict[str, Any] | None = None
+    share: float = 1.0
+
+    def problems(self, runs: int) -> list[Problem]:
+        """The one problem, or as many held-out ones as there are runs for."""
+        if not self.problem.startswith("random-"):
+            return [Problem.load(self.problem, **self.parameters)]
+        return [Problem.load(self.problem, **self.parameters, seed=seed) for seed in HELD_OUT[: self.runs(runs)]]
+
+    def runs(self, runs: int) -> int:
+        """Its part of a study's runs."""
+        return math.ceil(self.share * runs)
+
+
+class Regrets(NamedTuple):
+    """An agent's regret in each run, and its mean halfway through if it is cumulative. A first axis may be problems."""
+
+    final: Array
+    halfway: Array
 
 
 _ACTION = {"shape": "action", "size": 1, "values": 4}
+_WIDE = {"levers": 8, "mediators": 6, "parents": 3}
 RACES = [
+    Race("network", "random-network", {}, [POMIS], 2000, share=0.4),
+    Race("network, two confounders", "random-network", {"confounders": 2}, [POMIS], 2000, share=0.4),
+    Race("network, 15 variables", "random-network", _WIDE, [POMIS], 2000, share=0.1),
+    Race("network, unknown graph", "random-network", {"graph": "unknown"}, ["thompson"], 2000, share=0.2),
+    Race("network, logs from elsewhere", "random-network", {}, [POMIS], 2000, {"sources": [FLIPPED]}, share=0.2),
+    Race("factored MDP", "random-factored-mdp", {}, PLANNERS, 6000, share=0.1),
+    Race("relapse-regime, k = 4", "relapse-regime", {"k": 4}, ["posterior-sampling", "q-learning"], 10_000, share=0.2),
     *(
         Race(f"parallel, m = {m}", "parallel", {"m": m}, ["importance-bandit", *TESTERS], 400)
         for m in (10, 20, 30, 40, 48)
@@ -67,42 +102,63 @@ RACES = [
 
 def study(runs: int = 1000, steps: int | None = None, seed: int = 0) -> Findings:
     """Simple or cumulative regret, as each problem asks, after the paper's number of steps unless `steps` is given."""
-    summary = pl.DataFrame([row for race in RACES for row in _rows(race, runs, steps or race.steps, seed)])
+    rows = []
+    for race in RACES:
+        rows += compared(race.title, played(race, race.problems(runs), runs, steps, seed))
+    summary = pl.DataFrame(rows, infer_schema_length=None)
     return {"summary": summary, "ratio": _figure(summary)}
 
 
-def regrets(problem: Problem, agents: list[Any], runs: int, steps: int, seed: int, logs: Any) -> dict[str, Array]:
-    """Each agent's regret in each run, of the kind that the problem asks for."""
+def regrets(problem: Problem, agents: list[Any], runs: int, steps: int, seed: int, logs: Any) -> dict[str, Regrets]:
+    """Each agent's regret, of the kind that the problem asks for."""
     metric = "simple_regret" if problem.objective == "simple" else "counterfactual_regret"
-    finals = run(problem, agents, runs, steps, seed, logs=logs, progress=False).per_run().filter(metric=metric)
-    return {rows["agent"][0]: rows["value"].to_numpy() for rows in finals.partition_by("agent")}
+    results = run(problem, agents, runs, steps, seed, logs=logs, progress=False)
+    curves = results.curves().filter(metric="counterfactual_regret")
+    found = {}
+    for rows in results.per_run().filter(metric=metric).partition_by("agent"):
+        curve = curves.filter(agent=rows["agent"][0])
+        halfway = np.nan if metric == "simple_regret" else np.interp(steps / 2, curve["step"], curve["mean"])
+        found[rows["agent"][0]] = Regrets(rows["value"].to_numpy(), np.asarray(halfway))
+    return found
 
 
-def _rows(race: Race, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
-    family = race.problem == "random-bandit"
-    variants = [{"seed": number} for number in HELD_OUT[:runs]] if family else [{}]
-    played = []
-    for number, variant in enumerate(variants):
-        problem = Problem.load(race.problem, **race.parameters, **variant)
-        played.append(regrets(problem, ["auto", *race.rivals], runs // len(variants), steps, seed + number, race.logs))
-    scores = {agent: np.array([each[agent] for each in played]) for agent in played[0]}  # [problem, run]
-    return [
-        {
-            "problem": race.title,
-            "agent": agent,
-            "regret": values.mean(),
-            "stderr": stderr(values.ravel()),
-            "worst": np.sort(values.ravel())[-max(1, values.size // 100) :].mean(),
-            "ratio": scores["auto"].mean() / values.mean() if agent != "auto" and values.any() else None,
-            "wins": (scores["auto"].mean(axis=1) < values.mean(axis=1)).mean() if family and agent != "auto" else None,
-        }
-        for agent, values in scores.items()
+def played(
+    race: Race, problems: list[Problem], runs: int, steps: int | None, seed: int, auto: Any = "auto"
+) -> dict[str, Regrets]:
+    """The regrets of auto and of its rivals, by problem. The race's runs are shared out among the problems."""
+    each = race.runs(runs) // len(problems)
+    found = [
+        regrets(problem, [auto, *race.rivals], each, steps or race.steps, seed + number, race.logs)
+        for number, problem in enumerate(problems)
     ]
+    return {agent: Regrets(*map(np.array, zip(*(one[agent] for one in found), strict=True))) for agent in found[0]}
+
+
+def compared(title: str, scores: dict[str, Regrets]) -> list[dict[str, Any]]:
+    """A row of the table for each agent."""
+    own = scores["auto"].final
+    rows = []
+    for agent, (final, halfway) in scores.items():
+        is_rival = agent != "auto"
+        mean = final.mean()
+        row = {
+            "problem": title,
+            "agent": agent,
+            "regret": mean,
+            "stderr": stderr(final.ravel()),
+            "worst": np.sort(final.ravel())[-max(1, final.size // 100) :].mean(),
+            "late": 1 - halfway.mean() / mean if mean and not np.isnan(halfway).any() else None,
+            "ratio": own.mean() / mean if is_rival and mean else None,
+            "wins": (own.mean(axis=1) < final.mean(axis=1)).mean() if is_rival and len(final) > 1 else None,
+            "runs": final.size,
+        }
+        rows.append(row)
+    return rows
 
 
 def _figure(summary: pl.DataFrame) -> style.Figure:
     closest = summary.group_by("problem", maintain_order=True).agg(pl.col("ratio").max().fill_null(0))
-    figure, (axes,) = style.panels(size=(6.4, 4.6))
+    figure, (axes,) = style.panels(size=(6.4, 6.0))
     axes.barh(closest["problem"], closest["ratio"], color=style.colour("auto"))
     axes.axvline(1, color=style.GREY, linewidth=1)
     axes.set(xlabel="regret of auto, over that of its best rival", yticks=range(len(closest)))
