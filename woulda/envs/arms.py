@@ -182,7 +182,9 @@ class Arms:
     def __getitem__(self, action: int | Sequence[float] | Array) -> dict[str, str | float]:
         """The variables that an arm or a vector sets, with their values or mechanisms, as `SCM.do` takes them."""
         if len(self):
-            places = zip(self.targets, self.table[action].tolist(), strict=True)
+            if not isinstance(action, int | np.integer) and np.ndim(action):
+                raise WouldaError(f"These arms have numbers, from 0 to {len(self) - 1}. Give one, not {action!r:.60}.")
+            places = zip(self.targets, self.table[np.asarray(action)].tolist(), strict=True)
             return {name: self._setting(name, place) for name, place in places if place >= 0}
         if isinstance(action, int | np.integer):
             raise _NoSuchArmError(f"These arms have no numbers, such as {action}. Give a vector, from arms.vector().")

@@ -236,7 +236,7 @@ def _choose(
 @inline_kernel
 def _variance(moments: _Moments, run: int, node: int) -> float:
     squares = moments.pooled[run, node, 1]
-    return squares / moments.rounds[0] if squares > 0 else 1.0  # type: ignore[no-any-return]
+    return squares / moments.rounds[0] if squares > 0 else 1.0
 
 
 @inline_kernel

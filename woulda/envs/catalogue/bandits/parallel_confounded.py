@@ -10,7 +10,7 @@ from woulda.scm_core.model import SCM
 def build(n: int = 50, m: int = 1, epsilon: float = 0.3) -> Problem:
     """`do(X1=1)` pays 1/2 + `epsilon`, and every other arm 1/2."""
     unconfounded = parallel(n, m, epsilon)
-    causes = unconfounded.roles.intervene
+    causes = unconfounded.roles.targets
     swayed = dict.fromkeys(causes[m:], "bernoulli(0.65 if Z else 0.4)")
     equations = {"Z": "bernoulli(0.4)", **unconfounded.scm.equations, **swayed}
     scm = SCM(name="parallel-confounded", constants=unconfounded.scm.constants, equations=equations)
