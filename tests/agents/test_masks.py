@@ -25,7 +25,11 @@ def shop(budget="categorical([0.3, 0.3, 0.4])", reward="bernoulli(means[X])", **
 
 
 SHOP = shop()
-WILDCATTER = Problem.load("oil-wildcatter")
+UNEVEN = Problem(
+    SCM(values={"A": [0, 1], "B": [0, 1, 2, 3]}, equations={"A": "0", "B": "0", "Y": "3 + A"}),
+    decisions={"A": [], "B": ["A"]},
+    reward="Y",
+)
 LEARNERS = [
     "thompson",
     "causal-thompson",
@@ -45,6 +49,12 @@ def setting(agent, problem=SHOP, steps=600, **rest):
     return Setting(problem, AgentSpec.parse(agent), steps, logs=LogSizes(observational=20), **rest)
 
 
+def test_a_fixed_policy_keeps_to_the_mask_or_is_stopped():
+    assert play(setting({"name": "fixed", "policy": "min(budget + 1, 2)"}), range(2)).finals["simple_regret"].max() == 0
+    with pytest.raises(WouldaError, match="The action 3 is ruled out"):
+        play(setting({"name": "fixed", "policy": "always:3"}), range(2))
+
+
 @pytest.mark.parametrize("agent", LEARNERS)
 def test_learners_find_the_best_allowed_arm(agent):
     match = Match(setting(agent, steps=900), range(9))
@@ -57,7 +67,9 @@ def test_learners_find_the_best_allowed_arm(agent):
 
 @pytest.mark.parametrize("agent", ["random", "thompson", "ucb", "epsilon-greedy", "exp3"])
 @pytest.mark.parametrize("observe", [True, False])
-@pytest.mark.parametrize("problem", [SHOP, shop(reward="normal(means[X], 1)"), WILDCATTER], ids=lambda each: "")
+@pytest.mark.parametrize(
+    "problem", [SHOP, shop(reward="normal(means[X], 1)"), UNEVEN], ids=["wins", "normal", "decisions"]
+)
 def test_the_fused_loop_masks_just_as_the_plain_one_does(agent, observe, problem):
     if agent == "exp3" and not np.isfinite(problem.reward_range).all():
         agent = "auto"
@@ -85,10 +97,16 @@ def test_exploration_is_uniform_over_the_allowed_arms(agent):
 
 
 def test_random_play_is_uniform_over_each_decisions_own_values():
-    scm = SCM(values={"A": [0, 1], "B": [0, 1, 2, 3]}, equations={"A": "0", "B": "0", "Y": "A"})
-    problem = Problem(scm, decisions={"A": [], "B": ["A"]}, reward="Y")
-    finals = play(Setting(problem, AgentSpec.parse("random"), 400), range(20)).finals
-    assert [2 * finals["reward"].mean(), finals["final_return"].mean()] == pytest.approx([0.5, 0.5], abs=0.04)
+    finals = play(Setting(UNEVEN, AgentSpec.parse("random"), 400), range(20)).finals
+    assert [2 * finals["reward"].mean(), finals["final_return"].mean()] == pytest.approx([3.5, 3.5], abs=0.04)
+
+
+def test_a_bandit_learner_takes_the_nothing_that_an_early_decision_pays():
+    agent = woulda.train(UNEVEN, "thompson", steps=40)
+    agent.update(woulda.Step(0, None, 1, 0.0, {}, 2, None, False, False, 0))
+    assert (agent.means[0, 0, :2].tolist(), agent.plays[0, 0, 2:].sum()) == ([0, 0], 0)
+    with pytest.raises(WouldaError, match="Invalid reward 0"):
+        agent.update(woulda.Step(2, None, 1, 0.0, {}, 2, None, True, False, 1))
 
 
 @pytest.mark.parametrize("agent", ["linucb", "random", {"name": "thompson", "observe": False}])

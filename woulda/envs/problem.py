@@ -240,8 +240,14 @@ class Problem(BaseProblem):
     @cached_property
     def truth(self) -> Truth:
         """What regret is measured against. No agent sees it."""
+        from woulda.envs.truth.means import heavy_tail
+
+        if reason := heavy_tail(self.intervened):
+            return Truth.unavailable(reason)
         if self.roles.decisions:
-            return Truth.unavailable("SOLVER")
+            from woulda.envs.truth.decisions import decisions_truth
+
+            return decisions_truth(self.intervened)
         if self.sequential:
             from woulda.envs.truth.sequential import sequential_truth
 

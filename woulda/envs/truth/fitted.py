@@ -11,6 +11,7 @@ from woulda.envs.intervened import IntervenedModel
 from woulda.envs.truth.bandit import bandit_truth
 from woulda.envs.truth.base import Optimum
 from woulda.envs.truth.continuous import best_sample, continuous_truth
+from woulda.envs.truth.decisions import decisions_truth
 from woulda.envs.truth.sequential import sequential_truth
 from woulda.errors import printable
 from woulda.scm_core.fitted import beyond_rows, spread
@@ -43,9 +44,9 @@ def fitted_optimum(optimum: Optimum, model: IntervenedModel) -> Optimum:
     )
 
 
-def support_of(model: IntervenedModel) -> Expr | None:
-    """The condition that holds where the rows of a fit show the action, if it has one that the model can still read."""
-    text = model.scm.fitted.supported.get(model.roles.action or "") if model.scm.fitted else None
+def support_of(model: IntervenedModel, action: str) -> Expr | None:
+    """The condition that holds where the rows of a fit show an action, if it has one that the model can still read."""
+    text = model.scm.fitted.supported.get(action) if model.scm.fitted else None
     condition = parse(text) if text else None
     return condition if condition and set(condition.names) <= set(model.probe) else None
 
@@ -56,10 +57,16 @@ def share_beyond(condition: Expr, values: Mapping[str, Array]) -> float:
 
 
 def _best_beyond_rows(model: IntervenedModel) -> str:
-    condition, action = support_of(model), model.roles.action
-    if condition is None or action is None:
+    actions = [model.roles.action] if model.roles.action else model.roles.decisions
+    return " ".join(filter(None, (_action_beyond_rows(model, action) for action in actions)))
+
+
+def _action_beyond_rows(model: IntervenedModel, action: str) -> str:
+    condition = support_of(model, action)
+    if condition is None:
         return ""
-    sample = None if model.sequential else best_sample(model, [name for name in condition.names if name != action])
+    is_one_step = not (model.sequential or model.roles.decisions)
+    sample = best_sample(model, [name for name in condition.names if name != action]) if is_one_step else None
     if sample is None:
         return f"The best policy was not checked against the rows, and may take {action} beyond what they show."
     chosen = action_values(model.arms, sample.candidates[sample.means.argmax(axis=1)])
@@ -67,6 +74,8 @@ def _best_beyond_rows(model: IntervenedModel) -> str:
 
 
 def _rough_optimum(model: IntervenedModel, like: Optimum) -> Optimum:
+    if model.roles.decisions:
+        return decisions_truth(model, _EFFORT).optimum
     if model.sequential:
         return sequential_truth(model).optimum
     truth = bandit_truth(model) if like.kind == "exact" else None
