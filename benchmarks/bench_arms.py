@@ -12,7 +12,7 @@ from woulda.envs.truth.linear import linear_model
 def tables(problem):
     """For each variable, its parents' numbers and its `[mechanism, weight]`. Number 0 is the constant."""
     linear = linear_model(problem.intervened)
-    starts, parents, widths = linear.wiring
+    starts, parents, widths = linear.graph
     rows = pairwise(starts[1:])
     return [(parents[first, : widths[first]], linear.weights[first:end, : widths[first]]) for first, end in rows]
 

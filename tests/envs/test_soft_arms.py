@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import woulda
 from woulda import SCM, Briefing, Problem, WouldaError
 from woulda.envs import settings as arm_settings
-from woulda.envs.linear_means import Search, Wiring, best_choices
+from woulda.envs.linear_means import ArmSearch, LinearGraph, best_choices
 from woulda.envs.simulator import Options
 from woulda.envs.truth import linear
 
@@ -231,20 +231,20 @@ def test_the_search_agrees_with_enumeration(seed, nodes, most, budget):
         str(node): [[str(each) for each in range(node) if rng.random() < 0.7] for _ in range(rng.integers(1, 4))]
         for node in range(nodes)
     }
-    wiring = Wiring.of(reads)
-    weights = rng.normal(size=wiring.parents.shape).round(seed % 3)
+    graph = LinearGraph.of(reads)
+    weights = rng.normal(size=graph.parents.shape).round(seed % 3)
 
     def mean(choices):
         means = [1.0]
-        for first, choice in zip(wiring.starts[1:], choices, strict=False):
-            used = range(wiring.widths[first + choice])
-            means.append(sum(weights[first + choice, at] * means[wiring.parents[first + choice, at]] for at in used))
+        for first, choice in zip(graph.starts[1:], choices, strict=False):
+            used = range(graph.widths[first + choice])
+            means.append(sum(weights[first + choice, at] * means[graph.parents[first + choice, at]] for at in used))
         return means[-1]
 
     every = itertools.product(*(range(len(each)) for each in reads.values()))
     best = max(mean(each) for each in every if np.count_nonzero(each) <= most)
-    search, found = Search.of(wiring, most), np.zeros(nodes + 1, int)
-    proved = best_choices(wiring, weights, search, budget, found)
+    search, found = ArmSearch.of(graph, most), np.zeros(nodes + 1, int)
+    proved = best_choices(graph, weights, search, budget, found)
     assert np.count_nonzero(found) <= most
     assert proved or (budget < 10**6 and search.high[-1] >= best - 1e-9)
     assert not proved or mean(found[1:]) == pytest.approx(best)

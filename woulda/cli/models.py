@@ -87,7 +87,7 @@ def _problem_facts(problem: "Problem") -> dict[str, Any]:
     from woulda.envs.truth.best_policy import best_policy
 
     roles = problem.roles.model_dump(exclude_defaults=True) | {
-        "arms": len(problem.arms) or problem.arms.unlisted or "continuous"
+        "arms": len(problem.arms) or problem.arms.unlisted or str(problem.arms).removesuffix(" actions")
     }
     optimum = dataclasses.asdict(problem.optimum)
     optimum |= {key: None for key in _OPTIMA if not math.isfinite(optimum[key])}

@@ -22,7 +22,7 @@ from woulda.scm_core.walks import causal_order
 _MOST_MECHANISMS = 50  # for a target, whose equation nests one level for each
 
 
-class Mechanism(NamedTuple):
+class ReadAlternative(NamedTuple):
     """An alternative as a user wrote it, and its `equation`, in which the target stands for its natural value."""
 
     written: Alternative
@@ -31,9 +31,9 @@ class Mechanism(NamedTuple):
 
 def read_alternatives(
     scm: SCM, roles: Roles, natural: System, schedule: Mapping[str, Expr], probe: Mapping[str, Array]
-) -> dict[str, list[Mechanism]]:
+) -> dict[str, list[ReadAlternative]]:
     """Those of each target that lists any. `natural` is the model's step, with the `schedule` of any drift."""
-    found: dict[str, list[Mechanism]] = {name: [] for name in roles.alternatives}
+    found: dict[str, list[ReadAlternative]] = {name: [] for name in roles.alternatives}
     readers = {name: set(expr.names) for name, expr in natural.equations.items()}
     for name, listed in roles.alternatives.items():
         for number, given in enumerate(listed, 1):
@@ -46,7 +46,7 @@ def read_alternatives(
             setting = equation.value.item() if equation.op == "constant" else given
             if any(setting == each.written.setting for each in found[name]):
                 raise WouldaError(f"intervene lists {given!r:.60} twice for {name}. Remove one.")
-            found[name].append(Mechanism(Alternative(setting, reads, equation.op != "constant"), equation))
+            found[name].append(ReadAlternative(Alternative(setting, reads, equation.op != "constant"), equation))
             readers[name] |= set(equation.names) - {name}
         if len(listed) > _MOST_MECHANISMS and any(each.written.is_mechanism for each in found[name]):
             raise WouldaError(f"{name} has over {_MOST_MECHANISMS} alternatives, with mechanisms. List fewer.")
@@ -55,7 +55,7 @@ def read_alternatives(
     return found
 
 
-def graph_with(scm: SCM, alternatives: Mapping[str, Sequence[Mechanism]]) -> Graph:
+def graph_with(scm: SCM, alternatives: Mapping[str, Sequence[ReadAlternative]]) -> Graph:
     """The graph that has the edges of every arm."""
     if not alternatives:
         return scm.graph

@@ -12,7 +12,7 @@ _SHORT = 50  # branches for each node, in a first search
 _TIE = 1e-13  # of the range of a mean
 
 
-class Wiring(NamedTuple):
+class LinearGraph(NamedTuple):
     """Which nodes each mechanism reads. Its `weights` are an array with the shape of `parents`.
 
     Nodes are in causal order. Node 0 is the constant 1, which every mechanism reads first, and the last is the reward.
@@ -24,7 +24,7 @@ class Wiring(NamedTuple):
     widths: Array  # [mechanism]: the slots that it uses
 
     @classmethod
-    def of(cls, reads: Mapping[str, Sequence[Sequence[str]]]) -> "Wiring":
+    def of(cls, reads: Mapping[str, Sequence[Sequence[str]]]) -> "LinearGraph":
         """From the parents of each mechanism of each variable. Those are nodes 1, 2 and so on."""
         nodes = {name: node for node, name in enumerate(reads, 1)}
         rows = [[0, *(nodes[name] for name in each)] for mechanisms in reads.values() for each in mechanisms]
@@ -40,7 +40,7 @@ class Wiring(NamedTuple):
         return len(self.starts) - 1
 
 
-class Search(NamedTuple):
+class ArmSearch(NamedTuple):
     """What `best_choices` works in. No arm sets more than `most` nodes."""
 
     most: int
@@ -55,52 +55,52 @@ class Search(NamedTuple):
     saved: Array  # [node, slot]: the effects of its parents, before it chose
 
     @classmethod
-    def of(cls, wiring: Wiring, most: int) -> "Search":
+    def of(cls, graph: LinearGraph, most: int) -> "ArmSearch":
         """Room for one search at a time."""
-        low, high, effects, totals = np.zeros((4, wiring.nodes))
-        used, picks, spare = np.zeros((3, wiring.nodes), int)
-        saved = np.zeros((wiring.nodes, wiring.parents.shape[1]))
-        return cls(most, low, high, effects, np.zeros(len(wiring.widths)), totals, used, picks, spare, saved)
+        low, high, effects, totals = np.zeros((4, graph.nodes))
+        used, picks, spare = np.zeros((3, graph.nodes), int)
+        saved = np.zeros((graph.nodes, graph.parents.shape[1]))
+        return cls(most, low, high, effects, np.zeros(len(graph.widths)), totals, used, picks, spare, saved)
 
 
 @inline_kernel
-def mechanism_mean(wiring: Wiring, weights: Array, mechanism: int, means: Array) -> float:
+def mechanism_mean(graph: LinearGraph, weights: Array, mechanism: int, means: Array) -> float:
     """Its mean, given those of its parents."""
     total = 0.0
-    for slot in range(wiring.widths[mechanism]):
-        total += weights[mechanism, slot] * means[wiring.parents[mechanism, slot]]
+    for slot in range(graph.widths[mechanism]):
+        total += weights[mechanism, slot] * means[graph.parents[mechanism, slot]]
     return total
 
 
 @inline_kernel
-def fill_means(wiring: Wiring, weights: Array, choices: Array, means: Array) -> None:
+def fill_means(graph: LinearGraph, weights: Array, choices: Array, means: Array) -> None:
     """The mean of each node."""
     means[0] = 1.0
     for node in range(1, len(means)):
-        means[node] = mechanism_mean(wiring, weights, wiring.starts[node] + choices[node], means)
+        means[node] = mechanism_mean(graph, weights, graph.starts[node] + choices[node], means)
 
 
 @inplace_kernel
-def fill_rewards(wiring: Wiring, weights: Array, choices: Array, means: Array, out: Array) -> None:
+def fill_rewards(graph: LinearGraph, weights: Array, choices: Array, means: Array, out: Array) -> None:
     """The mean reward of each row of `choices`. It works in `means`."""
     for row in range(len(out)):
-        fill_means(wiring, weights, choices[row], means)
+        fill_means(graph, weights, choices[row], means)
         out[row] = means[-1]
 
 
 @inline_kernel
-def fill_effects(wiring: Wiring, weights: Array, choices: Array, effects: Array) -> None:
+def fill_effects(graph: LinearGraph, weights: Array, choices: Array, effects: Array) -> None:
     """The total effect of each node on the reward."""
     effects[:] = 0.0
     effects[-1] = 1.0
     for node in range(len(effects) - 1, 0, -1):
-        mechanism = wiring.starts[node] + choices[node]
-        for slot in range(wiring.widths[mechanism]):
-            effects[wiring.parents[mechanism, slot]] += effects[node] * weights[mechanism, slot]
+        mechanism = graph.starts[node] + choices[node]
+        for slot in range(graph.widths[mechanism]):
+            effects[graph.parents[mechanism, slot]] += effects[node] * weights[mechanism, slot]
 
 
 @inplace_kernel
-def best_choices(wiring: Wiring, weights: Array, search: Search, budget: int, out: Array) -> bool:
+def best_choices(graph: LinearGraph, weights: Array, search: ArmSearch, budget: int, out: Array) -> bool:
     """Improve the choices in `out`, and return whether about `budget` branches proved that none has a higher reward.
 
     If not, `search.high[-1]` is a bound. Where a short search fails, it finds the exact range of each earlier node in
@@ -110,36 +110,36 @@ def best_choices(wiring: Wiring, weights: Array, search: Search, budget: int, ou
     low[0] = high[0] = 1.0
     last = len(low) - 1
     for node in range(1, last + 1):
-        _widest_range(wiring, weights, search, node)
+        _widest_range(graph, weights, search, node)
     short = min(budget, _SHORT * last)
-    if _branch(wiring, weights, search, last, 1.0, short, _ascend(wiring, weights, search, out), out)[1]:
+    if _branch(graph, weights, search, last, 1.0, short, _ascend(graph, weights, search, out), out)[1]:
         return True
     for node in range(1, last):
-        _widest_range(wiring, weights, search, node)
-        low[node] = -_branch(wiring, weights, search, node, -1.0, budget // last, -np.inf, search.spare)[0]
-        high[node] = _branch(wiring, weights, search, node, 1.0, budget // last, -np.inf, search.spare)[0]
-    _widest_range(wiring, weights, search, last)
-    high[last], proved = _branch(wiring, weights, search, last, 1.0, budget, _ascend(wiring, weights, search, out), out)
+        _widest_range(graph, weights, search, node)
+        low[node] = -_branch(graph, weights, search, node, -1.0, budget // last, -np.inf, search.spare)[0]
+        high[node] = _branch(graph, weights, search, node, 1.0, budget // last, -np.inf, search.spare)[0]
+    _widest_range(graph, weights, search, last)
+    high[last], proved = _branch(graph, weights, search, last, 1.0, budget, _ascend(graph, weights, search, out), out)
     if not proved:
-        _ascend(wiring, weights, search, out)
+        _ascend(graph, weights, search, out)
     return proved
 
 
 @inline_kernel
-def _widest_range(wiring: Wiring, weights: Array, search: Search, node: int) -> None:
+def _widest_range(graph: LinearGraph, weights: Array, search: ArmSearch, node: int) -> None:
     """Bound a node's mean as if its parents could take any values within theirs."""
     low, high = np.inf, -np.inf
-    for mechanism in range(wiring.starts[node], wiring.starts[node + 1]):
+    for mechanism in range(graph.starts[node], graph.starts[node + 1]):
         least = most = 0.0
-        for slot in range(wiring.widths[mechanism]):
-            least -= _most(search, wiring.parents[mechanism, slot], -weights[mechanism, slot])
-            most += _most(search, wiring.parents[mechanism, slot], weights[mechanism, slot])
+        for slot in range(graph.widths[mechanism]):
+            least -= _most(search, graph.parents[mechanism, slot], -weights[mechanism, slot])
+            most += _most(search, graph.parents[mechanism, slot], weights[mechanism, slot])
         low, high = min(low, least), max(high, most)
     search.low[node], search.high[node] = low, high
 
 
 @inplace_kernel
-def _ascend(wiring: Wiring, weights: Array, search: Search, choices: Array) -> float:
+def _ascend(graph: LinearGraph, weights: Array, search: ArmSearch, choices: Array) -> float:
     """Change one choice after another while that raises the mean reward, and return that."""
     means, effects = search.totals, search.effects
     means[0] = 1.0
@@ -147,13 +147,13 @@ def _ascend(wiring: Wiring, weights: Array, search: Search, choices: Array) -> f
     for choice in choices:
         room -= choice > 0
     for _ in range(len(choices)):
-        fill_effects(wiring, weights, choices, effects)
+        fill_effects(graph, weights, choices, effects)
         has_moved = False
         for node in range(1, len(choices)):
-            first = wiring.starts[node]
-            means[node] = mechanism_mean(wiring, weights, first + choices[node], means)
-            for choice in range(wiring.starts[node + 1] - first if choices[node] or room > 0 else 0):
-                mean = mechanism_mean(wiring, weights, first + choice, means)
+            first = graph.starts[node]
+            means[node] = mechanism_mean(graph, weights, first + choices[node], means)
+            for choice in range(graph.starts[node + 1] - first if choices[node] or room > 0 else 0):
+                mean = mechanism_mean(graph, weights, first + choice, means)
                 if (mean - means[node]) * effects[node] > 0:
                     room += (choices[node] > 0) - (choice > 0)
                     means[node], choices[node], has_moved = mean, choice, True
@@ -163,13 +163,13 @@ def _ascend(wiring: Wiring, weights: Array, search: Search, choices: Array) -> f
 
 
 @inline_kernel
-def _most(search: Search, node: int, weight: float) -> float:
+def _most(search: ArmSearch, node: int, weight: float) -> float:
     return max(weight * search.low[node], weight * search.high[node])  # type: ignore[no-any-return]
 
 
 @inplace_kernel
 def _branch(
-    wiring: Wiring, weights: Array, search: Search, goal: int, sign: float, budget: int, best: float, out: Array
+    graph: LinearGraph, weights: Array, search: ArmSearch, goal: int, sign: float, budget: int, best: float, out: Array
 ) -> tuple[float, bool]:
     """A bound on `sign` times the goal's mean, and whether the choices in `out`, which are worth `best`, reach it.
 
@@ -190,23 +190,23 @@ def _branch(
             if effects[0] > best:
                 best = effects[0]
                 for each in range(1, goal + 1):
-                    out[each] = picks[each] - wiring.starts[each]
+                    out[each] = picks[each] - graph.starts[each]
             node, is_new = 1, False
-        first, end = wiring.starts[node], wiring.starts[node + 1]
+        first, end = graph.starts[node], graph.starts[node + 1]
         effect = effects[node]
         if is_new:
             budget -= 1
             may_set = effect != 0 and search.used[node] < search.most
             for mechanism in range(first, end):
                 bound = search.totals[node] - _most(search, node, effect)
-                for slot in range(wiring.widths[mechanism]):
-                    parent = wiring.parents[mechanism, slot]
+                for slot in range(graph.widths[mechanism]):
+                    parent = graph.parents[mechanism, slot]
                     bound += _most(search, parent, effects[parent] + effect * weights[mechanism, slot])
                     bound -= _most(search, parent, effects[parent])
                 bounds[mechanism] = bound if may_set or mechanism == first else -np.inf
         else:
-            for slot in range(wiring.widths[picks[node]]):
-                effects[wiring.parents[picks[node], slot]] = search.saved[node, slot]
+            for slot in range(graph.widths[picks[node]]):
+                effects[graph.parents[picks[node], slot]] = search.saved[node, slot]
         pick = first
         for mechanism in range(first + 1, end):
             if bounds[mechanism] > bounds[pick]:
@@ -218,9 +218,9 @@ def _branch(
             node += 1
             continue
         picks[node] = pick
-        for slot in range(wiring.widths[pick]):
-            search.saved[node, slot] = effects[wiring.parents[pick, slot]]
-            effects[wiring.parents[pick, slot]] += effect * weights[pick, slot]
+        for slot in range(graph.widths[pick]):
+            search.saved[node, slot] = effects[graph.parents[pick, slot]]
+            effects[graph.parents[pick, slot]] += effect * weights[pick, slot]
         search.totals[node - 1] = bounds[pick]
         search.used[node - 1] = search.used[node] + (pick > first)
         bounds[pick] = -np.inf

@@ -8,14 +8,14 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
-from woulda.envs.alternatives import Mechanism, switched
+from woulda.envs.alternatives import ReadAlternative, switched
 from woulda.envs.arms import Arms, labels_of
 from woulda.envs.roles import Roles
 from woulda.errors import WouldaError
 from woulda.scm_core.language.expression import Expr, constant, lookup, variable
 from woulda.scm_core.system import PROBE_ROWS, System
 
-Alternatives = Mapping[str, Sequence[Mechanism]]
+Alternatives = Mapping[str, Sequence[ReadAlternative]]
 
 
 def arms_of(

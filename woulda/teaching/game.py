@@ -56,7 +56,7 @@ class GameSession:
 
     def __init__(self, problem: Problem, rounds: int | None, seed: int) -> None:
         if not len(problem.arms):
-            raise WouldaError(f"{problem.name!r} has continuous actions. Play a problem with a finite set of them.")
+            raise WouldaError(f"{problem.name!r} has {problem.arms}. Play a problem with numbered arms.")
         usual = 1 if problem.sequential else _BANDIT_ROUNDS
         self.rounds = whole("rounds", usual if rounds is None else rounds, _ROUND_LIMIT)
         self.problem = problem

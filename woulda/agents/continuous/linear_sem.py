@@ -13,7 +13,7 @@ from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import undersampled
 from woulda.envs.briefing import Briefing
-from woulda.envs.linear_means import Search, Wiring, best_choices, fill_effects, fill_means, mechanism_mean
+from woulda.envs.linear_means import ArmSearch, LinearGraph, best_choices, fill_effects, fill_means, mechanism_mean
 from woulda.envs.step import Step
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.language.labels import is_text
@@ -49,7 +49,7 @@ def linsem_ucb(briefing: Briefing, rng: BatchRng, alpha: Width = 1.0, branches: 
     return LinearSemAgent(briefing, rng, 1.0, alpha, branches)
 
 
-class _Moments(NamedTuple):
+class _SeenMoments(NamedTuple):
     """What each run has seen. Slot 0 of a mechanism holds its own variable, and the others its parents."""
 
     counts: Array  # [run, mechanism]
@@ -59,7 +59,7 @@ class _Moments(NamedTuple):
     rounds: Array  # one item
 
 
-class _Posterior(NamedTuple):
+class _RunPosterior(NamedTuple):
     """One run's regressions, and room to work in. Slopes have the precision `factor @ factor.T / sd**2`."""
 
     fitted: Array  # [mechanism, slot]: the level at the parents' means, and the slopes
@@ -87,8 +87,8 @@ class LinearSemAgent(CheckedAgent):
         self.rng = rng
         self.scale = scale
         self.variables = tuple(reads)
-        self.wiring = wiring = Wiring.of(reads)
-        mechanisms, slots = wiring.parents.shape
+        self.graph = graph = LinearGraph.of(reads)
+        mechanisms, slots = graph.parents.shape
         require_room(mechanisms * slots**2, "mechanisms times parents squared", _BATCH, "Use fewer variables")
         self._targets = [place for place, name in enumerate(arms.targets) if name in reads]
         self._nodes = [self.variables.index(name) + 1 for name in arms.targets if name in reads]
@@ -99,25 +99,25 @@ class LinearSemAgent(CheckedAgent):
             keys = _keys(arms.table + 1)
             self._order = np.argsort(keys)
             self._keys = keys[self._order]
-        self.moments = _Moments(
+        self.moments = _SeenMoments(
             counts=np.zeros((runs, mechanisms)),
             means=np.zeros((runs, mechanisms, slots)),
             products=np.zeros((runs, mechanisms, slots, slots)),
-            pooled=np.zeros((runs, wiring.nodes, 2)),
+            pooled=np.zeros((runs, graph.nodes, 2)),
             rounds=np.zeros(1),
         )
         fitted, weights = np.zeros((2, mechanisms, slots))
-        means, effects = np.zeros((2, wiring.nodes))
+        means, effects = np.zeros((2, graph.nodes))
         factors = np.zeros((mechanisms, slots, slots))
-        work = _Posterior(fitted, factors, np.zeros(mechanisms), weights, np.zeros(slots), means, effects)
+        work = _RunPosterior(fitted, factors, np.zeros(mechanisms), weights, np.zeros(slots), means, effects)
         # The kernels' arguments and results stay in place, so that calling them is quick.
         self._draws = np.zeros((runs, mechanisms, slots))
-        self._chosen, self._guessed, self._played = np.zeros((3, runs, wiring.nodes), int)
-        self._seen = np.zeros((runs, wiring.nodes))
-        shared = wiring, self.moments, work, Search.of(wiring, most), branches
+        self._chosen, self._guessed, self._played = np.zeros((3, runs, graph.nodes), int)
+        self._seen = np.zeros((runs, graph.nodes))
+        shared = graph, self.moments, work, ArmSearch.of(graph, most), branches
         self._explore = BoundKernel(_choose, *shared, self._draws, float(radius or 0), True, self._chosen)
         self._guess = BoundKernel(_choose, *shared, np.zeros_like(self._draws), 0.0, False, self._guessed)
-        self._learn = BoundKernel(_add_round, wiring, self.moments, self._played, self._seen, np.zeros(slots))
+        self._learn = BoundKernel(_add_round, graph, self.moments, self._played, self._seen, np.zeros(slots))
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         np.multiply(self.rng.normal(*self._draws.shape[1:]), self.scale, out=self._draws)
@@ -182,7 +182,7 @@ def _mechanisms(briefing: Briefing) -> dict[str, list[list[str]]]:
 
 
 @inplace_kernel
-def _add_round(wiring: Wiring, moments: _Moments, choices: Array, seen: Array, gaps: Array) -> None:
+def _add_round(graph: LinearGraph, moments: _SeenMoments, choices: Array, seen: Array, gaps: Array) -> None:
     """Welford's updates, which keep their precision however far from 0 the variables are."""
     moments.rounds[0] += 1
     for run in range(len(seen)):
@@ -190,11 +190,11 @@ def _add_round(wiring: Wiring, moments: _Moments, choices: Array, seen: Array, g
             gap = seen[run, node] - moments.pooled[run, node, 0]
             moments.pooled[run, node, 0] += gap / moments.rounds[0]
             moments.pooled[run, node, 1] += gap * gap * (1 - 1 / moments.rounds[0])
-            mechanism = wiring.starts[node] + choices[run, node]
+            mechanism = graph.starts[node] + choices[run, node]
             moments.counts[run, mechanism] += 1
             share = 1 / moments.counts[run, mechanism]
-            for i in range(wiring.widths[mechanism]):
-                gaps[i] = seen[run, wiring.parents[mechanism, i] if i else node] - moments.means[run, mechanism, i]
+            for i in range(graph.widths[mechanism]):
+                gaps[i] = seen[run, graph.parents[mechanism, i] if i else node] - moments.means[run, mechanism, i]
                 moments.means[run, mechanism, i] += gaps[i] * share
                 for j in range(i + 1):
                     moments.products[run, mechanism, i, j] += gaps[i] * gaps[j] * (1 - share)
@@ -202,10 +202,10 @@ def _add_round(wiring: Wiring, moments: _Moments, choices: Array, seen: Array, g
 
 @inplace_kernel
 def _choose(
-    wiring: Wiring,
-    moments: _Moments,
-    work: _Posterior,
-    search: Search,
+    graph: LinearGraph,
+    moments: _SeenMoments,
+    work: _RunPosterior,
+    search: ArmSearch,
     branches: int,
     draws: Array,
     radius: float,
@@ -216,37 +216,39 @@ def _choose(
     for run in range(len(out)):
         choices = out[run]
         for node in range(1, len(choices)):
-            for mechanism in range(wiring.starts[node], wiring.starts[node + 1]):
-                _regress(wiring, moments, work, run, node, mechanism)
-                for slot in range(wiring.widths[mechanism]):
+            for mechanism in range(graph.starts[node], graph.starts[node + 1]):
+                _regress(graph, moments, work, run, node, mechanism)
+                for slot in range(graph.widths[mechanism]):
                     work.direction[slot] = draws[run, mechanism, slot]
-                _move(wiring, moments, work, run, mechanism, 1.0)
-        best_choices(wiring, work.weights, search, branches, choices)
+                _move(graph, moments, work, run, mechanism, 1.0)
+        best_choices(graph, work.weights, search, branches, choices)
         for _ in range(_ASCENTS if radius > 0 else 0):
-            _hope(wiring, moments, work, run, choices, radius)
+            _hope(graph, moments, work, run, choices, radius)
             before = work.means[-1]
-            best_choices(wiring, work.weights, search, branches, choices)
-            fill_means(wiring, work.weights, choices, work.means)
+            best_choices(graph, work.weights, search, branches, choices)
+            fill_means(graph, work.weights, choices, work.means)
             if work.means[-1] <= before:
                 break
         if explores:
-            _force(wiring, moments, run, search.most, work.effects, choices)
+            _force(graph, moments, run, search.most, work.effects, choices)
 
 
 @inline_kernel
-def _variance(moments: _Moments, run: int, node: int) -> float:
+def _variance(moments: _SeenMoments, run: int, node: int) -> float:
     squares = moments.pooled[run, node, 1]
     return squares / moments.rounds[0] if squares > 0 else 1.0
 
 
 @inline_kernel
-def _regress(wiring: Wiring, moments: _Moments, work: _Posterior, run: int, node: int, mechanism: int) -> None:
+def _regress(
+    graph: LinearGraph, moments: _SeenMoments, work: _RunPosterior, run: int, node: int, mechanism: int
+) -> None:
     """Ridge regression, by Cholesky's factor."""
-    width = wiring.widths[mechanism]
+    width = graph.widths[mechanism]
     products, factors, fitted = moments.products, work.factors, work.fitted
     residual = products[run, mechanism, 0, 0]
     for i in range(1, width):
-        prior = RIDGE * _variance(moments, run, wiring.parents[mechanism, i])
+        prior = RIDGE * _variance(moments, run, graph.parents[mechanism, i])
         along = products[run, mechanism, i, 0]
         for j in range(1, i + 1):
             total = products[run, mechanism, i, j]
@@ -266,9 +268,11 @@ def _regress(wiring: Wiring, moments: _Moments, work: _Posterior, run: int, node
 
 
 @inline_kernel
-def _move(wiring: Wiring, moments: _Moments, work: _Posterior, run: int, mechanism: int, length: float) -> None:
+def _move(
+    graph: LinearGraph, moments: _SeenMoments, work: _RunPosterior, run: int, mechanism: int, length: float
+) -> None:
     """Set a mechanism's weights to its regression's, plus `length` times `direction` in units of standard errors."""
-    width = wiring.widths[mechanism]
+    width = graph.widths[mechanism]
     step = length * work.sds[mechanism]
     level = work.fitted[mechanism, 0] + step * work.direction[0] / math.sqrt(max(moments.counts[run, mechanism], 1.0))
     for i in range(width - 1, 0, -1):
@@ -281,36 +285,38 @@ def _move(wiring: Wiring, moments: _Moments, work: _Posterior, run: int, mechani
 
 
 @inline_kernel
-def _hope(wiring: Wiring, moments: _Moments, work: _Posterior, run: int, choices: Array, radius: float) -> None:
+def _hope(
+    graph: LinearGraph, moments: _SeenMoments, work: _RunPosterior, run: int, choices: Array, radius: float
+) -> None:
     """Move each mechanism in turn to the edge of its confidence set that most helps the reward, and fill in `means`."""
-    fill_effects(wiring, work.weights, choices, work.effects)
+    fill_effects(graph, work.weights, choices, work.effects)
     means, direction = work.means, work.direction
     means[0] = 1.0
     for node in range(1, len(choices)):
-        for mechanism in range(wiring.starts[node], wiring.starts[node + 1]):
+        for mechanism in range(graph.starts[node], graph.starts[node + 1]):
             direction[0] = 1 / math.sqrt(max(moments.counts[run, mechanism], 1.0))
             squares = direction[0] ** 2
-            for i in range(1, wiring.widths[mechanism]):
-                total = means[wiring.parents[mechanism, i]] - moments.means[run, mechanism, i]
+            for i in range(1, graph.widths[mechanism]):
+                total = means[graph.parents[mechanism, i]] - moments.means[run, mechanism, i]
                 for j in range(1, i):
                     total -= work.factors[mechanism, i, j] * direction[j]
                 direction[i] = total / work.factors[mechanism, i, i]
                 squares += direction[i] ** 2
-            _move(wiring, moments, work, run, mechanism, math.copysign(radius / math.sqrt(squares), work.effects[node]))
-        means[node] = mechanism_mean(wiring, work.weights, wiring.starts[node] + choices[node], means)
+            _move(graph, moments, work, run, mechanism, math.copysign(radius / math.sqrt(squares), work.effects[node]))
+        means[node] = mechanism_mean(graph, work.weights, graph.starts[node] + choices[node], means)
 
 
 @inline_kernel
-def _force(wiring: Wiring, moments: _Moments, run: int, most: int, forced: Array, choices: Array) -> None:
+def _force(graph: LinearGraph, moments: _SeenMoments, run: int, most: int, forced: Array, choices: Array) -> None:
     """Give each node its least played mechanism among those that are owed a play. Those come first within `most`."""
     counts = moments.counts
     for node in range(1, len(choices)):
-        first, end = wiring.starts[node], wiring.starts[node + 1]
+        first, end = graph.starts[node], graph.starts[node + 1]
         forced[node] = 0
         for mechanism in range(first, end):
             plays = counts[run, mechanism]
             is_constant = moments.products[run, mechanism, 0, 0] == 0
-            is_owed = plays < wiring.widths[mechanism] + 2
+            is_owed = plays < graph.widths[mechanism] + 2
             is_owed |= undersampled(plays, moments.rounds[0] / (end - first), is_constant)
             if is_owed and (not forced[node] or plays < counts[run, first + choices[node]]):
                 choices[node] = mechanism - first

@@ -19,7 +19,7 @@ from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.learners import PolicyLearner, TableLearner
 from woulda.agents.counterfactual.regret import matched
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
-from woulda.agents.protocol import BatchRng, require, require_seen_mask
+from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
@@ -91,7 +91,7 @@ class GuidedSearch(BaseAgent):
         super().__init__(briefing)
         self.model = granted_model(briefing)
         self.length = briefing.horizon or briefing.time_limit or 0
-        require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac'")
+        require_numbered(briefing, "List the action's values, or use 'sac'")
         require(self.length, "episodes that surely end. Give the problem a horizon or a time limit")
         self.rng = rng.generator(0)
         self.seed = int(rng.key)

@@ -10,7 +10,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OPERATIONS
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import IntervenedModel
-from woulda.envs.linear_means import Search, Wiring, best_choices, fill_rewards
+from woulda.envs.linear_means import ArmSearch, LinearGraph, best_choices, fill_rewards
 from woulda.envs.policies import Policy, Uniform
 from woulda.envs.situations import Seen
 from woulda.envs.truth.base import BestActions, Optimum, Recommend, Regret, Truth, near_best
@@ -39,8 +39,8 @@ class LinearModel:
                 others = [constant(value) for value in arms.values.get(name, ())]
             own = _mean_form(natural[name])
             forms[name] = [own, *(_shifting(name, own, _mean_form(expr)) for expr in others)]
-        self.wiring = Wiring.of({name: [list(form)[1:] for form in listed] for name, listed in forms.items()})
-        self.weights = np.zeros(self.wiring.parents.shape)
+        self.graph = LinearGraph.of({name: [list(form)[1:] for form in listed] for name, listed in forms.items()})
+        self.weights = np.zeros(self.graph.parents.shape)
         for row, form in zip(self.weights, (form for listed in forms.values() for form in listed), strict=True):
             row[: len(form)] = list(form.values())
         nodes = {name: node for node, name in enumerate(forms, 1)}
@@ -49,27 +49,27 @@ class LinearModel:
 
     def means(self, actions: Array) -> Array:
         """The mean reward of each checked action."""
-        choices = np.zeros((len(actions), self.wiring.nodes), int)
+        choices = np.zeros((len(actions), self.graph.nodes), int)
         choices[:, self._nodes] = self.arms.choices(actions)[:, self._targets]
         found = np.empty(len(actions))
-        fill_rewards(self.wiring, self.weights, choices, np.empty(self.wiring.nodes), found)
+        fill_rewards(self.graph, self.weights, choices, np.empty(self.graph.nodes), found)
         return found
 
     def uniform_value(self) -> float:
         """That of vectors that are drawn uniformly. Each node then chooses independently of its parents."""
-        means = np.ones(self.wiring.nodes)
+        means = np.ones(self.graph.nodes)
         for node in range(1, len(means)):
-            own = slice(*self.wiring.starts[node : node + 2])
-            means[node] = (self.weights[own] * means[self.wiring.parents[own]]).sum(axis=1).mean()
+            own = slice(*self.graph.starts[node : node + 2])
+            means[node] = (self.weights[own] * means[self.graph.parents[own]]).sum(axis=1).mean()
         return float(means[-1])
 
     def best_vector(self) -> tuple[Array, float | None]:
         """The best action that a search finds and, unless that is proved best, a bound on the mean reward."""
-        nodes = self.wiring.nodes
-        budget = int(MAX_OPERATIONS // _SLOT_OPERATIONS * nodes // self.wiring.widths.sum())
-        search = Search.of(self.wiring, nodes)
+        nodes = self.graph.nodes
+        budget = int(MAX_OPERATIONS // _SLOT_OPERATIONS * nodes // self.graph.widths.sum())
+        search = ArmSearch.of(self.graph, nodes)
         choices = np.zeros(nodes, int)
-        proved = best_choices(self.wiring, self.weights, search, budget, choices)
+        proved = best_choices(self.graph, self.weights, search, budget, choices)
         action = self.arms.untouched(1)
         action[0, self._targets] = choices[self._nodes]
         return action, None if proved else float(search.high[-1])
