@@ -144,16 +144,15 @@ def _guess(state: _Regimes, obs: Array, t: Array) -> Array:
 
 
 @inline_kernel
-def _best_means(state: _Regimes, run: int, first: int, count: int) -> None:
-    """Set `q` to the highest mean outcome that each of some cells of the last step may have."""
-    cells = np.uint64(first) + np.uint64(state.tree.first_cell[-2])
-    totals, slack, q, radius = state.totals[run], state.slack[run], state.q, state.radius[-1]
-    for place in range(np.uint64(count)):
-        q[place] = min((totals[cells + place] * slack[cells + place] + radius) * slack[cells + place], 1.0)
+def _best_mean(state: _Regimes, run: int, place: int, first_cell: int, radius: float) -> float:
+    """The highest mean outcome that a cell of the last step may have, by its place among those."""
+    cell = np.uint64(first_cell + place)
+    slack = state.slack[run, cell]
+    mean = min((state.totals[run, cell] * slack + radius) * slack, 1.0)
     if state.mean_bounds.size:
-        low, high = state.mean_bounds[LOWER, run, first:], state.mean_bounds[UPPER, run, first:]
-        for place in range(np.uint64(count)):
-            q[place] = min(max(q[place], low[place]), high[place])
+        own = np.uint64(place)
+        mean = min(max(mean, state.mean_bounds[LOWER, run, own]), state.mean_bounds[UPPER, run, own])
+    return float(mean)
 
 
 @inline_kernel
@@ -219,9 +218,14 @@ def _best_ahead(state: _Regimes, run: int, t: int, first: int, count: int) -> No
     news, cells, nodes, radius = tree.news[t + 1], tree.first_cell[t], tree.first_node[t + 1], state.radius[t]
     for place in range(count):
         start = nodes + (first + place) * news
+        slack = state.slack[run, np.uint64(cells + first + place)]
+        if news == 2 and not state.next_bounds.size:  # The usual case needs no sorting.
+            one, other = state.values[np.uint64(start)], state.values[np.uint64(start + 1)]
+            worse = state.visits[run, np.uint64(start + (other < one))] * slack * slack
+            state.q[place] = max(one, other) - max(worse - radius * slack / 2, 0.0) * abs(one - other)
+            continue
         order = state.order[run, start : start + news]
         _sort(order, state.values)
-        slack = state.slack[run, np.uint64(cells + first + place)]
         if state.next_bounds.size:
             shortfall = _bounded_shortfall(state, run, order, slack, radius * slack / 2)
         else:
@@ -234,13 +238,13 @@ def _best_arms(state: _Regimes, t: int, first: int, count: int) -> None:
     """Set the value of some nodes to the best `q` of their allowed cells."""
     tree, q = state.tree, state.q
     arms = np.uint64(tree.arms[t])
-    allowed = tree.allowed[tree.first_cell[t] + first * tree.arms[t] :]
-    values = state.values[tree.first_node[t] + first :]
+    cells = np.uint64(tree.first_cell[t] + first * tree.arms[t])
+    nodes = np.uint64(tree.first_node[t] + first)
     for node in range(np.uint64(count)):
         best = 0.0
         for place in range(node * arms, node * arms + arms):
-            best = max(best, q[place] * allowed[place])
-        values[node] = best
+            best = max(best, q[place] * tree.allowed[cells + place])
+        state.values[nodes + node] = best
 
 
 @inplace_kernel
@@ -251,11 +255,17 @@ def _choose(state: _Regimes, turn: Turn) -> None:
     log_episode = math.log(state.episodes[0] + 1)
     for t in range(last + 1):
         state.radius[t] = math.sqrt(state.width[t] * (state.union[t] + log_episode))
+    arms, first_cell, radius = tree.arms[last], tree.first_cell[last], state.radius[last]
     for run in range(len(turn.t)):
-        now = turn.t[run]
-        own = tree.node_of[now, turn.context[run]] - tree.first_node[now]
-        cells = state.spread[now, last] * tree.arms[last]
-        _best_means(state, run, own * cells, cells)
+        now = np.uint32(turn.t[run])
+        own = tree.node_of[now, np.uint32(turn.context[run])] - tree.first_node[now]
+        if now == last:
+            for arm in range(arms):
+                turn.scores[arm, run] = _best_mean(state, run, own * arms + arm, first_cell, radius)
+            continue
+        cells = state.spread[now, last] * arms
+        for place in range(cells):
+            state.q[place] = _best_mean(state, run, own * cells + place, first_cell, radius)
         for t in range(last, now, -1):
             nodes = state.spread[now, t]
             _best_arms(state, t, own * nodes, nodes)
@@ -271,14 +281,16 @@ def _learn(state: _Regimes, turn: Turn) -> None:
     tree = state.tree
     last = len(tree.arms) - 1
     for run in range(len(turn.t)):
-        t = turn.t[run]
-        node = tree.node_of[t, turn.context[run]] - tree.first_node[t]
-        cell = tree.first_cell[t] + node * tree.arms[t] + min(turn.action[run], tree.arms[t] - 1)
-        state.plays[run, cell] += 1
-        state.slack[run, cell] = 1 / math.sqrt(state.plays[run, cell])
-        state.earned[run] = (state.earned[run] if t else 0.0) + state.discounts[t] * turn.reward[run]
+        t = np.uint32(turn.t[run])
+        node = tree.node_of[t, np.uint32(turn.context[run])] - tree.first_node[t]
+        cell = np.uint64(tree.first_cell[t] + node * tree.arms[t] + min(turn.action[run], tree.arms[t] - 1))
+        plays = state.plays[run, cell] + 1
+        state.plays[run, cell] = plays
+        state.slack[run, cell] = 1 / math.sqrt(plays)
+        earned = (state.earned[run] if t else 0.0) + state.discounts[t] * turn.reward[run]
+        state.earned[run] = earned
         if t == last:
-            state.totals[run, cell] += (state.earned[run] - state.low) / state.span
+            state.totals[run, cell] += (earned - state.low) / state.span
         else:
-            state.visits[run, tree.node_of[t + 1, turn.next_context[run]]] += 1
+            state.visits[run, np.uint32(tree.node_of[np.uint32(t + 1), np.uint32(turn.next_context[run])])] += 1
     state.episodes[0] += turn.t[0] == last
