@@ -56,6 +56,8 @@ nav:
       - Ask it questions: queries.md
       - Graphs: graphs.md
       - Make it a problem: problems.md
+      - Soft and mixed arms: arms.md
+      - Several decisions: decisions.md
       - Sequential problems: sequential.md
   - Run experiments:
       - Experiments: experiments.md
