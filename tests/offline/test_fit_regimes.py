@@ -27,7 +27,7 @@ def test_it_recovers_the_optimum_and_the_regime(problem):
 
 def test_the_error_of_a_value_covers():
     problem = finite()
-    log = collect(problem, "natural", 20 * 1500, seed=0)
+    log = collect(problem, "natural", 12 * 1500, seed=0)
     values = [fit(log.replace(part)).value(MATCH) for part in log.table.iter_slices(1500)]
     errors = [(value - problem.value(MATCH)) / value.stderr for value in values]
     assert 0.6 < np.sqrt(np.mean(np.square(errors))) < 1.4

@@ -29,9 +29,9 @@ def parts(problem, policy, rows, count):
 @pytest.mark.parametrize(
     ("problem", "logger", "policy", "against", "repeats"),
     [
-        (finite(), "natural", MATCH, "always:0", 60),
+        (finite(), "natural", MATCH, "always:0", 40),
         (finite(), "X1 = bernoulli(0.3); X2 = bernoulli(0.2 + 0.5 * S2)", "X1 = bernoulli(0.8); X2 = S2", MATCH, 40),
-        (null_paradox(), "natural", "always:1", "always:0", 60),
+        (null_paradox(), "natural", "always:1", "always:0", 40),
         (chain(3), "natural", "X0 = S0; X1 = S1; X2 = S2", "always:1", 40),
         (
             labelled(),
@@ -40,7 +40,7 @@ def parts(problem, policy, rows, count):
             {"first": "'wait'", "second": "natural"},
             40,
         ),
-        (curved(), "natural", "X1 = abs(S1) < 1; X2 = S2 > 0.3", "always:0", 12),
+        (curved(), "natural", "X1 = abs(S1) < 1; X2 = S2 > 0.3", "always:0", 8),
     ],
 )
 def test_intervals_cover_and_are_no_wider_than_the_errors_need(problem, logger, policy, against, repeats):

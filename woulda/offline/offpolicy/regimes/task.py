@@ -117,7 +117,7 @@ class RegimeTask:
     @property
     def has_propensities(self) -> bool:
         """Whether every decision's were logged."""
-        return all(task.data.log.propensity for task in self.tasks)
+        return bool(self.tasks) and all(task.data.log.propensity for task in self.tasks)
 
     @property
     def assumption(self) -> str:
