@@ -18,7 +18,7 @@ from woulda.offline.offpolicy.task import OffPolicyTask, mean_unless_one
 UNCONFOUNDED_IN_TURN = "no confounder of a decision outside its history"
 
 
-class Turn(NamedTuple):
+class RegimeStep(NamedTuple):
     """One decision of a regime.
 
     Attributes:
@@ -82,7 +82,7 @@ class RegimeTask:
     confounding: str
 
     @cached_property
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[RegimeStep]:
         """The decisions, for as long as any row follows the regime."""
         found = []
         weights = np.ones(len(self.rewards))
@@ -92,7 +92,7 @@ class RegimeTask:
             task = task.asking(task.target, None if weights.all() else weights > 0)
             supported = _without_gaps(task)
             ratios = task.data.at(supported.evaluated) / task.propensity
-            found.append(Turn(task, supported, weights, weights * ratios))
+            found.append(RegimeStep(task, supported, weights, weights * ratios))
             weights = found[-1].after
         return found
 
