@@ -128,6 +128,13 @@ def test_a_collected_log_is_wide_and_says_of_each_decision_how_it_was_made(relap
     ).all()
 
 
+def test_headers_may_be_typed_as_words(relapse):
+    log = collect(relapse, "X1 = uniform; X2 = natural", 20, seed=0)
+    table = log.table.rename(lambda name: name.replace("_", " ").title())
+    for read in (table, table.drop("Imposed X1"), Log(table, decisions=DECISIONS, reward="Y")):
+        assert replay(relapse, read).reading == "some actions natural, some imposed"
+
+
 def test_actions_that_stand_for_one_value_share_its_propensity(relapse):
     log = collect(relapse, np.full((relapse.observations.count, 3), 1 / 3), 50, seed=0)
     assert log.table["propensity_X1"].to_numpy() == pytest.approx((1 + log.table["X1"].to_numpy()) / 3)
@@ -246,7 +253,7 @@ def test_a_log_that_does_not_say_its_kind_is_tested_decision_by_decision(request
 
     assert replay(problem, bare("natural"), "0", seed=0).reading == "actions taken as natural"
     for policy in ("uniform", "X1 = natural; X2 = uniform"):
-        with pytest.raises(WouldaError, match="were imposed.*imposed_X"):
+        with pytest.raises(WouldaError, match=r"were imposed.*imposed_X"):
             replay(problem, bare(policy), "0", seed=0)
     marked = bare("X1 = natural; X2 = uniform").with_columns(imposed_X2=True)
     assert replay(problem, marked, "0", seed=0).reading == "some actions natural, some imposed"
@@ -263,6 +270,8 @@ def test_an_episode_is_listed_and_drawn_beside_its_counterfactuals():
         replay("oil-wildcatter", rows | {"RESULT": ["none", "open"]})
     with pytest.raises(WouldaError, match="'dril' is no decision"):
         replay("oil-wildcatter", rows, at={"dril": 0})
+    with pytest.raises(WouldaError, match="one decision two actions"):
+        replay("oil-wildcatter", rows, at={"drill": 0, 1: 1})
 
 
 @pytest.mark.parametrize("name", ["relapse", "rationed", "dosing", "shop"])
@@ -322,18 +331,36 @@ def test_a_uniform_log_draws_among_the_allowed_actions(shop, rationed):
 
 
 def test_ruled_out_actions_are_refused_in_logs_and_in_policies(shop, rationed):
-    with pytest.raises(WouldaError, match="row 2 .* column 'X' holds 2. `allowed` rules it out"):
+    with pytest.raises(WouldaError, match=r"row 2 .* column 'X' holds 2. `allowed` rules it out"):
         replay(shop, {"cash": [2, 1], "X": [2, 2], "Y": [2, 2]}, kind="imposed")
     rows = {"S1": [0, 0], "X1": [0, 1], "S2": [0, 0], "X2": [2, 2], "Y": [0, 0]}
-    with pytest.raises(WouldaError, match="row 2 .* column 'X2' holds 2. `allowed` rules it out"):
+    with pytest.raises(WouldaError, match=r"row 2 .* column 'X2' holds 2. `allowed` rules it out"):
         replay(rationed, rows, kind="imposed")
-    with pytest.raises(WouldaError, match="takes X2 = 2 at step 1, which `allowed` rules out where .*X1 = 1.* 0, 1"):
+    with pytest.raises(WouldaError, match=r"takes X2 = 2 at step 1, which `allowed` rules out where .*X1 = 1.* 0, 1"):
         replay(rationed, rows | {"X1": [0, 0]}, kind="imposed", at={"X1": 1})
     with pytest.raises(WouldaError, match="takes X = 2 at step 0, which `allowed` rules out where cash = "):
         collect(shop, "2", 20, seed=0)
     for problem in (shop, rationed):
         found = replay(problem, collect(problem, "natural", 5000, seed=0), "uniform", seed=0)
         assert abs(found.value - problem.value("uniform")) < 4 * found.stderr
+
+
+@pytest.mark.parametrize("behaviour", ["natural", "uniform"])
+def test_masks_over_continuous_views_are_replayed_too(behaviour):
+    equations = {
+        "S1": "normal(0, 1)",
+        "X1": "S1 > 0 and U + normal(0, 1) > 0",
+        "S2": "S1 + X1 + U + normal(0, 1)",
+        "X2": "S2 > 0 and bernoulli(0.5)",
+        "Y": "S2 + 2 * X2 + U + normal(0, 1)",
+    }
+    allowed = {"X1": "X1 == 0 or S1 > 0", "X2": "X2 == 0 or S2 > 0"}
+    problem = Problem(
+        SCM(noise={"U": "normal(0, 1)"}, equations=equations), decisions=DECISIONS, reward="Y", allowed=allowed
+    )
+    log = collect(problem, behaviour, 100, seed=0)
+    untreated = log.table.select(pl.col("Y") - pl.col("X1") - 2 * pl.col("X2")).to_numpy()
+    assert replay(problem, log, "0", seed=0).returns == pytest.approx(untreated)
 
 
 def test_an_episode_that_has_ended_is_not_held_to_the_mask_of_the_next():

@@ -80,7 +80,7 @@ class Log:
         action: What was done.
         reward: What it earned.
         context: What was seen before acting. A column `next_NAME` holds what `NAME` showed after the step.
-        decisions: Instead of those `action` and `context`, each decision in order, with what was seen before it.
+        decisions: Instead of `action` and `context`, each decision in order, with what was seen before it.
         propensity: The probability that the behaviour policy gave to the action that it took.
         episode: What tells the episodes apart.
         step: The order of an episode's rows, if they are not in order of time.
@@ -389,6 +389,9 @@ class Log:
         if not isinstance(read, pl.DataFrame):
             read = read_as_written(read, encoding=roles.pop("encoding", None), sheet=roles.pop("sheet", None))
         kept = self.roles
+        if roles.get("decisions"):  # They take the place of these.
+            kept.pop("action", None)
+            kept.pop("context", None)
         kept["categorical"] = [name for name in self.categorical if columns.find(read.columns, name)]
         log = Log(read, **(kept | roles))
         if table is None or isinstance(table, pl.DataFrame):  # made from this log's table, which has the numbers
@@ -555,7 +558,9 @@ class Log:
         Beside a variable of that name, it ends in `_`.
         """
         taken = {*(name for role, name in self._single_roles() if role != "imposed"), *self.context, *self.feedback}
-        for usual in (self._usual_column("imposed", action), "imposed"):
+        for usual in (
+            (own_column("imposed", action), f"imposed {action}", "imposed") if self.decisions else ("imposed",)
+        ):
             names = [name for name in table.columns if re.fullmatch(f"(?i){re.escape(usual)}_*", name)]
             if names := [name for name in names if name not in taken]:
                 return max(names, key=len)
@@ -708,7 +713,7 @@ def spelled_as(log: Log, variables: Sequence[str], owner: str) -> Log:
     def spelled(named: Any) -> Any:
         if isinstance(named, Mapping):
             return {spelling[name]: spelled(each) for name, each in named.items()}
-        return spelling.get(named) if named is None or isinstance(named, str) else [spelling[name] for name in named]
+        return spelling[named] if isinstance(named, str) else named and [spelling[name] for name in named]
 
     return log.replace(table, **{role: spelled(named) for role, named in log.roles.items() if role != "categorical"})
 
