@@ -1,8 +1,7 @@
 """Several decisions and soft arms: the optima of two influence diagrams, UC-DTR, and linear causal bandits
 
 `value` is an optimum, or else an agent's regret against the best policy that is blind to intent. A regime takes two
-steps an episode, so the default is 5,000 episodes. Its causal bounds are exact, as from endless natural logs. The linear
-bandit gets a tenth of the steps.
+steps an episode, so the default is 5,000 episodes. Its causal bounds are exact, as from endless natural logs.
 """
 
 from typing import Any
@@ -33,16 +32,16 @@ SOFT_AGENTS = ["linsem-thompson", "linsem-ucb", "thompson", "ucb"]
 def study(runs: int = 50, steps: int = 10_000, seed: int = 0, jobs: int | None = None) -> Findings:
     """The optima, the regrets on three treatment regimes, and those on `linear-soft`."""
     rows: list[dict[str, Any]] = []
-    for name, what, parameters, published in OPTIMA:
+    for name, what, parameters, reference in OPTIMA:
         optimum = Problem.load(name, **parameters).optimum.interventional
-        rows.append({"problem": name, "of": what, "value": optimum, "stderr": None, "published": published})
+        rows.append({"problem": name, "of": what, "value": optimum, "stderr": None, "reference": reference})
     regimes = _regimes()
     labelled = [{"name": problem, "label": label} for label, problem in regimes.items()]
     logs = {"observational": 1, "expected": True}
     learned = run(labelled, REGIME_AGENTS, runs, steps, seed, jobs, logs=logs, metric=METRIC)
     for label, problem in regimes.items():
         rows += [*_regrets(learned, label), _fixed_pairs(label, problem, runs, max(steps // 2, 1), seed)]
-    soft = run("linear-soft", SOFT_AGENTS, runs, max(steps // 10, 1), seed, jobs, metric=METRIC)
+    soft = run("linear-soft", SOFT_AGENTS, runs, steps, seed, jobs, metric=METRIC)
     rows += _regrets(soft, "linear-soft")
     return {"summary": pl.DataFrame(rows), "regimes": learned.plot(METRIC), "soft-arms": soft.plot(METRIC)}
 
@@ -60,7 +59,7 @@ def _regimes() -> dict[str, Problem]:
 
 def _regrets(results: Results, problem: str) -> list[dict[str, Any]]:
     found = results.summary().filter(problem=problem, metric=METRIC)
-    return found.select("problem", of="agent", value="mean", stderr="stderr").to_dicts()
+    return found.select("problem", of="agent", value="mean", stderr=pl.col("stderr").round(9)).to_dicts()
 
 
 def _fixed_pairs(label: str, problem: Problem, runs: int, episodes: int, seed: int) -> dict[str, Any]:
