@@ -90,6 +90,13 @@ def test_the_confounded_relapse_log_misleads_unless_its_graph_is_given():
     assert found.best.value is None and found["g-formula"].value is None
     assert "fails at X2: the path X2 <-> Y is open" in found.headline and "at X1" not in found.headline
     assert found["manski"].bound_low < 0.49 < found["manski"].bound_high
+    tighter = found["partly-adjusted"]
+    known = 0.538101 * 0.79  # of the rows in which the physician's second choice is the plan's
+    assert (tighter.bound_low, tighter.bound_high) == pytest.approx((known, known + 0.21), abs=0.01)
+    assert tighter.low < known and known + 0.21 < tighter.high and "adjusted by the graph" in found.headline
+    compared = evaluate(log, plan, against="X1 = 0; X2 = natural", graph=RELAPSE)["partly-adjusted"]
+    difference = 0.49 - RELAPSE.value("X1 = 0; X2 = natural")
+    assert compared.difference_bound_low < difference < compared.difference_bound_high
     first_only = {"X1": "S1", "X2": "natural"}
     assert covers(evaluate(log, first_only, graph=RELAPSE).best, RELAPSE.value(first_only))
 

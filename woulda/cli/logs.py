@@ -346,7 +346,7 @@ def replay_command(
     if draws is None:
         episodes = read.episodes if episode is None else 1
         draws = min(max(100_000 // episodes, 1), 1000)
-    actions: dict[Any, Any] = {int(step) if step.isdecimal() else step: action for step, action in changes.items()}
+    actions = {int(step) if step.isdecimal() else step: action for step, action in changes.items()}
     found = replay(problem, read, policy, kind=kind, at=actions, episode=episode, draws=draws, seed=seed)
     table = found.table()
     replayed = printing.plus_minus(found.value, found.stderr)

@@ -85,11 +85,14 @@ class Evaluation:
     def headline(self) -> str:
         """The answer to "would it do better than the other policy?", with what the answer rests on."""
         said = [self._verdict()]
-        for row in self._named("manski"):
+        for row in [*self._named("manski"), *(each for each in self._named("partly-adjusted") if each.reliable)]:
             bounded = f"its value is within {_span(row.bound_low, row.bound_high)}"
             if self.against:
                 bounded = f"the difference is within {_span(row.difference_bound_low, row.difference_bound_high)}"
-            said.append(f"Under any confounding {bounded}, if {row.assumption}.")
+            if row.estimator == "manski":
+                said.append(f"Under any confounding {bounded}, if {row.assumption}.")
+            else:
+                said.append(f"With the decisions before that one adjusted by the graph, {bounded}.")
         for row in self._named("tipping-point") if not self.failed_checks else ():
             if row.odds_ratio:
                 said.append(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from woulda.offline.offpolicy.estimate import Comparison, Estimate, Scored, fini
 from woulda.offline.offpolicy.estimators import counterfactual
 from woulda.offline.offpolicy.evaluation import Evaluation, name_of, preferred
 from woulda.offline.offpolicy.preparation import check_cells, groups_of, prepare, readings_note
-from woulda.offline.offpolicy.regimes.estimators import ESTIMATORS
+from woulda.offline.offpolicy.regimes.estimators import ESTIMATORS, partly_adjusted
 from woulda.offline.offpolicy.regimes.histories import histories
 from woulda.offline.offpolicy.regimes.rules import columns_read, for_decision, rules_on
 from woulda.offline.offpolicy.regimes.task import RegimeTask
@@ -104,6 +105,9 @@ def evaluate_regime(
         else:
             row, *other = map(ESTIMATORS[name], tasks)
         estimates.append(rows.compare.contrast(row, other[0]) if other else row)
+    if any(task.confounding and task.unconfounded for task in tasks):
+        row, *other = map(partly_adjusted, tasks)
+        estimates.append(rows.compare.contrast(row, other[0]) if other else row)
     readings = {name: log.reading(name) for name in dict.fromkeys([*given, *baseline, log.reward])}
     turns = {
         name: [turn.supported for turn in task.turns] for name, task in zip(("target", "against"), tasks, strict=False)
@@ -155,8 +159,10 @@ class _Rows:
         ]
         assumed = range_assumed(self.reward_range, self.options.reward_range is not None)
         rewards = self.compare.behaviour.scores
+        passed = len(list(takewhile(lambda each: not each.open_path, adjusted.values())))
+        confounding = " ".join(failures)
         return RegimeTask(
-            tasks, rewards, self.compare, self.reward_range, assumed, self.options.cap, " ".join(failures)
+            tasks, rewards, self.compare, self.reward_range, assumed, self.options.cap, confounding, passed
         )
 
     def replayed(self, policy: PolicyLike) -> Estimate:

@@ -1,6 +1,7 @@
 """The estimators of a regime's value: the g-formula, sequential weighting, their doubly robust form, and bounds."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from woulda.offline.offpolicy.estimate import Estimate, Scored, noted, unreliable, widened
 from woulda.offline.offpolicy.estimators import weighted_mean
@@ -37,6 +38,22 @@ def manski(task: RegimeTask) -> Estimate:
     """A row that follows the regime shows its reward, and any other might have paid anything. Robins (1989)."""
     lower, upper = (Scored.mean(end + task.agreement * (task.rewards - end)) for end in task.reward_range)
     return task.compare.bounds("manski", lower, upper, None, task.range_assumed)
+
+
+def partly_adjusted(task: RegimeTask) -> Estimate:
+    """Tighter bounds: adjust the decisions before the first confounded one, and take Manski's from there on."""
+    name = "partly-adjusted"
+    assumption = f"the graph; {task.range_assumed}"
+    earlier, later = task.tasks[: task.unconfounded], task.tasks[task.unconfounded :]
+    agreement = replace(task, tasks=later).agreement
+    lower, upper = (
+        replace(task, tasks=earlier, rewards=end + agreement * (task.rewards - end), confounding="")
+        for end in task.reward_range
+    )
+    if reason := lower.violation or lower.failed_checks:
+        return Estimate(name, assumption="none", note=reason)
+    row = task.compare.bounds(name, lower.iterated.robust, upper.iterated.robust, lower.weights, assumption)
+    return _diagnosed(lower, widened(row, max(lower.iterated.unresolved, upper.iterated.unresolved)))
 
 
 ESTIMATORS: dict[str, Callable[[RegimeTask], Estimate]] = {

@@ -71,6 +71,7 @@ class RegimeTask:
         range_assumed: That, in words.
         cap: The largest importance weight allowed.
         confounding: Why the graph allows no adjustment, if it does not.
+        unconfounded: How many of the decisions come before the first at which it does not.
     """
 
     tasks: Sequence[OffPolicyTask]
@@ -79,7 +80,8 @@ class RegimeTask:
     reward_range: tuple[float, float]
     range_assumed: str
     cap: float | None
-    confounding: str
+    confounding: str = ""
+    unconfounded: int = 0
 
     @cached_property
     def turns(self) -> list[RegimeStep]:
@@ -168,7 +170,9 @@ class RegimeTask:
         unresolved = 0.0
         for turn in reversed(self.turns):
             policy = turn.supported.evaluated
-            models = turn.task.nuisance if expected is self.rewards else turn.task.nuisance.predicting(expected)
+            models = turn.task.nuisance
+            if not np.array_equal(expected, turn.task.data.steps.reward):
+                models = models.predicting(expected)
             taken, followed = models.cross_fitted(policy)
             corrections += self._capped(turn.after) * (held_out - taken)
             held_out = followed
