@@ -88,7 +88,7 @@ def evaluate_regime(
                 )
     adjusted = [histories(used, rules, graph, baseline) for rules in regimes]
     given = [name for found in adjusted for decision, each in found.items() for name in (*each.given, decision)]
-    rows = _Rows.of(used, log, given, options, notes)
+    rows = _UsedRows.of(used, log, given, options, notes)
     tasks = [rows.task(regimes[0], adjusted[0])]
     if against is not None:
         with reworded("against"):
@@ -125,7 +125,7 @@ def evaluate_regime(
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _UsedRows:
     """The rows that are used, and each regime's task on them. Those with the same history share their models."""
 
     log: Log
@@ -135,7 +135,7 @@ class _Rows:
     _shared: dict[tuple[str, ...], OffPolicyTask] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, log: Log, whole: Log, given: list[str], options: RegimeOptions, notes: list[str]) -> "_Rows":
+    def of(cls, log: Log, whole: Log, given: list[str], options: RegimeOptions, notes: list[str]) -> "_UsedRows":
         """Missing rewards are predicted from what is `given`, and the range of rewards is that of the `whole` log."""
         groups = groups_of(log, options.group)
         seen = columns.floats(whole.table[log.reward])
