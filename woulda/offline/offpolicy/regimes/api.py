@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from woulda.offline.offpolicy.estimate import Comparison, Estimate, Scored, fini
 from woulda.offline.offpolicy.estimators import counterfactual
 from woulda.offline.offpolicy.evaluation import Evaluation, name_of, preferred
 from woulda.offline.offpolicy.preparation import check_cells, groups_of, prepare, readings_note
-from woulda.offline.offpolicy.regimes.estimators import ESTIMATORS
+from woulda.offline.offpolicy.regimes.estimators import ESTIMATORS, partly_adjusted
 from woulda.offline.offpolicy.regimes.histories import histories
 from woulda.offline.offpolicy.regimes.rules import columns_read, for_decision, rules_on
 from woulda.offline.offpolicy.regimes.task import RegimeTask
@@ -87,7 +88,7 @@ def evaluate_regime(
                 )
     adjusted = [histories(used, rules, graph, baseline) for rules in regimes]
     given = [name for found in adjusted for decision, each in found.items() for name in (*each.given, decision)]
-    rows = _Rows.of(used, log, given, options, notes)
+    rows = _UsedRows.of(used, log, given, options, notes)
     tasks = [rows.task(regimes[0], adjusted[0])]
     if against is not None:
         with reworded("against"):
@@ -103,6 +104,9 @@ def evaluate_regime(
             row, *other = [Estimate(name, assumption="none", note=violation)]
         else:
             row, *other = map(ESTIMATORS[name], tasks)
+        estimates.append(rows.compare.contrast(row, other[0]) if other else row)
+    if any(task.confounding and task.unconfounded for task in tasks):
+        row, *other = map(partly_adjusted, tasks)
         estimates.append(rows.compare.contrast(row, other[0]) if other else row)
     readings = {name: log.reading(name) for name in dict.fromkeys([*given, *baseline, log.reward])}
     turns = {
@@ -121,7 +125,7 @@ def evaluate_regime(
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _UsedRows:
     """The rows that are used, and each regime's task on them. Those with the same history share their models."""
 
     log: Log
@@ -131,7 +135,7 @@ class _Rows:
     _shared: dict[tuple[str, ...], OffPolicyTask] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, log: Log, whole: Log, given: list[str], options: RegimeOptions, notes: list[str]) -> "_Rows":
+    def of(cls, log: Log, whole: Log, given: list[str], options: RegimeOptions, notes: list[str]) -> "_UsedRows":
         """Missing rewards are predicted from what is `given`, and the range of rewards is that of the `whole` log."""
         groups = groups_of(log, options.group)
         seen = columns.floats(whole.table[log.reward])
@@ -155,8 +159,10 @@ class _Rows:
         ]
         assumed = range_assumed(self.reward_range, self.options.reward_range is not None)
         rewards = self.compare.behaviour.scores
+        passed = len(list(takewhile(lambda each: not each.open_path, adjusted.values())))
+        confounding = " ".join(failures)
         return RegimeTask(
-            tasks, rewards, self.compare, self.reward_range, assumed, self.options.cap, " ".join(failures)
+            tasks, rewards, self.compare, self.reward_range, assumed, self.options.cap, confounding, passed
         )
 
     def replayed(self, policy: PolicyLike) -> Estimate:
