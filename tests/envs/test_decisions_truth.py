@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from random_diagrams import RandomDiagram
 
 from woulda import SCM, Problem, WouldaError
+from woulda.envs.policies import policy_for
 from woulda.envs.simulator import Options
 from woulda.envs.truth import decisions, induction
 
@@ -198,6 +199,17 @@ def test_mean_simulated_regret_is_the_gap_in_value(name):
     assert lost.mean() == pytest.approx(truth.optimum.counterfactual - truth.random_value, abs=4 * lost.std() / 141)
 
 
+@pytest.mark.parametrize("months", [4, 12])
+def test_the_best_policy_has_no_regret_at_all(months):
+    problem = Problem.load("pig-farm", months=months)
+    simulator = problem.simulate(range(500), 0, Options(situation=problem.truth.situation))
+    best = policy_for(problem.optimum.policy, problem.arms, problem.observations, intent=False)
+    for _ in problem.decisions:
+        actions = simulator.ask(best).actions
+        assert not problem.truth.table.gap[simulator.situation, actions].any()
+        simulator.step(actions)
+
+
 def two_stages(roles=None, **equations):
     usual = {"S1": "bernoulli(0.5)", "X1": "bernoulli(0.5)", "S2": "bernoulli(0.2 + 0.6 * (X1 == S1))"}
     scm = SCM(equations=usual | {"X2": "bernoulli(0.5)"} | equations, noise={"U": "normal(0, 1)"})
@@ -211,6 +223,7 @@ def two_stages(roles=None, **equations):
         ({"S2": "normal(X1 == S1, 1) > 1", "Y": "S2 + (X2 == S2) * (2 + U)"}, 2.5),
         ({"Z": "S2 - X2", "W": "Z + Z", "Y": "W - Z + 3"}, 3.8),
         ({"Y": "3"}, 3),
+        ({"Y": "dot([2, -1], [S2, X2]) + poisson(1 + 3 * X2 * S2)"}, 4.2),
     ],
 )
 def test_noise_that_only_adds_or_meets_a_threshold_leaves_it_exact(equations, best):

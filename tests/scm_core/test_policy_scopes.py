@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from woulda import Graph, WouldaError
+from woulda import SCM, Graph, Problem, WouldaError
 
 seeds = st.integers(0, 2**32)
 
@@ -132,3 +132,13 @@ def test_separate_rewards_free_more_than_their_sum():
 def test_bad_questions_are_refused(ask, message):
     with pytest.raises(WouldaError, match=message):
         ask(Graph.parse("X -> K -> Y"))
+
+
+def test_setting_more_can_lose():
+    equations = {"C": "bernoulli(0.4)", "X1": "C ^ bernoulli(0.2)", "X2": "X1 ^ U", "Y": "X2 ^ U ^ C"}
+    scm = SCM(equations=equations, noise={"U": "bernoulli(0.3)"})
+    listed = scm.graph.policy_scopes("Y", ["X1", "X2"])
+    assert listed == [{"X1": ("C",)}, {"X2": ("C",)}]
+    scopes = [*listed, {"X1": []}, {"X2": []}, {"X1": ["C"], "X2": ["C", "X1"]}]
+    values = [Problem(scm, decisions=scope, reward="Y").optimum.interventional for scope in scopes]
+    assert values == pytest.approx([1, 0.7, 0.6, 0.54, 0.7])

@@ -16,8 +16,8 @@ from woulda.envs.observations import STEP
 from woulda.envs.policies import Policy, Regime
 from woulda.envs.situations import Seen
 from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth
-from woulda.envs.truth.diagram import Diagram, Rules, diagram_of, views_of
-from woulda.envs.truth.induction import Solution, ValuesToGo, best_actions, histories, is_above, requisite_views, solve
+from woulda.envs.truth.diagram import InfluenceDiagram, Rules, diagram_of, natural_rules, views_of
+from woulda.envs.truth.induction import BestRules, ValuesToGo, best_actions, histories, is_above, requisite_views, solve
 from woulda.envs.truth.simulated_diagram import estimated_truth
 from woulda.envs.truth.tables import NoTablesError
 from woulda.errors import WouldaError
@@ -89,9 +89,9 @@ def _within_limits(model: IntervenedModel) -> Iterator[None]:
         raise NoTablesError(f"{model.name!r} has no exact tables. {_TOO_WIDE}") from None
 
 
-def _solutions(model: IntervenedModel, diagram: Diagram) -> tuple[Solution, Solution, float]:
+def _solutions(model: IntervenedModel, diagram: InfluenceDiagram) -> tuple[BestRules, BestRules, float]:
     """The best policy that is blind to intent, the best that sees it, and the value of following it."""
-    natural = {name: ((diagram.intents[name], name), np.eye(diagram.sizes[name])) for name in diagram.stages}
+    natural = natural_rules(model)
     observational = diagram.value(natural)
     blind = solve(diagram, requisite_views(diagram, views_of(model, sees_intent=False)))
     views = requisite_views(diagram, views_of(model, sees_intent=True))
@@ -102,7 +102,7 @@ def _solutions(model: IntervenedModel, diagram: Diagram) -> tuple[Solution, Solu
     return blind, aware, observational
 
 
-def _optimum(observational: float, blind: Solution, aware: Solution) -> Optimum:
+def _optimum(observational: float, blind: BestRules, aware: BestRules) -> Optimum:
     counterfactual = max(aware.value, blind.value, observational)  # It can fall short of them by rounding.
     optimum = Optimum(observational, blind.value, counterfactual, "exact")
     is_local = {
@@ -119,7 +119,9 @@ def _optimum(observational: float, blind: Solution, aware: Solution) -> Optimum:
     return replace(optimum, kind="local optimum", note=note)
 
 
-def _questions(model: IntervenedModel, diagram: Diagram, decision: str, at: Mapping[str, Array], rows: int) -> Seen:
+def _questions(
+    model: IntervenedModel, diagram: InfluenceDiagram, decision: str, at: Mapping[str, Array], rows: int
+) -> Seen:
     """A decision's views, as the simulator shows them. What is not `at` a position has one of its usual values."""
     stage = diagram.stages[decision]
     t = np.full(rows, list(diagram.stages).index(decision), np.int32)
@@ -132,7 +134,9 @@ def _questions(model: IntervenedModel, diagram: Diagram, decision: str, at: Mapp
     return Seen(model.arms, model.observations, obs, intent, t, model.mask(obs) if model.has_mask else None)
 
 
-def _rule_of(model: IntervenedModel, diagram: Diagram, policy: Policy, decision: str, earlier: Rules) -> Factor:
+def _rule_of(
+    model: IntervenedModel, diagram: InfluenceDiagram, policy: Policy, decision: str, earlier: Rules
+) -> Factor:
     """What a policy does at one decision, as a table over what it reads."""
     own = policy.rules[decision] if isinstance(policy, Regime) else policy
     read = {*own.variables, *diagram.allowed[decision][0]}
@@ -142,7 +146,7 @@ def _rule_of(model: IntervenedModel, diagram: Diagram, policy: Policy, decision:
     if math.prod(diagram.shape(view)) * (len(model.arms) + len(shown)) * _QUESTION_NUMBERS > MAX_TABLE_NUMBERS:
         raise TooWideError(_TOO_WIDE)
     possible, at = diagram.possible(earlier, view)
-    answers = policy.probabilities(_questions(model, diagram, decision, at, np.count_nonzero(possible)))
+    answers = policy.probabilities(_questions(model, diagram, decision, at, int(possible.sum())))
     values = diagram.sizes[decision]
     table = np.zeros((*possible.shape, values))
     table[possible] = np.add.reduceat(answers, np.arange(values), axis=1) / answers.sum(axis=1, keepdims=True)
@@ -156,7 +160,9 @@ def _rule_of(model: IntervenedModel, diagram: Diagram, policy: Policy, decision:
     return (*view, decision), table
 
 
-def _with_regret(truth: Truth, model: IntervenedModel, diagram: Diagram, blind: Solution, aware: Solution) -> Truth:
+def _with_regret(
+    truth: Truth, model: IntervenedModel, diagram: InfluenceDiagram, blind: BestRules, aware: BestRules
+) -> Truth:
     """Add what each action loses against the optimal one, if the optimal rules follow it.
 
     Over an episode, that adds up to the optimum less the agent's value (Kakade and Langford, 2002).
@@ -170,7 +176,7 @@ def _with_regret(truth: Truth, model: IntervenedModel, diagram: Diagram, blind: 
     if sum(map(diagram.cells, numbered)) * len(model.arms) * _REGRET_NUMBERS > MAX_TABLE_NUMBERS:
         raise TooWideError(_TOO_WIDE)
 
-    def gaps(solution: Solution) -> Array:
+    def gaps(solution: BestRules) -> Array:
         tables = []
         to_go = ValuesToGo(diagram)
         later: dict[str, Factor] = {}
@@ -202,7 +208,9 @@ def _gaps(action_values: Array, best: Array, allowed: Array) -> Array:
     return np.where(allowed, gap, np.take_along_axis(gap, allowed.argmax(axis=-1)[..., None], axis=-1))
 
 
-def _situation(model: IntervenedModel, diagram: Diagram, graph: ADMG, decision: str, history: Nodes) -> _Situation:
+def _situation(
+    model: IntervenedModel, diagram: InfluenceDiagram, graph: ADMG, decision: str, history: Nodes
+) -> _Situation:
     """That of the requisite history or, if that is long, of the causes that sum it up, hidden or not."""
     view = graph.parents(decision)
 
@@ -218,7 +226,7 @@ def _situation(model: IntervenedModel, diagram: Diagram, graph: ADMG, decision: 
     return hidden if is_finite and diagram.cells(hidden.variables) < diagram.cells(seen.variables) else seen
 
 
-def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:
+def _judge(model: IntervenedModel, diagram: InfluenceDiagram) -> Judge | None:
     """The exact return of what each run recommends, where asking and adding up cost less than simulating."""
     if not 0 < model.observations.count * len(model.arms) <= _JUDGED_QUESTIONS:
         return None
@@ -231,14 +239,14 @@ def _judge(model: IntervenedModel, diagram: Diagram) -> Judge | None:
 
 
 def _final_return(
-    model: IntervenedModel, diagram: Diagram, recommend: Recommend, runs: int, steps: int
+    model: IntervenedModel, diagram: InfluenceDiagram, recommend: Recommend, runs: int, steps: int
 ) -> dict[str, Array]:
     views = views_of(model, sees_intent=True)
     possible = {}
     asked = []
     for decision, view in views.items():
         possible[decision], at = diagram.possible({}, view)
-        asked.append(_questions(model, diagram, decision, at, np.count_nonzero(possible[decision])))
+        asked.append(_questions(model, diagram, decision, at, int(possible[decision].sum())))
     columns = [np.concatenate(column)[:, None] for column in zip(*((s.obs, s.intent, s.t) for s in asked), strict=True)]
     policies, which = np.unique(recommend(*columns), axis=1, return_inverse=True)
     returns = []

@@ -17,7 +17,7 @@ from woulda.scm_core.finite.elimination import Factor, LazyFactor, align, contra
 from woulda.scm_core.finite.network import MEAN, Network, Node
 from woulda.scm_core.graphs.admg import ADMG
 from woulda.scm_core.graphs.requisite import Views
-from woulda.scm_core.language.expression import Expr, constant, variable
+from woulda.scm_core.language.expression import Expr, constant, variable, written_out
 from woulda.scm_core.system import System
 from woulda.scm_core.walks import reach
 
@@ -25,10 +25,11 @@ Rules: TypeAlias = Mapping[str, Factor]
 """For some decisions, the probability of each value given what is seen. The decision is its rule's last axis."""
 
 _TINY = 2.0**-450
+_COPIES = 8  # of a sum's result: its two parts, and the rules and values that are made from it
 _REST = "@rest"  # the terms of the reward that have no tables
 
 
-class Sums(NamedTuple):
+class Payoffs(NamedTuple):
     """The `probability` of each combination of some variables, and its `payoff`: that times the mean utility there."""
 
     probability: Array
@@ -42,18 +43,19 @@ class Sums(NamedTuple):
 
 def add_up(
     chances: Iterable[LazyFactor], utilities: Iterable[Factor], keep: Sequence[str], sizes: Mapping[str, int]
-) -> Sums:
+) -> Payoffs:
     """Sum out all but `keep`, with one elimination for any number of utilities.
 
     A utility u enters as the factor 1 + iεu. Since ε is tiny, a product of those is 1 + iε times the sum of theirs.
     """
+    shape = [sizes[name] for name in keep]
+    require_room(math.prod(shape) * _COPIES)
     factors = [*chances, *((scope, np.asarray(1 + 1j * _TINY * table)) for scope, table in utilities)]
     total = contract(factors, keep, sizes)
-    shape = [sizes[name] for name in keep]
-    return Sums(np.broadcast_to(total.real, shape), np.broadcast_to(total.imag / _TINY, shape))
+    return Payoffs(np.broadcast_to(total.real, shape), np.broadcast_to(total.imag / _TINY, shape))
 
 
-class Diagram:
+class InfluenceDiagram:
     """The influence diagram of a model (Howard and Matheson, 1984). Whatever has no table is refused when it is needed.
 
     Attributes:
@@ -119,7 +121,7 @@ class Diagram:
                 waiting += found[name][0]
         return found
 
-    def sums(self, rules: Rules, keep: Sequence[str], utilities: Sequence[Factor] = (), **sizes: int) -> Sums:
+    def sums(self, rules: Rules, keep: Sequence[str], utilities: Sequence[Factor] = (), **sizes: int) -> Payoffs:
         """Sum out all but `keep`, under some rules. `sizes` has those of any axes that the rules add."""
         added = {name: ((name,), np.ones(size)) for name, size in sizes.items()}
         chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in utilities for name in scope)])
@@ -172,7 +174,7 @@ class Diagram:
 
 
 @cached_in_owner
-def diagram_of(model: IntervenedModel) -> Diagram:
+def diagram_of(model: IntervenedModel) -> InfluenceDiagram:
     """The model's diagram, made once."""
     for stage in model.stages:
         if not len(stage.arms):
@@ -180,7 +182,7 @@ def diagram_of(model: IntervenedModel) -> Diagram:
                 f"{model.name!r} has no exact tables. The decision {stage.arms.targets[0]} is continuous."
             )
     system, weights, nodes = _tabulated(model)
-    return Diagram(model, causal_graph(system, model.arms.targets), nodes, weights)
+    return InfluenceDiagram(model, causal_graph(system, model.arms.targets), nodes, weights)
 
 
 def causal_graph(system: System, decisions: Sequence[str]) -> ADMG:
@@ -200,6 +202,12 @@ def views_of(model: IntervenedModel, sees_intent: bool) -> Views:
         decision: (*stage.observations.shapes, *[intent] * sees_intent)
         for stage, (decision, intent) in zip(model.stages, intents_of(model).items(), strict=True)
     }
+
+
+def natural_rules(model: IntervenedModel) -> dict[str, Factor]:
+    """The rules that follow each intent."""
+    values = model.network.values
+    return {name: ((intent, name), np.eye(len(values[name]))) for name, intent in intents_of(model).items()}
 
 
 def as_uniform(allowed: Factor) -> Factor:
@@ -255,7 +263,7 @@ def _needed_for(system: System, names: Iterable[str]) -> System:
 
 
 def _terms(system: System, total: str) -> list[tuple[float, Expr]]:
-    """Weighted expressions whose means add up to that of a variable. Sums are followed through other variables."""
+    """Weighted expressions whose means add up to that of a variable. Payoffs are followed through other variables."""
     weights = defaultdict(float, {total: 1.0})
     terms = []
     for name, expr in reversed(system.equations.items()):
@@ -274,6 +282,7 @@ def _terms(system: System, total: str) -> list[tuple[float, Expr]]:
 
 
 def _addends(expr: Expr, weight: float) -> Iterator[tuple[float, Expr]]:
+    expr = written_out(expr)
     numbers = [float(arg.value.item()) for arg in expr.args if expr.op in ("*", "/") and arg.op == "constant"]
     others = [arg for arg in expr.args if arg.op != "constant"]
     if expr.op in ("+", "neg"):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
 from woulda.envs.situations import INTENT
 from woulda.envs.truth.base import BestActions, near_best
-from woulda.envs.truth.diagram import Diagram, Rules
+from woulda.envs.truth.diagram import InfluenceDiagram, Rules
 from woulda.envs.truth.joint_search import enumerate_rules, prune_rules
 from woulda.envs.truth.tables import NoTablesError
 from woulda.scm_core.finite.elimination import Factor, TooWideError
@@ -24,12 +24,14 @@ _SEARCHES = (
     prune_rules,
     functools.partial(enumerate_rules, room=MAX_TABLE_NUMBERS // 16),
 )
-_RANDOM_STARTS = 6
+_MOST_RANDOM_STARTS = 8
+_SWEEP_CELLS = 2**21  # of one sweep from each random start
+_CELLS_A_NODE = 500  # that take as long as its overhead
 _MOST_SWEEPS = 100
 _ROUNDING = 1e-11
 
 
-class Solution(NamedTuple):
+class BestRules(NamedTuple):
     """A policy that no change to one rule improves.
 
     Attributes:
@@ -56,7 +58,7 @@ class ValuesToGo:
     A table of their mean from some decision on stands in for them, so that earlier decisions need not look past it.
     """
 
-    def __init__(self, diagram: Diagram) -> None:
+    def __init__(self, diagram: InfluenceDiagram) -> None:
         self._utilities = diagram.utilities
         self._stand_ins: list[tuple[Nodes, Nodes, Factor]] = []
 
@@ -73,13 +75,13 @@ class ValuesToGo:
         self._stand_ins.append((terms, known, (scope[:-1], np.einsum("...i,...i", action_values, probabilities))))
 
 
-def requisite_views(diagram: Diagram, views: Views) -> Views:
+def requisite_views(diagram: InfluenceDiagram, views: Views) -> Views:
     """The requisite part of some views. It holds whatever decides which actions are allowed."""
     kept = {decision: scope[:-1] for decision, (scope, _) in diagram.allowed.items()}
     return requisite(diagram.graph, views, diagram.terms, kept)
 
 
-def solve(diagram: Diagram, views: Views, starts: Sequence[Rules] = ()) -> Solution:
+def solve(diagram: InfluenceDiagram, views: Views, starts: Sequence[Rules] = ()) -> BestRules:
     """The best policy over some views, or else a local optimum that is no worse than any of the `starts`."""
     found = _induce(diagram, views)
     rules = found.rules
@@ -91,20 +93,19 @@ def solve(diagram: Diagram, views: Views, starts: Sequence[Rules] = ()) -> Solut
     return found._replace(rules={decision: rules[decision] for decision in views})
 
 
-def best_actions(diagram: Diagram, blind: Solution, aware: Solution, sees_intent: bool) -> list[BestActions]:
+def best_actions(diagram: InfluenceDiagram, blind: BestRules, aware: BestRules, sees_intent: bool) -> list[BestActions]:
     """Those of each decision, in the views that some policy can lead to."""
     solution = aware if sees_intent else blind
     found = []
     for decision, view in solution.views.items():
         possible, at = diagram.possible({}, view)
         seen = {INTENT if name == diagram.intents[decision] else name: diagram.values[name][at[name]] for name in view}
-        found.append(
-            BestActions(seen, np.arange(diagram.sizes[decision]), _is_best(diagram, solution, decision)[possible])
-        )
+        is_best = _is_best(diagram, solution, decision)[possible]
+        found.append(BestActions(seen, np.arange(diagram.sizes[decision]), is_best))
     return found
 
 
-def _is_best(diagram: Diagram, solution: Solution, decision: str) -> Array:
+def _is_best(diagram: InfluenceDiagram, solution: BestRules, decision: str) -> Array:
     """Whether each `[*view, value]` is best. Any choice among these, at all decisions at once, is as good.
 
     Backward induction's rules are best whatever the decisions that it solved later do, so their ties are safe. A rule
@@ -132,7 +133,7 @@ def histories(views: Views) -> dict[str, Nodes]:
     return found
 
 
-def _induce(diagram: Diagram, views: Views) -> Solution:
+def _induce(diagram: InfluenceDiagram, views: Views) -> BestRules:
     """Solve each decision after those that it relies on. If some rely on each other, their rules are left out."""
     graph = rewired(diagram.graph, views)
     waiting = reliance(graph, views, diagram.terms)
@@ -150,17 +151,17 @@ def _induce(diagram: Diagram, views: Views) -> Solution:
         if not forgotten or forgotten.isdisjoint(bearing_on(graph, decision, terms, known)):
             to_go.add(terms, known, q, rules[decision])
     if waiting:
-        return Solution(rules, action_values, math.nan, is_optimal=False)
+        return BestRules(rules, action_values, math.nan, is_optimal=False)
     value = diagram.sums(rules, (), to_go.tables(diagram.terms)).payoff
-    return Solution(rules, action_values, float(value), is_optimal=True)
+    return BestRules(rules, action_values, float(value), is_optimal=True)
 
 
-def _greedy(diagram: Diagram, decision: str, view: Sequence[str], action_values: Array) -> Factor:
+def _greedy(diagram: InfluenceDiagram, decision: str, view: Sequence[str], action_values: Array) -> Factor:
     best = np.where(diagram.mask(decision, view), action_values, -np.inf).argmax(axis=-1)
     return diagram.rule(decision, view, best)
 
 
-def _search(diagram: Diagram, views: Views, solved: Rules) -> dict[str, Factor] | None:
+def _search(diagram: InfluenceDiagram, views: Views, solved: Rules) -> dict[str, Factor] | None:
     for search in _SEARCHES:
         with contextlib.suppress(TooWideError):
             chosen = search(diagram, views, solved)
@@ -168,7 +169,7 @@ def _search(diagram: Diagram, views: Views, solved: Rules) -> dict[str, Factor] 
     return None
 
 
-def _best_climb(diagram: Diagram, views: Views, solved: Rules, starts: Sequence[Rules]) -> dict[str, Factor]:
+def _best_climb(diagram: InfluenceDiagram, views: Views, solved: Rules, starts: Sequence[Rules]) -> dict[str, Factor]:
     graph = rewired(diagram.graph, views)
     coupled = {name: view for name, view in views.items() if name not in solved}
     rng = np.random.default_rng(0)
@@ -176,12 +177,14 @@ def _best_climb(diagram: Diagram, views: Views, solved: Rules, starts: Sequence[
     def at_random(decision: str, view: Sequence[str]) -> Factor:
         return diagram.rule(decision, view, rng.integers(diagram.sizes[decision], size=diagram.shape(view)))
 
-    drawn = [{name: at_random(name, view) for name, view in coupled.items()} for _ in range(_RANDOM_STARTS)]
+    cells = _CELLS_A_NODE * len(graph.nodes) + sum(diagram.cells([*view, name]) for name, view in views.items())
+    count = min(_MOST_RANDOM_STARTS, int(_SWEEP_CELLS / cells / len(coupled)))
+    drawn = [{name: at_random(name, view) for name, view in coupled.items()} for _ in range(count)]
     tops = (_climb(diagram, graph, coupled, {**start, **solved}) for start in [*starts, {}, *drawn])
     return max(tops, key=diagram.value)
 
 
-def _climb(diagram: Diagram, graph: ADMG, views: Views, rules: dict[str, Factor]) -> dict[str, Factor]:
+def _climb(diagram: InfluenceDiagram, graph: ADMG, views: Views, rules: dict[str, Factor]) -> dict[str, Factor]:
     """Single policy updating (Lauritzen and Nilsson, 2001): each rule in turn becomes the best reply to the others."""
     value = None
     for _ in range(_MOST_SWEEPS):
@@ -194,13 +197,15 @@ def _climb(diagram: Diagram, graph: ADMG, views: Views, rules: dict[str, Factor]
     return rules
 
 
-def _meets_a_bound(diagram: Diagram, views: Views, value: float) -> bool:
+def _meets_a_bound(diagram: InfluenceDiagram, views: Views, value: float) -> bool:
     """Whether it would not help to remember everything, or even to see every cause of that."""
     recalled = {decision: diagram.graph.in_order(known) for decision, known in histories(views).items()}
     causes = {decision: diagram.graph.in_order(diagram.graph.ancestors(view)) for decision, view in recalled.items()}
-    for wider in (causes, recalled):
+    for wider in (requisite_views(diagram, each) for each in (causes, recalled)):
+        if sum(map(diagram.cells, wider.values())) > MAX_COMBINATIONS:
+            continue
         with contextlib.suppress(TooWideError, NoTablesError):
-            bound = _induce(diagram, requisite_views(diagram, wider))
+            bound = _induce(diagram, wider)
             if bound.is_optimal and not is_above(bound.value, value):
                 return True
     return False

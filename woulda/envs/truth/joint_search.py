@@ -12,7 +12,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS
-from woulda.envs.truth.diagram import Diagram, Rules, add_up
+from woulda.envs.truth.diagram import InfluenceDiagram, Rules, add_up
 from woulda.scm_core.finite.elimination import Factor, TooWideError, align
 from woulda.scm_core.graphs.requisite import Views
 
@@ -22,7 +22,7 @@ _MOST_COMPARISONS = MAX_OPERATIONS // 8
 _COMPARISONS_A_CALL = 5000  # that take as long as NumPy's own overhead
 
 
-def enumerate_rules(diagram: Diagram, views: Views, solved: Rules, room: int) -> dict[str, Array]:
+def enumerate_rules(diagram: InfluenceDiagram, views: Views, solved: Rules, room: int) -> dict[str, Array]:
     """Value every combination of rules in one table of at most `room` cells. The largest rule is a best response.
 
     What a decision shares with all that follow it need not be enumerated. A coordinator who sees only that picks, for
@@ -68,7 +68,7 @@ def enumerate_rules(diagram: Diagram, views: Views, solved: Rules, room: int) ->
     return chosen
 
 
-def prune_rules(diagram: Diagram, views: Views, solved: Rules) -> dict[str, Array]:
+def prune_rules(diagram: InfluenceDiagram, views: Views, solved: Rules) -> dict[str, Array]:
     """Go back from the last decision, and keep only the candidates for the rules from there on that none dominates.
 
     A candidate is valued in each state of what the past hands on to it. That suits long chains of small decisions:
@@ -91,7 +91,7 @@ def prune_rules(diagram: Diagram, views: Views, solved: Rules) -> dict[str, Arra
     comparisons = _MOST_COMPARISONS
     for number in reversed(range(len(views) + 1)):
         here = [factor for name, factor in chances.items() if band[name] == number]
-        paid = [ahead, *(each for each in utilities if max(map(band.get, each[0]), default=0) == number)]
+        paid = [ahead, *(each for each in utilities if max(map(band.__getitem__, each[0]), default=0) == number)]
         read = dict.fromkeys(name for scope, _ in (*here, *paid) for name in scope)
         state = [name for name in read if band.get(name, number) < number]
         picks = [_CANDIDATE, *map(_pick, list(views)[number : number + 1])]
@@ -131,7 +131,7 @@ def _pick(decision: str) -> str:
     return f"{decision}@rule"
 
 
-def _every_rule(diagram: Diagram, decision: str, view: Sequence[str], solved: Rules, room: float) -> Array:
+def _every_rule(diagram: InfluenceDiagram, decision: str, view: Sequence[str], solved: Rules, room: float) -> Array:
     """`[rule, *view]`: every way to choose in the views that can arise, if that takes no more than `room` cells."""
     values = diagram.sizes[decision]
     is_small = diagram.cells(view) * math.log2(values) <= _FEW_BITS
@@ -144,7 +144,7 @@ def _every_rule(diagram: Diagram, decision: str, view: Sequence[str], solved: Ru
     return listed
 
 
-def _any_of(diagram: Diagram, decision: str, view: Sequence[str], listed: Array) -> Factor:
+def _any_of(diagram: InfluenceDiagram, decision: str, view: Sequence[str], listed: Array) -> Factor:
     """The rule that is told which of the `listed` to follow."""
     axes = tuple(dict.fromkeys([_pick(decision), *view, *diagram.allowed[decision][0][:-1]]))
     return diagram.rule(decision, axes, align(((_pick(decision), *view), listed), axes))

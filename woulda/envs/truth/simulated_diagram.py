@@ -14,8 +14,17 @@ from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
 from woulda.envs.intervened import IntervenedModel
 from woulda.envs.truth.base import Optimum, Truth
-from woulda.envs.truth.diagram import Diagram, Rules, allowed_in, as_uniform, causal_graph, intents_of, views_of
+from woulda.envs.truth.diagram import (
+    InfluenceDiagram,
+    Rules,
+    allowed_in,
+    as_uniform,
+    causal_graph,
+    natural_rules,
+    views_of,
+)
 from woulda.envs.truth.induction import best_actions, solve
+from woulda.envs.truth.means import reward_moments
 from woulda.scm_core.finite.network import MEAN, Node
 from woulda.scm_core.graphs.admg import ADMG
 from woulda.scm_core.graphs.requisite import requisite
@@ -28,7 +37,7 @@ _BLOCK_NUMBERS = 2**22  # of the episodes that are played at once
 _EPISODES_IN_EACH = 200  # history, on average
 
 
-class _Played(NamedTuple):
+class _Sample(NamedTuple):
     """Each episode's reward, and the position of each recorded variable."""
 
     reward: Array
@@ -37,7 +46,7 @@ class _Played(NamedTuple):
 
 def estimated_truth(model: IntervenedModel, effort: float = 1.0) -> Truth | None:
     """The optima, if the requisite history is finite and short. `effort` is the share of the usual episodes."""
-    if not len(model.arms):
+    if not len(model.arms) or reward_moments(model) <= 2:
         return None
     values = model.network.values
     allowed = {stage.arms.targets[0]: allowed_in(stage) for stage in model.stages}
@@ -54,20 +63,17 @@ def estimated_truth(model: IntervenedModel, effort: float = 1.0) -> Truth | None
     blind = solve(diagram, views[0])
     aware = blind if views[1] == views[0] else solve(diagram, views[1], [blind.rules])
     fresh = range(episodes, 2 * episodes)
-    natural = _play(
-        model, {name: ((each, name), np.eye(len(values[name]))) for name, each in intents_of(model).items()}, fresh
-    ).reward
+    natural = _play(model, natural_rules(model), fresh).reward
     found, errors = [float(natural.mean())], [stderr(natural)]
     for solution in [blind] if aware is blind else [blind, aware]:
         reward = _play(model, solution.rules, fresh).reward
         found.append(float(reward.mean()))
-        # The tables flatter their best policy, which falls short of the true best. The error reaches both.
-        errors.append(stderr(reward) + max(solution.value - found[-1], 0) / 2)
+        # The tables flatter their best policy, which falls short of the true best. A 95% interval reaches both.
+        errors.append(stderr(reward) + max(solution.value - found[-1], 0) / 1.96)
     is_local = not (blind.is_optimal and aware.is_optimal)
-    note = (
-        "Simulated: tables do not cover it."
-        + " The decisions have too many rules to search, so the optima are local." * is_local
-    )
+    note = "Simulated: tables do not cover it."
+    if is_local:
+        note += " The decisions have too many rules to search, so both optima may be local."
     return Truth(
         Optimum(found[0], found[1], max(found), "local optimum" if is_local else "estimate", max(errors), note),
         random_value=float(at_random.reward.mean()),
@@ -76,7 +82,7 @@ def estimated_truth(model: IntervenedModel, effort: float = 1.0) -> Truth | None
     )
 
 
-def _play(model: IntervenedModel, rules: Rules, runs: range, record: Sequence[str] = ()) -> _Played:
+def _play(model: IntervenedModel, rules: Rules, runs: range, record: Sequence[str] = ()) -> _Sample:
     system, values = model.system, model.network.values
     size = max(1, _BLOCK_NUMBERS // sum(each[0].size for each in model.probe.values()))
     rewards = []
@@ -97,25 +103,23 @@ def _play(model: IntervenedModel, rules: Rules, runs: range, record: Sequence[st
         rewards.append(row[model.reward])
         for name in record:
             at[name].append(positions(values[name], row[name]))
-    return _Played(np.concatenate(rewards, dtype=float), {name: np.concatenate(at[name]) for name in record})
+    return _Sample(np.concatenate(rewards, dtype=float), {name: np.concatenate(at[name]) for name in record})
 
 
-def _diagram_of(model: IntervenedModel, played: _Played) -> Diagram:
+def _diagram_of(model: IntervenedModel, played: _Sample) -> InfluenceDiagram:
     """Each variable's frequencies given all before it, and the mean reward of each history."""
     history = tuple(played.at)
     shape = model.network.sizes(history)
     cell = np.ravel_multi_index(list(played.at.values()), shape)
     counts = np.bincount(cell, minlength=math.prod(shape))
-    means = np.where(
-        counts, np.bincount(cell, played.reward, len(counts)) / np.maximum(counts, 1), played.reward.mean()
-    )
+    totals = np.bincount(cell, played.reward, len(counts))
+    means = np.where(counts, totals / np.maximum(counts, 1), played.reward.mean())
     nodes = {}
     for place, name in enumerate(history):
         table = counts.reshape(*shape[: place + 1], -1).sum(axis=-1)
         table = np.where(table.any(axis=-1, keepdims=True), table, table.reshape(-1, shape[place]).sum(axis=0))
-        nodes[name] = Node(
-            "categorical", model.network.values[name], history[:place], table / table.sum(axis=-1, keepdims=True)
-        )
+        shares = table / table.sum(axis=-1, keepdims=True)
+        nodes[name] = Node("categorical", model.network.values[name], history[:place], shares)
     nodes[MEAN] = Node("table", means, history, np.arange(len(means)).reshape(shape))
     causes = [(cause, name) for name, node in nodes.items() if name not in model.arms.targets for cause in node.parents]
-    return Diagram(model, ADMG(nodes, causes), nodes, {MEAN: 1.0})
+    return InfluenceDiagram(model, ADMG(nodes, causes), nodes, {MEAN: 1.0})

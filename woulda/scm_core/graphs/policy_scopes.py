@@ -29,7 +29,7 @@ def policy_scopes(graph: ADMG, reward: str, manipulable: Nodes, observable: Node
         found[key := str(sorted(scope.items()))] = scope
         trimmed.append((_knowledge(widest), key))
 
-    as_good = {}
+    as_good: dict[str, set[str]] = {}
     for key, scope in found.items():
         causes = rewired(graph, scope).ancestors(reward)
         natural = (manipulable & causes).difference(scope)
