@@ -223,6 +223,8 @@ def two_stages(roles=None, **equations):
         ({"S2": "normal(X1 == S1, 1) > 1", "Y": "S2 + (X2 == S2) * (2 + U)"}, 2.5),
         ({"Z": "S2 - X2", "W": "Z + Z", "Y": "W - Z + 3"}, 3.8),
         ({"Y": "3"}, 3),
+        ({"S2": "poisson(1 + X1) > 1", "Y": "S2 * X2"}, 1 - 3 * math.exp(-2)),
+        ({"S2": "poisson(1 + X1)", "Y": "(S2 - 1) * X2"}, 1 + math.exp(-2)),
         ({"Y": "dot([2, -1], [S2, X2]) + poisson(1 + 3 * X2 * S2)"}, 4.2),
     ],
 )
@@ -271,3 +273,9 @@ def test_a_policy_is_refused_only_for_a_ruled_out_action_that_it_can_take():
     assert problem.value("X1 = 1; X2 = 1") == 1
     with pytest.raises(WouldaError, match="takes X2 = 1, which `allowed` rules out where X1 = 0"):
         problem.value("X1 = S1; X2 = 1")
+
+
+def test_a_fault_that_only_the_mean_shows_is_refused():
+    problem = two_stages(R="bernoulli(1e-6)", Y="poisson(1 - 2 * X2 * R)")
+    with pytest.raises(WouldaError, match="In the equation of Y"):
+        problem.value("uniform")

@@ -173,6 +173,8 @@ def _with_regret(
         for decision, history in histories(views_of(model, sees_intent=True)).items()
     }
     numbered = tuple(each.variables for each in situations.values())
+    if not all(name in model.network.values for situation in numbered for name in situation):
+        return replace(truth, no_regret="It depends on a count that has no greatest value.")
     if sum(map(diagram.cells, numbered)) * len(model.arms) * _REGRET_NUMBERS > MAX_TABLE_NUMBERS:
         raise TooWideError(_TOO_WIDE)
 

@@ -1,5 +1,6 @@
 """A problem with several decisions as an influence diagram: tables of chance, and utilities that add up."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,20 +12,22 @@ from woulda._base.arrays import Array
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import IntervenedModel, Stage
 from woulda.envs.observations import Observations
-from woulda.envs.truth.means import mean_system, thresholds_as_bernoullis
+from woulda.envs.truth.means import thresholds_as_bernoullis
 from woulda.envs.truth.tables import NoTablesError
 from woulda.scm_core.finite.elimination import Factor, LazyFactor, align, contract, factor_of, require_room
+from woulda.scm_core.finite.means import mean_system
 from woulda.scm_core.finite.network import MEAN, Network, Node
 from woulda.scm_core.graphs.admg import ADMG
 from woulda.scm_core.graphs.requisite import Views
 from woulda.scm_core.language.expression import Expr, constant, variable, written_out
-from woulda.scm_core.system import System
+from woulda.scm_core.system import System, fault_in
 from woulda.scm_core.walks import reach
 
 Rules: TypeAlias = Mapping[str, Factor]
 """For some decisions, the probability of each value given what is seen. The decision is its rule's last axis."""
 
 _TINY = 2.0**-450
+_NEVER = 1e-18  # the probability of a count too far out to be drawn
 _COPIES = 8  # of a sum's result: its two parts, and the rules and values that are made from it
 _REST = "@rest"  # the terms of the reward that have no tables
 
@@ -182,7 +185,14 @@ def diagram_of(model: IntervenedModel) -> InfluenceDiagram:
                 f"{model.name!r} has no exact tables. The decision {stage.arms.targets[0]} is continuous."
             )
     system, weights, nodes = _tabulated(model)
-    return InfluenceDiagram(model, causal_graph(system, model.arms.targets), nodes, weights)
+    diagram = InfluenceDiagram(model, causal_graph(system, model.arms.targets), nodes, weights)
+    for name, node in nodes.items():
+        if node.faults and node is not model.network.nodes.get(name):  # The model has checked its own tables.
+            with contextlib.suppress(NoTablesError):
+                reached = node.table[(node.table < 0) & (diagram.sums({}, node.parents).probability > _NEVER)]
+                if reached.size:
+                    raise fault_in(name, node.faults[-1 - reached[0]])
+    return diagram
 
 
 def causal_graph(system: System, decisions: Sequence[str]) -> ADMG:
@@ -247,13 +257,13 @@ def _tabulated(model: IntervenedModel) -> tuple[System, dict[str, float], dict[s
         total = Expr("+", (constant(0), *(Expr("*", (constant(weight), term)) for weight, term in terms)))
         system = _needed_for(System(system.equations | {_REST: total}, system.declared), [_REST, *seen, *free])
         system = thresholds_as_bernoullis(system, seen, model.probe)
-        system = mean_system(system, _REST, {*network.values, *system.ancestors(seen)})
+        system = mean_system(system, _REST, {*network.values, *system.ancestors(seen)}, model.probe)
         terms = _terms(system, _REST + MEAN)
     named = {f"{model.reward}@{number}{MEAN}": term for number, term in enumerate(terms)}
     equations = system.equations | {name: term for name, (_, term) in named.items()}
     system = _needed_for(System(equations, system.declared), [*named, *seen, *free])
     rest = System({name: expr for name, expr in system.equations.items() if name not in ready}, system.declared)
-    added = Network(rest, ready, rest.probe(model.probe, lenient=True)).nodes
+    added = Network(rest, ready, rest.probe(model.probe, lenient=True), all_counts=True).nodes
     nodes = network.nodes | {name: node for name, node in added.items() if node.kind != "input"}
     return system, {name: weight for name, (weight, _) in named.items()}, nodes
 
