@@ -119,9 +119,11 @@ class CheckedAgent(BaseAgent):
     def _mask(self, given: Any, shape: Shape) -> Array | None:
         if given is None:
             return None
-        if not may_get_mask(self.briefing):
-            raise WouldaError("This agent learned where every arm is allowed, so it takes no mask. Leave it out.")
         mask = _indices(MASK, given, (*shape, len(self.briefing.arms)), 2) == 1
+        if not may_get_mask(self.briefing):
+            if not mask.all():
+                raise WouldaError("This agent learned where every arm is allowed, and cannot skip any. Give no mask.")
+            return None
         if not mask.any(axis=-1).all():
             raise WouldaError("The mask allows no arm. Allow at least one in each row.")
         return np.asarray(mask)
