@@ -50,6 +50,8 @@ def parent_laws(problem: BaseProblem, menu: Array | None = None) -> ParentLaws:
     graph = problem.graph
     if problem.sequential or not len(problem.arms) or graph is None or problem.reward not in graph.nodes:
         raise WouldaError("It needs a bandit with finite arms and a reward that is in the graph. Use another agent.")
+    if problem.masked:
+        raise WouldaError("It needs every arm to be allowed everywhere, for each to have one law. Use 'thompson'.")
     problem = require_model(problem, "to give the law of the reward's parents")
     return _laws(problem, None if menu is None else tuple(menu))
 
@@ -70,6 +72,8 @@ def _parents(problem: Problem) -> tuple[str, ...]:
     parents = problem.graph.parents(reward)
     if not network.covers(parents):
         raise WouldaError(f"It needs the parents of {reward}, and all their causes, to be finite. Use 'thompson'.")
+    if reward in problem.arms.targets:
+        raise WouldaError(f"It needs arms that leave the equation of {reward} alone. Use 'thompson'.")
     unseen = [name for name in parents if name not in problem.feedback]
     if unseen:
         raise WouldaError(f"It needs to see the parents of {reward}. List {listing(unseen)} under feedback.")

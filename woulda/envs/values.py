@@ -13,13 +13,15 @@ from woulda._base.statistics import stderr
 from woulda.envs.episodes import Episodes
 from woulda.envs.interface import BaseProblem
 from woulda.envs.intervened import IntervenedModel
-from woulda.envs.policies import Policy
+from woulda.envs.policies import Policy, Regime
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
-from woulda.envs.truth import sequential
+from woulda.envs.truth import decisions, sequential
 from woulda.envs.truth.fitted import share_beyond, support_of
+from woulda.envs.truth.linear import linear_model, linear_value
+from woulda.envs.truth.means import reward_moments
 from woulda.envs.truth.tables import NoTablesError
-from woulda.errors import printable
+from woulda.errors import WouldaError, printable
 from woulda.scm_core.fitted import beyond_rows, spread
 
 _STEPS = 200_000  # that are simulated
@@ -61,14 +63,17 @@ def value_of(
     fitted = model.scm.fitted
     in_fit = f"in a model fitted to {fitted.rows:,} rows" if fitted else ""
     _caution(problem, model, policy)
+    if fitted is None and (linear := linear_model(model)):
+        return linear_value(model, linear, policy)
     with contextlib.suppress(NoTablesError):
-        if model.roles.decisions:
-            raise NoTablesError("SOLVER")
-        exact = sequential.value(model, policy)
+        value = decisions.value if model.roles.decisions else sequential.value
+        exact = value(model, policy)
         if fitted is None:
             return exact
-        return EstimatedValue(exact, in_fit, lambda: spread([sequential.value(each, policy) for _, each in refits()]))
+        return EstimatedValue(exact, in_fit, lambda: spread([value(each, policy) for _, each in refits()]))
 
+    if reward_moments(model) <= 2:
+        raise WouldaError("A heavy tail leaves simulated returns no mean or no standard error. Clip the reward.")
     returns = _played(problem, model, policy, _STEPS).returns(model.discount)
 
     def error() -> float:
@@ -90,12 +95,18 @@ def _played(
 
 def _caution(problem: BaseProblem, model: IntervenedModel, policy: Policy) -> None:
     """Warn if a policy may take a fitted model beyond its rows."""
-    fitted, action = model.scm.fitted, model.roles.action
-    if fitted is None or action is None or policy.natural:
+    fitted, roles = model.scm.fitted, model.roles
+    if fitted is None or policy.natural:
         return
-    cautions = [fitted.unsupported.get(action, "")]
-    if condition := support_of(model):
-        values = _played(problem, model, policy, _STEPS // 20, tuple(condition.names)).recorded
-        cautions.append(beyond_rows("The policy", action, share_beyond(condition, values)))
+    cautions = []
+    for action in [roles.action] if roles.action else roles.decisions:
+        if isinstance(policy, Regime) and policy.rules[action].natural:
+            continue
+        cautions.append(fitted.unsupported.get(action, ""))
+        if condition := support_of(model, action):
+            played = _played(problem, model, policy, _STEPS // 20, tuple(condition.names))
+            rows = played.ends if roles.decisions else slice(None)
+            values = {name: recorded[rows] for name, recorded in played.recorded.items()}
+            cautions.append(beyond_rows("The policy", action, share_beyond(condition, values)))
     for text in filter(None, cautions):
         _logger.warning("%s", printable(text))

@@ -14,20 +14,24 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda._base.limits import MAX_OBJECTS
-from woulda.agents.base import BaseAgent, FirstEpisodes, interact
+from woulda.agents.base import BaseAgent, FirstEpisodes, allowed_arms, interact
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.learners import PolicyLearner, TableLearner
+from woulda.agents.counterfactual.regret import matched
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
+from woulda.envs.observations import InformationSets
+from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.envs.scenarios import STREAM, abduct_where_possible, repeated
 from woulda.envs.simulator import Options
 from woulda.envs.simulator.compiled import CompiledSimulator
+from woulda.envs.situations import Seen
 from woulda.envs.step import Step
-from woulda.errors import import_extra
+from woulda.errors import WouldaError, import_extra
 from woulda.scm_core.language.evaluator import cut_points
 from woulda.scm_core.language.expression import previous
 
@@ -39,7 +43,7 @@ _SCENARIOS = 10_000  # The default number of draws gives about so many in a run,
 _DRAWS = 16  # but is at most this.
 _ROUNDS = 50  # that the default number of episodes leaves room for
 
-_searches = functools.partial(agent, batch=1, feedback=True, model=True, waits=True)
+_searches = functools.partial(agent, batch=1, feedback=True, model=True, waits=True, masks=True)
 
 
 class _Visit(NamedTuple):
@@ -87,7 +91,7 @@ class GuidedSearch(BaseAgent):
         super().__init__(briefing)
         self.model = granted_model(briefing)
         self.length = briefing.horizon or briefing.time_limit or 0
-        require(len(briefing.arms), "a finite set of actions. List the action's values, or use 'sac'")
+        require_numbered(briefing, "List the action's values, or use 'sac'")
         require(self.length, "episodes that surely end. Give the problem a horizon or a time limit")
         self.rng = rng.generator(0)
         self.seed = int(rng.key)
@@ -114,14 +118,16 @@ class GuidedSearch(BaseAgent):
     def model_steps(self) -> int:
         return self._model_steps
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        self._playing.action = _drawn(self.learner.probabilities(self._playing(obs, intent, t)), self.rng)
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        probabilities = self.learner.probabilities(self._playing(obs, intent, t))
+        self._playing.action = _drawn(_within(probabilities, allowed_arms(self.briefing, obs, mask)), self.rng)
         return self._playing.action
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         if len(t) != len(self._judged.action):
             self._judged = _Reading(self.learner, len(t))
-        self._judged.action = self.learner.probabilities(self._judged(obs, intent, t)).argmax(axis=1)
+        probabilities = self.learner.probabilities(self._judged(obs, intent, t))
+        self._judged.action = _within(probabilities, allowed_arms(self.briefing, obs, mask)).argmax(axis=1)
         return np.asarray(self._judged.action)
 
     def update(self, step: Step) -> None:
@@ -195,22 +201,30 @@ class _ExpertMixture:
         make_expert = search.model.hooks.expert
         self._expert = make_expert(self._state()) if make_expert else None
 
-    def act(self, obs: Array, intent: Array | None, t: Array) -> Array:
+    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         lanes = np.flatnonzero(self._rollouts.playing)
         inputs = self._reading(obs, intent, t)[lanes]
-        own = self._search.learner.probabilities(inputs)
+        allowed = None if mask is None else mask[lanes]
+        own = _within(self._search.learner.probabilities(inputs), allowed)
         mixed = own
         if self._expert:
-            mixed = (1 - self._share) * own + self._share * self._expert(self._state())[lanes]
+            mixed = (1 - self._share) * own + self._share * _within(self._expert(self._state())[lanes], allowed)
         actions = _drawn(mixed, self._search.rng)
         chosen = np.arange(len(lanes)), actions
         self.log_ratios[lanes] += np.log(np.maximum(own[chosen], 1e-30) / mixed[chosen])
         self.visits.append(_Visit(inputs, actions, lanes))
+        if mask is not None:  # The lanes that have ended play on too.
+            self._reading.action = mask.argmax(axis=1)
         self._reading.action[lanes] = actions
         return self._reading.action
 
     def _state(self) -> dict[str, Array]:
         return {name: self._simulator.peek(previous(name)) for name in self._search.model.scm.carried}
+
+
+def _within(probabilities: Array, allowed: Array | None) -> Array:
+    """The probabilities given that an arm is allowed. Where none of those has any, they are equal."""
+    return probabilities if allowed is None else matched(probabilities, allowed)
 
 
 def _drawn(probabilities: Array, rng: np.random.Generator) -> Array:
@@ -242,13 +256,31 @@ class FromPrior(GuidedSearch):
     observations = 0
 
 
-@agent("model-planning", tabular=False, intent=None, model=True, waits=True)
+@agent("model-planning", tabular=False, intent=None, model=True, waits=True, masks=True)
 def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
-    from woulda.envs.truth import dynamic
+    from woulda.envs.truth.tables import NoTablesError
 
+    require_seen_mask(briefing)
     stages = count_stages(briefing)
     model = granted_model(briefing)
+    try:
+        best = _best_regime(briefing, model) if model.roles.decisions else _best_by_step(briefing, model, stages)
+    except NoTablesError as error:
+        raise WouldaError(f"It needs a model that it can solve exactly. {error}") from None
+    if briefing.allowed is not None:  # In a model, an arm that is ruled out does what the first allowed one does.
+        allowed = briefing.allowed.repeat(briefing.intents, axis=0)
+        best = np.where(allowed[np.arange(briefing.contexts), best], best, allowed.argmax(axis=1))
+    arms = np.arange(len(briefing.arms))
+    return KernelAgent(
+        briefing, rng, best.astype(np.int32), _follow, ignore, lambda at, t: best[t % stages, at, None] == arms
+    )
+
+
+def _best_by_step(briefing: Briefing, model: Problem, stages: int) -> Array:
+    """The best action of each `[stage, context]`, by dynamic programming."""
+    from woulda.envs.truth import dynamic
+
     tables = model.tables
     situations = tables.aware if briefing.intent else tables.blind
     require(len(np.unique(situations.looks)) == len(situations.looks), "a model with no hidden state. Use 'cf-gps'")
@@ -259,8 +291,17 @@ def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     for t in range(stages):
         rows = situations.codes["t"] == t if "t" in tables.states else slice(None)
         best[t, context[rows]] = q[min(t, len(q) - 1), rows].argmax(axis=1)
-    arms = np.arange(len(briefing.arms))
-    return KernelAgent(briefing, rng, best, _follow, ignore, lambda at, t: best[t % stages, at, None] == arms)
+    return best
+
+
+def _best_regime(briefing: Briefing, model: Problem) -> Array:
+    """The same for several decisions, which need only one stage."""
+    observations = model.observations
+    assert isinstance(observations, InformationSets)
+    policy = model.optimum.policy_with_intent if briefing.intent else model.optimum.policy
+    obs, intent = np.divmod(np.arange(briefing.contexts, dtype=np.int32), briefing.intents)
+    seen = Seen(model.arms, observations, obs, intent, observations.stage_of(obs))
+    return np.asarray(policy.probabilities(seen).argmax(axis=1)[None])
 
 
 @inplace_kernel

@@ -119,7 +119,10 @@ def _as_table(problem: Problem, found: Episodes, first: int) -> tuple[pl.DataFra
         cells[problem.roles.action] = written(problem.arms, steps.action)
     else:
         add("action", "arm", written(problem.arms, steps.action))
-    revealed = {name: values for name, values in {**steps.feedback, **found.recorded}.items() if name not in cells}
+    revealed = {name: steps.feedback[name] for name in problem.feedback if name in steps.feedback} | dict(
+        found.recorded
+    )
+    revealed = {name: values for name, values in revealed.items() if name not in cells}
     cells |= {problem.reward: _exact(problem, problem.reward, steps.reward)} | revealed
     roles["feedback"] = [name for name in revealed if name != problem.reward]
     if found.propensity is not None and len(problem.arms) and not found.natural[0]:  # A density is no probability.
@@ -161,7 +164,8 @@ def _as_wide_table(
         if len(stage.arms) and not rule.natural:
             propensity = found.propensity[rows]
             if rule is behaviour and len(stage.arms) < len(arms):  # Several of its actions stand for the last value.
-                table = rule.probabilities(Seen(arms, observations, steps.obs, steps.intent, steps.t))
+                mask = problem.intervened.mask(steps.obs)
+                table = rule.probabilities(Seen(arms, observations, steps.obs, steps.intent, steps.t, mask))
                 last = len(stage.arms) - 1
                 propensity = np.where(chosen == last, table[:, last:].sum(axis=1).clip(max=1), propensity)
             add("propensity", name, propensity)
@@ -183,7 +187,8 @@ def _labelled(problem: Problem, cells: dict[str, Array | pl.Series]) -> pl.DataF
 
 def _labels(problem: Problem) -> dict[str, pl.Enum]:
     """The order of the actions' and observations' labels, which a model that is fitted to the log then keeps."""
-    known = {**problem.observations.values, **problem.arms.values}
+    targets = {name: problem.finite_values[name] for name in problem.arms.values if name in problem.finite_values}
+    known = {**problem.observations.values, **targets}
     labels = {name: pl.Enum(values.tolist()) for name, values in known.items() if is_text(values)}
     return {column: order for name, order in labels.items() for column in (name, current(name), next_column(name))}
 
