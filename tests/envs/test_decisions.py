@@ -156,7 +156,7 @@ def test_finite_and_continuous_decisions_mix():
 def test_a_lone_decision_is_an_action_and_a_file_keeps_the_order(tmp_path):
     lone = Problem(FINITE, decisions={"A": ["S"]}, reward="Y")
     assert lone.optimum == Problem(FINITE, action="A", observe=["S"], reward="Y").optimum
-    assert lone.value({"A": "'mid'"}) == lone.value("always:mid")
+    assert lone.value({"A": "'mid'"}) == lone.value("A = 'mid'") == lone.value("always:mid")
     problem_of(FINITE).save(tmp_path / "three.toml")
     again = Problem.load(tmp_path / "three.toml")
     assert again.decisions == problem_of(FINITE).decisions

@@ -129,7 +129,7 @@ class Uniform(Policy):
 class Lottery(Policy):
     """The same probabilities everywhere, by the actions' values."""
 
-    def __init__(self, by_action: Mapping[object, float]) -> None:
+    def __init__(self, by_action: Mapping[Any, Any]) -> None:
         valid = all(isinstance(each, int | float) and each >= 0 for each in by_action.values())
         if not valid or abs(sum(by_action.values()) - 1) > SUM_TOLERANCE:
             raise WouldaError(f"The policy's probabilities {by_action!r:.80} must be 0 or more and sum to 1.")
@@ -372,7 +372,7 @@ def parse_policy(given: PolicyLike, observed: Sequence[str], *, intent: bool, cl
     if isinstance(text := getattr(given, "policy", None), str):
         return _from_text(text, known, observed)
     if isinstance(given, Mapping):
-        return Lottery(dict(given.items()))
+        return Lottery(given)
     if callable(given) and _is_numbered(given, known):
         return NumberedFunction(given, intent)
     if callable(given):
@@ -395,8 +395,9 @@ def policy_for(given: PolicyLike, arms: Arms, observations: Observations, *, int
     """
     if isinstance(observations, InformationSets):
         return _for_decisions(given, arms, observations, intent)
-    if isinstance(given, Regime) or (isinstance(given, Mapping) and not _is_lottery(given)):
-        (given,) = rules_of(given, arms.targets[:1]).values()
+    is_label = any(name in listed.tolist() for name, listed in arms.values.items() if labels.is_text(listed))
+    if not arms.optional and len(arms.targets) == 1 and not is_label:  # Else `{"treat": 1.0}` is a lottery.
+        (given,) = rules_of(given, arms.targets).values()
     policy = parse_policy(given, list(observations.shapes), intent=intent)
     _require_known(policy, list(observations.shapes), has_intent=not arms.optional)
     if not isinstance(policy, Lottery | Expression):
@@ -440,7 +441,14 @@ def rules_of(given: PolicyLike, decisions: Sequence[str]) -> dict[str, PolicyLik
     for name in decisions:
         if name not in written:
             raise WouldaError(f"The policy has no rule for the decision {name}. Give it one, such as 'natural'.")
-    return {name: written[name] for name in decisions}
+    return {name: _as_rule(written[name]) for name in decisions}
+
+
+def _as_rule(given: PolicyLike) -> PolicyLike:
+    """A number is a decision's value and not its position, since `{"X1": 5}` reads as `X1 = 5` does."""
+    if isinstance(given, bool):
+        return str(int(given))
+    return str(given) if isinstance(given, int | float | np.integer) else given
 
 
 def _is_lottery(given: Mapping[Any, Any]) -> bool:
@@ -459,8 +467,6 @@ def _for_decisions(given: PolicyLike, arms: Arms, observations: InformationSets,
     for (name, rule), own, view in zip(
         rules_of(given, arms.targets).items(), arms.stages, observations.stages, strict=True
     ):
-        if rule is not given and isinstance(rule, int | float | np.integer):  # `{"X1": 5}` reads as `X1 = 5` does.
-            rule = str(int(rule) if isinstance(rule, bool) else rule)
         try:
             rules[name] = policy_for(rule, own, view, intent=intent)
         except WouldaError as error:

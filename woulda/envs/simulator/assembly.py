@@ -184,11 +184,11 @@ class DecisionsAssembly(Assembly):
         due: list[list[str]] = [[] for _ in range(len(model.stages) + 1)]
         for name in needed:
             due[model.turn_of[name]].append(name)
-        outputs = [*map(self._shown, model.stages, self._situations), self._kept]
-        paid = [*(None for _ in model.stages), model.reward]
         routines = [
-            Routine(model.network, model.system, model.probe, *each) for each in zip(due, paid, outputs, strict=True)
+            Routine(model.network, model.system, model.probe, variables, derived=self._shown(stage, situation))
+            for variables, stage, situation in zip(due, model.stages, self._situations, strict=False)
         ]
+        routines.append(Routine(model.network, model.system, model.probe, due[-1], model.reward, self._kept))
         fixed = [f"@slot {number}" for number in range(FIRST_FREE_SLOT, FIRST_CARRIED)]
         self.compiled = compile_system(*routines, pinned=[*fixed, *self._kept, _UNREAD, *(s.arm for s in model.stages)])
         finite = model.network.values

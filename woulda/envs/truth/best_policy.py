@@ -103,7 +103,7 @@ def _table(best: BestActions, stage: Stage, model: IntervenedModel) -> RuleTable
         raise WouldaError(f"The best policy of {model.name!r} changes as it drifts. `woulda show` prints each phase's.")
     values = {STEP: np.unique(best.seen.get(STEP, 0)), INTENT: action_values(arms, np.arange(len(arms)))}
     values |= stage.observations.values
-    is_best = best.is_best if best.seen else best.is_best.all(axis=0, keepdims=True)
+    is_best = best.is_best if best.seen else np.atleast_2d(best.is_best.all(axis=0))
     rows, _ = grouped([np.zeros(len(is_best), int), *(positions(values[name], best.seen[name]) for name in best.seen)])
     cases = {name: column[rows] for name, column in best.seen.items()}
     actions = action_values(arms, best.actions[is_best[rows].argmax(axis=1)])
