@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_diagrams import RandomDiagram
 
-from woulda import SCM, Problem, WouldaError
+from woulda import SCM, Problem, WouldaError, run
 from woulda.envs.policies import policy_for
 from woulda.envs.simulator import Options
 from woulda.envs.truth import decisions, induction
@@ -149,6 +149,7 @@ def test_a_local_optimum_is_never_below_the_natural_policy(monkeypatch):
     optimum = problem.optimum
     assert (optimum.interventional, optimum.counterfactual, optimum.kind) == (18, 100, "local optimum")
     assert problem.value(optimum.policy_with_intent) == 100
+    assert "only a local optimum" in str(run(problem, ["random"], runs=2, steps=4, progress=False))
 
 
 def test_ties_cannot_be_combined_into_a_worse_regime():

@@ -126,6 +126,8 @@ def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[s
     notes = _absences(measured, cells) + _lateness(cells or list(measured.summaries))
     for problem, own in grouped(cells or list(measured.summaries), "problem").items():
         facts = measured.manifest.problems[own[0].recipe.problem_hash]
+        if facts.optimum_kind == "local optimum":
+            notes.append(f"{problem!r} has only a local optimum. Regret against that may be too low, or negative.")
         if facts.fitted_rows:
             error = "" if facts.optimum_stderr is None else f", which leaves ± {facts.optimum_stderr:.2g} in its optima"
             notes.append(
