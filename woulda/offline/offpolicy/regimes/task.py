@@ -18,7 +18,7 @@ from woulda.offline.offpolicy.task import OffPolicyTask, mean_unless_one
 UNCONFOUNDED_IN_TURN = "no confounder of a decision outside its history"
 
 
-class Turn(NamedTuple):
+class RegimeStep(NamedTuple):
     """One decision of a regime.
 
     Attributes:
@@ -71,6 +71,7 @@ class RegimeTask:
         range_assumed: That, in words.
         cap: The largest importance weight allowed.
         confounding: Why the graph allows no adjustment, if it does not.
+        unconfounded: How many of the decisions come before the first at which it does not.
     """
 
     tasks: Sequence[OffPolicyTask]
@@ -79,10 +80,11 @@ class RegimeTask:
     reward_range: tuple[float, float]
     range_assumed: str
     cap: float | None
-    confounding: str
+    confounding: str = ""
+    unconfounded: int = 0
 
     @cached_property
-    def turns(self) -> list[Turn]:
+    def turns(self) -> list[RegimeStep]:
         """The decisions, for as long as any row follows the regime."""
         found = []
         weights = np.ones(len(self.rewards))
@@ -92,7 +94,7 @@ class RegimeTask:
             task = task.asking(task.target, None if weights.all() else weights > 0)
             supported = _without_gaps(task)
             ratios = task.data.at(supported.evaluated) / task.propensity
-            found.append(Turn(task, supported, weights, weights * ratios))
+            found.append(RegimeStep(task, supported, weights, weights * ratios))
             weights = found[-1].after
         return found
 
@@ -117,7 +119,7 @@ class RegimeTask:
     @property
     def has_propensities(self) -> bool:
         """Whether every decision's were logged."""
-        return all(task.data.log.propensity for task in self.tasks)
+        return bool(self.tasks) and all(task.data.log.propensity for task in self.tasks)
 
     @property
     def assumption(self) -> str:
@@ -168,7 +170,9 @@ class RegimeTask:
         unresolved = 0.0
         for turn in reversed(self.turns):
             policy = turn.supported.evaluated
-            models = turn.task.nuisance if expected is self.rewards else turn.task.nuisance.predicting(expected)
+            models = turn.task.nuisance
+            if not np.array_equal(expected, turn.task.data.steps.reward):
+                models = models.predicting(expected)
             taken, followed = models.cross_fitted(policy)
             corrections += self._capped(turn.after) * (held_out - taken)
             held_out = followed
