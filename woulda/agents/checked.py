@@ -25,7 +25,12 @@ class CheckedAgent(BaseAgent):
     Each argument has one item for each run. An agent of one run also takes single values, and its `recommend` any
     number of questions. A blind agent ignores the intent, whatever it is. A `mask` says which arms are allowed, where
     the problem rules some out and the observation does not tell which.
+
+    Attributes:
+        reads_last_obs: Whether it learns from the `next_obs` of a step that ends an episode.
     """
+
+    reads_last_obs = False
 
     def act(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
         """Each run's action."""
@@ -45,7 +50,8 @@ class CheckedAgent(BaseAgent):
         terminated = _indices("terminated", step.terminated, shape, 2) == 1
         truncated = (_indices("truncated", step.truncated, shape, 2) == 1) & ~terminated
         if terminated.all():  # Nothing follows, so anything may stand for it.
-            next_obs, next_intent = obs, intent
+            next_obs = self._obs("next_obs", step.next_obs, shape) if self.reads_last_obs else obs
+            next_intent = intent
         else:
             next_obs = self._obs("next_obs", step.next_obs, shape)
             next_intent = self._intent("next_intent", step.next_intent, shape)

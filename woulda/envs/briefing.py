@@ -94,6 +94,7 @@ class Briefing:
         parents: The law of the reward's parents under each arm, for an agent that assumes it known.
         delay: How many further steps are played before a step reaches `update`.
         batch: How many steps reach `update` together, one call for each.
+        ending: The variables that decide whether an episode terminates before its horizon, if they are known.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -127,6 +128,7 @@ class Briefing:
     parents: ParentLaws | None = None
     delay: int = 0
     batch: int = 1
+    ending: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":
@@ -166,6 +168,7 @@ class Briefing:
             allowed=problem.allowed,
             recall=recall_of(problem.intervened) if isinstance(problem, Problem) else None,
             features=problem.features,
+            ending=problem.ending if isinstance(problem, Problem) else (),
         )
 
     @property

@@ -27,6 +27,7 @@ from woulda.scm_core import textbook
 from woulda.scm_core.base import TABLES
 from woulda.scm_core.files import locate
 from woulda.scm_core.graphs.graph import Graph
+from woulda.scm_core.language.expression import current
 from woulda.scm_core.model import SCM, read_model
 
 if TYPE_CHECKING:
@@ -314,6 +315,15 @@ class Problem(BaseProblem):
         ('prev(?)', 'prev(S)', 'prev(S1)', 'prev(X)', 't')
         """
         return state_variables(self.intervened)
+
+    @property
+    def ending(self) -> tuple[str, ...]:
+        """The variable that is `terminal`, or those that it reads if it was written as an expression."""
+        terminal = self.roles.terminal
+        if terminal is None:
+            return ()
+        names = (terminal,) if terminal == self._written_roles.terminal else self.scm.system.equations[terminal].names
+        return names if all(name == "t" or current(name) in self.scm.observed for name in names) else ()
 
     @property
     def hidden_causes(self) -> list[str]:

@@ -1,8 +1,9 @@
 """The agent `auto`, which picks its method from the briefing. docs/auto.md describes each."""
 
 from woulda.agents.auto.bandit import finite_bandit
+from woulda.agents.auto.sequential import finite_sequential
 from woulda.agents.base import BaseAgent
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 
@@ -18,6 +19,7 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     >>> woulda.run("pomis-2", ["auto"], runs=20).mean("auto", "counterfactual_regret") < 12
     True
     """
-    require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
+    if briefing.horizon != 1:
+        return finite_sequential(briefing, rng)
 
     return finite_bandit(briefing, rng)

@@ -23,10 +23,10 @@ def forgotten(briefing: Briefing) -> str:
     decisions = briefing.decisions
     if len(decisions) == 1:
         return ""
-    graph = _with_intents(briefing)
+    graph = with_intents(briefing)
     earlier: dict[str, None] = {}
     for number, ((target,), sees) in enumerate(decisions):
-        intent = [_intent(target)] if briefing.intent else []
+        intent = [intent_of(target)] if briefing.intent else []
         context = [*sees, *intent, target]
         following = decisions[number + 1].sees if number + 1 < len(decisions) else (briefing.reward,)
         unseen = [name for name in earlier if name not in context]
@@ -36,14 +36,15 @@ def forgotten(briefing: Briefing) -> str:
     return ""
 
 
-def _intent(target: str) -> str:
+def intent_of(target: str) -> str:
+    """The name of an action's intent in `with_intents`."""
     return f"the intent of {target}"
 
 
-def _with_intents(briefing: Briefing) -> Graph:
+def with_intents(briefing: Briefing) -> Graph:
     """The graph in which each decision keeps its effects, and leaves its causes to its intent."""
     graph = briefing.graph
-    intents = {target: _intent(target) for target in briefing.arms.targets}
+    intents = {target: intent_of(target) for target in briefing.arms.targets}
     directed = [(cause, intents.get(effect, effect)) for cause, effect in graph.directed]
     bidirected = [[intents.get(name, name) for name in pair] for pair in graph.bidirected]
     return Graph([*graph.nodes, *intents.values()], directed, bidirected)

@@ -1,0 +1,95 @@
+"""Which tables a sequential problem needs: a mechanism for each variable that bears on some reward.
+
+Zhang and Bareinboim (2020), "Designing Optimal Dynamic Treatment Regimes: A Causal Reinforcement Learning Approach".
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from woulda.agents.factored.shown import ENDING, REWARD, Shown
+from woulda.agents.tabular.histories import intent_of
+from woulda.envs.observations import STEP
+from woulda.offline.mechanisms import Mechanism, mechanism_of
+from woulda.scm_core.graphs.graph import Graph
+from woulda.scm_core.graphs.requisite import Views, requisite, rewired
+
+_RETURN = "the return"
+_REGIME = "the way of acting"
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """The part of what is `shown` that a best policy needs.
+
+    Attributes:
+        shown: All of it.
+        state: The variables of the state that matter.
+        views: The requisite part of each view, and that state.
+        mechanisms: In causal order. Only the reward's mean matters, so nothing is conditioned on the reward.
+    """
+
+    shown: Shown
+    state: tuple[str, ...]
+    views: Views
+    mechanisms: tuple[Mechanism, ...]
+
+    @classmethod
+    def of(cls, shown: Shown) -> "Factors":
+        """Drop what does not matter, and factorise the rest."""
+        graph = shown.graph.project(shown.sources.keys() - {STEP})
+        state: tuple[str, ...] = ()
+        while True:
+            goals = [*({REWARD, ENDING} & shown.sources.keys()), *(shown.carried[name] for name in state)]
+            ahead = _with_edges(graph, [(goal, _RETURN) for goal in goals])
+            views = requisite(ahead, shown.views, frozenset([_RETURN]), shown.masked_by)
+            acted = rewired(graph, views)
+            kept = acted.ancestors([*goals, *views])
+            if kept.intersection(shown.carried).issubset(state):
+                break
+            state = tuple(name for name in shown.carried if name in kept or name in state)
+        views = {action: tuple(dict.fromkeys([*state, *view])) for action, view in views.items()}
+
+        clock = (STEP,) if STEP in shown.sources else ()
+        earlier: set[str] = set()
+        mechanisms = []
+        for name in shown.sources:
+            if name in kept and name not in (*state, *views):
+                among = earlier & acted.ancestors([REWARD, *views]) if name == REWARD else earlier
+                mechanism = mechanism_of(graph, name, among)
+                mechanisms.append(mechanism._replace(given=(*clock, *mechanism.given)))
+                earlier |= {name} - {REWARD}
+        return cls(shown, state, views, tuple(mechanisms))
+
+    def coarser(self, mechanism: Mechanism) -> list[Mechanism]:
+        """The smaller tables that one leans on while it has few counts: given its parents, and then the intents too."""
+        parents = set(self.shown.graph.parents(mechanism.variable))
+        levels = [parents, parents.union(map(intent_of, self.views))]
+        givens = dict.fromkeys(tuple(name for name in mechanism.given if name in level) for level in levels)
+        return [mechanism._replace(given=given) for given in givens if given != mechanism.given]
+
+    def left_out(self, mechanism: Mechanism) -> list[str]:
+        """The earlier variables that, by the graph, say nothing more about a table's variable."""
+        order = list(self.shown.sources)
+        given = set(mechanism.given) - {STEP}
+        earlier = [name for name in order[: order.index(mechanism.variable)] if name not in {*given, STEP, REWARD}]
+        return [name for name in earlier if self._acted.d_separated(mechanism.variable, name, given)]
+
+    def is_unconfounded(self, mechanism: Mechanism) -> bool:
+        """Whether natural actions give fair samples of a table."""
+        natural = _with_edges(self._acted, [(intent_of(action), action) for action in self.views])
+        return natural.d_separated(mechanism.variable, _REGIME, set(mechanism.given) - {STEP})
+
+    @cached_property
+    def _acted(self) -> Graph:
+        """The graph while the agent plays. Its way of acting sways its actions, and the states that it reaches."""
+        views: Mapping[str, tuple[str, ...]] = self.views
+        edges = [(name, action) for action, view in views.items() for name in (*view, _REGIME)]
+        return _with_edges(self.shown.graph, [*edges, *((_REGIME, name) for name in self.shown.carried)])
+
+
+def _with_edges(graph: Graph, edges: Iterable[tuple[str, str]]) -> Graph:
+    edges = list(edges)
+    return Graph(
+        [*graph.nodes, *(name for edge in edges for name in edge)], [*graph.directed, *edges], graph.bidirected
+    )
