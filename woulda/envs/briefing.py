@@ -102,6 +102,7 @@ class Briefing:
         delay: How many further steps are played before a step reaches `update`.
         batch: How many steps reach `update` together, one call for each.
         blank_graph: Whether the graph was written with no edges, which is most likely a slip for "unknown".
+        ending: The variables that decide whether an episode terminates before its horizon, if they are known.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -136,6 +137,7 @@ class Briefing:
     delay: int = 0
     batch: int = 1
     blank_graph: bool = False
+    ending: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":
@@ -176,6 +178,7 @@ class Briefing:
             recall=recall_of(problem.intervened) if isinstance(problem, Problem) else None,
             features=problem.features,
             blank_graph=problem.has_blank_graph,
+            ending=problem.ending if isinstance(problem, Problem) else (),
         )
 
     @property

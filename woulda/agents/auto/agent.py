@@ -1,9 +1,10 @@
 """The agent `auto`, which picks its method from the briefing. docs/auto.md describes each."""
 
 from woulda.agents.auto.bandit import finite_bandit
+from woulda.agents.auto.sequential import finite_sequential
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import refuse_blank_graph
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 
@@ -20,6 +21,7 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     True
     """
     refuse_blank_graph(briefing)
-    require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
+    if briefing.horizon != 1:
+        return finite_sequential(briefing, rng)
 
     return finite_bandit(briefing, rng)
