@@ -195,14 +195,15 @@ class DecisionsAssembly(Assembly):
         self.feedback_slots = slice(FIRST_CARRIED, FIRST_CARRIED + sum(name in finite for name in self.feedback))
         self._kept_slots = sum(copy.name in finite for copy in self._kept.values())
 
-    def turns(self, execute: int, now: Array, last: Array) -> Turns:
-        """What the kernels need, with the address of `execute`, and arrays for observations that are vectors."""
+    def turns(self, execute: int) -> Turns:
+        """What the kernels need, with the address of `execute`."""
         model = self._model
         slots = self.compiled.assembler.slots
         views = [stage.observations.count if model.observations.count else 0 for stage in model.stages]
         situations = [math.prod(model.network.sizes(names)) for names in self._situations]
         stages = [
             (
+                routine.start,
                 slots[stage.arm if len(stage.arms) else _UNREAD],
                 max(len(stage.arms) - 1, 0),
                 slots[f"@view {stage.arm}"],
@@ -211,8 +212,9 @@ class DecisionsAssembly(Assembly):
                 slots[f"@situation {stage.arm}"],
                 situations_before,
             )
-            for stage, views_before, situations_before in zip(
+            for stage, routine, views_before, situations_before in zip(
                 model.stages,
+                self.compiled.routines[1:],
                 itertools.accumulate(views, initial=0),
                 itertools.accumulate(situations, initial=0),
                 strict=False,
@@ -223,12 +225,17 @@ class DecisionsAssembly(Assembly):
             arms=max(1, *(len(stage.arms) for stage in model.stages)),
             kept_slots=self._kept_slots,
             kept_registers=self._registers_of(list(self._kept)),
-            routines=np.array([routine.start for routine in self.compiled.routines]),
             stages=np.array(stages, np.int32),
-            sources=np.array([self._sources(stage, len(now)) for stage in model.stages]),
-            now=now,
-            last=last,
         )
+
+    def sources(self) -> Array:
+        """The register of each element of each decision's observation, where those are vectors."""
+        observations = self._model.observations
+        sources = np.full((len(self._model.stages), observations.width), UNSEEN)
+        for row, stage in zip(sources, self._model.stages, strict=True):
+            for name, columns in stage.observations.columns.items():
+                row[observations.columns[name]] = self.compiled.places[obs_vector(stage.arm)].registers[columns]
+        return sources
 
     def _shown(self, stage: Stage, situation: tuple[str, ...]) -> dict[str, Derived]:
         assert stage.intent is not None
@@ -244,10 +251,3 @@ class DecisionsAssembly(Assembly):
         if not len(stage.arms):
             shown[intent_vector(stage.arm)] = Vector([stage.intent], stage.arms.bounds)
         return shown
-
-    def _sources(self, stage: Stage, width: int) -> Array:
-        sources = np.full(width, UNSEEN)
-        for name, columns in stage.observations.columns.items() if width else ():
-            own = self.compiled.places[obs_vector(stage.arm)].registers
-            sources[self._model.observations.columns[name]] = own[columns]
-        return sources

@@ -15,7 +15,7 @@ from woulda.envs.simulator import episodes as slot
 from woulda.envs.simulator.assembly import DecisionsAssembly, intent_vector
 from woulda.envs.simulator.base import Options
 from woulda.envs.simulator.compiled import LAST, NOW, CompiledSimulator, Shown
-from woulda.envs.simulator.turns import take_turn
+from woulda.envs.simulator.turns import ShownVectors, take_turn
 from woulda.errors import WouldaError
 from woulda.scm_core.kernels import PAID, execute
 
@@ -41,8 +41,8 @@ class DecisionsSimulator(CompiledSimulator):
         """The arguments of the kernel `take_turn` but the last."""
         program, registers = self._frame.program, self._frame.used_registers
         address = address_of(execute, program, 0, self.state, self.reals, 0, registers)
-        turns = self.assembly.turns(address, self._vectors[NOW], self._vectors[LAST])
-        return program, turns, self.reals, self.state, registers
+        vectors = None if self.task.observations.count else ShownVectors(self.assembly.sources(), *self._vectors)
+        return program, self.assembly.turns(address), self.reals, self.state, registers, vectors
 
     @cached_property
     def advance(self) -> BoundKernel:

@@ -100,12 +100,11 @@ def _move(source: Any, row: int, first: int, count: int, target: Any, place: int
 def _keep_seen(layout: Layout, registers: Any, ended: Array) -> None:
     if registers is not None:
         for each in range(layout.carried_registers, layout.carried_registers + layout.seen_registers):
-            unless_ended(registers[each], ended, registers[each + layout.seen_registers])
+            _unless_ended(registers[each], ended, registers[each + layout.seen_registers])
 
 
 @inline_kernel
-def unless_ended(seen: Array, ended: Array, last: Array) -> None:
-    """What is seen now is also what followed the last step, in the runs whose episode goes on."""
+def _unless_ended(seen: Array, ended: Array, last: Array) -> None:
     for run in range(len(ended)):
         before, now = last[run], seen[run]
         last[run] = before if ended[run] else now
@@ -200,7 +199,7 @@ def advance(
     _set_clocks(layout, state, runs)
     status = _run(program, layout, 0, state, reals, runs, registers)
     if layout.horizon != 1:
-        unless_ended(state[OBS], ended, state[LAST_OBS])
-        unless_ended(state[INTENT], ended, state[LAST_INTENT])
+        _unless_ended(state[OBS], ended, state[LAST_OBS])
+        _unless_ended(state[INTENT], ended, state[LAST_INTENT])
         _keep_seen(layout, registers, ended)
     return status

@@ -7,6 +7,8 @@ for all: that changes nothing for the runs that are past it, and what it compute
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from woulda._base.arrays import Array
 from woulda._base.compiled import call_at, inline_kernel, inplace_kernel
 from woulda.envs.simulator.episodes import (
@@ -22,13 +24,12 @@ from woulda.envs.simulator.episodes import (
     SITUATION,
     TERMINATED,
     next_episodes,
-    unless_ended,
 )
 from woulda.scm_core.kernels import PAID, STEP, Program
 
 # Columns of `Turns.stages`. What is shown is the number in a slot, plus an offset.
-ARM_SLOT, LAST_ARM, VIEW_SLOT, VIEW_OFFSET, INTENT_SLOT, SITUATION_SLOT, SITUATION_OFFSET = range(7)
-UNSEEN = -1  # in `Turns.sources`
+NEXT_ROUTINE, ARM_SLOT, LAST_ARM, VIEW_SLOT, VIEW_OFFSET, INTENT_SLOT, SITUATION_SLOT, SITUATION_OFFSET = range(8)
+UNSEEN = -1  # in `ShownVectors.sources`
 
 
 class Turns(NamedTuple):
@@ -38,10 +39,14 @@ class Turns(NamedTuple):
     arms: int
     kept_slots: int  # of the feedback and the record, from `FIRST_CARRIED`
     kept_registers: int  # from 0
-    routines: Array  # where each starts
     stages: Array  # `[decision, column]`
-    sources: Array  # `[decision, element]`: the register of each element of an observation that is a vector
-    now: Array  # `[element, run]`: that vector, whose first element is `t`
+
+
+class ShownVectors(NamedTuple):
+    """Observations that are no indices."""
+
+    sources: Array  # `[decision, element]`: the register of each element
+    now: Array  # `[element, run]`, whose first element is `t`
     last: Array
 
 
@@ -68,20 +73,13 @@ def _copy(source: Array, out: Array) -> None:
 
 
 @inline_kernel
-def _where_due(step: Array, stage: int, source: Array, offset: int, out: Array) -> None:
-    for run in range(len(out)):
-        old, new = out[run], source[run] + out.dtype.type(offset)
-        out[run] = new if step[run] == stage else old
-
-
-@inline_kernel
 def _clear_unless_ended(ended: Array, out: Array) -> None:
     for run in range(len(out)):
         kept = out[run]
         out[run] = kept if ended[run] else out.dtype.type(0)
 
 
-@inplace_kernel
+@inline_kernel
 def _compute(program: Program, turns: Turns, reals: Array, state: Array, registers: Any, first: int, last: int) -> int:
     """Run some routines, on the noise of step 0. After a fault the address stays so, for the message's sake."""
     step = state[STEP]
@@ -89,7 +87,8 @@ def _compute(program: Program, turns: Turns, reals: Array, state: Array, registe
     for run in range(len(step)):
         step[run] = 0
     for routine in range(first, last + 1):
-        status = int(call_at(turns.execute, (program, turns.routines[routine], state, reals, len(step), registers)))
+        start = np.int64(turns.stages[routine - 1, NEXT_ROUTINE]) if routine else 0
+        status = int(call_at(turns.execute, (program, start, state, reals, len(step), registers)))
         if status:
             return status
     _copy(state[CLOCK], step)
@@ -97,35 +96,40 @@ def _compute(program: Program, turns: Turns, reals: Array, state: Array, registe
 
 
 @inline_kernel
-def _show_vectors(turns: Turns, step: Array, stage: int, registers: Any) -> None:
-    if registers is not None:
-        for element in range(1, len(turns.now)):
-            source, out = turns.sources[stage, element], turns.now[element]
-            for run in range(len(step)):
-                if step[run] == stage:
-                    out[run] = 0.0 if source == UNSEEN else registers[source, run]
-
-
-@inplace_kernel
-def _show(turns: Turns, state: Array, registers: Any, first: int, last: int) -> None:
+def _show(turns: Turns, state: Array, first: int, last: int) -> None:
     """Show each run its own decision's view. What followed an episode's last step is the view before it."""
     step, ended = state[STEP], state[ENDED]
-    _copy(state[OBS], state[LAST_OBS])
-    _copy(state[INTENT], state[LAST_INTENT])
-    for element in range(len(turns.now)):
-        _copy(turns.now[element], turns.last[element])
     for stage in range(first, last + 1):
         own = turns.stages[stage]
-        _where_due(step, stage, state[own[VIEW_SLOT]], own[VIEW_OFFSET], state[OBS])
-        _where_due(step, stage, state[own[INTENT_SLOT]], 0, state[INTENT])
-        _where_due(step, stage, state[own[SITUATION_SLOT]], own[SITUATION_OFFSET], state[SITUATION])
-        _show_vectors(turns, step, stage, registers)
-    if len(turns.now):
-        _copy(step, turns.now[0])
-    unless_ended(state[OBS], ended, state[LAST_OBS])
-    unless_ended(state[INTENT], ended, state[LAST_INTENT])
-    for element in range(len(turns.now)):
-        unless_ended(turns.now[element], ended, turns.last[element])
+        _show_one(step, ended, stage, state[own[VIEW_SLOT]], own[VIEW_OFFSET], state[OBS], state[LAST_OBS])
+        _show_one(step, ended, stage, state[own[INTENT_SLOT]], np.int32(0), state[INTENT], state[LAST_INTENT])
+        source, offset, situation = state[own[SITUATION_SLOT]], own[SITUATION_OFFSET], state[SITUATION]
+        for run in range(len(step)):
+            old, new = situation[run], np.int32(source[run] + offset)
+            situation[run] = new if step[run] == np.int32(stage) else old
+
+
+@inline_kernel
+def _show_one(step: Array, ended: Array, stage: int, source: Array, offset: Any, now: Array, last: Array) -> None:
+    for run in range(len(step)):
+        is_due = step[run] == np.int32(stage)
+        old, older, new = now[run], last[run], now.dtype.type(source[run] + offset)
+        now[run] = new if is_due else old
+        last[run] = (old if ended[run] else new) if is_due else older
+
+
+@inline_kernel
+def _show_vectors(vectors: Any, state: Array, registers: Any, first: int, last: int) -> None:
+    if vectors is not None and registers is not None:
+        step, ended = state[STEP], state[ENDED]
+        for stage in range(first, last + 1):
+            _show_one(step, ended, stage, step, 0.0, vectors.now[0], vectors.last[0])
+            for element in range(1, len(vectors.now)):
+                source, now, before = vectors.sources[stage, element], vectors.now[element], vectors.last[element]
+                if source == UNSEEN:
+                    _show_one(step, ended, stage, step, float(-stage), now, before)  # which is 0
+                else:
+                    _show_one(step, ended, stage, registers[source], 0.0, now, before)
 
 
 @inline_kernel
@@ -143,7 +147,9 @@ def _close_step(turns: Turns, reals: Array, state: Array, registers: Any) -> Non
 
 
 @inplace_kernel
-def take_turn(program: Program, turns: Turns, reals: Array, state: Array, registers: Any, act: bool) -> int:
+def take_turn(
+    program: Program, turns: Turns, reals: Array, state: Array, registers: Any, vectors: Any, act: bool
+) -> int:
     """If `act`, play `ACTION`. Then compute all that comes before the next decision. Returns 0, or what went wrong."""
     step, action = state[STEP], state[ACTION]
     first, last = _least(step), _most(step)
@@ -155,7 +161,7 @@ def take_turn(program: Program, turns: Turns, reals: Array, state: Array, regist
             arm, last_arm = state[turns.stages[stage, ARM_SLOT]], turns.stages[stage, LAST_ARM]
             for run in range(len(step)):
                 old, new = arm[run], min(action[run], last_arm)
-                arm[run] = new if step[run] == stage else old
+                arm[run] = new if step[run] == np.int32(stage) else old
         for run in range(len(step)):
             step[run] += 1
         status = _compute(program, turns, reals, state, registers, last + 1 if first == last else 0, last + 1)
@@ -171,5 +177,6 @@ def take_turn(program: Program, turns: Turns, reals: Array, state: Array, regist
         status = _compute(program, turns, reals, state, registers, 0, last)
         if status:
             return status
-    _show(turns, state, registers, first, last)
+    _show(turns, state, first, last)
+    _show_vectors(vectors, state, registers, first, last)
     return 0
