@@ -13,7 +13,7 @@ from woulda.agents.auto.circuit import compiled
 from woulda.agents.auto.formulas import View
 from woulda.agents.auto.pooling import FORMULA, Scratch, estimate_arms
 from woulda.agents.auto.structure import Structure
-from woulda.agents.auto.tables import IMPOSED, OBSERVED, Tables, count_logged
+from woulda.agents.auto.tables import Tables, count_logged
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import DENSE, BatchRng, require_finite, require_room
@@ -100,8 +100,9 @@ def _first_state(briefing: Briefing, structure: Structure, view: View | None) ->
     tables = Tables.of(view, runs)
     has_tables = bool(tables.counts.size)
     if logs and view and has_tables:
-        for source, episodes in (OBSERVED, logs.observational), (IMPOSED, logs.experimental):
-            count_logged(tables, view, briefing, structure.situation, beliefs.scale, episodes, source)
+        for episodes in logs.parts:
+            if episodes.rows:
+                count_logged(tables, view, briefing, structure.situation, beliefs.scale, episodes)
     place = np.full(len(briefing.arms), -1)
     place[menu] = np.arange(len(menu))
     obs, intent = np.divmod(np.arange(briefing.contexts), briefing.intents)

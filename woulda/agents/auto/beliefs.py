@@ -43,7 +43,8 @@ class Beliefs(NamedTuple):
     def of(cls, briefing: Briefing, structure: Structure) -> "Beliefs":
         """What the logs say, before the first round."""
         runs, logs = briefing.runs, briefing.logs
-        scale = Scale.of(briefing, [logs.observational, logs.experimental] if logs else [])
+        elsewhere = [part for part, differs in logs.foreign if briefing.reward not in differs] if logs else []
+        scale = Scale.of(briefing, [logs.observational, logs.experimental, *elsewhere] if logs else [])
         arms = len(structure.menu)
         by_intent = runs, structure.situations, structure.intents
         by_arm = runs, structure.situations, arms

@@ -16,12 +16,12 @@ from woulda.agents.auto.circuit import compiled
 from woulda.agents.auto.formulas import View
 from woulda.agents.auto.pooling import BIAS, FORMULA
 from woulda.agents.auto.structure import Structure
-from woulda.agents.auto.tables import IMPOSED, OBSERVED, OWN, Tables
+from woulda.agents.auto.tables import IMPOSED, OBSERVED, OWN, WATCHED, Tables
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.envs.briefing import Briefing
 
 LEVEL = 0.01  # the chance that each kind of test ever rejects what is true, at most
-_LOGS = {OBSERVED: "observational", IMPOSED: "experimental"}
+_OWN_LOGS = {OBSERVED: "observational logs", IMPOSED: "experimental logs"}
 
 
 @inline_kernel
@@ -100,9 +100,10 @@ class Checks:
         self._names = list(view.sizes) if view else []
         self._split_table = np.repeat(np.arange(len(self._known.tables)), np.diff(tables.split_by_starts))
         self._failed = np.zeros((briefing.runs, len(self._known.tables)), bool)
-        self._trusts = {source: beliefs.logged[:, source - 1, ..., PLAYS].any(axis=(1, 2)) for source in _LOGS}
-        for source, trusted in self._trusts.items():
-            trusted |= tables.counts[:, source].any(axis=1)
+        sources = [*range(IMPOSED + 1, tables.counts.shape[1] + WATCHED), *_OWN_LOGS]  # the likeliest suspects first
+        self._trusts = {source: tables.counts[:, source].any(axis=1) for source in sources}
+        for source in _OWN_LOGS:
+            self._trusts[source] |= beliefs.logged[:, source - 1, ..., PLAYS].any(axis=(1, 2))
         self._trusts[OBSERVED] |= np.isfinite(beliefs.ceiling).any(axis=(1, 2))
         self.sound = np.ones((briefing.runs, len(self._known.uses)), bool)
         self.found = defaultdict[str, Array](lambda: np.zeros(briefing.runs, bool))
@@ -114,7 +115,8 @@ class Checks:
         for source, trusted in self._trusts.items():
             if trusted.any():
                 self._test_logged_tables(source)
-                self._test_logged_means(source)
+                if source in _OWN_LOGS:
+                    self._test_logged_means(source)
 
     def _test_splits(self) -> None:
         """Does a variable depend on one that the graph separates from it?"""
@@ -198,16 +200,19 @@ class Checks:
         self.sound[run] = [not self._failed[run, used].any() for used in self._known.uses]
 
     def _drop(self, run: int, source: int, subject: str) -> None:
+        logs = _OWN_LOGS.get(source, f"logs of source {source - IMPOSED}")
+        cause = "they come from another problem" if source in _OWN_LOGS else "more differs there than is listed"
         self.found[
-            f"The {_LOGS[source]} logs contradict its own steps on {subject}, so it dropped them. The graph lacks an "
-            "edge or a hidden cause, or they come from another problem."
+            f"The {logs} contradict its own steps on {subject}, so it dropped them. The graph lacks an edge or a "
+            f"hidden cause, or {cause}."
         ][run] = True
         self._trusts[source][run] = False
         self._tables.counts[run, source] = 0
-        self._beliefs.logged[run, source - 1] = 0
         if source == OBSERVED:
             self._beliefs.ceiling[run] = np.inf
-        recount(self._beliefs, slice(run, run + 1))
+        if source in _OWN_LOGS:
+            self._beliefs.logged[run, source - 1] = 0
+            recount(self._beliefs, slice(run, run + 1))
 
     def _payoff(self, place: int) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in self._briefing.arms[self._menu[place]].items())

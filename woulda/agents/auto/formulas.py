@@ -34,10 +34,11 @@ def setting(target: str) -> str:
 
 
 class Regime(NamedTuple):
-    """A kind of round: the variables that it `fixed`, and those whose values are `known` afterwards."""
+    """A kind of round: the variables that it `fixed`, those `known` afterwards, and those whose mechanisms `differ`."""
 
     fixed: Names
     known: Names
+    differ: Names = frozenset()
 
 
 class Table(NamedTuple):
@@ -65,6 +66,7 @@ class View:
     feedback: tuple[str, ...]
     variables: tuple[tuple[str, int], ...]  # with their sizes: the context, the settings, the rest, and the reward
     has_logs: bool
+    domains: tuple[Names, ...]  # what differs in each other domain that logs come from
     arms_bytes: bytes
     menu_bytes: bytes
 
@@ -102,6 +104,7 @@ class View:
             feedback=tuple(briefing.finite_feedback),
             variables=(*sizes.items(), (reward, STATISTICS)),
             has_logs=briefing.logs is not None,
+            domains=tuple(briefing.logs.differs.values()) if briefing.logs else (),
             arms_bytes=arms.table.astype(np.int32).tobytes(),
             menu_bytes=structure.menu.tobytes(),
         )
@@ -134,7 +137,7 @@ class View:
 
     @cached_property
     def regime_of_arm(self) -> tuple[list[Regime], Array]:
-        """The regimes, and the number of each briefed arm's, which is -1 for an arm that is never met.
+        """The regimes of its own domain, and the number of each briefed arm's, or -1 for an arm that is never met.
 
         Where there is one action, regime 0 is the agent's own, 1 a logged natural action and 2 a logged experiment.
         """
@@ -152,6 +155,12 @@ class View:
                 fixed = self.switches.union(self.targets[target] for target in np.flatnonzero(sets[arm]))
                 regimes.append(Regime(fixed, self.shown if fixed <= self.shown else self.shown | fixed))
         return regimes, of_arm
+
+    @cached_property
+    def regimes(self) -> list[Regime]:
+        """Those of its own domain, and then the same for each other one."""
+        own, _ = self.regime_of_arm
+        return own + [regime._replace(differ=differ) for differ in self.domains for regime in own]
 
 
 def _with_intent(graph: Graph, action: str) -> Graph:
@@ -176,7 +185,8 @@ def formulas(view: View) -> Iterator[tuple[int, list[Table]]]:
             if max(cells_of(each, view.sizes) for each in mechanisms) > MOST_TABLE_CELLS:
                 continue
             formula = [tables(graph, each) for each in mechanisms]
-            is_flat = len(formula) == 1 and (formula[0].regimes == {number} or not view.optional)
+            shared = formula[0].regimes - ({number} if view.optional else set(range(len(regimes))))
+            is_flat = len(formula) == 1 and not shared
             key = number, *map(key_of, formula)
             if not is_flat and key not in found:
                 found.add(key)
@@ -196,15 +206,14 @@ def _factors(view: View, graph: Graph, fixed: Collection[str]) -> list[Mechanism
 def _table(view: View, graph: Graph, mechanism: Mechanism) -> Table:
     """A mechanism of a projected `graph`. It holds those of the variables that the projection left out on its way."""
     kept = frozenset(graph.nodes)
-    inside = reach(mechanism.component, lambda name: [each for each in view.graph.parents(name) if each not in kept])
+    inside = set(reach(mechanism.component, lambda name: set(view.graph.parents(name)) - kept))
     fair = functools.cache(lambda fixed: informs(graph, fixed, mechanism))
-    regimes, _ = view.regime_of_arm
     return Table(
         mechanism,
         frozenset(
             number
-            for number, (fixed, known) in enumerate(regimes)
-            if fixed.isdisjoint(inside) and known.issuperset(mechanism.given) and fair(fixed & kept)
+            for number, (fixed, known, differ) in enumerate(view.regimes)
+            if inside.isdisjoint(fixed | differ) and known.issuperset(mechanism.given) and fair(fixed & kept)
         ),
     )
 
@@ -212,8 +221,8 @@ def _table(view: View, graph: Graph, mechanism: Mechanism) -> Table:
 def _reduced(view: View) -> Names | None:
     """The variables of the fine formulas: the shown causes of the reward, but for those that only add parameters.
 
-    A variable that no arm affects is projected out if that leaves fewer cells and confounds nothing. If a table is then
-    still too large, so is any other without which there are fewer cells.
+    A variable that no arm affects and all domains share is projected out if that leaves fewer cells and confounds
+    nothing. If a table is then still too large, so is any other without which there are fewer cells.
     """
     causes = view.graph.ancestors(view.reward) - view.graph.ancestors(view.context)
     needed = {view.reward, *view.context, *view.switches, *(causes & view.shown).intersection(view.targets)}
@@ -233,7 +242,7 @@ def _reduced(view: View) -> Names | None:
                 graph = smaller
         return graph if graph is before else without(graph, spare, may_confound)
 
-    graph = without(graph, causes - view.graph.descendants(view.targets), may_confound=False)
+    graph = without(graph, causes.difference(view.graph.descendants(view.targets), *view.domains), may_confound=False)
     if max(cells(graph)) > MOST_TABLE_CELLS:
         graph = without(graph, causes, may_confound=True)
     return frozenset(graph.nodes)

@@ -9,7 +9,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, posterior
 from woulda.agents.auto.circuit import Circuit
 from woulda.agents.auto.formulas import STATISTICS
-from woulda.agents.auto.tables import IMPOSED, OBSERVED, OWN, WATCHED, Tables
+from woulda.agents.auto.tables import WATCHED, Tables
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import CONSTANT_ARM_FACTOR, Scale, is_constant
 
@@ -40,7 +40,10 @@ class Scratch(NamedTuple):
 
 @inline_kernel
 def _total(counts: Array, cell: int) -> float:
-    return float(counts[OWN, cell] + counts[OBSERVED, cell] + counts[IMPOSED, cell])
+    total = 0.0
+    for source in range(len(counts) + WATCHED):
+        total += counts[source, cell]
+    return total
 
 
 @inline_kernel

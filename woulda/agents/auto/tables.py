@@ -15,7 +15,8 @@ from woulda.envs.episodes import Episodes
 from woulda.envs.step import feedback_codes
 from woulda.offline.mechanisms import TableLayout, cells_of, row_of
 
-OWN, OBSERVED, IMPOSED, WATCHED = range(4)  # where counts come from. The last are its own plays of the first arm.
+OWN, OBSERVED, IMPOSED = range(3)  # Where counts come from. Other domain k, from 1, is the source IMPOSED + k.
+WATCHED = -1  # After all sources, its own plays of the first arm are counted once more.
 MOST_SPLIT_CELLS = 2**16
 _NATURAL, _EXPERIMENT = 1, 2  # regimes, where there is one action
 
@@ -54,7 +55,7 @@ class Tables(NamedTuple):
         """Empty tables. There are none without a view."""
         shared = _shared(view)
         return shared._replace(
-            counts=np.zeros((runs, WATCHED + 1, shared.layout.starts[-1])),
+            counts=np.zeros((runs, IMPOSED + len(view.domains if view else ()) + 2, shared.layout.starts[-1])),
             splits=np.zeros((runs, shared.split_starts[-1])),
             codes=shared.codes.copy(),
         )
@@ -66,8 +67,7 @@ def _shared(view: View | None) -> Tables:
     known = compiled(view)
     sizes = view.sizes if view else {}
     number = {name: place for place, name in enumerate(sizes)}
-    regimes, regime_of_arm = view.regime_of_arm if view else ([], np.empty(0, np.int64))
-    informed: list[list[int]] = [[] for _ in regimes]
+    informed: list[list[int]] = [[] for _ in (view.regimes if view else ())]
     for place, table in enumerate(known.tables):
         for regime in table.regimes:
             informed[regime].append(place)
@@ -78,7 +78,7 @@ def _shared(view: View | None) -> Tables:
         coding=_coding(view),
         layout=known.layout,
         reward=len(sizes) - 1,
-        regime=regime_of_arm,
+        regime=view.regime_of_arm[1] if view else _whole([]),
         informed=_whole([table for each in informed for table in each]),
         informed_starts=starts_of(informed),
         split_by=_whole([number[name] for names in splits for name in names]),
@@ -193,26 +193,25 @@ def count(tables: Tables, run: int, source: int, regime: int, reward: float, wei
 
 
 @inplace_kernel
-def _count_rows(tables: Tables, source: int, rows: Array, feedback: Array, reward: Array, weight: Array) -> None:
-    run, context, arm, regime = rows[0], rows[1], rows[2], rows[3]
+def _count_rows(tables: Tables, rows: Array, feedback: Array, reward: Array, weight: Array) -> None:
+    run, context, arm, regime, source = rows[0], rows[1], rows[2], rows[3], rows[4]
     for row in range(len(reward)):
         encode(tables, context[row], arm[row], feedback, row)
-        count(tables, run[row], source, regime[row], reward[row], weight[row])
+        count(tables, run[row], source[row], regime[row], reward[row], weight[row])
 
 
 def count_logged(
-    tables: Tables, view: View, briefing: Briefing, situation: Array, scale: Scale, episodes: Episodes, source: int
+    tables: Tables, view: View, briefing: Briefing, situation: Array, scale: Scale, episodes: Episodes
 ) -> None:
-    """Add one kind of log. A natural action is its own intent, while an experiment's intent is unknown."""
+    """Add some logs. A natural action is its own intent, while an experiment's intent is unknown."""
     steps = episodes.steps
-    if not episodes.rows:
-        return
     context = situation[steps.obs].astype(np.int64)
     if INTENT in view.context:
         context = context * view.sizes[INTENT] + steps.action
-    regime = tables.regime[steps.action]
-    if not view.optional:
-        regime[:] = _NATURAL if source == OBSERVED else _EXPERIMENT
-    rows = np.array([episodes.run, context, steps.action, regime], np.int64)
+    domain = episodes.domain.astype(np.int64)
+    regime = tables.regime[steps.action] if view.optional else np.where(episodes.natural, _NATURAL, _EXPERIMENT)
+    regime = regime + domain * len(view.regime_of_arm[0])
+    source = np.where(episodes.natural & (domain == 0), OBSERVED, IMPOSED + domain)
+    rows = np.array([episodes.run, context, steps.action, regime, source], np.int64)
     feedback = np.array(feedback_codes(steps.feedback, briefing.finite_feedback, episodes.rows), order="C")
-    _count_rows(tables, source, rows, feedback, scale.measured(episodes).astype(float), episodes.weight.astype(float))
+    _count_rows(tables, rows, feedback, scale.measured(episodes).astype(float), episodes.weight.astype(float))
