@@ -99,7 +99,8 @@ class Checks:
         self._known = compiled(view)
         self._names = list(view.sizes) if view else []
         self._split_table = np.repeat(np.arange(len(self._known.tables)), np.diff(tables.split_by_starts))
-        self._failed = np.zeros((briefing.runs, len(self._known.tables)), bool)
+        # Naive tables are never tested, and are given up with the first table that fails.
+        self._failed = np.tile(np.array([table.naive for table in self._known.tables], bool), (briefing.runs, 1))
         sources = [*range(IMPOSED + 1, tables.counts.shape[1] + WATCHED), *_OWN_LOGS]  # the likeliest suspects first
         self._trusts = {source: tables.counts[:, source].any(axis=1) for source in sources}
         for source in _OWN_LOGS:

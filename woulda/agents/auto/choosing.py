@@ -1,5 +1,6 @@
 """The kernels with which `auto` chooses and learns on a finite bandit."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_runs
 from woulda.agents.auto.index import EARNING, TESTING, index
-from woulda.agents.auto.pooling import COVER, WATCHING
+from woulda.agents.auto.pooling import COVER, NAIVE_MEAN, NAIVE_VARIANCE, WATCHING
 from woulda.agents.auto.tables import OWN, WATCHED, Tables, count, encode
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.kernel_agent import Turn, is_allowed, pick_best
@@ -16,9 +17,8 @@ from woulda.agents.rewards import is_constant, measure, undersampled
 
 LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
 DOUBT = 0.01  # How much a round that is left counts for the case that the graph or the logs are wrong.
-TRUST = (
-    2000.0  # In that case a belief is worth one play, and this many more over the rounds that there are for each arm.
-)
+TRUST = 2000.0  # A belief is then worth one play, and this many more over the rounds that there are for each arm.
+WEAK, STRONG = 0.02, 0.25  # The squared bias from ignoring hidden causes, over the variance of a reward, at even odds.
 
 
 class AutoState(NamedTuple):
@@ -33,14 +33,27 @@ class AutoState(NamedTuple):
     intent: Array  # [context]
     case: Array  # [context]: the two, numbered together
     rounds: Array  # [run, situation, intent]: how often it came up in play
-    present: (
-        Array  # [moment, run, arm]: scratch space for the posteriors in each run's context, and then the doubted ones
-    )
+    present: Array  # [moment, run, arm]: scratch space for the posteriors in each run's context, then the doubted ones
     leader: Array  # [run]: scratch space
     width: Array  # [run]: of the range on which its posteriors rest
     steps: int
     has_logs: bool
     watches: bool  # whether arm 0 sets nothing, and informs others
+
+
+@inline_kernel
+def lean(mean: float, variance: float, noise: float, naive_mean: float, naive_variance: float) -> tuple[float, float]:
+    """Move an exact estimate towards a surer, naive one, as far as their gap suggests that hidden causes are weak.
+
+    The naive one has read the same rounds and more. So but for its bias, the gap has the difference of their variances
+    (Hausman, 1978).
+    """
+    spare, gap = variance - naive_variance, naive_mean - mean
+    weak, strong = spare + WEAK * noise, spare + STRONG * noise
+    odds = math.sqrt(strong / weak) * math.exp(gap * gap * (1 / strong - 1 / weak) / 2)
+    chance, near, far = odds / (1 + odds), spare / weak, spare / strong
+    gain = chance * near + (1 - chance) * far
+    return mean + gain * gap, variance - gain * spare + chance * (1 - chance) * ((near - far) * gap) ** 2
 
 
 @inplace_kernel
@@ -60,6 +73,11 @@ def recall(state: AutoState, pooled: Array, context: Array, out: Array) -> None:
                     if estimates[arm, VARIANCE] < out[VARIANCE, row, arm]:
                         for moment in range(3):
                             out[moment, row, arm] = estimates[arm, moment]
+                    own, naive = out[:, row, arm], estimates[arm]
+                    if naive[NAIVE_VARIANCE] < own[VARIANCE]:
+                        own[MEAN], own[VARIANCE] = lean(
+                            own[MEAN], own[VARIANCE], own[NOISE], naive[NAIVE_MEAN], naive[NAIVE_VARIANCE]
+                        )
 
 
 @inline_kernel

@@ -31,6 +31,7 @@ class Circuit(NamedTuple):
 
     place: Array  # [estimate]: its context times the length of the menu, plus its arm's place there
     formula: Array  # [estimate]
+    naive: Array  # [formula]
     products: Array  # for each estimate, the registers (c, a, b) of each step c += a * b
     product_starts: Array
     rows: Array  # for each estimate, the first cell of each row that it reads
@@ -58,7 +59,7 @@ def starts_of(lists: Iterable[Sized]) -> Array:
 def compiled(view: View | None) -> Compiled:
     """Compile the formulas that fit. The arms of the others are left with flat beliefs."""
     if view is None:
-        return Compiled([], TableLayout.of([], {}), [], _joined([], TableLayout.of([], {})))
+        return Compiled([], TableLayout.of([], {}), [], _joined([], [], TableLayout.of([], {})))
     _, regime_of_arm = view.regime_of_arm
     contexts = math.prod(view.sizes[name] for name in view.context)
     tables: dict[object, Table] = {}
@@ -85,7 +86,8 @@ def compiled(view: View | None) -> Compiled:
         codes = functools.partial(_codes, view, context, view.menu[arm])
         factors = [_cells(mechanisms[table], layout.starts[table], free, codes, view, len(arm)) for table in used]
         parts.append((context * len(view.menu) + arm, *_unrolled(factors, steps, view, cells)))
-    return Compiled(list(tables.values()), layout, uses, _joined(parts, layout))
+    naive = [formula[0].naive for _, formula, _ in chosen]
+    return Compiled(list(tables.values()), layout, uses, _joined(parts, naive, layout))
 
 
 def _elimination(mechanisms: Sequence[Mechanism], view: View) -> tuple[Steps, float]:
@@ -159,7 +161,7 @@ def _aligned(factor: Registers, names: tuple[str, ...], sizes: Mapping[str, int]
     return whole.reshape(estimates, -1)
 
 
-def _joined(parts: list[tuple[Array, Array, Array, int]], layout: TableLayout) -> Circuit:
+def _joined(parts: list[tuple[Array, Array, Array, int]], naive: list[bool], layout: TableLayout) -> Circuit:
     """One circuit from each formula's places, products, rows and number of registers."""
     counts = [len(place) for place, *_ in parts]
 
@@ -169,6 +171,7 @@ def _joined(parts: list[tuple[Array, Array, Array, int]], layout: TableLayout) -
     return Circuit(
         place=np.concatenate([np.empty(0, np.int64), *(part[0] for part in parts)]),
         formula=each(range(len(parts))),
+        naive=np.array(naive, bool),
         products=np.concatenate([np.empty((0, 3), np.uint32), *(part[1].reshape(-1, 3) for part in parts)]),
         product_starts=np.append(0, each(part[1].shape[1] for part in parts).cumsum()),
         rows=np.concatenate([np.empty(0, np.int64), *(part[2].ravel() for part in parts)]),

@@ -1,13 +1,15 @@
 """Each arm's mean reward as a sum of products of mechanisms, and which rounds are fair samples of each mechanism.
 
-An arm has up to two formulas. The fine one goes through the causes of the reward that the agent is shown. The coarse
-one is a single table of the reward, given the context and what the arm sets.
+An arm has up to two exact formulas. The fine one goes through the causes of the reward that the agent is shown. The
+coarse one is a single table of the reward, given the context and what the arm sets. For simple regret it may also have
+a naive one, which is what the fine one would be if no cause were hidden.
 """
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -42,10 +44,11 @@ class Regime(NamedTuple):
 
 
 class Table(NamedTuple):
-    """A mechanism, and the numbers of the regimes that inform it."""
+    """A mechanism, and the numbers of the regimes that inform it. Those of a `naive` one need not be fair samples."""
 
     mechanism: Mechanism
     regimes: frozenset[int]
+    naive: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class View:
     optional: bool
     feedback: tuple[str, ...]
     variables: tuple[tuple[str, int], ...]  # with their sizes: the context, the settings, the rest, and the reward
+    simple: bool  # whether only the final recommendation matters
     has_logs: bool
     domains: tuple[Names, ...]  # what differs in each other domain that logs come from
     arms_bytes: bytes
@@ -103,6 +107,7 @@ class View:
             optional=arms.optional,
             feedback=tuple(briefing.finite_feedback),
             variables=(*sizes.items(), (reward, STATISTICS)),
+            simple=briefing.objective == "simple",
             has_logs=briefing.logs is not None,
             domains=tuple(briefing.logs.differs.values()) if briefing.logs else (),
             arms_bytes=arms.table.astype(np.int32).tobytes(),
@@ -171,13 +176,27 @@ def _with_intent(graph: Graph, action: str) -> Graph:
 
 
 def formulas(view: View) -> Iterator[tuple[int, list[Table]]]:
-    """A regime of the menu and the tables of a formula for its arms, coarse ones first. None is just a flat table."""
+    """A regime of the menu and the tables of a formula for its arms: coarse ones, then fine ones, then naive ones."""
+    every: Iterable[tuple[int, list[Table]]] = _formulas(view, coarse=view.optional)
+    if view.simple and view.optional and view.graph.bidirected:
+        unconfounded = _formulas(replace(view, graph=Graph(view.graph.nodes, view.graph.directed)), coarse=False)
+        naive = ((number, [table._replace(naive=True) for table in formula]) for number, formula in unconfounded)
+        every = chain(every, naive)
+    found = set()
+    for number, formula in every:
+        key = number, *map(key_of, formula)
+        if key not in found:
+            found.add(key)
+            yield number, formula
+
+
+def _formulas(view: View, coarse: bool) -> Iterator[tuple[int, list[Table]]]:
+    """Those that are exact under the view's graph, but for any that knows no more than flat beliefs do."""
     regimes, of_arm = view.regime_of_arm
     numbers = list(dict.fromkeys(of_arm[view.menu].tolist()))
     reduced = _reduced(view)
     tables = functools.cache(functools.partial(_table, view))
-    found = set()
-    for modelled in ([frozenset()] if view.optional else []) + ([] if reduced is None else [reduced]):
+    for modelled in ([frozenset()] if coarse else []) + ([] if reduced is None else [reduced]):
         for number in numbers:
             fixed = regimes[number].fixed
             graph = view.graph.project(modelled.union(fixed, view.context, [view.reward]))
@@ -186,10 +205,7 @@ def formulas(view: View) -> Iterator[tuple[int, list[Table]]]:
                 continue
             formula = [tables(graph, each) for each in mechanisms]
             shared = formula[0].regimes - ({number} if view.optional else set(range(len(regimes))))
-            is_flat = len(formula) == 1 and not shared
-            key = number, *map(key_of, formula)
-            if not is_flat and key not in found:
-                found.add(key)
+            if shared or len(formula) > 1:
                 yield number, formula
 
 
@@ -206,7 +222,7 @@ def _factors(view: View, graph: Graph, fixed: Collection[str]) -> list[Mechanism
 def _table(view: View, graph: Graph, mechanism: Mechanism) -> Table:
     """A mechanism of a projected `graph`. It holds those of the variables that the projection left out on its way."""
     kept = frozenset(graph.nodes)
-    inside = set(reach(mechanism.component, lambda name: set(view.graph.parents(name)) - kept))
+    inside = reach(mechanism.component, lambda name: set(view.graph.parents(name)) - kept)
     fair = functools.cache(lambda fixed: informs(graph, fixed, mechanism))
     return Table(
         mechanism,

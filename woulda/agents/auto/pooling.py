@@ -14,8 +14,9 @@ from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import CONSTANT_ARM_FACTOR, Scale, is_constant
 
 # Further fields of an estimate: the most that priors can have moved it, the plays of it that would cover the reward's
-# rows as well, the plays that a round of watching is worth, and the number of its formula.
-BIAS, COVER, WATCHING, FORMULA = range(NOISE + 1, NOISE + 5)
+# rows as well, the plays that a round of watching is worth, the naive formula's mean and variance, and the number of its
+# own formula.
+BIAS, COVER, WATCHING, NAIVE_MEAN, NAIVE_VARIANCE, FORMULA = range(NOISE + 1, NOISE + 7)
 
 PRIOR_PLAYS = 2.0  # what the prior of a row is worth. It is the average of its table's rows.
 SHARED_ERROR = 0.02  # The priors of many rows tend to err together, so this much of BIAS squared adds to the variance.
@@ -119,7 +120,7 @@ def _take_slopes(scratch: Scratch, row: int, width: int) -> tuple[float, float]:
 def estimate_arms(
     circuit: Circuit, tables: Tables, scale: Scale, sound: Array, watches: Array, scratch: Scratch, out: Array
 ) -> None:
-    """Fill `out[run, place, field]` with the least uncertain estimate among the `sound[run, formula]`.
+    """Fill `out[run, place, field]` with the least uncertain exact estimate among the `sound[run, formula]`.
 
     Where there is none, the variance is infinite. `watches[run, case]` counts the plays of the first arm.
     """
@@ -128,7 +129,7 @@ def estimate_arms(
     for run in range(len(out)):
         counts, low, high = tables.counts[run], scale.low[run], scale.high[run]
         for place in range(out.shape[1]):
-            out[run, place, VARIANCE] = np.inf
+            out[run, place, VARIANCE] = out[run, place, NAIVE_VARIANCE] = np.inf
         if low > high:
             continue
         for table in range(len(layout.width)):
@@ -163,7 +164,9 @@ def estimate_arms(
             variance += SHARED_ERROR * bias * bias
             place = circuit.place[estimate]
             best = out[run, place]
-            if variance < best[VARIANCE]:
+            if circuit.naive[circuit.formula[estimate]]:
+                best[NAIVE_MEAN], best[NAIVE_VARIANCE] = mean, variance
+            elif variance < best[VARIANCE]:
                 best[MEAN], best[VARIANCE], best[NOISE] = mean, variance, noise
                 best[BIAS], best[COVER], best[FORMULA] = bias, 1 / thinness - 1, circuit.formula[estimate]
                 best[WATCHING] = min(taught / max(watches[run, place // arms], 1) * (noise / variance) / variance, 1.0)

@@ -118,7 +118,7 @@ def _splits(view: View, tables: list[Table]) -> list[list[str]]:
     for candidates in _settings, _bystanders:
         for table, names in zip(tables, splits, strict=True):
             cells = cells_of(table.mechanism, view.sizes)
-            if 2 * cells <= room:
+            if 2 * cells <= room and not table.naive:
                 for name in candidates(view, table, [regimes[each].fixed for each in table.regimes & played]):
                     if cells * view.sizes[name] <= room:
                         room -= cells * view.sizes[name]
