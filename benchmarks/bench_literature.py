@@ -5,9 +5,10 @@ import time
 from functools import partial
 
 import numpy as np
+from bench_queries import NETWORKS
 from causalrl.agents.scbandit import BruteForceInterventionTS
 from causalrl.envs.suite.scbandit import make_confounded_chain_env
-from harness import Growth, Job, Seconds
+from harness import Growth, Job, Seconds, process
 from work import experiment
 
 import woulda
@@ -90,6 +91,13 @@ def jobs(seed):
         yield Growth(
             f"{agent}, causes from 20", lambda k, a=agent: experiment(woulda.Problem.load("parallel", n=20 * k), a, 20)
         )
+    network = woulda.Problem.load("random-network")
+    yield Job("auto, nine variables and 51 arms, 100 x 2,000 steps", experiment(network, "auto", 100, 2000), limit=5)
+    yield Growth("auto on a network, steps from 2,000", lambda k: experiment(network, "auto", 100, 2000 * k))
+    for name in ("alarm", "hepar2") if NETWORKS.is_dir() else ():
+        problem = f"woulda.Problem.load('random-network', file={str(NETWORKS / f'{name}.bif')!r}, levers=8)"
+        work = process("-c", f"import woulda; woulda.run({problem}, ['auto'], 100, 2000, jobs=1)")
+        yield Job(f"auto on {name}, eight levers, 100 x 2,000 steps, in a new process", work, limit=20, repeats=1)
     yield Growth(
         "data-fusion, logged rounds from 100,000",
         lambda k: experiment(

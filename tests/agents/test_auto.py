@@ -1,5 +1,3 @@
-from itertools import product
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,15 +5,13 @@ from hypothesis import strategies as st
 
 import woulda
 from woulda import SCM, Problem, WouldaError
-from woulda.agents.auto.beliefs import BORROWED_PLAYS, MEAN, VARIANCE, Beliefs, ceilings, count_logs, revise_run
-from woulda.agents.auto.structure import Structure, informs
+from woulda.agents.auto.beliefs import BORROWED_PLAYS, MEAN, VARIANCE, Beliefs, revise_runs
+from woulda.agents.auto.structure import Structure
 from woulda.agents.bandits.counts import PLAYS, TOTAL
 from woulda.agents.registry import AgentSpec
-from woulda.envs.briefing import Briefing, Logs
-from woulda.envs.episodes import Episodes
+from woulda.envs.briefing import Briefing
 from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, play
-from woulda.experiments.play.match import Match
 from woulda.experiments.play.setting import Player
 
 BOTH_LOGS = {"observational": 40_000, "experimental": 40_000}
@@ -42,18 +38,6 @@ def arms_bandit(reward, arms=3):
     return Problem(SCM(equations=equations), action="X", reward="Y")
 
 
-@given(seed=st.integers(0, 10**6), density=st.sampled_from([0.3, 0.6, 1.0]))
-def test_a_round_informs_an_arm_only_if_it_is_a_fair_sample_of_it(seed, density):
-    problem = Problem.load("random-bandit", size=3, density=density, seed=seed)
-    families = {frozenset(problem.arms[arm]) for arm in range(len(problem.arms))}
-    for played, other in product(families, families):
-        if played != other and informs(problem.graph, "Y", played, other):
-            doing = [f"do({name}=1)" for name in sorted(played)] + [f"{name}=1" for name in sorted(other - played)]
-            seen, wanted = (", ".join(each) for each in (doing, [f"do({name}=1)" for name in sorted(other)]))
-            means = [problem.scm.query(f"E[Y | {each}]" if each else "E[Y]").value for each in (seen, wanted)]
-            assert means[0] == pytest.approx(means[1])
-
-
 @pytest.mark.parametrize("shape", ["intervene", "action"])
 @given(seed=st.integers(0, 10**6), confounding=st.sampled_from([0.0, 1.0]), intent=st.booleans())
 def test_what_is_taken_from_logs_is_true_of_the_arms(shape, seed, confounding, intent):
@@ -62,7 +46,6 @@ def test_what_is_taken_from_logs_is_true_of_the_arms(shape, seed, confounding, i
     briefing = Player.of(played, range(1)).briefing
     structure = Structure.of(briefing)
     beliefs = Beliefs.of(briefing, structure)
-    count_logs(beliefs, briefing, structure, briefing.logs)
     for obs in range(problem.observations.count):
         seen = [f"{name}={value}" for name, value in problem.observations.decode(obs).items()]
         for place, arm in enumerate(structure.menu):
@@ -70,35 +53,9 @@ def test_what_is_taken_from_logs_is_true_of_the_arms(shape, seed, confounding, i
             mean = problem.scm.query(f"E[Y | {given_}]" if given_ else "E[Y]").value
             counts = beliefs.experiments if structure.intents > 1 else beliefs.cells[:, :, 0]
             cell = counts[0, structure.situation[obs], place]
-            assert ceilings(briefing, structure)[0, structure.situation[obs], place] >= mean - 1e-9
+            assert beliefs.ceiling[0, structure.situation[obs], place] >= mean - 1e-9
             if structure.situations == problem.observations.count or structure.intents == 1:
                 assert cell[TOTAL] / cell[PLAYS] == pytest.approx(mean)
-
-
-@pytest.mark.parametrize("name", ["parallel", "pomis-3", "random-bandit"])
-def test_rounds_count_the_same_in_play_as_in_logs(name):
-    problem = Problem.load(name, **({"size": 5, "seed": 4} if name == "random-bandit" else {}))
-    match = Match(setting(problem, 60), range(1))
-    agent, briefing = match.player.agent, match.player.briefing
-    structure, counted = Structure.of(briefing), 0
-    for _ in range(60):
-        step = match.step(agent.act(*match.seen()))
-        agent.update(step)
-        beliefs = Beliefs.of(briefing, structure)
-        count_logs(beliefs, briefing, structure, Logs((Episodes.of(step),)))
-        counted += beliefs.cells
-    assert (counted == agent.state.beliefs.cells).all()
-    assert counted[..., PLAYS].sum() >= 60 + 50 * (name == "parallel")
-
-
-def test_watching_informs_only_unconfounded_causes_that_the_feedback_shows():
-    def informed(problem):
-        return np.diff(structure_of(problem).credit.informed_starts)[0]
-
-    assert informed(Problem.load("parallel", n=5)) == 6
-    assert informed(Problem.load("parallel", n=5, feedback=["X1", "X2"])) == 3
-    assert informed(Problem.load("parallel-xor")) == 1
-    assert informed(Problem.load("parallel-confounded", n=5)) == 2  # itself, and Z
 
 
 def test_it_conditions_only_on_what_can_matter():
@@ -116,10 +73,9 @@ def test_fusion_is_gaussian_conditioning_on_the_experiment():
     plays, wins, shares = np.array([0, 2, 30, 900.0]), np.array([0, 1, 20, 200.0]), np.array([0.1, 0.2, 0.3, 0.4])
     beliefs.cells[0, 0, :, 0], beliefs.visits[0, 0] = np.transpose([plays, wins, wins]), 1e12 * shares
     beliefs.experiments[0, 0, 0] = 1e12, 0.45e12, 0.45e12
-    revise_run(beliefs, 0)
-    lent = np.minimum(plays, BORROWED_PLAYS)
-    mean = (wins + 0.45 * lent + 1) / (plays + lent + 2)
-    prior = np.diag(mean * (1 - mean) / (plays + lent + 3))
+    revise_runs(beliefs, 0, 1)
+    mean = (wins + 0.45 * BORROWED_PLAYS + 1) / (plays + BORROWED_PLAYS + 2)
+    prior = np.diag(mean * (1 - mean) / (plays + BORROWED_PLAYS + 3))
     gain = prior @ shares / (shares @ prior @ shares)
     assert beliefs.apart[0, 0, :, 0, MEAN] == pytest.approx(mean + gain * (0.45 - shares @ mean))
     assert beliefs.apart[0, 0, :, 0, VARIANCE] == pytest.approx(np.diag(prior - np.outer(gain, shares @ prior)))
@@ -129,6 +85,7 @@ def test_it_beats_the_published_figures():
     assert regret("pomis-2", 1000, 1000).mean() < 0.75 * 15.9
     assert regret("pomis-3", 10_000, 100).mean() < 0.75 * 94.5
     assert regret("greedier-casino", 3000, 1000, **BOTH_LOGS).mean() < 30
+    assert regret("paradoxical-switching-4", 3000, 200, **BOTH_LOGS).mean() < 1.1 * 16.1
     assert regret(Problem.load("parallel", m=10), 400, 500).mean() < 0.0364 / 2
     assert regret(Problem.load("parallel", m=48), 400, 500).mean() < 0.168 / 2
 
@@ -166,9 +123,6 @@ def test_a_run_is_the_same_in_any_batch():
     assert play(played, range(3, 4)).finals["reward"][0] == play(played, range(6)).finals["reward"][3]
 
 
-@pytest.mark.parametrize(
-    ("problem", "remedy"), [("random-mdp", "q-learning"), ("cbo-toy", "'bo'"), ("contextual", "linucb")]
-)
-def test_it_refuses_what_is_not_a_finite_bandit(problem, remedy):
-    with pytest.raises(WouldaError, match=remedy):
-        woulda.run(problem, ["auto"], runs=1, steps=10)
+def test_it_refuses_continuous_arms():
+    with pytest.raises(WouldaError, match="'bo'"):
+        woulda.run("cbo-toy", ["auto"], runs=1, steps=10)

@@ -245,7 +245,9 @@ def _draw_table(
 
 
 @inplace_kernel
-def _mean(columns: Columns, edges: Array, order: Array, tables: Array, levels: Array, case: Array, codes: Array) -> float:
+def _mean(
+    columns: Columns, edges: Array, order: Array, tables: Array, levels: Array, case: Array, codes: Array
+) -> float:
     """The mean reward of one case, over particles that take each node's value at one of its `levels`."""
     cell = codes[REWARD]
     for node in order:

@@ -161,7 +161,9 @@ class UnknownGraphAgent(KernelAgent):
             plays, total, squares = np.moveaxis(own[run], -1, 0)
             overall = sample.squares / sample.rounds
             own_mean = (total + sample.level / 4) / (plays + 1 / 4)
-            noise = (np.maximum(squares - total**2 / np.maximum(plays, 1), 0) + 3 * overall) / (np.maximum(plays, 1) + 2)
+            noise = (np.maximum(squares - total**2 / np.maximum(plays, 1), 0) + 3 * overall) / (
+                np.maximum(plays, 1) + 2
+            )
             error = overall * self._error(run, noise, overall)
             mean, variance = self._foretold[:, run]
             mean.flat, variance.flat = means.mean(axis=0), means.var(axis=0, ddof=1) * K["inflate"]
