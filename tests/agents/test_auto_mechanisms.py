@@ -56,7 +56,7 @@ def known_to(briefing):
 
 
 def estimates(agent):
-    """Each exact formula's `[run, case, arm, field]`, whose variance is infinite for the arms that it does not serve."""
+    """Each exact formula's `[run, case, arm, field]`, whose variance is infinite for arms that it does not serve."""
     state, known = agent.state, known_to(agent.briefing)
     runs, cases = state.pooled.shape[:2]
     for formula in np.flatnonzero(~known.circuit.naive):
@@ -317,7 +317,7 @@ def test_logs_that_contradict_its_steps_are_dropped():
 
 def test_tables_that_are_too_large_leave_flat_beliefs():
     causes = {f"X{number}": "bernoulli(0.5)" for number in range(12)}
-    equations = {"A": "bernoulli(0.5)", **{name: "bernoulli(0.3 + 0.4 * A)" for name in causes}}
+    equations = {"A": "bernoulli(0.5)", **dict.fromkeys(causes, "bernoulli(0.3 + 0.4 * A)")}
     scm = SCM(equations=equations | {"Y": f"bernoulli(({' + '.join(causes)}) / 12)"})
     shown, blind = (Problem(scm, action="A", reward="Y", feedback=names) for names in (list(causes), []))
     assert not known_to(woulda.Briefing.of(shown, 1, 300)).tables

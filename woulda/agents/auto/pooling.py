@@ -14,8 +14,8 @@ from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import CONSTANT_ARM_FACTOR, Scale, is_constant
 
 # Further fields of an estimate: the most that priors can have moved it, the plays of it that would cover the reward's
-# rows as well, the plays that a round of watching is worth, the naive formula's mean and variance, and the number of its
-# own formula.
+# rows as well, the plays that a round of watching is worth, the naive formula's mean and variance, and the number of
+# its own formula.
 BIAS, COVER, WATCHING, NAIVE_MEAN, NAIVE_VARIANCE, FORMULA = range(NOISE + 1, NOISE + 7)
 
 PRIOR_PLAYS = 2.0  # what the prior of a row is worth. It is the average of its table's rows.
