@@ -1,6 +1,7 @@
 """The agent `auto`, which picks its method from the briefing. docs/auto.md describes each."""
 
 from woulda.agents.auto.bandit import finite_bandit
+from woulda.agents.auto.contextual import ContextualAgent, needs_lines
 from woulda.agents.auto.unknown import UnknownGraphAgent, has_candidates
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import refuse_blank_graph
@@ -23,6 +24,8 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     refuse_blank_graph(briefing)
     require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
 
+    if needs_lines(briefing):
+        return ContextualAgent(briefing, rng)
     if has_candidates(briefing):
         return UnknownGraphAgent(briefing, rng)
     return finite_bandit(briefing, rng)

@@ -292,14 +292,16 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
         for column in range(nodes, width):
             read[column] |= edges[node, column] or column == columns.setting[node]
     codes = np.zeros((nodes, PARTICLES), np.int32)
-    known = {-1: 0.0}  # by a hash of the columns that the network reads
+    slots = 2 * len(out) + 1
+    keys, known = np.zeros(slots, np.int64), np.zeros(slots)  # by a hash of the columns that the network reads
     for number, case in enumerate(columns.cases):
-        key = 0
+        key = 1
         for column in range(nodes, width):
             key = key * 1_000_003 + read[column] * case[column]
-        if key not in known:
-            known[key] = _mean(columns, edges, order, tables, levels, case, codes)
-        out[number] = known[key]
+        if keys[key % slots] != key:
+            keys[key % slots] = key
+            known[key % slots] = _mean(columns, edges, order, tables, levels, case, codes)
+        out[number] = known[key % slots]
 
 
 @kernel

@@ -44,6 +44,7 @@ class Structure:
     """
 
     menu: Array
+    context: tuple[str, ...]
     situation: Array
     intents: int
     confounded: bool
@@ -63,12 +64,14 @@ class Structure:
             before = graph.cut(out_of=action)  # Here the action's node is the intent, and the reward is an arm's.
             confounded = not before.d_separated(action, reward, context)
             context = _relevant(before, reward, context, [action] if confounded and briefing.intent else [])
-        seen = observations.decode(np.arange(observations.count))
-        situation = index_of({name: observations.values[name] for name in context}, seen, observations.count)
+        situation = np.zeros(1, np.int32)
+        if observations.count:
+            seen = observations.decode(np.arange(observations.count))
+            situation = index_of({name: observations.values[name] for name in context}, seen, observations.count)
         prunes = graph is not None and arms.optional and not briefing.masked  # Else any arm may be the best one left.
         menu = _menu(briefing) if prunes else np.arange(len(arms))
         credit = _credit(briefing, graph, context, menu)
-        return cls(menu.astype(np.int32), situation, briefing.intents if confounded else 1, confounded, credit)
+        return cls(menu.astype(np.int32), context, situation, briefing.intents if confounded else 1, confounded, credit)
 
     @property
     def situations(self) -> int:
