@@ -1,7 +1,7 @@
 """All that an agent is told before it starts. It is plain data: nothing in it leads back to the problem."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,10 +26,12 @@ class Logs:
     Attributes:
         parts: What each source gave, in order of run.
         expected: Whether the weights are expected counts, with no sampling error.
+        differs: By the number of each other domain, the variables whose mechanisms may differ there.
     """
 
     parts: tuple[Episodes, ...]
     expected: bool = False
+    differs: Mapping[int, frozenset[str]] = field(default_factory=dict)
 
     @cached_property
     def observational(self) -> Episodes:
@@ -40,6 +42,11 @@ class Logs:
     def experimental(self) -> Episodes:
         """The steps in the problem's own domain whose actions were imposed."""
         return self._own(natural=False)
+
+    @property
+    def foreign(self) -> list[tuple[Episodes, frozenset[str]]]:
+        """Each part that comes from another domain, with the variables that differ there."""
+        return [(part, self.differs[int(part.domain[0])]) for part in self.parts if part.domain[:1].any()]
 
     def map(self, change: Callable[[Episodes], Episodes]) -> "Logs":
         """Change every part in the same way.
@@ -95,6 +102,7 @@ class Briefing:
         delay: How many further steps are played before a step reaches `update`.
         batch: How many steps reach `update` together, one call for each.
         blank_graph: Whether the graph was written with no edges, which is most likely a slip for "unknown".
+        ending: The variables that decide whether an episode terminates before its horizon, if they are known.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -129,6 +137,7 @@ class Briefing:
     delay: int = 0
     batch: int = 1
     blank_graph: bool = False
+    ending: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":
@@ -169,6 +178,7 @@ class Briefing:
             recall=recall_of(problem.intervened) if isinstance(problem, Problem) else None,
             features=problem.features,
             blank_graph=problem.has_blank_graph,
+            ending=problem.ending if isinstance(problem, Problem) else (),
         )
 
     @property

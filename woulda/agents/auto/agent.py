@@ -2,10 +2,11 @@
 
 from woulda.agents.auto.bandit import finite_bandit
 from woulda.agents.auto.contextual import ContextualAgent, needs_lines
+from woulda.agents.auto.sequential import finite_sequential
 from woulda.agents.auto.unknown import UnknownGraphAgent, has_candidates
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import refuse_blank_graph
-from woulda.agents.protocol import BatchRng, require
+from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
 
@@ -22,7 +23,8 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     True
     """
     refuse_blank_graph(briefing)
-    require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'q-learning' or 'posterior-sampling'")
+    if briefing.horizon != 1:
+        return finite_sequential(briefing, rng)
 
     if needs_lines(briefing):
         return ContextualAgent(briefing, rng)
