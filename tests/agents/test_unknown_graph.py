@@ -21,9 +21,8 @@ def test_an_unknown_graph_briefs_agents_with_none():
     assert problem.optimum.interventional == Problem.load("pomis-2").optimum.interventional
 
 
-def test_edges_cannot_be_added_to_an_unknown_graph():
-    with pytest.raises(WouldaError, match="no graph to add edges to"):
-        Problem.load("pomis-2", graph="unknown", assume_edges="X -> Y")
+def test_an_unknown_graph_already_allows_the_edges_that_a_problem_assumes():
+    assert Problem.load("pomis-2", graph="unknown", assume_edges="X -> Y").graph is None
 
 
 @pytest.mark.parametrize(("name", "agent"), READERS)

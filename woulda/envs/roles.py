@@ -99,10 +99,6 @@ class Roles(Schema):
             )
         if self.decisions:
             self._check_decisions(scm)
-        if self.graph == UNKNOWN and self.assume_edges:
-            raise WouldaError(
-                f'graph = "{UNKNOWN}" leaves no graph to add edges to. Remove it, or set assume_edges = [].'
-            )
         if self.horizon and self.time_limit:
             raise WouldaError("give horizon, which ends the task, or time_limit, which only cuts it short; not both.")
         if scm.sequential and not (self.horizon or self.time_limit or self.terminal):
