@@ -1,13 +1,15 @@
 """Each arm's mean reward as a sum of products of mechanisms, and which rounds are fair samples of each mechanism.
 
-An arm has up to two formulas. The fine one goes through the causes of the reward that the agent is shown. The coarse
-one is a single table of the reward, given the context and what the arm sets.
+An arm has up to two exact formulas. The fine one goes through the causes of the reward that the agent is shown. The
+coarse one is a single table of the reward, given the context and what the arm sets. For simple regret it may also have
+a naive one, which is what the fine one would be if no cause were hidden.
 """
 
 import functools
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -34,17 +36,19 @@ def setting(target: str) -> str:
 
 
 class Regime(NamedTuple):
-    """A kind of round: the variables that it `fixed`, and those whose values are `known` afterwards."""
+    """A kind of round: the variables that it `fixed`, those `known` afterwards, and those whose mechanisms `differ`."""
 
     fixed: Names
     known: Names
+    differ: Names = frozenset()
 
 
 class Table(NamedTuple):
-    """A mechanism, and the numbers of the regimes that inform it."""
+    """A mechanism, and the numbers of the regimes that inform it. Those of a `naive` one need not be fair samples."""
 
     mechanism: Mechanism
     regimes: frozenset[int]
+    naive: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,9 @@ class View:
     optional: bool
     feedback: tuple[str, ...]
     variables: tuple[tuple[str, int], ...]  # with their sizes: the context, the settings, the rest, and the reward
+    simple: bool  # whether only the final recommendation matters
     has_logs: bool
+    domains: tuple[Names, ...]  # what differs in each other domain that logs come from
     arms_bytes: bytes
     menu_bytes: bytes
 
@@ -101,7 +107,9 @@ class View:
             optional=arms.optional,
             feedback=tuple(briefing.finite_feedback),
             variables=(*sizes.items(), (reward, STATISTICS)),
+            simple=briefing.objective == "simple",
             has_logs=briefing.logs is not None,
+            domains=tuple(briefing.logs.differs.values()) if briefing.logs else (),
             arms_bytes=arms.table.astype(np.int32).tobytes(),
             menu_bytes=structure.menu.tobytes(),
         )
@@ -134,7 +142,7 @@ class View:
 
     @cached_property
     def regime_of_arm(self) -> tuple[list[Regime], Array]:
-        """The regimes, and the number of each briefed arm's, which is -1 for an arm that is never met.
+        """The regimes of its own domain, and the number of each briefed arm's, or -1 for an arm that is never met.
 
         Where there is one action, regime 0 is the agent's own, 1 a logged natural action and 2 a logged experiment.
         """
@@ -153,6 +161,12 @@ class View:
                 regimes.append(Regime(fixed, self.shown if fixed <= self.shown else self.shown | fixed))
         return regimes, of_arm
 
+    @cached_property
+    def regimes(self) -> list[Regime]:
+        """Those of its own domain, and then the same for each other one."""
+        own, _ = self.regime_of_arm
+        return own + [regime._replace(differ=differ) for differ in self.domains for regime in own]
+
 
 def _with_intent(graph: Graph, action: str) -> Graph:
     """The intent has the causes of the action, and is its only one."""
@@ -162,13 +176,27 @@ def _with_intent(graph: Graph, action: str) -> Graph:
 
 
 def formulas(view: View) -> Iterator[tuple[int, list[Table]]]:
-    """A regime of the menu and the tables of a formula for its arms, coarse ones first. None is just a flat table."""
+    """A regime of the menu and the tables of a formula for its arms: coarse ones, then fine ones, then naive ones."""
+    every: Iterable[tuple[int, list[Table]]] = _formulas(view, coarse=view.optional)
+    if view.simple and view.optional and view.graph.bidirected:
+        unconfounded = _formulas(replace(view, graph=Graph(view.graph.nodes, view.graph.directed)), coarse=False)
+        naive = ((number, [table._replace(naive=True) for table in formula]) for number, formula in unconfounded)
+        every = chain(every, naive)
+    found = set()
+    for number, formula in every:
+        key = number, *map(key_of, formula)
+        if key not in found:
+            found.add(key)
+            yield number, formula
+
+
+def _formulas(view: View, coarse: bool) -> Iterator[tuple[int, list[Table]]]:
+    """Those that are exact under the view's graph, but for any that knows no more than flat beliefs do."""
     regimes, of_arm = view.regime_of_arm
     numbers = list(dict.fromkeys(of_arm[view.menu].tolist()))
     reduced = _reduced(view)
     tables = functools.cache(functools.partial(_table, view))
-    found = set()
-    for modelled in ([frozenset()] if view.optional else []) + ([] if reduced is None else [reduced]):
+    for modelled in ([frozenset()] if coarse else []) + ([] if reduced is None else [reduced]):
         for number in numbers:
             fixed = regimes[number].fixed
             graph = view.graph.project(modelled.union(fixed, view.context, [view.reward]))
@@ -176,10 +204,8 @@ def formulas(view: View) -> Iterator[tuple[int, list[Table]]]:
             if max(cells_of(each, view.sizes) for each in mechanisms) > MOST_TABLE_CELLS:
                 continue
             formula = [tables(graph, each) for each in mechanisms]
-            is_flat = len(formula) == 1 and (formula[0].regimes == {number} or not view.optional)
-            key = number, *map(key_of, formula)
-            if not is_flat and key not in found:
-                found.add(key)
+            shared = formula[0].regimes - ({number} if view.optional else set(range(len(regimes))))
+            if shared or len(formula) > 1:
                 yield number, formula
 
 
@@ -196,15 +222,14 @@ def _factors(view: View, graph: Graph, fixed: Collection[str]) -> list[Mechanism
 def _table(view: View, graph: Graph, mechanism: Mechanism) -> Table:
     """A mechanism of a projected `graph`. It holds those of the variables that the projection left out on its way."""
     kept = frozenset(graph.nodes)
-    inside = reach(mechanism.component, lambda name: [each for each in view.graph.parents(name) if each not in kept])
+    inside = reach(mechanism.component, lambda name: set(view.graph.parents(name)) - kept)
     fair = functools.cache(lambda fixed: informs(graph, fixed, mechanism))
-    regimes, _ = view.regime_of_arm
     return Table(
         mechanism,
         frozenset(
             number
-            for number, (fixed, known) in enumerate(regimes)
-            if fixed.isdisjoint(inside) and known.issuperset(mechanism.given) and fair(fixed & kept)
+            for number, (fixed, known, differ) in enumerate(view.regimes)
+            if inside.isdisjoint(fixed | differ) and known.issuperset(mechanism.given) and fair(fixed & kept)
         ),
     )
 
@@ -212,8 +237,8 @@ def _table(view: View, graph: Graph, mechanism: Mechanism) -> Table:
 def _reduced(view: View) -> Names | None:
     """The variables of the fine formulas: the shown causes of the reward, but for those that only add parameters.
 
-    A variable that no arm affects is projected out if that leaves fewer cells and confounds nothing. If a table is then
-    still too large, so is any other without which there are fewer cells.
+    A variable that no arm affects and all domains share is projected out if that leaves fewer cells and confounds
+    nothing. If a table is then still too large, so is any other without which there are fewer cells.
     """
     causes = view.graph.ancestors(view.reward) - view.graph.ancestors(view.context)
     needed = {view.reward, *view.context, *view.switches, *(causes & view.shown).intersection(view.targets)}
@@ -233,7 +258,7 @@ def _reduced(view: View) -> Names | None:
                 graph = smaller
         return graph if graph is before else without(graph, spare, may_confound)
 
-    graph = without(graph, causes - view.graph.descendants(view.targets), may_confound=False)
+    graph = without(graph, causes.difference(view.graph.descendants(view.targets), *view.domains), may_confound=False)
     if max(cells(graph)) > MOST_TABLE_CELLS:
         graph = without(graph, causes, may_confound=True)
     return frozenset(graph.nodes)
