@@ -152,8 +152,8 @@ class Checks:
         beliefs = self._beliefs
         low, high = beliefs.scale.low[:, None, None], beliefs.scale.high[:, None, None]
         own, logged = beliefs.own, beliefs.logged[:, source - 1]
-        logged_mean, logged_variance, logged_noise = _moments(logged, low, high)
-        mean, variance, _ = _moments(own, low[..., None], high[..., None])
+        logged_mean, logged_variance, logged_noise = moments_of(logged, low, high)
+        mean, variance, _ = moments_of(own, low[..., None], high[..., None])
         variance = np.maximum(variance, logged_noise[:, :, None] / (own[..., PLAYS] + 2))
         intents = own.shape[2]
         if source == OBSERVED and intents > 1:
@@ -165,9 +165,9 @@ class Checks:
             between = (share * (mean - average[:, :, None]) ** 2).sum(axis=2)
             mean, variance = average, (share**2 * variance).sum(axis=2) + between / rounds
         plays = own[..., PLAYS].sum(axis=2)
-        differs = _differ(mean - logged_mean, variance + logged_variance, plays)
+        differs = differ(mean - logged_mean, variance + logged_variance, plays)
         if source == OBSERVED:
-            differs |= _differ(np.maximum(mean - beliefs.ceiling, 0), variance, plays)
+            differs |= differ(np.maximum(mean - beliefs.ceiling, 0), variance, plays)
         for run in np.flatnonzero(differs.any(axis=(1, 2)) & self._trusts[source]):
             self._drop(run, source, self._payoff(differs[run].any(axis=0).argmax()))
 
@@ -177,9 +177,9 @@ class Checks:
         beliefs = self._beliefs
         own = beliefs.own.reshape(*pooled.shape[:2], 3)
         plays = own[..., PLAYS]
-        mean, variance, _ = _moments(own, beliefs.scale.low[:, None], beliefs.scale.high[:, None])
+        mean, variance, _ = moments_of(own, beliefs.scale.low[:, None], beliefs.scale.high[:, None])
         gap = np.maximum(np.abs(mean - pooled[..., MEAN]) - pooled[..., BIAS], 0)
-        differs = _differ(gap, np.maximum(variance, pooled[..., NOISE] / (plays + 1)) + pooled[..., VARIANCE], plays)
+        differs = differ(gap, np.maximum(variance, pooled[..., NOISE] / (plays + 1)) + pooled[..., VARIANCE], plays)
         for run in np.flatnonzero(differs.any(axis=1)):
             place = differs[run].argmax()
             payoff = self._payoff(place % len(self._menu))
@@ -224,7 +224,7 @@ def _given(names: tuple[str, ...]) -> str:
     return f" given {', '.join(names)}" if names else ""
 
 
-def _moments(counts: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
+def moments_of(counts: Array, low: Array, high: Array) -> tuple[Array, Array, Array]:
     """The mean of some rewards, its squared error and their variance, with a made-up play at each end of the range."""
     plays = counts[..., PLAYS] + 2
     mean = (counts[..., TOTAL] + low + high) / plays
@@ -232,6 +232,6 @@ def _moments(counts: Array, low: Array, high: Array) -> tuple[Array, Array, Arra
     return mean, noise / plays + ((high - low) / plays) ** 2, noise
 
 
-def _differ(gap: Array, variance: Array, plays: Array) -> Array:
+def differ(gap: Array, variance: Array, plays: Array) -> Array:
     """Where a gap is past Robbins's normal-mixture boundary, at a level that all of a run's cells share."""
     return np.asarray(gap * gap > variance * (2 * math.log(gap[0].size / LEVEL) + np.log1p(plays)) + 1e-90)

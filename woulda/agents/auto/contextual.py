@@ -11,13 +11,16 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inline_kernel, inplace_kernel, kernel
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.auto.contest import single_out
+from woulda.agents.auto.guard import GROWTH
 from woulda.agents.auto.index import EARNING, TESTING, index
 from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, Fit, K, refit, residual_products
+from woulda.agents.auto.residuals import Residuals, count_residual
 from woulda.agents.auto.structure import Structure
 from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
+from woulda.agents.continuous.linear import add_row
 from woulda.agents.protocol import BatchRng, require, require_numbered
-from woulda.agents.rewards import Scale, is_constant, measure, undersampled
+from woulda.agents.rewards import Scale, measure
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import digits_of
@@ -26,7 +29,6 @@ from woulda.scm_core.language.labels import is_text
 
 FEW_SITUATIONS = 32  # that always get tables
 MOST_PRODUCTS = MAX_TABLE_NUMBERS // 1024  # arms times features squared
-GROWTH = 1.2  # of the steps learned, from one fit to the next
 _SOURCES = ("own", "observational", "experimental")
 
 
@@ -64,6 +66,12 @@ def _as_numbers(values: Array) -> Array:
     return np.arange(len(values)) if is_text(values) else values
 
 
+def _input_names(briefing: Briefing) -> list[str]:
+    """What each input is called."""
+    shapes = briefing.observations.shapes.items()
+    return ["1", *(name + "".join(f"[{i}]" for i in at) for name, shape in shapes for at in np.ndindex(shape))]
+
+
 def needs_lines(briefing: Briefing) -> bool:
     """Whether the contexts are continuous, or so many that a run could not try each arm in each of them twice."""
     if not len(briefing.arms) or 0 < briefing.observations.count <= FEW_SITUATIONS:
@@ -92,6 +100,8 @@ class _State(NamedTuple):
     level: Array  # [run]: the mean reward then
     fit: Fit  # to those standardised features, and moved by each round since
     scale: Scale
+    tested: Array  # the features by which residuals are counted
+    residuals: Array  # [run, arm]: the cells of those
     row: Array  # scratch space for one round's features and reward
     spread: Array  # and for a covariance times those
 
@@ -111,8 +121,10 @@ class ContextualAgent(CheckedAgent):
         logs = _licensed(briefing, structure)
         self.rng = rng
         self.menu = structure.menu
-        self.place = np.full(len(briefing.arms), -1)
-        self.place[self.menu] = np.arange(arms)
+        self.place = structure.places(len(briefing.arms))
+        tested = np.flatnonzero(features.kind == STRAIGHT)
+        names = _input_names(briefing)
+        self.residuals = Residuals(runs, [(briefing.reward, [names[at] for at in features.column[tested]])] * arms)
         self.trusted = np.ones((runs, 1 + 2 * bool(logs)), bool)
         self.state = state = _State(
             features=features,
@@ -124,6 +136,8 @@ class ContextualAgent(CheckedAgent):
             level=np.zeros(runs),
             fit=Fit.of(runs, arms, features.kind),
             scale=Scale.of(briefing, list(logs.values())),
+            tested=tested,
+            residuals=self.residuals.cells,
             row=np.zeros(width + 1),
             spread=np.zeros(width),
         )
@@ -136,8 +150,8 @@ class ContextualAgent(CheckedAgent):
         self._means, self._variances, self._scores = np.zeros((3, runs, arms))
         self._left = np.array([float(briefing.steps)])
         self._predict = BoundKernel(_predict, state, self._inputs, self._means, self._variances)
-        scored = self._means, self._variances, self._allowed, self._left, briefing.steps
-        self._score = BoundKernel(_score, state, *scored, briefing.objective == "simple", bool(logs), K["left"], K["force"], self._scores)
+        scored = self._means, self._variances, self._allowed, self._left
+        self._score = BoundKernel(_score, state, *scored, briefing.objective == "simple", K["left"], self._scores)
         self._learn = BoundKernel(_learn, state, self._inputs, self._played, self._paid, np.zeros(runs))
         self._learned = 0
         self._refit()
@@ -172,7 +186,7 @@ class ContextualAgent(CheckedAgent):
             self._refit()
 
     def conclude(self) -> Mapping[str, Array]:
-        return {
+        return dict(self.residuals.found) | {
             f"The {name} logs contradict its own steps, so it dropped them.": ~trusted
             for name, trusted in zip(_SOURCES[1:], self.trusted.T[1:], strict=False)
         }
@@ -201,9 +215,8 @@ class ContextualAgent(CheckedAgent):
         width = state.scale.high - state.scale.low
         reach = np.where(width > 0, width / 2, 1.0)
         refit(state.fit, (moments * self.trusted[..., None, None, None]).sum(axis=1), state.features.kind, reach)
-        contradicted = self.trusted[:, 1:] & _contradicted(moments, state.fit, self.briefing.steps)
-        self.trusted[:, 1:] &= ~contradicted
-        self._due = self._due  # TODO
+        self.trusted[:, 1:] &= ~_contradicted(moments, state.fit, self.briefing.steps)  # as of the next fit
+        self.residuals.test()
         unpaid = ~(width > 0)  # Until two rewards differ, it knows no scale.
         for kept, fresh in zip(state.fit, Fit.of(1, len(self.menu), state.features.kind), strict=True):
             kept[unpaid] = fresh
@@ -268,14 +281,13 @@ def _read(state: _State, run: int, inputs: Array) -> None:
 
 @partial(kernel, _nrt=False, fastmath={"reassoc"})  # so that its sums vectorise; their order is the same in any batch
 def _project(state: _State, run: int, arm: int) -> tuple[float, float]:
-    """The mean and variance of an arm's line at the standardised `row`. It leaves the covariances in `spread`."""
-    row, spread, covariance = state.row, state.spread, state.fit.covariance
+    """The mean and variance of an arm's line at the standardised `row`."""
+    row, covariance, width = state.row, state.fit.covariance, len(state.spread)
     mean = variance = 0.0
-    for i in range(len(spread)):
+    for i in range(width):
         total = 0.0
-        for j in range(len(spread)):
+        for j in range(width):
             total += covariance[run, arm, i, j] * row[j]
-        spread[i] = total
         variance += total * row[i]
         mean += state.fit.slopes[run, arm, i] * row[i]
     return state.level[run] + mean, max(variance, 0.0)
@@ -303,11 +315,8 @@ def _score(
     variances: Array,
     allowed: Array,
     left: Array,
-    steps: int,
     tests: bool,
-    has_logs: bool,
     eager: float,
-    force: float,
     out: Array,
 ) -> None:
     """Each arm's index. A play teaches one of the slopes that it has, so it gets that share of the rounds left."""
@@ -316,17 +325,15 @@ def _score(
     ahead = eager * (TESTING if tests else EARNING) * left[0]
     for run in range(runs):
         for arm in range(arms):
-            own = state.moments[run, 0, arm]
-            plays, noise = own[0, 0], fit.noise[run, arm]
-            owed = undersampled(plays, force * steps / arms, is_constant(plays, own[-1, 0], own[-1, -1]))
+            noise = fit.noise[run, arm]
             if not allowed[run, arm]:
                 out[run, arm] = -np.inf
-            elif noise == 0 or (owed and (has_logs or not state.scale.bounded)):
-                out[run, arm] = np.inf
+            elif noise == 0:  # All rewards have been the same, so it takes the arms in turn.
+                out[run, arm] = -state.moments[run, 0, arm, 0, 0]
             else:
                 rounds = ahead / max(fit.freedom[run, arm], 1.0)
                 out[run, arm] = index(means[run, arm], variances[run, arm], noise, rounds, 0.0, 0.0, False)
-        if tests:
+        if tests and fit.noise[run, 0] > 0:
             single_out(means[run], variances[run], out[run])
 
 
@@ -356,7 +363,7 @@ def _add_rounds(state: _State, source: int, inputs: Array, paid: Array, run: Arr
 
 @inplace_kernel
 def _learn(state: _State, inputs: Array, played: Array, reward: Array, paid: Array) -> None:
-    """Count each run's round, and move its arm's line by one step of Kalman's filter."""
+    """Count each run's round, move its arm's line, and count the residual."""
     fit, spread = state.fit, state.spread
     measure(state.scale, reward, paid)
     for run, arm in enumerate(played):
@@ -366,9 +373,8 @@ def _learn(state: _State, inputs: Array, played: Array, reward: Array, paid: Arr
         if fit.noise[run, arm] == 0:
             continue
         _standardise(state, run)
-        mean, variance = _project(state, run, arm)
-        for i in range(len(spread)):
-            gain = spread[i] / (variance + fit.noise[run, arm])
-            fit.slopes[run, arm, i] += gain * (paid[run] - mean)
-            for j in range(len(spread)):
-                fit.covariance[run, arm, i, j] -= gain * spread[j]
+        line = fit.covariance[run, arm], fit.slopes[run, arm]
+        residual, variance = add_row(*line, state.row, paid[run] - state.level[run], fit.noise[run, arm], spread)
+        for place, feature in enumerate(state.tested):
+            spread[place] = state.row[feature]
+        count_residual(state.residuals[run, arm], spread, len(state.tested), residual / math.sqrt(variance))

@@ -27,7 +27,7 @@ class Columns(NamedTuple):
     sizes: Array  # [column]: its number of values
     setting: Array  # [modelled column]: the column that is 0 unless it is set, and then counts its values; or -1
     cases: Array  # [case, column]: the given columns of each context and arm
-    edge_cost: Array  # [column]: the log odds against an edge from it
+    edge_cost: float  # the log odds against an edge
 
 
 class Rounds(NamedTuple):
@@ -138,7 +138,7 @@ def evidence(columns: Columns, sample: Sample, node: int, parents: Array) -> flo
     table, width = sample.table, columns.sizes[node]
     total = 0.0
     for parent in range(len(parents)):
-        total -= parents[parent] * columns.edge_cost[parent]
+        total -= parents[parent] * columns.edge_cost
     if node == REWARD:
         for first in range(0, size, 2):
             total -= math.log1p(SPREAD * table[first]) / 2

@@ -49,6 +49,12 @@ class Structure:
         menu = np.arange(len(arms)) if any_may_be_best else _menu(briefing)
         return cls(menu.astype(np.int32), context, situation, briefing.intents if confounded else 1, confounded, graph)
 
+    def places(self, arms: int) -> Array:
+        """The place of each of so many arms in the menu, or -1."""
+        place = np.full(arms, -1)
+        place[self.menu] = np.arange(len(self.menu))
+        return place
+
     @property
     def situations(self) -> int:
         """How many observations are told apart."""

@@ -29,7 +29,7 @@ NETWORKS = 16  # that are drawn for each plan
 GROWTH = 1.15  # of the steps played, from one plan to the next
 ERRORS = np.array([0.0, 1 / 400, 1 / 100, 1 / 25, 1 / 6, 1.0])  # how wrong networks may be, in variances of one reward
 ERROR_PRIOR = np.array([0.6, 0.2, 0.1, 0.06, 0.03, 0.01])
-K = {"edge": 2.0, "inflate": 1.0, "setting": 0.0, "eager": 1.0}
+PARENTS = 2  # that a variable is expected to have
 _SURE = 0.9  # the share of networks in which a variable is said to matter
 _INTENT, _SOURCE = "the intent", "the source of a round"
 
@@ -49,7 +49,6 @@ class _State(NamedTuple):
     scale: Scale
     steps: int
     tests: bool  # for simple regret
-    eager: float
 
 
 def has_candidates(briefing: Briefing) -> bool:
@@ -93,7 +92,6 @@ class UnknownGraphAgent(KernelAgent):
             scale=Scale.of(briefing, logged),
             steps=briefing.steps,
             tests=briefing.objective == "simple",
-            eager=K["eager"],
         )
         super().__init__(briefing, rng, state, _choose, _learn, self._guess)
         self.edges = np.zeros((runs, nodes, width), bool)
@@ -164,7 +162,7 @@ class UnknownGraphAgent(KernelAgent):
             noise = (np.maximum(squares - total**2 / np.maximum(plays, 1), 0) + 3 * overall) / (np.maximum(plays, 1) + 2)
             error = overall * self._error(run, noise, overall)
             mean, variance = self._foretold[:, run]
-            mean.flat, variance.flat = means.mean(axis=0), means.var(axis=0, ddof=1) * K["inflate"]
+            mean.flat, variance.flat = means.mean(axis=0), means.var(axis=0, ddof=1)
             own_variance = noise / (plays + 1 / 4)
             error = np.maximum(error, (own_mean - mean) ** 2 - 4 * (own_variance + variance))
             doubt = np.maximum(error / (error + own_variance), 1 - own_variance / np.maximum(variance, 1e-12 * noise))
@@ -204,13 +202,11 @@ def _columns(briefing: Briefing) -> tuple[list[str], Columns]:
     hard = [name for name in hard if np.array_equal(arms.values[name], values[name])]
     cases = np.zeros((len(arm), len(names)), np.uint8)
     cases[:, -len(given) :] = np.transpose([code for _, code in given.values()])
-    cost = np.full(len(names), math.log(max(len(names) / K["edge"] - 1, 1)))
-    cost[[names.index(settings[name]) for name in hard]] += K["setting"]
     return names, Columns(
         sizes=np.array([2, *(len(values[name]) for name in modelled), *(size for size, _ in given.values())]),
         setting=np.array([-1, *(names.index(settings[name]) if name in hard else -1 for name in modelled)]),
         cases=cases,
-        edge_cost=cost,
+        edge_cost=math.log(max(len(names) / PARENTS - 1, 1)),
     )
 
 
@@ -225,7 +221,7 @@ def _add_rounds(rounds: Rounds, run: Array, codes: Array, weight: Array, reward:
 def _choose(state: _State, turn: Turn) -> None:
     scale = state.scale
     arms, runs = turn.scores.shape
-    ahead = state.eager * (TESTING if state.tests else EARNING) * max(state.steps - turn.clock[0] - 1, 0)
+    ahead = (TESTING if state.tests else EARNING) * max(state.steps - turn.clock[0] - 1, 0)
     for run in range(runs):
         context = turn.context[run]
         share = (state.visits[run, context] + 1) / (turn.learned[0] + 1)

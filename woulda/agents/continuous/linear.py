@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import BoundKernel, inplace_kernel, kernel
+from woulda._base.compiled import BoundKernel, inline_kernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
@@ -225,28 +225,38 @@ def _score(state: _Regressions, features: Array, deviations: Array, out: Array, 
             out[run, arm] = np.inf if owed else total + deviations[run, arm] * math.sqrt(max(variance, 0.0) * noise)
 
 
+@inline_kernel
+def add_row(
+    covariance: Array, slopes: Array, seen: Array, target: float, noise: float, gain: Array
+) -> tuple[float, float]:
+    """One step of recursive least squares, by Sherman and Morrison's formula, for a `noise` of that variance.
+
+    It returns the residual before the step, and the variance of that.
+    """
+    variance = 0.0
+    residual = target
+    for i in range(len(gain)):
+        total = 0.0
+        for j in range(len(gain)):
+            total += covariance[i, j] * seen[j]
+        gain[i] = total
+        variance += total * seen[i]
+        residual -= slopes[i] * seen[i]
+    variance = noise + max(variance, 0.0)
+    share = 1 / variance
+    for i in range(len(gain)):
+        slopes[i] += gain[i] * share * residual
+        for j in range(len(gain)):
+            covariance[i, j] -= gain[i] * gain[j] * share
+    return residual, variance
+
+
 @inplace_kernel
 def _add_rows(state: _Regressions, features: Array, action: Array, reward: Array, paid: Array, gain: Array) -> None:
-    """Recursive least squares, by Sherman and Morrison's formula."""
-    slopes = state.slopes
     state.rounds[0] += 1
     measure(state.scale, reward, paid)
     for run, arm in enumerate(action):
-        own = state.covariance[run, arm]
-        seen = features[run]
-        variance = 0.0
         credit(state.cells[run, arm], paid[run])
-        residual = paid[run] if state.intercept else reward[run] / state.scale.unit
-        for i in range(len(gain)):
-            total = 0.0
-            for j in range(len(gain)):
-                total += own[i, j] * seen[j]
-            gain[i] = total
-            variance += total * seen[i]
-            residual -= slopes[run, arm, i] * seen[i]
-        share = 1 / (1 + max(variance, 0.0))
-        state.residuals[run, arm] += residual * residual * share
-        for i in range(len(gain)):
-            slopes[run, arm, i] += gain[i] * share * residual
-            for j in range(len(gain)):
-                own[i, j] -= gain[i] * gain[j] * share
+        target = paid[run] if state.intercept else reward[run] / state.scale.unit
+        residual, variance = add_row(state.covariance[run, arm], state.slopes[run, arm], features[run], target, 1.0, gain)
+        state.residuals[run, arm] += residual * residual * (1 / variance)

@@ -21,6 +21,7 @@ from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.walks import causal_order, reach
 
 RIDGE = 0.01  # the weight, in rounds, of a prior at the scale that each variable has shown
+BRANCHES = 50_000  # in each search for the best arm, by default
 _BATCH = 128  # runs
 _ASCENTS = 3  # rounds of optimistic weights, and of the best arm for them
 
@@ -30,7 +31,7 @@ Branches = Annotated[int, Field(ge=1, le=10**8)]
 
 @agent("linsem-thompson", batch=_BATCH, tabular=False, waits=True, observe=False, feedback=True)
 def linsem_thompson(
-    briefing: Briefing, rng: BatchRng, scale: Width = 1.0, branches: Branches = 50_000
+    briefing: Briefing, rng: BatchRng, scale: Width = 1.0, branches: Branches = BRANCHES
 ) -> "LinearSemAgent":
     """Draw each mechanism's weights, and play the best arm of that linear model (Varici et al., 2023).
 
@@ -41,7 +42,7 @@ def linsem_thompson(
 
 
 @agent("linsem-ucb", batch=_BATCH, tabular=False, waits=True, observe=False, feedback=True)
-def linsem_ucb(briefing: Briefing, rng: BatchRng, alpha: Width = 1.0, branches: Branches = 50_000) -> "LinearSemAgent":
+def linsem_ucb(briefing: Briefing, rng: BatchRng, alpha: Width = 1.0, branches: Branches = BRANCHES) -> "LinearSemAgent":
     """Play the arm that is best in the most hopeful plausible linear model (Varici et al., 2023).
 
     This is LinSEM-UCB. Each mechanism's weights lie within `alpha` standard errors of its regression. The best of those
@@ -50,7 +51,7 @@ def linsem_ucb(briefing: Briefing, rng: BatchRng, alpha: Width = 1.0, branches: 
     return LinearSemAgent(briefing, rng, 1.0, alpha, branches)
 
 
-class _SeenMoments(NamedTuple):
+class SeenMoments(NamedTuple):
     """What each run has seen. Slot 0 of a mechanism holds its own variable, and the others its parents."""
 
     counts: Array  # [run, mechanism]
@@ -60,7 +61,7 @@ class _SeenMoments(NamedTuple):
     rounds: Array  # one item
 
 
-class _RunPosterior(NamedTuple):
+class RunPosterior(NamedTuple):
     """One run's regressions, and room to work in. Slopes have the precision `factor @ factor.T / sd**2`."""
 
     fitted: Array  # [mechanism, slot]: the level at the parents' means, and the slopes
@@ -100,7 +101,7 @@ class LinearSemAgent(CheckedAgent):
             keys = _keys(arms.table + 1)
             self._order = np.argsort(keys)
             self._keys = keys[self._order]
-        self.moments = _SeenMoments(
+        self.moments = SeenMoments(
             counts=np.zeros((runs, mechanisms)),
             means=np.zeros((runs, mechanisms, slots)),
             products=np.zeros((runs, mechanisms, slots, slots)),
@@ -110,7 +111,7 @@ class LinearSemAgent(CheckedAgent):
         fitted, weights = np.zeros((2, mechanisms, slots))
         means, effects = np.zeros((2, graph.nodes))
         factors = np.zeros((mechanisms, slots, slots))
-        work = _RunPosterior(fitted, factors, np.zeros(mechanisms), weights, np.zeros(slots), means, effects)
+        self._work = work = RunPosterior(fitted, factors, np.zeros(mechanisms), weights, np.zeros(slots), means, effects)
         # The kernels' arguments and results stay in place, so that calling them is quick.
         self._draws = np.zeros((runs, mechanisms, slots))
         self._chosen, self._guessed, self._played = np.zeros((3, runs, graph.nodes), int)
@@ -133,13 +134,16 @@ class LinearSemAgent(CheckedAgent):
 
     def update_checked(self, step: Step) -> None:
         """Add one row to the regression of each mechanism that was in force."""
+        self._read(step)
+        self._learn()
+
+    def _read(self, step: Step) -> None:
         for node, name in enumerate(self.variables[:-1], 1):
             if step.feedback[name].ndim > 1:
                 raise WouldaError(f"A linear model needs single numbers, but {name} is a list. Use 'thompson'.")
             self._seen[:, node] = step.feedback[name]
         self._seen[:, -1] = step.reward
         self._played[:, self._nodes] = self.briefing.arms.choices(step.action)[:, self._targets]
-        self._learn()
 
     def _actions(self, chosen: Array) -> Array:
         arms = self.briefing.arms
@@ -184,7 +188,7 @@ def _mechanisms(briefing: Briefing) -> dict[str, list[list[str]]]:
 
 
 @inplace_kernel
-def _add_round(graph: LinearGraph, moments: _SeenMoments, choices: Array, seen: Array, gaps: Array) -> None:
+def _add_round(graph: LinearGraph, moments: SeenMoments, choices: Array, seen: Array, gaps: Array) -> None:
     """Welford's updates, which keep their precision however far from 0 the variables are."""
     moments.rounds[0] += 1
     for run in range(len(seen)):
@@ -205,8 +209,8 @@ def _add_round(graph: LinearGraph, moments: _SeenMoments, choices: Array, seen: 
 @inplace_kernel
 def _choose(
     graph: LinearGraph,
-    moments: _SeenMoments,
-    work: _RunPosterior,
+    moments: SeenMoments,
+    work: RunPosterior,
     search: ArmSearch,
     branches: int,
     draws: Array,
@@ -236,21 +240,22 @@ def _choose(
 
 
 @inline_kernel
-def _variance(moments: _SeenMoments, run: int, node: int) -> float:
+def node_variance(moments: SeenMoments, run: int, node: int) -> float:
+    """A node's variance under any mechanism, or 1 if it has shown none."""
     squares = moments.pooled[run, node, 1]
     return squares / moments.rounds[0] if squares > 0 else 1.0
 
 
 @inline_kernel
 def _regress(
-    graph: LinearGraph, moments: _SeenMoments, work: _RunPosterior, run: int, node: int, mechanism: int
+    graph: LinearGraph, moments: SeenMoments, work: RunPosterior, run: int, node: int, mechanism: int
 ) -> None:
     """Ridge regression, by Cholesky's factor."""
     width = graph.widths[mechanism]
     products, factors, fitted = moments.products, work.factors, work.fitted
     residual = products[run, mechanism, 0, 0]
     for i in range(1, width):
-        prior = RIDGE * _variance(moments, run, graph.parents[mechanism, i])
+        prior = RIDGE * node_variance(moments, run, graph.parents[mechanism, i])
         along = products[run, mechanism, i, 0]
         for j in range(1, i + 1):
             total = products[run, mechanism, i, j]
@@ -265,13 +270,13 @@ def _regress(
         residual -= fitted[mechanism, i] ** 2
     count = moments.counts[run, mechanism]
     fitted[mechanism, 0] = moments.means[run, mechanism, 0] if count else moments.pooled[run, node, 0]
-    squares = max(residual, 0.0) + RIDGE * _variance(moments, run, node)
+    squares = max(residual, 0.0) + RIDGE * node_variance(moments, run, node)
     work.sds[mechanism] = math.sqrt(squares / max(count - width, 1.0))
 
 
 @inline_kernel
 def _move(
-    graph: LinearGraph, moments: _SeenMoments, work: _RunPosterior, run: int, mechanism: int, length: float
+    graph: LinearGraph, moments: SeenMoments, work: RunPosterior, run: int, mechanism: int, length: float
 ) -> None:
     """Set a mechanism's weights to its regression's, plus `length` times `direction` in units of standard errors."""
     width = graph.widths[mechanism]
@@ -287,8 +292,17 @@ def _move(
 
 
 @inline_kernel
+def fit_weights(
+    graph: LinearGraph, moments: SeenMoments, work: RunPosterior, run: int, node: int, mechanism: int
+) -> None:
+    """Set a mechanism's weights and deviation to its regression's."""
+    _regress(graph, moments, work, run, node, mechanism)
+    _move(graph, moments, work, run, mechanism, 0.0)
+
+
+@inline_kernel
 def _hope(
-    graph: LinearGraph, moments: _SeenMoments, work: _RunPosterior, run: int, choices: Array, radius: float
+    graph: LinearGraph, moments: SeenMoments, work: RunPosterior, run: int, choices: Array, radius: float
 ) -> None:
     """Move each mechanism in turn to the edge of its confidence set that most helps the reward, and fill in `means`."""
     fill_effects(graph, work.weights, choices, work.effects)
@@ -309,7 +323,7 @@ def _hope(
 
 
 @inline_kernel
-def _force(graph: LinearGraph, moments: _SeenMoments, run: int, most: int, forced: Array, choices: Array) -> None:
+def _force(graph: LinearGraph, moments: SeenMoments, run: int, most: int, forced: Array, choices: Array) -> None:
     """Give each node its least played mechanism among those that are owed a play. Those come first within `most`."""
     counts = moments.counts
     for node in range(1, len(choices)):
