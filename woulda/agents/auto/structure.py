@@ -41,11 +41,19 @@ class Structure:
             before = graph.cut(out_of=action)  # Here the action's node is the intent, and the reward is an arm's.
             confounded = not before.d_separated(action, reward, context)
             context = _relevant(before, reward, context, [action] if confounded and briefing.intent else [])
-        seen = observations.decode(np.arange(observations.count))
-        situation = index_of({name: observations.values[name] for name in context}, seen, observations.count)
+        situation = np.zeros(1, np.int32)
+        if observations.count:
+            seen = observations.decode(np.arange(observations.count))
+            situation = index_of({name: observations.values[name] for name in context}, seen, observations.count)
         any_may_be_best = graph is None or not arms.optional or briefing.masked or arms.soft
         menu = np.arange(len(arms)) if any_may_be_best else _menu(briefing)
         return cls(menu.astype(np.int32), context, situation, briefing.intents if confounded else 1, confounded, graph)
+
+    def places(self, arms: int) -> Array:
+        """The place of each of so many arms in the menu, or -1."""
+        place = np.full(arms, -1)
+        place[self.menu] = np.arange(len(self.menu))
+        return place
 
     @property
     def situations(self) -> int:
