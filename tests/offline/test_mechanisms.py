@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from random_graphs import graphs
 
-from woulda.offline.mechanisms import TableLayout, factorise, informs, tally
+from woulda.offline.mechanisms import TableLayout, factorise, informs, row_of
 
 
 def law_under(graph, seed, fixed):
@@ -50,16 +50,13 @@ def test_any_row_that_informs_a_mechanism_gives_the_factor_of_every_arm_that_has
 
 
 @given(graphs(most=5), st.integers(0, 2**32 - 1))
-def test_a_tally_counts_each_row_once_in_each_table(graph, seed):
+def test_each_row_of_each_table_has_a_place_of_its_own(graph, seed):
     rng = np.random.default_rng(seed)
     sizes = {name: int(rng.integers(2, 4)) for name in graph.nodes}
     factors = factorise(graph, graph.nodes)
     layout = TableLayout.of(factors, sizes)
-    codes = np.array([rng.integers(size, size=30) for size in sizes.values()])
-    weight, run = rng.random(30), rng.integers(2, size=30)
-    counts = tally(layout, range(len(factors)), codes, weight, run, 2)
+    codes = np.array([rng.integers(size, size=1) for size in sizes.values()])
     for table, each in enumerate(factors):
-        names = (*each.given, each.variable)
-        expected = np.zeros((2, *(sizes[name] for name in names)))
-        np.add.at(expected, (run, *(codes[graph.nodes.index(name)] for name in names)), weight)
-        assert np.allclose(counts[:, layout.starts[table] : layout.starts[table + 1]], expected.reshape(2, -1))
+        given = [codes[graph.nodes.index(name), 0] for name in each.given]
+        place = np.ravel_multi_index([*given, 0], [sizes[name] for name in (*each.given, each.variable)])
+        assert row_of.py_func(layout, table, codes, 0) == layout.starts[table] + place

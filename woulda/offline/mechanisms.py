@@ -75,7 +75,7 @@ def informs(graph: Graph, fixed: Collection[str], mechanism: Mechanism) -> bool:
 
 
 class TableLayout(NamedTuple):
-    """Where the tables of some mechanisms lie in one flat array of cells, for kernels and for NumPy.
+    """Where the tables of some mechanisms lie in one flat array of cells.
 
     A table has a row for each combination of what is given, the first most significant, and in it a cell for each value
     of its variable. Variables are numbered, and their values are positions.
@@ -128,14 +128,3 @@ def row_of(layout: TableLayout, table: int, codes: Array, column: int) -> int:
     for place in range(layout.given_starts[table], layout.given_starts[table + 1]):
         cell += layout.strides[place] * codes[layout.given[place], column]
     return int(cell)
-
-
-def tally(layout: TableLayout, tables: Iterable[int], codes: Array, weight: Array, run: Array, runs: int) -> Array:
-    """The counts `[run, cell]` that rows `codes[variable, row]` add to some tables, each row to its own `run`."""
-    cells = int(layout.starts[-1])
-    counts = np.zeros(runs * cells)
-    for table in tables:
-        own = slice(layout.given_starts[table], layout.given_starts[table + 1])
-        cell = layout.starts[table] + layout.strides[own] @ codes[layout.given[own]] + codes[layout.variable[table]]
-        np.add.at(counts, run.astype(np.int64) * cells + cell, weight)
-    return counts.reshape(runs, cells)

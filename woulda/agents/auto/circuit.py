@@ -13,12 +13,13 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.auto.formulas import Table, View, formulas, key_of, setting
 from woulda.offline.mechanisms import Mechanism, TableLayout, cells_of
 from woulda.scm_core.finite.elimination import Steps, TooWideError, plan
 
-MOST_CELLS = 2**15  # in all tables
-MOST_PRODUCTS = 2**21  # in all estimates
+MOST_CELLS = MAX_TABLE_NUMBERS // 2**12  # in all tables, and again in the splits that test them
+MOST_PRODUCTS = MAX_TABLE_NUMBERS // 64  # in all estimates
 Registers = tuple[tuple[str, ...], Array]  # a factor's variables, and where its numbers lie, as `[estimate, *values]`
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda.agents.auto.structure import Structure
 from woulda.envs.briefing import Briefing
 from woulda.offline.mechanisms import Mechanism, cells_of, factorise, informs
@@ -23,9 +24,9 @@ from woulda.scm_core.walks import reach
 
 INTENT = "the intent"  # as a variable
 STATISTICS = 3  # the cells in a row of the reward's table: plays, total and squares
-MOST_TABLE_CELLS = 2**12  # in one table
-MOST_PLACES = 2**17  # pairs of context and arm
-MOST_CAUSES = 200  # of the reward that are shown, past which no fine formula is looked for
+MOST_TABLE_CELLS = MAX_TABLE_NUMBERS // 2**15  # in one table
+MOST_PLACES = MAX_TABLE_NUMBERS // 2**10  # pairs of context and arm
+MOST_CAUSES = MAX_OBJECTS // 500  # of the reward that are shown, past which no fine formula is looked for
 
 Names = frozenset[str]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.auto.circuit import compiled, starts_of
+from woulda.agents.auto.circuit import MOST_CELLS, compiled, starts_of
 from woulda.agents.auto.formulas import INTENT, Table, View, setting
 from woulda.agents.rewards import Scale
 from woulda.envs.briefing import Briefing
@@ -17,7 +17,6 @@ from woulda.offline.mechanisms import TableLayout, cells_of, row_of
 
 OWN, OBSERVED, IMPOSED = range(3)  # Where counts come from. Other domain k, from 1, is the source IMPOSED + k.
 WATCHED = -1  # After all sources, its own plays of the first arm are counted once more.
-MOST_SPLIT_CELLS = 2**16
 _NATURAL, _EXPERIMENT = 1, 2  # regimes, where there is one action
 
 
@@ -114,7 +113,7 @@ def _splits(view: View, tables: list[Table]) -> list[list[str]]:
     regimes, regime_of_arm = view.regime_of_arm
     played = set(regime_of_arm[view.menu].tolist())
     splits: list[list[str]] = [[] for _ in tables]
-    room = MOST_SPLIT_CELLS
+    room = MOST_CELLS
     for candidates in _settings, _bystanders:
         for table, names in zip(tables, splits, strict=True):
             cells = cells_of(table.mechanism, view.sizes)
