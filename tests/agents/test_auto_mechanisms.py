@@ -13,10 +13,10 @@ from woulda import SCM, Problem
 from woulda.agents.auto import circuit
 from woulda.agents.auto.beliefs import MEAN, VARIANCE
 from woulda.agents.auto.choosing import STRONG, WEAK, lean
-from woulda.agents.auto.formulas import View
+from woulda.agents.auto.formulas import BanditView
 from woulda.agents.auto.pooling import BIAS, FORMULA, PRIOR_PLAYS, SHARED_ERROR, Scratch, estimate_arms
 from woulda.agents.auto.structure import Structure
-from woulda.agents.auto.tables import IMPOSED, OWN, Tables, count_logged
+from woulda.agents.auto.tables import IMPOSED, OWN, TableCounts, count_logged
 from woulda.agents.registry import AgentSpec
 from woulda.envs.episodes import Episodes
 from woulda.envs.offline_data import LogSizes
@@ -52,7 +52,7 @@ def concluded(problem, steps, runs, **keys):
 
 
 def known_to(briefing):
-    return circuit.compiled(View.of(briefing, Structure.of(briefing)))
+    return circuit.compiled(BanditView.of(briefing, Structure.of(briefing)))
 
 
 def estimates(agent):
@@ -152,7 +152,7 @@ def test_two_domains_settle_what_neither_does_alone():
 def test_means_and_variances_are_those_of_a_sum_over_all_values():
     problem = network(levers=3, mediators=2, confounders=1, seed=4)
     agent = Player.of(setting(problem, observational=150, experimental=150), range(1)).agent
-    known, sizes = known_to(agent.briefing), View.of(agent.briefing, Structure.of(agent.briefing)).sizes
+    known, sizes = known_to(agent.briefing), BanditView.of(agent.briefing, Structure.of(agent.briefing)).sizes
     counts = agent.state.tables.counts[0].sum(axis=0)
 
     def posterior(table):
@@ -223,8 +223,8 @@ def test_rounds_count_the_same_in_play_as_in_logs(problem):
     match = Match(setting(problem, 40), range(2))
     agent, briefing = match.player.agent, match.player.briefing
     structure = Structure.of(briefing)
-    view = View.of(briefing, structure)
-    logged = Tables.of(view, 2)
+    view = BanditView.of(briefing, structure)
+    logged = TableCounts.of(view, 2)
     for _ in range(40):
         step = match.step(agent.act(*match.seen()))
         agent.update(step)

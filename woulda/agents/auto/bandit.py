@@ -10,10 +10,10 @@ from woulda.agents.auto.beliefs import MEAN, Beliefs
 from woulda.agents.auto.checks import Checks
 from woulda.agents.auto.choosing import INDEX, AutoState, earn, identify, learn, recall
 from woulda.agents.auto.circuit import compiled
-from woulda.agents.auto.formulas import View
+from woulda.agents.auto.formulas import BanditView
 from woulda.agents.auto.pooling import FORMULA, Scratch, estimate_arms
 from woulda.agents.auto.structure import Structure
-from woulda.agents.auto.tables import Tables, count_logged
+from woulda.agents.auto.tables import TableCounts, count_logged
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import DENSE, BatchRng, require_finite, require_room
@@ -40,7 +40,7 @@ class _AutoBandit(KernelAgent):
         structure = Structure.of(briefing)
         cells = structure.situations * structure.intents * len(structure.menu)
         require_room(cells, "pairs of context and arm", DENSE, "Observe less")
-        view = View.of(briefing, structure)
+        view = BanditView.of(briefing, structure)
         self._circuit = compiled(view).circuit
         state = _first_state(briefing, structure, view)
         choose = identify if briefing.objective == "simple" else earn
@@ -93,11 +93,11 @@ class _AutoBandit(KernelAgent):
         return scores
 
 
-def _first_state(briefing: Briefing, structure: Structure, view: View | None) -> AutoState:
+def _first_state(briefing: Briefing, structure: Structure, view: BanditView | None) -> AutoState:
     """What it knows from the logs alone."""
     runs, menu, logs = briefing.runs, structure.menu, briefing.logs
     beliefs = Beliefs.of(briefing, structure)
-    tables = Tables.of(view, runs)
+    tables = TableCounts.of(view, runs)
     has_tables = bool(tables.counts.size)
     if logs and view and has_tables:
         for episodes in logs.parts:

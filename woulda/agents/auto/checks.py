@@ -13,10 +13,10 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, recount
 from woulda.agents.auto.circuit import compiled
-from woulda.agents.auto.formulas import View
+from woulda.agents.auto.formulas import BanditView
 from woulda.agents.auto.pooling import BIAS, FORMULA
 from woulda.agents.auto.structure import Structure
-from woulda.agents.auto.tables import IMPOSED, OBSERVED, OWN, WATCHED, Tables
+from woulda.agents.auto.tables import IMPOSED, OBSERVED, OWN, WATCHED, TableCounts
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.envs.briefing import Briefing
 
@@ -77,7 +77,7 @@ def _evidence(
                     out[run, test] += max(found - 50, 0) + math.log1p(share * math.expm1(min(found, 50.0)))
 
 
-def table_evidence(tables: Tables, counts: Array, table: Array, groups: Array, low: Array, high: Array) -> Array:
+def table_evidence(tables: TableCounts, counts: Array, table: Array, groups: Array, low: Array, high: Array) -> Array:
     """The log e-values `[run, test]`, where each test has the cells of a `table`, apart for each of its `groups`."""
     layout = tables.layout
     starts = np.append(0, np.cumsum(np.diff(layout.starts)[table] * groups))
@@ -90,7 +90,7 @@ class Checks:
     """The tests of a batch of runs. `sound[run, formula]` is false once a formula rests on a table that failed."""
 
     def __init__(
-        self, briefing: Briefing, structure: Structure, view: View | None, beliefs: Beliefs, tables: Tables
+        self, briefing: Briefing, structure: Structure, view: BanditView | None, beliefs: Beliefs, tables: TableCounts
     ) -> None:
         self._briefing = briefing
         self._menu = structure.menu
@@ -102,7 +102,7 @@ class Checks:
         # Naive tables are never tested, and are given up with the first table that fails.
         self._failed = np.tile(np.array([table.naive for table in self._known.tables], bool), (briefing.runs, 1))
         sources = [*range(IMPOSED + 1, tables.counts.shape[1] + WATCHED), *_OWN_LOGS]  # the likeliest suspects first
-        self._trusts = {source: tables.counts[:, source].any(axis=1) for source in sources}
+        self._trusts = {source: np.asarray(tables.counts[:, source].any(axis=1)) for source in sources}
         for source in _OWN_LOGS:
             self._trusts[source] |= beliefs.logged[:, source - 1, ..., PLAYS].any(axis=(1, 2))
         self._trusts[OBSERVED] |= np.isfinite(beliefs.ceiling).any(axis=(1, 2))
@@ -125,7 +125,7 @@ class Checks:
         evidence = table_evidence(tables, tables.splits, self._split_table, tables.groups, scale.low, scale.high)
         evidence[self._failed[:, self._split_table]] = 0
         bar = math.log(len(self._split_table) / LEVEL)
-        for run in np.flatnonzero(evidence.max(axis=1) > bar):
+        for run in np.flatnonzero(evidence.max(axis=1) > bar).tolist():
             strongest = evidence[run].argmax()
             variable, _, given = self._known.tables[self._split_table[strongest]].mechanism
             self.found[
@@ -142,7 +142,7 @@ class Checks:
             pairs = np.stack([tables.counts[:, OWN], tables.counts[:, source]], axis=-1).reshape(len(scale.low), -1)
             evidence = table_evidence(tables, pairs, every, np.full(len(every), 2), scale.low, scale.high)
             evidence[self._failed] = 0
-            for run in np.flatnonzero(evidence.max(axis=1) > math.log(len(every) / LEVEL)):
+            for run in np.flatnonzero(evidence.max(axis=1) > math.log(len(every) / LEVEL)).tolist():
                 variable, _, given = self._known.tables[evidence[run].argmax()].mechanism
                 self._drop(run, source, f"{variable}{_given(given)}")
 
@@ -168,7 +168,7 @@ class Checks:
         differs = differ(mean - logged_mean, variance + logged_variance, plays)
         if source == OBSERVED:
             differs |= differ(np.maximum(mean - beliefs.ceiling, 0), variance, plays)
-        for run in np.flatnonzero(differs.any(axis=(1, 2)) & self._trusts[source]):
+        for run in np.flatnonzero(differs.any(axis=(1, 2)) & self._trusts[source]).tolist():
             self._drop(run, source, self._payoff(differs[run].any(axis=0).argmax()))
 
     @np.errstate(invalid="ignore")
@@ -180,7 +180,7 @@ class Checks:
         mean, variance, _ = moments_of(own, beliefs.scale.low[:, None], beliefs.scale.high[:, None])
         gap = np.maximum(np.abs(mean - pooled[..., MEAN]) - pooled[..., BIAS], 0)
         differs = differ(gap, np.maximum(variance, pooled[..., NOISE] / (plays + 1)) + pooled[..., VARIANCE], plays)
-        for run in np.flatnonzero(differs.any(axis=1)):
+        for run in np.flatnonzero(differs.any(axis=1)).tolist():
             place = differs[run].argmax()
             payoff = self._payoff(place % len(self._menu))
             suspects = [source for source, trusted in self._trusts.items() if trusted[run]]

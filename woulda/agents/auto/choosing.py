@@ -10,7 +10,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_runs
 from woulda.agents.auto.index import EARNING, TESTING, index
 from woulda.agents.auto.pooling import COVER, NAIVE_MEAN, NAIVE_VARIANCE, WATCHING
-from woulda.agents.auto.tables import OWN, WATCHED, Tables, count, encode
+from woulda.agents.auto.tables import OWN, WATCHED, TableCounts, count, encode
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.kernel_agent import Turn, is_allowed, pick_best
 from woulda.agents.rewards import is_constant, measure, undersampled
@@ -25,7 +25,7 @@ class AutoState(NamedTuple):
     """All that the kernels work on. Arms are numbered by their place in `menu`."""
 
     beliefs: Beliefs
-    tables: Tables
+    tables: TableCounts
     pooled: Array  # [run, case, arm, field]: the tables' estimates. It has no cases if there are none.
     menu: Array
     place: Array  # [briefed arm]: its place in the menu, or -1

@@ -14,7 +14,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
-from woulda.agents.auto.formulas import Table, View, formulas, key_of, setting
+from woulda.agents.auto.formulas import BanditView, Table, formulas, key_of, setting
 from woulda.offline.mechanisms import Mechanism, TableLayout, cells_of
 from woulda.scm_core.finite.elimination import Steps, TooWideError, plan
 
@@ -57,13 +57,13 @@ def starts_of(lists: Iterable[Sized]) -> Array:
 
 
 @functools.lru_cache(maxsize=4)
-def compiled(view: View | None) -> Compiled:
+def compiled(view: BanditView | None) -> Compiled:
     """Compile the formulas that fit. The arms of the others are left with flat beliefs."""
     if view is None:
         return Compiled([], TableLayout.of([], {}), [], _joined([], [], TableLayout.of([], {})))
     _, regime_of_arm = view.regime_of_arm
     contexts = math.prod(view.sizes[name] for name in view.context)
-    tables: dict[object, Table] = {}
+    tables: dict[tuple[object, ...], Table] = {}
     chosen = []
     cells = products = 0
     for regime, formula in formulas(view):
@@ -91,7 +91,7 @@ def compiled(view: View | None) -> Compiled:
     return Compiled(list(tables.values()), layout, uses, _joined(parts, naive, layout))
 
 
-def _elimination(mechanisms: Sequence[Mechanism], view: View) -> tuple[Steps, float]:
+def _elimination(mechanisms: Sequence[Mechanism], view: BanditView) -> tuple[Steps, float]:
     """The order in which to sum out the variables of a formula, and how many products that takes."""
     free = {each.variable for each in mechanisms} - {view.reward}
     scopes = [tuple(name for name in (*each.given, each.variable) if name in free) for each in mechanisms]
@@ -107,7 +107,7 @@ def _elimination(mechanisms: Sequence[Mechanism], view: View) -> tuple[Steps, fl
     return steps, cost
 
 
-def _codes(view: View, context: Array, arm: Array, name: str) -> Array:
+def _codes(view: BanditView, context: Array, arm: Array, name: str) -> Array:
     """The position of a variable that the context or the arm decides."""
     if name in view.context:
         return np.unravel_index(context, [view.sizes[each] for each in view.context])[view.context.index(name)]
@@ -117,7 +117,7 @@ def _codes(view: View, context: Array, arm: Array, name: str) -> Array:
 
 
 def _cells(
-    mechanism: Mechanism, start: int, free: set[str], codes: Callable[[str], Array], view: View, estimates: int
+    mechanism: Mechanism, start: int, free: set[str], codes: Callable[[str], Array], view: BanditView, estimates: int
 ) -> tuple[Registers, Array]:
     """The cells of a table that each estimate reads, and the first of each row. A reward's mean is in its first."""
     names = (*mechanism.given, mechanism.variable)
@@ -130,7 +130,9 @@ def _cells(
     return (tuple(name for name in names if name in free), cells), rows.reshape(estimates, -1)
 
 
-def _unrolled(tables: list[tuple[Registers, Array]], steps: Steps, view: View, one: int) -> tuple[Array, Array, int]:
+def _unrolled(
+    tables: list[tuple[Registers, Array]], steps: Steps, view: BanditView, one: int
+) -> tuple[Array, Array, int]:
     """The products `[estimate, step, 3]` and the rows of a formula, and how many registers it uses."""
     factors = [factor for factor, _ in tables]
     rows = np.concatenate([rows for _, rows in tables], axis=1)

@@ -36,7 +36,7 @@ def setting(target: str) -> str:
     return f"the setting of {target}"
 
 
-class Regime(NamedTuple):
+class RoundKind(NamedTuple):
     """A kind of round: the variables that it `fixed`, those `known` afterwards, and those whose mechanisms `differ`."""
 
     fixed: Names
@@ -53,7 +53,7 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class BanditView:
     """All that decides the formulas. It can be hashed, since every batch of runs needs the same ones.
 
     The `graph` also has the intent, which takes over the causes of the action, and the `setting` of each `soft` target,
@@ -76,7 +76,7 @@ class View:
     menu_bytes: bytes
 
     @classmethod
-    def of(cls, briefing: Briefing, structure: Structure) -> "View | None":
+    def of(cls, briefing: Briefing, structure: Structure) -> "BanditView | None":
         """None where the graph cannot say what rounds have in common, or contexts and arms are too many."""
         arms, graph, reward = briefing.arms, structure.graph, briefing.reward
         unseen_mask = briefing.masked and briefing.allowed is None  # Through it, a hidden cause would sway the action.
@@ -142,28 +142,28 @@ class View:
         return frozenset([*self.context, *always, *self.sizes.keys() & self.feedback, self.reward]) | self.switches
 
     @cached_property
-    def regime_of_arm(self) -> tuple[list[Regime], Array]:
+    def regime_of_arm(self) -> tuple[list[RoundKind], Array]:
         """The regimes of its own domain, and the number of each briefed arm's, or -1 for an arm that is never met.
 
         Where there is one action, regime 0 is the agent's own, 1 a logged natural action and 2 a logged experiment.
         """
         if not self.optional:
             fixed, shown = frozenset(self.targets), self.shown
-            logged = [Regime(frozenset(), shown), Regime(fixed, shown - {INTENT})] if self.has_logs else []
-            return [Regime(fixed, shown), *logged], np.zeros(len(self.arms), np.int64)
+            logged = [RoundKind(frozenset(), shown), RoundKind(fixed, shown - {INTENT})] if self.has_logs else []
+            return [RoundKind(fixed, shown), *logged], np.zeros(len(self.arms), np.int64)
         sets = (self.arms >= 0) & [name not in self.soft for name in self.targets]
         numbers: dict[bytes, int] = {}
-        regimes = []
+        regimes: list[RoundKind] = []
         of_arm = np.full(len(sets), -1)
         for arm in range(len(sets)) if self.has_logs else self.menu.tolist():
             of_arm[arm] = numbers.setdefault(sets[arm].tobytes(), len(numbers))
             if len(numbers) > len(regimes):
                 fixed = self.switches.union(self.targets[target] for target in np.flatnonzero(sets[arm]))
-                regimes.append(Regime(fixed, self.shown if fixed <= self.shown else self.shown | fixed))
+                regimes.append(RoundKind(fixed, self.shown if fixed <= self.shown else self.shown | fixed))
         return regimes, of_arm
 
     @cached_property
-    def regimes(self) -> list[Regime]:
+    def regimes(self) -> list[RoundKind]:
         """Those of its own domain, and then the same for each other one."""
         own, _ = self.regime_of_arm
         return own + [regime._replace(differ=differ) for differ in self.domains for regime in own]
@@ -176,7 +176,7 @@ def _with_intent(graph: Graph, action: str) -> Graph:
     return Graph(graph.nodes, [*directed, (INTENT, action)], bidirected)
 
 
-def formulas(view: View) -> Iterator[tuple[int, list[Table]]]:
+def formulas(view: BanditView) -> Iterator[tuple[int, list[Table]]]:
     """A regime of the menu and the tables of a formula for its arms: coarse ones, then fine ones, then naive ones."""
     every: Iterable[tuple[int, list[Table]]] = _formulas(view, coarse=view.optional)
     if view.simple and view.optional and view.graph.bidirected:
@@ -191,13 +191,13 @@ def formulas(view: View) -> Iterator[tuple[int, list[Table]]]:
             yield number, formula
 
 
-def _formulas(view: View, coarse: bool) -> Iterator[tuple[int, list[Table]]]:
+def _formulas(view: BanditView, coarse: bool) -> Iterator[tuple[int, list[Table]]]:
     """Those that are exact under the view's graph, but for any that knows no more than flat beliefs do."""
     regimes, of_arm = view.regime_of_arm
     numbers = list(dict.fromkeys(of_arm[view.menu].tolist()))
     reduced = _reduced(view)
     tables = functools.cache(functools.partial(_table, view))
-    for modelled in ([frozenset()] if coarse else []) + ([] if reduced is None else [reduced]):
+    for modelled in ([Names()] if coarse else []) + ([] if reduced is None else [reduced]):
         for number in numbers:
             fixed = regimes[number].fixed
             graph = view.graph.project(modelled.union(fixed, view.context, [view.reward]))
@@ -215,12 +215,12 @@ def key_of(table: Table) -> tuple[object, ...]:
     return table.mechanism.variable, frozenset(table.mechanism.given), table.regimes
 
 
-def _factors(view: View, graph: Graph, fixed: Collection[str]) -> list[Mechanism]:
+def _factors(view: BanditView, graph: Graph, fixed: Collection[str]) -> list[Mechanism]:
     """The mechanisms whose product is the law of the reward and its causes, given the context."""
     return [each for each in factorise(graph, [view.reward, *view.context], fixed) if each.variable not in view.context]
 
 
-def _table(view: View, graph: Graph, mechanism: Mechanism) -> Table:
+def _table(view: BanditView, graph: Graph, mechanism: Mechanism) -> Table:
     """A mechanism of a projected `graph`. It holds those of the variables that the projection left out on its way."""
     kept = frozenset(graph.nodes)
     inside = reach(mechanism.component, lambda name: set(view.graph.parents(name)) - kept)
@@ -235,7 +235,7 @@ def _table(view: View, graph: Graph, mechanism: Mechanism) -> Table:
     )
 
 
-def _reduced(view: View) -> Names | None:
+def _reduced(view: BanditView) -> Names | None:
     """The variables of the fine formulas: the shown causes of the reward, but for those that only add parameters.
 
     A variable that no arm affects and all domains share is projected out if that leaves fewer cells and confounds

@@ -9,7 +9,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, posterior
 from woulda.agents.auto.circuit import Circuit
 from woulda.agents.auto.formulas import STATISTICS
-from woulda.agents.auto.tables import WATCHED, Tables
+from woulda.agents.auto.tables import WATCHED, TableCounts
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import CONSTANT_ARM_FACTOR, Scale, is_constant
 
@@ -118,7 +118,7 @@ def _take_slopes(scratch: Scratch, row: int, width: int) -> tuple[float, float]:
 
 @inplace_kernel
 def estimate_arms(
-    circuit: Circuit, tables: Tables, scale: Scale, sound: Array, watches: Array, scratch: Scratch, out: Array
+    circuit: Circuit, tables: TableCounts, scale: Scale, sound: Array, watches: Array, scratch: Scratch, out: Array
 ) -> None:
     """Fill `out[run, place, field]` with the least uncertain exact estimate among the `sound[run, formula]`.
 

@@ -8,7 +8,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.circuit import MOST_CELLS, compiled, starts_of
-from woulda.agents.auto.formulas import INTENT, Table, View, setting
+from woulda.agents.auto.formulas import INTENT, BanditView, Table, setting
 from woulda.agents.rewards import Scale
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -20,8 +20,8 @@ WATCHED = -1  # After all sources, its own plays of the first arm are counted on
 _NATURAL, _EXPERIMENT = 1, 2  # regimes, where there is one action
 
 
-class Coding(NamedTuple):
-    """Where each variable of a `View` gets its position from: the context, an arm's setting, or else the feedback."""
+class Positions(NamedTuple):
+    """Where each variable gets its position from: the context, an arm's setting, or else the feedback."""
 
     context_sizes: Array
     settings: Array  # [briefed arm, target]
@@ -29,13 +29,13 @@ class Coding(NamedTuple):
     feedback_row: Array  # [other variable], or -1
 
 
-class Tables(NamedTuple):
+class TableCounts(NamedTuple):
     """Counts in the cells of a `layout`.
 
     A *split* counts its own steps in a table once more, apart for each value of a variable that should not matter.
     """
 
-    coding: Coding
+    coding: Positions
     layout: TableLayout
     reward: int  # as a variable
     regime: Array  # [briefed arm]
@@ -50,7 +50,7 @@ class Tables(NamedTuple):
     codes: Array  # [variable, 1]: scratch space
 
     @classmethod
-    def of(cls, view: View | None, runs: int) -> "Tables":
+    def of(cls, view: BanditView | None, runs: int) -> "TableCounts":
         """Empty tables. There are none without a view."""
         shared = _shared(view)
         return shared._replace(
@@ -61,7 +61,7 @@ class Tables(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4)
-def _shared(view: View | None) -> Tables:
+def _shared(view: BanditView | None) -> TableCounts:
     """The part that is the same for every run."""
     known = compiled(view)
     sizes = view.sizes if view else {}
@@ -73,7 +73,7 @@ def _shared(view: View | None) -> Tables:
     splits = _splits(view, known.tables) if view else []
     groups = _whole([sizes[name] for names in splits for name in names])
     table_cells = np.repeat(np.diff(known.layout.starts), np.diff(starts_of(splits)))
-    return Tables(
+    return TableCounts(
         coding=_coding(view),
         layout=known.layout,
         reward=len(sizes) - 1,
@@ -94,13 +94,13 @@ def _whole(numbers: list[int]) -> Array:
     return np.array(numbers, np.int64)
 
 
-def _coding(view: View | None) -> Coding:
+def _coding(view: BanditView | None) -> Positions:
     if view is None:
-        return Coding(_whole([]), np.empty((0, 0), np.int32), _whole([]), _whole([]))
+        return Positions(_whole([]), np.empty((0, 0), np.int32), _whole([]), _whole([]))
     others = list(view.sizes)[len(view.context) + len(view.targets) : -1]
     target = {name: place for place, name in enumerate(view.targets) if name not in view.soft}
     row = {name: place for place, name in enumerate(view.feedback)}
-    return Coding(
+    return Positions(
         context_sizes=_whole([view.sizes[name] for name in view.context]),
         settings=view.arms + np.int32(1),
         target=_whole([target.get(name, -1) for name in others]),
@@ -108,7 +108,7 @@ def _coding(view: View | None) -> Coding:
     )
 
 
-def _splits(view: View, tables: list[Table]) -> list[list[str]]:
+def _splits(view: BanditView, tables: list[Table]) -> list[list[str]]:
     """For each table, variables of which the graph makes it independent, as far as there is room: settings first."""
     regimes, regime_of_arm = view.regime_of_arm
     played = set(regime_of_arm[view.menu].tolist())
@@ -125,14 +125,14 @@ def _splits(view: View, tables: list[Table]) -> list[list[str]]:
     return splits
 
 
-def _settings(view: View, table: Table, fixed: list[frozenset[str]]) -> list[str]:
+def _settings(view: BanditView, table: Table, fixed: list[frozenset[str]]) -> list[str]:
     """The settings that may differ between two rounds in one row."""
     given = set(table.mechanism.given)
     varied = view.soft.union(*fixed) - given.intersection(*fixed)
     return [setting(name) for name in view.targets if name in varied and setting(name) not in given]
 
 
-def _bystanders(view: View, table: Table, fixed: list[frozenset[str]]) -> list[str]:
+def _bystanders(view: BanditView, table: Table, fixed: list[frozenset[str]]) -> list[str]:
     """The shown variables that a row's own d-separate from a table's, but for those that its rounds always set."""
     variable, _, given = table.mechanism
     always_set = frozenset(view.targets).intersection(*fixed)
@@ -147,7 +147,7 @@ def _bystanders(view: View, table: Table, fixed: list[frozenset[str]]) -> list[s
 
 
 @inline_kernel
-def encode(tables: Tables, context: int, arm: int, feedback: Array, column: int) -> None:
+def encode(tables: TableCounts, context: int, arm: int, feedback: Array, column: int) -> None:
     """Set `tables.codes` to the positions of all variables in one round. `context` is as `Structure` numbers it."""
     coding, codes = tables.coding, tables.codes
     first = len(coding.context_sizes)
@@ -175,7 +175,7 @@ def _add(counts: Array, cell: int, stride: int, is_reward: bool, reward: float, 
 
 
 @inline_kernel
-def count(tables: Tables, run: int, source: int, regime: int, reward: float, weight: float) -> None:
+def count(tables: TableCounts, run: int, source: int, regime: int, reward: float, weight: float) -> None:
     """Add the round that was just encoded to the tables that it informs."""
     layout, codes = tables.layout, tables.codes
     for link in range(tables.informed_starts[regime], tables.informed_starts[regime + 1]):
@@ -192,7 +192,7 @@ def count(tables: Tables, run: int, source: int, regime: int, reward: float, wei
 
 
 @inplace_kernel
-def _count_rows(tables: Tables, rows: Array, feedback: Array, reward: Array, weight: Array) -> None:
+def _count_rows(tables: TableCounts, rows: Array, feedback: Array, reward: Array, weight: Array) -> None:
     run, context, arm, regime, source = rows[0], rows[1], rows[2], rows[3], rows[4]
     for row in range(len(reward)):
         encode(tables, context[row], arm[row], feedback, row)
@@ -200,7 +200,7 @@ def _count_rows(tables: Tables, rows: Array, feedback: Array, reward: Array, wei
 
 
 def count_logged(
-    tables: Tables, view: View, briefing: Briefing, situation: Array, scale: Scale, episodes: Episodes
+    tables: TableCounts, view: BanditView, briefing: Briefing, situation: Array, scale: Scale, episodes: Episodes
 ) -> None:
     """Add some logs. A natural action is its own intent, while an experiment's intent is unknown."""
     steps = episodes.steps
