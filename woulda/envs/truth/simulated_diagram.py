@@ -37,7 +37,7 @@ _BLOCK_NUMBERS = 2**22  # of the episodes that are played at once
 _EPISODES_IN_EACH = 200  # history, on average
 
 
-class _Sample(NamedTuple):
+class _Rollouts(NamedTuple):
     """Each episode's reward, and the position of each recorded variable."""
 
     reward: Array
@@ -82,7 +82,7 @@ def estimated_truth(model: IntervenedModel, effort: float = 1.0) -> Truth | None
     )
 
 
-def _play(model: IntervenedModel, rules: Rules, runs: range, record: Sequence[str] = ()) -> _Sample:
+def _play(model: IntervenedModel, rules: Rules, runs: range, record: Sequence[str] = ()) -> _Rollouts:
     system, values = model.system, model.network.values
     size = max(1, _BLOCK_NUMBERS // sum(each[0].size for each in model.probe.values()))
     rewards = []
@@ -103,10 +103,10 @@ def _play(model: IntervenedModel, rules: Rules, runs: range, record: Sequence[st
         rewards.append(row[model.reward])
         for name in record:
             at[name].append(positions(values[name], row[name]))
-    return _Sample(np.concatenate(rewards, dtype=float), {name: np.concatenate(at[name]) for name in record})
+    return _Rollouts(np.concatenate(rewards, dtype=float), {name: np.concatenate(at[name]) for name in record})
 
 
-def _diagram_of(model: IntervenedModel, played: _Sample) -> InfluenceDiagram:
+def _diagram_of(model: IntervenedModel, played: _Rollouts) -> InfluenceDiagram:
     """Each variable's frequencies given all before it, and the mean reward of each history."""
     history = tuple(played.at)
     shape = model.network.sizes(history)
