@@ -47,12 +47,12 @@ def numpy_thompson(nodes, runs, steps, seed):
             moments[place][each, choice, :, 0] += x * y[:, None]
 
 
-def racing(size, runs, steps, shortened, seed):
+def racing(size, runs, steps, shortened, seed, agent="linsem-thompson"):
     problem = woulda.Problem.load("linear-soft", nodes=size, seed=seed)
     nodes = tables(problem)
     return Job(
-        f"linsem-thompson on {size} nodes: {runs} x {steps:,} steps",
-        lambda: woulda.run(problem, ["linsem-thompson"], runs=runs, steps=steps, seed=seed, progress=False),
+        f"{agent} on {size} nodes: {runs} x {steps:,} steps",
+        lambda: woulda.run(problem, [agent], runs=runs, steps=steps, seed=seed, progress=False),
         {"NumPy": scaled(lambda: numpy_thompson(nodes, runs, steps // shortened, seed), shortened)},
     )
 
@@ -60,6 +60,7 @@ def racing(size, runs, steps, shortened, seed):
 def jobs(seed):
     yield racing(8, 1, 2000, 1, seed)
     yield racing(8, 100, 2000, 4, seed)
+    yield racing(8, 100, 2000, 4, seed, "auto")
     yield racing(20, 10, 1000, 100, seed)
     for size in (20, 40):
         yield Job(

@@ -197,6 +197,10 @@ def jobs(seed):
             1,
             why=AUTO if agent == "auto" else "",
         )
+    unmapped = woulda.Problem.load("random-network", seed=seed, graph="unknown")
+    yield Job(
+        "auto, unknown graph of 9 variables, 51 arms, 100 x 2,000", experiment(unmapped, "auto", 100, 2000), limit=5
+    )
 
     long = "import woulda; woulda.run('greedy-casino', [{'name': 'thompson', 'intent': True}], 1000, 10**6)"
     yield Job("thompson, 1,000 x 1,000,000 steps, in a new process", process("-c", long), limit=60, repeats=0)

@@ -27,6 +27,8 @@ SCORING = (
     "estimated optima and regret, which the reference reads off one matrix product."
 )
 
+BENT = "The peer is plain LinUCB. We regress on twice the features, learn the slopes' priors, and test the form at each step."
+
 
 def linear_bandit(slopes):
     """Each arm's mean reward is its row of `slopes` times standard normal features."""
@@ -94,6 +96,12 @@ def jobs(seed):
             }
             ours = experiment(problem, agent, runs, STEPS, seed)
             yield Job(f"{agent}, 8 arms, 10 features, {runs} x {STEPS} steps", ours, peers, why=SCORING, repeats=1)
+    peers = {
+        "mabwiser": scaled(lambda: mabwiser_linear(slopes, False), 5 * 256),
+        "NumPy": lambda: numpy_linear(slopes, 256, False),
+    }
+    ours = experiment(problem, "auto", 256, STEPS, seed)
+    yield Job(f"auto beside LinUCB, 8 arms, 10 features, 256 x {STEPS} steps", ours, peers, why=BENT, repeats=1)
 
     def features(n):
         return experiment(linear_bandit(rng.normal(0, 0.3, (8, 10 * n))), "linucb", 16, 100, seed)

@@ -13,13 +13,13 @@ from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.auto.contest import single_out
 from woulda.agents.auto.guard import GROWTH
 from woulda.agents.auto.index import EARNING, TESTING, index
-from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, Fit, K, refit, residual_products
+from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, Fit, refit, residual_products
 from woulda.agents.auto.residuals import Residuals, count_residual
 from woulda.agents.auto.structure import Structure
 from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.continuous.linear import add_row
-from woulda.agents.protocol import BatchRng, require, require_numbered
+from woulda.agents.protocol import BatchRng, require_numbered, require_room
 from woulda.agents.rewards import Scale, measure
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -28,7 +28,8 @@ from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text
 
 FEW_SITUATIONS = 32  # that always get tables
-MOST_PRODUCTS = MAX_TABLE_NUMBERS // 1024  # arms times features squared
+_NUMBERS_EACH = 1024  # that a batch works with, for each of its arms times features squared
+_EARNING = EARNING / 10  # The contexts vary, so even greedy play explores.
 _SOURCES = ("own", "observational", "experimental")
 
 
@@ -73,15 +74,20 @@ def _input_names(briefing: Briefing) -> list[str]:
 
 
 def needs_lines(briefing: Briefing) -> bool:
-    """Whether the contexts are continuous, or so many that a run could not try each arm in each of them twice."""
-    if not len(briefing.arms) or 0 < briefing.observations.count <= FEW_SITUATIONS:
+    """Whether the contexts are continuous, or so many that a run and its logs could not try each arm twice in each.
+
+    Finite contexts keep their tables wherever feedback may let arms share those.
+    """
+    count = briefing.observations.count
+    if not len(briefing.arms) or not count:
+        return bool(len(briefing.arms))
+    if count <= FEW_SITUATIONS or briefing.arms.optional or briefing.feedback:
         return False
-    if not briefing.observations.count:
-        return True
     structure = Structure.of(briefing)
+    rounds = briefing.steps + sum(round(part.weight.sum() / briefing.runs) for part in briefing.own_logs)
     pairs = structure.situations * structure.intents * len(structure.menu)
-    is_sparse = structure.situations > FEW_SITUATIONS and 2 * pairs > briefing.steps
-    return is_sparse and _products(structure, Features.of(briefing, structure)) <= MOST_PRODUCTS
+    is_sparse = structure.situations > FEW_SITUATIONS and 2 * pairs > rounds
+    return is_sparse and _products(structure, Features.of(briefing, structure)) * _NUMBERS_EACH <= MAX_TABLE_NUMBERS
 
 
 def _products(structure: Structure, features: Features) -> int:
@@ -114,9 +120,7 @@ class ContextualAgent(CheckedAgent):
         super().__init__(briefing)
         structure = Structure.of(briefing)
         features = Features.of(briefing, structure)
-        products = _products(structure, features)
-        need = f"at most {MOST_PRODUCTS:,} arms times features squared, not {products:,}. Observe less, or use 'linucb'"
-        require(products <= MOST_PRODUCTS, need)
+        require_room(_products(structure, features), "arms times features squared", _NUMBERS_EACH, "Observe less")
         runs, arms, width = briefing.runs, len(structure.menu), len(features.kind)
         logs = _licensed(briefing, structure)
         self.rng = rng
@@ -151,7 +155,7 @@ class ContextualAgent(CheckedAgent):
         self._left = np.array([float(briefing.steps)])
         self._predict = BoundKernel(_predict, state, self._inputs, self._means, self._variances)
         scored = self._means, self._variances, self._allowed, self._left
-        self._score = BoundKernel(_score, state, *scored, briefing.objective == "simple", K["left"], self._scores)
+        self._score = BoundKernel(_score, state, *scored, briefing.objective == "simple", self._scores)
         self._learn = BoundKernel(_learn, state, self._inputs, self._played, self._paid, np.zeros(runs))
         self._learned = 0
         self._refit()
@@ -247,7 +251,9 @@ def _licensed(briefing: Briefing, structure: Structure) -> dict[int, Episodes]:
     logs = briefing.logs
     if logs is None:
         return {}
-    fair = {2: logs.experimental} | ({1: logs.observational} if structure.intents > 1 or not structure.confounded else {})
+    fair = {2: logs.experimental} | (
+        {1: logs.observational} if structure.intents > 1 or not structure.confounded else {}
+    )
     return {source: episodes for source, episodes in fair.items() if episodes.rows}
 
 
@@ -316,13 +322,12 @@ def _score(
     allowed: Array,
     left: Array,
     tests: bool,
-    eager: float,
     out: Array,
 ) -> None:
     """Each arm's index. A play teaches one of the slopes that it has, so it gets that share of the rounds left."""
     runs, arms = out.shape
     fit = state.fit
-    ahead = eager * (TESTING if tests else EARNING) * left[0]
+    ahead = (TESTING if tests else _EARNING) * left[0]
     for run in range(runs):
         for arm in range(arms):
             noise = fit.noise[run, arm]

@@ -18,7 +18,8 @@ REWARD = 0  # its column
 MOST_CELLS = 1024  # in one table
 PARTICLES = 64  # that are drawn through a network, for each arm's mean
 SPREAD = 0.5  # the prior variance of a mean in the reward's table, as a share of that of one reward about it
-_MOVES = 3  # for each column, between two networks
+_MOVES = 4  # for each column, between two networks
+_SWAPS = 1 / 3  # the share of moves that put one parent in the place of another
 
 
 class Columns(NamedTuple):
@@ -45,6 +46,12 @@ class Rounds(NamedTuple):
         return cls(codes, np.zeros((runs, 3, rows)), np.zeros((runs, 2 * rows + 1), np.uint16), np.zeros(runs, int))
 
 
+@inline_kernel
+def _hash(before: int, code: int) -> int:
+    """Add a code to a hash. It stays small, since a kernel whose signed product overflows may do anything."""
+    return (before * 1_000_003 + code + 1) % 2_147_483_647
+
+
 @inplace_kernel
 def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: float) -> None:
     """Count a round. A full table takes no more of any kind, since keeping only the familiar would bias it."""
@@ -53,7 +60,7 @@ def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: flo
     slots = rounds.slots[run]
     slot = 0
     for code in codes:
-        slot = (slot * 1_000_003 + code + 1) % 2_147_483_647
+        slot = _hash(slot, code)
     while True:
         slot = (slot + 1) % len(slots)
         if not slots[slot]:
@@ -189,18 +196,18 @@ def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, gener
     order, path = np.zeros(nodes, np.int64), np.zeros((2, nodes), np.int64)
     for move in range(_MOVES * width):
         node = _pick(generator, nodes) if move % 3 else REWARD
-        if move % 3 == 2:
-            node = order[_pick(generator, _causes(edges, REWARD, order, path))]
+        causes = _causes(edges, REWARD, order, path) if move % 3 == 2 else 0
+        if causes:
+            node = order[_pick(generator, causes)]
         parent = 1 + _pick(generator, width - 1)
-        if parent in (node, columns.setting[node]):
+        turns, swaps = parent < nodes and edges[parent, node], generator.random() < _SWAPS
+        held, dropped = 0, -1
+        for other in range(width if swaps else 0):
+            held += edges[node, other]
+            dropped = other if edges[node, other] and _pick(generator, held) == 0 else dropped
+        has_no_way_back = (swaps and (edges[node, parent] or not held)) or (turns and (swaps or causes > 0))
+        if has_no_way_back or parent in (node, columns.setting[node]):
             continue
-        turns = parent < nodes and edges[parent, node]
-        dropped = -1
-        if not edges[node, parent] and generator.random() < 0.5:
-            held = 0
-            for other in range(width):
-                held += edges[node, other]
-                dropped = other if edges[node, other] and _pick(generator, held) == 0 else dropped
         for undoing in (False, True):  # The same flips undo a move that is not accepted.
             edges[node, parent] ^= True
             if turns:
@@ -215,7 +222,10 @@ def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, gener
                     continue
             own = evidence(columns, sample, node, edges[node])
             other_score = evidence(columns, sample, parent, edges[parent]) if turns else 0.0
-            if math.log(generator.random()) < own - scores[node] + (other_score - scores[parent] if turns else 0.0):
+            gain = own - scores[node] + (other_score - scores[parent] if turns else 0.0)
+            if causes:  # Hastings's correction, since the way back picks the node among other causes
+                gain += math.log(causes / _causes(edges, REWARD, order, path))
+            if math.log(generator.random()) < gain:
                 scores[node] = own
                 if turns:
                     scores[parent] = other_score
@@ -245,7 +255,9 @@ def _draw_table(
 
 
 @inplace_kernel
-def _mean(columns: Columns, edges: Array, order: Array, tables: Array, levels: Array, case: Array, codes: Array) -> float:
+def _mean(
+    columns: Columns, edges: Array, order: Array, tables: Array, levels: Array, case: Array, codes: Array
+) -> float:
     """The mean reward of one case, over particles that take each node's value at one of its `levels`."""
     cell = codes[REWARD]
     for node in order:
@@ -292,16 +304,16 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
         for column in range(nodes, width):
             read[column] |= edges[node, column] or column == columns.setting[node]
     codes = np.zeros((nodes, PARTICLES), np.int32)
-    slots = 2 * len(out) + 1
-    keys, known = np.zeros(slots, np.int64), np.zeros(slots)  # by a hash of the columns that the network reads
+    latest = np.full(2 * len(out) + 1, -1)  # the last case with each hash of the columns that the network reads
     for number, case in enumerate(columns.cases):
-        key = 1
+        slot = 0
         for column in range(nodes, width):
-            key = key * 1_000_003 + read[column] * case[column]
-        if keys[key % slots] != key:
-            keys[key % slots] = key
-            known[key % slots] = _mean(columns, edges, order, tables, levels, case, codes)
-        out[number] = known[key % slots]
+            slot = _hash(slot, read[column] * case[column])
+        alike, latest[slot % len(latest)] = latest[slot % len(latest)], number
+        for column in range(nodes, width):
+            if read[column] and columns.cases[alike, column] != case[column]:
+                alike = -1
+        out[number] = out[alike] if alike >= 0 else _mean(columns, edges, order, tables, levels, case, codes)
 
 
 @kernel

@@ -11,7 +11,11 @@ import numpy as np
 from woulda._base.arrays import Array
 
 LEVEL, STRAIGHT, BENT, INTENT = range(4)  # kinds of feature
-K = dict(own=0.05, bent=0.2, intent=0.3, nu=1.0, nuf=2.0, lend=5.0, left=1.0, force=1.0, passes=2, level=1.0, wide=1.0)
+_OWN = np.array([1.0, 0.02, 0.002, 0.3])  # by kind: the prior variance of an arm's own part, as a share of the reward's
+_SHARED = np.array([1.0, 0.3, 0.1, 0.0])  # and that of the part that all arms share
+_KIND_WEIGHT, _FEATURE_WEIGHT = 0.3, 4.0  # in slopes: what those priors are worth to a kind, and a kind's to a feature
+_BORROWED_PLAYS = 5.0  # what the pooled noise is worth to an arm's own
+_PASSES = 2
 
 
 class Fit(NamedTuple):
@@ -28,16 +32,16 @@ class Fit(NamedTuple):
     def of(cls, runs: int, arms: int, kinds: Array) -> "Fit":
         """Before any round."""
         width = len(kinds)
-        own, shared = (np.tile(each, (runs, 1)) for each in first_priors(kinds))
+        own, shared = (np.tile(each, (runs, 1)) for each in _first_priors(kinds))
         slopes, covariance = np.zeros((runs, arms, width)), np.zeros((runs, arms, width, width))
         return cls(slopes, covariance, np.zeros((runs, arms)), np.ones((runs, arms)), own, shared)
 
 
-def first_priors(kinds: Array) -> tuple[Array, Array]:
+def _first_priors(kinds: Array) -> tuple[Array, Array]:
     """The variance of each own slope and each shared one. The features of a kind split a share of the reward's."""
     counts = np.bincount(kinds)[kinds]
-    own = np.array([K["level"], K["own"], K["own"] * K["bent"], K["intent"]])[kinds] / np.where(kinds == INTENT, 1, counts)
-    return own, np.array([1.0, 0.3, 0.1, 0.0])[kinds] / counts
+    own = _OWN[kinds] / np.where(kinds == INTENT, 1, counts)
+    return own, _SHARED[kinds] / counts
 
 
 def refit(fit: Fit, moments: Array, kinds: Array, reach: Array) -> None:
@@ -49,7 +53,7 @@ def refit(fit: Fit, moments: Array, kinds: Array, reach: Array) -> None:
     rounds = plays.sum(axis=1)
     overall = (moments[..., -1, -1].sum(axis=1) + reach**2) / (rounds + 1)
     fit.noise[:] = np.where(fit.noise > 0, fit.noise, overall[:, None])
-    for _ in range(K["passes"]):
+    for _ in range(_PASSES):
         priors = (each * overall[:, None] for each in (fit.own_prior, fit.shared_prior))
         shared, own = posterior(moments / fit.noise[..., None, None], *priors)
         fit.slopes[:] = shared.mean + own.mean
@@ -59,8 +63,10 @@ def refit(fit: Fit, moments: Array, kinds: Array, reach: Array) -> None:
         spare = np.maximum(rounds - fit.freedom.sum(axis=1) - shared.settled.sum(axis=(1, 2)), 0)
         pooled = (left.sum(axis=1) + reach**2) / (spare + 1)
         spare_plays = plays * (spare / np.maximum(rounds, 1))[:, None]
-        fit.noise[:] = (left + K["lend"] * pooled[:, None]) / (spare_plays + K["lend"])
-        for prior, first, part in zip((fit.own_prior, fit.shared_prior), first_priors(kinds), (own, shared), strict=True):
+        fit.noise[:] = (left + _BORROWED_PLAYS * pooled[:, None]) / (spare_plays + _BORROWED_PLAYS)
+        for prior, first, part in zip(
+            (fit.own_prior, fit.shared_prior), _first_priors(kinds), (own, shared), strict=True
+        ):
             prior[:, 1:] = _revised(part, first * (pooled / overall)[:, None], kinds, overall)[:, 1:]
 
 
@@ -109,5 +115,5 @@ def _revised(slopes: Slopes, first: Array, kinds: Array, overall: Array) -> Arra
     energy, settled = (slopes.mean**2).sum(axis=1) / overall[:, None], slopes.settled.sum(axis=1)
     alike = kinds == kinds[:, None]
     kind_energy, kind_settled = ((each[:, None] * alike).sum(axis=2) for each in (energy, settled))
-    of_kind = (kind_energy + K["nu"] * first) / (kind_settled + K["nu"])
-    return np.asarray((energy + K["nuf"] * of_kind) / (settled + K["nuf"]))
+    of_kind = (kind_energy + _KIND_WEIGHT * first) / (kind_settled + _KIND_WEIGHT)
+    return np.asarray((energy + _FEATURE_WEIGHT * of_kind) / (settled + _FEATURE_WEIGHT))

@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import inline_kernel
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.auto.checks import differ
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 
@@ -19,14 +19,17 @@ _RANGES = 8  # of an input, each half a standard deviation wide but for the two 
 _QUARTILE = 0.6745  # of a normal law
 
 
-@inline_kernel
+@inplace_kernel
 def count_residual(cells: Array, inputs: Array, count: int, residual: float) -> None:
     """Count a standardised residual in one line's `cells[input, cell, statistic]`, by so many standardised inputs.
 
     An input's cells are its ranges, then the sign of its product with each earlier input, and then whether it is far out.
     """
     for i in range(count):
-        credit(cells[i, int(min(max(2 * inputs[i] + _RANGES / 2, 0), _RANGES - 1))], residual)
+        within = 0
+        for edge in range(1, _RANGES):
+            within += 2 * inputs[i] > edge - _RANGES / 2
+        credit(cells[i, within], residual)
         for j in range(i):
             credit(cells[i, _RANGES + j], residual if inputs[i] * inputs[j] > 0 else -residual)
         credit(cells[i, _RANGES + i], residual if abs(inputs[i]) > _QUARTILE else -residual)

@@ -30,6 +30,8 @@ GROWTH = 1.15  # of the steps played, from one plan to the next
 ERRORS = np.array([0.0, 1 / 400, 1 / 100, 1 / 25, 1 / 6, 1.0])  # how wrong networks may be, in variances of one reward
 ERROR_PRIOR = np.array([0.6, 0.2, 0.1, 0.06, 0.03, 0.01])
 PARENTS = 2  # that a variable is expected to have
+DOUBT = 0.02  # How much a round that is left counts for the case that an arm is unlike all others.
+TRUSTED_ROUNDS = 50.0  # for each arm. In that case a belief is worth 1 + (these / the rounds that there are)^2 plays.
 _SURE = 0.9  # the share of networks in which a variable is said to matter
 _INTENT, _SOURCE = "the intent", "the source of a round"
 
@@ -159,7 +161,9 @@ class UnknownGraphAgent(KernelAgent):
             plays, total, squares = np.moveaxis(own[run], -1, 0)
             overall = sample.squares / sample.rounds
             own_mean = (total + sample.level / 4) / (plays + 1 / 4)
-            noise = (np.maximum(squares - total**2 / np.maximum(plays, 1), 0) + 3 * overall) / (np.maximum(plays, 1) + 2)
+            noise = (np.maximum(squares - total**2 / np.maximum(plays, 1), 0) + 3 * overall) / (
+                np.maximum(plays, 1) + 2
+            )
             error = overall * self._error(run, noise, overall)
             mean, variance = self._foretold[:, run]
             mean.flat, variance.flat = means.mean(axis=0), means.var(axis=0, ddof=1)
@@ -219,6 +223,7 @@ def _add_rounds(rounds: Rounds, run: Array, codes: Array, weight: Array, reward:
 
 @inplace_kernel
 def _choose(state: _State, turn: Turn) -> None:
+    """Score each arm by the higher of two indices: that of its belief, and one that rests on its own rewards."""
     scale = state.scale
     arms, runs = turn.scores.shape
     ahead = (TESTING if state.tests else EARNING) * max(state.steps - turn.clock[0] - 1, 0)
@@ -228,14 +233,18 @@ def _choose(state: _State, turn: Turn) -> None:
         mean, variance, noise = state.mean[run, context], state.variance[run, context], state.noise[run, context]
         low, high = scale.low[run], scale.high[run]
         scores = turn.scores[:, run]
+        trust = 1 + (TRUSTED_ROUNDS * arms / (share * state.steps)) ** 2
         for arm in range(arms):
-            within = min(max(mean[arm], low), high)
-            scores[arm] = index(within, variance[arm], noise[arm], ahead * share, low, high, scale.bounded)
-        for arm in range(arms):
-            if not scale.bounded:
-                plays, total, squares = state.own[run, context, arm]
-                if high <= low or undersampled(plays, share * state.steps / arms, is_constant(plays, total, squares)):
-                    scores[arm] = np.inf
+            plays, total, squares = state.own[run, context, arm]
+            within, left = min(max(mean[arm], low), high), ahead * share
+            doubted = (total + trust * within) / (plays + trust), noise[arm] / (plays + trust)
+            scores[arm] = max(
+                index(within, variance[arm], noise[arm], left, low, high, scale.bounded),
+                index(*doubted, noise[arm], DOUBT * left, low, high, scale.bounded),
+            )
+            is_owed = undersampled(plays, share * state.steps / arms, is_constant(plays, total, squares))
+            if not scale.bounded and (is_owed or high <= low):
+                scores[arm] = np.inf
             if not is_allowed(turn, arm, run):
                 scores[arm] = -np.inf
         if state.tests:
