@@ -9,13 +9,13 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, posterior
 from woulda.agents.auto.circuit import Circuit
 from woulda.agents.auto.formulas import STATISTICS
-from woulda.agents.auto.tables import WATCHED, Tables
+from woulda.agents.auto.tables import WATCHED, TableCounts
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import CONSTANT_ARM_FACTOR, Scale, is_constant
 
 # Further fields of an estimate: the most that priors can have moved it, the plays of it that would cover the reward's
-# rows as well, the plays that a round of watching is worth, the naive formula's mean and variance, and the number of its
-# own formula.
+# rows as well, the plays that a round of watching is worth, the naive formula's mean and variance, and the number of
+# its own formula.
 BIAS, COVER, WATCHING, NAIVE_MEAN, NAIVE_VARIANCE, FORMULA = range(NOISE + 1, NOISE + 7)
 
 PRIOR_PLAYS = 2.0  # what the prior of a row is worth. It is the average of its table's rows.
@@ -118,7 +118,7 @@ def _take_slopes(scratch: Scratch, row: int, width: int) -> tuple[float, float]:
 
 @inplace_kernel
 def estimate_arms(
-    circuit: Circuit, tables: Tables, scale: Scale, sound: Array, watches: Array, scratch: Scratch, out: Array
+    circuit: Circuit, tables: TableCounts, scale: Scale, sound: Array, watches: Array, scratch: Scratch, out: Array
 ) -> None:
     """Fill `out[run, place, field]` with the least uncertain exact estimate among the `sound[run, formula]`.
 
