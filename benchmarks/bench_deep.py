@@ -27,7 +27,7 @@ SCORING = (
     "estimated optima and regret, which the reference reads off one matrix product."
 )
 
-BENT = "The peer is plain LinUCB. We regress on twice the features, learn the slopes' priors, and test the form at each step."
+BENT = "The peer is plain LinUCB. We regress on twice the features, learn their priors, and test the form."
 
 
 def linear_bandit(slopes):

@@ -8,7 +8,7 @@ from scipy.linalg import block_diag
 
 import woulda
 from woulda import SCM, Problem, WouldaError
-from woulda.agents.auto.guard import Guarded
+from woulda.agents.auto.guard import GuardedModel
 from woulda.agents.auto.regressions import posterior
 from woulda.agents.auto.residuals import Residuals, count_residual
 from woulda.agents.checked import CheckedAgent
@@ -87,18 +87,24 @@ def test_it_plays_soft_arms_that_are_too_many_to_number():
 
 
 @pytest.mark.parametrize(
-    ("problem", "rival", "cause"),
+    ("problem", "cause"),
     [
-        (contextual("normal(X * (0.02 + 4 * (F > 1) * (F - 1) + 2 * (abs(F + 0.4) < 0.2)), 0.1)"), "linucb", "F"),
-        (mediated("normal(A + B - 1.5 * A * B, 1)"), "linsem-thompson", "A and B"),
+        (contextual("normal(X * (0.02 + 4 * (F > 1) * (F - 1) + 2 * (abs(F + 0.4) < 0.2)), 0.1)"), "F"),
+        (mediated("normal(A + B - 1.5 * A * B, 1)"), "A and B"),
     ],
 )
-def test_a_false_form_is_reported_and_does_not_lose_to_a_flat_learner(problem, rival, cause):
+def test_a_false_form_is_reported_and_does_not_lose_to_a_flat_learner(problem, cause):
     scores = played(problem, steps=3000)
     curve = scores.curves["interventional_regret"].mean(axis=0)
     assert scores.concluded.most_common(1)[0][0].startswith(f"Y is not linear in {cause},")
     assert curve[-1] - curve[np.searchsorted(scores.checkpoints, 1500)] < 0.3 * curve[-1]
     assert curve[-1] < 2 * regret(problem, BLIND, steps=3000).mean() + 20
+
+
+def test_it_finds_an_arm_that_pays_by_a_corner_of_two_mediators():
+    problem = mediated("normal(0.5 * (A + B) + 8 * (A < -0.7) * (B < -0.7), 1)")
+    guarded, flat = (regret(problem, agent, steps=4000).mean() for agent in ("auto", "thompson"))
+    assert guarded < 2 * flat
 
 
 @pytest.mark.parametrize("objective", ["cumulative", "simple"])
@@ -111,7 +117,7 @@ def test_the_guard_leaves_a_model_that_is_stuck_on_a_poor_arm(objective):
 
         def update_checked(self, step): ...
 
-    class Watched(Guarded):
+    class Watched(GuardedModel):
         batched = True
 
         def __init__(self, briefing, rng):
@@ -152,8 +158,8 @@ def test_the_units_of_contexts_and_rewards_do_not_matter():
 
 def test_finite_contexts_get_lines_only_where_tables_could_not_be_filled():
     problem = contextual("normal(X * (F - 100) / 50, 1)", f"categorical({[0.005] * 200})", observe=["F"])
-    assert isinstance(woulda.train(problem, "auto", steps=300), Guarded)
-    assert not isinstance(woulda.train(problem, "auto", steps=1000), Guarded)
+    assert isinstance(woulda.train(problem, "auto", steps=300), GuardedModel)
+    assert not isinstance(woulda.train(problem, "auto", steps=1000), GuardedModel)
     assert regret(problem, steps=300).mean() < 0.3 * regret(problem, "thompson", steps=300).mean()
 
 

@@ -14,7 +14,7 @@ from woulda.agents.auto.parent_sets import (
     SPREAD,
     Columns,
     Rounds,
-    Sample,
+    RunRounds,
     add_round,
     draw_means,
     draw_networks,
@@ -46,7 +46,7 @@ def test_an_unknown_graph_already_allows_the_edges_that_a_problem_assumes():
 
 @pytest.mark.parametrize(("name", "agent"), READERS)
 def test_agents_that_need_a_graph_refuse_an_unknown_one(name, agent):
-    with pytest.raises(WouldaError, match="is unknown. Give one, or"):
+    with pytest.raises(WouldaError, match=r"is unknown\. Give one, or"):
         woulda.train(Problem.load(name, graph="unknown"), agent, steps=2)
 
 
@@ -125,7 +125,7 @@ def parent_sets(columns, node):
 @pytest.mark.parametrize("node", range(3))
 def test_evidence_is_the_marginal_likelihood(node):
     columns, counted, codes, reward = chain(60)
-    sample = Sample.of(counted, 0, reward.min(), reward.max())
+    sample = RunRounds.of(counted, 0, reward.min(), reward.max())
     sets = parent_sets(columns, node)
     gaps = [evidence(columns, sample, node, each) - slow_evidence(columns, codes, reward, node, each) for each in sets]
     assert np.ptp(gaps) < 1e-8
@@ -133,7 +133,7 @@ def test_evidence_is_the_marginal_likelihood(node):
 
 def test_networks_are_drawn_from_their_posterior():
     columns, counted, codes, reward = chain(25)
-    sample = Sample.of(counted, 0, reward.min(), reward.max())
+    sample = RunRounds.of(counted, 0, reward.min(), reward.max())
     scored = [
         [(each, slow_evidence(columns, codes, reward, node, each)) for each in parent_sets(columns, node)]
         for node in range(3)
@@ -153,7 +153,7 @@ def test_networks_are_drawn_from_their_posterior():
 
 def test_a_network_gives_each_arm_its_mean():
     columns, counted, _, reward = chain(40_000)
-    sample, means = Sample.of(counted, 0, reward.min(), reward.max()), np.zeros((50, 3))
+    sample, means = RunRounds.of(counted, 0, reward.min(), reward.max()), np.zeros((50, 3))
     edges, generator = np.eye(3, 4, 1, dtype=bool) & [True, True, True, False], np.random.default_rng(0)
     for out in means:
         draw_means(columns, sample, edges, generator, out)
@@ -164,7 +164,7 @@ def test_arms_share_a_mean_only_if_the_network_reads_the_same_of_them():
     cases = np.array([[0, *each] for each in product(range(3), repeat=6)], np.uint8)
     columns, counted = Columns(np.array([2, *[3] * 6]), np.array([-1]), cases, 0.5), Rounds.of(1, 7, 1)
     edges, means = np.array([[0, 1, 0, 0, 1, 0, 1]], bool), np.zeros(len(cases))
-    draw_means(columns, Sample.of(counted, 0, 0.0, 1.0), edges, np.random.default_rng(0), means)
+    draw_means(columns, RunRounds.of(counted, 0, 0.0, 1.0), edges, np.random.default_rng(0), means)
     read = cases[:, edges[0]]
     assert ((means == means[:, None]) == (read == read[:, None]).all(axis=2)).all()
 

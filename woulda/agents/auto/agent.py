@@ -2,7 +2,7 @@
 
 from woulda.agents.auto.bandit import finite_bandit
 from woulda.agents.auto.contextual import ContextualAgent, needs_lines
-from woulda.agents.auto.guard import Guarded
+from woulda.agents.auto.guard import GuardedModel
 from woulda.agents.auto.linear_mechanisms import LinearMechanisms
 from woulda.agents.auto.sequential import finite_sequential
 from woulda.agents.auto.unknown import UnknownGraphAgent, has_candidates
@@ -30,9 +30,9 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
 
     if needs_lines(briefing):
         lines = ContextualAgent(briefing, rng)
-        return Guarded(lines, lines.residuals, rng)
+        return GuardedModel(lines, lines.residuals, rng)
     if mechanisms := LinearMechanisms.suiting(briefing, rng):
-        return Guarded(mechanisms, mechanisms.residuals, rng) if len(briefing.arms) else mechanisms
+        return GuardedModel(mechanisms, mechanisms.residuals, rng) if len(briefing.arms) else mechanisms
     if has_candidates(briefing):
         return UnknownGraphAgent(briefing, rng)
     return finite_bandit(briefing, rng)

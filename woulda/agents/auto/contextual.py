@@ -1,4 +1,4 @@
-"""How `auto` plays a bandit whose contexts are continuous, or too many for tables. docs/auto.md describes the method."""
+"""How `auto` plays a bandit whose contexts are continuous, or too many for tables. docs/auto.md has the method."""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.auto.contest import single_out
 from woulda.agents.auto.guard import GROWTH
 from woulda.agents.auto.index import EARNING, TESTING, index
-from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, Fit, refit, residual_products
+from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, LineFits, refit, residual_products
 from woulda.agents.auto.residuals import Residuals, count_residual
 from woulda.agents.auto.structure import Structure
 from woulda.agents.base import allowed_arms
@@ -33,7 +33,7 @@ _EARNING = EARNING / 10  # The contexts vary, so even greedy play explores.
 _SOURCES = ("own", "observational", "experimental")
 
 
-class Features(NamedTuple):
+class Regressors(NamedTuple):
     """What is regressed on. A row of *inputs* holds 1, the observation as a vector, and the intent.
 
     A number is one feature as it is, and a bent one: its distance from the mean so far. A label is one for each value.
@@ -44,7 +44,7 @@ class Features(NamedTuple):
     label: Array  # the input at which it is 1 and not 0, or NaN for a number
 
     @classmethod
-    def of(cls, briefing: Briefing, structure: Structure) -> "Features":
+    def of(cls, briefing: Briefing, structure: Structure) -> "Regressors":
         """Those of the contexts that may matter."""
         seen = briefing.observations
         listed: list[tuple[int, int, float]] = [(0, LEVEL, 1)]
@@ -87,24 +87,24 @@ def needs_lines(briefing: Briefing) -> bool:
     rounds = briefing.steps + sum(round(part.weight.sum() / briefing.runs) for part in briefing.own_logs)
     pairs = structure.situations * structure.intents * len(structure.menu)
     is_sparse = structure.situations > FEW_SITUATIONS and 2 * pairs > rounds
-    return is_sparse and _products(structure, Features.of(briefing, structure)) * _NUMBERS_EACH <= MAX_TABLE_NUMBERS
+    return is_sparse and _products(structure, Regressors.of(briefing, structure)) * _NUMBERS_EACH <= MAX_TABLE_NUMBERS
 
 
-def _products(structure: Structure, features: Features) -> int:
+def _products(structure: Structure, features: Regressors) -> int:
     return len(structure.menu) * len(features.kind) ** 2
 
 
-class _State(NamedTuple):
+class _Lines(NamedTuple):
     """All that the kernels work on. Arms are numbered by their place in the menu."""
 
-    features: Features
+    features: Regressors
     origin: Array  # [run, feature]: its first input, from which numbers are measured to keep their precision
     inputs: Array  # [run, feature]: the sum of those so far. That of the first feature counts them.
     moments: Array  # [run, source, arm, i, j]: the sums of products of the features and the reward, for j <= i
     centre: Array  # [run, feature]: as of the last fit
     gain: Array  # [run, feature]: 1 over its deviation, or 0 if it had none
     level: Array  # [run]: the mean reward then
-    fit: Fit  # to those standardised features, and moved by each round since
+    fit: LineFits  # to those standardised features, and moved by each round since
     scale: Scale
     tested: Array  # the features by which residuals are counted
     residuals: Array  # [run, arm]: the cells of those
@@ -119,7 +119,7 @@ class ContextualAgent(CheckedAgent):
         require_numbered(briefing)
         super().__init__(briefing)
         structure = Structure.of(briefing)
-        features = Features.of(briefing, structure)
+        features = Regressors.of(briefing, structure)
         require_room(_products(structure, features), "arms times features squared", _NUMBERS_EACH, "Observe less")
         runs, arms, width = briefing.runs, len(structure.menu), len(features.kind)
         logs = _licensed(briefing, structure)
@@ -130,7 +130,7 @@ class ContextualAgent(CheckedAgent):
         names = _input_names(briefing)
         self.residuals = Residuals(runs, [(briefing.reward, [names[at] for at in features.column[tested]])] * arms)
         self.trusted = np.ones((runs, 1 + 2 * bool(logs)), bool)
-        self.state = state = _State(
+        self.state = state = _Lines(
             features=features,
             origin=np.zeros((runs, width)),
             inputs=np.zeros((runs, width)),
@@ -138,7 +138,7 @@ class ContextualAgent(CheckedAgent):
             centre=np.zeros((runs, width)),
             gain=np.zeros((runs, width)),
             level=np.zeros(runs),
-            fit=Fit.of(runs, arms, features.kind),
+            fit=LineFits.of(runs, arms, features.kind),
             scale=Scale.of(briefing, list(logs.values())),
             tested=tested,
             residuals=self.residuals.cells,
@@ -222,7 +222,7 @@ class ContextualAgent(CheckedAgent):
         self.trusted[:, 1:] &= ~_contradicted(moments, state.fit, self.briefing.steps)  # as of the next fit
         self.residuals.test()
         unpaid = ~(width > 0)  # Until two rewards differ, it knows no scale.
-        for kept, fresh in zip(state.fit, Fit.of(1, len(self.menu), state.features.kind), strict=True):
+        for kept, fresh in zip(state.fit, LineFits.of(1, len(self.menu), state.features.kind), strict=True):
             kept[unpaid] = fresh
 
     def _standardised(self) -> Array:
@@ -257,7 +257,7 @@ def _licensed(briefing: Briefing, structure: Structure) -> dict[int, Episodes]:
     return {source: episodes for source, episodes in fair.items() if episodes.rows}
 
 
-def _contradicted(moments: Array, fit: Fit, steps: int) -> Array:
+def _contradicted(moments: Array, fit: LineFits, steps: int) -> Array:
     """Whether each `[run, log]` and its own rounds pull some slope of some arm apart by more than chance would."""
     pulls, squares = residual_products(moments, fit.slopes[:, None])
     weights = np.maximum(np.diagonal(moments, axis1=-2, axis2=-1)[..., :-1], 0)
@@ -271,7 +271,7 @@ def _contradicted(moments: Array, fit: Fit, steps: int) -> Array:
 
 
 @inline_kernel
-def _read(state: _State, run: int, inputs: Array) -> None:
+def _read(state: _Lines, run: int, inputs: Array) -> None:
     """Set `row` to the features of a round."""
     features, row = state.features, state.row
     share = 1 / max(state.inputs[run, 0], 1e-300)
@@ -286,7 +286,7 @@ def _read(state: _State, run: int, inputs: Array) -> None:
 
 
 @partial(kernel, _nrt=False, fastmath={"reassoc"})  # so that its sums vectorise; their order is the same in any batch
-def _project(state: _State, run: int, arm: int) -> tuple[float, float]:
+def _project(state: _Lines, run: int, arm: int) -> tuple[float, float]:
     """The mean and variance of an arm's line at the standardised `row`."""
     row, covariance, width = state.row, state.fit.covariance, len(state.spread)
     mean = variance = 0.0
@@ -300,13 +300,13 @@ def _project(state: _State, run: int, arm: int) -> tuple[float, float]:
 
 
 @inline_kernel
-def _standardise(state: _State, run: int) -> None:
+def _standardise(state: _Lines, run: int) -> None:
     for feature in range(len(state.spread)):
         state.row[feature] = (state.row[feature] - state.centre[run, feature]) * state.gain[run, feature]
 
 
 @inplace_kernel
-def _predict(state: _State, inputs: Array, means: Array, variances: Array) -> None:
+def _predict(state: _Lines, inputs: Array, means: Array, variances: Array) -> None:
     for run in range(len(inputs)):
         _read(state, run, inputs[run])
         _standardise(state, run)
@@ -316,7 +316,7 @@ def _predict(state: _State, inputs: Array, means: Array, variances: Array) -> No
 
 @inplace_kernel
 def _score(
-    state: _State,
+    state: _Lines,
     means: Array,
     variances: Array,
     allowed: Array,
@@ -343,7 +343,7 @@ def _score(
 
 
 @inline_kernel
-def _add_round(state: _State, run: int, source: int, arm: int, inputs: Array, reward: float, weight: float) -> None:
+def _add_round(state: _Lines, run: int, source: int, arm: int, inputs: Array, reward: float, weight: float) -> None:
     features, row = state.features, state.row
     for feature in range(1, len(features.kind)):
         given = inputs[features.column[feature]]
@@ -360,14 +360,14 @@ def _add_round(state: _State, run: int, source: int, arm: int, inputs: Array, re
 
 
 @inplace_kernel
-def _add_rounds(state: _State, source: int, inputs: Array, paid: Array, run: Array, arm: Array, weight: Array) -> None:
+def _add_rounds(state: _Lines, source: int, inputs: Array, paid: Array, run: Array, arm: Array, weight: Array) -> None:
     for row in range(len(run)):
         if arm[row] >= 0:
             _add_round(state, run[row], source, arm[row], inputs[row], paid[row], weight[row])
 
 
 @inplace_kernel
-def _learn(state: _State, inputs: Array, played: Array, reward: Array, paid: Array) -> None:
+def _learn(state: _Lines, inputs: Array, played: Array, reward: Array, paid: Array) -> None:
     """Count each run's round, move its arm's line, and count the residual."""
     fit, spread = state.fit, state.spread
     measure(state.scale, reward, paid)

@@ -21,7 +21,7 @@ from woulda.agents.protocol import BatchRng
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
 from woulda.envs.step import Step
 
-OWED = 1 / 16  # of the rounds that `undersampled` counts, which makes a quarter of a flat learner's forced plays
+FORCED = 0.02  # the most that is spent on the plays that a flat learner would force, as a share of the run
 CAUTION = 2.0  # standard errors by which an arm must beat a model that has passed its tests; half as many if not
 GROWTH = 1.2  # of the steps learned, from one test to the next
 MEMORY = 0.8  # the share of the model's record that outlasts a test, since the model improves
@@ -40,7 +40,7 @@ class _Records(NamedTuple):
     eagerness: float
 
 
-class Guarded(CheckedAgent):
+class GuardedModel(CheckedAgent):
     """It follows `model`, which is one option among the arms. Once the `residuals` fail, they compete as equals.
 
     Where some arm is ruled out it always follows, since the records of two options must come from like contexts.
@@ -146,15 +146,17 @@ class Guarded(CheckedAgent):
 def _score(records: _Records, intent: Array, left: Array, out: Array) -> None:
     """Fill `out[run, option]` for a round with so many `left`, or for a recommendation if that is 0.
 
-    Before its plays, an arm is taken to pay as the model's choices do.
+    Before its plays, an arm is taken to pay as the model's choices do. One that has paid more, or any once the model
+    has failed, gets its forced plays whatever they cost.
     """
     runs, arms = len(out), out.shape[1] - 1
     scale, explores = records.scale, left[0] > 0
     share = 1 / records.counts.shape[1]
-    owed = OWED * share * records.steps / arms
+    rounds = share * records.steps / arms
     ahead = records.eagerness * share * left[0]
     for run in range(runs):
-        counts, low, high = records.counts[run, intent[run]], scale.low[run], scale.high[run]
+        counts, asked = records.counts[run, intent[run]], records.asked[run, intent[run]]
+        low, high = scale.low[run], scale.high[run]
         if high <= low:
             low = high = 0.0
         level, variance, noise = posterior(counts[arms, PLAYS], counts[arms, TOTAL], counts[arms, SQUARES], low, high)
@@ -163,9 +165,9 @@ def _score(records: _Records, intent: Array, left: Array, out: Array) -> None:
         for arm in range(arms):
             plays, total, squares = counts[arm]
             mean, variance, noise = posterior(plays, total, squares, level - reach, level + reach)
-            if explores and undersampled(
-                records.asked[run, intent[run], arm], owed, is_constant(plays, total, squares)
-            ):
+            is_rival = mean > level or (records.failed[run] and not scale.bounded)
+            is_owed = undersampled(asked[arm], rounds, is_constant(plays, total, squares))
+            if explores and is_owed and (is_rival or asked[arm] + 1 <= FORCED * rounds):
                 out[run, arm] = np.inf
             elif explores and records.failed[run]:
                 out[run, arm] = index(mean, variance, noise, ahead, low, high, scale.bounded)

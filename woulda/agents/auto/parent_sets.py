@@ -79,7 +79,7 @@ def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: flo
             return
 
 
-class Sample(NamedTuple):
+class RunRounds(NamedTuple):
     """One run's rounds, with rewards about their mean, and room to count them."""
 
     codes: Array  # [column, row]
@@ -92,7 +92,7 @@ class Sample(NamedTuple):
     table: Array  # [cell]
 
     @classmethod
-    def of(cls, rounds: Rounds, run: int, low: float, high: float) -> "Sample":
+    def of(cls, rounds: Rounds, run: int, low: float, high: float) -> "RunRounds":
         """The rounds so far of a run whose rewards lie in this range."""
         rows = rounds.count[run]
         plays, totals, squares = rounds.rewards[run, :, :rows]
@@ -104,7 +104,7 @@ class Sample(NamedTuple):
 
 
 @inline_kernel
-def _count(columns: Columns, sample: Sample, node: int, parents: Array) -> int:
+def _count(columns: Columns, sample: RunRounds, node: int, parents: Array) -> int:
     """Fill in a node's table, and return its size, or 0 if it is too large. The reward's rows hold plays and total."""
     cell, table, codes, plays = sample.cell, sample.table, sample.codes, sample.plays
     size = columns.sizes[node]
@@ -128,7 +128,7 @@ def _count(columns: Columns, sample: Sample, node: int, parents: Array) -> int:
 
 
 @inline_kernel
-def _noise(sample: Sample, size: int) -> float:
+def _noise(sample: RunRounds, size: int) -> float:
     """The variance of a reward about the means of its table."""
     left = sample.squares
     for first in range(0, size, 2):
@@ -137,7 +137,7 @@ def _noise(sample: Sample, size: int) -> float:
 
 
 @inplace_kernel
-def evidence(columns: Columns, sample: Sample, node: int, parents: Array) -> float:
+def evidence(columns: Columns, sample: RunRounds, node: int, parents: Array) -> float:
     """The log probability of a node's values given these parents, and of the edges, but for a constant."""
     size = _count(columns, sample, node, parents)
     if not size:
@@ -190,7 +190,7 @@ def _pick(generator: np.random.Generator, count: int) -> int:
 
 
 @kernel
-def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, generator: np.random.Generator) -> None:
+def _wander(columns: Columns, sample: RunRounds, edges: Array, scores: Array, generator: np.random.Generator) -> None:
     """Add, remove, swap or turn edges. Two moves in three go to the reward and its causes, which alone matter."""
     nodes, width = edges.shape
     order, path = np.zeros(nodes, np.int64), np.zeros((2, nodes), np.int64)
@@ -234,7 +234,7 @@ def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, gener
 
 @kernel
 def _draw_table(
-    columns: Columns, sample: Sample, node: int, parents: Array, generator: np.random.Generator, out: Array
+    columns: Columns, sample: RunRounds, node: int, parents: Array, generator: np.random.Generator, out: Array
 ) -> None:
     """A draw from a table's posterior: cumulative chances, or for the reward the mean in each row's first cell."""
     size = _count(columns, sample, node, parents)
@@ -288,7 +288,7 @@ def _mean(
 
 
 @kernel
-def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.random.Generator, out: Array) -> None:
+def draw_means(columns: Columns, sample: RunRounds, edges: Array, generator: np.random.Generator, out: Array) -> None:
     """Draw the tables of one network, and fill in its mean reward in each case. All cases meet the same noise."""
     nodes, width = edges.shape
     order = np.zeros(nodes, np.int64)
@@ -318,7 +318,7 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
 
 @kernel
 def draw_networks(
-    columns: Columns, sample: Sample, edges: Array, generator: np.random.Generator, means: Array, support: Array
+    columns: Columns, sample: RunRounds, edges: Array, generator: np.random.Generator, means: Array, support: Array
 ) -> None:
     """Move on from the network `edges[node, parent]`, and fill in `means[network, case]`.
 

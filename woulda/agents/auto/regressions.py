@@ -18,7 +18,7 @@ _BORROWED_PLAYS = 5.0  # what the pooled noise is worth to an arm's own
 _PASSES = 2
 
 
-class Fit(NamedTuple):
+class LineFits(NamedTuple):
     """The regressions of a batch of runs, and the priors that they rest on."""
 
     slopes: Array  # [run, arm, feature]
@@ -29,7 +29,7 @@ class Fit(NamedTuple):
     shared_prior: Array
 
     @classmethod
-    def of(cls, runs: int, arms: int, kinds: Array) -> "Fit":
+    def of(cls, runs: int, arms: int, kinds: Array) -> "LineFits":
         """Before any round."""
         width = len(kinds)
         own, shared = (np.tile(each, (runs, 1)) for each in _first_priors(kinds))
@@ -44,7 +44,7 @@ def _first_priors(kinds: Array) -> tuple[Array, Array]:
     return own, _SHARED[kinds] / counts
 
 
-def refit(fit: Fit, moments: Array, kinds: Array, reach: Array) -> None:
+def refit(fit: LineFits, moments: Array, kinds: Array, reach: Array) -> None:
     """Fit again to `moments[run, arm]`, the sums of products of the features and, last, the reward.
 
     The first feature is 1, and the rewards' mean is 0. One made-up reward lies `reach[run]` from its line.

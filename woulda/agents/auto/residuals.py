@@ -23,7 +23,7 @@ _QUARTILE = 0.6745  # of a normal law
 def count_residual(cells: Array, inputs: Array, count: int, residual: float) -> None:
     """Count a standardised residual in one line's `cells[input, cell, statistic]`, by so many standardised inputs.
 
-    An input's cells are its ranges, then the sign of its product with each earlier input, and then whether it is far out.
+    An input's cells are its ranges, the sign of its product with each earlier input, and whether it is far out.
     """
     for i in range(count):
         within = 0

@@ -10,8 +10,8 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.auto.contest import single_out
 from woulda.agents.auto.index import EARNING, TESTING, index
-from woulda.agents.auto.parent_sets import REWARD, Columns, Rounds, Sample, add_round, draw_networks
-from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
+from woulda.agents.auto.parent_sets import REWARD, Columns, Rounds, RunRounds, add_round, draw_networks
+from woulda.agents.bandits.counts import PLAYS, credit
 from woulda.agents.kernel_agent import KernelAgent, Turn, is_allowed, pick_best
 from woulda.agents.protocol import BatchRng
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
@@ -36,7 +36,7 @@ _SURE = 0.9  # the share of networks in which a variable is said to matter
 _INTENT, _SOURCE = "the intent", "the source of a round"
 
 
-class _State(NamedTuple):
+class _UnknownState(NamedTuple):
     """All that the kernels work on. A *case* is a context and an arm."""
 
     rounds: Rounds
@@ -81,7 +81,7 @@ class UnknownGraphAgent(KernelAgent):
         shape = runs, briefing.contexts, len(briefing.arms)
         rows = MOST_ROWS if logs else min(briefing.steps + 1, MOST_ROWS)
         feedback = list(briefing.finite_feedback)
-        state = _State(
+        state = _UnknownState(
             rounds=Rounds.of(runs, width, rows),
             cases=self.columns.cases,
             shown=np.array([-1, *map(feedback.index, self.names[1:nodes])]),
@@ -156,7 +156,7 @@ class UnknownGraphAgent(KernelAgent):
         own, scale = state.own, state.scale
         means = np.empty((NETWORKS, len(state.cases)))
         for run in np.flatnonzero(scale.high > scale.low).tolist():
-            sample = Sample.of(state.rounds, run, scale.low[run], scale.high[run])
+            sample = RunRounds.of(state.rounds, run, scale.low[run], scale.high[run])
             draw_networks(self.columns, sample, self.edges[run], self._generators[run], means, self.support[run])
             plays, total, squares = np.moveaxis(own[run], -1, 0)
             overall = sample.squares / sample.rounds
@@ -222,7 +222,7 @@ def _add_rounds(rounds: Rounds, run: Array, codes: Array, weight: Array, reward:
 
 
 @inplace_kernel
-def _choose(state: _State, turn: Turn) -> None:
+def _choose(state: _UnknownState, turn: Turn) -> None:
     """Score each arm by the higher of two indices: that of its belief, and one that rests on its own rewards."""
     scale = state.scale
     arms, runs = turn.scores.shape
@@ -253,7 +253,7 @@ def _choose(state: _State, turn: Turn) -> None:
 
 
 @inplace_kernel
-def _learn(state: _State, turn: Turn) -> None:
+def _learn(state: _UnknownState, turn: Turn) -> None:
     measure(state.scale, turn.reward, turn.top)
     codes = state.codes
     for run in range(len(turn.action)):
