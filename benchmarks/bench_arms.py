@@ -8,6 +8,8 @@ from harness import Job, scaled
 import woulda
 from woulda.envs.truth.linear import linear_model
 
+GUARDED = "The peer is plain LinSEM-TS. We also test each regression at each step, and score a flat learner's arms."
+
 
 def tables(problem):
     """For each variable, its parents' numbers and its `[mechanism, weight]`. Number 0 is the constant."""
@@ -54,6 +56,7 @@ def racing(size, runs, steps, shortened, seed, agent="linsem-thompson"):
         f"{agent} on {size} nodes: {runs} x {steps:,} steps",
         lambda: woulda.run(problem, [agent], runs=runs, steps=steps, seed=seed, progress=False),
         {"NumPy": scaled(lambda: numpy_thompson(nodes, runs, steps // shortened, seed), shortened)},
+        why=GUARDED if agent == "auto" else "",
     )
 
 

@@ -93,7 +93,7 @@ def test_rounds_are_counted_once_for_each_distinct_row():
     totals = defaultdict(float)
     for row, paid in zip(codes.tolist(), reward, strict=True):
         totals[tuple(row)] += paid
-    rows = [tuple(row) for row in counted.codes[0, :, : counted.count[0]].T.tolist()]
+    rows = [tuple(row) for row in counted.codes[0, :, : counted.filled[0]].T.tolist()]
     assert dict(zip(rows, counted.rewards[0, 0], strict=False)) == Counter(map(tuple, codes.tolist()))
     assert dict(zip(rows, counted.rewards[0, 1], strict=False)) == pytest.approx(totals)
 

@@ -58,8 +58,8 @@ class Regressors(NamedTuple):
                     listed += [(column, STRAIGHT, label) for label in (labels if len(labels) > 2 else labels[1:])]
         if structure.intents > 1:
             listed += [(seen.width + 1, INTENT, intent) for intent in range(structure.intents)]
-        column, kind, label = zip(*listed, strict=True)
-        return cls(np.array(column), np.array(kind), np.array(label, float))
+        columns, kinds, numbers = zip(*listed, strict=True)
+        return cls(np.array(columns), np.array(kinds), np.array(numbers, float))
 
 
 def _as_numbers(values: Array) -> Array:

@@ -133,8 +133,8 @@ class GuardedModel(CheckedAgent):
         counts, scale = self.records.counts, self.records.scale
         mean, variance, _ = moments_of(counts, scale.low[:, None, None], scale.high[:, None, None])
         gap = np.maximum(mean[..., :-1] - mean[..., -1:], 0)
-        beats = differ(gap, variance[..., :-1] + variance[..., -1:], counts[..., :-1, PLAYS]).any(axis=1)
-        for run in np.flatnonzero(beats.any(axis=1) & ~self.residuals.failed):
+        beats = np.asarray(differ(gap, variance[..., :-1] + variance[..., -1:], counts[..., :-1, PLAYS]).any(axis=1))
+        for run in np.flatnonzero(beats.any(axis=1) & ~self.residuals.failed).tolist():
             arm = self.briefing.arms[self._menu[beats[run].argmax()]]
             settings = ", ".join(f"{name}={value}" for name, value in arm.items())
             self.residuals.fail(
@@ -165,7 +165,7 @@ def _score(records: _Records, intent: Array, left: Array, out: Array) -> None:
         for arm in range(arms):
             plays, total, squares = counts[arm]
             mean, variance, noise = posterior(plays, total, squares, level - reach, level + reach)
-            is_rival = mean > level or (records.failed[run] and not scale.bounded)
+            is_rival = total > plays * level or (records.failed[run] and not scale.bounded)
             is_owed = undersampled(asked[arm], rounds, is_constant(plays, total, squares))
             if explores and is_owed and (is_rival or asked[arm] + 1 <= FORCED * rounds):
                 out[run, arm] = np.inf

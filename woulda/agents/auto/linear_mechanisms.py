@@ -57,7 +57,7 @@ class LinearMechanisms(LinearSemAgent):
         for name in self.variables[:-1]:
             if feedback[name].ndim > 1 or is_text(feedback[name]):  # The briefing does not tell.
                 feedback[name] = np.zeros(self.briefing.runs)
-                for run in np.flatnonzero(~self.residuals.failed):
+                for run in np.flatnonzero(~self.residuals.failed).tolist():
                     self.residuals.fail(run, f"{name} is not a single number")
         self._read(step._replace(feedback=feedback))
         self._check()

@@ -37,7 +37,7 @@ class Rounds(NamedTuple):
     codes: Array  # [run, column, row]
     rewards: Array  # [run, statistic, row]
     slots: Array  # [run, slot]: a row plus 1, or 0 if it is free
-    count: Array  # [run]
+    filled: Array  # [run]: how many rows
 
     @classmethod
     def of(cls, runs: int, columns: int, rows: int) -> "Rounds":
@@ -55,7 +55,7 @@ def _hash(before: int, code: int) -> int:
 @inplace_kernel
 def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: float) -> None:
     """Count a round. A full table takes no more of any kind, since keeping only the familiar would bias it."""
-    if rounds.count[run] == rounds.codes.shape[2]:
+    if rounds.filled[run] == rounds.codes.shape[2]:
         return
     slots = rounds.slots[run]
     slot = 0
@@ -65,9 +65,9 @@ def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: flo
         slot = (slot + 1) % len(slots)
         if not slots[slot]:
             for column in range(len(codes)):
-                rounds.codes[run, column, rounds.count[run]] = codes[column]
-            rounds.count[run] += 1
-            slots[slot] = rounds.count[run]
+                rounds.codes[run, column, rounds.filled[run]] = codes[column]
+            rounds.filled[run] += 1
+            slots[slot] = rounds.filled[run]
         row = int(slots[slot]) - 1
         same = True
         for column in range(len(codes)):
@@ -94,7 +94,7 @@ class RunRounds(NamedTuple):
     @classmethod
     def of(cls, rounds: Rounds, run: int, low: float, high: float) -> "RunRounds":
         """The rounds so far of a run whose rewards lie in this range."""
-        rows = rounds.count[run]
+        rows = rounds.filled[run]
         plays, totals, squares = rounds.rewards[run, :, :rows]
         level = (totals.sum() + low + high) / (plays.sum() + 2)
         spread = squares.sum() + low**2 + high**2 - (plays.sum() + 2) * level**2
@@ -296,7 +296,7 @@ def draw_means(columns: Columns, sample: RunRounds, edges: Array, generator: np.
     tables, levels = np.empty((nodes, MOST_CELLS)), np.empty((nodes, PARTICLES))
     read = np.zeros(width, np.bool_)
     for node in order:
-        _draw_table(columns, sample, node, edges[node], generator, tables[node])
+        _draw_table(columns, sample, int(node), edges[node], generator, tables[node])
         for particle in range(PARTICLES):  # a Latin hypercube
             place = _pick(generator, particle + 1)
             levels[node, particle] = levels[node, place]

@@ -55,7 +55,7 @@ class Residuals:
         """Look at the sums so far. A run reports only its first failure, at the cell where that is clearest."""
         plays, total = self.cells[..., PLAYS], self.cells[..., TOTAL]
         variance = np.maximum(self.cells[..., SQUARES], plays) + 1
-        for run in np.flatnonzero(differ(total, variance, plays).any(axis=(1, 2, 3)) & ~self.failed):
+        for run in np.flatnonzero(differ(total, variance, plays).any(axis=(1, 2, 3)) & ~self.failed).tolist():
             line, i, cell = np.unravel_index((total[run] ** 2 / variance[run]).argmax(), total.shape[1:])
             variable, inputs = self._lines[line]
             names = dict.fromkeys([inputs[cell - _RANGES if cell >= _RANGES else i], inputs[i]])

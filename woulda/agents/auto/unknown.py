@@ -217,7 +217,7 @@ def _columns(briefing: Briefing) -> tuple[list[str], Columns]:
 @inplace_kernel
 def _add_rounds(rounds: Rounds, run: Array, codes: Array, weight: Array, reward: Array, most: int) -> None:
     for row in range(len(run)):
-        if rounds.count[run[row]] < most:
+        if rounds.filled[run[row]] < most:
             add_round(rounds, run[row], codes[row], weight[row], reward[row])
 
 
