@@ -27,7 +27,7 @@ SCORING = (
     "estimated optima and regret, which the reference reads off one matrix product."
 )
 
-BENT = "The peer is plain LinUCB. We regress on twice the features, learn their priors, and test the form."
+BENT = "The peer is plain LinUCB. Three quarters of our time goes on learning the priors of twice as many slopes."
 
 
 def linear_bandit(slopes):
