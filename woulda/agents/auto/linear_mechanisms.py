@@ -41,7 +41,9 @@ class LinearMechanisms(LinearSemAgent):
     @classmethod
     def suiting(cls, briefing: Briefing, rng: BatchRng) -> "LinearMechanisms | None":
         """The agent, if the feedback shows a continuous cause of the reward and `linsem-thompson` could play."""
-        if briefing.masked or all(values is not None for name, values in briefing.feedback.items() if name != briefing.reward):
+        if briefing.masked or all(
+            values is not None for name, values in briefing.feedback.items() if name != briefing.reward
+        ):
             return None
         try:
             found = cls(briefing, rng)
@@ -55,7 +57,7 @@ class LinearMechanisms(LinearSemAgent):
         for name in self.variables[:-1]:
             if feedback[name].ndim > 1 or is_text(feedback[name]):  # The briefing does not tell.
                 feedback[name] = np.zeros(self.briefing.runs)
-                for run in np.flatnonzero(~self.residuals.failed):
+                for run in np.flatnonzero(~self.residuals.failed).tolist():
                     self.residuals.fail(run, f"{name} is not a single number")
         self._read(step._replace(feedback=feedback))
         self._check()

@@ -18,7 +18,8 @@ REWARD = 0  # its column
 MOST_CELLS = 1024  # in one table
 PARTICLES = 64  # that are drawn through a network, for each arm's mean
 SPREAD = 0.5  # the prior variance of a mean in the reward's table, as a share of that of one reward about it
-_MOVES = 3  # for each column, between two networks
+_MOVES = 4  # for each column, between two networks
+_SWAPS = 1 / 3  # the share of moves that put one parent in the place of another
 
 
 class Columns(NamedTuple):
@@ -36,7 +37,7 @@ class Rounds(NamedTuple):
     codes: Array  # [run, column, row]
     rewards: Array  # [run, statistic, row]
     slots: Array  # [run, slot]: a row plus 1, or 0 if it is free
-    count: Array  # [run]
+    filled: Array  # [run]: how many rows
 
     @classmethod
     def of(cls, runs: int, columns: int, rows: int) -> "Rounds":
@@ -45,22 +46,28 @@ class Rounds(NamedTuple):
         return cls(codes, np.zeros((runs, 3, rows)), np.zeros((runs, 2 * rows + 1), np.uint16), np.zeros(runs, int))
 
 
+@inline_kernel
+def _hash(before: int, code: int) -> int:
+    """Add a code to a hash. It stays small, since a kernel whose signed product overflows may do anything."""
+    return (before * 1_000_003 + code + 1) % 2_147_483_647
+
+
 @inplace_kernel
 def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: float) -> None:
     """Count a round. A full table takes no more of any kind, since keeping only the familiar would bias it."""
-    if rounds.count[run] == rounds.codes.shape[2]:
+    if rounds.filled[run] == rounds.codes.shape[2]:
         return
     slots = rounds.slots[run]
     slot = 0
     for code in codes:
-        slot = (slot * 1_000_003 + code + 1) % 2_147_483_647
+        slot = _hash(slot, code)
     while True:
         slot = (slot + 1) % len(slots)
         if not slots[slot]:
             for column in range(len(codes)):
-                rounds.codes[run, column, rounds.count[run]] = codes[column]
-            rounds.count[run] += 1
-            slots[slot] = rounds.count[run]
+                rounds.codes[run, column, rounds.filled[run]] = codes[column]
+            rounds.filled[run] += 1
+            slots[slot] = rounds.filled[run]
         row = int(slots[slot]) - 1
         same = True
         for column in range(len(codes)):
@@ -72,7 +79,7 @@ def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: flo
             return
 
 
-class Sample(NamedTuple):
+class RunRounds(NamedTuple):
     """One run's rounds, with rewards about their mean, and room to count them."""
 
     codes: Array  # [column, row]
@@ -85,9 +92,9 @@ class Sample(NamedTuple):
     table: Array  # [cell]
 
     @classmethod
-    def of(cls, rounds: Rounds, run: int, low: float, high: float) -> "Sample":
+    def of(cls, rounds: Rounds, run: int, low: float, high: float) -> "RunRounds":
         """The rounds so far of a run whose rewards lie in this range."""
-        rows = rounds.count[run]
+        rows = rounds.filled[run]
         plays, totals, squares = rounds.rewards[run, :, :rows]
         level = (totals.sum() + low + high) / (plays.sum() + 2)
         spread = squares.sum() + low**2 + high**2 - (plays.sum() + 2) * level**2
@@ -97,7 +104,7 @@ class Sample(NamedTuple):
 
 
 @inline_kernel
-def _count(columns: Columns, sample: Sample, node: int, parents: Array) -> int:
+def _count(columns: Columns, sample: RunRounds, node: int, parents: Array) -> int:
     """Fill in a node's table, and return its size, or 0 if it is too large. The reward's rows hold plays and total."""
     cell, table, codes, plays = sample.cell, sample.table, sample.codes, sample.plays
     size = columns.sizes[node]
@@ -121,7 +128,7 @@ def _count(columns: Columns, sample: Sample, node: int, parents: Array) -> int:
 
 
 @inline_kernel
-def _noise(sample: Sample, size: int) -> float:
+def _noise(sample: RunRounds, size: int) -> float:
     """The variance of a reward about the means of its table."""
     left = sample.squares
     for first in range(0, size, 2):
@@ -130,7 +137,7 @@ def _noise(sample: Sample, size: int) -> float:
 
 
 @inplace_kernel
-def evidence(columns: Columns, sample: Sample, node: int, parents: Array) -> float:
+def evidence(columns: Columns, sample: RunRounds, node: int, parents: Array) -> float:
     """The log probability of a node's values given these parents, and of the edges, but for a constant."""
     size = _count(columns, sample, node, parents)
     if not size:
@@ -183,24 +190,24 @@ def _pick(generator: np.random.Generator, count: int) -> int:
 
 
 @kernel
-def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, generator: np.random.Generator) -> None:
+def _wander(columns: Columns, sample: RunRounds, edges: Array, scores: Array, generator: np.random.Generator) -> None:
     """Add, remove, swap or turn edges. Two moves in three go to the reward and its causes, which alone matter."""
     nodes, width = edges.shape
     order, path = np.zeros(nodes, np.int64), np.zeros((2, nodes), np.int64)
     for move in range(_MOVES * width):
         node = _pick(generator, nodes) if move % 3 else REWARD
-        if move % 3 == 2:
-            node = order[_pick(generator, _causes(edges, REWARD, order, path))]
+        causes = _causes(edges, REWARD, order, path) if move % 3 == 2 else 0
+        if causes:
+            node = order[_pick(generator, causes)]
         parent = 1 + _pick(generator, width - 1)
-        if parent in (node, columns.setting[node]):
+        turns, swaps = parent < nodes and edges[parent, node], generator.random() < _SWAPS
+        held, dropped = 0, -1
+        for other in range(width if swaps else 0):
+            held += edges[node, other]
+            dropped = other if edges[node, other] and _pick(generator, held) == 0 else dropped
+        has_no_way_back = (swaps and (edges[node, parent] or not held)) or (turns and (swaps or causes > 0))
+        if has_no_way_back or parent in (node, columns.setting[node]):
             continue
-        turns = parent < nodes and edges[parent, node]
-        dropped = -1
-        if not edges[node, parent] and generator.random() < 0.5:
-            held = 0
-            for other in range(width):
-                held += edges[node, other]
-                dropped = other if edges[node, other] and _pick(generator, held) == 0 else dropped
         for undoing in (False, True):  # The same flips undo a move that is not accepted.
             edges[node, parent] ^= True
             if turns:
@@ -215,7 +222,10 @@ def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, gener
                     continue
             own = evidence(columns, sample, node, edges[node])
             other_score = evidence(columns, sample, parent, edges[parent]) if turns else 0.0
-            if math.log(generator.random()) < own - scores[node] + (other_score - scores[parent] if turns else 0.0):
+            gain = own - scores[node] + (other_score - scores[parent] if turns else 0.0)
+            if causes:  # Hastings's correction, since the way back picks the node among other causes
+                gain += math.log(causes / _causes(edges, REWARD, order, path))
+            if math.log(generator.random()) < gain:
                 scores[node] = own
                 if turns:
                     scores[parent] = other_score
@@ -224,7 +234,7 @@ def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, gener
 
 @kernel
 def _draw_table(
-    columns: Columns, sample: Sample, node: int, parents: Array, generator: np.random.Generator, out: Array
+    columns: Columns, sample: RunRounds, node: int, parents: Array, generator: np.random.Generator, out: Array
 ) -> None:
     """A draw from a table's posterior: cumulative chances, or for the reward the mean in each row's first cell."""
     size = _count(columns, sample, node, parents)
@@ -278,7 +288,7 @@ def _mean(
 
 
 @kernel
-def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.random.Generator, out: Array) -> None:
+def draw_means(columns: Columns, sample: RunRounds, edges: Array, generator: np.random.Generator, out: Array) -> None:
     """Draw the tables of one network, and fill in its mean reward in each case. All cases meet the same noise."""
     nodes, width = edges.shape
     order = np.zeros(nodes, np.int64)
@@ -286,7 +296,7 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
     tables, levels = np.empty((nodes, MOST_CELLS)), np.empty((nodes, PARTICLES))
     read = np.zeros(width, np.bool_)
     for node in order:
-        _draw_table(columns, sample, node, edges[node], generator, tables[node])
+        _draw_table(columns, sample, int(node), edges[node], generator, tables[node])
         for particle in range(PARTICLES):  # a Latin hypercube
             place = _pick(generator, particle + 1)
             levels[node, particle] = levels[node, place]
@@ -294,21 +304,21 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
         for column in range(nodes, width):
             read[column] |= edges[node, column] or column == columns.setting[node]
     codes = np.zeros((nodes, PARTICLES), np.int32)
-    slots = 2 * len(out) + 1
-    keys, known = np.zeros(slots, np.int64), np.zeros(slots)  # by a hash of the columns that the network reads
+    latest = np.full(2 * len(out) + 1, -1)  # the last case with each hash of the columns that the network reads
     for number, case in enumerate(columns.cases):
-        key = 1
+        slot = 0
         for column in range(nodes, width):
-            key = key * 1_000_003 + read[column] * case[column]
-        if keys[key % slots] != key:
-            keys[key % slots] = key
-            known[key % slots] = _mean(columns, edges, order, tables, levels, case, codes)
-        out[number] = known[key % slots]
+            slot = _hash(slot, read[column] * case[column])
+        alike, latest[slot % len(latest)] = latest[slot % len(latest)], number
+        for column in range(nodes, width):
+            if read[column] and columns.cases[alike, column] != case[column]:
+                alike = -1
+        out[number] = out[alike] if alike >= 0 else _mean(columns, edges, order, tables, levels, case, codes)
 
 
 @kernel
 def draw_networks(
-    columns: Columns, sample: Sample, edges: Array, generator: np.random.Generator, means: Array, support: Array
+    columns: Columns, sample: RunRounds, edges: Array, generator: np.random.Generator, means: Array, support: Array
 ) -> None:
     """Move on from the network `edges[node, parent]`, and fill in `means[network, case]`.
 
