@@ -1,8 +1,11 @@
 """`auto` on finite MDPs and on several decisions."""
 
 from dataclasses import replace
+from functools import partial
 
+from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent
+from woulda.agents.factored.census import Census, Cohort
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.model import fits
 from woulda.agents.factored.planner import FactoredPlanner
@@ -15,6 +18,7 @@ from woulda.envs.briefing import Briefing
 
 _PATIENCE = 0.03
 _FLAT_PATIENCE = 0.05
+_SHARPNESS = 1.5  # how many times each count is taken in the first draws
 
 
 def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
@@ -25,7 +29,9 @@ def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
         for feedback in (True, False):
             factors = Factors.of(shown_by(briefing, feedback))
             if fits(briefing, factors):
-                return FactoredPlanner(briefing, rng, factors, _PATIENCE, adapts=True)
+                return FactoredPlanner(
+                    Census(briefing, factors, adapts=True), rng, partial(_draw, rng, briefing.steps), _PATIENCE
+                )
     if forgotten(briefing):
         return q_learning(replace(briefing, logs=None), rng)
     logs = briefing.logs
@@ -33,3 +39,9 @@ def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
         return Planner(briefing, rng, _FLAT_PATIENCE, logs=[logs.experimental])
     # A natural step is a fair sample of its intent only if nothing hidden links it to the earlier ones.
     return Planner(briefing if is_markov(briefing) else replace(briefing, logs=None), rng, _FLAT_PATIENCE)
+
+
+def _draw(rng: BatchRng, steps: int, cohort: Cohort, counts: Array, clock: int) -> tuple[Array, None]:
+    """Tables whose spread falls with the share of the run that is left. Past its end, it expects as many steps again."""
+    left = 1 - clock / steps if clock < steps else 0.5
+    return cohort.model.priors.draws(counts, rng.key, rng.runs[cohort.runs], clock, _SHARPNESS / left**2), None

@@ -3,7 +3,7 @@
 Zhang and Bareinboim (2020), "Designing Optimal Dynamic Treatment Regimes: A Causal Reinforcement Learning Approach".
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -26,7 +26,7 @@ class Factors:
         shown: All of it.
         state: The variables of the state that matter.
         views: The requisite part of each view, and that state.
-        mechanisms: In causal order. Only the reward's mean matters, so nothing is conditioned on the reward.
+        mechanisms: In the order of `shown`, as are their conditions. Only the reward's mean matters, so nothing is conditioned on the reward.
     """
 
     shown: Shown
@@ -50,14 +50,14 @@ class Factors:
             state = tuple(name for name in shown.carried if name in kept or name in state)
         views = {action: tuple(dict.fromkeys([*state, *view])) for action, view in views.items()}
 
-        clock = (STEP,) if STEP in shown.sources else ()
         earlier: set[str] = set()
         mechanisms = []
         for name in shown.sources:
             if name in kept and name not in (*state, *views):
                 among = earlier & acted.ancestors([REWARD, *views]) if name == REWARD else earlier
                 mechanism = mechanism_of(graph, name, among)
-                mechanisms.append(mechanism._replace(given=(*clock, *mechanism.given)))
+                given = tuple(other for other in shown.sources if other in (STEP, *mechanism.given))
+                mechanisms.append(mechanism._replace(given=given))
                 earlier |= {name} - {REWARD}
         return cls(shown, state, views, tuple(mechanisms))
 
@@ -75,16 +75,15 @@ class Factors:
         earlier = [name for name in order[: order.index(mechanism.variable)] if name not in {*given, STEP, REWARD}]
         return [name for name in earlier if self._acted.d_separated(mechanism.variable, name, given)]
 
-    def is_unconfounded(self, mechanism: Mechanism) -> bool:
-        """Whether natural actions give fair samples of a table."""
-        natural = _with_edges(self._acted, [(intent_of(action), action) for action in self.views])
-        return natural.d_separated(mechanism.variable, _REGIME, set(mechanism.given) - {STEP})
+    def is_unconfounded(self, mechanism: Mechanism, but_for: Collection[str] = ()) -> bool:
+        """Whether natural actions give fair samples of a table, or would `but_for` the confounding of some."""
+        edges = [(intent_of(action), action) for action in self.views if action not in but_for]
+        return _with_edges(self._acted, edges).d_separated(mechanism.variable, _REGIME, set(mechanism.given) - {STEP})
 
     @cached_property
     def _acted(self) -> Graph:
         """The graph while the agent plays. Its way of acting sways its actions, and the states that it reaches."""
-        views: Mapping[str, tuple[str, ...]] = self.views
-        edges = [(name, action) for action, view in views.items() for name in (*view, _REGIME)]
+        edges = [(name, action) for action, view in self.views.items() for name in (*view, _REGIME)]
         return _with_edges(self.shown.graph, [*edges, *((_REGIME, name) for name in self.shown.carried)])
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.briefed import planning_depth
+from woulda.agents.briefed import model_stages, planning_depth
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.shown import ENDING, REWARD, digits, views_of
 from woulda.envs.briefing import Briefing
@@ -57,7 +57,7 @@ class Lattice(NamedTuple):
         first = np.cumsum([0, *(_count(names, sizes) for names in (layers[0].live, *following))])
         choices = [_count((*reads, name), sizes) if name in factors.views else 0 for name, reads, _ in layers]
         first_q = np.cumsum([0, *choices])
-        starts = {**starts, **{name: int(at) for (name, *_), at in zip(layers, first_q) if name in factors.views}}  # noqa: B905
+        in_q = {layer.variable: int(first_q[number]) for number, layer in enumerate(layers)}
         kinds, strides, t_strides, rows, children = [], [], [], [], []
         weighed = 0
         for number, ((name, reads, live), after) in enumerate(zip(layers, following, strict=True)):
@@ -65,22 +65,12 @@ class Lattice(NamedTuple):
             kinds.append(_CHOICE if name in factors.views else {REWARD: _PAY, ENDING: _GO_ON}.get(name, _CHANCE))
             strides.append(in_child.get(name, 0))
             t_strides.append(in_table.get(STEP, 0))
-            rows.append(starts[name] + _offsets(live, in_table, sizes))
+            rows.append(starts.get(name, in_q[name]) + _offsets(live, in_table, sizes))
             children.append(first[number + 1] + _offsets(live, in_child, sizes))
             if name in factors.views and set(live) != set(reads):
                 weighed = number
 
-        allowed = np.zeros(first_q[-1], bool)
-        places = []
-        for turn, ((action, view), (_, offset)) in enumerate(
-            zip(factors.views.items(), views_of(briefing), strict=True)
-        ):
-            found, in_q = digits(briefing, turn), _strides((*view, action), sizes)
-            contexts = len(next(iter(found.values())))
-            places.append(sum((found[name] * in_q[name] for name in view), np.full(contexts, starts[action])))
-            obs = offset + np.arange(contexts) // briefing.intents
-            is_allowed = True if briefing.allowed is None else briefing.allowed[obs, : sizes[action]]
-            allowed[places[-1][:, None] + np.arange(sizes[action])] = is_allowed
+        places, allowed = _contexts(briefing, factors, in_q, int(first_q[-1]))
         lattice = cls(
             kind=np.array(kinds),
             width=np.array([sizes[layer.variable] for layer in layers]),
@@ -93,16 +83,17 @@ class Lattice(NamedTuple):
             allowed=allowed,
             weighed=weighed,
             last_t=sizes.get(STEP, 1) - 1,
-            depth=planning_depth(briefing) if len(factors.views) == 1 else _IMPROVEMENTS if weighed else 1,
+            depth=_depth(briefing, factors) if len(factors.views) == 1 else _IMPROVEMENTS if weighed else 1,
             discount=float(briefing.discount) if len(factors.views) == 1 else 0.0,
         )
-        return lattice, np.concatenate(places)
+        return lattice, places
 
-    def plan(self, tables: Array, radii: Array, runs: Array, q: Array) -> None:
+    def plan(self, tables: Array, radii: Array | None, runs: Array, q: Array) -> None:
         """Fill `q[run, stage, cell]` for some `runs`, each from its own row of `tables`.
 
         A reward's row starts with its mean. With `radii`, each law is the best within that L1 distance of its row.
         """
+        radii = np.empty((len(runs), 0)) if radii is None else radii
         _plan(self, tables, radii, runs, q, np.empty((2, self.first[-1])), np.empty((2, self.first_q[-1])))
 
 
@@ -110,7 +101,27 @@ def work_of(briefing: Briefing, factors: Factors) -> int:
     """About how many products one plan takes."""
     sizes = factors.shown.sizes
     sweep = sum(_count((*layer.live, layer.variable), sizes) for layer in _layers(factors))
-    return sweep * (planning_depth(briefing) if len(factors.views) == 1 else len(factors.views))
+    return sweep * (_depth(briefing, factors) if len(factors.views) == 1 else len(factors.views))
+
+
+def _contexts(briefing: Briefing, factors: Factors, starts: Mapping[str, int], cells: int) -> tuple[Array, Array]:
+    """The first cell of Q of each context, and whether each cell is allowed. Each action's cells lie at its start."""
+    sizes = factors.shown.sizes
+    allowed = np.zeros(cells, bool)
+    places = []
+    for turn, (action, view) in enumerate(factors.views.items()):
+        seen, offset = views_of(briefing)[turn]
+        obs = np.arange(offset, offset + seen.count).repeat(briefing.intents)
+        found, strides = digits(briefing, turn), _strides((*view, action), sizes)
+        places.append(sum((found[name] * strides[name] for name in view), np.full(len(obs), starts[action])))
+        is_allowed = True if briefing.allowed is None else briefing.allowed[obs, : sizes[action]]
+        allowed[places[-1][:, None] + np.arange(sizes[action])] = is_allowed
+    return np.concatenate(places), allowed
+
+
+def _depth(briefing: Briefing, factors: Factors) -> int:
+    """The sweeps of an MDP. Without a horizon, they reach past the last step that has tables of its own."""
+    return briefing.horizon or planning_depth(briefing) - model_stages(briefing) + factors.shown.sizes.get(STEP, 1)
 
 
 def _next_state(factors: Factors) -> tuple[str, ...]:

@@ -10,20 +10,23 @@ from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.lattice import Lattice, work_of
 from woulda.agents.factored.posterior import Priors
 from woulda.agents.factored.records import Samples, add_counts
-from woulda.agents.factored.shown import REWARD
+from woulda.agents.factored.shown import MOMENTS, REWARD
 from woulda.envs.briefing import Briefing
 from woulda.offline.mechanisms import Mechanism, TableLayout, cells_of
 
-MOST_CELLS = 2**18  # in the tables that one run plans on, and as many again in those that test them
-MOST_WORK = 2**25  # products in one plan
-_SHARPNESS = 2.0
+_MOST_WORK = 2**25  # products in one plan
+
+
+def most_cells(briefing: Briefing) -> int:
+    """How many cells one run's mechanisms may have. Few contexts allow fewer, since more runs then share a batch."""
+    return min(2**15 + 64 * briefing.contexts * len(briefing.arms), 2**18)
 
 
 def fits(briefing: Briefing, factors: Factors, times: int = 1) -> bool:
     """Whether the tables and the plans are within so many `times` the limits."""
     sizes = factors.shown.sizes
     cells = sum(cells_of(each, sizes) for each in factors.mechanisms)
-    return cells <= times * MOST_CELLS and work_of(briefing, factors) <= times * MOST_WORK
+    return cells <= times * most_cells(briefing) and work_of(briefing, factors) <= times * _MOST_WORK
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +70,7 @@ class FactoredModel:
             natural += range(first, len(tables)) if factors.is_unconfounded(mechanism) else ()
         planned = len(tables)
         finer = {}
-        for table in _finer(factors) if adapts else ():
+        for table in _finer(factors, most_cells(briefing)) if adapts else ():
             finer[table.given[-1], table.variable] = len(tables)
             tables.append(table)
         layout = TableLayout.of(tables, sizes)
@@ -77,7 +80,6 @@ class FactoredModel:
             is_reward=np.array([table.variable == REWARD for table in tables[:planned]], np.int64),
             coarser=np.concatenate(coarser),
             learned=adapts,
-            sharpness=_SHARPNESS if adapts else 1.0,
         )
         starts = {name: int(layout.starts[table]) for name, table in main.items()}
         return cls(
@@ -98,14 +100,28 @@ class FactoredModel:
         start, end = self.layout.starts[table : table + 2]
         return cells[:, start:end].reshape(len(cells), -1, self.layout.width[table])
 
+    def outcomes(self, cells: Array, name: str) -> Array:
+        """The `rows` of a variable's table. Of a `rescaled` reward they are just the shares of its least and most."""
+        return self.rows(cells, self.main[name])[..., : 2 if name == REWARD else None]
 
-def _finer(factors: Factors) -> Iterator[Mechanism]:
+    def rescaled(self, counts: Array, low: Array, span: Array) -> Array:
+        """Turn the moments of rewards into the cells that `Priors` take, for each run's range, and return the counts."""
+        low, span = low[:, None], span[:, None]
+        for table in np.flatnonzero(self.priors.is_reward):
+            count, total, squares = (self.rows(counts, table)[..., moment] for moment in range(MOMENTS))
+            high = np.minimum(np.maximum((total - low * count) / span, 0), count)
+            squares[:] = np.maximum(high - (squares - 2 * low * total + low**2 * count) / span**2, 0)
+            count -= high
+            total[:] = high
+        return counts
+
+
+def _finer(factors: Factors, room: int) -> Iterator[Mechanism]:
     """The tables that add one variable which the graph leaves out, from the smallest on, while there is room."""
     sizes = factors.shown.sizes
     tables = [
         each._replace(given=(*each.given, name)) for each in factors.mechanisms for name in factors.left_out(each)
     ]
-    room = MOST_CELLS
     for table in sorted(tables, key=lambda table: cells_of(table, sizes)):
         room -= cells_of(table, sizes)
         if room >= 0:

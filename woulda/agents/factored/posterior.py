@@ -12,13 +12,15 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.gamma import draw_gammas
-from woulda.scm_core.philox import uniform
+from woulda.agents.gamma import draw_gammas, normals_and_uniforms
+from woulda.scm_core.philox import ATANH, logarithm
 
 _LEAST = 0.05  # samples that a learned prior is worth
-_MOST = 100.0  # and one around a coarser table
-_USUAL = 2.0  # before any evidence, and at most for the uniform law
-_DOUBT = 0.1  # the sum of squares that stands for that lack of evidence
+_MOST = 100.0  # around a coarser table
+_MOST_EVEN = 2.0  # around the uniform law
+_UNINFORMED = 1.2, 0.2  # the sums of squares within and between rows that stand for no evidence
+_NEGLIGIBLE = -30.0  # the logarithm of a share that is drawn as 0
+_SCALING = -2  # the attempt whose noise scales a draw
 
 
 class Priors(NamedTuple):
@@ -32,19 +34,15 @@ class Priors(NamedTuple):
     is_reward: Array
     coarser: Array  # [cell]: the same cell of the coarser table, or -1
     learned: bool  # If not, every cell's prior is 1.
-    sharpness: float  # how many times each sample counts in a draw
 
     def means(self, counts: Array) -> Array:
         """The posterior mean of each `[run, cell]`."""
-        return self._fill(counts, np.int64(0), np.empty(0, np.int32), 0)
+        return self.draws(counts, np.int64(0), np.empty(0, np.int32), 0)
 
-    def draws(self, counts: Array, key: np.int64, runs: Array, clock: int) -> Array:
-        """A draw of each `[run, cell]`, for the runs with these numbers."""
-        return self._fill(counts, key, runs, clock)
-
-    def _fill(self, counts: Array, key: np.int64, runs: Array, clock: int) -> Array:
+    def draws(self, counts: Array, key: np.int64, runs: Array, clock: int, sharpness: float = 1.0) -> Array:
+        """A draw of each `[run, cell]` for the runs with these numbers, as if all were seen `sharpness` times."""
         out = np.zeros_like(counts)
-        _fill(self, counts, key, runs, clock, np.empty((2, counts.shape[1])), out)
+        _fill(self, counts, key, runs, clock, sharpness, np.empty((2, counts.shape[1])), out)
         return out
 
 
@@ -53,7 +51,7 @@ def _concentration(priors: Priors, table: int, counts: Array) -> float:
     """A moment estimate, from how far each row lies from the rest of its coarser one, or else from uniform."""
     width = priors.width[table]
     outcomes = width - priors.is_reward[table]
-    within, between = _DOUBT * _USUAL, _DOUBT
+    within, between = _UNINFORMED
     for row in range(priors.starts[table], priors.starts[table + 1], width):
         coarse = priors.coarser[row]
         total = rest = 0.0
@@ -73,8 +71,8 @@ def _concentration(priors: Priors, table: int, counts: Array) -> float:
         weight = (worth / (worth + 4)) ** 2
         within += weight * noise
         between += weight * (distance - noise / worth)
-    most = _MOST if priors.coarser[priors.starts[table]] >= 0 else _USUAL
-    return min(max(within / max(between, _DOUBT), _LEAST), most)
+    most = _MOST if priors.coarser[priors.starts[table]] >= 0 else _MOST_EVEN
+    return min(max(within / max(between, _UNINFORMED[1]), _LEAST), most)
 
 
 @inline_kernel
@@ -91,15 +89,35 @@ def _shapes(priors: Priors, table: int, counts: Array, out: Array, even: float, 
             gain = ((total + 1) * widest / max(widest - counts[row + 2], 1e-9 * widest) - 1) / total
             shapes[row] *= gain
             shapes[row + 1] *= gain
-            shapes[row + 2] = 1.0
+            shapes[row + 2] = 1e-30  # It is no outcome.
+
+
+@inline_kernel
+def _draw(shapes: Array, first: int, width: int, key: Any, run: int, clock: int, powers: Array, out: Array) -> None:
+    """Gamma draws, up to a factor in each row. A shape below 1 is raised by 1, and its draw scaled by a power."""
+    for cell in range(len(shapes)):
+        powers[cell] = shapes[cell] + (shapes[cell] < 1)
+    draw_gammas(powers, first, key, run, clock, out)
+    for cell in range(len(shapes)):
+        level = normals_and_uniforms(key, run, clock, first + cell, _SCALING)[2] + 2.0**-25
+        powers[cell] = logarithm(level, np.float64, ATANH) / shapes[cell] if shapes[cell] < 1 else 0.0
+    for row in range(0, len(shapes), width):
+        top = -np.inf
+        for cell in range(row, row + width):
+            top = max(top, powers[cell])
+        for cell in range(row, row + width):
+            if powers[cell] < top:
+                out[cell] *= math.exp(powers[cell] - top) if powers[cell] - top > _NEGLIGIBLE else 0.0
 
 
 @inplace_kernel
-def _fill(priors: Priors, counts: Array, key: Any, runs: Array, clock: int, scratch: Array, out: Array) -> None:
-    shapes, raised = scratch[0], scratch[1]
+def _fill(
+    priors: Priors, counts: Array, key: Any, runs: Array, clock: int, sharpness: float, scratch: Array, out: Array
+) -> None:
+    shapes, powers = scratch[0], scratch[1]
     for place in range(len(counts)):
         own = out[place]
-        root = 0.0
+        root = 0.0  # the strength of the coarsest table's prior, half of which stays in the finer ones
         for table in range(len(priors.width)):
             start, end, width = priors.starts[table], priors.starts[table + 1], priors.width[table]
             outcomes = width - priors.is_reward[table]
@@ -107,19 +125,14 @@ def _fill(priors: Priors, counts: Array, key: Any, runs: Array, clock: int, scra
             leans = priors.coarser[start] >= 0
             root = root if leans else strength
             _shapes(priors, table, counts[place], own, root / 2 if leans else root, strength * leans, shapes)
+            for cell in range(start, end):
+                shapes[cell] *= sharpness
+                own[cell] = shapes[cell]
             if len(runs):
-                for cell in range(start, end):
-                    shapes[cell] *= priors.sharpness
-                    raised[cell] = shapes[cell] + (shapes[cell] < 1)
-                draw_gammas(raised[start:end], start, key, runs[place], clock, own[start:end])
+                _draw(shapes[start:end], start, width, key, runs[place], clock, powers[start:end], own[start:end])
             for row in range(start, end, width):
                 total = 0.0
                 for cell in range(row, row + outcomes):
-                    if not len(runs):
-                        own[cell] = shapes[cell]
-                    elif shapes[cell] < 1:
-                        level = uniform(key, runs[place], clock, cell, -1)
-                        own[cell] *= math.exp(max(math.log(level) / shapes[cell], level - 600))
                     total += own[cell]
                 for cell in range(row, row + outcomes):
                     own[cell] /= total

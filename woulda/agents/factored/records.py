@@ -15,7 +15,7 @@ from woulda.envs.simulator.episodes import TERMINATED
 from woulda.offline.mechanisms import TableLayout, row_of
 from woulda.scm_core.language.labels import positions
 
-_REMEMBERED = 8192  # samples, from which a table that was widened is counted again
+_REMEMBERED = 8192  # steps, from which a table that was widened is counted again
 
 
 class Samples(NamedTuple):
@@ -67,13 +67,13 @@ class Journal(NamedTuple):
     def of(cls, briefing: Briefing) -> "Journal":
         """An empty journal, with room for all the steps that can come at once."""
         turns = len(briefing.decisions)
-        shape = briefing.runs, _REMEMBERED + longest_wait(briefing)
+        shape = briefing.runs, _samples(turns) + longest_wait(briefing) // turns + 2
         records = np.zeros((*shape, turns * fields_of(briefing)), np.int32)
         return cls(records, np.zeros(shape), np.zeros(1, np.int64), turns, briefing.intents, briefing.horizon or 0)
 
     def room(self, read: int) -> int:
         """How many steps may be played before a sample after the first `read` could be lost."""
-        return (_REMEMBERED - 2 - int(self.written[0]) + read) * self.turns
+        return (_samples(self.turns) - 1 - int(self.written[0]) + read) * self.turns
 
     def since(self, first: int, runs: Array) -> Samples:
         """The samples of some runs from the `first` on, as far as they are remembered. The runs are numbered afresh."""
@@ -82,6 +82,10 @@ class Journal(NamedTuple):
         rows = np.add.outer(runs * slots, latest).ravel()
         records = self.records.reshape(self.reward.size, -1)
         return Samples(records, self.reward.ravel(), rows, np.ones(len(rows)), np.arange(len(runs)).repeat(len(latest)))
+
+
+def _samples(turns: int) -> int:
+    return max(_REMEMBERED // turns, 2)
 
 
 @inline_kernel

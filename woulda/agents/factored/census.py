@@ -1,0 +1,153 @@
+"""What each run knows: the counts of its own steps and of its logs, under the graph that it still believes."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda.agents.factored.checks import LEVEL, surprise
+from woulda.agents.factored.factors import Factors
+from woulda.agents.factored.model import FactoredModel, fits
+from woulda.agents.factored.records import Journal, Samples
+from woulda.agents.factored.shown import REWARD, Shown
+from woulda.envs.briefing import Briefing
+
+NATURAL = "observational"
+_FIRST_CHECK = 32  # samples
+_CHECK_GROWTH = 1.3
+_WIDENED = 8  # how many times the usual limits a widened model may reach
+
+
+@dataclass(eq=False)
+class Cohort:
+    """The runs that believe in one graph, with their counts `[run, cell]`: their own, and those of each kind of log."""
+
+    model: FactoredModel
+    runs: Array
+    own: Array
+    logged: dict[str, Array]
+
+
+class Census:
+    """Counts a batch's journal and logs. One that `adapts` also learns its priors, and tests its graph and its logs.
+
+    Attributes:
+        cohorts: Each run is in one.
+        counted: How many samples of each run's own they hold.
+        logs: The samples of each kind of log.
+        found: What has failed a test, and in which runs.
+    """
+
+    def __init__(self, briefing: Briefing, factors: Factors, adapts: bool) -> None:
+        self.briefing = briefing
+        self.journal = Journal.of(briefing)
+        self.counted = 0
+        self.bounded = math.isfinite(sum(briefing.reward_range))
+        self.found = defaultdict[str, Array](lambda: np.zeros(briefing.runs, bool))
+        self.logs: dict[str, Samples] = {}
+        runs = np.arange(briefing.runs)
+        self._range = np.outer(briefing.reward_range if self.bounded else [np.inf, -np.inf], np.ones(len(runs)))
+        if logs := briefing.logs:
+            for kind, episodes in (NATURAL, logs.observational), ("experimental", logs.experimental):
+                if episodes.rows:
+                    self.logs[kind] = Samples.logged(briefing, episodes, kind == NATURAL)
+                    self._note_rewards(self.logs[kind], runs)
+        self._trusted = {kind: np.ones(len(runs), bool) for kind in self.logs}
+        self._check_due = _FIRST_CHECK if adapts else math.inf
+        model = FactoredModel.of(briefing, factors, adapts)
+        self._models: dict[object, FactoredModel | None] = {}  # of wider graphs, or None if too large
+        self.cohorts = [self._cohort(model, runs)]
+
+    def count(self) -> None:
+        """Add the journal's new samples."""
+        for cohort in self.cohorts:
+            samples = self.journal.since(self.counted, cohort.runs)
+            cohort.model.count(samples, cohort.own)
+            self._note_rewards(samples, cohort.runs)
+        self.counted = int(self.journal.written[0])
+
+    def scale(self, runs: Array) -> tuple[Array, Array]:
+        """Each run's least reward, and their span. Until two have differed, it is as wide as the first is large."""
+        low, high = self._range[:, runs]
+        least = np.where(high >= low, low, 0.0)
+        return least, np.where(high > low, high - low, np.where(least == 0, 1.0, np.abs(least)))
+
+    def evidence(self, cohort: Cohort) -> Array:
+        """All the counts that a cohort trusts, in the form that its `Priors` take."""
+        counts = cohort.own[:, : cohort.model.priors.starts[-1]].copy()
+        for kind, logged in cohort.logged.items():
+            counts += logged * self._trusted[kind][cohort.runs, None]
+        return cohort.model.rescaled(counts, *self.scale(cohort.runs))
+
+    def check(self) -> None:
+        """If a test is due, add the edges that a run's steps show its graph to lack, and drop the logs they contradict."""
+        if self.counted < self._check_due:
+            return
+        self._check_due = self.counted * _CHECK_GROWTH
+        waiting, self.cohorts = self.cohorts, []
+        while waiting:
+            cohort = waiting.pop()
+            waiting += self._widen(cohort)
+            if len(cohort.runs):
+                self._check_logs(cohort)
+                self.cohorts.append(cohort)
+
+    def _cohort(self, model: FactoredModel, runs: Array) -> Cohort:
+        """Some runs under a model, with counts from all that they remember."""
+        own = model.count(self.journal.since(0, runs), np.zeros((len(runs), model.layout.starts[-1])))
+        logged = {}
+        for kind, samples in self.logs.items():
+            tables = model.natural if kind == NATURAL else np.arange(len(model.priors.width))
+            logged[kind] = model.count(samples.of_runs(runs), np.zeros((len(runs), model.priors.starts[-1])), tables)
+        return Cohort(model, runs, own, logged)
+
+    def _note_rewards(self, samples: Samples, runs: Array) -> None:
+        if not self.bounded:
+            np.minimum.at(self._range[0], runs[samples.run], samples.reward[samples.rows])
+            np.maximum.at(self._range[1], runs[samples.run], samples.reward[samples.rows])
+
+    def _surprise(self, name: str, counts: Array, runs: Array) -> Array:
+        return surprise(counts, self.scale(runs)[1] if name == REWARD else None)
+
+    def _widen(self, cohort: Cohort) -> list[Cohort]:
+        """Move each run whose steps show a missing edge to a new cohort, whose graph has the plainest such edge."""
+        model, runs = cohort.model, cohort.runs
+        shown = model.factors.shown
+        surprises = [np.full(len(runs), math.log((1 + len(model.finer)) / LEVEL))]
+        for (cause, effect), table in model.finer.items():
+            shape = len(runs), -1, shown.sources[cause].size, shown.sources[effect].size
+            surprises.append(self._surprise(effect, model.rows(cohort.own, table).reshape(shape), runs))
+        plainest = np.argmax(surprises, axis=0)
+        moved = []
+        for number in np.unique(plainest[plainest > 0]):
+            cause, effect = list(model.finer)[number - 1]
+            some = runs[plainest == number]
+            outcome = "That edge would make its tables too large, so its plans are biased."
+            if wider := self._model(shown.with_edge(cause, effect)):
+                moved.append(self._cohort(wider, some))
+                outcome = "It added that edge."
+            self.found[f"The graph is wrong: {effect} also depends on {cause}. {outcome}"][some] = True
+        if moved:
+            stays = ~np.isin(runs, np.concatenate([each.runs for each in moved]))
+            cohort.runs, cohort.own = runs[stays], cohort.own[stays]
+            cohort.logged = {kind: logged[stays] for kind, logged in cohort.logged.items()}
+        return moved
+
+    def _model(self, shown: Shown) -> FactoredModel | None:
+        if shown.graph not in self._models:
+            factors = Factors.of(shown)
+            has_room = fits(self.briefing, factors, _WIDENED)
+            self._models[shown.graph] = FactoredModel.of(self.briefing, factors, adapts=True) if has_room else None
+        return self._models[shown.graph]
+
+    def _check_logs(self, cohort: Cohort) -> None:
+        model, runs = cohort.model, cohort.runs
+        for kind, logged in cohort.logged.items():
+            for name, table in model.main.items():
+                counts = np.stack([model.rows(cohort.own, table), model.rows(logged, table)], axis=2)
+                fails = self._surprise(name, counts, runs) > math.log(len(model.main) / LEVEL)
+                if len(wrong := runs[fails & self._trusted[kind][runs]]):
+                    self._trusted[kind][wrong] = False
+                    self.found[f"The {kind} logs contradict its own steps about {name}. It dropped them."][wrong] = True
