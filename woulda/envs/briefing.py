@@ -1,7 +1,7 @@
 """All that an agent is told before it starts. It is plain data: nothing in it leads back to the problem."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,10 +26,12 @@ class Logs:
     Attributes:
         parts: What each source gave, in order of run.
         expected: Whether the weights are expected counts, with no sampling error.
+        differs: By the number of each other domain, the variables whose mechanisms may differ there.
     """
 
     parts: tuple[Episodes, ...]
     expected: bool = False
+    differs: Mapping[int, frozenset[str]] = field(default_factory=dict)
 
     @cached_property
     def observational(self) -> Episodes:
@@ -40,6 +42,11 @@ class Logs:
     def experimental(self) -> Episodes:
         """The steps in the problem's own domain whose actions were imposed."""
         return self._own(natural=False)
+
+    @property
+    def foreign(self) -> list[tuple[Episodes, frozenset[str]]]:
+        """Each part that comes from another domain, with the variables that differ there."""
+        return [(part, self.differs[int(part.domain[0])]) for part in self.parts if part.domain[:1].any()]
 
     def map(self, change: Callable[[Episodes], Episodes]) -> "Logs":
         """Change every part in the same way.
@@ -73,7 +80,7 @@ class Briefing:
         decisions: The choices that it makes in turn. Step `t` makes the one at `t % len(decisions)`.
         masked: Whether some arms are ruled out at some steps. `act` and `recommend` then get a keyword `mask`.
         intent: Whether it sees its intent.
-        graph: The causal graph, which may have more edges than the true one. It is empty if the problem has none.
+        graph: The causal graph, which may have more edges than the true one. It has no nodes where it is unknown.
         reward: The name of the reward.
         reward_range: The least and the most that one step pays, infinite where unknown.
         binary_reward: Whether every reward is 0 or 1.
@@ -94,6 +101,7 @@ class Briefing:
         parents: The law of the reward's parents under each arm, for an agent that assumes it known.
         delay: How many further steps are played before a step reaches `update`.
         batch: How many steps reach `update` together, one call for each.
+        blank_graph: Whether the graph was written with no edges, which is most likely a slip for "unknown".
         ending: The variables that decide whether an episode terminates before its horizon, if they are known.
 
     >>> from woulda import Problem
@@ -128,6 +136,7 @@ class Briefing:
     parents: ParentLaws | None = None
     delay: int = 0
     batch: int = 1
+    blank_graph: bool = False
     ending: tuple[str, ...] = ()
 
     @classmethod
@@ -168,6 +177,7 @@ class Briefing:
             allowed=problem.allowed,
             recall=recall_of(problem.intervened) if isinstance(problem, Problem) else None,
             features=problem.features,
+            blank_graph=problem.has_blank_graph,
             ending=problem.ending if isinstance(problem, Problem) else (),
         )
 

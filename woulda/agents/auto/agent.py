@@ -3,6 +3,7 @@
 from woulda.agents.auto.bandit import finite_bandit
 from woulda.agents.auto.sequential import finite_sequential
 from woulda.agents.base import BaseAgent
+from woulda.agents.briefed import refuse_blank_graph
 from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
@@ -19,6 +20,7 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     >>> woulda.run("pomis-2", ["auto"], runs=20).mean("auto", "counterfactual_regret") < 12
     True
     """
+    refuse_blank_graph(briefing)
     if briefing.horizon != 1:
         return finite_sequential(briefing, rng)
 

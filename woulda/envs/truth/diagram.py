@@ -1,5 +1,6 @@
 """A problem with several decisions as an influence diagram: tables of chance, and utilities that add up."""
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,24 +12,27 @@ from woulda._base.arrays import Array
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.intervened import IntervenedModel, Stage
 from woulda.envs.observations import Observations
-from woulda.envs.truth.means import mean_system, thresholds_as_bernoullis
+from woulda.envs.truth.means import thresholds_as_bernoullis
 from woulda.envs.truth.tables import NoTablesError
 from woulda.scm_core.finite.elimination import Factor, LazyFactor, align, contract, factor_of, require_room
+from woulda.scm_core.finite.means import mean_system
 from woulda.scm_core.finite.network import MEAN, Network, Node
 from woulda.scm_core.graphs.admg import ADMG
 from woulda.scm_core.graphs.requisite import Views
-from woulda.scm_core.language.expression import Expr, constant, variable
-from woulda.scm_core.system import System
+from woulda.scm_core.language.expression import Expr, constant, variable, written_out
+from woulda.scm_core.system import System, fault_in
 from woulda.scm_core.walks import reach
 
 Rules: TypeAlias = Mapping[str, Factor]
 """For some decisions, the probability of each value given what is seen. The decision is its rule's last axis."""
 
 _TINY = 2.0**-450
+_NEVER = 1e-18  # the probability of a count too far out to be drawn
+_COPIES = 8  # of a sum's result: its two parts, and the rules and values that are made from it
 _REST = "@rest"  # the terms of the reward that have no tables
 
 
-class Sums(NamedTuple):
+class Payoffs(NamedTuple):
     """The `probability` of each combination of some variables, and its `payoff`: that times the mean utility there."""
 
     probability: Array
@@ -42,18 +46,19 @@ class Sums(NamedTuple):
 
 def add_up(
     chances: Iterable[LazyFactor], utilities: Iterable[Factor], keep: Sequence[str], sizes: Mapping[str, int]
-) -> Sums:
+) -> Payoffs:
     """Sum out all but `keep`, with one elimination for any number of utilities.
 
     A utility u enters as the factor 1 + iεu. Since ε is tiny, a product of those is 1 + iε times the sum of theirs.
     """
+    shape = [sizes[name] for name in keep]
+    require_room(math.prod(shape) * _COPIES)
     factors = [*chances, *((scope, np.asarray(1 + 1j * _TINY * table)) for scope, table in utilities)]
     total = contract(factors, keep, sizes)
-    shape = [sizes[name] for name in keep]
-    return Sums(np.broadcast_to(total.real, shape), np.broadcast_to(total.imag / _TINY, shape))
+    return Payoffs(np.broadcast_to(total.real, shape), np.broadcast_to(total.imag / _TINY, shape))
 
 
-class Diagram:
+class InfluenceDiagram:
     """The influence diagram of a model (Howard and Matheson, 1984). Whatever has no table is refused when it is needed.
 
     Attributes:
@@ -119,7 +124,7 @@ class Diagram:
                 waiting += found[name][0]
         return found
 
-    def sums(self, rules: Rules, keep: Sequence[str], utilities: Sequence[Factor] = (), **sizes: int) -> Sums:
+    def sums(self, rules: Rules, keep: Sequence[str], utilities: Sequence[Factor] = (), **sizes: int) -> Payoffs:
         """Sum out all but `keep`, under some rules. `sizes` has those of any axes that the rules add."""
         added = {name: ((name,), np.ones(size)) for name, size in sizes.items()}
         chances = self.chances({**rules, **added}, [*keep, *(name for scope, _ in utilities for name in scope)])
@@ -172,7 +177,7 @@ class Diagram:
 
 
 @cached_in_owner
-def diagram_of(model: IntervenedModel) -> Diagram:
+def diagram_of(model: IntervenedModel) -> InfluenceDiagram:
     """The model's diagram, made once."""
     for stage in model.stages:
         if not len(stage.arms):
@@ -180,7 +185,14 @@ def diagram_of(model: IntervenedModel) -> Diagram:
                 f"{model.name!r} has no exact tables. The decision {stage.arms.targets[0]} is continuous."
             )
     system, weights, nodes = _tabulated(model)
-    return Diagram(model, causal_graph(system, model.arms.targets), nodes, weights)
+    diagram = InfluenceDiagram(model, causal_graph(system, model.arms.targets), nodes, weights)
+    for name, node in nodes.items():
+        if node.faults and node is not model.network.nodes.get(name):  # The model has checked its own tables.
+            with contextlib.suppress(NoTablesError):
+                reached = node.table[(node.table < 0) & (diagram.sums({}, node.parents).probability > _NEVER)]
+                if reached.size:
+                    raise fault_in(name, node.faults[-1 - reached[0]])
+    return diagram
 
 
 def causal_graph(system: System, decisions: Sequence[str]) -> ADMG:
@@ -200,6 +212,12 @@ def views_of(model: IntervenedModel, sees_intent: bool) -> Views:
         decision: (*stage.observations.shapes, *[intent] * sees_intent)
         for stage, (decision, intent) in zip(model.stages, intents_of(model).items(), strict=True)
     }
+
+
+def natural_rules(model: IntervenedModel) -> dict[str, Factor]:
+    """The rules that follow each intent."""
+    values = model.network.values
+    return {name: ((intent, name), np.eye(len(values[name]))) for name, intent in intents_of(model).items()}
 
 
 def as_uniform(allowed: Factor) -> Factor:
@@ -239,13 +257,13 @@ def _tabulated(model: IntervenedModel) -> tuple[System, dict[str, float], dict[s
         total = Expr("+", (constant(0), *(Expr("*", (constant(weight), term)) for weight, term in terms)))
         system = _needed_for(System(system.equations | {_REST: total}, system.declared), [_REST, *seen, *free])
         system = thresholds_as_bernoullis(system, seen, model.probe)
-        system = mean_system(system, _REST, {*network.values, *system.ancestors(seen)})
+        system = mean_system(system, _REST, {*network.values, *system.ancestors(seen)}, model.probe)
         terms = _terms(system, _REST + MEAN)
     named = {f"{model.reward}@{number}{MEAN}": term for number, term in enumerate(terms)}
     equations = system.equations | {name: term for name, (_, term) in named.items()}
     system = _needed_for(System(equations, system.declared), [*named, *seen, *free])
     rest = System({name: expr for name, expr in system.equations.items() if name not in ready}, system.declared)
-    added = Network(rest, ready, rest.probe(model.probe, lenient=True)).nodes
+    added = Network(rest, ready, rest.probe(model.probe, lenient=True), all_counts=True).nodes
     nodes = network.nodes | {name: node for name, node in added.items() if node.kind != "input"}
     return system, {name: weight for name, (weight, _) in named.items()}, nodes
 
@@ -255,7 +273,7 @@ def _needed_for(system: System, names: Iterable[str]) -> System:
 
 
 def _terms(system: System, total: str) -> list[tuple[float, Expr]]:
-    """Weighted expressions whose means add up to that of a variable. Sums are followed through other variables."""
+    """Weighted expressions whose means add up to that of a variable. Payoffs are followed through other variables."""
     weights = defaultdict(float, {total: 1.0})
     terms = []
     for name, expr in reversed(system.equations.items()):
@@ -274,6 +292,7 @@ def _terms(system: System, total: str) -> list[tuple[float, Expr]]:
 
 
 def _addends(expr: Expr, weight: float) -> Iterator[tuple[float, Expr]]:
+    expr = written_out(expr)
     numbers = [float(arg.value.item()) for arg in expr.args if expr.op in ("*", "/") and arg.op == "constant"]
     others = [arg for arg in expr.args if arg.op != "constant"]
     if expr.op in ("+", "neg"):
