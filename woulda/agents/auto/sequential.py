@@ -9,7 +9,7 @@ from woulda.agents.factored.census import Census, Cohort
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.model import fits
 from woulda.agents.factored.planner import FactoredPlanner
-from woulda.agents.factored.shown import is_markov, obstacle, shown_by
+from woulda.agents.factored.shown import assuming_nothing, is_markov, obstacle, shown_by
 from woulda.agents.protocol import BatchRng, require_finite, require_seen_mask
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.planning import Planner
@@ -19,19 +19,21 @@ from woulda.envs.briefing import Briefing
 _PATIENCE = 0.03
 _FLAT_PATIENCE = 0.05
 _SHARPNESS = 1.5  # how many times each count is taken in the first draws
+_CURIOUS = 0.25  # and in all draws, under simple regret
 
 
 def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Learn the mechanisms where the graph and their size allow, and else each context and arm by itself."""
     require_finite(briefing)
     require_seen_mask(briefing)
-    if not obstacle(briefing):
-        for feedback in (True, False):
-            factors = Factors.of(shown_by(briefing, feedback))
+    has_graph = briefing.reward in briefing.graph.nodes
+    assumed = briefing if has_graph else assuming_nothing(briefing)
+    if not obstacle(assumed):
+        for feedback in (True, False) if has_graph else (False,):
+            factors = Factors.of(shown_by(assumed, feedback))
             if fits(briefing, factors):
-                return FactoredPlanner(
-                    Census(briefing, factors, adapts=True), rng, partial(_draw, rng, briefing.steps), _PATIENCE
-                )
+                census = Census(assumed, factors, adapts=True)
+                return FactoredPlanner(census, rng, partial(_draw, briefing, rng), _PATIENCE)
     if forgotten(briefing):
         return q_learning(replace(briefing, logs=None), rng)
     logs = briefing.logs
@@ -41,7 +43,11 @@ def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return Planner(briefing if is_markov(briefing) else replace(briefing, logs=None), rng, _FLAT_PATIENCE)
 
 
-def _draw(rng: BatchRng, steps: int, cohort: Cohort, counts: Array, clock: int) -> tuple[Array, None]:
-    """Tables whose spread falls with the share of the run that is left. Past its end, it expects as many steps again."""
-    left = 1 - clock / steps if clock < steps else 0.5
-    return cohort.model.priors.draws(counts, rng.key, rng.runs[cohort.runs], clock, _SHARPNESS / left**2), None
+def _draw(briefing: Briefing, rng: BatchRng, cohort: Cohort, counts: Array, clock: int) -> tuple[Array, None]:
+    """Tables whose spread falls with the share of the run that is left. Past its end, it expects as many steps again.
+
+    Where only the recommendation counts, exploring is free, so the spread stays wider than the posterior's.
+    """
+    left = 1 - clock / briefing.steps if clock < briefing.steps else 0.5
+    sharpness = _CURIOUS if briefing.objective == "simple" else _SHARPNESS / left**2
+    return cohort.model.priors.draws(counts, rng.key, rng.runs[cohort.runs], clock, sharpness), None

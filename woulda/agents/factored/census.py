@@ -1,8 +1,7 @@
 """What each run knows: the counts of its own steps and of its logs, under the graph that it still believes."""
 
 import math
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,11 +9,12 @@ from woulda._base.arrays import Array
 from woulda.agents.factored.checks import LEVEL, surprise
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.model import FactoredModel, fits
-from woulda.agents.factored.records import Journal, Samples
-from woulda.agents.factored.shown import REWARD, Shown
+from woulda.agents.factored.records import Journal, Logged, Samples, logs_of
+from woulda.agents.factored.shown import REWARD, Shown, with_edges
 from woulda.envs.briefing import Briefing
 
-NATURAL = "observational"
+_REMEMBERED = 8192  # steps, from which a table that was widened is counted again
+_BUFFERED = 256  # steps, where none is ever counted again
 _FIRST_CHECK = 32  # samples
 _CHECK_GROWTH = 1.3
 _WIDENED = 8  # how many times the usual limits a widened model may reach
@@ -27,7 +27,7 @@ class Cohort:
     model: FactoredModel
     runs: Array
     own: Array
-    logged: dict[str, Array]
+    logged: dict[Logged, Array]
 
 
 class Census:
@@ -42,18 +42,15 @@ class Census:
 
     def __init__(self, briefing: Briefing, factors: Factors, adapts: bool) -> None:
         self.briefing = briefing
-        self.journal = Journal.of(briefing)
+        self.journal = Journal.of(briefing, _REMEMBERED if adapts else _BUFFERED)
         self.counted = 0
         self.bounded = math.isfinite(sum(briefing.reward_range))
-        self.found = defaultdict[str, Array](lambda: np.zeros(briefing.runs, bool))
-        self.logs: dict[str, Samples] = {}
+        self.found = dict[str, Array]()
+        self.logs = logs_of(briefing)
         runs = np.arange(briefing.runs)
         self._range = np.outer(briefing.reward_range if self.bounded else [np.inf, -np.inf], np.ones(len(runs)))
-        if logs := briefing.logs:
-            for kind, episodes in (NATURAL, logs.observational), ("experimental", logs.experimental):
-                if episodes.rows:
-                    self.logs[kind] = Samples.logged(briefing, episodes, kind == NATURAL)
-                    self._note_rewards(self.logs[kind], runs)
+        for samples in self.logs.values():
+            self._note_rewards(samples, runs)
         self._trusted = {kind: np.ones(len(runs), bool) for kind in self.logs}
         self._check_due = _FIRST_CHECK if adapts else math.inf
         model = FactoredModel.of(briefing, factors, adapts)
@@ -82,7 +79,7 @@ class Census:
         return cohort.model.rescaled(counts, *self.scale(cohort.runs))
 
     def check(self) -> None:
-        """If a test is due, add the edges that a run's steps show its graph to lack, and drop the logs they contradict."""
+        """If a test is due, add the edges that a run's steps show to be missing, and drop the logs they contradict."""
         if self.counted < self._check_due:
             return
         self._check_due = self.counted * _CHECK_GROWTH
@@ -99,8 +96,8 @@ class Census:
         own = model.count(self.journal.since(0, runs), np.zeros((len(runs), model.layout.starts[-1])))
         logged = {}
         for kind, samples in self.logs.items():
-            tables = model.natural if kind == NATURAL else np.arange(len(model.priors.width))
-            logged[kind] = model.count(samples.of_runs(runs), np.zeros((len(runs), model.priors.starts[-1])), tables)
+            counts = np.zeros((len(runs), model.priors.starts[-1]))
+            logged[kind] = model.count(samples.of_runs(runs), counts, model.informed_by(kind))
         return Cohort(model, runs, own, logged)
 
     def _note_rewards(self, samples: Samples, runs: Array) -> None:
@@ -112,23 +109,30 @@ class Census:
         return surprise(counts, self.scale(runs)[1] if name == REWARD else None)
 
     def _widen(self, cohort: Cohort) -> list[Cohort]:
-        """Move each run whose steps show a missing edge to a new cohort, whose graph has the plainest such edge."""
+        """Move each run whose steps show a missing edge to a new cohort, whose graph has the plainest such edge.
+
+        Edges from all that was seen and chosen make a flat table. They need twice the evidence, and come last.
+        """
         model, runs = cohort.model, cohort.runs
         shown = model.factors.shown
-        surprises = [np.full(len(runs), math.log((1 + len(model.finer)) / LEVEL))]
-        for (cause, effect), table in model.finer.items():
-            shape = len(runs), -1, shown.sources[cause].size, shown.sources[effect].size
-            surprises.append(self._surprise(effect, model.rows(cohort.own, table).reshape(shape), runs))
+        bar = math.log((1 + len(model.finer)) / LEVEL)
+        surprises = [np.full(len(runs), bar)]
+        for (causes, effect), table in model.finer.items():
+            groups = math.prod(shown.sources[cause].size for cause in causes)
+            counts = model.rows(cohort.own, table).reshape(len(runs), -1, groups, shown.sources[effect].size)
+            found = self._surprise(effect, counts, runs)
+            surprises.append(found if len(causes) == 1 else np.minimum(found / 2, np.nextafter(bar, np.inf)))
         plainest = np.argmax(surprises, axis=0)
         moved = []
         for number in np.unique(plainest[plainest > 0]):
-            cause, effect = list(model.finer)[number - 1]
+            causes, effect = list(model.finer)[number - 1]
             some = runs[plainest == number]
-            outcome = "That edge would make its tables too large, so its plans are biased."
-            if wider := self._model(shown.with_edge(cause, effect)):
+            outcome = "Its tables have no room for that, so its plans are biased"
+            if wider := self._model(replace(shown, graph=with_edges(shown.graph, [(each, effect) for each in causes]))):
                 moved.append(self._cohort(wider, some))
-                outcome = "It added that edge."
-            self.found[f"The graph is wrong: {effect} also depends on {cause}. {outcome}"][some] = True
+                outcome = "It learned that too"
+            cause = causes[0] if len(causes) == 1 else f"some of {', '.join(causes)}"
+            self._note(f"The graph lacks an edge or a hidden cause: {effect} also depends on {cause}. {outcome}.", some)
         if moved:
             stays = ~np.isin(runs, np.concatenate([each.runs for each in moved]))
             cohort.runs, cohort.own = runs[stays], cohort.own[stays]
@@ -150,4 +154,7 @@ class Census:
                 fails = self._surprise(name, counts, runs) > math.log(len(model.main) / LEVEL)
                 if len(wrong := runs[fails & self._trusted[kind][runs]]):
                     self._trusted[kind][wrong] = False
-                    self.found[f"The {kind} logs contradict its own steps about {name}. It dropped them."][wrong] = True
+                    self._note(f"The {kind} contradict its own steps on {name}, so it dropped them.", wrong)
+
+    def _note(self, finding: str, runs: Array) -> None:
+        self.found.setdefault(finding, np.zeros(self.briefing.runs, bool))[runs] = True

@@ -3,11 +3,11 @@
 Zhang and Bareinboim (2020), "Designing Optimal Dynamic Treatment Regimes: A Causal Reinforcement Learning Approach".
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
-from woulda.agents.factored.shown import ENDING, REWARD, Shown
+from woulda.agents.factored.shown import ENDING, REWARD, Shown, with_edges
 from woulda.agents.tabular.histories import intent_of
 from woulda.envs.observations import STEP
 from woulda.offline.mechanisms import Mechanism, mechanism_of
@@ -26,7 +26,8 @@ class Factors:
         shown: All of it.
         state: The variables of the state that matter.
         views: The requisite part of each view, and that state.
-        mechanisms: In the order of `shown`, as are their conditions. Only the reward's mean matters, so nothing is conditioned on the reward.
+        mechanisms: In the order of `shown`, as are their conditions. Only the reward's mean matters, so nothing is
+            conditioned on the reward.
     """
 
     shown: Shown
@@ -41,7 +42,7 @@ class Factors:
         state: tuple[str, ...] = ()
         while True:
             goals = [*({REWARD, ENDING} & shown.sources.keys()), *(shown.carried[name] for name in state)]
-            ahead = _with_edges(graph, [(goal, _RETURN) for goal in goals])
+            ahead = with_edges(graph, [(goal, _RETURN) for goal in goals])
             views = requisite(ahead, shown.views, frozenset([_RETURN]), shown.masked_by)
             acted = rewired(graph, views)
             kept = acted.ancestors([*goals, *views])
@@ -68,27 +69,27 @@ class Factors:
         givens = dict.fromkeys(tuple(name for name in mechanism.given if name in level) for level in levels)
         return [mechanism._replace(given=given) for given in givens if given != mechanism.given]
 
-    def left_out(self, mechanism: Mechanism) -> list[str]:
-        """The earlier variables that, by the graph, say nothing more about a table's variable."""
+    def left_out(self, mechanism: Mechanism) -> list[tuple[str, ...]]:
+        """What, by the graph, says nothing more about a table's variable.
+
+        That is each of some earlier variables alone, and then together those that were seen or chosen.
+        """
         order = list(self.shown.sources)
         given = set(mechanism.given) - {STEP}
         earlier = [name for name in order[: order.index(mechanism.variable)] if name not in {*given, STEP, REWARD}]
-        return [name for name in earlier if self._acted.d_separated(mechanism.variable, name, given)]
+        idle = [name for name in earlier if self._acted.d_separated(mechanism.variable, name, given)]
+        played = {name for action, view in self.shown.views.items() for name in (*view, action)}
+        together = tuple(name for name in idle if name in played)
+        return [(name,) for name in idle] + [together] * (len(together) > 1)
 
-    def is_unconfounded(self, mechanism: Mechanism, but_for: Collection[str] = ()) -> bool:
-        """Whether natural actions give fair samples of a table, or would `but_for` the confounding of some."""
-        edges = [(intent_of(action), action) for action in self.views if action not in but_for]
-        return _with_edges(self._acted, edges).d_separated(mechanism.variable, _REGIME, set(mechanism.given) - {STEP})
+    def is_fair(self, mechanism: Mechanism, natural: Collection[str], domain: int = 0) -> bool:
+        """Whether logs from a `domain`, in which some actions came `natural`ly, are fair samples of a table."""
+        edges = [(intent_of(action), action) for action in natural]
+        edges += [(_REGIME, name) for name in self.shown.differs[domain]]
+        return with_edges(self._acted, edges).d_separated(mechanism.variable, _REGIME, set(mechanism.given) - {STEP})
 
     @cached_property
     def _acted(self) -> Graph:
         """The graph while the agent plays. Its way of acting sways its actions, and the states that it reaches."""
         edges = [(name, action) for action, view in self.views.items() for name in (*view, _REGIME)]
-        return _with_edges(self.shown.graph, [*edges, *((_REGIME, name) for name in self.shown.carried)])
-
-
-def _with_edges(graph: Graph, edges: Iterable[tuple[str, str]]) -> Graph:
-    edges = list(edges)
-    return Graph(
-        [*graph.nodes, *(name for edge in edges for name in edge)], [*graph.directed, *edges], graph.bidirected
-    )
+        return with_edges(self.shown.graph, [*edges, *((_REGIME, name) for name in self.shown.carried)])

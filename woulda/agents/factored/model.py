@@ -9,7 +9,7 @@ from woulda._base.arrays import Array
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.lattice import Lattice, work_of
 from woulda.agents.factored.posterior import Priors
-from woulda.agents.factored.records import Samples, add_counts
+from woulda.agents.factored.records import Logged, Samples, add_counts
 from woulda.agents.factored.shown import MOMENTS, REWARD
 from woulda.envs.briefing import Briefing
 from woulda.offline.mechanisms import Mechanism, TableLayout, cells_of
@@ -38,8 +38,7 @@ class FactoredModel:
         layout: First those of the `priors`, and then the finer ones.
         priors: Of the mechanisms' tables, and of any coarser ones.
         main: The number of each mechanism's table, by its variable.
-        finer: The number of each table that is given one more variable, by that variable and its own.
-        natural: The numbers of the tables that natural actions inform.
+        finer: The number of each table that is given more than the graph asks, by those causes and its variable.
         lattice: Where plans are made.
         places: The first cell of Q of each context.
     """
@@ -48,8 +47,7 @@ class FactoredModel:
     layout: TableLayout
     priors: Priors
     main: dict[str, int]
-    finer: dict[tuple[str, str], int]
-    natural: Array
+    finer: dict[tuple[tuple[str, ...], str], int]
     lattice: Lattice
     places: Array
 
@@ -58,7 +56,7 @@ class FactoredModel:
         """Lay out the tables. Only one that `adapts` has learned priors, and finer tables to test the graph."""
         sizes = factors.shown.sizes
         tables: list[Mechanism] = []
-        main, natural, coarser = {}, [], []
+        main, coarser = {}, []
         for mechanism in factors.mechanisms:
             first = len(tables)
             for table in (*(factors.coarser(mechanism) if adapts else ()), mechanism):
@@ -67,11 +65,10 @@ class FactoredModel:
                 )
                 tables.append(table)
             main[mechanism.variable] = len(tables) - 1
-            natural += range(first, len(tables)) if factors.is_unconfounded(mechanism) else ()
         planned = len(tables)
         finer = {}
-        for table in _finer(factors, most_cells(briefing)) if adapts else ():
-            finer[table.given[-1], table.variable] = len(tables)
+        for causes, table in _finer(factors, most_cells(briefing)) if adapts else ():
+            finer[causes, table.variable] = len(tables)
             tables.append(table)
         layout = TableLayout.of(tables, sizes)
         priors = Priors(
@@ -82,9 +79,15 @@ class FactoredModel:
             learned=adapts,
         )
         starts = {name: int(layout.starts[table]) for name, table in main.items()}
-        return cls(
-            factors, layout, priors, main, finer, np.array(natural, np.int64), *Lattice.of(briefing, factors, starts)
-        )
+        return cls(factors, layout, priors, main, finer, *Lattice.of(briefing, factors, starts))
+
+    def informed_by(self, log: Logged) -> Array:
+        """The numbers of the mechanisms' tables of which a log has fair samples, and of their coarser ones."""
+        factors = self.factors
+        natural = factors.views if log.natural else ()
+        fair = [self.main[each.variable] for each in factors.mechanisms if factors.is_fair(each, natural, log.domain)]
+        variables = self.layout.variable[: len(self.priors.width)]
+        return np.flatnonzero(np.isin(variables, variables[fair]))
 
     def count(self, samples: Samples, counts: Array, tables: Array | None = None) -> Array:
         """Add samples to `counts[run, cell]`, in some tables or all, and return those counts."""
@@ -105,7 +108,7 @@ class FactoredModel:
         return self.rows(cells, self.main[name])[..., : 2 if name == REWARD else None]
 
     def rescaled(self, counts: Array, low: Array, span: Array) -> Array:
-        """Turn the moments of rewards into the cells that `Priors` take, for each run's range, and return the counts."""
+        """Turn the moments of rewards into the cells that `Priors` take, for each run's range. Returns the counts."""
         low, span = low[:, None], span[:, None]
         for table in np.flatnonzero(self.priors.is_reward):
             count, total, squares = (self.rows(counts, table)[..., moment] for moment in range(MOMENTS))
@@ -116,16 +119,18 @@ class FactoredModel:
         return counts
 
 
-def _finer(factors: Factors, room: int) -> Iterator[Mechanism]:
-    """The tables that add one variable which the graph leaves out, from the smallest on, while there is room."""
+def _finer(factors: Factors, room: int) -> Iterator[tuple[tuple[str, ...], Mechanism]]:
+    """What the graph leaves out, each with the table that adds it, from the smallest on, while there is room."""
     sizes = factors.shown.sizes
     tables = [
-        each._replace(given=(*each.given, name)) for each in factors.mechanisms for name in factors.left_out(each)
+        (causes, each._replace(given=(*each.given, *causes)))
+        for each in factors.mechanisms
+        for causes in factors.left_out(each)
     ]
-    for table in sorted(tables, key=lambda table: cells_of(table, sizes)):
+    for causes, table in sorted(tables, key=lambda pair: cells_of(pair[1], sizes)):
         room -= cells_of(table, sizes)
         if room >= 0:
-            yield table
+            yield causes, table
 
 
 def _cells_in(tables: list[Mechanism], fine: Mechanism, sizes: dict[str, int]) -> Array:

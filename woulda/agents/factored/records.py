@@ -15,8 +15,6 @@ from woulda.envs.simulator.episodes import TERMINATED
 from woulda.offline.mechanisms import TableLayout, row_of
 from woulda.scm_core.language.labels import positions
 
-_REMEMBERED = 8192  # steps, from which a table that was widened is counted again
-
 
 class Samples(NamedTuple):
     """Some `rows` of `records[row, field]` and of their `reward`, each with its `weight` and its `run`."""
@@ -53,27 +51,51 @@ class Samples(NamedTuple):
         return self._replace(rows=self.rows[kept], weight=self.weight[kept], run=np.searchsorted(runs, self.run[kept]))
 
 
+class Logged(NamedTuple):
+    """A kind of log."""
+
+    natural: bool
+    domain: int = 0
+
+    def __str__(self) -> str:
+        kind = "observational" if self.natural else "experimental"
+        return f"{kind} logs of source {self.domain}" if self.domain else f"{kind} logs"
+
+
+def logs_of(briefing: Briefing) -> dict[Logged, Samples]:
+    """The samples of each kind of log that an agent has."""
+    logs = briefing.logs
+    if logs is None:
+        return {}
+    parts = [part for part in (logs.observational, logs.experimental, *(part for part, _ in logs.foreign)) if part.rows]
+    kinds = [Logged(bool(part.natural[0]), int(part.domain[0])) for part in parts]
+    return {kind: Samples.logged(briefing, part, kind.natural) for kind, part in zip(kinds, parts, strict=True)}
+
+
 class Journal(NamedTuple):
     """Each run's latest samples. Sample n lies in slot n modulo their number."""
 
     records: Array  # [run, slot, field]
     reward: Array  # [run, slot]
     written: Array  # one item: how many samples are whole
+    kept: int  # how many samples it holds, apart from those that can come at once after a wait
     turns: int  # the steps of a sample
     intents: int
     horizon: int  # or 0
 
     @classmethod
-    def of(cls, briefing: Briefing) -> "Journal":
-        """An empty journal, with room for all the steps that can come at once."""
+    def of(cls, briefing: Briefing, steps: int) -> "Journal":
+        """An empty journal of so many `steps`, with room for all that can come at once."""
         turns = len(briefing.decisions)
-        shape = briefing.runs, _samples(turns) + longest_wait(briefing) // turns + 2
+        kept = max(steps // turns, 2)
+        shape = briefing.runs, kept + longest_wait(briefing) // turns + 2
         records = np.zeros((*shape, turns * fields_of(briefing)), np.int32)
-        return cls(records, np.zeros(shape), np.zeros(1, np.int64), turns, briefing.intents, briefing.horizon or 0)
+        written = np.zeros(1, np.int64)
+        return cls(records, np.zeros(shape), written, kept, turns, briefing.intents, briefing.horizon or 0)
 
     def room(self, read: int) -> int:
         """How many steps may be played before a sample after the first `read` could be lost."""
-        return (_samples(self.turns) - 1 - int(self.written[0]) + read) * self.turns
+        return (self.kept - 1 - int(self.written[0]) + read) * self.turns
 
     def since(self, first: int, runs: Array) -> Samples:
         """The samples of some runs from the `first` on, as far as they are remembered. The runs are numbered afresh."""
@@ -82,10 +104,6 @@ class Journal(NamedTuple):
         rows = np.add.outer(runs * slots, latest).ravel()
         records = self.records.reshape(self.reward.size, -1)
         return Samples(records, self.reward.ravel(), rows, np.ones(len(rows)), np.arange(len(runs)).repeat(len(latest)))
-
-
-def _samples(turns: int) -> int:
-    return max(_REMEMBERED // turns, 2)
 
 
 @inline_kernel

@@ -11,10 +11,12 @@ import numpy as np
 from pydantic import Field
 
 from woulda._base.arrays import Array
-from woulda.agents.factored.census import NATURAL, Census, Cohort
+from woulda.agents.briefed import require_graph
+from woulda.agents.factored.census import Census, Cohort
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.model import fits, most_cells
 from woulda.agents.factored.planner import FactoredPlanner
+from woulda.agents.factored.records import Logged
 from woulda.agents.factored.shown import REWARD, obstacle, shown_by
 from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
@@ -23,6 +25,7 @@ from woulda.envs.briefing import Briefing
 from woulda.offline.bounds import history_bounds
 
 _ATTEMPTS = 8  # at a draw within the bounds, after which it is moved there
+_NATURAL = Logged(natural=True)
 
 Delta = Annotated[float, Field(gt=0, lt=1)]
 Bounds: TypeAlias = dict[int, Array]  # for some tables, `[side, run, row, value]`
@@ -38,7 +41,7 @@ def ps_dtr(briefing: Briefing, rng: BatchRng, patience: Patience = 0.01, delta: 
     which hold with probability 1 - `delta`.
     """
     census = _census(briefing)
-    return FactoredPlanner(census, rng, partial(_draw, rng, _causal_bounds(census, delta)), patience)
+    return FactoredPlanner(census, rng, partial(_draw, rng, causal_bounds(census, delta)), patience)
 
 
 @agent("ofu-dtr", waits=True, masks=True)
@@ -57,13 +60,14 @@ def ofu_dtr(
     """
     census = _census(briefing)
     require(census.bounded, "rewards with a known range. Use 'ps-dtr'")
-    return FactoredPlanner(census, rng, partial(_balls, census, _causal_bounds(census, delta), delta, scale), patience)
+    return FactoredPlanner(census, rng, partial(_balls, census, causal_bounds(census, delta), delta, scale), patience)
 
 
 def _census(briefing: Briefing) -> Census:
     require(len(briefing.decisions) > 1, "several `decisions`. Use 'auto', or 'uc-dtr'")
     require_finite(briefing)
     require_seen_mask(briefing)
+    require_graph(briefing, "use 'auto' or 'uc-dtr'")
     lack = obstacle(briefing)
     require(not lack, f"{lack}. Use 'uc-dtr' or 'q-learning'")
     factors = Factors.of(shown_by(briefing))
@@ -72,20 +76,20 @@ def _census(briefing: Briefing) -> Census:
     return Census(briefing, factors, adapts=False)
 
 
-def _causal_bounds(census: Census, delta: float) -> Bounds:
+def causal_bounds(census: Census, delta: float) -> Bounds:
     """What natural episodes say of the tables that they do not identify. Each table's conditions count as a history."""
     logs = census.briefing.logs
-    if logs is None or NATURAL not in census.logs:
+    if logs is None or _NATURAL not in census.logs:
         return {}
     (cohort,) = census.cohorts
     model, runs = cohort.model, len(cohort.runs)
     factors, sizes = model.factors, model.factors.shown.sizes
-    natural = model.rescaled(model.count(census.logs[NATURAL], np.zeros_like(cohort.own)), *census.scale(cohort.runs))
+    natural = model.rescaled(model.count(census.logs[_NATURAL], np.zeros_like(cohort.own)), *census.scale(cohort.runs))
     confidence = None if logs.expected else 1 - delta / len(model.main)
     bounds = {}
     for mechanism in factors.mechanisms:
         name, _, given = mechanism
-        if model.main[name] in model.natural or not factors.is_unconfounded(mechanism, but_for=given):
+        if factors.is_fair(mechanism, factors.views) or not factors.is_fair(mechanism, factors.views.keys() - given):
             continue
         if name == REWARD and not census.bounded:
             continue

@@ -3,8 +3,9 @@
 A *sample* is one step of an MDP, or one episode of several decisions. Its record has the fields of each of its steps.
 """
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.agents.briefed import model_stages
 from woulda.agents.tabular.histories import intent_of, with_intents
-from woulda.envs.briefing import Briefing
+from woulda.envs.briefing import Briefing, Logs
 from woulda.envs.observations import STEP, InformationSets, Observations, digits_of
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current
@@ -47,6 +48,7 @@ class Shown:
         views: What each action is chosen on.
         masked_by: The part of each view that decides which arms are allowed.
         carried: For each variable of the state, the one that is its next value.
+        differs: For each domain that logs come from, the variables of the graph whose mechanisms may differ there.
     """
 
     graph: Graph
@@ -54,16 +56,28 @@ class Shown:
     views: Mapping[str, tuple[str, ...]]
     masked_by: Mapping[str, tuple[str, ...]]
     carried: Mapping[str, str]
+    differs: Mapping[int, Collection[str]]
 
     @property
     def sizes(self) -> dict[str, int]:
         """The number of values of each variable."""
         return {name: source.size for name, source in self.sources.items()}
 
-    def with_edge(self, cause: str, effect: str) -> "Shown":
-        """The same with one more edge, from an earlier variable to a later one."""
-        graph = self.graph
-        return replace(self, graph=Graph(graph.nodes, [*graph.directed, (cause, effect)], graph.bidirected))
+
+def with_edges(graph: Graph, edges: Iterable[tuple[str, str]]) -> Graph:
+    """A graph with more directed edges, and any nodes that it lacks for them."""
+    edges = list(edges)
+    return Graph([*graph.nodes, *itertools.chain(*edges)], [*graph.directed, *edges], graph.bidirected)
+
+
+def assuming_nothing(briefing: Briefing) -> Briefing:
+    """A briefing whose graph links all that is observed, chosen or paid, and that has no logs from other domains."""
+    played = [name for targets, sees in briefing.decisions for name in (*sees, *targets)]
+    names = [*played, *map(current, played), *briefing.ending, briefing.reward]
+    pairs = list(itertools.combinations([name for name in dict.fromkeys(names) if name != STEP], 2))
+    graph = Graph(itertools.chain(*pairs), pairs, [pair for pair in pairs if pair == tuple(map(current, pair))])
+    logs = briefing.logs and Logs((briefing.logs.observational, briefing.logs.experimental), briefing.logs.expected)
+    return replace(briefing, graph=graph, logs=logs)
 
 
 def fields_of(briefing: Briefing) -> int:
@@ -138,11 +152,16 @@ def shown_by(briefing: Briefing, feedback: bool = True) -> Shown:
         sources[ENDING] = Source(ENDED, 2)
         added += [(name, ENDING) for name in briefing.ending if name != STEP]
 
-    graph = with_intents(briefing)
-    graph = Graph(
-        [*state, *graph.nodes, *sources, *(cause for cause, _ in added)], [*graph.directed, *added], graph.bidirected
-    )
-    graph = graph.cut(into=state).project({*sources, *map(intent_of, actions)})
+    whole = with_intents(briefing)
+    whole = with_edges(Graph([*state, *whole.nodes, *sources], whole.directed, whole.bidirected), added).cut(into=state)
+    kept = {*sources, *map(intent_of, actions)}
+    graph = whole.project(kept)
+    differs: dict[int, Collection[str]] = {0: ()}
+    for domain, names in briefing.logs.differs.items() if briefing.logs else ():
+        changed = [intent_of(name) if name in actions else name for name in names]
+        # A change shows in the nearest effects that are kept. One that the graph cannot place may show anywhere.
+        is_placed = names.issubset(whole.nodes)
+        differs[domain] = kept & whole.cut(out_of=kept).descendants(changed) if is_placed else kept
     views = {
         action: (*(name for name in sees if name != STEP), *[intent_of(action)] * briefing.intent)
         for action, (_, sees) in zip(actions, briefing.decisions, strict=True)
@@ -155,7 +174,7 @@ def shown_by(briefing: Briefing, feedback: bool = True) -> Shown:
     if (stages := model_stages(briefing) if len(actions) == 1 else 1) > 1 or _observes_t(briefing):
         sources = {STEP: Source(CLOCK, max(stages, _observes_t(briefing))), **sources}
     masked_by = {action: _masked_by(briefing, turn) for turn, action in enumerate(actions)}
-    return Shown(graph, sources, views, masked_by, carried)
+    return Shown(graph, sources, views, masked_by, carried, differs)
 
 
 def _observes_t(briefing: Briefing) -> int:
