@@ -2,6 +2,7 @@
 
 from woulda.agents.auto.bandit import finite_bandit
 from woulda.agents.auto.sequential import finite_sequential
+from woulda.agents.auto.unknown import UnknownGraphAgent, has_candidates
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import refuse_blank_graph
 from woulda.agents.protocol import BatchRng
@@ -24,4 +25,6 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     if briefing.horizon != 1:
         return finite_sequential(briefing, rng)
 
+    if has_candidates(briefing):
+        return UnknownGraphAgent(briefing, rng)
     return finite_bandit(briefing, rng)
