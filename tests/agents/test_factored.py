@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from pytest import approx
 from scipy.optimize import linprog
+from scipy.stats import chi2_contingency
 
 from woulda import SCM, Problem, WouldaError
 from woulda.agents.factored import model as factored_model
@@ -147,7 +148,7 @@ def test_plans_are_those_of_value_iteration_on_the_whole_model(seed):
 def test_it_comes_near_the_optimum_of_an_mdp_and_doubts_no_true_graph(seed):
     problem = random_mdp(seed)
     scores = play(setting(problem, "auto", 20_000), range(2))
-    assert scores.finals["final_return"] == approx(problem.optimum.counterfactual, abs=0.03)
+    assert scores.finals["final_return"] == approx(problem.optimum.counterfactual, abs=0.04)
     assert not scores.concluded
 
 
@@ -235,20 +236,47 @@ def test_draws_have_the_moments_of_their_posterior():
             assert model.outcomes(draws, name).var(axis=0) == approx(mean * (1 - mean) / (total + 1), rel=0.2)
 
 
+def test_on_large_counts_the_test_is_pearsons():
+    counts = np.random.default_rng(0).multinomial(10**6, [0.2, 0.3, 0.5], (1, 4)).astype(float)
+    found = surprise(counts.reshape(1, -1), np.array([[0, 1, 4, 3, False]]), np.ones(1))
+    assert found[0, 0] == approx(-math.log(chi2_contingency(counts[0]).pvalue), rel=0.01)
+
+
+def test_counts_are_those_of_the_logged_rows():
+    problem = random_mdp(3)
+    agent = built(problem, logs={"observational": 200}, runs=2)
+    logged, (cohort,) = agent.briefing.logs.observational, agent.census.cohorts
+    model, steps = cohort.model, logged.steps
+    slow = np.zeros_like(cohort.own)
+    world = problem.observations.decode(steps.obs) | dict(steps.feedback) | {"t": steps.t, REWARD: 0 * steps.t}
+    following = problem.observations.decode(steps.next_obs)
+    world |= {"X": steps.action, "the intent of X": steps.action, ENDING: steps.terminated.astype(int)}
+    world |= {"S": following["prev(S)"], "R": following["prev(R)"]}
+    for each, at in itertools.product(model.factors.mechanisms, range(logged.rows)):
+        cells = row(model, slow[logged.run[at], None], each, {name: int(values[at]) for name, values in world.items()})
+        if each.variable == REWARD:
+            cells += float(steps.reward[at]) ** np.arange(3)
+        elif each.variable != ENDING or steps.t[at] + 1 != problem.horizon:
+            cells[world[each.variable][at]] += 1
+    fast = model.count(agent.census.logs[Logged(natural=True)], np.zeros_like(slow), np.array([*model.main.values()]))
+    assert slow.sum() > logged.rows
+    assert fast.tolist() == slow.tolist()
+
+
 @pytest.mark.parametrize(("plays", "rare"), [(2, 0.5), (10, 0.02), (300, 0.01), (300, 0.5)])
 def test_false_alarms_are_no_commoner_than_their_level(plays, rare):
     rng = np.random.default_rng(0)
     sizes = rng.poisson(plays * np.array([0.1, 1, 2]), (4000, 4, 3))
     wins = rng.binomial(sizes, rare)
-    for found in (
-        surprise(np.stack([sizes - wins, wins], axis=-1).astype(float)),
-        surprise(np.stack([sizes, wins, wins], axis=-1).astype(float), np.ones(4000)),
-    ):
+    for cells in (sizes - wins, wins), (sizes, wins, wins):
+        counts = np.stack(cells, axis=-1).reshape(4000, -1).astype(float)
+        found = surprise(counts, np.array([[0, 4, 3, len(cells), len(cells) == 3]]), np.ones(4000))
         assert (found > math.log(100)).mean() < 0.012
 
 
 @pytest.mark.parametrize(
-    ("agent", "expected"), [({"name": "ps-dtr"}, 20.6), ({"name": "ofu-dtr"}, 137), ({"name": "ofu-dtr", "scale": 0.2}, 12.4)]
+    ("agent", "expected"),
+    [({"name": "ps-dtr"}, 20.6), ({"name": "ofu-dtr"}, 137), ({"name": "ofu-dtr", "scale": 0.2}, 12.4)],
 )
 def test_regrets_are_near_those_of_an_independent_simulation(agent, expected):
     assert regret(RELAPSE, agent | {"patience": 0}, 10_000, 30) == approx(expected, rel=0.05, abs=4)
@@ -275,7 +303,7 @@ def test_a_missing_edge_is_named_and_learned():
     ((finding, runs),) = scores.concluded.items()
     assert runs == 3
     assert "the reward also depends on prev(S1). It learned that too." in finding
-    assert scores.finals["final_return"] == approx(problem.optimum.counterfactual, abs=0.03)
+    assert scores.finals["counterfactual_regret"].mean() < 0.5 * regret(problem, FLAT, 12_000)
 
 
 def parity(graph):

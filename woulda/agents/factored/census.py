@@ -67,7 +67,7 @@ class Census:
 
     def scale(self, runs: Array) -> tuple[Array, Array]:
         """Each run's least reward, and their span. Until two have differed, it is as wide as the first is large."""
-        low, high = self._range[:, runs]
+        low, high = self._range.take(runs, axis=1)
         least = np.where(high >= low, low, 0.0)
         return least, np.where(high > low, high - low, np.where(least == 0, 1.0, np.abs(least)))
 
@@ -105,9 +105,6 @@ class Census:
             np.minimum.at(self._range[0], runs[samples.run], samples.reward[samples.rows])
             np.maximum.at(self._range[1], runs[samples.run], samples.reward[samples.rows])
 
-    def _surprise(self, name: str, counts: Array, runs: Array) -> Array:
-        return surprise(counts, self.scale(runs)[1] if name == REWARD else None)
-
     def _widen(self, cohort: Cohort) -> list[Cohort]:
         """Move each run whose steps show a missing edge to a new cohort, whose graph has the plainest such edge.
 
@@ -115,17 +112,16 @@ class Census:
         """
         model, runs = cohort.model, cohort.runs
         shown = model.factors.shown
-        bar = math.log((1 + len(model.finer)) / LEVEL)
-        surprises = [np.full(len(runs), bar)]
-        for (causes, effect), table in model.finer.items():
-            groups = math.prod(shown.sources[cause].size for cause in causes)
-            counts = model.rows(cohort.own, table).reshape(len(runs), -1, groups, shown.sources[effect].size)
-            found = self._surprise(effect, counts, runs)
-            surprises.append(found if len(causes) == 1 else np.minimum(found / 2, np.nextafter(bar, np.inf)))
-        plainest = np.argmax(surprises, axis=0)
+        if not model.finer:
+            return []
+        bar = math.log(len(model.finer) / LEVEL)
+        found = surprise(cohort.own, model.tests, self.scale(runs)[1])
+        is_flat = [len(causes) > 1 for causes, _ in model.finer]
+        found = np.where(is_flat, np.minimum(found / 2, bar), found)
+        plainest = np.where(found.max(axis=1) >= bar, found.argmax(axis=1), -1)
         moved = []
-        for number in np.unique(plainest[plainest > 0]):
-            causes, effect = list(model.finer)[number - 1]
+        for number in np.unique(plainest[plainest >= 0]):
+            causes, effect = list(model.finer)[number]
             some = runs[plainest == number]
             outcome = "Its tables have no room for that, so its plans are biased"
             if wider := self._model(replace(shown, graph=with_edges(shown.graph, [(each, effect) for each in causes]))):
@@ -151,7 +147,9 @@ class Census:
         for kind, logged in cohort.logged.items():
             for name, table in model.main.items():
                 counts = np.stack([model.rows(cohort.own, table), model.rows(logged, table)], axis=2)
-                fails = self._surprise(name, counts, runs) > math.log(len(model.main) / LEVEL)
+                test = np.array([[0, *counts.shape[1:], name == REWARD]])
+                found = surprise(counts.reshape(len(runs), -1), test, self.scale(runs)[1])
+                fails = found[:, 0] > math.log(len(model.main) / LEVEL)
                 if len(wrong := runs[fails & self._trusted[kind][runs]]):
                     self._trusted[kind][wrong] = False
                     self._note(f"The {kind} contradict its own steps on {name}, so it dropped them.", wrong)

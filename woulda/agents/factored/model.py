@@ -1,7 +1,9 @@
 """All that follows from one graph: the layout of its tables, their priors and tests, and the lattice to plan in."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -93,10 +95,19 @@ class FactoredModel:
         """Add samples to `counts[run, cell]`, in some tables or all, and return those counts."""
         sources = self.factors.shown.sources
         tables = np.arange(len(self.layout.width)) if tables is None else tables
-        codes = np.empty((len(sources), 1), np.int64)
         paid = list(sources).index(REWARD)
-        add_counts(samples, np.array(list(sources.values())), self.layout, tables, paid, codes, counts)
+        add_counts(samples, np.array(list(sources.values())), self.layout, tables, paid, counts)
         return counts
+
+    @cached_property
+    def tests(self) -> Array:
+        """Those of `surprise`, of whether each finer table's variable depends on the causes that it adds."""
+        tests = []
+        for (causes, name), table in self.finer.items():
+            groups = math.prod(self.factors.shown.sources[cause].size for cause in causes)
+            start, end, width = *self.layout.starts[table : table + 2], self.layout.width[table]
+            tests.append([start, (end - start) // (groups * width), groups, width, name == REWARD])
+        return np.array(tests)
 
     def rows(self, cells: Array, table: int) -> Array:
         """One table's part of `cells[run, cell]`, as a view `[run, row, value]`."""

@@ -12,15 +12,15 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.gamma import draw_gammas, normals_and_uniforms
-from woulda.scm_core.philox import ATANH, logarithm
+from woulda.agents.gamma import draw_gammas
+from woulda.scm_core.philox import ATANH, logarithm, uniform
 
 _LEAST = 0.05  # samples that a learned prior is worth
 _MOST = 100.0  # around a coarser table
 _MOST_EVEN = 2.0  # around the uniform law
 _UNINFORMED = 1.2, 0.2  # the sums of squares within and between rows that stand for no evidence
 _NEGLIGIBLE = -30.0  # the logarithm of a share that is drawn as 0
-_SCALING = -2  # the attempt whose noise scales a draw
+_SCALING = -1  # the attempt whose noise scales a draw
 
 
 class Priors(NamedTuple):
@@ -89,23 +89,26 @@ def _shapes(priors: Priors, table: int, counts: Array, out: Array, even: float, 
             gain = ((total + 1) * widest / max(widest - counts[row + 2], 1e-9 * widest) - 1) / total
             shapes[row] *= gain
             shapes[row + 1] *= gain
-            shapes[row + 2] = 1e-30  # It is no outcome.
+            shapes[row + 2] = 1.0  # It is no outcome.
 
 
 @inline_kernel
-def _draw(shapes: Array, first: int, width: int, key: Any, run: int, clock: int, powers: Array, out: Array) -> None:
+def _draw(
+    shapes: Array, first: int, width: int, outcomes: int, key: Any, run: int, clock: int, powers: Array, out: Array
+) -> None:
     """Gamma draws, up to a factor in each row. A shape below 1 is raised by 1, and its draw scaled by a power."""
     for cell in range(len(shapes)):
         powers[cell] = shapes[cell] + (shapes[cell] < 1)
     draw_gammas(powers, first, key, run, clock, out)
-    for cell in range(len(shapes)):
-        level = normals_and_uniforms(key, run, clock, first + cell, _SCALING)[2] + 2.0**-25
-        powers[cell] = logarithm(level, np.float64, ATANH) / shapes[cell] if shapes[cell] < 1 else 0.0
     for row in range(0, len(shapes), width):
         top = -np.inf
-        for cell in range(row, row + width):
+        for cell in range(row, row + outcomes):
+            powers[cell] = 0.0
+            if shapes[cell] < 1:
+                level = uniform(key, run, clock, first + cell, _SCALING)
+                powers[cell] = logarithm(level, np.float64, ATANH) / shapes[cell]
             top = max(top, powers[cell])
-        for cell in range(row, row + width):
+        for cell in range(row, row + outcomes):
             if powers[cell] < top:
                 out[cell] *= math.exp(powers[cell] - top) if powers[cell] - top > _NEGLIGIBLE else 0.0
 
@@ -129,7 +132,8 @@ def _fill(
                 shapes[cell] *= sharpness
                 own[cell] = shapes[cell]
             if len(runs):
-                _draw(shapes[start:end], start, width, key, runs[place], clock, powers[start:end], own[start:end])
+                part = slice(start, end)
+                _draw(shapes[part], start, width, outcomes, key, runs[place], clock, powers[part], own[part])
             for row in range(start, end, width):
                 total = 0.0
                 for cell in range(row, row + outcomes):

@@ -12,8 +12,11 @@ from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.simulator.episodes import TERMINATED
-from woulda.offline.mechanisms import TableLayout, row_of
+from woulda.offline.mechanisms import TableLayout
 from woulda.scm_core.language.labels import positions
+
+_BLOCK = 256  # samples that are counted together
+_UNKNOWN = 2**30  # a position that puts its cell past every table
 
 
 class Samples(NamedTuple):
@@ -126,33 +129,57 @@ def write(journal: Journal, turn: Turn) -> None:
     journal.written[0] += turn.t[0] >= journal.turns - 1
 
 
-@inplace_kernel
-def add_counts(
-    samples: Samples, sources: Array, layout: TableLayout, tables: Array, paid: int, codes: Array, counts: Array
-) -> None:
+def add_counts(samples: Samples, sources: Array, layout: TableLayout, tables: Array, paid: int, counts: Array) -> None:
     """Add samples to `counts[run, cell]` of those `tables` whose variables they all show.
 
-    Each row of `sources` is a `Source`, and `paid` is that of the reward. `codes[variable, 1]` is scratch space.
+    Each row of `sources` is a `Source`, and `paid` is that of the reward.
     """
-    for place in range(len(samples.rows)):
-        record, own = samples.records[samples.rows[place]], counts[samples.run[place]]
-        weight, reward = samples.weight[place], samples.reward[samples.rows[place]]
-        whole = True
+    codes, cells = np.empty((len(sources), _BLOCK), np.uint32), np.empty(_BLOCK, np.uint64)
+    _add_counts(samples, sources, layout, tables, paid, codes, cells, counts)
+
+
+@inline_kernel
+def _decode(records: Array, rows: Array, source: Array, codes: Array) -> None:
+    """A variable's position in some records. It divides real numbers, since that vectorises."""
+    field, last, offset, stride, modulus = source[0], source[1] - 1.0, source[2], float(source[3]), float(source[4])
+    for place in range(len(rows)):
+        codes[place] = records[np.uint64(rows[place]), np.uint64(field)] - offset
+    for place in range(len(rows)):
+        entry = np.int32(codes[place])
+        higher = np.floor(entry / stride)
+        position = np.int32(min(higher - np.floor(higher / modulus) * modulus, last))
+        codes[place] = position if entry >= 0 else _UNKNOWN
+
+
+@inplace_kernel
+def _add_counts(
+    samples: Samples,
+    sources: Array,
+    layout: TableLayout,
+    tables: Array,
+    paid: int,
+    codes: Array,
+    cells: Array,
+    counts: Array,
+) -> None:
+    for first in range(0, len(samples.rows), _BLOCK):
+        rows, weight, run = samples.rows[first : first + _BLOCK], samples.weight[first:], samples.run[first:]
         for variable in range(len(sources)):
-            source = sources[variable]
-            entry = record[source[0]] - source[2]
-            position = np.uint32(entry) // np.uint32(source[3]) % np.uint32(source[4])
-            codes[variable, 0] = min(np.int64(position), source[1] - 1) if entry >= 0 else -1
-            whole &= entry >= 0
+            _decode(samples.records, rows, sources[variable], codes[variable])
         for table in tables:
-            variable = layout.variable[table]
-            known = codes[variable, 0] >= 0
-            if not whole:
-                for given in range(layout.given_starts[table], layout.given_starts[table + 1]):
-                    known &= codes[layout.given[given], 0] >= 0
-            if known:
-                cell = row_of(layout, table, codes, 0) + codes[variable, 0]
-                own[cell] += weight
-                if variable == paid:
-                    own[cell + 1] += weight * reward
-                    own[cell + 2] += weight * reward * reward
+            start, own = np.uint64(layout.starts[table]), codes[layout.variable[table]]
+            for place in range(len(rows)):
+                cells[place] = start + own[place]
+            for given in range(layout.given_starts[table], layout.given_starts[table + 1]):
+                stride, other = np.uint64(np.uint32(layout.strides[given])), codes[layout.given[given]]
+                for place in range(len(rows)):
+                    cells[place] += stride * other[place]
+            for place in range(len(rows)):
+                if cells[place] < _UNKNOWN:
+                    counts[np.uint64(run[place]), cells[place]] += weight[place]
+            if layout.variable[table] == paid:
+                for place in range(len(rows)):
+                    if cells[place] < _UNKNOWN:
+                        reward, cell = samples.reward[rows[place]], np.int64(cells[place])
+                        counts[run[place], cell + 1] += weight[place] * reward
+                        counts[run[place], cell + 2] += weight[place] * reward * reward
