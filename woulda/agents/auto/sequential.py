@@ -7,6 +7,7 @@ from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent
 from woulda.agents.factored.census import Census, Cohort
 from woulda.agents.factored.factors import Factors
+from woulda.agents.factored.lattice import work_of
 from woulda.agents.factored.model import fits
 from woulda.agents.factored.planner import FactoredPlanner
 from woulda.agents.factored.shown import assuming_nothing, is_markov, obstacle, shown_by
@@ -16,6 +17,8 @@ from woulda.agents.tabular.planning import Planner
 from woulda.agents.tabular.q_learning import q_learning
 from woulda.envs.briefing import Briefing
 
+_CHEAP_PLAN = 2**12  # products
+_CHEAP_PATIENCE = 0.01
 _PATIENCE = 0.03
 _FLAT_PATIENCE = 0.05
 _SHARPNESS = 1.5  # how many times each count is taken in the first draws
@@ -33,7 +36,8 @@ def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
             factors = Factors.of(shown_by(assumed, feedback))
             if fits(briefing, factors):
                 census = Census(assumed, factors, adapts=True)
-                return FactoredPlanner(census, rng, partial(_draw, briefing, rng), _PATIENCE)
+                patience = _CHEAP_PATIENCE if work_of(briefing, factors) <= _CHEAP_PLAN else _PATIENCE
+                return FactoredPlanner(census, rng, partial(_draw, briefing, rng), patience)
     if forgotten(briefing):
         return q_learning(replace(briefing, logs=None), rng)
     logs = briefing.logs

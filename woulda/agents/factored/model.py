@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.lattice import Lattice, work_of
 from woulda.agents.factored.posterior import Priors
@@ -16,12 +17,13 @@ from woulda.agents.factored.shown import MOMENTS, REWARD
 from woulda.envs.briefing import Briefing
 from woulda.offline.mechanisms import Mechanism, TableLayout, cells_of
 
-_MOST_WORK = 2**25  # products in one plan
+_MOST_WORK = MAX_OPERATIONS // 64  # products in one plan
+_MOST_CELLS = MAX_TABLE_NUMBERS // 512
 
 
 def most_cells(briefing: Briefing) -> int:
     """How many cells one run's mechanisms may have. Few contexts allow fewer, since more runs then share a batch."""
-    return min(2**15 + 64 * briefing.contexts * len(briefing.arms), 2**18)
+    return min(_MOST_CELLS // 8 + 64 * briefing.contexts * len(briefing.arms), _MOST_CELLS)
 
 
 def fits(briefing: Briefing, factors: Factors, times: int = 1) -> bool:

@@ -75,7 +75,8 @@ def assuming_nothing(briefing: Briefing) -> Briefing:
     played = [name for targets, sees in briefing.decisions for name in (*sees, *targets)]
     names = [*played, *map(current, played), *briefing.ending, briefing.reward]
     pairs = list(itertools.combinations([name for name in dict.fromkeys(names) if name != STEP], 2))
-    graph = Graph(itertools.chain(*pairs), pairs, [pair for pair in pairs if pair == tuple(map(current, pair))])
+    confounded = [pair for pair in pairs if all(name == current(name) for name in pair)]
+    graph = Graph(itertools.chain(*pairs), pairs, confounded)
     logs = briefing.logs and Logs((briefing.logs.observational, briefing.logs.experimental), briefing.logs.expected)
     return replace(briefing, graph=graph, logs=logs)
 
