@@ -27,7 +27,7 @@ class Columns(NamedTuple):
     sizes: Array  # [column]: its number of values
     setting: Array  # [modelled column]: the column that is 0 unless it is set, and then counts its values; or -1
     cases: Array  # [case, column]: the given columns of each context and arm
-    edge_cost: Array  # [column]: the log odds against an edge from it
+    edge_cost: float  # the log odds against an edge
 
 
 class Rounds(NamedTuple):
@@ -138,7 +138,7 @@ def evidence(columns: Columns, sample: Sample, node: int, parents: Array) -> flo
     table, width = sample.table, columns.sizes[node]
     total = 0.0
     for parent in range(len(parents)):
-        total -= parents[parent] * columns.edge_cost[parent]
+        total -= parents[parent] * columns.edge_cost
     if node == REWARD:
         for first in range(0, size, 2):
             total -= math.log1p(SPREAD * table[first]) / 2
@@ -294,14 +294,16 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
         for column in range(nodes, width):
             read[column] |= edges[node, column] or column == columns.setting[node]
     codes = np.zeros((nodes, PARTICLES), np.int32)
-    known = {-1: 0.0}  # by a hash of the columns that the network reads
+    slots = 2 * len(out) + 1
+    keys, known = np.zeros(slots, np.int64), np.zeros(slots)  # by a hash of the columns that the network reads
     for number, case in enumerate(columns.cases):
-        key = 0
+        key = 1
         for column in range(nodes, width):
             key = key * 1_000_003 + read[column] * case[column]
-        if key not in known:
-            known[key] = _mean(columns, edges, order, tables, levels, case, codes)
-        out[number] = known[key]
+        if keys[key % slots] != key:
+            keys[key % slots] = key
+            known[key % slots] = _mean(columns, edges, order, tables, levels, case, codes)
+        out[number] = known[key % slots]
 
 
 @kernel
