@@ -205,7 +205,7 @@ def _choose(lattice: Lattice, layer: int, weight: Array, values: Array, q: Array
 
 
 @inline_kernel
-def _hope(law: Array, values: Array, child: int, stride: int, movable: float) -> float:
+def _hope(law: Array, values: Array, child: np.int64, stride: int, movable: float) -> float:
     """The mean value once probability has moved from the worst outcomes to the best. Equal hopes tie exactly."""
     best = -np.inf
     for outcome in range(len(law)):

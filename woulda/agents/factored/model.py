@@ -123,7 +123,7 @@ class FactoredModel:
     def rescaled(self, counts: Array, low: Array, span: Array) -> Array:
         """Turn the moments of rewards into the cells that `Priors` take, for each run's range. Returns the counts."""
         low, span = low[:, None], span[:, None]
-        for table in np.flatnonzero(self.priors.is_reward):
+        for table in np.flatnonzero(self.priors.is_reward).tolist():
             count, total, squares = (self.rows(counts, table)[..., moment] for moment in range(MOMENTS))
             high = np.minimum(np.maximum((total - low * count) / span, 0), count)
             squares[:] = np.maximum(high - (squares - 2 * low * total + low**2 * count) / span**2, 0)
