@@ -1,4 +1,4 @@
-"""How `auto` plays a bandit whose contexts are continuous, or too many for tables. docs/auto.md describes the method."""
+"""How `auto` plays a bandit whose contexts are continuous, or too many for tables. docs/auto.md has the method."""
 
 import math
 from collections.abc import Mapping
@@ -13,13 +13,13 @@ from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.auto.contest import single_out
 from woulda.agents.auto.guard import GROWTH
 from woulda.agents.auto.index import EARNING, TESTING, index
-from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, Fit, K, refit, residual_products
+from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, LineFits, refit, residual_products
 from woulda.agents.auto.residuals import Residuals, count_residual
 from woulda.agents.auto.structure import Structure
 from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.continuous.linear import add_row
-from woulda.agents.protocol import BatchRng, require, require_numbered
+from woulda.agents.protocol import BatchRng, require_numbered, require_room
 from woulda.agents.rewards import Scale, measure
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -28,11 +28,12 @@ from woulda.envs.step import Step
 from woulda.scm_core.language.labels import is_text
 
 FEW_SITUATIONS = 32  # that always get tables
-MOST_PRODUCTS = MAX_TABLE_NUMBERS // 1024  # arms times features squared
+_NUMBERS_EACH = 1024  # that a batch works with, for each of its arms times features squared
+_EARNING = EARNING / 10  # The contexts vary, so even greedy play explores.
 _SOURCES = ("own", "observational", "experimental")
 
 
-class Features(NamedTuple):
+class Regressors(NamedTuple):
     """What is regressed on. A row of *inputs* holds 1, the observation as a vector, and the intent.
 
     A number is one feature as it is, and a bent one: its distance from the mean so far. A label is one for each value.
@@ -43,7 +44,7 @@ class Features(NamedTuple):
     label: Array  # the input at which it is 1 and not 0, or NaN for a number
 
     @classmethod
-    def of(cls, briefing: Briefing, structure: Structure) -> "Features":
+    def of(cls, briefing: Briefing, structure: Structure) -> "Regressors":
         """Those of the contexts that may matter."""
         seen = briefing.observations
         listed: list[tuple[int, int, float]] = [(0, LEVEL, 1)]
@@ -73,32 +74,37 @@ def _input_names(briefing: Briefing) -> list[str]:
 
 
 def needs_lines(briefing: Briefing) -> bool:
-    """Whether the contexts are continuous, or so many that a run could not try each arm in each of them twice."""
-    if not len(briefing.arms) or 0 < briefing.observations.count <= FEW_SITUATIONS:
+    """Whether the contexts are continuous, or so many that a run and its logs could not try each arm twice in each.
+
+    Finite contexts keep their tables wherever feedback may let arms share those.
+    """
+    count = briefing.observations.count
+    if not len(briefing.arms) or not count:
+        return bool(len(briefing.arms))
+    if count <= FEW_SITUATIONS or briefing.arms.optional or briefing.feedback:
         return False
-    if not briefing.observations.count:
-        return True
     structure = Structure.of(briefing)
+    rounds = briefing.steps + sum(round(part.weight.sum() / briefing.runs) for part in briefing.own_logs)
     pairs = structure.situations * structure.intents * len(structure.menu)
-    is_sparse = structure.situations > FEW_SITUATIONS and 2 * pairs > briefing.steps
-    return is_sparse and _products(structure, Features.of(briefing, structure)) <= MOST_PRODUCTS
+    is_sparse = structure.situations > FEW_SITUATIONS and 2 * pairs > rounds
+    return is_sparse and _products(structure, Regressors.of(briefing, structure)) * _NUMBERS_EACH <= MAX_TABLE_NUMBERS
 
 
-def _products(structure: Structure, features: Features) -> int:
+def _products(structure: Structure, features: Regressors) -> int:
     return len(structure.menu) * len(features.kind) ** 2
 
 
-class _State(NamedTuple):
+class _Lines(NamedTuple):
     """All that the kernels work on. Arms are numbered by their place in the menu."""
 
-    features: Features
+    features: Regressors
     origin: Array  # [run, feature]: its first input, from which numbers are measured to keep their precision
     inputs: Array  # [run, feature]: the sum of those so far. That of the first feature counts them.
     moments: Array  # [run, source, arm, i, j]: the sums of products of the features and the reward, for j <= i
     centre: Array  # [run, feature]: as of the last fit
     gain: Array  # [run, feature]: 1 over its deviation, or 0 if it had none
     level: Array  # [run]: the mean reward then
-    fit: Fit  # to those standardised features, and moved by each round since
+    fit: LineFits  # to those standardised features, and moved by each round since
     scale: Scale
     tested: Array  # the features by which residuals are counted
     residuals: Array  # [run, arm]: the cells of those
@@ -113,10 +119,8 @@ class ContextualAgent(CheckedAgent):
         require_numbered(briefing)
         super().__init__(briefing)
         structure = Structure.of(briefing)
-        features = Features.of(briefing, structure)
-        products = _products(structure, features)
-        need = f"at most {MOST_PRODUCTS:,} arms times features squared, not {products:,}. Observe less, or use 'linucb'"
-        require(products <= MOST_PRODUCTS, need)
+        features = Regressors.of(briefing, structure)
+        require_room(_products(structure, features), "arms times features squared", _NUMBERS_EACH, "Observe less")
         runs, arms, width = briefing.runs, len(structure.menu), len(features.kind)
         logs = _licensed(briefing, structure)
         self.rng = rng
@@ -126,7 +130,7 @@ class ContextualAgent(CheckedAgent):
         names = _input_names(briefing)
         self.residuals = Residuals(runs, [(briefing.reward, [names[at] for at in features.column[tested]])] * arms)
         self.trusted = np.ones((runs, 1 + 2 * bool(logs)), bool)
-        self.state = state = _State(
+        self.state = state = _Lines(
             features=features,
             origin=np.zeros((runs, width)),
             inputs=np.zeros((runs, width)),
@@ -134,7 +138,7 @@ class ContextualAgent(CheckedAgent):
             centre=np.zeros((runs, width)),
             gain=np.zeros((runs, width)),
             level=np.zeros(runs),
-            fit=Fit.of(runs, arms, features.kind),
+            fit=LineFits.of(runs, arms, features.kind),
             scale=Scale.of(briefing, list(logs.values())),
             tested=tested,
             residuals=self.residuals.cells,
@@ -151,7 +155,7 @@ class ContextualAgent(CheckedAgent):
         self._left = np.array([float(briefing.steps)])
         self._predict = BoundKernel(_predict, state, self._inputs, self._means, self._variances)
         scored = self._means, self._variances, self._allowed, self._left
-        self._score = BoundKernel(_score, state, *scored, briefing.objective == "simple", K["left"], self._scores)
+        self._score = BoundKernel(_score, state, *scored, briefing.objective == "simple", self._scores)
         self._learn = BoundKernel(_learn, state, self._inputs, self._played, self._paid, np.zeros(runs))
         self._learned = 0
         self._refit()
@@ -218,7 +222,7 @@ class ContextualAgent(CheckedAgent):
         self.trusted[:, 1:] &= ~_contradicted(moments, state.fit, self.briefing.steps)  # as of the next fit
         self.residuals.test()
         unpaid = ~(width > 0)  # Until two rewards differ, it knows no scale.
-        for kept, fresh in zip(state.fit, Fit.of(1, len(self.menu), state.features.kind), strict=True):
+        for kept, fresh in zip(state.fit, LineFits.of(1, len(self.menu), state.features.kind), strict=True):
             kept[unpaid] = fresh
 
     def _standardised(self) -> Array:
@@ -247,11 +251,13 @@ def _licensed(briefing: Briefing, structure: Structure) -> dict[int, Episodes]:
     logs = briefing.logs
     if logs is None:
         return {}
-    fair = {2: logs.experimental} | ({1: logs.observational} if structure.intents > 1 or not structure.confounded else {})
+    fair = {2: logs.experimental} | (
+        {1: logs.observational} if structure.intents > 1 or not structure.confounded else {}
+    )
     return {source: episodes for source, episodes in fair.items() if episodes.rows}
 
 
-def _contradicted(moments: Array, fit: Fit, steps: int) -> Array:
+def _contradicted(moments: Array, fit: LineFits, steps: int) -> Array:
     """Whether each `[run, log]` and its own rounds pull some slope of some arm apart by more than chance would."""
     pulls, squares = residual_products(moments, fit.slopes[:, None])
     weights = np.maximum(np.diagonal(moments, axis1=-2, axis2=-1)[..., :-1], 0)
@@ -265,7 +271,7 @@ def _contradicted(moments: Array, fit: Fit, steps: int) -> Array:
 
 
 @inline_kernel
-def _read(state: _State, run: int, inputs: Array) -> None:
+def _read(state: _Lines, run: int, inputs: Array) -> None:
     """Set `row` to the features of a round."""
     features, row = state.features, state.row
     share = 1 / max(state.inputs[run, 0], 1e-300)
@@ -280,7 +286,7 @@ def _read(state: _State, run: int, inputs: Array) -> None:
 
 
 @partial(kernel, _nrt=False, fastmath={"reassoc"})  # so that its sums vectorise; their order is the same in any batch
-def _project(state: _State, run: int, arm: int) -> tuple[float, float]:
+def _project(state: _Lines, run: int, arm: int) -> tuple[float, float]:
     """The mean and variance of an arm's line at the standardised `row`."""
     row, covariance, width = state.row, state.fit.covariance, len(state.spread)
     mean = variance = 0.0
@@ -294,13 +300,13 @@ def _project(state: _State, run: int, arm: int) -> tuple[float, float]:
 
 
 @inline_kernel
-def _standardise(state: _State, run: int) -> None:
+def _standardise(state: _Lines, run: int) -> None:
     for feature in range(len(state.spread)):
         state.row[feature] = (state.row[feature] - state.centre[run, feature]) * state.gain[run, feature]
 
 
 @inplace_kernel
-def _predict(state: _State, inputs: Array, means: Array, variances: Array) -> None:
+def _predict(state: _Lines, inputs: Array, means: Array, variances: Array) -> None:
     for run in range(len(inputs)):
         _read(state, run, inputs[run])
         _standardise(state, run)
@@ -310,19 +316,18 @@ def _predict(state: _State, inputs: Array, means: Array, variances: Array) -> No
 
 @inplace_kernel
 def _score(
-    state: _State,
+    state: _Lines,
     means: Array,
     variances: Array,
     allowed: Array,
     left: Array,
     tests: bool,
-    eager: float,
     out: Array,
 ) -> None:
     """Each arm's index. A play teaches one of the slopes that it has, so it gets that share of the rounds left."""
     runs, arms = out.shape
     fit = state.fit
-    ahead = eager * (TESTING if tests else EARNING) * left[0]
+    ahead = (TESTING if tests else _EARNING) * left[0]
     for run in range(runs):
         for arm in range(arms):
             noise = fit.noise[run, arm]
@@ -338,7 +343,7 @@ def _score(
 
 
 @inline_kernel
-def _add_round(state: _State, run: int, source: int, arm: int, inputs: Array, reward: float, weight: float) -> None:
+def _add_round(state: _Lines, run: int, source: int, arm: int, inputs: Array, reward: float, weight: float) -> None:
     features, row = state.features, state.row
     for feature in range(1, len(features.kind)):
         given = inputs[features.column[feature]]
@@ -355,14 +360,14 @@ def _add_round(state: _State, run: int, source: int, arm: int, inputs: Array, re
 
 
 @inplace_kernel
-def _add_rounds(state: _State, source: int, inputs: Array, paid: Array, run: Array, arm: Array, weight: Array) -> None:
+def _add_rounds(state: _Lines, source: int, inputs: Array, paid: Array, run: Array, arm: Array, weight: Array) -> None:
     for row in range(len(run)):
         if arm[row] >= 0:
             _add_round(state, run[row], source, arm[row], inputs[row], paid[row], weight[row])
 
 
 @inplace_kernel
-def _learn(state: _State, inputs: Array, played: Array, reward: Array, paid: Array) -> None:
+def _learn(state: _Lines, inputs: Array, played: Array, reward: Array, paid: Array) -> None:
     """Count each run's round, move its arm's line, and count the residual."""
     fit, spread = state.fit, state.spread
     measure(state.scale, reward, paid)

@@ -10,8 +10,8 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.auto.contest import single_out
 from woulda.agents.auto.index import EARNING, TESTING, index
-from woulda.agents.auto.parent_sets import REWARD, Columns, Rounds, Sample, add_round, draw_networks
-from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
+from woulda.agents.auto.parent_sets import REWARD, Columns, Rounds, RunRounds, add_round, draw_networks
+from woulda.agents.bandits.counts import PLAYS, credit
 from woulda.agents.kernel_agent import KernelAgent, Turn, is_allowed, pick_best
 from woulda.agents.protocol import BatchRng
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
@@ -30,11 +30,13 @@ GROWTH = 1.15  # of the steps played, from one plan to the next
 ERRORS = np.array([0.0, 1 / 400, 1 / 100, 1 / 25, 1 / 6, 1.0])  # how wrong networks may be, in variances of one reward
 ERROR_PRIOR = np.array([0.6, 0.2, 0.1, 0.06, 0.03, 0.01])
 PARENTS = 2  # that a variable is expected to have
+DOUBT = 0.02  # How much a round that is left counts for the case that an arm is unlike all others.
+TRUSTED_ROUNDS = 50.0  # for each arm. In that case a belief is worth 1 + (these / the rounds that there are)^2 plays.
 _SURE = 0.9  # the share of networks in which a variable is said to matter
 _INTENT, _SOURCE = "the intent", "the source of a round"
 
 
-class _State(NamedTuple):
+class _UnknownState(NamedTuple):
     """All that the kernels work on. A *case* is a context and an arm."""
 
     rounds: Rounds
@@ -79,7 +81,7 @@ class UnknownGraphAgent(KernelAgent):
         shape = runs, briefing.contexts, len(briefing.arms)
         rows = MOST_ROWS if logs else min(briefing.steps + 1, MOST_ROWS)
         feedback = list(briefing.finite_feedback)
-        state = _State(
+        state = _UnknownState(
             rounds=Rounds.of(runs, width, rows),
             cases=self.columns.cases,
             shown=np.array([-1, *map(feedback.index, self.names[1:nodes])]),
@@ -154,7 +156,7 @@ class UnknownGraphAgent(KernelAgent):
         own, scale = state.own, state.scale
         means = np.empty((NETWORKS, len(state.cases)))
         for run in np.flatnonzero(scale.high > scale.low).tolist():
-            sample = Sample.of(state.rounds, run, scale.low[run], scale.high[run])
+            sample = RunRounds.of(state.rounds, run, scale.low[run], scale.high[run])
             draw_networks(self.columns, sample, self.edges[run], self._generators[run], means, self.support[run])
             plays, total, squares = np.moveaxis(own[run], -1, 0)
             overall = sample.squares / sample.rounds
@@ -220,7 +222,8 @@ def _add_rounds(rounds: Rounds, run: Array, codes: Array, weight: Array, reward:
 
 
 @inplace_kernel
-def _choose(state: _State, turn: Turn) -> None:
+def _choose(state: _UnknownState, turn: Turn) -> None:
+    """Score each arm by the higher of two indices: that of its belief, and one that rests on its own rewards."""
     scale = state.scale
     arms, runs = turn.scores.shape
     ahead = (TESTING if state.tests else EARNING) * max(state.steps - turn.clock[0] - 1, 0)
@@ -230,14 +233,18 @@ def _choose(state: _State, turn: Turn) -> None:
         mean, variance, noise = state.mean[run, context], state.variance[run, context], state.noise[run, context]
         low, high = scale.low[run], scale.high[run]
         scores = turn.scores[:, run]
+        trust = 1 + (TRUSTED_ROUNDS * arms / (share * state.steps)) ** 2
         for arm in range(arms):
-            within = min(max(mean[arm], low), high)
-            scores[arm] = index(within, variance[arm], noise[arm], ahead * share, low, high, scale.bounded)
-        for arm in range(arms):
-            if not scale.bounded:
-                plays, total, squares = state.own[run, context, arm]
-                if high <= low or undersampled(plays, share * state.steps / arms, is_constant(plays, total, squares)):
-                    scores[arm] = np.inf
+            plays, total, squares = state.own[run, context, arm]
+            within, left = min(max(mean[arm], low), high), ahead * share
+            doubted = (total + trust * within) / (plays + trust), noise[arm] / (plays + trust)
+            scores[arm] = max(
+                index(within, variance[arm], noise[arm], left, low, high, scale.bounded),
+                index(*doubted, noise[arm], DOUBT * left, low, high, scale.bounded),
+            )
+            is_owed = undersampled(plays, share * state.steps / arms, is_constant(plays, total, squares))
+            if not scale.bounded and (is_owed or high <= low):
+                scores[arm] = np.inf
             if not is_allowed(turn, arm, run):
                 scores[arm] = -np.inf
         if state.tests:
@@ -246,7 +253,7 @@ def _choose(state: _State, turn: Turn) -> None:
 
 
 @inplace_kernel
-def _learn(state: _State, turn: Turn) -> None:
+def _learn(state: _UnknownState, turn: Turn) -> None:
     measure(state.scale, turn.reward, turn.top)
     codes = state.codes
     for run in range(len(turn.action)):
