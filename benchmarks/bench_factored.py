@@ -13,6 +13,7 @@ from work import experiment
 import woulda
 
 HORIZON = 6
+TESTS = "A third is planning. Another third goes to the tables that test the graph, which the peer does without."
 SMALL_TABLES = (
     "A third is the simulator, which also draws the covariates and scores each step, and a third the draws, which go "
     "run by run through tables too small to vectorise."
@@ -111,5 +112,6 @@ def jobs(seed):
             experiment(mdp, "auto", runs, 6000, seed),
             {"NumPy across runs": functools.partial(numpy_factored, mdp, runs, 6000, seed)},
             repeats=1,
+            why=TESTS,
         )
     yield Growth("auto on an MDP, steps from 6,000", lambda times: experiment(mdp, "auto", 10, 6000 * times))

@@ -94,7 +94,7 @@ def row(model, tables, mechanism, world):
 
 
 def multiplied_out(model, tables, t):
-    """For each state, view and action: its probability given the state, and that times the reward and each next state."""
+    """For each view and action: its probability given the state, and that times the reward and each next state."""
     factors, sizes = model.factors, model.factors.shown.sizes
     ((action, view),) = factors.views.items()
     chance = [each for each in factors.mechanisms if each.variable != REWARD]

@@ -40,7 +40,7 @@ class FactoredPlanner(KernelAgent):
         self._explore = explore
         self._patience = patience
         self._due = 0  # the step of the next plan
-        self._estimates = np.empty(0)  # Q, for recommendations
+        self._estimates: Array = np.empty(0)  # Q, for recommendations
         self._estimated_at: tuple[int, int] | None = None
         stages = 1 if len(briefing.decisions) > 1 else briefing.horizon or model.lattice.last_t + 1
         places = np.zeros((briefing.runs, briefing.contexts), np.int32)
@@ -89,7 +89,7 @@ class FactoredPlanner(KernelAgent):
                 means = np.minimum(means + model.rows(radii, paid)[..., 0] / 2, 1)
             if clock is not None and not census.bounded:
                 plays = model.rows(counts, paid)[..., :2].sum(axis=-1)
-                means = np.where(plays**2 * len(plays[0]) < census.counted, 1.0, means)
+                means = np.where(plays**2 * plays.shape[1] < census.counted, 1.0, means)
             low, span = census.scale(cohort.runs)
             rewards[..., 0] = low[:, None] + span[:, None] * means
             model.lattice.plan(tables, radii, cohort.runs, q)
