@@ -19,7 +19,7 @@ from woulda.agents.factored.regimes import causal_bounds
 from woulda.agents.factored.shown import ENDING, REWARD, digits
 from woulda.agents.registry import AgentSpec
 from woulda.agents.tabular.planning import Planner
-from woulda.envs.offline_data import Domain, LogSizes
+from woulda.envs.offline_data import LogDomain, LogSizes
 from woulda.experiments.play import Setting, play
 from woulda.experiments.play.match import Match
 
@@ -166,7 +166,9 @@ def test_logs_inform_just_the_tables_whose_laws_they_share():
     used = spurned = 0
     for seed in range(24):
         changed = ["A", "X1", "M", "B", "N", "Y"][seed % 6]
-        source = Domain(problem=random_regime(seed, changed), differs=[changed], observational=1000, experimental=1000)
+        source = LogDomain(
+            problem=random_regime(seed, changed), differs=[changed], observational=1000, experimental=1000
+        )
         logs = {"observational": 1000, "experimental": 1000, "expected": True, "sources": [source]}
         census = built(random_regime(seed), {"name": "auto", "intent": False}, logs).census
         (cohort,) = census.cohorts
@@ -341,7 +343,7 @@ def test_logs_that_a_false_graph_trusts_are_dropped():
 def test_logs_from_another_domain_cut_regret():
     problem = Problem.load("random-factored-mdp", size=3, intent=False)
     other = problem.with_parameters(p_S2=(1 - np.array(problem.scm.constants["p_S2"])).tolist())
-    logs = {"sources": [Domain(problem=other, differs=["S2"], experimental=2000)]}
+    logs = {"sources": [LogDomain(problem=other, differs=["S2"], experimental=2000)]}
     helped, alone = (play(setting(problem, "auto", 1200, each), range(8)) for each in (logs, None))
     assert helped.finals["interventional_regret"].mean() < 0.5 * alone.finals["interventional_regret"].mean()
     assert not helped.concluded

@@ -51,7 +51,7 @@ class LogSource(ABC):
         """The episodes of these runs, in order of run. Those of a run do not depend on its batch."""
 
 
-class Domain(Schema):
+class LogDomain(Schema):
     """Another population that logs come from: its `problem`, and the variables in whose mechanisms it `differs`."""
 
     problem: Any  # as it was written, until the runner has loaded it
@@ -106,7 +106,7 @@ class LogSizes(Schema):
     observational: Size = 0
     experimental: Size = 0
     expected: bool = False
-    sources: tuple[Domain, ...] = ()
+    sources: tuple[LogDomain, ...] = ()
 
     def granted(self) -> list[LogSource]:
         """The sources that give anything."""
@@ -115,7 +115,7 @@ class LogSizes(Schema):
             found += [_Elsewhere(each, domain.problem, number) for each in self._kinds(domain, f" in domain {number}")]
         return found
 
-    def _kinds(self, sizes: "LogSizes | Domain", where: str) -> list["_OwnEpisodes"]:
+    def _kinds(self, sizes: "LogSizes | LogDomain", where: str) -> list["_OwnEpisodes"]:
         kinds = [
             _OwnEpisodes(f"observational{where}", sizes.observational, natural=True, expected=self.expected),
             _OwnEpisodes(f"experimental{where}", sizes.experimental, natural=False, expected=self.expected),
