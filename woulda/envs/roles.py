@@ -25,6 +25,11 @@ Targets = Annotated[  # Errors leave out a tag that has a bracket.
 ]
 Steps = Annotated[int, Field(ge=1, le=MAX_COMBINATIONS)]
 
+UNKNOWN = "unknown"  # as `graph`
+BLANK_GRAPH = (  # It finishes an agent's sentence "It needs ...".
+    "a graph with edges, since an empty one says that nothing affects the reward. "
+    f"List them, or write graph = \"{UNKNOWN}\" and use 'auto'"
+)
 _NOT_WITH_DECISIONS = ("horizon", "time_limit", "terminal", "discount", "drift", "costs", "max_targets")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.agents.briefed import refuse_blank_graph
 from woulda.agents.protocol import DENSE, require_finite, require_room
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -23,10 +24,11 @@ def forgotten(briefing: Briefing) -> str:
     decisions = briefing.decisions
     if len(decisions) == 1:
         return ""
-    graph = _with_intents(briefing)
+    refuse_blank_graph(briefing)
+    graph = with_intents(briefing)
     earlier: dict[str, None] = {}
     for number, ((target,), sees) in enumerate(decisions):
-        intent = [_intent(target)] if briefing.intent else []
+        intent = [intent_of(target)] if briefing.intent else []
         context = [*sees, *intent, target]
         following = decisions[number + 1].sees if number + 1 < len(decisions) else (briefing.reward,)
         unseen = [name for name in earlier if name not in context]
@@ -36,14 +38,15 @@ def forgotten(briefing: Briefing) -> str:
     return ""
 
 
-def _intent(target: str) -> str:
+def intent_of(target: str) -> str:
+    """The name of an action's intent in `with_intents`."""
     return f"the intent of {target}"
 
 
-def _with_intents(briefing: Briefing) -> Graph:
+def with_intents(briefing: Briefing) -> Graph:
     """The graph in which each decision keeps its effects, and leaves its causes to its intent."""
     graph = briefing.graph
-    intents = {target: _intent(target) for target in briefing.arms.targets}
+    intents = {target: intent_of(target) for target in briefing.arms.targets}
     directed = [(cause, intents.get(effect, effect)) for cause, effect in graph.directed]
     bidirected = [[intents.get(name, name) for name in pair] for pair in graph.bidirected]
     return Graph([*graph.nodes, *intents.values()], directed, bidirected)
