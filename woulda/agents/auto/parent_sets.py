@@ -37,7 +37,7 @@ class Rounds(NamedTuple):
     codes: Array  # [run, column, row]
     rewards: Array  # [run, statistic, row]
     slots: Array  # [run, slot]: a row plus 1, or 0 if it is free
-    count: Array  # [run]
+    filled: Array  # [run]: how many rows
 
     @classmethod
     def of(cls, runs: int, columns: int, rows: int) -> "Rounds":
@@ -55,7 +55,7 @@ def _hash(before: int, code: int) -> int:
 @inplace_kernel
 def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: float) -> None:
     """Count a round. A full table takes no more of any kind, since keeping only the familiar would bias it."""
-    if rounds.count[run] == rounds.codes.shape[2]:
+    if rounds.filled[run] == rounds.codes.shape[2]:
         return
     slots = rounds.slots[run]
     slot = 0
@@ -65,9 +65,9 @@ def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: flo
         slot = (slot + 1) % len(slots)
         if not slots[slot]:
             for column in range(len(codes)):
-                rounds.codes[run, column, rounds.count[run]] = codes[column]
-            rounds.count[run] += 1
-            slots[slot] = rounds.count[run]
+                rounds.codes[run, column, rounds.filled[run]] = codes[column]
+            rounds.filled[run] += 1
+            slots[slot] = rounds.filled[run]
         row = int(slots[slot]) - 1
         same = True
         for column in range(len(codes)):
@@ -79,7 +79,7 @@ def add_round(rounds: Rounds, run: int, codes: Array, weight: float, reward: flo
             return
 
 
-class Sample(NamedTuple):
+class RunRounds(NamedTuple):
     """One run's rounds, with rewards about their mean, and room to count them."""
 
     codes: Array  # [column, row]
@@ -92,9 +92,9 @@ class Sample(NamedTuple):
     table: Array  # [cell]
 
     @classmethod
-    def of(cls, rounds: Rounds, run: int, low: float, high: float) -> "Sample":
+    def of(cls, rounds: Rounds, run: int, low: float, high: float) -> "RunRounds":
         """The rounds so far of a run whose rewards lie in this range."""
-        rows = rounds.count[run]
+        rows = rounds.filled[run]
         plays, totals, squares = rounds.rewards[run, :, :rows]
         level = (totals.sum() + low + high) / (plays.sum() + 2)
         spread = squares.sum() + low**2 + high**2 - (plays.sum() + 2) * level**2
@@ -104,7 +104,7 @@ class Sample(NamedTuple):
 
 
 @inline_kernel
-def _count(columns: Columns, sample: Sample, node: int, parents: Array) -> int:
+def _count(columns: Columns, sample: RunRounds, node: int, parents: Array) -> int:
     """Fill in a node's table, and return its size, or 0 if it is too large. The reward's rows hold plays and total."""
     cell, table, codes, plays = sample.cell, sample.table, sample.codes, sample.plays
     size = columns.sizes[node]
@@ -128,7 +128,7 @@ def _count(columns: Columns, sample: Sample, node: int, parents: Array) -> int:
 
 
 @inline_kernel
-def _noise(sample: Sample, size: int) -> float:
+def _noise(sample: RunRounds, size: int) -> float:
     """The variance of a reward about the means of its table."""
     left = sample.squares
     for first in range(0, size, 2):
@@ -137,7 +137,7 @@ def _noise(sample: Sample, size: int) -> float:
 
 
 @inplace_kernel
-def evidence(columns: Columns, sample: Sample, node: int, parents: Array) -> float:
+def evidence(columns: Columns, sample: RunRounds, node: int, parents: Array) -> float:
     """The log probability of a node's values given these parents, and of the edges, but for a constant."""
     size = _count(columns, sample, node, parents)
     if not size:
@@ -190,7 +190,7 @@ def _pick(generator: np.random.Generator, count: int) -> int:
 
 
 @kernel
-def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, generator: np.random.Generator) -> None:
+def _wander(columns: Columns, sample: RunRounds, edges: Array, scores: Array, generator: np.random.Generator) -> None:
     """Add, remove, swap or turn edges. Two moves in three go to the reward and its causes, which alone matter."""
     nodes, width = edges.shape
     order, path = np.zeros(nodes, np.int64), np.zeros((2, nodes), np.int64)
@@ -234,7 +234,7 @@ def _wander(columns: Columns, sample: Sample, edges: Array, scores: Array, gener
 
 @kernel
 def _draw_table(
-    columns: Columns, sample: Sample, node: int, parents: Array, generator: np.random.Generator, out: Array
+    columns: Columns, sample: RunRounds, node: int, parents: Array, generator: np.random.Generator, out: Array
 ) -> None:
     """A draw from a table's posterior: cumulative chances, or for the reward the mean in each row's first cell."""
     size = _count(columns, sample, node, parents)
@@ -288,7 +288,7 @@ def _mean(
 
 
 @kernel
-def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.random.Generator, out: Array) -> None:
+def draw_means(columns: Columns, sample: RunRounds, edges: Array, generator: np.random.Generator, out: Array) -> None:
     """Draw the tables of one network, and fill in its mean reward in each case. All cases meet the same noise."""
     nodes, width = edges.shape
     order = np.zeros(nodes, np.int64)
@@ -296,7 +296,7 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
     tables, levels = np.empty((nodes, MOST_CELLS)), np.empty((nodes, PARTICLES))
     read = np.zeros(width, np.bool_)
     for node in order:
-        _draw_table(columns, sample, node, edges[node], generator, tables[node])
+        _draw_table(columns, sample, int(node), edges[node], generator, tables[node])
         for particle in range(PARTICLES):  # a Latin hypercube
             place = _pick(generator, particle + 1)
             levels[node, particle] = levels[node, place]
@@ -318,7 +318,7 @@ def draw_means(columns: Columns, sample: Sample, edges: Array, generator: np.ran
 
 @kernel
 def draw_networks(
-    columns: Columns, sample: Sample, edges: Array, generator: np.random.Generator, means: Array, support: Array
+    columns: Columns, sample: RunRounds, edges: Array, generator: np.random.Generator, means: Array, support: Array
 ) -> None:
     """Move on from the network `edges[node, parent]`, and fill in `means[network, case]`.
 
