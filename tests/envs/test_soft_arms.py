@@ -161,7 +161,6 @@ def test_an_alternative_follows_a_constant_that_drifts():
         (LINEAR, {"intervene": {"W": []}}, "values that an agent may give W are unknown"),
         (LINEAR, {"intervene": {"Y": []}}, "Y is the reward"),
         (LINEAR, {"intervene": {"W": [1]}, "bounds": {"W": [0, 1]}}, "so bounds cannot name it"),
-        (LINEAR, {"intervene": {"W": [1], "Z": []}, "bounds": {"Z": [0, 1]}, "max_targets": 1}, "numbered arms"),
         (FINITE, {"intervene": {"C": ["'top'"]}}, "C cannot have that value"),
         (FINITE, {"intervene": {"C": ["'top' if Z else 'low'"]}}, "top"),
         (FINITE, {"intervene": {"V": ["7 * Z"]}}, "In the equation of Y"),

@@ -1,10 +1,12 @@
 """What agents work out from a briefing: which arms to consider, which steps to tell apart, and if a model fits."""
 
+import itertools
 import math
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.protocol import require, require_finite, require_room
 from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
@@ -28,16 +30,19 @@ def require_graph(briefing: Briefing, remedy: str) -> None:
 def considered_sets(briefing: Briefing, choice: str) -> set[frozenset[str]]:
     """The sets of targets that are minimal ("mis") or possibly optimal ("pomis"), or all targets ("all-at-once").
 
-    Lee and Bareinboim (2018), "Structural Causal Bandits: Where to Intervene?".
+    Lee and Bareinboim (2018), "Structural Causal Bandits: Where to Intervene?". Where vectors may set only so many
+    targets, any minimal set within that can be the best, and "all-at-once" gives every set of that size.
     """
     graph = briefing.graph
     targets = briefing.arms.targets
+    most = briefing.arms.most or len(targets)
     if choice == "all-at-once":
-        return {frozenset(targets)}
+        require(math.comb(len(targets), most) <= MAX_OBJECTS, f"at most {MAX_OBJECTS:,} sets. Lower max_targets")
+        return set(map(frozenset, itertools.combinations(targets, most)))
     _require_reward(briefing, choice)
-    if choice == "pomis":
+    if choice == "pomis" and most == len(targets):
         return graph.pomis(briefing.reward, targets)
-    return graph.minimal_intervention_sets(briefing.reward, targets)
+    return {each for each in graph.minimal_intervention_sets(briefing.reward, targets) if len(each) <= most}
 
 
 def considered_arms(briefing: Briefing, choice: str) -> Array:
@@ -66,10 +71,11 @@ def considered_arms(briefing: Briefing, choice: str) -> Array:
 
 def _require_reward(briefing: Briefing, choice: str) -> None:
     """Refuse a problem whose graph does not tell which sets are worth setting."""
-    require_graph(briefing, f"consider all arms in place of {choice!r}")
-    require(not briefing.arms.soft, f"hard interventions for {choice!r}, but targets list alternatives. Consider all")
+    option = "arms = 'all'" if len(briefing.arms) else "sets = 'all-at-once'"
+    require_graph(briefing, f"use {option} in place of {choice!r}")
+    require(not briefing.arms.soft, f"hard interventions for {choice!r}, but targets list alternatives. Use {option}")
     in_graph = briefing.horizon == 1 and briefing.reward in briefing.graph.nodes
-    require(in_graph, f"a bandit with an observed reward for {choice!r}. Consider all arms")
+    require(in_graph, f"a bandit with an observed reward for {choice!r}. Use {option}")
 
 
 def count_stages(briefing: Briefing) -> int:

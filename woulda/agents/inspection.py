@@ -3,6 +3,7 @@
 import difflib
 import dis
 import inspect
+import itertools
 import numbers
 import re
 from collections import deque
@@ -88,12 +89,26 @@ def _first_uses(kind: type, method: str, uses: dict[str, str]) -> dict[str, str]
     """Whether each attribute is first "read" or "set", in a method and in the class's others as it names them."""
     function = getattr(kind, method, None)
     if inspect.isfunction(function) and not is_installed(function.__module__):
-        for instruction in dis.get_instructions(inspect.unwrap(function)):
-            name = instruction.argval
-            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR") and name not in uses:
-                uses[name] = "set" if instruction.opname == "STORE_ATTR" else "read"
-                _first_uses(kind, name, uses)
+        code = list(dis.get_instructions(inspect.unwrap(function)))
+        for place, instruction in enumerate(code):
+            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                name, use = _use(instruction, code[place + 1 :])
+                if name not in uses:
+                    uses[name] = use
+                    _first_uses(kind, instruction.argval, uses)
     return uses
+
+
+def _use(attribute: dis.Instruction, later: list[dis.Instruction]) -> tuple[str, str]:
+    """What is "read" or "set": an attribute, which `self.last[:] = ...` sets too, or an item like `self.kept["a"]`."""
+    name = attribute.argval
+    if attribute.opname == "STORE_ATTR":
+        return name, "set"
+    later = later[1:] if later[0].argval in ("get", "pop") else later
+    key = list(itertools.takewhile(lambda each: each.opname in ("LOAD_CONST", "LOAD_SMALL_INT", "BUILD_SLICE"), later))
+    if key and isinstance(key[0].argval, str):
+        name = f"{name}[{key[0].argval!r}]"
+    return name, "set" if key and later[len(key)].opname in ("STORE_SUBSCR", "STORE_SLICE") else "read"
 
 
 class MemoryWatch:

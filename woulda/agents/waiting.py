@@ -7,6 +7,11 @@ Snowberg (2016), "Batched Bandit Problems".
 from collections import deque
 from collections.abc import Callable
 
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda._base.compiled import inline_kernel
+from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 
@@ -14,6 +19,21 @@ from woulda.envs.step import Step
 def longest_wait(briefing: Briefing) -> int:
     """The most steps that are played while one is waiting. It is 0 where each is learned at once."""
     return briefing.delay + briefing.batch - 1
+
+
+@inline_kernel
+def with_pending(heard: float, begun: float, wait: int) -> float:
+    """An arm's plays, with those of the `begun` ones that can still be waiting. Forced exploration counts these."""
+    return min(max(begun, heard), heard + wait)
+
+
+def best_to_play(briefing: Briefing, rng: BatchRng, scores: Array, mask: Array | None = None) -> Array:
+    """`rng.best` of `scores[run, arm]`. While steps wait, a tie can last, and so is broken afresh each time."""
+    best = rng.best(scores, mask)
+    if not longest_wait(briefing):
+        return best
+    is_tied = scores == np.take_along_axis(scores, best[:, None], axis=1)
+    return rng.best(np.where(is_tied, rng.uniform(scores.shape[1]), -1), mask)
 
 
 def steps_due(played: int, delay: int, batch: int) -> int:

@@ -1,5 +1,6 @@
 """The alternatives that `intervene` lists for a target: plain values, and mechanisms for soft interventions."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -44,9 +45,11 @@ def read_alternatives(
                 cause = str(error).removeprefix(f"In the equation of {name}: ")
                 raise WouldaError(f"in alternative {number} of {name}, {given!r:.60}: {cause}") from None
             setting = equation.value.item() if equation.op == "constant" else given
-            if any(setting == each.written.setting for each in found[name]):
+            same = [text for text, each in zip(listed, found[name], strict=False) if setting == each.written.setting]
+            if given in same or (same and scm.constants.keys().isdisjoint(re.findall(r"\w+", f"{given} {same[0]}"))):
                 raise WouldaError(f"intervene lists {given!r:.60} twice for {name}. Remove one.")
-            found[name].append(ReadAlternative(Alternative(setting, reads, equation.op != "constant"), equation))
+            is_mechanism = equation.op != "constant" or bool(same)  # A constant may meet another value in a sweep.
+            found[name].append(ReadAlternative(Alternative(setting, reads, is_mechanism), equation))
             readers[name] |= set(equation.names) - {name}
         if len(listed) > _MOST_MECHANISMS and any(each.written.is_mechanism for each in found[name]):
             raise WouldaError(f"{name} has over {_MOST_MECHANISMS} alternatives, with mechanisms. List fewer.")

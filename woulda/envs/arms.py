@@ -13,7 +13,7 @@ from gymnasium import spaces
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language.labels import position
 
 
@@ -46,7 +46,8 @@ class Arms:
 
     Where a target is continuous, or soft arms are too many to number, an action is a vector within `bounds`. If targets
     are `optional`, it starts with an entry for each, which sets it when above 0. That of a finite target is rounded,
-    and k gives it its k-th value. Then comes an amount for each continuous target.
+    and k gives it its k-th value. Then comes an amount for each continuous target. If a vector would set more
+    than the `most` that it may, the entries that lie furthest above their thresholds win, and of equals the first.
 
     Several decisions each have arms of their own, in `stages`. Action k is then the k-th value of the present decision,
     or its last if it has fewer. If any is continuous, an action is a vector with one number for each decision, of which
@@ -65,6 +66,7 @@ class Arms:
     edges: Array | None = None  # of the ranges that a fit cut the action into, for which the arms stand
     stages: tuple["Arms", ...] = ()
     alternatives: Mapping[str, tuple[Alternative, ...]] = field(default_factory=dict)
+    most: int | None = None  # of the targets, that a vector sets, if that is not all of them
 
     @classmethod
     def finite(cls, values: Mapping[str, Array], optional: bool, most: int | None = None) -> "Arms":
@@ -82,7 +84,8 @@ class Arms:
         set_sizes = range(min(most or len(sizes), len(sizes)) + 1) if optional else [1]
         limit = min(MAX_OBJECTS, MAX_TABLE_NUMBERS // 2 // len(sizes))  # The table is made in blocks, and then joined.
         if _count_arms(sizes, set_sizes, limit + 1) > limit:
-            raise WouldaError(f"there are more than {limit:,} arms. Intervene on fewer variables, or set max_targets.")
+            remedy = f"Intervene on fewer variables, or {'lower' if most else 'set'} max_targets"
+            raise WouldaError(f"there are more than {limit:,} arms. {remedy}.")
         blocks = []
         for set_size in set_sizes:
             for chosen in itertools.combinations(range(len(sizes)), set_size):
@@ -224,6 +227,8 @@ class Arms:
         """
         if len(self) or not self.optional:
             raise WouldaError("arms.vector is for arms from `intervene` that have no numbers. Use arms.index.")
+        if self.most and len(settings) > self.most:
+            raise WouldaError(f"That sets {listing(settings)}, but max_targets is {self.most}. Set fewer.")
         (vector,) = self.untouched(1)
         for name, value in settings.items():
             vector[self._place(name)] = self._position(name, value) + 1 if name in self.values else 1
@@ -232,6 +237,9 @@ class Arms:
                     vector[self.column(name)] = value
                 except (TypeError, ValueError):
                     raise WouldaError(f"{name} is continuous. Give it a number, not {value!r:.60}.") from None
+                low, high = self._limits[at := self.column(name)]
+                if not low - self._slack[at] <= vector[at] <= high + self._slack[at]:
+                    raise WouldaError(f"{name} = {value} is outside its bounds. Keep it from {low:g} to {high:g}.")
         return np.asarray(self.check([vector], 1)[0])
 
     def column(self, name: str) -> int:
@@ -280,6 +288,9 @@ class Arms:
     def _position(self, name: str, value: object) -> int:
         for place, each in enumerate(self.alternatives.get(name, ())):
             if isinstance(value, str | numbers.Real) and value == each.setting:
+                return place
+        for place, each in enumerate(self.alternatives.get(name, ())):
+            if each.is_mechanism and "".join(str(value).split()) == "".join(str(each.setting).split()):
                 return place
         return position(name, self.values[name], value)
 
@@ -360,8 +371,27 @@ class Arms:
                 return self._as_played(clipped)
         raise invalid_actions(self, given if is_whole else actions, runs)
 
+    def capped(self, vectors: Array) -> Array:
+        """Keep vectors to the `most` targets that they may set.
+
+        Args:
+            vectors: Actions within the bounds, along the last axis. They are changed in place.
+
+        Returns:
+            The same array.
+        """
+        if self.most:
+            entries = vectors[..., : len(self.targets)]
+            is_finite = np.array([name in self.values for name in self.targets])
+            margins = np.where(is_finite, np.where(entries >= 0.5, (entries + 0.5) % 1, -1), entries)
+            margins[~is_finite & (entries <= 0)] = -1
+            ranks = np.argsort(-margins, axis=-1, kind="stable").argsort(axis=-1)
+            np.copyto(entries, is_finite - 1.0, where=(ranks >= self.most) & (margins >= 0))
+        return vectors
+
     def _as_played(self, vectors: Array) -> Array:
-        """Vectors within the bounds, with the entries of finite targets rounded in place."""
+        """Vectors within the bounds, which are capped, and the entries of finite targets rounded, in place."""
+        self.capped(vectors)
         if self._rounded:
             assert self.bounds is not None
             at = slice(None) if self.unlisted else self._rounded

@@ -7,11 +7,11 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
-from woulda.envs.arms import Arms
+from woulda.envs.arms import Arms, action_values
 from woulda.envs.observations import Observations
 from woulda.envs.roles import Roles
 from woulda.envs.task import Decision
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.base import simplify
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr, constant, lookup, variable
@@ -94,6 +94,17 @@ class Conditions:
         return {_first(target): Expr("guard", (Expr("min", (least, constant(len(values) - 1))), fault), faults)}
 
 
+def ruled_out(arms: Arms, arm: int, seen: Mapping[str, Array], mask: Array, when: str = "") -> WouldaError:
+    """The error for a policy that takes an arm outside the `mask`, where it has `seen` one row of values."""
+    values = action_values(arms, np.arange(len(arms))).tolist()
+    where = ", ".join(f"{name} = {value[0].tolist()!r:.40}" for name, value in seen.items() if name != "t")
+    taken = f"{'' if arms.optional else f'{arms.targets[0]} = '}{values[arm]!r}"
+    return WouldaError(
+        f"The policy takes {taken}{when}, which `allowed` rules out{where and ' where '}{where}. "
+        f"Let it take one of {listing(values[each] for each in np.flatnonzero(mask))} there."
+    )
+
+
 def has_table(observations: Observations, arms: Arms) -> bool:
     """Whether the mask at every observation can be worked out at once."""
     return 0 < observations.count * len(arms) * _WORKING_A_CELL <= MAX_TABLE_NUMBERS
@@ -104,8 +115,13 @@ def _first(target: str) -> str:
 
 
 def _condition(text: str, target: str, scm: SCM, roles: Roles, decision: Decision, arms: Arms) -> Expr:
-    if not len(arms) or not 0 < len(arms.values.get(target, ())) <= _MOST_VALUES:
-        raise WouldaError(f"only finite arms can be ruled out, with at most {_MOST_VALUES:,} values for a target.")
+    if not len(arms):
+        cause = "the alternatives make too many to number. Set max_targets"
+        if continuous := [name for name in arms.targets if name not in arms.values]:
+            cause = f"{continuous[0]} has bounds, which makes actions vectors. List its values under [values] instead"
+        raise WouldaError(f"only finite arms with numbers can be ruled out, but {cause}.")
+    if len(arms.values[target]) > _MOST_VALUES:
+        raise WouldaError(f"{target} has over {_MOST_VALUES:,} values, the most that a condition takes. List fewer.")
     expr = parse(text, "allowed")
     if expr.sites:
         raise WouldaError("it draws at random. Make that draw a variable, and let the agent see it.")
@@ -113,6 +129,8 @@ def _condition(text: str, target: str, scm: SCM, roles: Roles, decision: Decisio
     for name in expr.names:
         if name in roles.drift:
             raise WouldaError(f"it reads {name}, which drifts. Copy that to a variable, and let the agent see it.")
+        if name not in known and name in scm.system.descendants(decision.variables):
+            raise WouldaError(f"it reads {name}, which is not known before the action. Read only what the agent sees.")
         if name not in known and name in {*scm.probe, "t"}:
             raise WouldaError(f"it reads {name}, which the mask would give away. Let the agent see {name}.")
         if name not in known:

@@ -1,5 +1,6 @@
 """Between a problem's numbered arms and observations, and the names and values in which logs and policies have them."""
 
+import re
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from itertools import pairwise
 
@@ -8,7 +9,7 @@ import polars as pl
 
 from woulda._base import cells, columns, dtypes
 from woulda._base.arrays import Array
-from woulda.envs.arms import Arms, action_values
+from woulda.envs.arms import Arms, action_values, do_text
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language import labels
 from woulda.scm_core.language.expression import COMPARISONS, Expr, constant, current
@@ -123,6 +124,9 @@ def arm_probabilities(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]
     def as_actions(chosen: pl.Series) -> pl.Series:
         if ranges and chosen.dtype == pl.String:
             return chosen.replace(ranges)
+        if arms.soft and chosen.dtype == pl.String:
+            others = chosen.filter(chosen.str.starts_with("do(") & ~chosen.is_in(actions.implode()))
+            return chosen.replace({text: do_text(arms, arms.index(**_settings(arms, text))) for text in others})
         if actions.dtype != pl.String or not chosen.dtype.is_integer():
             return chosen
         return chosen.replace_strict(range(len(actions)), actions, default=chosen.cast(pl.String))
@@ -143,17 +147,21 @@ def amounts(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]], rows: i
         if more:
             raise WouldaError("These arms have no numbers, so the policy must be `uniform` or have no draws.")
         texts, places = np.unique(chosen, return_inverse=True)
-        return np.array([vector_of(arms, str(text)) for text in texts])[np.broadcast_to(places, rows)]
+        return np.array([arms.vector(**_settings(arms, str(text))) for text in texts])[np.broadcast_to(places, rows)]
     numbers = pl.Series(chosen).cast(pl.Float64, strict=False)
     if more or numbers.has_nulls():
         raise WouldaError("The action is continuous, so the policy must be `uniform` or give a number, with no draws.")
     return np.broadcast_to(numbers.to_numpy(), rows)[:, None]
 
 
-def vector_of(arms: Arms, text: str) -> Array:
-    """The vector that is written as `do(X=1, V=#1)`."""
+def _settings(arms: Arms, text: str) -> dict[str, object]:
+    """What `do(X=1, V=#1)` sets. A mechanism may be written out, with commas within its brackets."""
     inner = text.strip().removeprefix("do(").removesuffix(")").strip()
-    pairs = [each.split("=", 1) for each in inner.split(",")] if inner else []
+    parts: list[str] = []
+    for part in inner.split(",") if inner else ():
+        is_open = parts and len(re.findall(r"[(\[]", parts[-1])) > len(re.findall(r"[)\]]", parts[-1]))
+        parts.append(f"{parts.pop()},{part}" if is_open else part)
+    pairs = [each.split("=", 1) for each in parts]
     if not text.strip().startswith("do(") or any(len(pair) < 2 for pair in pairs):
         raise WouldaError(f"{text!r:.60} is not an action. Write one as do({arms.targets[0]}=VALUE, ...), or do().")
     settings: dict[str, object] = {}
@@ -162,7 +170,7 @@ def vector_of(arms: Arms, text: str) -> Array:
             raise WouldaError(f"{text!r:.60} sets {name} twice. Give it one value.")
         place = matches(pl.Series([value]), pl.Series(arms.values[name]))[0] if name in arms.values else -1
         settings[name] = arms.values[name][place] if place >= 0 else value
-    return arms.vector(**settings)
+    return settings
 
 
 def in_column_terms(expr: Expr, types: Mapping[str, pl.DataType]) -> Expr:

@@ -123,7 +123,8 @@ class Uniform(Policy):
         if seen.arms.bounds is None:
             return ChosenActions((draw(()) * actions).astype(np.int32), np.full(rows, 1 / actions))
         low, high = seen.arms.bounds
-        return ChosenActions(low + (high - low) * draw(low.shape), np.full(rows, 1 / np.prod(high - low)))
+        vectors = seen.arms.capped(low + (high - low) * draw(low.shape))
+        return ChosenActions(vectors, np.full(rows, 1 / np.prod(high - low)))
 
 
 class Lottery(Policy):

@@ -1,10 +1,11 @@
 """The `[problem]` table: the roles that make a model a decision problem."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag
+from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationError, WrapValidator
+from pydantic_core import PydanticCustomError
 
 from woulda._base.files import Schema
 from woulda._base.limits import MAX_COMBINATIONS
@@ -14,9 +15,18 @@ from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
 
+
+def _alternative(given: object, read: Callable[[object], object]) -> object:
+    """One error, in place of one for each type that it might have had."""
+    try:
+        return read(given)
+    except ValidationError:
+        raise PydanticCustomError("alternative", "Give a finite number, a label or an expression as text") from None
+
+
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)]
 Listed = Annotated[
-    tuple[str | int | float, ...],
+    tuple[Annotated[str | int | float, WrapValidator(_alternative)], ...],
     BeforeValidator(lambda given: [given] if isinstance(given, str | int | float) else given),
 ]
 Targets = Annotated[  # Errors leave out a tag that has a bracket.

@@ -8,14 +8,14 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_STORED_NUMBERS
-from woulda.envs.arms import action_values
 from woulda.envs.episodes import Episodes, join_steps, take_steps
 from woulda.envs.interface import BaseProblem
+from woulda.envs.masks import ruled_out
 from woulda.envs.policies import Policy, PolicyLike, Regime, policy_for
 from woulda.envs.simulator import Options, Simulator
 from woulda.envs.step import Step
 from woulda.envs.task import TaskSpec
-from woulda.errors import WouldaError, listing
+from woulda.errors import WouldaError
 
 STEP_NUMBERS = 10  # that one kept step counts as
 _ENDLESS = 2**31
@@ -120,14 +120,8 @@ def _within_mask(simulator: Simulator, actions: Array, alive: Array) -> Array:
     if not allowed[alive].all():
         lane = alive[allowed[alive].argmin()]
         own = arms.stages[t[lane]] if arms.stages else arms
-        values = action_values(own, np.arange(len(own))).tolist()
         seen = simulator.task.observations.decode(simulator.obs[lane : lane + 1])
-        where = ", ".join(f"{name} = {value[0].tolist()!r:.40}" for name, value in seen.items() if name != "t")
-        taken = f"{'' if own.optional else f'{own.targets[0]} = '}{values[min(actions[lane], len(own) - 1)]!r}"
-        raise WouldaError(
-            f"The policy takes {taken} at step {t[lane]}, which `allowed` rules out{where and ' where '}{where}. "
-            f"Let it take one of {listing(values[arm] for arm in np.flatnonzero(mask[lane]))} there."
-        )
+        raise ruled_out(own, min(actions[lane], len(own) - 1), seen, mask[lane], f" at step {t[lane]}")
     return np.where(allowed, actions, mask.argmax(axis=1))
 
 

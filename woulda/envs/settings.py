@@ -41,11 +41,9 @@ def arms_of(
     if not optional and finite and len(finite[targets[0]]) < 2:
         raise WouldaError(f"{targets[0]} has only one value. List all that an agent may choose under [values].")
     is_capped = (roles.max_targets or len(targets)) < len(targets)
-    if bounds and finite and is_capped:
-        raise WouldaError("max_targets needs numbered arms, which `bounds` rule out. Remove one of the two.")
     is_many = math.prod(len(listed) + 1 for listed in finite.values()) > MAX_OBJECTS
     if bounds or (written and is_many and not is_capped):
-        arms = Arms.vectors(targets, finite, bounds, optional)
+        arms = replace(Arms.vectors(targets, finite, bounds, optional), most=roles.max_targets if is_capped else None)
     else:
         arms = Arms.finite(finite, optional, roles.max_targets)
     return replace(arms, alternatives=written)
@@ -97,4 +95,4 @@ def example_actions(arms: Arms) -> Array:
     """A few actions, for a probe."""
     if arms.bounds is None:
         return np.arange(PROBE_ROWS) % len(arms)
-    return np.linspace(arms.bounds[0], arms.bounds[1], PROBE_ROWS + 2)[1:-1]
+    return arms.capped(np.linspace(arms.bounds[0], arms.bounds[1], PROBE_ROWS + 2)[1:-1])

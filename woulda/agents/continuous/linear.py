@@ -16,6 +16,7 @@ from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
+from woulda.agents.waiting import best_to_play
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
@@ -134,7 +135,7 @@ class LinearAgent(CheckedAgent):
         self._rows[:] = self._features(obs, intent)
         self._deviations[:] = self.deviations()
         self._explore()
-        return self.rng.best(self._scores, allowed_arms(self.briefing, obs, mask))
+        return best_to_play(self.briefing, self.rng, self._scores, allowed_arms(self.briefing, obs, mask))
 
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         """Each run's best prediction."""

@@ -13,6 +13,7 @@ from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import undersampled
+from woulda.agents.waiting import longest_wait, with_pending
 from woulda.envs.briefing import Briefing
 from woulda.envs.linear_means import ArmSearch, LinearGraph, best_choices, fill_effects, fill_means, mechanism_mean
 from woulda.envs.step import Step
@@ -29,7 +30,7 @@ Width = Annotated[float, Field(ge=0)]
 Branches = Annotated[int, Field(ge=1, le=10**8)]
 
 
-@agent("linsem-thompson", batch=_BATCH, tabular=False, waits=True, observe=False, feedback=True)
+@agent("linsem-thompson", batch=_BATCH, tabular=False, waits=True, feedback=True)
 def linsem_thompson(
     briefing: Briefing, rng: BatchRng, scale: Width = 1.0, branches: Branches = BRANCHES
 ) -> "LinearSemAgent":
@@ -41,7 +42,7 @@ def linsem_thompson(
     return LinearSemAgent(briefing, rng, scale, None, branches)
 
 
-@agent("linsem-ucb", batch=_BATCH, tabular=False, waits=True, observe=False, feedback=True)
+@agent("linsem-ucb", batch=_BATCH, tabular=False, waits=True, feedback=True)
 def linsem_ucb(
     briefing: Briefing, rng: BatchRng, alpha: Width = 1.0, branches: Branches = BRANCHES
 ) -> "LinearSemAgent":
@@ -61,6 +62,8 @@ class SeenMoments(NamedTuple):
     products: Array  # [run, mechanism, slot, slot], about the means; only the lower triangle
     pooled: Array  # [run, node, 2]: its mean, and its sum of squares about that, under any mechanism
     rounds: Array  # one item
+    begun: Array  # [run, mechanism]: its counts, with the plays that are still to be heard of
+    wait: int  # the most of those
 
 
 class RunPosterior(NamedTuple):
@@ -109,6 +112,8 @@ class LinearSemAgent(CheckedAgent):
             products=np.zeros((runs, mechanisms, slots, slots)),
             pooled=np.zeros((runs, graph.nodes, 2)),
             rounds=np.zeros(1),
+            begun=np.zeros((runs, mechanisms)),
+            wait=longest_wait(briefing),
         )
         fitted, weights = np.zeros((2, mechanisms, slots))
         means, effects = np.zeros((2, graph.nodes))
@@ -166,7 +171,10 @@ def _mechanisms(briefing: Briefing) -> dict[str, list[list[str]]]:
     arms, graph, reward = briefing.arms, briefing.graph, briefing.reward
     require(briefing.horizon == 1 and not briefing.state, "a bandit, whose episodes have one step. Use 'ppo'")
     require(arms.optional and len(arms.values) == len(arms.targets), "finite arms from `intervene`. Use another agent")
-    require(not briefing.observations.shapes, "to choose before it sees anything. Remove observe = true")
+    require(
+        not briefing.observations.shapes,
+        "one best arm for all rounds, but the problem has observations. Use 'auto', or give it observe = false",
+    )
     require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
     require_graph(briefing, "use 'auto'")
     require(reward in graph.nodes, "a graph that has the reward. Use 'thompson'")
@@ -325,22 +333,30 @@ def _hope(
 
 
 @inline_kernel
-def _force(graph: LinearGraph, moments: SeenMoments, run: int, most: int, forced: Array, choices: Array) -> None:
-    """Give each node its least played mechanism among those that are owed a play. Those come first within `most`."""
-    counts = moments.counts
+def _force(graph: LinearGraph, moments: SeenMoments, run: int, most: int, fewest: Array, choices: Array) -> None:
+    """Give each node its least played mechanism among those that are owed a play, and count the choices as begun.
+
+    Plays that are still to be heard of count, so that owed mechanisms take turns. The least played stay within `most`.
+    """
+    counts, begun = moments.counts, moments.begun
     for node in range(1, len(choices)):
         first, end = graph.starts[node], graph.starts[node + 1]
-        forced[node] = 0
+        fewest[node] = np.inf
         for mechanism in range(first, end):
-            plays = counts[run, mechanism]
+            heard = counts[run, mechanism]
+            plays = begun[run, mechanism] = with_pending(heard, begun[run, mechanism], moments.wait)
             is_constant = moments.products[run, mechanism, 0, 0] == 0
-            is_owed = plays < graph.widths[mechanism] + 2
+            is_owed = heard < graph.widths[mechanism] + 2
             is_owed |= undersampled(plays, moments.rounds[0] / (end - first), is_constant)
-            if is_owed and (not forced[node] or plays < counts[run, first + choices[node]]):
+            if is_owed and plays < fewest[node]:
                 choices[node] = mechanism - first
-                forced[node] = 1
-    for is_forced in (1, 0):
+                fewest[node] = plays
+        most -= choices[node] > 0
+    for _ in range(-most):
+        dropped = 0
         for node in range(1, len(choices)):
-            if choices[node] and forced[node] == is_forced:
-                choices[node] *= most > 0
-                most -= 1
+            if choices[node] and (not dropped or fewest[node] >= fewest[dropped]):
+                dropped = node
+        choices[dropped] = 0
+    for node in range(1, len(choices)):
+        begun[run, graph.starts[node] + choices[node]] += 1

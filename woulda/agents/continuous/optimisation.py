@@ -45,7 +45,7 @@ def cbo(
 def bo(briefing: Briefing, rng: BatchRng, trials: Trials = 40) -> "Optimiser":
     """Bayesian optimisation by expected improvement (Jones, Schonlau and Welch, 1998): `cbo` without the graph.
 
-    It sets every variable in every trial, and starts from a flat prior.
+    It sets as many variables as it may in every trial, and starts from a flat prior.
     """
     require(briefing.logs is None, "a graph to read logs. Use 'cbo' with sets = 'all-at-once'")
     return Optimiser(briefing, rng, trials, "all-at-once", False)
@@ -61,7 +61,9 @@ class Optimiser(CheckedAgent):
         require(arms.bounds is not None, "continuous actions. Give a target bounds, or use 'thompson'")
         require(briefing.horizon == 1, "a bandit, whose episodes have one step. Use 'sac'")
         chosen = considered_sets(briefing, sets if arms.optional else "all-at-once")
-        require_room(len(chosen), "sets", _NUMBERS_A_SET, "Use sets = 'all-at-once'")
+        require_room(
+            len(chosen), "sets", _NUMBERS_A_SET, "Lower max_targets" if arms.most else "Use sets = 'all-at-once'"
+        )
         in_order = sorted(tuple(name for name in arms.targets if name in each) for each in chosen)
         adjustments = {names: _adjustment(briefing, names) if prior else None for names in in_order}
         self.runs = [_OptimisationRun(briefing, adjustments, rng.generator(run)) for run in range(briefing.runs)]

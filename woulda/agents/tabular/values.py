@@ -15,6 +15,7 @@ from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.kernel_agent import Turn, is_allowed
 from woulda.agents.rewards import undersampled
 from woulda.agents.tabular.experience import Experience, first_context, may_play, reward_range, states_at
+from woulda.agents.waiting import with_pending
 
 _NEARNESS = 0.95  # the discount of a route, so that of two equal goals the nearer comes first
 _DETOUR_BUDGET = 2.0  # times sqrt(steps * cells): the most steps that go on following routes
@@ -139,9 +140,11 @@ class Detours(NamedTuple):
     share: Array  # [run]: of the steps so far, for each arm of the contexts that have come up
     spent: Array  # [run]: steps that have followed a route
     budget: Array  # [run]: how far `spent` may rise under this plan
+    begun: Array  # [run, context, arm]: plays, with those that are still to be heard of
+    wait: int  # the most of those
 
     @classmethod
-    def of(cls, known: Experience, stages: int, depth: int, runs: int) -> "Detours":
+    def of(cls, known: Experience, stages: int, depth: int, runs: int, wait: int) -> "Detours":
         """No routes yet. An agent that takes no detours has them for 0 runs."""
         _, contexts, arms, _ = known.counts.cells.shape
         return cls(
@@ -150,6 +153,8 @@ class Detours(NamedTuple):
             share=np.zeros(runs),
             spent=np.zeros(runs),
             budget=np.zeros(runs),
+            begun=np.zeros((runs, contexts, arms)),
+            wait=wait,
         )
 
 
@@ -158,7 +163,7 @@ def plan_detours(detours: Detours, known: Experience, steps: int) -> None:
     """Find each run's route. The steps are shared among the contexts that came up, since others may be out of reach."""
     _, contexts, arms, _ = known.counts.cells.shape
     for run in range(len(detours.share)):
-        cells, rounds = known.counts.cells[run], known.counts.rounds[run]
+        rounds = known.counts.rounds[run]
         goals = detours.objective.goals[run]
         met = 0
         for context in range(contexts):
@@ -166,7 +171,7 @@ def plan_detours(detours: Detours, known: Experience, steps: int) -> None:
         share = steps / (max(met, 1) * arms)
         has_goal = False
         for context in range(contexts):
-            fewest = cells[context, _least_played(known, run, context), PLAYS]
+            _, fewest = _least_played(detours, known, run, context)
             is_goal = rounds[context] > 0 and undersampled(fewest, share, False)
             goals[context] = math.sqrt(share) - fewest if is_goal else 0.0
             has_goal |= is_goal
@@ -182,9 +187,8 @@ def take_detours(detours: Detours, known: Experience, turn: Turn) -> None:
     """Replace each run's action by an undersampled one, or else by a step along its route."""
     for run in range(len(detours.share)):
         place = first_context(known, turn.t[run]) + turn.context[run]
-        cells = known.counts.cells[run, place]
-        least = _least_played(known, run, place)
-        if undersampled(cells[least, PLAYS], detours.share[run], False):
+        least, fewest = _least_played(detours, known, run, place)
+        if undersampled(fewest, detours.share[run], False):
             turn.action[run] = least
         elif detours.spent[run] < detours.budget[run]:
             onward = detours.q[min(turn.t[run], len(detours.q) - 1), run, turn.context[run]]
@@ -198,14 +202,17 @@ def take_detours(detours: Detours, known: Experience, turn: Turn) -> None:
                 detours.spent[run] += 1
             elif goal > 0:  # It has arrived, and nothing more is owed here.
                 detours.budget[run] = 0
+        detours.begun[run, place, turn.action[run]] += 1
 
 
 @inline_kernel
-def _least_played(known: Experience, run: int, context: int) -> int:
-    cells = known.counts.cells[run, context]
+def _least_played(detours: Detours, known: Experience, run: int, context: int) -> tuple[int, float]:
+    """That arm, and its plays."""
+    cells, begun = known.counts.cells[run, context], detours.begun[run, context]
     state = context // known.intents % known.states
     least = -1
     for arm in range(len(cells)):
-        if may_play(known, state, arm) and (least < 0 or cells[arm, PLAYS] < cells[least, PLAYS]):
+        begun[arm] = with_pending(cells[arm, PLAYS], begun[arm], detours.wait)
+        if may_play(known, state, arm) and (least < 0 or begun[arm] < begun[least]):
             least = arm
-    return least
+    return least, begun[least]

@@ -1,5 +1,6 @@
 """The truth of a bandit that is continuous, or too large for tables: mean rewards from the equations, and a search."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -41,7 +42,8 @@ _AMPLE_DRAWS = 8192
 _PILOT_ROWS = 2**15
 _STARTS = 6  # of the search for a continuous action
 _STARTS_OF_A_SETTING = 3  # of the finite targets beside it, where each is searched by itself
-_SETTINGS = 32  # the most for which that is done
+_SETTINGS = 32  # the most for which that is done in every situation, and whose starts climb to the end
+_SLACK = 0.01  # of the best action's lead over random ones, by which a search may fall short of a peak that it found
 _ROUNDS = 24  # from each start
 _GRID_POINTS = 400  # of a continuous observation, at which the best arm is found
 _PROPOSALS = 16  # in each round
@@ -87,9 +89,14 @@ def continuous_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
                     stakes[runs] = np.abs(valued.gaps).max(axis=1)
     stderrs = [_stderr(best[oracle]) + float(errors[oracle].mean()) for oracle in best]
 
+    aware.slack = _SLACK * abs(float(best[aware].mean() - uniform.mean()))
+
     hidden = list(dict.fromkeys([*blind.hidden, *aware.hidden]))
+    is_local = blind.is_local or aware.is_local
     notes = ["Simulated, since observations or actions are continuous, or too many for tables."]
-    if not len(model.arms):
+    if is_local:
+        notes.append("The targets have too many settings to try each, so a better action may exist.")
+    elif not len(model.arms):
         notes.append("The best action comes from a search, which can miss a narrow peak.")
     if hidden:
         notes.append(f"The best policy also sees {', '.join(hidden)}, which agents cannot.")
@@ -97,7 +104,7 @@ def continuous_truth(model: IntervenedModel, effort: float = 1.0) -> Truth:
         observational=float(natural.mean()),
         interventional=float(best[blind].mean()),
         counterfactual=float(best[aware].mean()),
-        kind="upper bound" if hidden else "estimate",
+        kind="local optimum" if is_local else "upper bound" if hidden else "estimate",
         stderr=max(*stderrs, _stderr(natural)),
         note=" ".join(notes),
     )
@@ -124,7 +131,7 @@ class BestSample(NamedTuple):
 def best_sample(model: IntervenedModel, names: Sequence[str]) -> BestSample | None:
     """For a bandit's policies that are blind to intent, unless the best of them is unknown."""
     oracle = _Oracle(model, model.roles.observe)
-    if oracle.hidden or oracle.work * _LEAST_ROWS * _EVALUATION_OPERATIONS > MAX_OPERATIONS:
+    if oracle.hidden or oracle.is_local or oracle.work * _LEAST_ROWS * _EVALUATION_OPERATIONS > MAX_OPERATIONS:
         return None
     rows = int(np.clip(_OPTIMA_EVALUATIONS // oracle.work, _LEAST_ROWS, _BLOCK_ROWS))
     simulator, values = _situations(model, np.arange(rows), tuple(dict.fromkeys([*oracle.given, *names])))
@@ -209,6 +216,9 @@ class _Oracle:
     `given` holds those of the `seen` variables that the reward reads, and the `hidden` causes that it shares with any
     of them. All other noise is then independent of what is seen, so it is averaged out: exactly where it only adds to
     the reward, meets a threshold or has few outcomes, and otherwise over two samples, for `cross_fit`.
+
+    The maximum `is_local` if the search cannot start from every setting of the targets. An action that beats it by no
+    more than the `slack` is taken to be as good.
     """
 
     def __init__(self, model: IntervenedModel, seen: Sequence[str]) -> None:
@@ -239,8 +249,16 @@ class _Oracle:
         self._errors: dict[int, float] = {}
         numbers = sum(model.probe[name][0].size for name in system.equations if name in model.probe)
         cost = self._averager.combinations * max(1, numbers // _NUMBERS) * self._halves  # of one draw
-        tried = len(self.arms) or (len(_finite_starts(self.arms)) or _STARTS) * _ROUNDS * _PROPOSALS
         wanted = 1 if self.exact else self._draws_wanted(model)
+        self._held = _held_targets(self.arms)
+        most = _SETTINGS
+        if few:
+            each = math.prod(len(listed[name]) for name in self.given) * cost * wanted * _EVALUATION_OPERATIONS
+            most = max(most, min(MAX_OPERATIONS // each // (2 * _PROPOSALS), MAX_OBJECTS) // _STARTS_OF_A_SETTING)
+        self._settings = _settings(self.arms, self._held, most)
+        self.is_local = bool(self._held) and not len(self._settings)
+        self.slack = math.inf
+        tried = len(self.arms) or sum(self._climbers()) * _PROPOSALS
         self._rough_draws = max(1, wanted // _LEAST_DRAWS)
         if self.exact:
             self._search_draws = self._draws = 1
@@ -275,7 +293,7 @@ class _Oracle:
         if self._listed is None:
             _, error = cross_fit(means[0][:, : len(samples)], means[-1][:, : len(samples)])
         gaps = best[:, None] - (means[0] + means[-1])[:, len(samples) :] / 2
-        return _Valued(best, error, np.maximum(gaps, 0) if self.exact else gaps)  # An agent may beat the search.
+        return _Valued(best, error, np.where((gaps < 0) & (gaps > -self.slack), 0, gaps) if self.exact else gaps)
 
     def candidates(self, values: Mapping[str, Array], rows: int, noise: Noise) -> tuple[Array, Array]:
         """Every arm, or the continuous actions that are best in the first rows, and their means in all rows."""
@@ -358,34 +376,43 @@ class _Oracle:
         arms = np.broadcast_to(np.arange(len(self.arms)), (rows, len(self.arms)))
         return self._averager.means(values, arms, draws, sample)
 
+    def _climbers(self) -> list[int]:
+        """How many starts take part in each round. While they are many, the worse half drops out."""
+        starts = len(self._settings) * _STARTS_OF_A_SETTING or _STARTS
+        return [max(starts >> done, min(starts, _SETTINGS * _STARTS_OF_A_SETTING)) for done in range(_ROUNDS)]
+
     def _argmax(self, values: Mapping[str, Array], rows: int, sample: Noise) -> Array:
         """Try every finite arm; or climb from several starts by steps of all sizes, the same for every row.
 
-        Where finite targets have few settings, each has starts of its own. Otherwise a step redraws some of them.
+        Each setting of the held targets has starts of its own. If they are too many, a step redraws some instead.
         """
         if self.arms.bounds is None:
             return np.asarray(self._of_every_arm(values, rows, self._search_draws, sample).argmax(axis=1))
         low, high = self.arms.bounds
         rng = np.random.default_rng(0)
-        finite = [self.arms.column(name) for name in self.arms.values]
-        held = _finite_starts(self.arms)
-        starts = len(held) or _STARTS
-        first = rng.uniform(low, high, (starts, len(low)))
-        if len(held):
-            first[:, finite] = held
-        at = np.tile(first, (rows, 1))
+        held = self._held
+        climbers = self._climbers()
+        first = rng.uniform(low, high, (climbers[0], len(low)))
+        if len(self._settings):
+            first[:, held] = self._settings.repeat(_STARTS_OF_A_SETTING, axis=0)
+        at = np.tile(self.arms.capped(first), (rows, 1))
         top = np.full(len(at), -np.inf)
-        each = np.arange(len(at))
-        for longest in np.geomspace(1, 0.003, _ROUNDS):
+        for starts, longest in zip(climbers, np.geomspace(1, 0.003, _ROUNDS), strict=True):
+            if rows * starts < len(at):
+                kept = np.argsort(-top.reshape(rows, -1))[:, :starts] + np.arange(0, len(at), len(at) // rows)[:, None]
+                at, top = at[kept.ravel()], top[kept.ravel()]
+            each = np.arange(len(at))
             shape = starts, _PROPOSALS, len(low)
             length = np.where(np.arange(_PROPOSALS) % 2, longest, 0.7)[:, None] * (high - low)
             moves = rng.normal(size=shape) * length * (rng.random(shape) < max(0.4, 1 / len(low)))
             tried = (at[:, None] + np.tile(moves, (rows, 1, 1))).clip(low, high)
-            if finite:
-                some = starts, _PROPOSALS, len(finite)
-                redrawn = rng.random(some) < (0 if len(held) else min(0.3, 1.5 / len(finite)))
-                drawn = np.tile(rng.uniform(low[finite], high[finite], some), (rows, 1, 1))
-                tried[..., finite] = np.where(np.tile(redrawn, (rows, 1, 1)), drawn, at[:, None, finite])
+            if held:
+                some = starts, _PROPOSALS, len(held)
+                redrawn = rng.random(some) < (min(0.3, 1.5 / len(held)) if self.is_local else 0)
+                drawn = np.tile(rng.uniform(low[held], high[held], some), (rows, 1, 1))
+                tried[..., held] = np.where(np.tile(redrawn, (rows, 1, 1)), drawn, at[:, None, held])
+            if self.is_local:
+                self.arms.capped(tried)
             means = self._averager.means(values, tried.reshape(rows, -1, len(low)), self._search_draws, sample)
             means = means.reshape(len(at), -1)
             pick = means.argmax(axis=1)
@@ -396,12 +423,18 @@ class _Oracle:
         return self.arms.check(best, rows)
 
 
-def _finite_starts(arms: Arms) -> Array:
-    """The entries of the finite targets at each start of a search, if they have few enough settings to try them all."""
-    sizes = [len(values) + 1 for values in arms.values.values()]
-    if not sizes or math.prod(sizes) > _SETTINGS:
-        return np.empty((0, len(sizes)))
-    return np.indices(sizes).reshape(len(sizes), -1).T.repeat(_STARTS_OF_A_SETTING, axis=0)
+def _held_targets(arms: Arms) -> list[int]:
+    """The entries of a vector that a climb does not move: those of finite targets, and under a cap the switches too."""
+    return [] if len(arms) else [place for place, name in enumerate(arms.targets) if arms.most or name in arms.values]
+
+
+def _settings(arms: Arms, held: Sequence[int], most: int) -> Array:
+    """Every way to fill in the `held` entries, or none if there are over `most`."""
+    values = {arms.targets[place]: arms.values.get(arms.targets[place], np.ones(1)) for place in held}
+    with contextlib.suppress(WouldaError):  # They are too many to list.
+        if values and len(found := Arms.finite(values, True, arms.most)) <= most:
+            return np.where(found.table < 0, arms.untouched(1)[0, held], found.table + 1)
+    return np.empty((0, len(held)))
 
 
 def _sample(noise: Noise, half: int) -> Noise:

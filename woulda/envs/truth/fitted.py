@@ -38,7 +38,7 @@ def fitted_optimum(optimum: Optimum, model: IntervenedModel) -> Optimum:
     notes = [note, caution, *scm.fitted.unsupported.values(), optimum.note]
     return replace(
         optimum,
-        kind=optimum.kind if optimum.kind == "upper bound" else "fitted",
+        kind=optimum.kind if optimum.kind in ("upper bound", "local optimum") else "fitted",
         stderr=math.hypot(optimum.stderr, max(filter(math.isfinite, errors), default=math.nan)),
         note=" ".join(filter(None, notes)).removesuffix(" The observational value is exact."),
     )

@@ -14,6 +14,7 @@ from woulda._base.limits import MAX_OPERATIONS, MAX_TABLE_NUMBERS
 from woulda._base.rows import grouped
 from woulda.envs.arms import action_values
 from woulda.envs.intervened import IntervenedModel
+from woulda.envs.masks import ruled_out
 from woulda.envs.observations import STEP
 from woulda.envs.policies import Natural, Policy, Uniform
 from woulda.envs.situations import INTENT, Seen
@@ -93,10 +94,24 @@ def value(model: IntervenedModel, policy: Policy) -> float:
     probabilities = np.array([policy.probabilities(seen) for seen in by_stage])
     probabilities /= probabilities.sum(axis=2, keepdims=True)
     if mask is not None and probabilities[:, ~mask].any():
-        breaches = situations._replace(mdp=situations.mdp._replace(reward=1.0 - mask))
-        if _start_value(model, breaches, probabilities) > _NEGLIGIBLE:
-            raise WouldaError("The policy can take an action that `allowed` rules out. Make it obey that condition.")
+        _refuse_breach(model, situations, probabilities, mask)
     return _start_value(model, situations, probabilities)
+
+
+def _refuse_breach(model: IntervenedModel, situations: SituationTable, probabilities: Array, mask: Array) -> None:
+    """Refuse a ruled-out action, unless its situation never comes up. Halving the suspects finds one that does."""
+
+    def visits(cells: Array) -> float:
+        counted = np.zeros(mask.shape)
+        counted.flat[cells] = 1
+        return _start_value(model, situations._replace(mdp=situations.mdp._replace(reward=counted)), probabilities)
+
+    cells = np.flatnonzero(probabilities.any(axis=0) & ~mask)
+    if visits(cells) > _NEGLIGIBLE:
+        while len(cells) > 1:
+            cells = max(np.array_split(cells, 2), key=visits)
+        row, arm = divmod(int(cells[0]), mask.shape[1])
+        raise ruled_out(model.arms, arm, model.observations.decode(situations.obs[row : row + 1]), mask[row])
 
 
 def _start_value(model: IntervenedModel, situations: SituationTable, probabilities: Array) -> float:

@@ -9,12 +9,15 @@ from pathlib import Path
 
 from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
-from woulda.errors import WouldaError, listing, suggest
+from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.experiments.results.blocks import Block, missing
 from woulda.experiments.results.cell import Cell, grouped, why_absent
 from woulda.experiments.results.ledger import describe
 from woulda.experiments.results.manifest import Manifest, Notes, Published
 from woulda.experiments.results.store import Folder, Store
+
+_SURE = 4  # standard errors below 0, from which a regret shows that the optimum is wrong
+_NEGLIGIBLE = 0.01  # of the optimum's lead over random play, for each step
 
 _log = logging.getLogger("woulda")
 
@@ -85,8 +88,29 @@ class Measurements:
 
     @functools.cached_property
     def summaries(self) -> dict[Cell, CellSummary]:
-        """The summary of each cell that has any runs."""
-        return {cell: CellSummary.of(block) for cell, block in self.scores()}
+        """The summary of each cell that has any runs. It warns of regrets that are known to be wrong."""
+        found = {cell: CellSummary.of(block) for cell, block in self.scores()}
+        for note in self.beaten_optima(found).values():
+            _log.warning("%s", printable(note))
+        return found
+
+    def beaten_optima(self, summaries: dict[Cell, CellSummary]) -> dict[str, str]:
+        """A sentence for each problem, by its title, on which an agent did clearly better than an estimated optimum."""
+        notes = {}
+        for cell, own in summaries.items():
+            for name, steps in (("counterfactual_regret", cell.steps), ("simple_regret", 1)):
+                lead = -own.means.get(name, 0.0)
+                if lead <= 0 or lead <= _SURE * own.errors[name]:
+                    continue
+                facts = self.manifest.problems[cell.recipe.problem_hash]
+                best, usual = facts.optima.get("counterfactual"), facts.random_value
+                is_estimate = facts.optimum_kind not in ("exact", "local optimum")
+                if is_estimate and best is not None and lead / steps > _NEGLIGIBLE * abs(best - (usual or 0)):
+                    notes[cell.problem_title] = (
+                        f"{cell.agent_title!r} beat the estimated optimum of {cell.problem_title!r}, so every regret "
+                        "on that problem is too low. Compare rewards instead."
+                    )
+        return notes
 
     def scores(self, cells: list[Cell] | None = None) -> Iterator[tuple[Cell, Block]]:
         """Each cell with its scores. They are read one at a time, so that a large grid needs little memory."""

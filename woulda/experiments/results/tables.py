@@ -125,6 +125,7 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
 def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
     """What a reader of the readable table must know: what it lacks, what was late or fitted, and what agents found."""
     notes = _absences(measured, cells) + _lateness(cells or list(measured.summaries))
+    notes += measured.beaten_optima({cell: measured.summaries[cell] for cell in cells or measured.summaries}).values()
     for problem, own in grouped(cells or list(measured.summaries), "problem").items():
         facts = measured.manifest.problems[own[0].recipe.problem_hash]
         if facts.optimum_kind == "local optimum":

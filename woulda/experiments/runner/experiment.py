@@ -72,6 +72,7 @@ class Experiment:
     ) -> "Experiment":
         """Check a file's table. Each of its `parts` inherits the top-level keys; `overrides` beat both."""
         given = {key: value for key, value in overrides.items() if value is not None}
+        validate(ExperimentPart, {"agents": [None], **given}, "On the command line")
         shared = {key: value for key, value in table.items() if key != "parts"}
         parts = []
         published = []

@@ -58,6 +58,7 @@ _SIGNATURES = {
     "normal": ("mean", "sd"),
     **{name: tuple(family.parameters) for name, family in FAMILIES.items()},
 }
+_MOST_DIGITS = 308  # of `round`, past which a power of 10 overflows
 _DEFAULTS = {"round": {"digits": 0}, **{name: family.defaults for name, family in FAMILIES.items()}}
 _TOKEN = re.compile(rf"{STRING}|(?P<comment>#.*)|(?P<name>{NAME})")
 _READ_NAME = re.compile(  # `other` follows the name of a function or of a keyword argument
@@ -238,6 +239,8 @@ def _rounded(value: Expr, digits: Expr) -> Expr:
     """To a whole number, or as NumPy rounds to some digits."""
     if digits.op == "constant" and digits.value.tolist() == [0]:
         return Expr("round", (value,))
+    if digits.op == "constant" and digits.value.dtype.kind in "if" and digits.value.max() > _MOST_DIGITS:
+        raise WouldaError(f"round keeps at most {_MOST_DIGITS} digits. Ask for fewer.")
     factor = Expr("**", (constant(10), digits))
     return Expr("/", (Expr("round", (Expr("*", (value, factor)),)), factor))
 
