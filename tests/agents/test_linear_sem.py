@@ -136,3 +136,12 @@ def test_they_learn_in_any_units_with_plain_values_shifts_and_a_cap(unit):
 def test_they_refuse_what_would_mislead_them(changes, options, message):
     with pytest.raises(WouldaError, match=message):
         woulda.train(Problem.load("linear-soft", nodes=2, **changes), {"name": "linsem-ucb", **options}, steps=5)
+
+
+@pytest.mark.parametrize("name", ["linsem-thompson", "linsem-ucb"])
+def test_an_observation_is_not_ignored_unless_that_is_asked_for(name):
+    scm = SCM(equations={"S": "normal(6, 2)", "W": "normal(2, 1)", "Y": "S + W + normal(0, 1)"})
+    problem = Problem(scm, intervene={"W": ["0.5 * S", 3]}, observe=["S"], reward="Y")
+    with pytest.raises(WouldaError, match=r"does not suit .* has observations"):
+        woulda.train(problem, name, steps=5)
+    woulda.train(problem, {"name": name, "observe": False}, steps=5)

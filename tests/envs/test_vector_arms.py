@@ -28,8 +28,8 @@ def needle(levers, **roles):
     """Only setting every lever pays, and each alone costs."""
     names = [f"A{i}" for i in range(levers)]
     reward = f"10 * {' * '.join(names)} - 0.3 * ({' + '.join(names)}) - (B - 1) ** 2"
-    equations = {"C": "normal(0, 1)", **dict.fromkeys(names, "bernoulli(0.1)"), "B": "normal(C, 1)", "Y": reward}
-    return Problem(SCM(equations=equations), intervene=[*names, "B"], bounds={"B": [-2, 2]}, reward="Y", **roles)
+    scm = SCM(values=dict.fromkeys(names, (0, 1)), equations={**dict.fromkeys(names, "0"), "B": "0.5", "Y": reward})
+    return Problem(scm, intervene=[*names, "B"], bounds={"B": [-2, 2]}, reward="Y", **roles)
 
 
 @pytest.mark.parametrize("problem", [CAPPED, MIXED])
@@ -43,7 +43,7 @@ def test_the_optimum_and_regret_keep_to_the_cap(problem):
 
 @pytest.mark.parametrize("problem", [CAPPED, MIXED])
 def test_random_play_keeps_to_the_cap_and_favours_no_target(problem):
-    actions = np.array(woulda.collect(problem, "uniform", 4000, seed=0).table["action"].to_list())
+    actions = np.array(woulda.collect(problem, "uniform", 4000, seed=0).table["arm"].to_list())
     water, heat = (actions[:, :2] > 0).T
     on = 1 / 2 if problem is CAPPED else 2 / 3
     assert not (water & heat).any()

@@ -12,6 +12,7 @@ from woulda.agents.registry import AgentSpec
 from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, play, trace
 from woulda.experiments.play.match import Match
+from woulda.experiments.runner.experiment import Experiment
 
 MEANS = np.array([0.2, 0.5, 0.6])
 CASINO = Problem.load("greedy-casino")
@@ -241,3 +242,54 @@ def test_a_sweep_of_the_delay_meets_the_same_noise_at_each_point():
     regrets = swept.summary().filter(metric="counterfactual_regret")
     assert regrets["delay"].to_list() == [0, 60]
     assert prompt.mean("thompson") == regrets["mean"][0] < regrets["mean"][1]
+
+
+LADDER = Problem(
+    SCM(equations={"A": "normal(0, 1)", "Y": "A + normal(0, 1)"}),
+    intervene={"A": [f"A + {rung}" for rung in range(1, 10)]},
+    reward="Y",
+)
+
+
+@pytest.mark.parametrize("agent", ["linsem-thompson", "linsem-ucb", "linear-thompson", "linucb", "posterior-sampling"])
+def test_a_forced_start_tries_every_arm_within_the_first_batch(agent):
+    """That batch costs 900 at random. One arm for each batch would cost up to 7,000."""
+    assert woulda.run(LADDER, [agent], runs=4, steps=1000, batch=200).mean(agent, "counterfactual_regret") < 1300
+
+
+def test_under_a_cap_every_target_has_its_turn_within_the_first_batch():
+    scm = SCM(equations={**dict.fromkeys("ABCD", "normal(0, 1)"), "Y": "A + B + C + D + normal(0, 1)"})
+    problem = Problem(scm, intervene={name: [f"{name} + 1"] for name in "ABCD"}, max_targets=1, reward="Y")
+    played = trace(setting("linsem-thompson", problem, steps=40, batch=40), 0)["action"]
+    assert (played.value_counts()["count"] >= 8).sum() == 4
+
+
+@pytest.mark.parametrize("held", ["item", "slice"])
+def test_a_choice_that_is_kept_inside_an_attribute_is_noticed(held):
+    class InDict:
+        def __init__(self, briefing, rng):
+            self.kept, self.last = {"wins": [0, 0]}, np.zeros(1, int)
+
+        def act(self, obs, intent):
+            self.kept["arm"] = self.last[:] = int(np.argmax(self.kept["wins"]))
+            return self.kept["arm"]
+
+        def update(self, step):
+            self.kept["wins"][self.kept.get("arm")] += step.reward
+
+    class InArray(InDict):
+        def update(self, step):
+            self.kept["wins"][self.last[0]] += step.reward
+
+    class Sound(InDict):
+        def update(self, step):
+            self.kept["wins"][step.action] += step.reward
+
+    with pytest.raises(WouldaError, match=r"reads self\.kept\['arm'\]" if held == "item" else r"reads self\.last"):
+        woulda.train(CASINO, InDict if held == "item" else InArray, steps=5, batch=2)
+    woulda.train(CASINO, Sound, steps=5, batch=2)
+
+
+def test_a_bad_option_is_not_blamed_on_the_file():
+    with pytest.raises(WouldaError, match=r"^On the command line: batch"):
+        Experiment.parse({"problem": "no-confounding", "agents": ["ucb"]}, place="race.toml", batch=0)

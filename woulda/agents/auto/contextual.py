@@ -21,6 +21,7 @@ from woulda.agents.checked import CheckedAgent
 from woulda.agents.continuous.linear import add_row
 from woulda.agents.protocol import BatchRng, require_numbered, require_room
 from woulda.agents.rewards import Scale, measure
+from woulda.agents.waiting import best_to_play
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import digits_of
@@ -172,7 +173,7 @@ class ContextualAgent(CheckedAgent):
         self._left[0] = max(self._left[0] - 1, 0)
         self.predict(obs, intent)
         self._score()
-        return np.asarray(self.menu[self.rng.best(self._scores)])
+        return np.asarray(self.menu[best_to_play(self.briefing, self.rng, self._scores)])
 
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         """Each run's best mean."""

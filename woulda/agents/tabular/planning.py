@@ -162,7 +162,9 @@ class Planner(KernelAgent):
             needed=np.zeros(briefing.runs, bool),
             allowance=np.zeros(known.counts.cells.shape[:3]),
             first=np.zeros(briefing.runs, int),
-            detours=Detours.of(known, self.stages, self.neutral.depth, briefing.runs if explores else 0, longest_wait(briefing)),
+            detours=Detours.of(
+                known, self.stages, self.neutral.depth, briefing.runs if explores else 0, longest_wait(briefing)
+            ),
         )
         super().__init__(briefing, rng, state, _choose, ignore if patience is None else _learn, self._guess)
 

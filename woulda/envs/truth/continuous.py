@@ -250,12 +250,15 @@ class _Oracle:
         numbers = sum(model.probe[name][0].size for name in system.equations if name in model.probe)
         cost = self._averager.combinations * max(1, numbers // _NUMBERS) * self._halves  # of one draw
         wanted = 1 if self.exact else self._draws_wanted(model)
-        self._held = _held_targets(self.arms)
         most = _SETTINGS
         if few:
             each = math.prod(len(listed[name]) for name in self.given) * cost * wanted * _EVALUATION_OPERATIONS
             most = max(most, min(MAX_OPERATIONS // each // (2 * _PROPOSALS), MAX_OBJECTS) // _STARTS_OF_A_SETTING)
+        self._held = _held_targets(self.arms, switches=few)
         self._settings = _settings(self.arms, self._held, most)
+        if not len(self._settings):
+            self._held = _held_targets(self.arms, switches=False)
+            self._settings = _settings(self.arms, self._held, most)
         self.is_local = bool(self._held) and not len(self._settings)
         self.slack = math.inf
         tried = len(self.arms) or sum(self._climbers()) * _PROPOSALS
@@ -423,9 +426,10 @@ class _Oracle:
         return self.arms.check(best, rows)
 
 
-def _held_targets(arms: Arms) -> list[int]:
-    """The entries of a vector that a climb does not move: those of finite targets, and under a cap the switches too."""
-    return [] if len(arms) else [place for place, name in enumerate(arms.targets) if arms.most or name in arms.values]
+def _held_targets(arms: Arms, switches: bool) -> list[int]:
+    """The entries that a climb keeps: of finite targets, of any `switches` beside them, and all under a cap."""
+    is_all = arms.most or (switches and arms.values)
+    return [] if len(arms) else [place for place, name in enumerate(arms.targets) if is_all or name in arms.values]
 
 
 def _settings(arms: Arms, held: Sequence[int], most: int) -> Array:
