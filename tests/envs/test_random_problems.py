@@ -1,10 +1,7 @@
-from pathlib import Path
-
 import pytest
 
 from woulda import Problem, WouldaError, run
 
-NETWORKS = Path(__file__).parents[3] / "shared" / "data" / "networks"
 KINDS = [("random-bandit", {}), ("random-bandit", {"shape": "action"}), ("random-mdp", {})]
 
 
@@ -83,9 +80,8 @@ def test_any_network_becomes_a_bandit(tmp_path):
             load(**bad)
 
 
-@pytest.mark.skipif(not NETWORKS.is_dir(), reason="needs the public networks")
 @pytest.mark.parametrize("name", ["alarm", "hepar2"])
-def test_auto_plays_a_public_network(name):
-    problem = Problem.load("random-network", file=str(NETWORKS / f"{name}.bif"), levers=8)
+def test_auto_plays_a_public_network(name, public_data):
+    problem = Problem.load("random-network", file=str(public_data / "networks" / f"{name}.bif"), levers=8)
     results = run(problem, ["auto", "random"], runs=2, steps=300)
     assert results.mean("auto") < results.mean("random")

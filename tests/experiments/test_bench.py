@@ -19,7 +19,7 @@ def test_the_seed_redraws_half_of_the_problems():
     assert [first[name] == second[name] for name in first] == [True, True, False, False] * 10
 
 
-@pytest.mark.parametrize(("version", "known"), [(1, 10.918108), (2, 0)])
+@pytest.mark.parametrize(("version", "known"), [(1, 10.918108), (2, 30.976838)])
 def test_each_version_plays_the_problems_that_it_always_did(version, known):
     """If a catalogue model or the random generator changes, the suite needs a new version."""
     cells = spread(suite.with_agent({"name": "random"}, 1, 0, version)).cells

@@ -2,12 +2,15 @@ import json
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import polars as pl
 import pytest
 
+from woulda import Problem
 from woulda._base import style
 from woulda.experiments import studies
 from woulda.experiments.results.measurements import Measurements
+from woulda.experiments.studies import assumptions, auto, ingredients
 
 
 @pytest.mark.parametrize("name", studies.names())
@@ -33,6 +36,29 @@ def test_the_casino_study_matches_its_paper(cli):
 def test_the_regimes_study_finds_the_known_optima(cli):
     rows = json.loads(cli("run", "regimes", "--runs", 2, "--steps", 20, "--jobs", 1, "--json").out)
     assert [row["value"] for row in rows[:3]] == pytest.approx([22.5, 726.8121, 729.225], abs=1e-9)
+
+
+def test_a_race_pools_its_problems_and_tells_linear_regret_from_regret_that_stops():
+    steady = auto.Regrets(np.array([[4.0, 4.0], [12.0, 20.0]]), halfway=np.array([2.0, 8.0]))
+    settled = auto.Regrets(np.array([[5.0, 5.0], [2.0, 8.0]]), halfway=np.array([5.0, 5.0]))
+    own, rival = auto.compared("race", {"auto": settled, "rival": steady})
+    assert [own[key] for key in ("regret", "worst", "late", "ratio", "runs")] == [5, 8, 0, None, 4]
+    assert [rival[key] for key in ("regret", "worst", "late", "ratio", "wins")] == [10, 20, 0.5, 0.5, 0.5]
+    played = auto.regrets(Problem.load("greedy-casino"), ["natural"], runs=2, steps=250, seed=0, logs=None)["natural"]
+    assert [played.final.mean(), played.halfway] == pytest.approx([75, 37.5])
+
+
+def test_a_false_graph_can_rule_out_every_best_arm():
+    assert assumptions._keeps_a_best_arm(Problem.load("pomis-2"))
+    assert not assumptions._keeps_a_best_arm(Problem.load("pomis-2", graph="Z -> X -> Y"))
+
+
+def test_each_row_of_ingredients_tells_agents_one_thing_more():
+    rows = pl.DataFrame(list(ingredients._rows(ingredients.FAMILIES[0], runs=4, steps=600, seed=0)))
+    own, flat = (dict(rows.filter(agent=agent).select("told", "regret").rows()) for agent in ("auto", "flat"))
+    assert list(own) == ["rewards alone", "+ graph", "+ feedback", "+ logs"]
+    assert flat["+ graph"] == flat["+ feedback"] != flat["rewards alone"]
+    assert own["+ logs"] < own["+ feedback"] < own["+ graph"]
 
 
 def test_a_script_gets_the_sizes_that_it_takes_and_keeps_its_folder(cli, tmp_path, monkeypatch):

@@ -58,7 +58,7 @@ def without_edges(uniform: Uniform, problem: Problem, missing: int) -> Problem:
     """
     if not missing:
         return problem
-    graph = problem.graph
+    graph = problem.scm.graph
     causes = graph.ancestors([problem.reward, *problem.scm.initial])
     statements = graph.statements()
     edges = [edge for edge in graph.subgraph(causes).statements() if "->" in edge and edge.count("prev(") < 2]

@@ -1,7 +1,8 @@
 """Each causal bandit agent where its assumption holds and where it is false, beside agents that do without it
 
 Regret is simple or cumulative, as the problem asks. Where the false assumption is a graph, agents are briefed with it.
-A second table follows auto for 10,000 steps under false graphs, with the columns of the study `auto`.
+`worst` is the mean of the worst 1% of runs. A second table follows auto for 10,000 steps under false graphs, with the
+columns of the study `auto`. On a network, `thompson on POMIS` has the same arms as auto.
 """
 
 import math
@@ -9,13 +10,25 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from woulda._base import style
+from woulda._base import printing, style
+from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
 from woulda.agents.briefed import considered_arms
 from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
 from woulda.experiments.studies import Findings
-from woulda.experiments.studies.auto import FLIPPED, INTENT, PLANNERS, POMIS, Race, Regrets, compared, played, regrets
+from woulda.experiments.studies.auto import (
+    FLIPPED,
+    INTENT,
+    PLANNERS,
+    POMIS,
+    Race,
+    Regrets,
+    compared,
+    played,
+    regrets,
+    worst,
+)
 
 _PHASES = 50  # of a world that changes after the first
 _LONG_RUN = 10_000
@@ -126,7 +139,7 @@ def study(runs: int = 200, steps: int | None = None, seed: int = 0) -> Findings:
     usual = steps or _USUAL_STEPS
     summary = pl.DataFrame([row for case in cases(usual) for row in _rows(case, runs, usual, seed)])
     misled = [row for race in FALSE_GRAPHS for row in _misled(race, runs, steps, seed)]
-    return {"summary": summary, "false-graphs": pl.DataFrame(misled), "regret": _figure(summary)}
+    return {"summary": summary, "false-graphs": printing.frame(misled), "regret": _figure(summary)}
 
 
 def _misled(race: Race, runs: int, steps: int | None, seed: int) -> list[dict[str, Any]]:
@@ -156,13 +169,15 @@ def _rows(case: Case, runs: int, steps: int, seed: int) -> list[dict[str, Any]]:
             "assumption": case.assumption,
             "agent": agent,
             "assumes": place < len(case.agents),
-            "holds": holds[agent].final.mean(),
-            "holds_stderr": stderr(holds[agent].final),
-            "fails": fails[agent].final.mean(),
-            "fails_stderr": stderr(fails[agent].final),
+            **_described("holds", holds[agent].final),
+            **_described("fails", fails[agent].final),
         }
         for place, agent in enumerate(holds)
     ]
+
+
+def _described(name: str, regret: Array) -> dict[str, Any]:
+    return {name: regret.mean(), f"{name}_stderr": stderr(regret), f"{name}_worst": worst(regret)}
 
 
 def _figure(summary: pl.DataFrame) -> style.Figure:

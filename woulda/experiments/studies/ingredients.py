@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from woulda._base import style
+from woulda._base import printing, style
 from woulda.envs.problem import Problem
 from woulda.experiments.studies import Findings
 from woulda.experiments.studies.auto import Race, compared, played
@@ -19,14 +19,15 @@ FLAT = "flat"
 _LOGS = {"observational": 500, "experimental": 500}
 FAMILIES = [
     Race("network, two confounders", "random-network", {"confounders": 2}, ["thompson"], 2000, _LOGS),
+    Race("one action", "random-bandit", {"shape": "action", "size": 1, "values": 4}, ["thompson"], 2000, _LOGS),
     Race("action in context", "random-bandit", {"shape": "action", "size": 5, "values": 3}, ["thompson"], 2000, _LOGS),
-    Race("factored MDP", "random-factored-mdp", {"size": 5}, ["posterior-sampling"], 3000, _LOGS, share=0.2),
+    Race("factored MDP", "random-factored-mdp", {"size": 5}, ["posterior-sampling"], 3000, _LOGS, share=0.25),
 ]
 
 
-def study(runs: int = 200, steps: int | None = None, seed: int = 0) -> Findings:
+def study(runs: int = 400, steps: int | None = None, seed: int = 0) -> Findings:
     """Cumulative regret against the best policy that sees its intent."""
-    summary = pl.DataFrame([row for family in FAMILIES for row in _rows(family, runs, steps, seed)])
+    summary = printing.frame([row for family in FAMILIES for row in _rows(family, runs, steps, seed)])
     return {"summary": summary, "regret": _figure(summary)}
 
 
@@ -37,7 +38,8 @@ def _rows(family: Race, runs: int, steps: int | None, seed: int) -> Iterator[dic
         options = {name: name in has for name in ("feedback", "intent", "logs")}
         arms = "pomis" if "graph" in has and known[0].roles.intervene else "all"
         race = family._replace(rivals=[{"name": family.rivals[0], "label": FLAT, "arms": arms, **options}])
-        scores = played(race, known if "graph" in has else unknown, runs, steps, seed, {"name": "auto", **options})
+        auto = {"name": "auto", "label": "auto", **options}
+        scores = played(race, known if "graph" in has else unknown, runs, steps, seed, auto)
         yield from ({"problem": family.title, "told": told} | row for row in compared(family.title, scores))
 
 
@@ -52,7 +54,7 @@ def _ladder(problem: Problem) -> Iterator[tuple[str, list[str]]]:
 
 def _figure(summary: pl.DataFrame) -> style.Figure:
     parts = summary.partition_by("problem")
-    figure, panels = style.panels(len(parts), size=(3.8, 2.8))
+    figure, panels = style.panels(len(parts), columns=2, size=(4.4, 2.6))
     for axes, part in zip(panels, parts, strict=True):
         for shift, agent in (-0.2, FLAT), (0.2, "auto"):
             rows = part.filter(agent=agent)
