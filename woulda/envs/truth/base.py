@@ -150,10 +150,18 @@ class Truth:
         return cls(Optimum(note=reason), no_regret=reason)
 
 
+def rounding_scale(values: Array) -> float:
+    """The size of the terms that may have cancelled in a value near 0.
+
+    That is the largest value's, but at most 1, so that a huge penalty makes no ties among the other actions.
+    """
+    return min(float(np.abs(values[np.isfinite(values)]).max(initial=0)), 1.0)
+
+
 def near_best(values: Array) -> Array:
     """Which values along the last axis are the highest, to within rounding."""
-    scale = np.abs(values[np.isfinite(values)]).max(initial=0)
-    return np.asarray(np.isclose(values, values.max(axis=-1, keepdims=True), rtol=1e-12, atol=1e-12 * scale))
+    best = values.max(axis=-1, keepdims=True)
+    return np.asarray(np.isclose(values, best, rtol=1e-12, atol=1e-12 * rounding_scale(values)))
 
 
 def cross_fit(first: Array, second: Array) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ from woulda.envs.intervened import IntervenedModel
 from woulda.envs.observations import STEP
 from woulda.envs.policies import Policy, Regime
 from woulda.envs.situations import Seen
-from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth
+from woulda.envs.truth.base import Judge, Optimum, Recommend, Regret, Truth, rounding_scale
 from woulda.envs.truth.diagram import InfluenceDiagram, Rules, diagram_of, natural_rules, views_of
 from woulda.envs.truth.induction import BestRules, ValuesToGo, best_actions, histories, is_above, requisite_views, solve
 from woulda.envs.truth.simulated_diagram import estimated_truth
@@ -203,8 +203,9 @@ def _with_regret(
 
 def _gaps(action_values: Array, best: Array, allowed: Array) -> Array:
     """What each value loses against the `best` rule. One that is ruled out does what the first allowed does."""
-    gap = np.einsum("...i,...i", action_values, best)[..., None] - action_values
-    gap[np.abs(gap) <= 1e-12 * np.abs(action_values).max()] = 0
+    earned = np.einsum("...i,...i", action_values, best)[..., None]
+    gap = earned - action_values
+    gap[np.abs(gap) <= 1e-12 * (np.abs(earned) + rounding_scale(action_values))] = 0
     if allowed.all():
         return np.asarray(gap)
     return np.where(allowed, gap, np.take_along_axis(gap, allowed.argmax(axis=-1)[..., None], axis=-1))

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from woulda._base.arrays import Array
+from woulda.envs.truth.base import rounding_scale
 
 Sparse: TypeAlias = sparse.csr_array
 
@@ -131,7 +132,7 @@ def solve(mdp: MDP) -> Array:
     search = mdp._replace(discount=min(mdp.discount, _ALMOST_ONE))
     situations, actions = mdp.reward.shape
     every = np.arange(situations)
-    scale = np.abs(mdp.reward).max()
+    scale = rounding_scale(mdp.reward)
     choice = evaluate(search, np.full(mdp.reward.shape, 1 / actions)).argmax(axis=1)
     tried: set[int] = set()  # Rounding can make policies that are equally good take turns.
     while hash(choice.tobytes()) not in tried:

@@ -12,6 +12,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_OPERATIONS
+from woulda.envs.truth.base import rounding_scale
 from woulda.envs.truth.diagram import InfluenceDiagram, Rules, add_up
 from woulda.scm_core.finite.elimination import Factor, TooWideError, align
 from woulda.scm_core.graphs.requisite import Views
@@ -114,7 +115,7 @@ def prune_rules(diagram: InfluenceDiagram, views: Views, solved: Rules) -> dict[
 
 def _undominated(values: Array, comparisons: int) -> tuple[Array, int]:
     """The rows that no other matches or beats in every column, and how many `comparisons` are left."""
-    slack = 1e-14 * np.abs(values).max()
+    ceilings = values + 1e-14 * (np.abs(values) + rounding_scale(values))
     waiting = np.argsort(-values.sum(axis=1), kind="stable")
     kept = []
     while len(waiting):
@@ -122,7 +123,7 @@ def _undominated(values: Array, comparisons: int) -> tuple[Array, int]:
         if comparisons < 0:
             raise TooWideError("Too many rules are left.")
         kept.append(waiting[0])
-        waiting = waiting[(values[waiting] > values[waiting[0]] + slack).any(axis=1)]
+        waiting = waiting[(values[waiting] > ceilings[waiting[0]]).any(axis=1)]
     return np.array(kept), comparisons
 
 

@@ -19,7 +19,7 @@ from woulda.envs.policies import Natural, Policy, Uniform
 from woulda.envs.situations import INTENT, Seen
 from woulda.envs.task import scored_steps
 from woulda.envs.truth import dynamic
-from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth, near_best
+from woulda.envs.truth.base import BestActions, Judge, Optimum, Recommend, Regret, Truth, near_best, rounding_scale
 from woulda.envs.truth.history import best_with_memory, plan_on_what_is_seen
 from woulda.envs.truth.tables import NoTablesError, SituationTable, mixed_radix, tables_of, tables_with_recall
 from woulda.errors import WouldaError
@@ -204,7 +204,7 @@ def _reaching(model: IntervenedModel, situations: SituationTable, optimum: float
     start = tables_of(model).start
     actions, q = plan_on_what_is_seen(situations, start, model.horizon, model.mask(situations.obs))
     earned = start @ (situations.mdp.arrive @ _Plan(q, actions).values(0))
-    if not math.isclose(earned, optimum, rel_tol=1e-10, abs_tol=1e-12 * np.abs(situations.mdp.reward).max()):
+    if not math.isclose(earned, optimum, rel_tol=1e-10, abs_tol=1e-12 * rounding_scale(situations.mdp.reward)):
         return None
     if not _timed(model):
         return _Plan(q, actions)
@@ -231,7 +231,7 @@ def _attainable(situations: SituationTable, q: Array, whole: bool) -> bool:
     if not whole:
         return False
     order = np.argsort(look)
-    worse = ~np.isclose(q, q.max(axis=2, keepdims=True), rtol=1e-12, atol=1e-12 * np.abs(situations.mdp.reward).max())
+    worse = ~near_best(q)
     somewhere = np.logical_or.reduceat(worse[:, order], np.searchsorted(look[order], np.arange(len(first))), axis=1)
     return not somewhere.all(axis=2).any()
 
