@@ -155,3 +155,19 @@ def test_a_column_never_stands_for_another_variable_that_differs_by_case(unlogge
     assert woulda.replay(problem, log.table, "always:1").value == approx(1.8, abs=0.05)
     with pytest.raises(woulda.WouldaError, match="nothing called 'T'"):
         collect(problem, "1 if T else 0")
+
+
+@pytest.mark.parametrize("roles", [{}, {"bounds": {"X": (0, 1)}}])
+def test_a_state_that_starts_whole_keeps_its_fractions(roles):
+    equations = {"X": "bernoulli(0.5)", "S": "0.9 * prev(S) + X", "T": "prev(S)", "Y": "prev(T) + prev(X)"}
+    scm = woulda.SCM(equations=equations, initial={"S": 1, "T": 0, "X": 0})
+    problem = woulda.Problem(
+        scm, action="X", reward="Y", observe=["prev(S)", "prev(T)", "prev(X)"], horizon=20, **roles
+    )
+    log = collect(problem, "uniform", 5, seed=0)
+    rows = {column.name: column.to_numpy() for column in log.table}
+    assert rows["next_prev(S)"] == approx(0.9 * rows["prev(S)"] + rows["X"])
+    assert rows["next_prev(T)"] == approx(rows["prev(S)"])
+    assert rows["next_prev(X)"] == approx(rows["X"])
+    assert rows["Y"] == approx(rows["prev(T)"] + rows["prev(X)"])
+    assert woulda.replay(problem, log, seed=0).returns.ravel() == approx(log.returns())

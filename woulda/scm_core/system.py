@@ -11,7 +11,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS
 from woulda.errors import WouldaError
 from woulda.scm_core.language.evaluator import Evaluator
-from woulda.scm_core.language.expression import Expr
+from woulda.scm_core.language.expression import Expr, current
 from woulda.scm_core.language.families import FAMILIES
 from woulda.scm_core.noise import Law, Noise
 from woulda.scm_core.walks import causal_order, reach
@@ -69,7 +69,8 @@ class System:
     def probe(self, inputs: Mapping[str, Array], lenient: bool = False) -> dict[str, Array]:
         """A few possible rows of every variable. They show shapes and kinds, and the commonest faults.
 
-        Be `lenient` where the inputs may be ones that never occur.
+        Be `lenient` where the inputs may be ones that never occur. `prev(V)` holds fractions if V does, whatever it
+        starts as.
         """
         values = dict(inputs)
         items = 0
@@ -83,6 +84,10 @@ class System:
                 if expr.op == "python":
                     _require_pure(expr, values, self.declared.get(name), value)
                 values[name] = np.where(np.isfinite(value), value, 0) if value.dtype.kind == "f" else value
+        whole = [name for name in inputs if current(name) != name and inputs[name].dtype.kind in "biu"]
+        widened = [name for name in whole if current(name) in values and values[current(name)].dtype.kind == "f"]
+        if widened:
+            return self.probe({**inputs, **{name: inputs[name].astype(float) for name in widened}}, lenient)
         return values
 
 
