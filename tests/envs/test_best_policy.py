@@ -98,3 +98,11 @@ def test_a_table_is_read_played_and_kept_from_other_problems():
 def test_a_policy_that_is_no_table_says_why(name, message):
     with pytest.raises(WouldaError, match=message):
         Problem.load(name).optimum.policy_with_intent  # noqa: B018
+
+
+def test_a_rule_leaves_out_a_condition_that_always_holds():
+    scm = SCM(equations={"A": "bernoulli(0.5)", "B": "bernoulli(0.5)", "X": "bernoulli(0.5)", "Y": "X == (A and B)"})
+    problem = Problem(scm, action="X", reward="Y", observe=["A", "B"])
+    lines = best_policy(problem.truth, problem.intervened, sees_intent=False)
+    assert len(lines) == 3 and not any("<=" in line for line in lines)
+    assert problem.value(as_expression(lines)) == pytest.approx(1)

@@ -16,6 +16,7 @@ from woulda._base.files import read_toml, validate
 from woulda._base.fingerprint import fingerprint
 from woulda.envs import catalogue_index
 from woulda.envs.alternatives import graph_with
+from woulda.envs.caching import cached_in_owner
 from woulda.envs.interface import BaseProblem, foreign_among
 from woulda.envs.intervened import IntervenedModel, hidden_causes, state_variables
 from woulda.envs.observations import Features
@@ -280,6 +281,7 @@ class Problem(BaseProblem):
             optimum = fitted_optimum(optimum, self.intervened)
         return with_policies(optimum, self._best_policy)
 
+    @cached_in_owner
     def _best_policy(self, sees_intent: bool) -> Policy:
         from woulda.envs.truth.best_policy import best_tables
 

@@ -72,7 +72,7 @@ def best_tables(truth: Truth, model: IntervenedModel, sees_intent: bool) -> Poli
     """The policy behind an optimum, as a table for each decision that reads only what matters to the choice."""
     if truth.optimum.kind == "unavailable":
         raise WouldaError(f"{model.name!r} has no best policy, since its optima are unavailable. {truth.optimum.note}")
-    found = truth.best_actions(sees_intent) if truth.best_actions else []
+    found = [_without_idle_variables(best) for best in truth.best_actions(sees_intent)] if truth.best_actions else []
     read = [name for best in found for name in _observed(best, model)] if found else list(model.observations.shapes)
     if model.arms.unlisted and not read and found and found[0].is_best.all(axis=0).any():
         always = found[0].actions[found[0].is_best.all(axis=0).argmax()]
@@ -92,11 +92,10 @@ def _observed(best: BestActions, model: IntervenedModel) -> list[str]:
     """The observed variables that decide the best actions. Of a sample of situations, that is not known."""
     if not best.seen and not best.is_best.all(axis=0).any():
         return list(model.observations.shapes)
-    return [name for name in _without_idle_variables(best).seen if name in model.observations.shapes]
+    return [name for name in best.seen if name in model.observations.shapes]
 
 
 def _table(best: BestActions, stage: Stage, model: IntervenedModel) -> RuleTable:
-    best = _without_idle_variables(best)
     arms = stage.arms
     observed = list(stage.observations.shapes)
     if model.phases > 1 and "phase" in best.seen and "phase" not in observed:
@@ -157,7 +156,16 @@ def best_rules(best: BestActions, arms: Arms) -> tuple[BestRule, ...]:
     rules = min((_rules(best, arms, along) for along in numbers or [None]), key=len)
     for name in best.seen:
         rules = _listed(rules, name)
-    return rules
+    every = {name: np.unique(values).tolist() for name, values in best.seen.items()}
+    return tuple(
+        rule._replace(ranges={name: each for name, each in rule.ranges.items() if not _covers(each, every[name])})
+        for rule in rules
+    )
+
+
+def _covers(allowed: Allowed, values: list[object]) -> bool:
+    """Whether a condition holds for all of a variable's values, which are in order."""
+    return len(allowed) == len(values) if isinstance(allowed, list) else allowed == (values[0], values[-1])
 
 
 def _listed(rules: tuple[BestRule, ...], name: str) -> tuple[BestRule, ...]:
@@ -177,14 +185,16 @@ def _listed(rules: tuple[BestRule, ...], name: str) -> tuple[BestRule, ...]:
 
 def _without_idle_variables(best: BestActions) -> BestActions:
     """The same actions, by fewer variables: one is left out if some action stays best whatever its value."""
+    codes = {name: _codes(values) for name, values in best.seen.items()}
     for name in reversed(list(best.seen)):
-        others = {other: values for other, values in best.seen.items() if other != name}
-        codes = [_codes(values) for values in others.values()] or [np.zeros(len(best.is_best), int)]
-        first, group = grouped(codes)
+        others = [other for other in codes if other != name]
+        first, group = grouped([codes[other] for other in others] or [np.zeros(len(best.is_best), int)])
         is_best = np.ones((len(first), len(best.actions)), bool)
-        np.logical_and.at(is_best, group, best.is_best)
+        rows, worse = np.nonzero(~best.is_best)
+        is_best[group[rows], worse] = False
         if is_best.any(axis=1).all():
-            best = BestActions({other: values[first] for other, values in others.items()}, best.actions, is_best)
+            best = BestActions({other: best.seen[other][first] for other in others}, best.actions, is_best)
+            codes = {other: codes[other][first] for other in others}
     return best
 
 
