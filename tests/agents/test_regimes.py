@@ -201,7 +201,8 @@ def test_an_observation_is_the_history_only_if_nothing_is_dropped(observe):
 @pytest.mark.parametrize(
     ("problem", "options", "message"),
     [
-        (Problem.load("pig-farm"), {}, "sees all that earlier ones saw and did"),
+        (Problem.load("pig-farm"), {}, r"perfect recall, but \w+ does not see"),
+        (RELAPSE.with_parameters(bounds={"X2": (0, 1)}), {}, "finite"),
         (Problem.load("medical", horizon=3), {}, "sees all that earlier ones saw and did"),
         (RELAPSE, {"observe": False}, "sees all that earlier ones saw and did"),
         (RELAPSE, {"intent": True}, "blind"),

@@ -11,6 +11,7 @@ from pytest import approx
 
 import woulda
 from woulda import SCM, Log, Problem, WouldaError
+from woulda.envs.policies import rules_of
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
 
@@ -217,5 +218,14 @@ def test_a_trained_deep_agent_can_be_sent_to_a_worker_and_needs_its_intent():
     agent = woulda.train("greedy-casino", {"name": "a2c", "intent": True}, steps=10)
     sent = pickle.loads(cloudpickle.dumps(agent.recommend))
     assert Problem.load("greedy-casino").value(sent) == Problem.load("greedy-casino").value(agent.recommend)
-    with pytest.raises(WouldaError, match="trained with its intent"):
+    with pytest.raises(WouldaError, match="reads the intent"):
         woulda.evaluate(woulda.collect("greedy-casino", "uniform", 50, seed=0), sent)
+
+
+def test_the_text_of_a_regime_has_one_rule_for_each_decision():
+    assert rules_of("A = 'x; B = y'; B = always:it's", ["A", "B"]) == {"A": "'x; B = y'", "B": "always:it's"}
+    assert rules_of("`a b` = 1\nB = 2", ["a b", "B"]) == {"a b": "1", "B": "2"}
+    with pytest.raises(WouldaError, match="two rules for A"):
+        rules_of("A = 0; B = 1; A = 1", ["A", "B"])
+    with pytest.raises(WouldaError, match="semicolon"):
+        rules_of("A = 0, B = 1", ["A", "B"])

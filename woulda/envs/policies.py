@@ -39,7 +39,7 @@ Draw: TypeAlias = Callable[[tuple[int, ...]], Array]
 """`draw(shape)` gives uniform noise of that shape for each row."""
 
 _FORMS = "A policy is `uniform`, `always:VALUE`, a column, an expression over the context, or a file that holds one."
-_RULE_START = re.compile(r"(?:^|[;\n])\s*(`[^`]+`|\w+)\s*=(?!=)")
+_RULE_START = re.compile(r"""(?:^|[;\n])\s*(`[^`]+`|\w+)\s*=(?!=)|(?<!\w)(['"`]).*?\2""")  # or a quotation
 _DRAWS = 100  # that an expression may hold. Each random outcome rewrites them all, and counts as so many objects.
 _TABULATED_CELLS = 1_000_000
 _CHECKED_ANSWERS = 400  # of a function, which show whether it draws at random
@@ -263,7 +263,8 @@ class Lookup(NumberedPolicy):
 class NumberedFunction(NumberedPolicy):
     """A function of the arrays `(obs, intent, t)`. Its `intent` is None unless it may see that.
 
-    An agent's method is asked in the terms of that agent's briefing, which may have fewer arms or no observations.
+    An agent's method is asked in the terms of that agent's briefing, which may have fewer arms or no observations,
+    and tells whether it `needs_intent`.
     """
 
     reads_obs = True
@@ -274,6 +275,7 @@ class NumberedFunction(NumberedPolicy):
         self.reads_intent = intent
         self._is_checked = False
         briefing = getattr(getattr(function, "__self__", None), "briefing", None)
+        self.needs_intent = getattr(briefing, "intent", None) is True
         self._own_arms: Arms | None = getattr(briefing, "arms", None)
         self._own_observations: Observations | None = getattr(briefing, "observations", None)
 
@@ -427,10 +429,7 @@ def rules_of(given: PolicyLike, decisions: Sequence[str]) -> dict[str, PolicyLik
     if isinstance(given, Regime):
         written = given.rules
     elif isinstance(given, str | PathLike):
-        head, *parts = _RULE_START.split(_read(given, decisions))
-        if parts and head.strip():
-            raise WouldaError(f"The policy starts with {head.strip()!r:.60}. Begin each rule with its decision and =.")
-        written = {name.strip("` "): rule.strip("; \n") for name, rule in zip(parts[::2], parts[1::2], strict=True)}
+        written = _split_rules(_read(given, decisions))
     elif isinstance(given, Mapping) and (any(key in decisions for key in given) or not _is_lottery(given)):
         written = given
     if not written:
@@ -440,8 +439,24 @@ def rules_of(given: PolicyLike, decisions: Sequence[str]) -> dict[str, PolicyLik
             raise WouldaError(f"The policy has a rule for {name!r}, which is no decision. {suggest(name, decisions)}")
     for name in decisions:
         if name not in written:
-            raise WouldaError(f"The policy has no rule for the decision {name}. Give it one, such as 'natural'.")
+            apart = ", after a semicolon" if isinstance(given, str | PathLike) else ""
+            raise WouldaError(f"The policy has no rule for the decision {name}. Give it one, such as 'natural'{apart}.")
     return {name: _as_rule(written[name]) for name in decisions}
+
+
+def _split_rules(text: str) -> dict[str, str]:
+    """The rules that some text names, if it names any."""
+    starts = [found for found in _RULE_START.finditer(text) if found[1]]
+    edges = [*(found.start() for found in starts), len(text)]
+    if starts and (head := text[: edges[0]].strip()):
+        raise WouldaError(f"The policy starts with {head!r:.60}. Begin each rule with its decision and =.")
+    rules = {}
+    for found, end in zip(starts, edges[1:], strict=True):
+        name = found[1].strip("` ")
+        if name in rules:
+            raise WouldaError(f"The policy has two rules for {name}. Keep one, or join them with `if` and `else`.")
+        rules[name] = text[found.end() : end].strip("; \n")
+    return rules
 
 
 def _as_rule(given: PolicyLike) -> PolicyLike:

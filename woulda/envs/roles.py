@@ -138,9 +138,10 @@ class Roles(Schema):
             )
         for key in _NOT_WITH_DECISIONS:
             if getattr(self, key) != type(self).model_fields[key].default:
+                instead = f", and write the {key} into the reward" if key in ("costs", "discount") else ""
                 raise WouldaError(
                     f"{key} does not go with decisions, whose episode has one step for each, and one reward at its "
-                    "end. Remove it, and write any costs or discount into the reward."
+                    f"end. Remove it{instead}."
                 )
         if any("t" in sees for sees in self.decisions.values()):
             raise WouldaError("every decision sees t, its own number. Take t off the lists, or rename that variable.")

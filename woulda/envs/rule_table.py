@@ -77,5 +77,5 @@ class RuleTable(Policy):
         from woulda._base.printing import to_terminal
 
         left_out = len(self.actions) - _PRINTED_ROWS
-        more = f"\n... and {left_out:,} more rows, which `.table` holds" if left_out > 0 else ""
+        more = f"\n... and {left_out:,} more rows, which this rule's `.table` holds" if left_out > 0 else ""
         return to_terminal(self.table.head(_PRINTED_ROWS), repeat=True) + more

@@ -6,6 +6,7 @@ from 0 to 1 over the range of an episode's return.
 
 import math
 from functools import partial
+from itertools import pairwise
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -14,11 +15,12 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
-from woulda.agents.protocol import BatchRng, require, require_seen_mask
+from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.tabular.histories import Tree
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
+from woulda.errors import listing
 from woulda.offline.bounds import LOWER, UPPER, history_bounds
 
 
@@ -37,6 +39,11 @@ def uc_dtr(
     """
     recall = briefing.recall
     require(not briefing.intent, "to be blind, since its histories hold no intents. Remove intent = true")
+    for earlier, later in pairwise(briefing.decisions):
+        require_finite(briefing)
+        unseen = [name for name in (*earlier.sees, *earlier.variables) if name not in later.sees]
+        forgets = f"{later.variables[0]} does not see {listing(unseen)}"
+        require(recall or not unseen, f"perfect recall, but {forgets}. Add that to its list, or use 'q-learning'")
     require(
         recall and all(name in briefing.observations.shapes for shown in recall.shown for name in shown),
         "episodes of one length, in which each step sees all that earlier ones saw and did. Observe that, or use "

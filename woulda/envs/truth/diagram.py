@@ -171,7 +171,7 @@ class InfluenceDiagram:
             causes = self.graph.in_order(self.graph.ancestors(owner))
             cause = next((each for each in causes if each not in self._nodes), owner).split("@")[0]
             raise NoTablesError(
-                f"{self._name!r} has no exact tables. {cause} holds continuous noise, or too many values."
+                f"{self._name!r} has no exact tables. {cause} holds continuous noise, an array, or too many values."
             )
         return node
 
