@@ -143,7 +143,7 @@ def test_an_action_that_a_mask_rules_out_is_never_extrapolated(has_propensities,
         decisions = {"X1": [], "X2": ["S"]}
         scm = SCM(equations=equations, values={"X2": [0, 1]})
         problem = Problem(scm, decisions=decisions, reward="Y", allowed={"X2": f"X2 == 0 or S > {share}"})
-        log = collect(problem, "uniform", 6000, seed=0)
+        log = collect(problem, "uniform", 6000, seed=0).replace(allowed=None)  # It is not told of the mask.
         return log if has_propensities else log.replace(propensity=None)
 
     wide = logged(0.3)
@@ -270,3 +270,37 @@ def test_the_commands_take_the_options_that_collect_prints(cli, tmp_path):
 def test_discovery_leaves_out_each_decisions_propensities():
     log = collect(finite(), "X1 = bernoulli(0.3 + 0.4 * S1); X2 = uniform", 500, seed=0)
     assert set(woulda.discover(log).nodes) == set(woulda.discover(log.table).nodes) == {"S1", "X1", "S2", "X2", "Y"}
+
+
+def test_a_policy_that_reads_the_intent_needs_it_logged_or_a_model_of_a_natural_log():
+    equations = {"U": "bernoulli(0.5)", "A": "U", "B": "U", "Y": "bernoulli(0.1 + 0.4 * (A != U) + 0.4 * (B != U))"}
+    problem = Problem(SCM(equations=equations, hidden=["U"]), decisions={"A": [], "B": []}, reward="Y")
+    for each in (problem, problem.with_parameters(action="B")):
+        best, value = each.optimum.policy_with_intent, each.optimum.counterfactual
+        seen, tried = (collect(each, policy, 2000, seed=0) for policy in ("natural", "uniform"))
+        agent = woulda.train(each, {"name": "q-learning", "intent": True}, steps=10)
+        for policy in (best, agent.recommend):
+            for log, model in [(seen, None), (tried, None), (tried, each)]:
+                with pytest.raises(WouldaError, match="reads the intent, which this log does not show"):
+                    evaluate(log, policy, model=model)
+        assert covers(evaluate(seen, best, model=each)["cf-pe"], value)
+        assert covers(evaluate(collect(each, "uniform", 2000, seed=0, intent=True), best).best, value)
+
+
+def test_a_saved_trial_is_read_as_it_was_collected(tmp_path):
+    log = collect(RELAPSE, "uniform", 1000, seed=0, intent=True)
+    log.save(tmp_path / "trial.csv")
+    roles = {"decisions": log.decisions, "reward": "Y"}
+    read = Log(tmp_path / "trial.csv", **roles)
+    assert read.is_trial and all(read.roles[role] == log.roles[role] for role in ("propensity", "intent"))
+    assert evaluate(read, MATCH, graph=RELAPSE).best.value == pytest.approx(
+        evaluate(log, MATCH, graph=RELAPSE).best.value
+    )
+    assert read.replace(propensity=None).replace(read.table.head(9)).roles["propensity"] is None
+    assert Log(log.table.drop("imposed"), **roles).natural.all()  # Those may be someone's estimates.
+
+
+def test_a_whole_number_picks_the_same_label_as_in_the_problem():
+    problem = labelled()
+    log = collect(problem, "uniform", 3000, seed=0)
+    assert covers(evaluate(log, "first = 1; second = 1").best, problem.value("first = 1; second = 1"))

@@ -47,6 +47,12 @@ MissingRewards = Annotated[
 Encoding = Annotated[str | None, typer.Option(help="Of a CSV file that is not UTF-8, UTF-16 or Windows-1252.")]
 Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="Of a workbook. Default: the first.")]
 Imposed = Annotated[list[str] | None, _column("In a pooled log, whether the action was experimental.")]
+Allowed = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CONDITION", help="Which actions could be taken: 'X <= stock'. Of each decision: 'X2=X2 < 2'."
+    ),
+]
 Kind = Annotated[str | None, typer.Option(help="natural or imposed: how all the logged actions were chosen.")]
 Bins = Annotated[str | None, typer.Option(help="Cut the action into this many ranges, or at edges: 0,10,20.")]
 Episode = Annotated[str | None, _column("The episode, in a sequential log.")]
@@ -118,13 +124,14 @@ def read_decisions(action: str | None, decisions: list[str] | None, **own: list[
             raise WouldaError(f"--decision names {name} twice. List all that it saw at once, as in {name}=a,b.")
         roles["decisions"][name] = [sees] if sees else []
     for role, given in own.items():
-        pairs = [text.partition("=") for text in given or ()]
-        if all(equals for _, equals, _ in pairs):
-            roles[role] = {decision.strip(): column.strip() for decision, _, column in pairs} or None
+        what = "CONDITION" if role == "allowed" else "COL"
+        pairs = [re.split("(?<![<>=!])=(?!=)", text, maxsplit=1) for text in given or ()]
+        if all(len(pair) == 2 for pair in pairs):
+            roles[role] = {decision.strip(): column.strip() for decision, column in pairs} or None
         elif len(pairs) == 1 and (role == "imposed" or len(decisions) == 1):
             roles[role] = pairs[0][0]
         else:
-            raise WouldaError(f"Each decision has its own {role}. Write --{role} DECISION=COL for each.")
+            raise WouldaError(f"Each decision has its own {role}. Write --{role} DECISION={what} for each.")
     return roles
 
 
@@ -147,6 +154,7 @@ def evaluate_command(
     terminated: Terminated = None,
     intent: Annotated[list[str] | None, _column("The action that would have come naturally.")] = None,
     imposed: Imposed = None,
+    allowed: Allowed = None,
     kind: Kind = None,
     discount: Annotated[float | None, typer.Option(help="On later rewards. Default: the model's, or 1.")] = None,
     group: Annotated[str | None, _column("Clusters intervals and folds, such as by user.")] = None,
@@ -186,7 +194,7 @@ def evaluate_command(
 
     _check_outputs([plot, plot_propensities, plot_uplift], by_row)
     require_action(action, decision)
-    roles = read_decisions(action, decision, propensity=propensity, imposed=imposed, intent=intent)
+    roles = read_decisions(action, decision, propensity=propensity, imposed=imposed, intent=intent, allowed=allowed)
     roles |= {"episode": episode, "step": step, "terminated": terminated}
     roles |= {"categorical": categorical, "encoding": encoding, "sheet": sheet}
     read = Log(log, reward=reward, context=context, **roles).of_kind(kind)
@@ -380,6 +388,7 @@ def fit_command(
     categorical: Categorical = None,
     propensity: Propensity = None,
     imposed: Imposed = None,
+    allowed: Allowed = None,
     episode: Episode = None,
     step: Step = None,
     terminated: Terminated = None,
@@ -399,7 +408,7 @@ def fit_command(
     from woulda.envs.problem import Problem
     from woulda.offline.fitting.api import fit
 
-    named = read_decisions(action, decision, propensity=propensity, imposed=imposed)
+    named = read_decisions(action, decision, propensity=propensity, imposed=imposed, allowed=allowed)
     named |= {"reward": reward, "context": context, "episode": episode, "step": step, "terminated": terminated}
     named |= {"categorical": categorical, "encoding": encoding, "sheet": sheet}
     roles: Any = {role: name for role, name in named.items() if name}

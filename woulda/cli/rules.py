@@ -32,6 +32,7 @@ def learn_policy_command(
     missing_rewards: logs.MissingRewards = None,
     episode: logs.Episode = None,
     imposed: logs.Imposed = None,
+    allowed: logs.Allowed = None,
     bins: logs.Bins = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the rule to this file, for --policy.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the folds and of the held-out rows.")] = 0,
@@ -44,7 +45,7 @@ def learn_policy_command(
     from woulda.offline.offpolicy.rule import learn_policy
 
     logs.require_action(action, decision)
-    roles: Any = logs.read_decisions(action, decision, propensity=propensity, imposed=imposed)
+    roles: Any = logs.read_decisions(action, decision, propensity=propensity, imposed=imposed, allowed=allowed)
     roles |= {"reward": reward, "context": context, "episode": episode}
     roles |= {"categorical": categorical, "encoding": encoding, "sheet": sheet}
     rule = learn_policy(

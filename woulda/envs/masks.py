@@ -45,15 +45,18 @@ class Conditions:
 
     def mask(self, observations: Observations, obs: Array) -> Array:
         """Which arms are allowed at each observation, as `[row, arm]`."""
-        allowed = np.ones((len(obs), len(self.arms)), bool)
-        seen = observations.decode(obs) if self.by_target else {}
+        return self.holds(observations.decode(obs) if self.by_target else {}, len(obs))
+
+    def holds(self, seen: Mapping[str, Array], rows: int) -> Array:
+        """The same, from each row's values of the variables that the conditions read."""
+        allowed = np.ones((rows, len(self.arms)), bool)
         for target, condition in self.by_target.items():
             values = self.arms.values[target]
             cases = {name: seen[name].repeat(len(values), axis=0) for name in condition.names if name != target}
-            cases[target] = np.tile(values, len(obs))
-            holds = Evaluator(cases, len(obs) * len(values), lenient=True).result(condition) != 0
+            cases[target] = np.tile(values, rows)
+            holds = Evaluator(cases, rows * len(values), lenient=True).result(condition) != 0
             chosen = self.arms.table[:, self.arms.targets.index(target)]
-            allowed &= holds.reshape(len(obs), -1)[:, chosen] | (chosen < 0)
+            allowed &= holds.reshape(rows, -1)[:, chosen] | (chosen < 0)
         return allowed
 
     def imposed(self, settings: Mapping[str, Expr]) -> dict[str, Expr]:

@@ -123,9 +123,7 @@ def arm_probabilities(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]
     def as_actions(chosen: pl.Series) -> pl.Series:
         if ranges and chosen.dtype == pl.String:
             return chosen.replace(ranges)
-        if actions.dtype != pl.String or not chosen.dtype.is_integer():
-            return chosen
-        return chosen.replace_strict(range(len(actions)), actions, default=chosen.cast(pl.String))
+        return by_position(chosen, actions) if actions.dtype == pl.String else chosen
 
     table, others = tabulate(outcomes, rows, actions, as_actions)
     if others:
@@ -134,6 +132,13 @@ def arm_probabilities(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]
             remedy = f"The model's ranges are {listing(ranges)}. Fit it with the policy's bins."
         raise WouldaError(f"The policy takes the action {others[0]!r}, which is none. {remedy}")
     return table
+
+
+def by_position(chosen: pl.Series, listed: pl.Series) -> pl.Series:
+    """Whole numbers as the labels at those positions. Anything else stays as it is."""
+    if not chosen.dtype.is_integer():
+        return chosen
+    return chosen.replace_strict(range(len(listed)), listed, default=chosen.cast(pl.String))
 
 
 def amounts(arms: Arms, outcomes: Iterable[tuple[Array | float, Array]], rows: int) -> Array:

@@ -67,12 +67,15 @@ def unplaced(log: Log) -> list[str]:
 
 def actions_to_bin(log: Log) -> list[str]:
     """A log's one action, or those of its decisions that are amounts with many values."""
-    if not log.decisions:
-        return [log.action]
-    amounts = [log.table[name] for name in log.actions if dtypes.is_quantity(log.table[name])]
-    if found := [each.name for each in amounts if not columns.has_few_values(each, _UNBINNED_VALUES)]:
-        return found
-    raise WouldaError(f"No decision has over {_UNBINNED_VALUES} amounts to cut into ranges. Leave out the bins.")
+    found = list(log.actions)
+    if log.decisions:
+        amounts = [log.table[name] for name in found if dtypes.is_quantity(log.table[name])]
+        found = [each.name for each in amounts if not columns.has_few_values(each, _UNBINNED_VALUES)]
+    if not found:
+        raise WouldaError(f"No decision has over {_UNBINNED_VALUES} amounts to cut into ranges. Leave out the bins.")
+    if any(stage.allowed for stage in log.stages if stage.action in found):
+        raise WouldaError("`allowed` is a condition on single actions, not on bins. Pass allowed=None, or no bins.")
+    return found
 
 
 def bin_edges(action: pl.Series, bins: Bins) -> Array:

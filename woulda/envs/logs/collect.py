@@ -11,6 +11,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda.envs.arms import own_actions
 from woulda.envs.episodes import Episodes, take_steps
+from woulda.envs.logs.allowed import conditions_of
 from woulda.envs.logs.decisions import OWN_ROLES, own_column
 from woulda.envs.logs.log import Log, with_origins
 from woulda.envs.naming import next_column, written
@@ -87,7 +88,7 @@ def collect(
         else:
             table, roles = _as_table(problem, found, first)
         tables.append(table)
-    return with_origins(Log(pl.concat(tables, rechunk=False), **roles), [problem])
+    return with_origins(Log(pl.concat(tables, rechunk=False), allowed=conditions_of(problem), **roles), [problem])
 
 
 def spare_name(problem: Problem, name: str) -> str:

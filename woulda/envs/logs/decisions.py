@@ -36,15 +36,18 @@ def roles_by_decision(
                 raise WouldaError(f"The decision {name} cannot see {what}. Take {seen} off its list.")
         stages.append({"action": name, "context": tuple(dict.fromkeys(sees))})
     for role, given in own.items():
-        by_decision = _by_decision(role, given, order)
+        named = by_decision(role, given, order)
         for stage, name in zip(stages, order, strict=True):
-            stage[role] = by_decision.get(name)  # type: ignore[assignment]
+            stage[role] = named.get(name)  # type: ignore[assignment]
     return stages
 
 
-def _by_decision(role: str, given: ByDecision, order: Sequence[str]) -> dict[str, str]:
+def by_decision(role: str, given: ByDecision, order: Sequence[str]) -> dict[str, str]:
+    """What a role gives for each decision that has it."""
     if isinstance(given, str) and (role == "imposed" or len(order) == 1):
         return dict.fromkeys(order, given)
+    if given and not isinstance(given, Mapping) and role == "allowed":
+        raise WouldaError(f'Say whose condition it is, as in allowed={{"{order[-1]}": "{order[-1]} < 2"}}.')
     if given and not isinstance(given, Mapping):
         example = ", ".join(f'"{name}": "{own_column(role, name)}"' for name in order[:2])
         raise WouldaError(f"Each decision has its own {role}. Name their columns, as in {role}={{{example}}}.")

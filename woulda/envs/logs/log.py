@@ -15,7 +15,7 @@ from woulda._base import cells, columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.tables import column_names, read_as_written, with_categories, write_table
 from woulda.envs.episodes import Episodes
-from woulda.envs.logs.decisions import OWN_ROLES, ByDecision, own_column, roles_by_decision
+from woulda.envs.logs.decisions import OWN_ROLES, ByDecision, by_decision, own_column, roles_by_decision
 from woulda.envs.naming import next_column
 from woulda.envs.problem import Problem
 from woulda.envs.step import Step
@@ -54,6 +54,7 @@ class ColumnRoles(TypedDict, total=False):
     terminated: str | None
     intent: ByDecision
     imposed: ByDecision
+    allowed: ByDecision
     feedback: Sequence[str]
     categorical: Sequence[str]
 
@@ -72,7 +73,8 @@ class Log:
     Columns are named in any letter case. The context and the reward may have missing cells, which are kept as nulls.
 
     A log of several `decisions`, such as a treatment regime's, has one row for each episode and a column for each
-    decision. Its `propensity`, `intent` and `imposed` are given by decision, as in `{"X1": "p1", "X2": "p2"}`.
+    decision. Its `propensity`, `intent` and `imposed` are given by decision, as in `{"X1": "p1", "X2": "p2"}`. Where
+    a column says whether X was imposed, the first two default to `propensity_X` and `intent_X`, as in `collect`.
 
     Args:
         table: A path (CSV, gzipped CSV, Parquet, a workbook), a pandas or polars table, or a dict of columns. It is
@@ -90,6 +92,8 @@ class Log:
         imposed: True where a policy or an experiment set the action, false where it came naturally. A natural action
             is evidence about hidden causes. By default it is the column of that name, as `collect` writes it. Where no
             cell says so, actions are imposed if they have a propensity. A decision X first looks for `imposed_X`.
+        allowed: A condition on the action and the context that says which actions could be taken, such as
+            `"dose < 2 or age > 18"`. It too is given by decision. `collect` copies it from the problem.
         feedback: What was revealed after acting.
         categorical: Columns that hold categories, even if they look like numbers or dates. A data frame's own
             categories need not be named.
@@ -116,6 +120,7 @@ class Log:
     terminated: str | None
     intent: str | None
     imposed: str | None
+    allowed: str | None
     feedback: Sequence[str]
     categorical: Sequence[str]
     _written_as: dict[str, str]
@@ -136,6 +141,7 @@ class Log:
         terminated: str | None = None,
         intent: ByDecision = None,
         imposed: ByDecision = None,
+        allowed: ByDecision = None,
         feedback: Sequence[str] | None = (),
         categorical: Sequence[str] | None = (),
         encoding: str | None = None,
@@ -146,14 +152,19 @@ class Log:
         fields.update(action=action, reward=reward, propensity=propensity, intent=intent, imposed=imposed)
         fields.update(context=column_names(context, read.columns), feedback=column_names(feedback, read.columns))
         fields.update(episode=episode, step=step, terminated=terminated)
-        fields.update(decisions={}, _stages=())
+        fields.update(decisions={}, _stages=(), allowed=None)
         if decisions:
             self._divide(decisions, read.columns)
         elif action is None or any(isinstance(given, Mapping) for given in (propensity, intent, imposed)):
             raise WouldaError("A log needs an action, or else decisions. Only those have roles by decision.")
         read = self._renamed(read)
+        conditions = by_decision("allowed", allowed, self.actions)
+        unnamed = [role for role, given in (("propensity", propensity), ("intent", intent)) if given is None]
         for stage in self.stages:
-            vars(stage)["imposed"] = stage.imposed or self._kind_column(read, stage.action)
+            vars(stage)["allowed"] = conditions.get(stage.action)
+            vars(stage)["imposed"] = stage.imposed or self._own_column(read, "imposed", stage.action)
+            for role in unnamed if self.decisions and stage.imposed else ():
+                vars(stage)[role] = self._own_column(read, role, stage.action)
         read, fields["categorical"] = self._with_categories(read, column_names(categorical, read.columns))
         read, fields["_written_as"] = self._interpreted(read)
         fields["table"] = self._in_episodes(self._checked(read))
@@ -182,7 +193,14 @@ class Log:
         del fields["action"]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"categorical": (), "_written_as": {}, "decisions": {}, "_stages": ()} | state)  # if older
+        older: dict[str, object] = {
+            "categorical": (),
+            "_written_as": {},
+            "decisions": {},
+            "_stages": (),
+            "allowed": None,
+        }
+        vars(self).update(older | state)
 
     @classmethod
     def of(cls, source: "Log | TableLike", **roles: Unpack[LogKeywords]) -> "Log":
@@ -220,7 +238,7 @@ class Log:
         """The keywords that name the columns: `Log(path, **log.roles)` reads a saved log again."""
         others = ("action", "context") if self.decisions else ("decisions",)
         roles = {role: getattr(self, role) for role in ColumnRoles.__annotations__ if role not in others}
-        for role in OWN_ROLES if self.decisions else ():
+        for role in (*OWN_ROLES, "allowed") if self.decisions else ():
             roles[role] = {stage.action: getattr(stage, role) for stage in self.stages if getattr(stage, role)} or None
         return cast(ColumnRoles, roles)
 
@@ -393,12 +411,20 @@ class Log:
             kept.pop("action", None)
             kept.pop("context", None)
         kept["categorical"] = [name for name in self.categorical if columns.find(read.columns, name)]
-        log = Log(read, **(kept | roles))
+        actions = roles.get("decisions") or ([roles["action"]] if "action" in roles else self.actions)
+        kept["allowed"] = {
+            stage.action: stage.allowed for stage in self.stages if stage.allowed and stage.action in actions
+        }
+        given: dict[str, Any] = {**kept, **roles}
+        if self.decisions and given["decisions"]:  # A role that was dropped is not looked for again.
+            given |= {role: given[role] or {} for role in OWN_ROLES}
+        log = Log(read, **given)
         if table is None or isinstance(table, pl.DataFrame):  # made from this log's table, which has the numbers
             log._written_as.update(self._written_as | log._written_as)
         if log.actions != self.actions:
             return log
-        vars(log)["_is_collected"] = self._is_collected
+        for each in (log, *log.stages):
+            vars(each)["_is_collected"] = self._is_collected
         return with_origins(log, origins(self))
 
     def of_kind(self, kind: str | None) -> "Log":
@@ -517,6 +543,9 @@ class Log:
             episode="episode" if first.episode else None,
             terminated="terminated" if first.episode else None,
             step=None,
+            allowed=first.roles["allowed"]
+            if all(log.roles["allowed"] == first.roles["allowed"] for log in logs)
+            else None,
             feedback=[name for name in first.feedback if name in shared],
             categorical=[name for log in logs for name in log.categorical if name in shared],
         )
@@ -552,15 +581,14 @@ class Log:
             claimed.setdefault(columns.find(table.columns, name) or name, ("context", name))
         return table.rename({column: name for column, (_, name) in claimed.items()}, strict=False)
 
-    def _kind_column(self, table: pl.DataFrame, action: str) -> str | None:
-        """A decision's own column `imposed`, or else the common one, if it has no other role.
+    def _own_column(self, table: pl.DataFrame, role: str, action: str) -> str | None:
+        """A decision's own column for a role, or else the common `imposed`, if it has no other role.
 
         Beside a variable of that name, it ends in `_`.
         """
-        taken = {*(name for role, name in self._single_roles() if role != "imposed"), *self.context, *self.feedback}
-        for usual in (
-            (own_column("imposed", action), f"imposed {action}", "imposed") if self.decisions else ("imposed",)
-        ):
+        taken = {*(name for other, name in self._single_roles() if other != role), *self.context, *self.feedback}
+        own = [own_column(role, action), f"{role} {action}"] if self.decisions else []
+        for usual in [*own, role] if role == "imposed" else own:
             names = [name for name in table.columns if re.fullmatch(f"(?i){re.escape(usual)}_*", name)]
             if names := [name for name in names if name not in taken]:
                 return max(names, key=len)
@@ -715,7 +743,8 @@ def spelled_as(log: Log, variables: Sequence[str], owner: str) -> Log:
             return {spelling[name]: spelled(each) for name, each in named.items()}
         return spelling[named] if isinstance(named, str) else named and [spelling[name] for name in named]
 
-    return log.replace(table, **{role: spelled(named) for role, named in log.roles.items() if role != "categorical"})
+    roles = {role: spelled(named) for role, named in log.roles.items() if role not in ("categorical", "allowed")}
+    return log.replace(table, **roles, allowed=log.roles["allowed"])
 
 
 def origins(log: Log) -> tuple[Problem | None, ...]:
@@ -727,7 +756,8 @@ def with_origins(log: Log, problems: Iterable[Problem | None]) -> Log:
     """Set a new log's `origins`, and return it."""
     _ORIGINS[log] = tuple(problems)
     if any(problem is not None for problem in _ORIGINS[log]):
-        vars(log)["_is_collected"] = True
+        for each in (log, *log.stages):
+            vars(each)["_is_collected"] = True
     return log
 
 

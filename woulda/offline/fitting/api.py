@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Unpack, overload
 
 import numpy as np
@@ -43,6 +44,7 @@ from woulda.scm_core.fitted import Mark
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current, previous
 from woulda.scm_core.language.labels import positions
+from woulda.scm_core.language.parser import quoted, renamed
 from woulda.scm_core.model import SCM
 
 _COUPLINGS = ("auto", "categorical", "gumbel_max")
@@ -124,8 +126,8 @@ def fit(
         discount: The problem's discount.
         name: The model's name.
         seed: Decides the held-out rows, and a network's first weights.
-        **roles: The columns of the `action`, `reward`, `context`, `decisions`, `episode` and so on, and how to read the
-            table, as for `Log`.
+        **roles: The columns of the `action`, `reward`, `context`, `decisions`, `episode` and so on, which actions were
+            `allowed`, and how to read the table, as for `Log`.
 
     Returns:
         A `Problem`, or with no action named, an `SCM`. Either can be saved as a model file.
@@ -286,6 +288,10 @@ def _problem(scm: SCM, log: Log, graph: Graph, variables: Mapping[str, FittedVar
     roles: dict[str, object] = (
         {"decisions": log.decisions} if log.decisions else {"action": log.action, "observe": log.context}
     )
+    if conditions := {stage.action: stage.allowed for stage in log.stages if stage.allowed}:
+        roles["allowed"] = conditions
+        for action, condition in conditions.items():
+            scm = _obeying(scm, variables[action], condition)
     if not all(stage.natural.any() for stage in log.stages):
         roles["intent"] = False
     if amounts := {name: variables[name].data for name in log.actions if not variables[name].size}:
@@ -293,6 +299,22 @@ def _problem(scm: SCM, log: Log, graph: Graph, variables: Mapping[str, FittedVar
     if log.episode is not None:
         roles |= _episode_roles(log, graph)
     return Problem(scm, hooks=None, discount=discount, reward=log.reward, **roles)
+
+
+def _obeying(scm: SCM, action: FittedVariable, condition: str) -> SCM:
+    """The model in which a natural action that is ruled out, as a smooth fit may give, is the first allowed one."""
+    equations = dict(scm.equations)
+    tried = []
+    for place in range(action.size):
+        name = f"{action.name}_try{place}"
+        while name in equations or name in scm.constants:
+            name += "_"
+        tried.append(name)
+        equations[name] = equations[action.name]
+        is_allowed = renamed(condition, {action.name: name})
+        equations[action.name] = f"{quoted(name)} if ({is_allowed}) else {action.literal(place)}"
+    values = {**scm.values, **dict.fromkeys(tried, action.listed)}
+    return replace(scm, equations=equations, values=values, hidden=(*scm.hidden, *tried))
 
 
 def _episode_roles(log: Log, graph: Graph) -> dict[str, object]:

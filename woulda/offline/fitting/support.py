@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from woulda._base.arrays import Array
+from woulda.envs.logs.allowed import LogMask
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import POSITIVITY_TOLERANCE, regression_fits
@@ -69,7 +70,8 @@ def overlap_of(model: FittedModel, graph: Graph, log: Log | None, known: Collect
         if not effects or not rows.any():
             continue
         own, *others = (variables[name] if rows.all() else variables[name][rows] for name in [cause, *earlier])
-        gap = _widest_gap(own, others)
+        allowed = _allowed(log, variables[cause]) if log else None
+        gap = _widest_gap(own, others, allowed=None if allowed is None else allowed[rows])
         if log and gap and refuses and gap.share > POSITIVITY_TOLERANCE:
             raise WouldaError(
                 f"Unsupported: {gap.text}. So the data do not show what that would do to {listing(effects)}. Leave "
@@ -91,6 +93,13 @@ def overlap_of(model: FittedModel, graph: Graph, log: Log | None, known: Collect
     return found
 
 
+def _allowed(log: Log, action: FittedVariable) -> Array | None:
+    """Which of its values each row allows, if some are ruled out."""
+    stage = log.stages[log.actions.index(action.name)]
+    mask = LogMask.of(stage) if stage.allowed and action.size else None
+    return mask.by_row(stage, pl.Series(action.values), action.data) if mask else None
+
+
 def _require_rewards(model: FittedModel, reward: str) -> None:
     """Refuse rewards that are missing wherever their parents have some values."""
     is_seen = model.shown([reward])
@@ -107,10 +116,16 @@ def _is_amount(cause: FittedVariable) -> bool:
     return not cause.categorical and not 0 < cause.size <= _MODELLED_VALUES
 
 
-def _widest_gap(cause: FittedVariable, others: Sequence[FittedVariable], last_only: bool = False) -> _Gap | None:
-    """The widest, given the `others`: among a finite cause's values, or an amount's quarters or equal ranges."""
+def _widest_gap(
+    cause: FittedVariable, others: Sequence[FittedVariable], last_only: bool = False, allowed: Array | None = None
+) -> _Gap | None:
+    """The widest, given the `others`: among a finite cause's values, or an amount's quarters or equal ranges.
+
+    A row lacks no value that it is not `allowed`, and is then judged by values alone.
+    """
     if not others or cause.size == 1:
         return None
+    kept = _sampled_rows(len(cause.data))
     cause, *others = _sample([cause, *others])
     features = Features.of(pl.DataFrame([other.column() for other in others]))
     gaps = []
@@ -120,6 +135,8 @@ def _widest_gap(cause: FittedVariable, others: Sequence[FittedVariable], last_on
         by_chances = cause.size <= _MODELLED_VALUES and not is_tabular and len(codes) >= _ROWS_A_CELL * FOLDS
         lacking = _unlikely(features, codes) if by_chances else ~supported(features, codes)
         lacking[:, :-1] &= not last_only
+        if allowed is not None:
+            lacking &= allowed[kept][:, taken]
         if _is_amount(cause):
             lacking = _but_for_tails(lacking, cause.amounts, cause.levels[taken], cause.levels[taken])
         shares = lacking.mean(axis=0)
@@ -127,7 +144,7 @@ def _widest_gap(cause: FittedVariable, others: Sequence[FittedVariable], last_on
         gaps.append(_gap(shares[worst], cause, cause.literal(taken[worst]), others, lacking[:, worst]))
     else:
         gaps.append(_gap_in_ranges(cause, others, features, bin_edges(pl.Series(cause.data), _QUARTERS)))
-    if _is_amount(cause):
+    if _is_amount(cause) and allowed is None:
         least, low, high, most = np.quantile(cause.amounts, [0, _OUTLIERS, 1 - _OUTLIERS, 1])
         for count in _EQUAL_RANGES:
             edges = np.array([least, *np.linspace(low, high, count + 1)[1:-1], most])
@@ -195,11 +212,14 @@ def _unlikely(features: Features, codes: Array) -> Array:
 
 
 def _sample(variables: Sequence[FittedVariable], shuffled: bool = False) -> list[FittedVariable]:
-    rows = len(variables[0].data)
-    if rows <= _CHECKED_ROWS and not shuffled:
-        return list(variables)
-    kept = np.random.default_rng(0).choice(rows, min(rows, _CHECKED_ROWS), replace=False)
+    kept = _sampled_rows(len(variables[0].data), shuffled)
     return [variable[kept] for variable in variables]
+
+
+def _sampled_rows(rows: int, shuffled: bool = False) -> Array | slice:
+    if rows <= _CHECKED_ROWS and not shuffled:
+        return slice(None)
+    return np.random.default_rng(0).choice(rows, min(rows, _CHECKED_ROWS), replace=False)
 
 
 def _wide_holes(action: FittedVariable) -> list[str]:

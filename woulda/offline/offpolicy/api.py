@@ -15,6 +15,7 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.files import Schema, validate
 from woulda._base.tables import TableLike
+from woulda.envs.logs.allowed import with_conditions
 from woulda.envs.logs.log import Log, LogKeywords, spelled_as
 from woulda.envs.policies import PolicyLike
 from woulda.envs.problem import Problem
@@ -43,12 +44,13 @@ from woulda.offline.offpolicy.identified import by_formula, logged_variables
 from woulda.offline.offpolicy.instruments import balke_pearl, two_stage_least_squares
 from woulda.offline.offpolicy.missing import MissingRewards
 from woulda.offline.offpolicy.nuisance import LearnedModels
-from woulda.offline.offpolicy.overlap import NEED_POSITIVITY
+from woulda.offline.offpolicy.overlap import NEED_POSITIVITY, require_allowed
 from woulda.offline.offpolicy.preparation import Prepared, prepare, readings_note
 from woulda.offline.offpolicy.proximal import proximal
 from woulda.offline.offpolicy.question import Estimator, Question
 from woulda.offline.offpolicy.regimes.api import RegimeOptions, evaluate_regime
 from woulda.offline.offpolicy.sensitivity import sensitivity_bounds
+from woulda.offline.offpolicy.target import reworded
 from woulda.offline.offpolicy.task import OffPolicyTask
 
 _Estimators: TypeAlias = dict[str, Estimator]
@@ -154,6 +156,7 @@ def evaluate(
             if given:
                 raise WouldaError(f"{option} does not apply to a log of several decisions. Leave it out.")
         problem = None if model is None else Problem.load(model)
+        log = with_conditions(log, problem)
         learning = outcome_model, propensity_model, progress, options.seed
         how = RegimeOptions(group, bins, options.cap, options.reward_range, graph, problem, missing_rewards, *learning)
         return evaluate_regime(log, policy, against, among, estimators, how)
@@ -163,6 +166,7 @@ def evaluate(
     if model is not None:
         model = _load_model(model, options.discount)
         discount = model.discount
+        log = with_conditions(log, model) if bins is None else log
 
     apart = {role: name for role, name in {"instrument": instrument, "proxy": proxy}.items() if name is not None}
     prepared = prepare(
@@ -186,6 +190,10 @@ def evaluate(
     )
     question = prepared.question
     data = question.task.data
+    require_allowed(question.task)
+    if question.against:
+        with reworded("against"):
+            require_allowed(question.against)
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
     optional = {} if data.sequential else _BY_SCORE

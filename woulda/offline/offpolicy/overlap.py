@@ -3,7 +3,7 @@
 import numpy as np
 
 from woulda._base import dtypes
-from woulda.errors import listing, suggest
+from woulda.errors import WouldaError, listing, suggest
 from woulda.offline.estimation import POSITIVITY_TOLERANCE
 from woulda.offline.offpolicy.estimate import Estimate, noted, rests_on_few, unreliable, widened
 from woulda.offline.offpolicy.nuisance import LearnedModels
@@ -16,6 +16,27 @@ _LEAST_MEAN_WEIGHT = 0.05
 _TELLING_SHIFT = 0.2  # standard deviations
 _ROWS_A_LABEL = 4
 _MOST_THIN_ROWS = 0.25
+
+
+def require_allowed(task: OffPolicyTask) -> None:
+    """Refuse a policy that takes a ruled-out action in a row that is asked about, and that it can reach."""
+    if task.allowed is None:
+        return
+    data = task.data
+    policy = task.target.probabilities
+    breaks = (policy > 0)[data.context] & ~task.allowed
+    if task.among is not None:
+        breaks &= task.among[:, None]
+    if data.sequential:
+        followed = data.running_product((data.at(policy) > 0).astype(float))
+        breaks &= ((data.steps.t == 0) | (np.roll(followed, 1) > 0))[:, None]
+    if breaks.any():
+        row, action = np.argwhere(breaks)[0].tolist()
+        seen = ", ".join(f"{column.name} = {column[int(data.context[row])]!r:.40}" for column in data.contexts)
+        raise WouldaError(
+            f"The policy takes {data.log.action} = {data.actions[action]!r}, which `allowed` rules out in "
+            f"{breaks.any(axis=1).sum():,} rows{seen and ', such as where '}{seen:.200}. Make it obey the condition."
+        )
 
 
 def positivity_violation(task: OffPolicyTask) -> str:

@@ -8,12 +8,13 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda.envs.logs.allowed import LogMask
 from woulda.envs.logs.log import Log
 from woulda.envs.policies import Policy, PolicyLike
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing
 from woulda.offline.estimation import Classifier, Regressor
-from woulda.offline.inputs import Bins, bin_edges, binned
+from woulda.offline.inputs import Bins, actions_to_bin, bin_edges, binned
 from woulda.offline.offpolicy import missing
 from woulda.offline.offpolicy.condition import Condition, ConditionLike
 from woulda.offline.offpolicy.identified import identify
@@ -105,6 +106,7 @@ def prepare(
     data = _tabulated(coarse, context, groups, as_read)
     if edges is not None:
         notes.append(f"An action stands for its range, chosen within as the logger did: {listing(data.actions)}.")
+    mask = LogMask.of(log, model)
     task = OffPolicyTask(
         data,
         TargetTable(data, *target.probabilities(data, edges)),
@@ -118,6 +120,7 @@ def prepare(
         outcome_model=outcome_model,
         propensity_model=propensity_model,
         progress=progress,
+        allowed=mask.by_row(log, data.actions, data.steps.action) if mask else None,
     )
     question = Question(task)
     if other:
@@ -246,7 +249,8 @@ def _with_bins(log: Log, bins: Bins | None) -> tuple[Log, Array | None]:
         return log, None
     if log.propensity:
         raise WouldaError("The logged propensities are of single actions, not of bins. Leave them out, or the bins.")
-    edges = bin_edges(log.table[log.action], bins)
+    (action,) = actions_to_bin(log)
+    edges = bin_edges(log.table[action], bins)
     return log.replace(table=log.table.with_columns(binned(columns.numbers(log.table[log.action]), edges))), edges
 
 

@@ -36,8 +36,9 @@ def gaps(task: OffPolicyTask) -> Array:
     """Where the log shows that an action is not taken, and not by chance, as `[row, action]`."""
     data = task.data
     action = data.steps.action
+    ruled_out = np.zeros((len(action), len(data.actions)), bool) if task.allowed is None else ~task.allowed
     if not data.log.propensity and task.nuisance.supported.all():
-        return np.zeros((len(action), len(data.actions)), bool)
+        return ruled_out
     propensities = None if data.log.propensity else task.nuisance.row_propensities
     found = ~overlap.supported(task.nuisance.features.take(data.context), action, propensities)
     if data.tabular:
@@ -46,7 +47,7 @@ def gaps(task: OffPolicyTask) -> Array:
         found |= ((data.counts == 0) & (surprise > _SURPRISE + np.log(surprise.size)))[data.context]
     if data.log.propensity:
         found |= (task.propensity[:, None] > 1 - 1e-9) & (action[:, None] != np.arange(len(data.actions)))
-    return found
+    return np.asarray(found | ruled_out)
 
 
 def unsupported(task: OffPolicyTask) -> Array:

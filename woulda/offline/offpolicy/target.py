@@ -11,9 +11,10 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
+from woulda.envs.logs.allowed import LogMask, UniformWithin
 from woulda.envs.logs.histories import observed_columns
 from woulda.envs.logs.log import Log, is_collected, origin
-from woulda.envs.naming import arm_values, matches, next_column, numbered, tabulate
+from woulda.envs.naming import arm_values, by_position, matches, next_column, numbered, tabulate
 from woulda.envs.observations import STEP, Observations
 from woulda.envs.policies import Lottery, NumberedFunction, NumberedPolicy, Policy, PolicyLike, Uniform, parse_policy
 from woulda.envs.problem import Problem
@@ -22,6 +23,10 @@ from woulda.errors import WouldaError, listing
 from woulda.offline.inputs import binned
 from woulda.offline.offpolicy.tabulation import Tabulation
 
+NO_INTENT = (
+    "The policy reads the intent, which this log does not show. Name its column as the intent, or collect the log "
+    "with intent=True."
+)
 _TRIED_INTENTS = 16
 
 
@@ -49,6 +54,8 @@ class TargetPolicy:
         self._numbering = None
         if self._policy.natural:
             self._policy = self._natural(model or origin(log))
+        elif isinstance(self._policy, Uniform) and (mask := LogMask.of(log, model)):
+            self._policy = UniformWithin(mask)
         elif isinstance(self._policy, Uniform) and model and len(model.arms):  # the model's actions, logged or not
             self._policy = Lottery(dict.fromkeys(arm_values(model.arms), 1 / len(model.arms)))
         elif isinstance(self._policy, NumberedPolicy):
@@ -58,6 +65,8 @@ class TargetPolicy:
             read += self._numbering.columns.values()
         if self._policy.reads_t and self.log.episode:
             read.append(STEP)
+        if needs_intent(self._policy) and self.log.intent is None:
+            raise WouldaError(NO_INTENT)
         if self._policy.reads_intent:
             read = [name for name in read if name != INTENT] + [str(self.log.intent)]
         self.columns = list(dict.fromkeys(read))
@@ -135,7 +144,11 @@ class _Contexts(Situations):
         return self.by_value((table[:, arm], values[[arm]]) for arm in np.flatnonzero(table.any(axis=0)))
 
     def _as_logged(self, chosen: pl.Series) -> pl.Series:
-        return chosen if self._edges is None else binned(chosen, self._edges)
+        if self._edges is not None:
+            return binned(chosen, self._edges)
+        log = self._data.log
+        labels = log.table.schema[log.action]
+        return by_position(chosen, labels.categories) if isinstance(labels, pl.Enum) and is_collected(log) else chosen
 
     def seen(self, numbering: _Numbering) -> Seen:
         """The contexts, as a problem numbers them."""
@@ -170,6 +183,13 @@ def reworded(option: str) -> Iterator[None]:
         yield
     except WouldaError as error:
         raise WouldaError(f"In {option}: {str(error).removeprefix('In the policy: ')}") from error
+
+
+def needs_intent(policy: Policy) -> bool:
+    """Whether it is known to read the intent. A bare function may or may not."""
+    if isinstance(policy, NumberedFunction):
+        return policy.needs_intent
+    return policy.reads_intent and not policy.natural
 
 
 def known_before(log: Log) -> list[str]:
@@ -213,10 +233,7 @@ def require_shown(policy: NumberedFunction, seen: Seen, is_assumed: bool) -> Non
         aware = NumberedFunction(policy.function, intent=True)
         intents = range(min(len(seen.arms), _TRIED_INTENTS))
         if _differ(aware, [replace(seen, intent=np.full(len(seen.t), intent)) for intent in intents]):
-            raise WouldaError(
-                "The policy reads the intent, which this log does not show. Name its column as the intent, or collect "
-                "the log with intent=True."
-            )
+            raise WouldaError(NO_INTENT)
     if is_assumed and not seen.observations.shapes and _differ(policy, [seen, replace(seen, obs=seen.obs + 1)]):
         raise WouldaError("The policy reads the observation, but the log has no context. Name its column as context.")
 

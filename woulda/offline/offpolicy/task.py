@@ -70,6 +70,7 @@ class OffPolicyTask:
         progress: Whether a long fit shows a bar.
         among: Whether each row is asked about. By default all are.
         among_share: The probability of that, given the row's context, if it depends on the action too.
+        allowed: Which actions each row allows, as `[row, action]`, if the log has a mask.
     """
 
     data: Tabulation
@@ -86,6 +87,7 @@ class OffPolicyTask:
     progress: bool = False
     among: Array | None = None
     among_share: Array | None = None
+    allowed: Array | None = None
 
     def __post_init__(self) -> None:
         require_estimator(self.outcome_model, "outcome_model", "predict")

@@ -23,10 +23,11 @@ from woulda.offline.offpolicy.diagnostics import RegimeDiagnostics
 from woulda.offline.offpolicy.estimate import Comparison, Estimate, Scored, finished
 from woulda.offline.offpolicy.estimators import counterfactual
 from woulda.offline.offpolicy.evaluation import Evaluation, name_of, preferred
+from woulda.offline.offpolicy.overlap import require_allowed
 from woulda.offline.offpolicy.preparation import check_cells, groups_of, prepare, readings_note
 from woulda.offline.offpolicy.regimes.estimators import ESTIMATORS, partly_adjusted
 from woulda.offline.offpolicy.regimes.histories import histories
-from woulda.offline.offpolicy.regimes.rules import columns_read, for_decision, rules_on
+from woulda.offline.offpolicy.regimes.rules import columns_read, for_decision, rules_on, with_intents
 from woulda.offline.offpolicy.regimes.task import RegimeTask
 from woulda.offline.offpolicy.target import reworded
 from woulda.offline.offpolicy.task import OffPolicyTask
@@ -70,6 +71,8 @@ def evaluate_regime(
         log = spelled_as(log, [node for node in graph.nodes if columns.of_variable(log.table.columns, node)], "graph")
         require_in_order(graph, log)
     problem = options.model or origin(log)
+    if options.model and options.model.reveals_intent:
+        log = with_intents(with_intents(log, policy), "natural" if against is None else against)
     condition = None if among is None else _at_baseline(among, log)
     baseline = condition.columns if condition else []
     notes: list[str] = []
@@ -161,9 +164,12 @@ class _UsedRows:
         rewards = self.compare.behaviour.scores
         passed = len(list(takewhile(lambda each: not each.open_path, adjusted.values())))
         confounding = " ".join(failures)
-        return RegimeTask(
+        task = RegimeTask(
             tasks, rewards, self.compare, self.reward_range, assumed, self.options.cap, confounding, passed
         )
+        for turn in task.turns if any(stage.allowed for stage in stages) else ():
+            require_allowed(turn.task)
+        return task
 
     def replayed(self, policy: PolicyLike) -> Estimate:
         """Its value in replays of the rows."""

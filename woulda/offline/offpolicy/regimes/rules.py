@@ -10,6 +10,8 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.envs.arms import joint_actions
+from woulda.envs.logs.allowed import LogMask, UniformWithin
+from woulda.envs.logs.decisions import own_column
 from woulda.envs.logs.log import Log
 from woulda.envs.naming import arm_values, numbered
 from woulda.envs.observations import STEP
@@ -19,6 +21,7 @@ from woulda.envs.policies import (
     Policy,
     PolicyLike,
     Regime,
+    Uniform,
     parse_policy,
     policy_for,
     rules_of,
@@ -26,7 +29,7 @@ from woulda.envs.policies import (
 from woulda.envs.problem import Problem
 from woulda.envs.situations import INTENT, Seen, Situations
 from woulda.errors import WouldaError, listing
-from woulda.offline.offpolicy.target import require_shown
+from woulda.offline.offpolicy.target import NO_INTENT, needs_intent, require_shown
 
 
 def rules_on(log: Log, given: PolicyLike, problem: Problem | None) -> dict[str, Policy]:
@@ -38,6 +41,10 @@ def rules_on(log: Log, given: PolicyLike, problem: Problem | None) -> dict[str, 
         is_shared = rule is given and isinstance(given, str | PathLike | Mapping)
         with for_decision(stage.action, " Give each its own rule, as in `X1 = RULE; X2 = RULE`." * is_shared):
             policy = parse_policy(rule, stage.context, intent=stage.intent is not None, clock=False)
+            if isinstance(policy, Uniform) and (mask := LogMask.of(stage, problem)):
+                policy = UniformWithin(mask)
+            if needs_intent(policy) and stage.intent is None:
+                raise WouldaError(NO_INTENT)
             if unseen := [name for name in policy.variables if name not in (*stage.context, INTENT)]:
                 raise WouldaError(f"The rule reads {listing(unseen)}. Add that to the decision's list.")
             if isinstance(policy, NumberedPolicy) and not policy.natural:
@@ -45,6 +52,21 @@ def rules_on(log: Log, given: PolicyLike, problem: Problem | None) -> dict[str, 
         if not (policy.natural and stage.natural.all()):
             rules[stage.action] = policy
     return rules
+
+
+def with_intents(log: Log, given: PolicyLike) -> Log:
+    """The log with each natural action as its own intent, where the regime needs that."""
+    for stage, rule in zip(log.stages, rules_of(given, log.actions).values(), strict=True):
+        with contextlib.suppress(WouldaError):  # `rules_on` says whose fault it is.
+            if (
+                not stage.intent
+                and stage.natural.all()
+                and needs_intent(parse_policy(rule, stage.context, intent=True))
+            ):
+                name = own_column("intent", stage.action)
+                intents = {each.action: each.intent for each in log.stages if each.intent} | {stage.action: name}
+                log = log.replace(log.table.with_columns(pl.col(stage.action).alias(name)), intent=intents)
+    return log
 
 
 def columns_read(rule: Policy, stage: Log) -> list[str]:
