@@ -229,3 +229,9 @@ def test_the_text_of_a_regime_has_one_rule_for_each_decision():
         rules_of("A = 0; B = 1; A = 1", ["A", "B"])
     with pytest.raises(WouldaError, match="semicolon"):
         rules_of("A = 0, B = 1", ["A", "B"])
+
+
+def test_an_agent_given_as_a_policy_is_pointed_to_its_recommendations():
+    agent = woulda.train("greedy-casino", "thompson", steps=10)
+    with pytest.raises(WouldaError, match=r"agent\.recommend"):
+        Problem.load("greedy-casino").value(agent)

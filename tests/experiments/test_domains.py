@@ -65,3 +65,18 @@ def test_a_folder_knows_its_domains(tmp_path):
     assert run(FLIPPED | {"problem": Problem.load("random-network", flip="M1")}).mean("auto") == first.mean("auto")
     with pytest.raises(WouldaError, match="logs"):
         run(FLIPPED | {"problem": {"flip": "M2"}})
+
+
+def test_a_domain_that_does_not_say_what_differs_is_refused():
+    with pytest.raises(WouldaError, match=r"the key '.*differs' is missing"):
+        woulda.run("random-network", "random", logs={"sources": [{"problem": {"flip": "M1"}, "experimental": 9}]})
+
+
+def test_results_count_the_runs_that_dropped_a_domain(tmp_path):
+    unlisted = {"sources": [{"problem": {"flip": "M1"}, "differs": ["M2"], "experimental": 2000}]}
+    woulda.run("random-network", ["auto", "random"], 4, 1000, logs=unlisted, out=tmp_path)
+    found = woulda.load(tmp_path).conclusions()
+    assert set(found["agent"]) == {"auto"}
+    dropped = found.filter(found["conclusion"].str.contains("dropped them"))
+    assert (dropped["runs"].sum(), dropped["share"].sum()) == (4, 1)
+    assert woulda.run("random-network", "random", 1, 1).conclusions().columns == found.columns

@@ -78,11 +78,11 @@ def validate(schema: type[SchemaT], data: Mapping[str, Any], place: str) -> Sche
         faults: dict[object, str] = {}
         for fault in error.errors():
             key = fault["loc"][0] if fault["loc"] else ""
+            where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
             if fault["type"] == "extra_forbidden" and len(fault["loc"]) == 1:
                 faults[key] = f"unknown key {key!r}. {suggest(key, schema.model_fields)}"
-            elif fault["type"] == "missing" and len(fault["loc"]) == 1:
-                faults[key] = f"the key {key!r} is missing. Add it."
+            elif fault["type"] == "missing":
+                faults.setdefault(key, f"the key {where!r} is missing. Add it.")
             else:
-                where = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))
                 faults.setdefault(key, f"{where}: {fault['msg']}, not {brief(fault['input'])}.")
         raise WouldaError(f"{place}: " + " Also, ".join(faults.values())) from error

@@ -380,6 +380,8 @@ def parse_policy(given: PolicyLike, observed: Sequence[str], *, intent: bool, cl
         return NumberedFunction(given, intent)
     if callable(given):
         return _expression(given, known, observed)
+    if hasattr(given, "recommend"):
+        raise WouldaError("An agent is not a policy. Give its method, as in `agent.recommend`.")
     with contextlib.suppress(ValueError):
         table = np.array(given)
         if table.dtype.kind in "biuf":

@@ -204,6 +204,16 @@ class Results:
 
         return tables.curves(self._measured)
 
+    def conclusions(self) -> pl.DataFrame:
+        """What agents such as `auto` concluded as they played, such as that the graph lacks an edge.
+
+        Returns:
+            A row for each `problem`, `agent` and `conclusion`, with the `runs` that came to it and their `share`.
+        """
+        from woulda.experiments.results import tables
+
+        return tables.conclusions(self._measured)
+
     def table(self, metric: str | None = None) -> pl.DataFrame:
         """A table to read or print.
 

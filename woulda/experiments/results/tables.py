@@ -51,6 +51,20 @@ def curves(measured: Measurements) -> pl.DataFrame:
     return _stacked(pieces)
 
 
+def conclusions(measured: Measurements) -> pl.DataFrame:
+    """All that each cell's agent concluded, and in how many runs."""
+    rows = [
+        (cell, {"conclusion": text, "runs": count, "share": count / own.runs})
+        for cell, own in measured.summaries.items()
+        for text, count in _commonest_first(own.concluded)
+    ]
+    return _labelled(rows, ["conclusion", "runs", "share"])
+
+
+def _commonest_first(concluded: dict[str, int]) -> list[tuple[str, int]]:
+    return sorted(concluded.items(), key=lambda item: (-item[1], item[0]))
+
+
 def spread(measured: Measurements, metric: str | None) -> pl.DataFrame:
     """How each cell's runs differ."""
     return _labelled(
@@ -144,7 +158,7 @@ def _conclusions(measured: Measurements, cells: list[Cell]) -> list[str]:
     notes = []
     for cell in cells:
         own = measured.summaries[cell]
-        ranked = sorted(own.concluded.items(), key=lambda item: (-item[1], item[0]))
+        ranked = _commonest_first(own.concluded)
         notes += [
             f"{cell.title}, in {count:,} of {own.runs:,} runs: {text}" for text, count in ranked[:_CONCLUSIONS_SHOWN]
         ]
