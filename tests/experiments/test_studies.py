@@ -56,9 +56,9 @@ def test_a_false_graph_can_rule_out_every_best_arm():
 def test_each_row_of_ingredients_tells_agents_one_thing_more():
     rows = pl.DataFrame(list(ingredients._rows(ingredients.FAMILIES[0], runs=4, steps=600, seed=0)))
     own, flat = (dict(rows.filter(agent=agent).select("told", "regret").rows()) for agent in ("auto", "flat"))
-    assert list(own) == ["rewards alone", "+ graph", "+ feedback", "+ logs"]
-    assert flat["+ graph"] == flat["+ feedback"] != flat["rewards alone"]
-    assert own["+ logs"] < own["+ feedback"] < own["+ graph"]
+    assert list(own) == ["rewards alone", "and graph", "and feedback", "and logs"]
+    assert flat["and graph"] == flat["and feedback"] != flat["rewards alone"]
+    assert own["and logs"] < own["and feedback"] < own["and graph"]
 
 
 def test_a_script_gets_the_sizes_that_it_takes_and_keeps_its_folder(cli, tmp_path, monkeypatch):

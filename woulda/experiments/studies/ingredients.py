@@ -1,8 +1,9 @@
 """What auto gains from its index, the graph, the feedback, the intent and logs, beside a flat agent told the same
 
 Each row of a family adds one thing to what agents are told, on the same 20 held-out problems and the same noise. In
-the first they have nothing but rewards, so only the way of exploring differs. The flat agent is Thompson sampling, or
-posterior sampling in an MDP. Its one use of a graph is to keep to the POMIS arms. The columns are the study `auto`'s.
+the first they have nothing but rewards, so with one action and no context only the way of exploring differs. The flat
+agent is Thompson sampling, or posterior sampling in an MDP. Its one use of a graph is to keep to the POMIS arms. The
+columns are the study `auto`'s.
 """
 
 from collections.abc import Iterator
@@ -49,7 +50,7 @@ def _ladder(problem: Problem) -> Iterator[tuple[str, list[str]]]:
     has = [name for name, is_offered in offered.items() if is_offered]
     yield "rewards alone", []
     for count, name in enumerate(has, 1):
-        yield f"+ {name}", has[:count]
+        yield f"and {name}", has[:count]
 
 
 def _figure(summary: pl.DataFrame) -> style.Figure:
