@@ -223,7 +223,7 @@ def test_arrays_and_labels_from_python_last_between_steps_in_their_own_types():
 @pytest.mark.parametrize(
     ("equations", "message"),
     [
-        ({"S": "prev(S) + normal(0, 1, shape=[3])"}, "S is like 0 under .initial., but like"),
+        ({"S": "prev(S) + normal(0, 1, shape=[3])"}, "S is like 0.0 under .initial., but like"),
         ({"S": "prev(S)", "U": "normal(0, 1)", "L": lambda U: np.where(U > 0, "a", "b")}, "labels are unknown"),
     ],
 )
