@@ -37,7 +37,11 @@ REGIMES = ["ps-dtr", "ofu-dtr", "posterior-sampling", "q-learning"]
 FLIPPED = {"problem": {"flip": "M1"}, "differs": ["M1"], "experimental": 2000}
 BOTH_LOGS = {"observational": 40_000, "experimental": 40_000}
 
-_SEPSIS_AGENTS = ["auto", {"name": "auto", "intent": False, "label": "auto without intent"}, "posterior-sampling"]
+_SEPSIS_AGENTS: list[Any] = [
+    "auto",
+    {"name": "auto", "intent": False, "label": "auto without intent"},
+    "posterior-sampling",
+]
 _SEPSIS_STEPS = (1000, 2000, 10_000, 50_000, 100_000, 150_000)
 _SEPSIS_SHARE = 0.02  # of the runs
 _ENOUGH = 0.9  # of the gap
