@@ -308,6 +308,54 @@ def test_a_missing_edge_is_named_and_learned():
     assert scores.finals["counterfactual_regret"].mean() < 0.5 * regret(problem, FLAT, 12_000)
 
 
+MACHINE = ["prev(worn) -> worn", "service -> worn", "service -> profit", "worn -> profit", "service <-> worn"]
+
+
+@pytest.mark.parametrize("missing", [None, *MACHINE])
+def test_arms_that_look_bad_are_tried_until_a_missing_edge_shows(missing):
+    """A run that always services the machine loses 0.32 at each step, and sees nothing that contradicts it."""
+    worn = "0 if service else prev(worn) or bernoulli(0.1 + 0.7 * rattle)"
+    scm = SCM(
+        noise={"rattle": "bernoulli(0.3)"},
+        initial={"worn": "bernoulli(0.2)"},
+        equations={"service": "rattle", "worn": worn, "profit": "1 - worn - 0.6 * service"},
+    )
+    graph = "; ".join(edge for edge in MACHINE if edge != missing)
+    problem = Problem(scm, action="service", reward="profit", observe=["prev(worn)"], horizon=10, graph=graph)
+    scores = play(setting(problem, "auto", 10_000), range(40))
+    assert scores.finals["counterfactual_regret"].mean() < (150 if missing else 35)
+    assert scores.finals["final_return"] == approx(problem.optimum.counterfactual)
+    assert max(scores.concluded.values(), default=0) == (40 if missing else 0)
+
+
+def test_an_arm_that_is_best_under_one_rare_intent_is_found():
+    paid = "bernoulli(0.95 if U == 3 and X == 0 else [0.1, 0.6, 0.3, 0.3][X])"
+    scm = SCM(
+        noise={"U": "categorical([0.3, 0.3, 0.3, 0.1])"},
+        initial={"S": "0"},
+        equations={"S": "bernoulli(0.5)", "X": "U", "Y": f"{paid} + 0 * prev(S)"},
+    )
+    problem = Problem(scm, action="X", reward="Y", observe=["prev(S)"], horizon=5)
+    finals = play(setting(problem, "auto", 20_000), range(60)).finals
+    assert finals["final_return"] == approx(problem.optimum.counterfactual)
+    assert finals["counterfactual_regret"].mean() < regret(problem, FLAT, 20_000, 60)
+
+
+def test_a_row_that_stands_out_is_not_pooled_with_the_rest():
+    scm = SCM(
+        noise={"U": "categorical([0.3, 0.3, 0.3, 0.1])"},
+        initial={"S": "0"},
+        equations={"S": "0", "X": "U", "Y": "X == U"},
+    )
+    model = built(Problem(scm, action="X", reward="Y", observe=["prev(S)"], horizon=2)).census.cohorts[0].model
+    counts = np.zeros((1, model.priors.starts[-1]))
+    fine, coarse = (model.rows(counts, model.main[REWARD] - level)[0] for level in (0, 1))
+    fine[:] = 900, 100, 0
+    fine[0] = 0, 3, 0
+    coarse[:] = fine.reshape(4, 4, 3).sum(axis=0)
+    assert model.outcomes(model.priors.means(counts), REWARD)[0, :, 1] == approx([0.85] + [0.1] * 15, abs=0.1)
+
+
 def parity(graph):
     """Neither bit alone says anything of the reward, whatever the action."""
     bits = dict.fromkeys("AB", "bernoulli(0.5)")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.factored.checks import LEVEL, surprise
+from woulda.agents.factored.checks import DOUBT, LEVEL, surprise
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.model import FactoredModel, fits
 from woulda.agents.factored.records import Journal, Logged, Samples, logs_of
@@ -37,11 +37,14 @@ class Census:
         cohorts: Each run is in one.
         counted: How many samples of each run's own they hold.
         logs: The samples of each kind of log.
+        doubts: Whether each run's last test of its graph came near to failing.
         found: What has failed a test, and in which runs.
     """
 
     def __init__(self, briefing: Briefing, factors: Factors, adapts: bool) -> None:
         self.briefing = briefing
+        self.adapts = adapts
+        self.doubts = np.zeros(briefing.runs, bool)
         self.journal = Journal.of(briefing, _REMEMBERED if adapts else _BUFFERED)
         self.counted = 0
         self.bounded = math.isfinite(sum(briefing.reward_range))
@@ -112,13 +115,16 @@ class Census:
         """
         model, runs = cohort.model, cohort.runs
         shown = model.factors.shown
+        self.doubts[runs] = False
         if not model.finer:
             return []
         bar = math.log(len(model.finer) / LEVEL)
         found = surprise(cohort.own, model.tests, self.scale(runs)[1])
+        is_near = found.max(axis=1) > math.log(len(model.finer) / DOUBT)
         is_flat = [len(causes) > 1 for causes, _ in model.finer]
         found = np.where(is_flat, np.minimum(found / 2, bar), found)
         plainest = np.where(found.max(axis=1) >= bar, found.argmax(axis=1), -1)
+        self.doubts[runs] = is_near & (plainest < 0)
         moved = []
         for number in np.unique(plainest[plainest >= 0]):
             causes, effect = list(model.finer)[number]

@@ -10,6 +10,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 
 LEVEL = 1e-4  # the chance of a false alarm at one look, over all tables
+DOUBT = 0.2  # and that of a needless doubt, which only calls for more samples
 
 
 def surprise(counts: Array, tests: Array, span: Array) -> Array:

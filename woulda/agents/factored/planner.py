@@ -8,6 +8,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.factored.census import Census, Cohort
+from woulda.agents.factored.probes import Probes, probe
 from woulda.agents.factored.records import Journal, write
 from woulda.agents.factored.shown import REWARD
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
@@ -23,6 +24,7 @@ class _Following(NamedTuple):
     journal: Journal
     q: Array  # [run, stage, cell], with room past the last for the arms that a decision lacks
     places: Array  # [run, context]: its first cell
+    probes: Probes
 
 
 class FactoredPlanner(KernelAgent):
@@ -30,6 +32,7 @@ class FactoredPlanner(KernelAgent):
 
     Where the reward's range is unknown, no draw allows for a prize that it has not seen. So a row with fewer than
     sqrt(samples / rows) rewards is then taken to pay the most that any has. It recommends by the posterior means.
+    If its census `adapts`, it also plays the `Probes` that its tests and its priors need.
     """
 
     def __init__(self, census: Census, rng: BatchRng, explore: Guess, patience: float) -> None:
@@ -44,7 +47,8 @@ class FactoredPlanner(KernelAgent):
         self._estimated_at: tuple[int, int] | None = None
         stages = 1 if len(briefing.decisions) > 1 else briefing.horizon or model.lattice.last_t + 1
         places = np.zeros((briefing.runs, briefing.contexts), np.int32)
-        state = _Following(census.journal, np.zeros((briefing.runs, stages, 0)), places)
+        probes = Probes.of(briefing, model.factors, briefing.runs if census.adapts else 0)
+        state = _Following(census.journal, np.zeros((briefing.runs, stages, 0)), places, probes)
         super().__init__(briefing, rng, state, _choose, _learn, self._guess)
         self._make_room()
 
@@ -61,6 +65,7 @@ class FactoredPlanner(KernelAgent):
             census.check()
             if census.cohorts is not cohorts:
                 self._make_room()
+                self.state.probes.hasten(census.doubts)
             self._plan(self.state.q, clock)
             episode = self.briefing.horizon or _LEAST_WAIT
             self._due = clock + episode * max(1, int(clock * self._patience) // episode)
@@ -112,6 +117,7 @@ def _choose(state: _Following, turn: Turn) -> None:
         for arm in range(len(turn.scores)):
             turn.scores[arm, run] = q[arm]
     pick_best(turn)
+    probe(state.probes, turn)
 
 
 @inplace_kernel

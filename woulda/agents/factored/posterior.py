@@ -2,7 +2,8 @@
 
 A row's prior is a Dirichlet around the uniform law and the same row of a coarser table. How much those count is learned
 for each table, as the variance within its rows over that between them. So where rows are deterministic one sample
-settles each, and where a condition makes no difference the rows that differ in it are pooled.
+settles each, and where a condition makes no difference the rows that differ in it are pooled. A row
+that lies further from its coarser one than chance explains leans on it less, however alike the others are.
 """
 
 import math
@@ -19,6 +20,7 @@ _LEAST = 0.05  # samples that a learned prior is worth
 _MOST = 100.0  # around a coarser table
 _MOST_EVEN = 2.0  # around the uniform law
 _UNINFORMED = 1.2, 0.2  # the sums of squares within and between rows that stand for no evidence
+_CHANCE = 3.0  # how many times its expected squared distance a row may lie from its coarser one
 _NEGLIGIBLE = -30.0  # the logarithm of a share that is drawn as 0
 _SCALING = -1  # the attempt whose noise scales a draw
 
@@ -76,13 +78,31 @@ def _concentration(priors: Priors, table: int, counts: Array) -> float:
 
 
 @inline_kernel
+def _leaning(priors: Priors, table: int, row: int, counts: Array, out: Array, most: float) -> float:
+    """How much a row leans on its coarser one: the table's `most`, or less by the evidence of this row alone."""
+    total, noise, distance = 0.0, 1.0, 0.0
+    cells = range(row, row + priors.width[table] - priors.is_reward[table])
+    for cell in cells:
+        total += counts[cell]
+    if total < 1:
+        return most
+    for cell in cells:
+        share = out[priors.coarser[cell]]
+        noise -= share * share
+        distance += (counts[cell] / total - share) ** 2
+    excess = distance - _CHANCE * noise / total
+    return max(noise / excess, _LEAST) if excess * most > noise else most
+
+
+@inline_kernel
 def _shapes(priors: Priors, table: int, counts: Array, out: Array, even: float, lean: float, shapes: Array) -> None:
     """The Dirichlet shapes of a table. A reward's are those of the Beta with its mean's variance."""
     width = priors.width[table]
     outcomes = width - priors.is_reward[table]
     for row in range(priors.starts[table], priors.starts[table + 1], width):
+        own = _leaning(priors, table, row, counts, out, lean) if lean else 0.0
         for cell in range(row, row + outcomes):
-            shapes[cell] = counts[cell] + even / outcomes + (lean * out[priors.coarser[cell]] if lean else 0.0)
+            shapes[cell] = counts[cell] + even / outcomes + (own * out[priors.coarser[cell]] if lean else 0.0)
         if priors.is_reward[table]:
             total = shapes[row] + shapes[row + 1]
             widest = shapes[row] * shapes[row + 1] / total
