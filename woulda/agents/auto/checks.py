@@ -6,6 +6,7 @@ chosen and however often it looks. Means are tested against a boundary that wide
 
 import math
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
@@ -107,7 +108,7 @@ class Checks:
             self._trusts[source] |= beliefs.logged[:, source - 1, ..., PLAYS].any(axis=(1, 2))
         self._trusts[OBSERVED] |= np.isfinite(beliefs.ceiling).any(axis=(1, 2))
         self.sound = np.ones((briefing.runs, len(self._known.uses)), bool)
-        self.found = defaultdict[str, Array](lambda: np.zeros(briefing.runs, bool))
+        self.found = defaultdict[str, Array](partial(np.zeros, briefing.runs, bool))
 
     def test_counts(self) -> None:
         """Test the tables and the logs that are still believed."""
