@@ -11,6 +11,7 @@ from woulda.agents.auto.checks import Checks
 from woulda.agents.auto.choosing import INDEX, AutoState, earn, identify, learn, recall
 from woulda.agents.auto.circuit import compiled
 from woulda.agents.auto.formulas import BanditView
+from woulda.agents.auto.ignored import NO_LENS, Ignored
 from woulda.agents.auto.pooling import FORMULA, Scratch, estimate_arms
 from woulda.agents.auto.structure import Structure
 from woulda.agents.auto.tables import TableCounts, count_logged
@@ -45,10 +46,11 @@ class _AutoBandit(KernelAgent):
         state = _first_state(briefing, structure, view)
         choose = identify if briefing.objective == "simple" else earn
         super().__init__(briefing, rng, state, choose, learn, self._guess, len(structure.menu))
-        self._checks = Checks(briefing, structure, view, state.beliefs, state.tables)
+        self._checks = Checks(briefing, structure, view, state.beliefs, state.tables, state.ignored)
         self._scratch = Scratch.of(self._circuit)
         self._next_reading = 0 if state.pooled.size else sys.maxsize
-        self._next_test = _FIRST_TEST if state.pooled.size or briefing.logs else sys.maxsize
+        has_tests = state.pooled.size or briefing.logs or state.ignored.counts.size
+        self._next_test = _FIRST_TEST if has_tests else sys.maxsize
         self._latest: tuple[tuple[int, int], Array] | None = None
 
     def prepare(self) -> int:
@@ -89,6 +91,7 @@ class _AutoBandit(KernelAgent):
         recall(state, self._latest[1], context.astype(np.int32).ravel(), present)
         scores = np.full((*context.shape, len(self.briefing.arms)), -np.inf)
         ceiling = state.beliefs.ceiling[np.arange(self.briefing.runs), state.situation[context]]
+        ceiling[..., state.ignored.heeded != NO_LENS, :] = np.inf
         scores[..., state.menu] = np.fmin(present[MEAN].reshape(ceiling.shape), ceiling)
         return scores
 
@@ -107,18 +110,22 @@ def _first_state(briefing: Briefing, structure: Structure, view: BanditView | No
     place[menu] = np.arange(len(menu))
     obs, intent = np.divmod(np.arange(briefing.contexts), briefing.intents)
     situation, intent = structure.situation[obs].astype(int), intent % structure.intents
+    case = situation * structure.intents + intent
     doubts = has_tables or logs is not None
     return AutoState(
         beliefs=beliefs,
         tables=tables,
+        ignored=Ignored.of(briefing, structure, case),
         pooled=np.zeros((runs, structure.situations * structure.intents * has_tables, len(menu), FORMULA + 1)),
         menu=menu,
         place=place,
         situation=situation,
         intent=intent,
-        case=situation * structure.intents + intent,
+        case=case,
         rounds=np.zeros_like(beliefs.visits),
-        present=np.zeros(((INDEX + 1) * (1 + doubts), runs, len(menu))),
+        present=np.zeros((INDEX + 1, runs, len(menu))),
+        rival=np.zeros((INDEX + 1, runs, len(menu))),
+        doubts=doubts,
         leader=np.zeros(runs, np.int32),
         width=beliefs.scale.high - beliefs.scale.low,
         steps=briefing.steps,

@@ -36,6 +36,7 @@ class Beliefs(NamedTuple):
     scale: Scale
     ceiling: Array  # [run, situation, arm]
     apart: Array  # [run, situation, intent, arm, moment]: the posterior if the intent matters
+    alone: Array  # the same with no prior borrowed from the experiment
     pooled: Array  # [run, situation, arm, moment]: the posterior if it does not
     evidence: Array  # [run, situation, arm]: the log Bayes factor for the latter
 
@@ -58,6 +59,7 @@ class Beliefs(NamedTuple):
             scale=scale,
             ceiling=_ceilings(briefing, structure),
             apart=np.zeros((*by_intent, arms, 3)),
+            alone=np.zeros((*by_intent, arms, 3)),
             pooled=np.zeros((*by_arm, 3)),
             evidence=np.zeros(by_arm),
         )
@@ -128,10 +130,12 @@ def _fuse(apart: Array, visits: Array, experiment: Array, low: float, high: floa
 def revise(beliefs: Beliefs, run: int, situation: int, arm: int) -> None:
     """Work out an arm's posteriors again. Each intent's prior leans towards the arm's experiment."""
     cells, apart = beliefs.cells[run, situation, :, arm], beliefs.apart[run, situation, :, arm]
-    experiment = beliefs.experiments[run, situation, arm]
+    alone, experiment = beliefs.alone[run, situation, :, arm], beliefs.experiments[run, situation, arm]
     low, high = beliefs.scale.low[run], beliefs.scale.high[run]
     for intent in range(len(cells)):
         plays, total, squares = cells[intent, PLAYS], cells[intent, TOTAL], cells[intent, SQUARES]
+        moments = alone[intent]
+        moments[MEAN], moments[VARIANCE], moments[NOISE] = posterior(plays, total, squares, low, high)
         if experiment[PLAYS] > 0:
             lent = min(BORROWED_PLAYS / experiment[PLAYS], 0.1)
             plays += lent * experiment[PLAYS]
@@ -143,6 +147,7 @@ def revise(beliefs: Beliefs, run: int, situation: int, arm: int) -> None:
         evidence = _pool(cells, experiment, low, high, beliefs.pooled[run, situation, arm])
         if experiment[PLAYS] > 0:
             evidence += _fuse(apart, beliefs.visits[run, situation], experiment, low, high)
+            _fuse(alone, beliefs.visits[run, situation], experiment, low, high)
         beliefs.evidence[run, situation, arm] = evidence
 
 

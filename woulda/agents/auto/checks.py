@@ -15,6 +15,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, recount
 from woulda.agents.auto.circuit import compiled
 from woulda.agents.auto.formulas import BanditView
+from woulda.agents.auto.ignored import NO_LENS, Ignored, lenses
 from woulda.agents.auto.pooling import BIAS, FORMULA
 from woulda.agents.auto.structure import Structure
 from woulda.agents.auto.tables import IMPOSED, OBSERVED, OWN, WATCHED, TableCounts
@@ -91,12 +92,21 @@ class Checks:
     """The tests of a batch of runs. `sound[run, formula]` is false once a formula rests on a table that failed."""
 
     def __init__(
-        self, briefing: Briefing, structure: Structure, view: BanditView | None, beliefs: Beliefs, tables: TableCounts
+        self,
+        briefing: Briefing,
+        structure: Structure,
+        view: BanditView | None,
+        beliefs: Beliefs,
+        tables: TableCounts,
+        ignored: Ignored,
     ) -> None:
         self._briefing = briefing
         self._menu = structure.menu
         self._beliefs = beliefs
         self._tables = tables
+        self._ignored = ignored
+        self._lenses = lenses(briefing, structure)
+        self._skipped = structure.skipped(briefing)
         self._known = compiled(view)
         self._names = list(view.sizes) if view else []
         self._split_table = np.repeat(np.arange(len(self._known.tables)), np.diff(tables.split_by_starts))
@@ -111,7 +121,9 @@ class Checks:
         self.found = defaultdict[str, Array](partial(np.zeros, briefing.runs, bool))
 
     def test_counts(self) -> None:
-        """Test the tables and the logs that are still believed."""
+        """Test what it ignores, and the tables and the logs that are still believed."""
+        if self._lenses:
+            self._test_ignored()
         if len(self._split_table):
             self._test_splits()
         for source, trusted in self._trusts.items():
@@ -119,6 +131,23 @@ class Checks:
                 self._test_logged_tables(source)
                 if source in _OWN_LOGS:
                     self._test_logged_means(source)
+
+    def _test_ignored(self) -> None:
+        """Does an arm's reward depend on what it ignores? If so it heeds the lens with the most evidence, as of now."""
+        ignored, scale = self._ignored, self._beliefs.scale
+        runs, _, arms, _ = ignored.counts.shape
+        cases = self._beliefs.visits[0].size
+        parts = np.split(ignored.counts, ignored.starts[1:-1], axis=1)
+        groups_last = (np.moveaxis(part.reshape(runs, cases, -1, arms, 3), 2, -1) for part in parts)
+        counts = np.hstack([part.reshape(runs, -1) for part in groups_last])
+        evidence, every = np.empty((runs, len(parts))), np.ones(len(parts), int)
+        shape = ignored.starts * arms * 3, 3 * every, np.diff(ignored.starts) // cases, every > 0
+        _evidence(counts, *shape, scale.low, scale.high, evidence)
+        for run in np.flatnonzero(evidence.max(axis=1) > math.log(len(parts) / LEVEL)).tolist():
+            lens = evidence[run].argmax()
+            if ignored.heeded[run] == NO_LENS:
+                self.found[heeding(self._briefing.reward, " and ".join(self._lenses[lens])) + self._skipped][run] = True
+            ignored.heeded[run] = lens
 
     def _test_splits(self) -> None:
         """Does a variable depend on one that the graph separates from it?"""
@@ -131,7 +160,7 @@ class Checks:
             variable, _, given = self._known.tables[self._split_table[strongest]].mechanism
             self.found[
                 f"{variable} depends on {self._names[tables.split_by[strongest]]}{_given(given)}, so the graph lacks "
-                "an edge or a hidden cause. Arms no longer share that mechanism."
+                f"an edge or a hidden cause. Arms no longer share that mechanism.{self._skipped}"
             ][run] = True
             self._fail(run, self._split_table[evidence[run] > bar].tolist())
 
@@ -192,7 +221,7 @@ class Checks:
             names = ", ".join(self._known.tables[table].mechanism.variable for table in used)
             self.found[
                 f"The mechanisms of {names} misjudge {payoff}. The graph lacks an edge or a hidden cause there, or the "
-                "problem drifts. Arms no longer share them."
+                f"problem drifts. Arms no longer share them.{self._skipped}"
             ][run] = True
             self._fail(run, used)
         return bool(differs.any())
@@ -206,7 +235,7 @@ class Checks:
         cause = "they come from another problem" if source in _OWN_LOGS else "more differs there than is listed"
         self.found[
             f"The {logs} contradict its own steps on {subject}, so it dropped them. The graph lacks an edge or a "
-            f"hidden cause, or {cause}."
+            f"hidden cause, or {cause}.{self._skipped}"
         ][run] = True
         self._trusts[source][run] = False
         self._tables.counts[run, source] = 0
@@ -219,6 +248,12 @@ class Checks:
     def _payoff(self, place: int) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in self._briefing.arms[self._menu[place]].items())
         return f"{self._briefing.reward} under do({settings})"
+
+
+def heeding(reward: str, ignored: str, other_cause: str = "") -> str:
+    """What it reports when the reward depends on what the graph let it ignore."""
+    cause = f"the graph lacks an edge or a hidden cause{other_cause}"
+    return f"{reward} depends on {ignored}, so {cause}. It no longer ignores that."
 
 
 def _given(names: tuple[str, ...]) -> str:

@@ -7,7 +7,8 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
-from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, revise, revise_runs
+from woulda.agents.auto.beliefs import MEAN, NOISE, VARIANCE, Beliefs, believe, posterior, revise, revise_runs
+from woulda.agents.auto.ignored import NO_LENS, Ignored
 from woulda.agents.auto.index import EARNING, TESTING, index
 from woulda.agents.auto.pooling import COVER, NAIVE_MEAN, NAIVE_VARIANCE, WATCHING
 from woulda.agents.auto.tables import OWN, WATCHED, TableCounts, count, encode
@@ -16,8 +17,10 @@ from woulda.agents.kernel_agent import Turn, is_allowed, pick_best
 from woulda.agents.rewards import is_constant, measure, undersampled
 
 LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
-DOUBT = 0.01  # How much a round that is left counts for the case that the graph or the logs are wrong.
-TRUST = 2000.0  # A belief is then worth one play, and this many more over the rounds that there are for each arm.
+# An arm's *budget* is the rounds that a run has for each arm in a context, times the eagerness.
+TRUST = 400.0  # Should the graph or the logs be wrong, a belief is worth 1 + (this / the budget)^2 plays.
+FULL_DOUBT = 2000.0  # The rounds left count for that case by the budget over this, and at most in full.
+ALONE = 0.05  # How much a round that is left counts for the case that an intent is unlike all others.
 WEAK, STRONG = 0.02, 0.25  # The squared bias from ignoring hidden causes, over the variance of a reward, at even odds.
 
 
@@ -26,6 +29,7 @@ class AutoState(NamedTuple):
 
     beliefs: Beliefs
     tables: TableCounts
+    ignored: Ignored
     pooled: Array  # [run, case, arm, field]: the tables' estimates. It has no cases if there are none.
     menu: Array
     place: Array  # [briefed arm]: its place in the menu, or -1
@@ -33,7 +37,9 @@ class AutoState(NamedTuple):
     intent: Array  # [context]
     case: Array  # [context]: the two, numbered together
     rounds: Array  # [run, situation, intent]: how often it came up in play
-    present: Array  # [moment, run, arm]: scratch space for the posteriors in each run's context, then the doubted ones
+    present: Array  # [moment, run, arm]: scratch space for the posteriors in each run's context
+    rival: Array  # the same, for the case that what it shares or borrows is wrong
+    doubts: bool  # whether its beliefs rest on tables or logs
     leader: Array  # [run]: scratch space
     width: Array  # [run]: of the range on which its posteriors rest
     steps: int
@@ -56,6 +62,32 @@ def lean(mean: float, variance: float, noise: float, naive_mean: float, naive_va
     return mean + gain * gap, variance - gain * spare + chance * (1 - chance) * ((near - far) * gap) ** 2
 
 
+@inline_kernel
+def _heeds(state: AutoState, run: int) -> bool:
+    """Whether a run has found that what the graph ignores matters. It then goes by its own plays alone."""
+    return bool(state.ignored.heeded[run] != NO_LENS)
+
+
+@inline_kernel
+def _samples(state: AutoState, run: int, context: int, arm: int) -> tuple[float, float, float]:
+    """The plays, total and squares of the rounds that are fair samples of an arm in just this context."""
+    ignored = state.ignored
+    if _heeds(state, run):
+        cell = ignored.counts[run, ignored.row[ignored.heeded[run], context], arm]
+    else:
+        cell = state.beliefs.cells[run, state.situation[context], state.intent[context], arm]
+    return cell[PLAYS], cell[TOTAL], cell[SQUARES]
+
+
+@inline_kernel
+def _believe_alone(state: AutoState, run: int, context: int, out: Array, row: int) -> None:
+    """Fill `out[moment, row, arm]` with what each arm's samples say by themselves."""
+    low, high = state.beliefs.scale.low[run], state.beliefs.scale.high[run]
+    for arm in range(len(state.menu)):
+        plays, total, squares = _samples(state, run, context, arm)
+        out[MEAN, row, arm], out[VARIANCE, row, arm], out[NOISE, row, arm] = posterior(plays, total, squares, low, high)
+
+
 @inplace_kernel
 def recall(state: AutoState, pooled: Array, context: Array, out: Array) -> None:
     """Fill `out[moment, row, arm]` with the flat belief or the `pooled` one, whichever is the less uncertain.
@@ -66,6 +98,9 @@ def recall(state: AutoState, pooled: Array, context: Array, out: Array) -> None:
     for first in range(0, len(context), runs):
         for run in range(runs):
             row = first + run
+            if _heeds(state, run):
+                _believe_alone(state, run, context[row], out, row)
+                continue
             believe(state.beliefs, run, state.situation[context[row]], state.intent[context[row]], out, row)
             if pooled.size:
                 estimates = pooled[run, state.case[context[row]]]
@@ -81,10 +116,20 @@ def recall(state: AutoState, pooled: Array, context: Array, out: Array) -> None:
 
 
 @inline_kernel
+def _rounds(state: AutoState, run: int, context: int) -> float:
+    """How often a context has come up in play, with the present round."""
+    if _heeds(state, run):
+        rounds = 1.0
+        for arm in range(len(state.menu)):
+            rounds += _samples(state, run, context, arm)[PLAYS]
+        return rounds
+    return float(state.rounds[run, state.situation[context], state.intent[context]] + 1)
+
+
+@inline_kernel
 def _expected_rounds(state: AutoState, turn: Turn, run: int) -> float:
     """How often the present context comes up in the whole run, if it keeps the share that it has had so far."""
-    rounds = state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]]
-    return float((rounds + 1) * max(state.steps / (turn.learned[0] + 1), 1.0))
+    return float(_rounds(state, run, turn.context[run]) * max(state.steps / (turn.learned[0] + 1), 1.0))
 
 
 @inline_kernel
@@ -92,14 +137,12 @@ def _play_undersampled(state: AutoState, turn: Turn) -> None:
     """Give an infinite score to each arm that the whole run owes a play. What it may find is worth most early on."""
     arms, runs = turn.scores.shape
     for run in range(runs):
-        situation, intent = state.situation[turn.context[run]], state.intent[turn.context[run]]
         rounds = _expected_rounds(state, turn, run)
-        cells = state.beliefs.cells[run, situation, intent]
         for arm in range(arms):
-            plays = cells[arm, PLAYS]
-            constant = is_constant(plays, cells[arm, TOTAL], cells[arm, SQUARES])
+            plays, total, squares = _samples(state, run, turn.context[run], arm)
+            constant = is_constant(plays, total, squares)
             owed = plays == 0 or undersampled(plays, rounds / arms, constant)
-            if owed and state.pooled.size:
+            if owed and state.pooled.size and not _heeds(state, run):
                 estimate = state.pooled[run, state.case[turn.context[run]], arm]
                 covered = estimate[VARIANCE] < np.inf and estimate[COVER] >= 1
                 owed = not covered or undersampled(estimate[COVER], rounds / arms, False)
@@ -117,16 +160,17 @@ def _fill_indices(present: Array, bounded: bool) -> None:
 
 
 @inline_kernel
-def _doubt(state: AutoState, turn: Turn, doubted: Array) -> None:
+def _doubt(state: AutoState, turn: Turn, eagerness: float) -> None:
     """Fill in the beliefs for the case that the graph or the logs are wrong.
 
-    What is believed then counts as some plays beside the arm's own: the longer the run, the fewer. The case is
-    unlikely, so the rounds that are left count for little. Yet a long enough run tries every arm on its own merits.
+    What is believed then counts as some plays beside the arm's own: the longer the run, the fewer, and the
+    more the rounds that are left count. So a long enough run tries every arm as a flat learner would.
     """
-    present = state.present
+    present, doubted = state.present, state.rival
     for run in range(len(turn.action)):
         own = state.beliefs.own[run, state.situation[turn.context[run]], state.intent[turn.context[run]]]
-        trust = 1 + TRUST * len(own) / _expected_rounds(state, turn, run)
+        budget = eagerness * _expected_rounds(state, turn, run) / len(own)
+        trust, doubt = 1 + (TRUST / budget) ** 2, min(budget / FULL_DOUBT, 1.0)
         for arm in range(len(own)):
             plays = own[arm, PLAYS] + trust
             low, high = present[LOW, run, arm], present[HIGH, run, arm]
@@ -134,36 +178,65 @@ def _doubt(state: AutoState, turn: Turn, doubted: Array) -> None:
             doubted[MEAN, run, arm] = (own[arm, TOTAL] + trust * present[MEAN, run, arm]) / plays
             doubted[VARIANCE, run, arm] = noise / plays
             doubted[NOISE, run, arm] = noise
-            doubted[LEFT, run, arm] = DOUBT * present[LEFT, run, arm]
+            doubted[LEFT, run, arm] = doubt * present[LEFT, run, arm]
             doubted[LOW, run, arm] = low
             doubted[HIGH, run, arm] = high
+
+
+@inline_kernel
+def _stand_alone(state: AutoState, turn: Turn) -> None:
+    """Fill in the beliefs for the case that an arm pays under this intent as under no other.
+
+    Nothing is pooled or borrowed, so an untried pair keeps all the optimism that the experiment's average allows.
+    """
+    present, alone = state.present, state.rival
+    for run in range(len(turn.action)):
+        believed = state.beliefs.alone[run, state.situation[turn.context[run]], state.intent[turn.context[run]]]
+        for arm in range(len(believed)):
+            for moment in range(3):
+                alone[moment, run, arm] = believed[arm, moment]
+            alone[LEFT, run, arm] = ALONE * present[LEFT, run, arm]
+            alone[LOW, run, arm] = present[LOW, run, arm]
+            alone[HIGH, run, arm] = present[HIGH, run, arm]
+
+
+@inplace_kernel
+def _raise_indices(state: AutoState) -> None:
+    """Give each arm the index of its `rival` belief, where that is the higher."""
+    present, rival = state.present, state.rival
+    _fill_indices(rival, state.beliefs.scale.bounded)
+    for run in range(present.shape[1]):
+        if not _heeds(state, run):
+            for arm in range(present.shape[2]):
+                present[INDEX, run, arm] = max(present[INDEX, run, arm], rival[INDEX, run, arm])
 
 
 @inplace_kernel
 def _score(state: AutoState, turn: Turn, eagerness: float) -> None:
     """Set `turn.scores` to each arm's index. A context expects the share of rounds that it has had so far."""
-    present, doubted = state.present[: INDEX + 1], state.present[INDEX + 1 :]
+    present = state.present
     arms, runs = turn.scores.shape
     scale = state.beliefs.scale
     ahead = eagerness * max(state.steps - turn.clock[0] - 1, 0) / (turn.learned[0] + 1)
     for run in range(runs):
-        left = ahead * (state.rounds[run, state.situation[turn.context[run]], state.intent[turn.context[run]]] + 1)
+        left = ahead * _rounds(state, run, turn.context[run])
         low, high = scale.low[run], scale.high[run]
         for arm in range(arms):
             present[LEFT, run, arm] = left
             present[LOW, run, arm] = low
             present[HIGH, run, arm] = high
     _fill_indices(present, scale.bounded)
-    if len(doubted):
-        _doubt(state, turn, doubted)
-        _fill_indices(doubted, scale.bounded)
-        for run in range(runs):
-            for arm in range(arms):
-                present[INDEX, run, arm] = max(present[INDEX, run, arm], doubted[INDEX, run, arm])
+    if state.doubts:
+        _doubt(state, turn, eagerness)
+        _raise_indices(state)
+    if state.beliefs.cells.shape[2] > 1:
+        _stand_alone(state, turn)
+        _raise_indices(state)
     for run in range(runs):
         ceiling = state.beliefs.ceiling[run, state.situation[turn.context[run]]]
+        is_capped = not _heeds(state, run)
         for arm in range(arms):
-            turn.scores[arm, run] = min(present[INDEX, run, arm], ceiling[arm])
+            turn.scores[arm, run] = min(present[INDEX, run, arm], ceiling[arm] if is_capped else np.inf)
     if not scale.bounded:
         _play_undersampled(state, turn)
 
@@ -213,7 +286,7 @@ def identify(state: AutoState, turn: Turn) -> None:
         present = state.present[:, run]
         scores = turn.scores[:, run]
         wanted = leader if present[VARIANCE, leader] > present[VARIANCE, rival] and scores[rival] < np.inf else rival
-        if state.watches and is_allowed(turn, 0, run):
+        if state.watches and is_allowed(turn, 0, run) and not _heeds(state, run):
             context = turn.context[run]
             never = state.beliefs.own[run, state.situation[context], state.intent[context], 0, PLAYS] == 0
             bar = min(present[MEAN, leader], scores[rival])
@@ -250,6 +323,8 @@ def learn(state: AutoState, turn: Turn) -> None:
             if state.has_logs:
                 credit(beliefs.own[run, situation, intent, arm], reward)
             revise(beliefs, run, situation, arm)
+            for lens in range(len(state.ignored.row)):
+                credit(state.ignored.counts[run, state.ignored.row[lens, turn.context[run]], arm], reward)
         if state.pooled.size and tables.regime[action] >= 0:
             encode(tables, state.case[turn.context[run]], action, turn.feedback, run)
             count(tables, run, OWN, tables.regime[action], reward, 1.0)

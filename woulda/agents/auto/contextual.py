@@ -1,7 +1,7 @@
 """How `auto` plays a bandit whose contexts are continuous, or too many for tables. docs/auto.md has the method."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inline_kernel, inplace_kernel, kernel
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.auto.contest import single_out
+from woulda.agents.auto.formulas import INTENT as INTENT_NAME
 from woulda.agents.auto.guard import GROWTH
 from woulda.agents.auto.index import EARNING, TESTING, index
-from woulda.agents.auto.regressions import BENT, INTENT, LEVEL, STRAIGHT, LineFits, refit, residual_products
-from woulda.agents.auto.residuals import Residuals, count_residual
+from woulda.agents.auto.regressions import BENT, IGNORED, INTENT, LEVEL, STRAIGHT, LineFits, refit, residual_products
+from woulda.agents.auto.residuals import IgnoredResiduals, Residuals, count_residual
 from woulda.agents.auto.structure import Structure
 from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
@@ -45,11 +46,11 @@ class Regressors(NamedTuple):
     label: Array  # the input at which it is 1 and not 0, or NaN for a number
 
     @classmethod
-    def of(cls, briefing: Briefing, structure: Structure) -> "Regressors":
-        """Those of the contexts that may matter."""
+    def of(cls, briefing: Briefing, context: Iterable[str], intents: int) -> "Regressors":
+        """Those of some observed variables, and of so many intents."""
         seen = briefing.observations
         listed: list[tuple[int, int, float]] = [(0, LEVEL, 1)]
-        for name in structure.context:
+        for name in context:
             values = seen.values.get(name)
             for column in range(seen.columns[name].start + 1, seen.columns[name].stop + 1):
                 if values is None or (len(values) > 2 and not is_text(values)):
@@ -57,8 +58,8 @@ class Regressors(NamedTuple):
                 else:
                     labels = _as_numbers(values)
                     listed += [(column, STRAIGHT, label) for label in (labels if len(labels) > 2 else labels[1:])]
-        if structure.intents > 1:
-            listed += [(seen.width + 1, INTENT, intent) for intent in range(structure.intents)]
+        if intents > 1:
+            listed += [(seen.width + 1, INTENT, intent) for intent in range(intents)]
         columns, kinds, numbers = zip(*listed, strict=True)
         return cls(np.array(columns), np.array(kinds), np.array(numbers, float))
 
@@ -71,7 +72,11 @@ def _as_numbers(values: Array) -> Array:
 def _input_names(briefing: Briefing) -> list[str]:
     """What each input is called."""
     shapes = briefing.observations.shapes.items()
-    return ["1", *(name + "".join(f"[{i}]" for i in at) for name, shape in shapes for at in np.ndindex(shape))]
+    return [
+        "1",
+        *(name + "".join(f"[{i}]" for i in at) for name, shape in shapes for at in np.ndindex(shape)),
+        INTENT_NAME,
+    ]
 
 
 def needs_lines(briefing: Briefing) -> bool:
@@ -88,7 +93,20 @@ def needs_lines(briefing: Briefing) -> bool:
     rounds = briefing.steps + sum(round(part.weight.sum() / briefing.runs) for part in briefing.own_logs)
     pairs = structure.situations * structure.intents * len(structure.menu)
     is_sparse = structure.situations > FEW_SITUATIONS and 2 * pairs > rounds
-    return is_sparse and _products(structure, Regressors.of(briefing, structure)) * _NUMBERS_EACH <= MAX_TABLE_NUMBERS
+    return is_sparse and _fits(structure, Regressors.of(briefing, structure.context, structure.intents))
+
+
+def _features(briefing: Briefing, structure: Structure) -> tuple[Regressors, Array]:
+    """The features, and which of them the graph says to ignore. Those are left out unless there is room to test them."""
+    needed = Regressors.of(briefing, structure.context, structure.intents)
+    require_room(_products(structure, needed), "arms times features squared", _NUMBERS_EACH, "Observe less")
+    every = Regressors.of(briefing, briefing.observations.shapes, briefing.intents)
+    features = every if _fits(structure, every) else needed
+    return features, ~np.isin(features.column, needed.column)
+
+
+def _fits(structure: Structure, features: Regressors) -> bool:
+    return _products(structure, features) * _NUMBERS_EACH <= MAX_TABLE_NUMBERS
 
 
 def _products(structure: Structure, features: Regressors) -> int:
@@ -104,13 +122,17 @@ class _Lines(NamedTuple):
     moments: Array  # [run, source, arm, i, j]: the sums of products of the features and the reward, for j <= i
     centre: Array  # [run, feature]: as of the last fit
     gain: Array  # [run, feature]: 1 over its deviation, or 0 if it had none
+    used: Array  # [run, feature]: false for those that it ignores
     level: Array  # [run]: the mean reward then
     fit: LineFits  # to those standardised features, and moved by each round since
     scale: Scale
     tested: Array  # the features by which residuals are counted
     residuals: Array  # [run, arm]: the cells of those
+    ignored: Array  # the same two, for the features that the graph says to ignore
+    ignored_residuals: Array
     row: Array  # scratch space for one round's features and reward
-    spread: Array  # and for a covariance times those
+    whole_row: Array  # for those features with none ignored
+    spread: Array  # and for a covariance times them
 
 
 class ContextualAgent(CheckedAgent):
@@ -120,8 +142,7 @@ class ContextualAgent(CheckedAgent):
         require_numbered(briefing)
         super().__init__(briefing)
         structure = Structure.of(briefing)
-        features = Regressors.of(briefing, structure)
-        require_room(_products(structure, features), "arms times features squared", _NUMBERS_EACH, "Observe less")
+        features, is_ignored = _features(briefing, structure)
         runs, arms, width = briefing.runs, len(structure.menu), len(features.kind)
         logs = _licensed(briefing, structure)
         self.rng = rng
@@ -130,6 +151,10 @@ class ContextualAgent(CheckedAgent):
         tested = np.flatnonzero(features.kind == STRAIGHT)
         names = _input_names(briefing)
         self.residuals = Residuals(runs, [(briefing.reward, [names[at] for at in features.column[tested]])] * arms)
+        ignored = np.flatnonzero(is_ignored & (features.kind != BENT))
+        line = briefing.reward, [names[at] for at in features.column[ignored]]
+        self._ignored = IgnoredResiduals(runs, [line] * arms, structure.skipped(briefing))
+        self._kinds = features.kind + IGNORED * is_ignored
         self.trusted = np.ones((runs, 1 + 2 * bool(logs)), bool)
         self.state = state = _Lines(
             features=features,
@@ -138,12 +163,16 @@ class ContextualAgent(CheckedAgent):
             moments=np.zeros((*self.trusted.shape, arms, width + 1, width + 1)),
             centre=np.zeros((runs, width)),
             gain=np.zeros((runs, width)),
+            used=np.tile(~is_ignored, (runs, 1)),
             level=np.zeros(runs),
-            fit=LineFits.of(runs, arms, features.kind),
+            fit=LineFits.of(runs, arms, self._kinds),
             scale=Scale.of(briefing, list(logs.values())),
             tested=tested,
             residuals=self.residuals.cells,
+            ignored=ignored,
+            ignored_residuals=self._ignored.cells,
             row=np.zeros(width + 1),
+            whole_row=np.zeros(width),
             spread=np.zeros(width),
         )
         for source, episodes in logs.items():
@@ -191,10 +220,14 @@ class ContextualAgent(CheckedAgent):
             self._refit()
 
     def conclude(self) -> Mapping[str, Array]:
-        return dict(self.residuals.found) | {
-            f"The {name} logs contradict its own steps, so it dropped them.": ~trusted
-            for name, trusted in zip(_SOURCES[1:], self.trusted.T[1:], strict=False)
-        }
+        return (
+            self._ignored.found
+            | self.residuals.found
+            | {
+                f"The {name} logs contradict its own steps, so it dropped them.": ~trusted
+                for name, trusted in zip(_SOURCES[1:], self.trusted.T[1:], strict=False)
+            }
+        )
 
     def _fill(self, inputs: Array, obs: Array, intent: Array | None) -> None:
         seen = self.briefing.observations
@@ -216,14 +249,16 @@ class ContextualAgent(CheckedAgent):
     def _refit(self) -> None:
         state = self.state
         self._due = math.ceil(self._learned * GROWTH) + 2
+        self._ignored.test()
+        state.used[self._ignored.failed] = True
         moments = self._standardised()
         width = state.scale.high - state.scale.low
         reach = np.where(width > 0, width / 2, 1.0)
-        refit(state.fit, (moments * self.trusted[..., None, None, None]).sum(axis=1), state.features.kind, reach)
+        refit(state.fit, (moments * self.trusted[..., None, None, None]).sum(axis=1), self._kinds, reach)
         self.trusted[:, 1:] &= ~_contradicted(moments, state.fit, self.briefing.steps)  # as of the next fit
         self.residuals.test()
         unpaid = ~(width > 0)  # Until two rewards differ, it knows no scale.
-        for kept, fresh in zip(state.fit, LineFits.of(1, len(self.menu), state.features.kind), strict=True):
+        for kept, fresh in zip(state.fit, LineFits.of(1, len(self.menu), self._kinds), strict=True):
             kept[unpaid] = fresh
 
     def _standardised(self) -> Array:
@@ -241,7 +276,7 @@ class ContextualAgent(CheckedAgent):
         state.gain[:] = np.where(is_number, varies / np.sqrt(np.where(varies, variance, 1)), 1 + (kind == STRAIGHT))
         state.level[:] = mean[:, -1]
         centre = np.column_stack([state.centre, state.level])[:, None, None, :, None]
-        gain = np.column_stack([state.gain, np.ones(len(mean))])[:, None, None, :, None]
+        gain = np.column_stack([state.gain * state.used, np.ones(len(mean))])[:, None, None, :, None]
         for _ in range(2):  # rows, and then columns
             moments = ((moments - centre * moments[..., :1, :]) * gain).swapaxes(-1, -2)
         return np.ascontiguousarray(moments)
@@ -302,8 +337,10 @@ def _project(state: _Lines, run: int, arm: int) -> tuple[float, float]:
 
 @inline_kernel
 def _standardise(state: _Lines, run: int) -> None:
+    """Put `row` in standard units, with 0 for what it ignores. `whole_row` keeps those values too."""
     for feature in range(len(state.spread)):
-        state.row[feature] = (state.row[feature] - state.centre[run, feature]) * state.gain[run, feature]
+        state.whole_row[feature] = (state.row[feature] - state.centre[run, feature]) * state.gain[run, feature]
+        state.row[feature] = state.whole_row[feature] * state.used[run, feature]
 
 
 @inplace_kernel
@@ -384,3 +421,6 @@ def _learn(state: _Lines, inputs: Array, played: Array, reward: Array, paid: Arr
         for place, feature in enumerate(state.tested):
             spread[place] = state.row[feature]
         count_residual(state.residuals[run, arm], spread, len(state.tested), residual / math.sqrt(variance))
+        for place, feature in enumerate(state.ignored):
+            spread[place] = state.whole_row[feature]
+        count_residual(state.ignored_residuals[run, arm], spread, len(state.ignored), residual / math.sqrt(variance))

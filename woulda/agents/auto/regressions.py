@@ -11,6 +11,9 @@ import numpy as np
 from woulda._base.arrays import Array
 
 LEVEL, STRAIGHT, BENT, INTENT = range(4)  # kinds of feature
+IGNORED = (
+    4  # Added to a kind, it makes another, so that features which the graph ignores leave the rest's priors alone.
+)
 _OWN = np.array([1.0, 0.02, 0.002, 0.3])  # by kind: the prior variance of an arm's own part, as a share of the reward's
 _SHARED = np.array([1.0, 0.3, 0.1, 0.0])  # and that of the part that all arms share
 _KIND_WEIGHT, _FEATURE_WEIGHT = 0.3, 4.0  # in slopes: what those priors are worth to a kind, and a kind's to a feature
@@ -40,8 +43,8 @@ class LineFits(NamedTuple):
 def _first_priors(kinds: Array) -> tuple[Array, Array]:
     """The variance of each own slope and each shared one. The features of a kind split a share of the reward's."""
     counts = np.bincount(kinds)[kinds]
-    own = _OWN[kinds] / np.where(kinds == INTENT, 1, counts)
-    return own, _SHARED[kinds] / counts
+    plain = kinds % IGNORED
+    return _OWN[plain] / np.where(plain == INTENT, 1, counts), _SHARED[plain] / counts
 
 
 def refit(fit: LineFits, moments: Array, kinds: Array, reach: Array) -> None:

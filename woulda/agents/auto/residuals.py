@@ -12,7 +12,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
-from woulda.agents.auto.checks import differ
+from woulda.agents.auto.checks import differ, heeding
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 
 _RANGES = 8  # of an input, each half a standard deviation wide but for the two at the ends
@@ -59,9 +59,24 @@ class Residuals:
             line, i, cell = np.unravel_index((total[run] ** 2 / variance[run]).argmax(), total.shape[1:])
             variable, inputs = self._lines[line]
             names = dict.fromkeys([inputs[cell - _RANGES if cell >= _RANGES else i], inputs[i]])
-            self.fail(run, f"{variable} is not linear in {' and '.join(names)}")
+            self._blame(run, variable, " and ".join(names))
+
+    def _blame(self, run: int, variable: str, inputs: str) -> None:
+        self.fail(run, f"{variable} is not linear in {inputs}")
 
     def fail(self, run: int, cause: str) -> None:
         """Note a run's failure."""
         self.failed[run] = True
         self.found[f"{cause}, so its linear model may miss the best arm."][run] = True
+
+
+class IgnoredResiduals(Residuals):
+    """The same tests, by inputs that the graph keeps out of the lines. `skipped` ends each report."""
+
+    def __init__(self, runs: int, lines: Sequence[tuple[str, Sequence[str]]], skipped: str) -> None:
+        super().__init__(runs, lines)
+        self._skipped = skipped
+
+    def _blame(self, run: int, variable: str, inputs: str) -> None:
+        self.failed[run] = True
+        self.found[heeding(variable, inputs, ", or the line is not straight in the rest") + self._skipped][run] = True
