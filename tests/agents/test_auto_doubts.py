@@ -45,7 +45,11 @@ def test_logs_do_not_hide_an_arm_that_is_best_under_one_rare_intent(kinds):
     ("keys", "named", "most"),
     [
         ({"reward": "bernoulli(0.2 if X == C else 0.7)", "seen": dict.fromkeys("BCD", COIN)}, "C", 60),
-        ({"reward": "bernoulli(0.2 if X == B ^ C else 0.7)", "seen": dict.fromkeys("BC", COIN)}, "B and C", 120),
+        (
+            {"reward": "bernoulli(0.2 if X == B ^ C else 0.7)", "seen": dict.fromkeys("BC", COIN)},
+            "B and C taken together",
+            120,
+        ),
         ({"reward": "normal(X == C, 1)", "seen": {"C": COIN}}, "C", 400),
         ({"reward": "bernoulli(0.15 if X == U else 0.45)", "action": "U", "noise": {"U": COIN}}, "the intent", 80),
         ({"reward": "normal((2 * X - 1) * C, 1)", "seen": {"C": "normal(0, 1)"}}, "C", 400),
@@ -65,9 +69,10 @@ def test_what_a_false_graph_ignores_is_named_and_then_used(keys, named, most):
     assert played(problem, 2000, range(3, 4)).finals["reward"][0] == found.finals["reward"][3]
 
 
+@pytest.mark.parametrize("reward", ["bernoulli(0.3 + 0.3 * (X == B))", "exp(normal(0.3 * (X == B), 1))"])
 @pytest.mark.parametrize(("context", "runs"), [("categorical([0.2, 0.3, 0.5])", 200), ("normal(0, 1)", 30)])
-def test_what_a_true_graph_ignores_is_rarely_blamed(context, runs):
-    problem = bandit("bernoulli(0.3 + 0.3 * (X == B))", seen={"B": COIN, "C": context, "D": COIN})
+def test_what_a_true_graph_ignores_is_rarely_blamed(reward, context, runs):
+    problem = bandit(reward, seen={"B": COIN, "C": context, "D": COIN})
     assert played(problem, 1000, range(runs)).concluded.total() <= 0.01 * runs + 1
 
 

@@ -145,7 +145,8 @@ def test_fair_logs_help_and_those_that_a_false_graph_licenses_are_dropped():
     fair = contextual("normal(X * F, 1)")
     assert regret(fair, observational=2000).mean() < 0.8 * regret(fair).mean()
     false = contextual("normal(3 * U - X + F, 0.3)", action="U", graph="F -> Y; G -> Y; X -> Y")
-    scores = played(false, observational=2000)
+    assert regret(false, observational=2000).mean() < 100  # It may find that the intent explains the logs.
+    scores = played(false, {"name": "auto", "intent": False}, observational=2000)
     assert scores.finals["interventional_regret"].mean() < 100
     assert scores.concluded["The observational logs contradict its own steps, so it dropped them."] == 8
 

@@ -138,15 +138,19 @@ class Checks:
         runs, _, arms, _ = ignored.counts.shape
         cases = self._beliefs.visits[0].size
         parts = np.split(ignored.counts, ignored.starts[1:-1], axis=1)
-        groups_last = (np.moveaxis(part.reshape(runs, cases, -1, arms, 3), 2, -1) for part in parts)
+        groups_last = [np.moveaxis(part.reshape(runs, cases, -1, arms, 3), 2, -1) for part in parts]
         counts = np.hstack([part.reshape(runs, -1) for part in groups_last])
         evidence, every = np.empty((runs, len(parts))), np.ones(len(parts), int)
         shape = ignored.starts * arms * 3, 3 * every, np.diff(ignored.starts) // cases, every > 0
         _evidence(counts, *shape, scale.low, scale.high, evidence)
-        for run in np.flatnonzero(evidence.max(axis=1) > math.log(len(parts) / LEVEL)).tolist():
-            lens = evidence[run].argmax()
+        # The first test is the keener on coins, and the second on rewards that fill little of their range.
+        excess = evidence - math.log(len(parts) / LEVEL)
+        excess = np.maximum(excess, np.column_stack([_excess_of_means(part, len(parts)) for part in groups_last]))
+        for run in np.flatnonzero(excess.max(axis=1) > 0).tolist():
+            lens = excess[run].argmax()
             if ignored.heeded[run] == NO_LENS:
-                self.found[heeding(self._briefing.reward, " and ".join(self._lenses[lens])) + self._skipped][run] = True
+                names = " and ".join(self._lenses[lens]) + " taken together" * (len(self._lenses[lens]) > 1)
+                self.found[heeding(self._briefing.reward, names) + self._skipped][run] = True
             ignored.heeded[run] = lens
 
     def _test_splits(self) -> None:
@@ -270,4 +274,23 @@ def moments_of(counts: Array, low: Array, high: Array) -> tuple[Array, Array, Ar
 
 def differ(gap: Array, variance: Array, plays: Array) -> Array:
     """Where a gap is past Robbins's normal-mixture boundary, at a level that all of a run's cells share."""
-    return np.asarray(gap * gap > variance * (2 * math.log(gap[0].size / LEVEL) + np.log1p(plays)) + 1e-90)
+    return np.asarray(gap * gap > variance * _boundary(gap[0].size, plays) + 1e-90)
+
+
+def _boundary(tests: int, plays: Array) -> Array:
+    return np.asarray(2 * math.log(tests / LEVEL) + np.log1p(plays))
+
+
+def _excess_of_means(counts: Array, lenses: int) -> Array:
+    """By how many nats each run's groups pass that boundary, in all. `counts` is `[run, case, arm, statistic, group]`.
+
+    A group's rewards are set against the mean of all groups. Their variance is their own, or that of all if greater.
+    """
+    plays, total, squares = (counts[..., statistic, :] for statistic in (PLAYS, TOTAL, SQUARES))
+    all_plays = np.maximum(plays.sum(axis=-1, keepdims=True), 1)
+    mean = total.sum(axis=-1, keepdims=True) / all_plays
+    spread = squares - 2 * mean * total + plays * mean**2
+    variance = np.maximum(spread, plays * spread.sum(axis=-1, keepdims=True) / all_plays)
+    rounding = 1e-9 * squares + 1e-90
+    score = (total - plays * mean) ** 2 / np.maximum(variance, rounding)
+    return np.asarray(np.maximum(score - _boundary(lenses * plays[0].size, plays), 0).sum(axis=(1, 2, 3)) / 2)

@@ -97,7 +97,7 @@ def needs_lines(briefing: Briefing) -> bool:
 
 
 def _features(briefing: Briefing, structure: Structure) -> tuple[Regressors, Array]:
-    """The features, and which of them the graph says to ignore. Those are left out unless there is room to test them."""
+    """The features, and which the graph says to ignore. Those are left out unless there is room to test them."""
     needed = Regressors.of(briefing, structure.context, structure.intents)
     require_room(_products(structure, needed), "arms times features squared", _NUMBERS_EACH, "Observe less")
     every = Regressors.of(briefing, briefing.observations.shapes, briefing.intents)

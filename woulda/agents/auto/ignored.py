@@ -1,6 +1,7 @@
 """What `auto` sees before it acts, but the graph lets it ignore. It counts its rewards by that too, to test the graph.
 
-A *lens* is one such variable, or all of them together. Through it, each case falls into groups that should pay alike.
+A *lens* is one such variable, or all together, with or without the intent. Through it, each case falls into groups that
+should pay alike.
 """
 
 import math
@@ -18,7 +19,7 @@ NO_LENS = -1
 
 
 class Ignored(NamedTuple):
-    """Its own plays, once for each lens. The rows of a lens go through the cases, and within each through the groups."""
+    """Its own plays, once for each lens. A lens's rows go through the cases, and within each through the groups."""
 
     counts: Array  # [run, row, arm, statistic]
     row: Array  # [lens, context]
@@ -56,8 +57,9 @@ def lenses(briefing: Briefing, structure: Structure) -> list[tuple[str, ...]]:
     sizes = _sizes(briefing, structure)
     places = structure.situations * structure.intents * len(structure.menu)
     wanted: list[tuple[str, ...]] = [(name,) for name in sorted(sizes, key=sizes.__getitem__)]
-    if len(sizes) > 1 and places * math.prod(sizes.values()) <= briefing.steps:
-        wanted.append(tuple(sizes))
+    for names in (tuple(name for name in sizes if name != INTENT), tuple(sizes)):
+        if names and names not in wanted and places * math.prod(sizes[name] for name in names) <= briefing.steps:
+            wanted.append(names)
     room = MOST_PLACES // places
     found = []
     for names in wanted:

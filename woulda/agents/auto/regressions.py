@@ -11,9 +11,7 @@ import numpy as np
 from woulda._base.arrays import Array
 
 LEVEL, STRAIGHT, BENT, INTENT = range(4)  # kinds of feature
-IGNORED = (
-    4  # Added to a kind, it makes another, so that features which the graph ignores leave the rest's priors alone.
-)
+IGNORED = 4  # Added to a kind, it makes another, so that ignored features leave the rest's priors alone.
 _OWN = np.array([1.0, 0.02, 0.002, 0.3])  # by kind: the prior variance of an arm's own part, as a share of the reward's
 _SHARED = np.array([1.0, 0.3, 0.1, 0.0])  # and that of the part that all arms share
 _KIND_WEIGHT, _FEATURE_WEIGHT = 0.3, 4.0  # in slopes: what those priors are worth to a kind, and a kind's to a feature

@@ -53,13 +53,17 @@ class Residuals:
 
     def test(self) -> None:
         """Look at the sums so far. A run reports only its first failure, at the cell where that is clearest."""
-        plays, total = self.cells[..., PLAYS], self.cells[..., TOTAL]
-        variance = np.maximum(self.cells[..., SQUARES], plays) + 1
+        cells = self._tested()
+        plays, total = cells[..., PLAYS], cells[..., TOTAL]
+        variance = np.maximum(cells[..., SQUARES], plays) + 1
         for run in np.flatnonzero(differ(total, variance, plays).any(axis=(1, 2, 3)) & ~self.failed).tolist():
             line, i, cell = np.unravel_index((total[run] ** 2 / variance[run]).argmax(), total.shape[1:])
             variable, inputs = self._lines[line]
-            names = dict.fromkeys([inputs[cell - _RANGES if cell >= _RANGES else i], inputs[i]])
+            names = dict.fromkeys([inputs[cell - _RANGES if _RANGES <= cell < _RANGES + i else i], inputs[i]])
             self._blame(run, variable, " and ".join(names))
+
+    def _tested(self) -> Array:
+        return self.cells
 
     def _blame(self, run: int, variable: str, inputs: str) -> None:
         self.fail(run, f"{variable} is not linear in {inputs}")
@@ -76,6 +80,13 @@ class IgnoredResiduals(Residuals):
     def __init__(self, runs: int, lines: Sequence[tuple[str, Sequence[str]]], skipped: str) -> None:
         super().__init__(runs, lines)
         self._skipped = skipped
+
+    def _tested(self) -> Array:
+        """The cells, and last one for the sign of each input. No line has taken up the slope on it."""
+        low, high = (half.sum(axis=-2, keepdims=True) for half in np.split(self.cells[..., :_RANGES, :], 2, axis=-2))
+        signed = high + low
+        signed[..., TOTAL] -= 2 * low[..., TOTAL]
+        return np.concatenate([self.cells, signed], axis=-2)
 
     def _blame(self, run: int, variable: str, inputs: str) -> None:
         self.failed[run] = True
