@@ -323,7 +323,7 @@ def test_arms_that_look_bad_are_tried_until_a_missing_edge_shows(missing):
     graph = "; ".join(edge for edge in MACHINE if edge != missing)
     problem = Problem(scm, action="service", reward="profit", observe=["prev(worn)"], horizon=10, graph=graph)
     scores = play(setting(problem, "auto", 10_000), range(40))
-    assert scores.finals["counterfactual_regret"].mean() < (150 if missing else 35)
+    assert scores.finals["counterfactual_regret"].mean() < (300 if missing else 35)
     assert scores.finals["final_return"] == approx(problem.optimum.counterfactual)
     assert max(scores.concluded.values(), default=0) == (40 if missing else 0)
 

@@ -17,7 +17,7 @@ from woulda.agents.kernel_agent import Turn, is_allowed
 from woulda.envs.briefing import Briefing
 
 _THRIFT = 0.25
-_HASTE = 4  # how many times as many plays are owed in a run that doubts its graph
+_HASTE = 3  # how many times as many plays are owed in a run that doubts its graph
 
 
 class Probes(NamedTuple):
