@@ -10,7 +10,16 @@ from woulda.agents.registry import built_in
 from woulda.envs import catalogue_index
 
 # For each agent, the first of these that it suits.
-PROBLEMS = ["greedier-casino", "pomis-2", "medical", "cbo-toy", "parallel-xor", "email", "linear-soft"]
+PROBLEMS = [
+    "greedier-casino",
+    "pomis-2",
+    "medical",
+    "cbo-toy",
+    "parallel-xor",
+    "email",
+    "linear-soft",
+    "relapse-regime",
+]
 SIZES = [(1, 1000), (200, 1000)]  # runs and steps
 SLOW = dict.fromkeys(["a2c", "dqn", "ppo", "sac", "cf-gps", "gps-like", "mb-ps"], ((1, 200), (2, 400)))
 SLOW |= dict.fromkeys(["bo", "cbo"], ((1, 20), (4, 40)))
