@@ -27,7 +27,7 @@ SCORING = (
     "estimated optima and regret, which the reference reads off one matrix product."
 )
 
-BENT = "The peer is plain LinUCB. Three quarters of our time goes on learning the priors of twice as many slopes."
+BENT = "The peer is plain LinUCB. Most of our time goes on learning the priors of over twice as many slopes."
 
 
 def linear_bandit(slopes):

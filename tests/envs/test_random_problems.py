@@ -82,6 +82,9 @@ def test_any_network_becomes_a_bandit(tmp_path):
 
 @pytest.mark.parametrize("name", ["alarm", "hepar2"])
 def test_auto_plays_a_public_network(name, public_data):
-    problem = Problem.load("random-network", file=str(public_data / "networks" / f"{name}.bif"), levers=8)
-    results = run(problem, ["auto", "random"], runs=2, steps=300)
+    """Some draws pay nearly the same under every arm, so that no agent could learn them in a short run."""
+    file = str(public_data / "networks" / f"{name}.bif")
+    drawn = (Problem.load("random-network", file=file, levers=8, seed=seed) for seed in range(10))
+    problem = next(each for each in drawn if each.optimum.counterfactual - each.random_value > 0.05)
+    results = run(problem, ["auto", "random"], runs=5, steps=1000)
     assert results.mean("auto") < results.mean("random")
