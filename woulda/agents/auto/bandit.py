@@ -106,26 +106,23 @@ def _first_state(briefing: Briefing, structure: Structure, view: BanditView | No
         for episodes in logs.parts:
             if episodes.rows:
                 count_logged(tables, view, briefing, structure.situation, beliefs.scale, episodes)
-    place = np.full(len(briefing.arms), -1)
-    place[menu] = np.arange(len(menu))
     obs, intent = np.divmod(np.arange(briefing.contexts), briefing.intents)
     situation, intent = structure.situation[obs].astype(int), intent % structure.intents
     case = situation * structure.intents + intent
-    doubts = has_tables or logs is not None
     return AutoState(
         beliefs=beliefs,
         tables=tables,
         ignored=Ignored.of(briefing, structure, case),
         pooled=np.zeros((runs, structure.situations * structure.intents * has_tables, len(menu), FORMULA + 1)),
         menu=menu,
-        place=place,
+        place=structure.places(len(briefing.arms)),
         situation=situation,
         intent=intent,
         case=case,
         rounds=np.zeros_like(beliefs.visits),
         present=np.zeros((INDEX + 1, runs, len(menu))),
         rival=np.zeros((INDEX + 1, runs, len(menu))),
-        doubts=doubts,
+        doubts=has_tables or logs is not None,
         leader=np.zeros(runs, np.int32),
         width=beliefs.scale.high - beliefs.scale.low,
         steps=briefing.steps,

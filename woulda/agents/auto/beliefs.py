@@ -134,15 +134,15 @@ def revise(beliefs: Beliefs, run: int, situation: int, arm: int) -> None:
     low, high = beliefs.scale.low[run], beliefs.scale.high[run]
     for intent in range(len(cells)):
         plays, total, squares = cells[intent, PLAYS], cells[intent, TOTAL], cells[intent, SQUARES]
-        moments = alone[intent]
-        moments[MEAN], moments[VARIANCE], moments[NOISE] = posterior(plays, total, squares, low, high)
+        moments = posterior(plays, total, squares, low, high)
+        alone[intent, MEAN], alone[intent, VARIANCE], alone[intent, NOISE] = moments
         if experiment[PLAYS] > 0:
             lent = min(BORROWED_PLAYS / experiment[PLAYS], 0.1)
             plays += lent * experiment[PLAYS]
             total += lent * experiment[TOTAL]
             squares += lent * experiment[SQUARES]
-        moments = apart[intent]
-        moments[MEAN], moments[VARIANCE], moments[NOISE] = posterior(plays, total, squares, low, high)
+            moments = posterior(plays, total, squares, low, high)
+        apart[intent, MEAN], apart[intent, VARIANCE], apart[intent, NOISE] = moments
     if len(cells) > 1:
         evidence = _pool(cells, experiment, low, high, beliefs.pooled[run, situation, arm])
         if experiment[PLAYS] > 0:

@@ -140,16 +140,19 @@ class Checks:
         parts = np.split(ignored.counts, ignored.starts[1:-1], axis=1)
         groups_last = [np.moveaxis(part.reshape(runs, cases, -1, arms, 3), 2, -1) for part in parts]
         counts = np.hstack([part.reshape(runs, -1) for part in groups_last])
-        evidence, every = np.empty((runs, len(parts))), np.ones(len(parts), int)
-        shape = ignored.starts * arms * 3, 3 * every, np.diff(ignored.starts) // cases, every > 0
-        _evidence(counts, *shape, scale.low, scale.high, evidence)
+        starts, groups = ignored.starts * arms * 3, np.diff(ignored.starts) // cases
+        widths, is_reward = np.full(len(parts), 3), np.ones(len(parts), bool)
+        evidence = np.empty((runs, len(parts)))
+        _evidence(counts, starts, widths, groups, is_reward, scale.low, scale.high, evidence)
         # The first test is the keener on coins, and the second on rewards that fill little of their range.
         excess = evidence - math.log(len(parts) / LEVEL)
         excess = np.maximum(excess, np.column_stack([_excess_of_means(part, len(parts)) for part in groups_last]))
         for run in np.flatnonzero(excess.max(axis=1) > 0).tolist():
             lens = excess[run].argmax()
             if ignored.heeded[run] == NO_LENS:
-                names = " and ".join(self._lenses[lens]) + " taken together" * (len(self._lenses[lens]) > 1)
+                names = " and ".join(self._lenses[lens])
+                if len(self._lenses[lens]) > 1:
+                    names += " taken together"
                 self.found[heeding(self._briefing.reward, names) + self._skipped][run] = True
             ignored.heeded[run] = lens
 

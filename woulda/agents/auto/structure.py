@@ -58,10 +58,12 @@ class Structure:
     def skipped(self, briefing: Briefing) -> str:
         """What to add to a report that the graph may be false: which arms it has cost, and the remedy."""
         count = len(briefing.arms) - len(self.menu)
+        if not count:
+            return ""
         return (
             f" It still never plays the {count:,} of {len(briefing.arms):,} arms that the graph rules out, though one "
             'may be the best. Mend the graph, or set graph = "unknown".'
-        ) * bool(count)
+        )
 
     @property
     def situations(self) -> int:
