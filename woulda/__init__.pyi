@@ -2,6 +2,7 @@ from ._base.tables import read_table as read_table
 from .agents.deep.algorithms import sb3_env as sb3_env
 from .agents.protocol import Agent as Agent
 from .envs.briefing import Briefing as Briefing
+from .envs.confounding import confound as confound
 from .envs.logs.collect import collect as collect
 from .envs.logs.log import Log as Log
 from .envs.problem import Hooks as Hooks

@@ -134,7 +134,6 @@ class Unaware:
 @pytest.mark.parametrize(
     ("agent", "keys", "cause"),
     [
-        ("linucb", {}, "observations that are indices or vectors"),
         ({"name": "ppo", "observe": False}, {}, "'maskable-ppo'"),
         (Unaware, {}, "a parameter `mask`"),
         (Switcher, {"model": True}, "no model to grant"),

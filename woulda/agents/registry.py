@@ -52,6 +52,7 @@ class Entry:
     tabular: bool = True  # whether each run may keep a table of every context and arm
     waits: bool = False  # whether it is right when other choices come between a step and its `update`
     masks: bool = False  # whether it keeps to a `mask`, and to the briefing's `allowed`
+    structured: bool = False  # whether it takes dicts and images as they are, and not as vectors
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -61,7 +62,13 @@ _searched_last: list[str] = []  # the folders that were added to the end of `sys
 
 
 def agent(
-    name: str, batch: int = 512, tabular: bool = True, waits: bool = False, masks: bool = False, **access: Any
+    name: str,
+    batch: int = 512,
+    tabular: bool = True,
+    waits: bool = False,
+    masks: bool = False,
+    structured: bool = False,
+    **access: Any,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
 
@@ -70,7 +77,9 @@ def agent(
     """
 
     def register(factory: Factory) -> Factory:
-        _BUILT_IN[name] = Entry(factory, access, batch, tabular=tabular, waits=waits, masks=masks)
+        _BUILT_IN[name] = Entry(
+            factory, access, batch, tabular=tabular, waits=waits, masks=masks, structured=structured
+        )
         return factory
 
     return register
@@ -130,6 +139,7 @@ class AgentSpec:
                 batched=batched,
                 waits=not hasattr(kind, "drive"),
                 masks=masks,
+                structured=True,
             )
         return cls(name, str(label or _default_label(name, options)), entry, options)
 

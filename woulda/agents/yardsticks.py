@@ -99,7 +99,7 @@ def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return KernelAgent(briefing, rng, briefing.intents, _follow, ignore, guess)
 
 
-@agent("fixed", tabular=False, intent=None, waits=True, masks=True)
+@agent("fixed", tabular=False, intent=None, waits=True, masks=True, structured=True)
 def fixed(briefing: Briefing, rng: BatchRng, policy: SkipValidation[PolicyLike]) -> BaseAgent:
     """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
     read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)

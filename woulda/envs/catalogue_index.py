@@ -44,7 +44,7 @@ def builder(path: Path) -> Callable[..., Any]:
 
 
 def register() -> None:
-    """Register `woulda/Model-v0`, which takes a `path`, and an id for each problem in the catalogue."""
+    """Register `woulda/Model-v0`, which takes a `path`, an id for each problem in the catalogue, and two more."""
     for name in ("model", *names()):
         gymnasium.register(
             gymnasium_id(name),
@@ -54,3 +54,5 @@ def register() -> None:
             order_enforce=False,  # The environment checks that itself, and each wrapper adds to every step.
             disable_env_checker=True,
         )
+    gymnasium.register("woulda/WindyMiniGrid-v0", "woulda.envs.windy:minigrid")
+    gymnasium.register("woulda/WindyInvertedPendulum-v0", "woulda.envs.windy:inverted_pendulum", max_episode_steps=1000)

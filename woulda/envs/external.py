@@ -1,34 +1,41 @@
-"""The kind of problem that is an ordinary Gymnasium environment. It has no model, so no optima, intent or logs."""
+"""The kind of problem that is an ordinary Gymnasium environment. It has no model, and so no optima."""
 
+import functools
 import hashlib
 import importlib
-import math
+import re
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
-from woulda._base.limits import MAX_COMBINATIONS, MAX_OBJECTS
-from woulda.envs.arms import Arms
+from woulda.envs.codings import ActionCoding, ObservationCoding
 from woulda.envs.interface import BaseProblem, foreign_among
-from woulda.envs.observations import Observations
+from woulda.envs.problem import Problem
 from woulda.envs.simulator import Options, PythonSimulator, Simulator
 from woulda.envs.truth.base import Truth
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, whole
 from woulda.scm_core.kernels import EPISODE, RUN
 
-_OBS = "obs"
+NATURAL_ACTION = "natural_action"  # in an `info`: what would be done next if the agent did not choose
+
+Env: TypeAlias = gymnasium.Env[Any, Any]
 
 
 class ExternalProblem(BaseProblem):
-    """The environment that `gymnasium.make(id, **options)` builds. Its returns are discounted by `discount`.
+    """The environment that `gymnasium.make(gym, **options)` builds or, if `gym` is a function, `gym(**options)`.
+
+    Its returns are discounted by `discount`. If the `info` of its reset has a natural action, that is its intent.
+
+    Attributes:
+        spec: How Gymnasium makes it, if it is made from an id.
 
     >>> ExternalProblem("FrozenLake-v1").observations.space()
     Discrete(16)
@@ -36,31 +43,64 @@ class ExternalProblem(BaseProblem):
 
     largest_batch = 16
 
-    def __init__(self, id: str, /, discount: float = 1.0, **options: Any) -> None:
-        try:
-            env = gymnasium.make(id, **options)
-        except Exception as error:
-            raise WouldaError(f"Gymnasium cannot make {id!r}: {error}") from error
-        with env:
-            assert env.spec is not None
-            self.spec = env.spec
-            self.obs_coding = _Coding(env.observation_space, MAX_COMBINATIONS)
-            self.action_coding = _Coding(env.action_space, MAX_OBJECTS)
+    def __init__(self, gym: str | Callable[..., Env], /, discount: float = 1.0, **options: Any) -> None:
+        if not (isinstance(gym, str) or callable(gym)):
+            raise WouldaError(
+                f"gym is {gym!s:.80}, but each run needs an environment of its own. Give an id, or a function that "
+                "makes one."
+            )
+        name = gym if isinstance(gym, str) else getattr(getattr(gym, "func", gym), "__name__", type(gym).__name__)
         if not (isinstance(discount, int | float) and 0 < discount <= 1):
-            raise WouldaError(f"The discount of {id!r} must be above 0 and at most 1, not {discount!r:.60}.")
+            raise WouldaError(f"The discount of {name!r} must be above 0 and at most 1, not {discount!r:.60}.")
+        limit = None
+        if not isinstance(gym, str) and "max_episode_steps" in options:
+            limit = whole("max_episode_steps", options.pop("max_episode_steps"))
+        self.make = (
+            functools.partial(gymnasium.make, gym, **options)
+            if isinstance(gym, str)
+            else functools.partial(gym, **options)
+        )
+        with self._first(name) as env:
+            self.spec = env.spec if isinstance(gym, str) else None
+            self.obs_coding = ObservationCoding(env.observation_space)
+            self.action_coding = ActionCoding(env.action_space)
+            _, info = env.reset(seed=0)
+            self.has_natural_action = self.reveals_intent = NATURAL_ACTION in info
+            limits = filter(None, [limit, _time_limit(env)])
+            if env.unwrapped.spec and (self.spec or name == "<lambda>"):
+                name = env.unwrapped.spec.id
+        if self.spec:
+            self.make = functools.partial(gymnasium.make, self.spec, disable_env_checker=True)
         super().__init__(
-            self.spec.id,
-            self.action_coding.arms(),
-            self.obs_coding.observations(),
-            time_limit=self.spec.max_episode_steps,
+            name.strip("<>"),
+            self.action_coding.arms,
+            self.obs_coding.observations,
+            time_limit=min(limits, default=None),
             discount=float(discount),
         )
+
+    def _first(self, name: str) -> Env:
+        try:
+            env = self.make()
+        except Exception as error:
+            raise WouldaError(f"Gymnasium cannot make {name!r}: {error}") from error
+        if not isinstance(env, gymnasium.Env):
+            raise WouldaError(f"{name!r} gives {env!s:.80}. Let it return one gymnasium.Env.")
+        with self.make() as other:
+            if other.unwrapped is env.unwrapped:
+                raise WouldaError(
+                    f"{name!r} gives the same environment each time, which all runs would share. Make it inside the "
+                    "function."
+                )
+        return env
 
     def simulate(self, runs: Sequence[int] | Array, seed: int, options: Options | None = None) -> Simulator:
         return _Copies(self, runs, seed, options)
 
     @cached_property
     def fingerprint(self) -> str:
+        if self.spec is None:
+            return fingerprint([self.make, self.time_limit, self.discount])
         code: object = self.spec.entry_point
         if isinstance(code, str):
             code = gymnasium.envs.registration.load_env_creator(code)
@@ -72,11 +112,13 @@ class ExternalProblem(BaseProblem):
 
     @property
     def traced(self) -> Mapping[str, str]:
-        return {_OBS: _OBS}
+        return {name: name for name in self.observations.shapes}
 
     @property
     def foreign_parts(self) -> tuple[object, ...]:
         """Gymnasium imports `"module:name"` each time that it builds an environment, so a worker needs the module."""
+        if self.spec is None:
+            return (self.make.func, *foreign_among([self.make.args, self.make.keywords]))
         parts: list[object] = []
         for maker in (self.spec.entry_point, *(wrapper.entry_point for wrapper in self.spec.additional_wrappers)):
             if isinstance(maker, str):
@@ -87,6 +129,30 @@ class ExternalProblem(BaseProblem):
         return (*parts, *foreign_among([self.spec.kwargs]))
 
 
+def is_gymnasium_id(name: object, folder: Path | None = None) -> bool:
+    """Whether it has the form of one, and names no file."""
+    is_id = isinstance(name, str) and re.fullmatch(r"[\w.:/-]+-v\d+", name)
+    return bool(is_id) and not ((folder or Path()) / str(name)).is_file()
+
+
+def any_problem(form: Any) -> BaseProblem:
+    """A problem of any kind: as it is, from a Gymnasium id or a table with the key `gym`, or from `Problem.load`."""
+    if isinstance(form, Mapping) and "gym" in form:
+        return ExternalProblem(form["gym"], **{key: form[key] for key in form if key not in ("gym", "label")})
+    if is_gymnasium_id(form) or isinstance(form, gymnasium.Env):
+        return ExternalProblem(form)  # type: ignore[arg-type]
+    return form if isinstance(form, BaseProblem) else Problem.load(form)
+
+
+def _time_limit(env: Env) -> int | None:
+    """The step at which it says that it truncates."""
+    limits = [env.spec.max_episode_steps if env.spec else None]
+    while isinstance(env, gymnasium.Wrapper):
+        limits.append(env._max_episode_steps if isinstance(env, gymnasium.wrappers.TimeLimit) else None)
+        env = env.env
+    return min(filter(None, limits), default=None)
+
+
 class _Copies(PythonSimulator):
     """One environment for each run. Each episode has its own seed, so runs stay paired across agents."""
 
@@ -94,87 +160,66 @@ class _Copies(PythonSimulator):
         self, problem: ExternalProblem, runs: Sequence[int] | Array, seed: int, options: Options | None
     ) -> None:
         self._problem = problem
-        self._envs = [gymnasium.make(problem.spec, disable_env_checker=True) for _ in runs]
+        self._envs = [problem.make() for _ in runs]
         for env in self._envs:
             weakref.finalize(self, env.close)
+        self._playing: Sequence[int] = range(len(runs))
         self._codes: list[object] = [None] * len(runs)
+        self._natural = problem.arms.untouched(len(runs))
         self._recorded: dict[str, Array] = {}
         super().__init__(problem, runs, seed, options)
 
     def observe(self) -> Array:
-        return np.array(self._codes, np.int32 if self.task.observations.count else float)
+        return self._problem.obs_coding.batch(self._codes)
+
+    @property
+    def natural(self) -> Array:
+        return self._natural.copy()
 
     @property
     def recorded(self) -> Mapping[str, Array]:
         return self._recorded
 
+    def keep_only(self, lanes: Array) -> None:
+        self._playing = lanes.tolist()
+
     def begin(self, lanes: Array) -> None:
         for lane in lanes:
-            run = self.state[RUN, lane]
-            episode = self.state[EPISODE, lane]
-            address = f"{self.seed} {self.options.stream} {run} {episode}"
-            seed = int.from_bytes(hashlib.blake2b(address.encode(), digest_size=4).digest())
-            point, _ = self._envs[lane].reset(seed=seed)
-            self._codes[lane] = self._problem.obs_coding.encode(point)
+            if lane in self._playing:
+                address = f"{self.seed} {self.options.stream} {self.state[RUN, lane]} {self.state[EPISODE, lane]}"
+                seed = int.from_bytes(hashlib.blake2b(address.encode(), digest_size=4).digest())
+                self._show(lane, *self._envs[lane].reset(seed=seed), ended=False)
 
     def move(self, actions: Array) -> tuple[Array, Array, Array]:
-        if _OBS in self.options.record:
-            self._recorded = {_OBS: self.obs}
-        rewards = np.empty(self.size)
+        if self.options.record:
+            self._recorded = self.task.observations.decode(self.obs)
+        rewards = np.zeros(self.size)
         terminated, truncated = np.zeros((2, self.size), bool)
-        for lane, env in enumerate(self._envs):
+        for lane in self._playing:
             action = self._problem.action_coding.decode(actions[lane])
-            point, rewards[lane], terminated[lane], truncated[lane], _ = env.step(action)
-            self._codes[lane] = self._problem.obs_coding.encode(point)
+            point, rewards[lane], terminated[lane], truncated[lane], info = self._envs[lane].step(action)
+            self._show(lane, point, info, ended=terminated[lane] or truncated[lane])
         return rewards, terminated, truncated
 
+    def _show(self, lane: int, point: Any, info: Mapping[str, Any], ended: bool) -> None:
+        """Keep what one environment shows. After an episode's last step it need not give a natural action."""
+        problem = self._problem
+        self._codes[lane] = self._coded(problem.obs_coding, "observation", point)
+        if not problem.has_natural_action:
+            return
+        if NATURAL_ACTION in info:
+            self._natural[lane] = self._coded(problem.action_coding, "natural action", info[NATURAL_ACTION])
+        elif not ended:
+            raise WouldaError(
+                f'{problem.name!r} gives info["{NATURAL_ACTION}"] only at times. Let every reset and every step give '
+                "that of the next step."
+            )
 
-class _Coding:
-    """A space's points as one index, where it is made of at most `most` discrete choices, and otherwise as a vector."""
-
-    def __init__(self, space: spaces.Space[Any], most: int) -> None:
-        if not space.is_np_flattenable:
-            raise WouldaError(f"The space {space} has no fixed size. Wrap the environment, and register that.")
-        sizes = _choices(space)
-        self._space = space
-        self._sizes = sizes if math.prod(sizes) <= most else []
-        self._starts = np.cumsum([0, *self._sizes[:-1]])  # of each choice, in Gymnasium's one-hot flattening
-
-    def observations(self) -> Observations:
-        if self._sizes:
-            return Observations({_OBS: ()}, {_OBS: np.arange(math.prod(self._sizes))})
-        return Observations({_OBS: (spaces.flatdim(self._space),)})
-
-    def arms(self) -> Arms:
-        space = self._space
-        if self._sizes:
-            return Arms.finite({"action": np.arange(math.prod(self._sizes))}, optional=False)
-        if not (isinstance(space, spaces.Box) and space.is_bounded()):
-            raise WouldaError(f"Actions must be up to {MAX_OBJECTS:,} discrete ones or a bounded Box, not {space}.")
-        limits = zip(space.low.ravel().tolist(), space.high.ravel().tolist(), strict=True)
-        return Arms.continuous({f"action {index}": limit for index, limit in enumerate(limits)}, optional=False)
-
-    def encode(self, point: Any) -> Any:
-        if self._sizes and isinstance(self._space, spaces.Discrete):
-            return point - self._space.start
-        flat = np.array(spaces.flatten(self._space, point), dtype=float)
-        return np.ravel_multi_index(tuple(np.flatnonzero(flat) - self._starts), self._sizes) if self._sizes else flat
-
-    def decode(self, code: Any) -> Any:
-        if isinstance(self._space, spaces.Discrete):
-            return int(code + self._space.start)
-        if self._sizes:
-            code = np.bincount(self._starts + np.unravel_index(code, self._sizes), minlength=sum(self._sizes))
-        return spaces.unflatten(self._space, code)
-
-
-def _choices(space: spaces.Space[Any]) -> list[int]:
-    """The size of each discrete choice that a space is made of, or nothing if it has any other part."""
-    if isinstance(space, spaces.Discrete):
-        return [int(space.n)]
-    if isinstance(space, spaces.MultiDiscrete):
-        return list(space.nvec.ravel().tolist())
-    if not isinstance(space, spaces.Tuple | spaces.Dict):
-        return []
-    parts = [_choices(part) for part in (space.values() if isinstance(space, spaces.Dict) else space)]
-    return [size for part in parts for size in part] if all(parts) else []
+    def _coded(self, coding: ActionCoding | ObservationCoding, what: str, point: Any) -> Any:
+        try:
+            return coding.encode(point)
+        except (LookupError, TypeError, ValueError) as error:
+            raise WouldaError(
+                f"{self.task.name!r} gives the {what} {point!r:.80}, which is not in its space {coding.space!s:.200}. "
+                "Correct one of the two."
+            ) from error

@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS
+from woulda.envs.spaces import SpacePart, assembled, parts_of
+from woulda.errors import WouldaError
 from woulda.scm_core.fitted import Mark
 from woulda.scm_core.language.labels import is_text, positions
 
@@ -33,10 +35,11 @@ class Observations:
         shapes: The variables in order, with the shape of each.
         values: The values of the finite ones.
         structure: Instead of those, the space of observations that reach agents as they are, such as dicts or images.
-            A batch of them is an array of objects, with one for each run.
+            A batch of them is an array of objects, with one for each run. Its parts are then the variables.
         dates: The variables that count days since 1970, which a policy may compare with a date.
         times: Those that are times of day or durations, in days, which it may compare with a time.
         missing: For the variables whose missing cells a fit filled in, what marks those.
+        factors: Where one variable is itself the index of several choices, how many values each of those has.
 
     >>> seen = Observations({"a": (), "b": ()}, {"a": np.array([0, 1]), "b": np.array([10, 20, 30])})
     >>> seen.count, seen.encode({"a": np.array([1]), "b": np.array([20])}, 1).tolist(), int(seen.decode(4)["b"])
@@ -49,6 +52,22 @@ class Observations:
     dates: Sequence[str] = ()
     times: Sequence[str] = ()
     missing: Mapping[str, Mark] = field(default_factory=dict)
+    factors: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.structure is not None:
+            object.__setattr__(self, "shapes", {name: part.shape for name, part in self.parts.items()})
+
+    @cached_property
+    def parts(self) -> dict[str, SpacePart]:
+        """Those parts of the `structure` that are arrays or texts."""
+        parts = {} if self.structure is None else parts_of(self.structure)
+        return {name: part for name, part in parts.items() if part.is_array or part.is_text}
+
+    @cached_property
+    def has_fixed_size(self) -> bool:
+        """Whether the variables hold all of an observation. They cannot hold a sequence or a graph."""
+        return self.structure is None or len(self.parts) == len(parts_of(self.structure))
 
     @cached_property
     def count(self) -> int:
@@ -79,6 +98,10 @@ class Observations:
         """
         if self.count:
             return index_of({name: self.values[name] for name in self.shapes}, variables, rows)
+        if self.structure is not None:
+            require_fixed_size(self)
+            columns = [list(map(part.point, variables[name])) for name, part in self.parts.items()]
+            return as_objects([assembled(self.structure, iter(row)) for row in zip(*columns, strict=True)])
         return np.concatenate([_numbers(self, name, variables[name]) for name in self.shapes], axis=1, dtype=float)
 
     def decode(self, obs: ArrayLike) -> dict[str, Array]:
@@ -90,6 +113,10 @@ class Observations:
         Returns:
             Each variable's value in each.
         """
+        if self.structure is not None:
+            is_batch = isinstance(obs, np.ndarray) and obs.dtype == object
+            points = np.asarray(obs) if is_batch else as_objects([obs]).reshape(())
+            return {name: _stacked(part, points) for name, part in self.parts.items()}
         obs = np.asarray(obs)
         if self.count:
             return {name: self.values[name][place] for name, place in digits_of(self, obs).items()}
@@ -250,6 +277,33 @@ def digits_of(observations: Observations, obs: Array) -> dict[str, Array]:
 def as_objects(points: Sequence[object]) -> Array:
     """A batch of structured observations."""
     return np.fromiter(points, object, len(points))
+
+
+def _stacked(part: SpacePart, points: Array) -> Array:
+    """One part of each of some structured observations."""
+    values = [part.of(point) for point in points.flat]
+    return np.array(values, str if part.is_text else part.space.dtype).reshape(points.shape + part.shape)
+
+
+def require_fixed_size(observations: Observations) -> None:
+    """Refuse observations that no table can hold."""
+    if not observations.has_fixed_size:
+        raise WouldaError(
+            f"The observations {observations.structure!s:.200} have no fixed size, so no table can hold them. Wrap the "
+            "environment in gymnasium.wrappers.TransformObservation, with a space that has one."
+        )
+
+
+def flattened(observations: Observations) -> Observations:
+    """The vectors that stand for structured observations, for an agent that reads only numbers."""
+    return Observations({name: (part.width,) for name, part in observations.parts.items()})
+
+
+def as_vectors(observations: Observations, obs: Array) -> Array:
+    """An array of structured observations, as `flattened` has them."""
+    values = observations.decode(obs.ravel())
+    vectors = np.concatenate([part.numbers(values[name]) for name, part in observations.parts.items()], 1, dtype=float)
+    return vectors.reshape(*obs.shape, vectors.shape[1])
 
 
 def unbounded_box(width: int) -> spaces.Box:

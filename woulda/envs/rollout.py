@@ -9,7 +9,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_STORED_NUMBERS
 from woulda.envs.arms import action_values
-from woulda.envs.episodes import Episodes, join_steps, take_steps
+from woulda.envs.episodes import Episodes, join_by_run, join_steps, take_steps
 from woulda.envs.interface import BaseProblem
 from woulda.envs.policies import Policy, PolicyLike, Regime, policy_for
 from woulda.envs.simulator import Options, Simulator
@@ -65,6 +65,16 @@ def rollout(
     """
     options = options or Options()
     policy = policy_for(policy, problem.arms, problem.observations, intent=options.intent)
+    if problem.largest_batch and len(runs) > problem.largest_batch:
+        parts = []
+        for lanes in np.array_split(np.arange(len(runs)), math.ceil(len(runs) / problem.largest_batch)):
+            own = policy.for_rows(lanes), np.asarray(runs)[lanes], seed, _of_lanes(options, lanes)
+            parts.append(
+                rollout(problem, *own, cut_at=None if cut_at is None else cut_at[lanes], most_steps=most_steps)
+            )
+            _require_room(problem, parts[-1].rows, most_steps)
+            most_steps -= parts[-1].rows
+        return join_by_run(parts)
     limit = min(filter(None, [problem.horizon, problem.time_limit, options.time_limit]), default=_ENDLESS)
     longest = np.full(len(runs), limit) if cut_at is None else np.minimum(cut_at, limit)
     endless = bool((longest == _ENDLESS).any())
@@ -79,7 +89,9 @@ def rollout(
         if isinstance(found, Episodes):
             return found
         lanes = found.lanes[np.linspace(0, len(found.lanes) - 1, min(len(found.lanes), _SCOUTS)).astype(int)]
-        scouts = problem.simulate(np.asarray(runs)[lanes], seed, _scouting(options, lanes))
+        scouts = problem.simulate(
+            np.asarray(runs)[lanes], seed, _of_lanes(options, lanes)._replace(feedback=False, record=())
+        )
         _scout(scouts, policy.for_rows(lanes), longest[lanes], found, most_steps)
         budget = math.inf if len(lanes) == len(found.lanes) else 8 * budget
 
@@ -102,11 +114,12 @@ def _record(simulator: Simulator, policy: Policy, cut_at: Array | None, budget: 
         live = _LiveStep(alive, step, propensity, dict(simulator.recorded))
         rounds.append(live if len(alive) == simulator.size else _only(live, alive))
         if len(rounds) == 1:
-            row_bytes = _bytes(live) // simulator.size
+            row_bytes = _bytes(live) // simulator.size + simulator.task.observations.width * (step.obs.dtype == object)
         spent += row_bytes * len(alive) + simulator.size + _STEP_BYTES
         alive = alive[~(step.terminated | step.truncated)[alive]]
         if cut_at is not None:
             alive = alive[cut_at[alive] > len(rounds)]
+        simulator.keep_only(alive)
     return _by_episode(rounds, policy)
 
 
@@ -175,13 +188,11 @@ def _scout(simulator: Simulator, policy: Policy, longest: Array, whole: _Unfinis
         alive &= (simulator.ended == 0) & (t < longest)
 
 
-def _scouting(options: Options, lanes: Array) -> Options:
-    """The options of some of the lanes, with nothing to record."""
+def _of_lanes(options: Options, lanes: Array) -> Options:
+    """The options of some of the lanes."""
     return options._replace(
         episode=np.asarray(options.episode)[lanes] if np.ndim(options.episode) else options.episode,
         scenario=options.scenario and options.scenario.take(lanes),
-        feedback=False,
-        record=(),
     )
 
 

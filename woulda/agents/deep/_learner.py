@@ -20,7 +20,8 @@ from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
 from woulda._base.saving import write_whole
 from woulda.agents.base import BaseAgent, Environment, allowed_arms
-from woulda.agents.deep._vec_env import MatchVecEnv, PolicyInput
+from woulda.agents.deep._inputs import PolicyInput
+from woulda.agents.deep._vec_env import MatchVecEnv
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
@@ -63,7 +64,7 @@ class DeepLearner(BaseAgent):
         with _own_randomness():
             try:
                 self.model = kind(
-                    **{"policy": "MlpPolicy", "device": "cpu", **settings}, env=self._env, seed=self._seed
+                    **{"policy": self._test_input.policy, "device": "cpu", **settings}, env=self._env, seed=self._seed
                 )
             except (AssertionError, MemoryError, TypeError, ValueError) as error:
                 raise WouldaError(f"Stable-Baselines3 refuses its options: {error}") from error

@@ -9,10 +9,10 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from woulda._base.arrays import Array
 from woulda.agents.base import Environment
+from woulda.agents.deep._inputs import Input, PolicyInput, rows_of
 from woulda.envs.briefing import Briefing
-from woulda.envs.observations import unbounded_box
 from woulda.envs.simulator.episodes import TRUNCATED
-from woulda.envs.views.common import Encoding, View
+from woulda.envs.views.common import View
 from woulda.errors import WouldaError
 from woulda.scm_core.noise import resolve_seed
 
@@ -62,12 +62,14 @@ class ProblemVecEnv(_BatchVecEnv):
     """Copies of a problem, for users' own scripts."""
 
     def __init__(self, view: View, seed: int | None) -> None:
-        super().__init__(view.copies, view.observation_space, view.action_space, view.render_mode)
+        self._input = PolicyInput(Briefing.of(view.problem, 1, 1, view.intent), view.copies)
+        space = self._input.space if self._input.remembers else view.observation_space
+        super().__init__(view.copies, space, view.action_space, view.render_mode)
         self.problem = view.problem
         self._view = view
         self.seed(resolve_seed(seed))
 
-    def reset(self) -> Array:
+    def reset(self) -> Input:
         view = self._view
         if self._seeds[0] is not None:
             view.seed(self._seeds[0])
@@ -76,9 +78,9 @@ class ProblemVecEnv(_BatchVecEnv):
         self._reset_seeds()
         natural = view.simulator.natural
         self.reset_infos = self._infos(natural)
-        return view.encode(view.simulator.obs, natural)
+        return self._shown(natural)
 
-    def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
+    def step_wait(self) -> tuple[Input, Array, Array, list[dict[str, Any]]]:
         view = self._view
         simulator = self._view.simulator
         actions = view.checked(self._actions)
@@ -90,14 +92,24 @@ class ProblemVecEnv(_BatchVecEnv):
             for info, over, values in zip(infos, ended.tolist(), zip(*columns, strict=True), strict=True):
                 if over or not view.in_turn:
                     info["feedback"] = dict(zip(feedback, values, strict=True))
-        _mark_ends(infos, ended, ended == TRUNCATED, view.encode(last_obs, last_natural))
-        return view.encode(simulator.obs, natural), reward.astype(np.float32), ended != 0, infos
+        self._input.last_action = actions
+        obs = self._shown(natural)
+        last = obs if self._input.remembers else view.encode(last_obs, last_natural)  # which is then never truncated
+        _mark_ends(infos, ended, ended == TRUNCATED, last)
+        return obs, reward.astype(np.float32), ended != 0, infos
 
     def action_masks(self) -> Array:
         return self._view.action_masks()
 
     def get_images(self) -> list[Any]:
         return self._view.frames()
+
+    def _shown(self, natural: Array) -> Input:
+        """What a deep agent's policy gets, so that one that was trained in an experiment can play here."""
+        simulator = self._view.simulator
+        if self._input.remembers:
+            return self._input(simulator.obs, None, simulator.t)
+        return self._view.encode(simulator.obs, natural)
 
     def _infos(self, natural: Array) -> list[dict[str, Any]]:
         view = self._view
@@ -106,24 +118,6 @@ class ProblemVecEnv(_BatchVecEnv):
             for info, mask in zip(infos, view.shown_mask(view.simulator.obs), strict=True):
                 info["action_mask"] = mask
         return infos
-
-
-class PolicyInput:
-    """What the network sees: the problem's own features if it has any, and else the Gymnasium observation."""
-
-    def __init__(self, briefing: Briefing, rows: int) -> None:
-        self._encode = Encoding(briefing.observations, briefing.arms, briefing.intent)
-        self._features = None if briefing.intent or briefing.time_limit else briefing.features
-        self.remembers = self._features is not None
-        self.space = self._encode.space()
-        self.last_action: Array = np.zeros(rows, np.int32)
-        if self._features:
-            blank = np.zeros((1, briefing.observations.width)) if not briefing.observations.count else np.zeros(1, int)
-            self.space = unbounded_box(self._features(1)(blank, np.zeros(1, int), np.zeros(1, int)).shape[1])
-            self._memory = self._features(rows)
-
-    def __call__(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        return self._memory(obs, self.last_action, t) if self._features else self._encode(obs, intent)
 
 
 class MatchVecEnv(_BatchVecEnv):
@@ -142,14 +136,14 @@ class MatchVecEnv(_BatchVecEnv):
         """Let go of the run, whose compiled code could not be sent to a worker with the agent."""
         del self._env
 
-    def reset(self) -> Array:
+    def reset(self) -> Input:
         return self._input(*self._env.seen())
 
     def action_masks(self) -> Array:
         mask = self._env.mask
         return np.ones((self.num_envs, self._arms), bool) if mask is None else mask
 
-    def step_wait(self) -> tuple[Array, Array, Array, list[dict[str, Any]]]:
+    def step_wait(self) -> tuple[Input, Array, Array, list[dict[str, Any]]]:
         self._input.last_action = self._actions
         step = self._env.step(self._actions)
         obs = self._input(*self._env.seen())
@@ -160,10 +154,10 @@ class MatchVecEnv(_BatchVecEnv):
         return obs, step.reward.astype(np.float32), ended, infos
 
 
-def _mark_ends(infos: list[dict[str, Any]], ended: Array, truncated: Array, last: Array) -> None:
+def _mark_ends(infos: list[dict[str, Any]], ended: Array, truncated: Array, last: Input) -> None:
     """Without these two keys, a time limit would be learned as a true ending."""
     rows = ended.nonzero()[0]
-    for row, cut, obs in zip(rows.tolist(), truncated[rows].tolist(), last[rows], strict=True):
+    for row, cut, obs in zip(rows.tolist(), truncated[rows].tolist(), rows_of(last, rows), strict=True):
         info = infos[row]
         info["TimeLimit.truncated"] = cut
         info["terminal_observation"] = obs

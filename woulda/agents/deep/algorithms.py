@@ -1,11 +1,13 @@
 """Stable-Baselines3's algorithms as agents (Raffin et al., 2021), and its kind of vector environment."""
 
+import math
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
+from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda.agents.base import BaseAgent
 from woulda.agents.protocol import BatchRng, require, require_numbered
 from woulda.agents.registry import agent
@@ -21,7 +23,7 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 _CONTRIBUTED = {"maskable-ppo": ("sb3_contrib", "MaskablePPO")}
 
 
-@agent("ppo", batch=1)
+@agent("ppo", batch=1, structured=True)
 def ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Proximal policy optimisation (Schulman et al., 2017), from Stable-Baselines3, which gets any further options.
 
@@ -30,20 +32,20 @@ def ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -
     return _learner("ppo", briefing, rng, n_envs, _rollout(briefing, n_envs) | options)
 
 
-@agent("maskable-ppo", batch=1, masks=True)
+@agent("maskable-ppo", batch=1, masks=True, structured=True)
 def maskable_ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """`ppo` that gives ruled-out actions no probability (Huang and Ontañón, 2022), from sb3-contrib."""
     require(len(briefing.arms), "a finite set of actions. Use 'sac' or 'ppo'")
     return _learner("maskable-ppo", briefing, rng, n_envs, _rollout(briefing, n_envs) | options)
 
 
-@agent("a2c", batch=1)
+@agent("a2c", batch=1, structured=True)
 def a2c(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Advantage actor-critic (Mnih et al., 2016), from Stable-Baselines3, which gets any further options."""
     return _learner("a2c", briefing, rng, n_envs, options)
 
 
-@agent("dqn", batch=1)
+@agent("dqn", batch=1, structured=True)
 def dqn(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Deep Q-learning (Mnih et al., 2015), from Stable-Baselines3, which gets any further options.
 
@@ -54,7 +56,7 @@ def dqn(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -
     return _learner("dqn", briefing, rng, n_envs, _buffer(briefing, n_envs) | defaults | options)
 
 
-@agent("sac", batch=1)
+@agent("sac", batch=1, structured=True)
 def sac(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Soft actor-critic (Haarnoja et al., 2018), from Stable-Baselines3, which gets any further options."""
     require(not len(briefing.arms) and not briefing.arms.unlisted, "continuous actions. Use 'dqn' or 'ppo'")
@@ -99,7 +101,9 @@ def _rollout(briefing: Briefing, copies: int) -> dict[str, Any]:
 
 
 def _buffer(briefing: Briefing, copies: int) -> dict[str, Any]:
-    return {"buffer_size": min(briefing.steps + copies, 1_000_000)}
+    seen = briefing.observations
+    fitting = MAX_STORED_NUMBERS // (2 * seen.width or 1) if seen.structure is not None else math.inf  # of images
+    return {"buffer_size": min(briefing.steps + copies, 1_000_000, fitting)}
 
 
 def _learner(algorithm: str, briefing: Briefing, rng: BatchRng, copies: int, options: dict[str, Any]) -> BaseAgent:

@@ -1,6 +1,6 @@
 """`collect`: a log of a policy playing a problem."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -11,10 +11,12 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda.envs.arms import own_actions
 from woulda.envs.episodes import Episodes, take_steps
+from woulda.envs.external import any_problem
+from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.decisions import OWN_ROLES, own_column
 from woulda.envs.logs.log import Log, with_origins
 from woulda.envs.naming import next_column, written
-from woulda.envs.observations import InformationSets
+from woulda.envs.observations import InformationSets, require_fixed_size
 from woulda.envs.policies import NumberedFunction, Policy, PolicyLike, Regime, policy_for
 from woulda.envs.problem import Problem
 from woulda.envs.rollout import STEP_NUMBERS, rollout
@@ -30,7 +32,7 @@ _CHECKED_STARTS = 500
 
 
 def collect(
-    problem: Problem | str | PathLike[str],
+    problem: BaseProblem | str | PathLike[str] | Mapping[str, object],
     policy: PolicyLike = "natural",
     episodes: int = 1000,
     *,
@@ -41,7 +43,7 @@ def collect(
     """Play a policy in a problem, and log what an agent would have seen, under the model's own names.
 
     Args:
-        problem: A problem, a path or a catalogue name.
+        problem: A problem, a path, a catalogue name, a Gymnasium id, or `{"gym": make_env}`.
         policy: The behaviour policy, in any form. It may read the observation, `t` and `intent`. "natural" follows the
             action's own equation, which gives observational data with no propensities.
         episodes: How many to play.
@@ -59,30 +61,41 @@ def collect(
     >>> collect("oil-wildcatter", {"test": "uniform", "drill": "natural"}, episodes=3, seed=0).table.columns
     ['test', 'result', 'drill', 'profit', 'propensity_test', 'imposed_test', 'imposed_drill']
     """
-    problem = Problem.load(problem)
+    problem = any_problem(problem)
+    require_fixed_size(problem.observations)
     record = (record,) if isinstance(record, str) else tuple(record)
     length = problem.horizon or problem.time_limit or 10
     most_steps = MAX_STORED_NUMBERS // STEP_NUMBERS
+    if problem.scm is None:  # Its observations may be images.
+        most_steps = MAX_STORED_NUMBERS // (STEP_NUMBERS + problem.observations.width)
     whole("episodes", episodes, most_steps // min(length, 100))
     if intent and not problem.reveals_intent:
         raise WouldaError(f"{problem.name!r} does not reveal the intent, so it cannot be logged.")
+    observed = problem.scm.observed if problem.scm else ()
     for name in record:
-        if name not in problem.scm.observed:
-            raise WouldaError(f"{name!r} is not an observed variable. {suggest(name, problem.scm.observed)}")
+        if name not in observed:
+            raise WouldaError(f"{name!r} is not an observed variable. {suggest(name, observed)}")
     behaviour = policy_for(policy, problem.arms, problem.observations, intent=problem.reveals_intent)
+    if behaviour.natural and not problem.has_natural_action:
+        raise WouldaError(
+            f'{problem.name!r} has no natural action, since its info has no "natural_action". Give it a demonstrator '
+            "with woulda.confound, or collect another policy, such as 'uniform'."
+        )
     logs_intent = intent or (behaviour.reads_intent and not behaviour.natural)
     seed = resolve_seed(seed)
     if isinstance(behaviour, NumberedFunction):  # Its propensities are true only if it has probabilities.
-        starts = problem.simulate(np.arange(min(episodes, _CHECKED_STARTS)), seed, Options(intent=logs_intent))
+        starts = problem.simulate(
+            np.arange(min(episodes, problem.largest_batch or _CHECKED_STARTS)), seed, Options(intent=logs_intent)
+        )
         behaviour.probabilities(starts.seen_by(behaviour))
     batch = max(_BATCH_STEPS // length, 1000)
     tables = []
     for first in range(0, episodes, batch):
         numbers = np.arange(first, min(first + batch, episodes))
-        drifted = numbers if problem.intervened.phases > 1 else 0  # A log drifts as one run does.
+        drifted = numbers if problem.drift_cycle else 0  # A log drifts as one run does.
         options = Options(stream="collected", episode=drifted, intent=logs_intent, record=record)
         found = rollout(problem, behaviour, numbers, seed, options, most_steps=most_steps * len(numbers) // episodes)
-        if problem.roles.decisions:
+        if isinstance(problem, Problem) and problem.roles.decisions:
             table, roles = _as_wide_table(problem, found, behaviour, intent)
         else:
             table, roles = _as_table(problem, found, first)
@@ -90,18 +103,18 @@ def collect(
     return with_origins(Log(pl.concat(tables, rechunk=False), **roles), [problem])
 
 
-def spare_name(problem: Problem, name: str) -> str:
+def spare_name(problem: BaseProblem, name: str) -> str:
     """A name for a column that is not one of the model's variables."""
-    while name in problem.scm.system.equations:
+    while name in (problem.scm.system.equations if problem.scm else problem.observations.shapes):
         name += "_"
     return name
 
 
-def _as_table(problem: Problem, found: Episodes, first: int) -> tuple[pl.DataFrame, dict[str, Any]]:
+def _as_table(problem: BaseProblem, found: Episodes, first: int) -> tuple[pl.DataFrame, dict[str, Any]]:
     """The table of episodes that are numbered from `first`, and the roles of its columns."""
     steps = found.steps
     cells: dict[str, Array | pl.Series] = {}
-    roles: dict[str, Any] = {"reward": problem.reward, "context": problem.roles.observe}
+    roles: dict[str, Any] = {"reward": problem.reward, "context": list(problem.observations.shapes)}
 
     def add(role: str, name: str, values: Array | pl.Series) -> None:
         """A column of the log's own, under a name that the model does not use."""
@@ -114,7 +127,9 @@ def _as_table(problem: Problem, found: Episodes, first: int) -> tuple[pl.DataFra
     cells |= {name: _exact(problem, name, values) for name, values in problem.observations.decode(steps.obs).items()}
     if steps.intent is not None:
         add("intent", INTENT, written(problem.arms, steps.intent))
-    if problem.roles.action:
+    if not isinstance(problem, Problem):
+        add("action", "action", written(problem.arms, steps.action))
+    elif problem.roles.action:
         roles["action"] = problem.roles.action
         cells[problem.roles.action] = written(problem.arms, steps.action)
     else:
@@ -179,13 +194,13 @@ def _as_wide_table(
     return _labelled(problem, cells | added), roles
 
 
-def _labelled(problem: Problem, cells: dict[str, Array | pl.Series]) -> pl.DataFrame:
+def _labelled(problem: BaseProblem, cells: dict[str, Array | pl.Series]) -> pl.DataFrame:
     table = pl.DataFrame(cells)
     labels = _labels(problem)
     return table.cast({name: labels[name] for name in labels if table.schema.get(name) == pl.String})
 
 
-def _labels(problem: Problem) -> dict[str, pl.Enum]:
+def _labels(problem: BaseProblem) -> dict[str, pl.Enum]:
     """The order of the actions' and observations' labels, which a model that is fitted to the log then keeps."""
     targets = {name: problem.finite_values[name] for name in problem.arms.values if name in problem.finite_values}
     known = {**problem.observations.values, **targets}
@@ -193,6 +208,7 @@ def _labels(problem: Problem) -> dict[str, pl.Enum]:
     return {column: order for name, order in labels.items() for column in (name, current(name), next_column(name))}
 
 
-def _exact(problem: Problem, name: str, values: Array) -> Array:
+def _exact(problem: BaseProblem, name: str, values: Array) -> Array:
     """Whole numbers as such, though rewards and observation vectors travel as floats."""
-    return values.astype(np.int64) if problem.intervened.probe[name].dtype.kind in "biu" else values
+    is_whole = isinstance(problem, Problem) and problem.intervened.probe[name].dtype.kind in "biu"
+    return values.astype(np.int64) if is_whole else values

@@ -15,6 +15,8 @@ from woulda._base import cells, columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.tables import column_names, read_as_written, with_categories, write_table
 from woulda.envs.episodes import Episodes
+from woulda.envs.external import any_problem
+from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.decisions import OWN_ROLES, ByDecision, own_column, roles_by_decision
 from woulda.envs.naming import next_column
 from woulda.envs.problem import Problem
@@ -28,7 +30,7 @@ if TYPE_CHECKING:
 LARGEST = 1e50  # of a reward or a weight, so that the squares of their products stay finite
 KINDS = ("natural", "imposed")
 _SINGLE_ROLES = ("action", "reward", "propensity", "episode", "step", "terminated", "intent", "imposed")
-_ORIGINS: "WeakKeyDictionary[Log, tuple[Problem | None, ...]]" = WeakKeyDictionary()  # A problem may not pickle.
+_ORIGINS: "WeakKeyDictionary[Log, tuple[BaseProblem | None, ...]]" = WeakKeyDictionary()  # A problem may not pickle.
 
 
 class HasColumns(Protocol):
@@ -454,7 +456,9 @@ class Log:
         """
         write_table(self.table, path)
 
-    def to_minari(self, dataset_id: str, problem: Problem | str | PathLike[str] | None = None) -> "MinariDataset":
+    def to_minari(
+        self, dataset_id: str, problem: BaseProblem | str | PathLike[str] | Mapping[str, object] | None = None
+    ) -> "MinariDataset":
         """Store a sequential log as a Minari data set. It needs the `minari` extra.
 
         Args:
@@ -471,8 +475,8 @@ class Log:
             raise WouldaError("Minari has no form for decisions that each see their own columns. Save it as Parquet.")
         if self.episode is None:
             raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
-        problem = origin(self) if problem is None else Problem.load(problem)
-        observed = list(problem.roles.observe if problem else self.context)
+        problem = _one_origin(self) if problem is None else any_problem(problem)
+        observed = list(problem.observations.shapes if problem else self.context)
         log = spelled_as(self, observed, "problem")
         return to_minari(dataset_id, episodes_of(log), log.table, observed, log.action, problem, repr(log))
 
@@ -718,12 +722,12 @@ def spelled_as(log: Log, variables: Sequence[str], owner: str) -> Log:
     return log.replace(table, **{role: spelled(named) for role, named in log.roles.items() if role != "categorical"})
 
 
-def origins(log: Log) -> tuple[Problem | None, ...]:
+def origins(log: Log) -> tuple[BaseProblem | None, ...]:
     """The problem that each pooled part was collected in, or None. Files and pickles do not keep it."""
     return _ORIGINS.get(log, (None,))
 
 
-def with_origins(log: Log, problems: Iterable[Problem | None]) -> Log:
+def with_origins(log: Log, problems: Iterable[BaseProblem | None]) -> Log:
     """Set a new log's `origins`, and return it."""
     _ORIGINS[log] = tuple(problems)
     if any(problem is not None for problem in _ORIGINS[log]):
@@ -737,7 +741,12 @@ def is_collected(log: Log) -> bool:
 
 
 def origin(log: Log) -> Problem | None:
-    """The one problem that all of a log was collected in, if there is one."""
+    """The one problem that all of a log was collected in, if there is one and it has a model."""
+    found = _one_origin(log)
+    return found if isinstance(found, Problem) else None
+
+
+def _one_origin(log: Log) -> BaseProblem | None:
     first, *others = origins(log)
     if first is None:
         return None

@@ -18,12 +18,17 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.envs import catalogue_index
 from woulda.envs.episodes import Episodes
+from woulda.envs.external import ExternalProblem
+from woulda.envs.interface import BaseProblem
 from woulda.envs.naming import next_column, numbered
-from woulda.envs.observations import Observations
+from woulda.envs.observations import Observations, as_objects
 from woulda.envs.problem import Problem
+from woulda.envs.spaces import SpacePart, assembled, parts_of
 from woulda.errors import WouldaError, import_extra, listing
 from woulda.scm_core.files import model_contents
 from woulda.scm_core.language.labels import positions
+
+_LOSSLESS = {"jpeg_encoding": False}  # Minari would otherwise change the pixels of images.
 
 
 class _Points(NamedTuple):
@@ -32,6 +37,19 @@ class _Points(NamedTuple):
     space: spaces.Space[Any]
     rows: Array
 
+    def stacked(self, chosen: Array | slice) -> Any:
+        """Some rows, as Minari holds them: an array for each part of the space, or a list of texts."""
+        rows = self.rows[chosen]
+        if rows.dtype != object:
+            return rows.astype(self.space.dtype)
+        parts = parts_of(self.space).values()
+        columns = ([part.of(point) for point in rows] for part in parts)
+        return assembled(self.space, map(_column, parts, columns))
+
+
+def _column(part: SpacePart, values: list[Any]) -> Any:
+    return values if part.is_text else np.array(values, part.space.dtype)
+
 
 def to_minari(
     dataset_id: str,
@@ -39,7 +57,7 @@ def to_minari(
     table: pl.DataFrame,
     observed: Sequence[str],
     action_column: str,
-    problem: Problem | None,
+    problem: BaseProblem | None,
     description: str,
 ) -> Any:
     """Store episodes whose observations and actions are in these columns of a table. See `Log.to_minari`."""
@@ -52,17 +70,20 @@ def to_minari(
         _require_known(seen, problem.observations)
         obs = _Points(problem.observations.space(), problem.observations.encode(_arrays(seen), count))
         actions = _Points(problem.arms.space(), numbered(problem.arms, action))
+        if isinstance(problem, ExternalProblem):
+            obs, actions = (
+                _Points(coding.space, as_objects([coding.decode(code) for code in points.rows]))
+                for coding, points in ((problem.obs_coding, obs), (problem.action_coding, actions))
+            )
     else:
         obs = _own_observations(seen, count)
         actions = _own_actions(action)
         for column in filter(_holds_labels, (*seen, action)):
             description += f"\n{column.name} counts from 0 through {_labels(column).tolist()}."
-    obs_rows = obs.rows.astype(obs.space.dtype)
-    action_rows = actions.rows.astype(actions.space.dtype)
     buffers = [
         minari.data_collector.EpisodeBuffer(
-            observations=obs_rows[np.r_[start : end + 1, episodes.rows + episode]],
-            actions=action_rows[start : end + 1],
+            observations=obs.stacked(np.r_[start : end + 1, episodes.rows + episode]),
+            actions=actions.stacked(slice(start, end + 1)),
             rewards=steps.reward[start : end + 1],
             terminations=steps.terminated[start : end + 1],
             truncations=steps.truncated[start : end + 1],
@@ -75,10 +96,28 @@ def to_minari(
         dataset_id,
         buffers,
         description=description,
-        observation_space=obs.space,
+        observation_space=_storable(obs),
         action_space=actions.space,
         env=_spec(problem) if problem else None,
     )
+
+
+def _storable(obs: _Points) -> spaces.Space[Any]:
+    """The space, with a plain `Text` for any other kind of text, such as MiniGrid's missions."""
+
+    def plain(part: SpacePart) -> spaces.Space[Any]:
+        if not part.is_text or isinstance(part.space, spaces.Text):
+            return part.space
+        texts = {part.of(point) for point in obs.rows}
+        return spaces.Text(max(1, *map(len, texts)), min_length=0, charset="".join(sorted(set("".join(texts)))))
+
+    def rebuilt(space: spaces.Space[Any]) -> spaces.Space[Any]:
+        if isinstance(space, spaces.Dict):
+            return spaces.Dict([(key, rebuilt(inner)) for key, inner in space.items()])
+        return spaces.Tuple(map(rebuilt, space.spaces)) if isinstance(space, spaces.Tuple) else next(parts)
+
+    parts = map(plain, parts_of(obs.space).values())
+    return rebuilt(obs.space)
 
 
 def _store(minari: Any, dataset_id: str, buffers: list[Any], **fields: Any) -> Any:
@@ -93,7 +132,7 @@ def _store(minari: Any, dataset_id: str, buffers: list[Any], **fields: Any) -> A
             raise WouldaError(f"Minari has {dataset_id!r} already, and never overwrites. Use a new id.")
         with ExitStack() as undo, warnings.catch_warnings(action="ignore", category=UserWarning):  # of fields left out
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
-            dataset = minari.create_dataset_from_buffers(dataset_id, buffers, **fields)
+            dataset = minari.create_dataset_from_buffers(dataset_id, buffers, **fields, **_LOSSLESS)
             undo.pop_all()
     except (OSError, ValueError) as error:
         raise WouldaError(
@@ -166,8 +205,15 @@ def _labels(column: pl.Series) -> Array:
     return np.unique(columns.to_array(column))
 
 
-def _spec(problem: Problem) -> EnvSpec | None:
-    """How Gymnasium makes the problem, in JSON that needs no other file. A user's Python equations do not fit in it."""
+def _spec(problem: BaseProblem) -> EnvSpec | None:
+    """How Gymnasium makes the problem, in JSON that needs no other file. A user's Python code does not fit in it."""
+    if isinstance(problem, ExternalProblem) and problem.spec:
+        spec = problem.spec
+        if not _is_json([wrapper.kwargs for wrapper in spec.additional_wrappers]):  # Its entry point adds them.
+            spec = dataclasses.replace(spec, additional_wrappers=gymnasium.spec(spec.id).additional_wrappers)
+        return spec if _is_json(dataclasses.asdict(spec)) else None
+    if not isinstance(problem, Problem):
+        return None
     if problem.name in catalogue_index.files():
         parameters = problem.built_with
         if _is_json(parameters) and Problem.load(problem.name, **parameters).fingerprint == problem.fingerprint:

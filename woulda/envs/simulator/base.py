@@ -89,6 +89,9 @@ class Simulator(ABC):
         self.state[STEP] *= 1 - self.state[FRESH]
         self._prepare()
 
+    def keep_only(self, lanes: Array) -> None:  # noqa: B027
+        """Say that nothing more is read from the other places of the batch, so that they need not be stepped."""
+
     def seen_by(self, policy: Policy) -> Seen:
         """What a policy may know now."""
         natural = self.natural if policy.reads_intent else None

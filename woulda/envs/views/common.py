@@ -54,7 +54,7 @@ class Encoding:
         self._indices = observations.count * self.intents
         self._width = observations.count or observations.width
         if intent:
-            self._width += len(arms) or len(arms.stages) or 1
+            self._width += len(arms) if arms.bounds is None else arms.bounds.shape[1]
 
     def space(self) -> spaces.Space[Any]:
         """The Gymnasium space."""

@@ -87,7 +87,9 @@ class Match:
             self._report()
         if player.menu is not None:
             step = step._replace(action=np.array(actions))
-        return step if player.observes else step._replace(obs=player.shown(step.obs), next_obs=player.shown(step.obs))
+        if player.observes and not player.flatten:
+            return step
+        return step._replace(obs=player.shown(step.obs), next_obs=player.shown(step.next_obs))
 
     def finish(self) -> None:
         """Play all the steps that are left."""

@@ -16,7 +16,7 @@ from woulda.envs.briefing import Briefing
 from woulda.envs.caching import cached_in_owner
 from woulda.envs.episodes import Episodes
 from woulda.envs.interface import BaseProblem
-from woulda.envs.observations import Observations
+from woulda.envs.observations import Observations, as_vectors, flattened
 from woulda.envs.offline_data import LogSizes, grant_logs
 from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem, require_model
@@ -64,6 +64,12 @@ class Setting:
         return self.agent.entry.masks or not self.agent.is_built_in
 
     @property
+    def flattens(self) -> bool:
+        """Whether the agent gets vectors in place of the problem's dicts or images."""
+        is_structured = self.problem.observations.structure is not None
+        return is_structured and self.agent.access.observe and not self.agent.entry.structured
+
+    @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
         return self.agent.access.logs and bool(self.logs.granted())
@@ -75,6 +81,7 @@ class Player:
 
     Its action k is the problem's arm `menu[k]`, if there is a menu. Unless it `observes`, every observation is 0.
     Unless it `takes_mask` it is given none. `mask_of(obs)` is a model's, for questions that come without one.
+    If there are observations to `flatten`, it gets them as vectors.
     """
 
     agent: BaseAgent
@@ -82,6 +89,7 @@ class Player:
     observes: bool
     takes_mask: bool
     mask_of: Callable[[Array], Array] | None
+    flatten: Observations | None = None
 
     @classmethod
     def of(cls, setting: Setting, runs: range) -> "Player":
@@ -97,7 +105,8 @@ class Player:
             ) from None
         problem = setting.problem
         mask_of = problem.intervened.mask if isinstance(problem, Problem) and problem.intervened.has_mask else None
-        return cls(agent, menu, setting.agent.access.observe, setting.gives_mask, mask_of)
+        flatten = problem.observations if setting.flattens else None
+        return cls(agent, menu, setting.agent.access.observe, setting.gives_mask, mask_of, flatten)
 
     @property
     def briefing(self) -> Briefing:
@@ -116,6 +125,8 @@ class Player:
 
     def shown(self, obs: Array) -> Array:
         """The observation as the agent gets it."""
+        if self.flatten:
+            return as_vectors(self.flatten, obs)
         return obs if self.observes else np.zeros(len(obs), np.int32)
 
     def arms(self, actions: object) -> Array:
@@ -152,7 +163,7 @@ class Player:
             return given if given.shape[:2] == shape else np.broadcast_to(given, shape + given.shape[2:])
 
         return (
-            for_each_row(obs) if self.observes else np.zeros(shape, np.int32),
+            for_each_row(self.shown(obs)) if self.observes else np.zeros(shape, np.int32),
             for_each_row(intent) if self.briefing.intent and intent is not None else None,
             for_each_row(t),
             for_each_row(mask) if self.takes_mask and mask is not None else None,
@@ -171,6 +182,9 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and (menu is not None or not access.observe):
         logs = logs.map(lambda part: _narrow(part, menu, access.observe))
+    if setting.flattens:
+        briefing = replace(briefing, observations=flattened(problem.observations))
+        logs = logs and logs.map(lambda part: _with_vectors(part, problem.observations))
     model = _granted_model(setting)
     if model is not None:
         require(
@@ -209,8 +223,8 @@ def _require_suited(setting: Setting) -> None:
         "logs, which a problem with no natural action cannot give. Pass logs = false",
     )
     require(
-        problem.observations.structure is None or not (agent.is_built_in and agent.access.observe),
-        "observations that are indices or vectors. Pass observe = false, or use an agent of your own",
+        problem.observations.has_fixed_size or not (agent.is_built_in and agent.access.observe),
+        "observations of a fixed size. Pass observe = false, or use an agent of your own",
     )
     if setting.waiting_numbers:
         _require_patient(setting)
@@ -270,6 +284,12 @@ def _numbering(problem: BaseProblem) -> list[object]:
         values.tolist() for values in (*arms.values.values(), *seen.values.values()) if seen.count or is_text(values)
     ]
     return [arms.space(), seen.space(), listed]
+
+
+def _with_vectors(part: Episodes, observations: Observations) -> Episodes:
+    """Logs whose dicts or images are vectors."""
+    obs, next_obs = (as_vectors(observations, each) for each in (part.steps.obs, part.steps.next_obs))
+    return replace(part, steps=part.steps._replace(obs=obs, next_obs=next_obs))
 
 
 def _narrow(part: Episodes, menu: Array | None, observe: bool) -> Episodes:

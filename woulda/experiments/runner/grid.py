@@ -5,17 +5,18 @@ import json
 import logging
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue_index
-from woulda.envs.external import ExternalProblem
+from woulda.envs.external import any_problem, is_gymnasium_id
 from woulda.envs.interface import BaseProblem
 from woulda.envs.offline_data import LogSizes
 from woulda.envs.problem import Problem, require_model
@@ -172,16 +173,16 @@ def load_problem(
     table = {**form, **changes} if isinstance(form, Mapping) else {"name": form, **changes}
     table.pop("label", None)
     if "gym" in table:
-        return ExternalProblem(table["gym"], **{key: value for key, value in table.items() if key != "gym"}), table
+        return any_problem(table), table
     name = table.pop("name", None)
     if isinstance(name, BaseProblem):
         return require_model(name, "whose parameters could be set").with_parameters(**table) if table else name, None
+    if is_gymnasium_id(name, folder) or isinstance(name, gymnasium.Env):
+        return load_problem({"gym": name, **table}, {}, folder)
     if not isinstance(name, str | os.PathLike):
         raise WouldaError(
             f'{form!r:.80} is not a problem. Give a path, a catalogue name, or {{ name = "parallel", m = 10 }}.'
         )
-    if isinstance(name, str) and re.fullmatch(r"[\w.:/-]+-v\d+", name) and not ((folder or Path()) / name).is_file():
-        return load_problem({"gym": name, **table}, {}, folder)
     path = (folder or Path()) / name
     source = (
         str(path.resolve()) if name not in catalogue_index.files() and (path.suffix or path.is_file()) else str(name)

@@ -1,0 +1,91 @@
+"""A MiniGrid and a MuJoCo task in hidden wind, with demonstrators that feel it. They need the `environments` extra."""
+
+import functools
+from collections import deque
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda.envs.confounding import confound
+from woulda.envs.external import Env
+from woulda.errors import WouldaError, import_extra
+
+_LEFT, _RIGHT, _FORWARD, _WAIT = 0, 1, 2, 6  # MiniGrid's actions
+_CALM = 4  # The other winds are MiniGrid's directions: east, south, west and north.
+_GAINS = np.array([0.5, 6.0, 0.8, 1.0])  # on the cart's place, the pole's angle, and the speed of each
+_GEAR = 100.0  # newtons, for an action of 1
+
+
+def minigrid(task: str = "MiniGrid-LavaGapS7-v0", gusts: float = 0.4, **options: Any) -> Env:
+    """A MiniGrid `task` with no doors, where a gust turns a walker to face its way, just as it steps forward.
+
+    A share `gusts` of the steps has one. The demonstrator takes the shortest way, and waits out those that lead off it.
+    """
+    import_extra("minigrid", "environments", "The windy MiniGrid")
+    if not (isinstance(gusts, int | float) and 0 <= gusts <= 1):
+        raise WouldaError(f"gusts is a share of the steps, from 0 to 1, not {gusts!r:.60}.")
+    wind = f"categorical({[gusts / 4] * 4 + [1 - gusts]})"
+    return confound(gymnasium.make(task, **options).unwrapped, {"wind": wind}, physics=_turn, demonstrator=_walk)
+
+
+def inverted_pendulum(gust: float = 60.0, breeze: float = 40.0, **options: Any) -> Env:
+    """MuJoCo's pole on a cart, which wind pushes: a `breeze` for each episode, and a `gust` for each step.
+
+    Both are standard deviations, in newtons. The demonstrator is a linear controller that also cancels the wind.
+    """
+    import_extra("mujoco", "environments", "The windy inverted pendulum")
+    return confound(
+        gymnasium.make("InvertedPendulum-v5", **options).unwrapped,
+        {"wind": f"breeze + normal(0, {gust})"},
+        per_episode={"breeze": f"normal(0, {breeze})"},
+        physics=_push,
+        demonstrator=_balance,
+    )
+
+
+def _turn(env: Any, action: int, wind: int) -> None:
+    if action == _FORWARD and wind != _CALM:
+        env.agent_dir = wind
+
+
+def _walk(env: Any, wind: int) -> int:
+    x, y = env.agent_pos
+    ways = _ways_to_goal(tuple(env.grid.grid), env.width).get(y * env.width + x)
+    if ways is None:  # It has arrived, or fallen.
+        return _WAIT
+    if env.agent_dir in ways:
+        return _FORWARD if wind == _CALM or wind in ways else _WAIT
+    return _RIGHT if (env.agent_dir + 1) % 4 in ways else _LEFT
+
+
+@functools.lru_cache(maxsize=256)
+def _ways_to_goal(cells: tuple[Any, ...], width: int) -> dict[int, list[int]]:
+    """For each cell, the directions in which a shortest way leaves it. Walls surround the grid."""
+    kinds = [cell.type if cell else "floor" for cell in cells]
+    if "goal" not in kinds or "door" in kinds:
+        raise WouldaError(
+            "The demonstrator needs a goal, and opens no doors. Give a task such as MiniGrid-LavaGapS7-v0."
+        )
+    distance = {kinds.index("goal"): 0}
+    ways: dict[int, list[int]] = {}
+    queue = deque(distance)
+    while queue:
+        cell = queue.popleft()
+        for direction, shift in enumerate((1, width, -1, -width)):
+            source = cell - shift
+            if kinds[source] == "floor" and source not in distance:
+                distance[source] = distance[cell] + 1
+                queue.append(source)
+            if distance.get(source) == distance[cell] + 1:
+                ways.setdefault(source, []).append(direction)
+    return ways
+
+
+def _push(env: Any, wind: float) -> None:
+    env.data.qfrc_applied[0] = wind
+
+
+def _balance(obs: Array, wind: float) -> float:
+    return float(_GAINS @ obs) - wind / _GEAR
