@@ -1,7 +1,7 @@
 """`confound`: hidden causes and a demonstrator, for any Gymnasium environment."""
 
-import dataclasses
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import EllipsisType
@@ -16,11 +16,12 @@ from woulda._base.fingerprint import fingerprint
 from woulda.envs.external import NATURAL_ACTION, Env
 from woulda.envs.problem import Problem
 from woulda.envs.spaces import SpacePart
-from woulda.envs.views.single import ModelEnv
+from woulda.envs.views.common import View
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.expression import Equation
 from woulda.scm_core.language.parser import quoted
 from woulda.scm_core.model import SCM
+from woulda.scm_core.noise import resolve_seed
 
 Obs = TypeVar("Obs")
 Act = TypeVar("Act")
@@ -91,23 +92,30 @@ class Confounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordCo
         super().__init__(env)
         problem = _problem_of(causes or {}, per_episode or {})
         self.causes: dict[str, Any] = {}
-        self._world = ModelEnv(problem)
-        self._demonstrator = _Hook.of("demonstrator", hooks["demonstrator"], [*problem.feedback, *_GIVEN[:-1]])
-        self._action = _Hook.of("action", hooks["action"], [*problem.feedback, *_GIVEN])
-        self._physics = _Hook.of("physics", hooks["physics"], [*problem.feedback, *_GIVEN])
+        self._world = View(problem, 1, intent=False, render_mode=None, parameters={})
+        self._demonstrator = _hook("demonstrator", hooks["demonstrator"], [*problem.feedback, *_GIVEN[:-1]])
+        self._action = _hook("action", hooks["action"], [*problem.feedback, *_GIVEN])
+        self._physics = _hook("physics", hooks["physics"], [*problem.feedback, *_GIVEN])
         self._hiding = None if hide is None else _Hiding(env.observation_space, hide)
         if self._hiding:
             self.observation_space = self._hiding.space
+        self._counts = isinstance(env.action_space, spaces.Discrete)
         self._known: dict[str, Any] = {}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Start an episode, and draw the causes of its first step."""
         obs, info = self.env.reset(seed=seed, options=options)
-        self._world.reset(seed=seed)
+        if seed is None and self._world.seeded:
+            self._world.simulator.restart(True, skip=1)
+        else:
+            self._world.seed(resolve_seed(seed))
         self._known = {"env": self.env.unwrapped, "t": -1}
         obs, info = self._prepare(obs, info)
-        if self._demonstrator:
-            _require_action(self.action_space, info[NATURAL_ACTION])
+        if self._demonstrator and (info[NATURAL_ACTION] is None or info[NATURAL_ACTION] not in self.action_space):
+            raise WouldaError(
+                f"confound: the demonstrator gives {info[NATURAL_ACTION]!r:.60}. Let it give an action in "
+                f"{self.action_space!s:.200}."
+            )
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -124,39 +132,48 @@ class Confounded(gymnasium.Wrapper[Any, Any, Any, Any], gymnasium.utils.RecordCo
 
     def _prepare(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """Draw the coming step's causes, and ask the demonstrator."""
-        known = self._known
-        self.causes = self._world.step(0)[4].get("feedback", {})
-        known.update(self.causes, obs=obs, t=known["t"] + 1)
+        known, simulator = self._known, self._world.simulator
+        if fault := simulator.advance():
+            raise simulator.error(fault)
+        self.causes = simulator.feedback_of_first()
+        known |= self.causes
+        known["obs"] = obs
+        known["t"] += 1
         if self._demonstrator:
-            info = {**info, NATURAL_ACTION: _as_action(self.action_space, self._demonstrator(known))}
+            natural = self._demonstrator(known)
+            info = {**info, NATURAL_ACTION: natural if type(natural) is int and self._counts else self._typed(natural)}
         return self._hiding(obs) if self._hiding else obs, info
 
+    def _typed(self, natural: Any) -> Any:
+        """A demonstrator's answer in the space's own type: a truth value is 0 or 1, and amounts are clipped."""
+        space = self.action_space
+        if self._counts and isinstance(natural, bool | np.bool_ | np.integer):
+            return int(natural)
+        if isinstance(space, spaces.Box) and natural is not None and np.size(natural) == space.low.size:
+            return np.minimum(np.maximum(np.reshape(natural, space.shape), space.low), space.high).astype(space.dtype)
+        return natural
 
-@dataclasses.dataclass(frozen=True)
-class _Hook:
-    """A function, and the names of what it reads."""
 
-    function: Callable[..., Any]
-    names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, role: str, function: Any, known: Collection[str]) -> "_Hook | None":
-        if function is None:
-            return None
-        if not callable(function):
-            raise WouldaError(f"confound: {role} is {function!r:.60}. Give a function, such as lambda obs, wind: ...")
-        names: list[str] = []
-        for name, parameter in inspect.signature(function).parameters.items():
-            if parameter.kind == parameter.VAR_KEYWORD:
-                names += known
-            elif name in known and parameter.kind != parameter.POSITIONAL_ONLY:
-                names.append(name)
-            elif parameter.default is parameter.empty:
-                raise WouldaError(f"confound: {role} reads {name!r}, which it is not given. {suggest(name, known)}")
-        return cls(function, tuple(dict.fromkeys(names)))
-
-    def __call__(self, known: Mapping[str, Any]) -> Any:
-        return self.function(**{name: known[name] for name in self.names})
+def _hook(role: str, function: Any, known: Collection[str]) -> Callable[[Mapping[str, Any]], Any] | None:
+    """A user's function, as one that picks its arguments from all that is known."""
+    if function is None:
+        return None
+    if not callable(function):
+        raise WouldaError(f"confound: {role} is {function!r:.60}. Give a function, such as lambda obs, wind: ...")
+    parameters = inspect.signature(function).parameters
+    names: list[str] = []
+    for name, parameter in parameters.items():
+        if parameter.kind == parameter.VAR_KEYWORD:
+            names += known
+        elif name in known:
+            names.append(name)
+        elif parameter.default is parameter.empty:
+            raise WouldaError(f"confound: {role} reads {name!r}, which it is not given. {suggest(name, known)}")
+    in_order = [name for name, parameter in parameters.items() if parameter.kind < parameter.VAR_POSITIONAL]
+    if not names or names != in_order[: len(names)]:
+        return lambda values: function(**{name: values[name] for name in names})
+    pick = operator.itemgetter(*names)  # Keywords would add a microsecond to each step.
+    return (lambda values: function(*pick(values))) if len(names) > 1 else (lambda values: function(pick(values)))
 
 
 class _Hiding:
@@ -192,20 +209,6 @@ class _Hiding:
         if isinstance(self.space, spaces.Dict):
             return {key: obs[key] for key in self.space}
         return np.where(self._hidden, self._blank, obs)
-
-
-def _as_action(space: spaces.Space[Any], given: Any) -> Any:
-    """A demonstrator's answer in the space's own type: a truth value is 0 or 1, and amounts are clipped."""
-    if isinstance(space, spaces.Discrete) and isinstance(given, bool | np.bool_ | np.integer):
-        return int(given)
-    if isinstance(space, spaces.Box) and given is not None and np.size(given) == space.low.size:
-        return np.minimum(np.maximum(np.reshape(given, space.shape), space.low), space.high).astype(space.dtype)
-    return given
-
-
-def _require_action(space: spaces.Space[Any], given: Any) -> None:
-    if given is None or given not in space:
-        raise WouldaError(f"confound: the demonstrator gives {given!r:.60}. Let it give an action in {space!s:.200}.")
 
 
 def _problem_of(causes: Any, per_episode: Any) -> Problem:
