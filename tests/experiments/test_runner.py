@@ -144,7 +144,7 @@ def test_pairs_that_do_not_suit_are_listed_and_an_agent_that_suits_nothing_is_re
         ("sweep = { 'problem.bonsu' = [1] }", "Did you mean 'bonus'"),
         ("sweep = { 'problem.bonus' = 0.1 }", "needs a list"),
         ("sweep = { 'problem.bonus' = [0.1, 0.1] }", "twice"),
-        ("sweep = { steps = [0] }", "a whole number"),
+        ("sweep = { steps = [-1] }", "a whole number"),
         ("sweep = { " + ", ".join(f"'problem.{name}' = {list(range(100))}" for name in "abc") + " }", "limit"),
         ("tune = { budget = 1, 'thompson.intent' = [true, false] }", "budget"),
         ("problems = [3]", "not a problem"),

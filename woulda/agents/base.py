@@ -124,6 +124,13 @@ class BaseAgent(ABC):
         """Why its recommendations cannot be judged, or nothing if they can."""
         return ""
 
+    def policy_tables(self) -> Array | None:
+        """Where its recommendations are drawn from small tables, their probabilities as `[row, t, obs, arm]`.
+
+        The last `t` serves all later steps. They let a policy that samples be scored exactly.
+        """
+        return None
+
     def drive(self, env: Environment) -> None:
         """Play and learn until the steps are spent."""
         self._interact(env, self.act, self.update)

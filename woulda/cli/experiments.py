@@ -32,7 +32,7 @@ def run_command(
     experiment: Annotated[str, typer.Argument(help="A study from `woulda list`, or an experiment file.")],
     out: Out = None,
     runs: Annotated[int | None, typer.Option(help="Runs of each agent on each problem.")] = None,
-    steps: Annotated[int | None, typer.Option(help="Steps in each run.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Steps in each run. With 0, agents learn only from logs.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seed of all noise.")] = None,
     delay: Annotated[int | None, typer.Option(help="Further steps played before an agent learns from one.")] = None,
     batch: Annotated[int | None, typer.Option(help="Steps that reach an agent together.")] = None,
@@ -206,6 +206,8 @@ def _run_script(
     defaults = {key: parameter.default for key, parameter in inspect.signature(study).parameters.items()}
     given = {key: value for key, value in sizes.items() if value is not None}
     validate(ExperimentPart, {"agents": [name], **given}, name)
+    if given.get("steps") == 0 and defaults.get("steps"):
+        raise WouldaError(f"The study {name!r} needs steps. Give --steps 1 or more.")
     settings = {key: given.get(key, defaults[key]) for key in sizes if key in defaults}
     workers = {"jobs": jobs} if "jobs" in defaults and jobs is not None else {}
     if out is None:

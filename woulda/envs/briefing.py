@@ -74,7 +74,7 @@ class Briefing:
 
     Attributes:
         runs: The size of its batch.
-        steps: The length of each run.
+        steps: The length of each run, or 1 if it has no steps.
         arms: Its actions.
         observations: What it sees before it acts.
         decisions: The choices that it makes in turn. Step `t` makes the one at `t % len(decisions)`.

@@ -62,7 +62,8 @@ def run(
         agents: One agent or a list. Each is a name, a class, `"module:Class"`, or a dict of `name`, `label` and
             options.
         runs: How many independent runs each agent has on each problem.
-        steps: How many steps of the real environment each run has.
+        steps: How many steps of the real environment each run has. With 0, agents learn only from `logs`, and are
+            scored by `final_return`.
         seed: Decides all noise: the world's, the logs' and the agents'.
         jobs: How many local processes play. -1 is one for each core, and None as many as prove worthwhile.
         logs: The episodes of offline data that each run is granted, such as `{"observational": 200}`.
@@ -292,6 +293,8 @@ class Results:
         cell = self._measured.only_match(agent, problem)
         if not isinstance(run, int | np.integer) or not 0 <= run < cell.runs:
             raise WouldaError(f"There is no run {run!r}. The runs are numbered from 0 to {cell.runs - 1}.")
+        if not cell.steps:
+            raise WouldaError("With steps = 0 no step was played. To look at the agent, use woulda.train.")
         steps = trace(cell.setting or rebuild(cell), int(run))
         _, block = next(self._measured.scores([cell]))
         rewards = block.finals["reward"]

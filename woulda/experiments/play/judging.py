@@ -7,11 +7,16 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.base import FirstEpisodes, interact
+from woulda.envs.interface import BaseProblem
+from woulda.envs.policies import Policy
+from woulda.envs.problem import Problem
 from woulda.envs.simulator import Options
+from woulda.envs.situations import Situations
 from woulda.envs.task import episode_limit, scored_steps
 from woulda.experiments.play.setting import Player, Setting
 
 TEST_EPISODES = 100  # in each run, if there is time
+_TEST_ROUNDS = 1000  # likewise, of a bandit
 _EPISODES_OF_A_COPY = 16
 _LEAST_STEPS_IN_TURN = 2000  # that a run's test may take, however short the run was
 _LEAST_STEPS_ABREAST = 50_000
@@ -27,13 +32,14 @@ class Verdict(NamedTuple):
 def judge(setting: Setting, player: Player, runs: range) -> Verdict:
     """The metrics of the agent's recommendations: from the model where it gives them, and else from fresh episodes."""
     problem = setting.problem
-    wanted = ["final_return" if problem.sequential else "simple_regret"]
+    by_return = problem.sequential or not setting.steps
+    wanted = ["final_return" if by_return else "simple_regret"]
     if problem.sequential and problem.success:
         wanted.append("success_rate")
     reason = player.agent.why_not_judged()
     if reason:
         return Verdict({}, dict.fromkeys(wanted, reason))
-    if problem.sequential:
+    if by_return:
         scores = _returns(setting, player, runs)
     elif problem.truth.judge:
         kept = []
@@ -76,18 +82,57 @@ def _exact_returns(setting: Setting, player: Player) -> tuple[Array, Array]:
 
     If one is ruled out, only test episodes can show whether the policy ever gets there.
     """
-    truth = setting.problem.truth
-    evaluate = truth.judge_by_step if player.agent.reads_t else truth.judge
-    is_table = np.zeros(player.rows, bool)
+    problem = setting.problem
+    is_table = np.ones(player.rows, bool)
+    if (sampled := _sampling_returns(problem, player)) is not None:
+        return sampled, is_table
+    truth = problem.truth
+    if problem.sequential:
+        evaluate = truth.judge_by_step if player.agent.reads_t else truth.judge
+    else:
+        evaluate = truth.judge if truth.table is not None and truth.optimum.kind == "exact" else None
     if evaluate is None or player.agent.remembers:
-        return np.zeros(player.rows), is_table
+        return np.zeros(player.rows), ~is_table
 
     def recommend(obs: Array, intent: Array, t: Array) -> Array:
-        answers, is_table[:] = player.tabulate(obs, intent, t)
-        is_table[:] &= _keeps_to_mask(setting, player, obs, intent, answers).all(axis=0)
+        answers, is_fixed = player.tabulate(obs, intent, t)
+        is_table[:] &= is_fixed & _keeps_to_mask(setting, player, obs, intent, answers).all(axis=0)
         return answers
 
-    return evaluate(recommend, player.rows, setting.steps)["final_return"], is_table
+    scores = evaluate(recommend, player.rows, setting.steps)
+    if problem.sequential:
+        return scores["final_return"], is_table
+    return truth.optimum.counterfactual - scores["simple_regret"], is_table
+
+
+class _Sampled(Policy):
+    """One row of `BaseAgent.policy_tables`."""
+
+    reads_obs = True
+
+    def __init__(self, table: Array) -> None:
+        self._table = table
+        self.reads_t = len(table) > 1
+
+    def probabilities(self, situations: Situations) -> Array:
+        return situations.by_number(lambda seen: self._table[np.minimum(seen.t, len(self._table) - 1), seen.obs])
+
+
+def _sampling_returns(problem: BaseProblem, player: Player) -> Array | None:
+    """The exact return of each row, where the agent shows the probabilities that it draws from."""
+    if not (isinstance(problem, Problem) and problem.horizon and player.observes) or problem.drift_cycle:
+        return None
+    tables = player.agent.policy_tables()
+    if tables is None:
+        return None
+    from woulda.envs.truth import decisions, sequential
+    from woulda.envs.truth.tables import NoTablesError
+
+    value = decisions.value if problem.roles.decisions else sequential.value
+    try:
+        return np.array([value(problem.intervened, _Sampled(table)) for table in tables])
+    except NoTablesError:
+        return None
 
 
 def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
@@ -99,7 +144,7 @@ def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
     problem = setting.problem
     copies = player.agent.copies
     limit = episode_limit(problem) if problem.success else scored_steps(problem)
-    wanted = max(math.ceil(TEST_EPISODES / copies), _EPISODES_OF_A_COPY)
+    wanted = max(math.ceil((TEST_EPISODES if problem.sequential else _TEST_ROUNDS) / copies), _EPISODES_OF_A_COPY)
     if player.agent.answers_at_once and problem.largest_batch is None:
         abreast = int(np.clip(max(setting.steps, _LEAST_STEPS_ABREAST) // limit, 1, wanted))
         in_turn = 1

@@ -91,6 +91,8 @@ class Match:
 
     def finish(self) -> None:
         """Play all the steps that are left."""
+        if self.finished:
+            return
         agent = self.player.agent
         scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
         by_tables = scored_by_tables and (self.setting.problem.allowed is not None or self.mask is None)

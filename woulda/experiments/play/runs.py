@@ -45,8 +45,10 @@ class Scores:
 
 def check(setting: Setting) -> None:
     """Raise a `WouldaError` if the agent does not suit the problem."""
-    if not 0 < setting.steps <= _CLOCK_RANGE:
-        raise WouldaError(f"steps must be from 1 to {_CLOCK_RANGE:,}, not {setting.steps}.")
+    if not 0 <= setting.steps <= _CLOCK_RANGE:
+        raise WouldaError(f"steps must be from 0 to {_CLOCK_RANGE:,}, not {setting.steps}.")
+    if not setting.steps and setting.problem.drift_cycle:
+        raise WouldaError(f"{setting.problem.name!r} drifts, so no one policy suits it. Give it steps, or no drift.")
     Player.of(setting, range(1))
 
 
@@ -73,6 +75,8 @@ def play(setting: Setting, runs: range, progress: Callable[[int], None] | None =
 
 
 def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
+    if not setting.steps:
+        return _judge_unplayed(setting, runs, progress)
     match = Match(setting, runs, progress)
     match.finish()
     checkpoints = match.scorer.running.checkpoints
@@ -93,8 +97,22 @@ def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] |
     model_steps = match.player.agent.model_steps
     if model_steps is not None:
         finals["model_steps"] = np.zeros(len(runs)) + model_steps
-    concluded = Counter({sentence: int(holds.sum()) for sentence, holds in match.player.agent.conclude().items()})
-    return Scores(checkpoints, finals, curves, errors, absent, +concluded)
+    return Scores(checkpoints, finals, curves, errors, absent, _concluded(match.player))
+
+
+def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
+    """With no steps there are no curves, and all that counts is what the agent recommends."""
+    player = Player.of(setting, runs)
+    judged, absent = judge(setting, player, runs)
+    if "final_return" in absent:
+        raise WouldaError(f"With steps = 0, only its recommendations are scored. {absent['final_return']}")
+    if progress:
+        progress(len(runs))
+    return Scores(np.zeros(1, np.int64), judged, {}, {}, {}, _concluded(player))
+
+
+def _concluded(player: Player) -> Counter[str]:
+    return +Counter({sentence: int(holds.sum()) for sentence, holds in player.agent.conclude().items()})
 
 
 def _batch_size(setting: Setting) -> int:

@@ -166,7 +166,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     problem = setting.problem
     access = setting.agent.access
     _require_suited(setting)
-    briefing = Briefing.of(problem, len(runs), setting.steps, setting.intent)
+    briefing = Briefing.of(problem, len(runs), max(setting.steps, 1), setting.intent)
     menu = None if access.arms == "all" else _menu(problem, access.arms)
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and (menu is not None or not access.observe):

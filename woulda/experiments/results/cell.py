@@ -30,7 +30,7 @@ _WHERE_MEASURED = {
     "episode_regret": "Only a problem whose episodes can end early has it.",
     "simple_regret": "Only a bandit has it, for an agent with a method recommend.",
     "episode_return": "Only a sequential problem has it.",
-    "final_return": "Only a sequential problem has it, for an agent with a method recommend.",
+    "final_return": "Only a sequential problem has it, or any with steps = 0, for an agent with a method recommend.",
     "success_rate": "Only a sequential problem with the key success has it, for an agent with a method recommend.",
     "cost": "Only a problem with the key costs has it.",
     "model_steps": "Only an agent that simulates a granted model has it.",
@@ -88,12 +88,14 @@ class Cell(CellPosition):
 
     def headline(self, metrics: Collection[str]) -> str:
         """The metric that plots and ranks by default: the experiment's if it was measured, or the best that was."""
-        return next((name for name in self.headlines if name in metrics), "reward")
+        return next((name for name in self.headlines if name in metrics), self.headlines[-1])
 
     @property
     def headlines(self) -> list[str]:
         """The metrics that could be the headline, the most fitting first."""
         preferred = ["simple_regret", *_HEADLINES] if self.objective == "simple" else list(_HEADLINES)
+        if not self.steps:
+            preferred = ["final_return"]
         return [self.metric, *preferred] if self.metric else preferred
 
     @functools.cached_property

@@ -80,12 +80,16 @@ def draw(measured: Measurements, layout: dict[Panel, Lines], metric: str | None 
         if len(lines) > _LINES_IN_A_PANEL:
             title += f"\nthe best {_LINES_IN_A_PANEL} of {len(lines)} lines"
             lines = _best(measured, lines, name)
-        if axis == "step":
+        is_offline = axis == "step" and not any(cell.steps for cells in lines.values() for cell in cells)
+        if is_offline:
+            _points(axes, measured, lines, name)
+        elif axis == "step":
             _curves(axes, measured, lines, name)
         else:
             _sweep(axes, measured, lines, name, axis)
         axes.set_title(title, fontsize=10)
-        axes.set(xlabel=style.plain(axis.removeprefix("problem.")), ylabel=style.plain(name.replace("_", " ")))
+        across = "agent" if is_offline else axis.removeprefix("problem.")
+        axes.set(xlabel=style.plain(across), ylabel=style.plain(name.replace("_", " ")))
     style.legend(figure)
     return figure
 
@@ -107,10 +111,22 @@ def _curves(axes: Axes, measured: Measurements, lines: Lines, metric: str) -> No
                 alone = np.count_nonzero(~np.isnan(mean)) == 1
                 style.band(axes, label, block.checkpoints, mean, mean - half, mean + half, marker=alone)
             else:
-                (final,), (margin,) = _finals(measured, [cell], metric)
-                axes.errorbar(cell.steps, final, margin, color=style.colour(label))
-                axes.plot(cell.steps, final, **style.pen(label, marker=True))
+                _point(axes, measured, cell, metric, label, cell.steps)
     axes.set_xlim(left=0)
+
+
+def _points(axes: Axes, measured: Measurements, lines: Lines, metric: str) -> None:
+    """Runs with no steps have no curves, so the agents stand side by side."""
+    for place, (label, cells) in enumerate(lines.items()):
+        for cell in cells:
+            _point(axes, measured, cell, metric, label, place)
+    axes.set(xticks=[], xlim=(-1, len(lines)))
+
+
+def _point(axes: Axes, measured: Measurements, cell: Cell, metric: str, label: str, x: int) -> None:
+    (final,), (margin,) = _finals(measured, [cell], metric)
+    axes.errorbar(x, final, margin, color=style.colour(label))
+    axes.plot(x, final, **style.pen(label, marker=True))
 
 
 def _sweep(axes: Axes, measured: Measurements, lines: Lines, metric: str, axis: str) -> None:

@@ -34,7 +34,7 @@ class ExperimentPart(Schema):
     logs: Any = None
     model: Any = None
     runs: Annotated[int, Field(ge=1, le=RUN_LIMIT), _NoTruthValue] = 100
-    steps: Annotated[int, Field(ge=1, le=STEP_LIMIT), _NoTruthValue] = _DEFAULT_STEPS
+    steps: Annotated[int, Field(ge=0, le=STEP_LIMIT), _NoTruthValue] = _DEFAULT_STEPS
     seed: Annotated[int, Field(ge=0, le=_LARGEST_SEED), _NoTruthValue] = 0
     delay: Annotated[int, Field(ge=0, le=WAIT_LIMIT), _NoTruthValue] = 0
     batch: Annotated[int, Field(ge=1, le=WAIT_LIMIT), _NoTruthValue] = 1

@@ -100,7 +100,7 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
         label = _problem_label(form, race.forms, problem)
         seed = _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
-            steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT)
+            steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT, least=0)
             delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
             batch = whole(f"{place}, sweep: batch", sizes.get("batch", part.batch), WAIT_LIMIT)
             logs = log_sizes(part.logs, _options({key: sizes[key] for key in sweep["logs"]}), place)

@@ -122,7 +122,7 @@ def train(
     Args:
         problem: A `Problem`, a name from the catalogue, a file, a Gymnasium id, or a table.
         agent: A name, a class, `"module:Class"`, or a dict of `name` and options.
-        steps: How many steps of the real environment it plays.
+        steps: How many steps of the real environment it plays. With 0, it learns only from `logs`.
         seed: Decides all noise: the world's, the logs' and the agent's.
         run: The number of the run, among those of `woulda.run` with the same other arguments.
         logs: The episodes of offline data that it is granted, such as `{"observational": 200}`.

@@ -112,7 +112,8 @@ def _record_stretches(workers: Workers, folder: Folder, cells: list[Cell]) -> No
 def _planned_stretch(cell: Cell) -> Stretch:
     """Whole runs where they fit, so that the late steps and the final recommendations count too."""
     steps = min(cell.steps, _STRETCH_STEPS)
-    return Stretch(runs=min(math.ceil(cell.runs / _ONE_RUN_IN), _STRETCH_STEPS // steps), steps=steps, digest="")
+    runs = min(math.ceil(cell.runs / _ONE_RUN_IN), _STRETCH_STEPS // max(steps, 1))
+    return Stretch(runs=runs, steps=steps, digest="")
 
 
 class _Stretches:

@@ -191,7 +191,7 @@ class _Job:
             self._workload.keep(task, outcome)
 
     def _steps(self, task: Task) -> int:
-        return len(task.runs) * self._workload.settings[task.setting].steps
+        return len(task.runs) * max(self._workload.settings[task.setting].steps, 1)
 
 
 def _attempt(setting: Setting, task: Task, progress: Progress = None) -> Any:
