@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from woulda import WouldaError
+from woulda.agents.networks._batched import BatchedNetwork, minibatches
+from woulda.envs.observations import as_objects
+
+PICTURE = spaces.Box(0, 255, (16, 20, 3), np.uint8)
+SPACES = {
+    "index": spaces.Discrete(5),
+    "vector": spaces.Box(-1, 1, (3,)),
+    "image": PICTURE,
+    "dict": spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 255, (2, 17, 16), np.uint8), c=spaces.Box(-1, 1, (2,))),
+}
+
+
+def generators(runs):
+    return [np.random.default_rng(run) for run in runs]
+
+
+def drawn(space, rows):
+    space.seed(0)
+    points = [space.sample() for _ in range(rows)]
+    return as_objects(points) if isinstance(space, spaces.Dict) else np.array(points)
+
+
+def test_each_run_is_the_network_that_torch_builds_from_its_weights():
+    network = BatchedNetwork(PICTURE, 2, generators(range(3)), hidden=[8])
+    pictures = drawn(PICTURE, 12).reshape(3, 4, *PICTURE.shape)
+    outputs = network(network.encode(pictures))
+    for run in range(3):
+        convolutions = [nn.Conv2d(3, 16, 3, 2, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, 2, 1), nn.ReLU(), nn.Flatten()]
+        plain = nn.Sequential(*convolutions, nn.Linear(16 * 4 * 5, 8), nn.ReLU(), nn.Linear(8, 2))
+        left = network.weights[run].detach()
+        for each in plain.parameters():
+            each.data = left[: each.numel()].reshape(*each.shape[1:], -1).movedim(-1, 0)
+            left = left[each.numel() :]
+        expected = plain(torch.tensor(pictures[run]).permute(0, 3, 1, 2) / 255 - 0.5)
+        assert torch.allclose(outputs[run], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", SPACES)
+def test_a_run_learns_the_same_in_any_batch(kind):
+    def trained(runs):
+        rngs = generators(runs)
+        network = BatchedNetwork(SPACES[kind], 1, rngs, hidden=[16])
+        inputs = network.encode(drawn(SPACES[kind], 24).reshape(3, 8, *SPACES[kind].shape or ()))[runs]
+        network.standardise(list(inputs))
+        optimiser = torch.optim.Adam([network.weights], 0.01)
+        losses = []
+        for _ in range(10):
+            optimiser.zero_grad()
+            losses.append((network(inputs) - 1).square().sum(dim=(1, 2)))
+            losses[-1].sum().backward()
+            optimiser.step()
+        assert (losses[-1] < losses[0] * 0.7).all()
+        return network(inputs)[-1]
+
+    assert torch.allclose(trained([0, 1, 2]), trained([2]), atol=1e-4)
+
+
+def test_each_run_draws_its_own_rows_by_their_weights():
+    run, weight = np.array([0, 0, 0, 1, 1]), np.array([1.0, 0.0, 3.0, 2.0, 2.0])
+    rows = np.array(list(minibatches(run, weight, generators(range(2)), size=100, count=100)))
+    assert (run[rows] == np.arange(2)[:, None]).all()
+    assert np.bincount(rows.ravel()) / 10_000 == pytest.approx([0.25, 0, 0.75, 0.5, 0.5], abs=0.02)
+
+
+def test_a_space_of_no_fixed_size_is_refused():
+    with pytest.raises(WouldaError, match="no fixed size"):
+        BatchedNetwork(spaces.Sequence(spaces.Discrete(2)), 1, generators([0]))

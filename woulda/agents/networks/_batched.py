@@ -1,0 +1,197 @@
+"""One small network for each run of a batch, all held in one tensor and trained in one pass."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.nn import functional
+
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_TABLE_NUMBERS
+from woulda.errors import WouldaError
+
+_SMALLEST_IMAGE = 16  # pixels a side. A smaller grid is read as a vector.
+_LAST_SIDE = 6  # Convolutions halve an image until no side is longer.
+_CHANNELS = 16
+_KERNEL = 3
+_ALIGNMENT = 64  # Each run's weights start at a multiple of it, so vector instructions treat all runs alike.
+_DRAWN_TOGETHER = 64  # minibatches
+
+
+class _Image(NamedTuple):
+    """Where an image stands in a flat input, and its shape there."""
+
+    columns: slice
+    shape: tuple[int, ...]
+
+    @property
+    def channels_last(self) -> bool:
+        return len(self.shape) == 3 and self.shape[2] < self.shape[0]
+
+    @property
+    def planes(self) -> tuple[int, ...]:
+        """Its channels, height and width."""
+        return (self.shape[2], *self.shape[:2]) if self.channels_last else (1, *self.shape)[-3:]
+
+
+class BatchedNetwork:
+    """For each of some `generators`, a network from the points of a Gymnasium `space` to so many `outputs`.
+
+    Images pass through convolutions, and join the rest before the `hidden` layers. `weights` has a row for each run.
+    So with a loss that is a sum over runs, and an optimiser that treats each number alone, as Adam does, no run
+    affects another. Only rounding can depend on the size of the batch.
+
+    >>> network = BatchedNetwork(spaces.Discrete(3), 2, [np.random.default_rng(run) for run in range(5)])
+    >>> inputs = network.encode(np.zeros((5, 7), int))
+    >>> inputs.shape, tuple(network(inputs).shape)
+    ((5, 7), (5, 7, 2))
+    """
+
+    def __init__(
+        self,
+        space: spaces.Space[Any],
+        outputs: int,
+        generators: Sequence[np.random.Generator],
+        hidden: Sequence[int] = (64, 64),
+        activation: Callable[[Tensor], Tensor] = torch.relu,
+        device: str = "cpu",
+    ) -> None:
+        if not space.is_np_flattenable:
+            raise WouldaError(f"A network cannot read {space!s:.200}. Use a wrapper to drop what has no fixed size.")
+        self.space = space
+        self.activation = activation
+        self._images = list(_images_in(space))
+        is_pixel = np.zeros(spaces.flatdim(space), bool)
+        self._layers: list[tuple[int, ...]] = []  # the shape of each layer's weights. Its outputs come last.
+        self._depths = []  # of each image's convolutions
+        width = 0
+        for image in self._images:
+            is_pixel[image.columns] = True
+            channels, *sides = image.planes
+            first = len(self._layers)
+            while max(sides) > _LAST_SIDE:
+                self._layers.append((channels, _KERNEL, _KERNEL, _CHANNELS))
+                channels, sides = _CHANNELS, [math.ceil(side / 2) for side in sides]
+            self._depths.append(len(self._layers) - first)
+            width += channels * math.prod(sides)
+        self._plain = np.flatnonzero(~is_pixel)
+        widths = [width + len(self._plain), *hidden]
+        self._layers += zip(widths, [*hidden, outputs], strict=True)
+        self._sizes = [size for layer in self._layers for size in (math.prod(layer), layer[-1])]
+        self._sizes.append(-sum(self._sizes) % _ALIGNMENT)
+        if sum(self._sizes) * len(generators) > MAX_TABLE_NUMBERS:
+            raise WouldaError(f"Its networks would have over {MAX_TABLE_NUMBERS:,} weights. Use smaller layers.")
+        first_weights = np.array([self._first_weights(rng) for rng in generators], np.float32)
+        self.weights = torch.tensor(first_weights, device=device, requires_grad=True)
+        self._standard: Tensor | None = None  # [2, run, 1, plain column]: the mean and the scale
+
+    def encode(self, obs: Array) -> Array:
+        """Observations, with any leading axes, as inputs. Indices stay so, and all else is flat. Bytes stay bytes."""
+        if isinstance(self.space, spaces.Discrete):
+            return obs.astype(np.int64)
+        if obs.dtype == object:
+            flat = np.array([spaces.flatten(self.space, point) for point in obs.ravel()]).reshape(*obs.shape, -1)
+        else:
+            flat = obs.reshape(*obs.shape[: obs.ndim - len(self.space.shape or ())], -1)
+        return flat if flat.dtype == np.uint8 else flat.astype(np.float32)
+
+    def standardise(self, inputs: Sequence[Array]) -> None:
+        """From now on, give mean 0 and variance 1 to all but the pixels of these inputs, which are each run's."""
+        if not isinstance(self.space, spaces.Discrete):
+            moments = np.array([standard_of(own[:, self._plain]) for own in inputs], np.float32)
+            self._standard = torch.tensor(moments.swapaxes(0, 1)[:, :, None], device=self.weights.device)
+
+    def __call__(self, inputs: Array | Tensor, weights: Tensor | None = None) -> Tensor:
+        """The outputs `[run, row, output]` at encoded inputs `[run, row]`. Other `weights` serve a target network."""
+        given = torch.as_tensor(inputs, device=self.weights.device)
+        parts = (self.weights if weights is None else weights).split(self._sizes, dim=1)  # type: ignore[no-untyped-call]
+        layers = [(parts[2 * k].unflatten(1, shape), parts[2 * k + 1]) for k, shape in enumerate(self._layers)]
+        (matrix, bias), *later = layers[sum(self._depths) :]
+        if isinstance(self.space, spaces.Discrete):
+            values = matrix.gather(1, given[..., None].expand(-1, -1, matrix.shape[2])) + bias[:, None]
+        else:
+            values = torch.baddbmm(bias[:, None], self._features(given.float(), layers), matrix)
+        for matrix, bias in later:
+            values = torch.baddbmm(bias[:, None], self.activation(values), matrix)
+        return values
+
+    def _features(self, inputs: Tensor, layers: list[tuple[Tensor, Tensor]]) -> Tensor:
+        """What the first dense layer reads."""
+        plain = inputs[..., self._plain] if self._images else inputs
+        if self._standard is not None:
+            plain = (plain - self._standard[0]) / self._standard[1]
+        if not self._images:
+            return plain
+        runs, rows, _ = inputs.shape
+        features = [plain]
+        remaining = iter(layers)
+        for image, depth in zip(self._images, self._depths, strict=True):
+            pixels = inputs[..., image.columns].unflatten(2, image.shape) / 255 - 0.5  # type: ignore[no-untyped-call]
+            pixels = pixels.movedim(-1, 2) if image.channels_last else pixels
+            planes = pixels.transpose(0, 1).reshape(rows, -1, *image.planes[1:])  # Each run's are a group of channels.
+            for _ in range(depth):
+                kernel, bias = next(remaining)
+                filters = kernel.movedim(-1, 1).flatten(0, 1)
+                planes = torch.relu(functional.conv2d(planes, filters, bias.flatten(), 2, _KERNEL // 2, groups=runs))
+            features.append(planes.reshape(rows, runs, -1).transpose(0, 1))
+        return torch.cat(features, dim=2)
+
+    def _first_weights(self, rng: np.random.Generator) -> Array:
+        """As torch's own layers start, but from the run's generator and not the global one."""
+        parts = [
+            rng.uniform(-1, 1, size) / math.sqrt(math.prod(layer[:-1]))
+            for layer in self._layers
+            for size in (math.prod(layer), layer[-1])
+        ]
+        return np.concatenate([*parts, np.zeros(self._sizes[-1])])
+
+
+def _images_in(space: spaces.Space[Any], first: int = 0) -> Iterator[_Image]:
+    """The boxes of bytes that are large enough for convolutions, in the order in which Gymnasium flattens them."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for part in space.values() if isinstance(space, spaces.Dict) else space:
+            yield from _images_in(part, first)
+            first += spaces.flatdim(part)
+    elif isinstance(space, spaces.Box) and space.dtype == np.uint8 and len(space.shape) in (2, 3):
+        image = _Image(slice(first, first + spaces.flatdim(space)), space.shape)
+        if min(image.planes[1:]) >= _SMALLEST_IMAGE:
+            yield image
+
+
+def standard_of(columns: Array) -> tuple[Array, Array]:
+    """The mean of each column, and its standard deviation, or 1 if it is constant."""
+    spread = columns.std(axis=0, dtype=float)
+    return columns.mean(axis=0, dtype=float), np.where(columns.max(axis=0) > columns.min(axis=0), spread, 1.0)
+
+
+def minibatches(
+    run: Array, weight: Array, generators: Sequence[np.random.Generator], size: int, count: int
+) -> Iterator[Array]:
+    """So many minibatches `[run, size]` of row numbers. Each run draws among its own rows, by their weights."""
+    own = [np.flatnonzero(run == number) for number in range(len(generators))]
+    totals = [None if np.ptp(weight[rows]) == 0 else np.cumsum(weight[rows]) for rows in own]
+    for first in range(0, count, _DRAWN_TOGETHER):
+        shape = min(_DRAWN_TOGETHER, count - first), size
+        drawn = [
+            rows[rng.integers(len(rows), size=shape)]
+            if total is None
+            else rows[np.searchsorted(total, rng.random(shape) * total[-1], "right")]
+            for rows, total, rng in zip(own, totals, generators, strict=True)
+        ]
+        yield from np.stack(drawn, axis=1)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """One thread keeps the sums repeatable, and is faster at this size."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
