@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, listing
-from woulda.scm_core.graphs import identification, intervention_sets, policy_scopes, requisite, separation
+from woulda.scm_core.graphs import identification, imitation, intervention_sets, policy_scopes, requisite, separation
 from woulda.scm_core.graphs.admg import ADMG, Names, Nodes
 from woulda.scm_core.graphs.dot import Diagram
 from woulda.scm_core.graphs.identification import Formula
@@ -237,6 +237,24 @@ class Graph(ADMG):
         except WouldaError as error:
             cycle = str(error).partition("a cycle: ")[2].partition(". ")[0]
             raise WouldaError(f"A decision cannot see its own effect, as in {cycle}. Take that off its list.") from None
+
+    def pi_backdoor(self, decisions: Mapping[str, Names], reward: str) -> dict[str, tuple[str, ...]]:
+        """Choose what a clone of an expert reads (Zhang, Kumor and Bareinboim, 2020; Kumor et al., 2021).
+
+        Where no inputs meet the criterion, it raises an error that names an open path.
+
+        Args:
+            decisions: The expert's actions in order, each with what a clone may see.
+            reward: The variable whose distribution the clone must match.
+
+        Returns:
+            Minimal inputs for each. Drawing each action as the expert does, given those, earns the expert's reward.
+
+        >>> Graph.parse("Z -> X -> Y; Z -> Y; X <-> W <-> Y").pi_backdoor({"X": ["Z", "W"]}, "Y")
+        {'X': ('Z',)}
+        """
+        self._roles(decisions, reward)
+        return imitation.pi_backdoor(self, {name: self.in_order(seen) for name, seen in decisions.items()}, reward)
 
     def policy_scopes(
         self, reward: str, manipulable: Names | None = None, observable: Names | None = None

@@ -29,16 +29,18 @@ def is_adjustment(graph: ADMG, treatment: str, outcome: str, adjust: Nodes) -> b
     return unaffected and d_separated(cut, frozenset([treatment]), frozenset([outcome]), adjust)
 
 
-def backdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, among: Nodes) -> Nodes | None:
-    """A minimal back-door set. If any set will do, the allowed ancestors will, and two walks trim them."""
+def backdoor(
+    graph: ADMG, treatment: Nodes, outcome: Nodes, among: Nodes, including: Nodes = frozenset()
+) -> Nodes | None:
+    """A minimal back-door set, `including` some. If any will do, the allowed ancestors will, and two walks trim them."""
     cut = graph.cut(out_of=treatment)
-    ancestors = cut.ancestors(treatment | outcome)
+    ancestors = cut.ancestors(treatment | outcome | including)
     allowed = (among & ancestors) - graph.descendants(treatment) - outcome
     near_outcome = touched_by(cut, outcome, allowed, ancestors)
     if not treatment.isdisjoint(near_outcome):
         return None
-    adjust = allowed & near_outcome
-    return adjust & touched_by(cut, treatment, adjust, ancestors)
+    adjust = allowed & near_outcome | including
+    return adjust & touched_by(cut, treatment, adjust, ancestors) | including
 
 
 def is_frontdoor(graph: ADMG, treatment: Nodes, outcome: Nodes, mediators: Nodes) -> bool:

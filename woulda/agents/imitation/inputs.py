@@ -1,0 +1,68 @@
+"""What one decision's clone reads of its observation, written as a table's cell or as a network's input."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_COMBINATIONS
+from woulda.envs.observations import STEP, Observations, index_of
+from woulda.scm_core.language.labels import positions
+
+
+def entries_of(view: Observations) -> dict[str, tuple[str, int]]:
+    """The name `V_k` of each entry of each observed vector, with that vector and k."""
+    vectors = {name: shape[0] for name, shape in view.shapes.items() if len(shape) == 1}
+    named = {f"{name}_{k}": (name, k) for name, length in vectors.items() for k in range(length)}
+    return {name: entry for name, entry in named.items() if name not in view.shapes}
+
+
+class CloneInputs:
+    """Some `names` of a `view`: its variables, entries of its vectors, and `t`, which is below `steps`.
+
+    Attributes:
+        cells: How many combinations of values they have, less `t`, or 0 if they are not few.
+        steps: How many values of `t` they tell apart.
+    """
+
+    def __init__(self, view: Observations, names: Sequence[str], steps: int) -> None:
+        self.view = view
+        self.names = [name for name in names if name != STEP or STEP in view.shapes]
+        self.steps = steps if len(self.names) < len(names) else 1
+        self._entries = {} if view.shapes.keys() >= set(self.names) else entries_of(view)
+        self._values = {name: view.values[name] for name in self.names if name in view.values and not view.shapes[name]}
+        cells = math.prod(len(self._values.get(name, ())) for name in self.names)
+        self.cells = cells if cells <= MAX_COMBINATIONS else 0
+
+    def cell(self, obs: Array, t: Array) -> Array:
+        """Each row's combination of values, with `t` as its last digit."""
+        index = index_of(self._values, self.view.decode(obs), len(obs)).astype(np.int64)
+        return np.asarray(index * self.steps + np.minimum(t, self.steps - 1))
+
+    def flat(self, obs: Array, t: Array) -> Array:
+        """Each row's point of the `space`, flattened. It stays bytes if all its parts are."""
+        parts = [part.reshape(len(obs), -1) for part in self._parts(obs, t)]
+        return np.concatenate(parts, axis=1, dtype=np.result_type(*parts))
+
+    def space(self, obs: Array, t: Array) -> spaces.Space[Any]:
+        """The space of the parts, whose types some rows show."""
+        return spaces.Tuple([spaces.Box(0, 255, part.shape[1:], part.dtype.type) for part in self._parts(obs, t)])
+
+    def _parts(self, obs: Array, t: Array) -> list[Array]:
+        variables = self.view.decode(obs)
+        parts = []
+        for name in self.names:
+            if name in self._values:
+                listed = self._values[name]
+                parts.append(positions(listed, variables[name])[:, None] == np.arange(len(listed)))
+            elif name in variables:
+                parts.append(variables[name] if self.view.shapes[name] else variables[name][:, None])
+            else:
+                vector, k = self._entries[name]
+                parts.append(variables[vector][:, k, None])
+        if self.steps > 1 or not parts:
+            parts.append(np.minimum(t, self.steps - 1)[:, None])
+        return [part.astype(np.uint8 if part.dtype in (bool, np.uint8) else np.float32) for part in parts]
