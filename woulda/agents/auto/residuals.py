@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import inline_kernel
+from woulda._base.compiled import inplace_kernel
 from woulda.agents.auto.checks import differ
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 
@@ -19,14 +19,17 @@ _RANGES = 8  # of an input, each half a standard deviation wide but for the two 
 _QUARTILE = 0.6745  # of a normal law
 
 
-@inline_kernel
+@inplace_kernel
 def count_residual(cells: Array, inputs: Array, count: int, residual: float) -> None:
     """Count a standardised residual in one line's `cells[input, cell, statistic]`, by so many standardised inputs.
 
-    An input's cells are its ranges, then the sign of its product with each earlier input, and then whether it is far out.
+    An input's cells are its ranges, the sign of its product with each earlier input, and whether it is far out.
     """
     for i in range(count):
-        credit(cells[i, int(min(max(2 * inputs[i] + _RANGES / 2, 0), _RANGES - 1))], residual)
+        within = 0
+        for edge in range(1, _RANGES):
+            within += 2 * inputs[i] > edge - _RANGES / 2
+        credit(cells[i, within], residual)
         for j in range(i):
             credit(cells[i, _RANGES + j], residual if inputs[i] * inputs[j] > 0 else -residual)
         credit(cells[i, _RANGES + i], residual if abs(inputs[i]) > _QUARTILE else -residual)
@@ -52,7 +55,7 @@ class Residuals:
         """Look at the sums so far. A run reports only its first failure, at the cell where that is clearest."""
         plays, total = self.cells[..., PLAYS], self.cells[..., TOTAL]
         variance = np.maximum(self.cells[..., SQUARES], plays) + 1
-        for run in np.flatnonzero(differ(total, variance, plays).any(axis=(1, 2, 3)) & ~self.failed):
+        for run in np.flatnonzero(differ(total, variance, plays).any(axis=(1, 2, 3)) & ~self.failed).tolist():
             line, i, cell = np.unravel_index((total[run] ** 2 / variance[run]).argmax(), total.shape[1:])
             variable, inputs = self._lines[line]
             names = dict.fromkeys([inputs[cell - _RANGES if cell >= _RANGES else i], inputs[i]])
