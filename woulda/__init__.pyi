@@ -21,6 +21,7 @@ from .offline.offpolicy.api import evaluate as evaluate
 from .offline.offpolicy.rule import learn_policy as learn_policy
 from .offline.replay import replay as replay
 from .scm_core.graphs.graph import Graph as Graph
+from .scm_core.graphs.selection import SelectionDiagram as SelectionDiagram
 from .scm_core.model import SCM as SCM
 from .scm_core.queries.answer import Answer as Answer
 from .teaching.animation import animate as animate

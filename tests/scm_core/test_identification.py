@@ -10,43 +10,13 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from random_graphs import random_graph, split
+from random_graphs import RandomModel, random_graph, split
 
 from woulda import SCM, Graph, WouldaError
 from woulda.scm_core.graphs.identification import NotIdentifiable
 
 FRONT_DOOR = Graph.parse("X -> K -> Y; X <-> Y")
 NAPKIN = Graph.parse("W -> Z -> X -> Y; W <-> X; W <-> Y")
-
-
-class RandomModel:
-    """Binary variables with random tables, and a hidden coin for each bidirected edge."""
-
-    def __init__(self, graph, seed, zeros=0.0):
-        rng, dag = np.random.default_rng(seed), graph.to_networkx()
-        self.nodes, self.axis = graph.nodes, {name: i for i, name in enumerate(dag)}
-        self.tables = {}
-        for name in dag:
-            parents = list(dag.predecessors(name))
-            p = rng.uniform(0.05, 0.95, [2] * len(parents))
-            p = np.where(rng.random(p.shape) < zeros, p.round(), p)
-            self.tables[name] = (np.stack([1 - p, p], axis=-1), [self.axis[v] for v in [*parents, name]])
-
-    def joint(self, names, do=()):
-        """P(names without do | do), one axis for each of `names`."""
-        factors = [(np.ones(2), [self.axis[v]]) if v in do else table for v, table in self.tables.items()]
-        return np.einsum(*itertools.chain(*factors), [self.axis[name] for name in names], optimize="greedy")
-
-    def rows(self):
-        cells = np.array(list(itertools.product([0, 1], repeat=len(self.nodes))))
-        return dict(zip(self.nodes, cells.T, strict=True)) | {"p": self.joint(self.nodes).ravel()}
-
-    def truth(self, formula):
-        table = self.joint(formula.do + formula.given + formula.outcome, formula.do).reshape(
-            -1, 2 ** len(formula.outcome)
-        )
-        with np.errstate(invalid="ignore"):
-            return (table / table.sum(axis=1, keepdims=True)).ravel()
 
 
 def assert_is_hedge(graph, outer, inner, do):

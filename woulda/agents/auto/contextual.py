@@ -247,7 +247,9 @@ def _licensed(briefing: Briefing, structure: Structure) -> dict[int, Episodes]:
     logs = briefing.logs
     if logs is None:
         return {}
-    fair = {2: logs.experimental} | ({1: logs.observational} if structure.intents > 1 or not structure.confounded else {})
+    fair = {2: logs.experimental} | (
+        {1: logs.observational} if structure.intents > 1 or not structure.confounded else {}
+    )
     return {source: episodes for source, episodes in fair.items() if episodes.rows}
 
 

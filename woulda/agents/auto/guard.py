@@ -137,7 +137,9 @@ class Guarded(CheckedAgent):
         for run in np.flatnonzero(beats.any(axis=1) & ~self.residuals.failed):
             arm = self.briefing.arms[self._menu[beats[run].argmax()]]
             settings = ", ".join(f"{name}={value}" for name, value in arm.items())
-            self.residuals.fail(run, f"{self.briefing.reward} is higher under do({settings}) than under its own choices")
+            self.residuals.fail(
+                run, f"{self.briefing.reward} is higher under do({settings}) than under its own choices"
+            )
 
 
 @inplace_kernel
@@ -161,7 +163,9 @@ def _score(records: _Records, intent: Array, left: Array, out: Array) -> None:
         for arm in range(arms):
             plays, total, squares = counts[arm]
             mean, variance, noise = posterior(plays, total, squares, level - reach, level + reach)
-            if explores and undersampled(records.asked[run, intent[run], arm], owed, is_constant(plays, total, squares)):
+            if explores and undersampled(
+                records.asked[run, intent[run], arm], owed, is_constant(plays, total, squares)
+            ):
                 out[run, arm] = np.inf
             elif explores and records.failed[run]:
                 out[run, arm] = index(mean, variance, noise, ahead, low, high, scale.bounded)

@@ -41,7 +41,9 @@ class LinearMechanisms(LinearSemAgent):
     @classmethod
     def suiting(cls, briefing: Briefing, rng: BatchRng) -> "LinearMechanisms | None":
         """The agent, if the feedback shows a continuous cause of the reward and `linsem-thompson` could play."""
-        if briefing.masked or all(values is not None for name, values in briefing.feedback.items() if name != briefing.reward):
+        if briefing.masked or all(
+            values is not None for name, values in briefing.feedback.items() if name != briefing.reward
+        ):
             return None
         try:
             found = cls(briefing, rng)

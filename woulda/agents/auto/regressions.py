@@ -36,7 +36,9 @@ class Fit(NamedTuple):
 def first_priors(kinds: Array) -> tuple[Array, Array]:
     """The variance of each own slope and each shared one. The features of a kind split a share of the reward's."""
     counts = np.bincount(kinds)[kinds]
-    own = np.array([K["level"], K["own"], K["own"] * K["bent"], K["intent"]])[kinds] / np.where(kinds == INTENT, 1, counts)
+    own = np.array([K["level"], K["own"], K["own"] * K["bent"], K["intent"]])[kinds] / np.where(
+        kinds == INTENT, 1, counts
+    )
     return own, np.array([1.0, 0.3, 0.1, 0.0])[kinds] / counts
 
 
@@ -60,7 +62,9 @@ def refit(fit: Fit, moments: Array, kinds: Array, reach: Array) -> None:
         pooled = (left.sum(axis=1) + reach**2) / (spare + 1)
         spare_plays = plays * (spare / np.maximum(rounds, 1))[:, None]
         fit.noise[:] = (left + K["lend"] * pooled[:, None]) / (spare_plays + K["lend"])
-        for prior, first, part in zip((fit.own_prior, fit.shared_prior), first_priors(kinds), (own, shared), strict=True):
+        for prior, first, part in zip(
+            (fit.own_prior, fit.shared_prior), first_priors(kinds), (own, shared), strict=True
+        ):
             prior[:, 1:] = _revised(part, first * (pooled / overall)[:, None], kinds, overall)[:, 1:]
 
 

@@ -258,5 +258,7 @@ def _add_rows(state: _Regressions, features: Array, action: Array, reward: Array
     for run, arm in enumerate(action):
         credit(state.cells[run, arm], paid[run])
         target = paid[run] if state.intercept else reward[run] / state.scale.unit
-        residual, variance = add_row(state.covariance[run, arm], state.slopes[run, arm], features[run], target, 1.0, gain)
+        residual, variance = add_row(
+            state.covariance[run, arm], state.slopes[run, arm], features[run], target, 1.0, gain
+        )
         state.residuals[run, arm] += residual * residual * (1 / variance)

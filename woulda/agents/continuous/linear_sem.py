@@ -42,7 +42,9 @@ def linsem_thompson(
 
 
 @agent("linsem-ucb", batch=_BATCH, tabular=False, waits=True, observe=False, feedback=True)
-def linsem_ucb(briefing: Briefing, rng: BatchRng, alpha: Width = 1.0, branches: Branches = BRANCHES) -> "LinearSemAgent":
+def linsem_ucb(
+    briefing: Briefing, rng: BatchRng, alpha: Width = 1.0, branches: Branches = BRANCHES
+) -> "LinearSemAgent":
     """Play the arm that is best in the most hopeful plausible linear model (Varici et al., 2023).
 
     This is LinSEM-UCB. Each mechanism's weights lie within `alpha` standard errors of its regression. The best of those
@@ -111,7 +113,9 @@ class LinearSemAgent(CheckedAgent):
         fitted, weights = np.zeros((2, mechanisms, slots))
         means, effects = np.zeros((2, graph.nodes))
         factors = np.zeros((mechanisms, slots, slots))
-        self._work = work = RunPosterior(fitted, factors, np.zeros(mechanisms), weights, np.zeros(slots), means, effects)
+        self._work = work = RunPosterior(
+            fitted, factors, np.zeros(mechanisms), weights, np.zeros(slots), means, effects
+        )
         # The kernels' arguments and results stay in place, so that calling them is quick.
         self._draws = np.zeros((runs, mechanisms, slots))
         self._chosen, self._guessed, self._played = np.zeros((3, runs, graph.nodes), int)
@@ -247,9 +251,7 @@ def node_variance(moments: SeenMoments, run: int, node: int) -> float:
 
 
 @inline_kernel
-def _regress(
-    graph: LinearGraph, moments: SeenMoments, work: RunPosterior, run: int, node: int, mechanism: int
-) -> None:
+def _regress(graph: LinearGraph, moments: SeenMoments, work: RunPosterior, run: int, node: int, mechanism: int) -> None:
     """Ridge regression, by Cholesky's factor."""
     width = graph.widths[mechanism]
     products, factors, fitted = moments.products, work.factors, work.fitted

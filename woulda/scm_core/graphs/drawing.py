@@ -10,7 +10,7 @@ import html
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -34,6 +34,7 @@ _INK = "#27313d"
 _CONFOUNDING = "#b8452f"
 _FILL = "#eef3f9"
 _HIGHLIGHT = "#ffd98a"
+_SELECTION = "#d5ecd4"
 _FONT_SIZE = 12
 _MARGIN = 10
 _RADIUS = 15  # A node is a line segment, thickened by this much.
@@ -78,10 +79,15 @@ class Drawing:
         graph: The graph.
         highlight: The variables to colour.
         tips: For some directed edges, other ends than "->". Each of the two is "-", ">" or "o".
+        selection: The selection nodes, which have square corners.
     """
 
     def __init__(
-        self, graph: ADMG, highlight: Iterable[str] = (), tips: Mapping[tuple[str, str], str] | None = None
+        self,
+        graph: ADMG,
+        highlight: Iterable[str] = (),
+        tips: Mapping[tuple[str, str], str] | None = None,
+        selection: Collection[str] = (),
     ) -> None:
         if not drawable(graph):
             raise WouldaError(
@@ -97,9 +103,10 @@ class Drawing:
         for curve in layout.arcs.values():
             self._add_edge(curve, ">>", _CONFOUNDING, dashed=True)
         cap = _RADIUS * np.exp(1j * np.linspace(-np.pi / 2, np.pi / 2, 17))
+        corners = _RADIUS * np.array([1 - 1j, 1 + 1j])
         for node, centre in layout.centres.items():
-            right = cap + layout.widths[node] / 2 - _RADIUS
-            fill = _HIGHLIGHT if node in marked else _FILL
+            right = (corners if node in selection else cap) + layout.widths[node] / 2 - _RADIUS
+            fill = _SELECTION if node in selection else _HIGHLIGHT if node in marked else _FILL
             self._shapes.append(_Shape(centre + np.append(right, -right), _INK, fill))
         points = np.concatenate([shape.points for shape in self._shapes] or [np.zeros(1)])
         self._left, self._top = points.real.min() - _MARGIN, points.imag.min() - _MARGIN

@@ -1,12 +1,14 @@
-"""Evaluating an identification formula on an observed distribution: a finite model's, or that of a table's rows.
+"""Evaluating an identification formula on the distributions that it reads: finite models', or those of tables' rows.
 
 Where positivity fails, a conditional probability is NaN. It is harmless when multiplied by zero, and otherwise spreads
 to the answer, which is then refused: no value is ever made up for it.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,24 +20,29 @@ from woulda._base.tables import TableLike, read_table
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.base import BaseSCM
 from woulda.scm_core.finite.elimination import Factor, contract, joint
-from woulda.scm_core.graphs.terms import Probability, Product, Sum, Term, free
+from woulda.scm_core.graphs.terms import Distribution, Probability, Product, Sum, Term, free, mentions
+from woulda.scm_core.transforms import intervene
 
 _NUMBERS_A_CELL = 6  # a table, its conditional form, and each of those with its NaNs filled in two ways
 _KEPT_GAPS = 100  # of one conditional probability, as examples for a message
 
 
 class _ModelDistribution:
-    """The exact distribution of a finite model's observed variables."""
+    """The exact distribution of a finite model's observed variables, with some of them `randomised` uniformly."""
 
-    def __init__(self, scm: BaseSCM, weight: object) -> None:
+    def __init__(self, scm: BaseSCM, weight: object, randomised: Iterable[str]) -> None:
         if weight is not None or scm.sequential:
             raise WouldaError("A formula takes a model of one step, with no weight. Otherwise, pass a table of rows.")
         self._scm = scm
-        self._observed = set(scm.observed)
+        self.names = set(scm.observed)
+        levels = {name: self.values(name) for name in sorted(randomised)}
+        if levels:
+            coins = {name: f"{each}[categorical({[1 / len(each)] * len(each)})]" for name, each in levels.items()}
+            self._scm = intervene(scm, coins)
 
     def values(self, name: str) -> list[object]:
         """The values of a variable, in the order of its axis."""
-        if name not in self._observed:
+        if name not in self.names:
             raise WouldaError(f"The formula needs {name!r}, which is not observed. {suggest(name, self._scm.observed)}")
         if name not in self._scm.network.values:
             raise WouldaError(f"{name!r} is not finite, and formulas are evaluated by counting. Put it into bins.")
@@ -55,6 +62,7 @@ class _EmpiricalDistribution:
         self._table = read_table(source)
         if not self._table.height:
             raise WouldaError("The table has no rows. A formula needs at least one.")
+        self.names = set(self._table.columns)
         self._values: dict[str, list[object]] = {}
         self._codes: dict[str, Array] = {}
         self._weights = None if weight is None else self._read_weights(weight)
@@ -93,34 +101,116 @@ class _EmpiricalDistribution:
         return weights
 
 
+class Known:
+    """The distributions that a product reads, on common axes. With `domains`, the data come in a dict by those."""
+
+    def __init__(self, product: Product, domains: tuple[str, ...], data: Any, weight: Any) -> None:
+        self._read = mentions(product)
+        self._sources: dict[Distribution, _ModelDistribution | _EmpiricalDistribution] = {}
+        self._values: dict[str, list[object]] = {}
+        if domains:
+            _require_each(data, weight, domains, [source.name for source in self._read])
+        for source in self._read:
+            own, weights = data, weight
+            if domains:
+                own = data[source.name]
+                for_tables = None if isinstance(own, BaseSCM) else weight
+                weights = weight.get(source.name) if isinstance(weight, Mapping) else for_tables
+            with _blaming(source):
+                if isinstance(own, BaseSCM):
+                    self._sources[source] = _ModelDistribution(own, weights, source.do)
+                else:
+                    self._sources[source] = _EmpiricalDistribution(own, weights)
+
+    def lacks(self, name: str) -> bool:
+        """Whether a variable is neither read nor recorded by the named sources, so that any value of it will do."""
+        return all(
+            source.name and name not in self._read[source] and name not in known.names
+            for source, known in self._sources.items()
+        )
+
+    def values(self, name: str) -> list[object]:
+        """The values that a variable has in any source that is read for it, in the order of its axis."""
+        if name not in self._values:
+            readers = [source for source, names in self._read.items() if name in names]
+            holders = [source for source, known in self._sources.items() if name in known.names]
+            found = {}
+            for source in readers or holders or self._sources:
+                with _blaming(source):
+                    found[source.name] = self._sources[source].values(name)
+            self._values[name] = _united(name, found)
+        return self._values[name]
+
+    def joint(self, source: Distribution, names: tuple[str, ...]) -> Array:
+        """The weight of each combination of values in one source, one axis a variable."""
+        known = self._sources[source]
+        with _blaming(source):
+            own = known.joint(names)
+        if all(known.values(name) == self.values(name) for name in names):
+            return own
+        table = np.zeros([len(self.values(name)) for name in names])
+        places = [{value: place for place, value in enumerate(self.values(name))} for name in names]
+        axes = ([place[value] for value in known.values(name)] for name, place in zip(names, places, strict=True))
+        table[np.ix_(*axes)] = own
+        return table
+
+
+@contextmanager
+def _blaming(source: Distribution) -> Iterator[None]:
+    """Put a source's name, if it has one, before an error."""
+    try:
+        yield
+    except WouldaError as error:
+        if source.name:
+            error.args = (f"Source {source.name!r}: {error}",)
+        raise
+
+
+def _require_each(data: object, weight: object, domains: tuple[str, ...], read: list[str]) -> None:
+    if not isinstance(data, Mapping) or not data.keys() >= set(read):
+        wanted = ", ".join(f"{name!r}: ..." for name in read)
+        raise WouldaError(f"The formula needs a table or a model for each source that it reads. Give {{{wanted}}}.")
+    if not isinstance(weight, str | Mapping | None):
+        raise WouldaError("With several sources, weight is the name of a column, or a dict by source. Give one.")
+    for name in [*data, *(weight if isinstance(weight, Mapping) else ())]:
+        if name not in domains:
+            raise WouldaError(f"The selection diagram has no source {name!r}. {suggest(name, domains)}")
+
+
+def _united(name: str, found: Mapping[str, list[Any]]) -> list[object]:
+    """The values of a variable in all sources, which must code it alike."""
+    (first, values), *others = found.items()
+    for source, theirs in others:
+        if isinstance(values[0], str) != isinstance(theirs[0], str):
+            raise WouldaError(
+                f"{name!r} has values like {values[0]!r} in {first!r}, but like {theirs[0]!r} in {source!r}. Code it "
+                "alike in both."
+            )
+    every = set(values).union(*found.values())
+    return values if len(every) == len(values) else sorted(every)
+
+
 class EffectTable:
     """A product's value at every combination of its `conditions`, set or seen, and its `outcome`."""
 
-    def __init__(
-        self,
-        product: Product,
-        conditions: tuple[str, ...],
-        outcome: tuple[str, ...],
-        data: TableLike | BaseSCM,
-        weight: str | Iterable[float] | None,
-    ) -> None:
-        self._observed: _ModelDistribution | _EmpiricalDistribution
-        if isinstance(data, BaseSCM):
-            self._observed = _ModelDistribution(data, weight)
-        else:
-            self._observed = _EmpiricalDistribution(data, weight)
-        self._conditions = conditions
+    def __init__(self, product: Product, conditions: tuple[str, ...], outcome: tuple[str, ...], known: Known) -> None:
+        self._observed = known
+        self._idle = set(filter(known.lacks, conditions))
+        self._conditions = tuple(name for name in conditions if name not in self._idle)
         self._outcome = outcome
         self._factor = cache(self._evaluate)
-        self._gaps: list[dict[str, object]] = []  # the conditions that never occur
-        self._names = conditions + outcome
+        self._gaps: list[tuple[str, dict[str, object]]] = []  # the conditions that never occur, and in which source
+        self._names = self._conditions + outcome
         self._table = self._contract(product, self._names)
 
     def table(self) -> pl.DataFrame:
         if "probability" in self._names:
             raise WouldaError("The table's last column is called 'probability'. Rename the variable of that name.")
         places = np.unravel_index(np.arange(self._table.size), self._table.shape)
-        cases = [pl.Series(v, self._observed.values(v)).gather(at) for v, at in zip(self._names, places, strict=True)]
+        cases = [
+            pl.Series(v, self._observed.values(v), strict=False).gather(at)
+            for v, at in zip(self._names, places, strict=True)
+        ]
         return pl.DataFrame([*cases, pl.Series("probability", self._table.ravel(), nan_to_null=True)])
 
     def probability(self, at: Mapping[str, object]) -> float:
@@ -134,7 +224,7 @@ class EffectTable:
         return float(self._select(self._conditions, at) @ values)
 
     def _select(self, names: tuple[str, ...], at: Mapping[str, object]) -> Array:
-        if set(at) != set(names):
+        if set(at) - self._idle != set(names):
             raise WouldaError(
                 f"Give a value for exactly these variables: {listing(names)}. Got {listing(at) or 'none'}."
             )
@@ -144,9 +234,12 @@ class EffectTable:
                 raise WouldaError(f"{name}={at[name]!r} is never observed. {suggest(at[name], values)}")
         found = np.asarray(self._table[tuple(self._observed.values(name).index(at[name]) for name in names)])
         if np.isnan(found).any():
-            gaps = [gap for gap in self._gaps if all(gap.get(name, at[name]) == at[name] for name in names)]
-            examples = [", ".join(f"{v}={value!r}" for v, value in gap.items()) for gap in gaps or self._gaps]
-            example = f", such as {examples[0]}" if examples else ""
+            fitting = [each for each in self._gaps if all(each[1].get(name, at[name]) == at[name] for name in names)]
+            example = ""
+            if self._gaps:
+                source, gap = (fitting or self._gaps)[0]
+                example = ", such as " + ", ".join(f"{v}={value!r}" for v, value in gap.items())
+                example += f" in {source!r}" if source else ""
             raise WouldaError(
                 "The observations do not determine this value, because the formula conditions on something that never "
                 f"occurs{example}. Collect such rows, or merge rare values."
@@ -169,7 +262,7 @@ class EffectTable:
         if isinstance(term, Probability):
             names = term.given + term.of
             self._shape(names)
-            table = self._observed.joint(names)
+            table = self._observed.joint(term.source, names)
         else:
             names = tuple(sorted(term.free))
             table = self._contract(term.body, names)
@@ -178,7 +271,8 @@ class EffectTable:
         total = table.sum(axis=tuple(map(names.index, term.of)), keepdims=True)
         if isinstance(term, Probability) and term.given:
             for gap in np.argwhere(total == 0)[:_KEPT_GAPS]:
-                self._gaps.append({v: self._observed.values(v)[at] for v, at in zip(term.given, gap, strict=False)})
+                values = {v: self._observed.values(v)[at] for v, at in zip(term.given, gap, strict=False)}
+                self._gaps.append((term.source.name, values))
         with np.errstate(invalid="ignore"):
             return names, table / total
 

@@ -8,7 +8,7 @@ from itertools import combinations
 from typing import TYPE_CHECKING
 
 from woulda._base.limits import MAX_OBJECTS
-from woulda.errors import WouldaError, listing
+from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.graphs import identification, intervention_sets, policy_scopes, requisite, separation
 from woulda.scm_core.graphs.admg import ADMG, Names, Nodes
 from woulda.scm_core.graphs.dot import Diagram
@@ -178,8 +178,6 @@ class Graph(ADMG):
         P(Y | do(X)) = sum_{K} P(K | X) sum_{X'} P(Y | X', K) P(X')
         """
         outcome, do, given = self._roles(outcome, do, given)
-        if not outcome:
-            raise WouldaError("An effect needs an outcome. Name at least one variable.")
         return identification.identify(self, outcome, do, given)
 
     def minimal_intervention_sets(
@@ -231,12 +229,30 @@ class Graph(ADMG):
         ({'X': ('risk',)}, {'X': ('age',)})
         """
         _, rewards = self._roles(decisions, reward)
-        views = {decision: self.in_order(seen) for decision, seen in decisions.items()}
-        try:
-            return requisite.requisite(self, views, rewards)
-        except WouldaError as error:
-            cycle = str(error).partition("a cycle: ")[2].partition(". ")[0]
-            raise WouldaError(f"A decision cannot see its own effect, as in {cycle}. Take that off its list.") from None
+        return requisite.requisite(self, self._views(decisions), rewards)
+
+    def editable(self, decisions: Mapping[str, Names], reward: Names, taught: Names | None = None) -> frozenset[str]:
+        """Find what the source problems of a curriculum may change (Li, Zhang and Bareinboim, 2024).
+
+        Args:
+            decisions: The variables that are set, each with what it sees.
+            reward: The variable to maximise, or several whose sum is.
+            taught: The decisions whose rules are to carry over. By default, all are.
+
+        Returns:
+            The largest set of variables whose equations can change, on the same parents, and leave the best response
+            of each taught decision as it is, wherever both problems show it the same inputs.
+
+        >>> graph = Graph.parse("start -> cell -> X -> Y; cell -> Y; lamp <-> Y")
+        >>> sorted(graph.editable({"X": ["cell", "lamp"]}, "Y"))
+        ['cell', 'start']
+        """
+        _, rewards = self._roles(decisions, reward)
+        chosen = self.in_order(decisions if taught is None else taught)
+        for name in chosen:
+            if name not in decisions:
+                raise WouldaError(f"taught names {name!r}, which is no decision. {suggest(name, decisions)}")
+        return requisite.editable(self, self._views(decisions), rewards, chosen)
 
     def policy_scopes(
         self, reward: str, manipulable: Names | None = None, observable: Names | None = None
@@ -347,6 +363,15 @@ class Graph(ADMG):
         return self.draw().svg() if drawable(self) else None
 
     _repr_html_ = _repr_svg_
+
+    def _views(self, decisions: Mapping[str, Names]) -> requisite.Views:
+        views = {decision: self.in_order(seen) for decision, seen in decisions.items()}
+        try:
+            requisite.rewired(self, views)
+        except WouldaError as error:
+            cycle = str(error).partition("a cycle: ")[2].partition(". ")[0]
+            raise WouldaError(f"A decision cannot see its own effect, as in {cycle}. Take that off its list.") from None
+        return views
 
     def _or_all(self, names: Names | None) -> Nodes:
         return frozenset(self.nodes) if names is None else self._known(names)

@@ -1,21 +1,27 @@
-"""Complete identification of causal effects.
+"""Complete identification of causal effects, from one distribution or from several.
 
 The general case is the algorithm of Tian and Pearl (2002), "A General Identification Condition for Causal Effects",
-in loops, so a graph's depth is no limit. Conditions are handled as in IDC of Shpitser and Pearl (2006).
+in loops, so a graph's depth is no limit. Conditions are handled as in IDC of Shpitser and Pearl (2006). With several
+sources, each c-factor comes from the first that can give it, as in Lee, Correa and Bareinboim (2020), "General
+Transportability: Synthesizing Observations and Experiments from Heterogeneous Domains".
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeAlias
 
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.graphs import separation
 from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.terms import (
+    OBSERVED,
+    TARGET,
+    Distribution,
     LatexWriter,
     Probability,
     Product,
@@ -23,6 +29,7 @@ from woulda.scm_core.graphs.terms import (
     Term,
     TextWriter,
     free,
+    mentions,
     normalised,
     summed,
 )
@@ -35,17 +42,26 @@ if TYPE_CHECKING:
     from woulda.scm_core.base import BaseSCM
     from woulda.scm_core.graphs.evaluation import EffectTable
 
+Evidence: TypeAlias = "TableLike | BaseSCM | Mapping[str, TableLike | BaseSCM]"
+Weights: TypeAlias = "str | Iterable[float] | Mapping[str, str | Iterable[float]] | None"
+
+_MARK, _DOMAIN = "@mark", "@domain"  # nodes that no variable is named after
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Formula:
-    """P(outcome | do, given) in terms of the observed distribution alone. `Graph.identify` makes one.
+    """P(outcome | do, given) in terms of distributions that are known. `Graph.identify` makes one.
+
+    One from `SelectionDiagram.identify` is evaluated on a dict, with a table or a model for each of its `sources`. A
+    model is randomised as its source says. `weight` is then a column of every table, or a dict by source too.
 
     Args:
         outcome: The variables whose distribution it gives.
         do: The variables that are set.
         given: The variables that are conditioned on.
-        method: How it was found: "back door", "front door", "do-calculus" or "no effect".
+        method: How it was found: "back door", "front door", "transport formula", "do-calculus" or "no effect".
         product: The terms of its right-hand side.
+        domains: The names of all the sources that it could have read, if it is from a selection diagram.
 
     >>> from woulda import Graph
     >>> formula = Graph.parse("Z -> X -> Y; Z -> Y").identify("Y", do="X")
@@ -59,8 +75,15 @@ class Formula:
     given: tuple[str, ...]
     method: str
     product: Product
+    domains: tuple[str, ...] = ()
 
-    def table(self, data: TableLike | BaseSCM, weight: str | Iterable[float] | None = None) -> pl.DataFrame:
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The `domains` that it reads."""
+        read = {source.name for source in mentions(self.product)}
+        return tuple(name for name in self.domains if name in read)
+
+    def table(self, data: Evidence, weight: Weights = None) -> pl.DataFrame:
         """Evaluate it at every combination of values.
 
         Args:
@@ -72,9 +95,7 @@ class Formula:
         """
         return self._evaluated(data, weight).table()
 
-    def probability(
-        self, data: TableLike | BaseSCM, at: Mapping[str, object], weight: str | Iterable[float] | None = None
-    ) -> float:
+    def probability(self, data: Evidence, at: Mapping[str, object], weight: Weights = None) -> float:
         """Evaluate it at one combination of values. It is an error if positivity fails there.
 
         Args:
@@ -87,9 +108,7 @@ class Formula:
         """
         return self._evaluated(data, weight).probability(at)
 
-    def mean(
-        self, data: TableLike | BaseSCM, at: Mapping[str, object], weight: str | Iterable[float] | None = None
-    ) -> float:
+    def mean(self, data: Evidence, at: Mapping[str, object], weight: Weights = None) -> float:
         """Average a single numeric outcome. It is an error if positivity fails there.
 
         Args:
@@ -115,73 +134,204 @@ class Formula:
 
     def _written(self, writer: TextWriter) -> str:
         primes = dict.fromkeys(self.outcome + self.do + self.given, 0)
-        return f"{writer.effect(self.outcome, self.do, self.given)} = {writer.product(self.product, primes)}"
+        effect = writer.effect(self.outcome, self.do, self.given, TARGET if self.domains else "")
+        return f"{effect} = {writer.product(self.product, primes)}"
 
-    def _evaluated(self, data: TableLike | BaseSCM, weight: str | Iterable[float] | None) -> EffectTable:
-        from woulda.scm_core.graphs.evaluation import EffectTable  # It loads polars.
+    def _evaluated(self, data: Evidence, weight: Weights) -> EffectTable:
+        from woulda.scm_core.graphs.evaluation import EffectTable, Known  # It loads polars.
 
-        return EffectTable(self.product, self.do + self.given, self.outcome, data, weight)
+        known = Known(self.product, self.domains, data, weight)
+        return EffectTable(self.product, self.do + self.given, self.outcome, known)
 
 
 class NotIdentifiable(WouldaError):
-    """The observed distribution does not determine an effect. `hedge` holds the two nested sets that show why."""
+    """What is known does not determine an effect. For one distribution, `hedge` holds two nested sets that show why."""
 
     hedge: tuple[Nodes, Nodes]
 
 
-def identify(graph: ADMG, outcome: Nodes, do: Nodes, given: Nodes) -> Formula:
-    """The formula for P(outcome | do, given), by the back or front door where one is open."""
+def identify(
+    graph: ADMG, outcome: Nodes, do: Nodes, given: Nodes, sources: Sequence[Distribution] = (OBSERVED,)
+) -> Formula:
+    """The formula for P(outcome | do, given) in the target, whose observations are the first of the `sources`."""
+    if not outcome:
+        raise WouldaError("An effect needs an outcome. Name at least one variable.")
     y, x, z = graph.in_order(outcome), graph.in_order(do), graph.in_order(given)
     for name in z:  # rule 2 of the do-calculus: seeing it is the same as setting it
         moved = frozenset([name])
         if separation.d_separated(graph.cut(into=do, out_of=name), moved, outcome, (do | given) - moved):
             do |= moved
             given -= moved
+    domains = tuple(source.name for source in sources if source.name)
     try:
-        method, product = _effect(graph, outcome | given, do)
+        method, product = _effect(graph, outcome | given, do, sources)
     except NotIdentifiable as error:
-        error.args = (f"{TextWriter().effect(y, x, z)} is not identifiable from observations. {error}",)
+        verdict = "has no formula in these sources" if domains else "is not identifiable from observations"
+        error.args = (f"{TextWriter().effect(y, x, z, sources[0].name)} {verdict}. {error}",)
         raise
     if given:
         product = (normalised(y, product),)
-    return Formula(y, x, z, method, product)
+    return Formula(y, x, z, method, product, domains)
 
 
-def _effect(graph: ADMG, outcome: Nodes, do: Nodes) -> tuple[str, Product]:
-    """The method that identifies P(outcome | do), and its formula."""
+def _effect(graph: ADMG, outcome: Nodes, do: Nodes, sources: Sequence[Distribution]) -> tuple[str, Product]:
+    """The method that identifies P(outcome | do), and its formula. The textbook's are tried first."""
     do &= graph.cut(into=do).ancestors(outcome)  # rule 3: the others have no effect
     graph = graph.subgraph(graph.ancestors(outcome))
-    everything = frozenset(graph.nodes)
+    for source in sources:
+        if source.among(outcome | do) == outcome | do:
+            found = _by_doors(graph, outcome, do, source) or _by_reweighting(graph, outcome, do, source, sources[0])
+            if found:
+                return found
+    return "do-calculus", _by_c_components(graph, outcome, do, sources)
+
+
+def _by_doors(graph: ADMG, outcome: Nodes, do: Nodes, source: Distribution) -> tuple[str, Product] | None:
+    """The formula of an open door, in a source that is the target as far as the graph goes."""
+    if not (source.differs | source.do).isdisjoint(graph.nodes):
+        return None
+    p = partial(Probability, source=source)
+    measured = source.among(graph.nodes)
     y, x = graph.in_order(outcome), graph.in_order(do)
     if not do:
-        return "no effect", (Probability(y),)
-    adjust = separation.backdoor(graph, do, outcome, everything)
+        return "no effect", (p(y),)
+    adjust = separation.backdoor(graph, do, outcome, measured)
     if adjust is not None:
         z = graph.in_order(adjust)
-        return "back door", (Sum(z, (Probability(y, x + z), Probability(z))) if z else Probability(y, x),)
-    mediators = separation.frontdoor(graph, do, outcome, everything)
+        return "back door", (Sum(z, (p(y, x + z), p(z))) if z else p(y, x),)
+    mediators = separation.frontdoor(graph, do, outcome, measured)
     if mediators:
         z = graph.in_order(mediators)
-        return "front door", (Sum(z, (Probability(z, x), Sum(x, (Probability(y, x + z), Probability(x))))),)
-    return "do-calculus", _by_c_components(graph, outcome, do)
+        return "front door", (Sum(z, (p(z, x), Sum(x, (p(y, x + z), p(x))))),)
+    return None
 
 
-def _by_c_components(graph: ADMG, outcome: Nodes, do: Nodes) -> Product:
-    """The effect is a product over the c-components of what still leads to the outcome. Each is identified alone."""
+def _by_reweighting(
+    graph: ADMG, outcome: Nodes, do: Nodes, source: Distribution, target: Distribution
+) -> tuple[str, Product] | None:
+    """A trial of the same treatment, in strata that separate what differs from the outcome, weighted as the target's.
+
+    Such strata close the back doors of a node that hangs on the selection node (Pearl and Bareinboim, 2011).
+    """
+    if not do <= source.do:
+        return None
     active = _closure(outcome, graph.parents, frozenset(graph.nodes) - do)
-    everything = frozenset(graph.nodes)
-    plans: list[list[Nodes]] = []
+    if not active.isdisjoint(source.do):
+        return None
+    rest = graph.subgraph(active)
+    marks = [(_MARK, name) for name in (_DOMAIN, *(source.differs & active))]
+    marked = ADMG(rest.nodes, [*rest.directed, *marks], rest.bidirected)
+    allowed = target.among(source.among(active - graph.descendants(do)))
+    strata = separation.backdoor(marked, frozenset([_DOMAIN]), outcome, allowed)
+    if strata is None:
+        return None
+    w = graph.in_order(strata)
+    trial = Probability(graph.in_order(outcome), graph.in_order(do) + w, source)
+    return "transport formula", (Sum(w, (trial, Probability(w, (), target))) if w else trial,)
+
+
+def _by_c_components(graph: ADMG, outcome: Nodes, do: Nodes, sources: Sequence[Distribution]) -> Product:
+    """The effect is a product over the c-components of what still leads to the outcome. Each is identified alone."""
+    kept = outcome.union(do, *(source.among(graph.nodes) for source in sources))
+    whole, graph = graph, graph.project(kept)
+    suppliers = [_Supplier(graph, source, _first_effects(whole, source.differs, kept)) for source in sources]
+    active = _closure(outcome, graph.parents, kept - do)
+    plans: list[tuple[_Supplier, list[Nodes]]] = []
     done: set[str] = set()
     for name in graph.in_order(active):
         if name not in done:
             c_component = _closure([name], graph.spouses, active)
             done |= c_component
-            plans.append(_narrowings(graph, _closure(c_component, graph.spouses, everything), c_component))
-    observed = {whole: _observed_kernels(graph, whole) for whole in {plan[0] for plan in plans}}
-    factors = [term for plan in plans for term in _c_factor(graph, plan, observed[plan[0]])]
-    product = summed(graph.in_order(active - outcome), factors)
-    idle = graph.in_order(free(product) - outcome - do)  # any of their values gives the same answer, so average
-    return (Sum(idle, (Probability(idle), *product)),) if idle else product
+            plans.append(_first_plan(graph, c_component, suppliers))
+    product = summed(graph.in_order(active - outcome), [term for each, plan in plans for term in each.c_factor(plan)])
+    idle = free(product) - outcome - do  # any of their values gives the same answer, so average
+    if not idle:
+        return product
+    weights = []
+    left = idle
+    for source, names in mentions(product).items():
+        if left & names:
+            weights.append(Probability(graph.in_order(left & names), (), source))
+            left -= names
+    return (Sum(graph.in_order(idle), (*weights, *product)),)
+
+
+def _causes(graph: ADMG, names: Nodes) -> Nodes:
+    return names.union(*map(graph.parents, names)) - names
+
+
+def _first_effects(graph: ADMG, names: Nodes, kept: Nodes) -> Nodes:
+    """The variables that stand for some others once only the `kept` ones are left."""
+    start = names.intersection(graph.nodes)
+    return kept.intersection(reach(start, lambda name: () if name in kept else graph.children(name)))
+
+
+class _Supplier:
+    """The c-factors that one source can give. The mechanisms of `differs` may be other than the target's there."""
+
+    def __init__(self, graph: ADMG, source: Distribution, differs: Nodes) -> None:
+        self.source = source
+        self._target = graph
+        self._differs = differs
+        self._kernels: dict[Nodes, dict[str, Term]] = {}
+
+    @cached_property
+    def graph(self) -> ADMG:
+        """The graph of its distribution."""
+        graph = self._target
+        randomised = self.source.do.intersection(graph.nodes)
+        return (graph.cut(into=randomised) if randomised else graph).project(self.source.among(graph.nodes))
+
+    @cached_property
+    def _nodes(self) -> Nodes:
+        return frozenset(self.graph.nodes)
+
+    def obstacle(self, c_component: Nodes) -> str:
+        """What keeps it from giving a c-factor, other than a hedge."""
+        needed = c_component | _causes(self._target, c_component)
+        for names, why in [
+            (c_component & self._differs, "may differ"),
+            (c_component & self.source.do, "was randomised"),
+            (needed - self.source.among(needed), "was not measured"),
+        ]:
+            if names:
+                return f"{self._target.in_order(names)[0]!r} {why}"
+        return ""
+
+    def plan(self, c_component: Nodes) -> list[Nodes]:
+        """The narrowings that lead to a c-factor, or else the error of a hedge."""
+        return _narrowings(self.graph, _closure(c_component, self.graph.spouses, self._nodes), c_component)
+
+    def c_factor(self, plan: list[Nodes]) -> Product:
+        """The formula that a plan leads to, or what a trial shows outright if it randomised all the causes."""
+        causes = _causes(self._target, plan[-1])
+        if self.source.do and causes <= self.source.do:
+            return (Probability(self.graph.in_order(plan[-1]), self.graph.in_order(causes), self.source),)
+        if plan[0] not in self._kernels:
+            self._kernels[plan[0]] = _observed_kernels(self.graph, plan[0], self.source)
+        return _c_factor(self.graph, plan, self._kernels[plan[0]])
+
+
+def _first_plan(graph: ADMG, c_component: Nodes, suppliers: list[_Supplier]) -> tuple[_Supplier, list[Nodes]]:
+    """The first source that gives a c-factor, and how. The error says why each does not."""
+    reasons = []
+    for supplier in suppliers:
+        obstacle = supplier.obstacle(c_component)
+        if not obstacle:
+            try:
+                return supplier, supplier.plan(c_component)
+            except NotIdentifiable as error:
+                if supplier.source is OBSERVED:
+                    raise
+                obstacle = f"hidden causes link {listing(graph.in_order(error.hedge[0]))} (a hedge)"
+        reasons.append(f"In {supplier.source.name!r}, {obstacle}.")
+    members = listing(graph.in_order(c_component))
+    causes = graph.in_order(_causes(graph, c_component))
+    remedy = f"a trial that randomises {listing(causes)}" if causes else "observations"
+    raise NotIdentifiable(
+        f"It needs the mechanism of {members}. {' '.join(reasons)} Add {remedy}, from a domain that shares that "
+        "mechanism."
+    )
 
 
 def _narrowings(graph: ADMG, whole: Nodes, target: Nodes) -> list[Nodes]:
@@ -197,14 +347,14 @@ def _narrowings(graph: ADMG, whole: Nodes, target: Nodes) -> list[Nodes]:
         _require_room(len(plan), whole)
 
 
-def _observed_kernels(graph: ADMG, c_component: Nodes) -> dict[str, Term]:
+def _observed_kernels(graph: ADMG, c_component: Nodes, source: Distribution) -> dict[str, Term]:
     """P(v | everything earlier) for each member, keeping only the conditions that the graph says can matter."""
     _require_room(len(c_component), c_component)
     kernels: dict[str, Term] = {}
     for name in graph.in_order(c_component):
         linked = _closure([name], graph.spouses, kernels.keys())
         blanket = linked.union(*map(graph.parents, linked)) - {name}
-        kernels[name] = Probability([name], graph.in_order(blanket))
+        kernels[name] = Probability([name], graph.in_order(blanket), source)
     return kernels
 
 

@@ -50,6 +50,18 @@ def requisite(graph: ADMG, views: Views, rewards: Nodes, kept: Views = _NOTHING)
     return views
 
 
+def editable(graph: ADMG, views: Views, rewards: Nodes, taught: Collection[str]) -> Nodes:
+    """The variables whose equations do not bear on the best rule of any `taught` decision.
+
+    Each gets a further parent, which stands for an edit. Li, Zhang and Bareinboim (2024), "Causally Aligned Curriculum
+    Learning".
+    """
+    edits = {f"@edit {name}": name for name in graph.nodes if name not in views and name not in rewards}
+    marked = rewired(ADMG(graph.nodes, [*graph.directed, *edits.items()], graph.bidirected), views)
+    felt = set[str]().union(*(bearing_on(marked, decision, rewards, views[decision]) for decision in taught))
+    return frozenset(name for edit, name in edits.items() if edit not in felt)
+
+
 def reliance(graph: ADMG, views: Views, rewards: Nodes) -> dict[str, set[str]]:
     """For each decision of a `rewired` graph, the others whose rules can change which of its own is best."""
     relies_on = {}

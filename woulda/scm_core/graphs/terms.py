@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError
@@ -17,10 +18,31 @@ from woulda.scm_core.walks import reach
 _LATEX_SPECIAL = {"\\": r"\backslash ", "^": r"\wedge ", "~": r"\sim ", " ": r"\ ", "<": r"\lt ", ">": r"\gt "}
 
 
-class Probability:
-    """P(of | given), read from the observed distribution."""
+class Distribution(NamedTuple):
+    """One that formulas may read: the variables that are `measured` in a domain, while those of `do` are randomised.
 
-    def __init__(self, of: Iterable[str], given: Iterable[str] = ()) -> None:
+    The mechanisms of `differs` may be other than the target's. `measured` is None where all variables are.
+    """
+
+    name: str = ""
+    differs: frozenset[str] = frozenset()
+    do: frozenset[str] = frozenset()
+    measured: frozenset[str] | None = None
+
+    def among(self, names: Iterable[str]) -> frozenset[str]:
+        """Those of some variables that it has measured."""
+        return frozenset(names) if self.measured is None else self.measured.intersection(names)
+
+
+OBSERVED = Distribution()  # where there is only one
+TARGET = "target"  # the name of the target's observations, where there are others
+
+
+class Probability:
+    """P(of | given), read from a `source`."""
+
+    def __init__(self, of: Iterable[str], given: Iterable[str] = (), source: Distribution = OBSERVED) -> None:
+        self.source = source
         self.of = tuple(of)
         self.given = tuple(given)
         self.free = frozenset(self.of + self.given)
@@ -56,6 +78,15 @@ def free(product: Iterable[Term]) -> frozenset[str]:
     return frozenset().union(*(term.free for term in product))
 
 
+def mentions(product: Product) -> dict[Distribution, set[str]]:
+    """For each source that a product reads, the variables that it reads there."""
+    found = defaultdict[Distribution, set[str]](set)
+    for term in reach(product, lambda term: () if isinstance(term, Probability) else term.body):
+        if isinstance(term, Probability):
+            found[term.source] |= term.free
+    return dict(sorted(found.items(), key=lambda item: item[0].name))
+
+
 def summed(over: Sequence[str], product: Iterable[Term]) -> Product:
     """Sum a product over variables given in causal order, as simply as possible and in sums as small as possible."""
     over, terms = _marginalised(over, list(product))
@@ -88,7 +119,7 @@ def _marginalised(over: Sequence[str], product: list[Term]) -> tuple[list[str], 
             for other in terms.pop(place).free:
                 uses[other].remove(place)
         elif isinstance(term, Probability):
-            terms[place] = Probability([other for other in term.of if other != name], term.given)
+            terms[place] = Probability([other for other in term.of if other != name], term.given, term.source)
         else:
             left.append(name)
     return left[::-1], list(terms.values())
@@ -97,15 +128,16 @@ def _marginalised(over: Sequence[str], product: list[Term]) -> tuple[list[str], 
 def _chained(product: list[Term]) -> list[Term]:
     """The chain rule: P(a | c) P(b | a, c) is P(a, b | c)."""
     terms = dict(enumerate(product))
-    open_ends: dict[frozenset[str], tuple[int, Probability]] = {}
+    open_ends: dict[tuple[str, frozenset[str]], tuple[int, Probability]] = {}
     for place, term in enumerate(product):
         if isinstance(term, Probability):
-            if frozenset(term.given) in open_ends:
-                earlier_place, earlier = open_ends.pop(frozenset(term.given))
+            start = term.source.name, frozenset(term.given)
+            if start in open_ends:
+                earlier_place, earlier = open_ends.pop(start)
                 del terms[earlier_place]
-                term = Probability(earlier.of + term.of, earlier.given)
+                term = Probability(earlier.of + term.of, earlier.given, term.source)
                 terms[place] = term
-            open_ends[term.free] = place, term
+            open_ends[term.source.name, term.free] = place, term
     return list(terms.values())
 
 
@@ -123,7 +155,7 @@ def normalised(of: Sequence[str], product: Product) -> Term:
     body = tuple(term for term in product if not term.free.isdisjoint(of))
     first = body[0]
     if len(body) == 1 and isinstance(first, Probability) and set(of) <= set(first.of):
-        return Probability(of, first.given + tuple(name for name in first.of if name not in of))
+        return Probability(of, first.given + tuple(name for name in first.of if name not in of), first.source)
     if len(body) == 1 and isinstance(first, Normalised) and first.of == tuple(of):
         return first
     return Normalised(of, body)
@@ -143,6 +175,8 @@ class TextWriter:
     """Writes formulas. A summed variable whose name is already in use gets a prime; `primes` counts them."""
 
     bar = " | "
+    star = "P*"
+    subscript = "P_{}"
     do = "do({})"
     sum = "sum_{{{}}} {}"
     bracket = "[{}]"
@@ -154,19 +188,23 @@ class TextWriter:
     def names(self, names: tuple[str, ...], primes: Mapping[str, int]) -> str:
         return ", ".join(self.name(name) + "'" * primes.get(name, 0) for name in names)
 
-    def probability(self, of: str, given: str) -> str:
-        return f"P({of}{self.bar}{given})" if given else f"P({of})"
+    def probability(self, term: Probability, primes: Mapping[str, int]) -> str:
+        source = term.source
+        letter = {"": "P", TARGET: self.star}.get(source.name) or self.subscript.format(self.name(source.name))
+        do = self.names(tuple(name for name in term.given if name in source.do), primes)
+        seen = self.names(tuple(name for name in term.given if name not in source.do), primes)
+        conditions = ", ".join(filter(None, [do and self.do.format(do), seen]))
+        return f"{letter}({self.names(term.of, primes)}{conditions and self.bar}{conditions})"
 
-    def effect(self, outcome: tuple[str, ...], do: tuple[str, ...], given: tuple[str, ...]) -> str:
-        conditions = [self.do.format(self.names(do, {})) if do else "", self.names(given, {})]
-        return self.probability(self.names(outcome, {}), ", ".join(filter(None, conditions)))
+    def effect(self, outcome: tuple[str, ...], do: tuple[str, ...], given: tuple[str, ...], domain: str = "") -> str:
+        return self.probability(Probability(outcome, do + given, Distribution(domain, do=frozenset(do))), {})
 
     def product(self, product: Product, primes: Mapping[str, int]) -> str:
         parts = []
         terms = sorted(product, key=lambda term: not isinstance(term, Probability))
         for term in terms:
             if isinstance(term, Probability):
-                parts.append(self.probability(self.names(term.of, primes), self.names(term.given, primes)))
+                parts.append(self.probability(term, primes))
             elif isinstance(term, Sum):
                 text = self.summed(term.over, term.body, primes)
                 parts.append(text if term is terms[-1] else self.bracket.format(text))
@@ -184,6 +222,8 @@ class LatexWriter(TextWriter):
     """Writes formulas as LaTeX, in which a variable's name stays text."""
 
     bar = r" \mid "
+    star = "P^*"
+    subscript = "P_{{{}}}"
     do = r"\mathrm{{do}}({})"
     sum = r"\sum_{{{}}} {}"
     bracket = r"\left[{}\right]"
