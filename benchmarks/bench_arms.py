@@ -8,6 +8,8 @@ from harness import Job, scaled
 import woulda
 from woulda.envs.truth.linear import linear_model
 
+GUARDED = "The peer is plain LinSEM-TS. We also test each regression at each step, and score a flat learner's arms."
+
 
 def tables(problem):
     """For each variable, its parents' numbers and its `[mechanism, weight]`. Number 0 is the constant."""
@@ -47,19 +49,21 @@ def numpy_thompson(nodes, runs, steps, seed):
             moments[place][each, choice, :, 0] += x * y[:, None]
 
 
-def racing(size, runs, steps, shortened, seed):
+def racing(size, runs, steps, shortened, seed, agent="linsem-thompson"):
     problem = woulda.Problem.load("linear-soft", nodes=size, seed=seed)
     nodes = tables(problem)
     return Job(
-        f"linsem-thompson on {size} nodes: {runs} x {steps:,} steps",
-        lambda: woulda.run(problem, ["linsem-thompson"], runs=runs, steps=steps, seed=seed, progress=False),
+        f"{agent} on {size} nodes: {runs} x {steps:,} steps",
+        lambda: woulda.run(problem, [agent], runs=runs, steps=steps, seed=seed, progress=False),
         {"NumPy": scaled(lambda: numpy_thompson(nodes, runs, steps // shortened, seed), shortened)},
+        why=GUARDED if agent == "auto" else "",
     )
 
 
 def jobs(seed):
     yield racing(8, 1, 2000, 1, seed)
     yield racing(8, 100, 2000, 4, seed)
+    yield racing(8, 100, 2000, 4, seed, "auto")
     yield racing(20, 10, 1000, 100, seed)
     for size in (20, 40):
         yield Job(
