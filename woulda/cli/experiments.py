@@ -36,6 +36,9 @@ def run_command(
     seed: Annotated[int | None, typer.Option(help="Seed of all noise.")] = None,
     delay: Annotated[int | None, typer.Option(help="Further steps played before an agent learns from one.")] = None,
     batch: Annotated[int | None, typer.Option(help="Steps that reach an agent together.")] = None,
+    curriculum: Annotated[
+        list[str] | None, typer.Option(metavar="PROBLEM=STEPS", help="A source problem to play first. Repeat for more.")
+    ] = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
     replace: Replace = False,
@@ -61,13 +64,23 @@ def run_command(
             raise WouldaError(f"{experiment!r} is a script, which runs on this machine only. Leave out --cluster.")
         if delay is not None or batch is not None:
             raise WouldaError(f"{experiment!r} is a script, with its own feedback. Leave out --delay and --batch.")
+        if curriculum:
+            raise WouldaError(f"{experiment!r} is a script, with its own problems. Leave out --curriculum.")
         _print_findings(_run_script(experiment, sizes, jobs, out, replace), out, as_json)
         return
-    given = sizes | {"delay": delay, "batch": batch}
+    given = sizes | {"delay": delay, "batch": batch, "curriculum": curriculum and list(map(_source_task, curriculum))}
     parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, lenient=is_study, **given)
     measured = _execute(parsed, workers, out, replace)
     print(printing.to_json(tables.summary(measured)) if as_json else _readable(measured))
     _finish(measured, out)
+
+
+def _source_task(text: str) -> dict[str, object]:
+    """An entry of `curriculum`. A path on the command line starts at the working folder."""
+    name, _, steps = text.rpartition("=")
+    if not name or not steps.isdecimal():
+        raise WouldaError(f"--curriculum takes PROBLEM=STEPS, such as easy.toml=5000, not {text!r}.")
+    return {"problem": str(Path(name).resolve()) if Path(name).is_file() else name, "steps": int(steps)}
 
 
 def bench_command(

@@ -231,6 +231,22 @@ class Problem(BaseProblem):
         played = policy_for(policy, self.arms, self.observations, intent=has_intent)
         return value_of(self, self.intervened, played, lambda: ((each, each.intervened) for each in refits_of(self)))
 
+    def editable(self, intent: bool = False) -> tuple[str, ...]:
+        """What the source problems of a curriculum may change, by the model's own graph: see `Graph.editable`.
+
+        Args:
+            intent: Whether the agent sees its intent.
+
+        Returns:
+            The variables whose equations can change at every step, and as `initial V` the starting values that can.
+
+        >>> Problem.load("corridor").editable()
+        ('initial cell',)
+        """
+        from woulda.envs.editing import editable
+
+        return editable(self.scm, self.roles, intent)
+
     @property
     def tables(self) -> Tables:
         """The transition and reward tables of a finite problem."""

@@ -21,6 +21,7 @@ from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.runner.arguments import (
     AgentsLike,
     ClusterLike,
+    CurriculumLike,
     LogsLike,
     ModelLike,
     ProblemsLike,
@@ -42,6 +43,7 @@ def run(
     *,
     logs: LogsLike | None = None,
     model: ModelLike | None = None,
+    curriculum: CurriculumLike | None = None,
     delay: int = 0,
     batch: int = 1,
     sweep: ValueLists | None = None,
@@ -68,6 +70,8 @@ def run(
         jobs: How many local processes play. -1 is one for each core, and None as many as prove worthwhile.
         logs: The episodes of offline data that each run is granted, such as `{"observational": 200}`.
         model: A model for agents that ask for one: a problem in any form, or True for the problem's own.
+        curriculum: Source problems that are played first, in order and unscored, such as
+            `[{"problem": "easy.toml", "steps": 5000}]` (docs/transport.md).
         delay: How many further steps are played before a step reaches the agent's `update`.
         batch: How many steps reach `update` together. What is still waiting arrives after the last step.
         sweep: Lists of values by dotted name, such as `{"problem.m": [2, 10]}`. Every combination is run.
@@ -91,7 +95,7 @@ def run(
     from woulda.experiments.runner.workers import Workers
 
     listed = list(agents) if isinstance(agents, Sequence) and not isinstance(agents, str) else [agents]
-    optional = {"logs": logs, "model": model, "sweep": sweep, "tune": tune, "metric": metric}
+    optional = {"logs": logs, "model": model, "curriculum": curriculum, "sweep": sweep, "tune": tune, "metric": metric}
     table = {"problem": problem, "agents": listed, "runs": runs, "steps": steps, "seed": seed}
     if (delay, batch) != (0, 1):
         table |= {"delay": delay, "batch": batch}

@@ -1,6 +1,7 @@
 """Model-free learning of action values."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -45,11 +46,15 @@ def q_learning(
     epsilon: Share = 0.1,
     rate: Annotated[float, Field(gt=0, le=1)] | None = None,
     initial: float | None = None,
+    discount: Annotated[float, Field(gt=0, le=1)] | None = None,
+    stationary: bool = False,
 ) -> KernelAgent:
     """Epsilon-greedy Q-learning (Watkins and Dayan, 1992), with a table for each step of a horizon.
 
     By default the `rate` of the nth visit is (H + 1) / (H + n), as in Jin et al. (2018), where H is the horizon or
     1 / (1 - discount). With `intent = true` it is the learner of Zhang and Bareinboim (2016).
+
+    It learns with the problem's `discount` unless given its own. If `stationary`, all steps share one table.
 
     Q starts at `initial`. By default it starts at 0 where episodes can end early. Otherwise it starts as if each step
     paid the point of the reward's range that is nearest to 0 or, with no known range, the best of the first rewards.
@@ -61,8 +66,8 @@ def q_learning(
     require(
         briefing.logs is None, "to take each step itself, so it cannot use logs. Remove logs = true, or use 'ucbvi'"
     )
-    stages = count_stages(briefing)
-    discount = briefing.discount
+    stages = count_stages(replace(briefing, horizon=None, state=()) if stationary else briefing)
+    discount = discount or briefing.discount
     runs = np.arange(briefing.runs)
     shape = briefing.runs, stages * briefing.contexts, len(briefing.arms)
     reach = briefing.horizon or (1 / (1 - discount) if discount < 1 else _UNDISCOUNTED_REACH)

@@ -5,6 +5,7 @@ does the same in one fused loop.
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,11 +16,12 @@ from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_ke
 from woulda.agents.kernel_agent import KernelAgent, Turn
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
-from woulda.envs.simulator import Options
+from woulda.envs.simulator import Options, Simulator
 from woulda.envs.simulator.compiled import CompiledSimulator
-from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION
+from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION, TRUNCATED
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
+from woulda.experiments.play.curriculum import InSequence
 from woulda.experiments.play.metrics import PlayedStep, RunningMetrics, Scorer, add_regret, add_reward
 from woulda.experiments.play.setting import Player, Setting
 from woulda.scm_core.kernels import PAID, STEP
@@ -30,39 +32,23 @@ _RULED_OUT = -(2**31)  # a status that no simulator gives
 _SECONDS_PER_CALL = 0.1  # of later ones, so that progress shows and Ctrl-C is heard. It changes no result.
 
 
-class Match:
-    """Some runs of one setting. `record` names variables for `simulator.recorded`.
+class Stint(ABC):
+    """A player's `steps` on one simulator, as an `Environment`.
 
-    An agent that declares `copies` plays that many episodes of each run side by side, and all their steps count: with
-    `steps` in all, the last round counts only for the first few copies.
+    An agent that declares `copies` plays that many episodes of each run side by side, and all their steps count.
     """
 
-    def __init__(
-        self, setting: Setting, runs: range, progress: Callable[[int], None] | None = None, record: tuple[str, ...] = ()
-    ) -> None:
-        problem = setting.problem
+    def __init__(self, setting: Setting, player: Player, simulator: Simulator, steps: int) -> None:
         self.setting = setting
-        self.runs = runs
-        self.truth = problem.truth
-        self.player = Player.of(setting, runs)
-        lanes, episodes = self.player.lanes(runs)
-        options = Options(
-            episode=episodes,
-            intent=setting.intent,
-            feedback=setting.agent.access.feedback,
-            record=tuple(dict.fromkeys([*record, *self.truth.record])),
-            situation=self.truth.situation,
-        )
-        self.simulator = problem.simulate(lanes, setting.seed, options)
-        self.scorer = Scorer(problem, setting.steps, setting.seed, len(runs), self.player.agent.copies)
+        self.player = player
+        self.simulator = simulator
+        self.steps = steps
         self.clock = 0
-        self._progress = progress
-        self._reported = 0
 
     @property
     def finished(self) -> bool:
         """Whether all its steps have been played."""
-        return self.clock >= self.setting.steps
+        return self.clock >= self.steps
 
     @property
     def mask(self) -> Array | None:
@@ -74,36 +60,37 @@ class Match:
         return self.player.shown(self.simulator.obs), self.simulator.intent, self.simulator.t
 
     def step(self, actions: object) -> Step:
-        """Play and score the agent's actions, and return what it may know of the step."""
-        player, simulator = self.player, self.simulator
+        """Play the agent's actions, and return what it may know of the step."""
+        player = self.player
         arms = self._checked(actions)
         self.clock += player.agent.copies
-        situation, address = simulator.situation, simulator.address
-        step = simulator.step_checked(arms.copy())
-        recorded = simulator.recorded if self.truth.record else {}
-        reached = self.scorer.reached
-        self.scorer.add(PlayedStep(self.clock, arms, situation, address, recorded, step.reward.copy(), simulator.ended))
-        if self.scorer.reached > reached:
-            self._report()
+        step = self._play(arms)
         if player.menu is not None:
             step = step._replace(action=np.array(actions))
         return step if player.observes else step._replace(obs=player.shown(step.obs), next_obs=player.shown(step.obs))
 
-    def finish(self) -> None:
-        """Play all the steps that are left."""
-        if self.finished:
-            return
-        agent = self.player.agent
-        scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
-        by_tables = scored_by_tables and (self.setting.problem.allowed is not None or self.mask is None)
-        if isinstance(agent, KernelAgent) and isinstance(self.simulator, CompiledSimulator) and by_tables:
-            self._finish_fused(agent, self.simulator)
-        else:
-            agent.drive(self)
-
-    def curves(self) -> dict[str, Array]:
-        """See `Scorer.curves`."""
-        return self.scorer.curves(self.clock, self.simulator.t)
+    def play_fused(self, agent: KernelAgent, ring: "_Ring", metrics: RunningMetrics, cut: bool) -> None:
+        """Play all its steps in the kernel. `cut` truncates the episodes that the last of them leaves under way."""
+        simulator = self.simulator
+        assert isinstance(simulator, CompiledSimulator)
+        before = int(agent.turn.clock[0])
+        wiring = _Wiring.of(self.player, agent, simulator, before + self.steps if cut else 0)
+        world = simulator.advance.args
+        metrics = metrics._replace(checkpoints=metrics.checkpoints + before)
+        play_steps = machine_code(_play_steps, wiring, world, ring, metrics, agent.state, agent.turn, 0)
+        together = 1 + _FIRST_CALL // agent.turn.scores.size
+        while not self.finished:
+            steps = min(together, agent.prepare(), self.steps - self.clock)
+            started = time.perf_counter()
+            status = play_steps(wiring, world, ring, metrics, agent.state, agent.turn, steps)
+            if status == _RULED_OUT:
+                self.clock = int(agent.turn.clock[0]) - before
+                self._checked(agent.turn.action)  # raises, and says what is allowed
+            if status:
+                raise simulator.error(status)
+            together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
+            self.clock += steps
+            self._report()
 
     def _checked(self, actions: object) -> Array:
         """The agent's actions as the problem's arms, if they are valid and allowed."""
@@ -115,25 +102,83 @@ class Match:
             raise WouldaError(f"Agent {self.setting.agent.label!r}, at step {self.clock}: {error}") from None
         return arms
 
-    def _finish_fused(self, agent: KernelAgent, simulator: CompiledSimulator) -> None:
-        wiring = _Wiring.of(self.player, agent, simulator)
-        world = simulator.advance.args
-        metrics = self.scorer.running
-        ring = _Ring.of(agent.briefing)
-        play_steps = machine_code(_play_steps, wiring, world, ring, metrics, agent.state, agent.turn, 0)
-        together = 1 + _FIRST_CALL // agent.turn.scores.size
-        while not self.finished:
-            steps = min(together, agent.prepare(), self.setting.steps - self.clock)
-            started = time.perf_counter()
-            status = play_steps(wiring, world, ring, metrics, agent.state, agent.turn, steps)
-            if status == _RULED_OUT:
-                self.clock = int(agent.turn.clock[0])
-                self._checked(agent.turn.action)  # raises, and says what is allowed
-            if status:
-                raise simulator.error(status)
-            together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
-            self.clock += steps
+    @abstractmethod
+    def _play(self, arms: Array) -> Step:
+        """Step the simulator, once the clock has moved on."""
+
+    def _report(self) -> None:  # noqa: B027
+        """Tell whoever waits how far it has got."""
+
+
+class _Practice(Stint):
+    """The steps on one source task. They are not scored, and the last truncates the episodes under way."""
+
+    def _play(self, arms: Array) -> Step:
+        step = self.simulator.step_checked(arms.copy())
+        return step._replace(truncated=~step.terminated) if self.finished else step
+
+
+class Match(Stint):
+    """Some runs of one setting. `record` names variables for `simulator.recorded`.
+
+    With `copies` and `steps` in all, the last round counts only for the first few copies.
+    """
+
+    def __init__(
+        self, setting: Setting, runs: range, progress: Callable[[int], None] | None = None, record: tuple[str, ...] = ()
+    ) -> None:
+        problem = setting.problem
+        self.runs = runs
+        self.truth = problem.truth
+        player = Player.of(setting, runs)
+        copies = player.agent.copies
+        lanes, episodes = player.lanes(runs)
+        shown = Options(episode=episodes, intent=setting.intent, feedback=setting.agent.access.feedback)
+        scored = shown._replace(record=tuple(dict.fromkeys([*record, *self.truth.record])), situation=self.truth.situation)
+        super().__init__(setting, player, problem.simulate(lanes, setting.seed, scored), setting.steps)
+        self.scorer = Scorer(problem, max(setting.steps, 1), setting.seed, len(runs), copies)
+        self._practices = []
+        for number, task in enumerate(setting.curriculum, 1):
+            simulator = task.problem.simulate(lanes, setting.seed, shown._replace(stream=f"curriculum {number}"))
+            self._practices.append(_Practice(setting, player, simulator, task.rounded(copies)))
+        self._progress = progress
+        self._reported = 0
+
+    def finish(self) -> None:
+        """Play the curriculum, and all the steps that are left."""
+        agent = self.player.agent
+        scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
+        by_tables = scored_by_tables and (self.setting.problem.allowed is not None or self.mask is None)
+        compiled = all(isinstance(each.simulator, CompiledSimulator) for each in [*self._practices, self])
+        if isinstance(agent, KernelAgent) and compiled and by_tables:
+            ring = _Ring.of(agent.briefing)
+            for practice in self._practices:
+                practice.play_fused(agent, ring, self.scorer.running.unscored(practice.steps), cut=True)
+            if not self.finished:
+                self.play_fused(agent, ring, self.scorer.running, cut=False)
+        else:
+            self.drive()
+
+    def drive(self) -> None:
+        """`finish`, one step at a time."""
+        left = [each for each in [*self._practices, self] if not each.finished]
+        if left:
+            self.player.agent.drive(InSequence(left) if self._practices else self)
+
+    def curves(self) -> dict[str, Array]:
+        """See `Scorer.curves`."""
+        return self.scorer.curves(self.clock, self.simulator.t)
+
+    def _play(self, arms: Array) -> Step:
+        simulator = self.simulator
+        situation, address = simulator.situation, simulator.address
+        step = simulator.step_checked(arms.copy())
+        recorded = simulator.recorded if self.truth.record else {}
+        reached = self.scorer.reached
+        self.scorer.add(PlayedStep(self.clock, arms, situation, address, recorded, step.reward.copy(), simulator.ended))
+        if self.scorer.reached > reached:
             self._report()
+        return step
 
     def _report(self) -> None:
         played = min(self.clock, self.setting.steps)
@@ -153,6 +198,7 @@ class _Wiring(NamedTuple):
     menu: Array  # empty if its actions are the problem's arms
     allowed: Array  # [obs, arm]; empty if the agent gets no mask
     masked: bool  # whether the other arms are ruled out, and not just duplicates
+    cut: int  # the number of the step that truncates all episodes, or 0
     obs: Array
     intent: Array
     t: Array
@@ -165,7 +211,7 @@ class _Wiring(NamedTuple):
     feedback: Array  # [variable, run]
 
     @classmethod
-    def of(cls, player: Player, agent: KernelAgent, simulator: CompiledSimulator) -> "_Wiring":
+    def of(cls, player: Player, agent: KernelAgent, simulator: CompiledSimulator, cut: int) -> "_Wiring":
         state = simulator.state
         allowed = simulator.task.allowed if player.takes_mask else None
         return cls(
@@ -177,6 +223,7 @@ class _Wiring(NamedTuple):
             menu=np.empty(0, np.int32) if player.menu is None else player.menu,
             allowed=np.empty((0, 0), bool) if allowed is None else allowed.copy(),
             masked=simulator.task.masked,
+            cut=cut,
             obs=state[OBS],
             intent=state[INTENT],
             t=state[STEP],
@@ -282,6 +329,9 @@ def _play_steps(
             return int(status)
         _copy(wiring.reward, turn.reward)
         _copy(wiring.ended, turn.ended)
+        if turn.clock[0] + 1 == wiring.cut:
+            for run in range(len(turn.ended)):
+                turn.ended[run] = turn.ended[run] or TRUNCATED
         _context(wiring, wiring.next_obs, wiring.next_intent, turn.next_context)
         for variable in range(len(turn.feedback)):
             _copy(wiring.feedback[variable], turn.feedback[variable])

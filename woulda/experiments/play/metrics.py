@@ -77,6 +77,12 @@ class RunningMetrics(NamedTuple):
             time_limit=problem.time_limit or 0,
         )
 
+    def unscored(self, steps: int) -> "RunningMetrics":
+        """Metrics of the same types, which score nothing and keep nothing of so many steps."""
+        empty = _for_kernels(None)
+        never = np.array([steps + 1], self.checkpoints.dtype)
+        return self._replace(totals=self.totals.copy(), checkpoints=never, gaps=empty, error=empty, future=empty)
+
 
 def _for_kernels(table: Array | None) -> Array:
     return np.empty((0, 0)) if table is None else np.require(table, float, ["C", "W"])

@@ -47,6 +47,8 @@ def check(setting: Setting) -> None:
     """Raise a `WouldaError` if the agent does not suit the problem."""
     if not 0 <= setting.steps <= _CLOCK_RANGE:
         raise WouldaError(f"steps must be from 0 to {_CLOCK_RANGE:,}, not {setting.steps}.")
+    if setting.source_steps + setting.steps > _CLOCK_RANGE:
+        raise WouldaError(f"A run and its curriculum have at most {_CLOCK_RANGE:,} steps together. Shorten them.")
     if not setting.steps and setting.problem.drift_cycle:
         raise WouldaError(f"{setting.problem.name!r} drifts, so no one policy suits it. Give it steps, or no drift.")
     Player.of(setting, range(1))
@@ -102,7 +104,12 @@ def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] |
 
 def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
     """With no steps there are no curves, and all that counts is what the agent recommends."""
-    player = Player.of(setting, runs)
+    if setting.curriculum:
+        match = Match(setting, runs)
+        match.finish()
+        player = match.player
+    else:
+        player = Player.of(setting, runs)
     judged, absent = judge(setting, player, runs)
     if "final_return" in absent:
         raise WouldaError(f"With steps = 0, only its recommendations are scored. {absent['final_return']}")
@@ -128,8 +135,8 @@ def _batch_size(setting: Setting) -> int:
     if setting.agent.entry.tabular and not problem.sequential and not problem.observations.count:
         regressions = 12 * arms * problem.observations.width**2  # They take the place of tables.
         limits.append(max(32, _BATCH_NUMBERS // (regressions + 1)))
-    if problem.largest_batch:
-        limits.append(problem.largest_batch)
+    played = [problem, *(task.problem for task in setting.curriculum)]
+    limits += [each.largest_batch for each in played if each.largest_batch]
     if not problem.calls_python:  # A call to Python is best shared widely.
         limits += [max(64, _CACHED_LANES // arms), max(32, _CACHED_NUMBERS // tables)]
     return max(1, min(limits))
@@ -168,7 +175,7 @@ def trace(setting: Setting, run: int) -> "pl.DataFrame":
 
     names = setting.problem.traced
     match = _TracedMatch(setting, run, names)
-    match.player.agent.drive(match)
+    match.drive()
     values = {shown: setting.problem.finite_values.get(name) for name, shown in names.items()}
     columns = (
         column(name, np.concatenate([row[name] for row in match.rows]), values.get(name)) for name in match.rows[0]

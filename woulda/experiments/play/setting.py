@@ -22,6 +22,7 @@ from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem, require_model
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
+from woulda.experiments.play.curriculum import SourceTask
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.noise import noise_key
 
@@ -30,7 +31,8 @@ from woulda.scm_core.noise import noise_key
 class Setting:
     """An agent on a problem for `steps`, with the `logs` and `model` that the study grants.
 
-    Steps reach the agent `batch` at a time, once `delay` more have been played.
+    Steps reach the agent `batch` at a time, once `delay` more have been played. The agent first plays the source
+    tasks of the `curriculum`, whose steps are not scored.
     """
 
     problem: BaseProblem
@@ -41,6 +43,12 @@ class Setting:
     model: Problem | None = None
     delay: int = 0
     batch: int = 1
+    curriculum: tuple[SourceTask, ...] = ()
+
+    @property
+    def source_steps(self) -> int:
+        """The steps of its curriculum."""
+        return sum(task.steps for task in self.curriculum)
 
     @property
     def waiting_numbers(self) -> int:
@@ -166,7 +174,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     problem = setting.problem
     access = setting.agent.access
     _require_suited(setting)
-    briefing = Briefing.of(problem, len(runs), max(setting.steps, 1), setting.intent)
+    briefing = Briefing.of(problem, len(runs), max(setting.source_steps + setting.steps, 1), setting.intent)
     menu = None if access.arms == "all" else _menu(problem, access.arms)
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and (menu is not None or not access.observe):
@@ -212,6 +220,8 @@ def _require_suited(setting: Setting) -> None:
         problem.observations.structure is None or not (agent.is_built_in and agent.access.observe),
         "observations that are indices or vectors. Pass observe = false, or use an agent of your own",
     )
+    if setting.curriculum:
+        _require_teachable(setting)
     if setting.waiting_numbers:
         _require_patient(setting)
     if problem.masked:
@@ -220,6 +230,21 @@ def _require_suited(setting: Setting) -> None:
         if not agent.is_built_in:
             remedy = "Give its act and recommend a parameter `mask`"
         require(agent.entry.masks, f"every action to be allowed at every step. {remedy}")
+
+
+def _require_teachable(setting: Setting) -> None:
+    """Refuse an agent that would take a source task for the target, or that lacks there what it needs."""
+    agent = setting.agent
+    require(
+        not agent.access.parents and (_granted_model(setting) is None or not agent.is_built_in),
+        "every step to come from the problem whose laws it is given, so it cannot follow a curriculum. Race it in a "
+        "part without one",
+    )
+    for task in setting.curriculum:
+        require(
+            task.problem.reveals_intent or not setting.intent,
+            f"to see its intent, which the source {task.problem.name!r} hides. Reveal it there, or pass intent = false",
+        )
 
 
 def _require_patient(setting: Setting) -> None:

@@ -3,12 +3,12 @@
 import functools
 import importlib.metadata
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from woulda.errors import suggest
-from woulda.experiments.results.manifest import CellPosition, Recipe, StoredCell
+from woulda.experiments.results.manifest import CellPosition, Recipe, StoredCell, StoredTask
 
 if TYPE_CHECKING:
     from woulda.experiments.play import Setting
@@ -43,6 +43,7 @@ class Cell(CellPosition):
 
     setting: "Setting | None" = None  # None in results that were loaded from a folder
     sources: tuple[Any, ...] = (None, False)  # the tables that load the problem, the granted model and other domains
+    task_sources: Sequence[Any] = ()  # and those that load its curriculum
 
     @property
     def problem_title(self) -> str:
@@ -86,6 +87,11 @@ class Cell(CellPosition):
         known = self.setting or self.recipe
         return {"delay": known.delay, "batch": known.batch}
 
+    @property
+    def source_steps(self) -> int:
+        """The steps of its curriculum."""
+        return sum(task.steps for task in (self.setting or self.recipe).curriculum)
+
     def headline(self, metrics: Collection[str]) -> str:
         """The metric that plots and ranks by default: the experiment's if it was measured, or the best that was."""
         return next((name for name in self.headlines if name in metrics), self.headlines[-1])
@@ -122,6 +128,10 @@ class Cell(CellPosition):
             woulda=version("woulda"),
             delay=setting.delay,
             batch=setting.batch,
+            curriculum=[
+                StoredTask(problem=jsonable(source), problem_hash=task.problem.fingerprint, steps=task.steps)
+                for task, source in zip(setting.curriculum, self.task_sources, strict=True)
+            ],
         )
 
     def stored(self) -> StoredCell:

@@ -12,6 +12,14 @@ from woulda._base.files import Schema
 FORMAT = 2  # Format 1 has no checksums and no stretches.
 
 
+class StoredTask(Schema):
+    """A source task of a curriculum."""
+
+    problem: dict[str, Any] | None
+    problem_hash: str
+    steps: int = Field(ge=1)
+
+
 class Recipe(Schema):
     """What a cell's scores depend on. The forms are for reading; the hashes decide whether two cells are the same."""
 
@@ -27,6 +35,7 @@ class Recipe(Schema):
     woulda: str
     delay: int = 0
     batch: int = 1
+    curriculum: list[StoredTask] = Field(default_factory=list)
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""
@@ -41,13 +50,16 @@ class Recipe(Schema):
             "version of woulda": self.woulda,
             "delay": self.delay,
             "batch": self.batch,
+            "curriculum": [[task.problem_hash, task.steps] for task in self.curriculum],
         }
 
     def key(self) -> str:
-        """The name under which the cell's blocks are filed. A default delay and batch are no part of it."""
+        """The name under which the cell's blocks are filed. A default delay, batch or curriculum is no part of it."""
         identity = self.identity()
         if (self.delay, self.batch) == (0, 1):
             del identity["delay"], identity["batch"]
+        if not self.curriculum:
+            del identity["curriculum"]
         parts = json.dumps(list(identity.values()), sort_keys=True)
         return hashlib.sha256(parts.encode()).hexdigest()[:20]
 

@@ -127,6 +127,8 @@ def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[s
     notes = _absences(measured, cells) + _lateness(cells or list(measured.summaries))
     for problem, own in grouped(cells or list(measured.summaries), "problem").items():
         facts = measured.manifest.problems[own[0].recipe.problem_hash]
+        if taught := max(cell.source_steps for cell in own):
+            notes.append(f"Before {problem!r}, agents played a curriculum of {taught:,} steps, which are not scored.")
         if facts.optimum_kind == "local optimum":
             notes.append(f"{problem!r} has only a local optimum. Regret against that may be too low, or negative.")
         if facts.fitted_rows:

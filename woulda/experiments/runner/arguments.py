@@ -25,6 +25,7 @@ ProblemLike: TypeAlias = "BaseProblem | str | os.PathLike[str] | Mapping[str, ob
 AgentLike: TypeAlias = str | type[object] | Mapping[str, object]
 ModelLike: TypeAlias = "ProblemLike | bool"
 LogsLike: TypeAlias = Mapping[str, object]
+CurriculumLike: TypeAlias = Sequence[Mapping[str, object]]
 ClusterLike: TypeAlias = str | DaskCluster | DaskClient
 
 # Type checkers infer no union for a variable that mixes names, dicts and classes, so these take any item.

@@ -25,6 +25,13 @@ _NoTruthValue = BeforeValidator(lambda value: str(value) if isinstance(value, bo
 Axes = dict[str, Sequence[Any]]
 
 
+class WrittenTask(Schema):
+    """An entry of `curriculum`: a source problem in any form, and its steps."""
+
+    problem: Any
+    steps: Annotated[int, Field(ge=1, le=STEP_LIMIT), _NoTruthValue]
+
+
 class ExperimentPart(Schema):
     """One race: every agent on every problem, at every point of the sweep."""
 
@@ -33,6 +40,7 @@ class ExperimentPart(Schema):
     agents: list[Any] = Field(min_length=1)
     logs: Any = None
     model: Any = None
+    curriculum: Sequence[Any] = ()
     runs: Annotated[int, Field(ge=1, le=RUN_LIMIT), _NoTruthValue] = 100
     steps: Annotated[int, Field(ge=0, le=STEP_LIMIT), _NoTruthValue] = _DEFAULT_STEPS
     seed: Annotated[int, Field(ge=0, le=_LARGEST_SEED), _NoTruthValue] = 0
@@ -68,7 +76,7 @@ class Experiment:
         place: str = "woulda.run",
         folder: Path | None = None,
         lenient: bool = False,
-        **overrides: int | None,
+        **overrides: object,
     ) -> "Experiment":
         """Check a file's table. Each of its `parts` inherits the top-level keys; `overrides` beat both."""
         given = {key: value for key, value in overrides.items() if value is not None}
@@ -115,7 +123,7 @@ def _inherit(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return shared | own
 
 
-def _override(keys: dict[str, Any], given: dict[str, int]) -> dict[str, Any]:
+def _override(keys: dict[str, Any], given: dict[str, object]) -> dict[str, Any]:
     if isinstance(keys.get("sweep"), dict):
         keys = keys | {"sweep": {key: values for key, values in keys["sweep"].items() if key not in given}}
     return keys | given

@@ -6,7 +6,7 @@ from woulda.experiments.play import Setting
 
 
 def of_setting(setting: Setting) -> list[object]:
-    """Those of its agent, its problem, its granted model and the domains of its logs."""
+    """Those of its agent, its problem, its granted model, the domains of its logs and its curriculum."""
     return [*of_agent(setting.agent), *of_problems(setting)]
 
 
@@ -18,4 +18,5 @@ def of_agent(agent: AgentSpec) -> list[object]:
 def of_problems(setting: Setting) -> list[object]:
     """Python equations and hooks, or what builds an environment. Each call gives the very same objects."""
     problems = [setting.problem, setting.model, *(domain.problem for domain in setting.logs.sources)]
+    problems += [task.problem for task in setting.curriculum]
     return [part for problem in problems if problem for part in problem.foreign_parts]

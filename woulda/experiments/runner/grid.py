@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from woulda._base.files import validate
 from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue_index
@@ -21,6 +22,7 @@ from woulda.envs.offline_data import LogSizes
 from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
+from woulda.experiments.play.curriculum import SourceTask, require_fit
 from woulda.experiments.results.cell import Cell, jsonable, titled
 from woulda.experiments.results.manifest import CellNote
 from woulda.experiments.runner.experiment import (
@@ -30,12 +32,14 @@ from woulda.experiments.runner.experiment import (
     Axes,
     Experiment,
     ExperimentPart,
+    WrittenTask,
     axes,
     log_sizes,
 )
 from woulda.scm_core.noise import noise_key
 
 _SWEPT_KEYS = ("steps", "delay", "batch")
+_MOST_TASKS = MAX_OBJECTS // 100  # Each has a problem and a simulator of its own.
 
 _log = logging.getLogger("woulda")
 
@@ -97,6 +101,7 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, source = load_problem(form, _options(swept), experiment.folder)
         model, model_source = _granted_model(part.model, problem, experiment.folder)
+        curriculum, task_sources = _curriculum(part, problem, source, experiment)
         label = _problem_label(form, race.forms, problem)
         seed = _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
@@ -108,7 +113,8 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
-                cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch)
+                cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch, curriculum)
+                cell.task_sources = task_sources
                 cell.sources = (source, model_source, *domains)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
@@ -208,18 +214,44 @@ def _with_domains(
     domains = []
     tables = []
     for number, domain in enumerate(logs.sources, 1):
-        form = domain.problem
         try:
-            if isinstance(form, Mapping) and not form.keys() & {"name", "gym"}:
-                other, table = load_problem(source or problem, form, folder)
-            else:
-                other, table = load_problem(form, {}, folder)
+            other, table = load_variant(domain.problem, source or problem, folder)
             domains.append(domain.model_copy(update={"problem": other}))
             domains[-1].check(problem)
         except WouldaError as error:
             raise WouldaError(f"{place}, logs, source {number}: {error}") from None
         tables.append(table)
     return logs.model_copy(update={"sources": tuple(domains)}), tables
+
+
+def _curriculum(
+    part: ExperimentPart, target: BaseProblem, source: Any, experiment: Experiment
+) -> tuple[tuple[SourceTask, ...], list[Any]]:
+    """The source tasks, loaded and checked, and the tables that would load them again."""
+    tasks = []
+    tables = []
+    if len(part.curriculum) > _MOST_TASKS:
+        raise WouldaError(f"{experiment.place}: a curriculum has at most {_MOST_TASKS:,} source tasks. Join some.")
+    for number, entry in enumerate(part.curriculum, 1):
+        place = f"{experiment.place}, curriculum, source {number}"
+        if not isinstance(entry, Mapping):
+            raise WouldaError(f'{place}: write {{ problem = "easy.toml", steps = 1000 }}, not {entry!r:.60}.')
+        written = validate(WrittenTask, entry, place)
+        try:
+            problem, table = load_variant(written.problem, source or target, experiment.folder)
+            require_fit(problem, target)
+        except WouldaError as error:
+            raise WouldaError(f"{place}: {error}") from None
+        tasks.append(SourceTask(problem, SourceTask(problem, written.steps).rounded()))
+        tables.append(table)
+    return tuple(tasks), tables
+
+
+def load_variant(form: Any, own: Any, folder: Path | None) -> tuple[BaseProblem, dict[str, Any] | None]:
+    """`load_problem`, where a table with no name stands for one's `own` problem with other parameters."""
+    if isinstance(form, Mapping) and not form.keys() & {"name", "gym"}:
+        return load_problem(own, form, folder)
+    return load_problem(form, {}, folder)
 
 
 def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
@@ -297,6 +329,7 @@ def rebuild(cell: Cell) -> Setting:
     recipe = cell.recipe
     domains = [dict(each) for each in recipe.logs.get("sources", ())]
     tables = [recipe.problem, recipe.model or {}, *(each.get("problem") for each in domains)]
+    tables += [task.problem for task in recipe.curriculum]
     is_foreign = any(not isinstance(table, Mapping) or "gym" in table for table in tables if table is not True)
     if is_foreign or recipe.model is None or ":" in recipe.agent["name"]:
         raise WouldaError(
@@ -309,7 +342,8 @@ def rebuild(cell: Cell) -> Setting:
     model, _ = _granted_model(recipe.model, problem, None)
     logs = log_sizes(recipe.logs, {"sources": domains}, "the manifest")
     agent = AgentSpec.parse(recipe.agent)
-    return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, recipe.delay, recipe.batch)
+    tasks = (SourceTask(_unchanged(task.problem, task.problem_hash), task.steps) for task in recipe.curriculum)
+    return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, recipe.delay, recipe.batch, tuple(tasks))
 
 
 def _unchanged(table: Any, fingerprint: str) -> BaseProblem:

@@ -11,7 +11,7 @@ from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play.match import Match
-from woulda.experiments.runner.arguments import AgentLike, LogsLike, ModelLike, ProblemLike
+from woulda.experiments.runner.arguments import AgentLike, CurriculumLike, LogsLike, ModelLike, ProblemLike
 from woulda.experiments.runner.experiment import RUN_LIMIT, Experiment
 from woulda.experiments.runner.grid import spread
 from woulda.scm_core.noise import resolve_seed
@@ -89,6 +89,7 @@ def train(
     run: int = 0,
     logs: LogsLike | None = None,
     model: "ModelLike | None" = None,
+    curriculum: CurriculumLike | None = None,
     delay: int = 0,
     batch: int = 1,
 ) -> UsersAgent: ...
@@ -102,6 +103,7 @@ def train(
     run: int = 0,
     logs: LogsLike | None = None,
     model: "ModelLike | None" = None,
+    curriculum: CurriculumLike | None = None,
     delay: int = 0,
     batch: int = 1,
 ) -> TrainedAgent: ...
@@ -114,6 +116,7 @@ def train(
     run: int = 0,
     logs: LogsLike | None = None,
     model: "ModelLike | None" = None,
+    curriculum: CurriculumLike | None = None,
     delay: int = 0,
     batch: int = 1,
 ) -> object:
@@ -127,6 +130,8 @@ def train(
         run: The number of the run, among those of `woulda.run` with the same other arguments.
         logs: The episodes of offline data that it is granted, such as `{"observational": 200}`.
         model: A model for an agent that asks for one: a problem in any form, or True for the problem's own.
+        curriculum: Source problems that are played first, in order and unscored, such as
+            `[{"problem": "easy.toml", "steps": 5000}]` (docs/transport.md).
         delay: How many further steps are played before a step reaches the agent's `update`.
         batch: How many steps reach `update` together. What is still waiting arrives after the last step.
 
@@ -141,7 +146,7 @@ def train(
     if run not in range(RUN_LIMIT):
         raise WouldaError(f"woulda.train: run is {run!r}. Give a whole number from 0 to {RUN_LIMIT - 1:,}.")
     table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
-    table |= {"logs": logs, "model": model, "delay": delay, "batch": batch}
+    table |= {"logs": logs, "model": model, "curriculum": curriculum or (), "delay": delay, "batch": batch}
     (cell,) = spread(Experiment.parse(table, place="woulda.train")).cells
     match = Match(cell.live_setting, range(int(run), int(run) + 1))
     match.finish()

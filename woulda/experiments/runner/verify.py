@@ -142,7 +142,9 @@ def _shortened(setting: Setting, steps: int) -> Setting:
     agent = setting.agent
     if agent.is_built_in and agent.options.get("save"):  # Only the cell's own runs are to leave their policies.
         agent = agent.with_options(save=None)
-    return dataclasses.replace(setting, agent=agent, steps=steps)
+    tasks = [task._replace(steps=min(task.steps, _STRETCH_STEPS)) for task in setting.curriculum]
+    curriculum = tuple(task._replace(steps=task.rounded()) for task in tasks)
+    return dataclasses.replace(setting, agent=agent, steps=steps, curriculum=curriculum)
 
 
 def _play_stretch(stored: str, setting: Setting, runs: range, progress: Progress) -> str | None:
