@@ -8,12 +8,12 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.agents.auto.beliefs import MEAN, Beliefs
 from woulda.agents.auto.checks import Checks
-from woulda.agents.auto.choosing import INDEX, AutoState, earn, identify, learn, recall
+from woulda.agents.auto.choosing import BACKING, INDEX, TRUST, AutoState, earn, identify, learn, recall
 from woulda.agents.auto.circuit import compiled
 from woulda.agents.auto.formulas import BanditView
 from woulda.agents.auto.pooling import FORMULA, Scratch, estimate_arms
 from woulda.agents.auto.structure import Structure
-from woulda.agents.auto.tables import TableCounts, count_logged
+from woulda.agents.auto.tables import IMPOSED, WATCHED, TableCounts, count_logged
 from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import DENSE, BatchRng, require_finite, require_room
@@ -50,6 +50,10 @@ class _AutoBandit(KernelAgent):
         self._next_reading = 0 if state.pooled.size else sys.maxsize
         self._next_test = _FIRST_TEST if state.pooled.size or briefing.logs else sys.maxsize
         self._latest: tuple[tuple[int, int], Array] | None = None
+        self._borrowed = np.zeros(state.tables.counts.shape[:2])  # [run, source]: the rows from other domains
+        for part, _ in briefing.logs.foreign if briefing.logs and view else ():
+            np.add.at(self._borrowed, (part.run, IMPOSED + part.domain), part.weight)
+        self._weigh_domains()
 
     def prepare(self) -> int:
         clock, pooled = int(self.turn.clock[0]), self.state.pooled
@@ -63,10 +67,18 @@ class _AutoBandit(KernelAgent):
             self._read(pooled)
             if is_tested and self._checks.test_arms(pooled.reshape(len(pooled), -1, FORMULA + 1)):
                 self._read(pooled)
+        if is_tested:
+            self._weigh_domains()
         return min(self._next_reading, self._next_test) - clock
 
     def conclude(self) -> Mapping[str, Array]:
         return dict(self._checks.found)
+
+    def _weigh_domains(self) -> None:
+        """Trust its tables more for each row from another domain that is still in them."""
+        others = slice(IMPOSED + 1, WATCHED)
+        rows = (self._borrowed[:, others] * self.state.tables.counts[:, others].any(axis=2)).sum(axis=1)
+        self.state.trust[:] = TRUST * (1 + BACKING * np.minimum(rows / self.briefing.steps, 1))
 
     def _read(self, out: Array) -> None:
         """Fill in the tables' estimates."""
@@ -120,6 +132,7 @@ def _first_state(briefing: Briefing, structure: Structure, view: BanditView | No
         rounds=np.zeros_like(beliefs.visits),
         present=np.zeros(((INDEX + 1) * (1 + doubts), runs, len(menu))),
         leader=np.zeros(runs, np.int32),
+        trust=np.full(runs, TRUST),
         width=beliefs.scale.high - beliefs.scale.low,
         steps=briefing.steps,
         has_logs=logs is not None,

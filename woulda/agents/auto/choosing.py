@@ -18,6 +18,7 @@ from woulda.agents.rewards import is_constant, measure, undersampled
 LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
 DOUBT = 0.01  # How much a round that is left counts for the case that the graph or the logs are wrong.
 TRUST = 2000.0  # A belief is then worth one play, and this many more over the rounds that there are for each arm.
+BACKING = 3.0  # Other domains add up to so many times that, once they have given as many rows as the run has steps.
 WEAK, STRONG = 0.02, 0.25  # The squared bias from ignoring hidden causes, over the variance of a reward, at even odds.
 
 
@@ -35,6 +36,7 @@ class AutoState(NamedTuple):
     rounds: Array  # [run, situation, intent]: how often it came up in play
     present: Array  # [moment, run, arm]: scratch space for the posteriors in each run's context, then the doubted ones
     leader: Array  # [run]: scratch space
+    trust: Array  # [run]: TRUST, with the backing of the other domains that it still believes
     width: Array  # [run]: of the range on which its posteriors rest
     steps: int
     has_logs: bool
@@ -126,7 +128,7 @@ def _doubt(state: AutoState, turn: Turn, doubted: Array) -> None:
     present = state.present
     for run in range(len(turn.action)):
         own = state.beliefs.own[run, state.situation[turn.context[run]], state.intent[turn.context[run]]]
-        trust = 1 + TRUST * len(own) / _expected_rounds(state, turn, run)
+        trust = 1 + state.trust[run] * len(own) / _expected_rounds(state, turn, run)
         for arm in range(len(own)):
             plays = own[arm, PLAYS] + trust
             low, high = present[LOW, run, arm], present[HIGH, run, arm]
