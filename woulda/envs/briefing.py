@@ -21,17 +21,30 @@ from woulda.scm_core.graphs.graph import Graph
 
 @dataclass(frozen=True, eq=False)
 class Logs:
-    """The offline data of a batch of runs. Intents are not logged, but a natural action is one.
+    """The offline data of a batch of runs, as in docs/logs.md. Intents are not logged, but a natural action is one.
 
     Attributes:
-        parts: What each source gave, in order of run.
+        parts: The episodes of each domain and kind of action, in order of run.
         expected: Whether the weights are expected counts, with no sampling error.
         differs: By the number of each other domain, the variables whose mechanisms may differ there.
+        randomised: Likewise, those among them that a trial set, beyond what the logged actions say.
+
+    >>> import woulda
+    >>> class Reader:
+    ...     def __init__(self, briefing, rng):
+    ...         seen = briefing.logs.observational
+    ...         print(seen.steps.action, seen.steps.reward, seen.weight)
+    ...     def act(self, obs, intent): return 0
+    >>> rows = {"X": [0, 1, 1], "Y": [0, 1, 1]}
+    >>> _ = woulda.train("greedy-casino", Reader, steps=1, logs={"observational": rows})  # doctest: +ELLIPSIS
+    [0 1] [0. 1.] [1. 2.]
+    ...
     """
 
     parts: tuple[Episodes, ...]
     expected: bool = False
     differs: Mapping[int, frozenset[str]] = field(default_factory=dict)
+    randomised: Mapping[int, frozenset[str]] = field(default_factory=dict)
 
     @cached_property
     def observational(self) -> Episodes:

@@ -5,19 +5,22 @@ To add a source, subclass `LogSource`, give `LogSizes` a key for it, and list it
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Real
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from woulda._base.arrays import Array
 from woulda._base.files import Schema
+from woulda._base.fingerprint import fingerprint
 from woulda._base.limits import MAX_OBJECTS, MAX_STORED_NUMBERS
 from woulda.envs.briefing import Logs
 from woulda.envs.caching import cached_in_owner
-from woulda.envs.episodes import Episodes, join_steps
+from woulda.envs.episodes import Episodes, join_by_run, join_steps
 from woulda.envs.interface import BaseProblem
 from woulda.envs.intervened import PHASE, IntervenedModel
 from woulda.envs.observations import STEP
@@ -36,11 +39,35 @@ _LANE_NUMBERS = 1000  # that one episode counts as, since all of a run's are sim
 _USUAL_LENGTH = 100  # the most that an episode counts as, if it can end early
 _CELLS_OF_AN_OUTCOME = 100  # in the dense table from which a step's outcomes are read
 
-Size = Annotated[int, Field(ge=0, le=10**9)]
+_MOST_EPISODES = 10**9
+
+DATA_KEYS = {"data": None, "observational": "natural", "experimental": "imposed"}
+"""The keys that take a log, a table or a path, and the kind of action that each states."""
+
+
+def is_size(value: object) -> bool:
+    """Whether one of the `DATA_KEYS` holds no table."""
+    return value is None or isinstance(value, Real)
+
+
+def _size_or_table(value: Any) -> Any:
+    if value is not None and not isinstance(value, Real | list | tuple):
+        return value
+    if not (isinstance(value, Real) and 0 <= float(value) <= _MOST_EPISODES and value % 1 == 0):
+        raise ValueError(f"give a table, a file, or a whole number of episodes from 0 to {_MOST_EPISODES:,}")
+    return int(float(value))
+
+
+def _table(value: Any) -> Any:
+    if isinstance(value, Real):
+        raise ValueError("give a table or a file")
+    return value
 
 
 class LogSource(ABC):
     """Something that gives each run some past episodes."""
+
+    needs_natural_action = True
 
     @abstractmethod
     def rows(self, problem: BaseProblem) -> int:
@@ -51,27 +78,93 @@ class LogSource(ABC):
         """The episodes of these runs, in order of run. Those of a run do not depend on its batch."""
 
 
-class LogDomain(Schema):
-    """Another population that logs come from: its `problem`, and the variables in whose mechanisms it `differs`."""
+@dataclass(frozen=True, eq=False)
+class GivenRows:
+    """A user's log in a problem's numbers: its `parts` of each kind, and the `file` that it came from, if any.
 
-    problem: Any  # as it was written, until the runner has loaded it
-    differs: Names
-    observational: Size = 0
-    experimental: Size = 0
+    `randomised` holds what a trial set, beyond what its actions say.
+    """
+
+    parts: tuple[Episodes, ...]
+    file: str | None
+    randomised: frozenset[str]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of all that agents get of it."""
+        return fingerprint([(tuple(part.steps), part.weight, part.natural, part.propensity) for part in self.parts])
+
+
+class LogKeys(Schema):
+    """The logs of one domain: numbers of episodes to draw, or tables, which the runner turns into `GivenRows`."""
+
+    observational: Annotated[Any, BeforeValidator(_size_or_table)] = 0
+    experimental: Annotated[Any, BeforeValidator(_size_or_table)] = 0
+    data: Annotated[Any, BeforeValidator(_table)] = None
+    randomised: Names = ()
+    columns: dict[str, str] = Field(default_factory=dict)
+    encoding: str | None = None
+    sheet: str | None = None
+
+    @property
+    def given(self) -> dict[str, GivenRows]:
+        """The user's rows, by key."""
+        return {key: rows for key in DATA_KEYS if isinstance(rows := getattr(self, key), GivenRows)}
+
+    def sources_of(self, where: str, expected: bool) -> list[LogSource]:
+        """The sources that give anything. `where` tells their noise from that of other domains."""
+        sizes = {key: size for key in DATA_KEYS if key not in self.given and (size := getattr(self, key))}
+        drawn = [_OwnEpisodes(f"{key}{where}", size, key == "observational", expected) for key, size in sizes.items()]
+        return [*drawn, *(_Copies(part) for rows in self.given.values() for part in rows.parts)]
+
+    def recorded(self) -> dict[str, Any]:
+        """What a manifest keeps: of the user's rows, only their file and their hash."""
+        kept = {key: value for key, value in self if key in ("observational", "experimental") or value}
+        return kept | {key: {"file": rows.file, "hash": rows.fingerprint} for key, rows in self.given.items()}
+
+
+class LogDomain(LogKeys):
+    """Another population that logs come from, and the variables in whose mechanisms it `differs`.
+
+    Episodes that are not given are drawn from its `problem`.
+    """
+
+    problem: Any = None  # as it was written, until the runner has loaded it
+    differs: Names | None = None
+
+    @property
+    def set_elsewhere(self) -> frozenset[str]:
+        """What its trial set, beyond what the actions say."""
+        return frozenset[str]().union(*(rows.randomised for rows in self.given.values()))
 
     def check(self, own: BaseProblem) -> None:
         """Refuse a domain whose logs an agent of this problem could not read."""
-        own = require_model(own, "to compare another domain with")
+        sizes = [size for key in DATA_KEYS if is_size(size := getattr(self, key))]
+        if len(sizes) == len(DATA_KEYS) and not any(sizes):
+            raise WouldaError("it gives no episodes. Add observational = 1000, experimental = 1000, or a table.")
+        if self.differs is None and not self.randomised:
+            raise WouldaError(
+                "the key 'differs' is missing. List the variables whose mechanisms may differ, or give []."
+            )
+        if (self.problem is None) == any(sizes):
+            raise WouldaError(
+                "a source has a `problem` just where episodes are to be drawn from it. Give both or neither."
+            )
+        variables = [*own.observations.shapes, *own.arms.targets, own.reward]
+        if own.scm:
+            variables = [name for name in own.scm.graph.nodes if name in own.scm.equations]
+        for key, names in {"differs": self.differs or (), "randomised": self.randomised}.items():
+            for name in names:
+                if name not in variables:
+                    raise WouldaError(
+                        f"{key} names {name!r}, which is no variable of the graph. For a hidden cause, name its effects. "
+                        f"{suggest(name, variables)}"
+                    )
+        if self.problem is not None:
+            self._compare(require_model(own, "to compare another domain with"))
+
+    def _compare(self, own: Problem) -> None:
         other = require_model(self.problem, "to draw logs from")
-        if not self.observational + self.experimental:
-            raise WouldaError("it gives no episodes. Add observational = 1000, or experimental = 1000.")
-        variables = [name for name in own.scm.graph.nodes if name in own.scm.equations]
-        for name in self.differs:
-            if name not in variables:
-                raise WouldaError(
-                    f"differs names {name!r}, which is no variable of the graph. For a hidden cause, name its effects. "
-                    f"{suggest(name, variables)}"
-                )
         ours, theirs = _terms(own), _terms(other)
         for what in ours:
             if ours[what] != theirs[what]:
@@ -100,27 +193,19 @@ def _terms(problem: Problem) -> dict[str, object]:
     }
 
 
-class LogSizes(Schema):
-    """How many past episodes of each kind a study grants to each run: sampled, or as `expected` counts."""
+class LogSizes(LogKeys):
+    """The past episodes that a study grants to each run. Those that are drawn may be `expected` counts instead."""
 
-    observational: Size = 0
-    experimental: Size = 0
     expected: bool = False
     sources: tuple[LogDomain, ...] = ()
 
     def granted(self) -> list[LogSource]:
         """The sources that give anything."""
-        found: list[LogSource] = [*self._kinds(self, "")]
+        found = self.sources_of("", self.expected)
         for number, domain in enumerate(self.sources, 1):
-            found += [_Elsewhere(each, domain.problem, number) for each in self._kinds(domain, f" in domain {number}")]
+            there = domain.sources_of(f" in domain {number}", self.expected)
+            found += [_Elsewhere(each, domain.problem, number, each.needs_natural_action) for each in there]
         return found
-
-    def _kinds(self, sizes: "LogSizes | LogDomain", where: str) -> list["_OwnEpisodes"]:
-        kinds = [
-            _OwnEpisodes(f"observational{where}", sizes.observational, natural=True, expected=self.expected),
-            _OwnEpisodes(f"experimental{where}", sizes.experimental, natural=False, expected=self.expected),
-        ]
-        return [source for source in kinds if source.episodes]
 
 
 def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) -> Logs:
@@ -129,10 +214,19 @@ def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) ->
     if numbers * _COPIES > MAX_STORED_NUMBERS:
         raise WouldaError(
             f"Each run's logs of {problem.name!r} would hold about {numbers:,} numbers, and the limit is "
-            f"{MAX_STORED_NUMBERS // _COPIES:,}. Ask for fewer episodes."
+            f"{MAX_STORED_NUMBERS // _COPIES:,}. Grant fewer episodes."
         )
-    parts = tuple(source.draw(problem, runs, seed) for source in sizes.granted())
-    return Logs(parts, sizes.expected, {k: frozenset(domain.differs) for k, domain in enumerate(sizes.sources, 1)})
+    by_kind: dict[tuple[int, bool], list[Episodes]] = {}
+    for source in sizes.granted():
+        part = source.draw(problem, runs, seed)
+        by_kind.setdefault((int(part.domain[0]), bool(part.natural.any())), []).append(part)
+    domains = dict(enumerate(sizes.sources, 1))
+    return Logs(
+        tuple(map(join_by_run, by_kind.values())),
+        sizes.expected,
+        differs={number: domain.set_elsewhere.union(domain.differs or ()) for number, domain in domains.items()},
+        randomised={number: domain.set_elsewhere for number, domain in domains.items()},
+    )
 
 
 def logged_numbers(problem: BaseProblem, sizes: LogSizes) -> int:
@@ -216,18 +310,35 @@ class _OwnEpisodes(LogSource):
 
 
 @dataclass(frozen=True)
-class _Elsewhere(LogSource):
-    """What a source gives in another domain, which has this `number`."""
+class _Copies(LogSource):
+    """The same episodes for every run. Only the runs of one batch have their copies at a time."""
 
-    source: LogSource
-    domain: BaseProblem
-    number: int
+    episodes: Episodes
+    needs_natural_action = False
 
     def rows(self, problem: BaseProblem) -> int:
-        return self.source.rows(self.domain)
+        return self.episodes.rows
 
     def draw(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
-        drawn = self.source.draw(self.domain, runs, seed)
+        copies = self.episodes.take(np.tile(np.arange(self.episodes.count), len(runs)))
+        run = np.arange(len(runs)).repeat(self.episodes.rows)
+        return replace(copies, weight=np.array(copies.weight), run=run, runs=len(runs))
+
+
+@dataclass(frozen=True)
+class _Elsewhere(LogSource):
+    """What a source gives in another domain, which has this `number`, and may have a problem of its own."""
+
+    source: LogSource
+    domain: BaseProblem | None
+    number: int
+    needs_natural_action: bool
+
+    def rows(self, problem: BaseProblem) -> int:
+        return self.source.rows(self.domain or problem)
+
+    def draw(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
+        drawn = self.source.draw(self.domain or problem, runs, seed)
         return replace(drawn, domain=np.broadcast_to(self.number, drawn.rows))
 
 
@@ -255,30 +366,34 @@ def _step_outcomes(model: IntervenedModel, natural: bool) -> Episodes | None:
     count = len(cells[0])
     if count * len(stages) > MAX_OBJECTS:
         return None
-    steps = _steps(model, dict(zip(names, cells, strict=True)), count)
+    codes = dict(zip(names, cells, strict=True))
+    values = {name: network.values[name][code] for name, code in codes.items()}
+    steps = steps_in_turn(model, values, [codes[arm].astype(np.int32) for arm in arms])
     choices = model.mask(steps.obs).sum(axis=1) if model.has_mask else np.full(len(steps.t), len(model.arms))
     weight = (table[cells] / table.sum()).repeat(len(stages))
     return Episodes.of(steps, weight=weight, natural=natural, propensity=None if natural else 1 / choices)
 
 
-def _steps(model: IntervenedModel, codes: Mapping[str, Array], count: int) -> Step:
-    """The steps that the simulator gives where the variables are at these positions, episode after episode."""
+def steps_in_turn(model: IntervenedModel, values: Mapping[str, Array], actions: Sequence[Array]) -> Step:
+    """The steps that the simulator gives where one step of the model has these values, episode after episode."""
+    count, turns = len(actions[0]), len(actions)
     listed = model.network.values
-    values = {name: listed[name][code] for name, code in codes.items()}
-    turns = len(model.stages)
+    unrevealed = {name: listed[name][0] if name in listed else 0 for name in model.feedback}
     clocks = [np.full(count, turn, np.int32) for turn in range(turns)]
-    views = [model.observations.encode(values | {STEP: t} if turns > 1 else values, count) for t in clocks]
+    views = [model.observations.encode({**values, STEP: t} if turns > 1 else values, count) for t in clocks]
     steps = []
-    for turn, stage in enumerate(model.stages):
+    for turn, action in enumerate(actions):
         is_last = turn == turns - 1
         following = views[turn if is_last else turn + 1]
-        feedback = {name: values[name] if is_last else listed[name][:1].repeat(count) for name in model.feedback}
+        feedback = {
+            name: values[name] if is_last else np.full_like(values[name], blank) for name, blank in unrevealed.items()
+        }
         if model.masked:
             feedback |= {MASK: model.mask(views[turn]), NEXT_MASK: model.mask(following)}
         step = Step(
             obs=views[turn],
             intent=None,
-            action=codes[stage.arm].astype(np.int32),
+            action=action,
             reward=values[model.reward].astype(float) if is_last else np.zeros(count),
             feedback=feedback,
             next_obs=following,

@@ -65,7 +65,8 @@ def run(
         steps: How many steps of the real environment each run has.
         seed: Decides all noise: the world's, the logs' and the agents'.
         jobs: How many local processes play. -1 is one for each core, and None as many as prove worthwhile.
-        logs: The episodes of offline data that each run is granted, such as `{"observational": 200}`.
+        logs: The offline data that each run is granted: a `Log`, a table, a file, or keys such as
+            `{"observational": 200}` and `sources` (docs/logs.md).
         model: A model for agents that ask for one: a problem in any form, or True for the problem's own.
         delay: How many further steps are played before a step reaches the agent's `update`.
         batch: How many steps reach `update` together. What is still waiting arrives after the last step.

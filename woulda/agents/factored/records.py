@@ -71,7 +71,7 @@ def logs_of(briefing: Briefing) -> dict[Logged, Samples]:
     if logs is None:
         return {}
     parts = [part for part in (logs.observational, logs.experimental, *(part for part, _ in logs.foreign)) if part.rows]
-    kinds = [Logged(bool(part.natural[0]), int(part.domain[0])) for part in parts]
+    kinds = [Logged(bool(part.natural.any()), int(part.domain[0])) for part in parts]
     return {kind: Samples.logged(briefing, part, kind.natural) for kind, part in zip(kinds, parts, strict=True)}
 
 

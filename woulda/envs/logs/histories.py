@@ -11,6 +11,7 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.tables import read_as_written
 from woulda.envs.arms import Arms, action_values
+from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.collect import spare_name
 from woulda.envs.logs.decisions import OWN_ROLES, own_column
 from woulda.envs.logs.log import Log, TableLike, episodes_of
@@ -34,7 +35,7 @@ class Unstated(NamedTuple):
     decisions: tuple[int, ...]
 
 
-def as_log(problem: Problem, source: Log | TableLike) -> Log:
+def as_log(problem: BaseProblem, source: Log | TableLike) -> Log:
     """A `Log` as it is, or a table or file whose columns are named as `collect` names them."""
     if isinstance(source, Log):
         return source
@@ -44,15 +45,18 @@ def as_log(problem: Problem, source: Log | TableLike) -> Log:
         return column_of(problem, table.columns, spare_name(problem, name))
 
     optional: dict[str, Any] = {role: own(role) for role in ("propensity", "imposed", INTENT)}
-    if problem.sequential and not problem.roles.decisions:
+    decisions = _decisions(problem)
+    if problem.sequential and not decisions:
         optional |= {"episode": own("episode"), "terminated": own("terminated"), "step": own("t") or own("step")}
         if optional["episode"] is None:
             raise WouldaError(f"{problem.name!r} is sequential, so its log needs a column named 'episode'. Add one.")
-    action = problem.roles.action or own("arm") or "arm"
+    usual = "arm" if problem.arms.optional else "action"
+    action = (problem.roles.action if isinstance(problem, Problem) else None) or own(usual) or usual
     context = list(observed_columns(problem, table.columns).values())
-    taken = {action, *problem.roles.decisions, problem.reward, *_observed(problem), *context}
-    feedback = [name for name in problem.scm.observed if name not in taken and column_of(problem, table.columns, name)]
-    if decisions := problem.roles.decisions:
+    taken = {action, *decisions, problem.reward, *_observed(problem), *context}
+    variables = problem.scm.observed if problem.scm else ()
+    feedback = [name for name in variables if name not in taken and column_of(problem, table.columns, name)]
+    if decisions:
         by_decision: dict[str, Any] = {}
         for role in OWN_ROLES:
             common = optional[role] if role == "imposed" else None
@@ -88,7 +92,7 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
     choices = tuple(_choice(problem, number, part, encoded) for number, part in enumerate(parts))
     seen = Variables({})
     for name, column in evidence.items():
-        seen |= _variable(problem, name, table[column], encoded.get(column))
+        seen |= variable_of(problem, name, table[column], encoded.get(column))
     if problem.masked:
         _require_allowed(problem, parts, choices, seen)
     if problem.roles.decisions:
@@ -101,7 +105,7 @@ def history_of(problem: Problem, log: Log, encoded: Mapping[str, Encoded] | None
     following = {name: columns.find(table.columns, next_column(column)) or "" for name, column in observed.items()}
     if problem.sequential and all(following.values()):
         for name, column in following.items():
-            last |= _variable(problem, name, table[column][episodes.ends], None)
+            last |= variable_of(problem, name, table[column][episodes.ends], None)
     ending = log.ended[episodes.ends].astype(int) if log.terminated else np.full(episodes.count, UNKNOWN)
     return History(episodes, seen, last, problem.roles.observe, ending, names)
 
@@ -174,12 +178,12 @@ def unstated_parts(log: Log, history: History) -> list[Unstated]:
     return [Unstated(part, tuple(number for number in silent if silent[number][part].any())) for part in parts]
 
 
-def column_of(problem: Problem, names: Sequence[str], name: str) -> str | None:
+def column_of(problem: BaseProblem, names: Sequence[str], name: str) -> str | None:
     """The column that holds `name`, which is never one that is spelled as another of the model's variables."""
-    return column_for(name, names, problem.scm.system.equations)
+    return column_for(name, names, problem.scm.system.equations if problem.scm else ())
 
 
-def observed_columns(problem: Problem, names: Sequence[str], context: Sequence[str] = ()) -> dict[str, str]:
+def observed_columns(problem: BaseProblem, names: Sequence[str], context: Sequence[str] = ()) -> dict[str, str]:
     """The column of each observed variable but `t`. That of `prev(V)` may be V, if it is said to be `context`."""
     found = {}
     for name in _observed(problem):
@@ -189,16 +193,20 @@ def observed_columns(problem: Problem, names: Sequence[str], context: Sequence[s
         if not column:
             raise WouldaError(
                 f"The model's agents observe {name}, but the log has no such column among {listing(names)}. Rename "
-                f"one, or take the variable out of `{'decisions' if problem.roles.decisions else 'observe'}`."
+                f"one, or take the variable out of `{'decisions' if _decisions(problem) else 'observe'}`."
             )
         found[name] = column
     return found
 
 
-def _observed(problem: Problem) -> list[str]:
+def _observed(problem: BaseProblem) -> list[str]:
     """What some decision sees, but for earlier decisions."""
     seen = dict.fromkeys(name for decision in problem.decisions for name in decision.sees)
-    return [name for name in seen if name not in problem.roles.decisions]
+    return [name for name in seen if name not in _decisions(problem)]
+
+
+def _decisions(problem: BaseProblem) -> Mapping[str, Sequence[str]]:
+    return problem.roles.decisions if isinstance(problem, Problem) else {}
 
 
 def _other_evidence(problem: Problem, log: Log, observed: Mapping[str, str]) -> dict[str, str]:
@@ -210,7 +218,7 @@ def _other_evidence(problem: Problem, log: Log, observed: Mapping[str, str]) -> 
     return {name: name for name in (*log.context, *log.feedback) if name in variables and name not in observed.values()}
 
 
-def _variable(problem: Problem, name: str, column: pl.Series, encoded: Encoded | None) -> Variables:
+def variable_of(problem: Problem, name: str, column: pl.Series, encoded: Encoded | None) -> Variables:
     """A column in the model's own terms: a file does not tell the label "1" from the number."""
     column = columns.filled(column)
     listed = problem.finite_values.get(name)

@@ -205,7 +205,8 @@ def _require_suited(setting: Setting) -> None:
         f"to see the action that it was about to take, but the problem {hidden}. Use a blind agent, such as 'thompson'",
     )
     require(
-        problem.has_natural_action or not setting.has_logs,
+        problem.has_natural_action
+        or not (setting.has_logs and any(source.needs_natural_action for source in setting.logs.granted())),
         "logs, which a problem with no natural action cannot give. Pass logs = false",
     )
     require(

@@ -101,10 +101,12 @@ class Cell(CellPosition):
         """All that decides the scores. It is worked out only for a folder or a report."""
         setting = self.live_setting
         problem_source, model_source, *domain_sources = self.sources
-        logs = setting.logs.model_dump(exclude={"sources"})
+        logs = setting.logs.recorded() | {"expected": setting.logs.expected}
         if domain_sources:
             logs["sources"] = [
-                jsonable({**dict(domain), "problem": source, "problem_hash": domain.problem.fingerprint})
+                domain.recorded()
+                | {"differs": domain.differs}
+                | ({"problem": source, "problem_hash": domain.problem.fingerprint} if domain.problem else {})
                 for domain, source in zip(setting.logs.sources, domain_sources, strict=True)
             ]
         return Recipe(
@@ -114,7 +116,7 @@ class Cell(CellPosition):
             agent_hash=setting.agent.fingerprint,
             model=jsonable(model_source),
             model_hash=setting.model.fingerprint if setting.model else None,
-            logs=logs,
+            logs=jsonable(logs),
             steps=setting.steps,
             seed=setting.seed,
             woulda=version("woulda"),

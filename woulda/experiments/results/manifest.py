@@ -30,12 +30,12 @@ class Recipe(Schema):
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""
-        sources = [{**source, "problem": None} for source in self.logs.get("sources", ())]
+        sources = [_by_content(source) | {"problem": None} for source in self.logs.get("sources", ())]
         return {
             "problem's model": self.problem_hash,
             "agent's code or options": self.agent_hash,
             "granted model": self.model_hash,
-            "logs": {kind: size for kind, size in (self.logs | {"sources": sources}).items() if size},
+            "logs": {kind: size for kind, size in (_by_content(self.logs) | {"sources": sources}).items() if size},
             "steps": self.steps,
             "seed": self.seed,
             "version of woulda": self.woulda,
@@ -50,6 +50,12 @@ class Recipe(Schema):
             del identity["delay"], identity["batch"]
         parts = json.dumps(list(identity.values()), sort_keys=True)
         return hashlib.sha256(parts.encode()).hexdigest()[:20]
+
+
+def _by_content(logs: dict[str, Any]) -> dict[str, Any]:
+    """The keys of some logs, with a user's rows known by their hash, wherever they lie and however they are read."""
+    kept = {key: value for key, value in logs.items() if key not in ("columns", "encoding", "sheet")}
+    return {key: value.get("hash") if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 @dataclass(eq=False)

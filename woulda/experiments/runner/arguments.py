@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from woulda.envs.interface import BaseProblem
+    from woulda.envs.logs.log import Log, TableLike
 
 
 class DaskCluster(Protocol):
@@ -24,7 +25,7 @@ class DaskClient(Protocol):
 ProblemLike: TypeAlias = "BaseProblem | str | os.PathLike[str] | Mapping[str, object]"
 AgentLike: TypeAlias = str | type[object] | Mapping[str, object]
 ModelLike: TypeAlias = "ProblemLike | bool"
-LogsLike: TypeAlias = Mapping[str, object]
+LogsLike: TypeAlias = "Mapping[str, object] | Log | TableLike"
 ClusterLike: TypeAlias = str | DaskCluster | DaskClient
 
 # Type checkers infer no union for a variable that mixes names, dicts and classes, so these take any item.

@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field
 
 from woulda._base.files import Schema, validate
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
-from woulda.envs.offline_data import LogSizes
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.results.cell import METRICS, sign
 from woulda.experiments.results.manifest import Published
+from woulda.experiments.runner.logs import described
 
 RUN_LIMIT = MAX_TABLE_NUMBERS // len(METRICS)  # A cell's table has a number for each run and metric.
 STEP_LIMIT = 2_000_000_000  # A run's clock has 32 bits.
@@ -68,7 +68,7 @@ class Experiment:
         place: str = "woulda.run",
         folder: Path | None = None,
         lenient: bool = False,
-        **overrides: int | None,
+        **overrides: object,
     ) -> "Experiment":
         """Check a file's table. Each of its `parts` inherits the top-level keys; `overrides` beat both."""
         given = {key: value for key, value in overrides.items() if value is not None}
@@ -82,7 +82,9 @@ class Experiment:
             keys = _override(inherited, given)
             parts.append(_checked_part(keys, where))
             declared.append({key: value for key, value in keys.items() if key not in ("published", "source")})
-            published += _published(inherited, where)
+            if "logs" in keys:
+                declared[-1]["logs"] = described(keys["logs"])
+            published += [] if "logs" in given else _published(inherited, where)
         whole = {"parts": declared} if table.get("parts") else declared[0]
         return cls(parts, published, whole, name, str(table.get("description", "")), place, folder, lenient)
 
@@ -115,7 +117,7 @@ def _inherit(shared: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return shared | own
 
 
-def _override(keys: dict[str, Any], given: dict[str, int]) -> dict[str, Any]:
+def _override(keys: dict[str, Any], given: dict[str, object]) -> dict[str, Any]:
     if isinstance(keys.get("sweep"), dict):
         keys = keys | {"sweep": {key: values for key, values in keys["sweep"].items() if key not in given}}
     return keys | given
@@ -130,13 +132,6 @@ def _published(keys: Mapping[str, Any], place: str) -> list[Published]:
         key: keys[key] for key in ("steps", "delay", "batch", "source") if key in keys
     }
     return [validate(Published, defaults | entry, f"{place}, published") for entry in entries]
-
-
-def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
-    """The `logs` key, with a sweep's changes."""
-    if not isinstance(logs, Mapping | LogSizes | None):
-        raise WouldaError(f"{place}: logs must be a table such as {{ observational = 200 }}, not {logs!r}.")
-    return validate(LogSizes, {**dict(logs or {}), **changes}, f"{place}, logs")
 
 
 def axes(table: Mapping[str, Any], place: str) -> Axes:

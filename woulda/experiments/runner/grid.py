@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue_index
 from woulda.envs.external import ExternalProblem
 from woulda.envs.interface import BaseProblem
-from woulda.envs.offline_data import LogSizes
 from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
@@ -31,8 +31,8 @@ from woulda.experiments.runner.experiment import (
     Experiment,
     ExperimentPart,
     axes,
-    log_sizes,
 )
+from woulda.experiments.runner.logs import loaded_logs, log_sizes, restored_logs
 from woulda.scm_core.noise import noise_key
 
 _SWEPT_KEYS = ("steps", "delay", "batch")
@@ -104,7 +104,8 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
             batch = whole(f"{place}, sweep: batch", sizes.get("batch", part.batch), WAIT_LIMIT)
             logs = log_sizes(part.logs, _options({key: sizes[key] for key in sweep["logs"]}), place)
-            logs, domains = _with_domains(logs, problem, source, experiment.folder, place)
+            load = partial(_load_domain, source or problem, experiment.folder)
+            logs, domains = loaded_logs(logs, problem, load, experiment.folder, place)
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
@@ -198,28 +199,11 @@ def _granted_model(form: Any, problem: BaseProblem, folder: Path | None) -> tupl
     return require_model(model, "to grant"), source
 
 
-def _with_domains(
-    logs: LogSizes, problem: BaseProblem, source: Any, folder: Path | None, place: str
-) -> tuple[LogSizes, list[Any]]:
-    """The logs with their other domains loaded and checked, and the tables that would load those again.
-
-    A table with no name is the problem itself, with other parameters.
-    """
-    domains = []
-    tables = []
-    for number, domain in enumerate(logs.sources, 1):
-        form = domain.problem
-        try:
-            if isinstance(form, Mapping) and not form.keys() & {"name", "gym"}:
-                other, table = load_problem(source or problem, form, folder)
-            else:
-                other, table = load_problem(form, {}, folder)
-            domains.append(domain.model_copy(update={"problem": other}))
-            domains[-1].check(problem)
-        except WouldaError as error:
-            raise WouldaError(f"{place}, logs, source {number}: {error}") from None
-        tables.append(table)
-    return logs.model_copy(update={"sources": tuple(domains)}), tables
+def _load_domain(played: Any, folder: Path | None, form: Any) -> tuple[BaseProblem, dict[str, Any] | None]:
+    """The problem of another domain. A table with no name is the one that is `played`, with other parameters."""
+    if isinstance(form, Mapping) and not form.keys() & {"name", "gym"}:
+        return load_problem(played, form, folder)
+    return load_problem(form, {}, folder)
 
 
 def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
@@ -296,7 +280,7 @@ def rebuild(cell: Cell) -> Setting:
     """The setting of a cell that was loaded from a folder. A folder's word is never enough to import a user's code."""
     recipe = cell.recipe
     domains = [dict(each) for each in recipe.logs.get("sources", ())]
-    tables = [recipe.problem, recipe.model or {}, *(each.get("problem") for each in domains)]
+    tables = [recipe.problem, recipe.model or {}, *(each.get("problem") for each in domains if "problem_hash" in each)]
     is_foreign = any(not isinstance(table, Mapping) or "gym" in table for table in tables if table is not True)
     if is_foreign or recipe.model is None or ":" in recipe.agent["name"]:
         raise WouldaError(
@@ -305,9 +289,10 @@ def rebuild(cell: Cell) -> Setting:
         )
     problem = _unchanged(recipe.problem, recipe.problem_hash)
     for each in domains:
-        each["problem"] = _unchanged(each["problem"], each.pop("problem_hash", ""))
+        if "problem_hash" in each:
+            each["problem"] = _unchanged(each["problem"], each.pop("problem_hash"))
     model, _ = _granted_model(recipe.model, problem, None)
-    logs = log_sizes(recipe.logs, {"sources": domains}, "the manifest")
+    logs = restored_logs(recipe.logs | {"sources": domains}, problem)
     agent = AgentSpec.parse(recipe.agent)
     return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, recipe.delay, recipe.batch)
 

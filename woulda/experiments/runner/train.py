@@ -87,7 +87,7 @@ def train(
     *,
     seed: int = 0,
     run: int = 0,
-    logs: LogsLike | None = None,
+    logs: "LogsLike | None" = None,
     model: "ModelLike | None" = None,
     delay: int = 0,
     batch: int = 1,
@@ -100,7 +100,7 @@ def train(
     *,
     seed: int = 0,
     run: int = 0,
-    logs: LogsLike | None = None,
+    logs: "LogsLike | None" = None,
     model: "ModelLike | None" = None,
     delay: int = 0,
     batch: int = 1,
@@ -112,7 +112,7 @@ def train(
     *,
     seed: int = 0,
     run: int = 0,
-    logs: LogsLike | None = None,
+    logs: "LogsLike | None" = None,
     model: "ModelLike | None" = None,
     delay: int = 0,
     batch: int = 1,
@@ -125,7 +125,7 @@ def train(
         steps: How many steps of the real environment it plays.
         seed: Decides all noise: the world's, the logs' and the agent's.
         run: The number of the run, among those of `woulda.run` with the same other arguments.
-        logs: The episodes of offline data that it is granted, such as `{"observational": 200}`.
+        logs: The offline data that it is granted: a `Log`, a table, a file, or keys such as `{"observational": 200}`.
         model: A model for an agent that asks for one: a problem in any form, or True for the problem's own.
         delay: How many further steps are played before a step reaches the agent's `update`.
         batch: How many steps reach `update` together. What is still waiting arrives after the last step.

@@ -1,0 +1,385 @@
+"""A user's log, checked against a problem and numbered as its agents get their own steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from woulda._base import columns
+from woulda._base.arrays import Array
+from woulda._base.fingerprint import fingerprint
+from woulda._base.rows import grouped
+from woulda.envs.arms import action_values, joint_actions
+from woulda.envs.episodes import Episodes
+from woulda.envs.interface import BaseProblem
+from woulda.envs.logs.collect import spare_name
+from woulda.envs.logs.histories import as_log, column_of, history_of, observed_columns, variable_of
+from woulda.envs.logs.log import Log, episodes_of, origins
+from woulda.envs.naming import matches, next_column, numbered
+from woulda.envs.observations import STEP
+from woulda.envs.offline_data import steps_in_turn
+from woulda.envs.problem import Problem
+from woulda.envs.step import MASK, NEXT_MASK, Step
+from woulda.errors import WouldaError, listing
+from woulda.scm_core.language.labels import positions
+
+_ROUNDING = 0.02  # by which the written probabilities of all actions may add up to more than 1
+
+
+def coded_log(
+    problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None, randomised: Sequence[str]
+) -> list[Episodes]:
+    """The natural episodes of a log and the imposed ones, as far as it has each, for one run.
+
+    `kind` is that of every action. Instead of it, `randomised` may list all that a trial set.
+    """
+    log = _with_kinds(problem, rows, kind, randomised)
+    read = _of_model(problem, log) if isinstance(problem, Problem) else _of_environment(problem, log)
+    natural = np.column_stack([stage.natural for stage in log.stages]).ravel()
+    episodes = replace(read, natural=natural, domain=np.broadcast_to(0, read.rows), propensity=_propensities(log))
+    _require_blind(problem, log, episodes)
+    if not randomised:
+        _require_one_kind(log)
+    is_natural = np.logical_or.reduceat(natural, episodes.starts)
+    parts = []
+    for chosen in (is_natural, ~is_natural):
+        part = episodes.take(np.flatnonzero(chosen))
+        if problem.sequential and not log.decisions:
+            part = _without_unseen_ends(problem, log, part)
+        if part.propensity is not None and (part.natural.any() or np.isnan(part.propensity).any()):
+            part = replace(part, propensity=None)
+        if part.rows:
+            parts.append(_merged(problem, part))
+    if not parts:
+        raise WouldaError(f"No row shows what followed it. Add the columns {listing(_following(problem, log))}.")
+    return parts
+
+
+def require_own_domain(problem: BaseProblem, log: Log) -> None:
+    """Refuse a log that was collected in another model, unless the problem's is a fit, perhaps to that very log."""
+    if problem.scm is None or problem.scm.fitted:
+        return
+    for other in origins(log):
+        if other is not None and other.scm and fingerprint(other.scm) != fingerprint(problem.scm):
+            raise WouldaError(
+                f"It was collected in a model that differs from that of {problem.name!r}. Give it as a source, "
+                '{"sources": [{"data": log, "differs": [...]}]}, or give log.table to have it taken as the problem\'s own.'
+            )
+
+
+def _with_kinds(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None, randomised: Sequence[str]) -> Log:
+    """The log, in which every row says how its action was chosen."""
+    arms = problem.arms
+    trial = [name for name in arms.targets if name in randomised]
+    if arms.optional:
+        return _with_arms(problem, rows, kind, randomised)
+    log = as_log(problem, rows)
+    if randomised and log.decisions and len(log.decisions) == len(arms.targets):
+        table, marks = log.table, {}
+        for name, stage in zip(arms.targets, log.stages, strict=True):
+            marks[stage.action] = f"whether {name} was imposed"
+            said = stage.of_kind("imposed" if name in trial else "natural")
+            table = table.with_columns(pl.Series(marks[stage.action], ~said.natural))
+        return log.replace(table, imposed=marks)
+    log = log.of_kind(("imposed" if trial else "natural") if randomised else kind)
+    if not log.stated.all():
+        raise WouldaError(
+            f"Row {log.stated.argmin() + 1} does not say whether its action came naturally or was imposed. Give the rows "
+            "as `observational` or as `experimental` (--kind natural or imposed), or add a column 'imposed'."
+        )
+    return log
+
+
+def _with_arms(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None, randomised: Sequence[str]) -> Log:
+    """Where arms set any targets, an arm says itself whether it was imposed. Without a column, it is what a trial set."""
+    name = spare_name(problem, "arm")
+    if isinstance(rows, pl.DataFrame) and not column_of(problem, rows.columns, name):
+        if not (randomised or kind == "natural"):
+            raise WouldaError(
+                f"It does not say what was set. Add a column {name!r} with cells such as do({problem.arms.targets[0]}=1)"
+                ", give the rows as `observational`, or give them as `data` and list what was `randomised`."
+            )
+        rows = rows.with_columns(_trial_arms(problem, rows, randomised).alias(name))
+    log = as_log(problem, rows)
+    sets = log.table[log.action].cast(pl.String) != "do()"
+    if kind is None and not log.stated.all():
+        return log.replace(log.table.with_columns(sets.alias("whether imposed")), imposed="whether imposed")
+    log = log.of_kind(kind)
+    remedy = "An arm that sets something is not observational. Give the rows as `experimental`."
+    columns.refuse_cells(log.table[log.action], sets & pl.Series(log.natural), remedy)
+    return log
+
+
+def _trial_arms(problem: BaseProblem, table: pl.DataFrame, randomised: Sequence[str]) -> pl.Series:
+    """Each row's arm, if the problem has arms that set the targets which a trial set. Otherwise, do()."""
+    arms = problem.arms
+    targets = [name for name in arms.targets if name in set_by_arms(problem, randomised)]
+    cells = []
+    for name in targets:
+        column = columns.named(table, column_of(problem, table.columns, name) or name, "trial")
+        if name in arms.values:
+            legend, codes = columns.encode(column)
+            place = matches(legend, pl.Series(arms.values[name]))[codes]
+            columns.refuse_cells(
+                column, pl.Series(place < 0), f"Arms set {name} to {listing(arms.values[name].tolist())}."
+            )
+            column = pl.Series([str(value) for value in arms.values[name].tolist()]).gather(place)
+        cells.append(f"{name}=" + (column if name in arms.values else columns.numbers(column)).cast(pl.String))
+    inner = (
+        pl.select(pl.concat_str(cells, separator=", ")).to_series() if cells else pl.repeat("", len(table), eager=True)
+    )
+    return "do(" + inner + ")"
+
+
+def set_by_arms(problem: BaseProblem, randomised: Sequence[str]) -> frozenset[str]:
+    """Those of a trial's variables that its rows' actions account for."""
+    arms = problem.arms
+    if not arms.optional:
+        is_all = set(arms.targets) <= set(randomised)
+        return frozenset(arms.targets if is_all else ())
+    hard = frozenset(arms.targets).intersection(randomised).difference(arms.alternatives)
+    most = problem.roles.max_targets if isinstance(problem, Problem) else None
+    return hard if len(hard) <= (most or len(hard)) else frozenset()
+
+
+def _of_model(problem: Problem, log: Log) -> Episodes:
+    model, arms = problem.intervened, problem.arms
+    decided = () if arms.optional else arms.targets
+    revealed = [name for name in problem.feedback if name not in (*decided, problem.reward)]
+    found = {name: column_of(problem, log.table.columns, name) for name in revealed}
+    if missing := [name for name in revealed if found[name] is None]:
+        raise WouldaError(
+            f"{problem.name!r} reveals {listing(missing)} after each step, but the log has no such column among "
+            f"{listing(log.table.columns)}. Add or rename one, or take the variable out of `feedback`."
+        )
+    log = log.replace(feedback=revealed)
+    history = history_of(problem, log)
+    named = found | observed_columns(problem, log.table.columns, log.context) | {problem.reward: log.reward}
+    values = {name: _listed(problem, name, history.seen[name], log, str(column)) for name, column in named.items()}
+    actions = [choice.action for choice in history.choices]
+    for stage, part, action in zip(model.stages, log.stages, actions, strict=True):
+        _require_within_bounds(stage.arms.bounds, part, action)
+        if not arms.optional:
+            values[stage.arms.targets[0]] = action_values(stage.arms, action)
+    if arms.optional and len(arms):
+        _require_settings(problem, log, values, actions[0])
+    if log.decisions or not problem.sequential:
+        joint = [joint_actions(arms, turn, own) for turn, own in enumerate(actions)] if log.decisions else actions
+        return Episodes.of(steps_in_turn(model, values, joint))
+    later = {
+        name: _listed(problem, name, variable_of(problem, name, log.table[column], None)[name], log, column)
+        for name, column in _following(problem, log).items()
+        if column in log.table
+    }
+    steps = _in_episodes(problem, log, values, later, actions[0])
+    feedback = {name: values[name] for name in problem.feedback}
+    if problem.masked:
+        feedback |= {MASK: model.mask(steps.obs), NEXT_MASK: model.mask(steps.next_obs)}
+    return Episodes.of(steps._replace(feedback=feedback))
+
+
+def _of_environment(problem: BaseProblem, log: Log) -> Episodes:
+    """A problem with no model has only its spaces to go by."""
+    arms, observations = problem.arms, problem.observations
+
+    def read(name: str, column: str) -> Array:
+        cells = columns.filled(log.table[column])
+        shape = observations.shapes[name]
+        if cells.dtype == pl.List:
+            columns.refuse_cells(cells, cells.list.len() != cells.list.len()[0], "The first row has another length.")
+            cells = cells.list.to_array(len(cells[0]))
+        is_number = observations.structure is None and not cells.dtype.is_nested()
+        array = columns.to_array(columns.numbers(cells) if is_number else cells)
+        if array.shape[1:] != shape and (array.ndim, shape) != (1, (1,)):
+            raise WouldaError(
+                f"Column {column!r} must hold arrays of shape {list(shape)}, as {name} does in the problem."
+            )
+        if array.dtype.kind == "f":
+            is_finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
+            columns.refuse_cells(cells, pl.Series(~is_finite), "That is not finite. Correct it, or delete the episode.")
+        return _listed(problem, name, array, log, column)
+
+    if log.decisions:
+        raise WouldaError(
+            f"{problem.name!r} has one action, but the log has {listing(log.actions)}. Use one of `log.stages`."
+        )
+    named = observed_columns(problem, log.table.columns, log.context)
+    values = {name: read(name, column) for name, column in named.items()}
+    values[problem.reward] = _listed(problem, problem.reward, log.rewards, log, log.reward)
+    later = {name: read(name, column) for name, column in _following(problem, log).items() if column in log.table}
+    logged = log.table[log.action]
+    action = numbered(arms, logged if len(arms) or logged.dtype.is_nested() else columns.numbers(logged))
+    _require_within_bounds(arms.bounds, log, action)
+    return Episodes.of(_in_episodes(problem, log, values, later, action))
+
+
+def _following(problem: BaseProblem, log: Log) -> dict[str, str]:
+    """The column that has, or would have, each observed variable's value after the step."""
+    observed = observed_columns(problem, log.table.columns, log.context)
+    usual = {name: next_column(column) for name, column in observed.items()}
+    return {name: columns.find(log.table.columns, column) or column for name, column in usual.items()}
+
+
+def _listed(problem: BaseProblem, name: str, found: Array, log: Log, column: str) -> Array:
+    """A variable's values, exactly as the problem lists them if it does."""
+    listed = problem.observations.values.get(name, problem.finite_values.get(name))
+    if name == problem.reward and listed is None:
+        low, high = problem.reward_range
+        remedy = f"{problem.name!r} pays from {low:g} to {high:g}. Correct the cell, or the problem."
+        columns.refuse_cells(log.table[column], pl.Series((found < low) | (found > high)), remedy)
+    if listed is None:
+        return found
+    place = positions(listed, found)
+    remedy = (
+        f"The values of {name} in {problem.name!r} are {listing(listed.tolist())}. Correct the cell, or the problem."
+    )
+    columns.refuse_cells(log.table[column], pl.Series((place < 0).reshape(len(place), -1).any(axis=1)), remedy)
+    return np.asarray(listed[place])
+
+
+def _require_within_bounds(bounds: Array | None, log: Log, action: Array) -> None:
+    """A natural action need not keep to the bounds of an agent's."""
+    if bounds is None:
+        return
+    logged = log.table[log.action]
+    if action.shape[1] != bounds.shape[1]:
+        raise WouldaError(f"Column {log.action!r} must hold {bounds.shape[1]} numbers in each row, as an action does.")
+    slack = 1e-6 * np.abs(bounds).max(axis=0)
+    is_within = ((bounds[0] - slack <= action) & (action <= bounds[1] + slack)).all(axis=1)
+    is_sound = is_within | (log.natural & np.isfinite(action).all(axis=1))
+    remedy = (
+        f"Actions lie from {bounds[0].tolist()} to {bounds[1].tolist()}. Correct the cell, or the problem's bounds."
+    )
+    columns.refuse_cells(logged, pl.Series(~is_sound), remedy)
+
+
+def _require_settings(problem: Problem, log: Log, values: Mapping[str, Array], action: Array) -> None:
+    """Refuse a row in which a target does not have the value that the arm gave it."""
+    arms = problem.arms
+    for name, place in zip(arms.targets, arms.table[action].T, strict=True):
+        if name in values and name not in arms.alternatives:
+            wrong = (place >= 0) & (positions(arms.values[name], values[name]) != place)
+            columns.refuse_cells(
+                log.table[log.action], pl.Series(wrong), f"Column {name!r} says otherwise. Correct one."
+            )
+
+
+def _in_episodes(
+    problem: BaseProblem, log: Log, values: Mapping[str, Array], later: Mapping[str, Array], action: Array
+) -> Step:
+    """Steps that lead to what is in `later`, or else to the next row. An episode's last row then leads to itself."""
+    if log.episode is None and problem.sequential:
+        raise WouldaError(f"{problem.name!r} is sequential, so its log needs a column of episodes. Name it.")
+    steps = episodes_of(log, action=action).steps
+    t, rows = np.array(steps.t, np.int32), len(log)
+    is_last = np.append(t[1:] == 0, True)
+    if (clock := columns.find(log.table.columns, STEP)) and log.table[clock].dtype.is_integer():
+        remedy = "That is out of turn. Give each episode from its first step on, with none left out."
+        columns.refuse_cells(log.table[clock], log.table[clock] - pl.Series(t) != min(log.table[clock][0], 1), remedy)
+    limit = problem.horizon or problem.time_limit
+    if limit and t.max() >= limit:
+        raise WouldaError(f"An episode has {t.max() + 1} steps, but those of {problem.name!r} have at most {limit}.")
+    terminated = t + 1 == problem.horizon
+    if log.terminated:
+        if not problem.can_end:
+            remedy = f"Episodes of {problem.name!r} cannot end there. Mark one that was cut off as not terminated."
+            columns.refuse_cells(log.table[log.terminated], pl.Series(log.ended & ~terminated), remedy)
+        terminated |= log.ended
+    elif problem.can_end and (is_last & ~terminated).any():
+        raise WouldaError("It does not say which episodes ended, and which were cut off. Add a column 'terminated'.")
+    seen = problem.observations
+    obs = seen.encode({STEP: t, **values}, rows)
+    following = np.arange(rows) + ~is_last
+    after = {name: later[name] if name in later else values[name][following] for name in seen.shapes if name != STEP}
+    last_step = seen.values[STEP].max() if STEP in seen.values else np.iinfo(np.int32).max
+    return steps._replace(
+        obs=obs,
+        reward=values[problem.reward].astype(float),
+        next_obs=seen.encode({STEP: np.minimum(t + 1, last_step), **after}, rows),
+        terminated=terminated,
+        truncated=is_last & ~terminated,
+        t=t,
+    )
+
+
+def _without_unseen_ends(problem: BaseProblem, log: Log, episodes: Episodes) -> Episodes:
+    """Without the last step of each episode that was cut off, if the log does not show where it led."""
+    if all(column in log.table for column in _following(problem, log).values()):
+        return episodes
+    steps = episodes.steps
+    shortened = replace(
+        episodes, steps=steps._replace(truncated=np.append(steps.truncated[1:], False)[: episodes.rows])
+    )
+    return shortened.at(np.flatnonzero(~steps.truncated))
+
+
+def _propensities(log: Log) -> Array | None:
+    """That of each step, or NaN."""
+    if not all(stage.propensity for stage in log.stages):
+        return None
+    return np.column_stack([columns.floats(log.table[str(stage.propensity)]) for stage in log.stages]).ravel()
+
+
+def _require_one_kind(log: Log) -> None:
+    natural = np.column_stack([stage.natural for stage in log.stages])
+    first = natural[log.starts, :1].repeat(log.lengths, axis=0)
+    if len(mixed := np.flatnonzero((natural != first).any(axis=1))):
+        remedy = (
+            "Give it as a source, and list the decisions that were `randomised`" if log.decisions else "Leave it out"
+        )
+        raise WouldaError(f"The episode in row {mixed[0] + 1} has both natural and imposed actions. {remedy}.")
+
+
+def _require_blind(problem: BaseProblem, log: Log, episodes: Episodes) -> None:
+    """Refuse imposed actions that may depend on more than agents observe, since they would be confounded."""
+    observed = {*observed_columns(problem, log.table.columns, log.context).values(), *log.actions, STEP}
+    source = episodes_of(log).domain
+    for turn, stage in enumerate(log.stages):
+        imposed = np.flatnonzero(~stage.natural)
+        rows = imposed * len(log.stages) + turn
+        more = [name for name in (*stage.context, stage.intent) if name and name not in observed]
+        if not len(imposed):
+            continue
+        if stage.propensity and len(problem.arms):
+            chances = columns.floats(stage.table[stage.propensity])[imposed]
+            obs = episodes.steps.obs[rows] if problem.observations.count else np.zeros(len(rows), int)
+            views = [source[imposed], episodes.steps.t[rows], obs]
+            if _is_one_lottery(views, episodes.steps.action[rows], chances):
+                continue
+            if problem.observations.count:
+                raise WouldaError(
+                    f"Column {stage.propensity!r} shows that the imposed actions depended on more than agents of "
+                    f"{problem.name!r} observe, so they may be confounded. Add that to what is observed. If it was "
+                    "only earlier episodes, drop the column and give the rows as `experimental`."
+                )
+        if more:
+            raise WouldaError(
+                f"The imposed actions may have depended on {listing(more)}, which agents do not find in logs of "
+                f"{problem.name!r}, so they may be confounded. If they did not, drop that from the log."
+            )
+
+
+def _is_one_lottery(views: list[Array], action: Array, chances: Array) -> bool:
+    """Whether some policy that reads only the `views` gives these actions their `chances`."""
+    _, view = grouped(views)
+    first, choice = grouped([view, action])
+    if np.abs(chances - chances[first][choice]).max() > _ROUNDING / 2:
+        return False
+    return bool(np.bincount(view[first], chances[first]).max() <= 1 + _ROUNDING)
+
+
+def _merged(problem: BaseProblem, episodes: Episodes) -> Episodes:
+    """Equal episodes as one, whose weight is their count, where they are finite and of one length."""
+    steps, length = episodes.steps, int(episodes.lengths[0])
+    is_finite = all(name in problem.finite_values for name in problem.feedback)
+    if not (is_finite and problem.observations.count and len(problem.arms) and (episodes.lengths == length).all()):
+        return episodes
+    fields = [steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated]
+    fields += [steps.feedback[name] for name in problem.feedback]
+    fields += [] if episodes.propensity is None else [episodes.propensity]
+    _, step = grouped([np.unique(field, return_inverse=True)[1] for field in fields])
+    if length > episodes.count:
+        return episodes
+    first, episode = grouped(list(step.reshape(-1, length).T))
+    return replace(episodes.take(first), weight=np.bincount(episode).astype(float).repeat(length))
