@@ -68,7 +68,8 @@ def run(
             scored by `final_return`.
         seed: Decides all noise: the world's, the logs' and the agents'.
         jobs: How many local processes play. -1 is one for each core, and None as many as prove worthwhile.
-        logs: The episodes of offline data that each run is granted, such as `{"observational": 200}`.
+        logs: The offline data that each run is granted: a `Log`, a table, a file, or keys such as
+            `{"observational": 200}` and `sources` (docs/logs.md).
         model: A model for agents that ask for one: a problem in any form, or True for the problem's own.
         curriculum: Source problems that are played first, in order and unscored, such as
             `[{"problem": "easy.toml", "steps": 5000}]` (docs/transport.md).

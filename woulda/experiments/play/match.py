@@ -136,7 +136,9 @@ class Match(Stint):
         copies = player.agent.copies
         lanes, episodes = player.lanes(runs)
         shown = Options(episode=episodes, intent=setting.intent, feedback=setting.agent.access.feedback)
-        scored = shown._replace(record=tuple(dict.fromkeys([*record, *self.truth.record])), situation=self.truth.situation)
+        scored = shown._replace(
+            record=tuple(dict.fromkeys([*record, *self.truth.record])), situation=self.truth.situation
+        )
         super().__init__(setting, player, problem.simulate(lanes, setting.seed, scored), setting.steps)
         self.scorer = Scorer(problem, max(setting.steps, 1), setting.seed, len(runs), copies)
         self._practices = []

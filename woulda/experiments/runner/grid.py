@@ -8,6 +8,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ from woulda.agents.registry import AgentSpec
 from woulda.envs import catalogue_index
 from woulda.envs.external import any_problem, is_gymnasium_id
 from woulda.envs.interface import BaseProblem
-from woulda.envs.offline_data import LogSizes
 from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
@@ -35,8 +35,8 @@ from woulda.experiments.runner.experiment import (
     ExperimentPart,
     WrittenTask,
     axes,
-    log_sizes,
 )
+from woulda.experiments.runner.logs import loaded_logs, log_sizes, restored_logs
 from woulda.scm_core.noise import noise_key
 
 _SWEPT_KEYS = ("steps", "delay", "batch")
@@ -110,7 +110,8 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
             batch = whole(f"{place}, sweep: batch", sizes.get("batch", part.batch), WAIT_LIMIT)
             logs = log_sizes(part.logs, _options({key: sizes[key] for key in sweep["logs"]}), place)
-            logs, domains = _with_domains(logs, problem, source, experiment.folder, place)
+            load = partial(load_variant, own=source or problem, folder=experiment.folder)
+            logs, domains = loaded_logs(logs, problem, load, experiment.folder, place)
             for agent, varied in entrants:
                 spec = agent.with_options(**_options(varied)) if varied else agent
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
@@ -203,26 +204,6 @@ def _granted_model(form: Any, problem: BaseProblem, folder: Path | None) -> tupl
         return require_model(problem, "to grant").granted_model, True
     model, source = load_problem(form, {}, folder)
     return require_model(model, "to grant"), source
-
-
-def _with_domains(
-    logs: LogSizes, problem: BaseProblem, source: Any, folder: Path | None, place: str
-) -> tuple[LogSizes, list[Any]]:
-    """The logs with their other domains loaded and checked, and the tables that would load those again.
-
-    A table with no name is the problem itself, with other parameters.
-    """
-    domains = []
-    tables = []
-    for number, domain in enumerate(logs.sources, 1):
-        try:
-            other, table = load_variant(domain.problem, source or problem, folder)
-            domains.append(domain.model_copy(update={"problem": other}))
-            domains[-1].check(problem)
-        except WouldaError as error:
-            raise WouldaError(f"{place}, logs, source {number}: {error}") from None
-        tables.append(table)
-    return logs.model_copy(update={"sources": tuple(domains)}), tables
 
 
 def _curriculum(
@@ -329,7 +310,7 @@ def rebuild(cell: Cell) -> Setting:
     """The setting of a cell that was loaded from a folder. A folder's word is never enough to import a user's code."""
     recipe = cell.recipe
     domains = [dict(each) for each in recipe.logs.get("sources", ())]
-    tables = [recipe.problem, recipe.model or {}, *(each.get("problem") for each in domains)]
+    tables = [recipe.problem, recipe.model or {}, *(each.get("problem") for each in domains if "problem_hash" in each)]
     tables += [task.problem for task in recipe.curriculum]
     is_foreign = any(not isinstance(table, Mapping) or "gym" in table for table in tables if table is not True)
     if is_foreign or recipe.model is None or ":" in recipe.agent["name"]:
@@ -339,9 +320,10 @@ def rebuild(cell: Cell) -> Setting:
         )
     problem = _unchanged(recipe.problem, recipe.problem_hash)
     for each in domains:
-        each["problem"] = _unchanged(each["problem"], each.pop("problem_hash", ""))
+        if "problem_hash" in each:
+            each["problem"] = _unchanged(each["problem"], each.pop("problem_hash"))
     model, _ = _granted_model(recipe.model, problem, None)
-    logs = log_sizes(recipe.logs, {"sources": domains}, "the manifest")
+    logs = restored_logs(recipe.logs | {"sources": domains}, problem)
     agent = AgentSpec.parse(recipe.agent)
     tasks = (SourceTask(_unchanged(task.problem, task.problem_hash), task.steps) for task in recipe.curriculum)
     return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, recipe.delay, recipe.batch, tuple(tasks))

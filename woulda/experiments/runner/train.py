@@ -87,7 +87,7 @@ def train(
     *,
     seed: int = 0,
     run: int = 0,
-    logs: LogsLike | None = None,
+    logs: "LogsLike | None" = None,
     model: "ModelLike | None" = None,
     curriculum: CurriculumLike | None = None,
     delay: int = 0,
@@ -101,7 +101,7 @@ def train(
     *,
     seed: int = 0,
     run: int = 0,
-    logs: LogsLike | None = None,
+    logs: "LogsLike | None" = None,
     model: "ModelLike | None" = None,
     curriculum: CurriculumLike | None = None,
     delay: int = 0,
@@ -114,7 +114,7 @@ def train(
     *,
     seed: int = 0,
     run: int = 0,
-    logs: LogsLike | None = None,
+    logs: "LogsLike | None" = None,
     model: "ModelLike | None" = None,
     curriculum: CurriculumLike | None = None,
     delay: int = 0,
@@ -128,7 +128,7 @@ def train(
         steps: How many steps of the real environment it plays. With 0, it learns only from `logs`.
         seed: Decides all noise: the world's, the logs' and the agent's.
         run: The number of the run, among those of `woulda.run` with the same other arguments.
-        logs: The episodes of offline data that it is granted, such as `{"observational": 200}`.
+        logs: The offline data that it is granted: a `Log`, a table, a file, or keys such as `{"observational": 200}`.
         model: A model for an agent that asks for one: a problem in any form, or True for the problem's own.
         curriculum: Source problems that are played first, in order and unscored, such as
             `[{"problem": "easy.toml", "steps": 5000}]` (docs/transport.md).
