@@ -14,6 +14,7 @@ from woulda.scm_core.graphs.admg import ADMG, Names, Nodes
 from woulda.scm_core.graphs.dot import Diagram
 from woulda.scm_core.graphs.identification import Formula
 from woulda.scm_core.graphs.notation import read_graph, written
+from woulda.scm_core.graphs.requisite import Views
 
 if TYPE_CHECKING:
     import networkx
@@ -382,7 +383,7 @@ class Graph(ADMG):
 
     _repr_html_ = _repr_svg_
 
-    def _views(self, decisions: Mapping[str, Names]) -> requisite.Views:
+    def _views(self, decisions: Mapping[str, Names]) -> Views:
         views = {decision: self.in_order(seen) for decision, seen in decisions.items()}
         try:
             requisite.rewired(self, views)
