@@ -1,0 +1,127 @@
+"""Source problems that are played before the target, and what they may edit."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import woulda
+from woulda import SCM, Problem, WouldaError
+from woulda.agents.registry import AgentSpec
+from woulda.experiments.play import Setting, play
+from woulda.experiments.play.curriculum import SourceTask
+from woulda.experiments.play.match import Match
+
+CORRIDOR = Problem.load("corridor")
+ANYWHERE = {"problem": {"anywhere": True}, "steps": 60}
+
+
+def bandit(means, reward="bernoulli(means[X])", **roles):
+    scm = SCM(constants={"means": means}, equations={"X": "bernoulli(0.5)", "Y": reward})
+    return Problem(scm, action="X", reward="Y", **roles)
+
+
+class Recorder:
+    def __init__(self, briefing, rng):
+        self.briefing, self.steps = briefing, []
+
+    def act(self, obs, intent):
+        return 0
+
+    def update(self, step):
+        self.steps.append(step)
+
+
+def test_sources_come_in_order_and_only_the_target_is_scored():
+    curriculum = [{"problem": bandit([1, 0]), "steps": 3}, {"problem": bandit([0, 0]), "steps": 2}]
+    agent = woulda.train(bandit([1, 1]), Recorder, 4, curriculum=curriculum)
+    assert [step.reward for step in agent.steps] == [1, 1, 1, 0, 0, 1, 1, 1, 1]
+    assert agent.briefing.steps == 9
+    results = woulda.run(bandit([0, 1]), Recorder, 2, 4, curriculum=curriculum)
+    assert [results.mean("Recorder", metric) for metric in ("reward", "interventional_regret")] == [0, 4]
+    assert "curriculum of 5 steps" in str(results)
+
+
+def test_a_source_ends_with_an_episode():
+    steps = woulda.train(CORRIDOR, Recorder, 2, curriculum=[{"problem": "corridor", "steps": 3}]).steps
+    assert [(step.t, step.truncated) for step in steps] == [(0, False), (1, False), (2, True), (0, False), (1, False)]
+    steps = woulda.train("brake-light", Recorder, 1, curriculum=[{"problem": "brake-light", "steps": 3}]).steps
+    assert [step.t for step in steps] == [*range(20), 0]
+
+
+def test_the_targets_noise_is_the_same_with_a_curriculum_and_the_sources_have_their_own():
+    coin = bandit([0.5, 0.5])
+    alone, taught = (
+        [step.reward for step in woulda.train(coin, Recorder, 40, curriculum=curriculum).steps]
+        for curriculum in (None, [{"problem": coin, "steps": 40}] * 2)
+    )
+    assert alone == taught[80:] != taught[40:80] != taught[:40] != alone
+
+
+@pytest.mark.parametrize(("delay", "batch"), [(0, 1), (7, 3)])
+def test_the_fused_loop_plays_as_single_steps_do_and_in_any_batch(delay, batch):
+    sources = tuple(SourceTask(CORRIDOR.with_parameters(anywhere=True, always_lit=lit), 131) for lit in (True, False))
+    agent = AgentSpec.parse({"name": "q-learning", "stationary": True, "discount": 0.9})
+    setting = Setting(CORRIDOR, agent, 150, delay=delay, batch=batch, curriculum=sources)
+    fused, stepped = Match(setting, range(6)), Match(setting, range(6))
+    fused.finish()
+    stepped.drive()
+    assert fused.player.agent.state.q.any()
+    assert np.array_equal(fused.player.agent.state.q, stepped.player.agent.state.q)
+    for name, curve in stepped.curves().items():
+        np.testing.assert_allclose(fused.curves()[name], curve, err_msg=name)
+    together, alone = (play(setting, runs).finals for runs in (range(6), range(5, 6)))
+    assert {name: values[5] for name, values in together.items()} == {name: own[0] for name, own in alone.items()}
+
+
+def test_a_folder_knows_its_curriculum(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    first = woulda.run("corridor", "q-learning", 2, 30, curriculum=[ANYWHERE], out="out")
+    assert woulda.load("out").trace("q-learning", 1).equals(first.trace("q-learning", 1))
+    with pytest.raises(WouldaError, match="curriculum"):
+        woulda.run("corridor", "q-learning", 2, 30, curriculum=[ANYWHERE | {"steps": 61}], out="out")
+    (tmp_path / "race.toml").write_text('problem = "corridor"\nagents = ["q-learning"]\nruns = 2\nsteps = 0')
+    assert "curriculum of 12 steps" in cli("run", "race.toml", *["--curriculum", "corridor=6"] * 2).out
+    assert "PROBLEM=STEPS" in cli("run", "race.toml", "--curriculum", "corridor").err
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("easy.toml", "source 1: write"),
+        ({"problem": bandit([0, 1])}, "steps"),
+        ({"problem": bandit([0, 1]), "steps": 0}, "steps"),
+        ({"problem": {"mean": 1}, "steps": 5}, "source 1: .*mean"),
+        ({"problem": "corridor", "steps": 5}, "in its actions"),
+        ({"problem": bandit([0, 2], "means[X]"), "steps": 5}, "outside the target's range"),
+        ({"problem": bandit([0, 0.5], "means[X]"), "steps": 5}, "only 0 or 1"),
+        ({"problem": bandit([0, 1], drift={"every": 3, "means": [[0, 1], [1, 0]]}), "steps": 5}, "drifts"),
+        ({"problem": bandit([0, 1], intent=False), "steps": 5}, "which the source .* hides"),
+    ],
+)
+def test_a_source_that_does_not_fit_is_refused(entry, message):
+    with pytest.raises(WouldaError, match=message):
+        woulda.run(bandit([0.2, 0.8]), {"name": "thompson", "intent": True}, curriculum=[entry])
+
+
+def test_an_agent_that_is_given_the_targets_laws_takes_no_curriculum():
+    with pytest.raises(WouldaError, match="cannot follow a curriculum"):
+        woulda.run("email", "c-ucb", curriculum=[{"problem": "email", "steps": 5}])
+
+
+def test_the_start_is_editable_and_the_lamp_is_not():
+    assert CORRIDOR.editable() == ("initial cell",)
+    best = CORRIDOR.optimum.interventional
+    for edit, keeps in [({"anywhere": True}, True), ({"always_lit": True}, False)]:
+        assert (CORRIDOR.value(CORRIDOR.with_parameters(**edit).optimum.policy) == pytest.approx(best)) is keeps
+
+
+def test_what_is_editable_depends_on_what_the_agent_sees():
+    equations = {"C": "bernoulli(0.5)", "X": "U", "Y": "X ^ C ^ U"}
+    seeing = Problem(SCM(noise={"U": "bernoulli(0.2)"}, equations=equations), action="X", reward="Y", observe="C")
+    assert seeing.editable() == ("C",)
+    assert Problem(seeing.scm, action="X", reward="Y").editable() == ()
+    shown = replace(seeing.scm, equations={"V": "U", **equations})
+    assert set(Problem(shown, action="X", reward="Y", observe=["C", "V"]).editable()) == {"C"}
+    with pytest.raises(WouldaError, match="graph.editable"):
+        Problem.load("pomis-1").editable()
