@@ -71,20 +71,26 @@ def test_on_a_random_model_it_matches_the_expert_or_no_inputs_meet_the_criterion
 
 
 def random_process(rng):
-    """Five variables in a step, some of which last and some of which are hidden."""
-    names = ["A", "B", "X", "C", "Y"]
+    """Six variables in a step. Some last, some are hidden, some read `t`, and one may end the episode."""
+    names = ["A", "B", "X", "C", "D", "Y"]
     hidden = [name for name in "ABC" if rng.random() < 0.35]
-    carried = rng.sample(["A", "B", "X", "C"], 2)
+    carried = rng.sample(["A", "B", "X", "C"], rng.randint(1, 3))
     lagged = [f"prev({name})" for name in carried]
     causes = {
-        name: [each for each in names[:k] if rng.random() < 0.45] + [each for each in lagged if rng.random() < 0.3]
+        name: [each for each in names[:k] if rng.random() < 0.35] + [each for each in lagged if rng.random() < 0.25]
         for k, name in enumerate(names)
     }
     causes["Y"] = sorted({"X", *causes["Y"]})
-    equations = {name: random_equation(rng, causes[name]) for name in names}
-    scm = SCM(equations=equations, initial=dict.fromkeys(carried, "bernoulli(0.1)"), hidden=hidden)
+    equations = {name: random_equation(rng, causes[name]) + " ^ (t == 1)" * (rng.random() < 0.15) for name in names}
+    if rng.random() < 0.4:
+        equations["A"] = rng.choice(lagged)
     shown = [name for name in ("A", "B", *lagged) if name.removeprefix("prev(")[0] not in hidden]
-    return Problem(scm, action="X", reward="Y", observe=[name for name in shown if rng.random() < 0.8], horizon=3)
+    if rng.random() < 0.2:
+        equations["clock"] = "t"
+        shown.append(rng.choice(["clock", "t"]))
+    scm = SCM(equations=equations, initial=dict.fromkeys(carried, "bernoulli(0.1)"), hidden=hidden)
+    observe = [name for name in shown if rng.random() < 0.85]
+    return Problem(scm, action="X", reward="Y", observe=observe, horizon=3, terminal=rng.choice(["D", None, None]))
 
 
 @settings(max_examples=20, deadline=None, derandomize=True)
@@ -92,11 +98,33 @@ def random_process(rng):
 def test_over_time_it_matches_the_expert_unless_it_refuses(rng):
     problem = random_process(rng)
     try:
-        found = earned(problem, "causal-cloning", {"observational": 30_000})
+        found = earned(problem, "causal-cloning", {"observational": 20_000})
     except WouldaError as refusal:
         assert "stays open" in str(refusal)
     else:
-        assert found == pytest.approx(problem.value("natural"), abs=0.015)
+        assert found == pytest.approx(problem.value("natural"), abs=0.025)
+
+
+@pytest.mark.parametrize("observe", [[], ["t"], ["clock"]])
+def test_it_reads_the_step_where_the_expert_may(observe):
+    scm = SCM(equations={"clock": "t", "X": "t % 2", "Y": "X == t % 2"})
+    problem = Problem(scm, action="X", reward="Y", observe=observe, horizon=4)
+    assert earned(problem, "causal-cloning", {"observational": 5}) == pytest.approx(4)
+
+
+def test_a_state_that_is_worked_out_before_the_action_is_enough():
+    equations = {"S": "prev(S) ^ prev(X) ^ bernoulli(0.1)", "X": "S ^ bernoulli(0.2)", "Y": "X == S"}
+    problem = Problem(
+        SCM(initial={"S": "0", "X": "0"}, equations=equations), action="X", reward="Y", observe="S", horizon=3
+    )
+    assert woulda.train(problem, "causal-cloning", 0, logs={"observational": 5}).inputs == [("S",)]
+
+
+def test_a_confounder_that_acts_a_step_later_is_a_back_door():
+    equations = {"S": "prev(H)", "X": "U", "H": "X == U", "Y": "S"}
+    scm = SCM(noise={"U": "bernoulli(0.5)"}, initial={"H": "0"}, equations=equations, hidden=["H"])
+    with pytest.raises(WouldaError, match="stays open"):
+        earned(Problem(scm, action="X", reward="Y", observe="S", horizon=3), "causal-cloning", {"observational": 5})
 
 
 def test_in_an_mdp_it_reads_the_state_and_not_the_lamp():

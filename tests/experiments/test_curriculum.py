@@ -1,7 +1,5 @@
 """Source problems that are played before the target, and what they may edit."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -117,11 +115,9 @@ def test_the_start_is_editable_and_the_lamp_is_not():
 
 
 def test_what_is_editable_depends_on_what_the_agent_sees():
-    equations = {"C": "bernoulli(0.5)", "X": "U", "Y": "X ^ C ^ U"}
-    seeing = Problem(SCM(noise={"U": "bernoulli(0.2)"}, equations=equations), action="X", reward="Y", observe="C")
-    assert seeing.editable() == ("C",)
-    assert Problem(seeing.scm, action="X", reward="Y").editable() == ()
-    shown = replace(seeing.scm, equations={"V": "U", **equations})
-    assert set(Problem(shown, action="X", reward="Y", observe=["C", "V"]).editable()) == {"C"}
+    noise = dict.fromkeys(["U", "slip"], "bernoulli(0.2)")
+    scm = SCM(noise=noise, equations={"C": "bernoulli(0.5)", "X": "U ^ slip", "Y": "X ^ C ^ U"})
+    seeing, blind = (Problem(scm, action="X", reward="Y", observe=seen) for seen in (["C"], []))
+    assert [seeing.editable(), blind.editable(), seeing.editable(intent=True)] == [("slip", "C"), ("slip",), ("C",)]
     with pytest.raises(WouldaError, match="graph.editable"):
         Problem.load("pomis-1").editable()

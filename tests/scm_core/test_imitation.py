@@ -67,3 +67,17 @@ def test_the_refusal_names_the_decision_and_the_path():
         graph.pi_backdoor({"X0": [], "X1": ["X0", "Z"]}, "Y")
     with pytest.raises(WouldaError, match="cannot then be known before"):
         Graph.parse("X0 -> X1 -> Y").pi_backdoor({"X1": [], "X0": []}, "Y")
+
+
+@pytest.mark.parametrize(
+    ("method", "decisions", "reward", "message"),
+    [
+        *((method, ["X"], "Y", "is a dict") for method in ("pi_backdoor", "editable", "requisite")),
+        ("pi_backdoor", {"X": []}, ["Y", "W"], "one name"),
+        ("pi_backdoor", {"X": "W"}, "Y", "its own effect"),
+        ("editable", {"X": []}, [], "at least one"),
+    ],
+)
+def test_a_malformed_decision_problem_is_refused(method, decisions, reward, message):
+    with pytest.raises(WouldaError, match=message):
+        getattr(Graph.parse("X -> Y; X -> W"), method)(decisions, reward)

@@ -68,7 +68,8 @@ def run_command(
             raise WouldaError(f"{experiment!r} is a script, with its own problems. Leave out --curriculum.")
         _print_findings(_run_script(experiment, sizes, jobs, out, replace), out, as_json)
         return
-    given = sizes | {"delay": delay, "batch": batch, "curriculum": curriculum and list(map(_source_task, curriculum))}
+    tasks = [_source_task(text) for text in curriculum] if curriculum else None
+    given = sizes | {"delay": delay, "batch": batch, "curriculum": tasks}
     parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, lenient=is_study, **given)
     measured = _execute(parsed, workers, out, replace)
     print(printing.to_json(tables.summary(measured)) if as_json else _readable(measured))

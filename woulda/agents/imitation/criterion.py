@@ -50,7 +50,8 @@ def causal_inputs(briefing: Briefing, written: str | None) -> list[tuple[str, ..
     (action,) = decisions
     if written is None:
         return [_over_time(briefing, graph, action, sees[action], must[action])]
-    edges = [*((STEP, name) for name in sees[action] if name != STEP), (STEP, _RETURN), (briefing.reward, _RETURN)]
+    moving = graph.nodes if STEP in briefing.state else sees[action]
+    edges = [*((STEP, name) for name in moving if name != STEP), (STEP, _RETURN), (briefing.reward, _RETURN)]
     timed = Graph(graph.nodes, [*graph.directed, *edges], graph.bidirected)
     return list(pi_backdoor(timed, {action: [*sees[action], STEP]}, _RETURN, must).values())
 
@@ -66,7 +67,12 @@ def _over_time(
     lagged = [name for name in graph.nodes if current(name) != name]
     past = [(STEP, _EARLIER), *((_EARLIER, name) for name in lagged)]
     outcomes = {briefing.reward, STEP, *briefing.ending}
-    if HIDDEN in briefing.state:  # It may act wherever the graph shows a trace of earlier steps, and it lasts.
+    # An observed variable of this step is in the state if it shows `t`, or what lasts, which may itself be hidden.
+    shown = [name for name in briefing.state if name in graph.nodes and name == current(name) != STEP]
+    if STEP in briefing.state or any(not graph.parents(name) for name in shown):  # No edge says what reads `t`.
+        past += [(STEP, name) for name in graph.nodes if name != STEP]
+    shows_hidden = any(other in lagged for name in shown for other in graph.spouses(name))
+    if HIDDEN in briefing.state or shows_hidden:  # It may act wherever the graph shows a trace of earlier steps.
         past += [(_EARLIER, name) for name in graph.nodes if _feels_the_past(graph, name)]
         outcomes |= {_EARLIER, *map(current, lagged)}
     while True:

@@ -60,7 +60,8 @@ class InstrumentedClone(Imitator):
         )
         self._degree = degree or min(fitting[-1], _HIGHEST_DEGREE)
         sizes = [math.comb(states.shape[1] + d, d) for d in ([degree] if degree else range(1, self._degree + 1))]
-        has_past = np.arange(logged.rows) - logged.starts[logged.episode] >= lag
+        earlier = np.maximum(np.arange(logged.rows) - lag, 0)  # A step whose action was imposed leaves a gap.
+        has_past = (logged.episode[earlier] == logged.episode) & (logged.steps.t[earlier] == logged.steps.t - lag)
         self._standard = np.empty((2, briefing.runs, states.shape[1]))  # the mean and the scale
         self._weights = np.zeros((briefing.runs, sizes[-1], logged.steps.action.shape[1]))
         self._faults = np.zeros((2, briefing.runs), bool)

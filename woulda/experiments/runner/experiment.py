@@ -40,7 +40,7 @@ class ExperimentPart(Schema):
     agents: list[Any] = Field(min_length=1)
     logs: Any = None
     model: Any = None
-    curriculum: Sequence[Any] = ()
+    curriculum: list[Any] = Field(default_factory=list)
     runs: Annotated[int, Field(ge=1, le=RUN_LIMIT), _NoTruthValue] = 100
     steps: Annotated[int, Field(ge=0, le=STEP_LIMIT), _NoTruthValue] = _DEFAULT_STEPS
     seed: Annotated[int, Field(ge=0, le=_LARGEST_SEED), _NoTruthValue] = 0

@@ -229,8 +229,7 @@ class Graph(ADMG):
         >>> graph.requisite({"X": ["age", "risk"]}, "Y"), graph.requisite({"X": "age"}, "Y")
         ({'X': ('risk',)}, {'X': ('age',)})
         """
-        _, rewards = self._roles(decisions, reward)
-        return requisite.requisite(self, self._views(decisions), rewards)
+        return requisite.requisite(self, *self._decision_problem(decisions, reward))
 
     def editable(self, decisions: Mapping[str, Names], reward: Names, taught: Names | None = None) -> frozenset[str]:
         """Find what the source problems of a curriculum may change (Li, Zhang and Bareinboim, 2024).
@@ -248,12 +247,14 @@ class Graph(ADMG):
         >>> sorted(graph.editable({"X": ["cell", "lamp"]}, "Y"))
         ['cell', 'start']
         """
-        _, rewards = self._roles(decisions, reward)
+        views, rewards = self._decision_problem(decisions, reward)
+        if not rewards:
+            raise WouldaError("What is editable depends on the reward. Name at least one variable.")
         chosen = self.in_order(decisions if taught is None else taught)
         for name in chosen:
             if name not in decisions:
                 raise WouldaError(f"taught names {name!r}, which is no decision. {suggest(name, decisions)}")
-        return requisite.editable(self, self._views(decisions), rewards, chosen)
+        return requisite.editable(self, views, rewards, chosen)
 
     def pi_backdoor(self, decisions: Mapping[str, Names], reward: str) -> dict[str, tuple[str, ...]]:
         """Choose what a clone of an expert reads (Zhang, Kumor and Bareinboim, 2020; Kumor et al., 2021).
@@ -270,8 +271,10 @@ class Graph(ADMG):
         >>> Graph.parse("Z -> X -> Y; Z -> Y; X <-> W <-> Y").pi_backdoor({"X": ["Z", "W"]}, "Y")
         {'X': ('Z',)}
         """
-        self._roles(decisions, reward)
-        return imitation.pi_backdoor(self, {name: self.in_order(seen) for name, seen in decisions.items()}, reward)
+        if not isinstance(reward, str):
+            raise WouldaError(f"reward is one name, not {reward!r:.60}. For several, add a variable that they cause.")
+        views, _ = self._decision_problem(decisions, reward)
+        return imitation.pi_backdoor(self, views, reward)
 
     def policy_scopes(
         self, reward: str, manipulable: Names | None = None, observable: Names | None = None
@@ -383,14 +386,17 @@ class Graph(ADMG):
 
     _repr_html_ = _repr_svg_
 
-    def _views(self, decisions: Mapping[str, Names]) -> Views:
+    def _decision_problem(self, decisions: Mapping[str, Names], reward: Names) -> tuple[Views, Nodes]:
+        if not isinstance(decisions, Mapping):
+            raise WouldaError(f'decisions is a dict of what each sees, such as {{"X": ["Z"]}}, not {decisions!r:.60}.')
+        _, rewards = self._roles(decisions, reward)
         views = {decision: self.in_order(seen) for decision, seen in decisions.items()}
         try:
             requisite.rewired(self, views)
         except WouldaError as error:
             cycle = str(error).partition("a cycle: ")[2].partition(". ")[0]
             raise WouldaError(f"A decision cannot see its own effect, as in {cycle}. Take that off its list.") from None
-        return views
+        return views, rewards
 
     def _or_all(self, names: Names | None) -> Nodes:
         return frozenset(self.nodes) if names is None else self._known(names)

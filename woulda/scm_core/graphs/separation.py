@@ -32,7 +32,7 @@ def is_adjustment(graph: ADMG, treatment: str, outcome: str, adjust: Nodes) -> b
 def backdoor(
     graph: ADMG, treatment: Nodes, outcome: Nodes, among: Nodes, including: Nodes = frozenset()
 ) -> Nodes | None:
-    """A minimal back-door set, `including` some. If any will do, the allowed ancestors will, and two walks trim them."""
+    """A minimal back-door set, `including` some. If any will do, the allowed ancestors will; two walks trim them."""
     cut = graph.cut(out_of=treatment)
     ancestors = cut.ancestors(treatment | outcome | including)
     allowed = (among & ancestors) - graph.descendants(treatment) - outcome
