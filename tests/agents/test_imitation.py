@@ -236,6 +236,17 @@ def test_no_clone_reads_a_reward(problem, agent):
     assert np.array_equal(*(clone.recommend(steps.obs, None, steps.t) for clone in clones))
 
 
+@pytest.mark.parametrize("problem", ["warning-lamp", "pig-farm", "treatment-regime"])
+@pytest.mark.parametrize("sample", [True, False])
+def test_a_tabulated_clone_draws_as_its_rules_do(problem, sample):
+    agent = {"name": "cloning", "sample": sample}
+    tabulated, plain = (woulda.train(problem, agent, 0, logs={"observational": 50}) for _ in range(2))
+    plain._tables = None
+    steps = plain.briefing.logs.observational.steps
+    assert tabulated.policy_tables() is not None
+    assert np.array_equal(*(clone.recommend(steps.obs, None, steps.t) for clone in (tabulated, plain)))
+
+
 def test_a_cell_that_the_logs_lack_takes_the_shares_of_all():
     scm = SCM(values={"Z": [0, 1]}, equations={"Z": "bernoulli(1e-9)", "X": "bernoulli(0.25)", "Y": "X"})
     clone = woulda.train(Problem(scm, action="X", reward="Y", observe="Z"), "cloning", 0, logs={"observational": 5000})

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ _INPUTS_TOGETHER = 2**22  # numbers of one run, when it is asked many questions
 
 
 class CloneNetwork:
-    """A softmax over `arms`, or with none a mixture of normal laws, after so many `updates` of Adam at a falling `rate`.
+    """A softmax over `arms`, or with none a normal mixture, after so many `updates` of Adam at a falling `rate`.
 
     Each run keeps its last weights that predicted held-out steps well, so that small logs do not make it too sure.
     """
@@ -43,19 +44,29 @@ class CloneNetwork:
         rate: float,
     ) -> None:
         self.code = inputs.flat
+        self._logged = logged
         self._arms = arms
-        generators = [rng.generator(run) for run in range(len(rng.runs))]
+        self._updates = updates
+        self._rate = rate
+        self._generators = [rng.generator(run) for run in range(len(rng.runs))]
+        self._cuts = np.searchsorted(logged.run, np.arange(1, len(rng.runs)))
         outputs = arms or _COMPONENTS * (1 + 2 * logged.action.shape[1])
-        self._network = BatchedNetwork(inputs.space(logged.obs[:1], logged.t[:1]), outputs, generators, hidden)
-        cuts = np.searchsorted(logged.run, np.arange(1, len(generators)))
-        coded = inputs.flat(logged.obs, logged.t)
-        self._network.standardise(np.split(coded, cuts))
-        if arms:
+        self._network = BatchedNetwork(inputs.space(logged.obs[:1], logged.t[:1]), outputs, self._generators, hidden)
+        if not arms:
+            standards = [standard_of(own) for own in np.split(logged.action, self._cuts)]
+            self._mean, self._scale = np.stack(standards, axis=1)
+
+    @cached_property
+    def _fitted(self) -> Tensor:
+        """The weights. They are fitted when first needed, since an agent is also built just to see if it suits."""
+        logged, generators = self._logged, self._generators
+        coded = self.code(logged.obs, logged.t)
+        self._network.standardise(np.split(coded, self._cuts))
+        if self._arms:
             targets = logged.action.astype(np.int64)
         else:
-            self._mean, self._scale = np.stack([standard_of(own) for own in np.split(logged.action, cuts)], axis=1)
             targets = ((logged.action - self._mean[logged.run]) / self._scale[logged.run]).astype(np.float32)
-        held = np.concatenate(list(map(_held_out, np.split(logged.weight, cuts), generators)))
+        held = np.concatenate(list(map(_held_out, np.split(logged.weight, self._cuts), generators)))
         kept = logged.weight - held
         held = np.where(np.bincount(logged.run, held)[logged.run] > 0, held, kept)
         (checked,) = minibatches(logged.run, held, generators, min(_CHECKED_ROWS, self._together(coded)), 1)
@@ -63,18 +74,17 @@ class CloneNetwork:
         weights = self._network.weights
         optimiser = torch.optim.Adam([weights], fused=True)
         best, least = weights.detach().clone(), torch.full((len(generators),), math.inf)
-        with one_thread():
-            for update, rows in enumerate(minibatches(logged.run, kept, generators, MINIBATCH, updates)):
-                optimiser.param_groups[0]["lr"] = rate * (1 - update / updates)
-                optimiser.zero_grad()
-                torch.autograd.backward(self._losses(coded[rows], targets[rows]).sum())
+        with one_thread(), torch.enable_grad():
+            for update, rows in enumerate(minibatches(logged.run, kept, generators, MINIBATCH, self._updates)):
+                optimiser.param_groups[0]["lr"] = self._rate * (1 - update / self._updates)
+                (weights.grad,) = torch.autograd.grad(self._losses(coded[rows], targets[rows]).sum(), weights)
                 optimiser.step()
-                if (updates - 1 - update) % math.ceil(updates / _CHECKS) == 0:
+                if (self._updates - 1 - update) % math.ceil(self._updates / _CHECKS) == 0:
                     with torch.no_grad():
                         losses = self._losses(coded[checked], targets[checked])
                         least = torch.fmin(least, losses)
                         best = torch.where((losses < least + _TOLERANCE)[:, None], weights, best)
-        self._network.weights = best
+        return best
 
     def probabilities(self, inputs: Array) -> Array:
         return np.asarray(self._outputs(inputs).double().softmax(dim=2).numpy())
@@ -102,8 +112,9 @@ class CloneNetwork:
 
     def _outputs(self, inputs: Array) -> Tensor:
         size = min(_CHECKED_ROWS, self._together(inputs))
+        weights = self._fitted
         with one_thread(), torch.no_grad():
-            parts = [self._network(inputs[:, at : at + size]) for at in range(0, inputs.shape[1], size)]
+            parts = [self._network(inputs[:, at : at + size], weights) for at in range(0, inputs.shape[1], size)]
         return torch.cat(parts, dim=1)
 
     @staticmethod

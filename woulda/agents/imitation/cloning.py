@@ -1,7 +1,7 @@
 """Behavioural cloning, on all that the agent sees or on the inputs that the graph chooses."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Literal
 
 import numpy as np
@@ -77,6 +77,7 @@ class Clone(Imitator):
         self.rng = rng
         self.inputs = [tuple(names) for names in inputs]
         self.remembers = sample
+        self._runs = np.arange(briefing.runs)[:, None]
         logged = demonstrations(briefing)
         steps = briefing.horizon or briefing.time_limit or TEST_EPISODE_STEPS
         self._reads = [CloneInputs(view, names, steps) for view, names in zip(views_of(briefing), inputs, strict=True)]
@@ -106,19 +107,29 @@ class Clone(Imitator):
         entries = 0 if arms.bounds is None else arms.bounds.shape[1]
         uniform = self.rng.uniform(len(t), 1 + entries) if self.remembers else None
         obs, t = obs.swapaxes(0, 1), t.T
+        if mask is None and self._cut_points is not None:
+            cuts = self._cut_points[self._runs, np.minimum(t, self._reads[0].steps - 1), obs]
+            return _drawn(cuts, uniform).T
         allowed = allowed_arms(self.briefing, obs, None if mask is None else mask.swapaxes(0, 1))
         answers = np.empty((*t.shape, entries) if entries else t.shape, float if entries else np.int32)
         for stage, here, coded in self._by_decision(obs, t):
             own = self._arms[stage]
             if own.bounds is None:
-                probabilities = self._probabilities(stage, coded, allowed)
-                chosen = ((0.5 if uniform is None else uniform[..., :1]) >= cut_points(probabilities)).sum(axis=2)
+                chosen = _drawn(cut_points(self._probabilities(stage, coded, allowed)), uniform)
             else:
                 chosen = np.clip(self._rules[stage].amounts(coded, uniform), *own.bounds)
             answers[here] = joint_actions(arms, stage, chosen[here]) if arms.stages else chosen[here]
         return answers.swapaxes(0, 1)
 
     def policy_tables(self) -> Array | None:
+        return self._tables
+
+    @cached_property
+    def _cut_points(self) -> Array | None:
+        return None if self._tables is None else cut_points(self._tables)
+
+    @cached_property
+    def _tables(self) -> Array | None:
         briefing = self.briefing
         shape = self._reads[0].steps, briefing.observations.count, len(briefing.arms)
         if not 0 < np.prod(shape) <= MAX_OBJECTS or (briefing.masked and briefing.allowed is None):
@@ -153,6 +164,11 @@ class Clone(Imitator):
             own = allowed[..., : found.shape[2]]
             found = matched(found, own | ~own.any(axis=2, keepdims=True))  # Another decision's question may allow none.
         return found if self.remembers else 1.0 * (np.arange(found.shape[2]) == found.argmax(axis=2)[..., None])
+
+
+def _drawn(cuts: Array, uniform: Array | None) -> Array:
+    """Finite actions `[run, question]`. A clone that does not sample has put all probability on one."""
+    return np.asarray(((0.5 if uniform is None else uniform[..., :1]) >= cuts).sum(axis=2, dtype=np.int32))
 
 
 class CausalClone(Clone):
