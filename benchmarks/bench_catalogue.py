@@ -19,6 +19,8 @@ PROBLEMS = [
     "email",
     "linear-soft",
     "relapse-regime",
+    "warning-lamp",
+    "shaky-hand",
 ]
 SIZES = [(1, 1000), (200, 1000)]  # runs and steps
 SLOW = dict.fromkeys(["a2c", "dqn", "ppo", "maskable-ppo", "sac", "cf-gps", "gps-like", "mb-ps"], ((1, 200), (2, 400)))

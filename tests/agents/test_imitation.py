@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import gymnasium
 import numpy as np
 import pytest
+from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_graphs import graphs
@@ -213,6 +215,45 @@ def test_decisions_may_be_finite_and_continuous_in_one_problem():
     assert earned(problem, "causal-cloning", {"observational": 200}) == 1
 
 
+class Signpost(gymnasium.Env):
+    """The bright half of a picture shows the way, unless a flag or a word reverses it."""
+
+    action_space = spaces.Discrete(2)
+    observation_space = spaces.Dict(
+        picture=spaces.Box(0, 255, (16, 16, 1), np.uint8),
+        flag=spaces.Discrete(2, start=5),
+        word=spaces.Text(7),
+    )
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        side, flag = self.np_random.integers(2, size=2).tolist()
+        picture = self.np_random.integers(50, size=(16, 16, 1), dtype=np.uint8)
+        picture[:, 8 * side : 8 * side + 8] += 200
+        self.way = side ^ flag
+        self.obs = {"picture": picture, "flag": 5 + flag, "word": ["ahead", "reverse"][flag]}
+        return self.obs, {"natural_action": self.way}
+
+    def step(self, action):
+        return self.obs, float(action == self.way), True, False, {"natural_action": 0}
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        {"name": "cloning", "inputs": ["obs_picture", "obs_word"]},
+        {"name": "causal-cloning", "graph": "dag { {obs_picture obs_flag} -> {action reward}; action -> reward }"},
+    ],
+)
+def test_a_clone_reads_pictures_choices_and_text(agent):
+    clone = woulda.train({"gym": Signpost}, agent | {"updates": 120}, 0, logs={"observational": 200})
+    env = Signpost()
+    assert np.mean([clone.act(env.reset(seed)[0], None, 0)[0] == env.way for seed in range(30)]) > 0.9
+    assert clone._rules[0]._network._images
+    with pytest.raises(WouldaError, match="Give a point of"):
+        clone.act({"flag": 5}, None, 0)
+
+
 CASES = [("warning-lamp", "causal-cloning"), ("shaky-hand", "instrumented-cloning"), ("second-guess", "cloning")]
 CASES += [("windy-cartpole", {"name": "cloning", "updates": 10})]
 
@@ -261,6 +302,12 @@ def test_a_cell_that_the_logs_lack_takes_the_shares_of_all():
         ("warning-lamp", {"name": "cloning", "inputs": ["Y"]}, ENDLESS, "does not see"),
         ("warning-lamp", {"name": "causal-cloning", "graph": "X -> Y"}, ENDLESS, "has a graph"),
         ({"name": "warning-lamp", "graph": "unknown"}, "causal-cloning", ENDLESS, "option `graph`"),
+        (
+            {"gym": Signpost},
+            {"name": "causal-cloning", "graph": "obs_flag -> action -> reward"},
+            {"observational": 5},
+            "later steps",
+        ),
         ("greedy-casino", "causal-cloning", ENDLESS, "X <-> Y stays open"),
         ("pomis-1", "cloning", ENDLESS, "interventions"),
         ("warning-lamp", "instrumented-cloning", ENDLESS, "continuous"),

@@ -9,6 +9,7 @@ from woulda.agents.registry import AgentSpec
 from woulda.experiments.play import Setting, play
 from woulda.experiments.play.curriculum import SourceTask
 from woulda.experiments.play.match import Match
+from woulda.experiments.studies.curriculum import study
 
 CORRIDOR = Problem.load("corridor")
 ANYWHERE = {"problem": {"anywhere": True}, "steps": 60}
@@ -70,6 +71,12 @@ def test_the_fused_loop_plays_as_single_steps_do_and_in_any_batch(delay, batch):
         np.testing.assert_allclose(fused.curves()[name], curve, err_msg=name)
     together, alone = (play(setting, runs).finals for runs in (range(6), range(5, 6)))
     assert {name: values[5] for name, values in together.items()} == {name: own[0] for name, own in alone.items()}
+
+
+def test_only_the_aligned_curriculum_teaches_the_corridor():
+    summary = study(runs=30, steps=8000, seed=1, jobs=1)["summary"].filter(agent="q-learning")
+    earned = dict(summary["curriculum", "final_return"].rows())
+    assert earned["aligned"] > 9 > 3 > earned["none"] > earned["misaligned"]
 
 
 def test_a_folder_knows_its_curriculum(cli, tmp_path, monkeypatch):

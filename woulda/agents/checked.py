@@ -9,6 +9,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent, Environment, may_get_mask, with_mask
+from woulda.envs.observations import as_objects
 from woulda.envs.step import MASK, Step
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text, positions
@@ -106,6 +107,11 @@ class CheckedAgent(BaseAgent):
         observations = self.briefing.observations
         if observations.count:
             return _indices(name, given, shape, observations.count)
+        if observations.structure is not None:
+            points = given if isinstance(given, np.ndarray) and given.dtype == object else as_objects([given])
+            if not all(map(observations.structure.contains, points.ravel())):
+                raise WouldaError(f"Invalid {name} {given!r:.60}. Give a point of {observations.structure!s:.200}.")
+            return _shaped(name, points, shape)
         vectors = _reals(name, given, (*shape, observations.width))
         column = 0
         for variable, own in observations.shapes.items():

@@ -189,7 +189,7 @@ def _network(
     return CloneNetwork(inputs, logged, arms, rng, hidden, updates, rate)
 
 
-@imitator("cloning", masks=True)
+@imitator("cloning", masks=True, structured=True)
 def cloning(
     briefing: Briefing,
     rng: BatchRng,
@@ -220,7 +220,7 @@ def cloning(
     return Clone(briefing, rng, chosen, sample, policy, partial(_network, rng, hidden, updates, rate))
 
 
-@imitator("causal-cloning", masks=True)
+@imitator("causal-cloning", masks=True, structured=True)
 def causal_cloning(
     briefing: Briefing,
     rng: BatchRng,

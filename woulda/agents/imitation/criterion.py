@@ -10,6 +10,7 @@ from woulda.agents.protocol import require
 from woulda.envs.briefing import Briefing
 from woulda.envs.intervened import HIDDEN
 from woulda.envs.observations import STEP, InformationSets, Observations
+from woulda.errors import listing
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.imitation import pi_backdoor
 from woulda.scm_core.language.expression import current, previous
@@ -50,6 +51,11 @@ def causal_inputs(briefing: Briefing, written: str | None) -> list[tuple[str, ..
     (action,) = decisions
     if written is None:
         return [_over_time(briefing, graph, action, sees[action], must[action])]
+    causes = graph.cut(into=action).ancestors(briefing.reward)
+    require(
+        not views[action].shapes or any(name in causes or graph.spouses(name) for name in sees[action]),
+        f"an arrow to {briefing.reward} from each of {listing(views[action].shapes)} that bears on later steps. Add them",
+    )
     moving = graph.nodes if STEP in briefing.state else sees[action]
     edges = [*((STEP, name) for name in moving if name != STEP), (STEP, _RETURN), (briefing.reward, _RETURN)]
     timed = Graph(graph.nodes, [*graph.directed, *edges], graph.bidirected)

@@ -58,6 +58,8 @@ class CloneInputs:
             if name in self._values:
                 listed = self._values[name]
                 parts.append(positions(listed, variables[name])[:, None] == np.arange(len(listed)))
+            elif name in self.view.parts and not isinstance(self.view.parts[name].space, spaces.Box):
+                parts.append(self.view.parts[name].numbers(variables[name]))
             elif name in variables:
                 parts.append(variables[name] if self.view.shapes[name] else variables[name][:, None])
             else:
