@@ -126,5 +126,5 @@ def test_what_is_editable_depends_on_what_the_agent_sees():
     scm = SCM(noise=noise, equations={"C": "bernoulli(0.5)", "X": "U ^ slip", "Y": "X ^ C ^ U"})
     seeing, blind = (Problem(scm, action="X", reward="Y", observe=seen) for seen in (["C"], []))
     assert [seeing.editable(), blind.editable(), seeing.editable(intent=True)] == [("slip", "C"), ("slip",), ("C",)]
-    with pytest.raises(WouldaError, match="graph.editable"):
+    with pytest.raises(WouldaError, match="decisions yourself"):
         Problem.load("pomis-1").editable()

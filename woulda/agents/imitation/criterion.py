@@ -54,7 +54,7 @@ def causal_inputs(briefing: Briefing, written: str | None) -> list[tuple[str, ..
     causes = graph.cut(into=action).ancestors(briefing.reward)
     require(
         not views[action].shapes or any(name in causes or graph.spouses(name) for name in sees[action]),
-        f"an arrow to {briefing.reward} from each of {listing(views[action].shapes)} that bears on later steps. Add them",
+        f"an arrow to {briefing.reward} from what bears on later steps, among {listing(views[action].shapes)}. Add it",
     )
     moving = graph.nodes if STEP in briefing.state else sees[action]
     edges = [*((STEP, name) for name in moving if name != STEP), (STEP, _RETURN), (briefing.reward, _RETURN)]

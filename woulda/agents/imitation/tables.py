@@ -32,7 +32,7 @@ class CloneRule(Protocol):
         """Continuous actions, drawn by one more `uniform` number each than they have entries, or else their mean."""
 
 
-class _Cells(NamedTuple):
+class _RowGroups(NamedTuple):
     """Sorted rows, in groups of so many keys: each group's `number`, `first` row, and `mean` of a one-hot or amount."""
 
     width: int
@@ -62,7 +62,7 @@ class CloneTable:
             else:
                 sums = np.add.reduceat(weights[:, None] * self._actions, first)
             mean = sums / np.bincount(group, weights)[:, None]
-            self._levels.append(_Cells(width, number, np.append(first, len(keys)), mean))
+            self._levels.append(_RowGroups(width, number, np.append(first, len(keys)), mean))
 
     def probabilities(self, inputs: Array) -> Array:
         return self._look_up(inputs, lambda cells, at: cells.mean[at])

@@ -16,7 +16,7 @@ from woulda.scm_core.graphs.separation import backdoor
 _NODES_AN_OBJECT = 10  # that a walk passes while it counts as one
 
 
-class _Choice(NamedTuple):
+class _CloneView(NamedTuple):
     """A decision whose clone `sees` some variables and `must` read some of them."""
 
     decision: str
@@ -37,7 +37,9 @@ def pi_backdoor(
     for turn, decision in enumerate(decisions):
         require_known_before(graph, sees[decision], decisions[turn:])
         require_known_before(graph, decisions[:turn], decisions[turn:])
-    clones = [_Choice(name, frozenset(sees[name]), frozenset((must or {}).get(name, ()))) for name in decisions[::-1]]
+    clones = [
+        _CloneView(name, frozenset(sees[name]), frozenset((must or {}).get(name, ()))) for name in decisions[::-1]
+    ]
     search = _BackwardSearch(reward)
     found = (
         search.run(graph, clones, search.nearest)
@@ -58,7 +60,7 @@ class _BackwardSearch:
         self._cost = 0
 
     def run(
-        self, graph: ADMG, clones: list[_Choice], choices: Callable[[ADMG, _Choice], Iterator[Nodes]]
+        self, graph: ADMG, clones: list[_CloneView], choices: Callable[[ADMG, _CloneView], Iterator[Nodes]]
     ) -> dict[str, Nodes]:
         """The first of the `choices` that serve all clones, or nothing."""
         chosen: dict[str, Nodes] = {}
@@ -79,7 +81,7 @@ class _BackwardSearch:
             trail.append((graph, choices(graph, clones[len(trail)])))
         return {}
 
-    def nearest(self, graph: ADMG, clone: _Choice) -> Iterator[Nodes]:
+    def nearest(self, graph: ADMG, clone: _CloneView) -> Iterator[Nodes]:
         """The minimal set that is nearest to the reward, if there is one."""
         if clone.decision not in graph.ancestors(self.reward):
             yield clone.must
@@ -88,13 +90,13 @@ class _BackwardSearch:
         if found is not None:
             yield found
 
-    def unavoidable(self, graph: ADMG, clone: _Choice) -> Iterator[Nodes]:
+    def unavoidable(self, graph: ADMG, clone: _CloneView) -> Iterator[Nodes]:
         """What all sets share. If even that leaves an earlier decision no set, there is no need to search."""
         for found in self.nearest(graph, clone):
             others = {name: clone._replace(sees=clone.sees - {name}) for name in found - clone.must}
             yield found.difference(name for name in others if list(self.nearest(graph, others[name])))
 
-    def minimal(self, graph: ADMG, clone: _Choice) -> Iterator[Nodes]:
+    def minimal(self, graph: ADMG, clone: _CloneView) -> Iterator[Nodes]:
         """Every minimal set. Any but the one in hand lacks one of its members."""
         views = [clone.sees]
         tried = {clone.sees}
@@ -112,7 +114,7 @@ class _BackwardSearch:
                     given.add(found)
                     yield found
 
-    def _refusal(self, graph: ADMG, clone: _Choice) -> WouldaError:
+    def _refusal(self, graph: ADMG, clone: _CloneView) -> WouldaError:
         decision = clone.decision
         helpful = clone.sees & graph.ancestors([decision, self.reward, *clone.must])
         path = open_path(graph.cut(out_of=decision), decision, self.reward, helpful - {self.reward})
