@@ -190,7 +190,7 @@ def test_the_causal_ceiling_holds_on_random_models(seed, roles, ends):
         problem.tables.blind.mdp,
     )
     truth = dynamic.plan(mdp, 4, 4) if problem.horizon else dynamic.solve(mdp)
-    ceiling = causal_ceiling(Briefing.of(problem, 1, 1), natural, 0.95)[:, 0]
+    ceiling = causal_ceiling(Briefing.of(problem, 1, 1), [natural], 0.95)[:, 0]
     if not ends:  # It counts from the least reward.
         left = np.arange(4, 0, -1)[:, None, None] if problem.horizon else (0.7 ** np.arange(20)).sum()
         ceiling = ceiling + left * problem.reward_range[0]

@@ -53,6 +53,7 @@ class Entry:
     waits: bool = False  # whether it is right when other choices come between a step and its `update`
     masks: bool = False  # whether it keeps to a `mask`, and to the briefing's `allowed`
     structured: bool = False  # whether it takes dicts and images as they are, and not as vectors
+    beside: Mapping[str, Any] | None = None  # an agent that joins its races, unless one of that name is there
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -68,6 +69,7 @@ def agent(
     waits: bool = False,
     masks: bool = False,
     structured: bool = False,
+    beside: Mapping[str, Any] | None = None,
     **access: Any,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
@@ -78,7 +80,7 @@ def agent(
 
     def register(factory: Factory) -> Factory:
         _BUILT_IN[name] = Entry(
-            factory, access, batch, tabular=tabular, waits=waits, masks=masks, structured=structured
+            factory, access, batch, tabular=tabular, waits=waits, masks=masks, structured=structured, beside=beside
         )
         return factory
 

@@ -113,7 +113,7 @@ class BatchedNetwork:
         layers = [(parts[2 * k].unflatten(1, shape), parts[2 * k + 1]) for k, shape in enumerate(self._layers)]
         (matrix, bias), *later = layers[sum(self._depths) :]
         if isinstance(self.space, spaces.Discrete):
-            values = matrix.gather(1, given[..., None].expand(-1, -1, matrix.shape[2])) + bias[:, None]
+            values: Tensor = matrix.gather(1, given[..., None].expand(-1, -1, matrix.shape[2])) + bias[:, None]
         else:
             values = torch.baddbmm(bias[:, None], self._features(given.float(), layers), matrix)
         for matrix, bias in later:

@@ -1,6 +1,9 @@
 """Agents that estimate a model and plan in it. They pool the steps of an episode, unless the model reads `t`."""
 
+import functools
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_
 from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale
+from woulda.agents.tabular.adjustment import adjusted_logs, find_adjustment
 from woulda.agents.tabular.experience import Experience, first_context, remember
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.values import (
@@ -28,7 +32,7 @@ from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.intervened import HIDDEN
-from woulda.offline.bounds import bellman_step
+from woulda.offline.bounds import UPPER, SparseMatrix, bellman_step
 
 _LEAST_WAIT = 5  # steps between plans, where there is no horizon
 _LEAST_ROOM = 256  # transitions, so that the kernels are seldom stopped to make more
@@ -81,21 +85,44 @@ def causal_ucbvi(
     """
     if briefing.logs is None or briefing.intent:
         return ucbvi(briefing, rng, c, patience)
+    require_markov(briefing, "use 'ucbvi'")
+    require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")
+    ceiling = causal_ceiling(briefing, [briefing.logs.observational], confidence)
+    return Planner(briefing, rng, patience, c, ceiling, [briefing.logs.experimental])
+
+
+@agent("dovi", logs=True, feedback=True, waits=True, masks=True)
+def dovi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience = 0.05) -> "Planner":
+    """Deconfounded optimistic value iteration (Wang, Yang and Wang, 2021): `ucbvi`, started from adjusted logs.
+
+    The logs' `feedback` must show the confounders, for the back-door formula, or the mediators, for the front-door
+    formula. The graph tells which, and it refuses where they show neither. Its own steps need show nothing. The bonus
+    is that of `ucbvi`, which it equals with no logs or with its intent.
+    """
+    without_feedback = replace(briefing, feedback={})
+    if briefing.logs is None or briefing.intent or not briefing.logs.observational.rows:
+        return ucbvi(without_feedback, rng, c, patience)
+    require_finite(briefing, DENSE)
+    require(not briefing.arms.optional, "a logger who chooses an action, but these arms are interventions. Use 'auto'")
+    require_markov(briefing, "use 'ucbvi'")
+    adjusted = adjusted_logs(briefing, briefing.logs.observational, find_adjustment(briefing))
+    return Planner(without_feedback, rng, patience, c, logs=[*adjusted, briefing.logs.experimental])
+
+
+def require_markov(briefing: Briefing, remedy: str) -> None:
+    """Refuse a problem in which a confounder may last, so that a logged step says nothing sure on its own."""
     require(
         len(briefing.decisions) == 1,
         "a confounder that is drawn afresh at each step, but one may sway several decisions. Use 'uc-dtr' with "
         "logs = true",
     )
-    require(math.isfinite(sum(briefing.reward_range)), "rewards with a known range. Use 'ucbvi'")
     unseen = ", ".join(name for name in briefing.state if name != "t" and name not in briefing.observations.shapes)
     unseen = unseen.replace(HIDDEN, "a hidden variable")
     require(
         not unseen,
-        f"to observe all that lasts from step to step, or its bounds may be false, but it does not see {unseen:.200}. "
-        "Observe that, or use 'ucbvi'",
+        "to observe all that lasts from step to step, or what it takes from logs may be false, but it does not see "
+        f"{unseen:.200}. Observe that, or {remedy}",
     )
-    ceiling = causal_ceiling(briefing, briefing.logs.observational, confidence)
-    return Planner(briefing, rng, patience, c, ceiling, [briefing.logs.experimental])
 
 
 class _PlannerState(NamedTuple):
@@ -197,39 +224,48 @@ class Planner(KernelAgent):
         return np.asarray(self._estimates[np.minimum(t, self.stages - 1), np.arange(self.briefing.runs), context])
 
 
-def causal_ceiling(briefing: Briefing, natural: Episodes, confidence: float) -> Array:
-    """The upper causal Bellman bound that each run's natural logs put on Q[stage, run, observation, arm]."""
-    from scipy import sparse
+def causal_ceiling(briefing: Briefing, loggers: Sequence[Episodes], confidence: float | None) -> Array:
+    """The upper causal Bellman bound on Q[stage, run, observation, arm]. Each backup takes the tightest logger's.
 
-    steps = natural.steps
+    With no `confidence` it makes no allowance for sampling error.
+    """
     stages = count_stages(briefing)
-    depth = planning_depth(briefing)
+    claims = briefing.contexts * planning_depth(briefing) * len(loggers)
+    each_holds = None if confidence is None else 1 - (1 - confidence) / claims
+    ceiling = np.empty((stages, briefing.runs, briefing.contexts, len(briefing.arms)))
+    values = np.zeros(ceiling.shape[1:3])
     scale = Scale.of(briefing)
-    shape = natural.runs, briefing.contexts, len(briefing.arms)
-    runs, states, arms = shape
     level = scale.origin[0] / scale.unit if briefing.can_end else 0.0
-    paid = level + scale.measured(natural)
-    first = natural.run.astype(int) * states
-    cell = (first + steps.obs) * arms + steps.action
-    target = first + steps.next_obs
     low, high = briefing.reward_range
     reach = level, level + (high - low) / scale.unit
-    each_holds = 1 - (1 - confidence) / (states * depth)
-    ceiling = np.empty((stages, *shape))
-    values = np.zeros((runs, states))
-    for span, rows in reversed(_evidence(briefing, steps.t)):
-        weight = natural.weight[rows]
-        counts = np.bincount(cell[rows], weight, math.prod(shape)).reshape(shape)
-        totals = np.bincount(cell[rows], weight * paid[rows], math.prod(shape)).reshape(shape)
-        going_on = weight * ~steps.terminated[rows]
-        transitions = sparse.csr_array((going_on, (cell[rows], target[rows])), (counts.size, runs * states))
-        for t in reversed(span):
-            _, q = bellman_step(
-                counts, totals, transitions, values, reach, briefing.discount, briefing.can_end, each_holds
+    rewards = [level + scale.measured(each) for each in loggers]
+    for spans in zip(*(reversed(_evidence(briefing, each.steps.t)) for each in loggers), strict=True):
+        tables = [
+            _tallies(each, rows, paid, ceiling.shape[1:])
+            for each, paid, (_, rows) in zip(loggers, rewards, spans, strict=True)
+        ]
+        for t in reversed(spans[0][0]):
+            bounds = (
+                bellman_step(*table, values, reach, briefing.discount, briefing.can_end, each_holds)[UPPER]
+                for table in tables
             )
-            ceiling[min(t, stages - 1)] = q
+            q = ceiling[min(t, stages - 1)] = functools.reduce(np.minimum, bounds)
             values = q.max(axis=-1, initial=-np.inf, where=True if briefing.allowed is None else briefing.allowed)
     return ceiling
+
+
+def _tallies(logged: Episodes, rows: Array, paid: Array, shape: tuple[int, ...]) -> tuple[Array, Array, SparseMatrix]:
+    """The counts, totals and transitions of some rows, as `bellman_step` takes them."""
+    from scipy import sparse
+
+    runs, states, arms = shape
+    steps, weight = logged.steps, logged.weight[rows]
+    first = logged.run[rows].astype(int) * states
+    cell = (first + steps.obs[rows]) * arms + steps.action[rows]
+    counts = np.bincount(cell, weight, math.prod(shape)).reshape(shape)
+    totals = np.bincount(cell, weight * paid[rows], math.prod(shape)).reshape(shape)
+    going_on = weight * ~steps.terminated[rows], (cell, first + steps.next_obs[rows])
+    return counts, totals, sparse.csr_array(going_on, (counts.size, runs * states))
 
 
 def _evidence(briefing: Briefing, logged: Array) -> list[tuple[range, Array]]:

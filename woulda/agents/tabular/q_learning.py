@@ -15,6 +15,7 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick
 from woulda.agents.protocol import LOWEST, BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.tabular.histories import forgotten
+from woulda.agents.tabular.shaping import Shaping, potential
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator.episodes import TERMINATED
 
@@ -48,6 +49,7 @@ def q_learning(
     initial: float | None = None,
     discount: Annotated[float, Field(gt=0, le=1)] | None = None,
     stationary: bool = False,
+    shaping: Shaping | None = None,
 ) -> KernelAgent:
     """Epsilon-greedy Q-learning (Watkins and Dayan, 1992), with a table for each step of a horizon.
 
@@ -59,12 +61,16 @@ def q_learning(
     Q starts at `initial`. By default it starts at 0 where episodes can end early. Otherwise it starts as if each step
     paid the point of the reward's range that is nearest to 0 or, with no known range, the best of the first rewards.
 
+    With `logs = true` and `shaping = "causal"`, rewards are shaped by the upper causal bound on each state's value (Li,
+    Zhang and Bareinboim, 2025), which is the same as starting Q there. "naive" takes the logs for experiments.
+
     Where one of several decisions forgets something that matters, it learns from each episode's reward and does not
     bootstrap. It then finds a local optimum, among the policies that explore with `epsilon`.
     """
     require_seen_mask(briefing)
     require(
-        briefing.logs is None, "to take each step itself, so it cannot use logs. Remove logs = true, or use 'ucbvi'"
+        briefing.logs is None or shaping,
+        "to take each step itself, so it cannot use logs as steps. Add shaping = 'causal', or use 'ucbvi'",
     )
     stages = count_stages(replace(briefing, horizon=None, state=()) if stationary else briefing)
     discount = discount or briefing.discount
@@ -77,6 +83,10 @@ def q_learning(
     if initial is None and not briefing.can_end:
         origin = min(max(low, 0.0), high) if math.isfinite(high - low) else -math.inf
     q = np.full(shape, float(initial or 0))
+    if shaping:
+        require(initial is None, "either `shaping` or `initial`, since both say where Q starts. Remove one")
+        q[:] = potential(replace(briefing, discount=discount), shaping)[:, :stages].reshape(len(runs), -1, 1)
+        origin = 0.0 if briefing.can_end else low
     if briefing.allowed is not None:  # so that no maximum picks an arm that is ruled out
         q[:, ~np.tile(briefing.allowed.repeat(briefing.intents, axis=0), (stages, 1))] = LOWEST
     decisions = len(briefing.decisions)

@@ -266,6 +266,10 @@ def _agents(part: ExperimentPart, experiment: Experiment) -> tuple[list[AgentSpe
                 raise
             label = form.get("label", form["name"]) if isinstance(form, Mapping) else form
             missing.append(CellNote(problem="", agent=label, reason=str(error)))
+    for agent in list(agents):
+        rival = agent.entry.beside
+        if rival and all(each.name != rival["name"] for each in agents):
+            agents.append(AgentSpec.parse({**rival, **({} if agent.access.observe else {"observe": False})}))
     return agents, missing
 
 
