@@ -67,6 +67,7 @@ class Experiment:
     place: str
     folder: Path | None = None
     lenient: bool = False  # leave out an agent that suits no problem, or lacks its extra, instead of refusing
+    is_race: bool = True  # whether agents bring those that are always shown `beside` them
 
     @classmethod
     def parse(

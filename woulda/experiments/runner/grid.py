@@ -268,7 +268,7 @@ def _agents(part: ExperimentPart, experiment: Experiment) -> tuple[list[AgentSpe
             missing.append(CellNote(problem="", agent=label, reason=str(error)))
     for agent in list(agents):
         rival = agent.entry.beside
-        if rival and all(each.name != rival["name"] for each in agents):
+        if rival and experiment.is_race and all(each.name != rival["name"] for each in agents):
             agents.append(AgentSpec.parse({**rival, **({} if agent.access.observe else {"observe": False})}))
     return agents, missing
 

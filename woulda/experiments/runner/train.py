@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -147,7 +148,7 @@ def train(
         raise WouldaError(f"woulda.train: run is {run!r}. Give a whole number from 0 to {RUN_LIMIT - 1:,}.")
     table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
     table |= {"logs": logs, "model": model, "curriculum": curriculum or (), "delay": delay, "batch": batch}
-    (cell,) = spread(Experiment.parse(table, place="woulda.train")).cells
+    (cell,) = spread(replace(Experiment.parse(table, place="woulda.train"), is_race=False)).cells
     match = Match(cell.live_setting, range(int(run), int(run) + 1))
     match.finish()
     return match.player.agent.unwrapped
