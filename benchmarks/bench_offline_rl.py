@@ -22,6 +22,10 @@ STEPS = 2000
 UPDATES = 1500
 CELLS = 10
 
+PLAYING = (
+    "Nearly half is the loop that plays and keeps regret, and a sixth is drawing each run's logs from its own seed."
+)
+
 
 def crossing_logs(rng, runs):
     tide = rng.random((runs, LOGGED)) < 0.3
@@ -100,7 +104,7 @@ def jobs(seed):
             "causalrl": scaled(functools.partial(causalrl_dovi, seed), runs),
         }
         ours = experiment(crossing, "dovi", runs, STEPS, seed, logs=logs)
-        yield Job(f"dovi on the crossing, {runs} x {STEPS:,} steps", ours, peers)
+        yield Job(f"dovi on the crossing, {runs} x {STEPS:,} steps", ours, peers, why=PLAYING)
     problem, mdp = chain()
     shaped = {"name": "q-learning", "logs": True, "shaping": "causal"}
     for runs in 1, 100:
