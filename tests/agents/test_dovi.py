@@ -12,7 +12,7 @@ import woulda
 from woulda import SCM, Graph, Problem, WouldaError
 from woulda.agents.bandits.counts import PLAYS, TOTAL
 from woulda.agents.registry import AgentSpec
-from woulda.agents.tabular.adjustment import Adjustment, _door, find_adjustment
+from woulda.agents.tabular.adjustment import Door, _open_door, find_door
 from woulda.agents.tabular.shaping import potential
 from woulda.agents.tabular.values import action_values
 from woulda.envs.briefing import Briefing
@@ -134,17 +134,17 @@ def test_a_door_is_found_just_where_a_search_of_all_sets_finds_one(kinds):
     directed = [pair for pair, kind in pairs if kind < 2] + [("Y", nodes[-1])]
     graph = Graph(nodes, directed, [pair for pair, kind in pairs if kind == 2] + [("X", "Y")] * (kinds[-1] < 3))
     sets = [each for size in range(4) for each in itertools.combinations("ABC", size)]
-    valid = [Adjustment(each) for each in sets if graph.is_backdoor("X", "Y", each)]
-    valid = valid or [Adjustment(each, True) for each in sets if graph.is_frontdoor("X", "Y", each)]
-    found = _door(graph, "X", frozenset(), frozenset("ABC"))
+    valid = [Door(each) for each in sets if graph.is_backdoor("X", "Y", each)]
+    valid = valid or [Door(each, True) for each in sets if graph.is_frontdoor("X", "Y", each)]
+    found = _open_door(graph, "X", frozenset(), frozenset("ABC"))
     assert found in valid if valid else found is None
 
 
 def test_a_confounder_of_the_next_state_alone_is_adjusted_for():
-    assert find_adjustment(Briefing.of(WALK, 1, 1)) == Adjustment(("sway",))
+    assert find_door(Briefing.of(WALK, 1, 1)) == Door(("sway",))
     scm = SCM(initial={"S": "0"}, equations={"U": "bernoulli(0.5)", "X": "U", "S": "U ^ X", "Y": "prev(S)"})
     problem = Problem(scm, action="X", reward="Y", observe="prev(S)", feedback="U", horizon=3)
-    assert find_adjustment(Briefing.of(problem, 1, 1)) == Adjustment(("U",))
+    assert find_door(Briefing.of(problem, 1, 1)) == Door(("U",))
 
 
 def test_an_observation_that_opens_a_path_is_not_overlooked():

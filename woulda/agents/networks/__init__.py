@@ -1,1 +1,1 @@
-"""The network that agents share, and offline deep Q-learning. Private modules need torch, and are imported late."""
+"""The network that agents share. Its module needs torch, so they import it only when they build one."""

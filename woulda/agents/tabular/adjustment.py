@@ -21,24 +21,24 @@ _OUTCOME = "the outcome"  # of a step: its reward, its ending and its next state
 _LARGEST_KEY = 2**62
 
 
-class Adjustment(NamedTuple):
+class Door(NamedTuple):
     """The logged `variables` that remove the confounding. They are mediators at the `front` door."""
 
     variables: tuple[str, ...]
     front: bool = False
 
 
-def find_adjustment(briefing: Briefing) -> Adjustment:
+def find_door(briefing: Briefing) -> Door:
     """The finite feedback that, with a Markov observation, identifies what follows an action."""
     require_graph(briefing, "use 'causal-ucbvi', which needs none")
     (action,) = briefing.decisions[0].variables
     graph = _with_outcome(briefing)
     given = frozenset(name for name in graph.nodes if name in briefing.observations.shapes or current(name) != name)
     logged = frozenset(briefing.finite_feedback) - given - {action}
-    found = _door(graph, action, given, logged)
+    found = _open_door(graph, action, given, logged)
     if found:
         return found
-    helpful = _door(graph, action, given, frozenset(briefing.graph.nodes) - given - {action})
+    helpful = _open_door(graph, action, given, frozenset(briefing.graph.nodes) - given - {action})
     lacking = listing([name for name in helpful.variables if name not in logged]) if helpful else ""
     remedy = f"Put {lacking} under `feedback`, with finite values, or use" if helpful else "Use"
     raise WouldaError(
@@ -62,11 +62,11 @@ def _with_outcome(briefing: Briefing) -> Graph:
     return Graph(graph.nodes, [*graph.directed, *((name, _OUTCOME) for name in sorted(outcomes))], graph.bidirected)
 
 
-def _door(graph: Graph, action: str, given: frozenset[str], among: frozenset[str]) -> Adjustment | None:
+def _open_door(graph: Graph, action: str, given: frozenset[str], among: frozenset[str]) -> Door | None:
     """A minimal back-door set or else front-door set, where some variables are `given` anyway."""
     confounders = backdoor(graph, frozenset([action]), frozenset([_OUTCOME]), among | given, given)
     if confounders is not None:
-        return Adjustment(tuple(sorted(confounders - given)))
+        return Door(tuple(sorted(confounders - given)))
 
     def mediates(names: Collection[str]) -> set[str] | None:
         """Those with no back door to the outcome, if they carry the whole effect."""
@@ -83,24 +83,24 @@ def _door(graph: Graph, action: str, given: frozenset[str], among: frozenset[str
     for name in sorted(mediators):
         fewer = mediates(mediators - {name})
         mediators = mediators if fewer is None else fewer
-    return Adjustment(tuple(sorted(mediators)), front=True)
+    return Door(tuple(sorted(mediators)), front=True)
 
 
-def adjusted_logs(briefing: Briefing, natural: Episodes, adjustment: Adjustment) -> list[Episodes]:
+def adjusted_logs(briefing: Briefing, natural: Episodes, door: Door) -> list[Episodes]:
     """For each arm, logged steps whose weighted outcomes have the law that they have when that arm is imposed.
 
-    A *stratum* is a state, a logged action and the values of the adjustment's variables. The formula gives each a
+    A *stratum* is a state, a logged action and the values of the door's variables. The formula gives each a
     probability p, which its n steps share. Together they count as 1 / (sum of p^2 / n) steps of an experiment, which
     would be as precise. Strata that were never logged could hold anything, so their probability counts as an error too.
     """
     arms = len(briefing.arms)
-    if adjustment.front:
+    if door.front:
         most = np.bincount(natural.run).max(initial=0)
         require_room(most * arms, "pairs of a logged step and an arm", DENSE, "Grant fewer logs")
     steps, weight = natural.steps, natural.weight
     is_last = steps.t + 1 == briefing.horizon  # Such a step shows no transition, so it stands in for no other.
     state = _groups(natural.run, np.minimum(steps.t, model_stages(briefing) - 1), is_last, steps.obs)
-    shown = _groups(state, *_columns(steps.feedback, adjustment.variables))
+    shown = _groups(state, *_columns(steps.feedback, door.variables))
 
     def total(group: Array, amount: Array | float = 1.0) -> Array:
         """For each row, the weighted sum over its group."""
@@ -109,11 +109,11 @@ def adjusted_logs(briefing: Briefing, natural: Episodes, adjustment: Adjustment)
     visits = total(state)
     in_stratum = total(shown * arms + steps.action)
     # The part of a stratum's probability that is the same for every arm, for each of its steps.
-    common = (total(state * arms + steps.action) if adjustment.front else total(shown)) / visits / in_stratum
+    common = (total(state * arms + steps.action) if door.front else total(shown)) / visits / in_stratum
     parts = []
     for arm in range(arms):
         played = steps.action == arm
-        if adjustment.front:
+        if door.front:
             plays = np.maximum(total(state, played), np.finfo(float).tiny)
             share = common * total(shown, played) / plays
             error = total(state, share**2) + 1 / plays  # The mediators' law is known only from the arm's own steps.

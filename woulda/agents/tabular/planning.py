@@ -17,7 +17,7 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_
 from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale
-from woulda.agents.tabular.adjustment import adjusted_logs, find_adjustment
+from woulda.agents.tabular.adjustment import adjusted_logs, find_door
 from woulda.agents.tabular.experience import Experience, first_context, remember
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.values import (
@@ -105,7 +105,7 @@ def dovi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience =
     require_finite(briefing, DENSE)
     require(not briefing.arms.optional, "a logger who chooses an action, but these arms are interventions. Use 'auto'")
     require_markov(briefing, "use 'ucbvi'")
-    adjusted = adjusted_logs(briefing, briefing.logs.observational, find_adjustment(briefing))
+    adjusted = adjusted_logs(briefing, briefing.logs.observational, find_door(briefing))
     return Planner(without_feedback, rng, patience, c, logs=[*adjusted, briefing.logs.experimental])
 
 

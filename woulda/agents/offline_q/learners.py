@@ -18,7 +18,7 @@ from woulda.envs.observations import STEP
 from woulda.errors import import_extra
 
 if TYPE_CHECKING:
-    from woulda.agents.networks._q_network import QNetwork
+    from woulda.agents.offline_q._network import QNetwork
 
 Discount = Annotated[float, Field(gt=0, le=1)] | None
 
@@ -78,7 +78,7 @@ class OfflineQ(Imitator):
         discount: float | None,
     ) -> None:
         import_extra("torch", "deep", "Offline deep Q-learning")
-        from woulda.agents.networks._q_network import QNetwork
+        from woulda.agents.offline_q._network import QNetwork
 
         super().__init__(briefing)
         require_numbered(briefing, "List the action's values, or use 'cloning'")

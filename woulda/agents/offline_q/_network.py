@@ -87,7 +87,7 @@ class QNetwork:
                     frozen = network.weights.detach().clone()
                 some = list(islice(drawn, min(period - update % period, _MINIBATCHES_TOGETHER)))
                 ahead = torch.cat([self._outputs(following[rows], frozen) for rows in some], dim=1)
-                targets, counted = (each.split(MINIBATCH, 1) for each in self._targets(np.hstack(some), ahead))
+                targets, counted = (each.chunk(len(some), 1) for each in self._targets(np.hstack(some), ahead))
                 for rows, target, counts in zip(some, targets, counted, strict=True):
                     optimiser.param_groups[0]["lr"] = rate * (1 - update / updates)
                     optimiser.zero_grad()
