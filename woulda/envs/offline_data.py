@@ -1,43 +1,27 @@
-"""The logs that a study grants, and their sources.
+"""The keys that say which logs a study grants, and the granting.
 
 To add a source, subclass `LogSource`, give `LogSizes` a key for it, and list it in `LogSizes.granted`.
 """
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from typing import Annotated, Any
 
-import numpy as np
 from pydantic import BeforeValidator, Field
 
 from woulda._base.arrays import Array
 from woulda._base.files import Schema
 from woulda._base.fingerprint import fingerprint
-from woulda._base.limits import MAX_OBJECTS, MAX_STORED_NUMBERS
+from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda.envs.briefing import Logs
-from woulda.envs.caching import cached_in_owner
-from woulda.envs.episodes import Episodes, join_by_run, join_steps
+from woulda.envs.episodes import Episodes, join_by_run
 from woulda.envs.interface import BaseProblem
-from woulda.envs.intervened import PHASE, IntervenedModel
-from woulda.envs.observations import STEP
-from woulda.envs.policies import Natural, Uniform
+from woulda.envs.log_sources import COPIES, Copies, Elsewhere, LogSource, OwnEpisodes, row_numbers
 from woulda.envs.problem import Problem, require_model
 from woulda.envs.roles import Names
-from woulda.envs.rollout import rollout
-from woulda.envs.simulator import Options
-from woulda.envs.step import MASK, NEXT_MASK, Step
 from woulda.errors import WouldaError, suggest
-from woulda.scm_core.finite.elimination import Factor, TooWideError, joint
-from woulda.scm_core.noise import noise_key
-
-_COPIES = 10  # of a logged number, while it is drawn, sorted, and read by an agent
-_LANE_NUMBERS = 1000  # that one episode counts as, since all of a run's are simulated side by side
-_USUAL_LENGTH = 100  # the most that an episode counts as, if it can end early
-_CELLS_OF_AN_OUTCOME = 100  # in the dense table from which a step's outcomes are read
 
 _MOST_EPISODES = 10**9
 
@@ -62,20 +46,6 @@ def _table(value: Any) -> Any:
     if isinstance(value, Real):
         raise ValueError("give a table or a file")
     return value
-
-
-class LogSource(ABC):
-    """Something that gives each run some past episodes."""
-
-    needs_natural_action = True
-
-    @abstractmethod
-    def rows(self, problem: BaseProblem) -> int:
-        """About how many rows it gives each run."""
-
-    @abstractmethod
-    def draw(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
-        """The episodes of these runs, in order of run. Those of a run do not depend on its batch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +84,8 @@ class LogKeys(Schema):
     def sources_of(self, where: str, expected: bool) -> list[LogSource]:
         """The sources that give anything. `where` tells their noise from that of other domains."""
         sizes = {key: size for key in DATA_KEYS if key not in self.given and (size := getattr(self, key))}
-        drawn = [_OwnEpisodes(f"{key}{where}", size, key == "observational", expected) for key, size in sizes.items()]
-        return [*drawn, *(_Copies(part) for rows in self.given.values() for part in rows.parts)]
+        drawn = [OwnEpisodes(f"{key}{where}", size, key == "observational", expected) for key, size in sizes.items()]
+        return [*drawn, *(Copies(part) for rows in self.given.values() for part in rows.parts)]
 
     def recorded(self) -> dict[str, Any]:
         """What a manifest keeps: of the user's rows, only their file and their hash."""
@@ -204,17 +174,17 @@ class LogSizes(LogKeys):
         found = self.sources_of("", self.expected)
         for number, domain in enumerate(self.sources, 1):
             there = domain.sources_of(f" in domain {number}", self.expected)
-            found += [_Elsewhere(each, domain.problem, number, each.needs_natural_action) for each in there]
+            found += [Elsewhere(each, domain.problem, number, each.needs_natural_action) for each in there]
         return found
 
 
 def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) -> Logs:
     """Each run's logs, from one source or more."""
     numbers = logged_numbers(problem, sizes)
-    if numbers * _COPIES > MAX_STORED_NUMBERS:
+    if numbers * COPIES > MAX_STORED_NUMBERS:
         raise WouldaError(
             f"Each run's logs of {problem.name!r} would hold about {numbers:,} numbers, and the limit is "
-            f"{MAX_STORED_NUMBERS // _COPIES:,}. Grant fewer episodes."
+            f"{MAX_STORED_NUMBERS // COPIES:,}. Grant fewer episodes."
         )
     by_kind: dict[tuple[int, bool], list[Episodes]] = {}
     for source in sizes.granted():
@@ -231,200 +201,4 @@ def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) ->
 
 def logged_numbers(problem: BaseProblem, sizes: LogSizes) -> int:
     """About how many numbers the logs of one run hold."""
-    return sum(source.rows(problem) for source in sizes.granted()) * _row_numbers(problem)
-
-
-def _row_numbers(problem: BaseProblem) -> int:
-    return 8 + len(problem.feedback) + 2 * problem.observations.width + problem.masked * len(problem.arms) // 4
-
-
-@dataclass(frozen=True)
-class _OwnEpisodes(LogSource):
-    """Episodes of the problem itself, with natural or uniform actions, from a stream of noise of their own.
-
-    Those of a small finite bandit, or of a few finite decisions, are kept as counts: one weighted episode for each
-    outcome of the model's one step.
-    """
-
-    stream: str
-    episodes: int
-    natural: bool
-    expected: bool
-
-    def rows(self, problem: BaseProblem) -> int:
-        outcomes = self._outcomes(problem)
-        if outcomes is not None:
-            return outcomes.rows
-        longest = problem.horizon or problem.time_limit or _USUAL_LENGTH
-        return self.episodes * (min(longest, _USUAL_LENGTH) if problem.can_end else longest)
-
-    def draw(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
-        outcomes = self._outcomes(problem)
-        if outcomes is not None:
-            return self._counted(outcomes, runs, seed)
-        if self.expected:
-            raise WouldaError(
-                f"Expected counts need a finite bandit, or finite decisions, with at most {MAX_OBJECTS:,} outcomes, "
-                f"unlike {problem.name!r}. Remove expected = true, to sample the logs."
-            )
-        return self._simulated(problem, runs, seed)
-
-    def _outcomes(self, problem: BaseProblem) -> Episodes | None:
-        return _step_outcomes(problem.intervened, self.natural) if isinstance(problem, Problem) else None
-
-    def _counted(self, outcomes: Episodes, runs: range, seed: int) -> Episodes:
-        length = outcomes.rows // outcomes.count
-        probabilities = outcomes.weight[::length]
-        if self.expected:
-            counts = np.tile(self.episodes * probabilities, (len(runs), 1))
-        else:
-            key = int(noise_key(seed, self.stream)) % 2**64
-            rngs = (np.random.default_rng([key, run]) for run in runs)
-            counts = np.array([rng.multinomial(self.episodes, probabilities) for rng in rngs], float)
-        run, outcome = np.nonzero(counts)
-        drawn = outcomes.at((outcome[:, None] * length + np.arange(length)).ravel(), np.full(len(run), length))
-        return replace(drawn, weight=counts[run, outcome].repeat(length), run=run.repeat(length), runs=len(runs))
-
-    def _simulated(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
-        if self.episodes * _LANE_NUMBERS > MAX_STORED_NUMBERS:
-            most = MAX_STORED_NUMBERS // _LANE_NUMBERS
-            raise WouldaError(f"Logs of {problem.name!r} can have at most {most:,} episodes. Ask for fewer.")
-        numbers = np.arange(self.episodes) * (problem.drift_cycle or 1)  # so that all fall in the first phase
-        found = rollout(
-            problem,
-            Natural() if self.natural else Uniform(),
-            np.repeat(runs, self.episodes),
-            seed,
-            Options(stream=self.stream, episode=np.tile(numbers, len(runs))),
-            most_steps=len(runs) * MAX_STORED_NUMBERS // _COPIES // _row_numbers(problem),
-        )
-        feedback = dict(found.steps.feedback)  # as values, which share no array with the problem
-        return replace(
-            found,
-            steps=found.steps._replace(feedback=feedback),
-            weight=np.ones(found.rows),
-            run=found.episode // self.episodes,
-            runs=len(runs),
-            propensity=None if self.natural else found.propensity,
-        )
-
-
-@dataclass(frozen=True)
-class _Copies(LogSource):
-    """The same episodes for every run. Only the runs of one batch have their copies at a time."""
-
-    episodes: Episodes
-    needs_natural_action = False
-
-    def rows(self, problem: BaseProblem) -> int:
-        return self.episodes.rows
-
-    def draw(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
-        copies = self.episodes.take(np.tile(np.arange(self.episodes.count), len(runs)))
-        run = np.arange(len(runs)).repeat(self.episodes.rows)
-        return replace(copies, weight=np.array(copies.weight), run=run, runs=len(runs))
-
-
-@dataclass(frozen=True)
-class _Elsewhere(LogSource):
-    """What a source gives in another domain, which has this `number`, and may have a problem of its own."""
-
-    source: LogSource
-    domain: BaseProblem | None
-    number: int
-    needs_natural_action: bool
-
-    def rows(self, problem: BaseProblem) -> int:
-        return self.source.rows(self.domain or problem)
-
-    def draw(self, problem: BaseProblem, runs: range, seed: int) -> Episodes:
-        drawn = self.source.draw(self.domain or problem, runs, seed)
-        return replace(drawn, domain=np.broadcast_to(self.number, drawn.rows))
-
-
-@cached_in_owner
-def _step_outcomes(model: IntervenedModel, natural: bool) -> Episodes | None:
-    """Every possible episode of a small finite model, weighted by its probability under natural or uniform actions."""
-    network = model.network
-    stages = model.stages
-    arms = [stage.arm for stage in stages]
-    seen = [name for stage in stages for name in stage.observations.shapes]
-    names = list(dict.fromkeys([*arms, *seen, model.reward, *model.feedback]))
-    intents = [stage.intent for stage in stages if stage.intent]
-    if (model.sequential and not model.roles.decisions) or not network.covers([*names, *intents]):
-        return None
-    intents_and_arms = len(model.arms) ** 2 if intents else 0
-    if max(math.prod(network.sizes(names)), intents_and_arms) > _CELLS_OF_AN_OUTCOME * MAX_OBJECTS:
-        return None
-    if model.masked and model.allowed is None:
-        return None
-    try:
-        table = joint(network, names, _behaviour(model, natural))
-    except TooWideError:
-        return None
-    cells = np.nonzero(table)
-    count = len(cells[0])
-    if count * len(stages) > MAX_OBJECTS:
-        return None
-    codes = dict(zip(names, cells, strict=True))
-    values = {name: network.values[name][code] for name, code in codes.items()}
-    steps = steps_in_turn(model, values, [codes[arm].astype(np.int32) for arm in arms])
-    choices = model.mask(steps.obs).sum(axis=1) if model.has_mask else np.full(len(steps.t), len(model.arms))
-    weight = (table[cells] / table.sum()).repeat(len(stages))
-    return Episodes.of(steps, weight=weight, natural=natural, propensity=None if natural else 1 / choices)
-
-
-def steps_in_turn(model: IntervenedModel, values: Mapping[str, Array], actions: Sequence[Array]) -> Step:
-    """The steps that the simulator gives where one step of the model has these values, episode after episode."""
-    count, turns = len(actions[0]), len(actions)
-    listed = model.network.values
-    unrevealed = {name: listed[name][0] if name in listed else 0 for name in model.feedback}
-    clocks = [np.full(count, turn, np.int32) for turn in range(turns)]
-    views = [model.observations.encode({**values, STEP: t} if turns > 1 else values, count) for t in clocks]
-    steps = []
-    for turn, action in enumerate(actions):
-        is_last = turn == turns - 1
-        following = views[turn if is_last else turn + 1]
-        feedback = {
-            name: values[name] if is_last else np.full_like(values[name], blank) for name, blank in unrevealed.items()
-        }
-        if model.masked:
-            feedback |= {MASK: model.mask(views[turn]), NEXT_MASK: model.mask(following)}
-        step = Step(
-            obs=views[turn],
-            intent=None,
-            action=action,
-            reward=values[model.reward].astype(float) if is_last else np.zeros(count),
-            feedback=feedback,
-            next_obs=following,
-            next_intent=None,
-            terminated=np.full(count, is_last),
-            truncated=np.zeros(count, bool),
-            t=clocks[turn],
-        )
-        steps.append(step)
-    return join_steps(steps, np.arange(count * turns).reshape(turns, count).T.ravel())
-
-
-def _behaviour(model: IntervenedModel, natural: bool) -> list[Factor]:
-    """The factors that choose the arms, and that keep a drifting problem in its first phase."""
-    factors: list[Factor] = []
-    if PHASE in model.network.nodes:
-        factors.append(((PHASE,), np.eye(model.phases)[0]))
-    first = 0
-    for stage in model.stages:
-        arms = len(stage.arms)
-        view = stage.observations
-        if natural and stage.intent:
-            factors.append(((stage.intent, stage.arm), np.eye(arms)))
-        elif natural:
-            factors.append(((stage.arm,), np.arange(arms) == 0))
-        elif model.masked:
-            allowed = model.mask(first + np.arange(view.count))[:, :arms]
-            shares = allowed / allowed.sum(axis=1, keepdims=True).clip(1)
-            scope = (*view.shapes, stage.arm)
-            factors.append((scope, shares.reshape(model.network.sizes(scope))))
-        else:
-            factors.append(((stage.arm,), np.ones(arms)))
-        first += view.count
-    return factors
+    return sum(source.rows(problem) for source in sizes.granted()) * row_numbers(problem)

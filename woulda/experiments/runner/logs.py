@@ -103,7 +103,8 @@ def _with_rows(keys: Keys, problem: BaseProblem, folder: Path | None, expected: 
 def _read(keys: LogKeys, key: str, problem: BaseProblem, folder: Path | None) -> GivenRows:
     from woulda._base import columns
     from woulda._base.tables import read_as_written
-    from woulda.envs.logs.coding import coded_log, require_own_domain, set_by_arms
+    from woulda.envs.logs.coding import coded_log, require_own_domain
+    from woulda.envs.logs.kinds import set_by_arms
     from woulda.envs.logs.log import Log
 
     rows = getattr(keys, key)
