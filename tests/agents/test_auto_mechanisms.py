@@ -224,7 +224,7 @@ def test_rounds_count_the_same_in_play_as_in_logs(problem):
     agent, briefing = match.player.agent, match.player.briefing
     structure = Structure.of(briefing)
     view = BanditView.of(briefing, structure)
-    logged = TableCounts.of(view, 2)
+    logged = TableCounts.of(view, 2, len(view.domains))
     for _ in range(40):
         step = match.step(agent.act(*match.seen()))
         agent.update(step)

@@ -34,6 +34,7 @@ def run_command(
     runs: Annotated[int | None, typer.Option(help="Runs of each agent on each problem.")] = None,
     steps: Annotated[int | None, typer.Option(help="Steps in each run. With 0, agents learn only from logs.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seed of all noise.")] = None,
+    logs: Annotated[Path | None, typer.Option(help="A log file for agents, in place of the experiment's logs.")] = None,
     delay: Annotated[int | None, typer.Option(help="Further steps played before an agent learns from one.")] = None,
     batch: Annotated[int | None, typer.Option(help="Steps that reach an agent together.")] = None,
     curriculum: Annotated[
@@ -62,6 +63,8 @@ def run_command(
     if is_study and path.suffix == ".py":
         if cluster:
             raise WouldaError(f"{experiment!r} is a script, which runs on this machine only. Leave out --cluster.")
+        if logs:
+            raise WouldaError(f"{experiment!r} is a script, with its own logs. Leave out --logs.")
         if delay is not None or batch is not None:
             raise WouldaError(f"{experiment!r} is a script, with its own feedback. Leave out --delay and --batch.")
         if curriculum:
@@ -69,6 +72,7 @@ def run_command(
         _print_findings(_run_script(experiment, sizes, jobs, out, replace), out, as_json)
         return
     given = sizes | {"delay": delay, "batch": batch, "curriculum": curriculum and list(map(_source_task, curriculum))}
+    given["logs"] = logs and str(logs.resolve())
     parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, lenient=is_study, **given)
     measured = _execute(parsed, workers, out, replace)
     print(printing.to_json(tables.summary(measured)) if as_json else _readable(measured))

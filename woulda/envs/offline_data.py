@@ -4,7 +4,7 @@ To add a source, subclass `LogSource`, give `LogSizes` a key for it, and list it
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Real
 from typing import Annotated, Any
@@ -127,8 +127,8 @@ class LogDomain(LogKeys):
             for name in names:
                 if name not in variables:
                     raise WouldaError(
-                        f"{key} names {name!r}, which is no variable of the graph. For a hidden cause, name its effects. "
-                        f"{suggest(name, variables)}"
+                        f"{key} names {name!r}, which is no variable of the graph. For a hidden cause, name its "
+                        f"effects. {suggest(name, variables)}"
                     )
         if self.problem is not None:
             self._compare(require_model(own, "to compare another domain with"))
@@ -186,17 +186,27 @@ def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) ->
             f"Each run's logs of {problem.name!r} would hold about {numbers:,} numbers, and the limit is "
             f"{MAX_STORED_NUMBERS // COPIES:,}. Grant fewer episodes."
         )
-    by_kind: dict[tuple[int, bool], list[Episodes]] = {}
-    for source in sizes.granted():
-        part = source.draw(problem, runs, seed)
-        by_kind.setdefault((int(part.domain[0]), bool(part.natural.any())), []).append(part)
     domains = dict(enumerate(sizes.sources, 1))
     return Logs(
-        tuple(map(join_by_run, by_kind.values())),
+        _by_kind(source.draw(problem, runs, seed) for source in sizes.granted()),
         sizes.expected,
         differs={number: domain.set_elsewhere.union(domain.differs or ()) for number, domain in domains.items()},
         randomised={number: domain.set_elsewhere for number, domain in domains.items()},
     )
+
+
+def pooled(logs: Logs) -> Logs:
+    """The logs as a naive learner takes them: all from the problem itself, and each episode of one kind."""
+    own = (replace(part, domain=0 * part.domain, natural=part.natural | part.natural.any()) for part in logs.parts)
+    return Logs(_by_kind(own), logs.expected)
+
+
+def _by_kind(parts: Iterable[Episodes]) -> tuple[Episodes, ...]:
+    """One part for each domain and kind of action."""
+    found: dict[tuple[int, bool], list[Episodes]] = {}
+    for part in parts:
+        found.setdefault((int(part.domain[0]), bool(part.natural.any())), []).append(part)
+    return tuple(map(join_by_run, found.values()))
 
 
 def logged_numbers(problem: BaseProblem, sizes: LogSizes) -> int:

@@ -100,7 +100,7 @@ def _first_state(briefing: Briefing, structure: Structure, view: BanditView | No
     """What it knows from the logs alone."""
     runs, menu, logs = briefing.runs, structure.menu, briefing.logs
     beliefs = Beliefs.of(briefing, structure)
-    tables = TableCounts.of(view, runs)
+    tables = TableCounts.of(view, runs, len(logs.differs) if logs else 0)
     has_tables = bool(tables.counts.size)
     if logs and view and has_tables:
         for episodes in logs.parts:

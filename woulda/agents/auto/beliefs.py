@@ -11,6 +11,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
+from woulda.agents.auto.domains import paying_alike
 from woulda.agents.auto.structure import Structure
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
 from woulda.agents.rewards import Scale
@@ -30,7 +31,7 @@ class Beliefs(NamedTuple):
 
     cells: Array  # [run, situation, intent, arm, statistic]
     own: Array  # the same without logs. Where there are none, it is the same array.
-    logged: Array  # [run, natural or imposed, situation, arm, statistic]; it has no situations without logs
+    logged: Array  # [run, log, situation, arm, statistic]: natural rounds, imposed ones, and those of each other domain
     experiments: Array  # [run, situation, arm, statistic]: logged rounds whose intent is unknown
     visits: Array  # [run, situation, intent]: how often it came up, in play or in logs
     scale: Scale
@@ -53,7 +54,7 @@ class Beliefs(NamedTuple):
         beliefs = cls(
             cells=cells,
             own=np.zeros(cells.shape) if logs else cells,
-            logged=np.zeros((runs, 2, structure.situations if logs else 0, arms, 3)),
+            logged=np.zeros((runs, 2 + len(logs.differs if logs else ()), structure.situations if logs else 0, arms, 3)),
             experiments=np.zeros((*by_arm, 3)),
             visits=np.zeros(by_intent),
             scale=scale,
@@ -69,6 +70,9 @@ class Beliefs(NamedTuple):
         if structure.intents > 1 or not structure.confounded:
             beliefs.logged[:, 0] = _logged(briefing, structure, scale, logs.observational)
         beliefs.logged[:, 1] = _logged(briefing, structure, scale, logs.experimental)
+        for part in paying_alike(briefing, structure):
+            if structure.intents == 1 or not part.natural.any():  # Tables take the rounds that show an intent.
+                beliefs.logged[:, 1 + part.domain[0]] += _logged(briefing, structure, scale, part)
         recount(beliefs, slice(runs))
         return beliefs
 
@@ -175,7 +179,7 @@ def believe(beliefs: Beliefs, run: int, situation: int, intent: int, out: Array,
 
 def recount(beliefs: Beliefs, runs: slice) -> None:
     """Set some runs' counts to their own and the logged ones. A natural action is its own intent."""
-    natural, imposed = beliefs.logged[runs, 0], beliefs.logged[runs, 1]
+    natural, imposed = beliefs.logged[runs, 0], beliefs.logged[runs, 1:].sum(axis=1)
     cells = beliefs.cells[runs]
     cells[:] = beliefs.own[runs]
     if cells.shape[2] > 1:

@@ -114,7 +114,7 @@ class Checks:
         self._failed = np.tile(np.array([table.naive for table in self._known.tables], bool), (briefing.runs, 1))
         sources = [*range(IMPOSED + 1, tables.counts.shape[1] + WATCHED), *_OWN_LOGS]  # the likeliest suspects first
         self._trusts = {source: np.asarray(tables.counts[:, source].any(axis=1)) for source in sources}
-        for source in _OWN_LOGS:
+        for source in sources:
             self._trusts[source] |= beliefs.logged[:, source - 1, ..., PLAYS].any(axis=(1, 2))
         self._trusts[OBSERVED] |= np.isfinite(beliefs.ceiling).any(axis=(1, 2))
         self.sound = np.ones((briefing.runs, len(self._known.uses)), bool)
@@ -129,7 +129,7 @@ class Checks:
         for source, trusted in self._trusts.items():
             if trusted.any():
                 self._test_logged_tables(source)
-                if source in _OWN_LOGS:
+                if source in _OWN_LOGS or self._beliefs.logged[:, source - 1].any():
                     self._test_logged_means(source)
 
     def _test_ignored(self) -> None:
@@ -205,6 +205,8 @@ class Checks:
         differs = differ(mean - logged_mean, variance + logged_variance, plays)
         if source == OBSERVED:
             differs |= differ(np.maximum(mean - beliefs.ceiling, 0), variance, plays)
+        if source not in _OWN_LOGS:
+            differs &= logged[..., PLAYS] > 0
         for run in np.flatnonzero(differs.any(axis=(1, 2)) & self._trusts[source]).tolist():
             self._drop(run, source, self._payoff(differs[run].any(axis=0).argmax()))
 
@@ -248,9 +250,8 @@ class Checks:
         self._tables.counts[run, source] = 0
         if source == OBSERVED:
             self._beliefs.ceiling[run] = np.inf
-        if source in _OWN_LOGS:
-            self._beliefs.logged[run, source - 1] = 0
-            recount(self._beliefs, slice(run, run + 1))
+        self._beliefs.logged[run, source - 1] = 0
+        recount(self._beliefs, slice(run, run + 1))
 
     def _payoff(self, place: int) -> str:
         settings = ", ".join(f"{name}={value}" for name, value in self._briefing.arms[self._menu[place]].items())

@@ -11,6 +11,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inline_kernel, inplace_kernel, kernel
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.auto.contest import single_out
+from woulda.agents.auto.domains import paying_alike
 from woulda.agents.auto.formulas import INTENT as INTENT_NAME
 from woulda.agents.auto.guard import GROWTH
 from woulda.agents.auto.index import EARNING, TESTING, index
@@ -20,6 +21,7 @@ from woulda.agents.auto.structure import Structure
 from woulda.agents.base import allowed_arms
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.continuous.linear import add_row
+from woulda.agents.factored.records import Logged
 from woulda.agents.protocol import BatchRng, require_numbered, require_room
 from woulda.agents.rewards import Scale, measure
 from woulda.agents.waiting import best_to_play
@@ -32,7 +34,6 @@ from woulda.scm_core.language.labels import is_text
 FEW_SITUATIONS = 32  # that always get tables
 _NUMBERS_EACH = 1024  # that a batch works with, for each of its arms times features squared
 _EARNING = EARNING / 10  # The contexts vary, so even greedy play explores.
-_SOURCES = ("own", "observational", "experimental")
 
 
 class Regressors(NamedTuple):
@@ -155,7 +156,8 @@ class ContextualAgent(CheckedAgent):
         line = briefing.reward, [names[at] for at in features.column[ignored]]
         self._ignored = IgnoredResiduals(runs, [line] * arms, structure.skipped(briefing))
         self._kinds = features.kind + IGNORED * is_ignored
-        self.trusted = np.ones((runs, 1 + 2 * bool(logs)), bool)
+        self._logs = [Logged.of(part) for part in logs]
+        self.trusted = np.ones((runs, 1 + len(logs)), bool)
         self.state = state = _Lines(
             features=features,
             origin=np.zeros((runs, width)),
@@ -166,7 +168,7 @@ class ContextualAgent(CheckedAgent):
             used=np.tile(~is_ignored, (runs, 1)),
             level=np.zeros(runs),
             fit=LineFits.of(runs, arms, self._kinds),
-            scale=Scale.of(briefing, list(logs.values())),
+            scale=Scale.of(briefing, logs),
             tested=tested,
             residuals=self.residuals.cells,
             ignored=ignored,
@@ -175,7 +177,7 @@ class ContextualAgent(CheckedAgent):
             whole_row=np.zeros(width),
             spread=np.zeros(width),
         )
-        for source, episodes in logs.items():
+        for source, episodes in enumerate(logs, 1):
             self._add_logs(source, episodes)
         # The kernels' arguments and results stay in place, so that calling them is quick.
         self._inputs = np.ones((runs, briefing.observations.width + 2))
@@ -224,8 +226,8 @@ class ContextualAgent(CheckedAgent):
             self._ignored.found
             | self.residuals.found
             | {
-                f"The {name} logs contradict its own steps, so it dropped them.": ~trusted
-                for name, trusted in zip(_SOURCES[1:], self.trusted.T[1:], strict=False)
+                f"The {kind} contradict its own steps, so it dropped them.": ~trusted
+                for kind, trusted in zip(self._logs, self.trusted.T[1:], strict=True)
             }
         )
 
@@ -242,7 +244,7 @@ class ContextualAgent(CheckedAgent):
         """A natural action is its own intent. An experiment's is unknown, so none of those features is 1."""
         steps = episodes.steps
         inputs = np.ones((episodes.rows, self.briefing.observations.width + 2))
-        self._fill(inputs, steps.obs, steps.action if _SOURCES[source] == "observational" else None)
+        self._fill(inputs, steps.obs, steps.action if self._logs[source - 1].natural else None)
         rows = np.array(episodes.run, int), self.place[steps.action], np.array(episodes.weight, float)
         _add_rounds(self.state, source, inputs, self.state.scale.measured(episodes), *rows)
 
@@ -282,15 +284,13 @@ class ContextualAgent(CheckedAgent):
         return np.ascontiguousarray(moments)
 
 
-def _licensed(briefing: Briefing, structure: Structure) -> dict[int, Episodes]:
-    """The logs that are fair samples of the arms if the graph is right, by source."""
+def _licensed(briefing: Briefing, structure: Structure) -> list[Episodes]:
+    """The logs that are fair samples of the arms if the graph is right."""
     logs = briefing.logs
     if logs is None:
-        return {}
-    fair = {2: logs.experimental} | (
-        {1: logs.observational} if structure.intents > 1 or not structure.confounded else {}
-    )
-    return {source: episodes for source, episodes in fair.items() if episodes.rows}
+        return []
+    natural = [logs.observational] if structure.intents > 1 or not structure.confounded else []
+    return [part for part in (*natural, logs.experimental, *paying_alike(briefing, structure)) if part.rows]
 
 
 def _contradicted(moments: Array, fit: LineFits, steps: int) -> Array:

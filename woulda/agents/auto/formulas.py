@@ -16,6 +16,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
+from woulda.agents.auto.domains import differing
 from woulda.agents.auto.structure import Structure
 from woulda.envs.briefing import Briefing
 from woulda.offline.mechanisms import Mechanism, cells_of, factorise, informs
@@ -71,7 +72,7 @@ class BanditView:
     variables: tuple[tuple[str, int], ...]  # with their sizes: the context, the settings, the rest, and the reward
     simple: bool  # whether only the final recommendation matters
     has_logs: bool
-    domains: tuple[Names, ...]  # what differs in each other domain that logs come from
+    domains: tuple[tuple[Names, Names], ...]  # what differs in each other domain, and what a trial set there
     arms_bytes: bytes
     menu_bytes: bytes
 
@@ -110,7 +111,7 @@ class BanditView:
             variables=(*sizes.items(), (reward, STATISTICS)),
             simple=briefing.objective == "simple",
             has_logs=briefing.logs is not None,
-            domains=tuple(briefing.logs.differs.values()) if briefing.logs else (),
+            domains=tuple(_domains(briefing)),
             arms_bytes=arms.table.astype(np.int32).tobytes(),
             menu_bytes=structure.menu.tobytes(),
         )
@@ -166,7 +167,15 @@ class BanditView:
     def regimes(self) -> list[RoundKind]:
         """Those of its own domain, and then the same for each other one."""
         own, _ = self.regime_of_arm
-        return own + [regime._replace(differ=differ) for differ in self.domains for regime in own]
+        return own + [RoundKind(fixed | trial, known, differ) for differ, trial in self.domains for fixed, known, _ in own]
+
+
+def _domains(briefing: Briefing) -> Iterator[tuple[Names, Names]]:
+    """What differs in each other domain, and what a trial set. The equation of the action is that of the intent."""
+    for domain, names in differing(briefing).items():
+        assert briefing.logs
+        has_other_intent = not briefing.arms.optional and briefing.arms.targets[0] in names
+        yield names | {INTENT} if has_other_intent else names, briefing.logs.randomised[domain]
 
 
 def _with_intent(graph: Graph, action: str) -> Graph:
@@ -259,7 +268,8 @@ def _reduced(view: BanditView) -> Names | None:
                 graph = smaller
         return graph if graph is before else without(graph, spare, may_confound)
 
-    graph = without(graph, causes.difference(view.graph.descendants(view.targets), *view.domains), may_confound=False)
+    changed = [differ for differ, _ in view.domains]
+    graph = without(graph, causes.difference(view.graph.descendants(view.targets), *changed), may_confound=False)
     if max(cells(graph)) > MOST_TABLE_CELLS:
         graph = without(graph, causes, may_confound=True)
     return frozenset(graph.nodes)

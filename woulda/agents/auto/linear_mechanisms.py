@@ -1,13 +1,17 @@
 """How `auto` plays where continuous variables lie between the arms and the reward: `linsem-thompson`, with tests."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import BoundKernel, inplace_kernel
 from woulda.agents.auto.guard import GROWTH
+from woulda.agents.auto.logged_lines import Moments, contradicted, logged_moments, merged
 from woulda.agents.auto.residuals import Residuals, count_residual
 from woulda.agents.continuous.linear_sem import (
     BRANCHES,
@@ -24,19 +28,32 @@ from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.scm_core.language.labels import is_text
 
+_PROBE_EVERY = 100  # rounds
+
 
 class LinearMechanisms(LinearSemAgent):
-    """It also tests each regression's form on the rounds that it has yet to learn."""
+    """It also tests each regression's form on the rounds that it has yet to learn, and its logs against those."""
 
     def __init__(self, briefing: Briefing, rng: BatchRng) -> None:
-        super().__init__(briefing, rng, 1.0, None, BRANCHES)
+        super().__init__(replace(briefing, logs=None), rng, 1.0, None, BRANCHES)
+        self.briefing = briefing
         graph = self.graph
-        owners = np.repeat(self.variables, np.diff(graph.starts[1:])).tolist()
+        self._owners = np.repeat(self.variables, np.diff(graph.starts[1:])).tolist()
         inputs = [[self.variables[node - 1] for node in row[row > 0]] for row in graph.parents]
-        self.residuals = Residuals(briefing.runs, list(zip(owners, inputs, strict=True)))
+        self.residuals = Residuals(briefing.runs, list(zip(self._owners, inputs, strict=True)))
         rounds = self._played, self._seen
         self._check = BoundKernel(_count_residuals, graph, self.moments, self._work, *rounds, self.residuals.cells)
         self._due = 0
+        self._own = SeenMoments(*(each.copy() for each in self.moments[:-1]), self.moments.wait)
+        explore_alone, self._learn_own = self._kernels_on(self._own)
+        self._logged = dict(logged_moments(self))
+        self._explorers = [self._explore] * _PROBE_EVERY
+        if any(kind.domain for kind in self._logged):
+            self._explorers[0] = explore_alone
+        self._acted = 0
+        self._dropped = defaultdict[str, Array](partial(np.zeros, briefing.runs, bool))
+        if self._logged:
+            self._recount(np.arange(briefing.runs))
 
     @classmethod
     def suiting(cls, briefing: Briefing, rng: BatchRng) -> "LinearMechanisms | None":
@@ -51,6 +68,12 @@ class LinearMechanisms(LinearSemAgent):
             return None
         return found if set(found.variables[:-1]) - set(briefing.finite_feedback) else None
 
+    def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
+        """Now and then it plays as if it had no logs, or else what another domain condemns would never be tested."""
+        self._explore = self._explorers[self._acted % _PROBE_EVERY]
+        self._acted += 1
+        return super().act_checked(obs, intent, t)
+
     def update_checked(self, step: Step) -> None:
         """Test the regressions on a round, and then add it to them."""
         feedback = dict(step.feedback)
@@ -62,12 +85,31 @@ class LinearMechanisms(LinearSemAgent):
         self._read(step._replace(feedback=feedback))
         self._check()
         self._learn()
+        if self._logged:
+            self._learn_own()
         if self.moments.rounds[0] >= self._due:
             self._due = math.ceil(self.moments.rounds[0] * GROWTH) + 2
+            self._test_logs()
             self.residuals.test()
 
     def conclude(self) -> Mapping[str, Array]:
-        return dict(self.residuals.found)
+        return {**self.residuals.found, **self._dropped}
+
+    def _test_logs(self) -> None:
+        """Drop each log that its own rounds contradict. The misses of lines that rested on it then say nothing."""
+        for kind, logged in self._logged.items():
+            is_wrong = contradicted(self.graph, Moments(*self._own[:3]), logged)
+            for run in np.flatnonzero(is_wrong.any(axis=1)):
+                name = self._owners[is_wrong[run].argmax()]
+                self._dropped[f"The {kind} contradict its own steps on {name}, so it dropped them."][run] = True
+                logged.counts[run] = self.residuals.cells[run] = 0
+                self._recount(np.array([run]))
+
+    def _recount(self, runs: Array) -> None:
+        """Base some runs' regressions on their own rounds, and on the logs that they still believe."""
+        parts = [Moments(*(each[runs] for each in part[:3])) for part in (self._own, *self._logged.values())]
+        for kept, fresh in zip(self.moments, merged(parts), strict=False):
+            kept[runs] = fresh
 
 
 @inplace_kernel

@@ -50,11 +50,11 @@ class TableCounts(NamedTuple):
     codes: Array  # [variable, 1]: scratch space
 
     @classmethod
-    def of(cls, view: BanditView | None, runs: int) -> "TableCounts":
-        """Empty tables. There are none without a view."""
+    def of(cls, view: BanditView | None, runs: int, domains: int) -> "TableCounts":
+        """Empty tables, with room for so many other `domains`. There are none without a view."""
         shared = _shared(view)
         return shared._replace(
-            counts=np.zeros((runs, IMPOSED + len(view.domains if view else ()) + 2, shared.layout.starts[-1])),
+            counts=np.zeros((runs, IMPOSED + domains + 2, shared.layout.starts[-1])),
             splits=np.zeros((runs, shared.split_starts[-1])),
             codes=shared.codes.copy(),
         )

@@ -125,10 +125,19 @@ class LinearSemAgent(CheckedAgent):
         self._draws = np.zeros((runs, mechanisms, slots))
         self._chosen, self._guessed, self._played = np.zeros((3, runs, graph.nodes), int)
         self._seen = np.zeros((runs, graph.nodes))
-        shared = graph, self.moments, work, ArmSearch.of(graph, most), branches
-        self._explore = BoundKernel(_choose, *shared, self._draws, float(radius or 0), True, self._chosen)
-        self._guess = BoundKernel(_choose, *shared, np.zeros_like(self._draws), 0.0, False, self._guessed)
-        self._learn = BoundKernel(_add_round, graph, self.moments, self._played, self._seen, np.zeros(slots))
+        self._search = work, ArmSearch.of(graph, most), branches
+        self._radius = float(radius or 0)
+        self._explore, self._learn = self._kernels_on(self.moments)
+        greedy = np.zeros_like(self._draws), 0.0, False, self._guessed
+        self._guess = BoundKernel(_choose, graph, self.moments, *self._search, *greedy)
+
+    def _kernels_on(self, moments: SeenMoments) -> tuple[BoundKernel, BoundKernel]:
+        """One that chooses by these moments, and one that adds a round to them."""
+        graph = self.graph
+        return (
+            BoundKernel(_choose, graph, moments, *self._search, self._draws, self._radius, True, self._chosen),
+            BoundKernel(_add_round, graph, moments, self._played, self._seen, np.zeros(graph.parents.shape[1])),
+        )
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         np.multiply(self.rng.normal(*self._draws.shape[1:]), self.scale, out=self._draws)

@@ -83,10 +83,16 @@ class Factors:
         return [(name,) for name in idle] + [together] * (len(together) > 1)
 
     def is_fair(self, mechanism: Mechanism, natural: Collection[str], domain: int = 0) -> bool:
-        """Whether logs from a `domain`, in which some actions came `natural`ly, are fair samples of a table."""
-        edges = [(intent_of(action), action) for action in natural]
-        edges += [(_REGIME, name) for name in self.shown.differs[domain]]
-        return with_edges(self._acted, edges).d_separated(mechanism.variable, _REGIME, set(mechanism.given) - {STEP})
+        """Whether logs from a `domain`, in which some actions came `natural`ly, are fair samples of a table.
+
+        The table must be the same if the agent played in that domain, and then again if it acted as the logs did.
+        """
+        moved = with_edges(self._acted, [(_REGIME, name) for name in self.shown.differs[domain]])
+        logged = with_edges(self._acted, [(intent_of(action), action) for action in natural])
+        return all(
+            graph.d_separated(mechanism.variable, _REGIME, set(mechanism.given) - {STEP})
+            for graph in (moved, logged.cut(into=self.shown.randomised[domain]))
+        )
 
     @cached_property
     def _acted(self) -> Graph:

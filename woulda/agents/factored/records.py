@@ -60,6 +60,11 @@ class Logged(NamedTuple):
     natural: bool
     domain: int = 0
 
+    @classmethod
+    def of(cls, part: Episodes) -> "Logged":
+        """That of a part of the logs."""
+        return cls(bool(part.natural.any()), int(part.domain[0]))
+
     def __str__(self) -> str:
         kind = "observational" if self.natural else "experimental"
         return f"{kind} logs of source {self.domain}" if self.domain else f"{kind} logs"
@@ -71,7 +76,7 @@ def logs_of(briefing: Briefing) -> dict[Logged, Samples]:
     if logs is None:
         return {}
     parts = [part for part in (logs.observational, logs.experimental, *(part for part, _ in logs.foreign)) if part.rows]
-    kinds = [Logged(bool(part.natural.any()), int(part.domain[0])) for part in parts]
+    kinds = [Logged.of(part) for part in parts]
     return {kind: Samples.logged(briefing, part, kind.natural) for kind, part in zip(kinds, parts, strict=True)}
 
 

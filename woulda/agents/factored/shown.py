@@ -49,6 +49,7 @@ class Shown:
         masked_by: The part of each view that decides which arms are allowed.
         carried: For each variable of the state, the one that is its next value.
         differs: For each domain that logs come from, the variables of the graph whose mechanisms may differ there.
+        randomised: Those among them that a trial set, and that so had no causes.
     """
 
     graph: Graph
@@ -57,6 +58,7 @@ class Shown:
     masked_by: Mapping[str, tuple[str, ...]]
     carried: Mapping[str, str]
     differs: Mapping[int, Collection[str]]
+    randomised: Mapping[int, Collection[str]]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -163,6 +165,11 @@ def shown_by(briefing: Briefing, feedback: bool = True) -> Shown:
         # A change shows in the nearest effects that are kept. One that the graph cannot place may show anywhere.
         is_placed = names.issubset(whole.nodes)
         differs[domain] = kept & whole.cut(out_of=kept).descendants(changed) if is_placed else kept
+    trials = briefing.logs.randomised if briefing.logs else {}
+    randomised = {
+        domain: kept.intersection(intent_of(name) if name in actions else name for name in trials.get(domain, ()))
+        for domain in differs
+    }
     views = {
         action: (*(name for name in sees if name != STEP), *[intent_of(action)] * briefing.intent)
         for action, (_, sees) in zip(actions, briefing.decisions, strict=True)
@@ -175,7 +182,7 @@ def shown_by(briefing: Briefing, feedback: bool = True) -> Shown:
     if (stages := model_stages(briefing) if len(actions) == 1 else 1) > 1 or _observes_t(briefing):
         sources = {STEP: Source(CLOCK, max(stages, _observes_t(briefing))), **sources}
     masked_by = {action: _masked_by(briefing, turn) for turn, action in enumerate(actions)}
-    return Shown(graph, sources, views, masked_by, carried, differs)
+    return Shown(graph, sources, views, masked_by, carried, differs, randomised)
 
 
 def _observes_t(briefing: Briefing) -> int:

@@ -62,7 +62,7 @@ def require_own_domain(problem: BaseProblem, log: Log) -> None:
         if other is not None and other.scm and fingerprint(other.scm) != fingerprint(problem.scm):
             raise WouldaError(
                 f"It was collected in a model that differs from that of {problem.name!r}. Give it as a source, "
-                '{"sources": [{"data": log, "differs": [...]}]}, or give log.table to have it taken as the problem\'s own.'
+                '{"sources": [{"data": log, "differs": [...]}]}, or give log.table to have it taken as its own.'
             )
 
 

@@ -13,7 +13,7 @@ from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.collect import spare_name
 from woulda.envs.logs.histories import as_log, column_of, observed_columns
 from woulda.envs.logs.log import Log, episodes_of
-from woulda.envs.naming import matches
+from woulda.envs.naming import matches, numbered
 from woulda.envs.observations import STEP
 from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing
@@ -38,24 +38,27 @@ def with_kinds(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None,
     log = log.of_kind(("imposed" if trial else "natural") if randomised else kind)
     if not log.stated.all():
         raise WouldaError(
-            f"Row {log.stated.argmin() + 1} does not say whether its action came naturally or was imposed. Give the rows "
-            "as `observational` or as `experimental` (--kind natural or imposed), or add a column 'imposed'."
+            f"Row {log.stated.argmin() + 1} does not say whether its action came naturally or was imposed. Give the "
+            "rows as `observational` or as `experimental`, or add a column 'imposed'."
         )
     return log
 
 
 def _with_arms(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None, randomised: Sequence[str]) -> Log:
-    """Where arms set any targets, an arm says itself whether it was imposed. Without a column, it is what a trial set."""
+    """An arm that may set any targets says itself whether it was imposed. With no column, it is what a trial set."""
     name = spare_name(problem, "arm")
     if isinstance(rows, pl.DataFrame) and not column_of(problem, rows.columns, name):
         if not (randomised or kind == "natural"):
             raise WouldaError(
-                f"It does not say what was set. Add a column {name!r} with cells such as do({problem.arms.targets[0]}=1)"
-                ", give the rows as `observational`, or give them as `data` and list what was `randomised`."
+                f"It does not say what was set. Add a column {name!r} with cells such as "
+                f"do({problem.arms.targets[0]}=1), give the rows as `observational`, or give them as `data` and list "
+                "what was `randomised`."
             )
         rows = rows.with_columns(_trial_arms(problem, rows, randomised).alias(name))
     log = as_log(problem, rows)
-    sets = log.table[log.action].cast(pl.String) != "do()"
+    arms = problem.arms
+    actions = numbered(arms, log.table[log.action])
+    sets = pl.Series((actions if len(arms) else (actions[:, : len(arms.targets)] > 0).any(axis=1)) > 0)
     if kind is None and not log.stated.all():
         return log.replace(log.table.with_columns(sets.alias("whether imposed")), imposed="whether imposed")
     log = log.of_kind(kind)

@@ -17,7 +17,7 @@ from woulda.envs.caching import cached_in_owner
 from woulda.envs.episodes import Episodes
 from woulda.envs.interface import BaseProblem
 from woulda.envs.observations import Observations, as_vectors, flattened
-from woulda.envs.offline_data import LogSizes, grant_logs
+from woulda.envs.offline_data import LogSizes, grant_logs, pooled
 from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem, require_model
 from woulda.envs.step import Step
@@ -80,7 +80,7 @@ class Setting:
     @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
-        return self.agent.access.logs and bool(self.logs.granted())
+        return bool(self.agent.access.logs and self.logs.granted())
 
 
 @dataclass(frozen=True)
@@ -188,6 +188,8 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     briefing = Briefing.of(problem, len(runs), max(setting.source_steps + setting.steps, 1), setting.intent)
     menu = None if access.arms == "all" else _menu(problem, access.arms)
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
+    if logs and access.logs == "pooled":
+        logs = pooled(logs)
     if logs and (menu is not None or not access.observe):
         logs = logs.map(lambda part: _narrow(part, menu, access.observe))
     if setting.flattens:

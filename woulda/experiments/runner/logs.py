@@ -50,7 +50,7 @@ def loaded_logs(
 
 
 def restored_logs(recorded: Mapping[str, Any], problem: BaseProblem) -> LogSizes:
-    """The logs that a manifest has recorded, with their files read again. Other domains' problems are loaded already."""
+    """The logs that a manifest has recorded, with their files read again. Other domains' problems are loaded."""
     domains = [dict(each) for each in (recorded, *recorded["sources"])]
     kept = [{key: each[key] for key in DATA_KEYS if isinstance(each.get(key), Mapping)} for each in domains]
     for domain, tables in zip(domains, kept, strict=True):

@@ -1,0 +1,40 @@
+"""What the graph lets `auto` take from other domains' logs of a bandit."""
+
+from collections.abc import Iterator
+
+from woulda.agents.auto.structure import Structure
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
+from woulda.scm_core.graphs.graph import Graph
+
+_DOMAIN = "the domain"  # as a variable
+
+
+def differing(briefing: Briefing) -> dict[int, frozenset[str]]:
+    """The variables that may differ in each other domain. A change that the graph cannot place may be anywhere."""
+    nodes = frozenset(briefing.graph.nodes)
+    listed = briefing.logs.differs if briefing.logs else {}
+    return {domain: names if names <= nodes else names | nodes for domain, names in listed.items()}
+
+
+def paying_alike(briefing: Briefing, structure: Structure) -> Iterator[Episodes]:
+    """The parts of other domains' logs in which an arm pays in each context as it does here, if the graph is right.
+
+    That is so where the context is S-admissible (Pearl and Bareinboim, 2014). A natural action adds its intent to it.
+    """
+    action = () if briefing.arms.optional else briefing.arms.targets
+    differs = differing(briefing)
+    for part, _ in briefing.logs.foreign if briefing.logs else ():
+        names = differs[int(part.domain[0])]
+        intent = action if part.natural.any() and structure.confounded else ()
+        if intent and structure.intents == 1:
+            continue
+        if structure.graph is None:
+            is_alike = names.issubset(action) and names.isdisjoint(intent)
+        else:
+            graph = structure.graph.cut(out_of=action)  # Here the action's node is the intent.
+            marks = [(_DOMAIN, name) for name in names.intersection(graph.nodes)]
+            marked = Graph([_DOMAIN, *graph.nodes], [*marks, *graph.directed], graph.bidirected)
+            is_alike = marked.d_separated(_DOMAIN, briefing.reward, [*structure.context, *intent])
+        if is_alike:
+            yield part
