@@ -15,6 +15,7 @@ from woulda.agents.checked import CheckedAgent
 from woulda.agents.registry import AgentSpec
 from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, play
+from woulda.experiments.play.setting import Player
 
 BLIND = {"name": "thompson", "observe": False}
 
@@ -198,3 +199,43 @@ def test_it_plays_a_problem_that_was_fitted_to_a_table():
     problem = woulda.fit(table, "age -> gain; treated -> gain", action="treated", reward="gain", context="age")
     agent = pickle.loads(pickle.dumps(woulda.train(problem, "auto", steps=500)))
     assert [agent.recommend([each], 0).item() for each in (30.0, 70.0)] == [0, 1]
+
+
+def test_lines_share_a_domain_whose_contexts_differ_but_not_one_whose_reward_does():
+    problem = contextual("(2 * X - 1) * F + normal(0, 1)", intent=False)
+    shifted = {"problem": contextual("(2 * X - 1) * F + normal(0, 1)", "normal(1, 1)", intent=False), "differs": ["F"]}
+    flipped = {"problem": contextual("(1 - 2 * X) * F + normal(0, 1)", intent=False), "differs": ["Y"]}
+    alone, helped, unmoved, misled = (
+        played(problem, steps=300, sources=[source | {"experimental": 500} for source in sources])
+        for sources in ([], [shifted], [flipped], [flipped | {"differs": []}])
+    )
+    regrets = [each.finals["interventional_regret"] for each in (alone, helped, unmoved)]
+    assert regrets[1].mean() < 0.9 * regrets[0].mean() and regrets[2].tolist() == regrets[0].tolist()
+    assert misled.concluded["The experimental logs of source 1 contradict its own steps, so it dropped them."] == 8
+
+
+def test_logged_rounds_join_the_linear_mechanisms_that_do_not_differ():
+    problem, other = mediated("A - 2 * B + normal(0, 1)"), mediated("2 * B - A + normal(0, 1)")
+    source = {"problem": other, "differs": ["Y"], "experimental": 50}
+    given = Setting(problem, AgentSpec.parse("auto"), 10, 0, LogSizes(observational=30, sources=[source]))
+    model = Player.of(given, range(2)).agent.model
+    parts = [part.take(np.flatnonzero(part.run[part.starts] == 1)).steps for part in model.briefing.logs.parts]
+    choices = np.vstack([problem.arms.choices(part.action) for part in parts])
+    a = np.concatenate([part.feedback["A"] for part in parts])[choices[:, 0] == 0]
+    y = np.column_stack([parts[0].reward, parts[0].feedback["A"], parts[0].feedback["B"]])
+    for name, rows in ("A", a[:, None]), ("Y", y):
+        mechanism, width = model.graph.starts[model.variables.index(name) + 1], rows.shape[1]
+        counts, means, products = (each[1, mechanism] for each in model.moments[:3])
+        assert (counts, means[:width]) == (len(rows), pytest.approx(rows.mean(axis=0)))
+        assert products[:width, :width] == pytest.approx(np.tril(np.atleast_2d(np.cov(rows.T))) * (len(rows) - 1))
+
+
+def test_linear_mechanisms_gain_from_logs_and_drop_a_domain_that_differs_more_than_is_said():
+    problem, other = mediated("A - 2 * B + normal(0, 1)"), mediated("2 * B - A + normal(0, 1)")
+    helped = played(problem, experimental=300)
+    assert helped.finals["interventional_regret"].mean() < regret(problem).mean() and not helped.concluded
+    misled = played(problem, sources=[{"problem": other, "differs": [], "experimental": 300}])
+    assert misled.concluded == {
+        "The experimental logs of source 1 contradict its own steps on Y, so it dropped them.": 8
+    }
+    assert misled.finals["interventional_regret"].mean() < 2 * regret(problem).mean()

@@ -149,6 +149,40 @@ def test_two_domains_settle_what_neither_does_alone():
     assert count_right(small(0), sources=sources[:1]) == 0 < count_right(small(0), sources=sources)
 
 
+@pytest.mark.parametrize(
+    ("changed", "differs", "graph", "is_shared"),
+    [
+        ({"X": "bernoulli(0.9 - 0.6 * U)"}, "X", None, False),  # Its intents mean something else.
+        ({"M": "bernoulli(0.9 - 0.6 * X)"}, "M", "X -> Y; X <-> Y", False),  # The graph cannot place M.
+        ({"W": "bernoulli(0.9)"}, "W", None, True),
+    ],
+)
+def test_a_domain_whose_change_reaches_the_reward_is_not_pooled(changed, differs, graph, is_shared):
+    equations = {"W": "bernoulli(0.2)", "X": "bernoulli(0.2 + 0.6 * U)", "M": "bernoulli(0.2 + 0.6 * X)"}
+    equations["Y"] = "bernoulli(0.1 + 0.3 * M + 0.4 * U + 0.1 * W)"
+    roles = {"action": "X", "reward": "Y", "observe": [] if graph else ["W"], "graph": graph}
+    problem, other = (
+        Problem(SCM(equations=equations | each, noise={"U": "bernoulli(0.5)"}), **roles) for each in ({}, changed)
+    )
+    source = {"problem": other, "differs": [differs], **ENDLESS}
+    assert bool(count_right(problem, sources=[source])) == is_shared
+    beliefs = Player.of(setting(problem, sources=[source]), range(1)).agent.state.beliefs
+    assert beliefs.experiments.any() == (differs != "M")
+
+
+def test_a_trial_of_another_variable_settles_what_a_mere_difference_does_not():
+    equations = {"Z": "U ^ V", "X": "bernoulli(0.1 + 0.4 * Z + 0.4 * U)", "Y": "bernoulli(0.1 + 0.3 * X + 0.5 * V)"}
+    scm = SCM(equations=equations, noise={"U": "bernoulli(0.3)", "V": "bernoulli(0.4)"})
+    problem = Problem(scm, action="X", reward="Y", feedback=["Z"], intent=False)
+    rows = scm.do(Z="bernoulli(0.5)").sample(4000, seed=0)
+    told, untold = (
+        woulda.train(problem, "auto", 1, logs={"sources": [source]})
+        for source in ({"data": rows, "randomised": "Z"}, {"observational": rows, "differs": "Z"})
+    )
+    assert told.state.pooled[0, 0, :, MEAN] == pytest.approx([0.3, 0.6], abs=0.03)
+    assert not untold.state.tables.counts[0, IMPOSED + 1].any()
+
+
 def test_means_and_variances_are_those_of_a_sum_over_all_values():
     problem = network(levers=3, mediators=2, confounders=1, seed=4)
     agent = Player.of(setting(problem, observational=150, experimental=150), range(1)).agent

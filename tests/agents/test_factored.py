@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,16 +11,18 @@ from pytest import approx
 from scipy.optimize import linprog
 from scipy.stats import chi2_contingency
 
-from woulda import SCM, Problem, WouldaError
+from woulda import SCM, Briefing, Problem, WouldaError
 from woulda.agents.factored import model as factored_model
+from woulda.agents.factored.census import Census
 from woulda.agents.factored.checks import surprise
+from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.planner import FactoredPlanner
 from woulda.agents.factored.records import Logged
 from woulda.agents.factored.regimes import causal_bounds
-from woulda.agents.factored.shown import ENDING, REWARD, digits
+from woulda.agents.factored.shown import ENDING, REWARD, digits, shown_by
 from woulda.agents.registry import AgentSpec
 from woulda.agents.tabular.planning import Planner
-from woulda.envs.offline_data import LogDomain, LogSizes
+from woulda.envs.offline_data import LogDomain, LogSizes, grant_logs
 from woulda.experiments.play import Setting, play
 from woulda.experiments.play.match import Match
 
@@ -186,6 +189,31 @@ def test_logs_inform_just_the_tables_whose_laws_they_share():
                 spurned += laws[0] != approx(laws[1])
     assert used > 150
     assert spurned > 50
+
+
+def test_a_trial_informs_just_the_tables_whose_laws_it_shares():
+    """Its rows are held against experiments. Knowing that a variable was randomised, not just changed, frees some."""
+    freed = 0
+    for seed in range(30):
+        problem, name = random_regime(seed), ["A", "X1", "M", "B", "X2"][seed % 5]
+        trial = problem.scm.do(**{name: "bernoulli(0.5)"})
+        source = LogDomain(problem=Problem(trial, decisions=problem.roles.decisions, reward="Y"), observational=1000)
+        sizes = LogSizes(experimental=1000, expected=True, sources=[source])
+        logs = grant_logs(problem, sizes, range(1), 0)
+        informed = []
+        for randomised in {name}, set():
+            told = replace(logs, differs={1: frozenset([name])}, randomised={1: frozenset(randomised)})
+            briefing = replace(Briefing.of(problem, 1, 2), logs=told)
+            census = Census(briefing, Factors.of(shown_by(briefing)), adapts=False)
+            (cohort,) = census.cohorts
+            kinds = Logged(True, 1), Logged(False)
+            counts = [cohort.model.rescaled(cohort.logged[kind].copy(), *census.scale(cohort.runs)) for kind in kinds]
+            for variable in cohort.model.main:
+                seen, true = (cohort.model.outcomes(each, variable) for each in counts)
+                assert seen * true.sum(axis=-1, keepdims=True) == approx(true * seen.sum(axis=-1, keepdims=True))
+            informed.append(len(cohort.model.informed_by(kinds[0])))
+        freed += informed[0] > informed[1]
+    assert freed > 2
 
 
 def test_bounds_hold_the_truth_and_cut_regret():

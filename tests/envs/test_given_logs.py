@@ -1,28 +1,30 @@
 """A user's rows, as agents get them."""
 
+import json
+
 import numpy as np
+import polars as pl
 import pytest
 
 import woulda
+from woulda import Problem, WouldaError
+from woulda.envs.episodes import join_by_run
+from woulda.envs.external import any_problem
+from woulda.envs.offline_data import grant_logs
+from woulda.envs.policies import Natural, Uniform
+from woulda.envs.rollout import rollout
+from woulda.envs.simulator import Options
+from woulda.experiments.runner.logs import loaded_logs, log_sizes
 
-PROBLEMS = ["greedy-casino", "pomis-2", "cbo-toy", "medical", "oil-wildcatter", "relapse-regime"]
+CASINO = "greedy-casino"
+ROWS = {"X": [0, 1, 1], "Y": [0, 1, 1]}
 
 
-class Reader:
-    masks = True
-
-    def __init__(self, briefing, rng):
-        self.logs = briefing.logs
-        raise StopIteration(self.logs)
-
-    def act(self, obs, intent, mask=None): ...
-
-
-def granted(problem, logs):
+def granted(problem, logs, runs=1):
     """What an agent finds in its briefing."""
-    with pytest.raises(StopIteration) as raised:
-        woulda.train(problem, Reader, steps=1, logs=logs)
-    return raised.value.value
+    problem = any_problem(problem)
+    loaded, _ = loaded_logs(log_sizes(logs, {}, "test"), problem, None, None, "test")
+    return grant_logs(problem, loaded, range(runs), 0)
 
 
 def listed(episodes):
@@ -36,3 +38,107 @@ def listed(episodes):
     return sorted(
         each for each, count in zip(whole, episodes.weight[episodes.starts], strict=True) for _ in range(int(count))
     )
+
+
+@pytest.mark.parametrize(
+    "name", [CASINO, "pomis-2", "cbo-toy", "contextual", "medical", "windy-grid", "oil-wildcatter", "CartPole-v1"]
+)
+def test_a_collected_log_gives_the_simulators_own_steps_in_any_form(name, tmp_path):
+    problem = any_problem(name)
+    for policy in [Uniform(), Natural()][: 1 + problem.has_natural_action]:
+        log = woulda.collect(problem, "natural" if policy.natural else "uniform", 12, seed=0)
+        truth = listed(rollout(problem, policy, np.arange(12), 0, Options(stream="collected")))
+        has_arrays = any(dtype.is_nested() for dtype in log.table.dtypes)
+        log.save(path := tmp_path / ("log.parquet" if has_arrays else "log.csv"))
+        for form in log, log.table, path:
+            parts = granted(problem, form).parts
+            assert listed(join_by_run(parts)) == truth
+            assert problem.arms.optional or [part.natural.all() for part in parts] == [policy.natural]
+
+
+def test_the_same_rows_come_in_any_way():
+    renamed = {"observational": {"machine": [0, 1, 1], "won": [0, 1, 1]}, "columns": {"x": "machine", "Y": "won"}}
+    forms = [{"observational": pl.DataFrame(ROWS).lazy()}, ROWS | {"imposed": [False] * 3}, renamed]
+    for form in forms:
+        seen = granted(CASINO, form, runs=2).observational
+        assert seen.total(seen.steps.action, 2, seen.steps.reward).tolist() == [[0, 2], [0, 2]]
+    mixed = granted(CASINO, {"data": ROWS | {"imposed": [True, False, True]}, "observational": 10, "experimental": "5"})
+    assert (mixed.observational.weight.sum(), mixed.experimental.weight.sum()) == (11, 7)
+
+
+def test_a_trial_is_an_arm_where_one_sets_its_variables_and_otherwise_another_domain():
+    rows = {"W": [0, 1], "X": [1, 0], "Z": [0, 0], "Y": [1, 1]}
+    problem = Problem(woulda.SCM(equations=dict.fromkeys(rows, "bernoulli(0.5)")), intervene=["X"], reward="Y")
+    tried = granted(problem, {"data": rows, "randomised": "X"}).experimental
+    assert [problem.arms[arm] for arm in tried.steps.action] == [{"X": 0}, {"X": 1}]
+    logs = granted(problem, {"sources": [{"data": rows, "randomised": ["X", "Z"], "differs": ["W"]}]})
+    assert (logs.randomised, logs.differs, logs.experimental.rows) == ({1: {"Z"}}, {1: {"W", "Z"}}, 0)
+
+
+def test_an_episode_that_was_cut_off_loses_the_step_whose_end_is_unknown():
+    rows = {"episode": [7, 7, 7], "obs": [0, 4, 8], "action": [1, 1, 2], "reward": [0, 0, 0], "terminated": [0, 0, 0]}
+    steps = granted("FrozenLake-v1", {"experimental": rows}).experimental.steps
+    assert (steps.next_obs.tolist(), steps.truncated.tolist()) == ([4, 8], [False, True])
+
+
+def test_experiments_can_be_drawn_where_there_is_no_natural_action():
+    agent = woulda.train("FrozenLake-v1", {"name": "ucbvi", "logs": True}, 1, logs={"experimental": 3})
+    assert agent.briefing.logs.experimental.count == 3
+
+
+@pytest.mark.parametrize(
+    ("problem", "logs", "said"),
+    [
+        (CASINO, "none.csv", "Cannot read .*none.csv"),
+        (CASINO, ROWS, "Row 1 does not say whether"),
+        (CASINO, {"observational": {"X": [0]}}, "no column 'Y'"),
+        (CASINO, {"observational": {"X": [0, 2], "Y": [0, 0]}}, "row 2 .* actions are 0, 1"),
+        (CASINO, {"observational": {"X": [0], "Y": [0.5]}}, "row 1 .* values of Y"),
+        (CASINO, {"observational": {"X": [0, 1], "Y": [0, None]}}, "row 2 .* empty"),
+        (CASINO, {"observational": ROWS | {"imposed": [0, 0, 1]}}, "row 3 .* keys say that the action is natural"),
+        (CASINO, {"observational": ROWS | {"intent": [0, 0, 1]}}, "row 2 .* natural action is the intent"),
+        (CASINO, {"experimental": ROWS | {"intent": [0, 0, 1]}}, "may have depended on 'intent'"),
+        (CASINO, {"experimental": ROWS | {"propensity": [0.5, 0.3, 0.9]}}, "depended on more than agents"),
+        (CASINO, {"observational": ROWS, "columns": {"propensty": "X"}}, "'propensty'.* 'propensity'"),
+        (CASINO, {"observational": ROWS, "columns": {"Y": "won"}}, "'won' for Y, which is no column"),
+        (CASINO, {"observational": ROWS, "expected": True}, "not expected counts"),
+        (CASINO, {"sources": ["other.csv"]}, "list of tables"),
+        (CASINO, {"sources": [{"observational": ROWS}]}, "source 1: the key 'differs' is missing"),
+        (CASINO, {"sources": [{"observational": ROWS, "differs": "D"}]}, "source 1: .* name its effects"),
+        (CASINO, {"sources": [{"observational": {"X": [3], "Y": [0]}, "differs": []}]}, "source 1: .* actions are"),
+        ("transport-bandit", {"observational": ROWS}, "reveals 'M'"),
+        ("transport-bandit", {"data": ROWS | {"M": [0] * 3}, "randomised": "M"}, "among the `sources`"),
+        ("medical", {"observational": ROWS}, "needs a column named 'episode'"),
+    ],
+)
+def test_logs_that_do_not_fit_are_refused_before_any_run(problem, logs, said, tmp_path):
+    with pytest.raises(WouldaError, match=said):
+        woulda.run(problem, "random", logs=logs, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("problem", "other"),
+    [(CASINO, "no-confounding"), ("FrozenLake-v1", {"gym": "FrozenLake-v1", "is_slippery": False})],
+)
+def test_a_log_from_another_world_is_taken_only_as_a_source(problem, other):
+    log = woulda.collect(other, "uniform", 3, seed=0)
+    with pytest.raises(WouldaError, match="works otherwise"):
+        granted(problem, log)
+    assert len(granted(problem, {"sources": [{"data": log, "differs": log.reward}]}).foreign) == 1
+
+
+def test_a_folder_knows_a_log_by_its_rows(tmp_path, cli):
+    log, path, out = woulda.collect(CASINO, episodes=20, seed=0), tmp_path / "past.csv", tmp_path / "out"
+    log.save(path)
+    (race := tmp_path / "race.toml").write_text(f'problem = "{CASINO}"\nagents = ["auto"]\nlogs = "past.csv"')
+    sizes = "--runs", "2", "--steps", "30", "--json"
+    printed = cli("run", str(race), *sizes, "--out", str(out)).out
+    assert json.loads(printed) == json.loads(cli("run", str(race), *sizes, "--logs", str(path)).out)
+    direct = woulda.run(CASINO, "auto", 2, 30, logs=log)
+    assert woulda.load(out).trace("auto").equals(direct.trace("auto"))
+    woulda.collect(CASINO, episodes=20, seed=1).save(path)
+    assert "the logs changed" in cli("run", str(race), *sizes, "--out", str(out)).err
+    with pytest.raises(WouldaError, match=r"past\.csv has changed"):
+        woulda.load(out).trace("auto")
+    assert woulda.run(CASINO, "auto", 2, 30, logs=log, out=out).mean("auto") == direct.mean("auto")

@@ -80,3 +80,17 @@ def test_results_count_the_runs_that_dropped_a_domain(tmp_path):
     dropped = found.filter(found["conclusion"].str.contains("dropped them"))
     assert (dropped["runs"].sum(), dropped["share"].sum()) == (4, 1)
     assert woulda.run("random-network", "random", 1, 1).conclusions().columns == found.columns
+
+
+def test_an_agent_pools_them_only_if_it_is_told_to():
+    logs = {"experimental": 7, "sources": [FLIPPED | {"observational": 5}]}
+    pooled = woulda.train("random-network", {"name": "thompson", "logs": "pooled"}, steps=1, logs=logs).briefing.logs
+    assert (pooled.observational.weight.sum(), pooled.experimental.weight.sum(), pooled.foreign) == (5, 307, [])
+
+
+def test_sources_settle_the_transport_bandit_and_fool_one_who_pools_them():
+    harmful = {"problem": {"effect": -0.2}, "differs": ["Y"], "experimental": 1000}
+    trial = {"problem": {"trial": True}, "differs": ["M"], "experimental": 1000}
+    agents = ["auto", "thompson", {"name": "thompson", "logs": "pooled", "label": "pooling"}]
+    results = woulda.run("transport-bandit", agents, 30, 2000, logs={"sources": [harmful, trial]}, jobs=1)
+    assert results.mean("auto") < 1 and 70 < results.mean("thompson") < 95 < results.mean("pooling")

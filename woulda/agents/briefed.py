@@ -11,6 +11,7 @@ from woulda.agents.protocol import require, require_finite, require_room
 from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
 from woulda.envs.roles import BLANK_GRAPH
+from woulda.scm_core.language.expression import current
 
 _DEEPEST_PLAN = 2000  # steps past the last stage
 _UNLIMITED_DEPTH = 200  # where neither a discount nor a time limit says how far to look
@@ -124,3 +125,16 @@ def granted_model(briefing: Briefing) -> Problem:
     ends = model.horizon == briefing.horizon and model.time_limit == briefing.time_limit
     require(ends, "a model with the problem's horizon or time limit. Set the same in both")
     return model
+
+
+def differing(briefing: Briefing) -> dict[int, frozenset[str]]:
+    """The variables that may differ in each other domain that logs come from.
+
+    A change in one that is never seen, and has no edge, may show anywhere: the graph may just have left it out.
+    """
+    graph = briefing.graph
+    named = [*briefing.observations.shapes, *briefing.feedback, *briefing.arms.targets, briefing.reward]
+    placed = {name for edge in (*graph.directed, *graph.bidirected) for name in edge} | {*named} & {*graph.nodes}
+    placed |= {*map(current, placed)}
+    listed = briefing.logs.differs if briefing.logs else {}
+    return {domain: names if names <= placed else names.union(graph.nodes) for domain, names in listed.items()}

@@ -24,7 +24,10 @@ _USUAL_LENGTH = 100  # the most that an episode counts as, if it can end early
 class LogSource(ABC):
     """Something that gives each run some past episodes."""
 
-    needs_natural_action = True
+    @property
+    def needs_natural_action(self) -> bool:
+        """Whether it has the problem act naturally."""
+        return False
 
     @abstractmethod
     def rows(self, problem: BaseProblem) -> int:
@@ -51,6 +54,10 @@ class OwnEpisodes(LogSource):
     episodes: int
     natural: bool
     expected: bool
+
+    @property
+    def needs_natural_action(self) -> bool:
+        return self.natural
 
     def rows(self, problem: BaseProblem) -> int:
         outcomes = self._outcomes(problem)
@@ -115,7 +122,6 @@ class Copies(LogSource):
     """The same episodes for every run. Only the runs of one batch have their copies at a time."""
 
     episodes: Episodes
-    needs_natural_action = False
 
     def rows(self, problem: BaseProblem) -> int:
         return self.episodes.rows
@@ -133,7 +139,10 @@ class Elsewhere(LogSource):
     source: LogSource
     domain: BaseProblem | None
     number: int
-    needs_natural_action: bool
+
+    @property
+    def needs_natural_action(self) -> bool:
+        return self.source.needs_natural_action
 
     def rows(self, problem: BaseProblem) -> int:
         return self.source.rows(self.domain or problem)

@@ -35,11 +35,19 @@ def is_size(value: object) -> bool:
 
 
 def _size_or_table(value: Any) -> Any:
+    if isinstance(value, str) and value.isdecimal():
+        return _size_or_table(int(value))
     if value is not None and not isinstance(value, Real | list | tuple):
         return value
     if not (isinstance(value, Real) and 0 <= float(value) <= _MOST_EPISODES and value % 1 == 0):
         raise ValueError(f"give a table, a file, or a whole number of episodes from 0 to {_MOST_EPISODES:,}")
     return int(float(value))
+
+
+def _tables(value: Any) -> Any:
+    if not (isinstance(value, list | tuple) and all(isinstance(each, Mapping | LogDomain) for each in value)):
+        raise ValueError('give a list of tables, such as [{ data = "other.csv", differs = ["Y"] }]')
+    return value
 
 
 def _table(value: Any) -> Any:
@@ -122,7 +130,8 @@ class LogDomain(LogKeys):
             )
         variables = [*own.observations.shapes, *own.arms.targets, own.reward]
         if own.scm:
-            variables = [name for name in own.scm.graph.nodes if name in own.scm.equations]
+            variables = [name for name in own.scm.graph.nodes if name in own.scm.equations and name != own.reward]
+            variables.append(own.reward)
         for key, names in {"differs": self.differs or (), "randomised": self.randomised}.items():
             for name in names:
                 if name not in variables:
@@ -167,14 +176,14 @@ class LogSizes(LogKeys):
     """The past episodes that a study grants to each run. Those that are drawn may be `expected` counts instead."""
 
     expected: bool = False
-    sources: tuple[LogDomain, ...] = ()
+    sources: Annotated[tuple[LogDomain, ...], BeforeValidator(_tables)] = ()
 
     def granted(self) -> list[LogSource]:
         """The sources that give anything."""
         found = self.sources_of("", self.expected)
         for number, domain in enumerate(self.sources, 1):
             there = domain.sources_of(f" in domain {number}", self.expected)
-            found += [Elsewhere(each, domain.problem, number, each.needs_natural_action) for each in there]
+            found += [Elsewhere(each, domain.problem, number) for each in there]
         return found
 
 

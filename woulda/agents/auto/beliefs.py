@@ -54,7 +54,9 @@ class Beliefs(NamedTuple):
         beliefs = cls(
             cells=cells,
             own=np.zeros(cells.shape) if logs else cells,
-            logged=np.zeros((runs, 2 + len(logs.differs if logs else ()), structure.situations if logs else 0, arms, 3)),
+            logged=np.zeros(
+                (runs, 2 + len(logs.differs if logs else ()), structure.situations if logs else 0, arms, 3)
+            ),
             experiments=np.zeros((*by_arm, 3)),
             visits=np.zeros(by_intent),
             scale=scale,

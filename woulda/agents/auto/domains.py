@@ -3,18 +3,12 @@
 from collections.abc import Iterator
 
 from woulda.agents.auto.structure import Structure
+from woulda.agents.briefed import differing
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.scm_core.graphs.graph import Graph
 
 _DOMAIN = "the domain"  # as a variable
-
-
-def differing(briefing: Briefing) -> dict[int, frozenset[str]]:
-    """The variables that may differ in each other domain. A change that the graph cannot place may be anywhere."""
-    nodes = frozenset(briefing.graph.nodes)
-    listed = briefing.logs.differs if briefing.logs else {}
-    return {domain: names if names <= nodes else names | nodes for domain, names in listed.items()}
 
 
 def paying_alike(briefing: Briefing, structure: Structure) -> Iterator[Episodes]:

@@ -16,8 +16,8 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
-from woulda.agents.auto.domains import differing
 from woulda.agents.auto.structure import Structure
+from woulda.agents.briefed import differing
 from woulda.envs.briefing import Briefing
 from woulda.offline.mechanisms import Mechanism, cells_of, factorise, informs
 from woulda.scm_core.graphs.graph import Graph
@@ -167,7 +167,9 @@ class BanditView:
     def regimes(self) -> list[RoundKind]:
         """Those of its own domain, and then the same for each other one."""
         own, _ = self.regime_of_arm
-        return own + [RoundKind(fixed | trial, known, differ) for differ, trial in self.domains for fixed, known, _ in own]
+        return own + [
+            RoundKind(fixed | trial, known, differ) for differ, trial in self.domains for fixed, known, _ in own
+        ]
 
 
 def _domains(briefing: Briefing) -> Iterator[tuple[Names, Names]]:

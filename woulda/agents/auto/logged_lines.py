@@ -8,7 +8,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.auto.checks import LEVEL
-from woulda.agents.auto.domains import differing
+from woulda.agents.briefed import differing
 from woulda.agents.continuous.linear_sem import LinearSemAgent
 from woulda.agents.factored.records import Logged
 from woulda.envs.episodes import Episodes

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.briefed import model_stages
+from woulda.agents.briefed import differing, model_stages
 from woulda.agents.tabular.histories import intent_of, with_intents
 from woulda.envs.briefing import Briefing, Logs
 from woulda.envs.observations import STEP, InformationSets, Observations, digits_of
@@ -160,7 +160,7 @@ def shown_by(briefing: Briefing, feedback: bool = True) -> Shown:
     kept = {*sources, *map(intent_of, actions)}
     graph = whole.project(kept)
     differs: dict[int, Collection[str]] = {0: ()}
-    for domain, names in briefing.logs.differs.items() if briefing.logs else ():
+    for domain, names in differing(briefing).items():
         changed = [intent_of(name) if name in actions else name for name in names]
         # A change shows in the nearest effects that are kept. One that the graph cannot place may show anywhere.
         is_placed = names.issubset(whole.nodes)

@@ -12,7 +12,10 @@ from woulda._base.fingerprint import fingerprint
 from woulda._base.rows import grouped
 from woulda.envs.arms import action_values, joint_actions
 from woulda.envs.episodes import Episodes
+from woulda.envs.external import ExternalProblem
 from woulda.envs.interface import BaseProblem
+from woulda.envs.logs.collect import spare_name
+from woulda.envs.logs.decisions import OWN_ROLES, own_column
 from woulda.envs.logs.histories import column_of, history_of, observed_columns, variable_of
 from woulda.envs.logs.kinds import require_blind, require_one_kind, with_kinds
 from woulda.envs.logs.log import Log, episodes_of, origins
@@ -21,7 +24,7 @@ from woulda.envs.observations import STEP
 from woulda.envs.outcomes import steps_in_turn
 from woulda.envs.problem import Problem
 from woulda.envs.step import MASK, NEXT_MASK, Step
-from woulda.errors import WouldaError, listing
+from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language.labels import positions
 
 
@@ -54,16 +57,46 @@ def coded_log(
     return parts
 
 
-def require_own_domain(problem: BaseProblem, log: Log) -> None:
-    """Refuse a log that was collected in another model, unless the problem's is a fit, perhaps to that very log."""
-    if problem.scm is None or problem.scm.fitted:
-        return
-    for other in origins(log):
-        if other is not None and other.scm and fingerprint(other.scm) != fingerprint(problem.scm):
+def with_columns_as(problem: BaseProblem, table: pl.DataFrame, named: Mapping[str, str]) -> pl.DataFrame:
+    """The table, in which each variable or role that is `named` has the cells of that column."""
+    seen = [name for decision in problem.decisions for name in decision.sees]
+    roles = [spare_name(problem, name) for name in (*OWN_ROLES, "episode", "step", "terminated", "arm", "action")]
+    known = [*seen, *problem.arms.targets, problem.reward, *problem.feedback, STEP, *roles]
+    if len(problem.decisions) > 1:
+        known += [own_column(role, name) for role in OWN_ROLES for name in problem.arms.targets]
+    elif problem.sequential:
+        known += map(next_column, seen)
+    copies = []
+    for name, column in named.items():
+        wanted, found = columns.find(set(known), name), columns.find(table.columns, column)
+        if not wanted:
             raise WouldaError(
-                f"It was collected in a model that differs from that of {problem.name!r}. Give it as a source, "
-                '{"sources": [{"data": log, "differs": [...]}]}, or give log.table to have it taken as its own.'
+                f"`columns` names {name!r}, which agents do not read. {suggest(name, dict.fromkeys(known))}"
             )
+        if not found:
+            raise WouldaError(
+                f"`columns` has {column!r} for {name}, which is no column. {suggest(column, table.columns)}"
+            )
+        copies.append(table[found].alias(wanted))
+    return table.with_columns({copy.name: copy for copy in copies}.values())
+
+
+def require_own_domain(problem: BaseProblem, log: Log) -> None:
+    """Refuse a log that was collected in another world, unless the problem's model is a fit, perhaps to that log."""
+    own = None if problem.scm and problem.scm.fitted else _world(problem)
+    if own and any(_world(other) not in (own, None) for other in origins(log)):
+        raise WouldaError(
+            f"It was collected in a problem that works otherwise than {problem.name!r}. Give it as a source, "
+            '{"sources": [{"data": log, "differs": [...]}]}, or give log.table to have it taken as its own.'
+        )
+
+
+def _world(problem: BaseProblem | None) -> str | None:
+    """A hash of a problem's model, or of its Gymnasium id and options, whatever its roles. None if that is unknown."""
+    if isinstance(problem, ExternalProblem) and problem.spec:
+        options = {key: value for key, value in problem.spec.kwargs.items() if key != "render_mode"}
+        return fingerprint([problem.spec.id, sorted(options.items())])
+    return fingerprint(problem.scm) if problem and problem.scm else None
 
 
 def _of_model(problem: Problem, log: Log) -> Episodes:
@@ -81,7 +114,11 @@ def _of_model(problem: Problem, log: Log) -> Episodes:
     named = found | observed_columns(problem, log.table.columns, log.context) | {problem.reward: log.reward}
     values = {name: _listed(problem, name, history.seen[name], log, str(column)) for name, column in named.items()}
     actions = [choice.action for choice in history.choices]
-    for stage, part, action in zip(model.stages, log.stages, actions, strict=True):
+    for stage, part, (_, action, _, intent) in zip(model.stages, log.stages, history.choices, strict=True):
+        if intent is not None:
+            is_other = (action != intent).reshape(len(action), -1).any(axis=1)
+            remedy = f"A natural action is the intent, but column {part.intent!r} says otherwise. Correct one."
+            columns.refuse_cells(part.table[part.action], pl.Series(part.natural & is_other), remedy)
         _require_within_bounds(stage.arms.bounds, part, action)
         if not arms.optional:
             values[stage.arms.targets[0]] = action_values(stage.arms, action)

@@ -32,16 +32,26 @@ def with_kinds(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None,
         table, marks = log.table, {}
         for name, stage in zip(arms.targets, log.stages, strict=True):
             marks[stage.action] = f"whether {name} was imposed"
-            said = stage.of_kind("imposed" if name in trial else "natural")
+            said = _of_kind(stage, "imposed" if name in trial else "natural")
             table = table.with_columns(pl.Series(marks[stage.action], ~said.natural))
         return log.replace(table, imposed=marks)
-    log = log.of_kind(("imposed" if trial else "natural") if randomised else kind)
+    log = _of_kind(log, ("imposed" if trial else "natural") if randomised else kind)
     if not log.stated.all():
         raise WouldaError(
             f"Row {log.stated.argmin() + 1} does not say whether its action came naturally or was imposed. Give the "
             "rows as `observational` or as `experimental`, or add a column 'imposed'."
         )
     return log
+
+
+def _of_kind(log: Log, kind: str | None) -> Log:
+    """`Log.of_kind`, with a remedy that suits the keys of `logs`."""
+    for stage in log.stages:
+        if kind and stage.imposed:
+            is_other = stage.stated & (stage.natural != (kind == "natural"))
+            remedy = f"The keys say that the action is {kind}. Give the rows as `data`, with nothing `randomised`."
+            columns.refuse_cells(stage.table[stage.imposed], pl.Series(is_other), remedy)
+    return log.of_kind(kind)
 
 
 def _with_arms(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None, randomised: Sequence[str]) -> Log:
@@ -61,7 +71,7 @@ def _with_arms(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None,
     sets = pl.Series((actions if len(arms) else (actions[:, : len(arms.targets)] > 0).any(axis=1)) > 0)
     if kind is None and not log.stated.all():
         return log.replace(log.table.with_columns(sets.alias("whether imposed")), imposed="whether imposed")
-    log = log.of_kind(kind)
+    log = _of_kind(log, kind)
     remedy = "An arm that sets something is not observational. Give the rows as `experimental`."
     columns.refuse_cells(log.table[log.action], sets & pl.Series(log.natural), remedy)
     return log

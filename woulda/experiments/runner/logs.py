@@ -1,7 +1,7 @@
 """The key `logs`: its tables read, its other domains loaded, and all of it checked against the problem."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from woulda._base.files import validate
 from woulda._base.quoting import brief
 from woulda.envs.interface import BaseProblem
 from woulda.envs.offline_data import DATA_KEYS, GivenRows, LogDomain, LogKeys, LogSizes, is_size
-from woulda.errors import WouldaError, listing, suggest
+from woulda.errors import WouldaError, listing
 
 Keys = TypeVar("Keys", bound=LogKeys)
 
@@ -20,8 +20,23 @@ def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
         raise WouldaError(
             f"{place}: logs must be a table such as {{ observational = 200 }}, a file or a Log, not {brief(logs)}."
         )
-    keys = dict(logs or {}) if isinstance(logs, Mapping | LogSizes | None) else {"data": logs}
+    for key in changes.keys() & DATA_KEYS:
+        if not _is_plain(changes[key]):
+            raise WouldaError(f"{place}, sweep: logs.{key} takes numbers or files. Save each table, and list its path.")
+    keys = dict(logs or {}) if _is_keys(logs) else {"data": logs}
     return validate(LogSizes, keys | dict(changes), f"{place}, logs")
+
+
+def _is_keys(logs: Any) -> bool:
+    """Whether it holds keys, and is no table. A dict of columns has two at least, and none is named as a key."""
+    if not isinstance(logs, Mapping):
+        return isinstance(logs, LogKeys | None)
+    is_table = len(logs) > 1 and all(isinstance(cells, Sized) for cells in logs.values())
+    return not (is_table and logs.keys().isdisjoint(LogSizes.model_fields))
+
+
+def _is_plain(value: object) -> bool:
+    return is_size(value) or isinstance(value, str | os.PathLike)
 
 
 def loaded_logs(
@@ -71,9 +86,9 @@ def restored_logs(recorded: Mapping[str, Any], problem: BaseProblem) -> LogSizes
 
 def described(logs: Any) -> Any:
     """The key as a manifest tells of it, which is without the rows of a table."""
-    if logs is None or is_size(logs) or isinstance(logs, str | os.PathLike):
+    if _is_plain(logs):
         return logs
-    if not isinstance(logs, Mapping | LogKeys):
+    if not _is_keys(logs):
         return f"a {type(logs).__name__}"
     keys = dict(logs)
     for key in keys.keys() & DATA_KEYS:
@@ -101,9 +116,8 @@ def _with_rows(keys: Keys, problem: BaseProblem, folder: Path | None, expected: 
 
 
 def _read(keys: LogKeys, key: str, problem: BaseProblem, folder: Path | None) -> GivenRows:
-    from woulda._base import columns
     from woulda._base.tables import read_as_written
-    from woulda.envs.logs.coding import coded_log, require_own_domain
+    from woulda.envs.logs.coding import coded_log, require_own_domain, with_columns_as
     from woulda.envs.logs.kinds import set_by_arms
     from woulda.envs.logs.log import Log
 
@@ -119,15 +133,8 @@ def _read(keys: LogKeys, key: str, problem: BaseProblem, folder: Path | None) ->
         if keys.columns or keys.encoding or keys.sheet:
             raise WouldaError("a Log has been read already. Leave out `columns`, `encoding` and `sheet`.")
     else:
-        rows = read_as_written(path or rows, encoding=keys.encoding, sheet=keys.sheet)
-        for name, column in keys.columns.items():
-            if not columns.find(rows.columns, column):
-                raise WouldaError(
-                    f"`columns` has {column!r} for {name}, which is no column. {suggest(column, rows.columns)}"
-                )
-        rows = rows.with_columns(
-            rows[str(columns.find(rows.columns, old))].alias(new) for new, old in keys.columns.items()
-        )
+        table = read_as_written(path or rows, encoding=keys.encoding, sheet=keys.sheet)
+        rows = with_columns_as(problem, table, keys.columns)
     try:
         if is_own and isinstance(rows, Log):
             require_own_domain(problem, rows)
