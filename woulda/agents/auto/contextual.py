@@ -290,7 +290,7 @@ def _licensed(briefing: Briefing, structure: Structure) -> list[Episodes]:
     if logs is None:
         return []
     natural = [logs.observational] if structure.intents > 1 or not structure.confounded else []
-    return [part for part in (*natural, logs.experimental, *paying_alike(briefing, structure)) if part.rows]
+    return [part for part in (logs.experimental, *natural, *paying_alike(briefing, structure)) if part.rows]
 
 
 def _contradicted(moments: Array, fit: LineFits, steps: int) -> Array:
