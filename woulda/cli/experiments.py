@@ -72,8 +72,8 @@ def run_command(
         _print_findings(_run_script(experiment, sizes, jobs, out, replace), out, as_json)
         return
     given = sizes | {"delay": delay, "batch": batch, "curriculum": curriculum and list(map(_source_task, curriculum))}
-    given["logs"] = logs and str(logs.resolve())
-    parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, lenient=is_study, **given)
+    file = str(logs.resolve()) if logs else None
+    parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, is_study, logs=file, **given)
     measured = _execute(parsed, workers, out, replace)
     print(printing.to_json(tables.summary(measured)) if as_json else _readable(measured))
     _finish(measured, out)

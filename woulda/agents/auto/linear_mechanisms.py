@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
 from functools import partial
 
@@ -44,7 +45,7 @@ class LinearMechanisms(LinearSemAgent):
         rounds = self._played, self._seen
         self._check = BoundKernel(_count_residuals, graph, self.moments, self._work, *rounds, self.residuals.cells)
         self._due = 0
-        self._own = SeenMoments(*(each.copy() for each in self.moments[:-1]), self.moments.wait)
+        self._own = deepcopy(self.moments)
         explore_alone, self._learn_own = self._kernels_on(self._own)
         self._logged = dict(logged_moments(self))
         self._explorers = [self._explore] * _PROBE_EVERY
@@ -98,7 +99,7 @@ class LinearMechanisms(LinearSemAgent):
     def _test_logs(self) -> None:
         """Drop each log that its own rounds contradict. The misses of lines that rested on it then say nothing."""
         for kind, logged in self._logged.items():
-            is_wrong = contradicted(self.graph, Moments(*self._own[:3]), logged)
+            is_wrong = contradicted(self.graph, Moments.of(self._own), logged)
             for run in np.flatnonzero(is_wrong.any(axis=1)):
                 name = self._owners[is_wrong[run].argmax()]
                 self._dropped[f"The {kind} contradict its own steps on {name}, so it dropped them."][run] = True
@@ -107,8 +108,8 @@ class LinearMechanisms(LinearSemAgent):
 
     def _recount(self, runs: Array) -> None:
         """Base some runs' regressions on their own rounds, and on the logs that they still believe."""
-        parts = [Moments(*(each[runs] for each in part[:3])) for part in (self._own, *self._logged.values())]
-        for kept, fresh in zip(self.moments, merged(parts), strict=False):
+        parts = [Moments(*(each[runs] for each in part)) for part in (Moments.of(self._own), *self._logged.values())]
+        for kept, fresh in zip(Moments.of(self.moments), merged(parts), strict=True):
             kept[runs] = fresh
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.agents.auto.checks import LEVEL
 from woulda.agents.briefed import differing
-from woulda.agents.continuous.linear_sem import LinearSemAgent
+from woulda.agents.continuous.linear_sem import LinearSemAgent, SeenMoments
 from woulda.agents.factored.records import Logged
 from woulda.envs.episodes import Episodes
 from woulda.envs.linear_means import LinearGraph
@@ -19,11 +19,16 @@ _SPARE_ROUNDS = 20  # beyond their weights, that two regressions need between th
 
 
 class Moments(NamedTuple):
-    """The first three fields of `SeenMoments`."""
+    """The part of `SeenMoments` on which the regressions rest."""
 
     counts: Array
     means: Array
     products: Array
+
+    @classmethod
+    def of(cls, seen: SeenMoments) -> "Moments":
+        """The same arrays, not copies."""
+        return cls(seen.counts, seen.means, seen.products)
 
 
 def logged_moments(agent: LinearSemAgent) -> Iterator[tuple[Logged, Moments]]:
@@ -38,7 +43,7 @@ def logged_moments(agent: LinearSemAgent) -> Iterator[tuple[Logged, Moments]]:
 
 def _moments(agent: LinearSemAgent, part: Episodes, seen: Array, differs: frozenset[str]) -> Moments:
     graph, targets = agent.graph, agent.briefing.arms.targets
-    found = Moments(*(np.zeros_like(each) for each in agent.moments[:3]))
+    found = Moments(*(np.zeros_like(each) for each in Moments.of(agent.moments)))
     choices = dict(zip(targets, agent.briefing.arms.choices(part.steps.action).astype(int).T, strict=True))
     for node, name in enumerate(agent.variables, 1):
         if name in differs:

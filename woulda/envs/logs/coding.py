@@ -156,7 +156,7 @@ def _of_environment(problem: BaseProblem, log: Log) -> Episodes:
                 f"Column {column!r} must hold arrays of shape {list(shape)}, as {name} does in the problem."
             )
         if array.dtype.kind == "f":
-            is_finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
+            is_finite = np.asarray(np.isfinite(array).reshape(len(array), -1).all(axis=1))
             columns.refuse_cells(cells, pl.Series(~is_finite), "That is not finite. Correct it, or delete the episode.")
         return _listed(problem, name, array, log, column)
 
@@ -194,7 +194,7 @@ def _listed(problem: BaseProblem, name: str, found: Array, log: Log, column: str
     remedy = (
         f"The values of {name} in {problem.name!r} are {listing(listed.tolist())}. Correct the cell, or the problem."
     )
-    columns.refuse_cells(log.table[column], pl.Series((place < 0).reshape(len(place), -1).any(axis=1)), remedy)
+    columns.refuse_cells(log.table[column], pl.Series(place.reshape(len(place), -1).min(axis=1)) < 0, remedy)
     return np.asarray(listed[place])
 
 
@@ -287,11 +287,11 @@ def _merged(problem: BaseProblem, episodes: Episodes) -> Episodes:
     is_finite = all(name in problem.finite_values for name in problem.feedback)
     if not (is_finite and problem.observations.count and len(problem.arms) and (episodes.lengths == length).all()):
         return episodes
+    if length > episodes.count:
+        return episodes
     fields = [steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated]
     fields += [steps.feedback[name] for name in problem.feedback]
     fields += [] if episodes.propensity is None else [episodes.propensity]
     _, step = grouped([np.unique(field, return_inverse=True)[1] for field in fields])
-    if length > episodes.count:
-        return episodes
     first, episode = grouped(list(step.reshape(-1, length).T))
     return replace(episodes.take(first), weight=np.bincount(episode).astype(float).repeat(length))

@@ -68,7 +68,7 @@ def _with_arms(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None,
     log = as_log(problem, rows)
     arms = problem.arms
     actions = numbered(arms, log.table[log.action])
-    sets = pl.Series((actions if len(arms) else (actions[:, : len(arms.targets)] > 0).any(axis=1)) > 0)
+    sets = pl.Series(actions if len(arms) else actions[:, : len(arms.targets)].max(axis=1)) > 0
     if kind is None and not log.stated.all():
         return log.replace(log.table.with_columns(sets.alias("whether imposed")), imposed="whether imposed")
     log = _of_kind(log, kind)

@@ -77,8 +77,8 @@ def restored_logs(recorded: Mapping[str, Any], problem: BaseProblem) -> LogSizes
             )
     written = log_sizes(domains[0], {"sources": domains[1:]}, "the manifest")
     logs, _ = loaded_logs(written, problem, lambda other: (other, None), None, "the manifest")
-    for domain, tables in zip((logs, *logs.sources), kept, strict=True):
-        for key, rows in domain.given.items():
+    for keys, tables in zip((logs, *logs.sources), kept, strict=True):
+        for key, rows in keys.given.items():
             if rows.fingerprint != tables.get(key, {}).get("hash"):
                 raise WouldaError(f"{rows.file} has changed since these results were made. Restore it.")
     return logs
@@ -141,4 +141,4 @@ def _read(keys: LogKeys, key: str, problem: BaseProblem, folder: Path | None) ->
         parts = coded_log(problem, rows, DATA_KEYS[key], keys.randomised)
     except WouldaError as error:
         raise WouldaError(f"{path.name if path else f'`{key}`'} cannot be used. {error}") from None
-    return GivenRows(tuple(parts), path and str(path), others)
+    return GivenRows(tuple(parts), str(path) if path else None, others)
