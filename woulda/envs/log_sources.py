@@ -118,7 +118,7 @@ class OwnEpisodes(LogSource):
 
 
 @dataclass(frozen=True)
-class Copies(LogSource):
+class SameEpisodes(LogSource):
     """The same episodes for every run. Only the runs of one batch have their copies at a time."""
 
     episodes: Episodes

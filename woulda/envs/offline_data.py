@@ -18,7 +18,7 @@ from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda.envs.briefing import Logs
 from woulda.envs.episodes import Episodes, join_by_run
 from woulda.envs.interface import BaseProblem
-from woulda.envs.log_sources import COPIES, Copies, Elsewhere, LogSource, OwnEpisodes, row_numbers
+from woulda.envs.log_sources import COPIES, Elsewhere, LogSource, OwnEpisodes, SameEpisodes, row_numbers
 from woulda.envs.problem import Problem, require_model
 from woulda.envs.roles import Names
 from woulda.errors import WouldaError, suggest
@@ -93,7 +93,7 @@ class LogKeys(Schema):
         """The sources that give anything. `where` tells their noise from that of other domains."""
         sizes = {key: size for key in DATA_KEYS if key not in self.given and (size := getattr(self, key))}
         drawn = [OwnEpisodes(f"{key}{where}", size, key == "observational", expected) for key, size in sizes.items()]
-        return [*drawn, *(Copies(part) for rows in self.given.values() for part in rows.parts)]
+        return [*drawn, *(SameEpisodes(part) for rows in self.given.values() for part in rows.parts)]
 
     def recorded(self) -> dict[str, Any]:
         """What a manifest keeps: of the user's rows, only their file and their hash."""
@@ -193,7 +193,7 @@ def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) ->
     if numbers * COPIES > MAX_STORED_NUMBERS:
         raise WouldaError(
             f"Each run's logs of {problem.name!r} would hold about {numbers:,} numbers, and the limit is "
-            f"{MAX_STORED_NUMBERS // COPIES:,}. Grant fewer episodes."
+            f"{MAX_STORED_NUMBERS // COPIES:,}. Ask for fewer episodes."
         )
     domains = dict(enumerate(sizes.sources, 1))
     return Logs(
