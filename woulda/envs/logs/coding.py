@@ -12,19 +12,20 @@ from woulda._base.fingerprint import fingerprint
 from woulda._base.rows import grouped
 from woulda.envs.arms import action_values, joint_actions
 from woulda.envs.episodes import Episodes
+from woulda.envs.external import ExternalProblem
 from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.collect import spare_name
-from woulda.envs.logs.histories import as_log, column_of, history_of, observed_columns, variable_of
+from woulda.envs.logs.decisions import OWN_ROLES, own_column
+from woulda.envs.logs.histories import column_of, history_of, observed_columns, variable_of
+from woulda.envs.logs.kinds import require_blind, require_one_kind, with_kinds
 from woulda.envs.logs.log import Log, episodes_of, origins
-from woulda.envs.naming import matches, next_column, numbered
+from woulda.envs.naming import next_column, numbered
 from woulda.envs.observations import STEP
-from woulda.envs.offline_data import steps_in_turn
+from woulda.envs.outcomes import steps_in_turn
 from woulda.envs.problem import Problem
 from woulda.envs.step import MASK, NEXT_MASK, Step
-from woulda.errors import WouldaError, listing
+from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.language.labels import positions
-
-_ROUNDING = 0.02  # by which the written probabilities of all actions may add up to more than 1
 
 
 def coded_log(
@@ -34,13 +35,13 @@ def coded_log(
 
     `kind` is that of every action. Instead of it, `randomised` may list all that a trial set.
     """
-    log = _with_kinds(problem, rows, kind, randomised)
+    log = with_kinds(problem, rows, kind, randomised)
     read = _of_model(problem, log) if isinstance(problem, Problem) else _of_environment(problem, log)
     natural = np.column_stack([stage.natural for stage in log.stages]).ravel()
     episodes = replace(read, natural=natural, domain=np.broadcast_to(0, read.rows), propensity=_propensities(log))
-    _require_blind(problem, log, episodes)
+    require_blind(problem, log, episodes)
     if not randomised:
-        _require_one_kind(log)
+        require_one_kind(log)
     is_natural = np.logical_or.reduceat(natural, episodes.starts)
     parts = []
     for chosen in (is_natural, ~is_natural):
@@ -56,91 +57,46 @@ def coded_log(
     return parts
 
 
+def with_columns_as(problem: BaseProblem, table: pl.DataFrame, named: Mapping[str, str]) -> pl.DataFrame:
+    """The table, in which each variable or role that is `named` has the cells of that column."""
+    seen = [name for decision in problem.decisions for name in decision.sees]
+    roles = [spare_name(problem, name) for name in (*OWN_ROLES, "episode", "step", "terminated", "arm", "action")]
+    known = [*seen, *problem.arms.targets, problem.reward, *problem.feedback, STEP, *roles]
+    if len(problem.decisions) > 1:
+        known += [own_column(role, name) for role in OWN_ROLES for name in problem.arms.targets]
+    elif problem.sequential:
+        known += map(next_column, seen)
+    copies = []
+    for name, column in named.items():
+        wanted, found = columns.find(set(known), name), columns.find(table.columns, column)
+        if not wanted:
+            raise WouldaError(
+                f"`columns` names {name!r}, which agents do not read. {suggest(name, dict.fromkeys(known))}"
+            )
+        if not found:
+            raise WouldaError(
+                f"`columns` has {column!r} for {name}, which is no column. {suggest(column, table.columns)}"
+            )
+        copies.append(table[found].alias(wanted))
+    return table.with_columns({copy.name: copy for copy in copies}.values())
+
+
 def require_own_domain(problem: BaseProblem, log: Log) -> None:
-    """Refuse a log that was collected in another model, unless the problem's is a fit, perhaps to that very log."""
-    if problem.scm is None or problem.scm.fitted:
-        return
-    for other in origins(log):
-        if other is not None and other.scm and fingerprint(other.scm) != fingerprint(problem.scm):
-            raise WouldaError(
-                f"It was collected in a model that differs from that of {problem.name!r}. Give it as a source, "
-                '{"sources": [{"data": log, "differs": [...]}]}, or give log.table to have it taken as the problem\'s own.'
-            )
-
-
-def _with_kinds(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None, randomised: Sequence[str]) -> Log:
-    """The log, in which every row says how its action was chosen."""
-    arms = problem.arms
-    trial = [name for name in arms.targets if name in randomised]
-    if arms.optional:
-        return _with_arms(problem, rows, kind, randomised)
-    log = as_log(problem, rows)
-    if randomised and log.decisions and len(log.decisions) == len(arms.targets):
-        table, marks = log.table, {}
-        for name, stage in zip(arms.targets, log.stages, strict=True):
-            marks[stage.action] = f"whether {name} was imposed"
-            said = stage.of_kind("imposed" if name in trial else "natural")
-            table = table.with_columns(pl.Series(marks[stage.action], ~said.natural))
-        return log.replace(table, imposed=marks)
-    log = log.of_kind(("imposed" if trial else "natural") if randomised else kind)
-    if not log.stated.all():
+    """Refuse a log that was collected in another world, unless the problem's model is a fit, perhaps to that log."""
+    own = None if problem.scm and problem.scm.fitted else _world(problem)
+    if own and any(_world(other) not in (own, None) for other in origins(log)):
         raise WouldaError(
-            f"Row {log.stated.argmin() + 1} does not say whether its action came naturally or was imposed. Give the rows "
-            "as `observational` or as `experimental` (--kind natural or imposed), or add a column 'imposed'."
+            f"It was collected in a problem that works otherwise than {problem.name!r}. Give it as a source, "
+            '{"sources": [{"data": log, "differs": [...]}]}, or give log.table to have it taken as its own.'
         )
-    return log
 
 
-def _with_arms(problem: BaseProblem, rows: Log | pl.DataFrame, kind: str | None, randomised: Sequence[str]) -> Log:
-    """Where arms set any targets, an arm says itself whether it was imposed. Without a column, it is what a trial set."""
-    name = spare_name(problem, "arm")
-    if isinstance(rows, pl.DataFrame) and not column_of(problem, rows.columns, name):
-        if not (randomised or kind == "natural"):
-            raise WouldaError(
-                f"It does not say what was set. Add a column {name!r} with cells such as do({problem.arms.targets[0]}=1)"
-                ", give the rows as `observational`, or give them as `data` and list what was `randomised`."
-            )
-        rows = rows.with_columns(_trial_arms(problem, rows, randomised).alias(name))
-    log = as_log(problem, rows)
-    sets = log.table[log.action].cast(pl.String) != "do()"
-    if kind is None and not log.stated.all():
-        return log.replace(log.table.with_columns(sets.alias("whether imposed")), imposed="whether imposed")
-    log = log.of_kind(kind)
-    remedy = "An arm that sets something is not observational. Give the rows as `experimental`."
-    columns.refuse_cells(log.table[log.action], sets & pl.Series(log.natural), remedy)
-    return log
-
-
-def _trial_arms(problem: BaseProblem, table: pl.DataFrame, randomised: Sequence[str]) -> pl.Series:
-    """Each row's arm, if the problem has arms that set the targets which a trial set. Otherwise, do()."""
-    arms = problem.arms
-    targets = [name for name in arms.targets if name in set_by_arms(problem, randomised)]
-    cells = []
-    for name in targets:
-        column = columns.named(table, column_of(problem, table.columns, name) or name, "trial")
-        if name in arms.values:
-            legend, codes = columns.encode(column)
-            place = matches(legend, pl.Series(arms.values[name]))[codes]
-            columns.refuse_cells(
-                column, pl.Series(place < 0), f"Arms set {name} to {listing(arms.values[name].tolist())}."
-            )
-            column = pl.Series([str(value) for value in arms.values[name].tolist()]).gather(place)
-        cells.append(f"{name}=" + (column if name in arms.values else columns.numbers(column)).cast(pl.String))
-    inner = (
-        pl.select(pl.concat_str(cells, separator=", ")).to_series() if cells else pl.repeat("", len(table), eager=True)
-    )
-    return "do(" + inner + ")"
-
-
-def set_by_arms(problem: BaseProblem, randomised: Sequence[str]) -> frozenset[str]:
-    """Those of a trial's variables that its rows' actions account for."""
-    arms = problem.arms
-    if not arms.optional:
-        is_all = set(arms.targets) <= set(randomised)
-        return frozenset(arms.targets if is_all else ())
-    hard = frozenset(arms.targets).intersection(randomised).difference(arms.alternatives)
-    most = problem.roles.max_targets if isinstance(problem, Problem) else None
-    return hard if len(hard) <= (most or len(hard)) else frozenset()
+def _world(problem: BaseProblem | None) -> str | None:
+    """A hash of a problem's model, or of its Gymnasium id and options, whatever its roles. None if that is unknown."""
+    if isinstance(problem, ExternalProblem) and problem.spec:
+        options = {key: value for key, value in problem.spec.kwargs.items() if key != "render_mode"}
+        return fingerprint([problem.spec.id, sorted(options.items())])
+    return fingerprint(problem.scm) if problem and problem.scm else None
 
 
 def _of_model(problem: Problem, log: Log) -> Episodes:
@@ -158,7 +114,11 @@ def _of_model(problem: Problem, log: Log) -> Episodes:
     named = found | observed_columns(problem, log.table.columns, log.context) | {problem.reward: log.reward}
     values = {name: _listed(problem, name, history.seen[name], log, str(column)) for name, column in named.items()}
     actions = [choice.action for choice in history.choices]
-    for stage, part, action in zip(model.stages, log.stages, actions, strict=True):
+    for stage, part, (_, action, _, intent) in zip(model.stages, log.stages, history.choices, strict=True):
+        if intent is not None:
+            is_other = (action != intent).reshape(len(action), -1).any(axis=1)
+            remedy = f"A natural action is the intent, but column {part.intent!r} says otherwise. Correct one."
+            columns.refuse_cells(part.table[part.action], pl.Series(part.natural & is_other), remedy)
         _require_within_bounds(stage.arms.bounds, part, action)
         if not arms.optional:
             values[stage.arms.targets[0]] = action_values(stage.arms, action)
@@ -196,7 +156,7 @@ def _of_environment(problem: BaseProblem, log: Log) -> Episodes:
                 f"Column {column!r} must hold arrays of shape {list(shape)}, as {name} does in the problem."
             )
         if array.dtype.kind == "f":
-            is_finite = np.isfinite(array).reshape(len(array), -1).all(axis=1)
+            is_finite = np.asarray(np.isfinite(array).reshape(len(array), -1).all(axis=1))
             columns.refuse_cells(cells, pl.Series(~is_finite), "That is not finite. Correct it, or delete the episode.")
         return _listed(problem, name, array, log, column)
 
@@ -234,7 +194,7 @@ def _listed(problem: BaseProblem, name: str, found: Array, log: Log, column: str
     remedy = (
         f"The values of {name} in {problem.name!r} are {listing(listed.tolist())}. Correct the cell, or the problem."
     )
-    columns.refuse_cells(log.table[column], pl.Series((place < 0).reshape(len(place), -1).any(axis=1)), remedy)
+    columns.refuse_cells(log.table[column], pl.Series(place.reshape(len(place), -1).min(axis=1)) < 0, remedy)
     return np.asarray(listed[place])
 
 
@@ -321,65 +281,17 @@ def _propensities(log: Log) -> Array | None:
     return np.column_stack([columns.floats(log.table[str(stage.propensity)]) for stage in log.stages]).ravel()
 
 
-def _require_one_kind(log: Log) -> None:
-    natural = np.column_stack([stage.natural for stage in log.stages])
-    first = natural[log.starts, :1].repeat(log.lengths, axis=0)
-    if len(mixed := np.flatnonzero((natural != first).any(axis=1))):
-        remedy = (
-            "Give it as a source, and list the decisions that were `randomised`" if log.decisions else "Leave it out"
-        )
-        raise WouldaError(f"The episode in row {mixed[0] + 1} has both natural and imposed actions. {remedy}.")
-
-
-def _require_blind(problem: BaseProblem, log: Log, episodes: Episodes) -> None:
-    """Refuse imposed actions that may depend on more than agents observe, since they would be confounded."""
-    observed = {*observed_columns(problem, log.table.columns, log.context).values(), *log.actions, STEP}
-    source = episodes_of(log).domain
-    for turn, stage in enumerate(log.stages):
-        imposed = np.flatnonzero(~stage.natural)
-        rows = imposed * len(log.stages) + turn
-        more = [name for name in (*stage.context, stage.intent) if name and name not in observed]
-        if not len(imposed):
-            continue
-        if stage.propensity and len(problem.arms):
-            chances = columns.floats(stage.table[stage.propensity])[imposed]
-            obs = episodes.steps.obs[rows] if problem.observations.count else np.zeros(len(rows), int)
-            views = [source[imposed], episodes.steps.t[rows], obs]
-            if _is_one_lottery(views, episodes.steps.action[rows], chances):
-                continue
-            if problem.observations.count:
-                raise WouldaError(
-                    f"Column {stage.propensity!r} shows that the imposed actions depended on more than agents of "
-                    f"{problem.name!r} observe, so they may be confounded. Add that to what is observed. If it was "
-                    "only earlier episodes, drop the column and give the rows as `experimental`."
-                )
-        if more:
-            raise WouldaError(
-                f"The imposed actions may have depended on {listing(more)}, which agents do not find in logs of "
-                f"{problem.name!r}, so they may be confounded. If they did not, drop that from the log."
-            )
-
-
-def _is_one_lottery(views: list[Array], action: Array, chances: Array) -> bool:
-    """Whether some policy that reads only the `views` gives these actions their `chances`."""
-    _, view = grouped(views)
-    first, choice = grouped([view, action])
-    if np.abs(chances - chances[first][choice]).max() > _ROUNDING / 2:
-        return False
-    return bool(np.bincount(view[first], chances[first]).max() <= 1 + _ROUNDING)
-
-
 def _merged(problem: BaseProblem, episodes: Episodes) -> Episodes:
     """Equal episodes as one, whose weight is their count, where they are finite and of one length."""
     steps, length = episodes.steps, int(episodes.lengths[0])
     is_finite = all(name in problem.finite_values for name in problem.feedback)
     if not (is_finite and problem.observations.count and len(problem.arms) and (episodes.lengths == length).all()):
         return episodes
+    if length > episodes.count:
+        return episodes
     fields = [steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated]
     fields += [steps.feedback[name] for name in problem.feedback]
     fields += [] if episodes.propensity is None else [episodes.propensity]
     _, step = grouped([np.unique(field, return_inverse=True)[1] for field in fields])
-    if length > episodes.count:
-        return episodes
     first, episode = grouped(list(step.reshape(-1, length).T))
     return replace(episodes.take(first), weight=np.bincount(episode).astype(float).repeat(length))
