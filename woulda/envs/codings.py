@@ -31,6 +31,11 @@ class _NumberedSpace:
         self.count = int(sizes.prod()) if is_small else 0
         self._strides = self.count // np.cumprod(sizes.astype(int)) if is_small else None
 
+    @property
+    def values(self) -> Array:
+        """What logs and policies call each index. A `Discrete` keeps its own numbers, from its start."""
+        return np.arange(self.count) + (int(self.space.start) if isinstance(self.space, spaces.Discrete) else 0)
+
     def encode(self, point: Any) -> Any:
         """A point's index, or else its row. It raises a `ValueError` for an index outside the space."""
         if isinstance(self.space, spaces.Discrete) and self.count:
@@ -70,7 +75,7 @@ class ActionCoding(_NumberedSpace):
             )
         super().__init__(space, MAX_OBJECTS)
         if self.count:
-            self.arms = Arms.finite({"action": np.arange(self.count)}, optional=False)
+            self.arms = Arms.finite({"action": self.values}, optional=False)
             return
         rounding = 1e-6 * np.maximum(abs(self.low), abs(self.high))  # of bounds in single precision
         self._least, self._most = self.low - rounding, self.high + rounding
@@ -96,7 +101,7 @@ class ObservationCoding:
         if self._index:
             assert self._index.sizes is not None
             factors = tuple(self._index.sizes.tolist())
-            self.observations = Observations({OBS: ()}, {OBS: np.arange(self._index.count)}, factors=factors)
+            self.observations = Observations({OBS: ()}, {OBS: self._index.values}, factors=factors)
         elif all(map(_is_plain, parts)):
             self.observations = Observations({OBS: (spaces.flatdim(space),)})
         else:
@@ -125,7 +130,8 @@ class ObservationCoding:
 
 
 def _is_plain(part: SpacePart) -> bool:
-    """Whether it has a fixed size, and is no image, no text and in no dict."""
+    """Whether it has a fixed size, and is no image, no text, in no dict, and no choice among too many to be one-hot."""
     is_image = len(part.shape) > 2 or (len(part.shape) == 2 and part.space.dtype == np.uint8)
     is_named = any(isinstance(key, str) for key in part.path)
-    return (part.is_array or isinstance(part.space, spaces.OneOf)) and not is_image and not is_named
+    is_fixed = part.is_array or isinstance(part.space, spaces.OneOf)
+    return is_fixed and not (is_image or is_named or (part.is_choice and not part.is_one_hot))

@@ -1,6 +1,7 @@
 """Gymnasium's spaces, taken apart: the parts of a point, and those as numbers."""
 
 import functools
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
 
 OBS = "obs"  # what an environment's observation is called, and how the names of its parts start
 _WORDS = 64  # the counts that stand for a text
@@ -37,6 +39,16 @@ class SpacePart(NamedTuple):
         return self.is_array and np.dtype(self.space.dtype).kind in "biu"
 
     @property
+    def is_choice(self) -> bool:
+        """Whether those stand for choices, and not for amounts."""
+        return isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete)
+
+    @property
+    def is_one_hot(self) -> bool:
+        """Whether they are choices, and so few that a vector can have an entry for each."""
+        return self.is_choice and spaces.flatdim(self.space) <= MAX_OBJECTS
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """That of one point. A text has none."""
         return tuple(map(int, self.space.shape or ()))
@@ -56,7 +68,9 @@ class SpacePart(NamedTuple):
     @property
     def width(self) -> int:
         """The length of a row of `numbers`."""
-        return _WORDS if self.is_text else int(spaces.flatdim(self.space))
+        if self.is_text:
+            return _WORDS
+        return int(spaces.flatdim(self.space)) if self.is_one_hot else math.prod(self.shape)
 
     def of(self, point: Any) -> Any:
         """This part of a point of the whole space."""
@@ -68,8 +82,8 @@ class SpacePart(NamedTuple):
         """Its values in some rows, as vectors. Choices are one-hot, and a text is the counts of its hashed words."""
         if self.is_text:
             return np.array([_word_counts(text) for text in rows.tolist()]).reshape(len(rows), self.width)
-        flat = rows.reshape(len(rows), int(np.prod(self.shape)))
-        if not isinstance(self.space, spaces.Discrete | spaces.MultiDiscrete):
+        flat = rows.reshape(len(rows), math.prod(self.shape))
+        if not self.is_one_hot:
             return flat
         choices = (np.arange(low, high + 1) for low, high in self.limits.T)
         return np.concatenate([column[:, None] == each for column, each in zip(flat.T, choices, strict=True)], axis=1)

@@ -1,8 +1,9 @@
 """A MiniGrid and a MuJoCo task in hidden wind, with demonstrators that feel it. They need the `environments` extra."""
 
 import functools
+import math
 from collections import deque
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
@@ -16,6 +17,8 @@ _LEFT, _RIGHT, _FORWARD, _WAIT = 0, 1, 2, 6  # MiniGrid's actions
 _CALM = 4  # The other winds are MiniGrid's directions: east, south, west and north.
 _GAINS = np.array([0.5, 6.0, 0.8, 1.0])  # on the cart's place, the pole's angle, and the speed of each
 _GEAR = 100.0  # newtons, for an action of 1
+
+Ways: TypeAlias = dict[tuple[int, int], list[int]]  # for each cell, the directions in which a shortest way leaves it
 
 
 def minigrid(task: str = "MiniGrid-LavaGapS7-v0", gusts: float = 0.4, **options: Any) -> Env:
@@ -36,6 +39,9 @@ def inverted_pendulum(gust: float = 60.0, breeze: float = 40.0, **options: Any) 
     Both are standard deviations, in newtons. The demonstrator is a linear controller that also cancels the wind.
     """
     import_extra("mujoco", "environments", "The windy inverted pendulum")
+    for name, force in (("gust", gust), ("breeze", breeze)):
+        if not (isinstance(force, int | float) and 0 <= force < math.inf):
+            raise WouldaError(f"{name} is a standard deviation in newtons, 0 or more, not {force!r:.60}.")
     return confound(
         gymnasium.make("InvertedPendulum-v5", **options).unwrapped,
         {"wind": f"breeze + normal(0, {gust})"},
@@ -52,7 +58,7 @@ def _turn(env: Any, action: int, wind: int) -> None:
 
 def _walk(env: Any, wind: int) -> int:
     x, y = env.agent_pos
-    ways = _ways_to_goal(tuple(env.grid.grid), env.width).get(y * env.width + x)
+    ways = _ways_in(tuple(env.grid.grid), env.width).get((x, y))
     if ways is None:  # It has arrived, or fallen.
         return _WAIT
     if env.agent_dir in ways:
@@ -61,15 +67,20 @@ def _walk(env: Any, wind: int) -> int:
 
 
 @functools.lru_cache(maxsize=256)
-def _ways_to_goal(cells: tuple[Any, ...], width: int) -> dict[int, list[int]]:
-    """For each cell, the directions in which a shortest way leaves it. Walls surround the grid."""
-    kinds = [cell.type if cell else "floor" for cell in cells]
+def _ways_in(cells: tuple[Any, ...], width: int) -> Ways:
+    """A grid has new objects in each episode, but few layouts."""
+    return _ways_to_goal(tuple(cell.type if cell else "floor" for cell in cells), width)
+
+
+@functools.lru_cache(maxsize=256)
+def _ways_to_goal(kinds: tuple[str, ...], width: int) -> Ways:
+    """A breadth-first search from the goal. Walls surround the grid."""
     if "goal" not in kinds or "door" in kinds:
         raise WouldaError(
             "The demonstrator needs a goal, and opens no doors. Give a task such as MiniGrid-LavaGapS7-v0."
         )
     distance = {kinds.index("goal"): 0}
-    ways: dict[int, list[int]] = {}
+    ways: Ways = {}
     queue = deque(distance)
     while queue:
         cell = queue.popleft()
@@ -79,7 +90,7 @@ def _ways_to_goal(cells: tuple[Any, ...], width: int) -> dict[int, list[int]]:
                 distance[source] = distance[cell] + 1
                 queue.append(source)
             if distance.get(source) == distance[cell] + 1:
-                ways.setdefault(source, []).append(direction)
+                ways.setdefault((source % width, source // width), []).append(direction)
     return ways
 
 

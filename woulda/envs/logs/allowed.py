@@ -10,6 +10,7 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.rows import grouped
 from woulda.envs.arms import Arms
+from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.log import Log, origin
 from woulda.envs.masks import Conditions
 from woulda.envs.naming import arm_values, column_for, in_column_terms, matches
@@ -20,9 +21,11 @@ from woulda.errors import WouldaError, suggest
 from woulda.scm_core.language.parser import parse, renamed
 
 
-def conditions_of(problem: Problem) -> dict[str, str]:
+def conditions_of(problem: BaseProblem) -> dict[str, str]:
     """The condition of a problem's action, or of each decision that has one, with its constants written out."""
-    found = {} if problem.arms.optional else dict(problem.roles.conditions)
+    if not isinstance(problem, Problem) or problem.arms.optional:
+        return {}
+    found = dict(problem.roles.conditions)
     for target, text in found.items():
         for name in set(parse(text).names).intersection(problem.scm.constants):
             value = np.asarray(problem.scm.constants[name]).tolist()
