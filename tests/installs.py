@@ -30,6 +30,9 @@ with distributed.LocalCluster(n_workers=1, host='127.0.0.1', dashboard_address=N
     print(woulda.run('greedy-casino', 'random', runs=4, steps=8, cluster=cluster.scheduler_address))" """,
     "deep": RACE.format("greedy-casino", "ppo", 128),
     "discover": "woulda sample ice-cream -n 500 -o rows.csv && woulda discover rows.csv",
+    "environments": " && ".join(
+        RACE.format(f"woulda/Windy{task}-v0", "natural", 8) for task in ("MiniGrid", "InvertedPendulum")
+    ),
     "lessons": "woulda learn 9 --export html && woulda learn 9 --export ipynb",
     "minari": """export MINARI_DATASETS_PATH=$PWD/sets && woulda collect treatment-regime -n 5 --minari woulda/regime-v0
 python -c "import minari; minari.load_dataset('woulda/regime-v0').recover_environment().reset()" """,

@@ -74,7 +74,8 @@ def collect_command(
     seed: Annotated[int, typer.Option(help="Seed of all noise.")] = 0,
     assignments: Set = None,
 ) -> None:
-    """Play a policy in a problem, and save the log."""
+    """Play a policy in a problem or a Gymnasium environment, and save the log."""
+    from woulda.envs.external import any_problem, is_gymnasium_id
     from woulda.envs.logs.collect import collect
     from woulda.envs.logs.log import Log
     from woulda.envs.problem import Problem
@@ -82,7 +83,8 @@ def collect_command(
 
     if out is None and minari is None:
         raise WouldaError("Say where the log goes: --out log.csv, or --minari woulda/log-v0.")
-    loaded = Problem.load(problem, **parse_assignments(assignments))
+    changes = parse_assignments(assignments)
+    loaded = any_problem({**changes, "gym": problem}) if is_gymnasium_id(problem) else Problem.load(problem, **changes)
     policies = policy or ["natural"]
     seeds = [seed, *(abs(int(noise_key(seed, "pooled", str(place)))) for place in range(1, len(policies)))]
     logs = [

@@ -1,18 +1,21 @@
 """The kind of problem that is an ordinary Gymnasium environment. It has no model, and so no optima."""
 
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import importlib
 import re
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
@@ -61,7 +64,7 @@ class ExternalProblem(BaseProblem):
             else functools.partial(gym, **options)
         )
         with self._first(name) as env:
-            self.spec = env.spec if isinstance(gym, str) else None
+            self.spec = _spec_of(env) if isinstance(gym, str) else None
             self.obs_coding = ObservationCoding(env.observation_space)
             self.action_coding = ActionCoding(env.action_space)
             _, info = env.reset(seed=0)
@@ -135,13 +138,39 @@ def is_gymnasium_id(name: object, folder: Path | None = None) -> bool:
     return bool(is_id) and not ((folder or Path()) / str(name)).is_file()
 
 
-def any_problem(form: Any) -> BaseProblem:
-    """A problem of any kind: as it is, from a Gymnasium id or a table with the key `gym`, or from `Problem.load`."""
-    if isinstance(form, Mapping) and "gym" in form:
-        return ExternalProblem(form["gym"], **{key: form[key] for key in form if key not in ("gym", "label")})
+def any_problem(form: Any, folder: Path | None = None) -> BaseProblem:
+    """A problem of any kind: as it is, from a Gymnasium id or a table with the key `gym`, or from `Problem.load`.
+
+    The module of an id such as "mine:Maze-v0" may lie in the `folder`, or in the current one.
+    """
     if is_gymnasium_id(form) or isinstance(form, gymnasium.Env):
-        return ExternalProblem(form)  # type: ignore[arg-type]
+        form = {"gym": form}
+    if isinstance(form, Mapping) and "gym" in form:
+        with _searching([folder or Path(), Path()]):
+            return ExternalProblem(form["gym"], **{key: form[key] for key in form if key not in ("gym", "label")})
     return form if isinstance(form, BaseProblem) else Problem.load(form)
+
+
+@contextlib.contextmanager
+def _searching(folders: Sequence[Path]) -> Iterator[None]:
+    """Imports look in these folders last, so that they shadow no library."""
+    added = {str(folder.resolve()): None for folder in folders if str(folder.resolve()) not in sys.path}
+    sys.path.extend(added)
+    try:
+        yield
+    finally:
+        sys.path[:] = [each for each in sys.path if each not in added]
+
+
+def _spec_of(env: Env) -> EnvSpec:
+    """How to make it again.
+
+    Its own `spec` also lists the wrappers that its entry point adds. Gymnasium would require their arguments to be
+    equal each time, which two lambdas never are.
+    """
+    made = env.unwrapped.spec
+    assert made is not None
+    return dataclasses.replace(gymnasium.spec(made.id), kwargs=made.kwargs, max_episode_steps=_time_limit(env))
 
 
 def _time_limit(env: Env) -> int | None:

@@ -501,7 +501,7 @@ class Log:
             raise WouldaError("Minari has no form for decisions that each see their own columns. Save it as Parquet.")
         if self.episode is None:
             raise WouldaError("Minari takes about 17 kB an episode, too much for a bandit log. Save it as Parquet.")
-        problem = _one_origin(self) if problem is None else any_problem(problem)
+        problem = any_origin(self) if problem is None else any_problem(problem)
         observed = list(problem.observations.shapes if problem else self.context)
         log = spelled_as(self, observed, "problem")
         return to_minari(dataset_id, episodes_of(log), log.table, observed, log.action, problem, repr(log))
@@ -772,11 +772,12 @@ def is_collected(log: Log) -> bool:
 
 def origin(log: Log) -> Problem | None:
     """The one problem that all of a log was collected in, if there is one and it has a model."""
-    found = _one_origin(log)
+    found = any_origin(log)
     return found if isinstance(found, Problem) else None
 
 
-def _one_origin(log: Log) -> BaseProblem | None:
+def any_origin(log: Log) -> BaseProblem | None:
+    """Likewise, with a model or without."""
     first, *others = origins(log)
     if first is None:
         return None

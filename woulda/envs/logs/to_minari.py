@@ -71,6 +71,11 @@ def to_minari(
         obs = _Points(problem.observations.space(), problem.observations.encode(_arrays(seen), count))
         actions = _Points(problem.arms.space(), numbered(problem.arms, action))
         if isinstance(problem, ExternalProblem):
+            if not all(part.is_array or part.is_text for part in parts_of(problem.obs_coding.space).values()):
+                raise WouldaError(
+                    f"Minari cannot hold observations in {problem.obs_coding.space!s:.200}. Wrap the environment in "
+                    "gymnasium.wrappers.FlattenObservation."
+                )
             obs, actions = (
                 _Points(coding.space, as_objects([coding.decode(code) for code in points.rows]))
                 for coding, points in ((problem.obs_coding, obs), (problem.action_coding, actions))
@@ -208,10 +213,7 @@ def _labels(column: pl.Series) -> Array:
 def _spec(problem: BaseProblem) -> EnvSpec | None:
     """How Gymnasium makes the problem, in JSON that needs no other file. A user's Python code does not fit in it."""
     if isinstance(problem, ExternalProblem) and problem.spec:
-        spec = problem.spec
-        if not _is_json([wrapper.kwargs for wrapper in spec.additional_wrappers]):  # Its entry point adds them.
-            spec = dataclasses.replace(spec, additional_wrappers=gymnasium.spec(spec.id).additional_wrappers)
-        return spec if _is_json(dataclasses.asdict(spec)) else None
+        return problem.spec if _is_json(dataclasses.asdict(problem.spec)) else None
     if not isinstance(problem, Problem):
         return None
     if problem.name in catalogue_index.files():

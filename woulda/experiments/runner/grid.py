@@ -180,7 +180,7 @@ def load_problem(
     table = {**form, **changes} if isinstance(form, Mapping) else {"name": form, **changes}
     table.pop("label", None)
     if "gym" in table:
-        return any_problem(table), table
+        return any_problem(table, folder), table
     name = table.pop("name", None)
     if isinstance(name, BaseProblem):
         return require_model(name, "whose parameters could be set").with_parameters(**table) if table else name, None

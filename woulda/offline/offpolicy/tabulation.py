@@ -1,6 +1,7 @@
 """A log by context and action: its steps, numbered by their own values, and the tables that estimators work from."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -23,6 +24,7 @@ from woulda.offline.features import codes_of
 from woulda.offline.overlap import independent_rows
 
 _FEW_CONTEXTS = 16
+_MOST_ENTRIES = 1000  # of an array in the context, each of which becomes a column
 _NEGLIGIBLE_SHARE = 0.002  # of the rows
 
 
@@ -48,7 +50,7 @@ class Tabulation:
         self.horizon = log.horizon if self.sequential else 1
         self.actions, action = _coded_actions(log)
         self.episodes = episodes_of(log, action=action)
-        self.contexts, codes = _coded_states(self._states(context), len(log))
+        self.contexts, codes = _coded_states(_by_entry(self._states(context)), len(log))
         count = max(self.contexts.height, 1)
         if not table_fits(count, len(self.actions)):
             raise WouldaError(
@@ -62,6 +64,15 @@ class Tabulation:
         if self.sequential:
             next_obs, self.has_next = self._next_states(shown=codes[len(log) :])
         self.episodes = replace(self.episodes, steps=self.steps._replace(obs=self.context, next_obs=next_obs))
+
+    def column(self, name: str) -> pl.Series:
+        """A column's value in each context. In `contexts`, an array has a column for each entry instead."""
+        if name in self.contexts:
+            return self.contexts[name]
+        dtype = self.log.table.schema[name]
+        assert isinstance(dtype, pl.Array)
+        entries = self.contexts[_entry_names(name, dtype)].to_numpy()
+        return pl.Series(name, entries.reshape(-1, *dtype.shape))
 
     @property
     def steps(self) -> Step:
@@ -163,7 +174,8 @@ class Tabulation:
         table = self.log.table
         names = [name for name in context if name in table]
         for name in names:
-            columns.vet_text(table[name], missing=True)
+            if not _holds_numbers(table[name]):
+                columns.vet_text(table[name], missing=True)
         clock = []
         if (STEP in context and STEP not in names) or (self.sequential and self.horizon):
             clock.append(pl.Series("(step)" if STEP in names else STEP, self.steps.t))
@@ -205,6 +217,30 @@ def _coded_actions(log: Log) -> Encoded:
         )
     columns.vet_labels(log.table[log.action], actions)
     return actions, codes
+
+
+def _holds_numbers(column: pl.Series) -> bool:
+    """Whether each cell is an array of numbers of one shape, as a vector observation is."""
+    return column.dtype == pl.Array and not column.has_nulls() and column.head(1).to_numpy().dtype.kind in "biuf"
+
+
+def _entry_names(name: str, dtype: pl.Array) -> list[str]:
+    if math.prod(dtype.shape) > _MOST_ENTRIES:
+        raise WouldaError(
+            f"Column {name!r} holds arrays of {math.prod(dtype.shape):,} numbers, and a context may have "
+            f"{_MOST_ENTRIES:,} in one column. Put a few features of them in columns, and name those as the context."
+        )
+    return [name + "".join(f"[{each}]" for each in place) for place in np.ndindex(dtype.shape)]
+
+
+def _by_entry(states: pl.DataFrame) -> pl.DataFrame:
+    """The table with a column for each entry of an array."""
+    for column in states:
+        if isinstance(column.dtype, pl.Array):
+            names = _entry_names(column.name, column.dtype)
+            entries = pl.DataFrame(columns.to_array(column).reshape(len(column), -1), names, orient="row")
+            states = states.with_columns(entries.fill_nan(None)).drop(column.name)
+    return states
 
 
 def _coded_states(states: pl.DataFrame, rows: int) -> tuple[pl.DataFrame, Array]:

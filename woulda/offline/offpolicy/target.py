@@ -11,9 +11,10 @@ import polars as pl
 from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.envs.arms import Arms
+from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.allowed import LogMask, UniformWithin
 from woulda.envs.logs.histories import observed_columns
-from woulda.envs.logs.log import Log, is_collected, origin
+from woulda.envs.logs.log import Log, any_origin, is_collected, origin
 from woulda.envs.naming import arm_values, by_position, matches, next_column, numbered, tabulate
 from woulda.envs.observations import STEP, Observations
 from woulda.envs.policies import Lottery, NumberedFunction, NumberedPolicy, Policy, PolicyLike, Uniform, parse_policy
@@ -59,7 +60,7 @@ class TargetPolicy:
         elif isinstance(self._policy, Uniform) and model and len(model.arms):  # the model's actions, logged or not
             self._policy = Lottery(dict.fromkeys(arm_values(model.arms), 1 / len(model.arms)))
         elif isinstance(self._policy, NumberedPolicy):
-            self._numbering = _numbering(log, model or origin(log), self._policy)
+            self._numbering = _numbering(log, model or any_origin(log), self._policy)
         read = list(self._policy.variables)
         if self._numbering:
             read += self._numbering.columns.values()
@@ -121,14 +122,14 @@ class _Contexts(Situations):
     def variable(self, name: str) -> Array:
         if name not in self._values:
             column = name if name in self._read else str(self._data.log.intent)
-            self._values[name] = columns.to_array(columns.with_stand_ins(self._data.contexts[column]))
+            self._values[name] = columns.to_array(columns.with_stand_ins(self._data.column(column)))
         return self._values[name]
 
     def missing(self, name: str) -> Array:
-        return self._data.contexts[name].is_null().to_numpy()
+        return self._data.column(name).is_null().to_numpy()
 
     def dtype(self, name: str) -> pl.DataType:
-        return self._data.contexts[name if name in self._read else str(self._data.log.intent)].dtype
+        return self._data.column(name if name in self._read else str(self._data.log.intent)).dtype
 
     def by_value(self, outcomes: Iterable[Outcome]) -> Array:
         table, self.unlogged = tabulate(outcomes, self._rows, self._data.actions, self._as_logged)
@@ -205,7 +206,7 @@ def _with_intent(log: Log) -> Log:
     return log.replace(log.table.with_columns(pl.col(log.action).alias(INTENT)), intent=INTENT)
 
 
-def _numbering(log: Log, problem: Problem | None, policy: Policy) -> _Numbering:
+def _numbering(log: Log, problem: BaseProblem | None, policy: Policy) -> _Numbering:
     """That of the problem. With none, numbers stay as they are, if the log's count from 0 without a gap."""
     if problem is not None:
         if not policy.reads_obs:
