@@ -81,6 +81,20 @@ def jobs(seed):
         single(gymnasium.make("woulda/PoSokoban-v0"), rng.integers(4, size=2000).tolist()),
     )
 
+    moves = rng.integers(7, size=5000).tolist()
+    lava = "minigrid:MiniGrid-LavaGapS7-v0"
+    gusty = woulda.confound(
+        gymnasium.make(lava),
+        {"gust": "bernoulli(0.4)"},
+        action=lambda action, gust: 0 if gust else action,
+        demonstrator=lambda gust: 6 if gust else 2,
+        hide="direction",
+    )
+    shipped = gymnasium.make("woulda/WindyMiniGrid-v0")
+    for name, env in (("confound on MiniGrid", gusty), ("windy MiniGrid, with its planning demonstrator", shipped)):
+        peer = {"MiniGrid alone": single(gymnasium.make(lava), moves)}
+        yield Job(f"{name}, 5,000 steps", single(env, moves), peer, target=1 / 1.2, repeats=7)
+
     rows = rng.integers(2, size=(1000, 1024))
     casinos = gymnasium.make_vec("woulda/GreedyCasino-v0", 1024, intent=True)
     why = "A fifth is the kernel. The rest is Python around it: checking actions, and copying the arrays returned."

@@ -1,13 +1,12 @@
+import sys
+
 import gymnasium
 import numpy as np
+import polars as pl
 import pytest
-from gymnasium import spaces
-from hypothesis import given
-from hypothesis import strategies as st
 
 import woulda
 from woulda import WouldaError
-from woulda.envs.external import _Coding
 
 
 class Leaner:
@@ -53,19 +52,79 @@ def test_what_needs_a_model_is_refused(problem, agent, keys, cause):
         woulda.run(problem, agent, **keys)
 
 
+def gusty(chance):
+    return lambda: woulda.confound(
+        gymnasium.make("CartPole-v1"),
+        {"gust": f"bernoulli({chance})"},
+        action=lambda action, gust: action ^ gust,
+        demonstrator=lambda obs, gust: (obs[2] + obs[3] > 0) ^ gust,
+    )
+
+
+def test_a_lambda_gives_the_same_on_workers_and_its_folder_notices_a_change(tmp_path):
+    problem = {"gym": gusty(0.3), "max_episode_steps": 20}
+    keys = {"agents": ["natural", "random"], "runs": 2, "steps": 40}
+    shared = woulda.run(problem, **keys, jobs=2, out=tmp_path)
+    assert shared.per_run().equals(woulda.run(problem, **keys, jobs=1).per_run())
+    assert shared.mean("natural") == 20
+    with pytest.raises(WouldaError, match="changed"):
+        woulda.run(problem | {"gym": gusty(0.4)}, **keys, out=tmp_path)
+
+
+def test_the_command_line_finds_an_id_that_a_module_of_yours_registers(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(gymnasium.envs.registration, "registry", dict(gymnasium.registry))
+    (tmp_path / "my_poles.py").write_text(
+        "import gymnasium, woulda\n"
+        "def make(side=0):\n"
+        "    return woulda.confound(gymnasium.make('CartPole-v1'), demonstrator=lambda: side)\n"
+        "gymnasium.register('MyPole-v0', make, max_episode_steps=4)\n"
+    )
+    assert cli("collect", "my_poles:MyPole-v0", "-n", 3, "--set", "side=1", "-o", "log.parquet").status == 0
+    assert pl.read_parquet("log.parquet")["action"].to_list() == [1] * 12
+    assert str(tmp_path) not in sys.path
+    (tmp_path / "race.toml").write_text('problem = "my_poles:MyPole-v0"\nagents = ["natural"]\nruns = 1\nsteps = 8')
+    assert cli("run", "race.toml", "--out", "race").status == 0
+    assert woulda.load("race").mean("natural") == 4
+
+
+def test_a_log_of_vectors_values_a_policy_in_each_form():
+    log = woulda.collect({"gym": Signs}, "uniform", 300, seed=0)
+    for policy in ("obs[1] > 0", lambda obs, intent, t: 1 * (obs[:, 1] > 0)):
+        found = woulda.evaluate(log, policy, estimators=["snipw"])
+        assert found["snipw"].value == pytest.approx(1)
+    assert woulda.evaluate(log, "obs[0] > 0", estimators=["snipw"])["snipw"].value == pytest.approx(0.5, abs=0.15)
+
+
+class Signs(gymnasium.Env):
+    """Pays for guessing the sign of the second number."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (2,), float)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = self.np_random.uniform(-1, 1, 2)
+        return self.obs, {}
+
+    def step(self, action):
+        return np.zeros(2), float(action == (self.obs[1] > 0)), True, False, {}
+
+
+ONE_POLE = gymnasium.make("CartPole-v1")
+
+
 @pytest.mark.parametrize(
-    "space",
+    ("problem", "cause"),
     [
-        spaces.Discrete(3, start=-1),
-        spaces.MultiDiscrete([2, 3], start=[5, 0]),
-        spaces.Dict(a=spaces.Discrete(2), b=spaces.Tuple([spaces.Discrete(4), spaces.Discrete(3, start=1)])),
-        spaces.Box(-1, 1, (2, 2)),
+        (ONE_POLE, "each run needs an environment of its own"),
+        ({"gym": lambda: ONE_POLE}, "same environment each time"),
+        ({"gym": lambda: 3}, "return one gymnasium.Env"),
+        ({"gym": Signs, "size": 2}, "cannot make 'Signs'"),
+        ({"gym": Signs, "discount": 2}, "discount"),
+        ({"gym": Signs}, "no natural action"),
     ],
 )
-@given(seed=st.integers(0, 100))
-def test_a_point_survives_its_code(space, seed):
-    space.seed(seed)
-    point, coding = space.sample(), _Coding(space, 100)
-    again = coding.decode(coding.encode(point))
-    assert again in space
-    assert np.array_equal(gymnasium.spaces.flatten(space, again), gymnasium.spaces.flatten(space, point))
+def test_a_wrong_problem_is_refused(problem, cause):
+    with pytest.raises(WouldaError, match=cause):
+        woulda.collect(problem, "natural", 1)
