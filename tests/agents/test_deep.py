@@ -100,3 +100,11 @@ def test_stock_algorithms_take_any_variable_names_and_their_own_vector_helper():
     problem = Problem(scm, action="to", reward="train", observe=["type", "keys"])
     for env in (make_vec_env("woulda/Model-v0", env_kwargs={"path": problem}), woulda.sb3_env(problem, 2)):
         assert sb3.A2C("MlpPolicy", env).learn(20).num_timesteps == 20
+
+
+def test_a_policy_that_was_trained_on_a_problems_features_plays_in_its_sb3_env():
+    model = woulda.train("po-sokoban", {"name": "a2c", "n_envs": 2}, steps=10).model
+    env = woulda.sb3_env("po-sokoban", 2, seed=0)
+    assert model.observation_space == env.observation_space
+    obs, *_ = env.step(model.predict(env.reset())[0])
+    assert obs[0] in env.observation_space

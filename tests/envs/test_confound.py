@@ -162,7 +162,7 @@ def slope(outcome, action, seen):
 
 @pytest.mark.parametrize(("gusts", "seeing", "doing"), [(0.8, 1 / 3, 0.6), (0, 0, 0)])
 def test_in_the_logs_of_the_windy_minigrid_a_step_forward_looks_safer_than_it_is(gusts, seeing, doing):
-    """At the start, the walker faces east, and the goal is south-east. So the demonstrator also accepts a turn south."""
+    """The walker starts facing east. The goal is south-east, so the demonstrator also accepts a turn south."""
     pytest.importorskip("minigrid")
     problem = {"gym": "woulda/WindyMiniGrid-v0", "task": "MiniGrid-Empty-5x5-v0", "gusts": gusts, "max_steps": 1}
     for policy, turned in (("natural", seeing), ("always:2", doing)):

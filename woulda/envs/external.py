@@ -217,7 +217,8 @@ class _Copies(PythonSimulator):
             if lane in self._playing:
                 address = f"{self.seed} {self.options.stream} {self.state[RUN, lane]} {self.state[EPISODE, lane]}"
                 seed = int.from_bytes(hashlib.blake2b(address.encode(), digest_size=4).digest())
-                self._show(lane, *self._envs[lane].reset(seed=seed), ended=False)
+                point, info = self._envs[lane].reset(seed=seed)
+                self._show(lane, point, info, ended=False)
 
     def move(self, actions: Array) -> tuple[Array, Array, Array]:
         if self.options.record:

@@ -103,7 +103,7 @@ def _image(part: SpacePart, rows: Array, side: int) -> Array:
     """Bytes, with every other axis as channels, and those first."""
     assert isinstance(part.space, spaces.Box)
     low, high = float(part.space.low.min()), float(part.space.high.max())
-    if (low, high, rows.dtype) != (0, 255, np.uint8):
+    if (low, high) != (0, 255) or rows.dtype != np.uint8:
         rows = ((rows - low) * (255 / (high - low or 1))).round().clip(0, 255).astype(np.uint8)
     moved = np.moveaxis(rows, (1 + side, 2 + side), (-2, -1))
     return moved.reshape(len(rows), -1, *moved.shape[-2:])

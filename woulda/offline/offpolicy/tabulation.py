@@ -12,6 +12,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
 from woulda._base.rows import first_rows
 from woulda.envs.logs.histories import Encoded
 from woulda.envs.logs.log import LARGEST, Log, episodes_of
@@ -24,7 +25,7 @@ from woulda.offline.features import codes_of
 from woulda.offline.overlap import independent_rows
 
 _FEW_CONTEXTS = 16
-_MOST_ENTRIES = 1000  # of an array in the context, each of which becomes a column
+_MOST_ENTRIES = MAX_OBJECTS // 100  # of an array in the context, each of which becomes a column
 _NEGLIGIBLE_SHARE = 0.002  # of the rows
 
 
