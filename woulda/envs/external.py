@@ -98,7 +98,7 @@ class ExternalProblem(BaseProblem):
         return env
 
     def simulate(self, runs: Sequence[int] | Array, seed: int, options: Options | None = None) -> Simulator:
-        return _Copies(self, runs, seed, options)
+        return _ExternalSimulator(self, runs, seed, options)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -182,7 +182,7 @@ def _time_limit(env: Env) -> int | None:
     return min(filter(None, limits), default=None)
 
 
-class _Copies(PythonSimulator):
+class _ExternalSimulator(PythonSimulator):
     """One environment for each run. Each episode has its own seed, so runs stay paired across agents."""
 
     def __init__(
