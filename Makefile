@@ -44,5 +44,5 @@ reproductions: .venv/.dev run
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install -q torch==2.13.0
 	.venv-bench/bin/pip install -q -e ".[deep]" -r benchmarks/requirements.txt
-	.venv-bench/bin/pip install -q --no-deps causallib dowhy obp  # Their own pins are years old.
+	.venv-bench/bin/pip install -q --no-deps causallib d3rlpy dowhy obp  # Their own pins are years old.
 	touch $@

@@ -55,12 +55,15 @@ nav:
       - Write a model: models.md
       - Ask it questions: queries.md
       - Graphs: graphs.md
+      - Transport and curricula: transport.md
       - Make it a problem: problems.md
       - Soft and mixed arms: arms.md
       - Several decisions: decisions.md
       - Sequential problems: sequential.md
+      - Confound any environment: confound.md
   - Run experiments:
       - Experiments: experiments.md
+      - Logs for agents: logs.md
       - Results: results.md
       - Folders of results: folders.md
       - More cores, and clusters: cluster.md
@@ -68,6 +71,8 @@ nav:
       - The agent auto: auto.md
       - Bandit agents: bandits.md
       - Learning from counterfactuals: policy-search.md
+      - Imitation: imitation.md
+      - Learn from confounded logs: offline-rl.md
       - Add your own: add-an-agent.md
       - Gymnasium and Stable-Baselines3: gymnasium.md
   - Use logged data:

@@ -35,7 +35,7 @@ class Access(Schema):
     observe: bool = True
     intent: bool | None = False  # None: where the problem reveals it
     feedback: bool = False
-    logs: Literal[True, False, "pooled"] = False  # those that the study grants; "pooled" takes all for its own
+    logs: bool | Literal["pooled"] = False  # those that the study grants; "pooled" takes all for its own
     model: bool | None = False  # None: if the study grants one
     parents: bool = False  # the law of the reward's parents under each arm
     arms: Literal["all", "mis", "pomis", "all-at-once"] = "all"
