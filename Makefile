@@ -6,13 +6,16 @@ BIN = .venv/bin
 run: .venv/.core
 	$(BIN)/woulda run mabuc-2015 --out results/mabuc-2015
 
-# A fresh kernel cache, so that every kernel is compiled from the source as it stands.
+# A fresh kernel cache, so that every kernel is compiled from the source as it stands. The workers take the cores, so
+# libraries get one thread each. Modules are compiled to bytecode as they are imported, and not all at the install.
+test: export OMP_NUM_THREADS = 1
+test: export PYTHONDONTWRITEBYTECODE =
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && NUMBA_CACHE_DIR=$$cache $(BIN)/pytest -q -n 2 --dist loadfile
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && NUMBA_CACHE_DIR=$$cache $(BIN)/pytest -q -n 2 --dist worksteal
 
 bench: .venv-bench/.peers
 	.venv-bench/bin/python benchmarks/run.py --seed $(or $(SEED),0) $(if $(PAGE),--page $(PAGE)) $(TOPICS)
@@ -36,8 +39,8 @@ reproductions: .venv/.dev run
 # torch comes first, at a release that has a CPU build, or pip would fetch several GB of CUDA.
 .venv/.dev: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[dev]"
+	$(BIN)/pip install -q --no-compile torch==2.13.0
+	$(BIN)/pip install -q --no-compile -e ".[dev]"
 	touch $@
 
 .venv-bench/.peers: pyproject.toml benchmarks/requirements.txt

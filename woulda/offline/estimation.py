@@ -2,17 +2,16 @@
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_STORED_NUMBERS
-
-if TYPE_CHECKING:
-    from threadpoolctl import ThreadpoolController
 
 POSITIVITY_TOLERANCE = 0.05  # the share of a policy's decisions that may fall where the data have no rows
 _NUMBERS_AN_ENTRY = 4  # of a table that is worked on
@@ -48,16 +47,14 @@ def quiet_sklearn() -> Iterator[None]:
 
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
-    """Keep the libraries to one thread. Small fits gain nothing from more, and crawl when the cores are busy."""
-    with _thread_pools().limit(limits=1):
+    """Keep the loaded libraries to one thread. Small fits gain nothing from more, and crawl when the cores are busy."""
+    with _thread_pools(has_sklearn="sklearn" in sys.modules).limit(limits=1):
         yield
 
 
 @functools.cache
-def _thread_pools() -> "ThreadpoolController":
-    import sklearn  # noqa: F401  (It loads the libraries that the controller is to find.)
-    from threadpoolctl import ThreadpoolController
-
+def _thread_pools(has_sklearn: bool) -> ThreadpoolController:
+    """The search for libraries is slow, so it is repeated only once scikit-learn has loaded its own."""
     return ThreadpoolController()
 
 

@@ -402,7 +402,8 @@ class _Oracle:
         top = np.full(len(at), -np.inf)
         for starts, longest in zip(climbers, np.geomspace(1, 0.003, _ROUNDS), strict=True):
             if rows * starts < len(at):
-                kept = np.argsort(-top.reshape(rows, -1))[:, :starts] + np.arange(0, len(at), len(at) // rows)[:, None]
+                highest = np.argsort(-top.reshape(rows, -1), kind="stable")[:, :starts]
+                kept = highest + np.arange(0, len(at), len(at) // rows)[:, None]
                 at, top = at[kept.ravel()], top[kept.ravel()]
             each = np.arange(len(at))
             shape = starts, _PROPOSALS, len(low)

@@ -20,7 +20,7 @@ from woulda.envs.problem import Problem
 from woulda.envs.rollout import rollout
 from woulda.envs.simulator import Options
 from woulda.errors import WouldaError, listing, printable, suggest, whole
-from woulda.offline.estimation import POSITIVITY_TOLERANCE
+from woulda.offline.estimation import POSITIVITY_TOLERANCE, one_thread
 from woulda.offline.fitting.assembly import FINITE_VALUES, FittedModel
 from woulda.offline.fitting.known import known_equations
 from woulda.offline.fitting.mechanisms import Fitter, TableGap
@@ -167,12 +167,13 @@ def fit(
     for action in log.actions if log else ():
         if model.variables[action].size == 1:
             raise WouldaError(f"Column {action!r} holds one action, so no row shows what another does. Log others.")
-    unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
     schema = table.schema
     dates = [node for node in graph.nodes if schema.get(current(node)) in (pl.Date, pl.Datetime)]
     times = [node for node in graph.nodes if schema.get(current(node)) in (pl.Time, pl.Duration)]
     readings = {"dates": dates, "times": times, "bins": edges, "missing": marks}
-    scm = model.scm(name, {"unsupported": unsupported, "supported": supported, **readings})
+    with one_thread():
+        unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
+        scm = model.scm(name, {"unsupported": unsupported, "supported": supported, **readings})
     problem = None
     if log is not None:
         problem = _problem(scm, log, graph, model.variables, discount)

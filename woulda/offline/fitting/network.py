@@ -7,7 +7,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.errors import WouldaError
-from woulda.offline.estimation import quiet_sklearn
+from woulda.offline.estimation import one_thread, quiet_sklearn
 from woulda.offline.fitting.regression import Target, solve
 from woulda.offline.fitting.terms import Factor, Term, TermTable, values_of, written
 from woulda.scm_core.fitted import written_sum
@@ -38,7 +38,7 @@ def units(basis: TermTable, target: Target, used: Array, lines: Sequence[Term], 
         max_iter=_ITERATIONS,
         random_state=int(rng.integers(2**32)),
     )
-    with quiet_sklearn():
+    with quiet_sklearn(), one_thread():
         network.fit(design[rows, 1:].astype(np.float32), (rest[rows] / (rest.std() or 1.0)).astype(np.float32))
     middles, spreads = np.transpose([basis.scale(term) for term in lines])
     slopes = network.coefs_[0].T / spreads

@@ -103,7 +103,7 @@ class CountTables(NamedTuple):
 
         The means lie closest together where the count varies least.
         """
-        order = np.argsort(means)
+        order = np.argsort(means, kind="stable")
         means, codes = means[order], codes[order]
         residuals = values[codes] - means
         low, high = float(means[0]), float(means[-1])
