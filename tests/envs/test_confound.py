@@ -117,6 +117,22 @@ def test_the_demonstrator_sees_what_the_step_will_meet():
     assert (shown != 0).tolist() == [[True, False, True, False]] * 4
 
 
+def test_a_function_that_works_in_place_changes_nothing_that_the_agent_holds():
+    def demonstrate(obs, wind):
+        obs[0] += wind
+        return obs[:1]
+
+    def disturb(action, wind):
+        action += wind
+        return action
+
+    env = confound(gymnasium.make("Pendulum-v1"), {"wind": "9"}, demonstrator=demonstrate, action=disturb)
+    obs, _ = env.reset(seed=0)
+    chosen = np.zeros(1, np.float32)
+    env.step(chosen)
+    assert (obs[0] <= 1, chosen[0], env.unwrapped.last_u) == (True, 0, 2)
+
+
 def test_amounts_are_clipped_to_their_box():
     env = confound(gymnasium.make("Pendulum-v1"), demonstrator=lambda: 9, action=lambda action: action - 9)
     natural = env.reset(seed=0)[1]["natural_action"]
@@ -130,6 +146,7 @@ def test_amounts_are_clipped_to_their_box():
     [
         ({"causes": "normal(0, 1)"}, "as dicts"),
         ({"causes": {"wind": "norml(0, 1)"}}, "normal"),
+        ({"causes": {"wind": "normal(0, sd)"}}, "Choose from 'wind'[.]"),
         ({"causes": {"obs": "1"}}, "another name"),
         ({"causes": {"a": "1"}, "per_episode": {"a": "1"}}, "another name"),
         ({**WEATHER, "demonstrator": lambda wnd: 0}, "Did you mean 'wind'"),
@@ -210,6 +227,7 @@ def test_in_the_logs_of_the_manuals_pong_a_move_seems_to_steer_the_hidden_ball()
     [
         ("minigrid", {"gym": "woulda/WindyMiniGrid-v0", "gusts": 2}, "share of the steps"),
         ("minigrid", {"gym": "woulda/WindyMiniGrid-v0", "task": "MiniGrid-DoorKey-5x5-v0"}, "opens no doors"),
+        ("minigrid", {"gym": "woulda/WindyMiniGrid-v0", "task": "MiniGrid-Dynamic-Obstacles-5x5-v0"}, "cannot wait"),
         ("mujoco", {"gym": "woulda/WindyInvertedPendulum-v0", "gust": -1}, "standard deviation"),
     ],
 )

@@ -111,6 +111,47 @@ class Signs(gymnasium.Env):
         return np.zeros(2), float(action == (self.obs[1] > 0)), True, False, {}
 
 
+class Doors(gymnasium.Env):
+    """Offers a mask for each of two numbers, and pays `fine` for a step outside it. An episode has `length` steps."""
+
+    observation_space = gymnasium.spaces.Discrete(1)
+    action_space = gymnasium.spaces.MultiDiscrete([2, 3])
+
+    def __init__(self, fine=-1.0, length=2):
+        self.fine, self.length = fine, length
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.open = 0, self.np_random.integers([2, 3])
+        return 0, {}
+
+    def action_masks(self):
+        return np.concatenate([np.arange(2) == self.open[0], np.arange(3) == self.open[1]])
+
+    def step(self, action):
+        reward = 1.0 if (action == self.open).all() else self.fine
+        self.t, self.open = self.t + 1, self.np_random.integers([2, 3])
+        return 0, reward, self.t == self.length, False, {}
+
+
+def test_only_maskable_ppo_keeps_to_a_mask_that_is_offered():
+    results = woulda.run({"gym": Doors}, [{"name": "maskable-ppo", "label": "masked"}, "random"], runs=1, steps=64)
+    assert results.mean("masked", metric="episode_return") == results.mean("masked", metric="final_return") == 2
+    assert results.mean("random", metric="episode_return") < 0
+
+
+@pytest.mark.parametrize(("length", "limit", "earned"), [(1500, {}, 1000), (1500, {"max_episode_steps": 2000}, 1500)])
+def test_results_say_when_test_episodes_were_cut_off(length, limit, earned):
+    results = woulda.run({"gym": Doors, "fine": 1, "length": length, **limit}, ["random"], runs=1, steps=0)
+    assert results.mean("random") == earned
+    assert ("max_episode_steps" in str(results)) == (earned < length)
+
+
+def test_a_reward_must_be_a_number():
+    with pytest.raises(WouldaError, match="gives the reward nan"):
+        woulda.collect({"gym": Doors, "fine": np.nan}, "uniform", 20, seed=0)
+
+
 ONE_POLE = gymnasium.make("CartPole-v1")
 
 

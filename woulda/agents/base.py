@@ -169,6 +169,7 @@ class FirstEpisodes:
         completed: How many of those episodes each row has ended.
         returns: The sum of their discounted returns.
         successes: How many ended with the variable `success` true, which the simulator must record.
+        cut: How many were cut off by the limit in its options.
         clock: The steps so far.
     """
 
@@ -177,6 +178,7 @@ class FirstEpisodes:
         self.completed = np.zeros(simulator.size)
         self.returns = np.zeros(simulator.size)
         self.successes = np.zeros(simulator.size)
+        self.cut = np.zeros(simulator.size)
         self.playing = np.ones(simulator.size, bool)
         self.clock = 0
         self._episodes = episodes
@@ -206,6 +208,7 @@ class FirstEpisodes:
             counted = ended[self.playing[ended]]
             self.returns[counted] += self._return_so_far[counted]
             self.completed[counted] += 1
+            self.cut[counted] += step.truncated[counted] & (step.t[counted] + 1 == self.simulator.options.time_limit)
             if self._success:
                 self.successes[counted] += self.simulator.recorded[self._success][counted] != 0
             self._return_so_far[ended] = 0

@@ -1,5 +1,6 @@
 """The hidden causes of `confound`: a small model that is played beside an environment, and does not read it."""
 
+import functools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -83,11 +84,10 @@ def _problem_of(each_step: Mapping[str, Equation] | SCM, each_episode: Mapping[s
         if name in drawn:
             raise WouldaError(f"{name!r} is among both the causes and per_episode. Give one of them another name.")
         drawn[name] = f"prev({quoted(name)})"
-    model = SCM(
-        name="causes",
-        equations={**drawn, _IDLE: "0", _NEVER: "0"},
-        initial={**(scm.initial if scm else {}), **each_episode},
-        constants=scm.constants if scm else {},
-        values={**(scm.values if scm else {}), _IDLE: [0, 1]},
-    )
+    initial = {**(scm.initial if scm else {}), **each_episode}
+    build = functools.partial(SCM, name="causes", initial=initial, constants=scm.constants if scm else {})
+    values = scm.values if scm else {}
+    if drawn:
+        build(equations=drawn, values=values)  # Its errors name only the user's variables.
+    model = build(equations={**drawn, _IDLE: "0", _NEVER: "0"}, values={**values, _IDLE: [0, 1]})
     return Problem(model, action=_IDLE, reward=_NEVER, terminal=_NEVER, feedback=list(drawn))

@@ -1,6 +1,7 @@
 """Between the points of a Gymnasium environment's spaces, and what agents see and choose."""
 
 import copy
+import functools
 import math
 from typing import Any
 
@@ -88,6 +89,17 @@ class ActionCoding(_NumberedSpace):
         if not self.count and not ((code >= self._least) & (code <= self._most)).all():
             raise ValueError("it lies outside")
         return code
+
+    def allowed(self, mask: Any) -> Array:
+        """Whether each index is allowed, by a mask that has an entry for each value of each number in turn."""
+        assert self.sizes is not None
+        entries = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple) else np.ravel(mask)
+        if len(entries) != self.sizes.sum():
+            raise WouldaError(
+                f"A mask of {self.space!s:.200} has {self.sizes.sum()} entries, but the environment gives "
+                f"{mask!r:.80}. Correct one of the two."
+            )
+        return functools.reduce(np.logical_and.outer, np.split(entries != 0, self.sizes.cumsum()[:-1])).ravel()
 
 
 class ObservationCoding:

@@ -1,5 +1,6 @@
 """`confound`: hidden causes and a demonstrator, for any Gymnasium environment."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -186,7 +187,19 @@ def _hook(role: str, function: Any, known: Collection[str]) -> Callable[[Mapping
         elif parameter.default is parameter.empty:
             raise WouldaError(f"{role} reads {name!r}, which it is not given. {suggest(name, known)}")
     in_order = [name for name, parameter in parameters.items() if parameter.kind < parameter.VAR_POSITIONAL]
-    return functools.partial(_by_place if names == in_order[: len(names)] else _by_name, function, names)
+    call = functools.partial(_by_place if names == in_order[: len(names)] else _by_name, function, names)
+    shared = [name for name in ("obs", "action") if name in names]
+    return functools.partial(_on_copies, call, shared) if shared else call
+
+
+def _on_copies(call: Callable[[Mapping[str, Any]], Any], shared: Sequence[str], known: Mapping[str, Any]) -> Any:
+    """The agent holds these values too, so a function that changed them in place would show it the causes."""
+    own = dict(known)
+    for name in shared:
+        value = own[name]
+        if not isinstance(value, int | np.generic):
+            own[name] = value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+    return call(own)
 
 
 def _by_place(function: Callable[..., Any], names: Sequence[str], known: Mapping[str, Any]) -> Any:

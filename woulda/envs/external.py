@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import importlib
+import math
 import re
 import sys
 import weakref
@@ -39,12 +40,14 @@ class ExternalProblem(BaseProblem):
 
     Attributes:
         spec: How Gymnasium makes it, if it is made from an id.
+        offers_mask: Whether it says which of its finite actions are worth playing. It still takes the others.
 
     >>> ExternalProblem("FrozenLake-v1").observations.space()
     Discrete(16)
     """
 
     largest_batch = 16
+    limit_key = "max_episode_steps"
 
     def __init__(self, gym: str | Callable[..., Env], /, discount: float = 1.0, **options: Any) -> None:
         if not (isinstance(gym, str) or callable(gym)):
@@ -69,6 +72,7 @@ class ExternalProblem(BaseProblem):
             self.action_coding = ActionCoding(env.action_space)
             _, info = env.reset(seed=0)
             self.has_natural_action = self.reveals_intent = NATURAL_ACTION in info
+            self.offers_mask = bool(self.action_coding.count) and _offered_mask(env, info) is not None
             limits = filter(None, [limit, _time_limit(env)])
             if env.unwrapped.spec and (self.spec or name == "<lambda>"):
                 name = env.unwrapped.spec.id
@@ -173,6 +177,11 @@ def _spec_of(env: Env) -> EnvSpec:
     return dataclasses.replace(gymnasium.spec(made.id), kwargs=made.kwargs, max_episode_steps=_time_limit(env))
 
 
+def _offered_mask(env: Env, info: Mapping[str, Any]) -> Any:
+    """Where sb3-contrib looks for a mask, or else where Gymnasium's own environments put it."""
+    return env.get_wrapper_attr("action_masks")() if env.has_wrapper_attr("action_masks") else info.get("action_mask")
+
+
 def _time_limit(env: Env) -> int | None:
     """The step at which it says that it truncates."""
     limits = [env.spec.max_episode_steps if env.spec else None]
@@ -196,6 +205,8 @@ class _ExternalSimulator(PythonSimulator):
         self._codes: list[object] = [None] * len(runs)
         self._natural = problem.arms.untouched(len(runs))
         self._recorded: dict[str, Array] = {}
+        shows_mask = problem.offers_mask and options and options.offered_mask
+        self._mask = np.ones((len(runs), len(problem.arms)), bool) if shows_mask else None
         super().__init__(problem, runs, seed, options)
 
     def observe(self) -> Array:
@@ -204,6 +215,10 @@ class _ExternalSimulator(PythonSimulator):
     @property
     def natural(self) -> Array:
         return self._natural.copy()
+
+    @property
+    def mask(self) -> Array | None:
+        return None if self._mask is None else self._mask.copy()
 
     @property
     def recorded(self) -> Mapping[str, Array]:
@@ -228,6 +243,8 @@ class _ExternalSimulator(PythonSimulator):
         for lane in self._playing:
             action = self._problem.action_coding.decode(actions[lane])
             point, rewards[lane], terminated[lane], truncated[lane], info = self._envs[lane].step(action)
+            if not math.isfinite(rewards[lane]):
+                raise WouldaError(f"{self.task.name!r} gives the reward {rewards[lane]}. Let it give a finite number.")
             self._show(lane, point, info, ended=terminated[lane] or truncated[lane])
         return rewards, terminated, truncated
 
@@ -235,6 +252,8 @@ class _ExternalSimulator(PythonSimulator):
         """Keep what one environment shows. After an episode's last step it need not give a natural action."""
         problem = self._problem
         self._codes[lane] = self._coded(problem.obs_coding, "observation", point)
+        if self._mask is not None and not ended:
+            self._mask[lane] = problem.action_coding.allowed(_offered_mask(self._envs[lane], info))
         if not problem.has_natural_action:
             return
         if NATURAL_ACTION in info:

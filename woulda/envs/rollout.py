@@ -193,7 +193,7 @@ def _of_lanes(options: Options, lanes: Array) -> Options:
 def _require_end(simulator: Simulator, t: int) -> None:
     task = simulator.task
     if t >= MAX_OBJECTS and not (task.horizon or task.time_limit or simulator.options.time_limit):
-        raise WouldaError(f"An episode of {task.name!r} did not end in {t:,} steps. Give it a time_limit.")
+        raise WouldaError(f"An episode of {task.name!r} did not end in {t:,} steps. Give it a {task.limit_key}.")
 
 
 def _require_room(task: TaskSpec, steps: int, most_steps: int) -> None:

@@ -45,6 +45,8 @@ class TaskSpec:
         discount: The worth of a step's reward, as a share of the one before.
     """
 
+    limit_key = "time_limit"  # what a user writes to set one
+
     def __init__(
         self,
         name: str,

@@ -30,7 +30,10 @@ def minigrid(task: str = "MiniGrid-LavaGapS7-v0", gusts: float = 0.4, **options:
     if not (isinstance(gusts, int | float) and 0 <= gusts <= 1):
         raise WouldaError(f"gusts is a share of the steps, from 0 to 1, not {gusts!r:.60}.")
     wind = f"categorical({[gusts / 4] * 4 + [1 - gusts]})"
-    return confound(gymnasium.make(task, **options).unwrapped, {"wind": wind}, physics=_turn, demonstrator=_walk)
+    grid = gymnasium.make(task, **options).unwrapped
+    if _WAIT not in grid.action_space:
+        raise WouldaError(f"The demonstrator cannot wait in {task!r}. Give a task such as MiniGrid-LavaGapS7-v0.")
+    return confound(grid, {"wind": wind}, physics=_turn, demonstrator=_walk)
 
 
 def inverted_pendulum(gust: float = 60.0, breeze: float = 40.0, **options: Any) -> Env:

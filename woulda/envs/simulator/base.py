@@ -49,6 +49,7 @@ class Options(NamedTuple):
     situation: tuple[tuple[str, ...], ...] = ()  # for each decision, finite variables that come before it
     scenario: Scenario | None = None
     time_limit: int | None = None  # truncates sooner than the problem does
+    offered_mask: bool = False  # whether `mask` shows one that a Gymnasium environment offers, and does not enforce
 
 
 class StepResult(NamedTuple):

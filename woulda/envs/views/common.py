@@ -21,6 +21,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_STORED_NUMBERS
 from woulda.envs import catalogue_index
 from woulda.envs.arms import Arms
+from woulda.envs.external import is_gymnasium_id
 from woulda.envs.observations import InformationSets, Observations, rows_by_stage, unbounded_box
 from woulda.envs.problem import Problem
 from woulda.envs.simulator.assembly import assemble
@@ -256,6 +257,11 @@ def _time_limit(problem: Problem, max_episode_steps: int | None) -> int | None:
 def _problem(path: Source | None, parameters: Mapping[str, object]) -> Problem:
     if path is None:
         raise WouldaError("Say which model to play: pass path='model.toml', a catalogue name or a Problem.")
+    if is_gymnasium_id(path) or (isinstance(path, Mapping) and "gym" in path):
+        raise WouldaError(
+            "That is a Gymnasium environment already, and not a model. Use gymnasium.make, gymnasium.make_vec or "
+            "Stable-Baselines3's make_vec_env."
+        )
     if isinstance(path, Mapping):
         scm, roles = model_of(path, Path("model"), {}, ())
         return Problem.load(Problem(scm, **roles), **parameters)

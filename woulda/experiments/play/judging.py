@@ -1,6 +1,8 @@
 """Judging what an agent recommends at the end of its runs."""
 
 import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +12,8 @@ from woulda.agents.base import FirstEpisodes, interact
 from woulda.envs.interface import BaseProblem
 from woulda.envs.policies import Policy
 from woulda.envs.problem import Problem
-from woulda.envs.simulator import Options
 from woulda.envs.situations import Situations
-from woulda.envs.task import episode_limit, scored_steps
+from woulda.envs.task import TEST_EPISODE_STEPS, episode_limit, scored_steps
 from woulda.experiments.play.setting import Player, Setting
 
 TEST_EPISODES = 100  # in each run, if there is time
@@ -20,13 +21,15 @@ _TEST_ROUNDS = 1000  # likewise, of a bandit
 _EPISODES_OF_A_COPY = 16
 _LEAST_STEPS_IN_TURN = 2000  # that a run's test may take, however short the run was
 _LEAST_STEPS_ABREAST = 50_000
+_CUT = "cut off"  # among the scores: the share of test episodes that were, for want of a limit
 
 
 class Verdict(NamedTuple):
-    """Each metric's value in each run, and why the others are `absent`."""
+    """Each metric's value in each run, why the others are `absent`, and in how many runs each of the `notes` holds."""
 
     scores: dict[str, Array]
     absent: dict[str, str]
+    notes: Mapping[str, int] = MappingProxyType({})
 
 
 def judge(setting: Setting, player: Player, runs: range) -> Verdict:
@@ -54,7 +57,12 @@ def judge(setting: Setting, player: Player, runs: range) -> Verdict:
             return Verdict({}, dict.fromkeys(wanted, "It recommends an action that is ruled out. Keep to the mask."))
     else:
         return Verdict({}, dict.fromkeys(wanted, problem.truth.optimum.note))
-    return Verdict({name: values.reshape(len(runs), -1).mean(axis=1) for name, values in scores.items()}, {})
+    means = {name: values.reshape(len(runs), -1).mean(axis=1) for name, values in scores.items()}
+    note = (
+        f"final_return leaves out the rest of test episodes that had not ended after {TEST_EPISODE_STEPS:,} steps. "
+        f"Give the problem a {problem.limit_key}."
+    )
+    return Verdict(means, {}, {note: int(np.count_nonzero(means.pop(_CUT, 0)))})
 
 
 def _keeps_to_mask(setting: Setting, player: Player, obs: Array, intent: Array | None, answers: Array) -> Array:
@@ -152,10 +160,9 @@ def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
         abreast = 1
         in_turn = wanted
     lanes, first_episodes = player.lanes(runs)
-    options = Options(
+    options = setting.shown._replace(
         episode=(np.arange(abreast)[:, None] + first_episodes).ravel(),
         stream="test",
-        intent=setting.intent,
         feedback=False,
         record=(problem.success,) if problem.success else (),
         time_limit=None if limit in (problem.horizon, problem.time_limit) else limit,
@@ -179,4 +186,6 @@ def _test(setting: Setting, player: Player, runs: range) -> dict[str, Array]:
     scores = {"final_return": mean(test.returns)}
     if problem.success:
         scores["success_rate"] = mean(test.successes)
+    if problem.can_end and options.time_limit == TEST_EPISODE_STEPS:
+        scores[_CUT] = mean(test.cut)
     return scores

@@ -16,7 +16,7 @@ from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_ke
 from woulda.agents.kernel_agent import KernelAgent, Turn
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
-from woulda.envs.simulator import Options, Simulator
+from woulda.envs.simulator import Simulator
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION, TRUNCATED
 from woulda.envs.step import Step
@@ -135,7 +135,7 @@ class Match(Stint):
         player = Player.of(setting, runs)
         copies = player.agent.copies
         lanes, episodes = player.lanes(runs)
-        shown = Options(episode=episodes, intent=setting.intent, feedback=setting.agent.access.feedback)
+        shown = setting.shown._replace(episode=episodes)
         scored = shown._replace(
             record=tuple(dict.fromkeys([*record, *self.truth.record])), situation=self.truth.situation
         )

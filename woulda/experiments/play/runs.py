@@ -83,7 +83,7 @@ def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] |
     match.finish()
     checkpoints = match.scorer.running.checkpoints
     curves = match.curves()
-    judged, absent = judge(setting, match.player, runs)
+    judged, absent, notes = judge(setting, match.player, runs)
     if "episode_return" in curves and np.isnan(curves["episode_return"][:, -1]).any():
         del curves["episode_return"]
         absent["episode_return"] = "Some runs finished no episode. Give them more steps."
@@ -99,7 +99,7 @@ def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] |
     model_steps = match.player.agent.model_steps
     if model_steps is not None:
         finals["model_steps"] = np.zeros(len(runs)) + model_steps
-    return Scores(checkpoints, finals, curves, errors, absent, _concluded(match.player))
+    return Scores(checkpoints, finals, curves, errors, absent, _concluded(match.player, notes))
 
 
 def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
@@ -110,16 +110,16 @@ def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], Non
         player = match.player
     else:
         player = Player.of(setting, runs)
-    judged, absent = judge(setting, player, runs)
+    judged, absent, notes = judge(setting, player, runs)
     if "final_return" in absent:
         raise WouldaError(f"With steps = 0, only its recommendations are scored. {absent['final_return']}")
     if progress:
         progress(len(runs))
-    return Scores(np.zeros(1, np.int64), judged, {}, {}, {}, _concluded(player))
+    return Scores(np.zeros(1, np.int64), judged, {}, {}, {}, _concluded(player, notes))
 
 
-def _concluded(player: Player) -> Counter[str]:
-    return +Counter({sentence: int(holds.sum()) for sentence, holds in player.agent.conclude().items()})
+def _concluded(player: Player, notes: Mapping[str, int]) -> Counter[str]:
+    return Counter(notes) + Counter({sentence: int(holds.sum()) for sentence, holds in player.agent.conclude().items()})
 
 
 def _batch_size(setting: Setting) -> int:

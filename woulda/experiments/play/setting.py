@@ -20,6 +20,7 @@ from woulda.envs.observations import Observations, as_vectors, flattened
 from woulda.envs.offline_data import LogSizes, grant_logs, pooled
 from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem, require_model
+from woulda.envs.simulator import Options
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play.curriculum import SourceTask
@@ -70,6 +71,13 @@ class Setting:
         A built-in one that passed over an arm only when it acts would go on planning with that arm's untested value.
         """
         return self.agent.entry.masks or not self.agent.is_built_in
+
+    @property
+    def shown(self) -> Options:
+        """What a simulator shows the agent. A mask that is only offered goes to the agent that is named for it."""
+        return Options(
+            intent=self.intent, feedback=self.agent.access.feedback, offered_mask=self.agent.name == "maskable-ppo"
+        )
 
     @property
     def flattens(self) -> bool:

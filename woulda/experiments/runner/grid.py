@@ -188,7 +188,8 @@ def load_problem(
         return load_problem({"gym": name, **table}, {}, folder)
     if not isinstance(name, str | os.PathLike):
         raise WouldaError(
-            f'{form!r:.80} is not a problem. Give a path, a catalogue name, or {{ name = "parallel", m = 10 }}.'
+            f'{form!r:.80} is not a problem. Give a path, a catalogue name, or {{ name = "parallel", m = 10 }}. '
+            'A function that makes a Gymnasium environment goes in as {"gym": function}.'
         )
     path = (folder or Path()) / name
     source = (

@@ -210,7 +210,8 @@ class Comparison:
         weights = self._counted(weights)
         ess = float(len(found.scores)) if weights is None else effective_size(weights)
         if not ess:
-            return Estimate(name, ess=0.0, assumption=assumption, note="Unsupported: no logged row follows the policy.")
+            note = "Unsupported: nothing in the log follows the policy from start to end."
+            return Estimate(name, ess=0.0, assumption=assumption, note=note)
         stderr = self.stderr(found.scores)
         paired = self.stderr(found.scores, less=self.behaviour.scores)
         row = self._row(name, found, stderr, paired, ess, weights)
