@@ -1,5 +1,8 @@
 """Source problems that are played before the target, and what they may edit."""
 
+import itertools
+import math
+
 import numpy as np
 import pytest
 
@@ -128,3 +131,45 @@ def test_what_is_editable_depends_on_what_the_agent_sees():
     assert [seeing.editable(), blind.editable(), seeing.editable(intent=True)] == [("slip", "C"), ("slip",), ("C",)]
     with pytest.raises(WouldaError, match="decisions yourself"):
         Problem.load("pomis-1").editable()
+
+
+def test_an_environment_of_another_size_is_told_both_spaces():
+    with pytest.raises(WouldaError, match=r"Discrete\(64\) and not Discrete\(16\). Choose options"):
+        woulda.run("FrozenLake-v1", "random", curriculum=[{"problem": {"map_name": "8x8"}, "steps": 5}])
+
+
+def best_rules(parents, laws, ends):
+    """By brute force, the best action at each of three steps, for each value of prev(s) and C."""
+    names = list(parents)
+    values, rules = np.zeros(2), []
+    for _ in range(3):
+        worth = np.zeros((2, 2, 2))  # [prev(s), C, X], times the probability of C
+        for point in itertools.product([0, 1], repeat=len(names) + 1):
+            now = dict(zip(["prev(s)", "X", *names[:-1]], point, strict=True))
+            *ones, paid = (laws[name][tuple(now[each] for each in parents[name])] for name in names)
+            chance = math.prod(one if now[name] else 1 - one for name, one in zip(names[:-1], ones, strict=True))
+            worth[now["prev(s)"], now["C"], now["X"]] += chance * (paid + values[now["s"]] * (not (ends and now["T"])))
+        values = worth.max(axis=2).sum(axis=1)
+        rules.append((worth[..., 1] > worth[..., 0] + 1e-12).tolist())
+    return rules
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_no_edit_of_what_is_editable_changes_the_best_rules(carries):
+    rng, edits = np.random.default_rng(0), 0
+    for number in range(40):
+        causes, parents = ["prev(s)"] * carries, {}
+        for name in ["C", "H", "s", "T", "Y"]:
+            parents[name] = [each for each in causes if rng.random() < 0.45 or (each, name) == ("X", "Y")]
+            causes += [name, "X"] if name == "H" else [name]
+        equations = {name: f"bernoulli(0.1 * ({' + '.join(['1', *each])}))" for name, each in parents.items()}
+        scm = SCM(equations=equations | {"X": "bernoulli(0.5)"}, initial={"s": "0"} if carries else {})
+        ends = number % 4 > 0
+        roles = {"observe": ["C", *["prev(s)"] * carries], "terminal": "T" if ends else None, "horizon": 3}
+        laws = {name: rng.uniform(0.01, 0.99, [2] * len(each)) for name, each in parents.items()}
+        best = best_rules(parents, laws, ends)
+        for name in parents.keys() & Problem(scm, action="X", reward="Y", **roles).editable():
+            edits += 1
+            for level in (0.001, 0.999):
+                assert best_rules(parents, laws | {name: np.full_like(laws[name], level)}, ends) == best
+    assert edits > 20

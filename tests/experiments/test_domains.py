@@ -10,7 +10,9 @@ FLIPPED = {"problem": {"flip": "M1"}, "differs": ["M1"], "experimental": 300}
 
 
 def granted(logs, problem="random-network", **keys):
-    return woulda.train(problem, {"name": "thompson", "logs": True}, steps=1, logs=logs, **keys).briefing.logs
+    return woulda.train(
+        problem, {"name": "thompson", "logs": True, "feedback": True}, steps=1, logs=logs, **keys
+    ).briefing.logs
 
 
 @pytest.mark.parametrize("name", ["random-network", "medical"])
@@ -94,3 +96,38 @@ def test_sources_settle_the_transport_bandit_and_fool_one_who_pools_them():
     agents = ["auto", "thompson", {"name": "thompson", "logs": "pooled", "label": "pooling"}]
     results = woulda.run("transport-bandit", agents, 30, 2000, logs={"sources": [harmful, trial]}, jobs=1)
     assert results.mean("auto") < 1 and 70 < results.mean("thompson") < 95 < results.mean("pooling")
+
+
+def mediated(reward="c * M + Z + normal(0, 1)", observe=()):
+    equations = {"Z": "normal(0, 1)", "X": "bernoulli(0.5)", "M": "a * X + normal(0, 1)", "Y": reward}
+    scm = woulda.SCM(equations=equations, constants={"a": 0.3, "c": 1})
+    return Problem(scm, action="X", reward="Y", feedback=["M"], observe=observe)
+
+
+OTHER_M = {"problem": {"a": -1}, "differs": "M", "experimental": 3000}
+OTHER_Y = {"problem": {"c": -1}, "differs": "Y", "experimental": 3000}
+
+
+@pytest.mark.parametrize("observe", [[], ["Z"]])
+def test_auto_joins_two_sources_at_a_continuous_mediator(observe):
+    agent = woulda.train(mediated(observe=observe), "auto", 0, logs={"sources": [OTHER_M, OTHER_Y]})
+    ((rows, _),) = [each for each in agent.briefing.logs.foreign if not each[1]]
+    means = rows.total(rows.steps.action, 2, rows.steps.reward) / rows.total(rows.steps.action, 2)
+    assert means[0] == pytest.approx([0, 0.3], abs=0.12)
+    assert 100 < rows.weight.sum() < 3000 and agent.conclusions == []
+
+
+@pytest.mark.parametrize(
+    ("problem", "sources", "unread"),
+    [
+        (mediated(), [OTHER_Y], 1),
+        (mediated("c * M * M + normal(0, 1)"), [OTHER_M, OTHER_Y], 2),
+        (mediated(), [OTHER_M | {"differs": ["M", "Z"]}, OTHER_Y], 2),
+        (mediated(), [OTHER_M | {"problem": {}, "differs": []}], 0),
+        (Problem.load("random-network", graph="unknown"), [FLIPPED], 1),
+        (Problem.load("random-network"), [FLIPPED], 0),
+    ],
+)
+def test_auto_says_which_sources_it_leaves_unread(problem, sources, unread):
+    said = woulda.train(problem, "auto", 0, logs={"sources": sources}).conclusions
+    assert sum("unread" in each for each in said) == unread

@@ -84,5 +84,7 @@ def validate(schema: type[SchemaT], data: Mapping[str, Any], place: str) -> Sche
             elif fault["type"] == "missing":
                 faults.setdefault(key, f"the key {where!r} is missing. Add it.")
             else:
-                faults.setdefault(key, f"{where}: {fault['msg']}, not {brief(fault['input'])}.")
+                faults.setdefault(
+                    key, f"{where}: {fault['msg'].removeprefix('Value error, ')}, not {brief(fault['input'])}."
+                )
         raise WouldaError(f"{place}: " + " Also, ".join(faults.values())) from error

@@ -75,8 +75,10 @@ class BaseAgent(ABC):
         remembers: Whether its recommendations are no fixed table, so that only whole episodes can judge them.
         answers_at_once: Whether `recommend_each` is quick and keeps no memory, so that test episodes can be played
             side by side.
+        remarks: Conclusions that whatever built it drew from the briefing.
     """
 
+    remarks: Mapping[str, Array] = {}
     copies = 1
     remembers = False
     answers_at_once = False
@@ -114,7 +116,11 @@ class BaseAgent(ABC):
     @property
     def conclusions(self) -> list[str]:
         """What it has concluded so far, in any of its runs."""
-        return sorted(sentence for sentence, runs in self.conclude().items() if runs.any())
+        return sorted(sentence for sentence, runs in self.findings().items() if runs.any())
+
+    def findings(self) -> Mapping[str, Array]:
+        """What it can `conclude`, and the `remarks` of whatever built it."""
+        return {**self.conclude(), **self.remarks}
 
     def conclude(self) -> Mapping[str, Array]:
         """Sentences that a user should read, such as an assumption that failed, and whether each holds in each run."""

@@ -20,9 +20,9 @@ def editable(scm: SCM, roles: Roles, intent: bool) -> tuple[str, ...]:
             "yourself, in graph.editable(decisions, reward)."
         )
     equations, start = scm.system.equations, scm.start.equations
-    steps = (roles.horizon or roles.time_limit or 0) if scm.sequential else 1
+    steps = (roles.horizon or roles.time_limit or 0) if scm.sequential or roles.terminal else 1
     # A shortest open path spans at most the square of the ways to cross from one step to the next.
-    longest = (2 * len(scm.carried) + 2) ** 2
+    longest = (2 * (len(scm.carried) + bool(roles.terminal)) + 2) ** 2
     steps = min(steps or longest, longest)
     if steps * steps * len(equations) * _NUMBERS_A_VISIT > MAX_TABLE_NUMBERS:
         raise WouldaError(f"{steps:,} steps of this model are too many to search for edits. Give it a shorter horizon.")

@@ -25,6 +25,7 @@ class Episodes:
         runs: The size of that batch.
         propensity: The behaviour policy's probability of each row's action, if that is known.
         recorded: Further variables, by name.
+        has_next: Whether each row's `next_obs` is known, or None if all are. Only a terminated step can lack it.
     """
 
     steps: Step
@@ -36,6 +37,7 @@ class Episodes:
     runs: int = 1
     propensity: Array | None = None
     recorded: Mapping[str, Array] = field(default_factory=dict)
+    has_next: Array | None = None
 
     @classmethod
     def of(
@@ -174,6 +176,7 @@ class Episodes:
             run=picked(self.run),
             propensity=None if self.propensity is None else self.propensity[rows],
             recorded={name: values[rows] for name, values in self.recorded.items()},
+            has_next=None if self.has_next is None else self.has_next[rows],
         )
 
 
@@ -248,6 +251,9 @@ def join_by_run(parts: Sequence[Episodes]) -> Episodes:
         runs=parts[0].runs,
         propensity=np.concatenate(propensities) if len(propensities) == len(parts) else None,
     )
+    if any(part.has_next is not None for part in parts):
+        known = [np.ones(part.rows, bool) if part.has_next is None else part.has_next for part in parts]
+        joined = replace(joined, has_next=np.concatenate(known))
     return joined.take(np.argsort(joined.run[joined.starts], kind="stable"))
 
 

@@ -3,8 +3,8 @@
 To add a source, subclass `LogSource`, give `LogSizes` a key for it, and list it in `LogSizes.granted`.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
 from typing import Annotated, Any
@@ -21,12 +21,15 @@ from woulda.envs.interface import BaseProblem
 from woulda.envs.log_sources import COPIES, Elsewhere, LogSource, OwnEpisodes, SameEpisodes, row_numbers
 from woulda.envs.problem import Problem, require_model
 from woulda.envs.roles import Names
+from woulda.envs.terms import require_same_terms
 from woulda.errors import WouldaError, suggest
 
 _MOST_EPISODES = 10**9
 
 DATA_KEYS = {"data": None, "observational": "natural", "experimental": "imposed"}
 """The keys that take a log, a table or a path, and the kind of action that each states."""
+
+ONE_TABLE = "Make one table of a list, with polars.DataFrame(records) or polars.concat(tables)"
 
 
 def is_size(value: object) -> bool:
@@ -37,9 +40,9 @@ def is_size(value: object) -> bool:
 def _size_or_table(value: Any) -> Any:
     if isinstance(value, str) and value.isdecimal():
         return _size_or_table(int(value))
-    if value is not None and not isinstance(value, Real | list | tuple):
-        return value
-    if not (isinstance(value, Real) and 0 <= float(value) <= _MOST_EPISODES and value % 1 == 0):
+    if value is not None and not isinstance(value, Real):
+        return _table(value)
+    if value is True or not (isinstance(value, Real) and 0 <= float(value) <= _MOST_EPISODES and value % 1 == 0):
         raise ValueError(f"give a table, a file, or a whole number of episodes from 0 to {_MOST_EPISODES:,}")
     return int(float(value))
 
@@ -53,6 +56,8 @@ def _tables(value: Any) -> Any:
 def _table(value: Any) -> Any:
     if isinstance(value, Real):
         raise ValueError("give a table or a file")
+    if isinstance(value, list | tuple):
+        raise ValueError(f"{ONE_TABLE}. It takes a table or a file")
     return value
 
 
@@ -60,17 +65,20 @@ def _table(value: Any) -> Any:
 class GivenRows:
     """A user's log in a problem's numbers: its `parts` of each kind, and the `file` that it came from, if any.
 
-    `randomised` holds what a trial set, beyond what its actions say.
+    `randomised` holds what a trial set, beyond what its actions say. `lacking` has the reward or feedback that was not
+    logged, each with words that say so.
     """
 
     parts: tuple[Episodes, ...]
     file: str | None
     randomised: frozenset[str]
+    lacking: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of all that agents get of it."""
-        return fingerprint([(tuple(part.steps), part.weight, part.natural, part.propensity) for part in self.parts])
+        parts = [(tuple(part.steps), part.weight, part.natural, part.propensity, part.has_next) for part in self.parts]
+        return fingerprint([*parts, *self.lacking])
 
 
 class LogKeys(Schema):
@@ -144,16 +152,10 @@ class LogDomain(LogKeys):
 
     def _compare(self, own: Problem) -> None:
         other = require_model(self.problem, "to draw logs from")
-        ours, theirs = _terms(own), _terms(other)
-        for what in ours:
-            if ours[what] != theirs[what]:
-                raise WouldaError(
-                    f"{other.name!r} differs from {own.name!r} in its {what}. Give both the same roles, and list the "
-                    "same values under [values]."
-                )
+        require_same_terms(other, own, _terms)
         low, high = own.reward_range
         if not low <= other.reward_range[0] <= other.reward_range[1] <= high:
-            raise WouldaError(f"{other.name!r} can pay outside {own.name!r}'s range, {low:g} to {high:g}. Clip it.")
+            raise WouldaError(f"it can pay outside the range of {own.name!r}, {low:g} to {high:g}. Clip it.")
 
 
 def _terms(problem: Problem) -> dict[str, object]:
@@ -168,7 +170,9 @@ def _terms(problem: Problem) -> dict[str, object]:
         "observations": [seen.space(), problem.decisions, listed(seen.values, seen.values)],
         "feedback": listed(problem.finite_values, sorted(problem.feedback)),
         "reward's values": listed(problem.finite_values, [problem.reward]),
-        "length of an episode": [problem.horizon, problem.time_limit, problem.can_end],
+        "horizon": problem.horizon,
+        "time_limit": problem.time_limit,
+        "terminal": "set" if problem.can_end else None,
     }
 
 
@@ -177,6 +181,12 @@ class LogSizes(LogKeys):
 
     expected: bool = False
     sources: Annotated[tuple[LogDomain, ...], BeforeValidator(_tables)] = ()
+
+    @property
+    def lacking(self) -> dict[str, str]:
+        """What some table of the user's lacks, as in `GivenRows`."""
+        tables = [rows for keys in (self, *self.sources) for rows in keys.given.values()]
+        return {name: words for rows in tables for name, words in rows.lacking.items()}
 
     def granted(self) -> list[LogSource]:
         """The sources that give anything."""
@@ -197,10 +207,20 @@ def grant_logs(problem: BaseProblem, sizes: LogSizes, runs: range, seed: int) ->
         )
     domains = dict(enumerate(sizes.sources, 1))
     return Logs(
-        _by_kind(source.draw(problem, runs, seed) for source in sizes.granted()),
+        _by_kind(without_feedback(source.draw(problem, runs, seed), sizes.lacking) for source in sizes.granted()),
         sizes.expected,
         differs={number: domain.set_elsewhere.union(domain.differs or ()) for number, domain in domains.items()},
         randomised={number: domain.set_elsewhere for number, domain in domains.items()},
+    )
+
+
+def without_feedback(part: Episodes, names: Collection[str]) -> Episodes:
+    """The same steps, in which these variables are not revealed."""
+    feedback = part.steps.feedback
+    if not any(name in names for name in feedback):
+        return part
+    return replace(
+        part, steps=part.steps._replace(feedback={key: feedback[key] for key in feedback if key not in names})
     )
 
 

@@ -5,9 +5,12 @@ from woulda.agents.auto.contextual import ContextualAgent, needs_lines
 from woulda.agents.auto.guard import GuardedModel
 from woulda.agents.auto.linear_mechanisms import LinearMechanisms
 from woulda.agents.auto.sequential import finite_sequential
+from woulda.agents.auto.spliced import spliced
 from woulda.agents.auto.unknown import UnknownGraphAgent, has_candidates
+from woulda.agents.auto.unread import noting_unread
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import refuse_blank_graph
+from woulda.agents.factored.records import Logged
 from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
@@ -28,11 +31,15 @@ def auto(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     if briefing.horizon != 1:
         return finite_sequential(briefing, rng)
 
-    if needs_lines(briefing):
+    is_contextual = needs_lines(briefing)
+    if not is_contextual and (mechanisms := LinearMechanisms.suiting(briefing, rng)):
+        guarded = GuardedModel(mechanisms, mechanisms.residuals, rng) if len(briefing.arms) else mechanisms
+        return noting_unread(guarded, briefing, mechanisms.logs_read)
+    if not is_contextual and has_candidates(briefing):
+        return noting_unread(UnknownGraphAgent(briefing, rng), briefing, [Logged(natural=True), Logged(natural=False)])
+    briefing, joined = spliced(briefing)
+    if is_contextual:
         lines = ContextualAgent(briefing, rng)
-        return GuardedModel(lines, lines.residuals, rng)
-    if mechanisms := LinearMechanisms.suiting(briefing, rng):
-        return GuardedModel(mechanisms, mechanisms.residuals, rng) if len(briefing.arms) else mechanisms
-    if has_candidates(briefing):
-        return UnknownGraphAgent(briefing, rng)
-    return finite_bandit(briefing, rng)
+        return noting_unread(GuardedModel(lines, lines.residuals, rng), briefing, lines.logs_read, joined)
+    tables = finite_bandit(briefing, rng)
+    return noting_unread(tables, briefing, tables.logs_read, joined)

@@ -10,12 +10,14 @@ from woulda.agents.auto.beliefs import MEAN, Beliefs
 from woulda.agents.auto.checks import Checks
 from woulda.agents.auto.choosing import INDEX, AutoState, earn, identify, learn, recall
 from woulda.agents.auto.circuit import compiled
+from woulda.agents.auto.domains import paying_alike
 from woulda.agents.auto.formulas import BanditView
 from woulda.agents.auto.ignored import NO_LENS, Ignored
 from woulda.agents.auto.pooling import FORMULA, Scratch, estimate_arms
 from woulda.agents.auto.structure import Structure
 from woulda.agents.auto.tables import TableCounts, count_logged
 from woulda.agents.bandits.counts import PLAYS
+from woulda.agents.factored.records import Logged
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import DENSE, BatchRng, require_finite, require_room
 from woulda.envs.briefing import Briefing
@@ -26,7 +28,7 @@ _STEPS_PER_TEST = 6  # It tests them again once a run is longer by one step in s
 _FIRST_TEST = 10
 
 
-def finite_bandit(briefing: Briefing, rng: BatchRng) -> KernelAgent:
+def finite_bandit(briefing: Briefing, rng: BatchRng) -> "_AutoBandit":
     """`auto` for a bandit with finite arms and observations."""
     require_finite(briefing)
     return _AutoBandit(briefing, rng)
@@ -43,7 +45,7 @@ class _AutoBandit(KernelAgent):
         require_room(cells, "pairs of context and arm", DENSE, "Observe less")
         view = BanditView.of(briefing, structure)
         self._circuit = compiled(view).circuit
-        state = _first_state(briefing, structure, view)
+        state, self.logs_read = _first_state(briefing, structure, view)
         choose = identify if briefing.objective == "simple" else earn
         super().__init__(briefing, rng, state, choose, learn, self._guess, len(structure.menu))
         self._checks = Checks(briefing, structure, view, state.beliefs, state.tables, state.ignored)
@@ -96,20 +98,29 @@ class _AutoBandit(KernelAgent):
         return scores
 
 
-def _first_state(briefing: Briefing, structure: Structure, view: BanditView | None) -> AutoState:
-    """What it knows from the logs alone."""
+def _first_state(briefing: Briefing, structure: Structure, view: BanditView | None) -> tuple[AutoState, list[Logged]]:
+    """What it knows from the logs alone, and the kinds of log that went into it."""
     runs, menu, logs = briefing.runs, structure.menu, briefing.logs
     beliefs = Beliefs.of(briefing, structure)
     tables = TableCounts.of(view, runs, len(logs.differs) if logs else 0)
     has_tables = bool(tables.counts.size)
-    if logs and view and has_tables:
-        for episodes in logs.parts:
-            if episodes.rows:
-                count_logged(tables, view, briefing, structure.situation, beliefs.scale, episodes)
+    read = []
+    for episodes in (part for part in (logs.parts if logs else ()) if part.rows):
+        kind, before = Logged.of(episodes), tables.counts.sum()
+        if view and has_tables:
+            count_logged(tables, view, briefing, structure.situation, beliefs.scale, episodes)
+        if kind.domain:
+            is_flat = any(episodes is part for part in paying_alike(briefing, structure))
+            is_flat &= structure.intents == 1 or not kind.natural
+        else:
+            is_fair = not kind.natural or structure.intents > 1 or not structure.confounded
+            is_flat = is_fair or bool(np.isfinite(beliefs.ceiling).any())
+        if is_flat or tables.counts.sum() != before:
+            read.append(kind)
     obs, intent = np.divmod(np.arange(briefing.contexts), briefing.intents)
     situation, intent = structure.situation[obs].astype(int), intent % structure.intents
     case = situation * structure.intents + intent
-    return AutoState(
+    state = AutoState(
         beliefs=beliefs,
         tables=tables,
         ignored=Ignored.of(briefing, structure, case),
@@ -129,3 +140,4 @@ def _first_state(briefing: Briefing, structure: Structure, view: BanditView | No
         has_logs=logs is not None,
         watches=has_tables and briefing.objective == "simple" and not briefing.arms[menu[0]],
     )
+    return state, read

@@ -156,7 +156,7 @@ class ContextualAgent(CheckedAgent):
         line = briefing.reward, [names[at] for at in features.column[ignored]]
         self._ignored = IgnoredResiduals(runs, [line] * arms, structure.skipped(briefing))
         self._kinds = features.kind + IGNORED * is_ignored
-        self._logs = [Logged.of(part) for part in logs]
+        self.logs_read = [Logged.of(part) for part in logs]
         self.trusted = np.ones((runs, 1 + len(logs)), bool)
         self.state = state = _Lines(
             features=features,
@@ -227,7 +227,7 @@ class ContextualAgent(CheckedAgent):
             | self.residuals.found
             | {
                 f"The {kind} contradict its own steps, so it dropped them.": ~trusted
-                for kind, trusted in zip(self._logs, self.trusted.T[1:], strict=True)
+                for kind, trusted in zip(self.logs_read, self.trusted.T[1:], strict=True)
             }
         )
 
@@ -244,7 +244,7 @@ class ContextualAgent(CheckedAgent):
         """A natural action is its own intent. An experiment's is unknown, so none of those features is 1."""
         steps = episodes.steps
         inputs = np.ones((episodes.rows, self.briefing.observations.width + 2))
-        self._fill(inputs, steps.obs, steps.action if self._logs[source - 1].natural else None)
+        self._fill(inputs, steps.obs, steps.action if self.logs_read[source - 1].natural else None)
         rows = np.array(episodes.run, int), self.place[steps.action], np.array(episodes.weight, float)
         _add_rounds(self.state, source, inputs, self.state.scale.measured(episodes), *rows)
 

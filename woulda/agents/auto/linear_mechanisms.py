@@ -48,6 +48,7 @@ class LinearMechanisms(LinearSemAgent):
         self._own = deepcopy(self.moments)
         explore_alone, self._learn_own = self._kernels_on(self._own)
         self._logged = dict(logged_moments(self))
+        self.logs_read = [kind for kind, logged in self._logged.items() if logged.counts.any()]
         self._explorers = [self._explore] * _PROBE_EVERY
         if any(kind.domain for kind in self._logged):
             self._explorers[0] = explore_alone

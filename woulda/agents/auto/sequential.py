@@ -1,21 +1,26 @@
 """`auto` on finite MDPs and on several decisions."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from woulda._base.arrays import Array
+from woulda.agents.auto.unread import noting_unread
 from woulda.agents.base import BaseAgent
 from woulda.agents.factored.census import Census, Cohort
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.lattice import work_of
 from woulda.agents.factored.model import fits
 from woulda.agents.factored.planner import FactoredPlanner
+from woulda.agents.factored.records import Logged
 from woulda.agents.factored.shown import assuming_nothing, is_markov, obstacle, shown_by
 from woulda.agents.protocol import BatchRng, require_finite, require_seen_mask
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.planning import Planner
 from woulda.agents.tabular.q_learning import q_learning
 from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
+from woulda.errors import WouldaError
 
 _CHEAP_PLAN = 2**12  # products
 _CHEAP_PATIENCE = 0.01
@@ -36,15 +41,36 @@ def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
             factors = Factors.of(shown_by(assumed, feedback))
             if fits(briefing, factors):
                 census = Census(assumed, factors, adapts=True)
+                if _is_better_flat(briefing, census):
+                    with suppress(WouldaError):  # Flat tables are too large.
+                        return _flat(briefing, rng)
                 patience = _CHEAP_PATIENCE if work_of(briefing, factors) <= _CHEAP_PLAN else _PATIENCE
-                return FactoredPlanner(census, rng, partial(_draw, briefing, rng), patience)
+                planner = FactoredPlanner(census, rng, partial(_draw, briefing, rng), patience)
+                read = [kind for kind, counts in census.cohorts[0].logged.items() if counts.any()]
+                return noting_unread(planner, briefing, read)
     if forgotten(briefing):
-        return q_learning(replace(briefing, logs=None), rng)
-    logs = briefing.logs
-    if logs and not briefing.intent:
-        return Planner(briefing, rng, _FLAT_PATIENCE, logs=[logs.experimental])
-    # A natural step is a fair sample of its intent only if nothing hidden links it to the earlier ones.
-    return Planner(briefing if is_markov(briefing) else replace(briefing, logs=None), rng, _FLAT_PATIENCE)
+        return noting_unread(q_learning(replace(briefing, logs=None), rng), briefing, [])
+    return _flat(briefing, rng)
+
+
+def _flat_logs(briefing: Briefing) -> list[Episodes]:
+    """A natural step is a fair sample of its intent only if nothing hidden links it to the earlier ones."""
+    if briefing.logs and not briefing.intent:
+        return [briefing.logs.experimental]
+    return briefing.own_logs if is_markov(briefing) else []
+
+
+def _flat(briefing: Briefing, rng: BatchRng) -> BaseAgent:
+    logs = _flat_logs(briefing)
+    planner = Planner(briefing if logs else replace(briefing, logs=None), rng, _FLAT_PATIENCE, logs=logs)
+    return noting_unread(planner, briefing, [Logged.of(part) for part in logs if part.rows])
+
+
+def _is_better_flat(briefing: Briefing, census: Census) -> bool:
+    """Whether flat tables, which need no last state, can read more such episodes than the run has steps."""
+    parts = [(part, part.has_next) for part in _flat_logs(briefing) if part.has_next is not None]
+    unseen = sum(part.weight[~known & (part.steps.t + 1 != briefing.horizon)].sum() for part, known in parts)
+    return bool(unseen >= briefing.steps * briefing.runs and census.cohorts[0].model.needing_last_states())
 
 
 def _draw(briefing: Briefing, rng: BatchRng, cohort: Cohort, counts: Array, clock: int) -> tuple[Array, None]:

@@ -100,7 +100,14 @@ class Census:
         logged = {}
         for kind, samples in self.logs.items():
             counts = np.zeros((len(runs), model.priors.starts[-1]))
-            logged[kind] = model.count(samples.of_runs(runs), counts, model.informed_by(kind))
+            biased = model.needing_last_states() if samples.unseen_endings.any() else []
+            logged[kind] = model.count(samples.of_runs(runs), counts, model.informed_by(kind, biased))
+            if biased:
+                self._note(
+                    f"The {kind} do not show the states in which episodes ended, so they count in no table of "
+                    f"{', '.join(biased)}. Add the columns next_NAME.",
+                    runs,
+                )
         return Cohort(model, runs, own, logged)
 
     def _note_rewards(self, samples: Samples, runs: Array) -> None:

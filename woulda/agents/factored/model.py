@@ -1,7 +1,7 @@
 """All that follows from one graph: the layout of its tables, their priors and tests, and the lattice to plan in."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,7 +13,7 @@ from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.lattice import Lattice, work_of
 from woulda.agents.factored.posterior import Priors
 from woulda.agents.factored.records import Logged, Samples, add_counts
-from woulda.agents.factored.shown import MOMENTS, REWARD
+from woulda.agents.factored.shown import ENDING, MOMENTS, REWARD
 from woulda.envs.briefing import Briefing
 from woulda.offline.mechanisms import Mechanism, TableLayout, cells_of
 
@@ -85,13 +85,26 @@ class FactoredModel:
         starts = {name: int(layout.starts[table]) for name, table in main.items()}
         return cls(factors, layout, priors, main, finer, *Lattice.of(briefing, factors, starts))
 
-    def informed_by(self, log: Logged) -> Array:
+    def informed_by(self, log: Logged, without: Collection[str] = ()) -> Array:
         """The numbers of the mechanisms' tables of which a log has fair samples, and of their coarser ones."""
         factors = self.factors
         natural = factors.views if log.natural else ()
-        fair = [self.main[each.variable] for each in factors.mechanisms if factors.is_fair(each, natural, log.domain)]
+        kept = [each for each in factors.mechanisms if each.variable not in without]
+        fair = [self.main[each.variable] for each in kept if factors.is_fair(each, natural, log.domain)]
         variables = self.layout.variable[: len(self.priors.width)]
         return np.flatnonzero(np.isin(variables, variables[fair]))
+
+    def needing_last_states(self) -> list[str]:
+        """The variables whose tables would be biased if the next state were known only where the episode went on."""
+        shown = self.factors.shown
+
+        def is_biased(table: Mechanism) -> bool:
+            if {table.variable, *table.given}.isdisjoint(shown.carried.values()) or ENDING in table.given:
+                return False
+            given = [name for name in table.given if name in shown.graph.nodes]
+            return table.variable == ENDING or not shown.graph.d_separated(table.variable, ENDING, given)
+
+        return [table.variable for table in self.factors.mechanisms if is_biased(table)]
 
     def count(self, samples: Samples, counts: Array, tables: Array | None = None) -> Array:
         """Add samples to `counts[run, cell]`, in some tables or all, and return those counts."""

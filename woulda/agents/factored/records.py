@@ -37,7 +37,9 @@ class Samples(NamedTuple):
         steps = episodes.steps
         records = np.full((episodes.rows, fields_of(briefing)), -1, np.int32)
         records[:, OBS], records[:, ACTION], records[:, CLOCK] = steps.obs, steps.action, steps.t
-        records[:, NEXT_OBS] = steps.next_obs
+        records[:, NEXT_OBS] = (
+            steps.next_obs if episodes.has_next is None else np.where(episodes.has_next, steps.next_obs, -1)
+        )
         records[:, INTENT] = steps.action if natural else -1
         records[:, ENDED] = np.where(steps.t + 1 == briefing.horizon, -1, steps.terminated)
         for field, (name, values) in enumerate(briefing.finite_feedback.items(), FEEDBACK):
@@ -47,6 +49,11 @@ class Samples(NamedTuple):
         reward, weight = np.array([steps.reward[last], episodes.weight[last]], float)
         records = records.reshape(-1, turns * fields_of(briefing))
         return cls(records, reward, np.arange(len(records)), weight, episodes.run[last].astype(np.int64))
+
+    @property
+    def unseen_endings(self) -> Array:
+        """Whether each record ended its episode early, in a state that it does not show."""
+        return np.asarray((self.records[:, NEXT_OBS] < 0) & (self.records[:, ENDED] > 0))
 
     def of_runs(self, runs: Array) -> "Samples":
         """Those of some runs, in rising order, which are numbered afresh."""

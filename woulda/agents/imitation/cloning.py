@@ -31,7 +31,7 @@ Layers = tuple[Annotated[int, Field(ge=1, le=4096)], ...]
 Updates = Annotated[int, Field(ge=1, le=10**7)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 
-imitator = partial(agent, batch=64, tabular=False, logs=True, waits=True)
+imitator = partial(agent, batch=64, tabular=False, logs=True, waits=True, reads_rewards=False)
 
 
 class Imitator(CheckedAgent):

@@ -1,6 +1,8 @@
 """A user's log, checked against a problem and numbered as its agents get their own steps."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import inspect
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,8 +16,7 @@ from woulda.envs.arms import action_values, joint_actions
 from woulda.envs.episodes import Episodes
 from woulda.envs.external import ExternalProblem
 from woulda.envs.interface import BaseProblem
-from woulda.envs.logs.collect import spare_name
-from woulda.envs.logs.decisions import OWN_ROLES, own_column
+from woulda.envs.logs.collect import texts_of
 from woulda.envs.logs.histories import column_of, history_of, observed_columns, variable_of
 from woulda.envs.logs.kinds import require_blind, require_one_kind, with_kinds
 from woulda.envs.logs.log import Log, episodes_of, origins
@@ -24,7 +25,7 @@ from woulda.envs.observations import STEP
 from woulda.envs.outcomes import steps_in_turn
 from woulda.envs.problem import Problem
 from woulda.envs.step import MASK, NEXT_MASK, Step
-from woulda.errors import WouldaError, listing, suggest
+from woulda.errors import WouldaError, listing
 from woulda.scm_core.language.labels import positions
 
 
@@ -57,30 +58,6 @@ def coded_log(
     return parts
 
 
-def with_columns_as(problem: BaseProblem, table: pl.DataFrame, named: Mapping[str, str]) -> pl.DataFrame:
-    """The table, in which each variable or role that is `named` has the cells of that column."""
-    seen = [name for decision in problem.decisions for name in decision.sees]
-    roles = [spare_name(problem, name) for name in (*OWN_ROLES, "episode", "step", "terminated", "arm", "action")]
-    known = [*seen, *problem.arms.targets, problem.reward, *problem.feedback, STEP, *roles]
-    if len(problem.decisions) > 1:
-        known += [own_column(role, name) for role in OWN_ROLES for name in problem.arms.targets]
-    elif problem.sequential:
-        known += map(next_column, seen)
-    copies = []
-    for name, column in named.items():
-        wanted, found = columns.find(set(known), name), columns.find(table.columns, column)
-        if not wanted:
-            raise WouldaError(
-                f"`columns` names {name!r}, which agents do not read. {suggest(name, dict.fromkeys(known))}"
-            )
-        if not found:
-            raise WouldaError(
-                f"`columns` has {column!r} for {name}, which is no column. {suggest(column, table.columns)}"
-            )
-        copies.append(table[found].alias(wanted))
-    return table.with_columns({copy.name: copy for copy in copies}.values())
-
-
 def require_own_domain(problem: BaseProblem, log: Log) -> None:
     """Refuse a log that was collected in another world, unless the problem's model is a fit, perhaps to that log."""
     own = None if problem.scm and problem.scm.fitted else _world(problem)
@@ -91,11 +68,29 @@ def require_own_domain(problem: BaseProblem, log: Log) -> None:
         )
 
 
+def require_trial(problem: BaseProblem, log: Log, randomised: Collection[str]) -> None:
+    """Refuse a log that is said to be of a trial, but was collected in this very world by leaving its variables be."""
+    for other in origins(log):
+        untouched = set(randomised).difference(other.arms.targets) if other else None
+        if untouched and _world(other) == _world(problem):
+            raise WouldaError(
+                f"It was collected in the model of {problem.name!r}, where nothing set {listing(sorted(untouched))}. "
+                "Give it as the problem's own, with nothing `randomised`."
+            )
+
+
 def _world(problem: BaseProblem | None) -> str | None:
-    """A hash of a problem's model, or of its Gymnasium id and options, whatever its roles. None if that is unknown."""
-    if isinstance(problem, ExternalProblem) and problem.spec:
-        options = {key: value for key, value in problem.spec.kwargs.items() if key != "render_mode"}
-        return fingerprint([problem.spec.id, sorted(options.items())])
+    """A hash of a problem's model, or of its Gymnasium id or function and their options, whatever its roles."""
+    if isinstance(problem, ExternalProblem):
+        make = problem.make
+        maker, given, options = (
+            (problem.spec.id, (), problem.spec.kwargs) if problem.spec else (make.func, make.args, make.keywords)
+        )
+        if not problem.spec:
+            with contextlib.suppress(TypeError, ValueError):  # It has no signature.
+                defaults = inspect.signature(make.func).parameters.items()
+                options = {key: each.default for key, each in defaults if each.default is not each.empty} | options
+        return fingerprint([maker, given, sorted(item for item in options.items() if item[0] != "render_mode")])
     return fingerprint(problem.scm) if problem and problem.scm else None
 
 
@@ -144,7 +139,8 @@ def _of_environment(problem: BaseProblem, log: Log) -> Episodes:
     arms, observations = problem.arms, problem.observations
 
     def read(name: str, column: str) -> Array:
-        cells = columns.filled(log.table[column])
+        is_text = name in texts_of(problem)  # A table cannot tell the empty text from none.
+        cells = columns.filled(log.table[column].cast(pl.String).fill_null("") if is_text else log.table[column])
         shape = observations.shapes[name]
         if cells.dtype == pl.List:
             columns.refuse_cells(cells, cells.list.len() != cells.list.len()[0], "The first row has another length.")
@@ -228,7 +224,7 @@ def _require_settings(problem: Problem, log: Log, values: Mapping[str, Array], a
 def _in_episodes(
     problem: BaseProblem, log: Log, values: Mapping[str, Array], later: Mapping[str, Array], action: Array
 ) -> Step:
-    """Steps that lead to what is in `later`, or else to the next row. An episode's last row then leads to itself."""
+    """Steps that lead to what is in `later`, or else to the next row. A last row's own state then stands in."""
     if log.episode is None and problem.sequential:
         raise WouldaError(f"{problem.name!r} is sequential, so its log needs a column of episodes. Name it.")
     steps = episodes_of(log, action=action).steps
@@ -251,6 +247,9 @@ def _in_episodes(
     seen = problem.observations
     obs = seen.encode({STEP: t, **values}, rows)
     following = np.arange(rows) + ~is_last
+    for name, column in _following(problem, log).items():
+        if name in later:
+            _require_continued(log.table[column], later[name], values[name][following], is_last)
     after = {name: later[name] if name in later else values[name][following] for name in seen.shapes if name != STEP}
     last_step = seen.values[STEP].max() if STEP in seen.values else np.iinfo(np.int32).max
     return steps._replace(
@@ -263,15 +262,28 @@ def _in_episodes(
     )
 
 
+def _require_continued(column: pl.Series, said: Array, found: Array, is_last: Array) -> None:
+    """Refuse a next value that is not, but for rounding, the one which the following row shows."""
+    said, found = said.reshape(len(said), -1), found.reshape(len(found), -1)
+    is_float = {said.dtype.kind, found.dtype.kind} in ({"f"}, {"f", "i"})
+    is_same = np.isclose(said, found, rtol=1e-4, atol=1e-6) if is_float else said == found
+    remedy = "The episode's next row starts from something else. Correct one, or split the episode there."
+    columns.refuse_cells(column, pl.Series(~(is_same.all(axis=1) | is_last)), remedy)
+
+
 def _without_unseen_ends(problem: BaseProblem, log: Log, episodes: Episodes) -> Episodes:
-    """Without the last step of each episode that was cut off, if the log does not show where it led."""
-    if all(column in log.table for column in _following(problem, log).values()):
+    """If the log does not show where episodes led: without the last step of each that was cut off, the others marked.
+
+    Where the longest were cut off, that step goes from all, or else only its endings would be counted.
+    """
+    if not episodes.rows or all(column in log.table for column in _following(problem, log).values()):
         return episodes
     steps = episodes.steps
-    shortened = replace(
-        episodes, steps=steps._replace(truncated=np.append(steps.truncated[1:], False)[: episodes.rows])
-    )
-    return shortened.at(np.flatnonzero(~steps.truncated))
+    is_latest = steps.t == steps.t.max()
+    is_unseen = steps.truncated | (is_latest & steps.truncated[is_latest].any())
+    is_last = np.append(is_unseen[1:] & (steps.t[1:] > 0), False)
+    marked = replace(episodes, steps=steps._replace(truncated=is_last), has_next=~steps.terminated)
+    return marked.at(np.flatnonzero(~is_unseen))
 
 
 def _propensities(log: Log) -> Array | None:

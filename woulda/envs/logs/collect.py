@@ -197,8 +197,15 @@ def _as_wide_table(
 
 def _labelled(problem: BaseProblem, cells: dict[str, Array | pl.Series]) -> pl.DataFrame:
     table = pl.DataFrame(cells)
-    labels = _labels(problem)
+    labels: dict[str, pl.DataType] = {**_labels(problem)}
+    for name in texts_of(problem):  # As categories they stay as they are, even if empty or like a date.
+        labels |= dict.fromkeys([name, next_column(name)], pl.Categorical())
     return table.cast({name: labels[name] for name in labels if table.schema.get(name) == pl.String})
+
+
+def texts_of(problem: BaseProblem) -> list[str]:
+    """The parts of the observation that are free text."""
+    return [name for name, part in problem.observations.parts.items() if part.is_text]
 
 
 def _labels(problem: BaseProblem) -> dict[str, pl.Enum]:

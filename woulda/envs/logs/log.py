@@ -795,7 +795,7 @@ def _finite_or_missing(column: pl.Series) -> pl.Series:
     """The column with NaN as missing. An infinite cell is refused."""
     if not column.dtype.is_float() or np.isfinite(float(column.sum())):
         return column
-    columns.refuse_cells(column, column.is_infinite(), "That is not a finite number. Correct it, or empty the cell.")
+    columns.refuse_cells(column, column.is_infinite(), "That is not a finite number. Correct it.")
     return column.fill_nan(None)
 
 

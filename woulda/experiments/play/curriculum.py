@@ -9,6 +9,7 @@ from woulda._base.arrays import Array
 from woulda.agents.base import Environment
 from woulda.envs.interface import BaseProblem
 from woulda.envs.step import Step
+from woulda.envs.terms import require_same_terms
 from woulda.errors import WouldaError
 
 
@@ -26,13 +27,7 @@ class SourceTask(NamedTuple):
 
 def require_fit(source: BaseProblem, target: BaseProblem) -> None:
     """Refuse a source that an agent which was briefed for the target could not play."""
-    ours, theirs = _terms(target), _terms(source)
-    for what in ours:
-        if ours[what] != theirs[what]:
-            raise WouldaError(
-                f"{source.name!r} differs from the target {target.name!r} in its {what}. One agent plays both, so give "
-                "them the same roles, and list the same values under [values]."
-            )
+    require_same_terms(source, target, _terms)
     (low, high), (least, most) = target.reward_range, source.reward_range
     if not low <= least <= most <= high:
         raise WouldaError(f"{source.name!r} can pay outside the target's range, {low:g} to {high:g}. Clip its reward.")

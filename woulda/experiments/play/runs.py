@@ -119,7 +119,7 @@ def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], Non
 
 
 def _concluded(player: Player) -> Counter[str]:
-    return +Counter({sentence: int(holds.sum()) for sentence, holds in player.agent.conclude().items()})
+    return +Counter({sentence: int(holds.sum()) for sentence, holds in player.agent.findings().items()})
 
 
 def _batch_size(setting: Setting) -> int:

@@ -17,7 +17,7 @@ from woulda.envs.caching import cached_in_owner
 from woulda.envs.episodes import Episodes
 from woulda.envs.interface import BaseProblem
 from woulda.envs.observations import Observations, as_vectors, flattened
-from woulda.envs.offline_data import LogSizes, grant_logs, pooled
+from woulda.envs.offline_data import LogSizes, grant_logs, pooled, without_feedback
 from woulda.envs.parent_laws import parent_laws
 from woulda.envs.problem import Problem, require_model
 from woulda.envs.step import Step
@@ -190,6 +190,8 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     logs = grant_logs(problem, setting.logs, runs, setting.seed) if setting.has_logs else None
     if logs and access.logs == "pooled":
         logs = pooled(logs)
+    if logs and not access.feedback:
+        logs = logs.map(lambda part: without_feedback(part, problem.feedback))
     if logs and (menu is not None or not access.observe):
         logs = logs.map(lambda part: _narrow(part, menu, access.observe))
     if setting.flattens:
@@ -237,6 +239,8 @@ def _require_suited(setting: Setting) -> None:
         problem.observations.has_fixed_size or not (agent.is_built_in and agent.access.observe),
         "observations of a fixed size. Pass observe = false, or use an agent of your own",
     )
+    if setting.has_logs:
+        _require_logged(setting)
     if setting.curriculum:
         _require_teachable(setting)
     if setting.waiting_numbers:
@@ -247,6 +251,25 @@ def _require_suited(setting: Setting) -> None:
         if not agent.is_built_in:
             remedy = "Give its act and recommend a parameter `mask`"
         require(agent.entry.masks, f"every action to be allowed at every step. {remedy}")
+
+
+def _require_logged(setting: Setting) -> None:
+    """Refuse an agent that would read what a user's table lacks."""
+    agent = setting.agent
+    for name, words in setting.logs.lacking.items():
+        if name == setting.problem.reward:
+            remedy = "use an agent that reads none, such as 'cloning'"
+            if not agent.is_built_in:
+                remedy = "set reads_rewards = False in the class"
+            require(
+                not agent.entry.reads_rewards,
+                f"the logs' rewards, but {words}. Say under `columns` which one it is, pass logs = false, or {remedy}",
+            )
+        else:
+            require(
+                not agent.access.feedback,
+                f"the logs' feedback, but {words}. Say under `columns` which one it is, or pass feedback = false",
+            )
 
 
 def _require_teachable(setting: Setting) -> None:

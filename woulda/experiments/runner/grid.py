@@ -90,6 +90,7 @@ def spread(experiment: Experiment) -> Grid:
     _refuse_ambiguous_names(grid.cells, place)
     if grid.skipped:
         _announce_skipped(grid, experiment)
+    _announce_unread_logs(grid.cells)
     return grid
 
 
@@ -145,6 +146,15 @@ def _announce_skipped(grid: Grid, experiment: Experiment) -> None:
         raise WouldaError("\n".join(list(hopeless)[:5]))
     for line in dict.fromkeys(f"Left out {mishap.title}: {mishap.reason}" for mishap in grid.skipped):
         _log.warning(line)
+
+
+def _announce_unread_logs(cells: list[Cell]) -> None:
+    granted = [cell.live_setting for cell in cells if cell.live_setting.logs.granted()]
+    if granted and not any(setting.has_logs for setting in granted):
+        _log.warning(
+            "No agent reads the logs that are granted. Give one the option logs = true, as in "
+            '{ name = "thompson", logs = true }, or add one that reads them by itself, such as "auto".'
+        )
 
 
 def _refuse_ambiguous_names(cells: list[Cell], place: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from woulda._base.files import validate
 from woulda._base.quoting import brief
 from woulda.envs.interface import BaseProblem
-from woulda.envs.offline_data import DATA_KEYS, GivenRows, LogDomain, LogKeys, LogSizes, is_size
+from woulda.envs.offline_data import DATA_KEYS, ONE_TABLE, GivenRows, LogDomain, LogKeys, LogSizes, is_size
 from woulda.errors import WouldaError, listing
 
 Keys = TypeVar("Keys", bound=LogKeys)
@@ -16,7 +16,9 @@ Keys = TypeVar("Keys", bound=LogKeys)
 
 def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
     """The key as it was written, with a sweep's changes. A log, a table or a path stands for its `data`."""
-    if isinstance(logs, int | float | list | tuple):
+    if isinstance(logs, list | tuple):
+        raise WouldaError(f"{place}: logs must be a table, a file or a Log, not {brief(logs)}. {ONE_TABLE}.")
+    if isinstance(logs, int | float):
         raise WouldaError(
             f"{place}: logs must be a table such as {{ observational = 200 }}, a file or a Log, not {brief(logs)}."
         )
@@ -24,7 +26,13 @@ def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
         if not _is_plain(changes[key]):
             raise WouldaError(f"{place}, sweep: logs.{key} takes numbers or files. Save each table, and list its path.")
     keys = dict(logs or {}) if _is_keys(logs) else {"data": logs}
-    return validate(LogSizes, keys | dict(changes), f"{place}, logs")
+    keys |= changes
+    if isinstance(sources := keys.get("sources"), list | tuple):
+        keys["sources"] = [
+            validate(LogDomain, each, f"{place}, logs, source {number}") if isinstance(each, Mapping) else each
+            for number, each in enumerate(sources, 1)
+        ]
+    return validate(LogSizes, keys, f"{place}, logs")
 
 
 def _is_keys(logs: Any) -> bool:
@@ -117,7 +125,8 @@ def _with_rows(keys: Keys, problem: BaseProblem, folder: Path | None, expected: 
 
 def _read(keys: LogKeys, key: str, problem: BaseProblem, folder: Path | None) -> GivenRows:
     from woulda._base.tables import read_as_written
-    from woulda.envs.logs.coding import coded_log, require_own_domain, with_columns_as
+    from woulda.envs.logs import given_columns
+    from woulda.envs.logs.coding import coded_log, require_own_domain, require_trial
     from woulda.envs.logs.kinds import set_by_arms
     from woulda.envs.logs.log import Log
 
@@ -129,16 +138,25 @@ def _read(keys: LogKeys, key: str, problem: BaseProblem, folder: Path | None) ->
         raise WouldaError(
             f"no action of {problem.name!r} sets just {listing(keys.randomised)}. Give that trial among the `sources`."
         )
-    if isinstance(rows, Log):
-        if keys.columns or keys.encoding or keys.sheet:
-            raise WouldaError("a Log has been read already. Leave out `columns`, `encoding` and `sheet`.")
-    else:
-        table = read_as_written(path or rows, encoding=keys.encoding, sheet=keys.sheet)
-        rows = with_columns_as(problem, table, keys.columns)
+    if isinstance(rows, Log) and (keys.columns or keys.encoding or keys.sheet):
+        raise WouldaError("a Log has been read already. Leave out `columns`, `encoding` and `sheet`.")
+    log = rows if isinstance(rows, Log) else None
+    written = log.table if log else read_as_written(path or rows, encoding=keys.encoding, sheet=keys.sheet)
+    named = given_columns.named_columns(problem, written, keys.columns)
+    title = path.name if path else f"`{key}`"
     try:
-        if is_own and isinstance(rows, Log):
-            require_own_domain(problem, rows)
+        if log:
+            require_trial(problem, log, others)
+        if log and is_own:
+            require_own_domain(problem, log)
+        table = written if log else given_columns.with_columns_as(problem, written, named)
+        lacking = given_columns.unlogged(problem, table, reward=not log)
+        table = given_columns.with_stand_ins(problem, table, lacking)
+        rows = (log.replace(table) if lacking else log) if log else table
         parts = coded_log(problem, rows, DATA_KEYS[key], keys.randomised)
     except WouldaError as error:
-        raise WouldaError(f"{path.name if path else f'`{key}`'} cannot be used. {error}") from None
-    return GivenRows(tuple(parts), str(path) if path else None, others)
+        raise WouldaError(f"{title} cannot be used. {given_columns.in_own_words(str(error), named)}") from None
+    if problem.reward in lacking:
+        parts = list(map(given_columns.without_rewards, parts))
+    gaps = {name: f"{title} has no column {name!r} with values, among {listing(written.columns)}" for name in lacking}
+    return GivenRows(tuple(parts), str(path) if path else None, others, gaps)
