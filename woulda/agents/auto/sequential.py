@@ -10,10 +10,10 @@ from woulda.agents.base import BaseAgent
 from woulda.agents.factored.census import Census, Cohort
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.lattice import work_of
-from woulda.agents.factored.model import fits
+from woulda.agents.factored.model import FactoredModel, fits
 from woulda.agents.factored.planner import FactoredPlanner
 from woulda.agents.factored.records import Logged
-from woulda.agents.factored.shown import assuming_nothing, is_markov, obstacle, shown_by
+from woulda.agents.factored.shown import assuming_nothing, intent_of, is_markov, obstacle, shown_by
 from woulda.agents.protocol import BatchRng, require_finite, require_seen_mask
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.planning import Planner
@@ -41,16 +41,15 @@ def finite_sequential(briefing: Briefing, rng: BatchRng) -> BaseAgent:
             factors = Factors.of(shown_by(assumed, feedback))
             if fits(briefing, factors):
                 census = Census(assumed, factors, adapts=True)
-                if _is_better_flat(briefing, census):
-                    with suppress(WouldaError):  # Flat tables are too large.
-                        return _flat(briefing, rng)
+                if flat := _flat_instead(briefing, rng, census.cohorts[0].model):
+                    return flat
                 patience = _CHEAP_PATIENCE if work_of(briefing, factors) <= _CHEAP_PLAN else _PATIENCE
                 planner = FactoredPlanner(census, rng, partial(_draw, briefing, rng), patience)
                 read = [kind for kind, counts in census.cohorts[0].logged.items() if counts.any()]
                 return noting_unread(planner, briefing, read)
     if forgotten(briefing):
         return noting_unread(q_learning(replace(briefing, logs=None), rng), briefing, [])
-    return _flat(briefing, rng)
+    return _flat(briefing, rng, _flat_logs(briefing))
 
 
 def _flat_logs(briefing: Briefing) -> list[Episodes]:
@@ -60,17 +59,23 @@ def _flat_logs(briefing: Briefing) -> list[Episodes]:
     return briefing.own_logs if is_markov(briefing) else []
 
 
-def _flat(briefing: Briefing, rng: BatchRng) -> BaseAgent:
-    logs = _flat_logs(briefing)
+def _flat(briefing: Briefing, rng: BatchRng, logs: list[Episodes]) -> BaseAgent:
     planner = Planner(briefing if logs else replace(briefing, logs=None), rng, _FLAT_PATIENCE, logs=logs)
     return noting_unread(planner, briefing, [Logged.of(part) for part in logs if part.rows])
 
 
-def _is_better_flat(briefing: Briefing, census: Census) -> bool:
-    """Whether flat tables, which need no last state, can read more such episodes than the run has steps."""
-    parts = [(part, part.has_next) for part in _flat_logs(briefing) if part.has_next is not None]
+def _flat_instead(briefing: Briefing, rng: BatchRng, model: FactoredModel) -> BaseAgent | None:
+    """Flat tables need no last state. It takes them if they can read more episodes that lack one than it has steps."""
+    logs = _flat_logs(briefing)
+    if briefing.intent and not any(intent_of(action) in view for action, view in model.factors.views.items()):
+        briefing = replace(briefing, intent=False)  # The intent tells nothing, so both kinds of log are fair.
+        logs = briefing.own_logs
+    parts = [(part, part.has_next) for part in logs if part.has_next is not None]
     unseen = sum(part.weight[~known & (part.steps.t + 1 != briefing.horizon)].sum() for part, known in parts)
-    return bool(unseen >= briefing.steps * briefing.runs and census.cohorts[0].model.needing_last_states())
+    if unseen >= briefing.steps * briefing.runs and model.needing_last_states():
+        with suppress(WouldaError):  # They are too large.
+            return _flat(briefing, rng, logs)
+    return None
 
 
 def _draw(briefing: Briefing, rng: BatchRng, cohort: Cohort, counts: Array, clock: int) -> tuple[Array, None]:

@@ -43,11 +43,11 @@ def named_columns(problem: BaseProblem, table: pl.DataFrame, named: Mapping[str,
             raise WouldaError(f"`columns` has both {found[meant[key]]!r} and {own!r} for {meant[key]}. Keep one.")
     usual = {name: column_of(problem, table.columns, name) for name in variables}
     read = usual | {name: column for name, column in found.items() if name in usual}
-    for name, column in read.items():
-        sharing = [other for other in read if read[other] == column]
+    for name in read:
+        sharing = [other for other in read if read[other] == read[name]]
         if sharing[1:] and usual[name] and usual[name] not in read.values():
             raise WouldaError(
-                f"`columns` reads {column!r} as {listing(sharing)} at once, and leaves {usual[name]!r} unread. Give "
+                f"`columns` reads {read[name]!r} as {listing(sharing)} at once, and leaves {usual[name]!r} unread. Give "
                 "each its own column."
             )
     for name in seen:

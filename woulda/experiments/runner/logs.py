@@ -26,7 +26,7 @@ def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
         if not _is_plain(changes[key]):
             raise WouldaError(f"{place}, sweep: logs.{key} takes numbers or files. Save each table, and list its path.")
     keys = dict(logs or {}) if _is_keys(logs) else {"data": logs}
-    keys |= changes
+    keys |= dict(changes)
     if isinstance(sources := keys.get("sources"), list | tuple):
         keys["sources"] = [
             validate(LogDomain, each, f"{place}, logs, source {number}") if isinstance(each, Mapping) else each
