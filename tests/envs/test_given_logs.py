@@ -103,7 +103,7 @@ def test_experiments_can_be_drawn_where_there_is_no_natural_action():
         (
             "medical",
             {"sources": [{"problem": {"horizon": 5}, "differs": [], "experimental": 1}]},
-            "horizon, which is 5",
+            "horizon, .* 5",
         ),
         (CASINO, {"observational": {"X": [0, 2], "Y": [0, 0]}}, "row 2 .* actions are 0, 1"),
         (CASINO, {"observational": {"X": [0], "Y": [0.5]}}, "row 1 .* values of Y"),

@@ -47,8 +47,8 @@ def named_columns(problem: BaseProblem, table: pl.DataFrame, named: Mapping[str,
         sharing = [other for other in read if read[other] == read[name]]
         if sharing[1:] and usual[name] and usual[name] not in read.values():
             raise WouldaError(
-                f"`columns` reads {read[name]!r} as {listing(sharing)} at once, and leaves {usual[name]!r} unread. Give "
-                "each its own column."
+                f"`columns` reads {read[name]!r} as {listing(sharing)} at once, and leaves {usual[name]!r} unread. "
+                "Give each its own column."
             )
     for name in seen:
         if name in found and (following := columns.find(table.columns, next_column(found[name]))):
