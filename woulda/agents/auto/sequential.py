@@ -13,9 +13,9 @@ from woulda.agents.factored.lattice import work_of
 from woulda.agents.factored.model import FactoredModel, fits
 from woulda.agents.factored.planner import FactoredPlanner
 from woulda.agents.factored.records import Logged
-from woulda.agents.factored.shown import assuming_nothing, intent_of, is_markov, obstacle, shown_by
+from woulda.agents.factored.shown import assuming_nothing, is_markov, obstacle, shown_by
 from woulda.agents.protocol import BatchRng, require_finite, require_seen_mask
-from woulda.agents.tabular.histories import forgotten
+from woulda.agents.tabular.histories import forgotten, intent_of
 from woulda.agents.tabular.planning import Planner
 from woulda.agents.tabular.q_learning import q_learning
 from woulda.envs.briefing import Briefing
