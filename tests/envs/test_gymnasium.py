@@ -14,15 +14,20 @@ from gymnasium.vector import AutoresetMode
 
 import woulda
 from woulda import SCM, Problem, WouldaError
+from woulda.envs import catalogue_index
 
-IDS = sorted(name for name in gymnasium.registry if name.startswith("woulda/") and name != "woulda/Model-v0")
+IDS = sorted(map(catalogue_index.gymnasium_id, catalogue_index.names()))
 pytestmark = pytest.mark.filterwarnings("ignore:.*(recommend|symmetric)")
+
+
+def reveals_intent(name):
+    return Problem.load(gymnasium.spec(name).kwargs["path"]).reveals_intent
 
 
 def variants(name):
     """The environment blind and, where it has one, with intent."""
     yield gymnasium.make(f"woulda:{name}")
-    if Problem.load(gymnasium.spec(name).kwargs["path"]).reveals_intent:
+    if reveals_intent(name):
         yield gymnasium.make(f"woulda:{name}", intent=True)
 
 
@@ -32,7 +37,9 @@ def test_gymnasium_and_stable_baselines_accept_it(name):
     for env in variants(name):
         check_env(env.unwrapped)
         sb3.check_env(env)
-        assert "natural_action" in env.reset(seed=0)[1]
+        assert ("natural_action" in env.reset(seed=0)[1]) == (
+            reveals_intent(name) or env.unwrapped.problem.arms.optional
+        )
 
 
 @pytest.mark.parametrize("name", IDS)
@@ -50,7 +57,7 @@ def test_the_native_vector_environment_equals_a_loop_over_single_ones(name, mode
         assert [each.tolist() for each in ours[:3]] == [each.tolist() for each in theirs[:3]]
         assert ours[3].tolist() == (theirs[3] & ~theirs[2]).tolist()
         assert info.keys() == their_info.keys()
-        assert info["natural_action"].tolist() == their_info["natural_action"].tolist()
+        assert np.array_equal(info.get("natural_action"), their_info.get("natural_action"))
         for last, their_last in zip(info.get("final_obs", ()), their_info.get("final_obs", ()), strict=True):
             assert np.array_equal(last, their_last)
 
