@@ -20,14 +20,14 @@ IDS = sorted(map(catalogue_index.gymnasium_id, catalogue_index.names()))
 pytestmark = pytest.mark.filterwarnings("ignore:.*(recommend|symmetric)")
 
 
-def reveals_intent(name):
-    return Problem.load(gymnasium.spec(name).kwargs["path"]).reveals_intent
+def problem_of(name):
+    return Problem.load(gymnasium.spec(name).kwargs["path"])
 
 
 def variants(name):
     """The environment blind and, where it has one, with intent."""
     yield gymnasium.make(f"woulda:{name}")
-    if reveals_intent(name):
+    if problem_of(name).reveals_intent:
         yield gymnasium.make(f"woulda:{name}", intent=True)
 
 
@@ -37,9 +37,7 @@ def test_gymnasium_and_stable_baselines_accept_it(name):
     for env in variants(name):
         check_env(env.unwrapped)
         sb3.check_env(env)
-        assert ("natural_action" in env.reset(seed=0)[1]) == (
-            reveals_intent(name) or env.unwrapped.problem.arms.optional
-        )
+        assert ("natural_action" in env.reset(seed=0)[1]) == problem_of(name).roles.intent
 
 
 @pytest.mark.parametrize("name", IDS)
