@@ -6,6 +6,7 @@ import inspect
 import io
 import itertools
 import pickle
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent, Environment, allowed_arms, with_mask
-from woulda.agents.inspection import MemoryWatch, snapshot
+from woulda.agents.inspection import MemoryWatch, generators_in, global_generators, snapshot
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -69,16 +70,25 @@ class Adapter(BaseAgent):
     def tabulate(
         self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None
     ) -> tuple[Array, Array | bool]:
-        """One that remembers or draws answers otherwise, or ends in another state, when asked in the opposite order."""
+        """One that remembers or draws answers otherwise, or moves some state, when asked in the opposite order.
+
+        A draw can go unseen, so the answers that count are fresh ones. Those that agreed would lean to the likeliest.
+        """
+        kind = type(self.unwrapped)
+        own_state = snapshot if getattr(self.unwrapped, "remembers", True) else generators_in
+
+        def states() -> tuple[list[bytes | None], list[bytes | None]]:
+            shared = [global_generators(), generators_in(*kind.__mro__, sys.modules.get(kind.__module__))]
+            return [own_state(each) for each in self.instances], shared
+
         answers = self.recommend_each(obs, intent, t, mask)
-        if hasattr(self.unwrapped, "remembers"):
-            return answers, not self.unwrapped.remembers
-        before = [snapshot(each) for each in self.instances]
-        intent, mask = (None if each is None else each[::-1] for each in (intent, mask))
-        again = self.recommend_each(obs[::-1], intent, t[::-1], mask)[::-1]
-        after = [snapshot(each) for each in self.instances]
+        before, shared_before = states()
+        intents, masks = (None if each is None else each[::-1] for each in (intent, mask))
+        again = self.recommend_each(obs[::-1], intents, t[::-1], masks)[::-1]
+        after, shared_after = states()
         steady = [old is not None and old == new for old, new in zip(before, after, strict=True)]
-        return answers, (again == answers).all(axis=0) & steady
+        is_table = (again == answers).all(axis=0) & steady & (shared_before == shared_after)
+        return self.recommend_each(obs, intent, t, mask) if is_table.any() else answers, is_table
 
     def _mask_for(self, method: str, obs: Array, mask: Array | None) -> Array | None:
         """What a method with a parameter `mask` gets. It allows every arm where the problem does."""

@@ -15,6 +15,7 @@ from woulda.scm_core.language.expression import current
 
 _DEEPEST_PLAN = 2000  # steps past the last stage
 _UNLIMITED_DEPTH = 200  # where neither a discount nor a time limit says how far to look
+_MOST_PATIENT = 1 - 1e-9
 
 
 def refuse_blank_graph(briefing: Briefing) -> None:
@@ -109,6 +110,11 @@ def planning_depth(briefing: Briefing) -> int:
     fading = math.ceil(math.log(1e-3) / math.log(briefing.discount)) if briefing.discount < 1 else 0
     beyond = min(fading or briefing.time_limit or _UNLIMITED_DEPTH, _DEEPEST_PLAN)
     return briefing.horizon or model_stages(briefing) - 1 + beyond
+
+
+def planning_discount(briefing: Briefing) -> float:
+    """The problem's. With no horizon it stays just below 1, or else dawdling for ever would tie with arriving."""
+    return float(briefing.discount if briefing.horizon else min(briefing.discount, _MOST_PATIENT))
 
 
 def _timed(briefing: Briefing) -> bool:

@@ -5,7 +5,9 @@ import dis
 import inspect
 import itertools
 import numbers
+import random
 import re
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Set
 from types import FunctionType
@@ -14,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from woulda._base.user_code import is_installed, mentions
+from woulda.agents.protocol import BatchRng
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 
@@ -180,6 +183,19 @@ def snapshot(thing: object) -> bytes | None:
         return bytes(cloudpickle.dumps(thing))
     except Exception:
         return None
+
+
+def global_generators() -> bytes | None:
+    """The states of the generators that `random`, `np.random` and torch draw from."""
+    torch = sys.modules.get("torch")
+    return snapshot([random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()])
+
+
+def generators_in(*holders: object) -> bytes | None:
+    """The states of the generators that are attributes of some objects, classes or modules."""
+    kinds = (np.random.Generator, np.random.RandomState, random.Random, BatchRng)
+    held = [each for holder in holders for each in getattr(holder, "__dict__", {}).values() if isinstance(each, kinds)]
+    return snapshot(held)
 
 
 def _names_in(kind: type, method: str) -> set[str]:

@@ -54,6 +54,7 @@ class Entry:
     masks: bool = False  # whether it keeps to a `mask`, and to the briefing's `allowed`
     structured: bool = False  # whether it takes dicts and images as they are, and not as vectors
     beside: Mapping[str, Any] | None = None  # an agent that joins its races, unless one of that name is there
+    learns: bool = True  # whether it needs steps or logs to be any good
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -70,6 +71,7 @@ def agent(
     masks: bool = False,
     structured: bool = False,
     beside: Mapping[str, Any] | None = None,
+    learns: bool = True,
     **access: Any,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
@@ -80,7 +82,7 @@ def agent(
 
     def register(factory: Factory) -> Factory:
         _BUILT_IN[name] = Entry(
-            factory, access, batch, tabular=tabular, waits=waits, masks=masks, structured=structured, beside=beside
+            factory, access, batch, tabular=tabular, waits=waits, masks=masks, structured=structured, beside=beside, learns=learns
         )
         return factory
 
@@ -142,6 +144,7 @@ class AgentSpec:
                 waits=not hasattr(kind, "drive"),
                 masks=masks,
                 structured=True,
+                learns=hasattr(kind, "update") or hasattr(kind, "drive"),
             )
         return cls(name, str(label or _default_label(name, options)), entry, options)
 

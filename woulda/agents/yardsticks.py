@@ -8,6 +8,7 @@ from pydantic import SkipValidation
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.base import BaseAgent
+from woulda.agents.inspection import global_generators
 from woulda.agents.kernel_agent import KernelAgent, Turn, any_allowed, draw_uniform, ignore
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
@@ -59,8 +60,9 @@ class PolicyAgent(BaseAgent):
     def tabulate(
         self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None
     ) -> tuple[Array, Array | bool]:
+        before = global_generators()
         answers = self.recommend_each(obs, intent, t, mask)
-        return answers, not self._has_drawn
+        return answers, not self._has_drawn and global_generators() == before
 
 
 class _Random(KernelAgent):
@@ -72,7 +74,7 @@ def _uniform(rng: BatchRng, rows: int, width: int) -> Array:
     return rng.uniform(rows // len(rng.runs), width).swapaxes(0, 1).reshape(rows, width)
 
 
-@agent("random", tabular=False, observe=False, waits=True, masks=True)
+@agent("random", learns=False, tabular=False, observe=False, waits=True, masks=True)
 def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Choose uniformly at random among the allowed actions."""
 
@@ -84,7 +86,7 @@ def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return PolicyAgent(Uniform(), briefing, rng)
 
 
-@agent("natural", tabular=False, observe=False, intent=None, waits=True, masks=True)
+@agent("natural", learns=False, tabular=False, observe=False, intent=None, waits=True, masks=True)
 def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
     arms = briefing.arms
@@ -99,7 +101,7 @@ def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return KernelAgent(briefing, rng, briefing.intents, _follow, ignore, guess)
 
 
-@agent("fixed", tabular=False, intent=None, waits=True, masks=True, structured=True)
+@agent("fixed", learns=False, tabular=False, intent=None, waits=True, masks=True, structured=True)
 def fixed(briefing: Briefing, rng: BatchRng, policy: SkipValidation[PolicyLike]) -> BaseAgent:
     """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
     read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)

@@ -186,7 +186,7 @@ class Results:
         name = self._measured.shared_metric([cell], metric)
         summary = self._measured.summaries[cell]
         if name not in summary.means:
-            reason = why_absent(name, summary.absent)
+            reason = why_absent(name, summary.absent, cell.steps)
             raise WouldaError(f"{agent!r} has no metric {name!r} on {cell.problem_title!r}. {reason}")
         return summary.means[name]
 

@@ -256,7 +256,7 @@ class FromPrior(GuidedSearch):
     observations = 0
 
 
-@agent("model-planning", tabular=False, intent=None, model=True, waits=True, masks=True)
+@agent("model-planning", learns=False, tabular=False, intent=None, model=True, waits=True, masks=True)
 def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
     """Follow the granted model's best policy from the first step, and never learn. It is as wrong as the model."""
     from woulda.envs.truth.tables import NoTablesError

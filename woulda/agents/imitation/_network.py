@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from woulda._base.arrays import Array
-from woulda.agents.imitation.inputs import CloneInputs
+from woulda.agents.imitation.inputs import CloneInputs, NormalScores
 from woulda.agents.imitation.tables import Demonstrations
 from woulda.agents.networks._batched import BatchedNetwork, minibatches, one_thread, standard_of
 from woulda.agents.protocol import BatchRng
@@ -44,6 +44,7 @@ class CloneNetwork:
         rate: float,
     ) -> None:
         self.code = inputs.flat
+        self._real = inputs.real_columns(logged.obs[:1], logged.t[:1])
         self._logged = logged
         self._arms = arms
         self._updates = updates
@@ -57,11 +58,14 @@ class CloneNetwork:
             self._mean, self._scale = np.stack(standards, axis=1)
 
     @cached_property
-    def _fitted(self) -> Tensor:
-        """The weights. They are fitted when first needed, since an agent is also built just to see if it suits."""
+    def _fitted(self) -> tuple[NormalScores, Tensor]:
+        """The scores of inputs, and the weights. They wait, since an agent is also built just to see if it suits."""
         logged, generators = self._logged, self._generators
         coded = self.code(logged.obs, logged.t)
-        self._network.standardise(np.split(coded, self._cuts))
+        by_run = np.split(coded, self._cuts)
+        scores = NormalScores(by_run, self._real)
+        scores.replace_in(by_run)
+        self._network.standardise(by_run)
         if self._arms:
             targets = logged.action.astype(np.int64)
         else:
@@ -84,7 +88,7 @@ class CloneNetwork:
                         losses = self._losses(coded[checked], targets[checked])
                         least = torch.fmin(least, losses)
                         best = torch.where((losses < least + _TOLERANCE)[:, None], weights, best)
-        return best
+        return scores, best
 
     def probabilities(self, inputs: Array) -> Array:
         return np.asarray(self._outputs(inputs).double().softmax(dim=2).numpy())
@@ -112,7 +116,9 @@ class CloneNetwork:
 
     def _outputs(self, inputs: Array) -> Tensor:
         size = min(_CHECKED_ROWS, self._together(inputs))
-        weights = self._fitted
+        scores, weights = self._fitted
+        inputs = inputs.copy()
+        scores.replace_in(inputs)
         with one_thread(), torch.no_grad():
             parts = [self._network(inputs[:, at : at + size], weights) for at in range(0, inputs.shape[1], size)]
         return torch.cat(parts, dim=1)

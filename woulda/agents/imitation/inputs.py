@@ -12,6 +12,10 @@ from woulda._base.limits import MAX_COMBINATIONS
 from woulda.envs.observations import STEP, Observations, index_of
 from woulda.scm_core.language.labels import positions
 
+_HEAVY = 2.0  # A standard deviation of so many interquartile ranges marks a heavy tail. A normal law's is 0.74.
+_SCORES = np.linspace(-4, 4, 65)
+_LEVELS = np.array([math.erfc(-score / math.sqrt(2)) / 2 for score in _SCORES])
+
 
 def entries_of(view: Observations) -> dict[str, tuple[str, int]]:
     """The name `V_k` of each entry of each observed vector, with that vector and k."""
@@ -51,6 +55,10 @@ class CloneInputs:
         """The space of the parts, whose types some rows show."""
         return spaces.Tuple([spaces.Box(0, 255, part.shape[1:], part.dtype.type) for part in self._parts(obs, t)])
 
+    def real_columns(self, obs: Array, t: Array) -> Array:
+        """The columns of a flat point that are neither pixels nor flags, as some rows show."""
+        return np.flatnonzero(np.hstack([np.full(part[0].size, part.dtype != np.uint8) for part in self._parts(obs, t)]))
+
     def _parts(self, obs: Array, t: Array) -> list[Array]:
         variables = self.view.decode(obs)
         parts = []
@@ -68,3 +76,24 @@ class CloneInputs:
         if self.steps > 1 or not parts:
             parts.append(np.minimum(t, self.steps - 1)[:, None])
         return [part.astype(np.uint8 if part.dtype in (bool, np.uint8) else np.float32) for part in parts]
+
+
+class NormalScores:
+    """Replaces each of some `columns` by its normal scores, in the runs whose own inputs give it a heavy tail.
+
+    Scaled by its standard deviation, such a column would be nearly constant in most rows.
+    """
+
+    def __init__(self, inputs: Sequence[Array], columns: Array) -> None:
+        self._knots: dict[tuple[int, int], Array] = {}
+        for run, own in enumerate(inputs):
+            for column in columns:
+                distinct = np.unique(own[:, column]).astype(float)
+                spread = distinct[3 * len(distinct) // 4] - distinct[len(distinct) // 4]
+                if distinct.std() > _HEAVY * spread:
+                    self._knots[run, column] = np.quantile(distinct, _LEVELS)
+
+    def replace_in(self, inputs: Sequence[Array] | Array) -> None:
+        """Overwrite those columns in each run's flat inputs, which are `[row, column]`."""
+        for (run, column), knots in self._knots.items():
+            inputs[run][:, column] = np.interp(inputs[run][:, column], knots, _SCORES)

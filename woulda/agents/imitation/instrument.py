@@ -19,6 +19,7 @@ _MOST_TERMS = 500
 _LEVEL = 0.001  # of the test of a degree
 _BLOCK = 10  # times the lag. Sums over so many steps are nearly independent.
 _WEAK = 10  # The first stage's F statistic, by the rule of thumb of Staiger and Stock (1997)
+_TAIL = 0.01  # of the fitted states at each end, which say too little of a curve
 _ROUNDING = 1e-9
 
 
@@ -37,7 +38,8 @@ class InstrumentedClone(Imitator):
     It suits logged actions that are a policy plus noise, which is forgotten after `lag` steps, and it plays that policy
     without the noise. The policy is a polynomial, fitted by two-stage least squares. By default its `degree` is the
     lowest up to 3 that Hansen's test accepts. It says so if none is, or if the instrument is weak. With `lag = 0`
-    it is plain regression. It reads no reward.
+    it is plain regression. In the outer 1% of states, a curve gives way to a straight line through the logged actions,
+    which is level beyond the logs. It reads no reward.
     """
 
     def __init__(
@@ -64,6 +66,9 @@ class InstrumentedClone(Imitator):
         has_past = (logged.episode[earlier] == logged.episode) & (logged.steps.t[earlier] == logged.steps.t - lag)
         self._standard = np.empty((2, briefing.runs, states.shape[1]))  # the mean and the scale
         self._weights = np.zeros((briefing.runs, sizes[-1], logged.steps.action.shape[1]))
+        self._trusted = np.full_like(self._standard, np.inf) * [[[-1]], [[1]]]  # the least and greatest scaled state
+        self._reached = self._trusted.copy()  # the same among all that were logged
+        self._lines = np.zeros((briefing.runs, 4 * states.shape[1], logged.steps.action.shape[1]))  # between the two
         self._faults = np.zeros((2, briefing.runs), bool)
         for run in range(briefing.runs):
             rows = np.flatnonzero(has_past & (logged.run == run))
@@ -77,6 +82,13 @@ class InstrumentedClone(Imitator):
             fit = next((each for each in fits if not each.is_rejected), first) if first.is_rejected else first
             self._weights[run, : len(fit.weights)] = fit.weights
             self._faults[:, run] = fit.is_rejected, fit.is_weak
+            if len(fit.weights) > 1 + states.shape[1]:
+                self._trusted[:, run] = np.quantile(self._scaled(states[rows], run), [_TAIL, 1 - _TAIL], axis=0)
+                self._reached[:, run] = np.quantile(self._scaled(own, run), [0, 1], axis=0)
+                curve, beyond = self._features(own, run)
+                left = logged.steps.action[logged.run == run] - curve @ self._weights[run]
+                # A ridge keeps the line level where few states show its slope.
+                self._lines[run] = np.linalg.solve(beyond.T @ beyond + np.eye(beyond.shape[1]), beyond.T @ left)
 
     def conclude(self) -> Mapping[str, Array]:
         rejected = "The logs reject its polynomial. Raise `degree`, or `lag` if the noise lasts longer."
@@ -84,9 +96,18 @@ class InstrumentedClone(Imitator):
 
     def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         states = self._reads.flat(obs.reshape(t.size, *obs.shape[2:]), t.ravel()).reshape(*t.shape, -1)
-        terms = _powers(self._scaled(states, slice(None)), self._degree)
+        curve, beyond = self._features(states, slice(None))
+        actions = (curve[..., None] * self._weights).sum(axis=2) + (beyond[..., None] * self._lines).sum(axis=2)
         assert self.briefing.arms.bounds is not None
-        return np.asarray(np.clip((terms[..., None] * self._weights).sum(axis=2), *self.briefing.arms.bounds))
+        return np.asarray(np.clip(actions, *self.briefing.arms.bounds))
+
+    def _features(self, states: Array, runs: int | slice) -> tuple[Array, Array]:
+        """The polynomial's terms at the nearest trusted state, and if and how far each entry is below or above that."""
+        scaled = np.clip(self._scaled(states, runs), *self._reached[:, runs])
+        nearest = np.clip(scaled, *self._trusted[:, runs])
+        excess = np.maximum(np.concatenate([nearest - scaled, scaled - nearest], axis=-1), 0)
+        beyond = np.concatenate([excess > 0, excess], axis=-1)
+        return _powers(nearest, self._degree), beyond
 
     def _scaled(self, states: Array, runs: int | slice) -> Array:
         mean, scale = self._standard[:, runs]

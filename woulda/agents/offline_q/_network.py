@@ -1,7 +1,7 @@
 """A network of action values for each run, fitted to logged steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import numpy as np
@@ -11,13 +11,14 @@ from torch import Tensor
 
 from woulda._base.arrays import Array
 from woulda.agents.base import allowed_arms
-from woulda.agents.imitation.inputs import CloneInputs
+from woulda.agents.imitation.inputs import CloneInputs, NormalScores
 from woulda.agents.networks._batched import BatchedNetwork, minibatches, one_thread
+from woulda.agents.offline_q.merged import MergedSteps
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import STEP
-from woulda.envs.step import NEXT_MASK
+from woulda.envs.step import MASK, NEXT_MASK
 from woulda.envs.task import TEST_EPISODE_STEPS
 
 MINIBATCH = 64
@@ -25,6 +26,11 @@ _WIDEST_ONE_HOT = 256  # Past it, a finite observation goes in as its index.
 _MINIBATCHES_TOGETHER = 16  # whose targets are computed at once, and whose next states show the worst one
 _INPUTS_TOGETHER = 2**16  # numbers of one run, in a pass that needs no gradient
 _LONGEST_VIEW = 100  # steps, in choosing the unit of values
+_MOST_SITUATIONS = 4096  # Up to so many, the logged steps of each are merged.
+_WELL_KNOWN = 10  # logged steps, from which all merged targets count alike
+_WIDENING = 0.5  # the share of an action's gap that is taken off its target
+
+_Lesson = tuple[Array, Tensor, Tensor]  # a minibatch's inputs, each arm's target, and how much that counts
 
 
 class QNetwork:
@@ -32,6 +38,10 @@ class QNetwork:
 
     If it is `pessimistic`, a natural step also teaches that every other action pays the least reward and leads to the
     worst state. The fixed point is then the lower causal Bellman bound, over the states that the logs reach.
+
+    Action gaps can be far smaller than a network's errors. So on a small finite problem, each logged action keeps its
+    exact target, and the network gives the others. On any other, it learns wider gaps below the best action, which
+    `values` undoes. That is advantage learning (Bellemare et al., 2016), which keeps the best action and its value.
     """
 
     def __init__(
@@ -52,12 +62,18 @@ class QNetwork:
         self._generators = [rng.generator(run) for run in range(briefing.runs)]
         names = list(dict.fromkeys([*view.shapes, *[STEP] * timed]))
         inputs = CloneInputs(view, names, briefing.horizon or briefing.time_limit or TEST_EPISODE_STEPS)
+        self._clock = inputs.steps
+        self._scores = NormalScores([], np.empty(0))
+        self._table: Array | None = None  # Q[run, situation, arm], on a small finite problem
         if view.count and sum(map(len, view.values.values())) > _WIDEST_ONE_HOT:
             self._code, space = inputs.cell, spaces.Discrete(inputs.cells * inputs.steps)
             self._network = BatchedNetwork(space, len(briefing.arms), self._generators, hidden)
+            self._real = np.empty(0, int)
         else:
             self._code, parts = inputs.flat, inputs.space(steps.obs[:1], steps.t[:1])
             self._network = BatchedNetwork(parts, len(briefing.arms), self._generators, hidden)
+            self._real = inputs.real_columns(steps.obs[:1], steps.t[:1])
+        self._allowed = allowed_arms(briefing, steps.obs, steps.feedback.get(MASK))
         self._next_allowed = allowed_arms(briefing, steps.next_obs, steps.feedback.get(NEXT_MASK))
 
         # Only where episodes can end early does the level of rewards matter.
@@ -74,42 +90,91 @@ class QNetwork:
 
     def train(self, updates: int, period: int, rate: float) -> None:
         """Take so many steps of Adam at a falling `rate`, towards targets that are renewed every `period`."""
+        briefing, network = self._briefing, self._network
+        is_small = 0 < briefing.observations.count * self._clock <= _MOST_SITUATIONS
+        sees_mask = not briefing.masked or briefing.allowed is not None
+        optimiser = torch.optim.Adam([network.weights], fused=True)
+        with one_thread():
+            lessons = (self._merged_lessons if is_small and sees_mask else self._sampled_lessons)(updates, period)
+            for update, (inputs, targets, counts) in enumerate(lessons):
+                optimiser.param_groups[0]["lr"] = rate * (1 - update / updates)
+                optimiser.zero_grad()
+                q = network(inputs)
+                torch.autograd.backward(q, (q.detach() - targets) * counts / q.shape[1])  # of the squared error
+                optimiser.step()
+
+    def values(self, obs: Array, t: Array, allowed: Array | None = None) -> Array:
+        """Q `[question, run, arm]`. Unless episodes can end early, it counts rewards from the middle of their range."""
+        questions, runs = t.shape
+        if self._table is not None:
+            situation = obs.astype(int) * self._clock + np.minimum(t, self._clock - 1)
+            return np.asarray(self._table[np.arange(runs), situation] * self._unit[:, None])
+        coded = self._code(obs.reshape(t.size, *obs.shape[2:]), t.ravel())
+        inputs = coded.reshape(questions, runs, *coded.shape[1:]).swapaxes(0, 1).copy()
+        self._scores.replace_in(inputs)
+        with one_thread():
+            outputs = self._outputs(inputs).transpose(0, 1)
+        return np.asarray(outputs.lerp(_best(outputs, allowed), _WIDENING).numpy() * self._unit[:, None])
+
+    def _sampled_lessons(self, updates: int, period: int) -> Iterator[_Lesson]:
+        """Minibatches of logged steps."""
         logged, network = self._logged, self._network
         steps = logged.steps
         inputs, following = self._code(steps.obs, steps.t), self._code(steps.next_obs, steps.t + 1)
-        network.standardise(np.split(inputs, np.searchsorted(logged.run, np.arange(1, logged.runs))))
+        cuts = np.searchsorted(logged.run, np.arange(1, logged.runs))
+        self._scores = NormalScores(np.split(inputs, cuts), self._real)
+        for each in inputs, following:
+            self._scores.replace_in(np.split(each, cuts))
+        network.standardise(np.split(inputs, cuts))
         drawn = minibatches(logged.run, logged.weight, self._generators, MINIBATCH, updates)
-        optimiser = torch.optim.Adam([network.weights], fused=True)
-        update = 0
-        with one_thread():
-            while update < updates:
-                if update % period == 0:
-                    frozen = network.weights.detach().clone()
-                some = list(islice(drawn, min(period - update % period, _MINIBATCHES_TOGETHER)))
-                ahead = torch.cat([self._outputs(following[rows], frozen) for rows in some], dim=1)
-                targets, counted = (each.chunk(len(some), 1) for each in self._targets(np.hstack(some), ahead))
-                for rows, target, counts in zip(some, targets, counted, strict=True):
-                    optimiser.param_groups[0]["lr"] = rate * (1 - update / updates)
-                    optimiser.zero_grad()
-                    q = network(inputs[rows])
-                    torch.autograd.backward(q, (q.detach() - target) * counts / MINIBATCH)  # of the squared error
-                    optimiser.step()
-                    update += 1
+        for _ in range(0, updates, period):
+            frozen = network.weights.detach().clone()
+            of_period = islice(drawn, period)
+            while some := list(islice(of_period, _MINIBATCHES_TOGETHER)):
+                rows = np.hstack(some)
+                now, ahead = (
+                    torch.cat([self._outputs(each[part], frozen) for part in some], dim=1)
+                    for each in (inputs, following)
+                )
+                targets, counted = self._targets(rows, ahead)
+                gaps = _best(now, None if self._allowed is None else self._allowed[rows]) - now
+                targets = targets - _WIDENING * gaps
+                parts = (each.chunk(len(some), 1) for each in (targets, counted))
+                yield from zip((inputs[part] for part in some), *parts, strict=True)
 
-    def values(self, obs: Array, t: Array) -> Array:
-        """Q `[question, run, arm]`. Unless episodes can end early, it counts rewards from the middle of their range."""
-        questions, runs = t.shape
-        coded = self._code(obs.reshape(t.size, *obs.shape[2:]), t.ravel())
-        with one_thread():
-            outputs = self._outputs(coded.reshape(questions, runs, *coded.shape[1:]).swapaxes(0, 1).copy())
-        return np.asarray(outputs.numpy().swapaxes(0, 1) * self._unit[:, None])
+    def _merged_lessons(self, updates: int, period: int) -> Iterator[_Lesson]:
+        """Situations with their mean targets, which have no noise. It leaves the table of Q."""
+        briefing = self._briefing
+        merged = MergedSteps(briefing, self._logged, self._reward, self._clock, self._pessimistic)
+        runs, situations, _ = merged.counts.shape
+        obs, t = np.divmod(np.arange(situations), self._clock)
+        coded = self._code(obs, t)
+        inputs = np.repeat(coded[None], runs, axis=0)
+        allowed = allowed_arms(briefing, obs, None)
+        counts = torch.tensor(np.minimum(merged.counts / _WELL_KNOWN, 1)).float()
+        run, met = np.nonzero(merged.counts.any(axis=2))
+        self._network.standardise([coded] * runs)
+        drawn = minibatches(run, np.ones(len(run)), self._generators, MINIBATCH, updates)
+        is_logged = merged.counts > 0
+        exact = np.zeros(merged.counts.shape)
+
+        def table() -> Array:
+            return np.where(is_logged, exact, self._outputs(inputs).numpy())
+
+        for update in range(updates):
+            if update % period == 0:
+                worth = self._discount * _best(torch.as_tensor(table()), allowed)[..., 0].numpy()
+                exact = merged.backup(worth, self._least.numpy())
+                targets = torch.tensor(exact).float()
+            rows = next(drawn)
+            yield coded[met[rows]], targets[run[rows], met[rows]], counts[run[rows], met[rows]]
+        self._table = table()
 
     def _targets(self, rows: Array, ahead: Tensor) -> tuple[Tensor, Tensor]:
         """Each arm's target at some rows `[run, row]`, and whether it counts. `ahead` is Q at their next states."""
         briefing, steps = self._briefing, self._logged.steps
-        if self._next_allowed is not None:
-            ahead = ahead.masked_fill(torch.as_tensor(~self._next_allowed[rows]), -math.inf)
-        later = self._discount * ahead.amax(dim=2).masked_fill(torch.as_tensor(steps.terminated[rows]), 0)
+        best = _best(ahead, None if self._next_allowed is None else self._next_allowed[rows])[..., 0]
+        later = self._discount * best.masked_fill(torch.as_tensor(steps.terminated[rows]), 0)
         own = (torch.as_tensor(self._reward[rows]) + later)[..., None]
         taken = torch.as_tensor(steps.action[rows][..., None] == np.arange(ahead.shape[2]))
         if not self._pessimistic:
@@ -124,3 +189,10 @@ class QNetwork:
         with torch.no_grad():
             parts = [self._network(inputs[:, at : at + size], weights) for at in range(0, inputs.shape[1], size)]
         return torch.cat(parts, dim=1)
+
+
+def _best(q: Tensor, allowed: Array | None) -> Tensor:
+    """The greatest value among the allowed arms, on an axis of length 1. Where none is allowed, all are."""
+    if allowed is not None:
+        q = q.masked_fill(torch.as_tensor(~allowed & allowed.any(axis=-1, keepdims=True)), -math.inf)
+    return q.amax(dim=-1, keepdim=True)

@@ -58,9 +58,12 @@ def causal_dqn(
 
     Each action that the logger did not take is supposed to have paid the least reward, and led to the worst state. That
     mostly leaves the logger's commonest action on top, so a race that has no `cloning` gets one beside it.
+    On experiments alone it is `offline-dqn`.
     """
-    demonstrations(briefing)
-    return OfflineQ(briefing, rng, True, hidden, updates, period, rate, discount)
+    is_confounded = bool(briefing.logs and briefing.logs.observational.rows)
+    if is_confounded:
+        demonstrations(briefing)
+    return OfflineQ(briefing, rng, is_confounded, hidden, updates, period, rate, discount)
 
 
 class OfflineQ(Imitator):
@@ -102,7 +105,8 @@ class OfflineQ(Imitator):
         return STEP in self.briefing.state or (self.briefing.horizon or 1) > 1
 
     def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        return self._rng.best(self.network.values(obs, t), allowed_arms(self.briefing, obs, mask))
+        allowed = allowed_arms(self.briefing, obs, mask)
+        return self._rng.best(self.network.values(obs, t, allowed), allowed)
 
     def conclude(self) -> Mapping[str, Array]:
         guessed = "The reward has no known lower limit, so the least logged reward stood in for one."

@@ -19,6 +19,7 @@ from woulda.scm_core.language.expression import current, previous
 
 _OUTCOME = "the outcome"  # of a step: its reward, its ending and its next state
 _LARGEST_KEY = 2**62
+_NOTABLE = 0.01  # of the logged steps, where a lack of overlap is reported
 
 
 class Door(NamedTuple):
@@ -26,6 +27,17 @@ class Door(NamedTuple):
 
     variables: tuple[str, ...]
     front: bool = False
+
+
+class AdjustedLogs(NamedTuple):
+    """For each arm, a part of the logs. `gaps` says where they lack overlap, and in which runs.
+
+    `unfounded[run, context, arm]` is how much of a part's weight stands in for strata that were never logged.
+    """
+
+    parts: list[Episodes]
+    unfounded: Array
+    gaps: dict[str, Array]
 
 
 def find_door(briefing: Briefing) -> Door:
@@ -86,7 +98,7 @@ def _open_door(graph: Graph, action: str, given: frozenset[str], among: frozense
     return Door(tuple(sorted(mediators)), front=True)
 
 
-def adjusted_logs(briefing: Briefing, natural: Episodes, door: Door) -> list[Episodes]:
+def adjusted_logs(briefing: Briefing, natural: Episodes, door: Door) -> AdjustedLogs:
     """For each arm, logged steps whose weighted outcomes have the law that they have when that arm is imposed.
 
     A *stratum* is a state, a logged action and the values of the door's variables. The formula gives each a
@@ -99,7 +111,9 @@ def adjusted_logs(briefing: Briefing, natural: Episodes, door: Door) -> list[Epi
         require_room(most * arms, "pairs of a logged step and an arm", DENSE, "Grant fewer logs")
     steps, weight = natural.steps, natural.weight
     is_last = steps.t + 1 == briefing.horizon  # Such a step shows no transition, so it stands in for no other.
-    state = _groups(natural.run, np.minimum(steps.t, model_stages(briefing) - 1), is_last, steps.obs)
+    stages = model_stages(briefing)
+    context = np.minimum(steps.t, stages - 1).astype(int) * briefing.contexts + steps.obs
+    state = _groups(natural.run, is_last, context)
     shown = _groups(state, *_columns(steps.feedback, door.variables))
 
     def total(group: Array, amount: Array | float = 1.0) -> Array:
@@ -110,7 +124,7 @@ def adjusted_logs(briefing: Briefing, natural: Episodes, door: Door) -> list[Epi
     in_stratum = total(shown * arms + steps.action)
     # The part of a stratum's probability that is the same for every arm, for each of its steps.
     common = (total(state * arms + steps.action) if door.front else total(shown)) / visits / in_stratum
-    parts = []
+    adjusted = AdjustedLogs([], np.zeros((briefing.runs, stages * briefing.contexts, arms)), {})
     for arm in range(arms):
         played = steps.action == arm
         if door.front:
@@ -125,8 +139,39 @@ def adjusted_logs(briefing: Briefing, natural: Episodes, door: Door) -> list[Epi
         worth = 1 / (error[rows] + 4 * (1 - covered) ** 2)  # An outcome's deviation is at most half its range.
         part = natural.at(rows)
         imposed = part.steps._replace(action=np.full(len(rows), arm, np.int32))
-        parts.append(replace(part, steps=imposed, weight=part.weight * share[rows] / covered * worth))
-    return parts
+        part = replace(part, steps=imposed, weight=part.weight * share[rows] / covered * worth)
+        adjusted.parts.append(part)
+        adjusted.unfounded[..., arm] = part.total(context[rows], stages * briefing.contexts, np.maximum(1 - covered, 0))
+        is_open = total(state, share) < 1 - 1e-9
+        allowed = True if briefing.allowed is None else briefing.allowed[steps.obs, arm]
+        adjusted.gaps.update(_gaps(briefing, natural, door, arm, allowed & is_open, total(shown, played) == 0))
+    return adjusted
+
+
+def _gaps(
+    briefing: Briefing, natural: Episodes, door: Door, arm: int, is_open: Array, is_missing: Array
+) -> dict[str, Array]:
+    """The runs in which the arm's effect `is_open` too often, by the commonest values at which the arm `is_missing`."""
+    gaps: dict[str, Array] = {}
+    action = ", ".join(f"{name} = {value}" for name, value in briefing.arms[arm].items())
+    lacking = is_open if door.front else is_open & is_missing
+    steps, lacked = (np.bincount(natural.run, natural.weight * each, briefing.runs) for each in (1, lacking))
+    for run in np.flatnonzero(lacked > _NOTABLE * steps):
+        rows = np.flatnonzero(lacking & (natural.run == run))
+        feedback = {name: natural.steps.feedback[name][rows] for name in door.variables}
+        if not feedback:
+            lack = f"{action} is never logged"
+        elif door.front:
+            lack = f"some action is never logged with some value of {listing(feedback)}"
+        else:
+            kinds = _groups(*_columns(feedback, feedback))
+            row = np.argmax(kinds == np.bincount(kinds, natural.weight[rows]).argmax())
+            values = " and ".join(f"{name} = {column[row]}" for name, column in feedback.items())
+            lack = f"{action} is never logged with {values}"
+        states = "in some states, " if briefing.contexts > 1 or model_stages(briefing) > 1 else ""
+        sentence = f"Overlap fails: {states}{lack}. So the logs do not identify the effect of {action}."
+        gaps.setdefault(sentence, np.zeros(briefing.runs, bool))[run] = True
+    return gaps
 
 
 def _columns(feedback: Mapping[str, Array], names: Collection[str]) -> list[Array]:

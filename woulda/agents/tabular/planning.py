@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, NamedTuple
 
@@ -12,12 +12,12 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda.agents.bandits.counts import PLAYS
-from woulda.agents.briefed import count_stages, model_stages, planning_depth
+from woulda.agents.briefed import count_stages, model_stages, planning_depth, planning_discount
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_best
 from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale
-from woulda.agents.tabular.adjustment import adjusted_logs, find_door
+from woulda.agents.tabular.adjustment import AdjustedLogs, adjusted_logs, find_door
 from woulda.agents.tabular.experience import Experience, first_context, remember
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.values import (
@@ -97,7 +97,8 @@ def dovi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience =
 
     The logs' `feedback` must show the confounders, for the back-door formula, or the mediators, for the front-door
     formula. The graph tells which, and it refuses where they show neither. Its own steps need show nothing. The bonus
-    is that of `ucbvi`, which it equals with no logs or with its intent.
+    is that of `ucbvi`, which it equals with no logs or with its intent. In what it recommends, an outcome that the
+    logs leave open counts as the worst, until its own steps outweigh them. It says where logs lack overlap.
     """
     without_feedback = replace(briefing, feedback={})
     if briefing.logs is None or briefing.intent or not briefing.logs.observational.rows:
@@ -106,7 +107,7 @@ def dovi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience =
     require(not briefing.arms.optional, "a logger who chooses an action, but these arms are interventions. Use 'auto'")
     require_markov(briefing, "use 'ucbvi'")
     adjusted = adjusted_logs(briefing, briefing.logs.observational, find_door(briefing))
-    return Planner(without_feedback, rng, patience, c, logs=[*adjusted, briefing.logs.experimental])
+    return Planner(without_feedback, rng, patience, c, logs=[*adjusted.parts, briefing.logs.experimental], adjusted=adjusted)
 
 
 def require_markov(briefing: Briefing, remedy: str) -> None:
@@ -156,6 +157,7 @@ class Planner(KernelAgent):
         c: float | None = None,
         ceiling: Array | None = None,
         logs: list[Episodes] | None = None,
+        adjusted: AdjustedLogs | None = None,
     ) -> None:
         require_finite(briefing, DENSE)
         require_seen_mask(briefing)
@@ -168,11 +170,13 @@ class Planner(KernelAgent):
         cells = model_stages(briefing) * briefing.contexts * len(briefing.arms)
         require_room(cells, "pairs of context and arm in all steps", DENSE, "Shorten the episodes")
         self.stages = count_stages(briefing)
-        self.neutral = Objective(planning_depth(briefing), float(briefing.discount))
+        self.neutral = Objective(planning_depth(briefing), planning_discount(briefing))
         self.optimistic: Objective | None = None
         if c is not None:
             ceiling = self.neutral.ceiling if ceiling is None else ceiling
             self.optimistic = self.neutral._replace(optimistic=True, c=float(c), ceiling=ceiling)
+        self._recommended = self.neutral._replace(unfounded=adjusted.unfounded) if adjusted else self.neutral
+        self._gaps = adjusted.gaps if adjusted else {}
         self._patience = patience
         self._episode = briefing.horizon or _LEAST_WAIT
         self._due = 0.0  # the step of the next plan
@@ -194,6 +198,9 @@ class Planner(KernelAgent):
             ),
         )
         super().__init__(briefing, rng, state, _choose, ignore if patience is None else _learn, self._guess)
+
+    def conclude(self) -> Mapping[str, Array]:
+        return self._gaps
 
     def prepare(self) -> int:
         """Plan if that is due, and make room for what the next steps will show."""
@@ -219,7 +226,7 @@ class Planner(KernelAgent):
     def _guess(self, context: Array, t: Array) -> Array:
         learned = int(self.turn.learned[0])
         if self._estimated_at != learned:
-            self._estimates = action_values(self.state.known, self.neutral, self.stages)
+            self._estimates = action_values(self.state.known, self._recommended, self.stages)
             self._estimated_at = learned
         return np.asarray(self._estimates[np.minimum(t, self.stages - 1), np.arange(self.briefing.runs), context])
 

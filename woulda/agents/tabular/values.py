@@ -33,6 +33,7 @@ class Objective(NamedTuple):
     c: float = 0.0  # the weight of the bonus, if optimistic
     ceiling: Array = np.empty((0, 0, 0, 0))  # on Q, or empty
     goals: Array = np.empty((0, 0))  # [run, context], as in `Experience`: what stopping there earns; or empty
+    unfounded: Array = np.empty((0, 0, 0))  # [run, context, arm], likewise: plays that count as untried; or empty
 
 
 def action_values(known: Experience, objective: Objective, stages: int) -> Array:
@@ -77,6 +78,7 @@ def backward_induction(known: Experience, objective: Objective, first: int, last
     discount, optimistic, ceiling, goals = objective.discount, objective.optimistic, objective.ceiling, objective.goals
     scale = known.counts.scale
     stopping = len(goals) > 0
+    unfounded = objective.unfounded
     prior_visits = 1.0 if optimistic else 1e-9
     if stopping:
         prior_visits = 0.0
@@ -118,6 +120,8 @@ def backward_induction(known: Experience, objective: Objective, first: int, last
                                     rate = caution * min(share, 1.0)
                                     variance = _variance(cell, total * share, squares * share, discount)
                                     value = min(value + math.sqrt(variance * rate) + (high - low) * rate, untried)
+                                elif len(unfounded):
+                                    value += (untried - value) * unfounded[run, place, arm] / cell[PLAYS]
                             if len(ceiling):
                                 value = min(value, ceiling[min(t, stages - 1), run, context, arm])
                             if t < stages or len(known.views):

@@ -34,8 +34,15 @@ class Verdict(NamedTuple):
 
 def judge(setting: Setting, player: Player, runs: range) -> Verdict:
     """The metrics of the agent's recommendations: from the model where it gives them, and else from fresh episodes."""
+    verdict = _judge(setting, player, runs, by_return=setting.problem.sequential or not setting.steps)
+    if not setting.with_return:
+        return verdict
+    also = _judge(setting, player, runs, by_return=True)
+    return Verdict(verdict.scores | also.scores, verdict.absent | also.absent, also.notes)
+
+
+def _judge(setting: Setting, player: Player, runs: range, by_return: bool) -> Verdict:
     problem = setting.problem
-    by_return = problem.sequential or not setting.steps
     wanted = ["final_return" if by_return else "simple_regret"]
     if problem.sequential and problem.success:
         wanted.append("success_rate")

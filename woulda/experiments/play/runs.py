@@ -113,9 +113,20 @@ def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], Non
     judged, absent, notes = judge(setting, player, runs)
     if "final_return" in absent:
         raise WouldaError(f"With steps = 0, only its recommendations are scored. {absent['final_return']}")
+    if _is_untrained(setting, player):
+        remedy = "It does not read the logs: give it steps, or logs = true if it can learn from them."
+        remedy = remedy if setting.logs.granted() else "Give it steps, logs or a curriculum."
+        notes = {**notes, f"It was scored untrained. {remedy}": len(runs)}
     if progress:
         progress(len(runs))
     return Scores(np.zeros(1, np.int64), judged, {}, {}, {}, _concluded(player, notes))
+
+
+def _is_untrained(setting: Setting, player: Player) -> bool:
+    """Whether a learner with no steps has had nothing else to learn from, and was not loaded from a file."""
+    agent = setting.agent
+    has_model = player.briefing.model is not None and not agent.is_built_in
+    return agent.entry.learns and not (setting.has_logs or setting.curriculum or has_model or agent.options.get("load"))
 
 
 def _concluded(player: Player, notes: Mapping[str, int]) -> Counter[str]:

@@ -33,7 +33,7 @@ class Setting:
     """An agent on a problem for `steps`, with the `logs` and `model` that the study grants.
 
     Steps reach the agent `batch` at a time, once `delay` more have been played. The agent first plays the source
-    tasks of the `curriculum`, whose steps are not scored.
+    tasks of the `curriculum`, whose steps are not scored. A bandit with steps has a `final_return` only `with_return`.
     """
 
     problem: BaseProblem
@@ -45,6 +45,7 @@ class Setting:
     delay: int = 0
     batch: int = 1
     curriculum: tuple[SourceTask, ...] = ()
+    with_return: bool = False
 
     @property
     def source_steps(self) -> int:

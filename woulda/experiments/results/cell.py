@@ -30,7 +30,10 @@ _WHERE_MEASURED = {
     "episode_regret": "Only a problem whose episodes can end early has it.",
     "simple_regret": "Only a bandit has it, for an agent with a method recommend.",
     "episode_return": "Only a sequential problem has it.",
-    "final_return": "Only a sequential problem has it, or any with steps = 0, for an agent with a method recommend.",
+    "final_return": (
+        "Only a sequential problem has it, or any with steps = 0 or metric = 'final_return', for an agent with a method "
+        "recommend."
+    ),
     "success_rate": "Only a sequential problem with the key success has it, for an agent with a method recommend.",
     "cost": "Only a problem with the key costs has it.",
     "model_steps": "Only an agent that simulates a granted model has it.",
@@ -130,6 +133,7 @@ class Cell(CellPosition):
             woulda=version("woulda"),
             delay=setting.delay,
             batch=setting.batch,
+            with_return=setting.with_return,
             curriculum=[
                 StoredTask(problem=jsonable(source), problem_hash=task.problem.fingerprint, steps=task.steps)
                 for task, source in zip(setting.curriculum, self.task_sources, strict=True)
@@ -166,10 +170,12 @@ def titled(name: str, values: Mapping[str, Any]) -> str:
     return f"{name} ({shown})" if shown else name
 
 
-def why_absent(metric: str, reasons: Mapping[str, str]) -> str:
-    """Why a cell lacks a metric, given the reasons that were kept with its runs."""
+def why_absent(metric: str, reasons: Mapping[str, str], steps: int) -> str:
+    """Why a cell of so many steps lacks a metric, given the reasons that were kept with its runs."""
     if metric not in METRICS:
         return suggest(metric, METRICS)
+    if not steps and metric not in ("final_return", "success_rate"):
+        return "With steps = 0, only an agent's final policy is scored, by final_return."
     return reasons.get(metric) or _WHERE_MEASURED.get(metric, "The problem's optimum.note says why.")
 
 

@@ -36,6 +36,7 @@ class Recipe(Schema):
     delay: int = 0
     batch: int = 1
     curriculum: list[StoredTask] = Field(default_factory=list)
+    with_return: bool = False
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""
@@ -51,15 +52,18 @@ class Recipe(Schema):
             "delay": self.delay,
             "batch": self.batch,
             "curriculum": [[task.problem_hash, task.steps] for task in self.curriculum],
+            "scoring by final_return": self.with_return,
         }
 
     def key(self) -> str:
-        """The name under which the cell's blocks are filed. A default delay, batch or curriculum is no part of it."""
+        """The name under which the cell's blocks are filed. Defaults that old files lack are no part of it."""
         identity = self.identity()
         if (self.delay, self.batch) == (0, 1):
             del identity["delay"], identity["batch"]
         if not self.curriculum:
             del identity["curriculum"]
+        if not self.with_return:
+            del identity["scoring by final_return"]
         parts = json.dumps(list(identity.values()), sort_keys=True)
         return hashlib.sha256(parts.encode()).hexdigest()[:20]
 

@@ -11,7 +11,7 @@ from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
 from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.experiments.results.blocks import Block, missing
-from woulda.experiments.results.cell import METRICS, Cell, grouped, why_absent
+from woulda.experiments.results.cell import Cell, grouped, why_absent
 from woulda.experiments.results.ledger import describe
 from woulda.experiments.results.manifest import Manifest, Notes, Published
 from woulda.experiments.results.store import Folder, Store
@@ -132,9 +132,7 @@ class Measurements:
         chosen = [name for cell in cells for name in self.summaries[cell].means if name == cell.metric]
         name = metric or cells[0].headline(common + chosen)
         if name not in self._metrics:
-            reason = why_absent(name, self.summaries[cells[0]].absent)
-            if name in METRICS and not cells[0].steps:
-                reason = "With steps = 0, only an agent's final policy is scored."
+            reason = why_absent(name, self.summaries[cells[0]].absent, cells[0].steps)
             raise WouldaError(f"These results have no metric {name!r}. {reason} They have {listing(self._metrics)}.")
         return name
 

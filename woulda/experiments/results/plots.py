@@ -73,9 +73,11 @@ def _without(values: dict[str, Any], key: str) -> dict[str, Any]:
 def draw(measured: Measurements, layout: dict[Panel, Lines], metric: str | None = None) -> Figure:
     """One figure of the panels that `arrange` laid out."""
     figure, panels = style.panels(len(layout))
+    names = 0  # the most on one axis
     for axes, ((title, axis), lines) in zip(panels, layout.items(), strict=True):
         name = measured.shared_metric([cell for cells in lines.values() for cell in cells], metric)
-        lines = {label: cells for label, cells in lines.items() if name in measured.summaries[cells[0]].means}
+        kept = {label: [c for c in cells if name in measured.summaries[c].means] for label, cells in lines.items()}
+        lines = {label: cells for label, cells in kept.items() if cells}
         title = style.plain(title, 36)
         if len(lines) > _LINES_IN_A_PANEL:
             title += f"\nthe best {_LINES_IN_A_PANEL} of {len(lines)} lines"
@@ -83,13 +85,21 @@ def draw(measured: Measurements, layout: dict[Panel, Lines], metric: str | None 
         is_offline = axis == "step" and not any(cell.steps for cells in lines.values() for cell in cells)
         if is_offline:
             _points(axes, measured, lines, name)
+            names = max(names, len(lines))
         elif axis == "step":
             _curves(axes, measured, lines, name)
         else:
             _sweep(axes, measured, lines, name, axis)
         axes.set_title(title, fontsize=10)
-        across = "agent" if is_offline else axis.removeprefix("problem.")
-        axes.set(xlabel=style.plain(across), ylabel=style.plain(name.replace("_", " ")))
+        shown = style.plain(name.replace("_", " "))
+        if is_offline:
+            axes.set(xlabel=shown)
+        else:
+            axes.set(xlabel=style.plain(axis.removeprefix("problem.")), ylabel=shown)
+    if names:  # Each needs its line, and they take their width from the panels.
+        width, height = figure.get_size_inches()
+        rows, columns = panels[0].get_gridspec().get_geometry()  # type: ignore[union-attr]
+        figure.set_size_inches(width + columns * 1.2, max(height, rows * (1 + 0.3 * names)))
     style.legend(figure)
     return figure
 
@@ -116,11 +126,12 @@ def _curves(axes: Axes, measured: Measurements, lines: Lines, metric: str) -> No
 
 
 def _points(axes: Axes, measured: Measurements, lines: Lines, metric: str) -> None:
-    """Runs with no steps have no curves, so the agents stand side by side."""
-    for place, (label, cells) in enumerate(lines.items()):
-        for cell in cells:
-            _point(axes, measured, cell, metric, label, place)
-    axes.set(xticks=[], xlim=(-1, len(lines)))
+    """Runs with no steps have no curves, so each agent has a row. The axis names them, so they need no legend."""
+    for place, cells in enumerate(lines.values()):
+        finals, margins = _finals(measured, cells, metric)
+        axes.errorbar(finals, [place] * len(cells), xerr=margins, color=style.BLUE, fmt="o", markersize=4)
+    axes.set_yticks(range(len(lines)), [style.plain(label, 30) for label in lines])
+    axes.set_ylim(len(lines) - 0.5, -0.5)
 
 
 def _point(axes: Axes, measured: Measurements, cell: Cell, metric: str, label: str, x: int) -> None:
@@ -150,8 +161,12 @@ def _positions(axes: Axes, values: list[Any]) -> dict[str, float]:
     """Scale the horizontal axis for some swept values, and say where each lies on it, by its text."""
     if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
         position = {str(value): value for value in values}
-        if values and min(values) > 0 and np.median(list(position.values())) < max(values) / 8:
-            axes.set_xscale("log")
+        positive = [value for value in position.values() if value > 0]
+        if positive and min(values) >= 0 and np.median(list(position.values())) < max(values) / 8:
+            if min(values):
+                axes.set_xscale("log")
+            else:
+                axes.set_xscale("symlog", linthresh=min(positive))
     else:
         position = {name: index for index, name in enumerate(dict.fromkeys(map(str, values)))}
         axes.set_xticks(list(position.values()), [style.plain(name, 12) for name in position])

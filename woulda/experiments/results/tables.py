@@ -189,7 +189,7 @@ def _absences(measured: Measurements, cells: list[Cell] | None) -> list[str]:
         missed += [name for name in _ALSO_SHOWN if name in own.absent]
         first_of_each: dict[str, str] = {}
         for name in missed:
-            first_of_each.setdefault(why_absent(name, own.absent), name)
+            first_of_each.setdefault(why_absent(name, own.absent, cell.steps), name)
         for reason, name in first_of_each.items():
             lacking.setdefault((name, reason), []).append(cell)
     return [

@@ -7,6 +7,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -70,6 +71,8 @@ class _PartGrid:
         self.part = part
         self.forms = _problem_forms(part, place)
         self.agents, self.missing = _agents(part, experiment)
+        self.companions = _companions(self.agents) if experiment.is_race else []
+        self.agents += self.companions
         labels = [agent.label for agent in self.agents] + [note.agent for note in self.missing]
         self.sweep = _by_owner(axes(part.sweep, f"{place}, sweep"), [*labels, "problem", "logs"], f"{place}, sweep")
         self.budget, self.tune = _tuning(part, labels, place)
@@ -98,6 +101,8 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     part = race.part
     sweep = race.sweep
     grid.skipped += race.missing
+    starts_at_none = 0 in sweep[""].get("steps", ())  # Then `final_return` is all that its points can share.
+    metric = part.metric or ("final_return" if starts_at_none else None)
     entrants = [(agent, varied) for agent in race.agents for varied in _points(sweep[agent.label])]
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, source = load_problem(form, _options(swept), experiment.folder)
@@ -112,14 +117,29 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             logs = log_sizes(part.logs, _options({key: sizes[key] for key in sweep["logs"]}), place)
             load = partial(load_variant, own=source or problem, folder=experiment.folder)
             logs, domains = loaded_logs(logs, problem, load, experiment.folder, place)
+            has_return = problem.sequential or not steps
+            with_return = (starts_at_none or metric == "final_return") and not (has_return or problem.drift_cycle)
+            first = len(grid.cells)
             for agent, varied in entrants:
+                if agent in race.companions and not _suits_companion(grid.cells[first:], agent):
+                    continue
                 spec = agent.with_options(**_options(varied)) if varied else agent
-                cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, part.metric, problem.objective)
-                cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch, curriculum)
+                cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, metric, problem.objective)
+                cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch, curriculum, with_return)
                 cell.task_sources = task_sources
                 cell.sources = (source, model_source, *domains)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
+
+
+def _suits_companion(cells: list[Cell], companion: AgentSpec) -> bool:
+    """Whether an agent that nobody asked for can play beside one of these cells, whose agent brings it."""
+    for setting in (cell.live_setting for cell in cells):
+        if (setting.agent.entry.beside or {}).get("name") == companion.name:
+            with suppress(WouldaError):
+                check(replace(setting, agent=companion))
+                return True
+    return False
 
 
 def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
@@ -267,11 +287,17 @@ def _agents(part: ExperimentPart, experiment: Experiment) -> tuple[list[AgentSpe
                 raise
             label = form.get("label", form["name"]) if isinstance(form, Mapping) else form
             missing.append(CellNote(problem="", agent=label, reason=str(error)))
-    for agent in list(agents):
-        rival = agent.entry.beside
-        if rival and experiment.is_race and all(each.name != rival["name"] for each in agents):
-            agents.append(AgentSpec.parse({**rival, **({} if agent.access.observe else {"observe": False})}))
     return agents, missing
+
+
+def _companions(agents: list[AgentSpec]) -> list[AgentSpec]:
+    """Those that some agents bring beside them, and that are not there yet."""
+    brought: list[AgentSpec] = []
+    for agent in agents:
+        rival = agent.entry.beside
+        if rival and all(each.name != rival["name"] for each in (*agents, *brought)):
+            brought.append(AgentSpec.parse({**rival, **({} if agent.access.observe else {"observe": False})}))
+    return brought
 
 
 def _tuning(part: ExperimentPart, labels: list[str], place: str) -> tuple[int, dict[str, Axes]]:
@@ -331,7 +357,8 @@ def rebuild(cell: Cell) -> Setting:
     logs = restored_logs(recipe.logs | {"sources": domains}, problem)
     agent = AgentSpec.parse(recipe.agent)
     tasks = (SourceTask(_unchanged(task.problem, task.problem_hash), task.steps) for task in recipe.curriculum)
-    return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, recipe.delay, recipe.batch, tuple(tasks))
+    rest = recipe.delay, recipe.batch, tuple(tasks), recipe.with_return
+    return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, *rest)
 
 
 def _unchanged(table: Any, fingerprint: str) -> BaseProblem:

@@ -56,7 +56,7 @@ def _choose(cell: Cell, tried: list[Cell], store: Store) -> TuningChoice:
     metric = cell.metric or cell.headline(set.intersection(*(set(block.finals) for block in blocks)))
     for block in blocks:
         if metric not in block.finals:
-            reason = why_absent(metric, block.absent)
+            reason = why_absent(metric, block.absent, cell.steps)
             raise WouldaError(f"{cell.agent_title!r} has no metric {metric!r} to be tuned by. {reason}")
     means = np.array([block.finals[metric].mean() for block in blocks])
     best = tried[int(np.argmax(sign(metric) * means))]
