@@ -69,6 +69,16 @@ def test_dovi_loses_nothing_on_the_crossing_where_trusted_logs_mislead():
     assert 5 < regret("dovi", Problem.load("crossing", flip=0.0)) < 1.3 * alone
 
 
+def test_dovi_recommends_nothing_on_the_strength_of_what_logs_leave_open():
+    no_flips = Problem.load("crossing", flip=0.0)
+    scores = play(setting(no_flips, "dovi", observational=1000), range(20))
+    assert scores.finals["final_return"] == approx(0.6)
+    assert [
+        runs for text, runs in scores.concluded.items() if "ford = 1 is never logged with low_tide = 0" in text
+    ] == [20]
+    assert not play(setting(CROSSING, "dovi", observational=1000), range(20)).concluded
+
+
 @settings(max_examples=6)
 @given(st.integers(0, 1000), st.sampled_from("UM"))
 def test_either_door_gives_the_true_means_from_endless_logs(seed, shown):

@@ -316,3 +316,25 @@ def test_a_cell_that_the_logs_lack_takes_the_shares_of_all():
 def test_what_cannot_be_cloned_is_refused(problem, agent, logs, reason):
     with pytest.raises(WouldaError, match=reason):
         woulda.run(problem, agent, steps=0, logs=logs)
+
+
+def test_a_curve_is_not_followed_past_the_states_that_show_it():
+    equations = {
+        "E": "normal(0, 0.5)",
+        "A": "-tanh(prev(S)) + E + prev(E)",
+        "S": "prev(S) + A + normal(0, 0.3)",
+        "R": "-S**2",
+    }
+    scm = SCM(equations=equations, initial={"S": "normal(0, 2)", "E": "0.0"}, hidden=["E"])
+    problem = Problem(scm, action="A", reward="R", observe=["prev(S)"], bounds={"A": [-20, 20]}, horizon=30)
+    clone = woulda.train(problem, {"name": "instrumented-cloning", "degree": 3}, 0, logs={"observational": 1000})
+    for state in -50.0, -5.0, -1.0, 1.0, 3.0, 5.0, 50.0:
+        assert clone.recommend([state], None, 0).item() == pytest.approx(-np.tanh(state), abs=0.5)
+
+
+@pytest.mark.parametrize("name", ["cloning", "offline-dqn"])
+def test_a_network_reads_an_input_with_a_heavy_tail(name):
+    scm = SCM(equations={"Z": "lognormal(0, 3)", "X": "Z > 0.2", "Y": "X == (Z > 0.2)"})
+    problem = Problem(scm, action="X", reward="Y", observe="Z")
+    logs = {"observational" if name == "cloning" else "experimental": 2000}
+    assert woulda.run(problem, {"name": name, "label": "a", "updates": 200}, 1, 0, logs=logs).mean("a") > 0.95

@@ -6,6 +6,7 @@ from pytest import approx
 
 import woulda
 from woulda import SCM, Problem, WouldaError
+from woulda.agents.offline_q import _network
 from woulda.agents.registry import AgentSpec
 from woulda.envs.offline_data import LogSizes
 from woulda.experiments.play import Setting, check
@@ -13,6 +14,7 @@ from woulda.experiments.play.setting import Player
 from woulda.offline.bounds import bellman_bounds
 
 QUICK = {"updates": 400, "period": 20, "hidden": [32], "rate": 0.02}
+EXACT = {"updates": 30, "period": 1, "hidden": [8]}
 
 
 def setting(problem, name, options=QUICK, **logs):
@@ -34,9 +36,12 @@ def small(**roles):
 
 @pytest.mark.parametrize("name", ["offline-dqn", "causal-dqn"])
 @pytest.mark.parametrize("roles", [{"time_limit": 3}, {"time_limit": 3, "terminal": "E"}, {"horizon": 3}])
-def test_the_network_reaches_the_exact_plan_on_its_logs(name, roles):
+@pytest.mark.parametrize("merged", [False, True])
+def test_the_network_reaches_the_exact_plan_on_its_logs(name, roles, merged, monkeypatch):
+    if not merged:
+        monkeypatch.setattr(_network, "_MOST_SITUATIONS", 0)
     problem = small(discount=0.6, **roles)
-    agent = Player.of(setting(problem, name, observational=3000), range(1)).agent
+    agent = Player.of(setting(problem, name, EXACT if merged else QUICK, observational=3000), range(1)).agent
     logged = agent.briefing.logs.observational
     steps = logged.at(np.flatnonzero(logged.steps.t + 1 != problem.horizon)).steps
     counts, totals, moves = np.zeros((2, 2)), np.zeros((2, 2)), np.zeros((2, 2, 2))
@@ -50,7 +55,32 @@ def test_the_network_reaches_the_exact_plan_on_its_logs(name, roles):
         exact = np.zeros((2, 2))
         for _ in range(problem.horizon or 50):
             exact = (totals + 0.6 * moves @ exact.max(axis=1)) / counts
-    assert agent.network.values(np.array([[0], [1]]), np.zeros((2, 1), int))[:, 0] == approx(exact, abs=0.1)
+    assert agent.network.values(np.array([[0], [1]]), np.zeros((2, 1), int))[:, 0] == approx(
+        exact, abs=0.01 if merged and not problem.horizon else 0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("problem", "episodes", "best"),
+    [
+        ({"gym": "FrozenLake-v1", "is_slippery": False}, 1000, 1),
+        ({"gym": "CliffWalking-v1", "max_episode_steps": 200}, 100, -15),  # These logs lack a step of the shortest way.
+        ("windy-grid", 500, -0.97),
+    ],
+)
+def test_experiments_lead_to_the_goal(problem, episodes, best):
+    agents = [{"name": "offline-dqn", "label": "q", **EXACT, "updates": 60}, "naive-planning"]
+    results = woulda.run(problem, agents, 1, 0, logs=woulda.collect(problem, "uniform", episodes, seed=0))
+    assert [results.mean("q"), results.mean("naive-planning")] == approx([best, best], abs=0.02)
+
+
+def test_a_clone_that_nobody_asked_for_joins_only_where_it_can():
+    results = woulda.run("crossing", {"name": "causal-dqn", **EXACT}, 1, 0, logs={"experimental": 1000})
+    assert results.summary()["mean"].to_list() == approx([0.6])
+    assert not results.notes.skipped
+    with pytest.raises(WouldaError, match="interventions") as refusal:
+        woulda.run("pomis-1", "causal-dqn", 1, 0, logs={"observational": 9})
+    assert "'cloning" not in str(refusal.value)
 
 
 def test_experiments_need_no_pessimism():
@@ -138,7 +168,7 @@ def test_any_observation_of_a_gymnasium_environment_serves(space):
     ("problem", "name", "logs", "reason"),
     [
         ("crossing", "offline-dqn", {}, "logs to learn from"),
-        ("crossing", "causal-dqn", {"experimental": 9}, "natural actions"),
+        ("crossing", "causal-dqn", {}, "logs to learn from"),
         ("relapse-regime", "offline-dqn", {"observational": 9}, "one decision"),
         ("pomis-1", "causal-dqn", {"observational": 9}, "interventions"),
     ],

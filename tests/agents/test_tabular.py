@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy import stats
 
+import woulda
 from woulda import SCM, Problem, Step, WouldaError, train
 from woulda.agents.registry import AgentSpec
 from woulda.agents.tabular.planning import causal_ceiling
@@ -209,3 +210,13 @@ def test_the_causal_ceiling_holds_on_random_models(seed, roles, ends):
 def test_unsuitable_settings_are_named(problem, agent, options, message):
     with pytest.raises(WouldaError, match=message):
         scores(problem, agent, 10, **options)
+
+
+@pytest.mark.parametrize("agent", ["ucbvi", "posterior-sampling", "q-learning", "model-planning"])
+def test_with_no_discount_an_agent_arrives_and_does_not_dawdle(agent):
+    equations = {"X": "categorical([0.3, 0.3, 0.4])", "S": "min(max(prev(S) + X - 1, 0), 4)", "Y": "S == 4"}
+    scm = woulda.SCM(initial={"S": "0"}, values={"S": [0, 1, 2, 3, 4]}, equations=equations)
+    walk = woulda.Problem(scm, action="X", reward="Y", observe="prev(S)", terminal="Y", time_limit=40)
+    results = woulda.run(walk, agent, runs=10, steps=5000)
+    assert results.mean(agent, "final_return") == pytest.approx(1)
+    assert results.mean(agent, "episode_regret") < 0.3

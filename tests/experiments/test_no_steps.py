@@ -1,10 +1,14 @@
 """With steps = 0, an agent learns only from logs, and its final policy is scored."""
 
 import json
+import random
 
+import numpy as np
 import pytest
 
 import woulda
+from woulda.agents.registry import AgentSpec
+from woulda.experiments.play import Setting, play
 
 LOGS = {"observational": 2000, "experimental": 2000}
 READER = {"name": "thompson", "logs": True, "label": "reader"}
@@ -33,6 +37,72 @@ def test_a_policy_that_samples_is_scored_as_sampling(agent):
     problem = woulda.Problem(woulda.SCM(equations={"X": "bernoulli(0.5)", "Y": "X"}), action="X", reward="Y")
     values = woulda.run(problem, agent, runs=3, steps=0).per_run()["value"]
     assert values.to_list() == pytest.approx([0.25] * 3, abs=0.05)
+
+
+SHARED = np.random.default_rng(0)
+
+
+def from_torch():
+    import torch
+
+    return torch.rand(()).item()
+
+
+class Sampler:
+    remembers = False
+
+    def __init__(self, briefing, rng, source):
+        self.rng, self.source = rng, source
+
+    def act(self, obs, intent):
+        draws = {"own": self.rng.random, "module": SHARED.random, "numpy": np.random.random, "random": random.random}
+        return int(draws.get(self.source, from_torch)() < 0.1)
+
+    recommend = act
+
+
+@pytest.mark.parametrize("source", ["own", "module", "numpy", "random", "torch"])
+def test_draws_from_any_generator_are_not_taken_for_a_table(source):
+    problem = woulda.Problem(woulda.SCM(equations={"X": "bernoulli(0.5)", "Y": "X"}), action="X", reward="Y")
+    values = woulda.run(problem, {"name": Sampler, "source": source}, runs=3, steps=0, jobs=1).per_run()["value"]
+    assert values.to_list() == pytest.approx([0.1] * 3, abs=0.06)
+
+
+def test_draws_that_cannot_be_seen_leave_no_bias():
+    hidden = iter(np.random.default_rng(0).random(10**6) < 0.1)
+
+    class Unseen:
+        remembers = False
+
+        def __init__(self, briefing, rng): ...
+        def act(self, obs, intent):
+            return int(next(hidden))
+
+        recommend = act
+
+    problem = woulda.Problem(woulda.SCM(equations={"X": "bernoulli(0.5)", "Y": "X"}), action="X", reward="Y")
+    setting = Setting(problem, AgentSpec.parse(Unseen), 1, with_return=True)
+    finals = play(setting, range(320)).finals
+    assert [finals["final_return"].mean(), 1 - finals["simple_regret"].mean()] == pytest.approx([0.1, 0.1], abs=0.04)
+
+
+def test_the_results_say_who_was_untrained_and_why_a_metric_is_missing():
+    agents = ["thompson", READER, "random", "natural", "model-planning", Tosser]
+    results = woulda.run("no-confounding", agents, 2, 0, logs=LOGS, metric="interventional_regret")
+    assert results.conclusions()["agent"].to_list() == ["thompson"]
+    assert "scored untrained" in str(results)
+    assert "With steps = 0" in str(results)
+    figure = results.plot()
+    assert [each.get_text() for each in figure.axes[0].get_yticklabels()] == results.summary()["agent"].to_list()
+    assert not figure.legends
+
+
+def test_a_bandits_sweep_from_no_steps_shares_final_return(tmp_path):
+    woulda.run("no-confounding", Tosser, runs=2, sweep={"steps": [0, 10, 300]}, out=tmp_path)
+    results = woulda.load(tmp_path)
+    assert results.summary().filter(metric="final_return")["steps"].to_list() == [0, 10, 300]
+    assert list(results.plot().axes[0].lines[0].get_xdata()) == [0, 10, 300]
+    assert list(results.plot("reward").axes[0].lines[0].get_xdata()) == [10, 300]
 
 
 def test_a_folder_with_no_steps_resumes_and_reports(cli, tmp_path):

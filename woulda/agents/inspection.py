@@ -188,7 +188,8 @@ def snapshot(thing: object) -> bytes | None:
 def global_generators() -> bytes | None:
     """The states of the generators that `random`, `np.random` and torch draw from."""
     torch = sys.modules.get("torch")
-    return snapshot([random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()])
+    of_numpy = np.random.get_state()  # noqa: NPY002
+    return snapshot([random.getstate(), of_numpy, torch and torch.get_rng_state().numpy()])
 
 
 def generators_in(*holders: object) -> bytes | None:

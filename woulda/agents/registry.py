@@ -82,7 +82,15 @@ def agent(
 
     def register(factory: Factory) -> Factory:
         _BUILT_IN[name] = Entry(
-            factory, access, batch, tabular=tabular, waits=waits, masks=masks, structured=structured, beside=beside, learns=learns
+            factory,
+            access,
+            batch,
+            tabular=tabular,
+            waits=waits,
+            masks=masks,
+            structured=structured,
+            beside=beside,
+            learns=learns,
         )
         return factory
 

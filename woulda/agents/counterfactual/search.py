@@ -280,12 +280,15 @@ def model_planning(briefing: Briefing, rng: BatchRng) -> KernelAgent:
 def _best_by_step(briefing: Briefing, model: Problem, stages: int) -> Array:
     """The best action of each `[stage, context]`, by dynamic programming."""
     from woulda.envs.truth import dynamic
+    from woulda.envs.truth.base import near_best
 
     tables = model.tables
     situations = tables.aware if briefing.intent else tables.blind
     require(len(np.unique(situations.looks)) == len(situations.looks), "a model with no hidden state. Use 'cf-gps'")
     require(briefing.horizon or "t" not in tables.states, "a horizon, since the model reads t. Give the problem one")
     q = dynamic.plan(situations.mdp, stages, stages, None) if briefing.horizon else dynamic.solve(situations.mdp)[None]
+    if not briefing.horizon and briefing.discount == 1:  # Dawdling for ever can tie with arriving.
+        q = np.where(near_best(q[0]), dynamic.solve(situations.mdp._replace(discount=1 - 1e-6)), -np.inf)[None]
     context = briefing.context(situations.obs, situations.intent)
     best = np.zeros((stages, briefing.contexts), np.int32)
     for t in range(stages):

@@ -57,7 +57,9 @@ class CloneInputs:
 
     def real_columns(self, obs: Array, t: Array) -> Array:
         """The columns of a flat point that are neither pixels nor flags, as some rows show."""
-        return np.flatnonzero(np.hstack([np.full(part[0].size, part.dtype != np.uint8) for part in self._parts(obs, t)]))
+        return np.flatnonzero(
+            np.hstack([np.full(part[0].size, part.dtype != np.uint8) for part in self._parts(obs, t)])
+        )
 
     def _parts(self, obs: Array, t: Array) -> list[Array]:
         variables = self.view.decode(obs)

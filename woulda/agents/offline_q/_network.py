@@ -28,7 +28,8 @@ _INPUTS_TOGETHER = 2**16  # numbers of one run, in a pass that needs no gradient
 _LONGEST_VIEW = 100  # steps, in choosing the unit of values
 _MOST_SITUATIONS = 4096  # Up to so many, the logged steps of each are merged.
 _WELL_KNOWN = 10  # logged steps, from which all merged targets count alike
-_WIDENING = 0.5  # the share of an action's gap that is taken off its target
+_MARGIN = 1e-3  # by which an action that was never logged in a situation stays below those that were
+_WIDENING = 0.8  # the share of an action's gap that is taken off its target
 
 _Lesson = tuple[Array, Tensor, Tensor]  # a minibatch's inputs, each arm's target, and how much that counts
 
@@ -40,8 +41,9 @@ class QNetwork:
     worst state. The fixed point is then the lower causal Bellman bound, over the states that the logs reach.
 
     Action gaps can be far smaller than a network's errors. So on a small finite problem, each logged action keeps its
-    exact target, and the network gives the others. On any other, it learns wider gaps below the best action, which
-    `values` undoes. That is advantage learning (Bellemare et al., 2016), which keeps the best action and its value.
+    exact target and goes before the others, and the network decides where none was logged. On any other, it learns
+    wider gaps below the best action, which `values` undoes. That is advantage learning (Bellemare et al., 2016), which
+    keeps the best action and its value.
     """
 
     def __init__(
@@ -84,7 +86,7 @@ class QNetwork:
         origin = np.zeros(briefing.runs) if briefing.can_end else (least + most) / 2
         reach = min(briefing.horizon or math.inf, 1 / max(1 - discount, 1 / _LONGEST_VIEW))
         spread = np.maximum(most - origin, origin - least)
-        self._unit = np.where(spread > 0, spread, 1.0) * math.sqrt(reach)
+        self._unit = np.where(spread > 0, spread, 1.0) * (1 if briefing.can_end else math.sqrt(reach))
         self._least = torch.tensor((least - origin) / self._unit).float()[:, None]
         self._reward = ((steps.reward - origin[logged.run]) / self._unit[logged.run]).astype(np.float32)
 
@@ -159,7 +161,8 @@ class QNetwork:
         exact = np.zeros(merged.counts.shape)
 
         def table() -> Array:
-            return np.where(is_logged, exact, self._outputs(inputs).numpy())
+            lowest = exact.min(axis=2, keepdims=True, where=is_logged, initial=np.inf)
+            return np.where(is_logged, exact, np.minimum(self._outputs(inputs).numpy(), lowest - _MARGIN))
 
         for update in range(updates):
             if update % period == 0:

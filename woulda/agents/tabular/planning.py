@@ -107,7 +107,9 @@ def dovi(briefing: Briefing, rng: BatchRng, c: Bonus = 0.5, patience: Patience =
     require(not briefing.arms.optional, "a logger who chooses an action, but these arms are interventions. Use 'auto'")
     require_markov(briefing, "use 'ucbvi'")
     adjusted = adjusted_logs(briefing, briefing.logs.observational, find_door(briefing))
-    return Planner(without_feedback, rng, patience, c, logs=[*adjusted.parts, briefing.logs.experimental], adjusted=adjusted)
+    return Planner(
+        without_feedback, rng, patience, c, logs=[*adjusted.parts, briefing.logs.experimental], adjusted=adjusted
+    )
 
 
 def require_markov(briefing: Briefing, remedy: str) -> None:
@@ -147,6 +149,9 @@ class Planner(KernelAgent):
 
     Where the reward's range is unknown, no bonus or draw allows for a prize that it has not seen. So unless it only
     exploits, it also takes detours to undersampled actions.
+
+    With no discount or horizon, a bonus or a draw can pay for putting off the end for ever. So such a plan has a
+    discount, which tends to 1 more slowly than those fade.
     """
 
     def __init__(
@@ -178,6 +183,8 @@ class Planner(KernelAgent):
         self._recommended = self.neutral._replace(unfounded=adjusted.unfounded) if adjusted else self.neutral
         self._gaps = adjusted.gaps if adjusted else {}
         self._patience = patience
+        is_open_ended = briefing.can_end and briefing.discount == 1 and not briefing.horizon
+        self._may_dawdle = patience is not None and is_open_ended and briefing.reward_range[1] > 0
         self._episode = briefing.horizon or _LEAST_WAIT
         self._due = 0.0  # the step of the next plan
         self._estimates = np.empty(0)  # Q, for recommendations
@@ -215,7 +222,10 @@ class Planner(KernelAgent):
         state = self.state
         samples = self.optimistic is None and self._patience is not None
         model = state.known.sampled(self.turn) if samples else state.known
-        backward_induction(model, self.optimistic or self.neutral, 0, self.briefing.runs, state.planned)
+        objective = self.optimistic or self.neutral
+        if self._may_dawdle:
+            objective = objective._replace(discount=1 - 1 / max(objective.depth, math.sqrt(clock), 2))
+        backward_induction(model, objective, 0, self.briefing.runs, state.planned)
         if len(state.detours.share):
             plan_detours(state.detours, state.known, clock)
         np.maximum(state.known.counts.cells[..., PLAYS], self._episode, out=state.allowance)

@@ -10,7 +10,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.bandits.exploring import Share
-from woulda.agents.briefed import count_stages
+from woulda.agents.briefed import count_stages, planning_discount
 from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick_best
 from woulda.agents.protocol import LOWEST, BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
@@ -101,7 +101,7 @@ def q_learning(
         bootstraps=bootstraps,
         stages=stages,
         horizon=briefing.horizon or 0,
-        discount=float(discount),
+        discount=planning_discount(replace(briefing, discount=discount)),
         epsilon=float(epsilon),
         rate=float(rate or 0),
         reach=float(reach),

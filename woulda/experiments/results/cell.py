@@ -31,8 +31,8 @@ _WHERE_MEASURED = {
     "simple_regret": "Only a bandit has it, for an agent with a method recommend.",
     "episode_return": "Only a sequential problem has it.",
     "final_return": (
-        "Only a sequential problem has it, or any with steps = 0 or metric = 'final_return', for an agent with a method "
-        "recommend."
+        "Only a sequential problem has it, or any with steps = 0 or metric = 'final_return', for an agent with a "
+        "method recommend."
     ),
     "success_rate": "Only a sequential problem with the key success has it, for an agent with a method recommend.",
     "cost": "Only a problem with the key costs has it.",
