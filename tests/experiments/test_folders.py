@@ -136,7 +136,7 @@ def test_a_headline_is_refused_at_once_or_shown_where_it_was_measured(played):
         with pytest.raises(WouldaError, match=cause):
             race(metric=metric)
     assert not played
-    assert race(metric="final_return").table().columns[2] == "counterfactual_regret"
+    assert race(metric="episode_return").table().columns[2] == "counterfactual_regret"
 
 
 def test_a_mended_agent_takes_the_place_of_its_failure(played):
