@@ -55,6 +55,7 @@ class Entry:
     structured: bool = False  # whether it takes dicts and images as they are, and not as vectors
     beside: Mapping[str, Any] | None = None  # an agent that joins its races, unless one of that name is there
     reads_rewards: bool = True  # those of its logs
+    learns: bool = True  # whether it needs steps or logs to be any good
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -72,6 +73,7 @@ def agent(
     structured: bool = False,
     beside: Mapping[str, Any] | None = None,
     reads_rewards: bool = True,
+    learns: bool = True,
     **access: Any,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
@@ -91,6 +93,7 @@ def agent(
             structured=structured,
             beside=beside,
             reads_rewards=reads_rewards,
+            learns=learns,
         )
         return factory
 
@@ -153,6 +156,7 @@ class AgentSpec:
                 masks=masks,
                 structured=True,
                 reads_rewards=bool(getattr(kind, "reads_rewards", True)),
+                learns=hasattr(kind, "update") or hasattr(kind, "drive"),
             )
         return cls(name, str(label or _default_label(name, options)), entry, options)
 
