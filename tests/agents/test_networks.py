@@ -4,8 +4,9 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+import woulda
 from woulda import WouldaError
-from woulda.agents.networks._batched import BatchedNetwork, minibatches
+from woulda.agents.networks._batched import BatchedNetwork, device_named, minibatches
 from woulda.envs.observations import as_objects
 
 PICTURE = spaces.Box(0, 255, (16, 20, 3), np.uint8)
@@ -72,3 +73,24 @@ def test_each_run_draws_its_own_rows_by_their_weights():
 def test_a_space_of_no_fixed_size_is_refused():
     with pytest.raises(WouldaError, match="no fixed size"):
         BatchedNetwork(spaces.Sequence(spaces.Discrete(2)), 1, generators([0]))
+
+
+@pytest.mark.parametrize("name", ["cloning", "causal-cloning", "offline-dqn", "causal-dqn"])
+def test_an_agent_refuses_a_device_that_is_absent(name):
+    agent = {"name": name, "device": "cuda:99"} | ({"policy": "network"} if "cloning" in name else {})
+    coin = woulda.Problem(woulda.SCM(equations={"X": "bernoulli(0.5)", "Y": "X"}), action="X", reward="Y")
+    with pytest.raises(WouldaError, match=r"no device 'cuda:99' here.* finds only 'cpu'"):
+        woulda.run(coin, [agent], runs=1, steps=1, logs={"observational": 10})
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_a_device_is_one_that_torch_finds(monkeypatch, gpus):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: gpus)
+    assert device_named("auto").type == ("cuda" if gpus else "cpu")
+    for name in ["cuda", "cuda:1"] if gpus else ["cpu"]:
+        assert device_named(name) == torch.device(name)
+    for name in ["meta", "gpu", "", "cuda:2" if gpus else "cuda"]:
+        with pytest.raises(WouldaError, match="no device"):
+            device_named(name)

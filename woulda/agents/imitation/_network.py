@@ -42,6 +42,7 @@ class CloneNetwork:
         hidden: Sequence[int],
         updates: int,
         rate: float,
+        device: str,
     ) -> None:
         self.code = inputs.flat
         self._logged = logged
@@ -51,7 +52,8 @@ class CloneNetwork:
         self._generators = [rng.generator(run) for run in range(len(rng.runs))]
         self._cuts = np.searchsorted(logged.run, np.arange(1, len(rng.runs)))
         outputs = arms or _COMPONENTS * (1 + 2 * logged.action.shape[1])
-        self._network = BatchedNetwork(inputs.space(logged.obs[:1], logged.t[:1]), outputs, self._generators, hidden)
+        space = inputs.space(logged.obs[:1], logged.t[:1])
+        self._network = BatchedNetwork(space, outputs, self._generators, hidden, device=device)
         if not arms:
             standards = [standard_of(own) for own in np.split(logged.action, self._cuts)]
             self._mean, self._scale = np.stack(standards, axis=1)
@@ -73,7 +75,7 @@ class CloneNetwork:
 
         weights = self._network.weights
         optimiser = torch.optim.Adam([weights], fused=True)
-        best, least = weights.detach().clone(), torch.full((len(generators),), math.inf)
+        best, least = weights.detach().clone(), weights.new_full((len(generators),), math.inf)
         with one_thread(), torch.enable_grad():
             for update, rows in enumerate(minibatches(logged.run, kept, generators, MINIBATCH, self._updates)):
                 optimiser.param_groups[0]["lr"] = self._rate * (1 - update / self._updates)
@@ -103,7 +105,7 @@ class CloneNetwork:
     def _losses(self, inputs: Array, actions: Array) -> Tensor:
         """Each run's mean negative log-likelihood, less a constant."""
         outputs = self._network(inputs)
-        targets = torch.as_tensor(actions)
+        targets = torch.as_tensor(actions, device=outputs.device)
         if self._arms:
             return functional.cross_entropy(outputs.transpose(1, 2), targets, reduction="none").mean(dim=1)
         log_shares, means, spreads = _mixture(outputs)
@@ -115,7 +117,7 @@ class CloneNetwork:
         weights = self._fitted
         with one_thread(), torch.no_grad():
             parts = [self._network(inputs[:, at : at + size], weights) for at in range(0, inputs.shape[1], size)]
-        return torch.cat(parts, dim=1)
+        return torch.cat(parts, dim=1).cpu()
 
     @staticmethod
     def _together(inputs: Array) -> int:

@@ -181,12 +181,19 @@ class CausalClone(Clone):
 
 
 def _network(
-    rng: BatchRng, hidden: Layers, updates: int, rate: float, inputs: CloneInputs, logged: Demonstrations, arms: int
+    rng: BatchRng,
+    hidden: Layers,
+    updates: int,
+    rate: float,
+    device: str,
+    inputs: CloneInputs,
+    logged: Demonstrations,
+    arms: int,
 ) -> CloneRule:
     import_extra("torch", "deep", "A clone of inputs that are not a few finite variables")
     from woulda.agents.imitation._network import CloneNetwork
 
-    return CloneNetwork(inputs, logged, arms, rng, hidden, updates, rate)
+    return CloneNetwork(inputs, logged, arms, rng, hidden, updates, rate, device)
 
 
 @imitator("cloning", masks=True, structured=True)
@@ -199,12 +206,13 @@ def cloning(
     hidden: Layers = (64, 64),
     updates: Updates = 1000,
     rate: Rate = 0.01,
+    device: str = "cpu",
 ) -> Clone:
     """Behavioural cloning: draw each action as the logged expert did, given all that is seen (Pomerleau, 1989).
 
     `inputs` lists what to read instead. With `sample = false` it takes the most likely action, or the mean amount.
     `policy` is a "table", which is the default for finite inputs, or a "network", which needs the deep extra. That has
-    `hidden` layers, and takes so many `updates` from the step size `rate` down. It reads no reward.
+    `hidden` layers, and takes so many `updates` from the step size `rate` down, on a `device`. It reads no reward.
     """
     views = views_of(briefing)
     clock = [STEP] if len(views) == 1 and briefing.horizon != 1 else []
@@ -217,7 +225,7 @@ def cloning(
             if name not in known:
                 raise WouldaError(f"Its inputs name {name!r}, which it does not see. {suggest(name, known)}")
         chosen = [[name for name in names if name in inputs] for names in readable]
-    return Clone(briefing, rng, chosen, sample, policy, partial(_network, rng, hidden, updates, rate))
+    return Clone(briefing, rng, chosen, sample, policy, partial(_network, rng, hidden, updates, rate, device))
 
 
 @imitator("causal-cloning", masks=True, structured=True)
@@ -229,6 +237,7 @@ def causal_cloning(
     hidden: Layers = (64, 64),
     updates: Updates = 1000,
     rate: Rate = 0.01,
+    device: str = "cpu",
 ) -> Clone:
     """`cloning` on inputs that meet the π-backdoor criterion, so that it earns what the expert earns.
 
@@ -237,4 +246,4 @@ def causal_cloning(
     """
     demonstrations(briefing)
     inputs = causal_inputs(briefing, graph)
-    return CausalClone(briefing, rng, inputs, True, policy, partial(_network, rng, hidden, updates, rate))
+    return CausalClone(briefing, rng, inputs, True, policy, partial(_network, rng, hidden, updates, rate, device))

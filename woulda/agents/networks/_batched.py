@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, listing
 
 _SMALLEST_IMAGE = 16  # pixels a side. A smaller grid is read as a vector.
 _LAST_SIDE = 6  # Convolutions halve an image until no side is longer.
@@ -44,7 +44,7 @@ class BatchedNetwork:
 
     Images pass through convolutions, and join the rest before the `hidden` layers. `weights` has a row for each run.
     So with a loss that is a sum over runs, and an optimiser that treats each number alone, as Adam does, no run
-    affects another. Only rounding can depend on the size of the batch.
+    affects another. Only rounding can depend on the size of the batch. The weights and the outputs are on the `device`.
 
     >>> network = BatchedNetwork(spaces.Discrete(3), 2, [np.random.default_rng(run) for run in range(5)])
     >>> inputs = network.encode(np.zeros((5, 7), int))
@@ -87,7 +87,7 @@ class BatchedNetwork:
         if sum(self._sizes) * len(generators) > MAX_TABLE_NUMBERS:
             raise WouldaError(f"Its networks would have over {MAX_TABLE_NUMBERS:,} weights. Use smaller layers.")
         first_weights = np.array([self._first_weights(rng) for rng in generators], np.float32)
-        self.weights = torch.tensor(first_weights, device=device, requires_grad=True)
+        self.weights = torch.tensor(first_weights, device=device_named(device), requires_grad=True)
         self._standard: Tensor | None = None  # [2, run, 1, plain column]: the mean and the scale
 
     def encode(self, obs: Array) -> Array:
@@ -149,6 +149,24 @@ class BatchedNetwork:
             for size in (math.prod(layer), layer[-1])
         ]
         return np.concatenate([*parts, np.zeros(self._sizes[-1])])
+
+
+def device_named(name: str) -> torch.device:
+    """The device that torch calls so, if this machine has it. "auto" is its accelerator, or failing that the CPU."""
+    if name == "cpu":
+        return torch.device(name)
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    present = ["cpu"]
+    if accelerator is not None:
+        present += [accelerator.type, *(f"{accelerator.type}:{k}" for k in range(torch.accelerator.device_count()))]
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    if name not in present:
+        raise WouldaError(
+            f"There is no device {name!r:.40} here: torch {torch.__version__} finds only {listing(present)}. Name "
+            "another device, or 'auto'. A GPU needs its driver, and a build of torch for it."
+        )
+    return torch.device(name)
 
 
 def _images_in(space: spaces.Space[Any], first: int = 0) -> Iterator[_Image]:

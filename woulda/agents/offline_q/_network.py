@@ -43,6 +43,7 @@ class QNetwork:
         discount: float,
         pessimistic: bool,
         timed: bool,
+        device: str,
     ) -> None:
         steps, view = logged.steps, briefing.observations
         self._briefing = briefing
@@ -54,10 +55,10 @@ class QNetwork:
         inputs = CloneInputs(view, names, briefing.horizon or briefing.time_limit or TEST_EPISODE_STEPS)
         if view.count and sum(map(len, view.values.values())) > _WIDEST_ONE_HOT:
             self._code, space = inputs.cell, spaces.Discrete(inputs.cells * inputs.steps)
-            self._network = BatchedNetwork(space, len(briefing.arms), self._generators, hidden)
+            self._network = BatchedNetwork(space, len(briefing.arms), self._generators, hidden, device=device)
         else:
             self._code, parts = inputs.flat, inputs.space(steps.obs[:1], steps.t[:1])
-            self._network = BatchedNetwork(parts, len(briefing.arms), self._generators, hidden)
+            self._network = BatchedNetwork(parts, len(briefing.arms), self._generators, hidden, device=device)
         self._next_allowed = allowed_arms(briefing, steps.next_obs, steps.feedback.get(NEXT_MASK))
 
         # Only where episodes can end early does the level of rewards matter.
@@ -87,7 +88,8 @@ class QNetwork:
                     frozen = network.weights.detach().clone()
                 some = list(islice(drawn, min(period - update % period, _MINIBATCHES_TOGETHER)))
                 ahead = torch.cat([self._outputs(following[rows], frozen) for rows in some], dim=1)
-                targets, counted = (each.chunk(len(some), 1) for each in self._targets(np.hstack(some), ahead))
+                taught = self._targets(np.hstack(some), ahead)
+                targets, counted = (each.to(frozen.device).chunk(len(some), 1) for each in taught)
                 for rows, target, counts in zip(some, targets, counted, strict=True):
                     optimiser.param_groups[0]["lr"] = rate * (1 - update / updates)
                     optimiser.zero_grad()
@@ -123,4 +125,4 @@ class QNetwork:
         size = max(_INPUTS_TOGETHER // max(math.prod(inputs.shape[2:]), MINIBATCH), MINIBATCH)
         with torch.no_grad():
             parts = [self._network(inputs[:, at : at + size], weights) for at in range(0, inputs.shape[1], size)]
-        return torch.cat(parts, dim=1)
+        return torch.cat(parts, dim=1).cpu()

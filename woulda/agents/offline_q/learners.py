@@ -34,14 +34,15 @@ def offline_dqn(
     period: Updates = 15,
     rate: Rate = 0.005,
     discount: Discount = None,
+    device: str = "cpu",
 ) -> "OfflineQ":
     """Deep Q-learning (Mnih et al., 2015) on logs alone, as if they were experiments. Confounded ones fool it.
 
     Its network has `hidden` layers, and takes so many `updates` from the step size `rate` down. Targets are renewed
     every `period` updates, so it looks `updates / period` steps ahead. `discount` is by default the problem's, or 0.99
-    if that has neither one nor a horizon. It needs the deep extra.
+    if that has neither one nor a horizon. It needs the deep extra, and trains on torch's `device`.
     """
-    return OfflineQ(briefing, rng, False, hidden, updates, period, rate, discount)
+    return OfflineQ(briefing, rng, False, hidden, updates, period, rate, discount, device)
 
 
 @imitator("causal-dqn", masks=True, beside={"name": "cloning", "sample": False})
@@ -53,6 +54,7 @@ def causal_dqn(
     period: Updates = 15,
     rate: Rate = 0.005,
     discount: Discount = None,
+    device: str = "cpu",
 ) -> "OfflineQ":
     """`offline-dqn` with causal pessimism (Li, Zhang and Bareinboim, 2025), which is nearly a clone.
 
@@ -60,7 +62,7 @@ def causal_dqn(
     mostly leaves the logger's commonest action on top, so a race that has no `cloning` gets one beside it.
     """
     demonstrations(briefing)
-    return OfflineQ(briefing, rng, True, hidden, updates, period, rate, discount)
+    return OfflineQ(briefing, rng, True, hidden, updates, period, rate, discount, device)
 
 
 class OfflineQ(Imitator):
@@ -76,6 +78,7 @@ class OfflineQ(Imitator):
         period: int,
         rate: float,
         discount: float | None,
+        device: str,
     ) -> None:
         import_extra("torch", "deep", "Offline deep Q-learning")
         from woulda.agents.offline_q._network import QNetwork
@@ -89,7 +92,9 @@ class OfflineQ(Imitator):
         self._rng = rng
         self._guesses_range = pessimistic and math.isinf(briefing.reward_range[0])
         self._training = updates, period, rate
-        self._untrained = QNetwork(briefing, _own_steps(briefing), rng, hidden, discount, pessimistic, self.reads_t)
+        self._untrained = QNetwork(
+            briefing, _own_steps(briefing), rng, hidden, discount, pessimistic, self.reads_t, device
+        )
 
     @cached_property
     def network(self) -> "QNetwork":
