@@ -71,7 +71,7 @@ class CheckedAgent(BaseAgent):
         allowed = self._mask(mask, shape)
         answers = self.recommend_checked(
             seen.reshape(-1, runs, *seen.shape[len(shape) :]),
-            None if intended is None else intended.reshape(-1, runs),
+            None if intended is None else intended.reshape(-1, runs, *intended.shape[len(shape) :]),
             steps.reshape(-1, runs),
             **with_mask(None if allowed is None else allowed.reshape(-1, runs, allowed.shape[-1])),
         )
@@ -124,8 +124,10 @@ class CheckedAgent(BaseAgent):
         return vectors
 
     def _intent(self, name: str, given: Any, shape: Shape) -> Array | None:
-        if not self.briefing.intent or not len(self.briefing.arms):
+        if not self.briefing.intent:
             return None
+        if (bounds := self.briefing.arms.bounds) is not None:
+            return None if given is None else _reals(name, given, (*shape, bounds.shape[1]))
         return _indices(name, given, shape, len(self.briefing.arms))
 
     def _mask(self, given: Any, shape: Shape) -> Array | None:

@@ -1,1 +1,1 @@
-"""The Stable-Baselines3 bridge. It needs the `deep` extra."""
+"""The Stable-Baselines3 bridge, and a PPO for many runs at once. They need the `deep` extra."""

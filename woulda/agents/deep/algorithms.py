@@ -29,14 +29,14 @@ def ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -
 
     Its rollouts default to a twentieth of the run, up to the library's 2,048 steps, so that short runs learn too.
     """
-    return _learner("ppo", briefing, rng, n_envs, _rollout(briefing, n_envs) | options)
+    return _learner("ppo", briefing, rng, n_envs, {"n_steps": default_n_steps(briefing, n_envs)} | options)
 
 
 @agent("maskable-ppo", batch=1, masks=True, structured=True)
 def maskable_ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """`ppo` that gives ruled-out actions no probability (Huang and Ontañón, 2022), from sb3-contrib."""
     require(len(briefing.arms), "a finite set of actions. Use 'sac' or 'ppo'")
-    return _learner("maskable-ppo", briefing, rng, n_envs, _rollout(briefing, n_envs) | options)
+    return _learner("maskable-ppo", briefing, rng, n_envs, {"n_steps": default_n_steps(briefing, n_envs)} | options)
 
 
 @agent("a2c", batch=1, structured=True)
@@ -95,9 +95,20 @@ def sb3_env(
     return ProblemVecEnv(View(problem, n_envs, intent, render_mode, parameters), seed)
 
 
-def _rollout(briefing: Briefing, copies: int) -> dict[str, Any]:
+def default_n_steps(briefing: Briefing, copies: int) -> int:
+    """The steps of each copy in a rollout of PPO."""
     steps = 64 * min(max(briefing.steps // 20 // 64, 1), 32)
-    return {"n_steps": max(steps // copies, 2)}
+    return max(steps // copies, 2)
+
+
+def default_gamma(briefing: Briefing) -> float:
+    """The problem's discount, unless that would leave its returns unbounded."""
+    return briefing.discount if briefing.discount < 1 or briefing.horizon else 0.99
+
+
+def require_no_logs(briefing: Briefing) -> None:
+    """Refuse logs, which no deep agent reads."""
+    require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
 
 
 def _buffer(briefing: Briefing, copies: int) -> dict[str, Any]:
@@ -111,9 +122,9 @@ def _learner(algorithm: str, briefing: Briefing, rng: BatchRng, copies: int, opt
     kind = getattr(import_extra(library, "deep", f"The agent {algorithm!r}"), name)
     from woulda.agents.deep._learner import DeepLearner
 
-    require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
+    require_no_logs(briefing)
     load = options.pop("load", None)
     save = options.pop("save", None)
     learn = options.pop("learn", True)
-    gamma = briefing.discount if briefing.discount < 1 or briefing.horizon else 0.99
+    gamma = default_gamma(briefing)
     return DeepLearner(algorithm, kind, briefing, rng, copies, {"gamma": gamma} | options, load, save, learn)

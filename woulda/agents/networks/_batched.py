@@ -45,6 +45,7 @@ class BatchedNetwork:
     Images pass through convolutions, and join the rest before the `hidden` layers. `weights` has a row for each run.
     So with a loss that is a sum over runs, and an optimiser that treats each number alone, as Adam does, no run
     affects another. Only rounding can depend on the size of the batch. The weights and the outputs are on the `device`.
+    With `orthogonal`, layers start as orthogonal matrices times the root of 2, and the last times that gain.
 
     >>> network = BatchedNetwork(spaces.Discrete(3), 2, [np.random.default_rng(run) for run in range(5)])
     >>> inputs = network.encode(np.zeros((5, 7), int))
@@ -60,6 +61,7 @@ class BatchedNetwork:
         hidden: Sequence[int] = (64, 64),
         activation: Callable[[Tensor], Tensor] = torch.relu,
         device: str = "cpu",
+        orthogonal: float | None = None,
     ) -> None:
         if not space.is_np_flattenable:
             raise WouldaError(f"A network cannot read {space!s:.200}. Use a wrapper to drop what has no fixed size.")
@@ -86,7 +88,7 @@ class BatchedNetwork:
         self._sizes.append(-sum(self._sizes) % _ALIGNMENT)
         if sum(self._sizes) * len(generators) > MAX_TABLE_NUMBERS:
             raise WouldaError(f"Its networks would have over {MAX_TABLE_NUMBERS:,} weights. Use smaller layers.")
-        first_weights = np.array([self._first_weights(rng) for rng in generators], np.float32)
+        first_weights = np.array([self._first_weights(rng, orthogonal) for rng in generators], np.float32)
         self.weights = torch.tensor(first_weights, device=device_named(device), requires_grad=True)
         self._standard: Tensor | None = None  # [2, run, 1, plain column]: the mean and the scale
 
@@ -141,14 +143,42 @@ class BatchedNetwork:
             features.append(planes.reshape(rows, runs, -1).transpose(0, 1))
         return torch.cat(features, dim=2)
 
-    def _first_weights(self, rng: np.random.Generator) -> Array:
+    def _first_weights(self, rng: np.random.Generator, orthogonal: float | None) -> Array:
         """As torch's own layers start, but from the run's generator and not the global one."""
-        parts = [
-            rng.uniform(-1, 1, size) / math.sqrt(math.prod(layer[:-1]))
-            for layer in self._layers
-            for size in (math.prod(layer), layer[-1])
-        ]
+        parts = []
+        for number, (*read, outputs) in enumerate(self._layers, 1):
+            inputs = math.prod(read)
+            if orthogonal is None:
+                parts += [rng.uniform(-1, 1, size) / math.sqrt(inputs) for size in (inputs * outputs, outputs)]
+            else:
+                gain = orthogonal if number == len(self._layers) else math.sqrt(2)
+                parts += [gain * _orthogonal(inputs, outputs, rng).ravel(), np.zeros(outputs)]
         return np.concatenate([*parts, np.zeros(self._sizes[-1])])
+
+
+def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:
+    """A uniform draw among the matrices whose rows, or columns if those are fewer, are orthonormal."""
+    basis, triangle = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    basis *= np.sign(triangle.diagonal())
+    return basis if rows >= columns else basis.T
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        result = values.mul(2).sigmoid_().mul_(2).sub_(1)
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return torch.ops.aten.tanh_backward(gradient, *ctx.saved_tensors)
+
+
+def quick_tanh(values: Tensor) -> Tensor:
+    """tanh by way of the sigmoid, which torch computes several times as fast on some processors."""
+    result: Tensor = _Tanh.apply(values)  # type: ignore[no-untyped-call]
+    return result
 
 
 def device_named(name: str) -> torch.device:
