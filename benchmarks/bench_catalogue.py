@@ -26,6 +26,7 @@ PROBLEMS = [
 SIZES = [(1, 1000), (200, 1000)]  # runs and steps
 SLOW = dict.fromkeys(["a2c", "dqn", "ppo", "maskable-ppo", "sac", "cf-gps", "gps-like", "mb-ps"], ((1, 200), (2, 400)))
 SLOW |= dict.fromkeys(["offline-dqn", "causal-dqn"], ((1, 200), (10, 200)))
+SLOW["fast-ppo"] = (1, 200), (32, 400)
 SLOW |= dict.fromkeys(["bo", "cbo"], ((1, 20), (4, 40)))
 
 

@@ -19,6 +19,9 @@ DEEP = {  # the problem, its id, the steps, and options under which both sides d
     "dqn": ("medical", "Medical", 2000, {"n_envs": 1, "buffer_size": 2000, "target_update_interval": 20}),
     "sac": ("cbo-toy", "CboToy", 200, {"n_envs": 1, "buffer_size": 200}),
 }
+FAST_STEPS = 2048
+FAST = dict.fromkeys(["medical", "windy-cartpole", "shaky-hand"], "")  # the problems of `fast-ppo`, and what slows it
+FAST["sepsis"] = "Its 1,440 observations give each run 193,000 weights, which every step of Adam reads and writes."
 SAME_LIBRARY = (
     "Both sides run the same library, whose networks take about 90% of the time. Only the rest is the environment's."
 )
@@ -84,6 +87,17 @@ def library_alone(algorithm, seed):
     model.learn(steps)
 
 
+def fast_ppo_jobs(seed):
+    """`ppo` plays its runs one after another, so two of them stand for 32."""
+    for name, why in FAST.items():
+        problem = Problem.load(name)
+        for runs, timed_runs, target in [(1, 1, 1), (32, 2, 10)]:
+            ours = experiment(problem, "fast-ppo", runs, FAST_STEPS, seed)
+            peer = {"ppo": scaled(experiment(problem, "ppo", timed_runs, FAST_STEPS, seed), runs / timed_runs)}
+            yield Job(f"fast-ppo on {name}, {runs} x {FAST_STEPS:,} steps", ours, peer, target, repeats=1, why=why)
+    yield Growth("runs of fast-ppo", lambda n: experiment("medical", "fast-ppo", 8 * n, 512, seed))
+
+
 def jobs(seed):
     rng = np.random.default_rng(seed)
     slopes = rng.normal(0, 0.3, (8, 10))
@@ -118,3 +132,4 @@ def jobs(seed):
         peer = {"Stable-Baselines3 on a DummyVecEnv": lambda algorithm=algorithm: library_alone(algorithm, seed)}
         yield Job(f"{algorithm} on {name}, {steps:,} steps", ours, peer, repeats=1, why=SAME_LIBRARY)
     yield Growth("runs of a2c", lambda n: experiment("medical", "a2c", n, 800, seed))
+    yield from fast_ppo_jobs(seed)

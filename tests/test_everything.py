@@ -24,6 +24,7 @@ OPTIONS = {"fixed": {"policy": "uniform"}}
 OPTIONS |= {
     name: {"policy_kwargs": {"net_arch": [4]}, "n_envs": 4} for name in ("ppo", "maskable-ppo", "a2c", "dqn", "sac")
 }
+OPTIONS["fast-ppo"] = OPTIONS["ppo"]
 OPTIONS |= {name: {"updates": 2} for name in ("cloning", "causal-cloning")}
 OPTIONS |= {name: {"updates": 2, "hidden": [4]} for name in ("offline-dqn", "causal-dqn")}
 load = cache(woulda.Problem.load)

@@ -6,7 +6,7 @@ from torch import nn
 
 import woulda
 from woulda import WouldaError
-from woulda.agents.networks._batched import BatchedNetwork, device_named, minibatches
+from woulda.agents.networks._batched import BatchedNetwork, device_named, minibatches, quick_tanh
 from woulda.envs.observations import as_objects
 
 PICTURE = spaces.Box(0, 255, (16, 20, 3), np.uint8)
@@ -41,6 +41,17 @@ def test_each_run_is_the_network_that_torch_builds_from_its_weights():
             left = left[each.numel() :]
         expected = plain(torch.tensor(pictures[run]).permute(0, 3, 1, 2) / 255 - 0.5)
         assert torch.allclose(outputs[run], expected, atol=1e-6)
+
+
+def test_few_indices_give_the_outputs_and_gradients_of_one_row_at_a_time():
+    network = BatchedNetwork(SPACES["index"], 2, generators(range(3)), hidden=[8], activation=quick_tanh)
+    inputs = drawn(SPACES["index"], 24).reshape(3, 8)
+    together = network(inputs)
+    network.activation = torch.tanh
+    apart = torch.cat([network(inputs[:, [row]]) for row in range(8)], dim=1)
+    assert torch.allclose(together, apart, atol=1e-6)
+    gradients = [torch.autograd.grad(each.square().sum(), network.weights)[0] for each in (together, apart)]
+    assert torch.allclose(*gradients, atol=1e-5)
 
 
 @pytest.mark.parametrize("kind", SPACES)

@@ -1,9 +1,9 @@
 """The options of `fast-ppo`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, NamedTuple
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from woulda._base.files import Schema
 from woulda.errors import listing
@@ -33,6 +33,14 @@ class PolicyOptions(Schema):
     activation_fn: str = "Tanh"
     ortho_init: bool = True
     log_std_init: Annotated[float, Field(ge=-20, le=20)] = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known(cls, given: object) -> object:
+        for name in given if isinstance(given, Mapping) else ():
+            if name not in cls.model_fields:
+                raise ValueError(f"it has no {name!r}. Keep to {listing(cls.model_fields)}, or use 'ppo'")
+        return given
 
     @field_validator("net_arch", mode="before")
     @classmethod

@@ -114,13 +114,15 @@ class BatchedNetwork:
         parts = (self.weights if weights is None else weights).split(self._sizes, dim=1)  # type: ignore[no-untyped-call]
         layers = [(parts[2 * k].unflatten(1, shape), parts[2 * k + 1]) for k, shape in enumerate(self._layers)]
         (matrix, bias), *later = layers[sum(self._depths) :]
-        if isinstance(self.space, spaces.Discrete):
-            values: Tensor = matrix.gather(1, given[..., None].expand(-1, -1, matrix.shape[2])) + bias[:, None]
+        is_index = isinstance(self.space, spaces.Discrete)
+        tabulates = is_index and matrix.shape[1] <= given.shape[1]  # With few indices, each is worked out once.
+        if is_index:
+            values = (matrix if tabulates else _rows_at(matrix, given)) + bias[:, None]
         else:
             values = torch.baddbmm(bias[:, None], self._features(given.float(), layers), matrix)
         for matrix, bias in later:
             values = torch.baddbmm(bias[:, None], self.activation(values), matrix)
-        return values
+        return _rows_at(values, given) if tabulates else values
 
     def _features(self, inputs: Tensor, layers: list[tuple[Tensor, Tensor]]) -> Tensor:
         """What the first dense layer reads."""
@@ -154,6 +156,11 @@ class BatchedNetwork:
                 gain = orthogonal if number == len(self._layers) else math.sqrt(2)
                 parts += [gain * _orthogonal(inputs, outputs, rng).ravel(), np.zeros(outputs)]
         return np.concatenate([*parts, np.zeros(self._sizes[-1])])
+
+
+def _rows_at(tables: Tensor, indices: Tensor) -> Tensor:
+    """The rows of each run's table at its `indices`."""
+    return tables[torch.arange(len(tables), device=tables.device)[:, None], indices]
 
 
 def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:
