@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from woulda._base.arrays import Array
-from woulda.agents.deep._ppo_options import PpoOptions, Schedule
+from woulda.agents.deep._ppo_options import RUNS_TOGETHER, PpoOptions, Schedule
 from woulda.agents.networks._batched import BatchedNetwork, quick_tanh
 from woulda.agents.protocol import BatchRng
 from woulda.errors import WouldaError
@@ -104,7 +104,9 @@ class ActorCritic:
 
         def network(outputs: int, hidden: Sequence[int], gain: float) -> BatchedNetwork:
             orthogonal = gain if chosen.ortho_init else None
-            return BatchedNetwork(inputs, outputs, generators, hidden, activation, options.device, orthogonal)
+            return BatchedNetwork(
+                inputs, outputs, generators, hidden, activation, options.device, orthogonal, RUNS_TOGETHER
+            )
 
         self.critic = network(1, chosen.net_arch.vf, 1.0)
         self.law: _Choices | _Amounts

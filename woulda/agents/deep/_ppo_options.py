@@ -1,9 +1,11 @@
 """The options of `fast-ppo`."""
 
+import math
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Annotated, NamedTuple
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
 from woulda._base.files import Schema
 from woulda.errors import listing
@@ -15,8 +17,16 @@ Count = Annotated[int, Field(ge=1, le=10**7)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Weight = Annotated[float, Field(ge=0)]
-Schedule = Positive | Callable[[float], float]
 Widths = tuple[Annotated[int, Field(ge=1, le=4096)], ...]
+
+
+def _schedule(given: object) -> object:
+    if not (callable(given) or (isinstance(given, numbers.Real) and 0 < float(given) < math.inf)):
+        raise ValueError("give a number above 0, or a function of the share of the run that is left")
+    return given
+
+
+Schedule = Annotated[float | Callable[[float], float], PlainValidator(_schedule)]
 
 
 class Architecture(Schema):
@@ -37,9 +47,8 @@ class PolicyOptions(Schema):
     @model_validator(mode="before")
     @classmethod
     def _known(cls, given: object) -> object:
-        for name in given if isinstance(given, Mapping) else ():
-            if name not in cls.model_fields:
-                raise ValueError(f"it has no {name!r}. Keep to {listing(cls.model_fields)}, or use 'ppo'")
+        if isinstance(given, Mapping) and not given.keys() <= cls.model_fields.keys():
+            raise ValueError(f"use 'ppo', or give only {listing(cls.model_fields)}")
         return given
 
     @field_validator("net_arch", mode="before")
@@ -52,7 +61,7 @@ class PolicyOptions(Schema):
     def _by_name(cls, given: object) -> object:
         name = given.__name__ if isinstance(given, type) and given.__module__.startswith("torch.nn.") else given
         if name not in _ACTIVATIONS:
-            raise ValueError(f"give one of {listing(_ACTIVATIONS)}, as a name or as torch's class, or use 'ppo'")
+            raise ValueError(f"use 'ppo', or give the name or torch's class of one of {listing(_ACTIVATIONS)}")
         return name
 
 

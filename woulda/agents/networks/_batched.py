@@ -46,6 +46,7 @@ class BatchedNetwork:
     So with a loss that is a sum over runs, and an optimiser that treats each number alone, as Adam does, no run
     affects another. Only rounding can depend on the size of the batch. The weights and the outputs are on the `device`.
     With `orthogonal`, layers start as orthogonal matrices times the root of 2, and the last times that gain.
+    Networks that are too large for a batch of `most_runs` are refused in a smaller one too.
 
     >>> network = BatchedNetwork(spaces.Discrete(3), 2, [np.random.default_rng(run) for run in range(5)])
     >>> inputs = network.encode(np.zeros((5, 7), int))
@@ -62,6 +63,7 @@ class BatchedNetwork:
         activation: Callable[[Tensor], Tensor] = torch.relu,
         device: str = "cpu",
         orthogonal: float | None = None,
+        most_runs: int = 1,
     ) -> None:
         if not space.is_np_flattenable:
             raise WouldaError(f"A network cannot read {space!s:.200}. Use a wrapper to drop what has no fixed size.")
@@ -86,7 +88,7 @@ class BatchedNetwork:
         self._layers += zip(widths, [*hidden, outputs], strict=True)
         self._sizes = [size for layer in self._layers for size in (math.prod(layer), layer[-1])]
         self._sizes.append(-sum(self._sizes) % _ALIGNMENT)
-        if sum(self._sizes) * len(generators) > MAX_TABLE_NUMBERS:
+        if sum(self._sizes) * max(len(generators), most_runs) > MAX_TABLE_NUMBERS:
             raise WouldaError(f"Its networks would have over {MAX_TABLE_NUMBERS:,} weights. Use smaller layers.")
         first_weights = np.array([self._first_weights(rng, orthogonal) for rng in generators], np.float32)
         self.weights = torch.tensor(first_weights, device=device_named(device), requires_grad=True)
