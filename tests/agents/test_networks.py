@@ -3,11 +3,15 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 import woulda
 from woulda import WouldaError
 from woulda.agents.networks._batched import BatchedNetwork, device_named, minibatches, quick_tanh
+from woulda.agents.registry import AgentSpec
 from woulda.envs.observations import as_objects
+from woulda.envs.offline_data import LogSizes
+from woulda.experiments.play import Setting, play
 
 PICTURE = spaces.Box(0, 255, (16, 20, 3), np.uint8)
 SPACES = {
@@ -105,3 +109,58 @@ def test_a_device_is_one_that_torch_finds(monkeypatch, gpus):
     for name in ["meta", "gpu", "", "cuda:2" if gpus else "cuda"]:
         with pytest.raises(WouldaError, match="no device"):
             device_named(name)
+
+
+class OnGpu(torch.Tensor):
+    """A tensor that `PretendedGpu` takes to be elsewhere."""
+
+
+class PretendedGpu(TorchFunctionMode):
+    """It computes on the CPU, but refuses what a GPU would: tensors of both devices together, and NumPy's views."""
+
+    device = torch.device("cuda")
+    moves = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        is_there = bool(args) and isinstance(args[0], OnGpu)
+        if func == torch.Tensor.device.__get__ and is_there:
+            return self.device
+        if func == torch.Tensor.grad.__get__ and is_there:
+            return None if args[0].grad is None else args[0].grad.as_subclass(OnGpu)
+        if func is torch.Tensor.cpu:
+            return args[0].as_subclass(torch.Tensor)
+        if func is torch.Tensor.to and args[1] == self.device:
+            return args[0].as_subclass(OnGpu)
+        if kwargs.get("device") == self.device or (is_there and func.__name__.startswith("new_")):
+            self.moves += 1
+            made = func(*args, **kwargs | {"device": "cpu"})
+            return made.detach().as_subclass(OnGpu).requires_grad_(made.requires_grad)
+        assert not (is_there and func in (torch.Tensor.numpy, torch.Tensor.__array__)) or kwargs.get("force")
+        listed = [each for given in args for each in (given if isinstance(given, list | tuple) else [given])]
+        places = {isinstance(each, OnGpu) for each in listed if isinstance(each, torch.Tensor) and each.ndim}
+        assert len(places) < 2, func
+        return func(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("problem", "agent"),
+    [
+        ("medical", {"name": "fast-ppo", "n_epochs": 1, "ent_coef": 0.1}),
+        ("shaky-hand", {"name": "fast-ppo", "n_epochs": 1}),
+        ("medical", {"name": "cloning", "policy": "network", "updates": 2}),
+        ("shaky-hand", {"name": "cloning", "updates": 2}),
+        ("medical", {"name": "causal-dqn", "updates": 2}),
+    ],
+)
+def test_an_agent_keeps_its_tensors_on_the_device(problem, agent, monkeypatch):
+    def finals(device):
+        setting = Setting(short, AgentSpec.parse({**agent, "device": device}), 64, logs=LogSizes(observational=5))
+        return {metric: values.tolist() for metric, values in play(setting, range(2)).finals.items()}
+
+    short = woulda.Problem.load(problem, **{"time_limit" if problem == "medical" else "horizon": 5})
+    on_cpu = finals("cpu")
+    monkeypatch.setattr("woulda.agents.networks._batched.device_named", torch.device)
+    with PretendedGpu() as gpu:
+        assert finals("cuda") == on_cpu
+    assert gpu.moves
