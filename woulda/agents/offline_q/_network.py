@@ -55,6 +55,7 @@ class QNetwork:
         discount: float,
         pessimistic: bool,
         timed: bool,
+        device: str,
     ) -> None:
         steps, view = logged.steps, briefing.observations
         self._briefing = briefing
@@ -69,11 +70,11 @@ class QNetwork:
         self._table: Array | None = None  # Q[run, situation, arm], on a small finite problem
         if view.count and sum(map(len, view.values.values())) > _WIDEST_ONE_HOT:
             self._code, space = inputs.cell, spaces.Discrete(inputs.cells * inputs.steps)
-            self._network = BatchedNetwork(space, len(briefing.arms), self._generators, hidden)
+            self._network = BatchedNetwork(space, len(briefing.arms), self._generators, hidden, device=device)
             self._real = np.empty(0, int)
         else:
             self._code, parts = inputs.flat, inputs.space(steps.obs[:1], steps.t[:1])
-            self._network = BatchedNetwork(parts, len(briefing.arms), self._generators, hidden)
+            self._network = BatchedNetwork(parts, len(briefing.arms), self._generators, hidden, device=device)
             self._real = inputs.real_columns(steps.obs[:1], steps.t[:1])
         self._allowed = allowed_arms(briefing, steps.obs, steps.feedback.get(MASK))
         self._next_allowed = allowed_arms(briefing, steps.next_obs, steps.feedback.get(NEXT_MASK))
@@ -102,7 +103,8 @@ class QNetwork:
                 optimiser.param_groups[0]["lr"] = rate * (1 - update / updates)
                 optimiser.zero_grad()
                 q = network(inputs)
-                torch.autograd.backward(q, (q.detach() - targets) * counts / q.shape[1])  # of the squared error
+                errors = (q.detach() - targets.to(q.device)) * counts.to(q.device)
+                torch.autograd.backward(q, errors / q.shape[1])  # of the squared error
                 optimiser.step()
 
     def values(self, obs: Array, t: Array, allowed: Array | None = None) -> Array:
@@ -191,7 +193,7 @@ class QNetwork:
         size = max(_INPUTS_TOGETHER // max(math.prod(inputs.shape[2:]), MINIBATCH), MINIBATCH)
         with torch.no_grad():
             parts = [self._network(inputs[:, at : at + size], weights) for at in range(0, inputs.shape[1], size)]
-        return torch.cat(parts, dim=1)
+        return torch.cat(parts, dim=1).cpu()
 
 
 def _best(q: Tensor, allowed: Array | None) -> Tensor:
