@@ -24,9 +24,10 @@ from woulda.agents.base import BaseAgent
 from woulda.agents.inspection import refuse_misspelt_methods
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
-from woulda.errors import WouldaError, suggest
+from woulda.errors import WouldaError, listing, suggest
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
+Learns = Literal["never", "if asked", "unless granted"]
 
 
 class Access(Schema):
@@ -36,7 +37,8 @@ class Access(Schema):
     intent: bool | None = False  # None: where the problem reveals it
     feedback: bool = False
     logs: bool | Literal["pooled"] = False  # those that the study grants; "pooled" takes all for its own
-    model: bool | None = False  # None: if the study grants one
+    # None: the study's, or else the problem's own mistaken one, if there is either. True: failing those, the truth.
+    model: bool | Literal["learned"] | None = False
     parents: bool = False  # the law of the reward's parents under each arm
     arms: Literal["all", "mis", "pomis", "all-at-once"] = "all"
 
@@ -54,6 +56,7 @@ class Entry:
     masks: bool = False  # whether it keeps to a `mask`, and to the briefing's `allowed`
     structured: bool = False  # whether it takes dicts and images as they are, and not as vectors
     beside: Mapping[str, Any] | None = None  # an agent that joins its races, unless one of that name is there
+    learns: Learns = "never"  # when it fits a model of its own. If it ever does, it takes logs only for that.
 
 
 _BUILT_IN: dict[str, Entry] = {}
@@ -70,6 +73,7 @@ def agent(
     masks: bool = False,
     structured: bool = False,
     beside: Mapping[str, Any] | None = None,
+    learns: Learns = "never",
     **access: Any,
 ) -> Callable[[Factory], Factory]:
     """Register `factory(briefing, rng, **parameters)`, with the fields of its `Entry` and its defaults for `Access`.
@@ -79,9 +83,7 @@ def agent(
     """
 
     def register(factory: Factory) -> Factory:
-        _BUILT_IN[name] = Entry(
-            factory, access, batch, tabular=tabular, waits=waits, masks=masks, structured=structured, beside=beside
-        )
+        _BUILT_IN[name] = Entry(factory, access, batch, True, tabular, waits, masks, structured, beside, learns)
         return factory
 
     return register
@@ -158,7 +160,11 @@ class AgentSpec:
     def access(self) -> Access:
         """The options that every agent has, but for any whose name the agent takes for its own."""
         given = {key: value for key, value in self.options.items() if key not in self.parameters}
-        return validate(Access, {**self.entry.access, **given}, f"Agent {self.label!r}")
+        access = validate(Access, {**self.entry.access, **given}, f"Agent {self.label!r}")
+        if access.model == "learned" and self.entry.learns == "never":
+            able = [name for name, entry in built_in().items() if entry.learns != "never"]
+            raise WouldaError(f"Agent {self.label!r} cannot take model = 'learned'. Use one of {listing(able)}.")
+        return access
 
     @functools.cached_property
     def parameters(self) -> dict[str, Any]:

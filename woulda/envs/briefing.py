@@ -116,6 +116,7 @@ class Briefing:
         batch: How many steps reach `update` together, one call for each.
         blank_graph: Whether the graph was written with no edges, which is most likely a slip for "unknown".
         ending: The variables that decide whether an episode terminates before its horizon, if they are known.
+        learns_model: Whether it is to fit a model of its own. It then has no `model`.
 
     >>> from woulda import Problem
     >>> Briefing.of(Problem.load("greedy-casino"), runs=1, steps=100).action_space
@@ -151,6 +152,7 @@ class Briefing:
     batch: int = 1
     blank_graph: bool = False
     ending: tuple[str, ...] = ()
+    learns_model: bool = False
 
     @classmethod
     def of(cls, problem: BaseProblem, runs: int, steps: int, intent: bool = False) -> "Briefing":

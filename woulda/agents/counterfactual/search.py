@@ -43,7 +43,9 @@ _SCENARIOS = 10_000  # The default number of draws gives about so many in a run,
 _DRAWS = 16  # but is at most this.
 _ROUNDS = 50  # that the default number of episodes leaves room for
 
-_searches = functools.partial(agent, batch=1, feedback=True, model=True, waits=True, masks=True)
+_searches = functools.partial(
+    agent, batch=1, feedback=True, logs=True, model=None, learns="unless granted", waits=True, masks=True
+)
 
 
 class _Visit(NamedTuple):

@@ -80,7 +80,27 @@ class Setting:
     @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
-        return bool(self.agent.access.logs and self.logs.granted())
+        has_use = self.agent.entry.learns == "never" or self.learns_model
+        return bool(self.agent.access.logs and has_use and self.logs.granted())
+
+    @property
+    def granted_model(self) -> Problem | None:
+        """The study's model, or else the problem's own if the agent insists or the problem brings one to grant."""
+        problem = self.problem
+        wanted = self.agent.access.model
+        if wanted in (False, "learned"):
+            return None
+        if self.model:
+            return self.model
+        if wanted or (isinstance(problem, Problem) and problem.hooks.model):
+            return require_model(problem, "to grant").granted_model
+        return None
+
+    @property
+    def learns_model(self) -> bool:
+        """Whether the agent fits a model of its own."""
+        agent = self.agent
+        return agent.access.model == "learned" or (agent.entry.learns == "unless granted" and not self.granted_model)
 
 
 @dataclass(frozen=True)
@@ -195,7 +215,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     if setting.flattens:
         briefing = replace(briefing, observations=flattened(problem.observations))
         logs = logs and logs.map(lambda part: _with_vectors(part, problem.observations))
-    model = _granted_model(setting)
+    model = setting.granted_model
     if model is not None:
         require(
             _numbering(model) == _numbering(problem),
@@ -213,6 +233,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         feedback=briefing.feedback if access.feedback else {},
         logs=logs,
         model=model,
+        learns_model=setting.learns_model,
         parents=parent_laws(problem, menu) if access.parents else None,
         delay=setting.delay,
         batch=setting.batch,
@@ -253,7 +274,7 @@ def _require_teachable(setting: Setting) -> None:
     """Refuse an agent that would take a source task for the target, or that lacks there what it needs."""
     agent = setting.agent
     require(
-        not agent.access.parents and (_granted_model(setting) is None or not agent.is_built_in),
+        not agent.access.parents and (setting.granted_model is None or not agent.is_built_in),
         "every step to come from the problem whose laws it is given, so it cannot follow a curriculum. Race it in a "
         "part without one",
     )
@@ -290,19 +311,6 @@ def _require_patient(setting: Setting) -> None:
 def _menu(problem: BaseProblem, choice: str) -> Array:
     """The arms that an agent considers, which depend on nothing but the problem."""
     return considered_arms(Briefing.of(problem, runs=1, steps=1), choice).astype(np.int32)
-
-
-def _granted_model(setting: Setting) -> Problem | None:
-    """The study's model, or else the problem's own if the agent insists or the problem brings one to grant."""
-    problem = setting.problem
-    wanted = setting.agent.access.model
-    if wanted is False:
-        return None
-    if setting.model:
-        return setting.model
-    if wanted or (isinstance(problem, Problem) and problem.hooks.model):
-        return require_model(problem, "to grant").granted_model
-    return None
 
 
 def _numbering(problem: BaseProblem) -> list[object]:
