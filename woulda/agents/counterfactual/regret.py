@@ -1,5 +1,6 @@
 """Counterfactual regret minimisation for one agent, with values from replay or from importance weights."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from woulda._base.compiled import inplace_kernel
 from woulda._base.limits import MAX_COMBINATIONS
 from woulda.agents.base import BaseAgent, allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
+from woulda.agents.counterfactual.tabulated import choose, learn, tabulated
 from woulda.agents.kernel_agent import KernelAgent, Turn, count_allowed, draw_uniform, is_allowed
 from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
@@ -27,7 +29,7 @@ _BATCH_STEPS = 2**20
 
 
 @agent("counterfactual-regret", intent=None, feedback=True, model=None, waits=True, masks=True)
-def counterfactual_regret(briefing: Briefing, rng: BatchRng) -> BaseAgent:
+def counterfactual_regret(briefing: Briefing, rng: BatchRng, plus: bool = False) -> BaseAgent:
     """Play each action in proportion to how much better it would have done so far (Zinkevich et al., 2007).
 
     Regrets are kept for each step of the horizon, observation and intent. With a granted model, what another action
@@ -41,10 +43,14 @@ def counterfactual_regret(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     require_seen_mask(briefing)
     require(briefing.horizon, "episodes of a fixed length. Give the problem a horizon, or use 'q-learning'")
     regrets = np.zeros((briefing.runs, count_stages(briefing), briefing.contexts, len(briefing.arms)))
+    floor = 0.0 if plus else -np.inf
     if briefing.model is None:
         require(not longest_wait(briefing), "a model to learn from late feedback. Pass model = true")
-        return _by_outcome_sampling(briefing, rng, regrets)
-    return _Replaying(briefing, rng, regrets)
+        return _by_outcome_sampling(briefing, rng, regrets, floor)
+    model = granted_model(briefing)
+    if state := tabulated(briefing, model, regrets, floor):
+        return KernelAgent(briefing, rng, state, choose, learn, _guess(regrets))
+    return _Replaying(briefing, rng, regrets, floor)
 
 
 def matched(regrets: Array, allowed: Array | None = None) -> Array:
@@ -68,10 +74,11 @@ class _Replaying(BaseAgent):
     `[run, stage, context, arm]`.
     """
 
-    def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array) -> None:
+    def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> None:
         super().__init__(briefing)
         self.rng = rng
         self.regrets = regrets
+        self.floor = floor
         self.buffer = EpisodeBuffer(briefing.runs)
         self.runs = np.arange(briefing.runs)
         self.episodes = np.zeros(briefing.runs, np.int32)
@@ -141,6 +148,7 @@ class _Replaying(BaseAgent):
         values = values[lane[rows] // arms]
         played = matched(self.regrets[place], self._allowed(replayed.obs[rows]))
         self.regrets[place] += values - (played * values).sum(axis=1, keepdims=True)
+        self.regrets[place] = np.maximum(self.regrets[place], self.floor)
 
 
 class _OutcomeSampling(NamedTuple):
@@ -160,11 +168,12 @@ class _OutcomeSampling(NamedTuple):
     target: Array  # the action's probability under the policy
     behaviour: Array  # and with exploration
     reach: Array  # the product of those so far
+    floor: float  # of a regret
     discount: float
     forgets: bool  # If so, a step's value is divided by its own action's probability alone.
 
 
-def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array) -> KernelAgent:
+def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> KernelAgent:
     steps = briefing.runs, briefing.horizon or 0
     state = _OutcomeSampling(
         regrets=regrets,
@@ -177,15 +186,16 @@ def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array) -> K
         target=np.zeros(steps),
         behaviour=np.zeros(steps),
         reach=np.zeros(steps),
+        floor=floor,
         discount=float(briefing.discount),
         forgets=bool(forgotten(briefing)),
     )
-    runs = np.arange(briefing.runs)
+    return KernelAgent(briefing, rng, state, _choose, _learn, _guess(regrets))
 
-    def guess(context: Array, t: Array) -> Array:
-        return np.asarray(regrets[runs, np.minimum(t, regrets.shape[1] - 1), context])
 
-    return KernelAgent(briefing, rng, state, _choose, _learn, guess)
+def _guess(regrets: Array) -> Callable[[Array, Array], Array]:
+    runs = np.arange(len(regrets))
+    return lambda context, t: np.asarray(regrets[runs, np.minimum(t, regrets.shape[1] - 1), context])
 
 
 @inplace_kernel
@@ -233,7 +243,7 @@ def _learn(state: _OutcomeSampling, turn: Turn) -> None:
             regrets = state.regrets[run, min(t, state.regrets.shape[1] - 1), state.context[run, t]]
             for action in range(len(regrets)):
                 taken = 1.0 if action == state.action[run, t] else 0.0
-                regrets[action] += advantage / state.reach[run, t] * (taken - target)
+                regrets[action] = max(regrets[action] + advantage / state.reach[run, t] * (taken - target), state.floor)
             ahead = state.discount * (baseline + target / state.behaviour[run, t] * advantage)
             state.visits[run, t] += 1
             state.baselines[run, t] = baseline + advantage / state.visits[run, t]
