@@ -123,6 +123,8 @@ def _agent(name: str) -> Iterator[str]:
         for key, words in GIVEN.items()
         if access[key] is not False
     ]
+    if access["model"] is True or access["parents"]:
+        given[-1] += ", so it is told the truth" + " unless another model is granted" * (access["model"] is True)
     facts = {"Given": "; ".join(given) or "only rewards", "Options": _settings(_defaults(spec.entry.factory, skip=2))}
     if access["arms"] != "all":
         facts["Arms"] = f"`{access['arms']}`"

@@ -26,7 +26,8 @@ def test_tables_agree_with_playing_all_runs_at_once():
         table().filter(metric=REGRET) for table in (results.summary, results.curves, results.per_run)
     )
     finals, rows = scores.finals[REGRET], scores.curves[REGRET]
-    assert summary.row(0) == ("casino", "thompson", REGRET, finals.mean(), finals.std(ddof=1) / 2100**0.5, 2100, 20)
+    error = finals.std(ddof=1) / 2100**0.5
+    assert summary.row(0) == ("casino", "thompson", REGRET, finals.mean(), error, 2100, 20, "rewards only")
     assert per_run["value"].to_list() == finals.tolist()
     assert curves["step"].to_list() == list(scores.checkpoints)
     np.testing.assert_allclose(curves["mean"], rows.mean(0))
@@ -62,7 +63,7 @@ def test_sweeps_become_columns_and_multiply_only_their_owner():
     sweep = {"problem.bonus": np.array([0.1, 0.4]), "mine.rate": [0, 1.0], "steps": [10, 20]}
     results = woulda.run("casino.toml", [{"name": Switcher, "label": "mine"}, "natural"], runs=2, sweep=sweep)
     rows = results.summary().filter(metric=REGRET)
-    assert rows.columns[7:] == ["problem.bonus", "mine.rate"]
+    assert rows.columns[7:] == ["problem.bonus", "mine.rate", "given"]
     assert rows["agent"].to_list() == ["mine", "mine", "natural"] * 4
     lost = pl.col("steps") * pl.col("problem.bonus") * (1 - pl.col("mine.rate").fill_null(0))
     np.testing.assert_allclose(rows["mean"], rows.select(lost).to_series(), atol=1e-9)

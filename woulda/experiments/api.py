@@ -165,7 +165,8 @@ class Results:
 
         Returns:
             A row for each `problem`, `agent` and `metric`, with its `mean`, `stderr`, `runs` and `steps`, and if
-            any feedback was late, its `delay` and `batch`.
+            any feedback was late, its `delay` and `batch`. Here, as in every table, `given` says what the agent got
+            besides its rewards.
         """
         from woulda.experiments.results import tables
 

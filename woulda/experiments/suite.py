@@ -12,6 +12,7 @@ from woulda._base.arrays import Array
 from woulda._base.files import read_toml
 from woulda.agents.registry import AgentSpec
 from woulda.errors import WouldaError
+from woulda.experiments.results.cell import given_to, grouped
 from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.runner.experiment import Experiment
 
@@ -64,18 +65,19 @@ def scores(measured: Measurements, experiment: Experiment, version: int = VERSIO
         return by_run
 
     rows = []
-    for agent in dict.fromkeys(cell.agent for cell in measured.cells):
+    for agent, cells in grouped(measured.cells, "agent").items():
         for capability, problems in groups.items():
             row: dict[str, Any] = {"agent": agent, "capability": capability, "score": None, "stderr": None}
             if all((problem, agent) in regrets for problem in problems):
                 by_run = score(agent, problems)
                 row |= {"score": float(by_run.mean()), "stderr": statistics.stderr(by_run)}
-            rows.append(row | {"runs": experiment.parts[0].runs, "seed": experiment.parts[0].seed, "suite": version})
+            row |= {"runs": experiment.parts[0].runs, "seed": experiment.parts[0].seed, "suite": version}
+            rows.append(row | {"given": given_to(*(cell for cell in cells if cell.problem in problems))})
     return printing.frame(rows)
 
 
 def scoreboard(table: pl.DataFrame) -> list[pl.DataFrame]:
-    """The scores to read, a few capabilities at a time: a row for each agent, by overall score."""
+    """The scores to read, a few capabilities at a time: a row for each agent, by overall score. Then what each got."""
     rows: dict[str, dict[str, Any]] = {}
     for row in table.iter_rows(named=True):
         shown = "-" if row["score"] is None else f"{row['score']:z.2f}"
@@ -85,4 +87,4 @@ def scoreboard(table: pl.DataFrame) -> list[pl.DataFrame]:
     order = table.filter(capability="overall").sort("score", descending=True, nulls_last=True, maintain_order=True)
     board = printing.frame([rows[agent] for agent in order["agent"]])
     groups = np.array_split(board.columns[1:], math.ceil((board.width - 1) / _MOST_COLUMNS))
-    return [board.select("agent", *group.tolist()) for group in groups]
+    return [*(board.select("agent", *group.tolist()) for group in groups), order.select("agent", "given")]

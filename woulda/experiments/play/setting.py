@@ -102,6 +102,31 @@ class Setting:
         agent = self.agent
         return agent.access.model == "learned" or (agent.entry.learns == "unless granted" and not self.granted_model)
 
+    @property
+    def given(self) -> list[str]:
+        """What the agent gets besides its rewards and the problem's description, in the words of the tables."""
+        problem, access = self.problem, self.agent.access
+        gets = {
+            self._model_kind(): self.learns_model or self.granted_model,
+            "true parent laws": access.parents,
+            "pooled logs" if access.logs == "pooled" else "logs": self.has_logs,
+            "curriculum": self.curriculum,
+            "intent": self.intent,
+            "observations": access.observe and (problem.observations.shapes or problem.observations.structure),
+            "feedback": access.feedback and problem.feedback,
+        }
+        return [name for name, has in gets.items() if has]
+
+    def _model_kind(self) -> str:
+        problem, model = self.problem, self.granted_model
+        if model is None:
+            return "learned model"
+        if model.fingerprint == problem.fingerprint:
+            return "true model"
+        brings_one = isinstance(problem, Problem) and problem.hooks.model
+        is_own = brings_one and model.fingerprint == require_model(problem, "to grant").granted_model.fingerprint
+        return "mistaken model" if is_own else "granted model"
+
 
 @dataclass(frozen=True)
 class Player:

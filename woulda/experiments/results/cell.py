@@ -33,7 +33,7 @@ _WHERE_MEASURED = {
     "final_return": "Only a sequential problem has it, or any with steps = 0, for an agent with a method recommend.",
     "success_rate": "Only a sequential problem with the key success has it, for an agent with a method recommend.",
     "cost": "Only a problem with the key costs has it.",
-    "model_steps": "Only an agent that simulates a granted model has it.",
+    "model_steps": "Only an agent that simulates a model has it.",
 }
 
 
@@ -92,6 +92,12 @@ class Cell(CellPosition):
         """The steps of its curriculum."""
         return sum(task.steps for task in (self.setting or self.recipe).curriculum)
 
+    @property
+    def given(self) -> list[str]:
+        """What its agent was given besides its rewards."""
+        given = (self.setting or self.recipe).given
+        return ["not recorded"] if given is None else given
+
     def headline(self, metrics: Collection[str]) -> str:
         """The metric that plots and ranks by default: the experiment's if it was measured, or the best that was."""
         return next((name for name in self.headlines if name in metrics), self.headlines[-1])
@@ -134,6 +140,7 @@ class Cell(CellPosition):
                 StoredTask(problem=jsonable(source), problem_hash=task.problem.fingerprint, steps=task.steps)
                 for task, source in zip(setting.curriculum, self.task_sources, strict=True)
             ],
+            given=setting.given,
         )
 
     def stored(self) -> StoredCell:
@@ -154,6 +161,11 @@ def grouped(cells: Iterable[Cell], by: str) -> dict[str, list[Cell]]:
     for cell in cells:
         groups.setdefault(getattr(cell, by), []).append(cell)
     return groups
+
+
+def given_to(*cells: Cell) -> str:
+    """All that an agent was given in some cells, as a table says it."""
+    return ", ".join(dict.fromkeys(name for cell in cells for name in cell.given)) or "rewards only"
 
 
 def titled(name: str, values: Mapping[str, Any]) -> str:

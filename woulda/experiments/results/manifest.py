@@ -36,6 +36,7 @@ class Recipe(Schema):
     delay: int = 0
     batch: int = 1
     curriculum: list[StoredTask] = Field(default_factory=list)
+    given: list[str] | None = None  # Older folders do not say.
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""

@@ -10,10 +10,11 @@ from woulda._base.arrays import Array
 from woulda._base.printing import frame, plus_minus, to_terminal
 from woulda.errors import WouldaError, listing, printable
 from woulda.experiments.results import statistics
-from woulda.experiments.results.cell import Cell, grouped, sign, why_absent
+from woulda.experiments.results.cell import Cell, given_to, grouped, sign, why_absent
 from woulda.experiments.results.measurements import Measurements
 
 _ALSO_SHOWN = ("reward", "final_return", "success_rate")
+_TRUTHS = {"true model", "true parent laws"}
 _PROMPT = {"delay": 0, "batch": 1}
 _CONCLUSIONS_SHOWN = 3  # for each cell
 
@@ -104,8 +105,10 @@ def ranking(measured: Measurements, metric: str | None) -> pl.DataFrame:
         for name, finals in measured.finals_by_problem(metric)
         if sign(name) and len(finals) > 1
     )
+    cells = grouped(measured.summaries, "agent_title")
     rows: list[dict[str, Any]] = [
-        {"agent": agent, **share.columns("beats"), "problems": problems} for agent, (share, problems) in shares.items()
+        {"agent": agent, **share.columns("beats"), "problems": problems, "given": given_to(*cells[agent])}
+        for agent, (share, problems) in shares.items()
     ]
     return frame(sorted(rows, key=lambda row: -row["beats"]), ["agent", "beats", "beats_low", "beats_high"])
 
@@ -121,7 +124,7 @@ def readable(measured: Measurements, metric: str | None = None, cells: list[Cell
             leading.append(headline)
     if any("published" in row for row in rows):
         leading.append("published")
-    return frame(rows, leading)
+    return frame(rows, [*leading, *(name for row in rows for name in row if name != "given")])
 
 
 def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str, object]:
@@ -133,12 +136,13 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
         if name in texts:
             row[name] = texts[name]
             row["published" if name == headline else f"published {name}"] = entry.value
-    return row | {name: texts[name] for name in _ALSO_SHOWN if name in texts}
+    return row | {name: texts[name] for name in _ALSO_SHOWN if name in texts} | {"given": given_to(cell)}
 
 
 def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
-    """What a reader of the readable table must know: what it lacks, what was late or fitted, and what agents found."""
+    """What a reader of the readable table must know: what it lacks, what was late, told or fitted, and what was found."""
     notes = _absences(measured, cells) + _lateness(cells or list(measured.summaries))
+    notes += _yardsticks(cells or list(measured.summaries))
     notes += measured.beaten_optima({cell: measured.summaries[cell] for cell in cells or measured.summaries}).values()
     for problem, own in grouped(cells or list(measured.summaries), "problem").items():
         facts = measured.manifest.problems[own[0].recipe.problem_hash]
@@ -167,6 +171,12 @@ def _conclusions(measured: Measurements, cells: list[Cell]) -> list[str]:
         if len(ranked) > _CONCLUSIONS_SHOWN:
             notes[-1] += f" Conclusions left out, none more common: {len(ranked) - _CONCLUSIONS_SHOWN}."
     return notes
+
+
+def _yardsticks(cells: list[Cell]) -> list[str]:
+    """A sentence on the agents that were told the truth, if there are any."""
+    told = grouped((cell for cell in cells if _TRUTHS.intersection(cell.given)), "agent")
+    return [f"Told the truth, and so no fair rival of agents that must learn it: {listing(told)}."] if told else []
 
 
 def _lateness(cells: list[Cell]) -> list[str]:
@@ -204,10 +214,12 @@ def as_text(measured: Measurements) -> str:
 
 
 def _labelled(rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] = ()) -> pl.DataFrame:
-    """Each row between its cell's labels and its swept values. The `columns` are there even with no rows."""
+    """Each row between its cell's labels, and its swept values and what it was given. The `columns` are always there."""
     names = dict.fromkeys([*columns, *(name for _, row in rows for name in row)])
     whole_rows = [{"problem": cell.problem, "agent": cell.agent, **row, **cell.swept} for cell, row in rows]
-    return frame(whole_rows, ["problem", "agent", *names])
+    given = {cell: given_to(cell) for cell in dict.fromkeys(cell for cell, _ in rows)}
+    table = frame(whole_rows, ["problem", "agent", *names])
+    return table.with_columns(pl.Series("given", [given[cell] for cell, _ in rows], pl.String))
 
 
 def _stacked(pieces: Iterable[tuple[Cell, str, dict[str, Array]]]) -> pl.DataFrame:
