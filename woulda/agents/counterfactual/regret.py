@@ -49,7 +49,9 @@ def counterfactual_regret(briefing: Briefing, rng: BatchRng, plus: bool = False)
         return _by_outcome_sampling(briefing, rng, regrets, floor)
     model = granted_model(briefing)
     if state := tabulated(briefing, model, regrets, floor):
-        return KernelAgent(briefing, rng, state, choose, learn, _guess(regrets))
+        learner = KernelAgent(briefing, rng, state, choose, learn, _guess(regrets))
+        learner.reads_last_obs = state.keys.sequels > 1
+        return learner
     return _Replaying(briefing, rng, regrets, floor)
 
 
