@@ -26,6 +26,7 @@ _SEARCHED_ROWS = 100_000  # They choose the form. All rows then fit it.
 _NUMBERS_A_PARENT = 64  # in each searched row
 _SCORED_ROWS = 4000  # No more folds are held out than it takes to have so many.
 _ROWS_OF_COMPANIONS = 10_000, 1000  # searched and scored, for an equation that has no parents
+_QUICK_ROWS = 4000, 1  # likewise, for a quick fit
 SEPARATE_ACTIONS = 10  # More numbers than these lie on a curve.
 _PRODUCTS = 60  # that a round tests
 _INTERACTING = 4  # factors, the latest first, beside which steps are sought
@@ -57,9 +58,11 @@ class Folds:
     scored: int
 
     @classmethod
-    def of(cls, rows: int, inputs: Inputs, rng: np.random.Generator) -> "Folds":
+    def of(cls, rows: int, inputs: Inputs, rng: np.random.Generator, quick: bool = False) -> "Folds":
         """Folds at random."""
         most, scored = (_SEARCHED_ROWS, _SCORED_ROWS) if inputs.parents else _ROWS_OF_COMPANIONS
+        if quick:
+            most, scored = _QUICK_ROWS
         count = min(rows, most, MAX_TABLE_NUMBERS // _NUMBERS_A_PARENT // max(len(inputs.variables), 1))
         fold = np.full(rows, -1, np.int8)
         fold[rng.choice(rows, count, replace=False)] = np.arange(count) % _FOLDS

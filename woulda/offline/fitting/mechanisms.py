@@ -20,7 +20,7 @@ from woulda.scm_core.fitted import Form, WeightedSum
 
 WhichSteps: TypeAlias = Literal["all", "before", "first", "later"]
 
-_LOGIT_OUTCOMES = MAX_OBJECTS // 2000  # Each has a regression, and a list with an item for every other.
+LOGIT_OUTCOMES = MAX_OBJECTS // 2000  # Each has a regression, and a list with an item for every other.
 _CONSTANT, _TABLE, _LOG = "constant", "table", "log-"
 _FEWEST_ROWS = 50  # that can tell forms apart
 _FEW_CELLS = 16
@@ -52,12 +52,17 @@ class TableGap(NamedTuple):
 
 @dataclass
 class Fitter:
-    """Fits equations, and gathers what they need and what is known of them. `taken` holds the names in use."""
+    """Fits equations, and gathers what they need and what is known of them. `taken` holds the names in use.
+
+    A `quick` one serves an agent that fits again and again. It chooses forms on one fold of fewer rows, does not check
+    them against a doubly robust estimate, and only adds noise to an amount, so that replay infers it at once.
+    """
 
     kind: str
     coupling: str
     rng: np.random.Generator
     taken: set[str]
+    quick: bool = False
     constants: dict[str, object] = field(default_factory=dict)
     noise: dict[str, str] = field(default_factory=dict)
     helpers: dict[str, str] = field(default_factory=dict)
@@ -86,12 +91,12 @@ class Fitter:
                 f"{child.name!r} cannot be a table: its parents {_names(inputs)} are continuous, or have too many "
                 "values. Round them, or use the kind 'auto'."
             )
-        part = _Part(self, child.name, inputs, Folds.of(len(child.data), inputs, self.rng), steps)
+        part = _Part(self, child.name, inputs, Folds.of(len(child.data), inputs, self.rng, self.quick), steps)
         if child.span:
             return part.count(child.counted())
         if child.size:
             return part.count(child) if child.is_count and self.kind != "linear" else part.choice(child)
-        return part.amount(child.data) if self.kind == "linear" else part.amount_or_atom(child.data)
+        return part.amount(child.data) if self.kind == "linear" or self.quick else part.amount_or_atom(child.data)
 
 
 class _Mean(NamedTuple):
@@ -116,9 +121,9 @@ class _Part:
     def choice(self, child: FittedVariable) -> str:
         """A table, or a continuation-ratio logit: a regression for each value, on the rows that passed the others."""
         cells = self._cells(child.size)
-        regresses = self._regresses(cells, child.size) and (child.size <= _LOGIT_OUTCOMES or cells is None)
-        if regresses and child.size > _LOGIT_OUTCOMES:
-            raise WouldaError(f"{child.name!r} has over {_LOGIT_OUTCOMES} values, too many to regress. Merge some.")
+        regresses = self._regresses(cells, child.size) and (child.size <= LOGIT_OUTCOMES or cells is None)
+        if regresses and child.size > LOGIT_OUTCOMES:
+            raise WouldaError(f"{child.name!r} has over {LOGIT_OUTCOMES} values, too many to regress. Merge some.")
         order = np.arange(child.size)
         if (
             child.labelled and child.size > 2
@@ -176,9 +181,10 @@ class _Part:
     def amount(self, values: Array, reports_gaps: bool = True) -> str:
         """A mean with noise added; or where that could turn a positive number negative, multiplied."""
         is_plain = self.fitter.kind == "linear"
-        if values.min() < 0 >= values.max() and not is_plain:
+        keeps_sign = not (is_plain or self.fitter.quick)
+        if values.min() < 0 >= values.max() and keeps_sign:
             return f"-({self.amount(-values, reports_gaps)})"
-        is_positive = values.min() >= 0 < values.max() and not is_plain
+        is_positive = values.min() >= 0 < values.max() and keeps_sign
         cells = self._cells(1)
         mean = self._mean(values, self._links(is_positive), cells, reports_gaps)
         residuals = values - mean.values
@@ -302,7 +308,7 @@ class _Part:
         parents = self.inputs.parents
         count = math.prod(parent.size for parent in parents)
         rows = len(self.folds.fold)
-        suits = count <= max(64, rows / 2) or outcomes > _LOGIT_OUTCOMES or self.fitter.kind == "tables"
+        suits = count <= max(64, rows / 2) or outcomes > LOGIT_OUTCOMES or self.fitter.kind == "tables"
         is_allowed = self.fitter.kind != "linear" or not parents
         if not (0 < count * outcomes <= TABLE_CELLS and suits and is_allowed):
             return None
@@ -341,7 +347,7 @@ class _Part:
             raise WouldaError(f"{rows} rows are too few to fit {self.name!r} to its parents. Add rows.")
 
         def check(predict: Predictor) -> Correction | None:
-            if self.fitter.kind == "linear" or self.aspect == "spread":
+            if self.fitter.kind == "linear" or self.fitter.quick or self.aspect == "spread":
                 return None
             needed = correction(ladder.inputs, ladder.target, predict, self.fitter.rng)
             if needed and needed.shifts.any():

@@ -1,0 +1,209 @@
+"""A model that an agent fits to its own episodes and its logs, with the mechanisms of `fit`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from woulda._base.arrays import Array
+from woulda._base.limits import MAX_OBJECTS
+from woulda.agents.briefed import refuse_blank_graph
+from woulda.agents.counterfactual.layout import Column, Layout
+from woulda.agents.protocol import require
+from woulda.envs.briefing import Briefing
+from woulda.envs.episodes import Episodes
+from woulda.envs.problem import Problem
+from woulda.envs.replay.history import History
+from woulda.offline.estimation import one_thread
+from woulda.offline.fitting.forms import Inputs
+from woulda.offline.fitting.mechanisms import LOGIT_OUTCOMES, Fitter, WhichSteps
+from woulda.offline.fitting.variables import FittedVariable, quoted
+from woulda.scm_core.language.expression import Equation, current
+from woulda.scm_core.model import SCM
+
+MAX_LEARNED_NUMBERS = 32  # of an observation and an action. Each has a regression on the others.
+GROWTH = 1.6  # of the rows, at which a fit is worth making again
+
+_LOGGED_ROWS = 100_000  # of one log, which are sampled from a longer one
+_FEW_VALUES = 20  # A reward with no more is finite.
+_SMALL_TABLE = 1024  # cells, which are counted however few the rows are
+_MARGIN = 0.5  # of a parent's range, past which an equation no longer extrapolates
+
+
+class ModelLearner:
+    """Fits problems that number their actions and observations as the briefing does.
+
+    It refuses what it could not fit when it is built. A fitted problem rules no action out, so the mask to keep to is
+    the briefing's `allowed`. Each step depends only on its observation and action: a hidden cause that lasts is left in
+    the noise, where replay finds it again.
+
+    >>> from woulda.envs.rollout import rollout
+    >>> shop = Problem.load("inventory", horizon=5)
+    >>> learner = ModelLearner(Briefing.of(shop, runs=1, steps=1))
+    >>> model = learner.fit([rollout(shop, "uniform", range(2000), seed=0)], np.random.default_rng(0))
+    >>> round(model.optimum.interventional, 1), round(shop.optimum.interventional, 1)
+    (3.4, 3.4)
+    """
+
+    def __init__(self, briefing: Briefing) -> None:
+        refuse_blank_graph(briefing)
+        arms = briefing.arms
+        self._width = 1 if arms.bounds is None or arms.stages else arms.bounds.shape[1]
+        require(
+            briefing.observations.width + self._width <= MAX_LEARNED_NUMBERS,
+            f"at most {MAX_LEARNED_NUMBERS} numbers in an observation and an action, to learn a model. Grant one",
+        )
+        require(
+            not briefing.masked or briefing.allowed is not None,
+            "finite observations that tell which actions are allowed, to learn a model. Grant one",
+        )
+        require(self._width == 1 or not briefing.intent, "an intent of one number to learn a model. Set intent = false")
+        self.briefing = briefing
+        self.layout = Layout(briefing)
+        for column in [*self.layout.start, *self.layout.chain]:
+            if _size(column) > LOGIT_OUTCOMES and _is_fitted(column):
+                require(
+                    0 < _size(column) * math.prod(map(_size, column.parents)) <= MAX_OBJECTS,
+                    f"a table of at most {MAX_OBJECTS:,} numbers for {column.name!r}, which has too many values for a "
+                    "regression. Grant a model, or use 'q-learning'",
+                )
+
+    def logs(self, run: int, rng: np.random.Generator) -> list[Episodes]:
+        """The logs of a run of the batch that come from the problem's own domain, with each episode counting once."""
+        logs = self.briefing.logs
+        found = []
+        for part in (logs.observational, logs.experimental) if logs else ():
+            own = np.flatnonzero(part.run[part.starts] == run)
+            weights = part.weight[part.starts[own]]
+            rows = weights @ part.lengths[own]
+            shares = weights * min(_LOGGED_ROWS / max(rows, 1), 1)
+            counts = np.floor(shares + rng.random(len(own))).astype(int)
+            found += [part.take(np.repeat(own, counts))] if counts.any() else []
+        return found
+
+    def fit(self, parts: Sequence[Episodes], rng: np.random.Generator) -> Problem:
+        """The model of one run's episodes and `logs`. Several decisions must have all been made in each.
+
+        A natural action counts only for the equations that the graph shows it cannot bias.
+        """
+        layout = self.layout
+        natural = np.concatenate([each.natural[layout.rows(each)] for each in parts])
+        first = np.concatenate([each.steps.t[layout.rows(each)] == 0 for each in parts])
+        taken = set(layout.taken)
+        numbers = {column: self._numbers(column, parts) for column in [*layout.chain, *layout.start]}
+        values = self._values(numbers)
+        step, start = (_Equations(numbers, values, Fitter("auto", "auto", rng, taken, quick=True)) for _ in range(2))
+        with one_thread():
+            for column in layout.chain:
+                step.add(column, ~(natural & column.is_confounded), "all")
+            for column in layout.start:
+                start.add(column, first, "before")
+        scm = SCM(
+            name="learned",
+            equations=step.texts | step.fitter.helpers,
+            noise=step.fitter.noise,
+            initial=start.fitter.noise | start.fitter.helpers | start.texts,
+            values={column.name: own.tolist() for column, own in values.items() if column.role != "input"},
+            constants=step.fitter.constants | start.fitter.constants,
+            hidden=list(step.fitter.helpers),
+        )
+        return Problem(scm, hooks=None, **layout.roles)
+
+    def actions(self, actions: Array) -> Array:
+        """The agent's actions as a fitted problem takes them. Only a vector of several amounts differs."""
+        return actions if self._width == 1 else np.hstack([np.ones_like(actions), actions])
+
+    def history(self, model: Problem, episodes: Episodes) -> History:
+        """The agent's own episodes, as evidence in a fitted problem."""
+        steps = episodes.steps
+        feedback = {own: steps.feedback[name] for name, own in self.layout.feedback.items()}
+        steps = steps._replace(action=self.actions(steps.action), feedback=feedback)
+        return History.of(model, replace(episodes, steps=steps))
+
+    def _numbers(self, column: Column, parts: Sequence[Episodes]) -> Array:
+        found = [(column.read(each), each.count if self.briefing.arms.stages else each.rows) for each in parts]
+        return np.concatenate([np.full(rows, np.nan) if own is None else own for own, rows in found], dtype=float)
+
+    def _values(self, numbers: dict[Column, Array]) -> dict[Column, Array]:
+        """Those of each finite column. The `numbers` of one that the rows show to be finite become positions."""
+        layout = self.layout
+        values = {column: column.values for column in numbers if column.values is not None}
+        unknown = [column for column in layout.observed if column.values is None]
+        flags = [each.name for each in unknown if _is_flag(numbers[each])]
+        if len(flags) < len(unknown):  # Otherwise the model's observations would be indices, and not vectors.
+            for column in numbers:
+                if current(column.name) in flags:
+                    values[column] = np.arange(2)
+                    numbers[column] = numbers[column].round().clip(0, 1)
+        if layout.reward not in values and layout.reward not in unknown:
+            paid, places = np.unique(numbers[layout.reward], return_inverse=True)
+            is_finite = math.isfinite(self.briefing.reward_range[0])
+            if len(paid) <= (_FEW_VALUES if is_finite else min(_FEW_VALUES, len(places) / 2)):
+                values[layout.reward], numbers[layout.reward] = paid, places.astype(float)
+        return values
+
+
+class _Equations:
+    """The `texts` of some columns, fitted to their `numbers`."""
+
+    def __init__(self, numbers: dict[Column, Array], values: dict[Column, Array], fitter: Fitter) -> None:
+        self.fitter = fitter
+        self.texts: dict[str, Equation] = {}
+        self._numbers = numbers
+        self._values = values
+        self._bounded: dict[Column, str] = {}
+
+    def add(self, column: Column, usable: Array, steps: WhichSteps) -> None:
+        if column.copies:
+            self.texts[column.name] = quoted(column.copies.name)
+        elif column.role == "action":  # Nothing reads a natural action that the agent does not see.
+            self.texts[column.name] = repr(column.bounds[0] if column.bounds else self._values[column][0].item())
+        elif column.role != "input":
+            self.texts[column.name] = self._fitted(column, usable, steps)
+
+    def _fitted(self, column: Column, usable: Array, steps: WhichSteps) -> str:
+        shown = [~np.isnan(self._numbers[each]) for each in (column, *column.parents)]
+        rows = np.flatnonzero(usable & np.all(shown, axis=0))
+        child = self._variable(column, rows)
+        if not len(rows):
+            return child.literal(0) if child.size else "normal(0, 1)"
+        parents = [self._variable(each, rows) for each in column.parents]
+        cells = math.prod(parent.size for parent in parents)
+        if child.size > LOGIT_OUTCOMES or 0 < cells <= max(_SMALL_TABLE, len(rows)):
+            return replace(self.fitter, kind="tables").equation(child, Inputs(parents), steps)
+        varied = {each: own for each, own in zip(column.parents, parents, strict=True) if np.ptp(own.data)}
+        if len(rows) < 2 * sum(own.size if own.categorical else 1 for own in varied.values()) + 2:
+            varied = {}
+        if steps == "before":
+            return self.fitter.equation(child, Inputs([], list(varied.values())), steps)
+        parents = [own if own.size else own.renamed(self._within_range(each)) for each, own in varied.items()]
+        action = next((own.name for each, own in zip(varied, parents, strict=True) if each.role == "action"), None)
+        return self.fitter.equation(child, Inputs(parents, action=action), steps)
+
+    def _variable(self, column: Column, rows: Array) -> FittedVariable:
+        data = self._numbers[column][rows]
+        values = self._values.get(column)
+        return FittedVariable(column.name, data if values is None else data.astype(int), values, column.categorical)
+
+    def _within_range(self, column: Column) -> str:
+        """A copy of a continuous parent that stays near the rows, so that no polynomial can run away."""
+        if column not in self._bounded:
+            low, high = float(np.nanmin(self._numbers[column])), float(np.nanmax(self._numbers[column]))
+            margin = _MARGIN * (high - low)
+            name = self._bounded[column] = self.fitter.fresh(f"{current(column.name)}_bounded")
+            text = self._variable(column, np.arange(0)).text
+            self.fitter.helpers[name] = f"clip({text}, {low - margin!r}, {high + margin!r})"
+        return self._bounded[column]
+
+
+def _size(column: Column) -> int:
+    return 0 if column.values is None else len(column.values)
+
+
+def _is_flag(numbers: Array) -> bool:
+    return np.array_equal(np.unique(numbers[~np.isnan(numbers)]), [0, 1])
+
+
+def _is_fitted(column: Column) -> bool:
+    return column.role in ("intent", "outcome") and not column.copies
