@@ -18,10 +18,7 @@ LONG_FILTER = (
     "An episode is filtered again with more particles if any step leaves too few, and long ones more often do."
 )
 IN_THE_KERNEL = "Nine tenths is the compiled loop, which also simulates the model and scores every step."
-EACH_ROUND = (
-    "The reference has this casino's posterior written in by hand. Ours derives it, and each round makes some hundreds "
-    "of small NumPy calls: abduction takes 36%, a new simulator and its rollout 27%, and keeping episodes 11%."
-)
+EVERY_STATE = "It sums over every state, action and next state at each step, where Q-learning updates one number."
 
 
 def wandering(hidden, horizon=20):
@@ -111,11 +108,11 @@ def replay_jobs(seed):
 def agent_jobs(seed):
     casino, sepsis = Problem.load("greedy-casino"), Problem.load("sepsis", hide=HIDDEN)
     for runs in (1, 1000):
-        for replays, steps in ((False, 2000), (True, 300)):
+        for replays, steps in ((False, 2000), (True, 2000)):
             ours = experiment(casino, {"name": "counterfactual-regret", "model": replays}, runs, steps, seed)
             peer = {"NumPy": lambda sizes=(runs, steps, replays): numpy_regret_matching(*sizes)}
             name = f"counterfactual-regret by {'replay' if replays else 'weights'}, {runs:,} x {steps:,} steps"
-            yield Job(name, ours, peer, why=EACH_ROUND if replays else IN_THE_KERNEL)
+            yield Job(name, ours, peer, why=IN_THE_KERNEL)
         peer = {"NumPy": scaled(lambda runs=runs: numpy_planning(runs, 1000), 10)}
         ours = experiment(casino, "model-planning", runs, 10_000, seed)
         yield Job(f"model-planning, {runs:,} x 10,000 steps", ours, peer)
@@ -124,6 +121,17 @@ def agent_jobs(seed):
             f"{agent} on sepsis, 20,000 real steps", experiment(sepsis, agent, 1, 20_000, seed), limit=2, repeats=1
         )
     inventory, replay = Problem.load("inventory", horizon=5), {"name": "counterfactual-regret", "model": True}
+    for problem, rival in (
+        (casino, "thompson"),
+        (Problem.load("medical", horizon=3), "q-learning"),
+        (inventory, "q-learning"),
+        (Problem.load("random-mdp", horizon=4), "q-learning"),
+    ):
+        ours, theirs = (experiment(problem, agent, 100, 30_000, seed) for agent in (replay, rival))
+        name = f"counterfactual-regret by replay on {problem.name}, 100 x 30,000 steps"
+        yield Job(name, ours, {rival: theirs}, target=1 / 5, why=EVERY_STATE)
+    learned = experiment(inventory, replay | {"model": "learned"}, 1, 3000, seed)
+    yield Job("counterfactual-regret with a learned model on inventory, 3,000 steps", learned, limit=2)
     yield Growth("runs of cf-gps", lambda n: experiment(inventory, "cf-gps", n, 2000, seed))
     yield Growth("runs of counterfactual-regret", lambda n: experiment(inventory, replay, 100 * n, 200, seed))
 

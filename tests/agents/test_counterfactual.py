@@ -1,8 +1,6 @@
-import gc
-import types
-
 import numpy as np
 import pytest
+from reaching import reachable
 
 import woulda
 from woulda import SCM, Problem, WouldaError
@@ -96,22 +94,6 @@ def test_a_network_learns_sokoban_better_from_replay_than_from_the_prior():
         for name in ("cf-gps", "mb-ps")
     )
     assert guided > max(unguided + 0.1, 0.5)
-
-
-def reachable(root):
-    """Every object that can be reached from `root`, other than through modules and classes."""
-    seen, queue = {}, [root]
-    while queue:
-        item = queue.pop()
-        if id(item) not in seen and not isinstance(item, types.ModuleType | type):
-            seen[id(item)] = item
-            if isinstance(item, types.FunctionType):
-                queue += [item.__closure__, item.__defaults__]
-            elif isinstance(item, np.ndarray):
-                queue.append(item.base)
-            elif type(item).__module__.split(".")[0] not in ("numba", "torch"):
-                queue += gc.get_referents(item)
-    return list(seen.values())
 
 
 @pytest.mark.parametrize(

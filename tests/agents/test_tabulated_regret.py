@@ -42,7 +42,9 @@ CASES = {
     "arms and feedback": lambda: (Problem.load("parallel", n=3),) * 2,
     "hidden state": lambda: (walk(feedback=["F"], discount=0.7),) * 2,
     "gumbel, blind and ending": lambda: (walk("gumbel_max", intent=False, terminal="done"),) * 2,
-    "mask": lambda: (walk(habit="0", allowed="X == 0 or prev(S) != 1", intent=False),) * 2,
+    "mask": lambda: (
+        (walk(habit="(prev(S) != 1) * bernoulli(0.5)", allowed="X == 0 or prev(S) != 1", intent=False),) * 2
+    ),
     "impossible starts": lambda: (walk(start=(0, 0, 1)), walk(start=(0.5, 0.5, 0))),
     "impossible rewards": lambda: (walk(bonus=3), walk()),
 }

@@ -12,7 +12,6 @@ from woulda.envs.problem import Hooks
 from woulda.experiments.play import Setting
 
 
-
 def casino(odds=0.6, **more):
     scm = SCM(equations={"X": "bernoulli(0.5)", "Y": f"bernoulli(0.2 + {odds} * X)"})
     return Problem(scm, action="X", reward="Y", intent=False, **more)

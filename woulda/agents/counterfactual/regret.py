@@ -1,5 +1,6 @@
-"""Counterfactual regret minimisation for one agent, with values from replay or from importance weights."""
+"""Counterfactual regret minimisation for one agent, with values from a model or from importance weights."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,24 +18,42 @@ from woulda.agents.registry import agent
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
-from woulda.envs.episodes import EpisodeBuffer
+from woulda.envs.episodes import EpisodeBuffer, Episodes, join_by_run
 from woulda.envs.policies import NumberedFunction
+from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.envs.scenarios import abduct_where_possible, again, repeated
-from woulda.envs.simulator import Options
+from woulda.envs.simulator import Options, Scenario
 from woulda.envs.step import Step
 from woulda.scm_core.language.evaluator import cut_points
 
 _BATCH_STEPS = 2**20
+_FIRST_FIT = 8  # horizons
+_ROUNDS = 8  # of regret matching after each fit
+_LEAST_SCENARIOS = 64  # in a round
+_KEPT = 0.4  # the share of the regrets that outlasts a new fit
 
 
-@agent("counterfactual-regret", intent=None, feedback=True, model=None, waits=True, masks=True)
+@agent(
+    "counterfactual-regret",
+    intent=None,
+    feedback=True,
+    logs=True,
+    model=None,
+    learns="if asked",
+    waits=True,
+    masks=True,
+)
 def counterfactual_regret(briefing: Briefing, rng: BatchRng, plus: bool = False) -> BaseAgent:
     """Play each action in proportion to how much better it would have done so far (Zinkevich et al., 2007).
 
     Regrets are kept for each step of the horizon, observation and intent. With a granted model, what another action
-    would have done comes from replaying the episode. Without one it comes from importance weighting (Lanctot et al.,
-    2009), and episode n explores with probability n^(-1/3).
+    would have done comes from replaying the episode. With `model = "learned"`, it replays in a model that it fits to
+    its own steps and any logs, and episode n explores with probability n^(-1/2). With no model it uses importance
+    weighting (Lanctot et al., 2009), and explores with probability n^(-1/3).
+
+    With `plus`, a regret never falls below 0, as in CFR+ (Tammelin, 2014). It then follows a change sooner, but noise
+    keeps bringing bad actions back.
 
     Where one of several decisions forgets something that matters, each is a player of its own, who answers the
     others' present policies. They then find a local optimum.
@@ -44,8 +63,10 @@ def counterfactual_regret(briefing: Briefing, rng: BatchRng, plus: bool = False)
     require(briefing.horizon, "episodes of a fixed length. Give the problem a horizon, or use 'q-learning'")
     regrets = np.zeros((briefing.runs, count_stages(briefing), briefing.contexts, len(briefing.arms)))
     floor = 0.0 if plus else -np.inf
+    if briefing.learns_model:
+        return _Fitting(briefing, rng, regrets, floor)
     if briefing.model is None:
-        require(not longest_wait(briefing), "a model to learn from late feedback. Pass model = true")
+        require(not longest_wait(briefing), "a model to learn from late feedback. Pass model = true or 'learned'")
         return _by_outcome_sampling(briefing, rng, regrets, floor)
     model = granted_model(briefing)
     if state := tabulated(briefing, model, regrets, floor):
@@ -67,24 +88,24 @@ def matched(regrets: Array, allowed: Array | None = None) -> Array:
     return np.asarray(positive / positive.sum(axis=-1, keepdims=True))
 
 
-class _Replaying(BaseAgent):
+class _ByReplay(BaseAgent):
     """One lane for each step and action: it gets there by random actions, takes that one, and then follows the policy.
 
     Random actions reach every state with a probability that does not depend on the policy, which is what makes a
     regret counterfactual. Where a decision forgets, how it was reached matters, so the lane gets there by the policy,
     with ever fewer random actions. All lanes of an episode share its exogenous noise. Regrets are
-    `[run, stage, context, arm]`.
+    `[run, stage, context, arm]`, and `allowed` is the mask of replayed steps.
     """
 
-    def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> None:
+    def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array, floor: float, allowed: Array | None) -> None:
         super().__init__(briefing)
         self.rng = rng
         self.regrets = regrets
         self.floor = floor
+        self.allowed = allowed
         self.buffer = EpisodeBuffer(briefing.runs)
         self.runs = np.arange(briefing.runs)
         self.episodes = np.zeros(briefing.runs, np.int32)
-        self.model = granted_model(briefing)
         self.forgets = bool(forgotten(briefing))
         self.horizon = briefing.horizon or 0
         self.cost = self.horizon**2 * len(briefing.arms)  # the replayed steps of one episode
@@ -95,38 +116,34 @@ class _Replaying(BaseAgent):
 
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         regrets = self.regrets[self._place(self.runs, obs, intent, t)]
-        probabilities = matched(regrets, allowed_arms(self.briefing, obs, mask))
+        probabilities = self._behaviour(regrets, allowed_arms(self.briefing, obs, mask))
         return np.asarray((self.rng.uniform(1) >= cut_points(probabilities)).sum(axis=1))
 
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         regrets = self.regrets[self._place(self.runs, obs, intent, t)]
         return self.rng.best(regrets, allowed_arms(self.briefing, obs, mask))
 
+    def _behaviour(self, regrets: Array, allowed: Array | None) -> Array:
+        return matched(regrets, allowed)
+
     def _place(self, runs: Array, obs: Array, intent: Array | None, t: Array) -> tuple[Array, Array, Array]:
         return runs, np.minimum(t, self.regrets.shape[1] - 1), self.briefing.context(obs, intent)
 
     def _allowed(self, obs: Array) -> Array | None:
-        """The model's mask, for steps that are replayed in it."""
-        return None if self.model.allowed is None else self.model.allowed[obs]
+        return None if self.allowed is None else self.allowed[obs]
 
-    def update(self, step: Step) -> None:
-        self.buffer.add(step)
-        if len(self.buffer):
-            finished = self.buffer.read()
-            ended = finished.run[finished.starts]
-            history = History.of(self.model, finished)
-            for part in np.array_split(np.arange(len(ended)), 1 + len(ended) * self.cost // _BATCH_STEPS):
-                self._learn(ended[part], history if len(part) == len(ended) else history.take(part))
-            self.episodes[ended] += 1
+    def _learn(self, model: Problem, runs: Array, episodes: Array, history: History | None, weight: float) -> None:
+        """Add the regrets of a scenario for each of `runs`, from its episode in `history`, or else from the prior.
 
-    def _learn(self, runs: Array, history: History) -> None:
+        `episodes` number the scenarios within their runs.
+        """
         horizon, arms = self.horizon, len(self.briefing.arms)
         numbers = self.rng.runs[runs]
-        episodes = self.episodes[runs]
         seed = int(self.rng.key)
-        scenario = repeated(abduct_where_possible(self.model, history, numbers, seed, episodes), horizon * arms)
+        scenario = Scenario() if history is None else abduct_where_possible(model, history, numbers, seed, episodes)
+        scenario = repeated(scenario, horizon * arms)
         owner, fork, action = np.indices((len(runs), horizon, arms)).reshape(3, -1)
-        exploring = 1 / np.cbrt(episodes[owner, None] + 1) if self.forgets else np.ones((len(owner), 1))
+        exploring = 1 / np.cbrt(self.episodes[runs[owner], None] + 1) if self.forgets else np.ones((len(owner), 1))
 
         def policy(obs: Array, intent: Array | None, t: Array) -> Array:
             allowed = self._allowed(obs)
@@ -139,7 +156,7 @@ class _Replaying(BaseAgent):
             return probabilities
 
         options = Options(episode=episodes[owner], intent=self.briefing.intent, feedback=False)
-        found = again(self.model, scenario, NumberedFunction(policy, options.intent), numbers[owner], seed, options)
+        found = again(model, scenario, NumberedFunction(policy, options.intent), numbers[owner], seed, options)
         lane = found.episode
         replayed = found.steps
         since = replayed.t - fork[lane]
@@ -149,8 +166,80 @@ class _Replaying(BaseAgent):
         place = tuple(each[rows] for each in self._place(runs[owner[lane]], replayed.obs, replayed.intent, replayed.t))
         values = values[lane[rows] // arms]
         played = matched(self.regrets[place], self._allowed(replayed.obs[rows]))
-        self.regrets[place] += values - (played * values).sum(axis=1, keepdims=True)
+        np.add.at(self.regrets, place, weight * (values - (played * values).sum(axis=1, keepdims=True)))
         self.regrets[place] = np.maximum(self.regrets[place], self.floor)
+
+
+class _Replaying(_ByReplay):
+    """It replays each episode in the granted model, once. The tables of a finite model give the mean of this."""
+
+    def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> None:
+        self.model = granted_model(briefing)
+        super().__init__(briefing, rng, regrets, floor, self.model.allowed)
+
+    def update(self, step: Step) -> None:
+        self.buffer.add(step)
+        if len(self.buffer):
+            finished = self.buffer.read()
+            ended = finished.run[finished.starts]
+            history = History.of(self.model, finished)
+            for part in np.array_split(np.arange(len(ended)), 1 + len(ended) * self.cost // _BATCH_STEPS):
+                some = history if len(part) == len(ended) else history.take(part)
+                self._learn(self.model, ended[part], self.episodes[ended[part]], some, 1.0)
+            self.episodes[ended] += 1
+
+
+class _Fitting(_ByReplay):
+    """Each run fits a model whenever its steps have grown enough, and then replays all its episodes in that.
+
+    A fit adds its mean regrets, and those of earlier fits fade. Scenarios from the prior stand for the logs.
+    """
+
+    def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> None:
+        from woulda.agents.counterfactual.learned import GROWTH, ModelLearner
+
+        super().__init__(briefing, rng, regrets, floor, briefing.allowed)
+        self.learner = ModelLearner(briefing)
+        self.growth = GROWTH
+        self.generators = [rng.generator(run) for run in range(briefing.runs)]
+        self.logs = [self.learner.logs(run, own) for run, own in enumerate(self.generators)]
+        self.played: list[Episodes] = []
+        self.clock = 0
+        self.due = _FIRST_FIT * self.horizon  # the step of the next fit
+        self.scenarios = np.zeros(briefing.runs, np.int64)
+        for run in range(briefing.runs):
+            if self.logs[run]:
+                self._refit(run, None)
+
+    def _behaviour(self, regrets: Array, allowed: Array | None) -> Array:
+        exploring = 1 / np.sqrt(self.episodes[:, None] + 1)
+        return np.asarray((1 - exploring) * matched(regrets, allowed) + exploring * matched(0 * regrets, allowed))
+
+    def update(self, step: Step) -> None:
+        self.buffer.add(step)
+        self.episodes += step.terminated | step.truncated
+        self.clock += 1
+        if self.clock == self.due:
+            played = join_by_run([*self.played, self.buffer.read()])
+            self.played = [played]
+            for run in range(self.briefing.runs):
+                self._refit(run, played.take(np.flatnonzero(played.run[played.starts] == run)))
+            self.due += self.horizon * math.ceil(self.due * (self.growth - 1) / self.horizon)
+
+    def _refit(self, run: int, own: Episodes | None) -> None:
+        generator = self.generators[run]
+        parts = [*self.logs[run], *([own] if own else [])]
+        model = self.learner.fit(parts, generator)
+        history = own and self.learner.history(model, own)
+        episodes = sum(part.count for part in parts)
+        size = min(max(math.ceil(episodes / _ROUNDS), _LEAST_SCENARIOS), max(_BATCH_STEPS // self.cost, 1))
+        own_rounds = math.ceil(_ROUNDS * self.episodes[run] / episodes)
+        chosen = np.resize(generator.permutation(self.episodes[run]), (own_rounds, size))
+        self.regrets[run] *= _KEPT
+        for turn in range(_ROUNDS):
+            some = history.take(chosen[turn]) if history and turn < own_rounds else None
+            self._learn(model, np.full(size, run), self.scenarios[run] + np.arange(size), some, 1 / size)
+            self.scenarios[run] += size
 
 
 class _OutcomeSampling(NamedTuple):

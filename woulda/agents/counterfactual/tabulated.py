@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import inline_kernel, inplace_kernel
+from woulda._base.compiled import inline_kernel, inplace_kernel, pasted_kernel
 from woulda._base.limits import MAX_COMBINATIONS
 from woulda.agents.counterfactual.twin_tables import Imagined, Real, twin_tables
 from woulda.agents.kernel_agent import Turn, draw_uniform, is_allowed
@@ -175,7 +175,7 @@ def _key(keys: Keys, turn: Turn, run: int, horizon: int) -> int:
     return key if abs(keys.rewards[np.uint32(place)] - paid) <= slack else len(keys.first) - 2
 
 
-@inline_kernel
+@pasted_kernel
 def _infer(state: Tabulated, turn: Turn, run: int) -> bool:
     """Draw the real `outcome` of each step, and say if there is one. An impossible episode gives no evidence at all."""
     real, keys, belief = state.real, state.keys, state.weight
@@ -225,34 +225,33 @@ def _fit(state: Tabulated, t: int, steps: int, outcome: int) -> float:
     return state.weight[t, real.state[outcome]] * real.chance[outcome] * leads_on  # type: ignore[no-any-return]
 
 
-@inline_kernel
+@pasted_kernel
 def _reach(state: Tabulated, inferred: bool) -> None:
     """Set `weight` to the chance that random actions reach each state, from the real start if that was `inferred`."""
-    reach, steps = state.weight, state.imagined
+    reach, moves, states = state.weight, state.imagined.random, len(state.start)
     if inferred:
         for each in range(len(state.start)):
             reach[0, each] = each == state.real.state[state.outcome[0]]
     for t in range(len(state.outcome) - 1):
-        first = steps.first[state.outcome[t]]
-        for each in range(len(state.start)):
-            reach[t + 1, each] = 0.0
-        for each in range(len(state.start)):
-            if not reach[t, each]:
-                continue
-            for row in range(first[each], first[each + 1]):
-                for arm in range(len(state.worth)):
-                    chance = reach[t, each] * state.share[steps.context[row], arm]
-                    for move in range(steps.chance.shape[2]):
-                        reach[t + 1, steps.successor[row, arm, move]] += chance * steps.chance[row, arm, move]
+        outcome = state.outcome[t]
+        ahead = reach[t + 1]
+        for each in range(states):
+            ahead[each] = 0.0
+        for each in range(states):
+            here = reach[t, each]
+            cell = np.uint64(outcome * states + each)
+            for move in range(moves.used[outcome] if here else 0):
+                ahead[moves.successor[cell, move]] += here * moves.chance[cell, move]
 
 
-@inline_kernel
+@pasted_kernel
 def _add_regrets(state: Tabulated, regrets: Array) -> None:
     """Work back from the last step, under the policy that held before this episode."""
     steps, worth, gain, value = state.imagined, state.worth, state.gain, state.value
     for t in range(len(state.outcome) - 1, -1, -1):
         first = steps.first[state.outcome[t]]
-        moves = steps.chance.shape[2] if t + 1 < len(state.outcome) else 0
+        moves = steps.moves.used[state.outcome[t]] if t + 1 < len(state.outcome) else 0
+        later = value[t + 1]
         for each in range(len(state.start)):
             reach = state.weight[t, each]
             if not reach:
@@ -263,8 +262,9 @@ def _add_regrets(state: Tabulated, regrets: Array) -> None:
                 total = matched = even = 0.0
                 for arm in range(len(worth)):
                     ahead = 0.0
+                    cell = np.uint64(row * len(worth) + arm)
                     for move in range(moves):
-                        ahead += steps.chance[row, arm, move] * value[t + 1, steps.successor[row, arm, move]]
+                        ahead += steps.moves.chance[cell, move] * later[steps.moves.successor[cell, move]]
                     worth[arm] = steps.reward[row, arm] + state.discount * ahead
                     positive = max(regrets[t, context, arm], 0.0) * state.playable[context, arm]
                     total += positive

@@ -25,6 +25,14 @@ from woulda.scm_core.language.labels import positions
 _REAL = "@real"  # ends the name of a node in the real step
 
 
+class Moves(NamedTuple):
+    """Sparse transitions. Beside a real outcome, only the first `used[outcome]` moves of a cell have any chance."""
+
+    used: Array
+    successor: Array  # [cell, move]
+    chance: Array
+
+
 class Imagined(NamedTuple):
     """The imagined steps. Those from a state, beside a real outcome, are the rows from `first[outcome, state]` on.
 
@@ -35,8 +43,8 @@ class Imagined(NamedTuple):
     first: Array  # [outcome, state], with one more column for where the rows end
     context: Array  # [row]
     reward: Array  # [row, arm]
-    successor: Array  # [row, arm, move]
-    chance: Array  # [row, arm, move]
+    moves: Moves  # of each row and arm
+    random: Moves  # of each outcome and state, under a uniform choice among the allowed arms
 
 
 class Real(NamedTuple):
@@ -181,23 +189,41 @@ class _Twins:
         name = self.model.roles.reward
         reward = np.bincount(cell, steps.probability * self.network.values[name][steps.codes[name]], len(first) * arms)
 
-        following = self._successor(steps)
-        moves, move = grouped([cell, following])
-        weight = np.bincount(move, steps.probability)
-        goes_on = (following[moves] < count) & (self.model.horizon != 1)
-        moves, weight = moves[goes_on], weight[goes_on]
-        place = np.arange(len(moves)) - np.searchsorted(cell[moves], cell[moves])
-        shape = len(first), arms, int(place.max(initial=-1)) + 1
-        _require(4 * math.prod(shape) <= MAX_TABLE_NUMBERS)
-        successor, chance = np.full(shape, count, np.uint32), np.zeros(shape)
-        successor[row[moves], arm[moves], place] = following[moves]
-        chance[row[moves], arm[moves], place] = weight
-
         outcomes = int(beside[-1]) + 1
         _require(4 * outcomes * count <= MAX_TABLE_NUMBERS)
         starts = np.searchsorted(beside[first] * (count + 1) + state[first], np.arange(outcomes * (count + 1)))
-        starts = starts.astype(np.uint32).reshape(outcomes, count + 1)
-        return Imagined(starts, context[first].astype(np.uint32), reward.reshape(-1, arms), successor, chance)
+
+        successor = self._successor(steps)
+        goes_on = np.flatnonzero((successor < count) & (self.model.horizon != 1))
+        share = 1 / arms
+        if (allowed := self.model.allowed) is not None:
+            obs = mixed_radix(self.network, self.model.roles.observe, steps.codes, len(arm))
+            share = allowed[obs, arm] / allowed.sum(axis=1)[obs]
+
+        def moves(cell: Array, cells: int, chance: Array) -> Moves:
+            return _moves(outcomes, beside[goes_on], cells, cell[goes_on], successor[goes_on], chance[goes_on])
+
+        return Imagined(
+            starts.astype(np.uint32).reshape(outcomes, count + 1),
+            context[first].astype(np.uint32),
+            reward.reshape(-1, arms),
+            moves(cell, len(reward), steps.probability),
+            moves(beside * count + state, outcomes * count, steps.probability * share),
+        )
+
+
+def _moves(outcomes: int, beside: Array, cells: int, cell: Array, successor: Array, chance: Array) -> Moves:
+    """Transitions, summed for each cell and successor."""
+    first, move = grouped([cell, successor])
+    cell = cell[first]
+    place = np.arange(len(first)) - np.searchsorted(cell, cell)
+    shape = cells, int(place.max(initial=-1)) + 1
+    _require(4 * math.prod(shape) <= MAX_TABLE_NUMBERS)
+    moves = Moves(np.zeros(outcomes, np.uint32), np.zeros(shape, np.uint32), np.zeros(shape))
+    np.maximum.at(moves.used, beside[first], (place + 1).astype(np.uint32))
+    moves.successor[cell, place] = successor[first]
+    moves.chance[cell, place] = np.bincount(move, chance)
+    return moves
 
 
 def _given_real(node: Node, twin: str, parents: tuple[str, ...]) -> Node:

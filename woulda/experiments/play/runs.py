@@ -131,7 +131,7 @@ def _batch_size(setting: Setting) -> int:
     contexts = max(problem.observations.count, 1) * (arms if setting.intent else 1)
     tables = 3 * stages * contexts * arms if setting.agent.entry.tabular else 1
     logs = logged_numbers(problem, setting.logs) if setting.has_logs else 0
-    limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs + setting.waiting_numbers), _BATCH_LANES // arms]
+    limits = [setting.agent.batch, _BATCH_NUMBERS // (tables + logs + setting.kept_numbers), _BATCH_LANES // arms]
     if setting.agent.entry.tabular and not problem.sequential and not problem.observations.count:
         regressions = 12 * arms * problem.observations.width**2  # They take the place of tables.
         limits.append(max(32, _BATCH_NUMBERS // (regressions + 1)))

@@ -53,9 +53,18 @@ class Setting:
     @property
     def waiting_numbers(self) -> int:
         """About how many numbers one run's steps hold while they wait for the agent."""
+        return (self.delay + self.batch - 1) * self._step_numbers
+
+    @property
+    def kept_numbers(self) -> int:
+        """The same, with the steps that the agent keeps to fit a model to."""
+        return self.waiting_numbers + self.learns_model * (self.source_steps + self.steps) * self._step_numbers
+
+    @property
+    def _step_numbers(self) -> int:
         problem = self.problem
         width = len(Step._fields) + 2 * problem.observations.width + len(problem.feedback)
-        return (self.delay + self.batch - 1) * (width + 2 * len(problem.arms) * problem.masked)
+        return width + 2 * len(problem.arms) * problem.masked
 
     @property
     def intent(self) -> bool:
