@@ -140,7 +140,7 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
 
 
 def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
-    """What a reader of the readable table must know: what it lacks, what was late, told or fitted, and what was found."""
+    """What the readable table leaves unsaid: what it lacks, what was late, told or fitted, and what agents found."""
     notes = _absences(measured, cells) + _lateness(cells or list(measured.summaries))
     notes += _yardsticks(cells or list(measured.summaries))
     notes += measured.beaten_optima({cell: measured.summaries[cell] for cell in cells or measured.summaries}).values()
@@ -214,7 +214,7 @@ def as_text(measured: Measurements) -> str:
 
 
 def _labelled(rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] = ()) -> pl.DataFrame:
-    """Each row between its cell's labels, and its swept values and what it was given. The `columns` are always there."""
+    """Each row after its cell's labels, and then its swept values and `given`. The `columns` are always there."""
     names = dict.fromkeys([*columns, *(name for _, row in rows for name in row)])
     whole_rows = [{"problem": cell.problem, "agent": cell.agent, **row, **cell.swept} for cell, row in rows]
     given = {cell: given_to(cell) for cell in dict.fromkeys(cell for cell, _ in rows)}
