@@ -222,6 +222,17 @@ class EpisodeBuffer:
             take_steps(steps, rows[np.argsort(episode, kind="stable")]), lengths, run=run, runs=self._runs
         )
 
+    def under_way(self) -> Episodes | None:
+        """The steps so far of the episodes that have not ended, if there are any. They are kept."""
+        tickets = np.concatenate([np.zeros(0, int), *self._tickets])
+        rows = np.flatnonzero(np.isin(tickets, self._present))
+        if not len(rows):
+            return None
+        by_ticket = np.argsort(self._present)
+        run = by_ticket[np.searchsorted(self._present, tickets[rows], sorter=by_ticket)]
+        order = np.argsort(run, kind="stable")
+        return Episodes.of(take_steps(join_steps(self._steps), rows[order]), run=run[order], runs=self._runs)
+
 
 def rows_of(episodes: Episodes, chosen: Array) -> Array:
     """The rows of some episodes, one episode after another."""

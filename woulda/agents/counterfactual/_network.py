@@ -1,62 +1,67 @@
-"""A search's policy as a network, in torch."""
+"""The policies of return-weighted regression as one batched network, in torch."""
+
+import math
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from woulda._base.arrays import Array
-from woulda.agents.counterfactual.learners import Reader
+from woulda.agents.counterfactual.learners import Reader, input_width, vector_reader
 from woulda.agents.networks._batched import BatchedNetwork, one_thread
+from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import unbounded_box
-from woulda.envs.views.common import Encoding
 
 _MINIBATCH = 512  # steps
 
 
 class NetworkLearner:
-    """One hidden layer, on the problem's features if it has any. A fit is one pass of Adam, at a falling rate."""
+    """One hidden layer. A fit is one pass of Adam, at a falling rate.
 
-    def __init__(self, briefing: Briefing, rate: float, hidden: int, rng: np.random.Generator) -> None:
+    The pass has as many minibatches as so many `steps` would fill, whatever each run has, so that no run waits for
+    another.
+    """
+
+    def __init__(self, briefing: Briefing, rng: BatchRng, rate: float, hidden: int, device: str, steps: int) -> None:
         self.briefing = briefing
         self.rate = rate
-        self.rng = rng
-        blank = np.zeros(1, np.int32)
-        obs = blank if briefing.observations.count else np.zeros((1, briefing.observations.width))
-        features = self.reader(1)(obs, blank if briefing.intent else None, blank, blank).shape[1]
-        self.network = BatchedNetwork(unbounded_box(features), len(briefing.arms), [rng], hidden=[hidden])
-        self.optimiser = torch.optim.Adam([self.network.weights])
+        self.generators = [rng.generator(run).spawn(1)[0] for run in range(briefing.runs)]
+        space = unbounded_box(input_width(briefing, self.reader(1)))
+        self.network = BatchedNetwork(space, len(briefing.arms), self.generators, [hidden], device=device)
+        self.optimiser = torch.optim.Adam([self.network.weights], fused=True)
+        self._minibatches = math.ceil(steps / _MINIBATCH)
 
     def reader(self, rows: int) -> Reader:
-        briefing = self.briefing
-        encode = Encoding(briefing.observations, briefing.arms, briefing.intent)
-        if briefing.features is None:
-            return lambda obs, intent, action, t: self._vectors(encode(obs, intent))
-        features = briefing.features(rows)
-        one_hot = np.eye(briefing.intents, dtype=np.float32)
+        return vector_reader(self.briefing, rows)
 
-        def read(obs: Array, intent: Array | None, action: Array, t: Array) -> Array:
-            remembered = features(obs, action, t)
-            return remembered if intent is None else np.hstack([remembered, one_hot[intent]])
-
-        return read
-
-    def probabilities(self, inputs: Array) -> Array:
+    def probabilities(self, inputs: Array, run: Array) -> Array:
+        rows, is_own = _abreast(self._rows(run))
         with one_thread(), torch.no_grad():
-            return np.asarray(self.network(inputs[None])[0].softmax(dim=1).numpy(), float)
+            stacked = inputs.reshape(*rows.shape, -1) if is_own.all() else inputs[rows]
+            return np.asarray(self.network(stacked).softmax(dim=2).numpy(force=True)[is_own], float)
 
-    def fit(self, inputs: Array, actions: Array, weights: Array, progress: float) -> None:
-        for group in self.optimiser.param_groups:
-            group["lr"] = self.rate * (1 - progress)
-        with one_thread():
-            for rows in np.array_split(self.rng.permutation(len(inputs)), 1 + len(inputs) // _MINIBATCH):
-                logits = self.network(inputs[None, rows])[0]
-                losses = functional.cross_entropy(logits, torch.from_numpy(actions[rows]), reduction="none")
+    def fit(self, inputs: Array, run: Array, actions: Array, weights: Array, progress: float) -> None:
+        self.optimiser.param_groups[0]["lr"] = self.rate * (1 - progress)
+        orders = [rng.permutation(own) for rng, own in zip(self.generators, self._rows(run), strict=True)]
+        with one_thread(), torch.enable_grad():
+            for first in range(self._minibatches):
+                rows, is_own = _abreast([order[first :: self._minibatches] for order in orders])
+                logits = self.network(inputs[rows]).flatten(0, 1)
+                taken = torch.as_tensor(actions[rows].ravel(), dtype=torch.int64, device=logits.device)
+                losses = functional.cross_entropy(logits, taken, reduction="none")
                 self.optimiser.zero_grad()
-                torch.autograd.backward(losses @ torch.from_numpy(weights[rows]).float())
+                torch.autograd.backward(losses @ logits.new_tensor((weights[rows] * is_own).ravel()))
                 self.optimiser.step()
 
-    def _vectors(self, encoded: Array) -> Array:
-        if encoded.ndim > 1:
-            return encoded
-        return np.asarray(encoded[:, None] == np.arange(self.briefing.contexts), np.float32)
+    def _rows(self, run: Array) -> list[Array]:
+        return np.split(np.arange(len(run)), np.searchsorted(run, np.arange(1, self.briefing.runs)))
+
+
+def _abreast(own: list[Array]) -> tuple[Array, Array]:
+    """Each run's row numbers as `[run, place]`, filled up with 0, and which places are its own."""
+    counts = np.array([len(rows) for rows in own])
+    is_own = np.arange(counts.max()) < counts[:, None]
+    rows = np.zeros(is_own.shape, int)
+    rows[is_own] = np.concatenate(own)
+    return rows, is_own

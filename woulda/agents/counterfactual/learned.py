@@ -1,8 +1,9 @@
 """A model that an agent fits to its own episodes and its logs, with the mechanisms of `fit`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -13,14 +14,19 @@ from woulda.agents.counterfactual.layout import Column, Layout
 from woulda.agents.protocol import require
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
-from woulda.envs.problem import Problem
+from woulda.envs.problem import Hooks, Problem
 from woulda.envs.replay.history import History
+from woulda.envs.scenarios import abduct
+from woulda.envs.simulator import Scenario
 from woulda.offline.estimation import one_thread
 from woulda.offline.fitting.forms import Inputs
 from woulda.offline.fitting.mechanisms import LOGIT_OUTCOMES, Fitter, WhichSteps
+from woulda.offline.fitting.shapes import Pieces
 from woulda.offline.fitting.variables import FittedVariable, quoted
+from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import Equation, current
 from woulda.scm_core.model import SCM
+from woulda.scm_core.noise import AddressedNoise, Noise
 
 MAX_LEARNED_NUMBERS = 32  # of an observation and an action. Each has a regression on the others.
 GROWTH = 1.6  # of the rows, at which a fit is worth making again
@@ -108,7 +114,12 @@ class ModelLearner:
             constants=step.fitter.constants | start.fitter.constants,
             hidden=list(step.fitter.helpers),
         )
-        return Problem(scm, hooks=None, **layout.roles)
+        shapes = step.fitter.shapes
+        if not shapes:
+            return Problem(scm, hooks=None, **layout.roles)
+        plain = replace(scm, equations={**scm.equations, **{name: quoted(draw) for name, (draw, _) in shapes.items()}})
+        posterior = partial(_by_residuals, Problem(plain, hooks=None, **layout.roles), dict(shapes.values()))
+        return Problem(scm, hooks=Hooks(posterior=posterior), **layout.roles)
 
     def actions(self, actions: Array) -> Array:
         """The agent's actions as a fitted problem takes them. Only a vector of several amounts differs."""
@@ -172,6 +183,8 @@ class _Equations:
         cells = math.prod(parent.size for parent in parents)
         if child.size > LOGIT_OUTCOMES or 0 < cells <= max(_SMALL_TABLE, len(rows)):
             return replace(self.fitter, kind="tables").equation(child, Inputs(parents), steps)
+        if child.size and not np.ptp(child.data):
+            return child.literal(child.data[0])
         varied = {each: own for each, own in zip(column.parents, parents, strict=True) if np.ptp(own.data)}
         if len(rows) < 2 * sum(own.size if own.categorical else 1 for own in varied.values()) + 2:
             varied = {}
@@ -195,6 +208,18 @@ class _Equations:
             text = self._variable(column, np.arange(0)).text
             self.fitter.helpers[name] = f"clip({text}, {low - margin!r}, {high + margin!r})"
         return self._bounded[column]
+
+
+def _by_residuals(plain: Problem, shapes: Mapping[str, Pieces], history: History, noise: Noise) -> Scenario:
+    """The posterior of a model whose draws have these `shapes`, from that of the `plain` one with normal noise.
+
+    Every residual is seen, so its law has no part in finding it, and a search of each piece for a root is saved.
+    """
+    assert isinstance(noise, AddressedNoise)
+    found = abduct(plain, history, noise.address[RUN], noise.seed, noise.address[EPISODE], thorough=True)
+    sites = {site: pieces for name, pieces in shapes.items() for site in plain.scm.system.equations[name].sites}
+    draws = {site: sites[site].draws(own) if site in sites else own for site, own in found.noise.items()}
+    return Scenario(draws, found.start)
 
 
 def _size(column: Column) -> int:

@@ -1,4 +1,4 @@
-"""Policies from a granted model: by search with return-weighted regression, and as a baseline by direct planning.
+"""Policies from a model: by a search on the noise of real episodes, and as a baseline by direct planning.
 
 Buesing et al. (2018), "Woulda, Coulda, Shoulda: Counterfactually-Guided Policy Search". Its three searches differ only
 in how much of each real episode their scenarios are conditioned on.
@@ -6,7 +6,7 @@ in how much of each real episode their scenarios are conditioned on.
 
 import functools
 import math
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field
@@ -14,10 +14,12 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda._base.limits import MAX_OBJECTS
-from woulda.agents.base import BaseAgent, FirstEpisodes, allowed_arms, interact
+from woulda.agents.base import BaseAgent, allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
-from woulda.agents.counterfactual.learners import PolicyLearner, TableLearner
-from woulda.agents.counterfactual.regret import matched
+from woulda.agents.counterfactual.learned import ModelLearner
+from woulda.agents.counterfactual.learners import Improver, PolicyLearner, Reading, TableLearner
+from woulda.agents.counterfactual.practice import Practice, of_run
+from woulda.agents.counterfactual.weighting import ReturnWeighting
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
 from woulda.agents.registry import agent
@@ -25,53 +27,43 @@ from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
 from woulda.envs.observations import InformationSets
 from woulda.envs.problem import Problem
-from woulda.envs.replay.history import History
-from woulda.envs.scenarios import STREAM, abduct_where_possible, repeated
-from woulda.envs.simulator import Options
-from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.situations import Seen
 from woulda.envs.step import Step
 from woulda.errors import WouldaError, import_extra
-from woulda.scm_core.language.evaluator import cut_points
-from woulda.scm_core.language.expression import previous
 
 Count = Annotated[int, Field(ge=1, le=4096)]
 Positive = Annotated[float, Field(gt=0)]
 
-_NEGLIGIBLE = 0.02  # of a scenario's weight
-_SCENARIOS = 10_000  # The default number of draws gives about so many in a run,
+_SCENARIOS = 20_000  # The default number of draws gives about so many in a run,
 _DRAWS = 16  # but is at most this.
 _ROUNDS = 50  # that the default number of episodes leaves room for
+_GRADIENT_ROUNDS = 12  # likewise, where each makes many updates. Long episodes are cut into so many too.
+_SHORTEST_ROUND = 20  # steps of each copy, unless its episodes are shorter
+_STEPS_AN_UPDATE = 25  # real ones, by default,
+_UPDATES = 200  # until there are so many,
+_MOST_STEPS_AN_UPDATE = 1000  # and then these.
 
 _searches = functools.partial(
-    agent, batch=1, feedback=True, logs=True, model=None, learns="unless granted", waits=True, masks=True
+    agent, batch=8, feedback=True, logs=True, model=None, learns="unless granted", waits=True, masks=True
 )
-
-
-class _Visit(NamedTuple):
-    """One step of the lanes whose episodes have not ended."""
-
-    inputs: Array
-    actions: Array
-    lanes: Array
-
-    def of_lanes(self, wanted: Array) -> "_Visit":
-        rows = wanted[self.lanes]
-        return _Visit(self.inputs[rows], self.actions[rows], self.lanes[rows])
 
 
 @_searches("cf-gps")
 class GuidedSearch(BaseAgent):
-    """Counterfactually-guided policy search: improve a policy in the granted model, on the noise of its real episodes.
+    """Counterfactually-guided policy search: improve a policy in a model, on the noise of its real episodes.
 
-    After every few real `episodes`, each gives `draws` scenarios from its posterior, each played `rollouts` times by a
-    planner: the policy, mixed with the problem's expert if it has one, whose share falls as exp(-`fading` * progress).
-    The policy is then fitted to the rollouts. With `weights = "scenario"` they count by exp(return / `temperature`)
-    times policy / planner, normalised within each scenario; with "batch", by the first factor, normalised over all.
+    Unless it is granted a model, it fits one to its own episodes and its logs, and again as they grow. It plays some
+    real `episodes` side by side. In each round the latest give `draws` scenarios each, from their posteriors, and each
+    scenario is played `rollouts` times. An episode that the model calls impossible gives scenarios from the prior.
 
-    `policy` is a "table", or a "network" of `hidden` units, which needs the deep extra and is the default where
-    observations are not finite. `rate` is its step size. An episode that the model calls impossible gives scenarios
-    from the prior. Buesing et al. (2018).
+    With `weights = "scenario"`, the policy is fitted to the rollouts of a planner: the policy, mixed with the
+    problem's expert if it has one, whose share falls as exp(-`fading` * progress). They count by exp(return /
+    `temperature`) times policy / planner, normalised within each scenario; with "batch", by the first factor,
+    normalised over all. With "advantage", the default for a network with no expert and no mask, it makes so many
+    `updates` of PPO in the model, and takes continuous actions too.
+
+    `policy` is a "table", or a "network" of `hidden` units on torch's `device`, which needs the deep extra and is the
+    default where observations or actions are not finite. `rate` is its step size. Buesing et al. (2018).
     """
 
     observations: int | None = None  # of each real episode, that its scenario is conditioned on
@@ -83,165 +75,114 @@ class GuidedSearch(BaseAgent):
         episodes: Count | None = None,
         draws: Annotated[int, Field(ge=1, le=64)] | None = None,
         rollouts: Annotated[int, Field(ge=2, le=256)] = 4,
-        weights: Literal["scenario", "batch"] = "scenario",
+        weights: Literal["scenario", "batch", "advantage"] | None = None,
         temperature: Positive = 1.0,
         fading: Annotated[float, Field(ge=0)] = 2.0,
+        updates: Annotated[int, Field(ge=1, le=MAX_OBJECTS)] | None = None,
         policy: Literal["table", "network"] | None = None,
-        hidden: Count = 128,
+        hidden: Count | None = None,
         rate: Annotated[float, Field(gt=0, le=1)] | None = None,
+        device: str = "cpu",
     ) -> None:
         super().__init__(briefing)
-        self.model = granted_model(briefing)
-        self.length = briefing.horizon or briefing.time_limit or 0
-        require_numbered(briefing, "List the action's values, or use 'sac'")
-        require(self.length, "episodes that surely end. Give the problem a horizon or a time limit")
-        self.rng = rng.generator(0)
-        self.seed = int(rng.key)
-        self.run = int(rng.runs[0])
-        self.copies = episodes or min(max(briefing.steps // self.length // _ROUNDS, 4), 256)
-        self.rollouts = rollouts
-        self.weights = weights
-        self.temperature = temperature
-        self.fading = fading
-        kind = policy or ("table" if briefing.contexts and not briefing.features else "network")
-        self.learner = self._learner(kind, hidden, rate)
-        room = MAX_OBJECTS // (self.copies * rollouts)
-        self.draws = draws or max(min(round(_SCENARIOS * self.length / briefing.steps), _DRAWS, room), 1)
-        require(self.draws <= room, f"episodes times draws times rollouts of at most {MAX_OBJECTS:,}. Lower one")
+        steps, length = briefing.steps, briefing.horizon or briefing.time_limit or 0
+        require(length, "episodes that surely end. Give the problem a horizon or a time limit")
+        learner = ModelLearner(briefing) if briefing.learns_model else None
+        self.practices = [Practice(briefing, rng, run, learner, self.observations) for run in range(briefing.runs)]
+        is_finite = briefing.contexts and len(briefing.arms) and not briefing.features
+        is_table = policy == "table" or (policy is None and is_finite and weights != "advantage")
+        has_expert = briefing.model is not None and briefing.model.hooks.expert is not None
+        weights = weights or ("scenario" if is_table or has_expert or briefing.masked else "advantage")
+        if not is_table:
+            import_extra("torch", "deep", "A policy network")
+        self.improver: Improver
+        if weights == "advantage":
+            from woulda.agents.counterfactual._advantages import AdvantageSearch
+
+            require(not is_table, "a network for weights = 'advantage'. Remove one of policy and weights")
+            require(not briefing.masked, "every action to be allowed for weights = 'advantage'. Use 'scenario'")
+            self.copies = episodes or min(max(steps // length // _GRADIENT_ROUNDS, 1), 256)
+            updates = updates or max(min(math.ceil(steps / _STEPS_AN_UPDATE), _UPDATES), steps // _MOST_STEPS_AN_UPDATE)
+            self.improver = AdvantageSearch(
+                briefing, rng, updates, draws or 1, rollouts, hidden or 32, rate or 0.005, device
+            )
+        else:
+            require_numbered(briefing, "Remove the options policy and weights")
+            require(updates is None, "weights = 'advantage' to make `updates`. Set that, or remove the option")
+            self.copies = episodes or min(max(steps // length // _ROUNDS, 4), 256)
+            room = MAX_OBJECTS // (self.copies * rollouts)
+            draws = draws or max(min(round(_SCENARIOS * length / steps), _DRAWS, room), 1)
+            require(draws <= room, f"episodes times draws times rollouts of at most {MAX_OBJECTS:,}. Lower one")
+            scenarios = self.copies * draws
+            fitted: PolicyLearner
+            if is_table:
+                fitted = TableLearner(briefing, rate or 0.5)
+            else:
+                from woulda.agents.counterfactual._network import NetworkLearner
+
+                fitted = NetworkLearner(briefing, rng, rate or 0.004, hidden or 128, device, scenarios * length)
+            self.improver = ReturnWeighting(
+                briefing, rng, fitted, scenarios, rollouts, weights == "scenario", temperature, fading
+            )
         self.remembers = briefing.features is not None
+        self.answers_at_once = not self.remembers
         self.real_steps = 0
-        self._model_steps = 0
-        self._episodes = 0
-        self._playing = _Reading(self.learner, self.copies)
-        self._judged = _Reading(self.learner, self.copies)
-        self._buffer = EpisodeBuffer(self.copies)
+        self._rng = rng
+        self._period = min(length, max(steps // self.copies // _GRADIENT_ROUNDS, _SHORTEST_ROUND))
+        self._used = 0.0  # the share of the steps, at the last round
+        self._playing = Reading(briefing, self.improver, briefing.runs * self.copies)
+        self._judged = Reading(briefing, self.improver, briefing.runs * self.copies)
+        self._buffer = EpisodeBuffer(briefing.runs * self.copies)
 
     @property
-    def model_steps(self) -> int:
-        return self._model_steps
+    def model_steps(self) -> Array:
+        return np.array([each.model_steps for each in self.practices])
+
+    @property
+    def models(self) -> list[Problem | None]:
+        """The model of each run. A learned one is None until the first round."""
+        return [each.model for each in self.practices]
 
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        probabilities = self.learner.probabilities(self._playing(obs, intent, t))
-        self._playing.action = _drawn(_within(probabilities, allowed_arms(self.briefing, obs, mask)), self.rng)
+        allowed = allowed_arms(self.briefing, obs, mask)
+        self._playing.action = self.improver.choose(self._playing(obs, intent, t), allowed, self._rng)
         return self._playing.action
 
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         if len(t) != len(self._judged.action):
-            self._judged = _Reading(self.learner, len(t))
-        probabilities = self.learner.probabilities(self._judged(obs, intent, t))
-        self._judged.action = _within(probabilities, allowed_arms(self.briefing, obs, mask)).argmax(axis=1)
-        return np.asarray(self._judged.action)
+            self._judged = Reading(self.briefing, self.improver, len(t))
+        allowed = allowed_arms(self.briefing, obs, mask)
+        self._judged.action = self.improver.choose(self._judged(obs, intent, t), allowed, None)
+        return self._judged.action
+
+    def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        if self.remembers:
+            return super().recommend_each(obs, intent, t, mask)
+
+        def abreast(given: Array) -> Array:
+            return given.swapaxes(0, 1).reshape(t.size, *given.shape[2:])
+
+        intended, allowed = (None if each is None else abreast(each) for each in (intent, mask))
+        answers = self.recommend(abreast(obs), intended, abreast(t), allowed)
+        return answers.reshape(*t.T.shape, *answers.shape[1:]).swapaxes(0, 1)
 
     def update(self, step: Step) -> None:
+        """Rounds go by the clock, so that they fall at the same steps in every run."""
         self.real_steps += self.copies
         self._buffer.add(step)
-        if len(self._buffer) >= self.copies:
-            history = History.of(self.model, self._buffer.read())
-            self._improve(history.take(np.repeat(np.arange(len(history)), self.draws)))
-
-    def _learner(self, kind: str, hidden: int, rate: float | None) -> PolicyLearner:
-        if kind == "table":
-            return TableLearner(self.briefing, rate or 0.5)
-        import_extra("torch", "deep", "A policy network")
-        from woulda.agents.counterfactual._network import NetworkLearner
-
-        return NetworkLearner(self.briefing, rate or 0.004, hidden, self.rng)
-
-    def _improve(self, history: History) -> None:
-        progress = min(self.real_steps / self.briefing.steps, 1)
-        simulator = self._simulator(history)
-        rollouts = FirstEpisodes(simulator, episodes=1, steps=self.length)
-        planner = _ExpertMixture(self, simulator, rollouts, math.exp(-self.fading * progress))
-        interact(rollouts, planner.act)
-        scores = rollouts.returns / self.temperature
-        if self.weights == "scenario":
-            scores = (scores + planner.log_ratios).reshape(-1, self.rollouts)
-        else:
-            scores = scores[None]
-        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        weights = (weights / weights.sum(axis=1, keepdims=True) * len(history) / len(weights)).ravel()
-        self._model_steps += sum(len(visit.lanes) for visit in planner.visits)
-        kept = [visit.of_lanes(weights > _NEGLIGIBLE) for visit in planner.visits]
-        self.learner.fit(
-            inputs=np.concatenate([visit.inputs for visit in kept]),
-            actions=np.concatenate([visit.actions for visit in kept]),
-            weights=np.concatenate([weights[visit.lanes] for visit in kept]),
-            progress=progress,
-        )
-
-    def _simulator(self, history: History) -> CompiledSimulator:
-        """The model, about to play each scenario `rollouts` times."""
-        model = self.model
-        numbers = self._episodes + np.arange(len(history))
-        self._episodes += len(history)
-        scenario = None
-        if self.observations != 0:
-            evidence = history if self.observations is None else history.head(self.observations - 1)
-            scenario = repeated(abduct_where_possible(model, evidence, self.run, self.seed, numbers), self.rollouts)
-        state = tuple(map(previous, model.scm.carried)) if model.hooks.expert else ()
-        episodes = np.repeat(numbers, self.rollouts)
-        options = Options(STREAM, episodes, self.briefing.intent, feedback=False, record=state, scenario=scenario)
-        return model.simulate(np.full(len(episodes), self.run), self.seed, options)
-
-
-class _ExpertMixture:
-    """The planner of some rollouts: a search's policy, mixed with a `share` of the model's expert if it has one.
-
-    It keeps its `visits`, and for each lane the log of policy / planner.
-    """
-
-    def __init__(
-        self, search: GuidedSearch, simulator: CompiledSimulator, rollouts: FirstEpisodes, share: float
-    ) -> None:
-        self.visits: list[_Visit] = []
-        self.log_ratios = np.zeros(simulator.size)
-        self._search = search
-        self._simulator = simulator
-        self._rollouts = rollouts
-        self._share = share
-        self._reading = _Reading(search.learner, simulator.size)
-        make_expert = search.model.hooks.expert
-        self._expert = make_expert(self._state()) if make_expert else None
-
-    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
-        lanes = np.flatnonzero(self._rollouts.playing)
-        inputs = self._reading(obs, intent, t)[lanes]
-        allowed = None if mask is None else mask[lanes]
-        own = _within(self._search.learner.probabilities(inputs), allowed)
-        mixed = own
-        if self._expert:
-            mixed = (1 - self._share) * own + self._share * _within(self._expert(self._state())[lanes], allowed)
-        actions = _drawn(mixed, self._search.rng)
-        chosen = np.arange(len(lanes)), actions
-        self.log_ratios[lanes] += np.log(np.maximum(own[chosen], 1e-30) / mixed[chosen])
-        self.visits.append(_Visit(inputs, actions, lanes))
-        if mask is not None:  # The lanes that have ended play on too.
-            self._reading.action = mask.argmax(axis=1)
-        self._reading.action[lanes] = actions
-        return self._reading.action
-
-    def _state(self) -> dict[str, Array]:
-        return {name: self._simulator.peek(previous(name)) for name in self._search.model.scm.carried}
-
-
-def _within(probabilities: Array, allowed: Array | None) -> Array:
-    """The probabilities given that an arm is allowed. Where none of those has any, they are equal."""
-    return probabilities if allowed is None else matched(probabilities, allowed)
-
-
-def _drawn(probabilities: Array, rng: np.random.Generator) -> Array:
-    return np.asarray((rng.random((len(probabilities), 1)) >= cut_points(probabilities)).sum(axis=1))
-
-
-class _Reading:
-    """A learner's inputs for some rows, whose last `action` is kept here."""
-
-    def __init__(self, learner: PolicyLearner, rows: int) -> None:
-        self.read = learner.reader(rows)
-        self.action: Array = np.zeros(rows, np.int32)
-
-    def __call__(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        return self.read(obs, intent, self.action, t)
+        used = min(self.real_steps / self.briefing.steps, 1)
+        if self.real_steps % (self._period * self.copies) and not self._used < used == 1:
+            return
+        ended = self._buffer.read() if len(self._buffer) else None
+        if self.briefing.arms.stages:  # Only whole episodes are evidence about several decisions.
+            if ended is None:
+                return
+            ended = ended.take(np.flatnonzero(ended.lengths == self.briefing.horizon))
+        under_way = None if self.briefing.arms.stages else self._buffer.under_way()
+        for run, each in enumerate(self.practices):
+            each.keep(of_run(ended, run, self.copies), of_run(under_way, run, self.copies), self.improver.wanted)
+        self.improver.improve(self.practices, self._used, used)
+        self._used = used
 
 
 @_searches("gps-like")
@@ -253,7 +194,7 @@ class FromFirstObservation(GuidedSearch):
 
 @_searches("mb-ps")
 class FromPrior(GuidedSearch):
-    """Model-based policy search: `cf-gps` with scenarios from the model's prior. Real episodes only set its pace."""
+    """Model-based policy search: `cf-gps` with scenarios from the model's prior. Real episodes only fit the model."""
 
     observations = 0
 

@@ -66,6 +66,7 @@ class Fitter:
     constants: dict[str, object] = field(default_factory=dict)
     noise: dict[str, str] = field(default_factory=dict)
     helpers: dict[str, str] = field(default_factory=dict)
+    shapes: dict[str, tuple[str, Pieces]] = field(default_factory=dict)  # of each helper that is noise, with its draw
     gaps: list[TableGap] = field(default_factory=list)
     forms: dict[str, Form] = field(default_factory=dict)
     counts: dict[str, object] = field(default_factory=dict)
@@ -234,6 +235,7 @@ class _Part:
         draw, noise = (self.fitter.fresh(f"{self.name}_{word}") for word in ("draw", "noise"))
         self.fitter.noise[draw] = "normal(0, 1)"
         self.fitter.helpers[noise] = pieces.written(quoted(draw))
+        self.fitter.shapes[noise] = draw, pieces.rounded()
         return quoted(noise)
 
     def _spread(self, sizes: Array) -> _Mean:

@@ -72,16 +72,26 @@ class Pieces(NamedTuple):
         intercepts, slopes = self._lines()
         return float(intercepts[piece] + slopes[piece] * draw)
 
-    def log_densities(self, noise: Array) -> Array:
-        """That of each value, up to a constant that is 0 for standard normal noise."""
+    def draws(self, noise: Array) -> Array:
+        """The draw that gives each value."""
         piece = np.searchsorted(self.values[1:-1], noise)
         intercepts, slopes = self._lines()
-        return np.asarray(-(((noise - intercepts[piece]) / slopes[piece]).clip(-8, 8) ** 2) / 2 - np.log(slopes[piece]))
+        return np.asarray((noise - intercepts[piece]) / slopes[piece])
+
+    def log_densities(self, noise: Array) -> Array:
+        """That of each value, up to a constant that is 0 for standard normal noise."""
+        _, slopes = self._lines()
+        piece = np.searchsorted(self.values[1:-1], noise)
+        return np.asarray(-(self.draws(noise).clip(-8, 8) ** 2) / 2 - np.log(slopes[piece]))
+
+    def rounded(self) -> "Pieces":
+        """As it is written."""
+        return self._replace(knots=self.knots.round(3))
 
     def written(self, draw: str) -> str:
         """Its expression, which reads a variable that is standard normal."""
-        knots = self.knots.round(3)
-        lines = [[float(f"{x:.9g}") for x in line] for line in zip(*self._replace(knots=knots)._lines(), strict=True)]
+        knots = self.rounded().knots
+        lines = [[float(f"{x:.9g}") for x in line] for line in zip(*self.rounded()._lines(), strict=True)]
         *first, last = (written_sum([draw], line) for line in lines)
         branches = [
             f"{line} if {draw} < {knot!r} else " for line, knot in zip(first, knots[1:-1].tolist(), strict=True)
