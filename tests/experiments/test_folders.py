@@ -258,7 +258,7 @@ def test_results_of_format_1_always_open():
     """The folder was written by version 0.1.0. Never write it again: add another for a new format."""
     folder = Path(__file__).parent / "format-1"
     results = woulda.load(folder)
-    results.export("summary.csv")
+    results.export("summary.csv", results.summary().drop("given"))
     assert Path("summary.csv").read_text() == (folder / "summary.csv").read_text()
     assert results.curves().filter(agent="natural", metric="counterfactual_regret")["mean"][-1] == pytest.approx(3)
     results.report("report.html")
@@ -268,4 +268,4 @@ def test_blocks_that_hold_only_sums_of_squares_always_open():
     """The folder is of format 2, and `curves.csv` holds its curves as they were read then. Never write it again."""
     folder = Path(__file__).parent / "format-2"
     assert "sum_of_squared_deviations" not in pl.read_parquet(folder / "blocks").columns
-    assert_frame_equal(woulda.load(folder).curves(), pl.read_csv(folder / "curves.csv"), abs_tol=1e-7)
+    assert_frame_equal(woulda.load(folder).curves().drop("given"), pl.read_csv(folder / "curves.csv"), abs_tol=1e-7)

@@ -42,7 +42,7 @@ def test_logs_are_listed_only_for_an_agent_that_gets_them():
 
 
 def test_an_agent_that_cannot_learn_a_model_is_not_asked_to():
-    with pytest.raises(WouldaError, match="cannot take model = 'learned'. Use one of 'cf-gps'"):
+    with pytest.raises(WouldaError, match=r"cannot take model = 'learned'\. Use one of 'cf-gps'"):
         AgentSpec.parse({"name": "model-planning", "model": "learned"})
 
 

@@ -136,7 +136,7 @@ class Results:
     Examples:
         >>> results = run("greedy-casino", ["thompson", "natural"], runs=20, steps=100)
         >>> results.summary().columns
-        ['problem', 'agent', 'metric', 'mean', 'stderr', 'runs', 'steps']
+        ['problem', 'agent', 'metric', 'mean', 'stderr', 'runs', 'steps', 'given']
         >>> results.ranking()["agent"].to_list()
         ['thompson', 'natural']
     """

@@ -37,7 +37,7 @@ class Keys(NamedTuple):
     outcomes: Array
 
 
-class Tabulated(NamedTuple):
+class TwinState(NamedTuple):
     """The state of the kernels. The arrays from `outcome` on are scratch space for one episode."""
 
     regrets: Array  # [run, t, context, arm]
@@ -57,7 +57,7 @@ class Tabulated(NamedTuple):
     gain: Array  # [context, arm]
 
 
-def tabulated(briefing: Briefing, model: Problem, regrets: Array, floor: float) -> Tabulated | None:
+def tabulated(briefing: Briefing, model: Problem, regrets: Array, floor: float) -> TwinState | None:
     """The state of an agent that learns in this model, unless the model has no twin tables."""
     feedback = briefing.finite_feedback
     if model.hooks.posterior or len(feedback) < len(briefing.feedback) or (model.masked and model.allowed is None):
@@ -71,7 +71,7 @@ def tabulated(briefing: Briefing, model: Problem, regrets: Array, floor: float) 
     runs, horizon, contexts, arms = regrets.shape
     allowed = np.ones((contexts, arms), bool) if model.allowed is None else model.allowed.repeat(briefing.intents, 0)
     steps = horizon + 1, len(tables.start) + 1
-    return Tabulated(
+    return TwinState(
         regrets=regrets,
         floor=floor,
         discount=float(briefing.discount),
@@ -126,7 +126,7 @@ def _keys(briefing: Briefing, model: Problem, context: Array, codes: dict[str, A
 
 
 @inplace_kernel
-def choose(state: Tabulated, turn: Turn) -> None:
+def choose(state: TwinState, turn: Turn) -> None:
     """Draw each run's action by regret matching."""
     for run in range(len(turn.t)):
         turn.top[run] = draw_uniform(turn, run, 0)
@@ -147,7 +147,7 @@ def choose(state: Tabulated, turn: Turn) -> None:
 
 
 @inplace_kernel
-def learn(state: Tabulated, turn: Turn) -> None:
+def learn(state: TwinState, turn: Turn) -> None:
     """Note what each run saw. Where that ends its episode, add what every action would have gained at every step."""
     for run in range(len(turn.t)):
         state.key[run, np.uint32(turn.t[run])] = _key(state.keys, turn, run, state.key.shape[1])
@@ -176,7 +176,7 @@ def _key(keys: Keys, turn: Turn, run: int, horizon: int) -> int:
 
 
 @pasted_kernel
-def _infer(state: Tabulated, turn: Turn, run: int) -> bool:
+def _infer(state: TwinState, turn: Turn, run: int) -> bool:
     """Draw the real `outcome` of each step, and say if there is one. An impossible episode gives no evidence at all."""
     real, keys, belief = state.real, state.keys, state.weight
     steps = turn.t[run] + 1
@@ -218,7 +218,7 @@ def _infer(state: Tabulated, turn: Turn, run: int) -> bool:
 
 
 @inline_kernel
-def _fit(state: Tabulated, t: int, steps: int, outcome: int) -> float:
+def _fit(state: TwinState, t: int, steps: int, outcome: int) -> float:
     """The weight of an outcome at a step, given the steps before it and the outcome of the next."""
     real = state.real
     leads_on = t + 1 == steps or real.successor[outcome] == real.state[state.outcome[t + 1]]
@@ -226,7 +226,7 @@ def _fit(state: Tabulated, t: int, steps: int, outcome: int) -> float:
 
 
 @pasted_kernel
-def _reach(state: Tabulated, inferred: bool) -> None:
+def _reach(state: TwinState, inferred: bool) -> None:
     """Set `weight` to the chance that random actions reach each state, from the real start if that was `inferred`."""
     reach, moves, states = state.weight, state.imagined.random, len(state.start)
     if inferred:
@@ -245,7 +245,7 @@ def _reach(state: Tabulated, inferred: bool) -> None:
 
 
 @pasted_kernel
-def _add_regrets(state: Tabulated, regrets: Array) -> None:
+def _add_regrets(state: TwinState, regrets: Array) -> None:
     """Work back from the last step, under the policy that held before this episode."""
     steps, worth, gain, value = state.imagined, state.worth, state.gain, state.value
     for t in range(len(state.outcome) - 1, -1, -1):
