@@ -74,7 +74,7 @@ def _uniform(rng: BatchRng, rows: int, width: int) -> Array:
     return rng.uniform(rows // len(rng.runs), width).swapaxes(0, 1).reshape(rows, width)
 
 
-@agent("random", learns=False, tabular=False, observe=False, waits=True, masks=True)
+@agent("random", improves=False, tabular=False, observe=False, waits=True, masks=True)
 def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Choose uniformly at random among the allowed actions."""
 
@@ -86,7 +86,7 @@ def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return PolicyAgent(Uniform(), briefing, rng)
 
 
-@agent("natural", learns=False, tabular=False, observe=False, intent=None, waits=True, masks=True)
+@agent("natural", improves=False, tabular=False, observe=False, intent=None, waits=True, masks=True)
 def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Do what would happen anyway: follow the intent, or set nothing. It earns the observational value."""
     arms = briefing.arms
@@ -101,7 +101,7 @@ def natural(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     return KernelAgent(briefing, rng, briefing.intents, _follow, ignore, guess)
 
 
-@agent("fixed", learns=False, tabular=False, intent=None, waits=True, masks=True, structured=True)
+@agent("fixed", improves=False, tabular=False, intent=None, waits=True, masks=True, structured=True)
 def fixed(briefing: Briefing, rng: BatchRng, policy: SkipValidation[PolicyLike]) -> BaseAgent:
     """Play a policy in any form, learning nothing: `always:VALUE`, say, or an expression over what it sees."""
     read = policy_for(policy, briefing.arms, briefing.observations, intent=briefing.intent)

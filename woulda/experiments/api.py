@@ -136,7 +136,7 @@ class Results:
     Examples:
         >>> results = run("greedy-casino", ["thompson", "natural"], runs=20, steps=100)
         >>> results.summary().columns
-        ['problem', 'agent', 'metric', 'mean', 'stderr', 'runs', 'steps']
+        ['problem', 'agent', 'metric', 'mean', 'stderr', 'runs', 'steps', 'given']
         >>> results.ranking()["agent"].to_list()
         ['thompson', 'natural']
     """
@@ -165,7 +165,8 @@ class Results:
 
         Returns:
             A row for each `problem`, `agent` and `metric`, with its `mean`, `stderr`, `runs` and `steps`, and if
-            any feedback was late, its `delay` and `batch`.
+            any feedback was late, its `delay` and `batch`. Here, as in every table, `given` says what the agent got
+            besides its rewards.
         """
         from woulda.experiments.results import tables
 

@@ -55,9 +55,18 @@ class Setting:
     @property
     def waiting_numbers(self) -> int:
         """About how many numbers one run's steps hold while they wait for the agent."""
+        return (self.delay + self.batch - 1) * self._step_numbers
+
+    @property
+    def kept_numbers(self) -> int:
+        """The same, with the steps that the agent keeps to fit a model to."""
+        return self.waiting_numbers + self.learns_model * (self.source_steps + self.steps) * self._step_numbers
+
+    @property
+    def _step_numbers(self) -> int:
         problem = self.problem
         width = len(Step._fields) + 2 * problem.observations.width + len(problem.feedback)
-        return (self.delay + self.batch - 1) * (width + 2 * len(problem.arms) * problem.masked)
+        return width + 2 * len(problem.arms) * problem.masked
 
     @property
     def intent(self) -> bool:
@@ -89,7 +98,52 @@ class Setting:
     @property
     def has_logs(self) -> bool:
         """Whether logs are both granted and wanted."""
-        return bool(self.agent.access.logs and self.logs.granted())
+        has_use = self.agent.entry.learns == "never" or self.learns_model
+        return bool(self.agent.access.logs and has_use and self.logs.granted())
+
+    @property
+    def granted_model(self) -> Problem | None:
+        """The study's model, or else the problem's own if the agent insists or the problem brings one to grant."""
+        problem = self.problem
+        wanted = self.agent.access.model
+        if wanted in (False, "learned"):
+            return None
+        if self.model:
+            return self.model
+        if wanted or (isinstance(problem, Problem) and problem.hooks.model):
+            return require_model(problem, "to grant").granted_model
+        return None
+
+    @property
+    def learns_model(self) -> bool:
+        """Whether the agent fits a model of its own."""
+        agent = self.agent
+        return agent.access.model == "learned" or (agent.entry.learns == "unless granted" and not self.granted_model)
+
+    @property
+    def given(self) -> list[str]:
+        """What the agent gets besides its rewards and the problem's description, in the words of the tables."""
+        problem, access = self.problem, self.agent.access
+        gets = {
+            self._model_kind(): self.learns_model or self.granted_model,
+            "true parent laws": access.parents,
+            "pooled logs" if access.logs == "pooled" else "logs": self.has_logs,
+            "curriculum": self.curriculum,
+            "intent": self.intent,
+            "observations": access.observe and (problem.observations.shapes or problem.observations.structure),
+            "feedback": access.feedback and problem.feedback,
+        }
+        return [name for name, has in gets.items() if has]
+
+    def _model_kind(self) -> str:
+        problem, model = self.problem, self.granted_model
+        if model is None:
+            return "learned model"
+        if model.fingerprint == problem.fingerprint:
+            return "true model"
+        brings_one = isinstance(problem, Problem) and problem.hooks.model
+        is_own = brings_one and model.fingerprint == require_model(problem, "to grant").granted_model.fingerprint
+        return "mistaken model" if is_own else "granted model"
 
 
 @dataclass(frozen=True)
@@ -206,7 +260,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
     if setting.flattens:
         briefing = replace(briefing, observations=flattened(problem.observations))
         logs = logs and logs.map(lambda part: _with_vectors(part, problem.observations))
-    model = _granted_model(setting)
+    model = setting.granted_model
     if model is not None:
         require(
             _numbering(model) == _numbering(problem),
@@ -224,6 +278,7 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         feedback=briefing.feedback if access.feedback else {},
         logs=logs,
         model=model,
+        learns_model=setting.learns_model,
         parents=parent_laws(problem, menu) if access.parents else None,
         delay=setting.delay,
         batch=setting.batch,
@@ -285,7 +340,7 @@ def _require_teachable(setting: Setting) -> None:
     """Refuse an agent that would take a source task for the target, or that lacks there what it needs."""
     agent = setting.agent
     require(
-        not agent.access.parents and (_granted_model(setting) is None or not agent.is_built_in),
+        not agent.access.parents and (setting.granted_model is None or not agent.is_built_in),
         "every step to come from the problem whose laws it is given, so it cannot follow a curriculum. Race it in a "
         "part without one",
     )
@@ -322,19 +377,6 @@ def _require_patient(setting: Setting) -> None:
 def _menu(problem: BaseProblem, choice: str) -> Array:
     """The arms that an agent considers, which depend on nothing but the problem."""
     return considered_arms(Briefing.of(problem, runs=1, steps=1), choice).astype(np.int32)
-
-
-def _granted_model(setting: Setting) -> Problem | None:
-    """The study's model, or else the problem's own if the agent insists or the problem brings one to grant."""
-    problem = setting.problem
-    wanted = setting.agent.access.model
-    if wanted is False:
-        return None
-    if setting.model:
-        return setting.model
-    if wanted or (isinstance(problem, Problem) and problem.hooks.model):
-        return require_model(problem, "to grant").granted_model
-    return None
 
 
 def _numbering(problem: BaseProblem) -> list[object]:

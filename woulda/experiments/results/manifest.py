@@ -37,6 +37,7 @@ class Recipe(Schema):
     batch: int = 1
     curriculum: list[StoredTask] = Field(default_factory=list)
     with_return: bool = False
+    given: list[str] | None = None  # Older folders do not say.
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""
