@@ -26,15 +26,15 @@ from woulda.envs.briefing import Briefing
 from woulda.envs.observations import unbounded_box
 from woulda.envs.simulator.episodes import TRUNCATED
 
-UPDATE_STEPS = 2048  # in the model, for each update
-_STRETCH = 16  # steps of a rollout
+_UPDATE_STEPS = 4096  # in the model, for each update
+_STRETCH = 32  # steps of a rollout
 _MINIBATCH = 512
-_EPOCHS = 2
 _LAMBDA = 0.9
 _LOG_STD = -0.5  # at first, where the bounds are -1 and 1
 _EPISODES = 256  # the latest real ones, that give a round its scenarios
 _ROWS = 20_000  # the most steps in those
-_FEWEST_PLAYING = 0.3  # of a run's rollouts. With fewer, it starts others.
+_FRESH = 0.75  # of the scenarios in a learned model keep only their start, lest the policy learn the real noise by heart
+_FEWEST_PLAYING = 0.2  # of a run's rollouts. With fewer, it starts others.
 _FADED = 0.05  # the discount of a step, at which it does so too
 _MEMORY = 0.8  # of the size of the rewards, from one update to the next
 _VALUES = 4  # about the size of a value, once the rewards are scaled
@@ -62,7 +62,7 @@ class AdvantageSearch:
         self._gamma = default_gamma(briefing)
         length = briefing.horizon or briefing.time_limit or 1
         self._stretch = math.ceil(length / math.ceil(length / _STRETCH))
-        self._scenarios = math.ceil(UPDATE_STEPS / self._stretch / rollouts)
+        self._scenarios = math.ceil(_UPDATE_STEPS / self._stretch / rollouts)
         self.wanted = max(_EPISODES, self._scenarios)
         self._reach = max(min(length, 1 / max(1 - self._gamma, 1e-9)) / _VALUES, 1)
         self._size: Array | None = None  # of each run's rewards
@@ -72,7 +72,7 @@ class AdvantageSearch:
             learning_rate=lambda left: rate * left,
             n_steps=self._stretch,
             batch_size=_MINIBATCH,
-            n_epochs=_EPOCHS,
+            n_epochs=1,
             gamma=self._gamma,
             gae_lambda=_LAMBDA,
             clip_range=0.2,
@@ -108,7 +108,7 @@ class AdvantageSearch:
             return
         for each in practices:
             each.prepare(self.wanted, _ROWS, self._draws)
-        rollouts = Rollouts(practices, self._scenarios, self._rollouts)
+        rollouts = Rollouts(practices, self._scenarios, self._rollouts, _FRESH * self.briefing.learns_model)
         reading = Reading(self.briefing, self, len(rollouts.run))
         with one_thread():
             for update in due:
@@ -123,10 +123,8 @@ class AdvantageSearch:
     def _play(self, rollouts: Rollouts, reading: Reading) -> Rollout:
         """One stretch of the rollouts. Its steps are drawn to the same number in each run, from those that count."""
         networks, runs = self.networks, self.briefing.runs
-        for run, (playing, simulator) in enumerate(
-            zip(self._by_run(rollouts.playing), rollouts.simulators, strict=True)
-        ):
-            if playing.mean() < _FEWEST_PLAYING or self.briefing.discount ** simulator.t.max() < _FADED:
+        for run, playing in enumerate(self._by_run(rollouts.playing)):
+            if playing.mean() < _FEWEST_PLAYING or self.briefing.discount ** rollouts.simulators[run].t.max() < _FADED:
                 rollouts.renew(run)
         taken, outcomes = [], []
         for _ in range(self._stretch):

@@ -129,6 +129,8 @@ class ModelLearner:
         """The agent's own episodes, as evidence in a fitted problem."""
         steps = episodes.steps
         feedback = {own: steps.feedback[name] for name, own in self.layout.feedback.items()}
+        if ended := self.layout.roles.get("terminal"):  # As a seen value, its draw is solved for, with no particles.
+            feedback[ended] = (steps.terminated & (steps.t + 1 != self.briefing.horizon)).astype(int)
         steps = steps._replace(action=self.actions(steps.action), feedback=feedback)
         return History.of(model, replace(episodes, steps=steps))
 

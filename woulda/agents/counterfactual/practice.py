@@ -74,14 +74,19 @@ class Practice:
         evidence = history if self._observations is None else history.head(self._observations - 1)
         self._scenarios = abduct_where_possible(model, evidence, self._run, self._seed, self._numbers(self._count))
 
-    def simulator(self, scenarios: int, rollouts: int) -> CompiledSimulator:
-        """The model, about to play some of the scenarios at random, each `rollouts` times side by side."""
+    def simulator(self, scenarios: int, rollouts: int, fresh: float) -> CompiledSimulator:
+        """The model, about to play some of the scenarios at random, each `rollouts` times side by side.
+
+        A share of them keep their start, and draw `fresh` noise from the model's law.
+        """
         model = self.model
         assert model is not None
         chosen = np.resize(self.generator.permutation(self._count), scenarios).repeat(rollouts)
         state = tuple(map(previous, model.scm.carried)) if model.hooks.expert else ()
         episodes = self._numbers(scenarios).repeat(rollouts)
         scenario = self._scenarios.take(chosen)
+        for draws in scenario.noise.values():
+            draws[: int(fresh * scenarios) * rollouts] = np.nan
         options = Options(STREAM, episodes, self.briefing.intent, feedback=False, record=state, scenario=scenario)
         return model.simulate(np.full(len(episodes), self._run), self._seed, options)
 
@@ -112,18 +117,18 @@ class Rollouts:
         run: Each row's place in the batch.
     """
 
-    def __init__(self, practices: Sequence[Practice], scenarios: int, rollouts: int) -> None:
-        self.simulators = [each.simulator(scenarios, rollouts) for each in practices]
+    def __init__(self, practices: Sequence[Practice], scenarios: int, rollouts: int, fresh: float = 0.0) -> None:
+        self.simulators = [each.simulator(scenarios, rollouts, fresh) for each in practices]
         self.lanes = scenarios * rollouts
         self.playing = np.ones(len(practices) * self.lanes, bool)
         self.run = np.arange(len(practices)).repeat(self.lanes)
         self._practices = practices
-        self._sizes = scenarios, rollouts
+        self._request = scenarios, rollouts, fresh
         self._briefing = practices[0].briefing
 
     def renew(self, run: int) -> None:
         """Start other scenarios in one run."""
-        self.simulators[run] = self._practices[run].simulator(*self._sizes)
+        self.simulators[run] = self._practices[run].simulator(*self._request)
         self.playing[self.run == run] = True
 
     def seen(self) -> tuple[Array, Array | None, Array]:

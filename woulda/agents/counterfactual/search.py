@@ -74,7 +74,7 @@ class GuidedSearch(BaseAgent):
         rng: BatchRng,
         episodes: Count | None = None,
         draws: Annotated[int, Field(ge=1, le=64)] | None = None,
-        rollouts: Annotated[int, Field(ge=2, le=256)] = 4,
+        rollouts: Annotated[int, Field(ge=2, le=256)] | None = None,
         weights: Literal["scenario", "batch", "advantage"] | None = None,
         temperature: Positive = 1.0,
         fading: Annotated[float, Field(ge=0)] = 2.0,
@@ -104,12 +104,13 @@ class GuidedSearch(BaseAgent):
             self.copies = episodes or min(max(steps // length // _GRADIENT_ROUNDS, 1), 256)
             updates = updates or max(min(math.ceil(steps / _STEPS_AN_UPDATE), _UPDATES), steps // _MOST_STEPS_AN_UPDATE)
             self.improver = AdvantageSearch(
-                briefing, rng, updates, draws or 1, rollouts, hidden or 32, rate or 0.005, device
+                briefing, rng, updates, draws or 1, rollouts or 2, hidden or 32, rate or 0.005, device
             )
         else:
             require_numbered(briefing, "Remove the options policy and weights")
             require(updates is None, "weights = 'advantage' to make `updates`. Set that, or remove the option")
             self.copies = episodes or min(max(steps // length // _ROUNDS, 4), 256)
+            rollouts = rollouts or 4
             room = MAX_OBJECTS // (self.copies * rollouts)
             draws = draws or max(min(round(_SCENARIOS * length / steps), _DRAWS, room), 1)
             require(draws <= room, f"episodes times draws times rollouts of at most {MAX_OBJECTS:,}. Lower one")
