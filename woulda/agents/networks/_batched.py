@@ -46,6 +46,7 @@ class BatchedNetwork:
     So with a loss that is a sum over runs, and an optimiser that treats each number alone, as Adam does, no run
     affects another. Only rounding can depend on the size of the batch. The weights and the outputs are on the `device`.
     With `orthogonal`, layers start as orthogonal matrices times the root of 2, and the last times that gain.
+    Networks that are too large for a batch of `most_runs` are refused in a smaller one too.
 
     >>> network = BatchedNetwork(spaces.Discrete(3), 2, [np.random.default_rng(run) for run in range(5)])
     >>> inputs = network.encode(np.zeros((5, 7), int))
@@ -62,6 +63,7 @@ class BatchedNetwork:
         activation: Callable[[Tensor], Tensor] = torch.relu,
         device: str = "cpu",
         orthogonal: float | None = None,
+        most_runs: int = 1,
     ) -> None:
         if not space.is_np_flattenable:
             raise WouldaError(f"A network cannot read {space!s:.200}. Use a wrapper to drop what has no fixed size.")
@@ -86,7 +88,7 @@ class BatchedNetwork:
         self._layers += zip(widths, [*hidden, outputs], strict=True)
         self._sizes = [size for layer in self._layers for size in (math.prod(layer), layer[-1])]
         self._sizes.append(-sum(self._sizes) % _ALIGNMENT)
-        if sum(self._sizes) * len(generators) > MAX_TABLE_NUMBERS:
+        if sum(self._sizes) * max(len(generators), most_runs) > MAX_TABLE_NUMBERS:
             raise WouldaError(f"Its networks would have over {MAX_TABLE_NUMBERS:,} weights. Use smaller layers.")
         first_weights = np.array([self._first_weights(rng, orthogonal) for rng in generators], np.float32)
         self.weights = torch.tensor(first_weights, device=device_named(device), requires_grad=True)
@@ -114,13 +116,15 @@ class BatchedNetwork:
         parts = (self.weights if weights is None else weights).split(self._sizes, dim=1)  # type: ignore[no-untyped-call]
         layers = [(parts[2 * k].unflatten(1, shape), parts[2 * k + 1]) for k, shape in enumerate(self._layers)]
         (matrix, bias), *later = layers[sum(self._depths) :]
-        if isinstance(self.space, spaces.Discrete):
-            values: Tensor = matrix.gather(1, given[..., None].expand(-1, -1, matrix.shape[2])) + bias[:, None]
+        is_index = isinstance(self.space, spaces.Discrete)
+        tabulates = is_index and matrix.shape[1] <= given.shape[1]  # With few indices, each is worked out once.
+        if is_index:
+            values = (matrix if tabulates else _rows_at(matrix, given)) + bias[:, None]
         else:
             values = torch.baddbmm(bias[:, None], self._features(given.float(), layers), matrix)
         for matrix, bias in later:
             values = torch.baddbmm(bias[:, None], self.activation(values), matrix)
-        return values
+        return _rows_at(values, given) if tabulates else values
 
     def _features(self, inputs: Tensor, layers: list[tuple[Tensor, Tensor]]) -> Tensor:
         """What the first dense layer reads."""
@@ -154,6 +158,11 @@ class BatchedNetwork:
                 gain = orthogonal if number == len(self._layers) else math.sqrt(2)
                 parts += [gain * _orthogonal(inputs, outputs, rng).ravel(), np.zeros(outputs)]
         return np.concatenate([*parts, np.zeros(self._sizes[-1])])
+
+
+def _rows_at(tables: Tensor, indices: Tensor) -> Tensor:
+    """The rows of each run's table at its `indices`."""
+    return tables[torch.arange(len(tables), device=tables.device)[:, None], indices]
 
 
 def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:
