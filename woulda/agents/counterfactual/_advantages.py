@@ -33,7 +33,9 @@ _LAMBDA = 0.9
 _LOG_STD = -0.5  # at first, where the bounds are -1 and 1
 _EPISODES = 256  # the latest real ones, that give a round its scenarios
 _ROWS = 20_000  # the most steps in those
-_FRESH = 0.75  # of the scenarios in a learned model keep only their start, lest the policy learn the real noise by heart
+_FRESH = (
+    0.75  # of the scenarios in a learned model keep only their start, lest the policy learn the real noise by heart
+)
 _FEWEST_PLAYING = 0.2  # of a run's rollouts. With fewer, it starts others.
 _FADED = 0.05  # the discount of a step, at which it does so too
 _MEMORY = 0.8  # of the size of the rewards, from one update to the next

@@ -32,9 +32,10 @@ MAX_LEARNED_NUMBERS = 32  # of an observation and an action. Each has a regressi
 GROWTH = 1.6  # of the rows, at which a fit is worth making again
 
 _LOGGED_ROWS = 100_000  # of one log, which are sampled from a longer one
+_STARTS = 256  # the first so many, that a model with a continuous state draws from
 _FEW_VALUES = 20  # A reward with no more is finite.
 _SMALL_TABLE = 1024  # cells, which are counted however few the rows are
-_MARGIN = 0.5  # of a parent's range, past which an equation no longer extrapolates
+_MARGIN = 0.25  # of a parent's range, past which an equation no longer extrapolates
 
 
 class ModelLearner:
@@ -103,8 +104,11 @@ class ModelLearner:
         with one_thread():
             for column in layout.chain:
                 step.add(column, ~(natural & column.is_confounded), "all")
-            for column in layout.start:
-                start.add(column, first, "before")
+            if all(column in values for column in layout.start):
+                for column in layout.start:
+                    start.add(column, first, "before")
+            else:
+                start.add_as_seen(layout.start, np.flatnonzero(first)[:_STARTS])
         scm = SCM(
             name="learned",
             equations=step.texts | step.fitter.helpers,
@@ -175,6 +179,16 @@ class _Equations:
         elif column.role != "input":
             self.texts[column.name] = self._fitted(column, usable, steps)
 
+    def add_as_seen(self, columns: Sequence[Column], rows: Array) -> None:
+        """Draw one of some rows. So few starts would not show how continuous variables go together."""
+        drawn = self.fitter.fresh("start")
+        self.fitter.noise[drawn] = f"categorical({[1 / len(rows)] * len(rows)})"
+        for column in columns:
+            table = self.fitter.fresh(f"{column.name}_starts")
+            own = self._variable(column, rows)
+            self.fitter.constants[table] = (own.data if own.values is None else own.values[own.data]).tolist()
+            self.texts[column.name] = f"{quoted(table)}[{drawn}]"
+
     def _fitted(self, column: Column, usable: Array, steps: WhichSteps) -> str:
         shown = [~np.isnan(self._numbers[each]) for each in (column, *column.parents)]
         rows = np.flatnonzero(usable & np.all(shown, axis=0))
@@ -190,8 +204,6 @@ class _Equations:
         varied = {each: own for each, own in zip(column.parents, parents, strict=True) if np.ptp(own.data)}
         if len(rows) < 2 * sum(own.size if own.categorical else 1 for own in varied.values()) + 2:
             varied = {}
-        if steps == "before":
-            return self.fitter.equation(child, Inputs([], list(varied.values())), steps)
         parents = [own if own.size else own.renamed(self._within_range(each)) for each, own in varied.items()]
         action = next((own.name for each, own in zip(varied, parents, strict=True) if each.role == "action"), None)
         return self.fitter.equation(child, Inputs(parents, action=action), steps)

@@ -44,6 +44,7 @@ class Practice:
         self._under_way: list[Episodes] = []
         self._ended_rows = 0
         self._fitted_rows = 0
+        self._most_earned = -np.inf  # in one step
         self._scenarios = Scenario()
         self._count = 0  # of those
         self._numbered = 0  # Episodes in the model are numbered in turn, so that each has noise of its own.
@@ -90,9 +91,11 @@ class Practice:
         options = Options(STREAM, episodes, self.briefing.intent, feedback=False, record=state, scenario=scenario)
         return model.simulate(np.full(len(episodes), self._run), self._seed, options)
 
-    def actions(self, actions: Array) -> Array:
-        """The agent's actions, as the model takes them."""
-        return self._learner.actions(actions) if self._learner else actions
+    def act(self, simulator: CompiledSimulator, actions: Array) -> Array:
+        """Play the agent's actions. A learned model pays no more than was ever earned, or a search would seek that."""
+        if self._learner is None:
+            return simulator.act(actions)
+        return np.minimum(simulator.act(self._learner.actions(actions)), self._most_earned)
 
     def _fitted(self, own: Episodes) -> Problem:
         rows = self._ended_rows + sum(each.rows for each in self._under_way)
@@ -101,6 +104,7 @@ class Practice:
                 self._logs = self._learner.logs(self._place, self.generator)
             self.model = self._learner.fit([own, *self._logs], self.generator)
             self._fitted_rows = rows
+        self._most_earned = max(self._most_earned, *(each.steps.reward.max() for each in [own, *(self._logs or ())]))
         assert self.model is not None
         return self.model
 
@@ -150,7 +154,7 @@ class Rollouts:
         rewards = []
         for run, (practice, simulator) in enumerate(zip(self._practices, self.simulators, strict=True)):
             rows = slice(run * self.lanes, (run + 1) * self.lanes)
-            rewards.append(simulator.act(practice.actions(actions[rows])))
+            rewards.append(practice.act(simulator, actions[rows]))
             practice.model_steps += int(np.count_nonzero(self.playing[rows]))
         ended = np.concatenate([each.ended for each in self.simulators])
         self.playing = self.playing & (ended == 0)

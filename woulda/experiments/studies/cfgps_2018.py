@@ -5,7 +5,6 @@ weightings, beside an oracle that is shown each true level, and PPO on the same 
 `evaluation` values one trained policy from random logs. `inventory` repeats the race with a wrong belief about demand.
 """
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from woulda.experiments.api import Results, run
 from woulda.experiments.play import Setting
 from woulda.experiments.play.match import Match
 from woulda.experiments.studies import Findings
+from woulda.experiments.studies.cfgps_models import changed
 from woulda.experiments.studies.cfgps_ppo import tuned_ppo
 from woulda.offline.replay import replay
 
@@ -52,8 +52,7 @@ def study(runs: int = 5, steps: int = 200_000, seed: int = 0, jobs: int | None =
 def wrong_demand(runs: int, steps: int, seed: int) -> Results:
     """The searches on five steps of `inventory`, in a model that puts the probability of demand at 0.3, not 0.9."""
     problem = Problem.load("inventory", horizon=5)
-    scm = dataclasses.replace(problem.scm, noise={"demand": "bernoulli(0.3)"})
-    model = Problem(scm, **problem.roles.model_dump(exclude_defaults=True))
+    model = changed(problem, {"noise": {"demand": "bernoulli(0.3)"}})
     planning = {"name": "model-planning", "intent": False, "label": "model-planning"}
     return run(problem, [*SEARCHES, planning], runs, steps, seed, model=model, progress=False)
 

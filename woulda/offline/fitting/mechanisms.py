@@ -27,6 +27,7 @@ _FEW_CELLS = 16
 _AMPLE_ROWS = 500  # a cell. No regression could do much better than such a table.
 _CLEAR_GAIN = 4.0  # in held-out log-likelihood, that it takes to displace a table or normal noise
 _LEAST_SPREAD = 1e-5  # of noise, as a share of the variable's. It covers the rounding of the weights.
+_WILDEST = 300  # times its fitted spread, that a residual may be
 _RARE_DRAW = -5.0  # standard deviations
 
 
@@ -198,6 +199,10 @@ class _Part:
             part.inputs = self.inputs
         shrunk = sizes if not part.inputs.parents else (9 * sizes + sizes.mean()) / 10  # A cell may have one row.
         spreads = part._spread(shrunk)
+        if (sizes > _WILDEST * spreads.values).any() and spreads.text:  # One such row would set the scale of all.
+            self.fitter.forms.pop(part.title, None)
+            part.inputs = Inputs([])
+            spreads = part._spread(sizes)
         scale = math.sqrt(np.mean(np.maximum(residuals**2, least**2) / spreads.values**2))
         pieces = None if is_plain or is_exact else self._shape(residuals / spreads.values / scale)
         lowest = mean.values + scale * spreads.values * (pieces.at(_RARE_DRAW) if pieces else _RARE_DRAW)
