@@ -88,16 +88,17 @@ def test_a_network_learns_sokoban_better_from_replay_than_from_the_prior():
     pytest.importorskip("torch")
     problem = Problem.load("po-sokoban", size=6, horizon=10)
     guided, unguided = (
-        scores(problem, {"name": name, "episodes": 256, "hidden": 32, "rate": 0.01}, 30_000, range(1)).finals[
-            "success_rate"
-        ][0]
+        scores(
+            problem, {"name": name, "episodes": 256, "draws": 2, "hidden": 32, "rate": 0.01}, 30_000, range(1)
+        ).finals["success_rate"][0]
         for name in ("cf-gps", "mb-ps")
     )
     assert guided > max(unguided + 0.1, 0.5)
 
 
 @pytest.mark.parametrize(
-    ("name", "agent"), [("po-sokoban", "cf-gps"), ("sepsis", "cf-gps"), ("greedy-casino", REPLAYING)]
+    ("name", "agent"),
+    [("po-sokoban", "cf-gps"), ("sepsis", {"name": "cf-gps", "model": True}), ("greedy-casino", REPLAYING)],
 )
 def test_no_agent_can_reach_the_real_noise_seed_or_level(name, agent):
     if name == "po-sokoban":
@@ -137,9 +138,8 @@ def test_a_replayed_scenario_is_not_the_real_noise():
     [
         ("medical", "counterfactual-regret", "a horizon"),
         ("po-sokoban", "counterfactual-regret", "finite observations"),
-        ("greedy-casino", {"name": "cf-gps", "model": False}, "a model"),
         ("medical", {"name": "cf-gps", "episodes": 4096, "draws": 64}, "at most 100,000"),
-        ("medical", {"name": "cf-gps", "observe": False}, "observations of its model"),
+        ("medical", {"name": "cf-gps", "model": True, "observe": False}, "observations of its model"),
     ],
 )
 def test_unsuitable_problems_are_refused(name, agent, message):

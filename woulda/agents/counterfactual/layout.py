@@ -68,6 +68,7 @@ class Layout:
     chain: list[Column] = field(default_factory=list)
     start: list[Column] = field(default_factory=list)
     observed: list[Column] = field(default_factory=list)  # the outcomes that make up observations
+    drawn: list[Column] = field(default_factory=list)  # those of them that the problem draws in the next step
     roles: dict[str, object] = field(default_factory=dict)
     feedback: dict[str, str] = field(default_factory=dict)
     taken: set[str] = field(default_factory=lambda: {STEP})
@@ -144,6 +145,7 @@ class Layout:
             after.is_confounded = not (is_handed_on or briefing.intent)
             earlier = [*earlier, after]
             self.chain.append(after)
+            self.drawn.append(after)
         shown = {name: [previous(each.name) for each in own] for name, own in now.items()} | {STEP: [STEP]}
         self.roles |= {
             "observe": [each for name in observations.shapes for each in shown[name]],

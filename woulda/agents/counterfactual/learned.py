@@ -27,6 +27,7 @@ from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import Equation, current
 from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import AddressedNoise, Noise
+from woulda.scm_core.walks import reach
 
 MAX_LEARNED_NUMBERS = 32  # of an observation and an action. Each has a regression on the others.
 GROWTH = 1.6  # of the rows, at which a fit is worth making again
@@ -49,8 +50,8 @@ class ModelLearner:
     >>> shop = Problem.load("inventory", horizon=5)
     >>> learner = ModelLearner(Briefing.of(shop, runs=1, steps=1))
     >>> model = learner.fit([rollout(shop, "uniform", range(2000), seed=0)], np.random.default_rng(0))
-    >>> round(model.optimum.interventional, 1), round(shop.optimum.interventional, 1)
-    (3.4, 3.4)
+    >>> abs(model.optimum.interventional - shop.optimum.interventional) < 0.1
+    True
     """
 
     def __init__(self, briefing: Briefing) -> None:
@@ -83,7 +84,7 @@ class ModelLearner:
         for part in (logs.observational, logs.experimental) if logs else ():
             own = np.flatnonzero(part.run[part.starts] == run)
             weights = part.weight[part.starts[own]]
-            rows = weights @ part.lengths[own]
+            rows = float(weights @ part.lengths[own])
             shares = weights * min(_LOGGED_ROWS / max(rows, 1), 1)
             counts = np.floor(shares + rng.random(len(own))).astype(int)
             found += [part.take(np.repeat(own, counts))] if counts.any() else []
@@ -134,9 +135,19 @@ class ModelLearner:
         steps = episodes.steps
         feedback = {own: steps.feedback[name] for name, own in self.layout.feedback.items()}
         if ended := self.layout.roles.get("terminal"):  # As a seen value, its draw is solved for, with no particles.
-            feedback[ended] = (steps.terminated & (steps.t + 1 != self.briefing.horizon)).astype(int)
+            feedback[str(ended)] = (steps.terminated & (steps.t + 1 != self.briefing.horizon)).astype(int)
         steps = steps._replace(action=self.actions(steps.action), feedback=feedback)
         return History.of(model, replace(episodes, steps=steps))
+
+    def forget_undrawn(self, model: Problem, episodes: Episodes, scenario: Scenario) -> None:
+        """Leave to the prior the observation after an episode terminated, which only repeats the one before."""
+        scm = model.scm
+        unseen = {*scm.hidden, *scm.noise}
+        drawn = [each.name for each in self.layout.drawn]
+        behind = reach(drawn, lambda name: unseen.intersection(scm.system.equations[name].names))
+        (over,) = np.nonzero(episodes.steps.terminated[episodes.ends])
+        for site in {site for name in behind for site in scm.system.equations[name].sites} & scenario.noise.keys():
+            scenario.noise[site][over, episodes.lengths[over] - 1] = np.nan
 
     def _numbers(self, column: Column, parts: Sequence[Episodes]) -> Array:
         found = [(column.read(each), each.count if self.briefing.arms.stages else each.rows) for each in parts]

@@ -74,6 +74,8 @@ class Practice:
         history = self._learner.history(model, own) if self._learner else History.of(model, own)
         evidence = history if self._observations is None else history.head(self._observations - 1)
         self._scenarios = abduct_where_possible(model, evidence, self._run, self._seed, self._numbers(self._count))
+        if self._learner and self._observations is None:
+            self._learner.forget_undrawn(model, own, self._scenarios)
 
     def simulator(self, scenarios: int, rollouts: int, fresh: float) -> CompiledSimulator:
         """The model, about to play some of the scenarios at random, each `rollouts` times side by side.

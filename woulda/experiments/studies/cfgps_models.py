@@ -7,6 +7,7 @@ real steps and with ten times as many.
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import polars as pl
 
@@ -57,5 +58,5 @@ def study(runs: int = 8, steps: int = 2000, seed: int = 0) -> Findings:
 def changed(problem: Problem, changes: Changes) -> Problem:
     """The problem with those entries in its model."""
     scm = problem.scm
-    tables = {table: {**getattr(scm, table), **entries} for table, entries in changes.items()}
+    tables: dict[str, Any] = {table: {**getattr(scm, table), **entries} for table, entries in changes.items()}
     return Problem(dataclasses.replace(scm, **tables), **problem.roles.model_dump(exclude_defaults=True))
