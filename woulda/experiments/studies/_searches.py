@@ -18,7 +18,7 @@ from woulda.experiments.play.match import Match
 _TEST_EPISODES = 1024
 _CLEAR = 2.5  # standard errors of a difference, within which it is a tie
 
-# n_envs, n_steps, batch_size, gae_lambda and activation_fn: the best of five or more settings, on other seeds.
+# n_envs, n_steps, batch_size, gae_lambda and activation_fn: the best of four or more settings, on other seeds.
 _TUNED = {
     "windy-cartpole": (16, 64, 256, 0.9, "Tanh"),
     "crosswind": (8, 32, 256, 0.9, "Tanh"),
