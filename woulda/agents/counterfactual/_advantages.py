@@ -15,7 +15,7 @@ from torch import Tensor
 
 from woulda._base.arrays import Array
 from woulda.agents.counterfactual.learners import Reader, Reading, input_width, vector_reader
-from woulda.agents.counterfactual.practice import Practice, Rollouts
+from woulda.agents.counterfactual.practice import ModelRollouts, ScenarioSource
 from woulda.agents.deep._actor_critic import ActorCritic, Rollout
 from woulda.agents.deep._ppo_options import PolicyOptions, PpoOptions
 from woulda.agents.deep._rollouts import advantages_of
@@ -104,13 +104,13 @@ class AdvantageSearch:
             outputs = self.networks.actor(self._by_run(inputs))
             return self._playable(law.likeliest(outputs) if rng is None else law.draw(outputs, rng))
 
-    def improve(self, practices: Sequence[Practice], before: float, progress: float) -> None:
+    def improve(self, sources: Sequence[ScenarioSource], before: float, progress: float) -> None:
         due = range(math.ceil(before * self._updates), math.ceil(progress * self._updates))
         if not due:
             return
-        for each in practices:
+        for each in sources:
             each.prepare(self.wanted, _ROWS, self._draws)
-        rollouts = Rollouts(practices, self._scenarios, self._rollouts, _FRESH * self.briefing.learns_model)
+        rollouts = ModelRollouts(sources, self._scenarios, self._rollouts, _FRESH * self.briefing.learns_model)
         reading = Reading(self.briefing, self, len(rollouts.run))
         with one_thread():
             for update in due:
@@ -122,7 +122,7 @@ class AdvantageSearch:
                     self.networks.learn(rollout, 1 - update / self._updates)
 
     @torch.no_grad()
-    def _play(self, rollouts: Rollouts, reading: Reading) -> Rollout:
+    def _play(self, rollouts: ModelRollouts, reading: Reading) -> Rollout:
         """One stretch of the rollouts. Its steps are drawn to the same number in each run, from those that count."""
         networks, runs = self.networks, self.briefing.runs
         for run, playing in enumerate(self._by_run(rollouts.playing)):

@@ -58,7 +58,7 @@ class Column:
 
 
 @dataclass
-class Layout:
+class ModelLayout:
     """The `chain` of one step, the `start` of an episode, and the `roles` that make them a problem.
 
     A row is a step, or a whole episode of several decisions. `feedback` has the model's name for each revealed one.

@@ -10,7 +10,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.briefed import refuse_blank_graph
-from woulda.agents.counterfactual.layout import Column, Layout
+from woulda.agents.counterfactual.layout import Column, ModelLayout
 from woulda.agents.protocol import require
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -68,7 +68,7 @@ class ModelLearner:
         )
         require(self._width == 1 or not briefing.intent, "an intent of one number to learn a model. Set intent = false")
         self.briefing = briefing
-        self.layout = Layout(briefing)
+        self.layout = ModelLayout(briefing)
         for column in [*self.layout.start, *self.layout.chain]:
             if _size(column) > LOGIT_OUTCOMES and _is_fitted(column):
                 require(

@@ -7,7 +7,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.briefed import count_stages
-from woulda.agents.counterfactual.practice import Practice
+from woulda.agents.counterfactual.practice import ScenarioSource
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.views.common import Encoding
@@ -33,7 +33,7 @@ class Improver(Protocol):
     def choose(self, inputs: Array, allowed: Array | None, rng: BatchRng | None) -> Array:
         """Each row's action: a draw, or with no `rng` the likeliest."""
 
-    def improve(self, practices: Sequence[Practice], before: float, progress: float) -> None:
+    def improve(self, sources: Sequence[ScenarioSource], before: float, progress: float) -> None:
         """Do the work of a round, in which the share of the real steps that are used rose from `before`."""
 
 

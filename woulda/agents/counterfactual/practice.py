@@ -21,7 +21,7 @@ from woulda.scm_core.language.expression import previous
 _FITTED_ROWS = 50_000  # The latest so many steps are kept for the next fit.
 
 
-class Practice:
+class ScenarioSource:
     """One run's `model`, and scenarios that fit so many `observations` of each real episode, or all.
 
     With a `learner`, the model is fitted again each time that the steps have grown by a constant factor.
@@ -115,7 +115,7 @@ class Practice:
         return np.arange(self._numbered - count, self._numbered)
 
 
-class Rollouts:
+class ModelRollouts:
     """Some `scenarios` of every run, each played `rollouts` times. A row is one lane of one run.
 
     Attributes:
@@ -123,18 +123,18 @@ class Rollouts:
         run: Each row's place in the batch.
     """
 
-    def __init__(self, practices: Sequence[Practice], scenarios: int, rollouts: int, fresh: float = 0.0) -> None:
-        self.simulators = [each.simulator(scenarios, rollouts, fresh) for each in practices]
+    def __init__(self, sources: Sequence[ScenarioSource], scenarios: int, rollouts: int, fresh: float = 0.0) -> None:
+        self.simulators = [each.simulator(scenarios, rollouts, fresh) for each in sources]
         self.lanes = scenarios * rollouts
-        self.playing = np.ones(len(practices) * self.lanes, bool)
-        self.run = np.arange(len(practices)).repeat(self.lanes)
-        self._practices = practices
+        self.playing = np.ones(len(sources) * self.lanes, bool)
+        self.run = np.arange(len(sources)).repeat(self.lanes)
+        self._sources = sources
         self._request = scenarios, rollouts, fresh
-        self._briefing = practices[0].briefing
+        self._briefing = sources[0].briefing
 
     def renew(self, run: int) -> None:
         """Start other scenarios in one run."""
-        self.simulators[run] = self._practices[run].simulator(*self._request)
+        self.simulators[run] = self._sources[run].simulator(*self._request)
         self.playing[self.run == run] = True
 
     def seen(self) -> tuple[Array, Array | None, Array]:
@@ -154,10 +154,10 @@ class Rollouts:
     def step(self, actions: Array) -> tuple[Array, Array]:
         """Play valid actions. Returns each row's reward, and how its episode ended, if it did."""
         rewards = []
-        for run, (practice, simulator) in enumerate(zip(self._practices, self.simulators, strict=True)):
+        for run, (source, simulator) in enumerate(zip(self._sources, self.simulators, strict=True)):
             rows = slice(run * self.lanes, (run + 1) * self.lanes)
-            rewards.append(practice.act(simulator, actions[rows]))
-            practice.model_steps += int(np.count_nonzero(self.playing[rows]))
+            rewards.append(source.act(simulator, actions[rows]))
+            source.model_steps += int(np.count_nonzero(self.playing[rows]))
         ended = np.concatenate([each.ended for each in self.simulators])
         self.playing = self.playing & (ended == 0)
         return np.concatenate(rewards), ended

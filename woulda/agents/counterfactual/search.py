@@ -18,7 +18,7 @@ from woulda.agents.base import BaseAgent, allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.learned import ModelLearner
 from woulda.agents.counterfactual.learners import Improver, PolicyLearner, Reading, TableLearner
-from woulda.agents.counterfactual.practice import Practice, of_run
+from woulda.agents.counterfactual.practice import ScenarioSource, of_run
 from woulda.agents.counterfactual.weighting import ReturnWeighting
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
@@ -88,7 +88,7 @@ class GuidedSearch(BaseAgent):
         steps, length = briefing.steps, briefing.horizon or briefing.time_limit or 0
         require(length, "episodes that surely end. Give the problem a horizon or a time limit")
         learner = ModelLearner(briefing) if briefing.learns_model else None
-        self.practices = [Practice(briefing, rng, run, learner, self.observations) for run in range(briefing.runs)]
+        self.sources = [ScenarioSource(briefing, rng, run, learner, self.observations) for run in range(briefing.runs)]
         is_finite = briefing.contexts and len(briefing.arms) and not briefing.features
         is_table = policy == "table" or (policy is None and is_finite and weights != "advantage")
         has_expert = briefing.model is not None and briefing.model.hooks.expert is not None
@@ -137,12 +137,12 @@ class GuidedSearch(BaseAgent):
 
     @property
     def model_steps(self) -> Array:
-        return np.array([each.model_steps for each in self.practices])
+        return np.array([each.model_steps for each in self.sources])
 
     @property
     def models(self) -> list[Problem | None]:
         """The model of each run. A learned one is None until the first round."""
-        return [each.model for each in self.practices]
+        return [each.model for each in self.sources]
 
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         allowed = allowed_arms(self.briefing, obs, mask)
@@ -180,9 +180,9 @@ class GuidedSearch(BaseAgent):
                 return
             ended = ended.take(np.flatnonzero(ended.lengths == self.briefing.horizon))
         under_way = None if self.briefing.arms.stages else self._buffer.under_way()
-        for run, each in enumerate(self.practices):
+        for run, each in enumerate(self.sources):
             each.keep(of_run(ended, run, self.copies), of_run(under_way, run, self.copies), self.improver.wanted)
-        self.improver.improve(self.practices, self._used, used)
+        self.improver.improve(self.sources, self._used, used)
         self._used = used
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.counterfactual.learners import PolicyLearner, Reader, Reading
-from woulda.agents.counterfactual.practice import Practice, Rollouts
+from woulda.agents.counterfactual.practice import ModelRollouts, ScenarioSource
 from woulda.agents.counterfactual.regret import matched
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
@@ -54,23 +54,23 @@ class ReturnWeighting:
             return np.asarray(probabilities.argmax(axis=1))
         return _drawn(probabilities, rng.uniform(len(inputs) // runs).ravel())
 
-    def improve(self, practices: Sequence[Practice], before: float, progress: float) -> None:
-        for each in practices:
+    def improve(self, sources: Sequence[ScenarioSource], before: float, progress: float) -> None:
+        for each in sources:
             each.prepare(self.wanted)
-        rollouts = Rollouts(practices, self.wanted, self.rollouts)
+        rollouts = ModelRollouts(sources, self.wanted, self.rollouts)
         visits, returns, log_ratios = self._play(rollouts, math.exp(-self.fading * progress))
         if self.by_scenario:
             scores = (returns / self.temperature + log_ratios).reshape(-1, self.rollouts)
         else:
-            scores = returns.reshape(len(practices), -1) / self.temperature
+            scores = returns.reshape(len(sources), -1) / self.temperature
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         weights = (weights / weights.sum(axis=1, keepdims=True) * scores.shape[1] / self.rollouts).ravel()
         kept = [_Visit(*(field[weights[visit.rows] > _NEGLIGIBLE] for field in visit)) for visit in visits]
         inputs, actions, rows = map(np.concatenate, zip(*kept, strict=True))
-        order = np.argsort(rollouts.run[rows], kind="stable") if len(practices) > 1 else slice(None)
+        order = np.argsort(rollouts.run[rows], kind="stable") if len(sources) > 1 else slice(None)
         self.learner.fit(inputs[order], rollouts.run[rows[order]], actions[order], weights[rows[order]], before)
 
-    def _play(self, rollouts: Rollouts, share: float) -> tuple[list[_Visit], Array, Array]:
+    def _play(self, rollouts: ModelRollouts, share: float) -> tuple[list[_Visit], Array, Array]:
         """Play the planner: the policy, mixed with a `share` of the model's expert if it has one.
 
         Returns its visits, and for each row the return and the log of policy / planner.
