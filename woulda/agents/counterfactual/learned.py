@@ -10,7 +10,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.briefed import refuse_blank_graph
-from woulda.agents.counterfactual.layout import Column, Layout
+from woulda.agents.counterfactual.layout import Column, ModelLayout
 from woulda.agents.protocol import require
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -27,14 +27,16 @@ from woulda.scm_core.kernels import EPISODE, RUN
 from woulda.scm_core.language.expression import Equation, current
 from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import AddressedNoise, Noise
+from woulda.scm_core.walks import reach
 
 MAX_LEARNED_NUMBERS = 32  # of an observation and an action. Each has a regression on the others.
 GROWTH = 1.6  # of the rows, at which a fit is worth making again
 
 _LOGGED_ROWS = 100_000  # of one log, which are sampled from a longer one
+_STARTS = 256  # the first so many, that a model with a continuous state draws from
 _FEW_VALUES = 20  # A reward with no more is finite.
 _SMALL_TABLE = 1024  # cells, which are counted however few the rows are
-_MARGIN = 0.5  # of a parent's range, past which an equation no longer extrapolates
+_MARGIN = 0.25  # of a parent's range, past which an equation no longer extrapolates
 
 
 class ModelLearner:
@@ -48,8 +50,8 @@ class ModelLearner:
     >>> shop = Problem.load("inventory", horizon=5)
     >>> learner = ModelLearner(Briefing.of(shop, runs=1, steps=1))
     >>> model = learner.fit([rollout(shop, "uniform", range(2000), seed=0)], np.random.default_rng(0))
-    >>> round(model.optimum.interventional, 1), round(shop.optimum.interventional, 1)
-    (3.4, 3.4)
+    >>> abs(model.optimum.interventional - shop.optimum.interventional) < 0.1
+    True
     """
 
     def __init__(self, briefing: Briefing) -> None:
@@ -66,7 +68,7 @@ class ModelLearner:
         )
         require(self._width == 1 or not briefing.intent, "an intent of one number to learn a model. Set intent = false")
         self.briefing = briefing
-        self.layout = Layout(briefing)
+        self.layout = ModelLayout(briefing)
         for column in [*self.layout.start, *self.layout.chain]:
             if _size(column) > LOGIT_OUTCOMES and _is_fitted(column):
                 require(
@@ -82,7 +84,7 @@ class ModelLearner:
         for part in (logs.observational, logs.experimental) if logs else ():
             own = np.flatnonzero(part.run[part.starts] == run)
             weights = part.weight[part.starts[own]]
-            rows = weights @ part.lengths[own]
+            rows = float(weights @ part.lengths[own])
             shares = weights * min(_LOGGED_ROWS / max(rows, 1), 1)
             counts = np.floor(shares + rng.random(len(own))).astype(int)
             found += [part.take(np.repeat(own, counts))] if counts.any() else []
@@ -103,8 +105,11 @@ class ModelLearner:
         with one_thread():
             for column in layout.chain:
                 step.add(column, ~(natural & column.is_confounded), "all")
-            for column in layout.start:
-                start.add(column, first, "before")
+            if all(column in values for column in layout.start):
+                for column in layout.start:
+                    start.add(column, first, "before")
+            else:
+                start.add_as_seen(layout.start, np.flatnonzero(first)[:_STARTS])
         scm = SCM(
             name="learned",
             equations=step.texts | step.fitter.helpers,
@@ -129,8 +134,20 @@ class ModelLearner:
         """The agent's own episodes, as evidence in a fitted problem."""
         steps = episodes.steps
         feedback = {own: steps.feedback[name] for name, own in self.layout.feedback.items()}
+        if ended := self.layout.roles.get("terminal"):  # As a seen value, its draw is solved for, with no particles.
+            feedback[str(ended)] = (steps.terminated & (steps.t + 1 != self.briefing.horizon)).astype(int)
         steps = steps._replace(action=self.actions(steps.action), feedback=feedback)
         return History.of(model, replace(episodes, steps=steps))
+
+    def forget_undrawn(self, model: Problem, episodes: Episodes, scenario: Scenario) -> None:
+        """Leave to the prior the observation after an episode terminated, which only repeats the one before."""
+        scm = model.scm
+        unseen = {*scm.hidden, *scm.noise}
+        drawn = [each.name for each in self.layout.drawn]
+        behind = reach(drawn, lambda name: unseen.intersection(scm.system.equations[name].names))
+        (over,) = np.nonzero(episodes.steps.terminated[episodes.ends])
+        for site in {site for name in behind for site in scm.system.equations[name].sites} & scenario.noise.keys():
+            scenario.noise[site][over, episodes.lengths[over] - 1] = np.nan
 
     def _numbers(self, column: Column, parts: Sequence[Episodes]) -> Array:
         found = [(column.read(each), each.count if self.briefing.arms.stages else each.rows) for each in parts]
@@ -173,6 +190,16 @@ class _Equations:
         elif column.role != "input":
             self.texts[column.name] = self._fitted(column, usable, steps)
 
+    def add_as_seen(self, columns: Sequence[Column], rows: Array) -> None:
+        """Draw one of some rows. So few starts would not show how continuous variables go together."""
+        drawn = self.fitter.fresh("start")
+        self.fitter.noise[drawn] = f"categorical({[1 / len(rows)] * len(rows)})"
+        for column in columns:
+            table = self.fitter.fresh(f"{column.name}_starts")
+            own = self._variable(column, rows)
+            self.fitter.constants[table] = (own.data if own.values is None else own.values[own.data]).tolist()
+            self.texts[column.name] = f"{quoted(table)}[{drawn}]"
+
     def _fitted(self, column: Column, usable: Array, steps: WhichSteps) -> str:
         shown = [~np.isnan(self._numbers[each]) for each in (column, *column.parents)]
         rows = np.flatnonzero(usable & np.all(shown, axis=0))
@@ -188,8 +215,6 @@ class _Equations:
         varied = {each: own for each, own in zip(column.parents, parents, strict=True) if np.ptp(own.data)}
         if len(rows) < 2 * sum(own.size if own.categorical else 1 for own in varied.values()) + 2:
             varied = {}
-        if steps == "before":
-            return self.fitter.equation(child, Inputs([], list(varied.values())), steps)
         parents = [own if own.size else own.renamed(self._within_range(each)) for each, own in varied.items()]
         action = next((own.name for each, own in zip(varied, parents, strict=True) if each.role == "action"), None)
         return self.fitter.equation(child, Inputs(parents, action=action), steps)

@@ -21,7 +21,7 @@ from woulda.scm_core.language.expression import previous
 _FITTED_ROWS = 50_000  # The latest so many steps are kept for the next fit.
 
 
-class Practice:
+class ScenarioSource:
     """One run's `model`, and scenarios that fit so many `observations` of each real episode, or all.
 
     With a `learner`, the model is fitted again each time that the steps have grown by a constant factor.
@@ -44,6 +44,7 @@ class Practice:
         self._under_way: list[Episodes] = []
         self._ended_rows = 0
         self._fitted_rows = 0
+        self._most_earned = -np.inf  # in one step
         self._scenarios = Scenario()
         self._count = 0  # of those
         self._numbered = 0  # Episodes in the model are numbered in turn, so that each has noise of its own.
@@ -73,21 +74,30 @@ class Practice:
         history = self._learner.history(model, own) if self._learner else History.of(model, own)
         evidence = history if self._observations is None else history.head(self._observations - 1)
         self._scenarios = abduct_where_possible(model, evidence, self._run, self._seed, self._numbers(self._count))
+        if self._learner and self._observations is None:
+            self._learner.forget_undrawn(model, own, self._scenarios)
 
-    def simulator(self, scenarios: int, rollouts: int) -> CompiledSimulator:
-        """The model, about to play some of the scenarios at random, each `rollouts` times side by side."""
+    def simulator(self, scenarios: int, rollouts: int, fresh: float) -> CompiledSimulator:
+        """The model, about to play some of the scenarios at random, each `rollouts` times side by side.
+
+        A share of them keep their start, and draw `fresh` noise from the model's law.
+        """
         model = self.model
         assert model is not None
         chosen = np.resize(self.generator.permutation(self._count), scenarios).repeat(rollouts)
         state = tuple(map(previous, model.scm.carried)) if model.hooks.expert else ()
         episodes = self._numbers(scenarios).repeat(rollouts)
         scenario = self._scenarios.take(chosen)
+        for draws in scenario.noise.values():
+            draws[: int(fresh * scenarios) * rollouts] = np.nan
         options = Options(STREAM, episodes, self.briefing.intent, feedback=False, record=state, scenario=scenario)
         return model.simulate(np.full(len(episodes), self._run), self._seed, options)
 
-    def actions(self, actions: Array) -> Array:
-        """The agent's actions, as the model takes them."""
-        return self._learner.actions(actions) if self._learner else actions
+    def act(self, simulator: CompiledSimulator, actions: Array) -> Array:
+        """Play the agent's actions. A learned model pays no more than was ever earned, or a search would seek that."""
+        if self._learner is None:
+            return simulator.act(actions)
+        return np.minimum(simulator.act(self._learner.actions(actions)), self._most_earned)
 
     def _fitted(self, own: Episodes) -> Problem:
         rows = self._ended_rows + sum(each.rows for each in self._under_way)
@@ -96,6 +106,7 @@ class Practice:
                 self._logs = self._learner.logs(self._place, self.generator)
             self.model = self._learner.fit([own, *self._logs], self.generator)
             self._fitted_rows = rows
+        self._most_earned = max(self._most_earned, *(each.steps.reward.max() for each in [own, *(self._logs or ())]))
         assert self.model is not None
         return self.model
 
@@ -104,7 +115,7 @@ class Practice:
         return np.arange(self._numbered - count, self._numbered)
 
 
-class Rollouts:
+class ModelRollouts:
     """Some `scenarios` of every run, each played `rollouts` times. A row is one lane of one run.
 
     Attributes:
@@ -112,18 +123,18 @@ class Rollouts:
         run: Each row's place in the batch.
     """
 
-    def __init__(self, practices: Sequence[Practice], scenarios: int, rollouts: int) -> None:
-        self.simulators = [each.simulator(scenarios, rollouts) for each in practices]
+    def __init__(self, sources: Sequence[ScenarioSource], scenarios: int, rollouts: int, fresh: float = 0.0) -> None:
+        self.simulators = [each.simulator(scenarios, rollouts, fresh) for each in sources]
         self.lanes = scenarios * rollouts
-        self.playing = np.ones(len(practices) * self.lanes, bool)
-        self.run = np.arange(len(practices)).repeat(self.lanes)
-        self._practices = practices
-        self._sizes = scenarios, rollouts
-        self._briefing = practices[0].briefing
+        self.playing = np.ones(len(sources) * self.lanes, bool)
+        self.run = np.arange(len(sources)).repeat(self.lanes)
+        self._sources = sources
+        self._request = scenarios, rollouts, fresh
+        self._briefing = sources[0].briefing
 
     def renew(self, run: int) -> None:
         """Start other scenarios in one run."""
-        self.simulators[run] = self._practices[run].simulator(*self._sizes)
+        self.simulators[run] = self._sources[run].simulator(*self._request)
         self.playing[self.run == run] = True
 
     def seen(self) -> tuple[Array, Array | None, Array]:
@@ -143,10 +154,10 @@ class Rollouts:
     def step(self, actions: Array) -> tuple[Array, Array]:
         """Play valid actions. Returns each row's reward, and how its episode ended, if it did."""
         rewards = []
-        for run, (practice, simulator) in enumerate(zip(self._practices, self.simulators, strict=True)):
+        for run, (source, simulator) in enumerate(zip(self._sources, self.simulators, strict=True)):
             rows = slice(run * self.lanes, (run + 1) * self.lanes)
-            rewards.append(simulator.act(practice.actions(actions[rows])))
-            practice.model_steps += int(np.count_nonzero(self.playing[rows]))
+            rewards.append(source.act(simulator, actions[rows]))
+            source.model_steps += int(np.count_nonzero(self.playing[rows]))
         ended = np.concatenate([each.ended for each in self.simulators])
         self.playing = self.playing & (ended == 0)
         return np.concatenate(rewards), ended

@@ -18,7 +18,7 @@ from woulda.agents.base import BaseAgent, allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.learned import ModelLearner
 from woulda.agents.counterfactual.learners import Improver, PolicyLearner, Reading, TableLearner
-from woulda.agents.counterfactual.practice import Practice, of_run
+from woulda.agents.counterfactual.practice import ScenarioSource, of_run
 from woulda.agents.counterfactual.weighting import ReturnWeighting
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
@@ -38,7 +38,7 @@ _SCENARIOS = 20_000  # The default number of draws gives about so many in a run,
 _DRAWS = 16  # but is at most this.
 _ROUNDS = 50  # that the default number of episodes leaves room for
 _GRADIENT_ROUNDS = 12  # likewise, where each makes many updates. Long episodes are cut into so many too.
-_SHORTEST_ROUND = 20  # steps of each copy, unless its episodes are shorter
+_SHORTEST_ROUND = 100  # steps of each copy, unless its episodes are shorter
 _STEPS_AN_UPDATE = 25  # real ones, by default,
 _UPDATES = 200  # until there are so many,
 _MOST_STEPS_AN_UPDATE = 1000  # and then these.
@@ -74,7 +74,7 @@ class GuidedSearch(BaseAgent):
         rng: BatchRng,
         episodes: Count | None = None,
         draws: Annotated[int, Field(ge=1, le=64)] | None = None,
-        rollouts: Annotated[int, Field(ge=2, le=256)] = 4,
+        rollouts: Annotated[int, Field(ge=2, le=256)] | None = None,
         weights: Literal["scenario", "batch", "advantage"] | None = None,
         temperature: Positive = 1.0,
         fading: Annotated[float, Field(ge=0)] = 2.0,
@@ -88,7 +88,7 @@ class GuidedSearch(BaseAgent):
         steps, length = briefing.steps, briefing.horizon or briefing.time_limit or 0
         require(length, "episodes that surely end. Give the problem a horizon or a time limit")
         learner = ModelLearner(briefing) if briefing.learns_model else None
-        self.practices = [Practice(briefing, rng, run, learner, self.observations) for run in range(briefing.runs)]
+        self.sources = [ScenarioSource(briefing, rng, run, learner, self.observations) for run in range(briefing.runs)]
         is_finite = briefing.contexts and len(briefing.arms) and not briefing.features
         is_table = policy == "table" or (policy is None and is_finite and weights != "advantage")
         has_expert = briefing.model is not None and briefing.model.hooks.expert is not None
@@ -104,12 +104,13 @@ class GuidedSearch(BaseAgent):
             self.copies = episodes or min(max(steps // length // _GRADIENT_ROUNDS, 1), 256)
             updates = updates or max(min(math.ceil(steps / _STEPS_AN_UPDATE), _UPDATES), steps // _MOST_STEPS_AN_UPDATE)
             self.improver = AdvantageSearch(
-                briefing, rng, updates, draws or 1, rollouts, hidden or 32, rate or 0.005, device
+                briefing, rng, updates, draws or 1, rollouts or 2, hidden or 32, rate or 0.005, device
             )
         else:
             require_numbered(briefing, "Remove the options policy and weights")
             require(updates is None, "weights = 'advantage' to make `updates`. Set that, or remove the option")
             self.copies = episodes or min(max(steps // length // _ROUNDS, 4), 256)
+            rollouts = rollouts or 4
             room = MAX_OBJECTS // (self.copies * rollouts)
             draws = draws or max(min(round(_SCENARIOS * length / steps), _DRAWS, room), 1)
             require(draws <= room, f"episodes times draws times rollouts of at most {MAX_OBJECTS:,}. Lower one")
@@ -136,12 +137,12 @@ class GuidedSearch(BaseAgent):
 
     @property
     def model_steps(self) -> Array:
-        return np.array([each.model_steps for each in self.practices])
+        return np.array([each.model_steps for each in self.sources])
 
     @property
     def models(self) -> list[Problem | None]:
         """The model of each run. A learned one is None until the first round."""
-        return [each.model for each in self.practices]
+        return [each.model for each in self.sources]
 
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         allowed = allowed_arms(self.briefing, obs, mask)
@@ -179,9 +180,9 @@ class GuidedSearch(BaseAgent):
                 return
             ended = ended.take(np.flatnonzero(ended.lengths == self.briefing.horizon))
         under_way = None if self.briefing.arms.stages else self._buffer.under_way()
-        for run, each in enumerate(self.practices):
+        for run, each in enumerate(self.sources):
             each.keep(of_run(ended, run, self.copies), of_run(under_way, run, self.copies), self.improver.wanted)
-        self.improver.improve(self.practices, self._used, used)
+        self.improver.improve(self.sources, self._used, used)
         self._used = used
 
 
