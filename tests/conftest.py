@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 from woulda.cli.main import main
 
 matplotlib.use("Agg")
+gc.set_threshold(50_000)  # Compiled kernels leave millions of objects, which make each full sweep slow.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
