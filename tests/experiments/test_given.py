@@ -1,5 +1,6 @@
 """What each agent is given, and how results say it."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,21 @@ def test_each_kind_of_model_has_its_own_words():
     assert given("cf-gps", model=mistaken()) == ["granted model"]
     assert given("cf-gps", casino(hooks=Hooks(model=mistaken))) == ["mistaken model"]
     assert given("counterfactual-regret") == given("thompson", model=casino()) == []
+
+
+def test_the_truth_is_known_under_any_name_spelling_or_roles():
+    copy = SCM(name="copy", constants={"k": 1}, equations={"Y": "bernoulli(0.2 + 0.6 * X * k)", "X": "bernoulli(0.5)"})
+    problem = Problem(dataclasses.replace(copy, name="real", constants={"k": 1.0}), action="X", reward="Y")
+    for k, kind in [(1, "true model"), (0.5, "granted model")]:
+        model = Problem(copy.with_constants(k=k), action="X", reward="Y", objective="simple")
+        assert kind in given("cf-gps", problem, model=model)
+
+
+def test_learned_is_an_option_of_agents_with_one_spelling():
+    with pytest.raises(WouldaError, match="agent's option"):
+        woulda.run(casino(), ["cf-gps"], model="learned")
+    with pytest.raises(WouldaError, match="Write 'learned'"):
+        AgentSpec.parse({"name": "cf-gps", "model": "learnt"})
 
 
 def test_logs_are_listed_only_for_an_agent_that_gets_them():

@@ -178,6 +178,8 @@ class AgentSpec:
     def access(self) -> Access:
         """The options that every agent has, but for any whose name the agent takes for its own."""
         given = {key: value for key, value in self.options.items() if key not in self.parameters}
+        if str(given.get("model")).lower().startswith("learn") and given["model"] != "learned":
+            raise WouldaError(f"Agent {self.label!r} cannot take model = {given['model']!r}. Write 'learned'.")
         access = validate(Access, {**self.entry.access, **given}, f"Agent {self.label!r}")
         if access.model == "learned" and self.entry.learns == "never":
             able = [name for name, entry in built_in().items() if entry.learns != "never"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda._base.fingerprint import fingerprint
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import considered_arms
@@ -24,7 +25,9 @@ from woulda.envs.simulator import Options
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.play.curriculum import SourceTask
+from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.language.labels import is_text
+from woulda.scm_core.model import SCM
 from woulda.scm_core.noise import noise_key
 
 
@@ -139,7 +142,7 @@ class Setting:
         problem, model = self.problem, self.granted_model
         if model is None:
             return "learned model"
-        if model.fingerprint == problem.fingerprint:
+        if problem.scm and _equations_hash(model.scm) == _equations_hash(problem.scm):
             return "true model"
         brings_one = isinstance(problem, Problem) and problem.hooks.model
         is_own = brings_one and model.fingerprint == require_model(problem, "to grant").granted_model.fingerprint
@@ -284,6 +287,17 @@ def _brief(setting: Setting, runs: range) -> tuple[Briefing, Array | None]:
         batch=setting.batch,
     )
     return briefing, menu
+
+
+def _equations_hash(scm: SCM) -> str:
+    """One that ignores a model's name, the order of its equations, and whether a number is written as 1 or as 1.0."""
+
+    def token(part: Expr) -> object:
+        is_number = part.op == "constant" and part.value.dtype.kind in "biuf"
+        return part.op, len(part.args), part.value.astype(float) if is_number else part.value
+
+    systems = (sorted(system.equations.items()) for system in (scm.system, scm.start))
+    return fingerprint([[(name, list(map(token, expr.walk()))) for name, expr in system] for system in systems])
 
 
 def _require_suited(setting: Setting) -> None:

@@ -175,7 +175,7 @@ def _conclusions(measured: Measurements, cells: list[Cell]) -> list[str]:
 
 def _yardsticks(cells: list[Cell]) -> list[str]:
     """A sentence on the agents that were told the truth, if there are any."""
-    told = grouped((cell for cell in cells if _TRUTHS.intersection(cell.given)), "agent")
+    told = dict.fromkeys(cell.agent_title for cell in cells if _TRUTHS.intersection(cell.given))
     return [f"Told the truth, and so no fair rival of agents that must learn it: {listing(told)}."] if told else []
 
 

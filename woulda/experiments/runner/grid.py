@@ -231,6 +231,10 @@ def load_problem(
 def _granted_model(form: Any, problem: BaseProblem, folder: Path | None) -> tuple[Problem | None, Any]:
     if form is None or form is False:
         return None, False
+    if form == "learned":
+        raise WouldaError(
+            '"learned" is an agent\'s option. Write { name = "cf-gps", model = "learned" } among the agents.'
+        )
     if form is True:
         return require_model(problem, "to grant").granted_model, True
     model, source = load_problem(form, {}, folder)
