@@ -26,6 +26,7 @@ Entries: TypeAlias = int | slice | EllipsisType | Sequence[int] | Array
 Hidden: TypeAlias = Entries | tuple[Entries, ...] | str | Sequence[str]
 
 _GIVEN = ("obs", "env", "t", "action")  # to the hooks, beside the causes
+_NUMBERS = (int, np.generic)
 
 
 def confound(
@@ -194,12 +195,11 @@ def _hook(role: str, function: Any, known: Collection[str]) -> Callable[[Mapping
 
 def _on_copies(call: Callable[[Mapping[str, Any]], Any], shared: Sequence[str], known: Mapping[str, Any]) -> Any:
     """The agent holds these values too, so a function that changed them in place would show it the causes."""
-    own = dict(known)
     for name in shared:
-        value = own[name]
-        if not isinstance(value, int | np.generic):
-            own[name] = value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
-    return call(own)
+        value = known[name]
+        if not isinstance(value, _NUMBERS):
+            known = {**known, name: value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)}
+    return call(known)
 
 
 def _by_place(function: Callable[..., Any], names: Sequence[str], known: Mapping[str, Any]) -> Any:
