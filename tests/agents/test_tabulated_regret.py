@@ -40,6 +40,7 @@ def walk(draw="categorical", start=(0.5, 0.3, 0.2), bonus=1, habit="H ^ bernoull
 CASES = {
     "bandit": lambda: (Problem.load("greedy-casino"),) * 2,
     "arms and feedback": lambda: (Problem.load("parallel", n=3),) * 2,
+    "seen state": lambda: (Problem.load("inventory", horizon=3),) * 2,
     "hidden state": lambda: (walk(feedback=["F"], discount=0.7),) * 2,
     "gumbel, blind and ending": lambda: (walk("gumbel_max", intent=False, terminal="done"),) * 2,
     "mask": lambda: (
@@ -64,6 +65,7 @@ def test_the_tables_add_the_mean_of_what_replay_adds(case):
         before = np.random.default_rng(number).normal(size=fast.state.regrets.shape[1:])
         fast.state.regrets[:] = before
         slow = regret._Replaying(briefing, rng, fast.state.regrets.copy(), -np.inf)
+        fast.state.episodes[:] = slow.episodes[:] = 30 * number
         for t in range(episode.rows):
             for agent in (fast, slow):
                 agent.update(take_steps(episode.steps, np.full(RUNS, t)))

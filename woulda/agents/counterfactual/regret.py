@@ -12,6 +12,7 @@ from woulda._base.limits import MAX_COMBINATIONS
 from woulda.agents.base import BaseAgent, allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.counterfactual.tabulated import choose, learn, tabulated
+from woulda.agents.factored.shown import is_markov
 from woulda.agents.kernel_agent import KernelAgent, Turn, count_allowed, draw_uniform, is_allowed
 from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
@@ -55,8 +56,8 @@ def counterfactual_regret(briefing: Briefing, rng: BatchRng, plus: bool = False)
     With `plus`, a regret never falls below 0, as in CFR+ (Tammelin, 2014). It then follows a change sooner, but noise
     keeps bringing bad actions back.
 
-    Where one of several decisions forgets something that matters, each is a player of its own, who answers the
-    others' present policies. They then find a local optimum.
+    Where a state is hidden, or one of several decisions forgets something that matters, each step is a player of its
+    own, who answers the others' present policies. They then find a local optimum.
     """
     require_finite(briefing)
     require_seen_mask(briefing)
@@ -69,7 +70,7 @@ def counterfactual_regret(briefing: Briefing, rng: BatchRng, plus: bool = False)
         require(not longest_wait(briefing), "a model to learn from late feedback. Pass model = true or 'learned'")
         return _by_outcome_sampling(briefing, rng, regrets, floor)
     model = granted_model(briefing)
-    if state := tabulated(briefing, model, regrets, floor):
+    if state := tabulated(briefing, model, regrets, floor, _forgets(briefing)):
         learner = KernelAgent(briefing, rng, state, choose, learn, _guess(regrets))
         learner.reads_last_obs = state.keys.sequels > 1
         return learner
@@ -88,12 +89,23 @@ def matched(regrets: Array, allowed: Array | None = None) -> Array:
     return np.asarray(positive / positive.sum(axis=-1, keepdims=True))
 
 
+def _forgets(briefing: Briefing) -> bool:
+    """Whether what a context means can depend on the policy that led to it, in the problem or in the granted model.
+
+    It cannot where the context shows the state, or else the whole history, of which earlier intents are part.
+    """
+    if len(briefing.decisions) > 1:
+        return bool(forgotten(briefing))
+    views = [briefing, *([Briefing.of(briefing.model, 1, 1)] if briefing.model else [])]
+    return not all(is_markov(view) or (view.recall is not None and not briefing.intent) for view in views)
+
+
 class _ByReplay(BaseAgent):
     """One lane for each step and action: it gets there by random actions, takes that one, and then follows the policy.
 
     Random actions reach every state with a probability that does not depend on the policy, which is what makes a
-    regret counterfactual. Where a decision forgets, how it was reached matters, so the lane gets there by the policy,
-    with ever fewer random actions. All lanes of an episode share its exogenous noise. Regrets are
+    regret counterfactual. Where a state is hidden or a decision forgets, how it was reached matters, so the lane gets
+    there by the policy, with ever fewer random actions. All lanes of an episode share its exogenous noise. Regrets are
     `[run, stage, context, arm]`, and `allowed` is the mask of replayed steps.
     """
 
@@ -106,7 +118,7 @@ class _ByReplay(BaseAgent):
         self.buffer = EpisodeBuffer(briefing.runs)
         self.runs = np.arange(briefing.runs)
         self.episodes = np.zeros(briefing.runs, np.int32)
-        self.forgets = bool(forgotten(briefing))
+        self.forgets = _forgets(briefing)
         self.horizon = briefing.horizon or 0
         self.cost = self.horizon**2 * len(briefing.arms)  # the replayed steps of one episode
         require(
@@ -193,6 +205,7 @@ class _Fitting(_ByReplay):
     """Each run fits a model whenever its steps have grown enough, and then replays all its episodes in that.
 
     A fit adds its mean regrets, and those of earlier fits fade. Scenarios from the prior stand for the logs.
+    `models` has the latest model of each run, which is None until its first fit.
     """
 
     def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> None:
@@ -200,6 +213,7 @@ class _Fitting(_ByReplay):
 
         super().__init__(briefing, rng, regrets, floor, briefing.allowed)
         self.learner = ModelLearner(briefing)
+        self.models: list[Problem | None] = [None] * briefing.runs
         self.growth = GROWTH
         self.generators = [rng.generator(run) for run in range(briefing.runs)]
         self.logs = [self.learner.logs(run, own) for run, own in enumerate(self.generators)]
@@ -229,7 +243,7 @@ class _Fitting(_ByReplay):
     def _refit(self, run: int, own: Episodes | None) -> None:
         generator = self.generators[run]
         parts = [*self.logs[run], *([own] if own else [])]
-        model = self.learner.fit(parts, generator)
+        model = self.models[run] = self.learner.fit(parts, generator)
         history = own and self.learner.history(model, own)
         episodes = sum(part.count for part in parts)
         size = min(max(math.ceil(episodes / _ROUNDS), _LEAST_SCENARIOS), max(_BATCH_STEPS // self.cost, 1))
@@ -279,7 +293,7 @@ def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array, floo
         reach=np.zeros(steps),
         floor=floor,
         discount=float(briefing.discount),
-        forgets=bool(forgotten(briefing)),
+        forgets=_forgets(briefing),
     )
     return KernelAgent(briefing, rng, state, _choose, _learn, _guess(regrets))
 

@@ -43,6 +43,8 @@ class TwinState(NamedTuple):
     regrets: Array  # [run, t, context, arm]
     floor: float  # of a regret
     discount: float
+    forgets: bool  # If so, the policy leads up to each step, with ever fewer random actions.
+    episodes: Array  # [run]
     playable: Array  # [context, arm]: 1 where the model allows it, and else 0
     share: Array  # [context, arm]: the probabilities of a uniform choice among those
     start: Array
@@ -57,7 +59,7 @@ class TwinState(NamedTuple):
     gain: Array  # [context, arm]
 
 
-def tabulated(briefing: Briefing, model: Problem, regrets: Array, floor: float) -> TwinState | None:
+def tabulated(briefing: Briefing, model: Problem, regrets: Array, floor: float, forgets: bool) -> TwinState | None:
     """The state of an agent that learns in this model, unless the model has no twin tables."""
     feedback = briefing.finite_feedback
     if model.hooks.posterior or len(feedback) < len(briefing.feedback) or (model.masked and model.allowed is None):
@@ -75,6 +77,8 @@ def tabulated(briefing: Briefing, model: Problem, regrets: Array, floor: float) 
         regrets=regrets,
         floor=floor,
         discount=float(briefing.discount),
+        forgets=forgets,
+        episodes=np.zeros(runs),
         playable=allowed.astype(float),
         share=allowed / np.maximum(allowed.sum(axis=1, keepdims=True), 1),
         start=tables.start,
@@ -153,7 +157,14 @@ def learn(state: TwinState, turn: Turn) -> None:
         state.key[run, np.uint32(turn.t[run])] = _key(state.keys, turn, run, state.key.shape[1])
     for run in range(len(turn.t)):
         if turn.ended[run]:
-            _reach(state, _infer(state, turn, run))
+            state.episodes[run] += 1
+            if _infer(state, turn, run):
+                for each in range(len(state.start)):
+                    state.weight[0, each] = each == state.real.state[state.outcome[0]]
+            if state.forgets:
+                _reach_by_policy(state, state.regrets[run], 1 / np.cbrt(state.episodes[run]))
+            else:
+                _reach_at_random(state)
             _add_regrets(state, state.regrets[run])
 
 
@@ -226,12 +237,9 @@ def _fit(state: TwinState, t: int, steps: int, outcome: int) -> float:
 
 
 @pasted_kernel
-def _reach(state: TwinState, inferred: bool) -> None:
-    """Set `weight` to the chance that random actions reach each state, from the real start if that was `inferred`."""
+def _reach_at_random(state: TwinState) -> None:
+    """Set `weight` to the chance that random actions reach each state, from its weights at the first step."""
     reach, moves, states = state.weight, state.imagined.random, len(state.start)
-    if inferred:
-        for each in range(len(state.start)):
-            reach[0, each] = each == state.real.state[state.outcome[0]]
     for t in range(len(state.outcome) - 1):
         outcome = state.outcome[t]
         ahead = reach[t + 1]
@@ -242,6 +250,32 @@ def _reach(state: TwinState, inferred: bool) -> None:
             cell = np.uint64(outcome * states + each)
             for move in range(moves.used[outcome] if here else 0):
                 ahead[moves.successor[cell, move]] += here * moves.chance[cell, move]
+
+
+@pasted_kernel
+def _reach_by_policy(state: TwinState, regrets: Array, exploring: float) -> None:
+    """Likewise for the policy, with each action random with probability `exploring`."""
+    reach, steps, arms = state.weight, state.imagined, len(state.worth)
+    for t in range(len(state.outcome) - 1):
+        first = steps.first[state.outcome[t]]
+        ahead = reach[t + 1]
+        for each in range(len(state.start)):
+            ahead[each] = 0.0
+        for each in range(len(state.start)):
+            if not reach[t, each]:
+                continue
+            for row in range(first[each], first[each + 1]):
+                context = steps.context[row]
+                total = 0.0
+                for arm in range(arms):
+                    total += max(regrets[t, context, arm], 0.0) * state.playable[context, arm]
+                for arm in range(arms):
+                    even = state.share[context, arm]
+                    positive = max(regrets[t, context, arm], 0.0) * state.playable[context, arm]
+                    here = reach[t, each] * ((1 - exploring) * positive / total + exploring * even if total else even)
+                    cell = np.uint64(row * arms + arm)
+                    for move in range(steps.moves.used[state.outcome[t]]):
+                        ahead[steps.moves.successor[cell, move]] += here * steps.moves.chance[cell, move]
 
 
 @pasted_kernel
@@ -275,8 +309,11 @@ def _add_regrets(state: TwinState, regrets: Array) -> None:
                 for arm in range(len(worth)):
                     gain[context, arm] += reach * (worth[arm] - mean) * state.playable[context, arm]
             value[t, each] = expected
-        for row in range(first[0], first[len(state.start)]):
-            context = steps.context[row]
-            for arm in range(len(worth)):
-                regrets[t, context, arm] = max(regrets[t, context, arm] + gain[context, arm], state.floor)
-                gain[context, arm] = 0.0
+        for each in range(len(state.start)):
+            if not state.weight[t, each]:
+                continue
+            for row in range(first[each], first[each + 1]):
+                context = steps.context[row]
+                for arm in range(len(worth)):
+                    regrets[t, context, arm] = max(regrets[t, context, arm] + gain[context, arm], state.floor)
+                    gain[context, arm] = 0.0
