@@ -46,3 +46,10 @@ def test_it_keeps_to_a_mask():
     )
     agent = woulda.train(problem, LEARNED | {"intent": False}, 300)
     assert [agent.recommend(np.array([obs]), None, np.zeros(1, int)) for obs in (0, 1)] == [1, 2]
+
+
+def test_a_trained_agent_has_its_model_once_it_has_fitted_one():
+    problem = Problem(SCM(equations={"X": "bernoulli(0.5)", "Y": "X"}), action="X", reward="Y", intent=False)
+    assert woulda.train(problem, LEARNED, 1).models == [None]
+    (model,) = woulda.train(problem, LEARNED, 100).models
+    assert model.optimum.interventional == pytest.approx(1, abs=0.05)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -96,8 +97,9 @@ def _forgets(briefing: Briefing) -> bool:
     """
     if len(briefing.decisions) > 1:
         return bool(forgotten(briefing))
-    views = [briefing, *([Briefing.of(briefing.model, 1, 1)] if briefing.model else [])]
-    return not all(is_markov(view) or (view.recall is not None and not briefing.intent) for view in views)
+    if briefing.recall is not None and not briefing.intent:
+        return False
+    return not is_markov(replace(briefing, state=briefing.state + (briefing.model.state if briefing.model else ())))
 
 
 class _ByReplay(BaseAgent):
@@ -213,6 +215,10 @@ class _Fitting(_ByReplay):
 
         super().__init__(briefing, rng, regrets, floor, briefing.allowed)
         self.learner = ModelLearner(briefing)
+        require(
+            not self.forgets or self.horizon == 1 or len(briefing.decisions) > 1,
+            "to observe the whole state, since a learned model has no hidden one. Grant a model, or pass model = false",
+        )
         self.models: list[Problem | None] = [None] * briefing.runs
         self.growth = GROWTH
         self.generators = [rng.generator(run) for run in range(briefing.runs)]
