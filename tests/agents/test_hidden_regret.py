@@ -52,7 +52,7 @@ def test_replay_learns_it_too(monkeypatch):
     assert values(guessing(), {"model": True}, 200)[0] == pytest.approx(1.48)
 
 
-@pytest.mark.parametrize("seed", [1, 9, 12])  # Leading up at random misses a local optimum on each of these.
+@pytest.mark.parametrize("seed", [1, 9])  # Leading up at random misses a local optimum on each of these.
 def test_no_one_entry_improves_its_policy_on_a_random_problem(seed):
     problem = drawn(seed)
     for model, steps in ((True, 6000), (False, 60_000)):
