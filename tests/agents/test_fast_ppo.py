@@ -10,11 +10,11 @@ from stable_baselines3 import PPO
 
 import woulda
 from woulda import Problem, WouldaError
-from woulda.agents.deep._actor_critic import ActorCritic
+from woulda.agents.deep._actor_critic import ActorCritic, _Amounts
 from woulda.agents.deep.fast_ppo import fast_ppo
 from woulda.agents.protocol import BatchRng
 from woulda.agents.registry import AgentSpec
-from woulda.experiments.play import Setting, play
+from woulda.experiments.play import Setting, play, trace
 from woulda.experiments.play.match import Match
 
 QUICK = {"name": "fast-ppo", "learning_rate": 0.01, "n_epochs": 4}
@@ -117,7 +117,7 @@ def test_it_starts_as_the_library_does():
 @pytest.mark.parametrize("space", [spaces.MultiDiscrete([3, 1, 2]), spaces.Box(-9, 9, (2,))])
 def test_actions_are_drawn_from_the_law_that_scores_them(space):
     options = match(Problem.load("medical"), {**QUICK, "policy_kwargs": {"log_std_init": -1}}, range(1))
-    law = ActorCritic(spaces.Discrete(1), space, [np.random.default_rng(0)], options.player.agent._options).law
+    law = ActorCritic(spaces.Discrete(1), space, [np.random.default_rng(0)], options.player.agent.networks.options).law
     outputs = torch.linspace(-1, 2, law.outputs).expand(1, 20_000, -1)
     with torch.no_grad():
         drawn = law.draw(outputs, BatchRng(np.int64(0), np.arange(1)))
@@ -155,9 +155,72 @@ def test_a_trained_agent_reads_a_continuous_intent():
     obs = np.zeros((2, trained.briefing.observations.width))
     low, high = trained.recommend(obs, [[-1.0], [1.0]], [0, 0])
     assert low != high
-    assert trained.recommend(obs[0], [1.0], 0)[0] == pytest.approx(high, abs=1e-6)
+    assert trained.recommend(obs[0], [1.0], 0) == pytest.approx(high, abs=1e-6)
     with pytest.raises(WouldaError, match="Give the intent"):
         trained.recommend(obs[0], None, 0)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("CartPole-v1", ()), ("FrozenLake-v1", ()), ("Pendulum-v1", (1,))])
+def test_a_trained_agent_plays_in_its_environment_and_answers_many_at_once(name, shape):
+    trained, env = woulda.train(name, {**QUICK, "n_envs": 1}, steps=4), gymnasium.make(name)
+    obs, _ = env.reset(seed=0)
+    action = trained.recommend(obs, None, 0)
+    assert action.shape == trained.act(obs, None, 0).shape == shape
+    assert env.step(action)[0] in env.observation_space
+    for count in (1, 3):
+        assert trained.recommend([obs] * count, None, 0) == pytest.approx(np.array([action] * count), abs=1e-6)
+    with pytest.raises(WouldaError, match="Invalid obs"):
+        trained.recommend(np.full(8, 0.5), None, 0)
+
+
+def test_an_agent_with_schedules_is_stored_with_pickle_and_save_says_so():
+    schedules = dict.fromkeys(["learning_rate", "clip_range", "clip_range_vf"], lambda left: 0.1 * left)
+    trained = woulda.train("medical", QUICK | schedules, steps=64)
+    stored = pickle.loads(pickle.dumps(trained))
+    assert stored.networks.actor.weights.equal(trained.networks.actor.weights)
+    assert stored.recommend([0, 1], None, 0).tolist() == trained.recommend([0, 1], None, 0).tolist()
+    with pytest.raises(WouldaError, match="Store it with pickle"):
+        trained.save("policy.zip")
+
+
+@pytest.mark.parametrize(
+    ("given", "same"),
+    [
+        ({"device": torch.device("cpu"), "policy": "MlpPolicy", "verbose": 0, "target_kl": None}, {}),
+        ({"policy_kwargs": {"net_arch": None}}, {}),
+        ({"policy_kwargs": {"net_arch": [{"pi": [8], "vf": [8]}]}}, {"policy_kwargs": {"net_arch": [8]}}),
+        ({"max_grad_norm": np.inf, "clip_range": np.inf}, {"max_grad_norm": 1e30, "clip_range": 1e30}),
+        ({"learning_rate": 0}, {"n_steps": 2048}),
+    ],
+)
+def test_it_takes_the_values_that_ppo_takes(given, same):
+    first, second = (woulda.train("medical", QUICK | options, steps=64).networks for options in (given, same))
+    assert first.actor.weights.equal(second.actor.weights)
+
+
+def test_a_run_is_traced_in_the_batch_that_it_was_played_in(tmp_path, monkeypatch):
+    """Here the size of the batch moves the actions on any processor. The folder grows by a batch of another size."""
+    draw = _Amounts.draw
+    monkeypatch.setattr(_Amounts, "draw", lambda law, outputs, rng: draw(law, outputs, rng) + 1e-4 * len(outputs))
+    agent = {**QUICK, "label": "fast", "learning_rate": lambda left: 0.01 * left}  # Code makes it verify the folder.
+    for runs in (2, 3):
+        results = woulda.run("shaky-hand", [agent], runs=runs, steps=72, out=tmp_path)
+    assert not results.notes.unverified
+    traces = [results.trace("fast", run) for run in range(3)]
+    assert np.mean([steps["reward"].mean() for steps in traces]) == pytest.approx(results.mean("fast", "reward"))
+    assert all(steps["step"].to_list() == list(range(72)) for steps in traces)
+
+
+def test_a_trace_in_a_batch_is_that_of_the_run_alone():
+    setting = Setting(TASKS["truncated"](), AgentSpec.parse({**QUICK, "n_steps": 2048}), 100)
+    assert trace(setting, 5, among=range(4, 7)).equals(trace(setting, 5))
+
+
+@pytest.mark.parametrize("name", ["fast-ppo", "cf-gps", "cloning", "causal-cloning", "offline-dqn", "causal-dqn"])
+def test_every_agent_with_a_network_takes_a_device_and_is_traced_in_its_batch(name):
+    agent = AgentSpec.parse({"name": name, "device": torch.device("cpu")})
+    assert agent.parameters == {"device": "cpu"}
+    assert agent.may_round_by_batch
 
 
 class Lamp(gymnasium.Env):
@@ -196,9 +259,13 @@ def test_it_says_when_no_rollout_was_whole():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"target_kl": 0.1}, "no option 'target_kl'. Remove it, or use 'ppo'"),
+        ({"target_kl": 0.1}, "target_kl can only be None, not 0.1. Remove it, or use 'ppo'"),
+        ({"verbose": 1}, "verbose can only be 0"),
+        ({"max_grad_norm": np.nan}, "max_grad_norm"),
+        ({"learning_rate": np.inf}, "learning_rate is inf"),
+        ({"policy_kwargs": {"net_arch": [8, {"pi": [8]}]}}, "share no layers"),
         ({"learning_rte": 0.1}, "Did you mean 'learning_rate'"),
-        ({"learning_rate": -1}, "learning_rate: .*a number above 0"),
+        ({"learning_rate": -1}, "learning_rate: .*a number from 0 up"),
         ({"clip_range": lambda left: -left}, "clip_range is -1.0"),
         ({"policy_kwargs": {"squash_output": True}}, "use 'ppo', or give only 'net_arch'.*squash_output"),
         ({"policy_kwargs": {"activation_fn": torch.nn.PReLU}}, "one of 'Tanh'"),

@@ -206,6 +206,11 @@ class AgentSpec:
         """Whether it is one of woulda's agents, and not a user's class."""
         return self.entry.factory.__module__.startswith("woulda.")
 
+    @property
+    def may_round_by_batch(self) -> bool:
+        """Whether a batch of another size may round a run differently, as in the networks on a `device` of torch's."""
+        return "device" in _schema(self.entry.factory).model_fields if self.is_built_in else self.entry.batched
+
     def file_hashes(self) -> list[str]:
         """A hash of each file that a built-in agent is told to read. A user's class may write to those it is given."""
         hashes = []

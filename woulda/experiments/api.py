@@ -295,6 +295,8 @@ class Results:
     def trace(self, agent: str, run: int = 0, problem: str | None = None) -> pl.DataFrame:
         """Play one run again. It is refused if it does not come out as it did.
 
+        An agent that holds the networks of many runs in one tensor plays the run's whole batch again, to round alike.
+
         Args:
             agent: Whose run it is.
             run: Its number, from 0.
@@ -311,13 +313,15 @@ class Results:
             raise WouldaError(f"There is no run {run!r}. The runs are numbered from 0 to {cell.runs - 1}.")
         if not cell.steps:
             raise WouldaError("With steps = 0 no step was played. To look at the agent, use woulda.train.")
-        steps = trace(cell.setting or rebuild(cell), int(run))
+        setting = cell.setting or rebuild(cell)
+        steps = trace(setting, int(run), self._measured.played_with(cell, int(run)))
         _, block = next(self._measured.scores([cell]))
         rewards = block.finals["reward"]
         if run < len(rewards) and not math.isclose(steps["reward"].to_numpy().mean(), rewards[run], abs_tol=1e-9):
+            rounding = "it ran on hardware that rounds differently, " if setting.agent.may_round_by_batch else ""
             raise WouldaError(
                 f"Run {run} of {cell.agent_title!r} does not come out as it did. Its code or woulda has changed since, "
-                "or it draws from another generator than the one it is given. Run the experiment again."
+                f"{rounding}or it draws from another generator than the one it is given. Run the experiment again."
             )
         return steps
 

@@ -21,6 +21,7 @@ from woulda.agents.counterfactual.learners import Improver, PolicyLearner, Readi
 from woulda.agents.counterfactual.practice import ScenarioSource, of_run
 from woulda.agents.counterfactual.weighting import ReturnWeighting
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
+from woulda.agents.networks.options import Device
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.envs.briefing import Briefing
@@ -82,7 +83,7 @@ class GuidedSearch(BaseAgent):
         policy: Literal["table", "network"] | None = None,
         hidden: Count | None = None,
         rate: Annotated[float, Field(gt=0, le=1)] | None = None,
-        device: str = "cpu",
+        device: Device = "cpu",
     ) -> None:
         super().__init__(briefing)
         steps, length = briefing.steps, briefing.horizon or briefing.time_limit or 0

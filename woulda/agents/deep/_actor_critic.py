@@ -98,7 +98,7 @@ class ActorCritic:
         options: PpoOptions,
     ) -> None:
         self._generators = generators
-        self._options = options
+        self.options = options
         chosen = options.policy_kwargs
         activation = quick_tanh if chosen.activation_fn == "Tanh" else getattr(torch.nn, chosen.activation_fn)()
 
@@ -120,6 +120,12 @@ class ActorCritic:
         self._optimiser = torch.optim.Adam(self.parameters, eps=_ADAM_EPSILON, fused=True)
         self._scheduled(1.0)  # A bad schedule is refused at once.
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A stored agent learns no more, so numbers take the place of its schedules, which pickle may refuse."""
+        rate, clip, value_clip = self._scheduled(1.0)
+        options = self.options._replace(learning_rate=rate, clip_range=clip, clip_range_vf=value_clip)
+        return vars(self) | {"options": options}
+
     def values(self, inputs: Array | Tensor) -> Tensor:
         """The critic's, as `[run, row]`."""
         return self.critic(inputs).squeeze(2)
@@ -129,9 +135,9 @@ class ActorCritic:
         self._optimiser.param_groups[0]["lr"], clip, value_clip = self._scheduled(left)
         runs, rows = rollout.values.shape
         fields = [field.flatten(0, 1) for field in rollout]
-        for _ in range(self._options.n_epochs):
+        for _ in range(self.options.n_epochs):
             orders = np.array([run * rows + rng.permutation(rows) for run, rng in enumerate(self._generators)])
-            for chosen in torch.split(torch.as_tensor(orders, device=fields[0].device), self._options.batch_size, 1):
+            for chosen in torch.split(torch.as_tensor(orders, device=fields[0].device), self.options.batch_size, 1):
                 at = chosen.flatten()
                 some = Rollout(*(field.index_select(0, at).view(runs, -1, *field.shape[1:]) for field in fields))
                 self._descend(self._losses(some, clip, value_clip).sum() / chosen.shape[1])
@@ -143,7 +149,7 @@ class ActorCritic:
 
     def _losses(self, some: Rollout, clip: float, value_clip: float | None) -> Tensor:
         """Each step's part of the clipped objective."""
-        options = self._options
+        options = self.options
         advantages = some.advantages
         if options.normalize_advantage and advantages.shape[1] > 1:
             spread, mean = torch.std_mean(advantages, dim=1, keepdim=True)
@@ -162,13 +168,13 @@ class ActorCritic:
         """One step of Adam on a sum of the runs' losses. Each run's gradient is clipped by its own norm."""
         gradients = torch.autograd.grad(loss, self.parameters)
         norms = torch.stack([torch.linalg.vector_norm(each.flatten(1), dim=1) for each in gradients], dim=1)
-        scale = (self._options.max_grad_norm / (torch.linalg.vector_norm(norms, dim=1) + _NORM_EPSILON)).clamp(max=1)
+        scale = (self.options.max_grad_norm / (torch.linalg.vector_norm(norms, dim=1) + _NORM_EPSILON)).clamp(max=1)
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient.mul_(scale.view(-1, *[1] * (gradient.ndim - 1)))
         self._optimiser.step()
 
     def _scheduled(self, left: float) -> tuple[float, float, float | None]:
-        options = self._options
+        options = self.options
         return (
             _value_of("learning_rate", options.learning_rate, left),
             _value_of("clip_range", options.clip_range, left),
@@ -178,6 +184,7 @@ class ActorCritic:
 
 def _value_of(name: str, schedule: Schedule, left: float) -> float:
     value = schedule(left) if callable(schedule) else schedule
-    if not (isinstance(value, numbers.Real) and 0 <= float(value) < math.inf):
-        raise WouldaError(f"Its {name} is {value!r:.40} when the share {left:g} is left. Return a number from 0 up.")
+    is_valid = isinstance(value, numbers.Real) and float(value) >= 0
+    if not is_valid or (name == "learning_rate" and value == math.inf):  # An infinite range clips nothing.
+        raise WouldaError(f"Its {name} is {value!r:.40} when the share {left:g} is left. Give a number from 0 up.")
     return float(value)

@@ -1,6 +1,5 @@
 """The options of `fast-ppo`."""
 
-import math
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Annotated, NamedTuple
@@ -15,14 +14,14 @@ _ACTIVATIONS = ("Tanh", "ReLU", "LeakyReLU", "ELU", "GELU", "SiLU")  # Each trea
 
 Count = Annotated[int, Field(ge=1, le=10**7)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
+Limit = Annotated[float, Field(ge=0, allow_inf_nan=True)]
 Weight = Annotated[float, Field(ge=0)]
 Widths = tuple[Annotated[int, Field(ge=1, le=4096)], ...]
 
 
 def _schedule(given: object) -> object:
-    if not (callable(given) or (isinstance(given, numbers.Real) and 0 < float(given) < math.inf)):
-        raise ValueError("give a number above 0, or a function of the share of the run that is left")
+    if not (callable(given) or (isinstance(given, numbers.Real) and float(given) >= 0)):
+        raise ValueError("give a number from 0 up, or a function of the share of the run that is left")
     return given
 
 
@@ -54,7 +53,15 @@ class PolicyOptions(Schema):
     @field_validator("net_arch", mode="before")
     @classmethod
     def _for_both(cls, given: object) -> object:
-        return {"pi": given, "vf": given} if isinstance(given, list | tuple) else given
+        if given is None:
+            return cls.model_fields["net_arch"].default
+        if not isinstance(given, list | tuple):
+            return given
+        if not any(isinstance(each, Mapping) for each in given):
+            return {"pi": given, "vf": given}
+        if len(given) > 1:
+            raise ValueError("the two networks share no layers, so give a list of widths, or one each as 'pi' and 'vf'")
+        return given[0]
 
     @field_validator("activation_fn", mode="before")
     @classmethod

@@ -1,6 +1,8 @@
 """The agent `fast-ppo`, which plays a rollout in every run of a batch, and then learns from them all."""
 
+import os
 from collections.abc import Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -31,7 +33,6 @@ class FastPpo(CheckedAgent):
         super().__init__(briefing)
         self.copies = copies
         self._rng = rng
-        self._options = options
         self._actions = briefing.action_space
         self._asked = PolicyInput(briefing, copies * briefing.runs)
         self._space = self._asked.space
@@ -59,10 +60,38 @@ class FastPpo(CheckedAgent):
         with one_thread(), torch.enable_grad():
             while not env.finished:
                 rollout, inputs = self._play(env, read, inputs)
-                played += self._options.n_steps * self.copies
+                played += self.networks.options.n_steps * self.copies
                 if rollout is not None:
                     self.networks.learn(rollout, max(1 - played / self.briefing.steps, 0))
                     self._has_learned = True
+
+    def act(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
+        """As `recommend`, since it explores only in `drive`."""
+        return self.recommend(obs, intent, t, mask)
+
+    def recommend(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
+        """As in `ppo`, one `t` serves many observations, and a lone observation gets an action with no axis of runs."""
+        if t is None and self.briefing.horizon == 1:
+            t = 0
+        if t is None or isinstance(t, list | tuple) or np.ndim(t):
+            return super().recommend(obs, intent, t, mask)
+        questions = self._leading_axes(obs)
+        answers = super().recommend(obs, intent, np.full(questions, t), mask)
+        return answers if questions else answers[0]
+
+    def save(self, path: str | os.PathLike[str]) -> NoReturn:
+        """Refuse, since it has no model of Stable-Baselines3's to write."""
+        raise WouldaError(
+            "'fast-ppo' writes no file of Stable-Baselines3's. Store it with pickle, or train 'ppo', which has save."
+        )
+
+    def _leading_axes(self, obs: Any) -> tuple[int, ...]:
+        """The shape of an array of observations, without the axes of each."""
+        seen = self.briefing.observations
+        if seen.structure is not None:
+            return obs.shape if isinstance(obs, np.ndarray) and obs.dtype == object else ()
+        shape = np.asarray(obs, object).shape  # Rows that differ in length are refused later.
+        return shape if seen.count else shape[:-1]
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         return np.asarray(self._answer(obs[None], None if intent is None else intent[None], t[None])[0])
@@ -91,9 +120,10 @@ class FastPpo(CheckedAgent):
     @torch.no_grad()
     def _play(self, env: Environment, read: PolicyInput, inputs: Tensor) -> tuple[Rollout | None, Tensor]:
         """One rollout from these `inputs`, unless the steps run out first, and the inputs that follow it."""
-        networks, gamma = self.networks, self._options.gamma
+        networks, options = self.networks, self.networks.options
+        gamma = options.gamma
         taken, outcomes = [], []
-        for _ in range(self._options.n_steps):
+        for _ in range(options.n_steps):
             if env.finished:
                 return None, inputs
             outputs = networks.actor(inputs)
@@ -110,7 +140,7 @@ class FastPpo(CheckedAgent):
         seen, actions, log_probs, values = (torch.stack(field, dim=1) for field in zip(*taken, strict=True))
         by_step = torch.cat([values, networks.values(inputs)[:, None]], dim=1).transpose(0, 1).flatten(1)
         rewards, ended = map(np.array, zip(*outcomes, strict=True))
-        found = advantages_of(rewards, ended, by_step.numpy(force=True), gamma, self._options.gae_lambda)
+        found = advantages_of(rewards, ended, by_step.numpy(force=True), gamma, options.gae_lambda)
         advantages = values.new_tensor(found.reshape(len(found), -1, self.copies).swapaxes(0, 1))
         return Rollout(*(field.flatten(1, 2) for field in (seen, actions, log_probs, values, advantages))), inputs
 

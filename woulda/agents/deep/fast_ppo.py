@@ -3,27 +3,36 @@
 import inspect
 from typing import Any
 
+import numpy as np
+
 from woulda.agents.base import BaseAgent
+from woulda.agents.deep._inputs import PolicyInput
 from woulda.agents.deep._ppo_options import (
     RUNS_TOGETHER,
     Count,
+    Limit,
     PolicyOptions,
-    Positive,
     PpoOptions,
     Schedule,
     Share,
     Weight,
 )
 from woulda.agents.deep.algorithms import Copies, default_gamma, default_n_steps, require_no_logs
+from woulda.agents.networks.options import Device
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import Access, agent
 from woulda.envs.briefing import Briefing
 from woulda.errors import WouldaError, import_extra, suggest
 
-_ONLY_IN_PPO = (
-    *("policy", "target_kl", "use_sde", "sde_sample_freq", "rollout_buffer_class", "rollout_buffer_kwargs"),
-    *("stats_window_size", "tensorboard_log", "verbose", "load", "save", "learn"),
-)
+_FIXED = {  # Options of `ppo`, each with the one value that describes this agent.
+    "policy": "MlpPolicy",
+    "use_sde": False,
+    "sde_sample_freq": -1,
+    "stats_window_size": 100,
+    "verbose": 0,
+    "learn": True,
+    **dict.fromkeys(["target_kl", "rollout_buffer_class", "rollout_buffer_kwargs", "tensorboard_log", "load", "save"]),
+}
 
 
 @agent("fast-ppo", batch=RUNS_TOGETHER, tabular=False, structured=True)
@@ -42,9 +51,9 @@ def fast_ppo(
     normalize_advantage: bool = True,
     ent_coef: float = 0.0,
     vf_coef: Weight = 0.5,
-    max_grad_norm: Positive = 0.5,
+    max_grad_norm: Limit = 0.5,
     policy_kwargs: PolicyOptions | None = None,
-    device: str = "cpu",
+    device: Device = "cpu",
     **others: Any,
 ) -> BaseAgent:
     """Proximal policy optimisation (Schulman et al., 2017), which trains the networks of many runs in one pass.
@@ -52,10 +61,14 @@ def fast_ppo(
     Its options and their defaults are those of `ppo`. `policy_kwargs` may hold `net_arch`, `activation_fn`,
     `ortho_init` and `log_std_init`. It needs the deep extra, and trains on torch's `device`.
     """
-    for name in others:
-        own = [*list(inspect.signature(fast_ppo).parameters)[2:-1], *Access.model_fields]
-        remedy = "Remove it, or use 'ppo', which has it." if name in _ONLY_IN_PPO else suggest(name, own)
-        raise WouldaError(f"It has no option {name!r}. {remedy}")
+    for name, value in others.items():
+        if name not in _FIXED:
+            own = [*list(inspect.signature(fast_ppo).parameters)[2:-1], *Access.model_fields]
+            raise WouldaError(f"It has no option {name!r}. {suggest(name, own)}")
+        if not np.array_equal(value, _FIXED[name]):
+            raise WouldaError(f"Its {name} can only be {_FIXED[name]!r}, not {value!r:.40}. Remove it, or use 'ppo'.")
+    if "policy" in others and PolicyInput(briefing, 1).policy != others["policy"]:
+        raise WouldaError("It reads images through convolutions, unlike 'MlpPolicy'. Remove policy, or use 'ppo'.")
     require_no_logs(briefing)
     n_steps = n_steps or default_n_steps(briefing, n_envs)
     require(

@@ -15,6 +15,7 @@ from woulda.agents.counterfactual.regret import matched
 from woulda.agents.imitation.criterion import causal_inputs, views_of
 from woulda.agents.imitation.inputs import CloneInputs, entries_of
 from woulda.agents.imitation.tables import CloneRule, CloneTable, Demonstrations
+from woulda.agents.networks.options import Device
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.envs.arms import joint_actions, own_actions
@@ -206,7 +207,7 @@ def cloning(
     hidden: Layers = (64, 64),
     updates: Updates = 1000,
     rate: Rate = 0.01,
-    device: str = "cpu",
+    device: Device = "cpu",
 ) -> Clone:
     """Behavioural cloning: draw each action as the logged expert did, given all that is seen (Pomerleau, 1989).
 
@@ -237,7 +238,7 @@ def causal_cloning(
     hidden: Layers = (64, 64),
     updates: Updates = 1000,
     rate: Rate = 0.01,
-    device: str = "cpu",
+    device: Device = "cpu",
 ) -> Clone:
     """`cloning` on inputs that meet the π-backdoor criterion, so that it earns what the expert earns.
 

@@ -192,8 +192,8 @@ def quick_tanh(values: Tensor) -> Tensor:
 
 def device_named(name: str) -> torch.device:
     """The device that torch calls so, if this machine has it. "auto" is its accelerator, or failing that the CPU."""
-    if name == "cpu":
-        return torch.device(name)
+    if name in ("cpu", "cpu:0"):
+        return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     present = ["cpu"]
     if accelerator is not None:

@@ -11,6 +11,7 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda.agents.base import allowed_arms
 from woulda.agents.imitation.cloning import Imitator, Layers, Rate, Updates, demonstrations, imitator
+from woulda.agents.networks.options import Device
 from woulda.agents.protocol import BatchRng, require, require_numbered
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes, join_by_run
@@ -34,7 +35,7 @@ def offline_dqn(
     period: Updates = 15,
     rate: Rate = 0.005,
     discount: Discount = None,
-    device: str = "cpu",
+    device: Device = "cpu",
 ) -> "OfflineQ":
     """Deep Q-learning (Mnih et al., 2015) on logs alone, as if they were experiments. Confounded ones fool it.
 
@@ -54,7 +55,7 @@ def causal_dqn(
     period: Updates = 15,
     rate: Rate = 0.005,
     discount: Discount = None,
-    device: str = "cpu",
+    device: Device = "cpu",
 ) -> "OfflineQ":
     """`offline-dqn` with causal pessimism (Li, Zhang and Bareinboim, 2025), which is nearly a clone.
 

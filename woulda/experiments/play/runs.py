@@ -56,8 +56,7 @@ def check(setting: Setting) -> None:
 
 def play(setting: Setting, runs: range, progress: Callable[[int], None] | None = None) -> Scores:
     """Play these runs. Run k comes out the same in any batch. `progress(n)` hears of each n further steps."""
-    size = _batch_size(setting)
-    batches = [_play_batch(setting, runs[first : first + size], progress) for first in range(0, len(runs), size)]
+    batches = [_play_batch(setting, batch, progress) for batch in _batches(setting, runs)]
     if len(batches) == 1:
         return batches[0]
     absent = {name: reason for batch in batches for name, reason in batch.absent.items()}
@@ -135,6 +134,11 @@ def _concluded(player: Player, notes: Mapping[str, int]) -> Counter[str]:
     return Counter(notes) + Counter({sentence: int(holds.sum()) for sentence, holds in player.agent.findings().items()})
 
 
+def _batches(setting: Setting, runs: range) -> list[range]:
+    size = _batch_size(setting)
+    return [runs[first : first + size] for first in range(0, len(runs), size)]
+
+
 def _batch_size(setting: Setting) -> int:
     problem = setting.problem
     arms = max(len(problem.arms), 1)
@@ -156,38 +160,46 @@ def _batch_size(setting: Setting) -> int:
 
 
 class _TracedMatch(Match):
-    """A match that keeps a row for every step. `names` maps the model's variables to their columns."""
+    """A match that keeps a row for every step of one `run`. `names` maps the model's variables to their columns."""
 
-    def __init__(self, setting: Setting, run: int, names: Mapping[str, str]) -> None:
-        super().__init__(setting, range(run, run + 1), record=tuple(names))
+    def __init__(self, setting: Setting, batch: range, run: int, names: Mapping[str, str]) -> None:
+        super().__init__(setting, batch, record=tuple(names))
         self.names = names
         self.rows = list[dict[str, Array]]()
-        self._episode = np.arange(self.player.rows)
+        self._episode = np.arange(self.player.agent.copies)
+        self._lanes = self._episode + batch.index(run) * self.player.agent.copies
 
     def step(self, actions: object) -> Step:
+        own = self._lanes
         regret = self.scorer.running.totals[REGRET]
-        regret_before = regret.copy()
-        row = {"step": self.clock + np.arange(self.player.rows)}
+        regret_before = regret[own]
+        row = {"step": self.clock + np.arange(len(own))}
         step = super().step(actions)
         self.scorer.flush()
         if self.setting.problem.sequential:
-            row |= {"episode": self._episode, "t": step.t.copy()}
-            self._episode = self._episode + self.player.rows * (step.terminated | step.truncated)
-        row |= {"action": self.player.arms(actions), "reward": step.reward.copy()}
+            row |= {"episode": self._episode, "t": step.t[own]}
+            self._episode = self._episode + len(own) * (step.terminated | step.truncated)[own]
+        row |= {"action": self.player.arms(actions)[own], "reward": step.reward[own]}
         if not self.truth.no_regret:
-            row["regret"] = regret - regret_before
-        self.rows.append(row | {shown: self.simulator.recorded[name] for name, shown in self.names.items()})
+            row["regret"] = regret[own] - regret_before
+        self.rows.append(row | {shown: self.simulator.recorded[name][own] for name, shown in self.names.items()})
         return step
 
 
-def trace(setting: Setting, run: int) -> "pl.DataFrame":
-    """A row for each step of one run: every variable, hidden ones included, and the regret of the action."""
+def trace(setting: Setting, run: int, among: range | None = None) -> "pl.DataFrame":
+    """A row for each step of one run: every variable, hidden ones included, and the regret of the action.
+
+    Where rounding may depend on the batch, the run is played in the one that `play` gives it `among` these runs.
+    """
     import polars as pl
 
     from woulda.scm_core.sampling import column
 
     names = setting.problem.traced
-    match = _TracedMatch(setting, run, names)
+    batch = range(run, run + 1)
+    if among and setting.agent.may_round_by_batch:
+        batch = next(each for each in _batches(setting, among) if run in each)
+    match = _TracedMatch(setting, batch, run, names)
     match.drive()
     values = {shown: setting.problem.finite_values.get(name) for name, shown in names.items()}
     columns = (

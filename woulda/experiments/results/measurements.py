@@ -10,7 +10,7 @@ from pathlib import Path
 from woulda._base.arrays import Array
 from woulda._base.statistics import stderr
 from woulda.errors import WouldaError, listing, printable, suggest
-from woulda.experiments.results.blocks import Block, missing
+from woulda.experiments.results.blocks import Block, chain, missing
 from woulda.experiments.results.cell import Cell, grouped, why_absent
 from woulda.experiments.results.ledger import describe
 from woulda.experiments.results.manifest import Manifest, Notes, Published
@@ -117,6 +117,10 @@ class Measurements:
         for cell in self.cells if cells is None else cells:
             if block := self._store.scores(cell):
                 yield cell, block
+
+    def played_with(self, cell: Cell, run: int) -> range | None:
+        """The runs of the block that a run's scores come from, or None if it is not finished."""
+        return next((runs for runs in chain(self._store.finished(cell), cell.runs) if run in runs), None)
 
     def finals_by_problem(
         self, metric: str | None, cells: list[Cell] | None = None

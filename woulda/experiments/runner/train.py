@@ -32,7 +32,7 @@ class TrainedAgent(Protocol):
         conclusions: What it has concluded, in sentences, such as that the graph lacks an edge.
         means: Of a count-based agent: each arm's mean reward, as `[run, context, arm]`.
         plays: Of a count-based agent: how often each arm was played, likewise.
-        model: Of a deep agent: the Stable-Baselines3 algorithm.
+        model: Of an agent of Stable-Baselines3: its algorithm.
     """
 
     briefing: Briefing
@@ -73,7 +73,7 @@ class TrainedAgent(Protocol):
         """
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a deep agent's policy, for the option `load`.
+        """Write the policy of an agent of Stable-Baselines3, for the option `load`. Store others with `pickle`.
 
         Args:
             path: The file, whose suffix is `.zip` by default.
@@ -138,7 +138,7 @@ def train(
 
     Returns:
         The instance of your class, or a built-in agent with `act`, `update` and `recommend`. Count-based agents show
-        their `means` and `plays`, and deep ones have their `model` and `save(path)`.
+        their `means` and `plays`, and those of Stable-Baselines3 have their `model` and `save(path)`.
 
     Examples:
         >>> train("inevitable-regret", "causal-thompson", steps=100).means[0].tolist()

@@ -171,6 +171,8 @@ def _refuse_changes(folder: Folder, changed: list[Cell], protected: Iterable[Cel
     for cell in changed:
         if cell.recipe.key() in keys:
             cause = "plays otherwise than it did, so its code, or a file or library that it uses, has changed"
+            if cell.live_setting.agent.may_round_by_batch:
+                cause += ", or it ran on hardware that rounds differently"
             raise refusal(folder, f"{cell.title} {cause}")
 
 
