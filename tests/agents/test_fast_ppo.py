@@ -169,8 +169,9 @@ def test_a_trained_agent_plays_in_its_environment_and_answers_many_at_once(name,
     assert env.step(action)[0] in env.observation_space
     for count in (1, 3):
         assert trained.recommend([obs] * count, None, 0) == pytest.approx(np.array([action] * count), abs=1e-6)
-    with pytest.raises(WouldaError, match="Invalid obs"):
-        trained.recommend(np.full(8, 0.5), None, 0)
+    for wrong in (np.full(8, 0.5), np.zeros((0, 4)), [np.zeros((2, 2)), np.zeros((2, 3))]):
+        with pytest.raises(WouldaError, match=r"Invalid obs|rows of obs"):
+            trained.recommend(wrong, None, 0)
 
 
 def test_an_agent_with_schedules_is_stored_with_pickle_and_save_says_so():

@@ -90,8 +90,11 @@ class FastPpo(CheckedAgent):
         seen = self.briefing.observations
         if seen.structure is not None:
             return obs.shape if isinstance(obs, np.ndarray) and obs.dtype == object else ()
-        shape = np.asarray(obs, object).shape  # Rows that differ in length are refused later.
-        return shape if seen.count else shape[:-1]
+        try:
+            shape = np.shape(obs)
+        except ValueError:  # Its rows differ in length, which the checks report.
+            return ()
+        return () if 0 in shape else shape if seen.count else shape[:-1]
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         return np.asarray(self._answer(obs[None], None if intent is None else intent[None], t[None])[0])

@@ -175,7 +175,7 @@ def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        result = values.mul(2).sigmoid_().mul_(2).sub_(1)
+        result = quick_tanh(values.detach())
         ctx.save_for_backward(result)
         return result
 
@@ -186,6 +186,8 @@ class _Tanh(torch.autograd.Function):
 
 def quick_tanh(values: Tensor) -> Tensor:
     """tanh by way of the sigmoid, which torch computes several times as fast on some processors."""
+    if not values.requires_grad:
+        return values.mul(2).sigmoid_().mul_(2).sub_(1)
     result: Tensor = _Tanh.apply(values)  # type: ignore[no-untyped-call]
     return result
 
