@@ -24,7 +24,7 @@ from woulda.agents.registry import Access, agent
 from woulda.envs.briefing import Briefing
 from woulda.errors import WouldaError, import_extra, suggest
 
-_FIXED = {  # Options of `ppo`, each with the one value that describes this agent.
+_FIXED: dict[str, Any] = {  # Options of `ppo`, each with the one value that describes this agent.
     "policy": "MlpPolicy",
     "use_sde": False,
     "sde_sample_freq": -1,
