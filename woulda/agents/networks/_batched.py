@@ -175,7 +175,7 @@ def _orthogonal(rows: int, columns: int, rng: np.random.Generator) -> Array:
 class _Tanh(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> Tensor:
-        result = values.mul(2).sigmoid_().mul_(2).sub_(1)
+        result = quick_tanh(values.detach())
         ctx.save_for_backward(result)
         return result
 
@@ -186,14 +186,16 @@ class _Tanh(torch.autograd.Function):
 
 def quick_tanh(values: Tensor) -> Tensor:
     """tanh by way of the sigmoid, which torch computes several times as fast on some processors."""
+    if not values.requires_grad:
+        return values.mul(2).sigmoid_().mul_(2).sub_(1)
     result: Tensor = _Tanh.apply(values)  # type: ignore[no-untyped-call]
     return result
 
 
 def device_named(name: str) -> torch.device:
     """The device that torch calls so, if this machine has it. "auto" is its accelerator, or failing that the CPU."""
-    if name == "cpu":
-        return torch.device(name)
+    if name in ("cpu", "cpu:0"):
+        return torch.device("cpu")
     accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     present = ["cpu"]
     if accelerator is not None:
