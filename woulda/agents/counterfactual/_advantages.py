@@ -6,7 +6,9 @@ Reinforcement Learning in Input-Driven Environments").
 """
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from woulda._base.arrays import Array
-from woulda.agents.counterfactual.learners import Reader, Reading, input_width, vector_reader
+from woulda.agents.counterfactual.learners import Reader, Reading, VectorReader, input_width
 from woulda.agents.counterfactual.practice import ModelRollouts, ScenarioSource
 from woulda.agents.deep._actor_critic import ActorCritic, Rollout
 from woulda.agents.deep._ppo_options import PolicyOptions, PpoOptions
@@ -71,7 +73,7 @@ class AdvantageSearch:
         self._generators = [rng.generator(run).spawn(1)[0] for run in range(briefing.runs)]
         layers = {"net_arch": [hidden, hidden], "activation_fn": "ReLU", "log_std_init": _LOG_STD}
         options = PpoOptions(
-            learning_rate=lambda left: rate * left,
+            learning_rate=partial(operator.mul, rate),
             n_steps=self._stretch,
             batch_size=_MINIBATCH,
             n_epochs=1,
@@ -93,10 +95,8 @@ class AdvantageSearch:
 
     def reader(self, rows: int) -> Reader:
         """Before a horizon, values depend on the steps that are left."""
-        read, horizon = vector_reader(self.briefing, rows), self.briefing.horizon
-        if horizon in (None, 1):
-            return read
-        return lambda obs, intent, action, t: np.hstack([read(obs, intent, action, t), t[:, None]], dtype="f4")
+        read, horizon = VectorReader(self.briefing, rows), self.briefing.horizon
+        return read if horizon in (None, 1) else partial(_with_step, read)
 
     def choose(self, inputs: Array, allowed: Array | None, rng: BatchRng | None) -> Array:
         law = self.networks.law
@@ -173,6 +173,10 @@ class AdvantageSearch:
             return entries[:, 0]
         low, high = arms.bounds
         return arms.check(low + (entries.clip(-1, 1) + 1) / 2 * (high - low), len(entries))
+
+
+def _with_step(read: Reader, obs: Array, intent: Array | None, action: Array, t: Array) -> Array:
+    return np.hstack([read(obs, intent, action, t), t[:, None]], dtype="f4")
 
 
 def of_other_rollouts(advantages: Array, counts: Array, rollouts: int) -> Array:

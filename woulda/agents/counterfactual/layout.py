@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from typing import Literal
 
 import numpy as np
@@ -113,9 +114,9 @@ class ModelLayout:
         observations = briefing.observations
         names = [name for name in observations.shapes if name != STEP]
         clock = np.arange((briefing.horizon or briefing.time_limit or 0) + 1)
-        timed = [Column(STEP, self._node(STEP), lambda each: each.steps.t, clock, "input")] * (STEP in briefing.state)
+        timed = [Column(STEP, self._node(STEP), attrgetter("steps.t"), clock, "input")] * (STEP in briefing.state)
         self.chain += timed
-        now = {name: self._parts(observations, name, lambda each: each.steps.obs) for name in names}
+        now = {name: self._parts(observations, name, attrgetter("steps.obs")) for name in names}
         following: dict[Column, Column] = {}
         for name in sorted(names, key=lambda name: name == current(name)):
             node = self._node(current(name)) if name != current(name) else None
@@ -123,13 +124,13 @@ class ModelLayout:
                 each.parents = self._causes(each.node, self.start)
                 self.start.append(each)
                 self.chain.append(replace(each, name=previous(each.name), role="input", parents=()))
-                read = partial(_part, observations, name, place, lambda episodes: episodes.steps.next_obs)
+                read = partial(_part, observations, name, place, attrgetter("steps.next_obs"))
                 following[each] = replace(each, node=node, read=read, parents=())
         self.observed = list(following.values())
         self._act(briefing.arms, 0)
 
         # An environment's observation is its next state. Any other that is no prev(V) is drawn in the next step.
-        is_state = not briefing.graph.nodes and all(name.startswith(OBS) for name in names)
+        is_state = is_environment(briefing)
         drawn = [each for name in names if name == current(name) and not is_state for each in now[name]]
         self._add_outcomes([after for each, after in following.items() if each not in drawn])
         self._add_reward()
@@ -199,9 +200,7 @@ class ModelLayout:
         values = np.arange(2) if briefing.binary_reward else None
         node = self._node(briefing.reward)
         same = next((each for each in self.chain if node and each.node == node), None)
-        reward = same or Column(
-            self._fresh(briefing.reward), node, lambda each: each.steps.reward[self.rows(each)], values
-        )
+        reward = same or Column(self._fresh(briefing.reward), node, self._rewards, values)
         self.reward = same or self._add(reward)
         self.roles["reward"] = reward.name
 
@@ -268,10 +267,19 @@ class ModelLayout:
         feedback = episodes.steps.feedback
         return positions(values, feedback[name][self.rows(episodes)]) if feedback and name in feedback else None
 
+    def _rewards(self, episodes: Episodes) -> Array:
+        return np.asarray(episodes.steps.reward[self.rows(episodes)])
+
     def _ended(self, episodes: Episodes) -> Array:
         """At the horizon, an end says nothing."""
         steps = episodes.steps
         return np.where(steps.t + 1 == self.briefing.horizon, np.nan, steps.terminated)
+
+
+def is_environment(briefing: Briefing) -> bool:
+    """Whether it is that of a Gymnasium environment, which has no graph and no model to grant."""
+    names = [name for name in briefing.observations.shapes if name != STEP]
+    return not briefing.graph.nodes and all(name.startswith(OBS) for name in names)
 
 
 def _part(view: Observations, name: str, place: int, obs_of: Callable[[Episodes], Array], episodes: Episodes) -> Array:

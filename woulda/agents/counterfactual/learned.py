@@ -9,8 +9,8 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
-from woulda.agents.briefed import refuse_blank_graph
-from woulda.agents.counterfactual.layout import Column, ModelLayout
+from woulda.agents.counterfactual.layout import Column, ModelLayout, is_environment
+from woulda.agents.counterfactual.lasting import require_effects_carried
 from woulda.agents.protocol import require
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -55,16 +55,24 @@ class ModelLearner:
     """
 
     def __init__(self, briefing: Briefing) -> None:
-        refuse_blank_graph(briefing)
+        require(
+            not briefing.blank_graph,
+            'a graph with edges, or none, to learn a model. List them, or write graph = "unknown"',
+        )
+        require_effects_carried(briefing)
+        remedy = "Use 'q-learning' or 'ppo', which need no model"
+        if not is_environment(briefing):
+            remedy += ", or grant one"
         arms = briefing.arms
         self._width = 1 if arms.bounds is None or arms.stages else arms.bounds.shape[1]
         require(
             briefing.observations.width + self._width <= MAX_LEARNED_NUMBERS,
-            f"at most {MAX_LEARNED_NUMBERS} numbers in an observation and an action, to learn a model. Grant one",
+            f"at most {MAX_LEARNED_NUMBERS} numbers in an observation and an action, to learn a model. {remedy}",
         )
         require(
             not briefing.masked or briefing.allowed is not None,
-            "finite observations that tell which actions are allowed, to learn a model. Grant one",
+            "finite observations that tell which actions are allowed, to learn a model. "
+            + ("Use an agent that needs none" if is_environment(briefing) else "Grant one"),
         )
         require(self._width == 1 or not briefing.intent, "an intent of one number to learn a model. Set intent = false")
         self.briefing = briefing
@@ -74,7 +82,7 @@ class ModelLearner:
                 require(
                     0 < _size(column) * math.prod(map(_size, column.parents)) <= MAX_OBJECTS,
                     f"a table of at most {MAX_OBJECTS:,} numbers for {column.name!r}, which has too many values for a "
-                    "regression. Grant a model, or use 'q-learning'",
+                    f"regression. {remedy}",
                 )
 
     def logs(self, run: int, rng: np.random.Generator) -> list[Episodes]:

@@ -1,13 +1,15 @@
 """What a search improves. Its input may hold a memory of the episode, which a `Policy`'s cannot."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeAlias
+from functools import partial
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.briefed import count_stages
 from woulda.agents.counterfactual.practice import ScenarioSource
+from woulda.agents.counterfactual.regret import matched
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.views.common import Encoding
@@ -37,17 +39,27 @@ class Improver(Protocol):
         """Do the work of a round, in which the share of the real steps that are used rose from `before`."""
 
 
+class Examples(NamedTuple):
+    """Steps in a model, in order of `run`, with the `weights` of their actions. None in `allowed` stands for all."""
+
+    inputs: Array
+    run: Array
+    actions: Array
+    weights: Array
+    allowed: Array | None = None
+
+
 class PolicyLearner(Protocol):
     """The parameters of each run's policy over numbered arms. `run` is each row's, and never falls."""
 
     def reader(self, rows: int) -> Reader:
         """What turns the steps of these rows into inputs."""
 
-    def probabilities(self, inputs: Array, run: Array) -> Array:
+    def probabilities(self, inputs: Array, run: Array, allowed: Array | None) -> Array:
         """Each action's probability, as `[row, action]`."""
 
-    def fit(self, inputs: Array, run: Array, actions: Array, weights: Array, progress: float) -> None:
-        """Make the weighted actions likelier. `progress` runs from 0 to 1 over the search."""
+    def fit(self, examples: Examples, progress: float) -> None:
+        """Make the actions likelier by their weights. `progress` runs from 0 to 1 over the search."""
 
 
 class TableLearner:
@@ -56,20 +68,69 @@ class TableLearner:
     def __init__(self, briefing: Briefing, rate: float) -> None:
         self.briefing = briefing
         self.rate = rate
-        self.stages = count_stages(briefing)
-        self.counts = np.zeros((briefing.runs, self.stages * briefing.contexts, len(briefing.arms)))
+        self.counts = _empty_table(briefing)
 
     def reader(self, rows: int) -> Reader:
-        briefing = self.briefing
-        return lambda obs, intent, action, t: t % self.stages * briefing.contexts + briefing.context(obs, intent)
+        return _table_reader(self.briefing)
 
-    def probabilities(self, inputs: Array, run: Array) -> Array:
+    def probabilities(self, inputs: Array, run: Array, allowed: Array | None) -> Array:
         counts = self.counts[run, inputs] + _PRIOR
-        return np.asarray(counts / counts.sum(axis=1, keepdims=True))
+        return within(counts / counts.sum(axis=1, keepdims=True), allowed)
 
-    def fit(self, inputs: Array, run: Array, actions: Array, weights: Array, progress: float) -> None:
+    def fit(self, examples: Examples, progress: float) -> None:
+        inputs, run, actions, weights, _ = examples
         self.counts[run, inputs] *= 1 - self.rate
         np.add.at(self.counts, (run, inputs, actions), weights)
+
+
+class RegretLearner:
+    """Regret matching for each step, observation and intent. A weight is an advantage over its action's probability.
+
+    Each fit forgets the share `rate`, or by default so much that round n counts n times as much as the first.
+    """
+
+    def __init__(self, briefing: Briefing, rate: float | None) -> None:
+        self.briefing = briefing
+        self.rate = rate
+        self.regrets = _empty_table(briefing)
+        self._fits = 0
+
+    def reader(self, rows: int) -> Reader:
+        return _table_reader(self.briefing)
+
+    def probabilities(self, inputs: Array, run: Array, allowed: Array | None) -> Array:
+        regrets = self.regrets[run, inputs]
+        if allowed is not None:
+            regrets = np.where(allowed, regrets, -np.inf)
+        most = regrets.max(axis=1, keepdims=True)
+        return matched(np.where(most > 0, regrets, regrets == most))
+
+    def fit(self, examples: Examples, progress: float) -> None:
+        inputs, run, actions, weights, allowed = examples
+        rows = np.arange(len(run))
+        own = weights * self.probabilities(inputs, run, allowed)[rows, actions]
+        self._fits += 1
+        self.regrets[run, inputs] *= 1 - (self.rate or 1 / self._fits)
+        gains = np.zeros((len(run), self.regrets.shape[2])) - own[:, None]
+        gains[rows, actions] += weights
+        np.add.at(self.regrets, (run, inputs), gains if allowed is None else gains * allowed)
+
+
+def within(probabilities: Array, allowed: Array | None) -> Array:
+    """The probabilities given that an arm is allowed. Where none of those has any, they are equal."""
+    return probabilities if allowed is None else matched(probabilities, allowed)
+
+
+def _empty_table(briefing: Briefing) -> Array:
+    return np.zeros((briefing.runs, count_stages(briefing) * briefing.contexts, len(briefing.arms)))
+
+
+def _table_reader(briefing: Briefing) -> Reader:
+    return partial(_cell, briefing, count_stages(briefing))
+
+
+def _cell(briefing: Briefing, stages: int, obs: Array, intent: Array | None, action: Array, t: Array) -> Array:
+    return t % stages * briefing.contexts + briefing.context(obs, intent)
 
 
 class Reading:
@@ -83,21 +144,23 @@ class Reading:
         return self.read(obs, intent, self.action, t)
 
 
-def vector_reader(briefing: Briefing, rows: int) -> Reader:
+class VectorReader:
     """A network's inputs: the problem's features if it has any, and else the observation. Indices are one-hot."""
-    encode = Encoding(briefing.observations, briefing.arms, briefing.intent)
-    features = briefing.features(rows) if briefing.features else None
 
-    def read(obs: Array, intent: Array | None, action: Array, t: Array) -> Array:
-        if features is None:
-            encoded = encode(obs, intent)
+    def __init__(self, briefing: Briefing, rows: int) -> None:
+        self._briefing = briefing
+        self._encode = Encoding(briefing.observations, briefing.arms, briefing.intent)
+        self._features = briefing.features(rows) if briefing.features else None
+
+    def __call__(self, obs: Array, intent: Array | None, action: Array, t: Array) -> Array:
+        briefing = self._briefing
+        if self._features is None:
+            encoded = self._encode(obs, intent)
             return encoded if encoded.ndim > 1 else _one_hot(encoded, briefing.contexts)
-        remembered = features(obs, action, t)
+        remembered = self._features(obs, action, t)
         if intent is None:
             return remembered
         return np.hstack([remembered, intent if intent.ndim > 1 else _one_hot(intent, briefing.intents)], dtype="f4")
-
-    return read
 
 
 def input_width(briefing: Briefing, read: Reader) -> int:

@@ -6,7 +6,7 @@ in how much of each real episode their scenarios are conditioned on.
 
 import functools
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -14,10 +14,11 @@ from pydantic import Field
 from woulda._base.arrays import Array
 from woulda._base.compiled import inplace_kernel
 from woulda._base.limits import MAX_OBJECTS
-from woulda.agents.base import BaseAgent, allowed_arms
+from woulda.agents.base import allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
+from woulda.agents.checked import CheckedAgent
 from woulda.agents.counterfactual.learned import ModelLearner
-from woulda.agents.counterfactual.learners import Improver, PolicyLearner, Reading, TableLearner
+from woulda.agents.counterfactual.learners import Improver, PolicyLearner, Reading, RegretLearner, TableLearner
 from woulda.agents.counterfactual.practice import ScenarioSource, of_run
 from woulda.agents.counterfactual.weighting import ReturnWeighting
 from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
@@ -49,18 +50,21 @@ _searches = functools.partial(
 
 
 @_searches("cf-gps")
-class GuidedSearch(BaseAgent):
+class GuidedSearch(CheckedAgent):
     """Counterfactually-guided policy search: improve a policy in a model, on the noise of its real episodes.
 
     Unless it is granted a model, it fits one to its own episodes and its logs, and again as they grow. It plays some
     real `episodes` side by side. In each round the latest give `draws` scenarios each, from their posteriors, and each
     scenario is played `rollouts` times. An episode that the model calls impossible gives scenarios from the prior.
 
-    With `weights = "scenario"`, the policy is fitted to the rollouts of a planner: the policy, mixed with the
-    problem's expert if it has one, whose share falls as exp(-`fading` * progress). They count by exp(return /
-    `temperature`) times policy / planner, normalised within each scenario; with "batch", by the first factor,
-    normalised over all. With "advantage", the default for a network with no expert and no mask, it makes so many
-    `updates` of PPO in the model, and takes continuous actions too.
+    With `weights = "mean"`, the default for a table or a mask, an action counts by how much more its rollout went on
+    to earn than the others of its scenario. With "advantage", the default for any other network with no expert, it
+    makes so many `updates` of PPO in the model, and takes continuous actions too. Both seek the best expected return.
+
+    The paper's weights favour the action that wins most often. With "scenario", the default for a network with an
+    expert or where a `temperature` is given, rollouts count by exp(return / `temperature`) times policy / planner,
+    normalised within each scenario; with "batch", by the first factor, normalised over all. The planner is the policy,
+    mixed with the problem's expert if it has one, whose share falls as exp(-`fading` * progress).
 
     `policy` is a "table", or a "network" of `hidden` units on torch's `device`, which needs the deep extra and is the
     default where observations or actions are not finite. `rate` is its step size. Buesing et al. (2018).
@@ -75,8 +79,8 @@ class GuidedSearch(BaseAgent):
         episodes: Count | None = None,
         draws: Annotated[int, Field(ge=1, le=64)] | None = None,
         rollouts: Annotated[int, Field(ge=2, le=256)] | None = None,
-        weights: Literal["scenario", "batch", "advantage"] | None = None,
-        temperature: Positive = 1.0,
+        weights: Literal["mean", "scenario", "batch", "advantage"] | None = None,
+        temperature: Positive | None = None,
         fading: Annotated[float, Field(ge=0)] = 2.0,
         updates: Annotated[int, Field(ge=1, le=MAX_OBJECTS)] | None = None,
         policy: Literal["table", "network"] | None = None,
@@ -92,7 +96,13 @@ class GuidedSearch(BaseAgent):
         is_finite = briefing.contexts and len(briefing.arms) and not briefing.features
         is_table = policy == "table" or (policy is None and is_finite and weights != "advantage")
         has_expert = briefing.model is not None and briefing.model.hooks.expert is not None
-        weights = weights or ("scenario" if is_table or has_expert or briefing.masked else "advantage")
+        if weights is None and (temperature or (has_expert and not is_table)):
+            weights = "scenario"
+        weights = weights or ("mean" if is_table or briefing.masked else "advantage")
+        require(
+            temperature is None or weights in ("scenario", "batch"),
+            "weights = 'scenario' or 'batch' to use a `temperature`. Set one, or remove the option",
+        )
         if not is_table:
             import_extra("torch", "deep", "A policy network")
         self.improver: Improver
@@ -100,14 +110,14 @@ class GuidedSearch(BaseAgent):
             from woulda.agents.counterfactual._advantages import AdvantageSearch
 
             require(not is_table, "a network for weights = 'advantage'. Remove one of policy and weights")
-            require(not briefing.masked, "every action to be allowed for weights = 'advantage'. Use 'scenario'")
+            require(not briefing.masked, "every action to be allowed for weights = 'advantage'. Use 'mean'")
             self.copies = episodes or min(max(steps // length // _GRADIENT_ROUNDS, 1), 256)
             updates = updates or max(min(math.ceil(steps / _STEPS_AN_UPDATE), _UPDATES), steps // _MOST_STEPS_AN_UPDATE)
             self.improver = AdvantageSearch(
                 briefing, rng, updates, draws or 1, rollouts or 2, hidden or 32, rate or 0.005, device
             )
         else:
-            require_numbered(briefing, "Remove the options policy and weights")
+            require_numbered(briefing, "Remove the options policy, weights and temperature")
             require(updates is None, "weights = 'advantage' to make `updates`. Set that, or remove the option")
             self.copies = episodes or min(max(steps // length // _ROUNDS, 4), 256)
             rollouts = rollouts or 4
@@ -117,13 +127,15 @@ class GuidedSearch(BaseAgent):
             scenarios = self.copies * draws
             fitted: PolicyLearner
             if is_table:
-                fitted = TableLearner(briefing, rate or 0.5)
+                fitted = RegretLearner(briefing, rate) if weights == "mean" else TableLearner(briefing, rate or 0.5)
             else:
                 from woulda.agents.counterfactual._network import NetworkLearner
 
-                fitted = NetworkLearner(briefing, rng, rate or 0.004, hidden or 128, device, scenarios * length)
+                fitted = NetworkLearner(
+                    briefing, rng, rate or 0.004, hidden or 128, device, scenarios * length, weights == "mean"
+                )
             self.improver = ReturnWeighting(
-                briefing, rng, fitted, scenarios, rollouts, weights == "scenario", temperature, fading
+                briefing, rng, fitted, scenarios, rollouts, weights, temperature or 1.0, fading
             )
         self.remembers = briefing.features is not None
         self.answers_at_once = not self.remembers
@@ -144,17 +156,45 @@ class GuidedSearch(BaseAgent):
         """The model of each run. A learned one is None until the first round."""
         return [each.model for each in self.sources]
 
-    def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+    def act(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
+        """Each row's action. Every run has as many rows as the next, side by side."""
+        return self.act_checked(*self._rows(obs, intent, t, mask))
+
+    def recommend(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
+        """Each row's best guess. The rows are those of `act`, or else `[question, run]`."""
+        if getattr(t, "ndim", 0) > 1:
+            return super().recommend(obs, intent, t, mask)
+        return self._best(*self._rows(obs, intent, t, mask))
+
+    def update(self, step: Step) -> None:
+        """Learn from one step of each copy of each run."""
+        rows = self.briefing.runs * self.copies
+        if not isinstance(step, Step) or np.shape(step.t) != (rows,):
+            raise WouldaError(f"update takes a woulda.Step with {rows} rows, one for each episode under way.")
+        self.update_checked(step)
+
+    def _rows(self, obs: Any, intent: Any, t: Any, mask: Any) -> tuple[Array, Array | None, Array, Array | None]:
+        t, runs = self._step(t), self.briefing.runs
+        count = len(t) if isinstance(t, list | tuple) else np.size(t)
+        shape = (count if count and count % runs == 0 else runs,)
+        return *self._situation(obs, intent, t, shape), self._mask(mask, shape)
+
+    def act_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        if len(t) != len(self._playing.action):
+            self._playing = Reading(self.briefing, self.improver, len(t))
         allowed = allowed_arms(self.briefing, obs, mask)
         self._playing.action = self.improver.choose(self._playing(obs, intent, t), allowed, self._rng)
         return self._playing.action
 
-    def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+    def _best(self, obs: Array, intent: Array | None, t: Array, mask: Array | None) -> Array:
         if len(t) != len(self._judged.action):
             self._judged = Reading(self.briefing, self.improver, len(t))
         allowed = allowed_arms(self.briefing, obs, mask)
         self._judged.action = self.improver.choose(self._judged(obs, intent, t), allowed, None)
         return self._judged.action
+
+    def recommend_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
+        return self.recommend_each(obs, intent, t, mask)
 
     def recommend_each(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         if self.remembers:
@@ -164,10 +204,10 @@ class GuidedSearch(BaseAgent):
             return given.swapaxes(0, 1).reshape(t.size, *given.shape[2:])
 
         intended, allowed = (None if each is None else abreast(each) for each in (intent, mask))
-        answers = self.recommend(abreast(obs), intended, abreast(t), allowed)
+        answers = self._best(abreast(obs), intended, abreast(t), allowed)
         return answers.reshape(*t.T.shape, *answers.shape[1:]).swapaxes(0, 1)
 
-    def update(self, step: Step) -> None:
+    def update_checked(self, step: Step) -> None:
         """Rounds go by the clock, so that they fall at the same steps in every run."""
         self.real_steps += self.copies
         self._buffer.add(step)

@@ -1,16 +1,19 @@
-"""Return-weighted regression: play each scenario several times, and fit the policy to the rollouts that earned most."""
+"""A search on whole episodes: play each scenario several times, and fit the policy to the rollouts that earned most.
+
+Mean advantages are linear in the returns, so they seek the best expected return, in any unit and from any level. The
+paper's weights are exponential in the returns, and so favour the action that wins most often.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.agents.counterfactual.learners import PolicyLearner, Reader, Reading
+from woulda.agents.counterfactual.learners import Examples, PolicyLearner, Reader, Reading, within
 from woulda.agents.counterfactual.practice import ModelRollouts, ScenarioSource
-from woulda.agents.counterfactual.regret import matched
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator.compiled import CompiledSimulator
@@ -19,14 +22,18 @@ from woulda.scm_core.language.expression import previous
 from woulda.scm_core.noise import noise_key
 
 _NEGLIGIBLE = 0.02  # of a scenario's weight
+_LAST_EXPLORATION = 0.04  # the share of random actions that mean advantages end with
 
 
 class _Visit(NamedTuple):
-    """One step of the `rows` whose episodes have not ended."""
+    """One step of the `rows` whose episodes have not ended. `chances` are those of the actions, under the planner."""
 
     inputs: Array
     actions: Array
     rows: Array
+    chances: Array
+    rewards: Array  # discounted from the start
+    allowed: Array | None
 
 
 @dataclass
@@ -38,40 +45,71 @@ class ReturnWeighting:
     learner: PolicyLearner
     wanted: int
     rollouts: int
-    by_scenario: bool
+    weights: Literal["mean", "scenario", "batch"]
     temperature: float
     fading: float
     _rounds: int = 0
+    _exploration: float = 0.0
 
     def reader(self, rows: int) -> Reader:
         return self.learner.reader(rows)
 
     def choose(self, inputs: Array, allowed: Array | None, rng: BatchRng | None) -> Array:
         runs = self.briefing.runs
-        probabilities = self.learner.probabilities(inputs, np.arange(runs).repeat(len(inputs) // runs))
-        probabilities = _within(probabilities, allowed)
+        probabilities = self.learner.probabilities(inputs, np.arange(runs).repeat(len(inputs) // runs), allowed)
         if rng is None:
             return np.asarray(probabilities.argmax(axis=1))
-        return _drawn(probabilities, rng.uniform(len(inputs) // runs).ravel())
+        return _drawn(self._exploring(probabilities, allowed), rng.uniform(len(inputs) // runs).ravel())
 
     def improve(self, sources: Sequence[ScenarioSource], before: float, progress: float) -> None:
         for each in sources:
             each.prepare(self.wanted)
         rollouts = ModelRollouts(sources, self.wanted, self.rollouts)
+        if self.weights == "mean":
+            self._exploration = _LAST_EXPLORATION ** math.sqrt(progress)
         visits, returns, log_ratios = self._play(rollouts, math.exp(-self.fading * progress))
-        if self.by_scenario:
+        inputs, actions, rows, chances = map(np.concatenate, zip(*(visit[:4] for visit in visits), strict=True))
+        allowed = None
+        if self.weights == "mean":
+            weights = self._advantages(visits, len(returns)) / chances
+            masks = [visit.allowed for visit in visits if visit.allowed is not None]
+            allowed = np.concatenate(masks) if masks else None
+            kept = np.arange(len(rows))
+        else:
+            weights = self._exponential(returns, log_ratios)[rows]
+            kept = np.flatnonzero(weights > _NEGLIGIBLE)
+        run = rollouts.run[rows]
+        kept = kept[np.argsort(run[kept], kind="stable")]
+        allowed = None if allowed is None else allowed[kept]
+        self.learner.fit(Examples(inputs[kept], run[kept], actions[kept], weights[kept], allowed), before)
+
+    def _advantages(self, visits: list[_Visit], rows: int) -> Array:
+        """For each step of the visits, what its rollout earned from then on, less the mean of its scenario's."""
+        to_go, found = np.zeros(rows), []
+        for visit in reversed(visits):
+            to_go[visit.rows] += visit.rewards
+            together = to_go.reshape(-1, self.rollouts)
+            leads = together - together[:, :1]  # Equal returns then leave no rounding error to learn from.
+            found.append((leads - leads.mean(axis=1, keepdims=True)).ravel()[visit.rows])
+        return np.concatenate(found[::-1])
+
+    def _exponential(self, returns: Array, log_ratios: Array) -> Array:
+        """The paper's weight for each rollout."""
+        if self.weights == "scenario":
             scores = (returns / self.temperature + log_ratios).reshape(-1, self.rollouts)
         else:
-            scores = returns.reshape(len(sources), -1) / self.temperature
+            scores = returns.reshape(self.briefing.runs, -1) / self.temperature
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        weights = (weights / weights.sum(axis=1, keepdims=True) * scores.shape[1] / self.rollouts).ravel()
-        kept = [_Visit(*(field[weights[visit.rows] > _NEGLIGIBLE] for field in visit)) for visit in visits]
-        inputs, actions, rows = map(np.concatenate, zip(*kept, strict=True))
-        order = np.argsort(rollouts.run[rows], kind="stable") if len(sources) > 1 else slice(None)
-        self.learner.fit(inputs[order], rollouts.run[rows[order]], actions[order], weights[rows[order]], before)
+        return np.asarray(weights / weights.sum(axis=1, keepdims=True) * scores.shape[1] / self.rollouts).ravel()
+
+    def _exploring(self, probabilities: Array, allowed: Array | None) -> Array:
+        if not self._exploration:
+            return probabilities
+        uniform = within(np.full(probabilities.shape, 1 / probabilities.shape[1]), allowed)
+        return (1 - self._exploration) * probabilities + self._exploration * uniform
 
     def _play(self, rollouts: ModelRollouts, share: float) -> tuple[list[_Visit], Array, Array]:
-        """Play the planner: the policy, mixed with a `share` of the model's expert if it has one.
+        """Play the planner: the policy, mixed with a `share` of the model's expert if it has one, and any random actions.
 
         Returns its visits, and for each row the return and the log of policy / planner.
         """
@@ -88,10 +126,11 @@ class ReturnWeighting:
             inputs = reading(obs, intent, t)[rows]
             mask = rollouts.mask(obs)
             allowed = None if mask is None else mask[rows]
-            mixed = own = _within(self.learner.probabilities(inputs, rollouts.run[rows]), allowed)
+            mixed = own = self.learner.probabilities(inputs, rollouts.run[rows], allowed)
             if experts:
                 advice = np.concatenate([expert(_state(simulator)) for expert, simulator in experts])
-                mixed = (1 - share) * own + share * _within(advice[rows], allowed)
+                mixed = (1 - share) * own + share * within(advice[rows], allowed)
+            mixed = self._exploring(mixed, allowed)
             actions = _drawn(mixed, rng.uniform(rollouts.lanes).ravel()[rows])
             chosen = np.arange(len(rows)), actions
             log_ratios[rows] += np.log(np.maximum(own[chosen], 1e-30) / mixed[chosen])
@@ -99,18 +138,14 @@ class ReturnWeighting:
                 reading.action = mask.argmax(axis=1)
             reading.action[rows] = actions
             rewards, _ = rollouts.step(reading.action)
-            returns[rows] += rewards[rows] * self.briefing.discount ** len(visits)
-            visits.append(_Visit(inputs, actions, rows))
+            earned = rewards[rows] * self.briefing.discount ** len(visits)
+            returns[rows] += earned
+            visits.append(_Visit(inputs, actions, rows, mixed[chosen], earned, allowed))
         return visits, returns, log_ratios
 
 
 def _state(simulator: CompiledSimulator) -> dict[str, Array]:
     return {name: simulator.peek(previous(name)) for name in simulator.model.scm.carried}
-
-
-def _within(probabilities: Array, allowed: Array | None) -> Array:
-    """The probabilities given that an arm is allowed. Where none of those has any, they are equal."""
-    return probabilities if allowed is None else matched(probabilities, allowed)
 
 
 def _drawn(probabilities: Array, uniform: Array) -> Array:

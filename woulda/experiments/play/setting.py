@@ -169,7 +169,10 @@ class Player:
             briefing, menu = _brief(setting, runs)
             agent = setting.agent.build(briefing, BatchRng(noise_key(setting.seed, "agent"), np.array(runs)))
             if setting.problem.drift_cycle:
-                require(agent.copies == 1, "one episode at a time under drift. Try n_envs = 1")
+                require(
+                    agent.copies == 1,
+                    "one episode at a time under drift. Try n_envs = 1, or for a policy search episodes = 1",
+                )
         except WouldaError as error:
             raise WouldaError(
                 f"Agent {setting.agent.label!r} does not suit {setting.problem.name!r}. {error}"
