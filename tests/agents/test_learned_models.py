@@ -1,5 +1,7 @@
 """The models that a search fits for itself, and the search by advantages."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -190,10 +192,82 @@ def test_episodes_under_way_are_those_not_yet_read():
         ("crosswind", {"policy": "table"}, "a finite set of actions"),
         ("medical", {"policy": "table", "weights": "advantage"}, "a network"),
         ("medical", {"updates": 5}, "weights = 'advantage'"),
-        ("FrozenLake-v1", {}, "too many values"),
+        ("FrozenLake-v1", {}, "too many values.*which need no model.$"),
+        ("medical", {"weights": "mean", "temperature": 2}, "to use a `temperature`"),
     ],
 )
 def test_what_cannot_be_learned_is_refused_before_the_run(name, options, message):
     problem = ExternalProblem(name, desc=["S" + "F" * 198 + "G"]) if "-v" in name else Problem.load(name)
     with pytest.raises(WouldaError, match=message):
         check(Setting(problem, AgentSpec.parse({"name": "cf-gps", **options}), 100))
+
+
+def bet(pay, safe=0, **roles):
+    scm = SCM(equations={"X": "bernoulli(0.5)", "Y": f"({pay}) if X else {safe}"})
+    return Problem(scm, action="X", reward="Y", **roles)
+
+
+@pytest.mark.parametrize(
+    ("pay", "safe", "best"),
+    [
+        ("1 - 20 * bernoulli(0.15)", 0, 0),
+        ("100 * bernoulli(0.3)", 10, 1),
+        ("0.001 * bernoulli(0.3)", 0.0001, 1),
+        ("1001 - 20 * bernoulli(0.15)", 1000, 0),
+    ],
+)
+def test_a_table_finds_the_best_mean_and_not_the_most_frequent_winner(pay, safe, best):
+    agent = trained(bet(pay, safe), {"name": "mb-ps", "model": True, "episodes": 50}, 400)
+    assert agent.recommend(0, None).tolist() == [best]
+
+
+def test_a_masked_network_finds_the_best_mean_among_the_allowed():
+    pytest.importorskip("torch")
+    equations = {"S": "bernoulli(0.5)", "X": "0", "Y": "0.001 * [0, 1 - 20 * bernoulli(0.15), 5][X]"}
+    scm = SCM(values={"X": [0, 1, 2]}, equations=equations)
+    problem = Problem(scm, action="X", reward="Y", observe="S", allowed="X < 2 or S")
+    agent = trained(problem, {"name": "mb-ps", "model": True, "policy": "network", "episodes": 25}, 400)
+    assert agent.recommend([0, 1], None, [0, 0]).tolist() == [0, 2]
+
+
+def delayed(equations, **roles):
+    lasting = {name: "0" for name in ("X", "H", "G") if f"prev({name})" in str(equations)}
+    scm = SCM(equations={"X": "bernoulli(0.5)", **equations}, initial=lasting, hidden=roles.pop("hidden", []))
+    return Problem(scm, action="X", reward="Y", horizon=6, **roles)
+
+
+LATE = {"H": "X", "Y": "prev(H) - 0.3 * X"}
+
+
+@pytest.mark.parametrize("agent", ["cf-gps", "counterfactual-regret"])
+@pytest.mark.parametrize(
+    ("equations", "roles", "remedy"),
+    [
+        (LATE, {}, "Add that to `observe`"),
+        (LATE, {"feedback": ["H"]}, "Add that to `observe`"),
+        (LATE, {"graph": "unknown"}, "give a graph"),
+        (LATE, {"hidden": ["H"]}, "Grant a model"),
+        ({"H": "X", "G": "prev(H)", "Y": "prev(G)"}, {"observe": "prev(G)"}, r"prev\(H\)"),
+        ({"H": "X", "G": "prev(H)", "O": "prev(G)", "Y": "O"}, {"observe": "O"}, r"prev\(H\)"),
+    ],
+)
+def test_an_effect_that_a_learned_model_would_lose_is_refused(agent, equations, roles, remedy):
+    with pytest.raises(WouldaError, match=f"would lose.*{remedy}|{remedy}.*would lose"):
+        check(Setting(delayed(equations, **roles), AgentSpec.parse({"name": agent, "model": "learned"}), 100))
+
+
+@pytest.mark.parametrize(("equations", "seen"), [(LATE, "prev(H)"), ({"O": "prev(X)", "Y": "O - 0.3 * X"}, "O")])
+def test_a_delayed_effect_that_is_observed_is_learned(equations, seen):
+    _, _, model = learned(delayed(equations, observe=seen), 300)
+    assert model.optimum.interventional == pytest.approx(3.5, abs=0.1)
+
+
+def test_a_trained_network_checks_its_arguments_and_can_be_pickled():
+    pytest.importorskip("torch")
+    agent = trained(Problem.load("crosswind", time_limit=5), {"name": "cf-gps", "updates": 1, "episodes": 8}, 40)
+    answer = agent.recommend([0.5, 0], None, 0)
+    assert np.array_equal(pickle.loads(pickle.dumps(agent)).recommend(np.array([[0.5, 0]]), None, [0]), answer)
+    for arguments, message in [(([0.5, 0], None), "needs t"), (([0.5], None, 0), "Invalid obs")]:
+        for ask in (agent.act, agent.recommend):
+            with pytest.raises(WouldaError, match=message):
+                ask(*arguments)

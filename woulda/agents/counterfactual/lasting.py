@@ -16,10 +16,12 @@ def require_effects_carried(briefing: Briefing) -> None:
     else:
         unseen = set(briefing.state) - {*briefing.observations.shapes, "t", "prev(?)"}
         lost, verb, other = sorted(unseen), "may reach", " give a graph,"
+    is_read = set(lost) <= set(briefing.state)  # Otherwise it acts through hidden state, which may last any time.
+    remedy = f"Add that to `observe`,{other} or grant a model" if is_read else "Grant a model"
     require(
         not lost,
         f"to observe all that its actions leave behind, to learn a model. They {verb} later steps through "
-        f"{listing(lost)}, which the model would lose. Add that to `observe`,{other} or grant a model",
+        f"{listing(lost)}, which the model would lose. {remedy}",
     )
 
 

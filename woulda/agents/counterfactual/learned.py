@@ -9,8 +9,8 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
-from woulda.agents.counterfactual.layout import Column, ModelLayout, is_environment
 from woulda.agents.counterfactual.lasting import require_effects_carried
+from woulda.agents.counterfactual.layout import Column, ModelLayout, is_environment
 from woulda.agents.protocol import require
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -59,7 +59,6 @@ class ModelLearner:
             not briefing.blank_graph,
             'a graph with edges, or none, to learn a model. List them, or write graph = "unknown"',
         )
-        require_effects_carried(briefing)
         remedy = "Use 'q-learning' or 'ppo', which need no model"
         if not is_environment(briefing):
             remedy += ", or grant one"
@@ -75,6 +74,7 @@ class ModelLearner:
             + ("Use an agent that needs none" if is_environment(briefing) else "Grant one"),
         )
         require(self._width == 1 or not briefing.intent, "an intent of one number to learn a model. Set intent = false")
+        require_effects_carried(briefing)
         self.briefing = briefing
         self.layout = ModelLayout(briefing)
         for column in [*self.layout.start, *self.layout.chain]:

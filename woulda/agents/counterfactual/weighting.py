@@ -109,7 +109,7 @@ class ReturnWeighting:
         return (1 - self._exploration) * probabilities + self._exploration * uniform
 
     def _play(self, rollouts: ModelRollouts, share: float) -> tuple[list[_Visit], Array, Array]:
-        """Play the planner: the policy, mixed with a `share` of the model's expert if it has one, and any random actions.
+        """Play the planner: the policy, mixed with a `share` of any expert, and with any random actions.
 
         Returns its visits, and for each row the return and the log of policy / planner.
         """

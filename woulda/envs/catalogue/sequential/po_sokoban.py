@@ -131,8 +131,7 @@ class _Game:
 
     def features(self, rows: int) -> Callable[[Array, Array, Array], Array]:
         memory = np.full((rows, self.levels.size**2), UNKNOWN, np.int8)
-        size = self.levels.size
-        return lambda obs, move, t: rules.recall(memory, _flat(obs), move.astype(np.int32), t.astype(np.int32), size)
+        return functools.partial(_recall, memory, self.levels.size)
 
     def posterior(self, history: History, noise: Noise) -> Scenario:
         """The level, given the views, moves and rewards; the masks, given which tiles showed; and the intents."""
@@ -191,6 +190,10 @@ class _Game:
 
     def _square(self, flat: Array) -> Array:
         return flat.reshape(*flat.shape[:-1], self.levels.size, self.levels.size)
+
+
+def _recall(memory: Array, size: int, obs: Array, move: Array, t: Array) -> Array:
+    return np.asarray(rules.recall(memory, _flat(obs), move.astype(np.int32), t.astype(np.int32), size))
 
 
 def _flat(rooms: Array) -> Array:
