@@ -271,3 +271,16 @@ def test_a_trained_network_checks_its_arguments_and_can_be_pickled():
         for ask in (agent.act, agent.recommend):
             with pytest.raises(WouldaError, match=message):
                 ask(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "roles", "advice", "new_roles", "options"),
+    [
+        ("drifting-casino", {}, "episodes = 1", {}, {"episodes": 1}),
+        ("greedy-casino", {"graph": ""}, 'graph = "unknown".$', {"graph": "unknown"}, {}),
+    ],
+)
+def test_the_advice_of_a_refusal_works(name, roles, advice, new_roles, options):
+    with pytest.raises(WouldaError, match=advice):
+        check(Setting(Problem.load(name, **roles), AgentSpec.parse("cf-gps"), 100))
+    check(Setting(Problem.load(name, **new_roles), AgentSpec.parse({"name": "cf-gps", **options}), 100))

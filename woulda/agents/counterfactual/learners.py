@@ -130,7 +130,7 @@ def _table_reader(briefing: Briefing) -> Reader:
 
 
 def _cell(briefing: Briefing, stages: int, obs: Array, intent: Array | None, action: Array, t: Array) -> Array:
-    return t % stages * briefing.contexts + briefing.context(obs, intent)
+    return np.asarray(t % stages * briefing.contexts + briefing.context(obs, intent))
 
 
 class Reading:
