@@ -103,17 +103,22 @@ class RegretLearner:
         if allowed is not None:
             regrets = np.where(allowed, regrets, -np.inf)
         most = regrets.max(axis=1, keepdims=True)
-        return matched(np.where(most > 0, regrets, regrets == most))
+        shares = np.where(most > 0, np.maximum(regrets, 0), regrets == most)
+        return np.asarray(shares / shares.sum(axis=1, keepdims=True))
 
     def fit(self, examples: Examples, progress: float) -> None:
         inputs, run, actions, weights, allowed = examples
-        rows = np.arange(len(run))
-        own = weights * self.probabilities(inputs, run, allowed)[rows, actions]
+        cells, arms = self.regrets.shape[1:]
+        visited, place = np.unique(run * cells + inputs, return_inverse=True)
+        at = np.divmod(visited, cells)
+        gains = np.bincount(place * arms + actions, weights, len(visited) * arms).reshape(-1, arms)
+        if allowed is None:
+            gains -= (gains * self.probabilities(at[1], at[0], None)).sum(axis=1, keepdims=True)
+        else:  # The mask can differ between the visits of one cell.
+            own = weights * self.probabilities(inputs, run, allowed)[np.arange(len(run)), actions]
+            np.subtract.at(gains, place, own[:, None] * allowed)
         self._fits += 1
-        self.regrets[run, inputs] *= 1 - (self.rate or 1 / self._fits)
-        gains = np.zeros((len(run), self.regrets.shape[2])) - own[:, None]
-        gains[rows, actions] += weights
-        np.add.at(self.regrets, (run, inputs), gains if allowed is None else gains * allowed)
+        self.regrets[at] = self.regrets[at] * (1 - (self.rate or 1 / self._fits)) + gains
 
 
 def within(probabilities: Array, allowed: Array | None) -> Array:

@@ -105,8 +105,8 @@ class ReturnWeighting:
     def _exploring(self, probabilities: Array, allowed: Array | None) -> Array:
         if not self._exploration:
             return probabilities
-        uniform = within(np.full(probabilities.shape, 1 / probabilities.shape[1]), allowed)
-        return (1 - self._exploration) * probabilities + self._exploration * uniform
+        uniform = 1 / probabilities.shape[1] if allowed is None else allowed / allowed.sum(axis=1, keepdims=True)
+        return np.asarray((1 - self._exploration) * probabilities + self._exploration * uniform)
 
     def _play(self, rollouts: ModelRollouts, share: float) -> tuple[list[_Visit], Array, Array]:
         """Play the planner: the policy, mixed with a `share` of any expert, and with any random actions.
