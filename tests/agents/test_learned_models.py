@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from woulda import SCM, Briefing, Problem, WouldaError
-from woulda.agents.counterfactual.learned import ModelLearner
+from woulda.agents.counterfactual._learned import ModelLearner
 from woulda.agents.registry import AgentSpec
 from woulda.envs.episodes import EpisodeBuffer
 from woulda.envs.external import ExternalProblem

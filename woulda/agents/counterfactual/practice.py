@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.briefed import granted_model
-from woulda.agents.counterfactual.learned import GROWTH, ModelLearner
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes, join_by_run
@@ -17,6 +17,9 @@ from woulda.envs.scenarios import STREAM, abduct_where_possible
 from woulda.envs.simulator import Options, Scenario
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.scm_core.language.expression import previous
+
+if TYPE_CHECKING:
+    from woulda.agents.counterfactual._learned import ModelLearner
 
 _FITTED_ROWS = 50_000  # The latest so many steps are kept for the next fit.
 
@@ -28,7 +31,7 @@ class ScenarioSource:
     """
 
     def __init__(
-        self, briefing: Briefing, rng: BatchRng, place: int, learner: ModelLearner | None, observations: int | None
+        self, briefing: Briefing, rng: BatchRng, place: int, learner: "ModelLearner | None", observations: int | None
     ) -> None:
         self.briefing = briefing
         self.generator = rng.generator(place)
@@ -101,7 +104,7 @@ class ScenarioSource:
 
     def _fitted(self, own: Episodes) -> Problem:
         rows = self._ended_rows + sum(each.rows for each in self._under_way)
-        if self._learner and (self.model is None or rows >= GROWTH * self._fitted_rows):
+        if self._learner and (self.model is None or rows >= self._learner.growth * self._fitted_rows):
             if self._logs is None:
                 self._logs = self._learner.logs(self._place, self.generator)
             self.model = self._learner.fit([own, *self._logs], self.generator)

@@ -211,7 +211,7 @@ class _Fitting(_ByReplay):
     """
 
     def __init__(self, briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> None:
-        from woulda.agents.counterfactual.learned import GROWTH, ModelLearner
+        from woulda.agents.counterfactual._learned import ModelLearner
 
         super().__init__(briefing, rng, regrets, floor, briefing.allowed)
         self.learner = ModelLearner(briefing)
@@ -220,7 +220,6 @@ class _Fitting(_ByReplay):
             "to observe the whole state, since a learned model has no hidden one. Grant a model, or pass model = false",
         )
         self.models: list[Problem | None] = [None] * briefing.runs
-        self.growth = GROWTH
         self.generators = [rng.generator(run) for run in range(briefing.runs)]
         self.logs = [self.learner.logs(run, own) for run, own in enumerate(self.generators)]
         self.played: list[Episodes] = []
@@ -244,7 +243,7 @@ class _Fitting(_ByReplay):
             self.played = [played]
             for run in range(self.briefing.runs):
                 self._refit(run, played.take(np.flatnonzero(played.run[played.starts] == run)))
-            self.due += self.horizon * math.ceil(self.due * (self.growth - 1) / self.horizon)
+            self.due += self.horizon * math.ceil(self.due * (self.learner.growth - 1) / self.horizon)
 
     def _refit(self, run: int, own: Episodes | None) -> None:
         generator = self.generators[run]

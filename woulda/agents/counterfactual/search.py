@@ -17,7 +17,6 @@ from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.base import allowed_arms
 from woulda.agents.briefed import count_stages, granted_model
 from woulda.agents.checked import CheckedAgent
-from woulda.agents.counterfactual.learned import ModelLearner
 from woulda.agents.counterfactual.learners import Improver, PolicyLearner, Reading, RegretLearner, TableLearner
 from woulda.agents.counterfactual.practice import ScenarioSource, of_run
 from woulda.agents.counterfactual.weighting import ReturnWeighting
@@ -92,7 +91,11 @@ class GuidedSearch(CheckedAgent):
         super().__init__(briefing)
         steps, length = briefing.steps, briefing.horizon or briefing.time_limit or 0
         require(length, "episodes that surely end. Give the problem a horizon or a time limit")
-        learner = ModelLearner(briefing) if briefing.learns_model else None
+        learner = None
+        if briefing.learns_model:
+            from woulda.agents.counterfactual._learned import ModelLearner  # It loads polars.
+
+            learner = ModelLearner(briefing)
         self.sources = [ScenarioSource(briefing, rng, run, learner, self.observations) for run in range(briefing.runs)]
         is_finite = briefing.contexts and len(briefing.arms) and not briefing.features
         is_table = policy == "table" or (policy is None and is_finite and weights != "advantage")

@@ -30,7 +30,6 @@ from woulda.scm_core.noise import AddressedNoise, Noise
 from woulda.scm_core.walks import reach
 
 MAX_LEARNED_NUMBERS = 32  # of an observation and an action. Each has a regression on the others.
-GROWTH = 1.6  # of the rows, at which a fit is worth making again
 
 _LOGGED_ROWS = 100_000  # of one log, which are sampled from a longer one
 _STARTS = 256  # the first so many, that a model with a continuous state draws from
@@ -53,6 +52,8 @@ class ModelLearner:
     >>> abs(model.optimum.interventional - shop.optimum.interventional) < 0.1
     True
     """
+
+    growth = 1.6  # of the rows, at which a fit is worth making again
 
     def __init__(self, briefing: Briefing) -> None:
         require(
