@@ -1,5 +1,7 @@
 """Every problem through each interface, and every agent. The other topics race the typical ones against peers."""
 
+import logging
+
 import gymnasium
 import numpy as np
 from harness import Job
@@ -61,6 +63,7 @@ def racing(agent, runs, steps, seed):
 
 
 def jobs(seed):
+    logging.getLogger("woulda").setLevel(logging.ERROR)  # Logs are granted to all agents, and most read none.
     for name in catalogue_index.names():
         yield from problem_jobs(name, seed)
     for agent in built_in():

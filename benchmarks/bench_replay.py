@@ -18,6 +18,7 @@ LONG_FILTER = (
     "An episode is filtered again with more particles if any step leaves too few, and long ones more often do."
 )
 IN_THE_KERNEL = "Nine tenths is the compiled loop, which also simulates the model and scores every step."
+LEARNED = "It fits its model again as its steps grow. The fits, and tabulating each new model, take much of the time."
 EVERY_STATE = "It sums over every state, action and next state at each step, where Q-learning updates one number."
 
 
@@ -117,9 +118,8 @@ def agent_jobs(seed):
         ours = experiment(casino, "model-planning", runs, 10_000, seed)
         yield Job(f"model-planning, {runs:,} x 10,000 steps", ours, peer)
     for agent in ("cf-gps", "gps-like", "mb-ps"):
-        yield Job(
-            f"{agent} on sepsis, 20,000 real steps", experiment(sepsis, agent, 1, 20_000, seed), limit=2, repeats=1
-        )
+        search = experiment(sepsis, agent, 1, 20_000, seed)
+        yield Job(f"{agent} on sepsis, 20,000 real steps", search, limit=2, repeats=1, why=LEARNED)
     inventory, replay = Problem.load("inventory", horizon=5), {"name": "counterfactual-regret", "model": True}
     for problem, rival in (
         (casino, "thompson"),
