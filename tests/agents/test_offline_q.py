@@ -176,3 +176,10 @@ def test_any_observation_of_a_gymnasium_environment_serves(space):
 def test_what_it_cannot_learn_from_is_refused(problem, name, logs, reason):
     with pytest.raises(WouldaError, match=reason):
         check(setting(Problem.load(problem), name, **logs))
+
+
+@pytest.mark.parametrize("name", ["offline-dqn", "causal-dqn"])
+def test_logs_without_rewards_are_refused(name):
+    rows = {"ford": [0, 1, 1, 0], "low_tide": [0, 1, 0, 1]}
+    with pytest.raises(woulda.WouldaError, match="the logs' rewards"):
+        woulda.run("crossing", [name], runs=1, steps=0, logs={"observational": rows}, progress=False)

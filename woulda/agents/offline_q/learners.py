@@ -26,7 +26,7 @@ Discount = Annotated[float, Field(gt=0, le=1)] | None
 _USUAL_DISCOUNT = 0.99  # where the problem has neither one nor a horizon
 
 
-@imitator("offline-dqn", masks=True)
+@imitator("offline-dqn", masks=True, reads_rewards=True)
 def offline_dqn(
     briefing: Briefing,
     rng: BatchRng,
@@ -46,7 +46,7 @@ def offline_dqn(
     return OfflineQ(briefing, rng, False, hidden, updates, period, rate, discount, device)
 
 
-@imitator("causal-dqn", masks=True, beside={"name": "cloning", "sample": False})
+@imitator("causal-dqn", masks=True, reads_rewards=True, beside={"name": "cloning", "sample": False})
 def causal_dqn(
     briefing: Briefing,
     rng: BatchRng,
