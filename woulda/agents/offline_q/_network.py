@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -68,14 +69,14 @@ class QNetwork:
         self._clock = inputs.steps
         self._scores = NormalScores([], np.empty(0))
         self._table: Array | None = None  # Q[run, situation, arm], on a small finite problem
+        space: spaces.Space[Any]
         if view.count and sum(map(len, view.values.values())) > _WIDEST_ONE_HOT:
             self._code, space = inputs.cell, spaces.Discrete(inputs.cells * inputs.steps)
-            self._network = BatchedNetwork(space, len(briefing.arms), self._generators, hidden, device=device)
             self._real = np.empty(0, int)
         else:
-            self._code, parts = inputs.flat, inputs.space(steps.obs[:1], steps.t[:1])
-            self._network = BatchedNetwork(parts, len(briefing.arms), self._generators, hidden, device=device)
+            self._code, space = inputs.flat, inputs.space(steps.obs[:1], steps.t[:1])
             self._real = inputs.real_columns(steps.obs[:1], steps.t[:1])
+        self._network = BatchedNetwork(space, len(briefing.arms), self._generators, hidden, device=device)
         self._allowed = allowed_arms(briefing, steps.obs, steps.feedback.get(MASK))
         self._next_allowed = allowed_arms(briefing, steps.next_obs, steps.feedback.get(NEXT_MASK))
 

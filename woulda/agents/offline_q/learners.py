@@ -121,7 +121,6 @@ class OfflineQ(Imitator):
 
 def _own_steps(briefing: Briefing) -> Episodes:
     """The logged steps of the problem's own domain, of which every run must have some."""
-    logs = briefing.logs
-    parts = [part for part in (logs.observational, logs.experimental) if part.rows] if logs else []
+    parts = [part for part in briefing.own_logs if part.rows]
     require(parts, "logs to learn from, of its own domain. Grant some, as in logs = { observational = 100 }")
     return join_by_run(parts)
