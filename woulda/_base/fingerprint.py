@@ -55,6 +55,17 @@ def scan(value: object, transient: bool = False) -> CodeScan:
     return CodeScan(digest.hexdigest()[:16], scanner.defining_modules, scanner.held_modules)
 
 
+def uses_library(kind: type, package: str) -> bool:
+    """Whether a class, or the user's code that it refers to, names a package or anything from it."""
+    scanner = _Scanner(transient=False)
+    deque(scanner.all_tokens(kind), maxlen=0)
+    for base in kind.__mro__:  # The code of an installed class is not scanned, so its whole module counts.
+        if is_installed(base.__module__) and not base.__module__.startswith("woulda."):
+            for value in vars(sys.modules[base.__module__]).values():
+                scanner.libraries.add(value.__name__ if isinstance(value, types.ModuleType) else _module_of(value))
+    return package in {str(module).partition(".")[0] for module in scanner.libraries}
+
+
 class _Scanner:
     """Lists the tokens that identify a value. Stored results depend on them, and on their order.
 
@@ -66,6 +77,7 @@ class _Scanner:
         self._transient = transient
         self.defining_modules: set[str] = set()
         self.held_modules: dict[str, types.ModuleType] = {}
+        self.libraries: set[str] = set()  # the modules of all else that it meets
         self._names: set[str] = set()  # Any of these may be looked up in any of the modules.
         self._numbers: dict[int, int] = {}  # by id
         self._met: list[object] = []  # held, so that their ids stay their own
@@ -122,9 +134,11 @@ class _Scanner:
     def _tokens(self, value: Any, seen: dict[int, object]) -> Iterator[object]:
         if isinstance(value, types.ModuleType):
             yield value.__name__
+            self.libraries.add(value.__name__)
             if not is_installed(value.__name__):
                 self.held_modules.setdefault(value.__name__, value)
-        elif is_installed(_module_of(value)):
+        elif is_installed(module := _module_of(value)):
+            self.libraries.add(module)
             yield from self._data_tokens(value, seen)
         else:
             if id(value) not in self._numbers:
@@ -139,6 +153,7 @@ class _Scanner:
         if isinstance(value, types.FunctionType):
             mentioned = mentions(value.__code__)
             self._names |= mentioned.names
+            self.libraries.update(statement.module for statement in mentioned.imports)
             yield from self._tokens(tuple(map(value.__globals__.get, mentioned.globals)), {})
             yield from self._tokens(tuple(imported_inside(value)), {})
             if _module_of(value) != "__main__" and not {"globals", "eval"}.isdisjoint(mentioned.globals):

@@ -22,6 +22,7 @@ from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
+from woulda.errors import WouldaError
 
 _COPIED_BYTES = 2**20  # A larger array is shared, read-only.
 
@@ -54,6 +55,18 @@ class Adapter(BaseAgent):
             self._watch.observe(self._pass_on, step)
         else:
             self._pass_on(step)
+
+    def stand_in(self) -> BaseAgent:
+        """What cannot be copied, such as an open file or a tensor in a graph, is shared."""
+        copies: dict[int, Any] = {id(self.briefing): self.briefing}
+        for instance in self.instances:
+            for attribute in getattr(instance, "__dict__", {}).values():
+                known = len(copies)
+                try:
+                    copy.deepcopy(attribute, copies)
+                except Exception:
+                    copies = dict(itertools.islice(copies.items(), known)) | {id(attribute): attribute}
+        return copy.deepcopy(self, copies)
 
     def why_not_judged(self) -> str:
         if not hasattr(self.unwrapped, "recommend"):
@@ -118,6 +131,9 @@ class OneForAllRuns(Adapter):
     def reads_t(self) -> bool:
         return True
 
+    def metrics(self) -> Mapping[str, Any]:
+        return _reported(self._instance)
+
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
         actions: ArrayLike = self._instance.act(obs, intent, t, **with_mask(self._mask_for("act", obs, mask)))
         return actions
@@ -161,6 +177,11 @@ class OnePerRun(Adapter):
     def reads_t(self) -> bool:
         return self._recommend.take_t
 
+    def metrics(self) -> Mapping[str, Any]:
+        reports = [_reported(each) for each in self.instances if hasattr(each, "metrics")]
+        names = dict.fromkeys(name for report in reports for name in report)
+        return {name: [report.get(name) for report in reports] for name in names}
+
     def act(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> ArrayLike:
         return self._act(obs, intent, t, self._mask_for("act", obs, mask))
 
@@ -168,9 +189,27 @@ class OnePerRun(Adapter):
         return self._recommend(obs, intent, t, self._mask_for("recommend", obs, mask))
 
     def _pass_on(self, step: Step) -> None:
-        columns = (_feedback_rows(column) if column is step.feedback else _rows(column) for column in step)
-        for update, row in zip(self._updates, zip(*columns, strict=False), strict=False):
-            update(tuple.__new__(Step, row))  # `Step._make` would add a call in Python to every step.
+        for update, own in zip(self._updates, single_steps(step), strict=False):
+            update(own)
+
+
+def single_steps(step: Step) -> Iterator[Step]:
+    """The step of each row, in plain Python values."""
+    columns = (_feedback_rows(column) if column is step.feedback else _rows(column) for column in step)
+    # `Step._make` would add a call in Python to every step.
+    return map(tuple.__new__, itertools.repeat(Step), zip(*columns, strict=False))
+
+
+def _reported(instance: Any) -> Mapping[str, Any]:
+    """What a user's method `metrics` returns, with tensors and arrays as numbers or lists."""
+    method = getattr(instance, "metrics", None)
+    reported = (method() if callable(method) else None) or {}
+    if not isinstance(reported, Mapping):
+        raise WouldaError(
+            f"{type(instance).__name__}.metrics returns {reported!r:.60}. Return a dict of numbers, such as "
+            '{"loss": 0.1}, or rename the method.'
+        )
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in reported.items()}
 
 
 class _Methods:

@@ -3,9 +3,10 @@
 Built-in agents subclass `BaseAgent`. `adapters.py` puts a user's class into that form.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,6 +36,9 @@ class Environment(Protocol):
     def step(self, actions: ArrayLike) -> Step:
         """Play one action in each row."""
 
+    def rest(self) -> None:
+        """Say that the agent is between two steps, and has learned what it will from those before."""
+
 
 def interact(env: Environment, act: Callable[..., ArrayLike], update: Callable[[Step], None] | None = None) -> None:
     """Play all the steps that are left. `act` takes `(obs, intent, t)`, and `mask` where there is one."""
@@ -42,6 +46,7 @@ def interact(env: Environment, act: Callable[..., ArrayLike], update: Callable[[
         step = env.step(act(*env.seen(), **with_mask(env.mask)))
         if update:
             update(step)
+        env.rest()
 
 
 def with_mask(mask: Array | None) -> Mapping[str, Array]:
@@ -126,6 +131,14 @@ class BaseAgent(ABC):
         """Sentences that a user should read, such as an assumption that failed, and whether each holds in each run."""
         return {}
 
+    def metrics(self) -> Mapping[str, Any]:
+        """Numbers that it reports as it learns, such as its loss: one for all runs, or one for each."""
+        return {}
+
+    def stand_in(self) -> "BaseAgent":
+        """A copy that can be asked for recommendations in mid-run, whatever they draw or remember."""
+        return copy.deepcopy(self, {id(self.briefing): self.briefing})
+
     def why_not_judged(self) -> str:
         """Why its recommendations cannot be judged, or nothing if they can."""
         return ""
@@ -202,6 +215,9 @@ class FirstEpisodes:
 
     def seen(self) -> tuple[Array, Array | None, Array]:
         return self.simulator.obs, self.simulator.intent, self.simulator.t
+
+    def rest(self) -> None:
+        """Nothing is looked at between the steps of a test."""
 
     def step(self, actions: ArrayLike) -> Step:
         """Play checked actions. Rows that are no longer `playing` go on, but do not count."""

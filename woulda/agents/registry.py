@@ -7,7 +7,6 @@ import importlib
 import inspect
 import os
 import pkgutil
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,8 @@ from pydantic import ConfigDict, create_model
 
 import woulda.agents
 from woulda._base.files import Schema, validate
-from woulda._base.fingerprint import fingerprint
+from woulda._base.fingerprint import fingerprint, uses_library
+from woulda._base.importing import import_named
 from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier, takes_mask
 from woulda.agents.base import BaseAgent
 from woulda.agents.inspection import refuse_misspelt_methods
@@ -58,13 +58,13 @@ class Entry:
     beside: Mapping[str, Any] | None = None  # an agent that joins its races, unless one of that name is there
     reads_rewards: bool = True  # those of its logs
     improves: bool = True  # whether it needs steps or logs to be any good
+    uses_torch: bool = False  # whether it is a user's class that may draw from torch's global generator
     learns: Learns = "never"  # when it fits a model of its own. If it ever does, it takes logs only for that.
 
 
 _BUILT_IN: dict[str, Entry] = {}
 _FILE_OPTIONS = {"policy": ("",), "load": ("", ".zip")}  # of built-in agents, with the suffixes that are tried
 _USERS_ACCESS = {"intent": None, "feedback": True, "logs": True, "model": None}
-_searched_last: list[str] = []  # the folders that were added to the end of `sys.path`
 
 
 def agent(
@@ -142,7 +142,7 @@ class AgentSpec:
             name = source
             entry = built_in()[source]
         else:
-            kind = _import_class(source, folder) if isinstance(source, str) else source
+            kind = import_named(source, folder, "agent", "class") if isinstance(source, str) else source
             if not isinstance(kind, type) or not hasattr(kind, "act"):
                 raise WouldaError(
                     f"{form!r:.80} is not an agent. Give a name, 'module:Class', a class with an `act` method (not an "
@@ -152,10 +152,13 @@ class AgentSpec:
             batched = bool(getattr(kind, "batched", False))
             name = source if isinstance(source, str) else kind.__name__
             masks = all(takes_mask(getattr(kind, method)) for method in ("act", "recommend") if hasattr(kind, method))
+            uses_torch = uses_library(kind, "torch")
+            together = 1 if uses_torch else 64  # Runs that take turns would share torch's generator.
             entry = Entry(
                 kind,
                 _USERS_ACCESS,
-                batch=512 if batched else 64,
+                batch=512 if batched else together,
+                uses_torch=uses_torch,
                 batched=batched,
                 waits=not hasattr(kind, "drive"),
                 masks=masks,
@@ -264,33 +267,3 @@ def _schema(factory: Callable[..., Any]) -> type[Schema]:
     config = ConfigDict(extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False)
     schema: type[Schema] = create_model("Parameters", __config__=config, **fields)
     return schema
-
-
-def _import_class(reference: str, folder: Path | None) -> object:
-    module_name, _, class_name = reference.rpartition(":")
-    module_name = module_name.removesuffix(".py")
-    folders = [str(place.resolve()) for place in (folder, Path.cwd()) if place]
-    sys.path[:0] = folders
-    importlib.invalidate_caches()
-    try:
-        module = importlib.import_module(module_name)
-    except Exception as error:
-        raise WouldaError(
-            f"Cannot import the agent {reference!r}: {error!r}. "
-            f"Check that {module_name}.py is in {folders[0]}, and runs."
-        ) from error
-    finally:
-        del sys.path[: len(folders)]
-    _search_last(folders)
-    if not hasattr(module, class_name):
-        classes = [name for name, value in vars(module).items() if isinstance(value, type)]
-        raise WouldaError(f"{module_name} has no class {class_name!r}. {suggest(class_name, classes)}")
-    return getattr(module, class_name)
-
-
-def _search_last(folders: list[str]) -> None:
-    """Keep the latest agent's folders on the path, for the imports inside its methods, but shadow no library."""
-    while sys.path and sys.path[-1] in _searched_last:
-        _searched_last.remove(sys.path.pop())
-    _searched_last[:] = [folder for folder in dict.fromkeys(folders) if folder not in sys.path]
-    sys.path.extend(_searched_last)

@@ -9,13 +9,13 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from woulda._base.saving import write_whole
 from woulda.errors import WouldaError
-from woulda.experiments.results.cell import why_absent
+from woulda.experiments.results.cell import Cell, why_absent
 from woulda.experiments.results.manifest import Notes
 from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.runner.arguments import (
@@ -23,6 +23,7 @@ from woulda.experiments.runner.arguments import (
     ClusterLike,
     CurriculumLike,
     LogsLike,
+    MetricsLike,
     ModelLike,
     ProblemsLike,
     ValueLists,
@@ -31,6 +32,8 @@ from woulda.experiments.runner.arguments import (
 if TYPE_CHECKING:
     import polars as pl
     from matplotlib.figure import Figure
+
+    from woulda.envs.interface import BaseProblem
 
 
 def run(
@@ -49,6 +52,9 @@ def run(
     sweep: ValueLists | None = None,
     tune: ValueLists | None = None,
     metric: str | None = None,
+    metrics: MetricsLike | None = None,
+    evaluate_every: int | None = None,
+    tensorboard: str | os.PathLike[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     replace: bool = False,
     cluster: ClusterLike | None = None,
@@ -56,11 +62,12 @@ def run(
 ) -> Results:
     """Race agents on problems. Run k of every agent meets the same noise, whoever plays it.
 
-    The arguments down to `metric`, but for `jobs`, are the keys of an experiment file (docs/experiments.md).
+    The arguments down to `tensorboard`, but for `jobs`, are the keys of an experiment file (docs/experiments.md).
 
     Args:
         problem: One problem or a list. Each is a `Problem`, a path, a catalogue name, a Gymnasium id, or a dict of
-            `name`, `label` and parameters.
+            `name`, `label` and parameters. A function of a NumPy generator gives each run a fresh instance, as does
+            the parameter `"seed": "fresh"`.
         agents: One agent or a list. Each is a name, a class, `"module:Class"`, or a dict of `name`, `label` and
             options.
         runs: How many independent runs each agent has on each problem.
@@ -78,6 +85,10 @@ def run(
         sweep: Lists of values by dotted name, such as `{"problem.m": [2, 10]}`. Every combination is run.
         tune: Lists of agents' options, such as `{"ucb.c": [0.3, 1]}`, and a `budget` of runs to choose among them.
         metric: The headline, which is printed first, plotted, ranked and tuned. By default it suits the problem.
+        metrics: Functions of a `Step`, by name. Each becomes a metric: its mean over the steps so far
+            (docs/metrics.md).
+        evaluate_every: Judge the agent's recommendations after every so many steps, and not just after the last.
+        tensorboard: A folder for TensorBoard, which gets every metric as the runs go on.
         out: A folder that keeps results as they come. Only what it lacks is played (docs/folders.md).
         replace: Drop the folder's results that differ, which are otherwise an error, or that cannot be verified.
         cluster: A Dask cluster that plays in place of local processes: its address, the cluster, or a client.
@@ -97,6 +108,7 @@ def run(
 
     listed = list(agents) if isinstance(agents, Sequence) and not isinstance(agents, str) else [agents]
     optional = {"logs": logs, "model": model, "curriculum": curriculum, "sweep": sweep, "tune": tune, "metric": metric}
+    optional |= {"metrics": metrics, "evaluate_every": evaluate_every, "tensorboard": tensorboard and str(tensorboard)}
     table = {"problem": problem, "agents": listed, "runs": runs, "steps": steps, "seed": seed}
     if (delay, batch) != (0, 1):
         table |= {"delay": delay, "batch": batch}
@@ -122,6 +134,12 @@ def load(folder: str | os.PathLike[str]) -> Results:
         True
     """
     return Results(Measurements.load(Path(folder)))
+
+
+def _run_number(run: int, cell: Cell) -> int:
+    if not isinstance(run, int | np.integer) or not 0 <= run < cell.runs:
+        raise WouldaError(f"There is no run {run!r}. The runs are numbered from 0 to {cell.runs - 1}.")
+    return int(run)
 
 
 class Results:
@@ -201,15 +219,22 @@ class Results:
 
         return tables.per_run(self._measured)
 
-    def curves(self) -> pl.DataFrame:
-        """The learning curves, at up to 100 steps. A curve over episodes starts once every run has finished one.
+    def curves(self, per_run: bool = False, by: Literal["step", "episode"] = "step") -> pl.DataFrame:
+        """The learning curves, at checkpoints that suit both a linear and a log axis.
+
+        A mean is given wherever every run has a value, so that of a metric of episodes starts once all have ended one.
+
+        Args:
+            per_run: Give each run's own curve, as far as they were kept (docs/metrics.md).
+            by: Whether the checkpoints count steps or episodes. It names their column.
 
         Returns:
-            A row for each `problem`, `agent`, `metric` and `step`, with its `mean` and `stderr`.
+            A row for each `problem`, `agent`, `metric` and `step`, with its `mean` and `stderr`, or else for each
+            `run` too, with its `value`.
         """
         from woulda.experiments.results import tables
 
-        return tables.curves(self._measured)
+        return tables.curves(self._measured, per_run, by)
 
     def conclusions(self) -> pl.DataFrame:
         """What agents such as `auto` concluded as they played, such as that the graph lacks an edge.
@@ -309,12 +334,11 @@ class Results:
         from woulda.experiments.runner.grid import rebuild
 
         cell = self._measured.only_match(agent, problem)
-        if not isinstance(run, int | np.integer) or not 0 <= run < cell.runs:
-            raise WouldaError(f"There is no run {run!r}. The runs are numbered from 0 to {cell.runs - 1}.")
+        run = _run_number(run, cell)
         if not cell.steps:
             raise WouldaError("With steps = 0 no step was played. To look at the agent, use woulda.train.")
         setting = cell.setting or rebuild(cell)
-        steps = trace(setting, int(run), self._measured.played_with(cell, int(run)))
+        steps = trace(setting, run, self._measured.played_with(cell, run))
         _, block = next(self._measured.scores([cell]))
         rewards = block.finals["reward"]
         if run < len(rewards) and not math.isclose(steps["reward"].to_numpy().mean(), rewards[run], abs_tol=1e-9):
@@ -324,6 +348,22 @@ class Results:
                 f"{rounding}or it draws from another generator than the one it is given. Run the experiment again."
             )
         return steps
+
+    def instance(self, run: int, problem: str | None = None) -> BaseProblem:
+        """The problem that one run played, where each has a fresh instance.
+
+        Args:
+            run: Its number, from 0.
+            problem: Of which problem, if there are several.
+
+        Returns:
+            The instance, with its model and its optima.
+        """
+        from woulda.experiments.runner.grid import rebuild
+
+        first, *_ = self._measured.matching(None, problem)
+        cell = self._measured.only_match(first.agent_title, problem)
+        return (cell.setting or rebuild(cell)).of_run(_run_number(run, cell)).problem
 
     def export(self, path: str | os.PathLike[str], table: pl.DataFrame | None = None) -> None:
         """Write a table to a file.

@@ -3,9 +3,7 @@
 import inspect
 import io
 import os
-import random
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +16,7 @@ from stable_baselines3.common.logger import HumanOutputFormat, Logger
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
+from woulda._base.generators import borrowed_generators
 from woulda._base.saving import write_whole
 from woulda.agents.base import BaseAgent, Environment, allowed_arms
 from woulda.agents.deep._inputs import PolicyInput
@@ -28,7 +27,6 @@ from woulda.envs.step import Step
 from woulda.errors import WouldaError, suggest
 
 _OURS = ("env", "seed", "_init_setup_model")
-_GLOBAL_GENERATORS = threading.RLock()
 
 
 class DeepLearner(BaseAgent):
@@ -132,19 +130,11 @@ class DeepLearner(BaseAgent):
 
 @contextmanager
 def _own_randomness() -> Iterator[None]:
-    """The library seeds and uses the global generators, so threads take turns with them, and put them back.
-
-    One thread of PyTorch's keeps its sums repeatable.
-    """
-    with _GLOBAL_GENERATORS:
-        python_state = random.getstate()
-        numpy_state = np.random.get_state()  # noqa: NPY002
+    """The library seeds and uses the global generators. One thread of PyTorch's keeps its sums repeatable."""
+    with borrowed_generators():
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
-            with torch.random.fork_rng(devices=[]):
-                yield
+            yield
         finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
             torch.set_num_threads(threads)

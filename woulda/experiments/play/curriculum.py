@@ -82,6 +82,9 @@ class InSequence:
     def seen(self) -> tuple[Array, Array | None, Array]:
         return self._waiting[-1].seen()
 
+    def rest(self) -> None:
+        self._waiting[-1].rest()
+
     def step(self, actions: ArrayLike) -> Step:
         step = self._waiting[-1].step(actions)
         if self.finished and len(self._waiting) > 1:

@@ -25,11 +25,15 @@ _CUT = "cut off"  # among the scores: the share of test episodes that were, for 
 
 
 class Verdict(NamedTuple):
-    """Each metric's value in each run, why the others are `absent`, and in how many runs each of the `notes` holds."""
+    """Each metric's value in each run, why the others are `absent`, and in how many runs each of the `notes` holds.
+
+    `errors` has the standard error of any that is estimated.
+    """
 
     scores: dict[str, Array]
     absent: dict[str, str]
     notes: Mapping[str, int] = MappingProxyType({})
+    errors: Mapping[str, Array] = MappingProxyType({})
 
 
 def judge(setting: Setting, player: Player, runs: range) -> Verdict:
@@ -38,7 +42,7 @@ def judge(setting: Setting, player: Player, runs: range) -> Verdict:
     if not setting.with_return:
         return verdict
     also = _judge(setting, player, runs, by_return=True)
-    return Verdict(verdict.scores | also.scores, verdict.absent | also.absent, also.notes)
+    return Verdict(verdict.scores | also.scores, verdict.absent | also.absent, also.notes, verdict.errors)
 
 
 def _judge(setting: Setting, player: Player, runs: range, by_return: bool) -> Verdict:
@@ -69,7 +73,8 @@ def _judge(setting: Setting, player: Player, runs: range, by_return: bool) -> Ve
         f"final_return leaves out the rest of test episodes that had not ended after {TEST_EPISODE_STEPS:,} steps. "
         f"Give the problem a {problem.limit_key}."
     )
-    return Verdict(means, {}, {note: int(np.count_nonzero(means.pop(_CUT, 0)))})
+    errors = {name: means.pop(f"{name}_error") for name in wanted if f"{name}_error" in means}
+    return Verdict(means, {}, {note: int(np.count_nonzero(means.pop(_CUT, 0)))}, errors)
 
 
 def _keeps_to_mask(setting: Setting, player: Player, obs: Array, intent: Array | None, answers: Array) -> Array:

@@ -19,10 +19,11 @@ from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Simulator
 from woulda.envs.simulator.compiled import CompiledSimulator
 from woulda.envs.simulator.episodes import ACTION, ENDED, INTENT, LAST_INTENT, LAST_OBS, OBS, SITUATION, TRUNCATED
-from woulda.envs.step import Step
+from woulda.envs.step import MASK, NEXT_MASK, Step
 from woulda.errors import WouldaError
 from woulda.experiments.play.curriculum import InSequence
 from woulda.experiments.play.metrics import PlayedStep, RunningMetrics, Scorer, add_regret, add_reward
+from woulda.experiments.play.monitor import Monitor
 from woulda.experiments.play.setting import Player, Setting
 from woulda.scm_core.kernels import PAID, STEP
 
@@ -44,6 +45,7 @@ class Stint(ABC):
         self.simulator = simulator
         self.steps = steps
         self.clock = 0
+        self._sees_intent = setting.intent
 
     @property
     def finished(self) -> bool:
@@ -57,7 +59,11 @@ class Stint(ABC):
 
     def seen(self) -> tuple[Array, Array | None, Array]:
         """The arguments of the agent's `act`."""
-        return self.player.shown(self.simulator.obs), self.simulator.intent, self.simulator.t
+        simulator = self.simulator
+        return self.player.shown(simulator.obs), simulator.intent if self._sees_intent else None, simulator.t
+
+    def rest(self) -> None:  # noqa: B027
+        """Hear that the agent is between two steps."""
 
     def step(self, actions: object) -> Step:
         """Play the agent's actions, and return what it may know of the step."""
@@ -82,7 +88,7 @@ class Stint(ABC):
         play_steps = machine_code(_play_steps, wiring, world, ring, metrics, agent.state, agent.turn, 0)
         together = 1 + _FIRST_CALL // agent.turn.scores.size
         while not self.finished:
-            steps = min(together, agent.prepare(), self.steps - self.clock)
+            steps = min(together, agent.prepare(), self._next_stop() - self.clock)
             started = time.perf_counter()
             status = play_steps(wiring, world, ring, metrics, agent.state, agent.turn, steps)
             if status == _RULED_OUT:
@@ -93,6 +99,11 @@ class Stint(ABC):
             together = 1 + int(steps * _SECONDS_PER_CALL / (time.perf_counter() - started + 1e-6))
             self.clock += steps
             self._report()
+            self.rest()
+
+    def _next_stop(self) -> int:
+        """The step at which the fused loop must return."""
+        return self.steps
 
     def _checked(self, actions: object) -> Array:
         """The agent's actions as the problem's arms, if they are valid and allowed."""
@@ -139,8 +150,11 @@ class Match(Stint):
         scored = shown._replace(
             record=tuple(dict.fromkeys([*record, *self.truth.record])), situation=self.truth.situation
         )
+        if setting.metrics:
+            scored = scored._replace(intent=problem.reveals_intent, feedback=True)
         super().__init__(setting, player, problem.simulate(lanes, setting.seed, scored), setting.steps)
-        self.scorer = Scorer(problem, max(setting.steps, 1), setting.seed, len(runs), copies)
+        self.scorer = Scorer(problem, max(setting.steps, 1), setting.seed, len(runs), copies, setting.evaluate_every)
+        self.monitor = Monitor(setting, player, runs, self.scorer)
         self._practices = []
         for number, task in enumerate(setting.curriculum, 1):
             simulator = task.problem.simulate(lanes, setting.seed, shown._replace(stream=f"curriculum {number}"))
@@ -154,7 +168,7 @@ class Match(Stint):
         scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
         by_tables = scored_by_tables and (self.setting.problem.allowed is not None or self.mask is None)
         compiled = all(isinstance(each.simulator, CompiledSimulator) for each in [*self._practices, self])
-        if isinstance(agent, KernelAgent) and compiled and by_tables:
+        if isinstance(agent, KernelAgent) and compiled and by_tables and not self.setting.metrics:
             ring = _Ring.of(agent.briefing)
             for practice in self._practices:
                 practice.play_fused(agent, ring, self.scorer.running.unscored(practice.steps), cut=True)
@@ -173,6 +187,18 @@ class Match(Stint):
         """See `Scorer.curves`."""
         return self.scorer.curves(self.clock, self.simulator.t)
 
+    def rest(self) -> None:
+        if self.clock >= self.monitor.due:
+            self.monitor.visit(self.clock)
+
+    def step(self, actions: object) -> Step:
+        if self.clock >= self.monitor.due:  # An agent that drives itself may go long without a rest.
+            self.monitor.visit(self.clock)
+        return super().step(actions)
+
+    def _next_stop(self) -> int:
+        return min(self.steps, self.monitor.next_evaluation(self.clock))
+
     def _play(self, arms: Array) -> Step:
         simulator = self.simulator
         situation, address = simulator.situation, simulator.address
@@ -182,7 +208,19 @@ class Match(Stint):
         self.scorer.add(PlayedStep(self.clock, arms, situation, address, recorded, step.reward.copy(), simulator.ended))
         if self.scorer.reached > reached:
             self._report()
+        if self.setting.metrics:
+            self.monitor.step_means.add(step, self.clock)
+            return self._as_briefed(step)
         return step
+
+    def _as_briefed(self, step: Step) -> Step:
+        """Without what only users' metrics may read."""
+        if not self._sees_intent:
+            step = step._replace(intent=None, next_intent=None)
+        if self.setting.agent.access.feedback:
+            return step
+        masks = (MASK, NEXT_MASK) if self.setting.problem.masked else ()
+        return step._replace(feedback={name: step.feedback[name] for name in masks})
 
     def _report(self) -> None:
         played = min(self.clock, self.setting.steps)
@@ -339,7 +377,7 @@ def _play_steps(
         _context(wiring, wiring.next_obs, wiring.next_intent, turn.next_context)
         for variable in range(len(turn.feedback)):
             _copy(wiring.feedback[variable], turn.feedback[variable])
-        add_reward(metrics.totals, metrics.discount, turn.reward, turn.ended)
+        add_reward(metrics.totals, metrics.by_episode, metrics.episodes, metrics.discount, turn.reward, turn.ended)
         due = _post(turn, ring) if len(ring.reward) else turn.clock[0] + 1
         while turn.learned[0] < due:
             if len(ring.reward):

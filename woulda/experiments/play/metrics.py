@@ -10,25 +10,30 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, machine_code
 from woulda.envs.interface import BaseProblem
 from woulda.envs.task import episode_limit
+from woulda.envs.truth.base import Truth, rounding_scale
+from woulda.experiments.play.checkpoints import episode_checkpoints, step_checkpoints
 from woulda.scm_core.kernels import STEP
 from woulda.scm_core.noise import AddressedNoise
 
 (
     REWARD,
+    OPTIMAL,  # the actions that lost nothing
     REGRET,
     VALUE_OF_INTENT,  # the counterfactual optimum less the interventional one
     ERROR,  # of the regret
     COST,
     RECENT_RETURN,  # of the episodes that have ended, or NaN
     EPISODE_REGRET,  # likewise
+    STEPS,  # where there are episodes
     EPISODES,
+    REACHED,  # checkpoints among the episodes
     WEIGHT,  # From here on, rows describe the episode under way. This is the discount so far.
     RETURN,
     LOST,  # its discounted regret
     AT_STAKE,  # what it would also lose by being cut off now
     _ROWS,
-) = range(13)
-CHECKPOINTS = 100
+) = range(16)
+_TIE = 1e-9  # as a share of the rewards' scale: the most that rounding leaves in the regret of an optimal action
 _RECENT = 10  # `RECENT_RETURN` rests on about the last of so many parts of the episodes.
 _STALLED = 10  # times as long as a run's finished episodes were on average
 _SCORED_TOGETHER = 4096  # steps of all runs, where regret comes from the equations and each call is costly
@@ -37,21 +42,25 @@ _SCORED_TOGETHER = 4096  # steps of all runs, where regret comes from the equati
 class RunningMetrics(NamedTuple):
     """What kernels add to: `totals[metric, row]` now, and `history[metric, checkpoint, run]` for the first metrics.
 
-    The four tables are a `Truth`'s, or empty.
+    `by_episode[metric, checkpoint, row]` holds the totals as they were when a row had ended so many `episodes`. The
+    four tables are a `Truth`'s, or empty.
     """
 
     totals: Array
     history: Array
     checkpoints: Array  # the step count of each
+    by_episode: Array
+    episodes: Array  # the count at each of its checkpoints, and then a 0, which no row reaches
     gaps: Array
     value_of_intent: Array
     error: Array
     future: Array
     discount: float  # 0 for a bandit, whose returns are its rewards
     time_limit: int  # or 0
+    tie: float  # the most regret that counts as none
 
     @classmethod
-    def of(cls, problem: BaseProblem, steps: int, runs: int, copies: int) -> "RunningMetrics":
+    def of(cls, problem: BaseProblem, checkpoints: Array, runs: int, copies: int) -> "RunningMetrics":
         """The metrics before the first step, with a history of only those that the problem needs."""
         truth = problem.truth
         totals = np.zeros((_ROWS, runs * copies))
@@ -63,25 +72,36 @@ class RunningMetrics(NamedTuple):
             last = COST
         else:
             last = VALUE_OF_INTENT if truth.optimum.kind == "exact" else ERROR
-        count = min(steps, CHECKPOINTS)
+        episodes = episode_checkpoints(checkpoints[-1] // copies if problem.sequential else 0)
         gaps, value_of_intent, error = truth.table or (None, None, None)
         return cls(
             totals=totals,
-            history=np.empty((last + 1, count, runs)),
-            checkpoints=np.arange(1, count + 1) * steps // count,
+            history=np.empty((last + 1, len(checkpoints), runs)),
+            checkpoints=checkpoints,
+            by_episode=np.full((STEPS + 1, len(episodes), runs * copies), np.nan),
+            episodes=np.append(episodes, 0),
             gaps=_for_kernels(gaps),
             value_of_intent=_for_kernels(value_of_intent),
             error=_for_kernels(error),
             future=_for_kernels(truth.future),
             discount=float(problem.discount) if problem.sequential else 0.0,
             time_limit=problem.time_limit or 0,
+            tie=_tie(truth),
         )
 
     def unscored(self, steps: int) -> "RunningMetrics":
         """Metrics of the same types, which score nothing and keep nothing of so many steps."""
         empty = _for_kernels(None)
         never = np.array([steps + 1], self.checkpoints.dtype)
-        return self._replace(totals=self.totals.copy(), checkpoints=never, gaps=empty, error=empty, future=empty)
+        unkept = self._replace(totals=self.totals.copy(), checkpoints=never, episodes=np.zeros_like(self.episodes))
+        return unkept._replace(gaps=empty, error=empty, future=empty)
+
+
+def _tie(truth: Truth) -> float:
+    values = np.array([truth.optimum.counterfactual, truth.random_value])
+    size = float(np.abs(values[np.isfinite(values)]).max(initial=0))
+    scale = rounding_scale(values if truth.table is None else truth.table.gap)
+    return _TIE * scale + 1e-12 * size
 
 
 def _for_kernels(table: Array | None) -> Array:
@@ -103,14 +123,17 @@ class PlayedStep(NamedTuple):
 class Scorer:
     """Adds steps to the `running` metrics from Python, and reads the curves off them."""
 
-    def __init__(self, problem: BaseProblem, steps: int, seed: int, runs: int, copies: int) -> None:
-        self.running = RunningMetrics.of(problem, steps, runs, copies)
+    def __init__(
+        self, problem: BaseProblem, steps: int, seed: int, runs: int, copies: int, evaluate_every: int | None = None
+    ) -> None:
+        self.running = RunningMetrics.of(problem, step_checkpoints(steps, evaluate_every), runs, copies)
         self.reached = 0  # checkpoints, by the steps that it has scored
         self._problem = problem
         self._steps = steps
         self._seed = seed
         self._copies = copies
         self._waiting: list[PlayedStep] = []
+        self._is_estimated = bool(self.running.error.any())  # whether the regret of single actions is
         self._together = _SCORED_TOGETHER // (runs * copies) if problem.truth.regret else 1
 
     def add(self, step: PlayedStep) -> None:
@@ -131,40 +154,61 @@ class Scorer:
                 self._score(step, None)
 
     def curves(self, clock: int, t: Array) -> dict[str, Array]:
-        """Each metric at each checkpoint, as `[run, checkpoint]`, and as `METRIC_error` the error of an estimated one.
+        """Each metric at each checkpoint, as `[run, checkpoint]`, once the runs are over.
 
         `clock` is the steps played, and `t` the age of each row's episode. A metric of episodes is NaN until one has
-        ended. The curves overwrite the history, so ask only once.
+        ended.
         """
+        if self._problem.sequential:
+            self._count_last_episodes(clock, t)
+        return self.curves_at(slice(None))
+
+    def curves_at(self, checkpoints: slice) -> dict[str, Array]:
+        """The same, at some checkpoints that have been reached."""
+        return self._named(self.running.history[:, checkpoints], self.running.checkpoints[checkpoints, None])
+
+    def curves_by_episode(self) -> tuple[Array, dict[str, Array]]:
+        """Some numbers of episodes, and each metric once a run had ended so many, or NaN if it never did."""
+        by_episode = self.running.by_episode
+        totals = by_episode.reshape(*by_episode.shape[:2], self.running.history.shape[2], self._copies).sum(axis=3)
+        return self.running.episodes[:-1] * self._copies, self._named(totals, totals[STEPS])
+
+    def errors(self) -> dict[str, Array]:
+        """The standard error that estimated means leave in each regret, as `[run, checkpoint]`."""
+        truth = self._problem.truth
+        if truth.no_regret or self._problem.sequential or truth.optimum.kind == "exact":
+            return {}
+        error = self.running.history[ERROR].T
+        blind = error + truth.value_of_intent_error * self.running.checkpoints
+        return {"counterfactual_regret": error, "interventional_regret": blind}
+
+    def _named(self, totals: Array, steps: Array) -> dict[str, Array]:
+        """The metrics that the problem has, from `totals[metric, checkpoint, run]` over so many steps."""
         problem = self._problem
         truth = problem.truth
-        history = self.running.history
-        steps = self.running.checkpoints[:, None]
-        curves = {"reward": np.divide(history[REWARD], steps, out=history[REWARD])}
+        curves = {"reward": totals[REWARD] / steps}
         if not truth.no_regret:
-            blind = history[VALUE_OF_INTENT]
-            curves["counterfactual_regret"] = history[REGRET]
-            curves["interventional_regret"] = np.subtract(history[REGRET], blind, out=blind)
-        if not truth.no_regret and not problem.sequential and truth.optimum.kind != "exact":
-            curves["counterfactual_regret_error"] = history[ERROR]
-            curves["interventional_regret_error"] = history[ERROR] + truth.value_of_intent_error * steps
+            curves["counterfactual_regret"] = totals[REGRET]
+            curves["interventional_regret"] = totals[REGRET] - totals[VALUE_OF_INTENT]
+        if not truth.no_regret and len(problem.arms) and not self._is_estimated:
+            curves["optimal_actions"] = totals[OPTIMAL] / steps
         if problem.costs:
-            curves["cost"] = history[COST]
+            curves["cost"] = totals[COST]
         if problem.sequential:
-            self._count_last_episodes(clock, t)
-            curves["episode_return"] = history[RECENT_RETURN] / self._copies
+            curves["episode_return"] = totals[RECENT_RETURN] / self._copies
         if truth.future is not None:
-            curves["episode_regret"] = history[EPISODE_REGRET] / self._copies
+            curves["episode_regret"] = totals[EPISODE_REGRET] / self._copies
         return {name: curve.T for name, curve in curves.items()}
 
     def _regrets_from_equations(self, steps: list[PlayedStep]) -> list[Array]:
-        """For each step, what it adds to the totals from `REGRET` on."""
+        """For each step, what it adds to the totals from `OPTIMAL` on."""
         truth = self._problem.truth
         assert truth.regret is not None
         recorded = {name: np.concatenate([step.recorded[name] for step in steps]) for name in truth.record}
         noise = AddressedNoise(self._seed, "regret", np.concatenate([step.address for step in steps], axis=1))
         found = truth.regret(recorded, np.concatenate([step.arms for step in steps]), noise)
-        parts = np.array([part for part in found if part is not None])
+        self._is_estimated |= found.error is not None
+        parts = np.array([part for part in (found.gap <= self.running.tie, *found) if part is not None], float)
         return list(parts.reshape(len(parts), len(steps), -1).swapaxes(0, 1))
 
     def _score(self, step: PlayedStep, regret: Array | None) -> None:
@@ -175,10 +219,10 @@ class Scorer:
         if len(running.gaps):
             self._add_regret(running, step.situation, step.arms, step.address[STEP])
         if regret is not None:
-            totals[REGRET : REGRET + len(regret)] += regret
+            totals[OPTIMAL : OPTIMAL + len(regret)] += regret
         if self._problem.costs:
             totals[COST] += self._problem.arms.cost(step.arms, self._problem.costs)
-        add_reward(totals, running.discount, step.reward, step.ended)
+        add_reward(totals, running.by_episode, running.episodes, running.discount, step.reward, step.ended)
         if due:
             self._fill_checkpoints(before, step.clock)
 
@@ -223,11 +267,13 @@ def add_regret(metrics: RunningMetrics, situation: Array, action: Array, t: Arra
     gaps = metrics.gaps
     arms = gaps.shape[1]
     if len(gaps):
-        regret, value_of_intent = totals[REGRET], totals[VALUE_OF_INTENT]
+        optimal, regret, value_of_intent = totals[OPTIMAL], totals[REGRET], totals[VALUE_OF_INTENT]
         by_arm = metrics.value_of_intent.shape[1] > 1
         for run in range(len(action)):
             cell = situation[run] * arms + action[run]
-            regret[run] += gaps.flat[cell]
+            gap = gaps.flat[cell]
+            optimal[run] += gap <= metrics.tie
+            regret[run] += gap
             value_of_intent[run] += metrics.value_of_intent.flat[cell if by_arm else situation[run]]
     if len(metrics.error):
         for run in range(len(action)):
@@ -243,18 +289,24 @@ def add_regret(metrics: RunningMetrics, situation: Array, action: Array, t: Arra
 
 
 @inplace_kernel
-def add_reward(totals: Array, discount: float, reward: Array, ended: Array) -> None:
+def add_reward(totals: Array, by_episode: Array, episodes: Array, discount: float, reward: Array, ended: Array) -> None:
     """Count the rewards of a step, and each episode that it ends."""
-    earned, running, weight = totals[REWARD], totals[RETURN], totals[WEIGHT]
+    earned, running, weight, steps = totals[REWARD], totals[RETURN], totals[WEIGHT], totals[STEPS]
     for run in range(len(reward)):
         earned[run] += reward[run]
     if discount:
         for run in range(len(reward)):
             running[run] += weight[run] * reward[run]
             weight[run] *= discount
+            steps[run] += 1
         for run in range(len(reward)):
             if ended[run]:
                 _close_episode(totals, run)
+                checkpoint = int(totals[REACHED, run])
+                if totals[EPISODES, run] == episodes[checkpoint]:
+                    for metric in range(len(by_episode)):
+                        by_episode[metric, checkpoint, run] = totals[metric, run]
+                    totals[REACHED, run] += 1
 
 
 @inline_kernel

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +12,7 @@ from woulda._base.arrays import Array
 from woulda.envs.offline_data import logged_numbers
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
+from woulda.experiments.metric_names import lacking_in_some
 from woulda.experiments.play.judging import judge
 from woulda.experiments.play.match import Match
 from woulda.experiments.play.metrics import REGRET
@@ -32,7 +34,8 @@ class Scores:
 
     Where a metric rests on estimated means, `errors` holds the standard error that they leave in it, as
     `[run, checkpoint]`. `absent` says why a metric that such a problem could have is missing. `concluded` counts
-    the runs in which the agent came to each conclusion.
+    the runs in which the agent came to each conclusion. Where there are episodes, `by_episode` has curves whose
+    checkpoints count those.
     """
 
     checkpoints: Array
@@ -41,6 +44,7 @@ class Scores:
     errors: dict[str, Array]
     absent: dict[str, str]
     concluded: Counter[str] = field(default_factory=Counter)
+    by_episode: "Scores | None" = None
 
 
 def check(setting: Setting) -> None:
@@ -51,20 +55,29 @@ def check(setting: Setting) -> None:
         raise WouldaError(f"A run and its curriculum have at most {_CLOCK_RANGE:,} steps together. Shorten them.")
     if not setting.steps and setting.problem.drift_cycle:
         raise WouldaError(f"{setting.problem.name!r} drifts, so no one policy suits it. Give it steps, or no drift.")
-    Player.of(setting, range(1))
+    with setting.seeded(range(1)):
+        Player.of(setting, range(1))
 
 
 def play(setting: Setting, runs: range, progress: Callable[[int], None] | None = None) -> Scores:
     """Play these runs. Run k comes out the same in any batch. `progress(n)` hears of each n further steps."""
-    batches = [_play_batch(setting, batch, progress) for batch in _batches(setting, runs)]
+    if setting.instances:
+        return _joined([_play_instance(setting, run, progress) for run in runs])
+    return _joined([_play_batch(setting, batch, progress) for batch in _batches(setting, runs)])
+
+
+def _joined(batches: list[Scores]) -> Scores:
+    """The runs of all, without the metrics that some lack."""
     if len(batches) == 1:
         return batches[0]
-    absent = {name: reason for batch in batches for name, reason in batch.absent.items()}
+    absent = lacking_in_some([batch.finals for batch in batches])
+    absent |= {name: reason for batch in batches for name, reason in batch.absent.items()}
 
     def joined(parts: list[dict[str, Array]]) -> dict[str, Array]:
-        names = [name for name in parts[0] if name not in absent]
+        names = [name for name in parts[0] if all(name in part for part in parts)]
         return {name: np.concatenate([part[name].T for part in parts], axis=-1).T for name in names}
 
+    by_episode = [batch.by_episode for batch in batches if batch.by_episode]
     return Scores(
         checkpoints=batches[0].checkpoints,
         finals=joined([batch.finals for batch in batches]),
@@ -72,33 +85,66 @@ def play(setting: Setting, runs: range, progress: Callable[[int], None] | None =
         errors=joined([batch.errors for batch in batches]),
         absent=absent,
         concluded=sum((batch.concluded for batch in batches), Counter()),
+        by_episode=_joined(by_episode) if len(by_episode) == len(batches) else None,
     )
 
 
+def _play_instance(setting: Setting, run: int, progress: Callable[[int], None] | None) -> Scores:
+    """The errors of instances' estimated optima are independent, so the spread of the runs has them already."""
+    own = setting.of_run(run)
+    try:
+        return replace(_play_batch(own, range(run, run + 1), progress), errors={})
+    except WouldaError as error:
+        raise WouldaError(f"On the instance of run {run}: {error}") from error
+
+
 def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
-    if not setting.steps:
-        return _judge_unplayed(setting, runs, progress)
-    match = Match(setting, runs, progress)
-    match.finish()
+    with setting.seeded(runs):
+        if not setting.steps:
+            return _judge_unplayed(setting, runs, progress)
+        match = Match(setting, runs, progress)
+        with closing(match.monitor):
+            match.finish()
+            return _scores(match)
+
+
+def _scores(match: Match) -> Scores:
+    """Those of a match that is over."""
+    runs = match.runs
     checkpoints = match.scorer.running.checkpoints
     curves = match.curves()
-    judged, absent, notes = judge(setting, match.player, runs)
-    if "episode_return" in curves and np.isnan(curves["episode_return"][:, -1]).any():
-        del curves["episode_return"]
+    judged, absent, notes, judged_errors = judge(match.setting, match.player, runs)
+    monitored, own_finals = match.monitor.finish(judged)
+    finals = {name: curve[:, -1].copy() for name, curve in curves.items()} | judged | own_finals
+    if "episode_return" in finals and np.isnan(finals["episode_return"]).any():
         absent["episode_return"] = "Some runs finished no episode. Give them more steps."
+    for name, values in own_finals.items():
+        if np.isnan(values).any():
+            absent[name] = "In some runs it has no value, or one that is not finite."
     if match.truth.no_regret:
         regrets = ["counterfactual_regret", "interventional_regret"]
         if match.player.briefing.can_end:
             regrets.append("episode_regret")
         absent |= dict.fromkeys(regrets, match.truth.no_regret)
-    errors = {name: curves.pop(f"{name}_error") for name in list(curves) if f"{name}_error" in curves}
-    if "simple_regret_error" in judged:
-        errors["simple_regret"] = judged.pop("simple_regret_error")[:, None].repeat(len(checkpoints), axis=1)
-    finals = {name: curve[:, -1].copy() for name, curve in curves.items()} | judged
+    errors = match.scorer.errors()
+    errors |= {name: error[:, None].repeat(len(checkpoints), axis=1) for name, error in judged_errors.items()}
     model_steps = match.player.agent.model_steps
     if model_steps is not None:
         finals["model_steps"] = np.zeros(len(runs)) + model_steps
-    return Scores(checkpoints, finals, curves, errors, absent, _concluded(match.player, notes))
+
+    def measured(metrics: dict[str, Array]) -> dict[str, Array]:
+        return {name: values for name, values in metrics.items() if name not in absent}
+
+    episodes, by_episode = match.scorer.curves_by_episode()
+    return Scores(
+        checkpoints=checkpoints,
+        finals=measured(finals),
+        curves=measured(curves | monitored),
+        errors=errors,
+        absent=absent,
+        concluded=_concluded(match.player, notes),
+        by_episode=Scores(episodes, {}, measured(by_episode), {}, {}) if len(episodes) else None,
+    )
 
 
 def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
@@ -109,7 +155,7 @@ def _judge_unplayed(setting: Setting, runs: range, progress: Callable[[int], Non
         player = match.player
     else:
         player = Player.of(setting, runs)
-    judged, absent, notes = judge(setting, player, runs)
+    judged, absent, notes, _ = judge(setting, player, runs)
     if "final_return" in absent:
         raise WouldaError(f"With steps = 0, only its recommendations are scored. {absent['final_return']}")
     if _is_untrained(setting, player):
@@ -195,12 +241,15 @@ def trace(setting: Setting, run: int, among: range | None = None) -> "pl.DataFra
 
     from woulda.scm_core.sampling import column
 
+    has_instances = setting.instances is not None
+    setting = replace(setting.of_run(run), board=None, evaluate_every=None)
     names = setting.problem.traced
     batch = range(run, run + 1)
-    if among and setting.agent.may_round_by_batch:
+    if among and setting.agent.may_round_by_batch and not has_instances:
         batch = next(each for each in _batches(setting, among) if run in each)
-    match = _TracedMatch(setting, batch, run, names)
-    match.drive()
+    with setting.seeded(batch):
+        match = _TracedMatch(setting, batch, run, names)
+        match.drive()
     values = {shown: setting.problem.finite_values.get(name) for name, shown in names.items()}
     columns = (
         column(name, np.concatenate([row[name] for row in match.rows]), values.get(name)) for name in match.rows[0]

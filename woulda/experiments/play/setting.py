@@ -1,12 +1,15 @@
 """What is played, and what of it the agent is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
+from woulda._base.generators import seeded_torch
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import considered_arms
@@ -24,7 +27,9 @@ from woulda.envs.problem import Problem, require_model
 from woulda.envs.simulator import Options
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
-from woulda.experiments.play.curriculum import SourceTask
+from woulda.experiments.play.curriculum import SourceTask, require_fit
+from woulda.experiments.play.instances import Instances
+from woulda.experiments.play.own_metrics import StepFunction
 from woulda.scm_core.language.expression import Expr
 from woulda.scm_core.language.labels import is_text
 from woulda.scm_core.model import SCM
@@ -37,6 +42,10 @@ class Setting:
 
     Steps reach the agent `batch` at a time, once `delay` more have been played. The agent first plays the source
     tasks of the `curriculum`, whose steps are not scored. A bandit with steps has a `final_return` only `with_return`.
+
+    Where each run has one of some `instances`, `problem` is the first run's, and `of_run` gives what is played.
+    `variants` then holds the changes that turn an instance into the problem of a domain of the logs or of a source
+    task, by its place among those. `metrics` are users' functions of a step, and `board` is a folder for TensorBoard.
     """
 
     problem: BaseProblem
@@ -49,6 +58,50 @@ class Setting:
     batch: int = 1
     curriculum: tuple[SourceTask, ...] = ()
     with_return: bool = False
+    metrics: Mapping[str, StepFunction] = field(default_factory=dict)
+    evaluate_every: int | None = None
+    board: Path | None = None
+    instances: Instances | None = None
+    variants: Mapping[int, Mapping[str, object]] = field(default_factory=dict)
+
+    def of_run(self, run: int) -> "Setting":
+        """The setting with that run's instance, and with all that is derived from the instance."""
+        if self.instances is None:
+            return self
+        problem = self.instances.get(self.seed, run)
+        grants_own = isinstance(self.problem, Problem) and self.model and self.model is self.problem.granted_model
+        model = require_model(problem, "to grant").granted_model if grants_own else self.model
+        varied = {
+            place: require_model(problem, "whose parameters could be set").with_parameters(**changes)
+            for place, changes in self.variants.items()
+        }
+        domains = [
+            domain.model_copy(update={"problem": varied.get(place, domain.problem)})
+            for place, domain in enumerate(self.logs.sources)
+        ]
+        tasks = [
+            task._replace(problem=varied.get(place, task.problem))
+            for place, task in enumerate(self.curriculum, len(domains))
+        ]
+        for domain in domains:
+            domain.check(problem)
+        for task in tasks:
+            require_fit(task.problem, problem)
+        logs = self.logs.model_copy(update={"sources": tuple(domains)}) if domains else self.logs
+        return replace(self, problem=problem, model=model, logs=logs, curriculum=tuple(tasks), instances=None)
+
+    @property
+    def problem_hash(self) -> str:
+        """A hash of its problem, or of what makes its instances."""
+        if self.instances is None:
+            return self.problem.fingerprint
+        return fingerprint([self.instances.function, self.instances.parameters, self.problem.fingerprint])
+
+    def seeded(self, runs: range) -> AbstractContextManager[None]:
+        """The context in which to build and play the agent of a batch. It seeds torch for a user's class."""
+        if not self.agent.entry.uses_torch:
+            return nullcontext()
+        return seeded_torch(int(noise_key(self.seed, "torch", str(runs[0]))) % 2**63)
 
     @property
     def source_steps(self) -> int:

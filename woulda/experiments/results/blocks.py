@@ -1,6 +1,6 @@
 """Blocks: the scores of consecutive runs of one cell.
 
-A block keeps each run's final values, but only the moments of the curves, so its size does not grow with the steps.
+A block keeps each run's final values, the moments of the curves, and the curves themselves of a cell's first runs.
 Moments are merged along one fixed binary tree over the runs' numbers. Floating-point addition is not associative, and
 this is what makes a curve the same to the last bit however the runs were cut into blocks.
 """
@@ -9,19 +9,30 @@ import functools
 import io
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.experiments.metric_names import lacking_in_some
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from woulda.experiments.play import Scores
 
 _ABSENT = "absent:"  # starts the keys of a file's metadata that hold reasons
 _CONCLUDED = "concluded:"  # and of those that count the runs with a conclusion
+_EPISODE = "episode_"  # starts the names of the columns of curves by episode
+_CURVES_OF_A_CELL = 2000  # runs whose own curves are kept
+_CURVES_OF_AN_EXPERIMENT = 40_000
+
+
+def runs_with_curves(cells: int) -> int:
+    """How many of each cell's first runs keep their own curves, in an experiment of so many cells."""
+    return min(_CURVES_OF_A_CELL, _CURVES_OF_AN_EXPERIMENT // max(cells, 1))
 
 
 class RunMoments(NamedTuple):
@@ -68,6 +79,8 @@ class Block:
 
     `errors` sums, over runs, the standard error that estimated means leave in a metric at each checkpoint. `absent`
     says why a metric is missing. `concluded` counts the runs in which the agent came to each conclusion.
+    `each_run` has the curves of its first runs, as `[run, checkpoint]`. Where there are episodes, `by_episode` has
+    curves whose checkpoints count those.
     """
 
     runs: range
@@ -77,14 +90,40 @@ class Block:
     errors: dict[str, Array]
     absent: dict[str, str]
     concluded: Counter[str] = field(default_factory=Counter)
+    each_run: dict[str, Array] = field(default_factory=dict)
+    by_episode: "Block | None" = None
 
     @classmethod
-    def of(cls, scores: "Scores", runs: range) -> "Block":
-        """Reduce the curves of some runs."""
-        curves = {name: RunMoments.of(rows) for name, rows in scores.curves.items()}
-        errors = {name: RunMoments.of(rows).total for name, rows in scores.errors.items()}
-        checkpoints = np.asarray(scores.checkpoints)
-        return cls(runs, checkpoints, dict(scores.finals), curves, errors, scores.absent, scores.concluded)
+    def of(cls, scores: "Scores", runs: range, kept: int = 0) -> "Block":
+        """Reduce the curves of some runs. Those whose numbers are below `kept` keep their own too."""
+        count = max(kept - runs.start, 0)
+        return cls(
+            runs=runs,
+            checkpoints=np.asarray(scores.checkpoints),
+            finals=dict(scores.finals),
+            curves={name: RunMoments.of(rows) for name, rows in scores.curves.items()},
+            errors={name: RunMoments.of(rows).total for name, rows in scores.errors.items()},
+            absent=scores.absent,
+            concluded=scores.concluded,
+            each_run={name: rows[:count].copy("K") for name, rows in scores.curves.items() if count},
+            by_episode=scores.by_episode and cls.of(scores.by_episode, runs, kept),
+        )
+
+    @property
+    def kept_runs(self) -> int:
+        """How many of its runs have their own curves."""
+        return max(map(len, self.each_run.values()), default=0)
+
+    @property
+    def numbers(self) -> int:
+        """About how many it holds."""
+        own = len(self.runs) * len(self.finals) + (2 + self.kept_runs) * len(self.checkpoints) * len(self.curves)
+        return own + (self.by_episode.numbers if self.by_episode else 0)
+
+    def along(self, axis: str) -> "Block | None":
+        """The curves by "step" or by "episode", if there are any. Each step of a bandit is an episode."""
+        has_episodes = "episode_return" in self.finals or "episode_return" in self.absent
+        return self.by_episode if axis == "episode" and has_episodes else self
 
     def curve(self, metric: str) -> tuple[Array, Array]:
         """The mean and its standard error at each checkpoint. One run gives no error, which is NaN."""
@@ -100,66 +139,96 @@ class Block:
 
     def joined(self, later: "Block") -> "Block":
         """This block and the next as one, without the metrics that either lacks."""
-        absent = self.absent | later.absent
-        finals = {
-            name: np.concatenate([own, later.finals[name]]) for name, own in self.finals.items() if name not in absent
-        }
-        curves = {name: own.merged(later.curves[name]) for name, own in self.curves.items() if name not in absent}
-        errors = {name: self._error_sum(name) + later._error_sum(name) for name in self.errors | later.errors}
-        runs = range(self.runs.start, later.runs.stop)
-        return Block(runs, self.checkpoints, finals, curves, errors, absent, self.concluded + later.concluded)
+        absent = lacking_in_some([self.finals, later.finals]) | self.absent | later.absent
+        shared = [name for name in self.curves if name in later.curves]
+        each_run = {name: self.each_run[name] for name in shared if self.each_run}
+        if self.kept_runs == len(self.runs) and later.each_run:
+            each_run = {name: np.concatenate([rows, later.each_run[name]]) for name, rows in each_run.items()}
+        return Block(
+            runs=range(self.runs.start, later.runs.stop),
+            checkpoints=self.checkpoints,
+            finals={
+                name: np.concatenate([own, later.finals[name]])
+                for name, own in self.finals.items()
+                if name not in absent
+            },
+            curves={name: self.curves[name].merged(later.curves[name]) for name in shared},
+            errors={name: self._error_sum(name) + later._error_sum(name) for name in self.errors | later.errors},
+            absent=absent,
+            concluded=self.concluded + later.concluded,
+            each_run=each_run,
+            by_episode=self.by_episode and later.by_episode and self.by_episode.joined(later.by_episode),
+        )
 
     def to_parquet(self) -> bytes:
         """A table of fixed-size lists, with a row for each metric. docs/folders.md describes its columns."""
         import polars as pl
 
-        zeros = np.zeros(len(self.checkpoints))
-        curves = [self.curves.get(name, RunMoments(len(self.runs), zeros, zeros)) for name in self.finals]
-        totals = np.array([moments.total for moments in curves])
-        squared_deviations = np.array([moments.squared_deviations for moments in curves])
-        columns = {
-            "metric": list(self.finals),
-            "final": np.array(list(self.finals.values()), float),
-            "has_curve": [name in self.curves for name in self.finals],
-            "step": np.tile(self.checkpoints, (len(curves), 1)),
-            "sum": totals,
-            "sum_of_squares": squared_deviations + totals**2 / len(self.runs),
-            "sum_of_squared_deviations": squared_deviations,
-        }
-        if self.errors:
-            columns["sum_of_errors"] = np.array([self._error_sum(name) for name in self.finals])
+        metrics = list(self.finals)
+        columns = {"metric": metrics, "final": np.array(list(self.finals.values()), float)} | self._columns(metrics)
+        if self.by_episode:
+            columns |= {_EPISODE + name: column for name, column in self.by_episode._columns(metrics).items()}
         reasons = {f"{_ABSENT}{name}": reason for name, reason in self.absent.items()}
         reasons |= {f"{_CONCLUDED}{sentence}": str(count) for sentence, count in sorted(self.concluded.items())}
         file = io.BytesIO()
         pl.DataFrame(columns).write_parquet(file, compression="lz4", statistics=False, metadata=reasons)
         return file.getvalue()
 
+    def _columns(self, metrics: list[str]) -> dict[str, Any]:
+        """Those of its curves, with zeros for a metric that has none."""
+        zeros = np.zeros(len(self.checkpoints))
+        curves = [self.curves.get(name, RunMoments(len(self.runs), zeros, zeros)) for name in metrics]
+        columns = {
+            "has_curve": [name in self.curves for name in metrics],
+            "step": np.tile(self.checkpoints, (len(curves), 1)),
+            "sum": np.array([moments.total for moments in curves]),
+            "sum_of_squared_deviations": np.array([moments.squared_deviations for moments in curves]),
+        }
+        if self.errors:
+            columns["sum_of_errors"] = np.array([self._error_sum(name) for name in metrics])
+        if self.each_run:
+            none = np.zeros((self.kept_runs, len(zeros)))
+            columns["each_run"] = np.array([self.each_run.get(name, none) for name in metrics]).reshape(
+                len(metrics), -1
+            )
+        return columns
+
     @classmethod
     def read(cls, path: Path, runs: range) -> "Block":
-        """The block that `to_parquet` wrote. An older file has no squared deviations, so they come from its squares."""
+        """The block that `to_parquet` wrote."""
         import polars as pl
 
         content = path.read_bytes()
         table = pl.read_parquet(content)
-        metrics = table["metric"].to_list()
-        finals = dict(zip(metrics, table["final"].to_numpy().reshape(len(table), len(runs)), strict=True))
-        totals = table["sum"].to_numpy()
-        if "sum_of_squared_deviations" in table.columns:
-            squared_deviations = table["sum_of_squared_deviations"].to_numpy()
-        else:
-            squared_deviations = np.maximum(table["sum_of_squares"].to_numpy() - totals**2 / len(runs), 0)
-        curves = {
-            metrics[row]: RunMoments(len(runs), totals[row], squared_deviations[row])
-            for row, has_curve in enumerate(table["has_curve"].to_list())
-            if has_curve
-        }
-        errors = {}
-        if "sum_of_errors" in table.columns:
-            errors = dict(zip(metrics, table["sum_of_errors"].to_numpy(), strict=True))
+        finals = dict(zip(table["metric"], table["final"].to_numpy().reshape(len(table), len(runs)), strict=True))
         metadata = pl.read_parquet_metadata(content)
         absent = {key.removeprefix(_ABSENT): reason for key, reason in metadata.items() if key.startswith(_ABSENT)}
         concluded = {key.removeprefix(_CONCLUDED): int(n) for key, n in metadata.items() if key.startswith(_CONCLUDED)}
-        return cls(runs, table["step"].to_numpy()[0], finals, curves, errors, absent, Counter(concluded))
+        by_episode = cls._of_columns(table, runs, _EPISODE) if f"{_EPISODE}step" in table.columns else None
+        block = cls._of_columns(table, runs, "")
+        return replace(block, finals=finals, absent=absent, concluded=Counter(concluded), by_episode=by_episode)
+
+    @classmethod
+    def _of_columns(cls, table: "pl.DataFrame", runs: range, prefix: str) -> "Block":
+        """The curves alone. An older file has no squared deviations, so they come from its squares."""
+        columns = {name.removeprefix(prefix): table[name] for name in table.columns if name.startswith(prefix)}
+        metrics = table["metric"].to_list()
+        rows = {metrics[row]: row for row, has_curve in enumerate(columns["has_curve"].to_list()) if has_curve}
+        checkpoints = columns["step"].to_numpy()[0]
+        totals = columns["sum"].to_numpy()
+        if "sum_of_squared_deviations" in columns:
+            squared_deviations = columns["sum_of_squared_deviations"].to_numpy()
+        else:
+            squared_deviations = np.maximum(columns["sum_of_squares"].to_numpy() - totals**2 / len(runs), 0)
+        curves = {name: RunMoments(len(runs), totals[row], squared_deviations[row]) for name, row in rows.items()}
+        errors = {}
+        if "sum_of_errors" in columns:
+            errors = dict(zip(metrics, columns["sum_of_errors"].to_numpy(), strict=True))
+        each_run = {}
+        if "each_run" in columns:
+            kept = columns["each_run"].to_numpy().reshape(len(metrics), -1, len(checkpoints))
+            each_run = {name: kept[row] for name, row in rows.items()}
+        return cls(runs, checkpoints, {}, curves, errors, {}, each_run=each_run)
 
     def _error_sum(self, metric: str) -> Array:
         return self.errors.get(metric, np.zeros(len(self.checkpoints)))

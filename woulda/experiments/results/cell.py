@@ -7,26 +7,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from woulda._base.fingerprint import fingerprint
 from woulda.errors import suggest
-from woulda.experiments.results.manifest import CellPosition, Recipe, StoredCell, StoredTask
+from woulda.experiments.metric_names import METRICS
+from woulda.experiments.results.manifest import FORMAT, CellPosition, Recipe, StoredCell, StoredTask
 
 if TYPE_CHECKING:
     from woulda.experiments.play import Setting
 
-METRICS = (
-    "reward",
-    "counterfactual_regret",
-    "interventional_regret",
-    "episode_regret",
-    "simple_regret",
-    "episode_return",
-    "final_return",
-    "success_rate",
-    "cost",
-    "model_steps",
-)
 _HEADLINES = ("episode_regret", "counterfactual_regret", "interventional_regret", "episode_return", "reward")
 _WHERE_MEASURED = {
+    "optimal_actions": "Only a problem with numbered actions has it, where the regret of each is exact.",
     "episode_regret": "Only a problem whose episodes can end early has it.",
     "simple_regret": "Only a bandit has it, for an agent with a method recommend.",
     "episode_return": "Only a sequential problem has it.",
@@ -128,7 +119,7 @@ class Cell(CellPosition):
             ]
         return Recipe(
             problem=jsonable(problem_source),
-            problem_hash=setting.problem.fingerprint,
+            problem_hash=setting.problem_hash,
             agent=jsonable({"name": setting.agent.name, **setting.agent.options}),
             agent_hash=setting.agent.fingerprint,
             model=jsonable(model_source),
@@ -145,6 +136,10 @@ class Cell(CellPosition):
                 for task, source in zip(setting.curriculum, self.task_sources, strict=True)
             ],
             given=setting.given,
+            instances=setting.instances is not None,
+            metrics={name: fingerprint(function) for name, function in setting.metrics.items()},
+            evaluate_every=setting.evaluate_every,
+            format=FORMAT,
         )
 
     def stored(self) -> StoredCell:
@@ -185,15 +180,15 @@ def titled(name: str, values: Mapping[str, Any]) -> str:
 def why_absent(metric: str, reasons: Mapping[str, str], steps: int) -> str:
     """Why a cell of so many steps lacks a metric, given the reasons that were kept with its runs."""
     if metric not in METRICS:
-        return suggest(metric, METRICS)
+        return reasons.get(metric) or suggest(metric, METRICS)
     if not steps and metric not in ("final_return", "success_rate"):
         return "With steps = 0, only an agent's final policy is scored, by final_return."
     return reasons.get(metric) or _WHERE_MEASURED.get(metric, "The problem's optimum.note says why.")
 
 
 def sign(metric: str) -> int:
-    """-1 for a regret or a cost, which is to be small, 0 for a count, which is neither good nor bad, and else 1."""
-    if metric == "model_steps":
+    """-1 for a regret or a cost, which is to be small, 0 for a count or a user's metric, and else 1."""
+    if metric == "model_steps" or metric not in METRICS:
         return 0
     return -1 if "regret" in metric or metric == "cost" else 1
 

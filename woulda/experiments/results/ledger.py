@@ -13,7 +13,7 @@ from woulda.experiments.results.manifest import FORMAT, CellNote, Manifest, Note
 from woulda.experiments.results.store import DamagedFile, Folder
 
 if TYPE_CHECKING:
-    from woulda.envs.interface import BaseProblem
+    from woulda.experiments.play import Setting
 
 _LIBRARIES = ("woulda", "numpy", "numba", "scipy", "gymnasium", "polars")
 _SHARED_BY_RIVALS = ("problem's model", "steps", "seed", "delay", "batch", "version of woulda")
@@ -29,7 +29,7 @@ def describe(cells: list[Cell], notes: Notes, known: dict[str, ProblemFacts] | N
     for cell in cells:
         key = cell.recipe.problem_hash
         if key not in problems:
-            problems[key] = _facts(cell.setting.problem) if cell.setting else (known or {})[key]
+            problems[key] = _facts(cell.setting) if cell.setting else (known or {})[key]
     libraries = [*_LIBRARIES, *(name for name in ("torch", "stable_baselines3", "sb3_contrib") if name in sys.modules)]
     versions = {name: version(name) for name in libraries} | {"python": platform.python_version()}
     return Manifest(
@@ -37,9 +37,12 @@ def describe(cells: list[Cell], notes: Notes, known: dict[str, ProblemFacts] | N
     )
 
 
-def _facts(problem: "BaseProblem") -> ProblemFacts:
+def _facts(setting: "Setting") -> ProblemFacts:
+    """Where each run has an instance of its own, the graph is the first one's, and there are no optima to give."""
+    problem = setting.problem
+
     def number(value: float) -> float | None:
-        return value if math.isfinite(value) else None
+        return value if math.isfinite(value) and not setting.instances else None
 
     optimum = problem.optimum
     fitted = problem.scm and problem.scm.fitted

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from woulda._base.files import Schema
 
-FORMAT = 2  # Format 1 has no checksums and no stretches.
+FORMAT = 3  # Format 1 has no checksums and no stretches. Format 2 has other checkpoints, and no curves of single runs.
 
 
 class StoredTask(Schema):
@@ -38,6 +38,10 @@ class Recipe(Schema):
     curriculum: list[StoredTask] = Field(default_factory=list)
     with_return: bool = False
     given: list[str] | None = None  # Older folders do not say.
+    instances: bool = False  # whether each run has its own
+    metrics: dict[str, str] = Field(default_factory=dict)  # the hash of each function of a step
+    evaluate_every: int | None = None
+    format: int = 2  # of its blocks, or the last before recipes said so
 
     def identity(self) -> dict[str, Any]:
         """The parts that must not change, under the names that a message gives them."""
@@ -49,11 +53,13 @@ class Recipe(Schema):
             "logs": {kind: size for kind, size in (_by_content(self.logs) | {"sources": sources}).items() if size},
             "steps": self.steps,
             "seed": self.seed,
-            "version of woulda": self.woulda,
+            "version of woulda": self.woulda if self.format < 3 else [self.woulda, self.format],
             "delay": self.delay,
             "batch": self.batch,
             "curriculum": [[task.problem_hash, task.steps] for task in self.curriculum],
             "scoring by final_return": self.with_return,
+            "metrics": self.metrics,
+            "steps between evaluations": self.evaluate_every,
         }
 
     def key(self) -> str:
@@ -61,10 +67,9 @@ class Recipe(Schema):
         identity = self.identity()
         if (self.delay, self.batch) == (0, 1):
             del identity["delay"], identity["batch"]
-        if not self.curriculum:
-            del identity["curriculum"]
-        if not self.with_return:
-            del identity["scoring by final_return"]
+        for part in ("curriculum", "scoring by final_return", "metrics", "steps between evaluations"):
+            if not identity[part]:
+                del identity[part]
         parts = json.dumps(list(identity.values()), sort_keys=True)
         return hashlib.sha256(parts.encode()).hexdigest()[:20]
 

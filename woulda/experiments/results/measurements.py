@@ -118,6 +118,25 @@ class Measurements:
             if block := self._store.scores(cell):
                 yield cell, block
 
+    def curves(self, by: str, per_run: bool, cells: list[Cell] | None = None) -> Iterator[tuple[Cell, Block]]:
+        """Each cell with its curves by "step" or by "episode". It says so where some were not kept."""
+        if by not in ("step", "episode"):
+            raise WouldaError(f"Curves go by 'step' or by 'episode', not by {by!r:.60}.")
+        fewest = math.inf
+        for cell, whole in self.scores(cells):
+            block = whole.along(by)
+            if cell.steps and (block is None or (per_run and not block.kept_runs)):
+                raise WouldaError(
+                    f"The curves of {cell.title} were not kept {'for each run' if block else 'by episode'}: its folder "
+                    "is of an older format, or its experiment has too many cells. Run it again, with fewer cells."
+                )
+            if cell.steps and block:
+                if per_run and block.kept_runs < len(block.runs):
+                    fewest = min(fewest, block.kept_runs)
+                yield cell, block
+        if fewest < math.inf:
+            _log.warning(f"In some cells, only the first {fewest:,} runs have kept their own curves.")
+
     def played_with(self, cell: Cell, run: int) -> range | None:
         """The runs of the block that a run's scores come from, or None if it is not finished."""
         return next((runs for runs in chain(self._store.finished(cell), cell.runs) if run in runs), None)

@@ -85,7 +85,7 @@ class Folder(Store):
         self._remember(cell, block)
 
     def _remember(self, cell: Cell, block: Block) -> Block:
-        self._room -= (len(block.runs) + 2 * len(block.checkpoints)) * len(block.finals)
+        self._room -= block.numbers
         if self._room > 0:
             super().put(cell, block)
         return block
@@ -174,7 +174,7 @@ class Folder(Store):
             return None
         table = _read_table(file) or {}
         stored_format = table.get("format")
-        if "checksum" not in table and isinstance(stored_format, int) and stored_format != FORMAT:
+        if "checksum" not in table and isinstance(stored_format, int) and not 1 < stored_format <= FORMAT:
             intact = True  # Format 1 has no checksum, and a later one may keep it elsewhere.
         else:
             intact = _pop_checksum(table)
@@ -185,7 +185,7 @@ class Folder(Store):
                 f"{file} is damaged, or was edited. Restore it, or run its experiment again with --replace "
                 "(replace=True in Python), which writes a new one and reuses the finished runs."
             )
-        if stored_format not in (1, FORMAT):
+        if stored_format not in range(1, FORMAT + 1):
             raise WouldaError(f"{file} has format {stored_format!r}, and this version reads {FORMAT}. Upgrade woulda.")
         return validate(Manifest, table, str(file))
 

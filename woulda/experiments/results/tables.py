@@ -40,14 +40,19 @@ def per_run(measured: Measurements) -> pl.DataFrame:
     )
 
 
-def curves(measured: Measurements) -> pl.DataFrame:
-    """Each metric's mean and standard error at the checkpoints where it is known."""
+def curves(measured: Measurements, per_run: bool = False, by: str = "step") -> pl.DataFrame:
+    """Each metric's mean and standard error, or each run's value, at the checkpoints where it is known."""
     pieces = []
-    for cell, block in measured.scores():
-        for metric in block.curves:
-            mean, error = block.curve(metric)
-            known = ~np.isnan(mean)
-            columns = {"step": block.checkpoints[known], "mean": mean[known], "stderr": error[known]}
+    for cell, block in measured.curves(by, per_run):
+        for metric in block.each_run if per_run else block.curves:
+            if per_run:
+                run, checkpoint = np.nonzero(~np.isnan(block.each_run[metric]))
+                value = block.each_run[metric][run, checkpoint]
+                columns = {"run": run, by: block.checkpoints[checkpoint], "value": value}
+            else:
+                mean, error = block.curve(metric)
+                known = ~np.isnan(mean)
+                columns = {by: block.checkpoints[known], "mean": mean[known], "stderr": error[known]}
             pieces.append((cell, metric, columns))
     return _stacked(pieces)
 

@@ -10,16 +10,18 @@ from pydantic import BeforeValidator, Field
 from woulda._base.files import Schema, validate
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, suggest
-from woulda.experiments.results.cell import METRICS, sign
+from woulda.experiments.metric_names import METRICS
+from woulda.experiments.results.cell import sign
 from woulda.experiments.results.manifest import Published
 from woulda.experiments.runner.logs import described
 
-RUN_LIMIT = MAX_TABLE_NUMBERS // len(METRICS)  # A cell's table has a number for each run and metric.
+RUN_LIMIT = MAX_TABLE_NUMBERS // 10  # A cell's table has about so many metrics for each run.
 STEP_LIMIT = 2_000_000_000  # A run's clock has 32 bits.
 WAIT_LIMIT = MAX_OBJECTS  # of a delay or a batch, since each step that waits is an object
 _LARGEST_SEED = 2**63 - 1
 _OBJECTS_A_PART = 10  # Each loads its own problems and agents.
 _DEFAULT_STEPS = 1000
+_UNDECLARED = ("published", "source", "tensorboard")  # They change no score.
 _NoTruthValue = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 
 Axes = dict[str, Sequence[Any]]
@@ -47,6 +49,9 @@ class ExperimentPart(Schema):
     delay: Annotated[int, Field(ge=0, le=WAIT_LIMIT), _NoTruthValue] = 0
     batch: Annotated[int, Field(ge=1, le=WAIT_LIMIT), _NoTruthValue] = 1
     metric: str | None = None
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    evaluate_every: Annotated[int | None, Field(ge=1, le=STEP_LIMIT), _NoTruthValue] = None
+    tensorboard: str | None = None
     sweep: dict[str, Any] = Field(default_factory=dict)
     tune: dict[str, Any] = Field(default_factory=dict)
     description: str = ""
@@ -91,7 +96,7 @@ class Experiment:
             inherited = _inherit(shared, own)
             keys = _override(inherited, given)
             parts.append(_checked_part(keys, where))
-            declared.append({key: value for key, value in keys.items() if key not in ("published", "source")})
+            declared.append({key: value for key, value in keys.items() if key not in _UNDECLARED})
             if "logs" in keys:
                 declared[-1]["logs"] = described(keys["logs"])
             published += [] if "logs" in given else _published(inherited, where)
@@ -114,6 +119,11 @@ def _checked_part(keys: dict[str, Any], place: str) -> ExperimentPart:
     part = validate(ExperimentPart, keys, place)
     if part.parts:
         raise WouldaError(f"{place}: a part cannot have parts. Move them to the top level.")
+    if part.metric in part.metrics:
+        raise WouldaError(
+            f"{place}: {part.metric!r} is your own metric, so woulda cannot tell whether more is better. Leave out "
+            "`metric`, and name it in plot, table or compare."
+        )
     if part.metric is not None and part.metric not in METRICS:
         raise WouldaError(f"{place}: there is no metric {part.metric!r}. {suggest(part.metric, METRICS)}")
     if part.metric is not None and not sign(part.metric):

@@ -16,7 +16,10 @@ def of_agent(agent: AgentSpec) -> list[object]:
 
 
 def of_problems(setting: Setting) -> list[object]:
-    """Python equations and hooks, or what builds an environment. Each call gives the very same objects."""
+    """Python equations, hooks and metrics, or what builds a problem. Each call gives the very same objects."""
     problems = [setting.problem, setting.model, *(domain.problem for domain in setting.logs.sources)]
     problems += [task.problem for task in setting.curriculum]
-    return [part for problem in problems if problem for part in problem.foreign_parts]
+    functions = [*setting.metrics.values()]
+    if setting.instances:
+        functions += [setting.instances.function, *setting.instances.parameters.values()]
+    return [*(part for problem in problems if problem for part in problem.foreign_parts), *foreign_among(functions)]

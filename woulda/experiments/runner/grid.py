@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -13,18 +12,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-
 from woulda._base.files import validate
 from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.registry import AgentSpec
-from woulda.envs import catalogue_index
-from woulda.envs.external import any_problem, is_gymnasium_id
 from woulda.envs.interface import BaseProblem
+from woulda.envs.offline_data import DATA_KEYS, LogSizes, is_size
 from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
+from woulda.experiments.play.boards import board_folder
 from woulda.experiments.play.curriculum import SourceTask, require_fit
+from woulda.experiments.play.instances import Instances
 from woulda.experiments.results.cell import Cell, jsonable, titled
 from woulda.experiments.results.manifest import CellNote
 from woulda.experiments.runner.experiment import (
@@ -38,9 +36,22 @@ from woulda.experiments.runner.experiment import (
     axes,
 )
 from woulda.experiments.runner.logs import loaded_logs, log_sizes, restored_logs
+from woulda.experiments.runner.problems import (
+    as_table,
+    first_instance,
+    function_name,
+    has_function,
+    is_drawn,
+    is_variant,
+    load_instances,
+    load_problem,
+    load_variant,
+)
+from woulda.experiments.runner.step_functions import load_metrics
 from woulda.scm_core.noise import noise_key
 
 _SWEPT_KEYS = ("steps", "delay", "batch")
+_MOST_EVALUATIONS = 1000  # in a run
 _MOST_TASKS = MAX_OBJECTS // 100  # Each has a problem and a simulator of its own.
 
 _log = logging.getLogger("woulda")
@@ -104,19 +115,22 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     grid.skipped += race.missing
     starts_at_none = 0 in sweep[""].get("steps", ())  # Then `final_return` is all that its points can share.
     metric = part.metric or ("final_return" if starts_at_none else None)
+    metrics = load_metrics(part.metrics, experiment.folder, place)
     entrants = [(agent, varied) for agent in race.agents for varied in _points(sweep[agent.label])]
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
-        problem, source = load_problem(form, _options(swept), experiment.folder)
+        problem, instances, source, seed = _load(form, _options(swept), part.seed, experiment.folder)
+        own = problem if instances else source or problem
         model, model_source = _granted_model(part.model, problem, experiment.folder)
-        curriculum, task_sources = _curriculum(part, problem, source, experiment)
+        curriculum, task_sources = _curriculum(part, problem, own, experiment)
         label = _problem_label(form, race.forms, problem)
-        seed = _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT, least=0)
             delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
             batch = whole(f"{place}, sweep: batch", sizes.get("batch", part.batch), WAIT_LIMIT)
             logs = log_sizes(part.logs, _options({key: sizes[key] for key in sweep["logs"]}), place)
-            load = partial(load_variant, own=source or problem, folder=experiment.folder)
+            variants = _variants(logs, part, place) if instances else {}
+            _check_evaluations(part.evaluate_every, steps, place)
+            load = partial(load_variant, own=own, folder=experiment.folder)
             logs, domains = loaded_logs(logs, problem, load, experiment.folder, place)
             has_return = problem.sequential or not steps
             with_return = (starts_at_none or metric == "final_return") and not (has_return or problem.drift_cycle)
@@ -126,11 +140,67 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
                     continue
                 spec = agent.with_options(**_options(varied)) if varied else agent
                 cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, metric, problem.objective)
-                cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch, curriculum, with_return)
+                cell.setting = Setting(
+                    problem=problem,
+                    agent=spec,
+                    steps=steps,
+                    seed=seed,
+                    logs=logs,
+                    model=model,
+                    delay=delay,
+                    batch=batch,
+                    curriculum=curriculum,
+                    with_return=with_return,
+                    metrics=metrics,
+                    evaluate_every=part.evaluate_every,
+                    board=_board(part, experiment, cell),
+                    instances=instances,
+                    variants=variants,
+                )
                 cell.task_sources = task_sources
                 cell.sources = (source, model_source, *domains)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
+
+
+def _load(
+    form: Any, changes: Mapping[str, Any], seed: int, folder: Path | None
+) -> tuple[BaseProblem, Instances | None, dict[str, Any] | None, int]:
+    """A problem or the first of its instances, those instances, the table that loads them, and their own seed."""
+    table = as_table(form, changes)
+    if not is_drawn(table):
+        problem, source = load_problem(form, changes, folder)
+        return problem, None, source, _problem_seed(seed, table, problem.name)
+    instances = load_instances(table, folder)
+    # Their seed depends on their name, so that comes from an instance that no seed decides.
+    seed = _problem_seed(seed, table, instances.get(0, 0).name)
+    source = {key: value for key, value in table.items() if key != "label"}
+    return first_instance(instances, seed), instances, source, seed
+
+
+def _variants(logs: LogSizes, part: ExperimentPart, place: str) -> dict[int, Mapping[str, object]]:
+    """See `Setting.variants`."""
+    if not all(is_size(getattr(keys, key)) for keys in (logs, *logs.sources) for key in DATA_KEYS):
+        raise WouldaError(
+            f"{place}: a table of logs comes from one problem, but each run has an instance of its own. Have the logs "
+            "drawn, as with logs = { observational = 200 }."
+        )
+    forms = [*(domain.problem for domain in logs.sources), *(task["problem"] for task in part.curriculum)]
+    return {number: form for number, form in enumerate(forms) if is_variant(form)}
+
+
+def _check_evaluations(every: int | None, steps: int, place: str) -> None:
+    if every and steps > every * _MOST_EVALUATIONS:
+        raise WouldaError(
+            f"{place}: evaluate_every = {every:,} asks for {steps // every:,} evaluations in a run, and the limit is "
+            f"{_MOST_EVALUATIONS:,}. Raise it to {math.ceil(steps / _MOST_EVALUATIONS):,} or more."
+        )
+
+
+def _board(part: ExperimentPart, experiment: Experiment, cell: Cell) -> Path | None:
+    if part.tensorboard is None:
+        return None
+    return board_folder((experiment.folder or Path()) / part.tensorboard, *cell.titles)
 
 
 def _suits_companion(cells: list[Cell], companion: AgentSpec) -> bool:
@@ -179,12 +249,11 @@ def _announce_unread_logs(cells: list[Cell]) -> None:
 
 def _refuse_ambiguous_names(cells: list[Cell], place: str) -> None:
     seen: set[tuple[str, str]] = set()
-    problems: dict[str, BaseProblem] = {}
+    settings: dict[str, Setting] = {}
     for cell in cells:
-        assert cell.setting is not None
-        problem = cell.setting.problem
-        first = problems.setdefault(cell.problem_title, problem)
-        if first is not problem and first.fingerprint != problem.fingerprint:
+        setting = cell.live_setting
+        first = settings.setdefault(cell.problem_title, setting)
+        if first.problem is not setting.problem and first.problem_hash != setting.problem_hash:
             raise WouldaError(f"{place}: two different problems are called {cell.problem_title!r}. Give one a label.")
         if (cell.problem_title, cell.agent_title) in seen:
             raise WouldaError(
@@ -203,31 +272,6 @@ def _problem_forms(part: ExperimentPart, place: str) -> list[Any]:
     return forms
 
 
-def load_problem(
-    form: Any, changes: Mapping[str, Any], folder: Path | None
-) -> tuple[BaseProblem, dict[str, Any] | None]:
-    """A problem in any of its forms, and the table that would load it again (None for an object)."""
-    table = {**form, **changes} if isinstance(form, Mapping) else {"name": form, **changes}
-    table.pop("label", None)
-    if "gym" in table:
-        return any_problem(table, folder), table
-    name = table.pop("name", None)
-    if isinstance(name, BaseProblem):
-        return require_model(name, "whose parameters could be set").with_parameters(**table) if table else name, None
-    if is_gymnasium_id(name, folder) or isinstance(name, gymnasium.Env):
-        return load_problem({"gym": name, **table}, {}, folder)
-    if not isinstance(name, str | os.PathLike):
-        raise WouldaError(
-            f'{form!r:.80} is not a problem. Give a path, a catalogue name, or {{ name = "parallel", m = 10 }}. '
-            'A function that makes a Gymnasium environment goes in as {"gym": function}.'
-        )
-    path = (folder or Path()) / name
-    source = (
-        str(path.resolve()) if name not in catalogue_index.files() and (path.suffix or path.is_file()) else str(name)
-    )
-    return Problem.load(source, **table), {"name": source, **table}
-
-
 def _granted_model(form: Any, problem: BaseProblem, folder: Path | None) -> tuple[Problem | None, Any]:
     if form is None or form is False:
         return None, False
@@ -242,7 +286,7 @@ def _granted_model(form: Any, problem: BaseProblem, folder: Path | None) -> tupl
 
 
 def _curriculum(
-    part: ExperimentPart, target: BaseProblem, source: Any, experiment: Experiment
+    part: ExperimentPart, target: BaseProblem, own: Any, experiment: Experiment
 ) -> tuple[tuple[SourceTask, ...], list[Any]]:
     """The source tasks, loaded and checked, and the tables that would load them again."""
     tasks = []
@@ -255,7 +299,7 @@ def _curriculum(
             raise WouldaError(f'{place}: write {{ problem = "easy.toml", steps = 1000 }}, not {entry!r:.60}.')
         written = validate(WrittenTask, entry, place)
         try:
-            problem, table = load_variant(written.problem, source or target, experiment.folder)
+            problem, table = load_variant(written.problem, own, experiment.folder)
             require_fit(problem, target)
         except WouldaError as error:
             raise WouldaError(f"{place}: {error}") from None
@@ -264,30 +308,25 @@ def _curriculum(
     return tuple(tasks), tables
 
 
-def load_variant(form: Any, own: Any, folder: Path | None) -> tuple[BaseProblem, dict[str, Any] | None]:
-    """`load_problem`, where a table with no name stands for one's `own` problem with other parameters."""
-    if isinstance(form, Mapping) and not form.keys() & {"name", "gym"}:
-        return load_problem(own, form, folder)
-    return load_problem(form, {}, folder)
-
-
 def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
     """Its label, or else its name, with its parameters where only those tell it from another."""
+    table = as_table(form, {})
+    if "label" in table:
+        return str(table["label"])
+    key = "gym" if "gym" in table else "instances" if has_function(table) else "name"
+    name = function_name(table[key]) if key == "instances" else problem.name
+    name = problem.name if name == "<lambda>" else name
     if not isinstance(form, Mapping):
-        return problem.name
-    if "label" in form:
-        return str(form["label"])
-    key = "gym" if "gym" in form else "name"
-    names = [other.get(key) if isinstance(other, Mapping) else other for other in forms]
-    parameters = {name: value for name, value in form.items() if name != key}
-    return titled(problem.name, parameters) if names.count(form[key]) > 1 else problem.name
+        return name
+    is_repeated = [as_table(other, {}).get(key) for other in forms].count(table[key]) > 1
+    return titled(name, {each: value for each, value in table.items() if each != key}) if is_repeated else name
 
 
-def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: BaseProblem) -> int:
+def _problem_seed(seed: int, table: Mapping[str, Any], name: str) -> int:
     """The seed of one problem's noise, from its label and parameters, so that it is the same in any company."""
-    table = {**(form if isinstance(form, Mapping) else {}), **_options(swept)}
-    parameters = {key: value for key, value in table.items() if key not in ("name", "gym", "label")}
-    names = json.dumps([table.get("label", problem.name), jsonable(parameters)], sort_keys=True, default=str)
+    naming = ("instances", "label") if has_function(table) else ("name", "gym", "label")
+    parameters = {key: value for key, value in table.items() if key not in naming}
+    names = json.dumps([table.get("label", name), jsonable(parameters)], sort_keys=True, default=str)
     return int(noise_key(seed, "problem", names)) % 2**53  # which any reader of JSON keeps whole
 
 
@@ -357,13 +396,16 @@ def rebuild(cell: Cell) -> Setting:
     domains = [dict(each) for each in recipe.logs.get("sources", ())]
     tables = [recipe.problem, recipe.model or {}, *(each.get("problem") for each in domains if "problem_hash" in each)]
     tables += [task.problem for task in recipe.curriculum]
-    is_foreign = any(not isinstance(table, Mapping) or "gym" in table for table in tables if table is not True)
+    is_foreign = any(
+        not isinstance(table, Mapping) or "gym" in table or has_function(table) for table in tables if table is not True
+    )
     if is_foreign or recipe.model is None or ":" in recipe.agent["name"]:
         raise WouldaError(
             f"{cell.title} was made from your own code, which a folder does not hold. "
             "Call woulda.run again with the same `out`: it computes nothing twice, and its results can be traced."
         )
-    problem = _unchanged(recipe.problem, recipe.problem_hash)
+    instances = load_instances(recipe.problem or {}, None) if recipe.instances else None
+    problem = instances.get(recipe.seed, 0) if instances else _unchanged(recipe.problem, recipe.problem_hash)
     for each in domains:
         if "problem_hash" in each:
             each["problem"] = _unchanged(each["problem"], each.pop("problem_hash"))
@@ -372,7 +414,7 @@ def rebuild(cell: Cell) -> Setting:
     agent = AgentSpec.parse(recipe.agent)
     tasks = (SourceTask(_unchanged(task.problem, task.problem_hash), task.steps) for task in recipe.curriculum)
     rest = recipe.delay, recipe.batch, tuple(tasks), recipe.with_return
-    return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, *rest)
+    return Setting(problem, agent, recipe.steps, recipe.seed, logs, model, *rest, instances=instances)
 
 
 def _unchanged(table: Any, fingerprint: str) -> BaseProblem:

@@ -149,6 +149,9 @@ def train(
     table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
     table |= {"logs": logs, "model": model, "curriculum": curriculum or (), "delay": delay, "batch": batch}
     (cell,) = spread(replace(Experiment.parse(table, place="woulda.train"), is_race=False)).cells
-    match = Match(cell.live_setting, range(int(run), int(run) + 1))
-    match.finish()
+    setting = cell.live_setting.of_run(int(run))
+    runs = range(int(run), int(run) + 1)
+    with setting.seeded(runs):
+        match = Match(setting, runs)
+        match.finish()
     return match.player.agent.unwrapped

@@ -47,7 +47,10 @@ def tune(
 
 def _trial(cell: Cell, options: dict[str, object], runs: int) -> Cell:
     setting = cell.live_setting
-    setting = dataclasses.replace(setting, agent=setting.agent.with_options(**options), seed=setting.seed ^ _TUNING_BIT)
+    agent = setting.agent.with_options(**options)
+    setting = dataclasses.replace(
+        setting, agent=agent, seed=setting.seed ^ _TUNING_BIT, board=None, evaluate_every=None
+    )
     return dataclasses.replace(cell, varied=options, runs=runs, setting=setting)
 
 

@@ -144,7 +144,7 @@ def _shortened(setting: Setting, steps: int) -> Setting:
         agent = agent.with_options(save=None)
     tasks = [task._replace(steps=min(task.steps, _STRETCH_STEPS)) for task in setting.curriculum]
     curriculum = tuple(task._replace(steps=task.rounded()) for task in tasks)
-    return dataclasses.replace(setting, agent=agent, steps=steps, curriculum=curriculum)
+    return dataclasses.replace(setting, agent=agent, steps=steps, curriculum=curriculum, board=None)
 
 
 def _play_stretch(stored: str, setting: Setting, runs: range, progress: Progress) -> str | None:

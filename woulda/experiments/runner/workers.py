@@ -1,6 +1,7 @@
 """Playing blocks: in this process, in local processes, or on a Dask cluster. Only this process ever writes results."""
 
 import functools
+import heapq
 import itertools
 import math
 import time
@@ -15,7 +16,8 @@ from typing import Any, NamedTuple, Protocol
 from woulda._base.progress import ProgressBar
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting, play
-from woulda.experiments.results.blocks import Block, missing
+from woulda.experiments.play.instances import KEPT_INSTANCES
+from woulda.experiments.results.blocks import Block, missing, runs_with_curves
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.store import Folder, Store
 from woulda.experiments.runner import pools
@@ -50,7 +52,7 @@ class Workload(Protocol):
     settings: list[Setting]
 
     def tasks(self, workers: int) -> Iterator[Task]:
-        """Those that are not done yet, setting by setting, cut for so many workers."""
+        """Those that are not done yet, cut for so many workers."""
 
     def keep(self, task: Task, outcome: Any) -> None:
         """Take what a task's function returned."""
@@ -100,10 +102,16 @@ class _MissingBlocks:
         """Their size is a power of two. Few cells are cut finer, to keep workers busy."""
         pieces = 1 if workers == 1 or len(self.cells) >= _ENOUGH_CELLS_A_WORKER * workers else 2 * workers
         leaves = workers > 1 or isinstance(self._store, Folder)
-        for number, cell in enumerate(self.cells):
+        play_block = functools.partial(_play_block, runs_with_curves(len(self.cells)))
+
+        def of_cell(number: int) -> Iterator[Task]:
+            cell = self.cells[number]
             size = min(_largest_block(cell.live_setting, leaves), _power_of_two_from(math.ceil(cell.runs / pieces)))
-            for runs in missing(self._store.finished(cell), cell.runs, size):
-                yield Task(number, runs, _play_block)
+            return (Task(number, runs, play_block) for runs in missing(self._store.finished(cell), cell.runs, size))
+
+        # Cells that share their instances take turns, so that each instance is built once.
+        for _, rivals in itertools.groupby(range(len(self.cells)), lambda n: self.settings[n].instances or n):
+            yield from heapq.merge(*map(of_cell, rivals), key=lambda task: task.runs.start // KEPT_INSTANCES)
 
     def keep(self, task: Task, outcome: Block) -> None:
         self._store.put(self.cells[task.setting], outcome)
@@ -111,6 +119,8 @@ class _MissingBlocks:
 
 def _largest_block(setting: Setting, leaves: bool) -> int:
     """A power of two. Short batched runs are so fast that if each batch `leaves` memory, that adds a tenth."""
+    if setting.instances:
+        return min(setting.agent.batch, KEPT_INSTANCES)
     if setting.problem.largest_batch:
         return min(setting.agent.batch, setting.problem.largest_batch)
     return setting.agent.batch * (4 if leaves and setting.agent.batch >= 512 and setting.steps <= 2000 else 1)
@@ -120,8 +130,8 @@ def _power_of_two_from(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _play_block(setting: Setting, runs: range, progress: Progress) -> Block:
-    return Block.of(play(setting, runs, progress), runs)
+def _play_block(kept: int, setting: Setting, runs: range, progress: Progress) -> Block:
+    return Block.of(play(setting, runs, progress), runs, kept)
 
 
 class _RemoteTask(NamedTuple):
