@@ -64,7 +64,9 @@ nav:
   - Run experiments:
       - Experiments: experiments.md
       - Logs for agents: logs.md
+      - A fresh instance in each run: instances.md
       - Results: results.md
+      - Curves, and metrics of your own: metrics.md
       - Folders of results: folders.md
       - More cores, and clusters: cluster.md
   - Choose an agent:

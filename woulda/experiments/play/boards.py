@@ -1,7 +1,6 @@
 """TensorBoard's event files, written while runs are under way."""
 
 import hashlib
-import importlib.util
 import re
 import time
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.errors import WouldaError
+from woulda.errors import WouldaError, import_extra
 
 LOGGED_RUNS = 100  # of each cell
 _LONGEST_NAME = 60  # characters, which take up to four bytes each
@@ -20,10 +19,7 @@ _NOT_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$')
 
 def board_folder(root: Path, problem: str, agent: str) -> Path:
     """Where the runs of one cell are logged."""
-    if importlib.util.find_spec("tensorboard") is None:
-        raise WouldaError(
-            "TensorBoard is not installed. Install woulda with its extra: pip install 'woulda[tensorboard]'"
-        )
+    import_extra("tensorboard", "tensorboard", "The key `tensorboard`")
     return root.resolve() / _file_name(problem) / _file_name(agent)
 
 
