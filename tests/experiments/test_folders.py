@@ -224,14 +224,14 @@ def test_a_damaged_manifest_is_written_anew_only_on_request(played):
 
 def test_a_newer_or_a_stranger_s_manifest_is_left_alone():
     Path("out").mkdir()
-    for text, remedy in {'{"format": 3}': "Upgrade", '{"format": "web"}': "another folder"}.items():
+    for text, remedy in {'{"format": 4}': "Upgrade", '{"format": "web"}': "another folder"}.items():
         Path("out/manifest.json").write_text(text)
         with pytest.raises(WouldaError, match=remedy):
             race(replace=True)
         assert Path("out/manifest.json").read_text() == text
 
 
-def test_a_folder_of_format_1_grows_into_format_2(played):
+def test_a_folder_of_format_1_grows_into_the_present_format(played):
     """Format 1 is format 2 without the checksums and the note of what is unverified."""
     race()
     (block,) = Path("out/blocks").iterdir()
@@ -242,7 +242,7 @@ def test_a_folder_of_format_1_grows_into_format_2(played):
     file.write_text(json.dumps(manifest))
     played.clear()
     race(runs=8)
-    assert played == [("thompson", range(6, 8))] and json.loads(file.read_text())["format"] == 2
+    assert played == [("thompson", range(6, 8))] and json.loads(file.read_text())["format"] == 3
     assert woulda.load("out").per_run().equals(race(runs=8, out=None).per_run())
 
 

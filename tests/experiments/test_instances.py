@@ -135,7 +135,7 @@ def test_a_changed_function_is_not_taken_for_the_old_one():
 
 
 def test_metrics_that_only_some_instances_have_are_left_out():
-    results = woulda.run(lambda rng: ["greedy-casino", "inventory"][rng.integers(2)], "random", runs=40, steps=20)
+    results = woulda.run(lambda rng: ["greedy-casino", "inventory"][rng.integers(2)], "random", runs=40, steps=200)
     assert REGRET in results.summary()["metric"]
     with pytest.raises(WouldaError, match="Only some runs have it"):
         results.mean("random", "episode_return")
@@ -148,7 +148,7 @@ def test_metrics_that_only_some_instances_have_are_left_out():
         (lambda: "greedy-casino", {}, "take a NumPy generator first.*gym"),
         (lambda rng: None, {}, "instance of run 0 cannot be made. None is not a problem"),
         (lambda rng: 1 / 0, {}, "instance of run 0 cannot be made. ZeroDivisionError"),
-        ({"name": "greedy-casino", "seed": "fresh"}, {}, "no parameter 'seed'"),
+        ({"name": "greedy-casino", "seed": "fresh"}, {}, "no constant 'seed'"),
         ({"instances": 3}, {}, "Give a function of a generator"),
         (bandit, {"logs": {"X": [0, 1], "Y": [1, 1]}}, "a table of logs comes from one problem"),
         ("greedy-casino", {"model": FRESH}, "Only an experiment's own problem"),

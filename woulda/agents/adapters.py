@@ -65,7 +65,9 @@ class Adapter(BaseAgent):
                 try:
                     copy.deepcopy(attribute, copies)
                 except Exception:
-                    copies = dict(itertools.islice(copies.items(), known)) | {id(attribute): attribute}
+                    while len(copies) > known:  # They may be half made.
+                        copies.popitem()
+                    copies[id(attribute)] = attribute
         return copy.deepcopy(self, copies)
 
     def why_not_judged(self) -> str:
