@@ -1,0 +1,1 @@
+"""An agent in a loop of the user's own."""
