@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,28 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
 }
+_IN_FORMULA = str.maketrans({"|": r"\vert "})  # A bar would end a cell of Markdown.
+_FORMULA = re.compile(r"(\$[^$]+\$)")
+
+
+@dataclass(frozen=True, repr=False)
+class PrintTable:
+    """A table for a paper, which `Results.export` writes.
+
+    Attributes:
+        frame: Its cells, as text.
+        bold: The row and the column's name of each cell that is set in bold.
+        math: Whether `$...$` in it is mathematics.
+    """
+
+    frame: pl.DataFrame
+    bold: frozenset[tuple[int, str]] = frozenset()
+    math: bool = False
+
+    def __repr__(self) -> str:
+        return to_markdown(self)
+
+    _repr_markdown_ = __repr__
 
 
 def frame(rows: Sequence[Mapping[str, Any]], columns: Sequence[str] = ()) -> pl.DataFrame:
@@ -122,15 +145,34 @@ def to_json(table: pl.DataFrame) -> str:
     return json.dumps(rows)
 
 
-def to_csv(table: pl.DataFrame) -> str:
+def to_csv(table: pl.DataFrame | PrintTable) -> str:
     """Full precision. Text that a spreadsheet would take for a formula gets an apostrophe in front."""
-    return guarded(table).write_csv()
+    return guarded(table.frame if isinstance(table, PrintTable) else table).write_csv()
 
 
-def to_markdown(table: pl.DataFrame) -> str:
+def _typeset(
+    table: pl.DataFrame | PrintTable, escape: Callable[[str], str], bold: str
+) -> tuple[list[list[str]], list[bool]]:
+    """The header and the rows in some markup, whose `bold` has `%s` for the text, and which columns hold numbers."""
+    marked = table if isinstance(table, PrintTable) else PrintTable(table)
+
+    def cell(text: str, is_bold: bool) -> str:
+        parts = _FORMULA.split(text) if marked.math else [text]
+        parts[::2] = map(escape, parts[::2])
+        parts[1::2] = [each.translate(_IN_FORMULA) for each in parts[1::2]]
+        return bold % "".join(parts) if is_bold else "".join(parts)
+
+    rows = [
+        [cell(text, (place, name) in marked.bold) for text, name in zip(row, marked.frame.columns, strict=True)]
+        for place, row in enumerate(texts(marked.frame), -1)
+    ]
+    return rows, numeric(marked.frame)
+
+
+def to_markdown(table: pl.DataFrame | PrintTable) -> str:
     """A pipe table."""
-    header, *rows = ([_markdown_text(cell) for cell in row] for row in texts(table))
-    rule = ["--:" if is_number else "---" for is_number in numeric(table)]
+    (header, *rows), right = _typeset(table, _markdown_text, "**%s**")
+    rule = ["--:" if is_number else "---" for is_number in right]
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
 
 
@@ -139,10 +181,11 @@ def _markdown_text(text: str) -> str:
     return re.sub(r"([\\`*_\[\]|$~])", r"\\\1", entities)
 
 
-def to_latex(table: pl.DataFrame) -> str:
+def to_latex(table: pl.DataFrame | PrintTable) -> str:
     """A `tabular` for the booktabs package."""
-    header, *rows = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in texts(table))
-    alignment = "".join("r" if is_number else "l" for is_number in numeric(table))
+    cells, right = _typeset(table, lambda text: text.translate(str.maketrans(_LATEX)), r"\textbf{%s}")
+    header, *rows = (" & ".join(row) + r" \\" for row in cells)
+    alignment = "".join("r" if is_number else "l" for is_number in right)
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])
 
@@ -150,7 +193,7 @@ def to_latex(table: pl.DataFrame) -> str:
 FORMATS = {".csv": to_csv, ".md": to_markdown, ".tex": to_latex}
 
 
-def export(table: pl.DataFrame, path: Path) -> None:
+def export(table: pl.DataFrame | PrintTable, path: Path) -> None:
     """Write a table in the format that the path's suffix names."""
     suffix = path.suffix.lower()
     if suffix not in FORMATS:

@@ -8,17 +8,26 @@
 The colours are those of Okabe and Ito (2008), "Color Universal Design", without their yellow, which is faint on white.
 """
 
+import functools
 import io
 import math
 import textwrap
+import unicodedata
+import warnings
+import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 import matplotlib.figure
 from matplotlib.axes import Axes
+from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.legend import Legend
+from matplotlib.mathtext import MathTextParser
 from numpy.typing import ArrayLike
 
+from woulda._base.fonts import BELOW, save_for_print, supply_glyphs
 from woulda._base.saving import write_whole
 from woulda.errors import WouldaError, printable, suggest
 
@@ -32,11 +41,14 @@ BLACK = "#222222"
 GREY = "#8C8C8C"
 COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, BLACK, GREY)
 FORMATS = (".png", ".svg", ".pdf")
+LABEL_LINES = 6  # in a legend
 
-_DASHES = ("solid", (0, (5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (3, 1, 1, 1, 1, 1)))
+DASHES = ("solid", (0, (5, 1.5)), (0, (1, 1)), (0, (5, 1.5, 1, 1.5)), (0, (3, 1, 1, 1, 1, 1)))
 _MARKERS = "osD^vP"
 _UNNAMED = ("_child", "_nolegend", "_container")  # how the labels that matplotlib makes up start
+_LEGEND_SHARE = 0.8, 0.6  # of a panel's width and height, that a legend inside it may take
 _places: dict[str, int] = {}
+_growth = weakref.WeakKeyDictionary[Legend, float]()  # the inches by which each legend made its figure higher
 
 
 class Figure(matplotlib.figure.Figure):
@@ -44,6 +56,16 @@ class Figure(matplotlib.figure.Figure):
 
     def _repr_png_(self) -> bytes:
         return render(self, ".png", dpi=110)
+
+    savefig = save_for_print
+
+
+def adopt(axes: Axes) -> matplotlib.figure.Figure:
+    """The figure of a user's axes, whose `savefig` from now on writes fonts as ours does."""
+    figure: Any = axes.figure.figure  # The first may be a subfigure.
+    if not isinstance(figure, Figure):
+        figure.savefig = functools.partial(save_for_print, figure)
+    return figure  # type: ignore[no-any-return]
 
 
 def _place(label: str) -> int:
@@ -58,18 +80,33 @@ def colour(label: str) -> str:
 def pen(label: str, marker: bool = False) -> dict[str, Any]:
     """Keywords for `Axes.plot` that draw and name a label's line. Labels that share a colour differ in their dashes."""
     place = _place(label)
-    dashes = _DASHES[place // len(COLOURS) % len(_DASHES)]
+    dashes = DASHES[place // len(COLOURS) % len(DASHES)]
     marks = {"marker": _MARKERS[place % len(_MARKERS)], "markersize": 4} if marker else {}
-    return {"color": colour(label), "linestyle": dashes, "linewidth": 1.6, "label": plain(label), **marks}
+    name = plain(label, lines=LABEL_LINES)
+    return {"color": colour(label), "linestyle": dashes, "linewidth": 1.6, "label": name, **marks}
 
 
-def plain(text: object, width: int = 60) -> str:
+def plain(text: object, width: int = 60, lines: int = 3) -> str:
     """A user's text, wrapped, and escaped so that matplotlib does not read it as mathematics.
 
     >>> print(plain("$x_1$"))
     \\$x_1\\$
     """
-    return textwrap.fill(printable(text), width, max_lines=3, placeholder=" ...").replace("$", r"\$")
+    shown = printable(text)
+    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in shown)  # Each takes the room of two letters.
+    if wide:
+        width = max(width * len(shown) // (len(shown) + wide), 5)
+    return textwrap.fill(shown, width, max_lines=lines, placeholder=" ...").replace("$", r"\$")
+
+
+def formula(text: str) -> str:
+    """A user's text in which `$...$` is mathematics, if matplotlib can set it."""
+    try:
+        MathTextParser("path").parse("".join(char if char.isascii() else "x" for char in text))  # Fonts come later.
+    except ValueError as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise WouldaError(f"Cannot set the mathematics in {text!r}: {reason}. Mend it, or remove math=True.") from None
+    return text
 
 
 def panels(count: int = 1, columns: int = 3, size: tuple[float, float] | None = None) -> tuple[Figure, list[Axes]]:
@@ -92,24 +129,76 @@ def panels(count: int = 1, columns: int = 3, size: tuple[float, float] | None = 
 
 
 def band(
-    axes: Axes, label: str, x: ArrayLike, y: ArrayLike, low: ArrayLike, high: ArrayLike, marker: bool = False
+    axes: Axes,
+    label: str,
+    x: ArrayLike,
+    y: ArrayLike,
+    low: ArrayLike,
+    high: ArrayLike,
+    marker: bool = False,
+    look: Mapping[str, Any] | None = None,
 ) -> None:
-    """A label's line, inside its interval."""
-    axes.plot(x, y, **pen(label, marker))
-    axes.fill_between(x, low, high, color=colour(label), alpha=0.18, linewidth=0)
+    """A label's line, inside its interval. `look` overrides keywords of its `pen`."""
+    (line,) = axes.plot(x, y, **{**pen(label, marker), **(look or {})})
+    axes.fill_between(x, low, high, color=line.get_color(), alpha=0.18, linewidth=0)
 
 
 def legend(figure: matplotlib.figure.Figure) -> None:
-    """One legend below all panels. The figure grows to make room for it."""
-    artists: list[Any] = [one for axes in figure.axes for one in (*axes.lines, *axes.collections, *axes.containers)]
-    named = {str(one.get_label()): one for one in artists if not str(one.get_label()).startswith(_UNNAMED)}
+    """One legend below all panels, in place of any that it made before. The figure grows to make room for it.
+
+    Without the constrained layout, the legend lies outside the figure, and `savefig` takes it in.
+    """
+    width, height = figure.get_size_inches()
+    for earlier in [each for each in figure.legends if each in _growth]:
+        height -= _growth[earlier]
+        earlier.remove()
+    named = _named([axes for axes in figure.axes if axes.get_legend() is None])
     if not named:
         return
-    width, height = figure.get_size_inches()
-    inches = [0.6 + 0.065 * max(map(len, label.splitlines() or [""])) for label in named]
-    columns = len(named) if sum(inches) < width else max(1, int(width / max(inches)))
-    figure.legend(named.values(), named, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
-    figure.set_size_inches(width, height + 0.1 + 0.2 * math.ceil(len(named) / columns))
+    has_room = isinstance(figure.get_layout_engine(), ConstrainedLayoutEngine)
+    place: dict[str, Any] = {"loc": "outside lower center"}
+    if not has_room:
+        lowest = min(box.y0 for axes in figure.axes if (box := axes.get_tightbbox()))
+        place = {"loc": "upper center", "bbox_to_anchor": (0.5, min(lowest / figure.bbox.height, 0))}
+    columns = len(named)
+    while True:
+        made = figure.legend(named.values(), named, ncols=columns, frameon=False, fontsize=9, **place)
+        across, down = _inches(made)
+        if across <= width or columns == 1:
+            break
+        made.remove()
+        columns = max(min(columns - 1, math.ceil(columns * width / across)), 1)
+    _growth[made] = down + 0.1 if has_room else 0
+    if has_room:
+        figure.set_size_inches(max(width, across + 0.1), height + _growth[made])
+    else:
+        made.set_gid(BELOW)
+
+
+def legend_in(axes: Axes) -> None:
+    """A legend inside a user's axes or, if it would hide much of them, below their figure."""
+    if not (named := _named([axes])):
+        return
+    made = axes.legend(named.values(), named, loc="upper left", frameon=False, fontsize="small")
+    room = axes.get_window_extent().size / axes.figure.dpi * _LEGEND_SHARE
+    if all(size <= most for size, most in zip(_inches(made), room, strict=True)):
+        made.set_loc("best")
+    else:
+        made.remove()
+        legend(adopt(axes))
+
+
+def _named(panels: list[Axes]) -> dict[str, Any]:
+    artists: list[Any] = [one for axes in panels for one in (*axes.lines, *axes.collections, *axes.containers)]
+    return {str(one.get_label()): one for one in artists if not str(one.get_label()).startswith(_UNNAMED)}
+
+
+def _inches(made: Legend) -> tuple[float, float]:
+    supply_glyphs(made)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # Saving says so, once.
+        width, height = made.get_window_extent().size / made.figure.dpi
+    return float(width), float(height)
 
 
 def require_format(suffix: str) -> None:
@@ -123,8 +212,8 @@ def render(figure: matplotlib.figure.Figure, suffix: str, dpi: int = 200) -> byt
     require_format(suffix)
     file = io.BytesIO()
     undated = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}.get(suffix)
-    with matplotlib.rc_context({"pdf.fonttype": 42, "svg.hashsalt": "woulda"}):
-        figure.savefig(file, format=suffix[1:], dpi=dpi, metadata=undated)
+    with matplotlib.rc_context({"svg.hashsalt": "woulda"}):
+        save_for_print(figure, file, format=suffix[1:], dpi=dpi, metadata=undated)
     return file.getvalue()
 
 

@@ -7,17 +7,19 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from woulda._base.arrays import Array
 from woulda._base.saving import write_whole
 from woulda.errors import WouldaError
 from woulda.experiments.results.cell import why_absent
 from woulda.experiments.results.manifest import Notes
 from woulda.experiments.results.measurements import Measurements
+from woulda.experiments.results.selection import by_name, chosen, one_of
 from woulda.experiments.runner.arguments import (
     AgentsLike,
     ClusterLike,
@@ -30,7 +32,10 @@ from woulda.experiments.runner.arguments import (
 
 if TYPE_CHECKING:
     import polars as pl
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+    from woulda._base.printing import PrintTable
 
 
 def run(
@@ -234,19 +239,102 @@ class Results:
 
         return tables.readable(self._measured, metric)
 
-    def spread(self, metric: str | None = None) -> pl.DataFrame:
+    def wide(
+        self,
+        metric: str | None = None,
+        problem: str | Sequence[str] | None = None,
+        *,
+        agents: Sequence[str] | None = None,
+        labels: Mapping[str, str] | None = None,
+        math: bool = False,
+        better: Literal["higher", "lower"] | None = None,
+    ) -> PrintTable:
+        """A table for a paper, which `export` writes as LaTeX or Markdown (docs/figures.md).
+
+        Args:
+            metric: The metric to show. By default, each problem's headline.
+            problem: Only this problem, or these, in this order.
+            agents: Only these agents, in this order.
+            labels: What to call agents, problems and metrics, by their names.
+            math: Whether `$...$` in a label is mathematics. Otherwise labels stay text.
+            better: Which way is best, in place of the metric's own direction. With neither, nothing is bold.
+
+        Returns:
+            A row for each problem and a column for each agent, with mean ± standard error. The best mean of each row
+            is bold, and so are its ties.
+        """
+        from woulda.experiments.results.wide import wide_table
+
+        return wide_table(self._measured, chosen(self._measured, agents, problem), metric, better, labels, math)
+
+    def spread(self, metric: str | None = None, by: Literal["step", "episode"] | None = None) -> pl.DataFrame:
         """How runs differ, as Agarwal et al. (2021) recommend to report it.
 
         Args:
             metric: In which metric. By default, each problem's headline.
+            by: Give curves of the interquartile mean, by step or by episode, with bootstrap bands.
 
         Returns:
             A row for each problem and agent: the interquartile mean `iqm` with its interval, the standard deviation
-            `sd`, and quantiles from `min` to `max`.
+            `sd`, and quantiles from `min` to `max`. With `by`, a row for each checkpoint too, with only the first.
         """
-        from woulda.experiments.results import tables
+        from woulda.experiments.results import aggregates, tables
 
-        return tables.spread(self._measured, metric)
+        one_of("by", by, [None, "step", "episode"])
+        return aggregates.iqm_curves(self._measured, metric, by) if by else tables.spread(self._measured, metric)
+
+    def profile(
+        self,
+        metric: str | None = None,
+        problem: str | Sequence[str] | None = None,
+        *,
+        agents: Sequence[str] | None = None,
+        thresholds: Sequence[float] | Array | None = None,
+        normalise: Mapping[str, tuple[float, float]] | None = None,
+        better: Literal["higher", "lower"] | None = None,
+    ) -> pl.DataFrame:
+        """Performance profiles (Agarwal et al., 2021), over the runs of all the problems.
+
+        Args:
+            metric: In which metric. By default, a headline that all the problems have.
+            problem: Only this problem, or these.
+            agents: Only these agents, in this order.
+            thresholds: The scores to compare with. By default they span those of the runs.
+            normalise: For each problem, the two scores that become 0 and 1, the second being the better.
+            better: Which way is best, in place of the metric's own direction. With neither, it is higher.
+
+        Returns:
+            A row for each agent and `threshold`, with the `share` of runs that are better than it, and its interval.
+        """
+        from woulda.experiments.results.aggregates import Profiles
+
+        cells = chosen(self._measured, agents, problem)
+        return Profiles.of(self._measured, cells, metric, normalise, better, thresholds).table(cells)
+
+    def scores(
+        self,
+        metric: str | None = None,
+        problem: str | Sequence[str] | None = None,
+        *,
+        agents: Sequence[str] | None = None,
+        steps: Sequence[int] | None = None,
+        normalise: Mapping[str, tuple[float, float]] | None = None,
+    ) -> dict[str, Array]:
+        """The arrays that rliable takes.
+
+        Args:
+            metric: Of which metric. By default, a headline that all the problems have.
+            problem: Only this problem, or these, in this order.
+            agents: Only these agents, in this order.
+            steps: Checkpoints at which to read each run's curve, in place of its final value.
+            normalise: For each problem, the two scores that become 0 and 1.
+
+        Returns:
+            Each agent's scores as `[run, problem]`, or with `steps` as `[run, problem, step]`.
+        """
+        from woulda.experiments.results.aggregates import score_arrays
+
+        return score_arrays(self._measured, chosen(self._measured, agents, problem), metric, normalise, steps)[1]
 
     def compare(self, baseline: str, metric: str | None = None) -> pl.DataFrame:
         """Each agent against a baseline, run by run on the same noise.
@@ -277,20 +365,54 @@ class Results:
 
         return tables.ranking(self._measured, metric)
 
-    def plot(self, metric: str | None = None, problem: str | None = None, against: str | None = None) -> Figure:
+    def plot(
+        self,
+        metric: str | None = None,
+        problem: str | Sequence[str] | None = None,
+        against: str | None = None,
+        *,
+        kind: Literal["mean", "iqm", "profile"] = "mean",
+        agents: Sequence[str] | None = None,
+        ax: Axes | Sequence[Axes] | Array | None = None,
+        xscale: Literal["linear", "log", "symlog"] | None = None,
+        yscale: Literal["linear", "log", "symlog"] | None = None,
+        labels: Mapping[str, str] | None = None,
+        colours: Mapping[str, str | tuple[float, ...]] | None = None,
+        math: bool = False,
+        legend: bool = True,
+        normalise: Mapping[str, tuple[float, float]] | None = None,
+        better: Literal["higher", "lower"] | None = None,
+    ) -> Figure:
         """Draw the learning curves, or the final values against a swept parameter, with their intervals as bands.
+
+        The figure's `savefig` embeds no Type 3 font, whoever made the figure (docs/figures.md).
 
         Args:
             metric: The metric to draw. By default, each problem's headline.
-            problem: Draw only this problem.
-            against: A swept parameter, or `"step"` for curves. By default, the first swept parameter if there is one.
+            problem: Draw only this problem, or these, in this order.
+            against: A swept parameter, or `"step"` or `"episode"` for curves. By default, the first swept parameter if
+                there is one.
+            kind: The mean over runs, their interquartile mean, or in one panel the agents' `profile` over all problems.
+            agents: Draw only these agents, in this order.
+            ax: Your own axes to draw on, one for each panel.
+            xscale: The scale of the horizontal axis.
+            yscale: The scale of the vertical axis.
+            labels: What to call agents, problems, metrics and swept parameters, by their names.
+            colours: Agents' colours, by their names, in any of matplotlib's forms.
+            math: Whether `$...$` in a label is mathematics. Otherwise labels stay text.
+            legend: Whether to add a legend.
+            normalise: As in `profile`.
+            better: As in `profile`.
 
         Returns:
             A matplotlib figure with a panel for each problem. It says so if it leaves out panels or lines.
         """
-        from woulda.experiments.results.plots import plot
+        from woulda.experiments.results.plots import PlotOptions, plot
 
-        return plot(self._measured, metric, problem, against)
+        measured = self._measured
+        names, paints = by_name(measured, "labels", labels), by_name(measured, "colours", colours)
+        options = PlotOptions(kind, xscale, yscale, names, paints, math, legend, normalise, better)
+        return plot(measured, metric, chosen(measured, agents, problem), against, options, ax)
 
     def trace(self, agent: str, run: int = 0, problem: str | None = None) -> pl.DataFrame:
         """Play one run again. It is refused if it does not come out as it did.
@@ -325,7 +447,7 @@ class Results:
             )
         return steps
 
-    def export(self, path: str | os.PathLike[str], table: pl.DataFrame | None = None) -> None:
+    def export(self, path: str | os.PathLike[str], table: pl.DataFrame | PrintTable | None = None) -> None:
         """Write a table to a file.
 
         Args:

@@ -4,17 +4,16 @@ Its `drive` runs in a thread of its own, but only while the user's thread waits 
 once, and a run is repeatable.
 """
 
-import random
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
+from woulda._base.generators import IN_USE, kept_generators
 from woulda.agents.base import BaseAgent
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
@@ -80,7 +79,7 @@ class _UsersLoop:
         self.steps = steps
         self.played = 0
         self._agent = agent
-        self._turn = threading.Condition(getattr(agent, "generators_lock", None))
+        self._turn = threading.Condition(IN_USE)
         self._thread = threading.Thread(target=self._drive, name="woulda agent", daemon=True)
         self._is_agents_turn = False
         self._is_abandoned = False
@@ -103,14 +102,17 @@ class _UsersLoop:
         """Hand the actions to the user, and wait for what came of them. A library may ask for one step too many."""
         if not (self.finished or self._is_abandoned):
             self.actions = np.array(actions)
-            restore_own = _kept_generators()
+            restore_own = kept_generators()
             self._hand_back()
             self._turn.wait_for(lambda: self._is_agents_turn)
-            self._restore_users = _kept_generators()
+            self._restore_users = kept_generators()
             restore_own()
         if self._is_abandoned:
             raise _Abandoned
         return self.latest
+
+    def rest(self) -> None:
+        """Nothing is looked at between steps."""
 
     def resume(self, question: Question) -> None:
         """Let the agent run until it has acted, or has finished."""
@@ -136,7 +138,7 @@ class _UsersLoop:
 
     def _drive(self) -> None:
         with self._turn:
-            self._restore_users = _kept_generators()
+            self._restore_users = kept_generators()
             try:
                 self._agent.drive(self)
             except BaseException as error:
@@ -148,18 +150,3 @@ class _UsersLoop:
         self._restore_users()
         self._is_agents_turn = False
         self._turn.notify_all()
-
-
-def _kept_generators() -> Callable[[], None]:
-    """A function that puts the global generators of Python, NumPy and PyTorch back as they are now."""
-    torch: Any = sys.modules.get("torch")
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
-    tensor = torch.get_rng_state() if torch else None
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
-        if torch:
-            torch.set_rng_state(tensor)
-
-    return restore

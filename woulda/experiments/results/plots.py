@@ -1,44 +1,140 @@
-"""Figures of a race between agents: curves over steps, or final values against a swept parameter."""
+"""Figures of a race between agents: curves, final values against a swept parameter, or performance profiles."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import is_color_like, same_color
 from matplotlib.figure import Figure
 
 from woulda._base import style
-from woulda._base.arrays import Array
+from woulda._base.fonts import supply_glyphs
 from woulda._base.statistics import critical_value
-from woulda.errors import WouldaError, suggest
-from woulda.experiments.results.cell import Cell, sign, titled
+from woulda.errors import WouldaError, listing, suggest
+from woulda.experiments.results.aggregates import Anchors, Band, Profiles, curve_bands, iqm_band
+from woulda.experiments.results.cell import Cell, grouped, sign, titled
 from woulda.experiments.results.measurements import Measurements
+from woulda.experiments.results.selection import Better, one_of, renamed, require_distinct
 
 _PANELS_IN_A_FIGURE = 12
 _LINES_IN_A_PANEL = 16
 _MARKERS_ON_A_LINE = 25
+_CLOCKS = ("step", "episode")
+_SCALES = (None, "linear", "log", "symlog")
 
 Lines = dict[str, list[Cell]]  # by label
 
 
 class Panel(NamedTuple):
-    """A panel's title, and what its horizontal axis shows: "step", or a swept parameter."""
+    """A panel's title, and what its horizontal axis shows: "step", "episode", or a swept parameter."""
 
     title: str
     axis: str
 
 
+@dataclass(frozen=True)
+class PlotOptions:
+    """The options of `Results.plot` that say how to draw."""
+
+    kind: str = "mean"
+    xscale: str | None = None
+    yscale: str | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+    colours: Mapping[str, Any] = field(default_factory=dict)
+    math: bool = False
+    legend: bool = True
+    normalise: Anchors = None
+    better: Better = None
+
+    def __post_init__(self) -> None:
+        one_of("kind", self.kind, ["mean", "iqm", "profile"])
+        one_of("xscale", self.xscale, _SCALES)
+        one_of("yscale", self.yscale, _SCALES)
+        for name, colour in self.colours.items():
+            if not is_color_like(colour):
+                raise WouldaError(f"The colour of {name!r} is {colour!r:.60}. Give one such as 'black' or '#0072B2'.")
+        if self.kind != "profile" and not (self.normalise is None and self.better is None):
+            raise WouldaError("normalise and better are for kind='profile'. Set that, or remove them.")
+
+    def text(self, shown: str, width: int = 60, lines: int = 3) -> str:
+        """Some text as matplotlib is to get it."""
+        return style.formula(shown) if self.math and "$" in shown else style.plain(shown, width, lines)
+
+    def name(self, key: str) -> str:
+        """What to call a metric, or what an axis shows."""
+        return str(self.labels.get(key, key.removeprefix("problem.") if "." in key else key.replace("_", " ")))
+
+    def look(self, title: str, label: str) -> dict[str, Any]:
+        """What the line of an agent, which has this `label`, has in place of its usual pen."""
+        shown = renamed(self.labels, title, label)
+        look: dict[str, Any] = {"label": self.text(shown, lines=style.LABEL_LINES)}
+        name = title if title in self.colours else label
+        if name not in self.colours:
+            return look
+        look["color"] = colour = self.colours[name]
+        if name == title:  # Only those that share a colour need dashes.
+            alike = [other for other, each in self.colours.items() if same_color(each, colour)]
+            look["linestyle"] = style.DASHES[alike.index(name) % len(style.DASHES)]
+        return look
+
+
+_DEFAULT = PlotOptions()
+
+
 def plot(
-    measured: Measurements, metric: str | None = None, problem: str | None = None, against: str | None = None
+    measured: Measurements,
+    metric: str | None = None,
+    cells: list[Cell] | None = None,
+    against: str | None = None,
+    options: PlotOptions = _DEFAULT,
+    ax: object = None,
 ) -> Figure:
     """See `Results.plot`."""
-    cells = measured.matching(None, problem)
+    cells = cells or measured.matching(None, None)
+    if options.kind == "profile":
+        if against is not None:
+            raise WouldaError("A profile is drawn against the metric's values. Remove `against`.")
+        profiles = Profiles.of(measured, cells, metric, options.normalise, options.better)
+        figure, (axes,) = style.panels(1) if ax is None else _users_axes(ax, ["the profiles"])
+        _profiles(axes, profiles, cells, options)
+        return _finished(figure, None if ax is None else [axes], options)
     swept = dict.fromkeys(key for cell in cells for key in cell.swept)
-    if against not in (None, "step", *swept):
-        raise WouldaError(f"Cannot plot against {against!r}. {suggest(against, ['step', *swept])}")
+    if against not in (None, *_CLOCKS, *swept):
+        raise WouldaError(f"Cannot plot against {against!r}. {suggest(against, [*_CLOCKS, *swept])}")
     layout = arrange(cells, against)
-    figure = draw(measured, dict(list(layout.items())[:_PANELS_IN_A_FIGURE]), metric)
+    if ax is not None:
+        figure, panels = _users_axes(ax, [panel.title for panel in layout])
+        for axes, (panel, lines) in zip(panels, layout.items(), strict=True):
+            _panel(axes, measured, panel, lines, metric, options)
+        return _finished(figure, panels, options)
+    figure = draw(measured, dict(list(layout.items())[:_PANELS_IN_A_FIGURE]), metric, options)
     if len(layout) > _PANELS_IN_A_FIGURE:
         figure.suptitle(f"The first {_PANELS_IN_A_FIGURE} of {len(layout)} panels", fontsize=9)
+    return figure
+
+
+def _users_axes(ax: Any, titles: Sequence[str]) -> tuple[Any, list[Axes]]:
+    panels = list(np.ravel(np.array(ax, object)))
+    if not all(isinstance(each, Axes) for each in panels):
+        raise WouldaError(f"ax must be matplotlib's Axes, or a list of them, not {ax!r:.60}.")
+    if len(panels) != len(titles):
+        raise WouldaError(
+            f"There are {len(panels)} axes, but {len(titles)} panels: {listing(titles)}. Give axes for each, or name "
+            "the `problem` to draw."
+        )
+    figures = [style.adopt(axes) for axes in panels]
+    return figures[0], panels
+
+
+def _finished(figure: Figure, users_panels: list[Axes] | None, options: PlotOptions) -> Figure:
+    if options.legend and users_panels is None:
+        style.legend(figure)
+    for axes in users_panels or figure.axes:
+        if options.legend and users_panels:
+            style.legend_in(axes)
+        supply_glyphs(axes)
     return figure
 
 
@@ -51,7 +147,7 @@ def arrange(cells: list[Cell], against: str | None = None) -> dict[Panel, Lines]
     for (problem, shared), family in families.items():
         for axis in _axes(family, shared, against):
             for cell in family:
-                if not cell.varied or axis in cell.swept or axis == "step":
+                if not cell.varied or axis in cell.swept or axis in _CLOCKS:
                     lines = layout.setdefault(Panel(titled(problem, _without(cell.sweep, axis)), axis), {})
                     lines.setdefault(titled(cell.agent, _without(cell.varied, axis)), []).append(cell)
     return layout
@@ -60,7 +156,7 @@ def arrange(cells: list[Cell], against: str | None = None) -> dict[Panel, Lines]
 def _axes(cells: list[Cell], shared: tuple[str, ...], against: str | None) -> list[str]:
     """By default the first parameter that all agents share, or else each agent's first, or else the steps of a run."""
     if against is not None:
-        return [against if any(against in cell.swept for cell in cells) else "step"]
+        return [against if against in _CLOCKS or any(against in cell.swept for cell in cells) else "step"]
     if shared:
         return [shared[0]]
     return list(dict.fromkeys(next(iter(cell.varied)) for cell in cells if cell.varied)) or ["step"]
@@ -70,38 +166,94 @@ def _without(values: dict[str, Any], key: str) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name != key}
 
 
-def draw(measured: Measurements, layout: dict[Panel, Lines], metric: str | None = None) -> Figure:
+def draw(
+    measured: Measurements, layout: dict[Panel, Lines], metric: str | None = None, options: PlotOptions = _DEFAULT
+) -> Figure:
     """One figure of the panels that `arrange` laid out."""
     figure, panels = style.panels(len(layout))
-    names = 0  # the most on one axis
-    for axes, ((title, axis), lines) in zip(panels, layout.items(), strict=True):
-        name = measured.shared_metric([cell for cells in lines.values() for cell in cells], metric)
-        kept = {label: [c for c in cells if name in measured.summaries[c].means] for label, cells in lines.items()}
-        lines = {label: cells for label, cells in kept.items() if cells}
-        title = style.plain(title, 36)
-        if len(lines) > _LINES_IN_A_PANEL:
-            title += f"\nthe best {_LINES_IN_A_PANEL} of {len(lines)} lines"
-            lines = _best(measured, lines, name)
-        is_offline = axis == "step" and not any(cell.steps for cells in lines.values() for cell in cells)
-        if is_offline:
-            _points(axes, measured, lines, name)
-            names = max(names, len(lines))
-        elif axis == "step":
-            _curves(axes, measured, lines, name)
-        else:
-            _sweep(axes, measured, lines, name, axis)
-        axes.set_title(title, fontsize=10)
-        shown = style.plain(name.replace("_", " "))
-        if is_offline:
-            axes.set(xlabel=shown)
-        else:
-            axes.set(xlabel=style.plain(axis.removeprefix("problem.")), ylabel=shown)
-    if names:  # Each needs its line, and they take their width from the panels.
+    names = max(
+        _panel(axes, measured, panel, lines, metric, options)
+        for axes, (panel, lines) in zip(panels, layout.items(), strict=True)
+    )
+    if names:  # They need their lines, and take their width from the panels.
         width, height = figure.get_size_inches()
         rows, columns = panels[0].get_gridspec().get_geometry()  # type: ignore[union-attr]
-        figure.set_size_inches(width + columns * 1.2, max(height, rows * (1 + 0.3 * names)))
-    style.legend(figure)
-    return figure
+        figure.set_size_inches(width + columns * 1.2, max(height, rows * (1 + 0.15 * names)))
+    return _finished(figure, None, options)
+
+
+def _panel(
+    axes: Axes, measured: Measurements, panel: Panel, lines: Lines, metric: str | None, options: PlotOptions
+) -> int:
+    """Draw one panel. Returns how many lines of text the names on its vertical axis need."""
+    everyone = [cell for cells in lines.values() for cell in cells]
+    name = measured.shared_metric(everyone, metric)
+    kept = {label: [c for c in cells if name in measured.summaries[c].means] for label, cells in lines.items()}
+    lines = {label: cells for label, cells in kept.items() if cells}
+    title = options.text(renamed(options.labels, panel.title, everyone[0].problem), 36)
+    if len(lines) > _LINES_IN_A_PANEL:
+        title += f"\nthe {'best' if sign(name) else 'lowest'} {_LINES_IN_A_PANEL} of {len(lines)} lines"
+        lines = _best(measured, lines, name)
+    require_distinct(renamed(options.labels, label, cells[0].agent) for label, cells in lines.items())
+    shown = options.text(f"IQM of {options.name(name)}" if options.kind == "iqm" else options.name(name), 40)
+    if panel.axis in _CLOCKS and not any(cell.steps for cells in lines.values() for cell in cells):
+        axes.set_title(title, fontsize=10)
+        axes.set_xlabel(shown)
+        return _points(axes, measured, lines, name, options)
+    if panel.axis in _CLOCKS:
+        bands = _curves(measured, lines, name, panel.axis, options)
+        marked = [label for label, band in bands.items() if len(band.x) == 1]
+    else:
+        bands, marked = _sweep(axes, measured, lines, name, panel.axis, options)
+    _draw_bands(axes, bands, marked, {label: cells[0].agent for label, cells in lines.items()}, options)
+    if panel.axis in _CLOCKS and axes.get_xscale() != "log":
+        axes.set_xlim(left=0, auto=None)
+    axes.set_title(title, fontsize=10)
+    axes.set(xlabel=options.text(options.name(panel.axis)), ylabel=shown)
+    return 0
+
+
+def _draw_bands(
+    axes: Axes, bands: Mapping[str, Band], marked: Sequence[str], agents: Mapping[str, str], options: PlotOptions
+) -> None:
+    """Lines by their titles, on the scales that were asked for. A lone point has a bar in place of a band."""
+    _scale(axes, options)
+    for title, band in bands.items():
+        is_shown = _fits(axes.get_yscale(), title, band.centre, "yscale") & _fits(axes.get_xscale(), title, band.x)
+        x, centre, low, high = band._replace(centre=np.where(is_shown, band.centre, np.nan))
+        look = options.look(title, agents[title])
+        if len(x) == 1:
+            axes.errorbar(x, centre, [centre - low, high - centre], color=look.get("color", style.colour(title)))
+        style.band(axes, title, x, centre, np.where(is_shown, low, np.nan), high, title in marked, look)
+
+
+def _scale(axes: Axes, options: PlotOptions) -> None:
+    if options.xscale:
+        axes.set_xscale(options.xscale)
+    if options.yscale:
+        axes.set_yscale(options.yscale)
+
+
+def _fits(scale: str, title: str, values: Any, option: str = "xscale") -> Any:
+    """Which points an axis can show. A log axis leaves gaps in a line, but must have its end."""
+    fits = (values > 0) | (scale != "log")
+    if not fits[-1] or (option == "xscale" and not fits.all()):
+        raise WouldaError(f"{title!r} reaches {np.min(values):.3g}, which no log axis has. Pass {option}='symlog'.")
+    return fits
+
+
+def _profiles(axes: Axes, profiles: Profiles, cells: list[Cell], options: PlotOptions) -> None:
+    agents = {title: own[0].agent for title, own in grouped(cells, "agent_title").items()}
+    if len(agents) > _LINES_IN_A_PANEL:
+        raise WouldaError(f"A panel has at most {_LINES_IN_A_PANEL} profiles, not {len(agents)}. Name the `agents`.")
+    require_distinct(renamed(options.labels, title, label) for title, label in agents.items())
+    _scale(axes, options)
+    for title, band in profiles.bands.items():
+        shown = band.x > 0 if options.xscale == "log" else slice(None)
+        style.band(axes, title, *(each[shown] for each in band), look=options.look(title, agents[title]))
+    name = options.name(profiles.metric)
+    axes.set_xlabel(options.text(name if options.normalise is None else f"normalised {name}"))
+    axes.set_ylabel(f"share of runs {'below' if profiles.is_below else 'above'} it")
 
 
 def _best(measured: Measurements, lines: Lines, metric: str) -> Lines:
@@ -112,49 +264,51 @@ def _best(measured: Measurements, lines: Lines, metric: str) -> Lines:
     return {label: cells for label, cells in lines.items() if label in kept}
 
 
-def _curves(axes: Axes, measured: Measurements, lines: Lines, metric: str) -> None:
-    for label, cells in lines.items():
-        for cell, block in measured.scores(cells):
-            if metric in block.curves:
-                mean, error = block.curve(metric)
-                half = critical_value(len(block.runs)) * error
-                alone = np.count_nonzero(~np.isnan(mean)) == 1
-                style.band(axes, label, block.checkpoints, mean, mean - half, mean + half, marker=alone)
-            else:
-                _point(axes, measured, cell, metric, label, cell.steps)
-    axes.set_xlim(left=0)
+def _curves(measured: Measurements, lines: Lines, metric: str, by: str, options: PlotOptions) -> dict[str, Band]:
+    """A metric with no curve is a point at the last step."""
+    cells = {label: cell for label, (cell,) in lines.items()}
+    bands = curve_bands(measured, list(cells.values()), metric, by, options.kind == "iqm")
+    for cell in cells.values():
+        if cell not in bands:
+            if by != "step":
+                raise WouldaError(f"{cell.title} has no curve of {metric} by {by}. Plot it by step, or another metric.")
+            bands[cell] = _finals(measured, [cell], [cell.steps], metric, options)
+    return {label: bands[cell] for label, cell in cells.items()}
 
 
-def _points(axes: Axes, measured: Measurements, lines: Lines, metric: str) -> None:
+def _points(axes: Axes, measured: Measurements, lines: Lines, metric: str, options: PlotOptions) -> int:
     """Runs with no steps have no curves, so each agent has a row. The axis names them, so they need no legend."""
-    for place, cells in enumerate(lines.values()):
-        finals, margins = _finals(measured, cells, metric)
-        axes.errorbar(finals, [place] * len(cells), xerr=margins, color=style.BLUE, fmt="o", markersize=4)
-    axes.set_yticks(range(len(lines)), [style.plain(label, 30) for label in lines])
+    names = []
+    axes.set_xscale(options.xscale or "linear")
+    for place, (label, cells) in enumerate(lines.items()):
+        y, centre, low, high = _finals(measured, cells, [place] * len(cells), metric, options)
+        _fits(axes.get_xscale(), label, centre)
+        colour = options.look(label, cells[0].agent).get("color", style.BLUE)
+        axes.errorbar(centre, y, xerr=[centre - low, high - centre], color=colour, fmt="o", markersize=4)
+        names.append(options.text(renamed(options.labels, label, cells[0].agent), 30, style.LABEL_LINES))
+    axes.set_yticks(range(len(lines)), names)
     axes.set_ylim(len(lines) - 0.5, -0.5)
+    return len(names) * max((name.count("\n") + 2 for name in names), default=0)
 
 
-def _point(axes: Axes, measured: Measurements, cell: Cell, metric: str, label: str, x: int) -> None:
-    (final,), (margin,) = _finals(measured, [cell], metric)
-    axes.errorbar(x, final, margin, color=style.colour(label))
-    axes.plot(x, final, **style.pen(label, marker=True))
-
-
-def _sweep(axes: Axes, measured: Measurements, lines: Lines, metric: str, axis: str) -> None:
-    """An agent that the parameter does not concern is a level line across the panel."""
+def _sweep(
+    axes: Axes, measured: Measurements, lines: Lines, metric: str, axis: str, options: PlotOptions
+) -> tuple[dict[str, Band], list[str]]:
+    """Each line, and those that get markers. An agent that the parameter does not concern is level across the panel."""
     values = [cell.swept.get(axis) for cells in lines.values() for cell in cells]
     position = _positions(axes, [value for value in values if value is not None])
+    bands, marked = {}, []
     for label, cells in lines.items():
         if cells[0].swept.get(axis) is None:
             x = [min(position.values(), default=0), max(position.values(), default=1)]
             points = [cells[0], cells[0]]
-            marker = False
         else:
             points = sorted(cells, key=lambda cell: position[str(cell.swept.get(axis))])
             x = [position[str(cell.swept.get(axis))] for cell in points]
-            marker = len(points) <= _MARKERS_ON_A_LINE
-        mean, half = _finals(measured, points, metric)
-        style.band(axes, label, x, mean, mean - half, mean + half, marker)
+            if len(points) <= _MARKERS_ON_A_LINE:
+                marked.append(label)
+        bands[label] = _finals(measured, points, x, metric, options)
+    return bands, marked
 
 
 def _positions(axes: Axes, values: list[Any]) -> dict[str, float]:
@@ -173,9 +327,15 @@ def _positions(axes: Axes, values: list[Any]) -> dict[str, float]:
     return position
 
 
-def _finals(measured: Measurements, cells: list[Cell], metric: str) -> tuple[Array, Array]:
-    """Each cell's mean, and half the width of its interval."""
+def _finals(measured: Measurements, cells: list[Cell], x: Sequence[float], metric: str, options: PlotOptions) -> Band:
+    """Each cell's final value, at its place `x`."""
     summaries = [measured.summaries[cell] for cell in cells]
-    means = [summary.means[metric] for summary in summaries]
-    margins = [critical_value(summary.runs) * summary.errors[metric] for summary in summaries]
-    return np.array(means), np.array(margins)
+    if options.kind == "iqm":
+        points = [
+            iqm_band(np.array([place]), block.finals[metric][:, None], own.shared_errors[metric])
+            for place, own, (_, block) in zip(x, summaries, measured.scores(cells), strict=True)
+        ]
+        return Band(*np.concatenate(points, axis=1))
+    means = np.array([own.means[metric] for own in summaries])
+    margins = np.array([critical_value(own.runs) * own.errors[metric] for own in summaries])
+    return Band(np.array(x), means, means - margins, means + margins)
