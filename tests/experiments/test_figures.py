@@ -169,7 +169,7 @@ def test_a_resample_is_weighed_as_its_own_interquartile_mean():
     np.testing.assert_allclose(_resampled_weights(11)[:50] @ ordered, slow)
 
 
-@pytest.mark.parametrize(("runs", "least"), [(5, 0.87), (10, 0.92), (40, 0.92), (600, 0.92)])
+@pytest.mark.parametrize(("runs", "least"), [(3, 0.8), (5, 0.9), (10, 0.92), (40, 0.92), (600, 0.92)])
 @pytest.mark.parametrize("law", [stats.norm(), stats.lognorm(1.5), stats.cauchy(), stats.beta(0.3, 0.3)])
 def test_the_band_of_the_interquartile_mean_covers_it(law, runs, least):
     truth = 2 * integrate.quad(law.ppf, 0.25, 0.75)[0]

@@ -22,11 +22,12 @@ from woulda.experiments.results.blocks import Block
 from woulda.experiments.results.cell import Cell, given_to, grouped, why_absent
 from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.results.selection import Better, direction
+from woulda.experiments.results.statistics import interquartile_mean
 
 Anchors: TypeAlias = Mapping[str, tuple[float, float]] | None
 
 _RESAMPLES = 2000
-_RESAMPLED_RUNS = 500  # Past so many, the resamples' standard deviation is worked out instead.
+_RESAMPLED_RUNS = range(5, 501)  # No resample of fewer reaches far enough, and more need none.
 _THRESHOLDS = 201
 _NORMAL_QUANTILE = 1.959964  # at 97.5%
 
@@ -44,23 +45,19 @@ def iqm_band(x: Array, values: Array, shared_error: Array | float = 0.0) -> Band
     """The interquartile mean of `values[run, point]`, with a percentile bootstrap over runs.
 
     The percentiles are those that Student's t would give (Hesterberg, 2015), since the plain ones are too close where
-    runs are few. One run gives no interval, which is NaN.
+    runs are few. Very few or many runs get the interval of `interquartile_mean`.
 
     >>> iqm_band(np.zeros(1), np.array([[0], [2], [4], [1000]])).centre
     array([3.])
     """
     runs = len(values)
     ordered = np.sort(values, axis=0)
-    middle = ordered[runs // 4 : runs - runs // 4]
-    centre = middle.mean(axis=0)
-    reach = critical_value(len(middle)) * math.sqrt(runs / max(runs - 1, 1))
-    if runs == 1:
-        below = above = np.full(len(x), np.nan)
-    elif runs > _RESAMPLED_RUNS:
-        below = above = reach * ordered.clip(middle[0], middle[-1]).std(axis=0) * math.sqrt(runs) / len(middle)
+    centre = ordered[runs // 4 : runs - runs // 4].mean(axis=0)
+    if runs in _RESAMPLED_RUNS:
+        reach = critical_value(runs) * math.sqrt(runs / (runs - 1))
+        below, above = np.quantile(_resampled_weights(runs) @ (ordered - centre), ndtr([-reach, reach]), axis=0)
     else:
-        shifts = _resampled_weights(runs) @ (ordered - centre)
-        below, above = np.quantile(shifts, ndtr([-reach, reach]), axis=0)
+        below = above = np.array([each.high - each.value for each in map(interquartile_mean, ordered.T)])
     shared = _NORMAL_QUANTILE * shared_error
     return Band(x, centre, centre - np.hypot(below, shared), centre + np.hypot(above, shared))
 
