@@ -65,6 +65,7 @@ nav:
       - Experiments: experiments.md
       - Logs for agents: logs.md
       - Results: results.md
+      - Figures and tables for print: figures.md
       - Folders of results: folders.md
       - More cores, and clusters: cluster.md
   - Choose an agent:
@@ -74,6 +75,7 @@ nav:
       - Imitation: imitation.md
       - Learn from confounded logs: offline-rl.md
       - Add your own: add-an-agent.md
+      - A loop of your own: own-loop.md
       - Gymnasium and Stable-Baselines3: gymnasium.md
   - Use logged data:
       - Tables: tables.md

@@ -12,6 +12,7 @@ from .errors import WouldaError as WouldaError
 from .experiments.api import Results as Results
 from .experiments.api import load as load
 from .experiments.api import run as run
+from .experiments.own_loop.api import make_agent as make_agent
 from .experiments.runner.train import train as train
 from .offline.bounds import bellman_bounds as bellman_bounds
 from .offline.bounds import manski_bounds as manski_bounds
