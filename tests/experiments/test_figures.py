@@ -20,7 +20,7 @@ from woulda._base import fonts
 from woulda.experiments.results.aggregates import _resampled_weights, iqm_band, share_above
 
 AGENTS = ["thompson", "natural", {"name": "thompson", "intent": True, "label": "aware"}]
-PROBLEMS = ["greedy-casino", "generous-casino"]
+PROBLEMS = ["greedy-casino", "inevitable-regret"]
 REGRET = "counterfactual_regret"
 LONG = [f"{'Thompson sampling WITH A WIDE PRIOR, ' * 4:.{48 + 11 * number}} {number}" for number in range(8)]
 
@@ -63,6 +63,11 @@ def test_no_file_has_a_font_of_type_3(whose):
     assert figure is own or not ax
     assert b"/Type3" not in (pdf := saved(figure, "pdf")) and b"/FontFile2" in pdf
     assert dict(matplotlib.rcParams) == before
+
+
+def test_lines_that_share_a_colour_differ_in_their_dashes():
+    lines = race().plot(problem=PROBLEMS[0], colours=dict.fromkeys(["thompson", "natural", "aware"], "k")).axes[0].lines
+    assert len({str(line._unscaled_dash_pattern) for line in lines}) == 3
 
 
 def test_mathematics_is_set_only_where_asked_for():
@@ -119,7 +124,7 @@ def test_a_character_that_no_font_has_is_left_to_the_browser_or_reported(caplog,
         ({"xscale": "logarithmic"}, "xscale cannot be"),
         ({"labels": {"thomson": "TS"}}, "Did you mean 'thompson'"),
         ({"labels": {"aware": "thompson"}}, "would name two lines"),
-        ({"labels": {"aware": r"$\frak$"}, "math": True}, "Cannot set the mathematics"),
+        ({"labels": {"aware": r"$\frac$"}, "math": True}, "Cannot set the mathematics"),
         ({"colours": {"aware": "blak"}}, "The colour of 'aware'"),
         ({"colours": ["red"]}, "must be a dict"),
         ({"agents": ["ucb"]}, "no agent 'ucb'"),
@@ -127,7 +132,7 @@ def test_a_character_that_no_font_has_is_left_to_the_browser_or_reported(caplog,
         ({"ax": Figure()}, "ax must be"),
         ({"metric": "interventional_regret", "yscale": "log"}, "yscale='symlog'"),
         ({"kind": "profile", "against": "step"}, "Remove `against`"),
-        ({"kind": "profile", "normalise": {PROBLEMS[0]: (9, 0)}}, "become 0 and 1 on 'generous-casino'"),
+        ({"kind": "profile", "normalise": {PROBLEMS[0]: (9, 0)}}, "become 0 and 1 on 'inevitable-regret'"),
     ],
 )
 def test_a_wrong_option_names_its_remedy(options, message):

@@ -5,6 +5,7 @@ import pickle
 import random
 import threading
 from collections import deque
+from dataclasses import replace
 from functools import cache
 
 import gymnasium
@@ -135,8 +136,8 @@ def weights(agent):
 @pytest.mark.parametrize(("name", "problem"), [("thompson", "warning-lamp"), ("auto", "pomis-2"), ("ucbvi", "medical")])
 def test_late_steps_are_learned_as_under_a_delay(name, problem):
     agent = woulda.make_agent(name, load(problem), 60, seed=SEED, delay=4)
-    results = woulda.run(load(problem), [name], runs=1, steps=60, seed=SEED, delay=4)
-    assert play(agent, load(problem), 60, delay=4) == results.trace(name)["action"].to_list()
+    expected = trace(replace(agent._turns._setting, delay=4), 0)["action"].to_list()
+    assert play(agent, load(problem), 60, delay=4) == expected
 
 
 def test_steps_may_come_unannounced_late_shuffled_or_from_elsewhere():
@@ -212,6 +213,25 @@ def test_a_deep_agent_shares_no_generator_lock_or_thread_with_its_user():
         if thread.name == "woulda agent":
             thread.join(10)
     assert threading.active_count() <= threads
+
+
+def test_an_error_in_an_agents_own_loop_reaches_the_user():
+    class Driver:
+        batched = True
+
+        def __init__(self, briefing, rng): ...
+
+        def act(self, obs, intent, t): ...
+
+        def drive(self, seen, step, finished):
+            raise KeyError(step([1]).reward[0])
+
+    agent = woulda.make_agent({"name": Driver, "intent": False}, "greedy-casino")
+    agent.update(action=agent.act(), reward=1)
+    with pytest.raises(KeyError, match="1"):
+        agent.act()
+    with pytest.raises(WouldaError, match="stopped by an error"):
+        agent.act()
 
 
 def test_it_takes_and_gives_the_points_of_a_gymnasium_environment():

@@ -69,7 +69,7 @@ def save_for_print(figure: Figure, fname: Any, **options: Any) -> None:
 
 @functools.cache
 def _characters(family: str) -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_manager.findfont(FontProperties([family]))).get_charmap())
+    return frozenset(font_manager.get_font(font_manager.findfont(FontProperties(family=[family]))).get_charmap())
 
 
 @functools.cache

@@ -21,6 +21,7 @@ from typing import Any
 
 import matplotlib
 import matplotlib.figure
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.legend import Legend
@@ -180,7 +181,7 @@ def legend_in(axes: Axes) -> None:
     if not (named := _named([axes])):
         return
     made = axes.legend(named.values(), named, loc="upper left", frameon=False, fontsize="small")
-    room = axes.get_window_extent().size / axes.figure.dpi * _LEGEND_SHARE
+    room = np.multiply(axes.get_window_extent().size, _LEGEND_SHARE) / axes.figure.dpi
     if all(size <= most for size, most in zip(_inches(made), room, strict=True)):
         made.set_loc("best")
     else:
@@ -197,8 +198,8 @@ def _inches(made: Legend) -> tuple[float, float]:
     supply_glyphs(made)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # Saving says so, once.
-        width, height = made.get_window_extent().size / made.figure.dpi
-    return float(width), float(height)
+        box = made.get_window_extent()
+    return box.width / made.figure.dpi, box.height / made.figure.dpi
 
 
 def require_format(suffix: str) -> None:

@@ -147,5 +147,6 @@ def make_agent(
     table = {"problems": [problem], "agents": [spec], "steps": steps, "seed": resolve_seed(seed)}
     table |= {"logs": logs, "model": model, "delay": delay, "batch": batch}
     (cell,) = spread(replace(Experiment.parse(table, place="woulda.make_agent"), is_race=False)).cells
-    setting = cell.live_setting
-    return LoopAgent(TurnTaker(setting, Player.of(setting, range(run, run + 1))))
+    setting, runs = cell.live_setting.of_run(run), range(run, run + 1)
+    with setting.seeded(runs):
+        return LoopAgent(TurnTaker(setting, Player.of(setting, runs)))

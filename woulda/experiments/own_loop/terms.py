@@ -155,8 +155,9 @@ class Translator(CheckedAgent):
             raise WouldaError('The agent needs the mask that the environment offers, as info["action_mask"]. Pass it.')
         if given is not None and self.external and self.external.action_coding.count:
             given = self.external.action_coding.allowed(given)
-        if self.player.menu is not None and np.shape(given) == (len(self.problem.arms),):  # type: ignore[arg-type]
-            given = np.asarray(given)[self.player.menu]
+        menu = self.player.menu
+        if menu is not None and isinstance(given, list | np.ndarray) and len(given) == len(self.problem.arms):
+            given = [given[arm] for arm in menu]
         narrower = self._mask(given, ONE)
         if own is None or narrower is None:
             return narrower if own is None else own if self.player.takes_mask else None

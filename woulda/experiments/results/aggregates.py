@@ -152,7 +152,7 @@ def _at_steps(cell: Cell, block: Block, metric: str, steps: Sequence[int]) -> Ar
     for step in wanted or [None]:
         if step not in known:
             raise WouldaError(
-                f"{cell.title} has no {metric} at step {step!r}. Choose among the steps of `curves()`: {listing(known)}."
+                f"{cell.title} has no {metric} at step {step!r}. Choose a step of `curves()`: {listing(known)}."
             )
     return values[:, [known[step] for step in wanted]]
 
@@ -230,7 +230,7 @@ def share_above(thresholds: Array, scores: Array) -> Band:
     if runs == 1:
         return Band(thresholds, share, share * np.nan, share * np.nan)
     binomial = share * (1 - share)
-    worth = np.divide(binomial, variance, out=np.ones_like(share), where=variance > 1e-12)  # of a run, in trials
+    worth = binomial / np.maximum(variance, 1e-12)  # of a run, in trials
     reach = _NORMAL_QUANTILE if scores.shape[1] == 1 else critical_value(runs)
     shrinkage = reach**2 / (runs * worth.clip(1, scores.shape[1]))
     margin = np.sqrt(shrinkage * binomial + shrinkage**2 / 4)

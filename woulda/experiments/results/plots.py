@@ -66,18 +66,17 @@ class PlotOptions:
         """What to call a metric, or what an axis shows."""
         return str(self.labels.get(key, key.removeprefix("problem.") if "." in key else key.replace("_", " ")))
 
-    def look(self, title: str, label: str) -> dict[str, Any]:
-        """What the line of an agent, which has this `label`, has in place of its usual pen."""
-        shown = renamed(self.labels, title, label)
-        look: dict[str, Any] = {"label": self.text(shown, lines=style.LABEL_LINES)}
+    def look(self, title: str, agents: Mapping[str, str]) -> dict[str, Any]:
+        """What a line has in place of its usual pen. `agents` gives the agent's label for each title in its panel."""
+        label = agents[title]
+        look: dict[str, Any] = {"label": self.text(renamed(self.labels, title, label), lines=style.LABEL_LINES)}
         name = title if title in self.colours else label
         if name not in self.colours:
             return look
-        look["color"] = colour = self.colours[name]
-        if name == title:  # Only those that share a colour need dashes.
-            alike = [other for other, each in self.colours.items() if same_color(each, colour)]
-            look["linestyle"] = style.DASHES[alike.index(name) % len(style.DASHES)]
-        return look
+        alike = [other for other, colour in self.colours.items() if same_color(colour, self.colours[name])]
+        swept = [other for other in agents if agents[other] == label]  # Only lines that share a colour need dashes.
+        dashes = style.DASHES[(alike.index(name) + swept.index(title)) % len(style.DASHES)]
+        return look | {"color": self.colours[name], "linestyle": dashes}
 
 
 _DEFAULT = PlotOptions()
@@ -221,7 +220,7 @@ def _draw_bands(
     for title, band in bands.items():
         is_shown = _fits(axes.get_yscale(), title, band.centre, "yscale") & _fits(axes.get_xscale(), title, band.x)
         x, centre, low, high = band._replace(centre=np.where(is_shown, band.centre, np.nan))
-        look = options.look(title, agents[title])
+        look = options.look(title, agents)
         if len(x) == 1:
             axes.errorbar(x, centre, [centre - low, high - centre], color=look.get("color", style.colour(title)))
         style.band(axes, title, x, centre, np.where(is_shown, low, np.nan), high, title in marked, look)
@@ -250,7 +249,8 @@ def _profiles(axes: Axes, profiles: Profiles, cells: list[Cell], options: PlotOp
     _scale(axes, options)
     for title, band in profiles.bands.items():
         shown = band.x > 0 if options.xscale == "log" else slice(None)
-        style.band(axes, title, *(each[shown] for each in band), look=options.look(title, agents[title]))
+        x, share, low, high = (each[shown] for each in band)
+        style.band(axes, title, x, share, low, high, look=options.look(title, agents))
     name = options.name(profiles.metric)
     axes.set_xlabel(options.text(name if options.normalise is None else f"normalised {name}"))
     axes.set_ylabel(f"share of runs {'below' if profiles.is_below else 'above'} it")
@@ -283,7 +283,7 @@ def _points(axes: Axes, measured: Measurements, lines: Lines, metric: str, optio
     for place, (label, cells) in enumerate(lines.items()):
         y, centre, low, high = _finals(measured, cells, [place] * len(cells), metric, options)
         _fits(axes.get_xscale(), label, centre)
-        colour = options.look(label, cells[0].agent).get("color", style.BLUE)
+        colour = options.look(label, {label: cells[0].agent}).get("color", style.BLUE)
         axes.errorbar(centre, y, xerr=[centre - low, high - centre], color=colour, fmt="o", markersize=4)
         names.append(options.text(renamed(options.labels, label, cells[0].agent), 30, style.LABEL_LINES))
     axes.set_yticks(range(len(lines)), names)
