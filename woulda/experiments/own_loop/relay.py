@@ -17,7 +17,7 @@ from woulda._base.generators import IN_USE, kept_generators
 from woulda.agents.base import BaseAgent
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
-from woulda.experiments.own_loop.terms import Question
+from woulda.experiments.own_loop.terms import ActArguments
 
 
 class Relay:
@@ -32,7 +32,7 @@ class Relay:
         self._is_broken = False
         weakref.finalize(self, self._env.abandon).atexit = False
 
-    def act(self, question: Question) -> Array:
+    def act(self, question: ActArguments) -> Array:
         """The action that it takes next."""
         if self._env.finished:
             raise WouldaError(
@@ -48,12 +48,12 @@ class Relay:
         env.latest = step
         env.played += 1
         if env.finished:  # It asks what it sees next, though it will not act on that.
-            self._resume(Question(step.next_obs, step.next_intent, step.t + 1, env.mask))
+            self._resume(ActArguments(step.next_obs, step.next_intent, step.t + 1, env.mask))
 
     def __reduce__(self) -> NoReturn:
         raise WouldaError(f"{self._name} is in the middle of its own loop, which cannot be copied. Use its `save`.")
 
-    def _resume(self, question: Question) -> None:
+    def _resume(self, question: ActArguments) -> None:
         if self._is_broken:
             raise WouldaError(f"{self._name} was stopped by an error, and cannot go on learning. Make it again.")
         self._is_broken = True
@@ -71,7 +71,7 @@ class _UsersLoop:
     Each side has the global generators as it left them. Waiting gives up the lock that guards those.
     """
 
-    question: Question
+    question: ActArguments
     actions: Array
     latest: Step
 
@@ -114,7 +114,7 @@ class _UsersLoop:
     def rest(self) -> None:
         """Nothing is looked at between steps."""
 
-    def resume(self, question: Question) -> None:
+    def resume(self, question: ActArguments) -> None:
         """Let the agent run until it has acted, or has finished."""
         with self._turn:
             self.question = question

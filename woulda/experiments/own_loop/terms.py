@@ -20,7 +20,7 @@ from woulda.experiments.play.setting import Player, Setting
 ONE = (1,)  # the shape of a field
 
 
-class Question(NamedTuple):
+class ActArguments(NamedTuple):
     """The arguments of an agent's `act`, with one row."""
 
     obs: Array
@@ -61,11 +61,11 @@ class Translator(CheckedAgent):
     def recommend_checked(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         return self.player.agent.recommend_each(obs, intent, t, mask)
 
-    def question(self, obs: object, intent: object, t: object, mask: object) -> Question:
+    def question(self, obs: object, intent: object, t: object, mask: object) -> ActArguments:
         """A user's arguments to `act`, checked."""
         seen = self._seen("obs", obs)
         steps = np.array([self.checked_t(t)], np.int32)
-        return Question(self.player.shown(seen), self._intended("intent", intent), steps, self._allowed(seen, mask))
+        return ActArguments(self.player.shown(seen), self._intended("intent", intent), steps, self._allowed(seen, mask))
 
     def checked_t(self, t: object) -> int:
         """The step within an episode, if the problem has such a step."""

@@ -15,7 +15,7 @@ from woulda.envs.step import Step
 from woulda.errors import WouldaError
 from woulda.experiments.own_loop.direct import DirectCalls
 from woulda.experiments.own_loop.relay import Relay
-from woulda.experiments.own_loop.terms import Question, Translator
+from woulda.experiments.own_loop.terms import ActArguments, Translator
 from woulda.experiments.play import Setting, check
 from woulda.experiments.play.setting import Player
 
@@ -46,7 +46,7 @@ class TurnTaker:
         self._direct = DirectCalls(self._terms) if suits else None
         self._t = 0  # of the step that is to be learned next
         self._waiting = 0  # actions whose steps have not come back
-        self._chosen: tuple[Question, Any, Any] | None = None  # the latest: as the agent, and as the user, has it
+        self._chosen: tuple[ActArguments, Any, Any] | None = None  # the latest: as the agent, and as the user, has it
 
     def act(self, obs: Any, intent: Any, t: Any, mask: Any) -> Any:
         if self._waiting and not self._can_wait:
