@@ -66,6 +66,7 @@ nav:
       - Logs for agents: logs.md
       - A fresh instance in each run: instances.md
       - Results: results.md
+      - Figures and tables for print: figures.md
       - Curves, and metrics of your own: metrics.md
       - Folders of results: folders.md
       - More cores, and clusters: cluster.md
@@ -76,6 +77,7 @@ nav:
       - Imitation: imitation.md
       - Learn from confounded logs: offline-rl.md
       - Add your own: add-an-agent.md
+      - A loop of your own: own-loop.md
       - Gymnasium and Stable-Baselines3: gymnasium.md
   - Use logged data:
       - Tables: tables.md
