@@ -22,6 +22,7 @@ from woulda.envs.problem import Problem
 from woulda.errors import WouldaError, listing, suggest
 from woulda.offline.estimation import Classifier, Regressor
 from woulda.offline.inputs import Bins, GraphLike, as_graph
+from woulda.offline.offpolicy import neural
 from woulda.offline.offpolicy.bounds import bellman, manski
 from woulda.offline.offpolicy.condition import ConditionLike
 from woulda.offline.offpolicy.diagnostics import Diagnostics
@@ -59,6 +60,7 @@ _WEIGHTED: _Estimators = {"naive": naive, "ipw": ipw, "snipw": snipw}
 _ONE_STEP = _WEIGHTED | {"regression": regression, "doubly-robust": doubly_robust}
 _MANY_STEPS = _WEIGHTED | {"per-decision": per_decision, "fitted-q": fitted_q}
 _BY_SCORE: _Estimators = {"matching": matching, "stratification": stratification}
+_NEURAL: _Estimators = {"dragonnet": neural.dragonnet, "cevae": neural.cevae}
 _NEED_EVERY_REWARD = ("cf-pe", "balke-pearl", "bellman")
 
 
@@ -111,7 +113,8 @@ def evaluate(
         among: A condition on the action and the columns known before it, which picks the rows to ask about. With
             "ACTION == 1", that effect is the one on the treated.
         discount: The worth of a step's reward, as a share of the one before. By default the model's, or else 1.
-        estimators: The names of the estimators to use. By default, all that apply.
+        estimators: The names of the estimators to use. By default, all that apply but the networks "dragonnet" and
+            "cevae". Those are shown beside "doubly-robust", and never make the headline.
         group: A column, such as a user, whose rows are not independent. It clusters the intervals and the folds.
         bins: Cuts a many-valued action into this many ranges, or at these edges.
         cap: The largest importance weight allowed.
@@ -150,6 +153,8 @@ def evaluate(
     options = validate(_EvaluateOptions, numbers, "evaluate")
     log = Log.of(log, **roles).of_kind(kind)
     graph = None if graph is None else as_graph(graph)
+    estimators = [estimators] if isinstance(estimators, str) else estimators
+    neural.require_one_step(estimators or (), log)
     if log.decisions:
         others = {"discount": discount not in (None, 1), "sensitivity": sensitivity is True or odds_ratios}
         for option, given in (others | {"instrument": instrument, "proxy": proxy}).items():
@@ -196,9 +201,9 @@ def evaluate(
             require_allowed(question.against)
 
     usual = dict(_MANY_STEPS if data.sequential else _ONE_STEP)
-    optional = {} if data.sequential else _BY_SCORE
-    if isinstance(question.task.nuisance, LearnedModels) and not data.log.propensity:
-        usual |= optional  # In cells, they come to the regression.
+    optional = {} if data.sequential else _BY_SCORE | _NEURAL
+    if isinstance(question.task.nuisance, LearnedModels) and not (data.log.propensity or data.sequential):
+        usual |= _BY_SCORE  # In cells, they come to the regression.
     if prepared.formula and graph:
         usual = {"naive": naive, "identified": partial(by_formula, graph=graph, formula=prepared.formula)}
         optional = {}
@@ -273,17 +278,20 @@ def _estimates(
         bounds["bellman"] = bellman
     if names is None:
         names = list(usual) if task.data.log.is_trial and not question.failed_checks else [*usual, *bounds]
-    elif isinstance(names, str):
-        names = [names]
+    if networks := [name for name in names if name in _NEURAL and name in optional]:
+        for name in networks:
+            neural.require_trainable(task, name)
+        names = [*names, "doubly-robust"]
     if question.failed_checks:
         names = [*names, "manski"]
     known = usual | optional | bounds
+    for name in names:
+        if name not in known and name != "logged":
+            raise WouldaError(f"There is no estimator {name!r} for this log. {suggest(name, known)}")
     rows = {"logged": logged(task)}
     for name in names:
         if name in rows:
             continue
-        if name not in known:
-            raise WouldaError(f"There is no estimator {name!r} for this log. {suggest(name, known)}")
         if question.violation and name in NEED_POSITIVITY:
             rows[name] = Estimate(name, assumption="none", note=question.violation)
         elif task.reward_weights is not None and name in _NEED_EVERY_REWARD:

@@ -15,12 +15,13 @@ import polars as pl
 from woulda._base.arrays import Array
 from woulda._base.printing import number
 from woulda._base.statistics import IntervalEstimate
-from woulda.errors import WouldaError
-from woulda.offline.learners import Learner
+from woulda.errors import WouldaError, suggest
+from woulda.offline.offpolicy import neural
 from woulda.offline.offpolicy.estimate import Comparison, Scored, student, widened
 from woulda.offline.offpolicy.estimators import doubly_robust
 from woulda.offline.offpolicy.question import Question
 from woulda.offline.offpolicy.scores import effect_scores, held_out, unsupported
+from woulda.offline.offpolicy.task import OffPolicyTask
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,6 +39,7 @@ class RowEffects:
     """The mean effect of following the policy in place of the other one, in rows with each row's context.
 
     A DR-learner regresses the rows' doubly robust scores on their context. Each row is predicted from the other folds.
+    A network gives the difference of its own predictions instead. Either way, those scores make the uplift curve.
 
     Attributes:
         effects: One for each row of `table()`. It is NaN where the row is not asked about, or has no overlap.
@@ -45,10 +47,13 @@ class RowEffects:
 
     effects: Array
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: Question, learner: str = "dr-learner") -> None:
         task = question.task
         data = task.data
+        require_learner(learner)
         require_by_context(bool(data.contexts.width), task.among_share is not None)
+        if learner in neural.EXTRAS:
+            _require_network(task, learner)
         asked = np.ones(len(data.log), bool) if task.among is None else task.among
         kept = asked & _has_overlap(question)
         if kept.sum() < _FEWEST_ROWS:
@@ -60,6 +65,8 @@ class RowEffects:
             cause = question.failed_checks[0] if overall is None else overall.note
             raise WouldaError(f"The log gives no effects by row. {cause}")
         self._task = task
+        self._question = question
+        self._learner = learner
         self._kept = kept
         self._lost = int(asked.sum() - kept.sum())
         self._scores = effect_scores(question)
@@ -67,7 +74,11 @@ class RowEffects:
         half_width = (overall.difference_high or 0.0) - (overall.difference or 0.0)
         self._margin = max(half_width - student(np.inf) * (overall.difference_stderr or 0.0), 0.0)
         self.effects = np.full(len(kept), np.nan)
-        self.effects[kept] = self._predicted(np.flatnonzero(kept), kept.sum())
+        rows = np.flatnonzero(kept)
+        if learner in neural.EXTRAS:
+            self.effects[kept] = self._differences(neural.predictions(task, learner).means[rows], rows)
+        else:
+            self.effects[kept] = self._predicted(rows, len(rows))
 
     @property
     def headline(self) -> str:
@@ -136,10 +147,17 @@ class RowEffects:
 
     def _predicted(self, rows: Array, known: int) -> Array:
         """The effects of some rows, learnt from the first so many."""
-        task = self._task
-        features = task.nuisance.features.take(task.data.context[rows])
-        learner = Learner(features, task.nuisance.fold[rows], task.seed, task.progress)
-        return learner.means(self._scores[rows[:known]])[:, 0]
+        if self._learner in neural.EXTRAS:
+            return self._differences(neural.predicted(self._task, self._learner, rows, known).means, rows)
+        return self._task.learner_of(rows).means(self._scores[rows[:known]])[:, 0]
+
+    def _differences(self, means: Array, rows: Array) -> Array:
+        """The effects of some rows, from each action's expected reward in them."""
+        task, against = self._question.task, self._question.against
+        context = task.data.context[rows]
+        other = task.nuisance.row_propensities[rows] if against is None else against.evaluated[context]
+        gap = task.evaluated[context] - other / other.sum(axis=1, keepdims=True)
+        return np.asarray((gap * means).sum(axis=1))
 
     @cached_property
     def _uplift(self) -> _Uplift:
@@ -173,6 +191,23 @@ class RowEffects:
         schema = dict.fromkeys(["share", "gain", "low", "high", "random"], pl.Float64)
         found = None if low is None or high is None else IntervalEstimate(area, low, high)
         return _Uplift(pl.DataFrame(curve, schema, orient="row"), found)
+
+
+def require_learner(name: str) -> None:
+    """Refuse an unknown learner of effects by row."""
+    known = ["dr-learner", *neural.EXTRAS]
+    if name not in known:
+        raise WouldaError(f"There is no learner {name!r:.60} of effects by row. {suggest(name, known)}")
+
+
+def _require_network(task: OffPolicyTask, name: str) -> None:
+    """A network's heads do not use logged propensities, so those must depend on the context alone."""
+    neural.require_trainable(task, name)
+    if task.data.log.propensity and task.propensity.min() < task.propensity.max():
+        raise WouldaError(
+            f"Effects by row from {name} would ignore the logged propensities, which differ between rows. Use the "
+            "dr-learner, or leave out the propensities if the context holds all that swayed the actions."
+        )
 
 
 def require_by_context(has_context: bool, among_reads_action: bool) -> None:

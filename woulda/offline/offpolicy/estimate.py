@@ -122,6 +122,11 @@ def unreliable(row: Estimate, reason: str) -> Estimate:
     return replace(row, difference_low=None, difference_high=None)
 
 
+def without_error(row: Estimate, reason: str) -> Estimate:
+    """The estimate without its standard errors too, since they would be mistaken for its error."""
+    return replace(unreliable(row, reason), stderr=None, difference_stderr=None)
+
+
 def widened(row: Estimate, margin: float) -> Estimate:
     """The estimate with its intervals longer by `margin` at each end."""
     if row.low is not None and row.high is not None:
@@ -289,7 +294,7 @@ class Comparison:
         most, most_stderr = self._less(row.upper, other.lower, row.resampled)
         row = replace(row, ess=min(row.ess or 0.0, other.ess or 0.0))
         if row.value is not None:
-            row = replace(row, difference=least, difference_stderr=least_stderr)
+            row = replace(row, difference=least, difference_stderr=None if row.stderr is None else least_stderr)
         elif row.ends and other.ends:
             low, high = row.ends
             row = replace(row, difference_bound_low=low - other.ends[1], difference_bound_high=high - other.ends[0])

@@ -74,7 +74,7 @@ def regression(task: OffPolicyTask) -> Estimate:
     target = task.completed(part)
     taken, followed = task.nuisance.fitted(target)
     if isinstance(task.nuisance, LearnedModels):
-        row = _with_its_bias(task, "regression", task.mean(followed).value, task.weights, UNCONFOUNDED)
+        row = with_its_bias(task, "regression", task.mean(followed).value, task.weights, UNCONFOUNDED)
     else:
         weights = task.reweighted(data.at(divide(target, task.nuisance.propensities)))
         found = Scored(task.mean(followed).value, task.mean(followed, weights * (data.steps.reward - taken)).scores)
@@ -125,10 +125,10 @@ def _by_score(task: OffPolicyTask, name: str, lent: Callable[[Array, Array, Arra
             score = np.log(np.maximum(task.nuisance.row_propensities[rows, action], _LEAST_PROPENSITY) / need[rows])
             weights[rows] += lent(score, wanted, took)
     value = weighted_mean(data.steps.reward, weights).value
-    return _with_its_bias(task, name, value, weights, UNCONFOUNDED)
+    return with_its_bias(task, name, value, weights, UNCONFOUNDED)
 
 
-def _with_its_bias(task: OffPolicyTask, name: str, value: float, weights: Array, assumption: str) -> Estimate:
+def with_its_bias(task: OffPolicyTask, name: str, value: float, weights: Array, assumption: str) -> Estimate:
     """An estimate that rests on one model, whose errors it inherits. Its doubly robust form measures those."""
     taken, followed = task.nuisance.fitted(task.evaluated)
     corrected = task.mean(followed, weights * (task.data.steps.reward - taken))
@@ -183,7 +183,7 @@ def _weighted(task: OffPolicyTask, name: str, found: Scored, weights: Array) -> 
     data = task.data
     is_modelled = isinstance(task.nuisance, LearnedModels) or task.among is not None
     if not data.log.propensity and not data.sequential and is_modelled:
-        return _with_its_bias(task, name, found.value, weights, task.assumption)
+        return with_its_bias(task, name, found.value, weights, task.assumption)
     if not data.log.propensity:
         terms = found.scores[data.episodes.episode] if data.sequential else found.scores
         found = Scored(found.value, found.scores - data.by_episode(task.nuisance.explained(terms)))

@@ -154,13 +154,16 @@ class Evaluation:
         """
         return subgroups(self._question(), by, bins)
 
-    def by_row(self) -> RowEffects:
-        """Estimate the difference from the other policy in each row, by a DR-learner. Kennedy (2023).
+    def by_row(self, learner: str = "dr-learner") -> RowEffects:
+        """Estimate the difference from the other policy in each row.
+
+        Args:
+            learner: "dr-learner" (Kennedy, 2023), or for two actions the network "dragonnet" or "cevae".
 
         Returns:
             The `effects`, and the uplift curve of held-out rows that are ranked by them.
         """
-        return RowEffects(self._question())
+        return RowEffects(self._question(), learner)
 
     def __repr__(self) -> str:
         assumptions = list(dict.fromkeys(row.assumption for row in self.estimates if row.assumption != "none"))

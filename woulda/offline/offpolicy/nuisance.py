@@ -15,6 +15,7 @@ from woulda.offline import overlap
 from woulda.offline.estimation import Classifier, Regressor, divide
 from woulda.offline.features import Features, standardised
 from woulda.offline.learners import FOLDS, Learner, Stack
+from woulda.offline.neural import Predicted
 from woulda.offline.offpolicy.tabulation import Tabulation
 
 _SPARE_ROWS = 15  # that even the least likely row may stand for
@@ -79,6 +80,11 @@ class CellMeans:
     def row_means(self) -> Array:
         """Each action's expected reward in each row, learnt from the other folds."""
         return np.asarray(self._means_by_fold[self.data.context, :, self.fold])
+
+    @cached_property
+    def networks(self) -> dict[str, Predicted]:
+        """The predictions of each network that has been trained on the log, by its name."""
+        return {}
 
     def fitted(self, target: Array) -> tuple[Array, Array]:
         """For each row, the expected reward of its action and of a policy. Cell averages take all rows for this."""

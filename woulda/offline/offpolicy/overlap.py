@@ -10,8 +10,8 @@ from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.task import OffPolicyTask
 
 _USE_WEIGHTS = ("ipw", "snipw", "doubly-robust", "per-decision")
-_USE_MODELS = ("regression", "matching", "stratification")
-NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q")
+_USE_MODELS = ("regression", "matching", "stratification", "dragonnet")
+NEED_POSITIVITY = (*_USE_WEIGHTS, *_USE_MODELS, "naive", "fitted-q", "cevae")
 _LEAST_MEAN_WEIGHT = 0.05
 _TELLING_SHIFT = 0.2  # standard deviations
 _ROWS_A_LABEL = 4

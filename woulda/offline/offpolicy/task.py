@@ -8,6 +8,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.offline.estimation import Classifier, Regressor
+from woulda.offline.learners import Learner
 from woulda.offline.offpolicy.balance import Difference, differences
 from woulda.offline.offpolicy.estimate import Comparison, Scored, effective_size
 from woulda.offline.offpolicy.nuisance import CellMeans, LearnedModels
@@ -111,6 +112,11 @@ class OffPolicyTask:
         return LearnedModels(
             self.data, self.groups, self.seed, self.outcome_model, self.propensity_model, self.progress
         )
+
+    def learner_of(self, rows: Array) -> Learner:
+        """A learner of some rows, in the folds of those models."""
+        features = self.nuisance.features.take(self.data.context[rows])
+        return Learner(features, self.nuisance.fold[rows], self.seed, self.progress)
 
     @cached_property
     def propensity(self) -> Array:
