@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
@@ -32,6 +32,7 @@ from woulda.envs.scenarios import AsLogged, abduct, again, replayed_numbers, req
 from woulda.envs.simulator import Options, Scenario
 from woulda.envs.situations import Seen
 from woulda.errors import WouldaError, suggest, whole
+from woulda.offline.transport import Transport, TransportKind
 from woulda.scm_core.fitted import spread
 from woulda.scm_core.noise import resolve_seed
 
@@ -56,6 +57,7 @@ def replay(
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
+    transport: TransportKind | None = None,
     seed: int | None = None,
 ) -> Replay:
     """Draw each logged episode's exogenous noise from its posterior, and play a policy on that same noise.
@@ -77,6 +79,8 @@ def replay(
         draws: How many times each episode is replayed.
         observations: Use only so many of each episode's observations. 0 ignores the log, which is model-based
             evaluation.
+        transport: For one-step episodes, adds counterfactuals by optimal transport to `table()`, which use the log
+            and none of the model's equations: by the optimal "plan", or by an "affine" map. De Lara et al. (2021).
         seed: Decides the draws. By default, they differ from call to call.
 
     Returns:
@@ -99,7 +103,16 @@ def replay(
         history = history_of(problem, log)
         unstated = unstated_parts(log, history)
     return replay_history(
-        problem, history, unstated, policy, at=at, episode=episode, draws=draws, observations=observations, seed=seed
+        problem,
+        history,
+        unstated,
+        policy,
+        at=at,
+        episode=episode,
+        draws=draws,
+        observations=observations,
+        transport=transport,
+        seed=seed,
     )
 
 
@@ -113,10 +126,12 @@ def replay_history(
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
+    transport: TransportKind | None = None,
     seed: int | None = None,
 ) -> Replay:
     """`replay`, once the log is read. `unstated` lists the groups of episodes whose kind of action must be tested."""
     entire = history
+    mover = None if transport is None else Transport.of(problem, entire, transport)
     numbers = np.arange(len(history))
     if episode is not None:
         numbers = np.array([_place(history, episode)])
@@ -136,7 +151,7 @@ def replay_history(
     except ImpossibleError:
         _require_fitted_values(problem, history)
         raise
-    return found
+    return found if mover is None else found._beside(mover)
 
 
 def _require_fitted_values(problem: Problem, history: History) -> None:
@@ -167,6 +182,7 @@ class Replay:
         observations: How many of each episode's observations were used, or None for all.
         seed: That of the draws.
         stated: Whether the log or the caller said which kind its actions are.
+        transported: The columns that `transport` adds to `table()`, if it was given.
     """
 
     problem: Problem
@@ -178,6 +194,7 @@ class Replay:
     observations: int | None
     seed: int
     stated: bool
+    transported: pl.DataFrame | None = None
 
     @property
     def reading(self) -> str:
@@ -197,12 +214,8 @@ class Replay:
     @cached_property
     def returns(self) -> Array:
         """The counterfactual returns, as `[episode, draw]`."""
-        problem = self.problem
-        replays = np.arange(len(self.history) * self.draws)
-        steps = problem.horizon or problem.time_limit or int(self.history.lengths.max())
-        size = max(_BATCH_NUMBERS // replayed_numbers(problem) // steps, min(_BATCH_NUMBERS // steps, 256), 1)
-        parts = (self._play(replays[first : first + size]) for first in range(0, len(replays), size))
-        return np.concatenate([part.returns(problem.discount) for part in parts]).reshape(-1, self.draws)
+        parts = [part.returns(self.problem.discount) for part in self._batches()]
+        return np.concatenate(parts).reshape(-1, self.draws)
 
     @property
     def value(self) -> float:
@@ -237,7 +250,8 @@ class Replay:
 
         Returns:
             A row for each `episode`: its `factual` return, its mean `counterfactual` one, and the shares of draws that
-            do `better` and `worse`.
+            do `better` and `worse`. With `transport`, also its `transported` return, and for each variable V of the
+            feedback, `factual_V`, `counterfactual_V` and `transported_V`.
         """
         gain = np.round(self.returns - self.factual[:, None], 9)
         return pl.DataFrame(
@@ -247,6 +261,7 @@ class Replay:
                 "counterfactual": self.returns.mean(axis=1),
                 "better": (gain > 0).mean(axis=1),
                 "worse": (gain < 0).mean(axis=1),
+                **({} if self.transported is None else self.transported.to_dict()),
             }
         )
 
@@ -299,6 +314,28 @@ class Replay:
         returns = f"{self.factual.mean():.4g} logged, {self.value:.4g} +/- {self.stderr:.2g} replayed"
         fitted = " in a fitted model" if self.problem.scm.fitted else ""
         return f"<Replay of {episodes}{fitted}, {self.reading}: {returns}>"
+
+    def _beside(self, transport: Transport) -> Replay:
+        """The same replays, beside the log's own episodes moved to the actions that the replays took."""
+        feedback = transport.names[1:]
+        parts = [[part.steps.action, *map(part.recorded.__getitem__, feedback)] for part in self._batches(feedback)]
+        action, *structural = map(np.concatenate, zip(*parts, strict=True))
+        moved = transport.moved(self.numbers.repeat(self.draws), action)
+        reward, *others = moved.reshape(len(self.history), self.draws, -1).mean(axis=1).T
+        cells = {"transported": reward}
+        for name, replayed, transported in zip(feedback, structural, others, strict=True):
+            cells[f"factual_{name}"] = self.history.seen[name].astype(float)
+            cells[f"counterfactual_{name}"] = replayed.reshape(-1, self.draws).mean(axis=1)
+            cells[f"transported_{name}"] = transported
+        return replace(self, transported=pl.DataFrame(cells))
+
+    def _batches(self, record: tuple[str, ...] = ()) -> Iterator[Episodes]:
+        """All the replays, in order."""
+        problem = self.problem
+        replays = np.arange(len(self.history) * self.draws)
+        steps = problem.horizon or problem.time_limit or int(self.history.lengths.max())
+        size = max(_BATCH_NUMBERS // replayed_numbers(problem) // steps, min(_BATCH_NUMBERS // steps, 256), 1)
+        return (self._play(replays[first : first + size], record) for first in range(0, len(replays), size))
 
     def _play(self, replays: Array, record: tuple[str, ...] = ()) -> Episodes:
         """Play some replays, which are numbered episode after episode, and within each by draw."""

@@ -1,7 +1,7 @@
 """Dragonnet: one trunk feeds a head for the propensity and a head for each action's reward.
 
-Shi, Blei and Veitch (2019), "Adapting Neural Networks for the Estimation of Treatment Effects". Here it is cross-fitted.
-Each fold has a network, which learns from three other folds and stops by the fourth. All train as one batch.
+Shi, Blei and Veitch (2019), "Adapting Neural Networks for the Estimation of Treatment Effects". Here it is
+cross-fitted: each fold's network learns from three other folds and stops by the fourth. All train as one batch.
 """
 
 import copy

@@ -31,7 +31,9 @@ def dragonnet(task: OffPolicyTask) -> Estimate:
     steps = task.data.steps
     taken = np.arange(len(means)), steps.action
     if task.data.log.propensity:
-        chances = np.where(steps.action[:, None] == np.arange(2), task.propensity[:, None], 1 - task.propensity[:, None])
+        chances = np.where(
+            steps.action[:, None] == np.arange(2), task.propensity[:, None], 1 - task.propensity[:, None]
+        )
     policy = task.evaluated[task.data.context]
     weights = task.reweighted(divide(policy, chances).T).T
     own = weights[taken]
