@@ -32,7 +32,9 @@ class Setup(NamedTuple):
     options: dict[str, Any]
 
 
-def _setup(name: str, sway: float) -> Setup:
+def setup(name: str, sway: float) -> Setup:
+    """The "bandit", "MDP" or "POMDP", with a hidden coin of some sway."""
+
     def problem(equations: dict[str, str], model: dict[str, Any], **roles: Any) -> Problem:
         return Problem(SCM(equations=equations, constants={"sway": sway}, **model), action="X", reward="Y", **roles)
 
@@ -96,7 +98,7 @@ def study(runs: int = 200, steps: int = 2000, seed: int = 0) -> Findings:
         {"problem": name, "sway": sway} | row
         for name in ("bandit", "MDP", "POMDP")
         for sway in SWAYS
-        for row in _scores(_setup(name, sway), runs, steps, seed)
+        for row in _scores(setup(name, sway), runs, steps, seed)
     ]
     table = pl.DataFrame(rows, infer_schema_length=None)
     figure, axes = style.panels(6)
