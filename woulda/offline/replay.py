@@ -32,7 +32,7 @@ from woulda.envs.scenarios import AsLogged, abduct, again, replayed_numbers, req
 from woulda.envs.simulator import Options, Scenario
 from woulda.envs.situations import Seen
 from woulda.errors import WouldaError, suggest, whole
-from woulda.offline.transport import Transport, TransportKind
+from woulda.offline.transport import Transport
 from woulda.scm_core.fitted import spread
 from woulda.scm_core.noise import resolve_seed
 
@@ -57,7 +57,7 @@ def replay(
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
-    transport: TransportKind | None = None,
+    transport: str | None = None,
     seed: int | None = None,
 ) -> Replay:
     """Draw each logged episode's exogenous noise from its posterior, and play a policy on that same noise.
@@ -126,7 +126,7 @@ def replay_history(
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
-    transport: TransportKind | None = None,
+    transport: str | None = None,
     seed: int | None = None,
 ) -> Replay:
     """`replay`, once the log is read. `unstated` lists the groups of episodes whose kind of action must be tested."""

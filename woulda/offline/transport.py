@@ -6,7 +6,7 @@ own units. The result is the structural counterfactual exactly where that is the
 
 import contextlib
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Self
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from woulda.envs.naming import arm_values
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.errors import WouldaError, listing, suggest
-
-TransportKind: TypeAlias = Literal["plan", "affine"]
 
 _MOST_PAIRS = MAX_TABLE_NUMBERS // 32  # of distinct rows, in one plan
 _MOST_PLANNED_ROWS = MAX_OBJECTS // 5  # in all plans
@@ -133,14 +131,14 @@ class Transport:
     """
 
     problem: Problem
-    kind: TransportKind
+    kind: str
     names: tuple[str, ...]
     values: Array
     action: Array
     context: Array
 
     @classmethod
-    def of(cls, problem: Problem, history: History, kind: TransportKind) -> Self:
+    def of(cls, problem: Problem, history: History, kind: str) -> Self:
         """Refuse a log in which the actions' rows are not alike but for the action, or have no distances."""
         if kind not in ("plan", "affine"):
             raise WouldaError(f"There is no transport {kind!r:.60}. {suggest(kind, ['plan', 'affine'])}")
