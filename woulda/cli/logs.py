@@ -181,6 +181,7 @@ def evaluate_command(
     ] = None,
     by_row: Annotated[Path | None, typer.Option(help="Write each row's effect to this CSV or Parquet file.")] = None,
     plot_uplift: Annotated[Path | None, typer.Option(help="Draw the uplift curve of those effects.")] = None,
+    row_learner: Annotated[str, typer.Option(help="Of those effects: dr-learner, dragonnet or cevae.")] = "dr-learner",
     seed: Annotated[int, typer.Option(help="Seed of the folds and of resampling.")] = 0,
     encoding: Encoding = None,
     sheet: Sheet = None,
@@ -193,8 +194,10 @@ def evaluate_command(
     from woulda._base.tables import write_table
     from woulda.envs.logs.log import Log
     from woulda.offline.offpolicy.api import evaluate
+    from woulda.offline.offpolicy.effects import require_learner
 
     _check_outputs([plot, plot_propensities, plot_uplift], by_row)
+    require_learner(row_learner)
     require_action(action, decision)
     roles = read_decisions(action, decision, propensity=propensity, imposed=imposed, intent=intent, allowed=allowed)
     roles |= {"episode": episode, "step": step, "terminated": terminated}
@@ -255,7 +258,7 @@ def evaluate_command(
     if balance:
         typer.echo(f"\nStandardised differences:\n{printing.to_terminal(found.balance())}", err=as_json)
     if by_row or plot_uplift:
-        effects = found.by_row()
+        effects = found.by_row(row_learner)
         typer.echo(f"\n{effects}", err=as_json)
         if by_row:
             write_table(effects.table(), by_row)
@@ -331,6 +334,7 @@ def replay_command(
     draws: Annotated[
         int | None, typer.Option(help="Replays of each. Default: up to 1,000, and 100,000 in all.")
     ] = None,
+    transport: Annotated[str | None, typer.Option(help="Add counterfactuals by transport: plan or affine.")] = None,
     assignments: Set = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the first episode in this PNG, SVG or PDF file.")] = None,
     seed: Annotated[int, typer.Option(help="Seed of the posterior's draws.")] = 0,
@@ -357,7 +361,9 @@ def replay_command(
         episodes = read.episodes if episode is None else 1
         draws = min(max(100_000 // episodes, 1), 1000)
     actions = {int(step) if step.isdecimal() else step: action for step, action in changes.items()}
-    found = replay(problem, read, policy, kind=kind, at=actions, episode=episode, draws=draws, seed=seed)
+    found = replay(
+        problem, read, policy, kind=kind, at=actions, episode=episode, draws=draws, transport=transport, seed=seed
+    )
     table = found.table()
     replayed = printing.plus_minus(found.value, found.stderr)
     logged = printing.number(found.factual.mean())
