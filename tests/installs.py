@@ -25,6 +25,9 @@ python -c "import importlib.util as u; assert not u.find_spec('torch')"
 TORCH = f'"{sys.executable}" -m pip --python venv install -q --no-compile torch==2.13.0 && '  # it has a CPU build
 RACE = "python -c \"import woulda; print(woulda.run('{}', '{}', runs=1, steps={}))\""
 EXTRAS = {
+    "cevae": """python -c "import woulda
+rows = {'x': [0, 1, 2] * 100, 'a': [0, 1] * 150, 'y': [0, 1, 1, 0, 1] * 60}
+print(woulda.evaluate(rows, 'always:1', estimators=['cevae'], action='a', reward='y', context='x'))" """,
     "cluster": """python -c "import distributed, woulda
 with distributed.LocalCluster(n_workers=1, host='127.0.0.1', dashboard_address=None) as cluster:
     print(woulda.run('greedy-casino', 'random', runs=4, steps=8, cluster=cluster.scheduler_address))" """,
@@ -68,7 +71,8 @@ def main(pythons):
             *((f"git, on {python}", python, f'{pip} "git+{ROOT.as_uri()}"', CORE) for python in pythons),
         ]
         for extra, use in EXTRAS.items():
-            cases.append((f"the extra {extra}", here, f'{TORCH * (extra == "deep")}{pip} "{wheel}[{extra}]"', use))
+            first = TORCH * (extra in ("cevae", "deep"))
+            cases.append((f"the extra {extra}", here, f'{first}{pip} "{wheel}[{extra}]"', use))
         extras = " ".join(f"--extra {extra}" for extra in EXTRAS)
         install = f'{TORCH}{pip} {oldest} {extras} && {pip} --no-deps "{wheel}"'
         cases.append(("the oldest of every extra but torch", here, install, "\n".join(EXTRAS.values())))
