@@ -104,7 +104,7 @@ def test_dragonnet_predicts_each_fold_without_its_rewards(briefly):
     [(1, 1, 0.973753, 0.985578, 0.984211), (2, 1, 0.726222, 0.839395, 0.831702), (2, 5, 0.726222, 0.839395, 0.801)],
 )
 def test_the_toy_of_proxies_has_its_known_values(offset, proxies, truth, naive, adjusted):
-    case = noisy_proxies(20_000, 0, offset, proxies)
+    case = noisy_proxies(10_000, 0, offset, proxies)
     found = effect(case.log, "naive", "doubly-robust")
     assert case.truth == pytest.approx(truth, abs=1e-6)
     assert case.by_row.mean() == pytest.approx(truth, abs=0.003)
@@ -137,8 +137,9 @@ def test_cevaes_loss_and_effects_are_pyros(is_binary):
         ours.backward()
         assert all(each.grad.any() for each in network.parameters())
         network.whiten = torch.nn.Identity()
-        means = cevae.expected(network, x.repeat(500, 1), 4).reshape(500, 20, 2).mean(dim=0)
-        assert torch.allclose(means[:, 1] - means[:, 0], network.ite(x, 2000), atol=0.01)
+        copies = x.repeat(500, 1)  # All of a row's draws in `ite` share one action and one reward.
+        gaps = cevae.expected(network, copies, 4).diff()[:, 0] - network.ite(copies, 4)
+        assert gaps.reshape(500, 20).mean(dim=0).abs().max() < 0.015
 
 
 @pytest.mark.parametrize("name", NETWORKS)

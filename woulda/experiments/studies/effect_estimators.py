@@ -109,12 +109,14 @@ def _designs() -> dict[str, Cases]:
 
 def _evaluations(case: Case, seed: int) -> Iterator[tuple[Evaluation, Sequence[Estimate]]]:
     """Each evaluation of a log, and the estimates that it adds. Networks are tried where effects by row are known."""
-    options = {"policy": "always:1", "against": "always:0", "progress": False, "seed": seed} | case.options
+    options: dict[str, Any] = {"policy": "always:1", "against": "always:0", "progress": False, "seed": seed}
+    options |= case.options
     found = evaluate(case.log, **options)
     yield found, found.estimates[1:]
     for name in ("dragonnet", "cevae") if case.by_row is not None else ():
         with contextlib.suppress(WouldaError):
-            found = evaluate(case.log, **options | {"estimators": [name]})
+            options["estimators"] = [name]
+            found = evaluate(case.log, **options)
             yield found, [found[name]]
 
 

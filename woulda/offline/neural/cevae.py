@@ -51,7 +51,7 @@ def predict(learner: Learner, action: Array, reward: Array) -> Predicted:
             schedule.step()
             bar.advance(1)
         parts = []
-        for block in x.split(BLOCK_ROWS):
+        for block in torch.split(x, BLOCK_ROWS):
             parts.append(expected(network, block, _DRAWS))
             bar.advance(_DRAWS)
         means = torch.cat(parts).numpy().astype(float)
