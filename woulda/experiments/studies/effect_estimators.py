@@ -29,7 +29,7 @@ _ADJUSTING = ["naive", "ipw", "snipw", "regression", "doubly-robust", "matching"
 _BY_ROW = {"doubly-robust": "dr-learner", "dragonnet": "dragonnet", "cevae": "cevae"}
 
 
-class Case(NamedTuple):
+class KnownLog(NamedTuple):
     """A log, the true effect, each row's where that is known, and the options of `evaluate`."""
 
     log: Log
@@ -38,7 +38,7 @@ class Case(NamedTuple):
     options: dict[str, Any]
 
 
-Cases: TypeAlias = Callable[[int, int], Case]
+KnownLogs: TypeAlias = Callable[[int, int], KnownLog]
 """From a number of episodes and a seed."""
 
 
@@ -50,16 +50,16 @@ def stepped_effect(rng: np.random.Generator, rows: int) -> adjustment.Population
     return adjustment.Population(x, np.log(chance / (1 - chance)), 2 * x[0], effect)
 
 
-def adjustable(design: adjustment.Design, truth: float, rows: int, seed: int) -> Case:
+def adjustable(design: adjustment.Design, truth: float, rows: int, seed: int) -> KnownLog:
     """A log whose context shows every confounder."""
     rng = np.random.default_rng(seed)
     population = design(rng, rows)
     table = adjustment.log_of(population, rng)
     log = Log(table, action="action", reward="reward", context=table.columns[:-2])
-    return Case(log, truth, np.broadcast_to(population.effect, rows), {"estimators": _ADJUSTING})
+    return KnownLog(log, truth, np.broadcast_to(population.effect, rows), {"estimators": _ADJUSTING})
 
 
-def noisy_proxies(rows: int, seed: int, offset: float = 2, proxies: int = 5) -> Case:
+def noisy_proxies(rows: int, seed: int, offset: float = 2, proxies: int = 5) -> KnownLog:
     """The toy of Louizos and others (2017), as in Pyro's example: the context is noisy readings of a hidden coin."""
     from scipy.special import expit
 
@@ -73,18 +73,18 @@ def noisy_proxies(rows: int, seed: int, offset: float = 2, proxies: int = 5) -> 
     log = Log(table, action="action", reward="reward", context=list(context))
     effects = means[:, 1] - means[:, 0]
     heads = expit(((x / 3) ** 2 / 2 - ((x - 1) / 5) ** 2 / 2 + np.log(3 / 5)).sum(axis=0))
-    return Case(log, float(effects.mean()), effects[0] + heads * np.diff(effects), {"estimators": _ADJUSTING})
+    return KnownLog(log, float(effects.mean()), effects[0] + heads * np.diff(effects), {"estimators": _ADJUSTING})
 
 
-def _played(problem: Problem, policies: Sequence[str] = ("always:1", "always:0"), **options: Any) -> Cases:
+def _played(problem: Problem, policies: Sequence[str] = ("always:1", "always:0"), **options: Any) -> KnownLogs:
     """Natural logs of a model."""
     policy, against = policies
     truth = problem.value(policy) - problem.value(against)
     options |= {"policy": policy, "against": against}
-    return lambda rows, seed: Case(collect(problem, "natural", rows, seed=seed), truth, None, options)
+    return lambda rows, seed: KnownLog(collect(problem, "natural", rows, seed=seed), truth, None, options)
 
 
-def _designs() -> dict[str, Cases]:
+def _designs() -> dict[str, KnownLogs]:
     known = adjustment.DESIGNS
     bandit, chain, veiled = (off_policy.setup(name, 1.0) for name in ("bandit", "MDP", "POMDP"))
     door = {"X": "bernoulli(0.2 + 0.6 * U)", "M": "bernoulli(0.1 + 0.7 * X)", "Y": "bernoulli(0.1 + 0.3 * M + 0.5 * U)"}
@@ -107,7 +107,7 @@ def _designs() -> dict[str, Cases]:
     }
 
 
-def _evaluations(case: Case, seed: int) -> Iterator[tuple[Evaluation, Sequence[Estimate]]]:
+def _evaluations(case: KnownLog, seed: int) -> Iterator[tuple[Evaluation, Sequence[Estimate]]]:
     """Each evaluation of a log, and the estimates that it adds. Networks are tried where effects by row are known."""
     options: dict[str, Any] = {"policy": "always:1", "against": "always:0", "progress": False, "seed": seed}
     options |= case.options
@@ -120,7 +120,7 @@ def _evaluations(case: Case, seed: int) -> Iterator[tuple[Evaluation, Sequence[E
             yield found, [found[name]]
 
 
-def _scores(case: Case, seed: int) -> Iterator[dict[str, Any]]:
+def _scores(case: KnownLog, seed: int) -> Iterator[dict[str, Any]]:
     """How each estimator did on one log."""
     for found, estimates in _evaluations(case, seed):
         for row in estimates:
