@@ -99,7 +99,6 @@ def _trained(x: Tensor, t: Tensor, y: Tensor, fold: Array, rng: np.random.Genera
     best = copy.deepcopy(networks)
     penalised = list(networks.heads.weights)
     others = [each for name, each in networks.named_parameters() if not name.startswith("heads.weights")]
-
     optimiser = torch.optim.Adam(
         [{"params": penalised, "weight_decay": 2 * _PENALTY}, {"params": others}], _RATE, fused=True
     )
