@@ -99,9 +99,8 @@ def _trained(x: Tensor, t: Tensor, y: Tensor, fold: Array, rng: np.random.Genera
     best = copy.deepcopy(networks)
     penalised = list(networks.heads.weights)
     others = [each for name, each in networks.named_parameters() if not name.startswith("heads.weights")]
-    optimiser = torch.optim.Adam(
-        [{"params": penalised, "weight_decay": 2 * _PENALTY}, {"params": others}], _RATE, fused=True
-    )
+    optimiser = torch.optim.Adam(others, _RATE, fused=True)
+    optimiser.add_param_group({"params": penalised, "weight_decay": 2 * _PENALTY})
     least, waited = torch.full((FOLDS,), torch.inf), 0
     while bar.done < _MOST_ROUNDS and waited < _PATIENCE:
         drawn = np.stack([rng.choice(rows, (_STEPS_A_ROUND, _BATCH_ROWS)) for rows in learning], axis=1)
