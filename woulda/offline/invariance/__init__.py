@@ -1,0 +1,1 @@
+"""Prediction that holds in every domain: invariant causal prediction and invariant risk minimisation."""

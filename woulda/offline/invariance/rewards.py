@@ -1,0 +1,105 @@
+"""Each action's reward, predicted from inputs that mean the same in every domain of some logs.
+
+Saengkyongam, Thams, Peters and Pfister (2023), "Invariant Policy Learning: A Causal Perspective".
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import expit
+
+from woulda._base.arrays import Array
+from woulda.offline.invariance import icp, irm
+from woulda.offline.invariance.terms import InputTerms, input_sets, unit_sized
+
+_RAREST = 0.01  # of an even share: an estimated propensity counts as no less
+_UNCOVERED = 0.05  # of the rows, which may lack some action before that is worth a word
+
+
+class LoggedChoices(NamedTuple):
+    """One run's rows. A `propensity` is NaN where it is unknown, and a `part` numbers a domain's kind of action."""
+
+    inputs: Array
+    action: Array
+    reward: Array
+    count: Array
+    propensity: Array
+    domain: Array
+    part: Array
+
+
+class RewardScores(NamedTuple):
+    """Scores of the actions, which rank them as their predicted rewards do.
+
+    Attributes:
+        terms: The functions of the inputs that they are linear in.
+        weights: As `[term, arm]`.
+        is_logged: Whether each arm has any rows.
+        is_invariant: False if the test rejected every set of inputs.
+        has_overlap: Whether nearly every row could have taken every action.
+    """
+
+    terms: InputTerms
+    weights: Array
+    is_logged: Array
+    is_invariant: bool
+    has_overlap: bool
+
+
+class RewardFits:
+    """Regressions of the reward, one for each arm, in which rows are weighted as if their actions were uniform.
+
+    Without that, an action that followed an unstable input would bring that input into every set.
+    """
+
+    def __init__(self, logged: LoggedChoices, is_label: Sequence[bool], arms: int, linear: bool) -> None:
+        self.terms = InputTerms.of(logged.inputs, is_label, linear)
+        design, self._sizes = unit_sized(self.terms.matrix(logged.inputs))
+        domain = np.unique(logged.domain, return_inverse=True)[1]
+        self._rows_by_domain = np.bincount(domain, logged.count)
+        self._is_logged = np.bincount(logged.action, minlength=arms) > 0
+        self._is_binary = bool(np.isin(logged.reward, (0, 1)).all())
+        propensity, uncovered = self._propensities(logged, design, arms)
+        self._has_overlap = bool(self._is_logged.all() and uncovered <= _UNCOVERED * logged.count.sum())
+        reward = logged.reward if self._is_binary else icp.standardised(logged.reward)
+        rows = icp.WeightedRows(design, reward, logged.count, 1 / (arms * propensity), domain)
+        self._arms = [rows.at(logged.action == arm) for arm in np.flatnonzero(self._is_logged)]
+
+    def test_sets(self, alpha: float, max_size: int | None) -> RewardScores:
+        """From the accepted set that fits best or, if there is none, from the one with the highest p-value."""
+        sets = input_sets(len(self.terms.shapes), max_size)
+        chosen = self.terms.within(sets, self._rows_by_domain.min() / len(self._arms))
+        p_value, criterion = icp.compare_means(self._arms, chosen, len(self._rows_by_domain))
+        passed = np.flatnonzero(p_value > alpha)
+        best = passed[criterion[passed].argmin()] if len(passed) else p_value.argmax()
+        return self._scores(icp.best_weights(self._arms, chosen[best], self.terms.is_linear), len(passed) > 0)
+
+    def minimise_risk(self, penalty: float) -> RewardScores:
+        """From every input, with the weights of IRM. Those of a reward of 0 or 1 give log-odds."""
+        has = self.terms.is_linear
+        weights = np.zeros((len(self._arms), len(has)))
+        for own, arm in zip(weights, self._arms, strict=True):
+            mass = arm.count * arm.weight
+            own[has] = irm.minimise_risk(arm.design[:, has], arm.target, mass, arm.domain, self._is_binary, penalty)
+        return self._scores(weights, True)
+
+    def _scores(self, found: Array, is_invariant: bool) -> RewardScores:
+        weights = np.zeros((len(self._sizes), len(self._is_logged)))
+        weights[:, self._is_logged] = (found / self._sizes).T
+        return RewardScores(self.terms, weights, self._is_logged, is_invariant, self._has_overlap)
+
+    def _propensities(self, logged: LoggedChoices, design: Array, arms: int) -> tuple[Array, float]:
+        """Each row's, by logistic regression in a part that lacks them, and how many rows had next to no choice."""
+        found, uncovered = logged.propensity.copy(), 0.0
+        every = np.ones((1, len(self.terms.shapes)), bool)
+        for part in np.unique(logged.part[np.isnan(found)]):
+            (rows,) = np.nonzero(logged.part == part)
+            action, count = logged.action[rows], logged.count[rows]
+            own = design[rows][:, self.terms.within(every, count.sum() / arms)[0]]
+            fits = [irm.minimise_risk(own, 1.0 * (action == arm), count, 0 * rows, True, 0) for arm in range(arms)]
+            chances = expit(own @ np.transpose(fits))
+            chances /= chances.sum(axis=1, keepdims=True)
+            uncovered += count @ (chances.min(axis=1) < _RAREST / arms)
+            found[rows] = np.maximum(chances[np.arange(len(rows)), action], _RAREST / arms)
+        return found, uncovered + logged.count @ (logged.propensity > 1 - _RAREST / arms)
