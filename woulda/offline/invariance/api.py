@@ -53,7 +53,7 @@ class InvariantPredictor:
     def weights(self) -> dict[str, float] | None:
         """The weight of each number, and of each label as `NAME=label`, or None if the predictor is not linear.
 
-        Those of IRM on a target with two values are log-odds.
+        Those of IRM on a target of 0 or 1, or of two labels, are log-odds.
         """
         if self._coefficients[~self._terms.is_linear].any():
             return None
@@ -113,7 +113,7 @@ def invariant_prediction(
         linear: Whether ICP may take the target to be linear in its causes. Otherwise it allows curves and products.
         max_size: The most inputs in a set that ICP tests, which must be at least the number of causes.
         penalty: IRM's λ, in the target's own units. By default it is 10,000 over the target's variance, or 10,000 for
-            a target with two values, whose loss is logistic.
+            a target of 0 or 1, whose loss is logistic.
         progress: Whether a slow search shows a bar.
 
     Returns:

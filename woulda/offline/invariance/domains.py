@@ -97,7 +97,7 @@ class DomainRows:
                 raise WouldaError(
                     f"Column {column.name!r} has over {_MOST_LABELS} labels, like a name. Name the inputs without it."
                 )
-            if not dtypes.is_quantity(column) or (has_few and column.name in self.held):
+            if column.count() and (not dtypes.is_quantity(column) or (has_few and column.name in self.held)):
                 found[column.name] = columns.encode(column.drop_nulls())[0].to_list()
         return found
 
@@ -108,7 +108,7 @@ def as_numbers(table: pl.DataFrame, names: Sequence[str], labels: Labels) -> Arr
     for row, name in zip(numbers, names, strict=True):
         column = columns.named(table, name, "inputs")
         if name in labels:
-            values, codes = columns.encode(column)
+            values, codes = columns.encode(column.cast(pl.String) if isinstance(labels[name][0], str) else column)
             places = {value: place for place, value in enumerate(labels[name])}
             row[:] = np.array([places.get(value, -1) for value in values.to_list()])[codes]
             columns.refuse_cells(column, pl.Series(row < 0), f"The fit knows only {listing(labels[name])}.")
@@ -152,7 +152,7 @@ def _selected(table: pl.DataFrame, names: Sequence[str], later: Sequence[str], p
             columns.vet_text(column, missing=True)
     except WouldaError as error:
         raise WouldaError(f"Table {place}: {error}") from None
-    return pl.DataFrame({name: dtypes.plain(column) for name, column in found.items()})
+    return pl.DataFrame(found)
 
 
 def _joined(parts: Sequence[pl.DataFrame]) -> pl.DataFrame:

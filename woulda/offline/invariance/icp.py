@@ -10,7 +10,7 @@ from scipy import special
 
 from woulda._base.arrays import Array
 from woulda._base.progress import ProgressBar
-from woulda.offline.invariance.terms import MAX_PRODUCTS, RIDGE, require_affordable, schwarz, unit_sized
+from woulda.offline.invariance.terms import MAX_PRODUCTS, RIDGE, require_affordable, schwarz
 
 MAX_RUN_PRODUCTS = MAX_PRODUCTS // 8  # for one run of an agent, of which a race has many
 
@@ -34,16 +34,17 @@ def standardised(target: Array) -> Array:
 def residual_cost(chosen: Array, rows: int, domains: int) -> float:
     """About how many multiplications `compare_residuals` takes."""
     widths, terms = chosen.sum(axis=1, dtype=float), chosen.shape[1]
-    fits = (4 * widths**3 + _ELEMENTWISE * domains * widths**2).sum()
+    fits = (_A_FIT / 4 + 4 * widths**3 + _ELEMENTWISE * domains * widths**2).sum()
     return float(fits + len(chosen) * rows * (terms + _ELEMENTWISE) + (rows + _ELEMENTWISE * domains) * terms**2)
 
 
 def compare_residuals(design: Array, target: Array, sizes: Array, chosen: Array, bar: ProgressBar) -> SetScores:
     """Fit each set of `chosen[set, term]` to all rows, and compare each domain's residuals with the rest.
 
-    Rows are in order of domain, with `sizes` in each. Means are compared by Welch's t-test and variances by an F-test.
+    Rows are in order of domain, with `sizes` in each, and terms are of about unit size. Means are compared by Welch's
+    t-test, and variances by an F-test.
     """
-    design, target = unit_sized(design)[0], standardised(target)
+    target = standardised(target)
     rows, terms = design.shape
     starts = np.cumsum(sizes) - sizes
     grams = np.array([part.T @ part for part in np.split(design, starts[1:])]) / rows
@@ -109,12 +110,13 @@ def compare_means(arms: list[WeightedRows], chosen: Array, domains: int) -> SetS
     """Test whether each arm's mean target, given each set of `chosen[set, term]`, is the same in every domain.
 
     It is a score test of the terms' products with the domain, which takes no form for the noise (Wooldridge, 1990).
-    Terms and target must be of about unit size.
+    Where large residuals are rare, a domain that had none would seem too sure. So the test must also reject with one
+    variance for all rows. Terms and target must be of about unit size.
     """
     widths = domains * chosen.sum(axis=1, dtype=float)
-    products = sum((_A_FIT + 4 * len(arm.count) * widths**2 + 20 * widths**3).sum() for arm in arms)
-    require_affordable(products, MAX_RUN_PRODUCTS)
-    statistic, freedom, squares = np.zeros((3, len(chosen)))
+    cost = sum((_A_FIT + 6 * len(arm.count) * widths**2 + 40 * widths**3).sum() for arm in arms)
+    require_affordable(cost, MAX_RUN_PRODUCTS)
+    statistic, (freedom, squares) = np.zeros((2, 2, len(chosen)))
     for arm in arms:
         mass = arm.count * arm.weight
         is_there = arm.domain[:, None, None] == np.arange(1, domains)[:, None]
@@ -122,15 +124,23 @@ def compare_means(arms: list[WeightedRows], chosen: Array, domains: int) -> SetS
             design = arm.design[:, has]
             explained = np.column_stack([arm.target, (is_there * design[:, None]).reshape(len(design), -1)])
             left = explained - design @ least_squares(design, explained, mass)
-            scores = left[:, 1:] * (arm.weight * left[:, 0])[:, None]
-            spreads, directions = np.linalg.eigh(scores.T * arm.count @ scores)
-            varies = spreads > 10 * RIDGE * max(arm.count.sum(), spreads[-1])
-            statistic[place] += ((arm.count @ scores @ directions[:, varies]) ** 2 / spreads[varies]).sum()
-            freedom[place] += varies.sum()
-            squares[place] += mass @ left[:, 0] ** 2
+            products, residuals = left[:, 1:] * arm.weight[:, None], left[:, 0]
+            score = arm.count * residuals @ products
+            usual = np.average(residuals**2, weights=mass * arm.weight)
+            own, rank = _quadratic_form(score, products, arm.count * residuals**2)
+            statistic[:, place] += own, _quadratic_form(score, products, arm.count * usual)[0]
+            freedom[place] += rank
+            squares[place] += mass @ residuals**2
     rows, total = sum(arm.count.sum() for arm in arms), sum(arm.count @ arm.weight for arm in arms)
-    p_value = special.chdtrc(np.maximum(freedom, 1), statistic)
+    p_value = special.chdtrc(np.maximum(freedom, 1), statistic.min(axis=0))
     return SetScores(p_value, schwarz(squares / total, len(arms) * chosen.sum(axis=1), rows))
+
+
+def _quadratic_form(score: Array, products: Array, variances: Array) -> tuple[float, int]:
+    """A score's chi-square, if it sums `products` times residuals of these variances, and its degrees of freedom."""
+    spreads, directions = np.linalg.eigh(products.T * variances @ products)
+    varies = spreads > 10 * RIDGE * max(len(products), variances.sum(), spreads[-1])
+    return float(((score @ directions[:, varies]) ** 2 / spreads[varies]).sum()), int(varies.sum())
 
 
 def least_squares(design: Array, target: Array, mass: Array) -> Array:

@@ -18,7 +18,8 @@ ROWS_A_TERM = 5  # in each domain, below which a set is fitted as linear
 
 _FEW_VALUES = 6  # A number with no more has a free effect at each.
 _FEW_CELLS = 128  # Finite inputs with no more combinations have a free effect at each.
-_KNOTS = (0.1, 0.35, 0.65, 0.9)  # as quantiles
+_KNOTS = (0.01, 0.06, 0.2, 0.5, 0.8, 0.94, 0.99)  # as quantiles. The tails need them, since domains differ most there.
+_A_CHOICE = 4000  # multiplications that a term of a set counts as, so that the table of those stays small
 _COPIES = 4  # of the terms of all rows, during a fit
 
 
@@ -105,15 +106,18 @@ class InputTerms(NamedTuple):
     def matrix(self, inputs: Array) -> Array:
         """Each term's value, as `[row, term]`."""
         own = (shape.columns(values) for shape, values in zip(self.shapes, inputs.T, strict=True))
-        columns = np.array([np.ones(len(inputs)), *itertools.chain(*own)])
-        product = columns[self.factors[:, 0]]
-        for further in self.factors.T[1:]:
-            product *= columns[further]
-        return np.asarray(product.T)
+        columns = [np.ones(len(inputs)), *itertools.chain(*own)]
+        products = np.empty((len(self.factors), len(inputs)))
+        for product, (first, *further) in zip(products, self.factors.tolist(), strict=True):
+            product[:] = columns[first]
+            for factor in filter(None, further):
+                product *= columns[factor]
+        return products.T
 
     def within(self, sets: Array, rows: float) -> Array:
         """The terms of each of `sets[set, input]`: only the linear ones where the others are too many for the rows."""
-        inside = ~(~sets @ self.reads.T)
+        require_affordable(len(sets) * len(self.reads) * _A_CHOICE)
+        inside = np.matmul(~sets, self.reads.T, dtype=np.float32) == 0
         return np.asarray(inside & (self.is_linear | (inside.sum(axis=1, keepdims=True) * ROWS_A_TERM <= rows)))
 
 
@@ -142,10 +146,11 @@ def require_affordable(products: float, limit: int = MAX_PRODUCTS) -> None:
 
 
 def unit_sized(design: Array) -> tuple[Array, Array]:
-    """Terms whose mean square is 1, and what each was divided by."""
+    """The same array, once each term is divided to have a mean square of 1, and the divisors."""
     sizes = np.sqrt(np.einsum("ij,ij->j", design, design) / len(design))
     sizes[sizes == 0] = 1
-    return design / sizes, sizes
+    design /= sizes
+    return design, sizes
 
 
 def schwarz(mean_square: Array | float, terms: Array | int, rows: float) -> Array:
