@@ -93,7 +93,7 @@ if __name__ == "__main__":
     methods = {"woulda": ours, "woulda, linear": lambda arrays: ours(arrays, linear=True), "causalicp": theirs}
     print("form, method: share of runs with a false cause, share of the causes found")
     for form in FORMS:
-        samples = [domains(np.random.default_rng([1, run]), 3, 1000, form=form) for run in range(RUNS)]
+        samples = [domains(np.random.default_rng([2, run]), 3, 1000, form=form) for run in range(RUNS)]
         for name, method in methods.items():
             found = list(map(method, samples))
             false = np.mean([max(each, default=0) >= CAUSES for each in found])

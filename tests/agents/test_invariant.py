@@ -94,7 +94,7 @@ def test_merged_rows_count_as_their_copies_do():
         rng.integers(5, 20, 60),
     )
     merged = LoggedChoices(inputs, action, 1.0 * reward, 1.0 * count, np.full(60, np.nan), domain, domain)
-    copies = LoggedChoices(*(each.repeat(count, axis=0) for each in merged._replace(count=np.ones(60))))
+    copies = LoggedChoices(*(each.repeat(count, axis=0) for each in merged._replace(copies=np.ones(60))))
     one, other = (RewardFits(rows, [False, False], 2, False).test_sets(1e-9, None) for rows in (merged, copies))
     assert one.terms.matrix(inputs) @ one.weights == pytest.approx(other.terms.matrix(inputs) @ other.weights, abs=1e-3)
 

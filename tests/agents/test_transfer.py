@@ -51,7 +51,7 @@ def test_expectation_drops_an_arm_only_beyond_the_maps_error():
         agent = Abstraction(base, problem).transfer("expectation", 1000) | {"c": 20}
         return woulda.train(problem, agent, steps=1).conclusions
 
-    assert conclusions("X") == ["It has ruled out do(X=0)."]
+    assert conclusions("X") == ["It plays only do(X=1)."]
     assert conclusions("0.6 - 0.2 * X") == []
 
 

@@ -104,6 +104,8 @@ def test_a_search_that_would_take_hours_is_refused():
         Abstraction.search(independent(1, 32), independent(1, 4))
     with pytest.raises(WouldaError, match=r"would score over .* Give the `values`"):
         Abstraction.search(independent(4, 8), independent(4, 2))
+    with pytest.raises(WouldaError, match="is_exact would compare"):
+        assert Abstraction(independent(13, 2), independent(13, 2)).is_exact
 
 
 @pytest.mark.parametrize(
@@ -113,6 +115,7 @@ def test_a_search_that_would_take_hours_is_refused():
         ({"values": {"S": [0, 1, 2]}}, "needs an image for each"),
         ({"values": {"S": {0: 0, 1: 1, 2: 2}}}, "base value 3 has no image"),
         ({"values": {"S": [0, 1, 1, 1]}}, "no base value has the image S = 2"),
+        ({"values": {"S": lambda: 0}}, "the function of S raised TypeError"),
         ({"values": {"Q": [0]}}, "`values` names 'Q'"),
         ({"values": [0, 1]}, "must be a dict"),
         ({"variables": {"S": "Smoke"}}, "S stands for 'Smoke'"),

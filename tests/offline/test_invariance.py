@@ -244,6 +244,8 @@ ROWS = {"X": np.arange(20.0), "Y": np.arange(20.0) % 7}
     ("data", "options", "message"),
     [
         (ROWS, {}, "comparison of domains"),
+        ({"a": pl.DataFrame(ROWS)}, {}, "a table for each domain"),
+        ([ROWS, ROWS | {"X": ROWS["X"] * 1e200}], {}, "Change its unit"),
         ([], {}, "a table for each domain"),
         ([ROWS, ROWS], {"domain": "X"}, "a table for each domain"),
         ([ROWS, ROWS], {"target": None}, "Name the target"),

@@ -20,6 +20,7 @@ from woulda.scm_core.language.labels import is_text
 if TYPE_CHECKING:
     from woulda.offline.invariance.rewards import RewardScores
 
+MAX_ARMS = 100
 _TABULATED = 1024  # observations, for which each run's action is worked out at the start
 
 
@@ -114,6 +115,7 @@ def invariant(
     from woulda.offline.invariance.rewards import LoggedChoices, RewardFits
 
     require_numbered(briefing, "List the action's values")
+    require(len(briefing.arms) <= MAX_ARMS, f"at most {MAX_ARMS} arms, since it fits each apart. Offer fewer")
     is_bandit = briefing.horizon == 1 and len(briefing.decisions) == 1
     require(is_bandit, "a bandit. For episodes, observe what invariant_prediction finds by the method 'block-mdp'")
     seen = briefing.observations

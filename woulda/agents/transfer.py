@@ -77,7 +77,12 @@ class TransferAgent(CheckedAgent):
 
     def conclude(self) -> Mapping[str, Array]:
         arms = self.briefing.arms
-        return {f"It has ruled out {do_text(arms, arm)}.": ~self.kept[:, arm] for arm in range(len(arms))}
+        narrowed = [kept for kept in np.unique(self.kept, axis=0) if not kept.all()]
+        texts = [", ".join(do_text(arms, arm) for arm in np.flatnonzero(kept).tolist()) for kept in narrowed]
+        return {
+            f"It plays only {text}.": (self.kept == kept).all(axis=1)
+            for text, kept in zip(texts, narrowed, strict=True)
+        }
 
 
 @agent("transfer", observe=False, waits=True)

@@ -114,7 +114,7 @@ def _whitening(rows: Array, count: int) -> Array:
 def _group_moments(rows: Array, whitening: Array) -> Array:
     """Each group's share of the covariance matrix, times the number of groups."""
     white = (rows - rows.mean(axis=0)) @ whitening.T
-    return np.array([own.T @ own for own in np.array_split(white, _GROUPS)]) * _GROUPS / len(white)
+    return np.asarray(np.array([own.T @ own for own in np.array_split(white, _GROUPS)]) * _GROUPS / len(white))
 
 
 def _precisions(covariances: Array) -> Array:
@@ -123,7 +123,7 @@ def _precisions(covariances: Array) -> Array:
         raise WouldaError(
             f"In intervention {flat[0] - 1}, some mixture never varies. Draw the target afresh, and not as a constant."
         )
-    return np.linalg.inv(covariances)
+    return np.asarray(np.linalg.inv(covariances))
 
 
 def _directions(precisions: Array, fixed: Sequence[int] = ()) -> tuple[list[int], Array, Array]:

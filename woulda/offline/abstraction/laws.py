@@ -59,10 +59,10 @@ class PairLaws(NamedTuple):
         """
         count = len(next(iter(images.values())))
         settings, outcomes = (self._joint(names, images, count) for names in (self.causes, self.effects))
-        laws = np.zeros((count, self.abstract.shape[1], len(self.base)))
-        for image, chances in zip(outcomes.T, self.base.T, strict=True):
-            laws[np.arange(count), image] += chances
-        return settings, laws.swapaxes(1, 2)
+        width = self.abstract.shape[1]
+        cell = np.arange(settings.size).reshape(count, -1, 1) * width + outcomes[:, None]
+        laws = np.bincount(cell.ravel(), np.broadcast_to(self.base, cell.shape).ravel(), settings.size * width)
+        return settings, laws.reshape(count, -1, width)
 
     def distances(self, images: Mapping[str, Array]) -> Array:
         """Between mapping and then intervening, and intervening and then mapping, as `[map, base setting]`."""

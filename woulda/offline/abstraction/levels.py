@@ -19,7 +19,7 @@ from woulda.scm_core.model import SCM
 
 ModelLike: TypeAlias = SCM | Problem | str | PathLike[str]
 Variables: TypeAlias = str | Sequence[str]
-ValueMap: TypeAlias = Sequence[object] | Mapping[Any, object] | Callable[..., object]
+ValueMap: TypeAlias = Sequence[object] | Mapping[object, object] | Callable[..., object]
 Pair: TypeAlias = tuple[tuple[str, ...], tuple[str, ...]]
 
 
@@ -42,7 +42,8 @@ class TwoLevels:
         values: Mapping[str, ValueMap] | None,
         pairs: Sequence[tuple[Variables, Variables]] | None,
     ) -> None:
-        (self.base, self.abstract), self.problems = zip(_opened(base), _opened(abstract), strict=True)
+        (self.base, base_problem), (self.abstract, abstract_problem) = _opened(base), _opened(abstract)
+        self.problems = base_problem, abstract_problem
         named = _by_name("variables", variables, self.abstract.observed)
         self.variables = {
             name: _names(named.get(name, name), self.base.observed, f"In `variables`, {name} stands for")
@@ -67,7 +68,13 @@ class TwoLevels:
         keys, listed = self.keys[name], self.abstract.network.values[name]
         given = self.given.get(name, keys)
         if callable(given):
-            given = [given(*key) if isinstance(key, tuple) else given(key) for key in keys]
+            try:
+                given = [given(*key) if isinstance(key, tuple) else given(key) for key in keys]
+            except Exception as error:
+                raise WouldaError(
+                    f"In `values`, the function of {name} raised {error!r}. Let it take every value of "
+                    f"{listing(self.variables[name])}."
+                ) from error
         elif isinstance(given, Mapping):
             given = [given.get(key) for key in keys]
         if isinstance(given, str) or not isinstance(given, Iterable) or len(images := list(given)) != len(keys):
@@ -144,4 +151,4 @@ def _names(given: object, known: Sequence[str], lead: str) -> tuple[str, ...]:
     for name in names:
         if name not in known:
             raise WouldaError(f"{lead} {name!r:.60}, which is no observed variable there. {suggest(name, known)}")
-    return tuple(dict.fromkeys(names))
+    return tuple(dict.fromkeys(map(str, names)))

@@ -1,13 +1,14 @@
 """`Abstraction`: a map from a detailed model onto a coarser one."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_OBJECTS
+from woulda._base.limits import MAX_OBJECTS, MAX_OPERATIONS
 from woulda._base.tables import TableLike
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, suggest, whole
@@ -16,7 +17,8 @@ from woulda.offline.abstraction.latents import LatentCauses, recover
 from woulda.offline.abstraction.levels import ModelLike, Pair, TwoLevels, ValueMap, Variables
 from woulda.offline.abstraction.search import best_maps, onto_maps
 
-MAX_EXACT_VARIABLES = 12
+MAX_EXACT_CELLS = MAX_OPERATIONS // 8
+_A_TABLE = 2**16  # cells that take as long as the least work on one table
 _WAYS = ("optimum", "imitation", "expectation")
 
 
@@ -144,9 +146,9 @@ class Abstraction:
         It must carry the joint law of all mapped variables over, under every setting of any of them, or of none.
         """
         names = list(self._images)
-        if len(names) > MAX_EXACT_VARIABLES:
+        if 2 ** len(names) * max(math.prod(map(len, self._images.values())), _A_TABLE) > MAX_EXACT_CELLS:
             raise WouldaError(
-                f"is_exact takes at most {MAX_EXACT_VARIABLES} variables. Read the `error` of some pairs."
+                f"is_exact would compare over {MAX_EXACT_CELLS:,} probabilities. Read the `error` of some pairs."
             )
         sets = (chosen for size in range(len(names)) for chosen in itertools.combinations(names, size))
         return not any(self._distances(each, tuple(n for n in names if n not in each)).any() for each in sets)

@@ -174,6 +174,8 @@ class _DomainFits:
         notes = ["IRM tests nothing. With few domains, it can keep an input that is not invariant."]
         if (self.design @ found).var() < _NOTHING_LEFT * (self.design @ irm.minimise_risk(*given, 0)).var():
             notes.append("The penalty left a nearly constant predictor: it found no other that is invariant.")
+        if self.rows.held:
+            notes.append("An action has one effect in all contexts here. The agent 'invariant' fits each apart.")
         coefficients = found * scale / self.sizes
         coefficients[0] += centre
         fit = self.names, self.labels, self.terms, coefficients, logistic
@@ -237,7 +239,7 @@ class _DomainFits:
         )
 
     def _shared(self, sets: Array) -> list[str]:
-        return list(self._named(sets.all(axis=0))) if len(sets) else []
+        return list(self._named(np.asarray(sets.all(axis=0)))) if len(sets) else []
 
     def _named(self, inputs: Array) -> tuple[str, ...]:
         return tuple(name for name, has in zip(self.rows.inputs, inputs, strict=False) if has)

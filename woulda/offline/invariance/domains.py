@@ -10,7 +10,7 @@ import polars as pl
 from woulda._base import columns, dtypes
 from woulda._base.arrays import Array
 from woulda._base.tables import TableLike, column_names, read_table
-from woulda.envs.logs.log import Log
+from woulda.envs.logs.log import LARGEST, Log
 from woulda.envs.naming import next_column
 from woulda.errors import WouldaError, listing
 
@@ -53,8 +53,9 @@ class DomainRows:
         cls, data: Domains, target: str | None, inputs: Sequence[str] | None, domain: str | None, with_next: bool
     ) -> "DomainRows":
         """Read and check the columns; no row is dropped."""
-        sources = list(data) if isinstance(data, list | tuple) else [data]
-        if not sources or (len(sources) > 1 and domain is not None):
+        sources = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
+        is_nested = isinstance(data, Mapping) and any(hasattr(each, "columns") for each in data.values())
+        if is_nested or not sources or (len(sources) > 1 and domain is not None):
             raise WouldaError("Give a list with a table for each domain, or one table and the column of its `domain`.")
         log = sources[0] if isinstance(sources[0], Log) else None
         tables = [_with_next(each) if with_next and isinstance(each, Log) else table_of(each) for each in sources]
@@ -114,6 +115,8 @@ def as_numbers(table: pl.DataFrame, names: Sequence[str], labels: Labels) -> Arr
             columns.refuse_cells(column, pl.Series(row < 0), f"The fit knows only {listing(labels[name])}.")
         else:
             row[:] = columns.floats(column if dtypes.is_quantity(column) else columns.numbers(column))
+            if len(row) > 1 and (abs(row).max() > LARGEST or 0 < np.ptp(row) < 1 / LARGEST):
+                raise WouldaError(f"Column {name!r} has numbers too large or small to square. Change its unit.")
     return numbers.T
 
 

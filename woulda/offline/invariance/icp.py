@@ -59,9 +59,11 @@ def compare_residuals(design: Array, target: Array, sizes: Array, chosen: Array,
             inverse = np.linalg.inv(gram.take(own, 0).take(own, 1))
             coefficients[place, own] = inverse @ moments[own]
             leverage[place] = grams.take(own, 1).take(own, 2).reshape(len(sizes), -1) @ inverse.ravel()
-        residuals = target - coefficients @ design.T
-        squares = residuals * residuals
-        totals = np.array([np.add.reduceat(each, starts, axis=1) for each in (residuals, squares)])
+        residuals = coefficients @ design.T
+        residuals -= target
+        totals = [np.add.reduceat(residuals, starts, axis=1)]
+        squares = np.square(residuals, out=residuals)
+        totals.append(np.add.reduceat(squares, starts, axis=1))
         spread = np.maximum(totals[1].sum(axis=1) / rows, RIDGE)
         kurtosis = np.einsum("ij,ij->i", squares, squares) / rows / spread**2
         counts = np.broadcast_to(sizes, leverage.shape)
@@ -94,11 +96,11 @@ def _against_the_rest(sums: Array, kurtosis: Array) -> Array:
 
 
 class WeightedRows(NamedTuple):
-    """Rows that each stand for `count` equal ones, and whose importance `weight` makes their actions uniform."""
+    """Rows that each stand for some `copies`, and whose importance `weight` makes their actions uniform."""
 
     design: Array
     target: Array
-    count: Array
+    copies: Array
     weight: Array
     domain: Array  # numbered from 0
 
@@ -114,24 +116,24 @@ def compare_means(arms: list[WeightedRows], chosen: Array, domains: int) -> SetS
     variance for all rows. Terms and target must be of about unit size.
     """
     widths = domains * chosen.sum(axis=1, dtype=float)
-    cost = sum((_A_FIT + 6 * len(arm.count) * widths**2 + 40 * widths**3).sum() for arm in arms)
+    cost = sum((_A_FIT + 6 * len(arm.copies) * widths**2 + 40 * widths**3).sum() for arm in arms)
     require_affordable(cost, MAX_RUN_PRODUCTS)
     statistic, (freedom, squares) = np.zeros((2, 2, len(chosen)))
     for arm in arms:
-        mass = arm.count * arm.weight
+        mass = arm.copies * arm.weight
         is_there = arm.domain[:, None, None] == np.arange(1, domains)[:, None]
         for place, has in enumerate(chosen):
             design = arm.design[:, has]
             explained = np.column_stack([arm.target, (is_there * design[:, None]).reshape(len(design), -1)])
             left = explained - design @ least_squares(design, explained, mass)
             products, residuals = left[:, 1:] * arm.weight[:, None], left[:, 0]
-            score = arm.count * residuals @ products
+            score = arm.copies * residuals @ products
             usual = np.average(residuals**2, weights=mass * arm.weight)
-            own, rank = _quadratic_form(score, products, arm.count * residuals**2)
-            statistic[:, place] += own, _quadratic_form(score, products, arm.count * usual)[0]
+            own, rank = _quadratic_form(score, products, arm.copies * residuals**2)
+            statistic[:, place] += own, _quadratic_form(score, products, arm.copies * usual)[0]
             freedom[place] += rank
             squares[place] += mass @ residuals**2
-    rows, total = sum(arm.count.sum() for arm in arms), sum(arm.count @ arm.weight for arm in arms)
+    rows, total = sum(arm.copies.sum() for arm in arms), sum(arm.copies @ arm.weight for arm in arms)
     p_value = special.chdtrc(np.maximum(freedom, 1), statistic.min(axis=0))
     return SetScores(p_value, schwarz(squares / total, len(arms) * chosen.sum(axis=1), rows))
 
@@ -151,12 +153,12 @@ def least_squares(design: Array, target: Array, mass: Array) -> Array:
 
 def best_weights(arms: list[WeightedRows], has: Array, is_linear: Array) -> Array:
     """Each arm's weights on the terms that a set `has`, or on only the linear ones if those do as well."""
-    rows, total = sum(arm.count.sum() for arm in arms), sum(arm.count @ arm.weight for arm in arms)
+    rows, total = sum(arm.copies.sum() for arm in arms), sum(arm.copies @ arm.weight for arm in arms)
     fits = []
     for kept in (has & is_linear, has):
         weights, squares = np.zeros((len(arms), len(has))), 0.0
         for own, arm in zip(weights, arms, strict=True):
-            own[kept] = least_squares(arm.design[:, kept], arm.target, arm.count * arm.weight)
-            squares += arm.count * arm.weight @ (arm.target - arm.design @ own) ** 2
+            own[kept] = least_squares(arm.design[:, kept], arm.target, arm.copies * arm.weight)
+            squares += arm.copies * arm.weight @ (arm.target - arm.design @ own) ** 2
         fits.append((float(schwarz(squares / total, len(arms) * kept.sum(), rows)), weights))
     return min(fits, key=lambda fit: fit[0])[1]

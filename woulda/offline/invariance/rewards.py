@@ -23,7 +23,7 @@ class LoggedChoices(NamedTuple):
     inputs: Array
     action: Array
     reward: Array
-    count: Array
+    copies: Array
     propensity: Array
     domain: Array
     part: Array
@@ -57,13 +57,13 @@ class RewardFits:
         self.terms = InputTerms.of(logged.inputs, is_label, linear)
         design, self._sizes = unit_sized(self.terms.matrix(logged.inputs))
         domain = np.unique(logged.domain, return_inverse=True)[1]
-        self._rows_by_domain = np.bincount(domain, logged.count)
+        self._rows_by_domain = np.bincount(domain, logged.copies)
         self._is_logged = np.bincount(logged.action, minlength=arms) > 0
         self._is_binary = bool(np.isin(logged.reward, (0, 1)).all())
         propensity, uncovered = self._propensities(logged, design, arms)
-        self._has_overlap = bool(self._is_logged.all() and uncovered <= _UNCOVERED * logged.count.sum())
+        self._has_overlap = bool(self._is_logged.all() and uncovered <= _UNCOVERED * logged.copies.sum())
         reward = logged.reward if self._is_binary else icp.standardised(logged.reward)
-        rows = icp.WeightedRows(design, reward, logged.count, 1 / (arms * propensity), domain)
+        rows = icp.WeightedRows(design, reward, logged.copies, 1 / (arms * propensity), domain)
         self._arms = [rows.at(logged.action == arm) for arm in np.flatnonzero(self._is_logged)]
 
     def test_sets(self, alpha: float, max_size: int | None) -> RewardScores:
@@ -80,7 +80,7 @@ class RewardFits:
         has = self.terms.is_linear
         weights = np.zeros((len(self._arms), len(has)))
         for own, arm in zip(weights, self._arms, strict=True):
-            mass = arm.count * arm.weight
+            mass = arm.copies * arm.weight
             own[has] = irm.minimise_risk(arm.design[:, has], arm.target, mass, arm.domain, self._is_binary, penalty)
         return self._scores(weights, True)
 
@@ -95,11 +95,11 @@ class RewardFits:
         every = np.ones((1, len(self.terms.shapes)), bool)
         for part in np.unique(logged.part[np.isnan(found)]):
             (rows,) = np.nonzero(logged.part == part)
-            action, count = logged.action[rows], logged.count[rows]
+            action, count = logged.action[rows], logged.copies[rows]
             own = design[rows][:, self.terms.within(every, count.sum() / arms)[0]]
             fits = [irm.minimise_risk(own, 1.0 * (action == arm), count, 0 * rows, True, 0) for arm in range(arms)]
             chances = expit(own @ np.transpose(fits))
             chances /= chances.sum(axis=1, keepdims=True)
             uncovered += count @ (chances.min(axis=1) < _RAREST / arms)
             found[rows] = np.maximum(chances[np.arange(len(rows)), action], _RAREST / arms)
-        return found, uncovered + logged.count @ (logged.propensity > 1 - _RAREST / arms)
+        return found, uncovered + logged.copies @ (logged.propensity > 1 - _RAREST / arms)

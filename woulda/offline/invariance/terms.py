@@ -34,11 +34,12 @@ class InputShape(NamedTuple):
 
     @classmethod
     def of(cls, values: Array, is_label: bool) -> "InputShape":
-        levels = np.unique(values)
+        ordered = np.sort(values)
+        levels = ordered[np.append(True, ordered[1:] > ordered[:-1])]
         centre, scale = float(values.mean()), float(values.std()) if len(levels) > 1 else 1.0
         if is_label or len(levels) <= _FEW_VALUES:
             return cls(is_label, centre, scale, levels[1 if is_label else 2 :], np.zeros(0))
-        knots = np.unique((np.quantile(values, _KNOTS) - centre) / scale)
+        knots = np.unique((ordered[np.multiply(_KNOTS, len(values)).astype(int)] - centre) / scale)
         return cls(False, centre, scale, np.zeros(0), knots)
 
     @property
@@ -55,7 +56,8 @@ class InputShape(NamedTuple):
         flags = [1.0 * (values == level) for level in self.levels]
         standard = (values - self.centre) / self.scale
         if len(self.knots):
-            return [standard, standard**2, *(np.maximum(standard - knot, 0) ** 2 for knot in self.knots)]
+            past = standard - self.knots[:, None]
+            return [standard, standard**2, *np.square(np.maximum(past, 0, out=past), out=past)]
         return flags if self.is_label else [standard, *flags]
 
 
