@@ -13,11 +13,13 @@ from .experiments.api import Results as Results
 from .experiments.api import load as load
 from .experiments.api import run as run
 from .experiments.runner.train import train as train
+from .offline.abstraction.maps import Abstraction as Abstraction
 from .offline.bounds import bellman_bounds as bellman_bounds
 from .offline.bounds import manski_bounds as manski_bounds
 from .offline.causation import causation_bounds as causation_bounds
 from .offline.discovery.search import discover as discover
 from .offline.fitting.api import fit as fit
+from .offline.invariance.api import invariant_prediction as invariant_prediction
 from .offline.offpolicy.api import evaluate as evaluate
 from .offline.offpolicy.rule import learn_policy as learn_policy
 from .offline.replay import replay as replay
