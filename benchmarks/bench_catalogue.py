@@ -24,6 +24,7 @@ PROBLEMS = [
     "warning-lamp",
     "shaky-hand",
     "crossing",
+    "flipping-cue",
 ]
 SIZES = [(1, 1000), (200, 1000)]  # runs and steps
 SLOW = dict.fromkeys(["a2c", "dqn", "ppo", "maskable-ppo", "sac", "cf-gps", "gps-like", "mb-ps"], ((1, 200), (2, 400)))
@@ -51,7 +52,11 @@ def problem_jobs(name, seed):
 
 def racing(agent, runs, steps, seed):
     form = {"name": agent, **({"policy": "uniform"} if agent == "fixed" else {})}
+    if agent == "transfer":
+        form = woulda.Abstraction("pomis-2", "pomis-2").transfer()
     granted = {"logs": {"observational": 100, "experimental": 100}, "model": True, "progress": False}
+    if agent == "invariant":
+        granted["logs"]["sources"] = [{"problem": {"flip": 0.1}, "differs": ["S"], "experimental": 100}]
     for name in PROBLEMS:
         problem = woulda.Problem.load(name)
         try:

@@ -15,7 +15,7 @@ import pytest
 import woulda
 from woulda.agents.registry import AgentSpec, built_in
 from woulda.envs import catalogue_index
-from woulda.envs.offline_data import LogSizes
+from woulda.envs.offline_data import LogDomain, LogSizes
 from woulda.experiments.play import Setting, check, play
 
 ROOT = Path(__file__).parents[1]
@@ -27,6 +27,8 @@ OPTIONS |= {
 OPTIONS["fast-ppo"] = OPTIONS["ppo"]
 OPTIONS |= {name: {"updates": 2} for name in ("cloning", "causal-cloning")}
 OPTIONS |= {name: {"updates": 2, "hidden": [4]} for name in ("offline-dqn", "causal-dqn")}
+BASE = {"rewards": [0, 1], "mapped": [0, 1], "chances": [[0.5, 0.5]], "images": ["do(X=1)"], "error": 0}
+OPTIONS["transfer"] = {"base": BASE, "base_steps": 4}
 load = cache(woulda.Problem.load)
 
 
@@ -41,9 +43,9 @@ def test_every_agent_plays_every_problem_or_is_refused_with_a_reason(agent):
     spec, played = AgentSpec.parse({"name": agent, **OPTIONS.get(agent, {})}), 0
     for name in catalogue_index.names():
         problem = load(name)
-        setting = Setting(
-            problem, spec, 8, logs=LogSizes(observational=20, experimental=20), model=problem.granted_model
-        )
+        sources = [LogDomain(problem=problem, differs=(), experimental=20)] if agent == "invariant" else []
+        logs = LogSizes(observational=20, experimental=20, sources=sources)
+        setting = Setting(problem, spec, 8, logs=logs, model=problem.granted_model)
         try:
             check(setting)
         except woulda.WouldaError as refusal:
