@@ -56,6 +56,7 @@ nav:
       - Ask it questions: queries.md
       - Graphs: graphs.md
       - Transport and curricula: transport.md
+      - Abstraction and latent causes: abstraction.md
       - Make it a problem: problems.md
       - Soft and mixed arms: arms.md
       - Several decisions: decisions.md
@@ -73,6 +74,7 @@ nav:
       - Learning from counterfactuals: policy-search.md
       - Imitation: imitation.md
       - Learn from confounded logs: offline-rl.md
+      - Learn what holds in every domain: invariance.md
       - Add your own: add-an-agent.md
       - Gymnasium and Stable-Baselines3: gymnasium.md
   - Use logged data:

@@ -20,6 +20,8 @@ FAMILIES = {  # by the module or folder of `woulda.agents` that holds them
     "auto": "For any finite bandit",
     "bandits": "Bandits",
     "structural": "Bandits that use structure or logs",
+    "invariant": "Bandits that use structure or logs",
+    "transfer": "Bandits that use structure or logs",
     "continuous": "Continuous bandits",
     "tabular": "Tabular learners",
     "counterfactual": "Learning from counterfactuals",
