@@ -111,8 +111,17 @@ def run(
     from woulda.experiments.runner.workers import Workers
 
     listed = list(agents) if isinstance(agents, Sequence) and not isinstance(agents, str) else [agents]
-    optional = {"logs": logs, "model": model, "curriculum": curriculum, "sweep": sweep, "tune": tune, "metric": metric}
-    optional |= {"metrics": metrics, "evaluate_every": evaluate_every, "tensorboard": tensorboard and str(tensorboard)}
+    optional = {
+        "logs": logs,
+        "model": model,
+        "curriculum": curriculum,
+        "sweep": sweep,
+        "tune": tune,
+        "metric": metric,
+        "metrics": metrics,
+        "evaluate_every": evaluate_every,
+        "tensorboard": os.fspath(tensorboard) if isinstance(tensorboard, os.PathLike) else tensorboard,
+    }
     table = {"problem": problem, "agents": listed, "runs": runs, "steps": steps, "seed": seed}
     if (delay, batch) != (0, 1):
         table |= {"delay": delay, "batch": batch}

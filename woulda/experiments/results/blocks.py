@@ -106,7 +106,7 @@ class Block:
             absent=scores.absent,
             concluded=scores.concluded,
             each_run={name: rows[:count].copy("K") for name, rows in scores.curves.items() if count},
-            by_episode=scores.by_episode and cls.of(scores.by_episode, runs, kept),
+            by_episode=cls.of(scores.by_episode, runs, kept) if scores.by_episode else None,
         )
 
     @property
