@@ -47,10 +47,9 @@ def run_command(
 ) -> None:
     """Run a study or an experiment file: print its table, and keep its results and plot."""
     from woulda._base import printing
-    from woulda._base.files import read_toml
     from woulda.experiments import studies
     from woulda.experiments.results import tables
-    from woulda.experiments.runner.experiment import Experiment
+    from woulda.experiments.runner.experiment import Experiment, read_experiment
     from woulda.experiments.runner.workers import Workers
 
     workers = Workers(jobs, cluster)
@@ -74,7 +73,7 @@ def run_command(
     tasks = [_source_task(text) for text in curriculum] if curriculum else None
     given = sizes | {"delay": delay, "batch": batch, "curriculum": tasks}
     file = str(logs.resolve()) if logs else None
-    parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, is_study, logs=file, **given)
+    parsed = Experiment.parse(read_experiment(path), path.stem, experiment, path.parent, is_study, logs=file, **given)
     measured = _execute(parsed, workers, out, replace)
     print(printing.to_json(tables.summary(measured)) if as_json else _readable(measured))
     _finish(measured, out)
@@ -106,6 +105,7 @@ def bench_command(
     """Score an agent by capability, from 0 (the random policy) to 1 (the exact optimum)."""
     from woulda._base import printing
     from woulda.experiments import suite
+    from woulda.experiments.results import capabilities
     from woulda.experiments.runner.workers import Workers
 
     if runs is None:
@@ -120,7 +120,7 @@ def bench_command(
         print(printing.to_json(scores))
     else:
         print(f"{experiment.description}: seed {seed}, {runs} runs. Random play scores 0, and the optimum 1.\n")
-        print("\n\n".join(map(printing.to_terminal, suite.scoreboard(scores))))
+        print("\n\n".join(map(printing.to_terminal, capabilities.scoreboard(scores))))
     if out:
         printing.export(scores, out / "scores.csv")
     _finish(measured, out)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from woulda.errors import suggest
-from woulda.experiments.results.manifest import CellPosition, Recipe, StoredCell, StoredTask
+from woulda.experiments.results.manifest import CellNote, CellPosition, Recipe, StoredCell, StoredTask
 
 if TYPE_CHECKING:
     from woulda.experiments.play import Setting
@@ -147,6 +147,13 @@ class Cell(CellPosition):
             given=setting.given,
         )
 
+    def note(self, reason: str, traceback: str = "") -> CellNote:
+        """A note on the cell."""
+        labels = {"problem_label": self.problem, "agent_label": self.agent}
+        return CellNote(
+            problem=self.problem_title, agent=self.agent_title, reason=reason, traceback=traceback, **labels
+        )
+
     def stored(self) -> StoredCell:
         """The cell as a manifest holds it."""
         return StoredCell(**jsonable(self.position()), recipe=self.recipe)
@@ -155,6 +162,7 @@ class Cell(CellPosition):
     def restore(cls, stored: StoredCell) -> "Cell":
         """The cell that a manifest describes."""
         cell = cls(**stored.position())
+        cell.sweep, cell.varied = with_infinities(cell.sweep), with_infinities(cell.varied)
         cell.recipe = stored.recipe
         return cell
 
@@ -213,6 +221,15 @@ def jsonable(value: Any) -> Any:
         return str(thing if hasattr(thing, "__fspath__") else getattr(thing, "name", thing))
 
     return json.loads(json.dumps(value, default=described), parse_constant=str)
+
+
+def with_infinities(value: Any) -> Any:
+    """Undo what `jsonable` does to numbers that are not finite."""
+    if isinstance(value, dict):
+        return {key: with_infinities(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_infinities, value))
+    return float(value) if value in ("Infinity", "-Infinity", "NaN") else value
 
 
 @functools.cache

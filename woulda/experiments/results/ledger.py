@@ -1,15 +1,28 @@
 """Writing manifests: describing an experiment, and deciding whether it may join what a folder already holds."""
 
+import dataclasses
+import functools
 import math
 import platform
+import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from woulda.errors import WouldaError
+from woulda.experiments.results import paths
 from woulda.experiments.results.blocks import missing
 from woulda.experiments.results.cell import Cell, grouped, version
-from woulda.experiments.results.manifest import FORMAT, CellNote, Manifest, Notes, ProblemFacts, TuningChoice
+from woulda.experiments.results.manifest import (
+    FORMAT,
+    CellNote,
+    Declaration,
+    Manifest,
+    Notes,
+    ProblemFacts,
+    TuningChoice,
+)
 from woulda.experiments.results.store import DamagedFile, Folder
 
 if TYPE_CHECKING:
@@ -17,6 +30,8 @@ if TYPE_CHECKING:
 
 _LIBRARIES = ("woulda", "numpy", "numba", "scipy", "gymnasium", "polars")
 _SHARED_BY_RIVALS = ("problem's model", "steps", "seed", "delay", "batch", "version of woulda")
+_WITH_PATHS = ("problem", "agent", "model", "logs")  # of a recipe
+_EXTENDED = re.compile(r" \(runs=\d+\)$")  # ends the problem's title where a cell failed to grow
 _OPTIMA = ("observational", "interventional", "counterfactual")
 
 Titles = tuple[str, str]  # a cell's `titles`
@@ -54,6 +69,39 @@ def _facts(problem: "BaseProblem") -> ProblemFacts:
     )
 
 
+def baselines(cells: list[Cell]) -> dict[str, str]:
+    """The title of each problem's first agent."""
+    return dict(cell.titles for cell in reversed(cells))
+
+
+def opened(manifest: Manifest, folder: Path) -> Manifest:
+    """A folder's manifest with its files located. What an earlier version wrote loses the author's folders too."""
+    manifest = _with_recipes(manifest, lambda text: paths.located(text, folder))
+    if manifest.notes.declarations:
+        return manifest
+    notes = manifest.notes.model_dump()
+    notes["experiments"] = paths.in_texts(notes["experiments"], paths.short)
+    if notes["name"].endswith(" on the suite") and notes["experiments"]:
+        parts = notes["experiments"][-1].get("parts", [])
+        notes["capabilities"] = {part["description"]: [one["label"] for one in part["problems"]] for part in parts}
+    cells = [dataclasses.replace(cell, **paths.in_texts(cell.position(), paths.scrubbed)) for cell in manifest.cells]
+    return manifest.model_copy(update={"notes": Notes(**paths.in_texts(notes, paths.scrubbed)), "cells": cells})
+
+
+def _with_recipes(manifest: Manifest, change: Callable[[str], str]) -> Manifest:
+    """The manifest with a change to each text of its recipes that may be a path."""
+    change = functools.cache(change)
+    cells = []
+    for cell in manifest.cells:
+        recipe = cell.recipe
+        forms = {key: paths.in_texts(getattr(recipe, key), change) for key in _WITH_PATHS}
+        tasks = [
+            task.model_copy(update={"problem": paths.in_texts(task.problem, change)}) for task in recipe.curriculum
+        ]
+        cells.append(dataclasses.replace(cell, recipe=recipe.model_copy(update=forms | {"curriculum": tasks})))
+    return manifest.model_copy(update={"cells": cells})
+
+
 def refusal(folder: Folder, difference: str) -> WouldaError:
     """The error for results that a new experiment would contradict."""
     return WouldaError(
@@ -74,11 +122,16 @@ class Ledger:
             if not replace:
                 raise
             self._old = None
+        self._stored: list[Cell] = []
+        self._dropped: set[str] = set()  # the titles of the problems that lost cells to a clash
         self.kept: dict[Titles, Cell] = {}  # the old cells with finished runs, as far as they are to stay
         if self._old:
+            self._old = opened(self._old, folder.path)
             failed = {(note.problem, note.agent) for note in self._old.notes.failures}
-            stored = map(Cell.restore, self._old.cells)
-            self.kept = {cell.titles: cell for cell in stored if folder.finished(cell) and cell.titles not in failed}
+            self._stored = list(map(Cell.restore, self._old.cells))
+            self.kept = {
+                cell.titles: cell for cell in self._stored if folder.finished(cell) and cell.titles not in failed
+            }
 
     def admit(self, cells: list[Cell]) -> None:
         """Refuse new cells whose hashes clash with old ones, or with `replace`, drop those."""
@@ -87,6 +140,7 @@ class Ledger:
             raise refusal(self._folder, next(iter(clashes.values())))
         if clashes:
             self._folder.discard_plot()
+        self._dropped = {problem for problem, _ in clashes}
         self.kept = {key: cell for key, cell in self.kept.items() if key not in clashes}
 
     def drop(self, doubted: Callable[[Cell], bool], spared: list[Cell]) -> None:
@@ -107,28 +161,64 @@ class Ledger:
         return {key: count for key, count in counts.items() if count}
 
     def merged(self, cells: list[Cell], notes: Notes) -> Manifest:
-        """The folder's manifest once these cells have joined it."""
-        if self._old is None:
-            return describe(cells, notes)
-        old = self._old
+        """The folder's manifest once these cells have joined it, as it is saved."""
+        manifest = describe(cells, notes) if self._old is None else self._grown(self._old, cells, notes)
+        return _with_recipes(manifest, lambda text: paths.stored(text, self._folder.path))
+
+    def _grown(self, old: Manifest, cells: list[Cell], notes: Notes) -> Manifest:
         new = {cell.titles: cell for cell in cells}
         others = {key: cell for key, cell in self.kept.items() if key not in new or cell.runs > new[key].runs}
-        if others:
-            earlier = others.keys() - new
+        earlier = others.keys() - new
+        held = list((new | others).values())
+        if earlier:  # The old cells keep their places, and each problem's cells stay together.
+            places = {cell.titles: place for place, cell in enumerate(self._stored)}
+            held.sort(key=lambda cell: places.get(cell.titles, len(places)))
+            held = [cell for rivals in grouped(held, "problem_title").values() for cell in rivals]
+        unchanged = self._unchanged_problems(held)
+        asked = {*new, *map(_titles, notes.failures + notes.skipped)}
+        asked |= {("", agent) for _, agent in asked}  # An agent that lacks its extra is noted with no problem.
 
-            def carried(entries: list[_Note]) -> list[_Note]:
-                return [entry for entry in entries if (entry.problem, entry.agent) in earlier]
+        def carried(entries: list[_Note]) -> list[_Note]:
+            return [entry for entry in entries if (entry.problem, entry.agent) in earlier]
 
-            experiments = [one for one in old.notes.experiments if one not in notes.experiments]
-            notes = notes.model_copy(
-                update={
-                    "experiments": experiments + notes.experiments,
-                    "tuning": [one for one in carried(old.notes.tuning) if one not in notes.tuning] + notes.tuning,
-                    "unverified": carried(old.notes.unverified) + notes.unverified,
-                }
-            )
-        manifest = describe(list((new | others).values()), notes, old.problems)
+        def standing(entries: list[CellNote]) -> list[CellNote]:
+            return [entry for entry in entries if unchanged(_titles(entry)[0]) and _titles(entry) not in asked]
+
+        failures = standing(old.notes.failures) + notes.failures
+        known = {*new, *others, *map(_titles, failures)}
+        first = baselines(self._stored) | old.notes.baselines
+        declarations = _narrowed(old.notes.declarations, earlier) + _narrowed(notes.declarations, new)
+        models = old.notes.models | notes.models
+        published = [one for one in old.notes.published if earlier and one not in notes.published]
+        changes = {
+            "declarations": declarations,
+            "models": {name: models[name] for one in declarations for name in one.models},
+            "baselines": notes.baselines | dict(pair for pair in first.items() if pair in known and unchanged(pair[0])),
+            "capabilities": notes.capabilities or (old.notes.capabilities if earlier else {}),
+            "published": [one for one in published if one.agent not in grouped(cells, "agent")] + notes.published,
+            "tuning": [one for one in carried(old.notes.tuning) if one not in notes.tuning] + notes.tuning,
+            "unverified": carried(old.notes.unverified) + notes.unverified,
+            "failures": failures,
+            "skipped": standing(old.notes.skipped) + notes.skipped,
+        }
+        manifest = describe(held, notes.model_copy(update=changes), old.problems)
         return manifest.model_copy(update={"seconds": old.seconds})
+
+    def _unchanged_problems(self, held: list[Cell]) -> Callable[[str], bool]:
+        """Whether what was noted of a problem, by its title, still holds once the folder has just these cells."""
+        then, now = grouped(self._stored, "problem_title"), grouped(held, "problem_title")
+        same = {title for title in then.keys() & now if not _changes(then[title][0], now[title], _SHARED_BY_RIVALS)}
+        return lambda title: title in same if title in now else bool(same) and title not in self._dropped
+
+
+def _titles(note: CellNote) -> Titles:
+    return _EXTENDED.sub("", note.problem), note.agent
+
+
+def _narrowed(declarations: list[Declaration], cells: Collection[Titles]) -> list[Declaration]:
+    """Those that declare any of these cells, and without their others."""
+    narrowed = (one.model_copy(update={"cells": [key for key in one.cells if key in cells]}) for one in declarations)
+    return [one for one in narrowed if one.cells]
 
 
 def _clashes(old: dict[Titles, Cell], cells: list[Cell]) -> dict[Titles, str]:

@@ -116,12 +116,17 @@ class ProblemFacts(Schema):
 
 
 class CellNote(Schema):
-    """An `agent` on a `problem` that was left out, failed or could not be verified: the `reason`, any `traceback`."""
+    """An `agent` on a `problem` that was left out, failed or could not be verified: the `reason`, any `traceback`.
+
+    In a sweep, `problem_label` and `agent_label` are their names without the swept values.
+    """
 
     problem: str
     agent: str
     reason: str
     traceback: str = ""
+    problem_label: str = ""
+    agent_label: str = ""
 
     @property
     def title(self) -> str:
@@ -156,13 +161,41 @@ class Published(Schema):
     batch: int = 1
 
 
+class Written(Schema):
+    """A value of an experiment file, a sentence on each thing that is `missing` from it, and the `models` it names."""
+
+    form: str  # JSON, which keeps inf here
+    missing: list[str] = Field(default_factory=list)
+    models: list[str] = Field(default_factory=list)
+
+
+class Declaration(Schema):
+    """A part of an experiment as a file would give it, and the titles of the `cells` that still come from it."""
+
+    cells: list[tuple[str, str]]
+    keys: dict[str, Written]
+    problems: dict[str, Written]  # by label, as are the agents
+    agents: dict[str, Written]
+    sweep: dict[str, dict[str, Written]]  # by name, and by the `repr` of a cell's value
+    tune: dict[str, Written]
+
+    @property
+    def models(self) -> list[str]:
+        """The names of the model files that it needs."""
+        return [name for written in (*self.keys.values(), *self.problems.values()) for name in written.models]
+
+
 class Notes(Schema):
     """What is known of an experiment besides its scores.
 
     Attributes:
         name: What its report is called.
         description: The line that its file gives.
-        experiments: The keys of each experiment that added cells, as they were declared.
+        declarations: How its cells were declared, from which the report writes an experiment file.
+        models: The text of the model files that those name.
+        experiments: In folders of formats 1 and 2, which have no declarations, the keys of each command.
+        baselines: The agent that was named first for each problem.
+        capabilities: For `woulda bench`, the problems that test each capability.
         published: The values from papers that are shown beside the measured ones.
         tuning: What tuning tried and chose, for each tuned cell.
         skipped: The pairs of a problem and an agent that do not suit each other.
@@ -172,7 +205,11 @@ class Notes(Schema):
 
     name: str = "experiment"
     description: str = ""
+    declarations: list[Declaration] = Field(default_factory=list, repr=False)
+    models: dict[str, str] = Field(default_factory=dict, repr=False)
     experiments: list[dict[str, object]] = Field(default_factory=list)
+    baselines: dict[str, str] = Field(default_factory=dict)
+    capabilities: dict[str, list[str]] = Field(default_factory=dict)
     published: list[Published] = Field(default_factory=list)
     tuning: list[TuningChoice] = Field(default_factory=list)
     skipped: list[CellNote] = Field(default_factory=list)

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from woulda._base.statistics import stderr
 from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.experiments.results.blocks import Block, chain, missing
 from woulda.experiments.results.cell import Cell, grouped, why_absent
-from woulda.experiments.results.ledger import describe
+from woulda.experiments.results.ledger import baselines, describe, opened
 from woulda.experiments.results.manifest import Manifest, Notes, Published
 from woulda.experiments.results.store import Folder, Store
 
@@ -57,6 +58,7 @@ class Measurements:
     @classmethod
     def of_manifest(cls, manifest: Manifest, folder: Folder) -> "Measurements":
         """All that a folder holds."""
+        manifest = opened(manifest, folder.path)
         cells = [Cell.restore(stored) for stored in manifest.cells]
         failures = {(note.problem, note.agent) for note in manifest.notes.failures}
         measured = cls(cells, folder, lambda: manifest.notes, {cell for cell in cells if cell.titles in failures})
@@ -85,6 +87,11 @@ class Measurements:
     def manifest(self) -> Manifest:
         """The resolved experiment, its hashes and the libraries' versions."""
         return describe(self._planned, self.notes)
+
+    @functools.cached_property
+    def baselines(self) -> dict[str, str]:
+        """The agent that was named first for each problem, even if it failed. Both are known by their titles."""
+        return baselines(self._planned) | self.notes.baselines
 
     @functools.cached_property
     def summaries(self) -> dict[Cell, CellSummary]:
@@ -131,8 +138,14 @@ class Measurements:
             yield name, {cell: block.finals[name] for cell, block in self.scores(rivals) if name in block.finals}
 
     def shared_metric(self, cells: list[Cell], metric: str | None) -> str:
-        """The given metric, which some of these cells may lack, or else the headline of those that all have."""
-        common = [name for name in self._metrics if all(name in self.summaries[cell].means for cell in cells)]
+        """The given metric, or else the best headline in which two agents can be compared on each of these problems.
+
+        Some agents may lack it. So one that joins a race without its headline does not change how the rest are judged.
+        """
+        common = self._metrics
+        for rivals in grouped(cells, "problem_title").values():
+            counts = Counter(name for cell in rivals for name in self.summaries[cell].means)
+            common = [name for name in common if counts[name] >= min(2, len(rivals))]
         chosen = [name for cell in cells for name in self.summaries[cell].means if name == cell.metric]
         name = metric or cells[0].headline(common + chosen)
         if name not in self._metrics:

@@ -3,21 +3,22 @@
 import base64
 import functools
 import math
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import polars as pl
-import tomli_w
 from matplotlib.figure import Figure
 
 from woulda._base import printing, style
 from woulda._base.arrays import Array
-from woulda.experiments.results import plots, statistics, tables
+from woulda.errors import listing
+from woulda.experiments.results import capabilities, plots, statistics, tables
 from woulda.experiments.results.cell import Cell, grouped, sign, titled
 from woulda.experiments.results.manifest import ProblemFacts, TuningChoice
 from woulda.experiments.results.measurements import Measurements
+from woulda.experiments.results.reproduction import reproduction
 from woulda.scm_core.graphs.graph import Graph
 
 _FIGURES_IN_A_PAGE = 60
@@ -25,27 +26,50 @@ _FIGURES_OF_A_PROBLEM = 6
 _NODES_IN_A_DRAWING = 60
 _ROWS_IN_A_NOTEBOOK = 60
 
+Paired = dict[Cell, dict[str, Any]]
+
 
 def page(measured: Measurements, metric: str | None = None) -> str:
     """The whole report."""
     by_problem = grouped(measured.summaries, "problem")
     figures_each = min(_FIGURES_OF_A_PROBLEM, max(1, _FIGURES_IN_A_PAGE // max(1, len(by_problem))))
+    paired = _against_baselines(measured, metric)
     sections = [
-        _section(measured, cells, metric, figures=figures_each if index < _FIGURES_IN_A_PAGE else 0)
+        _section(measured, cells, metric, paired, figures=figures_each if index < _FIGURES_IN_A_PAGE else 0)
         for index, cells in enumerate(by_problem.values())
     ]
     finished = sum(summary.runs == cell.runs for cell, summary in measured.summaries.items())
+    ranking = tables.ranking(measured, metric).to_dicts()
+    scores = capabilities.scoreboard(capabilities.scores(measured)) if measured.notes.capabilities else []
     return _template("page.html").render(
         notes=measured.notes,
         manifest=measured.manifest,
-        agents=len({cell.agent_title for cell in measured.cells}),
+        counts=_counts(measured),
+        has_intervals=any(summary.runs > 1 for summary in measured.summaries.values()),
         unfinished=len(measured.cells) - finished,
-        ranking=tables.ranking(measured, metric).to_dicts(),
+        scores=scores,
+        ranking=ranking,
+        ranked_by=list(dict.fromkeys(name for row in ranking for name in row["metric"].split(", "))),
+        ranks=Counter(row["rank"] for row in ranking),
         sections=sections,
+        tests=sum(not math.isnan(row["p_value"]) for row in paired.values()),
         tuning=printing.frame([_tuning_row(choice) for choice in measured.notes.tuning]),
-        experiments=[tomli_w.dumps(_without_none(experiment)) for experiment in measured.notes.experiments],
+        reproduction=reproduction(measured),
         hashes=_hashes(measured.cells),
     )
+
+
+def _counts(measured: Measurements) -> str:
+    """How many agents and problems were asked for, whether or not they have results."""
+    mishaps = measured.notes.failures + measured.notes.skipped
+    sentences = []
+    for kind, swept in (("agent", "variants"), ("problem", "points of a sweep")):
+        labels, titles = grouped(measured.cells, kind), grouped(measured.cells, f"{kind}_title")
+        absent = {getattr(note, f"{kind}_label") or getattr(note, kind) for note in mishaps} - {"", *labels, *titles}
+        sentence = f"{kind.capitalize()}s: {len(labels) + len(absent):,}"
+        sentence += f", of which {len(absent):,} without results" if absent else ""
+        sentences.append(sentence + (f", in {len(titles):,} {swept}." if len(titles) > len(labels) else "."))
+    return " ".join(sentences)
 
 
 def notebook_view(measured: Measurements) -> str:
@@ -57,7 +81,9 @@ def notebook_view(measured: Measurements) -> str:
     )
 
 
-def _section(measured: Measurements, cells: list[Cell], metric: str | None, figures: int) -> dict[str, Any]:
+def _section(
+    measured: Measurements, cells: list[Cell], metric: str | None, paired: Paired, figures: int
+) -> dict[str, Any]:
     """What the page shows of one problem, at every point of its sweep."""
     points = grouped(cells, "problem_title")
     facts = {title: measured.manifest.problems[own[0].recipe.problem_hash] for title, own in points.items()}
@@ -67,9 +93,14 @@ def _section(measured: Measurements, cells: list[Cell], metric: str | None, figu
         optima = optima[:1]
     layout = plots.arrange(cells)
     sizes = [f"{measured.summaries[cell].runs:,} runs of {cell.steps:,} steps" for cell in cells]
-    details = [
-        row for name, finals in measured.finals_by_problem(metric, cells) for row in _details(measured, name, finals)
+    differences = [_difference_row(cell, paired[cell]) for cell in cells if cell in paired]
+    spreads = [
+        _spread_row(cell, name, values)
+        for name, finals in measured.finals_by_problem(metric, cells)
+        for cell, values in finals.items()
     ]
+    baselines = {title: measured.baselines[title] for title in points}
+    lost = [agent for title, agent in baselines.items() if agent not in grouped(points[title], "agent_title")]
     return {
         "title": cells[0].problem,
         "graph": _graph(first.graph),
@@ -82,7 +113,10 @@ def _section(measured: Measurements, cells: list[Cell], metric: str | None, figu
         "table": _tidy(tables.readable(measured, metric, cells)),
         "footnotes": tables.footnotes(measured, cells),
         "sources": measured.sources(cells),
-        "details": _tidy(printing.frame(details)),
+        "baselines": listing(dict.fromkeys(baselines.values())),
+        "lost_baselines": listing(dict.fromkeys(lost)),
+        "differences": _tidy(printing.frame(differences)),
+        "spreads": _tidy(printing.frame(spreads)),
     }
 
 
@@ -90,27 +124,40 @@ def _optima(facts: ProblemFacts) -> dict[str, Any]:
     return {"random policy": facts.random_value, **facts.optima, "these are": facts.optimum_kind}
 
 
-def _details(measured: Measurements, metric: str, finals: dict[Cell, Array]) -> Iterator[dict[str, Any]]:
-    """The spread over runs, and each agent against the first, which was fixed before the results were known."""
-    for cell, values in finals.items():
-        baseline = next(iter(finals))
-        difference = improvement = None
-        if cell is not baseline:
-            error = measured.shared_error(metric, cell, baseline)
-            paired = statistics.paired(values, finals[baseline], sign(metric), error)
-            difference = _interval(paired, "difference")
-            improvement = _interval(paired, "improvement")
-        spread = statistics.spread(values)
-        yield {
-            "problem": cell.problem_title,
-            "agent": cell.agent_title,
-            "interquartile mean": _interval(spread, "iqm"),
-            "minus the first agent": difference,
-            "P(better than it)": improvement,
-            "sd": spread["sd"],
-            "1%": spread["p01"],
-            "99%": spread["p99"],
-        }
+def _against_baselines(measured: Measurements, metric: str | None) -> Paired:
+    """Each agent against the first, which was fixed before the results were known."""
+    races = [
+        (cell, rivals, measured.shared_metric(rivals, metric))
+        for title, rivals in grouped(measured.summaries, "problem_title").items()
+        for cell in rivals
+        if cell.agent_title == measured.baselines[title]
+    ]
+    return tables.differences(measured, races)
+
+
+def _difference_row(cell: Cell, paired: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "problem": cell.problem_title,
+        "agent": cell.agent_title,
+        "metric": paired["metric"].replace("_", " "),
+        "minus the baseline": _interval(paired, "difference") or "not measured in both",
+        "P(better than it)": _interval(paired, "improvement"),
+        "p": paired["p_value"],
+        "Holm's p": paired["p_holm"],
+    }
+
+
+def _spread_row(cell: Cell, metric: str, values: Array) -> dict[str, Any]:
+    spread = statistics.spread(values)
+    return {
+        "problem": cell.problem_title,
+        "agent": cell.agent_title,
+        "metric": metric.replace("_", " "),
+        "interquartile mean": _interval(spread, "iqm"),
+        "sd": spread["sd"],
+        "1%": spread["p01"] if len(values) > 1 else None,
+        "99%": spread["p99"] if len(values) > 1 else None,
+    }
 
 
 def _interval(row: dict[str, float], name: str) -> str | None:
@@ -146,15 +193,6 @@ def _hashes(cells: list[Cell]) -> pl.DataFrame:
     return printing.frame([{"kind": kind, "name": name, "hash": value[:16]} for (kind, name), value in hashes.items()])
 
 
-def _without_none(value: Any) -> Any:
-    """TOML has no null."""
-    if isinstance(value, dict):
-        return {key: _without_none(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_none(item) for item in value]
-    return "None" if value is None else value
-
-
 def _graph(edges: str) -> str:
     graph = Graph.parse(edges) if edges else None
     drawing = graph._repr_svg_() if graph is not None and len(graph.nodes) <= _NODES_IN_A_DRAWING else None
@@ -177,5 +215,6 @@ def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.globals |= {"texts": printing.texts, "numeric": printing.numeric}
+    environment.globals |= {"texts": printing.texts, "numeric": printing.numeric, "sign": sign}
+    environment.filters["text_url"] = lambda text: _embedded(text.encode(), "application/toml")
     return environment.get_template(name)

@@ -1,6 +1,9 @@
 """The tables of an experiment. `woulda.Results` describes their rows and columns."""
 
-from collections.abc import Collection, Iterable
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -8,6 +11,7 @@ import polars as pl
 
 from woulda._base.arrays import Array
 from woulda._base.printing import frame, plus_minus, to_terminal
+from woulda._base.statistics import IntervalEstimate
 from woulda.errors import WouldaError, listing, printable
 from woulda.experiments.results import statistics
 from woulda.experiments.results.cell import Cell, given_to, grouped, sign, why_absent
@@ -17,6 +21,8 @@ _ALSO_SHOWN = ("reward", "final_return", "success_rate")
 _TRUTHS = {"true model", "true parent laws"}
 _PROMPT = {"delay": 0, "batch": 1}
 _CONCLUSIONS_SHOWN = 3  # for each cell
+_PAIRED = [f"{name}{end}" for name in ("difference", "improvement") for end in ("", "_low", "_high")]
+_PAIRED += ["p_value", "p_holm"]
 
 
 def summary(measured: Measurements) -> pl.DataFrame:
@@ -83,34 +89,60 @@ def comparison(measured: Measurements, baseline: str, metric: str | None) -> pl.
     titles = grouped(baselines, "agent_title")
     if len(titles) > 1:
         raise WouldaError(f"Several results match. Name the baseline as one of {listing(titles)}.")
-    rows = []
-    for name, finals in measured.finals_by_problem(metric):
-        for base in finals.keys() & baselines:
-            for cell, values in finals.items():
-                if cell is not base:
-                    error = measured.shared_error(name, cell, base)
-                    paired = statistics.paired(values, finals[base], sign(name), error)
-                    rows.append((cell, {"baseline": base.agent_title, "metric": name, **paired}))
-    return _labelled(rows)
+    rivals = grouped(measured.summaries, "problem_title")
+    pairs = []
+    for base in baselines:
+        name = measured.shared_metric(rivals[base.problem_title], metric)
+        pairs.append((base, name if name in measured.summaries[base].means else measured.shared_metric([base], metric)))
+    rows = differences(measured, [(base, rivals[base.problem_title], name) for base, name in pairs])
+    if rows and not any(row["runs"] for row in rows.values()):
+        base, name = pairs[0]
+        lacking = base if name not in measured.summaries[base].means else next(iter(rows))
+        reason = why_absent(name, measured.summaries[lacking].absent, lacking.steps)
+        raise WouldaError(f"Cannot compare by {name!r}, which {lacking.title} lacks. {reason} Give another metric.")
+    return _labelled(list(rows.items()))
+
+
+def differences(measured: Measurements, races: Iterable[tuple[Cell, list[Cell], str]]) -> dict[Cell, dict[str, Any]]:
+    """Each rival against the baseline of its race, in the race's metric. `p_holm` allows for all of these tests."""
+    rows: dict[Cell, dict[str, Any]] = {}
+    for base, rivals, name in races:
+        finals = {cell: block.finals[name] for cell, block in measured.scores(rivals) if name in block.finals}
+        for cell in (cell for cell in rivals if cell is not base):
+            rows[cell] = {"baseline": base.agent_title, "metric": name, **dict.fromkeys(_PAIRED, math.nan), "runs": 0}
+            if cell in finals and base in finals:
+                error = measured.shared_error(name, cell, base)
+                rows[cell] |= statistics.paired(finals[cell], finals[base], sign(name), error)
+    adjusted = statistics.holm(np.array([row["p_value"] for row in rows.values()]))
+    return {cell: row | {"p_holm": p} for (cell, row), p in zip(rows.items(), adjusted.tolist(), strict=True)}
 
 
 def ranking(measured: Measurements, metric: str | None) -> pl.DataFrame:
-    """Agents by the share of their rivals that they beat."""
-    shares = statistics.win_shares(
-        statistics.ProblemScores(
-            scores={cell.agent_title: sign(name) * values for cell, values in finals.items()},
-            errors=[measured.shared_error(name, cell) for cell in finals],
-            seed=next(iter(finals)).seed,
-        )
-        for name, finals in measured.finals_by_problem(metric)
-        if sign(name) and len(finals) > 1
-    )
+    """Agents by the share of their rivals that they beat. Those that have rivals but lack the metric come last."""
+    rivals = grouped(measured.summaries, "problem_title")
+    metrics: dict[str, dict[str, None]] = defaultdict(dict)  # by agent
+
+    def contests() -> Iterator[statistics.ProblemScores]:
+        for cells, (name, finals) in zip(rivals.values(), measured.finals_by_problem(metric), strict=True):
+            if sign(name) and len(cells) > 1:
+                for cell in cells:
+                    metrics[cell.agent_title][name] = None
+            if sign(name) and len(finals) > 1:
+                scores = {cell.agent_title: sign(name) * values for cell, values in finals.items()}
+                errors = [measured.shared_error(name, cell) for cell in finals]
+                yield statistics.ProblemScores(scores, errors, cells[0].seed)
+
+    shares = statistics.win_shares(contests())
+    beats = {agent: round(share.value, 12) for agent, (share, _) in shares.items()}
+    ordered = sorted(beats.values())
     cells = grouped(measured.summaries, "agent_title")
-    rows: list[dict[str, Any]] = [
-        {"agent": agent, **share.columns("beats"), "problems": problems, "given": given_to(*cells[agent])}
-        for agent, (share, problems) in shares.items()
-    ]
-    return frame(sorted(rows, key=lambda row: -row["beats"]), ["agent", "beats", "beats_low", "beats_high"])
+    rows = []
+    for agent in sorted(metrics, key=lambda agent: -beats.get(agent, -1)):
+        share, problems = shares.get(agent, (IntervalEstimate(math.nan, math.nan, math.nan), 0))
+        rank = 1 + len(ordered) - bisect.bisect_right(ordered, beats[agent]) if problems else None
+        row = {"agent": agent, **share.columns("beats"), "rank": rank, "problems": problems}
+        rows.append(row | {"metric": ", ".join(metrics[agent]), "given": given_to(*cells[agent])})
+    return frame(rows, ["agent", "beats", "beats_low", "beats_high"])
 
 
 def readable(measured: Measurements, metric: str | None = None, cells: list[Cell] | None = None) -> pl.DataFrame:

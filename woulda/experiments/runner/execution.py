@@ -1,12 +1,16 @@
 """From an experiment to its measurements: spread it into cells, tune them, and play them into memory or a folder."""
 
+import functools
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from woulda.errors import WouldaError
-from woulda.experiments.results.cell import Cell, jsonable, titled
-from woulda.experiments.results.ledger import Ledger
+from woulda.experiments.results import paths
+from woulda.experiments.results.cell import Cell, titled
+from woulda.experiments.results.ledger import Ledger, baselines
 from woulda.experiments.results.manifest import CellNote, Notes, TuningChoice
 from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.results.store import Folder, Store, locked, refuse_other_results
@@ -35,7 +39,7 @@ def _in_memory(experiment: Experiment, grid: Grid, workers: Workers) -> Measurem
     failures |= workers.fill(store, _without(grid.cells, failures))
     _announce(failures, grid)
     failed = [_cell_note(cell, failure) for cell, failure in failures.items()]
-    return Measurements(grid.cells, store, lambda: _notes(experiment, grid, choices, failed, []), failures)
+    return Measurements(grid.cells, store, functools.partial(_noting(experiment, grid, choices), failed, []), failures)
 
 
 def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: Folder, replace: bool) -> Measurements:
@@ -56,12 +60,13 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
     ledger.drop(verification.doubts, spared=ready)
     failures |= verification.failures
     earlier = ledger.earlier_runs()
+    noting = _noting(experiment, grid, choices)
 
     def notes() -> Notes:
         """A cell that is named among the failures counts as having no runs, so one that keeps some is retitled."""
         failed = [_cell_note(cell, failure, extended=cell.titles in earlier) for cell, failure in failures.items()]
-        unverified = [_cell_note(cell, Failure(reason)) for cell, reason in verification.unverified.items()]
-        return _notes(experiment, grid, choices, failed, unverified)
+        unverified = [cell.note(reason) for cell, reason in verification.unverified.items()]
+        return noting(failed, unverified)
 
     def listed() -> list[Cell]:
         """The cells for the manifest. One that failed to grow is left to the ledger, which has its earlier runs."""
@@ -117,20 +122,33 @@ def _announce(failures: dict[Cell, Failure], grid: Grid) -> None:
 
 
 def _cell_note(cell: Cell, failure: Failure, extended: bool = False) -> CellNote:
-    problem = titled(cell.problem_title, {"runs": cell.runs}) if extended else cell.problem_title
-    return CellNote(problem=problem, agent=cell.agent_title, reason=failure.reason, traceback=failure.traceback)
+    note = cell.note(failure.reason, failure.traceback)
+    return note.model_copy(update={"problem": titled(note.problem, {"runs": cell.runs})}) if extended else note
 
 
-def _notes(
-    experiment: Experiment, grid: Grid, choices: list[TuningChoice], failed: list[CellNote], unverified: list[CellNote]
-) -> Notes:
-    return Notes(
-        name=experiment.name,
-        description=experiment.description,
-        experiments=[jsonable(experiment.declared)],
-        published=experiment.published,
-        tuning=choices,
-        skipped=grid.skipped,
-        failures=failed,
-        unverified=unverified,
-    )
+def _noting(experiment: Experiment, grid: Grid, choices: list[TuningChoice]) -> Callable[..., Notes]:
+    """A function from the failed and the unverified cells to the notes. They name none of the author's folders."""
+    root = (experiment.folder or Path()).absolute()
+
+    @functools.cache
+    def declared() -> dict[str, Any]:
+        from woulda.experiments.runner.declaring import declare
+
+        models: dict[str, str] = {}
+        return {"declarations": [declare(part, root, models) for part in grid.parts if part.cells], "models": models}
+
+    def notes(failed: list[CellNote], unverified: list[CellNote]) -> Notes:
+        told = Notes(
+            name=experiment.name,
+            description=experiment.description,
+            capabilities=experiment.capabilities,
+            published=experiment.published,
+            tuning=choices,
+            skipped=grid.skipped,
+            failures=failed,
+            unverified=unverified,
+        )
+        scrubbed = paths.in_texts(told.model_dump(), lambda text: paths.scrubbed(text, root))
+        return Notes(**scrubbed | declared() | {"baselines": baselines(grid.cells)})
+
+    return notes

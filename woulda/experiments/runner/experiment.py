@@ -1,22 +1,22 @@
 """The keys of an experiment file, which are also the keywords of `woulda.run`. See docs/experiments.md."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from woulda._base.files import Schema, validate
+from woulda._base.files import Schema, read_toml, validate
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, suggest
 from woulda.experiments.results.cell import METRICS, sign
 from woulda.experiments.results.manifest import Published
-from woulda.experiments.runner.logs import described
 
 RUN_LIMIT = MAX_TABLE_NUMBERS // len(METRICS)  # A cell's table has a number for each run and metric.
 STEP_LIMIT = 2_000_000_000  # A run's clock has 32 bits.
 WAIT_LIMIT = MAX_OBJECTS  # of a delay or a batch, since each step that waits is an object
+NONE = {"none": True}  # TOML has no null
 _LARGEST_SEED = 2**63 - 1
 _OBJECTS_A_PART = 10  # Each loads its own problems and agents.
 _DEFAULT_STEPS = 1000
@@ -61,13 +61,13 @@ class Experiment:
 
     parts: list[ExperimentPart]
     published: list[Published]
-    declared: dict[str, Any]
     name: str
     description: str
     place: str
     folder: Path | None = None
     lenient: bool = False  # leave out an agent that suits no problem, or lacks its extra, instead of refusing
     is_race: bool = True  # whether agents bring those that are always shown `beside` them
+    capabilities: dict[str, list[str]] = field(default_factory=dict)  # the suite's, with their problems' labels
 
     @classmethod
     def parse(
@@ -85,18 +85,24 @@ class Experiment:
         shared = {key: value for key, value in table.items() if key != "parts"}
         parts = []
         published = []
-        declared = []
         for number, own in enumerate(_part_tables(table, place), 1):
             where = f"{place}, part {number}" if own else place
             inherited = _inherit(shared, own)
             keys = _override(inherited, given)
             parts.append(_checked_part(keys, where))
-            declared.append({key: value for key, value in keys.items() if key not in ("published", "source")})
-            if "logs" in keys:
-                declared[-1]["logs"] = described(keys["logs"])
             published += [] if "logs" in given else _published(inherited, where)
-        whole = {"parts": declared} if table.get("parts") else declared[0]
-        return cls(parts, published, whole, name, str(table.get("description", "")), place, folder, lenient)
+        return cls(parts, published, name, str(table.get("description", "")), place, folder, lenient)
+
+
+def read_experiment(path: Path) -> dict[str, Any]:
+    """The table of an experiment file, in which `{ none = true }` stands for None."""
+
+    def read(value: Any) -> Any:
+        if isinstance(value, dict):
+            return None if value == NONE else {key: read(item) for key, item in value.items()}
+        return [read(item) for item in value] if isinstance(value, list) else value
+
+    return {key: read(value) for key, value in read_toml(path).items()}
 
 
 def _part_tables(table: Mapping[str, Any], place: str) -> list[dict[str, Any]]:

@@ -25,7 +25,8 @@ from woulda.envs.problem import Problem, require_model
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.play import Setting, check
 from woulda.experiments.play.curriculum import SourceTask, require_fit
-from woulda.experiments.results.cell import Cell, jsonable, titled
+from woulda.experiments.results import paths
+from woulda.experiments.results.cell import Cell, jsonable, titled, with_infinities
 from woulda.experiments.results.manifest import CellNote
 from woulda.experiments.runner.experiment import (
     RUN_LIMIT,
@@ -55,12 +56,23 @@ class Tuning:
 
 
 @dataclass
+class SpreadPart:
+    """A part of an experiment, with its problems' `forms` and its `agents` by label, and its `cells`."""
+
+    part: ExperimentPart
+    forms: dict[str, Any] = field(default_factory=dict)
+    agents: dict[str, AgentSpec] = field(default_factory=dict)
+    cells: list[Cell] = field(default_factory=list)
+
+
+@dataclass
 class Grid:
     """The cells to play, those of them that are to be tuned first, and the pairs that were left out."""
 
     cells: list[Cell] = field(default_factory=list)
     tuned: dict[Cell, Tuning] = field(default_factory=dict)
     skipped: list[CellNote] = field(default_factory=list)
+    parts: list[SpreadPart] = field(default_factory=list)
 
 
 class _PartGrid:
@@ -90,6 +102,7 @@ def spread(experiment: Experiment) -> Grid:
         raise WouldaError(f"{place}: the grid has {size:,} cells, and the limit is {MAX_OBJECTS:,}. Sweep less.")
     for race in races:
         _add_cells(grid, race, experiment)
+    _drop_spare_companions(grid, races)
     _refuse_ambiguous_names(grid.cells, place)
     if grid.skipped:
         _announce_skipped(grid, experiment)
@@ -104,12 +117,16 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     grid.skipped += race.missing
     starts_at_none = 0 in sweep[""].get("steps", ())  # Then `final_return` is all that its points can share.
     metric = part.metric or ("final_return" if starts_at_none else None)
-    entrants = [(agent, varied) for agent in race.agents for varied in _points(sweep[agent.label])]
+    root = experiment.folder or Path()
+    labels = {agent: paths.scrubbed(agent.label, root) for agent in race.agents}
+    entrants = [(agent, varied, shown(varied, root)) for agent in race.agents for varied in _points(sweep[agent.label])]
+    own, start = SpreadPart(part, agents={label: agent for agent, label in labels.items()}), len(grid.cells)
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, source = load_problem(form, _options(swept), experiment.folder)
         model, model_source = _granted_model(part.model, problem, experiment.folder)
         curriculum, task_sources = _curriculum(part, problem, source, experiment)
-        label = _problem_label(form, race.forms, problem)
+        label = paths.scrubbed(_problem_label(form, race.forms, problem), root)
+        own.forms[label] = form
         seed = _problem_seed(part.seed, form, swept, problem)
         for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT, least=0)
@@ -121,16 +138,34 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             has_return = problem.sequential or not steps
             with_return = (starts_at_none or metric == "final_return") and not (has_return or problem.drift_cycle)
             first = len(grid.cells)
-            for agent, varied in entrants:
+            point = shown(swept | sizes, root)
+            for agent, varied, values in entrants:
                 if agent in race.companions and not _suits_companion(grid.cells[first:], agent):
                     continue
                 spec = agent.with_options(**_options(varied)) if varied else agent
-                cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, metric, problem.objective)
+                cell = Cell(label, labels[agent], point, values, part.runs, steps, metric, problem.objective)
                 cell.setting = Setting(problem, spec, steps, seed, logs, model, delay, batch, curriculum, with_return)
                 cell.task_sources = task_sources
                 cell.sources = (source, model_source, *domains)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
+    own.cells = grid.cells[start:]
+    grid.parts.append(own)
+
+
+def shown(swept: Any, folder: Path) -> Any:
+    """Swept values as tables show them, and as a folder gives them back."""
+    return with_infinities(paths.in_texts(jsonable(swept), lambda text: paths.short(text, folder)))
+
+
+def _drop_spare_companions(grid: Grid, races: list[_PartGrid]) -> None:
+    """An agent that nobody asked for does not play where another part has it already."""
+    brought = {companion for race in races for companion in race.companions}
+    if brought:
+        holders = {cell.titles: cell for cell in reversed(grid.cells)}
+        holders |= {cell.titles: cell for cell in grid.cells if cell.live_setting.agent not in brought}
+        for owner in (grid, *grid.parts):
+            owner.cells[:] = [c for c in owner.cells if holders[c.titles] is c or c.live_setting.agent not in brought]
 
 
 def _suits_companion(cells: list[Cell], companion: AgentSpec) -> bool:
@@ -149,7 +184,7 @@ def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
         for spec in specs or [setting.agent]:
             check(replace(setting, agent=spec))
     except WouldaError as error:
-        grid.skipped.append(CellNote(problem=cell.problem_title, agent=cell.agent_title, reason=str(error)))
+        grid.skipped.append(cell.note(str(error)))
         return
     except (Exception, SystemExit):
         pass  # The agent's own code failed. Playing it reports that, at the cost of this cell alone.
@@ -209,6 +244,7 @@ def load_problem(
     """A problem in any of its forms, and the table that would load it again (None for an object)."""
     table = {**form, **changes} if isinstance(form, Mapping) else {"name": form, **changes}
     table.pop("label", None)
+    table.pop("seeded_as", None)
     if "gym" in table:
         return any_problem(table, folder), table
     name = table.pop("name", None)
@@ -279,16 +315,24 @@ def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
         return str(form["label"])
     key = "gym" if "gym" in form else "name"
     names = [other.get(key) if isinstance(other, Mapping) else other for other in forms]
-    parameters = {name: value for name, value in form.items() if name != key}
+    parameters = {name: value for name, value in form.items() if name not in (key, "seeded_as")}
     return titled(problem.name, parameters) if names.count(form[key]) > 1 else problem.name
 
 
 def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: BaseProblem) -> int:
     """The seed of one problem's noise, from its label and parameters, so that it is the same in any company."""
-    table = {**(form if isinstance(form, Mapping) else {}), **_options(swept)}
-    parameters = {key: value for key, value in table.items() if key not in ("name", "gym", "label")}
-    names = json.dumps([table.get("label", problem.name), jsonable(parameters)], sort_keys=True, default=str)
+    parameters = seeding(form, problem) | jsonable(_options(swept))
+    names = json.dumps([parameters.pop("label"), parameters], sort_keys=True)
     return int(noise_key(seed, "problem", names)) % 2**53  # which any reader of JSON keeps whole
+
+
+def seeding(form: Any, problem: BaseProblem) -> dict[str, Any]:
+    """The label and the parameters that decide a problem's noise: as they are written, or as its `seeded_as` has them."""
+    table = form.get("seeded_as", form) if isinstance(form, Mapping) else {}
+    if not isinstance(table, Mapping):
+        raise WouldaError(f'seeded_as of {problem.name!r} must be a table, such as {{ label = "easy", m = 2 }}.')
+    parameters: dict[str, Any] = jsonable({key: value for key, value in table.items() if key not in ("name", "gym")})
+    return {"label": problem.name} | parameters
 
 
 def _agents(part: ExperimentPart, experiment: Experiment) -> tuple[list[AgentSpec], list[CellNote]]:

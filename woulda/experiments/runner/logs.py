@@ -25,7 +25,7 @@ def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
     for key in changes.keys() & DATA_KEYS:
         if not _is_plain(changes[key]):
             raise WouldaError(f"{place}, sweep: logs.{key} takes numbers or files. Save each table, and list its path.")
-    keys = dict(logs or {}) if _is_keys(logs) else {"data": logs}
+    keys = dict(logs or {}) if is_keys(logs) else {"data": logs}
     keys |= dict(changes)
     if isinstance(sources := keys.get("sources"), list | tuple):
         keys["sources"] = [
@@ -35,7 +35,7 @@ def log_sizes(logs: Any, changes: Mapping[str, Any], place: str) -> LogSizes:
     return validate(LogSizes, keys, f"{place}, logs")
 
 
-def _is_keys(logs: Any) -> bool:
+def is_keys(logs: Any) -> bool:
     """Whether it holds keys, and is no table. A dict of columns has two at least, and none is named as a key."""
     if not isinstance(logs, Mapping):
         return isinstance(logs, LogKeys | None)
@@ -90,20 +90,6 @@ def restored_logs(recorded: Mapping[str, Any], problem: BaseProblem) -> LogSizes
             if rows.fingerprint != tables.get(key, {}).get("hash"):
                 raise WouldaError(f"{rows.file} has changed since these results were made. Restore it.")
     return logs
-
-
-def described(logs: Any) -> Any:
-    """The key as a manifest tells of it, which is without the rows of a table."""
-    if _is_plain(logs):
-        return logs
-    if not _is_keys(logs):
-        return f"a {type(logs).__name__}"
-    keys = dict(logs)
-    for key in keys.keys() & DATA_KEYS:
-        keys[key] = "a dict" if isinstance(keys[key], Mapping) else described(keys[key])
-    if isinstance(keys.get("sources"), list | tuple):
-        keys["sources"] = [described(source) for source in keys["sources"]]
-    return keys
 
 
 def _with_rows(keys: Keys, problem: BaseProblem, folder: Path | None, expected: bool) -> Keys:
