@@ -127,7 +127,7 @@ def test_another_agent_under_an_old_label_is_never_mixed_into_its_sweep():
 def test_a_cell_outside_a_sweep_is_not_drawn_across_it():
     race(sweep={"problem.bonus": [0.1, 0.3]})
     race()
-    curves, sweep = woulda.load("out").plot().axes
+    sweep, curves = woulda.load("out").plot().axes
     assert (curves.get_xlabel(), sweep.get_xlabel(), len(set(sweep.lines[0].get_ydata()))) == ("step", "bonus", 2)
 
 

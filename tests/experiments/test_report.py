@@ -38,16 +38,14 @@ def test_labels_stay_text_in_a_plot(results):
     assert not any(matplotlib.cbook.is_math_text(text.get_text()) for text in figure.findobj(matplotlib.text.Text))
 
 
-def test_the_page_is_self_contained_and_reproduces_itself(cli):
-    results = woulda.run("casino.toml", ["thompson", "natural"], runs=4, steps=10, seed=5, out="out")
+def test_the_page_is_self_contained(cli):
+    woulda.run("casino.toml", ["thompson", "natural"], runs=4, steps=10, seed=5, out="out")
     cli("report", "out")
     page = Path("out/report.html").read_text(encoding="utf-8")
-    graph, plot = re.findall(r'(?:src|href)="([^"]*)"', page)
+    graph, plot = re.findall(r'src="([^"]*)"', page)
     assert all(b"<svg" in base64.b64decode(one.removeprefix("data:image/svg+xml;base64,")) for one in (graph, plot))
     assert re.search(r">0\.15<.*>0\.3<.*>0\.45<", page)
-    Path("again.toml").write_text(re.search("<pre>(.*?)</pre>", page, re.DOTALL)[1].replace("&#34;", '"'))
-    cli("run", "again.toml", "--out", "again")
-    assert woulda.load("again").summary().equals(results.summary())
+    assert all(link.startswith("data:") for link in re.findall(r'href="([^"]*)"', page))
 
 
 def test_an_agent_keeps_its_look_from_plot_to_plot():

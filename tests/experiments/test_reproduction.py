@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 import tomllib
+from fractions import Fraction
 from pathlib import Path
 
 import gymnasium
@@ -19,6 +20,7 @@ from racing import MODEL, Broken, Switcher, agent_source, casino, write  # noqa:
 
 import woulda
 from woulda import SCM, Problem
+from woulda._base.printing import to_json
 from woulda.experiments import suite
 
 pytestmark = pytest.mark.usefixtures("casino")
@@ -58,7 +60,7 @@ def again(cli, monkeypatch):
             elsewhere.chdir(folder)
             done = cli("run", "experiment.toml", "--json")
         assert done.status == 0, done.err + files["experiment.toml"]
-        assert done.out.strip() == woulda._base.printing.to_json(results.summary()), files["experiment.toml"]
+        assert done.out.splitlines()[-1] == to_json(results.summary()), files["experiment.toml"]
         return tomllib.loads(files["experiment.toml"])
 
     return again
@@ -71,6 +73,7 @@ def coin(name="model"):
 
 EASIER = {"problem": {"bonus": 0.5}, "steps": 5}
 OTHER = {"problem": {"bonus": 0.1}, "differs": ["Y"], "experimental": 20}
+BLIND = {"name": "casino.toml", "intent": False, "label": "blind"}
 READER = {"name": "thompson", "logs": True}
 WAYS = {
     "names": lambda: {"problem": ["greedy-casino", "no-confounding"], "agents": ["thompson", "random"], "seed": 4},
@@ -101,7 +104,7 @@ WAYS = {
     },
     "from no steps": lambda: {"agents": READER, "logs": {"experimental": 9}, "sweep": {"steps": [0, 5]}},
     "tuning": lambda: {"agents": ["ucb", "random"], "tune": {"budget": 4, "ucb.c": (0.01, 3)}, "metric": "reward"},
-    "a gap": lambda: {"problem": ["casino.toml", {"name": "parallel", "n": 6}], "agents": ["thompson", "natural"]},
+    "a gap": lambda: {"problem": ["casino.toml", BLIND], "agents": ["random", "natural"]},
     "a failure": lambda: {"agents": [Broken, "thompson"]},
 }
 
@@ -176,9 +179,9 @@ def python_equation():
     [
         (lambda: {"problem": python_equation()}, "lacks the problem 'model', which was a model with Python equations"),
         (lambda: {"problem": {"gym": lambda: gymnasium.make("FrozenLake-v1")}}, "which was made by Python code"),
-        (lambda: {"logs": {"X": [0, 1], "Y": [1, 0]}}, "The logs were a dict in Python"),
+        (lambda: {"logs": {"experimental": {"X": [0, 1], "Y": [1, 0]}}}, "The logs were a dict in Python"),
         (lambda: {"logs": {"data": woulda.collect("casino.toml", episodes=5)}}, "The logs were a Log"),
-        (lambda: {"agents": {"name": Switcher, "rate": __import__("fractions").Fraction(1, 2)}}, "a Python Fraction"),
+        (lambda: {"agents": {"name": Switcher, "rate": Fraction(1, 2)}}, "a Python Fraction"),
     ],
 )
 def test_what_only_python_can_give_is_named_and_never_passed_over(keys, sentence, cli):

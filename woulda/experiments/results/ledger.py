@@ -18,6 +18,7 @@ from woulda.experiments.results.manifest import (
     FORMAT,
     CellNote,
     Declaration,
+    Declared,
     Manifest,
     Notes,
     ProblemFacts,
@@ -38,18 +39,31 @@ Titles = tuple[str, str]  # a cell's `titles`
 _Note = TypeVar("_Note", CellNote, TuningChoice)
 
 
-def describe(cells: list[Cell], notes: Notes, known: dict[str, ProblemFacts] | None = None) -> Manifest:
+def describe(
+    cells: list[Cell], notes: Notes, declared: Declared, known: dict[str, ProblemFacts] | None = None
+) -> Manifest:
     """The manifest of some cells. `known` holds the facts of problems that were loaded from a folder."""
+    problems = facts_of(cells, known)
+    libraries = [*_LIBRARIES, *(name for name in ("torch", "stable_baselines3", "sb3_contrib") if name in sys.modules)]
+    versions = {name: version(name) for name in libraries} | {"python": platform.python_version()}
+    return Manifest(
+        format=FORMAT,
+        notes=notes,
+        cells=[cell.stored() for cell in cells],
+        problems=problems,
+        declared=declared,
+        versions=versions,
+    )
+
+
+def facts_of(cells: list[Cell], known: dict[str, ProblemFacts] | None = None) -> dict[str, ProblemFacts]:
+    """The facts of their problems, by hash."""
     problems: dict[str, ProblemFacts] = {}
     for cell in cells:
         key = cell.recipe.problem_hash
         if key not in problems:
             problems[key] = _facts(cell.setting.problem) if cell.setting else (known or {})[key]
-    libraries = [*_LIBRARIES, *(name for name in ("torch", "stable_baselines3", "sb3_contrib") if name in sys.modules)]
-    versions = {name: version(name) for name in libraries} | {"python": platform.python_version()}
-    return Manifest(
-        format=FORMAT, notes=notes, cells=[cell.stored() for cell in cells], problems=problems, versions=versions
-    )
+    return problems
 
 
 def _facts(problem: "BaseProblem") -> ProblemFacts:
@@ -77,7 +91,7 @@ def baselines(cells: list[Cell]) -> dict[str, str]:
 def opened(manifest: Manifest, folder: Path) -> Manifest:
     """A folder's manifest with its files located. What an earlier version wrote loses the author's folders too."""
     manifest = _with_recipes(manifest, lambda text: paths.located(text, folder))
-    if manifest.notes.declarations:
+    if manifest.declared:
         return manifest
     notes = manifest.notes.model_dump()
     notes["experiments"] = paths.in_texts(notes["experiments"], paths.short)
@@ -160,12 +174,12 @@ class Ledger:
             counts[key] = cell.runs if gap is None else gap.start
         return {key: count for key, count in counts.items() if count}
 
-    def merged(self, cells: list[Cell], notes: Notes) -> Manifest:
+    def merged(self, cells: list[Cell], notes: Notes, declared: Declared) -> Manifest:
         """The folder's manifest once these cells have joined it, as it is saved."""
-        manifest = describe(cells, notes) if self._old is None else self._grown(self._old, cells, notes)
+        manifest = self._grown(self._old, cells, notes, declared) if self._old else describe(cells, notes, declared)
         return _with_recipes(manifest, lambda text: paths.stored(text, self._folder.path))
 
-    def _grown(self, old: Manifest, cells: list[Cell], notes: Notes) -> Manifest:
+    def _grown(self, old: Manifest, cells: list[Cell], notes: Notes, declared: Declared) -> Manifest:
         new = {cell.titles: cell for cell in cells}
         others = {key: cell for key, cell in self.kept.items() if key not in new or cell.runs > new[key].runs}
         earlier = others.keys() - new
@@ -187,12 +201,8 @@ class Ledger:
         failures = standing(old.notes.failures) + notes.failures
         known = {*new, *others, *map(_titles, failures)}
         first = baselines(self._stored) | old.notes.baselines
-        declarations = _narrowed(old.notes.declarations, earlier) + _narrowed(notes.declarations, new)
-        models = old.notes.models | notes.models
         published = [one for one in old.notes.published if earlier and one not in notes.published]
         changes = {
-            "declarations": declarations,
-            "models": {name: models[name] for one in declarations for name in one.models},
             "baselines": notes.baselines | dict(pair for pair in first.items() if pair in known and unchanged(pair[0])),
             "capabilities": notes.capabilities or (old.notes.capabilities if earlier else {}),
             "published": [one for one in published if one.agent not in grouped(cells, "agent")] + notes.published,
@@ -201,7 +211,11 @@ class Ledger:
             "failures": failures,
             "skipped": standing(old.notes.skipped) + notes.skipped,
         }
-        manifest = describe(held, notes.model_copy(update=changes), old.problems)
+        before = old.declared or Declared()
+        parts = _narrowed(before.parts, earlier) + _narrowed(declared.parts, new)
+        texts = before.models | declared.models
+        both = Declared(parts=parts, models={name: texts[name] for part in parts for name in part.models})
+        manifest = describe(held, notes.model_copy(update=changes), both, old.problems)
         return manifest.model_copy(update={"seconds": old.seconds})
 
     def _unchanged_problems(self, held: list[Cell]) -> Callable[[str], bool]:

@@ -185,15 +185,20 @@ class Declaration(Schema):
         return [name for written in (*self.keys.values(), *self.problems.values()) for name in written.models]
 
 
+class Declared(Schema):
+    """What the report writes an experiment file from: its `parts`, and the text of their `models` by name."""
+
+    parts: list[Declaration] = Field(default_factory=list)
+    models: dict[str, str] = Field(default_factory=dict)
+
+
 class Notes(Schema):
     """What is known of an experiment besides its scores.
 
     Attributes:
         name: What its report is called.
         description: The line that its file gives.
-        declarations: How its cells were declared, from which the report writes an experiment file.
-        models: The text of the model files that those name.
-        experiments: In folders of formats 1 and 2, which have no declarations, the keys of each command.
+        experiments: The keys of each command that added cells, in folders of formats 1 and 2 only.
         baselines: The agent that was named first for each problem.
         capabilities: For `woulda bench`, the problems that test each capability.
         published: The values from papers that are shown beside the measured ones.
@@ -205,8 +210,6 @@ class Notes(Schema):
 
     name: str = "experiment"
     description: str = ""
-    declarations: list[Declaration] = Field(default_factory=list, repr=False)
-    models: dict[str, str] = Field(default_factory=dict, repr=False)
     experiments: list[dict[str, object]] = Field(default_factory=list)
     baselines: dict[str, str] = Field(default_factory=dict)
     capabilities: dict[str, list[str]] = Field(default_factory=dict)
@@ -233,4 +236,5 @@ class Manifest(Schema):
     cells: list[StoredCell]
     problems: dict[str, ProblemFacts]  # by hash
     versions: dict[str, str]
+    declared: Declared | None = None  # Formats 1 and 2 have none.
     seconds: float = 0.0  # wall-clock time of all the commands that finished

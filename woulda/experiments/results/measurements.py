@@ -13,8 +13,8 @@ from woulda._base.statistics import stderr
 from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.experiments.results.blocks import Block, chain, missing
 from woulda.experiments.results.cell import Cell, grouped, why_absent
-from woulda.experiments.results.ledger import baselines, describe, opened
-from woulda.experiments.results.manifest import Manifest, Notes, Published
+from woulda.experiments.results.ledger import baselines, describe, facts_of, opened
+from woulda.experiments.results.manifest import Declared, Manifest, Notes, ProblemFacts, Published
 from woulda.experiments.results.store import Folder, Store
 
 _SURE = 4  # standard errors below 0, from which a regret shows that the optimum is wrong
@@ -49,11 +49,19 @@ class CellSummary:
 class Measurements:
     """The `cells` that did not fail, and the store that holds their blocks. All else is worked out on first use."""
 
-    def __init__(self, cells: list[Cell], store: Store, notes: Callable[[], Notes], failed: Collection[Cell]) -> None:
+    def __init__(
+        self,
+        cells: list[Cell],
+        store: Store,
+        notes: Callable[[], Notes],
+        failed: Collection[Cell],
+        declared: Callable[[], Declared] = Declared,
+    ) -> None:
         self.cells = [cell for cell in cells if cell not in failed]
         self._planned = cells
         self._store = store
         self._notes = notes
+        self._declared = declared
 
     @classmethod
     def of_manifest(cls, manifest: Manifest, folder: Folder) -> "Measurements":
@@ -62,7 +70,7 @@ class Measurements:
         cells = [Cell.restore(stored) for stored in manifest.cells]
         failures = {(note.problem, note.agent) for note in manifest.notes.failures}
         measured = cls(cells, folder, lambda: manifest.notes, {cell for cell in cells if cell.titles in failures})
-        measured.manifest = manifest
+        measured.manifest, measured.problems = manifest, manifest.problems
         return measured
 
     @classmethod
@@ -86,7 +94,12 @@ class Measurements:
     @functools.cached_property
     def manifest(self) -> Manifest:
         """The resolved experiment, its hashes and the libraries' versions."""
-        return describe(self._planned, self.notes)
+        return describe(self._planned, self.notes, self._declared())
+
+    @functools.cached_property
+    def problems(self) -> dict[str, ProblemFacts]:
+        """The facts of each problem, by its hash."""
+        return facts_of(self._planned)
 
     @functools.cached_property
     def baselines(self) -> dict[str, str]:
@@ -109,7 +122,7 @@ class Measurements:
                 lead = -own.means.get(name, 0.0)
                 if lead <= 0 or lead <= _SURE * own.errors[name]:
                     continue
-                facts = self.manifest.problems[cell.recipe.problem_hash]
+                facts = self.problems[cell.recipe.problem_hash]
                 best, usual = facts.optima.get("counterfactual"), facts.random_value
                 is_estimate = facts.optimum_kind not in ("exact", "local optimum")
                 if is_estimate and best is not None and lead / steps > _NEGLIGIBLE * abs(best - (usual or 0)):

@@ -86,7 +86,7 @@ def _section(
 ) -> dict[str, Any]:
     """What the page shows of one problem, at every point of its sweep."""
     points = grouped(cells, "problem_title")
-    facts = {title: measured.manifest.problems[own[0].recipe.problem_hash] for title, own in points.items()}
+    facts = {title: measured.problems[own[0].recipe.problem_hash] for title, own in points.items()}
     first = next(iter(facts.values()))
     optima = [{"problem": title, **_optima(one)} for title, one in facts.items()]
     if all(_optima(one) == _optima(first) for one in facts.values()):

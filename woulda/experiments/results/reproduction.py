@@ -14,7 +14,7 @@ import tomli_w
 
 from woulda.errors import listing, printable
 from woulda.experiments.results.cell import Cell
-from woulda.experiments.results.manifest import Declaration, Written
+from woulda.experiments.results.manifest import Declaration, Declared, Written
 from woulda.experiments.results.measurements import Measurements
 
 FILE = "experiment.toml"
@@ -49,8 +49,8 @@ class _Part:
 
 def reproduction(measured: Measurements) -> Reproduction:
     """The files for the runs that are finished. A cell that failed or was left out has no place in them."""
-    notes = measured.notes
-    declarations = {titles: each for each in notes.declarations for titles in each.cells}
+    notes, declared = measured.notes, measured.manifest.declared or Declared()
+    declarations = {titles: part for part in declared.parts for titles in part.cells}
     if not declarations and notes.experiments:
         return _with_notice(_without_none(notes.experiments[-1]), {}, [_OF_AN_OLD_FOLDER])
     cells = [cell for cell in measured.summaries if cell.titles in declarations]
@@ -65,7 +65,7 @@ def reproduction(measured: Measurements) -> Reproduction:
     missing = [sentence for written in used for sentence in written.missing]
     if older := [" on ".join(cell.titles) for cell in measured.summaries if cell.titles not in declarations]:
         missing.append(f"An earlier version of woulda did not keep how to repeat {listing(older)}. They are left out.")
-    models = {name: notes.models[name] for written in used for name in written.models}
+    models = {name: declared.models[name] for written in used for name in written.models}
     return _with_notice(whole | ({"parts": rest} if len(rest) > 1 else {}), models, missing)
 
 

@@ -177,7 +177,7 @@ def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[s
     notes += _yardsticks(cells or list(measured.summaries))
     notes += measured.beaten_optima({cell: measured.summaries[cell] for cell in cells or measured.summaries}).values()
     for problem, own in grouped(cells or list(measured.summaries), "problem").items():
-        facts = measured.manifest.problems[own[0].recipe.problem_hash]
+        facts = measured.problems[own[0].recipe.problem_hash]
         if taught := max(cell.source_steps for cell in own):
             notes.append(f"Before {problem!r}, agents played a curriculum of {taught:,} steps, which are not scored.")
         if facts.optimum_kind == "local optimum":

@@ -23,9 +23,9 @@ from woulda.envs.problem import Hooks, Problem
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting
 from woulda.experiments.results import paths
-from woulda.experiments.results.manifest import Declaration, Written
+from woulda.experiments.results.manifest import Declaration, Declared, Written
 from woulda.experiments.runner.experiment import NONE, ExperimentPart, axes
-from woulda.experiments.runner.grid import SpreadPart, seeding, shown
+from woulda.experiments.runner.grid import Grid, SpreadPart, seeding, shown
 from woulda.experiments.runner.logs import is_keys
 from woulda.scm_core import textbook
 
@@ -35,8 +35,15 @@ _ELSEWHERE = {"problem", "problems", "agents", "runs", "sweep", "description", "
 _BESIDE = "beside the experiment file"
 
 
-def declare(spread: SpreadPart, folder: Path, models: dict[str, str]) -> Declaration:
-    """One part of an experiment whose paths start in `folder`. The model files that it needs are added to `models`."""
+def declare(grid: Grid) -> Declared:
+    """Each part that has any cells."""
+    models: dict[str, str] = {}
+    parts = [_declaration(part, grid.root, models) for part in grid.parts if part.cells]
+    return Declared(parts=parts, models=models)
+
+
+def _declaration(spread: SpreadPart, folder: Path, models: dict[str, str]) -> Declaration:
+    """The model files that it needs are added to `models`."""
     part, first = spread.part, spread.cells[0]
     writer = _Writer(folder, models)
     loaded = {cell.problem: cell.live_setting.problem for cell in reversed(spread.cells)}
@@ -144,14 +151,14 @@ class _Writer:
         self._missing.append(f"The file lacks {what}, which was {kind}. Give it and the other keys to woulda.run.")
         return f"MISSING: {kind}"
 
-    def _text(self, text: str) -> str:
+    def _text(self, text: str, is_file: bool = False) -> str:
         """It may be a path, which built-in agents also try with .zip."""
         places = [start / f"{text}{end}" for start in (self._folder, Path()) for end in ("", ".zip")]
         file = next(filter(os.path.isfile, places), None)
         if ".." in Path(text).parts:
             text = os.path.abspath(file or text)  # noqa: PTH100
         name = paths.short(text, self._folder)
-        if file or name != text:
+        if is_file or file or (name != text and os.path.isdir(text)):  # noqa: PTH112, which never raises
             self._missing.append(f"The file {name} is not included. Put it {_BESIDE}.")
         return name
 
@@ -236,8 +243,10 @@ class _Writer:
         return written
 
     def _rows(self, rows: Any) -> Any:
-        if is_size(rows) or isinstance(rows, str | os.PathLike):
-            return self.value(rows, "the logs")
+        if is_size(rows):
+            return int(rows)
+        if isinstance(rows, str | os.PathLike):
+            return self._text(os.fspath(rows), is_file=True)
         self._missing.append(
             f"The logs were a {type(rows).__name__} in Python, whose rows are not included. Save them {_BESIDE}, "
             "and put that file's name in place of MISSING.csv."

@@ -3,15 +3,13 @@
 import functools
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from woulda.errors import WouldaError
 from woulda.experiments.results import paths
 from woulda.experiments.results.cell import Cell, titled
 from woulda.experiments.results.ledger import Ledger, baselines
-from woulda.experiments.results.manifest import CellNote, Notes, TuningChoice
+from woulda.experiments.results.manifest import CellNote, Declared, Notes, TuningChoice
 from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.results.store import Folder, Store, locked, refuse_other_results
 from woulda.experiments.runner.experiment import Experiment
@@ -39,7 +37,8 @@ def _in_memory(experiment: Experiment, grid: Grid, workers: Workers) -> Measurem
     failures |= workers.fill(store, _without(grid.cells, failures))
     _announce(failures, grid)
     failed = [_cell_note(cell, failure) for cell, failure in failures.items()]
-    return Measurements(grid.cells, store, functools.partial(_noting(experiment, grid, choices), failed, []), failures)
+    notes = functools.partial(_notes, experiment, grid, choices, failed, [])
+    return Measurements(grid.cells, store, notes, failures, functools.partial(_declared, grid))
 
 
 def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: Folder, replace: bool) -> Measurements:
@@ -60,19 +59,19 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
     ledger.drop(verification.doubts, spared=ready)
     failures |= verification.failures
     earlier = ledger.earlier_runs()
-    noting = _noting(experiment, grid, choices)
+    declared = _declared(grid)
 
     def notes() -> Notes:
         """A cell that is named among the failures counts as having no runs, so one that keeps some is retitled."""
         failed = [_cell_note(cell, failure, extended=cell.titles in earlier) for cell, failure in failures.items()]
         unverified = [cell.note(reason) for cell, reason in verification.unverified.items()]
-        return noting(failed, unverified)
+        return _notes(experiment, grid, choices, failed, unverified)
 
     def listed() -> list[Cell]:
         """The cells for the manifest. One that failed to grow is left to the ledger, which has its earlier runs."""
         return [cell for cell in ready if cell not in failures or cell.titles not in earlier]
 
-    folder.save_manifest(ledger.merged(listed(), notes()))
+    folder.save_manifest(ledger.merged(listed(), notes(), declared))
     folder.discard_summary()
     failures |= workers.fill(folder, _without(ready, failures))
 
@@ -80,10 +79,10 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
         if cell.titles in earlier:
             ledger.kept[cell.titles].runs = earlier[cell.titles]
             _log.warning(f"{folder.path} keeps the {earlier[cell.titles]:,} earlier runs of {cell.title}.")
-    manifest = ledger.merged(listed(), notes())
+    manifest = ledger.merged(listed(), notes(), declared)
     manifest = manifest.model_copy(update={"seconds": round(manifest.seconds + time.perf_counter() - started, 3)})
     folder.save_manifest(manifest)
-    measured = Measurements(grid.cells, folder, notes, failures)
+    measured = Measurements(grid.cells, folder, notes, failures, lambda: declared)
     _write_summary(folder, measured, Measurements.of_manifest(manifest, folder))
     _announce(failures, grid)
     return measured
@@ -126,29 +125,25 @@ def _cell_note(cell: Cell, failure: Failure, extended: bool = False) -> CellNote
     return note.model_copy(update={"problem": titled(note.problem, {"runs": cell.runs})}) if extended else note
 
 
-def _noting(experiment: Experiment, grid: Grid, choices: list[TuningChoice]) -> Callable[..., Notes]:
-    """A function from the failed and the unverified cells to the notes. They name none of the author's folders."""
-    root = (experiment.folder or Path()).absolute()
+def _notes(
+    experiment: Experiment, grid: Grid, choices: list[TuningChoice], failed: list[CellNote], unverified: list[CellNote]
+) -> Notes:
+    """They name none of the author's folders."""
+    notes = Notes(
+        name=experiment.name,
+        description=experiment.description,
+        capabilities=experiment.capabilities,
+        published=experiment.published,
+        tuning=choices,
+        skipped=grid.skipped,
+        failures=failed,
+        unverified=unverified,
+    )
+    scrubbed = paths.in_texts(notes.model_dump(), lambda text: paths.scrubbed(text, grid.root))
+    return Notes(**scrubbed | {"baselines": baselines(grid.cells)})
 
-    @functools.cache
-    def declared() -> dict[str, Any]:
-        from woulda.experiments.runner.declaring import declare
 
-        models: dict[str, str] = {}
-        return {"declarations": [declare(part, root, models) for part in grid.parts if part.cells], "models": models}
+def _declared(grid: Grid) -> Declared:
+    from woulda.experiments.runner.declaring import declare
 
-    def notes(failed: list[CellNote], unverified: list[CellNote]) -> Notes:
-        told = Notes(
-            name=experiment.name,
-            description=experiment.description,
-            capabilities=experiment.capabilities,
-            published=experiment.published,
-            tuning=choices,
-            skipped=grid.skipped,
-            failures=failed,
-            unverified=unverified,
-        )
-        scrubbed = paths.in_texts(told.model_dump(), lambda text: paths.scrubbed(text, root))
-        return Notes(**scrubbed | declared() | {"baselines": baselines(grid.cells)})
-
-    return notes
+    return declare(grid)

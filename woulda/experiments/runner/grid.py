@@ -69,6 +69,7 @@ class SpreadPart:
 class Grid:
     """The cells to play, those of them that are to be tuned first, and the pairs that were left out."""
 
+    root: Path  # the folder in which the experiment's paths start
     cells: list[Cell] = field(default_factory=list)
     tuned: dict[Cell, Tuning] = field(default_factory=dict)
     skipped: list[CellNote] = field(default_factory=list)
@@ -95,7 +96,7 @@ class _PartGrid:
 def spread(experiment: Experiment) -> Grid:
     """Every cell of an experiment, checked."""
     place = experiment.place
-    grid = Grid()
+    grid = Grid((experiment.folder or Path()).absolute())
     races = [_PartGrid(part, experiment) for part in experiment.parts]
     size = sum(race.size for race in races)
     if size > MAX_OBJECTS:
@@ -117,7 +118,7 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     grid.skipped += race.missing
     starts_at_none = 0 in sweep[""].get("steps", ())  # Then `final_return` is all that its points can share.
     metric = part.metric or ("final_return" if starts_at_none else None)
-    root = experiment.folder or Path()
+    root = grid.root
     labels = {agent: paths.scrubbed(agent.label, root) for agent in race.agents}
     entrants = [(agent, varied, shown(varied, root)) for agent in race.agents for varied in _points(sweep[agent.label])]
     own, start = SpreadPart(part, agents={label: agent for agent, label in labels.items()}), len(grid.cells)
@@ -327,7 +328,7 @@ def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: BaseP
 
 
 def seeding(form: Any, problem: BaseProblem) -> dict[str, Any]:
-    """The label and the parameters that decide a problem's noise: as they are written, or as its `seeded_as` has them."""
+    """The label and the parameters that decide a problem's noise: its `seeded_as`, or else those that are written."""
     table = form.get("seeded_as", form) if isinstance(form, Mapping) else {}
     if not isinstance(table, Mapping):
         raise WouldaError(f'seeded_as of {problem.name!r} must be a table, such as {{ label = "easy", m = 2 }}.')
