@@ -53,10 +53,10 @@ class Tab:
     def open(self, path, width, theme):
         """The theme is "light", "dark", or "forced", in which the browser darkens whatever it may."""
         self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
-        scheme = {"name": "prefers-color-scheme", "value": "light" if theme == "light" else "dark"}
+        scheme = {"name": "prefers-color-scheme", "value": "dark" if theme == "dark" else "light"}
         self.call("Emulation.setEmulatedMedia", features=[scheme])
-        self.call("Emulation.setAutoDarkModeOverride", **({"enabled": True} if theme == "forced" else {}))
         self.call("Page.navigate", "Page.loadEventFired", url=path.resolve().as_uri())
+        self.call("Emulation.setAutoDarkModeOverride", **({"enabled": True} if theme == "forced" else {}))
         self.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
 
     def evaluate(self, expression):

@@ -115,6 +115,7 @@ def _section(
         "sources": measured.sources(cells),
         "baselines": listing(dict.fromkeys(baselines.values())),
         "lost_baselines": listing(dict.fromkeys(lost)),
+        "metrics": " or ".join(dict.fromkeys(row["metric"] for row in spreads)),
         "differences": _tidy(printing.frame(differences)),
         "spreads": _tidy(printing.frame(spreads)),
     }
@@ -180,10 +181,9 @@ def _tuning_row(choice: TuningChoice) -> dict[str, object]:
 
 
 def _tidy(table: pl.DataFrame) -> pl.DataFrame:
-    """Without the columns that say nothing: those that are empty, and the problem where there is one."""
+    """Without the columns that say nothing: those that are empty, and the problem or metric where there is one."""
     dropped = [series.name for series in table if series.null_count() == len(series)]
-    if "problem" in table.columns and table["problem"].n_unique() == 1:
-        dropped.append("problem")
+    dropped += [name for name in ("problem", "metric") if name in table.columns and table[name].n_unique() == 1]
     return table.drop(dropped)
 
 
@@ -196,13 +196,18 @@ def _hashes(cells: list[Cell]) -> pl.DataFrame:
 def _graph(edges: str) -> str:
     graph = Graph.parse(edges) if edges else None
     drawing = graph._repr_svg_() if graph is not None and len(graph.nodes) <= _NODES_IN_A_DRAWING else None
-    return _embedded(drawing.encode(), "image/svg+xml") if drawing else ""
+    return _picture(drawing.encode()) if drawing else ""
 
 
 def _figure(figure: Figure) -> str:
-    picture = _embedded(style.render(figure, ".svg"), "image/svg+xml")
+    picture = _picture(style.render(figure, ".svg"))
     figure.clear()
     return picture
+
+
+def _picture(svg: bytes) -> str:
+    """It keeps its colours in a browser that darkens pages, which would paint its text white on white."""
+    return _embedded(svg.replace(b"</svg>", b"<style>svg{color-scheme:only light}</style></svg>"), "image/svg+xml")
 
 
 def _embedded(content: bytes, kind: str) -> str:
