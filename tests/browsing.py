@@ -16,6 +16,7 @@ from PIL import Image
 PROGRAM = next(filter(None, map(shutil.which, ["chromium-headless-shell", "chromium", "google-chrome"])), None)
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync
 --disable-component-update --no-proxy-server --hide-scrollbars --remote-debugging-pipe"""
+HEIGHT = 900
 PATIENCE = 120  # seconds
 
 
@@ -52,7 +53,7 @@ class Tab:
 
     def open(self, path, width, theme):
         """The theme is "light", "dark", or "forced", in which the browser darkens whatever it may."""
-        self.call("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
+        self.call("Emulation.setDeviceMetricsOverride", width=width, height=HEIGHT, deviceScaleFactor=1, mobile=False)
         scheme = {"name": "prefers-color-scheme", "value": "dark" if theme == "dark" else "light"}
         self.call("Emulation.setEmulatedMedia", features=[scheme])
         self.call("Page.navigate", "Page.loadEventFired", url=path.resolve().as_uri())
@@ -65,10 +66,11 @@ class Tab:
         return answer["result"].get("value")
 
     def picture(self, selector):
-        """The pixels of an element."""
-        box = self.evaluate(f"document.querySelector({selector!r}).getBoundingClientRect().toJSON()")
-        clip = {key: box[key] for key in ("x", "y", "width", "height")} | {"scale": 1}
-        shot = self.call("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)
+        """The pixels of an element, as far as it fits in the window."""
+        element = f"document.querySelector({selector!r})"
+        box = self.evaluate(f"{element}.scrollIntoView(); {element}.getBoundingClientRect().toJSON()")
+        clip = {"x": box["x"], "y": box["y"] + self.evaluate("scrollY"), "width": box["width"], "scale": 1}
+        shot = self.call("Page.captureScreenshot", clip=clip | {"height": min(box["height"], HEIGHT)})
         return np.asarray(Image.open(io.BytesIO(base64.b64decode(shot["data"]))).convert("RGB"))
 
 

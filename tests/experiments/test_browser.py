@@ -36,13 +36,13 @@ def test_all_of_the_page_is_visible_at_both_widths_and_in_both_themes(tmp_path):
     labels += ["汤普森采样" * 10, "unbroken_" * 13]
     agents = [{"name": "thompson", "intent": n % 2 == 0, "label": label} for n, label in enumerate(labels)]
     page = Path(tmp_path, "report.html")
-    woulda.run("greedy-casino", [*agents, Broken], runs=4, steps=20, sweep={"delay": [0, 1]}).report(page)
+    woulda.run("greedy-casino", [*agents, Broken], runs=4, steps=20).report(page)
     with browser(tmp_path / "profile") as tab:
-        for width, theme in itertools.product([1280, 390], ["light", "dark"]):
+        for width, theme in [*itertools.product([1280, 390], ["light", "dark"]), (1280, "forced")]:
             tab.open(page, width, theme)
             assert tab.evaluate("innerWidth") == width
             assert (tab.evaluate(FAULTS), tab.evaluate(HIDDEN_CELLS)) == ([], 0), (width, theme)
-            assert (tab.picture("h1").mean() < 128) == (theme == "dark")
+            assert (tab.picture("h1").mean() < 128) == (theme != "light")
             for picture in map(tab.picture, [".graph img", ".plot img"]):
                 shades = picture.mean(axis=2)[6:-6, 6:-6]
                 assert (shades > 240).mean() > 0.5 and (shades < 128).mean() > 0.003, (width, theme)
