@@ -26,7 +26,7 @@ from woulda.envs.truth.base import Optimum, Truth, with_policies
 from woulda.errors import WouldaError, suggest
 from woulda.scm_core import textbook
 from woulda.scm_core.base import TABLES
-from woulda.scm_core.files import locate
+from woulda.scm_core.files import locate, model_contents
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.language.expression import current
 from woulda.scm_core.model import SCM, read_model
@@ -443,6 +443,11 @@ def _built(build: Callable[..., Problem], parameters: Mapping[str, object]) -> P
     problem._build = build
     problem.built_with = parameters
     return problem
+
+
+def file_contents(problem: Problem) -> dict[str, Any]:
+    """What `Problem.save` writes."""
+    return model_contents(problem._written_scm, problem._written_roles.model_dump(mode="json", exclude_defaults=True))
 
 
 def refits_of(problem: Problem) -> Iterator[Problem]:

@@ -257,7 +257,8 @@ class Results:
 
         Returns:
             A row for each problem and other agent. `difference` is its mean minus the baseline's, and `improvement` is
-            the probability that its run is the better of a pair. Each has an interval.
+            the probability that its run is the better of a pair. Each has an interval. `p_value` tests the difference,
+            and `p_holm` allows for all the rows by Holm's (1979) method. An agent that lacks the `metric` has nulls.
         """
         from woulda.experiments.results import tables
 
@@ -271,7 +272,8 @@ class Results:
 
         Returns:
             A row for each agent. `beats` is the share of its rivals with a worse mean, averaged over the `problems`
-            that it played, and has a bootstrap interval.
+            that it played, and has a bootstrap interval. Agents that tie share a `rank`. One that lacks the `metric`
+            comes last, with nulls.
         """
         from woulda.experiments.results import tables
 
