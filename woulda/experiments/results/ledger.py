@@ -95,7 +95,7 @@ def opened(manifest: Manifest, folder: Path) -> Manifest:
         return manifest
     notes = manifest.notes.model_dump()
     notes["experiments"] = paths.in_texts(notes["experiments"], paths.short)
-    if notes["name"].endswith(" on the suite") and notes["experiments"]:
+    if notes["name"].endswith(" on the suite") and notes["description"].startswith("The woulda suite"):
         parts = notes["experiments"][-1].get("parts", [])
         notes["capabilities"] = {part["description"]: [one["label"] for one in part["problems"]] for part in parts}
     cells = [dataclasses.replace(cell, **paths.in_texts(cell.position(), paths.scrubbed)) for cell in manifest.cells]

@@ -5,13 +5,13 @@ import inspect
 import json
 import os
 import re
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
+import tomli_w
 
 from woulda._base.user_code import is_installed
 from woulda.agents.registry import AgentSpec
@@ -19,7 +19,7 @@ from woulda.envs import catalogue_index
 from woulda.envs.external import ExternalProblem
 from woulda.envs.interface import BaseProblem
 from woulda.envs.offline_data import DATA_KEYS, LogKeys, is_size
-from woulda.envs.problem import Hooks, Problem
+from woulda.envs.problem import Hooks, Problem, file_contents
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting
 from woulda.experiments.results import paths
@@ -158,8 +158,10 @@ class _Writer:
         if ".." in Path(text).parts:
             text = os.path.abspath(file or text)  # noqa: PTH100
         name = paths.short(text, self._folder)
-        if is_file or file or (name != text and os.path.isdir(text)):  # noqa: PTH112, which never raises
+        if is_file or file:
             self._missing.append(f"The file {name} is not included. Put it {_BESIDE}.")
+        elif name != text:
+            self._missing.append(f"{name} stands for a full path. Nothing that was there is included.")
         return name
 
     def _reference(self, code: Any, given: str) -> str:
@@ -209,13 +211,10 @@ class _Writer:
         """The name of a file with the model. It has a hash, since two models may share a name."""
         if problem.foreign_parts or problem.hooks != Hooks() or type(problem) is not Problem:
             return self._python_only(f"the problem {problem.name!r}", "a model with Python equations or hooks")
-        with tempfile.TemporaryDirectory() as scratch:
-            file = Path(scratch, "model.toml")
-            try:
-                problem.save(file)
-            except WouldaError:
-                return self._python_only(f"the problem {problem.name!r}", "a model that no file can hold")
-            text = paths.without_home(file.read_text(encoding="utf-8"), self._folder)
+        try:
+            text = paths.without_home(tomli_w.dumps(file_contents(problem)), self._folder)
+        except WouldaError:
+            return self._python_only(f"the problem {problem.name!r}", "a model that no file can hold")
         stem = re.sub(r"[^\w-]+", "-", paths.scrubbed(problem.name))[:40]
         name = f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[:6]}.toml"
         if len(text) > _LONGEST_MODEL:

@@ -120,7 +120,9 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     metric = part.metric or ("final_return" if starts_at_none else None)
     root = grid.root
     labels = {agent: paths.scrubbed(agent.label, root) for agent in race.agents}
-    entrants = [(agent, varied, shown(varied, root)) for agent in race.agents for varied in _points(sweep[agent.label])]
+    entrants = [
+        (agent, varied, _shown_point(varied, root)) for agent in race.agents for varied in _points(sweep[agent.label])
+    ]
     own, start = SpreadPart(part, agents={label: agent for agent, label in labels.items()}), len(grid.cells)
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, source = load_problem(form, _options(swept), experiment.folder)
@@ -139,7 +141,7 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             has_return = problem.sequential or not steps
             with_return = (starts_at_none or metric == "final_return") and not (has_return or problem.drift_cycle)
             first = len(grid.cells)
-            point = shown(swept | sizes, root)
+            point = _shown_point(swept | sizes, root)
             for agent, varied, values in entrants:
                 if agent in race.companions and not _suits_companion(grid.cells[first:], agent):
                     continue
@@ -154,9 +156,13 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     grid.parts.append(own)
 
 
-def shown(swept: Any, folder: Path) -> Any:
-    """Swept values as tables show them, and as a folder gives them back."""
-    return with_infinities(paths.in_texts(jsonable(swept), lambda text: paths.short(text, folder)))
+def shown(value: Any, folder: Path) -> Any:
+    """A swept value as tables show it, and as a folder gives it back."""
+    return with_infinities(paths.in_texts(jsonable(value), lambda text: paths.short(text, folder)))
+
+
+def _shown_point(point: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return {paths.scrubbed(key, folder): shown(value, folder) for key, value in point.items()}
 
 
 def _drop_spare_companions(grid: Grid, races: list[_PartGrid]) -> None:
@@ -322,7 +328,7 @@ def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
 
 def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], problem: BaseProblem) -> int:
     """The seed of one problem's noise, from its label and parameters, so that it is the same in any company."""
-    parameters = seeding(form, problem) | jsonable(_options(swept))
+    parameters = seeding(form, problem) | _parameters(_options(swept))
     names = json.dumps([parameters.pop("label"), parameters], sort_keys=True)
     return int(noise_key(seed, "problem", names)) % 2**53  # which any reader of JSON keeps whole
 
@@ -332,8 +338,11 @@ def seeding(form: Any, problem: BaseProblem) -> dict[str, Any]:
     table = form.get("seeded_as", form) if isinstance(form, Mapping) else {}
     if not isinstance(table, Mapping):
         raise WouldaError(f'seeded_as of {problem.name!r} must be a table, such as {{ label = "easy", m = 2 }}.')
-    parameters: dict[str, Any] = jsonable({key: value for key, value in table.items() if key not in ("name", "gym")})
-    return {"label": problem.name} | parameters
+    return {"label": problem.name} | _parameters(table)
+
+
+def _parameters(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: jsonable(value) for key, value in table.items() if key not in ("name", "gym")}
 
 
 def _agents(part: ExperimentPart, experiment: Experiment) -> tuple[list[AgentSpec], list[CellNote]]:
