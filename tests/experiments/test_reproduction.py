@@ -1,6 +1,7 @@
 """The file in a report gives its summary again, or the report says what is missing."""
 
 import base64
+import dataclasses
 import html
 import json
 import math
@@ -21,6 +22,7 @@ from racing import MODEL, Broken, Switcher, agent_source, casino, write  # noqa:
 import woulda
 from woulda import SCM, Problem
 from woulda._base.printing import to_json
+from woulda.agents.registry import built_in
 from woulda.experiments import suite
 
 pytestmark = pytest.mark.usefixtures("casino")
@@ -202,6 +204,13 @@ def test_a_replaced_agent_leaves_one_current_file(again):
     woulda.run("casino.toml", ["thompson", {"name": "ucb", "c": 0.1, "label": "u"}], **SMALL, out="out")
     woulda.run("casino.toml", {"name": "ucb", "c": 5, "label": "u"}, **SMALL, out="out", replace=True)
     assert again(woulda.load("out"))["agents"] == ["thompson", {"name": "ucb", "c": 5, "label": "u"}]
+
+
+def test_an_agent_that_another_brings_plays_once(again, monkeypatch):
+    monkeypatch.setitem(built_in(), "ucb", dataclasses.replace(built_in()["ucb"], beside={"name": "random"}))
+    woulda.run("casino.toml", "ucb", **SMALL, out="out")
+    woulda.run("casino.toml", "random", runs=4, steps=12, out="out")
+    assert [part["agents"] for part in again(woulda.load("out"))["parts"]] == [["ucb"], ["random"]]
 
 
 def some(*values):

@@ -6,7 +6,7 @@ just the results that are there, however many commands added or replaced them.
 
 import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -95,7 +95,10 @@ def _joined(parts: list[_Part], cells: list[Cell]) -> list[_Part]:
     """Join in the order in which a grid is spread, from its innermost loop, so that the results keep their order."""
     varied = _innermost_first(cell.varied for cell in cells)
     shared = _innermost_first(cell.sweep for cell in cells)
-    joins = [*(functools.partial(_by_option, key) for key in varied), _by_agent]
+    joins: list[Callable[[_Part, _Part], _Part | None]] = [
+        *(functools.partial(_by_option, key) for key in varied),
+        _by_agent,
+    ]
     joins += [*(functools.partial(_by_point, key) for key in shared), _by_problem]
     for join in joins:
         fewer = parts[:1]
@@ -151,16 +154,14 @@ def _table(part: _Part, used: list[Written]) -> dict[str, Any]:
         used.append(written)
         return json.loads(written.form)
 
-    sweep = part.sweep | {key: values for agent in part.agents for key, values in agent.sweep.items()}
-    tune = {key: read(values) for agent in part.agents for key, values in agent.tune.items()}
-    table = {"problems": list(map(read, part.problems)), "agents": [read(agent.form) for agent in part.agents]}
+    table: dict[str, Any] = {"problems": list(map(read, part.problems)), "agents": [read(a.form) for a in part.agents]}
     table |= {key: read(written) for key, written in part.keys.items()}
     budget = table.pop("tune", {})
-    optional = {
-        "sweep": {key: list(map(read, values)) for key, values in sweep.items()},
-        "tune": tune and budget | tune,
-    }  # type: ignore[operator]
-    return table | {key: value for key, value in optional.items() if value}
+    if sweep := part.sweep | {key: values for agent in part.agents for key, values in agent.sweep.items()}:
+        table["sweep"] = {key: list(map(read, values)) for key, values in sweep.items()}
+    if tune := {key: read(values) for agent in part.agents for key, values in agent.tune.items()}:
+        table["tune"] = budget | tune
+    return table
 
 
 def _without_none(value: Any) -> Any:

@@ -171,8 +171,8 @@ def _drop_spare_companions(grid: Grid, races: list[_PartGrid]) -> None:
     if brought:
         holders = {cell.titles: cell for cell in reversed(grid.cells)}
         holders |= {cell.titles: cell for cell in grid.cells if cell.live_setting.agent not in brought}
-        for owner in (grid, *grid.parts):
-            owner.cells[:] = [c for c in owner.cells if holders[c.titles] is c or c.live_setting.agent not in brought]
+        for cells in (grid.cells, *(part.cells for part in grid.parts)):
+            cells[:] = [c for c in cells if holders[c.titles] is c or c.live_setting.agent not in brought]
 
 
 def _suits_companion(cells: list[Cell], companion: AgentSpec) -> bool:
