@@ -32,7 +32,7 @@ class Reproduction(NamedTuple):
     missing: list[str]
 
 
-class _Agent(NamedTuple):
+class _WrittenAgent(NamedTuple):
     label: str
     form: Written
     sweep: dict[str, list[Written]]
@@ -40,11 +40,11 @@ class _Agent(NamedTuple):
 
 
 @dataclass
-class _Part:
+class _WrittenPart:
     keys: dict[str, Written]
     problems: list[Written]
     sweep: dict[str, list[Written]]
-    agents: list[_Agent]
+    agents: list[_WrittenAgent]
 
 
 def reproduction(measured: Measurements) -> Reproduction:
@@ -81,21 +81,21 @@ def _same(one: Any, other: Any) -> bool:
     return json.dumps(one) == json.dumps(other)
 
 
-def _part(cell: Cell, runs: int, declared: Declaration) -> _Part:
+def _part(cell: Cell, runs: int, declared: Declaration) -> _WrittenPart:
     def swept(values: dict[str, Any]) -> dict[str, list[Written]]:
         return {key: [declared.sweep[key][repr(value)]] for key, value in values.items()}
 
     tune = {key: values for key, values in declared.tune.items() if key.rpartition(".")[0] == cell.agent}
-    agent = _Agent(cell.agent, declared.agents[cell.agent], swept(cell.varied), tune)
+    agent = _WrittenAgent(cell.agent, declared.agents[cell.agent], swept(cell.varied), tune)
     keys = {"runs": Written(form=str(runs)), **declared.keys}
-    return _Part(keys, [declared.problems[cell.problem]], swept(cell.sweep), [agent])
+    return _WrittenPart(keys, [declared.problems[cell.problem]], swept(cell.sweep), [agent])
 
 
-def _joined(parts: list[_Part], cells: list[Cell]) -> list[_Part]:
+def _joined(parts: list[_WrittenPart], cells: list[Cell]) -> list[_WrittenPart]:
     """Join in the order in which a grid is spread, from its innermost loop, so that the results keep their order."""
     varied = _innermost_first(cell.varied for cell in cells)
     shared = _innermost_first(cell.sweep for cell in cells)
-    joins: list[Callable[[_Part, _Part], _Part | None]] = [
+    joins: list[Callable[[_WrittenPart, _WrittenPart], _WrittenPart | None]] = [
         *(functools.partial(_by_option, key) for key in varied),
         _by_agent,
     ]
@@ -122,7 +122,7 @@ def _longer(
     return None
 
 
-def _by_option(key: str, one: _Part, other: _Part) -> _Part | None:
+def _by_option(key: str, one: _WrittenPart, other: _WrittenPart) -> _WrittenPart | None:
     (first,), (second,) = one.agents, other.agents
     sweep = _longer(first.sweep, second.sweep, key)
     if sweep and replace(one, agents=[first._replace(sweep=second.sweep)]) == other:
@@ -130,24 +130,24 @@ def _by_option(key: str, one: _Part, other: _Part) -> _Part | None:
     return None
 
 
-def _by_agent(one: _Part, other: _Part) -> _Part | None:
+def _by_agent(one: _WrittenPart, other: _WrittenPart) -> _WrittenPart | None:
     if replace(one, agents=other.agents) == other and all(agent.label != other.agents[0].label for agent in one.agents):
         return replace(one, agents=one.agents + other.agents)
     return None
 
 
-def _by_point(key: str, one: _Part, other: _Part) -> _Part | None:
+def _by_point(key: str, one: _WrittenPart, other: _WrittenPart) -> _WrittenPart | None:
     sweep = _longer(one.sweep, other.sweep, key)
     return replace(one, sweep=sweep) if sweep and replace(one, sweep=other.sweep) == other else None
 
 
-def _by_problem(one: _Part, other: _Part) -> _Part | None:
+def _by_problem(one: _WrittenPart, other: _WrittenPart) -> _WrittenPart | None:
     return (
         replace(one, problems=one.problems + other.problems) if replace(one, problems=other.problems) == other else None
     )
 
 
-def _table(part: _Part, used: list[Written]) -> dict[str, Any]:
+def _table(part: _WrittenPart, used: list[Written]) -> dict[str, Any]:
     """A part's keys. All that goes into them is added to `used`."""
 
     def read(written: Written) -> Any:
