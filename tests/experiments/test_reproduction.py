@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import html
+import importlib
 import json
 import math
 import re
@@ -107,6 +108,9 @@ WAYS = {
     "from no steps": lambda: {"agents": READER, "logs": {"experimental": 9}, "sweep": {"steps": [0, 5]}},
     "tuning": lambda: {"agents": ["ucb", "random"], "tune": {"budget": 4, "ucb.c": (0.01, 3)}, "metric": "reward"},
     "a gap": lambda: {"problem": ["casino.toml", BLIND], "agents": ["random", "natural"]},
+    "fresh instances": lambda: {"problem": {"name": "random-bandit", "seed": "fresh"}, "runs": 2},
+    "of a loaded problem": lambda: {"problem": {"name": Problem.load("random-bandit"), "seed": "fresh"}, "runs": 2},
+    "evaluations": lambda: {"evaluate_every": 4},
     "a failure": lambda: {"agents": [Broken, "thompson"]},
 }
 
@@ -132,7 +136,22 @@ def test_parts_and_overrides(cli, again):
         'agents = ["thompson"]\nsteps = 7\n[[parts]]\nproblem = "casino.toml"\nsweep = { delay = [0, 1] }\n'
         '[[parts]]\nproblem = "greedy-casino"\nagents = ["ucb"]\nsteps = 9'
     )
-    cli("run", "two.toml", "--out", "out", "--runs", 2, "--seed", 3, "--delay", 2, "--curriculum", "casino.toml=3")
+    cli(
+        "run",
+        "two.toml",
+        "--out",
+        "out",
+        "--runs",
+        2,
+        "--seed",
+        3,
+        "--delay",
+        2,
+        "--evaluate-every",
+        3,
+        "--curriculum",
+        "casino.toml=3",
+    )
     assert len(again(woulda.load("out"))["parts"]) == 2
 
 
@@ -162,6 +181,29 @@ def test_a_class_from_a_script(write, again):  # noqa: F811
     again(results, ["Mine was defined in a script", "my_code.py"], {"my_code.py": source})
 
 
+FUNCTIONS = """
+def draw(rng, most=0.5):
+    return {"name": "greedy-casino", "discount": 1 - most * (rng.random() > 2)}
+
+def wins(step):
+    return step.reward > 0
+"""
+
+
+@pytest.mark.parametrize("module", ["functions", "__main__"])
+def test_functions_of_a_generator_and_of_a_step(module, write, again):  # noqa: F811
+    write("functions.py", FUNCTIONS)
+    write("my_code.py", "")
+    code = vars(importlib.import_module(module)) if module == "functions" else {"__name__": module}
+    exec(FUNCTIONS, code)
+    problems = [code["draw"], {"instances": "functions:draw", "most": 0.1, "label": "other"}]
+    results = woulda.run(problems, "thompson", **SMALL, metrics={"wins": code["wins"]})
+    asks = ["Put the module functions", "wins was defined in a script" if module == "__main__" else "The code of wins"]
+    again(results, asks, {"functions.py": FUNCTIONS, "my_code.py": FUNCTIONS})
+    page = read(results)[0]
+    assert "is a Bayesian regret" in page and "three optima" not in page and ">wins<" in page
+
+
 def test_log_files(again):
     Path("data").mkdir()
     texts = {f"data/{name}.csv": "X,Y\n" + rows * 9 for name, rows in {"a": "0,1\n1,0\n", "b": "0,0\n1,1\n"}.items()}
@@ -181,6 +223,8 @@ def python_equation():
     [
         (lambda: {"problem": python_equation()}, "lacks the problem 'model', which was a model with Python equations"),
         (lambda: {"problem": {"gym": lambda: gymnasium.make("FrozenLake-v1")}}, "which was made by Python code"),
+        (lambda: {"problem": lambda rng: "greedy-casino"}, "lacks the function that draws instances"),
+        (lambda: {"metrics": {"paid": lambda step: step.reward}}, "lacks the metric 'paid', which was a lambda"),
         (lambda: {"logs": {"experimental": {"X": [0, 1], "Y": [1, 0]}}}, "The logs were a dict in Python"),
         (lambda: {"logs": {"data": woulda.collect("casino.toml", episodes=5)}}, "The logs were a Log"),
         (lambda: {"agents": {"name": Switcher, "rate": Fraction(1, 2)}}, "a Python Fraction"),
@@ -262,6 +306,9 @@ def test_an_old_folder_says_what_its_file_may_lack(old):
 
 
 def test_an_old_folder_that_grew_names_what_its_file_leaves_out():
-    shutil.copytree(HERE / "format-2", "out")
-    woulda.run("greedy-casino", "ucb", runs=6, steps=10, out="out")
-    assert "how to repeat 'greedy-casino on thompson'" in read(woulda.load("out"))[2]
+    woulda.run("casino.toml", "thompson", **SMALL, out="out")
+    manifest = json.loads(Path("out/manifest.json").read_text()) | {"format": 1}
+    del manifest["checksum"], manifest["declared"]
+    Path("out/manifest.json").write_text(json.dumps(manifest))
+    woulda.run("casino.toml", "random", **SMALL, out="out")
+    assert "how to repeat 'thompson on casino'" in read(woulda.load("out"))[2]

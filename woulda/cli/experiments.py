@@ -40,6 +40,10 @@ def run_command(
     curriculum: Annotated[
         list[str] | None, typer.Option(metavar="PROBLEM=STEPS", help="A source problem to play first. Repeat for more.")
     ] = None,
+    evaluate_every: Annotated[
+        int | None, typer.Option(help="Judge agents' recommendations every so many steps.")
+    ] = None,
+    tensorboard: Annotated[Path | None, typer.Option(help="A folder for TensorBoard's event files.")] = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
     replace: Replace = False,
@@ -68,10 +72,18 @@ def run_command(
             raise WouldaError(f"{experiment!r} is a script, with its own feedback. Leave out --delay and --batch.")
         if curriculum:
             raise WouldaError(f"{experiment!r} is a script, with its own problems. Leave out --curriculum.")
+        if evaluate_every is not None or tensorboard:
+            raise WouldaError(f"{experiment!r} is a script. Leave out --evaluate-every and --tensorboard.")
         _print_findings(_run_script(experiment, sizes, jobs, out, replace), out, as_json)
         return
     tasks = [_source_task(text) for text in curriculum] if curriculum else None
-    given = sizes | {"delay": delay, "batch": batch, "curriculum": tasks}
+    given: dict[str, object] = {**sizes} | {
+        "delay": delay,
+        "batch": batch,
+        "curriculum": tasks,
+        "evaluate_every": evaluate_every,
+    }
+    given |= {"tensorboard": str(tensorboard.resolve())} if tensorboard else {}
     file = str(logs.resolve()) if logs else None
     parsed = Experiment.parse(read_experiment(path), path.stem, experiment, path.parent, is_study, logs=file, **given)
     measured = _execute(parsed, workers, out, replace)

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from woulda._base import printing, style
 from woulda._base.arrays import Array
 from woulda.errors import listing
+from woulda.experiments.metric_names import METRICS
 from woulda.experiments.results import capabilities, plots, statistics, tables
 from woulda.experiments.results.cell import Cell, grouped, sign, titled
 from woulda.experiments.results.manifest import ProblemFacts, TuningChoice
@@ -106,6 +107,8 @@ def _section(
         "graph": _graph(first.graph),
         "edges": first.graph,
         "graphs_differ": any(one.graph != first.graph for one in facts.values()),
+        "has_instances": cells[0].recipe.instances,
+        "own_metrics": _tidy(printing.frame([row for cell in cells for row in _own_metrics(measured, cell)])),
         "optima": _tidy(printing.frame(optima)),
         "figures": [_figure(plots.draw(measured, {panel: layout[panel]}, metric)) for panel in list(layout)[:figures]],
         "undrawn": max(0, len(layout) - figures),
@@ -123,6 +126,16 @@ def _section(
 
 def _optima(facts: ProblemFacts) -> dict[str, Any]:
     return {"random policy": facts.random_value, **facts.optima, "these are": facts.optimum_kind}
+
+
+def _own_metrics(measured: Measurements, cell: Cell) -> list[dict[str, Any]]:
+    summary = measured.summaries[cell]
+    names = {"problem": cell.problem_title, "agent": cell.agent_title}
+    return [
+        names | {"your metric": name, "at the end": printing.plus_minus(mean, summary.errors[name])}
+        for name, mean in summary.means.items()
+        if name not in METRICS
+    ]
 
 
 def _against_baselines(measured: Measurements, metric: str | None) -> Paired:

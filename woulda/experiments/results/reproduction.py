@@ -63,7 +63,7 @@ def reproduction(measured: Measurements) -> Reproduction:
     rest = [{key: value for key, value in table.items() if key not in shared} for table in tables]
     whole = ({"description": notes.description} if notes.description else {}) | shared
     missing = [sentence for written in used for sentence in written.missing]
-    if older := [" on ".join(cell.titles) for cell in measured.summaries if cell.titles not in declarations]:
+    if older := [" on ".join(cell.titles[::-1]) for cell in measured.summaries if cell.titles not in declarations]:
         missing.append(f"An earlier version of woulda did not keep how to repeat {listing(older)}. They are left out.")
     models = {name: declared.models[name] for written in used for name in written.models}
     return _with_notice(whole | ({"parts": rest} if len(rest) > 1 else {}), models, missing)

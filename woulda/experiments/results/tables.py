@@ -46,14 +46,19 @@ def per_run(measured: Measurements) -> pl.DataFrame:
     )
 
 
-def curves(measured: Measurements) -> pl.DataFrame:
-    """Each metric's mean and standard error at the checkpoints where it is known."""
+def curves(measured: Measurements, per_run: bool = False, by: str = "step") -> pl.DataFrame:
+    """Each metric's mean and standard error, or each run's value, at the checkpoints where it is known."""
     pieces = []
-    for cell, block in measured.scores():
-        for metric in block.curves:
-            mean, error = block.curve(metric)
-            known = ~np.isnan(mean)
-            columns = {"step": block.checkpoints[known], "mean": mean[known], "stderr": error[known]}
+    for cell, block in measured.curves(by, per_run):
+        for metric in block.each_run if per_run else block.curves:
+            if per_run:
+                run, checkpoint = np.nonzero(~np.isnan(block.each_run[metric]))
+                value = block.each_run[metric][run, checkpoint]
+                columns = {"run": run, by: block.checkpoints[checkpoint], "value": value}
+            else:
+                mean, error = block.curve(metric)
+                known = ~np.isnan(mean)
+                columns = {by: block.checkpoints[known], "mean": mean[known], "stderr": error[known]}
             pieces.append((cell, metric, columns))
     return _stacked(pieces)
 
@@ -180,6 +185,8 @@ def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[s
         facts = measured.problems[own[0].recipe.problem_hash]
         if taught := max(cell.source_steps for cell in own):
             notes.append(f"Before {problem!r}, agents played a curriculum of {taught:,} steps, which are not scored.")
+        if own[0].recipe.instances:
+            notes.append(f"Each run had a fresh instance of {problem!r}, so a mean regret there is a Bayesian regret.")
         if facts.optimum_kind == "local optimum":
             notes.append(f"{problem!r} has only a local optimum. Regret against that may be too low, or negative.")
         if facts.fitted_rows:

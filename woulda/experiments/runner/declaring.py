@@ -27,11 +27,23 @@ from woulda.experiments.results.manifest import Declaration, Declared, Written
 from woulda.experiments.runner.experiment import NONE, ExperimentPart, axes
 from woulda.experiments.runner.grid import Grid, SpreadPart, seeding, shown
 from woulda.experiments.runner.logs import is_keys
+from woulda.experiments.runner.problems import as_table, has_function
 from woulda.scm_core import textbook
 
 _LONGEST_MODEL = 50_000  # characters
 _SCRIPT = "my_code"  # the module that the file names in place of a script
-_ELSEWHERE = {"problem", "problems", "agents", "runs", "sweep", "description", "source", "published", "parts"}
+_ELSEWHERE = {
+    "problem",
+    "problems",
+    "agents",
+    "runs",
+    "sweep",
+    "description",
+    "source",
+    "published",
+    "parts",
+    "tensorboard",
+}
 _BESIDE = "beside the experiment file"
 
 
@@ -58,7 +70,9 @@ def _declaration(spread: SpreadPart, folder: Path, models: dict[str, str]) -> De
     return Declaration(
         cells=[cell.titles for cell in spread.cells],
         keys=keys,
-        problems={name: writer.written(writer.target(spread.forms[name], one, name)) for name, one in loaded.items()},
+        problems={
+            label: writer.written(writer.target(*spread.forms[label], label, one)) for label, one in loaded.items()
+        },
         agents={label: writer.written(writer.agent(agent, label)) for label, agent in spread.agents.items()},
         sweep={
             paths.scrubbed(key, folder): {
@@ -101,17 +115,19 @@ class _Writer:
             ]
         if key == "logs":
             return self._logs(value, [domain.problem for domain in setting.logs.sources])
+        if key == "metrics":
+            return {name: self._function(function, f"the metric {name!r}") for name, function in value.items()}
         if key == "tune":
             return {name: budget for name, budget in value.items() if name == "budget"}
         return self.value(value, key)
 
-    def target(self, form: Any, problem: BaseProblem, label: str) -> Any:
+    def target(self, form: Any, name: str, label: str, problem: BaseProblem) -> Any:
         """A problem that is raced on, with its label and its noise pinned, since both depend on how it is written."""
         written = self._problem(form, problem)
         table = written if isinstance(written, dict) else {"name": written}
-        if len(table) > 1 or label != problem.name:
+        if len(table) > 1 or label != name or "name" not in table:
             table["label"] = label
-        original, now = seeding(form, problem), seeding(table, problem)
+        original, now = seeding(form, name), seeding(table, name)
         if json.dumps(original, sort_keys=True) != json.dumps(now, sort_keys=True):
             pinned = paths.in_texts(original, lambda text: paths.short(text, self._folder))
             if pinned != original:
@@ -164,8 +180,15 @@ class _Writer:
             self._missing.append(f"{name} stands for a full path. Nothing that was there is included.")
         return name
 
+    def _function(self, form: Any, what: str) -> str:
+        if isinstance(form, str):
+            return self._reference(None, form)
+        if inspect.isfunction(form) and form.__name__.isidentifier() and not form.__closure__:
+            return self._reference(form, form.__name__)
+        return self._python_only(what, "a lambda, a closure or an object")
+
     def _reference(self, code: Any, given: str) -> str:
-        """The `module:name` of a user's class or function, which may have been `given` so."""
+        """The `module:name` of a user's class or function, which was `given` so or else by its name."""
         module, _, name = given.rpartition(":")
         module = module.removesuffix(".py") or code.__module__
         if ":" not in given and (module == "__main__" or code.__qualname__ != name):
@@ -180,9 +203,11 @@ class _Writer:
         return f"{module}:{name}"
 
     def _problem(self, form: Any, loaded: BaseProblem) -> Any:
-        table = dict(form) if isinstance(form, Mapping) else {"name": form}
-        for key in ("label", "seeded_as"):
-            table.pop(key, None)
+        table = {key: value for key, value in as_table(form, {}).items() if key not in ("label", "seeded_as")}
+        if has_function(table):
+            function = self._function(table.pop("instances"), "the function that draws instances")
+            rest = {key: self.value(item, f"the parameter {key} of {function}", False) for key, item in table.items()}
+            return {"instances": function, **rest}
         source = table.pop("gym" if "gym" in table else "name", None)
         is_model = isinstance(loaded, Problem)
         rest = {

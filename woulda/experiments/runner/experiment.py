@@ -10,10 +10,11 @@ from pydantic import BeforeValidator, Field
 from woulda._base.files import Schema, read_toml, validate
 from woulda._base.limits import MAX_OBJECTS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, suggest
-from woulda.experiments.results.cell import METRICS, sign
+from woulda.experiments.metric_names import METRICS
+from woulda.experiments.results.cell import sign
 from woulda.experiments.results.manifest import Published
 
-RUN_LIMIT = MAX_TABLE_NUMBERS // len(METRICS)  # A cell's table has a number for each run and metric.
+RUN_LIMIT = MAX_TABLE_NUMBERS // 10  # A cell's table has about so many metrics for each run.
 STEP_LIMIT = 2_000_000_000  # A run's clock has 32 bits.
 WAIT_LIMIT = MAX_OBJECTS  # of a delay or a batch, since each step that waits is an object
 NONE = {"none": True}  # TOML has no null
@@ -47,6 +48,9 @@ class ExperimentPart(Schema):
     delay: Annotated[int, Field(ge=0, le=WAIT_LIMIT), _NoTruthValue] = 0
     batch: Annotated[int, Field(ge=1, le=WAIT_LIMIT), _NoTruthValue] = 1
     metric: str | None = None
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    evaluate_every: Annotated[int | None, Field(ge=1, le=STEP_LIMIT), _NoTruthValue] = None
+    tensorboard: str | None = None
     sweep: dict[str, Any] = Field(default_factory=dict)
     tune: dict[str, Any] = Field(default_factory=dict)
     description: str = ""
@@ -120,6 +124,11 @@ def _checked_part(keys: dict[str, Any], place: str) -> ExperimentPart:
     part = validate(ExperimentPart, keys, place)
     if part.parts:
         raise WouldaError(f"{place}: a part cannot have parts. Move them to the top level.")
+    if part.metric in part.metrics:
+        raise WouldaError(
+            f"{place}: {part.metric!r} is your own metric, so woulda cannot tell whether more is better. Leave out "
+            "`metric`, and name it in plot, table or compare."
+        )
     if part.metric is not None and part.metric not in METRICS:
         raise WouldaError(f"{place}: there is no metric {part.metric!r}. {suggest(part.metric, METRICS)}")
     if part.metric is not None and not sign(part.metric):
