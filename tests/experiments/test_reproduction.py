@@ -182,8 +182,8 @@ def test_a_class_from_a_script(write, again):  # noqa: F811
 
 
 FUNCTIONS = """
-def draw(rng, most=0.5):
-    return {"name": "greedy-casino", "discount": 1 - most * (rng.random() > 2)}
+def draw(rng, most=1000):
+    return {"name": "random-bandit", "seed": int(rng.integers(most))}
 
 def wins(step):
     return step.reward > 0
@@ -196,7 +196,7 @@ def test_functions_of_a_generator_and_of_a_step(module, write, again):  # noqa: 
     write("my_code.py", "")
     code = vars(importlib.import_module(module)) if module == "functions" else {"__name__": module}
     exec(FUNCTIONS, code)
-    problems = [code["draw"], {"instances": "functions:draw", "most": 0.1, "label": "other"}]
+    problems = [code["draw"], {"instances": "functions:draw", "most": 9, "label": "other"}]
     results = woulda.run(problems, "thompson", **SMALL, metrics={"wins": code["wins"]})
     asks = ["Put the module functions", "wins was defined in a script" if module == "__main__" else "The code of wins"]
     again(results, asks, {"functions.py": FUNCTIONS, "my_code.py": FUNCTIONS})

@@ -131,7 +131,7 @@ def test_no_file_of_a_folder_names_the_home(out, home, casino, write, words, mon
 def test_an_old_folder_s_paths_reach_neither_its_report_nor_its_next_manifest(words):
     shutil.copytree(Path(__file__).parent / "format-1", "out")
     manifest = json.loads(Path("out/manifest.json").read_text())
-    manifest["notes"]["experiments"][0] |= {"problem": "/home/ada/casino.toml", "logs": r"C:\Users\Ada L\log.csv"}
+    manifest["notes"]["experiments"][0] |= {"problem": "/nfs/ada/casino.toml", "logs": r"C:\Users\Ada L\log.csv"}
     manifest["cells"][0]["agent"] = "policy (load=/Users/ada/best.zip)"
     traceback = 'File "/home/ada/.venv/lib/site-packages/torch/nn.py"\nFile "/nfs/people/ada/code/mine.py"'
     manifest["notes"]["failures"] = [{"problem": "p", "agent": "a", "reason": "No /home/ada", "traceback": traceback}]

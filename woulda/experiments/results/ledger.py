@@ -7,7 +7,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING, TypeVar
 
 from woulda.errors import WouldaError
@@ -97,12 +97,16 @@ def opened(manifest: Manifest, folder: Path) -> Manifest:
     if manifest.declared:
         return manifest
     notes = manifest.notes.model_dump()
-    notes["experiments"] = paths.in_texts(notes["experiments"], paths.short)
+    notes["experiments"] = paths.in_texts(notes["experiments"], _file_name)
     if notes["name"].endswith(" on the suite") and notes["description"].startswith("The woulda suite"):
         parts = notes["experiments"][-1].get("parts", [])
         notes["capabilities"] = {part["description"]: [one["label"] for one in part["problems"]] for part in parts}
     cells = [dataclasses.replace(cell, **paths.in_texts(cell.position(), paths.scrubbed)) for cell in manifest.cells]
     return manifest.model_copy(update={"notes": Notes(**paths.in_texts(notes, paths.scrubbed)), "cells": cells})
+
+
+def _file_name(text: str) -> str:
+    return PureWindowsPath(text).name if paths.is_absolute(text) else text  # It knows both kinds of slash.
 
 
 def _with_recipes(manifest: Manifest, change: Callable[[str], str]) -> Manifest:

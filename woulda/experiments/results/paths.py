@@ -7,12 +7,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from woulda._base.fingerprint import fingerprint
+
 _STORED = "path:"  # marks a path in a recipe
 _START = r"(?<![\w.~-])"
 _SLASH = r"[/\\]+"
 _NAME = r"""[^\s/\\'"]+"""
 _ANY_HOME = rf"/(?:home|Users)/{_NAME}|/root|[A-Za-z]:{_SLASH}Users{_SLASH}(?:[\w .-]+(?={_SLASH})|{_NAME})"
-_ANCHOR = re.compile(rf"(?:[A-Za-z]:)?{_SLASH}")
 _LIBRARY = re.compile(r'(?<=File ")[^"\n]*[/\\](?:site|dist)-packages[/\\]')
 _DEEP_FOLDERS = re.compile(rf"""(?<![^\s'"(=\[])(?:[A-Za-z]:)?{_SLASH}(?:{_NAME}{_SLASH})+(?={_NAME}{_SLASH}{_NAME})""")
 
@@ -56,9 +57,20 @@ def is_absolute(text: str) -> bool:
 
 
 def short(text: str, folder: Path | None = None) -> str:
-    """An absolute path as one that could lie beside an experiment file. Any other text only loses the home folder."""
+    """An absolute path as one that could lie beside an experiment file. Any other text only loses the home folder.
+
+    Outside of both folders, a hash stands for all but the last two names, so that files stay apart.
+
+    >>> short("/home/ada/logs/may.csv"), short("/mnt/disk/logs/may.csv")
+    ('logs/may.csv', 'logs-11ce/may.csv')
+    """
     kept = without_home(text, folder)
-    return re.sub(_SLASH, "/", _ANCHOR.sub("", kept, 1) if kept == text else kept) if is_absolute(text) else kept
+    if not is_absolute(text):
+        return kept
+    names = [name for name in re.split(_SLASH, kept) if name and not name.endswith(":")]
+    if kept == text and len(names) > 2:
+        names = [f"{names[-2]}-{fingerprint(names[:-2])[:4]}", names[-1]]
+    return "/".join(names)
 
 
 def stored(text: str, results: Path) -> str:

@@ -362,7 +362,7 @@ def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
     name = problem.name if name == "<lambda>" else name
     if not isinstance(form, Mapping):
         return name
-    is_repeated = [as_table(other, {}).get(key) for other in forms].count(table[key]) > 1
+    is_repeated = [other.get(key) if isinstance(other, Mapping) else other for other in forms].count(table[key]) > 1
     return (
         titled(name, {each: value for each, value in table.items() if each not in (key, "seeded_as")})
         if is_repeated
