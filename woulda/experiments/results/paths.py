@@ -77,14 +77,14 @@ def stored(text: str, results: Path) -> str:
     """A path as a folder of `results` keeps it: from there, or from `~` where the way would spell out the home."""
     if not is_absolute(text):
         return without_home(text)
-    below_home = without_home(text)
+    path, start = Path(text), results.resolve()
+    for home in (_home(), _home().resolve()):
+        if path.is_relative_to(home) and not start.is_relative_to(home):
+            return _STORED + ("~" / path.relative_to(home)).as_posix()
     try:
-        way = os.path.relpath(text, results.resolve())
-        fork = os.path.commonpath([text, results.resolve()])
-    except ValueError:  # another drive
-        way, fork = text, ""
-    spells_home = below_home != text and without_home(fork) == fork
-    return _STORED + Path(f"~/{below_home}" if spells_home else way).as_posix()
+        return _STORED + Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:  # It is on another drive.
+        return text
 
 
 def located(text: str, results: Path) -> str:

@@ -41,14 +41,14 @@ def page(measured: Measurements, metric: str | None = None) -> str:
     ]
     finished = sum(summary.runs == cell.runs for cell, summary in measured.summaries.items())
     ranking = tables.ranking(measured, metric).to_dicts()
-    scores = capabilities.scoreboard(capabilities.scores(measured)) if measured.notes.capabilities else []
+    scores = capabilities.scores(measured)
     return _template("page.html").render(
         notes=measured.notes,
         manifest=measured.manifest,
         counts=_counts(measured),
         has_intervals=any(summary.runs > 1 for summary in measured.summaries.values()),
         unfinished=len(measured.cells) - finished,
-        scores=scores,
+        scores=capabilities.scoreboard(scores) if len(scores) else [],
         ranking=ranking,
         ranked_by=list(dict.fromkeys(name for row in ranking for name in row["metric"].split(", "))),
         ranks=Counter(row["rank"] for row in ranking),
