@@ -40,6 +40,10 @@ def run_command(
     curriculum: Annotated[
         list[str] | None, typer.Option(metavar="PROBLEM=STEPS", help="A source problem to play first. Repeat for more.")
     ] = None,
+    evaluate_every: Annotated[
+        int | None, typer.Option(help="Judge agents' recommendations every so many steps.")
+    ] = None,
+    tensorboard: Annotated[Path | None, typer.Option(help="A folder for TensorBoard's event files.")] = None,
     jobs: Jobs = None,
     cluster: Cluster = None,
     replace: Replace = False,
@@ -47,10 +51,9 @@ def run_command(
 ) -> None:
     """Run a study or an experiment file: print its table, and keep its results and plot."""
     from woulda._base import printing
-    from woulda._base.files import read_toml
     from woulda.experiments import studies
     from woulda.experiments.results import tables
-    from woulda.experiments.runner.experiment import Experiment
+    from woulda.experiments.runner.experiment import Experiment, read_experiment
     from woulda.experiments.runner.workers import Workers
 
     workers = Workers(jobs, cluster)
@@ -69,12 +72,20 @@ def run_command(
             raise WouldaError(f"{experiment!r} is a script, with its own feedback. Leave out --delay and --batch.")
         if curriculum:
             raise WouldaError(f"{experiment!r} is a script, with its own problems. Leave out --curriculum.")
+        if evaluate_every is not None or tensorboard:
+            raise WouldaError(f"{experiment!r} is a script. Leave out --evaluate-every and --tensorboard.")
         _print_findings(_run_script(experiment, sizes, jobs, out, replace), out, as_json)
         return
     tasks = [_source_task(text) for text in curriculum] if curriculum else None
-    given = sizes | {"delay": delay, "batch": batch, "curriculum": tasks}
+    given: dict[str, object] = {**sizes} | {
+        "delay": delay,
+        "batch": batch,
+        "curriculum": tasks,
+        "evaluate_every": evaluate_every,
+    }
+    given |= {"tensorboard": str(tensorboard.resolve())} if tensorboard else {}
     file = str(logs.resolve()) if logs else None
-    parsed = Experiment.parse(read_toml(path), path.stem, experiment, path.parent, is_study, logs=file, **given)
+    parsed = Experiment.parse(read_experiment(path), path.stem, experiment, path.parent, is_study, logs=file, **given)
     measured = _execute(parsed, workers, out, replace)
     print(printing.to_json(tables.summary(measured)) if as_json else _readable(measured))
     _finish(measured, out)
@@ -106,6 +117,7 @@ def bench_command(
     """Score an agent by capability, from 0 (the random policy) to 1 (the exact optimum)."""
     from woulda._base import printing
     from woulda.experiments import suite
+    from woulda.experiments.results import capabilities
     from woulda.experiments.runner.workers import Workers
 
     if runs is None:
@@ -120,7 +132,7 @@ def bench_command(
         print(printing.to_json(scores))
     else:
         print(f"{experiment.description}: seed {seed}, {runs} runs. Random play scores 0, and the optimum 1.\n")
-        print("\n\n".join(map(printing.to_terminal, suite.scoreboard(scores))))
+        print("\n\n".join(map(printing.to_terminal, capabilities.scoreboard(scores))))
     if out:
         printing.export(scores, out / "scores.csv")
     _finish(measured, out)

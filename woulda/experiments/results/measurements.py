@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,8 @@ from woulda._base.statistics import stderr
 from woulda.errors import WouldaError, listing, printable, suggest
 from woulda.experiments.results.blocks import Block, chain, missing
 from woulda.experiments.results.cell import Cell, grouped, why_absent
-from woulda.experiments.results.ledger import describe
-from woulda.experiments.results.manifest import Manifest, Notes, Published
+from woulda.experiments.results.ledger import baselines, describe, facts_of, opened
+from woulda.experiments.results.manifest import Declared, Manifest, Notes, ProblemFacts, Published
 from woulda.experiments.results.store import Folder, Store
 
 _SURE = 4  # standard errors below 0, from which a regret shows that the optimum is wrong
@@ -48,19 +49,28 @@ class CellSummary:
 class Measurements:
     """The `cells` that did not fail, and the store that holds their blocks. All else is worked out on first use."""
 
-    def __init__(self, cells: list[Cell], store: Store, notes: Callable[[], Notes], failed: Collection[Cell]) -> None:
+    def __init__(
+        self,
+        cells: list[Cell],
+        store: Store,
+        notes: Callable[[], Notes],
+        failed: Collection[Cell],
+        declared: Callable[[], Declared] = Declared,
+    ) -> None:
         self.cells = [cell for cell in cells if cell not in failed]
         self._planned = cells
         self._store = store
         self._notes = notes
+        self._declared = declared
 
     @classmethod
     def of_manifest(cls, manifest: Manifest, folder: Folder) -> "Measurements":
         """All that a folder holds."""
+        manifest = opened(manifest, folder.path)
         cells = [Cell.restore(stored) for stored in manifest.cells]
         failures = {(note.problem, note.agent) for note in manifest.notes.failures}
         measured = cls(cells, folder, lambda: manifest.notes, {cell for cell in cells if cell.titles in failures})
-        measured.manifest = manifest
+        measured.manifest, measured.problems = manifest, manifest.problems
         return measured
 
     @classmethod
@@ -84,7 +94,17 @@ class Measurements:
     @functools.cached_property
     def manifest(self) -> Manifest:
         """The resolved experiment, its hashes and the libraries' versions."""
-        return describe(self._planned, self.notes)
+        return describe(self._planned, self.notes, self._declared())
+
+    @functools.cached_property
+    def problems(self) -> dict[str, ProblemFacts]:
+        """The facts of each problem, by its hash."""
+        return facts_of(self._planned)
+
+    @functools.cached_property
+    def baselines(self) -> dict[str, str]:
+        """The agent that was named first for each problem, even if it failed. Both are known by their titles."""
+        return baselines(self._planned) | self.notes.baselines
 
     @functools.cached_property
     def summaries(self) -> dict[Cell, CellSummary]:
@@ -102,7 +122,7 @@ class Measurements:
                 lead = -own.means.get(name, 0.0)
                 if lead <= 0 or lead <= _SURE * own.errors[name]:
                     continue
-                facts = self.manifest.problems[cell.recipe.problem_hash]
+                facts = self.problems[cell.recipe.problem_hash]
                 best, usual = facts.optima.get("counterfactual"), facts.random_value
                 is_estimate = facts.optimum_kind not in ("exact", "local optimum")
                 if is_estimate and best is not None and lead / steps > _NEGLIGIBLE * abs(best - (usual or 0)):
@@ -150,8 +170,14 @@ class Measurements:
             yield name, {cell: block.finals[name] for cell, block in self.scores(rivals) if name in block.finals}
 
     def shared_metric(self, cells: list[Cell], metric: str | None) -> str:
-        """The given metric, which some of these cells may lack, or else the headline of those that all have."""
-        common = [name for name in self._metrics if all(name in self.summaries[cell].means for cell in cells)]
+        """The given metric, or else the best headline in which two agents can be compared on each of these problems.
+
+        Some agents may lack it. So one that joins a race without its headline does not change how the rest are judged.
+        """
+        common = self._metrics
+        for rivals in grouped(cells, "problem_title").values():
+            counts = Counter(name for cell in rivals for name in self.summaries[cell].means)
+            common = [name for name in common if counts[name] >= min(2, len(rivals))]
         chosen = [name for cell in cells for name in self.summaries[cell].means if name == cell.metric]
         name = metric or cells[0].headline(common + chosen)
         if name not in self._metrics:

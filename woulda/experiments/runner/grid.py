@@ -23,7 +23,8 @@ from woulda.experiments.play import Setting, check
 from woulda.experiments.play.boards import board_folder
 from woulda.experiments.play.curriculum import SourceTask, require_fit
 from woulda.experiments.play.instances import Instances
-from woulda.experiments.results.cell import Cell, jsonable, titled
+from woulda.experiments.results import paths
+from woulda.experiments.results.cell import Cell, jsonable, titled, with_infinities
 from woulda.experiments.results.manifest import CellNote
 from woulda.experiments.runner.experiment import (
     RUN_LIMIT,
@@ -51,6 +52,7 @@ from woulda.experiments.runner.step_functions import load_metrics
 from woulda.scm_core.noise import noise_key
 
 _SWEPT_KEYS = ("steps", "delay", "batch")
+_NAMING = ("name", "gym")  # the keys of a problem that are no parameters
 _MOST_EVALUATIONS = 1000  # in a run
 _MOST_TASKS = MAX_OBJECTS // 100  # Each has a problem and a simulator of its own.
 
@@ -66,12 +68,24 @@ class Tuning:
 
 
 @dataclass
+class SpreadPart:
+    """A part of an experiment, with its `cells`. By label, it has its `agents`, and its problems' `forms` and names."""
+
+    part: ExperimentPart
+    forms: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    agents: dict[str, AgentSpec] = field(default_factory=dict)
+    cells: list[Cell] = field(default_factory=list)
+
+
+@dataclass
 class Grid:
     """The cells to play, those of them that are to be tuned first, and the pairs that were left out."""
 
+    root: Path  # the folder in which the experiment's paths start
     cells: list[Cell] = field(default_factory=list)
     tuned: dict[Cell, Tuning] = field(default_factory=dict)
     skipped: list[CellNote] = field(default_factory=list)
+    parts: list[SpreadPart] = field(default_factory=list)
 
 
 class _PartGrid:
@@ -94,13 +108,14 @@ class _PartGrid:
 def spread(experiment: Experiment) -> Grid:
     """Every cell of an experiment, checked."""
     place = experiment.place
-    grid = Grid()
+    grid = Grid((experiment.folder or Path()).absolute())
     races = [_PartGrid(part, experiment) for part in experiment.parts]
     size = sum(race.size for race in races)
     if size > MAX_OBJECTS:
         raise WouldaError(f"{place}: the grid has {size:,} cells, and the limit is {MAX_OBJECTS:,}. Sweep less.")
     for race in races:
         _add_cells(grid, race, experiment)
+    _drop_spare_companions(grid, races)
     _refuse_ambiguous_names(grid.cells, place)
     if grid.skipped:
         _announce_skipped(grid, experiment)
@@ -116,13 +131,19 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     starts_at_none = 0 in sweep[""].get("steps", ())  # Then `final_return` is all that its points can share.
     metric = part.metric or ("final_return" if starts_at_none else None)
     metrics = load_metrics(part.metrics, experiment.folder, place)
-    entrants = [(agent, varied) for agent in race.agents for varied in _points(sweep[agent.label])]
+    root = grid.root
+    labels = {agent: paths.scrubbed(agent.label, root) for agent in race.agents}
+    entrants = [
+        (agent, varied, _shown_point(varied, root)) for agent in race.agents for varied in _points(sweep[agent.label])
+    ]
+    spread_part, start = SpreadPart(part, agents={label: agent for agent, label in labels.items()}), len(grid.cells)
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
-        problem, instances, source, seed = _load(form, _options(swept), part.seed, experiment.folder)
+        problem, instances, source, seed, name = _load(form, _options(swept), part.seed, experiment.folder)
         own = problem if instances else source or problem
         model, model_source = _granted_model(part.model, problem, experiment.folder)
         curriculum, task_sources = _curriculum(part, problem, own, experiment)
-        label = _problem_label(form, race.forms, problem)
+        label = paths.scrubbed(_problem_label(form, race.forms, problem), root)
+        spread_part.forms[label] = form, name
         for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT, least=0)
             delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
@@ -135,11 +156,12 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
             has_return = problem.sequential or not steps
             with_return = (starts_at_none or metric == "final_return") and not (has_return or problem.drift_cycle)
             first = len(grid.cells)
-            for agent, varied in entrants:
+            point = _shown_point(swept | sizes, root)
+            for agent, varied, values in entrants:
                 if agent in race.companions and not _suits_companion(grid.cells[first:], agent):
                     continue
                 spec = agent.with_options(**_options(varied)) if varied else agent
-                cell = Cell(label, agent.label, swept | sizes, varied, part.runs, steps, metric, problem.objective)
+                cell = Cell(label, labels[agent], point, values, part.runs, steps, metric, problem.objective)
                 cell.setting = Setting(
                     problem=problem,
                     agent=spec,
@@ -161,21 +183,43 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
                 cell.sources = (source, model_source, *domains)
                 candidates = [_options(point) for point in _points(race.tune[agent.label]) if point]
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
+    spread_part.cells = grid.cells[start:]
+    grid.parts.append(spread_part)
+
+
+def shown(value: Any, folder: Path) -> Any:
+    """A swept value as tables show it, and as a folder gives it back."""
+    return with_infinities(paths.in_texts(jsonable(value), lambda text: paths.short(text, folder)))
+
+
+def _shown_point(point: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return {paths.scrubbed(key, folder): shown(value, folder) for key, value in point.items()}
+
+
+def _drop_spare_companions(grid: Grid, races: list[_PartGrid]) -> None:
+    """An agent that nobody asked for does not play where another part has it already."""
+    brought = {companion for race in races for companion in race.companions}
+    if brought:
+        holders = {cell.titles: cell for cell in reversed(grid.cells)}
+        holders |= {cell.titles: cell for cell in grid.cells if cell.live_setting.agent not in brought}
+        for cells in (grid.cells, *(part.cells for part in grid.parts)):
+            cells[:] = [c for c in cells if holders[c.titles] is c or c.live_setting.agent not in brought]
 
 
 def _load(
     form: Any, changes: Mapping[str, Any], seed: int, folder: Path | None
-) -> tuple[BaseProblem, Instances | None, dict[str, Any] | None, int]:
-    """A problem or the first of its instances, those instances, the table that loads them, and their own seed."""
-    table = as_table(form, changes)
+) -> tuple[BaseProblem, Instances | None, dict[str, Any] | None, int, str]:
+    """A problem or its first instance, any instances, the table that loads them, their seed, and the name in that."""
+    bare = {key: value for key, value in form.items() if key != "seeded_as"} if isinstance(form, Mapping) else form
+    table = as_table(bare, changes)
     if not is_drawn(table):
-        problem, source = load_problem(form, changes, folder)
-        return problem, None, source, _problem_seed(seed, table, problem.name)
+        problem, source = load_problem(bare, changes, folder)
+        return problem, None, source, _problem_seed(seed, form, changes, problem.name), problem.name
     instances = load_instances(table, folder)
-    # Their seed depends on their name, so that comes from an instance that no seed decides.
-    seed = _problem_seed(seed, table, instances.get(0, 0).name)
+    name = instances.get(0, 0).name  # Their seed depends on it, so it comes from an instance that no seed decides.
+    seed = _problem_seed(seed, form, changes, name)
     source = {key: value for key, value in table.items() if key != "label"}
-    return first_instance(instances, seed), instances, source, seed
+    return first_instance(instances, seed), instances, source, seed, name
 
 
 def _variants(logs: LogSizes, part: ExperimentPart, place: str) -> dict[int, Mapping[str, object]]:
@@ -219,7 +263,7 @@ def _admit(grid: Grid, cell: Cell, setting: Setting, tuning: Tuning) -> None:
         for spec in specs or [setting.agent]:
             check(replace(setting, agent=spec))
     except WouldaError as error:
-        grid.skipped.append(CellNote(problem=cell.problem_title, agent=cell.agent_title, reason=str(error)))
+        grid.skipped.append(cell.note(str(error)))
         return
     except (Exception, SystemExit):
         pass  # The agent's own code failed. Playing it reports that, at the cost of this cell alone.
@@ -318,16 +362,29 @@ def _problem_label(form: Any, forms: list[Any], problem: BaseProblem) -> str:
     name = problem.name if name == "<lambda>" else name
     if not isinstance(form, Mapping):
         return name
-    is_repeated = [as_table(other, {}).get(key) for other in forms].count(table[key]) > 1
-    return titled(name, {each: value for each, value in table.items() if each != key}) if is_repeated else name
+    is_repeated = [other.get(key) if isinstance(other, Mapping) else other for other in forms].count(table[key]) > 1
+    return (
+        titled(name, {each: value for each, value in table.items() if each not in (key, "seeded_as")})
+        if is_repeated
+        else name
+    )
 
 
-def _problem_seed(seed: int, table: Mapping[str, Any], name: str) -> int:
+def _problem_seed(seed: int, form: Any, swept: Mapping[str, Any], name: str) -> int:
     """The seed of one problem's noise, from its label and parameters, so that it is the same in any company."""
-    naming = ("instances", "label") if has_function(table) else ("name", "gym", "label")
-    parameters = {key: value for key, value in table.items() if key not in naming}
-    names = json.dumps([table.get("label", name), jsonable(parameters)], sort_keys=True, default=str)
+    parameters = seeding(form, name) | {key: jsonable(value) for key, value in swept.items() if key not in _NAMING}
+    names = json.dumps([parameters.pop("label"), parameters], sort_keys=True)
     return int(noise_key(seed, "problem", names)) % 2**53  # which any reader of JSON keeps whole
+
+
+def seeding(form: Any, name: str) -> dict[str, Any]:
+    """The label and the parameters that decide a problem's noise: its `seeded_as`, or else those that are written."""
+    table = as_table(form, {})
+    naming = ("instances",) if has_function(table) else _NAMING
+    written = table.get("seeded_as", {key: value for key, value in table.items() if key not in naming})
+    if not isinstance(written, Mapping):
+        raise WouldaError(f'seeded_as of {name!r} must be a table, such as {{ label = "easy", m = 2 }}.')
+    return {"label": name, **jsonable(dict(written))}
 
 
 def _agents(part: ExperimentPart, experiment: Experiment) -> tuple[list[AgentSpec], list[CellNote]]:
