@@ -63,6 +63,7 @@ nav:
       - Sequential problems: sequential.md
       - Confound any environment: confound.md
   - Run experiments:
+      - From your agent to a paper: paper.md
       - Experiments: experiments.md
       - Logs for agents: logs.md
       - A fresh instance in each run: instances.md

@@ -34,6 +34,11 @@ def causalrl_casino(steps):
         env.reset()
 
 
+def five_arms(rng):
+    equations = {"X": "categorical([0.2, 0.2, 0.2, 0.2, 0.2])", "Y": "bernoulli(means[X])"}
+    return woulda.Problem(woulda.SCM(equations=equations, constants={"means": rng.random(5)}), action="X", reward="Y")
+
+
 def into_folder(*arguments, **keywords):
     with tempfile.TemporaryDirectory() as folder:
         woulda.run(*arguments, **keywords, out=folder, progress=False)
@@ -63,6 +68,11 @@ def jobs(seed):
         lambda: woulda.run(casino, Idle, 100, 1000, seed, progress=False),
         {"causalrl's casino": scaled(lambda: causalrl_casino(20_000), 5)},
     )
+
+    families = {"five arms, from a function": five_arms, "random-bandit": {"name": "random-bandit", "seed": "fresh"}}
+    for name, family in families.items():
+        fresh = partial(woulda.run, family, "thompson", 1000, 1000, seed, progress=False)
+        yield Job(f"1,000 fresh instances of 1,000 steps: {name}", fresh, limit=10, repeats=1)
 
     def race(runs, workers):
         return woulda.run(casino, "thompson", runs, 10_000, seed, workers, progress=False)
