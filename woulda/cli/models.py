@@ -1,4 +1,4 @@
-"""The commands about models: `list`, `show`, `query` and `sample`."""
+"""The commands about models: `list`, `show`, `query`, `bounds` and `sample`."""
 
 import dataclasses
 import json
@@ -155,15 +155,73 @@ def query_command(
 ) -> None:
     """Ask a model for a probability, a distribution, a mean or a variance."""
     from woulda.envs.problem import open_model
+    from woulda.scm_core.model import answer_of
     from woulda.scm_core.queries.answer import outcome_text
-    from woulda.scm_core.queries.methods import ask
 
     scm, _ = open_model(model, parse_assignments(assignments))
-    answer = ask(scm if steps is None else scm.unroll(steps), query, samples, seed, once=True)
+    answer = answer_of(scm if steps is None else scm.unroll(steps), query, samples, seed, once=True)
     value = answer.value
     if isinstance(value, dict):
         value = {outcome_text(outcome): probability for outcome, probability in value.items()}
-    print(json.dumps({"value": value, "stderr": answer.stderr, "method": answer.method}) if as_json else answer)
+    facts = {"value": value, "stderr": answer.stderr, "method": answer.method}
+    print(json.dumps(facts | ({"bounds": answer.bounds} if answer.bounds else {})) if as_json else answer)
+
+
+def bounds_command(
+    query: Annotated[str, typer.Argument(help='Such as "E[Y[X=1] - Y[X=0]]" or "P(Y[X=0]=0 | X=1, Y=1)".')],
+    data: Annotated[str | None, typer.Argument(help="Observations: a table, or a model's file or name.")] = None,
+    graph: Annotated[
+        str | None, typer.Option(help="Edges such as 'X -> Y; X <-> Y', or a file. By default, the model's.")
+    ] = None,
+    experiment: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES=DATA", help="A table or model in which X, or X,Z, was set. Repeat it for more."),
+    ] = None,
+    weight: Annotated[str | None, typer.Option(help="The column of counts, or of exact probabilities.")] = None,
+    values: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=[A,B]", help="All values of a variable, if the data lack some.")
+    ] = None,
+    confidence: Annotated[float, typer.Option(help="The level of the interval, for sampled rows.")] = 0.95,
+    seconds: Annotated[float, typer.Option(help="The most time for the solvers.")] = 20.0,
+    neural: Annotated[bool, typer.Option("--neural", help="Add the test by neural causal models.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="Of those models' first weights.")] = 0,
+    lowest: Annotated[Path | None, typer.Option(help="Write the model that attains the lower bound.")] = None,
+    highest: Annotated[Path | None, typer.Option(help="Write the model that attains the upper bound.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Bound a query, over all models with a graph that give some observations and experiments."""
+    from woulda.offline.inputs import as_graph
+
+    observed = None if data is None else _table_or_model(data)
+    experiments: dict[tuple[str, ...], Path | SCM] = {}
+    for text in experiment or ():
+        names, equals, source = text.partition("=")
+        key = tuple(name.strip() for name in names.split(","))
+        if not equals or key in experiments:
+            raise WouldaError(f"Cannot use --experiment {text!r:.80}. Write NAMES=FILE, once for each set of names.")
+        experiments[key] = _table_or_model(source)
+    if graph is None and (observed is None or isinstance(observed, Path)):
+        raise WouldaError("Bounds from tables need a causal graph. Give one, such as --graph 'X -> Y; X <-> Y'.")
+    options: dict[str, Any] = {"confidence": confidence, "seconds": seconds, "neural": neural, "seed": seed}
+    options |= {"experiments": experiments, "weight": weight, "values": parse_assignments(values)}
+    found = as_graph(graph or observed or "").bounds(query, observed, **options)
+    facts = {key: getattr(found, key) for key in ("low", "high", "sharp", "method", "interval", "confidence", "note")}
+    if found.neural:
+        facts["neural"] = found.neural._asdict()
+    print(json.dumps(facts) if as_json else "\n".join(map(printable, str(found).splitlines())))
+    for model, path in zip(found.models() if lowest or highest else (), (lowest, highest), strict=False):
+        if path:
+            model.save(path)
+            typer.echo(f"Wrote {path}.", err=True)
+
+
+def _table_or_model(source: str) -> "Path | SCM":
+    from woulda.envs.problem import open_model
+    from woulda.scm_core.files import is_model_file
+
+    path = Path(source)
+    is_table = not is_model_file(path) and (path.suffix or path.exists())
+    return path if is_table else open_model(source, {})[0]
 
 
 def sample_command(

@@ -227,7 +227,7 @@ def _bind(
     """The system of some of a model's equations, which may read each other, `constants` and `inputs`."""
     if len(sources) > MAX_OBJECTS:
         raise WouldaError(f"The model has {len(sources):,} variables, past the limit of {MAX_OBJECTS:,}.")
-    declared = {name: _read_values(name, listed) for name, listed in scm.values.items()}
+    declared = {name: read_values(name, listed) for name, listed in scm.values.items()}
     arguments = {name: _as_argument(expr.value[0]) for name, expr in constants.items() if expr.op == "constant"}
     # A shifted variable's own equation takes its noise along, and the shift gets new noise.
     moved = {name: name + BEFORE_DO for name in sources if name + BEFORE_DO in sources and BEFORE_DO not in name}
@@ -313,7 +313,7 @@ def read_constant(name: str, value: object) -> Expr:
         raise WouldaError(f"In the constant {name}: {error}") from None
 
 
-def _read_values(name: str, listed: Sequence[object]) -> Array:
+def read_values(name: str, listed: Sequence[object]) -> Array:
     """One entry of `[values]`."""
     try:
         values: Array = constant(listed).value[0]

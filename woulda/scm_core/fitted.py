@@ -98,6 +98,8 @@ class Fitted(Schema):
         counts: For each constant that is a table of probabilities, the rows behind each of its distributions.
         errors: For each constant of independent numbers, their standard errors.
         sums: The regressions in the equations.
+        tables: For each table of a neural causal model, what it is in each refit.
+        graph: That of a neural causal model. Its queries are checked against the bounds that this allows.
 
     >>> print(Fitted(rows=1000, forms={"y": Form(chosen="curves", scores={"linear": 0.01, "curves": 0.4})}))
     Fitted to 1,000 rows. A score is the share of the held-out loss that a form removes.
@@ -116,9 +118,13 @@ class Fitted(Schema):
     counts: dict[str, Any] = {}
     errors: dict[str, Any] = {}
     sums: list[WeightedSum] = []
+    tables: dict[str, Annotated[list[Any], Field(min_length=1)]] = {}
+    graph: str = ""
 
     def __str__(self) -> str:
-        head = f"Fitted to {self.rows:,} rows. A score is the share of the held-out loss that a form removes."
+        head = f"Fitted to {self.rows:,} rows."
+        if not self.graph:
+            head += " A score is the share of the held-out loss that a form removes."
         lines = [*self.unsupported.values(), *(f"{name}: {form}" for name, form in self.forms.items())]
         return "\n".join([head, *map(printable, lines)])
 
@@ -127,7 +133,7 @@ class Fitted(Schema):
 
     def without(self, constants: Mapping[str, object]) -> "Fitted":
         """The same, but for some constants that a user has set, which are no longer uncertain."""
-        tables = {"counts": self.counts, "errors": self.errors}
+        tables = {"counts": self.counts, "errors": self.errors, "tables": self.tables}
         return self.model_copy(
             update={
                 key: {name: value for name, value in table.items() if name not in constants}
@@ -231,6 +237,8 @@ def _redrawn(fitted: Fitted, constants: Mapping[str, object], refit: int) -> dic
             drawn[name] = weights / weights.sum(axis=-1, keepdims=True)
         for name, errors in fitted.errors.items():
             drawn[name] = rng.normal(_numbers(constants[name]), _numbers(errors))
+        for name, tables in fitted.tables.items():
+            drawn[name] = _numbers(tables[refit % len(tables)]).reshape(_numbers(constants[name]).shape)
     except (LookupError, TypeError, ValueError, ZeroDivisionError):
         raise WouldaError(
             f"The entry {name!r} under [fitted] matches no constant of that name and shape. Remove it, or fit again."

@@ -109,7 +109,7 @@ class SCM(BaseSCM):
 
         Returns:
             The value, with its standard error and the method that found it. In a fitted model, the error
-            includes that of the fit.
+            includes that of the fit. A neural causal model adds the `bounds` of a value that is not identified.
 
         >>> eyes = SCM.load("eye-disease")
         >>> print(eyes.query("P(B=0 | do(T=0))"))
@@ -117,7 +117,7 @@ class SCM(BaseSCM):
         >>> eyes.query("P(B[T=0]=0 | T=1, B=1)").value
         1.0
         """
-        return ask(self, text, samples, seed)
+        return answer_of(self, text, samples, seed)
 
     def abduct(self, evidence: str | Mapping[str, object]) -> SCM:
         """Condition the exogenous noise on evidence, the first step of a counterfactual (Pearl, 2009, 7.1.7).
@@ -251,6 +251,17 @@ class SCM(BaseSCM):
             '<div style="display:flex;flex-wrap:wrap;gap:2em;margin:.6em 0;align-items:flex-start">'
             f"<table>{table}</table><div>{self.graph._repr_svg_() or ''}</div></div></div>"
         )
+
+
+def answer_of(scm: SCM, text: str, samples: int, seed: int | None, once: bool = False) -> Answer:
+    """`SCM.query`. A neural causal model is one of many that fit its data, so it says what the others allow."""
+    found = ask(scm, text, samples, seed, once)
+    if not (scm.fitted and scm.fitted.graph):
+        return found
+    from woulda.scm_core.graphs.bounds.rivals import with_rivals  # It loads polars and SciPy.
+
+    is_as_fitted = not scm.evidence and scm.graph == Graph.parse(scm.fitted.graph)
+    return with_rivals(found, text, scm, scm.graph if is_as_fitted else None)
 
 
 def code_html(text: str) -> str:

@@ -48,6 +48,7 @@ from woulda.scm_core.language.parser import quoted, renamed
 from woulda.scm_core.model import SCM
 
 _COUPLINGS = ("auto", "categorical", "gumbel_max")
+_NCM = "ncm"
 _READING = {"categorical", "encoding", "sheet"}
 _MOST_TOTAL = 1.1  # of one context's propensities, which may be rounded
 _RANDOM_STEPS = 20_000  # that check positivity
@@ -112,13 +113,14 @@ def fit(
     Args:
         data: A `Log`, or a path or table with a column for each variable.
         graph: An ADMG, as a `Graph`, its text, a file or a model: `<->` is a hidden common cause, and `prev(V)` is V
-            one step earlier. One that leaves the action's effects undetermined is refused. A log of several `decisions`
-            needs none: each variable then depends on all that their lists put before it.
+            one step earlier. One that leaves the action's effects undetermined is refused, except by the kind "ncm". A
+            log of several `decisions` needs none: each variable then depends on all that their lists put before it.
         known: Expressions for some variables, which are checked against the rows and not fitted.
         missing_rewards: Needed if any are: "drop" their episodes, or "weight" the other rewards to stand for them,
             given the reward's parents.
         kind: "auto" chooses among a table, lines, curves and interactions. "tables" and "linear" (Gaussian or
-            logistic) fix the form, and "neural" tries a small network.
+            logistic) fix the form, and "neural" tries a small network. "ncm" trains a neural causal model of finite
+            variables (Xia et al., 2021), with any hidden causes. It says which of its answers the rows leave open.
         bins: Cuts a many-valued action into this many ranges, or at these edges. Each is played as its median.
         coupling: Decides the tables' counterfactuals, which no data can. "categorical" follows the order of the
             values, "gumbel_max" ignores it, and "auto" is the first for numbers and the second for three or more
@@ -138,7 +140,7 @@ def fit(
         >>> round(optimum.interventional, 1), optimum.kind
         (5.0, 'fitted')
     """
-    for option, given, choices in (("kind", kind, FINITE_VALUES), ("coupling", coupling, _COUPLINGS)):
+    for option, given, choices in (("kind", kind, (*FINITE_VALUES, _NCM)), ("coupling", coupling, _COUPLINGS)):
         if given not in choices:
             raise WouldaError(f"There is no {option} {given!r}. {suggest(given, choices)}")
     is_assumed = graph is None
@@ -162,15 +164,17 @@ def fit(
         table = read_table(data, encoding=roles.get("encoding"), sheet=roles.get("sheet"), categorical=categorical)
 
     equations = known_equations(known, graph)
-    fitter = Fitter(kind, coupling, rng, taken={*graph.nodes, *map(current, graph.nodes), STEP})
-    model = FittedModel(fitter, table, log, graph, equations, flags)
-    for action in log.actions if log else ():
-        if model.variables[action].size == 1:
-            raise WouldaError(f"Column {action!r} holds one action, so no row shows what another does. Log others.")
     schema = table.schema
     dates = [node for node in graph.nodes if schema.get(current(node)) in (pl.Date, pl.Datetime)]
     times = [node for node in graph.nodes if schema.get(current(node)) in (pl.Time, pl.Duration)]
     readings = {"dates": dates, "times": times, "bins": edges, "missing": marks}
+    if kind == _NCM:
+        if equations or missing_rewards == "weight" or (log is not None and log.episode is not None):
+            raise WouldaError("The kind 'ncm' takes no known equations, weighted rewards or episodes. Use 'auto'.")
+        return _neural_fit(table, log, graph, coupling, discount, name, seed, readings)
+    fitter = Fitter(kind, coupling, rng, taken={*graph.nodes, *map(current, graph.nodes), STEP})
+    model = FittedModel(fitter, table, log, graph, equations, flags)
+    _require_actions(log, model.variables)
     with one_thread():
         unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
         scm = model.scm(name, {"unsupported": unsupported, "supported": supported, **readings})
@@ -181,6 +185,33 @@ def fit(
     for caution in [*unsupported.values(), *fitter.gaps]:
         _logger.warning("%s", printable(str(caution)))
     return scm if problem is None else problem
+
+
+def _neural_fit(
+    table: pl.DataFrame,
+    log: Log | None,
+    graph: Graph,
+    coupling: str,
+    discount: float,
+    name: str,
+    seed: int,
+    readings: Mapping[str, object],
+) -> Problem | SCM:
+    from woulda.offline.fitting import ncm  # It loads SciPy's solvers.
+
+    variables = ncm.finite_variables(table, graph)
+    _require_actions(log, variables)
+    scm = ncm.neural_causal_model(variables, graph, coupling, seed, name, readings)
+    assert scm.fitted is not None
+    for caution in scm.fitted.unsupported.values():
+        _logger.warning("%s", printable(caution))
+    return scm if log is None else _problem(scm, log, graph, variables, discount)
+
+
+def _require_actions(log: Log | None, variables: Mapping[str, FittedVariable]) -> None:
+    for action in log.actions if log else ():
+        if variables[action].size == 1:
+            raise WouldaError(f"Column {action!r} holds one action, so no row shows what another does. Log others.")
 
 
 def _with_rewards(log: Log, choice: MissingRewards | None) -> Log:

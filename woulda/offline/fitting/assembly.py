@@ -51,7 +51,8 @@ def equation_inputs(graph: Graph, actions: Sequence[str]) -> dict[str, dict[str,
         if tied := [child for child in graph.children(name) if child in c_component(graph, name, graph.nodes)]:
             raise WouldaError(
                 f"Hidden causes link {name!r} to its own effect {listing(tied)}, so many models fit the data equally "
-                f"well and disagree on what setting {name!r} does. `woulda evaluate` gives bounds that hold for all."
+                f"well and disagree on what setting {name!r} does. `woulda evaluate` gives bounds that hold for all, "
+                "and the kind 'ncm' fits one."
             )
     turns = {name: turn for turn, action in enumerate(actions, start=1) for name in graph.descendants(action)}
     found: dict[str, dict[str, bool]] = {}

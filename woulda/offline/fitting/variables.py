@@ -13,7 +13,7 @@ from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
 from woulda.scm_core.language.expression import current, previous
-from woulda.scm_core.language.labels import is_text
+from woulda.scm_core.language.labels import index_of, is_text
 
 _NUMBERS_A_CELL = 32  # of a table that is written into a model
 TABLE_CELLS = MAX_TABLE_NUMBERS // _NUMBERS_A_CELL
@@ -108,12 +108,7 @@ class FittedVariable:
     def index(self) -> str:
         """Its position among its values, in an expression. A label indexes a table by itself."""
         assert self.values is not None
-        if self.labelled or np.array_equal(self.values, np.arange(self.size)):
-            return self.text
-        edges = (self.values[1:] + self.values[:-1]) / 2
-        if np.array_equal(np.searchsorted(edges.round(9), self.values), np.arange(self.size)):
-            edges = edges.round(9)  # easier to read, and they still part the values
-        return " + ".join(f"({self.text} > {edge!r})" for edge in edges.tolist()) or "0"
+        return index_of(self.text, self.values)
 
     @property
     def listed(self) -> list[object]:

@@ -2,7 +2,6 @@
 path to the reward.
 """
 
-import itertools
 import math
 from dataclasses import replace
 
@@ -13,7 +12,6 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.printing import number
-from woulda.offline.estimation import divide
 from woulda.offline.learners import Stack
 from woulda.offline.offpolicy.estimate import (
     CONFIDENCE,
@@ -26,7 +24,15 @@ from woulda.offline.offpolicy.estimate import (
     widened,
 )
 from woulda.offline.offpolicy.task import NEEDS_CONTEXT, OffPolicyTask
+from woulda.scm_core.graphs.admg import ADMG
 
+_NAMES = ("context", "instrument", "action", "reward")
+_GRAPH = ADMG(
+    _NAMES,
+    [("context", "action"), ("instrument", "action"), ("context", "reward"), ("action", "reward")],
+    [("action", "reward")],
+)
+_FEW_VALUES = "They need a few values each of the instrument, action and reward."
 _VALID = "the instrument is valid"
 _UNLOGGED = "Unsupported: the policy's action was never logged."
 _OBJECTS_AN_UNKNOWN = 5  # of a linear programme: itself, its cost and its three constraints
@@ -133,6 +139,8 @@ def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
 
     The interval lets every logged frequency move within its own simultaneous confidence limits.
     """
+    from woulda.scm_core.graphs.bounds.programme import ONE, Monomial, Programme, events_of, scaled  # They load SciPy.
+    from woulda.scm_core.graphs.bounds.response_types import Frequencies, Limits, TooManyTypes, TypeSpace
 
     def no_estimate(note: str) -> Estimate:
         return Estimate("balke-pearl", assumption=_VALID, note=note)
@@ -143,7 +151,7 @@ def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
     payoffs, payoff = columns.encode(pl.Series(data.steps.reward))
     unknowns = contexts * len(levels) * actions * len(payoffs) ** actions
     if len(levels) > _USABLE_LEVELS or _OBJECTS_AN_UNKNOWN * unknowns > MAX_OBJECTS:
-        return no_estimate("They need a few values each of the instrument, action and reward.")
+        return no_estimate(_FEW_VALUES)
     if task.target.share_lost:
         return no_estimate(_UNLOGGED)
     if task.among_share is not None:
@@ -152,58 +160,30 @@ def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
     shape = contexts, len(levels), actions, len(payoffs)
     cell = np.ravel_multi_index((data.context, level, data.steps.action, payoff), shape)
     counts = np.bincount(cell, minlength=np.prod(shape)).reshape(shape)
-    sizes = counts.sum(axis=(2, 3), keepdims=True)
+    scale = 1.0 if task.groups is None else 1 / np.average(np.bincount(task.groups), weights=np.bincount(task.groups))
+    seen = Frequencies.of(_GRAPH, _NAMES, counts * scale, 2, (), sampled=True)  # Rows count as many as their groups.
     asked = np.bincount(data.context, task.among, contexts)
-    shares = task.target.probabilities * asked[:, None] / asked.sum()
-    least, most = _confidence_limits(counts, sizes, task.groups)
-    interval = _value_range(least, most, shares, payoffs.to_numpy())
+    worth = (task.target.probabilities * asked[:, None] / asked.sum())[..., None] * payoffs.to_numpy()
+    value: dict[Monomial, float] = {
+        (((("reward", (context, action)), paid),),): float(worth[context, action, paid])
+        for context, action, paid in np.argwhere(worth).tolist()
+    }
+    try:
+        space = TypeSpace([*seen.events, *events_of(value)], dict(zip(_NAMES, shape, strict=True)))
+    except TooManyTypes:
+        return no_estimate(_FEW_VALUES)
+
+    def ends(limits: Limits) -> tuple[float, float] | None:
+        programme = Programme(space, [seen], [limits])
+        low, high = (programme.linear(scaled(value, sign), ONE, math.inf) for sign in (1, -1))
+        return (low.value, -high.value) if low.attains and high.attains else None
+
+    interval = ends(seen.limits((1 - CONFIDENCE) / (2 * counts.size)))
     if interval is None:
         return no_estimate("The log breaks the instrumental inequality: it is no instrument.")
     lower, upper = (Scored(end, np.zeros(len(data.log))) for end in interval)
     row = task.compare.bounds("balke-pearl", lower, upper, None, _VALID)
-    bounds = _value_range(divide(counts, sizes), divide(counts, sizes, 1.0), shares, payoffs.to_numpy())
+    bounds = ends((seen.shares, seen.shares))
     if bounds is None:
         row = noted(row, "The logged frequencies break the instrumental inequality, but within sampling error.")
     return task.compare.with_bounds(row, bounds)
-
-
-def _confidence_limits(counts: Array, sizes: Array, groups: Array | None) -> tuple[Array, Array]:
-    """Clopper and Pearson's limits on all frequencies together. Rows count only as many as their groups."""
-    from scipy import special
-
-    scale = 1.0 if groups is None else 1 / np.average(np.bincount(groups), weights=np.bincount(groups))
-    hits = counts * scale
-    misses = (sizes - counts) * scale
-    tail = (1 - CONFIDENCE) / (2 * counts.size)
-    least = np.where(hits > 0, special.betaincinv(np.maximum(hits, 1e-9), misses + 1, tail), 0)
-    most = np.where(misses > 0, special.betaincinv(hits + 1, np.maximum(misses, 1e-9), 1 - tail), 1)
-    return least, most
-
-
-def _value_range(least: Array, most: Array, shares: Array, payoffs: Array) -> tuple[float, float] | None:
-    """The value's range over all models with P(action, reward | context, instrument) between `least` and `most`.
-
-    `shares` is the joint probability of each context and action under the target policy. A response type lists the
-    reward of every action. The unknowns are P(action, type | context, instrument), and the instrument may not change
-    the types' distribution.
-    """
-    from scipy import sparse
-    from scipy.optimize import LinearConstraint, milp
-
-    contexts, levels, actions, _ = least.shape
-    types = np.array(list(itertools.product(range(len(payoffs)), repeat=actions)))
-    shown = sparse.block_diag([types[:, a] == np.arange(len(payoffs))[:, None] for a in range(actions)], dtype=float)
-    of_type = sparse.kron(np.ones((1, actions)), sparse.eye_array(len(types)))
-    each = sparse.eye_array(contexts * levels)
-    rules = [
-        LinearConstraint(sparse.kron(each, shown), least.ravel(), most.ravel()),
-        LinearConstraint(sparse.kron(each, np.ones((1, actions * len(types)))), 1, 1),
-    ]
-    if levels > 1:
-        changes = sparse.kron(sparse.eye_array(contexts), np.diff(np.eye(levels), axis=0))
-        rules.append(LinearConstraint(sparse.kron(changes, of_type), 0, 0))
-    by_type = (shares @ payoffs[types].T)[:, None, None] / levels
-    value = np.broadcast_to(by_type, (contexts, levels, actions, len(types))).ravel()
-    low = milp(value, constraints=rules)
-    high = milp(-value, constraints=rules)
-    return (float(low.fun), -float(high.fun)) if low.success and high.success else None

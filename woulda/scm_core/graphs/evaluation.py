@@ -19,7 +19,7 @@ from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.tables import TableLike, read_table
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.base import BaseSCM
-from woulda.scm_core.finite.elimination import Factor, contract, joint
+from woulda.scm_core.finite.elimination import Factor, TooWideError, contract, joint
 from woulda.scm_core.graphs.terms import Distribution, Probability, Product, Sum, Term, free, mentions
 from woulda.scm_core.transforms import intervene
 
@@ -27,7 +27,7 @@ _NUMBERS_A_CELL = 6  # a table, its conditional form, and each of those with its
 _KEPT_GAPS = 100  # of one conditional probability, as examples for a message
 
 
-class _ModelDistribution:
+class ModelDistribution:
     """The exact distribution of a finite model's observed variables, with some of them `randomised` uniformly."""
 
     def __init__(self, scm: BaseSCM, weight: object, randomised: Iterable[str]) -> None:
@@ -55,7 +55,7 @@ class _ModelDistribution:
         return joint(self._scm.network, names)
 
 
-class _EmpiricalDistribution:
+class EmpiricalDistribution:
     """The distribution of a table's rows."""
 
     def __init__(self, source: TableLike, weight: str | Iterable[float] | None) -> None:
@@ -102,25 +102,38 @@ class _EmpiricalDistribution:
 
 
 class Known:
-    """The distributions that a product reads, on common axes. With `domains`, the data come in a dict by those."""
+    """Some distributions on common axes, with the variables that are `read` in each."""
 
-    def __init__(self, product: Product, domains: tuple[str, ...], data: Any, weight: Any) -> None:
-        self._read = mentions(product)
-        self._sources: dict[Distribution, _ModelDistribution | _EmpiricalDistribution] = {}
+    axes: tuple[str, ...] = ()  # that every table has after those of its variables
+
+    def __init__(
+        self,
+        read: Mapping[Distribution, set[str]],
+        sources: Mapping[Distribution, ModelDistribution | EmpiricalDistribution],
+    ) -> None:
+        self._read = read
+        self._sources = sources
         self._values: dict[str, list[object]] = {}
+
+    @classmethod
+    def read_by(cls, product: Product, domains: tuple[str, ...], data: Any, weight: Any) -> "Known":
+        """Those that a product reads. With `domains`, the data come in a dict by those."""
+        read = mentions(product)
+        sources: dict[Distribution, ModelDistribution | EmpiricalDistribution] = {}
         if domains:
-            _require_each(data, weight, domains, [source.name for source in self._read])
-        for source in self._read:
+            _require_each(data, weight, domains, [source.name for source in read])
+        for source in read:
             own, weights = data, weight
             if domains:
                 own = data[source.name]
                 for_tables = None if isinstance(own, BaseSCM) else weight
                 weights = weight.get(source.name) if isinstance(weight, Mapping) else for_tables
-            with _blaming(source):
+            with blaming(source):
                 if isinstance(own, BaseSCM):
-                    self._sources[source] = _ModelDistribution(own, weights, source.do)
+                    sources[source] = ModelDistribution(own, weights, source.do)
                 else:
-                    self._sources[source] = _EmpiricalDistribution(own, weights)
+                    sources[source] = EmpiricalDistribution(own, weights)
+        return Known(read, sources)
 
     def lacks(self, name: str) -> bool:
         """Whether a variable is neither read nor recorded by the named sources, so that any value of it will do."""
@@ -136,19 +149,22 @@ class Known:
             holders = [source for source, known in self._sources.items() if name in known.names]
             found = {}
             for source in readers or holders or self._sources:
-                with _blaming(source):
+                with blaming(source):
                     found[source.name] = self._sources[source].values(name)
             self._values[name] = _united(name, found)
         return self._values[name]
 
     def joint(self, source: Distribution, names: tuple[str, ...]) -> Array:
         """The weight of each combination of values in one source, one axis a variable."""
+        with blaming(source):
+            return self.aligned(source, names, self._sources[source].joint(names))
+
+    def aligned(self, source: Distribution, names: tuple[str, ...], own: Array) -> Array:
+        """A table over one source's `own` values, as one over those of all."""
         known = self._sources[source]
-        with _blaming(source):
-            own = known.joint(names)
         if all(known.values(name) == self.values(name) for name in names):
             return own
-        table = np.zeros([len(self.values(name)) for name in names])
+        table = np.zeros([*(len(self.values(name)) for name in names), *own.shape[len(names) :]])
         places = [{value: place for place, value in enumerate(self.values(name))} for name in names]
         axes = ([place[value] for value in known.values(name)] for name, place in zip(names, places, strict=True))
         table[np.ix_(*axes)] = own
@@ -156,7 +172,7 @@ class Known:
 
 
 @contextmanager
-def _blaming(source: Distribution) -> Iterator[None]:
+def blaming(source: Distribution) -> Iterator[None]:
     """Put a source's name, if it has one, before an error."""
     try:
         yield
@@ -201,17 +217,17 @@ class EffectTable:
         self._factor = cache(self._evaluate)
         self._gaps: list[tuple[str, dict[str, object]]] = []  # the conditions that never occur, and in which source
         self._names = self._conditions + outcome
-        self._table = self._contract(product, self._names)
+        self.array = self._contract(product, self._names + known.axes)
 
     def table(self) -> pl.DataFrame:
         if "probability" in self._names:
             raise WouldaError("The table's last column is called 'probability'. Rename the variable of that name.")
-        places = np.unravel_index(np.arange(self._table.size), self._table.shape)
+        places = np.unravel_index(np.arange(self.array.size), self.array.shape)
         cases = [
             pl.Series(v, self._observed.values(v), strict=False).gather(at)
             for v, at in zip(self._names, places, strict=True)
         ]
-        return pl.DataFrame([*cases, pl.Series("probability", self._table.ravel(), nan_to_null=True)])
+        return pl.DataFrame([*cases, pl.Series("probability", self.array.ravel(), nan_to_null=True)])
 
     def probability(self, at: Mapping[str, object]) -> float:
         return float(self._select(self._names, at))
@@ -232,7 +248,7 @@ class EffectTable:
             values = self._observed.values(name)
             if at[name] not in values:
                 raise WouldaError(f"{name}={at[name]!r} is never observed. {suggest(at[name], values)}")
-        found = np.asarray(self._table[tuple(self._observed.values(name).index(at[name]) for name in names)])
+        found = np.asarray(self.array[tuple(self._observed.values(name).index(at[name]) for name in names)])
         if np.isnan(found).any():
             fitting = [each for each in self._gaps if all(each[1].get(name, at[name]) == at[name] for name in names)]
             example = ""
@@ -252,7 +268,7 @@ class EffectTable:
         room = MAX_TABLE_NUMBERS // _NUMBERS_A_CELL
         if math.prod(sizes.values()) > room:
             widest = max(sizes, key=sizes.__getitem__)
-            raise WouldaError(
+            raise TooWideError(
                 f"The formula needs a table of more than {room:,} cells over {listing(sizes)}; {widest!r} has "
                 f"{sizes[widest]:,} values. Formulas are evaluated by counting, so put many-valued columns into bins."
             )
@@ -260,11 +276,11 @@ class EffectTable:
 
     def _evaluate(self, term: Term) -> Factor:
         if isinstance(term, Probability):
-            names = term.given + term.of
+            names = term.given + term.of + self._observed.axes
             self._shape(names)
-            table = self._observed.joint(term.source, names)
+            table = self._observed.joint(term.source, term.given + term.of)
         else:
-            names = tuple(sorted(term.free))
+            names = (*sorted(term.free), *self._observed.axes)
             table = self._contract(term.body, names)
         if isinstance(term, Sum):
             return names, table

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.graphs import identification, imitation, intervention_sets, policy_scopes, requisite, separation
 from woulda.scm_core.graphs.admg import ADMG, Names, Nodes
 from woulda.scm_core.graphs.dot import Diagram
-from woulda.scm_core.graphs.identification import Formula
+from woulda.scm_core.graphs.identification import Experiments, Formula
 from woulda.scm_core.graphs.notation import read_graph, written
 from woulda.scm_core.graphs.requisite import Views
 
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     import networkx
     from matplotlib.axes import Axes
 
+    from woulda._base.tables import TableLike
+    from woulda.scm_core.base import BaseSCM
+    from woulda.scm_core.graphs.bounds.result import QueryBounds
     from woulda.scm_core.graphs.drawing import Drawing
 
 
@@ -180,6 +183,51 @@ class Graph(ADMG):
         """
         outcome, do, given = self._roles(outcome, do, given)
         return identification.identify(self, outcome, do, given)
+
+    def bounds(
+        self,
+        query: str,
+        data: TableLike | BaseSCM | None = None,
+        *,
+        experiments: Experiments | None = None,
+        weight: str | None = None,
+        values: Mapping[str, Sequence[object]] | None = None,
+        confidence: float = 0.95,
+        seconds: float = 20.0,
+        neural: bool = False,
+        seed: int = 0,
+    ) -> QueryBounds:
+        """Find the least and the greatest value of a query, over all models with this graph that give the data.
+
+        What `identify` has a formula for is computed by it. The rest is optimised over canonical response types. Balke
+        and Pearl (1994), "Counterfactual Probabilities"; Duarte et al. (2024), "An Automated Approach to Causal
+        Inference in Discrete Settings". Data that contradict the graph are refused.
+
+        Args:
+            query: The probability of an event, a mean or a variance, as for `SCM.query`.
+            data: Observations of finite variables: a table of rows or its file, or an `SCM`, of which only the
+                observed distribution is used.
+            experiments: A table or a model for each variable, or tuple of them, that was set at random or to a fixed
+                value. A model is randomised so.
+            weight: The name of every table's column of counts, or of probabilities, which have no sampling error.
+            values: All values of some variables, where the data do not show each.
+            confidence: The level of the interval, for sampled rows.
+            seconds: The most time for the solvers. Past it the bounds are valid, but may not be sharp.
+            neural: Whether to add the test of identifiability by neural causal models. It needs the extra `deep`.
+            seed: Decides the first weights of those models.
+
+        Returns:
+            The bounds, which unpack as `low, high`. They say whether they are `sharp`, have an `interval` that adds
+            sampling error, and can build the two `models` that attain them.
+
+        >>> rows = {"X": [0, 0, 1, 1], "Y": [0, 1, 0, 1], "p": [0.3, 0.2, 0.1, 0.4]}
+        >>> Graph.parse("X -> Y; X <-> Y").bounds("E[Y[X=1] - Y[X=0]]", rows, weight="p")
+        [-0.3, 0.7] (sharp, by linear programming)
+        """
+        from woulda.scm_core.graphs.bounds.records import Records  # They load polars and SciPy.
+        from woulda.scm_core.graphs.bounds.solving import bounds
+
+        return bounds(query, Records.read(self, data, experiments, weight, values), confidence, seconds, neural, seed)
 
     def minimal_intervention_sets(
         self, reward: str, manipulable: Names | None = None, limit: int = MAX_OBJECTS

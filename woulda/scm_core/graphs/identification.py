@@ -43,6 +43,10 @@ if TYPE_CHECKING:
     from woulda.scm_core.graphs.evaluation import EffectTable
 
 Evidence: TypeAlias = "TableLike | BaseSCM | Mapping[str, TableLike | BaseSCM]"
+Experiments: TypeAlias = (
+    "Mapping[str, TableLike | BaseSCM] | Mapping[tuple[str, ...], TableLike | BaseSCM]"
+    " | Mapping[str | tuple[str, ...], TableLike | BaseSCM]"
+)
 Weights: TypeAlias = "str | Iterable[float] | Mapping[str, str | Iterable[float]] | None"
 
 _MARK, _DOMAIN = "@mark", "@domain"  # nodes that no variable is named after
@@ -140,7 +144,7 @@ class Formula:
     def _evaluated(self, data: Evidence, weight: Weights) -> EffectTable:
         from woulda.scm_core.graphs.evaluation import EffectTable, Known  # It loads polars.
 
-        known = Known(self.product, self.domains, data, weight)
+        known = Known.read_by(self.product, self.domains, data, weight)
         return EffectTable(self.product, self.do + self.given, self.outcome, known)
 
 
@@ -352,10 +356,20 @@ def _observed_kernels(graph: ADMG, c_component: Nodes, source: Distribution) -> 
     _require_room(len(c_component), c_component)
     kernels: dict[str, Term] = {}
     for name in graph.in_order(c_component):
-        linked = _closure([name], graph.spouses, kernels.keys())
-        blanket = linked.union(*map(graph.parents, linked)) - {name}
+        _, blanket = blanket_of(graph, name, kernels.keys())
         kernels[name] = Probability([name], graph.in_order(blanket), source)
     return kernels
+
+
+def c_component_of(graph: ADMG, name: str, within: Set[str]) -> Nodes:
+    """A variable, and those that a chain of `<->` edges `within` some others joins it to."""
+    return _closure([name], graph.spouses, within)
+
+
+def blanket_of(graph: ADMG, name: str, earlier: Set[str]) -> tuple[Nodes, Nodes]:
+    """A variable's c-component among the `earlier` ones, and all of those that it can depend on, given the rest."""
+    linked = c_component_of(graph, name, earlier)
+    return linked, linked.union(*map(graph.parents, linked)) - {name}
 
 
 def _c_factor(graph: ADMG, plan: list[Nodes], kernels: dict[str, Term]) -> Product:

@@ -43,6 +43,20 @@ def position(name: str, values: Array, value: object) -> int:
     return int(found)
 
 
+def index_of(text: str, values: Array) -> str:
+    """An expression for the position of `text` among its values. A label indexes a table by itself.
+
+    >>> index_of("dose", np.array([5, 10, 20]))
+    '(dose > 7.5) + (dose > 15.0)'
+    """
+    if is_text(values) or np.array_equal(values, np.arange(len(values))):
+        return text
+    edges = (values[1:] + values[:-1]) / 2
+    if np.array_equal(np.searchsorted(edges.round(9), values), np.arange(len(values))):
+        edges = edges.round(9)  # easier to read, and they still part the values
+    return " + ".join(f"({text} > {edge!r})" for edge in edges.tolist()) or "0"
+
+
 def written_labels(expr: Expr) -> list[str]:
     """The labels that an expression spells out as its results, whether or not it can reach them."""
     if expr.op == "constant":

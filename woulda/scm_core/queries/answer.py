@@ -19,6 +19,8 @@ class Answer:
             outcome.
         method: How the value was found.
         fit_error: In a fitted model, the part of `stderr` that comes from fitting it to a sample. Otherwise None.
+        bounds: In a neural causal model, the range of a value that its data do not determine, or the widest of any
+            outcome. Otherwise None.
 
     >>> print(Answer(0.25, 0.0, "variable elimination"))
     0.25 (exact, by variable elimination)
@@ -28,6 +30,7 @@ class Answer:
     stderr: float
     method: str
     fit_error: float | None = None
+    bounds: tuple[float, float] | None = None
 
     def __float__(self) -> float:
         if isinstance(self.value, dict):
