@@ -14,7 +14,7 @@ from woulda.errors import WouldaError, listing, suggest
 from woulda.offline.estimation import divide
 from woulda.scm_core.graphs.bounds.checks import ContradictedGraph
 from woulda.scm_core.graphs.bounds.records import DistinctRows, Records
-from woulda.scm_core.graphs.bounds.solving import bounds
+from woulda.scm_core.graphs.bounds.solving import exact_ends
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.terms import Distribution
 
@@ -61,14 +61,14 @@ def causation_bounds(log: Log, action: str | float) -> pl.DataFrame:
     sources = {}
     for source, rows in ((_NATURAL, log.natural), (_IMPOSED, ~log.natural)):
         if rows.any():
-            weights = 1 / log.table[log.propensity].to_numpy()[rows] if log.propensity and source.do else None
-            sources[source] = _counted(cell[rows], weights)
+            weights = 1 / log.table[log.propensity].to_numpy()[rows] if log.propensity and source.do else 1.0
+            sources[source] = _counted(cell[rows], weights * np.ones(rows.sum()))
     records = Records(_GRAPH, sources, {})
     found = []
     for name, (query, condition, meaning) in _PROBABILITIES.items():
         is_defined = condition is None or (cell[log.natural] == condition).any()
         try:
-            low, high = bounds(query, records) if is_defined else (None, None)
+            low, high = exact_ends(query, records) if is_defined else (None, None)
         except ContradictedGraph:
             raise WouldaError(
                 "The experiment's reward rates are outside what the observations allow. Pool only logs of one "
@@ -79,8 +79,8 @@ def causation_bounds(log: Log, action: str | float) -> pl.DataFrame:
     return pl.DataFrame(found, schema=schema, orient="row")
 
 
-def _counted(cell: Array, weights: Array | None) -> DistinctRows:
-    """The rows of each action, shared out between the two rewards as their weights are."""
-    counts, weighted = (np.bincount(cell, each, 4).reshape(2, 2) for each in (None, weights))
-    shared = divide(weighted, weighted.sum(axis=1, keepdims=True)) * counts.sum(axis=1, keepdims=True)
+def _counted(cell: Array, weights: Array) -> DistinctRows:
+    """Each action's effective number of rows, shared out between the two rewards as their weights are."""
+    sums, squares = (np.bincount(cell, each, 4).reshape(2, 2) for each in (weights, weights**2))
+    shared = sums * divide(sums.sum(axis=1), squares.sum(axis=1))[:, None]
     return DistinctRows({"X": [0, 0, 1, 1], "Y": [0, 1, 0, 1], "rows": shared.ravel()}, "rows", _GRAPH.nodes)

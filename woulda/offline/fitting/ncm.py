@@ -16,6 +16,7 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError, import_extra, listing
 from woulda.offline.fitting.variables import FittedVariable
+from woulda.offline.mechanisms import c_component
 from woulda.scm_core.fitted import REFITS, Fitted, Form
 from woulda.scm_core.graphs.bounds.checks import reconciled, require_independences
 from woulda.scm_core.graphs.bounds.records import Records, c_components
@@ -112,20 +113,22 @@ def _open_effects(records: Records, graph: Graph) -> dict[str, str]:
     """For each variable whose setting has an effect that the rows do not determine, a sentence that says so."""
     found = {}
     for name in graph.nodes:
-        if effects := [
-            each for each in graph.in_order(graph.descendants(name) - {name}) if _is_open(records, each, name)
-        ]:
+        later = graph.in_order(graph.descendants(name) - {name})
+        effects = listing(each for each in later if _is_open(records, each, name))
+        if not effects and c_component(graph, name, graph.nodes).intersection(graph.children(name)):
+            effects = "its effects together with the other variables"
+        if effects:
             found[name] = (
-                f"The rows do not determine what setting {name} does to {listing(effects)}. This model is one of "
-                "many that fit as well, and its errors do not cover the others. `woulda bounds` gives their range."
+                f"The rows do not determine what setting {name} does to {effects}. This model is one of many that fit "
+                "as well, and its errors do not cover the others. `woulda bounds` gives their range."
             )
     return found
 
 
 def _is_open(records: Records, outcome: str, cause: str) -> bool:
-    """Whether an effect has no formula, or one that conditions on what never occurs."""
-    for value in range(records.sizes[cause]):
-        table = records.effect([outcome], {cause: value})
-        if table is None or np.isnan(table[..., 0]).any():
-            return True
-    return False
+    """Whether an effect has no formula that can be computed, or one that conditions on what never occurs."""
+    try:
+        tables = [records.effect([outcome], {cause: value}) for value in range(records.sizes[cause])]
+    except TooManyTypes:
+        return True
+    return any(table is None or np.isnan(table[..., 0]).any() for table in tables)

@@ -406,7 +406,7 @@ def _hedge(graph: ADMG, outer: Nodes, inner: Nodes) -> NotIdentifiable:
     error = NotIdentifiable(
         f"Hidden causes link {listing(graph.in_order(outer))}, and arrows among these lead from each of them to "
         f"{listing(graph.in_order(inner))} (a hedge), so two models can agree on all observations and differ on this "
-        "effect. Measure a confounder or a mediator, run an experiment, or settle for bounds."
+        "effect. Measure a confounder or a mediator, run an experiment, or settle for `graph.bounds`."
     )
     error.hedge = (outer, inner)
     return error

@@ -21,16 +21,17 @@ from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.expansion import Drawn, Ratio
 from woulda.scm_core.graphs.bounds.programme import events_of
 from woulda.scm_core.graphs.bounds.records import PRIOR, Records, c_components
-from woulda.scm_core.graphs.bounds.response_types import Event
+from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes
 from woulda.scm_core.graphs.bounds.result import NeuralTest
 
 _UNITS = 32  # in each of two hidden layers
 _LEVELS = (1, 32, 12, 6, 4, 4)  # of each hidden cause, by how many a c-component has
+_GAIN = 1.5  # of the first weights, so that the hidden causes matter from the start
 _RATE = 0.02
 _FIT_STEPS = 500
 _TEST_STEPS = 1000
 _PAIRS = 4  # of a minimised and a maximised model
-_FIRST_PULL, _LAST_PULL = 1.0, 1e-3  # the weight of the query against the divergence
+_FIRST_PULL, _LAST_PULL = 0.25, 1e-3  # the query's weight against the divergence. More traps runs in a misfit.
 _MISFIT = 1e-4  # A run whose divergence is further above the least is discarded.
 _SMALL_GAP = 0.015  # as a share of the query's range, so 0.03 for an effect on a binary outcome
 _OPERATIONS_A_STEP = MAX_OPERATIONS // 16
@@ -49,17 +50,20 @@ class NeuralComponent:
     ) -> None:
         graph, sizes = records.graph, records.sizes
         self.names = graph.in_order(members)
-        self.frequencies = list(records.frequencies(members))
+        try:
+            self.frequencies = list(records.frequencies(members))
+        except TooManyTypes:
+            raise _too_large(self.names) from None
         own = [event for event in asked if event[0][0][0] in members]
         self.causes = _cliques(graph, self.names, is_crossed=any(len(event) > 1 for event in own))
         self.levels = _LEVELS[len(self.causes)]
+        self._cells = {name: [sizes[each] for each in (*graph.parents(name), name)] for name in self.names}
         self.shapes = {
-            name: [*(self.levels for effects in self.causes if name in effects), *map(sizes.get, graph.parents(name))]
+            name: [*(self.levels for effects in self.causes if name in effects), *self._cells[name][:-1]]
             for name in self.names
         }
         seen = (event for each in self.frequencies for event in (*each.events, *each.given))
         self.events = {event: place for place, event in enumerate(dict.fromkeys([*seen, *own]))}
-        self._cells = {name: [*map(sizes.__getitem__, graph.parents(name)), sizes[name]] for name in self.names}
         entries = sum(map(math.prod, self._cells.values()))
         self.operations = runs * self.levels ** len(self.causes) * entries * len(self.events)
         for name, shape in self.shapes.items():
@@ -75,9 +79,9 @@ class NeuralComponent:
         self._inputs = {name: _one_hot(shape) for name, shape in self.shapes.items()}
         self._layers = {
             name: [
-                weights(inputs.shape[1], _UNITS, 1 / math.sqrt(1 + len(self.shapes[name]))),
-                weights(_UNITS, _UNITS, 1 / math.sqrt(_UNITS)),
-                weights(_UNITS, sizes[name], 1 / math.sqrt(_UNITS)),
+                weights(inputs.shape[1], _UNITS, _GAIN / math.sqrt(1 + len(self.shapes[name]))),
+                weights(_UNITS, _UNITS, _GAIN / math.sqrt(_UNITS)),
+                weights(_UNITS, sizes[name], _GAIN / math.sqrt(_UNITS)),
             ]
             for name, inputs in self._inputs.items()
         }
@@ -123,8 +127,8 @@ class NeuralModels:
         for members in components:
             self.components.append(NeuralComponent(records, members, asked, runs, rng, alike=redraws))
             _require_room(self.components)
-        listed = [(part, event) for part in self.components for event in part.events]
-        self.places = {event: place for place, (_, event) in enumerate(listed)}
+        listed = (event for part in self.components for event in part.events)
+        self.places = {event: place for place, event in enumerate(listed)}
         frequencies = [each for part in self.components for each in part.frequencies]
         self._events = torch.tensor(
             [self.places[event] for each in frequencies for event in each.events], dtype=torch.int64
@@ -210,7 +214,7 @@ class IdentifiabilityTest:
         """Each term's weight, and the places of its events. Short terms are filled with the sure event."""
         places = self._models.places
         degree = max(map(len, drawn), default=0)
-        filled = [[*map(places.get, term), *[len(places)] * (degree - len(term))] for term in drawn]
+        filled = [[*map(places.get, term), *[-1] * (degree - len(term))] for term in drawn]
         weights = torch.tensor([each[0] for each in drawn.values()], dtype=torch.float32)
         return weights, torch.tensor(filled, dtype=torch.int64).reshape(len(drawn), degree)
 
@@ -243,11 +247,14 @@ def _one_hot(shape: Sequence[int]) -> torch.Tensor:
 
 def _require_room(components: Collection[NeuralComponent]) -> None:
     if sum(each.operations for each in components) > _OPERATIONS_A_STEP:
-        largest = max(components, key=lambda each: each.operations)
-        raise WouldaError(
-            f"A neural causal model of this size would train too long. Its largest part is {listing(largest.names)}, "
-            "with their parents. Put many-valued variables into bins, or hide some with graph.project(keep)."
-        )
+        raise _too_large(max(components, key=lambda each: each.operations).names)
+
+
+def _too_large(names: Sequence[str]) -> WouldaError:
+    return WouldaError(
+        f"A neural causal model of this size would train too long. Its largest part is {listing(names)}, with their "
+        "parents. Put many-valued variables into bins, or hide some with graph.project(keep)."
+    )
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from woulda.scm_core.finite.network import Network
 from woulda.scm_core.graphs.admg import ADMG
 from woulda.scm_core.graphs.bounds.programme import Monomial
 from woulda.scm_core.graphs.bounds.records import Records, c_components
-from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes
+from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes, too_many_types
 from woulda.scm_core.inversion.posterior import matches
 from woulda.scm_core.language.evaluator import Evaluator
 from woulda.scm_core.language.expression import Expr, Function, constant, variable
@@ -98,9 +98,9 @@ def expanded(text: str, records: Records, identifies: bool = True) -> Ratio:
         least, most = _span(outcomes)
         return Ratio(top, _product(bottom, bottom), (0.0, (most - least) ** 2 / 4), worlds.variables)
     terms = [(factor, worlds.outcomes(term)) for factor, term in _terms(asked, twin.system.equations)]
-    least, most = np.sum([sorted(factor * end for end in _span(outcomes)) for factor, outcomes in terms], axis=0)
+    spans = [sorted(factor * end for end in _span(outcomes)) for factor, outcomes in terms]
     top = _sum((factor, _moment(outcomes, 1)) for factor, outcomes in terms)
-    return Ratio(top, bottom, (float(least), float(most)), worlds.variables)
+    return Ratio(top, bottom, (sum(low for low, _ in spans), sum(high for _, high in spans)), worlds.variables)
 
 
 _Outcomes: TypeAlias = list[tuple[float, Monomial, Array]]  # values, each with its probability as a term
@@ -142,7 +142,7 @@ def _sum(parts: Iterable[tuple[float, Drawn]]) -> Drawn:
 
 def _product(one: Drawn, other: Drawn) -> Drawn:
     if len(one) * len(other) > MAX_OBJECTS:
-        raise TooManyTypes(name for term in one for event in term for (name, _), _ in event)
+        raise too_many_types(name for term in one for event in term for (name, _), _ in event)
     return _sum((1, {tuple(sorted(a + b)): first * second}) for a, first in one.items() for b, second in other.items())
 
 
@@ -161,7 +161,7 @@ class _Ways:
     def branch(self, name: str, levels: Array) -> None:
         """Each way goes on with each of a variable's values."""
         if len(self) * len(levels) > MAX_OBJECTS:
-            raise TooManyTypes(self._names)
+            raise too_many_types(self._names)
         codes = np.tile(np.arange(len(levels)), len(self))
         self.take(np.arange(len(self)).repeat(len(levels)))
         self.columns[name], self.levels[name] = codes, levels
@@ -178,7 +178,7 @@ class _Ways:
         """Drop some columns. Ways that differed only there become one, and impossible ones go."""
         for key in keys:
             del self.columns[key]
-        self.take(self.weights.any(axis=1))
+        self.take(np.flatnonzero(self.weights.any(axis=1)))
         first, like = self.distinct(self.columns)
         weights = np.zeros((len(first), self.weights.shape[1]))
         np.add.at(weights, like, self.weights)
@@ -305,7 +305,7 @@ class _Expansion:
         records = self._records
         parents = self._graph.parents(origin(name))
         if math.prod(records.sizes[parent] for parent in parents) > MAX_OBJECTS:
-            raise TooManyTypes([origin(name), *parents])
+            raise too_many_types([origin(name), *parents])
         cell = np.zeros(len(ways), int)
         for parent, arg in zip(parents, expr.args, strict=True):
             at = positions(records.domains[parent], arg.value if arg.op == "constant" else ways.levels[arg.value])

@@ -25,6 +25,7 @@ ONE: Polynomial = {(): 1.0}
 CLOSE = 1e-6  # Values are equal if they differ by less, as a share of the query's range.
 _TOLERANCES = {"primal_feasibility_tolerance": 1e-9, "dual_feasibility_tolerance": 1e-9}
 _FIXED = 1e-9  # the width of a probability's range, if the data determine it
+_SIMPLEX = 20_000  # unknowns, past which the interior-point method is used
 _INFEASIBLE = 2  # SciPy's status
 
 
@@ -97,7 +98,8 @@ class Programme:
         equal = sparse.vstack([sparse.csr_array(total[None]), self._zero])
         options = _TOLERANCES | {"time_limit": max(deadline - time.monotonic(), 0.0)}
         zeros = np.zeros(self._negative.shape[0])
-        return linprog(cost, self._negative, zeros, equal, np.eye(1, equal.shape[0])[0], options=options)
+        method = "highs" if self.space.size <= _SIMPLEX else "highs-ipm"
+        return linprog(cost, self._negative, zeros, equal, np.eye(1, equal.shape[0])[0], method=method, options=options)
 
     def _find_ranges(self, events: Sequence[Event], deadline: float) -> None:
         """The least and the most probability of each event. A solution often shows others' least to be 0."""

@@ -21,10 +21,11 @@ from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.base import BaseSCM, read_values
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.graphs.admg import ADMG, Nodes
-from woulda.scm_core.graphs.bounds.response_types import Frequencies, TooManyTypes
+from woulda.scm_core.graphs.bounds.response_types import Frequencies, too_many_types
 from woulda.scm_core.graphs.evaluation import EffectTable, EmpiricalDistribution, Known, ModelDistribution, blaming
 from woulda.scm_core.graphs.identification import Experiments, NotIdentifiable, blanket_of, c_component_of, identify
 from woulda.scm_core.graphs.terms import Distribution
+from woulda.scm_core.language.expression import current
 from woulda.scm_core.language.labels import is_text
 
 _DRAW = "@draw"  # names the axis of the data and their redrawn copies
@@ -105,7 +106,9 @@ class Records(Known):
             raise WouldaError(f'values is a dict of lists, such as {{"Y": [0, 1, 2]}}, not {values!r:.60}.')
         if not isinstance(weight, str | None):
             raise WouldaError(f"weight is the name of a column of counts or probabilities, not {weight!r:.60}.")
-        graph.in_order(values or ())
+        if lagged := [name for name in graph.nodes if current(name) != name]:
+            raise WouldaError(f"Bounds are for one step, but the graph has {listing(lagged)}. Use scm.unroll(steps).")
+        graph.in_order(values or ())  # refuses an unknown name
         given = {} if data is None else {Distribution(_OBSERVATIONS if experiments else ""): data}
         for names, rows in (experiments or {}).items():
             if not isinstance(names, str | tuple | frozenset) or not names:
@@ -122,18 +125,18 @@ class Records(Known):
             with blaming(source):
                 known = _distribution(rows, weight, graph, source)
             sources[source._replace(measured=frozenset(known.names.intersection(graph.nodes)))] = known
-        names = set().union(*(known.names for known in sources.values()))
+        recorded = set().union(*(known.names for known in sources.values()))
         for name in graph.nodes:
-            if name not in names:
+            if name not in recorded:
                 raise WouldaError(
-                    f"The graph has {name!r}, but the data do not. {suggest(name, sorted(names))} {_HIDE}"
+                    f"The graph has {name!r}, but the data do not. {suggest(name, sorted(recorded))} {_HIDE}"
                 )
         return cls(graph, sources, values or {})
 
     def counts(self, source: Distribution, names: tuple[str, ...]) -> Array:
         """The weight of each combination of values in one source, one axis a variable."""
         if math.prod(max(self.sizes[name], 2) for name in names) > MAX_COMBINATIONS:
-            raise TooManyTypes(names)
+            raise too_many_types(names)
         return super().joint(source, names)
 
     def joint(self, source: Distribution, names: tuple[str, ...]) -> Array:
@@ -175,7 +178,7 @@ class Records(Known):
         except NotIdentifiable:
             return None
         except TooWideError as error:
-            raise TooManyTypes(self.graph.ancestors(outcome)) from error
+            raise too_many_types(self.graph.ancestors(outcome)) from error
 
     def _domain(self, name: str, listed: Sequence[object] | None) -> Array:
         """A variable's values: those `listed`, or else those in the data. A lone 0 or 1 is taken to have the other."""

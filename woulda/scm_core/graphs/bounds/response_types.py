@@ -31,11 +31,13 @@ _ENTRIES = 4 * MAX_COMBINATIONS  # of a programme's matrix
 class TooManyTypes(WouldaError):
     """Bounds would take too large a programme. It is raised before that is built."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        super().__init__(
-            f"Bounds would take too many response types of {listing(sorted(set(names)))}. Put many-valued variables "
-            "into bins, or hide some with graph.project(keep), which keeps the bounds valid."
-        )
+
+def too_many_types(names: Iterable[str]) -> TooManyTypes:
+    """The error that blames some variables."""
+    return TooManyTypes(
+        f"Bounds would take too many response types of {listing(sorted(set(names)))}. Put many-valued variables into "
+        "bins, or hide some with graph.project(keep), which keeps the bounds valid."
+    )
 
 
 class Frequencies(NamedTuple):
@@ -60,7 +62,7 @@ class Frequencies(NamedTuple):
         totals = np.broadcast_to(counts.sum(axis=tuple(range(-outcome, 0)), keepdims=True), counts.shape)
         shown = totals > 0
         if shown.sum() > MAX_OBJECTS:
-            raise TooManyTypes(names)
+            raise too_many_types(names)
         at = dict(zip(names, (axis.tolist() for axis in np.nonzero(shown)), strict=True))
 
         def events(members: Iterable[str]) -> list[Event]:
@@ -123,7 +125,7 @@ class TypeSpace:
             if cell[0] not in names:
                 continue
             if len(masses) * len(filled) > MAX_COMBINATIONS:
-                raise TooManyTypes(names)
+                raise too_many_types(names)
             case = np.zeros(len(masses), int)
             for other in block[1:]:
                 case = case * self._sizes[other[0]] + filled[other]
@@ -153,7 +155,7 @@ class TypeSpace:
     def _summing(self, rows: Sequence[Array]) -> sparse.csr_array:
         ends = np.cumsum([0, *map(len, rows)])
         if ends[-1] > _ENTRIES:
-            raise TooManyTypes(name for name, _ in self._blocks)
+            raise too_many_types(name for name, _ in self._blocks)
         columns = np.concatenate([np.zeros(0, int), *rows])
         return sparse.csr_array((np.ones(len(columns)), columns, ends), (len(rows), self.size))
 
@@ -185,7 +187,7 @@ def _eliminated(
         blocks[cell] = (cell, *sorted(others))
         unknowns += math.prod(max(sizes[name], 2) for name, _ in blocks[cell])
         if unknowns > MAX_OBJECTS:
-            raise TooManyTypes(name for name, _ in blocks[cell])
+            raise too_many_types(name for name, _ in blocks[cell])
         for other in others:
             weights[other] += sum(bits[name] for name, _ in others - near[other]) - bits[cell[0]]
             near[other] |= others

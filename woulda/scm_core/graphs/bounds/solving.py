@@ -22,7 +22,7 @@ from woulda.scm_core.graphs.bounds.checks import Reconciled, reconciled, require
 from woulda.scm_core.graphs.bounds.expansion import Drawn, expanded
 from woulda.scm_core.graphs.bounds.programme import CLOSE, Extreme, Monomial, Programme, events_of, has_scip, scaled
 from woulda.scm_core.graphs.bounds.records import Records, c_components
-from woulda.scm_core.graphs.bounds.response_types import Limits, TooManyTypes, TypeSpace
+from woulda.scm_core.graphs.bounds.response_types import Limits, TooManyTypes, TypeSpace, too_many_types
 from woulda.scm_core.graphs.bounds.result import QueryBounds
 from woulda.scm_core.graphs.bounds.tabled import TabledModel
 
@@ -53,6 +53,11 @@ def bounds(
     note = " ".join(solution.doubts())
     tested = trial.run() if trial else None
     return QueryBounds(low, high, not note, solution.method, interval, confidence, note, tested, _Models(solution))
+
+
+def exact_ends(query: str, records: Records) -> tuple[float, float]:
+    """The bounds alone, for a small programme, with the frequencies taken as exact."""
+    return _Solution(query, records, math.inf, ProgressBar(2, "", shown=False)).ends
 
 
 class _Solution:
@@ -212,11 +217,11 @@ class _Models:
             for name in records.graph.in_order(members):
                 shape = [len(masses), *(records.sizes[parent] for parent in records.graph.parents(name))]
                 if math.prod(shape) > MAX_COMBINATIONS:
-                    raise TooManyTypes(members)
+                    raise too_many_types(members)
                 table = np.zeros(shape, int)
                 for (owner, cell), values in cells.items():
                     if owner == name:
-                        table[:, *cell] = values
+                        np.moveaxis(table, 0, -1)[cell] = values
                 model.add_equation(name, [cause], records.domains[name][table])
         return SCM(**model.fields, name=title)
 
