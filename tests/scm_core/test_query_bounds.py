@@ -254,6 +254,17 @@ def test_the_interval_covers_the_bounds_of_the_population(model, query, rows, re
     assert np.median(ends[:, 1] - ends[:, 0]) < high - low + 10 / rows**0.5
 
 
+def test_the_interval_covers_with_many_small_strata():
+    rng, graph, hits = np.random.default_rng(0), Graph.parse("C -> X -> Y; C -> Y"), []
+    for _ in range(40):
+        stratum = rng.integers(32, size=600)
+        treated = rng.random(600) < 0.4 + stratum / 150
+        rows = {"C": stratum, "X": treated, "Y": rng.random(600) < 0.35 + 0.1 * treated + stratum / 150}
+        low, high = graph.bounds(EFFECT, rows).interval
+        hits.append(low <= 0.1 <= high)
+    assert np.mean(hits) >= 0.9
+
+
 def test_an_identified_value_on_rows_is_that_of_its_formula():
     rows = FRONT_DOOR.sample(500, seed=0)
     value = FRONT_DOOR.graph.identify("Y", do="X").mean(rows, {"X": 1})

@@ -20,7 +20,7 @@ from woulda.errors import WouldaError, listing, whole
 from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.expansion import Drawn, Ratio
 from woulda.scm_core.graphs.bounds.programme import events_of
-from woulda.scm_core.graphs.bounds.records import PRIOR, Records, c_components
+from woulda.scm_core.graphs.bounds.records import Records, c_components
 from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes
 from woulda.scm_core.graphs.bounds.result import NeuralTest
 
@@ -36,6 +36,7 @@ _MISFIT = 1e-4  # A run whose divergence is further above the least is discarded
 _SMALL_GAP = 0.015  # as a share of the query's range, so 0.03 for an effect on a binary outcome
 _OPERATIONS_A_STEP = MAX_OPERATIONS // 16
 _OPERATIONS_A_NETWORK = 2**21  # as many as take the time of its calls to torch
+_PRIOR = 0.5  # Jeffreys's count for each cell of a redrawn copy
 _TINY = 1e-30
 
 
@@ -145,7 +146,7 @@ class NeuralModels:
         if redraws:
             draws = np.random.default_rng(seed)
             batch[1:] = np.hstack(
-                [draws.gamma(each.hits + PRIOR, size=(runs - 1, len(each.hits))) / each.rows for each in frequencies]
+                [draws.gamma(each.hits + _PRIOR, size=(runs - 1, len(each.hits))) / each.rows for each in frequencies]
             )
         self._weights = torch.tensor(batch, dtype=torch.float32)
 

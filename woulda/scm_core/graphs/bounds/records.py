@@ -31,7 +31,9 @@ from woulda.scm_core.language.labels import is_text
 _DRAW = "@draw"  # names the axis of the data and their redrawn copies
 _DRAWS = 200
 _FEWEST_DRAWS = 40  # where there are very many distinct rows
-PRIOR = 0.5  # Jeffreys's count for each cell, which gives an error even to what never occurred
+# Alternate draws add each of these counts to every cell. Agresti and Coull's 2 gives an error even to what never
+# occurred, but shrinks that of many small strata, which the other keeps.
+PRIORS = (0.05, 2.0)
 _OBSERVATIONS = "observations"
 _HIDE = "Record it, or hide it with graph.project(keep)."
 
@@ -146,7 +148,7 @@ class Records(Known):
             return np.broadcast_to(counts, (*counts.shape[:-1], 1 + self.draws))
         redrawn = self.aligned(source, names, self.samples[source].redrawn(names, self.draws))
         rng = np.random.default_rng(zlib.crc32(repr((source.name, names)).encode()))
-        return np.concatenate([counts, redrawn + rng.standard_gamma(PRIOR, redrawn.shape)], axis=-1)
+        return np.concatenate([counts, redrawn + rng.gamma(np.resize(PRIORS, self.draws), size=redrawn.shape)], axis=-1)
 
     def effect(self, outcome: Collection[str], do: Mapping[str, int]) -> Array | None:
         """P(outcome | do) if it has a formula, with axes in causal order and then the draws. Gaps are NaN."""

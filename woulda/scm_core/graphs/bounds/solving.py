@@ -21,7 +21,7 @@ from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.checks import Reconciled, reconciled, require_independences, space_of
 from woulda.scm_core.graphs.bounds.expansion import Drawn, expanded
 from woulda.scm_core.graphs.bounds.programme import CLOSE, Extreme, Monomial, Programme, events_of, has_scip, scaled
-from woulda.scm_core.graphs.bounds.records import Records, c_components
+from woulda.scm_core.graphs.bounds.records import PRIORS, Records, c_components
 from woulda.scm_core.graphs.bounds.response_types import Limits, TooManyTypes, TypeSpace, too_many_types
 from woulda.scm_core.graphs.bounds.result import QueryBounds
 from woulda.scm_core.graphs.bounds.tabled import TabledModel
@@ -106,7 +106,7 @@ class _Solution:
         if has_formulas:
             points = [each.point for each in (*extremes, *self.extremes)]
             errors = [self._error(programme, point) for point in points if point is not None]
-            margin = max(errors, default=math.inf) * float(stdtrit(self.records.draws, 1 - risk / 2))
+            margin = max(errors, default=math.inf) * float(stdtrit(self.records.draws // len(PRIORS), 1 - risk / 2))
         low, high = self._ends(extremes)
         least, most = ratio.span
         return max(min(low, self.ends[0]) - margin, least), min(max(high, self.ends[1]) + margin, most)
@@ -171,7 +171,8 @@ class _Solution:
         if not bottom.all():
             return math.inf
         values = top / bottom
-        return float(np.sqrt(np.mean((values[1:] - values[0]) ** 2)))
+        squares = (values[1:] - values[0]) ** 2
+        return math.sqrt(max(squares[turn :: len(PRIORS)].mean() for turn in range(len(PRIORS))))
 
 
 class _Models:
