@@ -13,7 +13,7 @@ from woulda.envs.naming import matches
 from woulda.errors import WouldaError, listing, suggest
 from woulda.offline.estimation import divide
 from woulda.scm_core.graphs.bounds.checks import ContradictedGraph
-from woulda.scm_core.graphs.bounds.records import DistinctRows, Records
+from woulda.scm_core.graphs.bounds.records import DistinctRows, GraphRecords
 from woulda.scm_core.graphs.bounds.solving import exact_ends
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.terms import Distribution
@@ -63,7 +63,7 @@ def causation_bounds(log: Log, action: str | float) -> pl.DataFrame:
         if rows.any():
             weights = 1 / log.table[log.propensity].to_numpy()[rows] if log.propensity and source.do else 1.0
             sources[source] = _counted(cell[rows], weights * np.ones(rows.sum()))
-    records = Records(_GRAPH, sources, {})
+    records = GraphRecords(_GRAPH, sources, {})
     found = []
     for name, (query, condition, meaning) in _PROBABILITIES.items():
         is_defined = condition is None or (cell[log.natural] == condition).any()

@@ -19,7 +19,7 @@ from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.mechanisms import c_component
 from woulda.scm_core.fitted import REFITS, Fitted, Form
 from woulda.scm_core.graphs.bounds.checks import reconciled, require_independences
-from woulda.scm_core.graphs.bounds.records import Records, c_components
+from woulda.scm_core.graphs.bounds.records import GraphRecords, c_components
 from woulda.scm_core.graphs.bounds.response_types import TooManyTypes
 from woulda.scm_core.graphs.bounds.tabled import TabledModel
 from woulda.scm_core.graphs.graph import Graph
@@ -63,7 +63,7 @@ def neural_causal_model(
     from woulda.scm_core.graphs.bounds._networks import fitted_models
 
     rows = {name: np.asarray(each.values)[each.data] for name, each in variables.items()}
-    records = Records.read(graph, rows, values={name: each.listed for name, each in variables.items()})
+    records = GraphRecords.read(graph, rows, values={name: each.listed for name, each in variables.items()})
     require_independences(records, graph.nodes)
     for members in c_components(graph, graph.nodes):
         with contextlib.suppress(TooManyTypes):
@@ -109,7 +109,7 @@ def _chances(logs: Array) -> Array:
     return np.asarray((chances + largest * (1 - chances.sum(axis=-1, keepdims=True))).round(_DIGITS))
 
 
-def _open_effects(records: Records, graph: Graph) -> dict[str, str]:
+def _open_effects(records: GraphRecords, graph: Graph) -> dict[str, str]:
     """For each variable whose setting has an effect that the rows do not determine, a sentence that says so."""
     found = {}
     for name in graph.nodes:
@@ -125,7 +125,7 @@ def _open_effects(records: Records, graph: Graph) -> dict[str, str]:
     return found
 
 
-def _is_open(records: Records, outcome: str, cause: str) -> bool:
+def _is_open(records: GraphRecords, outcome: str, cause: str) -> bool:
     """Whether an effect has no formula that can be computed, or one that conditions on what never occurs."""
     try:
         tables = [records.effect([outcome], {cause: value}) for value in range(records.sizes[cause])]

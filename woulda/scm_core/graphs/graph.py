@@ -224,10 +224,12 @@ class Graph(ADMG):
         >>> Graph.parse("X -> Y; X <-> Y").bounds("E[Y[X=1] - Y[X=0]]", rows, weight="p")
         [-0.3, 0.7] (sharp, by linear programming)
         """
-        from woulda.scm_core.graphs.bounds.records import Records  # They load polars and SciPy.
+        from woulda.scm_core.graphs.bounds.records import GraphRecords  # They load polars and SciPy.
         from woulda.scm_core.graphs.bounds.solving import bounds
 
-        return bounds(query, Records.read(self, data, experiments, weight, values), confidence, seconds, neural, seed)
+        return bounds(
+            query, GraphRecords.read(self, data, experiments, weight, values), confidence, seconds, neural, seed
+        )
 
     def minimal_intervention_sets(
         self, reward: str, manipulable: Names | None = None, limit: int = MAX_OBJECTS

@@ -20,7 +20,7 @@ from woulda.errors import WouldaError, listing, whole
 from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.expansion import Drawn, Ratio
 from woulda.scm_core.graphs.bounds.programme import events_of
-from woulda.scm_core.graphs.bounds.records import Records, c_components
+from woulda.scm_core.graphs.bounds.records import GraphRecords, c_components
 from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes
 from woulda.scm_core.graphs.bounds.result import NeuralTest
 
@@ -47,7 +47,13 @@ class NeuralComponent:
     """
 
     def __init__(
-        self, records: Records, members: Nodes, asked: Iterable[Event], runs: int, rng: torch.Generator, alike: bool
+        self,
+        records: GraphRecords,
+        members: Nodes,
+        asked: Iterable[Event],
+        runs: int,
+        rng: torch.Generator,
+        alike: bool,
     ) -> None:
         graph, sizes = records.graph, records.sizes
         self.names = graph.in_order(members)
@@ -121,7 +127,13 @@ class NeuralModels:
     """A batch of neural causal models of some c-components. Each run is trained on the data, or on a redrawn copy."""
 
     def __init__(
-        self, records: Records, components: Iterable[Nodes], asked: Sequence[Event], runs: int, seed: int, redraws: bool
+        self,
+        records: GraphRecords,
+        components: Iterable[Nodes],
+        asked: Sequence[Event],
+        runs: int,
+        seed: int,
+        redraws: bool,
     ) -> None:
         rng = torch.Generator().manual_seed(whole("seed", seed, 2**63 - 1, least=0))
         self.components: list[NeuralComponent] = []
@@ -170,7 +182,7 @@ class NeuralModels:
                 bar.advance(1)
 
 
-def fitted_models(records: Records, refits: int, seed: int) -> tuple[NeuralModels, float]:
+def fitted_models(records: GraphRecords, refits: int, seed: int) -> tuple[NeuralModels, float]:
     """A model of the whole graph and then some `refits`, and the first one's divergence from the data."""
     components = c_components(records.graph, records.graph.nodes)
     models = NeuralModels(records, components, (), 1 + refits, seed, redraws=True)
@@ -181,7 +193,7 @@ def fitted_models(records: Records, refits: int, seed: int) -> tuple[NeuralModel
 class IdentifiabilityTest:
     """Pulls some models' answers down and others' up, while all fit the data. A size too large is refused at once."""
 
-    def __init__(self, ratio: Ratio, records: Records, seed: int) -> None:
+    def __init__(self, ratio: Ratio, records: GraphRecords, seed: int) -> None:
         self._ratio = ratio
         events = events_of([*ratio.top, *ratio.bottom])
         if not events:

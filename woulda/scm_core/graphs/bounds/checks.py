@@ -11,7 +11,7 @@ from woulda._base.arrays import Array
 from woulda.errors import WouldaError, listing
 from woulda.scm_core.graphs.admg import Nodes
 from woulda.scm_core.graphs.bounds.programme import Programme
-from woulda.scm_core.graphs.bounds.records import Records
+from woulda.scm_core.graphs.bounds.records import GraphRecords
 from woulda.scm_core.graphs.bounds.response_types import Frequencies, Limits, TooManyTypes, TypeSpace
 from woulda.scm_core.graphs.identification import blanket_of
 from woulda.scm_core.graphs.terms import Distribution
@@ -36,10 +36,11 @@ class Reconciled(NamedTuple):
     is_widened: bool
 
 
-def reconciled(records: Records, members: Nodes, deadline: float) -> Reconciled:
+def reconciled(records: GraphRecords, members: Nodes, deadline: float) -> Reconciled:
     """The frequencies as they are if some model gives them, and otherwise with the least room that one needs."""
     frequencies = list(records.frequencies(members))
-    if len(frequencies) <= 1:
+    is_closed = len(records.graphs) == 1 and members == records.graph.ancestors(members)
+    if len(frequencies) <= 1 or is_closed:  # One table, or one with no cause outside, fits some model.
         return Reconciled(members, frequencies, [(each.shares, each.shares) for each in frequencies], False)
     space = space_of(frequencies, records)
     tail = _FALSE_ALARM / (2 * sum(len(each.events) for each in frequencies))
@@ -55,12 +56,12 @@ def reconciled(records: Records, members: Nodes, deadline: float) -> Reconciled:
     )
 
 
-def space_of(frequencies: Sequence[Frequencies], records: Records) -> TypeSpace:
+def space_of(frequencies: Sequence[Frequencies], records: GraphRecords) -> TypeSpace:
     """The unknowns that some frequencies constrain."""
     return TypeSpace((event for each in frequencies for event in each.events), records.sizes)
 
 
-def require_independences(records: Records, names: Collection[str]) -> None:
+def require_independences(records: GraphRecords, names: Collection[str]) -> None:
     """Refuse data in which one of some variables depends on an earlier one that the graph parts it from."""
     tests = list(itertools.islice(_independences(records, names), _MOST_TESTS))
     for source, other, name, given in tests:
@@ -78,7 +79,7 @@ def require_independences(records: Records, names: Collection[str]) -> None:
 
 
 def _independences(
-    records: Records, names: Collection[str]
+    records: GraphRecords, names: Collection[str]
 ) -> Iterator[tuple[Distribution, str, str, tuple[str, ...]]]:
     """The ordered local Markov property (Richardson, 2003), a pair at a time, from the last variable back."""
     for source, graph in records.graphs.items():

@@ -24,7 +24,7 @@ from woulda.scm_core.finite.elimination import joint, refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.graphs.admg import ADMG
 from woulda.scm_core.graphs.bounds.programme import Monomial
-from woulda.scm_core.graphs.bounds.records import Records, c_components
+from woulda.scm_core.graphs.bounds.records import GraphRecords, c_components
 from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes, too_many_types
 from woulda.scm_core.inversion.posterior import matches
 from woulda.scm_core.language.evaluator import Evaluator
@@ -79,7 +79,7 @@ def _first(values: Array, /, **_: Array) -> object:
     return values[0]
 
 
-def expanded(text: str, records: Records, identifies: bool = True) -> Ratio:
+def expanded(text: str, records: GraphRecords, identifies: bool = True) -> Ratio:
     """Read a query. Unless it `identifies` what it can, every event stays an unknown."""
     query = read_query(text)
     values = {name: domain.tolist() for name, domain in records.domains.items()}
@@ -189,7 +189,7 @@ class _Ways:
 class _Expansion:
     """Sums over the ways in which a query's worlds can turn out."""
 
-    def __init__(self, twin: TwinNetwork, records: Records, identifies: bool) -> None:
+    def __init__(self, twin: TwinNetwork, records: GraphRecords, identifies: bool) -> None:
         self._twin = twin
         self._records = records
         self._graph = records.graph

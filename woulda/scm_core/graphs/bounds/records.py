@@ -70,7 +70,7 @@ class DistinctRows(EmpiricalDistribution):
         return rng.standard_gamma(self.counts[:, None].astype(np.float32), (len(self.counts), self.draws), np.float32)
 
 
-class Records(Known):
+class GraphRecords(Known):
     """The data on a `graph`, by source. Formulas read them with one more axis: the data, and then `draws` copies."""
 
     axes = (_DRAW,)

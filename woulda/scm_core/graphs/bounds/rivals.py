@@ -7,7 +7,7 @@ from dataclasses import replace
 from woulda.errors import WouldaError, printable
 from woulda.scm_core.base import BaseSCM
 from woulda.scm_core.graphs.admg import ADMG
-from woulda.scm_core.graphs.bounds.records import Records
+from woulda.scm_core.graphs.bounds.records import GraphRecords
 from woulda.scm_core.graphs.bounds.solving import bounds
 from woulda.scm_core.queries.answer import Answer
 from woulda.scm_core.queries.syntax import read_query
@@ -25,7 +25,7 @@ def with_rivals(answer: Answer, text: str, scm: BaseSCM, graph: ADMG | None) -> 
     if graph is None or (isinstance(answer.value, dict) and len(answer.value) > _MOST_OUTCOMES):
         return unchecked
     try:
-        records = Records.read(graph, scm)
+        records = GraphRecords.read(graph, scm)
         queries = list(_each_number(answer, text))
         found = [bounds(query, records, seconds=_SECONDS / len(queries)) for query in queries]
     except WouldaError:  # It asks about a hidden cause, or is too large to bound.

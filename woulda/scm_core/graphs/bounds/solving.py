@@ -21,7 +21,7 @@ from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.checks import Reconciled, reconciled, require_independences, space_of
 from woulda.scm_core.graphs.bounds.expansion import Drawn, expanded
 from woulda.scm_core.graphs.bounds.programme import CLOSE, Extreme, Monomial, Programme, events_of, has_scip, scaled
-from woulda.scm_core.graphs.bounds.records import PRIORS, Records, c_components
+from woulda.scm_core.graphs.bounds.records import PRIORS, GraphRecords, c_components
 from woulda.scm_core.graphs.bounds.response_types import Limits, TooManyTypes, TypeSpace, too_many_types
 from woulda.scm_core.graphs.bounds.result import QueryBounds
 from woulda.scm_core.graphs.bounds.tabled import TabledModel
@@ -33,7 +33,12 @@ _DIGITS = 12  # of a bound that are not a solver's rounding, on the scale of the
 
 
 def bounds(
-    query: str, records: Records, confidence: float = 0.95, seconds: float = 20.0, neural: bool = False, seed: int = 0
+    query: str,
+    records: GraphRecords,
+    confidence: float = 0.95,
+    seconds: float = 20.0,
+    neural: bool = False,
+    seed: int = 0,
 ) -> QueryBounds:
     """`Graph.bounds`, once the data are read."""
     if not isinstance(confidence, Real) or not 0 < confidence < 1:
@@ -47,23 +52,25 @@ def bounds(
 
         trial = IdentifiabilityTest(expanded(query, records, identifies=False), records, seed)
     with contextlib.closing(ProgressBar(4 if records.samples else 2, "Bounding", shown=True)) as bar:
-        solution = _Solution(query, records, time.monotonic() + seconds, bar)
+        solution = _SolvedQuery(query, records, time.monotonic() + seconds, bar)
         interval = solution.interval(confidence) if records.samples else None
     low, high = solution.ends
     note = " ".join(solution.doubts())
     tested = trial.run() if trial else None
-    return QueryBounds(low, high, not note, solution.method, interval, confidence, note, tested, _Models(solution))
+    return QueryBounds(
+        low, high, not note, solution.method, interval, confidence, note, tested, _ExtremeModels(solution)
+    )
 
 
-def exact_ends(query: str, records: Records) -> tuple[float, float]:
+def exact_ends(query: str, records: GraphRecords) -> tuple[float, float]:
     """The bounds alone, for a small programme, with the frequencies taken as exact."""
-    return _Solution(query, records, math.inf, ProgressBar(2, "", shown=False)).ends
+    return _SolvedQuery(query, records, math.inf, ProgressBar(2, "", shown=False)).ends
 
 
-class _Solution:
+class _SolvedQuery:
     """One query's programme, and its two `extremes`."""
 
-    def __init__(self, query: str, records: Records, deadline: float, bar: ProgressBar) -> None:
+    def __init__(self, query: str, records: GraphRecords, deadline: float, bar: ProgressBar) -> None:
         self.records = records
         self.ratio = ratio = expanded(query, records)
         self._deadline = deadline
@@ -175,10 +182,10 @@ class _Solution:
         return math.sqrt(max(squares[turn :: len(PRIORS)].mean() for turn in range(len(PRIORS))))
 
 
-class _Models:
+class _ExtremeModels:
     """Builds the two extreme models when they are asked for. Each c-component has one hidden cause: its type."""
 
-    def __init__(self, solution: _Solution) -> None:
+    def __init__(self, solution: _SolvedQuery) -> None:
         self._records = solution.records
         self._components = solution.components
         self._solved = {part.members for part in solution.parts}
