@@ -55,6 +55,7 @@ nav:
       - Write a model: models.md
       - Ask it questions: queries.md
       - Graphs: graphs.md
+      - Bounds: bounds.md
       - Transport and curricula: transport.md
       - Make it a problem: problems.md
       - Soft and mixed arms: arms.md

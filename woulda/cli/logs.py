@@ -399,7 +399,7 @@ def fit_command(
         list[str] | None, typer.Option(metavar="NAME=EXPRESSION", help="An equation that you know. Repeat it for more.")
     ] = None,
     missing_rewards: MissingRewards = None,
-    kind: Annotated[str, typer.Option(help="auto, tables, linear or neural.")] = "auto",
+    kind: Annotated[str, typer.Option(help="auto, tables, linear, neural or ncm.")] = "auto",
     bins: Bins = None,
     coupling: Annotated[str, typer.Option(help="For counterfactuals: auto, categorical or gumbel_max.")] = "auto",
     seed: Annotated[int, typer.Option(min=0, help="Seed of the held-out rows.")] = 0,

@@ -16,6 +16,7 @@ from woulda.errors import WouldaError
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "bench": experiments.bench_command,
+    "bounds": models.bounds_command,
     "collect": logs.collect_command,
     "discover": logs.discover_command,
     "evaluate": logs.evaluate_command,
