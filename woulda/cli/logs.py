@@ -442,16 +442,31 @@ def _read_equations(texts: list[str]) -> dict[str, str]:
 
 def discover_command(
     data: Annotated[Path, typer.Argument(help="A CSV, Parquet or .xlsx table, one column a variable.")],
-    method: Annotated[str, typer.Option(help="pc, fci, ges, lingam or anm.")] = "pc",
+    method: Annotated[
+        str | None,
+        typer.Option(
+            help="pc, fci, ges, lingam, equal-variance, notears, anm, pnl, score, diffan or pcmci. "
+            "Default: pc, or ges if any target is known."
+        ),
+    ] = None,
     column: Annotated[list[str] | None, typer.Option(help="Use these: a,b or repeat it. Default: all.")] = None,
     categorical: Categorical = None,
+    require: Annotated[list[str] | None, typer.Option(help="Arrows that the graph has: 'a -> b; b -> c'.")] = None,
+    forbid: Annotated[list[str] | None, typer.Option(help="Arrows that it lacks. '* -> a' is all into a.")] = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COL[=A,B]", help="A and B were set where COL is true. Alone: its targets are unknown."),
+    ] = None,
+    problem: Annotated[str | None, typer.Option(help="The problem of a trace, or of arms that are vectors.")] = None,
+    episode: Annotated[str | None, _column("For pcmci, what tells episodes apart. Default: episode.")] = None,
+    lags: Annotated[int, typer.Option(help="For pcmci, how many steps back a cause may lie.")] = 1,
     alpha: Annotated[float, typer.Option(help="The level of the independence tests.")] = 0.01,
     test: Annotated[
-        str | None, typer.Option(help="chisq, fisherz or kci. By default, chosen from the columns.")
+        str | None, typer.Option(help="chisq, fisherz, rcot or kci. By default, chosen from the columns.")
     ] = None,
     depth: Annotated[int, typer.Option(help="The most columns that a test holds fixed.")] = 4,
     truth: Annotated[str | None, typer.Option(help="A model, or a graph's text or file, to compare with.")] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Picks the rows for kernel tests.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Picks the rows where not all are used.")] = 0,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Draw to a .png, .svg or .pdf file.")] = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
@@ -465,15 +480,30 @@ def discover_command(
     true_graph = None if truth is None else _true_graph(truth)
     rows = read_table(data, encoding=encoding, sheet=sheet, categorical=categorical or ())
     chosen = column_names(column, rows.columns) or None
-    learned = discover(rows, method, columns=chosen, alpha=alpha, test=test, depth=depth, seed=seed)
+    learned = discover(
+        rows,
+        method,
+        columns=chosen,
+        require=require or (),
+        forbid=forbid or (),
+        targets=_targets(target or (), rows.columns),
+        problem=problem,
+        episode=episode,
+        lags=lags,
+        alpha=alpha,
+        test=test,
+        depth=depth,
+        seed=seed,
+    )
     if true_graph is not None and column:
         true_graph = true_graph.project(learned.nodes)
     distances = None if true_graph is None else learned.compare(true_graph)
     if out:
         learned.draw(out)
     if as_json:
-        edges = [edge._asdict() for edge in learned.edges]
-        print(json.dumps({"nodes": learned.nodes, "edges": edges, "notes": learned.notes, "distances": distances}))
+        edges, targets = ([edge._asdict() for edge in each] for each in (learned.edges, learned.targets))
+        found = {"nodes": learned.nodes, "edges": edges, "notes": learned.notes, "distances": distances}
+        print(json.dumps({**found, "targets": targets}))
         return
     print("\n".join(map(str, learned.edges)) or "No edges were found.", end="\n\n")
     for kind in sorted({edge.kind for edge in learned.edges} & MEANINGS.keys()):
@@ -482,6 +512,14 @@ def discover_command(
     if distances:
         print("\nSHD {shd}: {missing} missing, {extra} extra, {wrong} wrong, {undetermined} open.".format(**distances))
         print("SID {sid}: of {effects} pairwise effects, that many come out wrong or unknown.".format(**distances))
+
+
+def _targets(texts: Sequence[str], columns: Sequence[str]) -> dict[str, list[str] | None]:
+    given: dict[str, list[str]] = {}
+    for text in texts:
+        name, _, names = (text, "", "") if text in columns else text.partition("=")
+        given.setdefault(name.strip(), []).extend([names.strip()] if names.strip() else [])
+    return {name: names or None for name, names in given.items()}
 
 
 def _true_graph(source: str) -> "Graph":

@@ -1,7 +1,7 @@
 """Greedy equivalence search, for any decomposable score.
 
 Chickering (2002), "Optimal Structure Identification with Greedy Search". It moves from one CPDAG to the next by the
-operators Insert and Delete. `marks[i, j]` is the mark at i's end of the edge between i and j, or 0 if there is none.
+operators Insert and Delete.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.offline.discovery.learned import HEAD, TAIL
+from woulda.offline.discovery.marks import HEAD, TAIL, completed, in_colliders, is_clique, marks_of, relations
+from woulda.offline.discovery.work import Work
 from woulda.scm_core.walks import reach
 
 LocalScore = Callable[[int, Sequence[int]], float]  # of a variable, given its parents; higher is better
+OPERATIONS_A_MOVE = 100
 
 
 class _Operator(NamedTuple):
@@ -29,10 +31,11 @@ class _Operator(NamedTuple):
 class Ges:
     """A search over `size` variables."""
 
-    def __init__(self, size: int, score: LocalScore) -> None:
+    def __init__(self, size: int, score: LocalScore, work: Work) -> None:
         self.nodes = range(size)
         self.marks: Array = np.zeros((size, size), int)
         self._score = cache(score)
+        self._work = work
 
     def run(self) -> Array:
         """The marks of the CPDAG: insert edges while that raises the score, and then delete them while that does."""
@@ -42,11 +45,12 @@ class Ges:
                 if best is None or best.gain <= 0:
                     break
                 self._apply(best)
+                self._work.reach(1 - 0.5 ** (np.count_nonzero(self.marks) / len(self.marks) / 2))
         return self.marks
 
     def _insertions(self) -> Iterator[_Operator]:
         """Insert(x, y, T) adds x -> y, and directs the edges from T into y. Theorem 15 says when that is valid."""
-        adjacent, parents, neighbours = self._relations()
+        adjacent, parents, neighbours = relations(self.marks)
         onward = [adjacent[node] - parents[node] for node in self.nodes]
 
         def has_semi_directed_path(start: int, end: int, blocked: set[int]) -> bool:
@@ -56,22 +60,22 @@ class Ges:
             if x in adjacent[y]:
                 continue
             shared = neighbours[y] & adjacent[x]
-            for tails in _subsets(neighbours[y] - adjacent[x]):
+            for tails in self._subsets(neighbours[y] - adjacent[x]):
                 clique = shared | tails
-                if _is_clique(clique, adjacent) and not has_semi_directed_path(y, x, clique):
+                if is_clique(clique, adjacent) and not has_semi_directed_path(y, x, clique):
                     gain = self._gain(x, y, clique | parents[y])
                     yield _Operator(gain, removed=[], arrows=[(node, y) for node in (x, *tails)])
 
     def _deletions(self) -> Iterator[_Operator]:
         """Delete(x, y, H) parts x from y, and directs the edges from both into H. Theorem 17 says when it is valid."""
-        adjacent, parents, neighbours = self._relations()
+        adjacent, parents, neighbours = relations(self.marks)
         for x, y in permutations(self.nodes, 2):
             if x not in parents[y] and x not in neighbours[y]:
                 continue
             shared = neighbours[y] & adjacent[x]
-            for heads in _subsets(shared):
+            for heads in self._subsets(shared):
                 clique = shared - heads
-                if _is_clique(clique, adjacent):
+                if is_clique(clique, adjacent):
                     gain = -self._gain(x, y, (clique | parents[y]) - {x})
                     arrows = [(end, node) for end in (x, y) for node in heads & neighbours[end]]
                     yield _Operator(gain, removed=[(x, y)], arrows=arrows)
@@ -85,49 +89,11 @@ class Ges:
         for a, b in operator.removed:
             self.marks[a, b] = self.marks[b, a] = 0
         for a, b in operator.arrows:
-            self._direct(a, b)
-        adjacent, parents, _ = self._relations()
-        self.marks[self.marks != 0] = TAIL
-        for child in self.nodes:
-            for a, b in permutations(parents[child], 2):
-                if b not in adjacent[a]:
-                    self._direct(a, child)
-        while self._direct_compelled():
-            pass
+            self.marks[a, b], self.marks[b, a] = TAIL, HEAD
+        self.marks = completed(marks_of(self.marks != 0, in_colliders(self.marks)))
 
-    def _direct_compelled(self) -> bool:
-        """One pass of rules 1 to 3 of Meek (1995). Returns whether a mark changed."""
-        adjacent, parents, neighbours = self._relations()
-        compelled = [
-            (a, b)
-            for a in self.nodes
-            for b in neighbours[a]
-            if parents[a] - adjacent[b]
-            or any(a in parents[between] for between in parents[b])
-            or not _is_clique(neighbours[a] & parents[b], adjacent)
-        ]
-        for a, b in compelled:
-            self._direct(a, b)
-        return bool(compelled)
-
-    def _direct(self, a: int, b: int) -> None:
-        self.marks[a, b] = TAIL
-        self.marks[b, a] = HEAD
-
-    def _relations(self) -> tuple[list[set[int]], list[set[int]], list[set[int]]]:
-        """For each node: all that are adjacent to it, its parents, and its neighbours by undirected edges."""
-        undirected = (self.marks == TAIL) & (self.marks.T == TAIL)
-        return _sets(self.marks != 0), _sets(self.marks == HEAD), _sets(undirected)
-
-
-def _sets(related: Array) -> list[set[int]]:
-    return [set(np.flatnonzero(row).tolist()) for row in related]
-
-
-def _subsets(nodes: set[int]) -> Iterator[set[int]]:
-    for size in range(len(nodes) + 1):
-        yield from map(set, combinations(sorted(nodes), size))
-
-
-def _is_clique(nodes: set[int], adjacent: list[set[int]]) -> bool:
-    return all(b in adjacent[a] for a, b in combinations(nodes, 2))
+    def _subsets(self, nodes: set[int]) -> Iterator[set[int]]:
+        for size in range(len(nodes) + 1):
+            for subset in combinations(sorted(nodes), size):
+                self._work.spend(OPERATIONS_A_MOVE, "moves")
+                yield set(subset)

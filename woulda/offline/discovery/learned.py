@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import os
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING, NamedTuple
 
 from woulda._base.arrays import Array
 from woulda.errors import WouldaError, listing
+from woulda.offline.discovery.marks import CIRCLE, HEAD, TAIL
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.notation import written
 from woulda.scm_core.graphs.separation import is_adjustment
+from woulda.scm_core.language.expression import current
 from woulda.scm_core.walks import reach
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from woulda.scm_core.graphs.drawing import Drawing
-
-# The marks at the ends of an edge, as causal-learn numbers them. In a matrix of marks, `marks[i, j]` is the one at
-# i's end of the edge between i and j, or 0 if there is none.
-TAIL = -1
-HEAD = 1
-CIRCLE = 2
 
 MEANINGS = {
     "--": "one causes the other, and the data do not say which",
@@ -66,7 +62,8 @@ class LearnedGraph:
     Attributes:
         nodes: The columns that were searched.
         edges: The edges, each with its `left`, `kind` and `right`.
-        notes: The assumptions that they rest on.
+        notes: The assumptions that they rest on, and the tests of those that failed.
+        targets: An arrow from each setting to each variable that it was found to change, beyond its known target.
 
     Examples:
         >>> learned = LearnedGraph(("X", "Y", "Z"), (Edge("X", "->", "Y"), Edge("Y", "--", "Z")))
@@ -77,6 +74,17 @@ class LearnedGraph:
     nodes: tuple[str, ...]
     edges: tuple[Edge, ...]
     notes: tuple[str, ...] = ()
+    targets: tuple[Edge, ...] = ()
+
+    @property
+    def graph(self) -> Graph:
+        """The whole graph, if no edge is undetermined. So `woulda.fit` takes such a result as it is."""
+        if self.undetermined:
+            raise WouldaError(
+                f"The data leave {listing(map(str, self.undetermined))} open. Settle them with require= or forbid=, "
+                "or at random with guess(seed)."
+            )
+        return self.guess()
 
     @property
     def undetermined(self) -> tuple[Edge, ...]:
@@ -128,6 +136,11 @@ class LearnedGraph:
             pairs, out of `effects`, for which adjusting for the learned parents gives a wrong effect, or none.
         """
         truth = Graph.parse(truth) if isinstance(truth, str) else truth
+        idle = [name for name in truth.nodes if name not in self.nodes and current(name) != name]
+        extra = [name for name in self.nodes if name not in truth.nodes and current(name) != name]
+        if idle or extra:  # A graph over time shows only the earlier values that it needs.
+            truth = Graph([*truth.nodes, *extra], truth.directed, truth.bidirected)
+            return replace(self, nodes=(*self.nodes, *idle)).compare(truth)
         odd = sorted(set(truth.nodes) ^ set(self.nodes))
         if odd:
             raise WouldaError(

@@ -5,7 +5,7 @@ without its overhead for each call.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,9 +16,6 @@ from woulda._base import columns as cells
 from woulda._base.arrays import Array
 from woulda._base.dtypes import is_quantity
 from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
-from woulda._base.tables import TableLike, read_table
-from woulda.envs.logs.decisions import own_column
-from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
 
 _DISCRETE_LEVELS = 10  # a column of numbers with more distinct values is continuous
@@ -36,11 +33,8 @@ class Sample:
     columns: tuple[pl.Series, ...]
 
     @classmethod
-    def read(cls, data: Log | TableLike, chosen: Sequence[str] | None) -> "Sample":
+    def read(cls, table: pl.DataFrame, chosen: Sequence[str]) -> "Sample":
         """Read and check the columns; no row is dropped."""
-        table = data.table if isinstance(data, Log) else read_table(data)
-        chosen = chosen or _variables(table, data.roles if isinstance(data, Log) else {})
-        chosen = [chosen] if isinstance(chosen, str) else chosen
         found = {column.name: column for column in (cells.named(table, name, "search") for name in chosen)}
         widest = round(math.cbrt(MAX_COMBINATIONS))  # The searches go through triples of columns.
         if not 2 <= len(found) <= widest:
@@ -58,15 +52,10 @@ class Sample:
 
     def codes(self) -> Array:
         """Each value's index among its column's values."""
-        for column in self.columns:
-            if not cells.has_few_values(column, _COUNTABLE_LABELS):
-                raise WouldaError(
-                    f"Column {column.name!r} has over {_COUNTABLE_LABELS} values to count. Put it into bins."
-                )
-        return np.column_stack([cells.encode(column)[1] for column in self.columns])
+        return np.column_stack([codes_of(column) for column in self.columns])
 
-    def standardised(self) -> Array:
-        """Numbers with mean 0 and variance 1, so that units cannot matter."""
+    def numbers(self) -> Array:
+        """The columns in their own units, with mean 0."""
         for column in self.columns:
             if not is_quantity(column) and column.n_unique() > 2:
                 raise WouldaError(
@@ -75,24 +64,25 @@ class Sample:
                 )
         numbers = [cells.floats(c) if is_quantity(c) else cells.encode(c)[1] for c in self.columns]
         matrix = np.array(numbers, dtype=float).T
-        matrix = (matrix - matrix.mean(axis=0)) / matrix.std(axis=0)
-        spreads, directions = np.linalg.eigh(matrix.T @ matrix / len(matrix))
+        matrix -= matrix.mean(axis=0)
+        scaled = standardised(matrix)
+        spreads, directions = np.linalg.eigh(scaled.T @ scaled / len(matrix))
         if spreads[0] < 1e-10:
             tied = [name for name, weight in zip(self.names, directions[:, 0], strict=True) if abs(weight) > 1e-4]
             raise WouldaError(f"One of {listing(tied)} is a linear function of the rest, without noise. {_LEAVE_OUT}")
         return np.asarray(matrix)
 
 
-def _variables(table: pl.DataFrame, roles: Mapping[str, object]) -> list[str]:
-    """All columns, or those of a log that vary and are not its own. Whether an action was imposed is a cause of it."""
-    if not roles and "imposed" not in table:
-        return [name for name in table.columns if name != "propensity" or table[name].n_unique() > 1]
-    named = roles.get("propensity")
-    own = {"propensity", "episode", roles.get("episode"), *(named.values() if isinstance(named, Mapping) else [named])}
-    own |= {own_column("propensity", name) for name in table.columns}
-    if "imposed" in table and table["imposed"].n_unique() > 1:
-        own.add("source")
-    return [name for name in table.columns if name not in own and table[name].n_unique() > 1]
+def standardised(numbers: Array) -> Array:
+    """Columns of mean 0, scaled to variance 1 so that units cannot matter."""
+    return np.asarray(numbers / np.sqrt(np.einsum("ij,ij->j", numbers, numbers) / len(numbers)))
+
+
+def codes_of(column: pl.Series) -> Array:
+    """Each value's index among its column's values."""
+    if not cells.has_few_values(column, _COUNTABLE_LABELS):
+        raise WouldaError(f"Column {column.name!r} has over {_COUNTABLE_LABELS} values to count. Put it into bins.")
+    return cells.encode(column)[1]
 
 
 def _checked(column: pl.Series) -> pl.Series:
@@ -133,14 +123,22 @@ class ContingencyTables:
 
     def p_value(self, x: int, y: int, given: Sequence[int]) -> float:
         """Pearson's chi-square test of independence within each combination. Values absent there add no freedom."""
+        statistic, freedom = self._chi_square(x, y, given)
+        return float(special.chdtrc(freedom, statistic)) if freedom else 1.0
+
+    def strength(self, x: int, y: int, given: Sequence[int]) -> float:
+        """The part of that statistic that is not chance, on the scale of a correlation."""
+        statistic, freedom = self._chi_square(x, y, given)
+        return math.sqrt(max(statistic - freedom, 0) / self.codes.shape[1])
+
+    def _chi_square(self, x: int, y: int, given: Sequence[int]) -> tuple[float, int]:
         table = self.table(given, x, y)
         first, second = table.sum(axis=2), table.sum(axis=1)
         expected = first[:, :, None] * (second / first.sum(axis=1)[:, None])[:, None]
         freedom = ((first > 0).sum(axis=1) - 1) @ ((second > 0).sum(axis=1) - 1)
-        statistic = ((table - expected) ** 2 / np.maximum(expected, 1e-300)).sum()
-        return float(special.chdtrc(freedom, statistic)) if freedom else 1.0
+        return float(((table - expected) ** 2 / np.maximum(expected, 1e-300)).sum()), int(freedom)
 
-    def bdeu(self, child: int, parents: Sequence[int]) -> float:
+    def score(self, child: int, parents: Sequence[int]) -> float:
         """The BDeu score of Heckerman, Geiger and Chickering (1995), with a prior of one row and about one parent."""
         table = self.table(parents, child)
         prior = 1 / math.prod(self.sizes[parent] for parent in parents)  # for each combination of the parents
@@ -161,6 +159,18 @@ class Correlations:
 
     def p_value(self, x: int, y: int, given: Sequence[int]) -> float:
         """Fisher's z test of a partial correlation."""
-        chosen = [*given, x, y]
-        shared, own = np.linalg.cholesky(self.matrix.take(chosen, axis=0).take(chosen, axis=1))[-1, -2:].tolist()
+        shared, own = self._last_row([*given, x, y])[-2:]
         return math.erfc(math.asinh(abs(shared) / own) * math.sqrt((self.rows - len(given) - 3) / 2))
+
+    def strength(self, x: int, y: int, given: Sequence[int]) -> float:
+        """The partial correlation."""
+        shared, own = self._last_row([*given, x, y])[-2:]
+        return shared / math.hypot(shared, own)
+
+    def score(self, child: int, parents: Sequence[int]) -> float:
+        """The Bayesian information criterion of a normal regression."""
+        return -self.rows * math.log(self._last_row([*parents, child])[-1]) - len(parents) * math.log(self.rows) / 2
+
+    def _last_row(self, chosen: list[int]) -> list[float]:
+        """Of the Cholesky factor: the last column in terms of what each of the others adds."""
+        return list(np.linalg.cholesky(self.matrix.take(chosen, axis=0).take(chosen, axis=1))[-1].tolist())

@@ -1,221 +1,232 @@
 """The discovery methods behind one function, with undetermined edges kept undetermined."""
 
+import contextlib
 import warnings
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
-from typing import Any
+from os import PathLike
+from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
+from woulda._base import columns as cells
 from woulda._base.arrays import Array
-from woulda._base.limits import MAX_OPERATIONS
+from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.tables import TableLike
+from woulda.envs.external import any_problem
+from woulda.envs.interface import BaseProblem
 from woulda.envs.logs.log import Log
-from woulda.errors import WouldaError, import_extra, listing, suggest, whole
-from woulda.offline.discovery.fci import Fci
-from woulda.offline.discovery.ges import Ges
-from woulda.offline.discovery.learned import CIRCLE, HEAD, TAIL, LearnedGraph, edges_of
-from woulda.offline.discovery.sample import ContingencyTables, Correlations, Sample
+from woulda.errors import WouldaError, listing, suggest, whole
+from woulda.offline.discovery.knowledge import Arrows, Knowledge, imposed
+from woulda.offline.discovery.learned import Edge, LearnedGraph, edges_of
+from woulda.offline.discovery.marks import CIRCLE, HEAD, TAIL, arrows_of, opened, paths
+from woulda.offline.discovery.methods import TESTS, Methods
+from woulda.offline.discovery.pcmci import lagged_names, lagged_rows
+from woulda.offline.discovery.sample import Sample
+from woulda.offline.discovery.source import Source, Targets
+from woulda.offline.discovery.work import Work
+from woulda.scm_core.language.expression import current
 
-_METHODS = ("pc", "fci", "ges", "lingam", "anm")
-_TESTS = {
-    "chisq": "Columns are treated as categories.",
-    "fisherz": "Dependence is taken to be linear; test='kci' looks for any kind.",
-    "kci": "Kernel tests look for any kind of dependence.",
+_KCI_COLUMNS = 12  # With so few rows, it cannot tell more apart.
+_CURVED_COLUMNS = 30
+_NOTEARS_COLUMNS = 50
+_LAGGED_COLUMNS = 300
+
+
+class _Method(NamedTuple):
+    """The `tests` that it can use, of which the first that suits the columns is the default."""
+
+    tests: Sequence[str]
+    widest: int | None = None
+    takes_settings: bool = False
+
+
+_LINEAR = ["fisherz"]
+_CURVED = ["rcot", "kci", "fisherz"]
+METHODS = {
+    "pc": _Method(list(TESTS), takes_settings=True),
+    "fci": _Method(list(TESTS), takes_settings=True),
+    "ges": _Method(["chisq", "fisherz"], takes_settings=True),
+    "lingam": _Method(_LINEAR),
+    "equal-variance": _Method(_LINEAR),
+    "notears": _Method(_LINEAR, _NOTEARS_COLUMNS),
+    "anm": _Method(_CURVED),
+    "pnl": _Method(_CURVED),
+    "score": _Method(["rcot"]),
+    "diffan": _Method(["rcot"]),
+    "pcmci": _Method(["chisq", "fisherz"]),
 }
-_OPERATIONS_A_TEST = 1000
-_KERNEL_ROWS = 500  # Kernel methods take time cubic in the rows.
-_KERNEL_COLUMNS = 12  # With so few rows, they cannot tell more apart.
-_NO_CONFOUNDERS = "Assumes that no hidden variable affects two columns; fci does not."
+_ELSEWHERE = {"gies": "It is 'ges', with targets.", "jci": "It is 'pc' or 'fci', with targets that are None."}
 
 
 def discover(
     data: Log | TableLike,
-    method: str = "pc",
+    method: str | None = None,
     *,
     columns: Sequence[str] | None = None,
+    require: Arrows = (),
+    forbid: Arrows = (),
+    targets: Targets | None = None,
+    problem: BaseProblem | str | PathLike[str] | None = None,
+    episode: str | None = None,
+    lags: int = 1,
     alpha: float = 0.01,
     test: str | None = None,
     depth: int = 4,
     seed: int = 0,
+    progress: bool = True,
 ) -> LearnedGraph:
-    """Learn a causal graph from a table of observations. It needs the `discover` extra.
+    """Learn a causal graph from observations, experiments or episodes.
 
     Args:
-        data: A path, a pandas or polars table, a dict of columns, or a `Log`.
+        data: A path, a pandas or polars table, a dict of columns, a `Log`, or a trace. The arms of a log count as
+            interventions on the variables that they set.
         method: "pc" or "fci" (Spirtes, Glymour and Scheines, 2000), "ges" (Chickering, 2002), "lingam" (Shimizu et
-            al., 2011) or "anm" (Hoyer et al., 2009).
+            al., 2011), "equal-variance" (Peters and Bühlmann, 2014), "notears" (Zheng et al., 2018), "anm" (Hoyer et
+            al., 2009), "pnl" (Zhang and Hyvärinen, 2009), "score" (Rolland et al., 2022), "diffan" (Sanchez et al.,
+            2023) or "pcmci" (Runge et al., 2019). By default "pc", or "ges" if any target is known.
         columns: The columns to use. By default all, but for those that a log has for itself, such as `episode`.
-        alpha: The level of the independence tests.
-        test: "chisq", "fisherz" or "kci". By default it is chosen from the columns.
+        require: Arrows that the graph must have, such as "a -> b; b -> c".
+        forbid: Arrows that it must not have. A star stands for every column, as in "* -> age".
+        targets: For each column that tells experiments apart, the variables that were set where it is true (Hauser
+            and Bühlmann, 2012), or None if it is unknown what its values change (Mooij, Magliacane and Claassen, 2020).
+        problem: The problem that a trace was played in, or a saved log whose arms are vectors.
+        episode: For "pcmci", the column that tells episodes apart. By default it is the log's, or the one of that name.
+        lags: For "pcmci", how many steps back a cause may lie.
+        alpha: The level of the tests.
+        test: "chisq", "fisherz", "rcot" or "kci", which needs the `discover` extra. By default it is chosen from the
+            method and the columns.
         depth: The most columns that a test holds fixed.
-        seed: Picks the rows for kernel tests.
+        seed: Picks the rows where not all are used, and a network's noise.
+        progress: Show a progress bar once the search has proved slow.
 
     Returns:
-        The graph, with the directions that the data cannot settle left open: a CPDAG from "pc" and "ges", and a PAG
-        from "fci".
+        The graph. An edge is left open where the data cannot settle its direction, or where the method's assumptions
+        fail a test.
 
     Examples:
         >>> a, b, noise = np.random.default_rng(0).normal(size=(3, 1000))
         >>> discover({"A": a, "B": b, "C": a + b + noise})
         A -> C; B -> C
+        >>> discover({"A": a, "B": a + b, "C": a + b + noise}, forbid="* -> A")
+        A -> B; B -> C
     """
-    if method not in _METHODS:
-        raise WouldaError(f"There is no discovery method {method!r}. {suggest(method, _METHODS)}")
+    if method is not None and not (isinstance(method, str) and method in METHODS):
+        remedy = _ELSEWHERE.get(str(method)) or suggest(method, METHODS)
+        raise WouldaError(f"There is no discovery method {method!r}. {remedy}")
     if not (isinstance(alpha, Real) and 0 < float(alpha) < 1):
         raise WouldaError(f"alpha is the level of a test, so it must lie between 0 and 1, unlike {alpha!r:.60}.")
-    depth = whole("depth", depth, least=0)
-    seed = whole("seed", seed, least=0)
-    sample = Sample.read(data, columns)
-    if method in ("lingam", "anm") and sample.discrete:
+    depth, seed, lags = whole("depth", depth, least=0), whole("seed", seed, least=0), whole("lags", lags)
+    over_time = method == "pcmci"
+    if not over_time and (episode is not None or lags != 1):
+        raise WouldaError("Only the method 'pcmci' reads episodes and lags. The others take rows to be independent.")
+    played_in = None if problem is None else any_problem(problem)
+    source = Source.read(data, columns, {} if targets is None else targets, played_in, over_time)
+    steps = _in_episodes(source, data, episode, bool(columns)) if over_time else None
+    method = method or ("ges" if any(setting.target for setting in source.settings) else "pc")
+    sample = Sample.read(source.table, source.variables)
+    test = _chosen_test(test, method, sample, source)
+    names, rows = sample.names, sample.codes() if test == "chisq" else sample.numbers()
+    if steps is not None:
+        names, rows = _lagged(names, rows, steps, lags, is_discrete=test == "chisq")
+    size = len(names)
+    settings = tuple(setting.name for setting in source.settings)
+    nameable = [*names, *(setting.name for setting in source.settings if not setting.target)]
+    knowledge = _knowledge(Knowledge.read(nameable, require, forbid), source, names, len(sample.names))
+    if settings:
+        rows = np.column_stack([rows, *(setting.codes for setting in source.settings)])
+    context, rewards = ([names.index(n) for n in role if n in names] for role in (source.context, source.rewards))
+    with warnings.catch_warnings(action="ignore"), contextlib.closing(Work(method, progress)) as work:
+        options = test, float(alpha), depth, seed, work, context, rewards
+        search = Methods(names + settings, rows, source.settings, knowledge, *options)
+        marks = search.pcmci(len(sample.names), lags) if over_time else getattr(search, method.replace("-", "_"))()
+    learned = _learned(search, marks, size, hidden_causes=method == "fci")
+    if not over_time:
+        return learned
+    used = {*sample.names, *source.context, *(edge.left for edge in learned.edges)}
+    return replace(learned, nodes=tuple(name for name in names if name in used))
+
+
+def _chosen_test(test: str | None, method: str, sample: Sample, source: Source) -> str:
+    """Also refuses a table that the method cannot take."""
+    allowed, widest, takes_settings = METHODS[method]
+    if source.settings and not takes_settings:
+        raise WouldaError(f"{method} takes the rows of one setting, and these have interventions. Use ges, pc or fci.")
+    if sample.discrete and "chisq" not in allowed:
         raise WouldaError(f"{method} needs continuous columns, and these have few values. Use pc, fci or ges.")
-    test = _chosen_test(test, method, sample)
-    rows = sample.codes() if test == "chisq" else sample.standardised()
-    search = _Discovery(sample.names, rows, test, float(alpha), depth, seed)
-    with warnings.catch_warnings(action="ignore"):
-        marks = _without_cycles(getattr(search, method)(), CIRCLE if method == "fci" else TAIL)
-    return LearnedGraph(sample.names, edges_of(sample.names, marks), tuple(dict.fromkeys(search.notes)))
-
-
-def _chosen_test(test: str | None, method: str, sample: Sample) -> str:
-    if not test and sample.discrete:
-        return "chisq"
-    if not test:
-        return "kci" if method == "anm" else "fisherz"
-    allowed = {"ges": ["chisq", "fisherz"], "lingam": ["fisherz"], "anm": ["kci", "fisherz"]}.get(method, list(_TESTS))
+    test = test or next(each for each in allowed if each != "chisq" or sample.discrete)
     if test not in allowed:
         raise WouldaError(f"{method} cannot use the test {test!r}. {suggest(test, allowed)}")
+    if test == "kci" and len(sample.names) > _KCI_COLUMNS:
+        raise WouldaError(f"The test kci takes at most {_KCI_COLUMNS} columns. Name fewer, or use test='rcot'.")
+    widest = _CURVED_COLUMNS if test == "rcot" else widest
+    if widest and len(sample.names) > widest:
+        subject = "The test rcot" if takes_settings else method
+        raise WouldaError(f"{subject} takes at most {widest} columns, not {len(sample.names)}. Name fewer.")
     return test
 
 
-@dataclass
-class _Discovery:
-    """The methods, on one table. Each returns a matrix of marks, and adds its assumptions to the `notes`."""
+def _in_episodes(source: Source, data: Log | TableLike, episode: str | None, is_chosen: bool) -> Array:
+    """Put each episode's rows together, and return the step of each."""
+    table = source.table
+    if isinstance(data, Log) and not (episode or data.episode):
+        raise WouldaError("pcmci needs steps that follow each other, and this log has no episodes. Name their column.")
+    episode = episode or (data.episode if isinstance(data, Log) else "episode" if "episode" in table else None)
+    numbers = cells.encode(cells.named(table, episode, "episode"))[1] if episode else np.zeros(len(table), int)
+    if not is_chosen:
+        own = {"t", episode and cells.find(table.columns, episode)}
+        source.variables = [name for name in source.variables if name not in own]
+    if earlier := [name for name in source.variables if current(name) != name]:
+        raise WouldaError(f"pcmci makes {listing(earlier)} itself. Name the other columns, or give a Log.")
+    source.table = table[numbers.argsort(kind="stable")]
+    return pl.DataFrame({"n": np.sort(numbers)}).select(pl.int_range(pl.len()).over("n")).to_series().to_numpy()
 
-    names: tuple[str, ...]
-    rows: Array
-    test: str
-    alpha: float
-    depth: int
-    seed: int
-    notes: list[str] = field(default_factory=list)
 
-    def pc(self) -> Array:
-        """Colliders that contradict each other are left undetermined, not settled by the order of the columns."""
-        self.notes += [_NO_CONFOUNDERS, _TESTS[self.test]]
-        pc = _library("search.ConstraintBased.PC").pc
-        found = pc(self._tested_rows(), self.alpha, self._test(), uc_priority=1, max_k=self.depth, show_progress=False)
-        marks = found.G.graph
-        if (marks != 0).sum(axis=1).max() > self.depth + 1:
-            self._note_depth()
-        clashes = (marks == HEAD) & (marks.T == HEAD)
-        if clashes.any():
-            self.notes.append("Some tests contradict each other, which hints at a hidden cause or too few rows.")
-        return np.where(clashes, TAIL, marks)
-
-    def fci(self) -> Array:
-        self.notes += ["Allows hidden causes. An arrow may stand for an indirect effect.", _TESTS[self.test]]
-        p_value = _library("utils.cit").CIT(self._tested_rows(), self._test())
-        search = Fci(len(self.names), lambda x, y, given: p_value(x, y, given) > self.alpha, self.depth)
-        marks = search.run()
-        if search.cut_short:
-            self._note_depth()
-        return marks
-
-    def ges(self) -> Array:
-        """causal-learn's search takes only its own scores, and its BDeu is slow, and undefined on two columns."""
-        if self.test == "chisq":
-            self.notes += [_NO_CONFOUNDERS, _TESTS["chisq"]]
-            return Ges(len(self.names), ContingencyTables(self.rows).bdeu).run()
-        self.notes += [_NO_CONFOUNDERS, "Equations are taken to be linear."]
-        return np.asarray(_library("search.ScoreBased.GES").ges(self.rows, "local_score_BIC")["G"].graph)
-
-    def lingam(self) -> Array:
-        """DirectLiNGAM directs every edge, even by chance. That is trusted only if at most one noise looks normal."""
-        from scipy.stats import normaltest
-
-        weights = _library("search.FCMBased.lingam").DirectLiNGAM(self.seed).fit(self.rows).adjacency_matrix_
-        normal = normaltest(self.rows - self.rows @ weights.T).pvalue > self.alpha
-        if normal.sum() > 1:
-            self.notes.append(
-                f"The noise of {listing(np.array(self.names)[normal].tolist())} looks normal, so LiNGAM cannot tell "
-                "causes from effects. This is the result of ges."
-            )
-            return self.ges()
-        self.notes += [_NO_CONFOUNDERS, "Equations are taken to be linear, with noise that is not normal."]
-        return np.asarray(HEAD * (weights != 0) + TAIL * (weights.T != 0))
-
-    def anm(self) -> Array:
-        """PC, and then a direction for each open edge whose residuals are independent of the cause one way only."""
-        marks = self.pc()
-        rows = self._kernel_rows()
-        self.notes.append("Noise is taken to be added to a non-linear function of the cause.")
-        model = _library("search.FCMBased.ANM.ANM").ANM()
-        for i, j in np.argwhere(np.triu((marks == TAIL) & (marks.T == TAIL))):
-            forward, backward = (p > self.alpha for p in model.cause_or_effect(rows[:, [i]], rows[:, [j]]))
-            if forward and not backward:
-                marks[j, i] = HEAD
-            elif backward and not forward:
-                marks[i, j] = HEAD
-        return marks
-
-    def _test(self) -> str:
-        """The name under which causal-learn finds the test."""
-        if self.test == "kci":
-            return "kci"
-        tests = _library("utils.cit")
-        name = f"woulda-{self.test}"
-        kind = ContingencyTables if self.test == "chisq" else Correlations
-        limit = MAX_OPERATIONS // _OPERATIONS_A_TEST
-
-        class Test(tests.CIT_Base):  # type: ignore[name-defined,misc]
-            def __init__(self, rows: Array) -> None:
-                self.method = name
-                self.p_value = cache(kind(rows).p_value)
-
-            def __call__(self, x: int, y: int, given: Iterable[int] = ()) -> float:
-                if self.p_value.cache_info().misses > limit:
-                    raise WouldaError(
-                        f"The search needs over {limit:,} tests, as so many columns stay linked. Lower the depth, "
-                        "or name fewer columns."
-                    )
-                return self.p_value(min(x, y), max(x, y), tuple(sorted(set(given))))
-
-        tests.register_ci_test(name, Test)
-        return name
-
-    def _note_depth(self) -> None:
-        self.notes.append(f"Tests held at most {self.depth} columns fixed; a greater depth might remove more edges.")
-
-    def _tested_rows(self) -> Array:
-        if self.test != "kci":
-            return self.rows
-        if len(self.names) > _KERNEL_COLUMNS:
-            raise WouldaError(
-                f"Kernel tests take at most {_KERNEL_COLUMNS} columns. Name fewer, or use test='fisherz'."
-            )
-        return self._kernel_rows()
-
-    def _kernel_rows(self) -> Array:
-        if len(self.rows) <= _KERNEL_ROWS:
-            return self.rows
-        self.notes.append(
-            f"Kernel tests used {_KERNEL_ROWS} of the {len(self.rows):,} rows, drawn with seed {self.seed}."
+def _lagged(
+    names: tuple[str, ...], rows: Array, steps: Array, lags: int, is_discrete: bool
+) -> tuple[tuple[str, ...], Array]:
+    if len(names) * (lags + 1) > _LAGGED_COLUMNS or rows.size * (2 * lags + 1) > MAX_TABLE_NUMBERS:
+        raise WouldaError(
+            f"pcmci takes at most {_LAGGED_COLUMNS} columns, counting each lag, and {MAX_TABLE_NUMBERS // 2:,} "
+            "lagged cells. Lower the lags, or give a smaller table."
         )
-        return np.random.default_rng(self.seed).choice(self.rows, _KERNEL_ROWS, replace=False)
+    spreads = rows.std(axis=0)
+    rows = lagged_rows(rows, steps, lags)
+    if not is_discrete:
+        # A variable may be an exact function of the past, or constant there. A trace of noise keeps tests defined.
+        rows = rows + 1e-5 * np.tile(spreads, 2 * lags + 1) * np.random.default_rng(0).normal(size=rows.shape)
+        rows -= rows.mean(axis=0)
+    return lagged_names(names, lags), rows
 
 
-def _library(module: str) -> Any:
-    return import_extra(f"causallearn.{module}", "discover", "Learning a graph from data")
+def _knowledge(given: Knowledge, source: Source, names: tuple[str, ...], present: int) -> Knowledge:
+    """The user's and the table's. Nothing that is searched causes a setting or the past."""
+    if given.required[:, present:].any():
+        raise WouldaError("A required edge must end at a variable, not at a setting or an earlier step. Drop it.")
+    own = source.knowledge(names)
+    own.forbidden[:, present : len(names)] = True
+    return given | own
 
 
-def _without_cycles(marks: Array, unknown: int) -> Array:
-    """Mistaken tests can direct edges in a circle. At least one is wrong, so all get the `unknown` mark."""
-    from scipy.sparse.csgraph import connected_components
-
-    arrows = (marks != HEAD) & (marks.T == HEAD)
-    _, part = connected_components(arrows, connection="strong")
-    looped = arrows & (part[:, None] == part)
-    return np.where(looped | looped.T, unknown, marks)
+def _learned(search: Methods, marks: Array, size: int, hidden_causes: bool) -> LearnedGraph:
+    """The result, with what is known. Mistaken tests can direct edges in a circle, and all of those are left open."""
+    knowledge, names = search.knowledge, search.names
+    changed = marks.T == HEAD
+    if not hidden_causes:
+        banned = knowledge.forbidden & knowledge.forbidden.T & (marks != 0)
+        if pairs := np.argwhere(np.triu(banned[:size, :size])).tolist():
+            shown = "; ".join(str(Edge(names[a], "--", names[b])) for a, b in pairs)
+            search.notes.append(f"The tests do not separate {shown}, but both directions are forbidden.")
+        marks = np.where(banned, 0, marks)
+    known = knowledge.marks(hidden_causes)
+    marks = imposed(marks, np.where(marks == CIRCLE, known * hidden_causes, known))
+    arrows = arrows_of(marks)
+    looped = arrows & paths(arrows).T & ~knowledge.required
+    marks = opened(marks, looped, CIRCLE if hidden_causes else TAIL)
+    changes = [(k, v) for k in range(size, len(names)) for v in range(size) if changed[k, v]]
+    targets = tuple(Edge(names[k], "->", names[v]) for k, v in changes if search.settings[k - size].target != names[v])
+    if targets:
+        search.notes.append(f"What the settings were found to change: {'; '.join(map(str, targets))}.")
+    return LearnedGraph(names[:size], edges_of(names[:size], marks), tuple(dict.fromkeys(search.notes)), targets)

@@ -1,0 +1,171 @@
+"""Regressions of columns on each other by lines or additive splines, and kernel tests of what they leave over."""
+
+from collections.abc import Collection, Sequence
+from functools import cache
+
+import numpy as np
+from scipy import special
+
+from woulda._base.arrays import Array
+
+_KNOTS = 8  # of a spline, and the pieces of a post-nonlinear transform
+_ROWS_A_TERM = 3  # at least, with every column in one regression
+_LANDMARKS = 10  # at which a kernel on one column is evaluated
+_JOINT_LANDMARKS = 50  # on several
+_RIDGE = 1e-9
+
+
+class Regressions:
+    """Least squares among columns of numbers. Where they are `curved`, each cause acts through a cubic spline."""
+
+    def __init__(self, rows: Array, curved: bool) -> None:
+        self.rows = np.asfortranarray(rows - rows.mean(axis=0))
+        self.knots = min(_KNOTS, len(rows) // (_ROWS_A_TERM * rows.shape[1]) - 1) if curved else 0
+        self._terms = cache(self._terms_of)
+        self._features = cache(lambda column: _kernel_features(_normal_scores(self.rows[:, column]))[0])
+        self._product = cache(lambda a, b: self._terms(a).T @ self._terms(b))
+
+    def residual(self, effect: int, causes: Sequence[int]) -> Array:
+        values = self.rows[:, effect]
+        return np.asarray(values - _projected(values, self._design(causes)))
+
+    def p_values(self, effect: int, causes: Sequence[int]) -> Array:
+        """For each cause, the F-test of its terms beside those of the others."""
+        values = self.rows[:, effect]
+        gram = np.block([[self._product(a, b) for b in causes] for a in causes])
+        moments = [self._terms(cause).T @ values for cause in causes]
+        sizes = np.array([len(each) for each in moments])
+        inverse = np.linalg.inv(gram + _RIDGE * len(values) * np.eye(len(gram)))
+        weights = inverse @ np.concatenate(moments)
+        freedom = len(values) - len(gram) - 1
+        variance = max(values @ values - weights @ np.concatenate(moments), _RIDGE) / freedom
+        blocks = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
+        gains = [weights[block] @ np.linalg.solve(inverse[block, block], weights[block]) for block in blocks]
+        return np.nan_to_num(special.fdtrc(sizes, freedom, gains / (np.maximum(sizes, 1) * variance)), nan=1.0)
+
+    def pruned(self, effect: int, causes: Sequence[int], level: float, kept: Collection[int] = ()) -> list[int]:
+        """The causes that remain when the least significant is dropped, again and again."""
+        causes = list(causes)
+        while causes:
+            p_values = self.p_values(effect, causes) * [cause not in kept for cause in causes]
+            if p_values.max() < level:
+                break
+            del causes[p_values.argmax()]
+        return causes
+
+    def additive(self, effect: int, cause: int, others: Sequence[int]) -> float:
+        """The p-value of the claim that the effect is a function of the causes, plus noise that is free of this one."""
+        design = self._design([cause, *others])
+        values = self.rows[:, effect]
+        return _hsic(values - _projected(values, design), self._features(cause), design)
+
+    def post_nonlinear(self, effect: int, cause: int, others: Sequence[int]) -> float:
+        """Likewise, for some rising transform of the effect (Zhang and Hyvärinen, 2009).
+
+        The transform is piecewise linear, so that its slopes of greatest likelihood solve a convex problem.
+        """
+        from scipy.optimize import minimize
+
+        scores = _normal_scores(self.rows[:, effect])
+        knots = np.unique(np.quantile(scores, np.linspace(0, 1, _KNOTS + 1), method="nearest"))
+        shares = np.histogram(scores, knots)[0] / len(scores)
+        pieces = np.clip(scores[:, None], knots[:-1], knots[1:])
+        pieces -= pieces.mean(axis=0)
+        pieces -= _projected(pieces, self._design([cause, *others]))
+        spread = pieces.T @ pieces / len(scores) + _RIDGE * np.eye(len(shares))
+
+        def loss(slopes: Array) -> tuple[float, Array]:
+            return slopes @ spread @ slopes / 2 - shares @ np.log(slopes), spread @ slopes - shares / slopes
+
+        slopes = minimize(loss, np.ones(len(shares)), jac=True, bounds=[(_RIDGE, None)] * len(shares)).x
+        return _hsic(pieces @ slopes, self._features(cause))
+
+    def p_value(self, x: int, y: int, given: Sequence[int]) -> float:
+        """A test of conditional independence on a few kernel features: RCoT (Strobl, Zhang and Visweswaran, 2019)."""
+        features = np.hstack([self._features(x), self._features(y)])
+        design = self._design(given)
+        if len(given) > 1:  # They may interact.
+            points = self.rows[:, list(given)] / self.rows[:, list(given)].std(axis=0).clip(_RIDGE)
+            landmarks = points[: min(_JOINT_LANDMARKS, len(points) // 10)]
+            bumps = np.exp(-squared_distances(points, landmarks) / (2 * len(given)))
+            design = np.hstack([design, bumps - bumps.mean(axis=0)])
+        first, second = np.hsplit(features - _projected(features, design), [self._features(x).shape[1]])
+        products = (first[:, :, None] * second[:, None]).reshape(len(first), -1)
+        freedom = len(first) - design.shape[1]
+        return _tail(np.square(products.sum(axis=0)).sum(), products.T @ products * len(first) / freedom)
+
+    def _design(self, causes: Sequence[int]) -> Array:
+        return np.hstack([self.rows[:, :0], *map(self._terms, causes)])
+
+    def _terms_of(self, column: int) -> Array:
+        """Uncorrelated terms of mean 0 and variance 1."""
+        terms = self.rows[:, [column]]
+        if self.knots > 1 and np.ptp(terms):
+            from scipy.interpolate import BSpline
+
+            ordered = np.sort(terms[:, 0])
+            knots = np.unique(ordered[np.linspace(0, len(ordered) - 1, self.knots).round().astype(int)])
+            terms = BSpline(np.r_[[knots[0]] * 3, knots, [knots[-1]] * 3], np.eye(len(knots) + 2), 3)(terms[:, 0])
+            terms -= terms.mean(axis=0)
+        return np.asarray(terms @ _whitening(terms.T @ terms / len(terms)))
+
+
+def squared_distances(points: Array, others: Array) -> Array:
+    """From each of some rows to each of the others."""
+    lengths = np.square(points).sum(axis=1)[:, None] + np.square(others).sum(axis=1)
+    return np.asarray((lengths - 2 * points @ others.T).clip(0))
+
+
+def _projected(values: Array, design: Array) -> Array:
+    gram = design.T @ design + _RIDGE * len(design) * np.eye(design.shape[1])
+    return np.asarray(design @ np.linalg.solve(gram, design.T @ values))
+
+
+def _whitening(gram: Array) -> Array:
+    spreads, directions = np.linalg.eigh(gram)
+    kept = spreads > 1e-7 * max(spreads[-1], 1e-100)
+    return np.asarray(directions[:, kept] / np.sqrt(spreads[kept]))
+
+
+def _normal_scores(values: Array) -> Array:
+    _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return np.asarray(special.ndtri((counts.cumsum() - counts / 2) / len(values))[place])
+
+
+def _kernel_features(values: Array) -> tuple[Array, Array]:
+    """Centred features whose products are nearly a Gaussian kernel (Nyström's method), and their mean slopes."""
+    ordered = np.sort(values)
+    quartiles = ordered[[len(values) // 4, -1 - len(values) // 4]]
+    width = np.ptp(quartiles) / np.sqrt(2) or values.std() or 1.0  # about the median distance between two values
+    landmarks = ordered[(special.ndtr(np.linspace(-2.5, 2.5, _LANDMARKS)) * len(values)).astype(int)] / width
+    whitening = _whitening(np.exp(-np.square(landmarks[:, None] - landmarks) / 2))
+    offsets = landmarks[:, None] - values / width
+    bumps = np.exp(-np.square(offsets) / 2)
+    slopes = np.einsum("ij,ij->i", offsets, bumps) / (width * len(values))
+    return (bumps - bumps.mean(axis=1, keepdims=True)).T @ whitening, slopes @ whitening
+
+
+def _hsic(residual: Array, other: Array, design: Array | None = None) -> float:
+    """The p-value of HSIC (Gretton et al., 2008), between a residual and the kernel features of a cause.
+
+    A fit on the `design` moves the residuals along it. Unless that is allowed for, noise with heavy tails fails too
+    often (Sen and Sen, 2014).
+    """
+    own, slopes = _kernel_features(residual)
+    parts = [(own, other)]
+    if design is not None:
+        along = _projected(other, design)
+        parts = [(own, other - along), (own - np.outer(residual, slopes), along)]
+    covariance = sum(np.kron(a.T @ a, b.T @ b) for a, b in parts) / len(own)
+    return _tail(np.square(own.T @ other).sum(), np.asarray(covariance))
+
+
+def _tail(squared_length: float, covariance: Array) -> float:
+    """The chance that a normal vector is longer still, from the chi-square law with the same three moments."""
+    square = covariance @ covariance
+    first, second, third = np.trace(covariance), np.trace(square), (square * covariance).sum()
+    if third <= 0:
+        return 1.0
+    scale = third / second
+    freedom = second / scale**2
+    return float(special.chdtrc(freedom, max((squared_length - first) / scale + freedom, 0)))
