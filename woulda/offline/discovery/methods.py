@@ -93,9 +93,7 @@ class Methods:
                 "an equation had another form. The search allowed for that."
             )
             marks, arrows = scored.refined(arrows, scored.adapted(self.knowledge, self.context, False), self.alpha)
-            doubted = np.zeros_like(arrows)
-            doubted[:, list(scored.targets.values())] = arrows[list(scored.targets)].T
-            marks = self._opened(marks, doubted, "Their cause changes where the effect is set")
+            marks = self._without_moved_causes(marks, TAIL)
         doubted = checks.cancelling(arrows, self.size, scored.p_value, self.alpha)
         marks = self._opened(marks, doubted, "Their effects cancel, which hints at a hidden cause")
         if self.settings and self.context:
@@ -195,6 +193,7 @@ class Methods:
             marks = self._without_curved_colliders(
                 marks, lambda *pair: sorted(separators[frozenset(pair)]), kind.unknown
             )
+        marks = self._without_moved_causes(marks, kind.unknown)
         if search.cut_short:
             self.notes.append(
                 f"Tests held at most {self.depth} columns fixed; a greater depth might remove more edges."
@@ -206,6 +205,13 @@ class Methods:
         if clashes.any():
             self.notes.append("Some tests contradict each other, which hints at a hidden cause or too few rows.")
         return opened(marks, clashes)
+
+    def _without_moved_causes(self, marks: Array, unknown: int) -> Array:
+        doubted = np.zeros(marks.shape, bool)
+        for place, setting in enumerate(self.settings, self.size):
+            if setting.target:
+                doubted[:, self.names.index(setting.target)] = marks[place] != 0
+        return self._opened(marks, doubted & arrows_of(marks), "Their cause changes where the effect is set", unknown)
 
     def _without_curved_colliders(
         self, marks: Array, separator: Callable[[int, int], Sequence[int]], unknown: int
