@@ -23,6 +23,7 @@ from woulda.errors import WouldaError, listing, printable, suggest, whole
 from woulda.offline.estimation import POSITIVITY_TOLERANCE, one_thread
 from woulda.offline.fitting.assembly import FINITE_VALUES, FittedModel
 from woulda.offline.fitting.known import known_equations
+from woulda.offline.fitting.lags import with_carriers
 from woulda.offline.fitting.mechanisms import Fitter, TableGap
 from woulda.offline.fitting.missing import with_context_filled
 from woulda.offline.fitting.support import overlap_of
@@ -148,12 +149,14 @@ def fit(
     flags: dict[str, str] = {}
     marks: dict[str, Mark] = {}
     edges: dict[str, list[float]] = {}
+    carried: dict[str, str] = {}
+    lags: dict[str, int] = {}
     if log is not None:
         log = spelled_as(log, [node for node in graph.nodes if columns.of_variable(log.table.columns, node)], "graph")
         log, edges = _with_bins(_with_rewards(log, missing_rewards), bins)
         log, graph = _usable(log, graph, is_assumed)
         log, graph, flags, marks = with_context_filled(log, graph)
-        table = _completed(log, graph)
+        table, graph, carried, lags = with_carriers(_completed(log, graph), log, graph)
     elif bins is not None or missing_rewards is not None:
         raise WouldaError("Bins and missing rewards apply to a decision problem. Name the action and the reward.")
     else:
@@ -161,9 +164,10 @@ def fit(
         assert not isinstance(data, Log)
         table = read_table(data, encoding=roles.get("encoding"), sheet=roles.get("sheet"), categorical=categorical)
 
-    equations = known_equations(known, graph)
+    equations = known_equations(known, graph) | carried
     fitter = Fitter(kind, coupling, rng, taken={*graph.nodes, *map(current, graph.nodes), STEP})
     model = FittedModel(fitter, table, log, graph, equations, flags)
+    model.carry(lags)
     for action in log.actions if log else ():
         if model.variables[action].size == 1:
             raise WouldaError(f"Column {action!r} holds one action, so no row shows what another does. Log others.")

@@ -122,6 +122,12 @@ class FittedModel:
             self._read(table, name)
         self._started = fitter.fresh("started")
 
+    def carry(self, lags: Mapping[str, int]) -> None:
+        """Some variables hold the value of so many steps before, which an episode's first rows do not show."""
+        for name, lag in lags.items():
+            assert self._log is not None
+            self._seen |= {name: self._log.steps >= lag, previous(name): self._log.steps > lag}
+
     def shown(self, names: Iterable[str]) -> Array:
         """Whether each row shows all of some variables."""
         rows = np.ones(self._rows, dtype=bool)
@@ -291,7 +297,7 @@ class FittedModel:
     def _initial(self) -> tuple[dict[str, Equation], dict[str, Equation]]:
         """The first rows' logged `prev` values, each given the ones before it, and the noise that those read.
 
-        The others hold a value that is never read.
+        The others hold the median of the first step, which only a variable that carries a longer lag reads.
         """
         if self._log is None:
             return {}, {}
@@ -301,7 +307,8 @@ class FittedModel:
         for lagged in self._lagged:
             first = self.variables[lagged][self._log.starts].renamed(current(lagged))
             if lagged in self._derived:
-                initial[first.name] = first.written(0)
+                first = self.variables[first.name][self._log.starts]
+                initial[first.name] = first.written(int(first.data.argsort()[len(first.data) // 2]))
             else:
                 initial[first.name] = fitter.equation(first, Inputs(list(earlier)), "before")
                 earlier.append(first)
