@@ -1,6 +1,5 @@
 """Discovery: known graphs are found, unknown directions stay unknown, and distances match gadjid's."""
 
-import functools
 import itertools
 import json
 import random
@@ -12,13 +11,11 @@ from random_graphs import random_graph
 
 import woulda
 from woulda.errors import WouldaError
-from woulda.offline.discovery import LearnedGraph, discover, sample, search
+from woulda.offline.discovery import LearnedGraph, discover, sample, work
 from woulda.offline.discovery.ges import Ges
 from woulda.offline.discovery.learned import Edge
 from woulda.offline.discovery.sample import ContingencyTables, Correlations
 from woulda.scm_core.graphs.graph import Graph
-
-pytest.importorskip("causallearn")
 
 TRUTH = "Z -> X -> Y; Z -> W -> Y; Z -> Y"
 
@@ -71,6 +68,7 @@ def test_fci_finds_a_hidden_cause_and_pc_does_not_take_sides():
 @pytest.mark.filterwarnings("ignore:numpy.core")
 def test_distances_equal_gadjids():
     gadjid = pytest.importorskip("gadjid")
+    pytest.importorskip("causallearn")
     from causallearn.graph.Dag import Dag
     from causallearn.graph.GraphNode import GraphNode
     from causallearn.utils.DAG2CPDAG import dag2cpdag
@@ -159,6 +157,7 @@ def test_the_study_ranks_the_true_graph_above_none_and_counts_lost_arms():
 
 @pytest.mark.parametrize(("rows", "values"), [(2000, 3), (60, 6)])
 def test_the_tests_and_the_score_agree_with_causal_learns(rows, values):
+    pytest.importorskip("causallearn")
     from causallearn.score.LocalScoreFunction import local_score_BDeu
     from causallearn.utils.cit import CIT
 
@@ -170,7 +169,7 @@ def test_the_tests_and_the_score_agree_with_causal_learns(rows, values):
         assert counts.p_value(0, 1, given) == pytest.approx(CIT(codes, "chisq")(0, 1, given))
         assert Correlations(numbers).p_value(0, 1, given) == pytest.approx(CIT(numbers, "fisherz")(0, 1, given))
         gain = local_score_BDeu(codes, 0, given) - local_score_BDeu(codes, 0, [])
-        assert counts.bdeu(0, given) - counts.bdeu(0, []) == pytest.approx(gain)
+        assert counts.score(0, given) - counts.score(0, []) == pytest.approx(gain)
 
 
 def test_ges_finds_the_edge_between_two_discrete_columns():
@@ -178,8 +177,8 @@ def test_ges_finds_the_edge_between_two_discrete_columns():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_ges_ends_where_causal_learns_does_on_the_same_score():
-    from causallearn.score.LocalScoreFunction import local_score_BIC_from_cov
+def test_ges_ends_where_causal_learns_does():
+    pytest.importorskip("causallearn")
     from causallearn.search.ScoreBased.GES import ges
 
     deletions = 0
@@ -187,16 +186,15 @@ def test_ges_ends_where_causal_learns_does_on_the_same_score():
         rng = np.random.default_rng(seed)
         weights = np.triu(rng.uniform(0.3, 1, (7, 7)) * (rng.random((7, 7)) < 0.5), 1)
         rows = rng.normal(size=(2000, 7)) @ np.linalg.inv(np.eye(7) - weights)
-        score = functools.partial(local_score_BIC_from_cov, (np.cov(rows.T, ddof=0), len(rows)))
         theirs = ges(rows, "local_score_BIC")
-        ours = Ges(7, lambda child, parents, score=score: score(child, list(parents), {"lambda_value": 0.5})).run()
+        ours = Ges(7, Correlations(rows - rows.mean(axis=0)).score, work.Work()).run()
         np.testing.assert_array_equal(ours, theirs["G"].graph)
         deletions += len(theirs["update2"])
     assert deletions > 10
 
 
 @pytest.mark.parametrize(
-    ("module", "budget", "size"), [(search, "MAX_OPERATIONS", 7000), (sample, "MAX_TABLE_NUMBERS", 42)]
+    ("module", "budget", "size"), [(work, "MAX_OPERATIONS", 7000), (sample, "MAX_TABLE_NUMBERS", 42)]
 )
 def test_a_search_past_a_limit_is_refused(monkeypatch, module, budget, size):
     monkeypatch.setattr(module, budget, size)

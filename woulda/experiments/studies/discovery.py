@@ -19,6 +19,7 @@ from woulda.envs.problem import Problem
 from woulda.experiments.api import run
 from woulda.experiments.studies import Findings
 from woulda.offline.discovery import LearnedGraph, discover
+from woulda.offline.discovery.learned import Edge
 from woulda.offline.discovery.search import METHODS
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.model import SCM
@@ -49,7 +50,7 @@ def problem(family: str, rng: np.random.Generator) -> Problem:
     return Problem(SCM(name="random", equations=equations), intervene=arms, max_targets=2, reward="Y")
 
 
-def study(runs: int = 60, steps: int = 1000, seed: int = 0) -> Findings:
+def study(runs: int = 30, steps: int = 1000, seed: int = 0) -> Findings:
     """The mean distance and regret of each method, for each family."""
     scores = pl.DataFrame([row for number in range(runs) for row in _scores(number, steps, seed)])
     parts = scores.group_by("family", "method", "columns", maintain_order=True)
@@ -83,7 +84,7 @@ def _scores(number: int, steps: int, seed: int) -> Iterator[dict[str, Any]]:
 
     truth = played.scm.graph
     given = played.scm.sample(min(steps, _MOST_ROWS), seed)
-    yield row("true graph", "either", discover(given, "ges", require=truth, forbid="* -> *", progress=False))
+    yield row("true graph", "either", LearnedGraph(truth.nodes, tuple(Edge(a, "->", b) for a, b in truth.directed)))
     tables = {"as given": given, "standardised": given.select(pl.all() / pl.all().std())}
     for method in METHODS:
         for columns, table in tables.items() if method in READ_UNITS else [("either", given)]:

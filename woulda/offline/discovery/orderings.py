@@ -95,7 +95,16 @@ def _entropies(columns: Array) -> Array:
 
 def stein_curvatures(rows: Array, left: Sequence[int]) -> Array:
     """SCORE (Rolland et al., 2022): how much each second derivative of the log density varies. A leaf's does not."""
-    points = rows[:, list(left)]
+    return _spreads(second_derivatives(rows[:, list(left)]))
+
+
+def _spreads(derivatives: Array) -> Array:
+    """Relative to their size. Or else a variable with much noise, whose derivatives are small, passes for a leaf."""
+    return np.asarray(derivatives.var(axis=0) / derivatives.mean(axis=0) ** 2)
+
+
+def second_derivatives(points: Array) -> Array:
+    """Of the log density at each point, along each column, by Stein's identity."""
     distances = squared_distances(points, points)
     squared_width = np.median(distances) or distances.mean() or 1.0
     kernel = np.exp(-distances / (2 * squared_width)) / np.sqrt(squared_width)
@@ -103,7 +112,7 @@ def stein_curvatures(rows: Array, left: Sequence[int]) -> Array:
     slopes = (first - points * total) / squared_width
     bends = (points**2 * total - 2 * points * first + second) / squared_width**2 - total / squared_width
     factor = linalg.cho_factor(kernel + _STEIN_RIDGE * np.eye(len(points)))
-    return np.asarray((linalg.cho_solve(factor, bends) - linalg.cho_solve(factor, slopes) ** 2).var(axis=0))
+    return np.asarray(linalg.cho_solve(factor, bends) - linalg.cho_solve(factor, slopes) ** 2)
 
 
 def diffusion_curvatures(rows: Array, seed: int, left: Sequence[int]) -> Array:
@@ -137,7 +146,7 @@ def diffusion_curvatures(rows: Array, seed: int, left: Sequence[int]) -> Array:
         def spread(step: int, column: int) -> float:
             nudge = 0.01 * np.eye(len(left))[column]
             up, down = (network.predict(inputs(points + by, np.full(len(points), step))) for by in (nudge, -nudge))
-            return float((up - down)[:, column].var())
+            return float(_spreads((up - down)[:, column]))
 
         levels = np.linspace(0, len(_NOISE_KEPT) - 1, _VOTES).astype(int)
         spreads = np.array([[spread(step, column) for column in range(len(left))] for step in levels])

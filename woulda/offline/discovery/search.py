@@ -56,7 +56,7 @@ METHODS = {
     "pnl": _Method(_CURVED),
     "score": _Method(["rcot"]),
     "diffan": _Method(["rcot"]),
-    "pcmci": _Method(["chisq", "fisherz"]),
+    "pcmci": _Method(["chisq", "fisherz", "rcot"]),
 }
 _ELSEWHERE = {"gies": "It is 'ges', with targets.", "jci": "It is 'pc' or 'fci', with targets that are None."}
 
