@@ -31,7 +31,7 @@ _MOST_ROWS = 1000
 
 
 def problem(family: str, rng: np.random.Generator) -> Problem:
-    """Each variable reads each earlier one with probability 0.4, and Y reads two. The names say nothing of the order."""
+    """Each variable reads each earlier one with probability 0.4, and Y reads two. Names do not tell the order."""
     order = rng.permutation([*_LEVERS]).tolist()
     parents = {name: [cause for cause in order[:place] if rng.random() < 0.4] for place, name in enumerate(order)}
     parents["Y"] = rng.choice(order, 2, replace=False).tolist()

@@ -57,10 +57,10 @@ class Knowledge:
         forbidden = (np.pad(self.forbidden, extra) | other.forbidden | required.T) & ~required
         return Knowledge(required, forbidden, np.pad(self.chosen, extra) | other.chosen)
 
-    def without(self, nodes: Sequence[int], among: int) -> "Knowledge":
-        """The same, but that any of the first few variables may cause these."""
+    def with_effects(self, nodes: Sequence[int], among: int) -> "Knowledge":
+        """The same, but that these may be effects of the first few variables, and are not their causes."""
         forbidden = self.forbidden.copy()
-        forbidden[:among, nodes] = False
+        forbidden[:among, nodes], forbidden[nodes, :among] = False, True
         return replace(self, forbidden=forbidden)
 
     def marks(self, hidden_causes: bool = False) -> Array:

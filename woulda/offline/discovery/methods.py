@@ -19,6 +19,7 @@ from woulda.offline.discovery.marks import (
     TAIL,
     arrows_of,
     completed,
+    in_colliders,
     marks_of,
     members,
     opened,
@@ -95,6 +96,11 @@ class Methods:
             marks, arrows = scored.refined(arrows, scored.adapted(self.knowledge, self.context, False), self.alpha)
             marks = self._without_moved_causes(marks, TAIL)
         doubted = checks.cancelling(arrows, self.size, scored.p_value, self.alpha)
+        if self._has_swayed_settings(members(doubted.any(axis=1))):
+            del self._by_score
+            return self.ges()
+        if not self.settings:
+            doubted |= checks.following(doubted, marks) & ~in_colliders(opened(marks, doubted))
         marks = self._opened(marks, doubted, "Their effects cancel, which hints at a hidden cause")
         if self.settings and self.context:
             later = paths(arrows)[list(scored.targets.values())].any(axis=0)
@@ -130,10 +136,10 @@ class Methods:
         return self._by_variances(arrows, Regressions(self._drawn(self.rows, _LINE_ROWS), curved=False))
 
     def score(self) -> Array:
-        return self._by_curvatures(partial(orderings.stein_curvatures, self._curves.rows))
+        return self._by_curvatures(orderings.second_derivatives)
 
     def diffan(self) -> Array:
-        return self._by_curvatures(partial(orderings.diffusion_curvatures, self._curves.rows, self.seed))
+        return self._by_curvatures(partial(orderings.diffusion_derivatives, self.seed))
 
     def anm(self) -> Array:
         return self._by_pairs(
@@ -179,11 +185,7 @@ class Methods:
 
         search = kind(independent, self.depth, self.knowledge, self.work)
         marks = search.run()
-        if swayed := sorted(k for k in search.overruled if k >= self.size and not self.settings[k - self.size].target):
-            self.notes.append(
-                f"{listing(self.names[k] for k in swayed)} seems to depend on the system, so it directs no edge."
-            )
-            self.knowledge = self.knowledge.without(swayed, self.size)
+        if self._has_swayed_settings(sorted(search.overruled)):
             search = kind(independent, self.depth, self.knowledge, self.work)
             marks = search.run()
         if overruled := [self.names[each] for each in sorted(search.overruled) if each < self.size]:
@@ -199,6 +201,16 @@ class Methods:
                 f"Tests held at most {self.depth} columns fixed; a greater depth might remove more edges."
             )
         return marks
+
+    def _has_swayed_settings(self, colliders: Sequence[int]) -> bool:
+        """Whether some settings with unknown targets are among the colliders. From now on they count as effects."""
+        swayed = [k for k in colliders if k >= self.size and not self.settings[k - self.size].target]
+        swayed = [k for k in swayed if not self.knowledge.required[k].any()]
+        if swayed:
+            names = listing(self.names[k] for k in swayed)
+            self.notes.append(f"{names} seems to depend on the system, so it is not taken for an intervention.")
+            self.knowledge = self.knowledge.with_effects(swayed, self.size)
+        return bool(swayed)
 
     def _without_clashes(self, marks: Array) -> Array:
         clashes = (marks == HEAD) & (marks.T == HEAD) & ~self.knowledge.forbidden
@@ -250,9 +262,9 @@ class Methods:
             self.notes.append("The noises differ in variance, so the arrows among them stand only if ges agrees.")
         return self._vetted(arrows, failed, shown & ~unequal, is_linear=True)
 
-    def _by_curvatures(self, costs: orderings.Costs) -> Array:
+    def _by_curvatures(self, derivatives: Callable[[Array], Array]) -> Array:
         self.notes += [_NO_CONFOUNDERS, "Normal noise is taken to be added to a sum of non-linear curves."]
-        arrows = self._ordered(costs, self._curves, leaves=True)
+        arrows = self._ordered(partial(orderings.curvatures, derivatives, self._curves), self._curves, leaves=True)
         return self._vetted(arrows, *checks.noise_tests(arrows, self._curves, self.alpha), is_linear=False)
 
     def _vetted(self, arrows: Array, failed: Array, shown: Array, is_linear: bool) -> Array:

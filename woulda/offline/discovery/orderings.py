@@ -93,18 +93,29 @@ def _entropies(columns: Array) -> Array:
     return np.asarray(-79.047 * (log_cosh - 0.37457) ** 2 - 7.4129 * skew**2)
 
 
-def stein_curvatures(rows: Array, left: Sequence[int]) -> Array:
-    """SCORE (Rolland et al., 2022): how much each second derivative of the log density varies. A leaf's does not."""
-    return _spreads(second_derivatives(rows[:, list(left)]))
+def curvatures(derivatives: Callable[[Array], Array], fits: Regressions, left: Sequence[int]) -> Array:
+    """How much each second derivative of the log density varies. A leaf's does not (Rolland et al., 2022).
 
+    The variance favours columns with much noise, and the variance over the squared mean those with little. Where the
+    two name different leaves, the additive model that fits better decides. Several estimates vote.
+    """
+    estimates = derivatives(fits.rows[:, list(left)]).reshape(-1, len(fits.rows), len(left))
+    spreads = estimates.var(axis=1)
+    plain, relative = (
+        (each / each.sum(axis=1, keepdims=True)).mean(axis=0) - np.bincount(each.argmin(axis=1), minlength=len(left))
+        for each in (spreads, spreads / estimates.mean(axis=1) ** 2)
+    )
+    a, b = left[plain.argmin()], left[relative.argmin()]
+    rest = [each for each in left if each not in (a, b)]
 
-def _spreads(derivatives: Array) -> Array:
-    """Relative to their size. Or else a variable with much noise, whose derivatives are small, passes for a leaf."""
-    return np.asarray(derivatives.var(axis=0) / derivatives.mean(axis=0) ** 2)
+    def misfit(last: int, before: int) -> float:
+        return float(fits.residual(last, [before, *rest]).var() * fits.residual(before, rest).var())
+
+    return np.asarray(plain if a == b or misfit(a, b) < misfit(b, a) else relative)
 
 
 def second_derivatives(points: Array) -> Array:
-    """Of the log density at each point, along each column, by Stein's identity."""
+    """SCORE: those of the log density at each point, along each column, by Stein's identity."""
     distances = squared_distances(points, points)
     squared_width = np.median(distances) or distances.mean() or 1.0
     kernel = np.exp(-distances / (2 * squared_width)) / np.sqrt(squared_width)
@@ -115,15 +126,14 @@ def second_derivatives(points: Array) -> Array:
     return np.asarray(linalg.cho_solve(factor, bends) - linalg.cho_solve(factor, slopes) ** 2)
 
 
-def diffusion_curvatures(rows: Array, seed: int, left: Sequence[int]) -> Array:
-    """DiffAN (Sanchez et al., 2023): the same, from a network that learns to undo noise, by a vote of several levels.
+def diffusion_derivatives(seed: int, points: Array) -> Array:
+    """DiffAN (Sanchez et al., 2023): the same up to a factor, at several levels of noise, from a network that undoes it.
 
     The network is trained anew on the columns that are left. One that sees zeros for the others picks wrong leaves.
     """
     from sklearn.neural_network import MLPRegressor
 
     rng = np.random.default_rng(seed)
-    points = rows[:, list(left)]
 
     def inputs(values: Array, steps: Array) -> Array:
         return np.column_stack([values, 2 * steps / len(_NOISE_KEPT) - 1]).astype(np.float32)
@@ -143,12 +153,10 @@ def diffusion_curvatures(rows: Array, seed: int, left: Sequence[int]) -> Array:
     with quiet_sklearn(), one_thread():
         network.partial_fit(inputs(noisy, steps), noise)
 
-        def spread(step: int, column: int) -> float:
-            nudge = 0.01 * np.eye(len(left))[column]
+        def slopes(step: int, column: int) -> Array:
+            nudge = 0.01 * np.eye(points.shape[1])[column]
             up, down = (network.predict(inputs(points + by, np.full(len(points), step))) for by in (nudge, -nudge))
-            return float(_spreads((up - down)[:, column]))
+            return np.asarray((up - down)[:, column])
 
         levels = np.linspace(0, len(_NOISE_KEPT) - 1, _VOTES).astype(int)
-        spreads = np.array([[spread(step, column) for column in range(len(left))] for step in levels])
-    votes = np.bincount(spreads.argmin(axis=1), minlength=len(left))
-    return np.asarray((spreads / spreads.sum(axis=1, keepdims=True)).mean(axis=0) - votes)  # The first breaks ties.
+        return np.array([np.column_stack([slopes(step, each) for each in range(points.shape[1])]) for step in levels])

@@ -161,6 +161,8 @@ class Source:
             self.variables = [each for each in self.variables if each != column.name]
             if names is None:
                 self.settings.append(Setting(column.name, codes_of(column)))
+            elif not (isinstance(names, str | list | tuple) and column_names(names, self.table.columns)):
+                raise WouldaError(f"targets names no variables for {name!r}. Give them as text, or None if unknown.")
             for each in column_names(names, self.table.columns):
                 target = cells.named(self.table, each, f"target of {name!r}").name
                 is_set = cells.flags(column).to_numpy()

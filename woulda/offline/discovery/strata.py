@@ -14,6 +14,7 @@ from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
 
 _SPARE_ROWS = 10  # in a stratum that is tested, beyond one for each term
+_TAIL_ROWS = 10_000
 
 
 class Strata:
@@ -34,7 +35,7 @@ class Strata:
         starts = np.unique(cell[order], return_index=True)[1]
         self._codes = rows[order[starts], size:]
         self._moments = np.array([part.T @ part for part in np.split(values[order], starts[1:])])
-        self._values = values
+        self._values = values[:: len(values) // _TAIL_ROWS + 1].copy()
         self._strata = cache(self._strata_of)
         self._tails = cache(self._tails_of)
 
@@ -79,7 +80,7 @@ class Strata:
         pooled, pooled_freedom = np.bincount(group, own), np.bincount(group, freedom)
         of_lines = pooled_freedom @ np.log(common / pooled)
         of_variances = pooled_freedom @ np.log(pooled / pooled_freedom) - freedom @ np.log(own / freedom)
-        statistic = max(of_lines + of_variances / self._tails(child), 0)
+        statistic = max(of_lines + of_variances / self._tails(child, tuple(variables)), 0)
         return float(special.chdtrc((len(moments) - len(groups)) * (len(variables) + 2), statistic))
 
     def _split(self, given: Sequence[int]) -> tuple[list[int], tuple[int, ...]]:
@@ -103,9 +104,11 @@ class Strata:
         chosen = [self.size, *variables]
         return np.linalg.cholesky(moments.take(chosen, axis=1).take(chosen, axis=2))
 
-    def _tails_of(self, child: int) -> float:
-        """How many times more a variance varies than under normal noise: of the variable, or of its residual."""
-        values, others = self._values[:, child], np.delete(self._values, child, axis=1)
-        residual = values - others @ np.linalg.lstsq(others.T @ others, others.T @ values)[0]
-        squares = np.square([values - values.mean(), residual]) + 1e-12
-        return float(max(1, *squares.var(axis=1) / squares.mean(axis=1) ** 2 / 2))
+    def _tails_of(self, child: int, variables: tuple[int, ...]) -> float:
+        """How many times more the variance of a residual varies than under normal noise."""
+        chosen = [self.size, *variables]
+        moments = self._strata(())[1][0]
+        weights = np.zeros(len(moments))
+        weights[chosen], weights[child] = np.linalg.solve(moments[np.ix_(chosen, chosen)], moments[chosen, child]), -1
+        squares = np.square(self._values @ weights) + 1e-12
+        return float(max(1, squares.var() / squares.mean() ** 2 / 2))
