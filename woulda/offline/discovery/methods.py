@@ -28,7 +28,7 @@ from woulda.offline.discovery.marks import (
 from woulda.offline.discovery.notears import THRESHOLD, notears, varsortability
 from woulda.offline.discovery.pc import Pc
 from woulda.offline.discovery.pcmci import Pcmci
-from woulda.offline.discovery.regressions import Regressions
+from woulda.offline.discovery.regressions import Regressions, thinned
 from woulda.offline.discovery.sample import ContingencyTables, Correlations, standardised
 from woulda.offline.discovery.scored import Scored, Statistics
 from woulda.offline.discovery.source import Setting
@@ -43,9 +43,10 @@ TESTS = {
 }
 _OPERATIONS_A_TEST = 1000
 _ROWS_AN_OPERATION = 20  # of a test that counts them
-_OPERATIONS_A_KERNEL_TEST = {"rcot": 20_000, "kci": 500_000}
+_OPERATIONS_A_KERNEL_TEST = {"rcot": 50_000, "kci": 500_000}
 _KCI_ROWS = 500  # It takes time cubic in the rows.
-_CURVE_ROWS = 1000  # With more, the error of a spline itself would fail the tests.
+_CURVE_ROWS = 5000  # With more, the error of a spline itself would fail the tests.
+_COLLIDER_ROWS = 1000
 _LINE_ROWS = 20_000
 _NO_CONFOUNDERS = "Assumes that no hidden variable affects two columns; fci does not."
 _DEPENDENT_NOISE = "Their noise depends on the cause, so the form is wrong or a cause is hidden"
@@ -230,7 +231,7 @@ class Methods:
     ) -> Array:
         if self.test != "fisherz":
             return marks
-        fits = Regressions(self._scaled[:: -(-len(self.rows) // _CURVE_ROWS)], curved=True)
+        fits = Regressions(thinned(self._scaled, _COLLIDER_ROWS), curved=True)
         reason = "They rest on columns that are uncorrelated but not independent"
         return self._opened(marks, checks.curved_colliders(marks, separator, fits), reason, unknown)
 

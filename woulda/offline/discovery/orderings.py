@@ -12,12 +12,13 @@ from scipy import linalg
 from woulda._base.arrays import Array
 from woulda.offline.discovery.knowledge import Knowledge
 from woulda.offline.discovery.marks import members, paths
-from woulda.offline.discovery.regressions import Regressions, squared_distances
+from woulda.offline.discovery.regressions import Regressions, squared_distances, thinned
 from woulda.offline.discovery.work import Work
 from woulda.offline.estimation import one_thread, quiet_sklearn
 
 Costs = Callable[[Sequence[int]], Array]  # of each variable that is left
 
+_DENSITY_ROWS = 1000  # SCORE takes time cubic in the rows.
 _STEIN_RIDGE = 0.001
 _NOISE_KEPT = np.cumprod(1 - np.linspace(1e-4, 0.02, 100))  # of the rows' variance, after each step of the diffusion
 _COPIES = 300  # of each row, under fresh noise
@@ -99,7 +100,8 @@ def curvatures(derivatives: Callable[[Array], Array], fits: Regressions, left: S
     The variance favours columns with much noise, and the variance over the squared mean those with little. Where the
     two name different leaves, the additive model that fits better decides. Several estimates vote.
     """
-    estimates = derivatives(fits.rows[:, list(left)]).reshape(-1, len(fits.rows), len(left))
+    points = thinned(fits.rows, _DENSITY_ROWS)[:, list(left)]
+    estimates = derivatives(points).reshape(-1, *points.shape)
     spreads = estimates.var(axis=1)
     plain, relative = (
         (each / each.sum(axis=1, keepdims=True)).mean(axis=0) - np.bincount(each.argmin(axis=1), minlength=len(left))
@@ -127,7 +129,7 @@ def second_derivatives(points: Array) -> Array:
 
 
 def diffusion_derivatives(seed: int, points: Array) -> Array:
-    """DiffAN (Sanchez et al., 2023): the same up to a factor, at several levels of noise, from a network that undoes it.
+    """DiffAN (Sanchez et al., 2023): the same up to a factor, from a network that undoes several levels of noise.
 
     The network is trained anew on the columns that are left. One that sees zeros for the others picks wrong leaves.
     """

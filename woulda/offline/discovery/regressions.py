@@ -86,7 +86,7 @@ class Regressions:
         design = self._design(given)
         if len(given) > 1:  # They may interact.
             points = self.rows[:, list(given)] / self.rows[:, list(given)].std(axis=0).clip(_RIDGE)
-            landmarks = points[: min(_JOINT_LANDMARKS, len(points) // 10)]
+            landmarks = thinned(points, min(_JOINT_LANDMARKS, len(points) // 10))
             bumps = np.exp(-squared_distances(points, landmarks) / (2 * len(given)))
             design = np.hstack([design, bumps - bumps.mean(axis=0)])
         first, second = np.hsplit(features - _projected(features, design), [self._features(x).shape[1]])
@@ -108,6 +108,11 @@ class Regressions:
             terms = BSpline(np.r_[[knots[0]] * 3, knots, [knots[-1]] * 3], np.eye(len(knots) + 2), 3)(terms[:, 0])
             terms -= terms.mean(axis=0)
         return np.asarray(terms @ _whitening(terms.T @ terms / len(terms)))
+
+
+def thinned(rows: Array, most: int) -> Array:
+    """At most so many of the rows, evenly spaced."""
+    return rows if len(rows) <= most else rows[np.arange(most) * len(rows) // most]
 
 
 def squared_distances(points: Array, others: Array) -> Array:

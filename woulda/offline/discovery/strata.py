@@ -12,6 +12,7 @@ from woulda._base import columns as cells
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError
+from woulda.offline.discovery.regressions import thinned
 
 _SPARE_ROWS = 10  # in a stratum that is tested, beyond one for each term
 _TAIL_ROWS = 10_000
@@ -35,7 +36,7 @@ class Strata:
         starts = np.unique(cell[order], return_index=True)[1]
         self._codes = rows[order[starts], size:]
         self._moments = np.array([part.T @ part for part in np.split(values[order], starts[1:])])
-        self._values = values[:: len(values) // _TAIL_ROWS + 1].copy()
+        self._values = thinned(values, _TAIL_ROWS)
         self._strata = cache(self._strata_of)
         self._tails = cache(self._tails_of)
 
