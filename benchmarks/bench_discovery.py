@@ -9,7 +9,6 @@ from castle.algorithms import Notears
 from CausalDisco.baselines import var_sort_regress
 from causallearn.search.ConstraintBased.FCI import fci
 from causallearn.search.FCMBased.ANM.ANM import ANM
-from causallearn.search.FCMBased.PNL.PNL import PNL
 from causallearn.utils.PCUtils.BackgroundKnowledge import BackgroundKnowledge
 from harness import Job
 
@@ -68,9 +67,9 @@ def jobs(seed):
 
     cause = rng.uniform(-2, 2, (500, 1))
     added = cause**2 / 2 + 0.5 * rng.normal(size=cause.shape)
-    for method, peer, effect in (("anm", ANM, added), ("pnl", PNL, np.exp(added))):
-        peers = {"causal-learn": lambda peer=peer, effect=effect: peer().cause_or_effect(cause, effect)}
-        yield Job(f"discover {method}, a pair, 500 rows", ours(np.hstack([cause, effect]), method), peers, repeats=0)
+    peers = {"causal-learn": lambda: ANM().cause_or_effect(cause, added)}
+    yield Job("discover anm, a pair, 500 rows", ours(np.hstack([cause, added]), "anm"), peers, repeats=1)
+    # causal-learn's PNL tests means and not independence, so it does another job. The rest have no permissive peer.
     for method in ("anm", "pnl", "score", "diffan"):
         yield Job(f"discover {method}, {size}", ours(curves, method), limit=LIMIT, repeats=0)
 

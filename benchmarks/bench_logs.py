@@ -22,12 +22,10 @@ from pgmpy.models import DiscreteBayesianNetwork, LinearGaussianBayesianNetwork
 
 from woulda import Problem, collect, discover, fit
 
-SEARCH = "The search is causal-learn's own, and takes nearly all the time."
-TESTS = (
-    "On few columns, causal-learn's graph and the checks of the table outweigh the tests. MIIC runs far fewer tests."
-)
+TESTS = "The time is in counting each test's table. MIIC runs far fewer tests."
+NOISE = "We also test the noise behind every arrow, in both directions."
 CHECKS = "We score forms on held-out rows, and work out errors. The peers solve one least-squares problem each."
-WHY = {"pc": TESTS, "fci": TESTS, "ges": SEARCH, "lingam": SEARCH}
+WHY = {"pc": TESTS, "fci": TESTS, "ges": "", "lingam": NOISE}
 
 
 def network(rng, rows, columns, kind):
@@ -175,10 +173,7 @@ def commands(rng):
                 "collect": ("greedy-casino", "-n", rows, "-o", "log.csv"),
             }
             for name, line in lines.items():
-                why = "Importing causal-learn takes most of the time." if name == "discover" else ""
-                yield Job(
-                    f"woulda {name}, {rows:,} rows", process("-m", "woulda", name, *line), pgmpy, repeats=1, why=why
-                )
+                yield Job(f"woulda {name}, {rows:,} rows", process("-m", "woulda", name, *line), pgmpy, repeats=1)
 
 
 def growth(rng, seed):

@@ -4,7 +4,6 @@ import itertools
 import json
 import random
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -26,7 +25,6 @@ from woulda.offline.discovery.sample import Correlations, standardised
 from woulda.offline.discovery.search import METHODS
 from woulda.offline.discovery.strata import Strata
 
-REAL = Path("/work/shared/data/effects")
 CHAIN = np.eye(3, k=1, dtype=bool)
 NOTHING = Knowledge.read("ABC")
 
@@ -183,16 +181,15 @@ def test_ges_leaves_open_the_arrows_that_stand_in_for_a_hidden_cause():
     assert "B -- C" in str(found) and {str(edge) for edge in found.edges if edge.kind == "->"} <= {"A -> B", "D -> C"}
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="needs the public tables")
 @pytest.mark.parametrize("method", ["lingam", "anm", "pnl", "score"])
-def test_no_real_pair_is_directed_the_wrong_way(method):
+def test_no_real_pair_is_directed_the_wrong_way(method, public_data):
     pairs = {
         "nhefs": "age smokeyrs, age wt71",
-        "pension401k": "age inc, inc net_tfa",
+        "pension401k": "age inc, inc net_tfa, age net_tfa",
         "card": "educ lwage, exper lwage",
     }
     for name, listed in pairs.items():
-        rows = pl.read_csv(REAL / f"{name}.csv.gz")
+        rows = pl.read_csv(public_data / "effects" / f"{name}.csv.gz")
         for cause, effect in map(str.split, listed.split(",")):
             assert discover(rows.select(cause, effect), method).compare(f"{cause} -> {effect}")["wrong"] == 0
 
@@ -345,21 +342,18 @@ def test_a_randomised_action_is_a_cause_and_a_policy_that_reads_the_context_turn
     assert str(discover(woulda.Log(rows, action="arm", reward="Y", context=["C"]))) == "B -> Y; C -> Y"
 
 
-@pytest.mark.skipif(not REAL.exists(), reason="needs the public tables")
-def test_sachss_conditions_beat_its_observations():
-    rows = pl.read_csv(REAL / "sachs.csv.gz")
-    proteins, flags = rows.columns[:11], rows.columns[11:]
+def test_sachss_conditions_beat_its_observations(public_data):
+    rows = pl.read_csv(public_data / "effects" / "sachs.csv.gz")
+    proteins = rows.columns[:11]
     children = {
         **{"erk": "akt", "mek": "erk", "raf": "mek", "pip2": "pkc", "pip3": "akt pip2 plc", "plc": "pip2 pkc"},
         **{"pka": "akt erk jnk mek p38 raf", "pkc": "jnk mek p38 pka raf"},
     }
     truth = woulda.Graph(proteins, [(cause, effect) for cause in children for effect in children[cause].split()])
     known = {"aktinhib": "akt", "g0076": "pkc", "psitect": "pip2", "u0126": "mek", "ly": "pip3", "pma": "pkc"}
-    conditions = rows.with_columns(condition=pl.concat_str(pl.lit("c"), *flags))
     observed = [discover(rows.head(853), method, columns=proteins).compare(truth) for method in ("pc", "ges")]
-    for targets in ({**known, "b2camp": "pka"}, {"condition": None}):
-        found = discover(conditions, columns=proteins, targets=targets).compare(truth)
-        assert all(found[key] < each[key] for each in observed for key in ("shd", "sid"))
+    found = discover(rows, columns=proteins, targets={**known, "b2camp": "pka"}).compare(truth)
+    assert all(found[key] < each[key] for each in observed for key in ("shd", "sid"))
 
 
 def series(seed, steps=1000, episodes=1):

@@ -63,7 +63,7 @@ def curved_colliders(marks: Array, separator: Callable[[int, int], Sequence[int]
         given = separator(a, c)
         p_value = min(fits.p_values(a, [c, *given])[0], fits.p_values(c, [a, *given])[0])
         (false if 2 * len(pairs) * p_value < _RARELY**2 else sound)[[a, c]] |= heads[a] & heads[c]
-    return following(false & ~sound, marks) & ~sound
+    return np.asarray(following(false & ~sound, marks) & ~sound)
 
 
 def cancelling(arrows: Array, size: int, p_value: PValue, alpha: float) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -76,7 +76,8 @@ def imposed(marks: Array, known: Array) -> Array:
 
 
 def _pairs(option: str, given: Arrows) -> Iterator[tuple[str, str]]:
-    for part in given if isinstance(given, list | tuple) else [given]:
+    parts: Sequence[Any] = given if isinstance(given, list | tuple) else [given]
+    for part in parts:
         read = part if isinstance(part, Graph) else read_graph(part)
         if read.bidirected or (read.nodes and not read.directed):
             raise WouldaError(f"{option} takes arrows, such as 'a -> b; b -> c', not {str(part)!r:.60}.")

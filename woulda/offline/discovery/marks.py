@@ -7,6 +7,7 @@
 from itertools import combinations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
 
@@ -31,9 +32,9 @@ def opened(marks: Array, edges: Array, unknown: int = TAIL) -> Array:
     return np.where((edges | edges.T) & (marks != 0), unknown, marks)
 
 
-def members(row: Array) -> list[int]:
+def members(row: ArrayLike) -> list[int]:
     """The places at which a row is not 0."""
-    return list(row.nonzero()[0].tolist())
+    return list(np.asarray(row).nonzero()[0].tolist())
 
 
 def paths(arrows: Array) -> Array:

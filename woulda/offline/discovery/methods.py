@@ -104,9 +104,9 @@ class Methods:
             doubted |= checks.following(doubted, marks) & ~in_colliders(opened(marks, doubted))
         marks = self._opened(marks, doubted, "Their effects cancel, which hints at a hidden cause")
         if self.settings and self.context:
-            later = paths(arrows)[list(scored.targets.values())].any(axis=0)
-            later[[*scored.targets.values(), *self.context, *self.rewards]] = True
-            doubted = np.outer(np.isin(range(len(marks)), self.context), ~later)
+            targets = list(scored.targets.values())
+            later = [*targets, *members(paths(arrows)[targets].any(axis=0)), *self.context, *self.rewards]
+            doubted = np.outer(np.isin(range(len(marks)), self.context), ~np.isin(range(len(marks)), later))
             marks = self._opened(marks, doubted, "Arms may depend on the context, so its causes cannot be told")
         return marks
 
@@ -295,12 +295,15 @@ class Methods:
             for cause, effect in np.argwhere(undirected).tolist():
                 p_values[cause, effect] = tested(effect, cause, tuple(members(arrows[:, effect])))
             shown = np.vectorize(checks.one_way)(p_values, p_values.T, self.alpha) & undirected
+            for cause, effect in np.argwhere(shown).tolist():  # A curve that explains nothing passes for want of power.
+                causes = [cause, *members(arrows[:, effect])]
+                shown[cause, effect] = self._curves.p_values(effect, causes)[0] < self.alpha / 10
             if not shown.any():
                 break
             marks = np.where(shown.T, HEAD, marks)
         passed = p_values > self.alpha
         for edges, verdict in (
-            (passed | passed.T, "Both directions fit"),
+            (passed & passed.T, "Both directions fit"),
             (~passed & ~passed.T, "Neither direction fits"),
         ):
             if pairs := np.argwhere(np.triu(edges & undirected)).tolist():

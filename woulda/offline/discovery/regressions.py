@@ -41,7 +41,8 @@ class Regressions:
         variance = max(values @ values - weights @ np.concatenate(moments), _RIDGE) / freedom
         blocks = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
         gains = [weights[block] @ np.linalg.solve(inverse[block, block], weights[block]) for block in blocks]
-        return np.nan_to_num(special.fdtrc(sizes, freedom, gains / (np.maximum(sizes, 1) * variance)), nan=1.0)
+        p_values = special.fdtrc(sizes, freedom, gains / (np.maximum(sizes, 1) * variance))
+        return np.where(sizes > 0, p_values, 1.0)
 
     def pruned(self, effect: int, causes: Sequence[int], level: float, kept: Collection[int] = ()) -> list[int]:
         """The causes that remain when the least significant is dropped, again and again."""

@@ -84,7 +84,7 @@ class Scored:
         for k in self.hard:
             required[k], forbidden[k, self.targets[k]] = False, True
         if len(required) > self.size:
-            forbidden[np.ix_(np.setdiff1d(range(len(required)), context), context)] = True
+            forbidden[np.ix_(np.setdiff1d(range(len(required)), context), np.array(context, int))] = True
         return replace(knowledge, required=required, forbidden=forbidden & ~required)
 
     def misses(self, arrows: Array, context: Sequence[int], level: float) -> bool:
