@@ -140,6 +140,12 @@ def test_a_hidden_cause_fails_the_test_of_the_noise(method):
     assert str(discover({"A": hidden + a, "B": hidden + b}, method)) == "A -- B"
 
 
+@pytest.mark.parametrize("method", ["anm", "pnl", "score"])
+def test_a_threshold_is_not_taken_for_the_cause_of_its_input(method):
+    a, noise = np.random.default_rng(0).normal(size=(2, 300))
+    assert str(discover({"A": a, "B": (a + noise > 0).astype(int)}, method)) == "A -- B"
+
+
 @pytest.mark.parametrize("law", ["uniform", "laplace", "lognormal"])
 def test_the_test_of_the_noise_keeps_its_level_after_a_fit_and_lingam_finds_the_chain(law):
     p_values = [Regressions(chain(seed, rows=300, law=law), False).additive(1, 0, ()) for seed in range(200)]
@@ -318,6 +324,14 @@ def test_a_bandits_log_directs_what_observations_cannot(equations, arms, tmp_pat
     assert discover(tmp_path / "log.parquet", problem=problem if "bounds" in arms else None).graph == problem.scm.graph
 
 
+def test_a_saved_log_of_vectors_needs_its_problem_and_drops_a_reward_that_repeats_a_variable():
+    rows = woulda.collect("cbo-toy", "uniform", 2000, seed=0).table
+    with pytest.raises(WouldaError, match="Give the problem"):
+        discover(rows)
+    found = discover(rows, problem="cbo-toy")
+    assert {"X -> Z", "Z -> Y"} <= set(map(str, found.edges)) and "another form" in said(found)
+
+
 def test_a_trace_of_a_learning_agent_directs_its_graph():
     problem = woulda.Problem(woulda.SCM(equations=FINITE), intervene=["A"], reward="Y")
     played = woulda.run(problem, ["thompson"], runs=1, steps=1000, seed=0, jobs=1, progress=False)
@@ -404,6 +418,7 @@ def test_pcmcis_graph_goes_straight_into_fit():
     log = woulda.collect("medical", "uniform", 50, seed=0)
     found = discover(log, "pcmci")
     assert str(found) == "X -> S; prev(S) -> S; prev(S) -> Y"  # Without the intent, X does nothing to the mean of Y.
+    assert discover(log.table, "pcmci").edges == found.edges
     assert found.compare("prev(X) -> Y; X -> S; prev(S) -> S; prev(S) -> Y")["shd"] == 1
     assert woulda.fit(log, found, discount=0.9).optimum.interventional == pytest.approx(5.35, abs=0.2)
 

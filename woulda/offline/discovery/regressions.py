@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from woulda._base.arrays import Array
+from woulda.offline.discovery.sample import DISCRETE_LEVELS
 
 _KNOTS = 8  # of a spline, and the pieces of a post-nonlinear transform
 _ROWS_A_TERM = 3  # at least, with every column in one regression
@@ -21,6 +22,7 @@ class Regressions:
     def __init__(self, rows: Array, curved: bool) -> None:
         self.rows = np.asfortranarray(rows - rows.mean(axis=0))
         self.knots = min(_KNOTS, len(rows) // (_ROWS_A_TERM * rows.shape[1]) - 1) if curved else 0
+        self._is_discrete = cache(lambda column: len(np.unique(self.rows[:, column])) <= DISCRETE_LEVELS)
         self._terms = cache(self._terms_of)
         self._features = cache(lambda column: _kernel_features(_normal_scores(self.rows[:, column]))[0])
         self._product = cache(lambda a, b: self._terms(a).T @ self._terms(b))
@@ -55,7 +57,12 @@ class Regressions:
         return causes
 
     def additive(self, effect: int, cause: int, others: Sequence[int]) -> float:
-        """The p-value of the claim that the effect is a function of the causes, plus noise that is free of this one."""
+        """The p-value of the claim that the effect is a function of the causes, plus noise that is free of this one.
+
+        It is NaN for an effect with few values. That cannot have such noise, so a failure would tell no direction.
+        """
+        if self._is_discrete(effect):
+            return np.nan
         design = self._design([cause, *others])
         values = self.rows[:, effect]
         return _hsic(values - _projected(values, design), self._features(cause), design)
@@ -67,6 +74,8 @@ class Regressions:
         """
         from scipy.optimize import minimize
 
+        if self._is_discrete(effect):
+            return np.nan
         scores = _normal_scores(self.rows[:, effect])
         knots = np.unique(np.quantile(scores, np.linspace(0, 1, _KNOTS + 1), method="nearest"))
         shares = np.histogram(scores, knots)[0] / len(scores)

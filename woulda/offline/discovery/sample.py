@@ -18,7 +18,7 @@ from woulda._base.dtypes import is_quantity
 from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
 from woulda.errors import WouldaError, listing
 
-_DISCRETE_LEVELS = 10  # a column of numbers with more distinct values is continuous
+DISCRETE_LEVELS = 10  # a column of numbers with more distinct values is continuous
 _COUNTABLE_LABELS = 50  # with more, a chi-square test has too few rows for each
 _SPARE_ROWS = 20  # beyond one for each column
 _NUMBERS_A_CELL = 6  # of a contingency table, while it is tested
@@ -48,7 +48,7 @@ class Sample:
     @property
     def discrete(self) -> bool:
         """Whether every column holds labels or a few numbers."""
-        return all(not is_quantity(column) or cells.has_few_values(column, _DISCRETE_LEVELS) for column in self.columns)
+        return all(not is_quantity(column) or cells.has_few_values(column, DISCRETE_LEVELS) for column in self.columns)
 
     def codes(self) -> Array:
         """Each value's index among its column's values."""

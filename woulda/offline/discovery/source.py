@@ -21,7 +21,7 @@ from woulda.envs.naming import next_column, numbered
 from woulda.errors import WouldaError, listing
 from woulda.offline.discovery.knowledge import Knowledge
 from woulda.offline.discovery.sample import codes_of
-from woulda.scm_core.language.expression import current
+from woulda.scm_core.language.expression import current, previous
 
 Targets: TypeAlias = Mapping[str, str | Sequence[str] | None]
 """For each column that tells experiments apart, the variables that are set where it is true, or None if unknown."""
@@ -65,8 +65,9 @@ class Source:
         source = cls(data.table if isinstance(data, Log) else read_table(data))
         source.variables = _variables(source.table, log.roles if log else {})
         is_trace = not log and set(source.table.columns) >= _TRACED
+        states = source._read_states(log) if over_time and not is_trace else []
         if log:
-            source._read_log(log, over_time)
+            source._read_log(log, over_time, states)
         elif is_trace and problem:
             source._read_trace(problem)
         elif is_trace and not chosen:
@@ -98,18 +99,26 @@ class Source:
         outside[[place[name] for name in self.randomised if name in place]] = True
         return Knowledge(required, forbidden & ~required, outside)
 
-    def _read_log(self, log: Log, over_time: bool) -> None:
-        states = []
-        if over_time:
-            following = {name: next_column(name) for name in log.context if next_column(name) in self.table}
-            shown = {current(name): self.table[column] for name, column in following.items() if current(name) != name}
-            self.table = self.table.with_columns(**{name: shown[name] for name in shown if name not in self.table})
-            own = {"t", log.step, log.intent, log.imposed, "source", *following.values()}
-            ends_early = log.terminated and log.horizon is None
-            own.add(None if ends_early else log.terminated)
-            kept = [name for name in self.variables if name not in own and current(name) == name]
-            self.variables = list(dict.fromkeys([*kept, *shown]))
-            states = [*shown, *([log.terminated] if log.terminated and ends_early else [])]
+    def _read_states(self, log: Log | None) -> list[str]:
+        """Leave out what a log of episodes has for itself, and read V from the next `prev(V)`. Returns such V."""
+        table = self.table
+        following = {name: next_column(name) for name in table.columns if next_column(name) in table}
+        shown = {current(name): table[column] for name, column in following.items() if current(name) != name}
+        self.table = table.with_columns(**{name: shown[name] for name in shown if name not in table})
+        own = {*following.values(), *map(previous, shown)}
+        ending = []
+        if log:
+            own |= {name for name in (log.step, log.intent, log.imposed, log.terminated, "source") if name}
+            own |= {name for name in log.context if current(name) != name}
+            ends_early = (log.ended & (log.steps + 1 < log.lengths.max())).any()
+            ending = [log.terminated] if log.terminated and ends_early else []
+        elif "imposed" in table:
+            own |= {"intent", "imposed", "terminated", "source"}
+        states = [*shown, *ending]
+        self.variables = list(dict.fromkeys([*(name for name in self.variables if name not in own), *states]))
+        return states
+
+    def _read_log(self, log: Log, over_time: bool, states: Sequence[str]) -> None:
         self.context, self.rewards = list(log.context), [log.reward]
         for stage in log.stages:
             is_imposed = not stage.natural.any()
@@ -140,12 +149,18 @@ class Source:
                 raise WouldaError("The table has no column 'arm' in which to find the problem's arms.")
             return
         column = self.table[played]
-        if arms is not None:
+        if problem and arms is not None and column.dtype.is_nested() and len(arms):
+            raise WouldaError(f"The arms in column {played!r} are vectors, but those of {problem.name!r} are not.")
+        if problem and arms is not None:
+            self.context = self.context or list(problem.observations.shapes)
             self.settings = list(_settings_of_arms(arms, cells.filled(column)))
         elif column.dtype in (pl.String, pl.Categorical, pl.Enum) and _holds_arms(column):
             self.settings = list(_settings_of_texts(column))
+        elif column.dtype.is_nested() and played == "arm" and played in self.variables and "imposed" in self.table:
+            raise WouldaError("The arms in column 'arm' are vectors. Give the problem that they were played in.")
         else:
             return
+        self.rewards = self.rewards or [problem.reward if problem else "reward"]
         self.variables = [name for name in self.variables if name not in (played, "imposed")]
         self.backward += product([setting.target or "" for setting in self.settings], self.context)
 
