@@ -29,7 +29,7 @@ EXTRAS = {
 with distributed.LocalCluster(n_workers=1, host='127.0.0.1', dashboard_address=None) as cluster:
     print(woulda.run('greedy-casino', 'random', runs=4, steps=8, cluster=cluster.scheduler_address))" """,
     "deep": RACE.format("greedy-casino", "ppo", 128),
-    "discover": "woulda sample ice-cream -n 500 -o rows.csv && woulda discover rows.csv",
+    "discover": "woulda sample ice-cream -n 500 -o rows.csv && woulda discover rows.csv --test kci",
     "environments": " && ".join(
         RACE.format(f"woulda/Windy{task}-v0", "natural", 8) for task in ("MiniGrid", "InvertedPendulum")
     ),
