@@ -137,7 +137,7 @@ def discover(
     knowledge = _knowledge(Knowledge.read(nameable, require, forbid), source, names, len(sample.names))
     if settings:
         rows = np.column_stack([rows, *(setting.codes for setting in source.settings)])
-    context, rewards = ([names.index(n) for n in role if n in names] for role in (source.context, source.rewards))
+    context, rewards = ([names.index(n) for n in role if n in names] for role in (source.arm_context, source.rewards))
     with warnings.catch_warnings(action="ignore"), contextlib.closing(Work(method, progress)) as work:
         options = test, float(alpha), depth, seed, work, context, rewards
         search = Methods(names + settings, rows, source.settings, knowledge, *options)

@@ -47,6 +47,7 @@ class Source:
     variables: list[str] = field(default_factory=list)
     settings: list[Setting] = field(default_factory=list)
     context: list[str] = field(default_factory=list)  # seen before acting
+    arm_context: list[str] = field(default_factory=list)  # the same, if the settings are arms
     rewards: list[str] = field(default_factory=list)
     backward: list[tuple[str, str]] = field(default_factory=list)  # arrows that would run against time
     randomised: list[str] = field(default_factory=list)
@@ -85,7 +86,7 @@ class Source:
         outside = np.arange(len(names) + len(self.settings)) >= len(names)
         required = np.zeros((len(outside), len(outside)), bool)
         forbidden = required | outside
-        context = [place[name] for name in self.context if name in place]
+        context = [place[name] for name in self.arm_context if name in place]
         forbidden[context] = False
         forbidden[len(names) :, context] = True
         for index, setting in enumerate(self.settings, len(names)):
@@ -160,6 +161,7 @@ class Source:
             raise WouldaError("The arms in column 'arm' are vectors. Give the problem that they were played in.")
         else:
             return
+        self.arm_context = self.context
         self.rewards = self.rewards or [problem.reward if problem else "reward"]
         self.variables = [name for name in self.variables if name not in (played, "imposed")]
         self.backward += product([setting.target or "" for setting in self.settings], self.context)
