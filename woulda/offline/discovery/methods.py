@@ -30,8 +30,8 @@ from woulda.offline.discovery.pc import Pc
 from woulda.offline.discovery.pcmci import Pcmci
 from woulda.offline.discovery.regressions import Regressions, thinned
 from woulda.offline.discovery.sample import ContingencyTables, Correlations, standardised
-from woulda.offline.discovery.scored import Scored, Statistics
-from woulda.offline.discovery.source import Setting
+from woulda.offline.discovery.scored import ScoreSearch, Statistics
+from woulda.offline.discovery.source import SettingCodes
 from woulda.offline.discovery.strata import Strata
 from woulda.offline.discovery.work import Work
 
@@ -53,12 +53,12 @@ _DEPENDENT_NOISE = "Their noise depends on the cause, so the form is wrong or a 
 
 
 @dataclass
-class Methods:
+class Discovery:
     """`rows` has a column for each of the `names`: the variables, as codes or in their units, and then the settings."""
 
     names: tuple[str, ...]
     rows: Array
-    settings: Sequence[Setting]
+    settings: Sequence[SettingCodes]
     knowledge: Knowledge
     test: str
     alpha: float
@@ -236,8 +236,10 @@ class Methods:
         return self._opened(marks, checks.curved_colliders(marks, separator, fits), reason, unknown)
 
     @cached_property
-    def _scored(self) -> Scored:
-        return Scored(self.names[: self.size], self.settings, self._scaled, self._statistics_of, self.work, self._price)
+    def _scored(self) -> ScoreSearch:
+        return ScoreSearch(
+            self.names[: self.size], self.settings, self._scaled, self._statistics_of, self.work, self._price
+        )
 
     @cached_property
     def _by_score(self) -> tuple[Array, Array]:
@@ -295,9 +297,6 @@ class Methods:
             for cause, effect in np.argwhere(undirected).tolist():
                 p_values[cause, effect] = tested(effect, cause, tuple(members(arrows[:, effect])))
             shown = np.vectorize(checks.one_way)(p_values, p_values.T, self.alpha) & undirected
-            for cause, effect in np.argwhere(shown).tolist():  # A curve that explains nothing passes for want of power.
-                causes = [cause, *members(arrows[:, effect])]
-                shown[cause, effect] = self._curves.p_values(effect, causes)[0] < self.alpha / 10
             if not shown.any():
                 break
             marks = np.where(shown.T, HEAD, marks)

@@ -1,4 +1,4 @@
-"""Methods that put the variables in order one at a time, and then keep the arrows that matter.
+"""Discovery that put the variables in order one at a time, and then keep the arrows that matter.
 
 Each gives a cost to every variable that is left. The cheapest is the next root, or the next leaf.
 """

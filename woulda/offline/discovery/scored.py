@@ -14,7 +14,7 @@ from woulda.offline.discovery.knowledge import Knowledge, imposed
 from woulda.offline.discovery.learned import LearnedGraph, edges_of
 from woulda.offline.discovery.marks import completed, in_colliders, marks_of, members, paths
 from woulda.offline.discovery.orders import OrderSearch
-from woulda.offline.discovery.source import Setting
+from woulda.offline.discovery.source import SettingCodes
 from woulda.offline.discovery.work import Work
 
 
@@ -26,7 +26,7 @@ class Statistics(Protocol):
     def score(self, child: int, parents: Sequence[int]) -> float: ...
 
 
-class Scored:
+class ScoreSearch:
     """The `names` are those of the variables. The `settings` follow them in the rows, and `price` is that of a score.
 
     A variable is scored on the rows in which it follows its own equation (Cooper and Yoo, 1999).
@@ -35,7 +35,7 @@ class Scored:
     def __init__(
         self,
         names: tuple[str, ...],
-        settings: Sequence[Setting],
+        settings: Sequence[SettingCodes],
         rows: Array,
         statistics: Callable[[Array], Statistics],
         work: Work,

@@ -22,10 +22,10 @@ from woulda.errors import WouldaError, listing, suggest, whole
 from woulda.offline.discovery.knowledge import Arrows, Knowledge, imposed
 from woulda.offline.discovery.learned import Edge, LearnedGraph, edges_of
 from woulda.offline.discovery.marks import CIRCLE, HEAD, TAIL, arrows_of, opened, paths
-from woulda.offline.discovery.methods import TESTS, Methods
+from woulda.offline.discovery.methods import TESTS, Discovery
 from woulda.offline.discovery.pcmci import lagged_names, lagged_rows
 from woulda.offline.discovery.sample import Sample
-from woulda.offline.discovery.source import Source, Targets
+from woulda.offline.discovery.source import Provenance, Targets
 from woulda.offline.discovery.work import Work
 from woulda.scm_core.language.expression import current
 
@@ -35,7 +35,7 @@ _NOTEARS_COLUMNS = 50
 _LAGGED_COLUMNS = 300
 
 
-class _Method(NamedTuple):
+class _Needs(NamedTuple):
     """The `tests` that it can use, of which the first that suits the columns is the default."""
 
     tests: Sequence[str]
@@ -46,17 +46,17 @@ class _Method(NamedTuple):
 _LINEAR = ["fisherz"]
 _CURVED = ["rcot", "kci", "fisherz"]
 METHODS = {
-    "pc": _Method(list(TESTS), takes_settings=True),
-    "fci": _Method(list(TESTS), takes_settings=True),
-    "ges": _Method(["chisq", "fisherz"], takes_settings=True),
-    "lingam": _Method(_LINEAR),
-    "equal-variance": _Method(_LINEAR),
-    "notears": _Method(_LINEAR, _NOTEARS_COLUMNS),
-    "anm": _Method(_CURVED),
-    "pnl": _Method(_CURVED),
-    "score": _Method(["rcot"]),
-    "diffan": _Method(["rcot"]),
-    "pcmci": _Method(["chisq", "fisherz", "rcot"]),
+    "pc": _Needs(list(TESTS), takes_settings=True),
+    "fci": _Needs(list(TESTS), takes_settings=True),
+    "ges": _Needs(["chisq", "fisherz"], takes_settings=True),
+    "lingam": _Needs(_LINEAR),
+    "equal-variance": _Needs(_LINEAR),
+    "notears": _Needs(_LINEAR, _NOTEARS_COLUMNS),
+    "anm": _Needs(_CURVED),
+    "pnl": _Needs(_CURVED),
+    "score": _Needs(["rcot"]),
+    "diffan": _Needs(["rcot"]),
+    "pcmci": _Needs(["chisq", "fisherz", "rcot"]),
 }
 _ELSEWHERE = {"gies": "It is 'ges', with targets.", "jci": "It is 'pc' or 'fci', with targets that are None."}
 
@@ -123,7 +123,7 @@ def discover(
     if not over_time and (episode is not None or lags != 1):
         raise WouldaError("Only the method 'pcmci' reads episodes and lags. The others take rows to be independent.")
     played_in = None if problem is None else any_problem(problem)
-    source = Source.read(data, columns, {} if targets is None else targets, played_in, over_time)
+    source = Provenance.read(data, columns, {} if targets is None else targets, played_in, over_time)
     steps = _in_episodes(source, data, episode, bool(columns)) if over_time else None
     method = method or ("ges" if any(setting.target for setting in source.settings) else "pc")
     sample = Sample.read(source.table, source.variables)
@@ -140,7 +140,7 @@ def discover(
     context, rewards = ([names.index(n) for n in role if n in names] for role in (source.arm_context, source.rewards))
     with warnings.catch_warnings(action="ignore"), contextlib.closing(Work(method, progress)) as work:
         options = test, float(alpha), depth, seed, work, context, rewards
-        search = Methods(names + settings, rows, source.settings, knowledge, *options)
+        search = Discovery(names + settings, rows, source.settings, knowledge, *options)
         marks = search.pcmci(len(sample.names), lags) if over_time else getattr(search, method.replace("-", "_"))()
     learned = _learned(search, marks, size, hidden_causes=method == "fci")
     if not over_time:
@@ -149,7 +149,7 @@ def discover(
     return replace(learned, nodes=tuple(name for name in names if name in used))
 
 
-def _chosen_test(test: str | None, method: str, sample: Sample, source: Source) -> str:
+def _chosen_test(test: str | None, method: str, sample: Sample, source: Provenance) -> str:
     """Also refuses a table that the method cannot take."""
     allowed, widest, takes_settings = METHODS[method]
     if source.settings and not takes_settings:
@@ -168,7 +168,7 @@ def _chosen_test(test: str | None, method: str, sample: Sample, source: Source) 
     return test
 
 
-def _in_episodes(source: Source, data: Log | TableLike, episode: str | None, is_chosen: bool) -> Array:
+def _in_episodes(source: Provenance, data: Log | TableLike, episode: str | None, is_chosen: bool) -> Array:
     """Put each episode's rows together, and return the step of each."""
     table = source.table
     if isinstance(data, Log) and not (episode or data.episode):
@@ -201,7 +201,7 @@ def _lagged(
     return lagged_names(names, lags), rows
 
 
-def _knowledge(given: Knowledge, source: Source, names: tuple[str, ...], present: int) -> Knowledge:
+def _knowledge(given: Knowledge, source: Provenance, names: tuple[str, ...], present: int) -> Knowledge:
     """The user's and the table's. Nothing that is searched causes a setting or the past."""
     if given.required[:, present:].any():
         raise WouldaError("A required edge must end at a variable, not at a setting or an earlier step. Drop it.")
@@ -210,7 +210,7 @@ def _knowledge(given: Knowledge, source: Source, names: tuple[str, ...], present
     return given | own
 
 
-def _learned(search: Methods, marks: Array, size: int, hidden_causes: bool) -> LearnedGraph:
+def _learned(search: Discovery, marks: Array, size: int, hidden_causes: bool) -> LearnedGraph:
     """The result, with what is known. Mistaken tests can direct edges in a circle, and all of those are left open."""
     knowledge, names = search.knowledge, search.names
     changed = marks.T == HEAD

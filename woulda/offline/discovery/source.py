@@ -30,7 +30,7 @@ _TRACED = {"step", "action", "reward", "regret"}
 _ASSIGNMENT = re.compile(r"(?:^|, )([^=,]+)=")
 
 
-class Setting(NamedTuple):
+class SettingCodes(NamedTuple):
     """What was done in each row, as a code. That is 0 where a known `target` was left alone."""
 
     name: str
@@ -40,12 +40,12 @@ class Setting(NamedTuple):
 
 
 @dataclass
-class Source:
+class Provenance:
     """A table, the `variables` to search in it, and what its roles say of them."""
 
     table: pl.DataFrame
     variables: list[str] = field(default_factory=list)
-    settings: list[Setting] = field(default_factory=list)
+    settings: list[SettingCodes] = field(default_factory=list)
     context: list[str] = field(default_factory=list)  # seen before acting
     arm_context: list[str] = field(default_factory=list)  # the same, if the settings are arms
     rewards: list[str] = field(default_factory=list)
@@ -60,7 +60,7 @@ class Source:
         targets: Targets,
         problem: BaseProblem | None,
         over_time: bool,
-    ) -> "Source":
+    ) -> "Provenance":
         """In a search `over_time`, an arm is a variable like any other, and a state is read from its next value."""
         log = data if isinstance(data, Log) else None
         source = cls(data.table if isinstance(data, Log) else read_table(data))
@@ -177,13 +177,13 @@ class Source:
             column = cells.named(self.table, str(name), "settings")
             self.variables = [each for each in self.variables if each != column.name]
             if names is None:
-                self.settings.append(Setting(column.name, codes_of(column)))
+                self.settings.append(SettingCodes(column.name, codes_of(column)))
             elif not (isinstance(names, str | list | tuple) and column_names(names, self.table.columns)):
                 raise WouldaError(f"targets names no variables for {name!r}. Give them as text, or None if unknown.")
             for each in column_names(names, self.table.columns):
                 target = cells.named(self.table, each, f"target of {name!r}").name
                 is_set = cells.flags(column).to_numpy()
-                before = known.get(target, Setting(f"do({target})", np.zeros(len(is_set), int), target, True))
+                before = known.get(target, SettingCodes(f"do({target})", np.zeros(len(is_set), int), target, True))
                 known[target] = before._replace(codes=np.where(is_set, before.codes.max() + 1, before.codes))
         self.settings = [*(setting for setting in self.settings if not setting.target), *known.values()]
 
@@ -199,7 +199,7 @@ class Source:
         settings = []
         for setting in self.settings:
             if setting.target not in self.variables:
-                setting = Setting(setting.name, setting.codes)
+                setting = SettingCodes(setting.name, setting.codes)
             elif setting.is_hard and setting.codes.all():
                 others = [name for name in self.variables if name not in self.context]
                 self.backward += product(others, [setting.target])
@@ -233,7 +233,7 @@ def _holds_arms(column: pl.Series) -> bool:
     return not column.has_nulls() and column.unique().cast(pl.String).str.contains(r"^do\(.*\)$").all()
 
 
-def _settings_of_texts(column: pl.Series) -> Iterator[Setting]:
+def _settings_of_texts(column: pl.Series) -> Iterator[SettingCodes]:
     """From arms as a log writes them: `do(X=1, Z=#2)` sets X, and gives Z another mechanism."""
     texts, arm = cells.encode(column)
     parts = [_ASSIGNMENT.split(text[3:-1])[1:] for text in texts.cast(pl.String)]
@@ -241,13 +241,13 @@ def _settings_of_texts(column: pl.Series) -> Iterator[Setting]:
     for target in sorted(set().union(*values)):
         labels, codes = np.unique(["", *(each.get(target, "") for each in values)], return_inverse=True)
         is_hard = not any(label.startswith("#") for label in labels)
-        yield Setting(f"do({target})", (codes[1:].clip(max=1) if is_hard else codes[1:])[arm], target, is_hard)
+        yield SettingCodes(f"do({target})", (codes[1:].clip(max=1) if is_hard else codes[1:])[arm], target, is_hard)
 
 
-def _settings_of_arms(arms: Arms, column: pl.Series) -> Iterator[Setting]:
+def _settings_of_arms(arms: Arms, column: pl.Series) -> Iterator[SettingCodes]:
     actions = arms.check(column.to_numpy() if column.dtype.is_integer() else numbered(arms, column), len(column))
     choices = arms.choices(actions)
     for place, target in enumerate(arms.targets):
         is_hard = not any(each.is_mechanism for each in arms.alternatives.get(target, ()))
         codes = choices[:, place] > 0 if is_hard else choices[:, place]
-        yield Setting(f"do({target})", codes.astype(int), target, is_hard)
+        yield SettingCodes(f"do({target})", codes.astype(int), target, is_hard)
