@@ -20,7 +20,7 @@ from woulda.offline.discovery.notears import _weights, notears, varsortability
 from woulda.offline.discovery.orders import OrderSearch
 from woulda.offline.discovery.pc import Pc
 from woulda.offline.discovery.pcmci import lagged_rows
-from woulda.offline.discovery.regressions import Regressions
+from woulda.offline.discovery.regressions import ColumnFits
 from woulda.offline.discovery.sample import Correlations, standardised
 from woulda.offline.discovery.search import METHODS
 from woulda.offline.discovery.strata import Strata
@@ -148,7 +148,7 @@ def test_a_threshold_is_not_taken_for_the_cause_of_its_input(method):
 
 @pytest.mark.parametrize("law", ["uniform", "laplace", "lognormal"])
 def test_the_test_of_the_noise_keeps_its_level_after_a_fit_and_lingam_finds_the_chain(law):
-    p_values = [Regressions(chain(seed, rows=300, law=law), False).additive(1, 0, ()) for seed in range(200)]
+    p_values = [ColumnFits(chain(seed, rows=300, law=law), False).additive(1, 0, ()) for seed in range(200)]
     assert 0.04 < np.mean(np.less(p_values, 0.1)) < 0.16
     assert count("A -> B; B -> C", lambda seed: table(chain(seed, law=law)), 5, method="lingam") >= 4
 
@@ -160,13 +160,13 @@ def test_kernel_features_give_the_kernel_and_the_conditional_test_keeps_its_leve
     kernel = centring @ np.exp(-np.square(values[:, None] - values) / (2 * width**2)) @ centring
     features = regressions._kernel_features(values)[0]
     assert np.abs(features @ features.T - kernel).mean() < 0.005
-    fits = [Regressions(waves(seed), True) for seed in range(100)]
+    fits = [ColumnFits(waves(seed), True) for seed in range(100)]
     assert 0.02 < np.mean([each.p_value(0, 2, [1]) < 0.1 for each in fits]) < 0.2
     assert fits[0].p_value(1, 2, [0]) < 1e-6
 
 
 def test_the_f_test_is_that_of_two_nested_fits():
-    fits = Regressions(waves(0), True)
+    fits = ColumnFits(waves(0), True)
     less, more = (np.square(fits.residual(2, causes)).sum() for causes in ([1], [0, 1]))
     assert fits.p_values(2, [0, 1])[0] == pytest.approx(stats.f.sf((less - more) / 9 / (more / 481), 9, 481), rel=1e-4)
 

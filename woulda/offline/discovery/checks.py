@@ -8,7 +8,7 @@ from scipy import special
 
 from woulda._base.arrays import Array
 from woulda.offline.discovery.marks import HEAD, arrows_of, members, paths
-from woulda.offline.discovery.regressions import Regressions
+from woulda.offline.discovery.regressions import ColumnFits
 
 PValue = Callable[[int, int, Sequence[int]], float]  # of a claim about two variables, beside some others
 
@@ -22,7 +22,7 @@ def one_way(forward: float, backward: float, alpha: float) -> bool:
     return backward < alpha < forward and _CLEARLY * backward < forward
 
 
-def noise_tests(arrows: Array, fits: Regressions, alpha: float) -> tuple[Array, Array]:
+def noise_tests(arrows: Array, fits: ColumnFits, alpha: float) -> tuple[Array, Array]:
     """The arrows whose noise depends on their cause, and those whose noise does so only when they are turned round."""
     failed, shown = np.zeros((2, *arrows.shape), bool)
     for cause, effect in np.argwhere(arrows).tolist():
@@ -34,7 +34,7 @@ def noise_tests(arrows: Array, fits: Regressions, alpha: float) -> tuple[Array, 
     return failed, shown
 
 
-def variance_tests(arrows: Array, fits: Regressions, alpha: float) -> tuple[Array, Array]:
+def variance_tests(arrows: Array, fits: ColumnFits, alpha: float) -> tuple[Array, Array]:
     """The arrows in parts of the graph whose noises differ in variance, and those whose effect varies clearly more."""
     noises = np.square([fits.residual(effect, members(causes)) for effect, causes in enumerate(arrows.T)])
     unequal, shown = np.zeros((2, *arrows.shape), bool)
@@ -54,7 +54,7 @@ def other_parents(arrows: Array, cause: int, effect: int) -> list[int]:
     return [each for each in members(arrows[:, cause] | arrows[:, effect]) if each != cause]
 
 
-def curved_colliders(marks: Array, separator: Callable[[int, int], Sequence[int]], fits: Regressions) -> Array:
+def curved_colliders(marks: Array, separator: Callable[[int, int], Sequence[int]], fits: ColumnFits) -> Array:
     """The halves of each `a -> b <- c` in which a and c are uncorrelated but not independent, and all that follows."""
     heads = marks.T == HEAD
     pairs = [(a, c) for a, c in combinations(range(len(marks)), 2) if not marks[a, c] and (heads[a] & heads[c]).any()]

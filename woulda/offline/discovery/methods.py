@@ -28,7 +28,7 @@ from woulda.offline.discovery.marks import (
 from woulda.offline.discovery.notears import THRESHOLD, notears, varsortability
 from woulda.offline.discovery.pc import Pc
 from woulda.offline.discovery.pcmci import Pcmci
-from woulda.offline.discovery.regressions import Regressions, thinned
+from woulda.offline.discovery.regressions import ColumnFits, thinned
 from woulda.offline.discovery.sample import ContingencyTables, Correlations, standardised
 from woulda.offline.discovery.scored import ScoreSearch, Statistics
 from woulda.offline.discovery.source import SettingCodes
@@ -42,7 +42,7 @@ TESTS = {
     "kci": "Kernel tests look for any kind of dependence.",
 }
 _OPERATIONS_A_TEST = 1000
-_ROWS_AN_OPERATION = 20  # of a test that counts them
+_ROWS_AN_OPERATION = 20  # of a test that counts them, or parts them by their settings
 _OPERATIONS_A_KERNEL_TEST = {"rcot": 50_000, "kci": 500_000}
 _KCI_ROWS = 500  # It takes time cubic in the rows.
 _CURVE_ROWS = 5000  # With more, the error of a spline itself would fail the tests.
@@ -114,7 +114,7 @@ class Discovery:
         """DirectLiNGAM directs every edge, even by chance. That is trusted only if at most one noise looks normal."""
         from scipy.stats import normaltest
 
-        fits = Regressions(self._drawn(self._scaled, _LINE_ROWS), curved=False)
+        fits = ColumnFits(self._drawn(self._scaled, _LINE_ROWS), curved=False)
         arrows = self._ordered(partial(orderings.dependence_on_residuals, fits.rows), fits)
         noises = [fits.residual(effect, members(causes)) for effect, causes in enumerate(arrows.T)]
         normal = members(normaltest(noises, axis=1).pvalue > self.alpha)
@@ -128,13 +128,13 @@ class Discovery:
         return self._vetted(arrows, *checks.noise_tests(arrows, fits, self.alpha), is_linear=True)
 
     def equal_variance(self) -> Array:
-        fits = Regressions(self._drawn(self.rows, _LINE_ROWS), curved=False)
+        fits = ColumnFits(self._drawn(self.rows, _LINE_ROWS), curved=False)
         return self._by_variances(self._ordered(partial(orderings.residual_variances, fits.rows), fits), fits)
 
     def notears(self) -> Array:
         self.notes.append(f"Weights under {THRESHOLD}, in the columns' own units, were dropped.")
         arrows = notears(self.rows, self.knowledge, self.work)
-        return self._by_variances(arrows, Regressions(self._drawn(self.rows, _LINE_ROWS), curved=False))
+        return self._by_variances(arrows, ColumnFits(self._drawn(self.rows, _LINE_ROWS), curved=False))
 
     def score(self) -> Array:
         return self._by_curvatures(orderings.second_derivatives)
@@ -231,7 +231,7 @@ class Discovery:
     ) -> Array:
         if self.test != "fisherz":
             return marks
-        fits = Regressions(thinned(self._scaled, _COLLIDER_ROWS), curved=True)
+        fits = ColumnFits(thinned(self._scaled, _COLLIDER_ROWS), curved=True)
         reason = "They rest on columns that are uncorrelated but not independent"
         return self._opened(marks, checks.curved_colliders(marks, separator, fits), reason, unknown)
 
@@ -249,10 +249,10 @@ class Discovery:
             return marks, arrows
         return self._scored.refined(arrows, self._scored.adapted(self.knowledge, self.context, True), self.alpha)
 
-    def _ordered(self, costs: orderings.Costs, fits: Regressions, leaves: bool = False) -> Array:
+    def _ordered(self, costs: orderings.Costs, fits: ColumnFits, leaves: bool = False) -> Array:
         return orderings.ordered_arrows(costs, leaves, fits, self.alpha / 10, self.knowledge, self.work)
 
-    def _by_variances(self, arrows: Array, fits: Regressions) -> Array:
+    def _by_variances(self, arrows: Array, fits: ColumnFits) -> Array:
         self.notes += [_NO_CONFOUNDERS, "Equations are taken to be linear, with noises of one variance as given."]
         if arrows.any():
             self.notes.append(
@@ -337,8 +337,8 @@ class Discovery:
         return np.hstack([standardised(self.rows[:, : self.size]), self.rows[:, self.size :]])
 
     @cached_property
-    def _curves(self) -> Regressions:
-        return Regressions(self._drawn(self._scaled, _CURVE_ROWS), curved=True)
+    def _curves(self) -> ColumnFits:
+        return ColumnFits(self._drawn(self._scaled, _CURVE_ROWS), curved=True)
 
     def _statistics_of(self, rows: Array) -> Statistics:
         if self.test == "chisq":
@@ -348,7 +348,7 @@ class Discovery:
     @cached_property
     def _price(self) -> int:
         """Of one test, in operations."""
-        counted = len(self.rows) // _ROWS_AN_OPERATION if self.test == "chisq" else 0
+        counted = len(self.rows) // _ROWS_AN_OPERATION if self.test == "chisq" or self.settings else 0
         return _OPERATIONS_A_KERNEL_TEST.get(self.test, max(_OPERATIONS_A_TEST, counted))
 
     @cached_property

@@ -12,7 +12,7 @@ from scipy import linalg
 from woulda._base.arrays import Array
 from woulda.offline.discovery.knowledge import Knowledge
 from woulda.offline.discovery.marks import members, paths
-from woulda.offline.discovery.regressions import Regressions, squared_distances, thinned
+from woulda.offline.discovery.regressions import ColumnFits, squared_distances, thinned
 from woulda.offline.discovery.work import Work
 from woulda.offline.estimation import one_thread, quiet_sklearn
 
@@ -27,7 +27,7 @@ _VOTES = 4
 
 
 def ordered_arrows(
-    costs: Costs, leaves: bool, fits: Regressions, level: float, knowledge: Knowledge, work: Work
+    costs: Costs, leaves: bool, fits: ColumnFits, level: float, knowledge: Knowledge, work: Work
 ) -> Array:
     """The arrows of the graph. Where a forbidden one turns up, the search is run again with its ends the other way."""
     costs = cache(costs)
@@ -54,7 +54,7 @@ def _order(costs: Costs, before: Array, work: Work) -> list[int]:
     return order
 
 
-def _pruned(order: list[int], fits: Regressions, level: float, required: Array, forbidden: Array) -> Array:
+def _pruned(order: list[int], fits: ColumnFits, level: float, required: Array, forbidden: Array) -> Array:
     arrows = np.zeros_like(required)
     for place, effect in enumerate(order):
         causes = [cause for cause in order[:place] if not forbidden[cause, effect]]
@@ -94,7 +94,7 @@ def _entropies(columns: Array) -> Array:
     return np.asarray(-79.047 * (log_cosh - 0.37457) ** 2 - 7.4129 * skew**2)
 
 
-def curvatures(derivatives: Callable[[Array], Array], fits: Regressions, left: Sequence[int]) -> Array:
+def curvatures(derivatives: Callable[[Array], Array], fits: ColumnFits, left: Sequence[int]) -> Array:
     """How much each second derivative of the log density varies. A leaf's does not (Rolland et al., 2022).
 
     The variance favours columns with much noise, and the variance over the squared mean those with little. Where the

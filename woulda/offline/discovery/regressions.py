@@ -16,7 +16,7 @@ _JOINT_LANDMARKS = 50  # on several
 _RIDGE = 1e-9
 
 
-class Regressions:
+class ColumnFits:
     """Least squares among columns of numbers. Where they are `curved`, each cause acts through a cubic spline."""
 
     def __init__(self, rows: Array, curved: bool) -> None:
