@@ -23,6 +23,7 @@ from woulda.errors import WouldaError, listing, printable, suggest, whole
 from woulda.offline.estimation import POSITIVITY_TOLERANCE, one_thread
 from woulda.offline.fitting.assembly import FINITE_VALUES, FittedModel
 from woulda.offline.fitting.known import known_equations
+from woulda.offline.fitting.lags import with_carriers
 from woulda.offline.fitting.mechanisms import Fitter, TableGap
 from woulda.offline.fitting.missing import with_context_filled
 from woulda.offline.fitting.support import overlap_of
@@ -150,12 +151,14 @@ def fit(
     flags: dict[str, str] = {}
     marks: dict[str, Mark] = {}
     edges: dict[str, list[float]] = {}
+    carried: dict[str, str] = {}
+    lags: dict[str, int] = {}
     if log is not None:
         log = spelled_as(log, [node for node in graph.nodes if columns.of_variable(log.table.columns, node)], "graph")
         log, edges = _with_bins(_with_rewards(log, missing_rewards), bins)
         log, graph = _usable(log, graph, is_assumed)
         log, graph, flags, marks = with_context_filled(log, graph)
-        table = _completed(log, graph)
+        table, graph, carried, lags = with_carriers(_completed(log, graph), log, graph)
     elif bins is not None or missing_rewards is not None:
         raise WouldaError("Bins and missing rewards apply to a decision problem. Name the action and the reward.")
     else:
@@ -163,7 +166,7 @@ def fit(
         assert not isinstance(data, Log)
         table = read_table(data, encoding=roles.get("encoding"), sheet=roles.get("sheet"), categorical=categorical)
 
-    equations = known_equations(known, graph)
+    equations = known_equations(known, graph) | carried
     schema = table.schema
     dates = [node for node in graph.nodes if schema.get(current(node)) in (pl.Date, pl.Datetime)]
     times = [node for node in graph.nodes if schema.get(current(node)) in (pl.Time, pl.Duration)]
@@ -174,6 +177,7 @@ def fit(
         return _neural_fit(table, log, graph, coupling, discount, name, seed, readings)
     fitter = Fitter(kind, coupling, rng, taken={*graph.nodes, *map(current, graph.nodes), STEP})
     model = FittedModel(fitter, table, log, graph, equations, flags)
+    model.carry(lags)
     _require_actions(log, model.variables)
     with one_thread():
         unsupported, supported = overlap_of(model, graph, log, equations, refuses=kind not in ("linear", "tables"))
