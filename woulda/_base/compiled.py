@@ -18,6 +18,8 @@ from llvmlite import binding, ir  # type: ignore[import-untyped]
 from numba.core import caching, cgutils, config, event
 from numba.extending import intrinsic
 
+from woulda._base import entries
+from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -40,16 +42,18 @@ def kernel(function: Function, **options: Any) -> Function:
         )
     source = inspect.getfile(function)
     imported = {_digests[value] for value in _kernels_seen_by(function) if inspect.getfile(value.py_func) != source}
-    parts = [_file_digest(__file__), _file_digest(source), *sorted(imported)]
+    parts = [*map(_file_digest, (__file__, entries.__file__, source)), *sorted(imported)]
     digest = hashlib.sha256("".join(parts).encode()).hexdigest()[:16]
-    compiled = numba.njit(error_model="numpy", nogil=True, no_cfunc_wrapper=True, **options)(function)
+    options |= {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
+    inlined = options.get("forceinline")
+    compiled = numba.njit(pipeline_class=entries.InlinePipeline if inlined else entries.Pipeline, **options)(function)
     # numba would compile a kernel again for each constant that another kernel passes to it.
     resolve = compiled.get_call_template
     compiled.get_call_template = lambda given, named: resolve(tuple(map(numba.types.unliteral, given)), named)
     chosen = config.CACHE_DIR
     config.CACHE_DIR = str(Path(chosen or platformdirs.user_cache_dir("woulda"), digest))
     try:
-        if not options.get("forceinline"):
+        if not inlined:
             compiled.enable_caching()
             compiled._cache._cache_file = _IndexPerSignature(compiled._cache._cache_file)
     except RuntimeError:
@@ -58,6 +62,15 @@ def kernel(function: Function, **options: Any) -> Function:
         config.CACHE_DIR = chosen
     _digests[compiled] = digest
     return cast(Function, compiled)
+
+
+def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:
+    return [value for value in function.__globals__.values() if numba.extending.is_jitted(value) and value in _digests]
+
+
+@cache
+def _file_digest(path: str) -> str:
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
 class _IndexPerSignature:
@@ -148,6 +161,23 @@ def call_at(typing_context: Any, address: Any, arguments: Any) -> Any:
     return numba.int64(address, arguments), generate
 
 
+def closure(compiled: Any, *arguments: Any) -> Array:
+    """A kernel and its arguments as plain words, for `call_closure`. They point into the arrays, so keep those."""
+    code = _overload(compiled, arguments)
+    fill, relay, size = entries.entries(code.library, code.fndesc, code.target_context)
+    words = np.empty(2 + size, np.int64)
+    record = words[2:].ctypes.data
+    words[:2] = relay, record
+    fill(arguments, record)
+    return words
+
+
+@inline_kernel
+def call_closure(words: Array) -> int:
+    """In a kernel, `call_at` for a `closure`. The caller is then compiled once, whatever the arguments' types."""
+    return int(call_at(words[0], (words[1],)))
+
+
 class Callee(Protocol):
     """A Python object that kernels hand work to."""
 
@@ -204,15 +234,6 @@ def _type_key(value: Any) -> object:
     if isinstance(value, tuple):
         return type(value), tuple(map(_type_key, value))
     return type(value)
-
-
-def _kernels_seen_by(function: Callable[..., Any]) -> list[Any]:
-    return [value for value in function.__globals__.values() if numba.extending.is_jitted(value) and value in _digests]
-
-
-@cache
-def _file_digest(path: str) -> str:
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
