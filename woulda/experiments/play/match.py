@@ -7,12 +7,12 @@ does the same in one fused loop.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_kernel, machine_code
+from woulda._base.compiled import call_closure, closure, inline_kernel, inplace_kernel, machine_code
 from woulda.agents.kernel_agent import KernelAgent, Turn
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
@@ -77,14 +77,16 @@ class Stint(ABC):
         assert isinstance(simulator, CompiledSimulator)
         before = int(agent.turn.clock[0])
         wiring = _Wiring.of(self.player, agent, simulator, before + self.steps if cut else 0)
-        world = simulator.advance.args
+        state = agent.state
         metrics = metrics._replace(checkpoints=metrics.checkpoints + before)
-        play_steps = machine_code(_play_steps, wiring, world, ring, metrics, agent.state, agent.turn, 0)
+        play_steps = machine_code(_play_steps, wiring, ring, metrics, agent.turn, 0)
         together = 1 + _FIRST_CALL // agent.turn.scores.size
         while not self.finished:
             steps = min(together, agent.prepare(), self.steps - self.clock)
+            if agent.state is not state:  # `prepare` made room in it.
+                state, wiring = agent.state, _Wiring.of(self.player, agent, simulator, wiring.cut)
             started = time.perf_counter()
-            status = play_steps(wiring, world, ring, metrics, agent.state, agent.turn, steps)
+            status = play_steps(wiring, ring, metrics, agent.turn, steps)
             if status == _RULED_OUT:
                 self.clock = int(agent.turn.clock[0]) - before
                 self._checked(agent.turn.action)  # raises, and says what is allowed
@@ -194,9 +196,9 @@ class Match(Stint):
 class _Wiring(NamedTuple):
     """What joins a simulator to an agent. The arrays from `obs` on are views of the simulator's."""
 
-    advance: int  # the address of the simulator's kernel
-    choose: int  # and of the agent's two
-    learn: int
+    advance: Array  # the closure of the simulator's kernel
+    choose: Array  # and those of the agent's two
+    learn: Array
     obs_stride: int  # in the agent's context; 0 for what it does not see
     intent_stride: int
     menu: Array  # empty if its actions are the problem's arms
@@ -219,9 +221,9 @@ class _Wiring(NamedTuple):
         state = simulator.state
         allowed = simulator.task.allowed if player.takes_mask else None
         return cls(
-            advance=address_of(simulator.advance.compiled, *simulator.advance.args),
-            choose=address_of(agent.choose, agent.state, agent.turn),
-            learn=address_of(agent.learn, agent.state, agent.turn),
+            advance=closure(simulator.advance.compiled, *simulator.advance.args),
+            choose=closure(agent.choose, agent.state, agent.turn),
+            learn=closure(agent.learn, agent.state, agent.turn),
             obs_stride=agent.briefing.intents if player.observes else 0,
             intent_stride=1 if agent.briefing.intent else 0,
             menu=np.empty(0, np.int32) if player.menu is None else player.menu,
@@ -302,13 +304,8 @@ def _fetch(ring: _Ring, turn: Turn) -> None:
 
 
 @inplace_kernel
-def _play_steps(
-    wiring: _Wiring, world: Any, ring: _Ring, metrics: RunningMetrics, agent: Any, turn: Turn, steps: int
-) -> int:
-    """Play some steps, and fill the checkpoints that they reach. Returns 0, `_RULED_OUT` or the simulator's fault.
-
-    `world` holds the arguments of the simulator's `advance`, and `agent` is the state of the agent's kernels.
-    """
+def _play_steps(wiring: _Wiring, ring: _Ring, metrics: RunningMetrics, turn: Turn, steps: int) -> int:
+    """Play some steps, and fill the checkpoints that they reach. Returns 0, `_RULED_OUT` or the simulator's fault."""
     checkpoint = 0
     while metrics.checkpoints[checkpoint] <= turn.clock[0]:
         checkpoint += 1
@@ -318,7 +315,7 @@ def _play_steps(
         for arm in range(wiring.allowed.shape[1]):
             for run in range(len(turn.action)):
                 turn.allowed[arm, run] = wiring.allowed[np.uint32(wiring.obs[run]), arm]
-        call_at(wiring.choose, (agent, turn))
+        call_closure(wiring.choose)
         if wiring.masked:
             for run in range(len(turn.action)):
                 if not turn.allowed[turn.action[run], run]:
@@ -328,7 +325,7 @@ def _play_steps(
             for run in range(len(turn.action)):
                 wiring.action[run] = wiring.menu[turn.action[run]]
         add_regret(metrics, wiring.situation, wiring.action, wiring.t)
-        status = call_at(wiring.advance, world)
+        status = call_closure(wiring.advance)
         if status:
             return int(status)
         _copy(wiring.reward, turn.reward)
@@ -344,7 +341,7 @@ def _play_steps(
         while turn.learned[0] < due:
             if len(ring.reward):
                 _fetch(ring, turn)
-            call_at(wiring.learn, (agent, turn))
+            call_closure(wiring.learn)
             turn.learned[0] += 1
         turn.clock[0] += 1
         if turn.clock[0] == metrics.checkpoints[checkpoint]:
