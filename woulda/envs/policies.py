@@ -135,9 +135,14 @@ class Lottery(Policy):
         if not valid or abs(sum(by_action.values()) - 1) > SUM_TOLERANCE:
             raise WouldaError(f"The policy's probabilities {by_action!r:.80} must be 0 or more and sum to 1.")
         self._outcomes: list[Outcome] = [(probability, np.array([action])) for action, probability in by_action.items()]
+        self._last: tuple[Arms, Array] | None = None  # the arms of the last simulator that asked, and their row
 
     def probabilities(self, situations: Situations) -> Array:
-        return situations.by_value(self._outcomes)
+        if not isinstance(situations, Seen) or not all(situations.shape):
+            return situations.by_value(self._outcomes)
+        if self._last is None or self._last[0] is not situations.arms:
+            self._last = situations.arms, situations.by_value(self._outcomes)[:1].copy()
+        return self._last[1].repeat(len(situations.t), axis=0)
 
 
 class Expression(Policy):
