@@ -13,7 +13,7 @@ from typing import Any
 
 from llvmlite import binding, ir  # type: ignore[import-untyped]
 from numba import types
-from numba.core import callwrapper, cgutils, codegen, compiler
+from numba.core import callwrapper, cgutils, codegen, compiler, compiler_lock
 
 _WORD = ir.IntType(64)  # A record has one for each argument of the machine code.
 _PLAIN = types.Array, types.Number, types.Boolean, types.NoneType
@@ -37,6 +37,10 @@ class InlinePipeline(compiler.Compiler):  # type: ignore[misc]
 
 
 class _OnlyLinked(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """A library that hands the machine only its global variables."""
+
+    _final_module: Any
+
     def _finalize_final_module(self) -> None:
         self._finalized = True
         self._get_module_for_linking()  # makes the copy
@@ -47,6 +51,7 @@ class _OnlyLinked(codegen.JITCodeLibrary):  # type: ignore[misc]
 
 
 @cache
+@compiler_lock.global_compiler_lock  # type: ignore[untyped-decorator]
 def entries(library: Any, description: Any, context: Any) -> tuple[Any, int, int]:
     """A compiled kernel's `fill(arguments, record)`, the address of its relay, and the words in its record."""
     name = description.llvm_func_name
