@@ -51,7 +51,10 @@ def test_the_kernels_arithmetic_is_the_evaluators(parts, seed):
 
     problem = Problem(SCM(**parts[0]), **parts[1])
     options = Options(intent=problem.reveals_intent, record=("V0", "V1", "prev(S)", "t"))
-    assert outcome(Problem.simulate) == pytest.approx(outcome(EvaluatedSimulator), rel=1e-9, abs=1e-9)
+    fast, plain = outcome(Problem.simulate), outcome(EvaluatedSimulator)
+    assert fast.shape == plain.shape
+    differs = fast != plain  # `approx` goes item by item in Python.
+    assert fast[differs] == pytest.approx(plain[differs], rel=1e-9, abs=1e-9)
 
 
 @ENGINES
