@@ -19,6 +19,19 @@ from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent, Environment, allowed_arms, with_mask
 from woulda.agents.inspection import MemoryWatch, generators_in, global_generators, snapshot
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import (
+    Node,
+    Unfit,
+    Unsavable,
+    capture,
+    capture_attributes,
+    capture_data,
+    expect,
+    has_state_dict,
+    restore,
+    restore_attributes,
+    restore_data,
+)
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.step import Step
@@ -34,10 +47,11 @@ def takes_mask(method: Callable[..., Any] | None) -> bool:
 class Adapter(BaseAgent):
     """Objects that woulda cannot vouch for: they may lack optional methods, or remember without saying so."""
 
-    def __init__(self, briefing: Briefing, instances: Sequence[Any], rows_of_first: slice) -> None:
+    def __init__(self, briefing: Briefing, instances: Sequence[Any], rngs: Sequence[Any], rows_of_first: slice) -> None:
         super().__init__(briefing)
         first = instances[0]
         self.instances = instances
+        self._rngs = rngs  # that each was given
         self.remembers = getattr(first, "remembers", False)
         self._want_mask = {name for name in ("act", "recommend") if takes_mask(getattr(first, name, None))}
         self._watch: MemoryWatch | None = None
@@ -90,6 +104,43 @@ class Adapter(BaseAgent):
         is_table = (again == answers).all(axis=0) & steady & (shared_before == shared_after)
         return self.recommend_each(obs, intent, t, mask) if is_table.any() else answers, is_table
 
+    def snapshot(self, of_the_run: bool) -> Node:
+        """Each instance's `state_dict`. A checkpoint also holds what that might leave out, where it is plain data."""
+        self.require_state_dict()
+        name = type(self.unwrapped).__name__
+        state = {"instances": [capture_data(each.state_dict(), f"{name}.state_dict()") for each in self.instances]}
+        if not of_the_run:
+            return state
+        if hasattr(self.unwrapped, "drive"):
+            raise Unsavable(f"{name} has its own drive, which cannot be entered midway.")
+        attributes = [capture_attributes(each) for each in self.instances]
+        return state | {"attributes": attributes, "run": capture([self._rngs, self.pending, self._watch], "agent")}
+
+    def restore(self, state: Node, of_the_run: bool) -> None:
+        """An agent that is loaded keeps its own randomness, even if its `state_dict` holds the generator's."""
+        self.require_state_dict()
+        expect(isinstance(state, dict) and isinstance(state.get("instances"), list), "it holds no state_dict")
+        nodes = state["instances"] * (1 if of_the_run else len(self.instances))
+        expect(len(nodes) == len(self.instances), "it holds several runs")
+        own = copy.deepcopy(capture([self._rngs], "agent"))
+        for instance, node in zip(self.instances, nodes, strict=True):
+            data = restore_data(node, "its state_dict")
+            try:
+                instance.load_state_dict(data)
+            except Exception as error:
+                raise Unfit(f"its load_state_dict raised {error!r:.400}") from error
+        if not of_the_run:
+            restore([self._rngs], own, "agent", self.briefing)
+            return
+        for instance, attributes in zip(self.instances, state["attributes"], strict=True):
+            restore_attributes(instance, attributes)
+        restore([self._rngs, self.pending, self._watch], state["run"], "agent", self.briefing)
+
+    def require_state_dict(self) -> None:
+        """Refuse a class that cannot be saved."""
+        if not has_state_dict(self.unwrapped):
+            raise Unsavable(f"{type(self.unwrapped).__name__} needs the methods state_dict and load_state_dict.")
+
     def _mask_for(self, method: str, obs: Array, mask: Array | None) -> Array | None:
         """What a method with a parameter `mask` gets. It allows every arm where the problem does."""
         if method not in self._want_mask or not len(self.briefing.arms):
@@ -105,8 +156,8 @@ class Adapter(BaseAgent):
 class OneForAllRuns(Adapter):
     """An object that follows `woulda.Agent`."""
 
-    def __init__(self, briefing: Briefing, instance: Any) -> None:
-        super().__init__(briefing, [instance], slice(None))
+    def __init__(self, briefing: Briefing, instance: Any, rng: BatchRng) -> None:
+        super().__init__(briefing, [instance], [rng], slice(None))
         self._instance = instance
         self.copies = getattr(instance, "copies", 1)
 
@@ -145,17 +196,22 @@ class OnePerRun(Adapter):
     """
 
     def __init__(
-        self, kind: Callable[..., Any], briefing: Briefing, rng: BatchRng, parameters: Mapping[str, Any]
+        self,
+        kind: Callable[..., Any],
+        briefing: Briefing,
+        rng: BatchRng,
+        parameters: Mapping[str, Any],
+        watch: Callable[[Briefing], Briefing],
     ) -> None:
         copied = copier(briefing)
+        rngs = [rng.generator(row) for row in range(briefing.runs)]
         instances = [
-            kind(_briefing_of(copied(), row), rng.generator(row), **copy.deepcopy(parameters))
-            for row in range(briefing.runs)
+            kind(watch(_briefing_of(copied(), row)), own, **copy.deepcopy(parameters)) for row, own in enumerate(rngs)
         ]
         self._act = _Methods(instances, "act")
         self._recommend = _Methods(instances, "recommend")
         self._updates = [each.update for each in instances if hasattr(each, "update")]
-        super().__init__(briefing, instances, slice(1))
+        super().__init__(briefing, instances, rngs, slice(1))
 
     @property
     def reads_t(self) -> bool:

@@ -3,6 +3,7 @@
 Built-in agents subclass `BaseAgent`. `adapters.py` puts a user's class into that form.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -11,7 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from woulda._base.arrays import Array
-from woulda.agents.waiting import Mailbox, longest_wait
+from woulda.agents.saved import Origin, write_agent
+from woulda.agents.state import Node, capture, restorable, restore
+from woulda.agents.waiting import Mailbox, Pending, longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Simulator
 from woulda.envs.step import Step
@@ -65,6 +68,7 @@ def allowed_arms(briefing: Briefing, obs: Array, mask: Array | None) -> Array | 
     return None
 
 
+@restorable(skipped="origin remarks", of_the_run="pending")
 class BaseAgent(ABC):
     """An `Agent` with every optional member filled in, so that no caller asks what kind of agent it has.
 
@@ -76,8 +80,11 @@ class BaseAgent(ABC):
         answers_at_once: Whether `recommend_each` is quick and keeps no memory, so that test episodes can be played
             side by side.
         remarks: Conclusions that whatever built it drew from the briefing.
+        origin: How it was built, which its `AgentSpec` fills in.
+        pending: The steps on their way to `update`.
     """
 
+    origin: Origin
     remarks: Mapping[str, Array] = {}
     copies = 1
     remembers = False
@@ -85,6 +92,7 @@ class BaseAgent(ABC):
 
     def __init__(self, briefing: Briefing) -> None:
         self.briefing = briefing
+        self.pending = Pending()
 
     @abstractmethod
     def act(self, obs: Array, intent: Array | None, t: Array) -> ArrayLike:
@@ -137,6 +145,26 @@ class BaseAgent(ABC):
         """
         return None
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what it has learned to a file of plain data, for the option `load`."""
+        write_agent(path, self.origin, self.snapshot(of_the_run=False), self.played)
+
+    def snapshot(self, of_the_run: bool) -> Node:
+        """Its state. A checkpoint also needs what is `of_the_run`: its randomness, and the episodes under way."""
+        return capture(self, "agent", of_the_run=of_the_run)
+
+    def restore(self, state: Node, of_the_run: bool) -> None:
+        """Take a `snapshot` of another that was built alike. It must not have played yet."""
+        restore(self, state, "agent", self.origin.briefing, of_the_run=of_the_run)
+
+    @property
+    def played(self) -> int:
+        """How many steps it has behind it, for which it allows when it is loaded. By default, all that it was to."""
+        return self.origin.briefing.steps
+
+    def begin_run(self) -> None:  # noqa: B027
+        """Get ready for new episodes, once it has been loaded."""
+
     def drive(self, env: Environment) -> None:
         """Play and learn until the steps are spent."""
         self._interact(env, self.act, self.update)
@@ -146,7 +174,7 @@ class BaseAgent(ABC):
         if not longest_wait(self.briefing):
             interact(env, act, update)
             return
-        mailbox = Mailbox(update, self.briefing, self.copies)
+        mailbox = Mailbox(update, self.briefing, self.copies, self.pending)
         interact(env, act, mailbox.post)
         mailbox.empty()
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
+from woulda.agents.state import restorable
 from woulda.scm_core.philox import ATANH, SINE, logarithm, philox, polynomial, uniform, unit
 
 _ATANH, _SINE = tuple(map(np.float32, ATANH[-4:])), tuple(map(np.float32, SINE[-6:]))
@@ -20,6 +21,7 @@ _SIDE, _LANE, _RUN, _ELEMENT = range(4)  # of `GammaPairs.pending`
 _BOOST = -1  # the attempt whose noise scales a shape below 1
 
 
+@restorable(skipped="shapes draws run pending retried_shapes retried_draws")
 class GammaPairs(NamedTuple):
     """Room for `elements` pairs of draws in each run. `shapes` and `draws` are `[side, element * runs + run]`."""
 

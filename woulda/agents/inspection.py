@@ -17,6 +17,7 @@ import numpy as np
 
 from woulda._base.user_code import is_installed, mentions
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import restorable
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
 
@@ -114,6 +115,7 @@ def _use(attribute: dis.Instruction, later: list[dis.Instruction]) -> tuple[str,
     return name, "set" if key and later[len(key)].opname in ("STORE_SUBSCR", "STORE_SLICE") else "read"
 
 
+@restorable(skipped="_instance _first")
 class MemoryWatch:
     """Notes what the first steps of `update` change in what `recommend` reads, in the instance that plays `rows`.
 

@@ -12,6 +12,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.base import allowed_arms, may_get_mask
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import LOWEST, BatchRng, require_finite
+from woulda.agents.state import expect_below, restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator.episodes import TERMINATED, TRUNCATED
 from woulda.envs.step import Step, feedback_codes
@@ -23,6 +24,10 @@ ROW, ARM, RUN = range(3)  # of `Turn.lanes`
 FEW_RUNS = 8  # Below this, a loop over runs is too short to vectorise.
 
 
+@restorable(
+    skipped="context t action reward next_context ended feedback scores allowed lanes top ties words key run",
+    changing="clock learned",
+)
 class Turn(NamedTuple):
     """What an agent's kernels read and write, with one item for each run.
 
@@ -74,7 +79,12 @@ class Turn(NamedTuple):
             learned=np.zeros(1, np.int64),
         )
 
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(np.append(self.clock, self.learned), 2**31)
 
+
+@restorable(skipped="_feedback_values", of_the_run="_has_chosen")
 class KernelAgent(CheckedAgent):
     """An agent made of a tuple of arrays, two kernels that work on it, and `guess(context, t)` for `recommend`.
 
@@ -110,6 +120,13 @@ class KernelAgent(CheckedAgent):
 
     def conclude(self) -> Mapping[str, Array]:
         return self._conclude()
+
+    @property
+    def played(self) -> int:
+        return int(self.turn.learned[0])
+
+    def begin_run(self) -> None:
+        self.turn.clock[:] = self.turn.learned
 
     def prepare(self) -> int:
         """Do any work that kernels cannot. Returns how many steps they may then play, and learn what is due."""

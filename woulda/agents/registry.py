@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+import numpy as np
 from pydantic import ConfigDict, create_model
 
 import woulda.agents
@@ -23,6 +24,8 @@ from woulda.agents.adapters import OneForAllRuns, OnePerRun, copier, takes_mask
 from woulda.agents.base import BaseAgent
 from woulda.agents.inspection import refuse_misspelt_methods
 from woulda.agents.protocol import BatchRng
+from woulda.agents.saved import Origin, SavedAgent, as_path
+from woulda.agents.state import Unfit
 from woulda.envs.briefing import Briefing
 from woulda.errors import WouldaError, listing, suggest
 
@@ -41,6 +44,7 @@ class Access(Schema):
     model: bool | Literal["learned"] | None = False
     parents: bool = False  # the law of the reward's parents under each arm
     arms: Literal["all", "mis", "pomis", "all-at-once"] = "all"
+    load: str | os.PathLike[str] | None = None  # a saved agent, from which each run starts
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,13 @@ class Entry:
     beside: Mapping[str, Any] | None = None  # an agent that joins its races, unless one of that name is there
     reads_rewards: bool = True  # those of its logs
     improves: bool = True  # whether it needs steps or logs to be any good
+    library_files: bool = False  # whether it is saved in a library's own format, which its factory's `load` reads
     learns: Learns = "never"  # when it fits a model of its own. If it ever does, it takes logs only for that.
 
 
 _BUILT_IN: dict[str, Entry] = {}
 _FILE_OPTIONS = {"policy": ("",), "load": ("", ".zip")}  # of built-in agents, with the suffixes that are tried
+_FREE_OPTIONS = ("load", "logs", "model", "intent", "device", "learning_rate", "epsilon")  # of an agent that is loaded
 _USERS_ACCESS = {"intent": None, "feedback": True, "logs": True, "model": None}
 _searched_last: list[str] = []  # the folders that were added to the end of `sys.path`
 
@@ -77,6 +83,7 @@ def agent(
     beside: Mapping[str, Any] | None = None,
     reads_rewards: bool = True,
     improves: bool = True,
+    library_files: bool = False,
     learns: Learns = "never",
     **access: Any,
 ) -> Callable[[Factory], Factory]:
@@ -98,6 +105,7 @@ def agent(
             beside=beside,
             reads_rewards=reads_rewards,
             improves=improves,
+            library_files=library_files,
             learns=learns,
         )
         return factory
@@ -214,11 +222,11 @@ class AgentSpec:
         return "device" in _schema(self.entry.factory).model_fields if self.is_built_in else self.entry.batched
 
     def file_hashes(self) -> list[str]:
-        """A hash of each file that a built-in agent is told to read. A user's class may write to those it is given."""
+        """A hash of each file that woulda reads for the agent. A user's class may write to those that it is given."""
         hashes = []
         for option, suffixes in _FILE_OPTIONS.items():
             given = self.options.get(option)
-            if self.is_built_in and isinstance(given, str | os.PathLike):
+            if (self.is_built_in or (option == "load" and self.access.load)) and isinstance(given, str | os.PathLike):
                 for path in (Path(os.fspath(given) + suffix) for suffix in suffixes):
                     with suppress(OSError, ValueError):  # It is no path, or the agent says why it cannot read it.
                         if path.is_file():
@@ -232,11 +240,62 @@ class AgentSpec:
 
     def build(self, briefing: Briefing, rng: BatchRng) -> BaseAgent:
         """The agent, for one batch of runs."""
+        if self.access.load is None or self.entry.library_files:
+            return self._built(briefing, rng)
+        path = as_path(self.access.load)
+        try:
+            return self._loaded(path, briefing, rng)
+        except WouldaError as error:
+            fault = f"The file does not fit: {error}." if isinstance(error, Unfit) else error
+            raise WouldaError(
+                f"It cannot load {path}. {fault} Give a file that the same agent saved, with the same options, on a "
+                "problem of the same form."
+            ) from error
+
+    @property
+    def loads_alone(self) -> bool:
+        """Whether it starts from a file that holds one run, so that each run is a batch of its own."""
+        return self.access.load is not None and self.entry.batched
+
+    def _built(self, briefing: Briefing, rng: BatchRng) -> BaseAgent:
+        origin = self._origin(briefing, rng)
+        agent: BaseAgent
         if not self.entry.batched:
-            return OnePerRun(self.entry.factory, briefing, rng, self.parameters)
-        given = briefing if self.is_built_in else copier(briefing)()
-        built = self.entry.factory(given, rng, **copy.deepcopy(self.parameters))
-        return built if isinstance(built, BaseAgent) else OneForAllRuns(briefing, built)
+            agent = OnePerRun(self.entry.factory, briefing, rng, self.parameters, origin.watch)
+        else:
+            given = origin.watch(briefing if self.is_built_in else copier(briefing)())
+            files = {"load": self.access.load} if self.entry.library_files else {}
+            built = self.entry.factory(given, rng, **copy.deepcopy(self.parameters), **files)
+            agent = built if isinstance(built, BaseAgent) else OneForAllRuns(briefing, built, rng)
+        agent.origin = origin
+        return agent
+
+    def _loaded(self, path: Path, briefing: Briefing, rng: BatchRng) -> BaseAgent:
+        saved = SavedAgent.read(path, self._origin(briefing, rng))
+        agent = self._built(saved.briefing_for(briefing) if self.is_built_in else briefing, rng)
+        agent.restore(saved.state, of_the_run=False)
+        agent.begin_run()
+        if self.is_built_in and briefing.logs:
+            remark = "It was loaded from a file, so it reads no logs but those that it was saved with."
+            agent.remarks = {**agent.remarks, remark: np.ones(briefing.runs, bool)}
+        return agent
+
+    def _origin(self, briefing: Briefing, rng: BatchRng) -> Origin:
+        if not self.is_built_in:
+            return Origin(self.entry.factory.__name__, briefing, rng.key)
+        options = _defaults(self.entry.factory) | self.parameters | dict(self.access)
+        fixed = {name: value for name, value in options.items() if name not in _FREE_OPTIONS}
+        return Origin(self.name, briefing, rng.key, fixed, functools.partial(_rebuilt, self.name, self.parameters))
+
+
+def _rebuilt(name: str, parameters: Mapping[str, Any], briefing: Briefing, rng: BatchRng) -> object:
+    return built_in()[name].factory(briefing, rng, **copy.deepcopy(parameters))
+
+
+@functools.cache
+def _defaults(factory: Callable[..., Any]) -> dict[str, Any]:
+    parameters = inspect.signature(factory).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 def _default_label(name: str, options: Mapping[str, object]) -> str:

@@ -45,25 +45,36 @@ def steps_due(played: int, delay: int, batch: int) -> int:
     return max(played - delay, 0) // batch * batch
 
 
+class Pending:
+    """What a `Mailbox` holds, and how many steps have been posted to it."""
+
+    def __init__(self) -> None:
+        self.played = 0
+        self.steps = deque[Step]()
+
+
 class Mailbox:
     """Steps on their way to `update`, in order. Those of a run's `copies` arrive together, once the last is due."""
 
-    def __init__(self, update: Callable[[Step], None], briefing: Briefing, copies: int) -> None:
+    def __init__(
+        self, update: Callable[[Step], None], briefing: Briefing, copies: int, pending: Pending | None = None
+    ) -> None:
         self._update = update
         self._briefing = briefing
         self._copies = copies
-        self._played = 0
-        self._waiting = deque[Step]()
+        self._pending = pending or Pending()
 
     def post(self, step: Step) -> None:
         """Add the step just played, and hand over those that are due."""
-        self._waiting.append(step)
-        self._played += self._copies
-        early = self._played - steps_due(self._played, self._briefing.delay, self._briefing.batch)
-        while (len(self._waiting) - 1) * self._copies >= early:
-            self._update(self._waiting.popleft())
+        pending = self._pending
+        pending.steps.append(step)
+        pending.played += self._copies
+        early = pending.played - steps_due(pending.played, self._briefing.delay, self._briefing.batch)
+        while (len(pending.steps) - 1) * self._copies >= early:
+            self._update(pending.steps.popleft())
 
     def empty(self) -> None:
         """Hand over all that is left, as happens after the last step."""
-        while self._waiting:
-            self._update(self._waiting.popleft())
+        while self._pending.steps:
+            self._update(self._pending.steps.popleft())
+        self._pending.played = 0

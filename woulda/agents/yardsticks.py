@@ -68,6 +68,12 @@ class PolicyAgent(BaseAgent):
 class _Random(KernelAgent):
     remembers = True  # Its recommendations are no fixed table.
 
+    def __init__(self, briefing: Briefing, rng: BatchRng) -> None:
+        super().__init__(briefing, rng, (), _choose_any, ignore, self._guess)
+
+    def _guess(self, context: Array, t: Array) -> Array:
+        return np.moveaxis(self.rng.uniform(*t.shape[:-1], len(self.briefing.arms)), 0, -2)
+
 
 def _uniform(rng: BatchRng, rows: int, width: int) -> Array:
     """Draws for some questions, one after another, each with a row for every run."""
@@ -77,12 +83,8 @@ def _uniform(rng: BatchRng, rows: int, width: int) -> Array:
 @agent("random", improves=False, tabular=False, observe=False, waits=True, masks=True)
 def random(briefing: Briefing, rng: BatchRng) -> BaseAgent:
     """Choose uniformly at random among the allowed actions."""
-
-    def guess(context: Array, t: Array) -> Array:
-        return np.moveaxis(rng.uniform(*t.shape[:-1], len(briefing.arms)), 0, -2)
-
     if briefing.arms.bounds is None:
-        return _Random(briefing, rng, (), _choose_any, ignore, guess)
+        return _Random(briefing, rng)
     return PolicyAgent(Uniform(), briefing, rng)
 
 

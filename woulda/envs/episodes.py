@@ -206,6 +206,11 @@ class EpisodeBuffer:
         self._present[ended] = self._issued + np.arange(len(ended))
         self._issued += len(ended)
 
+    def abandon(self) -> None:
+        """Give up the episodes under way, so that the next steps start others."""
+        self._present = self._issued + np.arange(self._runs)
+        self._issued += self._runs
+
     def read(self) -> Episodes:
         """The episodes that have ended, in the order in which they did. They are then forgotten."""
         steps = join_steps(self._steps)

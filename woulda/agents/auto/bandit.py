@@ -20,6 +20,7 @@ from woulda.agents.bandits.counts import PLAYS
 from woulda.agents.factored.records import Logged
 from woulda.agents.kernel_agent import KernelAgent
 from woulda.agents.protocol import DENSE, BatchRng, require_finite, require_room
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 
 _STEPS_PER_READING = 20  # It reads its tables again once a run is longer by one step in so many,
@@ -34,6 +35,7 @@ def finite_bandit(briefing: Briefing, rng: BatchRng) -> "_AutoBandit":
     return _AutoBandit(briefing, rng)
 
 
+@restorable(skipped="_circuit _scratch _latest")
 class _AutoBandit(KernelAgent):
     """Kernels choose and count. Between their calls, it works out what the tables say and whether to believe them."""
 

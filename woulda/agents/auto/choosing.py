@@ -15,6 +15,7 @@ from woulda.agents.auto.tables import OWN, WATCHED, TableCounts, count, encode
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL, credit
 from woulda.agents.kernel_agent import Turn, is_allowed, pick_best
 from woulda.agents.rewards import is_constant, measure, undersampled
+from woulda.agents.state import restorable
 
 LEFT, LOW, HIGH, INDEX = range(NOISE + 1, NOISE + 5)  # Further rows of `present`.
 # An arm's *budget* is the rounds that a run has for each arm in a context, times the eagerness.
@@ -24,6 +25,7 @@ ALONE = 0.05  # How much a round that is left counts for the case that an intent
 WEAK, STRONG = 0.02, 0.25  # The squared bias from ignoring hidden causes, over the variance of a reward, at even odds.
 
 
+@restorable(skipped="leader")
 class AutoState(NamedTuple):
     """All that the kernels work on. Arms are numbered by their place in `menu`."""
 

@@ -24,6 +24,7 @@ from woulda.agents.continuous.linear import add_row
 from woulda.agents.factored.records import Logged
 from woulda.agents.protocol import BatchRng, require_numbered, require_room
 from woulda.agents.rewards import Scale, measure
+from woulda.agents.state import restorable
 from woulda.agents.waiting import best_to_play
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -136,6 +137,7 @@ class _Lines(NamedTuple):
     spread: Array  # and for a covariance times them
 
 
+@restorable(skipped="_played", of_the_run="_left")
 class ContextualAgent(CheckedAgent):
     """It plays the index of each arm's line, and fits the lines again as its rounds grow."""
 
@@ -230,6 +232,9 @@ class ContextualAgent(CheckedAgent):
                 for kind, trusted in zip(self.logs_read, self.trusted.T[1:], strict=True)
             }
         )
+
+    def begin_run(self) -> None:
+        self._left[0] = max(self.briefing.steps - self._learned, 0)
 
     def _fill(self, inputs: Array, obs: Array, intent: Array | None) -> None:
         seen = self.briefing.observations

@@ -19,6 +19,7 @@ from woulda.agents.base import allowed_arms, with_mask
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
+from woulda.agents.state import restorable
 from woulda.envs.step import Step
 
 FORCED = 0.02  # the most that is spent on the plays that a flat learner would force, as a share of the run
@@ -40,6 +41,7 @@ class _Records(NamedTuple):
     eagerness: float
 
 
+@restorable(skipped="_intents _options", of_the_run="_chosen")
 class GuardedModel(CheckedAgent):
     """It follows `model`, which is one option among the arms. Once the `residuals` fail, they compete as equals.
 
@@ -113,6 +115,9 @@ class GuardedModel(CheckedAgent):
 
     def conclude(self) -> Mapping[str, Array]:
         return self.model.conclude()
+
+    def begin_run(self) -> None:
+        self.model.begin_run()
 
     def _see(self, intent: Array | None) -> None:
         self._intents[:] = 0 if intent is None else intent % self.records.counts.shape[1]

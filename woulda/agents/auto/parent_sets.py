@@ -13,6 +13,8 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
 from woulda.agents.bandits.counts import PLAYS, SQUARES, TOTAL
+from woulda.agents.state import expect, expect_below, restorable
+from woulda.envs.briefing import Briefing
 
 REWARD = 0  # its column
 MOST_CELLS = 1024  # in one table
@@ -31,6 +33,7 @@ class Columns(NamedTuple):
     edge_cost: float  # the log odds against an edge
 
 
+@restorable(changing="codes slots filled")
 class Rounds(NamedTuple):
     """The distinct rounds of each run, in a hash table."""
 
@@ -44,6 +47,12 @@ class Rounds(NamedTuple):
         """Room for so many rows."""
         codes = np.zeros((runs, columns, rows), np.uint8)
         return cls(codes, np.zeros((runs, 3, rows)), np.zeros((runs, 2 * rows + 1), np.uint16), np.zeros(runs, int))
+
+    def restored(self, briefing: Briefing) -> None:
+        """A search of the hash table ends only at a free slot."""
+        expect_below(self.filled, self.codes.shape[2] + 1)
+        expect_below(self.slots, self.filled[:, None] + 1)
+        expect((np.count_nonzero(self.slots, axis=1) == self.filled).all())
 
 
 @inline_kernel

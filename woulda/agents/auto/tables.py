@@ -10,6 +10,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.auto.circuit import MOST_CELLS, compiled, starts_of
 from woulda.agents.auto.formulas import INTENT, BanditView, Table, setting
 from woulda.agents.rewards import Scale
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.step import feedback_codes
@@ -29,6 +30,7 @@ class Positions(NamedTuple):
     feedback_row: Array  # [other variable], or -1
 
 
+@restorable(skipped="codes")
 class TableCounts(NamedTuple):
     """Counts in the cells of a `layout`.
 

@@ -15,6 +15,7 @@ from woulda.agents.bandits.counts import PLAYS, credit
 from woulda.agents.kernel_agent import KernelAgent, Turn, is_allowed, pick_best
 from woulda.agents.protocol import BatchRng
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
+from woulda.agents.state import expect, expect_below, restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import digits_of
@@ -36,6 +37,7 @@ _SURE = 0.9  # the share of networks in which a variable is said to matter
 _INTENT, _SOURCE = "the intent", "the source of a round"
 
 
+@restorable(skipped="codes")
 class _UnknownState(NamedTuple):
     """All that the kernels work on. A *case* is a context and an arm."""
 
@@ -79,7 +81,8 @@ class UnknownGraphAgent(KernelAgent):
         self.names, self.columns = _columns(briefing)
         nodes, width = len(self.columns.setting), len(self.names)
         shape = runs, briefing.contexts, len(briefing.arms)
-        rows = MOST_ROWS if logs else min(briefing.steps + 1, MOST_ROWS)
+        # A lone run may be saved, and go on past its steps.
+        rows = MOST_ROWS if logs or runs == 1 else min(briefing.steps + 1, MOST_ROWS)
         feedback = list(briefing.finite_feedback)
         state = _UnknownState(
             rounds=Rounds.of(runs, width, rows),
@@ -121,6 +124,12 @@ class UnknownGraphAgent(KernelAgent):
             for sentence in self._findings(support >= _SURE):
                 found.setdefault(sentence, np.zeros(len(self.support), bool))[run] = True
         return found
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(self.state.rounds.codes, self.columns.sizes[:, None])
+        among_nodes = self.edges[:, :, : self.edges.shape[1]]
+        expect(not np.linalg.matrix_power(among_nodes, self.edges.shape[1]).any(), "its edges form a cycle")
 
     def _findings(self, edges: Array) -> list[str]:
         names = np.array(self.names)

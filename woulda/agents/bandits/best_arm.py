@@ -12,10 +12,12 @@ from woulda.agents.kernel_agent import Turn, draw_uniform, look_up, pick_best
 from woulda.agents.protocol import BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import measure
+from woulda.agents.state import expect_below, restorable
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 
 
+@restorable(changing="order left next")
 class _Tournament(NamedTuple):
     """In each run and context, the first `left` of `order` are still in, and the one at `next` is the next to play."""
 
@@ -25,6 +27,13 @@ class _Tournament(NamedTuple):
     left: Array
     next: Array
     chosen: Array  # [run, context, arm]: its plays, with those whose rewards are still to come
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        arms = self.order.shape[2]
+        expect_below(self.order, arms)
+        expect_below(self.left, arms + 1)
+        expect_below(self.next, np.maximum(self.left, 1))
 
 
 @agent("successive-rejects", waits=True, masks=True)
@@ -110,6 +119,7 @@ def _choose_survivor(state: _Tournament, turn: Turn) -> None:
         state.next[run, context] = place
 
 
+@restorable(changing="clock owed")
 class _Watching(NamedTuple):
     counts: Counts
     matching: Array  # [feedback variable, its position]: the arm that sets it so, or -1

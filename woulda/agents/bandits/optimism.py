@@ -13,6 +13,7 @@ from woulda.agents.kernel_agent import Turn, pick_best, spread
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
 from woulda.agents.rewards import deviation_of_total, is_constant, undersampled
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.scm_core.philox import ATANH, logarithm
 
@@ -20,6 +21,7 @@ _ATANH = ATANH[-6:]  # for logarithms to ten places
 Weight = Annotated[float, Field(ge=0)]
 
 
+@restorable(skipped="scratch")
 class UcbState(NamedTuple):
     """What `score_ucb` works on."""
 
@@ -58,7 +60,8 @@ def ucb(
     arm's standard deviation takes its place, and unless c is 0, each arm is played at least sqrt(t / arms) times.
     """
     counts = Counts.of_rounds(briefing, forgetting)
-    state = UcbState(counts, c, anytime, math.log(briefing.steps), np.empty((len(briefing.arms), briefing.runs)))
+    log_steps = 0.0 if anytime else math.log(briefing.steps)
+    state = UcbState(counts, c, anytime, log_steps, np.empty((len(briefing.arms), briefing.runs)))
     return CountingAgent(briefing, rng, state, _choose_ucb if counts.scale.bounded else _choose_by_deviation)
 
 

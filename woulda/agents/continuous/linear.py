@@ -16,6 +16,7 @@ from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale, is_constant, measure, undersampled
+from woulda.agents.state import restorable
 from woulda.agents.waiting import best_to_play
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -66,6 +67,7 @@ class _Regressions(NamedTuple):
     noise: float  # its standard deviation, unless that is learned
 
 
+@restorable(skipped="_played")
 class LinearAgent(CheckedAgent):
     """It scores each arm `deviations()` standard deviations above its prediction, for a `noise` given or estimated.
 

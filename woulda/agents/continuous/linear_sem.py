@@ -13,6 +13,7 @@ from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_room
 from woulda.agents.registry import agent
 from woulda.agents.rewards import undersampled
+from woulda.agents.state import expect_below, restorable
 from woulda.agents.waiting import longest_wait, with_pending
 from woulda.envs.briefing import Briefing
 from woulda.envs.linear_means import ArmSearch, LinearGraph, best_choices, fill_effects, fill_means, mechanism_mean
@@ -78,6 +79,7 @@ class RunPosterior(NamedTuple):
     effects: Array  # [node]
 
 
+@restorable(skipped="_work _search _guessed _played", changing="_chosen")
 class LinearSemAgent(CheckedAgent):
     """It acts in a model whose weights are drawn with this `scale`, and then made hopeful if there is a `radius`.
 
@@ -130,6 +132,10 @@ class LinearSemAgent(CheckedAgent):
         self._explore, self._learn = self._kernels_on(self.moments)
         greedy = np.zeros_like(self._draws), 0.0, False, self._guessed
         self._guess = BoundKernel(_choose, graph, self.moments, *self._search, *greedy)
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(self._chosen, np.maximum(np.diff(self.graph.starts), 1))
 
     def _kernels_on(self, moments: SeenMoments) -> tuple[BoundKernel, BoundKernel]:
         """One that chooses by these moments, and one that adds a round to them."""

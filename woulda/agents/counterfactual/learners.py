@@ -11,6 +11,7 @@ from woulda.agents.briefed import count_stages
 from woulda.agents.counterfactual.practice import ScenarioSource
 from woulda.agents.counterfactual.regret import matched
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.views.common import Encoding
 
@@ -138,6 +139,7 @@ def _cell(briefing: Briefing, stages: int, obs: Array, intent: Array | None, act
     return np.asarray(t % stages * briefing.contexts + briefing.context(obs, intent))
 
 
+@restorable(growing="action")
 class Reading:
     """A policy's inputs for some rows, whose last `action` is kept here."""
 

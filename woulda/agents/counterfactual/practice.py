@@ -1,14 +1,15 @@
 """Where a search practises: each run's model, the scenarios that its real episodes give, and rollouts on those."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.agents.briefed import granted_model
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes, join_by_run
 from woulda.envs.problem import Problem
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _FITTED_ROWS = 50_000  # The latest so many steps are kept for the next fit.
 
 
+@restorable(skipped="model _seed _run _learner _scenarios", of_the_run="_under_way")
 class ScenarioSource:
     """One run's `model`, and scenarios that fit so many `observations` of each real episode, or all.
 
@@ -47,6 +49,7 @@ class ScenarioSource:
         self._under_way: list[Episodes] = []
         self._ended_rows = 0
         self._fitted_rows = 0
+        self._fitted_to: tuple[list[Episodes], Mapping[str, Any]] | None = None  # with its generator's state then
         self._most_earned = -np.inf  # in one step
         self._scenarios = Scenario()
         self._count = 0  # of those
@@ -102,12 +105,22 @@ class ScenarioSource:
             return simulator.act(actions)
         return np.minimum(simulator.act(self._learner.actions(actions)), self._most_earned)
 
+    def restored(self, briefing: Briefing) -> None:
+        """A learned model is code, so it is fitted again, to the same rows and with the same draws."""
+        if self._learner and self._fitted_to:
+            parts, state = self._fitted_to
+            generator = np.random.default_rng(0)
+            generator.bit_generator.state = state
+            self.model = self._learner.fit(parts, generator)
+
     def _fitted(self, own: Episodes) -> Problem:
         rows = self._ended_rows + sum(each.rows for each in self._under_way)
         if self._learner and (self.model is None or rows >= self._learner.growth * self._fitted_rows):
             if self._logs is None:
                 self._logs = self._learner.logs(self._place, self.generator)
-            self.model = self._learner.fit([own, *self._logs], self.generator)
+            parts = [own, *self._logs]
+            self._fitted_to = parts, self.generator.bit_generator.state
+            self.model = self._learner.fit(parts, self.generator)
             self._fitted_rows = rows
         self._most_earned = max(self._most_earned, *(each.steps.reward.max() for each in [own, *(self._logs or ())]))
         assert self.model is not None

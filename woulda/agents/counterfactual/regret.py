@@ -17,6 +17,7 @@ from woulda.agents.factored.shown import is_markov
 from woulda.agents.kernel_agent import KernelAgent, Turn, count_allowed, draw_uniform, is_allowed
 from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.state import expect_below, restorable
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
@@ -102,6 +103,7 @@ def _forgets(briefing: Briefing) -> bool:
     return not is_markov(replace(briefing, state=briefing.state + (briefing.model.state if briefing.model else ())))
 
 
+@restorable(changing="episodes")
 class _ByReplay(BaseAgent):
     """One lane for each step and action: it gets there by random actions, takes that one, and then follows the policy.
 
@@ -136,6 +138,9 @@ class _ByReplay(BaseAgent):
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         regrets = self.regrets[self._place(self.runs, obs, intent, t)]
         return self.rng.best(regrets, allowed_arms(self.briefing, obs, mask))
+
+    def begin_run(self) -> None:
+        self.buffer.abandon()
 
     def _behaviour(self, regrets: Array, allowed: Array | None) -> Array:
         return matched(regrets, allowed)
@@ -203,6 +208,7 @@ class _Replaying(_ByReplay):
             self.episodes[ended] += 1
 
 
+@restorable(skipped="learner models", changing="scenarios")
 class _Fitting(_ByReplay):
     """Each run fits a model whenever its steps have grown enough, and then replays all its episodes in that.
 
@@ -261,6 +267,7 @@ class _Fitting(_ByReplay):
             self.scenarios[run] += size
 
 
+@restorable(changing="context action")
 class _OutcomeSampling(NamedTuple):
     """Regret matching without a model (Lanctot et al., 2009). Arrays with no comment are `[run, t]`, of this episode.
 
@@ -281,6 +288,10 @@ class _OutcomeSampling(NamedTuple):
     floor: float  # of a regret
     discount: float
     forgets: bool  # If so, a step's value is divided by its own action's probability alone.
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(self.context, self.regrets.shape[2])
 
 
 def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> KernelAgent:

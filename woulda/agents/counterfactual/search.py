@@ -24,6 +24,7 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.networks.options import Device
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
 from woulda.envs.observations import InformationSets
@@ -49,6 +50,7 @@ _searches = functools.partial(
 )
 
 
+@restorable(skipped="_judged", of_the_run="_playing _buffer")
 @_searches("cf-gps")
 class GuidedSearch(CheckedAgent):
     """Counterfactually-guided policy search: improve a policy in a model, on the noise of its real episodes.
@@ -176,6 +178,14 @@ class GuidedSearch(CheckedAgent):
         if not isinstance(step, Step) or np.shape(step.t) != (rows,):
             raise WouldaError(f"update takes a woulda.Step with {rows} rows, one for each episode under way.")
         self.update_checked(step)
+
+    @property
+    def played(self) -> int:
+        return self.real_steps
+
+    def begin_run(self) -> None:
+        """The clock is put forward to the start of a round."""
+        self.real_steps += -self.real_steps % (self._period * self.copies)
 
     def _rows(self, obs: Any, intent: Any, t: Any, mask: Any) -> tuple[Array, Array | None, Array, Array | None]:
         t, runs = self._step(t), self.briefing.runs

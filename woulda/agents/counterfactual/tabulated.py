@@ -14,6 +14,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel, pasted_kernel
 from woulda._base.limits import MAX_COMBINATIONS
 from woulda.agents.counterfactual.twin_tables import Imagined, Real, twin_tables
 from woulda.agents.kernel_agent import Turn, draw_uniform, is_allowed
+from woulda.agents.state import expect_below, restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.intervened import ARM, following
 from woulda.envs.observations import digits_of
@@ -37,6 +38,7 @@ class Keys(NamedTuple):
     outcomes: Array
 
 
+@restorable(skipped="start real imagined keys outcome weight value worth gain", changing="key")
 class TwinState(NamedTuple):
     """The state of the kernels. The arrays from `outcome` on are scratch space for one episode."""
 
@@ -57,6 +59,10 @@ class TwinState(NamedTuple):
     value: Array  # [t, state]
     worth: Array  # [arm]
     gain: Array  # [context, arm]
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(self.key, len(self.keys.first) - 1)
 
 
 def tabulated(briefing: Briefing, model: Problem, regrets: Array, floor: float, forgets: bool) -> TwinState | None:

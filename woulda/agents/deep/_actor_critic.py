@@ -14,6 +14,7 @@ from woulda._base.arrays import Array
 from woulda.agents.deep._ppo_options import RUNS_TOGETHER, PpoOptions, Schedule
 from woulda.agents.networks._batched import BatchedNetwork, quick_tanh
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import restorable
 from woulda.errors import WouldaError
 
 # The constants of Stable-Baselines3.
@@ -84,6 +85,7 @@ class _Amounts:
         return (self._log_std + math.log(math.tau * math.e) / 2).sum(dim=2)
 
 
+@restorable(skipped="options")
 class ActorCritic:
     """For each of some `generators`, two networks that read the `inputs`. Its `law` makes `actions` of one's outputs.
 

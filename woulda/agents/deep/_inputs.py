@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from woulda._base.arrays import Array
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import unbounded_box
 from woulda.envs.spaces import SpacePart
@@ -19,6 +20,7 @@ _VECTOR = "vector"
 Input: TypeAlias = Array | dict[str, Array]
 
 
+@restorable(growing="last_action")
 class PolicyInput:
     """What the network sees: the problem's own features if it has any, and else the Gymnasium observation.
 

@@ -8,12 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import HumanOutputFormat, Logger
 
 from woulda._base.arrays import Array
@@ -23,14 +25,31 @@ from woulda.agents.base import BaseAgent, Environment, allowed_arms
 from woulda.agents.deep._inputs import PolicyInput
 from woulda.agents.deep._vec_env import MatchVecEnv
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import (
+    Node,
+    Unsavable,
+    capture,
+    capture_attributes,
+    capture_data,
+    capture_generators,
+    expect,
+    expect_fitting_moments,
+    restorable,
+    restore,
+    restore_attributes,
+    restore_data,
+    restore_generators,
+)
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError, suggest
 
 _OURS = ("env", "seed", "_init_setup_model")
+_STATEFUL = ("use_sde", "action_noise", "replay_buffer_class")  # options that bring a state of their own
 _GLOBAL_GENERATORS = threading.RLock()
 
 
+@restorable(skipped="model _env _generators _seed _folder _file")
 class DeepLearner(BaseAgent):
     """An agent for one run, around `model`, the algorithm itself. It drives the loop, as the library expects to."""
 
@@ -42,7 +61,7 @@ class DeepLearner(BaseAgent):
         rng: BatchRng,
         copies: int,
         settings: dict[str, Any],
-        load: str | None,
+        load: str | os.PathLike[str] | None,
         save: str | None,
         learn: bool,
     ) -> None:
@@ -60,6 +79,9 @@ class DeepLearner(BaseAgent):
         self._test_input = PolicyInput(briefing, copies)
         self.remembers = self._test_input.remembers
         self._env = MatchVecEnv(briefing, copies)
+        self._is_scheduled = algorithm == "dqn" or any(map(callable, settings.values()))
+        self._stateful = [name for name in _STATEFUL if settings.get(name)]
+        self._generators: Node = None  # the global ones, as of the checkpoint from which it goes on
         self._seed = int(rng.generator(0).integers(2**31))
         with _own_randomness():
             try:
@@ -71,7 +93,7 @@ class DeepLearner(BaseAgent):
         if not settings.get("tensorboard_log"):  # The library's own logger would leave a folder behind, even if silent.
             self.model.set_logger(Logger(None, [HumanOutputFormat(sys.stdout)] if self.model.verbose else []))
         if load:
-            self._load(load)
+            self._load(os.fspath(load))
 
     def drive(self, env: Environment) -> None:
         """Hand the loop to the library. Any steps that it leaves are played by the policy as it stands."""
@@ -104,30 +126,80 @@ class DeepLearner(BaseAgent):
         self.model.save(archive)
         write_whole(file if file.suffix else file.with_suffix(".zip"), archive.getvalue())
 
+    def snapshot(self, of_the_run: bool) -> Node:
+        """For a checkpoint, between two rollouts. The global generators are then the run's own."""
+        if self._stateful:
+            raise Unsavable(f"Stable-Baselines3 keeps the state of its option {self._stateful[0]} to itself.")
+        model = self.model
+        return {
+            "own": super().snapshot(of_the_run),
+            "input": capture(self._env.input, "input"),
+            "parameters": capture_data(model.get_parameters(), "its parameters"),
+            "model": capture_attributes(model, leaving=torch.nn.Module),
+            "replay": capture_attributes(getattr(model, "replay_buffer", None)),
+            "sampler": capture_data(model.action_space.np_random, "its sampler"),
+            "generators": capture_generators(),
+        }
+
+    def restore(self, state: Node, of_the_run: bool) -> None:
+        model = self.model
+        super().restore(state["own"], of_the_run)
+        restore(self._env.input, state["input"], "input", self.briefing)
+        model.set_parameters(restore_data(state["parameters"], "its parameters"))
+        restore_attributes(model, state["model"])
+        restore_attributes(getattr(model, "replay_buffer", None), state["replay"])
+        restore_data(state["sampler"], "its sampler", model.action_space.np_random)
+        self._generators = state["generators"]
+
     def _learn(self, env: Environment) -> None:
-        calls_at_the_end = 0
-
-        def goes_on(*_: object) -> bool:
-            """Stopping only at the second call lets the last whole rollout be learned."""
-            nonlocal calls_at_the_end
-            calls_at_the_end += env.finished
-            return calls_at_the_end < 2
-
+        model = self.model
+        is_new = self._generators is None
+        steps = (self.briefing if self._is_scheduled else self.origin.briefing).steps  # Only a schedule plans by them.
         self._env.connect(env)
         with _own_randomness():
-            self.model.set_random_seed(self._seed)
-            self.model.learn(self.briefing.steps, callback=goes_on)
+            if is_new:
+                model.set_random_seed(self._seed)
+            else:
+                restore_generators(self._generators)
+            left = steps if is_new else steps - model.num_timesteps
+            model.learn(left, callback=_Watch(env), reset_num_timesteps=is_new)
         self._env.disconnect()
 
     def _load(self, path: str) -> None:
         """Only tensors are read, so unlike the library's `load`, this runs no code from the file."""
+        optimisers = [
+            each
+            for name in self.model.get_parameters()
+            if isinstance(each := attrgetter(name)(self.model), torch.optim.Optimizer)
+        ]
         try:
             self.model.set_parameters(path, device="cpu")
+            for optimiser in optimisers:
+                expect(optimiser.defaults.keys() >= optimiser.param_groups[0].keys(), "Its optimiser is another.")
+                expect_fitting_moments(optimiser)
         except Exception as error:
             raise WouldaError(
                 f"It cannot load {path}: {error!s:.300} Give a file saved by the same agent, with the same intent and "
                 "policy_kwargs, on a problem with the same spaces."
             ) from error
+
+
+class _Watch(BaseCallback):
+    """Lets the run rest between rollouts, and ends the library's loop with it."""
+
+    def __init__(self, env: Environment) -> None:
+        super().__init__()
+        self._env = env
+        self._calls_at_the_end = 0
+
+    def _on_rollout_start(self) -> None:
+        if self.n_calls:
+            self._env.rest()
+
+    def _on_step(self) -> bool:
+        """Stopping only at the second call lets the last whole rollout be learned."""
+        self._calls_at_the_end += self._env.finished
+        return self._calls_at_the_end < 2
 
 
 @contextmanager

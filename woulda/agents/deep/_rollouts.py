@@ -1,8 +1,7 @@
 """The agent `fast-ppo`, which plays a rollout in every run of a batch, and then learns from them all."""
 
-import os
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from woulda.agents.deep._inputs import Input, PolicyInput
 from woulda.agents.deep._ppo_options import RUNS_TOGETHER, PpoOptions
 from woulda.agents.networks._batched import one_thread
 from woulda.agents.protocol import BatchRng, require
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
@@ -26,6 +26,7 @@ _NUMBERS_OF_A_RUN = MAX_STORED_NUMBERS // RUNS_TOGETHER  # in a rollout and a mi
 _ANSWERED_TOGETHER = 2**16  # numbers in the layers of one run
 
 
+@restorable(skipped="_asked", of_the_run="_read _inputs")
 class FastPpo(CheckedAgent):
     """It learns only in `drive`. Outside it, `act` is `recommend`: the policy's most likely action."""
 
@@ -36,7 +37,9 @@ class FastPpo(CheckedAgent):
         self._actions = briefing.action_space
         self._asked = PolicyInput(briefing, copies * briefing.runs)
         self._space = self._asked.space
-        self._has_learned = False
+        self._read = PolicyInput(briefing, copies * briefing.runs)
+        self._inputs: Tensor | None = None  # from which the next rollout starts
+        self._played = 0  # in whole rollouts
         self.remembers = self._asked.remembers
         self.answers_at_once = not self.remembers
         width = 1 if isinstance(self._space, spaces.Discrete) else spaces.flatdim(self._space)
@@ -54,16 +57,18 @@ class FastPpo(CheckedAgent):
 
     def drive(self, env: Environment) -> None:
         """Play rollouts, and learn from each whole one."""
-        read = PolicyInput(self.briefing, self.copies * self.briefing.runs)
-        inputs = self._coded(read(*env.seen()))
-        played = 0
+        options = self.networks.options
+        is_scheduled = any(map(callable, (options.learning_rate, options.clip_range, options.clip_range_vf)))
+        if self._inputs is None:
+            self._inputs = self._coded(self._read(*env.seen()))
         with one_thread(), torch.enable_grad():
             while not env.finished:
-                rollout, inputs = self._play(env, read, inputs)
-                played += self.networks.options.n_steps * self.copies
+                rollout, self._inputs = self._play(env, self._read, self._inputs)
                 if rollout is not None:
-                    self.networks.learn(rollout, max(1 - played / self.briefing.steps, 0))
-                    self._has_learned = True
+                    self._played += options.n_steps * self.copies
+                    self.networks.learn(rollout, max(1 - self._played / self.briefing.steps, 0) if is_scheduled else 1)
+                    env.rest()
+        self._inputs = None
 
     def act(self, obs: Any, intent: Any, t: Any = None, mask: Any = None) -> Array:
         """As `recommend`, since it explores only in `drive`."""
@@ -79,11 +84,9 @@ class FastPpo(CheckedAgent):
         answers = super().recommend(obs, intent, np.full(questions, t), mask)
         return answers if questions else answers[0]
 
-    def save(self, path: str | os.PathLike[str]) -> NoReturn:
-        """Refuse, since it has no model of Stable-Baselines3's to write."""
-        raise WouldaError(
-            "'fast-ppo' writes no file of Stable-Baselines3's. Store it with pickle, or train 'ppo', which has save."
-        )
+    @property
+    def played(self) -> int:
+        return self._played
 
     def _leading_axes(self, obs: Any) -> tuple[int, ...]:
         """The shape of an array of observations, without the axes of each."""
@@ -118,7 +121,7 @@ class FastPpo(CheckedAgent):
 
     def conclude(self) -> Mapping[str, Array]:
         short = "It learned nothing, since the run is shorter than one rollout of n_steps times n_envs steps."
-        return {short: np.full(self.briefing.runs, not self._has_learned)}
+        return {short: np.full(self.briefing.runs, not self._played)}
 
     @torch.no_grad()
     def _play(self, env: Environment, read: PolicyInput, inputs: Tensor) -> tuple[Rollout | None, Tensor]:

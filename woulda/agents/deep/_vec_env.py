@@ -124,9 +124,9 @@ class MatchVecEnv(_BatchVecEnv):
     """The copies of one scored run, which cannot be reset."""
 
     def __init__(self, briefing: Briefing, copies: int) -> None:
-        self._input = PolicyInput(briefing, copies)
+        self.input = PolicyInput(briefing, copies)
         self._arms = len(briefing.arms)
-        super().__init__(copies, self._input.space, briefing.action_space, None)
+        super().__init__(copies, self.input.space, briefing.action_space, None)
 
     def connect(self, env: Environment) -> None:
         """Attach it to the run."""
@@ -137,19 +137,19 @@ class MatchVecEnv(_BatchVecEnv):
         del self._env
 
     def reset(self) -> Input:
-        return self._input(*self._env.seen())
+        return self.input(*self._env.seen())
 
     def action_masks(self) -> Array:
         mask = self._env.mask
         return np.ones((self.num_envs, self._arms), bool) if mask is None else mask
 
     def step_wait(self) -> tuple[Input, Array, Array, list[dict[str, Any]]]:
-        self._input.last_action = self._actions
+        self.input.last_action = self._actions
         step = self._env.step(self._actions)
-        obs = self._input(*self._env.seen())
+        obs = self.input(*self._env.seen())
         ended = step.terminated | step.truncated
         infos: list[dict[str, Any]] = [{} for _ in ended]
-        last = self._input(step.next_obs, step.next_intent, step.t + 1) if step.truncated.any() else obs
+        last = self.input(step.next_obs, step.next_intent, step.t + 1) if step.truncated.any() else obs
         _mark_ends(infos, ended, step.truncated, last)
         return obs, step.reward.astype(np.float32), ended, infos
 

@@ -11,6 +11,7 @@ from woulda._base.limits import MAX_STORED_NUMBERS
 from woulda.agents.base import BaseAgent
 from woulda.agents.protocol import BatchRng, require, require_numbered
 from woulda.agents.registry import agent
+from woulda.agents.saved import steps_up_to
 from woulda.envs.briefing import Briefing
 from woulda.envs.problem import Problem
 from woulda.envs.views.common import View
@@ -23,29 +24,29 @@ Copies = Annotated[int, Field(ge=1, le=4096)]
 _CONTRIBUTED = {"maskable-ppo": ("sb3_contrib", "MaskablePPO")}
 
 
-@agent("ppo", batch=1, structured=True)
+@agent("ppo", batch=1, structured=True, library_files=True)
 def ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Proximal policy optimisation (Schulman et al., 2017), from Stable-Baselines3, which gets any further options.
 
     Its rollouts default to a twentieth of the run, up to the library's 2,048 steps, so that short runs learn too.
     """
-    return _learner("ppo", briefing, rng, n_envs, {"n_steps": default_n_steps(briefing, n_envs)} | options)
+    return _learner("ppo", briefing, rng, n_envs, _with_n_steps(briefing, n_envs, options))
 
 
-@agent("maskable-ppo", batch=1, masks=True, structured=True)
+@agent("maskable-ppo", batch=1, masks=True, structured=True, library_files=True)
 def maskable_ppo(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """`ppo` that gives ruled-out actions no probability (Huang and Ontañón, 2022), from sb3-contrib."""
     require(len(briefing.arms), "a finite set of actions. Use 'sac' or 'ppo'")
-    return _learner("maskable-ppo", briefing, rng, n_envs, {"n_steps": default_n_steps(briefing, n_envs)} | options)
+    return _learner("maskable-ppo", briefing, rng, n_envs, _with_n_steps(briefing, n_envs, options))
 
 
-@agent("a2c", batch=1, structured=True)
+@agent("a2c", batch=1, structured=True, library_files=True)
 def a2c(briefing: Briefing, rng: BatchRng, n_envs: Copies = 8, **options: Any) -> BaseAgent:
     """Advantage actor-critic (Mnih et al., 2016), from Stable-Baselines3, which gets any further options."""
     return _learner("a2c", briefing, rng, n_envs, options)
 
 
-@agent("dqn", batch=1, structured=True)
+@agent("dqn", batch=1, structured=True, library_files=True)
 def dqn(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Deep Q-learning (Mnih et al., 2015), from Stable-Baselines3, which gets any further options.
 
@@ -56,7 +57,7 @@ def dqn(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -
     return _learner("dqn", briefing, rng, n_envs, _buffer(briefing, n_envs) | defaults | options)
 
 
-@agent("sac", batch=1, structured=True)
+@agent("sac", batch=1, structured=True, library_files=True)
 def sac(briefing: Briefing, rng: BatchRng, n_envs: Copies = 1, **options: Any) -> BaseAgent:
     """Soft actor-critic (Haarnoja et al., 2018), from Stable-Baselines3, which gets any further options."""
     require(not len(briefing.arms) and not briefing.arms.unlisted, "continuous actions. Use 'dqn' or 'ppo'")
@@ -97,7 +98,7 @@ def sb3_env(
 
 def default_n_steps(briefing: Briefing, copies: int) -> int:
     """The steps of each copy in a rollout of PPO."""
-    steps = 64 * min(max(briefing.steps // 20 // 64, 1), 32)
+    steps = 64 * max(steps_up_to(briefing, 20 * 2048) // 20 // 64, 1)
     return max(steps // copies, 2)
 
 
@@ -111,10 +112,14 @@ def require_no_logs(briefing: Briefing) -> None:
     require(briefing.logs is None, "to collect its own steps, so it takes no logs. Remove logs = true")
 
 
+def _with_n_steps(briefing: Briefing, copies: int, options: dict[str, Any]) -> dict[str, Any]:
+    return options if "n_steps" in options else options | {"n_steps": default_n_steps(briefing, copies)}
+
+
 def _buffer(briefing: Briefing, copies: int) -> dict[str, Any]:
     seen = briefing.observations
     fitting = MAX_STORED_NUMBERS // (2 * seen.width or 1) if seen.structure is not None else math.inf  # of images
-    return {"buffer_size": min(briefing.steps + copies, 1_000_000, fitting)}
+    return {"buffer_size": min(steps_up_to(briefing, 1_000_000) + copies, 1_000_000, fitting)}
 
 
 def _learner(algorithm: str, briefing: Briefing, rng: BatchRng, copies: int, options: dict[str, Any]) -> BaseAgent:

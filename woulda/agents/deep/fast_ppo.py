@@ -31,7 +31,7 @@ _FIXED: dict[str, Any] = {  # Options of `ppo`, each with the one value that des
     "stats_window_size": 100,
     "verbose": 0,
     "learn": True,
-    **dict.fromkeys(["target_kl", "rollout_buffer_class", "rollout_buffer_kwargs", "tensorboard_log", "load", "save"]),
+    **dict.fromkeys(["target_kl", "rollout_buffer_class", "rollout_buffer_kwargs", "tensorboard_log", "save"]),
 }
 
 

@@ -10,7 +10,8 @@ from woulda.agents.factored.checks import DOUBT, LEVEL, surprise
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.model import FactoredModel, fits
 from woulda.agents.factored.records import Journal, Logged, Samples, logs_of
-from woulda.agents.factored.shown import REWARD, Shown, with_edges
+from woulda.agents.factored.shown import REWARD, with_edges
+from woulda.agents.state import expect, restorable
 from woulda.envs.briefing import Briefing
 
 _REMEMBERED = 8192  # steps, from which a table that was widened is counted again
@@ -20,16 +21,22 @@ _CHECK_GROWTH = 1.3
 _WIDENED = 8  # how many times the usual limits a widened model may reach
 
 
+@restorable(skipped="model", growing="runs own logged")
 @dataclass(eq=False)
 class Cohort:
-    """The runs that believe in one graph, with their counts `[run, cell]`: their own, and those of each kind of log."""
+    """The runs that believe in one graph, with their counts `[run, cell]`: their own, and those of each kind of log.
+
+    Its graph is the briefed one with more edges: those of each of the finer tables that were `added` in turn.
+    """
 
     model: FactoredModel
     runs: Array
     own: Array
     logged: dict[Logged, Array]
+    added: tuple[int, ...] = ()
 
 
+@restorable(skipped="logs _first _models")
 class Census:
     """Counts a batch's journal and logs. One that `adapts` also learns its priors, and tests its graph and its logs.
 
@@ -56,9 +63,9 @@ class Census:
             self._note_rewards(samples, runs)
         self._trusted = {kind: np.ones(len(runs), bool) for kind in self.logs}
         self._check_due = _FIRST_CHECK if adapts else math.inf
-        model = FactoredModel.of(briefing, factors, adapts)
+        self._first = FactoredModel.of(briefing, factors, adapts)
         self._models: dict[object, FactoredModel | None] = {}  # of wider graphs, or None if too large
-        self.cohorts = [self._cohort(model, runs)]
+        self.cohorts = [self._cohort(self._first, runs, ())]
 
     def count(self) -> None:
         """Add the journal's new samples."""
@@ -94,7 +101,22 @@ class Census:
                 self._check_logs(cohort)
                 self.cohorts.append(cohort)
 
-    def _cohort(self, model: FactoredModel, runs: Array) -> Cohort:
+    def restored(self, briefing: Briefing) -> None:
+        """Lay each cohort's tables out again."""
+        expect(sorted(np.concatenate([cohort.runs for cohort in self.cohorts])) == list(range(briefing.runs)))
+        expect(0 <= self.counted <= self.journal.written[0])
+        for cohort in self.cohorts:
+            model = self._first
+            for number in cohort.added:
+                wider = self._wider(model, number)
+                expect(wider)
+                model = wider or model
+            cohort.model = model
+            cohort.runs = cohort.runs.astype(int)
+            expect(cohort.own.shape == (len(cohort.runs), model.layout.starts[-1]) and cohort.own.dtype == float)
+            expect(all(each.shape == (len(cohort.runs), model.priors.starts[-1]) for each in cohort.logged.values()))
+
+    def _cohort(self, model: FactoredModel, runs: Array, added: tuple[int, ...]) -> Cohort:
         """Some runs under a model, with counts from all that they remember."""
         own = model.count(self.journal.since(0, runs), np.zeros((len(runs), model.layout.starts[-1])))
         logged = {}
@@ -108,7 +130,7 @@ class Census:
                     f"{', '.join(biased)}. Add the columns next_NAME.",
                     runs,
                 )
-        return Cohort(model, runs, own, logged)
+        return Cohort(model, runs, own, logged, added)
 
     def _note_rewards(self, samples: Samples, runs: Array) -> None:
         if not self.bounded:
@@ -121,7 +143,6 @@ class Census:
         Edges from all that was seen and chosen make a flat table. They need twice the evidence, and come last.
         """
         model, runs = cohort.model, cohort.runs
-        shown = model.factors.shown
         self.doubts[runs] = False
         if not model.finer:
             return []
@@ -137,8 +158,8 @@ class Census:
             causes, effect = list(model.finer)[number]
             some = runs[plainest == number]
             outcome = "Its tables have no room for that, so its plans are biased"
-            if wider := self._model(replace(shown, graph=with_edges(shown.graph, [(each, effect) for each in causes]))):
-                moved.append(self._cohort(wider, some))
+            if wider := self._wider(model, number):
+                moved.append(self._cohort(wider, some, (*cohort.added, int(number))))
                 outcome = "It learned that too"
             cause = causes[0] if len(causes) == 1 else f"some of {', '.join(causes)}"
             self._note(f"The graph lacks an edge or a hidden cause: {effect} also depends on {cause}. {outcome}.", some)
@@ -148,7 +169,11 @@ class Census:
             cohort.logged = {kind: logged[stays] for kind, logged in cohort.logged.items()}
         return moved
 
-    def _model(self, shown: Shown) -> FactoredModel | None:
+    def _wider(self, model: FactoredModel, number: int) -> FactoredModel | None:
+        """The model with the edges of one of its finer tables, if there is room for it."""
+        causes, effect = list(model.finer)[number]
+        shown = model.factors.shown
+        shown = replace(shown, graph=with_edges(shown.graph, [(each, effect) for each in causes]))
         if shown.graph not in self._models:
             factors = Factors.of(shown)
             has_room = fits(self.briefing, factors, _WIDENED)

@@ -13,6 +13,8 @@ from woulda.agents.factored.records import Journal, write
 from woulda.agents.factored.shown import REWARD
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import expect, restorable
+from woulda.envs.briefing import Briefing
 
 _LEAST_WAIT = 5  # steps between plans, where there is no horizon
 
@@ -20,6 +22,7 @@ Guess: TypeAlias = Callable[[Cohort, Array, int], tuple[Array, Array | None]]
 """`guess(cohort, counts, clock)` gives the tables to plan on, and any L1 radii of their rows, as `[run, cell]`."""
 
 
+@restorable(skipped="places", growing="q")
 class _Following(NamedTuple):
     journal: Journal
     q: Array  # [run, stage, cell], with room past the last for the arms that a decision lacks
@@ -27,6 +30,7 @@ class _Following(NamedTuple):
     probes: Probes
 
 
+@restorable(skipped="_estimates _estimated_at")
 class FactoredPlanner(KernelAgent):
     """Plans on the tables that `explore` gives, whenever its steps have grown by the share `patience`.
 
@@ -45,7 +49,7 @@ class FactoredPlanner(KernelAgent):
         self._due = 0  # the step of the next plan
         self._estimates: Array = np.empty(0)  # Q, for recommendations
         self._estimated_at: tuple[int, int] | None = None
-        stages = 1 if len(briefing.decisions) > 1 else briefing.horizon or model.lattice.last_t + 1
+        self._stages = stages = 1 if len(briefing.decisions) > 1 else briefing.horizon or model.lattice.last_t + 1
         places = np.zeros((briefing.runs, briefing.contexts), np.int32)
         probes = Probes.of(briefing, model.factors, briefing.runs if census.adapts else 0)
         state = _Following(census.journal, np.zeros((briefing.runs, stages, 0)), places, probes)
@@ -70,6 +74,12 @@ class FactoredPlanner(KernelAgent):
             episode = self.briefing.horizon or _LEAST_WAIT
             self._due = clock + episode * max(1, int(clock * self._patience) // episode)
         return min(self._due - clock, census.journal.room(census.counted))
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        q = self.state.q
+        expect(q.ndim == 3 and q.dtype == float and q.shape[:2] == (briefing.runs, self._stages))
+        self._make_room()
 
     def _make_room(self) -> None:
         """Fit Q to each run's model."""

@@ -14,12 +14,14 @@ from woulda._base.compiled import inline_kernel
 from woulda.agents.factored.factors import Factors
 from woulda.agents.factored.shown import digits
 from woulda.agents.kernel_agent import Turn, is_allowed
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 
 _THRIFT = 0.25
 _HASTE = 3  # how many times as many plays are owed in a run that doubts its graph
 
 
+@restorable(changing="plays")
 class Probes(NamedTuple):
     """An arm is owed a play in a group while (plays + 1)^3 * thrift * arms * (groups met)^2 <= visits."""
 

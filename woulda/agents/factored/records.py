@@ -8,6 +8,7 @@ from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.factored.shown import ACTION, CLOCK, ENDED, FEEDBACK, INTENT, NEXT_OBS, OBS, fields_of
 from woulda.agents.kernel_agent import Turn
+from woulda.agents.state import expect_below, restorable
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -87,6 +88,7 @@ def logs_of(briefing: Briefing) -> dict[Logged, Samples]:
     return {kind: Samples.logged(briefing, part, kind.natural) for kind, part in zip(kinds, parts, strict=True)}
 
 
+@restorable(changing="records written")
 class Journal(NamedTuple):
     """Each run's latest samples. Sample n lies in slot n modulo their number."""
 
@@ -119,6 +121,11 @@ class Journal(NamedTuple):
         rows = np.add.outer(runs * slots, latest).ravel()
         records = self.records.reshape(self.reward.size, -1)
         return Samples(records, self.reward.ravel(), rows, np.ones(len(rows)), np.arange(len(runs)).repeat(len(latest)))
+
+    def restored(self, briefing: Briefing) -> None:
+        """Kernels keep the positions that they read from records within their tables, unless those are vast."""
+        expect_below(self.written, 2**31)
+        expect_below(self.records, 2**30, start=-1)
 
 
 @inline_kernel

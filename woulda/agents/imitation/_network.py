@@ -15,6 +15,7 @@ from woulda.agents.imitation.inputs import CloneInputs, NormalScores
 from woulda.agents.imitation.tables import Demonstrations
 from woulda.agents.networks._batched import BatchedNetwork, minibatches, one_thread, standard_of
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import restorable
 from woulda.scm_core.language.evaluator import cut_points
 
 MINIBATCH = 64
@@ -27,6 +28,7 @@ _TOLERANCE = 0.01  # in the held-out loss, within which later weights are prefer
 _INPUTS_TOGETHER = 2**22  # numbers of one run, when it is asked many questions
 
 
+@restorable(skipped="_logged", lazy="_fitted")
 class CloneNetwork:
     """A softmax over `arms`, or with none a normal mixture, after so many `updates` of Adam at a falling `rate`.
 

@@ -16,6 +16,7 @@ from woulda.agents.imitation.inputs import CloneInputs, NormalScores
 from woulda.agents.networks._batched import BatchedNetwork, minibatches, one_thread
 from woulda.agents.offline_q.merged import MergedSteps
 from woulda.agents.protocol import BatchRng
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import STEP
@@ -35,6 +36,7 @@ _WIDENING = 0.8  # the share of an action's gap that is taken off its target
 _Lesson = tuple[Array, Tensor, Tensor]  # a minibatch's inputs, each arm's target, and how much that counts
 
 
+@restorable(skipped="_logged _allowed _next_allowed _reward")
 class QNetwork:
     """Q for a briefing's observations, and for `t` if it is `timed`.
 

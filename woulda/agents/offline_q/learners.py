@@ -13,6 +13,7 @@ from woulda.agents.base import allowed_arms
 from woulda.agents.imitation.cloning import Imitator, Layers, Rate, Updates, demonstrations, imitator
 from woulda.agents.networks.options import Device
 from woulda.agents.protocol import BatchRng, require, require_numbered
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes, join_by_run
 from woulda.envs.observations import STEP
@@ -69,6 +70,7 @@ def causal_dqn(
     return OfflineQ(briefing, rng, is_confounded, hidden, updates, period, rate, discount, device)
 
 
+@restorable(lazy="network")
 class OfflineQ(Imitator):
     """Plays the best allowed arm of a network, which is trained when it is first asked."""
 

@@ -12,6 +12,7 @@ from woulda._base.compiled import inplace_kernel
 from woulda.agents.kernel_agent import KernelAgent, Turn, draw_uniform
 from woulda.agents.protocol import DENSE, BatchRng, require, require_room
 from woulda.agents.registry import agent
+from woulda.agents.state import restorable
 from woulda.agents.structural.parents import feedback_digits, read_groups, told_laws
 from woulda.envs.briefing import Briefing
 from woulda.envs.parent_laws import ParentLaws
@@ -20,6 +21,7 @@ _POINTS = 10_000  # values of the parents that stand for them all, where their l
 _ROUNDS = 300
 
 
+@restorable(skipped="values probabilities product")
 class _Weighting(NamedTuple):
     totals: Array  # [run, arm]: the sum of weighted rewards
     shares: Array  # [arm]: the behaviour policy

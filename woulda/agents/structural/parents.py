@@ -17,6 +17,7 @@ from woulda.agents.gamma import draw_betas
 from woulda.agents.kernel_agent import FEW_RUNS, ROW, Turn, pick_best
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.registry import agent
+from woulda.agents.state import restorable
 from woulda.envs.arms import Arms
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -56,6 +57,7 @@ def read_groups(digits: Array, turn: Turn, out: Array) -> None:
             value[run] = value[run] * size + seen[run]
 
 
+@restorable(skipped="values")
 class _Pooled(NamedTuple):
     """An ordinary learner, with its own `turn`, whose arms are the values of the parents."""
 

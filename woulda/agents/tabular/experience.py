@@ -13,6 +13,7 @@ from woulda.agents.briefed import model_stages
 from woulda.agents.gamma import draw_gammas, normals_and_uniforms
 from woulda.agents.kernel_agent import Turn
 from woulda.agents.rewards import Scale, measure
+from woulda.agents.state import expect, expect_below, restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
 from woulda.envs.observations import InformationSets
@@ -20,6 +21,7 @@ from woulda.envs.simulator.episodes import TERMINATED
 from woulda.scm_core.philox import ATANH, logarithm
 
 
+@restorable(skipped="values", changing="used", growing="target weight link")
 class Experience(NamedTuple):
     """`Counts`, and for each cell (a context and an arm) a linked list of the few transitions that have happened.
 
@@ -99,6 +101,17 @@ class Experience(NamedTuple):
         drawn = self._replace(counts=counts, weight=np.empty_like(self.weight))
         _sample_model(self, turn, counts.cells, drawn.weight, np.empty(counts.cells[0].size // 3))
         return drawn
+
+    def restored(self, briefing: Briefing) -> None:
+        """Each transition links to an earlier one, so that no list is endless."""
+        runs, cells = len(self.used), self.counts.cells[0].size // 3
+        expect(self.target.shape == self.weight.shape == self.link.shape == (runs, self.link.shape[-1]))
+        expect(self.target.dtype == self.link.dtype == np.int32 and self.weight.dtype == float)
+        expect_below(self.used, self.link.shape[1] + 1, start=cells)
+        expect_below(self.target, self.states + 1)
+        expect_below(self.link[:, :cells], self.used[:, None])
+        expect_below(self.link[:, cells:], np.arange(cells, self.link.shape[1]))
+        expect(((self.link == 0) | (self.link >= cells)).all())
 
 
 def _paid_at_the_end(briefing: Briefing, logs: list[Episodes]) -> list[Episodes]:

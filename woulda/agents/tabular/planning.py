@@ -17,6 +17,7 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, ignore, look_up, pick_
 from woulda.agents.protocol import DENSE, BatchRng, require, require_finite, require_room, require_seen_mask
 from woulda.agents.registry import agent
 from woulda.agents.rewards import Scale
+from woulda.agents.state import restorable
 from woulda.agents.tabular.adjustment import AdjustedLogs, adjusted_logs, find_door
 from woulda.agents.tabular.experience import Experience, first_context, remember
 from woulda.agents.tabular.histories import forgotten
@@ -128,6 +129,7 @@ def require_markov(briefing: Briefing, remedy: str) -> None:
     )
 
 
+@restorable(skipped="first")
 class _PlannerState(NamedTuple):
     known: Experience
     neutral: Objective
@@ -139,6 +141,7 @@ class _PlannerState(NamedTuple):
     detours: Detours
 
 
+@restorable(skipped="stages _estimates _estimated_at")
 class Planner(KernelAgent):
     """Follows a plan with a bonus of weight `c`, under any `ceiling`, or else one for a model that it draws.
 

@@ -14,6 +14,7 @@ from woulda.agents.briefed import count_stages, planning_discount
 from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick_best
 from woulda.agents.protocol import LOWEST, BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.state import expect_below, restorable
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.shaping import Shaping, potential
 from woulda.envs.briefing import Briefing
@@ -23,6 +24,7 @@ _UNDISCOUNTED_REACH = 20.0
 _FIRST_REWARDS = 20
 
 
+@restorable(skipped="first following", changing="path")
 class _QTable(NamedTuple):
     q: Array  # [run, stage * contexts + context, arm]
     visits: Array
@@ -38,6 +40,10 @@ class _QTable(NamedTuple):
     epsilon: float
     rate: float  # 0 for a rate that falls with the visits
     reach: float
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(self.path, self.q.size)
 
 
 @agent("q-learning", batch=1024, waits=True, masks=True)

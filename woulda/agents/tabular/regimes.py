@@ -17,6 +17,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel
 from woulda.agents.kernel_agent import KernelAgent, Turn, pick_best
 from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.state import expect_below, restorable
 from woulda.agents.tabular.histories import Tree
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import Episodes
@@ -58,6 +59,7 @@ def uc_dtr(
     return KernelAgent(briefing, rng, state, _choose, _learn, partial(_guess, state))
 
 
+@restorable(skipped="radius q values share", changing="order")
 class _Regimes(NamedTuple):
     """Counts of histories. At step t of episode n, a radius is sqrt(`width[t]` * (`union[t]` + log n) / plays)."""
 
@@ -116,6 +118,10 @@ class _Regimes(NamedTuple):
             order=np.tile(np.arange(nodes, dtype=np.uint32), (runs, 1)),
             share=np.empty(nodes),
         )
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(self.order, len(self.values))
 
 
 def _causal_bounds(

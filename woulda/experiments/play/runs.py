@@ -140,6 +140,8 @@ def _batches(setting: Setting, runs: range) -> list[range]:
 
 
 def _batch_size(setting: Setting) -> int:
+    if setting.agent.loads_alone:
+        return 1
     problem = setting.problem
     arms = max(len(problem.arms), 1)
     stages = problem.horizon or (problem.time_limit if "t" in problem.state else None) or 1

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar, overload
 import numpy as np
 
 from woulda._base.arrays import Array
+from woulda.agents.saved import as_path
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError
@@ -73,10 +74,10 @@ class TrainedAgent(Protocol):
         """
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the policy of an agent of Stable-Baselines3, for the option `load`. Store others with `pickle`.
+        """Write what it has learned, for the option `load` (docs/long-runs.md). Loading runs no code from the file.
 
         Args:
-            path: The file, whose suffix is `.zip` by default.
+            path: The file. An agent of Stable-Baselines3 writes that library's own, with `.zip` by default.
         """
 
 
@@ -93,6 +94,7 @@ def train(
     curriculum: CurriculumLike | None = None,
     delay: int = 0,
     batch: int = 1,
+    save: str | os.PathLike[str] | None = None,
 ) -> UsersAgent: ...
 @overload
 def train(
@@ -107,6 +109,7 @@ def train(
     curriculum: CurriculumLike | None = None,
     delay: int = 0,
     batch: int = 1,
+    save: str | os.PathLike[str] | None = None,
 ) -> TrainedAgent: ...
 def train(
     problem: ProblemLike,
@@ -120,6 +123,7 @@ def train(
     curriculum: CurriculumLike | None = None,
     delay: int = 0,
     batch: int = 1,
+    save: str | os.PathLike[str] | None = None,
 ) -> object:
     """Play one run of `woulda.run`, and return the agent as it stands at the end.
 
@@ -135,10 +139,12 @@ def train(
             `[{"problem": "easy.toml", "steps": 5000}]` (docs/transport.md).
         delay: How many further steps are played before a step reaches the agent's `update`.
         batch: How many steps reach `update` together. What is still waiting arrives after the last step.
+        save: A file to write the agent to, for the option `load`. A class of your own needs `state_dict` and
+            `load_state_dict` for that (docs/long-runs.md).
 
     Returns:
-        The instance of your class, or a built-in agent with `act`, `update` and `recommend`. Count-based agents show
-        their `means` and `plays`, and those of Stable-Baselines3 have their `model` and `save(path)`.
+        The instance of your class, or a built-in agent with `act`, `update`, `recommend` and `save`. Count-based
+        agents show their `means` and `plays`, and those of Stable-Baselines3 have their `model`.
 
     Examples:
         >>> train("inevitable-regret", "causal-thompson", steps=100).means[0].tolist()
@@ -150,5 +156,12 @@ def train(
     table |= {"logs": logs, "model": model, "curriculum": curriculum or (), "delay": delay, "batch": batch}
     (cell,) = spread(replace(Experiment.parse(table, place="woulda.train"), is_race=False)).cells
     match = Match(cell.live_setting, range(int(run), int(run) + 1))
+    trained = match.player.agent
+    if save is not None:  # A fault is best met before it trains.
+        as_path(save)
+        if not cell.live_setting.agent.is_built_in:
+            trained.snapshot(of_the_run=False)
     match.finish()
-    return match.player.agent.unwrapped
+    if save is not None:
+        trained.save(save)
+    return trained.unwrapped
