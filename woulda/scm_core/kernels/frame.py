@@ -174,6 +174,11 @@ class Frame(Rows):
         """Other memory for the same program and noise."""
         return Frame(self.compiled, self.size, self.program, self._noise)
 
+    def refill(self, state: Array, reals: Array, registers: Array) -> None:
+        """Take the memory of another frame of the same program, perhaps from another process."""
+        self.state[:], self.reals[:], self.registers[:] = state, reals, registers
+        self._accept_calls()
+
     def load_noise(self, count: int) -> None:
         """Set the noise of the first rows, in a frame from `CompiledSystem.frame_reading`."""
         noise = self._noise(self.state[:, :count])
