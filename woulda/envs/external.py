@@ -9,6 +9,7 @@ import math
 import re
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,13 +21,14 @@ from gymnasium.envs.registration import EnvSpec
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
+from woulda._base.limits import MAX_OBJECTS
 from woulda.envs.codings import ActionCoding, ObservationCoding
 from woulda.envs.interface import BaseProblem, foreign_among
 from woulda.envs.problem import Problem
 from woulda.envs.simulator import Options, PythonSimulator, Simulator
 from woulda.envs.truth.base import Truth
 from woulda.errors import WouldaError, whole
-from woulda.scm_core.kernels import EPISODE, RUN
+from woulda.scm_core.kernels import EPISODE, RUN, STEP
 
 NATURAL_ACTION = "natural_action"  # in an `info`: what would be done next if the agent did not choose
 
@@ -191,8 +193,21 @@ def _time_limit(env: Env) -> int | None:
     return min(filter(None, limits), default=None)
 
 
+@dataclasses.dataclass
+class _Played:
+    """One episode's seed, its first `actions`, and all that it `earned`."""
+
+    seed: int
+    actions: list[Array] = dataclasses.field(default_factory=list)
+    earned: float = 0.0
+
+
 class _ExternalSimulator(PythonSimulator):
-    """One environment for each run. Each episode has its own seed, so runs stay paired across agents."""
+    """One environment for each run. Each episode has its own seed, so runs stay paired across agents.
+
+    Its state is restored by playing the episode under way again. The one before is played too, to find out whether an
+    environment carries anything from one to the next.
+    """
 
     def __init__(
         self, problem: ExternalProblem, runs: Sequence[int] | Array, seed: int, options: Options | None
@@ -204,6 +219,7 @@ class _ExternalSimulator(PythonSimulator):
         self._playing: Sequence[int] = range(len(runs))
         self._codes: list[object] = [None] * len(runs)
         self._natural = problem.arms.untouched(len(runs))
+        self._played = [deque[_Played](maxlen=2) for _ in runs]
         self._recorded: dict[str, Array] = {}
         shows_mask = problem.offers_mask and options and options.offered_mask
         self._mask = np.ones((len(runs), len(problem.arms)), bool) if shows_mask else None
@@ -231,9 +247,7 @@ class _ExternalSimulator(PythonSimulator):
         for lane in lanes:
             if lane in self._playing:
                 address = f"{self.seed} {self.options.stream} {self.state[RUN, lane]} {self.state[EPISODE, lane]}"
-                seed = int.from_bytes(hashlib.blake2b(address.encode(), digest_size=4).digest())
-                point, info = self._envs[lane].reset(seed=seed)
-                self._show(lane, point, info, ended=False)
+                self._reset(lane, int.from_bytes(hashlib.blake2b(address.encode(), digest_size=4).digest()))
 
     def move(self, actions: Array) -> tuple[Array, Array, Array]:
         if self.options.record:
@@ -241,12 +255,51 @@ class _ExternalSimulator(PythonSimulator):
         rewards = np.zeros(self.size)
         terminated, truncated = np.zeros((2, self.size), bool)
         for lane in self._playing:
-            action = self._problem.action_coding.decode(actions[lane])
-            point, rewards[lane], terminated[lane], truncated[lane], info = self._envs[lane].step(action)
-            if not math.isfinite(rewards[lane]):
-                raise WouldaError(f"{self.task.name!r} gives the reward {rewards[lane]}. Let it give a finite number.")
-            self._show(lane, point, info, ended=terminated[lane] or truncated[lane])
+            rewards[lane], terminated[lane], truncated[lane] = self._step(lane, actions[lane])
         return rewards, terminated, truncated
+
+    def snapshot(self) -> object:
+        if self.state[STEP].max() > MAX_OBJECTS:
+            raise WouldaError(f"An episode of {self.task.name!r} has passed {MAX_OBJECTS:,} steps, too many to replay.")
+        whole = [[each for each in lane if len(each.actions) <= MAX_OBJECTS] for lane in self._played]
+        episodes = [[(each.seed, np.array(each.actions), each.earned) for each in lane] for lane in whole]
+        return self.state, episodes, self._digest()
+
+    def restore(self, snapshot: Any) -> None:
+        self.state[:], episodes, digest = snapshot
+        earns_alike = True
+        for lane, own in enumerate(episodes):
+            for seed, actions, earned in own:
+                self._reset(lane, seed)
+                for action in actions:
+                    self._step(lane, action)
+                earns_alike &= self._played[lane][-1].earned == earned
+        if not earns_alike or self._digest() != digest:
+            raise WouldaError(
+                f"{self.task.name!r} does not repeat an episode from its seed and its actions. It keeps something from "
+                "earlier ones, or draws from another generator than np_random."
+            )
+
+    def _digest(self) -> str:
+        """Of all that the runs are shown."""
+        return fingerprint([self.observe(), self._natural, self._mask])
+
+    def _reset(self, lane: int, seed: int) -> None:
+        self._played[lane].append(_Played(seed))
+        point, info = self._envs[lane].reset(seed=seed)
+        self._show(lane, point, info, ended=False)
+
+    def _step(self, lane: int, action: Array) -> tuple[float, bool, bool]:
+        played = self._played[lane][-1]
+        if len(played.actions) <= MAX_OBJECTS:
+            played.actions.append(action.copy() if action.ndim else action)
+        point, reward, terminated, truncated, info = self._envs[lane].step(self._problem.action_coding.decode(action))
+        earned = np.asarray(reward, float).item() if type(reward) is not float else reward
+        if not math.isfinite(earned):
+            raise WouldaError(f"{self.task.name!r} gives the reward {earned}. Let it give a finite number.")
+        played.earned += earned
+        self._show(lane, point, info, ended=terminated or truncated)
+        return earned, terminated, truncated
 
     def _show(self, lane: int, point: Any, info: Mapping[str, Any], ended: bool) -> None:
         """Keep what one environment shows. After an episode's last step it need not give a natural action."""

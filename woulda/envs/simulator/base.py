@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -92,6 +92,14 @@ class Simulator(ABC):
 
     def keep_only(self, lanes: Array) -> None:  # noqa: B027
         """Say that nothing more is read from the other places of the batch, so that they need not be stepped."""
+
+    def snapshot(self) -> object:
+        """Plain data from which another, made with the same arguments, can go on. It may share arrays with this."""
+        raise WouldaError(f"The simulator of {self.task.name!r} cannot give its state.")
+
+    def restore(self, snapshot: Any) -> None:
+        """Go on from a `snapshot`. It must not have been stepped yet."""
+        raise WouldaError(f"The simulator of {self.task.name!r} cannot take a state.")
 
     def seen_by(self, policy: Policy) -> Seen:
         """What a policy may know now."""

@@ -88,6 +88,13 @@ class CompiledSimulator(Simulator):
     def recorded(self) -> Mapping[str, Array]:
         return {name: self._frame.read(kept(name)) for name in self.options.record}
 
+    def snapshot(self) -> object:
+        return [(frame.state, frame.reals, frame.registers) for frame in (self._frame, self._spare) if frame]
+
+    def restore(self, snapshot: Any) -> None:
+        for frame, memory in zip(filter(None, (self._frame, self._spare)), snapshot, strict=True):
+            frame.refill(*memory)
+
     def peek(self, name: str) -> Array:
         """The present value of `prev(V)`, or of a recorded variable that comes before the action."""
         return self._frame.read(name)
