@@ -162,9 +162,10 @@ def restore_generators(node: Node) -> None:
     of_python, of_numpy, of_torch, of_gpus = restore_data(node, "the generators")
     random.setstate(of_python)
     np.random.set_state(of_numpy)  # noqa: NPY002
-    if of_torch is not None:
-        sys.modules["torch"].set_rng_state(of_torch)
-        sys.modules["torch"].cuda.set_rng_state_all(of_gpus)
+    if of_torch is not None:  # Reading its tensor has loaded torch.
+        torch = sys.modules["torch"]
+        torch.set_rng_state(of_torch)
+        torch.cuda.set_rng_state_all(of_gpus)
 
 
 def without_built(node: Node, built: Node) -> Node:
@@ -197,7 +198,8 @@ def _equal(one: Array, other: Array) -> bool:
 
 
 def _is_walked(kind: type) -> bool:
-    return kind in _RECORDS or (kind.__module__.startswith("woulda.agents.") and not issubclass(kind, dict | Exception))
+    is_own = kind.__module__.startswith("woulda.agents.") and not issubclass(kind, Briefing | dict | Exception)
+    return is_own or kind in _RECORDS
 
 
 def _is_tensor(thing: object) -> bool:
