@@ -155,13 +155,16 @@ def train(
     table = {"problems": [problem], "agents": [agent], "steps": steps, "seed": resolve_seed(seed)}
     table |= {"logs": logs, "model": model, "curriculum": curriculum or (), "delay": delay, "batch": batch}
     (cell,) = spread(replace(Experiment.parse(table, place="woulda.train"), is_race=False)).cells
-    match = Match(cell.live_setting, range(int(run), int(run) + 1))
-    trained = match.player.agent
-    if save is not None:  # A fault is best met before it trains.
-        as_path(save)
-        if not cell.live_setting.agent.is_built_in:
-            trained.snapshot(of_the_run=False)
-    match.finish()
+    setting = cell.live_setting.of_run(int(run))
+    runs = range(int(run), int(run) + 1)
+    with setting.seeded(runs):
+        match = Match(setting, runs)
+        trained = match.player.agent
+        if save is not None:  # A fault is best met before it trains.
+            as_path(save)
+            if not setting.agent.is_built_in:
+                trained.snapshot(of_the_run=False)
+        match.finish()
     if save is not None:
         trained.save(save)
     return trained.unwrapped
