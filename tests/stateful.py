@@ -32,7 +32,7 @@ _FORMS = {
     ],
     "cloning": [("medical", {}), ("crosswind", {"sample": False, "updates": 2, "hidden": [4]})],
     "counterfactual-regret": [("treatment-regime", {"model": model}) for model in (False, True, "learned")],
-    "dovi": [("medical", {})],
+    "dovi": [("robot-walk", {})],
     "dqn": [("medical", _REPLAYED)],
     "fast-ppo": [("medical", _PPO), ("crosswind", _PPO)],
     "fixed": [("greedy-casino", {"policy": "always:1"})],

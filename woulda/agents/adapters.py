@@ -72,7 +72,7 @@ class Adapter(BaseAgent):
 
     def stand_in(self) -> BaseAgent:
         """What cannot be copied, such as an open file or a tensor in a graph, is shared."""
-        copies: dict[int, Any] = {id(self.briefing): self.briefing}
+        copies: dict[int, Any] = {id(each): each for each in (self.briefing, self.origin, self.pending)}
         for instance in self.instances:
             for attribute in getattr(instance, "__dict__", {}).values():
                 known = len(copies)

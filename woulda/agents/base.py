@@ -145,7 +145,8 @@ class BaseAgent(ABC):
 
     def stand_in(self) -> "BaseAgent":
         """A copy that can be asked for recommendations in mid-run, whatever they draw or remember."""
-        return copy.deepcopy(self, {id(self.briefing): self.briefing})
+        shared = [self.origin, self.pending, self.briefing, *vars(self.briefing).values()]
+        return copy.deepcopy(self, {id(each): each for each in shared})
 
     def why_not_judged(self) -> str:
         """Why its recommendations cannot be judged, or nothing if they can."""

@@ -81,6 +81,10 @@ class Origin:
         """Whether it has looked up the length of its run."""
         return any(each.steps_were_read for each in self.watched)
 
+    def note_plan(self) -> None:
+        """Hear that it did so before the checkpoint from which it goes on."""
+        vars(self.watched[0])["steps_were_read"] = True
+
     def terms(self) -> dict[str, str]:
         """What gives its state a meaning, in words. A user's class is asked to fit only the spaces."""
         briefing = self.briefing

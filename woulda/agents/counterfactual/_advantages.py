@@ -121,6 +121,9 @@ class AdvantageSearch:
                 with torch.enable_grad():
                     self.networks.learn(rollout, 1 - update / self._updates)
 
+    def metrics(self) -> dict[str, Array]:
+        return self.networks.reported
+
     @torch.no_grad()
     def _play(self, rollouts: ModelRollouts, reading: Reading) -> Rollout:
         """One stretch of the rollouts. Its steps are drawn to the same number in each run, from those that count."""

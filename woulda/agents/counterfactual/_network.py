@@ -46,13 +46,14 @@ class NetworkLearner:
             stacked = inputs.reshape(*rows.shape, -1) if is_own.all() else inputs[rows]
             return within(np.asarray(self.network(stacked).softmax(dim=2).numpy(force=True)[is_own], float), allowed)
 
-    def fit(self, examples: Examples, progress: float) -> None:
+    def fit(self, examples: Examples, progress: float) -> Array:
         inputs, run, actions, weights, allowed = examples
         if self.by_advantage:  # A unit for each round would let many small gains outweigh a rare, large loss.
             np.maximum.at(self._largest, run, np.abs(weights))
             weights = weights / np.where(self._largest > 0, self._largest, 1)[run]
         self.optimiser.param_groups[0]["lr"] = self.rate * (1 - progress)
         orders = [rng.permutation(own) for rng, own in zip(self.generators, self._rows(run), strict=True)]
+        total = np.zeros(self.briefing.runs)
         with one_thread(), torch.enable_grad():
             for first in range(self._minibatches):
                 rows, is_own = _abreast([order[first :: self._minibatches] for order in orders])
@@ -66,8 +67,11 @@ class NetworkLearner:
                 if self.by_advantage:
                     losses = -torch.exp(-losses)
                 self.optimiser.zero_grad()
-                torch.autograd.backward(losses @ logits.new_tensor((weights[rows] * is_own).ravel()))
+                counted = weights[rows] * is_own
+                torch.autograd.backward(losses @ logits.new_tensor(counted.ravel()))
                 self.optimiser.step()
+                total += (losses.numpy(force=True).reshape(rows.shape) * counted).sum(axis=1)
+        return np.asarray(total / np.maximum(np.bincount(run, minlength=len(total)), 1))
 
     def _rows(self, run: Array) -> list[Array]:
         return np.split(np.arange(len(run)), np.searchsorted(run, np.arange(1, self.briefing.runs)))

@@ -39,6 +39,9 @@ class Improver(Protocol):
     def improve(self, sources: Sequence[ScenarioSource], before: float, progress: float) -> None:
         """Do the work of a round, in which the share of the real steps that are used rose from `before`."""
 
+    def metrics(self) -> dict[str, Array]:
+        """Each run's numbers from its last round."""
+
 
 class Examples(NamedTuple):
     """Steps in a model, in order of `run`, with the `weights` of their actions. None in `allowed` stands for all."""
@@ -59,8 +62,11 @@ class PolicyLearner(Protocol):
     def probabilities(self, inputs: Array, run: Array, allowed: Array | None) -> Array:
         """Each action's probability, as `[row, action]`."""
 
-    def fit(self, examples: Examples, progress: float) -> None:
-        """Make the actions likelier by their weights. `progress` runs from 0 to 1 over the search."""
+    def fit(self, examples: Examples, progress: float) -> Array | None:
+        """Make the actions likelier by their weights, and give each run's loss if there is one.
+
+        `progress` runs from 0 to 1 over the search.
+        """
 
 
 class TableLearner:

@@ -4,8 +4,10 @@ Buesing et al. (2018), "Woulda, Coulda, Shoulda: Counterfactually-Guided Policy 
 in how much of each real episode their scenarios are conditioned on.
 """
 
+import copy
 import functools
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -186,6 +188,14 @@ class GuidedSearch(CheckedAgent):
     def begin_run(self) -> None:
         """The clock is put forward to the start of a round."""
         self.real_steps += -self.real_steps % (self._period * self.copies)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return self.improver.metrics()
+
+    def stand_in(self) -> "GuidedSearch":
+        other = copy.copy(self)
+        other._judged = Reading(self.briefing, self.improver, self.briefing.runs * self.copies)
+        return other
 
     def _rows(self, obs: Any, intent: Any, t: Any, mask: Any) -> tuple[Array, Array | None, Array, Array | None]:
         t, runs = self._step(t), self.briefing.runs

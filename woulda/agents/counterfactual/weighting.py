@@ -6,7 +6,7 @@ paper's weights are exponential in the returns, and so favour the action that wi
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -50,6 +50,7 @@ class ReturnWeighting:
     fading: float
     _rounds: int = 0
     _exploration: float = 0.0
+    _reported: dict[str, Array] = field(default_factory=dict)
 
     def reader(self, rows: int) -> Reader:
         return self.learner.reader(rows)
@@ -81,7 +82,15 @@ class ReturnWeighting:
         run = rollouts.run[rows]
         kept = kept[np.argsort(run[kept], kind="stable")]
         allowed = None if allowed is None else allowed[kept]
-        self.learner.fit(Examples(inputs[kept], run[kept], actions[kept], weights[kept], allowed), before)
+        loss = self.learner.fit(Examples(inputs[kept], run[kept], actions[kept], weights[kept], allowed), before)
+        self._reported = {
+            "model_return": returns.reshape(self.briefing.runs, -1).cumsum(axis=1)[:, -1] / rollouts.lanes
+        }
+        if loss is not None:
+            self._reported["loss"] = loss
+
+    def metrics(self) -> dict[str, Array]:
+        return self._reported
 
     def _advantages(self, visits: list[_Visit], rows: int) -> Array:
         """For each step of the visits, what its rollout earned from then on, less the mean of its scenario's."""

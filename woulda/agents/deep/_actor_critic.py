@@ -101,6 +101,7 @@ class ActorCritic:
     ) -> None:
         self._generators = generators
         self.options = options
+        self.reported: dict[str, Array] = {}  # each run's loss in the last minibatch
         chosen = options.policy_kwargs
         activation = quick_tanh if chosen.activation_fn == "Tanh" else getattr(torch.nn, chosen.activation_fn)()
 
@@ -142,7 +143,9 @@ class ActorCritic:
             for chosen in torch.split(torch.as_tensor(orders, device=fields[0].device), self.options.batch_size, 1):
                 at = chosen.flatten()
                 some = Rollout(*(field.index_select(0, at).view(runs, -1, *field.shape[1:]) for field in fields))
-                self._descend(self._losses(some, clip, value_clip).sum() / chosen.shape[1])
+                losses = self._losses(some, clip, value_clip)
+                self._descend(losses.sum() / chosen.shape[1])
+        self.reported = {"loss": losses.detach().mean(dim=1).numpy(force=True)}
         if not all(each.detach().sum().isfinite() for each in self.parameters):
             raise WouldaError(
                 "The weights of 'fast-ppo' are no longer finite. Lower its learning_rate, or scale the problem's "

@@ -1,10 +1,11 @@
 """One run of a Stable-Baselines3 algorithm."""
 
+import copy
 import inspect
 import io
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from operator import attrgetter
 from pathlib import Path
@@ -80,6 +81,7 @@ class DeepLearner(BaseAgent):
         self._is_scheduled = algorithm == "dqn" or any(map(callable, settings.values()))
         self._stateful = [name for name in _STATEFUL if settings.get(name)]
         self._generators: Node = None  # the global ones, as of the checkpoint from which it goes on
+        self._losses: dict[str, float] = {}  # of the last update
         self._seed = int(rng.generator(0).integers(2**31))
         with _own_randomness():
             try:
@@ -149,6 +151,15 @@ class DeepLearner(BaseAgent):
         restore_data(state["sampler"], "its sampler", model.action_space.np_random)
         self._generators = state["generators"]
 
+    def metrics(self) -> Mapping[str, Any]:
+        return self._losses
+
+    def stand_in(self) -> "DeepLearner":
+        """The model is shared, since its likeliest actions draw nothing."""
+        other = copy.copy(self)
+        other._test_input = PolicyInput(self.briefing, self.copies)
+        return other
+
     def _learn(self, env: Environment) -> None:
         model = self.model
         is_new = self._generators is None
@@ -160,7 +171,7 @@ class DeepLearner(BaseAgent):
             else:
                 restore_generators(self._generators)
             left = steps if is_new else steps - model.num_timesteps
-            model.learn(left, callback=_Watch(env), reset_num_timesteps=is_new)
+            model.learn(left, callback=_Watch(env, self._losses), reset_num_timesteps=is_new)
         self._env.disconnect()
 
     def _load(self, path: str) -> None:
@@ -183,16 +194,25 @@ class DeepLearner(BaseAgent):
 
 
 class _Watch(BaseCallback):
-    """Lets the run rest between rollouts, and ends the library's loop with it."""
+    """Notes the `losses` and lets the run rest between rollouts, and ends the library's loop with it."""
 
-    def __init__(self, env: Environment) -> None:
+    def __init__(self, env: Environment, losses: dict[str, float]) -> None:
         super().__init__()
         self._env = env
+        self._losses = losses
         self._calls_at_the_end = 0
 
     def _on_rollout_start(self) -> None:
         if self.n_calls:
+            self._note_losses()
             self._env.rest()
+
+    def _on_training_end(self) -> None:
+        self._note_losses()
+
+    def _note_losses(self) -> None:
+        logged = self.logger.name_to_value
+        self._losses.update({name.removeprefix("train/"): float(logged[name]) for name in logged if "loss" in name})
 
     def _on_step(self) -> bool:
         """Stopping only at the second call lets the last whole rollout be learned."""

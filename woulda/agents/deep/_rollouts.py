@@ -1,5 +1,6 @@
 """The agent `fast-ppo`, which plays a rollout in every run of a batch, and then learns from them all."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -87,6 +88,14 @@ class FastPpo(CheckedAgent):
     @property
     def played(self) -> int:
         return self._played
+
+    def metrics(self) -> Mapping[str, Any]:
+        return self.networks.reported
+
+    def stand_in(self) -> "FastPpo":
+        other = copy.copy(self)
+        other._asked = PolicyInput(self.briefing, self.copies * self.briefing.runs)
+        return other
 
     def _leading_axes(self, obs: Any) -> tuple[int, ...]:
         """The shape of an array of observations, without the axes of each."""

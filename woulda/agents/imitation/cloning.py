@@ -1,5 +1,6 @@
 """Behavioural cloning, on all that the agent sees or on the inputs that the graph chooses."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Annotated, Literal
@@ -124,6 +125,11 @@ class Clone(Imitator):
 
     def policy_tables(self) -> Array | None:
         return self._tables
+
+    def stand_in(self) -> "Clone":
+        other = copy.copy(self)
+        other.rng = copy.deepcopy(self.rng)
+        return other
 
     @cached_property
     def _cut_points(self) -> Array | None:

@@ -120,6 +120,10 @@ class OfflineQ(Imitator):
         guessed = "The reward has no known lower limit, so the least logged reward stood in for one."
         return {guessed: np.full(self.briefing.runs, self._guesses_range)}
 
+    def stand_in(self) -> "OfflineQ":
+        """Its answers draw and remember nothing."""
+        return self
+
 
 def _own_steps(briefing: Briefing) -> Episodes:
     """The logged steps of the problem's own domain, of which every run must have some."""

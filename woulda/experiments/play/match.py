@@ -5,6 +5,7 @@ does the same in one fused loop.
 """
 
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda._base.compiled import address_of, call_at, inline_kernel, inplace_kernel, machine_code
 from woulda.agents.kernel_agent import KernelAgent, Turn
+from woulda.agents.state import capture_data, capture_generators, restore_data, restore_generators
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
 from woulda.envs.simulator import Simulator
@@ -24,6 +26,7 @@ from woulda.errors import WouldaError
 from woulda.experiments.play.curriculum import InSequence
 from woulda.experiments.play.metrics import PlayedStep, RunningMetrics, Scorer, add_regret, add_reward
 from woulda.experiments.play.monitor import Monitor
+from woulda.experiments.play.resuming import Keeper
 from woulda.experiments.play.setting import Player, Setting
 from woulda.scm_core.kernels import PAID, STEP
 
@@ -62,7 +65,8 @@ class Stint(ABC):
         simulator = self.simulator
         return self.player.shown(simulator.obs), simulator.intent if self._sees_intent else None, simulator.t
 
-    def rest(self) -> None:  # noqa: B027
+    @abstractmethod
+    def rest(self) -> None:
         """Hear that the agent is between two steps."""
 
     def step(self, actions: object) -> Step:
@@ -81,7 +85,7 @@ class Stint(ABC):
         """Play all its steps in the kernel. `cut` truncates the episodes that the last of them leaves under way."""
         simulator = self.simulator
         assert isinstance(simulator, CompiledSimulator)
-        before = int(agent.turn.clock[0])
+        before = int(agent.turn.clock[0]) - self.clock
         wiring = _Wiring.of(self.player, agent, simulator, before + self.steps if cut else 0)
         world = simulator.advance.args
         metrics = metrics._replace(checkpoints=metrics.checkpoints + before)
@@ -126,6 +130,13 @@ class Stint(ABC):
 class _Practice(Stint):
     """The steps on one source task. They are not scored, and the last truncates the episodes under way."""
 
+    def __init__(self, match: "Match", simulator: Simulator, steps: int) -> None:
+        super().__init__(match.setting, match.player, simulator, steps)
+        self._match = weakref.proxy(match)  # A circle would keep a finished batch in memory.
+
+    def rest(self) -> None:
+        self._match.rest()
+
     def _play(self, arms: Array) -> Step:
         step = self.simulator.step_checked(arms.copy())
         return step._replace(truncated=~step.terminated) if self.finished else step
@@ -135,6 +146,9 @@ class Match(Stint):
     """Some runs of one setting. `record` names variables for `simulator.recorded`.
 
     With `copies` and `steps` in all, the last round counts only for the first few copies.
+
+    Attributes:
+        keeper: What writes its checkpoints, if anything does.
     """
 
     def __init__(
@@ -158,28 +172,28 @@ class Match(Stint):
         self._practices = []
         for number, task in enumerate(setting.curriculum, 1):
             simulator = task.problem.simulate(lanes, setting.seed, shown._replace(stream=f"curriculum {number}"))
-            self._practices.append(_Practice(setting, player, simulator, task.rounded(copies)))
+            self._practices.append(_Practice(self, simulator, task.rounded(copies)))
+        self.keeper: Keeper | None = None
         self._progress = progress
         self._reported = 0
+        self._rested = 0  # the `clock` at the last rest
+        self._ring = _Ring.of(player.agent.origin.briefing) if self._can_fuse() else None
 
     def finish(self) -> None:
         """Play the curriculum, and all the steps that are left."""
         agent = self.player.agent
-        scored_by_tables = not (self.truth.regret or self.setting.problem.costs)
-        by_tables = scored_by_tables and (self.setting.problem.allowed is not None or self.mask is None)
-        compiled = all(isinstance(each.simulator, CompiledSimulator) for each in [*self._practices, self])
-        if isinstance(agent, KernelAgent) and compiled and by_tables and not self.setting.metrics:
-            ring = _Ring.of(agent.briefing)
-            for practice in self._practices:
-                practice.play_fused(agent, ring, self.scorer.running.unscored(practice.steps), cut=True)
-            if not self.finished:
-                self.play_fused(agent, ring, self.scorer.running, cut=False)
-        else:
+        if self._ring is None:
             self.drive()
+            return
+        assert isinstance(agent, KernelAgent)
+        for practice in self._practices:
+            practice.play_fused(agent, self._ring, self.scorer.running.unscored(practice.steps), cut=True)
+        if not self.finished:
+            self.play_fused(agent, self._ring, self.scorer.running, cut=False)
 
     def drive(self) -> None:
         """`finish`, one step at a time."""
-        left = [each for each in [*self._practices, self] if not each.finished]
+        left = [each for each in self._stints if not each.finished]
         if left:
             self.player.agent.drive(InSequence(left) if self._practices else self)
 
@@ -190,6 +204,41 @@ class Match(Stint):
     def rest(self) -> None:
         if self.clock >= self.monitor.due:
             self.monitor.visit(self.clock)
+        if self.keeper and not self.finished:
+            stride = 1 if self._ring else self.clock - self._rested
+            self._rested = self.clock
+            self.keeper.rest(self.snapshot, is_last=self.clock + stride >= self.steps)
+
+    def snapshot(self) -> dict[str, Any]:
+        """All that decides how the runs go on from a rest."""
+        agent, ring = self.player.agent, self._ring
+        stints = [(each.clock, None if each.finished else each.simulator.snapshot()) for each in self._stints]
+        scores = self.scorer.snapshot(self.clock), self.monitor.snapshot(self.clock)
+        return {
+            "agent": agent.snapshot(of_the_run=True),
+            "plans_by_steps": agent.origin.plans_by_steps,
+            "generators": None if self.setting.agent.is_built_in else capture_generators(),
+            "world": capture_data([stints, scores, ring and (ring.codes, ring.reward)], "the world"),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go on from a snapshot of the same runs, of as many steps or fewer."""
+        agent = self.player.agent
+        agent.restore(state["agent"], of_the_run=True)
+        if state["plans_by_steps"]:
+            agent.origin.note_plan()
+        stints, (scored, monitored), waiting = restore_data(state["world"], "the world")
+        for stint, (clock, simulated) in zip(self._stints, stints, strict=True):
+            stint.clock = clock
+            if not stint.finished:
+                stint.simulator.restore(simulated)
+        self.scorer.restore(scored, self.clock)
+        self.monitor.restore(monitored, self.clock)
+        if self._ring:
+            self._ring.codes[:], self._ring.reward[:] = waiting
+        if state["generators"]:
+            restore_generators(state["generators"])
+        self._rested = self.clock
 
     def step(self, actions: object) -> Step:
         if self.clock >= self.monitor.due:  # An agent that drives itself may go long without a rest.
@@ -197,7 +246,21 @@ class Match(Stint):
         return super().step(actions)
 
     def _next_stop(self) -> int:
-        return min(self.steps, self.monitor.next_evaluation(self.clock))
+        rests_before_last = self.keeper and self.keeper.is_long and self.clock < self.steps - 1
+        return min(self.steps - bool(rests_before_last), self.monitor.next_evaluation(self.clock))
+
+    @property
+    def _stints(self) -> list[Stint]:
+        return [*self._practices, self]
+
+    def _can_fuse(self) -> bool:
+        """The ring counts steps by the agent's clock, which in a loaded one does not start at 0."""
+        setting, agent = self.setting, self.player.agent
+        if not isinstance(agent, KernelAgent) or setting.metrics or (agent.played and longest_wait(agent.briefing)):
+            return False
+        scored_by_tables = not (self.truth.regret or setting.problem.costs)
+        by_tables = scored_by_tables and (setting.problem.allowed is not None or self.mask is None)
+        return by_tables and all(isinstance(each.simulator, CompiledSimulator) for each in self._stints)
 
     def _play(self, arms: Array) -> Step:
         simulator = self.simulator

@@ -82,6 +82,8 @@ class Keeper:
         self._runs = runs
         self._long_from = began + checkpointing.seconds
         self._due = time.monotonic() + checkpointing.seconds
+        self._found = [file for file in checkpointing.found if file.runs == runs]
+        self.has_checkpoint = bool(self._found)
         self._has_warned = False
         which = f"run {runs.start}" if len(runs) == 1 else f"runs {runs.start} to {runs[-1]}"
         self._title = f"{checkpointing.title}, {which}"
@@ -111,10 +113,7 @@ class Keeper:
 
     def resume(self, build: Callable[[], Resumed]) -> Resumed | None:
         """What `build` gives, brought to the batch's latest checkpoint. If that is of no use, it says why."""
-        own = [file for file in self._plan.found if file.runs == self._runs]
-        if not own:
-            return None
-        file = max(own, key=lambda file: (file.steps, file.is_end))
+        file = max(self._found, key=lambda file: (file.steps, file.is_end))
         try:
             state = read_archive(file.path)
             if not isinstance(state, dict) or state.get("about") != self._about():

@@ -1,5 +1,6 @@
 """Playing runs a batch at a time, or one of them again with a row for each step."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -16,6 +17,7 @@ from woulda.experiments.metric_names import lacking_in_some
 from woulda.experiments.play.judging import judge
 from woulda.experiments.play.match import Match
 from woulda.experiments.play.metrics import REGRET
+from woulda.experiments.play.resuming import Checkpointing, Keeper
 from woulda.experiments.play.setting import Player, Setting
 
 if TYPE_CHECKING:
@@ -59,11 +61,21 @@ def check(setting: Setting) -> None:
         Player.of(setting, range(1))
 
 
-def play(setting: Setting, runs: range, progress: Callable[[int], None] | None = None) -> Scores:
+def play(
+    setting: Setting,
+    runs: range,
+    progress: Callable[[int], None] | None = None,
+    checkpointing: Checkpointing | None = None,
+) -> Scores:
     """Play these runs. Run k comes out the same in any batch. `progress(n)` hears of each n further steps."""
+    began = time.monotonic()
+
+    def keeper(batch: range) -> Keeper | None:
+        return Keeper(checkpointing, batch, began) if checkpointing else None
+
     if setting.instances:
-        return _joined([_play_instance(setting, run, progress) for run in runs])
-    return _joined([_play_batch(setting, batch, progress) for batch in _batches(setting, runs)])
+        return _joined([_play_instance(setting, run, progress, keeper(range(run, run + 1))) for run in runs])
+    return _joined([_play_batch(setting, batch, progress, keeper(batch)) for batch in _batches(setting, runs)])
 
 
 def _joined(batches: list[Scores]) -> Scores:
@@ -89,23 +101,28 @@ def _joined(batches: list[Scores]) -> Scores:
     )
 
 
-def _play_instance(setting: Setting, run: int, progress: Callable[[int], None] | None) -> Scores:
+def _play_instance(setting: Setting, run: int, progress: Callable[[int], None] | None, keeper: Keeper | None) -> Scores:
     """The errors of instances' estimated optima are independent, so the spread of the runs has them already."""
     own = setting.of_run(run)
     try:
-        return replace(_play_batch(own, range(run, run + 1), progress), errors={})
+        return replace(_play_batch(own, range(run, run + 1), progress, keeper), errors={})
     except WouldaError as error:
         raise WouldaError(f"On the instance of run {run}: {error}") from error
 
 
-def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] | None) -> Scores:
-    with setting.seeded(runs):
-        if not setting.steps:
-            return _judge_unplayed(setting, runs, progress)
-        match = Match(setting, runs, progress)
+def _play_batch(setting: Setting, runs: range, progress: Callable[[int], None] | None, keeper: Keeper | None) -> Scores:
+    def finished(match: Match) -> Scores:
+        match.keeper = keeper
         with closing(match.monitor):
             match.finish()
             return _scores(match)
+
+    if keeper and keeper.has_checkpoint:
+        with setting.seeded(runs):
+            if resumed := keeper.resume(lambda: Match(setting, runs, progress)):
+                return finished(resumed)
+    with setting.seeded(runs):
+        return finished(Match(setting, runs, progress)) if setting.steps else _judge_unplayed(setting, runs, progress)
 
 
 def _scores(match: Match) -> Scores:

@@ -8,14 +8,15 @@ import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from woulda._base.files import Schema, read_bytes, validate
 from woulda._base.saving import write_whole
 from woulda.errors import WouldaError
+from woulda.experiments.play import resuming
 from woulda.experiments.results.blocks import Block, chain, pooled
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.manifest import FORMAT, Manifest, Stretch
@@ -69,6 +70,9 @@ class Folder(Store):
             name = _BLOCK_NAME.fullmatch(file.name)
             if name:
                 self._files[name["key"]][range(int(name["start"]), int(name["stop"]))] = file
+        self._checkpoints: dict[str, list[resuming.CheckpointFile]] = defaultdict(list)  # as the folder was opened
+        for found in filter(None, map(resuming.CheckpointFile.at, sorted((path / "checkpoints").glob("*")))):
+            self._checkpoints[found.key].append(found)
 
     def finished(self, cell: Cell) -> list[range]:
         return list(self._files[cell.recipe.key()])
@@ -82,6 +86,7 @@ class Folder(Store):
         self._files[key][block.runs] = file
         if twin != file:
             _delete(twin)
+        self._discard_midway(cell, block.runs)
         self._remember(cell, block)
 
     def _remember(self, cell: Cell, block: Block) -> Block:
@@ -141,6 +146,38 @@ class Folder(Store):
                 "--out, which plays only these runs again."
             )
 
+    def checkpointing(self, cell: Cell) -> resuming.Checkpointing:
+        """Where a cell's runs keep their checkpoints, and those that its unfinished runs can go on from."""
+        key, stretch = cell.recipe.key_of_any_length(), self.stretch(cell)
+        done = chain(self.finished(cell), cell.runs)
+        found = [
+            file
+            for file in self._checkpoints[key]
+            if 0 < file.steps <= cell.steps and not any(_overlap(file.runs, runs) for runs in done)
+        ]
+        code = stretch.digest if stretch else ""
+        folder = self.path.resolve() / "checkpoints"
+        return resuming.Checkpointing(folder, key, cell.steps, code, cell.title, tuple(found), resuming.SECONDS)
+
+    def discard_checkpoints(self, spared: Iterable[Cell]) -> None:
+        """Delete all but those from which these cells can be finished, or made longer."""
+        cells = {(cell.recipe.key_of_any_length(), cell.steps): cell for cell in spared}
+        for path in (self.path / "checkpoints").glob("*"):
+            file = resuming.CheckpointFile.at(path)
+            if file is None and not path.name.endswith(".draft"):
+                continue
+            cell = file and cells.get((file.key, file.steps))
+            if not (file and cell) or (not file.is_end and any(_overlap(file.runs, r) for r in self.finished(cell))):
+                _delete(path)
+        with suppress(OSError):
+            (self.path / "checkpoints").rmdir()
+
+    def _discard_midway(self, cell: Cell, runs: range) -> None:
+        """Delete the checkpoints of some finished runs, but for those at their end."""
+        for path in (self.path / "checkpoints").glob(f"{cell.recipe.key_of_any_length()}-{cell.steps}-*.mid"):
+            if (file := resuming.CheckpointFile.at(path)) and _overlap(file.runs, runs):
+                _delete(path)
+
     def stretch(self, cell: Cell) -> Stretch | None:
         """What a few runs of a cell came to before its first block was played, unless that is lost or damaged."""
         file = self._stretch_file(cell)
@@ -192,6 +229,10 @@ class Folder(Store):
     def save_manifest(self, manifest: Manifest) -> None:
         """Replace the manifest."""
         write_whole(self.path / "manifest.json", _with_checksum(manifest))
+
+
+def _overlap(some: range, others: range) -> bool:
+    return some.start < others.stop and others.start < some.stop
 
 
 def _checksum(content: bytes) -> str:

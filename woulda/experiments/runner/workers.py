@@ -1,4 +1,7 @@
-"""Playing blocks: in this process, in local processes, or on a Dask cluster. Only this process ever writes results."""
+"""Playing blocks: in this process, in local processes, or on a Dask cluster. Only this process ever writes results.
+
+A local worker writes the checkpoints of its own runs. One on a cluster may not see the folder, and writes none.
+"""
 
 import functools
 import heapq
@@ -17,7 +20,8 @@ from woulda._base.progress import ProgressBar
 from woulda.errors import WouldaError
 from woulda.experiments.play import Setting, play
 from woulda.experiments.play.instances import KEPT_INSTANCES
-from woulda.experiments.results.blocks import Block, missing, runs_with_curves
+from woulda.experiments.play.resuming import Checkpointing
+from woulda.experiments.results.blocks import Block, chain, missing, runs_with_curves
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.store import Folder, Store
 from woulda.experiments.runner import pools
@@ -73,7 +77,7 @@ class Workers:
 
     def fill(self, store: Store, cells: list[Cell], title: str = "Running") -> dict[Cell, Failure]:
         """Play every block that the store lacks, and return the cells that raised an exception."""
-        return self.complete(_MissingBlocks(store, cells), title)
+        return self.complete(_MissingBlocks(store, cells, is_local=self.cluster is None), title)
 
     def complete(self, workload: Workload, title: str) -> dict[Cell, Failure]:
         """Play every task, and return the cells that raised an exception."""
@@ -93,21 +97,27 @@ class Workers:
 class _MissingBlocks:
     """The workload of the blocks that a store lacks."""
 
-    def __init__(self, store: Store, cells: list[Cell]) -> None:
+    def __init__(self, store: Store, cells: list[Cell], is_local: bool) -> None:
         self.cells = cells
         self.settings = [cell.live_setting for cell in cells]
         self._store = store
+        self._is_local = is_local
 
     def tasks(self, workers: int) -> Iterator[Task]:
-        """Their size is a power of two. Few cells are cut finer, to keep workers busy."""
+        """Their size is a power of two. Few cells are cut finer, to keep workers busy. A checkpoint's runs stay one."""
         pieces = 1 if workers == 1 or len(self.cells) >= _ENOUGH_CELLS_A_WORKER * workers else 2 * workers
         leaves = workers > 1 or isinstance(self._store, Folder)
-        play_block = functools.partial(_play_block, runs_with_curves(len(self.cells)))
+        kept = runs_with_curves(len(self.cells))
 
         def of_cell(number: int) -> Iterator[Task]:
             cell = self.cells[number]
             size = min(_largest_block(cell.live_setting, leaves), _power_of_two_from(math.ceil(cell.runs / pieces)))
-            return (Task(number, runs, play_block) for runs in missing(self._store.finished(cell), cell.runs, size))
+            store = self._store
+            checkpointing = store.checkpointing(cell) if isinstance(store, Folder) and self._is_local else None
+            begun = chain([file.runs for file in checkpointing.found] if checkpointing else [], cell.runs)
+            others = missing([*chain(store.finished(cell), cell.runs), *begun], cell.runs, size)
+            play_block = functools.partial(_play_block, kept, checkpointing)
+            return (Task(number, runs, play_block) for runs in heapq.merge(begun, others, key=lambda runs: runs.start))
 
         # Cells that share their instances take turns, so that each instance is built once.
         for _, rivals in itertools.groupby(range(len(self.cells)), lambda n: self.settings[n].instances or n):
@@ -130,8 +140,10 @@ def _power_of_two_from(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def _play_block(kept: int, setting: Setting, runs: range, progress: Progress) -> Block:
-    return Block.of(play(setting, runs, progress), runs, kept)
+def _play_block(
+    kept: int, checkpointing: Checkpointing | None, setting: Setting, runs: range, progress: Progress
+) -> Block:
+    return Block.of(play(setting, runs, progress, checkpointing), runs, kept)
 
 
 class _RemoteTask(NamedTuple):
