@@ -27,6 +27,13 @@ def step_checkpoints(steps: int, evaluate_every: int | None = None) -> Array:
     return np.array(sorted(found))
 
 
+def places_among(checkpoints: Array, shorter: Array, clock: int) -> Array:
+    """Where each of a run's checkpoints up to the step `clock` stands among those of a `shorter` run."""
+    reached = checkpoints[checkpoints <= clock]
+    assert np.isin(reached, shorter).all()
+    return np.asarray(shorter.searchsorted(reached))
+
+
 def episode_checkpoints(most: int) -> Array:
     """Round numbers of episodes. They cannot be evenly spaced, since no run knows how many it will play.
 

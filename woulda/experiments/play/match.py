@@ -213,7 +213,7 @@ class Match(Stint):
         """All that decides how the runs go on from a rest."""
         agent, ring = self.player.agent, self._ring
         stints = [(each.clock, None if each.finished else each.simulator.snapshot()) for each in self._stints]
-        scores = self.scorer.snapshot(self.clock), self.monitor.snapshot(self.clock)
+        scores = self.scorer.snapshot(self.clock), self.monitor.snapshot()
         return {
             "agent": agent.snapshot(of_the_run=True),
             "plans_by_steps": agent.origin.plans_by_steps,

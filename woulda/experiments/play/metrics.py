@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from woulda._base.compiled import inline_kernel, inplace_kernel, machine_code
 from woulda.envs.interface import BaseProblem
 from woulda.envs.task import episode_limit
 from woulda.envs.truth.base import Truth, rounding_scale
-from woulda.experiments.play.checkpoints import episode_checkpoints, step_checkpoints
+from woulda.experiments.play.checkpoints import episode_checkpoints, places_among, step_checkpoints
 from woulda.scm_core.kernels import STEP
 from woulda.scm_core.noise import AddressedNoise
 
@@ -152,6 +152,22 @@ class Scorer:
         else:
             for step in steps:
                 self._score(step, None)
+
+    def snapshot(self, clock: int) -> object:
+        """What it has counted in so many steps, as plain data."""
+        self.flush()
+        running = self.running
+        steps = running.checkpoints[running.checkpoints <= clock]
+        return running.totals, steps, running.history[:, : len(steps)], running.by_episode, self._is_estimated
+
+    def restore(self, snapshot: Any, clock: int) -> None:
+        """Go on from that of a run which is as long or shorter."""
+        running = self.running
+        running.totals[:], steps, history, by_episode, self._is_estimated = snapshot
+        places = places_among(running.checkpoints, steps, clock)
+        self.reached = len(places)
+        running.history[:, : self.reached] = history[:, places]
+        running.by_episode[:, : by_episode.shape[1]] = by_episode
 
     def curves(self, clock: int, t: Array) -> dict[str, Array]:
         """Each metric at each checkpoint, as `[run, checkpoint]`, once the runs are over.

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.generators import borrowed_generators
 from woulda.experiments.play.boards import Board
+from woulda.experiments.play.checkpoints import places_among
 from woulda.experiments.play.judging import judge
 from woulda.experiments.play.metrics import Scorer
 from woulda.experiments.play.own_metrics import Reports, StepMeans
@@ -68,6 +70,22 @@ class Monitor:
             self._log(last, self._scorer.curves_at(last) | final)
         means = {name: curve[:, -1].copy() for name, curve in self.step_means.curves.items()}
         return self._curves(), means | self._reports.latest
+
+    def snapshot(self) -> object:
+        """What it has seen, as plain data."""
+        curves = self._judged, self.step_means.curves, self._reports.curves
+        return self._checkpoints, curves, self.step_means.totals, self._reports.latest
+
+    def restore(self, snapshot: Any, clock: int) -> None:
+        """Go on from that of a run which is as long or shorter."""
+        steps, curves, self.step_means.totals, self._reports.latest = snapshot
+        places = places_among(self._checkpoints, steps, clock)
+        for own, kept in zip((self._judged, self.step_means.curves, self._reports.curves), curves, strict=True):
+            for name, curve in kept.items():
+                own[name] = np.full((len(self._runs), len(self._checkpoints)), np.nan)
+                own[name][:, : len(places)] = curve[:, places]
+        self._visited = self.step_means.reached = len(places)
+        self.due = self._next_due()
 
     def close(self) -> None:
         """Close TensorBoard's files."""

@@ -21,21 +21,21 @@ class StepMeans:
         self.curves = {name: np.full((runs, len(checkpoints)), np.nan) for name in functions}
         self._functions = functions
         self._checkpoints = checkpoints
-        self._totals = np.zeros((2, len(functions), runs))  # sums, and how many values are in them
-        self._reached = 0
+        self.totals = np.zeros((2, len(functions), runs))  # sums, and how many values are in them
+        self.reached = 0
 
     def add(self, step: Step, clock: int) -> None:
         """Count one step of each copy of each run, which brings the runs to `clock`."""
         values = np.array([self._values(name, step) for name in self._functions])
         is_known = ~np.isnan(values)
-        added = np.array([np.where(is_known, values, 0), is_known]).reshape(*self._totals.shape, -1)
-        by_copy = self._totals[..., None] + added.cumsum(axis=-1)
-        self._totals = by_copy[..., -1]
-        while self._reached < len(self._checkpoints) and self._checkpoints[self._reached] <= clock:
-            sums, counts = by_copy[..., self._checkpoints[self._reached] - clock - 1]
+        added = np.array([np.where(is_known, values, 0), is_known]).reshape(*self.totals.shape, -1)
+        by_copy = self.totals[..., None] + added.cumsum(axis=-1)
+        self.totals = by_copy[..., -1]
+        while self.reached < len(self._checkpoints) and self._checkpoints[self.reached] <= clock:
+            sums, counts = by_copy[..., self._checkpoints[self.reached] - clock - 1]
             for curve, total, count in zip(self.curves.values(), sums, counts, strict=True):
-                np.divide(total, count, out=curve[:, self._reached], where=count > 0)
-            self._reached += 1
+                np.divide(total, count, out=curve[:, self.reached], where=count > 0)
+            self.reached += 1
 
     def _values(self, name: str, step: Step) -> Array:
         function = self._functions[name]

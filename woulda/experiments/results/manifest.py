@@ -73,6 +73,10 @@ class Recipe(Schema):
         parts = json.dumps(list(identity.values()), sort_keys=True)
         return hashlib.sha256(parts.encode()).hexdigest()[:20]
 
+    def key_of_any_length(self) -> str:
+        """The same for its checkpoints, which also serve runs of more steps."""
+        return self.model_copy(update={"steps": -1}).key()
+
 
 def _by_content(logs: dict[str, Any]) -> dict[str, Any]:
     """The keys of some logs, with a user's rows known by their hash, wherever they lie and however they are read."""
