@@ -51,10 +51,15 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
 
     choices, failures = tune(grid, folder, play_trials)
     ready = _without(grid.cells, failures)
+    shorter = _take_shorter(ledger, ready)
     ledger.admit(ready)
     verification = verify(workers, folder, ready, ledger.kept.values(), replace)
     ledger.drop(verification.doubts, spared=ready)
     failures |= verification.failures
+    if shorter:  # Their manifest stands until the longer runs are all there.
+        failures |= workers.fill(folder, _without(ready, failures))
+        _refuse_to_lose(shorter, failures, folder)
+        folder.discard_plot()
     earlier = ledger.earlier_runs()
 
     def notes() -> Notes:
@@ -78,10 +83,31 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
     manifest = ledger.merged(listed(), notes())
     manifest = manifest.model_copy(update={"seconds": round(manifest.seconds + time.perf_counter() - started, 3)})
     folder.save_manifest(manifest)
+    folder.discard_checkpoints(spared=[*ready, *ledger.kept.values()])
     measured = Measurements(grid.cells, folder, notes, failures)
     _write_summary(folder, measured, Measurements.of_manifest(manifest, folder))
     _announce(failures, grid)
     return measured
+
+
+def _take_shorter(ledger: Ledger, cells: list[Cell]) -> dict[Cell, Cell]:
+    """For each cell that only makes the runs of an old one longer, that one, which leaves the ledger."""
+    shorter = {}
+    for cell in cells:
+        old = ledger.kept.get(cell.titles)
+        is_longer = old and old.steps < cell.steps and old.runs <= cell.runs
+        if old and is_longer and old.recipe.key_of_any_length() == cell.recipe.key_of_any_length():
+            shorter[cell] = ledger.kept.pop(cell.titles)
+    return shorter
+
+
+def _refuse_to_lose(shorter: dict[Cell, Cell], failures: dict[Cell, Failure], folder: Folder) -> None:
+    for cell, failure in failures.items():
+        if cell in shorter:
+            raise WouldaError(
+                f"{folder.path} keeps its results of {shorter[cell].steps:,} steps, since {cell.title} failed in the "
+                f"longer runs: {failure.reason}\n{failure.traceback}".strip()
+            )
 
 
 def _without(cells: list[Cell], failures: dict[Cell, Failure]) -> list[Cell]:
