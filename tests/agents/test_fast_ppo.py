@@ -174,14 +174,15 @@ def test_a_trained_agent_plays_in_its_environment_and_answers_many_at_once(name,
             trained.recommend(wrong, None, 0)
 
 
-def test_an_agent_with_schedules_is_stored_with_pickle_and_save_says_so():
+def test_an_agent_with_schedules_is_stored_with_pickle_and_can_still_be_saved(tmp_path):
     schedules = dict.fromkeys(["learning_rate", "clip_range", "clip_range_vf"], lambda left: 0.1 * left)
     trained = woulda.train("medical", QUICK | schedules, steps=64)
     stored = pickle.loads(pickle.dumps(trained))
     assert stored.networks.actor.weights.equal(trained.networks.actor.weights)
     assert stored.recommend([0, 1], None, 0).tolist() == trained.recommend([0, 1], None, 0).tolist()
-    with pytest.raises(WouldaError, match="Store it with pickle"):
-        trained.save("policy.zip")
+    stored.save(tmp_path / "a")
+    loaded = woulda.train("medical", QUICK | schedules | {"load": tmp_path / "a"}, steps=0)
+    assert loaded.networks.actor.weights.equal(trained.networks.actor.weights)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The file of a saved agent: its state, and enough of how it was built to tell whether another can take that."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -23,23 +24,30 @@ _MOST_STEPS = 2**31  # which a run's clock can count
 class WatchedBriefing(Briefing):
     """A briefing that notes whether `steps` was read. Until it is, a run goes as it would with any other length."""
 
-    steps_were_read = False
+    _reads: set[str]  # shared with those that are `varied` from it
 
     @classmethod
     def around(cls, briefing: Briefing) -> "WatchedBriefing":
         """One that shares all that the briefing holds."""
         watched = object.__new__(cls)
-        vars(watched).update(vars(briefing), steps_were_read=False)
+        vars(watched).update(vars(briefing), _reads=set())
         return watched
 
     @property
     def steps(self) -> int:
-        vars(self)["steps_were_read"] = True
+        self._reads.add("steps")
         return int(vars(self)["steps"])
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        vars(self)["steps"] = steps
+        vars(self).update(steps=steps, _reads=set())
+
+
+def varied(briefing: Briefing, **changes: object) -> Briefing:
+    """`dataclasses.replace`, which would count as a reading of `steps`."""
+    other = copy.copy(briefing)
+    vars(other).update(changes)
+    return other
 
 
 def steps_up_to(briefing: Briefing, most: int) -> int:
@@ -79,11 +87,11 @@ class Origin:
     @property
     def plans_by_steps(self) -> bool:
         """Whether it has looked up the length of its run."""
-        return any(each.steps_were_read for each in self.watched)
+        return any(each._reads for each in self.watched)
 
     def note_plan(self) -> None:
         """Hear that it did so before the checkpoint from which it goes on."""
-        vars(self.watched[0])["steps_were_read"] = True
+        self.watched[0]._reads.add("steps")
 
     def terms(self) -> dict[str, str]:
         """What gives its state a meaning, in words. A user's class is asked to fit only the spaces."""

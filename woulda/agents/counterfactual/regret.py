@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from woulda.agents.factored.shown import is_markov
 from woulda.agents.kernel_agent import KernelAgent, Turn, count_allowed, draw_uniform, is_allowed
 from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.saved import varied
 from woulda.agents.state import expect_below, restorable
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.waiting import longest_wait
@@ -100,7 +100,7 @@ def _forgets(briefing: Briefing) -> bool:
         return bool(forgotten(briefing))
     if briefing.recall is not None and not briefing.intent:
         return False
-    return not is_markov(replace(briefing, state=briefing.state + (briefing.model.state if briefing.model else ())))
+    return not is_markov(varied(briefing, state=briefing.state + (briefing.model.state if briefing.model else ())))
 
 
 @restorable(changing="episodes")

@@ -1,7 +1,6 @@
 """Model-free learning of action values."""
 
 import math
-from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from woulda.agents.briefed import count_stages, planning_discount
 from woulda.agents.kernel_agent import KernelAgent, Turn, explore, look_up, pick_best
 from woulda.agents.protocol import LOWEST, BatchRng, require, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.saved import varied
 from woulda.agents.state import expect_below, restorable
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.tabular.shaping import Shaping, potential
@@ -78,7 +78,7 @@ def q_learning(
         briefing.logs is None or shaping,
         "to take each step itself, so it cannot use logs as steps. Add shaping = 'causal', or use 'ucbvi'",
     )
-    stages = count_stages(replace(briefing, horizon=None, state=()) if stationary else briefing)
+    stages = count_stages(varied(briefing, horizon=None, state=()) if stationary else briefing)
     discount = discount or briefing.discount
     runs = np.arange(briefing.runs)
     shape = briefing.runs, stages * briefing.contexts, len(briefing.arms)
@@ -91,7 +91,7 @@ def q_learning(
     q = np.full(shape, float(initial or 0))
     if shaping:
         require(initial is None, "either `shaping` or `initial`, since both say where Q starts. Remove one")
-        q[:] = potential(replace(briefing, discount=discount), shaping)[:, :stages].reshape(len(runs), -1, 1)
+        q[:] = potential(varied(briefing, discount=discount), shaping)[:, :stages].reshape(len(runs), -1, 1)
         origin = 0.0 if briefing.can_end else low
     if briefing.allowed is not None:  # so that no maximum picks an arm that is ruled out
         q[:, ~np.tile(briefing.allowed.repeat(briefing.intents, axis=0), (stages, 1))] = LOWEST
@@ -107,7 +107,7 @@ def q_learning(
         bootstraps=bootstraps,
         stages=stages,
         horizon=briefing.horizon or 0,
-        discount=planning_discount(replace(briefing, discount=discount)),
+        discount=planning_discount(varied(briefing, discount=discount)),
         epsilon=float(epsilon),
         rate=float(rate or 0),
         reach=float(reach),
