@@ -66,6 +66,7 @@ nav:
       - Logs for agents: logs.md
       - Results: results.md
       - Folders of results: folders.md
+      - Long runs and saved agents: long-runs.md
       - More cores, and clusters: cluster.md
   - Choose an agent:
       - The agent auto: auto.md

@@ -60,7 +60,7 @@ def test_asking_for_less_loses_nothing():
     [
         ({"seed": 1}, "seed"),
         ({"seed": 1, "agents": "random"}, "seed"),
-        ({"steps": 21}, "steps"),
+        ({"steps": 19}, "steps"),
         ({"steps": 21, "agents": "random"}, "steps"),
         ({"logs": {"observational": 5}}, "logs"),
         ({"agents": {"name": "thompson", "intent": True, "label": "thompson"}}, "agent's code or options"),
