@@ -228,7 +228,7 @@ class _Fitting(_ByReplay):
         self.models: list[Problem | None] = [None] * briefing.runs
         self.generators = [rng.generator(run) for run in range(briefing.runs)]
         self.logs = [self.learner.logs(run, own) for run, own in enumerate(self.generators)]
-        self.played: list[Episodes] = []
+        self.ended: list[Episodes] = []  # as of the last fit
         self.clock = 0
         self.due = _FIRST_FIT * self.horizon  # the step of the next fit
         self.scenarios = np.zeros(briefing.runs, np.int64)
@@ -245,8 +245,8 @@ class _Fitting(_ByReplay):
         self.episodes += step.terminated | step.truncated
         self.clock += 1
         if self.clock == self.due:
-            played = join_by_run([*self.played, self.buffer.read()])
-            self.played = [played]
+            played = join_by_run([*self.ended, self.buffer.read()])
+            self.ended = [played]
             for run in range(self.briefing.runs):
                 self._refit(run, played.take(np.flatnonzero(played.run[played.starts] == run)))
             self.due += self.horizon * math.ceil(self.due * (self.learner.growth - 1) / self.horizon)

@@ -184,7 +184,7 @@ class DeepLearner(BaseAgent):
         try:
             self.model.set_parameters(path, device="cpu")
             for optimiser in optimisers:
-                expect(optimiser.defaults.keys() >= optimiser.param_groups[0].keys(), "Its optimiser is another.")
+                expect(optimiser.defaults.keys() <= optimiser.param_groups[0].keys(), "Its optimiser is another.")
                 expect_fitting_moments(optimiser)
         except Exception as error:
             raise WouldaError(
