@@ -26,9 +26,9 @@ def played(monkeypatch):
     """The agent and the runs of each block that is played."""
     calls, play = [], workers.play
 
-    def counted(setting, runs, progress):
+    def counted(setting, runs, *others):
         calls.append((setting.agent.label, runs))
-        return play(setting, runs, progress)
+        return play(setting, runs, *others)
 
     monkeypatch.setattr(workers, "play", counted)
     return calls

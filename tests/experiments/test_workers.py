@@ -101,10 +101,10 @@ def test_killed_at_random_moments_and_resumed(same_as_one_worker, cli):
 
 
 def test_ctrl_c_keeps_finished_blocks(race, cli, monkeypatch):
-    def play(setting, runs, progress, original=workers.play):
+    def play(setting, runs, *others, original=workers.play):
         if blocks():
             raise KeyboardInterrupt
-        return original(setting, runs, progress)
+        return original(setting, runs, *others)
 
     monkeypatch.setattr(workers, "play", play)
     done = cli("run", "race.toml", "--out", "out")
