@@ -174,6 +174,14 @@ def test_indices_and_shapes_from_a_file_never_reach_a_kernel(case, tmp_path):
         node[:] = original
 
 
+@pytest.mark.parametrize("count", [np.nan, -np.inf, np.inf, -5])
+def test_a_count_that_cannot_be_does_not_hang_a_sampler(count, tmp_path):
+    trained = woulda.train("greedy-casino", "thompson", 5)
+    trained.counts.cells[:] = trained.counts.present[:] = count
+    trained.save(tmp_path / "a")
+    assert woulda.train("greedy-casino", {"name": "thompson", "load": tmp_path / "a"}, 5).played == 10
+
+
 def test_a_file_cannot_name_code(tmp_path):
     woulda.train("greedy-casino", Averages, 1, save=tmp_path / "a")
     table = read_archive(tmp_path / "a")

@@ -21,6 +21,9 @@ from woulda.experiments.runner.experiment import Experiment
 from woulda.experiments.runner.grid import spread
 
 KEY = "0" * 20
+ANY_LENGTH = {"q-learning", "thompson", "causal-thompson", "epsilon-greedy", "ucb", "kl-ucb", "ucbvi", "a2c", "ppo"}
+ANY_LENGTH |= {"posterior-sampling", "counterfactual-regret", "linucb", "linear-thompson", "maskable-ppo", "fast-ppo"}
+ANY_LENGTH |= {"linsem-thompson", "linsem-ucb"}
 
 
 class Stop(BaseException):
@@ -85,7 +88,9 @@ def test_every_agent_goes_on_as_if_it_had_never_been_stopped_or_evaluated(case, 
     with stopping(43):
         play(setting, runs, None, checkpointing(tmp_path, 70))
     (file,) = tmp_path.iterdir()
-    if not resuming.read_archive(file)["plans_by_steps"]:
+    plans = resuming.read_archive(file)["plans_by_steps"]
+    assert not (plans and agent["name"] in ANY_LENGTH)
+    if not plans:
         setting = replace(setting, steps=90)
     went_on = play(setting, runs, None, checkpointing(tmp_path, setting.steps))
     assert said("going on from step") and not said("starting over")

@@ -81,7 +81,8 @@ def _full(shape: float, x: float, u: float) -> float:
     root = 1 + x / math.sqrt(9 * d)
     log_acceptance = x * x / 2 + d * (1 - root * root * root + 3 * logarithm(abs(root), np.float64, ATANH))
     accepted = (logarithm(u + 2.0**-25, np.float32, _ATANH) < log_acceptance) & (root > 0)
-    return d * root * root * root if accepted else -1.0
+    refused = -1.0 if 0 < d < np.inf else 0.0  # A file can hold a count at which no attempt would ever succeed.
+    return d * root * root * root if accepted else refused
 
 
 @partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.

@@ -208,9 +208,10 @@ def _is_tensor(thing: object) -> bool:
 
 
 def _fields_of(thing: Any, of_the_run: bool) -> dict[str, Any]:
-    rules = _rules_of(type(thing))
+    kind: type = type(thing)
+    rules = _rules_of(kind)
     left_out = rules.skipped if of_the_run else (*rules.skipped, *rules.of_the_run)
-    fields = thing._asdict() if isinstance(thing, tuple) else vars(thing)
+    fields = thing._asdict() if issubclass(kind, tuple) else vars(thing)
     return {name: value for name, value in fields.items() if name not in left_out}
 
 
@@ -255,7 +256,7 @@ class _Capture:
         return ["built"]
 
     def _contents(self, thing: Any, place: str) -> list[Any] | None:
-        kind = type(thing)
+        kind: type = type(thing)
         if kind is np.ndarray and thing.dtype.kind in PLAIN_DTYPES:
             return ["array", thing]
         if kind is np.ndarray and thing.dtype == object:
@@ -488,7 +489,7 @@ def _check(thing: Any, briefing: Briefing) -> None:
 def _check_steps(steps: Step, briefing: Briefing) -> None:
     """Refuse steps that the problem could not have given."""
     rows, seen, arms = len(steps.t), briefing.observations, briefing.arms
-    columns = [each for each in (*steps._replace(feedback=None), *steps.feedback.values()) if each is not None]
+    columns = [each for each in (*steps, *steps.feedback.values()) if not isinstance(each, Mapping | None)]
     expect(all(len(each) == rows for each in columns), "some rows are missing")
     expect_below(steps.t, briefing.horizon or 2**31)
     for obs in (steps.obs, steps.next_obs):

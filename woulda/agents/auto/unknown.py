@@ -128,6 +128,8 @@ class UnknownGraphAgent(KernelAgent):
     def restored(self, briefing: Briefing) -> None:
         """See `restorable`."""
         expect_below(self.state.rounds.codes, self.columns.sizes[:, None])
+        rewards = self.state.rounds.rewards
+        expect(np.isfinite(rewards).all() and (rewards[:, 0] >= 0).all())
         among_nodes = self.edges[:, :, : self.edges.shape[1]]
         expect(not np.linalg.matrix_power(among_nodes, self.edges.shape[1]).any(), "its edges form a cycle")
 

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -68,6 +68,7 @@ class Checkpointing:
     title: str
     found: tuple[CheckpointFile, ...]
     seconds: float
+    told: set[str] = field(default_factory=set)  # why there were none
 
     def path(self, runs: range, is_end: bool) -> Path:
         """The file of a batch."""
@@ -84,7 +85,6 @@ class Keeper:
         self._due = time.monotonic() + checkpointing.seconds
         self._found = [file for file in checkpointing.found if file.runs == runs]
         self.has_checkpoint = bool(self._found)
-        self._has_warned = False
         which = f"run {runs.start}" if len(runs) == 1 else f"runs {runs.start} to {runs[-1]}"
         self._title = f"{checkpointing.title}, {which}"
 
@@ -105,9 +105,9 @@ class Keeper:
             with suppress(OSError):
                 self._plan.path(self._runs, not is_end).unlink()
         except Exception as error:  # A user's state_dict may raise anything.
-            if not self._has_warned and not is_last:
-                _log.warning(f"{self._title}: no checkpoint, so a stop would lose its progress. {_told(error)}")
-                self._has_warned = True
+            if not is_last and (reason := _told(error)) not in self._plan.told:
+                _log.warning(f"{self._plan.title} gets no checkpoint, so a stopped run would start over. {reason}")
+                self._plan.told.add(reason)
         now = time.monotonic()
         self._due = now + max(self._plan.seconds, _PLAY_PER_WRITE * (now - started) if self._plan.seconds else 0)
 
