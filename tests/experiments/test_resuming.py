@@ -3,8 +3,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -101,6 +103,17 @@ def test_every_agent_goes_on_as_if_it_had_never_been_stopped_or_evaluated(case, 
     assert went_on.concluded == whole.concluded
 
 
+def gusty():
+    cart = gymnasium.make("CartPole-v1")
+    return woulda.confound(
+        cart, {"gust": "bernoulli(0.2)"}, action=lambda action, gust: action ^ gust, demonstrator=lambda obs, gust: gust
+    )
+
+
+def drawn_bandit(rng):
+    return woulda.Problem.load("random-bandit", seed=int(rng.integers(100)))
+
+
 LATE = {"delay": 5, "batch": 3}
 TAUGHT = {"curriculum": [{"problem": "medical", "steps": 30}]}
 PPO = CASES["ppo medical 0"][1]
@@ -119,6 +132,8 @@ FAST = CASES["fast-ppo medical 0"][1]
         ("FrozenLake-v1", "q-learning", {}, 31),
         ("CartPole-v1", FAST, {}, 31),
         ("CartPole-v1", CASES["dqn medical 0"][1], {}, 31),
+        ({"gym": gusty}, Averages, LATE, 31),
+        (drawn_bandit, "thompson", {}, 31),
         ("contextual", TorchAgent, {}, 31),
         ("po-sokoban", FAST, {}, 31),
     ],
@@ -185,6 +200,17 @@ def race(agents, steps, out=None, **keys):
 
 def assert_same_results(one, other):
     assert one.per_run().equals(other.per_run()) and one.curves().equals(other.curves())
+
+
+def test_a_users_agent_and_a_loaded_one_go_on_in_a_folder(tmp_path, said):
+    woulda.train("medical", "q-learning", 7, save=tmp_path / "a")
+    for problem, agent in [("medical", Averages), ("medical", {"name": "q-learning", "load": tmp_path / "a"})]:
+        run = partial(woulda.run, problem, [agent], runs=2, steps=40, jobs=1)
+        out = tempfile.mkdtemp(dir=tmp_path)
+        with stopping(20):
+            run(out=out)
+        assert_same_results(run(out=out), run())
+    assert said("runs 0 to 1: going on") and said("run 0: going on") and not said("starting over")
 
 
 def test_a_damaged_or_stale_checkpoint_is_not_used(tmp_path, monkeypatch, said):
