@@ -72,6 +72,7 @@ nav:
       - Figures and tables for print: figures.md
       - Curves, and metrics of your own: metrics.md
       - Folders of results: folders.md
+      - Long runs and saved agents: long-runs.md
       - More cores, and clusters: cluster.md
   - Choose an agent:
       - The agent auto: auto.md

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +16,8 @@ from woulda.agents.factored.shown import is_markov
 from woulda.agents.kernel_agent import KernelAgent, Turn, count_allowed, draw_uniform, is_allowed
 from woulda.agents.protocol import BatchRng, require, require_finite, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.saved import varied
+from woulda.agents.state import expect_below, restorable
 from woulda.agents.tabular.histories import forgotten
 from woulda.agents.waiting import longest_wait
 from woulda.envs.briefing import Briefing
@@ -99,9 +100,10 @@ def _forgets(briefing: Briefing) -> bool:
         return bool(forgotten(briefing))
     if briefing.recall is not None and not briefing.intent:
         return False
-    return not is_markov(replace(briefing, state=briefing.state + (briefing.model.state if briefing.model else ())))
+    return not is_markov(varied(briefing, state=briefing.state + (briefing.model.state if briefing.model else ())))
 
 
+@restorable(changing="episodes")
 class _ByReplay(BaseAgent):
     """One lane for each step and action: it gets there by random actions, takes that one, and then follows the policy.
 
@@ -136,6 +138,9 @@ class _ByReplay(BaseAgent):
     def recommend(self, obs: Array, intent: Array | None, t: Array, mask: Array | None = None) -> Array:
         regrets = self.regrets[self._place(self.runs, obs, intent, t)]
         return self.rng.best(regrets, allowed_arms(self.briefing, obs, mask))
+
+    def begin_run(self) -> None:
+        self.buffer.abandon()
 
     def _behaviour(self, regrets: Array, allowed: Array | None) -> Array:
         return matched(regrets, allowed)
@@ -203,6 +208,7 @@ class _Replaying(_ByReplay):
             self.episodes[ended] += 1
 
 
+@restorable(skipped="learner models", changing="scenarios")
 class _Fitting(_ByReplay):
     """Each run fits a model whenever its steps have grown enough, and then replays all its episodes in that.
 
@@ -222,7 +228,7 @@ class _Fitting(_ByReplay):
         self.models: list[Problem | None] = [None] * briefing.runs
         self.generators = [rng.generator(run) for run in range(briefing.runs)]
         self.logs = [self.learner.logs(run, own) for run, own in enumerate(self.generators)]
-        self.played: list[Episodes] = []
+        self.ended: list[Episodes] = []  # as of the last fit
         self.clock = 0
         self.due = _FIRST_FIT * self.horizon  # the step of the next fit
         self.scenarios = np.zeros(briefing.runs, np.int64)
@@ -239,8 +245,8 @@ class _Fitting(_ByReplay):
         self.episodes += step.terminated | step.truncated
         self.clock += 1
         if self.clock == self.due:
-            played = join_by_run([*self.played, self.buffer.read()])
-            self.played = [played]
+            played = join_by_run([*self.ended, self.buffer.read()])
+            self.ended = [played]
             for run in range(self.briefing.runs):
                 self._refit(run, played.take(np.flatnonzero(played.run[played.starts] == run)))
             self.due += self.horizon * math.ceil(self.due * (self.learner.growth - 1) / self.horizon)
@@ -261,6 +267,7 @@ class _Fitting(_ByReplay):
             self.scenarios[run] += size
 
 
+@restorable(changing="context action")
 class _OutcomeSampling(NamedTuple):
     """Regret matching without a model (Lanctot et al., 2009). Arrays with no comment are `[run, t]`, of this episode.
 
@@ -281,6 +288,10 @@ class _OutcomeSampling(NamedTuple):
     floor: float  # of a regret
     discount: float
     forgets: bool  # If so, a step's value is divided by its own action's probability alone.
+
+    def restored(self, briefing: Briefing) -> None:
+        """See `restorable`."""
+        expect_below(self.context, self.regrets.shape[2])
 
 
 def _by_outcome_sampling(briefing: Briefing, rng: BatchRng, regrets: Array, floor: float) -> KernelAgent:
