@@ -24,11 +24,16 @@ def scores(problem, agent, steps, runs=range(32), **options):
 @pytest.mark.parametrize(("name", "horizon"), [("greedy-casino", 1), ("medical", 3)])
 def test_regret_is_sublinear_with_either_source_and_far_less_with_replay(name, horizon):
     problem = Problem.load(name, horizon=horizon)
-    weighting = scores(problem, WEIGHTING, 1000 * horizon).curves["counterfactual_regret"].mean(axis=0)
-    replaying = scores(problem, REPLAYING, 100 * horizon).curves["counterfactual_regret"].mean(axis=0)
-    for curve in (weighting, replaying):
-        assert curve[-1] < 10**0.85 * curve[9]
-    assert replaying[-1] < weighting[9] / 2
+
+    def after_a_tenth_and_all(agent, steps):
+        scored = scores(problem, agent, steps)
+        return np.interp([steps / 10, steps], scored.checkpoints, scored.curves["counterfactual_regret"].mean(axis=0))
+
+    weighting = after_a_tenth_and_all(WEIGHTING, 1000 * horizon)
+    replaying = after_a_tenth_and_all(REPLAYING, 100 * horizon)
+    for early, late in (weighting, replaying):
+        assert late < 10**0.85 * early
+    assert replaying[1] < weighting[0] / 2
 
 
 def test_outcome_sampling_weighs_an_episode_as_worked_by_hand():

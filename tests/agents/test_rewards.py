@@ -116,7 +116,8 @@ def test_thompson_recommends_the_best_mean_however_wide_the_range():
 def regrets(problem, agents, runs, steps):
     """Each agent's regret in the last tenth of the steps, as a share of what random play loses."""
     curves = woulda.run(problem, [*agents, "random"], runs=runs, steps=steps).curves()
-    late = np.diff(curves.filter(metric="counterfactual_regret")["mean"].to_numpy().reshape(-1, 100)[:, [89, 99]])
+    curves = curves.filter(curves["step"].is_in([steps * 9 // 10, steps]), metric="counterfactual_regret")
+    late = np.diff(curves["mean"].to_numpy().reshape(len(agents) + 1, 2))
     return dict(zip(agents, late[:-1, 0] / late[-1, 0], strict=True))
 
 

@@ -40,7 +40,7 @@ def _row(problem: Problem, curve: pl.DataFrame) -> dict[str, Any]:
     regret = curve["mean"].to_numpy()
     far = np.diff(regret, prepend=0) / np.diff(rounds, prepend=0) > 0.05 * problem.optimum.counterfactual
     close = 1 + np.flatnonzero(far).max(initial=-1)
-    early = len(rounds) // 4
+    early = np.searchsorted(rounds, rounds[-1] / 4)
     growth = np.log(regret[-1] / regret[early]) / np.log(rounds[-1] / rounds[early]) if regret[early] > 1e-9 else None
     return {
         "problem": problem.name,
