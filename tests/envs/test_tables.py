@@ -136,6 +136,12 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, name, message):
         read_table(saved(tmp_path, content, name))
 
 
+def test_a_table_or_a_number_in_place_of_a_column_is_refused():
+    for cells in (pd.DataFrame({"x": [1]}), pl.DataFrame({"x": [1]}), 2):
+        with pytest.raises(WouldaError, match=r"Column 'a' holds one \w+. Give each column as a list"):
+            read_table({"a": cells})
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("label", ["café", "Köln", "£", "it’s €", "São Paulo"])
 @pytest.mark.parametrize("plain_rows", [0, 70_000])

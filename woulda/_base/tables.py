@@ -7,6 +7,7 @@ import io
 import logging
 import zlib
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from numbers import Number
 from os import PathLike
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -173,6 +174,10 @@ def _from_columns(source: NamedColumns) -> pl.DataFrame:
 
 
 def _column(name: str, values: Any) -> pl.Series:
+    if hasattr(type(values), "columns") or isinstance(values, Number):
+        raise WouldaError(
+            f"Column {name!r} holds one {type(values).__name__}. Give each column as a list or an array of its cells."
+        )
     if hasattr(values, "isna"):  # pandas, whose own conversion would need pyarrow
         return _from_pandas(name, getattr(values, "array", values))
     if isinstance(values, np.ndarray) and values.dtype == object:
