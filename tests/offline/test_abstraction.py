@@ -163,7 +163,7 @@ def test_exact_moments_give_the_latent_causes_up_to_scale_in_any_order_and_from_
     assert abs(found.weights) == pytest.approx(np.array([[0, 0, 2 / 3], [0, 0, 0], [0, 1 / 2, 0]]) ** 0.5, abs=1e-6)
 
 
-@pytest.mark.parametrize(("rows", "correlation", "orders"), [(1000, 0.986, 14), (10_000, 0.999, 19)])
+@pytest.mark.parametrize(("rows", "correlation", "orders"), [(1000, 0.995, 20), (10_000, 0.999, 20)])
 def test_samples_give_them_nearly(rows, correlation, orders):
     rng, worst, right = np.random.default_rng(1), [], 0
     for _ in range(20):
@@ -172,6 +172,16 @@ def test_samples_give_them_nearly(rows, correlation, orders):
         worst.append(worst_correlation(found, values, mixed(values)))
         right += found.order == ("Z0", "Z1", "Z2")
     assert np.mean(worst) >= correlation and right >= orders
+
+
+def test_a_long_chain_is_recovered_in_order():
+    rng = np.random.default_rng(5)
+    mixing = rng.normal(size=(10, 10))
+    for _ in range(3):
+        values, *changed = (latents(rng.normal(size=(10, 3000)), k) for k in (None, *range(10)))
+        found = Abstraction.latent_causes(mixed(values, mixing), [mixed(each, mixing) for each in changed])
+        assert found.order == tuple(f"Z{k}" for k in range(10))
+        assert worst_correlation(found, values, mixed(values, mixing)) > 0.99
 
 
 def test_interventions_that_only_scale_the_noise_give_the_noise():

@@ -127,15 +127,22 @@ def _precisions(covariances: Array) -> Array:
 
 
 def _directions(precisions: Array, fixed: Sequence[int] = ()) -> tuple[list[int], Array, Array]:
-    """The interventions from the roots down, or in a `fixed` order, with the direction and the change of each."""
+    """The interventions from the roots down, or in a `fixed` order, with the direction and the change of each.
+
+    The observed precision is the identity. A precision's square root less its inverse root spans what its difference
+    from that does, but has the same sampling error in every direction. So the change that leaves least beyond rank one
+    is next. To rank by the share of the first rank would favour late variables, whose changes are large.
+    """
+    sizes, axes = np.linalg.eigh(precisions[1:])
+    whole = (axes * (sizes**0.5 - sizes**-0.5)[:, None]) @ axes.swapaxes(1, 2)
     count = precisions.shape[1]
     order: list[int] = []
     directions, changes = np.zeros((count, count)), np.empty((count, count, count))
     for place in range(count):
         left = [fixed[place]] if fixed else [each for each in range(count) if each not in order]
-        projected = (np.eye(count) - directions.T @ directions) @ (precisions[1:][left] - precisions[0])
+        projected = (np.eye(count) - directions.T @ directions) @ whole[left]
         spreads, vectors = np.linalg.eigh(projected @ projected.swapaxes(1, 2))
-        best = int(np.argmax(spreads[:, -1] / np.maximum(spreads.sum(axis=1), _FLAT**2)))
+        best = int(spreads[:, :-1].sum(axis=1).argmin())
         order.append(left[best])
         directions[place], changes[place] = vectors[best, :, -1], projected[best]
     return order, directions, changes
