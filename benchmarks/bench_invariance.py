@@ -11,21 +11,22 @@ from harness import Growth, Job
 from woulda import SCM, Abstraction, invariant_prediction
 
 CAUSES = 2  # of the target, which is the last column. Its causes are the first.
-FORMS = {  # what the causes do, and the target's noise
-    "linear": (lambda x: x, lambda rng, rows: rng.normal(size=rows)),
-    "heavy tails": (lambda x: x, lambda rng, rows: rng.standard_t(3, rows)),
-    "square": (np.square, lambda rng, rows: rng.normal(size=rows)),
-    "sine": (lambda x: 2 * np.sin(x), lambda rng, rows: rng.normal(size=rows)),
+FORMS = {  # the target, from its causes `[row, cause]`
+    "linear": lambda rng, x: x.sum(axis=1) + rng.normal(size=len(x)),
+    "heavy tails": lambda rng, x: x.sum(axis=1) + rng.standard_t(3, len(x)),
+    "square": lambda rng, x: np.square(x).sum(axis=1) + rng.normal(size=len(x)),
+    "sine": lambda rng, x: 2 * np.sin(x).sum(axis=1) + rng.normal(size=len(x)),
+    "0 or 1": lambda rng, x: 1.0 * (x.sum(axis=1) + rng.logistic(size=len(x)) > 0),
+    "count": lambda rng, x: 1.0 * rng.poisson(np.exp(x.sum(axis=1) / 4)),
 }
 
 
 def domains(rng, inputs, rows, count=3, form="linear"):
     """Every input but the causes is a noisy copy of the target. A domain shifts the causes, and scales their noise."""
-    effect, noise = FORMS[form]
     found = []
     for _ in range(count):
         causes = rng.normal(rng.normal(0, 0.5, CAUSES), rng.uniform(1, 2, CAUSES), (rows, CAUSES))
-        target = effect(causes).sum(axis=1) + noise(rng, rows)
+        target = FORMS[form](rng, causes)
         copies = target[:, None] + rng.uniform(0.3, 0.5, inputs - CAUSES) * rng.normal(size=(rows, inputs - CAUSES))
         found.append(np.column_stack([causes, copies, target]))
     return found

@@ -2,6 +2,7 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import woulda
 from woulda import SCM, Problem, WouldaError
@@ -31,6 +32,35 @@ def test_the_flipping_cue_has_its_exact_values():
 def test_the_invariant_agent_survives_the_flip_and_the_plain_one_does_not(kind):
     earned = race("flipping-cue", ["invariant", IRM, PLAIN], sources(kind))
     assert earned == pytest.approx({"invariant": 0.75, "irm": 0.75, "plain": 0.1}, abs=0.015)
+
+
+def test_with_few_rows_it_mostly_drops_the_cue_and_keeps_one_that_is_stable():
+    assert race("flipping-cue", ["invariant"], sources(rows=300), runs=60)["invariant"] > 0.55
+    steady = {"name": "flipping-cue", "flip": 0.15}
+    assert race(steady, ["invariant"], sources(rows=300, changes=[{"flip": 0.15}] * 2))["invariant"] > 0.81
+
+
+def test_it_says_when_the_logs_show_no_input_to_be_unstable():
+    def said(*flips):
+        logs = sources(changes=[{"flip": flip} for flip in flips]) | {"expected": True}
+        return " ".join(woulda.train("flipping-cue", "invariant", steps=0, logs=logs).conclusions)
+
+    assert "too few or too alike to tell" in said(0.1, 0.105)
+    assert said(0.1, 0.2) == "It acts on 'C'."
+
+
+def test_the_narrow_test_is_the_robust_score_test_of_a_slope_that_differs_by_domain():
+    rng = np.random.default_rng(2)
+    domain, x = np.repeat([0, 1], 400), rng.normal(size=800)
+    design = np.column_stack([np.ones(800), x, x**2, x**3, np.sin(3 * x)])
+    target = x * (1 + 0.3 * domain) + rng.normal(size=800)
+    rows = icp.WeightedRows(design, target, np.ones(800), np.ones(800), domain)
+    found = icp.compare_means([rows], np.array([[False], [True]]), np.arange(5) < [[1], [5]], 2).p_value[1]
+    hat = design @ np.linalg.pinv(design)
+    left, added = target - hat @ target, domain * (hat @ target - target.mean())
+    added -= hat @ added
+    variance = max(added**2 @ left**2, added @ added * np.mean(left**2))
+    assert found == pytest.approx(2 * stats.chi2.sf((added @ left) ** 2 / variance, 1), rel=1e-5)
 
 
 def test_it_keeps_a_cue_that_is_stable_and_drops_a_cause_that_is_not():
@@ -73,7 +103,7 @@ def test_a_run_does_not_depend_on_its_batch():
 @pytest.mark.parametrize("noise", ["rare wins", "heavy tails"])
 def test_its_test_keeps_its_level_when_actions_follow_an_unstable_input(noise):
     rng, p_values = np.random.default_rng(0), []
-    domain = np.repeat([0, 1, 2], [300, 600, 900])
+    domain, sets = np.repeat([0, 1, 2], [300, 600, 900]), np.tri(2, dtype=bool)
     for _ in range(150):
         cause, shock = rng.random(1800) < 0.3 + 0.2 * domain, rng.standard_t(3, 1800)
         chance = np.where(shock + domain * rng.normal(size=1800) > 0, 0.8, 0.2)
@@ -81,9 +111,9 @@ def test_its_test_keeps_its_level_when_actions_follow_an_unstable_input(noise):
         reward = (shock > 3 - cause * action) if noise == "rare wins" else cause * action + shock
         weight = 0.5 / np.where(action, chance, 1 - chance)
         rows = icp.WeightedRows(np.column_stack([np.ones(1800), cause]), 1.0 * reward, np.ones(1800), weight, domain)
-        p_values += [*icp.compare_means([rows.at(action), rows.at(~action)], np.ones((1, 2), bool), 3).p_value]
+        p_values += [*icp.compare_means([rows.at(action), rows.at(~action)], sets[:, 1:], sets, 3).p_value[1:]]
     assert np.mean(np.array(p_values) < 0.05) <= 0.08
-    assert np.median(p_values) == pytest.approx(0.5, abs=0.15)
+    assert 0.35 < np.median(p_values) < 0.85  # Two tests share the level, so their p-values are doubled.
 
 
 def test_merged_rows_count_as_their_copies_do():

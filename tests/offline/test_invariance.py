@@ -68,6 +68,50 @@ def test_icp_keeps_its_guarantee_where_the_noise_is_not_normal_or_the_effect_not
     assert sum(("X",) in each.accepted for each in found) >= 88
 
 
+@pytest.mark.parametrize("form", ["table", "logistic", "count", "amount"])
+def test_icp_accepts_the_cause_of_a_target_whose_variance_moves_with_its_mean(form):
+    rng = np.random.default_rng(13)
+    draw = {
+        "table": lambda x: rng.random(600) < 0.05 + 0.45 * x,
+        "logistic": lambda x: x + rng.logistic(size=600) > 0,
+        "count": lambda x: rng.poisson(np.exp(x / 2)),
+        "amount": lambda x: np.exp(x / 2) * rng.gamma(4, size=600),
+    }[form]
+
+    def table(shift):
+        x = rng.normal(shift, 1, 600)
+        x = x > 1 if form == "table" else x
+        y = draw(x)
+        return {"X": x, "Y": y, "Z": y + rng.normal(0, 0.3, 600)}
+
+    found = [invariant_prediction([table(0), table(2)], "Y") for _ in range(40)]
+    assert sum(("X",) in each.accepted for each in found) >= 35
+    assert sum("Z" in each.causes for each in found) <= 4
+
+
+def test_a_chance_stays_from_0_to_1_and_names_its_label():
+    rng = np.random.default_rng(14)
+    tables = {
+        site: {"X": (x := rng.normal(size=500)), "Y": np.where(x + rng.logistic(size=500) > 0, "well", "ill")}
+        for site in "ab"
+    }
+    found = invariant_prediction(tables, "Y", alpha=0.001, linear=True)
+    assert found.predict({"X": [-9.0, 0.0, 9.0]}) == pytest.approx([0, 0.5, 1], abs=0.05)
+    assert str(found).startswith("Y = 'well' is predicted from X.")
+
+
+def test_it_says_when_its_predictor_reads_an_input_that_may_be_no_cause():
+    rng = np.random.default_rng(15)
+    alike = invariant_prediction([chain(rng)[0], chain(rng)[0]], "Y", alpha=0.001)
+    assert alike.inputs == ("X", "Z") and "reads 'X', 'Z', which may be no cause" in str(alike)
+    assert not invariant_prediction(chain(rng), "Y", alpha=0.001).notes
+
+
+def test_logs_whose_actions_follow_the_cue_are_pointed_to_the_agent():
+    logs = [woulda.collect(Problem.load("flipping-cue", flip=flip), episodes=5000, seed=0) for flip in (0.1, 0.4)]
+    assert "The agent 'invariant' allows for that" in str(invariant_prediction(logs))
+
+
 def test_a_linear_search_of_a_curved_effect_names_a_false_cause():
     rng = np.random.default_rng(3)
     samples = [chain(rng, np.square, copy_noise=(0.2, 0.2)) for _ in range(10)]
@@ -95,7 +139,7 @@ def test_the_p_values_are_those_of_a_regression_for_each_set(sizes):
     design = np.column_stack([np.ones(len(domain)), rng.normal(0.2 * domain, 1 + 0.2 * domain, (3, len(domain))).T])
     target = design[:, 1] + rng.standard_t(6, len(domain))
     chosen = np.roll(input_sets(3, None, held=1), 1, axis=1)
-    found = icp.compare_residuals(design, target, np.array(sizes), chosen, ProgressBar(8, "", False)).p_value
+    found = icp.compare_residuals(design, target, np.array(sizes), chosen, ProgressBar(8, "", False)).if_added
     for has, p_value in zip(chosen, found, strict=True):
         hat = design[:, has] @ np.linalg.pinv(design[:, has])
         left = target - hat @ target
@@ -244,7 +288,9 @@ ROWS = {"X": np.arange(20.0), "Y": np.arange(20.0) % 7}
     ("data", "options", "message"),
     [
         (ROWS, {}, "comparison of domains"),
-        ({"a": pl.DataFrame(ROWS)}, {}, "a table for each domain"),
+        ({"a": pl.DataFrame(ROWS)}, {}, "a table for each"),
+        ({"a": ROWS, "b": {"X": [1.0], "Y": [1.0]}}, {}, "Domain 'b' has 1 rows"),
+        ([ROWS, ROWS | {"W": ROWS["X"]}], {}, "Table 1: .* no column 'W'"),
         ([ROWS, ROWS | {"X": ROWS["X"] * 1e200}], {}, "Change its unit"),
         ([], {}, "a table for each domain"),
         ([ROWS, ROWS], {"domain": "X"}, "a table for each domain"),

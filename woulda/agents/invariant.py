@@ -50,6 +50,9 @@ class InvariantAgent(Imitator):
             "No set of inputs is invariant, so it took the nearest. The reward itself may differ between domains.": (
                 np.array([not own.is_invariant for own in self.scores])
             ),
+            "It found no input unstable, so it acts as on pooled logs. They may be too few or too alike to tell.": (
+                np.array([own.is_as_pooled for own in self.scores])
+            ),
             "The logs lack some actions in some contexts, so it cannot tell well what is invariant.": (
                 np.array([not own.has_overlap for own in self.scores])
             ),
@@ -101,7 +104,7 @@ def invariant(
     briefing: Briefing,
     rng: BatchRng,
     method: Literal["icp", "irm"] = "icp",
-    alpha: Annotated[float, Field(gt=0, lt=1)] = 0.01,
+    alpha: Annotated[float, Field(gt=0, lt=1)] | None = None,
     linear: bool = False,
     max_size: Annotated[int, Field(ge=1)] | None = None,
     penalty: Annotated[float, Field(ge=0, le=1e12)] = 1e4,
@@ -109,8 +112,9 @@ def invariant(
     """Act on the inputs that predict each action's reward alike in the logs of all domains (Saengkyongam et al., 2023).
 
     The `method` "icp" tests each set of up to `max_size` inputs at the level `alpha`, and takes the accepted one that
-    fits best. Unless it is `linear`, a fit allows curves and products. "irm" weighs all inputs under a `penalty`, for
-    rewards of unit variance. It learns nothing from its own steps, and does not read a source's `differs`.
+    fits best. By default that level is 100 over the number of rows, kept from 0.01 to 0.25. Unless it is `linear`, a
+    fit allows curves and products. "irm" weighs all inputs under a `penalty`, for rewards of unit variance. It learns
+    nothing from its own steps, and does not read a source's `differs`.
     """
     from woulda.offline.invariance.rewards import LoggedChoices, RewardFits
 

@@ -43,6 +43,7 @@ class InvariantPredictor:
     _labels: Labels
     _terms: InputTerms
     _coefficients: Array
+    _is_chance: bool
     _logistic: bool = False
     causes: tuple[str, ...] = ()
     accepted: Mapping[tuple[str, ...], float] = field(default_factory=dict)
@@ -78,10 +79,13 @@ class InvariantPredictor:
         inputs = np.zeros((table.height, len(self._names)))
         inputs[:, is_read] = as_numbers(table, np.array(self._names)[is_read].tolist(), self._labels)
         score = self._terms.matrix(inputs) @ self._coefficients
-        return np.asarray(expit(score) if self._logistic else score)
+        if self._logistic:
+            return np.asarray(expit(score))
+        return np.asarray(score.clip(0, 1) if self._is_chance else score)
 
     def __repr__(self) -> str:
-        lines = [f"{self.target} is predicted from {', '.join(self.inputs) or 'no input'}."]
+        label = f" = {self._labels[self.target][-1]!r}" if self.target in self._labels else ""
+        lines = [f"{self.target}{label} is predicted from {', '.join(self.inputs) or 'no input'}."]
         if self.accepted or self.rejected:
             lines.append(f"Causes: {', '.join(self.causes) or 'none is certain'}.")
         return "\n".join([*lines, *self.notes])
@@ -103,7 +107,7 @@ def invariant_prediction(
     """Find the inputs from which a target is predicted in the same way in every domain.
 
     Args:
-        data: A list with a table or `Log` for each domain, or one for all. A log's actions are in every fit.
+        data: A list or dict with a table or `Log` for each domain, or one for all. A log's actions are in every fit.
         target: The column to predict. By default it is a log's reward.
         method: "icp" (Peters, Bühlmann and Meinshausen, 2016); "block-mdp", which repeats that on the next value of
             each cause that it finds (Zhang et al., 2020); or "irm" (Arjovsky et al., 2019).
@@ -159,13 +163,14 @@ class _DomainFits:
         self.target = as_numbers(rows.table, [rows.target], self.labels)[:, 0]
         if not np.ptp(self.target):
             raise WouldaError(f"The target {rows.target!r} never varies, so there is nothing to predict. Name another.")
+        self.is_chance = bool(np.isin(self.target, (0, 1)).all())
         inputs = as_numbers(rows.table, self.names, self.labels)
         self.terms = InputTerms.of(inputs, [name in self.labels for name in self.names], linear)
         self.design, self.sizes = unit_sized(self.terms.matrix(inputs))
 
     def minimise_risk(self, penalty: float | None) -> InvariantPredictor:
         """A target of squared loss is centred, since the penalty would depend on its origin."""
-        logistic = bool(np.isin(self.target, (0, 1)).all())
+        logistic = self.is_chance
         centre, scale = (0.0, 1.0) if logistic else (self.target.mean(), self.target.std())
         weight = irm.PENALTY if penalty is None else min(float(penalty) * scale**2, irm.MAX_PENALTY)
         given = self.design, (self.target - centre) / scale, np.ones(len(self.target)), self.rows.domain, logistic
@@ -178,7 +183,7 @@ class _DomainFits:
             notes.append("An action has one effect in all contexts here. The agent 'invariant' fits each apart.")
         coefficients = found * scale / self.sizes
         coefficients[0] += centre
-        fit = self.names, self.labels, self.terms, coefficients, logistic
+        fit = self.names, self.labels, self.terms, coefficients, self.is_chance, logistic
         return InvariantPredictor(self.rows.target, self.rows.inputs, *fit, notes=tuple(notes))
 
     def test_sets(self, sets: Array, alpha: float, closure: bool) -> InvariantPredictor:
@@ -208,7 +213,15 @@ class _DomainFits:
             elif not (found == found.all(axis=0)).all(axis=1).any():
                 notes.append(f"{name} has further causes, but these domains do not tell which.")
         passed = np.flatnonzero(scores.p_value > level)
-        best = passed[scores.criterion[passed].argmin()] if len(passed) else 0
+        # Those that pass with one variance come first, since the allowance for a moving one can hide an unstable input.
+        best = passed[np.lexsort([scores.criterion[passed], scores.if_added[passed] <= level])[0]] if len(passed) else 0
+        if doubtful := [name for name in self._named(sets[best]) if name not in causes]:
+            notes.append(
+                f"The predictor reads {listing(doubtful)}, which may be no cause. These domains may be too small or "
+                "too alike to show that it is unstable."
+            )
+        if rows.held and not len(passed):
+            notes.append("Or the logged actions may follow an unstable input. The agent 'invariant' allows for that.")
         return replace(
             self._predictor(sets[best], chosen[best]),
             causes=tuple(name for name in rows.inputs if name in causes),
@@ -235,7 +248,7 @@ class _DomainFits:
         coefficients = icp.best_weights([rows], has, self.terms.is_linear)[0] * self.target.std() / self.sizes
         coefficients[0] += self.target.mean()
         return InvariantPredictor(
-            self.rows.target, self._named(inputs), self.names, self.labels, self.terms, coefficients
+            self.rows.target, self._named(inputs), self.names, self.labels, self.terms, coefficients, self.is_chance
         )
 
     def _shared(self, sets: Array) -> list[str]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from os import PathLike
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -18,8 +19,8 @@ MAX_DOMAINS = 100
 LEAST_ROWS = 10  # in each domain
 _MOST_LABELS = 50
 
-Domains: TypeAlias = Log | TableLike | Sequence[Log | TableLike]
-"""A log or table for each domain, or one for all."""
+Domains: TypeAlias = Log | TableLike | Sequence[Log | TableLike] | Mapping[str, Log | TableLike]
+"""A log or table for each domain, in a list or by name, or one for all."""
 
 Labels: TypeAlias = Mapping[str, Sequence[object]]
 """The values of each column that holds labels."""
@@ -53,9 +54,9 @@ class DomainRows:
         cls, data: Domains, target: str | None, inputs: Sequence[str] | None, domain: str | None, with_next: bool
     ) -> "DomainRows":
         """Read and check the columns; no row is dropped."""
-        sources = list(data) if isinstance(data, Sequence) and not isinstance(data, str) else [data]
-        is_nested = isinstance(data, Mapping) and any(hasattr(each, "columns") for each in data.values())
-        if is_nested or not sources or (len(sources) > 1 and domain is not None):
+        named = _sources(data)
+        sources = list(named.values())
+        if not sources or (len(sources) > 1 and domain is not None):
             raise WouldaError("Give a list with a table for each domain, or one table and the column of its `domain`.")
         log = sources[0] if isinstance(sources[0], Log) else None
         tables = [_with_next(each) if with_next and isinstance(each, Log) else table_of(each) for each in sources]
@@ -71,16 +72,23 @@ class DomainRows:
             if target in listed or domain in listed:
                 raise WouldaError(f"The inputs {listing(listed)} include the target or the domain. Leave it out.")
         else:
-            listed = list(log.context) if log else first.columns
-            listed = [name for name in listed if log or not with_next or next_column(name) in first]
+            listed = []
+            for source, table in zip(sources, tables, strict=True):  # A column that some table lacks is refused below.
+                if isinstance(source, Log):
+                    own = list(source.context)
+                else:
+                    own = [] if log else [name for name in table.columns if not with_next or next_column(name) in table]
+                listed += [name for name in own if columns.find(listed, name) is None]
         names = tuple(name for name in dict.fromkeys(listed) if name not in (target, domain, *held))
         if not names or target == domain:
             remedy = "Give each a column next_NAME" if with_next else "Name them as `inputs`"
             raise WouldaError(f"There must be a target and some inputs, besides the domain. {remedy}.")
         later = [next_column(name) for name in names if with_next and next_column(name) != target]
-        parts = [_selected(table, [target, *names, *held], later, place) for place, table in enumerate(tables, 1)]
+        parts = [
+            _selected(table, [target, *names, *held], later, key) for key, table in zip(named, tables, strict=True)
+        ]
         numbers = np.repeat(np.arange(len(parts)), [part.height for part in parts])
-        titles: Sequence[object] = range(1, len(parts) + 1)
+        titles: Sequence[object] = list(named)
         if domain is not None:
             values, numbers = columns.encode(first[domain])
             titles = values.to_list()
@@ -120,6 +128,16 @@ def as_numbers(table: pl.DataFrame, names: Sequence[str], labels: Labels) -> Arr
     return numbers.T
 
 
+def _sources(data: Any) -> dict[object, Log | TableLike]:
+    """Each log or table, by its name or its number from 1. A dict of columns is one table."""
+    kinds = Log, Mapping, str, PathLike, pl.LazyFrame
+    if isinstance(data, Mapping) and all(
+        isinstance(each, kinds) or hasattr(type(each), "columns") for each in data.values()
+    ):
+        return dict(data)
+    return dict(enumerate(data if isinstance(data, Sequence) and not isinstance(data, str) else [data], 1))
+
+
 def _domain_column(table: pl.DataFrame, name: str | None) -> str:
     if name is None:
         raise WouldaError(
@@ -142,7 +160,7 @@ def _with_next(log: Log) -> pl.DataFrame:
     )
 
 
-def _selected(table: pl.DataFrame, names: Sequence[str], later: Sequence[str], place: int) -> pl.DataFrame:
+def _selected(table: pl.DataFrame, names: Sequence[str], later: Sequence[str], title: object) -> pl.DataFrame:
     """Some columns of one table. Only the `later` ones may have empty cells."""
     try:
         found = {name: columns.named(table, name, "fit") for name in names}
@@ -154,7 +172,7 @@ def _selected(table: pl.DataFrame, names: Sequence[str], later: Sequence[str], p
         for column in found.values():
             columns.vet_text(column, missing=True)
     except WouldaError as error:
-        raise WouldaError(f"Table {place}: {error}") from None
+        raise WouldaError(f"Table {title!r}: {error}") from None
     return pl.DataFrame(found)
 
 

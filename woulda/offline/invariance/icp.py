@@ -16,6 +16,8 @@ MAX_RUN_PRODUCTS = MAX_PRODUCTS // 8  # for one run of an agent, of which a race
 
 _A_FIT = 10**6  # multiplications that take as long as the least work on one set
 _RESIDUALS = 2**17  # that are held at a time
+_SETTLED = 1e-12  # a p-value of the means, below which the variances cannot matter
+_VARYING = 0.05  # a p-value, below which the variance is taken to move with the inputs
 _ELEMENTWISE = 30  # multiplications in a matrix product that take as long as the work on one residual
 
 
@@ -24,6 +26,14 @@ class SetScores(NamedTuple):
 
     p_value: Array
     criterion: Array
+
+
+class ResidualScores(NamedTuple):
+    """As `SetScores`, and the p-value `if_added`, which takes the noise's variance to be the same in all rows."""
+
+    p_value: Array
+    criterion: Array
+    if_added: Array
 
 
 def standardised(target: Array) -> Array:
@@ -38,61 +48,96 @@ def residual_cost(chosen: Array, rows: int, domains: int) -> float:
     return float(fits + len(chosen) * rows * (terms + _ELEMENTWISE) + (rows + _ELEMENTWISE * domains) * terms**2)
 
 
-def compare_residuals(design: Array, target: Array, sizes: Array, chosen: Array, bar: ProgressBar) -> SetScores:
+def compare_residuals(design: Array, target: Array, sizes: Array, chosen: Array, bar: ProgressBar) -> ResidualScores:
     """Fit each set of `chosen[set, term]` to all rows, and compare each domain's residuals with the rest.
 
     Rows are in order of domain, with `sizes` in each, and terms are of about unit size. Means are compared by Welch's
-    t-test, and variances by an F-test.
+    t-test, and variances by an F-test. The variance of a count, or of a target of 0 or 1, moves with its causes. So
+    where it varies with the terms inside the domains, the squared residuals must also differ once it is allowed for.
     """
     target = standardised(target)
     rows, terms = design.shape
-    starts = np.cumsum(sizes) - sizes
-    grams = np.array([part.T @ part for part in np.split(design, starts[1:])]) / rows
+    grams = np.array([part.T @ part for part in np.split(design, np.cumsum(sizes)[:-1])]) / rows
     gram, moments = grams.sum(axis=0) + RIDGE * np.eye(terms), target @ design / rows
-    p_value, mean_square = np.empty((2, len(chosen)))
+    p_values, mean_square = np.empty((2, len(chosen))), np.empty(len(chosen))
     step = max(_RESIDUALS // rows, 16)
     for first in range(0, len(chosen), step):
         batch = chosen[first : first + step]
-        coefficients, leverage = np.zeros(batch.shape), np.empty((len(batch), len(sizes)))
+        coefficients, leverage, inverses = np.zeros(batch.shape), np.empty((len(batch), len(sizes))), []
         for place, has in enumerate(batch):
             (own,) = has.nonzero()
-            inverse = np.linalg.inv(gram.take(own, 0).take(own, 1))
-            coefficients[place, own] = inverse @ moments[own]
-            leverage[place] = grams.take(own, 1).take(own, 2).reshape(len(sizes), -1) @ inverse.ravel()
-        residuals = coefficients @ design.T
-        residuals -= target
-        totals = [np.add.reduceat(residuals, starts, axis=1)]
-        squares = np.square(residuals, out=residuals)
-        totals.append(np.add.reduceat(squares, starts, axis=1))
-        spread = np.maximum(totals[1].sum(axis=1) / rows, RIDGE)
+            inverses.append(np.linalg.inv(gram.take(own, 0).take(own, 1)))
+            coefficients[place, own] = inverses[-1] @ moments[own]
+            leverage[place] = grams.take(own, 1).take(own, 2).reshape(len(sizes), -1) @ inverses[-1].ravel()
+        squares, sides = _left_by(coefficients, design, target, sizes, leverage)
+        spread = np.maximum(squares.mean(axis=1), RIDGE)
         kurtosis = np.einsum("ij,ij->i", squares, squares) / rows / spread**2
-        counts = np.broadcast_to(sizes, leverage.shape)
-        found = _against_the_rest(np.array([counts, leverage, *totals]), kurtosis[:, None])
-        p_value[first : first + step] = np.where(spread > RIDGE, found, 1.0)
+        of_means, of_variances = sides.of_means(), sides.of_variances(kurtosis)
+        of_squares = np.zeros(len(batch))
+        (again,) = np.nonzero((of_variances < of_means) & (of_means > _SETTLED))
+        squares = squares[again] / spread[again, None]
+        varies, fits = _variance_fits(squares, design, sizes, batch[again], [inverses[at] for at in again])
+        again = again[varies]
+        of_squares[again] = _left_by(fits[varies], design, squares[varies], sizes, leverage[again])[1].of_means()
+        tests = 2 * len(sizes) if len(sizes) > 2 else 2  # Of two domains, each is the other's rest.
+        found = np.minimum(tests * np.minimum(of_means, [np.maximum(of_variances, of_squares), of_variances]), 1)
+        p_values[:, first : first + step] = np.where(spread > RIDGE, found, 1.0)
         mean_square[first : first + step] = spread
         bar.advance(len(batch))
-    return SetScores(p_value, schwarz(mean_square, chosen.sum(axis=1), rows))
+    return ResidualScores(p_values[0], schwarz(mean_square, chosen.sum(axis=1), rows), p_values[1])
 
 
-def _against_the_rest(sums: Array, kurtosis: Array) -> Array:
-    """The least p-value times the number of tests, from each `[set, domain]`'s rows, leverage, total and squares.
+class _ResidualSides(NamedTuple):
+    """The residuals of a domain and of the rest, as `[side, set, domain]`. Fitted terms cost degrees of `freedom`."""
 
-    The F-test takes noise to be normal, and heavier tails would make it reject far too often. So they cost it degrees
-    of freedom (Box, 1953), as does each domain's share of the fitted terms.
-    """
-    count, leverage, total, squares = np.stack([sums, sums.sum(axis=2, keepdims=True) - sums], axis=1)
-    mean = total / count
-    freedom = np.maximum(count - np.maximum(leverage, 1), 1)
-    variance = np.maximum((squares - total * mean) / freedom, RIDGE)
-    error = variance / count
-    welch = error.sum(axis=0) ** 2 / (error**2 / freedom).sum(axis=0)
-    of_means = 2 * special.stdtr(welch, -abs(mean[0] - mean[1]) / np.sqrt(error.sum(axis=0)))
-    own, rest = freedom * 2 / (np.maximum(kurtosis, 3) - 1)
-    ratio = variance[0] / variance[1]
-    of_variances = 2 * np.minimum(special.fdtr(own, rest, ratio), special.fdtrc(own, rest, ratio))
-    domains = sums.shape[2]
-    tests = 2 * domains if domains > 2 else 2  # Of two domains, each is the other's rest.
-    return np.asarray(np.minimum(tests * np.minimum(of_means, of_variances).min(axis=1), 1))
+    rows: Array
+    freedom: Array
+    mean: Array
+    variance: Array
+
+    def of_means(self) -> Array:
+        """Each set's least p-value, by Welch's t-test."""
+        error = self.variance / self.rows
+        welch = error.sum(axis=0) ** 2 / (error**2 / self.freedom).sum(axis=0)
+        gap = abs(self.mean[0] - self.mean[1]) / np.sqrt(error.sum(axis=0))
+        return np.asarray(2 * special.stdtr(welch, -gap).min(axis=1))
+
+    def of_variances(self, kurtosis: Array) -> Array:
+        """Likewise by an F-test. Heavy tails would make it reject far too often, so they cost freedom (Box, 1953)."""
+        own, rest = self.freedom * 2 / (np.maximum(kurtosis[:, None], 3) - 1)
+        ratio = self.variance[0] / self.variance[1]
+        return np.asarray(2 * np.minimum(special.fdtr(own, rest, ratio), special.fdtrc(own, rest, ratio)).min(axis=1))
+
+
+def _left_by(
+    coefficients: Array, design: Array, target: Array, sizes: Array, leverage: Array
+) -> tuple[Array, _ResidualSides]:
+    """The squared residuals `[set, row]` of some fits, and the residuals' summary."""
+    starts = np.cumsum(sizes) - sizes
+    residuals = coefficients @ design.T
+    residuals -= target
+    totals = np.add.reduceat(residuals, starts, axis=1)
+    squares = np.square(residuals, out=residuals)
+    sums = np.array([np.broadcast_to(sizes, totals.shape), leverage, totals, np.add.reduceat(squares, starts, axis=1)])
+    rows, fitted, total, square = np.stack([sums, sums.sum(axis=2, keepdims=True) - sums], axis=1)
+    freedom = np.maximum(rows - np.maximum(fitted, 1), 1)
+    variance = np.maximum((square - total**2 / rows) / freedom, RIDGE)
+    return squares, _ResidualSides(rows, freedom, total / rows, variance)
+
+
+def _variance_fits(
+    squares: Array, design: Array, sizes: Array, chosen: Array, inverses: list[Array]
+) -> tuple[Array, Array]:
+    """Whether each set's squared residuals vary with its terms inside the domains, by a score test, and their fit."""
+    means = np.add.reduceat(squares, np.cumsum(sizes) - sizes, axis=1) / sizes
+    inside = squares - means.repeat(sizes, axis=1)
+    moments, inner = squares @ design / len(design), inside @ design / len(design)
+    fits, explained = np.zeros(chosen.shape), np.empty(len(chosen))
+    for place, (has, inverse) in enumerate(zip(chosen, inverses, strict=True)):
+        fits[place, has] = inverse @ moments[place, has]
+        explained[place] = inner[place, has] @ inverse @ inner[place, has]
+    statistic = len(design) * explained / np.maximum(np.square(inside).mean(axis=1), RIDGE)
+    return special.chdtrc(np.maximum(chosen.sum(axis=1) - 1, 1), statistic) < _VARYING, fits
 
 
 class WeightedRows(NamedTuple):
@@ -108,41 +153,80 @@ class WeightedRows(NamedTuple):
         return WeightedRows(*(each[rows] for each in self))
 
 
-def compare_means(arms: list[WeightedRows], chosen: Array, domains: int) -> SetScores:
-    """Test whether each arm's mean target, given each set of `chosen[set, term]`, is the same in every domain.
+def compare_means(arms: list[WeightedRows], sets: Array, chosen: Array, domains: int) -> SetScores:
+    """Test whether each arm's mean target, given each of `sets[set, input]`, is the same in every domain.
 
-    It is a score test of the terms' products with the domain, which takes no form for the noise (Wooldridge, 1990).
-    Where large residuals are rare, a domain that had none would seem too sure. So the test must also reject with one
-    variance for all rows. Terms and target must be of about unit size.
+    It is a score test of the `chosen[set, term]` times the domain, which takes no form for the noise (Wooldridge,
+    1990). That spreads its power over every term of every arm. So half the level goes to a narrow test for each input:
+    whether what it adds to the fit has one strength in all domains. A set must come after its subsets. Terms and
+    target must be of about unit size.
     """
     widths = domains * chosen.sum(axis=1, dtype=float)
     cost = sum((_A_FIT + 6 * len(arm.copies) * widths**2 + 40 * widths**3).sum() for arm in arms)
     require_affordable(cost, MAX_RUN_PRODUCTS)
-    statistic, (freedom, squares) = np.zeros((2, 2, len(chosen)))
-    for arm in arms:
-        mass = arm.copies * arm.weight
-        is_there = arm.domain[:, None, None] == np.arange(1, domains)[:, None]
-        for place, has in enumerate(chosen):
-            design = arm.design[:, has]
-            explained = np.column_stack([arm.target, (is_there * design[:, None]).reshape(len(design), -1)])
-            left = explained - design @ least_squares(design, explained, mass)
-            products, residuals = left[:, 1:] * arm.weight[:, None], left[:, 0]
-            score = arm.copies * residuals @ products
-            usual = np.average(residuals**2, weights=mass * arm.weight)
-            own, rank = _quadratic_form(score, products, arm.copies * residuals**2)
-            statistic[:, place] += own, _quadratic_form(score, products, arm.copies * usual)[0]
-            freedom[place] += rank
-            squares[place] += mass @ residuals**2
+    fits: dict[bytes, Array] = {}
+    p_value, squares = np.zeros((2, len(sets)))
+    for place, (inputs, has) in enumerate(zip(sets, chosen, strict=True)):
+        fits[inputs.tobytes()] = weights = np.zeros((len(arms), len(has)))
+        smaller = [fits[each.tobytes()] for each in inputs & ~np.eye(len(inputs), dtype=bool)[inputs]]
+        scores = []
+        for own, arm in zip(weights, arms, strict=True):
+            own[has], square, score = _domain_score(arm, has, domains)
+            squares[place] += square
+            scores.append(score)
+        broad = _p_value(scores)
+        narrow = [_p_value([_along(scores, (weights - without)[:, has], domains)]) for without in smaller]
+        p_value[place] = min(2 * broad, 2 * len(narrow) * min(narrow), 1) if narrow else broad
     rows, total = sum(arm.copies.sum() for arm in arms), sum(arm.copies @ arm.weight for arm in arms)
-    p_value = special.chdtrc(np.maximum(freedom, 1), statistic.min(axis=0))
     return SetScores(p_value, schwarz(squares / total, len(arms) * chosen.sum(axis=1), rows))
 
 
-def _quadratic_form(score: Array, products: Array, variances: Array) -> tuple[float, int]:
-    """A score's chi-square, if it sums `products` times residuals of these variances, and its degrees of freedom."""
-    spreads, directions = np.linalg.eigh(products.T * variances @ products)
-    varies = spreads > 10 * RIDGE * max(len(products), variances.sum(), spreads[-1])
-    return float(((score @ directions[:, varies]) ** 2 / spreads[varies]).sum()), int(varies.sum())
+class _DomainScore(NamedTuple):
+    """Sums of residuals times terms in each later domain, and two estimates of their `covariances`.
+
+    The first takes each row's own residual. Where large ones are rare, a domain that had none would seem too sure. So
+    the second has one variance for all rows, and a test must reject with both.
+    """
+
+    sums: Array
+    covariances: Array
+    rows: float
+
+
+def _domain_score(arm: WeightedRows, has: Array, domains: int) -> tuple[Array, float, _DomainScore]:
+    """The coefficients of one arm's fit to all domains, its sum of squared residuals, and its score."""
+    design, mass = arm.design[:, has], arm.copies * arm.weight
+    is_there = arm.domain[:, None, None] == np.arange(1, domains)[:, None]
+    explained = np.column_stack([arm.target, (is_there * design[:, None]).reshape(len(design), -1)])
+    coefficients = least_squares(design, explained, mass)
+    left = explained - design @ coefficients
+    products, residuals = left[:, 1:] * arm.weight[:, None], left[:, 0]
+    variances = residuals**2, np.average(residuals**2, weights=mass * arm.weight)
+    covariances = np.array([products.T * (arm.copies * each) @ products for each in variances])
+    score = _DomainScore(arm.copies * residuals @ products, covariances, arm.copies.sum())
+    return coefficients[:, 0], mass @ residuals**2, score
+
+
+def _along(scores: list[_DomainScore], directions: Array, domains: int) -> _DomainScore:
+    """The sum of the arms' scores, of one mixture `directions[arm]` of the terms."""
+    sums, covariances = np.zeros(domains - 1), np.zeros((2, domains - 1, domains - 1))
+    for score, direction in zip(scores, directions, strict=True):
+        sums += score.sums.reshape(domains - 1, -1) @ direction
+        covariances += direction @ (
+            score.covariances.reshape(2, domains - 1, len(direction), domains - 1, -1) @ direction
+        )
+    return _DomainScore(sums, covariances, sum(score.rows for score in scores))
+
+
+def _p_value(scores: list[_DomainScore]) -> float:
+    """By the chi-square of some independent scores."""
+    statistics, freedom = np.zeros(2), 0
+    for score in scores:
+        spreads, directions = np.linalg.eigh(score.covariances)
+        varies = spreads > 10 * RIDGE * np.maximum(score.rows, spreads[:, -1:])
+        statistics += ((score.sums @ directions) ** 2 / np.where(varies, spreads, np.inf)).sum(axis=1)
+        freedom += varies[0].sum()
+    return float(special.chdtrc(max(freedom, 1), statistics.min()))
 
 
 def least_squares(design: Array, target: Array, mass: Array) -> Array:

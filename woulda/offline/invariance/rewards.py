@@ -14,6 +14,8 @@ from woulda.offline.invariance import icp, irm
 from woulda.offline.invariance.terms import InputTerms, input_sets, unit_sized
 
 _RAREST = 0.01  # of an even share: an estimated propensity counts as no less
+_LEVELS = 0.01, 0.25  # the least and the most of the default level of a test
+_LEVEL_ROWS = 100  # That level is this over the number of rows.
 _UNCOVERED = 0.05  # of the rows, which may lack some action before that is worth a word
 
 
@@ -37,6 +39,7 @@ class RewardScores(NamedTuple):
         weights: As `[term, arm]`.
         is_logged: Whether each arm has any rows.
         is_invariant: False if the test rejected every set of inputs.
+        is_as_pooled: Whether it accepted the set that fits the pooled rows best, and that has some input.
         has_overlap: Whether nearly every row could have taken every action.
     """
 
@@ -44,6 +47,7 @@ class RewardScores(NamedTuple):
     weights: Array
     is_logged: Array
     is_invariant: bool
+    is_as_pooled: bool
     has_overlap: bool
 
 
@@ -66,14 +70,22 @@ class RewardFits:
         rows = icp.WeightedRows(design, reward, logged.copies, 1 / (arms * propensity), domain)
         self._arms = [rows.at(logged.action == arm) for arm in np.flatnonzero(self._is_logged)]
 
-    def test_sets(self, alpha: float, max_size: int | None) -> RewardScores:
-        """From the accepted set that fits best or, if there is none, from the one with the highest p-value."""
+    def test_sets(self, alpha: float | None, max_size: int | None) -> RewardScores:
+        """From the accepted set that fits best or, if there is none, from the one with the highest p-value.
+
+        To keep an unstable input can cost far more than to drop a stable one. Few rows seldom show the first at a
+        strict level, so by default they get a higher one.
+        """
+        if alpha is None:
+            alpha = float(np.clip(_LEVEL_ROWS / self._rows_by_domain.sum(), *_LEVELS))
         sets = input_sets(len(self.terms.shapes), max_size)
         chosen = self.terms.within(sets, self._rows_by_domain.min() / len(self._arms))
-        p_value, criterion = icp.compare_means(self._arms, chosen, len(self._rows_by_domain))
+        p_value, criterion = icp.compare_means(self._arms, sets, chosen, len(self._rows_by_domain))
         passed = np.flatnonzero(p_value > alpha)
         best = passed[criterion[passed].argmin()] if len(passed) else p_value.argmax()
-        return self._scores(icp.best_weights(self._arms, chosen[best], self.terms.is_linear), len(passed) > 0)
+        is_as_pooled = bool(len(passed) and best == criterion.argmin() and sets[best].any())
+        weights = icp.best_weights(self._arms, chosen[best], self.terms.is_linear)
+        return self._scores(weights, len(passed) > 0, is_as_pooled)
 
     def minimise_risk(self, penalty: float) -> RewardScores:
         """From every input, with the weights of IRM. Those of a reward of 0 or 1 give log-odds."""
@@ -82,12 +94,12 @@ class RewardFits:
         for own, arm in zip(weights, self._arms, strict=True):
             mass = arm.copies * arm.weight
             own[has] = irm.minimise_risk(arm.design[:, has], arm.target, mass, arm.domain, self._is_binary, penalty)
-        return self._scores(weights, True)
+        return self._scores(weights, is_invariant=True, is_as_pooled=False)
 
-    def _scores(self, found: Array, is_invariant: bool) -> RewardScores:
+    def _scores(self, found: Array, is_invariant: bool, is_as_pooled: bool) -> RewardScores:
         weights = np.zeros((len(self._sizes), len(self._is_logged)))
         weights[:, self._is_logged] = (found / self._sizes).T
-        return RewardScores(self.terms, weights, self._is_logged, is_invariant, self._has_overlap)
+        return RewardScores(self.terms, weights, self._is_logged, is_invariant, is_as_pooled, self._has_overlap)
 
     def _propensities(self, logged: LoggedChoices, design: Array, arms: int) -> tuple[Array, float]:
         """Each row's, by logistic regression in a part that lacks them, and how many rows had next to no choice."""
