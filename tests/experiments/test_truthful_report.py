@@ -143,3 +143,24 @@ def test_an_old_folder_s_paths_reach_neither_its_report_nor_its_next_manifest(wo
 @pytest.mark.parametrize("text", ["a/b testing", "x / y / z", "https://example.org/home/ada/x", "obs/2/3/4", "/rooted"])
 def test_a_text_that_is_no_path_is_left_alone(text):
     assert paths.scrubbed(text) == text
+
+
+def test_more_steps_keep_the_baseline_and_the_notices(words):
+    race(["random", "ucb", Broken], out="out")
+    race(["thompson", "ucb", "random"], steps=20, out="out")
+    text = words(woulda.load("out"))
+    assert "from the baseline, 'random'" in text and "Failed: 1 'Broken'" in text
+
+
+@pytest.mark.parametrize("replace", [False, True])
+@pytest.mark.parametrize(
+    ("both", "one"),
+    [
+        ({"problem": ["casino.toml", "greedy-casino"]}, {}),
+        ({"sweep": {"problem.bonus": [0.1, 0.2]}}, {"sweep": {"problem.bonus": [0.1]}}),
+    ],
+)
+def test_more_steps_for_one_problem_leave_the_other_alone(both, one, replace):
+    race("ucb", out="out", **both)
+    race("ucb", steps=20, out="out", replace=replace, **one)
+    assert woulda.load("out").summary().filter(metric="reward")["steps"].to_list() == [20, 12]

@@ -145,6 +145,7 @@ class Ledger:
             self._old = None
         self._stored: list[Cell] = []
         self._dropped: set[str] = set()  # the titles of the problems that lost cells to a clash
+        self.shorter: dict[Titles, Cell] = {}  # the old cells whose runs are only made longer
         self.kept: dict[Titles, Cell] = {}  # the old cells with finished runs, as far as they are to stay
         if self._old:
             self._old = opened(self._old, folder.path)
@@ -156,13 +157,15 @@ class Ledger:
 
     def admit(self, cells: list[Cell]) -> None:
         """Refuse new cells whose hashes clash with old ones, or with `replace`, drop those."""
+        self.shorter = {cell.titles: old for cell in cells if (old := self.kept.get(cell.titles)) and _grows(old, cell)}
         clashes = _clashes(self.kept, cells) if cells else {}
+        clashes = {key: reason for key, reason in clashes.items() if key not in self.shorter}
         if clashes and not self._replace:
             raise refusal(self._folder, next(iter(clashes.values())))
         if clashes:
             self._folder.discard_plot()
         self._dropped = {problem for problem, _ in clashes}
-        self.kept = {key: cell for key, cell in self.kept.items() if key not in clashes}
+        self.kept = {key: cell for key, cell in self.kept.items() if key not in clashes and key not in self.shorter}
 
     def drop(self, doubted: Callable[[Cell], bool], spared: list[Cell]) -> None:
         """Drop the old cells that have lost their blocks, and all that are `doubted` but the `spared`."""
@@ -229,7 +232,14 @@ class Ledger:
         """Whether what was noted of a problem, by its title, still holds once the folder has just these cells."""
         then, now = grouped(self._stored, "problem_title"), grouped(held, "problem_title")
         same = {title for title in then.keys() & now if not _changes(then[title][0], now[title], _SHARED_BY_RIVALS)}
+        same |= {problem for problem, _ in self.shorter}
         return lambda title: title in same if title in now else bool(same) and title not in self._dropped
+
+
+def _grows(old: Cell, new: Cell) -> bool:
+    """Whether a cell has all of an old one's runs, and only makes them longer."""
+    is_longer = old.steps < new.steps and old.runs <= new.runs
+    return is_longer and old.recipe.key_of_any_length() == new.recipe.key_of_any_length()
 
 
 def _titles(note: CellNote) -> Titles:

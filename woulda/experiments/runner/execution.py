@@ -8,7 +8,7 @@ from pathlib import Path
 from woulda.errors import WouldaError
 from woulda.experiments.results import paths
 from woulda.experiments.results.cell import Cell, titled
-from woulda.experiments.results.ledger import Ledger, baselines
+from woulda.experiments.results.ledger import Ledger, Titles, baselines
 from woulda.experiments.results.manifest import CellNote, Declared, Notes, TuningChoice
 from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.results.store import Folder, Store, locked, refuse_other_results
@@ -54,14 +54,13 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
 
     choices, failures = tune(grid, folder, play_trials)
     ready = _without(grid.cells, failures)
-    shorter = _take_shorter(ledger, ready)
     ledger.admit(ready)
     verification = verify(workers, folder, ready, ledger.kept.values(), replace)
     ledger.drop(verification.doubts, spared=ready)
     failures |= verification.failures
-    if shorter:  # Their manifest stands until the longer runs are all there.
+    if ledger.shorter:  # Their manifest stands until the longer runs are all there.
         failures |= workers.fill(folder, _without(ready, failures))
-        _refuse_to_lose(shorter, failures, folder)
+        _refuse_to_lose(ledger.shorter, failures, folder)
         folder.discard_plot()
     earlier = ledger.earlier_runs()
     declared = _declared(grid)
@@ -94,22 +93,11 @@ def _into_folder(experiment: Experiment, grid: Grid, workers: Workers, folder: F
     return measured
 
 
-def _take_shorter(ledger: Ledger, cells: list[Cell]) -> dict[Cell, Cell]:
-    """For each cell that only makes the runs of an old one longer, that one, which leaves the ledger."""
-    shorter = {}
-    for cell in cells:
-        old = ledger.kept.get(cell.titles)
-        is_longer = old and old.steps < cell.steps and old.runs <= cell.runs
-        if old and is_longer and old.recipe.key_of_any_length() == cell.recipe.key_of_any_length():
-            shorter[cell] = ledger.kept.pop(cell.titles)
-    return shorter
-
-
-def _refuse_to_lose(shorter: dict[Cell, Cell], failures: dict[Cell, Failure], folder: Folder) -> None:
+def _refuse_to_lose(shorter: dict[Titles, Cell], failures: dict[Cell, Failure], folder: Folder) -> None:
     for cell, failure in failures.items():
-        if cell in shorter:
+        if old := shorter.get(cell.titles):
             raise WouldaError(
-                f"{folder.path} keeps its results of {shorter[cell].steps:,} steps, since {cell.title} failed in the "
+                f"{folder.path} keeps its results of {old.steps:,} steps, since {cell.title} failed in the "
                 f"longer runs: {failure.reason}\n{failure.traceback}".strip()
             )
 
