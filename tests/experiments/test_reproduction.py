@@ -312,3 +312,11 @@ def test_an_old_folder_that_grew_names_what_its_file_leaves_out():
     Path("out/manifest.json").write_text(json.dumps(manifest))
     woulda.run("casino.toml", "random", **SMALL, out="out")
     assert "how to repeat 'thompson on casino'" in read(woulda.load("out"))[2]
+
+
+def test_tables_that_are_changed_after_the_run_do_not_change_its_file(again):
+    payout, sizes, logs = np.full((2, 2, 2), 0.3), [0, 1], {"observational": 5}
+    problem, agent = {"name": "greedy-casino", "payout": payout}, {"name": "ucb", "c": 0.1, "logs": True}
+    results = woulda.run(problem, agent, logs=logs, sweep={"delay": sizes}, **SMALL)
+    payout[0], sizes[0], logs["observational"], agent["c"], problem["intent"] = 0.9, 2, 50, 5, False
+    again(results)

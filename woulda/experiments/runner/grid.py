@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from woulda._base.files import validate
 from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.registry import AgentSpec
@@ -69,7 +71,10 @@ class Tuning:
 
 @dataclass
 class SpreadPart:
-    """A part of an experiment, with its `cells`. By label, it has its `agents`, and its problems' `forms` and names."""
+    """A part of an experiment, with its `cells`. By label, it has its `agents`, and its problems' `forms` and names.
+
+    Its tables, lists and arrays are copies, since a report may be written after the user has changed them.
+    """
 
     part: ExperimentPart
     forms: dict[str, tuple[Any, str]] = field(default_factory=dict)
@@ -136,14 +141,15 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
     entrants = [
         (agent, varied, _shown_point(varied, root)) for agent in race.agents for varied in _points(sweep[agent.label])
     ]
-    spread_part, start = SpreadPart(part, agents={label: agent for agent, label in labels.items()}), len(grid.cells)
+    declared = {label: agent.with_options(**_copied(agent.options)) for agent, label in labels.items()}
+    spread_part, start = SpreadPart(part.model_copy(update=_copied(dict(part))), agents=declared), len(grid.cells)
     for form, swept in itertools.product(race.forms, _points(sweep["problem"])):
         problem, instances, source, seed, name = _load(form, _options(swept), part.seed, experiment.folder)
         own = problem if instances else source or problem
         model, model_source = _granted_model(part.model, problem, experiment.folder)
         curriculum, task_sources = _curriculum(part, problem, own, experiment)
         label = paths.scrubbed(_problem_label(form, race.forms, problem), root)
-        spread_part.forms[label] = form, name
+        spread_part.forms[label] = _copied(form), name
         for sizes in _points(sweep["logs"] | sweep[""]):
             steps = whole(f"{place}, sweep: steps", sizes.get("steps", part.steps), STEP_LIMIT, least=0)
             delay = whole(f"{place}, sweep: delay", sizes.get("delay", part.delay), WAIT_LIMIT, least=0)
@@ -185,6 +191,15 @@ def _add_cells(grid: Grid, race: _PartGrid, experiment: Experiment) -> None:
                 _admit(grid, cell, cell.setting, Tuning(candidates, race.budget))
     spread_part.cells = grid.cells[start:]
     grid.parts.append(spread_part)
+
+
+def _copied(value: Any) -> Any:
+    """Plain data anew, around the same objects."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def shown(value: Any, folder: Path) -> Any:
