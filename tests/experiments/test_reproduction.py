@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 import html
 import importlib
 import json
@@ -235,7 +236,8 @@ def test_what_only_python_can_give_is_named_and_never_passed_over(keys, sentence
     assert sentence in missing and sentence in files["experiment.toml"]
     for name, text in files.items():
         Path(name).write_text(text)
-    assert cli("run", "experiment.toml").status
+    done = cli("run", "experiment.toml")
+    assert done.status and ("MISSING.csv" if "logs" in sentence else "lacks a value") in done.err
 
 
 def test_an_environment_that_a_script_registered_is_named(monkeypatch):
@@ -320,3 +322,11 @@ def test_tables_that_are_changed_after_the_run_do_not_change_its_file(again):
     results = woulda.run(problem, agent, logs=logs, sweep={"delay": sizes}, **SMALL)
     payout[0], sizes[0], logs["observational"], agent["c"], problem["intent"] = 0.9, 2, 50, 5, False
     again(results)
+
+
+def test_a_partial_function_of_instances_is_written_with_its_keywords(again, write, monkeypatch):  # noqa: F811
+    source = "def draw(rng, n):\n    return {'name': 'parallel', 'n': n, 'm': int(rng.integers(2, n))}\n"
+    write("families.py", source)
+    monkeypatch.syspath_prepend(Path.cwd())
+    results = woulda.run(functools.partial(importlib.import_module("families").draw, n=5), "ucb", **SMALL)
+    assert again(results, ["Put the module families"], {"families.py": source})["problems"][0]["n"] == 5

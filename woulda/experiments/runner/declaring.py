@@ -1,5 +1,6 @@
 """Writing what an experiment declared as a file would, whether it came from one or from Python."""
 
+import functools
 import hashlib
 import inspect
 import json
@@ -24,7 +25,7 @@ from woulda.errors import WouldaError
 from woulda.experiments.play import Setting
 from woulda.experiments.results import paths
 from woulda.experiments.results.manifest import Declaration, Declared, Written
-from woulda.experiments.runner.experiment import NONE, ExperimentPart, axes
+from woulda.experiments.runner.experiment import MISSING, NONE, ExperimentPart, axes
 from woulda.experiments.runner.grid import Grid, SpreadPart, seeding, shown
 from woulda.experiments.runner.logs import is_keys
 from woulda.experiments.runner.problems import as_table, has_function
@@ -165,7 +166,7 @@ class _Writer:
 
     def _python_only(self, what: str, kind: str) -> str:
         self._missing.append(f"The file lacks {what}, which was {kind}. Give it and the other keys to woulda.run.")
-        return f"MISSING: {kind}"
+        return MISSING + kind
 
     def _text(self, text: str, is_file: bool = False) -> str:
         """It may be a path, which built-in agents also try with .zip."""
@@ -192,9 +193,8 @@ class _Writer:
         module, _, name = given.rpartition(":")
         module = module.removesuffix(".py") or code.__module__
         if ":" not in given and (module == "__main__" or code.__qualname__ != name):
-            self._missing.append(
-                f"{name} was defined in a script, a notebook or a function. Copy it into {_SCRIPT}.py, {_BESIDE}."
-            )
+            place = "in a script or a notebook" if module == "__main__" else f"inside a function or a class of {module}"
+            self._missing.append(f"{name} was defined {place}. Copy it into {_SCRIPT}.py, {_BESIDE}.")
             return f"{_SCRIPT}:{name}"
         if is_installed(module):
             self._missing.append(f"{name} comes from the package {module.partition('.')[0]}. Install it.")
@@ -205,7 +205,10 @@ class _Writer:
     def _problem(self, form: Any, loaded: BaseProblem) -> Any:
         table = {key: value for key, value in as_table(form, {}).items() if key not in ("label", "seeded_as")}
         if has_function(table):
-            function = self._function(table.pop("instances"), "the function that draws instances")
+            code = table.pop("instances")
+            if isinstance(code, functools.partial) and not code.args:
+                code, table = code.func, code.keywords | table
+            function = self._function(code, "the function that draws instances")
             rest = {key: self.value(item, f"the parameter {key} of {function}", False) for key, item in table.items()}
             return {"instances": function, **rest}
         source = table.pop("gym" if "gym" in table else "name", None)

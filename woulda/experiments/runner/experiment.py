@@ -18,6 +18,7 @@ RUN_LIMIT = MAX_TABLE_NUMBERS // 10  # A cell's table has about so many metrics 
 STEP_LIMIT = 2_000_000_000  # A run's clock has 32 bits.
 WAIT_LIMIT = MAX_OBJECTS  # of a delay or a batch, since each step that waits is an object
 NONE = {"none": True}  # TOML has no null
+MISSING = "MISSING: "  # starts what a report writes in place of a value that only Python can give
 _LARGEST_SEED = 2**63 - 1
 _OBJECTS_A_PART = 10  # Each loads its own problems and agents.
 _DEFAULT_STEPS = 1000
@@ -104,6 +105,11 @@ def read_experiment(path: Path) -> dict[str, Any]:
     def read(value: Any) -> Any:
         if isinstance(value, dict):
             return None if value == NONE else {key: read(item) for key, item in value.items()}
+        if isinstance(value, str) and value.startswith(MISSING):
+            raise WouldaError(
+                f"{path} comes from a report, and lacks a value: {value!r:.80}. Its first lines say which. Write one "
+                "in its place, or give it and the other keys to woulda.run."
+            )
         return [read(item) for item in value] if isinstance(value, list) else value
 
     return {key: read(value) for key, value in read_toml(path).items()}
