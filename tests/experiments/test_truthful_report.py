@@ -4,6 +4,7 @@ import html
 import json
 import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -140,7 +141,10 @@ def test_an_old_folder_s_paths_reach_neither_its_report_nor_its_next_manifest(wo
     assert 'File "torch/nn.py" File "code/mine.py"' in text and not re.search(r"\bada\b", text, re.IGNORECASE)
 
 
-@pytest.mark.parametrize("text", ["a/b testing", "x / y / z", "https://example.org/home/ada/x", "obs/2/3/4", "/rooted"])
+@pytest.mark.parametrize(
+    "text",
+    ["a/b testing", "x / y / z", "https://example.org/home/ada/x", "obs/2/3/4", "/rooted", "lr /1/2/3", "'/ a/b/c'"],
+)
 def test_a_text_that_is_no_path_is_left_alone(text):
     assert paths.scrubbed(text) == text
 
@@ -164,3 +168,40 @@ def test_more_steps_for_one_problem_leave_the_other_alone(both, one, replace):
     race("ucb", out="out", **both)
     race("ucb", steps=20, out="out", replace=replace, **one)
     assert woulda.load("out").summary().filter(metric="reward")["steps"].to_list() == [20, 12]
+
+
+def test_a_message_keeps_the_meaning_of_its_paths(home):
+    study = home / "study"
+    assert paths.scrubbed(f"in {study}, not {home}: {study / 'a.csv'}", study) == "in ., not ~: a.csv"
+    assert re.fullmatch(r"No 'my logs-\w{4}/a.csv'", paths.scrubbed("No '/mnt/Bob Smith/my logs/a.csv'"))
+
+
+def test_labels_whose_paths_end_alike_stay_apart():
+    agents = [{"name": "ucb", "label": f"ucb (load=/mnt/{run}/best/model.zip)"} for run in ("one", "two")]
+    labels = race(agents).summary()["agent"].unique().to_list()
+    assert len(labels) == 2 and all(re.fullmatch(r"ucb \(load=best-\w{4}/model.zip\)", label) for label in labels)
+
+
+def test_an_old_sweep_over_paths_that_end_alike_opens_whole():
+    shutil.copytree(Path(__file__).parent / "format-1", "out")
+    manifest = json.loads(Path("out/manifest.json").read_text())
+    for number, cell in enumerate(manifest["cells"]):
+        cell |= {"agent": "ppo", "varied": {"ppo.load": f"/mnt/run{number}/best/model.zip"}}
+    Path("out/manifest.json").write_text(json.dumps(manifest))
+    assert len(woulda.load("out").ranking()) == len(manifest["cells"]) > 1
+
+
+def test_checkpoints_and_a_model_that_is_named_by_its_path_name_no_home(home, monkeypatch):
+    monkeypatch.setattr("woulda.experiments.play.resuming.SECONDS", 0)
+    saved, scm = home / "t.agent", woulda.SCM(name=str(home / "m"), equations={"X": "bernoulli(0.5)", "Y": "X"})
+    problem = woulda.Problem(scm, action="X", reward="Y")
+    woulda.train(problem, "thompson", steps=5).save(saved)
+    agents = [{"name": "thompson", "load": saved}, {"name": "ucb", "logs": True}]
+    race(agents, problem, logs={"experimental": home / "study/log.csv"}, out="out", jobs=1)
+    assert any(Path("out/checkpoints").iterdir())
+    for file in filter(Path.is_file, Path("out").rglob("*")):
+        parts = [file.read_bytes()]
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                parts += map(archive.read, archive.namelist())
+        assert not any(home.name.encode() in part for part in parts), file

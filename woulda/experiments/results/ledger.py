@@ -76,7 +76,7 @@ def _facts(setting: "Setting") -> ProblemFacts:
     optimum = problem.optimum
     fitted = problem.scm and problem.scm.fitted
     return ProblemFacts(
-        name=problem.name,
+        name=paths.scrubbed(problem.name),
         graph="" if problem.scm is None else str(problem.scm.graph),
         optima={name: number(getattr(optimum, name)) for name in _OPTIMA},
         optimum_kind=optimum.kind,

@@ -15,16 +15,20 @@ _SLASH = r"[/\\]+"
 _NAME = r"""[^\s/\\'"]+"""
 _ANY_HOME = rf"/(?:home|Users)/{_NAME}|/root|[A-Za-z]:{_SLASH}Users{_SLASH}(?:[\w .-]+(?={_SLASH})|{_NAME})"
 _LIBRARY = re.compile(r'(?<=File ")[^"\n]*[/\\](?:site|dist)-packages[/\\]')
-_DEEP_FOLDERS = re.compile(rf"""(?<![^\s'"(=\[])(?:[A-Za-z]:)?{_SLASH}(?:{_NAME}{_SLASH})+(?={_NAME}{_SLASH}{_NAME})""")
+_ROOT = rf"(?:[A-Za-z]:)?{_SLASH}(?![\d.]+[/\\]|\s)"
+_FRAME = re.compile(rf'(?<=File "){_ROOT}[^"\n]*[/\\](?=[^"\n/\\]+[/\\][^"\n/\\]+")')
+_DEEP_PATH = re.compile(  # Only one in quotes may have spaces.
+    rf"""(?<=(['"])){_ROOT}[^'"\n]*(?=\1)|(?<![^\s'"(=\[]){_ROOT}(?:{_NAME}{_SLASH}){{2,}}{_NAME}"""
+)
 
 
 @functools.lru_cache(maxsize=16)
-def _prefixes(*folders: Path) -> re.Pattern[str]:
-    """Matches these folders and anybody's home, with the slash that follows."""
-    spellings = {each for folder in folders for each in (folder.absolute(), folder.resolve()) if each != each.parent}
+def _prefixes(folder: Path, *patterns: str) -> re.Pattern[str]:
+    """Matches this folder or any of the `patterns`, with the slash that follows."""
+    spellings = {each for each in (folder.absolute(), folder.resolve()) if each != each.parent}
     texts = sorted(map(str, spellings), key=len, reverse=True)
     own = [_SLASH.join(map(re.escape, re.split(_SLASH, text))).replace(_SLASH, r"[/\\]{1,2}") for text in texts]
-    return re.compile(rf"{_START}(?:{'|'.join([*own, _ANY_HOME])})(?:({_SLASH})|(?![\w-]))")
+    return re.compile(rf"{_START}(?:{'|'.join([*own, *patterns])})(?:({_SLASH})|(?![\w-]))")
 
 
 def _home() -> Path:
@@ -36,19 +40,23 @@ def without_home(text: str, folder: Path | None = None) -> str:
     if "/" not in text and "\\" not in text:
         return text
     home = _home()
-    inner = [folder] if folder and not home.is_relative_to(folder.absolute()) else []
-    return _prefixes(home, *inner).sub(lambda found: "" if found[1] else "~", text)
+    if folder and not home.is_relative_to(folder.absolute()):
+        text = _prefixes(folder.absolute()).sub(lambda found: "" if found[1] else ".", text)
+    return _prefixes(home, _ANY_HOME).sub(lambda found: "" if found[1] else "~", text)
 
 
 def scrubbed(text: str, folder: Path | None = None) -> str:
     """A label, a message or a traceback, with no more of a path than tells which file is meant.
 
-    >>> scrubbed("File '/home/ada/study/mine.py' cannot read /mnt/disk/logs/may.csv")
-    "File 'study/mine.py' cannot read logs/may.csv"
+    Paths that differ stay apart, as in `short`, but for those of a traceback's frames.
+
+    >>> scrubbed('File "/opt/code/study/mine.py" cannot read /mnt/disk/logs/may.csv')
+    'File "study/mine.py" cannot read logs-11ce/may.csv'
     """
     if "/" not in text and "\\" not in text:
         return text
-    return _DEEP_FOLDERS.sub("", without_home(_LIBRARY.sub("", text), folder))
+    text = _FRAME.sub("", without_home(_LIBRARY.sub("", text), folder))
+    return _DEEP_PATH.sub(lambda found: _last_two(found[0]) or found[0], text)
 
 
 def is_absolute(text: str) -> bool:
@@ -67,10 +75,17 @@ def short(text: str, folder: Path | None = None) -> str:
     kept = without_home(text, folder)
     if not is_absolute(text):
         return kept
-    names = [name for name in re.split(_SLASH, kept) if name and not name.endswith(":")]
-    if kept == text and len(names) > 2:
-        names = [f"{names[-2]}-{fingerprint(names[:-2])[:4]}", names[-1]]
-    return "/".join(names)
+    return (_last_two(text) if kept == text else None) or "/".join(_names(kept))
+
+
+def _names(path: str) -> list[str]:
+    return [name for name in re.split(_SLASH, path) if name and not name.endswith(":")]
+
+
+def _last_two(path: str) -> str | None:
+    """The end of a path that has more than two names, with a hash of the rest."""
+    names = _names(path)
+    return f"{names[-2]}-{fingerprint(names[:-2])[:4]}/{names[-1]}" if len(names) > 2 else None
 
 
 def stored(text: str, results: Path) -> str:
