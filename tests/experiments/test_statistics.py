@@ -92,3 +92,15 @@ def test_few_runs_do_not_make_a_ranking_sure():
     races = np.random.default_rng(0).normal(size=(200, 2, 4))
     assert np.mean([win_shares({"a": a + 1e-6, "b": b})["a"][0].high == 0 for a, b in races]) <= 0.05
     assert np.isnan(win_shares({"a": np.ones(1), "b": np.zeros(5)})["b"][0].low)
+
+
+@pytest.mark.parametrize("runs", [4, 8, 12])
+def test_the_interval_of_the_interquartile_mean_covers_it_where_runs_tie(runs):
+    samples = (np.random.default_rng(runs).random((500, runs)) < 0.4).astype(float)  # whose IQM is 0.3
+    rows = [statistics.spread(values) for values in samples if np.ptp(values)]
+    assert np.mean([row["iqm_low"] <= 0.3 <= row["iqm_high"] for row in rows]) > 0.95
+
+
+def test_many_runs_that_tie_leave_no_doubt_of_the_interquartile_mean():
+    row = statistics.spread(np.r_[np.zeros(90), np.ones(10)])
+    assert (row["iqm_low"], row["iqm_high"]) == (0, 0)

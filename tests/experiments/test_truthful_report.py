@@ -40,6 +40,8 @@ def test_an_agent_without_a_recommendation_leaves_the_ranking_as_it_was(words):
     assert after.ranking().head(2).equals(before) and set(before["metric"]) == {"simple_regret"}
     assert after.ranking().select("agent", "beats", "rank", "problems").row(2) == ("Switcher", None, None, 0)
     assert after.compare("thompson").select("metric", "runs").rows() == [("simple_regret", 4), ("simple_regret", 0)]
+    assert after.spread().select("agent", "metric", "iqm").row(2) == ("Switcher", "simple_regret", None)
+    assert after.table()["counterfactual_regret"].null_count() == 0
     assert set(after.compare("Switcher")["metric"]) == {"counterfactual_regret"}
     with pytest.raises(woulda.WouldaError, match="which 'Switcher' on 'casino' lacks"):
         after.compare("Switcher", "simple_regret")
@@ -59,14 +61,13 @@ def test_one_run_has_no_interval_and_equal_agents_tie(words):
     assert results.ranking().select("rank", "beats_low").rows() == [(1, None), (2, None), (2, None)]
     assert results.compare("twin").select("improvement_low", "p_holm").null_count().row(0) == (4, 4)
     text = words(results).partition("Reproduce it")[0]
-    assert text.count("2, tied") == 2 and not re.search(r"[\[±]|interval", text)
+    assert text.count("2, tied") == 2 and "1 run of" in text and not re.search(r"[\[±]|interval", text)
 
 
 def test_the_counts_cover_sweeps_and_failures(words):
     results = race(["ucb", "random", Broken], sweep={"ucb.c": [1, 2, 3], "Broken.rate": [0, 1], "delay": [0, 1]})
-    assert "Agents: 3, of which 1 without results, in 4 variants. Problems: 1, in 2 points of a sweep." in words(
-        results
-    )
+    counts = "Agents: 3, of which 1 without results and the rest in 4 variants. Problems: 1, in 2 points of a sweep."
+    assert counts in words(results)
 
 
 def test_a_folder_keeps_its_notices_and_its_baseline(words):
@@ -139,6 +140,7 @@ def test_an_old_folder_s_paths_reach_neither_its_report_nor_its_next_manifest(wo
     Path("out/manifest.json").write_text(json.dumps(manifest))
     text = words(woulda.load("out"))
     assert 'File "torch/nn.py" File "code/mine.py"' in text and not re.search(r"\bada\b", text, re.IGNORECASE)
+    assert "only the pairs that gave results" not in text  # Its file is the last command's, failures and all.
 
 
 @pytest.mark.parametrize(
@@ -205,3 +207,10 @@ def test_checkpoints_and_a_model_that_is_named_by_its_path_name_no_home(home, mo
             with zipfile.ZipFile(file) as archive:
                 parts += map(archive.read, archive.namelist())
         assert not any(home.name.encode() in part for part in parts), file
+
+
+def test_a_folder_without_results_offers_no_file(words):
+    with pytest.raises(woulda.WouldaError):
+        race(Broken, out="out")
+    text = words(woulda.load("out"))
+    assert "Failed: 1" in text and "No run has finished" in text and not re.search("experiment.toml|One run", text)

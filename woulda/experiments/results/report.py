@@ -69,7 +69,9 @@ def _counts(measured: Measurements) -> str:
         absent = {getattr(note, f"{kind}_label") or getattr(note, kind) for note in mishaps} - {"", *labels, *titles}
         sentence = f"{kind.capitalize()}s: {len(labels) + len(absent):,}"
         sentence += f", of which {len(absent):,} without results" if absent else ""
-        sentences.append(sentence + (f", in {len(titles):,} {swept}." if len(titles) > len(labels) else "."))
+        if len(titles) > len(labels):
+            sentence += f"{' and the rest' if absent else ','} in {len(titles):,} {swept}"
+        sentences.append(f"{sentence}.")
     return " ".join(sentences)
 
 
@@ -93,7 +95,7 @@ def _section(
     if all(_optima(one) == _optima(first) for one in facts.values()):
         optima = optima[:1]
     layout = plots.arrange(cells)
-    sizes = [f"{measured.summaries[cell].runs:,} runs of {cell.steps:,} steps" for cell in cells]
+    sizes = [f"{_counted(measured.summaries[cell].runs, 'run')} of {_counted(cell.steps, 'step')}" for cell in cells]
     differences = [_difference_row(cell, paired[cell]) for cell in cells if cell in paired]
     spreads = [
         _spread_row(cell, name, values)
@@ -122,6 +124,10 @@ def _section(
         "differences": _tidy(printing.frame(differences)),
         "spreads": _tidy(printing.frame(spreads)),
     }
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _optima(facts: ProblemFacts) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Reproduction(NamedTuple):
 
     files: dict[str, str]
     missing: list[str]
+    is_exact: bool = True  # whether it names just the pairs that have results
 
 
 class _WrittenAgent(NamedTuple):
@@ -52,7 +53,7 @@ def reproduction(measured: Measurements) -> Reproduction:
     notes, declared = measured.notes, measured.manifest.declared or Declared()
     declarations = {titles: part for part in declared.parts for titles in part.cells}
     if not declarations and notes.experiments:
-        return _with_notice(_without_none(notes.experiments[-1]), {}, [_OF_AN_OLD_FOLDER])
+        return _with_notice(_without_none(notes.experiments[-1]), {}, [_OF_AN_OLD_FOLDER])._replace(is_exact=False)
     cells = [cell for cell in measured.summaries if cell.titles in declarations]
     parts = _joined([_part(cell, measured.summaries[cell].runs, declarations[cell.titles]) for cell in cells], cells)
     used: list[Written] = []

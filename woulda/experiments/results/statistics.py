@@ -29,10 +29,14 @@ def interquartile_mean(values: Array) -> IntervalEstimate:
     >>> interquartile_mean(np.array([0, 2, 4, 1000])).value
     3.0
     """
-    count = len(values)
-    middle = np.sort(values)[count // 4 : count - count // 4]
-    error = stderr(np.clip(values, middle[0], middle[-1])) * count / len(middle)
+    middle = _middle_half(values)
+    error = stderr(np.clip(values, middle[0], middle[-1])) * len(values) / len(middle)
     return IntervalEstimate.of(float(middle.mean()), error, len(middle))
+
+
+def _middle_half(values: Array) -> Array:
+    count = len(values)
+    return np.sort(values)[count // 4 : count - count // 4]
 
 
 def probability_of_improvement(gains: Array) -> IntervalEstimate:
@@ -54,7 +58,23 @@ def probability_of_improvement(gains: Array) -> IntervalEstimate:
 def spread(values: Array) -> dict[str, float]:
     """How the runs of one agent differ."""
     quantiles = dict(zip(_QUANTILES, np.quantile(values, list(_QUANTILES.values())).tolist(), strict=True))
-    return {**interquartile_mean(values).columns("iqm"), "sd": deviation(values), **quantiles}
+    iqm = interquartile_mean(values)
+    middle = _middle_half(values)
+    if len(values) > 1 and middle[-1] - middle[0] <= _ROUNDING * abs(middle[0]):
+        iqm = _between_quartiles(iqm.value, values)
+    return {**iqm.columns("iqm"), "sd": deviation(values), **quantiles}
+
+
+def _between_quartiles(value: float, values: Array) -> IntervalEstimate:
+    """From the lower limit of the first quartile to the upper limit of the third, by the binomial law of their ranks.
+
+    It serves where the middle half is all alike, so that the winsorised variance is 0 however few the runs.
+    """
+    from scipy.special import bdtr
+
+    count, ordered = len(values), np.sort(values)
+    outside = max(0, int(np.count_nonzero(bdtr(np.arange(count // 4 + 1), count, 0.25) <= 0.025)) - 1)
+    return IntervalEstimate(value, min(value, float(ordered[outside])), max(value, float(ordered[-1 - outside])))
 
 
 def paired(values: Array, baseline: Array, sign: int, shared_error: float = 0.0) -> dict[str, float]:

@@ -78,12 +78,13 @@ def _commonest_first(concluded: dict[str, int]) -> list[tuple[str, int]]:
 
 
 def spread(measured: Measurements, metric: str | None) -> pl.DataFrame:
-    """How each cell's runs differ."""
+    """How each cell's runs differ. One that lacks the headline of its rivals has a row of nulls."""
+    rivals = grouped(measured.summaries, "problem_title").values()
     return _labelled(
         [
-            (cell, {"metric": name, **statistics.spread(values)})
-            for name, finals in measured.finals_by_problem(metric)
-            for cell, values in finals.items()
+            (cell, {"metric": name, **(statistics.spread(finals[cell]) if cell in finals else {})})
+            for cells, (name, finals) in zip(rivals, measured.finals_by_problem(metric), strict=True)
+            for cell in (finals if metric else cells)
         ]
     )
 
@@ -151,20 +152,21 @@ def ranking(measured: Measurements, metric: str | None) -> pl.DataFrame:
 
 
 def readable(measured: Measurements, metric: str | None = None, cells: list[Cell] | None = None) -> pl.DataFrame:
-    """One row a cell, with mean ± standard error as text, and any published value beside it."""
-    rows = []
-    leading = ["problem", "agent"]
-    for cell in cells or measured.summaries:
-        headline = measured.shared_metric([cell], metric)
-        if headline in measured.summaries[cell].means:
-            rows.append(_readable_row(measured, cell, headline))
-            leading.append(headline)
+    """One row a cell, with mean ± standard error as text, and any published value beside it.
+
+    A row also has its rivals' headlines, so that agents that lack each other's can be compared.
+    """
+    headlines = {cell: measured.shared_metric([cell], metric) for cell in cells or measured.summaries}
+    shown = {cell: name for cell, name in headlines.items() if name in measured.summaries[cell].means}
+    also = {title: [*dict.fromkeys(map(shown.__getitem__, own))] for title, own in grouped(shown, "problem_title").items()}
+    rows = [_readable_row(measured, cell, name, also[cell.problem_title]) for cell, name in shown.items()]
+    leading = ["problem", "agent", *shown.values()]
     if any("published" in row for row in rows):
         leading.append("published")
     return frame(rows, [*leading, *(name for row in rows for name in row if name != "given")])
 
 
-def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str, object]:
+def _readable_row(measured: Measurements, cell: Cell, headline: str, also: list[str]) -> dict[str, object]:
     own = measured.summaries[cell]
     texts = {name: plus_minus(mean, own.errors[name]) for name, mean in own.means.items()}
     row: dict[str, object] = {"problem": cell.problem_title, "agent": cell.agent_title, headline: texts[headline]}
@@ -173,7 +175,7 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
         if name in texts:
             row[name] = texts[name]
             row["published" if name == headline else f"published {name}"] = entry.value
-    return row | {name: texts[name] for name in _ALSO_SHOWN if name in texts} | {"given": given_to(cell)}
+    return row | {name: texts[name] for name in (*also, *_ALSO_SHOWN) if name in texts} | {"given": given_to(cell)}
 
 
 def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
