@@ -158,7 +158,9 @@ def readable(measured: Measurements, metric: str | None = None, cells: list[Cell
     """
     headlines = {cell: measured.shared_metric([cell], metric) for cell in cells or measured.summaries}
     shown = {cell: name for cell, name in headlines.items() if name in measured.summaries[cell].means}
-    also = {title: [*dict.fromkeys(map(shown.__getitem__, own))] for title, own in grouped(shown, "problem_title").items()}
+    also = {
+        title: [*dict.fromkeys(map(shown.__getitem__, own))] for title, own in grouped(shown, "problem_title").items()
+    }
     rows = [_readable_row(measured, cell, name, also[cell.problem_title]) for cell, name in shown.items()]
     leading = ["problem", "agent", *shown.values()]
     if any("published" in row for row in rows):
