@@ -214,3 +214,14 @@ def test_a_folder_without_results_offers_no_file(words):
         race(Broken, out="out")
     text = words(woulda.load("out"))
     assert "Failed: 1" in text and "No run has finished" in text and not re.search("experiment.toml|One run", text)
+
+
+def test_a_folder_that_grew_names_the_versions_of_its_earlier_runs(words, monkeypatch):
+    with monkeypatch.context() as then:
+        then.setattr("platform.python_version", lambda: "3.0.1")
+        race("ucb", out="out")
+    race("random", out="out")
+    race("thompson", out="out")
+    assert re.search(r"python 3\.0\.1 and [\d.]+(?![\d.]| and)", words(woulda.load("out")))
+    race("ucb", seed=1, out="out", replace=True)
+    assert "3.0.1" not in words(woulda.load("out"))

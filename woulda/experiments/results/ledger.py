@@ -226,7 +226,8 @@ class Ledger:
         texts = before.models | declared.models
         both = Declared(parts=parts, models={name: texts[name] for part in parts for name in part.models})
         manifest = describe(held, notes.model_copy(update=changes), both, old.problems)
-        return manifest.model_copy(update={"seconds": old.seconds})
+        versions = _joined(old.versions, manifest.versions) if self.kept or self.shorter else manifest.versions
+        return manifest.model_copy(update={"seconds": old.seconds, "versions": versions})
 
     def _unchanged_problems(self, held: list[Cell]) -> Callable[[str], bool]:
         """Whether what was noted of a problem, by its title, still holds once the folder has just these cells."""
@@ -234,6 +235,16 @@ class Ledger:
         same = {title for title in then.keys() & now if not _changes(then[title][0], now[title], _SHARED_BY_RIVALS)}
         same |= {problem for problem, _ in self.shorter}
         return lambda title: title in same if title in now else bool(same) and title not in self._dropped
+
+
+def _joined(then: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+    """Each library with every version that may have played some of the runs.
+
+    >>> _joined({"numpy": "2.3", "torch": "2.9"}, {"numpy": "2.4"})
+    {'numpy': '2.3 and 2.4', 'torch': '2.9'}
+    """
+    both = {name: [*then.get(name, "").split(" and "), now.get(name, "")] for name in then | now}
+    return {name: " and ".join(dict.fromkeys(filter(None, versions))) for name, versions in both.items()}
 
 
 def _grows(old: Cell, new: Cell) -> bool:
