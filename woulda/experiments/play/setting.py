@@ -9,7 +9,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
-from woulda._base.generators import seeded_torch
+from woulda._base.generators import seeded_generators
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda.agents.base import BaseAgent
 from woulda.agents.briefed import considered_arms
@@ -98,10 +98,10 @@ class Setting:
         return fingerprint([self.instances.function, self.instances.parameters, self.problem.fingerprint])
 
     def seeded(self, runs: range) -> AbstractContextManager[None]:
-        """The context in which to build and play the agent of a batch. It seeds torch for a user's class."""
+        """The context in which to build and play the agent of a batch. A user's class in torch is seeded."""
         if not self.agent.entry.uses_torch:
             return nullcontext()
-        return seeded_torch(int(noise_key(self.seed, "torch", str(runs[0]))) % 2**63)
+        return seeded_generators(int(noise_key(self.seed, "torch", str(runs[0]))) % 2**63)
 
     @property
     def source_steps(self) -> int:
