@@ -360,3 +360,10 @@ def test_the_direct_calls_do_just_what_the_checked_ones_do(problem, changes):
         assert outcome(quick.update, **step) == outcome(slow.update, **step)
         assert pickle.dumps(quick.state) == pickle.dumps(slow.state)
         assert quick.turn.clock == slow.turn.clock
+
+
+def test_a_refused_action_is_shown_as_it_was_given():
+    agent = woulda.make_agent("ucb", "greedy-casino")
+    assert repr(agent) == "<Agent 'ucb' for 'greedy-casino'>"
+    with pytest.raises(WouldaError, match=r"Invalid action 1\.5\. Give a whole number from 0 to 1"):
+        agent.update(action=1.5, reward=1)

@@ -1,16 +1,18 @@
 """`woulda.make_agent`, and the agent that it returns."""
 
 import inspect
+import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from woulda._base.generators import PrivateGenerators
 from woulda.agents.registry import AgentSpec
 from woulda.envs.briefing import Briefing
 from woulda.envs.step import Step
 from woulda.errors import WouldaError, suggest, whole
 from woulda.experiments.own_loop.turns import TurnTaker
-from woulda.experiments.play.setting import Player
+from woulda.experiments.play.setting import Player, Setting
 from woulda.experiments.runner.arguments import AgentLike, LogsLike, ModelLike, ProblemLike
 from woulda.experiments.runner.experiment import RUN_LIMIT, Experiment
 from woulda.experiments.runner.grid import spread
@@ -29,9 +31,15 @@ class LoopAgent:
         briefing: What it was told.
     """
 
-    def __init__(self, turns: TurnTaker) -> None:
-        self._turns = turns
-        self.briefing: Briefing = turns.agent.briefing
+    def __init__(self, setting: Setting, runs: range) -> None:
+        with setting.seeded(runs):
+            self._turns = TurnTaker(setting, Player.of(setting, runs))
+            self._call = PrivateGenerators().call if setting.agent.entry.uses_torch else operator.call
+        self._title = f"{setting.agent.label!r} for {setting.problem.name!r}"
+        self.briefing: Briefing = self._turns.agent.briefing
+
+    def __repr__(self) -> str:
+        return f"<Agent {self._title}>"
 
     def act(self, obs: object = None, intent: object = None, t: int | None = None, mask: object = None) -> Action:
         """Choose the next action.
@@ -45,7 +53,7 @@ class LoopAgent:
         Returns:
             An `int` where actions are numbered, and otherwise an array or a point of the environment's action space.
         """
-        return self._turns.act(obs, intent, t, mask)
+        return self._call(self._turns.act, obs, intent, t, mask)
 
     def update(
         self,
@@ -82,7 +90,9 @@ class LoopAgent:
             raise WouldaError("update takes keywords: update(obs=..., action=..., reward=...), or **step._asdict().")
         for name in unknown:
             raise WouldaError(f"update has no keyword {name!r}. {suggest(name, Step._fields)}")
-        self._turns.update(obs, intent, action, reward, feedback, next_obs, next_intent, terminated, truncated, t)
+        self._call(
+            self._turns.update, obs, intent, action, reward, feedback, next_obs, next_intent, terminated, truncated, t
+        )
 
     def recommend(self, obs: object = None, intent: object = None, t: int | None = None, mask: object = None) -> Action:
         """Give its best guess, without exploring or learning.
@@ -96,7 +106,7 @@ class LoopAgent:
         Returns:
             An action, as from `act`.
         """
-        return self._turns.recommend(obs, intent, t, mask)
+        return self._call(self._turns.recommend, obs, intent, t, mask)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -147,6 +157,4 @@ def make_agent(
     table = {"problems": [problem], "agents": [spec], "steps": steps, "seed": resolve_seed(seed)}
     table |= {"logs": logs, "model": model, "delay": delay, "batch": batch}
     (cell,) = spread(replace(Experiment.parse(table, place="woulda.make_agent"), is_race=False)).cells
-    setting, runs = cell.live_setting.of_run(run), range(run, run + 1)
-    with setting.seeded(runs):
-        return LoopAgent(TurnTaker(setting, Player.of(setting, runs)))
+    return LoopAgent(cell.live_setting.of_run(run), range(run, run + 1))

@@ -9,6 +9,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.agents.base import with_mask
 from woulda.agents.checked import CheckedAgent
+from woulda.envs.arms import invalid_actions
 from woulda.envs.codings import ActionCoding, ObservationCoding
 from woulda.envs.external import ExternalProblem
 from woulda.envs.observations import Observations, as_objects
@@ -84,7 +85,12 @@ class Translator(CheckedAgent):
         """An action of the problem's, as the agent numbers it."""
         if self.external:
             given = _coded(self.external.action_coding, "action", given)
-        action = self.problem.arms.check([given], 1)
+        try:
+            action = self.problem.arms.check([given], 1)
+        except WouldaError:
+            if self.problem.arms.bounds is not None:
+                raise
+            raise invalid_actions(self.problem.arms, given, 1) from None
         menu = self.player.menu
         if menu is None:
             return action
