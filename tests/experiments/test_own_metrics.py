@@ -1,5 +1,6 @@
 """Functions of a step, numbers that agents report, evaluations in mid-run, TensorBoard, and seeding torch."""
 
+import random
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +43,24 @@ def test_a_function_of_a_step_is_averaged_and_changes_no_other_score():
     assert results.per_run().head(len(plain)).equals(plain)
     with pytest.raises(WouldaError, match="the metrics changed"):
         woulda.run("greedy-casino", "thompson", runs=3, steps=60, metrics=metrics | {"obeys": all_obey}, out="out")
+
+
+def test_a_function_that_writes_to_its_step_changes_nothing():
+    def centred(step):
+        step.reward[:] -= 0.5
+        step.action[:] = 0
+        return step.reward
+
+    centred.batched = True
+    plain, results = (woulda.run("greedy-casino", "ucb", 3, 30, metrics=each) for each in (None, {"centred": centred}))
+    assert results.per_run().head(len(plain.per_run())).equals(plain.per_run())
+    assert results.mean("ucb", "centred") == pytest.approx(plain.mean("ucb", "reward") - 0.5)
+
+
+def test_an_infinite_value_is_not_left_out_of_a_mean():
+    results = woulda.run("greedy-casino", "ucb", 2, 30, metrics={"loss": lambda step: np.inf if step.action else 1})
+    with pytest.raises(WouldaError, match="not finite"):
+        results.mean("ucb", "loss")
 
 
 class Spy:
@@ -178,20 +197,29 @@ class Drawing:
         self.draw = torch.rand
 
     def act(self, obs, intent):
-        return int(self.draw(1) < 0.5)
+        return int(self.draw(1) + random.random() + np.random.random() < 1.5)  # noqa: NPY002
 
     def metrics(self):
-        return {"weight": self.weight.sum()}
+        return {"weight": self.weight}
 
 
 def test_torch_is_seeded_for_each_run_and_put_back():
     import torch
 
-    before = torch.get_rng_state()
+    before, of_python = torch.get_rng_state(), random.getstate()
     few, many, other = (woulda.run("greedy-casino", Drawing, runs, 20, seed) for runs, seed in [(2, 0), (4, 0), (2, 1)])
-    assert torch.equal(before, torch.get_rng_state())
+    assert torch.equal(before, torch.get_rng_state()) and of_python == random.getstate()
     assert few.per_run().equals(many.per_run().filter(many.per_run()["run"] < 2))
     weights = [results.per_run().filter(metric="weight")["value"].to_list() for results in (many, other)]
     assert len({*weights[0], *weights[1]}) == 6
     assert len(many.trace("Drawing", 3)) == 20
     assert woulda.train("greedy-casino", Drawing, 20, run=3).weight.item() == weights[0][3]
+
+
+def test_an_agent_in_torch_draws_in_a_loop_of_ones_own_as_in_an_experiment():
+    played = woulda.run("greedy-casino", Drawing, runs=2, steps=40, seed=3).trace("Drawing", 1)["action"].to_list()
+    agent, rival = (woulda.make_agent(Drawing, "greedy-casino", 40, seed=3, run=run) for run in (1, 0))
+    before = random.getstate()
+    actions = [(agent.act(intent=0), rival.act(intent=0)) for _ in played]
+    assert [own for own, _ in actions] == played != [other for _, other in actions]
+    assert random.getstate() == before

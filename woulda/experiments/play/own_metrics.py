@@ -28,6 +28,7 @@ class StepMeans:
         """Count one step of each copy of each run, which brings the runs to `clock`."""
         values = np.array([self._values(name, step) for name in self._functions])
         is_known = ~np.isnan(values)
+        values[np.isinf(values)] = np.nan  # It counts, and leaves the run with no mean.
         added = np.array([np.where(is_known, values, 0), is_known]).reshape(*self._totals.shape, -1)
         by_copy = self._totals[..., None] + added.cumsum(axis=-1)
         self._totals = by_copy[..., -1]
@@ -39,8 +40,9 @@ class StepMeans:
 
     def _values(self, name: str, step: Step) -> Array:
         function = self._functions[name]
+        is_batched = getattr(function, "batched", False)
         try:
-            given = function(step) if getattr(function, "batched", False) else list(map(function, single_steps(step)))
+            given = function(_copied(step)) if is_batched else list(map(function, single_steps(step)))
         except Exception as error:
             raise WouldaError(f"The metric {name!r} raised {type(error).__name__}: {error}") from error
         return _numbers(f"The metric {name!r}", given, len(step.t))
@@ -64,6 +66,7 @@ class Reports:
                 self._admit(name)
             each = given if isinstance(given, list) else [given] * runs
             values = _numbers(f"The agent's metric {name!r}", each, runs)
+            values[np.isinf(values)] = np.nan
             self.curves[name][:, checkpoints] = values[:, None]
             self.latest[name] = np.where([value is None for value in each], self.latest[name], values)
 
@@ -76,13 +79,19 @@ class Reports:
         self.latest[name] = np.full(self._shape[0], np.nan)
 
 
+def _copied(step: Step) -> Step:
+    """A step that a function may write to, with no effect on the agent."""
+    arrays = (field.copy() if isinstance(field, np.ndarray) else field for field in step)
+    return Step(*arrays)._replace(feedback={name: values.copy() for name, values in step.feedback.items()})
+
+
 def _numbers(source: str, given: Any, count: int) -> Array:
-    """So many numbers, with NaN for any that is missing or infinite."""
+    """So many numbers, with NaN for any that is missing. Each may be an array or a tensor of one element."""
     try:
         values = np.array(given, float)
     except (TypeError, ValueError):
         values = np.empty(0)
-    if values.shape != (count,):
+    if values.shape[:1] != (count,) or values.size != count:
         shown = given[0] if isinstance(given, list) and given else given
         raise WouldaError(f"{source} gives {shown!r:.60}. Give one number for each run, or None.")
-    return np.where(np.isfinite(values), values, np.nan)
+    return values.reshape(count)
