@@ -157,3 +157,11 @@ def test_metrics_that_only_some_instances_have_are_left_out():
 def test_what_cannot_work_is_refused(problem, keys, message):
     with pytest.raises(WouldaError, match=message):
         woulda.run(problem, "random", runs=2, steps=2, **keys)
+
+
+def test_a_function_that_ignores_its_generator_is_named(caplog):
+    woulda.run(lambda rng: bandit(np.random.default_rng(int(rng.random() < 1e-9))), First, runs=2, steps=2)
+    woulda.run(bandit, First, runs=2, steps=2)
+    assert "draws nothing" not in caplog.text
+    woulda.run(lambda rng: bandit(np.random.default_rng(0)), First, runs=2, steps=2)
+    assert "draws nothing from its generator" in caplog.text

@@ -1,5 +1,6 @@
 """A fresh instance of a problem for each run. The mean regret over such runs is the Bayesian regret."""
 
+import pickle
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -39,9 +40,19 @@ class Instances:
 
     def draw(self, seed: int, run: int) -> BaseProblem:
         """The same, built anew."""
-        rng = np.random.default_rng([int(noise_key(seed, "instance")) % 2**64, run])
         try:
-            return self.load(self.function(rng, **self.parameters))
+            return self.load(self.function(_generator(seed, run), **self.parameters))
         except Exception as error:
             cause = error if isinstance(error, WouldaError) else f"{type(error).__name__}: {error}"
             raise WouldaError(f"The instance of run {run} cannot be made. {cause}") from error
+
+    def draws(self, seed: int) -> bool:
+        """Whether the function uses its generator at all."""
+        rng = _generator(seed, 0)
+        before = pickle.dumps(rng)
+        self.function(rng, **self.parameters)
+        return pickle.dumps(rng) != before
+
+
+def _generator(seed: int, run: int) -> np.random.Generator:
+    return np.random.default_rng([int(noise_key(seed, "instance")) % 2**64, run])

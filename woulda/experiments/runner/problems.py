@@ -1,6 +1,7 @@
 """Reading the forms of a problem: one for all runs, or a fresh instance for each."""
 
 import inspect
+import logging
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -22,6 +23,8 @@ FRESH = "fresh"  # the `seed` of a problem that is drawn anew for each run
 _SEEDS = 2**31
 _CHECKED_INSTANCES = 3
 _ENVIRONMENTS = 'A function that makes a Gymnasium environment goes in as {"gym": function}.'
+
+_log = logging.getLogger("woulda")
 
 
 def load_problem(
@@ -100,12 +103,18 @@ def load_instances(table: Mapping[str, Any], folder: Path | None) -> Instances:
 def first_instance(instances: Instances, seed: int) -> BaseProblem:
     """That of run 0. A function that does not repeat is refused, since agents would not meet the same instances."""
     if instances.function is not _with_fresh_seed:
-        for run in range(_CHECKED_INSTANCES):
-            if instances.get(seed, run).fingerprint != instances.draw(seed, run).fingerprint:
-                raise WouldaError(
-                    f"{function_name(instances.function)} gives two different problems for the same generator, so "
-                    "agents could not be paired. Draw all that is random from its first argument."
-                )
+        name = function_name(instances.function)
+        drawn = [instances.get(seed, run).fingerprint for run in range(_CHECKED_INSTANCES)]
+        if drawn != [instances.draw(seed, run).fingerprint for run in range(_CHECKED_INSTANCES)]:
+            raise WouldaError(
+                f"{name} gives two different problems for the same generator, so agents could not be paired. Draw "
+                "all that is random from its first argument."
+            )
+        if len(set(drawn)) == 1 and not instances.draws(seed):
+            _log.warning(
+                f"{name} draws nothing from its generator, so every run meets the same problem. Draw from its first "
+                "argument, and pass that on in place of any seed."
+            )
     return instances.get(seed, 0)
 
 
