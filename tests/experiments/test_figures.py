@@ -232,3 +232,16 @@ def test_an_agent_that_lacks_a_problem_has_a_dash_and_no_array():
     assert results.wide().frame["causal-thompson"][1] == "–"
     with pytest.raises(WouldaError, match="did not play 'pomis-2'"):
         results.scores()
+
+
+def test_greek_letters_and_signs_suit_pdflatex(tmp_path):
+    race().export(tmp_path / "table.tex", race().wide(labels={"aware": "ε-greedy, Λ₁ ≤ $λx$"}, math=True))
+    latex = (tmp_path / "table.tex").read_text(encoding="utf-8")
+    assert latex.isascii()
+    assert r"\ensuremath{\varepsilon}-greedy, \ensuremath{\Lambda}" in latex and r"$\ensuremath{\lambda}x$" in latex
+
+
+def test_postscript_has_pale_bands(caplog):
+    figure = race().plot(problem=PROBLEMS[0], agents=["aware"], colours={"aware": "black"})
+    assert b"0.82 setgray" in saved(figure, "eps") and "transparency" not in caplog.text
+    assert figure.axes[0].collections[0].get_facecolor().tolist() == [[0, 0, 0, 0.18]]

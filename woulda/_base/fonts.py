@@ -5,11 +5,13 @@ import functools
 import logging
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import matplotlib
 from matplotlib import cbook, font_manager, patheffects
 from matplotlib.artist import Artist
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.text import Text
@@ -55,16 +57,35 @@ def save_for_print(figure: Figure, fname: Any, **options: Any) -> None:
     pdf = sys.modules.get("matplotlib.backends.backend_pdf")
     if not (pdf and isinstance(fname, pdf.PdfPages)):  # That embeds all its pages' fonts later, by the setting then.
         settings |= {"pdf.fonttype": 42, "ps.fonttype": 42}
-    if lacking and (options.get("format") or str(fname).rpartition(".")[2]).lower() != "svg":
+    kind = (options.get("format") or str(fname).rpartition(".")[2]).lower()
+    if lacking and kind != "svg":
         _log.warning(
             f"No installed font has {listing(lacking)}, so the figure shows boxes. Save it as SVG, give other labels, "
             "or install a font such as Noto and start again."
         )
     if any(legend.get_gid() == BELOW for legend in figure.legends):
         options.setdefault("bbox_inches", "tight")
-    with matplotlib.rc_context(settings), warnings.catch_warnings():
+    bands = figure.findobj(_is_band) if kind in ("eps", "ps") else []
+    with matplotlib.rc_context(settings), warnings.catch_warnings(), _as_tints(bands):
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         Figure.savefig(figure, fname, **options)
+
+
+def _is_band(artist: Artist) -> bool:
+    return isinstance(artist, PolyCollection) and artist.get_array() is None and isinstance(artist.get_alpha(), float)
+
+
+@contextlib.contextmanager
+def _as_tints(bands: list[Any]) -> Iterator[None]:
+    """PostScript has no transparency, so a band would be as dark as its line. It gets its tint on white."""
+    faint = [(band, band.get_alpha(), band.get_facecolor()) for band in bands]
+    try:
+        for band, alpha, colours in faint:
+            band.set(alpha=1.0, facecolor=1 - alpha * (1 - colours[:, :3]))
+        yield
+    finally:
+        for band, alpha, colours in faint:
+            band.set(alpha=alpha, facecolor=colours)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +26,28 @@ _LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
 }
+_GREEK = {
+    char: "\\" + unicodedata.name(char).split()[-1].lower().replace("lamda", "lambda")
+    for char in "αβγδζηθικλμνξπρστυχψω"
+}
+_GREEK |= {char.upper(): _GREEK[char].title() for char in "γδθλξπσυψω"}
+_SYMBOLS = _GREEK | {
+    "ε": r"\varepsilon",
+    "ϵ": r"\epsilon",
+    "φ": r"\varphi",
+    "ϕ": r"\phi",
+    "Φ": r"\Phi",
+    "−": "-",
+    "≤": r"\leq",
+    "≥": r"\geq",
+    "≠": r"\neq",
+    "≈": r"\approx",
+    "∞": r"\infty",
+    "√": r"\surd",
+    "ℓ": r"\ell",
+    **{char: f"{{}}_{digit}" for digit, char in enumerate("₀₁₂₃₄₅₆₇₈₉")},
+}
+_AS_MATHEMATICS = str.maketrans({char: rf"\ensuremath{{{name}}}" for char, name in _SYMBOLS.items()})  # for pdfLaTeX
 _IN_FORMULA = str.maketrans({"|": r"\vert "})  # A bar would end a cell of Markdown.
 _FORMULA = re.compile(r"(\$[^$]+\$)")
 
@@ -184,7 +207,7 @@ def _markdown_text(text: str) -> str:
 def to_latex(table: pl.DataFrame | PrintTable) -> str:
     """A `tabular` for the booktabs package."""
     cells, right = _typeset(table, lambda text: text.translate(str.maketrans(_LATEX)), r"\textbf{%s}")
-    header, *rows = (" & ".join(row) + r" \\" for row in cells)
+    header, *rows = (" & ".join(row).translate(_AS_MATHEMATICS) + r" \\" for row in cells)
     alignment = "".join("r" if is_number else "l" for is_number in right)
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}", ""])
