@@ -41,6 +41,7 @@ def test_a_function_of_a_step_is_averaged_and_changes_no_other_score():
     assert curve(results, "paid", 2)[60] == pytest.approx(trace["reward"].to_numpy()[obeyed].mean())
     plain = woulda.run("greedy-casino", "thompson", runs=3, steps=60).per_run()
     assert results.per_run().head(len(plain)).equals(plain)
+    assert woulda.load("out").table().columns[-4:] == [*metrics, "given"]
     with pytest.raises(WouldaError, match="the metrics changed"):
         woulda.run("greedy-casino", "thompson", runs=3, steps=60, metrics=metrics | {"obeys": all_obey}, out="out")
 
@@ -151,6 +152,7 @@ def test_a_loss_that_diverged_is_absent_and_not_averaged_away():
     results = woulda.run("no-confounding", {"name": Learner, "report": {"loss": float("inf")}, "label": "a"}, 2, 5)
     with pytest.raises(WouldaError, match="not finite"):
         results.mean("a", "loss")
+    assert "No loss for 'a' on 'no-confounding'" in str(results)
 
 
 @pytest.mark.parametrize(

@@ -13,11 +13,13 @@ from woulda._base.arrays import Array
 from woulda._base.printing import frame, plus_minus, to_terminal
 from woulda._base.statistics import IntervalEstimate
 from woulda.errors import WouldaError, listing, printable
+from woulda.experiments.metric_names import METRICS
 from woulda.experiments.results import statistics
 from woulda.experiments.results.cell import Cell, given_to, grouped, sign, why_absent
 from woulda.experiments.results.measurements import Measurements
 
 _ALSO_SHOWN = ("reward", "final_return", "success_rate")
+_FUNCTIONS_SHOWN = 3  # of the user's functions of a step
 _TRUTHS = {"true model", "true parent laws"}
 _PROMPT = {"delay": 0, "batch": 1}
 _CONCLUSIONS_SHOWN = 3  # for each cell
@@ -173,7 +175,8 @@ def _readable_row(measured: Measurements, cell: Cell, headline: str) -> dict[str
         if name in texts:
             row[name] = texts[name]
             row["published" if name == headline else f"published {name}"] = entry.value
-    return row | {name: texts[name] for name in _ALSO_SHOWN if name in texts} | {"given": given_to(cell)}
+    shown = [*_ALSO_SHOWN, *list(cell.recipe.metrics)[:_FUNCTIONS_SHOWN]]
+    return row | {name: texts[name] for name in shown if name in texts} | {"given": given_to(cell)}
 
 
 def footnotes(measured: Measurements, cells: list[Cell] | None = None) -> list[str]:
@@ -236,6 +239,7 @@ def _absences(measured: Measurements, cells: list[Cell] | None) -> list[str]:
         preferred = cell.headlines[: cell.headlines.index(cell.headline(own.means))]
         missed = [name for name in preferred if name in own.absent or name == cell.metric]
         missed += [name for name in _ALSO_SHOWN if name in own.absent]
+        missed += [name for name in own.absent if name not in METRICS]  # such as a loss that diverged
         first_of_each: dict[str, str] = {}
         for name in missed:
             first_of_each.setdefault(why_absent(name, own.absent, cell.steps), name)

@@ -298,7 +298,10 @@ def _refuse_ambiguous_names(cells: list[Cell], place: str) -> None:
         setting = cell.live_setting
         first = settings.setdefault(cell.problem_title, setting)
         if first.problem is not setting.problem and first.problem_hash != setting.problem_hash:
-            raise WouldaError(f"{place}: two different problems are called {cell.problem_title!r}. Give one a label.")
+            raise WouldaError(
+                f"{place}: two different problems are called {cell.problem_title!r}. Give one a label, as in "
+                '{"name": problem, "label": "hard"}.'
+            )
         if (cell.problem_title, cell.agent_title) in seen:
             raise WouldaError(
                 f"{place}: {cell.agent_title!r} plays {cell.problem_title!r} twice. Remove one, or tell them "
