@@ -12,6 +12,7 @@ import numpy as np
 
 from woulda._base.arrays import Array
 from woulda._base.compiled import inline_kernel, inplace_kernel, kernel
+from woulda.agents.state import restorable
 from woulda.scm_core.philox import ATANH, SINE, logarithm, philox, polynomial, uniform, unit
 
 _ATANH, _SINE = tuple(map(np.float32, ATANH[-4:])), tuple(map(np.float32, SINE[-6:]))
@@ -20,6 +21,7 @@ _SIDE, _LANE, _RUN, _ELEMENT = range(4)  # of `GammaPairs.pending`
 _BOOST = -1  # the attempt whose noise scales a shape below 1
 
 
+@restorable(skipped="shapes draws run pending retried_shapes retried_draws")
 class GammaPairs(NamedTuple):
     """Room for `elements` pairs of draws in each run. `shapes` and `draws` are `[side, element * runs + run]`."""
 
@@ -79,7 +81,8 @@ def _full(shape: float, x: float, u: float) -> float:
     root = 1 + x / math.sqrt(9 * d)
     log_acceptance = x * x / 2 + d * (1 - root * root * root + 3 * logarithm(abs(root), np.float64, ATANH))
     accepted = (logarithm(u + 2.0**-25, np.float32, _ATANH) < log_acceptance) & (root > 0)
-    return d * root * root * root if accepted else -1.0
+    refused = -1.0 if 0 < d < np.inf else 0.0  # A file can hold a count at which no attempt would ever succeed.
+    return d * root * root * root if accepted else refused
 
 
 @partial(kernel, inline="always")  # Compiled on its own too, it would slow the first run.

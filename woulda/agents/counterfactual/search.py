@@ -4,8 +4,10 @@ Buesing et al. (2018), "Woulda, Coulda, Shoulda: Counterfactually-Guided Policy 
 in how much of each real episode their scenarios are conditioned on.
 """
 
+import copy
 import functools
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -24,6 +26,7 @@ from woulda.agents.kernel_agent import KernelAgent, Turn, ignore
 from woulda.agents.networks.options import Device
 from woulda.agents.protocol import BatchRng, require, require_numbered, require_seen_mask
 from woulda.agents.registry import agent
+from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
 from woulda.envs.episodes import EpisodeBuffer
 from woulda.envs.observations import InformationSets
@@ -49,6 +52,7 @@ _searches = functools.partial(
 )
 
 
+@restorable(skipped="_judged", of_the_run="_playing _buffer")
 @_searches("cf-gps")
 class GuidedSearch(CheckedAgent):
     """Counterfactually-guided policy search: improve a policy in a model, on the noise of its real episodes.
@@ -176,6 +180,22 @@ class GuidedSearch(CheckedAgent):
         if not isinstance(step, Step) or np.shape(step.t) != (rows,):
             raise WouldaError(f"update takes a woulda.Step with {rows} rows, one for each episode under way.")
         self.update_checked(step)
+
+    @property
+    def played(self) -> int:
+        return self.real_steps
+
+    def begin_run(self) -> None:
+        """The clock is put forward to the start of a round."""
+        self.real_steps += -self.real_steps % (self._period * self.copies)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return self.improver.metrics()
+
+    def stand_in(self) -> "GuidedSearch":
+        other = copy.copy(self)
+        other._judged = Reading(self.briefing, self.improver, self.briefing.runs * self.copies)
+        return other
 
     def _rows(self, obs: Any, intent: Any, t: Any, mask: Any) -> tuple[Array, Array | None, Array, Array | None]:
         t, runs = self._step(t), self.briefing.runs
