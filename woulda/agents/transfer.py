@@ -60,12 +60,12 @@ class TransferAgent(CheckedAgent):
         self.learner = learner
         self.script = script
         self.kept = kept
-        self.played = 0
+        self.acted = 0
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
-        self.played += 1
-        if self.played <= len(self.script):
-            return np.array(self.script[self.played - 1])
+        self.acted += 1
+        if self.acted <= len(self.script):
+            return np.array(self.script[self.acted - 1])
         return self.learner.act_checked(obs, intent, t, mask=self.kept)  # type: ignore[call-arg]
 
     def update_checked(self, step: Step) -> None:
