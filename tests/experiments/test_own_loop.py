@@ -50,6 +50,8 @@ SMALL = {"n_envs": 1, "policy_kwargs": {"net_arch": [8]}}
 ROLLOUTS = SMALL | {"n_steps": 16, "batch_size": 16, "n_epochs": 1, "learning_rate": 0.03}
 REPLAY = SMALL | {"learning_starts": 20, "batch_size": 8, "train_freq": 4}
 SEARCH = {"episodes": 1, "draws": 1, "model": True}
+BASE = {"rewards": [0, 1], "mapped": [0, 1], "chances": [[0.5, 0.5]], "images": ["do(X=1)"], "error": 0}
+CUE = {"problem": {"flip": 0.2}, "differs": ["S"], "experimental": 40}
 BANDITS = "thompson ucb kl-ucb epsilon-greedy exp3 successive-rejects random natural auto"
 CASES = [
     *((name, "warning-lamp", {}, None) for name in BANDITS.split()),
@@ -83,6 +85,8 @@ CASES = [
     ("counterfactual-regret", "random-mdp", {}, None),
     ("counterfactual-regret", "random-mdp", {"model": True}, None),
     ("fixed", "contextual", {"policy": "always:1"}, None),
+    ("invariant", "flipping-cue", {}, {"sources": [CUE], "experimental": 40}),
+    ("transfer", "no-confounding", {"base": BASE, "base_steps": 4}, None),
 ]
 
 
