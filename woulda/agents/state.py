@@ -12,7 +12,6 @@ serial number next, by which a later node of the kind "same" refers to them.
 """
 
 import itertools
-import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Mapping
@@ -24,6 +23,7 @@ import numpy as np
 
 from woulda._base.archive import PLAIN_DTYPES
 from woulda._base.arrays import Array
+from woulda._base.generators import global_states, set_global_states
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing, Logs
 from woulda.envs.episodes import EpisodeBuffer, Episodes
@@ -151,21 +151,12 @@ def restore_attributes(thing: object, node: Node) -> None:
 
 def capture_generators() -> Node:
     """The states of the generators that `random`, `np.random` and torch draw from."""
-    torch = sys.modules.get("torch")
-    of_gpus = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
-    of_numpy = np.random.get_state()  # noqa: NPY002
-    return capture_data([random.getstate(), of_numpy, torch and torch.get_rng_state(), of_gpus], "the generators")
+    return capture_data(global_states(), "the generators")
 
 
 def restore_generators(node: Node) -> None:
     """Put those back."""
-    of_python, of_numpy, of_torch, of_gpus = restore_data(node, "the generators")
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)  # noqa: NPY002
-    if of_torch is not None:  # Reading its tensor has loaded torch.
-        torch = sys.modules["torch"]
-        torch.set_rng_state(of_torch)
-        torch.cuda.set_rng_state_all(of_gpus)
+    set_global_states(restore_data(node, "the generators"))
 
 
 def without_built(node: Node, built: Node) -> Node:
