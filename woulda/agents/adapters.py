@@ -84,6 +84,11 @@ class Adapter(BaseAgent):
                     copies[id(attribute)] = attribute
         return copy.deepcopy(self, copies)
 
+    def kept_randomness(self) -> Callable[[], None]:
+        """A closure is not copied, so in a stand-in it still draws from the generator that the instance was given."""
+        own = copy.deepcopy(capture([self._rngs], "agent"))
+        return lambda: restore([self._rngs], own, "agent", self.briefing)
+
     def why_not_judged(self) -> str:
         if not hasattr(self.unwrapped, "recommend"):
             return "The agent has no method recommend."
@@ -137,7 +142,7 @@ class Adapter(BaseAgent):
         expect(isinstance(state, dict) and isinstance(state.get("instances"), list), "it holds no state_dict")
         nodes = state["instances"] * (1 if of_the_run else len(self.instances))
         expect(len(nodes) == len(self.instances), "it holds several runs")
-        own = copy.deepcopy(capture([self._rngs], "agent"))
+        restore_randomness = self.kept_randomness()
         for instance, node in zip(self.instances, nodes, strict=True):
             data = restore_data(node, "its state_dict")
             try:
@@ -145,7 +150,7 @@ class Adapter(BaseAgent):
             except Exception as error:
                 raise Unfit(f"its load_state_dict raised {error!r:.400}") from error
         if not of_the_run:
-            restore([self._rngs], own, "agent", self.briefing)
+            restore_randomness()
             return
         for instance, attributes in zip(self.instances, state["attributes"], strict=True):
             restore_attributes(instance, attributes)

@@ -148,6 +148,10 @@ class BaseAgent(ABC):
         shared = [self.origin, self.pending, self.briefing, *vars(self.briefing).values()]
         return copy.deepcopy(self, {id(each): each for each in shared})
 
+    def kept_randomness(self) -> Callable[[], None]:
+        """A function that undoes any draws which a `stand_in` may make from this agent's own generators."""
+        return lambda: None
+
     def why_not_judged(self) -> str:
         """Why its recommendations cannot be judged, or nothing if they can."""
         return ""
