@@ -124,6 +124,15 @@ class Learner:
         return self.report or ({"updates": self.updates} if self.updates >= 3 else {})
 
 
+class Enclosed(Learner):
+    def __init__(self, briefing, rng):
+        super().__init__(briefing, rng)
+        self.draw = lambda: rng.random(2)
+
+    def recommend(self, obs, intent):
+        return np.argmax(self.wins + 0.1 * self.draw())
+
+
 def test_an_agent_reports_once_it_has_learned_from_the_step():
     results = woulda.run("no-confounding", Learner, runs=2, steps=300)
     reported = curve(results, "updates", 1)
@@ -135,6 +144,8 @@ def test_an_agent_reports_once_it_has_learned_from_the_step():
     ("problem", "agent", "metric"),
     [
         ("no-confounding", Learner, "simple_regret"),
+        ("no-confounding", Enclosed, "simple_regret"),
+        ("no-confounding", "random", "simple_regret"),
         ("greedy-casino", "causal-thompson", "simple_regret"),
         ("inventory", "q-learning", "final_return"),
     ],

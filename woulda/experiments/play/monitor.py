@@ -97,9 +97,13 @@ class Monitor:
 
     def _evaluate(self, step: int) -> dict[str, Array]:
         """Judge a stand-in as if the runs ended here. Nothing that it draws or remembers reaches the agent."""
+        agent = self._player.agent
+        restore_randomness = agent.kept_randomness()
         with borrowed_generators():
-            player = replace(self._player, agent=self._player.agent.stand_in())
-            return judge(replace(self._setting, steps=step), player, self._runs).scores
+            player = replace(self._player, agent=agent.stand_in())
+            verdict = judge(replace(self._setting, steps=step), player, self._runs)
+        restore_randomness()
+        return verdict.scores
 
     def _keep_verdict(self, scores: Mapping[str, Array], checkpoint: int) -> None:
         for name, values in scores.items():
