@@ -82,7 +82,7 @@ class Reports:
 def _copied(step: Step) -> Step:
     """A step that a function may write to, with no effect on the agent."""
     arrays = (field.copy() if isinstance(field, np.ndarray) else field for field in step)
-    return Step(*arrays)._replace(feedback={name: values.copy() for name, values in step.feedback.items()})
+    return Step._make(arrays)._replace(feedback={name: values.copy() for name, values in step.feedback.items()})
 
 
 def _numbers(source: str, given: Any, count: int) -> Array:
