@@ -200,3 +200,11 @@ def test_plain_data_comes_back_as_it_was(tmp_path):
     back, their = restore_data(read_archive(tmp_path / "a"), "it")
     assert repr(back) == repr(data) and repr(their) == repr(tensors)
     assert back[1, "a"][0] is back[1, "a"][1] and np.isfortran(back[1, "a"][0])
+
+
+def test_a_file_names_hidden_causes_alike_in_every_process(tmp_path):
+    """The order of a set changes with the process's hash seed."""
+    woulda.train("pomis-3", "thompson", steps=5).save(tmp_path / "saved")
+    with zipfile.ZipFile(tmp_path / "saved") as archive:
+        text = b"".join(map(archive.read, archive.namelist())).replace(b"\\", b"")
+    assert b'[["W", "X"], ["Y", "Z"]]' in text

@@ -110,7 +110,7 @@ class Origin:
                 "list of observations": [list(seen.shapes), seen.values],
                 "mask": [briefing.masked, briefing.allowed],
                 "feedback": briefing.feedback,
-                "graph": [sorted(briefing.graph.directed), sorted(briefing.graph.bidirected)],
+                "graph": [sorted(briefing.graph.directed), sorted(map(sorted, briefing.graph.bidirected))],
                 "range of rewards": [float(each) for each in briefing.reward_range],
                 "horizon": briefing.horizon,
                 "time limit": briefing.time_limit,
