@@ -58,6 +58,7 @@ def test_an_open_effect_is_marked_in_queries_problems_and_files(cli, tmp_path, c
     assert "do not determine" in woulda.Problem.load(tmp_path / "model.toml").optimum.note
     model = SCM.load(tmp_path / "model.toml")
     assert model.query("P(Y | do(X=1))").bounds and not model.query("P(Y | do(Z=1))").bounds
+    assert model.query("P(Y | do(X=1))").method.endswith((" for 0", " for 1"))
     assert model.query("P(Y=1 | X=1)").value == approx(rows.filter(X=1)["Y"].mean(), abs=1e-3)
     caplog.clear()
     model.do(X=1)

@@ -17,6 +17,7 @@ from scipy.optimize import linprog
 
 import woulda
 from woulda import SCM, Graph, WouldaError
+from woulda.scm_core.graphs.bounds import programme, response_types
 
 EFFECT = "E[Y[X=1] - Y[X=0]]"
 HELPED = "P(Y[X=1]=1, Y[X=0]=0)"
@@ -189,16 +190,87 @@ def test_a_later_variable_of_the_c_component_can_tighten_the_bounds():
 
 
 def test_a_c_component_without_one_common_cause_is_not_called_sharp():
-    graph = Graph.parse("X -> Y; Z <-> X; X <-> Y")
-    found = graph.bounds(EFFECT, INSTRUMENT)
-    assert not found.sharp and "Y <-> Z" in found.note
+    graph = Graph.parse("Z -> X -> Y; Z <-> X; X <-> Y")
+    found = graph.bounds("E[Y[X=1] - Y[Z=0]]", INSTRUMENT)
+    assert not found.sharp and "Z <-> Y" in found.note
     with pytest.raises(WouldaError, match="with_edges"):
         found.models()
+
+
+@pytest.mark.parametrize(
+    ("edges", "ends"), [("", (0.05, 0.55)), ("Z -> X", (0.05, 0.55)), ("Z -> X; Z -> Y", (-0.275, 0.725))]
+)
+def test_an_instrument_may_share_a_hidden_cause_with_the_treatment(edges, ends):
+    found = Graph.parse(f"X -> Y; Z <-> X; X <-> Y; {edges}").bounds(EFFECT, INSTRUMENT)
+    assert tuple(found) == approx(ends) and found.sharp
+
+
+@settings(max_examples=12)
+@given(seeds)
+def test_a_missing_hidden_cause_never_loosens_the_bounds(seed):
+    rng = random.Random(seed)
+    directed = [pair for pair in itertools.combinations("ABC", 2) if rng.random() < 0.8]
+    one, middle, other = rng.sample("ABC", 3)
+    graph = Graph(list("ABC"), directed, [(one, middle), (middle, other)])
+    model = model_of(graph, seed)
+    query = rng.choice(["E[C[B=1] - C[B=0]]", "E[C[A=1] - C[B=0]]", "P(C[B=0]=0 | B=1, C=1)"])
+    found, wider = (each.bounds(query, model) for each in (graph, graph.with_edges(f"{one} <-> {other}")))
+    truth = model.query(query).value
+    assert wider.low - 2e-5 <= found.low - 1e-5 <= truth <= found.high + 1e-5 <= wider.high + 2e-5
+
+
+def test_a_large_offset_changes_nothing():
+    rows = INSTRUMENT.sample(1000, seed=1)
+    shifted = rows.with_columns(pl.col("Y") + 1e9)
+    for query, offset in ((EFFECT, 0), ("Var[Y[X=1]]", 0), ("E[Y[X=1] | X=0]", 1e9)):
+        plain, found = (INSTRUMENT.graph.bounds(query, each) for each in (rows, shifted))
+        assert np.subtract([*found, *found.interval], offset) == approx([*plain, *plain.interval], abs=1e-6)
+        assert found.sharp
+
+
+def many_valued(size):
+    """Exact shares for an instrument, a treatment and an outcome of `size` values each, and the true effect."""
+    rng = np.random.default_rng(0)
+    takes, pays = rng.integers(size, size=(2, 200, size))
+    takes[:120] = np.arange(size)
+    rows = {"Z": np.tile(np.arange(size), 200), "X": takes.ravel(), "Y": np.take_along_axis(pays, takes, 1).ravel()}
+    return rows | {"p": np.full(200 * size, 1 / 200 / size)}, np.mean(pays[:, 1] - pays[:, 0])
+
+
+def test_a_programme_that_is_too_large_gives_way_to_a_looser_one():
+    rows, truth = many_valued(8)
+    found, alone = (graph.bounds(EFFECT, rows, weight="p") for graph in (INSTRUMENT.graph, BOW))
+    assert alone.low + 1 < found.low <= truth <= found.high < alone.high - 1
+    assert not found.sharp and "looser" in found.note
+    with pytest.raises(WouldaError, match="looser"):
+        found.models()
+
+
+def test_a_slow_programme_keeps_the_looser_bounds(monkeypatch):
+    rows, _ = many_valued(3)
+    sharp = INSTRUMENT.graph.bounds(HELPED, rows, weight="p")
+
+    def hurried(cost, *rules, method, options):
+        return linprog(cost, *rules, method=method, options=options | ({"time_limit": 0} if len(cost) > 200 else {}))
+
+    monkeypatch.setattr(programme, "linprog", hurried)
+    monkeypatch.setattr(response_types, "_QUICK", 0)
+    found = INSTRUMENT.graph.bounds(HELPED, rows, weight="p")
+    assert found.low <= sharp.low + 1e-9 and sharp.high <= found.high + 1e-9 < 0.6
+    assert sharp.sharp and not found.sharp and "More seconds" in found.note
+
+
+def test_the_extreme_models_allow_a_condition_that_cancels():
+    for query in ("P(Y[X=0]=0 | X=1, Y=1)", "P(Y[X=1]=1 | X=0, Y=0)"):
+        found = Graph.parse("X -> Y").bounds(query, experiments={"X": INSTRUMENT})
+        assert [model.query(query).value for model in found.models()] == approx(list(found))
 
 
 def test_without_the_extra_the_bounds_are_valid_and_say_so(without_scip):
     found = FRONT_DOOR.graph.bounds(HELPED, FRONT_DOOR)
     assert 0.1 < found.low <= 0.21 + 1e-9 and 0.42 <= found.high < 0.6
+    found = INSTRUMENT.graph.bounds("Var[Y[X=1]]", INSTRUMENT)
+    assert 0.1 < found.low <= 0.174375 and 0.249375 <= found.high <= 0.25
     assert not found.sharp and 'pip install ".[bounds]"' in found.note
     with pytest.raises(WouldaError, match="extra"):
         found.models()
@@ -221,6 +293,7 @@ def test_experiments_tighten_and_identify():
     one_arm = {"X": [1, 1], "Y": [0, 1], "p": [0.35, 0.65]}
     found = INSTRUMENT.graph.bounds(EFFECT, INSTRUMENT, experiments={"X": one_arm}, weight="p")
     assert 0.05 < found.low < 0.3 < found.high < 0.55 and found.sharp
+    assert tuple(BOW.bounds(EFFECT, INSTRUMENT, experiments={"X": INSTRUMENT.do(X=1)})) == approx((0.0125, 0.5125))
 
 
 def test_a_condition_that_never_occurs_constrains_nothing():
@@ -295,7 +368,7 @@ def test_agents_race_on_the_two_extreme_models():
 
 
 ROWS = {"X": [0, 0, 1, 1], "Y": [0, 1, 0, 1], "w": [0.5, 1, 1, 1]}
-WIDE = dict(zip("ZXY", np.random.default_rng(0).integers(12, size=(3, 5000)), strict=True))
+WIDE = dict(zip("ZXY", np.random.default_rng(0).integers(60, size=(3, 5000)), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -312,6 +385,10 @@ WIDE = dict(zip("ZXY", np.random.default_rng(0).integers(12, size=(3, 5000)), st
         (BOW, EFFECT, {"X": [0, 1]}, {}, "has 'Y', but the data do not"),
         (BOW, EFFECT, {"X": [0, 1], "Y": [0, None]}, {}, "empty in row 2"),
         (BOW, EFFECT, ROWS, {"weight": "w"}, "counts, or probabilities"),
+        (BOW, EFFECT, ROWS, {"weight": "Y"}, "a variable of the graph"),
+        (BOW, EFFECT, ROWS, {"weight": "n"}, "Every table needs the weight"),
+        (BOW, EFFECT, "model.toml", {}, "SCM.load"),
+        (INSTRUMENT.graph, EFFECT, {"Z": np.arange(80) / 7, "X": [0, 1] * 40, "Y": [1] * 80}, {}, "'Z' has 80 values"),
         (BOW, EFFECT, ROWS, {"values": {"Y": [0, 2]}}, "Y=1"),
         (BOW, EFFECT, ROWS, {"experiments": [ROWS]}, "dict by what was set"),
         (BOW, EFFECT, ROWS, {"experiments": {"W": ROWS}}, "no variable 'W'"),
@@ -335,5 +412,6 @@ def test_the_command(cli, tmp_path):
     assert (found["low"], found["high"], found["sharp"]) == (approx(0.05), approx(0.55), True)
     assert SCM.load(lowest).query(EFFECT).value == approx(0.05)
     assert "identification" in cli("bounds", EFFECT, "--graph", "X -> Y; X <-> Y", "--experiment", f"X={rows}").out
+    assert "its own" in cli("bounds", EFFECT, model, "--lowest", lowest, "--highest", lowest).err
     ended = cli("bounds", EFFECT, rows)
     assert ended.status == 2 and "--graph" in ended.err

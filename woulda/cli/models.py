@@ -192,6 +192,8 @@ def bounds_command(
     """Bound a query, over all models with a graph that give some observations and experiments."""
     from woulda.offline.inputs import as_graph
 
+    if lowest and highest and lowest.resolve() == highest.resolve():
+        raise WouldaError(f"--lowest and --highest both name {lowest}. Give each model a file of its own.")
     observed = None if data is None else _table_or_model(data)
     experiments: dict[tuple[str, ...], Path | SCM] = {}
     for text in experiment or ():

@@ -12,6 +12,7 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OBJECTS
 from woulda._base.printing import number
+from woulda.offline.estimation import divide
 from woulda.offline.learners import Stack
 from woulda.offline.offpolicy.estimate import (
     CONFIDENCE,
@@ -26,12 +27,8 @@ from woulda.offline.offpolicy.estimate import (
 from woulda.offline.offpolicy.task import NEEDS_CONTEXT, OffPolicyTask
 from woulda.scm_core.graphs.admg import ADMG
 
-_NAMES = ("context", "instrument", "action", "reward")
-_GRAPH = ADMG(
-    _NAMES,
-    [("context", "action"), ("instrument", "action"), ("context", "reward"), ("action", "reward")],
-    [("action", "reward")],
-)
+_NAMES = ("instrument", "action", "reward")
+_GRAPH = ADMG(_NAMES, [("instrument", "action"), ("action", "reward")], [("action", "reward")])
 _FEW_VALUES = "They need a few values each of the instrument, action and reward."
 _VALID = "the instrument is valid"
 _UNLOGGED = "Unsupported: the policy's action was never logged."
@@ -139,8 +136,8 @@ def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
 
     The interval lets every logged frequency move within its own simultaneous confidence limits.
     """
-    from woulda.scm_core.graphs.bounds.programme import ONE, Monomial, Programme, events_of, scaled  # They load SciPy.
-    from woulda.scm_core.graphs.bounds.response_types import Frequencies, Limits, TooManyTypes, TypeSpace
+    from woulda.scm_core.graphs.bounds.programme import summed_ends  # They load SciPy.
+    from woulda.scm_core.graphs.bounds.response_types import Frequencies, Limits, TooManyTypes, TypeSpace, exact_limits
 
     def no_estimate(note: str) -> Estimate:
         return Estimate("balke-pearl", assumption=_VALID, note=note)
@@ -160,30 +157,31 @@ def balke_pearl(task: OffPolicyTask, instrument: pl.Series) -> Estimate:
     shape = contexts, len(levels), actions, len(payoffs)
     cell = np.ravel_multi_index((data.context, level, data.steps.action, payoff), shape)
     counts = np.bincount(cell, minlength=np.prod(shape)).reshape(shape)
-    scale = 1.0 if task.groups is None else 1 / np.average(np.bincount(task.groups), weights=np.bincount(task.groups))
-    seen = Frequencies.of(_GRAPH, _NAMES, counts * scale, 2, (), sampled=True)  # Rows count as many as their groups.
+    hits = counts.astype(float)
+    if task.groups is not None:  # Rows count as many as their groups.
+        hits /= np.average(np.bincount(task.groups), weights=np.bincount(task.groups))
+    totals = hits.sum(axis=(2, 3), keepdims=True)
     asked = np.bincount(data.context, task.among, contexts)
-    worth = (task.target.probabilities * asked[:, None] / asked.sum())[..., None] * payoffs.to_numpy()
-    value: dict[Monomial, float] = {
-        (((("reward", (context, action)), paid),),): float(worth[context, action, paid])
-        for context, action, paid in np.argwhere(worth).tolist()
-    }
+    shares = task.target.probabilities * asked[:, None] / asked.sum()
+    least = float(payoffs.to_numpy().min())  # A solver would lose a small range of large rewards.
+    worth = (shares[..., None] * (payoffs.to_numpy() - least)).reshape(contexts, -1)
+    seen = Frequencies.of(_GRAPH, _NAMES, np.ones(shape[1:]), 2, (), sampled=True).events  # those of any one context
+    paid = [((("reward", (action,)), place),) for action in range(actions) for place in range(len(payoffs))]
     try:
-        space = TypeSpace([*seen.events, *events_of(value)], dict(zip(_NAMES, shape, strict=True)))
+        space = TypeSpace(seen, dict(zip(_NAMES, shape[1:], strict=True)))
     except TooManyTypes:
         return no_estimate(_FEW_VALUES)
 
     def ends(limits: Limits) -> tuple[float, float] | None:
-        programme = Programme(space, [seen], [limits])
-        low, high = (programme.linear(scaled(value, sign), ONE, math.inf) for sign in (1, -1))
-        return (low.value, -high.value) if low.attains and high.attains else None
+        found = summed_ends(space, seen, limits, paid, worth)
+        return found and (found[0] + least * shares.sum(), found[1] + least * shares.sum())
 
-    interval = ends(seen.limits((1 - CONFIDENCE) / (2 * counts.size)))
+    interval = ends(exact_limits(hits, totals, (1 - CONFIDENCE) / (2 * counts.size)))
     if interval is None:
         return no_estimate("The log breaks the instrumental inequality: it is no instrument.")
     lower, upper = (Scored(end, np.zeros(len(data.log))) for end in interval)
     row = task.compare.bounds("balke-pearl", lower, upper, None, _VALID)
-    bounds = ends((seen.shares, seen.shares))
+    bounds = ends((divide(hits, totals), divide(hits, totals, 1.0)))
     if bounds is None:
         row = noted(row, "The logged frequencies break the instrumental inequality, but within sampling error.")
     return task.compare.with_bounds(row, bounds)

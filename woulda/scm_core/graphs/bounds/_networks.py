@@ -19,7 +19,6 @@ from woulda._base.progress import ProgressBar
 from woulda.errors import WouldaError, listing, whole
 from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.expansion import Drawn, Ratio
-from woulda.scm_core.graphs.bounds.programme import events_of
 from woulda.scm_core.graphs.bounds.records import GraphRecords, c_components
 from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes
 from woulda.scm_core.graphs.bounds.result import NeuralTest
@@ -195,7 +194,7 @@ class IdentifiabilityTest:
 
     def __init__(self, ratio: Ratio, records: GraphRecords, seed: int) -> None:
         self._ratio = ratio
-        events = events_of([*ratio.top, *ratio.bottom])
+        events = ratio.events
         if not events:
             raise WouldaError("The query is a constant, so there is nothing for a neural causal model to test.")
         read = {name for event in events for (name, _), _ in event}
@@ -217,7 +216,7 @@ class IdentifiabilityTest:
         values = self._value(found).double().numpy()
         fits = (divergence <= divergence.min() + _MISFIT).numpy()
         gaps = np.abs(values[_PAIRS:] - values[:_PAIRS])[fits[_PAIRS:] & fits[:_PAIRS]]
-        low, high = float(values[fits].min()), float(values[fits].max())
+        low, high = (self._ratio.offset + float(end) for end in (values[fits].min(), values[fits].max()))
         if len(gaps) < 2:
             return NeuralTest(low, high, None, None)
         gap = float(gaps.mean() + 1.65 * gaps.std(ddof=1) / math.sqrt(len(gaps)))

@@ -12,7 +12,7 @@ from woulda.errors import WouldaError, listing
 from woulda.scm_core.graphs.admg import Nodes
 from woulda.scm_core.graphs.bounds.programme import Programme
 from woulda.scm_core.graphs.bounds.records import GraphRecords
-from woulda.scm_core.graphs.bounds.response_types import Frequencies, Limits, TooManyTypes, TypeSpace
+from woulda.scm_core.graphs.bounds.response_types import Event, Frequencies, Limits, TooManyTypes, spaces_of
 from woulda.scm_core.graphs.identification import blanket_of
 from woulda.scm_core.graphs.terms import Distribution
 
@@ -36,17 +36,23 @@ class Reconciled(NamedTuple):
     is_widened: bool
 
 
-def reconciled(records: GraphRecords, members: Nodes, deadline: float) -> Reconciled:
-    """The frequencies as they are if some model gives them, and otherwise with the least room that one needs."""
+def reconciled(
+    records: GraphRecords, members: Nodes, deadline: float, asked: Sequence[Event] = (), is_exact: bool = True
+) -> Reconciled:
+    """The frequencies as they are if some model gives them, and otherwise with the least room that one needs.
+
+    They are tried in the spaces in which the `asked` events will be bounded.
+    """
     frequencies = list(records.frequencies(members))
     is_closed = len(records.graphs) == 1 and members == records.graph.ancestors(members)
     if len(frequencies) <= 1 or is_closed:  # One table, or one with no cause outside, fits some model.
         return Reconciled(members, frequencies, [(each.shares, each.shares) for each in frequencies], False)
-    space = space_of(frequencies, records)
+    own = [event for event in asked if all(name in members for (name, _), _ in event)]
+    spaces = spaces_of([event for each in frequencies for event in each.events], records.sizes, own, is_exact)
     tail = _FALSE_ALARM / (2 * sum(len(each.events) for each in frequencies))
     for share in _WIDENINGS:
         limits = [_widened(each, tail, share) for each in frequencies]
-        if not Programme(space, frequencies, limits).is_empty(deadline):
+        if not any(Programme(space, frequencies, limits).is_empty(deadline) for space in spaces):
             return Reconciled(members, frequencies, limits, share > 0 and bool(records.samples))
     several = ", and that all rows are of one population" if len(records.graphs) > 1 else ""
     raise ContradictedGraph(
@@ -54,11 +60,6 @@ def reconciled(records: GraphRecords, members: Nodes, deadline: float) -> Reconc
         f"{listing(records.graph.in_order(members))}{', even within sampling error' * bool(records.samples)}. Check "
         f"that no edge into these is missing, such as one from an instrument to the outcome{several}."
     )
-
-
-def space_of(frequencies: Sequence[Frequencies], records: GraphRecords) -> TypeSpace:
-    """The unknowns that some frequencies constrain."""
-    return TypeSpace((event for each in frequencies for event in each.events), records.sizes)
 
 
 def require_independences(records: GraphRecords, names: Collection[str]) -> None:

@@ -23,7 +23,7 @@ from woulda.scm_core.base import BaseSCM
 from woulda.scm_core.finite.elimination import joint, refuse_reachable_faults
 from woulda.scm_core.finite.network import Network
 from woulda.scm_core.graphs.admg import ADMG
-from woulda.scm_core.graphs.bounds.programme import Monomial
+from woulda.scm_core.graphs.bounds.programme import Monomial, events_of
 from woulda.scm_core.graphs.bounds.records import GraphRecords, c_components
 from woulda.scm_core.graphs.bounds.response_types import Event, TooManyTypes, too_many_types
 from woulda.scm_core.inversion.posterior import matches
@@ -43,12 +43,24 @@ _TARGET = f"{QUERY}@target"
 
 
 class Ratio(NamedTuple):
-    """A query's value is `top / bottom`. It lies in the `span`, and rests on the mechanisms of some `variables`."""
+    """A query's value is `offset + top / bottom`, and that ratio lies in the `span`.
+
+    It rests on the mechanisms of some `variables`, and its worlds have `settings` of some. The events in `evidence`
+    bear on whether its condition can occur, even where they cancel from the ratio.
+    """
 
     top: Drawn
     bottom: Drawn
     span: tuple[float, float]
+    offset: float
     variables: frozenset[str]
+    settings: frozenset[str]
+    evidence: list[Event]
+
+    @property
+    def events(self) -> list[Event]:
+        """Those whose probabilities are unknown."""
+        return events_of([*self.top, *self.bottom])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -89,18 +101,20 @@ def expanded(text: str, records: GraphRecords, identifies: bool = True) -> Ratio
     asked = Expr("+", (constant(0), *map(variable, twin.queried)))
     worlds = _Expansion(twin, records, identifies)
     bottom = _moment(worlds.outcomes(constant(1)), 0)
-    if not worlds.is_possible(bottom):
+    evidence = worlds.evidence(bottom)
+    if not any(weights[0] for weights in evidence.values()):
         raise impossible()
+    facts = worlds.variables, frozenset(name for name, _ in twin.settings), events_of(evidence)
     if query.kind == "Var":
-        outcomes = worlds.outcomes(asked)
+        outcomes, _, width = _from_least(worlds.outcomes(asked))
         mean = _moment(outcomes, 1)
         top = _sum([(1, _product(_moment(outcomes, 2), bottom)), (-1, _product(mean, mean))])
-        least, most = _span(outcomes)
-        return Ratio(top, _product(bottom, bottom), (0.0, (most - least) ** 2 / 4), worlds.variables)
-    terms = [(factor, worlds.outcomes(term)) for factor, term in _terms(asked, twin.system.equations)]
-    spans = [sorted(factor * end for end in _span(outcomes)) for factor, outcomes in terms]
-    top = _sum((factor, _moment(outcomes, 1)) for factor, outcomes in terms)
-    return Ratio(top, bottom, (sum(low for low, _ in spans), sum(high for _, high in spans)), worlds.variables)
+        return Ratio(top, _product(bottom, bottom), (0.0, width**2 / 4), 0.0, *facts)
+    terms = [(factor, *_from_least(worlds.outcomes(term))) for factor, term in _terms(asked, twin.system.equations)]
+    top = _sum((factor, _moment(outcomes, 1)) for factor, outcomes, _, _ in terms)
+    reaches = np.array([factor * width for factor, _, _, width in terms])
+    span = float(reaches[reaches < 0].sum()), float(reaches[reaches > 0].sum())
+    return Ratio(top, bottom, span, math.fsum(factor * least for factor, _, least, _ in terms), *facts)
 
 
 _Outcomes: TypeAlias = list[tuple[float, Monomial, Array]]  # values, each with its probability as a term
@@ -127,9 +141,11 @@ def _moment(outcomes: _Outcomes, power: int) -> Drawn:
     return _sum((value**power, {term: weights}) for value, term, weights in outcomes)
 
 
-def _span(outcomes: _Outcomes) -> tuple[float, float]:
-    values = [value for value, _, _ in outcomes]
-    return min(values, default=0.0), max(values, default=0.0)
+def _from_least(outcomes: _Outcomes) -> tuple[_Outcomes, float, float]:
+    """The outcomes less their least value, that value, and their range. Solvers lose a small range of large values."""
+    values = [value for value, _, _ in outcomes] or [0.0]
+    least = min(values)
+    return [(value - least, term, weights) for value, term, weights in outcomes], least, max(values) - least
 
 
 def _sum(parts: Iterable[tuple[float, Drawn]]) -> Drawn:
@@ -221,12 +237,12 @@ class _Expansion:
         start: list[object] = [name for name in self._twin.queried if name not in seen]
         return {name for name in reach(start, ties.__getitem__) if isinstance(name, str)}
 
-    def is_possible(self, bottom: Drawn) -> bool:
-        """Whether the evidence can occur, as far as that is cheap to tell. `bottom` is the part that stays."""
+    def evidence(self, bottom: Drawn) -> Drawn:
+        """The probability of all the evidence, if that is cheap. Otherwise `bottom`, the part that does not cancel."""
         if self._evidence.keys() != self._twin.observed.keys():
             with contextlib.suppress(TooManyTypes):
                 bottom = _moment(self._outcomes(constant(1), self._twin.system.equations, self._twin.observed), 0)
-        return any(weights[0] for weights in bottom.values())
+        return bottom
 
     def outcomes(self, target: Expr) -> _Outcomes:
         """The values of an expression, each with the probability of it and the evidence."""

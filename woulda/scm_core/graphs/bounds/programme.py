@@ -4,6 +4,7 @@ A ratio of linear forms is a linear programme (Charnes and Cooper, 1962). Any ot
 programmes, and then left to SCIP, if it is installed. Whenever time runs out, the bound so far is valid.
 """
 
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -12,10 +13,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
-from scipy.optimize import linprog
+from scipy.optimize import Bounds, LinearConstraint, linprog, milp
 
 from woulda._base.arrays import Array
-from woulda.scm_core.graphs.bounds.response_types import Event, Frequencies, Limits, TypeSpace
+from woulda.scm_core.graphs.bounds.response_types import Event, Frequencies, Limits, Marginals
 from woulda.scm_core.queries.answer import impossible
 
 Monomial: TypeAlias = tuple[Event, ...]  # the product of their probabilities
@@ -26,7 +27,7 @@ CLOSE = 1e-6  # Values are equal if they differ by less, as a share of the query
 _TOLERANCES = {"primal_feasibility_tolerance": 1e-9, "dual_feasibility_tolerance": 1e-9}
 _FIXED = 1e-9  # the width of a probability's range, if the data determine it
 _SIMPLEX = 20_000  # unknowns, past which the interior-point method is used
-_INFEASIBLE = 2  # SciPy's status
+_TIMED_OUT, _INFEASIBLE = 1, 2  # SciPy's statuses
 
 
 class Extreme(NamedTuple):
@@ -43,7 +44,7 @@ class Programme:
     The `space` must cover their events, and those that are asked about.
     """
 
-    def __init__(self, space: TypeSpace, frequencies: Sequence[Frequencies], limits: Sequence[Limits]) -> None:
+    def __init__(self, space: Marginals, frequencies: Sequence[Frequencies], limits: Sequence[Limits]) -> None:
         self.space = space
         events = space.matrix(event for each in frequencies for event in each.events)
         given = space.matrix(event for each in frequencies for event in each.given)
@@ -54,14 +55,22 @@ class Programme:
         self._zero = sparse.vstack([space.agreement, above[is_exact]], "csr")
         self._negative = sparse.vstack([above[~is_exact], below[~is_exact]], "csr")
         self._ranges: dict[Event, tuple[float, float]] = {}
+        self.has_timed_out = False
 
     def is_empty(self, deadline: float) -> bool:
         """Whether it is shown in time that no distribution will do."""
         return bool(self._solved({}, ONE, deadline).status == _INFEASIBLE)
 
-    def anywhere(self) -> Array | None:
-        """Some distribution, if there is any."""
-        return self.linear({}, ONE, math.inf).point
+    def anywhere(self, wanted: Sequence[Event]) -> Array | None:
+        """Some distribution, if there is any. Each `wanted` event that can occur at all does so in it."""
+        matrix = self.space.matrix(wanted)
+        total = self.linear({}, ONE, math.inf).point
+        while total is not None and (lacking := list(itertools.compress(wanted, matrix @ total <= _FIXED))):
+            found = self.linear({(event,): -1.0 for event in lacking}, ONE, math.inf)
+            if found.point is None or -found.value <= len(lacking) * 2 * _FIXED:
+                break
+            total = total + found.point
+        return None if total is None else total / total[0]
 
     def value(self, polynomial: Mapping[Monomial, Any], point: Array) -> Any:
         """A polynomial at one distribution. Its coefficients may be arrays."""
@@ -86,7 +95,7 @@ class Programme:
         if not _is_linear(top, bottom):
             return self._nonlinear(top, bottom, span, deadline)
         found = self.linear(top, bottom, deadline)
-        if found.value == math.inf and bottom.keys() != {()}:
+        if found.value == math.inf and bottom.keys() != {()} and not self.is_empty(deadline):
             raise impossible()
         return found._replace(value=float(np.clip(found.value, *span))) if found.attains else Extreme(span[0])
 
@@ -96,10 +105,15 @@ class Programme:
             for form in (top, bottom)
         )
         equal = sparse.vstack([sparse.csr_array(total[None]), self._zero])
-        options = _TOLERANCES | {"time_limit": max(deadline - time.monotonic(), 0.0)}
-        zeros = np.zeros(self._negative.shape[0])
-        method = "highs" if self.space.size <= _SIMPLEX else "highs-ipm"
-        return linprog(cost, self._negative, zeros, equal, np.eye(1, equal.shape[0])[0], method=method, options=options)
+        seconds = max(deadline - time.monotonic(), 0.0)
+        # HiGHS's interior-point method has no time limit if that has passed before it starts, as it can in presolving.
+        is_interior = self.space.size > _SIMPLEX and seconds > 1
+        options = _TOLERANCES | {"time_limit": seconds, "presolve": not is_interior}
+        zeros, first = np.zeros(self._negative.shape[0]), np.eye(1, equal.shape[0])[0]
+        method = "highs-ipm" if is_interior else "highs-ds"
+        found = linprog(cost, self._negative, zeros, equal, first, method=method, options=options)
+        self.has_timed_out |= found.status == _TIMED_OUT
+        return found
 
     def _find_ranges(self, events: Sequence[Event], deadline: float) -> None:
         """The least and the most probability of each event. A solution often shows others' least to be 0."""
@@ -195,6 +209,25 @@ class Programme:
             return span[0], None
         point = np.array([model.getVal(each) for each in unknowns]) if model.getNSols() else None
         return float(np.clip(model.getDualbound() * scale, *span)), point
+
+
+def summed_ends(
+    space: Marginals, seen: Sequence[Event], limits: Limits, asked: Sequence[Event], weights: Array
+) -> tuple[float, float] | None:
+    """The range of a weighted sum over strata that each have a distribution of their own, if each can have one.
+
+    A stratum has a row of `limits` on the probabilities of the `seen` events, and of `weights` for the `asked` ones.
+    """
+    each = sparse.eye_array(len(weights))
+    rules = [
+        LinearConstraint(sparse.kron(each, space.agreement, "csr"), 0, 0),
+        LinearConstraint(sparse.kron(each, space.matrix(seen), "csr"), limits[0].ravel(), limits[1].ravel()),
+    ]
+    unknowns = Bounds(np.tile(np.arange(space.size) == 0, len(weights)), 1)
+    scale = np.abs(weights).max() or 1.0
+    cost = (weights @ space.matrix(asked)).ravel() / scale
+    low, high = (milp(sign * cost, bounds=unknowns, constraints=rules) for sign in (1, -1))
+    return (float(low.fun * scale), -float(high.fun * scale)) if low.success and high.success else None
 
 
 def has_scip() -> bool:

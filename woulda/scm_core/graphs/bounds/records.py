@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import os
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -16,9 +19,10 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_COMBINATIONS, MAX_TABLE_NUMBERS
 from woulda._base.rows import grouped
-from woulda._base.tables import TableLike
+from woulda._base.tables import TableLike, read_table
 from woulda.errors import WouldaError, listing, suggest
 from woulda.scm_core.base import BaseSCM, read_values
+from woulda.scm_core.files import is_model_file
 from woulda.scm_core.finite.elimination import TooWideError
 from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.response_types import Frequencies, too_many_types
@@ -34,6 +38,7 @@ _FEWEST_DRAWS = 40  # where there are very many distinct rows
 # Alternate draws add each of these counts to every cell. Agresti and Coull's 2 gives an error even to what never
 # occurred, but shrinks that of many small strata, which the other keeps.
 PRIORS = (0.05, 2.0)
+_MANY_VALUES = 50
 _OBSERVATIONS = "observations"
 _HIDE = "Record it, or hide it with graph.project(keep)."
 
@@ -83,6 +88,7 @@ class GraphRecords(Known):
     ) -> None:
         super().__init__({source: set(source.among(graph.nodes)) for source in sources}, sources)
         self.graph = graph
+        self._data = sources
         self.graphs = {source: _graph_of(graph, source) for source in sources}
         self.samples = {name: rows for name, rows in sources.items() if isinstance(rows, DistinctRows) and rows.sampled}
         self.draws = min((rows.draws for rows in self.samples.values()), default=0)
@@ -108,6 +114,10 @@ class GraphRecords(Known):
             raise WouldaError(f'values is a dict of lists, such as {{"Y": [0, 1, 2]}}, not {values!r:.60}.')
         if not isinstance(weight, str | None):
             raise WouldaError(f"weight is the name of a column of counts or probabilities, not {weight!r:.60}.")
+        if weight in graph.nodes:
+            raise WouldaError(
+                f"weight is {weight!r}, a variable of the graph. Name a column of counts or probabilities."
+            )
         if lagged := [name for name in graph.nodes if current(name) != name]:
             raise WouldaError(f"Bounds are for one step, but the graph has {listing(lagged)}. Use scm.unroll(steps).")
         graph.in_order(values or ())  # refuses an unknown name
@@ -134,6 +144,20 @@ class GraphRecords(Known):
                     f"The graph has {name!r}, but the data do not. {suggest(name, sorted(recorded))} {_HIDE}"
                 )
         return cls(graph, sources, values or {})
+
+    def on(self, graph: ADMG) -> GraphRecords:
+        """The same data, on another graph of the same variables."""
+        return GraphRecords(graph, self._data, {name: domain.tolist() for name, domain in self.domains.items()})
+
+    def require_repeats(self, causes: Iterable[str]) -> None:
+        """Refuse a cause that is all but continuous: frequencies among one or two rows would bound nothing."""
+        for name, rows in itertools.product(self.graph.in_order(causes), self.samples.values()):
+            shown = len(rows.values(name)) if name in rows.names else 0
+            if shown > max(_MANY_VALUES, rows.counts.sum() / 2):
+                raise WouldaError(
+                    f"The cause {name!r} has {shown:,} values in {rows.counts.sum():,.0f} rows, and bounds need values "
+                    "that repeat. Put it into bins, or hide it with graph.project(keep), which keeps the bounds valid."
+                )
 
     def counts(self, source: Distribution, names: tuple[str, ...]) -> Array:
         """The weight of each combination of values in one source, one axis a variable."""
@@ -211,8 +235,17 @@ def _distribution(
     if isinstance(rows, BaseSCM):
         if rows.evidence:
             raise WouldaError("Bounds take a model with no evidence. Put the evidence into the query, after the bar.")
-        return ModelDistribution(rows, None, source.do)
-    found = DistinctRows(rows, weight, graph.nodes)
+        fixed = {name for name, expr in rows.system.equations.items() if expr.op == "constant"}
+        return ModelDistribution(rows, None, source.do - fixed)
+    if isinstance(rows, str | os.PathLike) and is_model_file(Path(rows)):
+        raise WouldaError(f"{rows} is a model, not a table. Pass woulda.SCM.load({str(rows)!r}).")
+    table = read_table(rows)
+    if weight is not None and weight not in table:
+        raise WouldaError(
+            f"The table has no column {weight!r}. {suggest(weight, table.columns)} Every table needs the weight, "
+            "which is 1 for a plain row."
+        )
+    found = DistinctRows(table, weight, graph.nodes)
     if found.sampled and ((found.counts % 1).any() or not found.counts.any()):
         raise WouldaError(f"The column {weight!r} must hold counts, or probabilities that sum to 1. Give one of those.")
     return found

@@ -1,13 +1,10 @@
 """What `Graph.bounds` returns."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from woulda.scm_core.model import SCM
+from woulda.scm_core.model import SCM
 
 
 class NeuralTest(NamedTuple):
@@ -54,7 +51,7 @@ class QueryBounds:
     confidence: float
     note: str
     neural: NeuralTest | None
-    _models: Callable[[], tuple[SCM, SCM]] = field(compare=False)
+    _fields: Callable[[], list[dict[str, Any]]] = field(compare=False)
 
     def models(self) -> tuple[SCM, SCM]:
         """Build two models with the graph that give the data, and in which the query is `low` and `high`.
@@ -62,7 +59,8 @@ class QueryBounds:
         Returns:
             The two models. It is an error if a bound is not known to be attained.
         """
-        return self._models()
+        lowest, highest = self._fields()
+        return SCM(**lowest, name="lowest"), SCM(**highest, name="highest")
 
     def __iter__(self) -> Iterator[float]:
         return iter((self.low, self.high))

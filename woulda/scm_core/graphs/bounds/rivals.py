@@ -9,7 +9,7 @@ from woulda.scm_core.base import BaseSCM
 from woulda.scm_core.graphs.admg import ADMG
 from woulda.scm_core.graphs.bounds.records import GraphRecords
 from woulda.scm_core.graphs.bounds.solving import bounds
-from woulda.scm_core.queries.answer import Answer
+from woulda.scm_core.queries.answer import Answer, outcome_text
 from woulda.scm_core.queries.syntax import read_query
 
 _SECONDS = 5.0
@@ -30,13 +30,15 @@ def with_rivals(answer: Answer, text: str, scm: BaseSCM, graph: ADMG | None) -> 
         found = [bounds(query, records, seconds=_SECONDS / len(queries)) for query in queries]
     except WouldaError:  # It asks about a hidden cause, or is too large to bound.
         return unchecked
-    low, high = max(found, key=lambda each: each.high - each.low)
+    outcomes = list(answer.value) if isinstance(answer.value, dict) else [None]
+    outcome, widest = max(zip(outcomes, found, strict=True), key=lambda pair: pair[1].high - pair[1].low)
+    low, high = widest
     if high - low <= _NARROW * answer.stderr + 1e-9 * max(abs(low), abs(high)):
         return answer
-    is_whole = isinstance(answer.value, dict)
-    allowed = f"the data allow {low:z.4g} to {high:z.4g}{' for one outcome' * is_whole}"
-    _logger.warning("%s is not identified: %s.", printable(text), allowed)
-    return replace(answer, method=f"{answer.method}; not identified: {allowed}", bounds=(low, high))
+    verdict = "not identified: the data allow" if widest.sharp else "perhaps not identified: the data allow at most"
+    said = f"{verdict} {low:z.4g} to {high:z.4g}" + ("" if outcome is None else f" for {outcome_text(outcome)}")
+    _logger.warning("%s is %s.", printable(text), printable(said))
+    return replace(answer, method=f"{answer.method}; {said}", bounds=(low, high))
 
 
 def _each_number(answer: Answer, text: str) -> Iterator[str]:
