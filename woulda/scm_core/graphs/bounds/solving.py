@@ -31,6 +31,7 @@ from woulda.scm_core.graphs.bounds.response_types import (
 from woulda.scm_core.graphs.bounds.result import QueryBounds
 from woulda.scm_core.graphs.bounds.tabled import TabledModel
 
+_GRACE = 0.5  # seconds that the quickest of several programmes always gets
 _DIGITS = 12  # of a bound that are not a solver's rounding, on the scale of the query's range
 
 
@@ -216,7 +217,9 @@ class _SolvedQuery:
         best = Extreme(-math.inf)
         for programme in programmes[:-1] if self._is_slow else programmes:
             if self._events:
-                found = programme.least(top, bottom, span, self._share(self._bar.total - self._bar.done))
+                grace = _GRACE if len(programmes) > 1 and programme is programmes[0] else 0.0
+                deadline = max(self._share(self._bar.total - self._bar.done), time.monotonic() + grace)
+                found = programme.least(top, bottom, span, deadline)
             else:
                 found = Extreme(float(np.clip(top.get((), 0.0) / bottom[()], *span)), np.ones(1), True)
             if found.point is not None:
