@@ -79,6 +79,7 @@ def test_pooled_logs_keep_their_episodes_apart_and_remember_what_was_imposed(tmp
     observed = episodes([1, 1, 2], [0, 1, 0])
     tried = observed.replace(table=observed.table.with_columns(p=0.5), propensity="p")
     pooled = Log.pool(observed, tried)
+    assert observed.pool(tried).table.equals(pooled.table)
     pooled.save(tmp_path / "pooled.csv")
     for log in (pooled, Log(tmp_path / "pooled.csv", **pooled.roles)):
         assert log.lengths.tolist() == [2, 1, 2, 1]

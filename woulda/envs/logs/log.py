@@ -506,19 +506,19 @@ class Log:
         log = spelled_as(self, observed, "problem")
         return to_minari(dataset_id, episodes_of(log), log.table, observed, log.action, problem, repr(log))
 
-    @staticmethod
-    def pool(*logs: "Log") -> "Log":
+    def pool(self, *others: "Log") -> "Log":
         """Join several logs, observational or experimental. The column `source` numbers them.
 
         Each row keeps its own propensity and whether it was imposed, which is empty if its log does not say. Other
         columns are kept if every log has them.
 
         Args:
-            *logs: Logs with the same action, reward and context.
+            *others: Logs with the same action, reward and context. `Log.pool(a, b)` and `a.pool(b)` are the same.
 
         Returns:
             One log.
         """
+        logs = (self, *others)
         views = [tuple((stage.action, frozenset(stage.context)) for stage in log.stages) for log in logs]
         if len({(view, log.reward, log.episode is None) for view, log in zip(views, logs, strict=True)}) != 1:
             raise WouldaError(f"To be pooled, logs need the same action, reward and context. Got {listing(logs)}.")
