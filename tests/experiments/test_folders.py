@@ -269,3 +269,17 @@ def test_blocks_that_hold_only_sums_of_squares_always_open():
     folder = Path(__file__).parent / "format-2"
     assert "sum_of_squared_deviations" not in pl.read_parquet(folder / "blocks").columns
     assert_frame_equal(woulda.load(folder).curves().drop("given"), pl.read_csv(folder / "curves.csv"), abs_tol=1e-7)
+
+
+def test_results_of_format_3_always_open():
+    """The CSV files hold the tables of the command that wrote the folder. Never write it again."""
+    folder = Path(__file__).parent / "format-3"
+    results = woulda.load(folder)
+    results.export("summary.csv", results.summary())
+    assert Path("summary.csv").read_text() == (folder / "summary.csv").read_text()
+    for name in ("curves", "run-curves", "episode-curves", "run-episode-curves"):
+        curves = results.curves(per_run="run" in name, by="episode" if "episode" in name else "step")
+        expected = pl.read_csv(folder / f"{name}.csv")
+        assert_frame_equal(curves.select(expected.columns), expected, abs_tol=1e-6, check_dtypes=False)
+    results.report("report.html")
+    assert "treated = &#34;mine:treated&#34;" in Path("report.html").read_text(encoding="utf-8")
