@@ -225,3 +225,8 @@ def test_a_folder_that_grew_names_the_versions_of_its_earlier_runs(words, monkey
     assert re.search(r"python 3\.0\.1 and [\d.]+(?![\d.]| and)", words(woulda.load("out")))
     race("ucb", seed=1, out="out", replace=True)
     assert "3.0.1" not in words(woulda.load("out"))
+
+
+def test_a_graph_too_tall_to_read_is_given_by_its_edges(words):
+    short, tall = (words(race("random", {"name": "parallel", "n": n})) for n in (6, 30))
+    assert "The true graph" in short and "too large to draw. Its edges X1 -> Y" in tall

@@ -3,6 +3,7 @@
 import base64
 import functools
 import math
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from woulda.scm_core.graphs.graph import Graph
 _FIGURES_IN_A_PAGE = 60
 _FIGURES_OF_A_PROBLEM = 6
 _NODES_IN_A_DRAWING = 60
+_TALLEST_DRAWING = 800  # in its own units. The page would shrink the names of a taller one past reading.
 _ROWS_IN_A_NOTEBOOK = 60
 
 Paired = dict[Cell, dict[str, Any]]
@@ -215,7 +217,8 @@ def _hashes(cells: list[Cell]) -> pl.DataFrame:
 def _graph(edges: str) -> str:
     graph = Graph.parse(edges) if edges else None
     drawing = graph._repr_svg_() if graph is not None and len(graph.nodes) <= _NODES_IN_A_DRAWING else None
-    return _picture(drawing.encode()) if drawing else ""
+    height = drawing and re.search(r'viewBox="[^"]* ([\d.]+)"', drawing)
+    return _picture(drawing.encode()) if drawing and height and float(height[1]) <= _TALLEST_DRAWING else ""
 
 
 def _figure(figure: Figure) -> str:

@@ -207,7 +207,8 @@ class _Writer:
         if has_function(table):
             code = table.pop("instances")
             if isinstance(code, functools.partial) and not code.args:
-                code, table = code.func, code.keywords | table
+                table = code.keywords | table
+                code = code.func
             function = self._function(code, "the function that draws instances")
             rest = {key: self.value(item, f"the parameter {key} of {function}", False) for key, item in table.items()}
             return {"instances": function, **rest}
