@@ -13,7 +13,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import polars as pl
@@ -29,19 +28,25 @@ MEASURED = re.compile(r"(?s)(<!-- measured: (?P<study>[\w-]+) -->\n).*?(?=<!-- e
 
 def measure(study: str, sizes: list[str]) -> str:
     """A study's table from a fresh run, and below it the command, the time taken and the sources."""
-    started = time.monotonic()
+    started = _processor_time()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "woulda", "run", study, *sizes, "--out", folder, "--json"]
         printed = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        seconds = time.monotonic() - started
+        seconds = _processor_time() - started
         table, notes = (
             _race(Measurements.load(Path(folder))) if studies.files()[study].suffix == ".toml" else _script(printed)
         )
     first = pl.col(table.columns[0])
     table = table.with_columns(pl.when(first.ne_missing(first.shift())).then(first))
     machine = f"{os.cpu_count()} cores ({platform.system()}, {platform.machine()})"
-    ran = f"From `{' '.join(['woulda run', study, *sizes])}`, in {seconds:.0f} s on {machine}."
+    ran = f"From `{' '.join(['woulda run', study, *sizes])}`, in {seconds:.0f} s of CPU time on {machine}."
     return "\n" + tables.to_markdown(table) + "\n" + "\n".join([ran, *notes]) + "\n\n"
+
+
+def _processor_time() -> float:
+    """That of the finished commands and their workers. Unlike the clock's, it does not grow with the machine's load."""
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _race(results: Measurements) -> tuple[pl.DataFrame, list[str]]:
