@@ -21,7 +21,6 @@ from woulda.envs.problem import Problem
 from woulda.errors import WouldaError
 from woulda.experiments.studies import Findings, adjustment, off_policy
 from woulda.offline.offpolicy.api import evaluate
-from woulda.offline.offpolicy.estimate import Estimate
 from woulda.offline.offpolicy.evaluation import Evaluation
 from woulda.scm_core.model import SCM
 
@@ -107,34 +106,31 @@ def _designs() -> dict[str, KnownLogs]:
     }
 
 
-def _evaluations(case: KnownLog, seed: int) -> Iterator[tuple[Evaluation, Sequence[Estimate]]]:
-    """Each evaluation of a log, and the estimates that it adds. Networks are tried where effects by row are known."""
+def _evaluated(case: KnownLog, seed: int) -> Evaluation:
+    """Networks are tried where effects by row are known. They share the other estimators' fits."""
     options: dict[str, Any] = {"policy": "always:1", "against": "always:0", "progress": False, "seed": seed}
     options |= case.options
-    found = evaluate(case.log, **options)
-    yield found, found.estimates[1:]
-    for name in ("dragonnet", "cevae") if case.by_row is not None else ():
-        with contextlib.suppress(WouldaError):
-            options["estimators"] = [name]
-            found = evaluate(case.log, **options)
-            yield found, [found[name]]
+    for networks in (["dragonnet", "cevae"], ["dragonnet"]) if case.by_row is not None else ():
+        with contextlib.suppress(WouldaError):  # An extra is missing, or the log is too short.
+            return evaluate(case.log, **(options | {"estimators": [*_ADJUSTING, *networks]}))
+    return evaluate(case.log, **options)
 
 
 def _scores(case: KnownLog, seed: int) -> Iterator[dict[str, Any]]:
     """How each estimator did on one log."""
-    for found, estimates in _evaluations(case, seed):
-        for row in estimates:
-            low, high = row.difference_low, row.difference_high
-            score: dict[str, Any] = {"estimator": row.estimator}
-            if row.difference is not None:
-                score["error"] = row.difference - case.truth
-            if low is not None and high is not None:
-                score |= {"covered": low <= case.truth <= high, "width": high - low}
-            if case.by_row is not None and row.estimator in _BY_ROW:
-                with contextlib.suppress(WouldaError):  # The log is too short.
-                    effects = found.by_row(_BY_ROW[row.estimator]).effects
-                    score["row_error"] = np.sqrt(np.nanmean((effects - case.by_row) ** 2))
-            yield score
+    found = _evaluated(case, seed)
+    for row in found.estimates[1:]:
+        low, high = row.difference_low, row.difference_high
+        score: dict[str, Any] = {"estimator": row.estimator}
+        if row.difference is not None:
+            score["error"] = row.difference - case.truth
+        if low is not None and high is not None:
+            score |= {"covered": low <= case.truth <= high, "width": high - low}
+        if case.by_row is not None and row.estimator in _BY_ROW:
+            with contextlib.suppress(WouldaError):  # The log is too short.
+                effects = found.by_row(_BY_ROW[row.estimator]).effects
+                score["row_error"] = np.sqrt(np.nanmean((effects - case.by_row) ** 2))
+        yield score
 
 
 def study(runs: int = 20, steps: int = 2000, seed: int = 0) -> Findings:
