@@ -1,6 +1,7 @@
-"""Dragonnet, CEVAE and transport at their usual sizes, and CEVAE beside Pyro's own `fit` and `ite`."""
+"""Dragonnet, CEVAE and transport at their usual sizes, beside Pyro's own `fit` and `ite`, and POT's plan."""
 
 import numpy as np
+import ot
 import pyro
 import torch
 from harness import Job
@@ -27,6 +28,11 @@ def by_pyro(table):
     return network.ite(columns[:, :-2])
 
 
+def by_pot(source, target):
+    plan = ot.emd(ot.unif(len(source)), ot.unif(len(target)), ot.dist(source, target), numItermax=10**8)
+    return len(source) * plan @ target
+
+
 def jobs(seed):
     table = noisy_proxies(2000, seed).log.table
     yield Job("CEVAE, 2,000 rows", lambda: ours(table), {"Pyro": lambda: by_pyro(table)}, repeats=1)
@@ -35,5 +41,7 @@ def jobs(seed):
         work = lambda name=name: evaluate(log, "always:1", estimators=[name], progress=False)  # noqa: E731
         yield Job(f"{name}, 10,000 rows, within its limit", work, limit=30, repeats=0)
     rng = np.random.default_rng(seed)
-    source, target = rng.normal(size=(2000, 2)), rng.exponential(size=(2040, 2))
-    yield Job("the largest transport plan, within its limit", lambda: by_plan(source, target), limit=30, repeats=0)
+    usual = rng.normal(size=(2000, 2)), rng.exponential(size=(2040, 2))
+    yield Job("a transport plan, 2,000 rows to 2,040", lambda: by_plan(*usual), {"POT": lambda: by_pot(*usual)})
+    largest = rng.normal(size=(19_000, 2)), rng.exponential(size=(880, 2))
+    yield Job("the largest transport plan, within its limit", lambda: by_plan(*largest), limit=30, repeats=0)

@@ -12,7 +12,7 @@ from scipy.spatial.distance import cdist
 
 import woulda
 from woulda.errors import WouldaError
-from woulda.offline import transport
+from woulda.offline import plans
 from woulda.offline.transport import by_affine_map, by_plan
 
 SHIFT = {"S": "bernoulli(0.5)", "X1": "S + normal(0, 1)", "X2": "X1 + S + normal(0, 1)"}
@@ -77,10 +77,28 @@ def test_the_plan_is_the_best_assignment_of_copies(starts, ends, width, seed):
     assert by_plan(source, target) == pytest.approx(copies[assigned].reshape(starts, -1, width).mean(axis=1))
 
 
-def test_the_plan_is_optimal_from_a_poor_start(monkeypatch):
-    monkeypatch.setattr(transport, "_TEMPERATURES", ())
-    source, target = np.random.default_rng(0).exponential(size=(2, 120, 2)) * [[[1, 5]], [[5, 1]]]
+@pytest.mark.parametrize("power", [1, 4])
+def test_the_plan_is_optimal_from_coarser_ones_and_with_heavy_tails(power):
+    source, target = np.random.default_rng(0).exponential(size=(2, 400, 2)) ** [power, 1] * [[[1, 5]], [[5, 1]]]
     assert by_plan(source, target) == pytest.approx(target[linear_sum_assignment(-source @ target.T)[1]])
+
+
+@given(st.integers(1, 40), st.integers(0, 1000))
+def test_a_plan_among_tied_points_moves_all_mass_at_the_least_cost(count, seed):
+    starts, ends = np.random.default_rng(seed).integers(3, size=(2, count, 2)).astype(float)
+    rows, columns, mass = plans.in_space(starts, ends, np.ones(count), np.ones(count))
+    assert len({*np.bincount(rows, mass, count), *np.bincount(columns, mass, count)}) == 1
+    costs = cdist(starts, ends, "sqeuclidean")
+    assert np.average(costs[rows, columns], weights=mass) == pytest.approx(costs[linear_sum_assignment(costs)].mean())
+
+
+@pytest.mark.parametrize("move", [by_plan, by_affine_map])
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_weight_counts_as_so_many_copies(move, width):
+    rng = np.random.default_rng(0)
+    (source, target), (more, most) = rng.normal(size=(2, 50, width)), rng.integers(1, 5, (2, 50))
+    copied = move(source.repeat(more, axis=0), target.repeat(most, axis=0))
+    assert move(source, target, more * 1.7, most * np.pi).repeat(more, axis=0) == pytest.approx(copied)
 
 
 def test_equal_rows_go_together_and_a_constant_column_is_no_trouble():
@@ -114,14 +132,27 @@ def test_a_confounded_action_is_refused_unless_it_was_imposed():
     assert (table["transported"] - table["counterfactual"]).mean() == pytest.approx(0, abs=0.08)
 
 
+@pytest.mark.parametrize("kind", ["plan", "affine"])
+def test_propensities_undo_a_policy_that_read_what_the_log_lacks(kind):
+    model = problem({"S": "U", "X2": "3 * U + S + normal(0, 1)"}, {"U": "bernoulli(0.5)"})
+
+    def moved(policy):
+        log = woulda.collect(model, policy, 8000, seed=0, intent=True).table.drop("intent")
+        return woulda.replay(model, log, "always:1", transport=kind, seed=0).table()["transported"].mean()
+
+    assert moved("bernoulli(0.1 + 0.8 * intent)") == pytest.approx(2.5, abs=0.15)  # Unweighted rows give 3.7.
+    with pytest.raises(WouldaError, match=r"stand for (49|50|51)% of all rows"):
+        moved("intent")
+
+
 def test_transport_refuses_what_it_cannot_move():
     shift = problem(SHIFT, feedback="X1")
     labelled = problem(SHIFT | {"W": "'up' if X1 > 0 else 'down'"}, feedback="W")
     cases = [
         (shift, 200, "exact", "no transport 'exact'"),
-        (shift, 40, "affine", "30 rows of each action"),
-        (shift, 5000, "plan", 'use transport="affine"'),
-        (problem(FLIP, observe="X1"), 200, "plan", "contexts that repeat"),
+        (shift, 40, "affine", "30 rows of each action .* of S = 0. Log more"),
+        (shift, 9000, "plan", 'use transport="affine"'),
+        (problem(FLIP, observe="X1"), 200, "plan", "with X1 = .* coarser values of 'X1'"),
         (labelled, 200, "plan", "W is not one"),
         (woulda.Problem.load("medical", horizon=2), 10, "plan", "one step"),
     ]
@@ -137,4 +168,7 @@ def test_the_command_prints_both(cli, tmp_path):
     files = tmp_path / "shift.toml", tmp_path / "log.csv"
     done = cli("replay", *files, "--policy", "always:1", "--transport", "affine", "--draws", 2, "--json")
     table = pl.DataFrame(json.loads(done.out))
+    assert float(done.err.split("By transport: ")[1].strip(".\n")) == pytest.approx(
+        table["transported"].mean(), rel=1e-3
+    )
     assert (table["transported_X1"] - table["counterfactual_X1"]).abs().mean() < 0.2

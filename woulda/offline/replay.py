@@ -23,7 +23,7 @@ from woulda.envs.arms import joint_actions, own_actions
 from woulda.envs.episodes import Episodes
 from woulda.envs.logs.collect import spare_name
 from woulda.envs.logs.histories import Unstated, as_log, history_of, unstated_parts
-from woulda.envs.logs.log import Log
+from woulda.envs.logs.log import Log, episodes_of
 from woulda.envs.naming import arm_values, numbered, written
 from woulda.envs.policies import Lookup, NumberedPolicy, Policy, PolicyLike, Regime, policy_for
 from woulda.envs.problem import Problem, refits_of
@@ -96,24 +96,20 @@ def replay(
     """
     problem = Problem.load(problem)
     unstated: list[Unstated] = []
+    propensity = None
     if isinstance(log, History):
         history = log
     else:
         log = as_log(problem, log).of_kind(kind)
         history = history_of(problem, log)
         unstated = unstated_parts(log, history)
-    return replay_history(
-        problem,
-        history,
-        unstated,
-        policy,
-        at=at,
-        episode=episode,
-        draws=draws,
-        observations=observations,
-        transport=transport,
-        seed=seed,
+        if transport is not None and not log.decisions:
+            propensity = episodes_of(log).propensity
+    mover = None if transport is None else Transport.of(problem, history, transport, propensity)
+    found = replay_history(
+        problem, history, unstated, policy, at=at, episode=episode, draws=draws, observations=observations, seed=seed
     )
+    return found if mover is None else found._beside(mover)
 
 
 def replay_history(
@@ -126,12 +122,10 @@ def replay_history(
     episode: object = None,
     draws: int = 1,
     observations: int | None = None,
-    transport: str | None = None,
     seed: int | None = None,
 ) -> Replay:
     """`replay`, once the log is read. `unstated` lists the groups of episodes whose kind of action must be tested."""
     entire = history
-    mover = None if transport is None else Transport.of(problem, entire, transport)
     numbers = np.arange(len(history))
     if episode is not None:
         numbers = np.array([_place(history, episode)])
@@ -151,7 +145,7 @@ def replay_history(
     except ImpossibleError:
         _require_fitted_values(problem, history)
         raise
-    return found if mover is None else found._beside(mover)
+    return found
 
 
 def _require_fitted_values(problem: Problem, history: History) -> None:
@@ -313,7 +307,10 @@ class Replay:
         episodes = "1 episode" if len(self.history) == 1 else f"{len(self.history):,} episodes"
         returns = f"{self.factual.mean():.4g} logged, {self.value:.4g} +/- {self.stderr:.2g} replayed"
         fitted = " in a fitted model" if self.problem.scm.fitted else ""
-        return f"<Replay of {episodes}{fitted}, {self.reading}: {returns}>"
+        moved = (
+            "" if self.transported is None else f", {self.transported['transported'].to_numpy().mean():.4g} transported"
+        )
+        return f"<Replay of {episodes}{fitted}, {self.reading}: {returns}{moved}>"
 
     def _beside(self, transport: Transport) -> Replay:
         """The same replays, beside the log's own episodes moved to the actions that the replays took."""

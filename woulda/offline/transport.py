@@ -5,6 +5,7 @@ own units. The result is the structural counterfactual exactly where that is the
 """
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,104 +18,48 @@ from woulda.envs.naming import arm_values
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.errors import WouldaError, listing, suggest
+from woulda.offline.offpolicy.estimate import effective_size
+from woulda.offline.offpolicy.task import mean_unless_one
 
-_MOST_PAIRS = MAX_TABLE_NUMBERS // 32  # of distinct rows, in one plan
+_MOST_PAIRS = MAX_TABLE_NUMBERS // 8  # of distinct rows, in one plan
 _MOST_PLANNED_ROWS = MAX_OBJECTS // 5  # in all plans
 _FEWEST_ROWS = 30  # of each action in a context
-_NEIGHBOURS = 8  # of each row, that join the programme in a round
-_TEMPERATURES = 0.3 ** np.arange(1, 8)
-_SWEEPS = 80  # at each
-_TOLERANCE = 1e-6  # of a reduced cost, where the rows' spread is 1
 
 
-def by_affine_map(source: Array, target: Array) -> Array:
+def by_affine_map(source: Array, target: Array, given: Array | None = None, taken: Array | None = None) -> Array:
     """The source's rows under the optimal map between normal laws that have the two tables' means and covariances.
+
+    `given` and `taken` weight the two tables' rows.
 
     >>> by_affine_map(np.array([[0.0], [2.0]]), np.array([[10.0], [14.0]])).round(9).tolist()
     [[10.0], [14.0]]
     """
-    start, end = source - source.mean(axis=0), target - target.mean(axis=0)
-    first, second = _root_of_covariance(start), _root_of_covariance(end)
+    (start, first), (end, second) = _mean_and_root(source, given), _mean_and_root(target, taken)
     left, _, right = np.linalg.svd(first @ second)
-    return np.asarray(target.mean(axis=0) + start @ np.linalg.pinv(first, 1e-12) @ left @ right @ second)
+    return np.asarray(end + (source - start) @ np.linalg.pinv(first, 1e-12) @ left @ right @ second)
 
 
-def _root_of_covariance(centred: Array) -> Array:
-    _, sizes, axes = np.linalg.svd(centred / np.sqrt(len(centred)), full_matrices=False)
-    return np.asarray(axes.T * sizes @ axes)
+def _mean_and_root(rows: Array, weights: Array | None) -> tuple[Array, Array]:
+    """The rows' mean, and the square root of their covariance."""
+    shares = np.full(len(rows), 1 / len(rows)) if weights is None else weights / weights.sum()
+    mean = rows[0] + shares @ (rows - rows[0])  # A constant column then leaves exact zeros.
+    _, sizes, axes = np.linalg.svd((rows - mean) * np.sqrt(shares)[:, None], full_matrices=False)
+    return mean, axes.T * sizes @ axes
 
 
-def by_plan(source: Array, target: Array) -> Array:
+def by_plan(source: Array, target: Array, given: Array | None = None, taken: Array | None = None) -> Array:
     """Each source row's mean destination in the optimal plan. Equal rows share theirs.
 
     >>> by_plan(np.array([[3.0], [1.0]]), np.array([[10.0], [20.0], [30.0], [40.0]])).tolist()
     [[35.0], [15.0]]
     """
-    starts, place, supply = np.unique(source, axis=0, return_inverse=True, return_counts=True)
-    ends, demand = np.unique(target, axis=0, return_counts=True)
-    supply, demand = supply * len(target), demand * len(source)
-    rows, columns, mass = _in_order(supply, demand)
-    if source.shape[1] > 1 and min(len(starts), len(ends)) > 1:
-        rows, columns, mass = _cheapest(starts, ends, supply / supply.mean(), demand / supply.mean(), (rows, columns))
-    totals = np.column_stack([np.bincount(rows, mass * values[columns]) for values in ends.T])
+    from woulda.offline import plans
+
+    (starts, place), (ends, other) = (np.unique(rows, axis=0, return_inverse=True) for rows in (source, target))
+    weights = np.bincount(place.ravel(), given), np.bincount(other.ravel(), taken)
+    rows, columns, mass = plans.on_a_line(*weights) if source.shape[1] == 1 else plans.in_space(starts, ends, *weights)
+    totals = np.column_stack([np.bincount(rows, mass * values[columns]) for values in ends.astype(float).T])
     return np.asarray((totals / np.bincount(rows, mass)[:, None])[place.ravel()])
-
-
-def _in_order(supply: Array, demand: Array) -> tuple[Array, Array, Array]:
-    """The plan that keeps the rows' order, which is optimal on a line: where each mass comes from and goes, and it."""
-    given, taken = np.cumsum(supply), np.cumsum(demand)
-    edges = np.union1d(given, taken)
-    return np.searchsorted(given, edges), np.searchsorted(taken, edges), np.diff(edges, prepend=0)
-
-
-def _cheapest(
-    starts: Array, ends: Array, supply: Array, demand: Array, feasible: tuple[Array, Array]
-) -> tuple[Array, Array, Array]:
-    """The optimal plan, by a linear programme over a few pairs. Pairs join it until none would lower its cost."""
-    from scipy import sparse
-    from scipy.optimize import linprog
-    from scipy.spatial.distance import cdist
-
-    costs = cdist(starts - starts.mean(axis=0), ends - ends.mean(axis=0), "sqeuclidean")  # A shift changes no plan.
-    costs /= costs.mean()
-    listed = _least(_nearly_reduced(costs, supply, demand))
-    listed[feasible] = True
-    while True:
-        rows, columns = np.nonzero(listed)
-        pair = np.tile(np.arange(len(rows)), 2)
-        sums = sparse.csr_array((np.ones(len(pair)), (np.append(rows, len(starts) + columns), pair)))
-        solved = linprog(costs[rows, columns], A_eq=sums, b_eq=np.append(supply, demand), method="highs-ipm")
-        if not solved.success:
-            raise WouldaError(f'No transport plan was found: {solved.message} Use transport="affine".')
-        prices = solved.eqlin.marginals
-        reduced = np.where(listed, 0, costs - prices[: len(starts), None] - prices[len(starts) :])
-        if reduced.min() > -_TOLERANCE:
-            return rows, columns, solved.x
-        listed |= _least(reduced) & (reduced < 0)
-
-
-def _nearly_reduced(costs: Array, supply: Array, demand: Array) -> Array:
-    """The costs less nearly optimal prices, by Sinkhorn's iteration at falling temperatures. Cuturi (2013)."""
-    reduced = costs.copy()
-    for temperature in _TEMPERATURES:
-        reduced -= reduced.min(axis=1, keepdims=True)
-        reduced -= reduced.min(axis=0)
-        kernel = np.exp(-np.minimum(reduced / temperature, 50))
-        taking = np.ones(len(demand))
-        for _ in range(_SWEEPS):
-            giving = supply / (kernel @ taking)
-            taking = demand / (giving @ kernel)
-        reduced -= temperature * (np.log(giving)[:, None] + np.log(taking))
-    return reduced
-
-
-def _least(table: Array) -> Array:
-    """Whether each entry is among the few least of its row or of its column."""
-    found = np.zeros(table.shape, bool)
-    for axis, length in enumerate(table.shape):
-        count = min(_NEIGHBOURS, length)
-        np.put_along_axis(found, np.argpartition(table, count - 1, axis).take(range(count), axis), True, axis)
-    return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +72,10 @@ class Transport:
         names: The variables that move: the reward, and then the feedback.
         values: Theirs, as `[episode, variable]`.
         action: Each episode's.
-        context: The number of each episode's context.
+        weights: The inverse of its logged propensity, or else 1. So weighted, the rows of each action are alike.
+        given: What makes up each episode's context, by name.
+        context: The number of that context.
+        unproven: Whether only its propensity vouches for an episode, since the policy may have read an unseen intent.
     """
 
     problem: Problem
@@ -135,10 +83,13 @@ class Transport:
     names: tuple[str, ...]
     values: Array
     action: Array
+    weights: Array
+    given: Mapping[str, Array]
     context: Array
+    unproven: Array
 
     @classmethod
-    def of(cls, problem: Problem, history: History, kind: str) -> Self:
+    def of(cls, problem: Problem, history: History, kind: str, propensity: Array | None = None) -> Self:
         """Refuse a log in which the actions' rows are not alike but for the action, or have no distances."""
         if kind not in ("plan", "affine"):
             raise WouldaError(f"There is no transport {kind!r:.60}. {suggest(kind, ['plan', 'affine'])}")
@@ -152,7 +103,8 @@ class Transport:
         for name in names:
             if history.seen[name].ndim > 1 or history.seen[name].dtype.kind not in "biuf":
                 raise WouldaError(f"Transport moves numbers, and {name} is not one. Leave its column out of the log.")
-        given = [history.seen[name] for name in history.observed]
+        given = {name: history.seen[name] for name in history.observed}
+        unproven = np.zeros(len(history), bool)
         graph = problem.scm.graph
         adjusted = [name for name in history.observed if name in graph.nodes]
         if not (set(names) <= set(graph.nodes) and graph.is_backdoor(roles.action, names, adjusted)):
@@ -161,11 +113,17 @@ class Transport:
                     f"Transport needs actions whose rows differ only by the action, and in the model a natural "
                     f"{roles.action} is confounded with {listing(names)}. Give a log of imposed actions."
                 )
-            given.append(history.intents)  # The policy that imposed them may have read it.
-        codes = [np.unique(each, axis=0, return_inverse=True)[1].ravel() for each in given]
+            unproven = history.intents < 0
+            if not unproven.all():  # The policy that imposed them may have read it.
+                intents = np.array([*map(str, arm_values(problem.arms)), "unseen"])
+                given["intent"] = intents[history.intents]
+        codes = [np.unique(each, axis=0, return_inverse=True)[1].ravel() for each in given.values()]
         context = np.unique(np.column_stack([np.zeros(len(history)), *codes]), axis=0, return_inverse=True)[1].ravel()
         values = np.column_stack([history.seen[name] for name in names]).astype(float)
-        return cls(problem, kind, names, values, history.action, context)
+        weights = np.ones(len(history)) if propensity is None else 1 / propensity
+        return cls(
+            problem, kind, names, values, history.action, weights, given, context, unproven & (propensity is not None)
+        )
 
     def moved(self, episodes: Array, actions: Array) -> Array:
         """The values of some episodes under some actions, one for each, as `[episode, variable]`."""
@@ -177,28 +135,50 @@ class Transport:
         moves = []
         for key, places in _groups(cell[episodes[changed]] * arms + actions[changed]).items():
             start, action = divmod(key, arms)
-            pair = [self._enough(members, each) for each in (start, start - start % arms + action)]
+            first = start - start % arms
+            alike = [members.get(first + each, np.zeros(0, int)) for each in range(arms)]
+            pair = [self._fit_to_move(alike, each) for each in (start - first, action)]
             moves.append((changed[places], *pair))
         self._require_affordable([(source, target) for _, source, target in moves])
         move = by_plan if self.kind == "plan" else by_affine_map
         with contextlib.closing(ProgressBar(len(moves), "Transporting", shown=True)) as bar:
             for places, source, target in moves:
-                arrived = move(self.values[source], self.values[target])
+                arrived = move(self.values[source], self.values[target], self.weights[source], self.weights[target])
                 found[places] = arrived[np.searchsorted(source, episodes[places])]
                 bar.advance(1)
         return np.asarray(found)
 
-    def _enough(self, members: dict[int, Array], cell: int) -> Array:
-        """The episodes with some context and action."""
-        rows = members.get(cell, np.zeros(0, int))
-        if len(rows) < _FEWEST_ROWS:
-            action = arm_values(self.problem.arms)[cell % len(self.problem.arms)]
-            where = " in one context" if self.context.any() else ""
+    def _fit_to_move(self, alike: list[Array], action: int) -> Array:
+        """The episodes with one action, from those with each action in a context."""
+        rows = alike[action]
+        some = next(each[0] for each in alike if len(each))
+        size = round(effective_size(self.weights[rows])) if len(rows) else 0
+        if size < _FEWEST_ROWS:
+            counted = "" if size == len(rows) else ", as weighted by their propensities"
+            varied = [name for name, each in self.given.items() if len(np.unique(each)) * _FEWEST_ROWS > len(each) / 2]
+            remedy = "Log more of that action."
+            if varied:
+                remedy = f"It needs contexts that repeat: observe coarser values of {listing(varied)}, or log more."
             raise WouldaError(
-                f"Transport needs {_FEWEST_ROWS} rows of each action that it moves from or to, and "
-                f"{self.problem.roles.action} = {action!r} has {len(rows)}{where}. Log more, with contexts that repeat."
+                f"Transport needs {_FEWEST_ROWS} rows of each action that it moves from or to, and there are {size} "
+                f"of {self._named(action, some)}{counted}. {remedy}"
             )
+        if self.unproven[some]:
+            others = np.zeros(sum(map(len, alike)) - len(rows))
+            if share := mean_unless_one(np.append(self.weights[rows], others), None):
+                raise WouldaError(
+                    f"By their propensities, the rows of {self._named(action, some)} stand for {share:.0%} of all "
+                    "rows, so transport cannot make the actions' rows alike. Log the intent, or leave out the "
+                    "propensities if chance alone chose the actions."
+                )
         return rows
+
+    def _named(self, action: int, episode: int) -> str:
+        """An action in an episode's context."""
+        context = ", ".join(f"{name} = {each[episode].tolist()!s:.20}" for name, each in self.given.items())
+        return f"{self.problem.roles.action} = {arm_values(self.problem.arms)[action]!r}" + (
+            context and f" with {context}"
+        )
 
     def _require_affordable(self, moves: list[tuple[Array, Array]]) -> None:
         if self.kind != "plan" or len(self.names) == 1 or not moves:
