@@ -81,6 +81,22 @@ def test_epsilon_mends_heads_that_see_no_effect(monkeypatch, right_chances, logg
     assert effect(log, "dragonnet", among=among)["dragonnet"].difference == pytest.approx(truth, abs=0.12)
 
 
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_treated_earn_their_logged_mean_when_treated(name, briefly):
+    log = stepped(600).log
+    row = woulda.evaluate(log, "always:1", among="action == 1", estimators=name)[name]
+    assert row.value == pytest.approx(log.table.filter(action=1)["reward"].mean())
+
+
+def test_networks_take_an_uneven_trial_and_cevae_no_other_propensities(briefly):
+    log = stepped(600).log
+    trial = log.table.with_columns(action=(pl.int_range(600) % 4 == 0).cast(int))
+    trial = log.replace(table=trial.with_columns(p=0.75 - 0.5 * pl.col("action")), propensity="p")
+    assert np.isfinite(effect(trial, "cevae").by_row("cevae").effects).all()
+    with pytest.raises(WouldaError, match="cevae would ignore the logged propensities"):
+        effect(trial.replace(table=trial.table.with_columns(pl.col("p") + pl.col("x1") / 10)), "cevae")
+
+
 def test_the_interval_of_a_useless_dragonnet_still_covers(monkeypatch):
     monkeypatch.setattr(dragonnet, "predict", lambda *_: Predicted(np.zeros((2000, 2)), np.full((2000, 2), 0.5)))
     row = effect(stepped(2000).log, "dragonnet")["dragonnet"]
@@ -231,6 +247,7 @@ def test_the_command_takes_both(cli, tmp_path, briefly):
     misspelt = cli(*command, "--row-learner", "dragonet")
     assert (misspelt.status, misspelt.out) == (2, "")
     assert "'dragonnet'" in misspelt.err
+    assert "needs --by-row" in cli(*command[:-2], "--row-learner", "dragonnet").err
 
 
 def test_the_study_scores_every_estimator(briefly):

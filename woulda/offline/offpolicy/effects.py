@@ -21,7 +21,6 @@ from woulda.offline.offpolicy.estimate import Comparison, Scored, student, widen
 from woulda.offline.offpolicy.estimators import doubly_robust
 from woulda.offline.offpolicy.question import Question
 from woulda.offline.offpolicy.scores import effect_scores, held_out, unsupported
-from woulda.offline.offpolicy.task import OffPolicyTask
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,7 +52,7 @@ class RowEffects:
         require_learner(learner)
         require_by_context(bool(data.contexts.width), task.among_share is not None)
         if learner in neural.EXTRAS:
-            _require_network(task, learner)
+            neural.require_trainable(task, learner, by_row=True)
         asked = np.ones(len(data.log), bool) if task.among is None else task.among
         kept = asked & _has_overlap(question)
         if kept.sum() < _FEWEST_ROWS:
@@ -198,16 +197,6 @@ def require_learner(name: str) -> None:
     known = ["dr-learner", *neural.EXTRAS]
     if name not in known:
         raise WouldaError(f"There is no learner {name!r:.60} of effects by row. {suggest(name, known)}")
-
-
-def _require_network(task: OffPolicyTask, name: str) -> None:
-    """A network's heads do not use logged propensities, so those must depend on the context alone."""
-    neural.require_trainable(task, name)
-    if task.data.log.propensity and task.propensity.min() < task.propensity.max():
-        raise WouldaError(
-            f"Effects by row from {name} would ignore the logged propensities, which differ between rows. Use the "
-            "dr-learner, or leave out the propensities if the context holds all that swayed the actions."
-        )
 
 
 def require_by_context(has_context: bool, among_reads_action: bool) -> None:

@@ -17,6 +17,7 @@ from woulda.offline.offpolicy.task import OffPolicyTask
 
 EXTRAS = {"dragonnet": "deep", "cevae": "cevae"}
 _FEWEST_ROWS = 100  # of each action
+_ROUNDING = 0.005  # by which the logged chances of one action may differ in a plain trial
 _NO_INTERVAL = "It has no interval, since the log cannot show how much confounding it leaves."
 
 
@@ -31,11 +32,11 @@ def dragonnet(task: OffPolicyTask) -> Estimate:
     steps = task.data.steps
     taken = np.arange(len(means)), steps.action
     if task.data.log.propensity:
-        chances = np.where(
-            steps.action[:, None] == np.arange(2), task.propensity[:, None], 1 - task.propensity[:, None]
-        )
+        chances = _logged_chances(task)
     policy = task.evaluated[task.data.context]
-    weights = task.reweighted(divide(policy, chances).T).T
+    weights = divide(policy, chances)
+    if task.among is not None:
+        weights *= (_asked_about(task) * chances).sum(axis=1, keepdims=True) / task.among.mean()
     own = weights[taken]
     epsilon = own @ (steps.reward - means[taken]) / (own @ own) if own.any() else 0.0
     value = task.mean((policy * (means + epsilon * weights)).sum(axis=1)).value
@@ -45,9 +46,26 @@ def dragonnet(task: OffPolicyTask) -> Estimate:
 def cevae(task: OffPolicyTask) -> Estimate:
     """The policy's mean reward in CEVAE's model. Nothing measures that model's bias, so there is no error to give."""
     means = predictions(task, "cevae").means
+    if task.among_share is not None:  # Rows that are picked by their action show its reward themselves.
+        means = np.where(_is_taken(task), task.data.steps.reward[:, None], means)
     found = task.mean((task.evaluated[task.data.context] * means).sum(axis=1))
     row = task.compare.point("cevae", found, None, "its latent variable is the confounder, which nothing ensures")
     return without_error(row, _NO_INTERVAL)
+
+
+def _is_taken(task: OffPolicyTask) -> Array:
+    return np.asarray(task.data.steps.action[:, None] == np.arange(2))
+
+
+def _logged_chances(task: OffPolicyTask) -> Array:
+    return np.where(_is_taken(task), task.propensity[:, None], 1 - task.propensity[:, None])
+
+
+def _asked_about(task: OffPolicyTask) -> Array:
+    """Whether each row would be asked about under each action. Its share beyond its own action's is the other's."""
+    assert task.among is not None
+    with_other = task.among if task.among_share is None else task.among_share > task.among * task.propensity + 1e-9
+    return np.where(_is_taken(task), task.among[:, None], with_other[:, None])
 
 
 def require_one_step(names: Sequence[str], log: Log) -> None:
@@ -57,8 +75,8 @@ def require_one_step(names: Sequence[str], log: Log) -> None:
             raise WouldaError(f"{name} takes one decision a row, and this log has episodes of several. Leave it out.")
 
 
-def require_trainable(task: OffPolicyTask, name: str) -> None:
-    """Refuse, before any training, a log that a network cannot take."""
+def require_trainable(task: OffPolicyTask, name: str, by_row: bool = False) -> None:
+    """Refuse, before any training, a log that a network cannot take. Only Dragonnet's mean uses logged propensities."""
     data = task.data
     counts = data.counts.sum(axis=0)
     features = task.nuisance.features
@@ -72,6 +90,11 @@ def require_trainable(task: OffPolicyTask, name: str) -> None:
         cause = f"takes at most {MAX_COMBINATIONS:,} rows, and the log has {counts.sum():,}. Give it a sample"
     elif name == "cevae" and task.reward_weights is not None:
         cause = 'needs every reward as it was, not weighted ones. Choose missing_rewards="drop"'
+    elif (by_row or name == "cevae") and data.log.propensity and np.ptp(_logged_chances(task)[:, 0]) > _ROUNDING:
+        cause = (
+            "would ignore the logged propensities, which differ between rows. Leave them out if the context holds all "
+            "that swayed the actions"
+        )
     else:
         import_extra("torch", EXTRAS[name], f"The estimator {name}")
         return
