@@ -198,6 +198,10 @@ def evaluate_command(
 
     _check_outputs([plot, plot_propensities, plot_uplift], by_row)
     require_learner(row_learner)
+    if row_learner != "dr-learner" and not (by_row or plot_uplift):
+        raise WouldaError(
+            f"--row-learner needs --by-row or --plot-uplift. For the mean, write --estimator {row_learner}."
+        )
     require_action(action, decision)
     roles = read_decisions(action, decision, propensity=propensity, imposed=imposed, intent=intent, allowed=allowed)
     roles |= {"episode": episode, "step": step, "terminated": terminated}
@@ -369,6 +373,8 @@ def replay_command(
     logged = printing.number(found.factual.mean())
     fitted = " in a fitted model" if problem.scm.fitted else ""
     headline = f"Mean return: {logged} as logged, {replayed} replayed{fitted} ({draws:,} draws each; {found.reading})."
+    if transport:
+        headline += f" By transport: {printing.number(table['transported'].to_numpy().mean())}."
     if as_json:
         print(printing.to_json(table))
     elif len(table) > _EPISODES_SHOWN:
