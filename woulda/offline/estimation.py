@@ -1,4 +1,4 @@
-"""What evaluation and fitting share: scikit-learn's estimators, the size of a regression, and empty cells."""
+"""What evaluation and fitting share: scikit-learn's estimators, the size of a regression, empty cells and weights."""
 
 import contextlib
 import functools
@@ -71,3 +71,23 @@ def regression_fits(rows: int, features: int) -> bool:
 def divide(top: Array, bottom: Array, otherwise: Array | float = 0.0) -> Array:
     """`top / bottom`, and `otherwise` where there is nothing to divide by."""
     return np.where(bottom > 0, top / np.where(bottom > 0, bottom, 1), otherwise)
+
+
+def effective_size(weights: Array) -> float:
+    """How many equally weighted rows would give the same variance. Kish (1965), "Survey Sampling".
+
+    >>> effective_size(np.array([2.0, 0.0, 2.0]))
+    2.0
+    """
+    squares = float(weights @ weights)
+    return float(weights.sum()) ** 2 / squares if squares else 0.0
+
+
+def mean_unless_one(terms: Array, groups: Array | None) -> float | None:
+    """The mean of some weights, if it is clearly not 1."""
+    mean = float(terms.mean())
+    if abs(mean - 1) <= 0.02:
+        return None
+    deviations = terms - mean if groups is None else np.bincount(groups, terms - mean)
+    stderr = np.sqrt(deviations @ deviations) / len(terms)
+    return mean if abs(mean - 1) > 4 * stderr else None

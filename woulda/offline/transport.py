@@ -18,8 +18,7 @@ from woulda.envs.naming import arm_values
 from woulda.envs.problem import Problem
 from woulda.envs.replay.history import History
 from woulda.errors import WouldaError, listing, suggest
-from woulda.offline.offpolicy.estimate import effective_size
-from woulda.offline.offpolicy.task import mean_unless_one
+from woulda.offline.estimation import effective_size, mean_unless_one
 
 _MOST_PAIRS = MAX_TABLE_NUMBERS // 8  # of distinct rows, in one plan
 _MOST_PLANNED_ROWS = MAX_OBJECTS // 5  # in all plans

@@ -112,7 +112,8 @@ def _evaluated(case: KnownLog, seed: int) -> Evaluation:
     options |= case.options
     for networks in (["dragonnet", "cevae"], ["dragonnet"]) if case.by_row is not None else ():
         with contextlib.suppress(WouldaError):  # An extra is missing, or the log is too short.
-            return evaluate(case.log, **(options | {"estimators": [*_ADJUSTING, *networks]}))
+            tried: dict[str, Any] = options | {"estimators": [*_ADJUSTING, *networks]}
+            return evaluate(case.log, **tried)
     return evaluate(case.log, **options)
 
 

@@ -11,7 +11,7 @@ from woulda._base.arrays import Array
 from woulda.envs.logs.allowed import LogMask
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
-from woulda.offline.estimation import POSITIVITY_TOLERANCE, regression_fits
+from woulda.offline.estimation import POSITIVITY_TOLERANCE, effective_size, regression_fits
 from woulda.offline.features import Features
 from woulda.offline.fitting.assembly import FittedModel
 from woulda.offline.fitting.spans import spans_of
@@ -19,7 +19,7 @@ from woulda.offline.fitting.terms import TermTable, lines, values_of
 from woulda.offline.fitting.variables import FittedVariable
 from woulda.offline.inputs import bin_edges, bin_of
 from woulda.offline.learners import FOLDS, Learner
-from woulda.offline.offpolicy.estimate import effective_size, rests_on_few
+from woulda.offline.offpolicy.estimate import rests_on_few
 from woulda.offline.overlap import least_chances, supported
 from woulda.scm_core.graphs.graph import Graph
 

@@ -8,6 +8,7 @@ import polars as pl
 
 from woulda._base import columns
 from woulda._base.arrays import Array
+from woulda.offline.estimation import effective_size
 
 CONFIDENCE = 0.95
 FEWEST_EFFECTIVE_ROWS = 30
@@ -163,16 +164,6 @@ def student(degrees: float) -> float:
 def rests_on_few(effective: float, rows: int) -> bool:
     """Whether weights leave too few `effective` rows, and that is their fault and not that of a short log."""
     return effective < min(FEWEST_EFFECTIVE_ROWS, rows / _MOST_ROWS_AN_EFFECTIVE_ONE)
-
-
-def effective_size(weights: Array) -> float:
-    """How many equally weighted rows would give the same variance. Kish (1965), "Survey Sampling".
-
-    >>> effective_size(np.array([2.0, 0.0, 2.0]))
-    2.0
-    """
-    squares = float(weights @ weights)
-    return float(weights.sum()) ** 2 / squares if squares else 0.0
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from woulda._base.arrays import Array
 from woulda._base.rows import first_rows
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing
-from woulda.offline.estimation import divide
+from woulda.offline.estimation import divide, effective_size
 from woulda.offline.features import codes_of
 from woulda.offline.inputs import require_nodes
-from woulda.offline.offpolicy.estimate import CountStatistic, Estimate, effective_size
+from woulda.offline.offpolicy.estimate import CountStatistic, Estimate
 from woulda.offline.offpolicy.task import NEEDS_CONTEXT, OffPolicyTask
 from woulda.scm_core.graphs.graph import Graph
 from woulda.scm_core.graphs.identification import Formula, NotIdentifiable

@@ -13,8 +13,8 @@ from woulda._base import columns
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OPERATIONS
 from woulda._base.rows import first_rows
-from woulda.offline.estimation import divide
-from woulda.offline.offpolicy.estimate import RESAMPLES, CountStatistic, Estimate, effective_size, noted, unreliable
+from woulda.offline.estimation import divide, effective_size
+from woulda.offline.offpolicy.estimate import RESAMPLES, CountStatistic, Estimate, noted, unreliable
 from woulda.offline.offpolicy.task import OffPolicyTask
 
 _ASSUMPTION = "the logger saw only the hidden state, and the context and the proxy each vary enough to reveal it"

@@ -19,10 +19,11 @@ from woulda._base.quoting import brief
 from woulda._base.tables import column_names
 from woulda.envs.logs.log import Log
 from woulda.errors import WouldaError, listing, whole
+from woulda.offline.estimation import effective_size
 from woulda.offline.features import codes_of
 from woulda.offline.offpolicy.condition import Condition, ConditionLike, column_before
 from woulda.offline.offpolicy.cuts import literal, thresholds
-from woulda.offline.offpolicy.estimate import CONFIDENCE, Estimate, effective_size, student
+from woulda.offline.offpolicy.estimate import CONFIDENCE, Estimate, student
 from woulda.offline.offpolicy.estimators import doubly_robust
 from woulda.offline.offpolicy.question import Question
 from woulda.offline.offpolicy.scores import effect_scores

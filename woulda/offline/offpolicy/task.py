@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.offline.estimation import Classifier, Regressor
+from woulda.offline.estimation import Classifier, Regressor, effective_size, mean_unless_one
 from woulda.offline.learners import Learner
 from woulda.offline.offpolicy.balance import Difference, differences
-from woulda.offline.offpolicy.estimate import Comparison, Scored, effective_size
+from woulda.offline.offpolicy.estimate import Comparison, Scored
 from woulda.offline.offpolicy.nuisance import CellMeans, LearnedModels
 from woulda.offline.offpolicy.tabulation import Tabulation, is_one_row
 from woulda.offline.user_models import require_estimator
@@ -261,13 +261,3 @@ class OffPolicyTask:
         if self.groups is not None and self.data.sequential:
             return np.asarray(self.groups[self.data.episodes.episode])
         return self.groups
-
-
-def mean_unless_one(terms: Array, groups: Array | None) -> float | None:
-    """The mean of some weights, if it is clearly not 1."""
-    mean = float(terms.mean())
-    if abs(mean - 1) <= 0.02:
-        return None
-    deviations = terms - mean if groups is None else np.bincount(groups, terms - mean)
-    stderr = np.sqrt(deviations @ deviations) / len(terms)
-    return mean if abs(mean - 1) > 4 * stderr else None

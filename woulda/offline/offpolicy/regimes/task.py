@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from woulda._base.arrays import Array
-from woulda.offline.estimation import POSITIVITY_TOLERANCE
-from woulda.offline.offpolicy.estimate import Comparison, Scored, effective_size, rests_on_few
+from woulda.offline.estimation import POSITIVITY_TOLERANCE, effective_size, mean_unless_one
+from woulda.offline.offpolicy.estimate import Comparison, Scored, rests_on_few
 from woulda.offline.offpolicy.nuisance import LearnedModels
 from woulda.offline.offpolicy.overlap import failed_checks, positivity_violation
 from woulda.offline.offpolicy.scores import gaps
-from woulda.offline.offpolicy.task import OffPolicyTask, mean_unless_one
+from woulda.offline.offpolicy.task import OffPolicyTask
 
 UNCONFOUNDED_IN_TURN = "no confounder of a decision outside its history"
 
