@@ -145,6 +145,13 @@ def test_propensities_undo_a_policy_that_read_what_the_log_lacks(kind):
         moved("intent")
 
 
+def test_a_pooled_log_may_have_propensities_in_one_part():
+    model = problem(SHIFT)
+    log = woulda.Log.pool(*(woulda.collect(model, each, 1000, seed=0) for each in ("natural", "uniform")))
+    table = woulda.replay(model, log, "always:1", transport="affine", seed=0).table()
+    assert table["transported"].mean() == pytest.approx(2, abs=0.15)
+
+
 def test_transport_refuses_what_it_cannot_move():
     shift = problem(SHIFT, feedback="X1")
     labelled = problem(SHIFT | {"W": "'up' if X1 > 0 else 'down'"}, feedback="W")

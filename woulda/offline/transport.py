@@ -119,9 +119,10 @@ class Transport:
         codes = [np.unique(each, axis=0, return_inverse=True)[1].ravel() for each in given.values()]
         context = np.unique(np.column_stack([np.zeros(len(history)), *codes]), axis=0, return_inverse=True)[1].ravel()
         values = np.column_stack([history.seen[name] for name in names]).astype(float)
-        weights = np.ones(len(history)) if propensity is None else 1 / propensity
+        weights = np.full(len(history), np.nan) if propensity is None else 1 / propensity
+        unproven &= not np.isnan(weights).any()
         return cls(
-            problem, kind, names, values, history.action, weights, given, context, unproven & (propensity is not None)
+            problem, kind, names, values, history.action, np.nan_to_num(weights, nan=1), given, context, unproven
         )
 
     def moved(self, episodes: Array, actions: Array) -> Array:
@@ -159,7 +160,7 @@ class Transport:
             if varied:
                 remedy = f"It needs contexts that repeat: observe coarser values of {listing(varied)}, or log more."
             raise WouldaError(
-                f"Transport needs {_FEWEST_ROWS} rows of each action that it moves from or to, and there are {size} "
+                f"Transport needs {_FEWEST_ROWS} rows of each action that it moves from or to, and the log has {size} "
                 f"of {self._named(action, some)}{counted}. {remedy}"
             )
         if self.unproven[some]:
