@@ -138,7 +138,8 @@ def test_propensities_undo_a_policy_that_read_what_the_log_lacks(kind):
 
     def moved(policy):
         log = woulda.collect(model, policy, 8000, seed=0, intent=True).table.drop("intent")
-        return woulda.replay(model, log, "always:1", transport=kind, seed=0).table()["transported"].mean()
+        found = woulda.replay(model, log, "always:1", transport=kind, observations=0, seed=0)
+        return found.table()["transported"].mean()
 
     assert moved("bernoulli(0.1 + 0.8 * intent)") == pytest.approx(2.5, abs=0.15)  # Unweighted rows give 3.7.
     with pytest.raises(WouldaError, match=r"stand for (49|50|51)% of all rows"):
