@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 from random_graphs import random_graph
-from scipy import linalg, stats
+from scipy import linalg, signal, stats
 
 import woulda
 from woulda.errors import WouldaError
@@ -297,6 +297,12 @@ def test_a_wrong_target_is_reported_with_the_right_one():
     assert "more than their targets" in said(found) and "do(C) -> B" in map(str, found.targets)
 
 
+def test_a_random_treatment_is_no_cause_of_what_it_leaves_alone_though_the_equations_are_curved():
+    found = discover(woulda.collect("cbo-healthcare", "uniform", 3000, seed=0))
+    assert not [edge for edge in (*found.edges, *found.targets) if edge.kind == "->" and edge.right in ("age", "bmi")]
+    assert {"age -> aspirin", "age -> statin", "statin -> PSA"} <= set(map(str, found.edges))
+
+
 def test_the_test_across_settings_keeps_its_level_under_heavy_tails():
     def p_values(seed):
         rows = np.column_stack([chain(seed, rows=400, law="laplace"), np.arange(400) % 3])
@@ -418,6 +424,41 @@ def test_pcmci_leaves_edges_open_where_a_lag_is_missing_or_a_hidden_cause_lasts(
         woulda.fit(table(hidden.T), found)
 
 
+@pytest.mark.parametrize("clock", [pl.int_range(1000).alias("t"), pl.int_range(1000).cast(pl.Date).alias("day")])
+def test_pcmci_refuses_rows_that_run_against_their_times(clock):
+    rows = series(0).drop("episode")
+    assert discover(rows.with_columns(clock), "pcmci", lags=2) == discover(rows, "pcmci", lags=2)
+    with pytest.raises(WouldaError, match=r"In row 2 .* earlier than in the step before"):
+        discover(rows.with_columns(clock).reverse(), "pcmci", columns=[*"ABC"])
+
+
+@pytest.mark.parametrize("lags", [1, 2])
+@pytest.mark.parametrize("is_discrete", [False, True])
+def test_pcmci_finds_the_effect_of_what_is_fixed_in_each_episode(lags, is_discrete):
+    rng = np.random.default_rng(0)
+    age = np.repeat(rng.choice([-1, 1], 100) if is_discrete else rng.normal(size=100), 20)
+    rows = pl.DataFrame({"age": age, "Y": age + rng.normal(size=2000)})
+    rows = (rows.select(pl.all() > 0) if is_discrete else rows).with_columns(episode=np.arange(2000) // 20)
+    found = discover(rows, "pcmci", lags=lags)
+    assert str(found) == "age -> Y; prev(age) -> age"
+    assert len(found.notes) == 2
+
+
+def test_pcmci_finds_the_effects_of_a_state_without_noise():
+    push, wind, noise = np.random.default_rng(0).normal(size=(3, 2000))
+    speed = signal.lfilter([1], [1, -0.5], push + wind)
+    place = signal.lfilter([1], [1, -0.8], speed)
+    assert str(discover({"U": push, "V": speed, "P": place}, "pcmci")) == "U -> V; V -> P; prev(P) -> P; prev(V) -> V"
+    place = np.roll(place, 1)
+    found = discover({"V": speed[2:], "P": place[2:], "Y": place[1:-1] + noise[2:]}, "pcmci")
+    assert str(found) == "prev(P) -> P; prev(P) -> Y; prev(V) -> P; prev(V) -> V"
+
+
+def test_no_method_takes_an_earlier_value_for_an_effect():
+    rows = table(chain(0)).rename({"A": "prev(C)"})
+    assert str(discover(rows)) == str(discover(rows, "ges")) == "B -> C; prev(C) -> B"
+
+
 def test_pcmcis_graph_goes_straight_into_fit():
     log = woulda.collect("medical", "uniform", 50, seed=0)
     found = discover(log, "pcmci")
@@ -453,6 +494,8 @@ def test_pcmcis_graph_goes_straight_into_fit():
         ({"targets": {"A": None}}, "into bins"),
         ({"targets": {"A": "B"}}, "'A'"),
         ({"targets": {"K": None}, "columns": ["A", "K"]}, "both settings and a variable"),
+        ({"targets": {"K": "B"}, "columns": [*"ABK"]}, "both settings and a variable"),
+        ({"require": "* -> A"}, "Only forbid takes a star"),
         ({"targets": {"K": None}, "require": "A -> K"}, "must end at a variable"),
         ({"targets": {"K": "B"}, "method": "notears"}, "Use ges, pc or fci"),
         ({"method": "gies"}, "'ges', with targets"),

@@ -35,6 +35,7 @@ class Ges:
         self.nodes = range(size)
         self.marks: Array = np.zeros((size, size), int)
         self._score = cache(score)
+        self._gain = cache(self._gain_of)
         self._work = work
 
     def run(self) -> Array:
@@ -49,21 +50,28 @@ class Ges:
         return self.marks
 
     def _insertions(self) -> Iterator[_Operator]:
-        """Insert(x, y, T) adds x -> y, and directs the edges from T into y. Theorem 15 says when that is valid."""
+        """Insert(x, y, T) adds x -> y, and directs the edges from T into y. Theorem 15 says when that is valid.
+
+        The search for a path is slow, so only a move that beats all before it is checked and given.
+        """
         adjacent, parents, neighbours = relations(self.marks)
         onward = [adjacent[node] - parents[node] for node in self.nodes]
 
         def has_semi_directed_path(start: int, end: int, blocked: set[int]) -> bool:
             return end in reach([start], lambda node: onward[node] - blocked)
 
+        best = 0.0
         for x, y in permutations(self.nodes, 2):
             if x in adjacent[y]:
                 continue
             shared = neighbours[y] & adjacent[x]
             for tails in self._subsets(neighbours[y] - adjacent[x]):
                 clique = shared | tails
-                if is_clique(clique, adjacent) and not has_semi_directed_path(y, x, clique):
-                    gain = self._gain(x, y, clique | parents[y])
+                if not is_clique(clique, adjacent):
+                    continue
+                gain = self._gain(x, y, frozenset(clique | parents[y]))
+                if gain > best and not has_semi_directed_path(y, x, clique):
+                    best = gain
                     yield _Operator(gain, removed=[], arrows=[(node, y) for node in (x, *tails)])
 
     def _deletions(self) -> Iterator[_Operator]:
@@ -76,11 +84,11 @@ class Ges:
             for heads in self._subsets(shared):
                 clique = shared - heads
                 if is_clique(clique, adjacent):
-                    gain = -self._gain(x, y, (clique | parents[y]) - {x})
+                    gain = -self._gain(x, y, frozenset(clique | parents[y]) - {x})
                     arrows = [(end, node) for end in (x, y) for node in heads & neighbours[end]]
                     yield _Operator(gain, removed=[(x, y)], arrows=arrows)
 
-    def _gain(self, x: int, y: int, others: set[int]) -> float:
+    def _gain_of(self, x: int, y: int, others: frozenset[int]) -> float:
         """What x adds to the score as a parent of y, beside some others."""
         return self._score(y, tuple(sorted(others | {x}))) - self._score(y, tuple(sorted(others)))
 

@@ -32,6 +32,8 @@ class Knowledge:
         """What a user wrote. A required arrow is an exception to one that is forbidden with a star."""
         required, named, starred = np.zeros((3, len(names), len(names)), bool)
         for cause, effect in _pairs("require", require):
+            if _EVERY in (cause, effect) and _EVERY not in names:
+                raise WouldaError("Only forbid takes a star. Name both ends of each arrow that you require.")
             required[_place("require", cause, names), _place("require", effect, names)] = True
         for pair in _pairs("forbid", forbid):
             is_starred = [name == _EVERY and name not in names for name in pair]

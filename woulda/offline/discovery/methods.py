@@ -94,7 +94,7 @@ class Discovery:
                 "The interventions change more than their targets, as if they missed them, or a cause were hidden, or "
                 "an equation had another form. The search allowed for that."
             )
-            marks, arrows = scored.refined(arrows, scored.adapted(self.knowledge, self.context, False), self.alpha)
+            marks, arrows = scored.refined(arrows, scored.adapted(self.knowledge, self.context, self.alpha), self.alpha)
             marks = self._without_moved_causes(marks, TAIL)
         doubted = checks.cancelling(arrows, self.size, scored.p_value, self.alpha)
         if self._has_swayed_settings(members(doubted.any(axis=1))):
@@ -157,8 +157,8 @@ class Discovery:
         """Here the rows go back twice as many lags as the names do."""
         self.notes += [f"Assumes no hidden causes, and the same equations at every step, with lags up to {lags}."]
         self.notes += [TESTS[self.test]]
-        strength = (ContingencyTables if self.test == "chisq" else Correlations)(self._scaled).strength
-        search = Pcmci(size, lags, self.depth, self._p_value, strength)
+        statistics = (ContingencyTables if self.test == "chisq" else Correlations)(self._scaled)
+        search = Pcmci(size, lags, self.depth, self._p_value, statistics)
         search.screen(self.knowledge.required, self.work.reach)
 
         def independent(a: int, b: int, given: Sequence[int]) -> bool:
@@ -166,11 +166,12 @@ class Discovery:
 
         pc = Pc(independent, self.depth, self.knowledge, self.work, present=size)
         marks = self._without_clashes(pc.run())
-        links = [(a, b) for a, b in np.argwhere(marks[:, :size]).tolist() if a >= size]
+        tested = (marks != 0) & ~self.knowledge.forbidden & ~self.knowledge.required
+        links = [(a, b) for a, b in np.argwhere(tested[:, :size]).tolist() if a >= size]
         if links and self.test == "fisherz":
             sizes = (f"{self._arrow(a, b)} {search.strength(a, b, search.conditions(a, b)):.3f}" for a, b in links)
             self.notes.append(f"Partial correlations: {'; '.join(sizes)}.")
-        if unexplained := search.unexplained(marks, self.alpha):
+        if unexplained := [each for each in search.unexplained(marks, self.alpha) if not self.knowledge.chosen[each]]:
             self.notes.append(
                 f"Steps before lag {lags} still predict {listing(self.names[each] for each in unexplained)}, so there "
                 "is a hidden cause or a longer lag. The edges into them are left open."
@@ -247,7 +248,7 @@ class Discovery:
         marks, arrows = self._scored.observed()
         if not (self.knowledge or self.settings):
             return marks, arrows
-        return self._scored.refined(arrows, self._scored.adapted(self.knowledge, self.context, True), self.alpha)
+        return self._scored.refined(arrows, self._scored.adapted(self.knowledge, self.context), self.alpha)
 
     def _ordered(self, costs: orderings.Costs, fits: ColumnFits, leaves: bool = False) -> Array:
         return orderings.ordered_arrows(costs, leaves, fits, self.alpha / 10, self.knowledge, self.work)

@@ -7,6 +7,7 @@ With `size` variables, column `lag * size + v` holds variable v that many steps 
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from woulda._base.arrays import Array
 from woulda.errors import WouldaError
 from woulda.offline.discovery.checks import PValue
 from woulda.offline.discovery.marks import members
+from woulda.offline.discovery.sample import ContingencyTables, Correlations
 from woulda.scm_core.language.expression import previous
 
 _SCREEN = 0.2  # the level at which candidates are dropped
@@ -37,15 +39,23 @@ def lagged_rows(rows: Array, steps: Array, lags: int) -> Array:
     return np.hstack([rows[late - lag] for lag in range(2 * lags + 1)])
 
 
+def lasting(rows: Array, steps: Array) -> list[int]:
+    """The variables that never change within an episode, such as a patient's sex."""
+    return members((rows[1:] == rows[:-1])[steps[1:] > 0].all(axis=0))
+
+
 class Pcmci:
     """Picks each variable's likely parents in the past, and then tests links beside those."""
 
-    def __init__(self, size: int, lags: int, depth: int, p_value: PValue, strength: PValue) -> None:
+    def __init__(
+        self, size: int, lags: int, depth: int, p_value: PValue, statistics: ContingencyTables | Correlations
+    ) -> None:
         self.size = size
         self.lags = lags
         self.depth = depth
         self.p_value = p_value
-        self.strength = strength
+        self.strength = statistics.strength
+        self._determines = cache(statistics.determines)
         self.parents: list[list[int]] = []
 
     def screen(self, required: Array, reach: Callable[[float], None]) -> None:
@@ -65,9 +75,14 @@ class Pcmci:
             self.parents.append(list(weakest))
 
     def conditions(self, a: int, b: int, given: Sequence[int] = ()) -> list[int]:
-        """What the momentary test (MCI) of two columns holds fixed: the parents of each, shifted by its lag."""
-        shifted = {end - end % self.size + parent for end in (a, b) for parent in self.parents[end % self.size]}
-        return sorted(shifted.union(given) - {a, b})
+        """What the momentary test (MCI) of two columns holds fixed: the parents of each, shifted by its lag.
+
+        An earlier value that has no noise of its own would not vary beside its parents, so those are left out.
+        """
+        now, then = sorted((a, b))
+        held = {*given, *self.parents[now]} - {a, b}
+        both = held.union(then - then % self.size + parent for parent in self.parents[then % self.size]) - {a, b}
+        return sorted(held if then >= self.size and self._determines(tuple(sorted(both)), then) else both)
 
     def unexplained(self, marks: Array, alpha: float) -> list[int]:
         """The variables that depend on steps before the last lag, even given all their neighbours."""

@@ -25,7 +25,6 @@ class ColumnFits:
         self._is_discrete = cache(lambda column: len(np.unique(self.rows[:, column])) <= DISCRETE_LEVELS)
         self._terms = cache(self._terms_of)
         self._features = cache(lambda column: _kernel_features(_normal_scores(self.rows[:, column]))[0])
-        self._product = cache(lambda a, b: self._terms(a).T @ self._terms(b))
 
     def residual(self, effect: int, causes: Sequence[int]) -> Array:
         values = self.rows[:, effect]
@@ -33,26 +32,37 @@ class ColumnFits:
 
     def p_values(self, effect: int, causes: Sequence[int]) -> Array:
         """For each cause, the F-test of its terms beside those of the others."""
+        return self._f_tests(effect, *self._normal_equations(effect, causes))
+
+    def _normal_equations(self, effect: int, causes: Sequence[int]) -> tuple[Array, Array, Array]:
+        """The products of the causes' terms with each other and with the effect, and how many terms each cause has."""
+        design = self._design(causes)
+        sizes = np.array([self._terms(cause).shape[1] for cause in causes], int)
+        return design.T @ design, design.T @ self.rows[:, effect], sizes
+
+    def _f_tests(self, effect: int, gram: Array, moments: Array, sizes: Array) -> Array:
         values = self.rows[:, effect]
-        gram = np.block([[self._product(a, b) for b in causes] for a in causes])
-        moments = [self._terms(cause).T @ values for cause in causes]
-        sizes = np.array([len(each) for each in moments])
         inverse = np.linalg.inv(gram + _RIDGE * len(values) * np.eye(len(gram)))
-        weights = inverse @ np.concatenate(moments)
+        weights = inverse @ moments
         freedom = len(values) - len(gram) - 1
-        variance = max(values @ values - weights @ np.concatenate(moments), _RIDGE) / freedom
-        blocks = [slice(end - size, end) for end, size in zip(sizes.cumsum(), sizes, strict=True)]
-        gains = [weights[block] @ np.linalg.solve(inverse[block, block], weights[block]) for block in blocks]
+        variance = max(values @ values - weights @ moments, _RIDGE) / freedom
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        within = np.where(owners[:, None] == owners, inverse, 0)
+        gains = np.bincount(owners, weights * np.linalg.solve(within, weights), len(sizes))
         p_values = special.fdtrc(sizes, freedom, gains / (np.maximum(sizes, 1) * variance))
         return np.where(sizes > 0, p_values, 1.0)
 
     def pruned(self, effect: int, causes: Sequence[int], level: float, kept: Collection[int] = ()) -> list[int]:
         """The causes that remain when the least significant is dropped, again and again."""
         causes = list(causes)
+        gram, moments, sizes = self._normal_equations(effect, causes)
         while causes:
-            p_values = self.p_values(effect, causes) * [cause not in kept for cause in causes]
+            p_values = self._f_tests(effect, gram, moments, sizes) * [cause not in kept for cause in causes]
             if p_values.max() < level:
                 break
+            stays = np.arange(len(causes)) != p_values.argmax()
+            terms = np.repeat(stays, sizes)
+            gram, moments, sizes = gram[terms][:, terms], moments[terms], sizes[stays]
             del causes[p_values.argmax()]
         return causes
 

@@ -22,6 +22,7 @@ DISCRETE_LEVELS = 10  # a column of numbers with more distinct values is continu
 _COUNTABLE_LABELS = 50  # with more, a chi-square test has too few rows for each
 _SPARE_ROWS = 20  # beyond one for each column
 _NUMBERS_A_CELL = 6  # of a contingency table, while it is tested
+_NO_NOISE = 1e-4  # as a share of a standard deviation
 _LEAVE_OUT = "Leave it out by naming the columns to use."
 
 
@@ -60,7 +61,8 @@ class Sample:
             if not is_quantity(column) and column.n_unique() > 2:
                 raise WouldaError(
                     f"Column {column.name!r} holds labels such as {column[0]!r}, but this search needs numbers. "
-                    "Put the continuous columns into bins, or leave the column out by naming the others."
+                    "Put the continuous columns into bins, or leave the column out by naming the others. "
+                    f"If no column has over {_COUNTABLE_LABELS} values, test='chisq' counts them all as labels."
                 )
         numbers = [cells.floats(c) if is_quantity(c) else cells.encode(c)[1] for c in self.columns]
         matrix = np.array(numbers, dtype=float).T
@@ -131,6 +133,10 @@ class ContingencyTables:
         statistic, freedom = self._chi_square(x, y, given)
         return math.sqrt(max(statistic - freedom, 0) / self.codes.shape[1])
 
+    def determines(self, given: Sequence[int], x: int) -> bool:
+        """Whether a column has one value in each combination."""
+        return bool(np.count_nonzero(self.table(given, x), axis=1).max() == 1)
+
     def _chi_square(self, x: int, y: int, given: Sequence[int]) -> tuple[float, int]:
         table = self.table(given, x, y)
         first, second = table.sum(axis=2), table.sum(axis=1)
@@ -166,6 +172,10 @@ class Correlations:
         """The partial correlation."""
         shared, own = self._last_row([*given, x, y])[-2:]
         return shared / math.hypot(shared, own)
+
+    def determines(self, given: Sequence[int], x: int) -> bool:
+        """Whether a column is a linear function of some others, with next to no noise."""
+        return self._last_row([*given, x])[-1] < _NO_NOISE
 
     def score(self, child: int, parents: Sequence[int]) -> float:
         """The Bayesian information criterion of a normal regression."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import Protocol
 
 import numpy as np
@@ -50,6 +51,7 @@ class ScoreSearch:
         self.hard = [k for k, each in enumerate(settings, self.size) if each.is_hard]
         self._pooled = statistics(rows)
         self._natural = {self.targets[k]: statistics(rows[rows[:, k] == 0]) for k in self.hard}
+        self._set = cache(lambda k: statistics(rows[rows[:, k] != 0]))
         self._score = cache(self._score_of)
 
     def observed(self) -> tuple[Array, Array]:
@@ -74,13 +76,17 @@ class ScoreSearch:
         marks[:size, :size] = completed(marks[:size, :size])
         return marks, arrows
 
-    def adapted(self, knowledge: Knowledge, context: Sequence[int], aimed: bool) -> Knowledge:
-        """A hard setting only decides which rows count. Unless they are `aimed`, settings may change other variables.
+    def adapted(self, knowledge: Knowledge, context: Sequence[int], level: float = 0) -> Knowledge:
+        """A hard setting only decides which rows count.
+
+        A setting may change the equation of a variable that is not its target only if it moves that variable, by tests
+        at this `level`. Or else a cause of the target could pass for its effect.
 
         Nothing that follows an arm may explain the `context` by which it was chosen.
         """
         required, forbidden = knowledge.required.copy(), knowledge.forbidden.copy()
-        forbidden[list(self.targets), : self.size] = aimed
+        for k, v in product(self.targets, range(self.size)):
+            forbidden[k, v] = not (level and self._moves(k, v, level))
         for k in self.hard:
             required[k], forbidden[k, self.targets[k]] = False, True
         if len(required) > self.size:
@@ -96,6 +102,13 @@ class ScoreSearch:
         """Of independence, in the rows in which the child follows its equation."""
         self.work.spend(self.price)
         return self._natural.get(child, self._pooled).p_value(other, child, given)
+
+    def _moves(self, setting: int, variable: int, level: float) -> bool:
+        """Whether the variable's law changes with the setting, or with the value that it gives its target."""
+        target = self.targets[setting]
+        if variable == target or self.p_value(setting, variable, []) < level:
+            return True
+        return self._set(setting).p_value(target, variable, []) < level
 
     def _score_of(self, child: int, parents: Sequence[int], statistics: Statistics | None = None) -> float:
         self.work.spend(self.price, "scores")

@@ -13,6 +13,7 @@ import polars as pl
 
 from woulda._base import columns as cells
 from woulda._base.arrays import Array
+from woulda._base.dtypes import is_quantity
 from woulda._base.limits import MAX_TABLE_NUMBERS
 from woulda._base.tables import TableLike
 from woulda.envs.external import any_problem
@@ -23,7 +24,7 @@ from woulda.offline.discovery.knowledge import Arrows, Knowledge, imposed
 from woulda.offline.discovery.learned import Edge, LearnedGraph, edges_of
 from woulda.offline.discovery.marks import CIRCLE, HEAD, TAIL, arrows_of, opened, paths
 from woulda.offline.discovery.methods import TESTS, Discovery
-from woulda.offline.discovery.pcmci import lagged_names, lagged_rows
+from woulda.offline.discovery.pcmci import lagged_names, lagged_rows, lasting
 from woulda.offline.discovery.sample import Sample
 from woulda.offline.discovery.source import Provenance, Targets
 from woulda.offline.discovery.work import Work
@@ -130,7 +131,9 @@ def discover(
     test = _chosen_test(test, method, sample, source)
     names, rows = sample.names, sample.codes() if test == "chisq" else sample.numbers()
     if steps is not None:
-        names, rows = _lagged(names, rows, steps, lags, is_discrete=test == "chisq")
+        fixed = lasting(rows, steps)
+        names, rows = _lagged(names, rows, steps, lags, fixed, is_discrete=test == "chisq")
+        source.keep_fixed([names[each] for each in fixed], names)
     size = len(names)
     settings = tuple(setting.name for setting in source.settings)
     nameable = [*names, *(setting.name for setting in source.settings if not setting.target)]
@@ -169,24 +172,36 @@ def _chosen_test(test: str | None, method: str, sample: Sample, source: Provenan
 
 
 def _in_episodes(source: Provenance, data: Log | TableLike, episode: str | None, is_chosen: bool) -> Array:
-    """Put each episode's rows together, and return the step of each."""
+    """Put each episode's rows together, and return the step of each. A column of times must bear out that order."""
     table = source.table
     if isinstance(data, Log) and not (episode or data.episode):
         raise WouldaError("pcmci needs steps that follow each other, and this log has no episodes. Name their column.")
     episode = episode or (data.episode if isinstance(data, Log) else "episode" if "episode" in table else None)
     numbers = cells.encode(cells.named(table, episode, "episode"))[1] if episode else np.zeros(len(table), int)
+    clocks = [each.name for each in table if each.dtype.is_temporal() or (each.name == "t" and is_quantity(each))]
     if not is_chosen:
-        own = {"t", episode and cells.find(table.columns, episode)}
+        own = {*clocks, episode and cells.find(table.columns, episode)}
         source.variables = [name for name in source.variables if name not in own]
+    is_sorted = isinstance(data, Log) and data.step
+    clocks = [] if is_sorted else [name for name in clocks if name not in source.variables]
     if earlier := [name for name in source.variables if current(name) != name]:
         raise WouldaError(f"pcmci makes {listing(earlier)} itself. Name the other columns, or give a Log.")
-    source.table = table[numbers.argsort(kind="stable")]
-    return pl.DataFrame({"n": np.sort(numbers)}).select(pl.int_range(pl.len()).over("n")).to_series().to_numpy()
+    order = numbers.argsort(kind="stable")
+    source.table = table[order]
+    steps = pl.DataFrame({"n": numbers[order]}).select(pl.int_range(pl.len()).over("n")).to_series().to_numpy()
+    for clock in clocks:
+        times = cells.floats(source.table[clock])
+        falls = np.zeros(len(table), bool)
+        falls[order[1:]] = (times[1:] < times[:-1]) & (steps[1:] > 0)
+        remedy = "Sort the rows by it, or name the column that tells episodes apart. If it is no time, drop it."
+        cells.refuse_cells(table[clock], pl.Series(falls), f"That is earlier than in the step before. {remedy}")
+    return steps
 
 
 def _lagged(
-    names: tuple[str, ...], rows: Array, steps: Array, lags: int, is_discrete: bool
+    names: tuple[str, ...], rows: Array, steps: Array, lags: int, fixed: Sequence[int], is_discrete: bool
 ) -> tuple[tuple[str, ...], Array]:
+    """The past of a `fixed` variable is blanked, since a test that held that copy fixed would hide all its effects."""
     if len(names) * (lags + 1) > _LAGGED_COLUMNS or rows.size * (2 * lags + 1) > MAX_TABLE_NUMBERS:
         raise WouldaError(
             f"pcmci takes at most {_LAGGED_COLUMNS} columns, counting each lag, and {MAX_TABLE_NUMBERS // 2:,} "
@@ -194,6 +209,7 @@ def _lagged(
         )
     spreads = rows.std(axis=0)
     rows = lagged_rows(rows, steps, lags)
+    rows[:, [lag * len(names) + each for lag in range(1, 2 * lags + 1) for each in fixed]] = 0
     if not is_discrete:
         # A variable may be an exact function of the past, or constant there. A trace of noise keeps tests defined.
         rows = rows + 1e-5 * np.tile(spreads, 2 * lags + 1) * np.random.default_rng(0).normal(size=rows.shape)
@@ -216,9 +232,10 @@ def _learned(search: Discovery, marks: Array, size: int, hidden_causes: bool) ->
     changed = marks.T == HEAD
     if not hidden_causes:
         banned = knowledge.forbidden & knowledge.forbidden.T & (marks != 0)
-        if pairs := np.argwhere(np.triu(banned[:size, :size])).tolist():
+        outside = knowledge.chosen | [current(name) != name for name in names]
+        if pairs := np.argwhere(np.triu(banned & ~np.outer(outside, outside))[:size, :size]).tolist():
             shown = "; ".join(str(Edge(names[a], "--", names[b])) for a, b in pairs)
-            search.notes.append(f"The tests do not separate {shown}, but both directions are forbidden.")
+            search.notes.append(f"The tests do not separate {shown}, but neither direction is allowed.")
         marks = np.where(banned, 0, marks)
     known = knowledge.marks(hidden_causes)
     marks = imposed(marks, np.where(marks == CIRCLE, known * hidden_causes, known))

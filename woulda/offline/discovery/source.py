@@ -46,11 +46,13 @@ class Provenance:
     table: pl.DataFrame
     variables: list[str] = field(default_factory=list)
     settings: list[SettingCodes] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)  # the user's columns of settings
     context: list[str] = field(default_factory=list)  # seen before acting
     arm_context: list[str] = field(default_factory=list)  # the same, if the settings are arms
     rewards: list[str] = field(default_factory=list)
     backward: list[tuple[str, str]] = field(default_factory=list)  # arrows that would run against time
-    randomised: list[str] = field(default_factory=list)
+    certain: list[tuple[str, str]] = field(default_factory=list)  # arrows that need no test
+    randomised: list[str] = field(default_factory=list)  # or else settled outside the system
 
     @classmethod
     def read(
@@ -78,7 +80,15 @@ class Provenance:
             source._read_arms(played, problem or (any_origin(log) if log else None), problem is not None)
         source._read_flags(targets)
         source._choose(chosen)
+        earlier = [name for name in source.variables if current(name) != name]
+        source.backward += product(set(source.variables) - set(earlier), earlier)
         return source
+
+    def keep_fixed(self, fixed: Sequence[str], names: Sequence[str]) -> None:
+        """Some of the `names` never change within an episode, so each has no cause but its own last value."""
+        self.certain += [(previous(name), name) for name in fixed]
+        self.backward += product(names, fixed)
+        self.randomised += fixed
 
     def knowledge(self, names: Sequence[str]) -> Knowledge:
         """About the `names`, followed by the settings, which only what was seen before acting can have caused."""
@@ -93,6 +103,8 @@ class Provenance:
             if setting.target:
                 forbidden[index] = True
                 required[index, place[setting.target]] = True
+        for cause, effect in self.certain:
+            required[place[cause], place[effect]] = True
         for later, earlier in self.backward:
             if later in place and earlier in place:
                 forbidden[place[later], place[earlier]] = True
@@ -175,6 +187,7 @@ class Provenance:
         known = {setting.target: setting for setting in self.settings}
         for name, names in targets.items():
             column = cells.named(self.table, str(name), "settings")
+            self.flags.append(column.name)
             self.variables = [each for each in self.variables if each != column.name]
             if names is None:
                 self.settings.append(SettingCodes(column.name, codes_of(column)))
@@ -192,7 +205,7 @@ class Provenance:
         if chosen:
             chosen = [chosen] if isinstance(chosen, str) else chosen
             self.variables = list(dict.fromkeys(cells.named(self.table, name, "search").name for name in chosen))
-            if both := [setting.name for setting in self.settings if setting.name in self.variables]:
+            if both := [name for name in self.flags if name in self.variables]:
                 raise WouldaError(f"{listing(both)} cannot hold both settings and a variable. Name it once.")
         else:
             self.variables = [name for name in self.variables if not self._repeats_a_variable(name)]
