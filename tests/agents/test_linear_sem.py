@@ -99,9 +99,10 @@ def test_they_are_far_ahead_of_flat_agents_with_or_without_delay():
 @pytest.mark.parametrize("agent", AGENTS)
 def test_regret_is_sublinear_on_twenty_nodes_and_the_same_in_any_batch(agent):
     problem = Problem.load("linear-soft", nodes=20)
-    curve = regret(woulda.run(problem, [agent], runs=3, steps=1500), agent)
-    assert curve[-1] < 1.4 * curve[len(curve) // 2 - 1]
-    assert curve[-1] < 0.1 * 1500 * (problem.optimum.interventional - problem.truth.random_value)
+    curve = woulda.run(problem, [agent], runs=3, steps=1500).curves().filter(metric="counterfactual_regret")
+    halfway, whole = np.interp([750, 1500], curve["step"], curve["mean"])
+    assert whole < 1.4 * halfway
+    assert whole < 0.1 * 1500 * (problem.optimum.interventional - problem.truth.random_value)
     simulator = problem.simulate(range(3), 0)
     batch = LinearSemAgent(Briefing.of(problem, 3, 30), BatchRng(np.int64(1), np.arange(3)), 1.0, 1.0, 1000)
     last = LinearSemAgent(Briefing.of(problem, 1, 30), BatchRng(np.int64(1), np.array([2])), 1.0, 1.0, 1000)

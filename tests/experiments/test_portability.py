@@ -41,6 +41,7 @@ LINES = [
     "replay model.toml log.csv --at 0=左 --draws 2",
     "fit log.csv --graph 'X -> Y' -o Λ.toml",
     "discover rows.csv",
+    "bounds E[Y[X=左]] rows.csv --graph 'X -> Y; X <-> Y'",
     "play model.toml --rounds 1 --seed 0",
     "run race.toml --out Λ --jobs 2",
     "run race.toml --out Λ --json",
