@@ -140,6 +140,32 @@ def test_a_hidden_cause_fails_the_test_of_the_noise(method):
     assert str(discover({"A": hidden + a, "B": hidden + b}, method)) == "A -- B"
 
 
+def fan(seed):
+    x, noise = np.random.default_rng(seed).normal(size=(2, 1000))
+    return {"X": x, "Y": 0.8 * x + noise * np.sqrt(0.3 + 0.2 * x**2)}
+
+
+@pytest.mark.parametrize("method", ["lingam", "anm", "pnl"])
+def test_noise_whose_spread_depends_on_the_cause_seldom_turns_an_arrow(method):
+    found = [discover(fan(seed), method) for seed in range(10)]
+    assert sum(str(each) == "Y -> X" for each in found) <= 1
+    assert sum("Left open: Y -> X. The opposite direction" in said(each) for each in found) >= 3
+    assert str(discover(fan(0), method, require="Y -> X")) == "Y -> X"
+
+
+def test_entropies_are_those_of_the_laws_that_made_the_rows():
+    x, noise = np.random.default_rng(0).normal(size=(2, 5000))
+    fits = ColumnFits(np.column_stack([x, x + noise, x + np.exp(x / 2) * noise, np.sinh(x + noise), x.round(1)]), True)
+    found = [
+        fits.additive_entropy(1, [0]),
+        fits.location_scale_entropy(2, [0], 0, 0.01),
+        fits.post_nonlinear_entropy(3, [0]) - np.log(np.cosh(x + noise)).mean(),
+        fits.additive_entropy(4, []),
+    ]
+    assert found == pytest.approx([stats.norm.entropy()] * 4, abs=0.05)
+    assert fits.location_scale_entropy(1, [0], 0, 0.01) == np.inf
+
+
 @pytest.mark.parametrize("method", ["anm", "pnl", "score"])
 def test_a_threshold_is_not_taken_for_the_cause_of_its_input(method):
     a, noise = np.random.default_rng(0).normal(size=(2, 300))
@@ -188,7 +214,7 @@ def test_ges_leaves_open_the_arrows_that_stand_in_for_a_hidden_cause():
 
 
 @pytest.mark.parametrize(
-    ("method", "right", "wrong"), [("lingam", 0, 0), ("score", 1, 0), ("anm", 1, 1), ("pnl", 2, 1)]
+    ("method", "right", "wrong"), [("lingam", 0, 0), ("score", 1, 0), ("anm", 1, 0), ("pnl", 1, 0)]
 )
 def test_real_pairs_are_mostly_left_open_as_the_manual_says(method, right, wrong, public_data):
     pairs = {

@@ -1,20 +1,24 @@
 """Tests of the assumptions behind each arrow. Each returns a matrix that is true at `[cause, effect]`."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import combinations, permutations
 
 import numpy as np
 from scipy import special
 
 from woulda._base.arrays import Array
-from woulda.offline.discovery.marks import HEAD, arrows_of, members, paths
+from woulda.offline.discovery.marks import HEAD, TAIL, arrows_of, members, paths
 from woulda.offline.discovery.regressions import ColumnFits
 
 PValue = Callable[[int, int, Sequence[int]], float]  # of a claim about two variables, beside some others
+Entropy = Callable[[int, Sequence[int]], float]  # of an effect given its causes, under some model of the noise
 
 _CLEARLY = 10  # times the p-value of the direction that fails, in the one that passes
 _RARELY = 0.001  # the level of the tests of all colliders together
 _NO_TRACE = 0.1  # of a dependence, as a p-value
+_CLEAR_LOSS = 0.02  # in log likelihood for each row
+_CLEAR_LEAD = 0.05
 
 
 def one_way(forward: float, backward: float, alpha: float) -> bool:
@@ -32,6 +36,34 @@ def noise_tests(arrows: Array, fits: ColumnFits, alpha: float) -> tuple[Array, A
             backward = fits.additive(cause, effect, other_parents(arrows, cause, effect))
             shown[cause, effect] = one_way(forward, backward, alpha)
     return failed, shown
+
+
+def changing_spreads(marks: Array, fits: ColumnFits, entropy: Entropy, alpha: float) -> Array:
+    """The arrows that are less likely than their opposite, once that may have noise whose spread depends on its cause.
+
+    Such noise fails its test in the true direction, and often passes in the false one. The likelihoods let each noise
+    have any law: with normal ones, the opposite of an arrow with uniform or skewed noise would win. One false arrow
+    gives others false parents, so where an edge clearly loses in each direction that it may have, the arrows
+    linked to it must clearly win.
+    """
+
+    @cache
+    def alone(node: int, others: tuple[int, ...]) -> float:
+        return min(entropy(node, others), fits.location_scale_entropy(node, others, None, alpha))
+
+    arrows = arrows_of(marks)
+    leads = np.full(arrows.shape, np.inf)
+    for cause, effect in np.argwhere(marks == TAIL).tolist():
+        if fits.is_discrete(cause) or fits.is_discrete(effect):
+            continue
+        others = tuple(other_parents(arrows, cause, effect))
+        turned = fits.location_scale_entropy(cause, [effect, *others], effect, alpha)
+        if turned < np.inf:
+            own = alone(cause, others) + entropy(effect, [cause, *others])
+            leads[cause, effect] = alone(effect, others) + turned - own
+    loses = leads < -_CLEAR_LOSS
+    is_linked = (loses & (arrows | loses.T)).any(axis=0) @ paths(marks != 0)
+    return np.asarray(arrows & (leads < np.where(is_linked, _CLEAR_LEAD, 0)))
 
 
 def variance_tests(arrows: Array, fits: ColumnFits, alpha: float) -> tuple[Array, Array]:

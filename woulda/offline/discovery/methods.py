@@ -9,7 +9,7 @@ import numpy as np
 from woulda._base.arrays import Array
 from woulda.errors import import_extra, listing
 from woulda.offline.discovery import checks, orderings
-from woulda.offline.discovery.checks import PValue
+from woulda.offline.discovery.checks import Entropy, PValue
 from woulda.offline.discovery.fci import Fci
 from woulda.offline.discovery.knowledge import Knowledge, imposed
 from woulda.offline.discovery.learned import Edge
@@ -50,6 +50,7 @@ _COLLIDER_ROWS = 1000
 _LINE_ROWS = 20_000
 _NO_CONFOUNDERS = "Assumes that no hidden variable affects two columns; fci does not."
 _DEPENDENT_NOISE = "Their noise depends on the cause, so the form is wrong or a cause is hidden"
+_CHANGING_SPREAD = "The opposite direction fits as well, with noise whose spread depends on the cause"
 
 
 @dataclass
@@ -125,7 +126,7 @@ class Discovery:
             )
             return self.ges()
         self.notes += [_NO_CONFOUNDERS, "Equations are taken to be linear, with noise that is not normal."]
-        return self._vetted(arrows, *checks.noise_tests(arrows, fits, self.alpha), is_linear=True)
+        return self._vetted(arrows, fits, *checks.noise_tests(arrows, fits, self.alpha), is_linear=True)
 
     def equal_variance(self) -> Array:
         fits = ColumnFits(self._drawn(self.rows, _LINE_ROWS), curved=False)
@@ -144,12 +145,15 @@ class Discovery:
 
     def anm(self) -> Array:
         return self._by_pairs(
-            self._curves.additive, "Noise is taken to be added to a non-linear function of the cause."
+            self._curves.additive,
+            self._curves.additive_entropy,
+            "Noise is taken to be added to a non-linear function of the cause.",
         )
 
     def pnl(self) -> Array:
         return self._by_pairs(
             self._curves.post_nonlinear,
+            self._curves.post_nonlinear_entropy,
             "An effect is taken to be a rising function of noise plus a curve in the cause.",
         )
 
@@ -264,23 +268,28 @@ class Discovery:
         unequal, shown = checks.variance_tests(arrows, fits, self.alpha)
         if unequal.any():
             self.notes.append("The noises differ in variance, so the arrows among them stand only if ges agrees.")
-        return self._vetted(arrows, failed, shown & ~unequal, is_linear=True)
+        return self._vetted(arrows, fits, failed, shown & ~unequal, is_linear=True)
 
     def _by_curvatures(self, derivatives: Callable[[Array], Array]) -> Array:
         self.notes += [_NO_CONFOUNDERS, "Normal noise is taken to be added to a sum of non-linear curves."]
         arrows = self._ordered(partial(orderings.curvatures, derivatives, self._curves), self._curves, leaves=True)
-        return self._vetted(arrows, *checks.noise_tests(arrows, self._curves, self.alpha), is_linear=False)
+        return self._vetted(
+            arrows, self._curves, *checks.noise_tests(arrows, self._curves, self.alpha), is_linear=False
+        )
 
-    def _vetted(self, arrows: Array, failed: Array, shown: Array, is_linear: bool) -> Array:
+    def _vetted(self, arrows: Array, fits: ColumnFits, failed: Array, shown: Array, is_linear: bool) -> Array:
         """An arrow stays if it has not `failed`, and is `shown`, or directed by ges, or compelled by such arrows."""
-        shown = shown & ~failed
-        if is_linear and (arrows & ~shown & ~failed).any():
-            shown |= arrows_of(self._by_score[0]) & ~failed
+        outdone = checks.changing_spreads(marks_of(arrows, arrows), fits, fits.additive_entropy, self.alpha)
+        sound = arrows & ~failed & ~outdone
+        shown = shown & sound
+        if is_linear and (sound & ~shown).any():
+            shown |= arrows_of(self._by_score[0]) & sound
         directed = arrows_of(completed(imposed(marks_of(arrows, shown), self.knowledge.marks())))
         marks = self._opened(marks_of(arrows, arrows), failed, _DEPENDENT_NOISE)
+        marks = self._opened(marks, outdone, _CHANGING_SPREAD)
         return self._opened(marks, arrows & ~directed, "No test bears out their direction")
 
-    def _by_pairs(self, p_value: PValue, assumption: str) -> Array:
+    def _by_pairs(self, p_value: PValue, entropy: Entropy, assumption: str) -> Array:
         """PC, less its arrows that fail the test of the noise. An open edge that passes it one way only is directed."""
         marks = self.pc()
         self.notes.append(assumption)
@@ -308,7 +317,8 @@ class Discovery:
         ):
             if pairs := np.argwhere(np.triu(edges & undirected)).tolist():
                 self.notes.append(f"{verdict}: {'; '.join(self._arrow(a, b, '--') for a, b in pairs)}.")
-        return marks
+        outdone = checks.changing_spreads(marks, self._curves, entropy, self.alpha)
+        return self._opened(marks, outdone, _CHANGING_SPREAD)
 
     def _opened(self, marks: Array, doubted: Array, reason: str, unknown: int = TAIL) -> Array:
         """The marks with some arrows left open, unless they are known. A note lists them."""

@@ -1,4 +1,4 @@
-"""Regressions of columns on each other by lines or additive splines, and kernel tests of what they leave over."""
+"""Regressions of columns on each other by lines or additive splines, and tests and entropies of the residuals."""
 
 from collections.abc import Collection, Sequence
 from functools import cache
@@ -13,6 +13,9 @@ _KNOTS = 8  # of a spline, and the pieces of a post-nonlinear transform
 _ROWS_A_TERM = 3  # at least, with every column in one regression
 _LANDMARKS = 10  # at which a kernel on one column is evaluated
 _JOINT_LANDMARKS = 50  # on several
+_SPREAD_KNOTS = np.linspace(-2, 2, 7)  # as normal scores
+_SPREAD_STEPS = 4  # of Fisher scoring
+_ENTROPY_REACH = 0.4  # A gap spans this power of the number of rows, on each side.
 _RIDGE = 1e-9
 
 
@@ -22,9 +25,10 @@ class ColumnFits:
     def __init__(self, rows: Array, curved: bool) -> None:
         self.rows = np.asfortranarray(rows - rows.mean(axis=0))
         self.knots = min(_KNOTS, len(rows) // (_ROWS_A_TERM * rows.shape[1]) - 1) if curved else 0
-        self._is_discrete = cache(lambda column: len(np.unique(self.rows[:, column])) <= DISCRETE_LEVELS)
+        self.is_discrete = cache(lambda column: len(np.unique(self.rows[:, column])) <= DISCRETE_LEVELS)
         self._terms = cache(self._terms_of)
-        self._features = cache(lambda column: _kernel_features(_normal_scores(self.rows[:, column]))[0])
+        self._scores = cache(lambda column: _normal_scores(self.rows[:, column]))
+        self._features = cache(lambda column: _kernel_features(self._scores(column))[0])
 
     def residual(self, effect: int, causes: Sequence[int]) -> Array:
         values = self.rows[:, effect]
@@ -71,34 +75,78 @@ class ColumnFits:
 
         It is NaN for an effect with few values. That cannot have such noise, so a failure would tell no direction.
         """
-        if self._is_discrete(effect):
+        if self.is_discrete(effect):
             return np.nan
         design = self._design([cause, *others])
         values = self.rows[:, effect]
         return _hsic(values - _projected(values, design), self._features(cause), design)
 
     def post_nonlinear(self, effect: int, cause: int, others: Sequence[int]) -> float:
-        """Likewise, for some rising transform of the effect (Zhang and Hyvärinen, 2009).
+        """Likewise, for some rising transform of the effect (Zhang and Hyvärinen, 2009)."""
+        if self.is_discrete(effect):
+            return np.nan
+        return _hsic(self._transformed(effect, [cause, *others])[1], self._features(cause))
+
+    def additive_entropy(self, effect: int, causes: Sequence[int]) -> float:
+        """Minus the mean log likelihood of the effect given the causes, with added noise of any one law."""
+        entropy = _entropy(self.residual(effect, causes))
+        if self.knots > 1 and causes:
+            # Where lines suffice, the error of a spline would blur a sharp edge of the noise.
+            values = self.rows[:, effect]
+            return min(entropy, _entropy(values - _projected(values, self.rows[:, list(causes)])))
+        return entropy
+
+    def post_nonlinear_entropy(self, effect: int, causes: Sequence[int]) -> float:
+        """Likewise, where the noise is added before a rising transform."""
+        if not causes:
+            return self.additive_entropy(effect, causes)
+        values, residual = self._transformed(effect, causes)
+        entropy = _entropy(residual) + _entropy(self.rows[:, effect]) - _entropy(values)
+        return min(entropy + _KNOTS / (2 * len(values)), self.additive_entropy(effect, causes))
+
+    def location_scale_entropy(self, effect: int, causes: Sequence[int], by: int | None, alpha: float) -> float:
+        """Likewise, where the log of the noise's spread is a curve in the effect's mean, plus one in the cause `by`.
+
+        It is infinite unless the spread changes, by Glejser's test. Each term pays for what it gains by chance.
+        """
+        if not causes:
+            return np.inf
+        values, residual = self.rows[:, effect], self.residual(effect, causes)
+        drivers = [] if by is None else [self._scores(by)]
+        if by is None or len(causes) > 1:
+            drivers.append(_normal_scores(values - residual))
+        terms = np.hstack([_pieces(each, _SPREAD_KNOTS) for each in drivers])
+        terms = terms @ _whitening(terms.T @ terms / len(terms))
+        sizes = np.abs(residual)
+        if np.square(sizes @ terms).sum() <= special.chdtri(terms.shape[1], alpha) * len(sizes) * sizes.var():
+            return np.inf
+        design = np.column_stack([np.ones(len(values)), self._design(causes)])
+        spreads = np.full(len(values), sizes.mean())
+        for _ in range(_SPREAD_STEPS):
+            step = np.abs(residual) / spreads - 1
+            spreads *= np.exp((step.mean() + terms @ (step @ terms) / len(step)).clip(-1, 1))
+            residual = values - spreads * _projected(values / spreads, design / spreads[:, None])
+        return float(_entropy(residual / spreads) + np.log(spreads).mean() + terms.shape[1] / (2 * len(values)))
+
+    def _transformed(self, effect: int, causes: Sequence[int]) -> tuple[Array, Array]:
+        """A rising transform of the effect, and its residual on the causes.
 
         The transform is piecewise linear, so that its slopes of greatest likelihood solve a convex problem.
         """
         from scipy.optimize import minimize
 
-        if self._is_discrete(effect):
-            return np.nan
-        scores = _normal_scores(self.rows[:, effect])
+        scores = self._scores(effect)
         knots = np.unique(np.quantile(scores, np.linspace(0, 1, _KNOTS + 1), method="nearest"))
         shares = np.histogram(scores, knots)[0] / len(scores)
-        pieces = np.clip(scores[:, None], knots[:-1], knots[1:])
-        pieces -= pieces.mean(axis=0)
-        pieces -= _projected(pieces, self._design([cause, *others]))
-        spread = pieces.T @ pieces / len(scores) + _RIDGE * np.eye(len(shares))
+        pieces = _pieces(scores, knots)
+        residuals = pieces - _projected(pieces, self._design(causes))
+        spread = residuals.T @ residuals / len(scores) + _RIDGE * np.eye(len(shares))
 
         def loss(slopes: Array) -> tuple[float, Array]:
             return slopes @ spread @ slopes / 2 - shares @ np.log(slopes), spread @ slopes - shares / slopes
 
         slopes = minimize(loss, np.ones(len(shares)), jac=True, bounds=[(_RIDGE, None)] * len(shares)).x
-        return _hsic(pieces @ slopes, self._features(cause))
+        return pieces @ slopes, residuals @ slopes
 
     def p_value(self, x: int, y: int, given: Sequence[int]) -> float:
         """A test of conditional independence on a few kernel features: RCoT (Strobl, Zhang and Visweswaran, 2019)."""
@@ -155,6 +203,22 @@ def _whitening(gram: Array) -> Array:
 def _normal_scores(values: Array) -> Array:
     _, place, counts = np.unique(values, return_inverse=True, return_counts=True)
     return np.asarray(special.ndtri((counts.cumsum() - counts / 2) / len(values))[place])
+
+
+def _pieces(values: Array, knots: Array) -> Array:
+    """The centred terms of a piecewise linear curve."""
+    pieces = np.clip(values, knots[:-1, None], knots[1:, None]).T
+    return np.asarray(pieces - pieces.mean(axis=0))
+
+
+def _entropy(values: Array) -> float:
+    """From the gaps between sorted values (Vasicek, 1976). Tied values are spread out towards their neighbours."""
+    levels, counts = np.unique(values, return_counts=True)
+    edges = np.r_[levels[0], (levels[:-1] + levels[1:]) / 2, levels[-1]]
+    places, reach = np.arange(len(values) + 1), round(len(values) ** _ENTROPY_REACH)
+    ordered = np.interp(places, np.r_[0, counts.cumsum()], edges)
+    below, above = (places - reach).clip(0), (places + reach).clip(max=len(values))
+    return float(np.log((ordered[above] - ordered[below]).clip(_RIDGE) * len(values) / (above - below)).mean())
 
 
 def _kernel_features(values: Array) -> tuple[Array, Array]:
