@@ -185,8 +185,9 @@ class Scorer:
 
     def curves_by_episode(self) -> tuple[Array, dict[str, Array]]:
         """Some numbers of episodes, and each metric once a run had ended so many, or NaN if it never did."""
-        by_episode = self.running.by_episode
-        totals = by_episode.reshape(*by_episode.shape[:2], self.running.history.shape[2], self._copies).sum(axis=3)
+        totals = self.running.by_episode
+        if self._copies > 1:
+            totals = totals.reshape(*totals.shape[:2], self.running.history.shape[2], self._copies).sum(axis=3)
         return self.running.episodes[:-1] * self._copies, self._named(totals, totals[STEPS])
 
     def errors(self) -> dict[str, Array]:
@@ -288,7 +289,7 @@ def add_regret(metrics: RunningMetrics, situation: Array, action: Array, t: Arra
         for run in range(len(action)):
             cell = situation[run] * arms + action[run]
             gap = gaps.flat[cell]
-            optimal[run] += gap <= metrics.tie
+            optimal[run] += 1.0 if gap <= metrics.tie else 0.0
             regret[run] += gap
             value_of_intent[run] += metrics.value_of_intent.flat[cell if by_arm else situation[run]]
     if len(metrics.error):

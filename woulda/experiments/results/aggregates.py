@@ -83,7 +83,7 @@ def curve_bands(measured: Measurements, cells: list[Cell], metric: str, by: str,
             continue
         x, mean, half = block.checkpoints[known], mean[known], critical_value(len(block.runs)) * error[known]
         if is_iqm:
-            bands[cell] = iqm_band(x, block.each_run[metric][:, known], block.shared_error(metric)[known])
+            bands[cell] = iqm_band(x, block.each_run(metric)[:, known], block.shared_error(metric)[known])
         else:
             bands[cell] = Band(x, mean, mean - half, mean + half)
     return bands
@@ -144,9 +144,9 @@ def _anchors_of(cell: Cell, anchors: Anchors) -> tuple[float, float]:
 
 
 def _at_steps(cell: Cell, block: Block, metric: str, steps: Sequence[int]) -> Array:
-    if metric not in block.each_run:
+    if metric not in block.kept:
         raise WouldaError(f"{cell.title} has no curve of {metric}. Remove `steps`, or run it with evaluate_every.")
-    values = block.each_run[metric]
+    values = block.each_run(metric)
     known = {int(block.checkpoints[at]): at for at in np.flatnonzero(~np.isnan(values).any(axis=0))}
     wanted = np.ravel(np.array(steps, object)).tolist()
     for step in wanted or [None]:

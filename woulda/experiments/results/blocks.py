@@ -1,22 +1,20 @@
 """Blocks: the scores of consecutive runs of one cell.
 
 A block keeps each run's final values, the moments of the curves, and the curves themselves of a cell's first runs.
-Moments are merged along one fixed binary tree over the runs' numbers. Floating-point addition is not associative, and
-this is what makes a curve the same to the last bit however the runs were cut into blocks.
 """
 
-import functools
 import io
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from woulda._base.arrays import Array
 from woulda.experiments.metric_names import lacking_in_some
+from woulda.experiments.results.moments import RunMoments
 
 if TYPE_CHECKING:
     import polars as pl
@@ -35,52 +33,14 @@ def runs_with_curves(cells: int) -> int:
     return min(_CURVES_OF_A_CELL, _CURVES_OF_AN_EXPERIMENT // max(cells, 1))
 
 
-class RunMoments(NamedTuple):
-    """Over some runs, at each checkpoint: the sum of their values, and of their squared deviations from their mean.
-
-    Sums of plain squares would lose the variance to rounding where the mean is large.
-    """
-
-    runs: int
-    total: Array
-    squared_deviations: Array
-
-    @classmethod
-    def of(cls, rows: Array) -> "RunMoments":
-        """The moments of one row a run. Neighbours are merged level by level, and an odd one out joins at the end."""
-        level = cls(1, np.asarray(rows, float), np.broadcast_to(0.0, rows.shape))
-        odd_ones = []
-        while len(level.total) > 1:
-            if len(level.total) % 2:
-                odd_ones.append(level._rows(-1))
-            level = level._rows(slice(0, -1, 2)).merged(level._rows(slice(1, None, 2)))
-        return functools.reduce(lambda later, earlier: earlier.merged(later), [*odd_ones, level._rows(0)])
-
-    def merged(self, other: "RunMoments") -> "RunMoments":
-        """The moments of both sets of runs, by the pairwise formula of Chan, Golub and LeVeque (1979)."""
-        runs = self.runs + other.runs
-        # The squared gap between the two means, times n m / (n + m). In place, since short runs spend much time here.
-        squared_deviations = self.total * (other.runs / self.runs)
-        squared_deviations -= other.total
-        squared_deviations *= squared_deviations
-        squared_deviations *= self.runs / (other.runs * runs)
-        if runs > 2:  # A single run has none of its own.
-            squared_deviations += self.squared_deviations
-            squared_deviations += other.squared_deviations
-        return RunMoments(runs, self.total + other.total, squared_deviations)
-
-    def _rows(self, index: int | slice) -> "RunMoments":
-        return RunMoments(self.runs, self.total[index], self.squared_deviations[index])
-
-
 @dataclass(frozen=True)
 class Block:
     """`finals` maps a metric to one value a run, and `curves` to its moments at the `checkpoints`.
 
     `errors` sums, over runs, the standard error that estimated means leave in a metric at each checkpoint. `absent`
     says why a metric is missing. `concluded` counts the runs in which the agent came to each conclusion.
-    `each_run` has the curves of its first runs, as `[run, checkpoint]`. Where there are episodes, `by_episode` has
-    curves whose checkpoints count those.
+    `kept` has the curves of its first runs, in pieces of `[run, checkpoint]`. Where there are episodes, `by_episode`
+    has curves whose checkpoints count those.
     """
 
     runs: range
@@ -90,29 +50,35 @@ class Block:
     errors: dict[str, Array]
     absent: dict[str, str]
     concluded: Counter[str] = field(default_factory=Counter)
-    each_run: dict[str, Array] = field(default_factory=dict)
+    kept: dict[str, list[Array]] = field(default_factory=dict)
     by_episode: "Block | None" = None
 
     @classmethod
     def of(cls, scores: "Scores", runs: range, kept: int = 0) -> "Block":
         """Reduce the curves of some runs. Those whose numbers are below `kept` keep their own too."""
+        from woulda.experiments.results.reduction import moments_of
+
         count = max(kept - runs.start, 0)
         return cls(
             runs=runs,
             checkpoints=np.asarray(scores.checkpoints),
             finals=dict(scores.finals),
-            curves={name: RunMoments.of(rows) for name, rows in scores.curves.items()},
-            errors={name: RunMoments.of(rows).total for name, rows in scores.errors.items()},
+            curves={name: moments_of(rows) for name, rows in scores.curves.items()},
+            errors={name: moments_of(rows).total for name, rows in scores.errors.items()},
             absent=scores.absent,
             concluded=scores.concluded,
-            each_run={name: rows[:count].copy("K") for name, rows in scores.curves.items() if count},
+            kept={name: [_first(rows, count)] for name, rows in scores.curves.items() if count},
             by_episode=cls.of(scores.by_episode, runs, kept) if scores.by_episode else None,
         )
 
     @property
     def kept_runs(self) -> int:
         """How many of its runs have their own curves."""
-        return max(map(len, self.each_run.values()), default=0)
+        return max((sum(map(len, pieces)) for pieces in self.kept.values()), default=0)
+
+    def each_run(self, metric: str) -> Array:
+        """Those curves of one metric, as `[run, checkpoint]`."""
+        return np.concatenate(self.kept[metric])
 
     @property
     def numbers(self) -> int:
@@ -141,9 +107,9 @@ class Block:
         """This block and the next as one, without the metrics that either lacks."""
         absent = lacking_in_some([self.finals, later.finals]) | self.absent | later.absent
         shared = [name for name in self.curves if name in later.curves]
-        each_run = {name: self.each_run[name] for name in shared if self.each_run}
-        if self.kept_runs == len(self.runs) and later.each_run:
-            each_run = {name: np.concatenate([rows, later.each_run[name]]) for name, rows in each_run.items()}
+        kept = {name: self.kept[name] for name in shared if self.kept}
+        if self.kept_runs == len(self.runs) and later.kept:
+            kept = {name: pieces + later.kept[name] for name, pieces in kept.items()}
         return Block(
             runs=range(self.runs.start, later.runs.stop),
             checkpoints=self.checkpoints,
@@ -156,7 +122,7 @@ class Block:
             errors={name: self._error_sum(name) + later._error_sum(name) for name in self.errors | later.errors},
             absent=absent,
             concluded=self.concluded + later.concluded,
-            each_run=each_run,
+            kept=kept,
             by_episode=self.by_episode and later.by_episode and self.by_episode.joined(later.by_episode),
         )
 
@@ -186,11 +152,11 @@ class Block:
         }
         if self.errors:
             columns["sum_of_errors"] = np.array([self._error_sum(name) for name in metrics])
-        if self.each_run:
-            none = np.zeros((self.kept_runs, len(zeros)))
-            columns["each_run"] = np.array([self.each_run.get(name, none) for name in metrics]).reshape(
-                len(metrics), -1
-            )
+        if self.kept:
+            each_run = np.zeros((len(metrics), self.kept_runs, len(zeros)))
+            for name, pieces in self.kept.items():
+                np.concatenate(pieces, out=each_run[metrics.index(name)])
+            columns["each_run"] = each_run.reshape(len(metrics), -1)
         return columns
 
     @classmethod
@@ -224,14 +190,19 @@ class Block:
         errors = {}
         if "sum_of_errors" in columns:
             errors = dict(zip(metrics, columns["sum_of_errors"].to_numpy(), strict=True))
-        each_run = {}
+        kept = {}
         if "each_run" in columns:
-            kept = columns["each_run"].to_numpy().reshape(len(metrics), -1, len(checkpoints))
-            each_run = {name: kept[row] for name, row in rows.items()}
-        return cls(runs, checkpoints, {}, curves, errors, {}, each_run=each_run)
+            each_run = columns["each_run"].to_numpy().reshape(len(metrics), -1, len(checkpoints))
+            kept = {name: [each_run[row]] for name, row in rows.items()}
+        return cls(runs, checkpoints, {}, curves, errors, {}, kept=kept)
 
     def _error_sum(self, metric: str) -> Array:
         return self.errors.get(metric, np.zeros(len(self.checkpoints)))
+
+
+def _first(rows: Array, count: int) -> Array:
+    """So many rows, with no hold on the memory of the others."""
+    return rows if count >= len(rows) else rows[:count].copy("K")
 
 
 def pooled(blocks: list[Block]) -> Block:

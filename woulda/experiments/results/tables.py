@@ -52,11 +52,11 @@ def curves(measured: Measurements, per_run: bool = False, by: str = "step") -> p
     """Each metric's mean and standard error, or each run's value, at the checkpoints where it is known."""
     pieces = []
     for cell, block in measured.curves(by, per_run):
-        for metric in block.each_run if per_run else block.curves:
+        for metric in block.kept if per_run else block.curves:
             if per_run:
-                run, checkpoint = np.nonzero(~np.isnan(block.each_run[metric]))
-                value = block.each_run[metric][run, checkpoint]
-                columns = {"run": run, by: block.checkpoints[checkpoint], "value": value}
+                values = block.each_run(metric)
+                run, checkpoint = np.nonzero(~np.isnan(values))
+                columns = {"run": run, by: block.checkpoints[checkpoint], "value": values[run, checkpoint]}
             else:
                 mean, error = block.curve(metric)
                 known = ~np.isnan(mean)
