@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 from woulda._base.arrays import Array
 from woulda.agents.base import BaseAgent, Environment, allowed_arms, with_mask
 from woulda.agents.inspection import MemoryWatch, generators_in, global_generators, snapshot
+from woulda.agents.left_out import digest_left_out, expect_left_out
 from woulda.agents.protocol import BatchRng
 from woulda.agents.state import (
     Node,
@@ -134,6 +135,7 @@ class Adapter(BaseAgent):
         if hasattr(self.unwrapped, "drive"):
             raise Unsavable(f"{name} has its own drive, which cannot be entered midway.")
         attributes = [capture_attributes(each) for each in self.instances]
+        state |= {"left_out": [digest_left_out(each) for each in self.instances]}
         return state | {"attributes": attributes, "run": capture([self._rngs, self.pending, self._watch], "agent")}
 
     def restore(self, state: Node, of_the_run: bool) -> None:
@@ -155,6 +157,8 @@ class Adapter(BaseAgent):
         for instance, attributes in zip(self.instances, state["attributes"], strict=True):
             restore_attributes(instance, attributes)
         restore([self._rngs, self.pending, self._watch], state["run"], "agent", self.briefing)
+        for instance, digests in zip(self.instances, state["left_out"], strict=True):
+            expect_left_out(instance, digests)
 
     def require_state_dict(self) -> None:
         """Refuse a class that cannot be saved."""

@@ -132,7 +132,7 @@ def restore_data(node: Node, place: str, into: object = _ABSENT) -> Any:
     return _Restore(None, True).checked(into, node, place, _FREE)
 
 
-def capture_attributes(thing: object, leaving: type | tuple[type, ...] = ()) -> Node:
+def plain_attributes(thing: object, leaving: type | tuple[type, ...] = ()) -> dict[str, object]:
     """Those attributes of a user's or a library's object that are plain data, or have a `state_dict`."""
     plain = {}
     for name, value in getattr(thing, "__dict__", {}).items():
@@ -140,7 +140,12 @@ def capture_attributes(thing: object, leaving: type | tuple[type, ...] = ()) -> 
             if not isinstance(value, leaving):
                 capture_data(value, name)
                 plain[name] = value
-    return capture_data(plain, "self")
+    return plain
+
+
+def capture_attributes(thing: object, leaving: type | tuple[type, ...] = ()) -> Node:
+    """The state of those."""
+    return capture_data(plain_attributes(thing, leaving), "self")
 
 
 def restore_attributes(thing: object, node: Node) -> None:

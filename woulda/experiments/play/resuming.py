@@ -117,7 +117,8 @@ class Keeper:
         try:
             state = read_archive(file.path)
             if not isinstance(state, dict) or state.get("about") != self._about():
-                raise WouldaError("It cannot be shown to come from the code as it is now.")
+                why = "" if file.steps == self._plan.steps else " That takes an old run of 10,000 steps or more."
+                raise WouldaError(f"It cannot be shown to come from the code as it is now.{why}")
             if file.steps != self._plan.steps and state["plans_by_steps"]:
                 raise WouldaError("The agent plans by the length of its run, which has changed.")
             match = build()
