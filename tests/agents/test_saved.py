@@ -208,3 +208,13 @@ def test_a_file_names_hidden_causes_alike_in_every_process(tmp_path):
     with zipfile.ZipFile(tmp_path / "saved") as archive:
         text = b"".join(map(archive.read, archive.namelist())).replace(b"\\", b"")
     assert b'[["W", "X"], ["Y", "Z"]]' in text
+
+
+def test_fast_ppo_is_loaded_into_a_loop_of_one_environment(tmp_path):
+    pytest.importorskip("torch")
+    trained = woulda.train("medical", "fast-ppo", steps=STEPS, save=tmp_path / "agent")
+    agent = woulda.make_agent({"name": "fast-ppo", "load": str(tmp_path / "agent")}, "medical", steps=STEPS)
+    for obs in range(2):
+        assert agent.recommend(obs, t=0) == trained.recommend(obs, None, 0)
+    for _ in range(STEPS):
+        agent.update(obs=0, action=agent.act(0), reward=1, next_obs=0)

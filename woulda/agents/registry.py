@@ -69,7 +69,8 @@ class Entry:
 
 _BUILT_IN: dict[str, Entry] = {}
 _FILE_OPTIONS = {"policy": ("",), "load": ("", ".zip")}  # of built-in agents, with the suffixes that are tried
-_FREE_OPTIONS = ("load", "logs", "model", "intent", "device", "learning_rate", "epsilon")  # of an agent that is loaded
+# These may differ where an agent is loaded.
+_FREE_OPTIONS = ("load", "logs", "model", "intent", "device", "learning_rate", "epsilon", "n_envs")
 _USERS_ACCESS = {"intent": None, "feedback": True, "logs": True, "model": None}
 
 
