@@ -15,6 +15,7 @@ from woulda.agents.bandits.optimism import Weight, ucb
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.protocol import BatchRng, require, require_numbered
 from woulda.agents.registry import agent
+from woulda.agents.state import expect, expect_below, restorable
 from woulda.envs.arms import Arms, do_text
 from woulda.envs.briefing import Briefing, Logs
 from woulda.envs.episodes import Episodes
@@ -50,6 +51,7 @@ class BaseRecord(NamedTuple):
     means: Array
 
 
+@restorable(changing="script")
 class TransferAgent(CheckedAgent):
     """Plays its `script[step, run]`, and then the `learner`'s choice among the arms that are `kept[run, arm]`."""
 
@@ -61,6 +63,10 @@ class TransferAgent(CheckedAgent):
         self.script = script
         self.kept = kept
         self.acted = 0
+
+    def restored(self, briefing: Briefing) -> None:
+        expect_below(self.script, len(briefing.arms))
+        expect(self.acted >= 0 and self.kept.any(axis=1).all())
 
     def act_checked(self, obs: Array, intent: Array | None, t: Array) -> Array:
         self.acted += 1
