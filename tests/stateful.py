@@ -12,6 +12,7 @@ _NETWORK = {"policy_kwargs": {"net_arch": [4]}}
 _PPO = {**_NETWORK, "n_envs": 2, "n_steps": 4, "batch_size": 8, "n_epochs": 1}
 _REPLAYED = {**_NETWORK, "learning_starts": 10, "batch_size": 4, "train_freq": 8}
 _SEARCH = {"episodes": 2, "draws": 1}
+_BASE = {"rewards": [0, 1], "mapped": [0, 1], "chances": [[0.5, 0.5]] * 2, "images": ["do(X=0)", "do(X=1)"], "error": 0}
 _FORMS = {
     "a2c": [("medical", {**_NETWORK, "n_envs": 2})],
     "auto": [
@@ -40,6 +41,7 @@ _FORMS = {
     "hac-ucb": [("pomis-2", {})],
     "importance-bandit": [("parallel", {})],
     "instrumented-cloning": [("crosswind", {})],
+    "invariant": [("flipping-cue", {})],
     "linear-thompson": [("contextual", {})],
     "linsem-thompson": [("linear-soft", {})],
     "linsem-ucb": [("linear-soft", {})],
@@ -55,6 +57,9 @@ _FORMS = {
     "ps-dtr": [("relapse-regime", {})],
     "q-learning": [("medical", {}), ("relapse-regime", {})],
     "sac": [("crosswind", _REPLAYED)],
+    "transfer": [
+        ("greedy-casino", {"base": _BASE, "base_steps": 80, "way": way}) for way in ("imitation", "expectation")
+    ],
     "uc-dtr": [("treatment-regime", {})],
     "ucbvi": [("medical", {})],
 }
@@ -71,6 +76,8 @@ def problem_named(name):
 
 
 def logs_for(agent):
+    if agent["name"] == "invariant":
+        return {"sources": [{"problem": {"flip": flip}, "differs": ["S"], "experimental": 200} for flip in (0.1, 0.4)]}
     return LOGS if built_in()[agent["name"]].access.get("logs") else None
 
 
