@@ -81,6 +81,15 @@ def test_a_users_class_is_saved_and_each_run_keeps_its_own_generator(tmp_path):
     assert mean("no-confounding", {"name": Averages, "load": tmp_path / "a"}, 30, "reward") > 0
 
 
+def test_a_users_class_is_saved_from_a_loop_of_their_own(tmp_path):
+    agent = woulda.make_agent(Averages, "no-confounding")
+    agent.update(intent=0, action=1, reward=1)
+    agent.save(tmp_path / "a")
+    loaded = woulda.make_agent({"name": Averages, "load": tmp_path / "a"}, "no-confounding")
+    assert np.array_equal(loaded.totals, agent.totals)
+    assert not np.array_equal(loaded.totals, woulda.make_agent(Averages, "no-confounding").totals)
+
+
 def test_a_class_that_cannot_be_saved_is_refused_before_it_trains(tmp_path):
     class Plain:
         def __init__(self, briefing, rng): ...

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -25,7 +26,7 @@ class LoopAgent:
     """An agent for one run, which takes and gives single values in the problem's own terms.
 
     Those are the terms of the problem's Gymnasium environment. Any other attribute is the agent's own, such as
-    `conclusions`, `means` or `save`.
+    `conclusions` or `means`.
 
     Attributes:
         briefing: What it was told.
@@ -107,6 +108,14 @@ class LoopAgent:
             An action, as from `act`.
         """
         return self._call(self._turns.recommend, obs, intent, t, mask)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what it has learned, for the option `load` (docs/long-runs.md).
+
+        Args:
+            path: The file. A class of your own needs `state_dict` and `load_state_dict`.
+        """
+        self._turns.agent.save(path)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

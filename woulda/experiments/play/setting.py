@@ -185,6 +185,7 @@ class Setting:
             "true parent laws": access.parents,
             "pooled logs" if access.logs == "pooled" else "logs": self.has_logs,
             "curriculum": self.curriculum,
+            "base bandit": self.agent.is_built_in and "base" in self.agent.options,
             "saved agent": access.load,
             "intent": self.intent,
             "observations": access.observe and (problem.observations.shapes or problem.observations.structure),
