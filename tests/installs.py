@@ -25,6 +25,10 @@ python -c "import importlib.util as u; assert not u.find_spec('torch')"
 TORCH = f'"{sys.executable}" -m pip --python venv install -q --no-compile torch==2.13.0 && '  # it has a CPU build
 RACE = "python -c \"import woulda; print(woulda.run('{}', '{}', runs=1, steps={}))\""
 EXTRAS = {
+    "bounds": """python -c "import woulda
+model = woulda.SCM(noise={'U': 'bernoulli(0.5)'}, equations={
+    'X': 'bernoulli(0.2 + 0.6 * U)', 'M': 'bernoulli(0.1 + 0.7 * X)', 'Y': 'bernoulli(0.1 + 0.3 * M + 0.5 * U)'})
+assert model.graph.bounds('P(Y[X=1]=1, Y[X=0]=0)', model).sharp" """,
     "cevae": """python -c "import woulda
 rows = {'x': [0, 1, 2] * 100, 'a': [0, 1] * 150, 'y': [0, 1, 1, 0, 1] * 60}
 print(woulda.evaluate(rows, 'always:1', estimators=['cevae'], action='a', reward='y', context='x'))" """,
@@ -39,6 +43,7 @@ with distributed.LocalCluster(n_workers=1, host='127.0.0.1', dashboard_address=N
     "lessons": "woulda learn 9 --export html && woulda learn 9 --export ipynb",
     "minari": """export MINARI_DATASETS_PATH=$PWD/sets && woulda collect treatment-regime -n 5 --minari woulda/regime-v0
 python -c "import minari; minari.load_dataset('woulda/regime-v0').recover_environment().reset()" """,
+    "tensorboard": "woulda run mabuc-2015 --runs 2 --steps 10 --tensorboard boards && ls boards",
 }
 
 

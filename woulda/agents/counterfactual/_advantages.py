@@ -16,13 +16,13 @@ from gymnasium import spaces
 from torch import Tensor
 
 from woulda._base.arrays import Array
+from woulda._base.threads import one_torch_thread
 from woulda.agents.counterfactual.learners import Reader, Reading, VectorReader, input_width
 from woulda.agents.counterfactual.practice import ModelRollouts, ScenarioSource
 from woulda.agents.deep._actor_critic import ActorCritic, Rollout
 from woulda.agents.deep._ppo_options import PolicyOptions, PpoOptions
 from woulda.agents.deep._rollouts import advantages_of
 from woulda.agents.deep.algorithms import default_gamma
-from woulda.agents.networks._batched import one_thread
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import unbounded_box
@@ -100,7 +100,7 @@ class AdvantageSearch:
 
     def choose(self, inputs: Array, allowed: Array | None, rng: BatchRng | None) -> Array:
         law = self.networks.law
-        with one_thread(), torch.no_grad():
+        with one_torch_thread(), torch.no_grad():
             outputs = self.networks.actor(self._by_run(inputs))
             return self._playable(law.likeliest(outputs) if rng is None else law.draw(outputs, rng))
 
@@ -112,7 +112,7 @@ class AdvantageSearch:
             each.prepare(self.wanted, _ROWS, self._draws)
         rollouts = ModelRollouts(sources, self._scenarios, self._rollouts, _FRESH * self.briefing.learns_model)
         reading = Reading(self.briefing, self, len(rollouts.run))
-        with one_thread():
+        with one_torch_thread():
             for update in due:
                 rollout = self._play(rollouts, reading)
                 if update == 0:  # The policy is still uniform, so this changes no action's probability by much.

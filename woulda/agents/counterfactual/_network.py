@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 from woulda._base.arrays import Array
+from woulda._base.threads import one_torch_thread
 from woulda.agents.counterfactual.learners import Examples, Reader, VectorReader, input_width, within
-from woulda.agents.networks._batched import BatchedNetwork, one_thread
+from woulda.agents.networks._batched import BatchedNetwork
 from woulda.agents.protocol import BatchRng
 from woulda.envs.briefing import Briefing
 from woulda.envs.observations import unbounded_box
@@ -42,7 +43,7 @@ class NetworkLearner:
 
     def probabilities(self, inputs: Array, run: Array, allowed: Array | None) -> Array:
         rows, is_own = _abreast(self._rows(run))
-        with one_thread(), torch.no_grad():
+        with one_torch_thread(), torch.no_grad():
             stacked = inputs.reshape(*rows.shape, -1) if is_own.all() else inputs[rows]
             return within(np.asarray(self.network(stacked).softmax(dim=2).numpy(force=True)[is_own], float), allowed)
 
@@ -54,7 +55,7 @@ class NetworkLearner:
         self.optimiser.param_groups[0]["lr"] = self.rate * (1 - progress)
         orders = [rng.permutation(own) for rng, own in zip(self.generators, self._rows(run), strict=True)]
         total = np.zeros(self.briefing.runs)
-        with one_thread(), torch.enable_grad():
+        with one_torch_thread(), torch.enable_grad():
             for first in range(self._minibatches):
                 rows, is_own = _abreast([order[first :: self._minibatches] for order in orders])
                 logits = self.network(inputs[rows]).flatten(0, 1)

@@ -21,6 +21,7 @@ from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
 from woulda._base.generators import borrowed_generators
 from woulda._base.saving import write_whole
+from woulda._base.threads import one_torch_thread
 from woulda.agents.base import BaseAgent, Environment, allowed_arms
 from woulda.agents.deep._inputs import PolicyInput
 from woulda.agents.deep._vec_env import MatchVecEnv
@@ -222,11 +223,6 @@ class _Watch(BaseCallback):
 
 @contextmanager
 def _own_randomness() -> Iterator[None]:
-    """The library seeds and uses the global generators. One thread of PyTorch's keeps its sums repeatable."""
-    with borrowed_generators():
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
+    """The library seeds and uses the global generators."""
+    with borrowed_generators(), one_torch_thread():
+        yield

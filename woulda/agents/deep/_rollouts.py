@@ -11,12 +11,12 @@ from torch import Tensor
 
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_STORED_NUMBERS
+from woulda._base.threads import one_torch_thread
 from woulda.agents.base import Environment
 from woulda.agents.checked import CheckedAgent
 from woulda.agents.deep._actor_critic import ActorCritic, Rollout
 from woulda.agents.deep._inputs import Input, PolicyInput
 from woulda.agents.deep._ppo_options import RUNS_TOGETHER, PpoOptions
-from woulda.agents.networks._batched import one_thread
 from woulda.agents.protocol import BatchRng, require
 from woulda.agents.state import restorable
 from woulda.envs.briefing import Briefing
@@ -62,7 +62,7 @@ class FastPpo(CheckedAgent):
         is_scheduled = any(map(callable, (options.learning_rate, options.clip_range, options.clip_range_vf)))
         if self._inputs is None:
             self._inputs = self._coded(self._read(*env.seen()))
-        with one_thread(), torch.enable_grad():
+        with one_torch_thread(), torch.enable_grad():
             while not env.finished:
                 rollout, self._inputs = self._play(env, self._read, self._inputs)
                 if rollout is not None:
@@ -167,7 +167,7 @@ class FastPpo(CheckedAgent):
             self._asked = PolicyInput(self.briefing, t.size)
         intents = None if intent is None else intent.reshape(t.size, *intent.shape[2:])
         inputs = self._coded(self._asked(obs.reshape(t.size, *obs.shape[2:]), intents, t.ravel()), len(t))
-        with one_thread(), torch.no_grad():
+        with one_torch_thread(), torch.no_grad():
             by_run = self.networks.law.likeliest(self.networks.actor(inputs)).numpy(force=True)
         entries = by_run.shape[2]
         by_question = by_run.reshape(len(by_run), len(t), -1, entries).swapaxes(0, 1)

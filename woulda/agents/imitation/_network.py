@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from woulda._base.arrays import Array
+from woulda._base.threads import one_torch_thread
 from woulda.agents.imitation.inputs import CloneInputs, NormalScores
 from woulda.agents.imitation.tables import Demonstrations
-from woulda.agents.networks._batched import BatchedNetwork, minibatches, one_thread, standard_of
+from woulda.agents.networks._batched import BatchedNetwork, minibatches, standard_of
 from woulda.agents.protocol import BatchRng
 from woulda.agents.state import restorable
 from woulda.scm_core.language.evaluator import cut_points
@@ -82,7 +83,7 @@ class CloneNetwork:
         weights = self._network.weights
         optimiser = torch.optim.Adam([weights], fused=True)
         best, least = weights.detach().clone(), weights.new_full((len(generators),), math.inf)
-        with one_thread(), torch.enable_grad():
+        with one_torch_thread(), torch.enable_grad():
             for update, rows in enumerate(minibatches(logged.run, kept, generators, MINIBATCH, self._updates)):
                 optimiser.param_groups[0]["lr"] = self._rate * (1 - update / self._updates)
                 (weights.grad,) = torch.autograd.grad(self._losses(coded[rows], targets[rows]).sum(), weights)
@@ -123,7 +124,7 @@ class CloneNetwork:
         scores, weights = self._fitted
         inputs = inputs.copy()
         scores.replace_in(inputs)
-        with one_thread(), torch.no_grad():
+        with one_torch_thread(), torch.no_grad():
             parts = [self._network(inputs[:, at : at + size], weights) for at in range(0, inputs.shape[1], size)]
         return torch.cat(parts, dim=1).cpu()
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -243,14 +242,3 @@ def minibatches(
             for rows, total, rng in zip(own, totals, generators, strict=True)
         ]
         yield from np.stack(drawn, axis=1)
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """One thread keeps the sums repeatable, and is faster at this size."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -11,9 +11,10 @@ from gymnasium import spaces
 from torch import Tensor
 
 from woulda._base.arrays import Array
+from woulda._base.threads import one_torch_thread
 from woulda.agents.base import allowed_arms
 from woulda.agents.imitation.inputs import CloneInputs, NormalScores
-from woulda.agents.networks._batched import BatchedNetwork, minibatches, one_thread
+from woulda.agents.networks._batched import BatchedNetwork, minibatches
 from woulda.agents.offline_q.merged import MergedSteps
 from woulda.agents.protocol import BatchRng
 from woulda.agents.state import restorable
@@ -100,7 +101,7 @@ class QNetwork:
         is_small = 0 < briefing.observations.count * self._clock <= _MOST_SITUATIONS
         sees_mask = not briefing.masked or briefing.allowed is not None
         optimiser = torch.optim.Adam([network.weights], fused=True)
-        with one_thread():
+        with one_torch_thread():
             lessons = (self._merged_lessons if is_small and sees_mask else self._sampled_lessons)(updates, period)
             for update, (inputs, targets, counts) in enumerate(lessons):
                 optimiser.param_groups[0]["lr"] = rate * (1 - update / updates)
@@ -119,7 +120,7 @@ class QNetwork:
         coded = self._code(obs.reshape(t.size, *obs.shape[2:]), t.ravel())
         inputs = coded.reshape(questions, runs, *coded.shape[1:]).swapaxes(0, 1).copy()
         self._scores.replace_in(inputs)
-        with one_thread():
+        with one_torch_thread():
             outputs = self._outputs(inputs).transpose(0, 1)
         return np.asarray(outputs.lerp(_best(outputs, allowed), _WIDENING).numpy() * self._unit[:, None])
 

@@ -9,6 +9,7 @@ import torch
 
 from woulda._base.arrays import Array
 from woulda._base.progress import ProgressBar
+from woulda._base.threads import one_torch_thread
 from woulda.offline.features import standardised
 from woulda.offline.learners import Learner
 
@@ -18,16 +19,15 @@ BLOCK_ROWS = 4096  # that are predicted at once
 @contextlib.contextmanager
 def training(learner: Learner, title: str, steps: int) -> Iterator[ProgressBar]:
     """Seeded, on one thread, in single precision and with gradients. The user's generator and settings come back."""
-    threads, dtype = torch.get_num_threads(), torch.get_default_dtype()
+    dtype = torch.get_default_dtype()
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        stack.callback(torch.set_num_threads, threads)
+        stack.enter_context(one_torch_thread())
         stack.callback(torch.set_default_dtype, dtype)
-        torch.set_num_threads(1)
         torch.set_default_dtype(torch.float32)
         torch.default_generator.manual_seed(learner.seed % 2**63)
         yield stack.enter_context(contextlib.closing(ProgressBar(steps, title, learner.progress)))

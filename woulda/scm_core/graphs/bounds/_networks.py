@@ -7,7 +7,7 @@ chances that are learned too. So every probability is an exact sum, and a traine
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import networkx
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from woulda._base.arrays import Array
 from woulda._base.limits import MAX_OPERATIONS
 from woulda._base.progress import ProgressBar
+from woulda._base.threads import one_torch_thread
 from woulda.errors import WouldaError, listing, whole
 from woulda.scm_core.graphs.admg import ADMG, Nodes
 from woulda.scm_core.graphs.bounds.expansion import Drawn, Ratio
@@ -171,7 +172,7 @@ class NeuralModels:
         """Minimise the divergence, plus a `penalty` of the probabilities and of the share of the steps gone."""
         parameters = [each for part in self.components for each in part.parameters if each.numel()]
         optimiser = torch.optim.Adam(parameters, _RATE, betas=(0.9, 0.99), fused=True)
-        with _one_thread(), torch.enable_grad(), contextlib.closing(ProgressBar(steps, "Training", True)) as bar:
+        with one_torch_thread(), torch.enable_grad(), contextlib.closing(ProgressBar(steps, "Training", True)) as bar:
             for step in range(steps):
                 optimiser.param_groups[0]["lr"] = _RATE * math.cos(math.pi / 2 * step / steps) ** 2
                 found, divergence = self.evaluate()
@@ -267,14 +268,3 @@ def _too_large(names: Sequence[str]) -> WouldaError:
         f"A neural causal model of this size would train too long. Its largest part is {listing(names)}, with their "
         "parents. Put many-valued variables into bins, or hide some with graph.project(keep)."
     )
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """Threads slow such small products, and would change their rounding."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
