@@ -18,7 +18,7 @@ _TOLERANCE = 1e-13  # of a reduced cost, where no cost is over 1
 _BLOCK = 1024  # listed pairs, of which the best enters the tree
 
 
-class _Tree(NamedTuple):
+class _SpanningTree(NamedTuple):
     """A basis. The nodes are the starts, the ends and a root, and each has the arc to its parent.
 
     A start gives along that arc, and an end takes. Its `cost` is the sum of the two nodes' prices. The children of a
@@ -61,7 +61,7 @@ def in_space(starts: Array, ends: Array, given: Array, taken: Array) -> tuple[Ar
     return rows, columns - len(starts), tree.mass[nodes]
 
 
-def _solved(starts: Array, ends: Array, given: Array, taken: Array) -> _Tree:
+def _solved(starts: Array, ends: Array, given: Array, taken: Array) -> _SpanningTree:
     tree = _through_the_root(np.concatenate(masses(given, taken)))
     prices = tree.price
     if min(len(starts), len(ends)) > _FEWEST_TO_COARSEN:
@@ -80,13 +80,15 @@ def _solved(starts: Array, ends: Array, given: Array, taken: Array) -> _Tree:
         pairs, costs = np.concatenate([found[gains], pairs]), np.concatenate([their_costs[gains], costs])
 
 
-def _through_the_root(mass: Array) -> _Tree:
+def _through_the_root(mass: Array) -> _SpanningTree:
     """The first basis, in which all mass goes by way of the root, at a higher cost than any pair's."""
     root = len(mass)
     nodes = np.arange(root + 1)
     ones = (nodes < root).astype(np.int64)
     after = np.where(nodes < root - 1, nodes + 1, -1)
-    return _Tree(np.full(root + 1, root), -ones, after, nodes - 1, ones, np.append(mass, 0), ones * 1.0, ones * 1.0)
+    return _SpanningTree(
+        np.full(root + 1, root), -ones, after, nodes - 1, ones, np.append(mass, 0), ones * 1.0, ones * 1.0
+    )
 
 
 def _least_costs(points: Array, others: Array, prices: Array) -> Array:
@@ -120,7 +122,7 @@ def _least(points: Array, others: Array, prices: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def _pivot(tree: _Tree, starts: int, pairs: Array, costs: Array) -> None:
+def _pivot(tree: _SpanningTree, starts: int, pairs: Array, costs: Array) -> None:
     """Bring listed pairs into the tree, until none would lower the cost."""
     place = idle = 0
     while idle < len(pairs):
@@ -137,7 +139,7 @@ def _pivot(tree: _Tree, starts: int, pairs: Array, costs: Array) -> None:
 
 
 @kernel
-def _enter(tree: _Tree, starts: int, start: int, end: int, cost: float) -> None:
+def _enter(tree: _SpanningTree, starts: int, start: int, end: int, cost: float) -> None:
     """Send all that can go round the pair's cycle. Of the arcs that empty, the last leaves, so no basis comes back."""
     parent, mass = tree.parent, tree.mass
     left, right = start, end
@@ -169,7 +171,7 @@ def _enter(tree: _Tree, starts: int, start: int, end: int, cost: float) -> None:
 
 
 @kernel
-def _hang(tree: _Tree, node: int, parent: int) -> None:
+def _hang(tree: _SpanningTree, node: int, parent: int) -> None:
     """Move a node from its parent's children to another's."""
     before, after = tree.before[node], tree.after[node]
     if before < 0:
@@ -185,7 +187,7 @@ def _hang(tree: _Tree, node: int, parent: int) -> None:
 
 
 @kernel
-def _reprice(tree: _Tree, top: int) -> None:
+def _reprice(tree: _SpanningTree, top: int) -> None:
     """Set the depth and the price of a node and of all below it."""
     node = top
     while True:
