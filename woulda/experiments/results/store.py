@@ -21,7 +21,7 @@ from woulda.experiments.results.blocks import Block, chain, pooled
 from woulda.experiments.results.cell import Cell
 from woulda.experiments.results.manifest import FORMAT, Manifest, Stretch
 
-_NUMBERS_IN_MEMORY = 2_000_000
+_NUMBERS_IN_MEMORY = 20_000_000  # enough for the curves that an experiment keeps of single runs
 _BLOCK_NAME = re.compile(r"(?P<key>[0-9a-f]{20})-(?P<start>\d+)-(?P<stop>\d+)(-[0-9a-f]{16})?\.parquet")
 
 
@@ -59,7 +59,7 @@ class Store:
 
 
 class Folder(Store):
-    """Blocks as Parquet files, beside their manifest. Only the first few megabytes stay in memory too."""
+    """Blocks as Parquet files, beside their manifest. Only the first ones stay in memory too."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
