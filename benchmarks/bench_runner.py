@@ -69,10 +69,11 @@ def jobs(seed):
         {"causalrl's casino": scaled(lambda: causalrl_casino(20_000), 5)},
     )
 
+    why = "Two thirds of the time goes on parsing, checking and tabulating each model of five variables and 81 arms."
     families = {"five arms, from a function": five_arms, "random-bandit": {"name": "random-bandit", "seed": "fresh"}}
     for name, family in families.items():
         fresh = partial(woulda.run, family, "thompson", 1000, 1000, seed, progress=False)
-        yield Job(f"1,000 fresh instances of 1,000 steps: {name}", fresh, limit=10, repeats=1)
+        yield Job(f"1,000 fresh instances of 1,000 steps: {name}", fresh, limit=10, repeats=1, why=why)
 
     def race(runs, workers):
         return woulda.run(casino, "thompson", runs, 10_000, seed, workers, progress=False)
