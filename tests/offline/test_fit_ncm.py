@@ -6,21 +6,13 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
+from confounded_models import FRONT_DOOR, INSTRUMENT
 from pytest import approx
 
 import woulda
 from woulda import SCM, Graph, WouldaError
 
 EFFECT = "E[Y[X=1] - Y[X=0]]"
-COIN = {"U": "bernoulli(0.5)"}
-INSTRUMENT = SCM(
-    noise=COIN,
-    equations={"Z": "bernoulli(0.5)", "X": "bernoulli(.1 + .5 * Z + .3 * U)", "Y": "bernoulli(.1 + .3 * X + .5 * U)"},
-)
-FRONT_DOOR = SCM(
-    noise=COIN,
-    equations={"X": "bernoulli(.2 + .6 * U)", "M": "bernoulli(.1 + .7 * X)", "Y": "bernoulli(.1 + .3 * M + .5 * U)"},
-)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
+from confounded_models import COIN, FRONT_DOOR, INSTRUMENT
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from pytest import approx
@@ -22,15 +23,6 @@ from woulda.scm_core.graphs.bounds import programme, response_types
 EFFECT = "E[Y[X=1] - Y[X=0]]"
 HELPED = "P(Y[X=1]=1, Y[X=0]=0)"
 BOW = Graph.parse("X -> Y; X <-> Y")
-COIN = {"U": "bernoulli(0.5)"}
-INSTRUMENT = SCM(
-    noise=COIN,
-    equations={"Z": "bernoulli(0.5)", "X": "bernoulli(.1 + .5 * Z + .3 * U)", "Y": "bernoulli(.1 + .3 * X + .5 * U)"},
-)
-FRONT_DOOR = SCM(
-    noise=COIN,
-    equations={"X": "bernoulli(.2 + .6 * U)", "M": "bernoulli(.1 + .7 * X)", "Y": "bernoulli(.1 + .3 * M + .5 * U)"},
-)
 seeds = st.integers(0, 2**32)
 
 

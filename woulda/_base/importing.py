@@ -37,6 +37,13 @@ def import_named(reference: str, folder: Path | None, role: str, kind: str) -> o
     return getattr(module, name)
 
 
+def function_name(function: object) -> str:
+    """What a function, or a reference to one, is called."""
+    if isinstance(function, str):
+        return function.rpartition(":")[2]
+    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
+
+
 def _search_last(folders: list[str]) -> None:
     """Keep the latest module's folders on the path, for the imports inside its functions, but shadow no library."""
     while sys.path and sys.path[-1] in _searched_last:

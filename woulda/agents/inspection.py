@@ -7,7 +7,6 @@ import itertools
 import numbers
 import random
 import re
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Set
 from types import FunctionType
@@ -15,6 +14,7 @@ from types import FunctionType
 import cloudpickle
 import numpy as np
 
+from woulda._base.generators import global_states
 from woulda._base.user_code import is_installed, mentions
 from woulda.agents.protocol import BatchRng
 from woulda.agents.state import restorable
@@ -189,9 +189,8 @@ def snapshot(thing: object) -> bytes | None:
 
 def global_generators() -> bytes | None:
     """The states of the generators that `random`, `np.random` and torch draw from."""
-    torch = sys.modules.get("torch")
-    of_numpy = np.random.get_state()  # noqa: NPY002
-    return snapshot([random.getstate(), of_numpy, torch and torch.get_rng_state().numpy()])
+    of_python, of_numpy, of_torch, _ = global_states()
+    return snapshot([of_python, of_numpy, None if of_torch is None else of_torch.numpy()])
 
 
 def generators_in(*holders: object) -> bytes | None:

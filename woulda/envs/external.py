@@ -21,6 +21,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from woulda._base.arrays import Array
 from woulda._base.fingerprint import fingerprint
+from woulda._base.importing import function_name
 from woulda._base.limits import MAX_OBJECTS
 from woulda.envs.codings import ActionCoding, ObservationCoding
 from woulda.envs.interface import BaseProblem, foreign_among
@@ -57,7 +58,7 @@ class ExternalProblem(BaseProblem):
                 f"gym is {gym!s:.80}, but each run needs an environment of its own. Give an id, or a function that "
                 "makes one."
             )
-        name = gym if isinstance(gym, str) else getattr(getattr(gym, "func", gym), "__name__", type(gym).__name__)
+        name = gym if isinstance(gym, str) else function_name(gym)
         if not (isinstance(discount, int | float) and 0 < discount <= 1):
             raise WouldaError(f"The discount of {name!r} must be above 0 and at most 1, not {discount!r:.60}.")
         limit = None

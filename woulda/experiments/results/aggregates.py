@@ -22,14 +22,13 @@ from woulda.experiments.results.blocks import Block
 from woulda.experiments.results.cell import Cell, given_to, grouped, why_absent
 from woulda.experiments.results.measurements import Measurements
 from woulda.experiments.results.selection import Better, direction
-from woulda.experiments.results.statistics import interquartile_mean
+from woulda.experiments.results.statistics import NORMAL_QUANTILE, interquartile_mean
 
 Anchors: TypeAlias = Mapping[str, tuple[float, float]] | None
 
 _RESAMPLES = 2000
 _RESAMPLED_RUNS = range(5, 501)  # No resample of fewer reaches far enough, and more need none.
 _THRESHOLDS = 201
-_NORMAL_QUANTILE = 1.959964  # at 97.5%
 
 
 class Band(NamedTuple):
@@ -58,7 +57,7 @@ def iqm_band(x: Array, values: Array, shared_error: Array | float = 0.0) -> Band
         below, above = np.quantile(_resampled_weights(runs) @ (ordered - centre), ndtr([-reach, reach]), axis=0)
     else:
         below = above = np.array([each.high - each.value for each in map(interquartile_mean, ordered.T)])
-    shared = _NORMAL_QUANTILE * shared_error
+    shared = NORMAL_QUANTILE * shared_error
     return Band(x, centre, centre - np.hypot(below, shared), centre + np.hypot(above, shared))
 
 
@@ -98,7 +97,7 @@ def iqm_curves(measured: Measurements, metric: str | None, by: str) -> pl.DataFr
             pieces.append((cell, name, dict(zip((by, "iqm", "iqm_low", "iqm_high"), band, strict=True))))
     if not pieces:
         raise WouldaError(f"No agent has a curve of {name} by {by}. Name another metric, or remove `by`.")
-    return tables._stacked(pieces)
+    return tables.stacked(pieces)
 
 
 def score_arrays(
@@ -231,7 +230,7 @@ def share_above(thresholds: Array, scores: Array) -> Band:
         return Band(thresholds, share, share * np.nan, share * np.nan)
     binomial = share * (1 - share)
     worth = binomial / np.maximum(variance, 1e-12)  # of a run, in trials
-    reach = _NORMAL_QUANTILE if scores.shape[1] == 1 else critical_value(runs)
+    reach = NORMAL_QUANTILE if scores.shape[1] == 1 else critical_value(runs)
     shrinkage = reach**2 / (runs * worth.clip(1, scores.shape[1]))
     margin = np.sqrt(shrinkage * binomial + shrinkage**2 / 4)
     low, high = ((share + shrinkage / 2 + side * margin) / (1 + shrinkage) for side in (-1, 1))

@@ -16,7 +16,7 @@ from woulda._base.arrays import Array
 from woulda._base.statistics import IntervalEstimate, critical_value, deviation, mean, stderr
 
 _QUANTILES = {"min": 0, "p01": 0.01, "p25": 0.25, "median": 0.5, "p75": 0.75, "p99": 0.99, "max": 1}
-_NORMAL_QUANTILE = 1.959964  # at 97.5%
+NORMAL_QUANTILE = 1.959964  # at 97.5%
 _RESAMPLES = 400
 _RESAMPLED_GROUPS = 1000
 _FEWEST_PROBLEMS = 10  # of one run each, that are worth resampling
@@ -48,7 +48,7 @@ def probability_of_improvement(gains: Array) -> IntervalEstimate:
     share = float(np.sign(gains).mean() + 1) / 2
     if len(gains) == 1:
         return IntervalEstimate(share, math.nan, math.nan)
-    shrinkage = _NORMAL_QUANTILE**2 / len(gains)
+    shrinkage = NORMAL_QUANTILE**2 / len(gains)
     margin = math.sqrt(shrinkage * share * (1 - share) + shrinkage**2 / 4)
     low = (share + shrinkage / 2 - margin) / (1 + shrinkage)
     high = (share + shrinkage / 2 + margin) / (1 + shrinkage)
@@ -182,7 +182,7 @@ def _resampled_means(scores: Array, seed: int) -> Array:
     weights = _weights(len(starts) - 1, seed)
     means: Array = weights @ np.add.reduceat(scores, starts[:-1]) / (weights @ np.diff(starts))
     if (count := len(scores)) > 1:
-        means[1:] += (means[1:] - means[0]) * (critical_value(count) / _NORMAL_QUANTILE / math.sqrt(1 - 1 / count) - 1)
+        means[1:] += (means[1:] - means[0]) * (critical_value(count) / NORMAL_QUANTILE / math.sqrt(1 - 1 / count) - 1)
     return means
 
 

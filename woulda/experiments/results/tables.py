@@ -41,7 +41,7 @@ def summary(measured: Measurements) -> pl.DataFrame:
 
 def per_run(measured: Measurements) -> pl.DataFrame:
     """Each metric's final value in each run."""
-    return _stacked(
+    return stacked(
         (cell, metric, {"run": np.arange(len(values)), "value": values})
         for cell, block in measured.scores()
         for metric, values in block.finals.items()
@@ -62,7 +62,7 @@ def curves(measured: Measurements, per_run: bool = False, by: str = "step") -> p
                 known = ~np.isnan(mean)
                 columns = {by: block.checkpoints[known], "mean": mean[known], "stderr": error[known]}
             pieces.append((cell, metric, columns))
-    return _stacked(pieces)
+    return stacked(pieces)
 
 
 def conclusions(measured: Measurements) -> pl.DataFrame:
@@ -269,7 +269,7 @@ def _labelled(rows: list[tuple[Cell, dict[str, Any]]], columns: Collection[str] 
     return table.with_columns(pl.Series("given", [given[cell] for cell, _ in rows], pl.String))
 
 
-def _stacked(pieces: Iterable[tuple[Cell, str, dict[str, Array]]]) -> pl.DataFrame:
+def stacked(pieces: Iterable[tuple[Cell, str, dict[str, Array]]]) -> pl.DataFrame:
     """Pieces one below another. Each is a cell, a metric, and the same named columns of one length."""
     labels, parts = [], []
     for cell, metric, columns in pieces:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from woulda._base.files import validate
+from woulda._base.importing import function_name
 from woulda._base.limits import MAX_OBJECTS
 from woulda.agents.registry import AgentSpec
 from woulda.envs.interface import BaseProblem
@@ -42,7 +43,6 @@ from woulda.experiments.runner.logs import loaded_logs, log_sizes, restored_logs
 from woulda.experiments.runner.problems import (
     as_table,
     first_instance,
-    function_name,
     has_function,
     is_drawn,
     is_variant,

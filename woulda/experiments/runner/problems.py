@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from woulda._base.importing import import_named
+from woulda._base.importing import function_name, import_named
 from woulda.envs import catalogue_index
 from woulda.envs.external import any_problem, is_gymnasium_id
 from woulda.envs.interface import BaseProblem
@@ -116,13 +116,6 @@ def first_instance(instances: Instances, seed: int) -> BaseProblem:
                 "argument, and pass that on in place of any seed."
             )
     return instances.get(seed, 0)
-
-
-def function_name(function: object) -> str:
-    """What a function, or a reference to one, is called."""
-    if isinstance(function, str):
-        return function.rpartition(":")[2]
-    return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
 
 
 def _with_fresh_seed(rng: np.random.Generator, /, **table: object) -> dict[str, object]:
